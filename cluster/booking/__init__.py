@@ -1,0 +1,1 @@
+"""Bookings as pure decisions: the calendar, the lifecycle and prices."""

@@ -1,0 +1,83 @@
+"""The HTTP API, for the client commands."""
+
+import os
+from typing import Any
+from urllib.parse import quote
+
+import httpx
+
+from cluster.cli.local_server import LocalServer, local_servers
+from cluster.errors import SlotbookError
+
+_TIMEOUT_S = 45
+
+
+class Client:
+    def __init__(self) -> None:
+        url = os.environ.get("SLOTBOOK_URL", "").strip().rstrip("/").removesuffix("/v1")
+        url = url if "://" in url or not url else f"http://{url}"
+        local = _local_server(url)
+        self.url = local.url if local else url
+        key = os.environ.get("SLOTBOOK_KEY", "").strip() or (local and local.key)
+        if not (key and key.isascii() and key.isprintable()):
+            raise SlotbookError(f"Set SLOTBOOK_KEY to your key for {self.url}.")
+        self._headers = {"authorization": f"Bearer {key}"}
+        self._http = httpx.Client(timeout=_TIMEOUT_S, trust_env=local is None)  # no proxy to this machine
+
+    def get(self, *path: str, **query: object) -> Any:
+        return self._send("GET", path, params=_given(query))
+
+    def post(self, *path: str, **body: object) -> Any:
+        return self._send("POST", path, json=_given(body))
+
+    def delete(self, *path: str) -> Any:
+        return self._send("DELETE", path)
+
+    def get_all(self, *path: str, **query: object) -> list[Any]:
+        page = self.get(*path, **query)
+        items: list[Any] = page["data"]
+        while page["has_more"]:
+            page = self.get(*path, **query, after=items[-1]["id"])
+            items += page["data"]
+        return items
+
+    def _send(self, method: str, path: tuple[str, ...], **content: Any) -> Any:
+        # Dots too, so that a name of ".." stays a name.
+        parts = (quote(part, safe="", errors="replace").replace(".", "%2E") for part in path)
+        try:
+            answer = self._http.request(
+                method, f"{self.url}/api/v1/{'/'.join(parts)}", headers=self._headers, **content
+            )
+        except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
+            raise SlotbookError(
+                f"Cannot reach Slotbook at {self.url}: {error}. Check that it runs, and SLOTBOOK_URL."
+            ) from None
+        try:
+            body = answer.json()
+            if answer.is_success:
+                return body
+            raise SlotbookError(body["error"]["message"])
+        except (ValueError, LookupError, TypeError):
+            raise SlotbookError(
+                f"{self.url} answered HTTP {answer.status_code}, but not as Slotbook does. It may be starting; "
+                "otherwise check SLOTBOOK_URL."
+            ) from None
+
+
+def _given(fields: dict[str, object]) -> dict[str, object]:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _local_server(url: str) -> LocalServer | None:
+    servers = local_servers()
+    if url:
+        return next((s for s in servers if s.url == url.replace("//localhost:", "//127.0.0.1:")), None)
+    if not servers:
+        raise SlotbookError(
+            "No Slotbook is serving on this machine. Start one with `slotbook up`, or point at one with "
+            "SLOTBOOK_URL and SLOTBOOK_KEY."
+        )
+    if len(servers) > 1:
+        choices = ", ".join(f"{server.url} ({server.state})" for server in servers)
+        raise SlotbookError(f"Several Slotbooks are serving here. Set SLOTBOOK_URL to one of: {choices}.")
+    return servers[0]

@@ -1,0 +1,137 @@
+"""slotbook doctor"""
+
+import shutil
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+from cluster import preflight, state_dir
+from cluster.cli.fetching import make_ready
+from cluster.cli.local_server import local_servers
+from cluster.cli.output import say, show_json
+from cluster.config import Config, ModelConfig
+from cluster.config_file import load_config
+from cluster.devices.node import find_devices
+from cluster.engines.adapters import ADAPTERS
+from cluster.errors import SlotbookError, explain
+from cluster.ledger.log import Log
+from cluster.ledger.writer import read_books
+from cluster.models import hub
+from cluster.models.store import ModelStore
+from cluster.paths import Paths
+from cluster.runtime.site import Site
+from cluster.runtime.status import DeviceStatus
+from cluster.units import GIB, MIB, format_size
+
+Verdict = Literal["ok", "note", "failed"]
+Outcome = tuple[Verdict, str]
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    verdict: Verdict
+    detail: str
+
+
+def run(
+    config_file: Path | None, state: Path | None, host: str, port: int, simulate: int, *, fix: bool, as_json: bool
+) -> None:
+    config, paths = load_config(config_file), Paths.find(state)
+    findings = []
+    for name, check in _checks(config, paths, host, port, simulate, fix):
+        try:
+            findings.append(Finding(name, *check()))
+        except (SlotbookError, OSError) as error:
+            findings.append(Finding(name, "failed", explain(error)))
+        if not as_json:
+            say(f"{findings[-1].verdict:<7}{name}: {findings[-1].detail}")
+    if as_json:
+        show_json({"data": list(map(asdict, findings))})
+    if failed := [finding.check for finding in findings if finding.verdict == "failed"]:
+        raise SlotbookError(f"These checks failed: {', '.join(failed)}.")
+
+
+def _checks(
+    config: Config, paths: Paths, host: str, port: int, simulate: int, fix: bool
+) -> Iterator[tuple[str, Callable[[], Outcome]]]:
+    statuses = preflight.survey(find_devices(state_dir.node_name(paths), simulate), paths)
+    serving = any(server.state == str(paths.state) for server in local_servers())
+    for status in statuses:
+        yield f"device {status.device.id}", partial(_device, status, paths)
+    yield "state directory", partial(_disk, paths.state)
+    yield "cache", partial(_disk, paths.cache)
+    yield "ledger", partial(_ledger, paths)
+    yield f"port {port}", partial(_port, host, port, serving)
+    yield "hub token", _hub_token
+    if any(provider.api_key_env for model in config.models for provider in model.providers):
+        yield "provider keys", partial(_provider_keys, config)
+    if serving:  # the memory in use is then its own engines'
+        statuses = [DeviceStatus(status.device, status.state) for status in statuses]
+    for model in config.models:
+        if model.runs_engines:
+            yield f"model {model.name}", partial(_model, model, statuses, paths, fix)
+
+
+def _device(status: DeviceStatus, paths: Paths) -> Outcome:
+    device = status.device
+    if status.cause:
+        return "failed", status.cause
+    if quarantine := Site(device, paths).quarantine:
+        return "failed", f"quarantined. {quarantine.cause}"
+    free = format_size(device.memory_bytes - status.foreign_bytes)
+    return "ok", f"{device.type}, {free} free of {format_size(device.memory_bytes)}"
+
+
+def _disk(folder: Path) -> Outcome:
+    free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
+    if free < 16 * MIB:
+        return "failed", f"the disk of {folder} is full. Free some space."
+    return "ok" if free >= GIB else "note", f"{folder}, {format_size(free)} free"
+
+
+def _ledger(paths: Paths) -> Outcome:
+    log = Log(paths.ledger)
+    read_books(log)
+    return "ok", f"{log.last_number} records, all whole"
+
+
+def _port(host: str, port: int, serving: bool) -> Outcome:
+    if serving:
+        return "ok", "not checked, since this state directory is being served"
+    preflight.require_free_port(preflight.listening_address(host), port)
+    return "ok", f"free on {host}"
+
+
+def _hub_token() -> Outcome:
+    try:
+        owner = hub.token_owner()
+    except SlotbookError as error:
+        return "note", str(error)  # public models, and those already fetched, still work
+    return "ok", f"accepted, for {owner}" if owner else "none; only gated and private models need HF_TOKEN"
+
+
+def _provider_keys(config: Config) -> Outcome:
+    preflight.require_provider_keys(config)
+    return "ok", "all set"
+
+
+def _model(model: ModelConfig, statuses: list[DeviceStatus], paths: Paths, fix: bool) -> Outcome:
+    store = ModelStore(paths.models)
+    fitting = preflight.fit(model, store, statuses)
+    if isinstance(fitting, str):
+        return "failed", fitting
+    if fix:
+        make_ready(model, fitting, store, paths)
+    adapter = ADAPTERS[fitting.engine]
+    program = adapter.find(paths, fitting.device)
+    if program is None and not adapter.installs_itself:
+        adapter.install(paths, fitting.device)  # raises, saying how to install it
+    fetched = fitting.engine == "simulated" or store.has(model, as_gguf=fitting.engine == "llamacpp")
+    fits = f"needs about {format_size(fitting.need_bytes)} on {fitting.device.id}"
+    if program and fetched:
+        return "ok", f"{program.build}, files ready, {fits}"
+    missing = " and ".join(filter(None, ["" if program else "its engine", "" if fetched else "its files"]))
+    return "note", f"{fits}; `slotbook up` or `slotbook doctor --fix` will fetch {missing}"

@@ -1,0 +1,46 @@
+"""Installs a model's engine and fetches its files in the foreground, with progress bars."""
+
+from rich.console import Console
+from rich.progress import BarColumn, DownloadColumn, TaskID, TextColumn, TimeRemainingColumn
+from rich.progress import Progress as Bars
+
+from cluster.cli.output import note, plain
+from cluster.config import ModelConfig
+from cluster.engines.adapters import ADAPTERS
+from cluster.models.prepare import fetch_for
+from cluster.models.progress import Progress
+from cluster.models.store import ModelStore
+from cluster.paths import Paths
+from cluster.preflight import Fitting
+from cluster.units import MIB
+
+_WORTH_A_BAR_BYTES = 8 * MIB
+
+
+def make_ready(model: ModelConfig, fitting: Fitting, store: ModelStore, paths: Paths) -> None:
+    adapter = ADAPTERS[fitting.engine]
+    if adapter.find(paths, fitting.device) is None:
+        if adapter.installs_itself:
+            note(f"Installing the engine {fitting.engine}")
+        adapter.install(paths, fitting.device)
+
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), DownloadColumn(True), TimeRemainingColumn()
+    bars = Bars(*columns, console=Console(stderr=True))
+    tasks: dict[str, TaskID] = {}
+
+    def show(progress: Progress) -> None:
+        if progress.total_bytes < _WORTH_A_BAR_BYTES:
+            return
+        label = plain(f"{progress.step.capitalize()} {progress.file}")
+        if not tasks:
+            note(f"Preparing {model.source}")
+            bars.start()
+        if label not in tasks:
+            tasks[label] = bars.add_task(label, total=progress.total_bytes)
+        bars.update(tasks[label], completed=progress.done_bytes)
+
+    try:
+        fetch_for(store, model, fitting.device, fitting.facts, show)
+    finally:
+        if tasks:
+            bars.stop()

@@ -1,0 +1,35 @@
+"""How the client commands find a server on their own machine, with nothing to set."""
+
+import json
+import os
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+
+import psutil
+
+from cluster import files
+from cluster.paths import RUN_FOLDERS, Paths
+
+_FILE = "server.json"
+
+
+@dataclass(frozen=True)
+class LocalServer:
+    url: str
+    key: str
+    """An operator's key that lasts for this run only, so the operator's own need not be on disk."""
+    state: str
+    pid: int
+
+    def announce(self, paths: Paths) -> None:
+        files.replace(paths.run / _FILE, json.dumps(asdict(self)).encode())
+
+
+def local_servers() -> list[LocalServer]:
+    """This user's only: anyone can write to /tmp."""
+    found = []
+    for folder in RUN_FOLDERS.parent.glob(f"{RUN_FOLDERS.name}*"):
+        with suppress(OSError, ValueError, TypeError):
+            if folder.lstat().st_uid == os.getuid():
+                found.append(LocalServer(**json.loads((folder / _FILE).read_bytes())))
+    return [server for server in found if psutil.pid_exists(server.pid)]

@@ -1,0 +1,101 @@
+"""The slotbook command. Those that run a server import it only when called, so the rest start quickly."""
+
+import sys
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from cluster.cli import bookings, status, tenants
+from cluster.cli.output import AsJson, note, say
+from cluster.errors import SlotbookError, explain
+from cluster.paths import Paths
+
+ConfigFile = Annotated[Path | None, typer.Option(help="A YAML file. The default serves one small model.")]
+StateDir = Annotated[
+    Path | None, typer.Option(help="Where the ledger is kept.", show_default="~/.local/share/slotbook")
+]
+Host = Annotated[str, typer.Option(help="The address to listen on.")]
+Port = Annotated[int, typer.Option(min=1, max=65535, help="The port to listen on.")]
+Simulate = Annotated[int, typer.Option(min=0, max=64, help="Use this many simulated 24 GiB GPUs.")]
+
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+ledger = typer.Typer(help="The ledger's log, with or without a server.", no_args_is_help=True)
+
+
+@app.callback(invoke_without_command=True)
+def slotbook(show_version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
+    """One OpenAI-compatible endpoint with a calendar.
+
+    On the server's machine the client commands act as the operator. Elsewhere, or as a tenant, set
+    SLOTBOOK_URL and SLOTBOOK_KEY.
+    """
+    if show_version:
+        say(version("slotbook"))
+        raise typer.Exit
+
+
+@app.command()
+def up(
+    config: ConfigFile = None,
+    state_dir: StateDir = None,
+    host: Host = "127.0.0.1",
+    port: Port = 8000,
+    simulate: Simulate = 0,
+) -> None:
+    """Serve in the foreground, on an embedded Ray head. Ctrl+C drains and stops."""
+    from cluster.cli.up import run
+
+    run(config, state_dir, host, port, simulate)
+
+
+@app.command()
+def doctor(
+    config: ConfigFile = None,
+    state_dir: StateDir = None,
+    host: Host = "127.0.0.1",
+    port: Port = 8000,
+    simulate: Simulate = 0,
+    fix: Annotated[bool, typer.Option("--fix", help="Install the engine and fetch the models.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Check devices, engines, disk, the port and the hub token, without starting Ray."""
+    from cluster.cli.doctor import run
+
+    run(config, state_dir, host, port, simulate, fix=fix, as_json=as_json)
+
+
+@ledger.command()
+def verify(state_dir: StateDir = None) -> None:
+    """Replay the log, and check its checksums and invariants."""
+    from cluster.ledger.log import Log
+    from cluster.ledger.writer import read_books
+
+    folder = Paths.find(state_dir).ledger
+    if not folder.is_dir():
+        raise SlotbookError(f"There is no ledger at {folder}. Check --state-dir.")
+    log = Log(folder)
+    books = read_books(log)
+    if violations := books.violations():
+        raise SlotbookError(f"The ledger is not sound: {'; '.join(violations)}.")
+    if log.has_torn_tail:
+        raise SlotbookError(f"Record {log.last_number + 1}, the last, is torn. The next start drops it.")
+    say(
+        f"The ledger is whole: {log.last_number} records, {len(books.tenants)} tenants, {len(books.bookings)} bookings."
+    )
+
+
+for command in (bookings.book, bookings.bookings, bookings.cancel, bookings.usage, status.status):
+    app.command()(command)
+app.add_typer(tenants.tenant, name="tenant")
+app.add_typer(tenants.key, name="key")
+app.add_typer(ledger, name="ledger")
+
+
+def main() -> None:
+    try:
+        app()
+    except (SlotbookError, OSError) as error:
+        note(f"Error: {explain(error)}")
+        sys.exit(1)

@@ -1,0 +1,187 @@
+"""The configuration file as pydantic models. docs/configuration.md describes every key."""
+
+import re
+from datetime import timedelta
+from decimal import Decimal
+from typing import Annotated, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from cluster.engines.arguments import RESERVED_FLAGS, flag_name, to_arguments
+from cluster.models.source import normalize_source
+from cluster.units import MIB, Amount, Duration
+
+Dialect = Literal["vllm", "llamacpp", "openai"]
+EngineName = Literal["vllm", "llamacpp", "simulated"]
+
+ANY_GPU_TYPE = "default"
+
+
+def _not_boolean(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("should be a whole number, not true or false")
+    return value
+
+
+def _model_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.:/@+-]{0,127}", name):
+        raise ValueError(
+            f"{name!r} cannot name a model. Use up to 128 letters, digits and _ . : / @ + -, "
+            "starting with a letter or digit"
+        )
+    return name
+
+
+def _as_text(value: object) -> object:
+    if isinstance(value, bool):
+        return str(value).lower()
+    return str(value) if isinstance(value, int | float) else value
+
+
+Count = Annotated[int, BeforeValidator(_not_boolean)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, str_strip_whitespace=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_means_default(cls, keys: object) -> object:
+        """A key is often left with nothing under it but comments."""
+        if not isinstance(keys, dict):
+            return keys
+        return {key: value for key, value in keys.items() if value is not None or key not in cls.model_fields}
+
+
+class ModelPrices(Section):
+    input_mtok: Amount = Decimal(0)
+    output_mtok: Amount = Decimal(0)
+    seat_tok_s_hour: Amount = Decimal(0)
+
+
+class ProviderConfig(Section):
+    url: str
+    served_name: str | None = None
+    slots: Count = Field(default=4, ge=1, le=4096)
+    dialect: Dialect = "openai"
+    api_key_env: str | None = None
+    exclusive: bool = False
+
+    @field_validator("url")
+    @classmethod
+    def _base_url(cls, url: str) -> str:
+        parts = urlsplit(url)
+        if parts.username or parts.query:
+            raise ValueError("must hold no key or query. Name the key's variable in api_key_env")
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+            raise ValueError(f"{url!r} is not a base URL. Write one such as http://127.0.0.1:9000/v1")
+        return url.rstrip("/") if parts.path.strip("/") else f"{url.rstrip('/')}/v1"
+
+
+class ModelConfig(Section):
+    name: Annotated[str, AfterValidator(_model_name)]
+    source: str | None = None
+    revision: str | None = Field(default=None, min_length=1)
+    sha256: Annotated[str, Field(pattern="^[0-9a-fA-F]{64}$"), AfterValidator(str.lower)] | None = None
+    engine: Literal["auto", EngineName] = "auto"
+    task: Literal["generate"] = "generate"
+    context: Count = Field(default=4096, ge=16, le=1 << 24)
+    slots: Count = Field(default=4, ge=1, le=4096)
+    min_replicas: Count = Field(default=1, ge=0, le=1000)
+    max_replicas: Count = Field(default=1, ge=1, le=1000)
+    idle_timeout: Duration = timedelta(minutes=5)
+    start_timeout: Duration = timedelta(minutes=15)
+    stall_timeout: Duration = timedelta(minutes=5)
+    gpus: Count = Field(default=1, ge=0, le=64)
+    quantization: str | None = None
+    kv_cache_dtype: str | None = None
+    tool_parser: str | None = None
+    reasoning_parser: str | None = None
+    engine_args: Annotated[tuple[str, ...], BeforeValidator(to_arguments)] = ()
+    engine_env: dict[str, Annotated[str, BeforeValidator(_as_text)]] = {}
+    providers: tuple[ProviderConfig, ...] = ()
+    prices: ModelPrices = ModelPrices()
+
+    @property
+    def runs_engines(self) -> bool:
+        """False for a model that only providers serve."""
+        return self.source is not None or self.engine == "simulated"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _max_follows_min(cls, keys: object) -> object:
+        if isinstance(keys, dict) and keys.get("max_replicas") is None:
+            least = str(keys.get("min_replicas"))
+            if least.isdecimal() and 1 < int(least) <= 1000:
+                return {**keys, "max_replicas": least}
+        return keys
+
+    @field_validator("source")
+    @classmethod
+    def _source(cls, source: str, info: ValidationInfo) -> str:
+        return normalize_source(source, relative_to=(info.context or {}).get("folder"))
+
+    @field_validator("engine_args")
+    @classmethod
+    def _no_reserved_flags(cls, arguments: tuple[str, ...]) -> tuple[str, ...]:
+        for flag in map(flag_name, arguments):
+            if flag in RESERVED_FLAGS:
+                raise ValueError(f"Slotbook sets {flag} itself. Remove it: {RESERVED_FLAGS[flag]}")
+        return arguments
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if not self.runs_engines and not self.providers:
+            raise ValueError("needs a source, providers, or engine: simulated")
+        if self.max_replicas < self.min_replicas:
+            raise ValueError("max_replicas is below min_replicas. Raise the one or lower the other")
+        if len({(provider.url, provider.served_name) for provider in self.providers}) < len(self.providers):
+            raise ValueError("lists a provider twice, which would double its slots. Remove one")
+        return self
+
+
+class Prices(Section):
+    gpu_hour: dict[str, Amount] = {}
+    """By GPU type. A single amount is the price of every type."""
+
+    @field_validator("gpu_hour", mode="before")
+    @classmethod
+    def _table(cls, price: object) -> object:
+        if isinstance(price, dict):
+            return {_as_text(gpu_type): amount for gpu_type, amount in price.items()}
+        return {ANY_GPU_TYPE: price}
+
+
+class GatewayConfig(Section):
+    queue_size: Count = Field(default=256, ge=0, le=10_000)
+    queue_timeout: Duration = timedelta(seconds=60)
+    load_timeout: Duration = timedelta(minutes=5)
+    run_timeout: Duration = timedelta(minutes=30)
+    drain_timeout: Duration = timedelta(seconds=30)
+    max_body: ByteSize = Field(default=ByteSize(8 * MIB), ge=1024)
+
+
+class Config(Section):
+    prices: Prices = Prices()
+    gateway: GatewayConfig = GatewayConfig()
+    models: tuple[ModelConfig, ...] = ()
+
+    @field_validator("models")
+    @classmethod
+    def _unique_names(cls, models: tuple[ModelConfig, ...]) -> tuple[ModelConfig, ...]:
+        names = [model.name for model in models]
+        for name in names:
+            if names.count(name) > 1:
+                raise ValueError(f"two models are named {name!r}. Rename one")
+        return models

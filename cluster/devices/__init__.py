@@ -1,0 +1,1 @@
+"""GPUs, CPUs and simulated GPUs, and what fits on them."""

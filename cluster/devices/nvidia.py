@@ -1,0 +1,85 @@
+"""NVIDIA GPUs, through NVML."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import psutil
+import pynvml
+
+from cluster.devices.device import Device, DeviceLost, Reading
+from cluster.errors import SlotbookError
+
+_NO_GPU_HERE = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
+_CANNOT_SAY = (
+    pynvml.NVML_ERROR_NOT_SUPPORTED,
+    pynvml.NVML_ERROR_NO_PERMISSION,
+    pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
+)
+
+
+def find_gpus(node: str) -> list[Device]:
+    """Those that CUDA_VISIBLE_DEVICES allows, by UUID or by number as nvidia-smi shows them."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is not None and not visible.strip():
+        return []
+    try:
+        pynvml.nvmlInit()
+        handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+        gpus = [_describe(handle, node) for handle in handles]
+    except pynvml.NVMLError as error:
+        if error.value in _NO_GPU_HERE:
+            return []
+        raise SlotbookError(
+            f"The NVIDIA driver does not work: {error}. Repair it until nvidia-smi runs, or set "
+            "CUDA_VISIBLE_DEVICES to nothing to serve on the CPU."
+        ) from error
+    if visible is None:
+        return gpus
+    names = [name.strip() for name in visible.split(",")]
+    uuids = tuple(name for name in names if name.startswith("GPU-"))
+    return [gpu for number, gpu in enumerate(gpus) if str(number) in names or gpu.id.startswith(uuids)]
+
+
+class NvidiaGauge:
+    def __init__(self, uuid: str) -> None:
+        self._uuid = uuid
+        pynvml.nvmlInit()
+
+    def read(self) -> Reading:
+        try:
+            handle = pynvml.nvmlDeviceGetHandleByUUID(self._uuid)
+            memory = _ask(pynvml.nvmlDeviceGetMemoryInfo, handle)
+            rates = _ask(pynvml.nvmlDeviceGetUtilizationRates, handle)
+            milliwatts = _ask(pynvml.nvmlDeviceGetPowerUsage, handle)
+            temperature = _ask(pynvml.nvmlDeviceGetTemperature, handle, pynvml.NVML_TEMPERATURE_GPU)
+            processes = _ask(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or []
+        except pynvml.NVMLError as error:
+            raise DeviceLost(f"{self._uuid} does not answer: {error}. Check it with nvidia-smi.") from error
+        return Reading(
+            used_bytes=None if memory is None else memory.total - memory.free,
+            utilization_percent=None if rates is None else rates.gpu,
+            temperature_c=temperature,
+            power_w=None if milliwatts is None else milliwatts / 1000,
+            processes={process.pid: process.usedGpuMemory for process in processes},
+        )
+
+
+def _describe(handle: object, node: str) -> Device:
+    try:
+        memory_bytes = pynvml.nvmlDeviceGetMemoryInfo(handle).total
+    except pynvml.NVMLError_NotSupported:  # unified memory: the GPU uses the node's own
+        memory_bytes = psutil.virtual_memory().total
+    except pynvml.NVMLError_NoPermission:  # split by MIG: listed, but nothing fits on it
+        memory_bytes = 0
+    uuid, name = pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)
+    return Device(uuid, node, "gpu", name, memory_bytes, bookable=memory_bytes > 0)
+
+
+def _ask(query: Callable[..., Any], *arguments: object) -> Any:
+    try:
+        return query(*arguments)
+    except pynvml.NVMLError as error:
+        if error.value in _CANNOT_SAY:
+            return None
+        raise

@@ -1,0 +1,53 @@
+"""Simulated GPUs. Their memory is a folder, in which each process notes what it takes."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from cluster.devices.device import Device, Reading
+from cluster.processes import is_alive
+from cluster.units import GIB
+
+_LEAKED = ".leaked"
+
+
+def simulated_gpus(node: str, count: int) -> list[Device]:
+    return [Device(f"simulated-{node}-{n}", node, "simulated", "Simulated GPU", 24 * GIB) for n in range(count)]
+
+
+def memory_folder(run: Path, device_id: str) -> Path:
+    return run / "memory" / device_id
+
+
+def take_memory(folder: Path, size_bytes: int, *, leak: bool = False) -> None:
+    """Taken until this process ends, or, with `leak`, until the note is removed."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / f"{os.getpid()}{_LEAKED if leak else ''}").write_text(str(size_bytes))
+
+
+class SimulatedGauge:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def read(self) -> Reading:
+        processes: dict[int, int] = {}
+        leaked = 0
+        for note in self._folder.glob("*"):
+            with suppress(FileNotFoundError):
+                size = int(note.read_text() or 0)
+                if _lives(int(note.stem)):
+                    processes[int(note.stem)] = size
+                elif note.suffix == _LEAKED:
+                    leaked += size
+                else:
+                    note.unlink()
+        return Reading(used_bytes=sum(processes.values()) + leaked, processes=processes)
+
+
+def _lives(pid: int) -> bool:
+    try:
+        return is_alive(psutil.Process(pid))
+    except psutil.NoSuchProcess:
+        return False

@@ -1,0 +1,1 @@
+"""One small adapter per engine, and the child process that runs it."""

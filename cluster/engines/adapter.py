@@ -1,0 +1,67 @@
+"""The one small interface behind which engines differ."""
+
+import shutil
+import sysconfig
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+from cluster.devices.device import Device
+from cluster.models.weights import Weights
+from cluster.paths import Paths
+from cluster.runtime.status import EngineSpec
+
+
+@dataclass(frozen=True)
+class Program:
+    path: Path
+    build: str
+    """Changes whenever the engine's answers or speed might."""
+
+
+@dataclass(frozen=True)
+class Launch:
+    spec: EngineSpec
+    program: Program
+    weights: Weights | None
+    socket: Path
+    paths: Paths
+
+    @property
+    def weights_path(self) -> str:
+        assert self.weights is not None
+        return str(self.weights.path)
+
+
+@dataclass(frozen=True)
+class Command:
+    arguments: list[str]
+    environment: dict[str, str] = field(default_factory=dict)
+
+
+class Adapter(Protocol):
+    """Every engine listens on the socket that it is given, and answers GET /health with 200 once it serves."""
+
+    installs_itself: bool
+
+    def find(self, paths: Paths, device: Device) -> Program | None:
+        """None if it is not installed. Never uses the network."""
+
+    def install(self, paths: Paths, device: Device) -> Program: ...
+
+    def command(self, launch: Launch) -> Command: ...
+
+
+def on_path(name: str) -> Path | None:
+    """On PATH or else beside this Python, whose environment need not be activated."""
+    found = shutil.which(name) or shutil.which(name, path=sysconfig.get_path("scripts"))
+    return Path(found).absolute() if found else None
+
+
+def optional(flag: str, value: str | None) -> list[str]:
+    return [flag, value] if value else []
+
+
+def gpu_environment(devices: tuple[Device, ...]) -> dict[str, str]:
+    visible = ",".join(device.id for device in devices if device.kind == "gpu")
+    return {"CUDA_VISIBLE_DEVICES": visible, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}

@@ -1,0 +1,16 @@
+"""The adapters, by the name that the configuration uses."""
+
+from cluster.config import EngineName
+from cluster.devices.device import Device
+from cluster.engines.adapter import Adapter, Program
+from cluster.engines.llamacpp import LlamaCpp
+from cluster.engines.simulated import Simulated
+from cluster.engines.vllm import Vllm
+from cluster.paths import Paths
+
+ADAPTERS: dict[EngineName, Adapter] = {"vllm": Vllm(), "llamacpp": LlamaCpp(), "simulated": Simulated()}
+
+
+def ensure_program(engine: EngineName, paths: Paths, device: Device) -> Program:
+    adapter = ADAPTERS[engine]
+    return adapter.find(paths, device) or adapter.install(paths, device)

@@ -1,0 +1,61 @@
+"""An operator's `engine_args`: the forms that they take, and the flags that are not theirs to set."""
+
+import json
+import shlex
+from collections.abc import Sequence
+
+_PRIVATE = "engines listen on a private socket that only the gateway reaches"
+
+RESERVED_FLAGS = {
+    **dict.fromkeys(["--host", "--port", "--uds", "--api-key", "--api-key-file", "--api-prefix"], _PRIVATE),
+    **dict.fromkeys(["--ssl-keyfile", "--ssl-certfile", "--ssl-key-file", "--ssl-cert-file"], _PRIVATE),
+    **dict.fromkeys(["--model", "-m", "--hf-repo", "-hf", "--model-url"], "use the model's source key"),
+    **dict.fromkeys(["--served-model-name", "--alias", "-a"], "use the model's name key"),
+    **dict.fromkeys(["--max-num-seqs", "--parallel", "-np"], "use the model's slots key"),
+    **dict.fromkeys(["--max-model-len", "--ctx-size", "-c"], "use the model's context key"),
+    "--revision": "use the model's revision key",
+}
+
+
+def to_arguments(written: object) -> list[str]:
+    """From a command line, a list of arguments, or a table of flags as in vLLM's own YAML."""
+    if isinstance(written, str):
+        return shlex.split(written.replace("\\\n", " "))
+    if isinstance(written, dict):
+        return [argument for flag, value in written.items() for argument in _flag(str(flag), value)]
+    if isinstance(written, list | tuple):
+        return [argument for item in written for argument in _item(item)]
+    raise ValueError("should be a list of arguments, a table of flags or one command line")
+
+
+def flag_name(argument: str) -> str:
+    return argument.partition("=")[0].replace("_", "-")
+
+
+def flag_value(arguments: Sequence[str], *flags: str) -> str | None:
+    """The value last given to any of `flags`; "" for a flag without one, None for no such flag."""
+    value = None
+    for argument, following in zip(arguments, [*arguments[1:], ""], strict=False):
+        if flag_name(argument) in flags:
+            value = argument.partition("=")[2] or ("" if following.startswith("-") else following)
+    return value
+
+
+def _flag(name: str, value: object) -> list[str]:
+    flag = name if name.startswith("-") else f"--{name.replace('_', '-')}"
+    if value is True or value is None:
+        return [flag]
+    if value is False:
+        return [f"--no-{flag.lstrip('-')}"]
+    return [flag, *map(_text, value if isinstance(value, list) else [value])]
+
+
+def _item(item: object) -> list[str]:
+    # People write "--seed 1" as one item, as they would on a command line.
+    text = _text(item)
+    flag, space, value = text.partition(" ")
+    return [flag, value.strip()] if space and flag.startswith("-") and "=" not in flag else [text]
+
+
+def _text(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, default=str)

@@ -1,0 +1,63 @@
+"""Installs a pinned conda-forge package into the cache, on a machine that need not have conda."""
+
+import asyncio
+import errno
+import os
+import shutil
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock
+
+from cluster.errors import SlotbookError
+
+_COMPLETE = ".complete"
+
+
+@dataclass(frozen=True)
+class Package:
+    name: str
+    version: str
+    flavour: str
+
+    def prefix(self, root: Path) -> Path:
+        return root / f"{self.name}-{self.version}-{self.flavour}"
+
+
+def find(package: Package, root: Path, program: str) -> Path | None:
+    prefix = package.prefix(root)
+    path = prefix / "bin" / program
+    return path if (prefix / _COMPLETE).exists() and path.exists() else None
+
+
+def install(package: Package, root: Path, *, otherwise: str) -> None:
+    """`otherwise` is the cure to offer where conda-forge cannot help."""
+    prefix = package.prefix(root)
+    with FileLock(root / f"{prefix.name}.lock"):
+        shutil.rmtree(prefix, ignore_errors=True)
+        try:
+            asyncio.run(_install(package, prefix, root / "packages"))
+        except Exception as error:  # rattler's errors share no base class
+            if os.strerror(errno.ENOSPC) in str(error):
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(root)) from error
+            raise SlotbookError(
+                f"Could not install {package.name} {package.version} from conda-forge: "
+                f"{' '.join(str(error).split())[:300]}. The first start needs the network and free disk "
+                f"space: check both and try again, or {otherwise}."
+            ) from error
+        (prefix / _COMPLETE).touch()
+
+
+async def _install(package: Package, prefix: Path, downloads: Path) -> None:
+    import rattler  # large, and needed once
+
+    records = await rattler.solve(
+        ["conda-forge"],
+        [f"{package.name} =={package.version} {package.flavour}*"],
+        gateway=rattler.Gateway(cache_dir=downloads),
+        virtual_packages=rattler.VirtualPackage.detect(),
+    )
+    await rattler.install(
+        records, prefix, cache_dir=downloads, execute_link_scripts=False, show_progress=sys.stderr.isatty()
+    )

@@ -1,0 +1,94 @@
+"""`llama-server`, the default engine on a CPU and for GGUF files."""
+
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import psutil
+
+from cluster.devices.device import Device
+from cluster.engines import conda
+from cluster.engines.adapter import Command, Launch, Program, gpu_environment, on_path, optional
+from cluster.errors import SlotbookError
+from cluster.paths import Paths
+
+CPU_BUILD = conda.Package("llama.cpp", "9222", "cpu")
+CUDA_BUILD = conda.Package("llama.cpp", "7880", "cuda")
+
+_ANSWER_WITHIN_S = 60
+
+
+class LlamaCpp:
+    installs_itself = True
+
+    def find(self, paths: Paths, device: Device) -> Program | None:
+        path = on_path("llama-server") or conda.find(_package(device), paths.engines, "llama-server")
+        if path is None:
+            return None
+        if device.kind == "gpu":
+            _require_listed(path, device)
+        version = re.search(r"^version: (.+)", _output(path, "--version", device), re.MULTILINE)
+        return Program(path, f"llama.cpp {version[1] if version else 'of unknown version'}")
+
+    def install(self, paths: Paths, device: Device) -> Program:
+        conda.install(_package(device), paths.engines, otherwise="put your own llama-server on PATH")
+        program = self.find(paths, device)
+        assert program is not None
+        return program
+
+    def command(self, launch: Launch) -> Command:
+        spec, model = launch.spec, launch.spec.model
+        on_cpu = spec.devices[0].kind == "cpu"
+        # Naming the GPUs makes a start without them fail, where it would otherwise use the CPU.
+        gpus = ",".join(f"CUDA{number}" for number in range(len(spec.devices)))
+        arguments = [
+            *(str(launch.program.path), "--model", launch.weights_path),
+            *("--host", str(launch.socket)),
+            *("--alias", model.name),
+            *("--parallel", str(model.slots)),
+            *("--ctx-size", str(model.slots * spec.context)),  # it divides this among the slots
+            *(("--device", "none", "--threads", str(_threads())) if on_cpu else ("--device", gpus)),
+            *("--n-gpu-layers", "0" if on_cpu else "999", "--fit", "off"),
+            *("--cache-ram", "0"),  # by default it takes up to 8 GiB more
+            *("--log-verbosity", "1"),  # errors only: its warnings quote requests
+            *("--jinja", "--no-webui", "--no-slots", "--offline"),
+            *optional("--cache-type-k", model.kv_cache_dtype),
+            *optional("--cache-type-v", model.kv_cache_dtype),
+            *model.engine_args,
+        ]
+        return Command(arguments)
+
+
+def _package(device: Device) -> conda.Package:
+    return CUDA_BUILD if device.kind == "gpu" else CPU_BUILD
+
+
+def _threads() -> int:
+    """Its threads wait for each other, so one that shares a core with the gateway slows them all."""
+    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, min(usable - 1, psutil.cpu_count(logical=False) or usable))
+
+
+def _require_listed(path: Path, device: Device) -> None:
+    listed = _output(path, "--list-devices", device)
+    if not re.search(r"^\s*CUDA0:", listed, re.MULTILINE):
+        raise SlotbookError(
+            f"{path} does not list the GPU {device.id}; it says: {' '.join(listed.split())[-300:]}. Use a CUDA "
+            "build of llama.cpp and a working driver, or give the model gpus: 0 to run it on the CPU."
+        )
+
+
+def _output(path: Path, flag: str, device: Device) -> str:
+    try:
+        return subprocess.run(
+            [path, flag],
+            env=os.environ | gpu_environment((device,)),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            errors="replace",
+            timeout=_ANSWER_WITHIN_S,
+        ).stdout
+    except subprocess.TimeoutExpired:
+        raise SlotbookError(f"`{path} {flag}` hangs. Repair it, or take it off PATH.") from None

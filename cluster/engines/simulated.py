@@ -1,0 +1,34 @@
+"""The simulator as an engine."""
+
+import sys
+from pathlib import Path
+
+from cluster.devices.device import Device
+from cluster.devices.simulated import memory_folder
+from cluster.engines.adapter import Command, Launch, Program
+from cluster.paths import Paths
+
+
+class Simulated:
+    installs_itself = True
+
+    def find(self, paths: Paths, device: Device) -> Program:
+        return Program(Path(sys.executable), "simulator 1")
+
+    install = find
+
+    def command(self, launch: Launch) -> Command:
+        spec, model = launch.spec, launch.spec.model
+        gpus = [device for device in spec.devices if device.kind == "simulated"]
+        arguments = [
+            *(str(launch.program.path), "-m", "cluster.engines.simulator"),
+            *("--uds", str(launch.socket)),
+            *("--served-model-name", model.name),
+            *("--max-model-len", str(spec.context)),
+            *("--max-num-seqs", str(model.slots)),
+            *("--memory-gib", str(spec.footprint.total_bytes / 2**30)),
+            *(f"--memory-folder={memory_folder(launch.paths.run, gpu.id)}" for gpu in gpus),
+            # Where it stands in for a real engine, the arguments are that engine's.
+            *(model.engine_args if model.engine == "simulated" else ()),
+        ]
+        return Command(arguments)

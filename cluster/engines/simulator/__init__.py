@@ -1,0 +1,1 @@
+"""An engine without a model: vLLM's dialect, continuous batching and deterministic text."""

@@ -1,0 +1,55 @@
+"""python -m cluster.engines.simulator --help"""
+
+import argparse
+import asyncio
+import signal
+from pathlib import Path
+
+from aiohttp import web
+
+from cluster.devices.simulated import take_memory
+from cluster.engines.simulator.batch import Batch, Costs
+from cluster.engines.simulator.server import Simulator
+from cluster.units import GIB, MIB
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="simulator", usage="%(prog)s [options]", allow_abbrev=False)
+    where = parser.add_mutually_exclusive_group(required=True)
+    where.add_argument("--uds", help="listen on this unix socket")
+    where.add_argument("--port", type=int, help="listen on this port of 127.0.0.1")
+    parser.add_argument("--served-model-name", default="simulated")
+    parser.add_argument("--max-model-len", type=int, default=4096)
+    parser.add_argument("--max-num-seqs", type=int, default=4)
+    parser.add_argument("--step-ms", type=float, default=10, help="the cost of a step")
+    parser.add_argument("--sequence-ms", type=float, default=0.5, help="more for each sequence in the step")
+    parser.add_argument("--prefill-ms", type=float, default=0.05, help="more for each new prompt token")
+    parser.add_argument("--load-s", type=float, default=0, help="how long it takes to start")
+    parser.add_argument("--weights", default="", help="another value gives other text")
+    parser.add_argument("--memory-gib", type=float, default=0, help="taken on each simulated GPU")
+    parser.add_argument("--memory-folder", type=Path, action="append", default=[], help="a simulated GPU")
+    parser.add_argument("--leak", action="store_true", help="leave the memory taken when it ends")
+    return parser.parse_args()
+
+
+async def serve(options: argparse.Namespace) -> None:
+    for folder in options.memory_folder:
+        take_memory(folder, int(options.memory_gib * GIB), leak=options.leak)
+    await asyncio.sleep(options.load_s)
+    costs = Costs(options.step_ms / 1000, options.sequence_ms / 1000, options.prefill_ms / 1000)
+    batch = Batch(options.max_num_seqs, costs)
+    simulator = Simulator(options.served_model_name, options.max_model_len, options.weights, batch)
+    # As a real engine does whose GPU hangs, it then stays healthy and generates nothing.
+    asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, setattr, simulator, "stuck", True)
+
+    application = web.Application(client_max_size=64 * MIB)
+    application.add_routes(simulator.routes())
+    runner = web.AppRunner(application, access_log=None, handler_cancellation=True)
+    await runner.setup()
+    await (web.UnixSite(runner, options.uds) if options.uds else web.TCPSite(runner, "127.0.0.1", options.port)).start()
+    print(f"Simulating {options.served_model_name}", flush=True)
+    await simulator.step_forever()
+
+
+if __name__ == "__main__":
+    asyncio.run(serve(parse()))

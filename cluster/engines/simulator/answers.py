@@ -1,0 +1,156 @@
+"""A request in vLLM's dialect, and the chunks that answer it."""
+
+import time
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+from pydantic import BaseModel, Field
+
+from cluster.engines.simulator.text import Candidates, continuation
+
+Json = dict[str, Any]
+
+_UNASKED_TOKENS = 16
+
+
+class Message(BaseModel):
+    role: str
+    content: str | list[Json] | None = None
+
+    def words(self) -> list[str]:
+        parts = [{"text": self.content}] if isinstance(self.content, str) else self.content or []
+        return [f"<{self.role}>", *(word for part in parts for word in str(part.get("text", "")).split())]
+
+
+class StreamOptions(BaseModel):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class Ask(BaseModel):
+    model: str
+    messages: list[Message] | None = None
+    prompt: str | list[str] | list[int] | list[list[int]] = ""
+    max_tokens: int | None = Field(default=None, ge=1)
+    max_completion_tokens: int | None = Field(default=None, ge=1)
+    temperature: float | None = Field(default=None, ge=0)
+    n: int = Field(default=1, ge=1, le=128)
+    stop: str | list[str] | None = None
+    logprobs: bool | int | None = None
+    top_logprobs: int | None = None
+    continue_final_message: bool = False
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+
+    def prompts(self) -> list[list[str]]:
+        if self.messages is not None:
+            words = [word for message in self.messages for word in message.words()]
+            return [words if self.continue_final_message else [*words, "<assistant>"]]
+        single = isinstance(self.prompt, str) or all(isinstance(item, int) for item in self.prompt)
+        prompts: list[Any] = [self.prompt] if single else list(self.prompt)
+        return [prompt.split() if isinstance(prompt, str) else list(map(str, prompt)) for prompt in prompts]
+
+
+@dataclass
+class Choice:
+    index: int
+    prompt_tokens: int
+    length: int
+    finish_reason: str
+    tokens: Iterator[Candidates]
+    generated: int = 0
+
+
+@dataclass
+class Answer:
+    ask: Ask
+    choices: list[Choice]
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    created: int = field(default_factory=lambda: int(time.time()))
+
+    @classmethod
+    def plan(cls, ask: Ask, context: int, weights: str) -> "Answer":
+        """Raises ValueError for a request that does not fit the context."""
+        choices: list[Choice] = []
+        for prompt in ask.prompts():
+            asked = ask.max_completion_tokens or ask.max_tokens
+            if len(prompt) + (asked or 1) > context:
+                raise ValueError(
+                    f"This model's maximum context length is {context} tokens, but the request has "
+                    f"{len(prompt)} input tokens and asks for {asked or 1} more."
+                )
+            length = asked or min(_UNASKED_TOKENS, context - len(prompt))
+            stop_at = _first_stop(ask, islice(continuation(prompt, weights), length))
+            reason = "length" if asked and not stop_at else "stop"
+            for _ in range(ask.n):
+                choices.append(
+                    Choice(len(choices), len(prompt), stop_at or length, reason, continuation(prompt, weights))
+                )
+        return cls(ask, choices)
+
+    def opening(self) -> list[Json]:
+        if self.ask.messages is None:
+            return []
+        return [self._chunk(choice, {"delta": {"role": "assistant", "content": ""}}) for choice in self.choices]
+
+    def next_token(self, choice: Choice) -> Json:
+        candidates = next(choice.tokens)
+        choice.generated += 1
+        last = choice.generated == choice.length
+        text = _before_stop(self.ask, candidates[0][0])
+        part: Json = {"text": text} if self.ask.messages is None else {"delta": {"content": text}}
+        if self.ask.logprobs:
+            part["logprobs"] = self._logprobs(candidates)
+        return self._chunk(choice, part | {"finish_reason": choice.finish_reason if last else None})
+
+    def closing(self) -> Json:
+        prompt_tokens = sum(choice.prompt_tokens for choice in self.choices[:: self.ask.n])
+        usage = _usage(prompt_tokens, sum(choice.generated for choice in self.choices))
+        return self._envelope() | {"choices": [], "usage": usage}
+
+    def _chunk(self, choice: Choice, part: Json) -> Json:
+        chunk = self._envelope()
+        chunk["choices"] = [{"index": choice.index, "logprobs": None, "finish_reason": None, **part}]
+        if self.ask.stream_options.include_usage and self.ask.stream_options.continuous_usage_stats:
+            chunk["usage"] = _usage(choice.prompt_tokens, choice.generated)
+        return chunk
+
+    def _envelope(self) -> Json:
+        prefix, kind = (
+            ("cmpl", "text_completion") if self.ask.messages is None else ("chatcmpl", "chat.completion.chunk")
+        )
+        return {"id": f"{prefix}-{self.id}", "object": kind, "created": self.created, "model": self.ask.model}
+
+    def _logprobs(self, candidates: Candidates) -> Json:
+        token, logprob = candidates[0]
+        if self.ask.messages is None:
+            top = dict(candidates[: self.ask.logprobs])
+            return {"tokens": [token], "token_logprobs": [logprob], "top_logprobs": [top]}
+        entries = [{"token": text, "logprob": value, "bytes": list(text.encode())} for text, value in candidates]
+        return {"content": [entries[0] | {"top_logprobs": entries[: self.ask.top_logprobs or 0]}]}
+
+
+def _stops(ask: Ask) -> list[str]:
+    return list(filter(None, [ask.stop] if isinstance(ask.stop, str) else ask.stop or []))
+
+
+def _first_stop(ask: Ask, tokens: Iterator[Candidates]) -> int | None:
+    """How many tokens it takes to meet a stop string, which here never spans two of them."""
+    if not ask.stop:
+        return None
+    chosen = (candidates[0][0] for candidates in tokens)
+    return next((count for count, token in enumerate(chosen, 1) if _before_stop(ask, token) != token), None)
+
+
+def _before_stop(ask: Ask, token: str) -> str:
+    for stop in _stops(ask):
+        token = token.partition(stop)[0]
+    return token
+
+
+def _usage(prompt_tokens: int, completion_tokens: int) -> Json:
+    total = prompt_tokens + completion_tokens
+    return {"prompt_tokens": prompt_tokens, "completion_tokens": completion_tokens, "total_tokens": total}

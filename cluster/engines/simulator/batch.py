@@ -1,0 +1,52 @@
+"""Continuous batching: every step gives each running sequence one token."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Costs:
+    step_s: float
+    sequence_s: float
+    prefill_token_s: float
+
+
+@dataclass(eq=False)
+class Sequence:
+    prompt_tokens: int
+    remaining: int
+    on_token: Callable[[], None]
+
+
+class Batch:
+    def __init__(self, slots: int, costs: Costs) -> None:
+        self._slots = slots
+        self._costs = costs
+        self.running: list[Sequence] = []
+        self.waiting: deque[Sequence] = deque()
+        self.most_at_once = 0
+
+    def add(self, sequence: Sequence) -> None:
+        self.waiting.append(sequence)
+        self.most_at_once = max(self.most_at_once, len(self.running) + len(self.waiting))
+
+    def abort(self, sequence: Sequence) -> None:
+        for holder in (self.running, self.waiting):
+            if sequence in holder:
+                holder.remove(sequence)
+
+    def schedule(self) -> float:
+        """Fills the free slots, and returns how long the step takes."""
+        prefill_tokens = 0
+        while self.waiting and len(self.running) < self._slots:
+            self.running.append(self.waiting.popleft())
+            prefill_tokens += self.running[-1].prompt_tokens
+        costs = self._costs
+        return costs.step_s + costs.sequence_s * len(self.running) + costs.prefill_token_s * prefill_tokens
+
+    def finish_step(self) -> None:
+        for sequence in self.running:
+            sequence.remaining -= 1
+            sequence.on_token()
+        self.running = [sequence for sequence in self.running if sequence.remaining]

@@ -1,0 +1,102 @@
+"""The simulator's HTTP routes, and the loop that steps its batch."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from functools import partial
+
+import orjson
+from aiohttp import web
+
+from cluster.chunks import DONE, Assembly, event
+from cluster.engines.simulator.answers import Answer, Ask, Choice, Json
+from cluster.engines.simulator.batch import Batch, Sequence
+
+
+class Simulator:
+    def __init__(self, name: str, context: int, weights: str, batch: Batch) -> None:
+        self._name = name
+        self._context = context
+        self._weights = weights
+        self._batch = batch
+        self._work = asyncio.Event()
+        self.stuck = False
+
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            web.get("/health", self._health),
+            web.get("/metrics", self._metrics),
+            web.get("/v1/models", self._models),
+            web.post("/v1/chat/completions", self._generate),
+            web.post("/v1/completions", self._generate),
+        ]
+
+    async def step_forever(self) -> None:
+        loop = asyncio.get_running_loop()
+        while True:
+            await self._work.wait()
+            due = loop.time()
+            while (self._batch.running or self._batch.waiting) and not self.stuck:
+                due += self._batch.schedule()  # from when the last step was due, so that timers do not drift
+                await asyncio.sleep(due - loop.time())
+                self._batch.finish_step()
+            self._work.clear()
+
+    async def _health(self, request: web.Request) -> web.Response:
+        return web.Response()
+
+    async def _metrics(self, request: web.Request) -> web.Response:
+        return web.Response(
+            text=f"vllm:num_requests_running {len(self._batch.running)}\n"
+            f"vllm:num_requests_waiting {len(self._batch.waiting)}\n"
+            f"simulator:most_requests_at_once {self._batch.most_at_once}\n"
+        )
+
+    async def _models(self, request: web.Request) -> web.Response:
+        model = {"id": self._name, "object": "model", "owned_by": "simulator", "max_model_len": self._context}
+        return web.json_response({"object": "list", "data": [model]})
+
+    async def _generate(self, request: web.Request) -> web.StreamResponse:
+        try:
+            ask = Ask.model_validate_json(await request.read())
+            answer = Answer.plan(ask, self._context, self._weights)
+        except ValueError as error:
+            return _error(400, "BadRequestError", str(error))
+        if ask.model != self._name:
+            return _error(404, "NotFoundError", f"The model `{ask.model}` does not exist.")
+
+        async with aclosing(self._chunks(answer)) as chunks:
+            if not ask.stream:
+                whole = Assembly()
+                async for chunk in chunks:
+                    whole.add(chunk)
+                body = orjson.dumps(whole.answer(answer.closing()["usage"]))
+                return web.Response(body=body, content_type="application/json")
+            response = web.StreamResponse(headers={"content-type": "text/event-stream"})
+            await response.prepare(request)
+            async for chunk in chunks:
+                await response.write(event(chunk))
+            await response.write_eof(event(answer.closing()) + DONE if ask.stream_options.include_usage else DONE)
+            return response
+
+    async def _chunks(self, answer: Answer) -> AsyncGenerator[Json, None]:
+        due: asyncio.Queue[Choice] = asyncio.Queue()
+        sequences = [Sequence(c.prompt_tokens, c.length, partial(due.put_nowait, c)) for c in answer.choices]
+        for sequence in sequences:
+            self._batch.add(sequence)
+        self._work.set()
+        try:
+            for count in range(sum(choice.length for choice in answer.choices)):
+                choice = await due.get()
+                for chunk in answer.opening() if count == 0 else ():
+                    yield chunk
+                yield answer.next_token(choice)
+        finally:
+            for sequence in sequences:
+                self._batch.abort(sequence)
+
+
+def _error(status: int, kind: str, message: str) -> web.Response:
+    return web.json_response(
+        {"error": {"message": message, "type": kind, "param": None, "code": status}}, status=status
+    )

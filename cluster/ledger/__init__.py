@@ -1,0 +1,1 @@
+"""Tenants, keys, bookings and money, on an append-only log."""

@@ -1,0 +1,63 @@
+"""What the ledger knows of the gateways. None of it is stored: each report says it all again."""
+
+from collections import ChainMap, Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+from cluster.ledger.messages import LEASE_S, Report, Version
+from cluster.reconcile.state import Load
+
+_LIVE_FOR = timedelta(seconds=3)
+_LEASED_FOR = timedelta(seconds=LEASE_S + 10)
+_LEASE_SHARE = 4
+"""A lease is what was asked for and this part of the rest, so that asking is rare."""
+
+
+@dataclass
+class _Known:
+    report: Report
+    heard_at: datetime
+    leased: Counter[str]
+
+
+class Gateways:
+    def __init__(self) -> None:
+        self._known: dict[str, _Known] = {}
+
+    def hear(self, report: Report, now: datetime) -> None:
+        self._known[report.gateway] = _Known(report, now, Counter(report.leased))
+
+    def expire(self, now: datetime) -> None:
+        self._known = {name: known for name, known in self._known.items() if now - known.heard_at < _LEASED_FOR}
+
+    def booked(self, report: Report) -> None:
+        """The report's usage is in the books now, so it is no longer part of a lease."""
+        for run in report.usage.runs if report.usage else ():
+            self._known[report.gateway].leased[run.tenant] -= run.nanos
+
+    def leased(self, tenant: str, *, besides: str | None = None) -> int:
+        return sum(known.leased[tenant] for name, known in self._known.items() if name != besides)
+
+    def grant(self, gateway: str, tenant: str, wanted: int, uncommitted: int, *, sparingly: bool) -> int:
+        free = max(0, uncommitted - self.leased(tenant))
+        granted = min(free, wanted if sparingly else wanted + free // _LEASE_SHARE)
+        self._known[gateway].leased[tenant] += granted
+        return granted
+
+    def live(self, now: datetime) -> list[Report]:
+        return [known.report for known in self._known.values() if now - known.heard_at < _LIVE_FOR]
+
+    def all_know(self, version: Version, now: datetime, *, besides: str | None = None) -> bool:
+        reports = (report for report in self.live(now) if report.gateway != besides)
+        return all(report.version is None or report.version.covers(version) for report in reports)
+
+    def loads(self, now: datetime) -> Mapping[str, Load]:
+        return dict(ChainMap(*(dict(report.loads) for report in self.live(now))))
+
+    def waiting_s(self, now: datetime) -> Mapping[str, float]:
+        longest: dict[str, float] = {}
+        for report in self.live(now):
+            for model, waited_s in report.waiting_s.items():
+                longest[model] = max(waited_s, longest.get(model, 0))
+        return longest

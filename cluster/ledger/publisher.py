@@ -1,0 +1,55 @@
+"""Pushes snapshots to the gateways, and knows when they have them."""
+
+import asyncio
+import secrets
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from cluster.clock import Clock
+from cluster.config import GatewayConfig
+from cluster.ledger.gateways import Gateways
+from cluster.ledger.messages import Snapshot, Version
+
+_WATCH_S = 5
+_TELL_WITHIN_S = 1.5
+
+
+class Publisher:
+    def __init__(self, limits: GatewayConfig, gateways: Gateways, clock: Clock) -> None:
+        self.snapshot = Snapshot(Version(secrets.token_hex(8), 0), {}, {}, limits)
+        self._gateways = gateways
+        self._clock = clock
+        self._news = asyncio.Event()
+
+    def publish(self, **changes: Any) -> Version:
+        if (changed := replace(self.snapshot, **changes)) != self.snapshot:
+            life, number = self.snapshot.version
+            self.snapshot = replace(changed, version=Version(life, number + 1))
+            self.wake()
+        return self.snapshot.version
+
+    async def next_after(self, seen: Version | None) -> Snapshot | None:
+        """None if nothing changes for a while."""
+
+        def is_new() -> bool:
+            return self.snapshot.version.number > 0 and self.snapshot.version != seen
+
+        await self._until(is_new, _WATCH_S)
+        return self.snapshot if is_new() else None
+
+    async def until_known(self, *, besides: str | None = None) -> None:
+        """Until the live gateways have all that is published, within a bound: one may have just died."""
+        version = self.snapshot.version
+        await self._until(lambda: self._gateways.all_know(version, self._clock(), besides=besides), _TELL_WITHIN_S)
+
+    def wake(self) -> None:
+        self._news.set()
+        self._news = asyncio.Event()
+
+    async def _until(self, condition: Callable[[], bool], timeout_s: float) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                while not condition():
+                    await self._news.wait()

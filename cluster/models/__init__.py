@@ -1,0 +1,1 @@
+"""Model files: where they come from, what they are, and the cache that holds them."""

@@ -1,0 +1,154 @@
+"""Llama-family safetensors to GGUF, one tensor at a time and without torch."""
+
+import json
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import gguf
+import ml_dtypes  # noqa: F401  (importing it teaches numpy bfloat16)
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from cluster.errors import SlotbookError
+from cluster.models.convert_vocabulary import add_vocabulary
+from cluster.models.convertible import NotConvertible
+from cluster.models.progress import OnProgress, Progress
+
+Floats = NDArray[np.float32]
+
+
+@dataclass(frozen=True)
+class _Tensor:
+    name: str
+    shape: tuple[int, ...]
+    load: Callable[[], Floats]
+
+    def stored_as(self, target: gguf.GGMLQuantizationType) -> gguf.GGMLQuantizationType:
+        if len(self.shape) == 1:
+            return gguf.GGMLQuantizationType.F32  # llama.cpp takes norms in nothing else
+        block, _ = gguf.GGML_QUANT_SIZES[target]
+        return target if self.shape[-1] % block == 0 else gguf.GGMLQuantizationType.F16
+
+
+@dataclass(frozen=True)
+class _Llama:
+    """config.json, with the defaults that transformers would fill in."""
+
+    config: Mapping[str, Any]
+
+    @property
+    def heads(self) -> int:
+        return int(self.config["num_attention_heads"])
+
+    @property
+    def kv_heads(self) -> int:
+        return int(self.config.get("num_key_value_heads") or self.heads)
+
+    @property
+    def head_size(self) -> int:
+        return int(self.config.get("head_dim") or self.config["hidden_size"] // self.heads)
+
+    @property
+    def rope(self) -> dict[str, Any]:
+        given = self.config.get("rope_parameters") or self.config.get("rope_scaling") or {}
+        theta = self.config.get("rope_theta", 10_000.0)
+        return {"rope_type": given.get("type", "default"), "rope_theta": theta, **given}
+
+
+def convert(folder: Path, shards: Sequence[str], output: Path, target: str, on_progress: OnProgress) -> None:
+    llama = _Llama(json.loads((folder / "config.json").read_bytes()))
+    kind = gguf.GGMLQuantizationType[target.upper()]
+    writer = gguf.GGUFWriter(output, "llama")
+    try:
+        _add_dimensions(writer, llama)
+        writer.add_file_type(gguf.LlamaFileType["ALL_F32" if target == "f32" else f"MOSTLY_{kind.name}"])
+        add_vocabulary(writer, folder, llama.config["vocab_size"])
+        tensors = [*_rope_factors(llama), *_weights(llama, [folder / shard for shard in shards])]
+        _write(writer, tensors, kind, lambda done, total: on_progress(Progress("converting", "GGUF", done, total)))
+    except (SafetensorError, KeyError, ValueError) as error:
+        raise SlotbookError(
+            f"The model in {folder} is damaged or incomplete ({error!r}). Copy it again, or use a GGUF file."
+        ) from error
+    finally:
+        writer.close()
+
+
+def _add_dimensions(writer: gguf.GGUFWriter, llama: _Llama) -> None:
+    config = llama.config
+    if config.get("hidden_act", "silu") != "silu":
+        raise NotConvertible(f"a model whose activation is {config['hidden_act']}")
+    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    writer.add_vocab_size(config["vocab_size"])
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(llama.heads)
+    writer.add_head_count_kv(llama.kv_heads)
+    writer.add_key_length(llama.head_size)
+    writer.add_value_length(llama.head_size)
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    writer.add_rope_dimension_count(llama.head_size)
+    writer.add_rope_freq_base(llama.rope["rope_theta"])
+
+
+def _rope_factors(llama: _Llama) -> Iterator[_Tensor]:
+    """Llama 3.1 slows its long wavelengths; llama.cpp takes that as one divisor per frequency."""
+    rope = llama.rope
+    if rope["rope_type"] == "default":
+        return
+    if rope["rope_type"] != "llama3":
+        raise NotConvertible(f"a model with {rope['rope_type']} rope scaling")
+    wavelengths = 2 * math.pi * rope["rope_theta"] ** (np.arange(0, llama.head_size, 2) / llama.head_size)
+    turns = rope["original_max_position_embeddings"] / wavelengths
+    speeds = np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [1 / rope["factor"], 1])
+    yield _Tensor("rope_freqs.weight", speeds.shape, lambda: (1 / speeds).astype(np.float32))
+
+
+def _weights(llama: _Llama, shards: Sequence[Path]) -> Iterator[_Tensor]:
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, llama.config["num_hidden_layers"])
+    for shard in shards:
+        with safe_open(shard, framework="numpy") as file:
+            shapes = {key: tuple(file.get_slice(key).get_shape()) for key in file.keys()}  # noqa: SIM118
+        for key, shape in shapes.items():
+            if key.endswith("rotary_emb.inv_freq"):
+                continue
+            name = names.get_name(key, try_suffixes=(".weight", ".bias"))
+            if name is None:
+                raise NotConvertible(f"a model with the tensor {key}")
+            rotated_heads = {"q_proj": llama.heads, "k_proj": llama.kv_heads}.get(key.split(".")[-2])
+            yield _Tensor(name, shape, partial(_load, shard, key, rotated_heads))
+
+
+def _load(shard: Path, key: str, rotated_heads: int | None) -> Floats:
+    with safe_open(shard, framework="numpy") as file:
+        values: Floats = file.get_tensor(key).astype(np.float32)
+    if rotated_heads is None:
+        return values
+    # transformers rotates row i of a head with row i + half; llama.cpp rotates neighbouring rows.
+    rows = np.arange(len(values)).reshape(rotated_heads, 2, -1).transpose(0, 2, 1)
+    return values.take(rows.ravel(), axis=0)
+
+
+def _write(
+    writer: gguf.GGUFWriter,
+    tensors: Sequence[_Tensor],
+    target: gguf.GGMLQuantizationType,
+    report: Callable[[int, int], None],
+) -> None:
+    sizes = []
+    for tensor in tensors:
+        kind = tensor.stored_as(target)
+        sizes.append(math.prod(gguf.quant_shape_to_byte_shape(tensor.shape, kind)))
+        writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), sizes[-1], raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    for count, tensor in enumerate(tensors, start=1):
+        writer.write_tensor_data(gguf.quantize(tensor.load(), tensor.stored_as(target)))
+        report(sum(sizes[:count]), sum(sizes))

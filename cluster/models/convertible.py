@@ -1,0 +1,37 @@
+"""Which safetensors models can be converted for llama.cpp, and to what."""
+
+from cluster.config import ModelConfig
+from cluster.errors import SlotbookError
+from cluster.models.facts import Facts
+
+BYTES_PER_WEIGHT = {"q8_0": 34 / 32, "f16": 2, "bf16": 2, "f32": 4}
+
+_ARCHITECTURES = ("LlamaForCausalLM", "MistralForCausalLM")
+
+
+class NotConvertible(SlotbookError):
+    def __init__(self, what: str) -> None:
+        super().__init__(what)
+
+    def __str__(self) -> str:
+        return (
+            f"Slotbook converts only Llama-family safetensors for llama.cpp, and cannot convert {self.args[0]}. "
+            "Use a GGUF file as the source, or serve the model with vLLM."
+        )
+
+
+def target_type(model: ModelConfig, facts: Facts) -> str:
+    """The GGUF type that this model's weights become."""
+    if facts.architecture not in _ARCHITECTURES:
+        raise NotConvertible(f"{model.source}, which is a {facts.architecture}")
+    if facts.bytes_per_weight is None:
+        raise NotConvertible(f"{model.source}, which is already quantised")
+    target = (model.quantization or "q8_0").lower()
+    if target not in BYTES_PER_WEIGHT:
+        raise NotConvertible(f"to {model.quantization}, only to {', '.join(BYTES_PER_WEIGHT)}")
+    return target
+
+
+def converted_bytes(model: ModelConfig, facts: Facts) -> int:
+    target = target_type(model, facts)
+    return int(facts.weights_bytes / (facts.bytes_per_weight or 1) * BYTES_PER_WEIGHT[target])

@@ -1,0 +1,58 @@
+"""File hashes, remembered for as long as the file is untouched, since weights take minutes to read."""
+
+import hashlib
+from contextlib import suppress
+from pathlib import Path
+
+from cluster import files
+from cluster.models.listing import ModelFile
+from cluster.models.progress import OnProgress, Progress
+
+_BLOCK_BYTES = 8 << 20
+
+
+class Digests:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def matches(self, path: Path, expected: ModelFile, on_progress: OnProgress) -> bool:
+        if not path.is_file() or path.stat().st_size != expected.size:
+            return False
+        if expected.sha256:
+            return self.sha256(path, on_progress) == expected.sha256
+        blob = b"blob %d\0%b" % (expected.size, path.read_bytes())
+        return hashlib.sha1(blob, usedforsecurity=False).hexdigest() == expected.git_sha1
+
+    def sha256(self, path: Path, on_progress: OnProgress) -> str:
+        stamp = _stamp(path)
+        with suppress(FileNotFoundError):
+            noted_stamp, _, digest = self._note(path).read_text().partition(" ")
+            if noted_stamp == stamp:
+                return digest
+        hasher, size = hashlib.sha256(), path.stat().st_size
+        with path.open("rb") as file:
+            while block := file.read(_BLOCK_BYTES):
+                hasher.update(block)
+                on_progress(Progress("verifying", path.name.removesuffix(".partial"), file.tell(), size))
+        files.replace(self._note(path), f"{stamp} {hasher.hexdigest()}".encode())
+        return hasher.hexdigest()
+
+    def publish(self, partial: Path, path: Path, sha256: str | None) -> None:
+        """Gives a checked file its real name, without having to read it again."""
+        files.sync(partial)
+        partial.replace(path)
+        self.forget(partial)
+        if sha256:
+            files.replace(self._note(path), f"{_stamp(path)} {sha256}".encode())
+
+    def forget(self, path: Path) -> None:
+        self._note(path).unlink(missing_ok=True)
+
+    def _note(self, path: Path) -> Path:
+        return self._folder / hashlib.sha256(bytes(path)).hexdigest()
+
+
+def _stamp(path: Path) -> str:
+    # Any write moves ctime, and nothing can set it back.
+    status = path.stat()
+    return f"{status.st_ino}:{status.st_size}:{status.st_ctime_ns}"

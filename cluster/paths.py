@@ -1,0 +1,66 @@
+"""Where Slotbook keeps things."""
+
+import hashlib
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import platformdirs
+
+RUN_FOLDERS = Path("/tmp/slotbook-")
+
+
+@dataclass(frozen=True)
+class Paths:
+    state: Path
+    """Everything that one installation must keep."""
+    cache: Path
+    """Engines and models, which state directories share and which can be fetched again."""
+
+    @classmethod
+    def find(cls, state_dir: Path | None = None) -> "Paths":
+        state = state_dir or platformdirs.user_data_path("slotbook")
+        cache = Path(os.environ.get("SLOTBOOK_CACHE_DIR") or platformdirs.user_cache_path("slotbook"))
+        return cls(state.expanduser().resolve(), cache.expanduser().resolve())
+
+    @property
+    def ledger(self) -> Path:
+        return self.state / "ledger"
+
+    @property
+    def projection(self) -> Path:
+        return self.state / "projection"
+
+    @property
+    def journals(self) -> Path:
+        return self.state / "journals"
+
+    @property
+    def devices(self) -> Path:
+        return self.state / "devices"
+
+    @property
+    def logs(self) -> Path:
+        return self.state / "logs"
+
+    @property
+    def operator_key(self) -> Path:
+        return self.state / "operator.key"
+
+    @property
+    def ray_token(self) -> Path:
+        return self.state / "ray.token"
+
+    @property
+    def models(self) -> Path:
+        return self.cache / "models"
+
+    @property
+    def engines(self) -> Path:
+        return self.cache / "engines"
+
+    @property
+    def run(self) -> Path:
+        """Sockets and Ray's files. Not under the state directory: a socket's path holds about 100 bytes."""
+        name = hashlib.sha256(f"{os.getuid()}:{self.state}".encode()).hexdigest()[:10]
+        return Path(f"{RUN_FOLDERS}{name}")

@@ -1,0 +1,84 @@
+"""What `up` and `doctor` establish before Ray starts, so that a refusal is quick and leaves nothing running."""
+
+import errno
+import os
+import socket
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from cluster.config import Config, EngineName, ModelConfig
+from cluster.devices.device import Device, DeviceLost
+from cluster.devices.node import gauge_for
+from cluster.engines.choice import devices_for, engine_for
+from cluster.errors import SlotbookError
+from cluster.models.facts import Facts
+from cluster.models.prepare import inspect_for
+from cluster.models.store import ModelStore
+from cluster.paths import Paths
+from cluster.reconcile.floor import Floor
+from cluster.runtime.status import DeviceStatus
+
+
+@dataclass(frozen=True)
+class Fitting:
+    """Where a model would run if it had the node to itself."""
+
+    device: Device
+    engine: EngineName
+    facts: Facts | None
+    need_bytes: int
+
+
+def listening_address(host: str) -> str:
+    return "127.0.0.1" if host == "localhost" else host
+
+
+def require_free_port(host: str, port: int) -> None:
+    try:
+        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise SlotbookError(
+                f"Port {port} on {host} is in use. Stop the program that has it, or choose another with --port."
+            ) from None
+        raise SlotbookError(
+            f"Cannot listen on {host} port {port}: {error.strerror.split(' (')[0] if error.strerror else error}. "
+            "Give --host an address of this machine, and --port a number from 1024 up."
+        ) from None
+
+
+def require_provider_keys(config: Config) -> None:
+    for model in config.models:
+        for name in filter(None, (provider.api_key_env for provider in model.providers)):
+            if not name.isidentifier():  # quite possibly the key itself, so it is not repeated
+                raise SlotbookError(
+                    f"The api_key_env of model {model.name} must name an environment variable, not hold the key."
+                )
+            key = os.environ.get(name, "").strip()
+            if not (key and key.isascii() and key.isprintable()):
+                raise SlotbookError(
+                    f"A provider of model {model.name} takes its key from {name}, which is not set to one. "
+                    "Export it, or remove api_key_env."
+                )
+
+
+def survey(devices: Sequence[Device], paths: Paths) -> list[DeviceStatus]:
+    def status(device: Device) -> DeviceStatus:
+        try:
+            reading = gauge_for(device, paths.run).read()
+        except DeviceLost as error:
+            return DeviceStatus(device, "lost", str(error))
+        return DeviceStatus(device, reading=reading, foreign_bytes=reading.used_bytes or 0)
+
+    return list(map(status, devices))
+
+
+def fit(model: ModelConfig, store: ModelStore, statuses: Sequence[DeviceStatus]) -> Fitting | str:
+    """Or else why it does not fit. Raises for a model that is wrong as configured."""
+    devices = devices_for(model, (status.device for status in statuses if status.state == "ready"))
+    facts = inspect_for(store, model, devices[0]) if devices else None
+    floor = Floor(statuses)
+    if (placement := floor.place(model, facts, devices)) is None:
+        return floor.why_not(model, facts, devices, ())
+    device = placement.spec.devices[0]
+    return Fitting(device, engine_for(model, device, facts), facts, placement.spec.footprint.total_bytes)

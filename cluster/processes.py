@@ -1,0 +1,71 @@
+"""Finding and ending processes that Slotbook started, and no others.
+
+A process is ours if it carries our mark, a random value in its environment that every descendant inherits.
+That still holds once its parent has died, and never holds for a stranger that reuses its id.
+"""
+
+import os
+import time
+from contextlib import suppress
+
+import psutil
+
+RUN_MARK = "SLOTBOOK_RUN_MARK"
+"""On everything that one `slotbook up` starts."""
+ENGINE_MARK = "SLOTBOOK_ENGINE_MARK"
+"""On one generation of one engine."""
+
+_KILL_WAIT_S = 10
+
+
+def mark(name: str, value: str) -> dict[str, str]:
+    """The environment that marks a process and its descendants."""
+    # Without SPT_NOENV, a process that renames itself, as Ray's and vLLM's do, wipes its environment.
+    return {name: value, "SPT_NOENV": "1"}
+
+
+def marked(name: str, value: str) -> set[psutil.Process]:
+    """The living processes with this mark and their descendants, but never the caller."""
+    found = set()
+    for pid in psutil.pids():
+        with suppress(psutil.Error):
+            process = psutil.Process(pid)
+            if process.environ().get(name) == value:
+                found.add(process)
+    for process in list(found):
+        with suppress(psutil.Error):
+            found.update(process.children(recursive=True))
+    return {process for process in found if process.pid != os.getpid() and is_alive(process)}
+
+
+def is_alive(process: psutil.Process) -> bool:
+    try:
+        # The first thread of a dying process reads as a zombie while the others still hold its memory.
+        return process.is_running() and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1)
+    except psutil.NoSuchProcess:
+        return False
+
+
+def end_marked(name: str, value: str, *, grace_s: float) -> set[psutil.Process]:
+    """Ask, then force. Returns those that outlive SIGKILL, as one stuck in a GPU driver can."""
+    living = marked(name, value)
+    for process in living:
+        with suppress(psutil.Error):
+            process.terminate()
+    living = _wait(living, grace_s)
+    deadline = time.monotonic() + _KILL_WAIT_S
+    # Look again each round, since one may have forked meanwhile.
+    while (living := living | marked(name, value)) and time.monotonic() < deadline:
+        for process in living:
+            with suppress(psutil.Error):
+                process.kill()
+        living = _wait(living, 0.5)
+    return living
+
+
+def _wait(processes: set[psutil.Process], timeout_s: float) -> set[psutil.Process]:
+    # Not psutil.wait_procs, which would reap a child that asyncio is waiting for.
+    deadline = time.monotonic() + timeout_s
+    while (processes := set(filter(is_alive, processes))) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return processes

@@ -1,0 +1,1 @@
+"""Desired state against observed state: a pure plan, and the loop that applies it."""

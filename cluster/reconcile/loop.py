@@ -1,0 +1,154 @@
+"""Asks, plans, acts, and tells the ledger what it saw; again and again."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from cluster.clock import utc_now
+from cluster.devices.device import Device
+from cluster.errors import SlotbookError, explain
+from cluster.ledger.actor import Ledger
+from cluster.models.actor import ModelCache
+from cluster.models.weights import CacheStatus
+from cluster.reconcile import steps
+from cluster.reconcile.plan import plan
+from cluster.reconcile.state import Observed, Outlook
+from cluster.runtime.owner import RuntimeOwner
+from cluster.runtime.status import DeviceStatus
+
+logger = logging.getLogger(__name__)
+
+_TICK_S = 0.2
+_ANSWER_WITHIN_S = 3
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.5, 60.0
+
+
+@dataclass
+class _Backoff:
+    pause_s: float = _FIRST_PAUSE_S / 2
+    until: float = 0
+
+    def failed(self) -> float:
+        self.pause_s = min(2 * self.pause_s, _LONGEST_PAUSE_S)
+        self.until = time.monotonic() + self.pause_s
+        return self.pause_s
+
+
+class Reconciler:
+    """Its memory is a convenience only: a new one reaches the same conclusions."""
+
+    def __init__(self, ledger: Ledger, owners: Mapping[Device, RuntimeOwner], caches: Mapping[str, ModelCache]) -> None:
+        self._ledger = ledger
+        self._owners = owners
+        self._caches = caches
+        self._under_way: dict[str, asyncio.Task[None]] = {}
+        self._backoffs: dict[str, _Backoff] = {}
+        self.observed = Observed()
+        self.outlook = Outlook()
+
+    async def run(self) -> None:
+        backoff = _Backoff()
+        try:
+            while True:
+                try:
+                    await self.step()
+                    backoff = _Backoff()
+                    await asyncio.sleep(_TICK_S)
+                except Exception as error:
+                    pause_s = min(backoff.failed(), 5)
+                    _log_failure("reconcile", error, pause_s)
+                    await asyncio.sleep(pause_s)
+        finally:
+            for task in self._under_way.values():
+                task.cancel()
+
+    async def step(self) -> None:
+        earlier, self.observed = self.observed, await self._observe()
+        _log_news(earlier, self.observed)
+        decided = plan(await self._ledger.desired(), self.observed, utc_now())
+        self.outlook = decided.outlook
+
+        names = {str(step) for step in decided.steps}
+        self._backoffs = {name: backoff for name, backoff in self._backoffs.items() if name in names}
+        begun = [(step, task) for step in decided.steps if (task := self._begin(step))]
+        # The next observation must show these engines, or their room would be given out again.
+        if starts := [task for step, task in begun if isinstance(step, steps.Start)]:
+            await asyncio.wait(starts, timeout=_ANSWER_WITHIN_S)
+        await self._ledger.observe(self.observed, decided.outlook)
+
+    def _begin(self, step: steps.Step) -> asyncio.Task[None] | None:
+        name = str(step)
+        if name in self._under_way or time.monotonic() < self._backoffs.get(name, _Backoff()).until:
+            return None
+        self._under_way[name] = asyncio.create_task(self._attempt(step, name))
+        return self._under_way[name]
+
+    async def _attempt(self, step: steps.Step, name: str) -> None:
+        try:
+            await self._apply(step)
+        except Exception as error:
+            _log_failure(name, error, self._backoffs.setdefault(name, _Backoff()).failed())
+        finally:
+            del self._under_way[name]
+
+    async def _apply(self, step: steps.Step) -> None:
+        if isinstance(step, steps.Inspect | steps.Fetch):
+            cache = self._caches[step.device.node]
+            await (cache.inspect if isinstance(step, steps.Inspect) else cache.fetch)(step.model, step.device)
+            return
+        logger.info("%s %s: %s", type(step).__name__, step.spec.id, step.reason)
+        owner = self._owners[step.spec.devices[0]]
+        match step:
+            case steps.Start():
+                await owner.start(step.spec)
+            case steps.Drain():
+                await owner.drain(step.spec.id, step.by)
+            case steps.Restart():
+                await owner.restart(step.spec.id, step.generation)
+            case steps.Stop():
+                await owner.stop(step.spec.id)
+
+    async def _observe(self) -> Observed:
+        devices, caches = await asyncio.gather(
+            asyncio.gather(*map(self._device_status, self._owners)),
+            asyncio.gather(*map(self._cache_status, self._caches)),
+        )
+        return Observed(tuple(devices), dict(zip(self._caches, caches, strict=True)))
+
+    async def _device_status(self, device: Device) -> DeviceStatus:
+        try:
+            return await asyncio.wait_for(self._owners[device].report(), _ANSWER_WITHIN_S)
+        except Exception as error:
+            # Its engines outlive it, and go on serving until it is back.
+            last = next((status for status in self.observed.devices if status.device == device), DeviceStatus(device))
+            return replace(last, state="unreachable", cause=f"Its owner does not answer. {explain(error)}")
+
+    async def _cache_status(self, node: str) -> Mapping[str, CacheStatus]:
+        try:
+            return await asyncio.wait_for(self._caches[node].report(), _ANSWER_WITHIN_S)
+        except Exception as error:
+            logger.warning("The model cache of %s does not answer. %s", node, explain(error))
+            return self.observed.caches.get(node, {})
+
+
+def _log_failure(what: str, error: Exception, pause_s: float) -> None:
+    unexpected = None if isinstance(error, SlotbookError | OSError) else error
+    logger.warning("Could not %s; trying again in %g s. %s", what, pause_s, explain(error), exc_info=unexpected)
+
+
+def _log_news(earlier: Observed, observed: Observed) -> None:
+    known = {(engine.spec.id, engine.state) for engine in earlier.engines}
+    for engine in observed.engines:
+        if (engine.spec.id, engine.state) in known:
+            continue
+        if engine.state == "ready":
+            logger.info("Engine %s is ready", engine.spec.id)
+        elif engine.state in ("restarting", "failed"):
+            logger.warning("%s", engine.failure if engine.state == "failed" else f"{engine.error} Restarting it.")
+    known_news = {(status.device.id, news) for status in earlier.devices for news in (status.cause, *status.warnings)}
+    for status in observed.devices:
+        for news in filter(None, (status.cause, *status.warnings)):
+            if (status.device.id, news) not in known_news:
+                logger.warning("%s is %s. %s", status.device.id, status.state, news)

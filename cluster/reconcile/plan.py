@@ -1,0 +1,235 @@
+"""One reconcile step: desired and observed state in, steps and an outlook out."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
+
+from cluster.booking.booking import Booking
+from cluster.config import ModelConfig
+from cluster.devices.device import Device
+from cluster.engines.choice import devices_for, devices_needed
+from cluster.reconcile import engine_plan
+from cluster.reconcile.floor import Floor, equal_sets
+from cluster.reconcile.state import Desired, Observed, Outlook, Problem
+from cluster.reconcile.steps import Drain, Fetch, Inspect, Restart, Start, Step, Stop
+from cluster.runtime.restarts import FAILED_FOR
+from cluster.runtime.status import EngineStatus
+
+GROW_AFTER_S = 1
+"""A queue that clears sooner is no reason to load a model again."""
+YIELD_AFTER_S = 5
+"""Two models whose requests alternate would otherwise do nothing but load."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    steps: tuple[Step, ...]
+    outlook: Outlook
+
+
+def plan(desired: Desired, observed: Observed, now: datetime) -> Plan:
+    planner = _Planner(desired, observed, now)
+    for engine in observed.engines:
+        planner.review(engine)
+    # In order of rank: bookings, then min_replicas, then waiting requests.
+    for booking in desired.bookings:
+        planner.serve_booking(booking)
+    models = sorted((m for m in desired.models.values() if m.runs_engines), key=lambda model: -model.gpus)
+    for model in models:
+        planner.keep_minimum(model)
+    for model in sorted(models, key=lambda model: -desired.waiting_s.get(model.name, 0)):
+        planner.follow_demand(model)
+    return planner.finish()
+
+
+class _Planner:
+    def __init__(self, desired: Desired, observed: Observed, now: datetime) -> None:
+        self._desired = desired
+        self._observed = observed
+        self._now = now
+        self._floor = Floor(observed.devices)
+        self._devices = {status.device.id: status for status in observed.devices}
+        self._bookings = {device: booking for booking in desired.bookings for device in booking.devices}
+        self._booked_engines: dict[str, EngineStatus] = {}
+        self._spot_engines: dict[str, list[EngineStatus]] = defaultdict(list)
+        self._steps: dict[str, Step] = {}
+        self._model_problems: dict[str, Problem] = {}
+        self._booking_problems: dict[str, Problem] = {}
+        # A silent owner may have engines that nobody can see.
+        self._settled = all(status.state != "unreachable" for status in observed.devices)
+
+    def finish(self) -> Plan:
+        outlook = Outlook(self._model_problems, self._booking_problems, self._settled)
+        return Plan(tuple(self._steps.values()), outlook)
+
+    def review(self, engine: EngineStatus) -> None:
+        """Retires the engine, or counts it as a booking's or as one of its model's spot replicas."""
+        spec, load = engine.spec, self._desired.load_of(engine)
+        model = self._desired.models.get(spec.model.name)
+        booking = next((self._bookings[device] for device in spec.device_ids if device in self._bookings), None)
+        if model is None:
+            self._retire(engine, "its model was removed", urgently=True)
+        elif any(self._is_out_of_service(device) for device in spec.device_ids):
+            self._retire(engine, "its device is out of service", urgently=True)
+        elif booking and (booking.model, set(booking.devices)) != (model.name, set(spec.device_ids)):
+            self._retire(engine, f"booking {booking.id} has its device", urgently=True)
+        elif engine.leaving:
+            self._retire(engine, "it has drained")
+        elif engine.state == "failed" and self._deserves_another_try(engine, booking):
+            self._retire(engine, "it is to be tried again")
+        elif isinstance(verdict := self._verdict(model, engine, booking), engine_plan.Replace):
+            self._retire(engine, verdict.reason)
+        else:
+            if booking:
+                self._booked_engines[booking.id] = engine
+            else:
+                self._spot_engines[model.name].append(engine)
+            if load and engine.state == "ready" and load.silent_s > model.stall_timeout.total_seconds():
+                self._add(Restart(spec, "it stopped making progress", engine.generation))
+
+    def serve_booking(self, booking: Booking) -> None:
+        model = self._desired.models.get(booking.model)
+        problem: Problem | None
+        if model is None or not model.runs_engines:
+            problem = Problem(f"Model {booking.model} is no longer served here.")
+        elif any(self._is_out_of_service(device) for device in booking.devices):
+            problem = Problem("Its device went out of service.")
+        elif engine := self._booked_engines.get(booking.id):
+            problem = self._outcome([engine])
+        elif all(self._devices[device].state == "ready" for device in booking.devices):
+            devices = [self._devices[device].device for device in booking.devices]
+            problem = self._start(model, devices, f"booking {booking.id}", required=True)
+        else:
+            problem = None
+        if problem:
+            self._booking_problems[booking.id] = problem
+
+    def keep_minimum(self, model: ModelConfig) -> None:
+        engines = self._spot_engines[model.name]
+        if devices := devices_for(model, (status.device for status in self._observed.devices)):
+            self._inspected(model, devices[0])  # so that a booking can be refused for what would not fit
+        problem = self._outcome(engines[: max(model.min_replicas, 1)], required=model.min_replicas > 0)
+        for _ in range(model.min_replicas - len(engines)):
+            if problem := self._start_spot(model, "min_replicas", required=True):
+                break
+        if problem and all(engine.state == "failed" for engine in engines) and not self._starts(model):
+            self._model_problems[model.name] = problem
+
+    def follow_demand(self, model: ModelConfig) -> None:
+        engines = self._spot_engines[model.name]
+        waited_s = self._desired.waiting_s.get(model.name)
+        if waited_s is None:
+            for engine in self._surplus(model):
+                if self._idle_s(engine) >= model.idle_timeout.total_seconds():
+                    self._retire(engine, "it is idle")
+        elif not engines and not model.min_replicas:
+            if problem := self._start_spot(model, "a request is waiting", required=False):
+                self._model_problems[model.name] = problem
+        elif (
+            model.min_replicas <= len(engines) < model.max_replicas
+            and waited_s >= GROW_AFTER_S
+            and all(engine.state == "ready" for engine in engines)
+        ):
+            self._start_spot(model, "its queue is growing", required=False)
+
+    def _start_spot(self, model: ModelConfig, reason: str, *, required: bool) -> Problem | None:
+        usable = devices_for(model, (status.device for status in self._observed.devices if status.state == "ready"))
+        failed = {engine.spec.devices[0] for engine in self._spot_engines[model.name] if engine.state == "failed"}
+        free = [device for device in usable if device.id not in self._bookings and device not in failed]
+        problem = self._start(model, free, reason, required=required)
+        ends = [self._bookings[device.id].end for device in usable if device.id in self._bookings]
+        if problem and ends and not equal_sets(free, devices_needed(model)):
+            return Problem(
+                f"Every device that can serve {model.name} is booked; the first booking ends at "
+                f"{min(ends).isoformat(timespec='seconds')}."
+            )
+        return problem if self._all_reachable() else None
+
+    def _start(self, model: ModelConfig, devices: Sequence[Device], reason: str, *, required: bool) -> Problem | None:
+        """Takes the next step toward one more engine on some of `devices`."""
+        cached = self._observed.cached(devices[0].node, model) if devices else None
+        if cached and not self._inspected(model, devices[0]):
+            return self._wait_for_cache(model, cached.error, required)
+        others = [m for m in self._desired.models.values() if m.name != model.name]
+        spare = sorted((e for other in others for e in self._surplus(other)), key=lambda e: -self._idle_s(e))
+        idle = [engine for engine in spare if self._idle_s(engine) >= YIELD_AFTER_S]
+        facts = cached.facts if cached else None
+        verdict = engine_plan.for_new(model, facts, self._floor, devices, idle=idle, spare=spare)
+        if isinstance(verdict, engine_plan.Refuse):
+            return None if verdict.for_now else Problem(verdict.reason)
+
+        placement, device = verdict.placement, verdict.placement.spec.devices[0]
+        self._floor.take(placement)
+        cached = self._observed.cached(device.node, model)
+        if not cached.fetched:  # nobody gives way until the weights are here
+            self._add(Fetch(model, device))
+            return self._wait_for_cache(model, cached.error, required)
+        for engine in placement.evicted:
+            self._retire(engine, f"{model.name} needs its memory")
+        if not placement.blocked:
+            self._add(Start(placement.spec, reason))
+        self._settled &= not required
+        return None
+
+    def _inspected(self, model: ModelConfig, device: Device) -> bool:
+        if not (inspected := self._observed.cached(device.node, model).inspected):
+            self._add(Inspect(model, device))
+        return inspected
+
+    def _wait_for_cache(self, model: ModelConfig, error: str | None, required: bool) -> Problem | None:
+        if error:
+            return Problem(f"The files of model {model.name} could not be prepared.", error)
+        self._settled &= not required
+        return None
+
+    def _outcome(self, engines: Sequence[EngineStatus], *, required: bool = True) -> Problem | None:
+        if required and any(engine.state in ("loading", "restarting") for engine in engines):
+            self._settled = False
+        failed = next((engine for engine in engines if engine.state == "failed"), None)
+        return Problem(f"The engine for {failed.spec.model.name} failed.", failed.failure) if failed else None
+
+    def _retire(self, engine: EngineStatus, reason: str, *, urgently: bool = False) -> None:
+        """Work on it may finish; `urgently`, only for the drain timeout."""
+        self._floor.vacate(engine)
+        load = self._desired.load_of(engine)
+        drained = load is not None and load.closed and not load.running
+        overdue = engine.drain_by is not None and self._now >= engine.drain_by
+        if engine.state not in ("ready", "draining") or (engine.state == "draining" and (drained or overdue)):
+            self._add(Stop(engine.spec, reason))
+        elif engine.state == "ready" or (urgently and engine.drain_by is None):
+            self._add(Drain(engine.spec, reason, self._now + self._desired.drain_timeout if urgently else None))
+
+    def _verdict(
+        self, model: ModelConfig, engine: EngineStatus, booking: Booking | None
+    ) -> engine_plan.Reuse | engine_plan.Replace:
+        load = self._desired.load_of(engine)
+        in_use = bool(booking and booking.is_active) or bool(load and load.running)
+        return engine_plan.for_running(model, engine.spec, in_use=in_use)
+
+    def _deserves_another_try(self, engine: EngineStatus, booking: Booking | None) -> bool:
+        return self._now - engine.since >= FAILED_FOR or bool(booking and booking.made_at > engine.since)
+
+    def _surplus(self, model: ModelConfig) -> list[EngineStatus]:
+        """Its spot engines beyond min_replicas, taken from the longest idle."""
+        working = [e for e in self._spot_engines[model.name] if e.state != "failed" and not self._floor.is_leaving(e)]
+        working.sort(key=lambda engine: -self._idle_s(engine))
+        return working[: max(0, len(working) - model.min_replicas)]
+
+    def _idle_s(self, engine: EngineStatus) -> float:
+        load = self._desired.load_of(engine)
+        wanted = engine.spec.model.name in self._desired.waiting_s
+        return load.idle_s if load and engine.state == "ready" and not wanted else 0
+
+    def _starts(self, model: ModelConfig) -> bool:
+        return any(isinstance(step, Start) and step.spec.model == model for step in self._steps.values())
+
+    def _is_out_of_service(self, device_id: str) -> bool:
+        status = self._devices.get(device_id)
+        return status is None or status.state in ("restart_required", "lost")
+
+    def _all_reachable(self) -> bool:
+        return all(status.state != "unreachable" for status in self._observed.devices)
+
+    def _add(self, step: Step) -> None:
+        self._steps.setdefault(str(step), step)

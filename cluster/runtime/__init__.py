@@ -1,0 +1,1 @@
+"""The owner of each device, which alone starts and stops engines there."""

@@ -1,0 +1,41 @@
+"""An engine's share of a GPU's memory, and whether it came back, from readings alone."""
+
+from collections.abc import Set
+from dataclasses import dataclass, replace
+
+from cluster.devices.device import Reading
+from cluster.units import MIB
+
+TOLERANCE_BYTES = 128 * MIB
+"""A driver's own use moves by about this much."""
+
+
+@dataclass(frozen=True)
+class Share:
+    before: Reading
+    """Just before the engine started."""
+    latest: Reading
+    """The last one at which the engine was well."""
+    size_bytes: int = 0
+    pids: frozenset[int] = frozenset()
+    """The engine's processes, as the driver numbers them."""
+
+    def loaded(self, reading: Reading, engine_pids: Set[int]) -> "Share":
+        # In a container the driver's ids match none of ours; then they are those that came with the load.
+        seen = reading.processes.keys()
+        pids = frozenset(seen & engine_pids or seen - self.before.processes.keys())
+        attributed = sum(reading.processes[pid] or 0 for pid in pids)
+        rise = (reading.used_bytes or 0) - (self.before.used_bytes or 0)
+        return replace(self, latest=reading, size_bytes=attributed or max(rise, 0), pids=pids)
+
+    def ceiling(self, reading: Reading) -> int:
+        """The most that may be in use at `reading`, if the engine's memory has come back."""
+        others = max(self.before.used_bytes or 0, (self.latest.used_bytes or 0) - self.size_bytes)
+        grown = sum(
+            max(0, (size or 0) - (self.latest.processes.get(pid) or 0)) for pid, size in reading.processes.items()
+        )
+        return others + grown + TOLERANCE_BYTES
+
+    def missing_bytes(self, reading: Reading) -> int:
+        over = (reading.used_bytes or 0) - self.ceiling(reading)
+        return over + TOLERANCE_BYTES if over > 0 else 0

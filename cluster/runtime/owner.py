@@ -1,0 +1,117 @@
+"""The actor that alone starts and stops engines on one device."""
+
+import asyncio
+from dataclasses import replace
+from datetime import datetime
+
+from cluster.clock import utc_now
+from cluster.devices.device import Device, DeviceLost, Reading
+from cluster.errors import Conflict
+from cluster.paths import Paths
+from cluster.runtime.engine import Engine, Host, WeightsSource
+from cluster.runtime.place import Place
+from cluster.runtime.roster import Entry, Roster
+from cluster.runtime.site import Site
+from cluster.runtime.status import DeviceStatus, EngineSpec, EngineStatus
+from cluster.units import format_size
+
+
+class RuntimeOwner:
+    def __init__(self, device: Device, paths: Paths, cache: WeightsSource, memory_returns_within_s: float = 10) -> None:
+        self._device = device
+        self._site = Site(device, paths)
+        self._host = Host(paths, Place(), Roster(paths.run / "engines"), cache, memory_returns_within_s)
+        self._foreign_bytes = 0
+        self._stops: dict[str, asyncio.Task[None]] = {}
+        self._engines = {
+            entry.status.spec.id: Engine(entry, self._host)
+            for entry in self._host.roster.entries()
+            if entry.status.spec.devices[0] == device
+        }
+
+    def __repr__(self) -> str:
+        return f"RuntimeOwner({self._device.id})"
+
+    async def report(self) -> DeviceStatus:
+        try:
+            status = DeviceStatus(self._device, reading=await self._read())
+        except DeviceLost as error:
+            status = DeviceStatus(self._device, "lost", str(error))
+        if status.state == "ready" and (quarantine := self._site.quarantine):
+            status = replace(status, state="restart_required", cause=quarantine.cause)
+        return replace(
+            status,
+            foreign_bytes=self._foreign_bytes,
+            engines=tuple(engine.status for engine in self._engines.values()),
+            warnings=self._warnings(status.reading),
+        )
+
+    async def start(self, spec: EngineSpec) -> None:
+        """Returns at once; the report shows how the load goes. Starting it twice starts it once."""
+        if spec.id in self._engines:
+            return
+        for device in spec.devices:
+            if quarantine := Site(device, self._host.paths).quarantine:
+                raise Conflict("device_quarantined", f"{device.id} is quarantined. {quarantine.cause}")
+        now = utc_now()
+        entry = Entry(EngineStatus(spec, "loading", now, now, spec.footprint.total_bytes), None, {})
+        self._host.roster.enrol(entry)
+        self._engines[spec.id] = Engine(entry, self._host)
+
+    async def drain(self, engine_id: str, by: datetime | None) -> None:
+        """Closes the engine to new work. `by` is when its running work is to be cancelled, if ever."""
+        if (engine := self._engines.get(engine_id)) and engine.status.state in ("ready", "draining"):
+            engine.drain(by)
+
+    async def restart(self, engine_id: str, generation: int) -> None:
+        """For an engine that looks healthy but generates nothing. It counts as a crash."""
+        if (engine := self._engines.get(engine_id)) and engine.status.generation == generation:
+            engine.declare_stalled()
+
+    async def stop(self, engine_id: str) -> None:
+        if engine_id not in self._engines:
+            return
+        if engine_id not in self._stops:
+            self._stops[engine_id] = asyncio.create_task(self._stop(engine_id))
+        await asyncio.shield(self._stops[engine_id])
+
+    async def clear_quarantine(self) -> None:
+        await self._site.clear_quarantine()
+        self._host.place.reopen()
+
+    async def close(self) -> None:
+        self._host.place.close("Slotbook is stopping.")
+        await asyncio.gather(*map(self.stop, list(self._engines)))
+
+    async def _stop(self, engine_id: str) -> None:
+        try:
+            await self._engines[engine_id].stop()
+            del self._engines[engine_id]
+        finally:
+            del self._stops[engine_id]
+
+    async def _read(self) -> Reading:
+        """Also notes what others use, unless an engine of ours is moving the needle."""
+        before = self._own_bytes()
+        reading = await self._site.read()
+        if before is not None and before == self._own_bytes():
+            self._foreign_bytes = max(0, (reading.used_bytes or 0) - before)
+        return reading
+
+    def _own_bytes(self) -> int | None:
+        engines = [engine.status for engine in self._engines.values()]
+        if self._host.place.is_held:
+            return None
+        return sum(engine.memory_bytes for engine in engines if engine.socket)
+
+    def _warnings(self, reading: Reading) -> tuple[str, ...]:
+        own = [engine for engine in self._engines.values() if engine.status.socket]
+        if not own or self._host.place.is_held:
+            return ()
+        ours = {pid for engine in own for pid in engine.driver_pids}
+        return tuple(
+            f"Process {pid}, which Slotbook did not start, uses {format_size(size) if size else 'memory'} "
+            f"on {self._device.id} and may slow its engines."
+            for pid, size in reading.processes.items()
+            if pid not in ours
+        )

@@ -1,0 +1,67 @@
+"""One device as its node knows it: its gauge, and what about it must outlive any actor."""
+
+import asyncio
+from contextlib import suppress
+from dataclasses import dataclass
+
+from pydantic import TypeAdapter
+
+from cluster import files, processes
+from cluster.devices.device import Device, Reading
+from cluster.devices.node import gauge_for
+from cluster.errors import Conflict
+from cluster.paths import Paths
+from cluster.runtime.memory import Share
+from cluster.units import format_size
+
+
+@dataclass(frozen=True)
+class Quarantine:
+    cause: str
+    engine_mark: str
+    share: Share | None
+
+
+_QUARANTINE = TypeAdapter(Quarantine)
+
+
+class Site:
+    def __init__(self, device: Device, paths: Paths) -> None:
+        self.device = device
+        self._gauge = gauge_for(device, paths.run)
+        self._generation_file = paths.devices / f"{device.id}.generation"
+        self._quarantine_file = paths.devices / f"{device.id}.quarantine.json"
+
+    async def read(self) -> Reading:
+        return await asyncio.to_thread(self._gauge.read)  # a sick driver can block for seconds
+
+    def next_generation(self) -> int:
+        generation = 1
+        with suppress(FileNotFoundError):
+            generation += int(self._generation_file.read_bytes())
+        files.replace(self._generation_file, b"%d" % generation)
+        return generation
+
+    @property
+    def quarantine(self) -> Quarantine | None:
+        with suppress(FileNotFoundError):
+            return _QUARANTINE.validate_json(self._quarantine_file.read_bytes())
+        return None
+
+    def put_in_quarantine(self, quarantine: Quarantine) -> None:
+        files.replace(self._quarantine_file, _QUARANTINE.dump_json(quarantine))
+
+    async def clear_quarantine(self) -> None:
+        """Checks again, and refuses while the cause is still there."""
+        if (quarantine := self.quarantine) is None:
+            return
+        left = await asyncio.to_thread(processes.end_marked, processes.ENGINE_MARK, quarantine.engine_mark, grace_s=0)
+        missing = quarantine.share.missing_bytes(await self.read()) if quarantine.share else 0
+        if left or missing:
+            still = f"{format_size(missing)} is still taken" if missing else "its processes still cannot be ended"
+            raise Conflict(
+                "still_quarantined",
+                f"{self.device.id} stays in quarantine: {still}. Reset the device or restart the node, then "
+                "clear it again.",
+            )
+        self._quarantine_file.unlink()

@@ -1,0 +1,71 @@
+"""What an owner is asked to run, and what it reports."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Literal
+
+from cluster.config import EngineName, ModelConfig
+from cluster.devices.device import Device, Reading
+from cluster.devices.fit import Footprint
+
+EngineState = Literal["loading", "ready", "restarting", "draining", "stopping", "failed"]
+DeviceState = Literal["ready", "restart_required", "lost", "unreachable"]
+
+
+@dataclass(frozen=True)
+class EngineSpec:
+    model: ModelConfig
+    engine: EngineName
+    context: int
+    devices: tuple[Device, ...]
+    """The first one's owner runs the process."""
+    footprint: Footprint
+
+    @property
+    def id(self) -> str:
+        return f"{self.model.name}@{self.devices[0].id}"
+
+    @property
+    def device_ids(self) -> tuple[str, ...]:
+        return tuple(device.id for device in self.devices)
+
+
+@dataclass(frozen=True)
+class EngineStatus:
+    spec: EngineSpec
+    state: EngineState
+    since: datetime
+    """When it entered this state."""
+    created_at: datetime
+    memory_bytes: int
+    """On each of its devices: the estimate until it has loaded, then what it really takes."""
+    generation: int = 0
+    pid: int | None = None
+    socket: str | None = None
+    weights_digest: str | None = None
+    build: str | None = None
+    drain_by: datetime | None = None
+    error: str | None = None
+    last_lines: tuple[str, ...] = ()
+
+    @property
+    def leaving(self) -> bool:
+        return self.state in ("draining", "stopping")
+
+    @property
+    def failure(self) -> str:
+        lines = "".join(f"\n    {line}" for line in self.last_lines)
+        return f"{self.error}{' Its last lines were:' if lines else ''}{lines}"
+
+
+@dataclass(frozen=True)
+class DeviceStatus:
+    device: Device
+    state: DeviceState = "ready"
+    cause: str | None = None
+    reading: Reading = field(default_factory=Reading)
+    foreign_bytes: int = 0
+    """Used by anything but Slotbook's engines, and so not there to be placed."""
+    engines: tuple[EngineStatus, ...] = ()
+    """Those that this device's owner runs."""
+    warnings: tuple[str, ...] = ()

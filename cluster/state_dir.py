@@ -1,0 +1,75 @@
+"""Claiming a state directory, and the few things in it that are not the ledger's."""
+
+import os
+import re
+import shutil
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from filelock import FileLock, Timeout
+
+from cluster import files, processes
+from cluster.errors import SlotbookError
+from cluster.ledger.callers import new_secret
+from cluster.paths import Paths
+from cluster.runtime.roster import Roster
+
+
+@contextmanager
+def claim(paths: Paths) -> Iterator[None]:
+    """For one `up` at a time. The system releases the lock however its holder ends."""
+    paths.state.mkdir(parents=True, exist_ok=True, mode=0o700)
+    holder = paths.state / "up.pid"
+    try:
+        lock = FileLock(paths.state / "up.lock").acquire(timeout=0)
+    except Timeout:
+        who = f" (process {holder.read_text()})" if holder.exists() else ""
+        raise SlotbookError(
+            f"Another `slotbook up`{who} is using {paths.state}. Stop that one, or give this one its own "
+            "--state-dir and --port."
+        ) from None
+    with lock:
+        files.replace(holder, b"%d" % os.getpid())
+        yield
+
+
+@contextmanager
+def run_folder(paths: Paths) -> Iterator[None]:
+    """Empty and private. It stays after an unexpected error, since Ray's logs are in it."""
+    if paths.run.exists():
+        if paths.run.is_symlink() or paths.run.stat().st_uid != os.getuid():
+            raise SlotbookError(f"{paths.run} belongs to another user. Have it removed, or use another --state-dir.")
+        for entry in Roster(paths.run / "engines").entries():  # of a run whose janitor was killed with it
+            if entry.process:
+                processes.end_marked(processes.ENGINE_MARK, entry.process.mark, grace_s=0)
+        shutil.rmtree(paths.run)
+    paths.run.mkdir(mode=0o700)
+    try:
+        yield
+    except (SlotbookError, KeyboardInterrupt):
+        shutil.rmtree(paths.run, ignore_errors=True)
+        raise
+    shutil.rmtree(paths.run, ignore_errors=True)
+
+
+def node_name(paths: Paths) -> str:
+    """The host's name at the first start. Bookings name devices by it, and a container's name changes."""
+    path = paths.state / "node"
+    return path.read_text() if path.exists() else re.sub(r"[^\w-]", "-", socket.gethostname().split(".")[0], flags=re.A)
+
+
+def keep_node_name(paths: Paths) -> None:
+    files.replace(paths.state / "node", node_name(paths).encode())
+
+
+def operator_key(paths: Paths) -> tuple[str, str]:
+    """The key, and where to find it. It leaves the environment, which Ray and the engines would inherit."""
+    key, place = os.environ.pop("SLOTBOOK_ADMIN_KEY", "").strip(), "SLOTBOOK_ADMIN_KEY"
+    if not key:
+        if not paths.operator_key.exists():
+            files.create(paths.operator_key, f"{new_secret()}\n".encode())
+        key, place = paths.operator_key.read_text("utf-8-sig", "replace").strip(), str(paths.operator_key)
+    if not re.fullmatch(r"[!-~]+", key):
+        raise SlotbookError(f"The operator's key in {place} must be ASCII with no spaces. Change or remove it.")
+    return key, place

@@ -1,0 +1,1 @@
+"""The gateway: Slotbook's Ray Serve application."""

@@ -1,0 +1,1 @@
+"""Who may generate now, as pure decisions: slots, queues and balances."""

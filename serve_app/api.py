@@ -1,0 +1,63 @@
+"""The FastAPI application: health, the model list and /api/v1."""
+
+from importlib.metadata import version
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+from cluster.errors import Invalid, Refusal, Unavailable
+from serve_app.control import bookings, fleet, tenants
+from serve_app.control.dependencies import TheGateway
+from serve_app.errors import error_response, invalid_field, invalid_json, unexpected
+from serve_app.gateway import Gateway
+from serve_app.inference import routes as inference
+
+
+def build_api(gateway: Gateway) -> FastAPI:
+    # No documentation pages: they load their scripts from another host.
+    api = FastAPI(title="Slotbook", version=version("slotbook"), docs_url=None, redoc_url=None)
+    api.state.gateway = gateway
+    api.get("/healthz")(healthz)
+    api.get("/readyz")(readyz)
+    api.include_router(inference.router, prefix="/v1")
+    for router in (tenants.router, bookings.router, fleet.router):
+        api.include_router(router, prefix="/api/v1")
+    api.exception_handler(Refusal)(_refused)
+    api.exception_handler(RequestValidationError)(_invalid)
+    api.exception_handler(HTTPException)(_unrouted)
+    api.exception_handler(Exception)(_crashed)
+    return api
+
+
+async def healthz() -> dict[str, str]:
+    return {"status": "ok"}
+
+
+async def readyz(gateway: TheGateway) -> dict[str, str]:
+    if not gateway.is_ready:
+        raise Unavailable("not_ready", "Slotbook is starting or stopping.")
+    return {"status": "ready"}
+
+
+async def _refused(request: Request, refusal: Refusal) -> Response:
+    return error_response(refusal)
+
+
+async def _invalid(request: Request, error: RequestValidationError) -> Response:
+    problem = error.errors()[0]
+    if problem["type"] == "json_invalid":
+        return error_response(invalid_json(problem["ctx"]["error"]))
+    if isinstance(problem.get("input"), bytes):
+        return error_response(Invalid("invalid_json", "Send JSON, with `Content-Type: application/json`."))
+    return error_response(invalid_field(problem, skip=1))
+
+
+async def _unrouted(request: Request, error: HTTPException) -> Response:
+    code = {404: "unknown_route", 405: "method_not_allowed"}.get(error.status_code, "invalid_json")
+    message = f"{request.method} {request.url.path[:200]}: {error.detail}."
+    return error_response(Invalid(code, message), error.status_code)
+
+
+async def _crashed(request: Request, error: Exception) -> Response:
+    return error_response(unexpected())

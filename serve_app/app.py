@@ -1,0 +1,67 @@
+"""The ASGI application. Generation goes straight to its handler; FastAPI serves everything else."""
+
+import asyncio
+
+from starlette.requests import ClientDisconnect
+from starlette.types import Message, Receive, Scope, Send
+
+from cluster.errors import Refusal, TooLarge, Unavailable
+from serve_app.api import build_api
+from serve_app.errors import error_response
+from serve_app.gateway import Gateway
+from serve_app.inference.request import ENDPOINTS
+from serve_app.inference.routes import generate
+
+_CONTROL_BODY_BYTES = 64 * 1024
+_CONTROL_WITHIN_S = 30
+_BODY_WITHIN_S = 120
+
+
+class App:
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
+        self._api = build_api(gateway)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or not scope["path"].startswith(("/v1/", "/api/")):
+            return await self._api(scope, receive, send)
+        try:
+            return await self._serve(scope, receive, send)
+        except ClientDisconnect:
+            return None
+        except Refusal as error:
+            refusal = error
+        except TimeoutError:
+            refusal = Unavailable("timeout", "The request took too long. Try again shortly.")
+        return await error_response(refusal)(scope, receive, send)
+
+    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # The key comes first, so that a stranger's body is never read.
+        headers = dict(scope["headers"])
+        caller = self._gateway.authenticate(headers.get(b"authorization", b"").decode("latin-1"))
+        if scope["method"] == "POST" and (endpoint := ENDPOINTS.get(scope["path"])):
+            body = await _read_body(receive, self._gateway.snapshot.limits.max_body)
+            request_id = headers.get(b"x-request-id", b"")[:64].decode("latin-1")
+            return await generate(self._gateway, caller, endpoint, request_id, body, receive, send)
+
+        unread: list[Message] = [{"type": "http.request", "body": await _read_body(receive, _CONTROL_BODY_BYTES)}]
+
+        async def replay() -> Message:
+            return unread.pop() if unread else await receive()
+
+        async with asyncio.timeout(_CONTROL_WITHIN_S):
+            return await self._api({**scope, "caller": caller}, replay, send)
+
+
+async def _read_body(receive: Receive, limit_bytes: int) -> bytes:
+    body = bytearray()
+    async with asyncio.timeout(_BODY_WITHIN_S):
+        while True:
+            message = await receive()
+            if message["type"] == "http.disconnect":
+                raise ClientDisconnect
+            body += message.get("body", b"")
+            if len(body) > limit_bytes:
+                raise TooLarge("body_too_large", f"The body is larger than the limit of {limit_bytes} bytes.")
+            if not message.get("more_body"):
+                return bytes(body)

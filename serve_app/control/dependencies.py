@@ -1,0 +1,65 @@
+"""What routes are handed: the gateway, the ledger and the caller."""
+
+import hashlib
+from typing import Annotated, Generic, TypeVar
+
+from fastapi import Depends, Header, Request
+from fastapi.security import HTTPBearer
+from pydantic import BaseModel, ConfigDict
+
+from cluster.errors import Forbidden
+from cluster.ledger.actor import Ledger
+from cluster.ledger.callers import Ask, Caller, sha256
+from serve_app.gateway import Gateway
+
+Item = TypeVar("Item")
+
+
+class Page(BaseModel, Generic[Item]):
+    data: list[Item]
+    has_more: bool = False
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="forbid", str_strip_whitespace=True)
+
+
+async def _gateway(request: Request) -> Gateway:
+    gateway: Gateway = request.app.state.gateway
+    return gateway
+
+
+TheGateway = Annotated[Gateway, Depends(_gateway)]
+
+
+async def _ledger(gateway: TheGateway) -> Ledger:
+    return gateway.ledger
+
+
+async def _caller(request: Request, _for_the_schema: Annotated[object, Depends(HTTPBearer())]) -> Caller:
+    caller: Caller = request.scope["caller"]
+    return caller
+
+
+TheLedger = Annotated[Ledger, Depends(_ledger)]
+AnyCaller = Annotated[Caller, Depends(_caller)]
+
+
+async def _operator(caller: AnyCaller) -> None:
+    if caller.tenant is not None:
+        raise Forbidden("operator_key_required", "Only the operator's key may do this.")
+
+
+OPERATOR_ONLY = [Depends(_operator)]
+
+
+async def _ask(
+    request: Request, caller: AnyCaller, idempotency_key: Annotated[str | None, Header(max_length=255)] = None
+) -> Ask:
+    if not idempotency_key:
+        return Ask(caller)
+    content = hashlib.sha256(f"{request.method} {request.url.path}\n".encode() + await request.body())
+    return Ask(caller, sha256(f"{caller.tenant or ''}\n{idempotency_key}"), content.hexdigest())
+
+
+TheAsk = Annotated[Ask, Depends(_ask)]

@@ -1,0 +1,167 @@
+"""One gateway's state, and the two loops that keep it in step with the ledger.
+
+Requests read only what is here, so a warm one waits for no actor.
+"""
+
+import asyncio
+import logging
+import secrets
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+from cluster.errors import Refusal, Unauthenticated, Unavailable
+from cluster.ledger.actor import Ledger
+from cluster.ledger.callers import Caller, new_id, sha256
+from cluster.ledger.messages import LEASE_S, Report, Snapshot
+from cluster.paths import Paths
+from serve_app.dispatcher import Dispatcher
+from serve_app.funds import Funds
+from serve_app.journal import Journal
+from serve_app.prober import Prober
+from serve_app.upstreams import Upstreams
+
+logger = logging.getLogger(__name__)
+
+_REPORT_EVERY_S = 0.25
+_REPORT_AT_MOST_EVERY_S = 0.02
+_SHIP_EVERY_S = 1
+_ANSWER_WITHIN_S = 10
+
+_NO_LEDGER = ("ledger_unavailable", "The ledger is not answering. Try again shortly.")
+_DRAINING = ("draining", "Slotbook is stopping.")
+
+
+class Gateway:
+    def __init__(self, ledger: Ledger, paths: Paths) -> None:
+        self.id = new_id("gateway")
+        self.ledger = ledger
+        self.secret = secrets.token_bytes(32)
+        self._report_now = asyncio.Event()
+        self.dispatcher = Dispatcher(self._report_now.set)
+        self.funds = Funds(self._report_now.set)
+        self.journal = Journal(paths.journals)
+        self.upstreams = Upstreams()
+        self.prober = Prober(self.dispatcher, self.upstreams)
+        self.runs_under_way = 0
+        self._snapshot: Snapshot | None = None
+        self._heard_s = self._shipped_s = 0.0
+        self._in_contact = self._was_ready = False
+        self._flushes: list[asyncio.Event] = []
+        loops = (self._watch, self._report, self.journal.sync_forever, self.prober.probe_forever)
+        self._tasks = [asyncio.create_task(_forever(loop)) for loop in loops]
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.wait(self._tasks)
+        await self.upstreams.close()
+
+    @property
+    def snapshot(self) -> Snapshot:
+        if self._snapshot is None or time.monotonic() - self._heard_s > LEASE_S:
+            raise Unavailable(*_NO_LEDGER)
+        return self._snapshot
+
+    @property
+    def is_ready(self) -> bool:
+        """Once ready it stays so, until it drains."""
+        if (snapshot := self._snapshot) is None:
+            return False
+        self._was_ready |= snapshot.settled and self.journal.is_replayed and self.prober.has_probed_providers
+        return self._was_ready and not snapshot.draining
+
+    def authenticate(self, authorization: str) -> Caller:
+        scheme, _, key = authorization.partition(" ")
+        if scheme.lower() != "bearer" or not key.strip():
+            raise Unauthenticated("missing_api_key", "Send your key in the header `Authorization: Bearer KEY`.")
+        if caller := self.snapshot.callers.get(sha256(key.strip())):
+            return caller
+        if not self._in_contact:  # it may be a key that this gateway has not heard of yet
+            raise Unavailable(*_NO_LEDGER)
+        raise Unauthenticated("invalid_api_key", "This key is wrong or was revoked. Ask the operator for a new one.")
+
+    def require_open(self) -> None:
+        if self.snapshot.draining:
+            raise Unavailable(*_DRAINING)
+        if not self.journal.can_take_more:
+            raise Unavailable("usage_unrecorded", "Usage cannot be recorded; the server's disk may be full.")
+
+    async def flush_usage(self) -> None:
+        """So that a report asked for here includes the runs that ended here."""
+        if self.journal.unshipped:
+            self._flushes.append(flushed := asyncio.Event())
+            self._report_now.set()
+            await flushed.wait()
+
+    async def _watch(self) -> None:
+        async with asyncio.timeout(_ANSWER_WITHIN_S):
+            snapshot = await self.ledger.watch(self._snapshot.version if self._snapshot else None)
+        if snapshot is None:
+            return
+        if snapshot.draining and not (self._snapshot and self._snapshot.draining):
+            self._begin_draining(snapshot.limits.drain_timeout.total_seconds())
+        self._snapshot, self._heard_s = snapshot, time.monotonic()
+        self.dispatcher.update(snapshot.routes, snapshot.limits)
+        self._report_now.set()
+        await self.upstreams.keep_only(replica for route in snapshot.routes.values() for replica in route.replicas)
+
+    def _begin_draining(self, grace_s: float) -> None:
+        for pool in self.dispatcher.pools.values():
+            self.dispatcher.turn_away(pool, Unavailable(*_DRAINING))
+        asyncio.get_running_loop().call_later(grace_s, self.dispatcher.interrupt_all, Unavailable(*_DRAINING))
+
+    async def _report(self) -> None:
+        """One at a time, so that each can state the whole of what this gateway holds."""
+        await asyncio.sleep(_REPORT_AT_MOST_EVERY_S)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._report_now.wait(), _REPORT_EVERY_S)
+        self._report_now.clear()
+        flushes, self._flushes = self._flushes, []
+        report = self._compose(ship=bool(flushes))
+        try:
+            async with asyncio.timeout(_ANSWER_WITHIN_S):
+                booked, granted = await self.ledger.report(report)
+        except Exception:
+            self._in_contact = False
+            self.funds.answer({}, Unavailable(*_NO_LEDGER))
+            raise
+        finally:
+            for flushed in flushes:
+                flushed.set()
+        self._in_contact, self._heard_s = True, time.monotonic()
+        if booked and report.usage:
+            self.journal.booked(report.usage)
+        self.funds.answer(granted)
+
+    def _compose(self, *, ship: bool) -> Report:
+        snapshot, now_s = self._snapshot, time.monotonic()
+        if snapshot:
+            self.funds.purse.give_back(snapshot.recalled)
+        usage = None
+        if ship or now_s - self._shipped_s >= _SHIP_EVERY_S or not self.is_ready:
+            usage, self._shipped_s = self.journal.next_batch(), now_s
+        return Report(
+            gateway=self.id,
+            version=snapshot.version if snapshot else None,
+            usage=usage,
+            leased=self.funds.purse.held() + self.journal.charges(),
+            wanted=self.funds.ask(),
+            loads=self.dispatcher.loads(),
+            waiting_s=self.dispatcher.waiting_s(),
+            provider_faults=dict(self.prober.provider_faults),
+            unfinished=self.runs_under_way + self.journal.unshipped,
+            ready=self.is_ready,
+        )
+
+
+async def _forever(turn: Callable[[], Awaitable[None]]) -> None:
+    while True:
+        try:
+            await turn()
+        except (Refusal, TimeoutError) as error:
+            logger.warning("The ledger did not answer: %r", error)
+            await asyncio.sleep(_REPORT_EVERY_S)
+        except Exception:
+            logger.exception("A loop of the gateway failed, and starts again")
+            await asyncio.sleep(1)

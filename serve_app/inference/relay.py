@@ -1,0 +1,66 @@
+"""Reads a replica's answer: its status, then its events."""
+
+from collections.abc import AsyncIterator
+from contextlib import suppress
+
+import aiohttp
+import orjson
+
+from cluster.chunks import Json
+from cluster.errors import Busy, Invalid, Refusal, ReplicaFailed
+from cluster.ledger.messages import Replica
+from cluster.units import MIB
+
+_LONGEST_EVENT_BYTES = 16 * MIB
+_LONGEST_ERROR_BYTES = 64 * 1024
+
+
+def broken_off() -> ReplicaFailed:
+    return ReplicaFailed("replica_failed", "The replica broke off its answer. Send the request again.")
+
+
+async def chunks_of(answer: aiohttp.ClientResponse, replica: Replica) -> AsyncIterator[list[Json]]:
+    """Yields together the chunks that arrived together, so that they cost the client one write."""
+    if answer.status != 200:
+        raise _refusal(answer.status, await _error_of(answer), replica)
+    unfinished = b""
+    async for data in answer.content.iter_any():
+        *lines, unfinished = (unfinished + data).split(b"\n")
+        if len(unfinished) > _LONGEST_EVENT_BYTES:
+            raise broken_off()
+        payloads = (line[5:].strip() for line in lines if line.startswith(b"data:"))
+        chunks = [orjson.loads(payload) for payload in payloads if payload and payload != b"[DONE]"]
+        failed_at = next((at for at, chunk in enumerate(chunks) if chunk.get("error")), None)
+        yield chunks[:failed_at]
+        if failed_at is not None:  # vLLM reports these under status 200
+            error = chunks[failed_at]["error"]
+            raise _refusal(error.get("code") if isinstance(error, dict) else None, error, replica)
+
+
+async def _error_of(answer: aiohttp.ClientResponse) -> object:
+    content = b""
+    while len(content) < _LONGEST_ERROR_BYTES and (data := await answer.content.readany()):
+        content += data
+    with suppress(orjson.JSONDecodeError, AttributeError):
+        body = orjson.loads(content)
+        return body.get("error", body)
+    return None
+
+
+def _refusal(status: object, error: object, replica: Replica) -> Refusal:
+    details = error if isinstance(error, dict) else {"message": error}
+    message = str(details.get("message") or f"HTTP {status}")[:2000]
+    if status in (400, 413, 422):
+        too_long = "context length" in message or "context size" in message
+        code, param = details.get("code"), details.get("param")
+        return Invalid(
+            "context_length_exceeded" if too_long else code if isinstance(code, str) else "invalid_request",
+            message,
+            param=param if isinstance(param, str) else None,
+        )
+    if status == 429:
+        return Busy("provider_busy", "The provider is over its rate limit. Try again shortly.")
+    # What a provider says of other failures can quote the operator's key or account.
+    return ReplicaFailed(
+        "replica_failed", f"The replica failed: {f'HTTP {status}' if replica.is_provider else message}"
+    )

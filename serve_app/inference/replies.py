@@ -1,0 +1,77 @@
+"""The two ways to answer a client: chunk by chunk, or all at once."""
+
+from typing import Protocol
+
+import orjson
+from starlette.types import Send
+
+from cluster.chunks import DONE, Assembly, Json, event
+from cluster.errors import Refusal
+from serve_app.errors import error_body
+
+Headers = list[tuple[bytes, bytes]]
+
+
+class Reply(Protocol):
+    headers: Headers
+    has_begun: bool
+    """Something has gone to the client, so the status can no longer change."""
+
+    async def add(self, chunks: list[Json]) -> None: ...
+
+    async def finish(self, usage: Json) -> None: ...
+
+    async def break_off(self, refusal: Refusal) -> None:
+        """Raises the refusal if it can still be the answer's status."""
+
+
+class StreamedReply:
+    def __init__(self, send: Send, *, wants_usage: bool) -> None:
+        self.headers: Headers = []
+        self.has_begun = False
+        self._send = send
+        self._wants_usage = wants_usage
+        self._last: Json = {}
+
+    async def add(self, chunks: list[Json]) -> None:
+        if not self.has_begun:
+            self.has_begun = True
+            headers = [
+                (b"content-type", b"text/event-stream; charset=utf-8"),
+                (b"cache-control", b"no-cache"),
+                (b"x-accel-buffering", b"no"),  # for an nginx in front
+                *self.headers,
+            ]
+            await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+        self._last = chunks[-1]
+        await self._send({"type": "http.response.body", "body": b"".join(map(event, chunks)), "more_body": True})
+
+    async def finish(self, usage: Json) -> None:
+        closing = event(self._last | {"choices": [], "usage": usage}) if self._wants_usage else b""
+        await self._send({"type": "http.response.body", "body": closing + DONE})
+
+    async def break_off(self, refusal: Refusal) -> None:
+        if not self.has_begun:
+            raise refusal
+        await self._send({"type": "http.response.body", "body": event(error_body(refusal))})
+
+
+class WholeReply:
+    def __init__(self, send: Send) -> None:
+        self.headers: Headers = []
+        self.has_begun = False
+        self._send = send
+        self._assembly = Assembly()
+
+    async def add(self, chunks: list[Json]) -> None:
+        for chunk in chunks:
+            self._assembly.add(chunk)
+
+    async def finish(self, usage: Json) -> None:
+        body = orjson.dumps(self._assembly.answer(usage))
+        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body)), *self.headers]
+        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+        await self._send({"type": "http.response.body", "body": body})
+
+    async def break_off(self, refusal: Refusal) -> None:
+        raise refusal

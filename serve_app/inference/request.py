@@ -1,0 +1,150 @@
+"""A tenant's request, checked as far as slots, money and safety depend on it. The replica checks the rest."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import orjson
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from cluster.chunks import Json
+from cluster.errors import Invalid
+from cluster.ledger.messages import Route
+from serve_app.errors import invalid_field, invalid_json
+
+Endpoint = Literal["chat/completions", "completions"]
+
+ENDPOINTS: dict[str, Endpoint] = {"/v1/chat/completions": "chat/completions", "/v1/completions": "completions"}
+
+_COMPLETION_TOKENS = 16
+"""OpenAI's default; llama.cpp's is no limit."""
+_TEMPLATE_TOKENS = 512
+"""Allowed for what a chat template adds to the prompt."""
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(strict=True)
+
+
+class _StreamOptions(_Strict):
+    include_usage: bool | None = None
+
+
+class _Common(_Strict):
+    model: str
+    stream: bool | None = None
+    stream_options: _StreamOptions | None = None
+    n: int | None = Field(default=None, ge=1)
+    max_tokens: int | None = Field(default=None, ge=1)
+    # llama.cpp would ignore a value of the wrong type.
+    temperature: float | None = Field(default=None, ge=0)
+    top_p: float | None = Field(default=None, ge=0, le=1)
+    seed: int | None = None
+
+
+class _Message(_Strict):
+    role: str
+    content: Any = None
+
+
+class _Chat(_Common):
+    messages: list[_Message] = Field(min_length=1)
+    max_completion_tokens: int | None = Field(default=None, ge=1)
+    top_logprobs: int | None = Field(default=None, ge=0, le=20)
+    chat_template_kwargs: dict[str, Any] | None = None
+
+
+class _Completion(_Common):
+    prompt: Any
+    logprobs: int | None = Field(default=None, ge=0, le=20)
+    best_of: Literal[1] | None = None
+
+
+@dataclass(frozen=True)
+class Request:
+    endpoint: Endpoint
+    body: Json
+    size_bytes: int
+    model: str
+    stream: bool
+    wants_usage: bool
+    max_tokens: int | None
+    n: int
+    prompts: int
+
+    @property
+    def sequences(self) -> int:
+        return self.n * self.prompts
+
+    def most_tokens(self, context: int) -> tuple[int, int]:
+        """Input and output at the worst. A token is at least a byte."""
+        template = _TEMPLATE_TOKENS if self.endpoint == "chat/completions" else self.prompts
+        return min(self.size_bytes + template, context * self.prompts), (self.max_tokens or context) * self.sequences
+
+    def check_against(self, route: Route) -> None:
+        if self.sequences > route.slots:
+            raise Invalid(
+                "too_many_sequences",
+                f"This request needs {self.sequences} slots, one for each choice of each prompt, and a replica "
+                f"of {route.model} has {route.slots}. Split it up.",
+                param="n" if self.n > 1 else "prompt",
+            )
+        if (self.max_tokens or 0) > route.context:
+            raise Invalid(
+                "context_length_exceeded",
+                f"max_tokens is {self.max_tokens}, but the context of {route.model} is {route.context} tokens.",
+                param="max_tokens",
+            )
+
+
+def parse_request(endpoint: Endpoint, content: bytes) -> Request:
+    try:
+        body = orjson.loads(content)
+    except orjson.JSONDecodeError as error:
+        raise invalid_json(error) from None
+    if not isinstance(body, dict):
+        raise Invalid("invalid_json", "The body must be a JSON object.")
+    try:
+        fields = _Chat.model_validate(body) if endpoint == "chat/completions" else _Completion.model_validate(body)
+    except ValidationError as error:
+        raise invalid_field(error.errors()[0]) from None
+
+    if isinstance(fields, _Chat):
+        _refuse_media_by_url(fields.messages)
+        max_tokens, prompts = fields.max_completion_tokens or fields.max_tokens, 1
+    else:
+        max_tokens, prompts = fields.max_tokens or _COMPLETION_TOKENS, _count_prompts(fields.prompt)
+    return Request(
+        endpoint=endpoint,
+        body=body,
+        size_bytes=len(content),
+        model=fields.model,
+        stream=bool(fields.stream),
+        wants_usage=bool(fields.stream_options and fields.stream_options.include_usage),
+        max_tokens=max_tokens,
+        n=fields.n or 1,
+        prompts=prompts,
+    )
+
+
+def _count_prompts(prompt: object) -> int:
+    def is_tokens(value: object) -> bool:
+        return isinstance(value, list) and bool(value) and all(type(token) is int for token in value)
+
+    if isinstance(prompt, str) or is_tokens(prompt):
+        return 1
+    if isinstance(prompt, list) and prompt and all(isinstance(one, str) or is_tokens(one) for one in prompt):
+        return len(prompt)
+    raise Invalid("invalid_value", "prompt: give text, token ids, or a list of either.", param="prompt")
+
+
+def _refuse_media_by_url(messages: list[_Message]) -> None:
+    """An engine would fetch any address that it is given, from inside the cluster."""
+    for message in messages:
+        if message.content is None or isinstance(message.content, str):
+            continue
+        if not isinstance(message.content, list) or not all(isinstance(part, dict) for part in message.content):
+            raise Invalid("invalid_value", "messages: content must be text or a list of parts.", param="messages")
+        for media in (value for part in message.content for key, value in part.items() if key.endswith("_url")):
+            url = media.get("url") if isinstance(media, dict) else media
+            if not (isinstance(url, str) and url.startswith("data:")):
+                raise Invalid("media_url_refused", "Send media inline, as a data: URL.", param="messages")

@@ -1,0 +1,70 @@
+"""Connections to engines and providers."""
+
+import os
+from collections.abc import Iterable
+from contextlib import AbstractAsyncContextManager
+
+import aiohttp
+
+from cluster.ledger.messages import Replica
+
+_KEEP_ALIVE_S = 2
+"""vLLM and llama.cpp close an idle connection after 5 s."""
+_CONNECT_WITHIN_S = 5
+_PROBE_WITHIN_S = 5
+
+
+class Upstreams:
+    def __init__(self) -> None:
+        self._sessions: dict[str | None, aiohttp.ClientSession] = {}
+
+    def post(self, replica: Replica, path: str, body: bytes) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
+        headers = {"content-type": "application/json", **_credentials(replica)}
+        return self._session(replica).post(f"{replica.url}/{path}", data=body, headers=headers, allow_redirects=False)
+
+    async def fault(self, replica: Replica) -> str | None:
+        """Why it cannot serve, if it cannot."""
+        try:
+            async with self._session(replica).get(
+                f"{replica.url}/models",
+                headers=_credentials(replica),
+                timeout=aiohttp.ClientTimeout(_PROBE_WITHIN_S),
+                allow_redirects=False,
+            ) as answer:
+                await answer.read()
+        except (aiohttp.ClientError, OSError) as error:
+            return f"{replica.url} does not answer ({type(error).__name__}). Check that it runs, and its url."
+        if answer.status == 200:
+            return None
+        cure = "api_key_env" if answer.status in (401, 403) else "url"
+        return f"{replica.url}/models answers HTTP {answer.status}. Check the provider and its {cure}."
+
+    async def keep_only(self, replicas: Iterable[Replica]) -> None:
+        """Closes the connections to engines that have gone."""
+        for socket in self._sessions.keys() - {None, *(replica.socket for replica in replicas)}:
+            await self._sessions.pop(socket).close()
+
+    async def close(self) -> None:
+        while self._sessions:
+            await self._sessions.popitem()[1].close()
+
+    def _session(self, replica: Replica) -> aiohttp.ClientSession:
+        if replica.socket not in self._sessions:
+            connector = (
+                aiohttp.UnixConnector(replica.socket, limit=0, keepalive_timeout=_KEEP_ALIVE_S)
+                if replica.socket
+                else aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S)
+            )
+            self._sessions[replica.socket] = aiohttp.ClientSession(
+                connector=connector,
+                timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_WITHIN_S),
+                cookie_jar=aiohttp.DummyCookieJar(),  # tenants share these connections
+                skip_auto_headers=["Accept-Encoding"],
+            )
+        return self._sessions[replica.socket]
+
+
+def _credentials(replica: Replica) -> dict[str, str]:
+    if replica.api_key_env is None:
+        return {}
+    return {"authorization": f"Bearer {os.environ.get(replica.api_key_env, '').strip()}"}
