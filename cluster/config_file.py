@@ -51,6 +51,8 @@ def _parse(path: Path, content: bytes, loader: str) -> Any:
         return YAML(typ=loader, pure=True).load(io.BytesIO(content))
     except ReaderError:
         raise SlotbookError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from None
+    except (ValueError, TypeError, RecursionError) as error:  # such as a date with no such month
+        raise SlotbookError(f"{path} is not valid YAML: {error}. Put the value in quotes.") from None
     except MarkedYAMLError as error:
         line = (error.problem_mark or error.context_mark).line + 1
         raise SlotbookError(

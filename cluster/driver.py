@@ -61,20 +61,24 @@ class Driver:
             logger.warning("%s", problem.summary)
 
     async def drain(self) -> None:
-        """Refuses new work, and waits until running work has ended and is booked. The gateways time it."""
-        limit_s = self._config.gateway.drain_timeout.total_seconds() + _FLUSH_WITHIN_S
-        with suppress(TimeoutError, Unavailable):  # what was not shipped stays in the journals
-            async with asyncio.timeout(limit_s):
-                await self._ledger.drain()
-                await self._until(lambda reports: not any(report.unfinished for report in reports))
+        """Refuses new work, and gives running work its grace."""
+        await self._wind_down(self._config.gateway.drain_timeout.total_seconds(), stopping=False)
 
-    async def stop_engines(self) -> None:
+    async def stop(self) -> None:
+        """Ends what still runs, has its usage booked, and stops the engines."""
+        await self._wind_down(_FLUSH_WITHIN_S, stopping=True)
         if self._reconciling:
             self._reconciling.cancel()
         closing = (asyncio.wait_for(owner.close(), _STOP_ENGINES_WITHIN_S) for owner in self._owners.values())
         for outcome in await asyncio.gather(*closing, return_exceptions=True):
             if isinstance(outcome, Exception):
                 logger.warning("An owner did not stop its engines; they will be killed. %s", explain(outcome))
+
+    async def _wind_down(self, limit_s: float, *, stopping: bool) -> None:
+        with suppress(TimeoutError, Unavailable):  # what was not shipped stays in the journals
+            async with asyncio.timeout(limit_s):
+                await self._ledger.drain(stopping=stopping)
+                await self._until(lambda reports: not any(report.unfinished for report in reports))
 
     async def _deploy(self, host: str, port: int) -> None:
         application = importlib.import_module(_APPLICATION).application(self._paths)
@@ -86,7 +90,7 @@ class Driver:
 
         try:
             await asyncio.to_thread(deploy)
-        except RuntimeError as error:
+        except (RuntimeError, TimeoutError) as error:
             cause = str(error).strip().splitlines()[-1]
             raise SlotbookError(
                 f"Ray Serve did not start: {cause} Free the address or cause named, and try again."

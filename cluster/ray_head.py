@@ -17,7 +17,12 @@ from cluster.paths import Paths
 from cluster.units import MIB
 
 
-def ray_environment(paths: Paths, longest_run: timedelta) -> dict[str, str]:
+def has_fast_path(host: str) -> bool:
+    """Ray ships HAProxy for Linux only, and it dials gateways at 127.0.0.1 while they listen on `host`."""
+    return sys.platform == "linux" and host in ("127.0.0.1", "0.0.0.0")
+
+
+def ray_environment(paths: Paths, host: str, longest_run: timedelta) -> dict[str, str]:
     """Ray reads these when it is first imported."""
     home = paths.run / "home"
     files.replace(home / "ray_bootstrap_config.yaml", b"{}\n")
@@ -36,9 +41,12 @@ def ray_environment(paths: Paths, longest_run: timedelta) -> dict[str, str]:
         "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
         # An engine that fills the node's memory is not the fault of the ledger or the gateway.
         "RAY_memory_monitor_refresh_ms": "0",
-        # The fast path. Ray ships HAProxy for Linux only; elsewhere Serve's own proxy serves.
+        # The head offers Ray no CPUs, and would otherwise start only one actor a second.
+        "RAY_worker_maximum_startup_concurrency": "16",
+        # The fast path. Without HAProxy, Serve's own proxy takes the public port.
         "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
-        "RAY_SERVE_ENABLE_HA_PROXY": "1" if sys.platform == "linux" else "0",
+        "RAY_SERVE_ENABLE_HA_PROXY": str(int(has_fast_path(host))),
+        "RAY_SERVE_ENABLE_DIRECT_INGRESS": str(int(has_fast_path(host))),
         "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": str(int(longest_run.total_seconds()) + 60),
         "RAY_SERVE_HAPROXY_TIMEOUT_CLIENT_S": str(int(longest_run.total_seconds()) + 3600),
         # Defaults that two installations on one machine would share, and so mix their traffic.
@@ -56,16 +64,17 @@ def ray_environment(paths: Paths, longest_run: timedelta) -> dict[str, str]:
 
 
 @contextmanager
-def embedded_head(paths: Paths, *, gpus: int, longest_run: timedelta) -> Iterator[str]:
+def embedded_head(paths: Paths, host: str, *, gpus: int, longest_run: timedelta) -> Iterator[str]:
     """Yields the dashboard's address."""
     assert "ray" not in sys.modules, "Ray was imported before its settings were in place"
     real_home = str(Path.home())
     for name in ("RAY_ADDRESS", "RAY_AUTH_TOKEN", "CUDA_VISIBLE_DEVICES"):
         os.environ.pop(name, None)  # engines are given their GPUs by UUID
-    os.environ.update(ray_environment(paths, longest_run))
+    os.environ.update(ray_environment(paths, host, longest_run))
     os.chdir(paths.run)  # Ray puts this folder on its workers' import path
     import ray
 
+    logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.WARNING)
     try:
         context = ray.init(
             address="local",

@@ -29,7 +29,8 @@ class Dispatcher:
     def update(self, routes: Mapping[str, Route], limits: GatewayConfig) -> None:
         self._limits, now_s = limits, time.monotonic()
         for name in self.pools.keys() - routes.keys():
-            self.turn_away(self.pools.pop(name), NotFound.model(name, routes))
+            for ticket in self.pools.pop(name).waiting():
+                self._interrupts[ticket](NotFound.model(name, routes))
         for name, route in routes.items():
             pool = self.pools.setdefault(name, Pool(route, limits.queue_size, now_s))
             pool.update(route, limits.queue_size, now_s)
@@ -58,13 +59,10 @@ class Dispatcher:
         pool.set_down(replica, down)
         self._wake(pool)
 
-    def turn_away(self, pool: Pool, refusal: Refusal) -> None:
-        for ticket in pool.waiting():
-            self._interrupts[ticket](refusal)
-
-    def interrupt_all(self, refusal: Refusal) -> None:
-        for interrupt in self._interrupts.values():
-            interrupt(refusal)
+    def turn_away(self, refusal: Refusal, *, running_too: bool) -> None:
+        for ticket, interrupt in self._interrupts.items():
+            if running_too or ticket.replica is None:
+                interrupt(refusal)
 
     def loads(self) -> dict[str, Load]:
         now_s = time.monotonic()

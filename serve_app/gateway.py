@@ -99,17 +99,12 @@ class Gateway:
             snapshot = await self.ledger.watch(self._snapshot.version if self._snapshot else None)
         if snapshot is None:
             return
-        if snapshot.draining and not (self._snapshot and self._snapshot.draining):
-            self._begin_draining(snapshot.limits.drain_timeout.total_seconds())
         self._snapshot, self._heard_s = snapshot, time.monotonic()
         self.dispatcher.update(snapshot.routes, snapshot.limits)
+        if snapshot.draining:
+            self.dispatcher.turn_away(Unavailable(*_DRAINING), running_too=snapshot.stopping)
         self._report_now.set()
         await self.upstreams.keep_only(replica for route in snapshot.routes.values() for replica in route.replicas)
-
-    def _begin_draining(self, grace_s: float) -> None:
-        for pool in self.dispatcher.pools.values():
-            self.dispatcher.turn_away(pool, Unavailable(*_DRAINING))
-        asyncio.get_running_loop().call_later(grace_s, self.dispatcher.interrupt_all, Unavailable(*_DRAINING))
 
     async def _report(self) -> None:
         """One at a time, so that each can state the whole of what this gateway holds."""

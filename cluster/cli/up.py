@@ -22,7 +22,7 @@ from cluster.ledger.log import Log
 from cluster.ledger.writer import read_books
 from cluster.models.store import ModelStore
 from cluster.paths import Paths
-from cluster.ray_head import embedded_head
+from cluster.ray_head import embedded_head, has_fast_path
 from cluster.units import format_size
 
 if TYPE_CHECKING:
@@ -48,8 +48,10 @@ def run(config_file: Path | None, state: Path | None, host: str, port: int, simu
 
         server = LocalServer(_url(host, port), new_secret(), str(paths.state), os.getpid())
         gpus = sum(device.kind != "cpu" for device in devices)
+        if not has_fast_path(host):
+            note("Serving through Ray Serve's slower proxy. The fast path needs Linux and --host 127.0.0.1 or 0.0.0.0.")
         note("Starting Ray")
-        with janitor(), embedded_head(paths, gpus=gpus, longest_run=config.gateway.run_timeout) as dashboard:
+        with janitor(), embedded_head(paths, host, gpus=gpus, longest_run=config.gateway.run_timeout) as dashboard:
             from cluster.driver import Driver  # it imports Ray, which must come after Ray's settings
 
             server.announce(paths)
@@ -73,7 +75,7 @@ async def _serve(driver: "Driver", host: str, port: int, on_ready: Callable[[], 
         signalled.clear()
         await _unless(signalled, driver.drain())
     finally:
-        await driver.stop_engines()
+        await driver.stop()
         for stop_signal in _STOP_SIGNALS:  # nothing is left to hurry, and the clean-up must finish
             asyncio.get_running_loop().remove_signal_handler(stop_signal)
             signal.signal(stop_signal, signal.SIG_IGN)

@@ -63,9 +63,10 @@ class Ledger:
 
         await self._commit("ledger", advance)
 
-    async def drain(self) -> None:
+    async def drain(self, *, stopping: bool) -> None:
         self._draining = True
-        self._publish()
+        if self._observed:
+            self._publisher.publish(draining=True, stopping=stopping)
         await self._publisher.until_known()
 
     async def gateway_reports(self) -> list[Report]:

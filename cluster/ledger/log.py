@@ -113,6 +113,6 @@ class Log:
 def _is_torn(content: bytes) -> bool:
     """Cut short, as opposed to altered."""
     header, newline, body = content.partition(b"\n")
-    if not newline or not body.endswith(b"\n"):
-        return hashlib.sha256(body[:-1]).hexdigest().encode() not in header
-    return False
+    if not body:
+        return not newline or b'"changes"' not in header
+    return not body.endswith(b"\n") and hashlib.sha256(body[:-1]).hexdigest().encode() not in header

@@ -75,6 +75,9 @@ class Snapshot:
     """Tenants whose idle leases are wanted back."""
     settled: bool = False
     draining: bool = False
+    """No new request is admitted."""
+    stopping: bool = False
+    """Running requests have had their grace."""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """File hashes, remembered for as long as the file is untouched, since weights take minutes to read."""
 
 import hashlib
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from cluster.models.listing import ModelFile
 from cluster.models.progress import OnProgress, Progress
 
 _BLOCK_BYTES = 8 << 20
+_TICK_S = 0.02
 
 
 class Digests:
@@ -55,4 +57,7 @@ class Digests:
 def _stamp(path: Path) -> str:
     # Any write moves ctime, and nothing can set it back.
     status = path.stat()
+    # It moves in ticks, though: a write within the tick of the last one would go unnoticed.
+    if abs(time.time() - status.st_ctime) < _TICK_S:
+        time.sleep(_TICK_S)
     return f"{status.st_ino}:{status.st_size}:{status.st_ctime_ns}"

@@ -119,8 +119,11 @@ class _Planner:
     def follow_demand(self, model: ModelConfig) -> None:
         engines = self._spot_engines[model.name]
         waited_s = self._desired.waiting_s.get(model.name)
+        surplus = self._surplus(model)
+        for engine in surplus[: max(0, len(surplus) + model.min_replicas - model.max_replicas)]:
+            self._retire(engine, "max_replicas")  # a booking that ends leaves its engine behind
         if waited_s is None:
-            for engine in self._surplus(model):
+            for engine in surplus:
                 if self._idle_s(engine) >= model.idle_timeout.total_seconds():
                     self._retire(engine, "it is idle")
         elif not engines and not model.min_replicas:
@@ -211,9 +214,9 @@ class _Planner:
         return self._now - engine.since >= FAILED_FOR or bool(booking and booking.made_at > engine.since)
 
     def _surplus(self, model: ModelConfig) -> list[EngineStatus]:
-        """Its spot engines beyond min_replicas, taken from the longest idle."""
+        """Its spot engines beyond min_replicas: first those not serving yet, then the longest idle."""
         working = [e for e in self._spot_engines[model.name] if e.state != "failed" and not self._floor.is_leaving(e)]
-        working.sort(key=lambda engine: -self._idle_s(engine))
+        working.sort(key=lambda engine: (engine.state == "ready", -self._idle_s(engine)))
         return working[: max(0, len(working) - model.min_replicas)]
 
     def _idle_s(self, engine: EngineStatus) -> float:

@@ -3,7 +3,7 @@
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from cluster.ledger.projection import Dimension
 from cluster.ledger.views import BookingView, UsageView
@@ -13,11 +13,16 @@ from serve_app.control.dependencies import AnyCaller, Body, Page, TheAsk, TheGat
 router = APIRouter(tags=["bookings"])
 
 
+def _only_now(start: object) -> None:
+    if start is not None:
+        raise ValueError("a booking starts now, so leave this out")
+
+
 class NewBooking(Body):
     kind: Literal["gpu"] = "gpu"
     model: str
     duration: Duration
-    start: None = Field(default=None, description="A booking starts now")
+    start: Annotated[None, BeforeValidator(_only_now)] = None
     tenant: str | None = Field(default=None, description="For the operator, who books on a tenant's behalf")
 
 

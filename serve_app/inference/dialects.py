@@ -8,11 +8,12 @@ from cluster.chunks import Json
 from cluster.config import Dialect
 from cluster.errors import Invalid
 from cluster.ledger.messages import Replica
-from serve_app.inference.request import Request
+from serve_app.inference.request import Endpoint, Request
 
+_INPUT: dict[Endpoint, set[str]] = {"chat/completions": {"messages"}, "completions": {"prompt", "suffix", "echo"}}
 _OPENAI = frozenset(
     {
-        *("messages", "prompt", "suffix", "echo", "n", "stop", "seed", "temperature", "top_p", "logit_bias"),
+        *("n", "stop", "seed", "temperature", "top_p", "logit_bias"),
         *("frequency_penalty", "presence_penalty", "logprobs", "top_logprobs", "response_format"),
         *("tools", "tool_choice", "parallel_tool_calls", "reasoning_effort", "verbosity"),
     }
@@ -30,7 +31,7 @@ _NOT_TEMPLATE_VARIABLES = ("chat_template", "tokenize")
 
 def upstream_body(request: Request, replica: Replica, tenant: str, secret: bytes) -> bytes:
     """Always a stream with running counts, so that an answer cut short can still be metered."""
-    allowed = _ALLOWED[replica.dialect]
+    allowed = _ALLOWED[replica.dialect] | _INPUT[request.endpoint]
     body: Json = {key: value for key, value in request.body.items() if key in allowed and value is not None}
     body |= {"model": replica.served_name, "stream": True, "stream_options": {"include_usage": True}}
     if request.max_tokens:

@@ -1,0 +1,26 @@
+# A 70B model across four 80 GiB GPUs of one node, with tool calling.
+# The repository is gated: accept its terms on the hub, and set HF_TOKEN.
+#   slotbook up --config configs/four-gpus.yaml
+
+prices:
+  gpu_hour: {H100: "3.00", A100: "1.80"}   # for each GPU, so a booking of this model costs four
+
+gateway:
+  queue_size: 1024
+  drain_timeout: 2m         # for running requests, when Slotbook stops or a booking takes the GPUs
+
+models:
+  - name: meta-llama/Llama-3.3-70B-Instruct
+    source: meta-llama/Llama-3.3-70B-Instruct
+    gpus: 4                 # all four or none, with tensor parallelism unless engine_args say otherwise
+    context: 32768
+    slots: 64
+    tool_parser: llama3_json
+    start_timeout: 30m      # 140 GB takes a while to load
+    engine_args:
+      max-num-batched-tokens: 8192
+      # A table is passed as JSON.
+      speculative-config: {method: ngram, num_speculative_tokens: 4, prompt_lookup_max: 4}
+    engine_env:
+      VLLM_LOGGING_LEVEL: WARNING
+    prices: {input_mtok: "0.60", output_mtok: "0.80"}

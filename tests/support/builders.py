@@ -1,0 +1,73 @@
+"""Values for tests of decisions."""
+
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+
+from cluster.booking.booking import Booking
+from cluster.config import ModelConfig
+from cluster.devices.device import Device
+from cluster.devices.fit import footprint
+from cluster.ledger.records import Run
+from cluster.models.weights import CacheStatus
+from cluster.reconcile.state import Desired, Observed
+from cluster.runtime.status import DeviceStatus, EngineSpec, EngineStatus
+from cluster.units import GIB
+
+NOW = datetime(2030, 1, 1, 12, tzinfo=UTC)
+
+
+def after(**delta):
+    return NOW + timedelta(**delta)
+
+
+class FakeClock:
+    def __init__(self):
+        self.now = NOW
+
+    def __call__(self):
+        return self.now
+
+    def advance(self, **delta):
+        self.now += timedelta(**delta)
+
+
+def gpu(name, node="node", kind="simulated", type="Simulated GPU", gib=24):
+    return Device(name, node, kind, type, gib * GIB)
+
+
+def model(name="m", gib=2, args=(), **keys):
+    return ModelConfig(name=name, engine="simulated", engine_args=["--memory-gib", str(gib), *args], **keys)
+
+
+def spec(config, *devices):
+    return EngineSpec(config, "simulated", config.context, devices, footprint(config, None, devices[0], 0))
+
+
+def engine(config, *devices, state="ready", **changes):
+    made = spec(config, *devices)
+    return replace(EngineStatus(made, state, NOW, NOW, made.footprint.total_bytes, generation=1), **changes)
+
+
+def booking(config, *devices, tenant="acme", state="active", minutes=30, **changes):
+    ids = tuple(device.id for device in devices)
+    made = Booking(f"bk-{ids[0]}", tenant, "gpu", config.name, ids, 2 * 10**9, NOW, NOW, after(minutes=minutes), state)
+    return replace(made, **changes)
+
+
+def desired(*models, bookings=(), **keys):
+    return Desired({config.name: config for config in models}, tuple(bookings), **keys)
+
+
+def observed(devices, engines=(), fetched=()):
+    """`devices` may hold whole statuses. The models in `fetched` are in every node's cache."""
+    statuses = [device if isinstance(device, DeviceStatus) else DeviceStatus(device) for device in devices]
+    cache = {config.name: CacheStatus(config, inspected=True, fetched=True) for config in fetched}
+    return Observed(
+        tuple(replace(s, engines=tuple(e for e in engines if e.spec.devices[0] == s.device)) for s in statuses),
+        {status.device.node: cache for status in statuses},
+    )
+
+
+def run(tenant="acme", nanos=100, **changes):
+    fields = {"id": "r", "at": NOW, "key": "k", "model": "m", "replica": "m@a", "tier": "spot", "outcome": "completed"}
+    return Run(**fields | {"tenant": tenant, "input_tokens": 3, "output_tokens": 5, "nanos": nanos} | changes)

@@ -1,0 +1,65 @@
+"""The routes of the Hugging Face hub that Slotbook uses, with faults on demand."""
+
+import hashlib
+import json
+import re
+from urllib.parse import unquote, urlsplit
+
+from tests.support.local_http import LocalHttp
+
+
+class FakeHub(LocalHttp):
+    def __init__(self):
+        self.branches = {}
+        self.commits = {}
+        self.gated = set()
+        self.downloads = []  # (file, first byte)
+        self.tamper = lambda name, content: content
+        self.cut_after = None  # bytes, once
+        self.honours_range = True
+        self.authorizations = []
+        super().__init__()
+
+    def publish(self, repo, files):
+        """`files` is a folder, or contents by name."""
+        files = files if isinstance(files, dict) else {path.name: path.read_bytes() for path in files.iterdir()}
+        commit = hashlib.sha1(repr(sorted(files.items())).encode()).hexdigest()
+        self.branches[repo], self.commits[commit] = commit, files
+        return commit
+
+    def handle(self, request):
+        self.authorizations.append(request.headers.get("authorization"))
+        if request.path == "/api/whoami-v2":
+            request.answer(401)
+            return
+        pattern = r"(?:/api/models)?/([^/]+/[^/]+)/(revision|tree|resolve)/([^/]+)/?(.*)"
+        repo, route, revision, name = re.fullmatch(pattern, unquote(urlsplit(request.path).path)).groups()
+        commit = self.branches.get(repo) if revision == "main" else revision
+        if repo not in self.branches:
+            request.answer(401, x_error_code="RepoNotFound")
+        elif commit not in self.commits:
+            request.answer(404, x_error_code="RevisionNotFound")
+        elif route == "revision":
+            request.answer(200, json.dumps({"id": repo, "sha": commit}).encode())
+        elif route == "tree":
+            request.answer(200, json.dumps([_entry(*file) for file in self.commits[commit].items()]).encode())
+        elif repo in self.gated:
+            request.answer(403, x_error_code="GatedRepo")
+        else:
+            self._send_file(request, name, self.tamper(name, self.commits[commit][name]))
+
+    def _send_file(self, request, name, content):
+        start = int(request.headers.get("range", "bytes=0-")[6:-1]) if self.honours_range else 0
+        self.downloads.append((name, start))
+        body = content[start:]
+        if self.cut_after and len(body) > self.cut_after:
+            body, self.cut_after = body[: self.cut_after], None
+        request.answer(206 if start else 200, body, length=len(content) - start)
+
+
+def _entry(name, content):
+    blob = hashlib.sha1(b"blob %d\0%b" % (len(content), content)).hexdigest()
+    entry = {"type": "file", "path": name, "size": len(content), "oid": blob}
+    if not name.endswith(".json"):
+        entry["lfs"] = {"oid": hashlib.sha256(content).hexdigest(), "size": len(content), "pointerSize": 130}
+    return entry

@@ -1,0 +1,56 @@
+"""Small servers on loopback, for the parts of the world that tests cannot have: the hub, and a provider."""
+
+import socket
+import threading
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+def free_port():
+    """Below the range that the system hands out, where another process could take it meanwhile."""
+    for port in range(18_000, 19_000):
+        if port not in _given:
+            with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+                _given.add(port)
+                return port
+    raise AssertionError("no free port")
+
+
+_given = set()
+
+
+class LocalHttp:
+    """Subclasses define `handle(request)`."""
+
+    def __init__(self):
+        self.port = free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.start()
+
+    def start(self):
+        outer = self
+
+        class Handler(BaseHTTPRequestHandler):
+            def do_GET(self):
+                with suppress(ConnectionError):
+                    outer.handle(self)
+
+            do_POST = do_CONNECT = do_GET
+
+            def answer(self, status, body=b"", length=None, **headers):
+                self.send_response(status)
+                self.send_header("content-length", str(length or len(body)))
+                for name, value in headers.items():
+                    self.send_header(name.replace("_", "-"), value)
+                self.end_headers()
+                self.wfile.write(body)
+
+            def log_message(self, *arguments):
+                pass
+
+        self._server = ThreadingHTTPServer(("127.0.0.1", self.port), Handler)
+        threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
+
+    def close(self):
+        self._server.shutdown()
+        self._server.server_close()

@@ -1,0 +1,149 @@
+"""A real `slotbook up`, driven as its users drive it. Tests start Ray in no other way."""
+
+import itertools
+import json
+import os
+import secrets
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import httpx
+import openai
+
+from cluster import processes
+from tests.support.local_http import free_port
+from tests.support.waiting import PATIENCE_S, until
+
+SLOTBOOK = Path(sys.executable).with_name("slotbook")
+HI = [{"role": "user", "content": "Hi there"}]
+
+_MARK = "SLOTBOOK_TEST_MARK"
+_numbers = itertools.count()
+
+
+class Server:
+    def __init__(self, folder, config=None, *flags, command=SLOTBOOK, env=None, host="127.0.0.1"):
+        self.folder, self.state, self.command = folder, folder / "state", command
+        self.port = free_port()
+        self.url = f"http://{host}:{self.port}"
+        self.flags = ["--state-dir", self.state, "--host", host, "--port", str(self.port), *flags]
+        if config is not None:
+            (folder / "slotbook.yaml").write_text(json.dumps(config))
+            self.flags += ["--config", folder / "slotbook.yaml"]
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith("SLOTBOOK_") or k.endswith("CACHE_DIR")}
+        self.env = inherited | processes.mark(_MARK, secrets.token_hex(8)) | (env or {})
+        self.process = None
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        try:
+            if self.process and self.process.poll() is None:
+                self.stop()
+        finally:
+            processes.end_marked(_MARK, self.env[_MARK], grace_s=0)
+            print(self.output)
+
+    def launch(self):
+        with (self.folder / "output").open("w") as output:
+            self.process = subprocess.Popen(
+                [self.command, "up", *self.flags],
+                env=self.env,
+                cwd=self.folder,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+        return self
+
+    def start(self):
+        self.launch()
+        while "Slotbook is ready" not in self.output:  # downloads take as long as they take
+            try:
+                self.process.wait(0.1)
+                raise AssertionError(f"slotbook up ended:\n{self.output}")
+            except subprocess.TimeoutExpired:
+                pass
+        self.api = self.http(self.env.get("SLOTBOOK_ADMIN_KEY") or (self.state / "operator.key").read_text().strip())
+        return self
+
+    def press_ctrl_c(self):
+        os.killpg(self.process.pid, signal.SIGINT)
+
+    def stop(self):
+        self.press_ctrl_c()
+        return self.process.wait(PATIENCE_S)
+
+    @property
+    def output(self):
+        return (self.folder / "output").read_text() if self.process else ""
+
+    def processes(self):
+        return processes.marked(_MARK, self.env[_MARK])
+
+    def actor(self, name):
+        return next(process for process in self.processes() if process.name().startswith(f"ray::{name}"))
+
+    def http(self, key):
+        headers = {"authorization": f"Bearer {key}"}
+        return httpx.Client(base_url=self.url, headers=headers, timeout=PATIENCE_S, trust_env=False)
+
+    def cli(self, *arguments, key=None, check=True):
+        env = self.env | {"SLOTBOOK_URL": self.url} | ({"SLOTBOOK_KEY": key} if key else {})
+        done = subprocess.run([self.command, *arguments], env=env, cwd=self.folder, capture_output=True, text=True)
+        assert "Traceback" not in done.stderr, done.stderr
+        assert (done.returncode == 0) == check, done.stdout + done.stderr
+        return json.loads(done.stdout) if "--json" in arguments and check else done.stdout + done.stderr
+
+    def tenant(self, **fields):
+        name = f"tenant-{next(_numbers)}"
+        self.api.post("/api/v1/tenants", json={"name": name, **fields}).raise_for_status()
+        return Tenant(self, name, self.api.post(f"/api/v1/tenants/{name}/keys", json={}).json()["key"])
+
+    def devices(self):
+        return self.api.get("/api/v1/devices").raise_for_status().json()["data"]
+
+    def model(self, name):
+        return next(model for model in self.api.get("/api/v1/models").json()["data"] if model["name"] == name)
+
+    def engines(self, model, state="ready"):
+        return [engine for engine in self.model(model)["engines"] if state in (None, engine["state"])]
+
+
+class Tenant:
+    def __init__(self, server, name, key):
+        self.name, self.key = name, key
+        self.http = server.http(key)
+        self.openai = openai.OpenAI(base_url=f"{server.url}/v1", api_key=key, max_retries=0, timeout=PATIENCE_S)
+
+    def chat(self, model, max_tokens=3, **fields):
+        return self.http.post(
+            "/v1/chat/completions", json={"model": model, "messages": HI, "max_tokens": max_tokens} | fields
+        )
+
+    def stream(self, model, max_tokens=3000, **fields):
+        """Returns once it is generating."""
+        return self.openai.chat.completions.create(
+            model=model, messages=HI, max_tokens=max_tokens, stream=True, **fields
+        )
+
+    def usage(self):
+        return self.http.get("/api/v1/usage").raise_for_status().json()
+
+    def ask_to_book(self, model, duration="30m"):
+        return self.http.post("/api/v1/bookings", json={"kind": "gpu", "model": model, "duration": duration})
+
+    def book(self, model, duration="30m"):
+        return self.booking_in("active", self.ask_to_book(model, duration).raise_for_status().json())
+
+    def booking_in(self, state, booking):
+        def current():
+            return self.http.get(f"/api/v1/bookings/{booking['id']}").json()
+
+        return until(lambda: (found := current()).get("state") == state and found)
+
+    def cancel(self, booking):
+        return self.http.delete(f"/api/v1/bookings/{booking['id']}").raise_for_status().json()

@@ -1,0 +1,65 @@
+"""One cluster for every test in this folder: two simulated GPUs, a provider and a model that does not fit."""
+
+import pytest
+
+from tests.support.fake_provider import FakeProvider
+from tests.support.server import Server
+from tests.support.waiting import until
+
+PRICES = {"input_mtok": "1", "output_mtok": "2"}  # 1,000 and 2,000 nanos a token
+
+
+def simulated(name, gib=2, **keys):
+    arguments = {"memory-gib": gib, "step-ms": 5} | keys.pop("engine_args", {})
+    return {"name": name, "engine": "simulated", "prices": PRICES, "engine_args": arguments, **keys}
+
+
+@pytest.fixture(scope="package")
+def running_provider():
+    provider = FakeProvider()
+    yield provider
+    provider.close()
+
+
+@pytest.fixture
+def provider(running_provider):
+    running_provider.reset()
+    return running_provider
+
+
+@pytest.fixture(scope="package")
+def cluster(tmp_path_factory, running_provider):
+    attached = {"url": running_provider.url, "served_name": "theirs", "slots": 2, "api_key_env": "THEIR_KEY"}
+    config = {
+        "prices": {"gpu_hour": "3.60"},
+        "gateway": {"queue_size": 8, "max_body": "64KiB", "drain_timeout": "1s"},
+        "models": [
+            simulated("sim", slots=2, context=100_000),
+            simulated("pair", gpus=2, min_replicas=0),
+            simulated("cold", min_replicas=0, idle_timeout="1s"),
+            simulated("huge", gib=30),
+            simulated("broken", min_replicas=0, engine_args={"no-such-flag": True}),
+            {"name": "team/big:1.5", "providers": [attached], "prices": PRICES},
+        ],
+    }
+    env = {"THEIR_KEY": "their-secret", "SLOTBOOK_ADMIN_KEY": "operator-secret"}
+    with Server(tmp_path_factory.mktemp("cluster"), config, "--simulate", "2", env=env) as server:
+        yield server.start()
+        assert server.stop() == 0
+        assert server.processes() == set()
+        assert "is whole" in server.cli("ledger", "verify", "--state-dir", server.state)
+        assert "Traceback" not in server.output
+
+
+@pytest.fixture
+def server(cluster):
+    """With no booking and no request under way."""
+    yield cluster
+    for booking in cluster.api.get("/api/v1/bookings", params={"limit": 1000}).json()["data"]:
+        cluster.api.delete(f"/api/v1/bookings/{booking['id']}")
+    until(lambda: [(e["state"], e["slots_in_use"]) for e in cluster.engines("sim", None)] == [("ready", 0)])
+
+
+@pytest.fixture
+def tenant(server):
+    return server.tenant()

@@ -1,0 +1,38 @@
+import openai
+import psutil
+import pytest
+
+from tests.support.waiting import until
+
+
+def test_a_crashed_engine_ends_its_streams_with_an_error_and_the_next_request_waits_for_it(server, tenant):
+    with tenant.stream("sim", 90_000) as stream:
+        before = next(e for e in server.engines("sim") if e["id"] == stream.response.headers["x-slotbook-replica"])
+        psutil.Process(before["pid"]).kill()
+        with pytest.raises(openai.APIError, match="broke off"):
+            list(stream)
+    assert tenant.chat("sim").status_code == 200
+    until(
+        lambda: [e for e in server.engines("sim") if e["id"] == before["id"] and e["generation"] > before["generation"]]
+    )
+
+
+def test_warm_requests_need_no_ledger_and_are_billed_once_it_is_back(server):
+    tenant = server.tenant(credit="1")
+    tenant.chat("sim").raise_for_status()
+    ledger = server.actor("Ledger")
+    ledger.suspend()
+    try:
+        assert [tenant.chat("sim").status_code for _ in range(5)] == [200] * 5
+    finally:
+        ledger.kill()
+    until(lambda: tenant.http.get("/api/v1/usage").json().get("requests") == 6)
+    assert tenant.usage()["balance_nanos"] == 10**9 - 6 * 10_000
+    until(lambda: server.api.get("/api/v1/devices").is_success)
+
+
+def test_usage_outlives_its_gateway(server, tenant):
+    tenant.chat("sim").raise_for_status()
+    (gateway := server.actor("ServeReplica")).kill()
+    until(lambda: not gateway.is_running() and tenant.http.get("/readyz").is_success)
+    assert tenant.usage()["requests"] == 1

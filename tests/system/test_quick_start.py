@@ -1,0 +1,81 @@
+"""The README's path, from a wheel installed outside the checkout, with an empty cache and the real model."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import openai
+import pytest
+
+from tests.support.local_http import LocalHttp
+from tests.support.server import Server
+
+ROOT = Path(__file__).parents[2]
+QUESTION = {"model": "smol", "messages": [{"role": "user", "content": "What is the capital of France?"}]}
+
+
+class NoNetwork(LocalHttp):
+    """A proxy that lets nothing through."""
+
+    attempts = ()
+
+    def handle(self, request):
+        self.attempts += (request.path,)
+        request.answer(502)
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("installed")
+    subprocess.run([sys.executable, "-m", "build", "--wheel", "--outdir", folder, ROOT], check=True)
+    subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+    pins = ["--constraint", ROOT / "requirements.txt"]
+    subprocess.run([folder / "bin/pip", "install", "--quiet", *pins, *folder.glob("*.whl")], check=True)
+    return folder / "bin/slotbook"
+
+
+def ask(client):
+    raw = client.chat.completions.with_raw_response.create(**QUESTION, temperature=0, max_tokens=12)
+    assert "Paris" in raw.parse().choices[0].message.content
+    return raw.headers["x-slotbook-tier"], raw.parse().usage
+
+
+@pytest.mark.timeout(1800)  # it downloads about a gigabyte
+def test_a_real_model_under_a_booking_and_again_without_the_network(installed, tmp_path):
+    no_network = NoNetwork()
+    offline = {f"{scheme}_proxy": no_network.url for scheme in ("http", "https")} | {"no_proxy": "127.0.0.1"}
+    with Server(tmp_path, command=installed, env={"SLOTBOOK_CACHE_DIR": str(tmp_path / "cache")}) as server:
+        online = server.env
+        server.env = online | offline
+        assert server.launch().process.wait() == 1
+        assert (len(server.output.splitlines()), "first start needs the network" in server.output) == (1, True)
+
+        server.env = online
+        server.start()
+        assert "Downloading model.safetensors" in server.output
+        assert (server.state / "operator.key").stat().st_mode & 0o777 == 0o600
+        server.cli("tenant", "create", "demo")
+        client = openai.OpenAI(
+            base_url=f"{server.url}/v1", api_key=server.cli("key", "create", "demo", "--json")["key"]
+        )
+        assert [model.id for model in client.models.list()] == ["smol"]
+        tier, spot = ask(client)
+        assert tier == "spot"
+        assert server.cli("usage", "--json")["charged_nanos"] == spot.prompt_tokens * 100 + spot.completion_tokens * 200
+
+        booking = server.cli("book", "smol", "--duration", "30m", "--tenant", "demo", "--json")
+        assert (booking["state"], ask(client)) == ("active", ("gpu", spot))
+        stream = client.chat.completions.create(**QUESTION, temperature=0, max_tokens=12, stream=True)
+        assert "Paris" in "".join(chunk.choices[0].delta.content or "" for chunk in stream)
+        before = server.cli("usage", "--json")
+        assert (before["requests"], before["input_tokens"]) == (3, 3 * spot.prompt_tokens)
+        assert (server.stop(), server.processes()) == (0, set())
+
+        server.env, no_network.attempts = online | offline, ()
+        assert "files ready" in server.cli("doctor", *server.flags)
+        server.start()
+        (resumed,) = server.cli("bookings", "--json")["data"]
+        assert (resumed["id"], resumed["state"], resumed["end"]) == (booking["id"], "active", booking["end"])
+        assert server.cli("usage", "--json")["output_tokens"] == before["output_tokens"]
+        assert (ask(client)[0], no_network.attempts) == ("gpu", ())
+    no_network.close()
