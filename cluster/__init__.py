@@ -2,5 +2,6 @@
 
 import os
 
-# huggingface-hub reads this once, when it is first imported.
+# huggingface-hub and ONNX Runtime read these once, when they are first imported.
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"

@@ -1,17 +1,30 @@
 """Every actor call goes through here, so that the rest of the code sees plain async objects."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import ray
 from ray.exceptions import RayError, RayTaskError
 
 from cluster.errors import Unavailable
 
+if TYPE_CHECKING:  # every actor imports this module, and should not load the others' code with it
+    from cluster.models.actor import ModelCache
+    from cluster.runtime.owner import RuntimeOwner
+
 NAMESPACE = "slotbook"
 LEDGER = "ledger"
 
 T = TypeVar("T")
+
+
+def owner_name(device_id: str) -> str:
+    return f"owner:{device_id}"
+
+
+def cache_name(node: str) -> str:
+    return f"model-cache:{node}"
 
 
 def start(actor_class: type[T], name: str, *arguments: object, num_gpus: int = 0) -> T:
@@ -22,8 +35,18 @@ def start(actor_class: type[T], name: str, *arguments: object, num_gpus: int = 0
     return cast(T, _Remote(name, handle))
 
 
-def find(actor_class: type[T], name: str) -> T:
-    return cast(T, _Remote(name, ray.get_actor(name, namespace=NAMESPACE)))
+def find(name: str) -> Any:
+    return _Remote(name, ray.get_actor(name, namespace=NAMESPACE))
+
+
+class Nodes:
+    """Finds each node's actors by name."""
+
+    async def owner(self, device_id: str) -> "RuntimeOwner":
+        return cast("RuntimeOwner", await asyncio.to_thread(find, owner_name(device_id)))
+
+    async def cache(self, node: str) -> "ModelCache":
+        return cast("ModelCache", await asyncio.to_thread(find, cache_name(node)))
 
 
 class _Remote:

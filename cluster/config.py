@@ -23,9 +23,15 @@ from cluster.models.source import normalize_source
 from cluster.units import MIB, Amount, Duration
 
 Dialect = Literal["vllm", "llamacpp", "openai"]
-EngineName = Literal["vllm", "llamacpp", "simulated"]
+EngineName = Literal["vllm", "llamacpp", "onnx", "simulated"]
+Task = Literal["generate", "embed"]
 
 ANY_GPU_TYPE = "default"
+
+_ENGINE_SETTINGS = (
+    *("source", "revision", "sha256", "engine", "task", "slots", "gpus", "quantization", "kv_cache_dtype"),
+    *("tool_parser", "reasoning_parser", "engine_args", "engine_env"),
+)
 
 
 def _not_boolean(value: object) -> object:
@@ -95,7 +101,7 @@ class ModelConfig(Section):
     revision: str | None = Field(default=None, min_length=1)
     sha256: Annotated[str, Field(pattern="^[0-9a-fA-F]{64}$"), AfterValidator(str.lower)] | None = None
     engine: Literal["auto", EngineName] = "auto"
-    task: Literal["generate"] = "generate"
+    task: Task = "generate"
     context: Count = Field(default=4096, ge=16, le=1 << 24)
     slots: Count = Field(default=4, ge=1, le=4096)
     min_replicas: Count = Field(default=1, ge=0, le=1000)
@@ -117,6 +123,19 @@ class ModelConfig(Section):
     def runs_engines(self) -> bool:
         """False for a model that only providers serve."""
         return self.source is not None or self.engine == "simulated"
+
+    @property
+    def engine_settings(self) -> dict[str, object]:
+        """The keys that an engine is started with, other than its context."""
+        return {key: getattr(self, key) for key in _ENGINE_SETTINGS}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _embedder_defaults(cls, keys: object) -> object:
+        """Its slots are only requests to batch together, and no batch should take minutes."""
+        if isinstance(keys, dict) and keys.get("task") == "embed":
+            return {"slots": 32, "stall_timeout": "1m", **keys}
+        return keys
 
     @model_validator(mode="before")
     @classmethod
@@ -144,6 +163,10 @@ class ModelConfig(Section):
     def _consistent(self) -> Self:
         if not self.runs_engines and not self.providers:
             raise ValueError("needs a source, providers, or engine: simulated")
+        if self.engine == "onnx" and (self.task != "embed" or self.gpus > 1):
+            raise ValueError("engine: onnx only embeds, on the CPU. Add task: embed, and leave out gpus")
+        if self.engine == "llamacpp" and self.task == "embed":
+            raise ValueError("embeddings are served by engine: onnx or vllm, not llamacpp")
         if self.max_replicas < self.min_replicas:
             raise ValueError("max_replicas is below min_replicas. Raise the one or lower the other")
         if len({(provider.url, provider.served_name) for provider in self.providers}) < len(self.providers):
@@ -169,12 +192,19 @@ class GatewayConfig(Section):
     load_timeout: Duration = timedelta(minutes=5)
     run_timeout: Duration = timedelta(minutes=30)
     drain_timeout: Duration = timedelta(seconds=30)
+    check_interval: Duration = timedelta(minutes=10)
     max_body: ByteSize = Field(default=ByteSize(8 * MIB), ge=1024)
+
+
+class CacheConfig(Section):
+    quota: ByteSize | None = None
+    min_free: ByteSize = ByteSize(256 * MIB)
 
 
 class Config(Section):
     prices: Prices = Prices()
     gateway: GatewayConfig = GatewayConfig()
+    cache: CacheConfig = CacheConfig()
     models: tuple[ModelConfig, ...] = ()
 
     @field_validator("models")

@@ -12,8 +12,9 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError
 from ruamel.yaml.reader import ReaderError
 
-from cluster.config import Config
+from cluster.config import Config, ModelConfig
 from cluster.errors import SlotbookError
+from cluster.paths import expanded
 from cluster.units import MIB
 
 DEFAULT_CONFIG = Path(__file__).with_name("default.yaml")
@@ -23,7 +24,7 @@ _PROBLEMS_SHOWN = 5
 
 
 def load_config(path: Path | None) -> Config:
-    path = (path or DEFAULT_CONFIG).expanduser()
+    path = expanded(path or DEFAULT_CONFIG)
     with path.open("rb") as file:
         content = file.read(_LARGEST_BYTES + 1)
     if len(content) > _LARGEST_BYTES:
@@ -35,10 +36,28 @@ def load_config(path: Path | None) -> Config:
         return Config.model_validate(document, context={"folder": path.absolute().parent})
     except ValidationError as error:
         with_lines = _parse(path, content, "rt")
-        problems = [_describe(problem, with_lines) for problem in error.errors()]
+        problems = [
+            f"{dotted(problem['loc'])} (line {_line_of(problem['loc'], with_lines)}): {_describe(problem, Config)}"
+            for problem in error.errors()
+        ]
         rest = len(problems) - _PROBLEMS_SHOWN
         more = f" And {rest} more." if rest > 0 else ""
         raise SlotbookError(f"In {path}: {' '.join(problems[:_PROBLEMS_SHOWN])}{more}") from None
+
+
+def model_from_settings(name: str, source: str | None, settings: Sequence[str], folder: Path) -> ModelConfig:
+    """Each setting is KEY=VALUE, with the value as it would stand in the file."""
+    keys: dict[str, object] = {"name": name, "source": source}
+    for setting in settings:
+        key, equals, value = setting.partition("=")
+        if not equals:
+            raise SlotbookError(f"--set {setting} has no value. Write KEY=VALUE, as in slots=8.")
+        keys[key.strip()] = _parse(f"--set {key}", value.encode(errors="surrogateescape"), "safe")
+    try:
+        return ModelConfig.model_validate(keys, context={"folder": folder})
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise SlotbookError(f"{dotted(problem['loc']) or name}: {_describe(problem, ModelConfig)}") from None
 
 
 def dotted(location: Sequence[str | int]) -> str:
@@ -46,7 +65,7 @@ def dotted(location: Sequence[str | int]) -> str:
     return "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in location).lstrip(".")
 
 
-def _parse(path: Path, content: bytes, loader: str) -> Any:
+def _parse(path: Path | str, content: bytes, loader: str) -> Any:
     try:
         return YAML(typ=loader, pure=True).load(io.BytesIO(content))
     except ReaderError:
@@ -61,10 +80,10 @@ def _parse(path: Path, content: bytes, loader: str) -> Any:
         ) from None
 
 
-def _describe(problem: ErrorDetails, document: Any) -> str:
+def _describe(problem: ErrorDetails, root: type[BaseModel]) -> str:
     location = problem["loc"]
     if problem["type"] == "extra_forbidden":
-        known = list(_section_at(location[:-1]).model_fields)
+        known = list(_section_at(root, location[:-1]).model_fields)
         close = difflib.get_close_matches(str(location[-1]).lower(), known, n=1)
         cure = f"Did you mean {close[0]}?" if close else f"The keys here are {', '.join(known)}."
         text = f"unknown key. {cure}"
@@ -75,7 +94,7 @@ def _describe(problem: ErrorDetails, document: Any) -> str:
     else:
         expected = _EXPECTED.get(problem["type"]) or problem["msg"].removeprefix("Input ")
         text = f"{expected}, but is {problem['input']!r:.60}."
-    return f"{dotted(location)} (line {_line_of(location, document)}): {text}"
+    return text
 
 
 _EXPECTED = {
@@ -86,8 +105,8 @@ _EXPECTED = {
 }
 
 
-def _section_at(location: Sequence[str | int]) -> type[BaseModel]:
-    section: Any = Config
+def _section_at(root: type[BaseModel], location: Sequence[str | int]) -> type[BaseModel]:
+    section: Any = root
     for step in location:
         section = get_args(section)[0] if isinstance(step, int) else section.model_fields[step].annotation
     return section  # type: ignore[no-any-return]

@@ -33,12 +33,15 @@ class Driver:
         self._config = config
         self._paths = paths
         self._ledger = actors.start(Ledger, actors.LEDGER, config, paths, operator_sha256s)
-        nodes = {device.node for device in devices}
-        caches = {node: actors.start(ModelCache, f"model-cache:{node}", node, paths) for node in nodes}
+        nodes = {device.node: [other for other in devices if other.node == device.node] for device in devices}
+        caches = {
+            node: actors.start(ModelCache, actors.cache_name(node), its_devices, paths, config.cache)
+            for node, its_devices in nodes.items()
+        }
         self._owners = {
             device: actors.start(
                 RuntimeOwner,
-                f"owner:{device.id}",
+                actors.owner_name(device.id),
                 device,
                 paths,
                 caches[device.node],
@@ -55,7 +58,9 @@ class Driver:
         await self._until(lambda reports: bool(reports) and all(report.ready for report in reports))
         failed = {engine.spec.model.name for engine in self._reconciler.observed.engines if engine.state == "failed"}
         problems = self._reconciler.outlook.models
-        if problems and all(m.name in failed & problems.keys() and not m.providers for m in self._config.models):
+        # A model that was added by command can be removed only while Slotbook serves.
+        hopeless = {m.name for m in self._config.models if m.name in failed & problems.keys() and not m.providers}
+        if hopeless and hopeless == self._reconciler.desired.models.keys():
             raise SlotbookError(f"No model could be started. {next(iter(problems.values()))}")
         for problem in problems.values():
             logger.warning("%s", problem.summary)

@@ -10,6 +10,10 @@ import platformdirs
 RUN_FOLDERS = Path("/tmp/slotbook-")
 
 
+def expanded(path: Path | str) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111  (Path's own raises for ~ before an unknown user)
+
+
 @dataclass(frozen=True)
 class Paths:
     state: Path
@@ -21,7 +25,7 @@ class Paths:
     def find(cls, state_dir: Path | None = None) -> "Paths":
         state = state_dir or platformdirs.user_data_path("slotbook")
         cache = Path(os.environ.get("SLOTBOOK_CACHE_DIR") or platformdirs.user_cache_path("slotbook"))
-        return cls(state.expanduser().resolve(), cache.expanduser().resolve())
+        return cls(expanded(state).resolve(), expanded(cache).resolve())
 
     @property
     def ledger(self) -> Path:

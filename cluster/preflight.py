@@ -2,11 +2,13 @@
 
 import errno
 import os
+import shutil
 import socket
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 
-from cluster.config import Config, EngineName, ModelConfig
+from cluster.config import EngineName, ModelConfig
 from cluster.devices.device import Device, DeviceLost
 from cluster.devices.node import gauge_for
 from cluster.engines.choice import devices_for, engine_for
@@ -17,6 +19,9 @@ from cluster.models.store import ModelStore
 from cluster.paths import Paths
 from cluster.reconcile.floor import Floor
 from cluster.runtime.status import DeviceStatus
+from cluster.units import MIB, format_size
+
+_LEAST_FREE_BYTES = 16 * MIB
 
 
 @dataclass(frozen=True)
@@ -47,8 +52,16 @@ def require_free_port(host: str, port: int) -> None:
         ) from None
 
 
-def require_provider_keys(config: Config) -> None:
-    for model in config.models:
+def require_room(folder: Path) -> int:
+    """Returns the free bytes. On a full disk Ray hangs for a minute, and then does not say why."""
+    free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
+    if free < _LEAST_FREE_BYTES:
+        raise SlotbookError(f"The disk of {folder} is full, with {format_size(free)} free. Free some space.")
+    return free
+
+
+def require_provider_keys(models: Iterable[ModelConfig]) -> None:
+    for model in models:
         for name in filter(None, (provider.api_key_env for provider in model.providers)):
             if not name.isidentifier():  # quite possibly the key itself, so it is not repeated
                 raise SlotbookError(
@@ -75,9 +88,10 @@ def survey(devices: Sequence[Device], paths: Paths) -> list[DeviceStatus]:
 
 def fit(model: ModelConfig, store: ModelStore, statuses: Sequence[DeviceStatus]) -> Fitting | str:
     """Or else why it does not fit. Raises for a model that is wrong as configured."""
-    devices = devices_for(model, (status.device for status in statuses if status.state == "ready"))
-    facts = inspect_for(store, model, devices[0]) if devices else None
-    floor = Floor(statuses)
+    usable = [status.device for status in statuses if status.state == "ready"]
+    facts = inspect_for(store, model, usable)
+    devices = devices_for(model, usable, facts)
+    floor = Floor(replace(status, engines=()) for status in statuses)
     if (placement := floor.place(model, facts, devices)) is None:
         return floor.why_not(model, facts, devices, ())
     device = placement.spec.devices[0]

@@ -54,7 +54,9 @@ def parse_duration(value: object) -> timedelta:
 
 
 def format_size(size_bytes: int) -> str:
-    return f"{size_bytes / GIB:.1f} GiB" if size_bytes >= GIB else f"{size_bytes / MIB:.0f} MiB"
+    if size_bytes >= GIB:
+        return f"{size_bytes / GIB:.1f} GiB"
+    return f"{size_bytes / MIB:.0f} MiB" if size_bytes >= MIB or size_bytes <= 0 else f"{size_bytes / 1024:.0f} KiB"
 
 
 Amount = Annotated[

@@ -8,16 +8,16 @@ from starlette.exceptions import HTTPException
 
 from cluster.errors import Invalid, Refusal, Unavailable
 from serve_app.control import bookings, fleet, tenants
-from serve_app.control.dependencies import TheGateway
+from serve_app.control.dependencies import Nodes, TheGateway
 from serve_app.errors import error_response, invalid_field, invalid_json, unexpected
 from serve_app.gateway import Gateway
 from serve_app.inference import routes as inference
 
 
-def build_api(gateway: Gateway) -> FastAPI:
+def build_api(gateway: Gateway, nodes: Nodes) -> FastAPI:
     # No documentation pages: they load their scripts from another host.
     api = FastAPI(title="Slotbook", version=version("slotbook"), docs_url=None, redoc_url=None)
-    api.state.gateway = gateway
+    api.state.gateway, api.state.nodes = gateway, nodes
     api.get("/healthz")(healthz)
     api.get("/readyz")(readyz)
     api.include_router(inference.router, prefix="/v1")

@@ -7,10 +7,10 @@ from starlette.types import Message, Receive, Scope, Send
 
 from cluster.errors import Refusal, TooLarge, Unavailable
 from serve_app.api import build_api
+from serve_app.control.dependencies import Nodes
 from serve_app.errors import error_response
 from serve_app.gateway import Gateway
-from serve_app.inference.request import ENDPOINTS
-from serve_app.inference.routes import generate
+from serve_app.inference.routes import RUN_PATHS, run_model
 
 _CONTROL_BODY_BYTES = 64 * 1024
 _CONTROL_WITHIN_S = 30
@@ -18,9 +18,9 @@ _BODY_WITHIN_S = 120
 
 
 class App:
-    def __init__(self, gateway: Gateway) -> None:
+    def __init__(self, gateway: Gateway, nodes: Nodes) -> None:
         self._gateway = gateway
-        self._api = build_api(gateway)
+        self._api = build_api(gateway, nodes)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or not scope["path"].startswith(("/v1/", "/api/")):
@@ -39,10 +39,10 @@ class App:
         # The key comes first, so that a stranger's body is never read.
         headers = dict(scope["headers"])
         caller = self._gateway.authenticate(headers.get(b"authorization", b"").decode("latin-1"))
-        if scope["method"] == "POST" and (endpoint := ENDPOINTS.get(scope["path"])):
+        if scope["method"] == "POST" and scope["path"] in RUN_PATHS:
             body = await _read_body(receive, self._gateway.snapshot.limits.max_body)
-            request_id = headers.get(b"x-request-id", b"")[:64].decode("latin-1")
-            return await generate(self._gateway, caller, endpoint, request_id, body, receive, send)
+            request_id = headers.get(b"x-request-id", b"").decode("latin-1")
+            return await run_model(self._gateway, caller, scope["path"], request_id, body, receive, send)
 
         unread: list[Message] = [{"type": "http.request", "body": await _read_body(receive, _CONTROL_BODY_BYTES)}]
 

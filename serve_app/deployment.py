@@ -5,7 +5,6 @@ from typing import Any
 from ray import serve
 
 from cluster import actors
-from cluster.ledger.actor import Ledger
 from cluster.paths import Paths
 
 
@@ -18,7 +17,7 @@ class _Ingress:
         from serve_app.app import App
         from serve_app.gateway import Gateway
 
-        return App(Gateway(actors.find(Ledger, actors.LEDGER), self._paths))
+        return App(Gateway(actors.find(actors.LEDGER), self._paths), actors.Nodes())
 
 
 def application(paths: Paths) -> Any:

@@ -4,17 +4,20 @@ Requests read only what is here, so a warm one waits for no actor.
 """
 
 import asyncio
+import hmac
 import logging
 import secrets
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from dataclasses import replace
 
 from cluster.errors import Refusal, Unauthenticated, Unavailable
 from cluster.ledger.actor import Ledger
 from cluster.ledger.callers import Caller, new_id, sha256
 from cluster.ledger.messages import LEASE_S, Report, Snapshot
 from cluster.paths import Paths
+from serve_app.checks.inspector import Inspector
 from serve_app.dispatcher import Dispatcher
 from serve_app.funds import Funds
 from serve_app.journal import Journal
@@ -36,19 +39,26 @@ class Gateway:
     def __init__(self, ledger: Ledger, paths: Paths) -> None:
         self.id = new_id("gateway")
         self.ledger = ledger
-        self.secret = secrets.token_bytes(32)
+        self._secret = secrets.token_bytes(32)
         self._report_now = asyncio.Event()
         self.dispatcher = Dispatcher(self._report_now.set)
         self.funds = Funds(self._report_now.set)
         self.journal = Journal(paths.journals)
         self.upstreams = Upstreams()
         self.prober = Prober(self.dispatcher, self.upstreams)
+        self._inspector = Inspector(self.dispatcher, self.upstreams, self._report_now.set)
         self.runs_under_way = 0
         self._snapshot: Snapshot | None = None
         self._heard_s = self._shipped_s = 0.0
         self._in_contact = self._was_ready = False
         self._flushes: list[asyncio.Event] = []
-        loops = (self._watch, self._report, self.journal.sync_forever, self.prober.probe_forever)
+        loops = (
+            self._watch,
+            self._report,
+            self.journal.sync_forever,
+            self.prober.probe_forever,
+            self._inspector.inspect_forever,
+        )
         self._tasks = [asyncio.create_task(_forever(loop)) for loop in loops]
 
     async def close(self) -> None:
@@ -81,10 +91,15 @@ class Gateway:
             raise Unavailable(*_NO_LEDGER)
         raise Unauthenticated("invalid_api_key", "This key is wrong or was revoked. Ask the operator for a new one.")
 
-    def require_open(self) -> None:
+    def cache_salt(self, tenant: str) -> str:
+        """Keeps one tenant from learning another's prompts by the speed of an engine's prefix cache."""
+        return hmac.digest(self._secret, tenant.encode(), "sha256").hex()
+
+    def require_open(self, *, booked: bool) -> None:
         if self.snapshot.draining:
             raise Unavailable(*_DRAINING)
-        if not self.journal.can_take_more:
+        # A booking is paid for by time, so its requests need not wait for a disk.
+        if self.journal.is_full or not (booked or self.journal.is_on_disk):
             raise Unavailable("usage_unrecorded", "Usage cannot be recorded; the server's disk may be full.")
 
     async def flush_usage(self) -> None:
@@ -125,6 +140,8 @@ class Gateway:
             for flushed in flushes:
                 flushed.set()
         self._in_contact, self._heard_s = True, time.monotonic()
+        if booked:
+            del self._inspector.findings[: len(report.findings)]
         if booked and report.usage:
             self.journal.booked(report.usage)
         self.funds.answer(granted)
@@ -142,7 +159,11 @@ class Gateway:
             usage=usage,
             leased=self.funds.purse.held() + self.journal.charges(),
             wanted=self.funds.ask(),
-            loads=self.dispatcher.loads(),
+            findings=tuple(self._inspector.findings),
+            loads={
+                replica: replace(load, checks=self._inspector.checks(replica, load.generation))
+                for replica, load in self.dispatcher.loads().items()
+            },
             waiting_s=self.dispatcher.waiting_s(),
             provider_faults=dict(self.prober.provider_faults),
             unfinished=self.runs_under_way + self.journal.unshipped,

@@ -54,9 +54,13 @@ class Journal:
         return not any(segment.adopted for segment in self._segments)
 
     @property
-    def can_take_more(self) -> bool:
-        """False while some usage is only in memory, or too much is waiting."""
-        return all(segment.on_disk for segment in self._segments) and self.unshipped < _MOST_UNSHIPPED
+    def is_on_disk(self) -> bool:
+        """False while some usage is only in memory."""
+        return all(segment.on_disk for segment in self._segments)
+
+    @property
+    def is_full(self) -> bool:
+        return self.unshipped >= _MOST_UNSHIPPED
 
     def charges(self) -> Counter[str]:
         charges: Counter[str] = Counter()
@@ -71,17 +75,17 @@ class Journal:
         segment.unshipped.append(run)
         line = run.model_dump_json(exclude_defaults=True).encode() + b"\n"
         try:
-            if segment.file is None:
+            if segment.file is None and segment.on_disk:
                 self._folder.mkdir(parents=True, exist_ok=True)
                 segment.file = _open_locked(segment.path)
                 self._unsynced.add(self._folder)
-            while line:
+            while line and segment.file and segment.on_disk:  # nothing may follow a torn line
                 line = line[segment.file.write(line) :]
             self._unsynced.add(segment.path)
         except OSError as error:
             logger.error("Usage could not be journalled. %s", explain(error))
             segment.on_disk = False
-        if not segment.on_disk or segment.shipped + len(segment.unshipped) >= _RUNS_PER_FILE:
+        if segment.shipped + len(segment.unshipped) >= _RUNS_PER_FILE:
             self._current = None
 
     def next_batch(self) -> UsageShipped | None:
@@ -94,6 +98,8 @@ class Journal:
         segment = next(segment for segment in self._segments if segment.path.stem == batch.journal)
         segment.shipped += len(batch.runs)
         del segment.unshipped[: len(batch.runs)]
+        if segment is self._current and not segment.on_disk:
+            self._current = None  # the ledger can write, so a new file is worth a try
         self._discard_finished()
 
     async def sync_forever(self) -> None:

@@ -6,7 +6,7 @@ from datetime import datetime
 from cluster.booking.booking import Booking
 from cluster.config import ModelConfig
 from cluster.devices.device import Device
-from cluster.engines.choice import devices_for, devices_needed
+from cluster.engines.choice import devices_needed, serves_everyone
 from cluster.errors import Conflict, Invalid, Unavailable
 from cluster.reconcile.floor import Floor, equal_sets
 from cluster.reconcile.state import Observed
@@ -45,7 +45,9 @@ def choose_devices(model: ModelConfig, observed: Observed, live: Collection[Book
 def _suitable(model: ModelConfig, observed: Observed, floor: Floor) -> list[Device]:
     """Devices that could serve the model if nobody had booked them; enough for at least one set."""
     needed = devices_needed(model)
-    bookable = devices_for(model, (status.device for status in observed.devices if status.device.bookable))
+    bookable = [
+        d for d in observed.devices_for(model, in_service=False) if d.bookable and not serves_everyone(model, d)
+    ]
     if not equal_sets(bookable, needed):
         why = "no bookable device can run it" if model.runs_engines else "providers serve it"
         raise Invalid("not_bookable", f"Model {model.name} cannot be booked: {why}.", param="model")

@@ -4,6 +4,7 @@ from datetime import datetime, timedelta
 
 from cluster.booking.booking import Booking, FinalState, PendingState
 from cluster.booking.pricing import charged
+from cluster.engines.choice import serves_everyone
 from cluster.ledger.records import BookingAdvanced, BookingEnded, BookingStarted
 from cluster.reconcile.state import Desired, Observed, Outlook
 
@@ -35,12 +36,18 @@ def on_news(
         return None
 
     engines = [engine for engine in observed.engines if set(engine.spec.device_ids) & set(booking.devices)]
+    engines = [engine for engine in engines if not serves_everyone(engine.spec.model, engine.spec.devices[0])]
     if [(e.spec.model.name, e.spec.device_ids, e.state) for e in engines] != [
         (booking.model, booking.devices, "ready")
     ]:
         return _advance(booking, "loading")
     load = desired.load_of(engines[0])
-    if not load or load.booking != booking.id or load.tenants - {booking.tenant}:
+    if (
+        not load
+        or load.booking != booking.id
+        or load.tenants - {booking.tenant}
+        or load.checks.model_check in (None, "failed")
+    ):
         return _advance(booking, "verifying")
     return BookingStarted(booking=booking.id, start=now, end=now + (booking.end - booking.start))
 

@@ -27,8 +27,8 @@ class Client:
     def get(self, *path: str, **query: object) -> Any:
         return self._send("GET", path, params=_given(query))
 
-    def post(self, *path: str, **body: object) -> Any:
-        return self._send("POST", path, json=_given(body))
+    def post(self, *path: str, query: dict[str, object] | None = None, **body: object) -> Any:
+        return self._send("POST", path, params=query, json=_given(body))
 
     def delete(self, *path: str) -> Any:
         return self._send("DELETE", path)
@@ -53,7 +53,7 @@ class Client:
                 f"Cannot reach Slotbook at {self.url}: {error}. Check that it runs, and SLOTBOOK_URL."
             ) from None
         try:
-            body = answer.json()
+            body: Any = None if answer.is_success and not answer.content else answer.json()
             if answer.is_success:
                 return body
             raise SlotbookError(body["error"]["message"])

@@ -1,6 +1,5 @@
 """slotbook doctor"""
 
-import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -19,11 +18,12 @@ from cluster.errors import SlotbookError, explain
 from cluster.ledger.log import Log
 from cluster.ledger.writer import read_books
 from cluster.models import hub
+from cluster.models.prepare import is_intact_for
 from cluster.models.store import ModelStore
 from cluster.paths import Paths
 from cluster.runtime.site import Site
 from cluster.runtime.status import DeviceStatus
-from cluster.units import GIB, MIB, format_size
+from cluster.units import GIB, format_size
 
 Verdict = Literal["ok", "note", "failed"]
 Outcome = tuple[Verdict, str]
@@ -63,6 +63,7 @@ def _checks(
         yield f"device {status.device.id}", partial(_device, status, paths)
     yield "state directory", partial(_disk, paths.state)
     yield "cache", partial(_disk, paths.cache)
+    yield "temporary files", partial(_disk, paths.run.parent)
     yield "ledger", partial(_ledger, paths)
     yield f"port {port}", partial(_port, host, port, serving)
     yield "hub token", _hub_token
@@ -70,9 +71,10 @@ def _checks(
         yield "provider keys", partial(_provider_keys, config)
     if serving:  # the memory in use is then its own engines'
         statuses = [DeviceStatus(status.device, status.state) for status in statuses]
+    store = ModelStore(paths.models, config.cache)  # one, so that no model's fetch evicts another's
     for model in config.models:
         if model.runs_engines:
-            yield f"model {model.name}", partial(_model, model, statuses, paths, fix)
+            yield f"model {model.name}", partial(_model, model, store, statuses, paths, fix)
 
 
 def _device(status: DeviceStatus, paths: Paths) -> Outcome:
@@ -86,9 +88,7 @@ def _device(status: DeviceStatus, paths: Paths) -> Outcome:
 
 
 def _disk(folder: Path) -> Outcome:
-    free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
-    if free < 16 * MIB:
-        return "failed", f"the disk of {folder} is full. Free some space."
+    free = preflight.require_room(folder)
     return "ok" if free >= GIB else "note", f"{folder}, {format_size(free)} free"
 
 
@@ -114,12 +114,11 @@ def _hub_token() -> Outcome:
 
 
 def _provider_keys(config: Config) -> Outcome:
-    preflight.require_provider_keys(config)
+    preflight.require_provider_keys(config.models)
     return "ok", "all set"
 
 
-def _model(model: ModelConfig, statuses: list[DeviceStatus], paths: Paths, fix: bool) -> Outcome:
-    store = ModelStore(paths.models)
+def _model(model: ModelConfig, store: ModelStore, statuses: list[DeviceStatus], paths: Paths, fix: bool) -> Outcome:
     fitting = preflight.fit(model, store, statuses)
     if isinstance(fitting, str):
         return "failed", fitting
@@ -129,7 +128,7 @@ def _model(model: ModelConfig, statuses: list[DeviceStatus], paths: Paths, fix: 
     program = adapter.find(paths, fitting.device)
     if program is None and not adapter.installs_itself:
         adapter.install(paths, fitting.device)  # raises, saying how to install it
-    fetched = fitting.engine == "simulated" or store.has(model, as_gguf=fitting.engine == "llamacpp")
+    fetched = is_intact_for(store, model, fitting.device, fitting.facts)
     fits = f"needs about {format_size(fitting.need_bytes)} on {fitting.device.id}"
     if program and fetched:
         return "ok", f"{program.build}, files ready, {fits}"

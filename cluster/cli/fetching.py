@@ -23,6 +23,7 @@ def make_ready(model: ModelConfig, fitting: Fitting, store: ModelStore, paths: P
         if adapter.installs_itself:
             note(f"Installing the engine {fitting.engine}")
         adapter.install(paths, fitting.device)
+        note("")  # its last progress bar ends no line
 
     columns = TextColumn("{task.description}", markup=False), BarColumn(), DownloadColumn(True), TimeRemainingColumn()
     bars = Bars(*columns, console=Console(stderr=True))

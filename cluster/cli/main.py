@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from cluster.cli import bookings, status, tenants
+from cluster.cli import bookings, models, status, tenants
 from cluster.cli.output import AsJson, note, say
 from cluster.errors import SlotbookError, explain
 from cluster.paths import Paths
@@ -90,6 +90,8 @@ for command in (bookings.book, bookings.bookings, bookings.cancel, bookings.usag
     app.command()(command)
 app.add_typer(tenants.tenant, name="tenant")
 app.add_typer(tenants.key, name="key")
+app.add_typer(models.model, name="model")
+app.add_typer(models.device, name="device")
 app.add_typer(ledger, name="ledger")
 
 

@@ -10,9 +10,9 @@ from cluster.units import format_size
 def status(as_json: AsJson = False) -> None:
     """Show devices, engines and models, and why any of them is not serving."""
     client = Client()
-    devices, models = client.get_all("devices"), client.get_all("models")
+    devices, models, faults = map(client.get_all, ("devices", "models", "faults"))
     if as_json:
-        show_json({"url": client.url, "devices": devices, "models": models})
+        show_json({"url": client.url, "devices": devices, "models": models, "faults": faults})
         return
     say(f"Slotbook at {client.url}\n")
     show_table(("device", "type", "state", "memory", "booking"), map(_device_row, devices), empty="No devices.")
@@ -21,11 +21,18 @@ def status(as_json: AsJson = False) -> None:
     for device in devices:
         for trouble in filter(None, (device["cause"], *device["warnings"])):
             say(f"\n{device['id']}: {trouble}")
+    shown = {trouble for model in models for trouble in _troubles(model)}
+    for fault in (fault for fault in faults if fault not in shown):
+        say(f"\n{fault}")
 
 
 def show_models(models: list[Any]) -> None:
     rows = (row for model in models for row in _model_rows(model))
-    show_table(("model", "state", "replica", "engine", "slots", "memory", "pid"), rows, empty="No models.")
+    show_table(
+        ("model", "state", "replica", "engine", "slots", "self-check", "model check", "memory", "pid"),
+        rows,
+        empty="No models.",
+    )
     for model in models:
         for trouble in _troubles(model):
             say(f"\n{model['name']}: {trouble}")
@@ -44,23 +51,14 @@ def _device_row(device: Any) -> tuple[object, ...]:
 
 
 def _model_rows(model: Any) -> list[tuple[object, ...]]:
-    name = model["name"]
-    engines = [
-        (
-            name,
-            e["state"],
-            e["id"],
-            e["engine"],
-            f"{e['slots_in_use']}/{e['slots']}",
-            format_size(e["memory_bytes"]),
-            e["pid"],
-        )
-        for e in model["engines"]
-    ]
-    providers = [
-        (name, "down" if p["fault"] else "ready", p["id"], p["url"], p["slots"], None, None) for p in model["providers"]
-    ]
-    return [*engines, *providers] or [(name, model["state"], None, None, None, None, None)]
+    def row(state: str, replica: Any, runs_on: str, *more: object) -> tuple[object, ...]:
+        slots, checks = f"{replica['slots_in_use']}/{replica['slots']}", replica["checks"]
+        return model["name"], state, replica["id"], runs_on, slots, checks["self_check"], checks["model_check"], *more
+
+    engines = [row(e["state"], e, e["engine"], format_size(e["memory_bytes"]), e["pid"]) for e in model["engines"]]
+    providers = [row("down" if p["fault"] else "ready", p, p["url"]) for p in model["providers"]]
+    unfetched = model["state"] == "unloaded" and not model["fetched"]
+    return [*engines, *providers] or [(model["name"], "not fetched" if unfetched else model["state"])]
 
 
 def _troubles(model: Any) -> list[str]:

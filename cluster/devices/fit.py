@@ -45,6 +45,8 @@ def footprint(model: ModelConfig, facts: Facts | None, device: Device, room_byte
     if stated := _stated_bytes(model, facts, engine, device):
         return Footprint(stated, 0, 0, tokens)
     assert facts is not None
+    if engine == "onnx":
+        return Footprint(2 * facts.weights_bytes, 384 * MIB, 0, 0)  # it keeps a repacked copy of the weights
     if engine == "llamacpp" or facts.format == "gguf":
         return _llamacpp(model, facts, device, tokens)  # it allocates every slot's whole context
     full = _vllm(model, facts, tokens + _VLLM_SPARE_TOKENS)  # it pages one pool, which may be smaller
@@ -54,8 +56,16 @@ def footprint(model: ModelConfig, facts: Facts | None, device: Device, room_byte
 
 def check_servable(model: ModelConfig, facts: Facts | None, device: Device) -> None:
     """Raises what would stop this model on this kind of device, however much room there were."""
-    if facts and facts.format == "gguf" and engine_for(model, device, facts) == "vllm":
-        raise SlotbookError(f"Model {model.name} is a GGUF file, which vLLM needs a plugin for. Use engine: llamacpp.")
+    engine = engine_for(model, device, facts)
+    if facts and facts.format == "gguf" and engine == "vllm":
+        raise SlotbookError(
+            f"Model {model.name} is a GGUF file, which vLLM needs a plugin for. Use engine: llamacpp, or safetensors."
+        )
+    if facts and facts.format != "onnx" and engine == "onnx":
+        raise SlotbookError(
+            f"{model.source} has no model.onnx, which embedding on a CPU needs. Use an ONNX export of it, such as "
+            "Xenova/all-MiniLM-L6-v2, or serve it with vLLM on a GPU."
+        )
     footprint(model, facts, device, device.memory_bytes)
 
 
@@ -124,5 +134,7 @@ def _vllm(model: ModelConfig, facts: Facts, tokens: int) -> Footprint:
         loaded = _VLLM_QUANTIZED_BYTES.get(model.quantization or "", precision)
         weights = int(weights / facts.bytes_per_weight * loaded)
     per_token = facts.kv_values_per_token * (1 if (model.kv_cache_dtype or "").startswith("fp8") else precision)
+    if model.task == "embed" and not facts.architecture.endswith("CausalLM"):
+        per_token = 0  # an encoder keeps no KV cache
     # With more GPUs than KV heads, each GPU holds a whole head.
     return Footprint(weights, 2 * GIB + weights * 4 // 100, per_token // min(count, facts.kv_heads), tokens)

@@ -28,9 +28,9 @@ class Launch:
     paths: Paths
 
     @property
-    def weights_path(self) -> str:
+    def fetched(self) -> Weights:
         assert self.weights is not None
-        return str(self.weights.path)
+        return self.weights
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,12 @@ from cluster.config import EngineName
 from cluster.devices.device import Device
 from cluster.engines.adapter import Adapter, Program
 from cluster.engines.llamacpp import LlamaCpp
+from cluster.engines.onnx import Onnx
 from cluster.engines.simulated import Simulated
 from cluster.engines.vllm import Vllm
 from cluster.paths import Paths
 
-ADAPTERS: dict[EngineName, Adapter] = {"vllm": Vllm(), "llamacpp": LlamaCpp(), "simulated": Simulated()}
+ADAPTERS: dict[EngineName, Adapter] = {"vllm": Vllm(), "llamacpp": LlamaCpp(), "onnx": Onnx(), "simulated": Simulated()}
 
 
 def ensure_program(engine: EngineName, paths: Paths, device: Device) -> Program:

@@ -23,11 +23,14 @@ class LlamaCpp:
     installs_itself = True
 
     def find(self, paths: Paths, device: Device) -> Program | None:
-        path = on_path("llama-server") or conda.find(_package(device), paths.engines, "llama-server")
+        own = on_path("llama-server")
+        path = own or conda.find(_package(device), paths.engines, "llama-server")
         if path is None:
             return None
         if device.kind == "gpu":
             _require_listed(path, device)
+        if not own:  # conda-forge's builds all call themselves version 1
+            return Program(path, f"llama.cpp b{_package(device).version} {_package(device).flavour}")
         version = re.search(r"^version: (.+)", _output(path, "--version", device), re.MULTILINE)
         return Program(path, f"llama.cpp {version[1] if version else 'of unknown version'}")
 
@@ -43,7 +46,7 @@ class LlamaCpp:
         # Naming the GPUs makes a start without them fail, where it would otherwise use the CPU.
         gpus = ",".join(f"CUDA{number}" for number in range(len(spec.devices)))
         arguments = [
-            *(str(launch.program.path), "--model", launch.weights_path),
+            *(str(launch.program.path), "--model", str(launch.fetched.path)),
             *("--host", str(launch.socket)),
             *("--alias", model.name),
             *("--parallel", str(model.slots)),

@@ -21,7 +21,7 @@ class Simulated:
         spec, model = launch.spec, launch.spec.model
         gpus = [device for device in spec.devices if device.kind == "simulated"]
         arguments = [
-            *(str(launch.program.path), "-m", "cluster.engines.simulator"),
+            *(str(launch.program.path), "-P", "-m", "cluster.engines.simulator"),
             *("--uds", str(launch.socket)),
             *("--served-model-name", model.name),
             *("--max-model-len", str(spec.context)),

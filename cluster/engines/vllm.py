@@ -37,12 +37,13 @@ class Vllm:
     def command(self, launch: Launch) -> Command:
         spec, model = launch.spec, launch.spec.model
         arguments = [
-            *(str(launch.program.path), "serve", launch.weights_path),
+            *(str(launch.program.path), "serve", str(launch.fetched.folder)),
             *("--uds", str(launch.socket)),
             *("--served-model-name", model.name),
             *("--max-model-len", str(spec.context)),
             *("--max-num-seqs", str(model.slots)),
             "--disable-uvicorn-access-log",
+            *(("--runner", "pooling") if model.task == "embed" else ()),
             *_memory(spec),
             *_parallelism(spec),
             *optional("--quantization", model.quantization),
@@ -58,11 +59,12 @@ class Vllm:
 def _memory(spec: EngineSpec) -> list[str]:
     """Left alone, vLLM takes nine tenths of the GPU whatever the model needs."""
     need = spec.footprint
-    if flag_value(spec.model.engine_args, "--gpu-memory-utilization") or not need.kv_bytes:
+    if flag_value(spec.model.engine_args, "--gpu-memory-utilization"):
         return []
     # With the pool's size given, this share serves only vLLM's check that so much is free.
-    share = (need.weights_bytes + need.kv_bytes) / spec.devices[0].memory_bytes
-    return ["--kv-cache-memory-bytes", str(need.kv_bytes), "--gpu-memory-utilization", f"{max(share, 0.01):.3f}"]
+    share = (need.weights_bytes + need.kv_bytes if need.kv_bytes else need.total_bytes) / spec.devices[0].memory_bytes
+    pool = ["--kv-cache-memory-bytes", str(need.kv_bytes)] if need.kv_bytes else []
+    return [*pool, "--gpu-memory-utilization", f"{max(share, 0.01):.3f}"]
 
 
 def _parallelism(spec: EngineSpec) -> list[str]:

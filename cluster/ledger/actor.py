@@ -11,8 +11,8 @@ from cluster.booking import lifecycle
 from cluster.booking.booking import Booking
 from cluster.clock import Clock, utc_now
 from cluster.config import Config, ModelConfig
-from cluster.errors import NotFound, OutOfFunds, Unavailable
-from cluster.ledger import decisions, fleet_views, records, views
+from cluster.errors import OutOfFunds, Unavailable
+from cluster.ledger import catalog, decisions, fleet_views, records, views
 from cluster.ledger.books import Books
 from cluster.ledger.callers import OPERATOR, Ask, Caller, new_id, new_secret, sha256
 from cluster.ledger.gateways import Gateways
@@ -25,6 +25,7 @@ from cluster.paths import Paths
 from cluster.reconcile.state import Desired, Observed, Outlook
 
 _TICK_S = 0.2
+_OBSERVED_WITHIN_S = 5
 
 
 class Ledger:
@@ -37,7 +38,9 @@ class Ledger:
         self._gateways = Gateways()
         self._publisher = Publisher(config.gateway, self._gateways, clock)
         self._callers = self._read_callers()
+        self._catalog = catalog.read_catalog(config.models, self._books)
         self._observed: Observed | None = None
+        self._looked = asyncio.Event()
         self._outlook = Outlook()
         self._recalls: Counter[str] = Counter()
         self._activated_in: dict[str, Version] = {}
@@ -55,6 +58,7 @@ class Ledger:
     async def observe(self, observed: Observed, outlook: Outlook) -> None:
         self._observed, self._outlook = observed, outlook
         self._publish()
+        self._looked.set()
 
         def advance(books: Books, now: datetime) -> list[records.Event]:
             desired = self._desired()
@@ -78,13 +82,18 @@ class Ledger:
         return await self._publisher.next_after(seen)
 
     async def report(self, report: Report) -> tuple[bool, dict[str, int]]:
-        """Returns whether its usage is now booked, and the leases granted."""
+        """Returns whether its usage and findings are now recorded, and the leases granted."""
         self._gateways.hear(report, self._clock())
         self._publisher.wake()
+
+        def record(books: Books, now: datetime) -> list[records.Event]:
+            usage = decisions.ship(books, report.usage) if report.usage else []
+            return [*usage, *decisions.record_findings(books, report.findings)]
+
         booked = False
-        if batch := report.usage:
-            with suppress(Unavailable):  # it stays in the gateway's journal; the writer has logged why
-                await self._writer.commit(report.gateway, lambda books, now: decisions.ship(books, batch))
+        if report.usage or report.findings:
+            with suppress(Unavailable):  # the gateway keeps them; `faults` says why
+                await self._commit(report.gateway, record)
                 self._gateways.booked(report)
                 booked = True
         return booked, {name: await self._lease(report.gateway, name, nanos) for name, nanos in report.wanted.items()}
@@ -122,9 +131,9 @@ class Ledger:
         booking_id = new_id("bk")
 
         def decide(books: Books, now: datetime) -> list[records.Event]:
-            request = decisions.BookingRequest(booking_id, tenant, self._model(model), duration)
+            request = decisions.BookingRequest(booking_id, tenant, self._catalog.find(model), duration)
             return decisions.book(
-                books, request, self._config.prices, self._fleet(), self._gateways.leased(tenant), now
+                books, request, self._config.prices, self._require_observed(), self._gateways.leased(tenant), now
             )
 
         try:
@@ -157,14 +166,54 @@ class Ledger:
         return views.usage_view(self._books, await self._writer.usage(only), only, by, self._clock())
 
     async def devices(self) -> list[fleet_views.DeviceView]:
-        desired, observed = self._desired(), self._fleet()
-        return [fleet_views.device_view(status, desired, observed) for status in observed.devices]
+        fleet = self._fleet()
+        return list(map(fleet.device, fleet.observed.devices))
 
     async def models(self) -> list[fleet_views.ModelView]:
-        desired, observed = self._desired(), self._fleet()
-        reports = self._gateways.live(self._clock())
-        faults = {replica: fault for report in reports for replica, fault in report.provider_faults.items()}
-        return [fleet_views.model_view(m, desired, observed, self._outlook, faults) for m in desired.models.values()]
+        return list(map(self._fleet().model, self._catalog.models.values()))
+
+    async def faults(self) -> list[str]:
+        """What is wrong that belongs to no device or engine."""
+        return list(self._desired().faults)
+
+    async def model_config(self, name: str) -> ModelConfig:
+        return self._catalog.find(name)
+
+    async def observed(self) -> Observed:
+        return self._require_observed()
+
+    async def until_observed(self) -> None:
+        """Until what has just happened shows in the views. The look under way may have begun before it."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_OBSERVED_WITHIN_S):
+                for _ in range(2):
+                    self._looked.clear()
+                    await self._looked.wait()
+
+    async def add_model(self, ask: Ask, model: ModelConfig, *, replace: bool) -> fleet_views.ModelView:
+        configured = self._config.models
+        return await self._change_model(
+            ask, model.name, lambda books, now: catalog.add(configured, books, model, replace=replace)
+        )
+
+    async def set_loaded(self, ask: Ask, name: str, *, loaded: bool) -> fleet_views.ModelView:
+        configured = self._config.models
+        return await self._change_model(
+            ask, name, lambda books, now: catalog.set_loaded(configured, books, name, loaded=loaded)
+        )
+
+    async def forget_evidence(self, ask: Ask, name: str) -> fleet_views.ModelView:
+        return await self._change_model(
+            ask, name, lambda books, now: catalog.forget_evidence(books, name, self._fleet().routes)
+        )
+
+    async def remove_model(self, ask: Ask, name: str) -> None:
+        await self._change(ask, name, lambda books, now: catalog.remove(self._config.models, books, name))
+
+    async def _change_model(self, ask: Ask, name: str, decide: Decide) -> fleet_views.ModelView:
+        await self._change(ask, name, decide)
+        await self.until_observed()
+        return self._fleet().model(self._catalog.find(name))
 
     async def _change(self, ask: Ask, subject: str, decide: Decide) -> str:
         """Returns once the gateways know, with the id of what was made, now or by the first such request."""
@@ -185,6 +234,8 @@ class Ledger:
             return
         if any(isinstance(event, records.KeyCreated | records.KeyRevoked) for event in events):
             self._callers = self._read_callers()
+        if any(isinstance(event, records.ModelChanged) for event in events):
+            self._catalog = catalog.read_catalog(self._config.models, self._books)
         self._publish()
 
     async def _lease(self, gateway: str, tenant: str, wanted: int) -> int:
@@ -222,14 +273,14 @@ class Ledger:
             try:
                 await self._commit("ledger", due)
             except Unavailable:
-                await asyncio.sleep(5)  # the writer has logged why
+                await asyncio.sleep(5)  # `faults` says why
 
     def _publish(self) -> None:
         if self._observed is None:
             return  # with no routes yet, a snapshot would take away those that the gateways have
         version = self._publisher.publish(
             callers=self._callers,
-            routes=build_routes(self._desired(), self._observed, self._outlook, self._clock()),
+            routes=build_routes(self._desired(), self._observed, self._outlook, self._books, self._clock()),
             recalled=frozenset(+self._recalls),
             settled=self._outlook.settled,
             draining=self._draining,
@@ -240,10 +291,12 @@ class Ledger:
     def _desired(self) -> Desired:
         now = self._clock()
         return Desired(
-            models={model.name: model for model in self._config.models},
+            models=self._catalog.models,
+            unloaded_at=self._catalog.unloaded_at,
             bookings=tuple(self._books.live.values()),
             loads=self._gateways.loads(now),
             waiting_s=self._gateways.waiting_s(now),
+            faults=tuple(filter(None, [self._writer.fault, *self._gateways.provider_faults(now).values()])),
             drain_timeout=self._config.gateway.drain_timeout,
         )
 
@@ -256,13 +309,12 @@ class Ledger:
         now, version = self._clock(), self._activated_in.get(booking.id)
         return views.booking_view(booking, now, announced=bool(version and self._gateways.all_know(version, now)))
 
-    def _model(self, name: str) -> ModelConfig:
-        models = self._desired().models
-        if name not in models:
-            raise NotFound.model(name, models)
-        return models[name]
+    def _fleet(self) -> fleet_views.Fleet:
+        faults = self._gateways.provider_faults(self._clock())
+        routes = self._publisher.snapshot.routes
+        return fleet_views.Fleet(self._desired(), self._require_observed(), self._outlook, routes, faults, self._books)
 
-    def _fleet(self) -> Observed:
+    def _require_observed(self) -> Observed:
         if self._observed is None:
             raise Unavailable("starting", "Slotbook is starting. Try again shortly.")
         return self._observed

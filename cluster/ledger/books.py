@@ -40,6 +40,9 @@ class Books:
     shipped: dict[str, int] = field(default_factory=dict)
     """By journal: how many of its runs are booked."""
     remembered: dict[str, tuple[datetime, records.RequestRemembered]] = field(default_factory=dict)
+    model_changes: dict[str, tuple[datetime, records.ModelChanged]] = field(default_factory=dict)
+    fingerprints: dict[str, records.FingerprintRecorded] = field(default_factory=dict)
+    profiles: dict[str, records.ProfileMeasured] = field(default_factory=dict)
 
     def apply(self, change: records.Change) -> None:
         for event in change.events:
@@ -93,6 +96,16 @@ class Books:
             case records.RequestRemembered():
                 self._forget_before(at - REMEMBER_REQUESTS_FOR)
                 self.remembered[event.idempotency_sha256] = (at, event)
+            case records.ModelChanged():
+                self.model_changes[event.model] = (at, event)
+            case records.FingerprintRecorded():
+                self.fingerprints[event.key] = event
+            case records.ProfileMeasured():
+                self.profiles[event.key] = event
+            case records.EvidenceForgotten():
+                for key in event.keys:
+                    self.fingerprints.pop(key, None)
+                    self.profiles.pop(key, None)
             case _:
                 assert_never(event)
 

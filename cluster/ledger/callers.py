@@ -26,7 +26,11 @@ class Caller:
 
     def acting_for(self, named: str | None) -> str:
         if (tenant := self.scope(named)) is None:
-            raise Invalid("tenant_required", "The operator acts for a tenant: say which.", param="tenant")
+            raise Invalid(
+                "tenant_required",
+                "The operator acts for a tenant: say which, with --tenant or `tenant`.",
+                param="tenant",
+            )
         return tenant
 
 

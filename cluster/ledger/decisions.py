@@ -1,5 +1,6 @@
 """Each change that can be asked for: the books in, and events or a refusal out."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
@@ -10,6 +11,7 @@ from cluster.errors import Conflict, Invalid, NotFound, OutOfFunds
 from cluster.ledger import records
 from cluster.ledger.books import Books, Tenant
 from cluster.ledger.callers import Ask, Caller
+from cluster.ledger.messages import Finding
 from cluster.ledger.records import Event
 from cluster.reconcile.state import Observed
 from cluster.units import format_nanos
@@ -134,3 +136,9 @@ def ship(books: Books, batch: records.UsageShipped) -> list[Event]:
     known = tuple(run for run in runs if run.tenant in books.tenants)
     first = booked + len(runs) - len(known)
     return [records.UsageShipped(journal=batch.journal, first=first, runs=known)] if runs else []
+
+
+def record_findings(books: Books, findings: Iterable[Finding]) -> list[Event]:
+    """The first for each key stands."""
+    new = {f.key: f for f in findings if f.key not in books.fingerprints and f.key not in books.profiles}
+    return list(new.values())

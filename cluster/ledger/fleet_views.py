@@ -1,16 +1,21 @@
 """Devices and models as the API shows them to the operator."""
 
 from collections.abc import Mapping
+from dataclasses import asdict, dataclass
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
 
-from cluster.config import EngineName, ModelConfig
+from cluster.config import EngineName, ModelConfig, Task
 from cluster.devices.device import DeviceKind
-from cluster.ledger.routes import providers_of
+from cluster.evidence import Checks, Profile
+from cluster.ledger.books import Books
+from cluster.ledger.messages import Replica, Route
 from cluster.models.progress import Progress
 from cluster.reconcile.state import Desired, Observed, Outlook
 from cluster.runtime.status import DeviceState, DeviceStatus, EngineState, EngineStatus
+
+ModelState = Literal["ready", "loading", "unloaded", "unavailable"]
 
 _ABSENT_IF_UNKNOWN = Field(exclude_if=lambda value: value is None)
 
@@ -28,9 +33,12 @@ class EngineView(BaseModel):
     slots: int
     slots_in_use: int
     kv_tokens: int
+    estimated_bytes: int
     memory_bytes: int = Field(description="On each device: estimated while it loads, then measured")
     error: str | None
     last_lines: list[str]
+    checks: Checks
+    profile: Profile | None
 
 
 class DeviceView(BaseModel):
@@ -56,87 +64,121 @@ class ProviderView(BaseModel):
     id: str
     url: str
     slots: int
+    slots_in_use: int
     fault: str | None
+    checks: Checks
+    profile: Profile | None
 
 
 class ModelView(BaseModel):
     name: str
+    task: Task
     source: str | None
     revision: str | None
-    state: Literal["ready", "loading", "unloaded", "unavailable"]
+    min_replicas: int
+    max_replicas: int
+    state: ModelState
     problem: str | None
+    fetched: bool
+    fetching: bool
     progress: Progress | None
     engines: list[EngineView]
     providers: list[ProviderView]
 
 
-def device_view(status: DeviceStatus, desired: Desired, observed: Observed) -> DeviceView:
-    device, reading = status.device, status.reading
-    return DeviceView(
-        id=device.id,
-        node=device.node,
-        kind=device.kind,
-        type=device.type,
-        simulated=device.kind == "simulated",
-        bookable=device.bookable,
-        state=status.state,
-        cause=status.cause,
-        booking=next((booking.id for booking in desired.bookings if device.id in booking.devices), None),
-        memory_bytes=device.memory_bytes,
-        memory_used_bytes=reading.used_bytes,
-        utilization_percent=reading.utilization_percent,
-        temperature_c=reading.temperature_c,
-        power_w=reading.power_w,
-        warnings=list(status.warnings),
-        engines=[_engine_view(engine, desired) for engine in observed.engines if device.id in engine.spec.device_ids],
-    )
+@dataclass(frozen=True)
+class Fleet:
+    desired: Desired
+    observed: Observed
+    outlook: Outlook
+    routes: Mapping[str, Route]
+    provider_faults: Mapping[str, str]
+    books: Books
 
+    def device(self, status: DeviceStatus) -> DeviceView:
+        device, reading = status.device, status.reading
+        return DeviceView(
+            **asdict(device),
+            simulated=device.kind == "simulated",
+            state=status.state,
+            cause=status.cause,
+            booking=next((booking.id for booking in self.desired.bookings if device.id in booking.devices), None),
+            memory_used_bytes=reading.used_bytes,
+            utilization_percent=reading.utilization_percent,
+            temperature_c=reading.temperature_c,
+            power_w=reading.power_w,
+            warnings=list(status.warnings),
+            engines=[self._engine(engine) for engine in self.observed.engines if device.id in engine.spec.device_ids],
+        )
 
-def model_view(
-    model: ModelConfig, desired: Desired, observed: Observed, outlook: Outlook, faults: Mapping[str, str]
-) -> ModelView:
-    engines = [engine for engine in observed.engines if engine.spec.model.name == model.name]
-    providers = [ProviderView(id=p.id, url=p.url, slots=p.slots, fault=faults.get(p.id)) for p in providers_of(model)]
-    caches = [observed.cached(node, model) for node in observed.caches]
-    progress = next((cached.progress for cached in caches if cached.progress), None)
-    problem = outlook.models.get(model.name) or next((cached.error for cached in caches if cached.error), None)
-    states = {engine.state for engine in engines}
+    def model(self, model: ModelConfig) -> ModelView:
+        engines = [self._engine(engine) for engine in self.observed.engines if engine.spec.model.name == model.name]
+        providers = [self._provider(replica) for replica in self.routes[model.name].replicas if replica.is_provider]
+        caches = [self.observed.cached(node, model) for node in self.observed.caches]
+        facts, fetching = self.observed.facts(model), any(cached.fetching for cached in caches)
+        problem = self.outlook.models.get(model.name) or next(filter(None, (cached.error for cached in caches)), None)
+        states = {engine.state for engine in engines}
 
-    state: Literal["ready", "loading", "unloaded", "unavailable"] = "unloaded"
-    if "ready" in states or any(provider.fault is None for provider in providers):
-        state = "ready"
-    elif states & {"loading", "restarting"} or progress:
-        state = "loading"
-    elif problem or not model.runs_engines:
-        state = "unavailable"
-    return ModelView(
-        name=model.name,
-        source=model.source,
-        revision=next((cached.facts.revision for cached in caches if cached.facts), None),
-        state=state,
-        problem=str(problem) if problem else None,
-        progress=progress,
-        engines=[_engine_view(engine, desired) for engine in engines],
-        providers=providers,
-    )
+        state: ModelState = "unloaded"
+        if "ready" in states or any(provider.fault is None for provider in providers):
+            state = "ready"
+        elif states & {"loading", "restarting"} or fetching:
+            state = "loading"
+        elif problem or not model.runs_engines:
+            state = "unavailable"
+        return ModelView(
+            name=model.name,
+            task=model.task,
+            source=model.source,
+            revision=facts.revision if facts else None,
+            min_replicas=model.min_replicas,
+            max_replicas=model.max_replicas,
+            state=state,
+            problem=str(problem) if problem else None,
+            fetched=any(cached.fetched for cached in caches),
+            fetching=fetching,
+            progress=next(filter(None, (cached.progress for cached in caches)), None),
+            engines=engines,
+            providers=providers,
+        )
 
+    def _engine(self, engine: EngineStatus) -> EngineView:
+        spec, load = engine.spec, self.desired.load_of(engine)
+        replica = next(replica for replica in self.routes[spec.model.name].replicas if replica.id == spec.id)
+        rejection = self.desired.failure_of(engine) if engine.state == "ready" else None
+        return EngineView(
+            id=spec.id,
+            model=spec.model.name,
+            engine=spec.engine,
+            build=engine.build,
+            state="failed" if rejection else engine.state,
+            generation=engine.generation,
+            pid=engine.pid,
+            devices=list(spec.device_ids),
+            context=spec.context,
+            slots=spec.model.slots,
+            slots_in_use=load.running if load else 0,
+            kv_tokens=spec.footprint.kv_tokens,
+            estimated_bytes=spec.footprint.total_bytes,
+            memory_bytes=engine.memory_bytes,
+            error=rejection or engine.error,
+            last_lines=list(engine.last_lines),
+            checks=load.checks if load else Checks(),
+            profile=self._profile(replica),
+        )
 
-def _engine_view(engine: EngineStatus, desired: Desired) -> EngineView:
-    spec, load = engine.spec, desired.load_of(engine)
-    return EngineView(
-        id=spec.id,
-        model=spec.model.name,
-        engine=spec.engine,
-        build=engine.build,
-        state=engine.state,
-        generation=engine.generation,
-        pid=engine.pid,
-        devices=list(spec.device_ids),
-        context=spec.context,
-        slots=spec.model.slots,
-        slots_in_use=load.running if load else 0,
-        kv_tokens=spec.footprint.kv_tokens,
-        memory_bytes=engine.memory_bytes,
-        error=engine.error,
-        last_lines=list(engine.last_lines),
-    )
+    def _provider(self, replica: Replica) -> ProviderView:
+        load = self.desired.loads.get(replica.id)
+        return ProviderView(
+            id=replica.id,
+            url=replica.url,
+            slots=replica.slots,
+            slots_in_use=load.running if load else 0,
+            fault=self.provider_faults.get(replica.id),
+            checks=load.checks if load else Checks(),
+            profile=self._profile(replica),
+        )
+
+    def _profile(self, replica: Replica) -> Profile | None:
+        measured = self.books.profiles.get(replica.evidence.profile_key) if replica.evidence else None
+        return measured.profile if measured else None

@@ -55,6 +55,9 @@ class Gateways:
     def loads(self, now: datetime) -> Mapping[str, Load]:
         return dict(ChainMap(*(dict(report.loads) for report in self.live(now))))
 
+    def provider_faults(self, now: datetime) -> dict[str, str]:
+        return {replica: fault for report in self.live(now) for replica, fault in report.provider_faults.items()}
+
     def waiting_s(self, now: datetime) -> Mapping[str, float]:
         longest: dict[str, float] = {}
         for report in self.live(now):

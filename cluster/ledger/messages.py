@@ -5,11 +5,14 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from cluster.booking.pricing import TokenPrices
-from cluster.config import Dialect, GatewayConfig
+from cluster.config import Dialect, GatewayConfig, Task
+from cluster.evidence import Evidence
 from cluster.ledger.callers import Caller
-from cluster.ledger.records import UsageShipped
+from cluster.ledger.records import FingerprintRecorded, ProfileMeasured, UsageShipped
 from cluster.reconcile.state import Load
 from cluster.runtime.status import EngineState
+
+Finding = FingerprintRecorded | ProfileMeasured
 
 LEASE_S = 60
 """How long a gateway may work from what it has in hand, without contact."""
@@ -48,6 +51,9 @@ class Replica:
     is_provider: bool = False
     api_key_env: str | None = None
     hold: Hold | None = None
+    devices: frozenset[str] = frozenset()
+    evidence: Evidence | None = None
+    """None for a replica that is neither checked nor profiled."""
 
 
 @dataclass(frozen=True)
@@ -56,12 +62,14 @@ class Route:
     context: int
     slots: int
     """Of its largest replica."""
+    task: Task = "generate"
     prices: TokenPrices = field(default_factory=TokenPrices)
     replicas: tuple[Replica, ...] = ()
     bookers: Mapping[str, bool] = field(default_factory=dict)
     """Each tenant with a live booking, and whether one is active."""
     problem: str | None = None
     """Why no engine will serve spot requests, so that they need not wait for one."""
+    removed: bool = False
 
 
 @dataclass(frozen=True)
@@ -86,6 +94,7 @@ class Report:
     version: Version | None = None
     """Of the snapshot that it works from."""
     usage: UsageShipped | None = None
+    findings: tuple[Finding, ...] = ()
     leased: Mapping[str, int] = field(default_factory=dict)
     """By tenant: all the nanos that it holds or has spent, and that the ledger has not booked."""
     wanted: Mapping[str, int] = field(default_factory=dict)

@@ -1,13 +1,15 @@
 """What the log holds. Stored forever: add events and optional fields, and never change what one means."""
 
 from datetime import date, datetime
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from cluster.booking.booking import FinalState, PendingState
+from cluster.evidence import Fingerprint, Profile
 
 Tier = Literal["gpu", "spot"]
+Outcome = Literal["completed", "abandoned", "failed"]
 
 
 class Stored(BaseModel):
@@ -88,7 +90,7 @@ class Run(Stored):
     input_tokens: int
     output_tokens: int
     nanos: int
-    outcome: Literal["completed", "abandoned", "failed"]
+    outcome: Outcome
     estimated: bool = False
     """The replica gave no counts."""
 
@@ -113,6 +115,37 @@ class RequestRemembered(Stored):
     """The id of what the request made or changed."""
 
 
+class ModelChanged(Stored):
+    """All that the operator's commands now say of one model; it replaces the last such event."""
+
+    type: Literal["model_changed"] = "model_changed"
+    model: str
+    in_file: str | None
+    """A hash of what the configuration file then said of the model, if anything."""
+    config: dict[str, Any] | None = None
+    loaded: bool | None = None
+    removed: bool = False
+
+
+class FingerprintRecorded(Stored):
+    type: Literal["fingerprint_recorded"] = "fingerprint_recorded"
+    key: str
+    model: str
+    steps: Fingerprint
+
+
+class ProfileMeasured(Stored):
+    type: Literal["profile_measured"] = "profile_measured"
+    key: str
+    model: str
+    profile: Profile
+
+
+class EvidenceForgotten(Stored):
+    type: Literal["evidence_forgotten"] = "evidence_forgotten"
+    keys: tuple[str, ...]
+
+
 Event = (
     TenantCreated
     | CreditAdded
@@ -124,6 +157,10 @@ Event = (
     | BookingEnded
     | UsageShipped
     | RequestRemembered
+    | ModelChanged
+    | FingerprintRecorded
+    | ProfileMeasured
+    | EvidenceForgotten
 )
 
 

@@ -44,6 +44,8 @@ class Writer:
         self._projection: Projection | None = None
         self.books = read_books(self._log)
         self._log.set_aside_torn_tail()
+        self.fault: str | None = None
+        """Why the last write failed."""
         self.turn = asyncio.Lock()
         """Held from a decision until it is applied. Whoever promises money by other means takes it too."""
         self._catch_up()
@@ -69,13 +71,14 @@ class Writer:
             try:
                 record = await asyncio.to_thread(self._log.append, [change])
             except (OSError, AnotherWriter) as error:
-                logger.error("%s", explain(error))
+                self.fault = f"The ledger cannot be written, so it accepts no change. {explain(error)}"
                 cause = error.strerror if isinstance(error, OSError) else "another writer has the log"
                 raise Unavailable(
                     "ledger_unwritable",
                     f"The ledger cannot be written ({cause}), so nothing was changed. The operator should "
                     "check the state directory's disk for free space; then try again.",
                 ) from error
+            self.fault = None
             self.books.apply(change)
             try:
                 if self._projection:

@@ -1,71 +1,162 @@
-"""The actor that alone downloads and verifies model files on one node."""
+"""The actor that alone downloads, verifies and evicts model files on one node."""
 
 import asyncio
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from cluster.config import ModelConfig
+from cluster import preflight
+from cluster.config import CacheConfig, ModelConfig
 from cluster.devices.device import Device
-from cluster.errors import explain
-from cluster.models.prepare import fetch_for, inspect_for
+from cluster.engines.choice import devices_for
+from cluster.errors import Conflict, Invalid, SlotbookError, explain
+from cluster.models.facts import Facts
+from cluster.models.prepare import fetch_for, inspect_for, is_intact_for
 from cluster.models.progress import Progress
 from cluster.models.store import ModelStore
 from cluster.models.weights import CacheStatus, Weights
 from cluster.paths import Paths
+from cluster.runtime.status import DeviceStatus
+
+
+class Cancelled(SlotbookError):
+    """The operator stopped the work. What was downloaded is kept, to be resumed."""
 
 
 @dataclass
 class _Cached:
     status: CacheStatus
     fetching: asyncio.Task[Weights | None] | None = None
+    cancelled: bool = False
 
-    def note(self, progress: Progress) -> None:
-        self.status = replace(self.status, progress=progress)
+    def update(self, **changes: object) -> None:
+        self.status = replace(self.status, **changes)  # type: ignore[arg-type]
 
 
 class ModelCache:
-    def __init__(self, node: str, paths: Paths) -> None:
-        self._node = node
-        self._store = ModelStore(paths.models)
+    def __init__(self, devices: Sequence[Device], paths: Paths, limits: CacheConfig) -> None:
+        self._devices = devices
+        self._store = ModelStore(paths.models, limits)
         self._models: dict[str, _Cached] = {}
 
     def __repr__(self) -> str:
-        return f"ModelCache({self._node})"
+        return f"ModelCache({self._devices[0].node})"
 
     async def report(self) -> dict[str, CacheStatus]:
         return {name: cached.status for name, cached in self._models.items()}
 
-    async def inspect(self, model: ModelConfig, device: Device) -> None:
+    async def check(self, model: ModelConfig, devices: Sequence[DeviceStatus]) -> None:
+        """Refuses a model that could never run on these devices, before any weights are downloaded."""
+        try:
+            fitting = await asyncio.to_thread(preflight.fit, model, self._store, devices)
+        except (SlotbookError, OSError) as error:
+            raise Invalid("invalid_model", explain(error)) from None
+        if isinstance(fitting, str):
+            raise Conflict("does_not_fit", fitting)
+
+    async def inspect(self, model: ModelConfig) -> None:
         cached = self._cached(model)
         if cached.status.inspected:
             return
         try:
-            facts = await asyncio.to_thread(inspect_for, self._store, model, device)
+            facts = await asyncio.to_thread(inspect_for, self._store, model, self._devices)
+            fetched = await self._is_intact(model, facts)
         except Exception as error:
-            cached.status = replace(cached.status, error=explain(error))
+            cached.update(error=explain(error))
             raise
-        cached.status = replace(cached.status, inspected=True, facts=facts, error=None)
+        cached.update(inspected=True, facts=facts, fetched=bool(fetched), error=None)
 
-    async def fetch(self, model: ModelConfig, device: Device) -> Weights | None:
+    async def fetch(self, model: ModelConfig) -> Weights | None:
         """Checks the files each time, and fetches again what is damaged. Concurrent calls share the work."""
-        cached = self._cached(model)
-        cached.fetching = cached.fetching or asyncio.create_task(self._fetch(cached, device))
-        return await asyncio.shield(cached.fetching)
+        return await asyncio.shield(self._begin_fetch(model))
 
-    async def _fetch(self, cached: _Cached, device: Device) -> Weights | None:
-        model = cached.status.model
+    async def pull(self, model: ModelConfig) -> None:
+        """Returns at once; the report shows how it goes."""
+        self._begin_fetch(model)
+
+    async def cancel(self, name: str) -> None:
+        """Returns once nothing more is being written."""
+        if (cached := self._models.get(name)) and cached.fetching:
+            cached.cancelled = True
+            await asyncio.wait([cached.fetching])
+
+    async def verify(self, model: ModelConfig, digest: str) -> bool | None:
+        """Whether the files that an engine loaded are unchanged. None if there is no telling."""
+        with suppress(SlotbookError, OSError):
+            if (cached := self._models.get(model.name)) and cached.status.is_for(model) and cached.status.inspected:
+                return await self._is_intact(model, cached.status.facts, digest)
+        return None
+
+    async def retain(self, in_use: Collection[str], known: Collection[str]) -> None:
+        """Only models in use are kept from eviction. Those that are not even known are forgotten."""
+        for name in self._models.keys() - {*known, *in_use}:
+            self._models.pop(name).cancelled = True
+        for name, cached in list(self._models.items()):
+            if name in in_use and not cached.status.held and cached.status.facts:
+                await asyncio.to_thread(self._store.hold, cached.status.model)
+            cached.update(held=name in in_use and cached.status.inspected)
+        self._release_unused()
+
+    def _begin_fetch(self, model: ModelConfig) -> asyncio.Task[Weights | None]:
+        cached = self._cached(model)
+        if cached.fetching is None:
+            cached.cancelled = False
+            cached.update(fetching=True)
+            cached.fetching = asyncio.create_task(self._fetch(cached))
+            cached.fetching.add_done_callback(asyncio.Task.exception)  # the report carries it
+        return cached.fetching
+
+    async def _fetch(self, cached: _Cached) -> Weights | None:
+        model, loop, worked = cached.status.model, asyncio.get_running_loop(), False
+
+        def on_progress(progress: Progress) -> None:
+            nonlocal worked
+            if cached.cancelled:
+                raise Cancelled(f"The fetch of {model.name} was cancelled.")
+            worked = True
+            loop.call_soon_threadsafe(lambda: cached.update(progress=progress))
+
         try:
-            await self.inspect(model, device)
+            await self.inspect(model)
             facts = cached.status.facts
-            weights = await asyncio.to_thread(fetch_for, self._store, model, device, facts, cached.note)
+            weights = await asyncio.to_thread(
+                fetch_for, self._store, model, self._device(model, facts), facts, on_progress
+            )
         except Exception as error:
-            cached.status = replace(cached.status, fetched=False, progress=None, error=explain(error))
+            cached.update(fetched=False, error=None if isinstance(error, Cancelled) else explain(error))
             raise
+        else:
+            cached.update(fetched=True, error=None)
+            return weights
         finally:
+            if worked:
+                await self._notice_evictions()
             cached.fetching = None
-        cached.status = replace(cached.status, fetched=True, progress=None, error=None)
-        return weights
+            cached.update(fetching=False, progress=None)
+            self._release_unused()
+
+    async def _notice_evictions(self) -> None:
+        for cached in list(self._models.values()):
+            status = cached.status
+            if status.fetched and not status.held and not cached.fetching:
+                with suppress(SlotbookError, OSError):
+                    still = await self._is_intact(status.model, status.facts)
+                    cached.update(fetched=bool(still))
+
+    async def _is_intact(self, model: ModelConfig, facts: Facts | None, digest: str | None = None) -> bool | None:
+        return await asyncio.to_thread(is_intact_for, self._store, model, self._device(model, facts), facts, digest)
+
+    def _device(self, model: ModelConfig, facts: Facts | None) -> Device:
+        """The kind of device decides the engine, and so the form in which the files are needed."""
+        return (devices_for(model, self._devices, facts) or self._devices)[0]
+
+    def _release_unused(self) -> None:
+        self._store.release_all_but([name for name, c in self._models.items() if c.status.held or c.fetching])
 
     def _cached(self, model: ModelConfig) -> _Cached:
-        if model.name not in self._models or self._models[model.name].status.model != model:
+        known = self._models.get(model.name)
+        if known is None or not known.status.is_for(model):
+            if known:
+                known.cancelled = True
             self._models[model.name] = _Cached(CacheStatus(model))
         return self._models[model.name]

@@ -20,12 +20,8 @@ class NotConvertible(SlotbookError):
         )
 
 
-def target_type(model: ModelConfig, facts: Facts) -> str:
+def target_type(model: ModelConfig) -> str:
     """The GGUF type that this model's weights become."""
-    if facts.architecture not in _ARCHITECTURES:
-        raise NotConvertible(f"{model.source}, which is a {facts.architecture}")
-    if facts.bytes_per_weight is None:
-        raise NotConvertible(f"{model.source}, which is already quantised")
     target = (model.quantization or "q8_0").lower()
     if target not in BYTES_PER_WEIGHT:
         raise NotConvertible(f"to {model.quantization}, only to {', '.join(BYTES_PER_WEIGHT)}")
@@ -33,5 +29,9 @@ def target_type(model: ModelConfig, facts: Facts) -> str:
 
 
 def converted_bytes(model: ModelConfig, facts: Facts) -> int:
-    target = target_type(model, facts)
-    return int(facts.weights_bytes / (facts.bytes_per_weight or 1) * BYTES_PER_WEIGHT[target])
+    """Raises for a model that cannot be converted."""
+    if facts.architecture not in _ARCHITECTURES:
+        raise NotConvertible(f"{model.source}, which is a {facts.architecture}")
+    if facts.bytes_per_weight is None:
+        raise NotConvertible(f"{model.source}, which is already quantised")
+    return int(facts.weights_bytes / facts.bytes_per_weight * BYTES_PER_WEIGHT[target_type(model)])

@@ -19,7 +19,6 @@ def partial_of(path: Path) -> Path:
 def download(repo: str, commit: str, file: ModelFile, path: Path, digests: Digests, on_progress: OnProgress) -> None:
     partial = partial_of(path)
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.unlink(missing_ok=True)
     for _ in range(2):  # what was resumed may have been damaged, so once more from the start
         _complete(repo, commit, file, partial, on_progress)
         if digests.matches(partial, file, on_progress):

@@ -10,9 +10,11 @@ from cluster.config import ModelConfig
 from cluster.engines.arguments import flag_value
 from cluster.errors import SlotbookError
 
-Format = Literal["safetensors", "gguf"]
+Format = Literal["safetensors", "gguf", "onnx"]
 
 _PART = re.compile(r"-\d{5}-of-\d{5}(?=\.gguf$)")
+_MODULE_FILE = re.compile(r"\d+_\w+/[\w.]+\.(json|safetensors)")
+"""Of sentence-transformers' layers after the model itself, such as 1_Pooling."""
 _COMPANIONS = {".json", ".txt", ".model", ".jinja", ".tiktoken"}
 
 
@@ -50,24 +52,56 @@ class Selection:
 
 
 def list_folder(folder: Path) -> Listing:
-    files = [path for path in sorted(folder.iterdir()) if path.is_file()]
-    return Listing(None, tuple(ModelFile(path.name, path.stat().st_size) for path in files))
+    paths = sorted([*folder.glob("*"), *folder.glob("onnx/*"), *folder.glob("[0-9]*_*/*")])
+    return Listing(None, tuple(ModelFile(str(p.relative_to(folder)), p.stat().st_size) for p in paths if p.is_file()))
 
 
 def select(model: ModelConfig, listing: Listing, named: str | None) -> Selection:
     """`named` is the one file that the source points at, if it does."""
-    top = [file for file in listing.files if "/" not in file.name]
-    weights = [file for file in top if file.name.endswith(".safetensors")]
+    format: Format = "onnx"
+    weights = _onnx_graph(model, listing)
+    if not weights:
+        format = "safetensors"
+        weights = [file for file in listing.files if re.fullmatch(r"[^/]+\.safetensors", file.name)]
+        # Some repositories hold the same weights twice, once under their maker's own names.
+        weights = [file for file in weights if file.name.startswith("model")] or weights
     if named or not weights:
         return _select_gguf(model, listing, named)
-    if all(file.name != "config.json" for file in top):
+    if all(file.name != "config.json" for file in listing.files):
         raise SlotbookError(f"{model.source} has no config.json. Point the source at a whole model.")
-    # Some repositories hold the same weights twice, once under their maker's own names.
-    weights = [file for file in weights if file.name.startswith("model")] or weights
     remote_code = flag_value(model.engine_args, "--trust-remote-code") is not None
     suffixes = _COMPANIONS | ({".py"} if remote_code else set())
-    companions = [file for file in top if PurePosixPath(file.name).suffix in suffixes]
-    return Selection("safetensors", tuple(weights), tuple(companions))
+    companions = [
+        file
+        for file in listing.files
+        if _MODULE_FILE.fullmatch(file.name) or ("/" not in file.name and PurePosixPath(file.name).suffix in suffixes)
+    ]
+    return Selection(format, tuple(weights), tuple(companions))
+
+
+def check_sha256(model: ModelConfig, selection: Selection) -> None:
+    if model.sha256 is None:
+        return
+    if len(selection.weights) > 1:
+        raise SlotbookError(
+            f"{model.source} has several weights files, so one sha256 cannot pin it. Use the revision key."
+        )
+    if (found := selection.weights[0].sha256) != model.sha256:
+        raise SlotbookError(
+            f"{selection.weights[0].name} of {model.source} has the SHA-256 {found}, not the {model.sha256} "
+            "that the configuration demands. Check the source and revision, or correct the sha256 key."
+        )
+
+
+def _onnx_graph(model: ModelConfig, listing: Listing) -> list[ModelFile]:
+    """The graph, then the file that a large one keeps its weights in."""
+    if model.task != "embed" or model.engine not in ("auto", "onnx") or model.gpus > 1:
+        return []
+    graph = f"model_{model.quantization}.onnx" if model.quantization else "model.onnx"
+    for path in (f"onnx/{graph}", graph):
+        if found := [file for file in listing.files if file.name in (path, f"{path}_data", f"{path}.data")]:
+            return sorted(found, key=lambda file: len(file.name))
+    return []
 
 
 def _select_gguf(model: ModelConfig, listing: Listing, named: str | None) -> Selection:
@@ -76,7 +110,9 @@ def _select_gguf(model: ModelConfig, listing: Listing, named: str | None) -> Sel
         if file.name.endswith(".gguf") and "mmproj" not in file.name:
             choices.setdefault(_PART.sub("", file.name), []).append(file)
     if not choices:
-        raise SlotbookError(f"{model.source} has no safetensors or GGUF weights. Choose a source that has.")
+        wanted = "model.onnx or safetensors" if model.task == "embed" else "safetensors or GGUF"
+        hint = ", or add task: embed" if model.task != "embed" and any(".onnx" in f.name for f in listing.files) else ""
+        raise SlotbookError(f"{model.source} has no {wanted} weights. Choose a source that has{hint}.")
     if named:
         chosen = [name for name in choices if name == _PART.sub("", named)]
     else:

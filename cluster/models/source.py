@@ -4,6 +4,8 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from cluster.paths import expanded
+
 _HUB_SOURCE = re.compile(r"(?P<repo>\w[\w.-]*(?:/\w[\w.-]*)?)(?:/(?P<file>(?:\w[^/]*/)*\w[^/]*\.gguf))?", re.A)
 
 
@@ -27,7 +29,7 @@ def parse_source(source: str) -> HubSource | Path:
 
 def normalize_source(source: str, *, relative_to: Path | None) -> str:
     """Local paths become absolute, so that the source means the same in every process."""
-    path = Path(source).expanduser()
+    path = expanded(source)
     if relative_to and (source.startswith(".") or (source and (relative_to / path).exists())):
         path = relative_to / path
     if path.is_absolute():

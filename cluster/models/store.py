@@ -2,10 +2,11 @@
 
 import hashlib
 import json
-import shutil
-from collections.abc import Iterator, Sequence
+import threading
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from io import FileIO
 from pathlib import Path
 from urllib.parse import quote
 
@@ -13,7 +14,7 @@ from filelock import FileLock
 from pydantic import TypeAdapter, ValidationError
 
 from cluster import files
-from cluster.config import ModelConfig
+from cluster.config import CacheConfig, ModelConfig
 from cluster.errors import SlotbookError
 from cluster.models import hub
 from cluster.models.convertible import converted_bytes, target_type
@@ -21,43 +22,51 @@ from cluster.models.digests import Digests
 from cluster.models.download import download, partial_of
 from cluster.models.facts import Facts, from_gguf_settings, from_transformers_config
 from cluster.models.gguf_header import read_settings
-from cluster.models.listing import Listing, ModelFile, Selection, list_folder, select
+from cluster.models.listing import Listing, ModelFile, Selection, check_sha256, list_folder, select
 from cluster.models.progress import OnProgress, unwatched
 from cluster.models.source import parse_source
+from cluster.models.space import Space
 from cluster.models.weights import Weights
-from cluster.units import MIB, format_size
+from cluster.units import MIB
 
 _CONVERTER_VERSION = 1
 """Raise it when a conversion's output changes, so that cached ones are made again."""
-_SPARE_BYTES = 256 * MIB
 _LISTING = TypeAdapter(Listing)
 
 
 @dataclass(frozen=True)
 class _Origin:
-    """A model's files and the folder that holds them, or will."""
-
-    folder: Path
     selection: Selection
+    folder: Path
+    """Where its files are, or will be."""
+    cached_in: Path
+    """Its folder in the cache, which for a local source holds only conversions."""
     repo: str | None = None
     commit: str | None = None
 
 
 class ModelStore:
-    def __init__(self, root: Path) -> None:
+    """Safe to call from several threads. What it has fetched stays out of eviction until it is released."""
+
+    def __init__(self, root: Path, limits: CacheConfig) -> None:
         self._root = root
         self._digests = Digests(root / ".digests")
+        self._space = Space(root, limits)
+        self._holds: dict[str, tuple[Path, FileIO]] = {}
+        self._holds_lock = threading.Lock()
 
     def inspect(self, model: ModelConfig) -> Facts:
         """Reads the model's metadata, and none of its weights."""
         origin = self._locate(model)
-        size = sum(file.size for file in origin.selection.weights)
+        chosen = origin.selection
+        size = sum(file.size for file in chosen.weights)
         try:
-            if origin.selection.format == "gguf":
+            if chosen.format == "gguf":
                 return from_gguf_settings(read_settings(self._first_bytes(origin)), size, origin.commit)
-            self._obtain(origin, [f for f in origin.selection.files if f.name == "config.json"], unwatched)
-            config = json.loads((origin.folder / "config.json").read_bytes())
-            return from_transformers_config(config, size, origin.commit)
+            with self._space.hold(origin.cached_in):  # which is no use of it, as far as eviction goes
+                self._obtain(origin, [file for file in chosen.files if file.name == "config.json"], unwatched)
+                config = json.loads((origin.folder / "config.json").read_bytes())
+            return replace(from_transformers_config(config, size, origin.commit), format=chosen.format)
         except (ValueError, TypeError, AttributeError) as error:
             raise SlotbookError(
                 f"The metadata of {model.source} cannot be read: {error}. Check that the source is a whole model."
@@ -65,20 +74,41 @@ class ModelStore:
 
     def fetch(self, model: ModelConfig, on_progress: OnProgress, *, as_gguf: bool) -> Weights:
         """The model's files, checked against their hashes. Needs no network once they are here."""
+        self.hold(model)
         origin = self._hashed(self._locate(model), on_progress)
-        _check_pin(model, origin.selection)
-        if as_gguf and origin.selection.format != "gguf":
+        chosen = origin.selection
+        check_sha256(model, chosen)
+        if as_gguf and chosen.format != "gguf":
             return self._converted(model, origin, on_progress)
-        self._obtain(origin, origin.selection.files, on_progress)
-        first = origin.folder / origin.selection.weights[0].name
-        return Weights(first if as_gguf else origin.folder, origin.selection.digest)
+        self._obtain(origin, chosen.files, on_progress)
+        return Weights(origin.folder, chosen.weights[0].name, chosen.digest)
 
-    def has(self, model: ModelConfig, *, as_gguf: bool) -> bool:
-        """Whether `fetch` would find nothing to download or convert."""
-        origin = self._hashed(self._locate(model), unwatched)
+    def is_intact(self, model: ModelConfig, *, as_gguf: bool, digest: str | None = None) -> bool | None:
+        """Whether its files have the right hashes, and if given that digest. None if some are not here."""
+        origin = self._locate(model)
         if as_gguf and origin.selection.format != "gguf":
-            return self._is_intact(self._conversion(model, origin), unwatched)
-        return not self._missing(origin, origin.selection.files, unwatched)
+            converted = self._conversion(model, self._hashed(origin, unwatched))
+            if not converted.path.exists():
+                return None
+            return self._is_converted(converted, unwatched) and digest in (None, converted.digest)
+        if not all((origin.folder / file.name).exists() for file in origin.selection.files):
+            return None
+        if origin.repo and self._missing(origin, origin.selection.files, unwatched):
+            return False
+        return digest is None or digest == self._hashed(origin, unwatched).selection.digest
+
+    def hold(self, model: ModelConfig) -> None:
+        folder = self._locate(model).cached_in
+        with self._holds_lock:
+            self._holds[model.name] = (folder, self._space.hold(folder))
+            self._space.note_use(folder)
+
+    def release_all_but(self, models: Collection[str]) -> None:
+        with self._holds_lock:
+            for name in self._holds.keys() - set(models):
+                folder, hold = self._holds.pop(name)
+                hold.close()
+                self._space.note_use(folder)
 
     def _locate(self, model: ModelConfig) -> _Origin:
         assert model.source is not None
@@ -86,13 +116,14 @@ class ModelStore:
         if not isinstance(source, Path):
             listing = self._pinned(source.repo, model.revision or "main")
             folder = self._root / f"{source.repo.replace('/', '--')}@{listing.revision}"
-            return _Origin(folder, select(model, listing, source.file), source.repo, listing.revision)
+            return _Origin(select(model, listing, source.file), folder, folder, source.repo, listing.revision)
         if not source.exists():
             raise SlotbookError(f"{source} does not exist. Correct the source of model {model.name}.")
         folder, named = (source, None) if source.is_dir() else (source.parent, source.name)
         if named and not named.endswith(".gguf"):
             raise SlotbookError(f"{source} is not a .gguf file. Point the source at one, or at a model's folder.")
-        return _Origin(folder, select(model, list_folder(folder), named))
+        cached_in = self._root / f"local@{hashlib.sha256(bytes(source)).hexdigest()[:40]}"
+        return _Origin(select(model, list_folder(folder), named), folder, cached_in)
 
     def _pinned(self, repo: str, revision: str) -> Listing:
         """A branch stays at the commit that it had when first fetched, so a restart changes no weights."""
@@ -105,11 +136,10 @@ class ModelStore:
 
     def _first_bytes(self, origin: _Origin) -> Iterator[bytes]:
         file = origin.selection.weights[0]
-        path = origin.folder / file.name
-        if origin.repo and origin.commit and not self._digests.matches(path, file, unwatched):
+        if origin.repo and origin.commit and self._missing(origin, [file], unwatched):
             yield from hub.read(origin.repo, origin.commit, file.name)
             return
-        with path.open("rb") as local:
+        with (origin.folder / file.name).open("rb") as local:
             yield from iter(lambda: local.read(MIB), b"")
 
     def _hashed(self, origin: _Origin, on_progress: OnProgress) -> _Origin:
@@ -117,10 +147,8 @@ class ModelStore:
         if origin.repo:
             return origin
 
-        def hashed(local: tuple[ModelFile, ...]) -> tuple[ModelFile, ...]:
-            return tuple(
-                replace(file, sha256=self._digests.sha256(origin.folder / file.name, on_progress)) for file in local
-            )
+        def hashed(local: Sequence[ModelFile]) -> tuple[ModelFile, ...]:
+            return tuple(replace(f, sha256=self._digests.sha256(origin.folder / f.name, on_progress)) for f in local)
 
         chosen = origin.selection
         return replace(origin, selection=Selection(chosen.format, hashed(chosen.weights), hashed(chosen.companions)))
@@ -129,78 +157,54 @@ class ModelStore:
         return [file for file in wanted if not self._digests.matches(origin.folder / file.name, file, on_progress)]
 
     def _obtain(self, origin: _Origin, wanted: Sequence[ModelFile], on_progress: OnProgress) -> None:
-        if not (origin.repo and origin.commit):
+        if not (origin.repo and origin.commit and self._missing(origin, wanted, on_progress)):
             return
-        with self._locked(origin.folder):
-            missing = self._missing(origin, wanted, on_progress)
-            begun = [partial_of(origin.folder / file.name) for file in missing]
-            need = sum(file.size for file in missing) - sum(p.stat().st_size for p in begun if p.exists())
-            self._require_space(need, origin.repo)
+        with self._writing(origin):
+            missing = self._missing(origin, wanted, on_progress)  # another process may have fetched them
             for file in missing:
-                download(origin.repo, origin.commit, file, origin.folder / file.name, self._digests, on_progress)
+                (origin.folder / file.name).unlink(missing_ok=True)
+            begun = [partial_of(origin.folder / file.name) for file in missing]
+            need = sum(file.size for file in missing) - sum(path.stat().st_size for path in begun if path.exists())
+            with self._space.reserved(origin.cached_in, need, origin.repo):
+                for file in missing:
+                    download(origin.repo, origin.commit, file, origin.folder / file.name, self._digests, on_progress)
 
     def _conversion(self, model: ModelConfig, origin: _Origin) -> Weights:
         """Named after its recipe, so that it is made once whichever model asks for it."""
-        target = target_type(model, self.inspect(model))
+        target = target_type(model)
         recipe = hashlib.sha256(f"{origin.selection.digest} {target} {_CONVERTER_VERSION}".encode()).hexdigest()
-        return Weights(self._root / f"converted@{recipe[:40]}" / f"{target}.gguf", recipe)
+        return Weights(origin.cached_in / ".converted" / recipe[:16], f"{target}.gguf", recipe)
 
-    def _is_intact(self, converted: Weights, on_progress: OnProgress) -> bool:
+    def _is_converted(self, converted: Weights, on_progress: OnProgress) -> bool:
         with suppress(FileNotFoundError):
-            return _receipt(converted).read_bytes() == self._digests.sha256(converted.path, on_progress).encode()
+            expected = (converted.folder / "sha256").read_bytes()
+            return expected == self._digests.sha256(converted.path, on_progress).encode()
         return False
 
     def _converted(self, model: ModelConfig, origin: _Origin, on_progress: OnProgress) -> Weights:
         converted = self._conversion(model, origin)
-        with self._locked(converted.path.parent):
-            if not self._is_intact(converted, on_progress):
+        with self._writing(origin):
+            if not self._is_converted(converted, on_progress):
+                size = converted_bytes(model, self.inspect(model))
                 self._obtain(origin, origin.selection.files, on_progress)
-                self._require_space(converted_bytes(model, self.inspect(model)), f"the GGUF form of {model.source}")
-                self._convert(origin, converted, on_progress)
+                with self._space.reserved(origin.cached_in, size, f"the GGUF form of {model.source}"):
+                    self._convert(origin, converted, on_progress)
         return converted
 
     def _convert(self, origin: _Origin, converted: Weights, on_progress: OnProgress) -> None:
         from cluster.models.convert import convert  # numpy, which an idle cache need not hold
 
         path, partial = converted.path, partial_of(converted.path)
-        path.parent.mkdir(exist_ok=True)
+        converted.folder.mkdir(parents=True, exist_ok=True)
         try:
             convert(origin.folder, [file.name for file in origin.selection.weights], partial, path.stem, on_progress)
             digest = self._digests.sha256(partial, on_progress)
             self._digests.publish(partial, path, digest)
         finally:
             partial.unlink(missing_ok=True)
-        files.replace(_receipt(converted), digest.encode())
-
-    def _require_space(self, need_bytes: int, purpose: str) -> None:
-        free = shutil.disk_usage(self._root).free
-        if need_bytes > 0 and free < need_bytes + _SPARE_BYTES:
-            raise SlotbookError(
-                f"The disk is too full for {purpose}: it needs {format_size(need_bytes)} and "
-                f"{format_size(_SPARE_BYTES)} to spare, and {self._root} has {format_size(free)} free. "
-                "Free some space, or set SLOTBOOK_CACHE_DIR to a larger disk."
-            )
+        files.replace(converted.folder / "sha256", digest.encode())
 
     @contextmanager
-    def _locked(self, folder: Path) -> Iterator[None]:
-        """Other state directories share this cache, from other processes."""
-        with FileLock(self._root / ".locks" / folder.name):
+    def _writing(self, origin: _Origin) -> Iterator[None]:
+        with FileLock(self._root / ".locks" / f"{origin.cached_in.name}.write", is_singleton=True):
             yield
-
-
-def _receipt(converted: Weights) -> Path:
-    return converted.path.with_name("sha256")
-
-
-def _check_pin(model: ModelConfig, selection: Selection) -> None:
-    if model.sha256 is None:
-        return
-    if len(selection.weights) > 1:
-        raise SlotbookError(
-            f"{model.source} has several weights files, so one sha256 cannot pin it. Use the revision key."
-        )
-    if (found := selection.weights[0].sha256) != model.sha256:
-        raise SlotbookError(
-            f"{selection.weights[0].name} of {model.source} has the SHA-256 {found}, not the {model.sha256} "
-            "that the configuration demands. Check the source and revision, or correct the sha256 key."
-        )

@@ -9,12 +9,6 @@ from cluster.models.facts import Facts
 from cluster.reconcile.floor import Floor, Placement
 from cluster.runtime.status import EngineSpec, EngineStatus
 
-# The keys that an engine is started with, other than its context.
-_BUILT_IN = (
-    *("source", "revision", "sha256", "engine", "task", "slots", "gpus", "quantization", "kv_cache_dtype"),
-    *("tool_parser", "reasoning_parser", "engine_args", "engine_env"),
-)
-
 
 @dataclass(frozen=True)
 class Reuse:
@@ -42,7 +36,7 @@ class Refuse:
 
 def for_running(model: ModelConfig, running: EngineSpec, *, in_use: bool) -> Reuse | Replace:
     """No fit check: a running engine has proved that it fits."""
-    changed = [key for key in _BUILT_IN if getattr(model, key) != getattr(running.model, key)]
+    changed = [key for key, value in model.engine_settings.items() if value != getattr(running.model, key)]
     if model.context > max(running.context, running.model.context):
         changed.append("context")
     if not changed:

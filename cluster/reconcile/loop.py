@@ -13,8 +13,10 @@ from cluster.ledger.actor import Ledger
 from cluster.models.actor import ModelCache
 from cluster.models.weights import CacheStatus
 from cluster.reconcile import steps
+from cluster.reconcile.news import log_changes, log_faults
 from cluster.reconcile.plan import plan
-from cluster.reconcile.state import Observed, Outlook
+from cluster.reconcile.state import Desired, Observed, Outlook
+from cluster.reconcile.upkeep import upkeep
 from cluster.runtime.owner import RuntimeOwner
 from cluster.runtime.status import DeviceStatus
 
@@ -45,6 +47,7 @@ class Reconciler:
         self._caches = caches
         self._under_way: dict[str, asyncio.Task[None]] = {}
         self._backoffs: dict[str, _Backoff] = {}
+        self.desired = Desired({})
         self.observed = Observed()
         self.outlook = Outlook()
 
@@ -66,13 +69,19 @@ class Reconciler:
 
     async def step(self) -> None:
         earlier, self.observed = self.observed, await self._observe()
-        _log_news(earlier, self.observed)
-        decided = plan(await self._ledger.desired(), self.observed, utc_now())
+        log_changes(earlier, self.observed)
+        desired = await self._ledger.desired()
+        decided = plan(desired, self.observed, utc_now())
+        log_faults(self.desired, desired)
+        self.desired = desired
+        for booking in decided.outlook.bookings.keys() - self.outlook.bookings.keys():
+            logger.warning("Booking %s fails. %s", booking, decided.outlook.bookings[booking].summary)
         self.outlook = decided.outlook
 
-        names = {str(step) for step in decided.steps}
+        todo = [*upkeep(desired, self.observed), *decided.steps]
+        names = set(map(str, todo))
         self._backoffs = {name: backoff for name, backoff in self._backoffs.items() if name in names}
-        begun = [(step, task) for step in decided.steps if (task := self._begin(step))]
+        begun = [(step, task) for step in todo if (task := self._begin(step))]
         # The next observation must show these engines, or their room would be given out again.
         if starts := [task for step, task in begun if isinstance(step, steps.Start)]:
             await asyncio.wait(starts, timeout=_ANSWER_WITHIN_S)
@@ -94,10 +103,19 @@ class Reconciler:
             del self._under_way[name]
 
     async def _apply(self, step: steps.Step) -> None:
-        if isinstance(step, steps.Inspect | steps.Fetch):
-            cache = self._caches[step.device.node]
-            await (cache.inspect if isinstance(step, steps.Inspect) else cache.fetch)(step.model, step.device)
-            return
+        match step:
+            case steps.Inspect():
+                await self._caches[step.node].inspect(step.model)
+            case steps.Fetch():
+                await self._caches[step.node].fetch(step.model)
+            case steps.Retain():
+                await self._caches[step.node].retain(step.in_use, step.known)
+            case steps.NoteBooking():
+                await self._owners[step.device].note_booking(step.booked)
+            case _:
+                await self._apply_to_engine(step)
+
+    async def _apply_to_engine(self, step: steps.EngineStep) -> None:
         logger.info("%s %s: %s", type(step).__name__, step.spec.id, step.reason)
         owner = self._owners[step.spec.devices[0]]
         match step:
@@ -136,19 +154,3 @@ class Reconciler:
 def _log_failure(what: str, error: Exception, pause_s: float) -> None:
     unexpected = None if isinstance(error, SlotbookError | OSError) else error
     logger.warning("Could not %s; trying again in %g s. %s", what, pause_s, explain(error), exc_info=unexpected)
-
-
-def _log_news(earlier: Observed, observed: Observed) -> None:
-    known = {(engine.spec.id, engine.state) for engine in earlier.engines}
-    for engine in observed.engines:
-        if (engine.spec.id, engine.state) in known:
-            continue
-        if engine.state == "ready":
-            logger.info("Engine %s is ready", engine.spec.id)
-        elif engine.state in ("restarting", "failed"):
-            logger.warning("%s", engine.failure if engine.state == "failed" else f"{engine.error} Restarting it.")
-    known_news = {(status.device.id, news) for status in earlier.devices for news in (status.cause, *status.warnings)}
-    for status in observed.devices:
-        for news in filter(None, (status.cause, *status.warnings)):
-            if (status.device.id, news) not in known_news:
-                logger.warning("%s is %s. %s", status.device.id, status.state, news)

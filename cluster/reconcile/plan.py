@@ -8,7 +8,7 @@ from datetime import datetime
 from cluster.booking.booking import Booking
 from cluster.config import ModelConfig
 from cluster.devices.device import Device
-from cluster.engines.choice import devices_for, devices_needed
+from cluster.engines.choice import devices_needed, serves_everyone
 from cluster.reconcile import engine_plan
 from cluster.reconcile.floor import Floor, equal_sets
 from cluster.reconcile.state import Desired, Observed, Outlook, Problem
@@ -67,16 +67,19 @@ class _Planner:
         """Retires the engine, or counts it as a booking's or as one of its model's spot replicas."""
         spec, load = engine.spec, self._desired.load_of(engine)
         model = self._desired.models.get(spec.model.name)
-        booking = next((self._bookings[device] for device in spec.device_ids if device in self._bookings), None)
+        booking = next(filter(None, (self._booking_of(device, spec.model) for device in spec.devices)), None)
+        unloaded_at = self._desired.unloaded_at.get(spec.model.name)
         if model is None:
             self._retire(engine, "its model was removed", urgently=True)
+        elif unloaded_at and engine.created_at < unloaded_at:
+            self._retire(engine, "its model was unloaded", urgently=True)
         elif any(self._is_out_of_service(device) for device in spec.device_ids):
             self._retire(engine, "its device is out of service", urgently=True)
         elif booking and (booking.model, set(booking.devices)) != (model.name, set(spec.device_ids)):
             self._retire(engine, f"booking {booking.id} has its device", urgently=True)
         elif engine.leaving:
             self._retire(engine, "it has drained")
-        elif engine.state == "failed" and self._deserves_another_try(engine, booking):
+        elif self._has_failed(engine) and self._deserves_another_try(engine, booking):
             self._retire(engine, "it is to be tried again")
         elif isinstance(verdict := self._verdict(model, engine, booking), engine_plan.Replace):
             self._retire(engine, verdict.reason)
@@ -107,13 +110,13 @@ class _Planner:
 
     def keep_minimum(self, model: ModelConfig) -> None:
         engines = self._spot_engines[model.name]
-        if devices := devices_for(model, (status.device for status in self._observed.devices)):
+        if devices := self._observed.devices_for(model, in_service=False):
             self._inspected(model, devices[0])  # so that a booking can be refused for what would not fit
         problem = self._outcome(engines[: max(model.min_replicas, 1)], required=model.min_replicas > 0)
         for _ in range(model.min_replicas - len(engines)):
             if problem := self._start_spot(model, "min_replicas", required=True):
                 break
-        if problem and all(engine.state == "failed" for engine in engines) and not self._starts(model):
+        if problem and all(map(self._has_failed, engines)) and not self._starts(model):
             self._model_problems[model.name] = problem
 
     def follow_demand(self, model: ModelConfig) -> None:
@@ -137,14 +140,15 @@ class _Planner:
             self._start_spot(model, "its queue is growing", required=False)
 
     def _start_spot(self, model: ModelConfig, reason: str, *, required: bool) -> Problem | None:
-        usable = devices_for(model, (status.device for status in self._observed.devices if status.state == "ready"))
-        failed = {engine.spec.devices[0] for engine in self._spot_engines[model.name] if engine.state == "failed"}
-        free = [device for device in usable if device.id not in self._bookings and device not in failed]
+        usable = self._observed.devices_for(model, in_service=True)
+        bookings = {device: booking for device in usable if (booking := self._booking_of(device, model))}
+        failed = {engine.spec.devices[0] for engine in self._spot_engines[model.name] if self._has_failed(engine)}
+        free = [device for device in usable if device not in bookings and device not in failed]
         problem = self._start(model, free, reason, required=required)
-        ends = [self._bookings[device.id].end for device in usable if device.id in self._bookings]
+        ends = [booking.end for booking in bookings.values()]
         if problem and ends and not equal_sets(free, devices_needed(model)):
             return Problem(
-                f"Every device that can serve {model.name} is booked; the first booking ends at "
+                f"{model.name} takes no spot requests while every device for it is booked; the first booking ends at "
                 f"{min(ends).isoformat(timespec='seconds')}."
             )
         return problem if self._all_reachable() else None
@@ -166,7 +170,7 @@ class _Planner:
         self._floor.take(placement)
         cached = self._observed.cached(device.node, model)
         if not cached.fetched:  # nobody gives way until the weights are here
-            self._add(Fetch(model, device))
+            self._add(Fetch(model, device.node))
             return self._wait_for_cache(model, cached.error, required)
         for engine in placement.evicted:
             self._retire(engine, f"{model.name} needs its memory")
@@ -177,7 +181,7 @@ class _Planner:
 
     def _inspected(self, model: ModelConfig, device: Device) -> bool:
         if not (inspected := self._observed.cached(device.node, model).inspected):
-            self._add(Inspect(model, device))
+            self._add(Inspect(model, device.node))
         return inspected
 
     def _wait_for_cache(self, model: ModelConfig, error: str | None, required: bool) -> Problem | None:
@@ -189,8 +193,8 @@ class _Planner:
     def _outcome(self, engines: Sequence[EngineStatus], *, required: bool = True) -> Problem | None:
         if required and any(engine.state in ("loading", "restarting") for engine in engines):
             self._settled = False
-        failed = next((engine for engine in engines if engine.state == "failed"), None)
-        return Problem(f"The engine for {failed.spec.model.name} failed.", failed.failure) if failed else None
+        failure = next(filter(None, map(self._desired.failure_of, engines)), None)
+        return Problem(f"The engine for {engines[0].spec.model.name} failed.", failure) if failure else None
 
     def _retire(self, engine: EngineStatus, reason: str, *, urgently: bool = False) -> None:
         """Work on it may finish; `urgently`, only for the drain timeout."""
@@ -211,11 +215,14 @@ class _Planner:
         return engine_plan.for_running(model, engine.spec, in_use=in_use)
 
     def _deserves_another_try(self, engine: EngineStatus, booking: Booking | None) -> bool:
-        return self._now - engine.since >= FAILED_FOR or bool(booking and booking.made_at > engine.since)
+        newly_booked = booking is not None and booking.made_at > engine.since and engine.state == "failed"
+        return newly_booked or self._now - engine.since >= FAILED_FOR
 
     def _surplus(self, model: ModelConfig) -> list[EngineStatus]:
         """Its spot engines beyond min_replicas: first those not serving yet, then the longest idle."""
-        working = [e for e in self._spot_engines[model.name] if e.state != "failed" and not self._floor.is_leaving(e)]
+        working = [
+            e for e in self._spot_engines[model.name] if not self._has_failed(e) and not self._floor.is_leaving(e)
+        ]
         working.sort(key=lambda engine: (engine.state == "ready", -self._idle_s(engine)))
         return working[: max(0, len(working) - model.min_replicas)]
 
@@ -223,6 +230,12 @@ class _Planner:
         load = self._desired.load_of(engine)
         wanted = engine.spec.model.name in self._desired.waiting_s
         return load.idle_s if load and engine.state == "ready" and not wanted else 0
+
+    def _has_failed(self, engine: EngineStatus) -> bool:
+        return self._desired.failure_of(engine) is not None
+
+    def _booking_of(self, device: Device, model: ModelConfig) -> Booking | None:
+        return None if serves_everyone(model, device) else self._bookings.get(device.id)
 
     def _starts(self, model: ModelConfig) -> bool:
         return any(isinstance(step, Start) and step.spec.model == model for step in self._steps.values())

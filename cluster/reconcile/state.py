@@ -2,10 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 from cluster.booking.booking import Booking
 from cluster.config import ModelConfig
+from cluster.devices.device import Device
+from cluster.engines.choice import devices_for
+from cluster.evidence import Checks
+from cluster.models.facts import Facts
 from cluster.models.weights import CacheStatus
 from cluster.runtime.status import DeviceStatus, EngineStatus
 
@@ -26,6 +30,7 @@ class Load:
     idle_s: float = 0
     silent_s: float = 0
     """How long its running requests have all gone without a token."""
+    checks: Checks = field(default_factory=Checks)
 
 
 @dataclass(frozen=True)
@@ -37,11 +42,25 @@ class Desired:
     """By replica."""
     waiting_s: Mapping[str, float] = field(default_factory=dict)
     """By model: how long its oldest spot request has waited for a slot."""
+    unloaded_at: Mapping[str, datetime] = field(default_factory=dict)
+    """By model: its engines from before then are to stop."""
+    faults: tuple[str, ...] = ()
+    """Of the ledger and of providers, for the operator to hear of."""
     drain_timeout: timedelta = timedelta(seconds=30)
 
     def load_of(self, engine: EngineStatus) -> Load | None:
         load = self.loads.get(engine.spec.id)
         return load if load and load.generation == engine.generation else None
+
+    def failure_of(self, engine: EngineStatus) -> str | None:
+        """Why it is out of service, if it is."""
+        if (load := self.load_of(engine)) and load.checks.rejected and load.checks.model_check:
+            return (
+                f"Engine {engine.spec.id} keeps failing its model check. {load.checks.detail} It is loaded afresh "
+                f"each minute; if its answers changed for a good reason, run "
+                f"`slotbook model reset {engine.spec.model.name}`."
+            )
+        return engine.failure if engine.state == "failed" else None
 
 
 @dataclass(frozen=True)
@@ -56,7 +75,14 @@ class Observed:
 
     def cached(self, node: str, model: ModelConfig) -> CacheStatus:
         status = self.caches.get(node, {}).get(model.name)
-        return status if status and status.model == model else CacheStatus(model)
+        return status if status and status.is_for(model) else CacheStatus(model)
+
+    def facts(self, model: ModelConfig) -> Facts | None:
+        return next(filter(None, (self.cached(node, model).facts for node in self.caches)), None)
+
+    def devices_for(self, model: ModelConfig, *, in_service: bool) -> list[Device]:
+        devices = (status.device for status in self.devices if status.state == "ready" or not in_service)
+        return devices_for(model, devices, self.facts(model))
 
 
 @dataclass(frozen=True)

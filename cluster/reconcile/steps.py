@@ -11,19 +11,38 @@ from cluster.runtime.status import EngineSpec
 @dataclass(frozen=True)
 class Inspect:
     model: ModelConfig
-    device: Device
+    node: str
 
     def __str__(self) -> str:
-        return f"inspect {self.model.name} on {self.device.node}"
+        return f"inspect {self.model.name} on {self.node}"
 
 
 @dataclass(frozen=True)
 class Fetch:
     model: ModelConfig
-    device: Device
+    node: str
 
     def __str__(self) -> str:
-        return f"fetch {self.model.name} to {self.device.node}"
+        return f"fetch {self.model.name} to {self.node}"
+
+
+@dataclass(frozen=True)
+class Retain:
+    node: str
+    in_use: frozenset[str]
+    known: frozenset[str]
+
+    def __str__(self) -> str:
+        return f"retain models on {self.node}"
+
+
+@dataclass(frozen=True)
+class NoteBooking:
+    device: Device
+    booked: bool
+
+    def __str__(self) -> str:
+        return f"note the booking of {self.device.id}"
 
 
 @dataclass(frozen=True)
@@ -65,4 +84,5 @@ class Stop:
         return f"stop {self.spec.id}"
 
 
-Step = Inspect | Fetch | Start | Drain | Restart | Stop
+EngineStep = Start | Drain | Restart | Stop
+Step = Inspect | Fetch | Retain | NoteBooking | EngineStep

@@ -13,11 +13,11 @@ import psutil
 
 from cluster.clock import utc_now
 from cluster.config import ModelConfig
-from cluster.devices.device import Device, DeviceLost
+from cluster.devices.device import DeviceLost
 from cluster.engines.adapter import Launch, Program
 from cluster.engines.adapters import ADAPTERS, ensure_program
 from cluster.engines.process import EngineProcess
-from cluster.errors import SlotbookError, explain
+from cluster.errors import SlotbookError, Unavailable, explain
 from cluster.models.weights import Weights
 from cluster.paths import Paths
 from cluster.runtime.memory import Share
@@ -32,11 +32,14 @@ logger = logging.getLogger(__name__)
 
 _POLL_S = 0.05
 _HEALTH_EVERY_S = 1
+_FILES_EVERY_S = 10
 _LONGEST_SILENCE_S = 30
 
 
 class WeightsSource(Protocol):
-    async def fetch(self, model: ModelConfig, device: Device) -> Weights | None: ...
+    async def fetch(self, model: ModelConfig) -> Weights | None: ...
+
+    async def verify(self, model: ModelConfig, digest: str) -> bool | None: ...
 
 
 @dataclass(frozen=True)
@@ -64,7 +67,7 @@ class Engine:
         self._program: Program | None = None
         self._token: Token | None = None
         self._restarts = Restarts()
-        self._life = asyncio.create_task(self._live())
+        self._tasks = [asyncio.create_task(self._live()), asyncio.create_task(self._watch_files())]
 
     @property
     def status(self) -> EngineStatus:
@@ -83,8 +86,9 @@ class Engine:
 
     async def stop(self) -> None:
         self._enter("stopping")
-        self._life.cancel()
-        await asyncio.wait([self._life])
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.wait(self._tasks)
         await self._unload(gently=True)
         self._host.roster.remove(self._entry)
 
@@ -102,13 +106,13 @@ class Engine:
     async def _load(self) -> None:
         spec, paths = self._spec, self._host.paths
         self._program = self._program or await asyncio.to_thread(ensure_program, spec.engine, paths, spec.devices[0])
-        weights = await self._host.cache.fetch(spec.model, spec.devices[0])
+        weights = await self._host.cache.fetch(spec.model)
         self._token = await self._host.place.acquire()
 
         gpus = [site for site in self._sites if site.device.kind != "cpu"]
         before = {site.device.id: await site.read() for site in gpus}
         self._entry.shares = {device: Share(reading, reading) for device, reading in before.items()}
-        generation = self._sites[0].next_generation()
+        generation = self._sites[0].next_generation(self.status.generation)
         # With the generation in the socket's name, nothing meant for an earlier one can arrive.
         socket = paths.run / "engines" / f"{short_name(spec.id)}.{generation}.sock"
         log = paths.logs / f"{quote(spec.id, safe='@')[-200:]}.log"
@@ -124,6 +128,7 @@ class Engine:
             memory_bytes=await self._measure(process),
             socket=str(socket),
             weights_digest=weights and weights.digest,
+            files_intact=True if weights else None,
             build=self._program.build,
             error=None,
             last_lines=(),
@@ -189,12 +194,22 @@ class Engine:
         process.trim_log()
         return True
 
+    async def _watch_files(self) -> None:
+        while True:
+            await asyncio.sleep(_FILES_EVERY_S)
+            before = self.status
+            if before.state == "ready" and before.weights_digest:
+                with suppress(Unavailable):  # the cache is restarting
+                    intact = await self._host.cache.verify(self._spec.model, before.weights_digest)
+                    if self.status is before and intact != before.files_intact:
+                        self._enter("ready", files_intact=intact)
+
     async def _recover(self, error: Exception) -> None:
         cause = explain(error)
         logger.warning("%s", cause, exc_info=None if isinstance(error, SlotbookError | OSError) else error)
         process = self._entry.process
         wanted = self.status.state != "draining"
-        again = wanted and isinstance(error, Crashed) and self._restarts.allow(utc_now())
+        again = wanted and isinstance(error, Crashed | Unavailable) and self._restarts.allow(utc_now())
         self._enter("restarting" if wanted else "draining", error=cause, socket=None)
         await self._unload(gently=False)
         again = again and not any(site.quarantine for site in self._sites)

@@ -13,6 +13,7 @@ from cluster.runtime.place import Place
 from cluster.runtime.roster import Entry, Roster
 from cluster.runtime.site import Site
 from cluster.runtime.status import DeviceStatus, EngineSpec, EngineStatus
+from cluster.runtime.wake_lock import WakeLock
 from cluster.units import format_size
 
 
@@ -22,6 +23,8 @@ class RuntimeOwner:
         self._site = Site(device, paths)
         self._host = Host(paths, Place(), Roster(paths.run / "engines"), cache, memory_returns_within_s)
         self._foreign_bytes = 0
+        self._booked = False
+        self._wake_lock = WakeLock()
         self._stops: dict[str, asyncio.Task[None]] = {}
         self._engines = {
             entry.status.spec.id: Engine(entry, self._host)
@@ -33,6 +36,7 @@ class RuntimeOwner:
         return f"RuntimeOwner({self._device.id})"
 
     async def report(self) -> DeviceStatus:
+        self._wake_lock.set(self._booked or any(engine.status.state == "loading" for engine in self._engines.values()))
         try:
             status = DeviceStatus(self._device, reading=await self._read())
         except DeviceLost as error:
@@ -44,6 +48,7 @@ class RuntimeOwner:
             foreign_bytes=self._foreign_bytes,
             engines=tuple(engine.status for engine in self._engines.values()),
             warnings=self._warnings(status.reading),
+            booked=self._booked,
         )
 
     async def start(self, spec: EngineSpec) -> None:
@@ -74,6 +79,9 @@ class RuntimeOwner:
         if engine_id not in self._stops:
             self._stops[engine_id] = asyncio.create_task(self._stop(engine_id))
         await asyncio.shield(self._stops[engine_id])
+
+    async def note_booking(self, booked: bool) -> None:
+        self._booked = booked
 
     async def clear_quarantine(self) -> None:
         await self._site.clear_quarantine()

@@ -35,12 +35,12 @@ class Site:
     async def read(self) -> Reading:
         return await asyncio.to_thread(self._gauge.read)  # a sick driver can block for seconds
 
-    def next_generation(self) -> int:
-        generation = 1
+    def next_generation(self, after: int) -> int:
         with suppress(FileNotFoundError):
-            generation += int(self._generation_file.read_bytes())
-        files.replace(self._generation_file, b"%d" % generation)
-        return generation
+            after = max(after, int(self._generation_file.read_bytes()))
+        with suppress(OSError):  # a full disk must not keep a crashed engine from coming back
+            files.replace(self._generation_file, b"%d" % (after + 1))
+        return after + 1
 
     @property
     def quarantine(self) -> Quarantine | None:

@@ -43,6 +43,8 @@ class EngineStatus:
     pid: int | None = None
     socket: str | None = None
     weights_digest: str | None = None
+    files_intact: bool | None = None
+    """As of the last look; None where there is no telling."""
     build: str | None = None
     drain_by: datetime | None = None
     error: str | None = None
@@ -69,3 +71,5 @@ class DeviceStatus:
     engines: tuple[EngineStatus, ...] = ()
     """Those that this device's owner runs."""
     warnings: tuple[str, ...] = ()
+    booked: bool = False
+    """Its owner knows of a booking, and so keeps the node awake."""

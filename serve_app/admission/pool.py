@@ -4,7 +4,9 @@ Each tenant with an active booking has a lane of its own, to its own replicas. E
 spot lane. A lane is first come, first served.
 """
 
+import math
 from collections import defaultdict, deque
+from collections.abc import Set
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -16,6 +18,8 @@ QueueReason = Literal["none", "slots", "loading", "restarting"]
 Lane = str | None
 
 SPOT: Lane = None
+OWN = ""
+"""The tenant of Slotbook's own requests. They go to one replica, ahead of every lane."""
 
 
 @dataclass(eq=False)
@@ -25,6 +29,8 @@ class Ticket:
     tenant: str
     slots: int
     arrived_s: float
+    only: str | None = None
+    """The replica that one of Slotbook's own requests is for."""
     reason: QueueReason = "none"
     replica: Replica | None = None
     """As it was when the slots were granted."""
@@ -40,14 +46,19 @@ class _Member:
     used: int = 0
     listed: bool = True
     down: bool = False
+    rejected: bool = False
 
     def serves(self, lane: Lane) -> bool:
         hold = self.replica.hold
         return self.listed and (lane is SPOT if hold is None else hold.active and hold.tenant == lane)
 
     @property
-    def is_open(self) -> bool:
-        return self.replica.state == "ready" and not self.down
+    def can_answer(self) -> bool:
+        return self.listed and self.replica.state == "ready" and not self.down
+
+    @property
+    def tenants(self) -> frozenset[str]:
+        return frozenset(ticket.tenant for ticket in self.running) - {OWN}
 
 
 class Pool:
@@ -67,25 +78,47 @@ class Pool:
         for name, member in self._members.items():
             member.listed = name in listed
         waiting = sorted(self.waiting(), key=lambda ticket: ticket.arrived_s)
-        self._lanes = defaultdict(deque)
+        self._lanes = defaultdict(deque, {OWN: deque()})
         for ticket in waiting:
-            self._lanes[self._lane(ticket)].append(ticket)
+            self._lanes[self._lane_of(ticket.tenant)].append(ticket)
 
     def set_down(self, replica: Replica, down: bool) -> None:
         member = self._members.get(replica.id)
         if member and member.replica.generation == replica.generation:
             member.down = down
 
+    def set_rejected(self, replica: Replica, rejected: bool) -> None:
+        if member := self._members.get(replica.id):
+            member.rejected = rejected
+
+    def can_answer(self, replica: Replica) -> bool:
+        return self._members[replica.id].can_answer
+
+    def devices_for(self, tenant: str) -> set[str]:
+        """Where a request of this tenant's could run."""
+        return {device for member in self._open(self._lane_of(tenant)) for device in member.replica.devices}
+
+    def quiet_s(self, devices: Set[str], now_s: float) -> float | None:
+        """How long this model has left these devices alone; None while it needs them."""
+        members = [member for member in self._members.values() if member.replica.devices & devices]
+        for member in members:
+            changing = member.replica.state in ("loading", "restarting") or (
+                member.replica.hold and not member.replica.hold.active
+            )
+            if member.running or changing or any(member.serves(lane) for lane, queue in self._lanes.items() if queue):
+                return None
+        return min((now_s - member.idle_since_s for member in members), default=math.inf)
+
     def enter(self, ticket: Ticket) -> None:
         """Grants its slots or queues it, or else raises."""
-        lane = self._lane(ticket)
+        lane = self._lane_of(ticket.tenant)
         queue = self._lanes[lane]
         if not queue and self._grant(ticket, lane):
             return
         if refusal := self._hopeless(ticket, lane):
             raise refusal
         ticket.reason = self._reason(lane)
-        if len(queue) >= self._queue_size:
+        if len(queue) >= self._queue_size and lane != OWN:
             raise Busy(
                 "queue_full",
                 f"No slot of {self.route.model} is free, and its queue of {self._queue_size} is full. "
@@ -99,8 +132,9 @@ class Pool:
         if member and ticket in member.running:
             member.running.remove(ticket)
             member.used -= ticket.slots
-            member.idle_since_s = now_s
-        elif ticket in (queue := self._lanes[self._lane(ticket)]):
+            if ticket.tenant != OWN:
+                member.idle_since_s = now_s
+        elif ticket in (queue := self._lanes[self._lane_of(ticket.tenant)]):
             queue.remove(ticket)
 
     def schedule(self) -> list[Ticket]:
@@ -127,7 +161,16 @@ class Pool:
             for member in self._members.values()
             if (hold := member.replica.hold) and hold.evict
             for ticket in member.running
-            if ticket.tenant != hold.tenant
+            if ticket.tenant not in (hold.tenant, OWN)
+        ]
+
+    def unbooked(self) -> list[Ticket]:
+        """Requests that began under a booking, and run on after its end."""
+        return [
+            ticket
+            for member in self._members.values()
+            for ticket in member.running
+            if ticket.replica and ticket.replica.hold and not member.serves(ticket.tenant)
         ]
 
     def down(self) -> list[Replica]:
@@ -150,14 +193,21 @@ class Pool:
         member.replica = replica
         return member
 
-    def _lane(self, ticket: Ticket) -> Lane:
-        return ticket.tenant if self.route.bookers.get(ticket.tenant) else SPOT
+    def _lane_of(self, tenant: str) -> Lane:
+        return tenant if tenant == OWN or self.route.bookers.get(tenant) else SPOT
 
     def _open(self, lane: Lane) -> list[_Member]:
-        return [member for member in self._members.values() if member.is_open and member.serves(lane)]
+        return [
+            member
+            for member in self._members.values()
+            if member.can_answer and not member.rejected and member.serves(lane)
+        ]
 
     def _grant(self, ticket: Ticket, lane: Lane) -> bool:
-        free = [member for member in self._open(lane) if member.used + ticket.slots <= member.replica.slots]
+        members = self._open(lane)
+        if lane == OWN:
+            members = [m for m in self._members.values() if m.replica.id == ticket.only and m.can_answer]
+        free = [member for member in members if member.used + ticket.slots <= member.replica.slots]
         if not free:
             return False
         # Ties go to the first, so that under a light load the later replicas fall idle and can be unloaded.
@@ -168,7 +218,7 @@ class Pool:
         return True
 
     def _hopeless(self, ticket: Ticket, lane: Lane) -> Refusal | None:
-        if self.route.problem and ticket.tenant not in self.route.bookers and not self._open(lane):
+        if self.route.problem and lane is SPOT and ticket.tenant not in self.route.bookers and not self._open(lane):
             return Unavailable("model_unavailable", self.route.problem)
         return None
 
@@ -186,9 +236,9 @@ def _load(member: _Member, now_s: float) -> Load:
     return Load(
         generation=replica.generation,
         running=member.used,
-        tenants=frozenset(ticket.tenant for ticket in running),
+        tenants=member.tenants,
         closed=replica.state in ("draining", "stopping"),
         booking=replica.hold.booking if replica.hold else None,
-        idle_s=0 if running else now_s - member.idle_since_s,
+        idle_s=0 if member.tenants else now_s - member.idle_since_s,
         silent_s=now_s - max(awaiting) if awaiting else 0,
     )

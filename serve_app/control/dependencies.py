@@ -1,7 +1,7 @@
 """What routes are handed: the gateway, the ledger and the caller."""
 
 import hashlib
-from typing import Annotated, Generic, TypeVar
+from typing import Annotated, Generic, Protocol, TypeVar
 
 from fastapi import Depends, Header, Request
 from fastapi.security import HTTPBearer
@@ -10,6 +10,8 @@ from pydantic import BaseModel, ConfigDict
 from cluster.errors import Forbidden
 from cluster.ledger.actor import Ledger
 from cluster.ledger.callers import Ask, Caller, sha256
+from cluster.models.actor import ModelCache
+from cluster.runtime.owner import RuntimeOwner
 from serve_app.gateway import Gateway
 
 Item = TypeVar("Item")
@@ -24,11 +26,25 @@ class Body(BaseModel):
     model_config = ConfigDict(extra="forbid", str_strip_whitespace=True)
 
 
+class Nodes(Protocol):
+    """The actors that the operator's commands reach without the ledger."""
+
+    async def owner(self, device_id: str) -> RuntimeOwner: ...
+
+    async def cache(self, node: str) -> ModelCache: ...
+
+
+async def _nodes(request: Request) -> Nodes:
+    nodes: Nodes = request.app.state.nodes
+    return nodes
+
+
 async def _gateway(request: Request) -> Gateway:
     gateway: Gateway = request.app.state.gateway
     return gateway
 
 
+TheNodes = Annotated[Nodes, Depends(_nodes)]
 TheGateway = Annotated[Gateway, Depends(_gateway)]
 
 
@@ -58,7 +74,9 @@ async def _ask(
 ) -> Ask:
     if not idempotency_key:
         return Ask(caller)
-    content = hashlib.sha256(f"{request.method} {request.url.path}\n".encode() + await request.body())
+    content = hashlib.sha256(
+        f"{request.method} {request.url.path}?{request.url.query}\n".encode() + await request.body()
+    )
     return Ask(caller, sha256(f"{caller.tenant or ''}\n{idempotency_key}"), content.hexdigest())
 
 

@@ -1,11 +1,19 @@
 """Devices and models, for the operator."""
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Response
 
+from cluster import preflight
+from cluster.config import ModelConfig
+from cluster.errors import Conflict, Invalid, NotFound, SlotbookError
 from cluster.ledger.fleet_views import DeviceView, ModelView
-from serve_app.control.dependencies import OPERATOR_ONLY, Page, TheLedger
+from serve_app.control.dependencies import OPERATOR_ONLY, Page, TheAsk, TheLedger, TheNodes
 
 router = APIRouter(tags=["fleet"], dependencies=OPERATOR_ONLY)
+
+
+@router.get("/faults")
+async def list_faults(ledger: TheLedger) -> Page[str]:
+    return Page(data=await ledger.faults())
 
 
 @router.get("/devices")
@@ -13,6 +21,65 @@ async def list_devices(ledger: TheLedger) -> Page[DeviceView]:
     return Page(data=await ledger.devices())
 
 
+@router.delete("/devices/{id}/quarantine", status_code=204)
+async def clear_quarantine(ledger: TheLedger, nodes: TheNodes, id: str) -> None:
+    if all(status.device.id != id for status in (await ledger.observed()).devices):
+        raise NotFound("device_not_found", f"There is no device {id[:128]!r}. `slotbook status` lists them.")
+    await (await nodes.owner(id)).clear_quarantine()
+
+
 @router.get("/models")
 async def list_models(ledger: TheLedger) -> Page[ModelView]:
     return Page(data=await ledger.models())
+
+
+@router.post("/models", status_code=201)
+async def add_model(
+    ledger: TheLedger, nodes: TheNodes, ask: TheAsk, body: ModelConfig, replace: bool = False
+) -> ModelView:
+    try:
+        preflight.require_provider_keys([body])
+    except SlotbookError as error:
+        raise Invalid("invalid_model", str(error), param="providers") from None
+    if body.runs_engines:
+        devices = (await ledger.observed()).devices
+        await (await nodes.cache(devices[0].device.node)).check(body, devices)
+    return await ledger.add_model(ask, body, replace=replace)
+
+
+@router.post("/models/{name:path}/pull", status_code=202)
+async def pull_model(ledger: TheLedger, nodes: TheNodes, name: str) -> Response:
+    model, observed = await ledger.model_config(name), await ledger.observed()
+    if model.source is None:
+        raise Conflict("no_source", f"Model {name} has no source, so there is nothing to fetch.")
+    for node in observed.caches:
+        await (await nodes.cache(node)).pull(model)
+    await ledger.until_observed()
+    return Response(status_code=202)
+
+
+@router.post("/models/{name:path}/cancel-pull", status_code=204)
+async def cancel_pull(ledger: TheLedger, nodes: TheNodes, name: str) -> None:
+    await ledger.model_config(name)
+    for node in (await ledger.observed()).caches:
+        await (await nodes.cache(node)).cancel(name)
+
+
+@router.post("/models/{name:path}/load")
+async def load_model(ledger: TheLedger, ask: TheAsk, name: str) -> ModelView:
+    return await ledger.set_loaded(ask, name, loaded=True)
+
+
+@router.post("/models/{name:path}/unload")
+async def unload_model(ledger: TheLedger, ask: TheAsk, name: str) -> ModelView:
+    return await ledger.set_loaded(ask, name, loaded=False)
+
+
+@router.post("/models/{name:path}/reset")
+async def reset_model(ledger: TheLedger, ask: TheAsk, name: str) -> ModelView:
+    return await ledger.forget_evidence(ask, name)
+
+
+@router.delete("/models/{name:path}", status_code=204)
+async def remove_model(ledger: TheLedger, ask: TheAsk, name: str) -> None:
+    await ledger.remove_model(ask, name)

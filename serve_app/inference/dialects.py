@@ -1,7 +1,5 @@
 """What is sent to a replica. Fields pass by list, since engines have many that escape slots, budgets or caches."""
 
-import hmac
-
 import orjson
 
 from cluster.chunks import Json
@@ -29,7 +27,7 @@ _ALLOWED: dict[Dialect, frozenset[str]] = {
 _NOT_TEMPLATE_VARIABLES = ("chat_template", "tokenize")
 
 
-def upstream_body(request: Request, replica: Replica, tenant: str, secret: bytes) -> bytes:
+def upstream_body(request: Request, replica: Replica, cache_salt: str) -> bytes:
     """Always a stream with running counts, so that an answer cut short can still be metered."""
     allowed = _ALLOWED[replica.dialect] | _INPUT[request.endpoint]
     body: Json = {key: value for key, value in request.body.items() if key in allowed and value is not None}
@@ -43,9 +41,11 @@ def upstream_body(request: Request, replica: Replica, tenant: str, secret: bytes
 
     if replica.dialect == "vllm":
         body["stream_options"]["continuous_usage_stats"] = True
-        body["cache_salt"] = hmac.digest(secret, tenant.encode(), "sha256").hex()
+        body["cache_salt"] = cache_salt
     elif replica.dialect == "llamacpp":
         body["timings_per_token"] = True
+        if body.get("response_format") == {"type": "json_object"}:  # without a schema it constrains nothing
+            body["response_format"] = {"type": "json_object", "schema": {"type": "object"}}
         if ignored := next((key for key in ("echo", "suffix") if body.get(key)), None):
             raise Invalid("unsupported_parameter", f"{request.model} does not support {ignored}.", param=ignored)
     try:

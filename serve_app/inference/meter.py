@@ -4,7 +4,7 @@ from cluster.chunks import Json
 from cluster.config import Dialect
 from serve_app.inference.request import Request
 
-_BYTES_PER_TOKEN = 4
+BYTES_PER_TOKEN = 4
 
 
 class Meter:
@@ -46,11 +46,11 @@ class Meter:
     def tokens(self) -> tuple[int, int]:
         """Input and output. A prompt counts once, however many choices it has."""
         if self._total:
-            return _count(self._total.get("prompt_tokens")), _count(self._total.get("completion_tokens"))
+            return as_count(self._total.get("prompt_tokens")), as_count(self._total.get("completion_tokens"))
         if self.is_estimate:
-            return self._request.size_bytes // _BYTES_PER_TOKEN, max(0, self._pieces - self.finished_choices)
+            return self._request.size_bytes // BYTES_PER_TOKEN, max(0, self._pieces - self.finished_choices)
         prompts = {index // self._request.n: counts[0] for index, counts in self._by_choice.items()}
-        return sum(map(_count, prompts.values())), sum(_count(counts[1]) for counts in self._by_choice.values())
+        return sum(map(as_count, prompts.values())), sum(as_count(counts[1]) for counts in self._by_choice.values())
 
     def usage(self) -> Json:
         input_tokens, output_tokens = self.tokens()
@@ -63,6 +63,6 @@ class Meter:
         }
 
 
-def _count(reported: object) -> int:
+def as_count(reported: object) -> int:
     """A provider's nonsense must not reach the ledger, which keeps it forever."""
     return reported if type(reported) is int and 0 <= reported < 1 << 31 else 0

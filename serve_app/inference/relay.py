@@ -1,5 +1,6 @@
 """Reads a replica's answer: its status, then its events."""
 
+import re
 from collections.abc import AsyncIterator
 from contextlib import suppress
 
@@ -11,6 +12,13 @@ from cluster.errors import Busy, Invalid, Refusal, ReplicaFailed
 from cluster.ledger.messages import Replica
 from cluster.units import MIB
 
+MALFORMED = (ValueError, TypeError, LookupError, AttributeError)
+"""What reading an answer that is not in OpenAI's form raises."""
+
+# It gives these mistakes in a request the status 500, which clients would retry.
+_LLAMACPP_CLIENT_ERROR = re.compile(
+    r"^Failed to parse (tools|messages)|is not supported|json\.exception|Jinja Exception"
+)
 _LONGEST_EVENT_BYTES = 16 * MIB
 _LONGEST_ERROR_BYTES = 64 * 1024
 
@@ -19,10 +27,14 @@ def broken_off() -> ReplicaFailed:
     return ReplicaFailed("replica_failed", "The replica broke off its answer. Send the request again.")
 
 
-async def chunks_of(answer: aiohttp.ClientResponse, replica: Replica) -> AsyncIterator[list[Json]]:
-    """Yields together the chunks that arrived together, so that they cost the client one write."""
+async def require_success(answer: aiohttp.ClientResponse, replica: Replica) -> None:
     if answer.status != 200:
         raise _refusal(answer.status, await _error_of(answer), replica)
+
+
+async def chunks_of(answer: aiohttp.ClientResponse, replica: Replica) -> AsyncIterator[list[Json]]:
+    """Yields together the chunks that arrived together, so that they cost the client one write."""
+    await require_success(answer, replica)
     unfinished = b""
     async for data in answer.content.iter_any():
         *lines, unfinished = (unfinished + data).split(b"\n")
@@ -50,7 +62,7 @@ async def _error_of(answer: aiohttp.ClientResponse) -> object:
 def _refusal(status: object, error: object, replica: Replica) -> Refusal:
     details = error if isinstance(error, dict) else {"message": error}
     message = str(details.get("message") or f"HTTP {status}")[:2000]
-    if status in (400, 413, 422):
+    if status in (400, 413, 422) or (replica.dialect == "llamacpp" and _LLAMACPP_CLIENT_ERROR.search(message)):
         too_long = "context length" in message or "context size" in message
         code, param = details.get("code"), details.get("param")
         return Invalid(
@@ -60,6 +72,10 @@ def _refusal(status: object, error: object, replica: Replica) -> Refusal:
         )
     if status == 429:
         return Busy("provider_busy", "The provider is over its rate limit. Try again shortly.")
+    if status == 404 and replica.is_provider:
+        return ReplicaFailed(
+            "replica_failed", "The provider has no such model or route. The operator should check its served_name."
+        )
     # What a provider says of other failures can quote the operator's key or account.
     return ReplicaFailed(
         "replica_failed", f"The replica failed: {f'HTTP {status}' if replica.is_provider else message}"

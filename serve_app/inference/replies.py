@@ -1,28 +1,18 @@
 """The two ways to answer a client: chunk by chunk, or all at once."""
 
-from typing import Protocol
-
 import orjson
 from starlette.types import Send
 
 from cluster.chunks import DONE, Assembly, Json, event
 from cluster.errors import Refusal
 from serve_app.errors import error_body
+from serve_app.inference.exchange import Headers
 
-Headers = list[tuple[bytes, bytes]]
 
-
-class Reply(Protocol):
-    headers: Headers
-    has_begun: bool
-    """Something has gone to the client, so the status can no longer change."""
-
-    async def add(self, chunks: list[Json]) -> None: ...
-
-    async def finish(self, usage: Json) -> None: ...
-
-    async def break_off(self, refusal: Refusal) -> None:
-        """Raises the refusal if it can still be the answer's status."""
+async def send_json(send: Send, body: bytes, headers: Headers) -> None:
+    headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body)), *headers]
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
+    await send({"type": "http.response.body", "body": body})
 
 
 class StreamedReply:
@@ -68,10 +58,7 @@ class WholeReply:
             self._assembly.add(chunk)
 
     async def finish(self, usage: Json) -> None:
-        body = orjson.dumps(self._assembly.answer(usage))
-        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body)), *self.headers]
-        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
-        await self._send({"type": "http.response.body", "body": body})
+        await send_json(self._send, orjson.dumps(self._assembly.answer(usage)), self.headers)
 
     async def break_off(self, refusal: Refusal) -> None:
         raise refusal

@@ -1,19 +1,18 @@
 """A tenant's request, checked as far as slots, money and safety depend on it. The replica checks the rest."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import orjson
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from cluster.chunks import Json
+from cluster.config import Task
 from cluster.errors import Invalid
 from cluster.ledger.messages import Route
 from serve_app.errors import invalid_field, invalid_json
 
 Endpoint = Literal["chat/completions", "completions"]
-
-ENDPOINTS: dict[str, Endpoint] = {"/v1/chat/completions": "chat/completions", "/v1/completions": "completions"}
 
 _COMPLETION_TOKENS = 16
 """OpenAI's default; llama.cpp's is no limit."""
@@ -21,15 +20,15 @@ _TEMPLATE_TOKENS = 512
 """Allowed for what a chat template adds to the prompt."""
 
 
-class _Strict(BaseModel):
+class Strict(BaseModel):
     model_config = ConfigDict(strict=True)
 
 
-class _StreamOptions(_Strict):
+class _StreamOptions(Strict):
     include_usage: bool | None = None
 
 
-class _Common(_Strict):
+class _Common(Strict):
     model: str
     stream: bool | None = None
     stream_options: _StreamOptions | None = None
@@ -41,7 +40,7 @@ class _Common(_Strict):
     seed: int | None = None
 
 
-class _Message(_Strict):
+class _Message(Strict):
     role: str
     content: Any = None
 
@@ -81,6 +80,7 @@ class Request:
         return min(self.size_bytes + template, context * self.prompts), (self.max_tokens or context) * self.sequences
 
     def check_against(self, route: Route) -> None:
+        require_task(route, "generate")
         if self.sequences > route.slots:
             raise Invalid(
                 "too_many_sequences",
@@ -96,7 +96,10 @@ class Request:
             )
 
 
-def parse_request(endpoint: Endpoint, content: bytes) -> Request:
+Fields = TypeVar("Fields", bound=Strict)
+
+
+def parse_body(content: bytes, fields: type[Fields]) -> tuple[Json, Fields]:
     try:
         body = orjson.loads(content)
     except orjson.JSONDecodeError as error:
@@ -104,15 +107,25 @@ def parse_request(endpoint: Endpoint, content: bytes) -> Request:
     if not isinstance(body, dict):
         raise Invalid("invalid_json", "The body must be a JSON object.")
     try:
-        fields = _Chat.model_validate(body) if endpoint == "chat/completions" else _Completion.model_validate(body)
+        return body, fields.model_validate(body)
     except ValidationError as error:
         raise invalid_field(error.errors()[0]) from None
 
+
+def require_task(route: Route, task: Task) -> None:
+    if route.task != task:
+        use = "/v1/embeddings" if route.task == "embed" else "/v1/chat/completions or /v1/completions"
+        raise Invalid("wrong_endpoint", f"The model {route.model} is served at {use}.", param="model")
+
+
+def parse_request(endpoint: Endpoint, content: bytes) -> Request:
+    fields: _Chat | _Completion
+    body, fields = parse_body(content, _Chat) if endpoint == "chat/completions" else parse_body(content, _Completion)
     if isinstance(fields, _Chat):
         _refuse_media_by_url(fields.messages)
         max_tokens, prompts = fields.max_completion_tokens or fields.max_tokens, 1
     else:
-        max_tokens, prompts = fields.max_tokens or _COMPLETION_TOKENS, _count_prompts(fields.prompt)
+        max_tokens, prompts = fields.max_tokens or _COMPLETION_TOKENS, count_inputs(fields.prompt, "prompt")
     return Request(
         endpoint=endpoint,
         body=body,
@@ -126,15 +139,17 @@ def parse_request(endpoint: Endpoint, content: bytes) -> Request:
     )
 
 
-def _count_prompts(prompt: object) -> int:
-    def is_tokens(value: object) -> bool:
-        return isinstance(value, list) and bool(value) and all(type(token) is int for token in value)
+def count_inputs(prompt: object, param: str) -> int:
+    def is_one(value: object) -> bool:
+        # Never empty: llama.cpp answers that with the token counts of whoever had the slot before.
+        is_tokens = isinstance(value, list) and all(type(token) is int for token in value)
+        return bool(value) and (isinstance(value, str) or is_tokens)
 
-    if isinstance(prompt, str) or is_tokens(prompt):
+    if is_one(prompt):
         return 1
-    if isinstance(prompt, list) and prompt and all(isinstance(one, str) or is_tokens(one) for one in prompt):
+    if isinstance(prompt, list) and prompt and all(map(is_one, prompt)):
         return len(prompt)
-    raise Invalid("invalid_value", "prompt: give text, token ids, or a list of either.", param="prompt")
+    raise Invalid("invalid_value", f"{param}: give text, token ids, or a list of either; none empty.", param=param)
 
 
 def _refuse_media_by_url(messages: list[_Message]) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 from contextlib import suppress
 
 from fastapi import APIRouter, Depends
@@ -13,22 +14,32 @@ from cluster.ledger.callers import Caller, new_id
 from serve_app.control.dependencies import AnyCaller, TheGateway
 from serve_app.errors import unexpected
 from serve_app.gateway import Gateway
-from serve_app.inference.replies import Reply, StreamedReply, WholeReply
+from serve_app.inference.embedding import Embedding
+from serve_app.inference.exchange import Exchange
+from serve_app.inference.generation import Generation
 from serve_app.inference.request import Endpoint, parse_request
 from serve_app.inference.run import Run
 
 logger = logging.getLogger(__name__)
 
+RUN_PATHS: dict[str, Endpoint | None] = {
+    "/v1/chat/completions": "chat/completions",
+    "/v1/completions": "completions",
+    "/v1/embeddings": None,
+}
+
+_UUID = re.compile(r"[0-9a-f-]{36}")
 _LAST_WORDS_WITHIN_S = 5
 
 
-async def require_tenant(caller: AnyCaller) -> None:
+async def require_tenant(caller: AnyCaller) -> str:
     if caller.tenant is None:
         raise Forbidden(
             "tenant_key_required",
             "The operator's key cannot use models, since nobody would be billed. Make a tenant's key with "
             "`slotbook key create TENANT`.",
         )
+    return caller.tenant
 
 
 router = APIRouter(dependencies=[Depends(require_tenant)], tags=["models"])
@@ -36,7 +47,7 @@ router = APIRouter(dependencies=[Depends(require_tenant)], tags=["models"])
 
 @router.get("/models")
 async def list_models(gateway: TheGateway) -> Json:
-    return {"object": "list", "data": [_describe(gateway, model) for model in gateway.dispatcher.pools]}
+    return {"object": "list", "data": [_describe(gateway, model) for model in gateway.dispatcher.models()]}
 
 
 @router.get("/models/{model:path}")
@@ -49,16 +60,17 @@ def _describe(gateway: Gateway, model: str) -> Json:
     return {"id": model, "object": "model", "created": 0, "owned_by": "slotbook", "max_model_len": context}
 
 
-async def generate(
-    gateway: Gateway, caller: Caller, endpoint: Endpoint, request_id: str, body: bytes, receive: Receive, send: Send
+async def run_model(
+    gateway: Gateway, caller: Caller, path: str, request_id: str, body: bytes, receive: Receive, send: Send
 ) -> None:
-    await require_tenant(caller)
-    request = parse_request(endpoint, body)
-    reply: Reply = StreamedReply(send, wants_usage=request.wants_usage) if request.stream else WholeReply(send)
-    run = Run(gateway, caller, request, request_id or new_id("req"), reply)
+    salt = gateway.cache_salt(await require_tenant(caller))
+    endpoint = RUN_PATHS[path]
+    exchange: Exchange = Generation(parse_request(endpoint, body), salt, send) if endpoint else Embedding(body, send)
+    # Serve makes a UUID unless the client sent an id, and a client's text is not for the ledger.
+    run = Run(gateway, caller, exchange, request_id if _UUID.fullmatch(request_id) else new_id("req"))
 
     # Serve notices a disconnect too, but any client can switch that off with a header.
-    serving = asyncio.create_task(_serve(run, reply))
+    serving = asyncio.create_task(_serve(run, exchange))
     leaving = asyncio.ensure_future(receive())
     try:
         await asyncio.wait([serving, leaving], return_when=asyncio.FIRST_COMPLETED)
@@ -69,7 +81,7 @@ async def generate(
         serving.result()
 
 
-async def _serve(run: Run, reply: Reply) -> None:
+async def _serve(run: Run, exchange: Exchange) -> None:
     try:
         return await run.serve()
     except Refusal as error:
@@ -78,5 +90,5 @@ async def _serve(run: Run, reply: Reply) -> None:
         logger.exception("A run failed")
         refusal = unexpected()
     with suppress(TimeoutError):  # it may have been cut off for not reading
-        await asyncio.wait_for(reply.break_off(refusal), _LAST_WORDS_WITHIN_S)
+        await asyncio.wait_for(exchange.break_off(refusal), _LAST_WORDS_WITHIN_S)
     return None

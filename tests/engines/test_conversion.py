@@ -8,7 +8,7 @@ from dataclasses import replace
 import httpx
 import pytest
 
-from cluster.config import ModelConfig
+from cluster.config import CacheConfig, ModelConfig
 from cluster.devices.node import find_devices
 from cluster.models.actor import ModelCache
 from cluster.paths import Paths
@@ -26,8 +26,8 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 async def llama_server(paths, **keys):
     paths = replace(paths, cache=Paths.find().cache)  # the user's, so that llama.cpp is installed once
     cpu, model = find_devices("node")[-1], ModelConfig(name="m", context=256, slots=1, gpus=0, **keys)
-    cache = ModelCache("node", paths)
-    await cache.inspect(model, cpu)
+    cache = ModelCache([cpu], paths, CacheConfig())
+    await cache.inspect(model)
     owner = RuntimeOwner(cpu, paths, cache)
     try:
         await owner.start(Floor([DeviceStatus(cpu)]).place(model, (await cache.report())["m"].facts, [cpu]).spec)

@@ -16,6 +16,7 @@ class FakeHub(LocalHttp):
         self.downloads = []  # (file, first byte)
         self.tamper = lambda name, content: content
         self.cut_after = None  # bytes, once
+        self.pause_after = self.go_on = None  # bytes, once; and the event that ends the pause
         self.honours_range = True
         self.authorizations = []
         super().__init__()
@@ -54,7 +55,13 @@ class FakeHub(LocalHttp):
         body = content[start:]
         if self.cut_after and len(body) > self.cut_after:
             body, self.cut_after = body[: self.cut_after], None
-        request.answer(206 if start else 200, body, length=len(content) - start)
+        pause_at = len(body)
+        if self.pause_after and len(body) > self.pause_after:
+            pause_at, self.pause_after = self.pause_after, None
+        request.answer(206 if start else 200, body[:pause_at], length=len(content) - start)
+        if body[pause_at:]:
+            self.go_on.wait()
+            request.wfile.write(body[pause_at:])
 
 
 def _entry(name, content):

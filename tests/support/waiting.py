@@ -7,8 +7,8 @@ import time
 PATIENCE_S = 120
 
 
-def until(condition):
-    deadline = time.monotonic() + PATIENCE_S
+def until(condition, patience_s=PATIENCE_S):
+    deadline = time.monotonic() + patience_s
     while not (result := condition()):
         assert time.monotonic() < deadline, f"never true: {inspect.getsource(condition).strip()}"
         time.sleep(0.05)

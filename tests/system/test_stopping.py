@@ -12,12 +12,12 @@ def config(**keys):
     return {"models": [{"name": "sim", "engine": "simulated", "context": 100_000, **keys}]}
 
 
-def test_ctrl_c_lets_running_requests_finish_and_a_second_cuts_them_short(tmp_path):
+def test_one_signal_lets_running_requests_finish_and_a_second_cuts_them_short(tmp_path):
     # On this address Serve's own proxy stands in for HAProxy, so that is tested too.
     with Server(tmp_path, config() | {"gateway": {"drain_timeout": "10m"}}, host="127.0.0.2") as server:
         tenant = server.start().tenant()
         short, endless = tenant.stream("sim", 300), tenant.stream("sim", 90_000)
-        server.press_ctrl_c()
+        server.process.terminate()
         until(lambda: tenant.http.get("/readyz").status_code == 503)
         assert tenant.chat("sim").json()["error"]["code"] == "draining"
         assert list(short)[-1].choices[0].finish_reason == "length"
@@ -41,8 +41,10 @@ def test_after_sigkill_nothing_is_left_and_nothing_acknowledged_is_lost(tmp_path
         server.start()
         assert tenant.booking_in("active", booking)["end"] == booking["end"]
         assert (tenant.usage()["requests"], tenant.chat("sim").headers["x-slotbook-tier"]) == (1, "gpu")
-        server.process.terminate()
-        assert (server.process.wait(), server.processes()) == (0, set())
+
+        next(process for process in server.processes() if process.name() == "raylet").kill()
+        assert (server.process.wait(), server.processes()) == (1, set())
+        assert "Error: Ray's raylet died" in server.output
 
 
 def test_an_engine_that_will_not_start_shows_its_last_lines(tmp_path):

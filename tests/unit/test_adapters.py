@@ -12,7 +12,6 @@ from cluster.engines.adapters import ADAPTERS
 from cluster.engines.arguments import flag_value
 from cluster.engines.choice import devices_for, engine_for
 from cluster.errors import SlotbookError
-from cluster.ledger.routes import providers_of
 from cluster.models.weights import Weights
 from cluster.reconcile.floor import Floor
 from cluster.runtime.status import DeviceStatus
@@ -26,7 +25,7 @@ GPU, CPU = gpu("GPU-0", kind="gpu"), gpu("cpu", kind="cpu")
 
 def command(paths, model, facts, devices):
     spec = Floor(map(DeviceStatus, devices)).place(model, facts, devices).spec
-    launch = Launch(spec, Program(Path("engine"), "1"), Weights(Path("/weights"), "d"), Path("/e.sock"), paths)
+    launch = Launch(spec, Program(Path("engine"), "1"), Weights(Path("/weights"), "file", "d"), Path("/e.sock"), paths)
     return ADAPTERS[spec.engine].command(launch)
 
 
@@ -58,7 +57,7 @@ def test_the_four_gpu_example_spans_them_and_calls_tools(paths):
 
 
 def test_the_provider_example():
-    (provider,) = providers_of(load_config(CONFIGS / "provider.yaml").models[0])
+    (provider,) = load_config(CONFIGS / "provider.yaml").models[0].providers
     assert (provider.url, provider.served_name, provider.slots) == ("http://127.0.0.1:9000/v1", "big", 32)
 
 
@@ -92,8 +91,8 @@ def test_auto_picks_by_device_and_format(device, facts, engine):
 
 def test_a_cpu_beside_gpus_generates_only_when_asked():
     devices = [GPU, replace(CPU, bookable=False)]
-    assert devices_for(ModelConfig(name="m", source="a/b"), devices) == devices[:1]
-    assert devices_for(ModelConfig(name="m", source="a/b", gpus=0), devices) == devices[1:]
+    assert devices_for(ModelConfig(name="m", source="a/b"), devices, None) == devices[:1]
+    assert devices_for(ModelConfig(name="m", source="a/b", gpus=0), devices, None) == devices[1:]
 
 
 def test_the_users_llama_server_wins_but_must_list_the_gpu(paths, tmp_path, monkeypatch):

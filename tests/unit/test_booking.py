@@ -1,3 +1,4 @@
+from dataclasses import replace
 from datetime import timedelta
 from decimal import Decimal
 
@@ -6,11 +7,13 @@ import pytest
 from cluster.booking import calendar, lifecycle, pricing
 from cluster.config import ModelConfig
 from cluster.errors import Conflict, Invalid, Unavailable
+from cluster.evidence import Checks
 from cluster.reconcile.state import Load, Outlook, Problem
 from cluster.runtime.status import DeviceStatus
 from tests.support.builders import NOW, after, booking, desired, engine, gpu, model, observed
 
 A, B, C = gpu("a"), gpu("b"), gpu("c")
+KEPT = Load(1, booking="bk-a", checks=Checks(model_check="inconclusive"))
 M, OTHER, PAIR = model("m"), model("other"), model("pair", gpus=2)
 
 
@@ -59,10 +62,12 @@ def news(pending, engines, load=None, outlook=None, now=NOW):
     [
         ([], None, "loading"),
         ([engine(M, A, state="loading")], None, "loading"),
-        ([engine(M, A), engine(OTHER, A, state="draining")], Load(1, booking="bk-a"), "loading"),
-        ([engine(M, A)], Load(1), "verifying"),
-        ([engine(M, A)], Load(0, booking="bk-a"), "verifying"),
-        ([engine(M, A)], Load(1, 1, frozenset({"rival"}), booking="bk-a"), "verifying"),
+        ([engine(M, A), engine(OTHER, A, state="draining")], KEPT, "loading"),
+        ([engine(M, A)], replace(KEPT, booking=None), "verifying"),
+        ([engine(M, A)], replace(KEPT, generation=0), "verifying"),
+        ([engine(M, A)], replace(KEPT, tenants=frozenset({"rival"})), "verifying"),
+        ([engine(M, A)], replace(KEPT, checks=Checks()), "verifying"),
+        ([engine(M, A)], replace(KEPT, checks=Checks(model_check="failed")), "verifying"),
     ],
 )
 def test_a_booking_waits_until_the_device_is_its_tenants_alone(engines, load, state):
@@ -70,7 +75,7 @@ def test_a_booking_waits_until_the_device_is_its_tenants_alone(engines, load, st
 
 
 def test_it_gets_its_full_duration_from_when_it_becomes_active():
-    started = news(booking(M, A, state="verifying"), [engine(M, A)], Load(1, booking="bk-a"), now=after(minutes=4))
+    started = news(booking(M, A, state="verifying"), [engine(M, A)], KEPT, now=after(minutes=4))
     assert (started.start, started.end) == (after(minutes=4), after(minutes=34))
 
 

@@ -30,6 +30,6 @@ def test_usage_that_cannot_be_written_is_kept_and_stops_admission_until_it_is_bo
     (tmp_path / "journals").touch()
     journal = Journal(tmp_path / "journals")
     journal.append(run())
-    assert not journal.can_take_more
+    assert not journal.is_on_disk
     journal.booked(journal.next_batch())
-    assert journal.can_take_more
+    assert journal.is_on_disk

@@ -7,6 +7,7 @@ import pytest
 
 from cluster.config import Config
 from cluster.errors import Conflict, NotFound, OutOfFunds
+from cluster.evidence import Checks
 from cluster.ledger.actor import Ledger
 from cluster.ledger.callers import OPERATOR, Ask, Caller, sha256
 from cluster.ledger.messages import Report
@@ -29,7 +30,7 @@ async def open_ledger(paths, clock):
 
 async def activate(ledger, booking):
     """As a gateway would that keeps the replica for the booking."""
-    loads = {f"m@{booking.devices[0]}": Load(1, booking=booking.id)}
+    loads = {f"m@{booking.devices[0]}": Load(1, booking=booking.id, checks=Checks(model_check="passed"))}
     await ledger.report(Report("g", loads=loads))
     await ledger.observe(FLEET, Outlook())
 

@@ -74,6 +74,7 @@ async def test_a_full_disk_refuses_the_change_and_keeps_the_rest(paths, monkeypa
         disk.setattr(files, "sync", full)
         with pytest.raises(Unavailable, match="No space left"):
             await writer.commit("operator", lambda books, now: change("b").events)
+    assert "The disk is full" in writer.fault
     await writer.commit("operator", lambda books, now: change("c").events)
     assert list(writer.books.tenants) == list(read_books(Log(paths.ledger)).tenants) == ["a", "c"]
     assert len(list(paths.ledger.iterdir())) == 2

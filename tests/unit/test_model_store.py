@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from cluster.config import ModelConfig
+from cluster.config import CacheConfig, ModelConfig
 from cluster.errors import SlotbookError
 from cluster.models.prepare import inspect_for
 from cluster.models.progress import unwatched
@@ -17,7 +17,7 @@ CPU = gpu("cpu", kind="cpu")
 
 @pytest.fixture
 def store(paths):
-    return ModelStore(paths.models)
+    return ModelStore(paths.models, CacheConfig())
 
 
 @pytest.fixture
@@ -76,11 +76,10 @@ def test_a_file_that_does_not_match_the_hubs_hash_never_appears(hub, store, tiny
 @pytest.mark.parametrize("as_gguf", [False, True])
 def test_a_cached_file_that_was_damaged_is_made_good(hub, store, tiny, as_gguf):
     hub.publish("acme/tiny", tiny)
-    path = fetch(store, as_gguf=as_gguf).path
-    file = path if as_gguf else path / "model.safetensors"
+    file = fetch(store, as_gguf=as_gguf).path
     whole = file.read_bytes()
     file.write_bytes(whole[:-1] + bytes([whole[-1] ^ 1]))
-    assert not store.has(model(), as_gguf=as_gguf)
+    assert store.is_intact(model(), as_gguf=as_gguf) is False
     fetch(store, as_gguf=as_gguf)
     assert file.read_bytes() == whole
 
@@ -89,13 +88,13 @@ def test_a_cached_file_that_was_damaged_is_made_good(hub, store, tiny, as_gguf):
 def test_a_broken_download_resumes(hub, store, tiny, honours_range):
     hub.publish("acme/tiny", tiny)
     hub.cut_after, hub.honours_range = 200_000, honours_range
-    assert (fetch(store).path / "model.safetensors").read_bytes() == (tiny / "model.safetensors").read_bytes()
+    assert fetch(store).path.read_bytes() == (tiny / "model.safetensors").read_bytes()
     assert [start > 0 for start in weights_downloads(hub)] == [False, honours_range]
 
 
 def test_sha256_pins_the_weights(store, tiny):
     right = hashlib.sha256((tiny / "model.safetensors").read_bytes()).hexdigest()
-    assert fetch(store, model(tiny, sha256=right.upper())).path == tiny
+    assert fetch(store, model(tiny, sha256=right.upper())).folder == tiny
     with pytest.raises(SlotbookError, match=f"has the SHA-256 {right}"):
         fetch(store, model(tiny, sha256="0" * 64))
 
@@ -103,8 +102,8 @@ def test_sha256_pins_the_weights(store, tiny):
 def test_remote_code_is_fetched_only_if_the_operator_allows_it(hub, store, tiny):
     (tiny / "modeling.py").write_text("print('hello')")
     hub.publish("acme/tiny", tiny)
-    assert not (fetch(store).path / "modeling.py").exists()
-    assert (fetch(store, model(engine_args=["--trust-remote-code"])).path / "modeling.py").exists()
+    assert not (fetch(store).folder / "modeling.py").exists()
+    assert (fetch(store, model(engine_args=["--trust-remote-code"])).folder / "modeling.py").exists()
 
 
 def test_a_full_disk_is_refused_before_the_download(hub, store, tiny, monkeypatch):
@@ -142,7 +141,7 @@ def test_a_model_that_cannot_run_is_refused_before_its_weights_are_fetched(hub, 
     hub.publish("acme/empty", {"README.md": b"x"})
     hub.publish("acme/junk", {"m.gguf": b"<html>Sign in</html>"})
     with pytest.raises(SlotbookError, match=message) as refusal:
-        inspect_for(store, model(**keys), CPU)
+        inspect_for(store, model(**keys), [CPU])
     assert "hf_testtoken" not in str(refusal.value)
     assert "model.safetensors" not in dict(hub.downloads)
 
@@ -150,5 +149,5 @@ def test_a_model_that_cannot_run_is_refused_before_its_weights_are_fetched(hub, 
 def test_with_no_network_only_a_simulation_goes_on(hub, store):
     hub.close()
     with pytest.raises(SlotbookError, match="The first start needs the network"):
-        inspect_for(store, model(), CPU)
-    assert inspect_for(store, model(), gpu("simulated")) is None
+        inspect_for(store, model(), [CPU])
+    assert inspect_for(store, model(), [gpu("simulated")]) is None

@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import pytest
 
+from cluster.evidence import Checks
 from cluster.models.weights import CacheStatus
 from cluster.reconcile.plan import plan
 from cluster.reconcile.state import Load, Observed
@@ -164,3 +165,10 @@ def test_an_engine_that_generates_nothing_is_restarted():
 
 def test_the_engine_that_a_booking_leaves_behind_counts_toward_max_replicas():
     assert steps(desired(M), [A, B], [engine(M, A), engine(M, B, state="loading")]) == ["stop m@b"]
+
+
+def test_an_engine_that_keeps_failing_its_model_check_is_out_of_service_and_later_loaded_afresh():
+    wanted = desired(M, loads={"m@a": Load(1, checks=Checks(model_check="failed", detail="Wrong.", rejected=True))})
+    decided = decide(wanted, [A], [engine(M, A)])
+    assert (decided.steps, "keeps failing its model check" in str(decided.outlook.models["m"])) == ((), True)
+    assert steps(wanted, [A], [engine(M, A)], after(seconds=60)) == ["drain m@a"]

@@ -1,6 +1,6 @@
 import logging
 
-from cluster.config import Config
+from cluster.config import CacheConfig, Config
 from cluster.ledger.actor import Ledger
 from cluster.models.actor import ModelCache
 from cluster.reconcile.loop import Reconciler
@@ -17,7 +17,7 @@ async def test_a_failed_step_is_logged_and_retried_with_backoff(paths, caplog):
             self.attempts += 1
             raise OSError(28, "No space left on device")
 
-    cache = ModelCache("node", paths)
+    cache = ModelCache([gpu("a")], paths, CacheConfig())
     owner = Unlucky(gpu("a"), paths, cache)
     reconciler = Reconciler(Ledger(Config(models=[model()]), paths, []), {gpu("a"): owner}, {"node": cache})
 

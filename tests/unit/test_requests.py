@@ -17,8 +17,8 @@ def chat(**fields):
     )
 
 
-def sent(request, dialect, tenant="acme"):
-    return json.loads(upstream_body(request, Replica("r", 4, dialect, "theirs"), tenant, b"secret"))
+def sent(request, dialect):
+    return json.loads(upstream_body(request, Replica("r", 4, dialect, "theirs"), "salt"))
 
 
 @pytest.mark.parametrize("dialect", ["vllm", "llamacpp", "openai"])
@@ -28,11 +28,6 @@ def test_no_field_escapes_slots_budget_or_cache(dialect):
     body = sent(chat(**fields, chat_template_kwargs={"chat_template": "evil"}, max_tokens=5), dialect)
     assert "evil" not in json.dumps(body)
     assert (body["model"], body["max_tokens"], body["stream"]) == ("theirs", 5, True)
-
-
-def test_each_tenant_has_its_own_prefix_cache():
-    salts = [sent(chat(), "vllm", tenant)["cache_salt"] for tenant in ("acme", "acme", "rival")]
-    assert salts[0] == salts[1] != salts[2]
 
 
 @pytest.mark.parametrize(
@@ -85,3 +80,9 @@ def test_a_providers_nonsense_never_becomes_a_credit():
     meter = Meter(chat(), "openai")
     meter.read({"choices": [], "usage": {"prompt_tokens": -5, "completion_tokens": "many"}})
     assert meter.tokens() == (0, 0)
+
+
+@pytest.mark.parametrize("prompt", ["", [], [""], ["a", ""], [[]], None, [True]])
+def test_an_empty_prompt_is_refused(prompt):
+    with pytest.raises(Invalid, match="none empty"):
+        parse_request("completions", json.dumps({"model": "m", "prompt": prompt}).encode())

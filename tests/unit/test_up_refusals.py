@@ -1,6 +1,7 @@
 """What `up` refuses before it starts Ray: one paragraph, a failing exit, and nothing left behind."""
 
 import os
+import shutil
 import signal
 import socket
 import sys
@@ -67,3 +68,14 @@ def test_a_damaged_ledger(slotbook, paths):
     paths.ledger.mkdir()
     (paths.ledger / "000000000001.record").write_text("what\never\n")
     assert "Record 1 of the ledger" in slotbook("up")
+
+
+@pytest.mark.parametrize("command", ["up", "doctor"])
+def test_a_full_disk(slotbook, monkeypatch, command):
+    usage = shutil.disk_usage("/")._replace(free=4096)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
+    assert "is full, with 4 KiB free. Free some space" in slotbook(command)
+
+
+def test_a_tilde_before_no_user(slotbook):
+    assert "'~nobody-here/x' is not a source" in slotbook("up", config="models: [{name: m, source: ~nobody-here/x}]")

@@ -5,12 +5,11 @@ import asyncio
 import signal
 from pathlib import Path
 
-from aiohttp import web
-
 from cluster.devices.simulated import take_memory
+from cluster.engines.serving import listen
 from cluster.engines.simulator.batch import Batch, Costs
 from cluster.engines.simulator.server import Simulator
-from cluster.units import GIB, MIB
+from cluster.units import GIB
 
 
 def parse() -> argparse.Namespace:
@@ -42,12 +41,7 @@ async def serve(options: argparse.Namespace) -> None:
     # As a real engine does whose GPU hangs, it then stays healthy and generates nothing.
     asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, setattr, simulator, "stuck", True)
 
-    application = web.Application(client_max_size=64 * MIB)
-    application.add_routes(simulator.routes())
-    runner = web.AppRunner(application, access_log=None, handler_cancellation=True)
-    await runner.setup()
-    await (web.UnixSite(runner, options.uds) if options.uds else web.TCPSite(runner, "127.0.0.1", options.port)).start()
-    print(f"Simulating {options.served_model_name}", flush=True)
+    await listen(simulator.routes(), options.served_model_name, uds=options.uds, port=options.port)
     await simulator.step_forever()
 
 

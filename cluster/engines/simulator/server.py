@@ -9,8 +9,10 @@ import orjson
 from aiohttp import web
 
 from cluster.chunks import DONE, Assembly, event
+from cluster.engines.serving import embeddings_answer, embeddings_input, refusal
 from cluster.engines.simulator.answers import Answer, Ask, Choice, Json
 from cluster.engines.simulator.batch import Batch, Sequence
+from cluster.engines.simulator.text import embedding
 
 
 class Simulator:
@@ -24,9 +26,8 @@ class Simulator:
 
     def routes(self) -> list[web.RouteDef]:
         return [
-            web.get("/health", self._health),
             web.get("/metrics", self._metrics),
-            web.get("/v1/models", self._models),
+            web.post("/v1/embeddings", self._embed),
             web.post("/v1/chat/completions", self._generate),
             web.post("/v1/completions", self._generate),
         ]
@@ -42,9 +43,6 @@ class Simulator:
                 self._batch.finish_step()
             self._work.clear()
 
-    async def _health(self, request: web.Request) -> web.Response:
-        return web.Response()
-
     async def _metrics(self, request: web.Request) -> web.Response:
         return web.Response(
             text=f"vllm:num_requests_running {len(self._batch.running)}\n"
@@ -52,18 +50,21 @@ class Simulator:
             f"simulator:most_requests_at_once {self._batch.most_at_once}\n"
         )
 
-    async def _models(self, request: web.Request) -> web.Response:
-        model = {"id": self._name, "object": "model", "owned_by": "simulator", "max_model_len": self._context}
-        return web.json_response({"object": "list", "data": [model]})
+    async def _embed(self, request: web.Request) -> web.Response:
+        body = orjson.loads(await request.read())
+        inputs = [one.split() if isinstance(one, str) else list(map(str, one)) for one in embeddings_input(body)]
+        if max(map(len, inputs)) > self._context:
+            return refusal(400, f"This model's maximum context length is {self._context} tokens.")
+        return embeddings_answer(body, [embedding(words, self._weights) for words in inputs], sum(map(len, inputs)))
 
     async def _generate(self, request: web.Request) -> web.StreamResponse:
         try:
             ask = Ask.model_validate_json(await request.read())
             answer = Answer.plan(ask, self._context, self._weights)
         except ValueError as error:
-            return _error(400, "BadRequestError", str(error))
+            return refusal(400, str(error))
         if ask.model != self._name:
-            return _error(404, "NotFoundError", f"The model `{ask.model}` does not exist.")
+            return refusal(404, f"The model `{ask.model}` does not exist.")
 
         async with aclosing(self._chunks(answer)) as chunks:
             if not ask.stream:
@@ -94,9 +95,3 @@ class Simulator:
         finally:
             for sequence in sequences:
                 self._batch.abort(sequence)
-
-
-def _error(status: int, kind: str, message: str) -> web.Response:
-    return web.json_response(
-        {"error": {"message": message, "type": kind, "param": None, "code": status}}, status=status
-    )

@@ -1,6 +1,8 @@
 """The simulator's language: a word is a token, and each follows from all those before it."""
 
+import math
 import zlib
+from array import array
 from collections.abc import Iterator, Sequence
 
 _WORDS = (
@@ -9,6 +11,7 @@ _WORDS = (
     *("quartz", "river", "stone", "tide", "upland", "valley", "willow", "yarrow"),
     *("zephyr", "brook", "cedar", "dune", "fern", "glade", "harbour"),
 )
+_DIMENSIONS = 64
 
 Candidates = list[tuple[str, float]]
 """The likeliest tokens with their log probabilities, the chosen one first."""
@@ -22,3 +25,11 @@ def continuation(prompt: Sequence[str], weights: str) -> Iterator[Candidates]:
         words = [f" {_WORDS[(state + rank) % len(_WORDS)]}" for rank in range(5)]
         yield [(word, best - 2 * rank) for rank, word in enumerate(words)]
         state = zlib.crc32(words[0].encode(), state)
+
+
+def embedding(words: Sequence[str], weights: str) -> "array[float]":
+    """Of length 1. Texts that share words lie close together."""
+    counts = [0.0] * _DIMENSIONS
+    for word in words or [""]:
+        counts[zlib.crc32(f"{weights} {word}".encode(errors="replace")) % _DIMENSIONS] += 1
+    return array("f", (count / math.hypot(*counts) for count in counts))

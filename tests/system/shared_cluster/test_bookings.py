@@ -1,5 +1,6 @@
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime, timedelta
+from itertools import islice
 
 import openai
 import pytest
@@ -92,3 +93,23 @@ def test_bookings_are_paged(tenant):
     first = tenant.http.get("/api/v1/bookings", params={"limit": 2}).json()
     rest = tenant.http.get("/api/v1/bookings", params={"after": made[1]}).json()
     assert ([b["id"] for b in first["data"] + rest["data"]], first["has_more"], rest["has_more"]) == (made, True, False)
+
+
+def test_a_request_that_outlives_its_booking_pays_for_the_rest_as_spot(server, tenant):
+    booking = tenant.book("sim")
+    with tenant.stream("sim", 90_000) as stream:
+        time_nanos = tenant.cancel(booking)["charged_nanos"]
+        assert len(list(islice(stream, 1000))) == 1000
+    usage = until(lambda: tenant.usage()["requests"] and tenant.usage())
+    paid_tokens, odd = divmod(usage["charged_nanos"] - time_nanos, 2000)
+    assert (0 < paid_tokens < usage["output_tokens"], odd) == (True, 0)
+
+
+def test_or_is_cut_off_if_its_tenant_cannot(server):
+    tenant = server.tenant(credit="0.1")
+    booking = tenant.book("sim", "1m")
+    with tenant.stream("sim", 90_000) as stream:
+        tenant.cancel(booking)
+        with pytest.raises(openai.APIError, match="could cost up to"):
+            list(stream)
+    assert tenant.usage()["balance_nanos"] >= 0

@@ -1,0 +1,155 @@
+"""slotbook model, slotbook device"""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.text import Text
+
+from cluster.cli.client import Client
+from cluster.cli.output import AsJson, note, plain, say, show_json, show_table
+from cluster.cli.status import describe_progress, show_models
+from cluster.errors import NotFound, SlotbookError
+
+model = typer.Typer(help="The models on offer. Changes take effect at once, and outlive a restart.")
+device = typer.Typer(help="GPUs and CPUs.", no_args_is_help=True)
+
+Wait = Annotated[bool, typer.Option(help="Wait until it is done.")]
+
+
+@model.callback(invoke_without_command=True)
+def default(context: typer.Context, as_json: AsJson = False) -> None:
+    if context.invoked_subcommand is None:
+        list_models(as_json)
+
+
+@model.command("list")
+def list_models(as_json: AsJson = False) -> None:
+    """List the models, with their replicas, checks and measured speed."""
+    models = Client().get_all("models")
+    show_json({"data": models}) if as_json else _show(models)
+
+
+@model.command()
+def add(
+    name: str,
+    source: Annotated[str | None, typer.Argument(help="A hub repository or file, or a path on the server.")] = None,
+    settings: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any key of a model, as in the YAML file.")
+    ] = None,
+    replace: Annotated[bool, typer.Option("--replace", help="In place of a model of that name.")] = False,
+    wait: Wait = True,
+    as_json: AsJson = False,
+) -> None:
+    """Add a model: slotbook model add smol HuggingFaceTB/SmolLM2-135M-Instruct --set slots=8"""
+    from cluster.config_file import model_from_settings
+
+    client = Client()
+    config = model_from_settings(name, source, settings or [], Path.cwd())
+    body = config.model_dump(mode="json", exclude_unset=True)
+    client.post("models", query={"replace": replace}, **body)
+    _finish(client, name, _is_loaded if wait and config.runs_engines and config.min_replicas else None, as_json)
+
+
+@model.command()
+def pull(
+    name: str,
+    cancel: Annotated[bool, typer.Option("--cancel", help="Stop a pull; a later one resumes it.")] = False,
+    wait: Wait = True,
+    as_json: AsJson = False,
+) -> None:
+    """Fetch a model's files without loading it. Ctrl+C cancels: slotbook model pull smol"""
+    client = Client()
+    client.post("models", name, "cancel-pull" if cancel else "pull")
+    try:
+        _finish(client, name, _is_fetched if wait and not cancel else None, as_json)
+    except KeyboardInterrupt:
+        client.post("models", name, "cancel-pull")
+        note("Cancelled. Another pull resumes where this one stopped.")
+        raise
+
+
+@model.command()
+def load(name: str, wait: Wait = True, as_json: AsJson = False) -> None:
+    """Load a model, and keep it loaded: slotbook model load smol"""
+    client = Client()
+    client.post("models", name, "load")
+    _finish(client, name, _is_loaded if wait else None, as_json)
+
+
+@model.command()
+def unload(name: str, wait: Wait = True, as_json: AsJson = False) -> None:
+    """Drain and stop a model's engines; from then on it loads on demand: slotbook model unload smol"""
+    client = Client()
+    pids = {engine["pid"] for engine in client.post("models", name, "unload")["engines"]}
+    _finish(
+        client, name, (lambda found: pids.isdisjoint(e["pid"] for e in found["engines"])) if wait else None, as_json
+    )
+
+
+@model.command()
+def remove(name: str, as_json: AsJson = False) -> None:
+    """Stop offering a model. Its files stay cached until their room is needed: slotbook model remove smol"""
+    Client().delete("models", name)
+    show_json({"name": name, "removed": True}) if as_json else say(f"Removed {name}.")
+
+
+@model.command()
+def reset(name: str, as_json: AsJson = False) -> None:
+    """Forget a model's fingerprints and profiles, so that they are taken again: slotbook model reset smol"""
+    found = Client().post("models", name, "reset")
+    show_json(found) if as_json else _show([found])
+
+
+@device.command()
+def clear(device_id: str, as_json: AsJson = False) -> None:
+    """End a device's quarantine, if its memory has come back: slotbook device clear GPU-1234"""
+    Client().delete("devices", device_id, "quarantine")
+    show_json({"id": device_id, "quarantined": False}) if as_json else say(f"{device_id} is not in quarantine.")
+
+
+def _is_loaded(found: Any) -> bool:
+    if any(engine["state"] == "ready" for engine in found["engines"]):
+        return True
+    if found["problem"] and not found["fetching"] and found["state"] != "loading":
+        raise SlotbookError(found["problem"])
+    return False
+
+
+def _is_fetched(found: Any) -> bool:
+    if not found["fetching"] and not found["fetched"]:
+        raise SlotbookError(found["problem"] or f"The fetch of {found['name']} was cancelled.")
+    return not found["fetching"]
+
+
+def _finish(client: Client, name: str, is_done: Callable[[Any], bool] | None, as_json: bool) -> None:
+    def current() -> Any:
+        models = {found["name"]: found for found in client.get_all("models")}
+        if name not in models:
+            raise NotFound.model(name, models)
+        return models[name]
+
+    console, step = Console(stderr=True), None
+    with console.status("Waiting") as spinner:
+        while is_done and not is_done(found := current()):
+            progress = found["progress"]
+            spinner.update(Text(plain(describe_progress(progress) if progress else found["state"])))
+            if progress and not console.is_terminal and step != (step := (progress["step"], progress["file"])):
+                note(describe_progress(progress))
+            time.sleep(0.2)
+    show_json(current()) if as_json else _show([current()])
+
+
+def _show(models: list[Any]) -> None:
+    show_models(models)
+    for replica in (one for found in models for one in (*found["engines"], *found["providers"]) if one["profile"]):
+        speeds = replica["profile"]["decode_tokens_per_s"]
+        say(f"\n{replica['id']} reads {replica['profile']['prefill_tokens_per_s']:.0f} prompt tokens/s, and generates:")
+        rows = (
+            (batch, f"{speed:.1f}", f"{speed * int(batch):.1f}", "█" * round(30 * speed / max(speeds.values())))
+            for batch, speed in speeds.items()
+        )
+        show_table(("batch", "tokens/s each", "in all", ""), rows, empty="")

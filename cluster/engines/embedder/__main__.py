@@ -1,0 +1,46 @@
+"""python -m cluster.engines.embedder --help"""
+
+import argparse
+import asyncio
+from pathlib import Path
+
+import orjson
+from aiohttp import web
+
+from cluster.engines.embedder.batcher import Batcher
+from cluster.engines.embedder.encoder import Encoder
+from cluster.engines.serving import embeddings_answer, embeddings_input, listen, refusal
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="embedder", usage="%(prog)s [options]", allow_abbrev=False)
+    parser.add_argument("--uds", required=True, help="listen on this unix socket")
+    parser.add_argument("--folder", type=Path, required=True, help="holds tokenizer.json")
+    parser.add_argument("--graph", type=Path, required=True, help="the .onnx file")
+    parser.add_argument("--served-model-name", required=True)
+    parser.add_argument("--max-model-len", type=int, required=True)
+    parser.add_argument("--threads", type=int, default=0, help="0 is one for each core")
+    return parser.parse_args()
+
+
+async def serve(options: argparse.Namespace) -> None:
+    encoder = Encoder(options.folder, options.graph, options.max_model_len, options.threads)
+    size = encoder.embed(encoder.token_ids(["A graph that cannot embed this fails the start."])).shape[1]
+    batcher = Batcher(encoder.embed)
+
+    async def embeddings(request: web.Request) -> web.Response:
+        body = orjson.loads(await request.read())
+        try:
+            if body.get("dimensions", size) != size:
+                raise ValueError(f"This model's vectors have {size} dimensions. Leave dimensions out.")
+            ids = await asyncio.to_thread(encoder.token_ids, embeddings_input(body))
+        except ValueError as error:
+            return refusal(400, str(error))
+        return embeddings_answer(body, await batcher.embed(ids), sum(map(len, ids)))
+
+    await listen([web.post("/v1/embeddings", embeddings)], options.served_model_name, uds=options.uds)
+    await batcher.run_forever()
+
+
+if __name__ == "__main__":
+    asyncio.run(serve(parse()))

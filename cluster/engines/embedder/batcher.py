@@ -1,0 +1,59 @@
+"""Gathers the inputs of concurrent requests into batches, and runs them off the event loop."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+BATCH_TOKENS = 2048
+"""Padding included. Larger batches are no faster on a CPU, and keep short requests waiting."""
+
+
+@dataclass(eq=False)
+class _Job:
+    done: asyncio.Future[list[Any]]
+    vectors: list[Any]
+    todo: deque[tuple[int, list[int]]] = field(default_factory=deque)
+    """Position and token ids, the shortest first, so that neighbours need little padding."""
+
+
+class Batcher:
+    def __init__(self, embed: Callable[[Sequence[list[int]]], Any]) -> None:
+        self._embed = embed
+        self._jobs: deque[_Job] = deque()
+        self._work = asyncio.Event()
+
+    async def embed(self, inputs: Sequence[list[int]]) -> list[Any]:
+        todo = deque(sorted(enumerate(inputs), key=lambda item: len(item[1])))
+        job = _Job(asyncio.get_running_loop().create_future(), [None] * len(inputs), todo)
+        self._jobs.append(job)
+        self._work.set()
+        return await job.done
+
+    async def run_forever(self) -> None:
+        while await self._work.wait():
+            self._work.clear()
+            while batch := self._next_batch():
+                vectors = await asyncio.to_thread(self._embed, [ids for _, _, ids in batch])
+                for (job, position, _), vector in zip(batch, vectors, strict=True):
+                    job.vectors[position] = vector
+                for job in {job for job, _, _ in batch}:
+                    if not job.todo and not job.done.done():
+                        job.done.set_result(job.vectors)
+
+    def _next_batch(self) -> list[tuple[_Job, int, list[int]]]:
+        """Starts with the request whose turn it is, so that a huge one does not hold up the rest."""
+        self._jobs = deque(job for job in self._jobs if job.todo and not job.done.cancelled())
+        batch: list[tuple[_Job, int, list[int]]] = []
+        longest = tokens = 0
+        for job in self._jobs:
+            while job.todo:
+                length = len(job.todo[0][1])
+                padded = max(longest, length) * (len(batch) + 1)
+                if batch and (padded > BATCH_TOKENS or padded > 1.25 * (tokens + length) + 32):
+                    break
+                batch.append((job, *job.todo.popleft()))
+                longest, tokens = max(longest, length), tokens + length
+        self._jobs.rotate(-1)
+        return batch

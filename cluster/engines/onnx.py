@@ -1,0 +1,30 @@
+"""The ONNX embedder as an engine."""
+
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+from cluster.devices.device import Device
+from cluster.engines.adapter import Command, Launch, Program
+from cluster.paths import Paths
+
+
+class Onnx:
+    installs_itself = True
+
+    def find(self, paths: Paths, device: Device) -> Program:
+        return Program(Path(sys.executable), f"onnxruntime {version('onnxruntime')}")
+
+    install = find
+
+    def command(self, launch: Launch) -> Command:
+        spec, weights = launch.spec, launch.fetched
+        arguments = [
+            *(str(launch.program.path), "-P", "-m", "cluster.engines.embedder"),
+            *("--uds", str(launch.socket)),
+            *("--folder", str(weights.folder), "--graph", str(weights.path)),
+            *("--served-model-name", spec.model.name),
+            *("--max-model-len", str(spec.context)),
+            *spec.model.engine_args,
+        ]
+        return Command(arguments)

@@ -1,0 +1,67 @@
+"""What is known of a replica's answers and speed, and how two answers are compared."""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+Fingerprint = tuple[Mapping[str, float], ...]
+"""For each token of the answer to one fixed prompt, the probabilities of the likeliest candidates."""
+
+TOLERANCE = 0.1
+"""In probability. docs/architecture.md has the noise and the signal that it lies between."""
+
+SelfCheck = Literal["passed", "differs", "inconclusive"]
+ModelCheck = Literal["passed", "failed", "inconclusive"]
+
+
+@dataclass(frozen=True)
+class Profile:
+    decode_tokens_per_s: Mapping[int, float]
+    """For each stream, by the number of streams in the batch."""
+    prefill_tokens_per_s: float
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What the gateway needs in order to check and profile one replica."""
+
+    fingerprint_key: str | None
+    """None for a provider, whose weights are not known."""
+    profile_key: str
+    context: int
+    fingerprint: Fingerprint | None = None
+    profiled: bool = False
+    files_intact: bool | None = None
+
+
+@dataclass(frozen=True)
+class Checks:
+    """None until there is a result for the replica's present generation."""
+
+    self_check: SelfCheck | None = None
+    model_check: ModelCheck | None = None
+    detail: str | None = None
+    rejected: bool = False
+    """It failed its model check repeatedly, and gets no requests until it passes."""
+
+
+def key_of(*parts: object) -> str:
+    """Stored in the ledger: the same parts must give the same key in every release."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def distance(one: Sequence[Mapping[str, float]], other: Sequence[Mapping[str, float]]) -> float | None:
+    """The largest difference in any token's probability. None if there is nothing to compare."""
+    gaps = []
+    for ours, theirs in zip(one, other, strict=False):
+        gaps += [_gap(ours, theirs), _gap(theirs, ours)]
+        if max(ours, key=ours.__getitem__) != max(theirs, key=theirs.__getitem__):
+            break  # after a near tie the two go on from different text
+    return max(gaps, default=None)
+
+
+def _gap(ours: Mapping[str, float], theirs: Mapping[str, float]) -> float:
+    # A token that is missing from their list is at most as likely as their last.
+    return max(chance - theirs.get(token, min(theirs.values())) for token, chance in ours.items())

@@ -1,0 +1,89 @@
+"""The models on offer: those in the configuration file, as the operator's commands have since changed them.
+
+A command holds for as long as the file says of that model what it said then. So editing the file always works.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from cluster.config import ModelConfig
+from cluster.errors import Conflict, NotFound
+from cluster.evidence import key_of
+from cluster.ledger.books import Books
+from cluster.ledger.messages import Route
+from cluster.ledger.records import Event, EvidenceForgotten, ModelChanged
+
+
+@dataclass(frozen=True)
+class Catalog:
+    models: Mapping[str, ModelConfig]
+    unloaded_at: Mapping[str, datetime] = field(default_factory=dict)
+
+    def find(self, name: str) -> ModelConfig:
+        if name not in self.models:
+            raise NotFound.model(name, self.models)
+        return self.models[name]
+
+
+def read_catalog(configured: Sequence[ModelConfig], books: Books) -> Catalog:
+    models, unloaded_at = {model.name: model for model in configured}, {}
+    for name, (at, change) in books.model_changes.items():
+        if change.in_file != _in_file(configured, name):
+            continue
+        if change.removed:
+            models.pop(name, None)
+            continue
+        if change.config is not None:
+            models[name] = ModelConfig.model_validate(change.config)
+        if change.loaded is not None:
+            least = max(1, models[name].min_replicas) if change.loaded else 0
+            models[name] = models[name].model_copy(update={"min_replicas": least})
+        if change.loaded is False:
+            unloaded_at[name] = at
+    return Catalog(models, unloaded_at)
+
+
+def add(configured: Sequence[ModelConfig], books: Books, model: ModelConfig, *, replace: bool) -> list[Event]:
+    if model.name in read_catalog(configured, books).models and not replace:
+        raise Conflict("model_exists", f"A model named {model.name} exists. Replace it, or choose another name.")
+    _require_unbooked(books, model.name, "replaced")
+    config = model.model_dump(mode="json", exclude_unset=True)
+    return [ModelChanged(model=model.name, in_file=_in_file(configured, model.name), config=config)]
+
+
+def remove(configured: Sequence[ModelConfig], books: Books, name: str) -> list[Event]:
+    read_catalog(configured, books).find(name)
+    _require_unbooked(books, name, "removed")
+    return [ModelChanged(model=name, in_file=_in_file(configured, name), removed=True)]
+
+
+def set_loaded(configured: Sequence[ModelConfig], books: Books, name: str, *, loaded: bool) -> list[Event]:
+    if not read_catalog(configured, books).find(name).runs_engines:
+        raise Conflict("no_engines", f"Providers serve {name}, so Slotbook has nothing to load or unload.")
+    if not loaded:
+        _require_unbooked(books, name, "unloaded")
+    in_file = _in_file(configured, name)
+    _, earlier = books.model_changes.get(name, (None, None))
+    config = earlier.config if earlier and earlier.in_file == in_file else None
+    return [ModelChanged(model=name, in_file=in_file, config=config, loaded=loaded)]
+
+
+def forget_evidence(books: Books, name: str, routes: Mapping[str, Route]) -> list[Event]:
+    """What was recorded under its name, and what its replicas share with other models of the same weights."""
+    if name not in routes:
+        raise NotFound.model(name, routes)
+    keys = {key for kept in (books.fingerprints, books.profiles) for key in kept if kept[key].model == name}
+    for evidence in filter(None, (replica.evidence for replica in routes[name].replicas)):
+        keys |= set(filter(None, (evidence.fingerprint_key, evidence.profile_key)))
+    return [EvidenceForgotten(keys=tuple(sorted(keys)))]
+
+
+def _in_file(configured: Sequence[ModelConfig], name: str) -> str | None:
+    written = (model.model_dump(mode="json", exclude_unset=True) for model in configured if model.name == name)
+    return next(map(key_of, written), None)
+
+
+def _require_unbooked(books: Books, name: str, verb: str) -> None:
+    if booking := next((booking for booking in books.live.values() if booking.model == name), None):
+        raise Conflict("model_booked", f"Model {name} cannot be {verb} under booking {booking.id}. Cancel that first.")

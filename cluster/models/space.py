@@ -1,0 +1,111 @@
+"""The cache's disk: one folder for each source, evicted least recently used first, and never while held.
+
+Other state directories share the cache from other processes, so holds and reservations are in files.
+"""
+
+import fcntl
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from io import FileIO
+from pathlib import Path
+
+from filelock import FileLock
+
+from cluster.config import CacheConfig
+from cluster.errors import SlotbookError
+from cluster.units import format_size
+
+
+class Space:
+    def __init__(self, root: Path, limits: CacheConfig) -> None:
+        self._root = root
+        self._limits = limits
+        self._locks = root / ".locks"
+
+    def hold(self, folder: Path) -> FileIO:
+        """Keeps the folder from eviction until the result is closed, or its process ends."""
+        hold = self._open_hold(folder)
+        fcntl.flock(hold, fcntl.LOCK_SH)
+        return hold
+
+    def note_use(self, folder: Path) -> None:
+        self._hold_file(folder).touch()
+
+    @contextmanager
+    def reserved(self, folder: Path, need_bytes: int, purpose: str) -> Iterator[None]:
+        """Room for a held folder to grow by so much, which no other download can also count on."""
+        promise = self._locks / f"{folder.name}.promised"
+        with FileLock(self._locks / "space"):
+            self._make_room(folder, need_bytes, purpose)
+            folder.mkdir(exist_ok=True)
+            promise.write_text(str(_size(folder) + need_bytes))
+        try:
+            yield
+        finally:
+            promise.unlink(missing_ok=True)
+
+    def _make_room(self, growing: Path, need_bytes: int, purpose: str) -> None:
+        folders = [path for path in self._root.glob("[!.]*") if path != growing]
+        unused = sorted(filter(self._is_unused, folders), key=lambda folder: self._hold_file(folder).stat().st_mtime_ns)
+        to_come = need_bytes + sum(self._still_to_come(folder) for folder in folders if folder not in unused)
+        stored, free = sum(map(_size, [*folders, growing])), shutil.disk_usage(self._root).free
+        over_quota = 0 if self._limits.quota is None else stored + to_come - self._limits.quota
+        under_floor = self._limits.min_free + to_come - free
+
+        short, evictable = max(over_quota, under_floor), sum(map(_size, unused))
+        if short <= evictable:  # else evicting would be in vain
+            while short > 0 and unused:
+                short -= self._evict(unused.pop(0))
+        if short <= 0:
+            return
+        if over_quota > under_floor:
+            raise SlotbookError(
+                f"The cache's quota of {format_size(self._limits.quota or 0)} has no room for {purpose}: it needs "
+                f"{format_size(need_bytes)} more, and {format_size(stored - evictable)} is in use. Raise "
+                "cache.quota, or unload a model."
+            )
+        raise SlotbookError(
+            f"The disk is too full for {purpose}: it needs {format_size(need_bytes)} and "
+            f"{format_size(self._limits.min_free)} to spare, and {self._root} has {format_size(free)} free. "
+            "Free some space, or set SLOTBOOK_CACHE_DIR to a larger disk."
+        )
+
+    def _still_to_come(self, folder: Path) -> int:
+        with suppress(FileNotFoundError, ValueError):
+            return max(0, int((self._locks / f"{folder.name}.promised").read_text()) - _size(folder))
+        return 0
+
+    def _is_unused(self, folder: Path) -> bool:
+        with self._open_hold(folder) as hold:
+            return _take(hold)
+
+    def _evict(self, folder: Path) -> int:
+        with self._open_hold(folder) as hold:
+            if not _take(hold):
+                return 0
+            size = _size(folder)
+            shutil.rmtree(folder)
+            return size
+
+    def _open_hold(self, folder: Path) -> FileIO:
+        self._locks.mkdir(parents=True, exist_ok=True)
+        return FileIO(self._hold_file(folder), "a")
+
+    def _hold_file(self, folder: Path) -> Path:
+        return self._locks / f"{folder.name}.hold"
+
+
+def _take(hold: FileIO) -> bool:
+    with suppress(BlockingIOError):
+        fcntl.flock(hold, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return True
+    return False
+
+
+def _size(folder: Path) -> int:
+    size = 0
+    for path in folder.rglob("*"):
+        with suppress(FileNotFoundError):  # a download beside us renames its files
+            size += path.stat().st_size if path.is_file() else 0
+    return size

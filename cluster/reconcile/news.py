@@ -1,0 +1,37 @@
+"""Tells the operator's terminal what has changed since the last look."""
+
+import logging
+
+from cluster.evidence import Checks
+from cluster.reconcile.state import Desired, Observed
+
+logger = logging.getLogger(__name__)
+
+
+def log_changes(earlier: Observed, observed: Observed) -> None:
+    known = {(engine.spec.id, engine.state) for engine in earlier.engines}
+    for engine in observed.engines:
+        if (engine.spec.id, engine.state) in known:
+            continue
+        if engine.state == "ready":
+            logger.info("Engine %s is ready", engine.spec.id)
+        elif engine.state in ("restarting", "failed"):
+            logger.warning("%s", engine.failure if engine.state == "failed" else f"{engine.error} Restarting it.")
+    known_news = {(status.device.id, news) for status in earlier.devices for news in (status.cause, *status.warnings)}
+    for status in observed.devices:
+        for news in filter(None, (status.cause, *status.warnings)):
+            if (status.device.id, news) not in known_news:
+                logger.warning("%s is %s. %s", status.device.id, status.state, news)
+
+
+def log_faults(earlier: Desired, desired: Desired) -> None:
+    for fault in set(desired.faults) - set(earlier.faults):
+        logger.warning("%s", fault)
+    for replica, load in desired.loads.items():
+        checks, before = load.checks, earlier.loads[replica].checks if replica in earlier.loads else Checks()
+        if checks.self_check == "differs" != before.self_check:
+            logger.warning("%s answered its self-check differently from the first time.", replica)
+        if checks.model_check == "failed" != before.model_check:
+            logger.warning("%s failed its model check. %s", replica, checks.detail)
+        if checks.rejected and not before.rejected:
+            logger.warning("%s is out of service until it passes its model check.", replica)

@@ -1,0 +1,75 @@
+"""A request for embeddings, as an exchange."""
+
+from typing import Any, Literal
+
+import aiohttp
+import orjson
+from pydantic import Field
+from starlette.types import Send
+
+from cluster.errors import Invalid, Refusal
+from cluster.ledger.messages import Replica, Route
+from serve_app.admission.pool import Ticket
+from serve_app.inference.exchange import Count, Headers
+from serve_app.inference.meter import BYTES_PER_TOKEN, as_count
+from serve_app.inference.relay import require_success
+from serve_app.inference.replies import send_json
+from serve_app.inference.request import Strict, count_inputs, parse_body, require_task
+
+_MOST_INPUTS = 2048
+_SPECIAL_TOKENS = 4
+"""Allowed for what a tokenizer adds to each input."""
+
+
+class _Fields(Strict):
+    model: str
+    input: Any
+    encoding_format: Literal["float", "base64"] | None = None
+    dimensions: int | None = Field(default=None, ge=1)
+
+
+class Embedding:
+    slots = 1
+
+    def __init__(self, content: bytes, send: Send) -> None:
+        _, self._fields = parse_body(content, _Fields)
+        self.model = self._fields.model
+        self._inputs = count_inputs(self._fields.input, "input")
+        if self._inputs > _MOST_INPUTS:
+            raise Invalid("invalid_value", f"input: at most {_MOST_INPUTS} in one request.", param="input")
+        self._size_bytes = len(content)
+        self._send = send
+        self._count: Count | None = None
+        self._answer: tuple[bytes, Headers] = b"", []
+
+    def check_against(self, route: Route) -> None:
+        require_task(route, "embed")
+
+    def most_tokens(self, context: int) -> tuple[int, int]:
+        return min(self._size_bytes + _SPECIAL_TOKENS * self._inputs, context * self._inputs), 0
+
+    def ask(self, replica: Replica) -> tuple[str, bytes]:
+        given = {key: value for key, value in self._fields if value is not None}
+        return "embeddings", orjson.dumps(given | {"model": replica.served_name})
+
+    async def relay(self, answer: aiohttp.ClientResponse, ticket: Ticket, headers: Headers) -> None:
+        assert ticket.replica is not None
+        await require_success(answer, ticket.replica)
+        body = orjson.loads(await answer.read())
+        counted = as_count((body.get("usage") or {}).get("prompt_tokens"))
+        tokens = counted or self._size_bytes // BYTES_PER_TOKEN
+        usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+        self._answer = (
+            orjson.dumps({"object": "list", "data": body["data"], "model": self.model, "usage": usage}),
+            headers,
+        )
+        self._count = Count(tokens, 0, estimated=not counted, delivered=False)
+
+    def count(self) -> Count | None:
+        return self._count
+
+    async def finish(self) -> None:
+        await send_json(self._send, *self._answer)
+
+    async def break_off(self, refusal: Refusal) -> None:
+        raise refusal

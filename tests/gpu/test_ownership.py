@@ -1,0 +1,194 @@
+"""NVML, ownership and quarantine, without Ray or vLLM: on a real GPU if there is one, and on a simulated one."""
+
+import asyncio
+import os
+import subprocess
+import sys
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from cluster.config import ModelConfig
+from cluster.devices.fit import Footprint
+from cluster.devices.nvidia import NvidiaGauge, find_gpus
+from cluster.devices.simulated import memory_folder, simulated_gpus
+from cluster.engines.adapter import gpu_environment
+from cluster.errors import Conflict
+from cluster.models.weights import Weights
+from cluster.processes import is_alive
+from cluster.runtime.memory import TOLERANCE_BYTES
+from cluster.runtime.owner import RuntimeOwner
+from cluster.runtime.status import EngineSpec
+from cluster.units import GIB
+from tests.support.waiting import eventually
+
+HOLDER = Path(__file__).with_name("holder.py")
+GPUS = find_gpus("node")
+needs_gpu = pytest.mark.skipif(not GPUS, reason="NVML finds no NVIDIA GPU on this machine")
+
+
+class NoFiles:
+    def __init__(self):
+        self.gate = asyncio.Lock()
+
+    async def fetch(self, model):
+        async with self.gate:
+            return Weights(Path("/"), "none", "digest")
+
+    async def verify(self, model, digest):
+        return None
+
+
+class Bench:
+    def __init__(self, device, paths):
+        self.device, self.paths = device, paths
+        self.environment = {"HOLDER_PID": str(paths.state / "holder.pid")}
+        if device.kind == "simulated":
+            self.environment["SIMULATED_MEMORY"] = str(memory_folder(paths.run, device.id))
+        self.strays = []
+
+    @asynccontextmanager
+    async def owned(self):
+        self.restart_owner()
+        try:
+            yield
+        finally:
+            for stray in self.strays:
+                with suppress(psutil.NoSuchProcess):
+                    stray.kill()
+            await self.owner.close()
+
+    def restart_owner(self):
+        """As Ray does: the old one runs no further, and only the constructor runs again."""
+        for task in asyncio.all_tasks() - {asyncio.current_task()}:
+            task.cancel()
+        self.files = NoFiles()
+        self.owner = RuntimeOwner(self.device, self.paths, self.files, 10 if self.device.kind == "gpu" else 0.2)
+
+    def spec(self, name="m", **environment):
+        model = ModelConfig(name=name, source="a/b", engine_env=self.environment | environment)
+        return EngineSpec(model, "vllm", 100, (self.device,), Footprint(5 * GIB, 0, 0, 0))
+
+    async def start(self, **environment):
+        await self.owner.start(self.spec(**environment))
+        return await self.engine_when(lambda engine: engine.state == "ready")
+
+    async def engine_when(self, condition):
+        async def found():
+            (engine,) = (await self.owner.report()).engines
+            assert engine.state != "failed", engine.failure
+            return condition(engine) and engine
+
+        return await eventually(found)
+
+    def holder(self):
+        return psutil.Process(int(Path(self.environment["HOLDER_PID"]).read_text()))
+
+    async def used(self):
+        return (await self.owner.report()).reading.used_bytes
+
+
+@pytest.fixture(params=["simulated", pytest.param("real", marks=needs_gpu)])
+def bench(request, paths, tmp_path, monkeypatch):
+    (tmp_path / "vllm").write_text(f'#!/bin/sh\nexec "{sys.executable}" "{HOLDER}" "$@"\n')
+    (tmp_path / "vllm").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    return Bench(GPUS[0] if request.param == "real" else simulated_gpus("node", 1)[0], paths)
+
+
+@needs_gpu
+def test_nvml_reads_each_gpu_by_its_uuid():
+    for device in GPUS:
+        reading = NvidiaGauge(device.id).read()
+        assert device.id.startswith("GPU-")
+        assert reading.used_bytes is None or 0 <= reading.used_bytes <= device.memory_bytes
+        assert reading.temperature_c is None or 0 < reading.temperature_c < 120
+
+
+async def test_stopping_ends_the_whole_tree_and_sees_the_memory_come_back(bench):
+    async with bench.owned():
+        before = await bench.used()
+        engine, holder = await bench.start(), bench.holder()
+        assert GIB <= engine.memory_bytes < 2 * GIB  # measured, where 5 GiB was estimated
+        await asyncio.gather(bench.owner.stop(engine.spec.id), bench.owner.stop(engine.spec.id))
+        report = await bench.owner.report()
+        assert (report.state, report.engines, is_alive(holder)) == ("ready", (), False)
+        assert report.reading.used_bytes <= before + TOLERANCE_BYTES
+        assert not Path(engine.socket).exists()
+
+
+async def test_a_killed_engines_orphans_are_ended_before_the_next_generation_starts(bench):
+    async with bench.owned():
+        first, orphan = await bench.start(), bench.holder()
+        psutil.Process(first.pid).kill()
+        second = await bench.engine_when(lambda engine: engine.state == "ready" and engine.pid != first.pid)
+        assert (second.generation, is_alive(orphan)) == (first.generation + 1, False)
+        assert second.socket != first.socket
+
+
+async def test_memory_that_stays_taken_quarantines_the_device_until_it_is_seen_to_be_free(bench):
+    async with bench.owned():
+        engine = await bench.start(ESCAPE="1")
+        bench.strays.append(stray := bench.holder())
+        async with bench.files.gate:  # so that the waiter comes second
+            await bench.owner.start(bench.spec("waiter"))
+            process, stopping = psutil.Process(engine.pid), asyncio.create_task(bench.owner.stop(engine.spec.id))
+            await eventually(lambda: not is_alive(process))
+        await stopping
+        (waiter,) = await eventually(lambda: failed(bench.owner))
+        assert "is quarantined" in waiter.error
+
+        bench.restart_owner()
+        report = await bench.owner.report()
+        assert (report.state, "of its memory stayed taken" in report.cause) == ("restart_required", True)
+        with pytest.raises(Conflict, match="is quarantined"):
+            await bench.owner.start(bench.spec())
+        with pytest.raises(Conflict, match="still taken"):
+            await bench.owner.clear_quarantine()
+
+        assert is_alive(stray)  # it bears no mark, so it was never signalled
+        stray.kill()
+        await eventually(lambda: not is_alive(stray))
+        await bench.owner.clear_quarantine()
+        assert (await bench.owner.report()).state == "ready"
+
+
+async def failed(owner):
+    return [engine for engine in (await owner.report()).engines if engine.state == "failed"]
+
+
+async def test_a_restarted_owner_adopts_its_engine(bench):
+    async with bench.owned():
+        engine, holder = await bench.start(), bench.holder()
+        bench.restart_owner()
+        assert (await bench.owner.report()).engines == (engine,)
+        await bench.owner.stop(engine.spec.id)
+        assert ((await bench.owner.report()).state, is_alive(holder)) == ("ready", False)
+
+
+async def test_a_stranger_with_a_recorded_id_is_not_taken_for_the_engine(bench):
+    async with bench.owned():
+        engine = await bench.start()
+        bench.strays.append(stranger := psutil.Popen(["sleep", "600"]))
+        (record,) = (bench.paths.run / "engines").glob("*.json")
+        record.write_text(record.read_text().replace(f'"pid":{engine.pid}', f'"pid":{stranger.pid}'))
+        bench.restart_owner()
+        await bench.engine_when(lambda found: found.state == "ready" and found.generation > engine.generation)
+        assert is_alive(stranger)
+
+
+async def test_a_foreign_process_counts_as_taken_raises_a_warning_and_causes_no_quarantine(bench):
+    async with bench.owned():
+        engine = await bench.start()
+        before = await bench.owner.report()
+        environment = os.environ | bench.environment | gpu_environment((bench.device,))
+        foreign = psutil.Popen([sys.executable, HOLDER, "hold"], env=environment, stdout=subprocess.PIPE)
+        bench.strays.append(foreign)
+        foreign.stdout.readline()
+        report = await bench.owner.report()
+        assert report.foreign_bytes >= before.foreign_bytes + GIB
+        assert len(report.warnings) == len(before.warnings) + 1
+        await bench.owner.stop(engine.spec.id)
+        assert ((await bench.owner.report()).state, is_alive(foreign)) == ("ready", True)

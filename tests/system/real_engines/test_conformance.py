@@ -1,0 +1,134 @@
+"""What every adapter's engine must do, seen through the gateway with the openai client."""
+
+import math
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import psutil
+import pytest
+
+from cluster.processes import is_alive
+from cluster.units import MIB
+from tests.support.waiting import until
+from tests.system.real_engines.conftest import needs_vllm
+
+ASK = [{"role": "user", "content": "Count from one to fifty, in words."}]
+
+
+@pytest.fixture(params=["simulated", "llamacpp", pytest.param("vllm", marks=needs_vllm)])
+def model(request):
+    return request.param
+
+
+@pytest.fixture
+def chat(tenant, model):
+    def chat(messages=ASK, **fields):
+        fields = {"temperature": 0, "max_tokens": 6, "extra_body": {"ignore_eos": True}} | fields
+        return tenant.openai.chat.completions.create(model=model, messages=messages, **fields)
+
+    return chat
+
+
+def test_a_stream_and_a_whole_answer_agree_and_are_counted_alike(tenant, model, chat):
+    whole = chat()
+    *pieces, last = chat(stream=True, stream_options={"include_usage": True})
+    assert "".join(piece.choices[0].delta.content or "" for piece in pieces) == whole.choices[0].message.content != ""
+    assert [piece.choices[0].delta.role for piece in pieces if piece.choices[0].delta.role] == ["assistant"]
+    assert [piece.choices[0].finish_reason for piece in pieces if piece.choices[0].finish_reason] == ["length"]
+    assert (len({piece.id for piece in pieces}), whole.model, last.model) == (1, model, model)
+    assert (last.usage.prompt_tokens, last.usage.completion_tokens) == (whole.usage.prompt_tokens, 6)
+    assert (tenant.usage()["input_tokens"], tenant.usage()["output_tokens"]) == (2 * whole.usage.prompt_tokens, 12)
+
+
+def test_choices_count_their_prompt_once(chat):
+    one, two = chat(), chat(n=2, temperature=1)
+    assert [choice.index for choice in two.choices] == [0, 1]
+    assert (two.usage.prompt_tokens, two.usage.completion_tokens) == (one.usage.prompt_tokens, 12)
+
+
+@pytest.mark.parametrize(("prompt", "tokens"), [("a b c", 3), ([100, 101], 2), (["a b c", "d"], 4)])
+def test_completions_take_text_tokens_and_lists(tenant, model, prompt, tokens):
+    body = {"model": model, "prompt": prompt, "max_tokens": 2, "ignore_eos": True}
+    answer = tenant.http.post("/v1/completions", json=body).raise_for_status().json()
+    assert (answer["usage"]["prompt_tokens"], answer["usage"]["completion_tokens"]) == (
+        tokens,
+        2 * len(answer["choices"]),
+    )
+
+
+def test_a_stop_string_ends_the_answer_and_is_left_out(chat):
+    text = chat().choices[0].message.content
+    stop = max(text.split()[1:], key=len)
+    (choice,) = chat(stop=[stop]).choices
+    assert (choice.finish_reason, choice.message.content) == ("stop", text.partition(stop)[0])
+
+
+def test_log_probabilities(chat):
+    steps = chat(logprobs=True, top_logprobs=3).choices[0].logprobs.content
+    assert [len(step.top_logprobs) for step in steps] == [3] * 6
+    assert all(0 < sum(math.exp(top.logprob) for top in step.top_logprobs) <= 1.001 for step in steps)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_prompt_beyond_the_context_is_a_400(chat, stream):
+    with pytest.raises(openai.BadRequestError) as refusal:
+        chat([{"role": "user", "content": "word " * 1100}], stream=stream)
+    assert refusal.value.code == "context_length_exceeded"
+
+
+def test_more_requests_than_slots_are_all_served(chat):
+    with ThreadPoolExecutor(7) as pool:
+        assert list(pool.map(lambda _: chat().usage.completion_tokens, range(7))) == [6] * 7
+
+
+def test_a_stream_that_is_left_frees_its_slots_and_is_metered(tenant, chat):
+    with chat(stream=True, max_tokens=900, n=3, temperature=1) as stream:
+        next(chunk for chunk in stream if chunk.choices[0].delta.content)
+    assert 0 < until(lambda: tenant.usage()["output_tokens"]) < 2700
+    assert len(chat(n=3, temperature=1).choices) == 3
+
+
+def test_it_is_checked_and_profiled(server, model):
+    (engine,) = until(
+        lambda: [e for e in server.engines(model) if e["profile"] and e["checks"]["model_check"] == "passed"]
+    )
+    assert engine["checks"]["self_check"] == "passed"
+    assert list(engine["profile"]["decode_tokens_per_s"]) == ["1", "2", "3"]
+    assert min(engine["profile"]["prefill_tokens_per_s"], *engine["profile"]["decode_tokens_per_s"].values()) > 0
+
+
+def test_after_a_kill_no_process_is_left_and_the_next_generation_answers_the_same(server, model, chat):
+    text, (before,) = chat().choices[0].message.content, server.engines(model)
+    tree = [process := psutil.Process(before["pid"]), *process.children(recursive=True)]
+    process.kill()
+    (after,) = until(lambda: [e for e in server.engines(model) if e["pid"] != before["pid"]], patience_s=600)
+    assert (after["generation"] > before["generation"], any(map(is_alive, tree))) == (True, False)
+    assert chat().choices[0].message.content == text
+    until(lambda: server.engines(model)[0]["checks"] == before["checks"])
+
+
+def test_llama_cpp_keeps_to_json_and_blames_the_client_for_its_mistakes(tenant):
+    answer = tenant.chat("llamacpp", 2, response_format={"type": "json_object"}, temperature=0)
+    assert answer.json()["choices"][0]["message"]["content"].startswith("{")
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AA=="}}
+    for mistake in ({"tools": [{"x": 1}]}, {"messages": [{"role": "user", "content": [image]}]}):
+        assert tenant.chat("llamacpp", **mistake).status_code == 400
+
+
+def log_of(server, model):
+    (log,) = [path for path in server.state.glob(f"logs/{model}@*.log") if "previous" not in path.name]
+    return log.read_text()
+
+
+def test_the_estimate_matches_what_llama_cpp_says_it_takes(server):
+    (engine,), log = server.engines("llamacpp"), log_of(server, "llamacpp")
+    kv_mib, cells = re.search(r"llama_kv_cache: size = +([\d.]+) MiB \( *(\d+) cells", log).groups()
+    assert (engine["kv_tokens"], engine["kv_tokens"] * 11520 * 2 / MIB) == (3 * int(cells), float(kv_mib))
+    assert engine["estimated_bytes"] / 2 < engine["memory_bytes"] <= engine["estimated_bytes"]
+
+
+@needs_vllm
+def test_the_pool_holds_the_tokens_that_were_planned(server):
+    held = int(re.search(r"KV cache size: ([\d,]+) tokens", log_of(server, "vllm"))[1].replace(",", ""))
+    assert 3 * 1024 <= held <= server.engines("vllm")[0]["kv_tokens"]

@@ -1,0 +1,78 @@
+import json
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import openai
+import psutil
+import pytest
+
+from cluster.processes import is_alive
+from tests.support.waiting import until
+from tests.system.real_engines.conftest import needs_vllm
+
+CASES = json.loads((Path(__file__).parents[2] / "fixtures/embeddings/expected.json").read_text())["cases"]
+REAL = ["embed-onnx", pytest.param("embed-vllm", marks=needs_vllm)]
+ALL = ["embed-simulated", *REAL]
+
+
+def embed(tenant, model, given, **fields):
+    answer = tenant.openai.with_options(timeout=600).embeddings.create(model=model, input=given, **fields)
+    assert [item.index for item in answer.data] == list(range(len(answer.data)))
+    return np.array([item.embedding for item in answer.data]), answer.usage
+
+
+@pytest.mark.parametrize("model", REAL)
+@pytest.mark.parametrize("form", ["text", "ids"])
+def test_it_agrees_with_sentence_transformers(tenant, model, form):
+    vectors, usage = embed(tenant, model, [case[form] for case in CASES])
+    expected = np.array([case["vector"] for case in CASES])
+    assert min((vectors * expected).sum(axis=1) / np.linalg.norm(expected, axis=1)) >= 0.999
+    tokens = sum(len(case["ids"]) for case in CASES)
+    assert (usage.prompt_tokens, tenant.usage()["charged_nanos"]) == (tokens, tokens * 1000)
+
+
+@pytest.mark.parametrize("model", ALL)
+def test_every_form_of_input_and_output(tenant, model):
+    as_base64, _ = embed(tenant, model, "one text")  # the client's default, which it decodes
+    as_floats, _ = embed(tenant, model, ["one text", "another"], encoding_format="float")
+    assert np.allclose(as_base64[0], as_floats[0], atol=1e-5)
+    assert np.allclose(np.linalg.norm(as_floats, axis=1), 1, atol=1e-5)
+    assert embed(tenant, model, [101, 2028, 102])[1].prompt_tokens == 3
+
+
+@pytest.mark.parametrize("model", ALL)
+def test_an_input_that_is_too_long_is_refused_and_costs_nothing(tenant, model):
+    with pytest.raises(openai.BadRequestError, match="maximum context length") as refusal:
+        embed(tenant, model, ["short", "word " * 600])
+    assert (refusal.value.code, tenant.usage()["requests"]) == ("context_length_exceeded", 0)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"input": []}, {"input": [[10**6]]}, {"input": ["a"] * 2049}, {"dimensions": 3}, {"model": "simulated"}],
+    ids=str,
+)
+def test_other_bad_input(tenant, fields):
+    assert tenant.http.post("/v1/embeddings", json={"model": "embed-onnx", "input": "a"} | fields).status_code == 400
+
+
+def test_it_loads_once_for_concurrent_requests_and_exits_when_idle(server, tenant):
+    until(lambda: not server.engines("embed-onnx", None))
+    generations = (server.state / "devices").glob("*.generation")
+    before = int((counter := next(generations)).read_text())
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda n: embed(tenant, "embed-onnx", f"text {n}"), range(8)))
+    assert int(counter.read_text()) == before + 1
+    until(lambda: not [process for process in server.processes() if "cluster.engines.embedder" in process.cmdline()])
+
+
+def test_a_wedged_embedder_is_killed_its_call_fails_and_the_next_is_served(server, tenant):
+    def warm():
+        embed(tenant, "embed-onnx", "warm")
+        return server.engines("embed-onnx")
+
+    (wedged := psutil.Process(until(warm)[0]["pid"])).suspend()
+    with pytest.raises(openai.InternalServerError, match="replica"):
+        embed(tenant, "embed-onnx", "lost")
+    assert (len(embed(tenant, "embed-onnx", "served")[0]), is_alive(wedged)) == (1, False)
