@@ -109,6 +109,8 @@ class ModelConfig(Section):
     idle_timeout: Duration = timedelta(minutes=5)
     start_timeout: Duration = timedelta(minutes=15)
     stall_timeout: Duration = timedelta(minutes=5)
+    check_tolerance: float = Field(default=0.25, gt=0, le=1)
+    """docs/runtime.md has the measured noise and signal that it lies between."""
     gpus: Count = Field(default=1, ge=0, le=64)
     quantization: str | None = None
     kv_cache_dtype: str | None = None

@@ -9,9 +9,6 @@ from typing import Literal
 Fingerprint = tuple[Mapping[str, float], ...]
 """For each token of the answer to one fixed prompt, the probabilities of the likeliest candidates."""
 
-TOLERANCE = 0.1
-"""In probability. docs/architecture.md has the noise and the signal that it lies between."""
-
 SelfCheck = Literal["passed", "differs", "inconclusive"]
 ModelCheck = Literal["passed", "failed", "inconclusive"]
 
@@ -31,6 +28,7 @@ class Evidence:
     """None for a provider, whose weights are not known."""
     profile_key: str
     context: int
+    tolerance: float
     fingerprint: Fingerprint | None = None
     profiled: bool = False
     files_intact: bool | None = None
@@ -53,15 +51,16 @@ def key_of(*parts: object) -> str:
 
 
 def distance(one: Sequence[Mapping[str, float]], other: Sequence[Mapping[str, float]]) -> float | None:
-    """The largest difference in any token's probability. None if there is nothing to compare."""
+    """The most probability that has moved between tokens at any one step. None if there is nothing to compare."""
     gaps = []
     for ours, theirs in zip(one, other, strict=False):
-        gaps += [_gap(ours, theirs), _gap(theirs, ours)]
+        gaps += [_moved(ours, theirs), _moved(theirs, ours)]
         if max(ours, key=ours.__getitem__) != max(theirs, key=theirs.__getitem__):
             break  # after a near tie the two go on from different text
     return max(gaps, default=None)
 
 
-def _gap(ours: Mapping[str, float], theirs: Mapping[str, float]) -> float:
+def _moved(ours: Mapping[str, float], theirs: Mapping[str, float]) -> float:
     # A token that is missing from their list is at most as likely as their last.
-    return max(chance - theirs.get(token, min(theirs.values())) for token, chance in ours.items())
+    least = min(theirs.values())
+    return sum(max(0, chance - theirs.get(token, least)) for token, chance in ours.items())

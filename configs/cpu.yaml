@@ -16,3 +16,9 @@ models:
       input_mtok: "0.10"
       output_mtok: "0.20"
       seat_tok_s_hour: "0.01"
+
+  # To serve /v1/embeddings too:
+  # - name: minilm
+  #   source: Xenova/all-MiniLM-L6-v2
+  #   task: embed
+  #   min_replicas: 0       # loaded by the first request, and stopped when idle

@@ -9,7 +9,7 @@ import aiohttp
 from cluster.ledger.messages import Replica
 
 _KEEP_ALIVE_S = 2
-"""vLLM and llama.cpp close an idle connection after 5 s."""
+"""vLLM closes an idle connection after 5 s."""
 _CONNECT_WITHIN_S = 5
 _PROBE_WITHIN_S = 5
 
@@ -20,6 +20,8 @@ class Upstreams:
 
     def post(self, replica: Replica, path: str, body: bytes) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
         headers = {"content-type": "application/json", **_credentials(replica)}
+        if replica.dialect == "llamacpp":  # it closes the connection after a stream, without saying so
+            headers["connection"] = "close"
         return self._session(replica).post(f"{replica.url}/{path}", data=body, headers=headers, allow_redirects=False)
 
     async def fault(self, replica: Replica) -> str | None:

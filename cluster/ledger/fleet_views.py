@@ -28,6 +28,7 @@ class EngineView(BaseModel):
     state: EngineState
     generation: int
     pid: int | None
+    start_s: float | None
     devices: list[str]
     context: int
     slots: int
@@ -154,6 +155,7 @@ class Fleet:
             state="failed" if rejection else engine.state,
             generation=engine.generation,
             pid=engine.pid,
+            start_s=engine.start_s,
             devices=list(spec.device_ids),
             context=spec.context,
             slots=spec.model.slots,

@@ -23,7 +23,9 @@ def build_routes(
     models = {engine.spec.model.name: engine.spec.model for engine in engines} | dict(desired.models)
     routes = {}
     for name, model in models.items():
-        replicas = [_engine(engine, holds, books) for engine in engines if engine.spec.model.name == name]
+        replicas = [
+            _engine(engine, model.check_tolerance, holds, books) for engine in engines if engine.spec.model.name == name
+        ]
         replicas += [_provider(model, number, provider, books) for number, provider in enumerate(model.providers)]
         routes[name] = _route(model, replicas, desired, outlook)
     return routes
@@ -49,7 +51,7 @@ def _route(model: ModelConfig, replicas: list[Replica], desired: Desired, outloo
     )
 
 
-def _engine(engine: EngineStatus, holds: Mapping[str, Hold], books: Books) -> Replica:
+def _engine(engine: EngineStatus, tolerance: float, holds: Mapping[str, Hold], books: Books) -> Replica:
     spec, model = engine.spec, engine.spec.model
     held = (holds.get(device.id) for device in spec.devices if not serves_everyone(model, device))
     # Whatever can change an answer; then, whatever else can change the speed.
@@ -61,6 +63,7 @@ def _engine(engine: EngineStatus, holds: Mapping[str, Hold], books: Books) -> Re
         fingerprint_key,
         profile_key,
         spec.context,
+        tolerance,
         fingerprint=recorded.steps if recorded else None,
         profiled=profile_key in books.profiles,
         files_intact=engine.files_intact,
@@ -83,7 +86,7 @@ def _provider(model: ModelConfig, number: int, provider: ProviderConfig, books: 
     served_name = provider.served_name or model.name
     profile_key = key_of(provider.url, served_name, provider.slots, model.context)
     # On a server that others use a profile means nothing, and its requests may cost money.
-    evidence = Evidence(None, profile_key, model.context, profiled=profile_key in books.profiles)
+    evidence = Evidence(None, profile_key, model.context, model.check_tolerance, profiled=profile_key in books.profiles)
     return Replica(
         id=f"{model.name}@provider-{number}",
         slots=provider.slots,

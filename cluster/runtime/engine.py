@@ -122,7 +122,7 @@ class Engine:
         process.start(launch, ADAPTERS[spec.engine].command(launch))
         self._enter(self.status.state, generation=generation, pid=process.pid)
 
-        await self._until_healthy(process)
+        start_s = await self._until_healthy(process)
         self._enter(
             "ready",
             memory_bytes=await self._measure(process),
@@ -130,6 +130,7 @@ class Engine:
             weights_digest=weights and weights.digest,
             files_intact=True if weights else None,
             build=self._program.build,
+            start_s=start_s,
             error=None,
             last_lines=(),
         )
@@ -137,9 +138,8 @@ class Engine:
         self._token.release()
         self._token = None
 
-    async def _until_healthy(self, process: EngineProcess) -> None:
-        limit_s = self._spec.model.start_timeout.total_seconds()
-        deadline = time.monotonic() + limit_s
+    async def _until_healthy(self, process: EngineProcess) -> float:
+        limit_s, began_s = self._spec.model.start_timeout.total_seconds(), time.monotonic()
         cure = "Correct its source, engine_args or size in the configuration."
         while not await process.is_healthy(_HEALTH_EVERY_S):
             if not process.is_alive():
@@ -148,12 +148,13 @@ class Engine:
                 raise (SlotbookError if refused else Crashed)(
                     f"Engine {self._spec.id} ({self._spec.engine}) {process.how_it_ended()} while starting. {cure}"
                 )
-            if time.monotonic() > deadline:
+            if time.monotonic() - began_s > limit_s:
                 raise SlotbookError(
                     f"Engine {self._spec.id} was not ready after {limit_s:g} s. If it is only slow, raise "
                     "the model's start_timeout."
                 )
             await asyncio.sleep(_POLL_S)
+        return round(time.monotonic() - began_s, 3)
 
     async def _measure(self, process: EngineProcess) -> int:
         tree = await asyncio.to_thread(process.tree)

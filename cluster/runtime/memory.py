@@ -28,14 +28,13 @@ class Share:
         rise = (reading.used_bytes or 0) - (self.before.used_bytes or 0)
         return replace(self, latest=reading, size_bytes=attributed or max(rise, 0), pids=pids)
 
-    def ceiling(self, reading: Reading) -> int:
-        """The most that may be in use at `reading`, if the engine's memory has come back."""
-        others = max(self.before.used_bytes or 0, (self.latest.used_bytes or 0) - self.size_bytes)
-        grown = sum(
-            max(0, (size or 0) - (self.latest.processes.get(pid) or 0)) for pid, size in reading.processes.items()
-        )
-        return others + grown + TOLERANCE_BYTES
-
     def missing_bytes(self, reading: Reading) -> int:
-        over = (reading.used_bytes or 0) - self.ceiling(reading)
-        return over + TOLERANCE_BYTES if over > 0 else 0
+        """How much has not come back, allowing for what other processes have taken or freed meanwhile."""
+        # Either may have to serve: a crash can free the memory before the last reading that looked well.
+        rest = max(self._unexplained(self.before), self._unexplained(self.latest) - self.size_bytes)
+        missing = self._unexplained(reading) - rest
+        return missing if missing > TOLERANCE_BYTES else 0
+
+    def _unexplained(self, reading: Reading) -> int:
+        others = sum(size or 0 for pid, size in reading.processes.items() if pid not in self.pids)
+        return (reading.used_bytes or 0) - others

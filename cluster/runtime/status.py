@@ -46,6 +46,8 @@ class EngineStatus:
     files_intact: bool | None = None
     """As of the last look; None where there is no telling."""
     build: str | None = None
+    start_s: float | None = None
+    """From starting its process until it answered."""
     drain_by: datetime | None = None
     error: str | None = None
     last_lines: tuple[str, ...] = ()

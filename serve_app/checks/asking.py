@@ -57,7 +57,7 @@ async def ask(upstreams: Upstreams, replica: Replica, prompt: str, max_tokens: i
 
 
 async def take_fingerprint(upstreams: Upstreams, replica: Replica) -> Fingerprint:
-    heard = await ask(upstreams, replica, _FINGERPRINT_PROMPT, _FINGERPRINT_TOKENS, logprobs=True, top_logprobs=5)
+    heard = await ask(upstreams, replica, _FINGERPRINT_PROMPT, _FINGERPRINT_TOKENS, logprobs=True, top_logprobs=20)
     if not heard.chances:
         raise NoAnswer("it gives no log probabilities")
     return tuple(heard.chances)

@@ -131,7 +131,7 @@ class Inspector:
             subject.spare_work_at_s = time.monotonic() + _QUIET_S
             return
         subject.self_checked = True
-        verdicts.self_checked(answers)
+        verdicts.self_checked(evidence, answers)
         if verdicts.checks.self_check == "passed" and evidence.fingerprint_key and not evidence.fingerprint:
             model = pool.route.model
             self.findings.append(FingerprintRecorded(key=evidence.fingerprint_key, model=model, steps=answers[-1]))

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
-from cluster.evidence import TOLERANCE, Checks, Evidence, Fingerprint, distance
+from cluster.evidence import Checks, Evidence, Fingerprint, distance
 
 REJECT_AFTER_FAILURES = 3
 
@@ -19,20 +19,21 @@ class Verdicts:
         # One that was rejected must pass before it serves again.
         self.checks = Checks(rejected=self.checks.rejected)
 
-    def self_checked(self, answers: list[Fingerprint]) -> None:
+    def self_checked(self, evidence: Evidence, answers: list[Fingerprint]) -> None:
         """Compares the last answer with the first that the replica ever gave."""
         if answers and self.first_answer is None:
             self.first_answer, *answers = answers
         gap = distance(self.first_answer, answers[-1]) if self.first_answer and answers else None
         self.checks = replace(
-            self.checks, self_check="inconclusive" if gap is None else "passed" if gap <= TOLERANCE else "differs"
+            self.checks,
+            self_check="inconclusive" if gap is None else "passed" if gap <= evidence.tolerance else "differs",
         )
 
     def model_checked(self, evidence: Evidence, answer: Fingerprint | None) -> None:
         gap = distance(evidence.fingerprint, answer) if evidence.fingerprint and answer else None
         if evidence.files_intact is False:
             self._failed("Its files no longer have the hashes that they had when it loaded.")
-        elif gap is not None and gap > TOLERANCE:
+        elif gap is not None and gap > evidence.tolerance:
             self._failed(f"Its token probabilities differ by {gap:.2f} from those recorded for these weights.")
         elif gap is None and evidence.fingerprint:
             # Silence neither adds to its failures nor clears them.

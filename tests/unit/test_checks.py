@@ -18,13 +18,13 @@ WRONG = ({"x": 0.7, "a": 0.1},)
 
 
 def evidence(fingerprint=RIGHT, files_intact=True):
-    return Evidence("f", "p", 100, fingerprint, files_intact=files_intact)
+    return Evidence("f", "p", 100, 0.25, fingerprint, files_intact=files_intact)
 
 
 def test_distance_forgives_noise_and_near_ties_but_not_other_weights():
     assert distance(RIGHT, NOISY) == pytest.approx(0.02)
     assert distance(({"a": 0.41, "b": 0.4}, {"c": 1.0}), ({"a": 0.4, "b": 0.41}, {"z": 1.0})) == pytest.approx(0.01)
-    assert distance(RIGHT, WRONG) == pytest.approx(0.5)
+    assert distance(RIGHT, WRONG) == pytest.approx(0.7)
     assert distance(RIGHT, ()) is None
 
 
@@ -46,7 +46,7 @@ def test_the_self_check_compares_with_the_first_answer_and_only_warns(rounds, ve
     verdicts = Verdicts()
     for answers in rounds:
         verdicts.restarted()
-        verdicts.self_checked(answers)
+        verdicts.self_checked(evidence(), answers)
     assert (verdicts.checks.self_check, verdicts.checks.rejected) == (verdict, False)
 
 

@@ -1,11 +1,13 @@
 import errno
 import shutil
+from pathlib import Path
 
 import pytest
 
 from cluster import files
 from cluster.errors import SlotbookError, Unavailable
 from cluster.ledger import decisions, records
+from cluster.ledger.catalog import read_catalog
 from cluster.ledger.log import AnotherWriter, DamagedLog, Log
 from cluster.ledger.writer import Writer, read_books
 from tests.support.builders import NOW, FakeClock, run
@@ -99,3 +101,18 @@ async def test_a_run_that_is_shipped_again_is_counted_once(paths):
         batch = records.UsageShipped(journal="j", first=first, runs=(run("a", nanos=1),) * count)
         await writer.commit("gateway", lambda books, now, batch=batch: decisions.ship(books, batch))
     assert writer.books.tenants["a"].spent_nanos == 4
+
+
+async def test_a_log_of_format_1_opens_whole(paths):
+    """The fixture is never made again: it is what users have stored."""
+    shutil.copytree(Path(__file__).parents[1] / "fixtures/ledger-format-1", paths.ledger)
+    writer = Writer(paths, FakeClock())
+    books = writer.books
+    assert (books.balance("acme", NOW), books.bookings["bk_1"].state) == (4 * 10**9 - 100, "completed")
+    assert [key.revoked_at for key in books.keys.values()] == [None, NOW]
+    assert [(row.tier, row.requests, row.nanos) for row in await writer.usage({})] == [
+        ("gpu", 1, 10**9),
+        ("spot", 1, 100),
+    ]
+    assert read_catalog([], books).models["added"].min_replicas == 0
+    assert (books.fingerprints, books.profiles["p"].profile.decode_tokens_per_s) == ({}, {1: 50, 2: 40})

@@ -87,8 +87,17 @@ def reading(used_gib, **processes):
         (reading(9, p1=None, p7=None), reading(5, p1=None), 4),
         (reading(9, p1=1, p7=8), reading(12, p1=12), 0),
         (reading(15, p1=7, p7=8), reading(7, p1=7), 0),
+        (reading(17, p1=9, p7=8), reading(8), 8),
     ],
-    ids=["freed", "leaked", "the host's ids", "no sizes", "a stranger grew since", "a stranger grew during the load"],
+    ids=[
+        "freed",
+        "leaked",
+        "the host's ids",
+        "no sizes",
+        "a stranger grew since",
+        "a stranger grew during the load",
+        "leaked, and as much was freed by another",
+    ],
 )
 def test_whether_an_engines_memory_came_back(loaded, after_stop, missing_gib):
     before = reading(1, p1=1)

@@ -21,7 +21,7 @@ def continuation(prompt: Sequence[str], weights: str) -> Iterator[Candidates]:
     """Endless. A prompt that includes the first tokens continues with the same later ones."""
     state = zlib.crc32(" ".join([weights, *prompt]).encode(errors="replace"))
     while True:
-        best = -0.1 - state % 100 / 200
+        best = -0.2 - state % 100 / 200
         words = [f" {_WORDS[(state + rank) % len(_WORDS)]}" for rank in range(5)]
         yield [(word, best - 2 * rank) for rank, word in enumerate(words)]
         state = zlib.crc32(words[0].encode(), state)

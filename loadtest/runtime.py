@@ -1,0 +1,87 @@
+"""How soon a killed engine serves again, and whether loading and unloading leaks anything."""
+
+import statistics
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import psutil
+
+from cluster.paths import Paths
+from loadtest.harness import Slotbook, client, slotbook
+
+KILLS, CYCLES = 5, 100
+ASK = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
+
+
+def engines(server: Slotbook, model: str) -> list[Any]:
+    devices = server.operator.get("/devices").json()["data"]
+    return [engine for device in devices for engine in device["engines"] if engine["model"] == model]
+
+
+def wait_until(condition: Callable[[], object]) -> None:
+    deadline = time.monotonic() + 120
+    while not condition():
+        if time.monotonic() > deadline:
+            raise SystemExit("Slotbook did not get there in two minutes.")
+        time.sleep(0.05)
+
+
+def recovery(server: Slotbook, model: str) -> None:
+    served_s, beyond_s = [], []
+    with client(server.url, server.key) as tenant:
+        for _ in range(KILLS):
+            wait_until(lambda: [engine for engine in engines(server, model) if engine["profile"]])
+            psutil.Process(engines(server, model)[0]["pid"]).kill()
+            began = time.monotonic()
+            tenant.post("/chat/completions", json={"model": model, **ASK}).raise_for_status()
+            served_s.append(time.monotonic() - began)
+            beyond_s.append(served_s[-1] - engines(server, model)[0]["start_s"])
+    print(
+        f"{model}, from SIGKILL to the next token: median {statistics.median(served_s):.2f} s, "
+        f"which is at most {max(beyond_s):.2f} s beyond the engine's own start"
+    )
+
+
+def census(server: Slotbook) -> Counter[str]:
+    time.sleep(5)  # for idle connections to close
+    counts = Counter({"socket files": len(list((Paths.find(server.state).run / "engines").glob("*.sock")))})
+    for process in (server.process, *server.process.children(recursive=True)):
+        sockets = process.net_connections("all")
+        counts.update(processes=1, descriptors=process.num_fds(), sockets=len(sockets))
+        counts.update(ports=sum(socket.status == psutil.CONN_LISTEN for socket in sockets))
+    return counts
+
+
+def leaks(server: Slotbook, model: str) -> None:
+    def cycle(count: int) -> None:
+        with client(server.url, server.key) as tenant:
+            for _ in range(count):
+                tenant.post("/chat/completions", json={"model": model, **ASK}).raise_for_status()
+                server.operator.post(f"/models/{model}/unload").raise_for_status()
+                wait_until(lambda: not engines(server, model))
+
+    cycle(3)  # what is opened once is no leak
+    before = census(server)
+    cycle(CYCLES)
+    after = census(server)
+    print(
+        f"{CYCLES} cycles of load and unload:", ", ".join(f"{name} {before[name]} to {after[name]}" for name in before)
+    )
+
+
+def main() -> None:
+    models = [
+        {"name": "simulator", "engine": "simulated"},
+        {"name": "llamacpp", "source": "HuggingFaceTB/SmolLM2-135M-Instruct", "gpus": 0, "context": 2048},
+        {"name": "cycled", "engine": "simulated", "min_replicas": 0},
+    ]
+    with slotbook({"models": models}, "--simulate=2") as server:
+        recovery(server, "simulator")
+        recovery(server, "llamacpp")
+        leaks(server, "cycled")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,27 @@
+"""The reference names the whole public surface."""
+
+import re
+from pathlib import Path
+
+from cluster import config
+from serve_app.api import build_api
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_every_configuration_key_is_described():
+    page = (ROOT / "docs/configuration.md").read_text()
+    keys = {key for section in config.Section.__subclasses__() for key in section.model_fields}
+    assert {key for key in keys if f"`{key}`" not in page and f"## {key}" not in page} == set()
+
+
+def test_every_route_and_error_code_is_listed():
+    page = (ROOT / "docs/reference.md").read_text()
+    routes = {path.rpartition("/")[2] for path in build_api(None, None).openapi()["paths"]}
+    assert {route for route in routes if not route.startswith("{") and f"/{route}" not in page} == set()
+
+    source = "".join(path.read_text() for folder in ("cluster", "serve_app") for path in (ROOT / folder).rglob("*.py"))
+    kinds = "Invalid|Unauthenticated|Forbidden|NotFound|Conflict|TooLarge|OutOfFunds|Busy|ReplicaFailed|Unavailable"
+    codes = set(re.findall(rf'(?:{kinds})\(\s*"(\w+)",', source))
+    between_actors = {"device_taken", "device_quarantined"}
+    assert {code for code in codes if f"`{code}`" not in page} == between_actors
