@@ -76,7 +76,7 @@ def _parse(path: Path | str, content: bytes, loader: str) -> Any:
         line = (error.problem_mark or error.context_mark).line + 1
         raise SlotbookError(
             f"In {path}, line {line} is not valid YAML: {' '.join(str(error.problem).split())}. "
-            "Indent with spaces, give each key once, and quote text that holds a colon."
+            "Use plain spaces, not tabs or non-breaking ones; give each key once; quote text that holds a colon."
         ) from None
 
 

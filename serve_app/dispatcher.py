@@ -89,9 +89,10 @@ class Dispatcher:
         try:
             async with asyncio.timeout(self.limits.run_timeout.total_seconds()) as deadline:
                 await self.acquire(pool, ticket, lambda refusal: None if deadline.expired() else deadline.reschedule(0))
-                ticket.awaiting_token_since_s = time.monotonic()
                 if yields:
                     self._spare_work[ticket] = (replica, asyncio.Event())
+                else:  # a check that gets no answer shows a stall; a profile may just be long
+                    ticket.awaiting_token_since_s = time.monotonic()
                 yield
         except TimeoutError:
             raise Yielded from None

@@ -1,5 +1,6 @@
 """The slotbook command. Those that run a server import it only when called, so the rest start quickly."""
 
+import io
 import sys
 from importlib.metadata import version
 from pathlib import Path
@@ -96,6 +97,8 @@ app.add_typer(ledger, name="ledger")
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # names and the speed curve, on a terminal without Unicode
     try:
         app()
     except (SlotbookError, OSError) as error:

@@ -113,7 +113,7 @@ class Pool:
         """Grants its slots or queues it, or else raises."""
         lane = self._lane_of(ticket.tenant)
         queue = self._lanes[lane]
-        if not queue and self._grant(ticket, lane):
+        if (not queue or lane == OWN) and self._grant(ticket, lane):
             return
         if refusal := self._hopeless(ticket, lane):
             raise refusal
@@ -143,10 +143,11 @@ class Pool:
         for lane, queue in self._lanes.items():
             while queue and self._grant(queue[0], lane):
                 decided.append(queue.popleft())
-            if queue and self.route.problem and not self._open(lane):
+            # Slotbook's own requests are each for another replica, so none waits behind another.
+            if queue and (lane == OWN or (self.route.problem and not self._open(lane))):
                 for ticket in list(queue):
-                    if refusal := self._hopeless(ticket, lane):
-                        ticket.refusal = refusal
+                    ticket.refusal = self._hopeless(ticket, lane)
+                    if ticket.refusal or (lane == OWN and self._grant(ticket, lane)):
                         queue.remove(ticket)
                         decided.append(ticket)
         return decided
@@ -204,9 +205,7 @@ class Pool:
         ]
 
     def _grant(self, ticket: Ticket, lane: Lane) -> bool:
-        members = self._open(lane)
-        if lane == OWN:
-            members = [m for m in self._members.values() if m.replica.id == ticket.only and m.can_answer]
+        members = self._target(ticket) if lane == OWN else self._open(lane)
         free = [member for member in members if member.used + ticket.slots <= member.replica.slots]
         if not free:
             return False
@@ -217,7 +216,12 @@ class Pool:
         ticket.replica = member.replica
         return True
 
+    def _target(self, ticket: Ticket) -> list[_Member]:
+        return [member for member in self._members.values() if member.replica.id == ticket.only and member.can_answer]
+
     def _hopeless(self, ticket: Ticket, lane: Lane) -> Refusal | None:
+        if lane == OWN and not self._target(ticket):
+            return Unavailable("model_unavailable", f"{ticket.only} has stopped answering.")
         if self.route.problem and lane is SPOT and ticket.tenant not in self.route.bookers and not self._open(lane):
             return Unavailable("model_unavailable", self.route.problem)
         return None

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from cluster.errors import Busy, Unavailable
 from cluster.ledger.messages import Hold, Replica, Route
-from serve_app.admission.pool import Pool, Ticket
+from serve_app.admission.pool import OWN, Pool, Ticket
 from serve_app.admission.purse import Purse
 
 
@@ -120,3 +120,15 @@ def test_a_reservation_settles_once_and_for_no_more_than_it_holds():
     purse.give_back(["acme"])
     assert purse.held() == {"acme": 40}
     assert purse.settle(second, 999) == 40
+
+
+def test_a_check_of_one_replica_never_waits_for_another():
+    pool = Pool(route(replica("a", 1), replica("b", 1)), 5, 0)
+    _, on_b = enter(pool), enter(pool)
+    check_a, check_b = Ticket(OWN, 1, 0, only="a"), Ticket(OWN, 1, 1, only="b")
+    pool.enter(check_a)
+    pool.enter(check_b)
+    pool.leave(on_b, 2)
+    assert pool.schedule() == [check_b]
+    pool.update(route(replica("a", 1, state="restarting"), replica("b", 1)), 5, 3)
+    assert (pool.schedule(), check_a.replica, pool.waiting()) == ([check_a], None, [])
