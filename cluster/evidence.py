@@ -32,6 +32,8 @@ class Evidence:
     fingerprint: Fingerprint | None = None
     profiled: bool = False
     files_intact: bool | None = None
+    hashes_suffice: bool = False
+    """An embedder has no tokens to take a fingerprint of."""
 
 
 @dataclass(frozen=True)

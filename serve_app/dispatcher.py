@@ -92,8 +92,9 @@ class Dispatcher:
                 if yields:
                     self._spare_work[ticket] = (replica, asyncio.Event())
                 else:  # a check that gets no answer shows a stall; a profile may just be long
-                    ticket.awaiting_token_since_s = time.monotonic()
+                    ticket.pulse.expect(ticket, time.monotonic())
                 yield
+                ticket.pulse.heard(ticket, time.monotonic())
         except TimeoutError:
             raise Yielded from None
         finally:

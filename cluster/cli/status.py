@@ -46,7 +46,7 @@ def _device_row(device: Any) -> tuple[object, ...]:
     memory = format_size(device["memory_bytes"])
     if "memory_used_bytes" in device:
         memory = f"{format_size(device['memory_used_bytes'])} of {memory}"
-    booking = device["booking"] or ("free" if device["bookable"] else "not bookable")
+    booking = device["booking"] or ("free" if device["bookable"] and device["state"] == "ready" else "not bookable")
     return device["id"], device["type"], device["state"], memory, booking
 
 

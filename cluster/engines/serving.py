@@ -40,7 +40,7 @@ def embeddings_input(body: Json) -> list[Any]:
     return [given] if isinstance(given, str) or isinstance(given[0], int) else given
 
 
-def embeddings_answer(body: Json, vectors: Sequence[Any], tokens: int) -> web.Response:
+def embeddings_answer(body: Json, vectors: Sequence[Any], tokens: int) -> bytes:
     """The vectors are arrays of float32, from numpy or the standard library."""
     as_text = body.get("encoding_format") == "base64"
     data = [
@@ -53,4 +53,4 @@ def embeddings_answer(body: Json, vectors: Sequence[Any], tokens: int) -> web.Re
         "model": body["model"],
         "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
     }
-    return web.Response(body=orjson.dumps(answer, list, orjson.OPT_SERIALIZE_NUMPY), content_type="application/json")
+    return orjson.dumps(answer, list, orjson.OPT_SERIALIZE_NUMPY)

@@ -293,6 +293,7 @@ class Ledger:
         return Desired(
             models=self._catalog.models,
             unloaded_at=self._catalog.unloaded_at,
+            changed_at={name: at for name, (at, _) in self._books.model_changes.items()},
             bookings=tuple(self._books.live.values()),
             loads=self._gateways.loads(now),
             waiting_s=self._gateways.waiting_s(now),

@@ -67,6 +67,7 @@ def _engine(engine: EngineStatus, tolerance: float, holds: Mapping[str, Hold], b
         fingerprint=recorded.steps if recorded else None,
         profiled=profile_key in books.profiles,
         files_intact=engine.files_intact,
+        hashes_suffice=model.task == "embed",
     )
     return Replica(
         id=spec.id,

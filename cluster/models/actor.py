@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from cluster import preflight
+from cluster.clock import utc_now
 from cluster.config import CacheConfig, ModelConfig
 from cluster.devices.device import Device
 from cluster.engines.choice import devices_for
@@ -14,7 +15,7 @@ from cluster.models.facts import Facts
 from cluster.models.prepare import fetch_for, inspect_for, is_intact_for
 from cluster.models.progress import Progress
 from cluster.models.store import ModelStore
-from cluster.models.weights import CacheStatus, Weights
+from cluster.models.weights import CacheStatus, Weights, cache_key
 from cluster.paths import Paths
 from cluster.runtime.status import DeviceStatus
 
@@ -62,7 +63,7 @@ class ModelCache:
             facts = await asyncio.to_thread(inspect_for, self._store, model, self._devices)
             fetched = await self._is_intact(model, facts)
         except Exception as error:
-            cached.update(error=explain(error))
+            cached.update(error=explain(error), failed_at=utc_now())
             raise
         cached.update(inspected=True, facts=facts, fetched=bool(fetched), error=None)
 
@@ -76,19 +77,20 @@ class ModelCache:
 
     async def cancel(self, name: str) -> None:
         """Returns once nothing more is being written."""
-        if (cached := self._models.get(name)) and cached.fetching:
-            cached.cancelled = True
-            await asyncio.wait([cached.fetching])
+        for cached in list(self._models.values()):
+            if cached.status.model.name == name and cached.fetching:
+                cached.cancelled = True
+                await asyncio.wait([cached.fetching])
 
     async def verify(self, model: ModelConfig, digest: str) -> bool | None:
         """Whether the files that an engine loaded are unchanged. None if there is no telling."""
         with suppress(SlotbookError, OSError):
-            if (cached := self._models.get(model.name)) and cached.status.is_for(model) and cached.status.inspected:
-                return await self._is_intact(model, cached.status.facts, digest)
+            await self.inspect(model)
+            return await self._is_intact(model, self._cached(model).status.facts, digest)
         return None
 
     async def retain(self, in_use: Collection[str], known: Collection[str]) -> None:
-        """Only models in use are kept from eviction. Those that are not even known are forgotten."""
+        """By cache key. Only models in use are kept from eviction, and those not even known are forgotten."""
         for name in self._models.keys() - {*known, *in_use}:
             self._models.pop(name).cancelled = True
         for name, cached in list(self._models.items()):
@@ -103,7 +105,9 @@ class ModelCache:
             cached.cancelled = False
             cached.update(fetching=True)
             cached.fetching = asyncio.create_task(self._fetch(cached))
-            cached.fetching.add_done_callback(asyncio.Task.exception)  # the report carries it
+            cached.fetching.add_done_callback(
+                lambda task: task.cancelled() or task.exception()
+            )  # the report carries it
         return cached.fetching
 
     async def _fetch(self, cached: _Cached) -> Weights | None:
@@ -123,7 +127,9 @@ class ModelCache:
                 fetch_for, self._store, model, self._device(model, facts), facts, on_progress
             )
         except Exception as error:
-            cached.update(fetched=False, error=None if isinstance(error, Cancelled) else explain(error))
+            cached.update(
+                fetched=False, error=None if isinstance(error, Cancelled) else explain(error), failed_at=utc_now()
+            )
             raise
         else:
             cached.update(fetched=True, error=None)
@@ -154,9 +160,4 @@ class ModelCache:
         self._store.release_all_but([name for name, c in self._models.items() if c.status.held or c.fetching])
 
     def _cached(self, model: ModelConfig) -> _Cached:
-        known = self._models.get(model.name)
-        if known is None or not known.status.is_for(model):
-            if known:
-                known.cancelled = True
-            self._models[model.name] = _Cached(CacheStatus(model))
-        return self._models[model.name]
+        return self._models.setdefault(cache_key(model), _Cached(CacheStatus(model)))

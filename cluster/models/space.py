@@ -48,12 +48,14 @@ class Space:
     def _make_room(self, growing: Path, need_bytes: int, purpose: str) -> None:
         folders = [path for path in self._root.glob("[!.]*") if path != growing]
         unused = sorted(filter(self._is_unused, folders), key=lambda folder: self._hold_file(folder).stat().st_mtime_ns)
-        to_come = need_bytes + sum(self._still_to_come(folder) for folder in folders if folder not in unused)
-        stored, free = sum(map(_size, [*folders, growing])), shutil.disk_usage(self._root).free
+        promised = {folder: self._promised(folder) for folder in folders if folder not in unused}
+        sizes = {folder: _size(folder) for folder in [*folders, growing]}  # once, since some are growing
+        to_come = need_bytes + sum(max(0, size - sizes[folder]) for folder, size in promised.items())
+        stored, free = sum(sizes.values()), shutil.disk_usage(self._root).free
         over_quota = 0 if self._limits.quota is None else stored + to_come - self._limits.quota
         under_floor = self._limits.min_free + to_come - free
 
-        short, evictable = max(over_quota, under_floor), sum(map(_size, unused))
+        short, evictable = max(over_quota, under_floor), sum(sizes[folder] for folder in unused)
         if short <= evictable:  # else evicting would be in vain
             while short > 0 and unused:
                 short -= self._evict(unused.pop(0))
@@ -71,9 +73,9 @@ class Space:
             "Free some space, or set SLOTBOOK_CACHE_DIR to a larger disk."
         )
 
-    def _still_to_come(self, folder: Path) -> int:
+    def _promised(self, folder: Path) -> int:
         with suppress(FileNotFoundError, ValueError):
-            return max(0, int((self._locks / f"{folder.name}.promised").read_text()) - _size(folder))
+            return int((self._locks / f"{folder.name}.promised").read_text())
         return 0
 
     def _is_unused(self, folder: Path) -> bool:

@@ -26,7 +26,7 @@ from cluster.models.listing import Listing, ModelFile, Selection, check_sha256, 
 from cluster.models.progress import OnProgress, unwatched
 from cluster.models.source import parse_source
 from cluster.models.space import Space
-from cluster.models.weights import Weights
+from cluster.models.weights import Weights, cache_key
 from cluster.units import MIB
 
 _CONVERTER_VERSION = 1
@@ -100,13 +100,13 @@ class ModelStore:
     def hold(self, model: ModelConfig) -> None:
         folder = self._locate(model).cached_in
         with self._holds_lock:
-            self._holds[model.name] = (folder, self._space.hold(folder))
+            self._holds[cache_key(model)] = (folder, self._space.hold(folder))
             self._space.note_use(folder)
 
-    def release_all_but(self, models: Collection[str]) -> None:
+    def release_all_but(self, keys: Collection[str]) -> None:
         with self._holds_lock:
-            for name in self._holds.keys() - set(models):
-                folder, hold = self._holds.pop(name)
+            for key in self._holds.keys() - set(keys):
+                folder, hold = self._holds.pop(key)
                 hold.close()
                 self._space.note_use(folder)
 
@@ -156,7 +156,10 @@ class ModelStore:
     def _missing(self, origin: _Origin, wanted: Sequence[ModelFile], on_progress: OnProgress) -> list[ModelFile]:
         return [file for file in wanted if not self._digests.matches(origin.folder / file.name, file, on_progress)]
 
-    def _obtain(self, origin: _Origin, wanted: Sequence[ModelFile], on_progress: OnProgress) -> None:
+    def _obtain(
+        self, origin: _Origin, wanted: Sequence[ModelFile], on_progress: OnProgress, then_bytes: int = 0
+    ) -> None:
+        """`then_bytes` will be needed next; without room for those too, nothing is downloaded."""
         if not (origin.repo and origin.commit and self._missing(origin, wanted, on_progress)):
             return
         with self._writing(origin):
@@ -165,7 +168,7 @@ class ModelStore:
                 (origin.folder / file.name).unlink(missing_ok=True)
             begun = [partial_of(origin.folder / file.name) for file in missing]
             need = sum(file.size for file in missing) - sum(path.stat().st_size for path in begun if path.exists())
-            with self._space.reserved(origin.cached_in, need, origin.repo):
+            with self._space.reserved(origin.cached_in, need + then_bytes, origin.repo):
                 for file in missing:
                     download(origin.repo, origin.commit, file, origin.folder / file.name, self._digests, on_progress)
 
@@ -186,7 +189,7 @@ class ModelStore:
         with self._writing(origin):
             if not self._is_converted(converted, on_progress):
                 size = converted_bytes(model, self.inspect(model))
-                self._obtain(origin, origin.selection.files, on_progress)
+                self._obtain(origin, origin.selection.files, on_progress, then_bytes=size)
                 with self._space.reserved(origin.cached_in, size, f"the GGUF form of {model.source}"):
                     self._convert(origin, converted, on_progress)
         return converted

@@ -1,9 +1,11 @@
 """What the cache hands an engine, and what it reports of each model."""
 
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 
 from cluster.config import ModelConfig
+from cluster.evidence import key_of
 from cluster.models.facts import Facts
 from cluster.models.progress import Progress
 
@@ -32,6 +34,9 @@ class CacheStatus:
     """Kept from eviction."""
     progress: Progress | None = None
     error: str | None = None
+    failed_at: datetime | None = None
 
-    def is_for(self, model: ModelConfig) -> bool:
-        return (self.model.engine_settings, self.model.context) == (model.engine_settings, model.context)
+
+def cache_key(model: ModelConfig) -> str:
+    """Not the name alone: an engine may still run, and need, what the name meant before it was replaced."""
+    return f"{model.name} {key_of(model.engine_settings, model.context)}"

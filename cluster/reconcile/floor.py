@@ -111,7 +111,9 @@ class Floor:
                 "and no node has that many in service. Lower its gpus, or add devices."
             )
         tightest = max((devices[-1] for devices in sets), key=lambda device: rooms[device])
-        return misfit(model, facts, tightest, rooms[tightest])
+        staying = [o.spec.model.name for o in self._occupants[tightest.id] if o.spec.id not in absent]
+        beside = f" {tightest.id} also runs {', '.join(staying)}, which could be unloaded." if staying else ""
+        return misfit(model, facts, tightest, rooms[tightest]) + beside
 
     def _spot(self, model: ModelConfig, facts: Facts | None, device: Device, order: dict[str, int]) -> _Spot | None:
         def fits(without: set[str]) -> bool:

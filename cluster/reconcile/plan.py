@@ -3,12 +3,13 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from cluster.booking.booking import Booking
 from cluster.config import ModelConfig
 from cluster.devices.device import Device
 from cluster.engines.choice import devices_needed, serves_everyone
+from cluster.models.weights import CacheStatus
 from cluster.reconcile import engine_plan
 from cluster.reconcile.floor import Floor, equal_sets
 from cluster.reconcile.state import Desired, Observed, Outlook, Problem
@@ -135,7 +136,8 @@ class _Planner:
         elif (
             model.min_replicas <= len(engines) < model.max_replicas
             and waited_s >= GROW_AFTER_S
-            and all(engine.state == "ready" for engine in engines)
+            # The wait for a load is no sign that one engine is too few.
+            and all(e.state == "ready" and (self._now - e.since).total_seconds() >= GROW_AFTER_S for e in engines)
         ):
             self._start_spot(model, "its queue is growing", required=False)
 
@@ -157,7 +159,7 @@ class _Planner:
         """Takes the next step toward one more engine on some of `devices`."""
         cached = self._observed.cached(devices[0].node, model) if devices else None
         if cached and not self._inspected(model, devices[0]):
-            return self._wait_for_cache(model, cached.error, required)
+            return self._wait_for_cache(cached, required)
         others = [m for m in self._desired.models.values() if m.name != model.name]
         spare = sorted((e for other in others for e in self._surplus(other)), key=lambda e: -self._idle_s(e))
         idle = [engine for engine in spare if self._idle_s(engine) >= YIELD_AFTER_S]
@@ -171,7 +173,7 @@ class _Planner:
         cached = self._observed.cached(device.node, model)
         if not cached.fetched:  # nobody gives way until the weights are here
             self._add(Fetch(model, device.node))
-            return self._wait_for_cache(model, cached.error, required)
+            return self._wait_for_cache(cached, required)
         for engine in placement.evicted:
             self._retire(engine, f"{model.name} needs its memory")
         if not placement.blocked:
@@ -184,9 +186,14 @@ class _Planner:
             self._add(Inspect(model, device.node))
         return inspected
 
-    def _wait_for_cache(self, model: ModelConfig, error: str | None, required: bool) -> Problem | None:
-        if error:
-            return Problem(f"The files of model {model.name} could not be prepared.", error)
+    def _wait_for_cache(self, cached: CacheStatus, required: bool) -> Problem | None:
+        name = cached.model.name
+        # Whoever has asked since the failure gets another attempt first: the cause may be gone.
+        asked = [booking.made_at for booking in self._desired.bookings if booking.model == name]
+        if name in self._desired.waiting_s:
+            asked.append(self._now - timedelta(seconds=self._desired.waiting_s[name]))
+        if cached.error and not (cached.failed_at and any(at > cached.failed_at for at in asked)):
+            return Problem(f"The files of model {name} could not be prepared.", cached.error)
         self._settled &= not required
         return None
 
@@ -212,11 +219,21 @@ class _Planner:
     ) -> engine_plan.Reuse | engine_plan.Replace:
         load = self._desired.load_of(engine)
         in_use = bool(booking and booking.is_active) or bool(load and load.running)
-        return engine_plan.for_running(model, engine.spec, in_use=in_use)
+        verdict = engine_plan.for_running(model, engine.spec, in_use=in_use)
+        node = engine.spec.devices[0].node
+        if (
+            isinstance(verdict, engine_plan.Replace)
+            and engine.state == "ready"
+            and not self._observed.cached(node, model).fetched
+        ):
+            self._add(Fetch(model, node))
+            return engine_plan.Reuse("its successor's weights are not here yet")
+        return verdict
 
     def _deserves_another_try(self, engine: EngineStatus, booking: Booking | None) -> bool:
         newly_booked = booking is not None and booking.made_at > engine.since and engine.state == "failed"
-        return newly_booked or self._now - engine.since >= FAILED_FOR
+        changed = self._desired.changed_at.get(engine.spec.model.name, engine.since) > engine.since
+        return newly_booked or changed or self._now - engine.since >= FAILED_FOR
 
     def _surplus(self, model: ModelConfig) -> list[EngineStatus]:
         """Its spot engines beyond min_replicas: first those not serving yet, then the longest idle."""

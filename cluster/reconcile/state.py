@@ -10,7 +10,7 @@ from cluster.devices.device import Device
 from cluster.engines.choice import devices_for
 from cluster.evidence import Checks
 from cluster.models.facts import Facts
-from cluster.models.weights import CacheStatus
+from cluster.models.weights import CacheStatus, cache_key
 from cluster.runtime.status import DeviceStatus, EngineStatus
 
 
@@ -29,7 +29,7 @@ class Load:
     """The booking that the gateway keeps it for."""
     idle_s: float = 0
     silent_s: float = 0
-    """How long its running requests have all gone without a token."""
+    """How long requests have waited on it since its last token."""
     checks: Checks = field(default_factory=Checks)
 
 
@@ -44,6 +44,8 @@ class Desired:
     """By model: how long its oldest spot request has waited for a slot."""
     unloaded_at: Mapping[str, datetime] = field(default_factory=dict)
     """By model: its engines from before then are to stop."""
+    changed_at: Mapping[str, datetime] = field(default_factory=dict)
+    """By model: the operator's last command."""
     faults: tuple[str, ...] = ()
     """Of the ledger and of providers, for the operator to hear of."""
     drain_timeout: timedelta = timedelta(seconds=30)
@@ -57,7 +59,8 @@ class Desired:
         if (load := self.load_of(engine)) and load.checks.rejected and load.checks.model_check:
             return (
                 f"Engine {engine.spec.id} keeps failing its model check. {load.checks.detail} It is loaded afresh "
-                f"each minute; if its answers changed for a good reason, run "
+                "each minute, and a changed local file then counts as new weights unless sha256 pins it. If its "
+                "answers changed for a good reason, run "
                 f"`slotbook model reset {engine.spec.model.name}`."
             )
         return engine.failure if engine.state == "failed" else None
@@ -67,15 +70,14 @@ class Desired:
 class Observed:
     devices: tuple[DeviceStatus, ...] = ()
     caches: Mapping[str, Mapping[str, CacheStatus]] = field(default_factory=dict)
-    """By node, then by model."""
+    """By node, then by cache key."""
 
     @property
     def engines(self) -> list[EngineStatus]:
         return [engine for status in self.devices for engine in status.engines]
 
     def cached(self, node: str, model: ModelConfig) -> CacheStatus:
-        status = self.caches.get(node, {}).get(model.name)
-        return status if status and status.is_for(model) else CacheStatus(model)
+        return self.caches.get(node, {}).get(cache_key(model)) or CacheStatus(model)
 
     def facts(self, model: ModelConfig) -> Facts | None:
         return next(filter(None, (self.cached(node, model).facts for node in self.caches)), None)

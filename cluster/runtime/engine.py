@@ -107,7 +107,7 @@ class Engine:
         spec, paths = self._spec, self._host.paths
         self._program = self._program or await asyncio.to_thread(ensure_program, spec.engine, paths, spec.devices[0])
         weights = await self._host.cache.fetch(spec.model)
-        self._token = await self._host.place.acquire()
+        await self._take_place()
 
         gpus = [site for site in self._sites if site.device.kind != "cpu"]
         before = {site.device.id: await site.read() for site in gpus}
@@ -135,7 +135,18 @@ class Engine:
             last_lines=(),
         )
         self._restarts.became_ready()
-        self._token.release()
+        self._leave_place()
+
+    async def _take_place(self) -> None:
+        """Waits for a neighbour's load or stop only if their memory could not be told apart from ours."""
+        shares = self._entry.shares.values()
+        distinct = all(share.by_process for share in shares) if shares else self._spec.devices[0].kind == "cpu"
+        if self._token is None and not (distinct and self._host.place.is_held):
+            self._token = await self._host.place.acquire()
+
+    def _leave_place(self) -> None:
+        if self._token:
+            self._token.release()
         self._token = None
 
     async def _until_healthy(self, process: EngineProcess) -> float:
@@ -187,7 +198,9 @@ class Engine:
 
     async def _is_well(self, process: EngineProcess) -> bool:
         shares = self._entry.shares
-        readings = {site.device.id: await site.read() for site in self._sites if site.device.id in shares}
+        readings = {device: share.latest for device, share in shares.items()}
+        with suppress(DeviceLost):  # if it lasts, the owner reports it
+            readings = {site.device.id: await site.read() for site in self._sites if site.device.id in shares}
         if not await process.is_healthy(2 * _HEALTH_EVERY_S):
             return False
         # Only now is it known that they were taken while the engine still held its memory.
@@ -224,21 +237,21 @@ class Engine:
 
     async def _unload(self, *, gently: bool) -> None:
         """Ends the processes and sees the memory come back, or else quarantines the device."""
-        try:
-            if (process := self._entry.process) is None:
-                return
+        if process := self._entry.process:
+            crowded = self._token is None and self._host.place.is_held
             with suppress(PlaceClosed):
-                self._token = self._token or await self._host.place.acquire()
+                await self._take_place()
+            # A neighbour has moved the needle since the last reading. If the engine is past giving another,
+            # there is no telling whose memory is left; it still counts as taken.
+            if crowded and self._token and not await self._is_well(process):
+                self._entry.shares = {}
             survivors = await process.end(gently=gently)
             for site in self._sites:
                 share = self._entry.shares.get(site.device.id)
                 if cause := await self._what_stays(site, share, survivors):
                     self._quarantine(site, Quarantine(cause, process.mark, share))
             self._entry.process = None
-        finally:
-            if self._token and self._entry.process is None:
-                self._token.release()
-                self._token = None
+        self._leave_place()
 
     async def _what_stays(self, site: Site, share: Share | None, survivors: list[int]) -> str | None:
         if survivors:

@@ -19,6 +19,8 @@ class Share:
     size_bytes: int = 0
     pids: frozenset[int] = frozenset()
     """The engine's processes, as the driver numbers them."""
+    by_process: bool = False
+    """The driver says what our own processes use, so the share can be told from any neighbour's."""
 
     def loaded(self, reading: Reading, engine_pids: Set[int]) -> "Share":
         # In a container the driver's ids match none of ours; then they are those that came with the load.
@@ -26,7 +28,8 @@ class Share:
         pids = frozenset(seen & engine_pids or seen - self.before.processes.keys())
         attributed = sum(reading.processes[pid] or 0 for pid in pids)
         rise = (reading.used_bytes or 0) - (self.before.used_bytes or 0)
-        return replace(self, latest=reading, size_bytes=attributed or max(rise, 0), pids=pids)
+        by_process = bool(attributed and pids <= engine_pids)
+        return replace(self, latest=reading, size_bytes=attributed or max(rise, 0), pids=pids, by_process=by_process)
 
     def missing_bytes(self, reading: Reading) -> int:
         """How much has not come back, allowing for what other processes have taken or freed meanwhile."""

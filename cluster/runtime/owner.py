@@ -16,6 +16,9 @@ from cluster.runtime.status import DeviceStatus, EngineSpec, EngineStatus
 from cluster.runtime.wake_lock import WakeLock
 from cluster.units import format_size
 
+_LOST_AFTER_READINGS = 5
+"""One that fails is no reason to end a booking."""
+
 
 class RuntimeOwner:
     def __init__(self, device: Device, paths: Paths, cache: WeightsSource, memory_returns_within_s: float = 10) -> None:
@@ -23,6 +26,7 @@ class RuntimeOwner:
         self._site = Site(device, paths)
         self._host = Host(paths, Place(), Roster(paths.run / "engines"), cache, memory_returns_within_s)
         self._foreign_bytes = 0
+        self._failed_readings = 0
         self._booked = False
         self._wake_lock = WakeLock()
         self._stops: dict[str, asyncio.Task[None]] = {}
@@ -37,10 +41,13 @@ class RuntimeOwner:
 
     async def report(self) -> DeviceStatus:
         self._wake_lock.set(self._booked or any(engine.status.state == "loading" for engine in self._engines.values()))
+        status = DeviceStatus(self._device)
         try:
-            status = DeviceStatus(self._device, reading=await self._read())
+            status, self._failed_readings = replace(status, reading=await self._read()), 0
         except DeviceLost as error:
-            status = DeviceStatus(self._device, "lost", str(error))
+            self._failed_readings += 1
+            if self._failed_readings >= _LOST_AFTER_READINGS:
+                status = replace(status, state="lost", cause=str(error))
         if status.state == "ready" and (quarantine := self._site.quarantine):
             status = replace(status, state="restart_required", cause=quarantine.cause)
         return replace(
@@ -107,14 +114,17 @@ class RuntimeOwner:
         return reading
 
     def _own_bytes(self) -> int | None:
+        """None while an engine is loading or stopping."""
         engines = [engine.status for engine in self._engines.values()]
-        if self._host.place.is_held:
+        if self._host.place.is_held or any(
+            engine.pid and engine.state not in ("ready", "draining") for engine in engines
+        ):
             return None
         return sum(engine.memory_bytes for engine in engines if engine.socket)
 
     def _warnings(self, reading: Reading) -> tuple[str, ...]:
         own = [engine for engine in self._engines.values() if engine.status.socket]
-        if not own or self._host.place.is_held:
+        if not own or self._own_bytes() is None:
             return ()
         ours = {pid for engine in own for pid in engine.driver_pids}
         return tuple(

@@ -1,6 +1,6 @@
 """The right to change what runs on a device: one holder at a time, and waiters in order.
 
-Engines load and stop one by one so that each rise and fall of the device's memory has one cause.
+Engines take turns to load and stop, so that each rise and fall of the device's memory has one cause.
 """
 
 import asyncio

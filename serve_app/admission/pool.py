@@ -13,6 +13,7 @@ from typing import Literal
 from cluster.errors import Busy, Refusal, Unavailable
 from cluster.ledger.messages import Replica, Route
 from cluster.reconcile.state import Load
+from serve_app.admission.pulse import Pulse
 
 QueueReason = Literal["none", "slots", "loading", "restarting"]
 Lane = str | None
@@ -35,7 +36,8 @@ class Ticket:
     replica: Replica | None = None
     """As it was when the slots were granted."""
     refusal: Refusal | None = None
-    awaiting_token_since_s: float | None = None
+    pulse: Pulse = field(default_factory=Pulse)
+    """Its replica's, once it has one."""
 
 
 @dataclass
@@ -43,6 +45,7 @@ class _Member:
     replica: Replica
     idle_since_s: float
     running: set[Ticket] = field(default_factory=set)
+    pulse: Pulse = field(default_factory=Pulse)
     used: int = 0
     listed: bool = True
     down: bool = False
@@ -132,6 +135,7 @@ class Pool:
         if member and ticket in member.running:
             member.running.remove(ticket)
             member.used -= ticket.slots
+            ticket.pulse.gave_up(ticket, now_s)
             if ticket.tenant != OWN:
                 member.idle_since_s = now_s
         elif ticket in (queue := self._lanes[self._lane_of(ticket.tenant)]):
@@ -188,7 +192,7 @@ class Pool:
     def _updated(self, replica: Replica, now_s: float) -> _Member:
         member = self._members.get(replica.id) or _Member(replica, now_s)
         if member.replica.generation != replica.generation:
-            member.down = False
+            member.down, member.pulse = False, Pulse()
         if (member.replica.state, member.replica.hold) != (replica.state, replica.hold):
             member.idle_since_s = now_s
         member.replica = replica
@@ -213,7 +217,7 @@ class Pool:
         member = min(free, key=lambda member: member.used / member.replica.slots)
         member.running.add(ticket)
         member.used += ticket.slots
-        ticket.replica = member.replica
+        ticket.replica, ticket.pulse = member.replica, member.pulse
         return True
 
     def _target(self, ticket: Ticket) -> list[_Member]:
@@ -234,9 +238,7 @@ class Pool:
 
 
 def _load(member: _Member, now_s: float) -> Load:
-    replica, running = member.replica, member.running
-    # A request that waits for its client rather than for a token says nothing of the engine.
-    awaiting = [ticket.awaiting_token_since_s for ticket in running if ticket.awaiting_token_since_s is not None]
+    replica = member.replica
     return Load(
         generation=replica.generation,
         running=member.used,
@@ -244,5 +246,5 @@ def _load(member: _Member, now_s: float) -> Load:
         closed=replica.state in ("draining", "stopping"),
         booking=replica.hold.booking if replica.hold else None,
         idle_s=0 if member.tenants else now_s - member.idle_since_s,
-        silent_s=now_s - max(awaiting) if awaiting else 0,
+        silent_s=member.pulse.silent_s(now_s),
     )

@@ -41,6 +41,8 @@ class Verdicts:
         else:
             self.failures = 0
             detail = None if gap is not None else "No fingerprint is recorded for these weights and this engine."
+            if evidence.hashes_suffice:
+                detail = None if evidence.files_intact else "Its files cannot be checked."
             self.checks = Checks(self.checks.self_check, "inconclusive" if detail else "passed", detail)
 
     def _failed(self, detail: str) -> None:

@@ -60,9 +60,13 @@ async def pull_model(ledger: TheLedger, nodes: TheNodes, name: str) -> Response:
 
 @router.post("/models/{name:path}/cancel-pull", status_code=204)
 async def cancel_pull(ledger: TheLedger, nodes: TheNodes, name: str) -> None:
-    await ledger.model_config(name)
+    if (await ledger.model_config(name)).min_replicas:
+        raise Conflict(
+            "model_wanted", f"Model {name} is to be kept loaded, so it would be fetched again. Unload it first."
+        )
     for node in (await ledger.observed()).caches:
         await (await nodes.cache(node)).cancel(name)
+    await ledger.until_observed()
 
 
 @router.post("/models/{name:path}/load")

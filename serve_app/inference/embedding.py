@@ -1,5 +1,6 @@
 """A request for embeddings, as an exchange."""
 
+import time
 from typing import Any, Literal
 
 import aiohttp
@@ -55,7 +56,12 @@ class Embedding:
     async def relay(self, answer: aiohttp.ClientResponse, ticket: Ticket, headers: Headers) -> None:
         assert ticket.replica is not None
         await require_success(answer, ticket.replica)
-        body = orjson.loads(await answer.read())
+        content = bytearray()
+        async for data in answer.content.iter_any():  # the embedder sends a space for each batch of a long job
+            content += data
+            ticket.pulse.heard(ticket, now_s := time.monotonic())
+            ticket.pulse.expect(ticket, now_s)
+        body = orjson.loads(content)
         counted = as_count((body.get("usage") or {}).get("prompt_tokens"))
         tokens = counted or self._size_bytes // BYTES_PER_TOKEN
         usage = {"prompt_tokens": tokens, "total_tokens": tokens}

@@ -42,10 +42,10 @@ class Generation:
             for chunk in chunks:
                 meter.read(chunk)
                 chunk["model"] = self.model
-            ticket.awaiting_token_since_s = None
+            ticket.pulse.heard(ticket, time.monotonic())
             if pieces := [chunk for chunk in chunks if chunk.get("choices")]:
                 await self._reply.add(pieces)
-            ticket.awaiting_token_since_s = time.monotonic()
+            ticket.pulse.expect(ticket, time.monotonic())
         if meter.finished_choices < self.slots:
             raise broken_off()
 

@@ -112,9 +112,11 @@ class Run:
             (b"x-slotbook-replica", replica.id.encode()),
             (b"x-slotbook-queue-reason", ticket.reason.encode()),
         ]
-        ticket.awaiting_token_since_s = sent_s = time.monotonic()
+        ticket.pulse.expect(ticket, sent_s := time.monotonic())
         try:
             async with self._gateway.upstreams.post(replica, *self._exchange.ask(replica)) as answer:
+                if not answer.ok:  # a refusal is a sign of life too
+                    ticket.pulse.heard(ticket, time.monotonic())
                 await self._exchange.relay(answer, ticket, headers)
         except (aiohttp.ClientError, OSError) as error:
             # One that the replica had worked on may be what broke it, and must not break the next.

@@ -11,6 +11,7 @@ import pytest
 from cluster.config import CacheConfig, ModelConfig
 from cluster.devices.node import find_devices
 from cluster.models.actor import ModelCache
+from cluster.models.weights import cache_key
 from cluster.paths import Paths
 from cluster.reconcile.floor import Floor
 from cluster.runtime.owner import RuntimeOwner
@@ -30,7 +31,9 @@ async def llama_server(paths, **keys):
     await cache.inspect(model)
     owner = RuntimeOwner(cpu, paths, cache)
     try:
-        await owner.start(Floor([DeviceStatus(cpu)]).place(model, (await cache.report())["m"].facts, [cpu]).spec)
+        await owner.start(
+            Floor([DeviceStatus(cpu)]).place(model, (await cache.report())[cache_key(model)].facts, [cpu]).spec
+        )
         while (engine := (await owner.report()).engines[0]).state == "loading":
             await asyncio.sleep(0.02)
         assert engine.state == "ready", engine.failure

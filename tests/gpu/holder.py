@@ -39,6 +39,8 @@ def serve():
         del environment["SLOTBOOK_ENGINE_MARK"]
     child = subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, start_new_session=True)
     Path(os.environ["HOLDER_PID"]).write_bytes(child.stdout.readline())
+    if os.environ.get("NEVER_READY"):
+        signal.pause()
     socketserver.UnixStreamServer(sys.argv[sys.argv.index("--uds") + 1], Health).serve_forever()
 
 

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -20,6 +21,7 @@ from cluster.models.weights import Weights
 from cluster.processes import is_alive
 from cluster.runtime.memory import TOLERANCE_BYTES
 from cluster.runtime.owner import RuntimeOwner
+from cluster.runtime.site import Site
 from cluster.runtime.status import EngineSpec
 from cluster.units import GIB
 from tests.support.waiting import eventually
@@ -192,3 +194,30 @@ async def test_a_foreign_process_counts_as_taken_raises_a_warning_and_causes_no_
         assert len(report.warnings) == len(before.warnings) + 1
         await bench.owner.stop(engine.spec.id)
         assert ((await bench.owner.report()).state, is_alive(foreign)) == ("ready", True)
+
+
+@pytest.mark.parametrize("by_process", [True, False])
+async def test_a_neighbours_load_neither_holds_up_a_restart_nor_is_taken_for_a_leak(bench, monkeypatch, by_process):
+    async def engines():
+        return {engine.spec.model.name: engine for engine in (await bench.owner.report()).engines}
+
+    async def without_processes(site, read=Site.read):
+        return replace(await read(site), processes={})
+
+    if not by_process:
+        monkeypatch.setattr(Site, "read", without_processes)
+    async with bench.owned():
+        first, holder = await bench.start(), bench.holder()
+        if by_process and holder.pid not in (await bench.owner.report()).reading.processes:
+            pytest.skip("this driver does not show our process ids")
+        await bench.owner.start(bench.spec("neighbour", NEVER_READY="1" * by_process))
+        await eventually(lambda: bench.owner._host.place.is_held)
+        if by_process:
+            psutil.Process(first.pid).kill()
+
+            async def restarted():
+                return (engine := (await engines())["m"]).state == "ready" and engine.pid != first.pid
+
+            await eventually(restarted)
+        await bench.owner.stop(first.spec.id)
+        assert ((await bench.owner.report()).state, list(await engines())) == ("ready", ["neighbour"])

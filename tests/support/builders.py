@@ -8,7 +8,7 @@ from cluster.config import ModelConfig
 from cluster.devices.device import Device
 from cluster.devices.fit import footprint
 from cluster.ledger.records import Run
-from cluster.models.weights import CacheStatus
+from cluster.models.weights import CacheStatus, cache_key
 from cluster.reconcile.state import Desired, Observed
 from cluster.runtime.status import DeviceStatus, EngineSpec, EngineStatus
 from cluster.units import GIB
@@ -61,7 +61,7 @@ def desired(*models, bookings=(), **keys):
 def observed(devices, engines=(), fetched=()):
     """`devices` may hold whole statuses. The models in `fetched` are in every node's cache."""
     statuses = [device if isinstance(device, DeviceStatus) else DeviceStatus(device) for device in devices]
-    cache = {config.name: CacheStatus(config, inspected=True, fetched=True) for config in fetched}
+    cache = {cache_key(config): CacheStatus(config, inspected=True, fetched=True) for config in fetched}
     return Observed(
         tuple(replace(s, engines=tuple(e for e in engines if e.spec.devices[0] == s.device)) for s in statuses),
         {status.device.node: cache for status in statuses},

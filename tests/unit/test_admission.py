@@ -132,3 +132,15 @@ def test_a_check_of_one_replica_never_waits_for_another():
     assert pool.schedule() == [check_b]
     pool.update(route(replica("a", 1, state="restarting"), replica("b", 1)), 5, 3)
     assert (pool.schedule(), check_a.replica, pool.waiting()) == ([check_a], None, [])
+
+
+def test_silence_adds_up_over_requests_that_give_up_until_a_token_comes():
+    pool = Pool(route(replica()), 5, 0)
+    for start in (0, 100, 200):
+        ticket = enter(pool)
+        ticket.pulse.expect(ticket, start)
+        pool.leave(ticket, start + 30)
+    assert pool.loads(999)["a"].silent_s == 90
+    ticket = enter(pool)
+    ticket.pulse.heard(ticket, 1000)
+    assert pool.loads(2000)["a"].silent_s == 0  # it waits for its client

@@ -4,6 +4,7 @@ import asyncio
 import os
 import shutil
 import threading
+from dataclasses import replace
 
 import pytest
 
@@ -11,10 +12,11 @@ from cluster.config import CacheConfig, ModelConfig
 from cluster.errors import SlotbookError
 from cluster.models.actor import Cancelled, ModelCache
 from cluster.models.space import Space
+from cluster.models.weights import cache_key
 from cluster.reconcile.state import Observed
 from cluster.reconcile.upkeep import upkeep
 from cluster.units import MIB
-from tests.support.builders import booking, desired, gpu
+from tests.support.builders import booking, desired, engine, gpu, observed
 from tests.support.waiting import eventually
 
 GPU = gpu("GPU-0", kind="gpu")
@@ -42,7 +44,7 @@ async def test_a_download_shows_progress_stops_when_cancelled_and_resumes(hub, p
     fetching = asyncio.create_task(cache.fetch(a))
 
     async def half_done():
-        progress = (await cache.report()).get("a") and (await cache.report())["a"].progress
+        progress = (await cache.report()).get(cache_key(a)) and (await cache.report())[cache_key(a)].progress
         return progress and (progress.step, progress.done_bytes, progress.total_bytes) == ("downloading", MIB // 2, MIB)
 
     await eventually(half_done)
@@ -54,7 +56,7 @@ async def test_a_download_shows_progress_stops_when_cancelled_and_resumes(hub, p
         await fetching
     (partial,) = paths.models.glob("*/*.partial")
     kept = partial.stat().st_size
-    assert (MIB // 2 <= kept < MIB, on_disk(paths), (await cache.report())["a"].error) == (True, [], None)
+    assert (MIB // 2 <= kept < MIB, on_disk(paths), (await cache.report())[cache_key(a)].error) == (True, [], None)
 
     assert (await cache.fetch(a)).path.read_bytes() == b"a" * MIB
     assert hub.downloads[-1] == ("model.safetensors", kept)
@@ -75,7 +77,7 @@ async def test_the_least_recently_used_model_is_evicted_and_one_in_use_never(hub
         os.utime(next(paths.models.glob(f".locks/acme--{name}@*.hold")), (0, 1000 - age))
     await book(a)
     await cache.fetch(d)
-    assert (on_disk(paths), (await cache.report())["b"].fetched) == (["a", "c", "d"], False)
+    assert (on_disk(paths), (await cache.report())[cache_key(b)].fetched) == (["a", "c", "d"], False)
 
     await book(a, c, d)
     with pytest.raises(SlotbookError, match="quota of 3 MiB has no room for acme/e"):
@@ -108,3 +110,18 @@ async def test_a_change_to_loaded_files_is_noticed_and_their_absence_is_not_held
     assert await cache.verify(a, weights.digest) is False
     weights.path.unlink()
     assert await cache.verify(a, weights.digest) is None
+
+
+async def test_an_engine_keeps_its_files_when_its_models_name_is_given_to_other_weights(hub, paths):
+    cache = ModelCache([GPU], paths, CacheConfig(quota=2 * MIB + 1000))
+    old, other = publish(hub, "a"), publish(hub, "c")
+    new = publish(hub, "b").model_copy(update={"name": "a", "min_replicas": 1})
+    for model in (old, new):
+        await cache.inspect(model)
+    running = replace(observed([GPU], [engine(old, GPU)]), caches={"node": await cache.report()})
+    (step,) = upkeep(desired(new, other), running)
+    await cache.retain(step.in_use, step.known)
+    weights, _ = await asyncio.gather(cache.fetch(old), cache.fetch(new))
+    with pytest.raises(SlotbookError, match="quota"):
+        await cache.fetch(other)
+    assert await cache.verify(old, weights.digest) is True

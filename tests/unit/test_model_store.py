@@ -146,6 +146,14 @@ def test_a_model_that_cannot_run_is_refused_before_its_weights_are_fetched(hub, 
     assert "model.safetensors" not in dict(hub.downloads)
 
 
+def test_room_for_the_conversion_is_demanded_before_the_download(hub, paths, tiny):
+    hub.publish("acme/tiny", tiny)
+    store = ModelStore(paths.models, CacheConfig(quota=sum(file.stat().st_size for file in tiny.iterdir()) + 1000))
+    with pytest.raises(SlotbookError, match="quota"):
+        fetch(store, as_gguf=True)
+    assert weights_downloads(hub) == []
+
+
 def test_with_no_network_only_a_simulation_goes_on(hub, store):
     hub.close()
     with pytest.raises(SlotbookError, match="The first start needs the network"):

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from cluster.evidence import Checks
-from cluster.models.weights import CacheStatus
+from cluster.models.weights import CacheStatus, cache_key
 from cluster.reconcile.plan import plan
 from cluster.reconcile.state import Load, Observed
 from cluster.runtime.status import DeviceStatus
@@ -28,7 +28,9 @@ def on_demand(name, gib=20, **keys):
 
 def test_a_model_is_inspected_then_fetched_then_started():
     def step_with(**status):
-        decided = plan(desired(M), Observed((DeviceStatus(A),), {"node": {"m": CacheStatus(M, **status)}}), NOW)
+        decided = plan(
+            desired(M), Observed((DeviceStatus(A),), {"node": {cache_key(M): CacheStatus(M, **status)}}), NOW
+        )
         return [str(step) for step in decided.steps], decided.outlook.settled
 
     assert step_with() == (["inspect m on node"], False)
@@ -107,9 +109,10 @@ def test_a_model_on_demand_loads_for_a_request_and_unloads_when_idle():
 def test_replicas_grow_with_the_queue_up_to_the_maximum_and_shrink_to_the_minimum():
     m = model(max_replicas=2)
     one, two = [engine(m, A)], [engine(m, A), engine(m, B)]
-    assert steps(desired(m, waiting_s={"m": 0.5}), [A, B, C], one) == []
-    assert steps(desired(m, waiting_s={"m": 2}), [A, B, C], one) == ["start m@b"]
-    assert steps(desired(m, waiting_s={"m": 2}), [A, B, C], two) == []
+    assert steps(desired(m, waiting_s={"m": 0.5}), [A, B, C], one, after(seconds=2)) == []
+    assert steps(desired(m, waiting_s={"m": 2}), [A, B, C], one) == []  # it has only just loaded
+    assert steps(desired(m, waiting_s={"m": 2}), [A, B, C], one, after(seconds=2)) == ["start m@b"]
+    assert steps(desired(m, waiting_s={"m": 2}), [A, B, C], two, after(seconds=2)) == []
     idle = {"m@a": Load(1, idle_s=400), "m@b": Load(1, idle_s=500)}
     assert steps(desired(m, loads=idle), [A, B, C], two) == ["drain m@b"]
 
@@ -172,3 +175,22 @@ def test_an_engine_that_keeps_failing_its_model_check_is_out_of_service_and_late
     decided = decide(wanted, [A], [engine(M, A)])
     assert (decided.steps, "keeps failing its model check" in str(decided.outlook.models["m"])) == ((), True)
     assert steps(wanted, [A], [engine(M, A)], after(seconds=60)) == ["drain m@a"]
+
+
+@pytest.mark.parametrize(("waited_s", "refused"), [(1, False), (20, True)])
+def test_a_request_is_refused_only_for_a_fetch_that_failed_after_it_came(waited_s, refused):
+    cold = on_demand("cold")
+    cache = {cache_key(cold): CacheStatus(cold, inspected=True, error="No room.", failed_at=NOW)}
+    decided = plan(
+        desired(cold, waiting_s={"cold": waited_s}), Observed((DeviceStatus(A),), {"node": cache}), after(seconds=10)
+    )
+    assert ([str(step) for step in decided.steps], "cold" in decided.outlook.models) == (
+        ["fetch cold to node"],
+        refused,
+    )
+
+
+def test_a_command_retries_a_failed_engine_and_a_replaced_one_serves_until_the_new_weights_are_here():
+    assert steps(desired(M, changed_at={"m": after(seconds=1)}), [A], [engine(M, A, state="failed")])[0] == "stop m@a"
+    decided = plan(desired(model(slots=9)), observed([A], [engine(M, A)]), NOW)
+    assert [str(step) for step in decided.steps] == ["fetch m to node", "inspect m on node"]

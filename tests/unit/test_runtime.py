@@ -5,7 +5,7 @@ from contextlib import contextmanager
 import pytest
 import wakepy
 
-from cluster.devices.device import Reading
+from cluster.devices.device import DeviceLost, Reading
 from cluster.errors import Conflict
 from cluster.reconcile.upkeep import upkeep
 from cluster.runtime.memory import Share
@@ -13,6 +13,7 @@ from cluster.runtime.owner import RuntimeOwner
 from cluster.runtime.place import Place, PlaceClosed
 from cluster.runtime.restarts import Restarts
 from cluster.runtime.roster import Entry, Roster
+from cluster.runtime.site import Site
 from cluster.units import GIB
 from tests.support.builders import after, booking, desired, engine, gpu, model, observed
 from tests.support.waiting import eventually
@@ -114,6 +115,15 @@ def test_two_sets_never_share_a_gpu(tmp_path):
     roster.enrol(Entry(engine(model("z"), C), None, {}))  # the refused set took nothing
     roster.remove(first)
     assert [entry.status.spec.id for entry in roster.entries()] == ["z@c"]
+
+
+async def test_a_device_is_lost_only_when_its_readings_keep_failing(paths, monkeypatch):
+    async def fails(site):
+        raise DeviceLost("It does not answer.")
+
+    owner = RuntimeOwner(A, paths, None)
+    monkeypatch.setattr(Site, "read", fails)
+    assert [(await owner.report()).state for _ in range(5)] == ["ready"] * 4 + ["lost"]
 
 
 async def test_the_node_stays_awake_for_a_booking(paths, monkeypatch):

@@ -28,7 +28,7 @@ async def serve(options: argparse.Namespace) -> None:
     size = encoder.embed(encoder.token_ids(["A graph that cannot embed this fails the start."])).shape[1]
     batcher = Batcher(encoder.embed)
 
-    async def embeddings(request: web.Request) -> web.Response:
+    async def embeddings(request: web.Request) -> web.StreamResponse:
         body = orjson.loads(await request.read())
         try:
             if body.get("dimensions", size) != size:
@@ -36,7 +36,17 @@ async def serve(options: argparse.Namespace) -> None:
             ids = await asyncio.to_thread(encoder.token_ids, embeddings_input(body))
         except ValueError as error:
             return refusal(400, str(error))
-        return embeddings_answer(body, await batcher.embed(ids), sum(map(len, ids)))
+        response = web.StreamResponse(headers={"content-type": "application/json"})
+        await response.prepare(request)
+        embedding, seen = asyncio.create_task(batcher.embed(ids)), batcher.batches_done
+        try:
+            while not (await asyncio.wait([embedding], timeout=0.5))[0]:
+                if seen != (seen := batcher.batches_done):
+                    await response.write(b" ")  # JSON ignores it; the gateway sees that this is no stall
+        finally:
+            embedding.cancel()
+        await response.write_eof(embeddings_answer(body, embedding.result(), sum(map(len, ids))))
+        return response
 
     await listen([web.post("/v1/embeddings", embeddings)], options.served_model_name, uds=options.uds)
     await batcher.run_forever()

@@ -23,6 +23,7 @@ class Batcher:
         self._embed = embed
         self._jobs: deque[_Job] = deque()
         self._work = asyncio.Event()
+        self.batches_done = 0
 
     async def embed(self, inputs: Sequence[list[int]]) -> list[Any]:
         todo = deque(sorted(enumerate(inputs), key=lambda item: len(item[1])))
@@ -36,6 +37,7 @@ class Batcher:
             self._work.clear()
             while batch := self._next_batch():
                 vectors = await asyncio.to_thread(self._embed, [ids for _, _, ids in batch])
+                self.batches_done += 1
                 for (job, position, _), vector in zip(batch, vectors, strict=True):
                     job.vectors[position] = vector
                 for job in {job for job, _, _ in batch}:

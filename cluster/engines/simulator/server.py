@@ -55,7 +55,8 @@ class Simulator:
         inputs = [one.split() if isinstance(one, str) else list(map(str, one)) for one in embeddings_input(body)]
         if max(map(len, inputs)) > self._context:
             return refusal(400, f"This model's maximum context length is {self._context} tokens.")
-        return embeddings_answer(body, [embedding(words, self._weights) for words in inputs], sum(map(len, inputs)))
+        answer = embeddings_answer(body, [embedding(words, self._weights) for words in inputs], sum(map(len, inputs)))
+        return web.Response(body=answer, content_type="application/json")
 
     async def _generate(self, request: web.Request) -> web.StreamResponse:
         try:

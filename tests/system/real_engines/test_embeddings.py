@@ -76,3 +76,7 @@ def test_a_wedged_embedder_is_killed_its_call_fails_and_the_next_is_served(serve
     with pytest.raises(openai.InternalServerError, match="replica"):
         embed(tenant, "embed-onnx", "lost")
     assert (len(embed(tenant, "embed-onnx", "served")[0]), is_alive(wedged)) == (1, False)
+
+
+def test_a_long_job_is_no_stall(tenant):
+    assert len(embed(tenant, "embed-onnx", ["word " * 500] * 64)[0]) == 64  # on two cores, twice its stall_timeout
