@@ -7,10 +7,12 @@ import secrets
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import httpx
 import openai
+import psutil
 
 from cluster import processes
 from tests.support.local_http import free_port
@@ -81,11 +83,17 @@ class Server:
     def output(self):
         return (self.folder / "output").read_text() if self.process else ""
 
-    def processes(self):
-        return processes.marked(_MARK, self.env[_MARK])
+    def processes(self, title=""):
+        """Those whose command line holds `title`."""
+        found = set()
+        for process in processes.marked(_MARK, self.env[_MARK]):
+            with suppress(psutil.NoSuchProcess):  # it may be ending just now
+                found |= {process} if title in " ".join(process.cmdline()) else set()
+        return found
 
     def actor(self, name):
-        return next(process for process in self.processes() if process.name().startswith(f"ray::{name}"))
+        (process,) = self.processes(f"ray::{name}")
+        return process
 
     def http(self, key):
         headers = {"authorization": f"Bearer {key}"}

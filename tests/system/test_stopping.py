@@ -42,7 +42,7 @@ def test_after_sigkill_nothing_is_left_and_nothing_acknowledged_is_lost(tmp_path
         assert tenant.booking_in("active", booking)["end"] == booking["end"]
         assert (tenant.usage()["requests"], tenant.chat("sim").headers["x-slotbook-tier"]) == (1, "gpu")
 
-        next(process for process in server.processes() if process.name() == "raylet").kill()
+        server.processes("raylet/raylet ").pop().kill()
         assert (server.process.wait(), server.processes()) == (1, set())
         assert "Error: Ray's raylet died" in server.output
 
@@ -58,6 +58,6 @@ def test_an_engine_that_will_not_start_shows_its_last_lines(tmp_path):
 def test_ctrl_c_while_ray_starts(tmp_path):
     with Server(tmp_path, config()) as server:
         server.launch()
-        until(lambda: any(process.name() == "gcs_server" for process in server.processes()))
+        until(lambda: server.processes("gcs/gcs_server"))
         server.stop()
         assert (server.processes(), "Traceback" in server.output) == (set(), False)

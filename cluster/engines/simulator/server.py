@@ -44,10 +44,11 @@ class Simulator:
             self._work.clear()
 
     async def _metrics(self, request: web.Request) -> web.Response:
+        most, self._batch.most_at_once = self._batch.most_at_once, 0  # since the last look
         return web.Response(
             text=f"vllm:num_requests_running {len(self._batch.running)}\n"
             f"vllm:num_requests_waiting {len(self._batch.waiting)}\n"
-            f"simulator:most_requests_at_once {self._batch.most_at_once}\n"
+            f"simulator:most_requests_at_once {most}\n"
         )
 
     async def _embed(self, request: web.Request) -> web.Response:

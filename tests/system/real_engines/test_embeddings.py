@@ -64,7 +64,7 @@ def test_it_loads_once_for_concurrent_requests_and_exits_when_idle(server, tenan
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda n: embed(tenant, "embed-onnx", f"text {n}"), range(8)))
     assert int(counter.read_text()) == before + 1
-    until(lambda: not [process for process in server.processes() if "cluster.engines.embedder" in process.cmdline()])
+    until(lambda: not server.processes("cluster.engines.embedder"))
 
 
 def test_a_wedged_embedder_is_killed_its_call_fails_and_the_next_is_served(server, tenant):

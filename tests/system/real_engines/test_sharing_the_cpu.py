@@ -21,7 +21,7 @@ def test_weights_that_are_swapped_under_a_running_engine_take_it_out_of_service(
     until(lambda: tenant.chat("own").status_code == 503)
     assert "keeps failing its model check" in server.cli("status")
     server.cli("model", "remove", "own")
-    until(lambda: not [process for process in server.processes() if str(own_gguf) in process.cmdline()])
+    until(lambda: not server.processes(str(own_gguf)))
 
 
 def test_the_embedder_serves_everyone_on_a_booked_cpu(server, tenant):

@@ -1,3 +1,5 @@
+from contextlib import suppress
+
 import httpx
 import psutil
 import pytest
@@ -104,7 +106,10 @@ def test_only_rays_two_listeners_leave_loopback_and_no_connection_does(server):
     def is_loopback(address):
         return address.ip.removeprefix("::ffff:") in ("127.0.0.1", "::1")
 
-    sockets = [(p.name(), c) for p in server.processes() for c in p.net_connections() if c.laddr]
+    sockets = []
+    for process in server.processes():
+        with suppress(psutil.NoSuchProcess):
+            sockets += [(process.name(), c) for c in process.net_connections() if c.laddr]
     exposed = [
         name.split(":")[2]
         for name, c in sockets

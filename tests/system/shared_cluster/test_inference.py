@@ -52,6 +52,9 @@ def test_completions_of_several_prompts(tenant):
 
 
 def test_a_replica_never_has_more_requests_than_slots(server, tenant):
+    # A check that gives way is hung up on, which the engine may notice only after the next request.
+    until(lambda: (engine := server.engines("sim")[0])["profile"] and engine["checks"]["self_check"] == "passed")
+    engine_metric(server, "simulator:most_requests_at_once")
     with ThreadPoolExecutor(8) as pool:
         answers = list(pool.map(lambda n: tenant.chat("sim", 10, n=1 + n % 2), range(40)))
     assert {answer.status_code for answer in answers} == {200}

@@ -103,12 +103,10 @@ def test_an_engine_that_is_healthy_but_generates_nothing_counts_as_crashed(serve
 def test_a_stream_outlives_its_owner_who_then_adopts_the_engine(server, tenant):
     (engine,) = server.engines("sim")
     with tenant.stream("sim", 90_000) as stream:
-        owners = [p for p in server.processes() if p.name().startswith("ray::RuntimeOwner")]
+        owners = server.processes("ray::RuntimeOwner")
         for owner in owners:
             owner.kill()
-        until(
-            lambda: len({p for p in server.processes() if p.name().startswith("ray::RuntimeOwner")} - set(owners)) == 3
-        )
+        until(lambda: len(server.processes("ray::RuntimeOwner") - owners) == 3)
         assert tenant.chat("cold").status_code == 200  # so the owners work again
         assert len([chunk for chunk, _ in zip(stream, range(50), strict=False)]) == 50
     until(lambda: {device["state"] for device in server.devices()} == {"ready"})
