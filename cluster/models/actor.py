@@ -91,12 +91,12 @@ class ModelCache:
 
     async def retain(self, in_use: Collection[str], known: Collection[str]) -> None:
         """By cache key. Only models in use are kept from eviction, and those not even known are forgotten."""
-        for name in self._models.keys() - {*known, *in_use}:
-            self._models.pop(name).cancelled = True
-        for name, cached in list(self._models.items()):
-            if name in in_use and not cached.status.held and cached.status.facts:
+        for key in self._models.keys() - {*known, *in_use}:
+            self._models.pop(key).cancelled = True
+        for key, cached in list(self._models.items()):
+            if key in in_use and not cached.status.held and cached.status.facts:
                 await asyncio.to_thread(self._store.hold, cached.status.model)
-            cached.update(held=name in in_use and cached.status.inspected)
+            cached.update(held=key in in_use and cached.status.inspected)
         self._release_unused()
 
     def _begin_fetch(self, model: ModelConfig) -> asyncio.Task[Weights | None]:
@@ -157,7 +157,7 @@ class ModelCache:
         return (devices_for(model, self._devices, facts) or self._devices)[0]
 
     def _release_unused(self) -> None:
-        self._store.release_all_but([name for name, c in self._models.items() if c.status.held or c.fetching])
+        self._store.release_all_but([key for key, c in self._models.items() if c.status.held or c.fetching])
 
     def _cached(self, model: ModelConfig) -> _Cached:
         return self._models.setdefault(cache_key(model), _Cached(CacheStatus(model)))

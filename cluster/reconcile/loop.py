@@ -78,10 +78,10 @@ class Reconciler:
             logger.warning("Booking %s fails. %s", booking, decided.outlook.bookings[booking].summary)
         self.outlook = decided.outlook
 
-        todo = [*upkeep(desired, self.observed), *decided.steps]
-        names = set(map(str, todo))
+        due = [*upkeep(desired, self.observed), *decided.steps]
+        names = set(map(str, due))
         self._backoffs = {name: backoff for name, backoff in self._backoffs.items() if name in names}
-        begun = [(step, task) for step in todo if (task := self._begin(step))]
+        begun = [(step, task) for step in due if (task := self._begin(step))]
         # The next observation must show these engines, or their room would be given out again.
         if starts := [task for step, task in begun if isinstance(step, steps.Start)]:
             await asyncio.wait(starts, timeout=_ANSWER_WITHIN_S)

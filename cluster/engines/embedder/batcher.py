@@ -14,7 +14,7 @@ BATCH_TOKENS = 2048
 class _Job:
     done: asyncio.Future[list[Any]]
     vectors: list[Any]
-    todo: deque[tuple[int, list[int]]] = field(default_factory=deque)
+    pending: deque[tuple[int, list[int]]] = field(default_factory=deque)
     """Position and token ids, the shortest first, so that neighbours need little padding."""
 
 
@@ -26,8 +26,8 @@ class Batcher:
         self.batches_done = 0
 
     async def embed(self, inputs: Sequence[list[int]]) -> list[Any]:
-        todo = deque(sorted(enumerate(inputs), key=lambda item: len(item[1])))
-        job = _Job(asyncio.get_running_loop().create_future(), [None] * len(inputs), todo)
+        pending = deque(sorted(enumerate(inputs), key=lambda item: len(item[1])))
+        job = _Job(asyncio.get_running_loop().create_future(), [None] * len(inputs), pending)
         self._jobs.append(job)
         self._work.set()
         return await job.done
@@ -41,21 +41,21 @@ class Batcher:
                 for (job, position, _), vector in zip(batch, vectors, strict=True):
                     job.vectors[position] = vector
                 for job in {job for job, _, _ in batch}:
-                    if not job.todo and not job.done.done():
+                    if not job.pending and not job.done.done():
                         job.done.set_result(job.vectors)
 
     def _next_batch(self) -> list[tuple[_Job, int, list[int]]]:
         """Starts with the request whose turn it is, so that a huge one does not hold up the rest."""
-        self._jobs = deque(job for job in self._jobs if job.todo and not job.done.cancelled())
+        self._jobs = deque(job for job in self._jobs if job.pending and not job.done.cancelled())
         batch: list[tuple[_Job, int, list[int]]] = []
         longest = tokens = 0
         for job in self._jobs:
-            while job.todo:
-                length = len(job.todo[0][1])
+            while job.pending:
+                length = len(job.pending[0][1])
                 padded = max(longest, length) * (len(batch) + 1)
                 if batch and (padded > BATCH_TOKENS or padded > 1.25 * (tokens + length) + 32):
                     break
-                batch.append((job, *job.todo.popleft()))
+                batch.append((job, *job.pending.popleft()))
                 longest, tokens = max(longest, length), tokens + length
         self._jobs.rotate(-1)
         return batch
