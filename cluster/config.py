@@ -194,6 +194,7 @@ class GatewayConfig(Section):
     load_timeout: Duration = timedelta(minutes=5)
     run_timeout: Duration = timedelta(minutes=30)
     drain_timeout: Duration = timedelta(seconds=30)
+    booking_grace: Duration = timedelta(seconds=10)
     check_interval: Duration = timedelta(minutes=10)
     max_body: ByteSize = Field(default=ByteSize(8 * MIB), ge=1024)
 
@@ -203,8 +204,52 @@ class CacheConfig(Section):
     min_free: ByteSize = ByteSize(256 * MIB)
 
 
+class Capacity(Section):
+    """The limits on bookings. The ledger keeps every version."""
+
+    furthest_start: Duration = timedelta(days=90)
+    longest_booking: Duration | None = None
+    cancel_notice: Duration | None = None
+    cancel_fee_percent: Count = Field(default=0, ge=0, le=100)
+    gpus_at_once: Count | None = Field(default=None, ge=0, le=1_000_000)
+    gpu_hours_per_week: Amount | None = None
+    engine_starts_per_hour: Count | None = Field(default=None, ge=0, le=1_000_000)
+    seat_margin_percent: Count = Field(default=10, ge=0, le=90)
+
+
+class LedgerConfig(Section):
+    url: str | None = None
+    """Of a bucket. Without it the log is in the state directory."""
+    endpoint: str | None = None
+    region: str | None = None
+    instance_credentials: bool = False
+
+    @field_validator("url")
+    @classmethod
+    def _bucket_url(cls, url: str) -> str:
+        if not re.fullmatch(r"s3://[a-z0-9][a-z0-9.-]+(/[\w.=-]+)*/?", url, re.ASCII) or "/." in url:
+            raise ValueError(f"{url!r} is not a bucket's URL. Write one such as s3://my-bucket/slotbook")
+        return url.rstrip("/")
+
+    @field_validator("endpoint")
+    @classmethod
+    def _endpoint_url(cls, url: str) -> str:
+        parts = urlsplit(url)
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.username or parts.port == 0:
+            raise ValueError("should be a URL with no key in it, such as https://s3.example.org")
+        return url.rstrip("/")
+
+    @model_validator(mode="after")
+    def _names_its_bucket(self) -> Self:
+        if self.url is None and (self.endpoint or self.region or self.instance_credentials):
+            raise ValueError("needs a url, such as s3://my-bucket/slotbook")
+        return self
+
+
 class Config(Section):
     prices: Prices = Prices()
+    capacity: Capacity = Capacity()
+    ledger: LedgerConfig = LedgerConfig()
     gateway: GatewayConfig = GatewayConfig()
     cache: CacheConfig = CacheConfig()
     models: tuple[ModelConfig, ...] = ()

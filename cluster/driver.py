@@ -3,7 +3,7 @@
 import asyncio
 import importlib
 import logging
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from ray import serve
@@ -13,6 +13,7 @@ from cluster.config import Config
 from cluster.devices.device import Device
 from cluster.errors import SlotbookError, Unavailable, explain
 from cluster.ledger.actor import Ledger
+from cluster.ledger.callers import Boot
 from cluster.ledger.messages import Report
 from cluster.models.actor import ModelCache
 from cluster.paths import Paths
@@ -27,12 +28,10 @@ _STOP_ENGINES_WITHIN_S = 45
 
 
 class Driver:
-    def __init__(
-        self, config: Config, paths: Paths, devices: Sequence[Device], operator_sha256s: Collection[str]
-    ) -> None:
+    def __init__(self, config: Config, paths: Paths, devices: Sequence[Device], boot: Boot) -> None:
         self._config = config
         self._paths = paths
-        self._ledger = actors.start(Ledger, actors.LEDGER, config, paths, operator_sha256s)
+        self._ledger = actors.start(Ledger, actors.LEDGER, config, paths, boot)
         nodes = {device.node: [other for other in devices if other.node == device.node] for device in devices}
         caches = {
             node: actors.start(ModelCache, actors.cache_name(node), its_devices, paths, config.cache)
@@ -55,7 +54,9 @@ class Driver:
     async def start(self, host: str, port: int) -> None:
         """Returns once the endpoint is ready."""
         await asyncio.gather(self._deploy(host, port), self._begin_reconciling())
-        await self._until(lambda reports: bool(reports) and all(report.ready for report in reports))
+        await self._until(lambda reports: bool(self.fatal or (reports and all(report.ready for report in reports))))
+        if self.fatal:
+            raise SlotbookError(self.fatal)
         failed = {engine.spec.model.name for engine in self._reconciler.observed.engines if engine.state == "failed"}
         problems = self._reconciler.outlook.models
         # A model that was added by command can be removed only while Slotbook serves.
@@ -64,6 +65,10 @@ class Driver:
             raise SlotbookError(f"No model could be started. {next(iter(problems.values()))}")
         for problem in problems.values():
             logger.warning("%s", problem.summary)
+
+    @property
+    def fatal(self) -> str | None:
+        return self._reconciler.desired.fatal
 
     async def drain(self) -> None:
         """Refuses new work, and gives running work its grace."""

@@ -1,8 +1,8 @@
 """Every error that Slotbook expects. Each message names the cause and the cure."""
 
 import errno
-from collections.abc import Iterable
-from datetime import datetime
+from collections.abc import Iterable, Sequence
+from datetime import date, datetime
 from itertools import islice
 
 
@@ -20,12 +20,14 @@ class Refusal(SlotbookError):
         *,
         param: str | None = None,
         next_available: datetime | None = None,
+        conflicts: Sequence[date] = (),
     ) -> None:
         super().__init__(code, message)  # both in args, so that it pickles across actors
         self.code = code
         self.message = message
         self.param = param
         self.next_available = next_available
+        self.conflicts = conflicts
 
     def __str__(self) -> str:
         return self.message
@@ -63,7 +65,7 @@ class TooLarge(Refusal):
 
 
 class OutOfFunds(Refusal):
-    """A prepaid balance does not cover it."""
+    """A prepaid balance or a monthly budget does not cover it."""
 
 
 class Busy(Refusal):

@@ -6,6 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from cluster.config import ModelConfig, ProviderConfig
+from cluster.runtime.status import EngineStatus
+
 Fingerprint = tuple[Mapping[str, float], ...]
 """For each token of the answer to one fixed prompt, the probabilities of the likeliest candidates."""
 
@@ -50,6 +53,27 @@ class Checks:
 def key_of(*parts: object) -> str:
     """Stored in the ledger: the same parts must give the same key in every release."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def engine_keys(engine: EngineStatus) -> tuple[str, str]:
+    """Its fingerprint's, of whatever can change an answer; and its profile's, of whatever can change the speed too."""
+    spec, model = engine.spec, engine.spec.model
+    numerics = (engine.weights_digest, engine.build, spec.devices[0].type, len(spec.devices), model.task)
+    settings = (model.quantization, model.kv_cache_dtype, model.reasoning_parser, model.engine_args, model.engine_env)
+    return key_of(*numerics, *settings), key_of(*numerics, *settings, model.slots, spec.context)
+
+
+def provider_profile_key(model: ModelConfig, provider: ProviderConfig) -> str:
+    return key_of(provider.url, provider.served_name or model.name, provider.slots, model.context)
+
+
+def provider_replica(model: str, number: int) -> str:
+    return f"{model}@provider-{number}"
+
+
+def provider_device(provider: ProviderConfig) -> str:
+    """What stands for it in the calendar. Tenants see it, so it is not the URL."""
+    return f"provider-{key_of(provider.url)[:12]}"
 
 
 def distance(one: Sequence[Mapping[str, float]], other: Sequence[Mapping[str, float]]) -> float | None:

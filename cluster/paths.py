@@ -32,6 +32,11 @@ class Paths:
         return self.state / "ledger"
 
     @property
+    def bucket(self) -> Path:
+        """Says where the log is, if it is not in `ledger`."""
+        return self.state / "bucket.json"
+
+    @property
     def projection(self) -> Path:
         return self.state / "projection"
 

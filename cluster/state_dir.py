@@ -4,7 +4,7 @@ import os
 import re
 import shutil
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from contextlib import contextmanager
 
 from filelock import FileLock, Timeout
@@ -59,17 +59,21 @@ def node_name(paths: Paths) -> str:
     return path.read_text() if path.exists() else re.sub(r"[^\w-]", "-", socket.gethostname().split(".")[0], flags=re.A)
 
 
-def keep_node_name(paths: Paths) -> None:
-    files.replace(paths.state / "node", node_name(paths).encode())
+def keep_node_name(paths: Paths, in_ledger: Set[str]) -> None:
+    """A ledger that was restored here brings its node's name, and so the names of its devices."""
+    if not (path := paths.state / "node").exists():
+        files.replace(path, (min(in_ledger) if len(in_ledger) == 1 else node_name(paths)).encode())
 
 
-def operator_key(paths: Paths) -> tuple[str, str]:
+def operator_key(paths: Paths, *, make: bool) -> tuple[str | None, str]:
     """The key, and where to find it. It leaves the environment, which Ray and the engines would inherit."""
-    key, place = os.environ.pop("SLOTBOOK_ADMIN_KEY", "").strip(), "SLOTBOOK_ADMIN_KEY"
+    key, place = os.environ.pop("SLOTBOOK_ADMIN_KEY", "").strip(), "in SLOTBOOK_ADMIN_KEY"
     if not key:
         if not paths.operator_key.exists():
+            if not make:
+                return None, "as before; the ledger knows it"
             files.create(paths.operator_key, f"{new_secret()}\n".encode())
-        key, place = paths.operator_key.read_text("utf-8-sig", "replace").strip(), str(paths.operator_key)
+        key, place = paths.operator_key.read_text("utf-8-sig", "replace").strip(), f"in {paths.operator_key}"
     if not re.fullmatch(r"[!-~]+", key):
-        raise SlotbookError(f"The operator's key in {place} must be ASCII with no spaces. Change or remove it.")
+        raise SlotbookError(f"The operator's key {place} must be ASCII with no spaces. Change or remove it.")
     return key, place

@@ -1,15 +1,19 @@
 """Money, durations and sizes, between what people type and what the code holds."""
 
 import re
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from decimal import Decimal
+from functools import cache
 from typing import Annotated
+from zoneinfo import available_timezones
 
 import pytimeparse2
-from pydantic import BeforeValidator, PlainSerializer, WithJsonSchema
+from pydantic import AfterValidator, BeforeValidator, PlainSerializer, WithJsonSchema
 
 MIB = 1 << 20
 GIB = 1 << 30
+LARGEST_NANOS = 10**18
+"""Of any one amount, so that it fits a 64-bit integer."""
 LONGEST_DURATION = timedelta(days=366)
 
 _AMOUNT = re.compile(r"[0-9]{0,9}\.[0-9]{1,9}|[0-9]{1,9}\.?")
@@ -53,6 +57,45 @@ def parse_duration(value: object) -> timedelta:
     return timedelta(seconds=seconds)
 
 
+def format_duration(duration: timedelta) -> str:
+    """As it could be typed: 1h30m."""
+    parts, rest = [], duration
+    for unit, size in {"d": timedelta(days=1), "h": timedelta(hours=1), "m": timedelta(minutes=1)}.items():
+        count, rest = divmod(rest, size)
+        parts += [f"{count}{unit}"] if count else []
+    return "".join(parts) + (f"{round(rest.total_seconds(), 3):g}s" if rest or not parts else "")
+
+
+def parse_time(value: object) -> datetime:
+    try:
+        # In a query, a plus that was not escaped arrives as a space.
+        at = datetime.fromisoformat(re.sub(r"(:\d\d:\d\d[.\d]*) (\d\d:\d\d)$", r"\1+\2", str(value).strip().upper()))
+    except ValueError:
+        raise ValueError(f"{value!r:.60} is not a time. Write one such as 2030-01-31T14:00:00+01:00") from None
+    if at.tzinfo is None:
+        raise ValueError(f"{value!r} has no offset, so it names no instant. End it with Z, or one such as +01:00")
+    if not 2000 <= at.year <= 9000:
+        raise ValueError(f"{value!r} is out of range")
+    return at.astimezone(UTC)
+
+
+def parse_zone(name: str) -> str:
+    """As the time zone database spells it."""
+    if not (known := _zones().get(name.strip().lower().replace(" ", "_"))):
+        raise ValueError(f"{name!r:.60} is not a time zone. Name one such as Europe/Berlin, America/New_York or UTC")
+    return known
+
+
+@cache
+def _zones() -> dict[str, str]:
+    return {name.lower(): name for name in available_timezones() - {"localtime"}}
+
+
+def format_time(at: datetime) -> str:
+    """Rounded up, so that a time at which something comes free can be typed as it is shown."""
+    return f"{(at + timedelta(microseconds=999_999)).astimezone(UTC):%Y-%m-%dT%H:%M:%SZ}"
+
+
 def format_size(size_bytes: int) -> str:
     if size_bytes >= GIB:
         return f"{size_bytes / GIB:.1f} GiB"
@@ -71,3 +114,8 @@ Duration = Annotated[
     PlainSerializer(timedelta.total_seconds, when_used="json"),
     WithJsonSchema({"type": "string", "examples": ["30m"]}),
 ]
+Time = Annotated[datetime, BeforeValidator(parse_time)]
+"""As the API takes it."""
+Instant = Annotated[datetime, AfterValidator(lambda at: at.astimezone(UTC))]
+"""As the log holds it."""
+Zone = Annotated[str, AfterValidator(parse_zone)]

@@ -7,7 +7,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from cluster.errors import Invalid, Refusal, Unavailable
-from serve_app.control import bookings, fleet, tenants
+from serve_app.control import bookings, fleet, maintenance, reports, tenants
 from serve_app.control.dependencies import Nodes, TheGateway
 from serve_app.errors import error_response, invalid_field, invalid_json, unexpected
 from serve_app.gateway import Gateway
@@ -21,7 +21,7 @@ def build_api(gateway: Gateway, nodes: Nodes) -> FastAPI:
     api.get("/healthz")(healthz)
     api.get("/readyz")(readyz)
     api.include_router(inference.router, prefix="/v1")
-    for router in (tenants.router, bookings.router, fleet.router):
+    for router in (tenants.router, bookings.router, reports.router, fleet.router, maintenance.router):
         api.include_router(router, prefix="/api/v1")
     api.exception_handler(Refusal)(_refused)
     api.exception_handler(RequestValidationError)(_invalid)

@@ -5,7 +5,8 @@ import asyncio
 from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Scope, Send
 
-from cluster.errors import Refusal, TooLarge, Unavailable
+from cluster.errors import Forbidden, Refusal, TooLarge, Unavailable
+from cluster.ledger.messages import READ_ONLY
 from serve_app.api import build_api
 from serve_app.control.dependencies import Nodes
 from serve_app.errors import error_response
@@ -39,6 +40,10 @@ class App:
         # The key comes first, so that a stranger's body is never read.
         headers = dict(scope["headers"])
         caller = self._gateway.authenticate(headers.get(b"authorization", b"").decode("latin-1"))
+        if scope["method"] != "GET" and self._gateway.snapshot.read_only:
+            raise Forbidden(*READ_ONLY)
+        if scope["method"] != "GET" and caller.is_reader:
+            raise Forbidden("reader_key", "A reader's key may look at everything, and change nothing.")
         if scope["method"] == "POST" and scope["path"] in RUN_PATHS:
             body = await _read_body(receive, self._gateway.snapshot.limits.max_body)
             request_id = headers.get(b"x-request-id", b"").decode("latin-1")

@@ -9,7 +9,8 @@ from cluster.config import GatewayConfig
 from cluster.errors import Busy, NotFound, Refusal, Unavailable
 from cluster.ledger.messages import Replica, Route
 from cluster.reconcile.state import Load
-from serve_app.admission.pool import OWN, Pool, Ticket
+from serve_app.admission.member import OWN, Ticket
+from serve_app.admission.pool import Pool
 
 Interrupt = Callable[[Refusal], None]
 
@@ -22,7 +23,8 @@ class Yielded(Refusal):
 
 
 class Dispatcher:
-    def __init__(self, report_soon: Callable[[], None]) -> None:
+    def __init__(self, gateway: str, report_soon: Callable[[], None]) -> None:
+        self._gateway = gateway
         self.pools: dict[str, Pool] = {}
         self.limits = GatewayConfig()
         self._report_soon = report_soon
@@ -64,8 +66,8 @@ class Dispatcher:
         """Whatever comes of it, the ticket must then be released."""
         self._interrupts[ticket], self._on_booking_end[ticket] = interrupt, on_booking_end
         if self._spare_work and ticket.tenant != OWN:
-            await self._end_spare_work(pool.devices_for(ticket.tenant))
-        pool.enter(ticket)
+            await self._end_spare_work(pool.devices_for(ticket))
+        pool.enter(ticket, time.monotonic())
         if ticket.replica is None:
             await self._wait(pool, ticket)
         if ticket.refusal:
@@ -123,7 +125,9 @@ class Dispatcher:
 
     def loads(self) -> dict[str, Load]:
         now_s = time.monotonic()
-        return {replica: load for pool in self.pools.values() for replica, load in pool.loads(now_s).items()}
+        return {
+            replica: load for pool in self.pools.values() for replica, load in pool.loads(self._gateway, now_s).items()
+        }
 
     def waiting_s(self) -> dict[str, float]:
         waits = {model: pool.spot_wait_s(time.monotonic()) for model, pool in self.pools.items()}
@@ -152,11 +156,11 @@ class Dispatcher:
             ) from None
 
     def _wake(self, pool: Pool) -> None:
-        for ticket in pool.schedule():
+        for ticket in pool.schedule(time.monotonic()):
             self._turns[ticket].set()
 
 
 def _lets_be(other: Replica, measured: Replica) -> bool:
     """Whether spare work on one replica can go on beside another, or beside itself as it now is."""
-    settled = other.state in ("ready", "failed") and not (other.hold and not other.hold.active)
+    settled = other.state in ("ready", "failed") and not other.is_changing
     return settled or not other.devices & measured.devices

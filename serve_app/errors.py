@@ -36,7 +36,8 @@ _HEADERS: dict[type[errors.Refusal], dict[str, str]] = {
 def error_body(refusal: errors.Refusal) -> Json:
     _, kind = _STATUS_AND_TYPE[type(refusal)]
     error: Json = {"message": refusal.message, "type": kind, "param": refusal.param, "code": refusal.code}
-    return {"error": error | ({"next_available": refusal.next_available} if refusal.next_available else {})}
+    details = {"next_available": refusal.next_available, "conflicts": refusal.conflicts}
+    return {"error": error | {name: detail for name, detail in details.items() if detail}}
 
 
 def error_response(refusal: errors.Refusal, status: int | None = None) -> Response:

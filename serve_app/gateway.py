@@ -12,11 +12,13 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
 
+from cluster.clock import utc_now
 from cluster.errors import Refusal, Unauthenticated, Unavailable
 from cluster.ledger.actor import Ledger
 from cluster.ledger.callers import Caller, new_id, sha256
 from cluster.ledger.messages import LEASE_S, Report, Snapshot
 from cluster.paths import Paths
+from cluster.units import format_time
 from serve_app.checks.inspector import Inspector
 from serve_app.dispatcher import Dispatcher
 from serve_app.funds import Funds
@@ -28,10 +30,12 @@ logger = logging.getLogger(__name__)
 
 _REPORT_EVERY_S = 0.25
 _REPORT_AT_MOST_EVERY_S = 0.02
-_SHIP_EVERY_S = 1
+_SHIP_EVERY_S = 5
+"""Each batch is a record of the log, for ever. A report has what is newer shipped first."""
 _ANSWER_WITHIN_S = 10
 
 _NO_LEDGER = ("ledger_unavailable", "The ledger is not answering. Try again shortly.")
+_STALLED = ("ledger_unwritable", "The ledger cannot be written, so no money can be set aside. Try again later.")
 _DRAINING = ("draining", "Slotbook is stopping.")
 
 
@@ -41,7 +45,7 @@ class Gateway:
         self.ledger = ledger
         self._secret = secrets.token_bytes(32)
         self._report_now = asyncio.Event()
-        self.dispatcher = Dispatcher(self._report_now.set)
+        self.dispatcher = Dispatcher(self.id, self._report_now.set)
         self.funds = Funds(self._report_now.set)
         self.journal = Journal(paths.journals)
         self.upstreams = Upstreams()
@@ -86,6 +90,9 @@ class Gateway:
         if scheme.lower() != "bearer" or not key.strip():
             raise Unauthenticated("missing_api_key", "Send your key in the header `Authorization: Bearer KEY`.")
         if caller := self.snapshot.callers.get(sha256(key.strip())):
+            if caller.expires_at and caller.expires_at <= utc_now():
+                message = f"This key expired at {format_time(caller.expires_at)}. Ask the operator for a new one."
+                raise Unauthenticated("expired_api_key", message)
             return caller
         if not self._in_contact:  # it may be a key that this gateway has not heard of yet
             raise Unavailable(*_NO_LEDGER)
@@ -131,7 +138,7 @@ class Gateway:
         report = self._compose(ship=bool(flushes))
         try:
             async with asyncio.timeout(_ANSWER_WITHIN_S):
-                booked, granted = await self.ledger.report(report)
+                booked, granted, is_stalled = await self.ledger.report(report)
         except Exception:
             self._in_contact = False
             self.funds.answer({}, Unavailable(*_NO_LEDGER))
@@ -144,14 +151,14 @@ class Gateway:
             del self._inspector.findings[: len(report.findings)]
         if booked and report.usage:
             self.journal.booked(report.usage)
-        self.funds.answer(granted)
+        self.funds.answer(granted, Unavailable(*_STALLED) if is_stalled else None)
 
     def _compose(self, *, ship: bool) -> Report:
         snapshot, now_s = self._snapshot, time.monotonic()
         if snapshot:
             self.funds.purse.give_back(snapshot.recalled)
         usage = None
-        if ship or now_s - self._shipped_s >= _SHIP_EVERY_S or not self.is_ready:
+        if ship or now_s - self._shipped_s >= _SHIP_EVERY_S or self.journal.is_behind or not self.is_ready:
             usage, self._shipped_s = self.journal.next_batch(), now_s
         return Report(
             gateway=self.id,

@@ -13,6 +13,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from cluster import files
+from cluster.booking.tallies import Tally, paid_from
 from cluster.errors import explain
 from cluster.ledger.callers import new_id
 from cluster.ledger.records import Run, UsageShipped
@@ -59,15 +60,15 @@ class Journal:
         return all(segment.on_disk for segment in self._segments)
 
     @property
+    def is_behind(self) -> bool:
+        return self.unshipped >= _RUNS_PER_BATCH or sum(bool(segment.unshipped) for segment in self._segments) > 1
+
+    @property
     def is_full(self) -> bool:
         return self.unshipped >= _MOST_UNSHIPPED
 
-    def charges(self) -> Counter[str]:
-        charges: Counter[str] = Counter()
-        for segment in self._segments:
-            for run in segment.unshipped:
-                charges[run.tenant] += run.nanos
-        return charges
+    def charges(self) -> Counter[Tally]:
+        return paid_from(run for segment in self._segments for run in segment.unshipped)
 
     def append(self, run: Run) -> None:
         """Never raises: on a full disk the run is kept in memory."""

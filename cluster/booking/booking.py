@@ -1,31 +1,82 @@
-"""A window of time on whole devices."""
+"""What takes time on a device: a booking, or a block for maintenance."""
 
-from dataclasses import dataclass
-from datetime import datetime
-from typing import Literal
+from dataclasses import dataclass, replace
+from datetime import datetime, timedelta
+from fractions import Fraction
+from typing import ClassVar, Literal
 
+Kind = Literal["gpu", "seat"]
+Overflow = Literal["spot", "wait"]
 PendingState = Literal["scheduled", "loading", "verifying"]
 FinalState = Literal["completed", "cancelled", "failed"]
 BookingState = Literal[PendingState, "active", FinalState]
 
+Site = tuple[str, ...]
+"""The ids of the devices that one replica runs on, in order."""
+
 
 @dataclass(frozen=True)
+class Seat:
+    tokens_per_s: float
+    streams: int = 1
+    overflow: Overflow = "spot"
+    batch: int = 0
+    """The most streams with which its replica keeps that rate, by the profile that it was sold from."""
+
+
+@dataclass(frozen=True)
+class Check:
+    at: datetime
+    result: Literal["passed", "inconclusive"]
+
+
+@dataclass(frozen=True)
+class Outage:
+    start: datetime
+    end: datetime | None
+    cause: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class Booking:
     id: str
     tenant: str
-    kind: Literal["gpu"]
     model: str
-    devices: tuple[str, ...]
+    devices: Site
+    seat: Seat | None = None
+    keys: tuple[str, ...] = ()
+    """The only keys that use it, if any are named."""
     hour_nanos: int
-    """For all its devices, fixed when it was made."""
+    """For all of it, fixed when it was made."""
     made_at: datetime
+    made_by: str
+    """The id of a key."""
+    capacity_version: int | None = None
+    series: str | None = None
+
+    booked_start: datetime
+    duration: timedelta
+    """As booked and extended. This is what its price buys."""
     start: datetime
     end: datetime
-    """Both move later by as long as it takes to become active."""
+    floats: bool = False
+    """It was booked for now, so its end moves later by as long as it takes to become active."""
+    lead: timedelta = timedelta(0)
+    """The changeover: how long before its start the devices are cleared and the model is loaded."""
+    starts_engine: bool = False
+
     state: BookingState = "scheduled"
+    check: Check | None = None
+    """The model check that let it start."""
+    lost_at_start: timedelta = timedelta(0)
+    outages: tuple[Outage, ...] = ()
     settled_nanos: int | None = None
     reason: str | None = None
     """Why it failed."""
+
+    @property
+    def kind(self) -> Kind:
+        return "seat" if self.seat else "gpu"
 
     @property
     def is_live(self) -> bool:
@@ -34,3 +85,43 @@ class Booking:
     @property
     def is_active(self) -> bool:
         return self.state == "active"
+
+    @property
+    def is_down(self) -> bool:
+        return bool(self.outages) and self.outages[-1].end is None
+
+    @property
+    def taken_at(self) -> datetime:
+        return self.start - self.lead
+
+    @property
+    def share(self) -> Fraction:
+        """Of each of its devices."""
+        return Fraction(self.seat.streams, self.seat.batch) if self.seat else Fraction(1)
+
+    def extended(self, by: timedelta) -> "Booking":
+        return replace(self, end=self.end + by, duration=self.duration + by)
+
+    def can_move(self, now: datetime) -> bool:
+        return self.state == "scheduled" and now < self.taken_at
+
+
+@dataclass(frozen=True)
+class Block:
+    """Devices that the operator has taken out of service for a time."""
+
+    id: str
+    devices: Site
+    start: datetime
+    end: datetime
+    reason: str | None = None
+
+    model: ClassVar[None] = None
+    seat: ClassVar[None] = None
+
+    @property
+    def taken_at(self) -> datetime:
+        return self.start
+
+
+Claim = Booking | Block

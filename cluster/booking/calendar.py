@@ -1,68 +1,101 @@
-"""Which devices a new booking gets, or when to ask again."""
+"""Every live claim, indexed so that a question about a window costs little however much else is booked."""
 
-from collections.abc import Collection
-from datetime import datetime
+from bisect import bisect_left, bisect_right, insort
+from collections import Counter, defaultdict
+from datetime import UTC, datetime
+from itertools import accumulate
+from typing import NamedTuple
 
-from cluster.booking.booking import Booking
-from cluster.config import ModelConfig
-from cluster.devices.device import Device
-from cluster.engines.choice import devices_needed, serves_everyone
-from cluster.errors import Conflict, Invalid, Unavailable
-from cluster.reconcile.floor import Floor, equal_sets
-from cluster.reconcile.state import Observed
+import numpy as np
+from numpy.typing import NDArray
 
+from cluster.booking.booking import Booking, Claim, Site
+from cluster.booking.periods import MICROSECOND
 
-def choose_devices(model: ModelConfig, observed: Observed, live: Collection[Booking], now: datetime) -> list[Device]:
-    floor = Floor(observed.devices)
-    needed = devices_needed(model)
-    # A booking that is still loading keeps its whole duration ahead of it.
-    free_at = {
-        device: booking.end if booking.is_active else now + (booking.end - booking.start)
-        for booking in live
-        for device in booking.devices
-    }
-
-    def disturbance(device: Device) -> tuple[bool, bool]:
-        running = {engine.spec.model.name for engine in floor.engines_on(device)}
-        # An empty device disturbs nobody. But one engine of a set runs on all of them, so keep that whole.
-        return bool(running) and (needed == 1 or model.name not in running), model.name not in running
-
-    suitable = sorted(_suitable(model, observed, floor), key=disturbance)
-    if sets := equal_sets((device for device in suitable if device.id not in free_at), needed):
-        best = min(sets, key=lambda devices: disturbance(devices[-1]))
-        return sorted(best, key=lambda device: device.id)
-
-    by_time = sorted(suitable, key=lambda device: free_at.get(device.id, now))
-    next_available = min(free_at.get(devices[-1].id, now) for devices in equal_sets(by_time, needed))
-    raise Conflict(
-        "no_capacity",
-        f"Every device that can serve {model.name} is booked. Ask again at "
-        f"{next_available.isoformat(timespec='seconds')}.",
-        next_available=next_available,
-    )
+EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
-def _suitable(model: ModelConfig, observed: Observed, floor: Floor) -> list[Device]:
-    """Devices that could serve the model if nobody had booked them; enough for at least one set."""
-    needed = devices_needed(model)
-    bookable = [
-        d for d in observed.devices_for(model, in_service=False) if d.bookable and not serves_everyone(model, d)
-    ]
-    if not equal_sets(bookable, needed):
-        why = "no bookable device can run it" if model.runs_engines else "providers serve it"
-        raise Invalid("not_bookable", f"Model {model.name} cannot be booked: {why}.", param="model")
+def microseconds(at: datetime) -> int:
+    return (at - EPOCH) // MICROSECOND
 
-    in_service = {status.device for status in observed.devices if status.state == "ready"}
-    usable = [device for device in bookable if device in in_service]
-    if not equal_sets(usable, needed):
-        raise Unavailable("no_device_in_service", f"No device that can serve {model.name} is in service now.")
 
-    def fits(device: Device) -> bool:
-        cached = observed.cached(device.node, model)
-        return not cached.inspected or floor.fits_alone(model, cached.facts, device)
+class Columns(NamedTuple):
+    """One device's claims, for searching them all at once. Times are microseconds."""
 
-    fitting = list(filter(fits, usable))
-    if not equal_sets(fitting, needed):
-        facts = observed.cached(usable[0].node, model).facts
-        raise Conflict("does_not_fit", floor.why_not(model, facts, usable, observed.engines), param="model")
-    return fitting
+    taken: NDArray[np.int64]
+    start: NDArray[np.int64]
+    end: NDArray[np.int64]
+    replica: NDArray[np.int64]
+    """The hash of its model and site."""
+    is_seat: NDArray[np.int64]
+
+
+class Timeline:
+    """One device's claims. Its indexes are made when they are next needed."""
+
+    def __init__(self) -> None:
+        self.claims: dict[str, Claim] = {}
+        self._index: tuple[list[Claim], list[datetime], list[datetime]] | None = None
+        self._columns: Columns | None = None
+
+    def changed(self) -> None:
+        self._index = self._columns = None
+
+    def between(self, start: datetime, end: datetime) -> list[Claim]:
+        """Those that have the device at some time in the window, their changeover included."""
+        if self._index is None:
+            claims = sorted(self.claims.values(), key=lambda claim: (claim.taken_at, claim.id))
+            self._index = claims, [c.taken_at for c in claims], list(accumulate((c.end for c in claims), max))
+        claims, taken, reach = self._index
+        return [claim for claim in claims[bisect_right(reach, start) : bisect_left(taken, end)] if claim.end > start]
+
+    def columns(self) -> Columns:
+        if self._columns is None:
+            rows = [
+                (*map(microseconds, (c.taken_at, c.start, c.end)), hash((c.model, c.devices)), c.seat is not None)
+                for c in self.claims.values()
+            ]
+            self._columns = Columns(*np.array(rows, np.int64).reshape(-1, 5).T.copy())
+        return self._columns
+
+
+class Calendar:
+    def __init__(self) -> None:
+        self.timelines: dict[str, Timeline] = defaultdict(Timeline)
+        self._bookings: dict[str, Booking] = {}
+        self._agenda: list[tuple[datetime, str]] = []
+        self._sites: dict[str, Counter[Site]] = defaultdict(Counter)
+
+    def exchange(self, old: Claim | None, new: Claim | None) -> None:
+        if old:
+            for device in old.devices:
+                del self.timelines[device].claims[old.id]
+                self.timelines[device].changed()
+        if isinstance(old, Booking):
+            del self._bookings[old.id]
+            del self._agenda[bisect_left(self._agenda, (old.taken_at, old.id))]
+            self._sites[old.model][old.devices] -= 1
+        if new:
+            for device in new.devices:
+                self.timelines[device].claims[new.id] = new
+                self.timelines[device].changed()
+        if isinstance(new, Booking):
+            self._bookings[new.id] = new
+            insort(self._agenda, (new.taken_at, new.id))
+            self._sites[new.model][new.devices] += 1
+
+    def due(self, at: datetime) -> list[Booking]:
+        """The bookings that have taken their devices by then, earliest first."""
+        count = bisect_right(self._agenda, at, key=lambda entry: entry[0])
+        return [self._bookings[booking] for _, booking in self._agenda[:count]]
+
+    def sites_of(self, model: str) -> set[Site]:
+        return set(+self._sites[model])
+
+    def bookings_on(self, devices: Site) -> list[Booking]:
+        claims = {claim.id: claim for device in devices for claim in self.timelines[device].claims.values()}
+        return sorted((claim for claim in claims.values() if isinstance(claim, Booking)), key=lambda b: b.start)
+
+    def bookings_between(self, start: datetime, end: datetime, devices: Site | None = None) -> list[Booking]:
+        claims = (c for device in devices or self.timelines for c in self.timelines[device].between(start, end))
+        return list({c.id: c for c in claims if isinstance(c, Booking) and c.start < end}.values())

@@ -1,19 +1,21 @@
 """How a booking moves on: scheduled, loading, verifying, active, and then one end."""
 
+from collections.abc import Callable, Iterator
 from datetime import datetime, timedelta
 
-from cluster.booking.booking import Booking, FinalState, PendingState
-from cluster.booking.pricing import charged
-from cluster.engines.choice import serves_everyone
-from cluster.ledger.records import BookingAdvanced, BookingEnded, BookingStarted
-from cluster.reconcile.state import Desired, Observed, Outlook
+from cluster.booking.booking import Booking, FinalState
+from cluster.booking.pricing import charged, paid_until
+from cluster.booking.standing import Standing
+from cluster.ledger.records import BookingAdvanced, BookingChecked, BookingEnded, BookingStarted, Event
 
 MUST_START_WITHIN = timedelta(minutes=15)
+_NOTICED_WITHIN = timedelta(seconds=1)
+"""One that was warm at its start is on time, though the ledger looks only a few times a second."""
 
 
-def end(booking: Booking, state: FinalState, now: datetime, reason: str | None = None) -> BookingEnded:
-    at = min(max(now, booking.start), booking.end) if booking.is_active else booking.start
-    return BookingEnded(booking=booking.id, state=state, end=at, nanos=charged(booking, now), reason=reason)
+def end(booking: Booking, state: FinalState, now: datetime, reason: str | None = None, fee: int = 0) -> BookingEnded:
+    nanos = charged(booking, now) + fee
+    return BookingEnded(booking=booking.id, state=state, end=paid_until(booking, now), nanos=nanos, reason=reason)
 
 
 def on_time(booking: Booking, now: datetime) -> BookingEnded | None:
@@ -22,35 +24,26 @@ def on_time(booking: Booking, now: datetime) -> BookingEnded | None:
         return end(booking, "completed", now) if now >= booking.end else None
     if now - booking.start >= MUST_START_WITHIN:
         return end(booking, "failed", now, "It could not start within 15 minutes.")
+    if now >= booking.end and not booking.floats:
+        return end(booking, "failed", now, "It could not start before its time was over.")
     return None
 
 
-def on_news(
-    booking: Booking, desired: Desired, observed: Observed, outlook: Outlook, now: datetime
-) -> BookingAdvanced | BookingStarted | BookingEnded | None:
-    if ended := on_time(booking, now):
-        return ended
-    if problem := outlook.bookings.get(booking.id):
-        return end(booking, "failed", now, problem.summary)
-    if booking.is_active:
-        return None
-
-    engines = [engine for engine in observed.engines if set(engine.spec.device_ids) & set(booking.devices)]
-    engines = [engine for engine in engines if not serves_everyone(engine.spec.model, engine.spec.devices[0])]
-    if [(e.spec.model.name, e.spec.device_ids, e.state) for e in engines] != [
-        (booking.model, booking.devices, "ready")
-    ]:
-        return _advance(booking, "loading")
-    load = desired.load_of(engines[0])
-    if (
-        not load
-        or load.booking != booking.id
-        or load.tenants - {booking.tenant}
-        or load.checks.model_check in (None, "failed")
-    ):
-        return _advance(booking, "verifying")
-    return BookingStarted(booking=booking.id, start=now, end=now + (booking.end - booking.start))
-
-
-def _advance(booking: Booking, state: PendingState) -> BookingAdvanced | None:
-    return None if booking.state == state else BookingAdvanced(booking=booking.id, state=state)
+def toward_start(
+    booking: Booking, standing: Standing, room_until: Callable[[], datetime], now: datetime
+) -> Iterator[Event]:
+    """`room_until` gives the end that the calendar allows, were a booking for now to begin at this instant."""
+    until = room_until() if booking.floats else booking.end
+    if until <= now:
+        yield end(booking, "failed", now, "It could not start before the next booking needed its device.")
+        return
+    if booking.state != (state := "loading" if standing.trouble else "verifying"):
+        yield BookingAdvanced(booking=booking.id, state=state)
+    if standing.trouble or not standing.check or not standing.load:
+        return
+    if not booking.check or booking.check.result != standing.check:
+        yield BookingChecked(booking=booking.id, result=standing.check)
+    if now >= booking.start and booking.id in standing.load.kept_for:
+        was_warm = booking.check is not None and booking.check.at <= booking.start
+        start = booking.start if was_warm and now - booking.start <= _NOTICED_WITHIN else now
+        yield BookingStarted(booking=booking.id, start=start, end=until)

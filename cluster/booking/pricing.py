@@ -1,13 +1,16 @@
 """What time and tokens cost, in integer nanos."""
 
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from decimal import Decimal
+from fractions import Fraction
 
-from cluster.booking.booking import Booking
-from cluster.config import ANY_GPU_TYPE, ModelPrices
+from cluster.booking.booking import Booking, Outage, Seat
+from cluster.booking.periods import HOUR_US, MICROSECOND
+from cluster.config import ANY_GPU_TYPE, Capacity, ModelPrices
 from cluster.units import to_nanos
 
 
@@ -26,30 +29,58 @@ class TokenPrices:
         return -(-millionths // 1_000_000)
 
 
+def names_type(name: str, device_type: str) -> bool:
+    """By whole words, so H100 names an NVIDIA H100 80GB HBM3, and A10 does not name an A100."""
+    return _words(name) <= _words(device_type)
+
+
 def hour_price(table: Mapping[str, Decimal], device_type: str) -> int:
-    """The longest entry whose words the type contains, so H100 prices an NVIDIA H100 80GB HBM3."""
-    words = _words(device_type)
-    matches = [entry for entry in table if _words(entry) <= words]
-    entry = max(matches, key=len, default=ANY_GPU_TYPE)
+    entry = max((entry for entry in table if names_type(entry, device_type)), key=len, default=ANY_GPU_TYPE)
     return to_nanos(table.get(entry, Decimal(0)))
 
 
+def seat_hour_price(tok_s_hour: Decimal, seat: Seat) -> int:
+    """The rate counts as the decimal that was typed, not as the float nearest to it."""
+    return math.ceil(to_nanos(tok_s_hour) * Fraction(str(seat.tokens_per_s)) * seat.streams)
+
+
 def time_charge(hour_nanos: int, duration: timedelta) -> int:
-    microsecond = timedelta(microseconds=1)
-    return hour_nanos * (duration // microsecond) // (timedelta(hours=1) // microsecond)
+    return hour_nanos * (duration // MICROSECOND) // HOUR_US
 
 
 def full_price(booking: Booking) -> int:
-    return time_charge(booking.hour_nanos, booking.end - booking.start)
+    return time_charge(booking.hour_nanos, booking.duration)
+
+
+def paid_until(booking: Booking, now: datetime) -> datetime:
+    if not booking.is_live:
+        return booking.end
+    return min(max(now, booking.start), booking.end) if booking.is_active else booking.start
+
+
+def lost_to(outage: Outage, until: datetime) -> timedelta:
+    return max(timedelta(0), min(outage.end or until, until) - outage.start)
+
+
+def delivered(booking: Booking, now: datetime) -> timedelta:
+    until = paid_until(booking, now)
+    return until - booking.start - sum((lost_to(outage, until) for outage in booking.outages), timedelta(0))
 
 
 def charged(booking: Booking, now: datetime) -> int:
-    """So far. Only active time is paid for."""
+    """So far. Only time in which it was served is paid for."""
     if booking.settled_nanos is not None:
         return booking.settled_nanos
-    if not booking.is_active:
+    return time_charge(booking.hour_nanos, delivered(booking, now))
+
+
+def cancellation_fee(booking: Booking, terms: Capacity, now: datetime) -> int:
+    """Nothing while Slotbook is the one at fault: the booking is late, or down."""
+    is_late = not booking.is_active and now >= booking.start
+    if is_late or booking.is_down or now < booking.start - (terms.cancel_notice or timedelta(0)):
         return 0
-    return time_charge(booking.hour_nanos, min(max(now, booking.start), booking.end) - booking.start)
+    unused = time_charge(booking.hour_nanos, booking.end - paid_until(booking, now))
+    return unused * terms.cancel_fee_percent // 100
 
 
 def _words(text: str) -> set[str]:

@@ -1,88 +1,229 @@
-"""slotbook book, bookings, cancel, usage"""
+"""slotbook availability, book, bookings, extend, cancel"""
 
+import math
 import time
+from datetime import datetime, timedelta
 from typing import Annotated, Any
+from zoneinfo import ZoneInfo
 
 import typer
 
-from cluster.cli.client import Client
+from cluster.cli import times
+from cluster.cli.client import Client, Refused
+from cluster.cli.options import HowLong, OnlyTenant, Start, TimeZone, listed
 from cluster.cli.output import AsJson, local_time, note, say, show_json, show_table
+from cluster.clock import utc_now
 from cluster.errors import SlotbookError
-from cluster.units import format_nanos
+from cluster.units import format_duration, format_nanos, parse_duration
 
-OnlyTenant = Annotated[str | None, typer.Option(help="Only this tenant's.")]
+GpuType = Annotated[str | None, typer.Option(help="Only devices with these words in their name, such as H100.")]
+
+_PROFILE_PATIENCE_S = 15 * 60
+_MOST_STEPS = 168
+_PROGRESS = {"scheduled": "Waiting for its time", "loading": "Loading the model", "verifying": "Checking the model"}
+
+
+def availability(
+    model: Annotated[str | None, typer.Argument(help="Without one, devices of any kind, and no seats.")] = None,
+    start: Start = None,
+    duration: HowLong = "12h",
+    step: Annotated[
+        str | None, typer.Option(help="How long each row is.", show_default="an hour, if that fits")
+    ] = None,
+    gpu_type: GpuType = None,
+    timezone: TimeZone = None,
+    named_model: Annotated[str | None, typer.Option("--model", hidden=True)] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show what is free over time: slotbook availability smol --start 'tomorrow 8:00' --duration 10h"""
+    zone, model, length = times.zone_named(timezone), model or named_model, _duration(duration)
+    each = _duration(step) if step else min(length, timedelta(hours=math.ceil(length / timedelta(days=2))))
+    if (steps := math.ceil(length / each)) > _MOST_STEPS:
+        raise SlotbookError(f"That would be {steps} rows, and the most is {_MOST_STEPS}. Give a longer --step.")
+    window = {"start": _rfc3339(start, zone), "duration": f"{length.total_seconds():f}s", "steps": steps}
+    report = Client().get("availability", model=model, gpu_type=gpu_type, **window)
+    if as_json:
+        show_json(report)
+        return
+    say(times.show_window(report, zone))
+    rows = (
+        (times.show_time(p["start"], zone), p["gpus"], *([f"{p['seat_tokens_per_s']:g}"] if model else []))
+        for p in report["periods"]
+    )
+    show_table(("from", "free devices", *(["fastest seat, tokens/s"] if model else [])), rows, empty="")
 
 
 def book(
     model: str,
-    duration: Annotated[str, typer.Option(help="Such as 30m, 1h30m or '2 hours'.")],
+    duration: HowLong,
+    start: Start = None,
+    tokens_per_s: Annotated[float | None, typer.Option(help="Book a seat of this speed, not a whole device.")] = None,
+    streams: Annotated[int | None, typer.Option(help="Requests that the seat runs at once.", show_default="1")] = None,
+    overflow: Annotated[str | None, typer.Option(help="For requests beyond those: spot, or wait.")] = None,
+    gpu_type: GpuType = None,
+    key: Annotated[list[str] | None, typer.Option(help="The id of a key that may use it.", show_default="all")] = None,
+    repeat: Annotated[str | None, typer.Option(help="daily, weekdays, weekly, or days such as mon,thu.")] = None,
+    until: Annotated[str | None, typer.Option(help="The last day of the series.")] = None,
+    count: Annotated[int | None, typer.Option(help="Or its number of bookings.")] = None,
+    timezone: TimeZone = None,
     tenant: Annotated[str | None, typer.Option(help="For the operator: whose booking it is.")] = None,
-    wait: Annotated[bool, typer.Option(help="Wait until it is active.")] = True,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the window and the price, and stop.")] = False,
+    wait: Annotated[bool | None, typer.Option(help="Until it is active.", show_default="if it is for now")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Book a whole device, from now: slotbook book smol --duration 30m --tenant acme"""
+    """Book a device or a seat: slotbook book smol --start 'tomorrow 14:00' --duration 90m"""
+    zone = times.zone_named(timezone)
+    if (until or count) and not repeat:
+        raise SlotbookError("--until and --count end a series. Add --repeat, as in --repeat weekdays.")
+    if (streams or overflow) and tokens_per_s is None:
+        raise SlotbookError("--streams and --overflow are for a seat. Add its speed, as in --tokens-per-s 30.")
+    last_day = times.read_day(until, zone, utc_now())
+    rule = {"days": repeat, "timezone": zone.key, "until": last_day and str(last_day), "count": count}
+    body: dict[str, Any] = {
+        **{
+            "model": model,
+            "duration": duration,
+            "start": _rfc3339(start, zone),
+            "gpu_type": gpu_type,
+            "tenant": tenant,
+        },
+        **{"kind": "gpu" if tokens_per_s is None else "seat", "tokens_per_s": tokens_per_s, "streams": streams},
+        **{"overflow": overflow, "keys": listed(key), "repeat": rule if repeat else None},
+    }
     client = Client()
-    booking = client.post("bookings", kind="gpu", model=model, duration=duration, tenant=tenant)
-    if wait:
-        note(f"Booked {booking['id']} for {format_nanos(booking['price_nanos'])}. Its time starts once it is active.")
-        booking = _until_started(client, booking)
-    show_json(booking) if as_json else _show([booking])
+    try:
+        quote = _quote(client, body, patiently=wait is not False and not dry_run)
+        if dry_run:
+            show_json(quote) if as_json else say(_describe(quote, zone))
+            return
+        note(_describe(quote, zone))
+        booking = client.post("bookings", **body)
+    except Refused as refusal:
+        if refusal.code != "no_capacity" or not refusal.next_available or repeat:
+            raise
+        raise SlotbookError(
+            f"{refusal} Here that is {times.show_time(times.round_up(refusal.next_available), zone)}."
+        ) from None
+    if wait or (wait is None and body["start"] is None):
+        note(f"Booked {booking['id']}. Its paid time starts once it is active.")
+        booking |= _until_started(client, booking)
+    show_json(booking) if as_json else _show([booking, *(booking["occurrences"] or [])[1:]], zone)
     if booking["state"] in ("failed", "cancelled"):
         raise SlotbookError(f"The booking is {booking['state']}. {booking['reason'] or ''}")
 
 
-def bookings(tenant: OnlyTenant = None, as_json: AsJson = False) -> None:
+def bookings(
+    tenant: OnlyTenant = None,
+    live: Annotated[bool, typer.Option("--live", help="Only those that have not ended.")] = False,
+    timezone: TimeZone = None,
+    as_json: AsJson = False,
+) -> None:
     """List bookings."""
-    found = Client().get_all("bookings", tenant=tenant)
-    show_json({"data": found}) if as_json else _show(found)
+    found = Client().get_all("bookings", tenant=tenant, live=live or None, limit=1000)
+    show_json({"data": found}) if as_json else _show(found, times.zone_named(timezone) if timezone else None)
 
 
-def cancel(booking_id: str, as_json: AsJson = False) -> None:
-    """End a booking now, and pay for the time used: slotbook cancel bk_0123456789abcdef"""
-    booking = Client().delete("bookings", booking_id)
+def extend(
+    booking_id: str,
+    by: Annotated[str | None, typer.Argument(help="How much longer.", metavar="DURATION")] = None,
+    duration: Annotated[str | None, typer.Option(help="The same.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Add time to a booking, at its own price: slotbook extend bk_0123456789abcdef 30m"""
+    if (by is None) == (duration is None):
+        raise SlotbookError("Say once by how much, as in `slotbook extend ID 30m`.")
+    booking = Client().post("bookings", booking_id, "extend", duration=by or duration)
     show_json(booking) if as_json else _show([booking])
 
 
-def usage(
-    tenant: OnlyTenant = None,
-    model: Annotated[str | None, typer.Option(help="Only this model's.")] = None,
+def cancel(
+    booking_id: str,
+    series: Annotated[bool, typer.Option("--series", help="And the rest of its series.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Show tokens and charges. A booking's charge grows while it runs."""
-    report = Client().get("usage", tenant=tenant, model=model, group_by=["tenant", "model", "tier"])
+    """End a booking now. It costs the time used, and any fee: slotbook cancel bk_0123456789abcdef"""
+    client = Client()
+    booking = client.delete("bookings", booking_id, series=series or None)
     if as_json:
-        show_json(report)
-        return
+        show_json(booking)
+    else:
+        _show(client.get_all("bookings", series=booking["series"]) if series and booking["series"] else [booking])
 
-    def figures(part: Any) -> tuple[object, ...]:
-        return part["requests"], part["input_tokens"], part["output_tokens"], format_nanos(part["charged_nanos"])
 
-    rows = [(*group["group"].values(), *figures(group)) for group in report["groups"]]
-    show_table(
-        ("tenant", "model", "tier", "requests", "input tokens", "output tokens", "charged"),
-        [*rows, ("total", " ", " ", *figures(report))] if len(rows) > 1 else rows,
-        empty="Nothing has been used yet.",
-    )
-    if report["balance_nanos"] is not None:
-        say(f"Balance: {format_nanos(report['balance_nanos'])}")
+def _duration(text: str) -> timedelta:
+    try:
+        return parse_duration(text)
+    except ValueError as error:
+        raise SlotbookError(f"{error}.") from None
+
+
+def _rfc3339(text: str | None, zone: ZoneInfo) -> str | None:
+    start = times.read_time(text, zone, utc_now())
+    return start.isoformat() if start else None
+
+
+def _quote(client: Client, body: dict[str, Any], *, patiently: bool) -> Any:
+    deadline, has_said = time.monotonic() + _PROFILE_PATIENCE_S, False
+    while True:
+        try:
+            return client.post("quotes", **body)
+        except Refused as refusal:
+            if refusal.code != "not_profiled" or not patiently or time.monotonic() > deadline:
+                raise
+        if not has_said:
+            note(f"Measuring the speed of {body['model']} first, as soon as its device is quiet. Ctrl+C gives up.")
+        has_said = True
+        time.sleep(1)
+
+
+def _describe(quote: Any, zone: ZoneInfo) -> str:
+    windows = quote["occurrences"]
+    lines = [f"{'First' if windows[1:] else 'When':<7}{times.show_window(windows[0], zone)}"]
+    lines += [f"Last   {times.show_window(windows[-1], zone)}"] if windows[1:] else []
+    what = f" for {len(windows)} bookings" if windows[1:] else ""
+    lines.append(f"Price  {format_nanos(quote['price_nanos'])}{what}, on {quote['gpu_type'] or 'a provider'}")
+    if fee := quote["cancel_fee_percent"]:
+        notice = format_duration(timedelta(seconds=quote["cancel_notice_s"]))
+        when = f"later than {notice} before the start" if quote["cancel_notice_s"] else "after the start"
+        lines.append(f"Terms  Cancelling {when} costs {fee}% of the time not used")
+    return "\n".join(lines)
 
 
 def _until_started(client: Client, booking: Any) -> Any:
-    while booking["state"] in ("scheduled", "loading", "verifying"):
+    said = None
+    while booking["state"] in _PROGRESS:
+        percent, progress = booking["download_percent"], _PROGRESS[booking["state"]]
+        if booking["model_check"] and booking["state"] == "verifying":
+            is_early = datetime.fromisoformat(booking["start"]) > utc_now()
+            progress = "Warm, and waiting for its time" if is_early else "Waiting for others' requests to finish"
+        if said != (said := progress if percent is None else f"Fetching the model: {percent // 10 * 10}%"):
+            note(said)
         time.sleep(0.2)
         booking = client.get("bookings", booking["id"])
     return booking
 
 
-def _show(found: list[Any]) -> None:
+def _show(found: list[Any], zone: ZoneInfo | None = None) -> None:
+    def kind(booking: Any) -> str:
+        return f"seat {booking['streams']} x {booking['tokens_per_s']:g}/s" if booking["kind"] == "seat" else "gpu"
+
     rows = (
         (
-            *(b["id"], b["tenant"], b["model"], b["state"], local_time(b["start"]), local_time(b["end"])),
-            *(format_nanos(b["charged_nanos"]), ", ".join(b["devices"])),
+            *(
+                b["id"],
+                b["tenant"],
+                b["model"],
+                kind(b),
+                b["state"],
+                local_time(b["start"], zone),
+                local_time(b["end"], zone),
+            ),
+            *(format_nanos(b["price_nanos"]), format_nanos(b["charged_nanos"]), ", ".join(b["devices"])),
         )
         for b in found
     )
-    headings = ("booking", "tenant", "model", "state", "start", "end", "charged", "devices")
+    headings = ("booking", "tenant", "model", "kind", "state", "start", "end", "price", "charged", "devices")
     show_table(headings, rows, empty="No bookings yet.")
-    for failed in (booking for booking in found if booking["reason"] and len(found) > 1):
-        say(f"{failed['id']}: {failed['reason']}")
+    for booking in found:
+        if trouble := booking["at_risk"] or (len(found) > 1 and booking["reason"]):
+            say(f"{booking['id']}: {trouble}")

@@ -1,6 +1,7 @@
 """The HTTP API, for the client commands."""
 
 import os
+import sys
 from typing import Any
 from urllib.parse import quote
 
@@ -10,6 +11,13 @@ from cluster.cli.local_server import LocalServer, local_servers
 from cluster.errors import SlotbookError
 
 _TIMEOUT_S = 45
+
+
+class Refused(SlotbookError):
+    def __init__(self, error: dict[str, Any]) -> None:
+        super().__init__(error["message"])
+        self.code: str | None = error.get("code")
+        self.next_available: str | None = error.get("next_available")
 
 
 class Client:
@@ -30,8 +38,14 @@ class Client:
     def post(self, *path: str, query: dict[str, object] | None = None, **body: object) -> Any:
         return self._send("POST", path, params=query, json=_given(body))
 
-    def delete(self, *path: str) -> Any:
-        return self._send("DELETE", path)
+    def patch(self, *path: str, **body: object) -> Any:
+        return self._send("PATCH", path, json=body)
+
+    def delete(self, *path: str, **query: object) -> Any:
+        return self._send("DELETE", path, params=_given(query))
+
+    def print_csv(self, *path: str, **query: object) -> None:
+        sys.stdout.buffer.write(self._send("GET", path, params=_given(query) | {"format": "csv"}))
 
     def get_all(self, *path: str, **query: object) -> list[Any]:
         page = self.get(*path, **query)
@@ -52,11 +66,13 @@ class Client:
             raise SlotbookError(
                 f"Cannot reach Slotbook at {self.url}: {error}. Check that it runs, and SLOTBOOK_URL."
             ) from None
+        if answer.is_success and answer.headers.get("content-type", "").startswith("text/csv"):
+            return answer.content
         try:
             body: Any = None if answer.is_success and not answer.content else answer.json()
             if answer.is_success:
                 return body
-            raise SlotbookError(body["error"]["message"])
+            raise Refused(body["error"])
         except (ValueError, LookupError, TypeError):
             raise SlotbookError(
                 f"{self.url} answered HTTP {answer.status_code}, but not as Slotbook does. It may be starting; "
@@ -72,6 +88,7 @@ def _local_server(url: str) -> LocalServer | None:
     servers = local_servers()
     if url:
         return next((s for s in servers if s.url == url.replace("//localhost:", "//127.0.0.1:")), None)
+    servers = [server for server in servers if not server.read_only] or servers
     if not servers:
         raise SlotbookError(
             "No Slotbook is serving on this machine. Start one with `slotbook up`, or point at one with "

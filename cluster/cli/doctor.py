@@ -15,8 +15,10 @@ from cluster.config_file import load_config
 from cluster.devices.node import find_devices
 from cluster.engines.adapters import ADAPTERS
 from cluster.errors import SlotbookError, explain
-from cluster.ledger.log import Log
-from cluster.ledger.writer import read_books
+from cluster.ledger import location
+from cluster.ledger.projection import Projection
+from cluster.ledger.reader import Reader
+from cluster.ledger.stores import open_store, require_no_overwrites
 from cluster.models import hub
 from cluster.models.prepare import is_intact_for
 from cluster.models.store import ModelStore
@@ -58,13 +60,13 @@ def _checks(
     config: Config, paths: Paths, host: str, port: int, simulate: int, fix: bool
 ) -> Iterator[tuple[str, Callable[[], Outcome]]]:
     statuses = preflight.survey(find_devices(state_dir.node_name(paths), simulate), paths)
-    serving = any(server.state == str(paths.state) for server in local_servers())
+    serving = any(server.state == str(paths.state) and not server.read_only for server in local_servers())
     for status in statuses:
         yield f"device {status.device.id}", partial(_device, status, paths)
     yield "state directory", partial(_disk, paths.state)
     yield "cache", partial(_disk, paths.cache)
     yield "temporary files", partial(_disk, paths.run.parent)
-    yield "ledger", partial(_ledger, paths)
+    yield "ledger", partial(_ledger, config, paths)
     yield f"port {port}", partial(_port, host, port, serving)
     yield "hub token", _hub_token
     if any(provider.api_key_env for model in config.models for provider in model.providers):
@@ -92,10 +94,14 @@ def _disk(folder: Path) -> Outcome:
     return "ok" if free >= GIB else "note", f"{folder}, {format_size(free)} free"
 
 
-def _ledger(paths: Paths) -> Outcome:
-    log = Log(paths.ledger)
-    read_books(log)
-    return "ok", f"{log.last_number} records, all whole"
+def _ledger(config: Config, paths: Paths) -> Outcome:
+    store = open_store(config.ledger, paths.ledger)
+    location.require_no_loss(paths, config.ledger)
+    if config.ledger.url:
+        require_no_overwrites(store)
+    reader = Reader(store, Projection(paths.projection, read_only=True))
+    reader.audit_recent()
+    return "ok", f"{reader.log.position.number} records in {store}"
 
 
 def _port(host: str, port: int, serving: bool) -> Outcome:

@@ -4,11 +4,12 @@ import json
 import os
 from contextlib import suppress
 from dataclasses import asdict, dataclass
+from pathlib import Path
 
 import psutil
 
 from cluster import files
-from cluster.paths import RUN_FOLDERS, Paths
+from cluster.paths import RUN_FOLDERS
 
 _FILE = "server.json"
 
@@ -20,9 +21,10 @@ class LocalServer:
     """An operator's key that lasts for this run only, so the operator's own need not be on disk."""
     state: str
     pid: int
+    read_only: bool = False
 
-    def announce(self, paths: Paths) -> None:
-        files.replace(paths.run / _FILE, json.dumps(asdict(self)).encode())
+    def announce(self, folder: Path) -> None:
+        files.replace(folder / _FILE, json.dumps(asdict(self)).encode())
 
 
 def local_servers() -> list[LocalServer]:
@@ -33,3 +35,8 @@ def local_servers() -> list[LocalServer]:
             if folder.lstat().st_uid == os.getuid():
                 found.append(LocalServer(**json.loads((folder / _FILE).read_bytes())))
     return [server for server in found if psutil.pid_exists(server.pid)]
+
+
+def url_of(host: str, port: int) -> str:
+    reachable = {"0.0.0.0": "127.0.0.1", "::": "127.0.0.1"}.get(host, host)
+    return f"http://[{reachable}]:{port}" if ":" in reachable else f"http://{reachable}:{port}"

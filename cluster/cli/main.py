@@ -3,26 +3,20 @@
 import io
 import sys
 from importlib.metadata import version
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from cluster.cli import bookings, models, status, tenants
+from cluster.cli import bookings, capacity, ledger, models, reports, status, tenants
+from cluster.cli.options import ConfigFile, StateDir
 from cluster.cli.output import AsJson, note, say
 from cluster.errors import SlotbookError, explain
-from cluster.paths import Paths
 
-ConfigFile = Annotated[Path | None, typer.Option(help="A YAML file. The default serves one small model.")]
-StateDir = Annotated[
-    Path | None, typer.Option(help="Where the ledger is kept.", show_default="~/.local/share/slotbook")
-]
 Host = Annotated[str, typer.Option(help="The address to listen on.")]
 Port = Annotated[int, typer.Option(min=1, max=65535, help="The port to listen on.")]
 Simulate = Annotated[int, typer.Option(min=0, max=64, help="Use this many simulated 24 GiB GPUs.")]
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-ledger = typer.Typer(help="The ledger's log, with or without a server.", no_args_is_help=True)
 
 
 @app.callback(invoke_without_command=True)
@@ -44,11 +38,17 @@ def up(
     host: Host = "127.0.0.1",
     port: Port = 8000,
     simulate: Simulate = 0,
+    read_only: Annotated[bool, typer.Option("--read-only", help="Serve reports from the ledger, without Ray.")] = False,
 ) -> None:
     """Serve in the foreground, on an embedded Ray head. Ctrl+C drains and stops."""
-    from cluster.cli.up import run
+    if read_only:
+        from cluster.cli import read_only as reports_only
 
-    run(config, state_dir, host, port, simulate)
+        reports_only.run(config, state_dir, host, port)
+    else:
+        from cluster.cli.up import run
+
+        run(config, state_dir, host, port, simulate)
 
 
 @app.command()
@@ -67,33 +67,18 @@ def doctor(
     run(config, state_dir, host, port, simulate, fix=fix, as_json=as_json)
 
 
-@ledger.command()
-def verify(state_dir: StateDir = None) -> None:
-    """Replay the log, and check its checksums and invariants."""
-    from cluster.ledger.log import Log
-    from cluster.ledger.writer import read_books
-
-    folder = Paths.find(state_dir).ledger
-    if not folder.is_dir():
-        raise SlotbookError(f"There is no ledger at {folder}. Check --state-dir.")
-    log = Log(folder)
-    books = read_books(log)
-    if violations := books.violations():
-        raise SlotbookError(f"The ledger is not sound: {'; '.join(violations)}.")
-    if log.has_torn_tail:
-        raise SlotbookError(f"Record {log.last_number + 1}, the last, is torn. The next start drops it.")
-    say(
-        f"The ledger is whole: {log.last_number} records, {len(books.tenants)} tenants, {len(books.bookings)} bookings."
-    )
-
-
-for command in (bookings.book, bookings.bookings, bookings.cancel, bookings.usage, status.status):
+for command in (
+    *(bookings.availability, bookings.book, bookings.bookings, bookings.extend, bookings.cancel),
+    *(reports.statement, reports.usage, reports.earnings, reports.accounts, status.status),
+):
     app.command()(command)
 app.add_typer(tenants.tenant, name="tenant")
 app.add_typer(tenants.key, name="key")
 app.add_typer(models.model, name="model")
 app.add_typer(models.device, name="device")
-app.add_typer(ledger, name="ledger")
+app.add_typer(capacity.capacity, name="capacity")
+app.add_typer(capacity.maintenance, name="maintenance")
+app.add_typer(ledger.ledger, name="ledger")
 
 
 def main() -> None:

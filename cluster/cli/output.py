@@ -1,11 +1,12 @@
 """Tables for people and JSON for scripts. Whatever a server or a user wrote stays plain text."""
 
 import json
+import logging
 import shlex
 import shutil
 import sys
 from collections.abc import Iterable, Sequence
-from datetime import datetime
+from datetime import datetime, tzinfo
 from pathlib import Path
 from typing import Annotated
 
@@ -45,8 +46,20 @@ def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]], *, emp
         say(empty)
 
 
-def local_time(rfc3339: str) -> str:
-    return datetime.fromisoformat(rfc3339).astimezone().strftime("%Y-%m-%d %H:%M:%S %Z")
+def local_time(rfc3339: str, zone: tzinfo | None = None) -> str:
+    return datetime.fromisoformat(rfc3339).astimezone(zone).strftime("%Y-%m-%d %H:%M:%S %Z")
+
+
+def log_to_terminal() -> None:
+    class Plain(logging.Formatter):
+        def format(self, record: logging.LogRecord) -> str:
+            return plain(super().format(record))
+
+    handler = logging.StreamHandler()
+    handler.setFormatter(Plain("%(asctime)s %(message)s", "%H:%M:%S"))
+    logger = logging.getLogger("cluster")
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
 
 
 def this_command() -> str:

@@ -46,8 +46,9 @@ def _device_row(device: Any) -> tuple[object, ...]:
     memory = format_size(device["memory_bytes"])
     if "memory_used_bytes" in device:
         memory = f"{format_size(device['memory_used_bytes'])} of {memory}"
-    booking = device["booking"] or ("free" if device["bookable"] and device["state"] == "ready" else "not bookable")
-    return device["id"], device["type"], device["state"], memory, booking
+    is_free = device["bookable"] and device["state"] == "ready" and not device["maintenance"]
+    booking = ", ".join(device["bookings"]) or ("free" if is_free else "not bookable")
+    return device["id"], device["type"], "maintenance" if device["maintenance"] else device["state"], memory, booking
 
 
 def _model_rows(model: Any) -> list[tuple[object, ...]]:

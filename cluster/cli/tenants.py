@@ -4,22 +4,32 @@ from typing import Annotated, Any
 
 import typer
 
+from cluster.cli import times
 from cluster.cli.client import Client
+from cluster.cli.options import NONE, TimeZone, listed, unless_none
 from cluster.cli.output import AsJson, local_time, note, say, show_json, show_table
+from cluster.clock import utc_now
+from cluster.errors import SlotbookError
 from cluster.units import format_nanos
 
 tenant = typer.Typer(help="Teams that book devices and use models.", no_args_is_help=True)
-key = typer.Typer(help="Tenants' API keys.", no_args_is_help=True)
+key = typer.Typer(help="API keys.", no_args_is_help=True)
+
+Budget = Annotated[str | None, typer.Option(help="The most to spend in each calendar month.")]
+Expires = Annotated[str | None, typer.Option(help="Such as 'in 30 days' or 2030-01-31T18:00.")]
+Models = Annotated[list[str] | None, typer.Option("--model", help="A model that it may use.", show_default="all")]
+Role = Annotated[str, typer.Option(help="tenant, operator, or reader, who sees everything and changes nothing.")]
 
 
 @tenant.command("create")
 def create_tenant(
     name: str,
     credit: Annotated[str | None, typer.Option(help="Make it prepaid, with this much to spend.")] = None,
+    budget: Budget = None,
     as_json: AsJson = False,
 ) -> None:
     """Create a tenant: slotbook tenant create acme --credit 100"""
-    created = Client().post("tenants", name=name, credit=credit)
+    created = Client().post("tenants", name=name, credit=credit, monthly_budget=budget)
     show_json(created) if as_json else _show_tenants([created])
 
 
@@ -28,6 +38,20 @@ def add_credit(name: str, amount: str, as_json: AsJson = False) -> None:
     """Add to a prepaid tenant's balance: slotbook tenant credit acme 25.50"""
     credited = Client().post("tenants", name, "credits", amount=amount)
     show_json(credited) if as_json else _show_tenants([credited])
+
+
+@tenant.command("budget")
+def set_budget(name: str, amount: str, as_json: AsJson = False) -> None:
+    """Set a monthly budget, or `none`: slotbook tenant budget acme 500"""
+    changed = Client().patch("tenants", name, monthly_budget=unless_none(amount))
+    show_json(changed) if as_json else _show_tenants([changed])
+
+
+@tenant.command("show")
+def show_tenant(name: str, as_json: AsJson = False) -> None:
+    """Show one tenant's balance and budget. A tenant may see its own."""
+    found = Client().get("tenants", name)
+    show_json(found) if as_json else _show_tenants([found])
 
 
 @tenant.command("list")
@@ -39,23 +63,51 @@ def list_tenants(as_json: AsJson = False) -> None:
 
 @key.command("create")
 def create_key(
-    tenant: str,
+    tenant: Annotated[str | None, typer.Argument()] = None,
     name: Annotated[str | None, typer.Option(help="A label, to tell keys apart.")] = None,
+    role: Role = "tenant",
+    expires: Expires = None,
+    models: Models = None,
+    budget: Budget = None,
+    timezone: TimeZone = None,
     as_json: AsJson = False,
 ) -> None:
     """Create a key and print it, once: export OPENAI_API_KEY=$(slotbook key create acme)"""
-    created = Client().post("tenants", tenant, "keys", name=name)
+    if (role == "tenant") != (tenant is not None):
+        raise typer.BadParameter("Name a tenant, or give --role operator or --role reader; not both.")
+    limits = _limits(expires, models, budget, timezone)
+    if tenant is None:
+        created = Client().post("keys", role=role, name=name, **limits)
+    else:
+        created = Client().post("tenants", tenant, "keys", name=name, **limits)
     if as_json:
         show_json(created)
-    else:
-        note(f"Made key {created['id']} for {tenant}. Keep it now: it cannot be shown again.")
-        say(created["key"])
+        return
+    until = f", until {local_time(created['expires_at'])}" if created["expires_at"] else ""
+    note(f"Made key {created['id']} for {tenant or f'the {role}'}{until}. Keep it now: it cannot be shown again.")
+    say(created["key"])
+
+
+@key.command("limit")
+def limit_key(
+    key_id: str,
+    expires: Expires = None,
+    models: Models = None,
+    budget: Budget = None,
+    timezone: TimeZone = None,
+    as_json: AsJson = False,
+) -> None:
+    """Change a key's limits; `none` lifts one: slotbook key limit key_0123456789abcdef --budget 20"""
+    changed = Client().patch("keys", key_id, **_limits(expires, models, budget, timezone))
+    show_json(changed) if as_json else _show_keys([changed])
 
 
 @key.command("list")
-def list_keys(tenant: Annotated[str | None, typer.Argument()] = None, as_json: AsJson = False) -> None:
+def list_keys(
+    tenant: Annotated[str | None, typer.Argument()] = None, role: Role = "tenant", as_json: AsJson = False
+) -> None:
     """List keys, without their secrets."""
-    keys = Client().get_all("keys", tenant=tenant)
+    keys = Client().get_all("keys", tenant=tenant, role=role)
     show_json({"data": keys}) if as_json else _show_keys(keys)
 
 
@@ -66,17 +118,46 @@ def revoke_key(key_id: str, as_json: AsJson = False) -> None:
     show_json(revoked) if as_json else _show_keys([revoked])
 
 
+def _limits(expires: str | None, models: list[str] | None, budget: str | None, timezone: str | None) -> dict[str, Any]:
+    limits: dict[str, Any] = {}
+    if expires is not None:
+        at = unless_none(expires) and times.read_time(expires, times.zone_named(timezone), utc_now())
+        if not at and unless_none(expires) is not None:
+            raise SlotbookError("The key would have expired already. Give a later time, or revoke it.")
+        limits["expires_at"] = at and at.isoformat()
+    if models:
+        limits["models"] = None if models == [NONE] else listed(models)
+    if budget is not None:
+        limits["monthly_budget"] = unless_none(budget)
+    return limits
+
+
+def _amounts(owner: Any, *names: str) -> list[str | None]:
+    return [None if owner[f"{name}_nanos"] is None else format_nanos(owner[f"{name}_nanos"]) for name in names]
+
+
 def _show_tenants(tenants: list[Any]) -> None:
     rows = (
-        (t["name"], *(("prepaid", format_nanos(t["balance_nanos"])) if t["prepaid"] else ("metered", None)))
+        (
+            t["name"],
+            "prepaid" if t["prepaid"] else "metered",
+            *_amounts(t, "balance", "available", "month", "monthly_budget"),
+        )
         for t in tenants
     )
-    show_table(("tenant", "billing", "balance"), rows, empty="No tenants yet.")
+    show_table(
+        ("tenant", "billing", "balance", "after bookings", "this month", "budget"), rows, empty="No tenants yet."
+    )
 
 
 def _show_keys(keys: list[Any]) -> None:
     rows = (
-        (k["id"], k["tenant"], k["name"], local_time(k["created_at"]), k["revoked_at"] and local_time(k["revoked_at"]))
+        (
+            *(k["id"], k["tenant"] or f"({k['role']})", k["name"]),
+            *(k[event] and local_time(k[event]) for event in ("created_at", "revoked_at", "expires_at")),
+            *(", ".join(k["models"] or ()), *_amounts(k, "month", "monthly_budget")),
+        )
         for k in keys
     )
-    show_table(("key", "tenant", "name", "created", "revoked"), rows, empty="No keys yet.")
+    headings = ("key", "tenant", "name", "created", "revoked", "expires", "models", "this month", "budget")
+    show_table(headings, rows, empty="No keys yet.")

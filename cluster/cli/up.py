@@ -1,7 +1,6 @@
 """slotbook up"""
 
 import asyncio
-import logging
 import os
 import signal
 from collections.abc import Callable, Coroutine, Sequence
@@ -10,19 +9,23 @@ from typing import TYPE_CHECKING, Any
 
 from cluster import preflight, state_dir
 from cluster.cli.fetching import make_ready
-from cluster.cli.local_server import LocalServer, local_servers
-from cluster.cli.output import note, plain, say, this_command
+from cluster.cli.local_server import LocalServer, local_servers, url_of
+from cluster.cli.output import log_to_terminal, note, say, this_command
 from cluster.clock import utc_now
 from cluster.config import Config, ModelConfig
 from cluster.config_file import load_config
 from cluster.devices.device import Device
 from cluster.devices.node import find_devices
 from cluster.errors import SlotbookError
+from cluster.evidence import provider_device
 from cluster.janitor import janitor
-from cluster.ledger.callers import new_secret, sha256
-from cluster.ledger.catalog import read_catalog
-from cluster.ledger.log import Log
-from cluster.ledger.writer import read_books
+from cluster.ledger import location
+from cluster.ledger.books import Books
+from cluster.ledger.callers import Boot, new_id, new_secret, sha256
+from cluster.ledger.decisions.catalog import read_catalog
+from cluster.ledger.projection import Projection
+from cluster.ledger.reader import Reader
+from cluster.ledger.stores import open_store, require_no_overwrites
 from cluster.models.store import ModelStore
 from cluster.paths import Paths
 from cluster.ray_head import Head, embedded_head, has_fast_path
@@ -38,20 +41,23 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * (signal.getsi
 def run(config_file: Path | None, state: Path | None, host: str, port: int, simulate: int) -> None:
     for stop_signal in _STOP_SIGNALS:
         signal.signal(stop_signal, signal.default_int_handler)
-    _log_to_terminal()
+    log_to_terminal()
     config, paths, command = load_config(config_file), Paths.find(state), this_command()
     with state_dir.claim(paths), state_dir.run_folder(paths):
         host = preflight.listening_address(host)
         preflight.require_free_port(host, port)
-        operator_key, key_place = state_dir.operator_key(paths)
         preflight.require_room(paths.run)
-        state_dir.keep_node_name(paths)
+        books = _open_ledger(config, paths)
+        operator_key, key_place = state_dir.operator_key(paths, make=books.status.operator_key is None)
+        state_dir.keep_node_name(paths, {seen.value.node for seen in books.devices.values()})
         devices = find_devices(state_dir.node_name(paths), simulate)
-        models, is_new = _read_ledger(config, paths, devices)
+        models, is_new = _models_to_serve(config, books), not books.tenants
+        _warn(config, books, devices, operator_key)
+        del books  # it may be large, and the ledger reads its own
         preflight.require_provider_keys(models)
         _fetch_required(models, ModelStore(paths.models, config.cache), paths, devices)
 
-        server = LocalServer(_url(host, port), new_secret(), str(paths.state), os.getpid())
+        server = LocalServer(url_of(host, port), new_secret(), str(paths.state), os.getpid())
         gpus = sum(device.kind != "cpu" for device in devices)
         if not has_fast_path(host):
             note("Serving through Ray Serve's slower proxy. The fast path needs Linux and --host 127.0.0.1 or 0.0.0.0.")
@@ -59,10 +65,11 @@ def run(config_file: Path | None, state: Path | None, host: str, port: int, simu
         with janitor(), embedded_head(paths, host, port, gpus=gpus, longest_run=config.gateway.run_timeout) as head:
             from cluster.driver import Driver  # it imports Ray, which must come after Ray's settings
 
-            server.announce(paths)
+            server.announce(paths.run)
             greeting = _summary(server, head.dashboard, key_place, paths, devices)
             greeting += _next_commands(command, server, models, is_new)
-            driver = Driver(config, paths, devices, {sha256(operator_key), sha256(server.key)})
+            boot = Boot(new_id("boot"), operator_key and sha256(operator_key), sha256(server.key))
+            driver = Driver(config, paths, devices, boot)
             asyncio.run(_serve(driver, head, host, port, lambda: say(greeting)))
     note("Stopped.")
 
@@ -74,7 +81,7 @@ async def _serve(driver: "Driver", head: Head, host: str, port: int, on_ready: C
     try:
         if await _unless(signalled, driver.start(host, port)):
             on_ready()
-            await _unless(signalled, _watch(head))
+            await _unless(signalled, _watch(head, driver))
         note("Draining. Press Ctrl+C again to cut running requests short.")
         await asyncio.sleep(0.2)  # a terminal and a wrapper such as make may both pass on one signal
         signalled.clear()
@@ -87,8 +94,10 @@ async def _serve(driver: "Driver", head: Head, host: str, port: int, on_ready: C
             signal.signal(stop_signal, signal.SIG_IGN)
 
 
-async def _watch(head: Head) -> None:
+async def _watch(head: Head, driver: "Driver") -> None:
     while not (lost := head.lost()):
+        if driver.fatal:
+            raise SlotbookError(driver.fatal)
         await asyncio.sleep(1)
     raise SlotbookError(
         f"Ray's {lost} died, so Slotbook has stopped. Nothing stored was lost: start it again, and check the "
@@ -107,18 +116,40 @@ async def _unless(signalled: asyncio.Event, work: Coroutine[Any, Any, None]) -> 
     return True
 
 
-def _read_ledger(config: Config, paths: Paths, devices: Sequence[Device]) -> tuple[list[ModelConfig], bool]:
-    """The file's models that no command has replaced or removed, and whether there is no tenant yet."""
-    books = read_books(Log(paths.ledger))
+def _open_ledger(config: Config, paths: Paths) -> Books:
+    """Before Ray starts, so that whatever is wrong with it is said at once. It leaves the checkpoint up to date."""
+    store = open_store(config.ledger, paths.ledger)
+    location.require_no_loss(paths, config.ledger)
+    require_no_overwrites(store)
+    reader = Reader(store, Projection(paths.projection))
+    reader.audit_recent()
+    reader.projection.db.close()
+    location.remember(paths, config.ledger)
+    if reader.log.has_torn_tail:
+        note(f"Record {reader.log.position.number + 1} of the ledger, the last, is torn, and will be dropped.")
+    return reader.books
+
+
+def _models_to_serve(config: Config, books: Books) -> list[ModelConfig]:
+    """The file's models that no command has replaced or removed."""
     offered = read_catalog(config.models, books).models
-    for booking in (booking for booking in books.live.values() if booking.end > utc_now()):
-        if missing := {booking.model, *booking.devices} - {*offered, *(device.id for device in devices)}:
-            note(
-                f"Warning: booking {booking.id} of {booking.tenant} will fail, since this start has no {min(missing)}. "
-                "To keep it, press Ctrl+C now, and start as before or with another --state-dir."
-            )
-    kept = [offered[m.name] for m in config.models if m.name in offered and offered[m.name].source == m.source]
-    return kept, not books.tenants
+    return [offered[m.name] for m in config.models if m.name in offered and offered[m.name].source == m.source]
+
+
+def _warn(config: Config, books: Books, devices: Sequence[Device], operator_key: str | None) -> None:
+    models = read_catalog(config.models, books).models
+    providers = (provider_device(provider) for model in models.values() for provider in model.providers)
+    present, now = {*models, *providers, *(device.id for device in devices)}, utc_now()
+    stranded = [b for b in books.live.values() if b.end > now and not present.issuperset([b.model, *b.devices])]
+    if stranded:
+        first, others = stranded[0], f" and {len(stranded) - 1} more" if stranded[1:] else ""
+        note(
+            f"Warning: booking {first.id} of {first.tenant}{others} will fail, since this start has no "
+            f"{min({first.model, *first.devices} - present)}; one that has not begun moves to an equal device if it "
+            "can. To keep them, press Ctrl+C now, and start as before or with another --state-dir."
+        )
+    if operator_key and any(key.revoked_at and key.sha256 == sha256(operator_key) for key in books.keys.values()):
+        note("Warning: the operator's key that this start was given has been revoked, and stays so.")
 
 
 def _fetch_required(models: Sequence[ModelConfig], store: ModelStore, paths: Paths, devices: Sequence[Device]) -> None:
@@ -130,11 +161,6 @@ def _fetch_required(models: Sequence[ModelConfig], store: ModelStore, paths: Pat
             make_ready(model, fitting, store, paths)
 
 
-def _url(host: str, port: int) -> str:
-    reachable = {"0.0.0.0": "127.0.0.1", "::": "127.0.0.1"}.get(host, host)
-    return f"http://[{reachable}]:{port}" if ":" in reachable else f"http://{reachable}:{port}"
-
-
 def _summary(server: LocalServer, dashboard: str, key_place: str, paths: Paths, devices: Sequence[Device]) -> str:
     kinds = [f"{device.type} ({format_size(device.memory_bytes)})" for device in devices]
     return f"""
@@ -142,13 +168,13 @@ Slotbook is ready.
 
   Endpoint        {server.url}/v1
   Ray dashboard   {dashboard} (its token is in {paths.ray_token})
-  Operator's key  in {key_place}
+  Operator's key  {key_place}
   Devices         {", ".join(f"{kinds.count(kind)} x {kind}" for kind in dict.fromkeys(kinds))}
 """
 
 
 def _next_commands(command: str, server: LocalServer, models: Sequence[ModelConfig], is_new: bool) -> str:
-    lines = [f"export SLOTBOOK_URL={server.url}"] if len(local_servers()) > 1 else []
+    lines = [f"export SLOTBOOK_URL={server.url}"] if sum(not other.read_only for other in local_servers()) > 1 else []
     if is_new and (model := next((model for model in models if model.task == "generate"), None)):
         body = f'{{"model": "{model.name}", "messages": [{{"role": "user", "content": "Say hello."}}]}}'
         lines += [
@@ -162,15 +188,3 @@ def _next_commands(command: str, server: LocalServer, models: Sequence[ModelConf
         lines += [f"{command} status", f"{command} bookings"]
     listed = "".join(f"  {line}\n" for line in [*lines, f"{command} usage"])
     return f"\nNext, in another terminal:\n\n{listed}\nCtrl+C drains and stops."
-
-
-def _log_to_terminal() -> None:
-    class Plain(logging.Formatter):
-        def format(self, record: logging.LogRecord) -> str:
-            return plain(super().format(record))
-
-    handler = logging.StreamHandler()
-    handler.setFormatter(Plain("%(asctime)s %(message)s", "%H:%M:%S"))
-    logger = logging.getLogger("cluster")
-    logger.addHandler(handler)
-    logger.setLevel(logging.INFO)

@@ -1,117 +1,259 @@
-"""The state that the log adds up to."""
+"""The state that the log adds up to. Bookings that ended a while ago, and usage, are only in the projection."""
 
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
-from typing import assert_never
+from itertools import takewhile
+from typing import Any, Generic, TypeVar, assert_never
 
-from cluster.booking.booking import Booking
-from cluster.booking.pricing import charged, full_price
-from cluster.ledger import records
+from cluster.booking import tallies
+from cluster.booking.booking import Block, Booking, Check, Outage
+from cluster.booking.calendar import Calendar
+from cluster.booking.pricing import charged
+from cluster.booking.tallies import Tally
+from cluster.config import Capacity
+from cluster.ledger import accounts, records
+from cluster.ledger.accounts import Account, Transfer
+from cluster.ledger.tables import Table, Tables
 
 REMEMBER_REQUESTS_FOR = timedelta(hours=24)
+_KEEP_ENDED_FOR = timedelta(minutes=10)
+
+T = TypeVar("T")
 
 
-@dataclass
+@dataclass(frozen=True)
+class Stamped(Generic[T]):
+    at: datetime
+    actor: str
+    value: T
+
+
+@dataclass(frozen=True)
 class Tenant:
     name: str
     prepaid: bool
     created_at: datetime
-    credit_nanos: int = 0
-    spent_nanos: int = 0
-    """On spot tokens and on bookings that have ended."""
+    monthly_nanos: int | None = None
 
 
-@dataclass
+@dataclass(frozen=True)
 class Key:
     id: str
-    tenant: str
+    tenant: str | None
+    role: records.Role
     sha256: str
     name: str | None
     created_at: datetime
     revoked_at: datetime | None = None
+    expires_at: datetime | None = None
+    models: tuple[str, ...] | None = None
+    monthly_nanos: int | None = None
 
 
-@dataclass
-class Books:
-    tenants: dict[str, Tenant] = field(default_factory=dict)
-    keys: dict[str, Key] = field(default_factory=dict)
-    bookings: dict[str, Booking] = field(default_factory=dict)
-    live: dict[str, Booking] = field(default_factory=dict)
-    shipped: dict[str, int] = field(default_factory=dict)
-    """By journal: how many of its runs are booked."""
-    remembered: dict[str, tuple[datetime, records.RequestRemembered]] = field(default_factory=dict)
-    model_changes: dict[str, tuple[datetime, records.ModelChanged]] = field(default_factory=dict)
-    fingerprints: dict[str, records.FingerprintRecorded] = field(default_factory=dict)
-    profiles: dict[str, records.ProfileMeasured] = field(default_factory=dict)
+@dataclass(frozen=True)
+class Status:
+    changed_at: datetime | None = None
+    boot: str | None = None
+    operator_key: str | None = None
+    """The id of the key that Slotbook was last started with."""
 
-    def apply(self, change: records.Change) -> None:
-        for event in change.events:
-            self._apply(event, change.at)
+
+class Books(Tables):
+    def __init__(self) -> None:
+        super().__init__()
+        self.calendar = Calendar()
+        self.tenants = self.table("tenants", str, Tenant)
+        self.keys = self.table("keys", str, Key)
+        self.accounts = self.table("accounts", Account, int)
+        self.tallies = self.table("tallies", Tally, int)
+        self.live = self.table("live", str, Booking, self.calendar.exchange)
+        self.ended = self.table("ended", str, Stamped[Booking])
+        self.blocks = self.table("blocks", str, Block, self.calendar.exchange)
+        self.capacities = self.table("capacities", int, Stamped[records.CapacitySet])
+        self.shipped = self.table("shipped", str, int)
+        """By journal: how many of its runs are booked."""
+        self.remembered = self.table("remembered", str, Stamped[records.RequestRemembered])
+        self.model_changes = self.table("model_changes", str, Stamped[records.ModelChanged])
+        self.fingerprints = self.table("fingerprints", str, records.FingerprintRecorded)
+        self.profiles = self.table("profiles", str, records.ProfileMeasured)
+        self.devices = self.table("devices", str, Stamped[records.DeviceSeen])
+        self.loads = self.table("loads", str, Stamped[records.EngineLoaded])
+        """By replica."""
+        self._status = self.table("status", str, Status)
+
+    @property
+    def status(self) -> Status:
+        return self._status.get("", Status())
+
+    @property
+    def capacity_version(self) -> int | None:
+        return len(self.capacities) or None
+
+    def capacity(self, version: int | None) -> Capacity:
+        return Capacity.model_validate(self.capacities[version].value.limits if version else {})
+
+    def amount(self, tenant: str, kind: accounts.Kind) -> int:
+        return self.accounts.get(Account(tenant, kind), 0)
 
     def balance(self, tenant: str, now: datetime) -> int:
-        accrued = sum(charged(booking, now) for booking in self.live.values() if booking.tenant == tenant)
-        return self.tenants[tenant].credit_nanos - self.tenants[tenant].spent_nanos - accrued
+        """Credit less charges so far, whatever is held."""
+        accrued = sum(charged(booking, now) for booking in self.calendar.due(now) if booking.tenant == tenant)
+        return self.amount(tenant, "available") + self.amount(tenant, "held") - accrued
 
-    def uncommitted(self, tenant: str) -> int:
-        """What is left once every live booking has run to its end."""
-        held = sum(full_price(booking) for booking in self.live.values() if booking.tenant == tenant)
-        return self.tenants[tenant].credit_nanos - self.tenants[tenant].spent_nanos - held
+    def left(self, tally: Tally) -> int | None:
+        """Of a balance or a budget, once every live booking has run to its end. None where there is no such bound."""
+        tenant = self.tenants[tally.tenant]
+        if tally.kind == "balance":
+            return self.amount(tenant.name, "available") if tenant.prepaid else None
+        bounded = self.keys.get(tally.key) if tally.key else tenant
+        budget = bounded.monthly_nanos if bounded else None
+        return None if budget is None else budget - self.tallies.get(tally, 0)
 
-    def violations(self) -> list[str]:
-        """What must never be true, whatever the log holds."""
-        devices = [device for booking in self.live.values() for device in booking.devices]
-        prepaid = [name for name, tenant in self.tenants.items() if tenant.prepaid]
-        return [
-            *(f"device {device} is booked twice" for device in set(devices) if devices.count(device) > 1),
-            *(f"prepaid tenant {name} is overdrawn" for name in prepaid if self.uncommitted(name) < 0),
-        ]
+    def ended_since(self, at: datetime) -> list[Booking]:
+        return [stamp.value for stamp in takewhile(lambda stamp: stamp.at >= at, reversed(self.ended.values()))]
 
-    def _apply(self, event: records.Event, at: datetime) -> None:
+    def apply(self, change: records.Change) -> None:
+        _forget_before(self.ended, change.at - _KEEP_ENDED_FOR)
+        _forget_before(self.remembered, change.at - REMEMBER_REQUESTS_FOR)
+        self.follow(change.events, change.at, change.actor)
+
+    def follow(self, events: Iterable[records.Event], at: datetime, actor: str) -> tuple[records.Event, ...]:
+        """Applies each event as it comes, so that a decision which yields several sees its own."""
+        followed = []
+        for event in events:
+            self._apply(event, at, actor)
+            followed.append(event)
+        if followed:
+            self._note(changed_at=at)
+        return tuple(followed)
+
+    def _apply(self, event: records.Event, at: datetime, actor: str) -> None:
         match event:
             case records.TenantCreated():
-                self.tenants[event.tenant] = Tenant(event.tenant, event.prepaid, at)
+                self.tenants.put(event.tenant, Tenant(event.tenant, event.prepaid, at))
             case records.CreditAdded():
-                self.tenants[event.tenant].credit_nanos += event.nanos
+                self._post(accounts.for_credit(event.tenant, event.nanos))
+            case records.BudgetSet():
+                self.tenants.put(event.tenant, replace(self.tenants[event.tenant], monthly_nanos=event.monthly_nanos))
             case records.KeyCreated():
-                self.keys[event.key] = Key(event.key, event.tenant, event.sha256, event.name, at)
+                self.keys.put(event.key, Key(event.key, event.tenant, event.role, event.sha256, event.name, at))
+            case records.KeyLimited():
+                self.keys.put(event.key, replace(self.keys[event.key], **event.model_dump(exclude={"type", "key"})))
             case records.KeyRevoked():
-                self.keys[event.key].revoked_at = at
+                self.keys.put(event.key, replace(self.keys[event.key], revoked_at=at))
+            case records.OperatorKeySet():
+                if (earlier := self.keys.get(self.status.operator_key or "")) and not earlier.revoked_at:
+                    self.keys.put(earlier.id, None)
+                self.keys.put(event.key, Key(event.key, None, "operator", event.sha256, "given at start", at))
+                self._note(operator_key=event.key)
             case records.BookingMade():
-                terms = event.model_dump(exclude={"type", "booking"})
-                self._put(Booking(id=event.booking, made_at=at, **terms))
-            case records.BookingAdvanced():
-                self._put(replace(self.live[event.booking], state=event.state))
-            case records.BookingStarted():
-                self._put(replace(self.live[event.booking], state="active", start=event.start, end=event.end))
+                self._put(None, booking_of(event, at, actor))
+            case (
+                records.BookingMoved()
+                | records.BookingExtended()
+                | records.BookingAdvanced()
+                | records.BookingChecked()
+                | records.BookingStarted()
+                | records.BookingInterrupted()
+                | records.BookingResumed()
+            ):
+                self._put(old := self.live[event.booking], _changed(old, event, at))
             case records.BookingEnded():
-                booking = self.live.pop(event.booking)
-                self.tenants[booking.tenant].spent_nanos += event.nanos
-                self.bookings[booking.id] = replace(
-                    booking, state=event.state, end=event.end, settled_nanos=event.nanos, reason=event.reason
-                )
+                old = self.live[event.booking]
+                new = replace(old, state=event.state, end=event.end, settled_nanos=event.nanos, reason=event.reason)
+                self._put(old, new)
+                self.ended.put(new.id, Stamped(at, actor, new))
+            case records.BlockSet():
+                self.blocks.put(event.block, Block(event.block, event.devices, event.start, event.end, event.reason))
+            case records.BlockEnded():
+                self.blocks.put(event.block, None)
+            case records.CapacitySet():
+                self.capacities.put(event.version, Stamped(at, actor, event))
             case records.UsageShipped():
-                self.shipped[event.journal] = event.first + len(event.runs)
-                for run in event.runs:
-                    self.tenants[run.tenant].spent_nanos += run.nanos
+                self._book_usage(event)
             case records.RequestRemembered():
-                self._forget_before(at - REMEMBER_REQUESTS_FOR)
-                self.remembered[event.idempotency_sha256] = (at, event)
+                self.remembered.put(event.idempotency_sha256, Stamped(at, actor, event))
             case records.ModelChanged():
-                self.model_changes[event.model] = (at, event)
+                self.model_changes.put(event.model, Stamped(at, actor, event))
             case records.FingerprintRecorded():
-                self.fingerprints[event.key] = event
+                self.fingerprints.put(event.key, event)
             case records.ProfileMeasured():
-                self.profiles[event.key] = event
+                self.profiles.put(event.key, event)
             case records.EvidenceForgotten():
                 for key in event.keys:
-                    self.fingerprints.pop(key, None)
-                    self.profiles.pop(key, None)
+                    self.fingerprints.put(key, None)
+                    self.profiles.put(key, None)
+            case records.DeviceSeen():
+                first_seen = self.devices[event.device].at if event.device in self.devices else at
+                self.devices.put(event.device, Stamped(first_seen, actor, event))
+            case records.EngineLoaded():
+                if event.replica not in self.loads or self.loads[event.replica].value.generation != event.generation:
+                    self._count({tallies.engine_starts(at): 1})
+                self.loads.put(event.replica, Stamped(at, actor, event))
+            case records.LedgerOpened():
+                self._note(boot=event.boot)
+            case records.StillServing():
+                pass
             case _:
                 assert_never(event)
 
-    def _put(self, booking: Booking) -> None:
-        self.bookings[booking.id] = self.live[booking.id] = booking
+    def _put(self, old: Booking | None, new: Booking) -> None:
+        self._post(accounts.for_booking(old, new))
+        self._count(tallies.difference(old, new))
+        self.live.put(new.id, new if new.is_live else None)
 
-    def _forget_before(self, cutoff: datetime) -> None:
-        while self.remembered and self.remembered[oldest := next(iter(self.remembered))][0] < cutoff:
-            del self.remembered[oldest]
+    def _book_usage(self, batch: records.UsageShipped) -> None:
+        self.shipped.put(batch.journal, batch.first + len(batch.runs))
+        self._post(accounts.for_runs(batch.runs))
+        self._count(tallies.of_runs(batch.runs))
+
+    def _post(self, transfers: Iterable[Transfer]) -> None:
+        for tenant, source, target, nanos in transfers:
+            name = self.tenants[tenant].name
+            for kind, change in ((source, -nanos), (target, nanos)) if nanos else ():
+                self.accounts.put(Account(name, kind), self.amount(name, kind) + change)
+
+    def _count(self, changes: Mapping[Tally, int]) -> None:
+        for tally, change in changes.items():
+            if change:
+                self.tallies.put(tally, (self.tallies.get(tally, 0) + change) or None)
+
+    def _note(self, **changes: Any) -> None:
+        self._status.put("", replace(self.status, **changes))
+
+
+def booking_of(made: records.BookingMade, at: datetime, actor: str) -> Booking:
+    return Booking(
+        **{name: value for name, value in made if name not in ("type", "booking", "kind", "lead_s")},
+        id=made.booking,
+        made_at=at,
+        made_by=actor,
+        booked_start=made.start,
+        duration=made.end - made.start,
+        lead=timedelta(seconds=made.lead_s),
+    )
+
+
+def _changed(booking: Booking, event: records.Event, at: datetime) -> Booking:
+    match event:
+        case records.BookingMoved():
+            return replace(booking, devices=event.devices)
+        case records.BookingExtended():
+            return booking.extended(event.end - booking.end)
+        case records.BookingAdvanced():
+            return replace(booking, state=event.state)
+        case records.BookingChecked():
+            return replace(booking, check=Check(at, event.result))
+        case records.BookingStarted():
+            lost = booking.duration - (event.end - event.start)
+            return replace(booking, state="active", start=event.start, end=event.end, lost_at_start=lost)
+        case records.BookingInterrupted():
+            return replace(booking, outages=(*booking.outages, Outage(event.since, None, event.cause)))
+        case _:
+            return replace(booking, outages=(*booking.outages[:-1], replace(booking.outages[-1], end=at)))
+
+
+def _forget_before(table: Table[str, Stamped[T]], cutoff: datetime) -> None:
+    while table and table[oldest := next(iter(table))].at < cutoff:
+        table.put(oldest, None)

@@ -3,7 +3,9 @@
 import hashlib
 import secrets
 from dataclasses import dataclass
+from datetime import datetime
 
+from cluster.booking.tallies import Tally, month_of, spending
 from cluster.errors import Forbidden, Invalid
 
 
@@ -12,11 +14,34 @@ class Caller:
     key: str
     """The key's id."""
     tenant: str | None = None
-    """None for the operator."""
+    """None for an operator or a reader."""
+    is_reader: bool = False
+    expires_at: datetime | None = None
+    models: frozenset[str] | None = None
     prepaid: bool = False
+    tenant_has_budget: bool = False
+    has_budget: bool = False
 
-    def may_see(self, tenant: str) -> bool:
+    def may_see(self, tenant: str | None) -> bool:
         return self.tenant in (None, tenant)
+
+    def may_use(self, model: str) -> bool:
+        return self.models is None or model in self.models
+
+    def require_model(self, model: str) -> None:
+        if not self.may_use(model):
+            allowed = ", ".join(sorted(self.models or ()))
+            raise Forbidden("model_not_allowed", f"This key may use only {allowed}.", param="model")
+
+    def bounds(self, at: datetime) -> list[Tally]:
+        """The balance and budgets that its spot requests must stay within."""
+        of_tenant, of_key = spending(self.tenant or "", self.key, month_of(at))
+        bounds = {
+            Tally("balance", of_tenant.tenant): self.prepaid,
+            of_tenant: self.tenant_has_budget,
+            of_key: self.has_budget,
+        }
+        return [tally for tally, applies in bounds.items() if applies]
 
     def scope(self, named: str | None) -> str | None:
         """Whose things a request covers: a tenant's own, or for the operator those named, or everyone's."""
@@ -35,6 +60,17 @@ class Caller:
 
 
 OPERATOR = Caller("operator")
+
+
+@dataclass(frozen=True)
+class Boot:
+    """One start of Slotbook. It outlasts restarts of the ledger alone."""
+
+    id: str
+    operator_sha256: str | None = None
+    """Of the operator's key, if one was given."""
+    local_sha256: str | None = None
+    """Of the key by which commands on this machine act as the operator. It is never recorded."""
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
+from cluster.booking.tallies import Tally, paid_from
 from cluster.ledger.messages import LEASE_S, Report, Version
 from cluster.reconcile.state import Load
 
@@ -18,7 +19,7 @@ _LEASE_SHARE = 4
 class _Known:
     report: Report
     heard_at: datetime
-    leased: Counter[str]
+    leased: Counter[Tally]
 
 
 class Gateways:
@@ -33,16 +34,16 @@ class Gateways:
 
     def booked(self, report: Report) -> None:
         """The report's usage is in the books now, so it is no longer part of a lease."""
-        for run in report.usage.runs if report.usage else ():
-            self._known[report.gateway].leased[run.tenant] -= run.nanos
+        if known := self._known.get(report.gateway):
+            known.leased -= paid_from(report.usage.runs if report.usage else ())
 
-    def leased(self, tenant: str, *, besides: str | None = None) -> int:
-        return sum(known.leased[tenant] for name, known in self._known.items() if name != besides)
+    def leased(self, tally: Tally, *, besides: str | None = None) -> int:
+        return sum(known.leased[tally] for name, known in self._known.items() if name != besides)
 
-    def grant(self, gateway: str, tenant: str, wanted: int, uncommitted: int, *, sparingly: bool) -> int:
-        free = max(0, uncommitted - self.leased(tenant))
+    def grant(self, gateway: str, tally: Tally, wanted: int, left: int, *, sparingly: bool) -> int:
+        free = max(0, left - self.leased(tally))
         granted = min(free, wanted if sparingly else wanted + free // _LEASE_SHARE)
-        self._known[gateway].leased[tenant] += granted
+        self._known[gateway].leased[tally] += granted
         return granted
 
     def live(self, now: datetime) -> list[Report]:

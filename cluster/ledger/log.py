@@ -5,21 +5,20 @@ A file is two lines of JSON: a header with the format and the SHA-256 of the sec
 
 import hashlib
 import logging
+import secrets
 from collections.abc import Iterator, Sequence
-from pathlib import Path
+from typing import NamedTuple
 
 import orjson
 from pydantic import ValidationError
 
-from cluster import files
 from cluster.errors import SlotbookError
 from cluster.ledger.records import Change, Record
+from cluster.ledger.stores import Store, name_of
 
 logger = logging.getLogger(__name__)
 
 FORMAT = 1
-
-_SUFFIX = ".record"
 
 
 class DamagedLog(SlotbookError):
@@ -30,84 +29,138 @@ class AnotherWriter(SlotbookError):
     """Someone else took the next number."""
 
 
+class Position(NamedTuple):
+    """Of the last record read or written."""
+
+    number: int = 0
+    checksum: str | None = None
+
+
 class Log:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self.last_number = 0
-        self.last_checksum: str | None = None
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.position = Position()
         self.has_torn_tail = False
+        self._writer = secrets.token_hex(8)
+
+    def resume(self, position: Position) -> bool:
+        """Whether this log has that very record. If so, `replay` continues after it."""
+        try:
+            _, checksum = self._unwrap(position.number, self.store.read(name_of(position.number)))
+        except DamagedLog:
+            return False
+        if checksum == position.checksum:
+            self.position = position
+        return checksum == position.checksum
 
     def replay(self) -> Iterator[Record]:
-        """Every record from the first, each checked. `append` continues from the last one read."""
-        self.last_number, self.last_checksum = 0, None
-        stems = (path.stem for path in self._folder.glob(f"*{_SUFFIX}"))
-        highest = max((int(stem) for stem in stems if stem.isdecimal()), default=0)
-        for number in range(1, highest + 1):
-            if not self._path(number).exists():
-                raise self._damaged(number, "is missing")
-            content = self._path(number).read_bytes()
-            if number == highest and _is_torn(content):
-                self.has_torn_tail = True
-                return
-            record, checksum = self._decode(number, content)
-            self.last_number, self.last_checksum = number, checksum
-            yield record
+        """Every record after `position`, each checked."""
+        return (record for record, _ in self._files())
+
+    def copy_to(self, target: Store, held: int) -> None:
+        """Adds to the `held` records that `target` has, which must be this log's own first."""
+        if held:
+            _, checksum = Log(target)._unwrap(held, target.read(name_of(held)))
+            if not self.resume(Position(held, checksum)):
+                raise SlotbookError(
+                    f"{target} holds another ledger, or more of this one than {self.store} does. Nothing was "
+                    "changed. Move it out of the way, or name another place."
+                )
+        for record, content in self._files():
+            target.create(name_of(record.number), content)
+
+    def audit(self, position: Position) -> Iterator[None]:
+        """Checks the records up to `position` without reading their events, newest first, one for each step."""
+        last, expected = position
+        for number in range(last, 0, -1):
+            body, checksum = self._unwrap(number, self.store.read(name_of(number)))
+            if checksum != expected:
+                raise self._damaged(number, "is not the one that the record after it follows")
+            expected = orjson.loads(body)["previous"]
+            yield
 
     def set_aside_torn_tail(self) -> None:
         """For the writer, after `replay`. A record that was never whole was never acknowledged."""
         if self.has_torn_tail:
-            path = self._path(self.last_number + 1)
-            logger.warning("Dropped the torn last record %s.", path)
-            path.replace(path.with_suffix(".torn"))
+            name = name_of(self.position.number + 1)
+            logger.warning("Dropped the torn last record %s/%s.", self.store, name)
+            self.store.rename(name, f"{name.partition('.')[0]}.torn")
+            self.has_torn_tail = False
 
     def append(self, changes: Sequence[Change]) -> Record:
-        """Durable once it returns."""
-        record = Record(number=self.last_number + 1, previous=self.last_checksum, changes=tuple(changes))
+        """The next record, now durable. It has other changes if an earlier append that failed had in fact arrived."""
+        number, previous = self.position.number + 1, self.position.checksum
+        record = Record(number=number, previous=previous, writer=self._writer, changes=tuple(changes))
         body = record.model_dump_json().encode()
         checksum = hashlib.sha256(body).hexdigest()
         content = b"%b\n%b\n" % (orjson.dumps({"format": FORMAT, "sha256": checksum}), body)
-        path = self._path(record.number)
         try:
-            files.create(path, content)
+            self.store.create(name_of(number), content)
         except FileExistsError:
-            if path.read_bytes() != content:
-                raise AnotherWriter(
-                    f"Another writer made {path}, so this ledger accepts no more changes. Stop the other "
-                    "Slotbook that uses this log, then start this one again."
-                ) from None
-        self.last_number, self.last_checksum = record.number, checksum
+            if (found := self.store.read(name_of(number))) is None:
+                raise  # a bucket says so too while another write of that name is under way
+            if found != content:
+                return self._take_own(found)
+        self.position = Position(number, checksum)
         return record
 
-    def _decode(self, number: int, content: bytes) -> tuple[Record, str]:
-        first_line, _, rest = content.partition(b"\n")
+    def _files(self) -> Iterator[tuple[Record, bytes]]:
+        from_first, self.has_torn_tail = self.position.number == 0, False
+        while True:
+            for content in self.store.read_from(self.position.number + 1):
+                if _is_torn(content) and not self.store.has_later(self.position.number + 1, thorough=from_first):
+                    self.has_torn_tail = True
+                    return
+                yield self._take(content), content
+            following = self.position.number + 1
+            if not self.store.has_later(following, thorough=from_first):
+                return
+            if self.store.read(name_of(following)) is None:  # else a writer has just gone on
+                raise self._damaged(following, "is missing")
+
+    def _take_own(self, content: bytes) -> Record:
+        if b'"writer":"%b"' % self._writer.encode() not in content[:400]:
+            raise AnotherWriter(
+                f"Another writer made record {self.position.number + 1} in {self.store}, so this Slotbook has "
+                "stopped. Only one may use a ledger."
+            )
+        return self._take(content)
+
+    def _take(self, content: bytes) -> Record:
+        number = self.position.number + 1
+        body, checksum = self._unwrap(number, content)
+        try:
+            record = Record.model_validate_json(body)
+        except ValidationError:
+            raise self._too_new(number) from None  # it is whole, so it is as some release wrote it
+        if (record.number, record.previous) != (number, self.position.checksum):
+            raise self._damaged(number, "does not follow the record before it")
+        self.position = Position(number, checksum)
+        return record
+
+    def _unwrap(self, number: int, content: bytes | None) -> tuple[bytes, str]:
+        if content is None:
+            raise self._damaged(number, "is missing")
+        first_line, _, body = content.partition(b"\n")
         try:
             header = orjson.loads(first_line)
             if header["format"] > FORMAT:
                 raise self._too_new(number)
-            checksum = hashlib.sha256(rest[:-1]).hexdigest()
-            if header["sha256"] != checksum or not rest.endswith(b"\n"):
+            checksum = hashlib.sha256(body[:-1]).hexdigest()
+            if header["sha256"] != checksum or not body.endswith(b"\n"):
                 raise self._damaged(number, "does not match its checksum")
         except (ValueError, KeyError, TypeError):
             raise self._damaged(number, "has no readable header") from None
-        try:
-            record = Record.model_validate_json(rest)
-        except ValidationError:
-            raise self._too_new(number) from None  # it is whole, so it is as some release wrote it
-        if (record.number, record.previous) != (number, self.last_checksum):
-            raise self._damaged(number, "does not follow the record before it")
-        return record, checksum
+        return body, checksum
 
     def _damaged(self, number: int, how: str) -> DamagedLog:
         return DamagedLog(
-            f"Record {number} of the ledger, {self._path(number)}, {how}. Restore it from a backup; "
+            f"Record {number} of the ledger, {self.store}/{name_of(number)}, {how}. Restore it from a backup; "
             "Slotbook has changed nothing."
         )
 
     def _too_new(self, number: int) -> SlotbookError:
-        return SlotbookError(f"{self._path(number)} was written by a newer Slotbook. Upgrade this one.")
-
-    def _path(self, number: int) -> Path:
-        return self._folder / f"{number:012}{_SUFFIX}"
+        return SlotbookError(f"{self.store}/{name_of(number)} was written by a newer Slotbook. Upgrade this one.")
 
 
 def _is_torn(content: bytes) -> bool:

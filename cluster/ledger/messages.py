@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from cluster.booking.booking import Seat
 from cluster.booking.pricing import TokenPrices
+from cluster.booking.tallies import Tally
 from cluster.config import Dialect, GatewayConfig, Task
 from cluster.evidence import Evidence
 from cluster.ledger.callers import Caller
@@ -16,6 +18,8 @@ Finding = FingerprintRecorded | ProfileMeasured
 
 LEASE_S = 60
 """How long a gateway may work from what it has in hand, without contact."""
+
+READ_ONLY = ("read_only", "This Slotbook was started with --read-only, so it serves reports and nothing else.")
 
 
 class Version(NamedTuple):
@@ -34,8 +38,11 @@ class Hold:
     booking: str
     tenant: str
     active: bool
-    evict: bool = False
-    """Other tenants' requests have had their grace."""
+    keys: frozenset[str] = frozenset()
+    seat: Seat | None = None
+
+    def is_for(self, tenant: str, key: str) -> bool:
+        return tenant == self.tenant and (not self.keys or key in self.keys)
 
 
 @dataclass(frozen=True)
@@ -50,10 +57,19 @@ class Replica:
     socket: str | None = None
     is_provider: bool = False
     api_key_env: str | None = None
-    hold: Hold | None = None
+    holds: tuple[Hold, ...] = ()
+    spot_slots: int | None = None
+    """What its bookings leave to spot work, if it has any."""
+    spot_kept: int | None = None
+    """Spot work that runs beyond this many slots has had its time, and is cut off."""
     devices: frozenset[str] = frozenset()
     evidence: Evidence | None = None
     """None for a replica that is neither checked nor profiled."""
+
+    @property
+    def is_changing(self) -> bool:
+        """It is loading, or a booking is about to begin on it."""
+        return self.state in ("loading", "restarting") or not all(hold.active for hold in self.holds)
 
 
 @dataclass(frozen=True)
@@ -65,8 +81,10 @@ class Route:
     task: Task = "generate"
     prices: TokenPrices = field(default_factory=TokenPrices)
     replicas: tuple[Replica, ...] = ()
-    bookers: Mapping[str, bool] = field(default_factory=dict)
-    """Each tenant with a live booking, and whether one is active."""
+    holds: tuple[Hold, ...] = ()
+    """Of the bookings that are active or about to be, whether or not they have a replica now."""
+    covered: frozenset[str] = frozenset()
+    """The bookings whose running requests cost nothing: those, and those that have just run their course."""
     problem: str | None = None
     """Why no engine will serve spot requests, so that they need not wait for one."""
     removed: bool = False
@@ -86,6 +104,7 @@ class Snapshot:
     """No new request is admitted."""
     stopping: bool = False
     """Running requests have had their grace."""
+    read_only: bool = False
 
 
 @dataclass(frozen=True)
@@ -95,12 +114,20 @@ class Report:
     """Of the snapshot that it works from."""
     usage: UsageShipped | None = None
     findings: tuple[Finding, ...] = ()
-    leased: Mapping[str, int] = field(default_factory=dict)
-    """By tenant: all the nanos that it holds or has spent, and that the ledger has not booked."""
-    wanted: Mapping[str, int] = field(default_factory=dict)
+    leased: Mapping[Tally, int] = field(default_factory=dict)
+    """Of each balance and budget: all the nanos that it holds or has spent, and that the ledger has not booked."""
+    wanted: Mapping[Tally, int] = field(default_factory=dict)
     loads: Mapping[str, Load] = field(default_factory=dict)
     waiting_s: Mapping[str, float] = field(default_factory=dict)
     provider_faults: Mapping[str, str] = field(default_factory=dict)
     unfinished: int = 0
     """Requests under way, and runs not yet shipped."""
     ready: bool = False
+
+
+class Answer(NamedTuple):
+    booked: bool
+    """The report's usage and findings are now recorded."""
+    granted: Mapping[Tally, int]
+    is_stalled: bool = False
+    """The ledger cannot write, and so grants nothing."""

@@ -1,104 +1,154 @@
-"""The log folded into SQLite, for reports. It is disposable: whatever is wrong with it, it is made again."""
+"""The log folded into SQLite: a checkpoint of the books, every booking, and the sums that reports are made of.
 
+It is disposable: whatever is wrong with it, it is made again.
+"""
+
+import logging
 import shutil
 import sqlite3
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable
+from contextlib import closing
+from functools import cache
 from pathlib import Path
-from typing import Literal
+from typing import Any
 
-from cluster.ledger import records
+from pydantic import TypeAdapter
 
-Dimension = Literal["tenant", "model", "tier"]
+from cluster.booking.booking import Booking
+from cluster.ledger import records, sums
+from cluster.ledger.books import Books
+from cluster.ledger.log import Position
+from cluster.ledger.tables import Table
 
-_FILE = "reports-1.sqlite"
-"""Raise its number with any change to the schema."""
-_SCHEMA = """
+logger = logging.getLogger(__name__)
+
+_FILE = "projection-2.sqlite"
+"""Raise its number with any change to the schema, or to what the books make of an event."""
+_SCHEMA = f"""
     PRAGMA journal_mode = WAL;
     PRAGMA synchronous = NORMAL;
     CREATE TABLE IF NOT EXISTS position (only INTEGER PRIMARY KEY, number INTEGER, checksum TEXT);
-    CREATE TABLE IF NOT EXISTS bookings (id TEXT PRIMARY KEY, tenant TEXT, model TEXT, kind TEXT);
-    CREATE TABLE IF NOT EXISTS usage (
-        tenant TEXT, day TEXT, key TEXT, model TEXT, tier TEXT,
-        requests INTEGER, input_tokens INTEGER, output_tokens INTEGER, nanos INTEGER,
-        PRIMARY KEY (tenant, day, key, model, tier)
-    ) WITHOUT ROWID;
-"""
-_ADD_USAGE = """
-    INSERT INTO usage VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET
-        requests = requests + excluded.requests,
-        input_tokens = input_tokens + excluded.input_tokens,
-        output_tokens = output_tokens + excluded.output_tokens,
-        nanos = nanos + excluded.nanos
+    CREATE TABLE IF NOT EXISTS books (name TEXT, key TEXT, row BLOB, UNIQUE (name, key));
+    CREATE TABLE IF NOT EXISTS bookings (
+        made INTEGER PRIMARY KEY, id TEXT UNIQUE, tenant TEXT, series TEXT, ended BLOB
+    );
+    CREATE INDEX IF NOT EXISTS bookings_by_tenant ON bookings (tenant);
+    CREATE INDEX IF NOT EXISTS bookings_by_series ON bookings (series) WHERE series IS NOT NULL;
+    {sums.SCHEMA}
 """
 
+Changes = Iterable[tuple[Table[Any, Any], Any]]
 
-@dataclass(frozen=True)
-class UsageRow:
-    tenant: str
-    model: str
-    tier: records.Tier
-    requests: int
-    input_tokens: int
-    output_tokens: int
-    nanos: int
+_adapter = cache(TypeAdapter[Any])
 
 
 class Projection:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    db: sqlite3.Connection
+
+    def __init__(self, folder: Path | None = None, *, read_only: bool = False) -> None:
+        """Without a folder it is in memory; with `read_only`, in memory from a copy of the folder's."""
+        self._folder = None if read_only else folder
         try:
             self._open()
-        except sqlite3.DatabaseError:
+            if read_only and folder:
+                with closing(sqlite3.connect(f"{(folder / _FILE).as_uri()}?mode=ro", uri=True)) as saved:
+                    saved.backup(self.db)
+            if self.db.execute("PRAGMA quick_check").fetchone() != ("ok",):
+                raise sqlite3.DatabaseError("the projection is damaged")
+            self.position = Position(*self.db.execute("SELECT number, checksum FROM position").fetchone() or ())
+        except (sqlite3.Error, OSError):
             self.reset()
 
     def reset(self) -> None:
-        shutil.rmtree(self._folder, ignore_errors=True)
-        self._open()
+        self.position = Position()
+        if self._folder:
+            shutil.rmtree(self._folder, ignore_errors=True)
+        try:
+            self._open()
+        except (sqlite3.Error, OSError) as error:
+            self._leave_disk(error)
+            self._open()
 
-    @property
-    def position(self) -> tuple[int, str | None]:
-        """The number and checksum of the last record folded in."""
-        number, checksum = self._db.execute("SELECT number, checksum FROM position").fetchone() or (0, None)
-        return number, checksum
+    def restore(self) -> Books | None:
+        """None if the checkpoint cannot be read."""
+        books = Books()
+        try:
+            for name, row in self.db.execute("SELECT name, row FROM books ORDER BY rowid"):
+                table = books.tables[name]
+                table.restore(*_adapter(table.row).validate_json(row))
+        except (sqlite3.Error, ValueError, KeyError):
+            return None
+        return books
 
-    def fold(self, record: records.Record, checksum: str | None) -> None:
-        with self._db:
-            for change in record.changes:
-                for event in change.events:
-                    self._fold(event)
-            self._db.execute("REPLACE INTO position VALUES (1, ?, ?)", (record.number, checksum))
+    def fold(self, record: records.Record, position: Position, changes: Changes) -> None:
+        try:
+            self._fold(record, position, changes)
+        except sqlite3.Error as error:
+            self._leave_disk(error)
+            saved, self.db = self.db, sqlite3.connect(":memory:", check_same_thread=False)
+            with closing(saved):
+                saved.backup(self.db)
+            self._fold(record, position, changes)
+        self.position = position
 
-    def usage(self, only: Mapping[Dimension, str]) -> list[UsageRow]:
-        rows = self._db.execute(
-            f"""SELECT tenant, model, tier, sum(requests), sum(input_tokens), sum(output_tokens), sum(nanos)
-                FROM usage WHERE {" AND ".join(["true", *(f"{column} = ?" for column in only)])}
-                GROUP BY tenant, model, tier""",
-            list(only.values()),
-        )
-        return [UsageRow(*row) for row in rows]
+    def ended_booking(self, booking_id: str) -> Booking | None:
+        found = self.db.execute("SELECT ended FROM bookings WHERE id = ? AND ended NOT NULL", (booking_id,)).fetchone()
+        return _adapter(Booking).validate_json(found[0]) if found else None
+
+    def booking_ids(
+        self,
+        tenant: str | None = None,
+        series: str | None = None,
+        live: bool | None = None,
+        after: str | None = None,
+        limit: int = -1,
+    ) -> list[str]:
+        """In the order in which they were made."""
+        conditions = {
+            "tenant = ?": tenant,
+            "series = ?": series,
+            "(ended IS NULL) = ?": live,
+            "made > (SELECT made FROM bookings WHERE id = ?)": after,
+        }
+        given = {condition: value for condition, value in conditions.items() if value is not None}
+        query = f"SELECT id FROM bookings WHERE {' AND '.join(['true', *given])} ORDER BY made LIMIT ?"
+        return [booking for (booking,) in self.db.execute(query, (*given.values(), limit))]
 
     def _open(self) -> None:
-        self._folder.mkdir(parents=True, exist_ok=True)
-        self._db = sqlite3.connect(self._folder / _FILE, check_same_thread=False)
-        self._db.executescript(_SCHEMA)
-        if self._db.execute("PRAGMA quick_check").fetchone() != ("ok",):
-            raise sqlite3.DatabaseError("the projection is damaged")
+        if self._folder:
+            self._folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+        self.db = sqlite3.connect(self._folder / _FILE if self._folder else ":memory:", check_same_thread=False)
+        self.db.executescript(_SCHEMA)
 
-    def _fold(self, event: records.Event) -> None:
-        match event:
-            case records.UsageShipped():
-                rows = (
-                    (r.tenant, r.day.isoformat(), r.key, r.model, r.tier, 1, r.input_tokens, r.output_tokens, r.nanos)
-                    for r in event.runs
-                )
-                self._db.executemany(_ADD_USAGE, rows)
-            case records.BookingMade():
-                row = (event.booking, event.tenant, event.model, event.kind)
-                self._db.execute("INSERT INTO bookings VALUES (?, ?, ?, ?)", row)
-            case records.BookingEnded():
-                tenant, model, kind = self._db.execute(
-                    "SELECT tenant, model, kind FROM bookings WHERE id = ?", (event.booking,)
-                ).fetchone()
-                day = event.end.date().isoformat()
-                self._db.execute(_ADD_USAGE, (tenant, day, "", model, kind, 0, 0, 0, event.nanos))
+    def _leave_disk(self, error: Exception) -> None:
+        logger.error("The projection cannot be written, so it is kept in memory until the next start: %s", error)
+        self._folder = None
+
+    def _fold(self, record: records.Record, position: Position, changes: Changes) -> None:
+        with self.db:
+            for event in (event for change in record.changes for event in change.events):
+                if isinstance(event, records.UsageShipped):
+                    sums.add(self.db, sums.of_runs(event.runs))
+                elif isinstance(event, records.BookingMade):
+                    row = (event.booking, event.tenant, event.series)
+                    self.db.execute("INSERT INTO bookings (id, tenant, series) VALUES (?, ?, ?)", row)
+            for table, key in changes:
+                self._save(table, key)
+                if table.name == "ended" and key in table:
+                    self._settle(table[key].value)
+            self.db.execute("REPLACE INTO position VALUES (1, ?, ?)", position)
+
+    def _save(self, table: Table[Any, Any], key: Any) -> None:
+        if key not in table:
+            self.db.execute("DELETE FROM books WHERE name = ? AND key = ?", (table.name, repr(key)))
+            return
+        self.db.execute(
+            "INSERT INTO books VALUES (?, ?, ?) ON CONFLICT DO UPDATE SET row = excluded.row",
+            (table.name, repr(key), _adapter(table.row).dump_json((key, table[key]))),
+        )
+
+    def _settle(self, booking: Booking) -> None:
+        self.db.execute(
+            "UPDATE bookings SET ended = ? WHERE id = ?", (_adapter(Booking).dump_json(booking), booking.id)
+        )
+        sums.add(self.db, sums.of_bookings([booking], booking.end))

@@ -1,14 +1,16 @@
 """What the log holds. Stored forever: add events and optional fields, and never change what one means."""
 
-from datetime import date, datetime
+from datetime import date
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from cluster.booking.booking import FinalState, PendingState
+from cluster.booking.booking import FinalState, Kind, PendingState, Seat
 from cluster.evidence import Fingerprint, Profile
+from cluster.units import Instant
 
-Tier = Literal["gpu", "spot"]
+Role = Literal["operator", "reader", "tenant"]
+Tier = Literal[Kind, "spot"]
 Outcome = Literal["completed", "abandoned", "failed"]
 
 
@@ -29,12 +31,37 @@ class CreditAdded(Stored):
     nanos: int
 
 
+class BudgetSet(Stored):
+    type: Literal["budget_set"] = "budget_set"
+    tenant: str
+    monthly_nanos: int | None
+
+
 class KeyCreated(Stored):
     type: Literal["key_created"] = "key_created"
     key: str
-    tenant: str
+    tenant: str | None
     sha256: str
     name: str | None = None
+    role: Role = "tenant"
+
+
+class KeyLimited(Stored):
+    """All of a key's limits; it replaces the last such event."""
+
+    type: Literal["key_limited"] = "key_limited"
+    key: str
+    expires_at: Instant | None = None
+    models: tuple[str, ...] | None = None
+    monthly_nanos: int | None = None
+
+
+class OperatorKeySet(Stored):
+    """The key that Slotbook was started with. It takes the place of the last such key."""
+
+    type: Literal["operator_key_set"] = "operator_key_set"
+    key: str
+    sha256: str
 
 
 class KeyRevoked(Stored):
@@ -46,12 +73,32 @@ class BookingMade(Stored):
     type: Literal["booking_made"] = "booking_made"
     booking: str
     tenant: str
-    kind: Literal["gpu"]
+    kind: Kind
     model: str
     devices: tuple[str, ...]
     hour_nanos: int
-    start: datetime
-    end: datetime
+    start: Instant
+    end: Instant
+    floats: bool = True
+    lead_s: float = 0
+    starts_engine: bool = False
+    seat: Seat | None = None
+    keys: tuple[str, ...] = ()
+    series: str | None = None
+    capacity_version: int | None = None
+
+
+class BookingMoved(Stored):
+    type: Literal["booking_moved"] = "booking_moved"
+    booking: str
+    devices: tuple[str, ...]
+
+
+class BookingExtended(Stored):
+    type: Literal["booking_extended"] = "booking_extended"
+    booking: str
+    end: Instant
+    capacity_version: int | None
 
 
 class BookingAdvanced(Stored):
@@ -60,27 +107,67 @@ class BookingAdvanced(Stored):
     state: PendingState
 
 
+class BookingChecked(Stored):
+    type: Literal["booking_checked"] = "booking_checked"
+    booking: str
+    result: Literal["passed", "inconclusive"]
+
+
 class BookingStarted(Stored):
     type: Literal["booking_started"] = "booking_started"
     booking: str
-    start: datetime
-    end: datetime
+    start: Instant
+    end: Instant
+
+
+class BookingInterrupted(Stored):
+    type: Literal["booking_interrupted"] = "booking_interrupted"
+    booking: str
+    since: Instant
+    cause: str
+
+
+class BookingResumed(Stored):
+    type: Literal["booking_resumed"] = "booking_resumed"
+    booking: str
 
 
 class BookingEnded(Stored):
     type: Literal["booking_ended"] = "booking_ended"
     booking: str
     state: FinalState
-    end: datetime
+    end: Instant
     nanos: int
     reason: str | None = None
+
+
+class BlockSet(Stored):
+    type: Literal["block_set"] = "block_set"
+    block: str
+    devices: tuple[str, ...]
+    start: Instant
+    end: Instant
+    reason: str | None = None
+
+
+class BlockEnded(Stored):
+    type: Literal["block_ended"] = "block_ended"
+    block: str
+
+
+class CapacitySet(Stored):
+    type: Literal["capacity_set"] = "capacity_set"
+    version: int
+    limits: dict[str, Any]
+    in_file: str
+    """A hash of what the configuration file then said."""
 
 
 class Run(Stored):
     """One request's usage. Never its prompt or answer."""
 
     id: str
-    at: datetime
+    at: Instant
     tenant: str
     key: str
     model: str
@@ -93,6 +180,10 @@ class Run(Stored):
     outcome: Outcome
     estimated: bool = False
     """The replica gave no counts."""
+    busy_ms: int = 0
+    """Its part of the time for which its replica had work. The parts of runs that overlap do not."""
+    devices: tuple[str, ...] = ()
+    """Unless the replica's id names its one device."""
 
     @property
     def day(self) -> date:
@@ -146,28 +237,78 @@ class EvidenceForgotten(Stored):
     keys: tuple[str, ...]
 
 
+class DeviceSeen(Stored):
+    type: Literal["device_seen"] = "device_seen"
+    device: str
+    node: str
+    device_type: str
+
+
+class EngineLoaded(Stored):
+    """What bookings of a model go by while no engine runs it."""
+
+    type: Literal["engine_loaded"] = "engine_loaded"
+    replica: str
+    generation: int
+    settings: str
+    """The model's cache key."""
+    device_type: str
+    slowest_s: float
+    """Of this replica's recent loads."""
+    profile_key: str
+    most_streams: int
+    """With a full context each, in its slots and KV memory."""
+
+
+class LedgerOpened(Stored):
+    type: Literal["ledger_opened"] = "ledger_opened"
+    boot: str
+    """The same when only the ledger has restarted."""
+
+
+class StillServing(Stored):
+    """Written in a quiet spell, so that after a crash it is known until when bookings were served."""
+
+    type: Literal["still_serving"] = "still_serving"
+
+
 Event = (
     TenantCreated
     | CreditAdded
+    | BudgetSet
     | KeyCreated
+    | KeyLimited
+    | OperatorKeySet
     | KeyRevoked
     | BookingMade
+    | BookingMoved
+    | BookingExtended
     | BookingAdvanced
+    | BookingChecked
     | BookingStarted
+    | BookingInterrupted
+    | BookingResumed
     | BookingEnded
+    | BlockSet
+    | BlockEnded
+    | CapacitySet
     | UsageShipped
     | RequestRemembered
     | ModelChanged
     | FingerprintRecorded
     | ProfileMeasured
     | EvidenceForgotten
+    | DeviceSeen
+    | EngineLoaded
+    | LedgerOpened
+    | StillServing
 )
 
 
 class Change(Stored):
     """Events that happen together or not at all."""
 
-    at: datetime
+    at: Instant
     actor: str
     events: tuple[Annotated[Event, Field(discriminator="type")], ...]
 
@@ -176,4 +317,6 @@ class Record(Stored):
     number: int
     previous: str | None
     """The checksum of the record before, so that logs cannot be mixed unnoticed."""
+    writer: str | None = None
+    """Random for each opening of the log, so that a writer knows its own."""
     changes: tuple[Change, ...]

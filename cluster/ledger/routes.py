@@ -1,13 +1,16 @@
 """Where each model's requests may go, from what is booked and what is running."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
 from datetime import datetime
 
+from cluster.booking import clearing
 from cluster.booking.booking import Booking
 from cluster.booking.pricing import TokenPrices
-from cluster.config import ModelConfig, ProviderConfig
+from cluster.config import GatewayConfig, ModelConfig, ProviderConfig
 from cluster.engines.choice import DIALECTS, serves_everyone
-from cluster.evidence import Evidence, key_of
+from cluster.evidence import Evidence, engine_keys, provider_device, provider_profile_key, provider_replica
 from cluster.ledger.books import Books
 from cluster.ledger.messages import Hold, Replica, Route
 from cluster.reconcile.state import Desired, Observed, Outlook
@@ -15,27 +18,45 @@ from cluster.runtime.status import EngineStatus
 
 
 def build_routes(
-    desired: Desired, observed: Observed, outlook: Outlook, books: Books, now: datetime
+    desired: Desired, observed: Observed, outlook: Outlook, books: Books, limits: GatewayConfig, now: datetime
 ) -> dict[str, Route]:
-    holds = {device: _hold(booking, desired, now) for booking in desired.bookings for device in booking.devices}
-    engines = observed.engines
+    on_device: dict[str, list[Booking]] = defaultdict(list)
+    for booking in desired.bookings:
+        for device in booking.devices:
+            on_device[device].append(booking)
+
+    def booked(replica: Replica, model: str) -> Replica:
+        bookings = list({b.id: b for device in sorted(replica.devices) for b in on_device[device]}.values())
+        return _with_bookings(replica, model, bookings, limits, now) if bookings else replica
+
+    replicas: dict[str, list[Replica]] = defaultdict(list)
     # A model that was removed keeps a route while its engines drain, so that their load is still reported.
-    models = {engine.spec.model.name: engine.spec.model for engine in engines} | dict(desired.models)
-    routes = {}
+    models = {engine.spec.model.name: engine.spec.model for engine in observed.engines} | dict(desired.models)
+    for engine in observed.engines:
+        name = engine.spec.model.name
+        replica = _engine(engine, models[name].check_tolerance, books)
+        replicas[name].append(
+            replica if serves_everyone(engine.spec.model, engine.spec.devices[0]) else booked(replica, name)
+        )
     for name, model in models.items():
-        replicas = [
-            _engine(engine, model.check_tolerance, holds, books) for engine in engines if engine.spec.model.name == name
+        replicas[name] += [
+            booked(_provider(model, n, provider, books), name) for n, provider in enumerate(model.providers)
         ]
-        replicas += [_provider(model, number, provider, books) for number, provider in enumerate(model.providers)]
-        routes[name] = _route(model, replicas, desired, outlook)
-    return routes
+
+    closing = [booking for booking in desired.bookings if clearing.is_closed(booking, limits.drain_timeout, now)]
+    ended = books.ended_since(now - limits.booking_grace)
+    in_grace = [booking for booking in ended if clearing.is_in_grace(booking, limits.booking_grace, now)]
+    return {
+        name: replace(
+            _route(model, replicas[name], desired, outlook),
+            holds=tuple(_hold(booking) for booking in closing if booking.model == name),
+            covered=frozenset(b.id for b in (*closing, *in_grace) if b.model == name),
+        )
+        for name, model in models.items()
+    }
 
 
 def _route(model: ModelConfig, replicas: list[Replica], desired: Desired, outlook: Outlook) -> Route:
-    bookers: dict[str, bool] = {}
-    for booking in desired.bookings:
-        if booking.model == model.name:
-            bookers[booking.tenant] = booking.is_active or bookers.get(booking.tenant, False)
     problem = outlook.models.get(model.name)
     no_engine = None if model.runs_engines else f"No provider of {model.name} is answering."
     return Route(
@@ -45,19 +66,31 @@ def _route(model: ModelConfig, replicas: list[Replica], desired: Desired, outloo
         task=model.task,
         prices=TokenPrices.of(model.prices),
         replicas=tuple(replicas),
-        bookers=bookers,
         problem=problem.summary if problem else no_engine,
         removed=model.name not in desired.models,
     )
 
 
-def _engine(engine: EngineStatus, tolerance: float, holds: Mapping[str, Hold], books: Books) -> Replica:
+def _with_bookings(
+    replica: Replica, model: str, bookings: Sequence[Booking], limits: GatewayConfig, now: datetime
+) -> Replica:
+    ours = [b for b in bookings if b.model == model and replica.devices == set(b.devices)]
+    if others := [booking for booking in bookings if booking not in ours]:  # it must make way for another engine
+        is_overdue = any(now >= max(b.taken_at, b.made_at) + limits.drain_timeout for b in others)
+        return replace(replica, spot_slots=0, spot_kept=0 if is_overdue else None)
+    closing = [booking for booking in ours if clearing.is_closed(booking, limits.drain_timeout, now)]
+    evicting = [booking for booking in closing if clearing.evicts(booking, limits.drain_timeout, now)]
+    return replace(
+        replica,
+        holds=tuple(map(_hold, closing)),
+        spot_slots=clearing.spot_room(closing, now),
+        spot_kept=clearing.spot_room(evicting, now),
+    )
+
+
+def _engine(engine: EngineStatus, tolerance: float, books: Books) -> Replica:
     spec, model = engine.spec, engine.spec.model
-    held = (holds.get(device.id) for device in spec.devices if not serves_everyone(model, device))
-    # Whatever can change an answer; then, whatever else can change the speed.
-    numerics = (engine.weights_digest, engine.build, spec.devices[0].type, len(spec.devices), model.task)
-    settings = (model.quantization, model.kv_cache_dtype, model.reasoning_parser, model.engine_args, model.engine_env)
-    fingerprint_key, profile_key = key_of(*numerics, *settings), key_of(*numerics, *settings, model.slots, spec.context)
+    fingerprint_key, profile_key = engine_keys(engine)
     recorded = books.fingerprints.get(fingerprint_key)
     evidence = Evidence(
         fingerprint_key,
@@ -77,30 +110,27 @@ def _engine(engine: EngineStatus, tolerance: float, holds: Mapping[str, Hold], b
         state=engine.state,
         generation=engine.generation,
         socket=engine.socket,
-        hold=next(filter(None, held), None),
         devices=frozenset(spec.device_ids),
         evidence=evidence if engine.build else None,
     )
 
 
 def _provider(model: ModelConfig, number: int, provider: ProviderConfig, books: Books) -> Replica:
-    served_name = provider.served_name or model.name
-    profile_key = key_of(provider.url, served_name, provider.slots, model.context)
+    profile_key = provider_profile_key(model, provider)
     # On a server that others use a profile means nothing, and its requests may cost money.
     evidence = Evidence(None, profile_key, model.context, model.check_tolerance, profiled=profile_key in books.profiles)
     return Replica(
-        id=f"{model.name}@provider-{number}",
+        id=provider_replica(model.name, number),
         slots=provider.slots,
         dialect=provider.dialect,
-        served_name=served_name,
+        served_name=provider.served_name or model.name,
         url=provider.url,
         is_provider=True,
         api_key_env=provider.api_key_env,
-        devices=frozenset([provider.url]),
+        devices=frozenset([provider_device(provider)]),
         evidence=evidence if provider.exclusive else None,
     )
 
 
-def _hold(booking: Booking, desired: Desired, now: datetime) -> Hold:
-    evict = booking.is_active or now - booking.start >= desired.drain_timeout
-    return Hold(booking.id, booking.tenant, booking.is_active, evict)
+def _hold(booking: Booking) -> Hold:
+    return Hold(booking.id, booking.tenant, booking.is_active, frozenset(booking.keys), booking.seat)

@@ -1,104 +1,103 @@
-"""The one path by which the books change: decide, make it durable, and only then believe it."""
+"""The one path by which the books change: decide, make it durable, and only then believe it.
+
+Decisions that arrive during a write go into the next record together, so that one sync serves many. Each sees those
+before it, in a trial that is taken back before anything else can look.
+"""
 
 import asyncio
 import logging
-import sqlite3
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from datetime import datetime
 
-from cluster import files
 from cluster.clock import Clock
 from cluster.errors import Unavailable, explain
 from cluster.ledger.books import Books
-from cluster.ledger.log import AnotherWriter, DamagedLog, Log
-from cluster.ledger.projection import Dimension, Projection, UsageRow
+from cluster.ledger.log import AnotherWriter
+from cluster.ledger.reader import Reader
 from cluster.ledger.records import Change, Event
-from cluster.paths import Paths
 
 logger = logging.getLogger(__name__)
 
-Decide = Callable[[Books, datetime], Sequence[Event]]
+Decide = Callable[[Books, datetime], Iterable[Event]]
+
+_LARGEST_GROUP = 64
 
 
-def read_books(log: Log) -> Books:
-    books = Books()
-    for record in log.replay():
-        try:
-            for change in record.changes:
-                books.apply(change)
-        except KeyError as error:
-            raise DamagedLog(
-                f"Record {record.number} of the ledger names {error}, which does not exist or has ended. "
-                "Restore the ledger from a backup."
-            ) from None
-    return books
+@dataclass
+class _Proposal:
+    actor: str
+    decide: Decide
+    outcome: asyncio.Future[Exception | None]
+    refusal: Exception | None = None
 
 
 class Writer:
-    def __init__(self, paths: Paths, clock: Clock) -> None:
-        self._paths = paths
+    def __init__(self, reader: Reader, clock: Clock, on_change: Callable[[], None] = lambda: None) -> None:
+        self._reader = reader
         self._clock = clock
-        paths.ledger.mkdir(parents=True, exist_ok=True)
-        files.sync(paths.state)
-        self._log = Log(paths.ledger)
-        self._projection: Projection | None = None
-        self.books = read_books(self._log)
-        self._log.set_aside_torn_tail()
+        self._on_change = on_change
+        self._waiting: list[_Proposal] = []
+        self._writing: asyncio.Task[None] | None = None
         self.fault: str | None = None
-        """Why the last write failed."""
+        """Why the last write failed. It may have arrived all the same; the next write finds out."""
+        self.is_fenced = False
+        """Another writer has the log, and this one never writes again."""
         self.turn = asyncio.Lock()
         """Held from a decision until it is applied. Whoever promises money by other means takes it too."""
-        self._catch_up()
 
-    async def commit(self, actor: str, decide: Decide) -> Sequence[Event]:
-        # Shielded: a caller that gives up must not leave a record written but not applied.
-        return await asyncio.shield(self._commit(actor, decide))
+    async def commit(self, actor: str, decide: Decide) -> None:
+        proposal = _Proposal(actor, decide, asyncio.get_running_loop().create_future())
+        self._waiting.append(proposal)
+        if self._writing is None or self._writing.done():
+            self._writing = asyncio.create_task(self._write_all())
+        if refusal := await asyncio.shield(proposal.outcome):
+            raise refusal
 
-    async def usage(self, only: Mapping[Dimension, str]) -> list[UsageRow]:
-        if self._projection is None:
+    async def _write_all(self) -> None:
+        while self._waiting:
             async with self.turn:
-                await asyncio.to_thread(self._catch_up)
-        if self._projection is None:
-            raise Unavailable("reports_unavailable", "Reports cannot be built; the server's disk may be full.")
-        return self._projection.usage(only)
+                group, self._waiting = self._waiting[:_LARGEST_GROUP], self._waiting[_LARGEST_GROUP:]
+                failure = await self._attempt(group)
+            for proposal in group:  # a refusal may rest on a change before it, so it too waits for the write
+                proposal.outcome.set_result(failure or proposal.refusal)
+            await asyncio.sleep(0)
 
-    async def _commit(self, actor: str, decide: Decide) -> Sequence[Event]:
-        async with self.turn:
-            now = self._clock()
-            if not (events := decide(self.books, now)):
-                return events
-            change = Change(at=now, actor=actor, events=tuple(events))
-            try:
-                record = await asyncio.to_thread(self._log.append, [change])
-            except (OSError, AnotherWriter) as error:
-                self.fault = f"The ledger cannot be written, so it accepts no change. {explain(error)}"
-                cause = error.strerror if isinstance(error, OSError) else "another writer has the log"
-                raise Unavailable(
-                    "ledger_unwritable",
-                    f"The ledger cannot be written ({cause}), so nothing was changed. The operator should "
-                    "check the state directory's disk for free space; then try again.",
-                ) from error
-            self.fault = None
-            self.books.apply(change)
-            try:
-                if self._projection:
-                    self._projection.fold(record, self._log.last_checksum)
-            except sqlite3.Error as error:
-                self._lose_projection(error)
-            return events
-
-    def _catch_up(self) -> None:
+    async def _attempt(self, group: Sequence[_Proposal]) -> Exception | None:
         try:
-            projection = Projection(self._paths.projection)
-            if projection.position != (self._log.last_number, self._log.last_checksum):
-                projection.reset()
-                reader = Log(self._paths.ledger)
-                for record in reader.replay():
-                    projection.fold(record, reader.last_checksum)
-            self._projection = projection
-        except (sqlite3.Error, OSError) as error:
-            self._lose_projection(error)
+            await self._write(group)
+        except (OSError, AnotherWriter) as error:
+            self.is_fenced = isinstance(error, AnotherWriter)
+            self.fault = explain(error) if self.is_fenced else f"The ledger cannot be written. {explain(error)}"
+            cause = (
+                "another writer has the log" if self.is_fenced else "its disk is full, or its bucket does not answer"
+            )
+            return Unavailable("ledger_unwritable", f"The ledger accepts no change now: {cause}. Try again later.")
+        except Exception as error:
+            logger.exception("A write of the ledger failed")
+            return error
+        return None
 
-    def _lose_projection(self, error: Exception) -> None:
-        logger.error("The projection is out of date until the next report rebuilds it: %s", error)
-        self._projection = None
+    async def _write(self, group: Sequence[_Proposal]) -> None:
+        if self.is_fenced:
+            raise AnotherWriter(self.fault)
+        while changes := self._decide(group):
+            record = await asyncio.to_thread(self._reader.log.append, changes)
+            self.fault = None
+            self._reader.take(record)
+            self._on_change()
+            if record.changes == changes:
+                return
+
+    def _decide(self, group: Sequence[_Proposal]) -> tuple[Change, ...]:
+        books, changes = self._reader.books, []
+        with books.trial():
+            for proposal in group:
+                now, proposal.refusal = self._clock(), None
+                try:
+                    with books.trial(keep=True):
+                        if events := books.follow(proposal.decide(books, now), now, proposal.actor):
+                            changes.append(Change(at=now, actor=proposal.actor, events=events))
+                except Exception as refusal:
+                    proposal.refusal = refusal
+        return tuple(changes)

@@ -75,7 +75,7 @@ class Reconciler:
         log_faults(self.desired, desired)
         self.desired = desired
         for booking in decided.outlook.bookings.keys() - self.outlook.bookings.keys():
-            logger.warning("Booking %s fails. %s", booking, decided.outlook.bookings[booking].summary)
+            logger.warning("Booking %s cannot be served. %s", booking[0], decided.outlook.bookings[booking].summary)
         self.outlook = decided.outlook
 
         due = [*upkeep(desired, self.observed), *decided.steps]

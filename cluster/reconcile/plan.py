@@ -1,11 +1,11 @@
 """One reconcile step: desired and observed state in, steps and an outlook out."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
-from cluster.booking.booking import Booking
+from cluster.booking.booking import Booking, Site
 from cluster.config import ModelConfig
 from cluster.devices.device import Device
 from cluster.engines.choice import devices_needed, serves_everyone
@@ -16,6 +16,7 @@ from cluster.reconcile.state import Desired, Observed, Outlook, Problem
 from cluster.reconcile.steps import Drain, Fetch, Inspect, Restart, Start, Step, Stop
 from cluster.runtime.restarts import FAILED_FOR
 from cluster.runtime.status import EngineStatus
+from cluster.units import format_time
 
 GROW_AFTER_S = 1
 """A queue that clears sooner is no reason to load a model again."""
@@ -33,7 +34,7 @@ def plan(desired: Desired, observed: Observed, now: datetime) -> Plan:
     planner = _Planner(desired, observed, now)
     for engine in observed.engines:
         planner.review(engine)
-    # In order of rank: bookings, then min_replicas, then waiting requests.
+    # In order of rank: bookings, then min_replicas, then waiting requests, then what can wait.
     for booking in desired.bookings:
         planner.serve_booking(booking)
     models = sorted((m for m in desired.models.values() if m.runs_engines), key=lambda model: -model.gpus)
@@ -41,6 +42,10 @@ def plan(desired: Desired, observed: Observed, now: datetime) -> Plan:
         planner.keep_minimum(model)
     for model in sorted(models, key=lambda model: -desired.waiting_s.get(model.name, 0)):
         planner.follow_demand(model)
+    for name, device_type in desired.to_profile.items():
+        planner.load_to_profile(name, device_type)
+    for name, device in sorted(desired.upcoming):
+        planner.fetch_ahead(name, device)
     return planner.finish()
 
 
@@ -51,12 +56,17 @@ class _Planner:
         self._now = now
         self._floor = Floor(observed.devices)
         self._devices = {status.device.id: status for status in observed.devices}
-        self._bookings = {device: booking for booking in desired.bookings for device in booking.devices}
-        self._booked_engines: dict[str, EngineStatus] = {}
+        self._bookings: dict[str, list[Booking]] = defaultdict(list)
+        for booking in sorted(desired.bookings, key=lambda booking: not booking.is_active):
+            for device in booking.devices:
+                self._bookings[device].append(booking)
+        self._booked_engines: dict[tuple[str, Site], EngineStatus] = {}
+        self._site_problems: dict[tuple[str, Site], Problem | None] = {}
+        self._coming_for_seats: Counter[str] = Counter()
         self._spot_engines: dict[str, list[EngineStatus]] = defaultdict(list)
         self._steps: dict[str, Step] = {}
         self._model_problems: dict[str, Problem] = {}
-        self._booking_problems: dict[str, Problem] = {}
+        self._booking_problems: dict[tuple[str, Site], Problem] = {}
         # A silent owner may have engines that nobody can see.
         self._settled = all(status.state != "unreachable" for status in observed.devices)
 
@@ -65,7 +75,7 @@ class _Planner:
         return Plan(tuple(self._steps.values()), outlook)
 
     def review(self, engine: EngineStatus) -> None:
-        """Retires the engine, or counts it as a booking's or as one of its model's spot replicas."""
+        """Retires the engine, or counts it as a booking's, as a spot replica, or, where there are seats, as both."""
         spec, load = engine.spec, self._desired.load_of(engine)
         model = self._desired.models.get(spec.model.name)
         booking = next(filter(None, (self._booking_of(device, spec.model) for device in spec.devices)), None)
@@ -74,8 +84,10 @@ class _Planner:
             self._retire(engine, "its model was removed", urgently=True)
         elif unloaded_at and engine.created_at < unloaded_at:
             self._retire(engine, "its model was unloaded", urgently=True)
-        elif any(self._is_out_of_service(device) for device in spec.device_ids):
+        elif self._observed.out_of_service(spec.device_ids):
             self._retire(engine, "its device is out of service", urgently=True)
+        elif self._desired.blocked.intersection(spec.device_ids):
+            self._retire(engine, "its device is under maintenance", urgently=True)
         elif booking and (booking.model, set(booking.devices)) != (model.name, set(spec.device_ids)):
             self._retire(engine, f"booking {booking.id} has its device", urgently=True)
         elif engine.leaving:
@@ -86,35 +98,25 @@ class _Planner:
             self._retire(engine, verdict.reason)
         else:
             if booking:
-                self._booked_engines[booking.id] = engine
-            else:
+                self._booked_engines[model.name, spec.device_ids] = engine
+            if not booking or self._is_shared(booking):
                 self._spot_engines[model.name].append(engine)
             if load and engine.state == "ready" and load.silent_s > model.stall_timeout.total_seconds():
                 self._add(Restart(spec, "it stopped making progress", engine.generation))
 
     def serve_booking(self, booking: Booking) -> None:
-        model = self._desired.models.get(booking.model)
-        problem: Problem | None
-        if model is None or not model.runs_engines:
-            problem = Problem(f"Model {booking.model} is no longer served here.")
-        elif any(self._is_out_of_service(device) for device in booking.devices):
-            problem = Problem("Its device went out of service.")
-        elif engine := self._booked_engines.get(booking.id):
-            problem = self._outcome([engine])
-        elif all(self._devices[device].state == "ready" for device in booking.devices):
-            devices = [self._devices[device].device for device in booking.devices]
-            problem = self._start(model, devices, f"booking {booking.id}", required=True)
-        else:
-            problem = None
-        if problem:
-            self._booking_problems[booking.id] = problem
+        place = (booking.model, booking.devices)
+        if place not in self._site_problems:  # seats, and bookings that follow one another, share an engine
+            self._site_problems[place] = self._serve_site(booking)
+        if problem := self._site_problems[place]:
+            self._booking_problems[booking.id, booking.devices] = problem
 
     def keep_minimum(self, model: ModelConfig) -> None:
         engines = self._spot_engines[model.name]
         if devices := self._observed.devices_for(model, in_service=False):
             self._inspected(model, devices[0])  # so that a booking can be refused for what would not fit
         problem = self._outcome(engines[: max(model.min_replicas, 1)], required=model.min_replicas > 0)
-        for _ in range(model.min_replicas - len(engines)):
+        for _ in range(model.min_replicas - len(engines) - self._coming_for_seats[model.name]):
             if problem := self._start_spot(model, "min_replicas", required=True):
                 break
         if problem and all(map(self._has_failed, engines)) and not self._starts(model):
@@ -124,12 +126,14 @@ class _Planner:
         engines = self._spot_engines[model.name]
         waited_s = self._desired.waiting_s.get(model.name)
         surplus = self._surplus(model)
-        for engine in surplus[: max(0, len(surplus) + model.min_replicas - model.max_replicas)]:
+        for engine in surplus[: max(0, len(self._working(model)) - model.max_replicas)]:
             self._retire(engine, "max_replicas")  # a booking that ends leaves its engine behind
         if waited_s is None:
             for engine in surplus:
                 if self._idle_s(engine) >= model.idle_timeout.total_seconds():
                     self._retire(engine, "it is idle")
+        elif self._coming_for_seats[model.name]:
+            return
         elif not engines and not model.min_replicas:
             if problem := self._start_spot(model, "a request is waiting", required=False):
                 self._model_problems[model.name] = problem
@@ -141,18 +145,52 @@ class _Planner:
         ):
             self._start_spot(model, "its queue is growing", required=False)
 
-    def _start_spot(self, model: ModelConfig, reason: str, *, required: bool) -> Problem | None:
-        usable = self._observed.devices_for(model, in_service=True)
+    def load_to_profile(self, name: str, device_type: str) -> None:
+        model = self._desired.models.get(name)
+        engines = (engine for engine in self._observed.engines if engine.spec.model.name == name)
+        if model and not self._starts(model) and all(e.spec.devices[0].type != device_type for e in engines):
+            self._start_spot(model, "a seat needs its profile", required=False, device_type=device_type)
+
+    def fetch_ahead(self, name: str, device_id: str) -> None:
+        model, status = self._desired.models.get(name), self._devices.get(device_id)
+        if not model or not status or not self._inspected(model, status.device):
+            return
+        if not self._observed.cached(status.device.node, model).fetched:
+            self._add(Fetch(model, status.device.node))
+
+    def _serve_site(self, booking: Booking) -> Problem | None:
+        model = self._desired.models.get(booking.model)
+        if self._desired.provider_of(booking) or self._desired.blocked.intersection(booking.devices):
+            return None
+        if model is None or not model.runs_engines:
+            return Problem(f"Model {booking.model} is no longer served here.")
+        if self._observed.out_of_service(booking.devices):
+            return Problem("Its device went out of service.")
+        if engine := self._booked_engines.get((booking.model, booking.devices)):
+            return self._outcome([engine])
+        statuses = [self._devices[device] for device in booking.devices]
+        firsts = (self._bookings[device][0] for device in booking.devices)
+        is_next = all((first.model, first.devices) == (booking.model, booking.devices) for first in firsts)
+        if not is_next or any(status.state != "ready" for status in statuses):
+            return None
+        self._coming_for_seats[model.name] += self._is_shared(booking)
+        return self._start(model, [status.device for status in statuses], f"booking {booking.id}", required=True)
+
+    def _start_spot(
+        self, model: ModelConfig, reason: str, *, required: bool, device_type: str | None = None
+    ) -> Problem | None:
+        if self._desired.starts_refusal and not required:
+            return Problem(f"{model.name} is not loaded. {self._desired.starts_refusal}")
+        usable = [d for d in self._observed.devices_for(model, in_service=True) if device_type in (None, d.type)]
         bookings = {device: booking for device in usable if (booking := self._booking_of(device, model))}
         failed = {engine.spec.devices[0] for engine in self._spot_engines[model.name] if self._has_failed(engine)}
-        free = [device for device in usable if device not in bookings and device not in failed]
+        blocked = {device for device in usable if device.id in self._desired.blocked}
+        free = [device for device in usable if not (device in bookings or device in failed or device in blocked)]
         problem = self._start(model, free, reason, required=required)
-        ends = [booking.end for booking in bookings.values()]
-        if problem and ends and not equal_sets(free, devices_needed(model)):
-            return Problem(
-                f"{model.name} takes no spot requests while every device for it is booked; the first booking ends at "
-                f"{min(ends).isoformat(timespec='seconds')}."
-            )
+        if problem and (bookings or blocked) and not equal_sets(free, devices_needed(model)):
+            ends = [booking.end for booking in bookings.values()]
+            why = f"is booked; the first booking ends at {format_time(min(ends))}" if ends else "is under maintenance"
+            return Problem(f"{model.name} takes no spot requests while every device for it {why}.")
         return problem if self._all_reachable() else None
 
     def _start(self, model: ModelConfig, devices: Sequence[Device], reason: str, *, required: bool) -> Problem | None:
@@ -189,7 +227,7 @@ class _Planner:
     def _wait_for_cache(self, cached: CacheStatus, required: bool) -> Problem | None:
         name = cached.model.name
         # Whoever has asked since the failure gets another attempt first: the cause may be gone.
-        asked = [booking.made_at for booking in self._desired.bookings if booking.model == name]
+        asked = [max(booking.made_at, booking.taken_at) for booking in self._desired.bookings if booking.model == name]
         if name in self._desired.waiting_s:
             asked.append(self._now - timedelta(seconds=self._desired.waiting_s[name]))
         if cached.error and not (cached.failed_at and any(at > cached.failed_at for at in asked)):
@@ -231,17 +269,26 @@ class _Planner:
         return verdict
 
     def _deserves_another_try(self, engine: EngineStatus, booking: Booking | None) -> bool:
-        newly_booked = booking is not None and booking.made_at > engine.since and engine.state == "failed"
+        newly_booked = (
+            booking is not None and max(booking.made_at, booking.taken_at) > engine.since and engine.state == "failed"
+        )
         changed = self._desired.changed_at.get(engine.spec.model.name, engine.since) > engine.since
         return newly_booked or changed or self._now - engine.since >= FAILED_FOR
 
+    def _working(self, model: ModelConfig) -> list[EngineStatus]:
+        return [e for e in self._spot_engines[model.name] if not self._has_failed(e) and not self._floor.is_leaving(e)]
+
     def _surplus(self, model: ModelConfig) -> list[EngineStatus]:
         """Its spot engines beyond min_replicas: first those not serving yet, then the longest idle."""
-        working = [
-            e for e in self._spot_engines[model.name] if not self._has_failed(e) and not self._floor.is_leaving(e)
+        working, to_profile = self._working(model), self._desired.to_profile.get(model.name)
+        free = [
+            engine
+            for engine in working
+            if (model.name, engine.spec.device_ids) not in self._booked_engines
+            and engine.spec.devices[0].type != to_profile
         ]
-        working.sort(key=lambda engine: (engine.state == "ready", -self._idle_s(engine)))
-        return working[: max(0, len(working) - model.min_replicas)]
+        free.sort(key=lambda engine: (engine.state == "ready", -self._idle_s(engine)))
+        return free[: max(0, len(working) - model.min_replicas)]
 
     def _idle_s(self, engine: EngineStatus) -> float:
         load = self._desired.load_of(engine)
@@ -252,14 +299,14 @@ class _Planner:
         return self._desired.failure_of(engine) is not None
 
     def _booking_of(self, device: Device, model: ModelConfig) -> Booking | None:
-        return None if serves_everyone(model, device) else self._bookings.get(device.id)
+        return None if serves_everyone(model, device) else next(iter(self._bookings[device.id]), None)
+
+    def _is_shared(self, booking: Booking) -> bool:
+        """Its site has only seats, which leave room for spot work."""
+        return all(other.seat for other in self._bookings[booking.devices[0]])
 
     def _starts(self, model: ModelConfig) -> bool:
         return any(isinstance(step, Start) and step.spec.model == model for step in self._steps.values())
-
-    def _is_out_of_service(self, device_id: str) -> bool:
-        status = self._devices.get(device_id)
-        return status is None or status.state in ("restart_required", "lost")
 
     def _all_reachable(self) -> bool:
         return all(status.state != "unreachable" for status in self._observed.devices)

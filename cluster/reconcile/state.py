@@ -1,14 +1,15 @@
 """The two things that the reconciler compares, and what it concludes."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
+from functools import cached_property
 
-from cluster.booking.booking import Booking
+from cluster.booking.booking import Booking, Site
 from cluster.config import ModelConfig
 from cluster.devices.device import Device
 from cluster.engines.choice import devices_for
-from cluster.evidence import Checks
+from cluster.evidence import Checks, provider_device, provider_replica
 from cluster.models.facts import Facts
 from cluster.models.weights import CacheStatus, cache_key
 from cluster.runtime.status import DeviceStatus, EngineStatus
@@ -21,12 +22,13 @@ class Load:
     generation: int
     running: int = 0
     """Slots in use."""
-    tenants: frozenset[str] = frozenset()
-    """Whose requests are running."""
     closed: bool = False
     """The gateway sends it nothing new."""
-    booking: str | None = None
-    """The booking that the gateway keeps it for."""
+    down: bool = False
+    """It does not answer."""
+    kept_for: frozenset[str] = frozenset()
+    """The bookings that the gateway knows of, and whose room nobody else is using."""
+    gateway: str = ""
     idle_s: float = 0
     silent_s: float = 0
     """How long requests have waited on it since its last token."""
@@ -37,7 +39,16 @@ class Load:
 class Desired:
     models: Mapping[str, ModelConfig]
     bookings: tuple[Booking, ...] = ()
-    """The live ones."""
+    """Those that have taken their devices, earliest first."""
+    upcoming: frozenset[tuple[str, str]] = frozenset()
+    """The models and devices of bookings that will soon."""
+    blocked: frozenset[str] = frozenset()
+    """Devices under maintenance."""
+    to_profile: Mapping[str, str] = field(default_factory=dict)
+    """By model: the type of device on which someone has asked for a seat."""
+    starts_refusal: str | None = None
+    """Why no engine may start on demand now."""
+    draining: bool = False
     loads: Mapping[str, Load] = field(default_factory=dict)
     """By replica."""
     waiting_s: Mapping[str, float] = field(default_factory=dict)
@@ -48,11 +59,19 @@ class Desired:
     """By model: the operator's last command."""
     faults: tuple[str, ...] = ()
     """Of the ledger and of providers, for the operator to hear of."""
+    fatal: str | None = None
+    """Why Slotbook must stop."""
     drain_timeout: timedelta = timedelta(seconds=30)
 
     def load_of(self, engine: EngineStatus) -> Load | None:
         load = self.loads.get(engine.spec.id)
         return load if load and load.generation == engine.generation else None
+
+    def provider_of(self, booking: Booking) -> str | None:
+        """The replica's id, for a seat on a provider."""
+        providers = self.models[booking.model].providers if booking.model in self.models else ()
+        numbers = (n for n, p in enumerate(providers) if p.exclusive and (provider_device(p),) == booking.devices)
+        return next((provider_replica(booking.model, number) for number in numbers), None)
 
     def failure_of(self, engine: EngineStatus) -> str | None:
         """Why it is out of service, if it is."""
@@ -75,6 +94,14 @@ class Observed:
     @property
     def engines(self) -> list[EngineStatus]:
         return [engine for status in self.devices for engine in status.engines]
+
+    def out_of_service(self, device_ids: Iterable[str]) -> frozenset[str]:
+        """Those of them that are gone or quarantined. One whose owner is merely silent may well be serving."""
+        return frozenset(device_ids) - self._not_lost
+
+    @cached_property
+    def _not_lost(self) -> set[str]:
+        return {status.device.id for status in self.devices if status.state in ("ready", "unreachable")}
 
     def cached(self, node: str, model: ModelConfig) -> CacheStatus:
         return self.caches.get(node, {}).get(cache_key(model)) or CacheStatus(model)
@@ -102,7 +129,7 @@ class Problem:
 class Outlook:
     models: Mapping[str, Problem] = field(default_factory=dict)
     """Why no engine will serve a model's spot requests."""
-    bookings: Mapping[str, Problem] = field(default_factory=dict)
-    """Why a booking cannot be served."""
+    bookings: Mapping[tuple[str, Site], Problem] = field(default_factory=dict)
+    """Why a booking cannot be served on a site."""
     settled: bool = False
     """Every engine that is required has loaded, failed or does not fit."""

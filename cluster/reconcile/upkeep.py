@@ -8,7 +8,7 @@ from cluster.reconcile.steps import NoteBooking, Retain
 
 
 def upkeep(desired: Desired, observed: Observed) -> Iterator[Retain | NoteBooking]:
-    booked_models = {booking.model for booking in desired.bookings}
+    booked_models = {b.model for b in desired.bookings} | {m for m, _ in desired.upcoming} | desired.to_profile.keys()
     keys = {name: cache_key(model) for name, model in desired.models.items()}
     wanted = booked_models | desired.waiting_s.keys() | {name for name, m in desired.models.items() if m.min_replicas}
     running = {cache_key(engine.spec.model) for engine in observed.engines}

@@ -1,41 +1,45 @@
-"""One gateway's leases: the slices of prepaid balances that it may spend without asking."""
+"""One gateway's leases: the slices of balances and budgets that it may spend without asking."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+
+from cluster.booking.tallies import Tally
 
 
 @dataclass
 class Reservation:
-    tenant: str
+    bounds: Sequence[Tally]
     nanos: int
+    """Of each."""
     settled: bool = False
 
 
 class Purse:
     def __init__(self) -> None:
-        self._free: Counter[str] = Counter()
-        self._reserved: Counter[str] = Counter()
+        self._free: Counter[Tally] = Counter()
+        self._reserved: Counter[Tally] = Counter()
 
-    def free(self, tenant: str) -> int:
-        return self._free[tenant]
+    def free(self, bound: Tally) -> int:
+        return self._free[bound]
 
-    def held(self) -> Counter[str]:
+    def held(self) -> Counter[Tally]:
         return self._free + self._reserved
 
-    def add(self, tenant: str, nanos: int) -> None:
-        self._free[tenant] += nanos
+    def add(self, bound: Tally, nanos: int) -> None:
+        self._free[bound] += nanos
 
-    def give_back(self, tenants: Iterable[str]) -> None:
-        for tenant in tenants:
-            del self._free[tenant]
+    def give_back(self, tenants: Collection[str]) -> None:
+        for bound in [bound for bound in self._free if bound.tenant in tenants]:
+            del self._free[bound]
 
-    def reserve(self, tenant: str, nanos: int) -> Reservation | None:
-        if nanos > self._free[tenant]:
+    def reserve(self, bounds: Sequence[Tally], nanos: int) -> Reservation | None:
+        if any(nanos > self._free[bound] for bound in bounds):
             return None
-        self._free[tenant] -= nanos
-        self._reserved[tenant] += nanos
-        return Reservation(tenant, nanos)
+        for bound in bounds:
+            self._free[bound] -= nanos
+            self._reserved[bound] += nanos
+        return Reservation(bounds, nanos)
 
     def settle(self, reservation: Reservation, nanos: int) -> int:
         """Returns the charge, which is never more than was reserved, and nothing the second time."""
@@ -43,6 +47,7 @@ class Purse:
             return 0
         reservation.settled = True
         charge = min(nanos, reservation.nanos)
-        self._reserved[reservation.tenant] -= reservation.nanos
-        self._free[reservation.tenant] += reservation.nanos - charge
+        for bound in reservation.bounds:
+            self._reserved[bound] -= reservation.nanos
+            self._free[bound] += reservation.nanos - charge
         return charge

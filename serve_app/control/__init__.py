@@ -1,1 +1,1 @@
-"""The /api/v1 routes: tenants, keys, bookings, usage and devices."""
+"""The /api/v1 routes: tenants, keys, bookings, reports and the fleet."""

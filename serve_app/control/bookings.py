@@ -1,34 +1,133 @@
-"""Bookings, and what they and spot tokens have cost."""
+"""Bookings, availability and the capacity profile."""
 
-from typing import Annotated, Literal
+from datetime import date, timedelta
+from typing import Annotated, Literal, Self, get_args
+from zoneinfo import ZoneInfo
 
 from fastapi import APIRouter, Query
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
-from cluster.ledger.projection import Dimension
-from cluster.ledger.views import BookingView, UsageView
-from cluster.units import Duration
-from serve_app.control.dependencies import AnyCaller, Body, Page, TheAsk, TheGateway, TheLedger
+from cluster.booking import series
+from cluster.booking.booking import Kind, Overflow, Seat
+from cluster.config import Capacity, Count
+from cluster.ledger.callers import Caller
+from cluster.ledger.decisions.bookings import BookingRequest
+from cluster.ledger.views.bookings import AvailabilityView, BookingView, CapacityView, MadeView, QuoteView
+from cluster.units import Duration, Time, Zone
+from serve_app.control.dependencies import STAFF_ONLY, AnyCaller, Body, Page, TheAsk, TheLedger
 
 router = APIRouter(tags=["bookings"])
 
+Day = Literal["mon", "tue", "wed", "thu", "fri", "sat", "sun"]
+GpuType = Annotated[str, Field(max_length=128, pattern=r"\w", description="Words of its name, such as H100")]
 
-def _only_now(start: object) -> None:
-    if start is not None:
-        raise ValueError("a booking starts now, so leave this out")
+_DAYS: tuple[Day, ...] = get_args(Day)
+_DAY_NAMES = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
+_SETS_OF_DAYS = {"daily": _DAYS, "weekdays": _DAYS[:5], "weekends": _DAYS[5:], "weekly": ()}
+
+
+def _days(value: object) -> object:
+    words = value.replace(",", " ").split() if isinstance(value, str) else value
+    if not isinstance(words, list):
+        return value
+    days: list[str] = []
+    for word in (str(word).strip().lower() for word in words):
+        if word not in _SETS_OF_DAYS and not (len(word) >= 3 and any(name.startswith(word) for name in _DAY_NAMES)):
+            raise ValueError(
+                f"{word!r:.40} is no day. Name days, such as mon,wed, or one of {', '.join(_SETS_OF_DAYS)}"
+            )
+        days += _SETS_OF_DAYS.get(word, [word[:3]])
+    return days
+
+
+class Repeat(Body):
+    days: Annotated[tuple[Day, ...], BeforeValidator(_days)] = Field(
+        default=(), description="Or `daily`, `weekdays` or `weekends`. Without it, weekly"
+    )
+    timezone: Zone = Field(description="Each occurrence begins at the time of day that `start` has here")
+    until: date | None = Field(default=None, description="The last day")
+    count: Count | None = Field(default=None, ge=1, le=series.MOST_OCCURRENCES)
+
+    @model_validator(mode="after")
+    def _ends(self) -> Self:
+        if self.until is None and self.count is None:
+            raise ValueError("a series needs an end: give `until` or `count`")
+        return self
+
+    def rule(self) -> series.Repeat:
+        return series.Repeat(ZoneInfo(self.timezone), set(map(_DAYS.index, self.days)), self.until, self.count)
 
 
 class NewBooking(Body):
-    kind: Literal["gpu"] = "gpu"
+    kind: Kind = "gpu"
     model: str
     duration: Duration
-    start: Annotated[None, BeforeValidator(_only_now)] = None
+    start: Time | None = Field(default=None, description="Without it, now")
+    gpu_type: GpuType | None = None
+    tokens_per_s: float | None = Field(default=None, gt=0, le=1_000_000, strict=True)
+    streams: Count | None = Field(default=None, ge=1, le=4096)
+    overflow: Overflow | None = None
+    keys: tuple[str, ...] | None = Field(default=None, min_length=1, max_length=100, description="Their ids")
+    repeat: Repeat | None = None
     tenant: str | None = Field(default=None, description="For the operator, who books on a tenant's behalf")
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.kind == "seat" and self.tokens_per_s is None:
+            raise ValueError("a seat needs `tokens_per_s`")
+        if self.kind == "gpu" and (self.tokens_per_s or self.streams or self.overflow):
+            raise ValueError('`tokens_per_s`, `streams` and `overflow` are for `"kind": "seat"`')
+        if self.repeat and self.start is None:
+            raise ValueError("a series needs a `start`, which gives its first day and its time of day")
+        return self
+
+    def request(self, caller: Caller) -> BookingRequest:
+        seat = Seat(self.tokens_per_s, self.streams or 1, self.overflow or "spot") if self.tokens_per_s else None
+        repeat = self.repeat.rule() if self.repeat else None
+        tenant, keys = caller.acting_for(self.tenant), tuple(dict.fromkeys(self.keys or ()))
+        return BookingRequest(tenant, self.model, self.duration, self.start, seat, self.gpu_type, keys, repeat)
+
+
+class Extension(Body):
+    duration: Duration = Field(description="To add")
+
+
+class CapacityChange(Capacity):
+    """The limits to change. A null puts one back to its default."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_means_default(cls, keys: object) -> object:
+        if not isinstance(keys, dict):
+            return keys
+        defaults = dict(Capacity())
+        return {key: defaults.get(key) if value is None else value for key, value in keys.items()}
+
+
+@router.get("/availability")
+async def availability(
+    ledger: TheLedger,
+    caller: AnyCaller,
+    model: str | None = None,
+    gpu_type: GpuType | None = None,
+    start: Time | None = None,
+    duration: Duration = timedelta(hours=1),
+    steps: Annotated[int, Query(ge=0, le=168)] = 0,
+) -> AvailabilityView:
+    if model:
+        caller.require_model(model)
+    return await ledger.availability(model or None, gpu_type, start, duration, steps)
+
+
+@router.post("/quotes")
+async def quote(ledger: TheLedger, ask: TheAsk, body: NewBooking) -> QuoteView:
+    """What booking this would give and cost, or its refusal. It holds nothing."""
+    return await ledger.quote(ask.caller, body.request(ask.caller))
 
 
 @router.post("/bookings", status_code=201)
-async def book(ledger: TheLedger, ask: TheAsk, body: NewBooking) -> BookingView:
-    return await ledger.book(ask, ask.caller.acting_for(body.tenant), body.model, body.duration)
+async def book(ledger: TheLedger, ask: TheAsk, body: NewBooking) -> MadeView:
+    return await ledger.book(ask, body.request(ask.caller))
 
 
 @router.get("/bookings")
@@ -36,10 +135,12 @@ async def list_bookings(
     ledger: TheLedger,
     caller: AnyCaller,
     tenant: str | None = None,
+    series: str | None = None,
+    live: Annotated[bool | None, Query(description="Only those that have not ended, or only those that have")] = None,
     after: str | None = None,
     limit: Annotated[int, Query(ge=1, le=1000)] = 100,
 ) -> Page[BookingView]:
-    bookings = await ledger.bookings(caller, caller.scope(tenant), after, limit + 1)
+    bookings = await ledger.bookings(caller, caller.scope(tenant), series, live, after, limit + 1)
     return Page(data=bookings[:limit], has_more=len(bookings) > limit)
 
 
@@ -48,19 +149,25 @@ async def get_booking(ledger: TheLedger, caller: AnyCaller, id: str) -> BookingV
     return await ledger.booking(caller, id)
 
 
+@router.post("/bookings/{id}/extend")
+async def extend(ledger: TheLedger, ask: TheAsk, id: str, body: Extension) -> BookingView:
+    return await ledger.extend(ask, id, body.duration)
+
+
 @router.delete("/bookings/{id}")
-async def cancel(ledger: TheLedger, ask: TheAsk, id: str) -> BookingView:
-    return await ledger.cancel(ask, id)
+async def cancel(
+    ledger: TheLedger, ask: TheAsk, id: str, series: Annotated[bool, Query(description="All of its series")] = False
+) -> BookingView:
+    return await ledger.cancel(ask, id, series=series)
 
 
-@router.get("/usage")
-async def usage(
-    gateway: TheGateway,
-    caller: AnyCaller,
-    tenant: str | None = None,
-    model: str | None = None,
-    group_by: Annotated[tuple[Dimension, ...], Query(max_length=3)] = (),
-) -> UsageView:
-    filters: dict[Dimension, str | None] = {"tenant": caller.scope(tenant), "model": model}
-    await gateway.flush_usage()
-    return await gateway.ledger.usage({key: value for key, value in filters.items() if value is not None}, group_by)
+@router.get("/capacity")
+async def get_capacity(
+    ledger: TheLedger, caller: AnyCaller, version: Annotated[int | None, Query(ge=1)] = None
+) -> CapacityView:
+    return await ledger.capacity(version)
+
+
+@router.patch("/capacity", dependencies=STAFF_ONLY)
+async def change_capacity(ledger: TheLedger, ask: TheAsk, body: CapacityChange) -> CapacityView:
+    return await ledger.change_capacity(ask, {name: getattr(body, name) for name in body.model_fields_set})

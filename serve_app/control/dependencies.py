@@ -5,7 +5,7 @@ from typing import Annotated, Generic, Protocol, TypeVar
 
 from fastapi import Depends, Header, Request
 from fastapi.security import HTTPBearer
-from pydantic import BaseModel, ConfigDict
+from pydantic import AfterValidator, BaseModel, ConfigDict
 
 from cluster.errors import Forbidden
 from cluster.ledger.actor import Ledger
@@ -24,6 +24,15 @@ class Page(BaseModel, Generic[Item]):
 
 class Body(BaseModel):
     model_config = ConfigDict(extra="forbid", str_strip_whitespace=True)
+
+
+def _printable(text: str) -> str:
+    if not text.isprintable():
+        raise ValueError("must not hold control characters")
+    return text
+
+
+Label = Annotated[str, AfterValidator(_printable)]
 
 
 class Nodes(Protocol):
@@ -61,12 +70,18 @@ TheLedger = Annotated[Ledger, Depends(_ledger)]
 AnyCaller = Annotated[Caller, Depends(_caller)]
 
 
-async def _operator(caller: AnyCaller) -> None:
+async def _staff(caller: AnyCaller) -> None:
     if caller.tenant is not None:
-        raise Forbidden("operator_key_required", "Only the operator's key may do this.")
+        raise Forbidden("operator_key_required", "A tenant's key may not do this.")
 
 
-OPERATOR_ONLY = [Depends(_operator)]
+STAFF_ONLY = [Depends(_staff)]
+"""The operator, and readers. The application itself keeps a reader from every method but GET."""
+
+
+async def flush_usage(gateway: TheGateway) -> None:
+    """For a route that shows money, so that it counts the runs that have just ended."""
+    await gateway.flush_usage()
 
 
 async def _ask(

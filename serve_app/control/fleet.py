@@ -5,10 +5,10 @@ from fastapi import APIRouter, Response
 from cluster import preflight
 from cluster.config import ModelConfig
 from cluster.errors import Conflict, Invalid, NotFound, SlotbookError
-from cluster.ledger.fleet_views import DeviceView, ModelView
-from serve_app.control.dependencies import OPERATOR_ONLY, Page, TheAsk, TheLedger, TheNodes
+from cluster.ledger.views.fleet import DeviceView, ModelView
+from serve_app.control.dependencies import STAFF_ONLY, Page, TheAsk, TheLedger, TheNodes
 
-router = APIRouter(tags=["fleet"], dependencies=OPERATOR_ONLY)
+router = APIRouter(tags=["fleet"], dependencies=STAFF_ONLY)
 
 
 @router.get("/faults")

@@ -1,14 +1,26 @@
-"""Tenants, their credit and their keys."""
+"""Tenants, their credit and budgets, and keys."""
 
 import re
-from typing import Annotated
+from decimal import Decimal
+from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Depends
 from pydantic import AfterValidator, Field
 
-from cluster.ledger.views import KeyView, TenantView
-from cluster.units import Amount, to_nanos
-from serve_app.control.dependencies import OPERATOR_ONLY, AnyCaller, Body, Page, TheAsk, TheLedger
+from cluster.errors import Forbidden
+from cluster.ledger.records import Role
+from cluster.ledger.views.tenants import KeyView, TenantView
+from cluster.units import Amount, Time, to_nanos
+from serve_app.control.dependencies import (
+    STAFF_ONLY,
+    AnyCaller,
+    Body,
+    Label,
+    Page,
+    TheAsk,
+    TheLedger,
+    flush_usage,
+)
 
 router = APIRouter(tags=["tenants"])
 
@@ -19,48 +31,95 @@ def _tenant_name(name: str) -> str:
     return name
 
 
-def _printable(text: str) -> str:
-    if not text.isprintable():
-        raise ValueError("must not hold control characters")
-    return text
+def _nanos(amount: Decimal | None) -> int | None:
+    return None if amount is None else to_nanos(amount)
+
+
+class Budget(Body):
+    monthly_budget: Amount | None = Field(description="For each calendar month, in UTC; null for none")
 
 
 class NewTenant(Body):
     name: Annotated[str, AfterValidator(_tenant_name)]
     credit: Amount | None = Field(default=None, description="With it the tenant is prepaid; without, metered")
+    monthly_budget: Amount | None = None
 
 
 class NewCredit(Body):
     amount: Amount
 
 
-class NewKey(Body):
-    name: Annotated[str, Field(max_length=64), AfterValidator(_printable)] | None = None
+class KeyLimits(Body):
+    """A null lifts a limit."""
+
+    expires_at: Time | None = None
+    models: tuple[str, ...] | None = Field(default=None, min_length=1, max_length=100)
+    monthly_budget: Amount | None = None
+
+    def given(self) -> dict[str, Any]:
+        limits = {name: getattr(self, name) for name in ("expires_at", "models") if name in self.model_fields_set}
+        budget = {"monthly_nanos": _nanos(self.monthly_budget)} if "monthly_budget" in self.model_fields_set else {}
+        return limits | budget
 
 
-@router.post("/tenants", status_code=201, dependencies=OPERATOR_ONLY)
+class NewKey(KeyLimits):
+    name: Annotated[Label, Field(max_length=64)] | None = None
+
+
+class NewStaffKey(Body):
+    role: Literal["operator", "reader"]
+    name: Annotated[Label, Field(max_length=64)] | None = None
+    expires_at: Time | None = None
+
+
+@router.post("/tenants", status_code=201, dependencies=STAFF_ONLY)
 async def create_tenant(ledger: TheLedger, ask: TheAsk, body: NewTenant) -> TenantView:
-    return await ledger.create_tenant(ask, body.name, None if body.credit is None else to_nanos(body.credit))
+    return await ledger.create_tenant(ask, body.name, _nanos(body.credit), _nanos(body.monthly_budget))
 
 
-@router.get("/tenants", dependencies=OPERATOR_ONLY)
+@router.get("/tenants", dependencies=[*STAFF_ONLY, Depends(flush_usage)])
 async def list_tenants(ledger: TheLedger) -> Page[TenantView]:
     return Page(data=await ledger.tenants())
 
 
-@router.post("/tenants/{name}/credits", status_code=201, dependencies=OPERATOR_ONLY)
+@router.get("/tenants/{name}", dependencies=[Depends(flush_usage)])
+async def get_tenant(ledger: TheLedger, caller: AnyCaller, name: str) -> TenantView:
+    return await ledger.tenant(caller.acting_for(name))
+
+
+@router.patch("/tenants/{name}", dependencies=[*STAFF_ONLY, Depends(flush_usage)])
+async def set_budget(ledger: TheLedger, ask: TheAsk, name: str, body: Budget) -> TenantView:
+    return await ledger.set_budget(ask, name, _nanos(body.monthly_budget))
+
+
+@router.post("/tenants/{name}/credits", status_code=201, dependencies=[*STAFF_ONLY, Depends(flush_usage)])
 async def add_credit(ledger: TheLedger, ask: TheAsk, name: str, body: NewCredit) -> TenantView:
     return await ledger.add_credit(ask, name, to_nanos(body.amount))
 
 
-@router.post("/tenants/{name}/keys", status_code=201, dependencies=OPERATOR_ONLY)
+@router.post("/tenants/{name}/keys", status_code=201, dependencies=STAFF_ONLY)
 async def create_key(ledger: TheLedger, ask: TheAsk, name: str, body: NewKey | None = None) -> KeyView:
-    return await ledger.create_key(ask, name, body.name if body else None)
+    body = body or NewKey()
+    return await ledger.create_key(ask, name, body.name, **body.given())
 
 
-@router.get("/keys")
-async def list_keys(ledger: TheLedger, caller: AnyCaller, tenant: str | None = None) -> Page[KeyView]:
-    return Page(data=await ledger.keys(caller.scope(tenant)))
+@router.post("/keys", status_code=201, dependencies=STAFF_ONLY)
+async def create_staff_key(ledger: TheLedger, ask: TheAsk, body: NewStaffKey) -> KeyView:
+    return await ledger.create_key(ask, None, body.name, body.role, expires_at=body.expires_at)
+
+
+@router.get("/keys", dependencies=[Depends(flush_usage)])
+async def list_keys(
+    ledger: TheLedger, caller: AnyCaller, tenant: str | None = None, role: Role = "tenant"
+) -> Page[KeyView]:
+    if caller.tenant and role != "tenant":
+        raise Forbidden("operator_key_required", "A tenant sees only its own keys.")
+    return Page(data=await ledger.keys(caller.scope(tenant), role))
+
+
+@router.patch("/keys/{id}", dependencies=STAFF_ONLY)
+async def limit_key(ledger: TheLedger, ask: TheAsk, id: str, body: KeyLimits) -> KeyView:
+    return await ledger.limit_key(ask, id, body.given())
 
 
 @router.delete("/keys/{id}")

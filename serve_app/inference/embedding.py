@@ -10,7 +10,7 @@ from starlette.types import Send
 
 from cluster.errors import Invalid, Refusal
 from cluster.ledger.messages import Replica, Route
-from serve_app.admission.pool import Ticket
+from serve_app.admission.member import Ticket
 from serve_app.inference.exchange import Count, Headers
 from serve_app.inference.meter import BYTES_PER_TOKEN, as_count
 from serve_app.inference.relay import require_success

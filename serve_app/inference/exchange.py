@@ -7,7 +7,7 @@ import aiohttp
 
 from cluster.errors import Refusal
 from cluster.ledger.messages import Replica, Route
-from serve_app.admission.pool import Ticket
+from serve_app.admission.member import Ticket
 
 Headers = list[tuple[bytes, bytes]]
 

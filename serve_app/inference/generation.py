@@ -7,7 +7,7 @@ from starlette.types import Send
 
 from cluster.errors import Refusal
 from cluster.ledger.messages import Replica, Route
-from serve_app.admission.pool import Ticket
+from serve_app.admission.member import Ticket
 from serve_app.inference.dialects import upstream_body
 from serve_app.inference.exchange import Count, Headers
 from serve_app.inference.meter import Meter

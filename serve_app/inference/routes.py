@@ -36,7 +36,7 @@ async def require_tenant(caller: AnyCaller) -> str:
     if caller.tenant is None:
         raise Forbidden(
             "tenant_key_required",
-            "The operator's key cannot use models, since nobody would be billed. Make a tenant's key with "
+            "Only a tenant's key can use models, since otherwise nobody would be billed. Make a tenant's key with "
             "`slotbook key create TENANT`.",
         )
     return caller.tenant
@@ -46,12 +46,14 @@ router = APIRouter(dependencies=[Depends(require_tenant)], tags=["models"])
 
 
 @router.get("/models")
-async def list_models(gateway: TheGateway) -> Json:
-    return {"object": "list", "data": [_describe(gateway, model) for model in gateway.dispatcher.models()]}
+async def list_models(gateway: TheGateway, caller: AnyCaller) -> Json:
+    models = filter(caller.may_use, gateway.dispatcher.models())
+    return {"object": "list", "data": [_describe(gateway, model) for model in models]}
 
 
 @router.get("/models/{model:path}")
-async def get_model(gateway: TheGateway, model: str) -> Json:
+async def get_model(gateway: TheGateway, caller: AnyCaller, model: str) -> Json:
+    caller.require_model(model)
     return _describe(gateway, model)
 
 

@@ -10,7 +10,7 @@ from cluster.errors import Refusal, ReplicaFailed, Unavailable
 from cluster.ledger import records
 from cluster.ledger.callers import Caller
 from cluster.ledger.messages import Replica
-from serve_app.admission.pool import Ticket
+from serve_app.admission.member import Ticket
 from serve_app.admission.purse import Reservation
 from serve_app.gateway import Gateway
 from serve_app.inference.exchange import Exchange
@@ -31,10 +31,13 @@ class Run:
         self._tenant = caller.tenant
         self._exchange = exchange
         self._request_id = request_id
+        self._admitted_at = utc_now()
+        self._bounds = caller.bounds(self._admitted_at)
         self._pool = gateway.dispatcher.pool(exchange.model)
+        caller.require_model(exchange.model)
         exchange.check_against(self._pool.route)
         self._prices = self._pool.route.prices
-        self._ticket = Ticket(self._tenant, exchange.slots, time.monotonic())
+        self._ticket = Ticket(self._tenant, exchange.slots, time.monotonic(), caller.key)
         self._reservation: Reservation | None = None
         self._deadline = asyncio.timeout(gateway.snapshot.limits.run_timeout.total_seconds())
         self._interruption: Refusal | None = None
@@ -85,30 +88,31 @@ class Run:
 
     async def _answer(self) -> None:
         dispatcher = self._gateway.dispatcher
-        if not self._pool.route.bookers.get(self._tenant):
-            await self._reserve()  # first, so that a tenant who cannot pay takes no place in the queue
         for _ in range(_ATTEMPTS):
-            self._gateway.require_open(booked=bool(self._pool.route.bookers.get(self._tenant)))
+            self._ticket.pays = not self._pool.covers(self._ticket)
+            if self._ticket.pays:
+                await self._reserve()  # first, so that a tenant who cannot pay takes no place in the queue
+            self._gateway.require_open(booked=not self._ticket.pays)
             replica = await dispatcher.acquire(self._pool, self._ticket, self._interrupt, self._become_spot)
-            if replica.hold is None:
+            if self._ticket.hold is None:
                 await self._reserve()  # its booking may have ended while it waited
             try:
                 return await self._relay(replica)
             except _Unreachable:
                 dispatcher.set_down(self._pool, replica, True)
                 dispatcher.release(self._pool, self._ticket)
-                self._ticket = Ticket(self._tenant, self._exchange.slots, self._ticket.arrived_s)
+                self._ticket = Ticket(self._tenant, self._exchange.slots, self._ticket.arrived_s, self._caller.key)
         raise ReplicaFailed("replica_failed", f"No replica of {self._exchange.model} answered. Try again shortly.")
 
     async def _reserve(self) -> None:
-        if self._caller.prepaid and self._reservation is None:
+        if self._bounds and self._reservation is None:
             worst = self._prices.charge(*self._exchange.most_tokens(self._pool.route.context))
-            self._reservation = await self._gateway.funds.reserve(self._tenant, worst)
+            self._reservation = await self._gateway.funds.reserve(self._bounds, worst)
 
     async def _relay(self, replica: Replica) -> None:
         ticket = self._ticket
         headers = [
-            (b"x-slotbook-tier", _tier(replica).encode()),
+            (b"x-slotbook-tier", _tier(ticket).encode()),
             (b"x-slotbook-replica", replica.id.encode()),
             (b"x-slotbook-queue-reason", ticket.reason.encode()),
         ]
@@ -128,37 +132,39 @@ class Run:
             raise ReplicaFailed("replica_failed", "The replica's answer is not in OpenAI's form.") from error
 
     def _settle(self, outcome: records.Outcome) -> None:
-        gateway, replica, count = self._gateway, self._ticket.replica, self._exchange.count()
+        gateway, ticket, replica, count = self._gateway, self._ticket, self._ticket.replica, self._exchange.count()
         gateway.runs_under_way -= 1
         gateway.dispatcher.release(self._pool, self._ticket)
         if self._reserving:
             self._reserving.cancel()
-        covered = self._covered if replica and replica.hold else (0, 0)
+        covered = self._covered if ticket.hold else (0, 0)
         nanos = 0
         if count and covered and (count.delivered or outcome != "failed"):
             nanos = self._prices.charge(
                 max(0, count.input_tokens - covered[0]), max(0, count.output_tokens - covered[1])
             )
-        if self._caller.prepaid:
+        if self._bounds:
             nanos = gateway.funds.purse.settle(self._reservation, nanos) if self._reservation else 0
         if count and replica:
             run = records.Run(
                 id=self._request_id,
-                at=utc_now(),
+                at=self._admitted_at,
                 tenant=self._tenant,
                 key=self._caller.key,
                 model=self._exchange.model,
                 replica=replica.id,
-                tier=_tier(replica),
-                booking=replica.hold.booking if replica.hold else None,
+                tier=_tier(ticket),
+                booking=ticket.hold.booking if ticket.hold else None,
                 input_tokens=count.input_tokens,
                 output_tokens=count.output_tokens,
                 nanos=nanos,
                 outcome=outcome,
                 estimated=count.estimated,
+                busy_ms=round(1000 * ticket.busy_s),
+                devices=tuple(sorted(replica.devices)) if replica.is_provider or len(replica.devices) > 1 else (),
             )
             gateway.journal.append(run)
 
 
-def _tier(replica: Replica) -> records.Tier:
-    return "gpu" if replica.hold else "spot"
+def _tier(ticket: Ticket) -> records.Tier:
+    return ("seat" if ticket.hold.seat else "gpu") if ticket.hold else "spot"

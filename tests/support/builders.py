@@ -48,9 +48,15 @@ def engine(config, *devices, state="ready", **changes):
     return replace(EngineStatus(made, state, NOW, NOW, made.footprint.total_bytes, generation=1), **changes)
 
 
-def booking(config, *devices, tenant="acme", state="active", minutes=30, **changes):
-    ids = tuple(device.id for device in devices)
-    made = Booking(f"bk-{ids[0]}", tenant, "gpu", config.name, ids, 2 * 10**9, NOW, NOW, after(minutes=minutes), state)
+def booking(config, *devices, tenant="acme", state="active", at=0, minutes=30, **changes):
+    """From `at` minutes after NOW."""
+    ids, start = tuple(device.id for device in devices), after(minutes=at)
+    made = Booking(
+        **{"id": f"bk-{ids[0]}", "tenant": tenant, "model": config.name, "devices": ids, "hour_nanos": 2 * 10**9},
+        **{"made_at": NOW, "made_by": "k", "booked_start": start, "start": start, "end": after(minutes=at + minutes)},
+        duration=timedelta(minutes=minutes),
+        state=state,
+    )
     return replace(made, **changes)
 
 

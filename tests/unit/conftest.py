@@ -3,6 +3,7 @@ from huggingface_hub import constants
 
 from cluster.models import download
 from tests.support.fake_hub import FakeHub
+from tests.support.world import World
 
 
 @pytest.fixture
@@ -14,3 +15,8 @@ def hub(monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hf_testtoken")
     yield hub
     hub.close()
+
+
+@pytest.fixture
+def world(paths):
+    return lambda *arguments, **keywords: World(paths, *arguments, **keywords).open()

@@ -4,9 +4,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cluster.errors import Busy, Unavailable
+from cluster.booking.booking import Seat
+from cluster.booking.tallies import Tally
+from cluster.errors import Busy, Invalid, Unavailable
 from cluster.ledger.messages import Hold, Replica, Route
-from serve_app.admission.pool import OWN, Pool, Ticket
+from serve_app.admission.member import OWN, Ticket
+from serve_app.admission.pool import Pool
 from serve_app.admission.purse import Purse
 
 
@@ -14,12 +17,27 @@ def replica(name="a", slots=2, **changes):
     return Replica(name, slots, "vllm", "m", **changes)
 
 
-def route(*replicas, **changes):
-    return Route("m", 100, 2, replicas=replicas, **changes)
+def route(*replicas, graced=(), **changes):
+    holds = tuple(hold for replica in replicas for hold in replica.holds)
+    covered = frozenset([*graced, *(hold.booking for hold in holds)])
+    return Route("m", 100, 2, replicas=replicas, holds=holds, covered=covered, **changes)
 
 
-def enter(pool, tenant="spot", slots=1, at=0):
-    pool.enter(ticket := Ticket(tenant, slots, at))
+def booked(tenant="acme", name="a", slots=1, active=True, evict=False, **hold):
+    holds = (Hold(f"bk-{tenant}", tenant, active, **hold),)
+    return replica(name, slots, holds=holds, spot_slots=0, spot_kept=0 if evict or active else None)
+
+
+def seated(overflow="spot", active=True, **changes):
+    """Four slots, of which a batch of three keeps the seat's rate."""
+    holds = (Hold("seat", "acme", active, seat=Seat(30, 2, overflow, batch=3)),)
+    return replica(slots=4, holds=holds, spot_slots=1, **changes)
+
+
+def enter(pool, tenant="spot", slots=1, at=0, key=""):
+    ticket = Ticket(tenant, slots, at, key)
+    ticket.pays = not pool.covers(ticket)
+    pool.enter(ticket, at)
     return ticket
 
 
@@ -29,14 +47,14 @@ def test_requests_beyond_the_slots_wait_in_order_within_a_bound():
     with pytest.raises(Busy, match="queue of 2 is full"):
         enter(pool)
     pool.leave(first, 1)
-    assert pool.schedule() == []  # the narrow one does not overtake
+    assert pool.schedule(0) == []  # the narrow one does not overtake
     pool.leave(wide, 1)
-    assert pool.schedule() == [narrow]
+    assert pool.schedule(0) == [narrow]
     assert (first.reason, narrow.reason) == ("none", "slots")
 
 
 def test_a_booked_replica_serves_only_its_tenant_whose_queue_is_its_own():
-    pool = Pool(route(replica("a", 1, hold=Hold("bk", "acme", True)), replica("b", 1), bookers={"acme": True}), 1, 0)
+    pool = Pool(route(booked(), replica("b", 1)), 1, 0)
     assert [enter(pool).replica.id, enter(pool).replica] == ["b", None]
     assert [enter(pool, "acme").replica.id, enter(pool, "acme").replica] == ["a", None]
 
@@ -46,19 +64,79 @@ def test_when_a_booking_begins_others_are_turned_away_and_later_cut_off():
     running, waiting, booker = enter(pool), enter(pool, at=1), enter(pool, "acme", at=2)
 
     def book(**hold):
-        held = replica(slots=1, hold=Hold("bk", "acme", **hold))
-        pool.update(route(held, bookers={"acme": hold["active"]}, problem="It is booked."), 5, 3)
+        pool.update(route(booked(**hold), problem="It is booked."), 5, 3)
 
     book(active=False)
-    assert (pool.schedule(), str(waiting.refusal), pool.trespassers()) == ([waiting], "It is booked.", [])
+    assert (pool.schedule(0), str(waiting.refusal), pool.trespassers()) == ([waiting], "It is booked.", [])
     with pytest.raises(Unavailable):
         enter(pool)
     book(active=False, evict=True)
     assert pool.trespassers() == [running]
     pool.leave(running, 4)
-    assert pool.schedule() == []
+    assert pool.schedule(0) == []
     book(active=True)
-    assert (pool.schedule(), booker.replica.hold.booking) == ([booker], "bk")
+    assert (pool.schedule(0), booker.hold.booking) == ([booker], "bk-acme")
+
+
+def test_a_booking_tied_to_keys_leaves_its_tenants_other_keys_to_spot():
+    pool = Pool(route(booked(keys=frozenset(["demo"])), replica("b", 1)), 1, 0)
+    assert [enter(pool, "acme", key=key).replica.id for key in ("batch", "demo")] == ["b", "a"]
+
+
+def test_a_seats_room_is_kept_from_spot_work_even_while_it_is_idle():
+    pool = Pool(route(seated()), 5, 0)
+    assert [bool(enter(pool).replica) for _ in range(2)] == [True, False]
+    assert [enter(pool, "acme").hold.booking for _ in range(2)] == ["seat", "seat"]
+
+
+def test_a_request_beyond_a_seats_streams_pays_for_spot_or_takes_the_seat_if_that_frees_first():
+    pool = Pool(route(seated()), 5, 0)
+    first, _, as_spot, waiting = (enter(pool, "acme") for _ in range(4))
+    assert (first.pays, as_spot.pays, as_spot.hold, bool(as_spot.replica), waiting.replica) == (
+        False,
+        True,
+        None,
+        True,
+        None,
+    )
+    pool.leave(first, 1)
+    assert (pool.schedule(1), waiting.hold.booking, pool.waiting()) == ([waiting], "seat", [])
+
+
+def test_or_waits_if_its_seat_says_so():
+    pool = Pool(route(seated("wait")), 5, 0)
+    *_, third = (enter(pool, "acme") for _ in range(3))
+    assert (third.pays, third.replica, bool(enter(pool).replica)) == (False, None, True)
+    with pytest.raises(Invalid, match="your seat has 2"):
+        enter(pool, "acme", slots=3)
+
+
+def test_only_the_newest_spot_work_is_cut_to_make_room_for_a_seat():
+    pool = Pool(route(replica(slots=4)), 5, 0)
+    _, *newer = (enter(pool) for _ in range(3))
+    pool.update(route(seated(active=False, spot_kept=1)), 5, 1)
+    assert (pool.trespassers(), pool.loads("g", 1)["a"].kept_for) == (newer, set())
+    for ticket in newer:
+        pool.leave(ticket, 2)
+    assert pool.loads("g", 2)["a"].kept_for == {"seat"}
+
+
+def test_a_request_is_neither_charged_nor_cut_during_the_grace_after_its_booking():
+    pool = Pool(route(booked()), 5, 0)
+    ticket, successor = enter(pool, "acme"), booked("next", active=False, evict=True)
+    pool.update(route(successor, graced=["bk-acme"]), 5, 1)
+    assert (pool.unbooked(), pool.trespassers(), pool.loads("g", 1)["a"].kept_for) == ([], [], set())
+    pool.update(route(successor), 5, 11)
+    assert (pool.unbooked(), pool.trespassers()) == ([ticket], [ticket])
+
+
+def test_the_busy_time_of_overlapping_requests_is_counted_once():
+    pool = Pool(route(replica()), 5, 0)
+    first, second = enter(pool, at=10), enter(pool, at=12)
+    pool.leave(first, 15)
+    pool.leave(second, 20)
+    pool.leave(third := enter(pool, at=50), 51)
+    assert first.busy_s + second.busy_s + third.busy_s == 11
 
 
 def test_a_replica_that_was_down_returns_with_its_next_generation():
@@ -68,15 +146,15 @@ def test_a_replica_that_was_down_returns_with_its_next_generation():
     ticket = enter(pool)
     pool.update(route(replace(old, generation=2)), 5, 1)
     pool.set_down(old, True)  # stale news
-    assert (pool.schedule(), ticket.reason, ticket.replica.generation) == ([ticket], "restarting", 2)
+    assert (pool.schedule(0), ticket.reason, ticket.replica.generation) == ([ticket], "restarting", 2)
 
 
 def test_idle_time_counts_from_the_last_completion():
     pool = Pool(route(replica()), 5, 0)
     ticket = enter(pool)
-    assert pool.loads(50)["a"].idle_s == 0
+    assert pool.loads("g", 50)["a"].idle_s == 0
     pool.leave(ticket, 60)
-    assert pool.loads(70)["a"].idle_s == 10
+    assert pool.loads("g", 70)["a"].idle_s == 10
 
 
 TENANTS = st.sampled_from(["acme", "rival"])
@@ -99,39 +177,48 @@ def test_no_order_of_events_oversells_or_leaks_a_slot(steps):
                 left.add(ticket := tickets[which % len(tickets)])
                 pool.leave(ticket, 0)
             case "update", booker, listed:
-                held = replica("a", hold=booker and Hold("bk", booker, True))
-                pool.update(route(held, *[replica("b")] * listed, bookers={booker: True}), 99, 0)
-        pool.schedule()
+                held = booked(booker, slots=2) if booker else replica("a")
+                pool.update(route(held, *[replica("b")] * listed), 99, 0)
+        pool.schedule(0)
         running = [ticket for ticket in tickets if ticket.replica and ticket not in left]
         assert all(sum(t.slots for t in running if t.replica.id == name) <= 2 for name in "ab")
-        assert all(t.replica.hold is None or t.replica.hold.tenant == t.tenant for t in running)
+        assert all(hold.tenant == t.tenant for t in running for hold in t.replica.holds)
     for ticket in tickets:
         pool.leave(ticket, 0)
     assert pool.waiting() == []
-    assert all(load.running == 0 for load in pool.loads(0).values())
+    assert all(load.running == 0 for load in pool.loads("g", 0).values())
 
 
 def test_a_reservation_settles_once_and_for_no_more_than_it_holds():
-    purse = Purse()
-    purse.add("acme", 100)
-    first, second = purse.reserve("acme", 60), purse.reserve("acme", 40)
-    assert purse.reserve("acme", 1) is None
-    assert [purse.settle(first, 10), purse.settle(first, 10), purse.free("acme")] == [10, 0, 50]
+    purse, balance = Purse(), Tally("balance", "acme")
+    purse.add(balance, 100)
+    first, second = purse.reserve([balance], 60), purse.reserve([balance], 40)
+    assert purse.reserve([balance], 1) is None
+    assert [purse.settle(first, 10), purse.settle(first, 10), purse.free(balance)] == [10, 0, 50]
     purse.give_back(["acme"])
-    assert purse.held() == {"acme": 40}
+    assert purse.held() == {balance: 40}
     assert purse.settle(second, 999) == 40
+
+
+def test_a_reservation_is_of_every_bound_or_of_none():
+    purse, bounds = Purse(), [Tally("balance", "acme"), Tally("spend", "acme", "key", "2030-01")]
+    purse.add(bounds[0], 100)
+    purse.add(bounds[1], 10)
+    assert (purse.reserve(bounds, 11), purse.free(bounds[0])) == (None, 100)
+    purse.settle(purse.reserve(bounds, 10), 4)
+    assert list(map(purse.free, bounds)) == [96, 6]
 
 
 def test_a_check_of_one_replica_never_waits_for_another():
     pool = Pool(route(replica("a", 1), replica("b", 1)), 5, 0)
     _, on_b = enter(pool), enter(pool)
     check_a, check_b = Ticket(OWN, 1, 0, only="a"), Ticket(OWN, 1, 1, only="b")
-    pool.enter(check_a)
-    pool.enter(check_b)
+    pool.enter(check_a, 0)
+    pool.enter(check_b, 1)
     pool.leave(on_b, 2)
-    assert pool.schedule() == [check_b]
+    assert pool.schedule(0) == [check_b]
     pool.update(route(replica("a", 1, state="restarting"), replica("b", 1)), 5, 3)
-    assert (pool.schedule(), check_a.replica, pool.waiting()) == ([check_a], None, [])
+    assert (pool.schedule(0), check_a.replica, pool.waiting()) == ([check_a], None, [])
 
 
 def test_silence_adds_up_over_requests_that_give_up_until_a_token_comes():
@@ -140,7 +227,7 @@ def test_silence_adds_up_over_requests_that_give_up_until_a_token_comes():
         ticket = enter(pool)
         ticket.pulse.expect(ticket, start)
         pool.leave(ticket, start + 30)
-    assert pool.loads(999)["a"].silent_s == 90
+    assert pool.loads("g", 999)["a"].silent_s == 90
     ticket = enter(pool)
     ticket.pulse.heard(ticket, 1000)
-    assert pool.loads(2000)["a"].silent_s == 0  # it waits for its client
+    assert pool.loads("g", 2000)["a"].silent_s == 0  # it waits for its client

@@ -1,8 +1,8 @@
 import pytest
 
 from cluster.errors import Conflict
-from cluster.ledger import catalog
 from cluster.ledger.books import Books
+from cluster.ledger.decisions import catalog
 from cluster.ledger.records import Change
 from tests.support.builders import NOW, booking, gpu, model
 
@@ -24,10 +24,10 @@ def test_an_added_model_comes_back_from_the_log_as_it_was_given():
 
 
 def test_load_and_unload_move_the_minimum():
-    commit(books := Books(), catalog.set_loaded(FILE, books, "filed", loaded=False))
+    commit(books := Books(), catalog.set_loaded(FILE, books, "filed", NOW, loaded=False))
     unloaded = catalog.read_catalog(FILE, books)
     assert (unloaded.models["filed"].min_replicas, unloaded.unloaded_at) == (0, {"filed": NOW})
-    commit(books, catalog.set_loaded(FILE, books, "filed", loaded=True))
+    commit(books, catalog.set_loaded(FILE, books, "filed", NOW, loaded=True))
     assert catalog.read_catalog(FILE, books) == catalog.Catalog({"filed": FILE[0]})
 
 
@@ -38,8 +38,9 @@ def test_a_command_holds_until_the_file_says_something_new():
 
 
 def test_a_booked_model_stays():
-    books = Books(live={"bk": booking(FILE[0], gpu("a"))})
+    books = Books()
+    books.live.put("bk-a", booking(FILE[0], gpu("a")))
     with pytest.raises(Conflict, match="Cancel that first"):
         catalog.remove(FILE, books, "filed")
     with pytest.raises(Conflict, match="Cancel that first"):
-        catalog.set_loaded(FILE, books, "filed", loaded=False)
+        catalog.set_loaded(FILE, books, "filed", NOW, loaded=False)

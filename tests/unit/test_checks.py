@@ -6,7 +6,7 @@ import pytest
 from cluster.config import GatewayConfig
 from cluster.evidence import Evidence, distance, key_of
 from cluster.ledger.messages import Replica, Route
-from serve_app.admission.pool import Ticket
+from serve_app.admission.member import Ticket
 from serve_app.checks.asking import Heard
 from serve_app.checks.profiler import decode_speed
 from serve_app.checks.verdicts import Verdicts
@@ -81,7 +81,7 @@ def test_decode_speed_counts_only_while_the_whole_batch_runs():
 
 def dispatcher_with(**devices):
     replicas = {name: Replica(name, 2, "vllm", name, devices=frozenset(device)) for name, device in devices.items()}
-    dispatcher = Dispatcher(lambda: None)
+    dispatcher = Dispatcher("gateway", lambda: None)
     routes = {name: Route(name, 100, 2, replicas=(replica,)) for name, replica in replicas.items()}
     dispatcher.update(routes, GatewayConfig(queue_size=0))
     return dispatcher, replicas
@@ -116,4 +116,4 @@ async def test_a_model_check_waits_for_a_slot_like_any_request_and_leaves_the_re
     assert not checking.done()
     dispatcher.release(pool, ticket)
     load = await checking
-    assert (load.running, load.tenants, load.idle_s > 0) == (1, frozenset(), True)
+    assert (load.running, load.idle_s > 0) == (1, True)

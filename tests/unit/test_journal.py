@@ -1,5 +1,8 @@
+from cluster.booking.tallies import Tally
 from serve_app.journal import Journal
 from tests.support.builders import run
+
+BALANCE = Tally("balance", "acme")
 
 
 def test_a_dead_gateways_journal_is_taken_over_up_to_its_torn_line(tmp_path):
@@ -12,7 +15,7 @@ def test_a_dead_gateways_journal_is_taken_over_up_to_its_torn_line(tmp_path):
     del living
     file.write_bytes(file.read_bytes() + b'{"id": "torn')
     heir = Journal(tmp_path)
-    assert (heir.next_batch(), heir.is_replayed, heir.charges()) == (expected, False, {"acme": 3})
+    assert (heir.next_batch(), heir.is_replayed, heir.charges()[BALANCE]) == (expected, False, 3)
     heir.booked(expected)
     assert (heir.is_replayed, list(tmp_path.iterdir())) == (True, [])
 
@@ -23,7 +26,7 @@ def test_later_batches_carry_their_position(tmp_path):
     batch = journal.next_batch()
     journal.append(run(nanos=7))
     journal.booked(batch)
-    assert (journal.next_batch().first, journal.charges()) == (1, {"acme": 7})
+    assert (journal.next_batch().first, journal.charges()[BALANCE]) == (1, 7)
 
 
 def test_usage_that_cannot_be_written_is_kept_and_stops_admission_until_it_is_booked(tmp_path):

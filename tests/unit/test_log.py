@@ -1,16 +1,27 @@
+import asyncio
 import errno
 import shutil
+import sqlite3
 from pathlib import Path
 
 import pytest
 
 from cluster import files
 from cluster.errors import SlotbookError, Unavailable
-from cluster.ledger import decisions, records
-from cluster.ledger.catalog import read_catalog
+from cluster.ledger import reader as reader_module
+from cluster.ledger import records, sums
+from cluster.ledger.decisions import tenants, usage
+from cluster.ledger.decisions.catalog import read_catalog
+from cluster.ledger.invariants import violations
 from cluster.ledger.log import AnotherWriter, DamagedLog, Log
-from cluster.ledger.writer import Writer, read_books
+from cluster.ledger.projection import Projection
+from cluster.ledger.reader import Reader
+from cluster.ledger.stores import Folder, require_no_overwrites
+from cluster.ledger.writer import Writer
 from tests.support.builders import NOW, FakeClock, run
+from tests.support.waiting import eventually
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 def change(name):
@@ -18,18 +29,94 @@ def change(name):
 
 
 def write(folder, *names):
-    log = Log(folder)
+    log = Log(Folder(folder))
     for name in names:
         log.append([change(name)])
     return sorted(folder.iterdir())
 
 
-def test_a_second_writer_is_fenced_out_but_a_retry_is_not(tmp_path):
-    write(tmp_path, "a")
-    Log(tmp_path).append([change("a")])
+def replayed(folder):
+    return list(Reader(Folder(folder), Projection()).books.tenants)
+
+
+def start(paths, store=None):
+    reader = Reader(store or Folder(paths.ledger), Projection(paths.projection))
+    reader.audit_recent()
+    reader.log.set_aside_torn_tail()
+    return reader, Writer(reader, FakeClock())
+
+
+def create(writer, name):
+    return writer.commit("operator", lambda books, now: tenants.create_tenant(books, name, None, None))
+
+
+def totals(reader, *by):
+    return sums.total(reader.projection.db, sums.USAGE, sums.Query({}, by), {})
+
+
+async def test_a_second_writer_is_fenced_out_for_good(paths):
+    (_, first), (_, second) = start(paths), (None, Writer(Reader(Folder(paths.ledger), Projection()), FakeClock()))
+    await create(second, "theirs")
+    for _ in range(2):
+        with pytest.raises(Unavailable, match="another writer"):
+            await create(first, "ours")
+    assert (first.is_fenced, replayed(paths.ledger)) == (True, ["theirs"])
+
+
+def test_repeating_identical_bytes_is_a_successful_retry(tmp_path):
+    log = Log(Folder(tmp_path))
+    before, record = log.position, log.append([change("a")])
+    log.position = before
+    assert (log.append([change("a")]), replayed(tmp_path)) == (record, ["a"])
     with pytest.raises(AnotherWriter):
-        Log(tmp_path).append([change("b")])
-    assert list(read_books(Log(tmp_path)).tenants) == ["a"]
+        Log(Folder(tmp_path)).append([change("b")])
+
+
+async def test_a_write_that_seemed_to_fail_but_arrived_is_taken_up(paths):
+    class LosesOneAnswer(Folder):
+        has_lost = False
+
+        def create(self, name, content):
+            super().create(name, content)
+            if not self.has_lost:
+                self.has_lost = True
+                raise OSError(errno.ETIMEDOUT, "Timed out")
+
+    reader, writer = start(paths, LosesOneAnswer(paths.ledger))
+    with pytest.raises(Unavailable):
+        await create(writer, "a")
+    assert reader.books.tenants == {}
+    await create(writer, "b")
+    assert list(reader.books.tenants) == replayed(paths.ledger) == ["a", "b"]
+
+
+def test_a_store_that_overwrites_is_refused(tmp_path):
+    class Careless(Folder):
+        def create(self, name, content):
+            (tmp_path / name).write_bytes(content)
+
+    require_no_overwrites(Folder(tmp_path))
+    with pytest.raises(SlotbookError, match="overwrites files"):
+        require_no_overwrites(Careless(tmp_path))
+    assert list(tmp_path.iterdir()) == []
+
+
+async def test_changes_that_arrive_together_share_a_record_and_each_sees_those_before(paths):
+    reader, writer = start(paths)
+    outcomes = await asyncio.gather(*(create(writer, f"t{n % 30}") for n in range(60)), return_exceptions=True)
+    assert [outcome is None for outcome in outcomes] == [True] * 30 + [False] * 30
+    assert (reader.log.position.number, len(replayed(paths.ledger))) == (1, 30)
+
+
+async def test_nothing_is_believed_before_it_is_durable(paths):
+    class Watched(Folder):
+        def create(self, name, content):
+            believed.append(list(reader.books.tenants))
+            super().create(name, content)
+
+    believed, (reader, writer) = [], start(paths, Watched(paths.ledger))
+    await asyncio.gather(create(writer, "a"), create(writer, "b"))
+    assert (believed, list(reader.books.tenants)) == ([[]], ["a", "b"])
 
 
 def test_any_altered_byte_is_found_and_its_record_named(tmp_path):
@@ -38,79 +125,130 @@ def test_any_altered_byte_is_found_and_its_record_named(tmp_path):
     for at in range(len(whole)):
         last.write_bytes(whole[:at] + b"~" + whole[at + 1 :])
         with pytest.raises(DamagedLog, match="Record 2"):
-            read_books(Log(tmp_path))
+            list(Log(Folder(tmp_path)).replay())
 
 
 def test_a_missing_or_foreign_record_stops_the_replay(tmp_path):
     ours, theirs = write(tmp_path / "ours", "a", "b", "c"), write(tmp_path / "theirs", "x", "b")
     ours[1].unlink()
     with pytest.raises(DamagedLog, match=r"Record 2 .* is missing"):
-        read_books(Log(tmp_path / "ours"))
+        replayed(tmp_path / "ours")
     shutil.copy(theirs[1], ours[1])
     with pytest.raises(DamagedLog, match="does not follow"):
-        read_books(Log(tmp_path / "ours"))
+        replayed(tmp_path / "ours")
+
+
+@pytest.mark.parametrize("harm", [Path.unlink, lambda path: path.write_bytes(path.read_bytes()[:-9])])
+def test_damage_behind_the_checkpoint_stops_the_start_too(paths, harm):
+    second = write(paths.ledger, *"abcd")[1]
+    start(paths)
+    harm(second)
+    with pytest.raises(DamagedLog, match="Record 2"):
+        start(paths)
+
+
+async def test_and_where_a_start_cannot_read_that_far_back_it_is_found_afterwards(world, paths):
+    w = await world()
+    (paths.ledger / "000000000001.record").write_text("what\never\n")
+    ledger = type(w.ledger)(w.config, paths, w.boot, w.clock)
+    assert "Record 1 of the ledger" in (await eventually(ledger.faults))[0]
+
+
+def test_a_start_reads_only_what_is_newer_than_the_checkpoint(paths, monkeypatch):
+    class Counted(Folder):
+        def read(self, name):
+            read.add(name)
+            return super().read(name)
+
+    monkeypatch.setattr(reader_module, "_AUDIT_AT_START_S", 0)
+    write(paths.ledger, *(f"t{n}" for n in range(60)))
+    read, (before, _) = set(), start(paths)
+    before.log.append([change("new")])
+    after, _ = start(paths, Counted(paths.ledger))
+    assert (len(after.books.tenants), min(read)) == (61, "000000000040.record")
 
 
 @pytest.mark.parametrize("keep", [0, 20, 150, -1])
 async def test_a_torn_last_record_is_dropped_and_its_number_used_again(paths, keep):
     last = write(paths.ledger, "a", "b")[-1]
+    start(paths)
     last.write_bytes(last.read_bytes()[:keep])
-    await Writer(paths, FakeClock()).commit("operator", lambda books, now: change("c").events)
-    assert list(read_books(Log(paths.ledger)).tenants) == ["a", "c"]
+    reader, writer = start(paths)
+    await create(writer, "c")
+    assert list(reader.books.tenants) == replayed(paths.ledger) == ["a", "c"]
 
 
-def test_a_newer_format_is_refused(tmp_path):
-    (record,) = write(tmp_path, "a")
+def test_a_newer_format_is_refused(paths):
+    (record,) = write(paths.ledger, "a")
+    start(paths)
     record.write_bytes(record.read_bytes().replace(b'"format":1', b'"format":2'))
     with pytest.raises(SlotbookError, match="newer Slotbook"):
-        read_books(Log(tmp_path))
+        start(paths)
 
 
 async def test_a_full_disk_refuses_the_change_and_keeps_the_rest(paths, monkeypatch):
     def full(path):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    writer = Writer(paths, FakeClock())
-    await writer.commit("operator", lambda books, now: change("a").events)
+    reader, writer = start(paths)
+    await create(writer, "a")
     with monkeypatch.context() as disk:
         disk.setattr(files, "sync", full)
-        with pytest.raises(Unavailable, match="No space left"):
-            await writer.commit("operator", lambda books, now: change("b").events)
+        with pytest.raises(Unavailable, match="disk is full"):
+            await create(writer, "b")
     assert "The disk is full" in writer.fault
-    await writer.commit("operator", lambda books, now: change("c").events)
-    assert list(writer.books.tenants) == list(read_books(Log(paths.ledger)).tenants) == ["a", "c"]
+    await create(writer, "c")
+    assert list(reader.books.tenants) == replayed(paths.ledger) == ["a", "c"]
     assert len(list(paths.ledger.iterdir())) == 2
 
 
-@pytest.mark.parametrize("harm", [shutil.rmtree, lambda folder: [f.write_text("x" * 9999) for f in folder.iterdir()]])
+async def test_a_projection_that_cannot_grow_goes_on_in_memory(paths):
+    reader, writer = start(paths)
+    reader.projection.db.execute("PRAGMA max_page_count = 1")
+    batch = records.UsageShipped(journal="j", first=0, runs=tuple(run("a", key=f"key {n}") for n in range(500)))
+    await writer.commit("gateway", lambda books, now: [*change("a").events, batch])
+    assert totals(reader)[()]["requests"] == 500
+    assert (Projection(paths.projection).position.number, totals(start(paths)[0])[()]["requests"]) == (0, 500)
+
+
+def scribble(folder):
+    for file in folder.iterdir():
+        file.write_text("x" * 9999)
+
+
+def garble(folder):
+    with sqlite3.connect(next(folder.glob("*.sqlite"))) as db:
+        db.execute("UPDATE books SET row = '[1]'")
+
+
+@pytest.mark.parametrize("harm", [shutil.rmtree, scribble, garble])
 async def test_the_projection_is_disposable(paths, harm):
     batch = records.UsageShipped(journal="j", first=0, runs=(run("a"), run("a")))
-    writer = Writer(paths, FakeClock())
+    before, writer = start(paths)
     await writer.commit("gateway", lambda books, now: [*change("a").events, batch])
-    (before,) = await writer.usage({})
-    del writer
+    before.projection.db.close()
     harm(paths.projection)
-    assert await Writer(paths, FakeClock()).usage({}) == [before]
-    assert (before.requests, before.input_tokens, before.output_tokens, before.nanos) == (2, 6, 10, 200)
+    after, _ = start(paths)
+    assert totals(after)[()] == {"requests": 2, "input_tokens": 6, "output_tokens": 10, "charged_nanos": 200}
+    assert after.books.differences(before.books) == []
 
 
 async def test_a_run_that_is_shipped_again_is_counted_once(paths):
-    writer = Writer(paths, FakeClock())
-    await writer.commit("operator", lambda books, now: change("a").events)
+    reader, writer = start(paths)
+    await create(writer, "a")
     for first, count in [(0, 2), (0, 2), (1, 2), (0, 4)]:
         batch = records.UsageShipped(journal="j", first=first, runs=(run("a", nanos=1),) * count)
-        await writer.commit("gateway", lambda books, now, batch=batch: decisions.ship(books, batch))
-    assert writer.books.tenants["a"].spent_nanos == 4
+        await writer.commit("gateway", lambda books, now, batch=batch: usage.ship(books, batch))
+    assert reader.books.amount("a", "spot") == 4
 
 
-async def test_a_log_of_format_1_opens_whole(paths):
-    """The fixture is never made again: it is what users have stored."""
-    shutil.copytree(Path(__file__).parents[1] / "fixtures/ledger-format-1", paths.ledger)
-    writer = Writer(paths, FakeClock())
-    books = writer.books
-    assert (books.balance("acme", NOW), books.bookings["bk_1"].state) == (4 * 10**9 - 100, "completed")
-    assert [key.revoked_at for key in books.keys.values()] == [None, NOW]
-    assert [(row.tier, row.requests, row.nanos) for row in await writer.usage({})] == [
+def test_a_log_of_format_1_opens_whole():
+    """The fixtures are never made again: they are what users have stored."""
+    reader = Reader(Folder(FIXTURES / "ledger-format-1"), Projection())
+    books = reader.books
+    assert (books.balance("acme", NOW), reader.booking("bk_1").state) == (4 * 10**9 - 100, "completed")
+    assert ([key.revoked_at for key in books.keys.values()], violations(books)) == ([None, NOW], [])
+    assert [(*tier, sums["requests"], sums["charged_nanos"]) for tier, sums in totals(reader, "tier").items()] == [
         ("gpu", 1, 10**9),
         ("spot", 1, 100),
     ]

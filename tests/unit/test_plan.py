@@ -88,7 +88,10 @@ def test_a_booked_engine_is_reused_and_spot_gets_another():
 
 @pytest.mark.parametrize("devices", [[B], [DeviceStatus(A, "lost")], [DeviceStatus(A, "restart_required")]])
 def test_a_booking_whose_device_is_gone_has_a_problem(devices):
-    assert "out of service" in decide(desired(M, bookings=[booking(M, A)]), devices).outlook.bookings["bk-a"].summary
+    assert (
+        "out of service"
+        in decide(desired(M, bookings=[booking(M, A)]), devices).outlook.bookings["bk-a", ("a",)].summary
+    )
 
 
 def test_a_silent_owner_fails_nothing():

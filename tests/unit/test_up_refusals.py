@@ -28,7 +28,7 @@ def slotbook(paths, monkeypatch, capsys, tmp_path):
 
     monkeypatch.setenv("SLOTBOOK_CACHE_DIR", str(paths.cache))
     monkeypatch.setattr(up, "janitor", lambda: pytest.fail("it went on to start Ray"))
-    monkeypatch.setattr(up, "_log_to_terminal", lambda: None)
+    monkeypatch.setattr(up, "log_to_terminal", lambda: None)
     monkeypatch.setattr(signal, "signal", lambda *arguments: None)
     return refusal
 

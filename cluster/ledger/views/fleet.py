@@ -51,7 +51,9 @@ class DeviceView(BaseModel):
     bookable: bool
     state: DeviceState
     cause: str | None
-    booking: str | None
+    booking: str | None = Field(description="The first of `bookings`")
+    bookings: list[str] = Field(description="Those that are active on it, or for which it is being made ready")
+    maintenance: bool
     memory_bytes: int
     memory_used_bytes: Annotated[int | None, _ABSENT_IF_UNKNOWN] = None
     utilization_percent: Annotated[int | None, _ABSENT_IF_UNKNOWN] = None
@@ -98,12 +100,15 @@ class Fleet:
 
     def device(self, status: DeviceStatus) -> DeviceView:
         device, reading = status.device, status.reading
+        bookings = [booking.id for booking in self.desired.bookings if device.id in booking.devices]
         return DeviceView(
             **asdict(device),
             simulated=device.kind == "simulated",
             state=status.state,
             cause=status.cause,
-            booking=next((booking.id for booking in self.desired.bookings if device.id in booking.devices), None),
+            booking=next(iter(bookings), None),
+            bookings=bookings,
+            maintenance=device.id in self.desired.blocked,
             memory_used_bytes=reading.used_bytes,
             utilization_percent=reading.utilization_percent,
             temperature_c=reading.temperature_c,

@@ -3,10 +3,11 @@
 A command holds for as long as the file says of that model what it said then. So editing the file always works.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 
+from cluster.booking.booking import Booking
 from cluster.config import ModelConfig
 from cluster.errors import Conflict, NotFound
 from cluster.evidence import key_of
@@ -28,7 +29,8 @@ class Catalog:
 
 def read_catalog(configured: Sequence[ModelConfig], books: Books) -> Catalog:
     models, unloaded_at = {model.name: model for model in configured}, {}
-    for name, (at, change) in books.model_changes.items():
+    for name, stamp in books.model_changes.items():
+        change = stamp.value
         if change.in_file != _in_file(configured, name):
             continue
         if change.removed:
@@ -40,31 +42,34 @@ def read_catalog(configured: Sequence[ModelConfig], books: Books) -> Catalog:
             least = max(1, models[name].min_replicas) if change.loaded else 0
             models[name] = models[name].model_copy(update={"min_replicas": least})
         if change.loaded is False:
-            unloaded_at[name] = at
+            unloaded_at[name] = stamp.at
     return Catalog(models, unloaded_at)
 
 
 def add(configured: Sequence[ModelConfig], books: Books, model: ModelConfig, *, replace: bool) -> list[Event]:
-    if model.name in read_catalog(configured, books).models and not replace:
-        raise Conflict("model_exists", f"A model named {model.name} exists. Replace it, or choose another name.")
-    _require_unbooked(books, model.name, "replaced")
+    if model.name in read_catalog(configured, books).models:
+        if not replace:
+            raise Conflict("model_exists", f"A model named {model.name} exists. Replace it, or choose another name.")
+        _require_unbooked(books.live.values(), model.name, "replaced")
     config = model.model_dump(mode="json", exclude_unset=True)
     return [ModelChanged(model=model.name, in_file=_in_file(configured, model.name), config=config)]
 
 
 def remove(configured: Sequence[ModelConfig], books: Books, name: str) -> list[Event]:
     read_catalog(configured, books).find(name)
-    _require_unbooked(books, name, "removed")
+    _require_unbooked(books.live.values(), name, "removed")
     return [ModelChanged(model=name, in_file=_in_file(configured, name), removed=True)]
 
 
-def set_loaded(configured: Sequence[ModelConfig], books: Books, name: str, *, loaded: bool) -> list[Event]:
+def set_loaded(
+    configured: Sequence[ModelConfig], books: Books, name: str, now: datetime, *, loaded: bool
+) -> list[Event]:
     if not read_catalog(configured, books).find(name).runs_engines:
         raise Conflict("no_engines", f"Providers serve {name}, so Slotbook has nothing to load or unload.")
     if not loaded:
-        _require_unbooked(books, name, "unloaded")
+        _require_unbooked(books.calendar.due(now), name, "unloaded")  # a later booking loads it again
     in_file = _in_file(configured, name)
-    _, earlier = books.model_changes.get(name, (None, None))
+    earlier = books.model_changes[name].value if name in books.model_changes else None
     config = earlier.config if earlier and earlier.in_file == in_file else None
     return [ModelChanged(model=name, in_file=in_file, config=config, loaded=loaded)]
 
@@ -84,6 +89,6 @@ def _in_file(configured: Sequence[ModelConfig], name: str) -> str | None:
     return next(map(key_of, written), None)
 
 
-def _require_unbooked(books: Books, name: str, verb: str) -> None:
-    if booking := next((booking for booking in books.live.values() if booking.model == name), None):
+def _require_unbooked(bookings: Iterable[Booking], name: str, verb: str) -> None:
+    if booking := next((booking for booking in bookings if booking.model == name), None):
         raise Conflict("model_booked", f"Model {name} cannot be {verb} under booking {booking.id}. Cancel that first.")

@@ -1,0 +1,121 @@
+"""The calendar with changes pencilled in, and the one rule for what may stand beside what."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from datetime import datetime, timedelta
+from typing import NamedTuple
+
+from cluster.booking import seats
+from cluster.booking.booking import Booking, Claim, Seat, Site
+from cluster.booking.calendar import Calendar
+from cluster.booking.offers import Offer
+from cluster.booking.seats import Speeds
+
+_A_MOMENT = timedelta(seconds=1)
+
+
+class Want(NamedTuple):
+    """A window that is looking for a site."""
+
+    model: str
+    start: datetime
+    end: datetime
+    lead: timedelta
+    seat: Seat | None = None
+    speeds: Speeds = ()
+
+    def at(self, start: datetime) -> "Want":
+        return self._replace(start=start, end=start + (self.end - self.start))
+
+    def shares_engine(self, claim: Claim, site: Site) -> bool:
+        return claim.model == self.model and claim.devices == site
+
+
+class Draft:
+    def __init__(self, calendar: Calendar, now: datetime, *, cautious: bool = False) -> None:
+        """A booking for now keeps its devices while it loads. If `cautious`, it keeps room for its end to move, too."""
+        self.calendar = calendar
+        self.now = now
+        self._hidden: frozenset[str] = frozenset()
+        self._pencilled: dict[str, tuple[Claim, ...]] = {}
+        for booking in calendar.due(now):
+            if booking.floats and not booking.is_active:
+                begun = max(now, booking.start + booking.lead)
+                end = begun + booking.duration if cautious else max(booking.end, now + _A_MOMENT)
+                self.put(replace(booking, end=end))
+
+    def lift(self, claims: Iterable[Claim]) -> None:
+        self._hidden |= {claim.id for claim in claims}
+
+    def put(self, claim: Claim) -> None:
+        self.lift([claim])
+        for device in claim.devices:
+            self._pencilled[device] = (*self._pencilled.get(device, ()), claim)
+
+    def erase(self, claim: Claim) -> None:
+        self.lift([claim])
+        for device in claim.devices:
+            self._pencilled[device] = tuple(c for c in self._pencilled.get(device, ()) if c.id != claim.id)
+
+    def adopt(self, other: "Draft") -> None:
+        self._hidden, self._pencilled = other._hidden, dict(other._pencilled)
+
+    def copy(self) -> "Draft":
+        twin = object.__new__(Draft)
+        twin.calendar, twin.now = self.calendar, self.now
+        twin.adopt(self)
+        return twin
+
+    def between(self, site: Site, start: datetime, end: datetime) -> list[Claim]:
+        found: dict[str, Claim] = {}
+        for device in site:
+            for claim in self.calendar.timelines[device].between(start, end):
+                if claim.id not in self._hidden:
+                    found[claim.id] = claim
+            for claim in self._pencilled.get(device, ()):
+                if claim.taken_at < end and start < claim.end:
+                    found[claim.id] = claim
+        return list(found.values())
+
+    def neighbours(self, want: Want, site: Site) -> tuple[list[Claim], list[Booking]]:
+        """The claims that rule the site out, and the seats that a seat would share it with."""
+        blocking, sharing = [], []
+        for claim in self.between(site, want.start - want.lead, want.end):
+            if not want.shares_engine(claim, site):
+                blocking.append(claim)  # too near for a changeover
+            elif claim.start < want.end and want.start < claim.end:
+                sharing.append(claim) if claim.seat and want.seat else blocking.append(claim)
+        return blocking, sharing
+
+    def clashes(self, want: Want, site: Site) -> list[Claim]:
+        blocking, sharing = self.neighbours(want, site)
+        return [*blocking, *sharing] if sharing and _crowded_at(want, sharing) else blocking
+
+    def room_until(self, want: Want, site: Site) -> datetime:
+        """How much of the window there is room for, from its start."""
+        blocking, sharing = self.neighbours(want, site)
+        ends = [claim.start if want.shares_engine(claim, site) else claim.taken_at for claim in blocking]
+        return min(want.end, *ends, _crowded_at(want, sharing) or want.end)
+
+    def sites(self, want: Want, offer: Offer) -> Iterator[Site]:
+        """Each device. For a model on several, the sets that it already has, and each node's freest."""
+        if offer.needed == 1:
+            yield from ((device,) for node in offer.nodes for device in node)
+            return
+
+        def crowding(device: str) -> tuple[int, bool]:
+            return len(self.between((device,), want.start - want.lead, want.end)), device in offer.occupied
+
+        yield from self.known_sites(offer)
+        for node in offer.nodes:
+            yield tuple(sorted(sorted(node, key=crowding)[: offer.needed]))
+
+    def known_sites(self, offer: Offer) -> list[Site]:
+        devices = {device for node in offer.nodes for device in node}
+        known = self.calendar.sites_of(offer.model) | offer.warm
+        return sorted(site for site in known if len(site) == offer.needed and devices.issuperset(site))
+
+
+def _crowded_at(want: Want, sharing: list[Booking]) -> datetime | None:
+    crowds = seats.crowds(sharing, want.start)
+    return next((at for at, crowd in crowds if want.seat and not seats.fit(want.speeds, [*crowd, want.seat])), None)

@@ -1,0 +1,85 @@
+"""Which site a booking gets, and which others move to make room for it."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from cluster.booking.booking import Booking, Claim, Site
+from cluster.booking.draft import Draft, Want
+from cluster.booking.offers import Offer
+
+Alternatives = Callable[[Booking], Offer | None]
+
+_LONGEST_CHAIN = 3
+"""Of bookings that each move to make room for the one before."""
+_EFFORT = 1_000
+"""Sites that one search for moves may look at, so that a full calendar is refused quickly."""
+
+
+def want_of(booking: Booking, offer: Offer | None) -> Want:
+    """Without a profile, a seat is known to hold only in batches up to the one that it was sold for."""
+    seat = booking.seat
+    speeds = (offer and offer.speeds) or ((seat.tokens_per_s,) * seat.batch if seat else ())
+    return Want(booking.model, booking.start, booking.end, booking.lead, seat, speeds)
+
+
+def free_site(draft: Draft, want: Want, offer: Offer) -> Site | None:
+    """Of the sites that need nothing moved, the one that disturbs least."""
+
+    def disturbance(site: Site) -> tuple[bool, ...]:
+        occupied, warm = not offer.occupied.isdisjoint(site), site in offer.warm
+        if want.seat:  # seats keep together, so that whole devices stay free
+            return not draft.neighbours(want, site)[1], not warm, occupied
+        # An empty device takes nothing from spot work. But a set that is warm is better kept whole.
+        return occupied, warm if offer.needed == 1 else not warm
+
+    free = (site for site in draft.sites(want, offer) if not draft.clashes(want, site))
+    return min(free, key=disturbance, default=None)
+
+
+class Mover:
+    """Pencils bookings in, moving others that have not begun to equal devices."""
+
+    def __init__(self, draft: Draft, alternatives: Alternatives) -> None:
+        self._draft = draft
+        self._alternatives = alternatives
+        self._effort = _EFFORT
+        self.placed: dict[str, Site] = {}
+        """By booking, for each that was pencilled in."""
+
+    def place(self, booking: Booking, offer: Offer, chain: int = _LONGEST_CHAIN) -> bool:
+        want = want_of(booking, offer)
+        self._draft.erase(booking)
+        options = []
+        for site in self._draft.sites(want, offer):
+            if not (clashes := self._draft.clashes(want, site)):
+                self._put(booking, site)
+                return True
+            self._effort -= 1
+            if chain and any(map(self._can_move, clashes)):
+                options.append((len(clashes), site))
+        return any(self.clear(booking, want, site, chain) for _, site in sorted(options) if self._effort > 0)
+
+    def clear(self, booking: Booking, want: Want, site: Site, chain: int = _LONGEST_CHAIN) -> bool:
+        """Puts the booking on this site, or changes nothing."""
+        before, placed = self._draft.copy(), dict(self.placed)
+        self._draft.erase(booking)
+        movers = [c for c in self._draft.clashes(want, site) if isinstance(c, Booking) and self._can_move(c)]
+        self._draft.lift(movers)
+        if not self._draft.clashes(want, site):
+            self._put(booking, site)
+            if all(self._move(mover, chain - 1) for mover in movers):
+                return True
+        self._draft.adopt(before)
+        self.placed = placed
+        return False
+
+    def _move(self, booking: Booking, chain: int) -> bool:
+        offer = self._alternatives(booking)
+        return offer is not None and self._effort > 0 and self.place(booking, offer, chain)
+
+    def _put(self, booking: Booking, site: Site) -> None:
+        self._draft.put(replace(booking, devices=site))
+        self.placed[booking.id] = site
+
+    def _can_move(self, claim: Claim) -> bool:
+        return isinstance(claim, Booking) and claim.id not in self.placed and claim.can_move(self._draft.now)

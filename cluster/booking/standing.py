@@ -1,0 +1,54 @@
+"""How the replica of a booking is doing, from what owners and gateways report."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Literal
+
+from cluster.booking.booking import Booking
+from cluster.engines.choice import serves_everyone
+from cluster.reconcile.state import Desired, Load, Observed
+from cluster.runtime.status import EngineStatus
+
+STOPPED = "Slotbook was stopped"
+
+
+@dataclass(frozen=True)
+class Standing:
+    trouble: str | None = None
+    """Why there is no replica to serve it."""
+    load: Load | None = None
+    """None until a gateway reports on the replica."""
+    check: Literal["passed", "inconclusive"] | None = None
+    """None without a model check that did not fail."""
+
+
+class Standings:
+    def __init__(self, desired: Desired, observed: Observed) -> None:
+        self._desired = desired
+        self._observed = observed
+        self._engines: dict[str, list[EngineStatus]] = defaultdict(list)
+        for engine in observed.engines:
+            for device in engine.spec.devices:
+                if not serves_everyone(engine.spec.model, device):
+                    self._engines[device.id].append(engine)
+
+    def of(self, booking: Booking) -> Standing:
+        if self._desired.draining:
+            return Standing(STOPPED)
+        if self._desired.blocked.intersection(booking.devices):
+            return Standing("its device was under maintenance")
+        if provider := self._desired.provider_of(booking):
+            load = self._desired.loads.get(provider)
+            if load and load.down:
+                return Standing("its provider was down")
+            return Standing(None, load, "inconclusive" if load else None)  # nobody knows a provider's weights
+        if self._observed.out_of_service(booking.devices):
+            return Standing("its device was out of service")
+
+        engines = list({e.spec.id: e for device in booking.devices for e in self._engines[device]}.values())
+        found = [(engine.spec.model.name, engine.spec.device_ids, engine.state) for engine in engines]
+        load = self._desired.load_of(engines[0]) if engines else None
+        if found != [(booking.model, booking.devices, "ready")] or (load and load.down):
+            return Standing("its engine was not running")
+        check = load.checks.model_check if load else None
+        return Standing(None, load, None if check == "failed" else check)

@@ -1,0 +1,59 @@
+"""A booking's price, and every step from there to what it costs. The lines add up to the charge."""
+
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import Literal
+
+from cluster.booking import pricing
+from cluster.booking.booking import Booking
+from cluster.units import format_duration
+
+Item = Literal["price", "late_start", "downtime", "unused", "to_come", "cancellation_fee"]
+
+
+@dataclass(frozen=True)
+class Line:
+    item: Item
+    text: str
+    seconds: float
+    nanos: int
+    """A credit is negative."""
+    start: datetime | None = None
+
+
+def lines(booking: Booking, now: datetime) -> list[Line]:
+    until, remaining = pricing.paid_until(booking, now), booking.duration
+    found = [Line("price", "Booked", remaining.total_seconds(), pricing.full_price(booking), booking.booked_start)]
+
+    def credit(item: Item, text: str, lost: timedelta, start: datetime) -> None:
+        nonlocal remaining
+        # From what remains, so that rounding cannot make the lines differ from the charge.
+        before, after = (pricing.time_charge(booking.hour_nanos, time) for time in (remaining, remaining - lost))
+        remaining -= lost
+        if lost:
+            found.append(Line(item, text, lost.total_seconds(), after - before, start))
+
+    credit("late_start", "Lost to a late start", booking.lost_at_start, booking.booked_start)
+    for outage in booking.outages:
+        credit("downtime", f"Down: {outage.cause}", pricing.lost_to(outage, until), outage.start)
+    rest = remaining - pricing.delivered(booking, now)
+    if booking.is_live:
+        credit("to_come", "Held, and not yet charged", rest, until)
+    else:
+        credit(
+            "unused", f"Not used, since it {'failed' if booking.state == 'failed' else 'was cancelled'}", rest, until
+        )
+    if fee := pricing.charged(booking, now) - sum(line.nanos for line in found):
+        found.append(Line("cancellation_fee", "Cancellation fee", 0, fee))
+    return found
+
+
+def notes(booking: Booking) -> list[str]:
+    inconclusive = booking.check and booking.check.result == "inconclusive"
+    delay = booking.start - booking.booked_start
+    found = [
+        inconclusive and "The model check was inconclusive: nothing was wrong, but its answers were not confirmed.",
+        delay and f"It became active {format_duration(delay)} after the time booked; the wait is not charged.",
+        booking.reason,
+    ]
+    return [note for note in found if isinstance(note, str)]

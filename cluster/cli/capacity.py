@@ -1,0 +1,100 @@
+"""slotbook capacity, slotbook maintenance"""
+
+from datetime import timedelta
+from typing import Annotated, Any
+from zoneinfo import ZoneInfo
+
+import typer
+
+from cluster.cli import times
+from cluster.cli.client import Client
+from cluster.cli.options import HowLong, Start, TimeZone, listed, unless_none
+from cluster.cli.output import AsJson, local_time, say, show_json, show_table
+from cluster.clock import utc_now
+from cluster.errors import SlotbookError
+from cluster.units import format_duration
+
+capacity = typer.Typer(help="The limits on bookings. Each change makes a new version.")
+maintenance = typer.Typer(help="Devices that are out of service for a time.", no_args_is_help=True)
+
+_DURATIONS = ("furthest_start", "longest_booking", "cancel_notice")
+
+
+@capacity.callback(invoke_without_command=True)
+def show_capacity(
+    context: typer.Context,
+    version: Annotated[int | None, typer.Option(help="An earlier one.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    if context.invoked_subcommand is None:
+        profile = Client().get("capacity", version=version)
+        show_json(profile) if as_json else _show_capacity(profile)
+
+
+@capacity.command("set")
+def set_capacity(limits: Annotated[list[str], typer.Argument(metavar="KEY=VALUE...")], as_json: AsJson = False) -> None:
+    """Change limits; `none` gives the default: slotbook capacity set gpus_at_once=4 longest_booking=none"""
+    if odd := [limit for limit in limits if not limit.partition("=")[2]]:
+        raise SlotbookError(f"{odd[0]} has no value. Write KEY=VALUE, as in gpus_at_once=4.")
+    changes = {key.strip(): unless_none(value) for key, _, value in (limit.partition("=") for limit in limits)}
+    profile = Client().patch("capacity", **changes)
+    show_json(profile) if as_json else _show_capacity(profile)
+
+
+@maintenance.command()
+def add(
+    devices: Annotated[list[str], typer.Argument(help="Ids of devices, or names of nodes.")],
+    duration: HowLong,
+    start: Start = None,
+    reason: str | None = None,
+    timezone: TimeZone = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show what it would affect.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Block devices: slotbook maintenance add node-1 --start 'saturday 6:00' --duration 2h"""
+    zone = times.zone_named(timezone)
+    begins = times.read_time(start, zone, utc_now())
+    window = {"start": begins and begins.isoformat(), "duration": duration}
+    block = Client().post("maintenance", query=None, devices=listed(devices), reason=reason, dry_run=dry_run, **window)
+    show_json(block) if as_json else _show_block(block | ({"id": "Dry run"} if dry_run else {}), zone)
+
+
+@maintenance.command("list")
+def list_blocks(timezone: TimeZone = None, as_json: AsJson = False) -> None:
+    """List the maintenance to come, with the bookings that it affects."""
+    blocks = Client().get_all("maintenance")
+    if as_json or not blocks:
+        show_json({"data": blocks}) if as_json else say("No maintenance is planned.")
+        return
+    for block in blocks:
+        _show_block(block, times.zone_named(timezone))
+
+
+@maintenance.command()
+def remove(maintenance_id: str, as_json: AsJson = False) -> None:
+    """Call it off, or end it early: slotbook maintenance remove mnt_0123456789abcdef"""
+    Client().delete("maintenance", maintenance_id)
+    show_json({"id": maintenance_id, "removed": True}) if as_json else say(f"Removed {maintenance_id}.")
+
+
+def _show_capacity(profile: Any) -> None:
+    by = "the configuration" if profile["set_by"] == "ledger" else profile["set_by"]
+    say(f"Version {profile['version']}, set by {by} at {local_time(profile['set_at'])}")
+    rows = (
+        (key, format_duration(timedelta(seconds=value)) if value and key in _DURATIONS else value)
+        for key, value in profile.items()
+        if key not in ("version", "set_at", "set_by")
+    )
+    show_table(("limit", "value"), rows, empty="")
+
+
+def _show_block(block: Any, zone: ZoneInfo) -> None:
+    say(f"{block['id']}: {', '.join(block['devices'])}{' (' + block['reason'] + ')' if block['reason'] else ''}")
+    say(times.show_window(block, zone))
+    outcomes = [(b, f"moves to {', '.join(b['devices'])}") for b in block["moved"]]
+    outcomes += [(b, "stays; time lost is not charged") for b in block["affected"]]
+    rows = (
+        (b["id"], b["tenant"], b["model"], local_time(b["start"], zone), local_time(b["end"], zone), outcome)
+        for b, outcome in outcomes
+    )
+    show_table(("booking", "tenant", "model", "start", "end", "outcome"), rows, empty="It affects no booking.")

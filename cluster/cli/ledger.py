@@ -1,0 +1,40 @@
+"""slotbook ledger. The work is imported only when called, so that other commands start quickly."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from cluster.cli.options import StateDir
+
+ledger = typer.Typer(help="The ledger's log, with or without a server.", no_args_is_help=True)
+
+ItsConfig = Annotated[
+    Path | None, typer.Option("--config", help="For its `ledger` section.", show_default="as at the last start")
+]
+Place = Annotated[str, typer.Argument(help="A folder, or s3://bucket/prefix.")]
+Endpoint = Annotated[str | None, typer.Option(help="Of that bucket's server.", show_default="that of the ledger")]
+
+
+@ledger.command()
+def verify(state_dir: StateDir = None, config: ItsConfig = None) -> None:
+    """Replay the log from its first record, and check its checksums and invariants."""
+    from cluster.cli import ledger_work
+
+    ledger_work.verify(config, state_dir)
+
+
+@ledger.command()
+def backup(to: Place, state_dir: StateDir = None, config: ItsConfig = None, endpoint: Endpoint = None) -> None:
+    """Copy the records that a backup lacks, checking each. Slotbook may be running."""
+    from cluster.cli import ledger_work
+
+    ledger_work.backup(config, state_dir, to, endpoint)
+
+
+@ledger.command()
+def restore(source: Place, state_dir: StateDir = None, config: ItsConfig = None, endpoint: Endpoint = None) -> None:
+    """Copy a backup into a ledger that is empty, or that holds the start of it."""
+    from cluster.cli import ledger_work
+
+    ledger_work.restore(config, state_dir, source, endpoint)

@@ -1,0 +1,31 @@
+"""Options that several commands take."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+NONE = "none"
+"""Typed in place of a limit, to lift it."""
+
+ConfigFile = Annotated[Path | None, typer.Option(help="A YAML file. The default serves one small model.")]
+StateDir = Annotated[
+    Path | None, typer.Option(help="Where the ledger is kept.", show_default="~/.local/share/slotbook")
+]
+OnlyTenant = Annotated[str | None, typer.Option(help="Only this tenant's.")]
+Start = Annotated[
+    str | None, typer.Option(help="Such as 'tomorrow 14:00', 'in 2 hours' or 2030-01-31T14:00.", show_default="now")
+]
+TimeZone = Annotated[
+    str | None, typer.Option(help="For times typed and shown, such as Europe/Berlin.", show_default="this machine's")
+]
+HowLong = Annotated[str, typer.Option(help="Such as 90m, 1h30m, 1.5h or '2 hours'.")]
+
+
+def unless_none(text: str) -> str | None:
+    return None if text.strip().lower() == NONE else text
+
+
+def listed(values: list[str] | None) -> list[str] | None:
+    """An option may be repeated, or hold several with commas between."""
+    return [item.strip() for value in values for item in value.split(",") if item.strip()] if values else None

@@ -1,0 +1,40 @@
+"""slotbook up --read-only"""
+
+import asyncio
+import importlib
+import os
+import signal
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from cluster import preflight, state_dir
+from cluster.cli.ledger_work import find, require_ledger
+from cluster.cli.local_server import LocalServer, url_of
+from cluster.cli.output import log_to_terminal, note, say
+from cluster.config_file import load_config
+from cluster.ledger.callers import Boot, new_id, new_secret, sha256
+from cluster.paths import RUN_FOLDERS, Paths
+
+_APPLICATION = "serve_app.read_only"
+
+
+def run(config_file: Path | None, state: Path | None, host: str, port: int) -> None:
+    """It claims nothing and writes nothing in the state directory, so that may be in use, or a backup."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    log_to_terminal()
+    paths, host = Paths.find(state), preflight.listening_address(host)
+    config = load_config(config_file).model_copy(update={"ledger": find(config_file, paths)})
+    store = require_ledger(config.ledger, paths)
+    preflight.require_free_port(host, port)
+    operator_key, _ = state_dir.operator_key(paths, make=False)
+    server = LocalServer(url_of(host, port), new_secret(), str(paths.state), os.getpid(), read_only=True)
+    boot = Boot(new_id("boot"), operator_key and sha256(operator_key), sha256(server.key))
+    greeting = f"Slotbook is ready, read-only, at {server.url}, with the ledger in {store}. Ctrl+C stops."
+    with tempfile.TemporaryDirectory(prefix=RUN_FOLDERS.name, dir=RUN_FOLDERS.parent) as folder:
+        server.announce(Path(folder))
+        with suppress(KeyboardInterrupt):
+            asyncio.run(
+                importlib.import_module(_APPLICATION).serve(config, paths, boot, host, port, lambda: say(greeting))
+            )
+    note("Stopped.")

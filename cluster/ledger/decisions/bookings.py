@@ -1,0 +1,200 @@
+"""Making, extending and cancelling bookings."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime, timedelta
+
+from cluster.booking import lifecycle, pricing, seats, series
+from cluster.booking.booking import Booking, Seat, Site
+from cluster.booking.draft import Draft, Want
+from cluster.booking.offers import Market, Offer
+from cluster.booking.openings import next_opening
+from cluster.booking.placement import Mover, free_site, want_of
+from cluster.booking.tallies import Tally
+from cluster.errors import Conflict, Forbidden, Invalid, NotFound
+from cluster.ledger import records
+from cluster.ledger.books import Books, booking_of
+from cluster.ledger.callers import Caller
+from cluster.ledger.decisions import limits
+from cluster.ledger.decisions.tenants import find_tenant
+from cluster.ledger.records import Event
+from cluster.units import format_duration, format_time
+
+_JUST_NOW = timedelta(minutes=1)
+"""A start this recent is a slow hand or another clock, and means now."""
+_TO_PROFILE = timedelta(seconds=30)
+
+
+@dataclass(frozen=True)
+class BookingRequest:
+    tenant: str
+    model: str
+    duration: timedelta
+    start: datetime | None = None
+    seat: Seat | None = None
+    gpu_type: str | None = None
+    keys: tuple[str, ...] = ()
+    repeat: series.Repeat | None = None
+
+
+def start_of(start: datetime | None, now: datetime) -> datetime:
+    if start is not None and start < now - _JUST_NOW:
+        message = f"{format_time(start)} is in the past; it is now {format_time(now)}. Leave the start out for now."
+        raise Invalid("in_the_past", message, param="start")
+    return max(start or now, now)
+
+
+def moves(books: Books, placed: Mapping[str, Site]) -> Iterator[Event]:
+    for booking, site in placed.items():
+        if booking in books.live and books.live[booking].devices != site:
+            yield records.BookingMoved(booking=booking, devices=site)
+
+
+def cancel(books: Books, booking: Booking, caller: Caller, now: datetime) -> Iterator[Event]:
+    """On the terms under which it was made. The operator cancels at no cost to the tenant."""
+    if booking.is_live:
+        fee = pricing.cancellation_fee(booking, books.capacity(booking.capacity_version), now) if caller.tenant else 0
+        yield lifecycle.on_time(booking, now) or lifecycle.end(booking, "cancelled", now, fee=fee)
+
+
+@dataclass(frozen=True)
+class Sale:
+    books: Books
+    market: Market
+    leased: limits.Leased
+    caller: Caller
+    now: datetime
+
+    def book(self, booking_id: str, request: BookingRequest) -> Iterator[Event]:
+        self._require_keys(request)
+        first = start_of(request.start, self.now)
+        starts = series.starts(first, request.repeat) if request.repeat else [first]
+        limits.require_window(self.books, starts[-1], request.duration, self.now)
+        offers = self._offers(request)
+        if request.repeat:  # so that a refusal gives the price of it all
+            least = pricing.time_charge(self.market.hour_nanos(offers[0], request.seat), request.duration)
+            limits.require_funds(self.books, Tally("balance", request.tenant), least * len(starts), self.leased)
+        conflicts = []
+        for number, start in enumerate(starts, 1):
+            name = booking_id if number == 1 else f"{booking_id}-{number}"
+            proposals = [(self._propose(name, request, start, offer, booking_id), offer) for offer in offers]
+            if events := self._place(proposals):
+                yield from events
+            else:
+                conflicts.append(start)
+        if conflicts:
+            raise self._no_capacity(request, offers, conflicts)
+
+    def extend(self, booking: Booking, by: timedelta) -> Iterator[Event]:
+        if not booking.is_live or lifecycle.on_time(booking, self.now):
+            raise Conflict("booking_ended", f"Booking {booking.id} has ended. Make a new one.")
+        self.caller.require_model(booking.model)
+        if self.caller.has_budget and booking.made_by != self.caller.key:
+            raise Forbidden("wrong_key", "A key with a budget can extend only the bookings that it made.")
+        longer, offer = booking.extended(by), self.market.equal_to(booking)
+        limits.require_window(self.books, self.now, longer.duration, self.now)
+        added = want_of(longer, offer)._replace(start=booking.end, lead=timedelta(0))
+        mover = Mover(draft := Draft(self.books.calendar, self.now), self.market.equal_to)
+        if not mover.clear(longer, added, booking.devices):
+            draft.erase(booking)
+            room, free_at = draft.room_until(added, booking.devices), next_opening(draft, added, _alone(booking))
+            if not (offer and booking.can_move(self.now) and mover.place(longer, offer)):
+                most = f"at most {format_duration(room - booking.end)}" if room > booking.end else "nothing"
+                message = f"Its device is needed after it, so booking {booking.id} can be extended by {most}."
+                raise Conflict("no_capacity", message, next_available=free_at)
+        limits.require_allowed(self.books, booking, longer, self.leased)
+        yield from moves(self.books, mover.placed)
+        yield records.BookingExtended(booking=booking.id, end=longer.end, capacity_version=self.books.capacity_version)
+
+    def _require_keys(self, request: BookingRequest) -> None:
+        find_tenant(self.books, request.tenant)
+        self.caller.require_model(request.model)
+        for key_id in request.keys:
+            key = self.books.keys.get(key_id)
+            if key is None or key.tenant != request.tenant or key.revoked_at:
+                message = f"{request.tenant} has no key with the id {key_id[:20]!r}. `slotbook key list` shows the ids."
+                raise NotFound("key_not_found", message, param="keys")
+
+    def _offers(self, request: BookingRequest) -> list[Offer]:
+        offers = self.market.offers(request.model, seats=request.seat is not None, gpu_type=request.gpu_type)
+        if not (seat := request.seat):
+            return offers
+        if not (profiled := [offer for offer in offers if offer.speeds]):
+            again = self.now + _TO_PROFILE + (timedelta(0) if offers[0].warm else offers[0].lead)
+            raise Conflict(
+                "not_profiled",
+                f"The speed of {request.model} has not been measured, so no seat can be promised yet. That is done "
+                f"as soon as its device is quiet; ask again at {format_time(again)}.",
+                next_available=again,
+            )
+        if fast_enough := [offer for offer in profiled if seats.fit(offer.speeds or (), [seat])]:
+            return fast_enough
+        speeds = [speed for offer in profiled for speed in (offer.speeds or ())[seat.streams - 1 : seat.streams]]
+        most_streams = max(len(offer.speeds or ()) for offer in profiled)
+        most = f"{max(speeds):g} tokens/s to each of {seat.streams}" if speeds else f"{most_streams} streams"
+        message = f"Even with nothing else booked, a replica of {request.model} can promise at most {most}."
+        raise Conflict("seat_too_large", message, param="tokens_per_s" if speeds else "streams")
+
+    def _propose(
+        self, name: str, request: BookingRequest, start: datetime, offer: Offer, first: str
+    ) -> records.BookingMade:
+        seat = request.seat
+        return records.BookingMade(
+            booking=name,
+            tenant=request.tenant,
+            kind="seat" if seat else "gpu",
+            model=request.model,
+            devices=(),
+            hour_nanos=self.market.hour_nanos(offer, seat),
+            start=start,
+            end=start + request.duration,
+            floats=start == self.now,
+            lead_s=offer.lead.total_seconds(),
+            seat=seat and replace(seat, batch=seats.largest_batch(offer.speeds or (), seat.tokens_per_s)),
+            keys=request.keys,
+            series=first if request.repeat else None,
+            capacity_version=self.books.capacity_version,
+        )
+
+    def _place(self, proposals: Sequence[tuple[records.BookingMade, Offer]]) -> list[Event]:
+        """With nothing moved if it can be, at the lowest price that can be."""
+        draft, cautious = Draft(self.books.calendar, self.now), Draft(self.books.calendar, self.now, cautious=True)
+        for made, offer in proposals:
+            want = want_of(self._booking(made), offer)
+            roomy = want._replace(end=want.end + want.lead) if made.floats else want
+            if site := free_site(cautious, roomy, offer) or free_site(draft, want, offer):
+                return self._accept(made, offer, {made.booking: site})
+        for made, offer in proposals:
+            if (mover := Mover(draft, self.market.equal_to)).place(self._booking(made), offer):
+                return self._accept(made, offer, mover.placed)
+        return []
+
+    def _accept(self, made: records.BookingMade, offer: Offer, placed: Mapping[str, Site]) -> list[Event]:
+        site, calendar = placed[made.booking], self.books.calendar
+        before = calendar.bookings_between(made.start - offer.lead, made.start + timedelta.resolution, site)
+        is_warm = (made.floats and site in offer.warm) or any(
+            (b.model, b.devices) == (made.model, site) for b in before
+        )
+        made = made.model_copy(update={"devices": site, "starts_engine": offer.starts_engines and not is_warm})
+        limits.require_allowed(self.books, None, self._booking(made), self.leased)
+        return [*moves(self.books, placed), made]
+
+    def _booking(self, made: records.BookingMade) -> Booking:
+        return booking_of(made, self.now, self.caller.key)
+
+    def _no_capacity(self, request: BookingRequest, offers: Sequence[Offer], starts: Sequence[datetime]) -> Conflict:
+        draft, start = Draft(self.books.calendar, self.now, cautious=True), starts[0]
+        wants = (Want(o.model, start, start + request.duration, o.lead, request.seat, o.speeds or ()) for o in offers)
+        opening = min(next_opening(draft, want, offer) for want, offer in zip(wants, offers, strict=True))
+        lacking = f"no room for that seat on {request.model}" if request.seat else f"no free device for {request.model}"
+        if not request.repeat:
+            message = f"There is {lacking} then. The next opening is at {format_time(opening)}."
+            return Conflict("no_capacity", message, next_available=opening)
+        days = [start.astimezone(request.repeat.zone).date() for start in starts]
+        message = f"Nothing was booked, since there is {lacking} on {', '.join(map(str, days))}."
+        return Conflict("no_capacity", message, next_available=opening, conflicts=days)
+
+
+def _alone(booking: Booking) -> Offer:
+    """Its own site, and no other."""
+    return Offer(booking.model, "", (booking.devices,), len(booking.devices))

@@ -1,0 +1,109 @@
+"""The capacity profile, and holding a booking to it and to its tenant's money."""
+
+from collections.abc import Callable, Iterator
+from datetime import datetime, timedelta
+from fractions import Fraction
+
+from cluster.booking import tallies
+from cluster.booking.booking import Booking
+from cluster.booking.periods import HOUR_US
+from cluster.booking.pricing import full_price
+from cluster.booking.tallies import Tally
+from cluster.config import Capacity
+from cluster.errors import Conflict, Invalid, OutOfFunds
+from cluster.evidence import key_of
+from cluster.ledger.books import Books
+from cluster.ledger.records import CapacitySet, Event
+from cluster.units import LARGEST_NANOS, LONGEST_DURATION, format_duration, format_nanos, format_time
+
+Leased = Callable[[Tally], int]
+
+
+def adopt_file(books: Books, written: Capacity) -> Iterator[Event]:
+    """A command holds for as long as the file says what it said then. So editing the file always works."""
+    if not books.capacities or books.capacities[len(books.capacities)].value.in_file != _hash(written):
+        yield _next_version(books, written, written)
+
+
+def change(books: Books, written: Capacity, capacity: Capacity) -> Iterator[Event]:
+    if capacity != books.capacity(books.capacity_version):
+        yield _next_version(books, written, capacity)
+
+
+def require_window(books: Books, start: datetime, duration: timedelta, now: datetime) -> None:
+    capacity = books.capacity(books.capacity_version)
+    if start - now > capacity.furthest_start:
+        furthest = format_duration(capacity.furthest_start)
+        problem = f"A booking may start at most {furthest} from now, and {format_time(start)} is later"
+        raise Invalid("limit_exceeded", _refusal(books, "furthest_start", problem), param="start")
+    if duration > (longest := capacity.longest_booking or LONGEST_DURATION):
+        problem = f"A booking may last at most {format_duration(longest)}, not {format_duration(duration)}"
+        raise Invalid("limit_exceeded", _refusal(books, "longest_booking", problem), param="duration")
+
+
+def require_allowed(books: Books, old: Booking | None, new: Booking, leased: Leased) -> None:
+    """Only what it adds is judged, so a limit that was lowered stands in the way of nothing else."""
+    capacity = books.capacity(books.capacity_version)
+    if capacity.gpus_at_once is not None:
+        _require_gpus(books, new, old.end if old else new.start, capacity.gpus_at_once)
+    growth = +tallies.difference(old, new)
+    for tally, added in growth.items():
+        total = books.tallies.get(tally, 0) + added
+        weekly = capacity.gpu_hours_per_week
+        if tally.kind == "gpu_time" and weekly is not None and total > weekly * HOUR_US:
+            problem = (
+                f"{new.tenant} would have {total / HOUR_US:.6g} GPU-hours in the week from Monday {tally.period}, "
+                f"and may have {weekly}"
+            )
+            raise Conflict("limit_exceeded", _refusal(books, "gpu_hours_per_week", problem))
+        if tally.kind == "engine_starts" and (refusal := starts_refusal(books, new.start)):
+            raise Conflict("limit_exceeded", refusal)
+    price = full_price(new) - (full_price(old) if old else 0)
+    require_funds(books, Tally("balance", new.tenant), price, leased)
+    for tally in (tally for tally in growth if tally.kind == "spend"):
+        require_funds(books, tally, growth[tally], leased)
+
+
+def require_funds(books: Books, tally: Tally, nanos: int, leased: Leased) -> None:
+    if nanos > LARGEST_NANOS:
+        raise Invalid("invalid_duration", "That booking would cost more than can be counted.", param="duration")
+    if nanos and (left := books.left(tally)) is not None and nanos > (free := left - leased(tally)):
+        raise OutOfFunds(
+            "insufficient_quota",
+            f"This costs {format_nanos(nanos)}, and {tally.describe()} has {format_nanos(max(free, 0))} left. "
+            "Book for less time, or ask the operator for more.",
+        )
+
+
+def starts_refusal(books: Books, at: datetime, loading: int = 0) -> str | None:
+    """Why one more engine may not start in that hour."""
+    most, tally = books.capacity(books.capacity_version).engine_starts_per_hour, tallies.engine_starts(at)
+    if most is None or books.tallies.get(tally, 0) + loading < most:
+        return None
+    problem = f"That needs an engine to start, and the hour from {tally.period} UTC has its {most} starts already"
+    return _refusal(books, "engine_starts_per_hour", problem)
+
+
+def _require_gpus(books: Books, new: Booking, since: datetime, most: int) -> None:
+    others = [b for b in books.calendar.bookings_between(since, new.end) if b.tenant == new.tenant and b.id != new.id]
+    for at in {max(since, booking.start) for booking in (new, *others)}:
+        gpus = sum((b.share * len(b.devices) for b in (new, *others) if b.start <= at < b.end), Fraction(0))
+        if gpus > most:
+            problem = (
+                f"{new.tenant} would have {float(gpus):.3g} GPUs at {format_time(at)}, and may have {most} at once"
+            )
+            raise Conflict("limit_exceeded", _refusal(books, "gpus_at_once", problem))
+
+
+def _refusal(books: Books, limit: str, problem: str) -> str:
+    return f"{problem} (the limit {limit}, in version {books.capacity_version} of the capacity profile)."
+
+
+def _next_version(books: Books, written: Capacity, capacity: Capacity) -> CapacitySet:
+    return CapacitySet(
+        version=len(books.capacities) + 1, limits=capacity.model_dump(mode="json"), in_file=_hash(written)
+    )
+
+
+def _hash(written: Capacity) -> str:
+    return key_of(written.model_dump(mode="json", exclude_unset=True))

@@ -1,0 +1,83 @@
+"""What the ledger does unasked: when it opens, as time passes, and as it hears how replicas are doing."""
+
+from collections.abc import Iterator
+from datetime import datetime, timedelta
+from functools import partial
+
+from cluster.booking import lifecycle, uptime
+from cluster.booking.booking import Booking
+from cluster.booking.draft import Draft
+from cluster.booking.offers import Market
+from cluster.booking.placement import want_of
+from cluster.booking.standing import STOPPED, Standings
+from cluster.booking.uptime import Uptime
+from cluster.ledger import records
+from cluster.ledger.books import Books
+from cluster.ledger.callers import new_id
+from cluster.ledger.decisions.maintenance import relocate
+from cluster.ledger.messages import LEASE_S
+from cluster.ledger.records import Event
+from cluster.reconcile.state import Desired, Outlook
+
+_STILL_SERVING_EVERY = timedelta(seconds=5)
+
+
+def reopen(books: Books, boot: str, now: datetime) -> Iterator[Event]:
+    status = books.status
+    # A log from before there were openings does not say until when its bookings were served.
+    if status.boot and status.changed_at:
+        yield from after_silence(books, status.changed_at, now, alone=status.boot == boot)
+    yield records.LedgerOpened(boot=boot)
+
+
+def after_silence(books: Books, since: datetime, now: datetime, *, alone: bool) -> Iterator[Event]:
+    """If the ledger `alone` was away, the gateways went on serving for as long as their leases last."""
+    if (since := since + timedelta(seconds=LEASE_S if alone else 0)) < now:
+        yield from stop_serving(books, since, now)
+
+
+def stop_serving(books: Books, since: datetime, now: datetime) -> Iterator[Event]:
+    for booking in books.calendar.due(now):
+        yield from uptime.interrupt(booking, since, STOPPED)
+
+
+def adopt_operator_key(books: Books, sha256: str | None) -> Iterator[Event]:
+    """Once. A key that has been revoked since does not come back with the next start."""
+    if sha256 and all(key.sha256 != sha256 for key in books.keys.values()):
+        yield records.OperatorKeySet(key=new_id("key"), sha256=sha256)
+
+
+def keep_time(books: Books, now: datetime) -> Iterator[Event]:
+    yield from filter(None, (lifecycle.on_time(booking, now) for booking in books.calendar.due(now)))
+    yield from [records.BlockEnded(block=block.id) for block in books.blocks.values() if block.end <= now]
+    is_quiet = now - (books.status.changed_at or now) >= _STILL_SERVING_EVERY
+    if is_quiet and any(booking.is_active and not booking.is_down for booking in books.calendar.due(now)):
+        yield records.StillServing()
+
+
+def follow_news(
+    books: Books, market: Market, desired: Desired, outlook: Outlook, watch: Uptime, now: datetime
+) -> Iterator[Event]:
+    lost = market.observed.out_of_service(books.devices)
+    yield from relocate(books, market, (b for b in books.calendar.due(now) if lost.intersection(b.devices)), now)
+    standings = Standings(desired, market.observed)
+    due = books.calendar.due(now)
+    watch.keep_only({booking.id for booking in due})
+    for booking in due:
+        # The plan may be from before the booking moved.
+        problem = outlook.bookings.get((booking.id, booking.devices))
+        if booking.is_active:
+            yield from watch.judge(booking, standings.of(booking), now)
+        if problem and now >= booking.start:
+            yield lifecycle.end(books.live[booking.id], "failed", now, problem.summary)
+        elif not booking.is_active:
+            room_until = partial(_room_until, books, market, booking, now)
+            yield from lifecycle.toward_start(booking, standings.of(booking), room_until, now)
+
+
+def _room_until(books: Books, market: Market, booking: Booking, now: datetime) -> datetime:
+    draft = Draft(books.calendar, now)
+    draft.erase(booking)
+    draft.lift(books.blocks.values())  # maintenance is downtime, and does not end a booking
+    want = want_of(booking, market.equal_to(booking) if booking.seat else None)
+    return draft.room_until(want._replace(lead=timedelta(0)).at(now), booking.devices)

@@ -1,0 +1,24 @@
+"""Idempotency-Key."""
+
+from collections.abc import Iterator
+
+from cluster.errors import Conflict
+from cluster.ledger.books import Books
+from cluster.ledger.callers import Ask
+from cluster.ledger.records import Event, RequestRemembered
+
+
+def earlier_subject(books: Books, ask: Ask) -> str | None:
+    """What this same request made the first time, if it is a repeat."""
+    if not (earlier := books.remembered.get(ask.idempotency_sha256 or "")):
+        return None
+    if earlier.value.request_sha256 != ask.request_sha256:
+        raise Conflict("idempotency_key_reused", "This Idempotency-Key was used for a different request.")
+    return earlier.value.subject
+
+
+def remember(ask: Ask, subject: str) -> Iterator[Event]:
+    if ask.idempotency_sha256:
+        yield RequestRemembered(
+            idempotency_sha256=ask.idempotency_sha256, request_sha256=ask.request_sha256, subject=subject
+        )

@@ -1,0 +1,59 @@
+"""What gateways and owners have to tell: usage, measurements, and the devices themselves."""
+
+from collections.abc import Iterable, Iterator, Mapping
+
+from cluster.config import ModelConfig
+from cluster.evidence import engine_keys
+from cluster.ledger import records
+from cluster.ledger.books import Books
+from cluster.ledger.messages import Finding
+from cluster.ledger.records import Event
+from cluster.models.weights import cache_key
+from cluster.reconcile import engine_plan
+from cluster.reconcile.state import Observed
+
+_FADING = 0.9
+"""A slow load, as from a cold disk, counts a little less with each quick one after it."""
+
+
+def ship(books: Books, batch: records.UsageShipped) -> Iterator[Event]:
+    """Only the runs that no earlier batch carried."""
+    booked = max(books.shipped.get(batch.journal, 0), batch.first)
+    # A journal may be newer than a ledger restored from a backup; a stranger's run could not be replayed.
+    runs = batch.runs[booked - batch.first :]
+    known = tuple(run for run in runs if run.tenant in books.tenants)
+    if runs:
+        yield records.UsageShipped(journal=batch.journal, first=booked + len(runs) - len(known), runs=known)
+
+
+def record_findings(books: Books, findings: Iterable[Finding]) -> Iterator[Event]:
+    """The first for each key stands."""
+    return (f for f in findings if f.key not in books.fingerprints and f.key not in books.profiles)
+
+
+def record_devices(books: Books, observed: Observed) -> Iterator[Event]:
+    for device in (status.device for status in observed.devices):
+        seen = books.devices.get(device.id)
+        if not seen or (seen.value.node, seen.value.device_type) != (device.node, device.type):
+            yield records.DeviceSeen(device=device.id, node=device.node, device_type=device.type)
+
+
+def record_loads(books: Books, models: Mapping[str, ModelConfig], observed: Observed) -> Iterator[Event]:
+    keys = {name: cache_key(model) for name, model in models.items()}
+    for engine in observed.engines:
+        spec, name = engine.spec, engine.spec.model.name
+        earlier = books.loads[spec.id].value if spec.id in books.loads else None
+        if engine.start_s is None or engine.state != "ready" or name not in models:
+            continue
+        is_current = isinstance(engine_plan.for_running(models[name], spec, in_use=False), engine_plan.Reuse)
+        if is_current and not (earlier and (earlier.generation, earlier.settings) == (engine.generation, keys[name])):
+            remembered_s = earlier.slowest_s * _FADING if earlier and earlier.settings == keys[name] else 0
+            yield records.EngineLoaded(
+                replica=spec.id,
+                generation=engine.generation,
+                settings=keys[name],
+                device_type=spec.devices[0].type,
+                slowest_s=round(max(engine.start_s, remembered_s), 3),
+                profile_key=engine_keys(engine)[1],
+                most_streams=min(spec.model.slots, spec.footprint.kv_tokens // spec.context),
+            )

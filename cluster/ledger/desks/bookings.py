@@ -1,0 +1,139 @@
+"""Bookings, availability and the capacity profile."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from datetime import datetime, timedelta
+from typing import Any
+
+from cluster.booking import availability
+from cluster.booking.booking import Booking
+from cluster.booking.draft import Draft
+from cluster.config import Capacity
+from cluster.errors import Conflict, NotFound, OutOfFunds, Refusal, Unavailable
+from cluster.ledger.books import Books
+from cluster.ledger.callers import Ask, Caller, new_id
+from cluster.ledger.decisions import bookings, limits
+from cluster.ledger.decisions.bookings import BookingRequest, Sale
+from cluster.ledger.desks.desk import Desk
+from cluster.ledger.records import BookingMade, Event
+from cluster.ledger.views import bookings as views
+from cluster.ledger.writer import Decide
+
+_PROFILE_WITHIN = timedelta(minutes=30)
+
+
+class BookingDesk(Desk):
+    async def quote(self, caller: Caller, request: BookingRequest) -> views.QuoteView:
+        """The very decision that `book` would make now, taken back."""
+
+        def rehearse() -> views.QuoteView:
+            now = self._clock()
+            with self._books.trial():
+                events = self._books.follow(self._sell(caller, "quote", request, now), now, caller.key)
+                made = [self._books.live[event.booking] for event in events if isinstance(event, BookingMade)]
+                return views.quote_view(self._books, made)
+
+        try:
+            return rehearse()
+        except OutOfFunds:
+            async with self._recalled(request.tenant):
+                return rehearse()
+
+    async def book(self, ask: Ask, request: BookingRequest) -> views.MadeView:
+        name = new_id("bk")
+        made = await self._spend(ask, name, request.tenant, lambda _, now: self._sell(ask.caller, name, request, now))
+        occurrences = await self.bookings(ask.caller, series=made) if request.repeat else None
+        return views.MadeView(**vars(await self.booking(ask.caller, made)), occurrences=occurrences)
+
+    async def extend(self, ask: Ask, booking_id: str, by: timedelta) -> views.BookingView:
+        def decide(books: Books, now: datetime) -> Iterator[Event]:
+            return self._sale(ask.caller, now).extend(self._find_booking(ask.caller, booking_id), by)
+
+        await self._spend(ask, booking_id, self._find_booking(ask.caller, booking_id).tenant, decide)
+        return await self.booking(ask.caller, booking_id)
+
+    async def cancel(self, ask: Ask, booking_id: str, *, series: bool = False) -> views.BookingView:
+        def decide(books: Books, now: datetime) -> Iterator[Event]:
+            named = self._find_booking(ask.caller, booking_id)
+            others = self._reader.projection.booking_ids(series=named.series) if series and named.series else ()
+            for name in others or [booking_id]:
+                yield from bookings.cancel(books, self._find_booking(ask.caller, name), ask.caller, now)
+
+        await self._change(ask, booking_id, decide)
+        return await self.booking(ask.caller, booking_id)
+
+    async def booking(self, caller: Caller, booking_id: str) -> views.BookingView:
+        return self._booking_view(self._find_booking(caller, booking_id))
+
+    async def bookings(
+        self,
+        caller: Caller,
+        tenant: str | None = None,
+        series: str | None = None,
+        live: bool | None = None,
+        after: str | None = None,
+        limit: int = -1,
+    ) -> list[views.BookingView]:
+        self._require_tenant(tenant)
+        if after:
+            self._find_booking(caller, after)
+        found = self._reader.projection.booking_ids(caller.scope(tenant), series, live, after or None, limit)
+        return [await self.booking(caller, booking_id) for booking_id in found]
+
+    async def availability(
+        self, model: str | None, gpu_type: str | None, start: datetime | None, duration: timedelta, steps: int
+    ) -> views.AvailabilityView:
+        now, market = self._clock(), self._market()
+        draft, first = Draft(self._books.calendar, now), bookings.start_of(start, now)
+        offers = market.all_offers(model, gpu_type)
+
+        def free(start: datetime, end: datetime) -> views.Free:
+            gpus = availability.free_devices(draft, offers, start, end)
+            rate = availability.fastest_seat(draft, offers, start, end)
+            return views.Free(start=start, end=end, gpus=gpus, seat_tokens_per_s=rate)
+
+        edges = [first + duration * step / steps for step in range(steps + 1)] if steps else []
+        periods = list(map(free, edges, edges[1:]))
+        return views.AvailabilityView(**dict(free(first, first + duration)), model=model, periods=periods)
+
+    async def capacity(self, version: int | None = None) -> views.CapacityView:
+        if (version := version or len(self._books.capacities)) not in self._books.capacities:
+            raise NotFound("capacity_not_found", f"The capacity profile has no version {version}.")
+        return views.capacity_view(self._books, version)
+
+    async def change_capacity(self, ask: Ask, changes: Mapping[str, Any]) -> views.CapacityView:
+        def decide(books: Books, now: datetime) -> Iterator[Event]:
+            changed = Capacity.model_validate(dict(books.capacity(books.capacity_version)) | dict(changes))
+            return limits.change(books, self._config.capacity, changed)
+
+        await self._change(ask, "capacity", decide)
+        return await self.capacity()
+
+    async def _spend(self, ask: Ask, subject: str, tenant: str, decide: Decide) -> str:
+        try:
+            return await self._change(ask, subject, decide)
+        except OutOfFunds:
+            async with self._recalled(tenant):
+                return await self._change(ask, subject, decide)
+
+    def _sale(self, caller: Caller, now: datetime) -> Sale:
+        if self._draining:
+            raise Unavailable("draining", "Slotbook is stopping. Book again once it is back.")
+        return Sale(self._books, self._market(), self._gateways.leased, caller, now)
+
+    def _sell(self, caller: Caller, name: str, request: BookingRequest, now: datetime) -> Iterator[Event]:
+        sale = self._sale(caller, now)
+        try:
+            yield from sale.book(name, request)
+        except Conflict:
+            with suppress(Refusal):  # a device that has no profile may be what the seat needs
+                for offer in sale.market.offers(request.model, seats=True, gpu_type=request.gpu_type):
+                    if request.seat and not offer.speeds and offer.starts_engines:
+                        self._to_profile.setdefault(request.model, (offer.type, now + _PROFILE_WITHIN))
+            raise
+
+    def _booking_view(self, booking: Booking) -> views.BookingView:
+        now, version = self._clock(), self._activated_in.get(booking.id)
+        announced = self._is_announced(version, now)
+        observed, model = self._observed, self._catalog.models.get(booking.model)
+        return views.booking_view(self._books, booking, observed, model, now, announced=announced)

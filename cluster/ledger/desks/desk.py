@@ -1,0 +1,179 @@
+"""What every desk shares: the books, the way to change them, and telling the gateways."""
+
+import asyncio
+from collections import Counter
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import asynccontextmanager
+from datetime import datetime, timedelta
+
+from cluster.booking import lifecycle
+from cluster.booking.booking import Booking
+from cluster.booking.offers import Market
+from cluster.clock import Clock
+from cluster.config import Config
+from cluster.errors import NotFound, Unavailable
+from cluster.ledger.books import Books
+from cluster.ledger.callers import OPERATOR, Ask, Boot, Caller
+from cluster.ledger.decisions import catalog, limits, progress, repeats, tenants
+from cluster.ledger.gateways import Gateways
+from cluster.ledger.messages import Version
+from cluster.ledger.publisher import Publisher
+from cluster.ledger.reader import Reader
+from cluster.ledger.records import Event
+from cluster.ledger.routes import build_routes
+from cluster.ledger.writer import Decide, Writer
+from cluster.reconcile.state import Desired, Observed, Outlook
+
+LEDGER = "ledger"
+"""The actor of the changes that nobody asked for."""
+
+_ENDED_WITHIN = timedelta(seconds=1)
+_FETCH_AHEAD = timedelta(hours=24)
+
+
+class Desk:
+    def __init__(self, config: Config, reader: Reader, boot: Boot, clock: Clock) -> None:
+        self._config = config
+        self._reader = reader
+        self._books = reader.books
+        self._boot = boot
+        self._clock = clock
+        self._writer = Writer(reader, clock, self._publish)
+        self._is_open = False
+        self._gateways = Gateways()
+        self._publisher = Publisher(config.gateway, self._gateways, clock)
+        self._observed: Observed | None = None
+        self._outlook = Outlook()
+        self._looked = asyncio.Event()
+        self._recalls: Counter[str] = Counter()
+        self._activated_in: dict[str, Version] = {}
+        self._to_profile: dict[str, tuple[str, datetime]] = {}
+        """By model: the type of device, and until when."""
+        self._draining = False
+        self._damage: str | None = None
+        self._known_catalog: tuple[int, catalog.Catalog] | None = None
+        self._known_callers: tuple[tuple[int, int], Mapping[str, Caller]] | None = None
+
+    async def _change(self, ask: Ask, subject: str, decide: Decide) -> str:
+        """Returns once the gateways know, with the id of what was made, now or by the first such request."""
+        earlier = None
+
+        def once(books: Books, now: datetime) -> Iterator[Event]:
+            nonlocal earlier
+            if not (earlier := repeats.earlier_subject(books, ask)):
+                yield from decide(books, now)
+                yield from repeats.remember(ask, subject)
+
+        await self._commit(ask.caller.key, once)
+        await self._publisher.until_known()
+        return earlier or subject
+
+    async def _commit(self, actor: str, decide: Decide) -> None:
+        if not self._is_open:
+            await self._writer.commit(LEDGER, self._open)
+            self._is_open = True
+        await self._writer.commit(actor, decide)
+
+    def _open(self, books: Books, now: datetime) -> Iterator[Event]:
+        """Before any other change, so that none hides how long Slotbook was away."""
+        yield from progress.reopen(books, self._boot.id, now)
+        yield from progress.adopt_operator_key(books, self._boot.operator_sha256)
+        yield from limits.adopt_file(books, self._config.capacity)
+        yield from progress.keep_time(books, now)
+
+    @asynccontextmanager
+    async def _recalled(self, tenant: str, *, besides: str | None = None) -> AsyncIterator[None]:
+        """The gateways give back their idle leases of this tenant's money."""
+        self._recalls[tenant] += 1
+        try:
+            self._publish()
+            await self._publisher.until_known(besides=besides)
+            yield
+        finally:
+            self._recalls[tenant] -= 1
+            self._publish()
+
+    def _publish(self) -> None:
+        if self._observed is None:
+            return  # with no routes yet, a snapshot would take away those that the gateways have
+        desired = self._desired()
+        version = self._publisher.publish(
+            callers=self._callers(),
+            routes=build_routes(
+                desired, self._observed, self._outlook, self._books, self._config.gateway, self._clock()
+            ),
+            recalled=frozenset(+self._recalls),
+            settled=self._outlook.settled,
+            draining=self._draining,
+        )
+        active = (booking.id for booking in desired.bookings if booking.is_active)
+        self._activated_in = {booking: self._activated_in.get(booking, version) for booking in active}
+
+    def _desired(self) -> Desired:
+        now, books = self._clock(), self._books
+        loading = sum(engine.state == "loading" for engine in self._observed.engines) if self._observed else 0
+        faults = [self._writer.fault, self._damage, *self._gateways.provider_faults(now).values()]
+        return Desired(
+            models=self._catalog.models,
+            unloaded_at=self._catalog.unloaded_at,
+            changed_at={name: change.at for name, change in books.model_changes.items()},
+            # One whose time is up is served no more, even if its end could not be recorded yet.
+            bookings=tuple(b for b in books.calendar.due(now) if not lifecycle.on_time(b, now - _ENDED_WITHIN)),
+            upcoming=frozenset((b.model, b.devices[0]) for b in books.calendar.due(now + _FETCH_AHEAD)),
+            blocked=frozenset(device for b in books.blocks.values() if b.start <= now < b.end for device in b.devices),
+            to_profile={model: device_type for model, (device_type, _) in self._to_profile.items()},
+            starts_refusal=limits.starts_refusal(books, now, loading),
+            draining=self._draining,
+            loads=self._gateways.loads(now),
+            waiting_s=self._gateways.waiting_s(now),
+            faults=tuple(filter(None, faults)),
+            fatal=self._writer.fault if self._writer.is_fenced else None,
+            drain_timeout=self._config.gateway.drain_timeout,
+        )
+
+    @property
+    def _catalog(self) -> catalog.Catalog:
+        version = self._books.model_changes.version
+        if not self._known_catalog or self._known_catalog[0] != version:
+            self._known_catalog = version, catalog.read_catalog(self._config.models, self._books)
+        return self._known_catalog[1]
+
+    def _callers(self) -> Mapping[str, Caller]:
+        versions = self._books.keys.version, self._books.tenants.version
+        if not self._known_callers or self._known_callers[0] != versions:
+            # The key given at the start works before it is recorded too, as on a full disk.
+            given = {self._boot.local_sha256, self._boot.operator_sha256} - {
+                k.sha256 for k in self._books.keys.values()
+            }
+            self._known_callers = versions, tenants.callers(self._books) | {key: OPERATOR for key in given if key}
+        return self._known_callers[1]
+
+    def _market(self) -> Market:
+        books = self._books
+        return Market(
+            self._config,
+            self._catalog.models,
+            self._require_observed(),
+            {device: seen.value.device_type for device, seen in books.devices.items()},
+            [load.value for load in sorted(books.loads.values(), key=lambda load: load.at)],
+            books.profiles,
+            books.capacity(books.capacity_version).seat_margin_percent,
+        )
+
+    def _is_announced(self, version: Version | None, now: datetime) -> bool:
+        return version is not None and self._gateways.all_know(version, now)
+
+    def _find_booking(self, caller: Caller, booking_id: str) -> Booking:
+        booking = self._reader.booking(booking_id)
+        if booking is None or not caller.may_see(booking.tenant):
+            raise NotFound("booking_not_found", f"There is no booking {booking_id[:80]!r}.")
+        return booking
+
+    def _require_observed(self) -> Observed:
+        if self._observed is None:
+            raise Unavailable("starting", "Slotbook is starting. Try again shortly.")
+        return self._observed
+
+    def _require_tenant(self, name: str | None) -> None:
+        if name is not None:
+            tenants.find_tenant(self._books, name)

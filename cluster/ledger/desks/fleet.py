@@ -1,0 +1,110 @@
+"""Devices, their maintenance, and models."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import suppress
+from datetime import datetime, timedelta
+
+from cluster.booking.booking import Block
+from cluster.config import ModelConfig
+from cluster.ledger.books import Books
+from cluster.ledger.callers import Ask, new_id
+from cluster.ledger.decisions import catalog, maintenance
+from cluster.ledger.decisions.bookings import start_of
+from cluster.ledger.desks.desk import Desk
+from cluster.ledger.records import BookingMoved, Event
+from cluster.ledger.views import fleet as views
+from cluster.ledger.views.maintenance import MaintenanceView, maintenance_view
+from cluster.ledger.writer import Decide
+from cluster.reconcile.state import Observed
+
+_OBSERVED_WITHIN_S = 5
+
+
+class FleetDesk(Desk):
+    async def devices(self) -> list[views.DeviceView]:
+        fleet = self._fleet()
+        return list(map(fleet.device, fleet.observed.devices))
+
+    async def models(self) -> list[views.ModelView]:
+        return list(map(self._fleet().model, self._catalog.models.values()))
+
+    async def faults(self) -> list[str]:
+        """What is wrong that belongs to no device or engine."""
+        return list(self._desired().faults)
+
+    async def model_config(self, name: str) -> ModelConfig:
+        return self._catalog.find(name)
+
+    async def observed(self) -> Observed:
+        return self._require_observed()
+
+    async def until_observed(self) -> None:
+        """Until what has just happened shows in the views. The look under way may have begun before it."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_OBSERVED_WITHIN_S):
+                for _ in range(2):
+                    self._looked.clear()
+                    await self._looked.wait()
+
+    async def block(
+        self,
+        ask: Ask,
+        devices: tuple[str, ...],
+        start: datetime | None,
+        duration: timedelta,
+        reason: str | None,
+        *,
+        dry_run: bool = False,
+    ) -> MaintenanceView:
+        name, moved = new_id("mnt"), list[str]()
+
+        def decide(books: Books, now: datetime) -> Iterator[Event]:
+            wanted = Block(name, devices, begins := start_of(start, now), begins + duration, reason)
+            moved.clear()
+            for event in maintenance.block(books, self._market(), wanted, now):
+                moved.extend([event.booking] if isinstance(event, BookingMoved) else [])
+                yield event
+
+        if dry_run:
+            with self._books.trial():
+                self._books.follow(decide(self._books, now := self._clock()), now, ask.caller.key)
+                return maintenance_view(self._books, self._books.blocks[name], moved)
+        made = await self._change(ask, name, decide)
+        return maintenance_view(self._books, maintenance.find_block(self._books, made), moved)
+
+    async def blocks(self) -> list[MaintenanceView]:
+        return [maintenance_view(self._books, b) for b in sorted(self._books.blocks.values(), key=lambda b: b.start)]
+
+    async def unblock(self, ask: Ask, block_id: str) -> None:
+        await self._change(ask, block_id, lambda books, now: maintenance.unblock(books, block_id))
+
+    async def add_model(self, ask: Ask, model: ModelConfig, *, replace: bool) -> views.ModelView:
+        configured = self._config.models
+        return await self._change_model(
+            ask, model.name, lambda books, now: catalog.add(configured, books, model, replace=replace)
+        )
+
+    async def set_loaded(self, ask: Ask, name: str, *, loaded: bool) -> views.ModelView:
+        configured = self._config.models
+        return await self._change_model(
+            ask, name, lambda books, now: catalog.set_loaded(configured, books, name, now, loaded=loaded)
+        )
+
+    async def forget_evidence(self, ask: Ask, name: str) -> views.ModelView:
+        return await self._change_model(
+            ask, name, lambda books, now: catalog.forget_evidence(books, name, self._fleet().routes)
+        )
+
+    async def remove_model(self, ask: Ask, name: str) -> None:
+        await self._change(ask, name, lambda books, now: catalog.remove(self._config.models, books, name))
+
+    async def _change_model(self, ask: Ask, name: str, decide: Decide) -> views.ModelView:
+        await self._change(ask, name, decide)
+        await self.until_observed()
+        return self._fleet().model(self._catalog.find(name))
+
+    def _fleet(self) -> views.Fleet:
+        faults = self._gateways.provider_faults(self._clock())
+        routes = self._publisher.snapshot.routes
+        return views.Fleet(self._desired(), self._require_observed(), self._outlook, routes, faults, self._books)

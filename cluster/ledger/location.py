@@ -1,0 +1,44 @@
+"""Which log a state directory goes with, so that a slip in the configuration cannot start an empty one."""
+
+from cluster import files
+from cluster.config import LedgerConfig
+from cluster.errors import SlotbookError
+from cluster.ledger.projection import Projection
+from cluster.ledger.stores import Folder, Store, name_of, open_store
+from cluster.paths import Paths
+
+
+def remembered(paths: Paths) -> LedgerConfig:
+    return LedgerConfig.model_validate_json(paths.bucket.read_bytes()) if paths.bucket.exists() else LedgerConfig()
+
+
+def remember(paths: Paths, config: LedgerConfig) -> None:
+    if config != remembered(paths):
+        files.replace(paths.bucket, config.model_dump_json(exclude_defaults=True).encode())
+
+
+def require_no_loss(paths: Paths, config: LedgerConfig) -> None:
+    if (earlier := remembered(paths)).url == config.url:
+        return
+    new = open_store(config, paths.ledger)
+    # The bucket that was left may be out of reach; the projection knows how long its log was.
+    known = (
+        Projection(paths.projection, read_only=True).position.number if earlier.url else length(Folder(paths.ledger))
+    )
+    if length(new) < max(known, bool(earlier.url)):
+        raise SlotbookError(
+            f"This state directory's ledger is in {earlier.url or paths.ledger}, and the configuration names {new}, "
+            f"which lacks its records. Copy them with `slotbook ledger restore {earlier.url or paths.ledger}` and the "
+            "same --config and --state-dir, or use another --state-dir."
+        )
+
+
+def length(store: Store) -> int:
+    """The number of its last record, found without listing them."""
+    present, absent = 0, 1
+    while store.read(name_of(absent)) is not None:
+        present, absent = absent, 2 * absent
+    while absent - present > 1:
+        middle = (present + absent) // 2
+        present, absent = (present, middle) if store.read(name_of(middle)) is None else (middle, absent)
+    return present

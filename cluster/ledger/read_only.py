@@ -1,0 +1,49 @@
+"""A ledger that follows a log and never writes. It needs no Ray, and may run beside the one that does write."""
+
+import asyncio
+from datetime import datetime
+
+from cluster.clock import utc_now
+from cluster.config import Config
+from cluster.errors import Forbidden, SlotbookError, explain
+from cluster.ledger.actor import Ledger
+from cluster.ledger.callers import Boot
+from cluster.ledger.messages import READ_ONLY, Version
+from cluster.ledger.projection import Projection
+from cluster.ledger.reader import Reader
+from cluster.ledger.stores import open_store
+from cluster.ledger.writer import Decide
+from cluster.paths import Paths
+from cluster.reconcile.state import Observed, Outlook
+
+_FOLLOW_EVERY_S = 1
+
+
+class ReadOnlyLedger(Ledger):
+    def __init__(self, config: Config, paths: Paths, boot: Boot) -> None:
+        super().__init__(config, paths, boot)
+        # Its reports are as of the last record: what happened since is not known here.
+        self._clock = lambda: self._books.status.changed_at or utc_now()
+        self._observed, self._outlook = Observed(), Outlook(settled=True)
+        self._publisher.publish(read_only=True)
+        self._publish()
+
+    def _read(self, config: Config, paths: Paths) -> Reader:
+        reader = Reader(open_store(config.ledger, paths.ledger), Projection(paths.projection, read_only=True))
+        reader.audit_recent()
+        return reader
+
+    async def _commit(self, actor: str, decide: Decide) -> None:
+        raise Forbidden(*READ_ONLY)
+
+    def _is_announced(self, version: Version | None, now: datetime) -> bool:
+        return True
+
+    async def _keep_time(self) -> None:
+        while True:
+            await asyncio.sleep(_FOLLOW_EVERY_S)
+            try:
+                self._reader.catch_up()
+            except (SlotbookError, OSError) as error:
+                self._damage = explain(error)
+            self._publish()

@@ -1,0 +1,189 @@
+"""Where the log's files are kept: a folder, or a bucket. Failures of either are OSError."""
+
+import errno
+import os
+import secrets
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from itertools import count, takewhile
+from pathlib import Path
+from typing import Any, Protocol
+
+from obstore.exceptions import AlreadyExistsError, BaseError
+from obstore.store import S3Store
+
+from cluster import files
+from cluster.config import LedgerConfig
+from cluster.errors import SlotbookError
+
+_SUFFIX = ".record"
+_READS_AT_ONCE = 16
+_PROBED = 1000
+
+
+def name_of(number: int) -> str:
+    return f"{number:012}{_SUFFIX}"
+
+
+def _number_of(name: str) -> int:
+    stem = name.removesuffix(_SUFFIX)
+    return int(stem) if stem != name and stem.isascii() and stem.isdecimal() else 0
+
+
+class Store(Protocol):
+    def create(self, name: str, content: bytes) -> None:
+        """Durable once it returns. Raises FileExistsError rather than overwrite."""
+
+    def read(self, name: str) -> bytes | None: ...
+
+    def read_from(self, number: int) -> Iterator[bytes]:
+        """Records, until one is not there."""
+
+    def has_later(self, number: int, *, thorough: bool) -> bool: ...
+
+    def rename(self, name: str, to: str) -> None: ...
+
+    def delete(self, name: str) -> None: ...
+
+
+def open_store(config: LedgerConfig, folder: Path) -> Store:
+    return Bucket(config) if config.url else Folder(folder)
+
+
+def require_no_overwrites(store: Store) -> None:
+    """Some servers accept a conditional write and ignore its condition. Two writers would then both succeed."""
+    name = f".probe-{secrets.token_hex(8)}"
+    try:
+        store.create(name, b"first")
+        with suppress(FileExistsError):
+            store.create(name, b"second")
+        if store.read(name) != b"first":
+            raise SlotbookError(
+                f"{store} overwrites files when asked not to, so it cannot keep a second writer out of the ledger. "
+                "Use a server that honours `If-None-Match: *`."
+            )
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):  # on a full disk, what is there can still be served
+            raise
+    finally:
+        with suppress(OSError):
+            store.delete(name)
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def __str__(self) -> str:
+        return str(self._path)
+
+    def create(self, name: str, content: bytes) -> None:
+        if not self._path.is_dir():
+            self._path.mkdir(parents=True, exist_ok=True)
+            files.sync(self._path.parent)
+        files.create(self._path / name, content)
+
+    def read(self, name: str) -> bytes | None:
+        try:
+            return (self._path / name).read_bytes()
+        except FileNotFoundError:
+            return None
+
+    def read_from(self, number: int) -> Iterator[bytes]:
+        while (content := self.read(name_of(number))) is not None:
+            yield content
+            number += 1
+
+    def has_later(self, number: int, *, thorough: bool) -> bool:
+        if not thorough or not self._path.is_dir():  # listing millions of files takes seconds
+            return any((self._path / name_of(number + ahead)).exists() for ahead in range(1, _PROBED))
+        with os.scandir(self._path) as entries:
+            return any(_number_of(entry.name) > number for entry in entries)
+
+    def rename(self, name: str, to: str) -> None:
+        (self._path / name).replace(self._path / to)
+
+    def delete(self, name: str) -> None:
+        (self._path / name).unlink()
+
+
+class Bucket:
+    def __init__(self, config: LedgerConfig) -> None:
+        assert config.url is not None
+        self._url = config.url
+        bucket, _, prefix = config.url.removeprefix("s3://").partition("/")
+        endpoint = config.endpoint or os.environ.get("AWS_ENDPOINT_URL", "").strip()
+        settings: Any = {"endpoint": endpoint, "region": config.region, **_credentials(config)}
+        with self._failures():
+            self._store = S3Store(
+                bucket,
+                prefix=prefix or None,
+                config={name: value for name, value in settings.items() if value},  # type: ignore[arg-type]
+                client_options={"allow_http": endpoint.startswith("http:"), "timeout": timedelta(seconds=10)},
+                retry_config={"max_retries": 3, "retry_timeout": timedelta(seconds=10)},
+            )
+
+    def __str__(self) -> str:
+        return self._url
+
+    def create(self, name: str, content: bytes) -> None:
+        with self._failures():
+            self._store.put(name, content, mode="create", use_multipart=False)
+
+    def read(self, name: str) -> bytes | None:
+        with suppress(FileNotFoundError), self._failures():
+            return bytes(self._store.get(name).bytes())
+        return None
+
+    def read_from(self, number: int) -> Iterator[bytes]:
+        with ThreadPoolExecutor(_READS_AT_ONCE) as pool:
+            for size in (min(2**doublings, _READS_AT_ONCE) for doublings in count()):
+                contents = pool.map(self.read, map(name_of, range(number, number := number + size)))
+                found = [content or b"" for content in takewhile(lambda content: content is not None, contents)]
+                yield from found
+                if len(found) < size:
+                    return
+
+    def has_later(self, number: int, *, thorough: bool) -> bool:
+        with self._failures():
+            pages = self._store.list(offset=name_of(number))
+            return any(_number_of(entry["path"]) > number for page in pages for entry in page)
+
+    def rename(self, name: str, to: str) -> None:
+        with self._failures():
+            self._store.rename(name, to)
+
+    def delete(self, name: str) -> None:
+        with self._failures():
+            self._store.delete(name)
+
+    @contextmanager
+    def _failures(self) -> Iterator[None]:
+        try:
+            yield
+        except AlreadyExistsError:
+            raise FileExistsError(errno.EEXIST, "It exists", self._url) from None
+        except BaseError as error:
+            cause = " ".join(str(error).partition("Debug source")[0].split())[:400].rstrip(".")
+            raise BucketFailed(errno.EIO, cause, self._url) from None
+
+
+class BucketFailed(OSError, SlotbookError):
+    def __str__(self) -> str:
+        return f"{self.filename} cannot be used: {self.strerror}. Check the bucket, its endpoint and the credentials."
+
+
+def _credentials(config: LedgerConfig) -> dict[str, str]:
+    """Given none, the library would ask a cloud's metadata address for the instance's own."""
+    names = ("access_key_id", "secret_access_key", "session_token")
+    found = {name: os.environ.get(f"AWS_{name.upper()}", "").strip() for name in names}
+    if found["access_key_id"] and found["secret_access_key"]:
+        return found
+    if config.instance_credentials:
+        return {}
+    raise SlotbookError(
+        f"There are no credentials for {config.url}. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or, to use "
+        "those of the cloud instance, `ledger.instance_credentials: true`."
+    )

@@ -1,0 +1,138 @@
+"""Bookings, quotes, availability and the capacity profile."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+from cluster.booking.booking import Block, Booking, BookingState, Kind, Overflow
+from cluster.booking.pricing import charged, full_price
+from cluster.config import Capacity, ModelConfig
+from cluster.ledger.books import Books
+from cluster.reconcile.state import Observed
+from cluster.units import format_time
+
+
+class BookingView(BaseModel):
+    id: str
+    tenant: str
+    kind: Kind
+    model: str
+    devices: list[str] = Field(description="They may change to equal ones until it starts")
+    gpu_type: str | None
+    tokens_per_s: float | None
+    streams: int | None
+    overflow: Overflow | None
+    keys: list[str] = Field(description="The only keys that use it, if any are named")
+    series: str | None = Field(description="The id of the first booking of its series")
+    state: BookingState
+    start: datetime
+    end: datetime
+    price_nanos: int = Field(description="Of the whole window, as booked and extended")
+    charged_nanos: int = Field(description="So far")
+    capacity_version: int | None
+    model_check: Literal["passed", "inconclusive"] | None
+    download_percent: int | None = Field(description="While its model's files are fetched and prepared")
+    at_risk: str | None = Field(description="Why it may not be served in full")
+    reason: str | None = Field(description="Why it failed")
+
+
+class MadeView(BookingView):
+    occurrences: list[BookingView] | None = Field(description="Every booking of the series, this one first")
+
+
+class Window(BaseModel):
+    start: datetime
+    end: datetime
+
+
+class QuoteView(Window):
+    price_nanos: int = Field(description="Of all the occurrences")
+    gpu_type: str | None
+    occurrences: list[Window]
+    cancel_notice_s: float = Field(description="Cancelling is free until this long before the start")
+    cancel_fee_percent: int = Field(description="Of the time not used, after that")
+    capacity_version: int | None
+
+
+class Free(Window):
+    gpus: int = Field(description="Devices that are free for the whole window")
+    seat_tokens_per_s: float = Field(description="The fastest seat of one stream; 0 until the model is profiled")
+
+
+class AvailabilityView(Free):
+    model: str | None
+    periods: list[Free] = Field(description="The window in `steps` equal parts")
+
+
+class CapacityView(Capacity):
+    version: int
+    set_at: datetime
+    set_by: str = Field(description="The id of a key, or `ledger` for the configuration file")
+
+
+def booking_view(
+    books: Books,
+    booking: Booking,
+    observed: Observed | None,
+    model: ModelConfig | None,
+    now: datetime,
+    *,
+    announced: bool,
+) -> BookingView:
+    """It reads as active only once the gateways know that it is."""
+    seat, seen = booking.seat, books.devices.get(booking.devices[0])
+    is_loading = booking.state == "loading"
+    progress = observed.cached(seen.value.node, model).progress if is_loading and observed and model and seen else None
+    return BookingView(
+        **vars(booking) | {"state": "verifying" if booking.is_active and not announced else booking.state},
+        kind=booking.kind,
+        gpu_type=_gpu_type(books, booking),
+        tokens_per_s=seat and seat.tokens_per_s,
+        streams=seat and seat.streams,
+        overflow=seat and seat.overflow,
+        price_nanos=full_price(booking),
+        charged_nanos=charged(booking, now),
+        model_check=booking.check and booking.check.result,
+        download_percent=progress and 100 * progress.done_bytes // max(progress.total_bytes, 1),
+        at_risk=_risk(books, booking, observed, model) if booking.is_live else None,
+    )
+
+
+def quote_view(books: Books, made: Sequence[Booking]) -> QuoteView:
+    terms = books.capacity(books.capacity_version)
+    return QuoteView(
+        start=made[0].start,
+        end=made[0].end,
+        price_nanos=sum(map(full_price, made)),
+        gpu_type=_gpu_type(books, made[0]),
+        occurrences=[Window(start=booking.start, end=booking.end) for booking in made],
+        cancel_notice_s=terms.cancel_notice.total_seconds() if terms.cancel_notice else 0,
+        cancel_fee_percent=terms.cancel_fee_percent,
+        capacity_version=books.capacity_version,
+    )
+
+
+def capacity_view(books: Books, version: int) -> CapacityView:
+    stamp = books.capacities[version]
+    return CapacityView(**dict(books.capacity(version)), version=version, set_at=stamp.at, set_by=stamp.actor)
+
+
+def _gpu_type(books: Books, booking: Booking) -> str | None:
+    seen = books.devices.get(booking.devices[0])
+    return seen.value.device_type if seen else None
+
+
+def _risk(books: Books, booking: Booking, observed: Observed | None, model: ModelConfig | None) -> str | None:
+    if booking.is_down:
+        return f"It has been down since {format_time(booking.outages[-1].start)}: {booking.outages[-1].cause}."
+    for device in booking.devices:
+        for claim in books.calendar.timelines[device].between(booking.taken_at, booking.end):
+            if isinstance(claim, Block):
+                return f"Its device has maintenance from {format_time(claim.start)} to {format_time(claim.end)}."
+    if not observed or not observed.devices:
+        return None
+    if observed.out_of_service(device for device in booking.devices if device in books.devices):
+        return "Its device is out of service, and no equal one is free."
+    return None if model else f"Model {booking.model} is no longer served here."

@@ -1,0 +1,192 @@
+"""Statements, usage, earnings and accounts."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from datetime import date, datetime, timedelta
+from typing import Literal, get_args
+
+from pydantic import BaseModel, Field
+
+from cluster.booking import pricing, statement
+from cluster.booking.booking import Booking, BookingState, Kind
+from cluster.booking.periods import MICROSECOND, midnight, spread
+from cluster.ledger import accounts, sums
+from cluster.ledger.books import Books
+
+UsageDimension = Literal["tenant", "key", "model", "tier", "day"]
+EarningsDimension = Literal["node", "device", "day"]
+Totals = Mapping[sums.Group, Counter[str]]
+
+
+class Promised(BaseModel):
+    start: datetime
+    end: datetime
+    seconds: float
+    tokens_per_s: float | None
+    streams: int | None
+
+
+class Delivered(BaseModel):
+    start: datetime | None = Field(description="Null unless it has been active")
+    end: datetime | None
+    seconds: float = Field(description="Less any downtime")
+    requests: int
+    input_tokens: int
+    output_tokens: int
+
+
+class StatementView(BaseModel):
+    id: str
+    tenant: str
+    kind: Kind
+    model: str
+    state: BookingState
+    promised: Promised
+    delivered: Delivered
+    lines: list[statement.Line] = Field(description="They add up to charged_nanos")
+    price_nanos: int
+    credited_nanos: int = Field(description="For a late start and for downtime")
+    charged_nanos: int
+    overrun_nanos: int = Field(description="For tokens after its end and grace, charged as spot and not counted here")
+    model_check: Literal["passed", "inconclusive"] | None
+    capacity_version: int | None
+    notes: list[str]
+
+
+class Usage(BaseModel):
+    requests: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    charged_nanos: int = 0
+
+
+class UsageGroup(Usage):
+    group: dict[UsageDimension, str]
+    key_name: str | None = Field(description="Where it is grouped by key")
+
+
+class UsageView(Usage):
+    balance_nanos: int | None = Field(description="Null for a metered tenant, and across tenants")
+    groups: list[UsageGroup]
+
+
+class Earnings(BaseModel):
+    earned_nanos: int
+    booking_nanos: int
+    spot_nanos: int
+    requests: int
+    input_tokens: int
+    output_tokens: int
+    known_s: float = Field(description="Device time in these days, from when each device was first seen until now")
+    booked_s: float = Field(description="Served under bookings; a seat counts as its share of a device")
+    busy_s: float = Field(description="With a tenant's request running")
+    booked_percent: float
+    busy_percent: float
+
+
+class EarningsGroup(Earnings):
+    group: dict[EarningsDimension, str]
+
+
+class EarningsView(Earnings):
+    groups: list[EarningsGroup]
+
+
+class AccountView(BaseModel):
+    tenant: str
+    account: accounts.Kind
+    nanos: int
+
+
+def statement_view(booking: Booking, state: BookingState, runs: Counter[str], now: datetime) -> StatementView:
+    lines, seat, until = statement.lines(booking, now), booking.seat, pricing.paid_until(booking, now)
+    began = booking.is_active or until > booking.start
+    return StatementView(
+        **vars(booking) | {"state": state},
+        kind=booking.kind,
+        promised=Promised(
+            start=booking.booked_start,
+            end=booking.booked_start + booking.duration,
+            seconds=booking.duration.total_seconds(),
+            tokens_per_s=seat and seat.tokens_per_s,
+            streams=seat and seat.streams,
+        ),
+        delivered=Delivered(
+            start=booking.start if began else None,
+            end=until if began else None,
+            seconds=pricing.delivered(booking, now).total_seconds(),
+            requests=runs["requests"],
+            input_tokens=runs["input_tokens"],
+            output_tokens=runs["output_tokens"],
+        ),
+        lines=lines,
+        price_nanos=pricing.full_price(booking),
+        credited_nanos=-sum(line.nanos for line in lines if line.item in ("late_start", "downtime")),
+        charged_nanos=pricing.charged(booking, now),
+        overrun_nanos=runs["charged_nanos"],
+        model_check=booking.check and booking.check.result,
+        notes=statement.notes(booking),
+    )
+
+
+def usage_view(books: Books, query: sums.Query, totals: Totals, now: datetime) -> UsageView:
+    tenant = books.tenants.get(query.only.get("tenant", ""))
+    groups = []
+    for values in sorted(totals) if query.by else ():
+        group = dict(zip(query.by, values, strict=True))
+        key = books.keys.get(group.get("key", ""))
+        groups.append({**totals[values], "group": group, "key_name": key.name if key and key.tenant else None})
+    balance = books.balance(tenant.name, now) if tenant and tenant.prepaid else None
+    return UsageView.model_validate({**_sum(totals), "balance_nanos": balance, "groups": groups})
+
+
+def earnings_view(books: Books, query: sums.Query, daily: Totals, now: datetime) -> EarningsView:
+    """`daily` is by day and device."""
+    totals: dict[sums.Group, Counter[str]] = defaultdict(Counter)
+    for (day, device), figures in (*daily.items(), *_known_time(books, query, now)):
+        named = {
+            "day": day,
+            "device": device,
+            "node": books.devices[device].value.node if device in books.devices else "",
+        }
+        if query.only.items() <= named.items():
+            totals[tuple(named[name] for name in query.by)].update(figures)
+    groups = [_earnings(totals[key]) | {"group": dict(zip(query.by, key, strict=True))} for key in sorted(totals)]
+    return EarningsView.model_validate(_earnings(_sum(totals)) | {"groups": groups if query.by else []})
+
+
+def account_views(books: Books, tenant: str | None) -> list[AccountView]:
+    return [
+        AccountView(tenant=name, account=kind, nanos=books.amount(name, kind))
+        for name in ([tenant] if tenant else books.tenants)
+        for kind in get_args(accounts.Kind)
+    ]
+
+
+def _sum(totals: Totals) -> Counter[str]:
+    whole: Counter[str] = Counter()
+    for figures in totals.values():
+        whole.update(figures)
+    return whole
+
+
+def _known_time(books: Books, query: sums.Query, now: datetime) -> Iterator[tuple[sums.Group, Counter[str]]]:
+    end = min(now, midnight(min(query.last_day or date.max, now.date())) + timedelta(days=1))
+    for device, seen in books.devices.items():
+        if (start := max(seen.at, midnight(query.first_day or seen.at.date()))) < end:
+            for day, time_us in spread((end - start) // MICROSECOND, start, end, "day"):
+                yield (str(day), device), Counter(known_us=time_us)
+
+
+def _earnings(figures: Counter[str]) -> dict[str, object]:
+    def percent(name: str) -> float:
+        return min(100, round(100 * figures[name] / figures["known_us"], 2)) if figures["known_us"] else 0
+
+    return {
+        **{
+            name: figures[name] for name in ("booking_nanos", "spot_nanos", "requests", "input_tokens", "output_tokens")
+        },
+        **{f"{name}_s": figures[f"{name}_us"] / 1e6 for name in ("known", "booked", "busy")},
+        **{f"{name}_percent": percent(f"{name}_us") for name in ("booked", "busy")},
+        "earned_nanos": figures["booking_nanos"] + figures["spot_nanos"],
+    }

@@ -1,0 +1,51 @@
+"""Tenants and keys."""
+
+from dataclasses import asdict
+from datetime import datetime
+
+from pydantic import BaseModel, Field
+
+from cluster.booking.tallies import Tally, month_of
+from cluster.ledger.books import Books, Key, Tenant
+from cluster.ledger.records import Role
+
+_THIS_MONTH = "Spent in this UTC month, and held for the bookings in it"
+
+
+class TenantView(BaseModel):
+    name: str
+    prepaid: bool
+    balance_nanos: int | None = Field(description="Credit less charges so far; null for a metered tenant")
+    available_nanos: int | None = Field(description="What will be left once its bookings have run")
+    monthly_budget_nanos: int | None
+    month_nanos: int = Field(description=_THIS_MONTH)
+    created_at: datetime
+
+
+class KeyView(BaseModel):
+    id: str
+    tenant: str | None
+    role: Role
+    name: str | None
+    created_at: datetime
+    revoked_at: datetime | None
+    expires_at: datetime | None
+    models: list[str] | None = Field(description="Null for all")
+    monthly_budget_nanos: int | None
+    month_nanos: int = Field(description=_THIS_MONTH)
+    key: str | None = Field(default=None, description="Shown once, when it is made", exclude_if=lambda key: not key)
+
+
+def tenant_view(books: Books, tenant: Tenant, now: datetime) -> TenantView:
+    return TenantView(
+        **asdict(tenant),
+        balance_nanos=books.balance(tenant.name, now) if tenant.prepaid else None,
+        available_nanos=books.left(Tally("balance", tenant.name)),
+        monthly_budget_nanos=tenant.monthly_nanos,
+        month_nanos=books.tallies.get(Tally("spend", tenant.name, "", month_of(now)), 0),
+    )
+
+
+def key_view(books: Books, key: Key, now: datetime, secret: str | None = None) -> KeyView:
+    month_nanos = books.tallies.get(Tally("spend", key.tenant or "", key.id, month_of(now)), 0)
+    return KeyView(**asdict(key), monthly_budget_nanos=key.monthly_nanos, month_nanos=month_nanos, key=secret)

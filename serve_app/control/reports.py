@@ -1,0 +1,96 @@
+"""Statements, usage, earnings and accounts, as JSON or CSV."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from datetime import date
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Depends, Query, Response
+
+from cluster.errors import Invalid
+from cluster.ledger import records, sums
+from cluster.ledger.views import reports as views
+from serve_app.control.dependencies import STAFF_ONLY, AnyCaller, Page, TheLedger, flush_usage
+from serve_app.control.spreadsheet import OR_CSV, Format, as_csv
+
+router = APIRouter(tags=["reports"], dependencies=[Depends(flush_usage)], responses=OR_CSV)
+
+
+async def _days(
+    first: Annotated[date | None, Query(alias="from", description="The first day, in UTC")] = None,
+    last: Annotated[date | None, Query(alias="to", description="The last day, which is included")] = None,
+) -> tuple[date | None, date | None]:
+    if first and last and last < first:
+        raise Invalid("invalid_value", f"The last day, {last}, is before the first, {first}.", param="to")
+    return first, last
+
+
+Days = Annotated[tuple[date | None, date | None], Depends(_days)]
+
+
+@router.get("/bookings/{id}/statement", response_model=views.StatementView)
+async def statement(
+    ledger: TheLedger, caller: AnyCaller, id: str, format: Format = "json"
+) -> views.StatementView | Response:
+    report = await ledger.statement(caller, id)
+    if format == "json":
+        return report
+    heading = {"booking": report.id, "tenant": report.tenant, "model": report.model}
+    notes = [{"item": "note", "text": note, "start": None, "seconds": None, "nanos": 0} for note in report.notes]
+    rows = [heading | row for row in (*map(asdict, report.lines), *notes)]
+    return as_csv(report.id, [*heading, "item", "text", "start", "seconds", "nanos"], rows)
+
+
+@router.get("/usage", response_model=views.UsageView)
+async def usage(
+    ledger: TheLedger,
+    caller: AnyCaller,
+    days: Days,
+    tenant: str | None = None,
+    key: str | None = None,
+    model: str | None = None,
+    tier: records.Tier | None = None,
+    group_by: Annotated[tuple[views.UsageDimension, ...], Query(max_length=5)] = (),
+    format: Format = "json",
+) -> views.UsageView | Response:
+    query = _query(group_by, days, tenant=caller.scope(tenant), key=key, model=model, tier=tier)
+    report = await ledger.usage(query)
+    if format == "json":
+        return report
+    labels = ["key_name"] if "key" in query.by else []
+    return as_csv("usage", [*query.by, *labels, *views.Usage.model_fields], _rows(report, query))
+
+
+@router.get("/earnings", response_model=views.EarningsView, dependencies=STAFF_ONLY)
+async def earnings(
+    ledger: TheLedger,
+    days: Days,
+    node: str | None = None,
+    device: str | None = None,
+    group_by: Annotated[tuple[views.EarningsDimension, ...], Query(max_length=3)] = ("node", "device"),
+    format: Format = "json",
+) -> views.EarningsView | Response:
+    report = await ledger.earnings(query := _query(group_by, days, node=node, device=device))
+    if format == "json":
+        return report
+    return as_csv("earnings", [*query.by, *views.Earnings.model_fields], _rows(report, query))
+
+
+@router.get("/accounts", response_model=Page[views.AccountView])
+async def accounts(
+    ledger: TheLedger, caller: AnyCaller, tenant: str | None = None, format: Format = "json"
+) -> Page[views.AccountView] | Response:
+    found = await ledger.accounts(caller.scope(tenant))
+    if format == "json":
+        return Page(data=found)
+    return as_csv("accounts", list(views.AccountView.model_fields), map(dict, found))
+
+
+def _query(by: Sequence[str], days: tuple[date | None, date | None], **only: str | None) -> sums.Query:
+    return sums.Query(
+        {name: value for name, value in only.items() if value is not None}, tuple(dict.fromkeys(by)), *days
+    )
+
+
+def _rows(report: views.UsageView | views.EarningsView, query: sums.Query) -> list[dict[str, Any]]:
+    return [dict([*group, *group.group.items()]) for group in report.groups] if query.by else [dict(report)]

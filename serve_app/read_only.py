@@ -1,0 +1,44 @@
+"""The API over a ledger that is only read, in one process and without Ray."""
+
+import asyncio
+import tempfile
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import NoReturn
+
+import uvicorn
+
+from cluster.config import Config
+from cluster.errors import Forbidden
+from cluster.ledger.callers import Boot
+from cluster.ledger.messages import READ_ONLY
+from cluster.ledger.read_only import ReadOnlyLedger
+from cluster.paths import Paths
+from serve_app.app import App
+from serve_app.gateway import Gateway
+
+
+class _NoNodes:
+    async def owner(self, device_id: str) -> NoReturn:
+        raise Forbidden(*READ_ONLY)
+
+    async def cache(self, node: str) -> NoReturn:
+        raise Forbidden(*READ_ONLY)
+
+
+async def serve(config: Config, paths: Paths, boot: Boot, host: str, port: int, on_ready: Callable[[], None]) -> None:
+    ledger = ReadOnlyLedger(config, paths, boot)
+    with tempfile.TemporaryDirectory() as empty:  # the state directory's journals are for a ledger that can book them
+        gateway = Gateway(ledger, replace(paths, state=Path(empty)))
+        settings = uvicorn.Config(App(gateway, _NoNodes()), host, port, lifespan="off", log_level="warning")
+        serving = asyncio.create_task((server := uvicorn.Server(settings)).serve())
+        try:
+            while not (serving.done() or (server.started and gateway.is_ready)):
+                await asyncio.sleep(0.05)
+            if not serving.done():
+                on_ready()
+            await serving
+        finally:
+            await gateway.close()
+            await ledger.close()

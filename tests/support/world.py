@@ -1,0 +1,153 @@
+"""A real ledger, plan and admission on a fake clock, around devices whose engines only pretend to load."""
+
+from dataclasses import replace
+from datetime import timedelta
+
+from cluster.booking.booking import Seat
+from cluster.config import Config
+from cluster.evidence import Checks, Profile
+from cluster.ledger import sums
+from cluster.ledger.actor import Ledger
+from cluster.ledger.callers import OPERATOR, Ask, Boot, Caller, new_id
+from cluster.ledger.decisions.bookings import BookingRequest
+from cluster.ledger.messages import Report
+from cluster.ledger.records import ProfileMeasured, UsageShipped
+from cluster.reconcile import steps
+from cluster.reconcile.plan import plan
+from cluster.runtime.status import DeviceStatus, EngineStatus
+from serve_app.admission.pool import Pool
+from tests.support.builders import NOW, FakeClock, after, gpu, model, observed
+
+ASK = Ask(OPERATOR)
+AS_ACME = Ask(Caller("acme-key", "acme"))
+PROFILE = Profile({1: 100, 2: 80, 4: 50}, 1000)
+"""For sale, less the margin: 90, 72, 55.38 and 45."""
+PRICES = {"input_mtok": "1", "output_mtok": "2", "seat_tok_s_hour": "0.01"}
+MODELS = [model(name, gib=20, min_replicas=0, prices=PRICES) for name in ("m", "other")]
+PAIR = model("pair", gpus=2, min_replicas=0, prices=PRICES)
+MINUTE = 60_000_000
+"""In nanos, at 3.60 an hour."""
+
+
+class World:
+    def __init__(self, paths, devices="ab", models=(*MODELS, PAIR), **config):
+        self.paths, self.clock = paths, FakeClock()
+        self.config = Config(**{"prices": {"gpu_hour": "3.60"}, "models": models} | config)
+        self.devices = [gpu(device) if isinstance(device, str) else device for device in devices]
+        self.lost, self.engines, self.pools = set(), {}, {}
+        self.load_s, self.check, self.generation, self.gateway = 10, "passed", 0, "gateway"
+        self.steps = []
+
+    async def open(self, boot=None, operator_sha256=None):
+        """As a start of Slotbook, unless `boot` is the last one's: then only the ledger restarts."""
+        if boot is None:
+            self.engines, self.pools = {}, {}
+        self.boot = boot or Boot(new_id("boot"), operator_sha256)
+        self.ledger = Ledger(self.config, self.paths, self.boot, self.clock)
+        await self.ledger.close()  # its own timer is on real time
+        self.books = self.ledger._books
+        await self.look()
+        if "acme" not in self.books.tenants:
+            await self.ledger.create_tenant(ASK, "acme", None)
+        return self
+
+    async def look(self):
+        """One turn of the gateway and the reconciler."""
+        await self._report()
+        for name, engine in self.engines.items():
+            if engine.state == "loading" and (self.clock() - engine.since).total_seconds() >= self.load_s:
+                self.engines[name] = replace(engine, state="ready", start_s=self.load_s, build="1", since=self.clock())
+        statuses = [DeviceStatus(device, "lost" if device.id in self.lost else "ready") for device in self.devices]
+        seen = observed(statuses, self.engines.values(), self.config.models)
+        decided = plan(await self.ledger.desired(), seen, self.clock())
+        for step in decided.steps:
+            self._obey(step)
+        await self.ledger.observe(seen, decided.outlook)
+
+    async def run(self, seconds=0, minutes=0, days=0, step_s=1):
+        """Time passes in small steps near anything that happens, and in leaps elsewhere."""
+        until = self.clock() + timedelta(days, seconds, minutes=minutes)
+        while self.clock() < until:
+            now, live = self.clock(), self.books.live.values()
+            claims = (*live, *self.books.blocks.values())
+            moments = [at for claim in claims for at in (claim.taken_at, claim.start, claim.end) if at > now]
+            due = self.books.calendar.due(now)
+            is_changing = any(not b.is_active or b.is_down for b in due) or any(
+                engine.state != "ready" for engine in self.engines.values()
+            )
+            longest = timedelta(seconds=step_s if is_changing else 50) if due or is_changing else until - now
+            self.clock.now = min(until, now + longest, *moments)
+            for _ in range(1 + (self.clock() in moments)):
+                await self.look()
+
+    async def book(self, name="m", at=None, minutes=10, rate=None, streams=1, ask=ASK, tenant="acme", **fields):
+        """`at` is in minutes after NOW."""
+        start, seat = None if at is None else after(minutes=at), rate and Seat(rate, streams)
+        return await self.ledger.book(
+            ask, BookingRequest(tenant, name, timedelta(minutes=minutes), start, seat, **fields)
+        )
+
+    async def active(self, *arguments, **keywords):
+        booking = await self.book(*arguments, **keywords)
+        while (booking := await self.view(booking)).state != "active":
+            assert booking.reason is None, booking.reason
+            await self.run(1)
+        return booking
+
+    async def profile(self, name="m"):
+        await self.ledger.cancel(ASK, (await self.active(name)).id)
+        assert self.books.profiles
+
+    async def view(self, booking):
+        return await self.ledger.booking(OPERATOR, booking.id)
+
+    async def statement(self, booking):
+        statement = await self.ledger.statement(OPERATOR, booking.id)
+        assert sum(line.nanos for line in statement.lines) == statement.charged_nanos
+        return statement
+
+    async def lines(self, booking):
+        return [(line.item, line.seconds) for line in (await self.statement(booking)).lines]
+
+    async def usage(self, *by, first=None, last=None, **only):
+        return await self.ledger.usage(sums.Query(only, by, first, last))
+
+    async def ship(self, *runs):
+        await self.ledger.report(Report(self.gateway, usage=UsageShipped(journal=new_id("j"), first=0, runs=runs)))
+
+    def crash_engines(self):
+        for name, engine in self.engines.items():
+            self.generation += 1
+            self.engines[name] = replace(engine, state="loading", since=self.clock(), generation=self.generation)
+
+    async def _report(self):
+        routes, now_s = self.ledger._publisher.snapshot.routes, (self.clock() - NOW).total_seconds()
+        for name, route in routes.items():
+            self.pools.setdefault(name, Pool(route, 8, now_s)).update(route, 8, now_s)
+        ready = {replica.id for route in routes.values() for replica in route.replicas if replica.state == "ready"}
+        loads = {
+            replica: replace(load, checks=Checks(model_check=self.check if replica in ready else None))
+            for pool in self.pools.values()
+            for replica, load in pool.loads(self.gateway, now_s).items()
+        }
+        findings = tuple(
+            ProfileMeasured(key=replica.evidence.profile_key, model=name, profile=PROFILE)
+            for name, route in routes.items()
+            for replica in route.replicas
+            if replica.evidence and not replica.evidence.profiled
+        )
+        await self.ledger.report(Report(self.gateway, loads=loads, findings=findings))
+
+    def _obey(self, step):
+        self.steps.append(str(step))
+        match step:
+            case steps.Start(spec):
+                self.generation += 1
+                now = self.clock()
+                self.engines[spec.id] = EngineStatus(
+                    spec, "loading", now, now, spec.footprint.total_bytes, self.generation
+                )
+            case steps.Drain(spec):
+                self.engines[spec.id] = replace(self.engines[spec.id], state="draining", drain_by=step.by)
+            case steps.Stop(spec):
+                del self.engines[spec.id]
