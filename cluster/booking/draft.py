@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from datetime import datetime, timedelta
+from itertools import chain
 from typing import NamedTuple
 
 from cluster.booking import seats
@@ -10,6 +11,7 @@ from cluster.booking.booking import Booking, Claim, Seat, Site
 from cluster.booking.calendar import Calendar
 from cluster.booking.offers import Offer
 from cluster.booking.seats import Speeds
+from cluster.booking.timeline import microseconds
 
 _A_MOMENT = timedelta(seconds=1)
 
@@ -37,6 +39,7 @@ class Draft:
         self.calendar = calendar
         self.now = now
         self._hidden: frozenset[str] = frozenset()
+        self._changed_devices: frozenset[str] = frozenset()
         self._pencilled: dict[str, tuple[Claim, ...]] = {}
         for booking in calendar.due(now):
             if booking.floats and not booking.is_active:
@@ -44,8 +47,14 @@ class Draft:
                 end = begun + booking.duration if cautious else max(booking.end, now + _A_MOMENT)
                 self.put(replace(booking, end=end))
 
+    @property
+    def is_plain(self) -> bool:
+        return not self._hidden
+
     def lift(self, claims: Iterable[Claim]) -> None:
-        self._hidden |= {claim.id for claim in claims}
+        for claim in claims:
+            self._hidden |= {claim.id}
+            self._changed_devices |= set(claim.devices)
 
     def put(self, claim: Claim) -> None:
         self.lift([claim])
@@ -58,7 +67,8 @@ class Draft:
             self._pencilled[device] = tuple(c for c in self._pencilled.get(device, ()) if c.id != claim.id)
 
     def adopt(self, other: "Draft") -> None:
-        self._hidden, self._pencilled = other._hidden, dict(other._pencilled)
+        self._hidden, self._changed_devices = other._hidden, other._changed_devices
+        self._pencilled = dict(other._pencilled)
 
     def copy(self) -> "Draft":
         twin = object.__new__(Draft)
@@ -67,15 +77,14 @@ class Draft:
         return twin
 
     def between(self, site: Site, start: datetime, end: datetime) -> list[Claim]:
-        found: dict[str, Claim] = {}
-        for device in site:
-            for claim in self.calendar.timelines[device].between(start, end):
-                if claim.id not in self._hidden:
-                    found[claim.id] = claim
-            for claim in self._pencilled.get(device, ()):
-                if claim.taken_at < end and start < claim.end:
-                    found[claim.id] = claim
-        return list(found.values())
+        if len(site) > 1:
+            return list({claim.id: claim for d in site for claim in self.between((d,), start, end)}.values())
+        found = self.calendar.timelines[site[0]].between(start, end)
+        if found and self._hidden:
+            found = [claim for claim in found if claim.id not in self._hidden]
+        if pencilled := self._pencilled.get(site[0]):
+            found += [claim for claim in pencilled if claim.taken_at < end and start < claim.end]
+        return found
 
     def neighbours(self, want: Want, site: Site) -> tuple[list[Claim], list[Booking]]:
         """The claims that rule the site out, and the seats that a seat would share it with."""
@@ -97,18 +106,31 @@ class Draft:
         ends = [claim.start if want.shares_engine(claim, site) else claim.taken_at for claim in blocking]
         return min(want.end, *ends, _crowded_at(want, sharing) or want.end)
 
+    def free_sites(self, want: Want, offer: Offer) -> Iterator[Site]:
+        window = (microseconds(want.start), microseconds(want.end), want.model if want.seat else None)
+        timelines, changed = self.calendar.timelines, self._changed_devices
+
+        def is_free(site: Site) -> bool:
+            return (site[0] in changed or timelines[site[0]].has_gap(*window)) and not self.clashes(want, site)
+
+        if offer.needed == 1:
+            yield from filter(is_free, self.sites(want, offer))
+            return
+        yield from filter(is_free, self.known_sites(offer))
+        for node in offer.nodes:
+            if len(free := [device for device in node if is_free((device,))]) >= offer.needed:
+                yield tuple(sorted(sorted(free, key=offer.occupied.__contains__)[: offer.needed]))
+
     def sites(self, want: Want, offer: Offer) -> Iterator[Site]:
         """Each device. For a model on several, the sets that it already has, and each node's freest."""
         if offer.needed == 1:
-            yield from ((device,) for node in offer.nodes for device in node)
-            return
+            return zip(chain.from_iterable(offer.nodes), strict=True)
 
-        def crowding(device: str) -> tuple[int, bool]:
-            return len(self.between((device,), want.start - want.lead, want.end)), device in offer.occupied
+        def crowding(device: str) -> int:
+            return self.calendar.timelines[device].count(want.start - want.lead, want.end)
 
-        yield from self.known_sites(offer)
-        for node in offer.nodes:
-            yield tuple(sorted(sorted(node, key=crowding)[: offer.needed]))
+        freest = (tuple(sorted(sorted(node, key=crowding)[: offer.needed])) for node in offer.nodes)
+        return chain(self.known_sites(offer), freest)
 
     def known_sites(self, offer: Offer) -> list[Site]:
         devices = {device for node in offer.nodes for device in node}

@@ -5,18 +5,18 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
+from functools import cached_property
 
 from cluster.booking import pricing
 from cluster.booking.booking import Booking, Seat, Site
 from cluster.booking.seats import Speeds, speeds_for_sale
+from cluster.booking.stock import Lot, Stock
 from cluster.config import Config, EngineName, ModelConfig
-from cluster.devices.device import Device
 from cluster.engines.choice import devices_needed, engine_for, serves_everyone
 from cluster.errors import Conflict, Invalid, NotFound, Refusal, Unavailable
 from cluster.evidence import provider_device, provider_profile_key
 from cluster.ledger.records import EngineLoaded, ProfileMeasured
 from cluster.models.weights import cache_key
-from cluster.reconcile.floor import Floor, equal_sets
 from cluster.reconcile.state import Observed
 
 PROVIDER = "provider"
@@ -109,36 +109,41 @@ class Market:
         price = self.models[offer.model].prices.seat_tok_s_hour
         return pricing.seat_hour_price(price, seat) if seat else offer.gpu_hour_nanos
 
+    @cached_property
+    def _stock(self) -> Stock:
+        return Stock(self.observed)
+
+    @cached_property
+    def _running(self) -> dict[str, set[Site]]:
+        sites = defaultdict(set)
+        for spec in (engine.spec for engine in self.observed.engines):
+            if not serves_everyone(spec.model, spec.devices[0]):
+                sites[spec.model.name].add(spec.device_ids)
+        return sites
+
     def _device_offers(self, model: ModelConfig) -> list[Offer]:
         if model.name not in self._offers:
-            by_type: dict[str, list[Device]] = defaultdict(list)
-            for device in _suitable(model, self.observed):
-                by_type[device.type].append(device)
-            offers = (self._device_offer(model, devices) for devices in by_type.values())
-            self._offers[model.name] = sorted((o for o in offers if o.nodes), key=lambda offer: offer.gpu_hour_nanos)
+            offers = (self._device_offer(model, lot) for lot in self._stock.lots(model))
+            self._offers[model.name] = sorted(offers, key=lambda offer: offer.gpu_hour_nanos)
         return self._offers[model.name]
 
-    def _device_offer(self, model: ModelConfig, devices: Sequence[Device]) -> Offer:
-        needed, device_type, settings = devices_needed(model), devices[0].type, cache_key(model)
-        nodes: dict[str, list[str]] = defaultdict(list)
-        for device in devices:
-            nodes[device.node].append(device.id)
-        loads = [load for load in self.loads if (load.settings, load.device_type) == (settings, device_type)]
-        guess_s = _UNMEASURED_LOAD_S[engine_for(model, devices[0], self.observed.facts(model))]
-        load_s = max((load.slowest_s for load in loads), default=guess_s)
-        specs = [e.spec for e in self.observed.engines if not serves_everyone(e.spec.model, e.spec.devices[0])]
+    def _device_offer(self, model: ModelConfig, lot: Lot) -> Offer:
+        device_type, settings = lot.sample.type, cache_key(model)
+        loads = [load for load in self.loads if load.settings == settings and load.device_type == device_type]
+        guess_s = _UNMEASURED_LOAD_S[engine_for(model, lot.sample, self.observed.facts(model))]
+        load_s = math.ceil(_LOAD_MARGIN * max((load.slowest_s for load in loads), default=guess_s))
+        has_seats = loads and model.task == "generate"
+        others = (site for name, sites in self._running.items() if name != model.name for site in sites)
         return Offer(
             model.name,
             device_type,
-            tuple(tuple(node) for node in nodes.values() if len(node) >= needed),
-            needed,
-            self.config.gateway.drain_timeout + timedelta(seconds=math.ceil(load_s * _LOAD_MARGIN) + _STOP_AND_CHECK_S),
-            needed * pricing.hour_price(self.config.prices.gpu_hour, device_type),
-            self._speeds(loads[-1].profile_key, min(load.most_streams for load in loads))
-            if loads and model.task == "generate"
-            else None,
-            frozenset(spec.device_ids for spec in specs if spec.model.name == model.name),
-            frozenset(device.id for spec in specs if spec.model.name != model.name for device in spec.devices),
+            lot.nodes,
+            needed=devices_needed(model),
+            lead=self.config.gateway.drain_timeout + timedelta(seconds=load_s + _STOP_AND_CHECK_S),
+            gpu_hour_nanos=devices_needed(model) * pricing.hour_price(self.config.prices.gpu_hour, device_type),
+            speeds=self._speeds(loads[-1].profile_key, min(load.most_streams for load in loads)) if has_seats else None,
+            warm=frozenset(self._running.get(model.name, ())),
+            occupied=frozenset().union(*others),
         )
 
     def _provider_offers(self, model: ModelConfig) -> list[Offer]:
@@ -153,27 +158,3 @@ class Market:
     def _speeds(self, profile_key: str, most_streams: int) -> Speeds | None:
         measured = self.profiles.get(profile_key)
         return speeds_for_sale(measured.profile, most_streams, self.margin_percent) if measured else None
-
-
-def _suitable(model: ModelConfig, observed: Observed) -> list[Device]:
-    """Devices that could serve the model if nobody had booked them; enough for at least one site."""
-    needed, floor = devices_needed(model), Floor(observed.devices)
-    bookable = [
-        d for d in observed.devices_for(model, in_service=False) if d.bookable and not serves_everyone(model, d)
-    ]
-    if not equal_sets(bookable, needed):
-        providers = "providers serve it, and only one marked `exclusive` has seats"
-        why = "no bookable device can run it" if model.runs_engines else providers
-        raise Invalid("not_bookable", f"Model {model.name} cannot be booked: {why}.", param="model")
-
-    in_service = {status.device.id for status in observed.devices if status.state == "ready"}
-    usable = [device for device in bookable if device.id in in_service]
-    if not equal_sets(usable, needed):
-        raise Unavailable("no_device_in_service", f"No device that can serve {model.name} is in service now.")
-
-    caches = {node: observed.cached(node, model) for node in {device.node for device in usable}}
-    fitting = [d for d in usable if not caches[d.node].inspected or floor.fits_alone(model, caches[d.node].facts, d)]
-    if not equal_sets(fitting, needed):
-        why = floor.why_not(model, caches[usable[0].node].facts, usable, observed.engines)
-        raise Conflict("does_not_fit", why, param="model")
-    return fitting

@@ -1,78 +1,68 @@
 """The earliest time at which a window that was refused would fit, with nothing moved.
 
-Arrays propose a time for each site, which keeps a calendar that is full for months quick. The draft has the last word.
+Arrays of gaps propose a time for each node, never later than the true one. That keeps a calendar which is full for
+months quick. The draft's rule then has the last word.
 """
 
 import heapq
+from collections.abc import Iterator
 from datetime import datetime
-from typing import NamedTuple
+from itertools import chain, islice
 
 import numpy as np
-from numpy.typing import NDArray
 
 from cluster.booking.booking import Claim, Site
-from cluster.booking.calendar import EPOCH, microseconds
 from cluster.booking.draft import Draft, Want
 from cluster.booking.offers import Offer
 from cluster.booking.periods import MICROSECOND
+from cluster.booking.timeline import EPOCH, microseconds
 
-_EFFORT = 300
-"""Proposals that may fail before a seat stops looking for room among other seats, and looks for an empty site."""
-_NEVER = np.iinfo(np.int64).max
-
-
-class _Group(NamedTuple):
-    devices: Site
-    needed: int
-    """Fewer than all of them means any such set, with an engine of its own."""
+_EFFORT = 30
+"""Proposals that may fail before a seat stops seeking room among other seats, and settles for an empty site."""
 
 
 def next_opening(draft: Draft, want: Want, offer: Offer) -> datetime:
-    if offer.needed == 1:
-        groups = [_Group((device,), 1) for node in offer.nodes for device in node]
-    else:
-        groups = [_Group(devices, offer.needed) for devices in (*draft.known_sites(offer), *offer.nodes)]
-    proposals = [(_propose(draft, want, group, among_seats=True), group) for group in groups]
-    heapq.heapify(proposals)
-    effort = _EFFORT
+    among_seats = islice(_proposals(draft, want, offer, among_seats=True), _EFFORT if want.seat else 0)
+    return next(start for start, fits in chain(among_seats, _proposals(draft, want, offer, among_seats=False)) if fits)
+
+
+def _proposals(draft: Draft, want: Want, offer: Offer, *, among_seats: bool) -> Iterator[tuple[datetime, bool]]:
+    """Earliest first, each with whether it holds."""
+    nodes = [_Node(draft, want, devices, offer.needed, among_seats) for devices in offer.nodes]
+    heap = sorted((node.propose(want.start), number) for number, node in enumerate(nodes))
+    known = draft.known_sites(offer) if offer.needed > 1 else []
     while True:
-        start, group = proposals[0]
-        if not (clashes := _clashes(draft, want.at(start), group)):
-            return start
-        ends = (c.end if want.shares_engine(c, group.devices) else c.end + want.lead for c in clashes)
-        effort -= 1
-        heapq.heapreplace(proposals, (_propose(draft, want.at(min(ends)), group, among_seats=effort > 0), group))
+        start, number = heap[0]
+        clashes = nodes[number].clashes(want.at(start), known)
+        yield start, not clashes
+        ends = (end for claim in clashes for end in (claim.end, claim.end + want.lead) if end > start)
+        heapq.heapreplace(heap, (nodes[number].propose(min(ends)), number))
 
 
-def _clashes(draft: Draft, want: Want, group: _Group) -> list[Claim]:
-    if group.needed == len(group.devices):
-        return draft.clashes(want, group.devices)
-    each = [draft.clashes(want, (device,)) for device in group.devices]
-    return [] if each.count([]) >= group.needed else [claim for claims in each for claim in claims]
+class _Node:
+    def __init__(self, draft: Draft, want: Want, devices: Site, needed: int, among_seats: bool) -> None:
+        self.devices = devices
+        self._draft = draft
+        self._needed = needed
+        timelines, length = draft.calendar.timelines, (want.end - want.start) // MICROSECOND
+        gaps = np.hstack([timelines[device].gaps(want.model if among_seats else None) for device in devices])
+        wide_enough = gaps[3] - np.maximum(gaps[0], microseconds(want.start)) >= length
+        opens, after, taken, starts, before = gaps[:, wide_enough.nonzero()[0]]
+        firsts = np.where(after == hash(want.model), opens, opens + want.lead // MICROSECOND)
+        lasts = np.where(before == hash(want.model), starts, taken) - length
+        # The first and last instants at which the window could start in each gap.
+        self._firsts, self._lasts = np.sort(firsts[firsts <= lasts]), np.sort(lasts[firsts <= lasts])
 
+    def propose(self, earliest: datetime) -> datetime:
+        at = microseconds(earliest)
+        times = np.append(at, self._firsts[self._firsts.searchsorted(at) :])
+        free_devices = self._firsts.searchsorted(times, "right") - self._lasts.searchsorted(times, "left")
+        return EPOCH + int(times[(free_devices >= self._needed).argmax()]) * MICROSECOND
 
-def _propose(draft: Draft, want: Want, group: _Group, *, among_seats: bool) -> datetime:
-    ranges = [_free_starts(draft, want, device, group.devices, among_seats) for device in group.devices]
-    firsts = ranges[0][0]
-    if len(ranges) > 1:
-        firsts, lasts = (np.sort(np.concatenate(side)) for side in zip(*ranges, strict=True))
-        free_devices = firsts.searchsorted(firsts, "right") - lasts.searchsorted(firsts, "left")
-        firsts = firsts[free_devices >= group.needed]
-    return EPOCH + int(firsts[0]) * MICROSECOND
-
-
-def _free_starts(
-    draft: Draft, want: Want, device: str, site: Site, among_seats: bool
-) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """The first and last instants of each range in which the window could start, from its own start on."""
-    claims = draft.calendar.timelines[device].columns()
-    shared = claims.replica == hash((want.model, site))
-    closes = np.where(shared, claims.start, claims.taken) - (want.end - want.start) // MICROSECOND
-    opens = np.where(shared, claims.end, claims.end + want.lead // MICROSECOND)
-    order = closes.argsort(kind="stable")
-    if want.seat and among_seats:
-        order = order[(shared & claims.is_seat)[order] == 0]
-    firsts = np.maximum.accumulate(np.concatenate(([microseconds(want.start)], opens[order])))
-    lasts = np.concatenate((closes[order], [_NEVER]))
-    free = firsts <= lasts
-    return firsts[free], lasts[free]
+    def clashes(self, want: Want, known: list[Site]) -> list[Claim]:
+        """None if it has a free site."""
+        each = [self._draft.clashes(want, (device,)) for device in self.devices]
+        is_free = each.count([]) >= self._needed or any(
+            set(site) <= set(self.devices) and not self._draft.clashes(want, site) for site in known
+        )
+        return [] if is_free else [claim for claims in each for claim in claims]

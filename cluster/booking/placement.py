@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import product, takewhile
 
 from cluster.booking.booking import Booking, Claim, Site
 from cluster.booking.draft import Draft, Want
@@ -11,8 +12,10 @@ Alternatives = Callable[[Booking], Offer | None]
 
 _LONGEST_CHAIN = 3
 """Of bookings that each move to make room for the one before."""
-_EFFORT = 1_000
+_EFFORT = 800
 """Sites that one search for moves may look at, so that a full calendar is refused quickly."""
+_QUICK_LOOKS = 2
+"""For a free site, that cost as much as one look at what is in the way."""
 
 
 def want_of(booking: Booking, offer: Offer | None) -> Want:
@@ -32,8 +35,7 @@ def free_site(draft: Draft, want: Want, offer: Offer) -> Site | None:
         # An empty device takes nothing from spot work. But a set that is warm is better kept whole.
         return occupied, warm if offer.needed == 1 else not warm
 
-    free = (site for site in draft.sites(want, offer) if not draft.clashes(want, site))
-    return min(free, key=disturbance, default=None)
+    return min(draft.free_sites(want, offer), key=disturbance, default=None)
 
 
 class Mover:
@@ -49,18 +51,23 @@ class Mover:
     def place(self, booking: Booking, offer: Offer, chain: int = _LONGEST_CHAIN) -> bool:
         want = want_of(booking, offer)
         self._draft.erase(booking)
-        options = []
-        for site in self._draft.sites(want, offer):
-            if not (clashes := self._draft.clashes(want, site)):
-                self._put(booking, site)
-                return True
-            self._effort -= 1
-            if chain and any(map(self._can_move, clashes)):
-                options.append((len(clashes), site))
-        return any(self.clear(booking, want, site, chain) for _, site in sorted(options) if self._effort > 0)
+        devices = sum(map(len, offer.nodes))
+        self._effort -= devices // _QUICK_LOOKS
+        if site := next(self._draft.free_sites(want, offer), None):
+            self._put(booking, site)
+            return True
+        if not chain or self._effort <= 0:
+            return False
+        self._effort -= devices
+        timelines, window = self._draft.calendar.timelines, (want.start - want.lead, want.end)
+        # The least to move first.
+        sites = sorted(self._draft.sites(want, offer), key=lambda site: sum(timelines[d].count(*window) for d in site))
+        attempts = takewhile(lambda _: self._effort > 0, product(sorted({1, chain}), sites))
+        return any(self.clear(booking, want, site, length) for length, site in attempts)
 
     def clear(self, booking: Booking, want: Want, site: Site, chain: int = _LONGEST_CHAIN) -> bool:
         """Puts the booking on this site, or changes nothing."""
+        self._effort -= 4
         before, placed = self._draft.copy(), dict(self.placed)
         self._draft.erase(booking)
         movers = [c for c in self._draft.clashes(want, site) if isinstance(c, Booking) and self._can_move(c)]

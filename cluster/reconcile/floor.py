@@ -68,6 +68,9 @@ class Floor:
     def engines_on(self, device: Device) -> list[EngineStatus]:
         return [occupant.engine for occupant in self._occupants[device.id] if occupant.engine]
 
+    def capacity(self, device: Device) -> int:
+        return self._capacity[device.id]
+
     def fits_alone(self, model: ModelConfig, facts: Facts | None, device: Device) -> bool:
         room = self._capacity[device.id]
         return footprint(model, facts, device, room).total_bytes <= room

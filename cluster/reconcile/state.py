@@ -106,8 +106,12 @@ class Observed:
     def cached(self, node: str, model: ModelConfig) -> CacheStatus:
         return self.caches.get(node, {}).get(cache_key(model)) or CacheStatus(model)
 
+    def cached_by_node(self, model: ModelConfig) -> dict[str, CacheStatus]:
+        key = cache_key(model)
+        return {node: cache[key] for node, cache in self.caches.items() if key in cache}
+
     def facts(self, model: ModelConfig) -> Facts | None:
-        return next(filter(None, (self.cached(node, model).facts for node in self.caches)), None)
+        return next(filter(None, (cached.facts for cached in self.cached_by_node(model).values())), None)
 
     def devices_for(self, model: ModelConfig, *, in_service: bool) -> list[Device]:
         devices = (status.device for status in self.devices if status.state == "ready" or not in_service)

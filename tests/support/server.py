@@ -26,8 +26,8 @@ _numbers = itertools.count()
 
 
 class Server:
-    def __init__(self, folder, config=None, *flags, command=SLOTBOOK, env=None, host="127.0.0.1"):
-        self.folder, self.state, self.command = folder, folder / "state", command
+    def __init__(self, folder, config=None, *flags, command=SLOTBOOK, env=None, host="127.0.0.1", state=None):
+        self.folder, self.state, self.command = folder, state or folder / "state", command
         self.port = free_port()
         self.url = f"http://{host}:{self.port}"
         self.flags = ["--state-dir", self.state, "--host", host, "--port", str(self.port), *flags]
@@ -141,8 +141,8 @@ class Tenant:
     def usage(self):
         return self.http.get("/api/v1/usage").raise_for_status().json()
 
-    def ask_to_book(self, model, duration="30m"):
-        return self.http.post("/api/v1/bookings", json={"kind": "gpu", "model": model, "duration": duration})
+    def ask_to_book(self, model, duration="30m", **fields):
+        return self.http.post("/api/v1/bookings", json={"kind": "gpu", "model": model, "duration": duration} | fields)
 
     def book(self, model, duration="30m"):
         return self.booking_in("active", self.ask_to_book(model, duration).raise_for_status().json())

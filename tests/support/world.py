@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from datetime import timedelta
+from zoneinfo import ZoneInfo
 
 from cluster.booking.booking import Seat
 from cluster.config import Config
@@ -18,6 +19,7 @@ from cluster.runtime.status import DeviceStatus, EngineStatus
 from serve_app.admission.pool import Pool
 from tests.support.builders import NOW, FakeClock, after, gpu, model, observed
 
+BERLIN = ZoneInfo("Europe/Berlin")
 ASK = Ask(OPERATOR)
 AS_ACME = Ask(Caller("acme-key", "acme"))
 PROFILE = Profile({1: 100, 2: 80, 4: 50}, 1000)

@@ -1,15 +1,22 @@
 """However `up` ends, it leaves no process behind."""
 
+import shutil
+
 import openai
 import pytest
 
 from cluster.paths import Paths
+from tests.support.seaweed import BUCKET, CREDENTIALS, seaweed
 from tests.support.server import Server
 from tests.support.waiting import until
 
 
 def config(**keys):
     return {"models": [{"name": "sim", "engine": "simulated", "context": 100_000, **keys}]}
+
+
+def in_bucket(endpoint):
+    return {"ledger": {"url": f"s3://{BUCKET}/slotbook", "endpoint": endpoint}}
 
 
 def test_one_signal_lets_running_requests_finish_and_a_second_cuts_them_short(tmp_path):
@@ -31,16 +38,22 @@ def test_one_signal_lets_running_requests_finish_and_a_second_cuts_them_short(tm
 
 
 def test_after_sigkill_nothing_is_left_and_nothing_acknowledged_is_lost(tmp_path):
-    with Server(tmp_path, config(), "--simulate", "1") as server:
+    with (
+        seaweed(tmp_path) as endpoint,
+        Server(tmp_path, config() | in_bucket(endpoint), "--simulate", "1", env=CREDENTIALS) as server,
+    ):
         tenant = server.start().tenant()
         booking = tenant.book("sim")
         tenant.chat("sim").raise_for_status()
         server.process.kill()
         until(lambda: not server.processes())
 
+        shutil.rmtree(server.state / "projection")
         server.start()
         assert tenant.booking_in("active", booking)["end"] == booking["end"]
         assert (tenant.usage()["requests"], tenant.chat("sim").headers["x-slotbook-tier"]) == (1, "gpu")
+        statement = tenant.http.get(f"/api/v1/bookings/{booking['id']}/statement").json()
+        assert [line["text"] for line in statement["lines"][:2]] == ["Booked", "Down: Slotbook was stopped"]
 
         server.processes("raylet/raylet ").pop().kill()
         assert (server.process.wait(), server.processes()) == (1, set())

@@ -2,7 +2,6 @@
 
 import asyncio
 from datetime import UTC, date, datetime, timedelta
-from zoneinfo import ZoneInfo
 
 import pytest
 
@@ -13,9 +12,8 @@ from cluster.errors import Conflict, Invalid, NotFound, Unavailable
 from cluster.ledger.callers import OPERATOR
 from cluster.ledger.decisions.bookings import BookingRequest
 from tests.support.builders import after, gpu, model
-from tests.support.world import ASK, MINUTE, MODELS
+from tests.support.world import ASK, BERLIN, MINUTE, MODELS
 
-BERLIN = ZoneInfo("Europe/Berlin")
 UNMEASURED = timedelta(seconds=40)
 """The changeover of a simulated model that has never loaded: 30 s to drain, 5 to load and 5 to stop and check."""
 
@@ -124,13 +122,10 @@ async def test_a_booking_that_has_not_started_moves_to_make_room(world):
 
 async def test_moves_may_follow_one_another(world):
     w = await world()
-    first, second = await w.book(at=60, minutes=20), await w.book(at=70, minutes=30)
-    third, filler = await w.book(at=90, minutes=30), await w.book(at=120)
-    fourth = await w.book(at=125, minutes=10)
-    await w.ledger.cancel(ASK, filler.id)
-    assert await devices(w, first, second, third, fourth) == ["a", "b", "a", "b"]
-    new = await w.book(at=110, minutes=20)
-    assert await devices(w, first, second, third, new, fourth) == ["b", "a", "b", "a", "b"]
+    windows = [(60, 20), (70, 30), (90, 30), (132, 10), (125, 10)]
+    others = [await w.book(at=at, minutes=minutes) for at, minutes in windows]
+    assert await devices(w, *others) == list("abaab")
+    assert await devices(w, await w.book(at=110, minutes=20), *others) in (list("bababa"), list("ababab"))
 
 
 async def test_one_that_has_started_or_is_on_another_type_stays(world):

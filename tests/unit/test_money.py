@@ -13,8 +13,7 @@ from cluster.ledger.messages import Report
 from cluster.ledger.records import UsageShipped
 from serve_app.control.spreadsheet import as_csv
 from tests.support.builders import NOW, after, gpu, run
-from tests.support.world import ASK, MINUTE
-from tests.unit.test_calendar import BERLIN
+from tests.support.world import ASK, BERLIN, MINUTE
 
 BALANCE = Tally("balance", "paid")
 END_OF_MONTH = (30 * 24 + 12) * 60

@@ -162,7 +162,8 @@ class Sale:
         for made, offer in proposals:
             want = want_of(self._booking(made), offer)
             roomy = want._replace(end=want.end + want.lead) if made.floats else want
-            if site := free_site(cautious, roomy, offer) or free_site(draft, want, offer):
+            site = free_site(cautious, roomy, offer) if made.floats or not cautious.is_plain else None
+            if site := site or free_site(draft, want, offer):
                 return self._accept(made, offer, {made.booking: site})
         for made, offer in proposals:
             if (mover := Mover(draft, self.market.equal_to)).place(self._booking(made), offer):

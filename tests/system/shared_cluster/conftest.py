@@ -6,7 +6,7 @@ from tests.support.fake_provider import FakeProvider
 from tests.support.server import Server
 from tests.support.waiting import until
 
-PRICES = {"input_mtok": "1", "output_mtok": "2"}  # 1,000 and 2,000 nanos a token
+PRICES = {"input_mtok": "1", "output_mtok": "2", "seat_tok_s_hour": "0.01"}  # 1,000 and 2,000 nanos a token
 
 
 def simulated(name, gib=2, **keys):
@@ -55,7 +55,7 @@ def cluster(tmp_path_factory, running_provider):
 def server(cluster):
     """With no booking and no request under way."""
     yield cluster
-    for booking in cluster.api.get("/api/v1/bookings", params={"limit": 1000}).json()["data"]:
+    for booking in cluster.api.get("/api/v1/bookings", params={"limit": 1000, "live": True}).json()["data"]:
         cluster.api.delete(f"/api/v1/bookings/{booking['id']}")
     until(lambda: [(e["state"], e["slots_in_use"]) for e in cluster.engines("sim", None)] == [("ready", 0)])
 

@@ -7,36 +7,6 @@ import pytest
 from cluster.paths import Paths
 
 
-def test_every_route_checks_the_key_and_the_role(server, tenant):
-    rival = server.tenant()
-    booking = rival.ask_to_book("sim").json()["id"]
-    key = rival.http.get("/api/v1/keys").json()["data"][0]["id"]
-    for_tenant = {
-        ("POST", "/api/v1/tenants"): 403,
-        ("GET", "/api/v1/tenants"): 403,
-        ("POST", f"/api/v1/tenants/{tenant.name}/credits"): 403,
-        ("POST", f"/api/v1/tenants/{tenant.name}/keys"): 403,
-        ("GET", "/api/v1/devices"): 403,
-        ("GET", "/api/v1/models"): 403,
-        ("POST", "/api/v1/models"): 403,
-        ("DELETE", "/api/v1/models/sim"): 403,
-        ("DELETE", "/api/v1/devices/any/quarantine"): 403,
-        **{("POST", f"/api/v1/models/sim/{verb}"): 403 for verb in ("pull", "cancel-pull", "load", "unload", "reset")},
-        ("GET", f"/api/v1/keys?tenant={rival.name}"): 403,
-        ("GET", f"/api/v1/usage?tenant={rival.name}"): 403,
-        ("GET", f"/api/v1/bookings?tenant={rival.name}"): 403,
-        ("GET", f"/api/v1/bookings?after={booking}"): 404,
-        ("GET", f"/api/v1/bookings/{booking}"): 404,
-        ("DELETE", f"/api/v1/bookings/{booking}"): 404,
-        ("DELETE", f"/api/v1/keys/{key}"): 404,
-        ("GET", "/v1/models"): 200,
-    }
-    assert {route: tenant.http.request(*route, json={}).status_code for route in for_tenant} == for_tenant
-    assert {server.http("wrong").request(*route).status_code for route in for_tenant} == {401}
-    assert tenant.http.get("/api/v1/bookings").json()["data"] == []
-    assert [httpx.get(server.url + path, trust_env=False).status_code for path in ("/healthz", "/readyz")] == [200, 200]
-
-
 def test_a_revoked_key_stops_at_once(tenant):
     (key,) = tenant.http.get("/api/v1/keys").json()["data"]
     assert "key" not in key

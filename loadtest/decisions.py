@@ -1,0 +1,132 @@
+"""How long a booking decision takes on a large calendar, in this process and without Ray."""
+
+import asyncio
+import random
+import statistics
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+from cluster.booking.booking import Seat
+from cluster.config import Config, ModelConfig
+from cluster.devices.device import Device
+from cluster.errors import Conflict
+from cluster.evidence import Profile
+from cluster.ledger import records
+from cluster.ledger.actor import Ledger
+from cluster.ledger.callers import OPERATOR, Ask, Boot
+from cluster.ledger.decisions.bookings import BookingRequest
+from cluster.ledger.log import Log
+from cluster.ledger.stores import Folder
+from cluster.models.weights import CacheStatus, cache_key
+from cluster.paths import Paths
+from cluster.reconcile.state import Observed, Outlook
+from cluster.runtime.status import DeviceStatus
+from cluster.units import GIB
+
+NOW = datetime(2030, 1, 1, tzinfo=UTC)
+TENANTS = [f"tenant-{number}" for number in range(50)]
+MODELS = [ModelConfig(name=f"model-{n}", engine="simulated", min_replicas=0, gpus=1 + (n == 4)) for n in range(5)]
+CONFIG = Config.model_validate({"prices": {"gpu_hour": "2"}, "models": MODELS})
+
+_DAYS = 88
+_LEAD = timedelta(seconds=50)
+_DECISIONS = 2000
+
+
+def write(log: Log, events: list[records.Event], at: datetime = NOW) -> None:
+    log.append([records.Change(at=at, actor="benchmark", events=tuple(events))])
+
+
+def tenants() -> Iterator[records.Event]:
+    for name in TENANTS:
+        yield records.TenantCreated(tenant=name, prepaid=True)
+        yield records.CreditAdded(tenant=name, nanos=10**17)
+
+
+def bookings(device: Device, count: int, fill: float, chance: random.Random) -> Iterator[records.Event]:
+    """One after another, of mixed lengths and models; a fifth of them are seats that leave no room."""
+    shares = [chance.uniform(0.2, 1.8) for _ in range(count)]
+    start, unit = NOW + timedelta(hours=1), timedelta(days=_DAYS) / sum(shares)
+    for number, share in enumerate(shares):
+        seat = Seat(80, batch=1) if chance.random() < 0.2 else None
+        yield records.BookingMade(
+            booking=f"{device.id}-{number}",
+            tenant=chance.choice(TENANTS),
+            kind="seat" if seat else "gpu",
+            model=chance.choice(MODELS[:4]).name,
+            devices=(device.id,),
+            hour_nanos=2 * 10**9,
+            start=start,
+            end=start + unit * share * fill - _LEAD,
+            floats=False,
+            lead_s=_LEAD.total_seconds(),
+            seat=seat,
+        )
+        start += unit * share
+
+
+def profiles() -> Iterator[records.Event]:
+    for model in MODELS:
+        yield records.ProfileMeasured(key=model.name, model=model.name, profile=Profile({1: 100, 4: 50}, 1000))
+        yield records.EngineLoaded(
+            replica=model.name,
+            generation=1,
+            settings=cache_key(model),
+            device_type="GPU",
+            slowest_s=10,
+            profile_key=model.name,
+            most_streams=4,
+        )
+
+
+async def decisions(device_count: int, booking_count: int, fill: float) -> str:
+    """Each is the whole of a quote: limits, placement, moves, and for a refusal the next opening. Not the sync."""
+    chance = random.Random(1)
+    devices = [Device(f"gpu-{n:03}", f"node-{n // 8}", "simulated", "GPU", 24 * GIB) for n in range(device_count)]
+    cache = {cache_key(model): CacheStatus(model, inspected=True, fetched=True) for model in MODELS}
+    observed = Observed(tuple(map(DeviceStatus, devices)), {device.node: cache for device in devices})
+    with tempfile.TemporaryDirectory() as folder:
+        paths = Paths(Path(folder), Path(folder))
+        write(log := Log(Folder(paths.ledger)), [*tenants(), *profiles()])
+        for device in devices:
+            write(log, list(bookings(device, -(-booking_count // device_count), fill, chance)))
+        ledger = Ledger(CONFIG, paths, Boot("benchmark"), lambda: NOW)
+        await ledger.close()
+        await ledger.observe(observed, Outlook())
+        times_ms = defaultdict(list)
+        for _ in range(_DECISIONS):
+            request = BookingRequest(
+                chance.choice(TENANTS),
+                chance.choice(MODELS).name,
+                timedelta(minutes=chance.choice([15, 30, 60, 120, 480, 1440])),
+                NOW + timedelta(minutes=chance.randrange(120, _DAYS * 1440)),
+                Seat(chance.choice([20, 60])) if chance.random() < 0.3 else None,
+            )
+            began_s, outcome = time.perf_counter(), "refused"
+            with suppress(Conflict):
+                await ledger.quote(OPERATOR, request)
+                outcome = "booked"
+            times_ms[outcome].append(1000 * (time.perf_counter() - began_s))
+            if outcome == "booked":  # so that the next finds the calendar changed
+                await ledger.book(Ask(OPERATOR), request)
+    every = [*times_ms["booked"], *times_ms["refused"]]
+    return (
+        f"{device_count} devices, {booking_count} bookings, {fill:.0%} full: median {statistics.median(every):.1f} ms, "
+        f"p99 {statistics.quantiles(every, n=100)[-1]:.1f} ms, most {max(every):.0f} ms; "
+        f"{len(times_ms['refused'])} of {len(every)} refused"
+    )
+
+
+async def main() -> None:
+    for fill in (0.6, 0.97):
+        for size in ((256, 100_000), (26, 10_000)):
+            print(await decisions(*size, fill), flush=True)
+
+
+if __name__ == "__main__":
+    asyncio.run(main())

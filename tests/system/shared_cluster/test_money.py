@@ -1,0 +1,69 @@
+"""Budgets, keys with limits, and reports."""
+
+import csv
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from tests.support.server import Server, Tenant
+from tests.support.waiting import until
+
+
+def with_key(server, tenant, **limits):
+    made = server.api.post(f"/api/v1/tenants/{tenant.name}/keys", json=limits).raise_for_status().json()
+    return made["id"], Tenant(server, tenant.name, made["key"])
+
+
+@pytest.mark.parametrize("whose", ["tenant", "key"])
+def test_racing_requests_never_pass_a_budget(server, whose):
+    tenant = server.tenant(**{"monthly_budget": "0.0002"} if whose == "tenant" else {})
+    _, client = with_key(server, tenant, **{"monthly_budget": "0.0002"} if whose == "key" else {})
+    with ThreadPoolExecutor(6) as pool:
+        answers = list(pool.map(lambda _: client.chat("sim"), range(30)))
+    served = sum(answer.is_success for answer in answers)
+    assert {answer.json()["error"]["code"] for answer in answers if answer.is_error} == {"insufficient_quota"}
+    assert 0 < served * 10_000 == tenant.usage()["charged_nanos"] <= 200_000
+
+
+def test_a_lowered_budget_binds_at_once(server):
+    tenant = server.tenant(monthly_budget="100")
+    tenant.chat("sim").raise_for_status()
+    assert server.cli("tenant", "budget", tenant.name, "0", "--json")["month_nanos"] == 10_000
+    assert f"the budget of {tenant.name} for" in tenant.chat("sim").text
+    server.cli("tenant", "budget", tenant.name, "none")
+    assert tenant.chat("sim").is_success
+
+
+def test_a_key_is_limited_to_its_models_until_it_expires(server, tenant):
+    key, client = with_key(server, tenant, models=["sim"])
+    assert [model.id for model in client.openai.models.list()] == ["sim"]
+    assert [client.chat(model).status_code for model in ("sim", "cold")] == [200, 403]
+    server.cli("key", "limit", key, "--expires", (datetime.now(UTC) + timedelta(seconds=6)).isoformat())
+    until(lambda: client.http.get("/v1/models").json().get("error", {}).get("code") == "expired_api_key")
+
+
+def test_usage_and_earnings_export_as_csv(server, tenant):
+    key, client = with_key(server, tenant, name="=HYPERLINK(1)")
+    replica = client.chat("sim", 50).headers["x-slotbook-replica"]
+    (row,) = csv.DictReader(server.cli("usage", "--by", "key,day", "--csv", key=tenant.key).splitlines())
+    assert (row["key"], row["key_name"], row["charged"]) == (key, "'=HYPERLINK(1)", "0.000104000")
+    devices = {row["device"]: row for row in csv.DictReader(server.cli("earnings", "--csv").splitlines())}
+    assert min(float(devices[replica.removeprefix("sim@")][name]) for name in ("spot_nanos", "busy_s")) > 0
+
+
+def test_a_read_only_server_follows_the_log_and_changes_nothing(server, tenant, tmp_path):
+    with Server(tmp_path, None, "--read-only", state=server.state, env={"SLOTBOOK_ADMIN_KEY": "only-here"}) as follower:
+        client = Tenant(follower.start(), tenant.name, tenant.key)
+        tenant.chat("sim").raise_for_status()
+        usage = tenant.usage()
+        until(lambda: client.usage() == usage)
+        refused = [
+            client.chat("sim"),
+            client.ask_to_book("sim"),
+            follower.api.post("/api/v1/tenants", json={"name": "x"}),
+        ]
+        assert {answer.json()["error"]["code"] for answer in refused} == {"read_only"}
+        assert tenant.name in follower.cli("accounts")
+        assert (len(follower.processes()), follower.stop(), "Traceback" in follower.output) == (1, 0, False)
+    assert server.http("only-here").get("/api/v1/tenants").status_code == 401

@@ -1,0 +1,109 @@
+"""Every route, with every role, and with another tenant's ids."""
+
+from datetime import UTC, datetime, timedelta
+
+import httpx
+
+from serve_app.inference.routes import RUN_PATHS
+
+ANYONE, TENANT, EVERY_KEY, OWNER, STAFF = "anyone", "tenant", "every key", "its tenant and staff", "staff"
+WHO = {
+    "GET /healthz": ANYONE,
+    "GET /readyz": ANYONE,
+    "GET /v1/models": TENANT,
+    "GET /v1/models/{model}": TENANT,
+    "POST /v1/chat/completions": TENANT,
+    "POST /v1/completions": TENANT,
+    "POST /v1/embeddings": TENANT,
+    "GET /api/v1/availability": EVERY_KEY,
+    "GET /api/v1/capacity": EVERY_KEY,
+    "GET /api/v1/tenants/{name}": OWNER,
+    "GET /api/v1/keys": OWNER,
+    "GET /api/v1/usage": OWNER,
+    "GET /api/v1/accounts": OWNER,
+    "POST /api/v1/quotes": OWNER,
+    "POST /api/v1/bookings": OWNER,
+    "GET /api/v1/bookings": OWNER,
+    "GET /api/v1/bookings/{id}": OWNER,
+    "GET /api/v1/bookings/{id}/statement": OWNER,
+    "POST /api/v1/bookings/{id}/extend": OWNER,
+    "DELETE /api/v1/bookings/{id}": OWNER,
+    "DELETE /api/v1/keys/{id}": OWNER,
+    "PATCH /api/v1/keys/{id}": STAFF,
+    "POST /api/v1/keys": STAFF,
+    "GET /api/v1/tenants": STAFF,
+    "POST /api/v1/tenants": STAFF,
+    "PATCH /api/v1/tenants/{name}": STAFF,
+    "POST /api/v1/tenants/{name}/credits": STAFF,
+    "POST /api/v1/tenants/{name}/keys": STAFF,
+    "PATCH /api/v1/capacity": STAFF,
+    "GET /api/v1/earnings": STAFF,
+    "GET /api/v1/faults": STAFF,
+    "GET /api/v1/devices": STAFF,
+    "DELETE /api/v1/devices/{id}/quarantine": STAFF,
+    "GET /api/v1/maintenance": STAFF,
+    "POST /api/v1/maintenance": STAFF,
+    "DELETE /api/v1/maintenance/{id}": STAFF,
+    "GET /api/v1/models": STAFF,
+    "POST /api/v1/models": STAFF,
+    "DELETE /api/v1/models/{name}": STAFF,
+    **{f"POST /api/v1/models/{{name}}/{verb}": STAFF for verb in ("pull", "cancel-pull", "load", "unload", "reset")},
+}
+ALLOWED = {
+    ANYONE: {"stranger", "operator", "reader", "owner", "rival"},
+    TENANT: {"owner", "rival"},
+    EVERY_KEY: {"operator", "reader", "owner", "rival"},
+    OWNER: {"operator", "reader", "owner"},
+    STAFF: {"operator", "reader"},
+}
+
+
+def test_the_table_has_every_route(server):
+    schema = httpx.get(f"{server.url}/openapi.json", trust_env=False).json()
+    routes = {f"{method.upper()} {path}" for path, methods in schema["paths"].items() for method in methods}
+    assert routes | {f"POST {path}" for path in RUN_PATHS} == WHO.keys()
+
+
+def test_each_role_may_do_what_the_table_says_and_nothing_else(server, tenant):
+    def staff(role):
+        return server.http(server.api.post("/api/v1/keys", json={"role": role}).raise_for_status().json()["key"])
+
+    clients = {"stranger": server.http("wrong"), "rival": server.tenant().http, "reader": staff("reader")}
+    clients |= {"owner": tenant.http, "operator": staff("operator")}
+    later = {"model": "sim", "duration": "1m", "start": (datetime.now(UTC) + timedelta(days=50)).isoformat()}
+    booking = tenant.http.post("/api/v1/bookings", json=later).json()["id"]
+    key = server.api.post(f"/api/v1/tenants/{tenant.name}/keys", json={}).json()["id"]
+
+    def outcome(route, client):
+        """Bodies and other ids are such that what is allowed changes little, or is refused for its content."""
+        method, path = route.split()
+        subject = {"bookings": booking, "keys": key, "tenants": tenant.name}.get(
+            path.split("/")[3] if path.count("/") > 3 else ""
+        )
+        path = path.format(id=subject or "none", name=subject or "none", model="sim")
+        body = later | {"tenant": tenant.name} if path.endswith(("/bookings", "/quotes")) else {}
+        body = {"duration": "1m"} if path.endswith("/extend") else body
+        answer = client.request(method, path, params={"tenant": tenant.name} if "{" not in route else None, json=body)
+        is_hidden = answer.status_code == 404 and subject is not None
+        assert answer.status_code < 500, answer.text
+        return (
+            "unknown"
+            if answer.status_code == 401
+            else "refused"
+            if answer.status_code == 403 or is_hidden
+            else "allowed"
+        )
+
+    def expected(route, role):
+        if role in ALLOWED[WHO[route]] and (role != "reader" or route.startswith("GET")):
+            return "allowed"
+        return "unknown" if role == "stranger" else "refused"
+
+    found = {(route, role): outcome(route, client) for route in WHO for role, client in clients.items()}
+    assert found == {(route, role): expected(route, role) for route, role in found}
+
+    rival = clients["rival"]
+    assert rival.get("/api/v1/bookings").json()["data"] == []
+    for query, status in [(f"bookings?after={booking}", 404), ("keys?role=operator", 403)]:
+        assert rival.get(f"/api/v1/{query}").status_code == status
+    assert rival.post("/api/v1/bookings", json=later | {"keys": [key]}).status_code == 404
