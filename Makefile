@@ -21,7 +21,7 @@ test-vllm: $(VENV)/dev.installed .venv-vllm/installed  ## The conformance suite 
 	PATH="$$PATH:$(CURDIR)/.venv-vllm/bin" SLOTBOOK_TEST_VLLM=1 $(BIN)/pytest --timeout=1800 tests/system/real_engines $(ARGS)
 
 bench: $(VENV)/dev.installed  ## The figures in docs/architecture.md
-	for name in latency runtime embeddings fingerprints; do $(BIN)/python -m loadtest.$$name || exit; done
+	for name in latency runtime embeddings fingerprints decisions restart crashes; do $(BIN)/python -m loadtest.$$name || exit; done
 
 lint: $(VENV)/dev.installed
 	$(BIN)/ruff check

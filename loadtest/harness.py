@@ -17,6 +17,8 @@ from typing import Any
 import httpx
 import psutil
 
+CREDIT = 1000
+
 _READY_WITHIN_S = 600
 
 
@@ -46,17 +48,18 @@ def serving(command: Sequence[str], port: int, ready_path: str, **environment: s
 
 
 @contextmanager
-def slotbook(config: dict[str, Any], *flags: str, port: int = 17_800) -> Iterator[Slotbook]:
+def slotbook(config: dict[str, Any], *flags: str, port: int = 17_800, state: Path | None = None) -> Iterator[Slotbook]:
     url, operator_key = f"http://127.0.0.1:{port}", secrets.token_hex(16)
     with tempfile.TemporaryDirectory() as folder:
-        file, state = Path(folder) / "slotbook.yaml", Path(folder) / "state"
+        file, state = Path(folder) / "slotbook.yaml", state or Path(folder) / "state"
         file.write_text(json.dumps(config))
         command = [str(Path(sys.executable).with_name("slotbook")), "up", f"--config={file}", f"--state-dir={state}"]
         with (
             serving([*command, f"--port={port}", *flags], port, "/readyz", SLOTBOOK_ADMIN_KEY=operator_key) as process,
             client(f"{url}/api", operator_key) as operator,
         ):
-            operator.post("/tenants", json={"name": "bench", "credit": "1000"}).raise_for_status()
+            if operator.get("/tenants/bench").is_error:
+                operator.post("/tenants", json={"name": "bench", "credit": CREDIT}).raise_for_status()
             yield Slotbook(url, operator.post("/tenants/bench/keys", json={}).json()["key"], operator, process, state)
 
 

@@ -63,6 +63,7 @@ class Market:
     profiles: Mapping[str, ProfileMeasured]
     margin_percent: int
     _offers: dict[str, list[Offer]] = field(default_factory=dict)
+    _unbookable: set[str] = field(default_factory=set)
 
     def offers(self, name: str, *, seats: bool, gpu_type: str | None = None) -> list[Offer]:
         """Cheapest first, and never none."""
@@ -95,9 +96,12 @@ class Market:
             return []
 
     def of_type(self, name: str, device_type: str | None) -> Offer | None:
+        if name in self._unbookable or name not in self.models:
+            return None
         try:
             return next((offer for offer in self._device_offers(self.models[name]) if offer.type == device_type), None)
-        except (KeyError, Refusal):
+        except Refusal:
+            self._unbookable.add(name)
             return None
 
     def equal_to(self, booking: Booking) -> Offer | None:

@@ -28,7 +28,10 @@ class Timeline:
     def __init__(self) -> None:
         self.claims: dict[str, Claim] = {}
         self._rows: dict[str, tuple[int, ...]] = {}
-        self._changed()
+        self._index: tuple[list[Claim], list[datetime], list[datetime]] | None = None
+        self._table: NDArray[np.int64] | None = None
+        self._gaps: dict[str | None, Gaps] = {}
+        self._edges: dict[str | None, tuple[array[int], array[int]]] = {}
 
     def add(self, claim: Claim) -> None:
         self.claims[claim.id] = claim
@@ -75,7 +78,5 @@ class Timeline:
         return claims[bisect_right(reach, start) : bisect_left(taken, end)]
 
     def _changed(self) -> None:
-        self._index: tuple[list[Claim], list[datetime], list[datetime]] | None = None
-        self._table: NDArray[np.int64] | None = None
-        self._gaps: dict[str | None, Gaps] = {}
-        self._edges: dict[str | None, tuple[array[int], array[int]]] = {}
+        self._index = self._table = None
+        self._gaps, self._edges = {}, {}

@@ -6,6 +6,7 @@ from datetime import date
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Query, Response
+from pydantic import BeforeValidator
 
 from cluster.errors import Invalid
 from cluster.ledger import records, sums
@@ -14,6 +15,8 @@ from serve_app.control.dependencies import STAFF_ONLY, AnyCaller, Page, TheLedge
 from serve_app.control.spreadsheet import OR_CSV, Format, as_csv
 
 router = APIRouter(tags=["reports"], dependencies=[Depends(flush_usage)], responses=OR_CSV)
+
+_COMMAS = BeforeValidator(lambda values: [part.strip() for value in values for part in value.split(",")])
 
 
 async def _days(
@@ -50,7 +53,7 @@ async def usage(
     key: str | None = None,
     model: str | None = None,
     tier: records.Tier | None = None,
-    group_by: Annotated[tuple[views.UsageDimension, ...], Query(max_length=5)] = (),
+    group_by: Annotated[tuple[views.UsageDimension, ...], _COMMAS, Query(max_length=5)] = (),
     format: Format = "json",
 ) -> views.UsageView | Response:
     query = _query(group_by, days, tenant=caller.scope(tenant), key=key, model=model, tier=tier)
@@ -67,7 +70,7 @@ async def earnings(
     days: Days,
     node: str | None = None,
     device: str | None = None,
-    group_by: Annotated[tuple[views.EarningsDimension, ...], Query(max_length=3)] = ("node", "device"),
+    group_by: Annotated[tuple[views.EarningsDimension, ...], _COMMAS, Query(max_length=3)] = ("node", "device"),
     format: Format = "json",
 ) -> views.EarningsView | Response:
     report = await ledger.earnings(query := _query(group_by, days, node=node, device=device))

@@ -254,3 +254,23 @@ def test_a_log_of_format_1_opens_whole():
     ]
     assert read_catalog([], books).models["added"].min_replicas == 0
     assert (books.fingerprints, books.profiles["p"].profile.decode_tokens_per_s) == ({}, {1: 50, 2: 40})
+
+
+def test_a_log_with_the_calendars_events_opens_whole():
+    reader = Reader(Folder(FIXTURES / "ledger-format-1-calendar"), Projection())
+    books, bookings = reader.books, list(map(reader.booking, reader.projection.booking_ids()))
+    assert [(b.kind, b.state, b.devices, b.settled_nanos, len(b.outages)) for b in bookings] == [
+        ("gpu", "cancelled", ("a",), 62500000, 1),
+        ("seat", "scheduled", ("b",), None, 0),
+        ("seat", "scheduled", ("a",), None, 0),
+    ]
+    assert (violations(books), sorted(books.accounts.values())) == (
+        [],
+        [-10000000000, -62500000, 0, 100, 62500000, 200000000, 9799999900],
+    )
+    assert [(key.role, key.models, key.monthly_nanos) for key in books.keys.values()] == [
+        ("operator", None, None),
+        ("tenant", ("m",), 5 * 10**9),
+        ("reader", None, None),
+    ]
+    assert (books.capacity(2).gpus_at_once, len(books.blocks), books.tenants["paid"].monthly_nanos) == (3, 1, 10**11)

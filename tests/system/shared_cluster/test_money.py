@@ -17,13 +17,16 @@ def with_key(server, tenant, **limits):
 
 @pytest.mark.parametrize("whose", ["tenant", "key"])
 def test_racing_requests_never_pass_a_budget(server, whose):
-    tenant = server.tenant(**{"monthly_budget": "0.0002"} if whose == "tenant" else {})
-    _, client = with_key(server, tenant, **{"monthly_budget": "0.0002"} if whose == "key" else {})
+    budget = {"monthly_budget": "0.0002"}
+    tenant = server.tenant(**budget if whose == "tenant" else {})
+    _, client = with_key(server, tenant, **budget if whose == "key" else {})
+    body = {"model": "sim", "prompt": "Hi", "max_tokens": 4}
     with ThreadPoolExecutor(6) as pool:
-        answers = list(pool.map(lambda _: client.chat("sim"), range(30)))
-    served = sum(answer.is_success for answer in answers)
+        answers = list(pool.map(lambda _: client.http.post("/v1/completions", json=body), range(40)))
     assert {answer.json()["error"]["code"] for answer in answers if answer.is_error} == {"insufficient_quota"}
-    assert 0 < served * 10_000 == tenant.usage()["charged_nanos"] <= 200_000
+    usage = [answer.json()["usage"] for answer in answers if answer.is_success]
+    cost = sum(1000 * used["prompt_tokens"] + 2000 * used["completion_tokens"] for used in usage)
+    assert 0 < cost == tenant.usage()["charged_nanos"] <= 200_000
 
 
 def test_a_lowered_budget_binds_at_once(server):
@@ -39,7 +42,13 @@ def test_a_key_is_limited_to_its_models_until_it_expires(server, tenant):
     key, client = with_key(server, tenant, models=["sim"])
     assert [model.id for model in client.openai.models.list()] == ["sim"]
     assert [client.chat(model).status_code for model in ("sim", "cold")] == [200, 403]
-    server.cli("key", "limit", key, "--expires", (datetime.now(UTC) + timedelta(seconds=6)).isoformat())
+    assert server.cli("key", "limit", key, "--expires", "in 30 days", "--model", "none", "--json")["models"] is None
+
+    def expire_soon():
+        soon = datetime.now(UTC) + timedelta(seconds=0.5)
+        return server.api.patch(f"/api/v1/keys/{key}", json={"expires_at": soon.isoformat()}).is_success
+
+    until(expire_soon)
     until(lambda: client.http.get("/v1/models").json().get("error", {}).get("code") == "expired_api_key")
 
 
@@ -48,6 +57,7 @@ def test_usage_and_earnings_export_as_csv(server, tenant):
     replica = client.chat("sim", 50).headers["x-slotbook-replica"]
     (row,) = csv.DictReader(server.cli("usage", "--by", "key,day", "--csv", key=tenant.key).splitlines())
     assert (row["key"], row["key_name"], row["charged"]) == (key, "'=HYPERLINK(1)", "0.000104000")
+    assert len(tenant.http.get("/api/v1/usage?group_by=key,model").json()["groups"][0]["group"]) == 2
     devices = {row["device"]: row for row in csv.DictReader(server.cli("earnings", "--csv").splitlines())}
     assert min(float(devices[replica.removeprefix("sim@")][name]) for name in ("spot_nanos", "busy_s")) > 0
 

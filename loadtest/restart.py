@@ -1,0 +1,74 @@
+"""A start and a month's report with 10 million requests in the ledger, beside a start with none."""
+
+import random
+import statistics
+import tempfile
+import time
+from datetime import timedelta
+from pathlib import Path
+
+from cluster.clock import utc_now
+from cluster.ledger import records
+from cluster.ledger.projection import Projection
+from cluster.ledger.reader import Reader
+from cluster.ledger.stores import Folder
+from cluster.paths import Paths
+from loadtest import harness
+
+_REQUESTS = 10_000_000
+_BATCH = 5_000
+_DAYS = 30
+_TENANTS, _KEYS, _MODELS = 50, 4, 5
+_CONFIG = {"models": [{"name": "sim", "engine": "simulated"}]}
+
+
+def fill(paths: Paths) -> None:
+    """As the ledger would have, in the largest batches that a gateway ships. It takes 3.3 GB."""
+    reader, chance, now = Reader(Folder(paths.ledger), Projection(paths.projection)), random.Random(1), utc_now()
+
+    def commit(*events: records.Event) -> None:
+        reader.take(reader.log.append([records.Change(at=now, actor="benchmark", events=events)]))
+
+    def run(day: int) -> records.Run:
+        tenant, model = f"tenant-{chance.randrange(_TENANTS)}", f"model-{chance.randrange(_MODELS)}"
+        return records.Run(
+            id=f"{chance.getrandbits(144):036x}",
+            at=now - timedelta(days=_DAYS - day),
+            tenant=tenant,
+            key=f"key-{chance.randrange(_KEYS)}-of-{tenant}",
+            model=model,
+            replica=f"{model}@gpu-0",
+            tier="spot",
+            input_tokens=500,
+            output_tokens=200,
+            nanos=90_000,
+            outcome="completed",
+        )
+
+    commit(*(records.TenantCreated(tenant=f"tenant-{number}", prepaid=False) for number in range(_TENANTS)))
+    batches = [tuple(run(day) for _ in range(_BATCH)) for day in range(_DAYS)]
+    for first in range(0, _REQUESTS, _BATCH):
+        commit(records.UsageShipped(journal="benchmark", first=first, runs=batches[first * _DAYS // _REQUESTS]))
+    reader.projection.db.close()
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        empty, full = (Paths(Path(folder) / name, Path(folder)) for name in ("empty", "full"))
+        fill(full)
+        for name, paths in [("empty", empty), ("full", full)] * 2:
+            began_s = time.perf_counter()
+            with harness.slotbook(_CONFIG, state=paths.state) as server:
+                print(f"{name}: ready in {time.perf_counter() - began_s:.1f} s", flush=True)
+                for by in (["tenant", "model"], ["tenant", "key", "model", "day"]) if paths == full else ():
+                    month = {"from": str((utc_now() - timedelta(days=_DAYS)).date()), "group_by": by}
+                    answers = [server.operator.get("/usage", params=month).raise_for_status() for _ in range(5)]
+                    report, took_s = answers[0].json(), [answer.elapsed.total_seconds() for answer in answers]
+                    print(
+                        f"  {report['requests']} requests by {', '.join(by)}, {len(report['groups'])} rows: median "
+                        f"{statistics.median(took_s):.2f} s, slowest {max(took_s):.2f} s"
+                    )
+
+
+if __name__ == "__main__":
+    main()
