@@ -216,6 +216,17 @@ class Capacity(Section):
     engine_starts_per_hour: Count | None = Field(default=None, ge=0, le=1_000_000)
     seat_margin_percent: Count = Field(default=10, ge=0, le=90)
 
+    @field_validator("*", mode="before")
+    @classmethod
+    def _as_written(cls, value: object, info: ValidationInfo) -> object:
+        field, text = cls.model_fields[info.field_name or ""], str(value).strip().lower()
+        if text == "none" or (info.field_name == "cancel_notice" and re.fullmatch(r"0\s*[a-z]*", text)):
+            return field.default
+        is_duration = info.field_name in ("furthest_start", "longest_booking", "cancel_notice")
+        if is_duration and info.context and isinstance(value, int | float):  # in a file, 90 hardly means seconds
+            raise ValueError(f"{value} has no unit. Write one, as in {value}d or {value}h")
+        return value
+
 
 class LedgerConfig(Section):
     url: str | None = None

@@ -5,6 +5,12 @@
 prices:
   gpu_hour: {H100: "3.00", A100: "1.80"}   # for each GPU, so a booking of this model costs four
 
+capacity:
+  longest_booking: 12h
+  gpu_hours_per_week: 160   # for each tenant
+  cancel_notice: 2h
+  cancel_fee_percent: 50
+
 gateway:
   queue_size: 1024
   drain_timeout: 2m         # for running requests, when Slotbook stops or a booking takes the GPUs

@@ -1,4 +1,4 @@
-"""SIGKILL of the ledger, the gateway or all of Slotbook, at random points under load. What was answered must be kept."""
+"""SIGKILL of the ledger, the gateway or all of Slotbook, at random points under load. Nothing answered may be lost."""
 
 import itertools
 import random

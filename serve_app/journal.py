@@ -42,6 +42,7 @@ class Journal:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._segments = [segment for path in sorted(folder.glob("*.jsonl")) if (segment := _adopt(path))]
+        self._charges = paid_from(run for segment in self._segments for run in segment.unshipped)
         self._current: _Segment | None = None
         self._unsynced: set[Path] = set()
         self._discard_finished()
@@ -68,12 +69,14 @@ class Journal:
         return self.unshipped >= _MOST_UNSHIPPED
 
     def charges(self) -> Counter[Tally]:
-        return paid_from(run for segment in self._segments for run in segment.unshipped)
+        """Of all the runs that the ledger has not booked."""
+        return self._charges.copy()
 
     def append(self, run: Run) -> None:
         """Never raises: on a full disk the run is kept in memory."""
         segment = self._current or self._begin_segment()
         segment.unshipped.append(run)
+        self._charges.update(paid_from([run]) if run.nanos else ())
         line = run.model_dump_json(exclude_defaults=True).encode() + b"\n"
         try:
             if segment.file is None and segment.on_disk:
@@ -98,6 +101,7 @@ class Journal:
     def booked(self, batch: UsageShipped) -> None:
         segment = next(segment for segment in self._segments if segment.path.stem == batch.journal)
         segment.shipped += len(batch.runs)
+        self._charges -= paid_from(batch.runs)
         del segment.unshipped[: len(batch.runs)]
         if segment is self._current and not segment.on_disk:
             self._current = None  # the ledger can write, so a new file is worth a try

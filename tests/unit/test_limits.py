@@ -5,7 +5,8 @@ from datetime import timedelta
 import pytest
 
 from cluster.config import Capacity
-from cluster.errors import Refusal
+from cluster.config_file import load_config
+from cluster.errors import Refusal, SlotbookError
 from cluster.reconcile.plan import plan
 from tests.support.builders import NOW, desired, gpu, model, observed
 from tests.support.world import ASK
@@ -92,3 +93,13 @@ async def test_a_command_holds_until_the_file_says_something_new(world):
     w.config = w.config.model_copy(update={"capacity": Capacity(gpus_at_once=8)})
     profile = await (await w.open()).ledger.capacity()
     assert (profile.version, profile.gpus_at_once) == (3, 8)
+
+
+def test_limits_as_people_write_them(tmp_path):
+    (file := tmp_path / "slotbook.yaml").write_text(
+        "capacity: {gpus_at_once: None, cancel_notice: 0s, furthest_start: 2w}"
+    )
+    assert dict(load_config(file).capacity) == dict(Capacity(furthest_start="14d"))
+    file.write_text("capacity: {furthest_start: 90}")
+    with pytest.raises(SlotbookError, match="90 has no unit"):
+        load_config(file)
