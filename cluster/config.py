@@ -27,6 +27,7 @@ EngineName = Literal["vllm", "llamacpp", "onnx", "simulated"]
 Task = Literal["generate", "embed"]
 
 ANY_GPU_TYPE = "default"
+LONGEST_GRACE = timedelta(minutes=10)
 
 _ENGINE_SETTINGS = (
     *("source", "revision", "sha256", "engine", "task", "slots", "gpus", "quantization", "kv_cache_dtype"),
@@ -194,7 +195,7 @@ class GatewayConfig(Section):
     load_timeout: Duration = timedelta(minutes=5)
     run_timeout: Duration = timedelta(minutes=30)
     drain_timeout: Duration = timedelta(seconds=30)
-    booking_grace: Duration = timedelta(seconds=10)
+    booking_grace: Duration = Field(default=timedelta(seconds=10), le=LONGEST_GRACE)
     check_interval: Duration = timedelta(minutes=10)
     max_body: ByteSize = Field(default=ByteSize(8 * MIB), ge=1024)
 
@@ -209,6 +210,8 @@ class Capacity(Section):
 
     furthest_start: Duration = timedelta(days=90)
     longest_booking: Duration | None = None
+    shortest_booking: Duration | None = None
+    slowest_seat: Amount | None = None
     cancel_notice: Duration | None = None
     cancel_fee_percent: Count = Field(default=0, ge=0, le=100)
     gpus_at_once: Count | None = Field(default=None, ge=0, le=1_000_000)
@@ -222,7 +225,7 @@ class Capacity(Section):
         field, text = cls.model_fields[info.field_name or ""], str(value).strip().lower()
         if text == "none" or (info.field_name == "cancel_notice" and re.fullmatch(r"0\s*[a-z]*", text)):
             return field.default
-        is_duration = info.field_name in ("furthest_start", "longest_booking", "cancel_notice")
+        is_duration = info.field_name in ("furthest_start", "longest_booking", "shortest_booking", "cancel_notice")
         if is_duration and info.context and isinstance(value, int | float):  # in a file, 90 hardly means seconds
             raise ValueError(f"{value} has no unit. Write one, as in {value}d or {value}h")
         return value

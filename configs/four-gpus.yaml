@@ -6,7 +6,9 @@ prices:
   gpu_hour: {H100: "3.00", A100: "1.80"}   # for each GPU, so a booking of this model costs four
 
 capacity:
+  shortest_booking: 15m
   longest_booking: 12h
+  slowest_seat: 10          # tokens/s
   gpu_hours_per_week: 160   # for each tenant
   cancel_notice: 2h
   cancel_fee_percent: 50
@@ -29,4 +31,4 @@ models:
       speculative-config: {method: ngram, num_speculative_tokens: 4, prompt_lookup_max: 4}
     engine_env:
       VLLM_LOGGING_LEVEL: WARNING
-    prices: {input_mtok: "0.60", output_mtok: "0.80"}
+    prices: {input_mtok: "0.60", output_mtok: "0.80", seat_tok_s_hour: "0.02"}

@@ -18,4 +18,4 @@ models:
     engine_args:            # anything else that `vllm serve` takes
       max-num-batched-tokens: 4096
       enable-prefix-caching: true
-    prices: {input_mtok: "0.05", output_mtok: "0.20"}
+    prices: {input_mtok: "0.05", output_mtok: "0.20", seat_tok_s_hour: "0.005"}

@@ -51,8 +51,7 @@ class Dispatcher:
         for name, route in routes.items():
             pool = self.pools.setdefault(name, Pool(route, limits.queue_size, now_s))
             pool.update(route, limits.queue_size, now_s)
-            for ticket in pool.trespassers():
-                self._interrupts[ticket](Unavailable("device_booked", "The device was booked by another tenant."))
+            self._clear_room(pool)
             for ticket in self._on_booking_end.keys() & pool.unbooked():
                 self._on_booking_end.pop(ticket)()
             self._wake(pool)
@@ -69,6 +68,7 @@ class Dispatcher:
             await self._end_spare_work(pool.devices_for(ticket))
         pool.enter(ticket, time.monotonic())
         if ticket.replica is None:
+            self._clear_room(pool)
             await self._wait(pool, ticket)
         if ticket.refusal:
             raise ticket.refusal
@@ -154,6 +154,10 @@ class Dispatcher:
             raise Busy(
                 "queue_timeout", f"{pool.route.model} {cause} after {bound.total_seconds():g} s. Try again shortly."
             ) from None
+
+    def _clear_room(self, pool: Pool) -> None:
+        for ticket in pool.trespassers():
+            self._interrupts[ticket](Unavailable("device_booked", "The device was booked by another tenant."))
 
     def _wake(self, pool: Pool) -> None:
         for ticket in pool.schedule(time.monotonic()):

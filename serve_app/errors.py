@@ -31,6 +31,7 @@ _HEADERS: dict[type[errors.Refusal], dict[str, str]] = {
     errors.Conflict: {"x-should-retry": "false"},
     errors.OutOfFunds: {"x-should-retry": "false"},
 }
+_PLAINER = {"tuple_type": "should be a list"}
 
 
 def error_body(refusal: errors.Refusal) -> Json:
@@ -52,7 +53,8 @@ def error_response(refusal: errors.Refusal, status: int | None = None) -> Respon
 def invalid_field(problem: Mapping[str, Any], *, skip: int = 0) -> errors.Invalid:
     """From one of pydantic's errors. `skip` drops leading parts of its location."""
     param = dotted(problem["loc"][skip:]).encode(errors="replace").decode()[:200] or None
-    message = problem["msg"].removeprefix("Value error, ").encode(errors="replace").decode()[:500]
+    message = _PLAINER.get(problem["type"]) or problem["msg"].removeprefix("Value error, ")
+    message = message.replace("Tuple", "It").replace(" after validation", "").encode(errors="replace").decode()[:500]
     return errors.Invalid("invalid_value", f"{param or 'The body'}: {message}.", param=param)
 
 

@@ -26,7 +26,7 @@ def fastest_seat(draft: Draft, offers: Sequence[Offer], start: datetime, end: da
     """Of one stream."""
     fastest = 0.0
     for offer in offers:
-        want = Want(offer.model, start, end, offer.lead, Seat(0), offer.speeds or ())
+        want = Want(offer.model, start, end, offer.lead, Seat(0), offer.speeds)
         for site in draft.sites(want, offer):
             if not want.speeds or fastest >= want.speeds[0]:
                 break

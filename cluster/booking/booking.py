@@ -66,11 +66,14 @@ class Booking:
     starts_engine: bool = False
 
     state: BookingState = "scheduled"
+    is_prepared: bool = False
+    """Its changeover has begun."""
     check: Check | None = None
     """The model check that let it start."""
     lost_at_start: timedelta = timedelta(0)
     outages: tuple[Outage, ...] = ()
     settled_nanos: int | None = None
+    settled_at: datetime | None = None
     reason: str | None = None
     """Why it failed."""
 
@@ -98,6 +101,11 @@ class Booking:
     def share(self) -> Fraction:
         """Of each of its devices."""
         return Fraction(self.seat.streams, self.seat.batch) if self.seat else Fraction(1)
+
+    def is_late(self, now: datetime) -> bool:
+        """One that was warm at its start is given a moment, since the ledger looks only a few times a second."""
+        was_warm = self.check is not None and self.check.at <= self.start
+        return not self.is_active and now >= self.start + timedelta(seconds=was_warm)
 
     def extended(self, by: timedelta) -> "Booking":
         return replace(self, end=self.end + by, duration=self.duration + by)

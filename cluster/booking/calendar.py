@@ -11,6 +11,7 @@ from cluster.booking.timeline import Timeline
 class Calendar:
     def __init__(self) -> None:
         self.timelines: dict[str, Timeline] = defaultdict(Timeline)
+        self.of_tenant: dict[str, Timeline] = defaultdict(Timeline)
         self._bookings: dict[str, Booking] = {}
         self._agenda: list[tuple[datetime, str]] = []
         self._sites: dict[str, Counter[Site]] = defaultdict(Counter)
@@ -21,6 +22,7 @@ class Calendar:
                 self.timelines[device].remove(old)
         if isinstance(old, Booking):
             del self._bookings[old.id]
+            self.of_tenant[old.tenant].remove(old)
             del self._agenda[bisect_left(self._agenda, (old.taken_at, old.id))]
             self._sites[old.model][old.devices] -= 1
         if new:
@@ -28,6 +30,7 @@ class Calendar:
                 self.timelines[device].add(new)
         if isinstance(new, Booking):
             self._bookings[new.id] = new
+            self.of_tenant[new.tenant].add(new)
             insort(self._agenda, (new.taken_at, new.id))
             self._sites[new.model][new.devices] += 1
 
@@ -36,6 +39,10 @@ class Calendar:
         count = bisect_right(self._agenda, at, key=lambda entry: entry[0])
         return [self._bookings[booking] for _, booking in self._agenda[:count]]
 
+    def loading_for_now(self, now: datetime) -> list[Booking]:
+        """Their ends will move, and may have passed."""
+        return [booking for booking in self.due(now) if booking.floats and not booking.is_active]
+
     def sites_of(self, model: str) -> set[Site]:
         return set(+self._sites[model])
 
@@ -43,6 +50,6 @@ class Calendar:
         claims = {claim.id: claim for device in devices for claim in self.timelines[device].claims.values()}
         return sorted((claim for claim in claims.values() if isinstance(claim, Booking)), key=lambda b: b.start)
 
-    def bookings_between(self, start: datetime, end: datetime, devices: Site | None = None) -> list[Booking]:
-        claims = (c for device in devices or self.timelines for c in self.timelines[device].between(start, end))
+    def bookings_between(self, start: datetime, end: datetime, devices: Site) -> list[Booking]:
+        claims = (c for device in devices for c in self.timelines[device].between(start, end))
         return list({c.id: c for c in claims if isinstance(c, Booking) and c.start < end}.values())

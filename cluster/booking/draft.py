@@ -13,8 +13,6 @@ from cluster.booking.offers import Offer
 from cluster.booking.seats import Speeds
 from cluster.booking.timeline import microseconds
 
-_A_MOMENT = timedelta(seconds=1)
-
 
 class Want(NamedTuple):
     """A window that is looking for a site."""
@@ -24,7 +22,12 @@ class Want(NamedTuple):
     end: datetime
     lead: timedelta
     seat: Seat | None = None
-    speeds: Speeds = ()
+    speeds: Speeds | None = None
+    """For a seat that is being sold, rather than kept."""
+
+    @classmethod
+    def of(cls, booking: Booking, speeds: Speeds | None = None) -> "Want":
+        return cls(booking.model, booking.start, booking.end, booking.lead, booking.seat, speeds)
 
     def at(self, start: datetime) -> "Want":
         return self._replace(start=start, end=start + (self.end - self.start))
@@ -35,17 +38,18 @@ class Want(NamedTuple):
 
 class Draft:
     def __init__(self, calendar: Calendar, now: datetime, *, cautious: bool = False) -> None:
-        """A booking for now keeps its devices while it loads. If `cautious`, it keeps room for its end to move, too."""
+        """A booking for now that is still loading keeps room for its end to move, if it might otherwise get no time
+        at all; if `cautious`, always.
+        """
         self.calendar = calendar
         self.now = now
         self._hidden: frozenset[str] = frozenset()
         self._changed_devices: frozenset[str] = frozenset()
         self._pencilled: dict[str, tuple[Claim, ...]] = {}
-        for booking in calendar.due(now):
-            if booking.floats and not booking.is_active:
-                begun = max(now, booking.start + booking.lead)
-                end = begun + booking.duration if cautious else max(booking.end, now + _A_MOMENT)
-                self.put(replace(booking, end=end))
+        for booking in calendar.loading_for_now(now):
+            ready_at = max(now, booking.start + booking.lead)
+            if cautious or booking.end <= ready_at:
+                self.put(replace(booking, end=ready_at + booking.duration))
 
     @property
     def is_plain(self) -> bool:
@@ -92,8 +96,12 @@ class Draft:
         for claim in self.between(site, want.start - want.lead, want.end):
             if not want.shares_engine(claim, site):
                 blocking.append(claim)  # too near for a changeover
-            elif claim.start < want.end and want.start < claim.end:
-                sharing.append(claim) if claim.seat and want.seat else blocking.append(claim)
+            elif claim.end <= want.start or want.end <= claim.start:
+                continue
+            elif claim.seat and want.seat:
+                sharing.append(claim)
+            else:
+                blocking.append(claim)
         return blocking, sharing
 
     def clashes(self, want: Want, site: Site) -> list[Claim]:
@@ -140,4 +148,4 @@ class Draft:
 
 def _crowded_at(want: Want, sharing: list[Booking]) -> datetime | None:
     crowds = seats.crowds(sharing, want.start)
-    return next((at for at, crowd in crowds if want.seat and not seats.fit(want.speeds, [*crowd, want.seat])), None)
+    return next((at for at, crowd in crowds if want.seat and not seats.fit([*crowd, want.seat], want.speeds)), None)

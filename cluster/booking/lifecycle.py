@@ -9,8 +9,6 @@ from cluster.booking.standing import Standing
 from cluster.ledger.records import BookingAdvanced, BookingChecked, BookingEnded, BookingStarted, Event
 
 MUST_START_WITHIN = timedelta(minutes=15)
-_NOTICED_WITHIN = timedelta(seconds=1)
-"""One that was warm at its start is on time, though the ledger looks only a few times a second."""
 
 
 def end(booking: Booking, state: FinalState, now: datetime, reason: str | None = None, fee: int = 0) -> BookingEnded:
@@ -44,6 +42,4 @@ def toward_start(
     if not booking.check or booking.check.result != standing.check:
         yield BookingChecked(booking=booking.id, result=standing.check)
     if now >= booking.start and booking.id in standing.load.kept_for:
-        was_warm = booking.check is not None and booking.check.at <= booking.start
-        start = booking.start if was_warm and now - booking.start <= _NOTICED_WITHIN else now
-        yield BookingStarted(booking=booking.id, start=start, end=until)
+        yield BookingStarted(booking=booking.id, start=now if booking.is_late(now) else booking.start, end=until)

@@ -107,7 +107,7 @@ class Market:
     def equal_to(self, booking: Booking) -> Offer | None:
         """Where else the booking could be kept."""
         offer = self.of_type(booking.model, self.device_types.get(booking.devices[0]))
-        return offer if offer and offer.needed == len(booking.devices) and (offer.speeds or not booking.seat) else None
+        return offer if offer and offer.needed == len(booking.devices) else None
 
     def hour_nanos(self, offer: Offer, seat: Seat | None) -> int:
         price = self.models[offer.model].prices.seat_tok_s_hour

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import product, takewhile
+from typing import TypeGuard
 
 from cluster.booking.booking import Booking, Claim, Site
 from cluster.booking.draft import Draft, Want
@@ -16,13 +17,6 @@ _EFFORT = 800
 """Sites that one search for moves may look at, so that a full calendar is refused quickly."""
 _QUICK_LOOKS = 2
 """For a free site, that cost as much as one look at what is in the way."""
-
-
-def want_of(booking: Booking, offer: Offer | None) -> Want:
-    """Without a profile, a seat is known to hold only in batches up to the one that it was sold for."""
-    seat = booking.seat
-    speeds = (offer and offer.speeds) or ((seat.tokens_per_s,) * seat.batch if seat else ())
-    return Want(booking.model, booking.start, booking.end, booking.lead, seat, speeds)
 
 
 def free_site(draft: Draft, want: Want, offer: Offer) -> Site | None:
@@ -48,8 +42,7 @@ class Mover:
         self.placed: dict[str, Site] = {}
         """By booking, for each that was pencilled in."""
 
-    def place(self, booking: Booking, offer: Offer, chain: int = _LONGEST_CHAIN) -> bool:
-        want = want_of(booking, offer)
+    def place(self, booking: Booking, want: Want, offer: Offer, chain: int = _LONGEST_CHAIN) -> bool:
         self._draft.erase(booking)
         devices = sum(map(len, offer.nodes))
         self._effort -= devices // _QUICK_LOOKS
@@ -70,7 +63,7 @@ class Mover:
         self._effort -= 4
         before, placed = self._draft.copy(), dict(self.placed)
         self._draft.erase(booking)
-        movers = [c for c in self._draft.clashes(want, site) if isinstance(c, Booking) and self._can_move(c)]
+        movers = [c for c in self._draft.clashes(want, site) if self._can_move(c)]
         self._draft.lift(movers)
         if not self._draft.clashes(want, site):
             self._put(booking, site)
@@ -82,11 +75,11 @@ class Mover:
 
     def _move(self, booking: Booking, chain: int) -> bool:
         offer = self._alternatives(booking)
-        return offer is not None and self._effort > 0 and self.place(booking, offer, chain)
+        return offer is not None and self._effort > 0 and self.place(booking, Want.of(booking), offer, chain)
 
     def _put(self, booking: Booking, site: Site) -> None:
         self._draft.put(replace(booking, devices=site))
         self.placed[booking.id] = site
 
-    def _can_move(self, claim: Claim) -> bool:
+    def _can_move(self, claim: Claim) -> TypeGuard[Booking]:
         return isinstance(claim, Booking) and claim.id not in self.placed and claim.can_move(self._draft.now)

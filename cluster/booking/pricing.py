@@ -58,6 +58,13 @@ def paid_until(booking: Booking, now: datetime) -> datetime:
     return min(max(now, booking.start), booking.end) if booking.is_active else booking.start
 
 
+def dated(booking: Booking, until: datetime) -> tuple[datetime, datetime]:
+    """The window over which reports and budgets spread its charge. A fee for one that never ran is of its own day."""
+    if booking.settled_at and booking.settled_at < booking.start:
+        return booking.settled_at, booking.settled_at
+    return booking.start, until
+
+
 def lost_to(outage: Outage, until: datetime) -> timedelta:
     return max(timedelta(0), min(outage.end or until, until) - outage.start)
 
@@ -76,8 +83,7 @@ def charged(booking: Booking, now: datetime) -> int:
 
 def cancellation_fee(booking: Booking, terms: Capacity, now: datetime) -> int:
     """Nothing while Slotbook is the one at fault: the booking is late, or down."""
-    is_late = not booking.is_active and now >= booking.start
-    if is_late or booking.is_down or now < booking.start - (terms.cancel_notice or timedelta(0)):
+    if booking.is_late(now) or booking.is_down or now < booking.start - (terms.cancel_notice or timedelta(0)):
         return 0
     unused = time_charge(booking.hour_nanos, booking.end - paid_until(booking, now))
     return unused * terms.cancel_fee_percent // 100

@@ -6,6 +6,7 @@ streams fit the replica, and its speed at that batch is at least the highest rat
 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from datetime import datetime
 from itertools import accumulate
 
@@ -30,12 +31,16 @@ def speeds_for_sale(profile: Profile, most_streams: int, margin_percent: int) ->
     return tuple(round((100 - margin_percent) / step, 6) // 1 / 100 for step in steps)
 
 
-def largest_batch(speeds: Speeds, tokens_per_s: float) -> int:
-    return bisect_left(speeds, True, key=lambda speed: speed < tokens_per_s)
+def sized(seat: Seat, speeds: Speeds) -> Seat:
+    return replace(seat, batch=_largest_batch(speeds, seat.tokens_per_s))
 
 
-def fit(speeds: Speeds, seats: Sequence[Seat]) -> bool:
-    return sum(seat.streams for seat in seats) <= largest_batch(speeds, max(seat.tokens_per_s for seat in seats))
+def fit(seats: Sequence[Seat], speeds: Speeds | None = None) -> bool:
+    """By the batches that they were sold for. A new sale is held to today's `speeds` as well."""
+    batch = min(seat.batch for seat in seats)
+    if speeds is not None:
+        batch = min(batch, _largest_batch(speeds, max(seat.tokens_per_s for seat in seats)))
+    return sum(seat.streams for seat in seats) <= batch
 
 
 def crowds(bookings: Iterable[Booking], since: datetime) -> Iterator[tuple[datetime, list[Seat]]]:
@@ -51,7 +56,11 @@ def fastest_seat(speeds: Speeds, neighbours: Iterable[Booking], since: datetime)
     """The highest rate that one more stream could be promised, throughout their time."""
     fastest = speeds[0] if speeds else 0
     for _, seats in crowds(neighbours, since):
-        if not fit(speeds, [*seats, Seat(0)]):
+        if not fit([*seats, sized(Seat(0), speeds)], speeds):
             return 0
         fastest = min(fastest, speeds[sum(seat.streams for seat in seats)])
     return fastest
+
+
+def _largest_batch(speeds: Speeds, tokens_per_s: float) -> int:
+    return bisect_left(speeds, True, key=lambda speed: speed < tokens_per_s)

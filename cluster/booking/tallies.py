@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from cluster.booking.booking import Booking
 from cluster.booking.periods import MICROSECOND, first_day, spread
-from cluster.booking.pricing import full_price
+from cluster.booking.pricing import dated, full_price
 from cluster.ledger.records import Run
 
 
@@ -66,11 +66,12 @@ def _of_booking(booking: Booking) -> Counter[Tally]:
     """What it counts for: its whole price and time while it is live, and afterwards what it came to."""
     counts: Counter[Tally] = Counter()
     nanos = full_price(booking) if booking.settled_nanos is None else booking.settled_nanos
-    for month, part in spread(nanos, booking.start, booking.end, "month"):
+    for month, part in spread(nanos, *dated(booking, booking.end), "month"):
         counts.update(dict.fromkeys(spending(booking.tenant, booking.made_by, f"{month:%Y-%m}"), part))
     gpu_time_us = int((booking.end - booking.start) // MICROSECOND * booking.share * len(booking.devices))
     for monday, part in spread(gpu_time_us, booking.start, booking.end, "week"):
         counts[Tally("gpu_time", booking.tenant, period=str(monday))] = part
-    if booking.starts_engine and booking.is_live and not booking.check:  # once loaded, the engine itself counts
+    # Once it has loaded the engine itself counts. A load that was given up halfway was a start all the same.
+    if booking.starts_engine and not booking.check and (booking.is_live or booking.is_prepared):
         counts[engine_starts(booking.start)] = 1
     return counts

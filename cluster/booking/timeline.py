@@ -1,4 +1,4 @@
-"""One device's claims, and the gaps between them. Its indexes are made when they are next needed."""
+"""The claims on one device, or of one tenant, and the gaps between them. Its indexes are made when next needed."""
 
 from array import array
 from bisect import bisect_left, bisect_right

@@ -216,7 +216,7 @@ def _show(found: list[Any], zone: ZoneInfo | None = None) -> None:
                 kind(b),
                 b["state"],
                 local_time(b["start"], zone),
-                local_time(b["end"], zone),
+                local_time(b["booked_end" if b["end"] == b["start"] else "end"], zone),
             ),
             *(format_nanos(b["price_nanos"]), format_nanos(b["charged_nanos"]), ", ".join(b["devices"])),
         )

@@ -17,7 +17,7 @@ from cluster.units import format_duration
 capacity = typer.Typer(help="The limits on bookings. Each change makes a new version.")
 maintenance = typer.Typer(help="Devices that are out of service for a time.", no_args_is_help=True)
 
-_DURATIONS = ("furthest_start", "longest_booking", "cancel_notice")
+_DURATIONS = ("furthest_start", "longest_booking", "shortest_booking", "cancel_notice")
 
 
 @capacity.callback(invoke_without_command=True)

@@ -26,7 +26,7 @@ def verify(state_dir: StateDir = None, config: ItsConfig = None) -> None:
 
 @ledger.command()
 def backup(to: Place, state_dir: StateDir = None, config: ItsConfig = None, endpoint: Endpoint = None) -> None:
-    """Copy the records that a backup lacks, checking each. Slotbook may be running."""
+    """Copy the records that a backup lacks, and check those that it has. Slotbook may be running."""
     from cluster.cli import ledger_work
 
     ledger_work.backup(config, state_dir, to, endpoint)
@@ -34,7 +34,7 @@ def backup(to: Place, state_dir: StateDir = None, config: ItsConfig = None, endp
 
 @ledger.command()
 def restore(source: Place, state_dir: StateDir = None, config: ItsConfig = None, endpoint: Endpoint = None) -> None:
-    """Copy a backup into a ledger that is empty, or that holds the start of it."""
+    """Copy a backup into an empty ledger, or mend the records that a ledger lacks or has damaged."""
     from cluster.cli import ledger_work
 
     ledger_work.restore(config, state_dir, source, endpoint)

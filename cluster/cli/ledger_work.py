@@ -1,5 +1,6 @@
 """What slotbook ledger does."""
 
+from collections import deque
 from contextlib import suppress
 from pathlib import Path
 
@@ -56,6 +57,7 @@ def restore(config_file: Path | None, state: Path | None, source: str, endpoint:
     origin = _place(source, endpoint, earlier if earlier.url == source.rstrip("/") else config)
     if not origin.has_later(0, thorough=True):
         raise SlotbookError(f"There is no ledger at {origin}. Name the folder or prefix that holds the records.")
+    deque(Log(origin).replay(), maxlen=0)  # the first part of a damaged backup would pass for a whole ledger
     with state_dir.claim(paths):
         _copy(origin, open_store(config, paths.ledger))
         location.remember(paths, config)
@@ -88,6 +90,6 @@ def _place(text: str, endpoint: str | None, like: LedgerConfig) -> Store:
 
 def _copy(source: Store, target: Store) -> None:
     require_no_overwrites(target)
-    held, log = location.length(target), Log(source)
-    log.copy_to(target, held)
-    say(f"Copied {log.position.number - held} records; {target} now has {log.position.number}.")
+    copied = (log := Log(source)).copy_to(target)
+    more = ", and later ones of its own" if target.has_later(log.position.number, thorough=False) else ""
+    say(f"Copied {copied} records. {target} now has all {log.position.number} of {source}{more}.")

@@ -12,6 +12,7 @@ from cluster import preflight, state_dir
 from cluster.cli.ledger_work import find, require_ledger
 from cluster.cli.local_server import LocalServer, url_of
 from cluster.cli.output import log_to_terminal, note, say
+from cluster.config import Config
 from cluster.config_file import load_config
 from cluster.ledger.callers import Boot, new_id, new_secret, sha256
 from cluster.paths import RUN_FOLDERS, Paths
@@ -24,7 +25,7 @@ def run(config_file: Path | None, state: Path | None, host: str, port: int) -> N
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     log_to_terminal()
     paths, host = Paths.find(state), preflight.listening_address(host)
-    config = load_config(config_file).model_copy(update={"ledger": find(config_file, paths)})
+    config = load_config(config_file) if config_file else Config(ledger=find(None, paths))
     store = require_ledger(config.ledger, paths)
     preflight.require_free_port(host, port)
     operator_key, _ = state_dir.operator_key(paths, make=False)

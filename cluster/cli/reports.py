@@ -31,8 +31,9 @@ def statement(booking_id: str, timezone: TimeZone = None, as_csv: AsCsv = False,
     )
     say(f"{report['id']}: {what} for {report['tenant']} on {report['model']}, {report['state']}")
     say(f"Promised   {times.show_window(promised, zone)}")
-    say(f"Delivered  {times.show_window(delivered, zone) if delivered['start'] else 'nothing'}")
-    say("           {requests} requests, {input_tokens} input and {output_tokens} output tokens\n".format(**delivered))
+    say(f"Active     {times.show_window(delivered, zone) if delivered['start'] else 'never'}")
+    runs = "{requests} requests, {input_tokens} input and {output_tokens} output tokens".format(**delivered)
+    say(f"Delivered  {_time(delivered['seconds'])} of service, {runs}\n")
     rows = [
         (line["text"], line["seconds"] and _time(line["seconds"]), format_nanos(line["nanos"]))
         for line in report["lines"]
@@ -91,7 +92,8 @@ def earnings(
 
     def figures(part: Any) -> tuple[object, ...]:
         amounts = (format_nanos(part[f"{name}_nanos"]) for name in ("booking", "spot", "earned"))
-        return f"{part['booked_percent']:.1f}%", f"{part['busy_percent']:.1f}%", part["requests"], *amounts
+        shares = (f"{part[f'{name}_percent']:.1f}%" if part["known_s"] else None for name in ("booked", "busy"))
+        return *shares, part["requests"], *amounts
 
     by = listed(by) or ["node", "device"]
     if report := _fetch(("earnings",), {"node": node, "group_by": by, **_days(first, last)}, as_csv, as_json):

@@ -1,5 +1,6 @@
 """slotbook tenant, slotbook key"""
 
+from contextlib import suppress
 from typing import Annotated, Any
 
 import typer
@@ -10,13 +11,13 @@ from cluster.cli.options import NONE, TimeZone, listed, unless_none
 from cluster.cli.output import AsJson, local_time, note, say, show_json, show_table
 from cluster.clock import utc_now
 from cluster.errors import SlotbookError
-from cluster.units import format_nanos
+from cluster.units import format_duration, format_nanos, parse_duration
 
 tenant = typer.Typer(help="Teams that book devices and use models.", no_args_is_help=True)
 key = typer.Typer(help="API keys.", no_args_is_help=True)
 
 Budget = Annotated[str | None, typer.Option(help="The most to spend in each calendar month.")]
-Expires = Annotated[str | None, typer.Option(help="Such as 'in 30 days' or 2030-01-31T18:00.")]
+Expires = Annotated[str | None, typer.Option(help="Such as 30d or 2030-01-31T18:00.")]
 Models = Annotated[list[str] | None, typer.Option("--model", help="A model that it may use.", show_default="all")]
 Role = Annotated[str, typer.Option(help="tenant, operator, or reader, who sees everything and changes nothing.")]
 
@@ -121,6 +122,8 @@ def revoke_key(key_id: str, as_json: AsJson = False) -> None:
 def _limits(expires: str | None, models: list[str] | None, budget: str | None, timezone: str | None) -> dict[str, Any]:
     limits: dict[str, Any] = {}
     if expires is not None:
+        with suppress(ValueError):
+            expires = f"in {format_duration(parse_duration(expires))}"
         at = unless_none(expires) and times.read_time(expires, times.zone_named(timezone), utc_now())
         if not at and unless_none(expires) is not None:
             raise SlotbookError("The key would have expired already. Give a later time, or revoke it.")

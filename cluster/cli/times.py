@@ -13,7 +13,7 @@ from cluster.errors import SlotbookError
 from cluster.units import format_duration, parse_duration, parse_zone
 
 _EXAMPLES = "Write it as in 'tomorrow 14:00', 'in 2 hours' or 2030-01-31T14:00."
-_ZONE_AT_END = re.compile(r"(.+?)(?:\s*([+-]\d\d:\d\d)|\s+(\w+/[\w/+-]+|(?i:utc|gmt)|(?![AP]M|NOON)[A-Z]{2,5}))")
+_ZONE_AT_END = re.compile(r"(.+?)(?:\s+([+-]\d\d:\d\d)|\s+(\w+/[\w/+-]+|(?i:utc|gmt)|(?![AP]M|NOON)[A-Z]{2,5}))")
 
 
 def zone_named(name: str | None) -> ZoneInfo:
@@ -33,6 +33,10 @@ def read_time(text: str | None, zone: ZoneInfo, now: datetime) -> datetime | Non
     if ahead := re.fullmatch(r"(?:in |\+)(.+)", text, re.IGNORECASE):  # elapsed time, whatever the clocks do
         with suppress(ValueError):
             return (now + parse_duration(ahead[1])).replace(microsecond=0)
+    if re.search(r"(?:^| )\d\d?:\d\d-\d\d?:\d\d$", text):
+        raise SlotbookError(
+            f"{text!r} could end in a range of times or an offset. Give one time, with a space before any offset."
+        )
     if iso := _iso(text):
         return iso if iso.tzinfo else _in_zone(iso, zone)
     words, offset, name = found.groups() if (found := _ZONE_AT_END.fullmatch(text)) else (text, None, None)

@@ -148,6 +148,12 @@ def _warn(config: Config, books: Books, devices: Sequence[Device], operator_key:
             f"{min({first.model, *first.devices} - present)}; one that has not begun moves to an equal device if it "
             "can. To keep them, press Ctrl+C now, and start as before or with another --state-dir."
         )
+    for model in (
+        m for m in models.values() if m.task == "generate" and "seat_tok_s_hour" not in m.prices.model_fields_set
+    ):
+        is_bookable = model.runs_engines or any(provider.exclusive for provider in model.providers)
+        if is_bookable and (model.prices.output_mtok or any(config.prices.gpu_hour.values())):
+            note(f"Warning: seats on {model.name} are free, and so are their tokens. Set its prices.seat_tok_s_hour.")
     if operator_key and any(key.revoked_at and key.sha256 == sha256(operator_key) for key in books.keys.values()):
         note("Warning: the operator's key that this start was given has been revoked, and stays so.")
 

@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from datetime import datetime
+from datetime import datetime, timedelta
 from itertools import islice
 
 from cluster.booking.offers import Market
@@ -24,7 +24,7 @@ from cluster.ledger.desks.tenants import TenantDesk
 from cluster.ledger.messages import Answer, Report, Snapshot, Version
 from cluster.ledger.projection import Projection
 from cluster.ledger.reader import Reader
-from cluster.ledger.records import Event
+from cluster.ledger.records import Event, StillServing
 from cluster.ledger.stores import open_store
 from cluster.paths import Paths
 from cluster.reconcile.state import Desired, Observed, Outlook
@@ -33,6 +33,7 @@ logger = logging.getLogger(__name__)
 
 _TICK_S = 0.2
 _NEWS_IS_FRESH_S = 1
+_RESCUE_EVERY = timedelta(seconds=5)
 _AUDIT_IDLE = 30
 """The audit of old records rests this many times as long as it works."""
 
@@ -41,7 +42,7 @@ class Ledger(TenantDesk, ReportDesk, FleetDesk):
     def __init__(self, config: Config, paths: Paths, boot: Boot, clock: Clock = utc_now) -> None:
         super().__init__(config, self._read(config, paths), boot, clock)
         self._uptime = Uptime()
-        self._awake_at = clock()
+        self._awake_at = self._rescue_at = clock()
         self._observed_at: datetime | None = None
         self._lost: frozenset[str] = frozenset()
         self._tasks = [asyncio.create_task(self._keep_time()), asyncio.create_task(self._audit())]
@@ -62,6 +63,7 @@ class Ledger(TenantDesk, ReportDesk, FleetDesk):
 
     async def observe(self, observed: Observed, outlook: Outlook) -> None:
         self._observed, self._outlook, self._observed_at = observed, outlook, self._clock()
+        self._uptime.forget_recorded(self._books.live)
         self._publish()
         self._looked.set()
         with suppress(Unavailable):  # `faults` says why
@@ -85,6 +87,7 @@ class Ledger(TenantDesk, ReportDesk, FleetDesk):
 
     async def report(self, report: Report) -> Answer:
         self._gateways.hear(report, self._clock())
+        self._leases_known.set()
         self._publisher.wake()
 
         def record(books: Books, now: datetime) -> Iterator[Event]:
@@ -120,19 +123,33 @@ class Ledger(TenantDesk, ReportDesk, FleetDesk):
         return granted
 
     def _advance(self, books: Books, now: datetime) -> Iterator[Event]:
-        """Bookings end on time even while no reconciler runs. They start only on fresh news."""
+        """Bookings end on time even while no reconciler runs. They start only on fresh news.
+
+        Its write may fail, so whatever it notes in memory must make a later turn do the same again.
+        """
+        if self._writer.fault:
+            yield StillServing()  # nothing else may be written, to find that writes work again
+        for booking in books.calendar.due(now):
+            yield from self._uptime.unrecorded(booking)
         yield from progress.after_silence(books, self._awake_at, now, alone=True)  # as when the machine slept
         self._awake_at = now
         yield from progress.keep_time(books, now)
         if self._observed and self._observed_at and (now - self._observed_at).total_seconds() <= _NEWS_IS_FRESH_S:
             yield from usage.record_devices(books, self._observed)
             yield from usage.record_loads(books, self._catalog.models, self._observed)
-            market = self._market()
-            if (lost := self._observed.out_of_service(books.devices)) != self._lost:
-                stranded, self._lost = tuple(lost - self._lost), lost
-                yield from maintenance.relocate(books, market, books.calendar.bookings_on(stranded), now)
+            yield from self._rescue(books, market := self._market(), now)
             yield from progress.follow_news(books, market, self._desired(), self._outlook, self._uptime, now)
             self._forget_profiled(market, now)
+
+    def _rescue(self, books: Books, market: Market, now: datetime) -> Iterator[Event]:
+        """All that are stranded when a device is lost; after that the soonest, now and then, as room may come free."""
+        lost = market.observed.out_of_service(books.devices)
+        if lost - self._lost:
+            yield from maintenance.relocate(books, market, maintenance.stranded(books, lost, now), now)
+        elif now >= self._rescue_at:
+            yield from maintenance.relocate(books, market, maintenance.stranded(books, lost, now)[:50], now, thorough=3)
+            self._rescue_at = now + _RESCUE_EVERY
+        self._lost = lost
 
     def _forget_profiled(self, market: Market, now: datetime) -> None:
         self._to_profile = {

@@ -11,15 +11,24 @@ from cluster.booking.booking import Block, Booking, Check, Outage
 from cluster.booking.calendar import Calendar
 from cluster.booking.pricing import charged
 from cluster.booking.tallies import Tally
-from cluster.config import Capacity
+from cluster.config import LONGEST_GRACE, Capacity
 from cluster.ledger import accounts, records
 from cluster.ledger.accounts import Account, Transfer
 from cluster.ledger.tables import Table, Tables
 
 REMEMBER_REQUESTS_FOR = timedelta(hours=24)
-_KEEP_ENDED_FOR = timedelta(minutes=10)
 
 T = TypeVar("T")
+
+_BookingChange = (
+    records.BookingMoved
+    | records.BookingExtended
+    | records.BookingAdvanced
+    | records.BookingChecked
+    | records.BookingStarted
+    | records.BookingInterrupted
+    | records.BookingResumed
+)
 
 
 @dataclass(frozen=True)
@@ -114,7 +123,7 @@ class Books(Tables):
         return [stamp.value for stamp in takewhile(lambda stamp: stamp.at >= at, reversed(self.ended.values()))]
 
     def apply(self, change: records.Change) -> None:
-        _forget_before(self.ended, change.at - _KEEP_ENDED_FOR)
+        _forget_before(self.ended, change.at - LONGEST_GRACE)
         _forget_before(self.remembered, change.at - REMEMBER_REQUESTS_FOR)
         self.follow(change.events, change.at, change.actor)
 
@@ -149,19 +158,13 @@ class Books(Tables):
                 self._note(operator_key=event.key)
             case records.BookingMade():
                 self._put(None, booking_of(event, at, actor))
-            case (
-                records.BookingMoved()
-                | records.BookingExtended()
-                | records.BookingAdvanced()
-                | records.BookingChecked()
-                | records.BookingStarted()
-                | records.BookingInterrupted()
-                | records.BookingResumed()
-            ):
+            case _ if isinstance(event, _BookingChange):
                 self._put(old := self.live[event.booking], _changed(old, event, at))
             case records.BookingEnded():
                 old = self.live[event.booking]
-                new = replace(old, state=event.state, end=event.end, settled_nanos=event.nanos, reason=event.reason)
+                new = replace(
+                    old, state=event.state, end=event.end, settled_nanos=event.nanos, settled_at=at, reason=event.reason
+                )
                 self._put(old, new)
                 self.ended.put(new.id, Stamped(at, actor, new))
             case records.BlockSet():
@@ -235,14 +238,14 @@ def booking_of(made: records.BookingMade, at: datetime, actor: str) -> Booking:
     )
 
 
-def _changed(booking: Booking, event: records.Event, at: datetime) -> Booking:
+def _changed(booking: Booking, event: _BookingChange, at: datetime) -> Booking:
     match event:
         case records.BookingMoved():
             return replace(booking, devices=event.devices)
         case records.BookingExtended():
             return booking.extended(event.end - booking.end)
         case records.BookingAdvanced():
-            return replace(booking, state=event.state)
+            return replace(booking, state=event.state, is_prepared=True)
         case records.BookingChecked():
             return replace(booking, check=Check(at, event.result))
         case records.BookingStarted():
@@ -250,8 +253,8 @@ def _changed(booking: Booking, event: records.Event, at: datetime) -> Booking:
             return replace(booking, state="active", start=event.start, end=event.end, lost_at_start=lost)
         case records.BookingInterrupted():
             return replace(booking, outages=(*booking.outages, Outage(event.since, None, event.cause)))
-        case _:
-            return replace(booking, outages=(*booking.outages[:-1], replace(booking.outages[-1], end=at)))
+        case records.BookingResumed():
+            return replace(booking, outages=(*booking.outages[:-1], replace(booking.outages[-1], end=event.at or at)))
 
 
 def _forget_before(table: Table[str, Stamped[T]], cutoff: datetime) -> None:

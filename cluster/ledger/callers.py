@@ -33,6 +33,11 @@ class Caller:
             allowed = ", ".join(sorted(self.models or ()))
             raise Forbidden("model_not_allowed", f"This key may use only {allowed}.", param="model")
 
+    def require_own(self, key: str, deed: str) -> None:
+        """A key with limits must not spend, or spoil, what they keep it from."""
+        if (self.has_budget or self.models) and key != self.key:
+            raise Forbidden("wrong_key", f"A key with a budget or a list of models can {deed}.")
+
     def bounds(self, at: datetime) -> list[Tally]:
         """The balance and budgets that its spot requests must stay within."""
         of_tenant, of_key = spending(self.tenant or "", self.key, month_of(at))

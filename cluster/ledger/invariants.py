@@ -43,9 +43,8 @@ def _of_devices(booked: Iterable[Booking]) -> Iterator[str]:
 
 
 def _can_share(bookings: list[Booking]) -> bool:
-    """By the most generous of the profiles that they were sold from, since that may have been measured again."""
     seats = [booking.seat for booking in bookings if booking.seat]
     is_one_replica = len({(booking.model, booking.devices) for booking in bookings}) == 1
     return (
-        is_one_replica and len(seats) == len(bookings) and sum(s.streams for s in seats) <= max(s.batch for s in seats)
+        is_one_replica and len(seats) == len(bookings) and sum(s.streams for s in seats) <= min(s.batch for s in seats)
     )

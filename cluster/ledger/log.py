@@ -7,6 +7,7 @@ import hashlib
 import logging
 import secrets
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import orjson
@@ -57,17 +58,24 @@ class Log:
         """Every record after `position`, each checked."""
         return (record for record, _ in self._files())
 
-    def copy_to(self, target: Store, held: int) -> None:
-        """Adds to the `held` records that `target` has, which must be this log's own first."""
-        if held:
-            _, checksum = Log(target)._unwrap(held, target.read(name_of(held)))
-            if not self.resume(Position(held, checksum)):
-                raise SlotbookError(
-                    f"{target} holds another ledger, or more of this one than {self.store} does. Nothing was "
-                    "changed. Move it out of the way, or name another place."
-                )
+    def copy_to(self, target: Store) -> int:
+        """Gives `target` each record that it lacks or has in damaged form. Returns how many."""
+        copied = 0
         for record, content in self._files():
-            target.create(name_of(record.number), content)
+            name = name_of(record.number)
+            if (found := target.read(name)) == content:
+                continue
+            if found is not None:
+                with suppress(DamagedLog):
+                    self._unwrap(record.number, found)
+                    raise SlotbookError(
+                        f"{target} holds another ledger: its record {record.number} is whole, and differs. Move it "
+                        "out of the way, or name another place."
+                    )
+                target.rename(name, f"{name}.damaged")
+            target.create(name, content)
+            copied += 1
+        return copied
 
     def audit(self, position: Position) -> Iterator[None]:
         """Checks the records up to `position` without reading their events, newest first, one for each step."""
@@ -155,8 +163,8 @@ class Log:
 
     def _damaged(self, number: int, how: str) -> DamagedLog:
         return DamagedLog(
-            f"Record {number} of the ledger, {self.store}/{name_of(number)}, {how}. Restore it from a backup; "
-            "Slotbook has changed nothing."
+            f"Record {number} of the ledger, {self.store}/{name_of(number)}, {how}. `slotbook ledger restore` "
+            "puts it back from a backup."
         )
 
     def _too_new(self, number: int) -> SlotbookError:

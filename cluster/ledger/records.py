@@ -130,6 +130,8 @@ class BookingInterrupted(Stored):
 class BookingResumed(Stored):
     type: Literal["booking_resumed"] = "booking_resumed"
     booking: str
+    at: Instant | None = None
+    """If not when it was recorded."""
 
 
 class BookingEnded(Stored):
@@ -242,6 +244,7 @@ class DeviceSeen(Stored):
     device: str
     node: str
     device_type: str
+    bookable: bool = True
 
 
 class EngineLoaded(Stored):

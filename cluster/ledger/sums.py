@@ -62,7 +62,7 @@ def of_bookings(bookings: Iterable[Booking], now: datetime) -> Rows:
     """What they have come to so far, over the days on which they ran."""
     rows: Rows = defaultdict(Counter)
     for booking in bookings:
-        window = (booking.start, pricing.paid_until(booking, now))
+        window = pricing.dated(booking, pricing.paid_until(booking, now))
         booked_us = int(pricing.delivered(booking, now) // MICROSECOND * booking.share)
         days = zip(
             spread(pricing.charged(booking, now), *window, "day"), spread(booked_us, *window, "day"), strict=True

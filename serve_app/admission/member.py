@@ -1,6 +1,7 @@
 """One replica's slots: who is in them, and whether there is room for one more."""
 
 from collections import Counter
+from collections.abc import Set
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -68,6 +69,7 @@ class Member:
         if (self.replica.state, self.replica.holds) != (replica.state, replica.holds):
             self.idle_since_s = now_s
         self.replica = replica
+        self._hand_over()
 
     def used_under(self, hold: Hold) -> int:
         return self._under[hold.booking]
@@ -94,38 +96,53 @@ class Member:
             ticket.busy_s = now_s - self._counted_until_s
             self.idle_since_s = self._counted_until_s = now_s
 
-    def beyond(self, spot_slots: int | None) -> list[Ticket]:
+    def beyond(self, spot_slots: int | None, covered: Set[str]) -> list[Ticket]:
         """The newest spot work, until the rest fits. A device's own tenant is never in its way."""
         if spot_slots is None:
             return []
-        active = {hold.booking for hold in self.replica.holds if hold.active}
         owners = [hold for hold in self.replica.holds if not hold.seat]
         excess, used = [], 0
         for ticket in self.running:
-            is_booked = ticket.hold is not None and ticket.hold.booking in active
+            is_booked = ticket.hold is not None and ticket.hold.booking in covered
             if not (ticket.tenant == OWN or is_booked or any(h.is_for(ticket.tenant, ticket.key) for h in owners)):
                 used += ticket.slots
                 excess += [ticket] if used > spot_slots else []
         return excess
 
-    def load(self, gateway: str, now_s: float) -> Load:
+    def in_the_way_of(self, hold: Hold, waiting: int) -> list[Ticket]:
+        """The newest requests of bookings that have ended, until so many slots of this one could run."""
+        wanted = min(waiting, hold.seat.streams - self.used_under(hold)) if hold.seat else waiting
+        lacking, found = self.used + wanted - self.replica.slots, []
+        for ticket in self._left_over()[::-1]:
+            found += [ticket] if lacking > 0 else []
+            lacking -= ticket.slots
+        return found
+
+    def load(self, gateway: str, covered: Set[str], now_s: float) -> Load:
         replica = self.replica
-        holds = () if self.beyond(replica.spot_slots) else replica.holds
+        holds = () if self.beyond(replica.spot_slots, covered) else replica.holds
         return Load(
             generation=replica.generation,
             running=self.used,
             closed=replica.state in ("draining", "stopping"),
             down=self.down,
-            kept_for=frozenset(hold.booking for hold in holds if not self._awaits_handover(hold)),
+            kept_for=frozenset(hold.booking for hold in holds),
             gateway=gateway,
             idle_s=0 if self.is_busy else now_s - self.idle_since_s,
             silent_s=self.pulse.silent_s(now_s),
         )
 
-    def _awaits_handover(self, hold: Hold) -> bool:
-        """Another tenant's booking must end first, and may send a request up to its last moment."""
-        others = (other for other in self.replica.holds if other.active and other.tenant != hold.tenant)
-        return any(not (other.seat and hold.seat) for other in others)
+    def _left_over(self) -> list[Ticket]:
+        active = {hold.booking for hold in self.replica.holds if hold.active}
+        return [ticket for ticket in self.running if ticket.hold and ticket.hold.booking not in active]
+
+    def _hand_over(self) -> None:
+        """A request whose booking has ended goes on under its tenant's next, if that has room."""
+        for ticket in self._left_over():
+            self._count(ticket, -ticket.slots)
+            theirs = (hold for hold in self.replica.holds if hold.active and hold.is_for(ticket.tenant, ticket.key))
+            ticket.hold = next((hold for hold in theirs if self.has_room(ticket.slots, hold)), ticket.hold)
+            self._count(ticket, ticket.slots)
 
     def _spot_used(self) -> int:
         return self._under.total() - sum(self.used_under(hold) for hold in self.replica.holds if hold.active)

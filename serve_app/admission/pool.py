@@ -127,9 +127,14 @@ class Pool:
         return [*self._own, *self._in_lanes()]
 
     def trespassers(self) -> list[Ticket]:
-        """Requests that still run in a booking's room after their time."""
-        tickets = (ticket for member in self._members.values() for ticket in member.beyond(member.replica.spot_kept))
-        return [ticket for ticket in tickets if not (ticket.hold and ticket.hold.booking in self.route.covered)]
+        """Requests in a booking's room: spot work after its time, and those in their grace if their slot is needed."""
+        found = []
+        for member in self._members.values():
+            found += member.beyond(member.replica.spot_kept, self.route.covered)
+            for lane, queue in self._lanes.items():
+                for hold in (hold for hold in lane if queue and hold in member.replica.holds):
+                    found += member.in_the_way_of(hold, sum(ticket.slots for ticket in queue))
+        return found
 
     def unbooked(self) -> list[Ticket]:
         """Requests that began under a booking, and run on after its end and grace."""
@@ -145,7 +150,7 @@ class Pool:
         return next((now_s - ticket.arrived_s for ticket in waiting), None)
 
     def loads(self, gateway: str, now_s: float) -> dict[str, Load]:
-        return {name: member.load(gateway, now_s) for name, member in self._members.items()}
+        return {name: member.load(gateway, self.route.covered, now_s) for name, member in self._members.items()}
 
     def _holds_of(self, ticket: Ticket) -> list[Hold]:
         return [hold for hold in self._holds.get(ticket.tenant, ()) if hold.is_for(ticket.tenant, ticket.key)]

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self, get_args
 from zoneinfo import ZoneInfo
 
 from fastapi import APIRouter, Query
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from cluster.booking import series
 from cluster.booking.booking import Kind, Overflow, Seat
@@ -19,7 +19,6 @@ from serve_app.control.dependencies import STAFF_ONLY, AnyCaller, Body, Page, Th
 router = APIRouter(tags=["bookings"])
 
 Day = Literal["mon", "tue", "wed", "thu", "fri", "sat", "sun"]
-GpuType = Annotated[str, Field(max_length=128, pattern=r"\w", description="Words of its name, such as H100")]
 
 _DAYS: tuple[Day, ...] = get_args(Day)
 _DAY_NAMES = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
@@ -38,6 +37,15 @@ def _days(value: object) -> object:
             )
         days += _SETS_OF_DAYS.get(word, [word[:3]])
     return days
+
+
+def _has_words(text: str) -> str:
+    if not any(map(str.isalnum, text)):
+        raise ValueError("give words of the device's name, such as H100")
+    return text
+
+
+GpuType = Annotated[str, Field(max_length=128), AfterValidator(_has_words)]
 
 
 class Repeat(Body):
@@ -64,7 +72,7 @@ class NewBooking(Body):
     duration: Duration
     start: Time | None = Field(default=None, description="Without it, now")
     gpu_type: GpuType | None = None
-    tokens_per_s: float | None = Field(default=None, gt=0, le=1_000_000, strict=True)
+    tokens_per_s: float | None = Field(default=None, ge=0.01, le=1_000_000, strict=True)
     streams: Count | None = Field(default=None, ge=1, le=4096)
     overflow: Overflow | None = None
     keys: tuple[str, ...] | None = Field(default=None, min_length=1, max_length=100, description="Their ids")

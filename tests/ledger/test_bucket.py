@@ -125,7 +125,10 @@ async def test_backup_and_restore_through_a_bucket(paths, config, slotbook):
     assert "1 tenants, 1 bookings" in slotbook("ledger", "verify", "--state-dir", back.state)
     assert (await (await World(back).open()).view(booking)).state == "scheduled"
 
-    assert "more of this one" in slotbook("ledger", "restore", *there, "--state-dir", back.state, ok=False)
+    (back.ledger / name_of(1)).unlink()
+    (back.ledger / name_of(2)).write_text("what\never\n")
+    assert "Copied 2 records" in slotbook("ledger", "restore", *there, "--state-dir", back.state)
+    slotbook("ledger", "verify", "--state-dir", back.state)
     await World(other := elsewhere(paths, "other")).open()
     assert "holds another ledger" in slotbook("ledger", "backup", *there, "--state-dir", other.state, ok=False)
 
@@ -135,6 +138,8 @@ async def test_a_damaged_record_is_not_copied_into_a_backup(paths, slotbook, tmp
     (paths.ledger / name_of(2)).write_text("what\never\n")
     assert "Record 2" in slotbook("ledger", "backup", tmp_path / "copy", "--state-dir", paths.state, ok=False)
     assert [file.name for file in (tmp_path / "copy").iterdir()] == [name_of(1)]
+    slotbook("ledger", "restore", paths.ledger, "--state-dir", elsewhere(paths).state, ok=False)
+    assert not elsewhere(paths).ledger.exists()
 
 
 async def test_a_ledger_moves_to_a_bucket_only_with_its_records(paths, config, slotbook, tmp_path):

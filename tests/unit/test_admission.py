@@ -123,11 +123,19 @@ def test_only_the_newest_spot_work_is_cut_to_make_room_for_a_seat():
 
 def test_a_request_is_neither_charged_nor_cut_during_the_grace_after_its_booking():
     pool = Pool(route(booked()), 5, 0)
-    ticket, successor = enter(pool, "acme"), booked("next", active=False, evict=True)
+    ticket, successor = enter(pool, "acme"), booked("next")
     pool.update(route(successor, graced=["bk-acme"]), 5, 1)
-    assert (pool.unbooked(), pool.trespassers(), pool.loads("g", 1)["a"].kept_for) == ([], [], set())
+    assert (pool.unbooked(), pool.trespassers(), pool.loads("g", 1)["a"].kept_for) == ([], [], {"bk-next"})
     pool.update(route(successor), 5, 11)
     assert (pool.unbooked(), pool.trespassers()) == ([ticket], [ticket])
+
+
+def test_unless_the_next_booking_needs_its_slot():
+    pool = Pool(route(booked(slots=3)), 5, 0)
+    _, newer = enter(pool, "acme"), enter(pool, "acme")
+    pool.update(route(booked("next", slots=3), graced=["bk-acme"]), 5, 1)
+    assert (bool(enter(pool, "next").replica), pool.trespassers()) == (True, [])
+    assert (enter(pool, "next").replica, pool.trespassers()) == (None, [newer])
 
 
 def test_the_busy_time_of_overlapping_requests_is_counted_once():

@@ -285,3 +285,9 @@ async def test_maintenance_moves_what_it_can_and_names_the_rest(world):
     assert ((await w.view(stuck)).at_risk, (await w.book(at=60)).devices) == (None, ["a"])
     assert (await w.ledger.block(ASK, ("node",), *window[1:])).devices == ["a", "b"]
     await refusal(w.ledger.block(ASK, ("nowhere",), *window[1:]), NotFound)
+
+
+async def test_a_series_that_is_asked_for_a_moment_late_keeps_its_time_of_day(world):
+    w = await world()
+    first = await w.book(at=-0.5, repeat=Repeat(BERLIN, range(7), count=2))
+    assert [booking.start for booking in first.occurrences] == [after(), after(days=1, seconds=-30)]

@@ -1,9 +1,13 @@
 """A booking from its changeover to its statement."""
 
+import errno
 from datetime import timedelta
 
 import pytest
 
+from cluster import files
+from cluster.config import ModelConfig
+from cluster.errors import Conflict, Unavailable
 from cluster.ledger.actor import Ledger
 from cluster.ledger.callers import OPERATOR, Boot
 from cluster.ledger.messages import Report
@@ -127,20 +131,19 @@ async def test_a_booking_reads_active_only_once_the_gateways_know(world):
     assert (await w.view(booking)).state == "active"
 
 
-async def test_the_next_tenant_starts_late_by_the_grace_at_most_and_does_not_pay_for_it(world):
+async def test_the_next_tenant_starts_on_time_while_the_last_ones_request_has_its_grace(world):
     w = await world("a")
     await w.ledger.create_tenant(ASK, "next", None)
     await w.book(at=1)
     second = await w.book(at=11, tenant="next")
     await w.run(minutes=10)
     running = start_request(w, "acme")
-    await w.run(69)
-    assert ((await w.view(second)).state, w.pools["m"].unbooked()) == ("verifying", [])
+    await w.run(40)
+    await w.run(29)
+    assert ((await w.view(second)).state, w.pools["m"].unbooked(), w.pools["m"].trespassers()) == ("active", [], [])
     await w.run(2)
-    assert w.pools["m"].trespassers() == [running]
-    w.pools["m"].leave(running, 0)
-    await w.run(1)
-    assert (await w.lines(second))[1] == ("late_start", 12)
+    await w.look()
+    assert (w.pools["m"].trespassers(), (await w.view(second)).start) == ([running], second.start)
 
 
 async def test_cancelling_gives_no_grace(world):
@@ -275,3 +278,98 @@ async def test_there_is_no_fee_for_giving_up_on_a_booking_that_is_late(world):
     w = await world(capacity={"cancel_fee_percent": 100})
     booking = await w.book()
     assert ((await w.ledger.cancel(AS_ACME, booking.id)).charged_nanos, w.clock()) == (0, NOW)
+
+
+@pytest.mark.parametrize(("under_maintenance", "charged"), [(False, 10), (True, 0)])
+async def test_nor_for_one_at_risk_but_the_moment_before_it_turns_active_is_not_free(world, under_maintenance, charged):
+    w = await world("a", capacity={"cancel_fee_percent": 100})
+    w.load_s = 3
+    booking = await w.book(at=5)
+    await w.run(299)
+    if under_maintenance:
+        await w.ledger.block(ASK, ("a",), after(minutes=6), timedelta(hours=1), None)
+    w.clock.advance(seconds=1.05)
+    assert (await w.ledger.cancel(AS_ACME, booking.id)).charged_nanos == charged * MINUTE
+
+
+async def test_a_booking_for_later_outlasts_a_brief_loss_of_its_device_at_its_start(world):
+    w = await world("a")
+    booking = await w.book(at=5)
+    await w.run(295)
+    w.lost = {"a"}
+    await w.run(11)
+    w.lost = set()
+    await w.run(30)
+    assert (await w.view(booking)).state == "active"
+
+
+async def test_a_stranded_booking_moves_when_room_comes_free(world):
+    w = await world()
+    stranded, neighbour = await w.book(at=600), await w.book(at=600)
+    w.lost = set(stranded.devices)
+    await w.run(10)
+    await w.ledger.cancel(ASK, neighbour.id)
+    await w.run(5)
+    assert (await w.view(stranded)).devices == neighbour.devices
+
+
+async def test_a_short_booking_that_is_still_loading_is_neither_crowded_out_nor_left_under_maintenance(world):
+    w = await world()
+    w.load_s = 100
+    short = await w.book(minutes=0.1)
+    await w.run(30)
+    block = await w.ledger.block(ASK, tuple(short.devices), None, timedelta(hours=1), None)
+    assert [moved.id for moved in block.moved] == [short.id]
+    with pytest.raises(Conflict):
+        await w.book(at=0.6)
+
+
+async def test_downtime_while_the_disk_is_full_is_credited_and_leases_resume_unasked(world, monkeypatch):
+    def full(path):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    w = await world()
+    booking = await w.active()
+    with monkeypatch.context() as disk:
+        disk.setattr(files, "sync", full)
+        await w.run(60)
+        w.crash_engines()
+        await w.run(11)
+        await w.run(minutes=10)
+        assert (await w.ledger.report(Report("g"))).is_stalled
+    await w.run(1)
+    assert await w.lines(booking) == [("price", 600), ("downtime", 11)]
+
+    with monkeypatch.context() as disk, pytest.raises(Unavailable):
+        disk.setattr(files, "sync", full)
+        await w.book(at=600)
+    await w.run(1)
+    assert not (await w.ledger.report(Report("g"))).is_stalled
+
+
+async def test_a_request_goes_on_under_its_tenants_next_booking(world):
+    w = await world("a")
+    _, second = await w.book(at=1), await w.book(at=11)
+    await w.run(minutes=10)
+    running = start_request(w, "acme")
+    await w.run(minutes=2)
+    assert (running.hold.booking, w.pools["m"].unbooked(), (await w.view(second)).start) == (
+        second.id,
+        [],
+        second.start,
+    )
+
+
+async def test_seats_of_different_speeds_on_a_provider_start_and_extend(world):
+    attached = ModelConfig(name="p", providers=[{"url": "http://127.0.0.1:1", "exclusive": True}])
+    w = await world("a", [attached])
+    await w.look()
+    fast, slow = await w.active("p", rate=60), await w.active("p", rate=20, minutes=5)
+    assert (await w.ledger.extend(ASK, slow.id, timedelta(minutes=1))).devices == fast.devices
+
+
+async def test_a_fee_is_dated_when_it_is_charged(world):
+    w = await world(capacity={"cancel_notice": "60d", "cancel_fee_percent": 100})
+    cancelled = await w.ledger.cancel(AS_ACME, (await w.book(at=40 * 1440)).id)
+    assert (await w.usage(last=NOW.date())).charged_nanos == (await w.ledger.tenant("acme")).month_nanos == 10 * MINUTE
+    assert cancelled.booked_end == after(days=40, minutes=10)

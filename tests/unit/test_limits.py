@@ -32,7 +32,7 @@ async def test_the_longest_booking_counts_its_extensions(world):
     await refused_by("longest_booking", w.ledger.extend(ASK, (await w.book(minutes=50)).id, timedelta(minutes=11)))
 
 
-async def test_gpus_at_once_are_counted_for_each_tenant_with_seats_as_their_share(world):
+async def test_gpus_at_once_are_counted_for_each_tenant_with_seats_as_their_device(world):
     w = await world("abcd", capacity={"gpus_at_once": 2})
     await w.profile()
     await w.ledger.create_tenant(ASK, "rival", None)
@@ -43,6 +43,31 @@ async def test_gpus_at_once_are_counted_for_each_tenant_with_seats_as_their_shar
     await w.book(at=80, rate=70)
     await w.book(at=80, rate=70)
     await refused_by("gpus_at_once", w.book(at=80, rate=1))
+
+
+async def test_a_booking_or_a_seat_may_be_too_small(world):
+    w = await world(capacity={"shortest_booking": "5m", "slowest_seat": "10"})
+    await w.profile()
+    await refused_by("shortest_booking", w.book(minutes=4))
+    await refused_by("slowest_seat", w.book(rate=9.9))
+    await w.book(rate=10, minutes=5)
+
+
+async def test_a_load_that_was_given_up_counts_as_a_start(world):
+    w = await world(capacity={"engine_starts_per_hour": 1})
+    booking = await w.book()
+    await w.run(2)
+    await w.ledger.cancel(ASK, booking.id)
+    await refused_by("engine_starts_per_hour", w.book("other"))
+
+
+async def test_seats_that_were_sold_are_kept_when_the_margin_grows(world):
+    w = await world("a")
+    await w.profile()
+    seats = [await w.book(rate=70), await w.book(rate=70)]
+    await w.ledger.change_capacity(ASK, {"seat_margin_percent": 20})
+    await w.run(5)
+    assert [(await w.view(seat)).state for seat in seats] == ["active", "active"]
 
 
 async def test_gpu_hours_are_counted_by_week_and_come_back_on_cancelling(world):

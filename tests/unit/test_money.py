@@ -1,5 +1,6 @@
 """Balances, budgets, leases and reports."""
 
+import asyncio
 from datetime import date, timedelta
 
 import pytest
@@ -8,11 +9,13 @@ from cluster.booking.series import Repeat
 from cluster.booking.tallies import Tally
 from cluster.errors import Forbidden, OutOfFunds
 from cluster.ledger import sums
+from cluster.ledger.actor import Ledger
 from cluster.ledger.callers import Ask, sha256
 from cluster.ledger.messages import Report
 from cluster.ledger.records import UsageShipped
+from cluster.reconcile.state import Outlook
 from serve_app.control.spreadsheet import as_csv
-from tests.support.builders import NOW, after, gpu, run
+from tests.support.builders import NOW, after, gpu, observed, run
 from tests.support.world import ASK, BERLIN, MINUTE
 
 BALANCE = Tally("balance", "paid")
@@ -77,6 +80,10 @@ async def test_a_keys_budget_and_models_bind_its_bookings(world):
         await w.book("other", at=600, minutes=1, ask=limited)
     with pytest.raises(Forbidden, match="only the bookings that it made"):
         await w.ledger.extend(limited, (await w.book(at=600, ask=free)).id, timedelta(hours=1))
+    with pytest.raises(Forbidden, match="cancel only"):
+        await w.ledger.cancel(limited, (await w.book(at=900, ask=free)).id)
+    with pytest.raises(Forbidden, match="only itself"):
+        await w.ledger.revoke_key(limited, free.caller.key)
 
 
 @pytest.mark.parametrize("bound", [BALANCE, Tally("spend", "paid", "", "2030-01")])
@@ -147,3 +154,15 @@ def test_in_csv_a_name_that_looks_like_a_formula_stays_text_and_a_credit_stays_a
     heading, *rows = lines.body.decode().splitlines()
     assert (heading, rows[0]) == ("name,at,charged_nanos,charged", "'=1+1,2030-01-01T12:00:00+00:00,-5,-0.000000005")
     assert [row.partition(",2030")[0] for row in rows[1:]] == ["' +cmd", "'-2", "'@SUM(A1)", '"say ""a,b"""']
+
+
+async def test_a_ledger_that_has_restarted_sells_nothing_until_it_knows_the_leases(world):
+    w = await world()
+    await w.ledger.create_tenant(ASK, "paid", 10 * MINUTE)
+    w.ledger = Ledger(w.config, w.paths, w.boot, w.clock)
+    await w.ledger.observe(observed(w.devices), Outlook())
+    booking = asyncio.create_task(w.book(tenant="paid"))
+    await w.ledger.add_credit(ASK, "paid", 1)
+    await w.ledger.report(Report("gateway", leased={BALANCE: MINUTE}))
+    with pytest.raises(OutOfFunds):
+        await booking

@@ -51,6 +51,8 @@ def test_a_time_that_names_one_instant(text, utc):
         ("03/04/2030 10:00", "ambiguous: it could be 3 April 2030 or 4 March 2030"),
         ("tomorrow 2:30", "does not exist in Europe/Berlin"),
         ("2030-10-27T02:30", r"occurs twice .* 2030-10-27T02:30:00\+02:00 or 2030-10-27T02:30:00\+01:00"),
+        ("tomorrow 9:00-10:00", "range of times"),
+        ("2030-04-05 22:00-06:00", "range of times"),
         ("tomorrow 14:00 CST", "ambiguous"),
         ("tomorrow 14:00 cst", "unclear"),
         ("tomorrow 14:00 Mars/Olympus", "not a time zone"),

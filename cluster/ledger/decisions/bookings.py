@@ -9,9 +9,9 @@ from cluster.booking.booking import Booking, Seat, Site
 from cluster.booking.draft import Draft, Want
 from cluster.booking.offers import Market, Offer
 from cluster.booking.openings import next_opening
-from cluster.booking.placement import Mover, free_site, want_of
+from cluster.booking.placement import Mover, free_site
 from cluster.booking.tallies import Tally
-from cluster.errors import Conflict, Forbidden, Invalid, NotFound
+from cluster.errors import Conflict, Invalid, NotFound
 from cluster.ledger import records
 from cluster.ledger.books import Books, booking_of
 from cluster.ledger.callers import Caller
@@ -50,10 +50,10 @@ def moves(books: Books, placed: Mapping[str, Site]) -> Iterator[Event]:
             yield records.BookingMoved(booking=booking, devices=site)
 
 
-def cancel(books: Books, booking: Booking, caller: Caller, now: datetime) -> Iterator[Event]:
-    """On the terms under which it was made. The operator cancels at no cost to the tenant."""
+def cancel(books: Books, booking: Booking, now: datetime, *, is_free: bool) -> Iterator[Event]:
+    """On the terms under which it was made."""
     if booking.is_live:
-        fee = pricing.cancellation_fee(booking, books.capacity(booking.capacity_version), now) if caller.tenant else 0
+        fee = 0 if is_free else pricing.cancellation_fee(booking, books.capacity(booking.capacity_version), now)
         yield lifecycle.on_time(booking, now) or lifecycle.end(booking, "cancelled", now, fee=fee)
 
 
@@ -68,8 +68,10 @@ class Sale:
     def book(self, booking_id: str, request: BookingRequest) -> Iterator[Event]:
         self._require_keys(request)
         first = start_of(request.start, self.now)
-        starts = series.starts(first, request.repeat) if request.repeat else [first]
+        starts = series.starts(request.start or first, request.repeat) if request.repeat else [first]
+        starts[0] = max(starts[0], first)
         limits.require_window(self.books, starts[-1], request.duration, self.now)
+        limits.require_size(self.books, request.duration, request.seat)
         offers = self._offers(request)
         if request.repeat:  # so that a refusal gives the price of it all
             least = pricing.time_charge(self.market.hour_nanos(offers[0], request.seat), request.duration)
@@ -89,22 +91,36 @@ class Sale:
         if not booking.is_live or lifecycle.on_time(booking, self.now):
             raise Conflict("booking_ended", f"Booking {booking.id} has ended. Make a new one.")
         self.caller.require_model(booking.model)
-        if self.caller.has_budget and booking.made_by != self.caller.key:
-            raise Forbidden("wrong_key", "A key with a budget can extend only the bookings that it made.")
-        longer, offer = booking.extended(by), self.market.equal_to(booking)
+        self.caller.require_own(booking.made_by, "extend only the bookings that it made")
+        longer = booking.extended(by)
         limits.require_window(self.books, self.now, longer.duration, self.now)
-        added = want_of(longer, offer)._replace(start=booking.end, lead=timedelta(0))
-        mover = Mover(draft := Draft(self.books.calendar, self.now), self.market.equal_to)
-        if not mover.clear(longer, added, booking.devices):
-            draft.erase(booking)
-            room, free_at = draft.room_until(added, booking.devices), next_opening(draft, added, _alone(booking))
-            if not (offer and booking.can_move(self.now) and mover.place(longer, offer)):
-                most = f"at most {format_duration(room - booking.end)}" if room > booking.end else "nothing"
-                message = f"Its device is needed after it, so booking {booking.id} can be extended by {most}."
-                raise Conflict("no_capacity", message, next_available=free_at)
-        limits.require_allowed(self.books, booking, longer, self.leased)
-        yield from moves(self.books, mover.placed)
+        placed = self._make_room(booking, longer)
+        limits.require_allowed(self.books, booking, replace(longer, devices=placed[booking.id]), self.leased)
+        yield from moves(self.books, placed)
         yield records.BookingExtended(booking=booking.id, end=longer.end, capacity_version=self.books.capacity_version)
+
+    def _make_room(self, booking: Booking, longer: Booking) -> Mapping[str, Site]:
+        """Where it is, if need be by moving others; else, if it has not begun, elsewhere."""
+        offer = self.market.equal_to(booking)
+        whole = Want.of(longer, offer.speeds if offer else None)
+        added = whole._replace(start=booking.end, lead=timedelta(0))
+        if (mover := self._mover()).clear(longer, added, booking.devices):
+            return mover.placed
+        if offer and booking.can_move(self.now) and (mover := self._mover()).place(longer, whole, offer):
+            return mover.placed
+
+        (others := Draft(self.books.calendar, self.now)).erase(booking)
+        room = others.room_until(added, booking.devices) - booking.end
+        most = f"at most {format_duration(room)}" if room > timedelta(0) else "nothing"
+        its_own = Offer(booking.model, "", (booking.devices,), len(booking.devices))
+        raise Conflict(
+            "no_capacity",
+            f"Its device is needed after it, so booking {booking.id} can be extended by {most}.",
+            next_available=next_opening(others, added._replace(speeds=None), its_own),
+        )
+
+    def _mover(self) -> Mover:
+        return Mover(Draft(self.books.calendar, self.now), self.market.equal_to)
 
     def _require_keys(self, request: BookingRequest) -> None:
         find_tenant(self.books, request.tenant)
@@ -127,11 +143,12 @@ class Sale:
                 f"as soon as its device is quiet; ask again at {format_time(again)}.",
                 next_available=again,
             )
-        if fast_enough := [offer for offer in profiled if seats.fit(offer.speeds or (), [seat])]:
+        if fast_enough := [offer for offer in profiled if seats.fit([seats.sized(seat, offer.speeds or ())])]:
             return fast_enough
         speeds = [speed for offer in profiled for speed in (offer.speeds or ())[seat.streams - 1 : seat.streams]]
+        each = f" to each of {seat.streams} streams" if seat.streams > 1 else ""
         most_streams = max(len(offer.speeds or ()) for offer in profiled)
-        most = f"{max(speeds):g} tokens/s to each of {seat.streams}" if speeds else f"{most_streams} streams"
+        most = f"{max(speeds):g} tokens/s{each}" if speeds else f"{most_streams} streams"
         message = f"Even with nothing else booked, a replica of {request.model} can promise at most {most}."
         raise Conflict("seat_too_large", message, param="tokens_per_s" if speeds else "streams")
 
@@ -150,7 +167,7 @@ class Sale:
             end=start + request.duration,
             floats=start == self.now,
             lead_s=offer.lead.total_seconds(),
-            seat=seat and replace(seat, batch=seats.largest_batch(offer.speeds or (), seat.tokens_per_s)),
+            seat=_sized(seat, offer),
             keys=request.keys,
             series=first if request.repeat else None,
             capacity_version=self.books.capacity_version,
@@ -160,13 +177,14 @@ class Sale:
         """With nothing moved if it can be, at the lowest price that can be."""
         draft, cautious = Draft(self.books.calendar, self.now), Draft(self.books.calendar, self.now, cautious=True)
         for made, offer in proposals:
-            want = want_of(self._booking(made), offer)
+            want = Want.of(self._booking(made), offer.speeds)
             roomy = want._replace(end=want.end + want.lead) if made.floats else want
             site = free_site(cautious, roomy, offer) if made.floats or not cautious.is_plain else None
             if site := site or free_site(draft, want, offer):
                 return self._accept(made, offer, {made.booking: site})
         for made, offer in proposals:
-            if (mover := Mover(draft, self.market.equal_to)).place(self._booking(made), offer):
+            booking, mover = self._booking(made), self._mover()
+            if mover.place(booking, Want.of(booking, offer.speeds), offer):
                 return self._accept(made, offer, mover.placed)
         return []
 
@@ -185,7 +203,9 @@ class Sale:
 
     def _no_capacity(self, request: BookingRequest, offers: Sequence[Offer], starts: Sequence[datetime]) -> Conflict:
         draft, start = Draft(self.books.calendar, self.now, cautious=True), starts[0]
-        wants = (Want(o.model, start, start + request.duration, o.lead, request.seat, o.speeds or ()) for o in offers)
+        wants = (
+            Want(o.model, start, start + request.duration, o.lead, _sized(request.seat, o), o.speeds) for o in offers
+        )
         opening = min(next_opening(draft, want, offer) for want, offer in zip(wants, offers, strict=True))
         lacking = f"no room for that seat on {request.model}" if request.seat else f"no free device for {request.model}"
         if not request.repeat:
@@ -196,6 +216,5 @@ class Sale:
         return Conflict("no_capacity", message, next_available=opening, conflicts=days)
 
 
-def _alone(booking: Booking) -> Offer:
-    """Its own site, and no other."""
-    return Offer(booking.model, "", (booking.devices,), len(booking.devices))
+def _sized(seat: Seat | None, offer: Offer) -> Seat | None:
+    return seats.sized(seat, offer.speeds or ()) if seat else None

@@ -1,11 +1,12 @@
 """The capacity profile, and holding a booking to it and to its tenant's money."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from datetime import datetime, timedelta
-from fractions import Fraction
+from decimal import Decimal
 
 from cluster.booking import tallies
-from cluster.booking.booking import Booking
+from cluster.booking.booking import Booking, Seat
 from cluster.booking.periods import HOUR_US
 from cluster.booking.pricing import full_price
 from cluster.booking.tallies import Tally
@@ -39,6 +40,16 @@ def require_window(books: Books, start: datetime, duration: timedelta, now: date
     if duration > (longest := capacity.longest_booking or LONGEST_DURATION):
         problem = f"A booking may last at most {format_duration(longest)}, not {format_duration(duration)}"
         raise Invalid("limit_exceeded", _refusal(books, "longest_booking", problem), param="duration")
+
+
+def require_size(books: Books, duration: timedelta, seat: Seat | None) -> None:
+    capacity = books.capacity(books.capacity_version)
+    if capacity.shortest_booking and duration < capacity.shortest_booking:
+        problem = f"A booking must last at least {format_duration(capacity.shortest_booking)}"
+        raise Invalid("limit_exceeded", _refusal(books, "shortest_booking", problem), param="duration")
+    if seat and capacity.slowest_seat and Decimal(str(seat.tokens_per_s)) < capacity.slowest_seat:
+        problem = f"A seat must be of at least {capacity.slowest_seat} tokens/s"
+        raise Invalid("limit_exceeded", _refusal(books, "slowest_seat", problem), param="tokens_per_s")
 
 
 def require_allowed(books: Books, old: Booking | None, new: Booking, leased: Leased) -> None:
@@ -85,13 +96,18 @@ def starts_refusal(books: Books, at: datetime, loading: int = 0) -> str | None:
 
 
 def _require_gpus(books: Books, new: Booking, since: datetime, most: int) -> None:
-    others = [b for b in books.calendar.bookings_between(since, new.end) if b.tenant == new.tenant and b.id != new.id]
-    for at in {max(since, booking.start) for booking in (new, *others)}:
-        gpus = sum((b.share * len(b.devices) for b in (new, *others) if b.start <= at < b.end), Fraction(0))
-        if gpus > most:
-            problem = (
-                f"{new.tenant} would have {float(gpus):.3g} GPUs at {format_time(at)}, and may have {most} at once"
-            )
+    """A device counts once however many seats the tenant has on it, since even one keeps other models off."""
+    near = books.calendar.of_tenant[new.tenant].between(since, new.end)
+    others = [booking for booking in near if booking.id != new.id and booking.start < new.end]
+    edges = [(max(since, b.start), 1, b.devices) for b in others] + [(b.end, -1, b.devices) for b in others]
+    in_use = Counter(new.devices)
+    for at, change, devices in [(since, 0, ()), *sorted(edges)]:
+        for device in devices:
+            in_use[device] += change
+            if not in_use[device]:
+                del in_use[device]
+        if len(in_use) > most:
+            problem = f"{new.tenant} may have {most} GPUs at once, and would have more at {format_time(at)}"
             raise Conflict("limit_exceeded", _refusal(books, "gpus_at_once", problem))
 
 

@@ -1,10 +1,10 @@
 """Devices that leave service, by plan or not, and the bookings that are on them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from datetime import datetime
 
 from cluster.booking.booking import Block, Booking
-from cluster.booking.draft import Draft
+from cluster.booking.draft import Draft, Want
 from cluster.booking.offers import Market
 from cluster.booking.placement import Mover
 from cluster.errors import NotFound
@@ -24,7 +24,7 @@ def block(books: Books, market: Market, wanted: Block, now: datetime) -> Iterato
             raise NotFound("device_not_found", f"There is no device or node {name[:128]!r}. See `slotbook status`.")
     devices = tuple(device for device, node in known.items() if device in wanted.devices or node in wanted.devices)
     yield BlockSet(block=wanted.id, devices=devices, start=wanted.start, end=wanted.end, reason=wanted.reason)
-    yield from relocate(books, market, affected(books, books.blocks[wanted.id]), now)
+    yield from relocate(books, market, affected(books, books.blocks[wanted.id], now), now)
 
 
 def find_block(books: Books, block_id: str) -> Block:
@@ -37,17 +37,26 @@ def unblock(books: Books, block_id: str) -> Iterator[Event]:
     yield BlockEnded(block=find_block(books, block_id).id)
 
 
-def affected(books: Books, block: Block) -> list[Booking]:
+def affected(books: Books, block: Block, now: datetime) -> list[Booking]:
     """Its changeover counts: a model cannot load ahead on a device that is out of service."""
-    claims = (claim for d in block.devices for claim in books.calendar.timelines[d].between(block.start, block.end))
-    bookings = {c.id: c for c in claims if isinstance(c, Booking)}
-    return sorted(bookings.values(), key=lambda booking: booking.start)
+    claims = Draft(books.calendar, now, cautious=True).between(block.devices, block.start, block.end)
+    return sorted((books.live[c.id] for c in claims if isinstance(c, Booking)), key=lambda booking: booking.start)
 
 
-def relocate(books: Books, market: Market, bookings: Iterable[Booking], now: datetime) -> Iterator[Event]:
+def stranded(books: Books, lost: Collection[str], now: datetime) -> list[Booking]:
+    """Those that have not begun, on devices that are lost or will be under maintenance. The soonest first."""
+    blocked = (booking for block in books.blocks.values() for booking in affected(books, block, now))
+    found = {booking.id: booking for booking in (*books.calendar.bookings_on(tuple(lost)), *blocked)}
+    return sorted((booking for booking in found.values() if not booking.is_active), key=lambda booking: booking.start)
+
+
+def relocate(
+    books: Books, market: Market, bookings: Iterable[Booking], now: datetime, thorough: int = _THOROUGH_MOVES
+) -> Iterator[Event]:
     """Moves those that have not begun, where an equal device has room."""
-    for count, booking in enumerate(bookings):
+    for count, booking in enumerate(books.live[booking.id] for booking in bookings):
         if not booking.is_active and (offer := market.equal_to(booking)):
+            want = Want.of(booking).at(now) if booking.floats else Want.of(booking)
             mover = Mover(Draft(books.calendar, now), market.equal_to)
-            if mover.place(books.live[booking.id], offer, chain=2 if count < _THOROUGH_MOVES else 0):
+            if mover.place(booking, want, offer, chain=2 if count < thorough else 0):
                 yield from moves(books, mover.placed)

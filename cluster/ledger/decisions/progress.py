@@ -6,9 +6,8 @@ from functools import partial
 
 from cluster.booking import lifecycle, uptime
 from cluster.booking.booking import Booking
-from cluster.booking.draft import Draft
+from cluster.booking.draft import Draft, Want
 from cluster.booking.offers import Market
-from cluster.booking.placement import want_of
 from cluster.booking.standing import STOPPED, Standings
 from cluster.booking.uptime import Uptime
 from cluster.ledger import records
@@ -62,22 +61,25 @@ def follow_news(
     yield from relocate(books, market, (b for b in books.calendar.due(now) if lost.intersection(b.devices)), now)
     standings = Standings(desired, market.observed)
     due = books.calendar.due(now)
-    watch.keep_only({booking.id for booking in due})
     for booking in due:
         # The plan may be from before the booking moved.
         problem = outlook.bookings.get((booking.id, booking.devices))
         if booking.is_active:
-            yield from watch.judge(booking, standings.of(booking), now)
-        if problem and now >= booking.start:
+            watch.look(booking, standings.of(booking), now)
+            yield from watch.unrecorded(booking)
+        # One for later is given its 15 minutes: the engine is tried again, and the device may come back.
+        if problem and (booking.is_active or booking.floats):
             yield lifecycle.end(books.live[booking.id], "failed", now, problem.summary)
         elif not booking.is_active:
-            room_until = partial(_room_until, books, market, booking, now)
+            room_until = partial(_room_until, books, booking, now)
             yield from lifecycle.toward_start(booking, standings.of(booking), room_until, now)
 
 
-def _room_until(books: Books, market: Market, booking: Booking, now: datetime) -> datetime:
+def _room_until(books: Books, booking: Booking, now: datetime) -> datetime:
     draft = Draft(books.calendar, now)
+    for other in books.calendar.loading_for_now(now):  # as they stand: each finds its own room when it is ready
+        draft.erase(other)
+        draft.put(other)
     draft.erase(booking)
     draft.lift(books.blocks.values())  # maintenance is downtime, and does not end a booking
-    want = want_of(booking, market.equal_to(booking) if booking.seat else None)
-    return draft.room_until(want._replace(lead=timedelta(0)).at(now), booking.devices)
+    return draft.room_until(Want.of(booking)._replace(lead=timedelta(0)).at(now), booking.devices)

@@ -72,7 +72,9 @@ def limit_key(key: Key, changes: Mapping[str, Any], models: Collection[str], now
 
 
 def revoke_key(books: Books, caller: Caller, key_id: str) -> Iterator[Event]:
-    if not find_key(books, caller, key_id).revoked_at:
+    key = find_key(books, caller, key_id)
+    caller.require_own(key.id, "revoke only itself")
+    if not key.revoked_at:
         yield records.KeyRevoked(key=key_id)
 
 

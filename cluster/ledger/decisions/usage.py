@@ -33,9 +33,9 @@ def record_findings(books: Books, findings: Iterable[Finding]) -> Iterator[Event
 
 def record_devices(books: Books, observed: Observed) -> Iterator[Event]:
     for device in (status.device for status in observed.devices):
-        seen = books.devices.get(device.id)
-        if not seen or (seen.value.node, seen.value.device_type) != (device.node, device.type):
-            yield records.DeviceSeen(device=device.id, node=device.node, device_type=device.type)
+        seen = records.DeviceSeen(device=device.id, node=device.node, device_type=device.type, bookable=device.bookable)
+        if device.id not in books.devices or books.devices[device.id].value != seen:
+            yield seen
 
 
 def record_loads(books: Books, models: Mapping[str, ModelConfig], observed: Observed) -> Iterator[Event]:

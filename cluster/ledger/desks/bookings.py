@@ -57,7 +57,10 @@ class BookingDesk(Desk):
             named = self._find_booking(ask.caller, booking_id)
             others = self._reader.projection.booking_ids(series=named.series) if series and named.series else ()
             for name in others or [booking_id]:
-                yield from bookings.cancel(books, self._find_booking(ask.caller, name), ask.caller, now)
+                booking = self._find_booking(ask.caller, name)
+                ask.caller.require_own(booking.made_by, "cancel only the bookings that it made")
+                is_free = ask.caller.tenant is None or self._booking_view(booking).at_risk is not None
+                yield from bookings.cancel(books, booking, now, is_free=is_free)
 
         await self._change(ask, booking_id, decide)
         return await self.booking(ask.caller, booking_id)
@@ -110,6 +113,7 @@ class BookingDesk(Desk):
         return await self.capacity()
 
     async def _spend(self, ask: Ask, subject: str, tenant: str, decide: Decide) -> str:
+        await self._until_leases_known()
         try:
             return await self._change(ask, subject, decide)
         except OutOfFunds:

@@ -3,7 +3,7 @@
 import asyncio
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from datetime import datetime, timedelta
 
 from cluster.booking import lifecycle
@@ -27,6 +27,7 @@ from cluster.reconcile.state import Desired, Observed, Outlook
 LEDGER = "ledger"
 """The actor of the changes that nobody asked for."""
 
+_FIRST_REPORT_WITHIN_S = 15
 _ENDED_WITHIN = timedelta(seconds=1)
 _FETCH_AHEAD = timedelta(hours=24)
 
@@ -41,6 +42,9 @@ class Desk:
         self._writer = Writer(reader, clock, self._publish)
         self._is_open = False
         self._gateways = Gateways()
+        self._leases_known = asyncio.Event()
+        if reader.books.status.boot != boot.id:  # else gateways may hold leases from before this ledger
+            self._leases_known.set()
         self._publisher = Publisher(config.gateway, self._gateways, clock)
         self._observed: Observed | None = None
         self._outlook = Outlook()
@@ -80,6 +84,10 @@ class Desk:
         yield from progress.adopt_operator_key(books, self._boot.operator_sha256)
         yield from limits.adopt_file(books, self._config.capacity)
         yield from progress.keep_time(books, now)
+
+    async def _until_leases_known(self) -> None:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._leases_known.wait(), _FIRST_REPORT_WITHIN_S)
 
     @asynccontextmanager
     async def _recalled(self, tenant: str, *, besides: str | None = None) -> AsyncIterator[None]:

@@ -69,12 +69,15 @@ class FleetDesk(Desk):
         if dry_run:
             with self._books.trial():
                 self._books.follow(decide(self._books, now := self._clock()), now, ask.caller.key)
-                return maintenance_view(self._books, self._books.blocks[name], moved)
+                return maintenance_view(self._books, self._books.blocks[name], now, moved)
         made = await self._change(ask, name, decide)
-        return maintenance_view(self._books, maintenance.find_block(self._books, made), moved)
+        return maintenance_view(self._books, maintenance.find_block(self._books, made), self._clock(), moved)
 
     async def blocks(self) -> list[MaintenanceView]:
-        return [maintenance_view(self._books, b) for b in sorted(self._books.blocks.values(), key=lambda b: b.start)]
+        return [
+            maintenance_view(self._books, b, self._clock())
+            for b in sorted(self._books.blocks.values(), key=lambda b: b.start)
+        ]
 
     async def unblock(self, ask: Ask, block_id: str) -> None:
         await self._change(ask, block_id, lambda books, now: maintenance.unblock(books, block_id))

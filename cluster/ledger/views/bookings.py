@@ -28,7 +28,9 @@ class BookingView(BaseModel):
     series: str | None = Field(description="The id of the first booking of its series")
     state: BookingState
     start: datetime
-    end: datetime
+    end: datetime = Field(description="Once it has ended, the end of the time that it was active")
+    booked_start: datetime
+    booked_end: datetime
     price_nanos: int = Field(description="Of the whole window, as booked and extended")
     charged_nanos: int = Field(description="So far")
     capacity_version: int | None
@@ -88,6 +90,7 @@ def booking_view(
     return BookingView(
         **vars(booking) | {"state": "verifying" if booking.is_active and not announced else booking.state},
         kind=booking.kind,
+        booked_end=booking.booked_start + booking.duration,
         gpu_type=_gpu_type(books, booking),
         tokens_per_s=seat and seat.tokens_per_s,
         streams=seat and seat.streams,

@@ -31,9 +31,9 @@ class MaintenanceView(BaseModel):
     moved: list[Affected] = Field(description="To equal devices, by the request that made it")
 
 
-def maintenance_view(books: Books, block: Block, moved: Iterable[str] = ()) -> MaintenanceView:
+def maintenance_view(books: Books, block: Block, now: datetime, moved: Iterable[str] = ()) -> MaintenanceView:
     return MaintenanceView(
         **asdict(block),
-        affected=[Affected(**vars(booking)) for booking in affected(books, block)],
+        affected=[Affected(**vars(booking)) for booking in affected(books, block, now)],
         moved=[Affected(**vars(books.live[name])) for name in dict.fromkeys(moved) if name in books.live],
     )

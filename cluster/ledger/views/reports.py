@@ -80,8 +80,8 @@ class Earnings(BaseModel):
     known_s: float = Field(description="Device time in these days, from when each device was first seen until now")
     booked_s: float = Field(description="Served under bookings; a seat counts as its share of a device")
     busy_s: float = Field(description="With a tenant's request running")
-    booked_percent: float
-    busy_percent: float
+    booked_percent: float | None = Field(description="Null for a provider, whose time is not Slotbook's to count")
+    busy_percent: float | None
 
 
 class EarningsGroup(Earnings):
@@ -143,14 +143,15 @@ def usage_view(books: Books, query: sums.Query, totals: Totals, now: datetime) -
 def earnings_view(books: Books, query: sums.Query, daily: Totals, now: datetime) -> EarningsView:
     """`daily` is by day and device."""
     totals: dict[sums.Group, Counter[str]] = defaultdict(Counter)
-    for (day, device), figures in (*daily.items(), *_known_time(books, query, now)):
+    for (day, device), figures in (*daily.items(), *_known_time(books, query, {device for _, device in daily}, now)):
         named = {
             "day": day,
             "device": device,
             "node": books.devices[device].value.node if device in books.devices else "",
         }
         if query.only.items() <= named.items():
-            totals[tuple(named[name] for name in query.by)].update(figures)
+            counted = {name: n for name, n in figures.items() if device in books.devices or not name.endswith("_us")}
+            totals[tuple(named[name] for name in query.by)].update(counted)
     groups = [_earnings(totals[key]) | {"group": dict(zip(query.by, key, strict=True))} for key in sorted(totals)]
     return EarningsView.model_validate(_earnings(_sum(totals)) | {"groups": groups if query.by else []})
 
@@ -170,17 +171,21 @@ def _sum(totals: Totals) -> Counter[str]:
     return whole
 
 
-def _known_time(books: Books, query: sums.Query, now: datetime) -> Iterator[tuple[sums.Group, Counter[str]]]:
+def _known_time(
+    books: Books, query: sums.Query, used: set[str], now: datetime
+) -> Iterator[tuple[sums.Group, Counter[str]]]:
+    """Not of a CPU that is not for sale and did no work, which would only thin out the totals."""
     end = min(now, midnight(min(query.last_day or date.max, now.date())) + timedelta(days=1))
     for device, seen in books.devices.items():
-        if (start := max(seen.at, midnight(query.first_day or seen.at.date()))) < end:
+        start = max(seen.at, midnight(query.first_day or seen.at.date()))
+        if start < end and (seen.value.bookable or device in used):
             for day, time_us in spread((end - start) // MICROSECOND, start, end, "day"):
                 yield (str(day), device), Counter(known_us=time_us)
 
 
 def _earnings(figures: Counter[str]) -> dict[str, object]:
-    def percent(name: str) -> float:
-        return min(100, round(100 * figures[name] / figures["known_us"], 2)) if figures["known_us"] else 0
+    def percent(name: str) -> float | None:
+        return min(100, round(100 * figures[name] / figures["known_us"], 2)) if figures["known_us"] else None
 
     return {
         **{

@@ -82,7 +82,7 @@ def test_a_prepaid_tenant_can_book_with_money_that_the_gateway_had_leased(server
         ({"start": "2020-01-01T00:00:00Z"}, 400, "in the past"),
         ({"start": "2099-01-01T00:00:00"}, 400, "has no offset"),
         ({"kind": "seat"}, 400, "needs `tokens_per_s`"),
-        ({"kind": "seat", "tokens_per_s": 0}, 400, "greater than 0"),
+        ({"kind": "seat", "tokens_per_s": 0}, 400, "greater than or equal to 0.01"),
         ({"repeat": {"timezone": "../etc/passwd", "count": 2}}, 400, "not a time zone"),
         ({"tenant": "someone-else"}, 403, "belongs to"),
     ],
