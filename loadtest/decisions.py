@@ -14,6 +14,7 @@ from pathlib import Path
 from cluster.booking.booking import Seat
 from cluster.config import Config, ModelConfig
 from cluster.devices.device import Device
+from cluster.devices.fit import footprint
 from cluster.errors import Conflict
 from cluster.evidence import Profile
 from cluster.ledger import records
@@ -25,7 +26,7 @@ from cluster.ledger.stores import Folder
 from cluster.models.weights import CacheStatus, cache_key
 from cluster.paths import Paths
 from cluster.reconcile.state import Observed, Outlook
-from cluster.runtime.status import DeviceStatus
+from cluster.runtime.status import DeviceStatus, EngineSpec, EngineStatus
 from cluster.units import GIB
 
 NOW = datetime(2030, 1, 1, tzinfo=UTC)
@@ -70,6 +71,11 @@ def bookings(device: Device, count: int, fill: float, chance: random.Random) -> 
         start += unit * share
 
 
+def busy(device: Device, model: ModelConfig) -> DeviceStatus:
+    spec = EngineSpec(model, "simulated", model.context, (device,), footprint(model, None, device, 0))
+    return DeviceStatus(device, engines=(EngineStatus(spec, "ready", NOW, NOW, spec.footprint.total_bytes),))
+
+
 def profiles() -> Iterator[records.Event]:
     for model in MODELS:
         yield records.ProfileMeasured(key=model.name, model=model.name, profile=Profile({1: 100, 4: 50}, 1000))
@@ -89,7 +95,9 @@ async def decisions(device_count: int, booking_count: int, fill: float) -> str:
     chance = random.Random(1)
     devices = [Device(f"gpu-{n:03}", f"node-{n // 8}", "simulated", "GPU", 24 * GIB) for n in range(device_count)]
     cache = {cache_key(model): CacheStatus(model, inspected=True, fetched=True) for model in MODELS}
-    observed = Observed(tuple(map(DeviceStatus, devices)), {device.node: cache for device in devices})
+    observed = Observed(
+        tuple(busy(device, chance.choice(MODELS[:4])) for device in devices), {device.node: cache for device in devices}
+    )
     with tempfile.TemporaryDirectory() as folder:
         paths = Paths(Path(folder), Path(folder))
         write(log := Log(Folder(paths.ledger)), [*tenants(), *profiles()])

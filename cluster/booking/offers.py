@@ -1,23 +1,20 @@
 """What there is to sell of a model: which devices can serve it, at what price, how soon and how fast."""
 
 import math
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
-from functools import cached_property
 
 from cluster.booking import pricing
 from cluster.booking.booking import Booking, Seat, Site
 from cluster.booking.seats import Speeds, speeds_for_sale
 from cluster.booking.stock import Lot, Stock
 from cluster.config import Config, EngineName, ModelConfig
-from cluster.engines.choice import devices_needed, engine_for, serves_everyone
+from cluster.engines.choice import devices_needed, engine_for
 from cluster.errors import Conflict, Invalid, NotFound, Refusal, Unavailable
 from cluster.evidence import provider_device, provider_profile_key
 from cluster.ledger.records import EngineLoaded, ProfileMeasured
 from cluster.models.weights import cache_key
-from cluster.reconcile.state import Observed
 
 PROVIDER = "provider"
 """In place of a type of device."""
@@ -55,7 +52,7 @@ class Offer:
 class Market:
     config: Config
     models: Mapping[str, ModelConfig]
-    observed: Observed
+    stock: Stock
     device_types: Mapping[str, str]
     """Of every device that was ever seen."""
     loads: Sequence[EngineLoaded]
@@ -85,7 +82,7 @@ class Market:
     def all_offers(self, name: str | None, gpu_type: str | None) -> list[Offer]:
         """Of devices and of seats; none if it cannot be booked now. Without a model, the bare devices."""
         if name is None:
-            devices = (status.device for status in self.observed.devices if status.state == "ready")
+            devices = (status.device for status in self.stock.observed.devices if status.state == "ready")
             bare = tuple(d.id for d in devices if d.bookable and pricing.names_type(gpu_type or "", d.type))
             return [Offer("", "", (bare,))]
         try:
@@ -113,31 +110,18 @@ class Market:
         price = self.models[offer.model].prices.seat_tok_s_hour
         return pricing.seat_hour_price(price, seat) if seat else offer.gpu_hour_nanos
 
-    @cached_property
-    def _stock(self) -> Stock:
-        return Stock(self.observed)
-
-    @cached_property
-    def _running(self) -> dict[str, set[Site]]:
-        sites = defaultdict(set)
-        for spec in (engine.spec for engine in self.observed.engines):
-            if not serves_everyone(spec.model, spec.devices[0]):
-                sites[spec.model.name].add(spec.device_ids)
-        return sites
-
     def _device_offers(self, model: ModelConfig) -> list[Offer]:
         if model.name not in self._offers:
-            offers = (self._device_offer(model, lot) for lot in self._stock.lots(model))
+            offers = (self._device_offer(model, lot) for lot in self.stock.lots(model))
             self._offers[model.name] = sorted(offers, key=lambda offer: offer.gpu_hour_nanos)
         return self._offers[model.name]
 
     def _device_offer(self, model: ModelConfig, lot: Lot) -> Offer:
         device_type, settings = lot.sample.type, cache_key(model)
         loads = [load for load in self.loads if load.settings == settings and load.device_type == device_type]
-        guess_s = _UNMEASURED_LOAD_S[engine_for(model, lot.sample, self.observed.facts(model))]
+        guess_s = _UNMEASURED_LOAD_S[engine_for(model, lot.sample, self.stock.observed.facts(model))]
         load_s = math.ceil(_LOAD_MARGIN * max((load.slowest_s for load in loads), default=guess_s))
         has_seats = loads and model.task == "generate"
-        others = (site for name, sites in self._running.items() if name != model.name for site in sites)
         return Offer(
             model.name,
             device_type,
@@ -146,8 +130,8 @@ class Market:
             lead=self.config.gateway.drain_timeout + timedelta(seconds=load_s + _STOP_AND_CHECK_S),
             gpu_hour_nanos=devices_needed(model) * pricing.hour_price(self.config.prices.gpu_hour, device_type),
             speeds=self._speeds(loads[-1].profile_key, min(load.most_streams for load in loads)) if has_seats else None,
-            warm=frozenset(self._running.get(model.name, ())),
-            occupied=frozenset().union(*others),
+            warm=self.stock.warm(model.name),
+            occupied=self.stock.occupied(besides=model.name),
         )
 
     def _provider_offers(self, model: ModelConfig) -> list[Offer]:

@@ -46,7 +46,8 @@ class _Node:
         self._needed = needed
         timelines, length = draft.calendar.timelines, (want.end - want.start) // MICROSECOND
         gaps = np.hstack([timelines[device].gaps(want.model if among_seats else None) for device in devices])
-        wide_enough = gaps[3] - np.maximum(gaps[0], microseconds(want.start)) >= length
+        opens, _, _, starts, _ = gaps
+        wide_enough = starts - np.maximum(opens, microseconds(want.start)) >= length
         opens, after, taken, starts, before = gaps[:, wide_enough.nonzero()[0]]
         firsts = np.where(after == hash(want.model), opens, opens + want.lead // MICROSECOND)
         lasts = np.where(before == hash(want.model), starts, taken) - length

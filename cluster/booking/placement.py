@@ -13,7 +13,7 @@ Alternatives = Callable[[Booking], Offer | None]
 
 _LONGEST_CHAIN = 3
 """Of bookings that each move to make room for the one before."""
-_EFFORT = 800
+_EFFORT = 750
 """Sites that one search for moves may look at, so that a full calendar is refused quickly."""
 _QUICK_LOOKS = 2
 """For a free site, that cost as much as one look at what is in the way."""

@@ -22,18 +22,30 @@ class Lot(NamedTuple):
 
 class Stock:
     def __init__(self, observed: Observed) -> None:
-        self._observed = observed
+        self.observed = observed
         self._floor = Floor(observed.devices)
         kinds: dict[tuple[str, str, int], list[Device]] = defaultdict(list)
         for device in (status.device for status in observed.devices if status.state == "ready"):
             kinds[device.kind, device.type, self._floor.capacity(device)].append(device)
         self._kinds = {devices[0]: devices for devices in kinds.values()}
         self._nodes: dict[tuple[Device, ...], list[Site]] = {}
+        self._running: dict[str, set[Site]] = defaultdict(set)
+        for spec in (engine.spec for engine in observed.engines):
+            if not serves_everyone(spec.model, spec.devices[0]):
+                self._running[spec.model.name].add(spec.device_ids)
+
+    def warm(self, model: str) -> frozenset[Site]:
+        return frozenset(self._running.get(model, ()))
+
+    def occupied(self, besides: str) -> frozenset[str]:
+        return frozenset().union(
+            *(site for model, sites in self._running.items() if model != besides for site in sites)
+        )
 
     def lots(self, model: ModelConfig) -> list[Lot]:
         """Where it could run if nothing were booked. It raises why, rather than give none."""
-        is_inspected = any(cached.inspected for cached in self._observed.cached_by_node(model).values())
-        facts = self._observed.facts(model)
+        is_inspected = any(cached.inspected for cached in self.observed.cached_by_node(model).values())
+        facts = self.observed.facts(model)
         by_type: dict[str, list[Device]] = defaultdict(list)
         for sample in _bookable(model, devices_for(model, self._kinds, facts)):
             if not is_inspected or self._floor.fits_alone(model, facts, sample):
@@ -56,7 +68,7 @@ class Stock:
         return self._nodes[samples]
 
     def _why_not(self, model: ModelConfig) -> Refusal:
-        observed, needed = self._observed, devices_needed(model)
+        observed, needed = self.observed, devices_needed(model)
         if not equal_sets(_bookable(model, observed.devices_for(model, in_service=False)), needed):
             providers = "providers serve it, and only one marked `exclusive` has seats"
             why = "no bookable device can run it" if model.runs_engines else providers

@@ -54,9 +54,10 @@ class Timeline:
     def has_gap(self, start_us: int, end_us: int, among_seats_of: str | None) -> bool:
         """A quick first look: it leaves out changeovers and the crowding of seats."""
         if (edges := self._edges.get(among_seats_of)) is None:
-            gaps = self.gaps(among_seats_of)
-            edges = self._edges[among_seats_of] = array("q", gaps[0].tobytes()), array("q", gaps[3].tobytes())
-        return edges[1][bisect_right(edges[0], start_us) - 1] >= end_us
+            opens, _, _, starts, _ = self.gaps(among_seats_of)
+            edges = self._edges[among_seats_of] = array("q", opens.tobytes()), array("q", starts.tobytes())
+        opens_at, closes_at = edges
+        return closes_at[bisect_right(opens_at, start_us) - 1] >= end_us
 
     def gaps(self, among_seats_of: str | None) -> Gaps:
         """That model's seats count as gap, unless they leave no room for another."""

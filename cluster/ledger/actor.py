@@ -143,7 +143,7 @@ class Ledger(TenantDesk, ReportDesk, FleetDesk):
 
     def _rescue(self, books: Books, market: Market, now: datetime) -> Iterator[Event]:
         """All that are stranded when a device is lost; after that the soonest, now and then, as room may come free."""
-        lost = market.observed.out_of_service(books.devices)
+        lost = market.stock.observed.out_of_service(books.devices)
         if lost - self._lost:
             yield from maintenance.relocate(books, market, maintenance.stranded(books, lost, now), now)
         elif now >= self._rescue_at:

@@ -9,6 +9,7 @@ from datetime import datetime, timedelta
 from cluster.booking import lifecycle
 from cluster.booking.booking import Booking
 from cluster.booking.offers import Market
+from cluster.booking.stock import Stock
 from cluster.clock import Clock
 from cluster.config import Config
 from cluster.errors import NotFound, Unavailable
@@ -47,6 +48,7 @@ class Desk:
             self._leases_known.set()
         self._publisher = Publisher(config.gateway, self._gateways, clock)
         self._observed: Observed | None = None
+        self._stock = Stock(Observed())
         self._outlook = Outlook()
         self._looked = asyncio.Event()
         self._recalls: Counter[str] = Counter()
@@ -157,11 +159,13 @@ class Desk:
         return self._known_callers[1]
 
     def _market(self) -> Market:
-        books = self._books
+        books, observed = self._books, self._require_observed()
+        if self._stock.observed is not observed:
+            self._stock = Stock(observed)
         return Market(
             self._config,
             self._catalog.models,
-            self._require_observed(),
+            self._stock,
             {device: seen.value.device_type for device, seen in books.devices.items()},
             [load.value for load in sorted(books.loads.values(), key=lambda load: load.at)],
             books.profiles,
