@@ -111,5 +111,8 @@ class Driver:
         self._reconciling = asyncio.create_task(self._reconciler.run())
 
     async def _until(self, condition: Callable[[list[Report]], bool]) -> None:
-        while not condition(await self._ledger.gateway_reports()):
+        while True:
+            with suppress(Unavailable):  # Ray restarts the ledger
+                if condition(await self._ledger.gateway_reports()):
+                    return
             await asyncio.sleep(0.05)

@@ -33,6 +33,7 @@ SCHEMA = "".join(
 )
 
 Group = tuple[str, ...]
+Totals = dict[Group, dict[str, int]]
 Rows = dict[tuple[Sums, Group], Counter[str]]
 
 
@@ -92,26 +93,29 @@ class Query:
     last_day: date | None = None
 
 
-def total(db: sqlite3.Connection, sums: Sums, query: Query, accruing: Rows) -> dict[Group, Counter[str]]:
+def total(db: sqlite3.Connection, sums: Sums, query: Query, accruing: Rows) -> Totals:
     """What is stored, and with it the rows that are still growing."""
     assert {*query.only, *query.by} <= set(sums.dimensions), "these names go into the SQL"
     first, last = str(query.first_day or date.min), str(query.last_day or date.max)
     days = (first, last) if "day" in sums.dimensions else ()
     conditions = ["day BETWEEN ? AND ?" if days else "true", *(f"{name} = ?" for name in query.only)]
-    # In two halves, since a sum of nanos can pass 64 bits.
-    halves = [f"sum({name} {part})" for name in sums.figures for part in (">> 32", "& 4294967295")]
+    # Nanos are summed in two halves, since their sum can pass 64 bits.
+    large = [name for name in sums.figures if name.endswith("nanos")]
+    lows = [f"sum({name} & 4294967295)" if name in large else f"sum({name})" for name in sums.figures]
+    columns = [*query.by, *(f"coalesce({term}, 0)" for term in (*lows, *(f"sum({name} >> 32)" for name in large)))]
     grouping = f"GROUP BY {', '.join(query.by)}" if query.by else ""
-    sql = f"SELECT {', '.join([*query.by, *halves])} FROM {sums.name} WHERE {' AND '.join(conditions)} {grouping}"
+    sql = f"SELECT {', '.join(columns)} FROM {sums.name} WHERE {' AND '.join(conditions)} {grouping}"
 
-    found: dict[Group, Counter[str]] = defaultdict(Counter)
+    found: Totals = {}
     for row in db.execute(sql, (*days, *query.only.values())):
-        group, highs, lows = row[: len(query.by)], row[len(query.by) :: 2], row[len(query.by) + 1 :: 2]
-        for name, high, low in zip(sums.figures, highs, lows, strict=True):
-            found[group][name] = ((high or 0) << 32) + (low or 0)
+        totals = found[row[: len(query.by)]] = dict(zip(sums.figures, row[len(query.by) :], strict=False))
+        for name, high in zip(large, row[-len(large) :], strict=True):
+            totals[name] += high << 32
     for (table, dimensions), figures in accruing.items():
         named = dict(zip(table.dimensions, dimensions, strict=True))
         if table == sums and query.only.items() <= named.items() and first <= named["day"] <= last:
-            found[tuple(named[name] for name in query.by)].update(figures)
+            totals = found.setdefault(tuple(named[name] for name in query.by), dict.fromkeys(sums.figures, 0))
+            totals.update({name: totals[name] + figure for name, figure in figures.items()})
     return found
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import asdict
 from datetime import date
-from typing import Annotated, Any
+from typing import Annotated
 
 from fastapi import APIRouter, Depends, Query, Response
 from pydantic import BeforeValidator
@@ -55,13 +55,13 @@ async def usage(
     tier: records.Tier | None = None,
     group_by: Annotated[tuple[views.UsageDimension, ...], _COMMAS, Query(max_length=5)] = (),
     format: Format = "json",
-) -> views.UsageView | Response:
+) -> Response:
     query = _query(group_by, days, tenant=caller.scope(tenant), key=key, model=model, tier=tier)
     report = await ledger.usage(query)
-    if format == "json":
-        return report
-    labels = ["key_name"] if "key" in query.by else []
-    return as_csv("usage", [*query.by, *labels, *views.Usage.model_fields], _rows(report, query))
+    if format == "json":  # it has been validated once, and may be large
+        return Response(report.model_dump_json(), media_type="application/json")
+    rows = [dict([*group.items(), *group["group"].items()]) for group in report.groups] if query.by else [dict(report)]
+    return as_csv("usage", [*query.by, *(["key_name"] if "key" in query.by else []), *sums.USAGE.figures], rows)
 
 
 @router.get("/earnings", response_model=views.EarningsView, dependencies=STAFF_ONLY)
@@ -76,7 +76,8 @@ async def earnings(
     report = await ledger.earnings(query := _query(group_by, days, node=node, device=device))
     if format == "json":
         return report
-    return as_csv("earnings", [*query.by, *views.Earnings.model_fields], _rows(report, query))
+    rows = [dict([*group, *group.group.items()]) for group in report.groups] if query.by else [dict(report)]
+    return as_csv("earnings", [*query.by, *views.Earnings.model_fields], rows)
 
 
 @router.get("/accounts", response_model=Page[views.AccountView])
@@ -93,7 +94,3 @@ def _query(by: Sequence[str], days: tuple[date | None, date | None], **only: str
     return sums.Query(
         {name: value for name, value in only.items() if value is not None}, tuple(dict.fromkeys(by)), *days
     )
-
-
-def _rows(report: views.UsageView | views.EarningsView, query: sums.Query) -> list[dict[str, Any]]:
-    return [dict([*group, *group.group.items()]) for group in report.groups] if query.by else [dict(report)]

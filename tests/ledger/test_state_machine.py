@@ -78,6 +78,13 @@ class Ledgers(RuleBasedStateMachine):
             assert (now.start, now.end) == (booking.start, booking.end)
             assert now.devices == booking.devices or booking.state == "scheduled"
 
+    @rule(what=st.sampled_from(["m", "pair", Seat(80)]), load_s=st.sampled_from([2, 40]))
+    def book_back_to_back(self, what, load_s):
+        """The first may load too slowly to get all its time."""
+        self.w.load_s = load_s
+        for ahead in (None, 1):
+            self.book("acme", what, ahead, 1, None)
+
     @precondition(lambda self: self.w.books.live)
     @rule(which=WHICH, minutes=LENGTHS)
     def extend(self, which, minutes):

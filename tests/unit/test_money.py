@@ -113,7 +113,7 @@ async def test_usage_is_grouped_and_filtered_with_bookings_on_the_days_that_they
     await w.run(minutes=12 * 60 + 2)
     for booked_minutes in (2, 6):
         by_day = await w.usage("day", "tier")
-        assert [(*group.group.values(), group.requests, group.charged_nanos) for group in by_day.groups] == [
+        assert [(*g["group"].values(), g["requests"], g["charged_nanos"]) for g in by_day.groups] == [
             ("2030-01-01", "gpu", 0, 4 * MINUTE),
             ("2030-01-01", "spot", 2, 107),
             ("2030-01-02", "gpu", 0, booked_minutes * MINUTE),

@@ -1,7 +1,5 @@
 """Statements, usage, earnings and accounts."""
 
-from collections import Counter
-
 from cluster.ledger import sums
 from cluster.ledger.callers import Caller
 from cluster.ledger.desks.bookings import BookingDesk
@@ -26,7 +24,7 @@ class ReportDesk(BookingDesk):
         self._require_tenant(tenant)
         return views.account_views(self._books, tenant)
 
-    def _total(self, table: sums.Sums, query: sums.Query) -> dict[sums.Group, Counter[str]]:
+    def _total(self, table: sums.Sums, query: sums.Query) -> sums.Totals:
         now = self._clock()
         return sums.total(
             self._reader.projection.db, table, query, sums.of_bookings(self._books.calendar.due(now), now)

@@ -1,11 +1,12 @@
 """Statements, usage, earnings and accounts."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import date, datetime, timedelta
 from typing import Literal, get_args
 
 from pydantic import BaseModel, Field
+from typing_extensions import TypedDict
 
 from cluster.booking import pricing, statement
 from cluster.booking.booking import Booking, BookingState, Kind
@@ -15,7 +16,6 @@ from cluster.ledger.books import Books
 
 UsageDimension = Literal["tenant", "key", "model", "tier", "day"]
 EarningsDimension = Literal["node", "device", "day"]
-Totals = Mapping[sums.Group, Counter[str]]
 
 
 class Promised(BaseModel):
@@ -53,19 +53,22 @@ class StatementView(BaseModel):
     notes: list[str]
 
 
-class Usage(BaseModel):
-    requests: int = 0
-    input_tokens: int = 0
-    output_tokens: int = 0
-    charged_nanos: int = 0
+class UsageGroup(TypedDict):
+    """A plain dictionary, since a month by key and day has tens of thousands."""
 
-
-class UsageGroup(Usage):
+    requests: int
+    input_tokens: int
+    output_tokens: int
+    charged_nanos: int
     group: dict[UsageDimension, str]
-    key_name: str | None = Field(description="Where it is grouped by key")
+    key_name: str | None
 
 
-class UsageView(Usage):
+class UsageView(BaseModel):
+    requests: int
+    input_tokens: int
+    output_tokens: int
+    charged_nanos: int
     balance_nanos: int | None = Field(description="Null for a metered tenant, and across tenants")
     groups: list[UsageGroup]
 
@@ -98,7 +101,7 @@ class AccountView(BaseModel):
     nanos: int
 
 
-def statement_view(booking: Booking, state: BookingState, runs: Counter[str], now: datetime) -> StatementView:
+def statement_view(booking: Booking, state: BookingState, runs: Mapping[str, int], now: datetime) -> StatementView:
     lines, seat, until = statement.lines(booking, now), booking.seat, pricing.paid_until(booking, now)
     began = booking.is_active or until > booking.start
     return StatementView(
@@ -129,7 +132,7 @@ def statement_view(booking: Booking, state: BookingState, runs: Counter[str], no
     )
 
 
-def usage_view(books: Books, query: sums.Query, totals: Totals, now: datetime) -> UsageView:
+def usage_view(books: Books, query: sums.Query, totals: sums.Totals, now: datetime) -> UsageView:
     tenant = books.tenants.get(query.only.get("tenant", ""))
     groups = []
     for values in sorted(totals) if query.by else ():
@@ -137,10 +140,10 @@ def usage_view(books: Books, query: sums.Query, totals: Totals, now: datetime) -
         key = books.keys.get(group.get("key", ""))
         groups.append({**totals[values], "group": group, "key_name": key.name if key and key.tenant else None})
     balance = books.balance(tenant.name, now) if tenant and tenant.prepaid else None
-    return UsageView.model_validate({**_sum(totals), "balance_nanos": balance, "groups": groups})
+    return UsageView.model_validate({**_sum(totals, sums.USAGE.figures), "balance_nanos": balance, "groups": groups})
 
 
-def earnings_view(books: Books, query: sums.Query, daily: Totals, now: datetime) -> EarningsView:
+def earnings_view(books: Books, query: sums.Query, daily: sums.Totals, now: datetime) -> EarningsView:
     """`daily` is by day and device."""
     totals: dict[sums.Group, Counter[str]] = defaultdict(Counter)
     for (day, device), figures in (*daily.items(), *_known_time(books, query, {device for _, device in daily}, now)):
@@ -153,7 +156,9 @@ def earnings_view(books: Books, query: sums.Query, daily: Totals, now: datetime)
             counted = {name: n for name, n in figures.items() if device in books.devices or not name.endswith("_us")}
             totals[tuple(named[name] for name in query.by)].update(counted)
     groups = [_earnings(totals[key]) | {"group": dict(zip(query.by, key, strict=True))} for key in sorted(totals)]
-    return EarningsView.model_validate(_earnings(_sum(totals)) | {"groups": groups if query.by else []})
+    return EarningsView.model_validate(
+        _earnings(_sum(totals, (*sums.EARNINGS.figures, "known_us"))) | {"groups": groups if query.by else []}
+    )
 
 
 def account_views(books: Books, tenant: str | None) -> list[AccountView]:
@@ -164,11 +169,8 @@ def account_views(books: Books, tenant: str | None) -> list[AccountView]:
     ]
 
 
-def _sum(totals: Totals) -> Counter[str]:
-    whole: Counter[str] = Counter()
-    for figures in totals.values():
-        whole.update(figures)
-    return whole
+def _sum(totals: Mapping[sums.Group, Mapping[str, int]], names: Iterable[str]) -> dict[str, int]:
+    return {name: sum(figures[name] for figures in totals.values()) for name in names}
 
 
 def _known_time(
@@ -183,7 +185,7 @@ def _known_time(
                 yield (str(day), device), Counter(known_us=time_us)
 
 
-def _earnings(figures: Counter[str]) -> dict[str, object]:
+def _earnings(figures: Mapping[str, int]) -> dict[str, object]:
     def percent(name: str) -> float | None:
         return min(100, round(100 * figures[name] / figures["known_us"], 2)) if figures["known_us"] else None
 
