@@ -48,7 +48,7 @@ class _Node:
         gaps = np.hstack([timelines[device].gaps(want.model if among_seats else None) for device in devices])
         opens, _, _, starts, _ = gaps
         wide_enough = starts - np.maximum(opens, microseconds(want.start)) >= length
-        opens, after, taken, starts, before = gaps[:, wide_enough.nonzero()[0]]
+        opens, after, taken, starts, before = gaps.compress(wide_enough, axis=1)
         firsts = np.where(after == hash(want.model), opens, opens + want.lead // MICROSECOND)
         lasts = np.where(before == hash(want.model), starts, taken) - length
         # The first and last instants at which the window could start in each gap.

@@ -13,7 +13,7 @@ Alternatives = Callable[[Booking], Offer | None]
 
 _LONGEST_CHAIN = 3
 """Of bookings that each move to make room for the one before."""
-_EFFORT = 750
+_EFFORT = 640
 """Sites that one search for moves may look at, so that a full calendar is refused quickly."""
 _QUICK_LOOKS = 2
 """For a free site, that cost as much as one look at what is in the way."""
@@ -60,7 +60,7 @@ class Mover:
 
     def clear(self, booking: Booking, want: Want, site: Site, chain: int = _LONGEST_CHAIN) -> bool:
         """Puts the booking on this site, or changes nothing."""
-        self._effort -= 4
+        self._effort -= 8
         before, placed = self._draft.copy(), dict(self.placed)
         self._draft.erase(booking)
         movers = [c for c in self._draft.clashes(want, site) if self._can_move(c)]

@@ -68,7 +68,7 @@ class Timeline:
             _, _, _, model, has_room = self._table
             end, taken, start, model, _ = self._table[:, (model != hash(among_seats_of)) | (has_room == 0)]
             opens, after = np.maximum.accumulate(np.append(0, end[:-1])), np.append(0, model[:-1])
-            self._gaps[among_seats_of] = np.stack([opens, after, taken, start, model])[:, opens < start]
+            self._gaps[among_seats_of] = np.stack([opens, after, taken, start, model]).compress(opens < start, axis=1)
         return self._gaps[among_seats_of]
 
     def _near(self, start: datetime, end: datetime) -> list[Claim]:
