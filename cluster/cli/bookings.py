@@ -20,7 +20,7 @@ GpuType = Annotated[str | None, typer.Option(help="Only devices with these words
 
 _PROFILE_PATIENCE_S = 15 * 60
 _MOST_STEPS = 168
-_PROGRESS = {"scheduled": "Waiting for its time", "loading": "Loading the model", "verifying": "Checking the model"}
+_PROGRESS = {"scheduled": "Scheduled", "loading": "Loading the model", "verifying": "Checking the model"}
 
 
 def availability(

@@ -24,7 +24,9 @@ class LocalServer:
     read_only: bool = False
 
     def announce(self, folder: Path) -> None:
-        files.replace(folder / _FILE, json.dumps(asdict(self)).encode())
+        # An older release's commands overlook a server whose file has a field that they do not know.
+        fields = {name: value for name, value in asdict(self).items() if value is not False}
+        files.replace(folder / _FILE, json.dumps(fields).encode())
 
 
 def local_servers() -> list[LocalServer]:
