@@ -197,3 +197,10 @@ def test_a_command_retries_a_failed_engine_and_a_replaced_one_serves_until_the_n
     assert steps(desired(M, changed_at={"m": after(seconds=1)}), [A], [engine(M, A, state="failed")])[0] == "stop m@a"
     decided = plan(desired(model(slots=9)), observed([A], [engine(M, A)]), NOW)
     assert [str(step) for step in decided.steps] == ["fetch m to node", "inspect m on node"]
+
+
+def test_the_files_of_a_booking_to_come_are_fetched_and_nothing_is_started():
+    cold = on_demand("cold")
+    seen = Observed((DeviceStatus(A),), {"node": {cache_key(cold): CacheStatus(cold, inspected=True)}})
+    decided = plan(desired(cold, upcoming=frozenset([("cold", "a")])), seen, NOW)
+    assert [str(step) for step in decided.steps] == ["fetch cold to node"]
