@@ -94,6 +94,10 @@ class Booking:
         return bool(self.outages) and self.outages[-1].end is None
 
     @property
+    def booked_end(self) -> datetime:
+        return self.booked_start + self.duration
+
+    @property
     def taken_at(self) -> datetime:
         return self.start - self.lead
 

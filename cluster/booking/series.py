@@ -15,7 +15,7 @@ MOST_OCCURRENCES = 366
 class Repeat:
     zone: ZoneInfo
     weekdays: Collection[int] = ()
-    """From 0 for Monday. None means the day of the first start."""
+    """From 0 for Monday. Empty means the day of the first start."""
     until: date | None = None
     """The last day, in that zone."""
     count: int | None = None

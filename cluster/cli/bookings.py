@@ -14,7 +14,7 @@ from cluster.cli.options import HowLong, OnlyTenant, Start, TimeZone, listed
 from cluster.cli.output import AsJson, local_time, note, say, show_json, show_table
 from cluster.clock import utc_now
 from cluster.errors import SlotbookError
-from cluster.units import format_duration, format_nanos, parse_duration
+from cluster.units import format_duration, format_nanos, format_time, parse_duration
 
 GpuType = Annotated[str | None, typer.Option(help="Only devices with these words in their name, such as H100.")]
 
@@ -40,7 +40,11 @@ def availability(
     each = _duration(step) if step else min(length, timedelta(hours=math.ceil(length / timedelta(days=2))))
     if (steps := math.ceil(length / each)) > _MOST_STEPS:
         raise SlotbookError(f"That would be {steps} rows, and the most is {_MOST_STEPS}. Give a longer --step.")
-    window = {"start": _rfc3339(start, zone), "duration": f"{length.total_seconds():f}s", "steps": steps}
+    window = {
+        "start": times.read_start(start, zone, utc_now()),
+        "duration": f"{length.total_seconds():f}s",
+        "steps": steps,
+    }
     report = Client().get("availability", model=model, gpu_type=gpu_type, **window)
     if as_json:
         show_json(report)
@@ -80,15 +84,17 @@ def book(
     last_day = times.read_day(until, zone, utc_now())
     rule = {"days": repeat, "timezone": zone.key, "until": last_day and str(last_day), "count": count}
     body: dict[str, Any] = {
-        **{
-            "model": model,
-            "duration": duration,
-            "start": _rfc3339(start, zone),
-            "gpu_type": gpu_type,
-            "tenant": tenant,
-        },
-        **{"kind": "gpu" if tokens_per_s is None else "seat", "tokens_per_s": tokens_per_s, "streams": streams},
-        **{"overflow": overflow, "keys": listed(key), "repeat": rule if repeat else None},
+        "kind": "gpu" if tokens_per_s is None else "seat",
+        "model": model,
+        "duration": duration,
+        "start": times.read_start(start, zone, utc_now()),
+        "gpu_type": gpu_type,
+        "tokens_per_s": tokens_per_s,
+        "streams": streams,
+        "overflow": overflow,
+        "keys": listed(key),
+        "repeat": rule if repeat else None,
+        "tenant": tenant,
     }
     client = Client()
     try:
@@ -101,9 +107,8 @@ def book(
     except Refused as refusal:
         if refusal.code != "no_capacity" or not refusal.next_available or repeat:
             raise
-        raise SlotbookError(
-            f"{refusal} Here that is {times.show_time(times.round_up(refusal.next_available), zone)}."
-        ) from None
+        opening = format_time(datetime.fromisoformat(refusal.next_available))
+        raise SlotbookError(f"{refusal} Here that is {times.show_time(opening, zone)}.") from None
     if wait or (wait is None and body["start"] is None):
         note(f"Booked {booking['id']}. Its paid time starts once it is active.")
         booking |= _until_started(client, booking)
@@ -155,11 +160,6 @@ def _duration(text: str) -> timedelta:
         return parse_duration(text)
     except ValueError as error:
         raise SlotbookError(f"{error}.") from None
-
-
-def _rfc3339(text: str | None, zone: ZoneInfo) -> str | None:
-    start = times.read_time(text, zone, utc_now())
-    return start.isoformat() if start else None
 
 
 def _quote(client: Client, body: dict[str, Any], *, patiently: bool) -> Any:

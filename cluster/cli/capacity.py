@@ -53,9 +53,8 @@ def add(
 ) -> None:
     """Block devices: slotbook maintenance add node-1 --start 'saturday 6:00' --duration 2h"""
     zone = times.zone_named(timezone)
-    begins = times.read_time(start, zone, utc_now())
-    window = {"start": begins and begins.isoformat(), "duration": duration}
-    block = Client().post("maintenance", query=None, devices=listed(devices), reason=reason, dry_run=dry_run, **window)
+    window: dict[str, Any] = {"start": times.read_start(start, zone, utc_now()), "duration": duration}
+    block = Client().post("maintenance", devices=listed(devices), reason=reason, dry_run=dry_run, **window)
     show_json(block) if as_json else _show_block(block | ({"id": "Dry run"} if dry_run else {}), zone)
 
 

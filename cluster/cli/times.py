@@ -2,7 +2,7 @@
 
 import re
 from contextlib import suppress
-from datetime import UTC, date, datetime, timedelta
+from datetime import UTC, date, datetime
 from typing import Any
 from zoneinfo import ZoneInfo
 
@@ -48,6 +48,12 @@ def read_time(text: str | None, zone: ZoneInfo, now: datetime) -> datetime | Non
     return _with_abbreviation(local, name, zone) if name else _in_zone(local, zone)
 
 
+def read_start(text: str | None, zone: ZoneInfo, now: datetime) -> str | None:
+    """As the API takes it."""
+    start = read_time(text, zone, now)
+    return start.isoformat() if start else None
+
+
 def read_day(text: str | None, zone: ZoneInfo, now: datetime, prefer: str = "future") -> date | None:
     if text is None:
         return None
@@ -68,11 +74,6 @@ def show_window(window: Any, zone: ZoneInfo) -> str:
     offset = start.astimezone(zone).isoformat()[-6:]
     edges = f"{show_time(window['start'], zone)} to {show_time(window['end'], zone)}"
     return f"{edges} ({format_duration(end - start)}; {zone.key}, UTC{offset})"
-
-
-def round_up(rfc3339: str) -> str:
-    """So that a time at which something comes free can be typed as it is shown."""
-    return (datetime.fromisoformat(rfc3339) + timedelta(microseconds=999_999)).isoformat()
 
 
 def _iso(text: str) -> datetime | None:

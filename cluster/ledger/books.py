@@ -99,6 +99,10 @@ class Books(Tables):
     def capacity_version(self) -> int | None:
         return len(self.capacities) or None
 
+    @property
+    def current_capacity(self) -> Capacity:
+        return self.capacity(self.capacity_version)
+
     def capacity(self, version: int | None) -> Capacity:
         return Capacity.model_validate(self.capacities[version].value.limits if version else {})
 

@@ -27,12 +27,12 @@ def adopt_file(books: Books, written: Capacity) -> Iterator[Event]:
 
 
 def change(books: Books, written: Capacity, capacity: Capacity) -> Iterator[Event]:
-    if capacity != books.capacity(books.capacity_version):
+    if capacity != books.current_capacity:
         yield _next_version(books, written, capacity)
 
 
 def require_window(books: Books, start: datetime, duration: timedelta, now: datetime) -> None:
-    capacity = books.capacity(books.capacity_version)
+    capacity = books.current_capacity
     if start - now > capacity.furthest_start:
         furthest = format_duration(capacity.furthest_start)
         problem = f"A booking may start at most {furthest} from now, and {format_time(start)} is later"
@@ -43,7 +43,7 @@ def require_window(books: Books, start: datetime, duration: timedelta, now: date
 
 
 def require_size(books: Books, duration: timedelta, seat: Seat | None) -> None:
-    capacity = books.capacity(books.capacity_version)
+    capacity = books.current_capacity
     if capacity.shortest_booking and duration < capacity.shortest_booking:
         problem = f"A booking must last at least {format_duration(capacity.shortest_booking)}"
         raise Invalid("limit_exceeded", _refusal(books, "shortest_booking", problem), param="duration")
@@ -54,7 +54,7 @@ def require_size(books: Books, duration: timedelta, seat: Seat | None) -> None:
 
 def require_allowed(books: Books, old: Booking | None, new: Booking, leased: Leased) -> None:
     """Only what it adds is judged, so a limit that was lowered stands in the way of nothing else."""
-    capacity = books.capacity(books.capacity_version)
+    capacity = books.current_capacity
     if capacity.gpus_at_once is not None:
         _require_gpus(books, new, old.end if old else new.start, capacity.gpus_at_once)
     growth = +tallies.difference(old, new)
@@ -88,7 +88,7 @@ def require_funds(books: Books, tally: Tally, nanos: int, leased: Leased) -> Non
 
 def starts_refusal(books: Books, at: datetime, loading: int = 0) -> str | None:
     """Why one more engine may not start in that hour."""
-    most, tally = books.capacity(books.capacity_version).engine_starts_per_hour, tallies.engine_starts(at)
+    most, tally = books.current_capacity.engine_starts_per_hour, tallies.engine_starts(at)
     if most is None or books.tallies.get(tally, 0) + loading < most:
         return None
     problem = f"That needs an engine to start, and the hour from {tally.period} UTC has its {most} starts already"

@@ -106,7 +106,7 @@ class BookingDesk(Desk):
 
     async def change_capacity(self, ask: Ask, changes: Mapping[str, Any]) -> views.CapacityView:
         def decide(books: Books, now: datetime) -> Iterator[Event]:
-            changed = Capacity.model_validate(dict(books.capacity(books.capacity_version)) | dict(changes))
+            changed = Capacity.model_validate(dict(books.current_capacity) | dict(changes))
             return limits.change(books, self._config.capacity, changed)
 
         await self._change(ask, "capacity", decide)
@@ -130,11 +130,16 @@ class BookingDesk(Desk):
         try:
             yield from sale.book(name, request)
         except Conflict:
-            with suppress(Refusal):  # a device that has no profile may be what the seat needs
-                for offer in sale.market.offers(request.model, seats=True, gpu_type=request.gpu_type):
-                    if request.seat and not offer.speeds and offer.starts_engines:
-                        self._to_profile.setdefault(request.model, (offer.type, now + _PROFILE_WITHIN))
+            if request.seat:
+                self._ask_for_profile(sale, request)
             raise
+
+    def _ask_for_profile(self, sale: Sale, request: BookingRequest) -> None:
+        """A device that has no profile may be what the seat needs."""
+        with suppress(Refusal):
+            for offer in sale.market.offers(request.model, seats=True, gpu_type=request.gpu_type):
+                if not offer.speeds and offer.starts_engines:
+                    self._to_profile.setdefault(request.model, (offer.type, sale.now + _PROFILE_WITHIN))
 
     def _booking_view(self, booking: Booking) -> views.BookingView:
         now, version = self._clock(), self._activated_in.get(booking.id)

@@ -169,7 +169,7 @@ class Desk:
             {device: seen.value.device_type for device, seen in books.devices.items()},
             [load.value for load in sorted(books.loads.values(), key=lambda load: load.at)],
             books.profiles,
-            books.capacity(books.capacity_version).seat_margin_percent,
+            books.current_capacity.seat_margin_percent,
         )
 
     def _is_announced(self, version: Version | None, now: datetime) -> bool:

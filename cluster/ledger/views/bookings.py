@@ -90,7 +90,7 @@ def booking_view(
     return BookingView(
         **vars(booking) | {"state": "verifying" if booking.is_active and not announced else booking.state},
         kind=booking.kind,
-        booked_end=booking.booked_start + booking.duration,
+        booked_end=booking.booked_end,
         gpu_type=_gpu_type(books, booking),
         tokens_per_s=seat and seat.tokens_per_s,
         streams=seat and seat.streams,
@@ -104,7 +104,7 @@ def booking_view(
 
 
 def quote_view(books: Books, made: Sequence[Booking]) -> QuoteView:
-    terms = books.capacity(books.capacity_version)
+    terms = books.current_capacity
     return QuoteView(
         start=made[0].start,
         end=made[0].end,

@@ -109,7 +109,7 @@ def statement_view(booking: Booking, state: BookingState, runs: Mapping[str, int
         kind=booking.kind,
         promised=Promised(
             start=booking.booked_start,
-            end=booking.booked_start + booking.duration,
+            end=booking.booked_end,
             seconds=booking.duration.total_seconds(),
             tokens_per_s=seat and seat.tokens_per_s,
             streams=seat and seat.streams,
