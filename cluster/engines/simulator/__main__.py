@@ -23,6 +23,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--step-ms", type=float, default=10, help="the cost of a step")
     parser.add_argument("--sequence-ms", type=float, default=0.5, help="more for each sequence in the step")
     parser.add_argument("--prefill-ms", type=float, default=0.05, help="more for each new prompt token")
+    parser.add_argument("--context-ms", type=float, default=0, help="more for each token of context in the step")
     parser.add_argument("--load-s", type=float, default=0, help="how long it takes to start")
     parser.add_argument("--weights", default="", help="another value gives other text")
     parser.add_argument("--memory-gib", type=float, default=0, help="taken on each simulated GPU")
@@ -35,7 +36,7 @@ async def serve(options: argparse.Namespace) -> None:
     for folder in options.memory_folder:
         take_memory(folder, int(options.memory_gib * GIB), leak=options.leak)
     await asyncio.sleep(options.load_s)
-    costs = Costs(options.step_ms / 1000, options.sequence_ms / 1000, options.prefill_ms / 1000)
+    costs = Costs(*(ms / 1000 for ms in (options.step_ms, options.sequence_ms, options.prefill_ms, options.context_ms)))
     batch = Batch(options.max_num_seqs, costs)
     simulator = Simulator(options.served_model_name, options.max_model_len, options.weights, batch)
     # As a real engine does whose GPU hangs, it then stays healthy and generates nothing.

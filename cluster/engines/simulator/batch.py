@@ -10,13 +10,15 @@ class Costs:
     step_s: float
     sequence_s: float
     prefill_token_s: float
+    context_token_s: float = 0
 
 
 @dataclass(eq=False)
 class Sequence:
     prompt_tokens: int
-    remaining: int
+    length: int
     on_token: Callable[[], None]
+    generated: int = 0
 
 
 class Batch:
@@ -42,11 +44,12 @@ class Batch:
         while self.waiting and len(self.running) < self._slots:
             self.running.append(self.waiting.popleft())
             prefill_tokens += self.running[-1].prompt_tokens
-        costs = self._costs
-        return costs.step_s + costs.sequence_s * len(self.running) + costs.prefill_token_s * prefill_tokens
+        costs, context_tokens = self._costs, sum(one.prompt_tokens + one.generated for one in self.running)
+        decode_s = costs.step_s + costs.sequence_s * len(self.running) + costs.context_token_s * context_tokens
+        return decode_s + costs.prefill_token_s * prefill_tokens
 
     def finish_step(self) -> None:
         for sequence in self.running:
-            sequence.remaining -= 1
+            sequence.generated += 1
             sequence.on_token()
-        self.running = [sequence for sequence in self.running if sequence.remaining]
+        self.running = [sequence for sequence in self.running if sequence.generated < sequence.length]
