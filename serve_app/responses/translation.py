@@ -1,0 +1,161 @@
+"""A request to /v1/responses, as the chat request that means the same."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import orjson
+from pydantic import Field, field_validator
+
+from cluster.chunks import Json
+from cluster.errors import Invalid
+from serve_app.inference.request import Strict, parse_body
+from serve_app.responses.fields import invalid, read, unsupported
+from serve_app.responses.messages import chat_messages
+from serve_app.responses.tools import chat_tools, read_functions
+
+_CARRIED_OVER = (
+    *("seed", "stop", "frequency_penalty", "presence_penalty", "repetition_penalty", "repeat_penalty"),
+    *("top_k", "min_p", "min_tokens", "ignore_eos", "chat_template_kwargs"),
+)
+"""Not fields of Responses, but a tenant may add them as in chat."""
+
+_NO_HISTORY = "Slotbook keeps no conversations. Send the earlier input and output again in input."
+_UNSUPPORTED = {
+    "previous_response_id": _NO_HISTORY,
+    "conversation": _NO_HISTORY,
+    "prompt": "Slotbook keeps no prompt templates. Send the text in instructions and input.",
+    "context_management": "Slotbook does not compact a conversation. Leave this out, and shorten input yourself.",
+    "moderation": "Slotbook does not moderate. Leave this out.",
+    # Ignoring these would lift a limit that the tenant meant to set.
+    "max_tokens": "that is chat's name. Use max_output_tokens.",
+    "max_completion_tokens": "that is chat's name. Use max_output_tokens.",
+    "response_format": "that is chat's name. Use text.format.",
+}
+
+
+class _Body(Strict):
+    model: str
+    input: Any = None
+    instructions: str | None = None
+    stream: bool | None = None
+    background: bool | None = None
+    store: bool | None = None
+    tools: list[Any] | None = None
+    tool_choice: Any = None
+    parallel_tool_calls: bool | None = None
+    text: Json | None = None
+    reasoning: Json | None = None
+    max_output_tokens: int | None = Field(default=None, ge=1)
+    temperature: float | None = Field(default=None, ge=0)
+    top_p: float | None = Field(default=None, ge=0, le=1)
+    top_logprobs: int | None = Field(default=None, ge=0, le=20)
+    include: list[str] | None = None
+    truncation: Literal["auto", "disabled"] | None = None
+    metadata: dict[str, str] | None = None
+
+    @field_validator("metadata")
+    @classmethod
+    def _bounded(cls, pairs: dict[str, str] | None) -> dict[str, str] | None:
+        if pairs and (len(pairs) > 16 or any(len(key) > 64 or len(value) > 512 for key, value in pairs.items())):
+            raise ValueError("give at most 16 pairs, with keys of up to 64 characters and values of up to 512")
+        return pairs
+
+
+class _Reasoning(Strict):
+    effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+
+
+class _Text(Strict):
+    format: Json | None = None
+    verbosity: Literal["low", "medium", "high"] | None = None
+
+
+class _Format(Strict):
+    type: Literal["text", "json_object", "json_schema"]
+
+
+class _Schema(Strict):
+    name: str
+    definition: Json = Field(alias="schema")
+    description: str | None = None
+    strict: bool | None = None
+
+
+@dataclass(frozen=True)
+class Translated:
+    chat: Json
+    """The body for /v1/chat/completions, without `stream`."""
+    stream: bool
+    background: bool
+    echo: Json
+    """The request's settings, as a Response repeats them."""
+
+
+def translate(content: bytes) -> Translated:
+    body, fields = parse_body(content, _Body)
+    _refuse_what_cannot_be_honoured(body, fields)
+    functions = read_functions(fields.tools or [], "tools")
+    text = read(_Text, fields.text or {}, "text")
+    reasoning = read(_Reasoning, fields.reasoning or {}, "reasoning")
+    background = bool(fields.background)
+    chat = {
+        "model": fields.model,
+        "messages": chat_messages(fields.instructions, fields.input),
+        **chat_tools(functions, fields.tool_choice, fields.parallel_tool_calls),
+        "response_format": _response_format(text.format) if text.format else None,
+        "verbosity": text.verbosity,
+        "reasoning_effort": reasoning.effort,
+        "max_completion_tokens": fields.max_output_tokens,
+        "temperature": fields.temperature,
+        "top_p": fields.top_p,
+        **_logprobs(fields),
+        **{name: body.get(name) for name in _CARRIED_OVER},
+    }
+    echo = {
+        **fields.model_dump(include={"model", "instructions", "max_output_tokens", "temperature", "top_p"}),
+        "tools": functions,
+        "tool_choice": fields.tool_choice or "auto",
+        "parallel_tool_calls": fields.parallel_tool_calls is not False,
+        "text": {"format": text.format or {"type": "text"}, "verbosity": text.verbosity},
+        "reasoning": {"effort": reasoning.effort, "summary": None},
+        "top_logprobs": fields.top_logprobs or 0,
+        "metadata": fields.metadata or {},
+        "background": background,
+        "store": background,  # only background runs are kept
+        "previous_response_id": None,
+        "truncation": "disabled",
+    }
+    _require_writable(chat | {"messages": None}, echo)
+    chat = {name: value for name, value in chat.items() if value is not None}
+    return Translated(chat, bool(fields.stream), background, echo)
+
+
+def _refuse_what_cannot_be_honoured(body: Json, fields: _Body) -> None:
+    for name, cause_and_cure in _UNSUPPORTED.items():
+        if body.get(name):
+            raise unsupported(name, cause_and_cure)
+    if fields.truncation == "auto":
+        raise unsupported("truncation", "Slotbook never drops input. Leave this out, and shorten input yourself.")
+    if fields.background and fields.store is False:
+        raise invalid("store", "a background run must be stored until it is fetched. Leave store out.")
+
+
+def _response_format(given: Json) -> Json | None:
+    kind = read(_Format, given, "text.format").type
+    if kind == "json_schema":
+        schema = read(_Schema, given, "text.format")
+        return {"type": kind, "json_schema": schema.model_dump(by_alias=True, exclude_none=True)}
+    return {"type": kind} if kind == "json_object" else None
+
+
+def _logprobs(fields: _Body) -> Json:
+    wanted = fields.top_logprobs or "message.output_text.logprobs" in (fields.include or ())
+    return {"logprobs": True, "top_logprobs": fields.top_logprobs} if wanted else {}
+
+
+def _require_writable(*settings: Json) -> None:
+    """orjson reads deeper nesting than it writes. The lists leave room for the events and records around a Response."""
+    try:
+        orjson.dumps([[[[settings]]]])
+    except orjson.JSONEncodeError:
+        raise Invalid("invalid_json", "The body is nested too deeply.") from None
