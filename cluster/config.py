@@ -27,6 +27,7 @@ EngineName = Literal["vllm", "llamacpp", "onnx", "simulated"]
 Task = Literal["generate", "embed"]
 
 ANY_GPU_TYPE = "default"
+HOST = r"[a-z0-9][a-z0-9._-]*(?::[0-9]{1,5})?"
 LONGEST_GRACE = timedelta(minutes=10)
 
 _ENGINE_SETTINGS = (
@@ -48,6 +49,16 @@ def _model_name(name: str) -> str:
             "starting with a letter or digit"
         )
     return name
+
+
+def _host(host: str) -> str:
+    if not re.fullmatch(HOST, host := host.lower()):
+        raise ValueError(f"{host!r} is not a host. Write one such as images.example.org or 10.0.0.5:8080, with no *")
+    return host
+
+
+def _as_list(value: object) -> object:
+    return value.replace(",", " ").split() if isinstance(value, str) else value
 
 
 def _as_text(value: object) -> object:
@@ -84,6 +95,7 @@ class ProviderConfig(Section):
     dialect: Dialect = "openai"
     api_key_env: str | None = None
     exclusive: bool = False
+    overflow_only: bool = False
 
     @field_validator("url")
     @classmethod
@@ -105,6 +117,9 @@ class ModelConfig(Section):
     task: Task = "generate"
     context: Count = Field(default=4096, ge=16, le=1 << 24)
     slots: Count = Field(default=4, ge=1, le=4096)
+    long_input: Count | None = Field(default=None, ge=1, le=1 << 24)
+    long_slots: Count | None = Field(default=None, ge=1, le=4096)
+    pace_seats: bool = False
     min_replicas: Count = Field(default=1, ge=0, le=1000)
     max_replicas: Count = Field(default=1, ge=1, le=1000)
     idle_timeout: Duration = timedelta(minutes=5)
@@ -191,13 +206,18 @@ class Prices(Section):
 
 class GatewayConfig(Section):
     queue_size: Count = Field(default=256, ge=0, le=10_000)
+    tenant_queue_size: Count | None = Field(default=None, ge=0, le=10_000)
     queue_timeout: Duration = timedelta(seconds=60)
     load_timeout: Duration = timedelta(minutes=5)
     run_timeout: Duration = timedelta(minutes=30)
+    slow_reader_timeout: Duration = timedelta(seconds=60)
     drain_timeout: Duration = timedelta(seconds=30)
     booking_grace: Duration = Field(default=timedelta(seconds=10), le=LONGEST_GRACE)
     check_interval: Duration = timedelta(minutes=10)
     max_body: ByteSize = Field(default=ByteSize(8 * MIB), ge=1024)
+    media_hosts: Annotated[tuple[Annotated[str, AfterValidator(_host)], ...], BeforeValidator(_as_list)] = ()
+    background_runs: Count = Field(default=1000, ge=0, le=10_000)
+    keep_runs_for: Duration = timedelta(hours=24)
 
 
 class CacheConfig(Section):

@@ -91,7 +91,7 @@ class Driver:
                 await self._until(lambda reports: not any(report.unfinished for report in reports))
 
     async def _deploy(self, host: str, port: int) -> None:
-        application = importlib.import_module(_APPLICATION).application(self._paths)
+        application = importlib.import_module(_APPLICATION).application(self._paths, self._config.ledger)
 
         def deploy() -> None:
             quiet = {"log_level": "WARNING", "enable_access_log": False}

@@ -1,7 +1,7 @@
 """Every error that Slotbook expects. Each message names the cause and the cure."""
 
 import errno
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import date, datetime
 from itertools import islice
 
@@ -21,6 +21,7 @@ class Refusal(SlotbookError):
         param: str | None = None,
         next_available: datetime | None = None,
         conflicts: Sequence[date] = (),
+        headers: Mapping[str, str] | None = None,
     ) -> None:
         super().__init__(code, message)  # both in args, so that it pickles across actors
         self.code = code
@@ -28,6 +29,7 @@ class Refusal(SlotbookError):
         self.param = param
         self.next_available = next_available
         self.conflicts = conflicts
+        self.headers = headers or {}
 
     def __str__(self) -> str:
         return self.message
@@ -70,6 +72,14 @@ class OutOfFunds(Refusal):
 
 class Busy(Refusal):
     """No slot came free within the bounds."""
+
+
+class RateLimited(Refusal):
+    """The key is past one of its limits."""
+
+
+class Abandoned(Refusal):
+    """Its own client ended it, and pays for what was generated."""
 
 
 class ReplicaFailed(Refusal):

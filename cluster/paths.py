@@ -45,6 +45,11 @@ class Paths:
         return self.state / "journals"
 
     @property
+    def runs(self) -> Path:
+        """Background runs' requests and results, unless the log is in a bucket."""
+        return self.state / "runs"
+
+    @property
     def devices(self) -> Path:
         return self.state / "devices"
 

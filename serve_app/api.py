@@ -12,15 +12,18 @@ from serve_app.control.dependencies import Nodes, TheGateway
 from serve_app.errors import error_response, invalid_field, invalid_json, unexpected
 from serve_app.gateway import Gateway
 from serve_app.inference import routes as inference
+from serve_app.responses import routes as responses
+from serve_app.responses.background import Background
 
 
-def build_api(gateway: Gateway, nodes: Nodes) -> FastAPI:
+def build_api(gateway: Gateway, nodes: Nodes, background: Background) -> FastAPI:
     # No documentation pages: they load their scripts from another host.
     api = FastAPI(title="Slotbook", version=version("slotbook"), docs_url=None, redoc_url=None)
-    api.state.gateway, api.state.nodes = gateway, nodes
+    api.state.gateway, api.state.nodes, api.state.background = gateway, nodes, background
     api.get("/healthz")(healthz)
     api.get("/readyz")(readyz)
     api.include_router(inference.router, prefix="/v1")
+    api.include_router(responses.router, prefix="/v1")
     for router in (tenants.router, bookings.router, reports.router, fleet.router, maintenance.router):
         api.include_router(router, prefix="/api/v1")
     api.exception_handler(Refusal)(_refused)

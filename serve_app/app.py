@@ -6,22 +6,30 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Scope, Send
 
 from cluster.errors import Forbidden, Refusal, TooLarge, Unavailable
+from cluster.ledger.callers import Caller
 from cluster.ledger.messages import READ_ONLY
+from cluster.ledger.stores import Store
 from serve_app.api import build_api
 from serve_app.control.dependencies import Nodes
 from serve_app.errors import error_response
 from serve_app.gateway import Gateway
-from serve_app.inference.routes import RUN_PATHS, run_model
+from serve_app.inference import routes as inference
+from serve_app.inference.options import Options
+from serve_app.responses import routes as responses
+from serve_app.responses.background import Background
+from serve_app.responses.kept import KeptRuns
 
+RUN_PATHS = {*inference.ENDPOINTS, responses.PATH}
 _CONTROL_BODY_BYTES = 64 * 1024
 _CONTROL_WITHIN_S = 30
 _BODY_WITHIN_S = 120
 
 
 class App:
-    def __init__(self, gateway: Gateway, nodes: Nodes) -> None:
+    def __init__(self, gateway: Gateway, nodes: Nodes, run_store: Store) -> None:
         self._gateway = gateway
-        self._api = build_api(gateway, nodes)
+        self._background = Background(gateway, KeptRuns(run_store))
+        self._api = build_api(gateway, nodes, self._background)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or not scope["path"].startswith(("/v1/", "/api/")):
@@ -45,9 +53,7 @@ class App:
         if scope["method"] != "GET" and caller.is_reader:
             raise Forbidden("reader_key", "A reader's key may look at everything, and change nothing.")
         if scope["method"] == "POST" and scope["path"] in RUN_PATHS:
-            body = await _read_body(receive, self._gateway.snapshot.limits.max_body)
-            request_id = headers.get(b"x-request-id", b"").decode("latin-1")
-            return await run_model(self._gateway, caller, scope["path"], request_id, body, receive, send)
+            return await self._run(caller, scope["path"], Options.of(headers), receive, send)
 
         unread: list[Message] = [{"type": "http.request", "body": await _read_body(receive, _CONTROL_BODY_BYTES)}]
 
@@ -56,6 +62,16 @@ class App:
 
         async with asyncio.timeout(_CONTROL_WITHIN_S):
             return await self._api({**scope, "caller": caller}, replay, send)
+
+    async def _run(self, caller: Caller, path: str, options: Options, receive: Receive, send: Send) -> None:
+        gateway = self._gateway
+        await inference.require_payer(caller, options)
+        body = await _read_body(receive, gateway.snapshot.limits.max_body)
+        if path == responses.PATH:
+            await responses.create_response(gateway, self._background, caller, options, body, receive, send)
+        else:
+            exchange = inference.exchange_for(gateway, caller, path, body, send)
+            await inference.serve(gateway, caller, exchange, options, receive)
 
 
 async def _read_body(receive: Receive, limit_bytes: int) -> bytes:

@@ -2,17 +2,22 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import asynccontextmanager
+from dataclasses import dataclass
 
 from cluster.config import GatewayConfig
-from cluster.errors import Busy, NotFound, Refusal, Unavailable
+from cluster.errors import Abandoned, Busy, NotFound, Refusal, Unauthenticated, Unavailable
+from cluster.ledger.callers import Caller
 from cluster.ledger.messages import Replica, Route
 from cluster.reconcile.state import Load
-from serve_app.admission.member import OWN, Ticket
 from serve_app.admission.pool import Pool
+from serve_app.admission.ticket import OWN, Ticket
 
 Interrupt = Callable[[Refusal], None]
+
+_LOOK_AGAIN_S = 0.01
+_NOT_LOADED = ("loading", "restarting")
 
 
 class Yielded(Refusal):
@@ -22,16 +27,23 @@ class Yielded(Refusal):
         super().__init__("yielded", "It gave way to a tenant.")
 
 
+@dataclass
+class _Entry:
+    pool: Pool
+    interrupt: Interrupt
+    on_booking_end: Callable[[], None] | None
+    turn: asyncio.Event | None = None
+
+
 class Dispatcher:
     def __init__(self, gateway: str, report_soon: Callable[[], None]) -> None:
         self._gateway = gateway
         self.pools: dict[str, Pool] = {}
         self.limits = GatewayConfig()
         self._report_soon = report_soon
-        self._turns: dict[Ticket, asyncio.Event] = {}
-        self._interrupts: dict[Ticket, Interrupt] = {}
-        self._on_booking_end: dict[Ticket, Callable[[], None]] = {}
+        self._entries: dict[Ticket, _Entry] = {}
         self._spare_work: dict[Ticket, tuple[Replica, asyncio.Event]] = {}
+        self._timed: set[Pool] = set()
         self._is_draining = False
 
     def models(self) -> list[str]:
@@ -42,45 +54,47 @@ class Dispatcher:
             raise NotFound.model(model, self.models())
         return self.pools[model]
 
-    def update(self, routes: Mapping[str, Route], limits: GatewayConfig) -> None:
+    def update(self, routes: Mapping[str, Route], limits: GatewayConfig, callers: Iterable[Caller]) -> None:
         self.limits, now_s = limits, time.monotonic()
+        self._review_waiting(routes, {caller.key: caller for caller in callers})
+        self.pools = {name: self.pools.get(name) or Pool(route, limits, now_s) for name, route in routes.items()}
         for name, pool in self.pools.items():
-            for ticket in pool.waiting() if name not in routes or routes[name].removed else ():
-                self._interrupts[ticket](NotFound.model(name, ()))
-        self.pools = {name: pool for name, pool in self.pools.items() if name in routes}
-        for name, route in routes.items():
-            pool = self.pools.setdefault(name, Pool(route, limits.queue_size, now_s))
-            pool.update(route, limits.queue_size, now_s)
+            pool.update(routes[name], limits, now_s)
             self._clear_room(pool)
-            for ticket in self._on_booking_end.keys() & pool.unbooked():
-                self._on_booking_end.pop(ticket)()
-            self._wake(pool)
+            for entry in (self._entries[ticket] for ticket in pool.unbooked()):
+                if on_booking_end := entry.on_booking_end:
+                    entry.on_booking_end = None
+                    on_booking_end()
+            self._schedule(pool)
         for ticket, (replica, _) in self._spare_work.items():
             if not all(_lets_be(other, replica) for route in routes.values() for other in route.replicas):
-                self._interrupts[ticket](Yielded())
+                self._entries[ticket].interrupt(Yielded())
 
-    async def acquire(
-        self, pool: Pool, ticket: Ticket, interrupt: Interrupt, on_booking_end: Callable[[], None] = lambda: None
-    ) -> Replica:
-        """Whatever comes of it, the ticket must then be released."""
-        self._interrupts[ticket], self._on_booking_end[ticket] = interrupt, on_booking_end
+    async def enter(
+        self, pool: Pool, ticket: Ticket, interrupt: Interrupt, on_booking_end: Callable[[], None] | None = None
+    ) -> None:
+        """Into slots or a queue. Whatever comes of it, the ticket must then be released."""
+        self._entries[ticket] = _Entry(pool, interrupt, on_booking_end)
         if self._spare_work and ticket.tenant != OWN:
             await self._end_spare_work(pool.devices_for(ticket))
-        pool.enter(ticket, time.monotonic())
+        self._wake(pool, pool.enter(ticket, time.monotonic()))
+        if ticket.refusal:
+            raise ticket.refusal
         if ticket.replica is None:
             self._clear_room(pool)
-            await self._wait(pool, ticket)
+
+    async def granted(self, ticket: Ticket, *, patiently: bool = False) -> Replica:
+        if not (ticket.replica or ticket.refusal):
+            await self._wait(ticket, patiently=patiently)
         if ticket.refusal:
             raise ticket.refusal
         assert ticket.replica is not None
         return ticket.replica
 
-    def release(self, pool: Pool, ticket: Ticket) -> None:
-        self._interrupts.pop(ticket, None)
-        self._on_booking_end.pop(ticket, None)
-        self._turns.pop(ticket, None)
-        pool.leave(ticket, time.monotonic())
-        self._wake(pool)
+    def release(self, ticket: Ticket) -> None:
+        if entry := self._entries.pop(ticket, None):
+            entry.pool.leave(ticket, time.monotonic())
+            self._schedule(entry.pool)
 
     @asynccontextmanager
     async def own_slots(self, pool: Pool, replica: Replica, slots: int, *, yields: bool) -> AsyncIterator[None]:
@@ -90,7 +104,8 @@ class Dispatcher:
             raise Yielded
         try:
             async with asyncio.timeout(self.limits.run_timeout.total_seconds()) as deadline:
-                await self.acquire(pool, ticket, lambda refusal: None if deadline.expired() else deadline.reschedule(0))
+                await self.enter(pool, ticket, lambda refusal: None if deadline.expired() else deadline.reschedule(0))
+                await self.granted(ticket)
                 if yields:
                     self._spare_work[ticket] = (replica, asyncio.Event())
                 else:  # a check that gets no answer shows a stall; a profile may just be long
@@ -100,7 +115,7 @@ class Dispatcher:
         except TimeoutError:
             raise Yielded from None
         finally:
-            self.release(pool, ticket)
+            self.release(ticket)
             if yields and ticket in self._spare_work:
                 self._spare_work.pop(ticket)[1].set()
 
@@ -111,17 +126,24 @@ class Dispatcher:
 
     def set_rejected(self, pool: Pool, replica: Replica, rejected: bool) -> None:
         pool.set_rejected(replica, rejected)
-        self._wake(pool)
+        self._schedule(pool)
 
     def set_down(self, pool: Pool, replica: Replica, down: bool) -> None:
         pool.set_down(replica, down)
-        self._wake(pool)
+        self._schedule(pool)
 
     def turn_away(self, refusal: Refusal, *, running_too: bool) -> None:
         self._is_draining = True
-        for ticket, interrupt in self._interrupts.items():
+        for ticket, entry in self._entries.items():
             if running_too or ticket.replica is None or ticket.tenant == OWN:
-                interrupt(refusal)
+                entry.interrupt(refusal)
+
+    async def cut_off_slow_readers(self) -> None:
+        await asyncio.sleep(0.5)
+        now_s, limit_s = time.monotonic(), self.limits.slow_reader_timeout.total_seconds()
+        for ticket, entry in self._entries.items():
+            if ticket.progress.held_up_s(now_s) > limit_s:
+                entry.interrupt(Abandoned("slow_reader", f"The answer has waited {limit_s:g} s in all to be read."))
 
     def loads(self) -> dict[str, Load]:
         now_s = time.monotonic()
@@ -133,35 +155,61 @@ class Dispatcher:
         waits = {model: pool.spot_wait_s(time.monotonic()) for model, pool in self.pools.items()}
         return {model: waited_s for model, waited_s in waits.items() if waited_s is not None}
 
+    def _review_waiting(self, routes: Mapping[str, Route], callers: Mapping[str, Caller]) -> None:
+        for model, pool in self.pools.items():
+            for ticket in pool.waiting():
+                interrupt, caller = self._entries[ticket].interrupt, callers.get(ticket.key)
+                if model not in routes or routes[model].removed:
+                    interrupt(NotFound.model(model, ()))
+                elif caller and caller.may_use(model):
+                    ticket.weight = caller.weight
+                elif caller:
+                    interrupt(caller.wrong_model())
+                elif ticket.tenant != OWN:
+                    interrupt(Unauthenticated("invalid_api_key", "This key was revoked while the request waited."))
+
     async def _end_spare_work(self, devices: set[str]) -> None:
         """Returns once its connections are closed and its slots free, which takes no round trip."""
         while work := next((item for item in self._spare_work.items() if item[1][0].devices & devices), None):
             ticket, (_, ended) = work
-            self._interrupts[ticket](Yielded())
+            self._entries[ticket].interrupt(Yielded())
             await ended.wait()
 
-    async def _wait(self, pool: Pool, ticket: Ticket) -> None:
-        turn = self._turns[ticket] = asyncio.Event()
-        bound = self.limits.queue_timeout
+    async def _wait(self, ticket: Ticket, *, patiently: bool) -> None:
+        entry, bound = self._entries[ticket], self.limits.run_timeout if patiently else self.limits.queue_timeout
+        entry.turn = asyncio.Event()
         if ticket.reason == "loading":
             bound = max(bound, self.limits.load_timeout)
             self._report_soon()
         try:
             async with asyncio.timeout(ticket.arrived_s + bound.total_seconds() - time.monotonic()):
-                await turn.wait()
+                await entry.turn.wait()
         except TimeoutError:
-            cause = "had no free slot" if ticket.reason == "slots" else f"was still {ticket.reason}"
+            cause = f"was still {ticket.reason}" if ticket.reason in _NOT_LOADED else "had no room for this request"
             raise Busy(
-                "queue_timeout", f"{pool.route.model} {cause} after {bound.total_seconds():g} s. Try again shortly."
+                "queue_timeout",
+                f"{entry.pool.route.model} {cause} after {bound.total_seconds():g} s. Try again shortly.",
+                headers={"x-slotbook-queue-reason": ticket.reason},
             ) from None
 
     def _clear_room(self, pool: Pool) -> None:
         for ticket in pool.trespassers():
-            self._interrupts[ticket](Unavailable("device_booked", "The device was booked by another tenant."))
+            self._entries[ticket].interrupt(Unavailable("device_booked", "The device was booked by another tenant."))
 
-    def _wake(self, pool: Pool) -> None:
-        for ticket in pool.schedule(time.monotonic()):
-            self._turns[ticket].set()
+    def _schedule(self, pool: Pool) -> None:
+        self._wake(pool, pool.schedule(time.monotonic()))
+
+    def _wake(self, pool: Pool, decided: Iterable[Ticket]) -> None:
+        for ticket in decided:
+            if turn := self._entries[ticket].turn:
+                turn.set()
+        if pool.waits_on_time and pool not in self._timed:
+            self._timed.add(pool)
+            asyncio.get_running_loop().call_later(_LOOK_AGAIN_S, self._look_again, pool)
+
+    def _look_again(self, pool: Pool) -> None:
+        self._timed.remove(pool)
+        self._schedule(pool)
 
 
 def _lets_be(other: Replica, measured: Replica) -> bool:

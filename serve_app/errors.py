@@ -15,10 +15,12 @@ _STATUS_AND_TYPE: dict[type[errors.Refusal], tuple[int, str]] = {
     errors.Unauthenticated: (401, "authentication_error"),
     errors.Forbidden: (403, "permission_error"),
     errors.NotFound: (404, "invalid_request_error"),
+    errors.Abandoned: (408, "timeout_error"),
     errors.Conflict: (409, "invalid_request_error"),
     errors.TooLarge: (413, "invalid_request_error"),
     errors.OutOfFunds: (429, "insufficient_quota"),
     errors.Busy: (429, "rate_limit_error"),
+    errors.RateLimited: (429, "rate_limit_error"),
     errors.Refusal: (500, "server_error"),
     errors.ReplicaFailed: (502, "server_error"),
     errors.Unavailable: (503, "server_error"),
@@ -28,6 +30,7 @@ _HEADERS: dict[type[errors.Refusal], dict[str, str]] = {
     errors.Busy: {"retry-after": "1"},
     errors.Unavailable: {"retry-after": "5"},
     # OpenAI's clients retry these statuses unless told not to.
+    errors.Abandoned: {"x-should-retry": "false"},
     errors.Conflict: {"x-should-retry": "false"},
     errors.OutOfFunds: {"x-should-retry": "false"},
 }
@@ -45,7 +48,7 @@ def error_response(refusal: errors.Refusal, status: int | None = None) -> Respon
     return Response(
         orjson.dumps(error_body(refusal), option=orjson.OPT_UTC_Z),
         status or _STATUS_AND_TYPE[type(refusal)][0],
-        _HEADERS.get(type(refusal)),
+        {**_HEADERS.get(type(refusal), {}), **refusal.headers},
         media_type="application/json",
     )
 

@@ -1,6 +1,7 @@
-"""Reserves money from balances and budgets, asking the ledger only when the lease in hand is short."""
+"""Holds money from balances and budgets, asking the ledger only when the lease in hand is short."""
 
 import asyncio
+import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,14 +9,19 @@ from dataclasses import dataclass
 from cluster.booking.tallies import Tally
 from cluster.errors import OutOfFunds, Refusal
 from cluster.units import format_nanos
-from serve_app.admission.purse import Purse, Reservation
+from serve_app.admission.purse import BalanceHold, Purse
+
+_PATIENCE_S = 2
+"""For running requests to give back what they hold and do not spend."""
 
 
 @dataclass(eq=False)
 class _Want:
     bounds: Sequence[Tally]
-    nanos: int
-    outcome: asyncio.Future[Reservation]
+    least: int
+    most: int
+    since_s: float
+    outcome: asyncio.Future[BalanceHold]
     asked: bool = False
 
 
@@ -25,42 +31,57 @@ class Funds:
         self._ask_soon = ask_soon
         self._wants: list[_Want] = []
 
-    async def reserve(self, bounds: Sequence[Tally], nanos: int) -> Reservation:
-        if reservation := self.purse.reserve(bounds, nanos):
-            return reservation
-        want = _Want(bounds, nanos, asyncio.get_running_loop().create_future())
+    async def hold(self, bounds: Sequence[Tally], least: int, most: int) -> BalanceHold:
+        """The most, or else all that there is."""
+        if hold := self.purse.reserve(bounds, most):
+            return hold
+        want = _Want(bounds, least, most, time.monotonic(), asyncio.get_running_loop().create_future())
         self._wants.append(want)
         self._ask_soon()
         try:
             return await want.outcome
         except asyncio.CancelledError:
             if not want.outcome.cancelled() and not want.outcome.exception():
-                self.purse.settle(want.outcome.result(), 0)  # granted in the same instant
+                self.settle(want.outcome.result(), 0)  # granted in the same instant
             raise
+
+    def settle(self, hold: BalanceHold, nanos: int) -> int:
+        if self._wants:
+            self._ask_soon()
+        return self.purse.settle(hold, nanos)
 
     def ask(self) -> Counter[Tally]:
         """What to ask the ledger for: one amount of each bound, however many requests wait."""
         wanted: Counter[Tally] = Counter()
         for want in self._wants:
             want.asked = True
-            wanted.update(dict.fromkeys(want.bounds, want.nanos))
+            wanted.update(dict.fromkeys(want.bounds, want.most))
         return Counter({bound: max(1, nanos - self.purse.free(bound)) for bound, nanos in wanted.items()})
 
     def answer(self, granted: Mapping[Tally, int], failure: Refusal | None = None) -> None:
         for bound, nanos in granted.items():
             self.purse.add(bound, nanos)
-        answered = [want for want in self._wants if want.asked and not want.outcome.done()]
-        self._wants = [want for want in self._wants if not want.asked]
-        for want in answered:
-            if reservation := self.purse.reserve(want.bounds, want.nanos):
-                want.outcome.set_result(reservation)
-            else:
-                want.outcome.set_exception(failure or self._shortfall(want))
+        for want in self._wants:
+            if want.asked and not want.outcome.done():
+                self._decide(want, failure)
+        self._wants = [want for want in self._wants if not want.outcome.done()]
 
-    def _shortfall(self, want: _Want) -> OutOfFunds:
-        tightest = min(want.bounds, key=self.purse.free)
+    def _decide(self, want: _Want, failure: Refusal | None) -> None:
+        purse = self.purse
+        tightest = min(want.bounds, key=purse.free)
+        # A lease that could not be topped up says nothing of the balance, so no answer is cut short to fit it.
+        nanos = want.most if failure else max(want.least, min(want.most, purse.free(tightest)))
+        may_come_back = all(purse.free(bound) + purse.reserved(bound) >= want.least for bound in want.bounds)
+        if hold := purse.reserve(want.bounds, nanos):
+            want.outcome.set_result(hold)
+        elif failure or not may_come_back or time.monotonic() - want.since_s > _PATIENCE_S:
+            want.outcome.set_exception(failure or self._shortfall(want.least, tightest))
+
+    def _shortfall(self, nanos: int, bound: Tally) -> OutOfFunds:
+        held = self.purse.reserved(bound)
+        besides = f", besides {format_nanos(held)} that running requests hold" if held else ""
         return OutOfFunds(
             "insufficient_quota",
-            f"This request could cost up to {format_nanos(want.nanos)}, and {tightest.describe()} has "
-            f"{format_nanos(self.purse.free(tightest))} left. Lower max_tokens, or ask the operator for more.",
+            f"This request could cost {format_nanos(nanos)}, and {bound.describe()} has "
+            f"{format_nanos(self.purse.free(bound))} left{besides}. Lower max_tokens, or ask the operator for more.",
         )

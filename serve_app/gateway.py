@@ -8,6 +8,7 @@ import hmac
 import logging
 import secrets
 import time
+from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -19,6 +20,7 @@ from cluster.ledger.callers import Caller, new_id, sha256
 from cluster.ledger.messages import LEASE_S, Report, Snapshot
 from cluster.paths import Paths
 from cluster.units import format_time
+from serve_app.admission.rate_limits import Gate
 from serve_app.checks.inspector import Inspector
 from serve_app.dispatcher import Dispatcher
 from serve_app.funds import Funds
@@ -47,6 +49,8 @@ class Gateway:
         self._report_now = asyncio.Event()
         self.dispatcher = Dispatcher(self.id, self._report_now.set)
         self.funds = Funds(self._report_now.set)
+        self.gates: defaultdict[str, Gate] = defaultdict(Gate)
+        """By the id of a key that has rate limits."""
         self.journal = Journal(paths.journals)
         self.upstreams = Upstreams()
         self.prober = Prober(self.dispatcher, self.upstreams)
@@ -60,10 +64,14 @@ class Gateway:
             self._watch,
             self._report,
             self.journal.sync_forever,
+            self.dispatcher.cut_off_slow_readers,
             self.prober.probe_forever,
             self._inspector.inspect_forever,
         )
         self._tasks = [asyncio.create_task(_forever(loop)) for loop in loops]
+
+    def keep_repeating(self, turn: Callable[[], Awaitable[None]]) -> None:
+        self._tasks.append(asyncio.create_task(_forever(turn)))
 
     async def close(self) -> None:
         for task in self._tasks:
@@ -98,9 +106,9 @@ class Gateway:
             raise Unavailable(*_NO_LEDGER)
         raise Unauthenticated("invalid_api_key", "This key is wrong or was revoked. Ask the operator for a new one.")
 
-    def cache_salt(self, tenant: str) -> str:
+    def cache_salt(self, caller: Caller) -> str:
         """Keeps one tenant from learning another's prompts by the speed of an engine's prefix cache."""
-        return hmac.digest(self._secret, tenant.encode(), "sha256").hex()
+        return hmac.digest(self._secret, (caller.tenant or "").encode(), "sha256").hex()
 
     def require_open(self, *, booked: bool) -> None:
         if self.snapshot.draining:
@@ -122,7 +130,7 @@ class Gateway:
         if snapshot is None:
             return
         self._snapshot, self._heard_s = snapshot, time.monotonic()
-        self.dispatcher.update(snapshot.routes, snapshot.limits)
+        self.dispatcher.update(snapshot.routes, snapshot.limits, snapshot.callers.values())
         if snapshot.draining:
             self.dispatcher.turn_away(Unavailable(*_DRAINING), running_too=snapshot.stopping)
         self._report_now.set()

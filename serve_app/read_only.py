@@ -14,6 +14,7 @@ from cluster.errors import Forbidden
 from cluster.ledger.callers import Boot
 from cluster.ledger.messages import READ_ONLY
 from cluster.ledger.read_only import ReadOnlyLedger
+from cluster.ledger.stores import Folder
 from cluster.paths import Paths
 from serve_app.app import App
 from serve_app.gateway import Gateway
@@ -31,7 +32,8 @@ async def serve(config: Config, paths: Paths, boot: Boot, host: str, port: int, 
     ledger = ReadOnlyLedger(config, paths, boot)
     with tempfile.TemporaryDirectory() as empty:  # the state directory's journals are for a ledger that can book them
         gateway = Gateway(ledger, replace(paths, state=Path(empty)))
-        settings = uvicorn.Config(App(gateway, _NoNodes()), host, port, lifespan="off", log_level="warning")
+        app = App(gateway, _NoNodes(), Folder(Path(empty)))
+        settings = uvicorn.Config(app, host, port, lifespan="off", log_level="warning")
         serving = asyncio.create_task((server := uvicorn.Server(settings)).serve())
         try:
             while not (serving.done() or (server.started and gateway.is_ready)):

@@ -22,6 +22,8 @@ class Seat:
     overflow: Overflow = "spot"
     batch: int = 0
     """The most streams with which its replica keeps that rate, by the profile that it was sold from."""
+    input_tokens_per_s: float | None = None
+    """Its allowance, for all its streams together. None for a seat that was sold without one."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,8 @@ class Booking:
     """The model check that let it start."""
     lost_at_start: timedelta = timedelta(0)
     outages: tuple[Outage, ...] = ()
+    missed: timedelta = timedelta(0)
+    """The time of a seat's streams that went to requests which missed its terms."""
     settled_nanos: int | None = None
     settled_at: datetime | None = None
     reason: str | None = None

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 
 from cluster.booking import pricing
 from cluster.booking.booking import Booking, Seat, Site
-from cluster.booking.seats import Speeds, speeds_for_sale
+from cluster.booking.seats import Speeds, input_for_sale, speeds_for_sale
 from cluster.booking.stock import Lot, Stock
 from cluster.config import Config, EngineName, ModelConfig
 from cluster.engines.choice import devices_needed, engine_for
@@ -42,6 +42,8 @@ class Offer:
     """Where the model runs now."""
     occupied: frozenset[str] = frozenset()
     """Devices where another model runs now."""
+    input_tokens_per_s: float = 0
+    """For all the seats on one replica."""
 
     @property
     def starts_engines(self) -> bool:
@@ -121,28 +123,34 @@ class Market:
         loads = [load for load in self.loads if load.settings == settings and load.device_type == device_type]
         guess_s = _UNMEASURED_LOAD_S[engine_for(model, lot.sample, self.stock.observed.facts(model))]
         load_s = math.ceil(_LOAD_MARGIN * max((load.slowest_s for load in loads), default=guess_s))
-        has_seats = loads and model.task == "generate"
-        return Offer(
+        offer = Offer(
             model.name,
             device_type,
             lot.nodes,
             needed=devices_needed(model),
             lead=self.config.gateway.drain_timeout + timedelta(seconds=load_s + _STOP_AND_CHECK_S),
             gpu_hour_nanos=devices_needed(model) * pricing.hour_price(self.config.prices.gpu_hour, device_type),
-            speeds=self._speeds(loads[-1].profile_key, min(load.most_streams for load in loads)) if has_seats else None,
             warm=self.stock.warm(model.name),
             occupied=self.stock.occupied(besides=model.name),
         )
+        if not loads or model.task != "generate":
+            return offer
+        return self._with_seats(offer, loads[-1].profile_key, min(load.most_streams for load in loads))
 
     def _provider_offers(self, model: ModelConfig) -> list[Offer]:
         offers = []
         for provider in (provider for provider in model.providers if provider.exclusive):
             site = (provider_device(provider),)
-            speeds = self._speeds(provider_profile_key(model, provider), provider.slots)
             lead = self.config.gateway.drain_timeout + timedelta(seconds=_STOP_AND_CHECK_S)
-            offers.append(Offer(model.name, PROVIDER, (site,), lead=lead, speeds=speeds, warm=frozenset([site])))
+            offer = Offer(model.name, PROVIDER, (site,), lead=lead, warm=frozenset([site]))
+            offers.append(self._with_seats(offer, provider_profile_key(model, provider), provider.slots))
         return offers
 
-    def _speeds(self, profile_key: str, most_streams: int) -> Speeds | None:
-        measured = self.profiles.get(profile_key)
-        return speeds_for_sale(measured.profile, most_streams, self.margin_percent) if measured else None
+    def _with_seats(self, offer: Offer, profile_key: str, most_streams: int) -> Offer:
+        if not (measured := self.profiles.get(profile_key)):
+            return offer
+        return replace(
+            offer,
+            speeds=speeds_for_sale(measured.profile, most_streams, self.margin_percent),
+            input_tokens_per_s=input_for_sale(measured.profile, self.margin_percent),
+        )

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from decimal import Decimal
 from fractions import Fraction
@@ -27,6 +27,10 @@ class TokenPrices:
         """Rounded up, so that many tiny requests are not free."""
         millionths = input_tokens * self.input_mtok_nanos + output_tokens * self.output_mtok_nanos
         return -(-millionths // 1_000_000)
+
+    def output_within(self, nanos: int, input_tokens: int) -> int:
+        """The most output tokens that so much pays for, beside the input. They must have a price."""
+        return (nanos * 1_000_000 - input_tokens * self.input_mtok_nanos) // self.output_mtok_nanos
 
 
 def names_type(name: str, device_type: str) -> bool:
@@ -74,11 +78,21 @@ def delivered(booking: Booking, now: datetime) -> timedelta:
     return until - booking.start - sum((lost_to(outage, until) for outage in booking.outages), timedelta(0))
 
 
+def lost_to_misses(booking: Booking, now: datetime) -> timedelta:
+    return min(booking.missed / booking.seat.streams, delivered(booking, now)) if booking.seat else timedelta(0)
+
+
 def charged(booking: Booking, now: datetime) -> int:
-    """So far. Only time in which it was served is paid for."""
-    if booking.settled_nanos is not None:
-        return booking.settled_nanos
-    return time_charge(booking.hour_nanos, delivered(booking, now))
+    """So far. Only time in which it was served as promised is paid for."""
+    return _for_time(booking, now) if booking.settled_nanos is None else booking.settled_nanos
+
+
+def with_misses(booking: Booking, missed: timedelta, now: datetime) -> Booking:
+    """Usage may arrive after a booking was settled, whose charge then falls."""
+    credited = replace(booking, missed=booking.missed + missed)
+    if booking.settled_nanos is None:
+        return credited
+    return replace(credited, settled_nanos=booking.settled_nanos - _for_time(booking, now) + _for_time(credited, now))
 
 
 def cancellation_fee(booking: Booking, terms: Capacity, now: datetime) -> int:
@@ -87,6 +101,10 @@ def cancellation_fee(booking: Booking, terms: Capacity, now: datetime) -> int:
         return 0
     unused = time_charge(booking.hour_nanos, booking.end - paid_until(booking, now))
     return unused * terms.cancel_fee_percent // 100
+
+
+def _for_time(booking: Booking, now: datetime) -> int:
+    return time_charge(booking.hour_nanos, delivered(booking, now) - lost_to_misses(booking, now))
 
 
 def _words(text: str) -> set[str]:

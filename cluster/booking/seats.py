@@ -17,7 +17,8 @@ Speeds = tuple[float, ...]
 """The rate that may be promised to each stream in a batch of 1, of 2, and so on, up to the most that fit."""
 
 
-def speeds_for_sale(profile: Profile, most_streams: int, margin_percent: int) -> Speeds:
+def step_times(profile: Profile) -> list[float]:
+    """The seconds for a token in a batch of 1, of 2, and so on, up to the largest that was measured."""
     measured = sorted(profile.decode_tokens_per_s)
 
     def step_s(batch: int) -> float:
@@ -27,8 +28,21 @@ def speeds_for_sale(profile: Profile, most_streams: int, margin_percent: int) ->
         return slow if high == low else quick + (slow - quick) * (batch - low) / (high - low)
 
     # A larger batch that measured faster than a smaller one was noise.
-    steps = accumulate(map(step_s, range(1, min(most_streams, measured[-1]) + 1)), max)
-    return tuple(round((100 - margin_percent) / step, 6) // 1 / 100 for step in steps)
+    return list(accumulate(map(step_s, range(1, measured[-1] + 1)), max))
+
+
+def speeds_for_sale(profile: Profile, most_streams: int, margin_percent: int) -> Speeds:
+    return tuple(round((100 - margin_percent) / step, 6) // 1 / 100 for step in step_times(profile)[:most_streams])
+
+
+def input_for_sale(profile: Profile, margin_percent: int) -> float:
+    """Input tokens a second for all of a replica's seats. Their prefill must fit the time that the margin leaves."""
+    return profile.prefill_tokens_per_s * max(margin_percent, 1) / 100
+
+
+def with_allowance(seat: Seat, input_tokens_per_s: float) -> Seat:
+    """Its share, by its streams' share of the batch."""
+    return replace(seat, input_tokens_per_s=round(input_tokens_per_s * seat.streams / max(seat.batch, 1), 2))
 
 
 def sized(seat: Seat, speeds: Speeds) -> Seat:

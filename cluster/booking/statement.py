@@ -8,7 +8,7 @@ from cluster.booking import pricing
 from cluster.booking.booking import Booking
 from cluster.units import format_duration
 
-Item = Literal["price", "late_start", "downtime", "unused", "to_come", "cancellation_fee"]
+Item = Literal["price", "late_start", "downtime", "misses", "unused", "to_come", "cancellation_fee"]
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,7 @@ def lines(booking: Booking, now: datetime) -> list[Line]:
     for outage in booking.outages:
         credit("downtime", f"Down: {outage.cause}", pricing.lost_to(outage, until), outage.start)
     rest = remaining - pricing.delivered(booking, now)
+    credit("misses", "Requests that missed the seat's terms", pricing.lost_to_misses(booking, now), booking.start)
     if booking.is_live:
         credit("to_come", "Held, and not yet charged", rest, until)
     else:

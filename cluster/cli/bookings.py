@@ -182,6 +182,8 @@ def _describe(quote: Any, zone: ZoneInfo) -> str:
     lines += [f"Last   {times.show_window(windows[-1], zone)}"] if windows[1:] else []
     what = f" for {len(windows)} bookings" if windows[1:] else ""
     lines.append(f"Price  {format_nanos(quote['price_nanos'])}{what}, on {quote['gpu_type'] or 'a provider'}")
+    if allowance := quote["input_tokens_per_s"]:
+        lines.append(f"Input  {allowance:g} tokens/s are included, and a full context for each stream is saved up")
     if fee := quote["cancel_fee_percent"]:
         notice = format_duration(timedelta(seconds=quote["cancel_notice_s"]))
         when = f"later than {notice} before the start" if quote["cancel_notice_s"] else "after the start"

@@ -18,6 +18,11 @@ AsCsv = Annotated[bool, typer.Option("--csv", help="Print CSV, for a spreadsheet
 FirstDay = Annotated[str | None, typer.Option("--from", help="The first day, in UTC.")]
 LastDay = Annotated[str | None, typer.Option("--to", help="The last day, which is included.")]
 
+_SPEED = (
+    "Speed      {tokens_per_s:g} tokens/s on average, for {promised:g} promised, after a wait of {wait_s:g} s; "
+    "{missed_requests} of {requests} requests missed"
+)
+
 
 def statement(booking_id: str, timezone: TimeZone = None, as_csv: AsCsv = False, as_json: AsJson = False) -> None:
     """Show what a booking promised, delivered and cost: slotbook statement bk_0123456789abcdef"""
@@ -33,7 +38,10 @@ def statement(booking_id: str, timezone: TimeZone = None, as_csv: AsCsv = False,
     say(f"Promised   {times.show_window(promised, zone)}")
     say(f"Active     {times.show_window(delivered, zone) if delivered['start'] else 'never'}")
     runs = "{requests} requests, {input_tokens} input and {output_tokens} output tokens".format(**delivered)
-    say(f"Delivered  {_time(delivered['seconds'])} of service, {runs}\n")
+    say(f"Delivered  {_time(delivered['seconds'])} of service, {runs}")
+    if delivered["tokens_per_s"] is not None:
+        say(_SPEED.format(**delivered, promised=promised["tokens_per_s"]))
+    say("")
     rows = [
         (line["text"], line["seconds"] and _time(line["seconds"]), format_nanos(line["nanos"]))
         for line in report["lines"]

@@ -16,9 +16,14 @@ from cluster.units import format_duration, format_nanos, parse_duration
 tenant = typer.Typer(help="Teams that book devices and use models.", no_args_is_help=True)
 key = typer.Typer(help="API keys.", no_args_is_help=True)
 
+_RATES = {"requests_per_minute": "requests/min", "tokens_per_minute": "tokens/min", "concurrency": "at once"}
+
 Budget = Annotated[str | None, typer.Option(help="The most to spend in each calendar month.")]
 Expires = Annotated[str | None, typer.Option(help="Such as 30d or 2030-01-31T18:00.")]
 Models = Annotated[list[str] | None, typer.Option("--model", help="A model that it may use.", show_default="all")]
+Rpm = Annotated[str | None, typer.Option("--requests-per-minute", "--rpm", metavar="N", help="The most requests.")]
+Tpm = Annotated[str | None, typer.Option("--tokens-per-minute", "--tpm", metavar="N", help="Input and output.")]
+Concurrency = Annotated[str | None, typer.Option(metavar="N", help="The most requests running or waiting at once.")]
 Role = Annotated[str, typer.Option(help="tenant, operator, or reader, who sees everything and changes nothing.")]
 
 
@@ -48,6 +53,13 @@ def set_budget(name: str, amount: str, as_json: AsJson = False) -> None:
     show_json(changed) if as_json else _show_tenants([changed])
 
 
+@tenant.command("weight")
+def set_weight(name: str, weight: float, as_json: AsJson = False) -> None:
+    """Give it a larger or smaller share when spot requests queue; the default is 1: slotbook tenant weight acme 2"""
+    changed = Client().patch("tenants", name, weight=weight)
+    show_json(changed) if as_json else _show_tenants([changed])
+
+
 @tenant.command("show")
 def show_tenant(name: str, as_json: AsJson = False) -> None:
     """Show one tenant's balance and budget. A tenant may see its own."""
@@ -70,13 +82,16 @@ def create_key(
     expires: Expires = None,
     models: Models = None,
     budget: Budget = None,
+    rpm: Rpm = None,
+    tpm: Tpm = None,
+    concurrency: Concurrency = None,
     timezone: TimeZone = None,
     as_json: AsJson = False,
 ) -> None:
     """Create a key and print it, once: export OPENAI_API_KEY=$(slotbook key create acme)"""
     if (role == "tenant") != (tenant is not None):
         raise typer.BadParameter("Name a tenant, or give --role operator or --role reader; not both.")
-    limits = _limits(expires, models, budget, timezone)
+    limits = _limits(expires, models, budget, timezone) | _rates(rpm, tpm, concurrency)
     if tenant is None:
         created = Client().post("keys", role=role, name=name, **limits)
     else:
@@ -95,11 +110,16 @@ def limit_key(
     expires: Expires = None,
     models: Models = None,
     budget: Budget = None,
+    rpm: Rpm = None,
+    tpm: Tpm = None,
+    concurrency: Concurrency = None,
     timezone: TimeZone = None,
     as_json: AsJson = False,
 ) -> None:
     """Change a key's limits; `none` lifts one: slotbook key limit key_0123456789abcdef --budget 20"""
-    changed = Client().patch("keys", key_id, **_limits(expires, models, budget, timezone))
+    changed = Client().patch(
+        "keys", key_id, **_limits(expires, models, budget, timezone) | _rates(rpm, tpm, concurrency)
+    )
     show_json(changed) if as_json else _show_keys([changed])
 
 
@@ -135,6 +155,10 @@ def _limits(expires: str | None, models: list[str] | None, budget: str | None, t
     return limits
 
 
+def _rates(*typed: str | None) -> dict[str, Any]:
+    return {name: unless_none(text) for name, text in zip(_RATES, typed, strict=True) if text is not None}
+
+
 def _amounts(owner: Any, *names: str) -> list[str | None]:
     return [None if owner[f"{name}_nanos"] is None else format_nanos(owner[f"{name}_nanos"]) for name in names]
 
@@ -145,11 +169,14 @@ def _show_tenants(tenants: list[Any]) -> None:
             t["name"],
             "prepaid" if t["prepaid"] else "metered",
             *_amounts(t, "balance", "available", "month", "monthly_budget"),
+            f"{t['weight']:g}",
         )
         for t in tenants
     )
     show_table(
-        ("tenant", "billing", "balance", "after bookings", "this month", "budget"), rows, empty="No tenants yet."
+        ("tenant", "billing", "balance", "after bookings", "this month", "budget", "weight"),
+        rows,
+        empty="No tenants yet.",
     )
 
 
@@ -159,8 +186,9 @@ def _show_keys(keys: list[Any]) -> None:
             *(k["id"], k["tenant"] or f"({k['role']})", k["name"]),
             *(k[event] and local_time(k[event]) for event in ("created_at", "revoked_at", "expires_at")),
             *(", ".join(k["models"] or ()), *_amounts(k, "month", "monthly_budget")),
+            ", ".join(f"{k[name]} {unit}" for name, unit in _RATES.items() if k[name]),
         )
         for k in keys
     )
-    headings = ("key", "tenant", "name", "created", "revoked", "expires", "models", "this month", "budget")
+    headings = ("key", "tenant", "name", "created", "revoked", "expires", "models", "this month", "budget", "rates")
     show_table(headings, rows, empty="No keys yet.")

@@ -17,6 +17,7 @@ _NO_CALLS_OUT = {
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
     "HF_HUB_OFFLINE": "1",
+    "VLLM_MEDIA_URL_ALLOW_REDIRECTS": "0",  # an allowed host must not send it on to any other
 }
 _PARALLEL_FLAGS = ("--tensor-parallel-size", "-tp", "--pipeline-parallel-size", "-pp", "--data-parallel-size", "-dp")
 
@@ -43,6 +44,7 @@ class Vllm:
             *("--max-model-len", str(spec.context)),
             *("--max-num-seqs", str(model.slots)),
             "--disable-uvicorn-access-log",
+            "--enable-prompt-tokens-details",  # cached input does not count toward a seat's allowance
             *(("--runner", "pooling") if model.task == "embed" else ()),
             *_memory(spec),
             *_parallelism(spec),

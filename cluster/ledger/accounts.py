@@ -35,7 +35,9 @@ def for_credit(tenant: str, nanos: int) -> Iterator[Transfer]:
 
 def for_booking(old: Booking | None, new: Booking) -> Iterator[Transfer]:
     held = full_price(old) if old else 0
-    if new.settled_nanos is None:
+    if old and old.settled_nanos is not None and new.settled_nanos is not None:
+        yield Transfer(new.tenant, "bookings", "available", old.settled_nanos - new.settled_nanos)
+    elif new.settled_nanos is None:
         yield Transfer(new.tenant, "available", "held", full_price(new) - held)
     else:
         yield Transfer(new.tenant, "held", "bookings", new.settled_nanos)

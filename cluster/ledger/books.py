@@ -1,5 +1,6 @@
 """The state that the log adds up to. Bookings that ended a while ago, and usage, are only in the projection."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
@@ -9,7 +10,7 @@ from typing import Any, Generic, TypeVar, assert_never
 from cluster.booking import tallies
 from cluster.booking.booking import Block, Booking, Check, Outage
 from cluster.booking.calendar import Calendar
-from cluster.booking.pricing import charged
+from cluster.booking.pricing import charged, with_misses
 from cluster.booking.tallies import Tally
 from cluster.config import LONGEST_GRACE, Capacity
 from cluster.ledger import accounts, records
@@ -44,6 +45,7 @@ class Tenant:
     prepaid: bool
     created_at: datetime
     monthly_nanos: int | None = None
+    weight: float = 1
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,9 @@ class Key:
     expires_at: datetime | None = None
     models: tuple[str, ...] | None = None
     monthly_nanos: int | None = None
+    requests_per_minute: int | None = None
+    tokens_per_minute: int | None = None
+    concurrency: int | None = None
 
 
 @dataclass(frozen=True)
@@ -149,6 +154,8 @@ class Books(Tables):
                 self._post(accounts.for_credit(event.tenant, event.nanos))
             case records.BudgetSet():
                 self.tenants.put(event.tenant, replace(self.tenants[event.tenant], monthly_nanos=event.monthly_nanos))
+            case records.WeightSet():
+                self.tenants.put(event.tenant, replace(self.tenants[event.tenant], weight=event.weight))
             case records.KeyCreated():
                 self.keys.put(event.key, Key(event.key, event.tenant, event.role, event.sha256, event.name, at))
             case records.KeyLimited():
@@ -179,6 +186,7 @@ class Books(Tables):
                 self.capacities.put(event.version, Stamped(at, actor, event))
             case records.UsageShipped():
                 self._book_usage(event)
+                self._credit_misses(event.runs, at)
             case records.RequestRemembered():
                 self.remembered.put(event.idempotency_sha256, Stamped(at, actor, event))
             case records.ModelChanged():
@@ -214,6 +222,17 @@ class Books(Tables):
         self.shipped.put(batch.journal, batch.first + len(batch.runs))
         self._post(accounts.for_runs(batch.runs))
         self._count(tallies.of_runs(batch.runs))
+
+    def _credit_misses(self, runs: Iterable[records.Run], at: datetime) -> None:
+        missed_ms: Counter[str] = Counter()
+        for run in runs:
+            missed_ms[run.booking or ""] += run.missed_ms
+        for booking, ms in (+missed_ms).items():
+            ended = self.ended.get(booking)
+            if old := ended.value if ended else self.live.get(booking):
+                self._put(old, new := with_misses(old, timedelta(milliseconds=ms), at))
+                if ended:
+                    self.ended.put(booking, replace(ended, value=new))
 
     def _post(self, transfers: Iterable[Transfer]) -> None:
         for tenant, source, target, nanos in transfers:

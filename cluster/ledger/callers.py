@@ -4,9 +4,16 @@ import hashlib
 import secrets
 from dataclasses import dataclass
 from datetime import datetime
+from typing import NamedTuple
 
 from cluster.booking.tallies import Tally, month_of, spending
 from cluster.errors import Forbidden, Invalid
+
+
+class RateLimits(NamedTuple):
+    requests_per_minute: int | None = None
+    tokens_per_minute: int | None = None
+    concurrency: int | None = None
 
 
 @dataclass(frozen=True)
@@ -21,6 +28,9 @@ class Caller:
     prepaid: bool = False
     tenant_has_budget: bool = False
     has_budget: bool = False
+    weight: float = 1
+    """Its tenant's."""
+    rate_limits: RateLimits | None = None
 
     def may_see(self, tenant: str | None) -> bool:
         return self.tenant in (None, tenant)
@@ -30,8 +40,11 @@ class Caller:
 
     def require_model(self, model: str) -> None:
         if not self.may_use(model):
-            allowed = ", ".join(sorted(self.models or ()))
-            raise Forbidden("model_not_allowed", f"This key may use only {allowed}.", param="model")
+            raise self.wrong_model()
+
+    def wrong_model(self) -> Forbidden:
+        allowed = ", ".join(sorted(self.models or ()))
+        return Forbidden("model_not_allowed", f"This key may use only {allowed}.", param="model")
 
     def require_own(self, key: str, deed: str) -> None:
         """A key with limits must not spend, or spoil, what they keep it from."""

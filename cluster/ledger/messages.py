@@ -8,7 +8,7 @@ from cluster.booking.booking import Seat
 from cluster.booking.pricing import TokenPrices
 from cluster.booking.tallies import Tally
 from cluster.config import Dialect, GatewayConfig, Task
-from cluster.evidence import Evidence
+from cluster.evidence import Evidence, Profile
 from cluster.ledger.callers import Caller
 from cluster.ledger.records import FingerprintRecorded, ProfileMeasured, UsageShipped
 from cluster.reconcile.state import Load
@@ -57,6 +57,10 @@ class Replica:
     socket: str | None = None
     is_provider: bool = False
     api_key_env: str | None = None
+    overflow_only: bool = False
+    kv_tokens: int | None = None
+    """The tokens of context that it holds for all its slots, if that is less than a full one for each."""
+    profile: Profile | None = None
     holds: tuple[Hold, ...] = ()
     spot_slots: int | None = None
     """What its bookings leave to spot work, if it has any."""
@@ -80,6 +84,10 @@ class Route:
     """Of its largest replica."""
     task: Task = "generate"
     prices: TokenPrices = field(default_factory=TokenPrices)
+    long_input: int | None = None
+    """A request with more input tokens is of the long-context class."""
+    long_slots: int | None = None
+    pace_seats: bool = False
     replicas: tuple[Replica, ...] = ()
     holds: tuple[Hold, ...] = ()
     """Of the bookings that are active or about to be, whether or not they have a replica now."""

@@ -22,7 +22,7 @@ from cluster.ledger.tables import Table
 
 logger = logging.getLogger(__name__)
 
-_FILE = "projection-2.sqlite"
+_FILE = "projection-3.sqlite"
 """Raise its number with any change to the schema, or to what the books make of an event."""
 _SCHEMA = f"""
     PRAGMA journal_mode = WAL;
@@ -148,7 +148,11 @@ class Projection:
         )
 
     def _settle(self, booking: Booking) -> None:
+        rows = sums.of_bookings([booking], booking.end)
+        if earlier := self.ended_booking(booking.id):  # misses were credited after its end
+            for row, figures in sums.of_bookings([earlier], earlier.end).items():
+                rows[row].subtract(figures)
         self.db.execute(
             "UPDATE bookings SET ended = ? WHERE id = ?", (_adapter(Booking).dump_json(booking), booking.id)
         )
-        sums.add(self.db, sums.of_bookings([booking], booking.end))
+        sums.add(self.db, rows)

@@ -37,6 +37,12 @@ class BudgetSet(Stored):
     monthly_nanos: int | None
 
 
+class WeightSet(Stored):
+    type: Literal["weight_set"] = "weight_set"
+    tenant: str
+    weight: float
+
+
 class KeyCreated(Stored):
     type: Literal["key_created"] = "key_created"
     key: str
@@ -54,6 +60,9 @@ class KeyLimited(Stored):
     expires_at: Instant | None = None
     models: tuple[str, ...] | None = None
     monthly_nanos: int | None = None
+    requests_per_minute: int | None = None
+    tokens_per_minute: int | None = None
+    concurrency: int | None = None
 
 
 class OperatorKeySet(Stored):
@@ -186,6 +195,14 @@ class Run(Stored):
     """Its part of the time for which its replica had work. The parts of runs that overlap do not."""
     devices: tuple[str, ...] = ()
     """Unless the replica's id names its one device."""
+    wait_ms: int = 0
+    """For its slots."""
+    tokens_per_s: float | None = None
+    """Under a seat: from its first token to its last, if it had two."""
+    missed_ms: int = 0
+    """The time of the seat's streams that is credited, because it was too slow or had to wait."""
+    result_sha256: str | None = None
+    """Of a background run."""
 
     @property
     def day(self) -> date:
@@ -279,6 +296,7 @@ Event = (
     TenantCreated
     | CreditAdded
     | BudgetSet
+    | WeightSet
     | KeyCreated
     | KeyLimited
     | OperatorKeySet

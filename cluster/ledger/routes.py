@@ -10,7 +10,7 @@ from cluster.booking.booking import Booking
 from cluster.booking.pricing import TokenPrices
 from cluster.config import GatewayConfig, ModelConfig, ProviderConfig
 from cluster.engines.choice import DIALECTS, serves_everyone
-from cluster.evidence import Evidence, engine_keys, provider_device, provider_profile_key, provider_replica
+from cluster.evidence import Evidence, Profile, engine_keys, provider_device, provider_profile_key, provider_replica
 from cluster.ledger.books import Books
 from cluster.ledger.messages import Hold, Replica, Route
 from cluster.reconcile.state import Desired, Observed, Outlook
@@ -65,6 +65,9 @@ def _route(model: ModelConfig, replicas: list[Replica], desired: Desired, outloo
         slots=max([model.slots if model.runs_engines else 0, *(provider.slots for provider in model.providers)]),
         task=model.task,
         prices=TokenPrices.of(model.prices),
+        long_input=(model.long_input or model.context // 2) if model.task == "generate" else None,
+        long_slots=model.long_slots,
+        pace_seats=model.pace_seats,
         replicas=tuple(replicas),
         problem=problem.summary if problem else no_engine,
         removed=model.name not in desired.models,
@@ -89,7 +92,7 @@ def _with_bookings(
 
 
 def _engine(engine: EngineStatus, tolerance: float, books: Books) -> Replica:
-    spec, model = engine.spec, engine.spec.model
+    spec, model, kv_tokens = engine.spec, engine.spec.model, engine.spec.footprint.kv_tokens
     fingerprint_key, profile_key = engine_keys(engine)
     recorded = books.fingerprints.get(fingerprint_key)
     evidence = Evidence(
@@ -110,6 +113,8 @@ def _engine(engine: EngineStatus, tolerance: float, books: Books) -> Replica:
         state=engine.state,
         generation=engine.generation,
         socket=engine.socket,
+        kv_tokens=kv_tokens if model.task == "generate" and kv_tokens < model.slots * spec.context else None,
+        profile=_profile(books, profile_key),
         devices=frozenset(spec.device_ids),
         evidence=evidence if engine.build else None,
     )
@@ -127,9 +132,15 @@ def _provider(model: ModelConfig, number: int, provider: ProviderConfig, books: 
         url=provider.url,
         is_provider=True,
         api_key_env=provider.api_key_env,
+        overflow_only=provider.overflow_only,
+        profile=_profile(books, profile_key),
         devices=frozenset([provider_device(provider)]),
         evidence=evidence if provider.exclusive else None,
     )
+
+
+def _profile(books: Books, key: str) -> Profile | None:
+    return books.profiles[key].profile if key in books.profiles else None
 
 
 def _hold(booking: Booking) -> Hold:

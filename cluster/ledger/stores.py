@@ -47,9 +47,17 @@ class Store(Protocol):
 
     def delete(self, name: str) -> None: ...
 
+    def sizes(self) -> dict[str, int]:
+        """Of all its files, by name."""
+
 
 def open_store(config: LedgerConfig, folder: Path) -> Store:
     return Bucket(config) if config.url else Folder(folder)
+
+
+def open_run_store(config: LedgerConfig, folder: Path) -> Store:
+    """In a bucket its name sorts before every record, so that a search for later records never lists it."""
+    return open_store(config.model_copy(update={"url": config.url and f"{config.url}/.runs"}), folder)
 
 
 def require_no_overwrites(store: Store) -> None:
@@ -108,6 +116,13 @@ class Folder:
     def delete(self, name: str) -> None:
         (self._path / name).unlink()
 
+    def sizes(self) -> dict[str, int]:
+        found = {}
+        for file in self._path.glob("*"):
+            with suppress(FileNotFoundError):
+                found[file.name] = file.stat().st_size
+        return found
+
 
 class Bucket:
     def __init__(self, config: LedgerConfig) -> None:
@@ -158,6 +173,10 @@ class Bucket:
     def delete(self, name: str) -> None:
         with self._failures():
             self._store.delete(name)
+
+    def sizes(self) -> dict[str, int]:
+        with self._failures():
+            return {entry["path"]: entry["size"] for page in self._store.list() for entry in page}
 
     @contextmanager
     def _failures(self) -> Iterator[None]:

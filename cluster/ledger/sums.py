@@ -23,7 +23,8 @@ class Sums:
 
 USAGE = Sums("usage", ("tenant", "day", "key", "model", "tier"), (*_TOKENS, "charged_nanos"))
 EARNINGS = Sums("earnings", ("day", "device"), (*_TOKENS, "booking_nanos", "spot_nanos", "booked_us", "busy_us"))
-DELIVERED = Sums("delivered", ("booking",), (*_TOKENS, "charged_nanos"))
+DELIVERED = Sums("delivered", ("booking",), (*_TOKENS, "charged_nanos", "wait_ms", "timed", "tokens_per_ks", "missed"))
+"""`tokens_per_ks` adds up the speeds of the requests that were `timed`."""
 
 SCHEMA = "".join(
     f"""CREATE TABLE IF NOT EXISTS {sums.name} (
@@ -52,7 +53,7 @@ def of_runs(runs: Iterable[Run]) -> Rows:
         nanos, busy_us = sum(run.nanos for run in batch), 1000 * sum(run.busy_ms for run in batch)
         rows[USAGE, (run.tenant, day, run.key, run.model, run.tier)].update(tokens, charged_nanos=nanos)
         if run.booking:
-            rows[DELIVERED, (run.booking,)].update(tokens, charged_nanos=nanos)
+            rows[DELIVERED, (run.booking,)].update(tokens | _terms_kept(batch), charged_nanos=nanos)
         devices = run.devices or (run.replica.removeprefix(f"{run.model}@"),)
         for device, parts in _divide(tokens | {"spot_nanos": nanos}, devices):
             rows[EARNINGS, (day, device)].update(parts, busy_us=busy_us)
@@ -117,6 +118,16 @@ def total(db: sqlite3.Connection, sums: Sums, query: Query, accruing: Rows) -> T
             totals = found.setdefault(tuple(named[name] for name in query.by), dict.fromkeys(sums.figures, 0))
             totals.update({name: totals[name] + figure for name, figure in figures.items()})
     return found
+
+
+def _terms_kept(runs: Sequence[Run]) -> dict[str, int]:
+    speeds = [round(1000 * run.tokens_per_s) for run in runs if run.tokens_per_s is not None]
+    return {
+        "wait_ms": sum(run.wait_ms for run in runs),
+        "timed": len(speeds),
+        "tokens_per_ks": sum(speeds),
+        "missed": sum(run.missed_ms > 0 for run in runs),
+    }
 
 
 def _divide(figures: Mapping[str, int], devices: Sequence[str]) -> Iterable[tuple[str, dict[str, int]]]:

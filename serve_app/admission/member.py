@@ -1,43 +1,15 @@
-"""One replica's slots: who is in them, and whether there is room for one more."""
+"""One replica's slots, and who is in them."""
 
+import math
 from collections import Counter
-from collections.abc import Set
-from dataclasses import dataclass, field
-from typing import Literal
+from collections.abc import Iterator, Set
 
-from cluster.errors import Refusal
 from cluster.ledger.messages import Hold, Replica
 from cluster.reconcile.state import Load
+from serve_app.admission.headroom import Headroom
 from serve_app.admission.pulse import Pulse
-
-QueueReason = Literal["none", "slots", "loading", "restarting"]
-
-OWN = ""
-"""The tenant of Slotbook's own requests. They go to one replica, ahead of every lane."""
-
-
-@dataclass(eq=False)
-class Ticket:
-    """One request's claim, from when it enters until it leaves."""
-
-    tenant: str
-    slots: int
-    arrived_s: float
-    key: str = ""
-    only: str | None = None
-    """The replica that one of Slotbook's own requests is for."""
-    pays: bool = False
-    """It came with no booking to cover it, so it takes a spot slot as gladly as a seat's."""
-    reason: QueueReason = "none"
-    replica: Replica | None = None
-    """As it was when the slots were granted."""
-    hold: Hold | None = None
-    """The booking under which they were."""
-    refusal: Refusal | None = None
-    pulse: Pulse = field(default_factory=Pulse)
-    """Its replica's, once it has one."""
-    busy_s: float = 0
-    """Once it has left: its part of the time for which its replica had tenants' work."""
+from serve_app.admission.speedometer import Speedometer
+from serve_app.admission.ticket import OWN, Ticket
 
 
 class Member:
@@ -47,13 +19,18 @@ class Member:
         self.running: dict[Ticket, None] = {}
         """In the order in which they were granted."""
         self.pulse = Pulse()
+        self.headroom: Headroom | None = None
+        """While it has seats."""
         self.used = 0
         self.listed = True
         self.down = False
         self.rejected = False
+        self.failed_s = -math.inf
+        """When it last answered a request with a failure."""
         self._under: Counter[str | None] = Counter()
         """Tenants' slots, by booking."""
         self._counted_until_s = now_s
+        self.update(replica, now_s)
 
     @property
     def can_answer(self) -> bool:
@@ -61,37 +38,70 @@ class Member:
 
     @property
     def is_busy(self) -> bool:
-        return self._under.total() > 0
+        return bool(self._under)
+
+    @property
+    def fullness(self) -> float:
+        return self.used / self.replica.slots
+
+    @property
+    def spot(self) -> list[Ticket]:
+        return [ticket for ticket in self.running if ticket.tenant != OWN and not self._is_active(ticket.hold)]
+
+    @property
+    def seated(self) -> Iterator[Ticket]:
+        return (ticket for ticket in self.running if ticket.seat and self._is_active(ticket.hold))
+
+    @property
+    def spot_slots_used(self) -> int:
+        return self._under.total() - sum(self.used_under(hold) for hold in self._active.values())
 
     def update(self, replica: Replica, now_s: float) -> None:
         if self.replica.generation != replica.generation:
-            self.down, self.pulse = False, Pulse()
+            self.down, self.pulse, self.headroom = False, Pulse(), None
         if (self.replica.state, self.replica.holds) != (replica.state, replica.holds):
             self.idle_since_s = now_s
         self.replica = replica
+        self.seats = [hold.seat for hold in replica.holds if hold.seat]
+        self._active = {hold.booking: hold for hold in replica.holds if hold.active}
         self._hand_over()
+        self._follow_seats(now_s)
 
     def used_under(self, hold: Hold) -> int:
         return self._under[hold.booking]
 
-    def has_room(self, slots: int, hold: Hold | None) -> bool:
-        if hold:
-            allowed = not hold.seat or self.used_under(hold) + slots <= hold.seat.streams
-        else:
-            allowed = self.replica.spot_slots is None or self._spot_used() + slots <= self.replica.spot_slots
+    def has_room(self, slots: int, hold: Hold) -> bool:
+        allowed = not hold.seat or self.used_under(hold) + slots <= hold.seat.streams
         return allowed and self.used + slots <= self.replica.slots
+
+    def spot_slots_free(self) -> int:
+        spot_slots = self.replica.spot_slots
+        return self._unclaimed() if spot_slots is None else min(self._unclaimed(), spot_slots - self.spot_slots_used)
+
+    def has_room_for_own(self, slots: int) -> bool:
+        """In a seat's room only if there is no spot work to wait for."""
+        return slots <= (self._unclaimed() if self.spot_slots_used else self.replica.slots - self.used)
 
     def take(self, ticket: Ticket, hold: Hold | None, now_s: float) -> None:
         if not self.is_busy:
             self._counted_until_s = now_s
         self.running[ticket] = None
-        ticket.replica, ticket.hold, ticket.pulse = self.replica, hold, self.pulse
+        ticket.replica, ticket.hold, ticket.pulse, ticket.granted_s = self.replica, hold, self.pulse, now_s
         self._count(ticket, ticket.slots)
+        if self.headroom:
+            self.headroom.note(ticket, now_s)
+            self._measure(ticket, self.headroom.speedometer)
+            if ticket.tenant != OWN:
+                self.headroom.speedometer.sent(ticket.progress, ticket.input_tokens, now_s)
 
     def release(self, ticket: Ticket, now_s: float) -> None:
         del self.running[ticket]
         self._count(ticket, -ticket.slots)
         ticket.pulse.gave_up(ticket, now_s)
+        if speedometer := ticket.speedometer:
+            speedometer.batch -= ticket.slots
+            speedometer.context_tokens -= ticket.input_tokens
+            speedometer.left(ticket.progress, now_s, refused=ticket.used == (0, 0))
         if ticket.tenant != OWN:
             ticket.busy_s = now_s - self._counted_until_s
             self.idle_since_s = self._counted_until_s = now_s
@@ -132,23 +142,41 @@ class Member:
             silent_s=self.pulse.silent_s(now_s),
         )
 
+    def _is_active(self, hold: Hold | None) -> bool:
+        return hold is not None and hold.booking in self._active
+
+    def _unclaimed(self) -> int:
+        kept = sum(hold.seat.streams - self.used_under(hold) for hold in self._active.values() if hold.seat)
+        return self.replica.slots - self.used - kept
+
     def _left_over(self) -> list[Ticket]:
-        active = {hold.booking for hold in self.replica.holds if hold.active}
-        return [ticket for ticket in self.running if ticket.hold and ticket.hold.booking not in active]
+        return [ticket for ticket in self.running if ticket.hold and not self._is_active(ticket.hold)]
 
     def _hand_over(self) -> None:
         """A request whose booking has ended goes on under its tenant's next, if that has room."""
         for ticket in self._left_over():
             self._count(ticket, -ticket.slots)
-            theirs = (hold for hold in self.replica.holds if hold.active and hold.is_for(ticket.tenant, ticket.key))
+            theirs = (hold for hold in self._active.values() if hold.is_for(ticket.tenant, ticket.key))
             ticket.hold = next((hold for hold in theirs if self.has_room(ticket.slots, hold)), ticket.hold)
             self._count(ticket, ticket.slots)
 
-    def _spot_used(self) -> int:
-        return self._under.total() - sum(self.used_under(hold) for hold in self.replica.holds if hold.active)
+    def _follow_seats(self, now_s: float) -> None:
+        """Its speed is followed only while there are seats to keep, since that costs time with every token."""
+        if not (self.seats and (profile := self.replica.profile)):
+            self.headroom = None
+        elif not self.headroom or self.headroom.speedometer.profile != profile:
+            self.headroom = Headroom(Speedometer(profile, now_s))
+            for ticket in self.running:
+                self._measure(ticket, self.headroom.speedometer)
+
+    def _measure(self, ticket: Ticket, speedometer: Speedometer) -> None:
+        ticket.speedometer = speedometer
+        speedometer.batch += ticket.slots
+        speedometer.context_tokens += ticket.input_tokens
 
     def _count(self, ticket: Ticket, slots: int) -> None:
         self.used += slots
         if ticket.tenant != OWN:
-            self._under[ticket.hold.booking if ticket.hold else None] += slots
-            self._under = +self._under
+            self._under[booking := ticket.hold.booking if ticket.hold else None] += slots
+            if not self._under[booking]:
+                del self._under[booking]

@@ -1,127 +1,135 @@
-"""One model's replicas, and the requests that wait for their slots.
-
-Requests under the same bookings have a lane of their own. Everyone else shares the spot lane, and a request beyond
-its seat's streams waits in both. A lane is first come, first served.
-"""
+"""One model's replicas, and the requests that wait for their slots: Slotbook's own, then bookings', then spot work."""
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Set
+from collections.abc import Iterator, Set
+from itertools import chain
 
-from cluster.errors import Busy, Invalid, Refusal, Unavailable
+from cluster.config import GatewayConfig
+from cluster.errors import Invalid, Refusal, Unavailable
 from cluster.ledger.messages import Hold, Replica, Route
 from cluster.reconcile.state import Load
-from serve_app.admission.member import OWN, Member, QueueReason, Ticket
-
-Lane = tuple[Hold, ...]
-"""The active bookings that its requests may use."""
-
-SPOT: Lane = ()
+from serve_app.admission.choice import Chooser
+from serve_app.admission.fair_queue import FairQueue, queue_full
+from serve_app.admission.lanes import SPOT, Holds, Lane, overflows, serves, streams
+from serve_app.admission.member import Member
+from serve_app.admission.seat_terms import Allowances
+from serve_app.admission.spot_room import obstacle
+from serve_app.admission.ticket import OPERATOR, OWN, QueueReason, Ticket
 
 
 class Pool:
-    def __init__(self, route: Route, queue_size: int, now_s: float) -> None:
+    def __init__(self, route: Route, limits: GatewayConfig, now_s: float) -> None:
         self._members: dict[str, Member] = {}
-        self._lanes: dict[Lane, deque[Ticket]] = {}
         self._own: list[Ticket] = []
-        self.update(route, queue_size, now_s)
+        self._booked: dict[Lane, deque[Ticket]] = {}
+        self._spot = FairQueue()
+        self._allowances = Allowances()
+        self._chooser = Chooser()
+        self.update(route, limits, now_s)
 
-    def update(self, route: Route, queue_size: int, now_s: float) -> None:
-        self.route = route
-        self._queue_size = queue_size
-        self._holds: dict[str, list[Hold]] = {}
-        for hold in route.holds:
-            self._holds.setdefault(hold.tenant, []).append(hold)
+    # What it knows of its replicas
+
+    def update(self, route: Route, limits: GatewayConfig, now_s: float) -> None:
+        self.route, self._limits, self._holds = route, limits, Holds(route.holds)
+        self._allowances.update(route.holds, route.context, now_s)
         listed = {replica.id for replica in route.replicas}
         # One that is no longer listed keeps its count while its requests run, in case it comes back.
         self._members = {name: member for name, member in self._members.items() if member.running or name in listed}
         for replica in route.replicas:
-            self._members.setdefault(replica.id, Member(replica, now_s)).update(replica, now_s)
+            if replica.id in self._members:
+                self._members[replica.id].update(replica, now_s)
+            else:
+                self._members[replica.id] = Member(replica, now_s)
         for name, member in self._members.items():
             member.listed = name in listed
         waiting = sorted(self._in_lanes(), key=lambda ticket: ticket.arrived_s)
-        self._lanes = defaultdict(deque)
+        self._booked = defaultdict(deque)
         for ticket in waiting:
-            for lane in self._lanes_of(ticket):
-                self._lanes[lane].append(ticket)
+            self._spot.remove(ticket)
+        for ticket in waiting:
+            self._enqueue(ticket)
 
     def set_down(self, replica: Replica, down: bool) -> None:
-        member = self._members.get(replica.id)
-        if member and member.replica.generation == replica.generation:
+        if member := self._member_of(replica):
             member.down = down
 
     def set_rejected(self, replica: Replica, rejected: bool) -> None:
         if member := self._members.get(replica.id):
             member.rejected = rejected
 
+    def note_failure(self, replica: Replica, now_s: float) -> None:
+        """It is chosen last for a while. It is not taken out, since a tenant's request may be what failed."""
+        if member := self._member_of(replica):
+            member.failed_s = now_s
+
+    def is_current(self, replica: Replica) -> bool:
+        """Whether what was granted on it may still be sent."""
+        member = self._member_of(replica)
+        return member is not None and member.listed and member.replica.state in ("ready", "draining")
+
     def can_answer(self, replica: Replica) -> bool:
         return self._members[replica.id].can_answer
 
-    def covers(self, ticket: Ticket) -> bool:
+    # Requests
+
+    def covers(self, ticket: Ticket, now_s: float) -> bool:
         """Whether it would wait for a booking's slot, rather than pay for a spot one."""
-        if not _overflows(lane := self._booked_lane(ticket)):
-            return bool(lane)
-        running = sum(member.used_under(hold) for member in self._members.values() for hold in lane)
-        waiting = sum(other.slots for other in self._lanes[lane])
-        return running + waiting + ticket.slots <= sum(_streams(lane)) and ticket.slots <= max(_streams(lane))
+        lane = self._holds.booked_lane(ticket)
+        return self._beyond_terms(ticket, lane, now_s) is None if overflows(lane) else bool(lane)
 
-    def devices_for(self, ticket: Ticket) -> set[str]:
-        """Where it could run."""
-        members = (member for lane in self._lanes_of(ticket) for member in self._open(lane))
-        return {device for member in members for device in member.replica.devices}
-
-    def quiet_s(self, devices: Set[str], now_s: float) -> float | None:
-        """How long this model has left these devices alone; None while it needs them."""
-        members = [member for member in self._members.values() if member.replica.devices & devices]
-        for member in members:
-            is_awaited = any(_serves(member, lane) for lane, queue in self._lanes.items() if queue)
-            if member.running or member.replica.is_changing or is_awaited:
-                return None
-        return min((now_s - member.idle_since_s for member in members), default=math.inf)
-
-    def enter(self, ticket: Ticket, now_s: float) -> None:
-        """Grants its slots or queues it, or else raises."""
-        if ticket.tenant == OWN:
-            return self._enter_own(ticket, now_s)
-        lanes = self._lanes_of(ticket)
-        if any(not self._lanes[lane] and self._grant(ticket, lane, now_s) for lane in lanes):
-            return None
-        if refusal := self._hopeless(ticket):
-            raise refusal
-        ticket.reason = self._reason(lanes[0])
-        if any(len(self._lanes[lane]) >= self._queue_size for lane in lanes):
-            raise Busy(
-                "queue_full",
-                f"No slot of {self.route.model} is free, and its queue of {self._queue_size} is full. "
-                "Try again shortly.",
-            )
-        for lane in lanes:
-            self._lanes[lane].append(ticket)
-        return None
+    def enter(self, ticket: Ticket, now_s: float) -> list[Ticket]:
+        """The tickets that now have a replica or a refusal. If this is not among them, it waits."""
+        lane = self._holds.lanes(ticket)[0]
+        self._spot.arrive(ticket)
+        self._enqueue(ticket)
+        if ticket in (decided := self.schedule(now_s)):
+            return decided
+        ticket.refusal = self._hopeless(ticket)
+        ticket.reason = self._reason(ticket, lane, now_s)
+        if ticket.reason == "slots" and streams(lane):
+            ticket.is_owed = self._beyond_terms(ticket, lane, now_s) is None
+        most, model = self._limits.queue_size, self.route.model
+        if lane and len(self._booked[lane]) > most:
+            ticket.refusal = ticket.refusal or queue_full(model, f"its queue of {most} is full")
+        if not ticket.refusal and (excess := self._spot.excess(ticket, most, self._limits.tenant_queue_size, model)):
+            excess[0].refusal = excess[1]
+            return [*decided, self._dequeue(excess[0])]
+        return [*decided, self._dequeue(ticket)] if ticket.refusal else decided
 
     def leave(self, ticket: Ticket, now_s: float) -> None:
         """From a slot or from the queue. Leaving twice does nothing."""
         member = ticket.replica and self._members.get(ticket.replica.id)
-        if member and ticket in member.running:
-            member.release(ticket, now_s)
-        else:
+        if not (member and ticket in member.running):
             self._dequeue(ticket)
+            return
+        member.release(ticket, now_s)
+        self._spot.ended(ticket)
+        if ticket.hold and ticket.used:
+            self._allowances.take(ticket.hold, ticket.used[0] - ticket.input_tokens, now_s)
 
     def schedule(self, now_s: float) -> list[Ticket]:
         """The waiting tickets that now have a replica or a refusal."""
-        decided = []
-        for ticket in list(self._own):  # each is for another replica, so none waits behind another
+        decided = [*self._schedule_own(now_s), *self._schedule_booked(now_s), *self._schedule_spot(now_s)]
+        for ticket in self.waiting() if self.route.problem and not self._open(SPOT) else ():
             ticket.refusal = self._hopeless(ticket)
-            if ticket.refusal or self._grant_own(ticket, now_s):
-                decided.append(self._dequeue(ticket))
-        for lane in sorted(self._lanes, key=lambda lane: lane == SPOT):
-            queue = self._lanes[lane]
-            while queue and self._grant(queue[0], lane, now_s):
-                decided.append(self._dequeue(queue[0]))
-            for ticket in list(queue) if self.route.problem and not self._open(lane) else ():
-                ticket.refusal = self._hopeless(ticket)
-                decided += [self._dequeue(ticket)] if ticket.refusal else []
+            decided += [self._dequeue(ticket)] if ticket.refusal else []
         return decided
+
+    def has_replica_for(self, ticket: Ticket) -> bool:
+        return any(self._open(lane, ticket) for lane in self._holds.lanes(ticket))
+
+    def devices_for(self, ticket: Ticket) -> set[str]:
+        """Where it could run."""
+        members = (member for lane in self._holds.lanes(ticket) for member in self._open(lane, ticket))
+        return {device for member in members for device in member.replica.devices}
+
+    # For the dispatcher, and through it the ledger
+
+    @property
+    def waits_on_time(self) -> bool:
+        """Room may come with no request ending: seats get ahead, and their allowances refill."""
+        return bool(self.route.holds) and (bool(self._spot) or any(self._booked.values()))
 
     def waiting(self) -> list[Ticket]:
         return [*self._own, *self._in_lanes()]
@@ -131,7 +139,7 @@ class Pool:
         found = []
         for member in self._members.values():
             found += member.beyond(member.replica.spot_kept, self.route.covered)
-            for lane, queue in self._lanes.items():
+            for lane, queue in self._booked.items():
                 for hold in (hold for hold in lane if queue and hold in member.replica.holds):
                     found += member.in_the_way_of(hold, sum(ticket.slots for ticket in queue))
         return found
@@ -144,97 +152,127 @@ class Pool:
     def down(self) -> list[Replica]:
         return [member.replica for member in self._members.values() if member.down and member.listed]
 
+    def quiet_s(self, devices: Set[str], now_s: float) -> float | None:
+        """How long this model has left these devices alone; None while it needs them."""
+        members = [member for member in self._members.values() if member.replica.devices & devices]
+        awaited = [lane for lane, queue in (*self._booked.items(), (SPOT, self._spot)) if queue]
+        for member in members:
+            if member.running or member.replica.is_changing or any(serves(member, lane) for lane in awaited):
+                return None
+        return min((now_s - member.idle_since_s for member in members), default=math.inf)
+
     def spot_wait_s(self, now_s: float) -> float | None:
-        """How long the oldest spot request has waited. One whose booking is loading needs no other engine."""
-        waiting = (t for t in self._lanes[SPOT] if all(hold.active for hold in self._holds_of(t)))
-        return next((now_s - ticket.arrived_s for ticket in waiting), None)
+        """How long the oldest spot request has lacked an engine. One whose booking is loading needs no other."""
+        overflowed = (t for member in self._members.values() if member.replica.overflow_only for t in member.spot)
+        wanting = (t for t in (*self._spot, *overflowed) if not t.only and not self._holds.is_awaiting(t))
+        return max((now_s - ticket.arrived_s for ticket in wanting), default=None)
 
     def loads(self, gateway: str, now_s: float) -> dict[str, Load]:
         return {name: member.load(gateway, self.route.covered, now_s) for name, member in self._members.items()}
 
-    def _holds_of(self, ticket: Ticket) -> list[Hold]:
-        return [hold for hold in self._holds.get(ticket.tenant, ()) if hold.is_for(ticket.tenant, ticket.key)]
+    # Granting
 
-    def _booked_lane(self, ticket: Ticket) -> Lane:
-        return tuple(hold for hold in self._holds_of(ticket) if hold.active)
+    def _schedule_own(self, now_s: float) -> Iterator[Ticket]:
+        for ticket in list(self._own):  # each is for another replica, so none waits behind another
+            ticket.refusal = self._hopeless(ticket)
+            if not ticket.refusal and (member := self._members[ticket.only or ""]).has_room_for_own(ticket.slots):
+                member.take(ticket, None, now_s)
+            if ticket.refusal or ticket.replica:
+                yield self._dequeue(ticket)
 
-    def _lanes_of(self, ticket: Ticket) -> list[Lane]:
-        lane = self._booked_lane(ticket)
-        if not (ticket.pays and _overflows(lane)):
-            return [lane]
-        return [lane, SPOT] if ticket.slots <= max(_streams(lane)) else [SPOT]
+    def _schedule_booked(self, now_s: float) -> Iterator[Ticket]:
+        for lane, queue in self._booked.items():
+            for ticket in list(queue):
+                if free := self._booked_room(ticket, lane, now_s):
+                    member = self._chooser.choose(ticket, list(free), now_s)
+                    member.take(ticket, free[member], now_s)
+                    self._allowances.take(free[member], ticket.input_tokens, now_s)
+                    yield self._dequeue(ticket)
+                elif not (ticket.pays and overflows(lane)):  # one that overflows keeps nobody from the seat
+                    break
 
-    def _in_lanes(self) -> list[Ticket]:
-        return list(dict.fromkeys(ticket for queue in self._lanes.values() for ticket in queue))
+    def _schedule_spot(self, now_s: float) -> Iterator[Ticket]:
+        while self._spot and (granted := self._grant_spot(now_s)):
+            yield self._dequeue(granted)
+
+    def _grant_spot(self, now_s: float) -> Ticket | None:
+        kept: set[Member] = set()
+        for ticket in self._spot.heads():
+            obstacles = {m: obstacle(ticket, m, self.route, now_s) for m in self._open(SPOT, ticket) if m not in kept}
+            if free := [member for member, found in obstacles.items() if not found]:
+                self._chooser.choose(ticket, free, now_s).take(ticket, None, now_s)
+                self._spot.began(ticket)
+                return ticket
+            kept |= {member for member, found in obstacles.items() if found and found.has_right_of_way}
+        return None
+
+    def _booked_room(self, ticket: Ticket, lane: Lane, now_s: float) -> dict[Member, Hold]:
+        return {
+            member: hold
+            for member in self._open(lane, ticket)
+            for hold in reversed(lane)
+            if hold in member.replica.holds
+            and member.has_room(ticket.slots, hold)
+            and self._allowances.covers(hold, ticket.input_tokens, now_s)
+        }
+
+    def _open(self, lane: Lane, ticket: Ticket | None = None) -> list[Member]:
+        is_operators = ticket is not None and ticket.tenant == OPERATOR  # who may look into a rejected replica
+        usable = (m for m in self._members.values() if m.can_answer and (is_operators or not m.rejected))
+        return [m for m in usable if serves(m, lane) and (ticket is None or ticket.may_use(m.replica))]
+
+    def _member_of(self, replica: Replica) -> Member | None:
+        member = self._members.get(replica.id)
+        return member if member and member.replica.generation == replica.generation else None
+
+    # Waiting
+
+    def _enqueue(self, ticket: Ticket) -> None:
+        if ticket.tenant == OWN:
+            self._own.append(ticket)
+            return
+        ticket.is_long = self.route.long_input is not None and ticket.input_tokens > self.route.long_input
+        for lane in self._holds.lanes(ticket):
+            self._booked[lane].append(ticket) if lane else self._spot.add(ticket)
 
     def _dequeue(self, ticket: Ticket) -> Ticket:
-        for queue in (self._own, *self._lanes.values()):
+        self._spot.remove(ticket)
+        for queue in (self._own, *self._booked.values()):
             if ticket in queue:
                 queue.remove(ticket)
         return ticket
 
-    def _open(self, lane: Lane) -> list[Member]:
-        return [m for m in self._members.values() if m.can_answer and not m.rejected and _serves(m, lane)]
+    def _in_lanes(self) -> list[Ticket]:
+        return list(dict.fromkeys(chain(*self._booked.values(), self._spot)))
 
-    def _grant(self, ticket: Ticket, lane: Lane, now_s: float) -> bool:
-        free = [
-            (member, hold)
-            for member in self._open(lane)
-            for hold in (lane or [None])
-            if (hold is None or hold in member.replica.holds) and member.has_room(ticket.slots, hold)
-        ]
-        if free:
-            # Ties go to the first, so that under a light load the later replicas fall idle and can be unloaded.
-            member, hold = min(free, key=lambda option: option[0].used / option[0].replica.slots)
-            member.take(ticket, hold, now_s)
-        return bool(free)
-
-    def _enter_own(self, ticket: Ticket, now_s: float) -> None:
-        if refusal := self._hopeless(ticket):
-            raise refusal
-        if not self._grant_own(ticket, now_s):
-            ticket.reason = "slots"
-            self._own.append(ticket)
-
-    def _grant_own(self, ticket: Ticket, now_s: float) -> bool:
-        member = self._members[ticket.only or ""]
-        if has_room := member.used + ticket.slots <= member.replica.slots:
-            member.take(ticket, None, now_s)
-        return has_room
+    def _beyond_terms(self, ticket: Ticket, lane: Lane, now_s: float) -> QueueReason | None:
+        """Of its seats."""
+        running = sum(member.used_under(hold) for member in self._members.values() for hold in lane)
+        waiting = sum(other.slots for other in self._booked[lane] if other is not ticket and not other.pays)
+        if running + waiting + ticket.slots > sum(streams(lane)) or ticket.slots > max(streams(lane)):
+            return "slots"
+        return None if any(self._allowances.covers(hold, ticket.input_tokens, now_s) for hold in lane) else "seat_input"
 
     def _hopeless(self, ticket: Ticket) -> Refusal | None:
-        if ticket.tenant == OWN:
-            answers = ticket.only in self._members and self._members[ticket.only].can_answer
-            return None if answers else Unavailable("model_unavailable", f"{ticket.only} has stopped answering.")
-        lane = self._lanes_of(ticket)[0]
-        if (streams := _streams(lane)) and ticket.slots > max(streams):
-            message = f"This request needs {ticket.slots} streams at once, and your seat has {max(streams)}."
+        if ticket.only:
+            member = self._members.get(ticket.only)
+            if not (member and member.can_answer):
+                return Unavailable("model_unavailable", f"{ticket.only} is not answering.")
+            is_booked = ticket.tenant == OPERATOR and not serves(member, SPOT)
+            return Unavailable("device_booked", f"{ticket.only} is booked whole.") if is_booked else None
+        lane = self._holds.lanes(ticket)[0]
+        if (counts := streams(lane)) and ticket.slots > max(counts):
+            message = f"This request needs {ticket.slots} streams at once, and your seat has {max(counts)}."
             return Invalid("too_many_sequences", message, param="n")
-        is_awaiting = any(not hold.active for hold in self._holds_of(ticket))
-        if self.route.problem and lane == SPOT and not is_awaiting and not self._open(SPOT):
+        if self.route.problem and lane == SPOT and not self._holds.is_awaiting(ticket) and not self._open(SPOT):
             return Unavailable("model_unavailable", self.route.problem)
         return None
 
-    def _reason(self, lane: Lane) -> QueueReason:
-        if self._open(lane):
-            return "slots"
-        states = {member.replica.state for member in self._members.values() if _serves(member, lane)}
-        return "restarting" if states & {"ready", "restarting"} else "loading"
-
-
-def _serves(member: Member, lane: Lane) -> bool:
-    replica = member.replica
-    if lane != SPOT:
-        return member.listed and any(hold in replica.holds for hold in lane)
-    is_taken = replica.spot_slots == 0 and not (replica.holds and all(hold.seat for hold in replica.holds))
-    return member.listed and not is_taken
-
-
-def _streams(lane: Lane) -> list[int]:
-    """Of each of its seats; none if it has a whole device too."""
-    streams = [hold.seat.streams for hold in lane if hold.seat]
-    return streams if len(streams) == len(lane) else []
-
-
-def _overflows(lane: Lane) -> bool:
-    return bool(_streams(lane)) and any(hold.seat and hold.seat.overflow == "spot" for hold in lane)
+    def _reason(self, ticket: Ticket, lane: Lane, now_s: float) -> QueueReason:
+        if not (members := self._open(lane, ticket)):
+            states = {member.replica.state for member in self._members.values() if serves(member, lane)}
+            return "restarting" if states & {"ready", "restarting"} else "loading"
+        if lane != SPOT:
+            return (self._beyond_terms(ticket, lane, now_s) if streams(lane) else None) or "slots"
+        found = obstacle(ticket, members[0], self.route, now_s)
+        return found.reason if found else "slots"

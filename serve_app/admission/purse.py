@@ -8,7 +8,7 @@ from cluster.booking.tallies import Tally
 
 
 @dataclass
-class Reservation:
+class BalanceHold:
     bounds: Sequence[Tally]
     nanos: int
     """Of each."""
@@ -26,6 +26,9 @@ class Purse:
     def held(self) -> Counter[Tally]:
         return self._free + self._reserved
 
+    def reserved(self, bound: Tally) -> int:
+        return self._reserved[bound]
+
     def add(self, bound: Tally, nanos: int) -> None:
         self._free[bound] += nanos
 
@@ -33,21 +36,21 @@ class Purse:
         for bound in [bound for bound in self._free if bound.tenant in tenants]:
             del self._free[bound]
 
-    def reserve(self, bounds: Sequence[Tally], nanos: int) -> Reservation | None:
+    def reserve(self, bounds: Sequence[Tally], nanos: int) -> BalanceHold | None:
         if any(nanos > self._free[bound] for bound in bounds):
             return None
         for bound in bounds:
             self._free[bound] -= nanos
             self._reserved[bound] += nanos
-        return Reservation(bounds, nanos)
+        return BalanceHold(bounds, nanos)
 
-    def settle(self, reservation: Reservation, nanos: int) -> int:
+    def settle(self, hold: BalanceHold, nanos: int) -> int:
         """Returns the charge, which is never more than was reserved, and nothing the second time."""
-        if reservation.settled:
+        if hold.settled:
             return 0
-        reservation.settled = True
-        charge = min(nanos, reservation.nanos)
-        for bound in reservation.bounds:
-            self._reserved[bound] -= reservation.nanos
-            self._free[bound] += reservation.nanos - charge
+        hold.settled = True
+        charge = min(nanos, hold.nanos)
+        for bound in hold.bounds:
+            self._reserved[bound] -= hold.nanos
+            self._free[bound] += hold.nanos - charge
         return charge

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Depends
 from pydantic import AfterValidator, Field
 
+from cluster.config import Count
 from cluster.errors import Forbidden
 from cluster.ledger.records import Role
 from cluster.ledger.views.tenants import KeyView, TenantView
@@ -35,31 +36,41 @@ def _nanos(amount: Decimal | None) -> int | None:
     return None if amount is None else to_nanos(amount)
 
 
-class Budget(Body):
-    monthly_budget: Amount | None = Field(description="For each calendar month, in UTC; null for none")
+Rate = Annotated[Count, Field(ge=1, le=10**12)]
 
 
-class NewTenant(Body):
+class _Terms(Body):
+    monthly_budget: Amount | None = Field(default=None, description="For each calendar month, in UTC; null for none")
+
+    def given(self) -> dict[str, Any]:
+        """Those that the request names, in the ledger's words."""
+        terms = {name: getattr(self, name) for name in self.model_fields_set - {"name", "credit"}}
+        if "monthly_budget" in terms:
+            terms["monthly_nanos"] = _nanos(terms.pop("monthly_budget"))
+        return terms
+
+
+class TenantTerms(_Terms):
+    weight: float = Field(default=1, ge=0.01, le=100, strict=True)
+
+
+class NewTenant(TenantTerms):
     name: Annotated[str, AfterValidator(_tenant_name)]
     credit: Amount | None = Field(default=None, description="With it the tenant is prepaid; without, metered")
-    monthly_budget: Amount | None = None
 
 
 class NewCredit(Body):
     amount: Amount
 
 
-class KeyLimits(Body):
+class KeyLimits(_Terms):
     """A null lifts a limit."""
 
     expires_at: Time | None = None
     models: tuple[str, ...] | None = Field(default=None, min_length=1, max_length=100)
-    monthly_budget: Amount | None = None
-
-    def given(self) -> dict[str, Any]:
-        limits = {name: getattr(self, name) for name in ("expires_at", "models") if name in self.model_fields_set}
-        budget = {"monthly_nanos": _nanos(self.monthly_budget)} if "monthly_budget" in self.model_fields_set else {}
-        return limits | budget
+    requests_per_minute: Rate | None = None
+    tokens_per_minute: Rate | None = None
+    concurrency: Rate | None = Field(default=None, description="Requests that may be running or waiting at once")
 
 
 class NewKey(KeyLimits):
@@ -74,7 +85,7 @@ class NewStaffKey(Body):
 
 @router.post("/tenants", status_code=201, dependencies=STAFF_ONLY)
 async def create_tenant(ledger: TheLedger, ask: TheAsk, body: NewTenant) -> TenantView:
-    return await ledger.create_tenant(ask, body.name, _nanos(body.credit), _nanos(body.monthly_budget))
+    return await ledger.create_tenant(ask, body.name, _nanos(body.credit), **body.given())
 
 
 @router.get("/tenants", dependencies=[*STAFF_ONLY, Depends(flush_usage)])
@@ -88,8 +99,8 @@ async def get_tenant(ledger: TheLedger, caller: AnyCaller, name: str) -> TenantV
 
 
 @router.patch("/tenants/{name}", dependencies=[*STAFF_ONLY, Depends(flush_usage)])
-async def set_budget(ledger: TheLedger, ask: TheAsk, name: str, body: Budget) -> TenantView:
-    return await ledger.set_budget(ask, name, _nanos(body.monthly_budget))
+async def change_tenant(ledger: TheLedger, ask: TheAsk, name: str, body: TenantTerms) -> TenantView:
+    return await ledger.change_tenant(ask, name, **body.given())
 
 
 @router.post("/tenants/{name}/credits", status_code=201, dependencies=[*STAFF_ONLY, Depends(flush_usage)])

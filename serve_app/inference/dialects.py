@@ -1,12 +1,10 @@
 """What is sent to a replica. Fields pass by list, since engines have many that escape slots, budgets or caches."""
 
-import orjson
-
 from cluster.chunks import Json
 from cluster.config import Dialect
 from cluster.errors import Invalid
 from cluster.ledger.messages import Replica
-from serve_app.inference.request import Endpoint, Request
+from serve_app.inference.request import Endpoint, Request, dump
 
 _INPUT: dict[Endpoint, set[str]] = {"chat/completions": {"messages"}, "completions": {"prompt", "suffix", "echo"}}
 _OPENAI = frozenset(
@@ -27,15 +25,15 @@ _ALLOWED: dict[Dialect, frozenset[str]] = {
 _NOT_TEMPLATE_VARIABLES = ("chat_template", "tokenize")
 
 
-def upstream_body(request: Request, replica: Replica, cache_salt: str) -> bytes:
+def upstream_body(request: Request, replica: Replica, cache_salt: str, cap: int | None = None) -> bytes:
     """Always a stream with running counts, so that an answer cut short can still be metered."""
     allowed = _ALLOWED[replica.dialect] | _INPUT[request.endpoint]
     body: Json = {key: value for key, value in request.body.items() if key in allowed and value is not None}
     body |= {"model": replica.served_name, "stream": True, "stream_options": {"include_usage": True}}
-    if request.max_tokens:
+    if max_tokens := request.max_tokens or cap:
         # OpenAI's newer models know only the newer name, and most other servers only the older.
         newer = replica.dialect == "openai" and request.body.get("max_completion_tokens") and "messages" in body
-        body["max_completion_tokens" if newer else "max_tokens"] = request.max_tokens
+        body["max_completion_tokens" if newer else "max_tokens"] = max_tokens
     if isinstance(variables := body.get("chat_template_kwargs"), dict):
         body["chat_template_kwargs"] = {k: v for k, v in variables.items() if k not in _NOT_TEMPLATE_VARIABLES}
 
@@ -48,7 +46,4 @@ def upstream_body(request: Request, replica: Replica, cache_salt: str) -> bytes:
             body["response_format"] = {"type": "json_object", "schema": {"type": "object"}}
         if ignored := next((key for key in ("echo", "suffix") if body.get(key)), None):
             raise Invalid("unsupported_parameter", f"{request.model} does not support {ignored}.", param=ignored)
-    try:
-        return orjson.dumps(body)
-    except orjson.JSONEncodeError:
-        raise Invalid("invalid_json", "The body is nested too deeply.") from None
+    return dump(body)

@@ -10,12 +10,13 @@ from starlette.types import Send
 
 from cluster.errors import Invalid, Refusal
 from cluster.ledger.messages import Replica, Route
-from serve_app.admission.member import Ticket
-from serve_app.inference.exchange import Count, Headers
-from serve_app.inference.meter import BYTES_PER_TOKEN, as_count
+from serve_app.admission.ticket import Ticket
+from serve_app.inference.exchange import Count, Demand, Headers
+from serve_app.inference.meter import as_count
 from serve_app.inference.relay import require_success
 from serve_app.inference.replies import send_json
 from serve_app.inference.request import Strict, count_inputs, parse_body, require_task
+from serve_app.inference.sizing import estimate_tokens
 
 _MOST_INPUTS = 2048
 _SPECIAL_TOKENS = 4
@@ -30,30 +31,27 @@ class _Fields(Strict):
 
 
 class Embedding:
-    slots = 1
-
     def __init__(self, content: bytes, send: Send) -> None:
         _, self._fields = parse_body(content, _Fields)
         self.model = self._fields.model
         self._inputs = count_inputs(self._fields.input, "input")
         if self._inputs > _MOST_INPUTS:
             raise Invalid("invalid_value", f"input: at most {_MOST_INPUTS} in one request.", param="input")
-        self._size_bytes = len(content)
+        self._text = orjson.dumps(self._fields.input)
         self._send = send
         self._count: Count | None = None
         self._answer: tuple[bytes, Headers] = b"", []
 
-    def check_against(self, route: Route) -> None:
+    def demand(self, route: Route) -> Demand:
         require_task(route, "embed")
+        most = min(len(self._text) + _SPECIAL_TOKENS * self._inputs, route.context * self._inputs)
+        return Demand(1, min(estimate_tokens(self._text), most), most, most, max_tokens=0)
 
-    def most_tokens(self, context: int) -> tuple[int, int]:
-        return min(self._size_bytes + _SPECIAL_TOKENS * self._inputs, context * self._inputs), 0
-
-    def ask(self, replica: Replica) -> tuple[str, bytes]:
+    def ask(self, replica: Replica, cap: int | None) -> tuple[str, bytes]:
         given = {key: value for key, value in self._fields if value is not None}
         return "embeddings", orjson.dumps(given | {"model": replica.served_name})
 
-    async def relay(self, answer: aiohttp.ClientResponse, ticket: Ticket, headers: Headers) -> None:
+    async def relay(self, answer: aiohttp.ClientResponse, ticket: Ticket, headers: Headers, *, paced: bool) -> None:
         assert ticket.replica is not None
         await require_success(answer, ticket.replica)
         content = bytearray()
@@ -63,7 +61,7 @@ class Embedding:
             ticket.pulse.expect(ticket, now_s)
         body = orjson.loads(content)
         counted = as_count((body.get("usage") or {}).get("prompt_tokens"))
-        tokens = counted or self._size_bytes // BYTES_PER_TOKEN
+        tokens = counted or estimate_tokens(self._text)
         usage = {"prompt_tokens": tokens, "total_tokens": tokens}
         self._answer = (
             orjson.dumps({"object": "list", "data": body["data"], "model": self.model, "usage": usage}),

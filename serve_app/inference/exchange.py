@@ -7,9 +7,24 @@ import aiohttp
 
 from cluster.errors import Refusal
 from cluster.ledger.messages import Replica, Route
-from serve_app.admission.member import Ticket
+from serve_app.admission.ticket import Ticket
 
 Headers = list[tuple[bytes, bytes]]
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What a request asks of a replica and of a balance, as far as that can be known beforehand."""
+
+    slots: int
+    input_tokens: int
+    """An estimate."""
+    input_bytes: int
+    """A token is at least a byte, so only a template can make more tokens than this."""
+    most_input_tokens: int
+    max_tokens: int | None
+    """For each slot."""
+    conversation: int | None = None
 
 
 @dataclass(frozen=True)
@@ -19,25 +34,22 @@ class Count:
     estimated: bool
     delivered: bool
     """Some of it has gone to the client, even if the run now fails."""
+    cached_tokens: int = 0
+    """Of the input."""
 
 
 class Exchange(Protocol):
     @property
     def model(self) -> str: ...
 
-    @property
-    def slots(self) -> int: ...
+    def demand(self, route: Route) -> Demand:
+        """Refuses a request that this model cannot take."""
 
-    def check_against(self, route: Route) -> None: ...
+    def ask(self, replica: Replica, cap: int | None) -> tuple[str, bytes]:
+        """The path and the body to send. `cap` stands in for a missing max_tokens."""
 
-    def most_tokens(self, context: int) -> tuple[int, int]:
-        """Input and output at the worst."""
-
-    def ask(self, replica: Replica) -> tuple[str, bytes]:
-        """The path and the body to send."""
-
-    async def relay(self, answer: aiohttp.ClientResponse, ticket: Ticket, headers: Headers) -> None:
-        """All of the answer but its last byte."""
+    async def relay(self, answer: aiohttp.ClientResponse, ticket: Ticket, headers: Headers, *, paced: bool) -> None:
+        """All of the answer but its last byte. With `paced`, a seat gets no more than its rate."""
 
     def count(self) -> Count | None:
         """None until the replica has produced something."""

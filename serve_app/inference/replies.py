@@ -1,5 +1,7 @@
 """The two ways to answer a client: chunk by chunk, or all at once."""
 
+from typing import Protocol
+
 import orjson
 from starlette.types import Send
 
@@ -7,6 +9,29 @@ from cluster.chunks import DONE, Assembly, Json, event
 from cluster.errors import Refusal
 from serve_app.errors import error_body
 from serve_app.inference.exchange import Headers
+
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # for an nginx in front
+]
+
+
+class Reply(Protocol):
+    headers: Headers
+    has_begun: bool
+    """Some of the answer has gone to the client."""
+
+    async def add(self, chunks: list[Json]) -> None: ...
+
+    async def finish(self, usage: Json) -> None: ...
+
+    async def break_off(self, refusal: Refusal) -> None:
+        """Raises the refusal if it can still be the answer's status."""
+
+
+async def begin_stream(send: Send, headers: Headers) -> None:
+    await send({"type": "http.response.start", "status": 200, "headers": [*_STREAM_HEADERS, *headers]})
 
 
 async def send_json(send: Send, body: bytes, headers: Headers) -> None:
@@ -26,13 +51,7 @@ class StreamedReply:
     async def add(self, chunks: list[Json]) -> None:
         if not self.has_begun:
             self.has_begun = True
-            headers = [
-                (b"content-type", b"text/event-stream; charset=utf-8"),
-                (b"cache-control", b"no-cache"),
-                (b"x-accel-buffering", b"no"),  # for an nginx in front
-                *self.headers,
-            ]
-            await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+            await begin_stream(self._send, self.headers)
         self._last = chunks[-1]
         await self._send({"type": "http.response.body", "body": b"".join(map(event, chunks)), "more_body": True})
 

@@ -1,5 +1,6 @@
 """A tenant's request, checked as far as slots, money and safety depend on it. The replica checks the rest."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
@@ -11,13 +12,21 @@ from cluster.config import Task
 from cluster.errors import Invalid
 from cluster.ledger.messages import Route
 from serve_app.errors import invalid_field, invalid_json
+from serve_app.inference.exchange import Demand
+from serve_app.inference.media import MEDIUM_TOKENS, checked_media
+from serve_app.inference.sizing import estimate_tokens
 
 Endpoint = Literal["chat/completions", "completions"]
 
+_READ_BY_THE_MODEL: dict[Endpoint, tuple[str, ...]] = {
+    "chat/completions": ("messages", "tools", "response_format", "chat_template_kwargs"),
+    "completions": ("prompt", "suffix"),
+}
 _COMPLETION_TOKENS = 16
 """OpenAI's default; llama.cpp's is no limit."""
 _TEMPLATE_TOKENS = 512
 """Allowed for what a chat template adds to the prompt."""
+_OPENING_BYTES = 256
 
 
 class Strict(BaseModel):
@@ -62,7 +71,10 @@ class _Completion(_Common):
 class Request:
     endpoint: Endpoint
     body: Json
-    size_bytes: int
+    input_bytes: int
+    input_tokens: int
+    """An estimate."""
+    has_media: bool
     model: str
     stream: bool
     wants_usage: bool
@@ -74,12 +86,28 @@ class Request:
     def sequences(self) -> int:
         return self.n * self.prompts
 
-    def most_tokens(self, context: int) -> tuple[int, int]:
-        """Input and output at the worst. A token is at least a byte."""
+    def demand(self, route: Route, salt: str) -> Demand:
+        """`salt` keeps apart the conversations of different tenants."""
+        self._check_against(route)
+        room = route.context * self.prompts
         template = _TEMPLATE_TOKENS if self.endpoint == "chat/completions" else self.prompts
-        return min(self.size_bytes + template, context * self.prompts), (self.max_tokens or context) * self.sequences
+        return Demand(
+            self.sequences,
+            input_tokens=min(self.input_tokens, room),
+            input_bytes=min(max(self.input_bytes, self.input_tokens), room),
+            most_input_tokens=room if self.has_media else min(self.input_bytes + template, room),
+            max_tokens=self.max_tokens,
+            conversation=hash((salt, self._opening())) if len(route.replicas) > 1 else None,
+        )
 
-    def check_against(self, route: Route) -> None:
+    def _opening(self) -> bytes:
+        """What every later turn of a conversation repeats."""
+        if self.endpoint == "completions":
+            return orjson.dumps(self.body["prompt"])[:_OPENING_BYTES]
+        roles = [message["role"] for message in self.body["messages"]]
+        return orjson.dumps(self.body["messages"][: roles.index("user") + 1 if "user" in roles else 1])
+
+    def _check_against(self, route: Route) -> None:
         require_task(route, "generate")
         if self.sequences > route.slots:
             raise Invalid(
@@ -118,18 +146,22 @@ def require_task(route: Route, task: Task) -> None:
         raise Invalid("wrong_endpoint", f"The model {route.model} is served at {use}.", param="model")
 
 
-def parse_request(endpoint: Endpoint, content: bytes) -> Request:
+def parse_request(endpoint: Endpoint, content: bytes, media_hosts: Collection[str] = ()) -> Request:
     fields: _Chat | _Completion
     body, fields = parse_body(content, _Chat) if endpoint == "chat/completions" else parse_body(content, _Completion)
     if isinstance(fields, _Chat):
-        _refuse_media_by_url(fields.messages)
+        media = checked_media(body["messages"], media_hosts)
         max_tokens, prompts = fields.max_completion_tokens or fields.max_tokens, 1
     else:
-        max_tokens, prompts = fields.max_tokens or _COMPLETION_TOKENS, count_inputs(fields.prompt, "prompt")
+        media, max_tokens, prompts = [], fields.max_tokens or _COMPLETION_TOKENS, count_inputs(fields.prompt, "prompt")
+    text = b"".join(dump(body[name]) for name in _READ_BY_THE_MODEL[endpoint] if body.get(name))
+    in_media = dump(media) if media else b""
     return Request(
         endpoint=endpoint,
         body=body,
-        size_bytes=len(content),
+        input_bytes=len(text) - len(in_media),
+        input_tokens=estimate_tokens(text, besides=in_media) + MEDIUM_TOKENS * len(media),
+        has_media=bool(media),
         model=fields.model,
         stream=bool(fields.stream),
         wants_usage=bool(fields.stream_options and fields.stream_options.include_usage),
@@ -137,6 +169,13 @@ def parse_request(endpoint: Endpoint, content: bytes) -> Request:
         n=fields.n or 1,
         prompts=prompts,
     )
+
+
+def dump(value: object) -> bytes:
+    try:
+        return orjson.dumps(value)
+    except orjson.JSONEncodeError:
+        raise Invalid("invalid_json", "The body is nested too deeply.") from None
 
 
 def count_inputs(prompt: object, param: str) -> int:
@@ -150,16 +189,3 @@ def count_inputs(prompt: object, param: str) -> int:
     if isinstance(prompt, list) and prompt and all(map(is_one, prompt)):
         return len(prompt)
     raise Invalid("invalid_value", f"{param}: give text, token ids, or a list of either; none empty.", param=param)
-
-
-def _refuse_media_by_url(messages: list[_Message]) -> None:
-    """An engine would fetch any address that it is given, from inside the cluster."""
-    for message in messages:
-        if message.content is None or isinstance(message.content, str):
-            continue
-        if not isinstance(message.content, list) or not all(isinstance(part, dict) for part in message.content):
-            raise Invalid("invalid_value", "messages: content must be text or a list of parts.", param="messages")
-        for media in (value for part in message.content for key, value in part.items() if key.endswith("_url")):
-            url = media.get("url") if isinstance(media, dict) else media
-            if not (isinstance(url, str) and url.startswith("data:")):
-                raise Invalid("media_url_refused", "Send media inline, as a data: URL.", param="messages")

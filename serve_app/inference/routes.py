@@ -2,34 +2,32 @@
 
 import asyncio
 import logging
-import re
 from contextlib import suppress
 
 from fastapi import APIRouter, Depends
 from starlette.types import Receive, Send
 
 from cluster.chunks import Json
-from cluster.errors import Forbidden, Refusal
-from cluster.ledger.callers import Caller, new_id
+from cluster.errors import Abandoned, Forbidden, Refusal
+from cluster.ledger.callers import Caller
 from serve_app.control.dependencies import AnyCaller, TheGateway
 from serve_app.errors import unexpected
 from serve_app.gateway import Gateway
 from serve_app.inference.embedding import Embedding
 from serve_app.inference.exchange import Exchange
 from serve_app.inference.generation import Generation
+from serve_app.inference.options import Options
+from serve_app.inference.replies import StreamedReply, WholeReply
 from serve_app.inference.request import Endpoint, parse_request
 from serve_app.inference.run import Run
 
 logger = logging.getLogger(__name__)
 
-RUN_PATHS: dict[str, Endpoint | None] = {
+ENDPOINTS: dict[str, Endpoint | None] = {
     "/v1/chat/completions": "chat/completions",
     "/v1/completions": "completions",
     "/v1/embeddings": None,
 }
-
-_UUID = re.compile(r"[0-9a-f-]{36}")
-_LAST_WORDS_WITHIN_S = 5
 
 
 async def require_tenant(caller: AnyCaller) -> str:
@@ -62,35 +60,39 @@ def _describe(gateway: Gateway, model: str) -> Json:
     return {"id": model, "object": "model", "created": 0, "owned_by": "slotbook", "max_model_len": context}
 
 
-async def run_model(
-    gateway: Gateway, caller: Caller, path: str, request_id: str, body: bytes, receive: Receive, send: Send
-) -> None:
-    salt = gateway.cache_salt(await require_tenant(caller))
-    endpoint = RUN_PATHS[path]
-    exchange: Exchange = Generation(parse_request(endpoint, body), salt, send) if endpoint else Embedding(body, send)
-    # Serve makes a UUID unless the client sent an id, and a client's text is not for the ledger.
-    run = Run(gateway, caller, exchange, request_id if _UUID.fullmatch(request_id) else new_id("req"))
+async def require_payer(caller: Caller, options: Options) -> None:
+    """The operator may try one replica, at nobody's cost."""
+    if options.replica is None:
+        await require_tenant(caller)
+    elif caller.tenant is not None:
+        raise Forbidden("operator_key_required", "Only the operator may choose a replica with x-slotbook-replica.")
 
+
+def exchange_for(gateway: Gateway, caller: Caller, path: str, body: bytes, send: Send) -> Exchange:
+    if not (endpoint := ENDPOINTS[path]):
+        return Embedding(body, send)
+    request = parse_request(endpoint, body, gateway.snapshot.limits.media_hosts)
+    reply = StreamedReply(send, wants_usage=request.wants_usage) if request.stream else WholeReply(send)
+    return Generation(request, gateway.cache_salt(caller), reply)
+
+
+async def serve(gateway: Gateway, caller: Caller, exchange: Exchange, options: Options, receive: Receive) -> None:
+    """A run whose client waits for it."""
+    run = Run(gateway, caller, exchange, options)
     # Serve notices a disconnect too, but any client can switch that off with a header.
-    serving = asyncio.create_task(_serve(run, exchange))
     leaving = asyncio.ensure_future(receive())
+    leaving.add_done_callback(lambda _: run.interrupt(Abandoned("disconnected", "The client has left.")))
+    refusal = None
     try:
-        await asyncio.wait([serving, leaving], return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        leaving.cancel()
-        serving.cancel()
-    if serving.done():
-        serving.result()
-
-
-async def _serve(run: Run, exchange: Exchange) -> None:
-    try:
-        return await run.serve()
+        await run.answer()
     except Refusal as error:
         refusal = error
     except Exception:
         logger.exception("A run failed")
         refusal = unexpected()
-    with suppress(TimeoutError):  # it may have been cut off for not reading
-        await asyncio.wait_for(exchange.break_off(refusal), _LAST_WORDS_WITHIN_S)
-    return None
+    finally:
+        leaving.cancel()
+        run.settle()  # before the last byte, so that no whole answer goes unrecorded
+    with suppress(TimeoutError):  # it may not be reading
+        async with asyncio.timeout(gateway.dispatcher.limits.slow_reader_timeout.total_seconds()):
+            await (exchange.break_off(refusal) if refusal else exchange.finish())

@@ -1,170 +1,203 @@
-"""One run: reserve its money, take a slot, relay the answer, and settle exactly once."""
+"""One run: make its reservation, relay the answer, and settle exactly once."""
 
 import asyncio
+import math
 import time
+from collections.abc import Callable
 
 import aiohttp
 
 from cluster.clock import utc_now
-from cluster.errors import Refusal, ReplicaFailed, Unavailable
+from cluster.errors import Abandoned, Busy, Invalid, NotFound, Refusal, ReplicaFailed, Unavailable
 from cluster.ledger import records
 from cluster.ledger.callers import Caller
 from cluster.ledger.messages import Replica
-from serve_app.admission.member import Ticket
-from serve_app.admission.purse import Reservation
+from serve_app.admission.seat_terms import missed_s
+from serve_app.admission.ticket import Ticket
 from serve_app.gateway import Gateway
-from serve_app.inference.exchange import Exchange
+from serve_app.inference.exchange import Count, Exchange, Headers
+from serve_app.inference.options import Options
 from serve_app.inference.relay import MALFORMED, broken_off
+from serve_app.inference.reservation import Reservation
 
 _ATTEMPTS = 3
+_UNTOUCHED_S = 1
+"""A connection that fails this soon was closed before the request came, not because of it."""
 
 
 class _Unreachable(Exception):
-    """The connection failed before the replica answered at all, so another may be tried."""
+    """The replica never began on the request."""
 
 
 class Run:
-    def __init__(self, gateway: Gateway, caller: Caller, exchange: Exchange, request_id: str) -> None:
-        assert caller.tenant is not None
+    def __init__(self, gateway: Gateway, caller: Caller, exchange: Exchange, options: Options) -> None:
         self._gateway = gateway
         self._caller = caller
-        self._tenant = caller.tenant
         self._exchange = exchange
-        self._request_id = request_id
+        self._options = options
         self._admitted_at = utc_now()
-        self._bounds = caller.bounds(self._admitted_at)
         self._pool = gateway.dispatcher.pool(exchange.model)
         caller.require_model(exchange.model)
-        exchange.check_against(self._pool.route)
-        self._prices = self._pool.route.prices
-        self._ticket = Ticket(self._tenant, exchange.slots, time.monotonic(), caller.key)
-        self._reservation: Reservation | None = None
-        self._deadline = asyncio.timeout(gateway.snapshot.limits.run_timeout.total_seconds())
+        route = self._pool.route
+        if options.replica and options.replica not in (known := [replica.id for replica in route.replicas]):
+            message = f"{route.model} has no such replica. It has: {', '.join(known[:20]) or 'none now'}."
+            raise NotFound("replica_not_found", message, param="x-slotbook-replica")
+        demand = exchange.demand(route)
+        self._reservation = Reservation(gateway, caller, self._pool, demand, self._admitted_at, options.replica)
+        self._deadline: asyncio.Timeout | None = None
         self._interruption: Refusal | None = None
         self._covered: tuple[int, int] | None = None
         """The input and output tokens that its booking had covered when it ended."""
-        self._reserving: asyncio.Task[None] | None = None
+        self._holding: asyncio.Task[None] | None = None
+        self.outcome: records.Outcome = "abandoned"
 
-    async def serve(self) -> None:
-        """To end it as its client's fault, cancel it."""
-        outcome: records.Outcome = "abandoned"
+    @property
+    def limit_headers(self) -> Headers:
+        return [(name.encode(), value.encode()) for name, value in self._reservation.limit_headers.items()]
+
+    async def answer(self, on_accepted: Callable[[], None] = lambda: None) -> None:
+        """All but the last byte. Whatever comes of it, the run must then be settled."""
         self._gateway.runs_under_way += 1
         try:
-            await self._answer_in_time()
-            outcome = "completed"
-        except Exception:
-            outcome = "failed"
+            await self._answer_in_time(on_accepted)
+        except Abandoned:
             raise
-        finally:
-            self._settle(outcome)  # before the last byte, so that no whole answer goes unrecorded
-        await self._exchange.finish()
+        except Exception:
+            self.outcome = "failed"
+            raise
+        self.outcome = "completed"
 
-    def _interrupt(self, refusal: Refusal) -> None:
-        if not self._deadline.expired():
-            self._interruption = refusal
+    def interrupt(self, refusal: Refusal) -> None:
+        self._interruption = self._interruption or refusal
+        if self._deadline and not self._deadline.expired():
             self._deadline.reschedule(0)
 
-    def _become_spot(self) -> None:
-        """Its booking has ended, so the rest is paid for, or else cut off."""
+    def settle(self, result_sha256: str | None = None) -> None:
+        count, ticket = self._exchange.count(), self._reservation.ticket
+        self._gateway.runs_under_way -= 1
+        if self._holding:
+            self._holding.cancel()
+        nanos = self._reservation.release(count, self._price(count, ticket), refused=self.outcome == "failed")
+        if count and ticket.replica and self._caller.tenant:
+            self._gateway.journal.append(self._record(count, ticket, ticket.replica, nanos, result_sha256))
 
-        async def reserve_or_stop() -> None:
-            try:
-                await self._reserve()
-            except Refusal as refusal:
-                self._interrupt(refusal)
-
-        count = self._exchange.count()
-        self._covered = (count.input_tokens, count.output_tokens) if count else (0, 0)
-        self._reserving = asyncio.create_task(reserve_or_stop())
-
-    async def _answer_in_time(self) -> None:
+    async def _answer_in_time(self, on_accepted: Callable[[], None]) -> None:
+        limit_s, own_s = self._gateway.dispatcher.limits.run_timeout.total_seconds(), self._options.timeout_s
         try:
-            async with self._deadline:
-                await self._answer()
+            async with asyncio.timeout(0 if self._interruption else min(limit_s, own_s or limit_s)) as self._deadline:
+                await self._try_replicas(on_accepted)
         except TimeoutError:
-            raise self._interruption or Unavailable(
-                "run_timeout", "The request ran past the operator's time limit. Ask for fewer tokens."
-            ) from None
+            raise self._interruption or _too_late(limit_s, own_s) from None
+        except Refusal as refusal:
+            refusal.headers = {**self._reservation.limit_headers, **refusal.headers}
+            raise
+        finally:
+            self._deadline = None
 
-    async def _answer(self) -> None:
-        dispatcher = self._gateway.dispatcher
+    async def _try_replicas(self, on_accepted: Callable[[], None]) -> None:
+        reservation, pool = self._reservation, self._pool
         for _ in range(_ATTEMPTS):
-            self._ticket.pays = not self._pool.covers(self._ticket)
-            if self._ticket.pays:
-                await self._reserve()  # first, so that a tenant who cannot pay takes no place in the queue
-            self._gateway.require_open(booked=not self._ticket.pays)
-            replica = await dispatcher.acquire(self._pool, self._ticket, self._interrupt, self._become_spot)
-            if self._ticket.hold is None:
-                await self._reserve()  # its booking may have ended while it waited
+            await reservation.enter(self.interrupt, self._become_spot)
+            on_accepted()
+            replica = await reservation.replica(patiently=self._options.in_background)
+            if not pool.is_current(replica):
+                reservation.give_up_slots(avoid=False)
+                continue
             try:
-                return await self._relay(replica)
+                return await self._relay_within_balance(replica)
             except _Unreachable:
-                dispatcher.set_down(self._pool, replica, True)
-                dispatcher.release(self._pool, self._ticket)
-                self._ticket = Ticket(self._tenant, self._exchange.slots, self._ticket.arrived_s, self._caller.key)
+                self._gateway.dispatcher.set_down(pool, replica, True)
+                reservation.give_up_slots(avoid=False)
+            except (ReplicaFailed, Busy):
+                pool.note_failure(replica, time.monotonic())
+                # Only once, since the request may be what breaks them.
+                if self._exchange.count() or reservation.ticket.avoid:
+                    raise
+                reservation.give_up_slots(avoid=True)
+                if not pool.has_replica_for(reservation.ticket):
+                    raise
         raise ReplicaFailed("replica_failed", f"No replica of {self._exchange.model} answered. Try again shortly.")
 
-    async def _reserve(self) -> None:
-        if self._bounds and self._reservation is None:
-            worst = self._prices.charge(*self._exchange.most_tokens(self._pool.route.context))
-            self._reservation = await self._gateway.funds.reserve(self._bounds, worst)
+    async def _relay_within_balance(self, replica: Replica) -> None:
+        try:
+            await self._relay(replica, cap := self._reservation.cap)
+        except Invalid as refusal:
+            if not cap or refusal.code != "context_length_exceeded" or self._exchange.count():
+                raise
+            await self._relay(replica, None)  # the cap does not fit beside the prompt, so the context is a tighter one
 
-    async def _relay(self, replica: Replica) -> None:
-        ticket = self._ticket
+    async def _relay(self, replica: Replica, cap: int | None) -> None:
+        ticket = self._reservation.ticket
         headers = [
             (b"x-slotbook-tier", _tier(ticket).encode()),
             (b"x-slotbook-replica", replica.id.encode()),
-            (b"x-slotbook-queue-reason", ticket.reason.encode()),
+            (b"x-slotbook-queue-reason", self._reservation.reason.encode()),
+            *self.limit_headers,
         ]
         ticket.pulse.expect(ticket, sent_s := time.monotonic())
         try:
-            async with self._gateway.upstreams.post(replica, *self._exchange.ask(replica)) as answer:
+            async with self._gateway.upstreams.post(replica, *self._exchange.ask(replica, cap)) as answer:
                 if not answer.ok:  # a refusal is a sign of life too
                     ticket.pulse.heard(ticket, time.monotonic())
-                await self._exchange.relay(answer, ticket, headers)
+                await self._exchange.relay(answer, ticket, headers, paced=self._pool.route.pace_seats)
         except (aiohttp.ClientError, OSError) as error:
-            # One that the replica had worked on may be what broke it, and must not break the next.
             untouched = self._exchange.count() is None and (
-                isinstance(error, aiohttp.ClientConnectorError) or time.monotonic() - sent_s < 1
+                isinstance(error, aiohttp.ClientConnectorError) or time.monotonic() - sent_s < _UNTOUCHED_S
             )
             raise (_Unreachable() if untouched else broken_off()) from error
         except MALFORMED as error:
             raise ReplicaFailed("replica_failed", "The replica's answer is not in OpenAI's form.") from error
 
-    def _settle(self, outcome: records.Outcome) -> None:
-        gateway, ticket, replica, count = self._gateway, self._ticket, self._ticket.replica, self._exchange.count()
-        gateway.runs_under_way -= 1
-        gateway.dispatcher.release(self._pool, self._ticket)
-        if self._reserving:
-            self._reserving.cancel()
+    def _become_spot(self) -> None:
+        """Its booking has ended, so the rest is paid for, or else cut off."""
+
+        async def hold_or_stop() -> None:
+            try:
+                await self._reservation.hold_balance(in_full=True)
+            except Refusal as refusal:
+                self.interrupt(refusal)
+
+        count = self._exchange.count()
+        self._covered = (count.input_tokens, count.output_tokens) if count else (0, 0)
+        self._holding = asyncio.create_task(hold_or_stop())
+
+    def _price(self, count: Count | None, ticket: Ticket) -> int:
         covered = self._covered if ticket.hold else (0, 0)
-        nanos = 0
-        if count and covered and (count.delivered or outcome != "failed"):
-            nanos = self._prices.charge(
-                max(0, count.input_tokens - covered[0]), max(0, count.output_tokens - covered[1])
-            )
-        if self._bounds:
-            nanos = gateway.funds.purse.settle(self._reservation, nanos) if self._reservation else 0
-        if count and replica:
-            run = records.Run(
-                id=self._request_id,
-                at=self._admitted_at,
-                tenant=self._tenant,
-                key=self._caller.key,
-                model=self._exchange.model,
-                replica=replica.id,
-                tier=_tier(ticket),
-                booking=ticket.hold.booking if ticket.hold else None,
-                input_tokens=count.input_tokens,
-                output_tokens=count.output_tokens,
-                nanos=nanos,
-                outcome=outcome,
-                estimated=count.estimated,
-                busy_ms=round(1000 * ticket.busy_s),
-                devices=tuple(sorted(replica.devices)) if replica.is_provider or len(replica.devices) > 1 else (),
-            )
-            gateway.journal.append(run)
+        if not (count and covered and (count.delivered or self.outcome != "failed")):
+            return 0
+        input_tokens, output_tokens = count.input_tokens - covered[0], count.output_tokens - covered[1]
+        return self._reservation.prices.charge(max(0, input_tokens), max(0, output_tokens))
+
+    def _record(self, count: Count, ticket: Ticket, replica: Replica, nanos: int, digest: str | None) -> records.Run:
+        speed = ticket.progress.tokens_per_s if ticket.seat else None
+        return records.Run(
+            id=self._options.run_id,
+            at=self._admitted_at,
+            tenant=ticket.tenant,
+            key=ticket.key,
+            model=self._exchange.model,
+            replica=replica.id,
+            tier=_tier(ticket),
+            booking=ticket.hold.booking if ticket.hold else None,
+            input_tokens=count.input_tokens,
+            output_tokens=count.output_tokens,
+            nanos=nanos,
+            outcome=self.outcome,
+            estimated=count.estimated,
+            busy_ms=round(1000 * ticket.busy_s),
+            devices=tuple(sorted(replica.devices)) if replica.is_provider or len(replica.devices) > 1 else (),
+            wait_ms=round(1000 * (ticket.granted_s - ticket.arrived_s)),
+            tokens_per_s=speed and round(speed, 2),
+            missed_ms=math.ceil(1000 * missed_s(ticket)) if self._covered is None else 0,  # else it outlived its seat
+            result_sha256=digest,
+        )
+
+
+def _too_late(limit_s: float, own_s: float | None) -> Refusal:
+    if own_s and own_s < limit_s:
+        return Abandoned("deadline_exceeded", f"The request ran past its own x-slotbook-timeout of {own_s:g} s.")
+    return Unavailable("run_timeout", "The request ran past the operator's time limit. Ask for fewer tokens.")
 
 
 def _tier(ticket: Ticket) -> records.Tier:
-    return ("seat" if ticket.hold.seat else "gpu") if ticket.hold else "spot"
+    return ("seat" if ticket.seat else "gpu") if ticket.hold else "spot"

@@ -21,6 +21,12 @@ def sse(event: Json) -> bytes:
     return b"event: %b\ndata: %b\n\n" % (event["type"].encode(), orjson.dumps(event, option=orjson.OPT_UTC_Z))
 
 
+def failure(refusal: Refusal) -> Json:
+    """A Response's error codes are a closed list, so Slotbook's own goes beside it."""
+    code = _ERROR_CODES.get(type(refusal), "server_error")
+    return {"code": code, "message": refusal.message, "param": refusal.param, "slotbook_code": refusal.code}
+
+
 @dataclass
 class _Call:
     """A tool call. It becomes an item once it has a name, since clients let neither name nor id change after that."""
@@ -98,15 +104,12 @@ class Output:
     def fail(self, refusal: Refusal, usage: Json | None) -> list[Json]:
         if self._has_ended:
             return []
-        error = error_body(refusal)["error"]
-        brief = {name: error[name] for name in ("code", "message", "param")}
-        # A Response's error codes are a closed list, so Slotbook's own goes beside it.
-        code = _ERROR_CODES.get(type(refusal), "server_error")
-        self._head["error"] = brief | {"code": code, "slotbook_code": refusal.code}
+        self._head["error"] = failure(refusal)
         self._end("failed", usage)
         self._announce("failed")
         # OpenAI's client passes response.failed on like any event, and raises only at one with an "error" key.
-        self._outbox.append({"type": "error", **brief, "error": error})
+        error = error_body(refusal)["error"]
+        self._outbox.append({**error, "type": "error", "error": error})
         return self._flush()
 
     def cancel(self, usage: Json | None) -> None:

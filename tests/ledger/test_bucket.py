@@ -14,6 +14,7 @@ from cluster.ledger import location, stores
 from cluster.ledger.log import DamagedLog
 from cluster.ledger.stores import Bucket, name_of, require_no_overwrites
 from cluster.paths import Paths
+from serve_app.responses.kept import KeptRuns, Name, new_response_id
 from tests.support.local_http import LocalHttp, free_port
 from tests.support.seaweed import BUCKET, CREDENTIALS, seaweed
 from tests.support.world import ASK, World
@@ -43,6 +44,16 @@ def slotbook(monkeypatch, capsys):
         return said
 
     return run
+
+
+async def test_background_runs_are_kept_beside_the_log_and_published_once(paths, config):
+    world, kept = await World(paths, ledger=config).open(), KeptRuns(stores.open_run_store(config, paths.runs))
+    kept.accept(name := Name.of(new_response_id(1), "acme"), b"{}", {"status": "queued"})
+    assert [kept.publish(name, b"first"), kept.publish(name, b"second")] == [b"first"] * 2
+    assert ({found for found, _ in kept.files()}, kept.accepted(name)) == ({name}, {"status": "queued"})
+    assert (await World(elsewhere(paths), ledger=config).open()).books.tenants == world.books.tenants
+    kept.delete(name)
+    assert (list(kept.files()), kept.result(name), paths.runs.exists()) == ([], None, False)
 
 
 def elsewhere(paths, name="elsewhere"):

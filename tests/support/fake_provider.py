@@ -1,6 +1,7 @@
 """An OpenAI-compatible server that records what it is sent, and says what it is told to."""
 
 import json
+import time
 
 from tests.support.local_http import LocalHttp
 
@@ -21,7 +22,7 @@ class FakeProvider(LocalHttp):
 
     def reset(self):
         self.received = []  # (headers, body)
-        self.status, self.events = 200, HELLO
+        self.status, self.events, self.pause_s = 200, HELLO, 0
 
     def handle(self, request):
         if request.command == "GET":
@@ -29,5 +30,10 @@ class FakeProvider(LocalHttp):
         self.received.append((request.headers, json.loads(request.rfile.read(int(request.headers["content-length"])))))
         if self.status != 200:
             return request.answer(self.status, json.dumps(self.events).encode())
-        lines = (f"data: {event if isinstance(event, str) else json.dumps(event)}\r\n\r\n" for event in self.events)
-        return request.answer(200, "".join(lines).encode(), content_type="text/event-stream")
+        texts = (event if isinstance(event, str) else json.dumps(event) for event in self.events)
+        lines, pause_s = [f"data: {text}\r\n\r\n".encode() for text in texts], self.pause_s
+        request.answer(200, length=sum(map(len, lines)), content_type="text/event-stream")
+        for line in lines:
+            time.sleep(pause_s)
+            request.wfile.write(line)
+        return None

@@ -125,7 +125,9 @@ class World:
     async def _report(self):
         routes, now_s = self.ledger._publisher.snapshot.routes, (self.clock() - NOW).total_seconds()
         for name, route in routes.items():
-            self.pools.setdefault(name, Pool(route, 8, now_s)).update(route, 8, now_s)
+            self.pools.setdefault(name, Pool(route, self.config.gateway, now_s)).update(
+                route, self.config.gateway, now_s
+            )
         ready = {replica.id for route in routes.values() for replica in route.replicas if replica.state == "ready"}
         loads = {
             replica: replace(load, checks=Checks(model_check=self.check if replica in ready else None))

@@ -4,45 +4,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cluster.booking.booking import Seat
 from cluster.booking.tallies import Tally
 from cluster.errors import Busy, Invalid, Unavailable
-from cluster.ledger.messages import Hold, Replica, Route
-from serve_app.admission.member import OWN, Ticket
 from serve_app.admission.pool import Pool
 from serve_app.admission.purse import Purse
-
-
-def replica(name="a", slots=2, **changes):
-    return Replica(name, slots, "vllm", "m", **changes)
-
-
-def route(*replicas, graced=(), **changes):
-    holds = tuple(hold for replica in replicas for hold in replica.holds)
-    covered = frozenset([*graced, *(hold.booking for hold in holds)])
-    return Route("m", 100, 2, replicas=replicas, holds=holds, covered=covered, **changes)
-
-
-def booked(tenant="acme", name="a", slots=1, active=True, evict=False, **hold):
-    holds = (Hold(f"bk-{tenant}", tenant, active, **hold),)
-    return replica(name, slots, holds=holds, spot_slots=0, spot_kept=0 if evict or active else None)
-
-
-def seated(overflow="spot", active=True, **changes):
-    """Four slots, of which a batch of three keeps the seat's rate."""
-    holds = (Hold("seat", "acme", active, seat=Seat(30, 2, overflow, batch=3)),)
-    return replica(slots=4, holds=holds, spot_slots=1, **changes)
-
-
-def enter(pool, tenant="spot", slots=1, at=0, key=""):
-    ticket = Ticket(tenant, slots, at, key)
-    ticket.pays = not pool.covers(ticket)
-    pool.enter(ticket, at)
-    return ticket
+from serve_app.admission.ticket import OWN, Ticket
+from tests.support.pools import booked, enter, queue, replica, route, seated
 
 
 def test_requests_beyond_the_slots_wait_in_order_within_a_bound():
-    pool = Pool(route(replica()), queue_size=2, now_s=0)
+    pool = Pool(route(replica()), queue(2), 0)
     first, _, wide, narrow = enter(pool), enter(pool), enter(pool, slots=2), enter(pool)
     with pytest.raises(Busy, match="queue of 2 is full"):
         enter(pool)
@@ -54,17 +25,17 @@ def test_requests_beyond_the_slots_wait_in_order_within_a_bound():
 
 
 def test_a_booked_replica_serves_only_its_tenant_whose_queue_is_its_own():
-    pool = Pool(route(booked(), replica("b", 1)), 1, 0)
+    pool = Pool(route(booked(), replica("b", 1)), queue(1), 0)
     assert [enter(pool).replica.id, enter(pool).replica] == ["b", None]
     assert [enter(pool, "acme").replica.id, enter(pool, "acme").replica] == ["a", None]
 
 
 def test_when_a_booking_begins_others_are_turned_away_and_later_cut_off():
-    pool = Pool(route(replica(slots=1)), 5, 0)
+    pool = Pool(route(replica(slots=1)), queue(5), 0)
     running, waiting, booker = enter(pool), enter(pool, at=1), enter(pool, "acme", at=2)
 
     def book(**hold):
-        pool.update(route(booked(**hold), problem="It is booked."), 5, 3)
+        pool.update(route(booked(**hold), problem="It is booked."), queue(5), 3)
 
     book(active=False)
     assert (pool.schedule(0), str(waiting.refusal), pool.trespassers()) == ([waiting], "It is booked.", [])
@@ -79,18 +50,18 @@ def test_when_a_booking_begins_others_are_turned_away_and_later_cut_off():
 
 
 def test_a_booking_tied_to_keys_leaves_its_tenants_other_keys_to_spot():
-    pool = Pool(route(booked(keys=frozenset(["demo"])), replica("b", 1)), 1, 0)
+    pool = Pool(route(booked(keys=frozenset(["demo"])), replica("b", 1)), queue(1), 0)
     assert [enter(pool, "acme", key=key).replica.id for key in ("batch", "demo")] == ["b", "a"]
 
 
 def test_a_seats_room_is_kept_from_spot_work_even_while_it_is_idle():
-    pool = Pool(route(seated()), 5, 0)
+    pool = Pool(route(seated()), queue(5), 0)
     assert [bool(enter(pool).replica) for _ in range(2)] == [True, False]
     assert [enter(pool, "acme").hold.booking for _ in range(2)] == ["seat", "seat"]
 
 
 def test_a_request_beyond_a_seats_streams_pays_for_spot_or_takes_the_seat_if_that_frees_first():
-    pool = Pool(route(seated()), 5, 0)
+    pool = Pool(route(seated()), queue(5), 0)
     first, _, as_spot, waiting = (enter(pool, "acme") for _ in range(4))
     assert (first.pays, as_spot.pays, as_spot.hold, bool(as_spot.replica), waiting.replica) == (
         False,
@@ -104,7 +75,7 @@ def test_a_request_beyond_a_seats_streams_pays_for_spot_or_takes_the_seat_if_tha
 
 
 def test_or_waits_if_its_seat_says_so():
-    pool = Pool(route(seated("wait")), 5, 0)
+    pool = Pool(route(seated("wait")), queue(5), 0)
     *_, third = (enter(pool, "acme") for _ in range(3))
     assert (third.pays, third.replica, bool(enter(pool).replica)) == (False, None, True)
     with pytest.raises(Invalid, match="your seat has 2"):
@@ -112,9 +83,9 @@ def test_or_waits_if_its_seat_says_so():
 
 
 def test_only_the_newest_spot_work_is_cut_to_make_room_for_a_seat():
-    pool = Pool(route(replica(slots=4)), 5, 0)
+    pool = Pool(route(replica(slots=4)), queue(5), 0)
     _, *newer = (enter(pool) for _ in range(3))
-    pool.update(route(seated(active=False, spot_kept=1)), 5, 1)
+    pool.update(route(seated(active=False, spot_kept=1)), queue(5), 1)
     assert (pool.trespassers(), pool.loads("g", 1)["a"].kept_for) == (newer, set())
     for ticket in newer:
         pool.leave(ticket, 2)
@@ -122,24 +93,24 @@ def test_only_the_newest_spot_work_is_cut_to_make_room_for_a_seat():
 
 
 def test_a_request_is_neither_charged_nor_cut_during_the_grace_after_its_booking():
-    pool = Pool(route(booked()), 5, 0)
+    pool = Pool(route(booked()), queue(5), 0)
     ticket, successor = enter(pool, "acme"), booked("next")
-    pool.update(route(successor, graced=["bk-acme"]), 5, 1)
+    pool.update(route(successor, graced=["bk-acme"]), queue(5), 1)
     assert (pool.unbooked(), pool.trespassers(), pool.loads("g", 1)["a"].kept_for) == ([], [], {"bk-next"})
-    pool.update(route(successor), 5, 11)
+    pool.update(route(successor), queue(5), 11)
     assert (pool.unbooked(), pool.trespassers()) == ([ticket], [ticket])
 
 
 def test_unless_the_next_booking_needs_its_slot():
-    pool = Pool(route(booked(slots=3)), 5, 0)
+    pool = Pool(route(booked(slots=3)), queue(5), 0)
     _, newer = enter(pool, "acme"), enter(pool, "acme")
-    pool.update(route(booked("next", slots=3), graced=["bk-acme"]), 5, 1)
+    pool.update(route(booked("next", slots=3), graced=["bk-acme"]), queue(5), 1)
     assert (bool(enter(pool, "next").replica), pool.trespassers()) == (True, [])
     assert (enter(pool, "next").replica, pool.trespassers()) == (None, [newer])
 
 
 def test_the_busy_time_of_overlapping_requests_is_counted_once():
-    pool = Pool(route(replica()), 5, 0)
+    pool = Pool(route(replica()), queue(5), 0)
     first, second = enter(pool, at=10), enter(pool, at=12)
     pool.leave(first, 15)
     pool.leave(second, 20)
@@ -149,16 +120,16 @@ def test_the_busy_time_of_overlapping_requests_is_counted_once():
 
 def test_a_replica_that_was_down_returns_with_its_next_generation():
     old = replica(generation=1)
-    pool = Pool(route(old), 5, 0)
+    pool = Pool(route(old), queue(5), 0)
     pool.set_down(old, True)
     ticket = enter(pool)
-    pool.update(route(replace(old, generation=2)), 5, 1)
+    pool.update(route(replace(old, generation=2)), queue(5), 1)
     pool.set_down(old, True)  # stale news
     assert (pool.schedule(0), ticket.reason, ticket.replica.generation) == ([ticket], "restarting", 2)
 
 
 def test_idle_time_counts_from_the_last_completion():
-    pool = Pool(route(replica()), 5, 0)
+    pool = Pool(route(replica()), queue(5), 0)
     ticket = enter(pool)
     assert pool.loads("g", 50)["a"].idle_s == 0
     pool.leave(ticket, 60)
@@ -176,7 +147,7 @@ STEPS = st.one_of(
 @settings(max_examples=100, derandomize=True, deadline=None, database=None)
 @given(st.lists(STEPS, min_size=10, max_size=40))
 def test_no_order_of_events_oversells_or_leaks_a_slot(steps):
-    pool, tickets, left = Pool(route(replica("a"), replica("b")), 99, 0), [], set()
+    pool, tickets, left = Pool(route(replica("a"), replica("b")), queue(99), 0), [], set()
     for step in steps:
         match step:
             case "enter", tenant, slots:
@@ -186,7 +157,7 @@ def test_no_order_of_events_oversells_or_leaks_a_slot(steps):
                 pool.leave(ticket, 0)
             case "update", booker, listed:
                 held = booked(booker, slots=2) if booker else replica("a")
-                pool.update(route(held, *[replica("b")] * listed), 99, 0)
+                pool.update(route(held, *[replica("b")] * listed), queue(99), 0)
         pool.schedule(0)
         running = [ticket for ticket in tickets if ticket.replica and ticket not in left]
         assert all(sum(t.slots for t in running if t.replica.id == name) <= 2 for name in "ab")
@@ -218,19 +189,19 @@ def test_a_reservation_is_of_every_bound_or_of_none():
 
 
 def test_a_check_of_one_replica_never_waits_for_another():
-    pool = Pool(route(replica("a", 1), replica("b", 1)), 5, 0)
+    pool = Pool(route(replica("a", 1), replica("b", 1)), queue(5), 0)
     _, on_b = enter(pool), enter(pool)
     check_a, check_b = Ticket(OWN, 1, 0, only="a"), Ticket(OWN, 1, 1, only="b")
     pool.enter(check_a, 0)
     pool.enter(check_b, 1)
     pool.leave(on_b, 2)
     assert pool.schedule(0) == [check_b]
-    pool.update(route(replica("a", 1, state="restarting"), replica("b", 1)), 5, 3)
+    pool.update(route(replica("a", 1, state="restarting"), replica("b", 1)), queue(5), 3)
     assert (pool.schedule(0), check_a.replica, pool.waiting()) == ([check_a], None, [])
 
 
 def test_silence_adds_up_over_requests_that_give_up_until_a_token_comes():
-    pool = Pool(route(replica()), 5, 0)
+    pool = Pool(route(replica()), queue(5), 0)
     for start in (0, 100, 200):
         ticket = enter(pool)
         ticket.pulse.expect(ticket, start)

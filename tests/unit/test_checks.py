@@ -6,7 +6,7 @@ import pytest
 from cluster.config import GatewayConfig
 from cluster.evidence import Evidence, distance, key_of
 from cluster.ledger.messages import Replica, Route
-from serve_app.admission.member import Ticket
+from serve_app.admission.ticket import Ticket
 from serve_app.checks.asking import Heard
 from serve_app.checks.profiler import decode_speed
 from serve_app.checks.verdicts import Verdicts
@@ -83,7 +83,7 @@ def dispatcher_with(**devices):
     replicas = {name: Replica(name, 2, "vllm", name, devices=frozenset(device)) for name, device in devices.items()}
     dispatcher = Dispatcher("gateway", lambda: None)
     routes = {name: Route(name, 100, 2, replicas=(replica,)) for name, replica in replicas.items()}
-    dispatcher.update(routes, GatewayConfig(queue_size=0))
+    dispatcher.update(routes, GatewayConfig(queue_size=0), ())
     return dispatcher, replicas
 
 
@@ -97,7 +97,7 @@ async def test_spare_work_gives_way_before_a_tenant_on_its_device_would_have_to_
 
     profiling = asyncio.create_task(profile())
     await asyncio.sleep(0)
-    await dispatcher.acquire(dispatcher.pool(asked), ticket := Ticket("acme", 2, time.monotonic()), print)
+    await dispatcher.enter(dispatcher.pool(asked), ticket := Ticket("acme", 2, time.monotonic()), print)
     assert (ticket.reason, profiling.done()) == ("none", gives_way)
     assert not gives_way or isinstance(profiling.exception(), Yielded)
 
@@ -105,7 +105,7 @@ async def test_spare_work_gives_way_before_a_tenant_on_its_device_would_have_to_
 async def test_a_model_check_waits_for_a_slot_like_any_request_and_leaves_the_replica_idle():
     dispatcher, replicas = dispatcher_with(m="a")
     pool, ticket = dispatcher.pool("m"), Ticket("acme", 2, time.monotonic())
-    await dispatcher.acquire(pool, ticket, print)
+    await dispatcher.enter(pool, ticket, print)
 
     async def check():
         async with dispatcher.own_slots(pool, replicas["m"], 1, yields=False):
@@ -114,6 +114,6 @@ async def test_a_model_check_waits_for_a_slot_like_any_request_and_leaves_the_re
     checking = asyncio.create_task(check())
     await asyncio.sleep(0)
     assert not checking.done()
-    dispatcher.release(pool, ticket)
+    dispatcher.release(ticket)
     load = await checking
     assert (load.running, load.idle_s > 0) == (1, True)

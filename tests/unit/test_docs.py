@@ -17,11 +17,12 @@ def test_every_configuration_key_is_described():
 
 def test_every_route_and_error_code_is_listed():
     page = (ROOT / "docs/reference.md").read_text()
-    routes = {path.rpartition("/")[2] for path in build_api(None, None).openapi()["paths"]}
+    routes = {path.rpartition("/")[2] for path in build_api(None, None, None).openapi()["paths"]}
     assert {route for route in routes if not route.startswith("{") and f"/{route}" not in page} == set()
 
     source = "".join(path.read_text() for folder in ("cluster", "serve_app") for path in (ROOT / folder).rglob("*.py"))
     kinds = "Invalid|Unauthenticated|Forbidden|NotFound|Conflict|TooLarge|OutOfFunds|Busy|ReplicaFailed|Unavailable"
+    kinds += "|RateLimited|Abandoned"
     codes = set(re.findall(rf'(?:{kinds})\(\s*"(\w+)",', source))
-    between_actors = {"device_taken", "device_quarantined"}
-    assert {code for code in codes if f"`{code}`" not in page} == between_actors
+    never_seen = {"device_taken", "device_quarantined", "disconnected"}
+    assert {code for code in codes if f"`{code}`" not in page} == never_seen

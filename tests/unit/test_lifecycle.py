@@ -11,7 +11,7 @@ from cluster.errors import Conflict, Unavailable
 from cluster.ledger.actor import Ledger
 from cluster.ledger.callers import OPERATOR, Boot
 from cluster.ledger.messages import Report
-from serve_app.admission.member import Ticket
+from serve_app.admission.ticket import Ticket
 from tests.support.builders import NOW, after, model
 from tests.support.waiting import eventually
 from tests.support.world import AS_ACME, ASK, MINUTE, PRICES

@@ -47,7 +47,7 @@ def start(paths, store=None):
 
 
 def create(writer, name):
-    return writer.commit("operator", lambda books, now: tenants.create_tenant(books, name, None, None))
+    return writer.commit("operator", lambda books, now: tenants.create_tenant(books, name, None, {}))
 
 
 def totals(reader, *by):

@@ -59,14 +59,14 @@ async def test_a_prepaid_tenant_cannot_book_extend_or_repeat_beyond_its_balance(
 
 async def test_a_budget_is_for_each_month_and_counts_bookings_and_tokens(world):
     w = await world()
-    await w.ledger.set_budget(ASK, "acme", 30 * MINUTE)
+    await w.ledger.change_tenant(ASK, "acme", monthly_nanos=30 * MINUTE)
     await w.ship(run(nanos=10 * MINUTE))
     await w.book(at=END_OF_MONTH - 20, minutes=45)
     with pytest.raises(OutOfFunds, match=r"the budget of acme for 2030-01 has 0\.00 left"):
         await w.book(at=60, minutes=1)
     with pytest.raises(OutOfFunds, match=r"2030-02 has 0\.30 left"):
         await w.book(at=END_OF_MONTH + 600, minutes=6)
-    await w.ledger.set_budget(ASK, "acme", None)
+    await w.ledger.change_tenant(ASK, "acme", monthly_nanos=None)
     await w.book(at=60)
 
 
@@ -90,7 +90,8 @@ async def test_a_keys_budget_and_models_bind_its_bookings(world):
 async def test_leases_and_bookings_never_promise_the_same_money(world, bound):
     w = await world()
     amount = 10 * MINUTE + 1000
-    await w.ledger.create_tenant(ASK, "paid", *((amount, None) if bound == BALANCE else (None, amount)))
+    credit, budget = (amount, None) if bound == BALANCE else (None, amount)
+    await w.ledger.create_tenant(ASK, "paid", credit, monthly_nanos=budget)
     await w.book(tenant="paid")
     first, second = [
         (await w.ledger.report(Report(name, wanted={bound: 600}))).granted[bound] for name in ("one", "two")

@@ -9,12 +9,20 @@ from serve_app.inference.dialects import upstream_body
 from serve_app.inference.meter import Meter
 from serve_app.inference.request import parse_request
 from tests.support.fake_provider import chunk
+from tests.support.pools import replica, route
 
 
-def chat(**fields):
-    return parse_request(
-        "chat/completions", json.dumps({"model": "m", "messages": [{"role": "user"}]} | fields).encode()
-    )
+def chat(hosts=(), **fields):
+    body = json.dumps({"model": "m", "messages": [{"role": "user"}]} | fields)
+    return parse_request("chat/completions", body.encode(), hosts)
+
+
+def showing(*parts, hosts=()):
+    return chat(hosts, messages=[{"role": "user", "content": list(parts)}])
+
+
+def image(url, **fields):
+    return {"type": "image_url", "image_url": {"url": url}, **fields}
 
 
 def sent(request, dialect):
@@ -36,11 +44,42 @@ def test_no_field_escapes_slots_budget_or_cache(dialect):
         {"type": "image_url", "image_url": {"url": "http://127.0.0.1/x"}},
         {"image_url": "file:///etc/passwd"},
         {"type": "video_url", "video_url": {"url": " data:"}},
+        {"type": "input_audio", "input_audio": {"data": "http://127.0.0.1/x"}},
     ],
 )
 def test_media_by_url_is_refused(part):
     with pytest.raises(Invalid, match="data: URL"):
-        chat(messages=[{"role": "user", "content": [part]}])
+        showing(part)
+
+
+@pytest.mark.parametrize(
+    "authority", ["127.0.0.1:9", "127.0.0.1@127.0.0.2", "127.0.0.1\\@127.0.0.2", "127.0.0.10", "127.0.0.1#"]
+)
+def test_unless_its_very_host_is_allowed(authority):
+    assert showing(image("HTTP://127.0.0.1/a.png?b"), hosts=["127.0.0.1"]).has_media
+    with pytest.raises(Invalid, match=r"or from 127\.0\.0\.1"):
+        showing(image(f"http://{authority}/a.png"), hosts=["127.0.0.1"])
+
+
+def test_an_image_passes_intact_but_for_its_key_to_the_shared_cache_and_its_bytes_are_not_tokens():
+    url = f"data:image/png;base64,{'A0' * 100_000}"
+    request = showing(image(url, uuid="theirs"))
+    assert sent(request, "vllm")["messages"][0]["content"] == [image(url)]
+    demand = request.demand(route(context=8000), "")
+    assert (1000 < demand.input_tokens < 1050, demand.most_input_tokens) == (True, 8000)
+
+
+@pytest.mark.parametrize("text", ["word " * 500, "1" * 500, "漢" * 500, "internationalisation" * 200])
+def test_input_is_estimated_by_what_begins_a_token(text):
+    assert 500 <= chat(messages=[{"role": "user", "content": text}]).input_tokens < 530
+
+
+def test_later_turns_belong_to_the_same_conversation_but_not_another_question_or_tenant():
+    def conversation(*turns, salt="acme"):
+        messages = [{"role": "system", "content": "Be brief"}, *({"role": "user", "content": turn} for turn in turns)]
+        return chat(messages=messages).demand(route(replica("a"), replica("b")), salt).conversation
+
+    assert conversation("a") == conversation("a", "b") not in (conversation("b"), conversation("a", salt="rival"))
 
 
 @pytest.mark.parametrize(("prompt", "sequences"), [("a", 2), ([1, 2, 3], 2), (["a", "b"], 4), ([[1], [2], [3]], 6)])
@@ -73,7 +112,13 @@ def test_a_provider_that_gives_no_counts_is_metered_by_estimate():
     meter = Meter(request := chat(), "openai")
     for piece in (chunk({"content": "a"}), chunk({"content": "b"}), chunk({}, "stop")):
         meter.read(piece)
-    assert (meter.is_estimate, meter.tokens()) == (True, (request.size_bytes // 4, 2))
+    assert (meter.is_estimate, meter.tokens()) == (True, (request.input_tokens, 2))
+
+
+def test_a_role_is_not_the_first_token():
+    meter = Meter(chat(), "openai")
+    meter.read(chunk({"role": "assistant", "content": ""}))
+    assert (meter.has_begun, meter.longest) == (True, 0)
 
 
 def test_a_providers_nonsense_never_becomes_a_credit():

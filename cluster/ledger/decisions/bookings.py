@@ -217,4 +217,4 @@ class Sale:
 
 
 def _sized(seat: Seat | None, offer: Offer) -> Seat | None:
-    return seats.sized(seat, offer.speeds or ()) if seat else None
+    return seats.with_allowance(seats.sized(seat, offer.speeds or ()), offer.input_tokens_per_s) if seat else None

@@ -7,9 +7,11 @@ from typing import Any
 from cluster.errors import Conflict, Invalid, NotFound
 from cluster.ledger import records
 from cluster.ledger.books import Books, Key, Tenant
-from cluster.ledger.callers import Caller
+from cluster.ledger.callers import Caller, RateLimits
 from cluster.ledger.records import Event
 from cluster.units import LARGEST_NANOS, format_nanos
+
+_LIMITS_ON_USE = ("models", "monthly_nanos", *RateLimits._fields)
 
 
 def find_tenant(books: Books, name: str) -> Tenant:
@@ -25,13 +27,13 @@ def find_key(books: Books, caller: Caller, key_id: str) -> Key:
     return key
 
 
-def create_tenant(books: Books, name: str, credit_nanos: int | None, monthly_nanos: int | None) -> Iterator[Event]:
+def create_tenant(books: Books, name: str, credit_nanos: int | None, terms: Mapping[str, Any]) -> Iterator[Event]:
     if name in books.tenants:
         raise Conflict("tenant_exists", f"A tenant named {name!r} exists already.", param="name")
     yield records.TenantCreated(tenant=name, prepaid=credit_nanos is not None)
     if credit_nanos:
         yield records.CreditAdded(tenant=name, nanos=credit_nanos)
-    yield from set_budget(books, name, monthly_nanos)
+    yield from change_tenant(books, name, terms)
 
 
 def add_credit(books: Books, name: str, nanos: int) -> Iterator[Event]:
@@ -46,9 +48,12 @@ def add_credit(books: Books, name: str, nanos: int) -> Iterator[Event]:
     yield records.CreditAdded(tenant=name, nanos=nanos)
 
 
-def set_budget(books: Books, name: str, monthly_nanos: int | None) -> Iterator[Event]:
-    if find_tenant(books, name).monthly_nanos != monthly_nanos:
+def change_tenant(books: Books, name: str, changes: Mapping[str, Any]) -> Iterator[Event]:
+    tenant = find_tenant(books, name)
+    if (monthly_nanos := changes.get("monthly_nanos", tenant.monthly_nanos)) != tenant.monthly_nanos:
         yield records.BudgetSet(tenant=name, monthly_nanos=monthly_nanos)
+    if (weight := changes.get("weight", tenant.weight)) != tenant.weight:
+        yield records.WeightSet(tenant=name, weight=weight)
 
 
 def create_key(books: Books, key: records.KeyCreated) -> Iterator[Event]:
@@ -64,9 +69,9 @@ def limit_key(key: Key, changes: Mapping[str, Any], models: Collection[str], now
     for name in changes.get("models") or ():
         if name not in models:
             raise NotFound.model(name, models)
-    if key.tenant is None and (changes.get("models") or changes.get("monthly_nanos") is not None):
-        raise Invalid("invalid_value", "Only a tenant's key uses models, so only it has a budget or a list of them.")
-    limits = {"expires_at": key.expires_at, "models": key.models, "monthly_nanos": key.monthly_nanos}
+    if key.tenant is None and any(changes.get(name) is not None for name in _LIMITS_ON_USE):
+        raise Invalid("invalid_value", "Only a tenant's key uses models, so the only limit of others is an expiry.")
+    limits = {name: getattr(key, name) for name in ("expires_at", *_LIMITS_ON_USE)}
     if (changed := limits | dict(changes)) != limits:
         yield records.KeyLimited.model_validate({"key": key.id, **changed})
 
@@ -83,6 +88,7 @@ def callers(books: Books) -> dict[str, Caller]:
 
     def caller(key: Key) -> Caller:
         tenant = books.tenants.get(key.tenant or "")
+        rate_limits = RateLimits(key.requests_per_minute, key.tokens_per_minute, key.concurrency)
         return Caller(
             key.id,
             key.tenant,
@@ -92,6 +98,8 @@ def callers(books: Books) -> dict[str, Caller]:
             prepaid=bool(tenant and tenant.prepaid),
             tenant_has_budget=bool(tenant and tenant.monthly_nanos is not None),
             has_budget=key.monthly_nanos is not None,
+            weight=tenant.weight if tenant else 1,
+            rate_limits=rate_limits if any(rate_limits) else None,
         )
 
     return {key.sha256: caller(key) for key in books.keys.values() if not key.revoked_at}

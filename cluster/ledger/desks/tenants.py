@@ -13,20 +13,16 @@ from cluster.ledger.views.tenants import KeyView, TenantView, key_view, tenant_v
 
 
 class TenantDesk(Desk):
-    async def create_tenant(
-        self, ask: Ask, name: str, credit_nanos: int | None, monthly_nanos: int | None = None
-    ) -> TenantView:
-        await self._change(
-            ask, name, lambda books, now: tenants.create_tenant(books, name, credit_nanos, monthly_nanos)
-        )
+    async def create_tenant(self, ask: Ask, name: str, credit_nanos: int | None, **terms: Any) -> TenantView:
+        await self._change(ask, name, lambda books, now: tenants.create_tenant(books, name, credit_nanos, terms))
         return await self.tenant(name)
 
     async def add_credit(self, ask: Ask, name: str, nanos: int) -> TenantView:
         await self._change(ask, name, lambda books, now: tenants.add_credit(books, name, nanos))
         return await self.tenant(name)
 
-    async def set_budget(self, ask: Ask, name: str, monthly_nanos: int | None) -> TenantView:
-        await self._change(ask, name, lambda books, now: tenants.set_budget(books, name, monthly_nanos))
+    async def change_tenant(self, ask: Ask, name: str, **changes: Any) -> TenantView:
+        await self._change(ask, name, lambda books, now: tenants.change_tenant(books, name, changes))
         async with self._recalled(name):  # leases were cut from the budget as it was
             return await self.tenant(name)
 

@@ -13,6 +13,8 @@ from cluster.ledger.books import Books
 from cluster.reconcile.state import Observed
 from cluster.units import format_time
 
+_ALLOWANCE = "A seat's allowance of input, for all its streams together. Up to a full context for each is saved up"
+
 
 class BookingView(BaseModel):
     id: str
@@ -24,6 +26,7 @@ class BookingView(BaseModel):
     tokens_per_s: float | None
     streams: int | None
     overflow: Overflow | None
+    input_tokens_per_s: float | None = Field(description=_ALLOWANCE)
     keys: list[str] = Field(description="The only keys that use it, if any are named")
     series: str | None = Field(description="The id of the first booking of its series")
     state: BookingState
@@ -52,6 +55,7 @@ class Window(BaseModel):
 class QuoteView(Window):
     price_nanos: int = Field(description="Of all the occurrences")
     gpu_type: str | None
+    input_tokens_per_s: float | None = Field(description=_ALLOWANCE)
     occurrences: list[Window]
     cancel_notice_s: float = Field(description="Cancelling is free until this long before the start")
     cancel_fee_percent: int = Field(description="Of the time not used, after that")
@@ -95,6 +99,7 @@ def booking_view(
         tokens_per_s=seat and seat.tokens_per_s,
         streams=seat and seat.streams,
         overflow=seat and seat.overflow,
+        input_tokens_per_s=seat and seat.input_tokens_per_s,
         price_nanos=full_price(booking),
         charged_nanos=charged(booking, now),
         model_check=booking.check and booking.check.result,
@@ -110,6 +115,7 @@ def quote_view(books: Books, made: Sequence[Booking]) -> QuoteView:
         end=made[0].end,
         price_nanos=sum(map(full_price, made)),
         gpu_type=_gpu_type(books, made[0]),
+        input_tokens_per_s=made[0].seat and made[0].seat.input_tokens_per_s,
         occurrences=[Window(start=booking.start, end=booking.end) for booking in made],
         cancel_notice_s=terms.cancel_notice.total_seconds() if terms.cancel_notice else 0,
         cancel_fee_percent=terms.cancel_fee_percent,

@@ -24,6 +24,7 @@ class Promised(BaseModel):
     seconds: float
     tokens_per_s: float | None
     streams: int | None
+    input_tokens_per_s: float | None
 
 
 class Delivered(BaseModel):
@@ -33,6 +34,11 @@ class Delivered(BaseModel):
     requests: int
     input_tokens: int
     output_tokens: int
+    tokens_per_s: float | None = Field(
+        description="The mean of a seat's requests, each from its first token to its last"
+    )
+    wait_s: float | None = Field(description="The mean wait for a slot")
+    missed_requests: int = Field(description="Those that were slower than the seat, or had to wait for its slot")
 
 
 class StatementView(BaseModel):
@@ -45,7 +51,7 @@ class StatementView(BaseModel):
     delivered: Delivered
     lines: list[statement.Line] = Field(description="They add up to charged_nanos")
     price_nanos: int
-    credited_nanos: int = Field(description="For a late start and for downtime")
+    credited_nanos: int = Field(description="For a late start, downtime and misses")
     charged_nanos: int
     overrun_nanos: int = Field(description="For tokens after its end and grace, charged as spot and not counted here")
     model_check: Literal["passed", "inconclusive"] | None
@@ -113,6 +119,7 @@ def statement_view(booking: Booking, state: BookingState, runs: Mapping[str, int
             seconds=booking.duration.total_seconds(),
             tokens_per_s=seat and seat.tokens_per_s,
             streams=seat and seat.streams,
+            input_tokens_per_s=seat and seat.input_tokens_per_s,
         ),
         delivered=Delivered(
             start=booking.start if began else None,
@@ -121,10 +128,13 @@ def statement_view(booking: Booking, state: BookingState, runs: Mapping[str, int
             requests=runs["requests"],
             input_tokens=runs["input_tokens"],
             output_tokens=runs["output_tokens"],
+            tokens_per_s=round(runs["tokens_per_ks"] / runs["timed"] / 1000, 2) if runs["timed"] else None,
+            wait_s=round(runs["wait_ms"] / runs["requests"] / 1000, 3) if runs["requests"] else None,
+            missed_requests=runs["missed"],
         ),
         lines=lines,
         price_nanos=pricing.full_price(booking),
-        credited_nanos=-sum(line.nanos for line in lines if line.item in ("late_start", "downtime")),
+        credited_nanos=-sum(line.nanos for line in lines if line.item in ("late_start", "downtime", "misses")),
         charged_nanos=pricing.charged(booking, now),
         overrun_nanos=runs["charged_nanos"],
         model_check=booking.check and booking.check.result,

@@ -19,6 +19,7 @@ class TenantView(BaseModel):
     available_nanos: int | None = Field(description="What will be left once its bookings have run")
     monthly_budget_nanos: int | None
     month_nanos: int = Field(description=_THIS_MONTH)
+    weight: float = Field(description="Its share of the tokens when spot requests queue, beside other tenants' weights")
     created_at: datetime
 
 
@@ -33,6 +34,9 @@ class KeyView(BaseModel):
     models: list[str] | None = Field(description="Null for all")
     monthly_budget_nanos: int | None
     month_nanos: int = Field(description=_THIS_MONTH)
+    requests_per_minute: int | None
+    tokens_per_minute: int | None
+    concurrency: int | None
     key: str | None = Field(default=None, description="Shown once, when it is made", exclude_if=lambda key: not key)
 
 

@@ -42,6 +42,12 @@ def test_a_stream_and_a_whole_answer_agree_and_are_counted_alike(tenant, model, 
     assert (tenant.usage()["input_tokens"], tenant.usage()["output_tokens"]) == (2 * whole.usage.prompt_tokens, 12)
 
 
+def test_a_response_says_the_same(tenant, model, chat):
+    asked = {"model": model, "input": ASK, "temperature": 0, "max_output_tokens": 6}
+    *_, last = tenant.openai.responses.create(**asked, stream=True, extra_body={"ignore_eos": True})
+    assert (last.response.output_text, last.response.usage.output_tokens) == (chat().choices[0].message.content, 6)
+
+
 def test_choices_count_their_prompt_once(chat):
     one, two = chat(), chat(n=2, temperature=1)
     assert [choice.index for choice in two.choices] == [0, 1]

@@ -32,7 +32,14 @@ def cluster(tmp_path_factory, running_provider):
     attached = {"url": running_provider.url, "served_name": "theirs", "slots": 2, "api_key_env": "THEIR_KEY"}
     config = {
         "prices": {"gpu_hour": "3.60"},
-        "gateway": {"queue_size": 8, "max_body": "64KiB", "drain_timeout": "1s"},
+        "gateway": {
+            "queue_size": 8,
+            "max_body": "64KiB",
+            "drain_timeout": "1s",
+            "slow_reader_timeout": "2s",
+            "background_runs": 3,
+            "media_hosts": ["127.0.0.1:9"],
+        },
         "models": [
             simulated("sim", slots=2, context=100_000),
             simulated("pair", gpus=2, min_replicas=0),

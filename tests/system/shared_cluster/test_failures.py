@@ -31,8 +31,11 @@ def test_warm_requests_need_no_ledger_and_are_billed_once_it_is_back(server):
     until(lambda: server.api.get("/api/v1/devices").is_success)
 
 
-def test_usage_outlives_its_gateway(server, tenant):
-    tenant.chat("sim").raise_for_status()
+def test_usage_and_results_outlive_their_gateway_and_its_background_runs_read_failed(server, tenant):
+    responses = tenant.openai.responses
+    done, lost = (responses.create(model="sim", input="Hi", max_output_tokens=n, background=True) for n in (3, 90_000))
+    done = until(lambda: (found := responses.retrieve(done.id)).usage and found)
     (gateway := server.actor("ServeReplica")).kill()
     until(lambda: not gateway.is_running() and tenant.http.get("/readyz").is_success)
     assert tenant.usage()["requests"] == 1
+    assert (responses.retrieve(done.id), responses.retrieve(lost.id).error.slotbook_code) == (done, "run_lost")

@@ -4,7 +4,7 @@ from datetime import UTC, datetime, timedelta
 
 import httpx
 
-from serve_app.inference.routes import RUN_PATHS
+from serve_app.app import RUN_PATHS
 
 ANYONE, TENANT, EVERY_KEY, OWNER, STAFF = "anyone", "tenant", "every key", "its tenant and staff", "staff"
 WHO = {
@@ -15,6 +15,10 @@ WHO = {
     "POST /v1/chat/completions": TENANT,
     "POST /v1/completions": TENANT,
     "POST /v1/embeddings": TENANT,
+    "POST /v1/responses": TENANT,
+    "GET /v1/responses/{id}": TENANT,
+    "POST /v1/responses/{id}/cancel": TENANT,
+    "DELETE /v1/responses/{id}": TENANT,
     "GET /api/v1/availability": EVERY_KEY,
     "GET /api/v1/capacity": EVERY_KEY,
     "GET /api/v1/tenants/{name}": OWNER,

@@ -1,0 +1,88 @@
+"""Waiting spot work. The tenant that has been served the fewest tokens, for its weight, goes next."""
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterator
+
+from cluster.errors import Busy
+from serve_app.admission.ticket import Ticket
+
+_Line = tuple[str, bool, str | None, frozenset[str]]
+"""One tenant's requests that can wait for the same things. Within it, first come is first served."""
+
+_ROUNDS_SAVED = 2
+"""A tenant that is using less than its share saves up no more than this many turns of every running request."""
+
+
+class FairQueue:
+    def __init__(self) -> None:
+        self._lines: dict[_Line, deque[Ticket]] = {}
+        self._waiting: Counter[str] = Counter()
+        self._running: dict[str, set[Ticket]] = defaultdict(set)
+        self._served: dict[str, float] = defaultdict(float)
+        self._front = 0.0
+        """The most that any tenant had been served when its turn came."""
+        self._usual_tokens = 0.0
+
+    def __bool__(self) -> bool:
+        return bool(self._lines)
+
+    def __iter__(self) -> Iterator[Ticket]:
+        return (ticket for line in self._lines.values() for ticket in line)
+
+    def heads(self) -> list[Ticket]:
+        """In the order of their turns."""
+        heads = [line[0] for line in self._lines.values()]
+        served = {name: self._so_far(name) for name in self._waiting} if len(self._waiting) > 1 else {}
+        return sorted(heads, key=lambda ticket: (served.get(ticket.tenant, 0), ticket.arrived_s))
+
+    def arrive(self, ticket: Ticket) -> None:
+        """Time away earns nothing, or a tenant could save up and then keep everyone else out."""
+        saved = 0.0
+        if self._running[ticket.tenant] or ticket.tenant in self._waiting:
+            saved = _ROUNDS_SAVED * self._usual_tokens * sum(map(len, self._running.values())) / ticket.weight
+        self._served[ticket.tenant] = max(self._served[ticket.tenant], self._front - saved)
+
+    def add(self, ticket: Ticket) -> None:
+        self._lines.setdefault(_line_of(ticket), deque()).append(ticket)
+        self._waiting[ticket.tenant] += 1
+
+    def remove(self, ticket: Ticket) -> None:
+        if ticket in (line := self._lines.get(_line_of(ticket), deque())):
+            line.remove(ticket)
+            self._waiting -= Counter([ticket.tenant])
+            if not line:
+                del self._lines[_line_of(ticket)]
+
+    def excess(self, newest: Ticket, most: int, most_each: int | None, model: str) -> tuple[Ticket, Busy] | None:
+        """A full queue loses the newest request of the tenant that has the most in it."""
+        if most_each is not None and self._waiting[newest.tenant] > most_each:
+            return newest, queue_full(model, f"your {most_each} places in its queue are taken")
+        if self._waiting.total() <= most:
+            return None
+        greediest = max(self._waiting, key=lambda tenant: (self._waiting[tenant], tenant == newest.tenant))
+        lasts = (line[-1] for (tenant, *_), line in self._lines.items() if tenant == greediest)
+        loser = newest if greediest == newest.tenant else max(lasts, key=lambda ticket: ticket.arrived_s)
+        return loser, queue_full(model, f"its queue of {most} is full")
+
+    def began(self, ticket: Ticket) -> None:
+        self._front = max(self._front, self._served[ticket.tenant])
+        self._served[ticket.tenant] += ticket.input_tokens / ticket.weight
+        self._running[ticket.tenant].add(ticket)
+
+    def ended(self, ticket: Ticket) -> None:
+        if ticket in self._running.get(ticket.tenant, ()):
+            self._running[ticket.tenant].remove(ticket)
+            tokens = sum(ticket.used) if ticket.used else ticket.input_tokens
+            self._served[ticket.tenant] += (tokens - ticket.input_tokens) / ticket.weight
+            self._usual_tokens += (tokens - self._usual_tokens) / 8
+
+    def _so_far(self, tenant: str) -> float:
+        return self._served[tenant] + sum(t.progress.tokens * t.slots / t.weight for t in self._running[tenant])
+
+
+def queue_full(model: str, cause: str) -> Busy:
+    return Busy("queue_full", f"No slot of {model} is free, and {cause}. Try again shortly.")
+
+
+def _line_of(ticket: Ticket) -> _Line:
+    return ticket.tenant, ticket.is_long, ticket.only, ticket.avoid

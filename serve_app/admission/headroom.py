@@ -1,0 +1,70 @@
+"""Whether one more spot request leaves every seat on a replica its rate.
+
+It slows them in two ways. Each step takes longer in a larger batch, so the batch is bounded. And its prefill stops all
+decoding for a while, so each seat's stream must be that far ahead of its rate already: an answer may end at any token.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from cluster.booking.booking import Seat
+from serve_app.admission.speedometer import Speedometer
+from serve_app.admission.ticket import Ticket
+
+_STEP_SHARE = 0.95
+"""Of the time that a seat allows for a token. With the rest it gets ahead."""
+_MOST_BACKLOG_S = 0.25
+"""A seat's first token waits for all the prefill that was sent before it."""
+_PREFILL_MARGIN = 1.1
+_JITTER_S = 0.03
+_GROWTH, _UNMEASURED_TOKENS = 1.25, 1024
+"""The profile is of short contexts, so more context is let in only as its cost is seen."""
+_REMEMBER_S = 60
+
+
+@dataclass(frozen=True)
+class _Prompt:
+    tokens: int
+    at_s: float
+
+
+class Headroom:
+    def __init__(self, speedometer: Speedometer) -> None:
+        self.speedometer = speedometer
+        self._prompts: dict[str, _Prompt] = {}
+        """By booking: the longest of late."""
+
+    def note(self, ticket: Ticket, now_s: float) -> None:
+        """A seat's prompts are never kept waiting, so the other streams must be far enough ahead for them too."""
+        self._prompts = {name: p for name, p in self._prompts.items() if now_s - p.at_s < _REMEMBER_S}
+        if ticket.hold and ticket.input_tokens >= self._prompts.get(ticket.hold.booking, _Prompt(0, 0)).tokens:
+            self._prompts[ticket.hold.booking] = _Prompt(ticket.input_tokens, now_s)
+
+    def admits(
+        self, ticket: Ticket, spot_slots: int, seats: Sequence[Seat], streams: Iterable[Ticket], now_s: float
+    ) -> bool:
+        """`spot_slots` are in use now, and `streams` are the seats' requests. An idle seat's room counts as taken."""
+        speed = self.speedometer
+        batch = spot_slots + ticket.slots + sum(seat.streams for seat in seats)
+        step_s = speed.step_s(batch, ticket.input_tokens, now_s)
+        if step_s * max(seat.tokens_per_s for seat in seats) > _STEP_SHARE:
+            return False
+        if spot_slots and speed.context_tokens > _GROWTH * speed.measured_tokens(now_s) + _UNMEASURED_TOKENS:
+            return False
+        backlog_s = speed.backlog_s(now_s)
+        pause_s = (backlog_s + speed.prefill_s(ticket.input_tokens)) * _PREFILL_MARGIN
+        if backlog_s and pause_s > _MOST_BACKLOG_S:
+            return False
+        return all(self._can_pause(stream, step_s, pause_s, now_s) for stream in streams)
+
+    def _can_pause(self, stream: Ticket, step_s: float, pause_s: float, now_s: float) -> bool:
+        assert stream.hold and stream.seat
+        rate, due_in_s = stream.seat.tokens_per_s, stream.progress.due_in_s(stream.seat.tokens_per_s, now_s)
+        if stream.progress.is_done or (step_s + pause_s <= 1 / rate and due_in_s >= 0):
+            return True
+        others = (
+            prompt.tokens
+            for booking, prompt in self._prompts.items()
+            if now_s - prompt.at_s < _REMEMBER_S and (booking != stream.hold.booking or stream.seat.streams > 1)
+        )
+        return step_s + pause_s + self.speedometer.prefill_s(max(others, default=0)) + _JITTER_S <= due_in_s

@@ -1,0 +1,55 @@
+"""Which bookings a request may use. Requests with the same ones share a lane, which is first come, first served."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from cluster.ledger.messages import Hold
+from serve_app.admission.member import Member
+from serve_app.admission.ticket import Ticket
+
+Lane = tuple[Hold, ...]
+"""The active bookings that its requests may use."""
+
+SPOT: Lane = ()
+
+
+class Holds:
+    def __init__(self, holds: Iterable[Hold]) -> None:
+        self._by_tenant: dict[str, list[Hold]] = defaultdict(list)
+        for hold in holds:
+            self._by_tenant[hold.tenant].append(hold)
+
+    def booked_lane(self, ticket: Ticket) -> Lane:
+        return tuple(hold for hold in self._of(ticket) if hold.active)
+
+    def lanes(self, ticket: Ticket) -> list[Lane]:
+        """A request beyond its seat's terms waits for the seat and for a spot slot at once."""
+        lane = self.booked_lane(ticket)
+        if not (ticket.pays and overflows(lane)):
+            return [lane]
+        return [lane, SPOT] if ticket.slots <= max(streams(lane)) else [SPOT]
+
+    def is_awaiting(self, ticket: Ticket) -> bool:
+        """It has a booking that is about to begin."""
+        return not all(hold.active for hold in self._of(ticket))
+
+    def _of(self, ticket: Ticket) -> list[Hold]:
+        return [hold for hold in self._by_tenant.get(ticket.tenant, ()) if hold.is_for(ticket.tenant, ticket.key)]
+
+
+def serves(member: Member, lane: Lane) -> bool:
+    replica = member.replica
+    if lane != SPOT:
+        return member.listed and any(hold in replica.holds for hold in lane)
+    is_taken = replica.spot_slots == 0 and not (replica.holds and all(hold.seat for hold in replica.holds))
+    return member.listed and not is_taken
+
+
+def streams(lane: Lane) -> list[int]:
+    """Of each of its seats; none if it has a whole device too."""
+    counts = [hold.seat.streams for hold in lane if hold.seat]
+    return counts if len(counts) == len(lane) else []
+
+
+def overflows(lane: Lane) -> bool:
+    return bool(streams(lane)) and any(hold.seat and hold.seat.overflow == "spot" for hold in lane)

@@ -1,0 +1,37 @@
+"""What a request's headers ask of its run."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from cluster.errors import Invalid
+from cluster.ledger.callers import new_id
+from cluster.units import parse_duration
+
+_UUID = re.compile(rb"[0-9a-f-]{36}")
+_SECONDS = re.compile(r"[0-9]{0,9}\.?[0-9]{1,20}")
+
+
+@dataclass(frozen=True)
+class Options:
+    run_id: str
+    timeout_s: float | None = None
+    replica: str | None = None
+    in_background: bool = False
+
+    @classmethod
+    def of(cls, headers: Mapping[bytes, bytes]) -> "Options":
+        # Serve makes a UUID unless the client sent an id, and a client's text is not for the ledger.
+        request_id, timeout = headers.get(b"x-request-id", b""), headers.get(b"x-slotbook-timeout")
+        return cls(
+            request_id.decode() if _UUID.fullmatch(request_id) else new_id("req"),
+            _seconds(timeout.decode("latin-1")) if timeout else None,
+            headers.get(b"x-slotbook-replica", b"").decode("latin-1") or None,
+        )
+
+
+def _seconds(text: str) -> float:
+    try:
+        return parse_duration(float(text) if _SECONDS.fullmatch(text) else text[:41]).total_seconds()
+    except ValueError as error:
+        raise Invalid("invalid_value", f"x-slotbook-timeout: {error}.", param="x-slotbook-timeout") from None

@@ -1,0 +1,120 @@
+"""One run with no client waiting for it. Its result is published first, and only then charged."""
+
+import asyncio
+import hashlib
+import logging
+import time
+
+import orjson
+
+from cluster.chunks import Json
+from cluster.errors import Abandoned, Refusal, Unavailable, explain
+from cluster.ledger.callers import Caller
+from serve_app.errors import unexpected
+from serve_app.gateway import Gateway
+from serve_app.inference.exchange import Headers
+from serve_app.inference.generation import Generation
+from serve_app.inference.options import Options
+from serve_app.inference.request import Request
+from serve_app.inference.run import Run
+from serve_app.responses.kept import KeptRuns, Name
+from serve_app.responses.output import Output
+
+logger = logging.getLogger(__name__)
+
+_CANCELLED = "cancelled"
+
+
+def store_failed(error: OSError) -> Unavailable:
+    logger.error("The store of background runs failed. %s", explain(error))
+    return Unavailable("run_store_unavailable", "Background runs cannot be stored or read now. Try again later.")
+
+
+class BackgroundRun:
+    """It is its own generation's reply."""
+
+    def __init__(self, gateway: Gateway, caller: Caller, request: Request, options: Options, output: Output) -> None:
+        self.headers: Headers = []
+        self.has_begun = False
+        self.listener: asyncio.Queue[list[Json] | None] | None = None
+        self.accepted: asyncio.Future[Refusal | None] = asyncio.get_running_loop().create_future()
+        """Done once it is stored and has its place, or else with the reason why not."""
+        self._output = output
+        self._generation = Generation(request, gateway.cache_salt(caller), self)
+        self.run = Run(gateway, caller, self._generation, options)
+        self._closing: list[Json] = []
+
+    @property
+    def progress(self) -> Json | None:
+        """None from its end on, when only the published result counts."""
+        response = self._output.response
+        return response if response["status"] in ("queued", "in_progress") else None
+
+    def cancel(self) -> None:
+        self.run.interrupt(Abandoned(_CANCELLED, "The run was cancelled."))
+
+    async def carry_out(self, kept: KeptRuns, name: Name, request: bytes) -> None:
+        try:
+            await asyncio.to_thread(kept.accept, name, request, self._output.response)
+        except OSError as error:
+            return self.accepted.set_result(store_failed(error))
+        digest = None
+        try:
+            refusal = await self._answer()
+            if self.accepted.done():
+                digest = await self._publish(kept, name)
+        finally:
+            self.run.settle(digest)
+            self._tell(None)
+        if not self.accepted.done():
+            try:
+                await asyncio.to_thread(kept.delete, name)
+            finally:
+                self.accepted.set_result(refusal)
+        return None
+
+    async def add(self, chunks: list[Json]) -> None:
+        self._tell(self._output.add(chunks))
+
+    async def finish(self, usage: Json) -> None:
+        self._closing = self._output.finish(usage, int(time.time()))
+
+    async def break_off(self, refusal: Refusal) -> None:
+        if refusal.code == _CANCELLED:
+            self._output.cancel(self._generation.usage())
+        else:
+            self._closing = self._output.fail(refusal, self._generation.usage())
+
+    async def _answer(self) -> Refusal | None:
+        try:
+            await self.run.answer(self._accept)
+            await self._generation.finish()
+            return None
+        except Refusal as error:
+            refusal = error
+        except Exception:
+            logger.exception("A background run failed")
+            refusal = unexpected()
+        await self.break_off(refusal)
+        return refusal
+
+    def _accept(self) -> None:
+        if not self.accepted.done():
+            self.accepted.set_result(None)
+            self._tell(self._output.opening())
+
+    async def _publish(self, kept: KeptRuns, name: Name) -> str | None:
+        result = orjson.dumps(self._output.response)
+        try:
+            if await asyncio.to_thread(kept.publish, name, result) == result:
+                self._tell(self._closing)
+                self.has_begun = bool(self._output.response["output"])  # what can be read is paid for
+                return hashlib.sha256(result).hexdigest()
+        except OSError as error:
+            store_failed(error)
+        self.run.outcome = "failed"
+        return None
+
+    def _tell(self, events: list[Json] | None) -> None:
+        if self.listener and events != []:
+            self.listener.put_nowait(events)

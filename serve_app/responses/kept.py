@@ -1,0 +1,77 @@
+"""Background runs' requests and results, in a store beside the log. Every method blocks.
+
+A run is two files, each written once: ID.OWNER.request, and then ID.OWNER.result. The id begins with its time.
+"""
+
+import re
+import secrets
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+import orjson
+
+from cluster.chunks import Json
+from cluster.ledger.callers import sha256
+from cluster.ledger.stores import Store
+
+_ID = re.compile(r"resp_([0-9a-f]{10})[0-9a-f]{24}")
+_FORMAT = 1
+
+
+class Name(NamedTuple):
+    id: str
+    owner: str
+    """Of the tenant, whose own name a file system might confuse with another's by its case."""
+
+    @classmethod
+    def of(cls, response_id: str, tenant: str) -> "Name":
+        return cls(response_id, sha256(tenant)[:16])
+
+    @property
+    def created_at(self) -> int:
+        """Long ago for what is no id of Slotbook's."""
+        return int(found[1], 16) if (found := _ID.fullmatch(self.id)) else 0
+
+    def file(self, kind: str) -> str:
+        return f"{self.id}.{self.owner}.{kind}"
+
+
+def new_response_id(created_at: int) -> str:
+    return f"resp_{created_at:010x}{secrets.token_hex(12)}"
+
+
+class KeptRuns:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def accept(self, name: Name, request: bytes, response: Json) -> None:
+        """`response` is as it stands before the run."""
+        content = {"format": _FORMAT, "request": orjson.Fragment(request), "response": response}
+        self._store.create(name.file("request"), orjson.dumps(content))
+
+    def accepted(self, name: Name) -> Json | None:
+        content = self._store.read(name.file("request"))
+        return orjson.loads(content)["response"] if content else None
+
+    def publish(self, name: Name, result: bytes) -> bytes:
+        """Returns the result that stands, which is the first."""
+        try:
+            self._store.create(name.file("result"), result)
+        except FileExistsError:
+            return self.result(name) or b""
+        return result
+
+    def result(self, name: Name) -> bytes | None:
+        return self._store.read(name.file("result"))
+
+    def delete(self, name: Name) -> None:
+        for kind in ("request", "result"):  # a request without its result would read as failed
+            with suppress(FileNotFoundError):
+                self._store.delete(name.file(kind))
+
+    def files(self) -> Iterator[tuple[Name, int]]:
+        """With their sizes."""
+        for file, size in self._store.sizes().items():
+            if len(parts := file.split(".")) == 3 and _ID.fullmatch(parts[0]):
+                yield Name(*parts[:2]), size

@@ -1,0 +1,58 @@
+"""A Response for a client that waits for it: event by event, or all at once."""
+
+import time
+
+import orjson
+from starlette.types import Send
+
+from cluster.chunks import Json
+from cluster.errors import Refusal
+from serve_app.inference.exchange import Headers
+from serve_app.inference.replies import begin_stream, send_json
+from serve_app.responses.output import Output, sse
+
+
+async def send_events(send: Send, events: list[Json], *, more: bool) -> None:
+    await send({"type": "http.response.body", "body": b"".join(map(sse, events)), "more_body": more})
+
+
+class StreamedResponse:
+    def __init__(self, send: Send, output: Output) -> None:
+        self.headers: Headers = []
+        self.has_begun = False
+        self._send = send
+        self._output = output
+
+    async def add(self, chunks: list[Json]) -> None:
+        if not self.has_begun:
+            self.has_begun = True
+            await begin_stream(self._send, self.headers)
+            await send_events(self._send, self._output.opening(), more=True)
+        if events := self._output.add(chunks):
+            await send_events(self._send, events, more=True)
+
+    async def finish(self, usage: Json) -> None:
+        await send_events(self._send, self._output.finish(usage, int(time.time())), more=False)
+
+    async def break_off(self, refusal: Refusal) -> None:
+        if not self.has_begun:
+            raise refusal
+        await send_events(self._send, self._output.fail(refusal, None), more=False)
+
+
+class WholeResponse:
+    def __init__(self, send: Send, output: Output) -> None:
+        self.headers: Headers = []
+        self.has_begun = False
+        self._send = send
+        self._output = output
+
+    async def add(self, chunks: list[Json]) -> None:
+        self._output.add(chunks)
+
+    async def finish(self, usage: Json) -> None:
+        self._output.finish(usage, int(time.time()))
+        await send_json(self._send, orjson.dumps(self._output.response), self.headers)
+
+    async def break_off(self, refusal: Refusal) -> None:
+        raise refusal

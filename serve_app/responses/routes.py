@@ -1,0 +1,117 @@
+"""The routes under /v1/responses."""
+
+import asyncio
+import time
+from dataclasses import replace
+from typing import Annotated
+
+import orjson
+from fastapi import APIRouter, Depends, Request, Response
+from starlette.types import Receive, Send
+
+from cluster.chunks import Json, event
+from cluster.errors import Abandoned, Invalid, Refusal
+from cluster.ledger.callers import Caller
+from serve_app.errors import error_body
+from serve_app.gateway import Gateway
+from serve_app.inference import routes as inference
+from serve_app.inference.generation import Generation
+from serve_app.inference.options import Options
+from serve_app.inference.replies import begin_stream, send_json
+from serve_app.inference.request import dump, parse_request
+from serve_app.responses.background import Background
+from serve_app.responses.background_run import BackgroundRun
+from serve_app.responses.kept import Name, new_response_id
+from serve_app.responses.output import Output
+from serve_app.responses.replies import StreamedResponse, WholeResponse, send_events
+from serve_app.responses.translation import translate
+
+PATH = "/v1/responses"
+
+_OWN_NAMES = {"messages": "input", "max_tokens": "max_output_tokens"}
+
+router = APIRouter(tags=["responses"])
+
+
+async def create_response(
+    gateway: Gateway,
+    background: Background,
+    caller: Caller,
+    options: Options,
+    body: bytes,
+    receive: Receive,
+    send: Send,
+) -> None:
+    asked, now = translate(body), int(time.time())
+    response_id = new_response_id(now)
+    output = Output(response_id, now, asked.echo)
+    try:
+        request = parse_request("chat/completions", dump(asked.chat), gateway.snapshot.limits.media_hosts)
+        if not asked.background:
+            reply = StreamedResponse(send, output) if asked.stream else WholeResponse(send, output)
+            generation = Generation(request, gateway.cache_salt(caller), reply)
+            return await inference.serve(gateway, caller, generation, options, receive)
+        name = Name.of(response_id, await inference.require_tenant(caller))
+        run = BackgroundRun(gateway, caller, request, replace(options, run_id=name.id, in_background=True), output)
+        run.listener, queued = asyncio.Queue() if asked.stream else None, output.response
+        await background.start(name, run, body)
+    except Refusal as refusal:
+        refusal.param = _OWN_NAMES.get(refusal.param or "", refusal.param)
+        raise
+    if not run.listener:
+        return await send_json(send, orjson.dumps(queued), run.run.limit_headers)
+    try:
+        async with asyncio.timeout(gateway.snapshot.limits.run_timeout.total_seconds()):
+            await begin_stream(send, run.run.limit_headers)
+            return await _follow(run.listener, receive, send)
+    except TimeoutError:  # it is not reading
+        return None
+    finally:
+        run.listener = None
+
+
+async def _follow(listener: asyncio.Queue[list[Json] | None], receive: Receive, send: Send) -> None:
+    """The run goes on if the client leaves."""
+    leaving = asyncio.ensure_future(receive())
+    leaving.add_done_callback(lambda _: listener.put_nowait(None))
+    last = ""
+    try:
+        while events := await listener.get():
+            await send_events(send, events, more=True)
+            last = events[-1]["type"]
+    finally:
+        leaving.cancel()
+    has_ended = last in ("response.completed", "response.incomplete", "error")
+    stopped = Abandoned("cancelled", "The run was cancelled, or its result could not be stored.")
+    await send({"type": "http.response.body", "body": b"" if has_ended else event(error_body(stopped))})
+
+
+async def _background(request: Request) -> Background:
+    background: Background = request.app.state.background
+    return background
+
+
+async def _name(id: str, tenant: Annotated[str, Depends(inference.require_tenant)]) -> Name:
+    return Name.of(id, tenant)
+
+
+TheBackground = Annotated[Background, Depends(_background)]
+TheName = Annotated[Name, Depends(_name)]
+
+
+@router.get("/responses/{id}")
+async def get_response(background: TheBackground, name: TheName, stream: bool = False) -> Response:
+    if stream:
+        raise Invalid("unsupported_parameter", "A stream cannot be resumed. Poll without it.", param="stream")
+    return Response(await background.read(name), media_type="application/json")
+
+
+@router.post("/responses/{id}/cancel")
+async def cancel_response(background: TheBackground, name: TheName) -> Response:
+    return Response(await background.cancel(name), media_type="application/json")
+
+
+@router.delete("/responses/{id}")
+async def delete_response(background: TheBackground, name: TheName) -> Json:
+    await background.delete(name)
+    return {"id": name.id, "object": "response", "deleted": True}

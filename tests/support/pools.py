@@ -1,0 +1,40 @@
+"""Values for tests of admission."""
+
+from cluster.booking.booking import Seat
+from cluster.config import GatewayConfig
+from cluster.ledger.messages import Hold, Replica, Route
+from serve_app.admission.ticket import Ticket
+
+
+def replica(name="a", slots=2, **changes):
+    return Replica(name, slots, "vllm", "m", **changes)
+
+
+def route(*replicas, graced=(), context=100, **changes):
+    holds = tuple(hold for replica in replicas for hold in replica.holds)
+    covered = frozenset([*graced, *(hold.booking for hold in holds)])
+    return Route("m", context, 2, replicas=replicas, holds=holds, covered=covered, **changes)
+
+
+def booked(tenant="acme", name="a", slots=1, active=True, evict=False, **hold):
+    holds = (Hold(f"bk-{tenant}", tenant, active, **hold),)
+    return replica(name, slots, holds=holds, spot_slots=0, spot_kept=0 if evict or active else None)
+
+
+def seated(overflow="spot", active=True, **changes):
+    """Four slots, of which a batch of three keeps the seat's rate."""
+    holds = (Hold("seat", "acme", active, seat=Seat(30, 2, overflow, batch=3)),)
+    return replica(slots=4, holds=holds, spot_slots=1, **changes)
+
+
+def enter(pool, tenant="spot", slots=1, at=0, key="", **fields):
+    ticket = Ticket(tenant, slots, at, key, **fields)
+    ticket.pays = not pool.covers(ticket, at)
+    pool.enter(ticket, at)
+    if ticket.refusal:
+        raise ticket.refusal
+    return ticket
+
+
+def queue(size=256, **limits):
+    return GatewayConfig(queue_size=size, **limits)

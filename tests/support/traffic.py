@@ -1,0 +1,115 @@
+"""Clients, a real pool and the simulator's batch, on a fake clock."""
+
+import heapq
+import itertools
+import random
+from dataclasses import dataclass, field, replace
+
+from cluster.booking import seats
+from cluster.booking.booking import Seat
+from cluster.engines.simulator.batch import Batch, Costs, Sequence
+from cluster.evidence import Profile
+from cluster.ledger.messages import Hold
+from serve_app.admission.pool import Pool
+from serve_app.admission.ticket import Ticket
+from tests.support.pools import queue, replica, route
+
+_LOOK_S = 0.01
+_NETWORK_S = 0.001
+
+
+def costs(step_ms, sequence_ms, prefill_ms, context_ms=0):
+    return Costs(*(ms / 1000 for ms in (step_ms, sequence_ms, prefill_ms, context_ms)))
+
+
+@dataclass
+class Client:
+    """Connections that each send one request after another. Lengths and pauses are ranges."""
+
+    tenant: str
+    connections: int
+    prompt: tuple
+    answer: tuple
+    pause_s: tuple = (0, 0)
+    weight: float = 1
+    done: list = field(default_factory=list)
+
+    def kept(self, rate):
+        """The share of its requests that had the rate, and their first token within half a second."""
+        good = [t.progress.tokens_per_s >= rate and t.progress.first_s - t.arrived_s <= 0.5 for t in self.done]
+        return sum(good) / len(good)
+
+    @property
+    def tokens(self):
+        return sum(sum(ticket.used) for ticket in self.done)
+
+
+class Traffic:
+    def __init__(self, engine, slots=64, **seated):
+        """`seated` gives tenants their seats."""
+        batches = (*(1 << power for power in range((slots - 1).bit_length())), slots)
+        profile = Profile({n: 1 / (engine.step_s + n * engine.sequence_s) for n in batches}, 1 / engine.prefill_token_s)
+        speeds = seats.speeds_for_sale(profile, slots, 10)
+        sold = {tenant: seats.sized(Seat(*seat), speeds) for tenant, seat in seated.items()}
+        served = replica(slots=slots, profile=profile)
+        if sold:
+            spot_slots = min(seat.batch for seat in sold.values()) - sum(seat.streams for seat in sold.values())
+            holds = tuple(Hold(tenant, tenant, True, seat=seat) for tenant, seat in sold.items())
+            served = replace(served, holds=holds, spot_slots=spot_slots)
+        self.pool = Pool(route(served, context=8192, long_input=4096), queue(1000), 0)
+        self.batch, self.now_s, self.generated = Batch(slots, engine), 0, 0
+        self._events, self._order, self._random = [], itertools.count(), random.Random(1)
+        self._clients, self._is_stepping = {}, False
+        self._after(0, self._look)
+
+    def run(self, seconds, *clients):
+        """Returns the tokens generated in a second."""
+        for client in clients:
+            for _ in range(client.connections):
+                self._after(0, self._ask, client)
+        until_s, before = self.now_s + seconds, self.generated
+        while self._events[0][0] < until_s:
+            self.now_s, _, action, arguments = heapq.heappop(self._events)
+            action(*arguments)
+        return (self.generated - before) / seconds
+
+    def _after(self, seconds, action, *arguments):
+        heapq.heappush(self._events, (self.now_s + seconds, next(self._order), action, arguments))
+
+    def _look(self):
+        self._send(self.pool.schedule(self.now_s) if self.pool.waits_on_time else ())
+        self._after(_LOOK_S, self._look)
+
+    def _ask(self, client):
+        prompt, answer = self._random.randint(*client.prompt), self._random.randint(*client.answer)
+        ticket = Ticket(client.tenant, 1, self.now_s, weight=client.weight, input_tokens=prompt, max_tokens=answer)
+        self._clients[ticket] = client
+        self._send(self.pool.enter(ticket, self.now_s))
+
+    def _send(self, tickets):
+        for ticket in tickets:
+            self._after(_NETWORK_S, self._receive, ticket)
+
+    def _receive(self, ticket):
+        self.batch.add(Sequence(ticket.input_tokens, ticket.max_tokens, lambda: self._token(ticket)))
+        if not self._is_stepping:
+            self._begin_step()
+
+    def _begin_step(self):
+        self._is_stepping = bool(self.batch.running or self.batch.waiting)
+        if self._is_stepping:
+            self._after(self.batch.schedule(), self._end_step)
+
+    def _end_step(self):
+        self.batch.finish_step()
+        self._begin_step()
+
+    def _token(self, ticket):
+        self.generated += 1
+        ticket.heard(ticket.progress.tokens + 1, self.now_s)
+        if ticket.progress.tokens == ticket.max_tokens:
+            ticket.used, client = (ticket.input_tokens, ticket.max_tokens), self._clients.pop(ticket)
+            client.done.append(ticket)
+            self.pool.leave(ticket, self.now_s)
+            self._send(self.pool.schedule(self.now_s))
+            self._after(_NETWORK_S + self._random.uniform(*client.pause_s), self._ask, client)

@@ -1,0 +1,74 @@
+"""Seats and fair shares under sustained traffic."""
+
+from dataclasses import replace
+
+import pytest
+
+from tests.support.traffic import Client, Traffic, costs
+
+CURVES = {"default": costs(10, 0.5, 0.05), "flat": costs(24, 0.15, 0.05), "by context": costs(6, 1, 0.03, 0.0004)}
+
+
+def seat(tenant="seat", connections=1, prompt=(10, 40)):
+    return Client(tenant, connections, prompt, (30, 90), pause_s=(0, 0.3))
+
+
+def flood(connections=64, prompt=(1000, 3000)):
+    return Client("flood", connections, prompt, (100, 300))
+
+
+@pytest.mark.parametrize(("curve", "most_constant"), [("default", 12), ("flat", 6), ("by context", 10)])
+def test_a_seat_holds_under_a_flood_and_the_engine_stays_as_busy_as_any_constant_limit_allows(curve, most_constant):
+    seated, unprotected = seat(), seat()
+    total = Traffic(CURVES[curve], seat=(30, 1)).run(60, seated, flood())
+    constant_total = Traffic(CURVES[curve]).run(60, unprotected, flood(most_constant + 1))
+    assert (seated.kept(30), unprotected.kept(30) < 1) == (1, True)
+    assert total >= 0.95 * constant_total
+
+
+def test_seats_that_arrive_during_a_flood_hold_beside_each_other():
+    traffic, fast, wide = (
+        Traffic(CURVES["default"], fast=(35, 2), wide=(20, 4)),
+        seat("fast", 2),
+        seat("wide", 4, (200, 400)),
+    )
+    traffic.run(10, spot := flood())
+    before = len(spot.done)
+    traffic.run(30, fast, wide)
+    assert (fast.kept(35), wide.kept(20), len(spot.done) > before + 30) == (1, 1, True)
+
+
+def test_spot_work_is_cut_back_while_a_neighbour_slows_the_engine_and_returns_after():
+    traffic, seated = Traffic(usual := CURVES["default"], seat=(30, 1)), seat()
+    before = traffic.run(10, seated, flood(prompt=(10, 40)))
+    traffic.batch._costs = replace(usual, step_s=2 * usual.step_s, sequence_s=2 * usual.sequence_s)
+    traffic.run(20)  # what was running has to end first
+    seated.done.clear()
+    assert (traffic.run(20) > 200, seated.kept(30)) == (True, 1)
+    traffic.batch._costs = usual
+    assert traffic.run(20) > 0.9 * before
+
+
+def test_a_prompt_that_seats_never_get_far_enough_ahead_for_does_not_stop_short_ones():
+    traffic, seated = Traffic(costs(10, 0.5, 0.3), seat=(60, 3)), seat(connections=3)
+    short = Client("short", 4, (10, 20), (20, 20))
+    traffic.run(2, seated)
+    traffic.run(30, Client("huge", 1, (8000, 8000), (10, 10)), short)
+    assert len(short.done) > 50
+
+
+@pytest.mark.parametrize(
+    ("few", "many", "share"),
+    [
+        (Client("few", 8, (20, 20), (50, 50)), Client("many", 80, (20, 20), (50, 50)), 1 / 2),
+        (Client("few", 8, (10, 30), (10, 30)), Client("many", 80, (200, 400), (100, 200)), 1 / 2),
+        (Client("few", 8, (20, 20), (20, 80), weight=3), Client("many", 80, (20, 20), (20, 80)), 3 / 4),
+    ],
+    ids=["alike", "unlike", "weighted"],
+)
+def test_backlogged_tenants_share_tokens_whatever_their_connections(few, many, share):
+    traffic = Traffic(CURVES["default"], slots=8)
+    traffic.run(10, many)  # being first, or away, earns nothing
+    many.done.clear()
+    traffic.run(60, few)
+    assert few.tokens / (few.tokens + many.tokens) == pytest.approx(share, abs=0.015)

@@ -1,0 +1,77 @@
+"""Real gateways on a real ledger, without Ray."""
+
+import asyncio
+import random
+import time
+from contextlib import asynccontextmanager
+
+import pytest
+
+from cluster.booking.tallies import Tally
+from cluster.clock import utc_now
+from cluster.errors import NotFound, OutOfFunds
+from cluster.ledger.stores import Folder
+from serve_app.gateway import Gateway
+from serve_app.responses.background import Background
+from serve_app.responses.kept import KeptRuns, Name, new_response_id
+from tests.support.builders import run
+from tests.support.world import ASK
+
+BALANCE = [Tally("balance", "paid")]
+
+
+@asynccontextmanager
+async def gateways(w, count):
+    started = [Gateway(w.ledger, w.paths) for _ in range(count)]
+    try:
+        while not all(gateway.is_ready for gateway in started):
+            await asyncio.sleep(0.01)
+        yield started
+    finally:
+        for gateway in started:
+            await gateway.close()
+
+
+async def test_requests_racing_on_three_gateways_spend_a_balance_to_its_end_and_no_further(world):
+    w, luck = await world(), random.Random(1)
+    await w.ledger.create_tenant(ASK, "paid", 10_000)
+
+    async def spend(gateway):
+        with pytest.raises(OutOfFunds):
+            while True:
+                hold = await gateway.funds.hold(BALANCE, 100, 300)
+                await asyncio.sleep(luck.random() / 200)
+                gateway.journal.append(run("paid", gateway.funds.settle(hold, luck.randint(20, 300)), at=utc_now()))
+
+    async with gateways(w, 3) as racing:
+        await asyncio.gather(*(spend(gateway) for gateway in racing * 8))
+        await spend(racing[0])
+        await asyncio.gather(*(gateway.flush_usage() for gateway in racing))
+    assert 0 <= w.books.left(BALANCE[0]) < 100
+
+
+async def test_a_request_waits_for_money_that_a_running_one_gives_back(world):
+    w = await world()
+    await w.ledger.create_tenant(ASK, "paid", 100)
+    async with gateways(w, 1) as (gateway,):
+        first = await gateway.funds.hold(BALANCE, 10, 500)
+        second = asyncio.create_task(gateway.funds.hold(BALANCE, 60, 60))
+        while not gateway.funds._wants or not gateway.funds._wants[0].asked:
+            await asyncio.sleep(0)
+        gateway.funds.settle(first, 0)
+        assert (first.nanos, (await second).nanos) == (100, 60)
+
+
+async def test_background_runs_expire_and_one_that_nobody_runs_reads_failed(world, paths):
+    w, kept = await world(), KeptRuns(Folder(paths.runs))
+    old, recent = (Name.of(new_response_id(int(time.time()) - hours * 3600), "acme") for hours in (25, 23))
+    for name in (old, recent):
+        kept.accept(name, b"{}", {"status": "queued"})
+    async with gateways(w, 1) as (gateway,):
+        background = Background(gateway, kept)
+        with pytest.raises(NotFound, match="for 1d"):
+            await background.read(old)
+        assert b'"status":"failed"' in await background.read(recent)
+        while kept.accepted(old):
+            await asyncio.sleep(0.01)
+    assert kept.result(recent)
