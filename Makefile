@@ -5,6 +5,7 @@ INSTALL := echo "Installing into $(VENV), which takes a few minutes" && \
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint requirements.txt
 # vLLM is several gigabytes, so it is installed only where it can run.
 RUNTIME := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),vllm,base)
+BENCHMARKS := latency flood fairness soak runtime embeddings fingerprints decisions restart crashes
 
 .PHONY: up test test-fast test-vllm bench lint pins
 
@@ -20,8 +21,8 @@ test-fast: $(VENV)/dev.installed  ## The tests that need no Ray and no downloads
 test-vllm: $(VENV)/dev.installed .venv-vllm/installed  ## The conformance suite with real vLLM too, on the CPU
 	PATH="$$PATH:$(CURDIR)/.venv-vllm/bin" SLOTBOOK_TEST_VLLM=1 $(BIN)/pytest --timeout=1800 tests/system/real_engines $(ARGS)
 
-bench: $(VENV)/dev.installed  ## The figures in docs/architecture.md
-	for name in latency runtime embeddings fingerprints decisions restart crashes; do $(BIN)/python -m loadtest.$$name || exit; done
+bench: $(VENV)/dev.installed $(VENV)/bench.installed .venv-peers/installed  ## The figures in docs/architecture.md
+	for name in $(BENCHMARKS); do $(BIN)/python -m loadtest.$$name || exit; done
 
 lint: $(VENV)/dev.installed
 	$(BIN)/ruff check
@@ -31,7 +32,7 @@ lint: $(VENV)/dev.installed
 
 pins:  ## Rewrite requirements.txt with versions that also suit vLLM. Needs uv
 	uv pip compile -q pyproject.toml --all-extras --no-annotate --no-header --python-version 3.11 -o .with-vllm.txt
-	uv pip compile -q pyproject.toml --extra dev --no-annotate --no-header --python-version 3.11 \
+	uv pip compile -q pyproject.toml --extra dev --extra bench --no-annotate --no-header --python-version 3.11 \
 		--constraint .with-vllm.txt -o requirements.txt
 	rm .with-vllm.txt
 
@@ -56,4 +57,10 @@ $(VENV)/%.installed: pyproject.toml requirements.txt | $(BIN)/python
 	.venv-vllm/bin/pip install torch==2.13.0 --requirement .venv-vllm/requirements.txt
 	cd .venv-vllm/lib/python*/site-packages && mkdir -p vllm-0.32.0+cpu.dist-info && \
 		printf 'Metadata-Version: 2.1\nName: vllm\nVersion: 0.32.0+cpu\n' > vllm-0.32.0+cpu.dist-info/METADATA
+	touch $@
+
+# What the benchmarks compare Slotbook with. Kept apart, so that their requirements do not bind Slotbook's.
+.venv-peers/installed:
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/pip install 'litellm[proxy]==1.108.22' vllm-router==0.1.17
 	touch $@

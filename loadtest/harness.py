@@ -8,18 +8,31 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import httpx
 import psutil
 
 CREDIT = 1000
+PRICES = {"input_mtok": "0.10", "output_mtok": "0.20", "seat_tok_s_hour": "0.01"}
 
 _READY_WITHIN_S = 600
+_Found = TypeVar("_Found")
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where one tenant sends its requests."""
+
+    url: str
+    model: str
+    key: str = "none"
+    process: psutil.Process | None = None
+    """What stands between the client and the engine, with its children."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +43,22 @@ class Slotbook:
     operator: httpx.Client
     process: psutil.Process
     state: Path
+
+    def tenant(self, name: str, credit: int = CREDIT) -> str:
+        """A new prepaid tenant's key."""
+        self.operator.post("/tenants", json={"name": name, "credit": credit}).raise_for_status()
+        return str(self.operator.post(f"/tenants/{name}/keys", json={}).raise_for_status().json()["key"])
+
+    def target(self, model: str, key: str | None = None) -> Target:
+        return Target(self.url, model, key or self.key, self.process)
+
+    def engines(self, model: str | None = None) -> list[Any]:
+        models = self.operator.get("/models").raise_for_status().json()["data"]
+        return [engine for one in models if model in (None, one["name"]) for engine in one["engines"]]
+
+    def wait_for_profiles(self) -> None:
+        """Until then a seat is refused, and the profiler's own requests would be part of what is measured."""
+        wait_until(lambda: all(engine["profile"] for engine in self.engines()), every_s=0.5)
 
 
 @contextmanager
@@ -61,6 +90,42 @@ def slotbook(config: dict[str, Any], *flags: str, port: int = 17_800, state: Pat
             if operator.get("/tenants/bench").is_error:
                 operator.post("/tenants", json={"name": "bench", "credit": CREDIT}).raise_for_status()
             yield Slotbook(url, operator.post("/tenants/bench/keys", json={}).json()["key"], operator, process, state)
+
+
+@dataclass(frozen=True)
+class Simulated:
+    """One simulated model, the same inside Slotbook and standing alone."""
+
+    name: str
+    slots: int
+    costs: str
+    context: int = 8192
+
+    def config(self) -> dict[str, Any]:
+        shape = {"slots": self.slots, "context": self.context}
+        return {"name": self.name, "engine": "simulated", "engine_args": self.costs, "prices": PRICES, **shape}
+
+    @contextmanager
+    def alone(self) -> Iterator[Target]:
+        port = free_port()
+        command = [sys.executable, "-m", "cluster.engines.simulator", f"--port={port}", *self.costs.split()]
+        shape = [f"--served-model-name={self.name}", f"--max-num-seqs={self.slots}", f"--max-model-len={self.context}"]
+        with serving([*command, *shape], port, "/health"):
+            yield Target(f"http://127.0.0.1:{port}", self.name)
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return int(listener.getsockname()[1])
+
+
+def wait_until(condition: Callable[[], _Found], every_s: float = 0.05) -> _Found:
+    deadline = time.monotonic() + 120
+    while not (found := condition()):
+        if time.monotonic() > deadline:
+            raise SystemExit("Slotbook did not get there in two minutes.")
+        time.sleep(every_s)
+    return found
 
 
 def client(url: str, key: str) -> httpx.Client:

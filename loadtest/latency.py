@@ -1,68 +1,152 @@
-"""What Slotbook adds to a request, beside calling the simulator directly; and its idle memory."""
+"""What Slotbook and its peers add to a request and to each streamed token; and Slotbook's idle memory."""
 
+import argparse
 import asyncio
 import statistics
-import sys
 import time
+from collections.abc import Collection, Mapping
+from contextlib import AsyncExitStack, ExitStack, suppress
 
-import aiohttp
 import psutil
+import uvloop
 
 from cluster.units import format_size
-from loadtest.harness import Slotbook, serving, slotbook
+from loadtest import peers
+from loadtest.caller import Caller
+from loadtest.harness import Simulated, Slotbook, Target, slotbook
+from loadtest.scoring import percentile
+from loadtest.tables import print_table
 
-ROUNDS, REQUESTS = 10, 200
-FREE_OF_COST = ["--step-ms", "0", "--sequence-ms", "0", "--prefill-ms", "0"]
-DIRECT_PORT = 17_801
+TARGETS = ("slotbook", "litellm", "vllm-router")
+INSTANT = Simulated("instant", 4, "--step-ms 0 --sequence-ms 0 --prefill-ms 0")
+PACED = Simulated("paced", 64, "--step-ms 20 --sequence-ms 0 --prefill-ms 0")
+REQUESTS_A_TURN, STREAMS, TOKENS_A_STREAM = 100, 48, 250
+HI = {"messages": [{"role": "user", "content": "Hi"}]}
 
-
-async def timings_ms(session: aiohttp.ClientSession, url: str, key: str) -> list[float]:
-    body = {"model": "simulated", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
-    timings = []
-    for _ in range(REQUESTS):
-        began = time.perf_counter()
-        async with session.post(
-            f"{url}/v1/chat/completions", json=body, headers={"authorization": f"Bearer {key}"}
-        ) as answer:
-            await answer.read()
-        timings.append(1000 * (time.perf_counter() - began))
-    return timings
+_IDLE_S = 4
+_SETTLE_S = 1
+"""Work that is put off until after an answer, such as metering, counts too."""
 
 
-async def compare(server: Slotbook) -> None:
-    urls = {"simulator directly": f"http://127.0.0.1:{DIRECT_PORT}", "through Slotbook": server.url}
-    samples: dict[str, list[float]] = {name: [] for name in urls}
-    async with aiohttp.ClientSession(raise_for_status=True) as session:
-        for round_number in range(ROUNDS + 1):  # in turns, so that both meet the same noise
-            for name, url in urls.items():
-                timings = await timings_ms(session, url, server.key)
-                samples[name] += timings if round_number else []  # the first round warms up
-    for name, timings in samples.items():
-        print(
-            f"{name}: median {statistics.median(timings):.2f} ms, p99 {statistics.quantiles(timings, n=100)[98]:.2f} ms"
-        )
-    direct, through = map(statistics.median, samples.values())
-    print(f"added: {through - direct:.2f} ms, {through / direct:.1f} times the direct call")
+async def latencies_ms(targets: Mapping[str, Target], turns: int) -> dict[str, list[float]]:
+    samples: dict[str, list[float]] = {name: [] for name in targets}
+    async with AsyncExitStack() as stack:
+        callers = {name: await stack.enter_async_context(Caller(target)) for name, target in targets.items()}
+        for turn in range(turns + 1):  # in turns, so that all meet the same noise; the first warms up
+            for name, caller in callers.items():
+                timings = [await _one_token_ms(caller) for _ in range(REQUESTS_A_TURN)]
+                samples[name] += timings if turn else []
+                await asyncio.sleep(0.1)  # what it put off must not slow the next
+    return samples
 
 
-def report_idle_memory(server: Slotbook) -> None:
-    engines = {
-        engine["pid"] for device in server.operator.get("/devices").json()["data"] for engine in device["engines"]
-    }
-    rest: list[psutil.Process] = [server.process, *server.process.children(recursive=True)]
-    usage = [process.memory_full_info() for process in rest if process.pid not in engines]
+async def _one_token_ms(caller: Caller) -> float:
+    began = time.perf_counter()
+    async with caller.post(HI | {"max_tokens": 1}) as answer:
+        answer.raise_for_status()
+        await answer.read()
+    return 1000 * (time.perf_counter() - began)
+
+
+async def token_costs_us(targets: Mapping[str, Target], engines: Collection[int], turns: int) -> dict[str, list[float]]:
+    def clocks() -> dict[str, float]:
+        used_s = {name: _cpu_s(target.process, engines) for name, target in targets.items() if target.process}
+        return used_s | {"wall": time.perf_counter()}
+
+    def since(before: Mapping[str, float]) -> dict[str, float]:
+        return {name: now - before[name] for name, now in clocks().items()}
+
+    measured = {name: target for name, target in targets.items() if target.process}
+    for target in measured.values():
+        await _stream(target, 5)  # warms up
+    busy, idle = [], []
+    for _ in range(turns):
+        for name, target in measured.items():
+            before = clocks()
+            tokens = await _stream(target, TOKENS_A_STREAM)
+            busy.append((name, tokens, since(before)))
+        before = clocks()
+        await asyncio.sleep(_IDLE_S)
+        idle.append(since(before))
+
+    costs: dict[str, list[float]] = {name: [] for name in measured}
+    for name, tokens, spent_s in busy:
+        idle_share = sum(one[name] for one in idle) / sum(one["wall"] for one in idle)
+        costs[name].append(1e6 * (spent_s[name] - idle_share * spent_s["wall"]) / tokens)
+    return costs
+
+
+async def _stream(target: Target, length: int) -> int:
+    async with Caller(target) as caller:
+        await asyncio.gather(*(caller.stream(HI | {"max_tokens": length}) for _ in range(STREAMS)))
+        if caller.tokens != STREAMS * length or caller.errors:
+            raise SystemExit(f"{target.url} gave {caller.tokens} of {STREAMS * length} tokens: {dict(caller.errors)}")
+        await asyncio.sleep(_SETTLE_S)
+        return caller.tokens
+
+
+def _cpu_s(root: psutil.Process, engines: Collection[int]) -> float:
+    total = 0.0
+    for process in _family(root, engines):
+        with suppress(psutil.NoSuchProcess):  # its time is then among its parent's children's
+            times = process.cpu_times()
+            total += times.user + times.system + times.children_user + times.children_system
+    return total
+
+
+def _family(root: psutil.Process, engines: Collection[int]) -> list[psutil.Process]:
+    return [process for process in (root, *root.children(recursive=True)) if process.pid not in engines]
+
+
+def report_idle_memory(server: Slotbook, engines: Collection[int]) -> None:
+    usage = [process.memory_full_info() for process in _family(server.process, engines)]
     pss, rss = sum(one.pss for one in usage), sum(one.rss for one in usage)
-    print(f"idle, without the engine: {format_size(pss)} PSS ({format_size(rss)} RSS) in {len(usage)} processes")
+    print(f"idle, without engines: {format_size(pss)} PSS ({format_size(rss)} RSS) in {len(usage)} processes")
+
+
+def report(latencies: Mapping[str, list[float]], costs: Mapping[str, list[float]]) -> None:
+    added = {name: statistics.median(one) - statistics.median(latencies["direct"]) for name, one in latencies.items()}
+    cost = {name: statistics.median(one) for name, one in costs.items()}
+    rows = []
+    for name, timings in latencies.items():
+        row = [name, f"{statistics.median(timings):.2f}", f"{percentile(timings, 99):.2f}", "", ""]
+        if name in cost:
+            row[3:] = f"{added[name]:.2f}", f"{cost[name]:.0f} ({min(costs[name]):.0f} to {max(costs[name]):.0f})"
+        rows.append(row)
+    print_table(["target", "median, ms", "p99, ms", "added, ms", "CPU per token, µs"], rows)
+    for peer in cost:
+        if peer != "slotbook" and "slotbook" in cost:
+            latency, cpu = (_ratio(figure["slotbook"], figure[peer]) for figure in (added, cost))
+            print(f"Slotbook over {peer}: added latency {latency}, CPU per token {cpu}")
+
+
+def _ratio(ours: float, theirs: float) -> str:
+    return f"1/{theirs / ours:.1f}" if 0 < ours < theirs else f"{ours / theirs:.2f} times"
 
 
 def main() -> None:
-    prices = {"input_mtok": "0.10", "output_mtok": "0.20"}
-    config = {"models": [{"name": "simulated", "engine": "simulated", "engine_args": FREE_OF_COST, "prices": prices}]}
-    simulator = [sys.executable, "-m", "cluster.engines.simulator", f"--port={DIRECT_PORT}", *FREE_OF_COST]
-    with serving(simulator, DIRECT_PORT, "/health"), slotbook(config) as server:
-        time.sleep(5)
-        report_idle_memory(server)
-        asyncio.run(compare(server))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--targets", nargs="+", choices=TARGETS, default=TARGETS)
+    parser.add_argument("--latency-turns", type=int, default=8, help=f"of {REQUESTS_A_TURN} requests to each target")
+    parser.add_argument("--cpu-turns", type=int, default=2, help=f"of {STREAMS} streams through each target")
+    options = parser.parse_args()
+
+    with ExitStack() as stack:
+        alone = {model.name: stack.enter_context(model.alone()) for model in (INSTANT, PACED)}
+        targets, engines = {"direct": alone}, set()
+        if "litellm" in options.targets:
+            targets["litellm"] = stack.enter_context(peers.litellm(alone))
+        if "vllm-router" in options.targets:
+            targets["vllm-router"] = {name: stack.enter_context(peers.vllm_router(alone[name])) for name in alone}
+        if "slotbook" in options.targets:
+            server = stack.enter_context(slotbook({"models": [INSTANT.config(), PACED.config()]}))
+            server.wait_for_profiles()
+            targets["slotbook"] = {name: server.target(name) for name in alone}
+            engines = {engine["pid"] for engine in server.engines()}
+            report_idle_memory(server, engines)
+        instant, paced = ({name: one[model.name] for name, one in targets.items()} for model in (INSTANT, PACED))
+        latencies = uvloop.run(latencies_ms(instant, options.latency_turns))
+        report(latencies, uvloop.run(token_costs_us(paced, engines, options.cpu_turns)))
 
 
 if __name__ == "__main__":

@@ -3,13 +3,12 @@
 import statistics
 import time
 from collections import Counter
-from collections.abc import Callable
 from typing import Any
 
 import psutil
 
 from cluster.paths import Paths
-from loadtest.harness import Slotbook, client, slotbook
+from loadtest.harness import Slotbook, client, slotbook, wait_until
 
 KILLS, CYCLES = 5, 100
 ASK = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
@@ -18,14 +17,6 @@ ASK = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
 def engines(server: Slotbook, model: str) -> list[Any]:
     devices = server.operator.get("/devices").json()["data"]
     return [engine for device in devices for engine in device["engines"] if engine["model"] == model]
-
-
-def wait_until(condition: Callable[[], object]) -> None:
-    deadline = time.monotonic() + 120
-    while not condition():
-        if time.monotonic() > deadline:
-            raise SystemExit("Slotbook did not get there in two minutes.")
-        time.sleep(0.05)
 
 
 def recovery(server: Slotbook, model: str) -> None:

@@ -1,0 +1,1 @@
+"""One tenant needs a steady speed while another floods the same engine with long prompts."""

@@ -1,0 +1,68 @@
+"""A seat beside 64 spot streams with long prompts: on the engine directly, on Slotbook and on its peers."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+from loadtest import peers
+from loadtest.flood import targets
+from loadtest.flood.curves import CURVES
+from loadtest.flood.plot import draw
+from loadtest.flood.report import LABELS, off_tier, print_results
+from loadtest.flood.targets import Results
+
+_PEERS = {"vllm-router": "vllm-router", "litellm": "litellm", "litellm-tuned": "litellm"}
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m loadtest.flood", description=__doc__)
+    parser.add_argument("--curves", nargs="+", choices=CURVES, default=list(CURVES), help="peers get only the first")
+    parser.add_argument("--targets", nargs="+", choices=LABELS, default=list(LABELS))
+    parser.add_argument("--requests", type=int, default=100, help="of the seat on Slotbook, about 2 s each")
+    parser.add_argument("--reference-requests", type=int, help="for a constant limit to stand (as --requests)")
+    parser.add_argument("--duration", type=float, default=30, help="seconds on the others; twice for litellm-tuned")
+    parser.add_argument("--plot", type=Path, help="draws the first curve (docs/flood.svg if every target is run)")
+    options = parser.parse_args()
+    if "litellm-tuned" in options.targets and "reference" not in options.targets:
+        parser.error("litellm-tuned takes its limit from the reference, so add that to --targets")
+    if not options.plot and set(options.targets) == set(LABELS):
+        options.plot = Path(__file__).parents[2] / "docs/flood.svg"
+    return options
+
+
+def measure(group: Sequence[Results], with_peers: Results, options: argparse.Namespace) -> None:
+    chosen, real = set(options.targets), not group[0].curve.costs
+    if "slotbook" in chosen or real:
+        targets.on_slotbook(group, options.requests if "slotbook" in chosen else 0)
+    if "reference" in chosen:
+        targets.find_references(group, options.reference_requests or options.requests)
+    if with_peers is not group[0]:
+        chosen -= set(_PEERS)
+    rows = [(results, "direct") for results in group if "direct" in chosen]
+    rows += [(with_peers, "vllm-router")] * ("vllm-router" in chosen)
+    for at_once in [[row] for row in rows] if real else [rows] * bool(rows):
+        targets.without_limits(at_once, options.duration)
+    if "litellm" in chosen:
+        targets.on_litellm(with_peers, "litellm", {}, options.duration)
+    if "litellm-tuned" in chosen and with_peers.limit:
+        targets.on_litellm(with_peers, "litellm-tuned", {"spot": with_peers.limit}, 2 * options.duration)
+
+
+def main() -> None:
+    options = parse()
+    for name in set(options.targets) & set(_PEERS):
+        peers.program(_PEERS[name])  # one that is missing is better found now than in ten minutes
+    every = [Results(CURVES[name]) for name in dict.fromkeys(options.curves)]
+    for group in ([one for one in every if one.curve.costs], [one for one in every if not one.curve.costs]):
+        if group:
+            measure(group, every[0], options)
+        for results in group:
+            print_results(results)
+            if results is every[0] and options.plot:
+                draw(results, options.plot)
+    if any(off_tier(results.outcomes["slotbook"]) for results in every if "slotbook" in results.outcomes):
+        raise SystemExit("Some of the seat's requests were not served as a seat.")
+
+
+if __name__ == "__main__":
+    main()

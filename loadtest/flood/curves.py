@@ -1,0 +1,51 @@
+"""The engines that are flooded, and the work that suits each."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from loadtest.harness import PRICES, Simulated
+from loadtest.workload import Shape
+
+SPOT_STREAMS = 64
+SHORT, LONG = Shape(prompt=(10, 30), answer=(30, 90)), Shape(prompt=(1000, 3000), answer=(100, 300))
+
+
+@dataclass(frozen=True)
+class Curve:
+    name: str
+    costs: str | None
+    """The simulator's flags, or None for real llama.cpp."""
+    slots: int = 64
+    rate: float = 30
+    seat: Shape = SHORT
+    spot: Shape = LONG
+
+    @property
+    def simulated(self) -> Simulated:
+        assert self.costs is not None
+        return Simulated(self.name, self.slots, self.costs)
+
+    def config(self) -> dict[str, Any]:
+        if self.costs is not None:
+            return self.simulated.config()
+        source = {"source": "HuggingFaceTB/SmolLM2-135M-Instruct", "engine": "llamacpp", "gpus": 0}
+        return {"name": self.name, **source, "slots": self.slots, "context": 2048, "prices": PRICES}
+
+
+SIMULATED = (
+    Curve("default", "--step-ms 10 --sequence-ms 0.5 --prefill-ms 0.05"),
+    Curve("flat", "--step-ms 20 --sequence-ms 0.1 --prefill-ms 0.02"),
+    # A spot stream's context costs a step about 1 ms more, which the profile's short prompts do not show.
+    Curve("steep", "--step-ms 4 --sequence-ms 1.5 --prefill-ms 0.05 --context-ms 0.0005"),
+)
+# On one core a prompt's token costs nearly as much as an answer's. As on the default curve, a spot prompt stalls the
+# seat for a few of its tokens. They are plain completions, since the chat template alone would be longer.
+LLAMACPP = Curve(
+    "llamacpp",
+    None,
+    slots=8,
+    rate=6,
+    seat=Shape(prompt=(2, 4), answer=(8, 20), chat=False),
+    spot=Shape(prompt=(10, 24), answer=(25, 75), chat=False),
+)
+CURVES = {curve.name: curve for curve in (*SIMULATED, LLAMACPP)}

@@ -1,0 +1,52 @@
+"""The README's picture."""
+
+import random
+from pathlib import Path
+
+from matplotlib import rc_context
+from matplotlib.figure import Figure
+
+from loadtest.flood.curves import SPOT_STREAMS
+from loadtest.flood.report import labelled
+from loadtest.flood.targets import Results
+from loadtest.scoring import FIRST_TOKEN_WITHIN_S
+
+_KEPT, _MISSED, _OURS, _OTHERS, _INK = "#1f6feb", "#d9622b", "#1f6feb", "#b4bcc6", "#24292f"
+
+
+def draw(results: Results, file: Path) -> None:
+    rate, outcomes, scatter = results.curve.rate, labelled(results), random.Random(0)
+    figure = Figure(figsize=(9.5, 1.5 + 0.42 * len(outcomes)), layout="constrained")
+    speed, total = figure.subplots(1, 2, sharey=True, width_ratios=(2, 1))
+    fastest = max(rate, *(heard.tokens_per_s for outcome in outcomes.values() for heard in outcome.seat))
+    for row, (label, outcome) in enumerate(outcomes.items()):
+        weight = "bold" if label == "Slotbook" else "normal"
+        speed.scatter(
+            [heard.tokens_per_s for heard in outcome.seat],
+            [row + scatter.uniform(-0.22, 0.22) for _ in outcome.seat],
+            c=[_KEPT if heard.kept(rate) else _MISSED for heard in outcome.seat],
+            s=16,
+            alpha=0.7,
+            linewidths=0,
+        )
+        kept = f"{sum(heard.kept(rate) for heard in outcome.seat)} of {len(outcome.seat)} kept"
+        speed.text(1.32 * fastest, row, kept, ha="right", va="center", weight=weight, color=_INK)
+        bar = total.barh(row, outcome.tokens_per_s, height=0.55, color=_OURS if label == "Slotbook" else _OTHERS)
+        total.bar_label(bar, fmt="%.0f", padding=4, weight=weight, color=_INK)
+
+    speed.axvline(rate, color=_INK, linestyle="--", linewidth=1)
+    speed.text(rate, -0.62, f" promised: {rate:g}", va="center", color=_INK)
+    speed.set(xlim=(0, 1.34 * fastest), ylim=(len(outcomes) - 0.5, -0.9))
+    speed.set_xlabel(f"tokens/s; orange is too slow, or over {FIRST_TOKEN_WITHIN_S} s to the first token")
+    speed.set_yticks(range(len(outcomes)), list(outcomes))
+    for tick in speed.get_yticklabels():
+        tick.set_fontweight("bold" if tick.get_text() == "Slotbook" else "normal")
+    speed.set_title(f"Each seat request, beside {SPOT_STREAMS} streams of long prompts", loc="left")
+    total.set_title("All tenants' output", loc="left")
+    total.set_xlabel("tokens/s")
+    total.margins(x=0.18)
+    for axes in (speed, total):
+        axes.spines[["top", "right", "left"]].set_visible(False)
+        axes.tick_params(left=False)
+    with rc_context({"svg.hashsalt": "flood"}):  # or its ids would differ each time
+        figure.savefig(file, dpi=160, facecolor="white")

@@ -1,0 +1,56 @@
+"""One curve's table."""
+
+import json
+import statistics
+
+from loadtest.flood.targets import Results
+from loadtest.scoring import Outcome, percentile
+from loadtest.tables import print_table
+
+LABELS = {
+    "direct": "Engine directly",
+    "vllm-router": "vllm-router",
+    "litellm": "LiteLLM",
+    "litellm-tuned": "LiteLLM, limited to {limit}",
+    "reference": "Best constant limit, {limit}",
+    "slotbook": "Slotbook",
+}
+_HEADING = (
+    *("target", "seat requests", "kept", "median tokens/s", "lowest", "p99 first token, s", "longest"),
+    *("total tokens/s", "missed in warm-up", "errors"),
+)
+
+
+def labelled(results: Results) -> dict[str, Outcome]:
+    found = results.outcomes
+    return {label.format(limit=results.limit): found[name] for name, label in LABELS.items() if name in found}
+
+
+def print_results(results: Results) -> None:
+    curve, outcomes = results.curve, results.outcomes
+    print(f"\n{curve.name} ({curve.costs or 'SmolLM2-135M'}), {curve.slots} slots, a seat of {curve.rate:g} tokens/s")
+    print_table(_HEADING, [[label, *_cells(outcome, curve.rate)] for label, outcome in labelled(results).items()])
+    if ours := outcomes.get("slotbook"):
+        if reference := outcomes.get("reference"):
+            print(f"Slotbook's total over the best constant limit's: {ours.tokens_per_s / reference.tokens_per_s:.2f}")
+        print(f"Seat answers on another tier: {off_tier(ours)}")
+        print(f"The statement's `delivered`, warm-up included: {json.dumps(results.delivered)}", flush=True)
+
+
+def off_tier(outcome: Outcome) -> int:
+    return sum(heard.tier != "seat" for heard in (*outcome.warm_up, *outcome.seat) if heard.tokens)
+
+
+def _cells(outcome: Outcome, rate: float) -> list[str]:
+    speeds, waits_s = [heard.tokens_per_s for heard in outcome.seat], [heard.wait_s for heard in outcome.seat]
+    return [
+        *(
+            str(len(speeds)),
+            f"{outcome.kept_share(rate):.1%}",
+            f"{statistics.median(speeds):.1f}",
+            f"{min(speeds):.1f}",
+        ),
+        *(f"{percentile(waits_s, 99):.2f}", f"{max(waits_s):.2f}", f"{outcome.tokens_per_s:.1f}"),
+        f"{sum(not heard.kept(rate) for heard in outcome.warm_up)} of {len(outcome.warm_up)}",
+        ", ".join(f"{error} ({count})" for error, count in outcome.errors.items()) or "none",
+    ]

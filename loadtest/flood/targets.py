@@ -1,0 +1,122 @@
+"""Floods each target. Simulators mostly wait for timers, so theirs run side by side; what needs a core runs alone."""
+
+import asyncio
+from collections.abc import Coroutine, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import psutil
+import uvloop
+
+from loadtest import peers
+from loadtest.flood.curves import Curve
+from loadtest.flood.reference import search
+from loadtest.flood.trial import Trial, requests, seconds
+from loadtest.harness import Slotbook, Target, client, free_port, serving, slotbook, wait_until
+from loadtest.scoring import Outcome
+
+_SIMULATORS_FOR_A_SEARCH = 4
+_Result = TypeVar("_Result")
+
+
+@dataclass
+class Results:
+    """Of one curve."""
+
+    curve: Curve
+    outcomes: dict[str, Outcome] = field(default_factory=dict)
+    limit: int | None = None
+    """The reference's number of spot streams."""
+    delivered: Any = None
+    """By the seat's statement."""
+    command: list[str] = field(default_factory=list)
+    """Of the engine, as Slotbook started it."""
+
+
+def on_slotbook(group: Sequence[Results], count: int) -> None:
+    """With a count of 0, only learns how it starts each engine."""
+    config = {"models": [results.curve.config() for results in group]}
+    # A replica with seats has its device to itself.
+    flags = [f"--simulate={len(group)}"] if group[0].curve.costs else []
+    with slotbook(config, *flags) as server:
+        for results in group:
+            results.command = psutil.Process(server.engines(results.curve.name)[0]["pid"]).cmdline()
+        if not count:
+            return
+        server.wait_for_profiles()
+        seat_key, spot_key = server.tenant("seat"), server.tenant("spot")
+        bookings = [_book(server, seat_key, results.curve) for results in group]
+        trials = [
+            Trial(one.curve, server.target(one.curve.name, seat_key), server.target(one.curve.name, spot_key))
+            for one in group
+        ]
+        outcomes = _together("slotbook", [trial.run(requests(count)) for trial in trials])
+        for results, booking, outcome in zip(group, bookings, outcomes, strict=True):
+            results.outcomes["slotbook"] = outcome
+            results.delivered = server.operator.get(f"{booking}/statement").raise_for_status().json()["delivered"]
+
+
+def _book(server: Slotbook, key: str, curve: Curve) -> str:
+    seat = {"kind": "seat", "model": curve.name, "duration": "2h", "tokens_per_s": curve.rate, "streams": 1}
+    with client(f"{server.url}/api", key) as tenant:
+        answer = tenant.post("/bookings", json=seat)
+        if answer.is_error:
+            raise SystemExit(f"The seat on {curve.name} was refused: {answer.text}")
+        booking = f"/bookings/{answer.json()['id']}"
+        wait_until(lambda: tenant.get(booking).json()["state"] == "active", every_s=0.2)
+    return booking
+
+
+def find_references(group: Sequence[Results], count: int) -> None:
+    with ExitStack() as stack:
+        searches = []
+        for results in group:
+            at_once = _SIMULATORS_FOR_A_SEARCH if results.curve.costs else 1
+            engines = [stack.enter_context(_engine(results)) for _ in range(at_once)]
+            searches.append(search(results.curve, engines, count))
+        for results, (limit, outcome) in zip(group, _together("reference", searches), strict=True):
+            results.limit, results.outcomes["reference"] = limit, outcome
+
+
+def without_limits(rows: Sequence[tuple[Results, str]], duration_s: float) -> None:
+    """Each row is "direct" or "vllm-router"."""
+    with ExitStack() as stack:
+        trials = []
+        for results, name in rows:
+            engine = stack.enter_context(_engine(results))
+            target = engine if name == "direct" else stack.enter_context(peers.vllm_router(engine))
+            trials.append(Trial(results.curve, target, target).run(seconds(duration_s)))
+        for (results, name), outcome in zip(rows, _together("without limits", trials), strict=True):
+            results.outcomes[name] = outcome
+
+
+def on_litellm(results: Results, name: str, limits: Mapping[str, int], duration_s: float) -> None:
+    """The engine has two names, so that a limit on the flood's leaves the seat's free."""
+    with _engine(results) as engine, peers.litellm({"seat": engine, "spot": engine}, limits) as targets:
+        trial = Trial(results.curve, targets["seat"], targets["spot"])
+        (results.outcomes[name],) = _together(name, [trial.run(seconds(duration_s))])
+
+
+@contextmanager
+def _engine(results: Results) -> Iterator[Target]:
+    if results.curve.costs:
+        with results.curve.simulated.alone() as target:
+            yield target
+        return
+    port, command = free_port(), list(results.command)
+    command[command.index("--host") + 1] = "127.0.0.1"
+    with serving([*command, "--port", str(port)], port, "/health"):
+        yield Target(f"http://127.0.0.1:{port}", results.curve.name)
+
+
+def _together(title: str, work: Sequence[Coroutine[Any, Any, _Result]]) -> list[_Result]:
+    async def run() -> list[_Result]:
+        loop = asyncio.get_running_loop()
+        began_s, _ = loop.time(), psutil.cpu_percent()
+        results = await asyncio.gather(*work)
+        # Near 100%, the figures are the machine's as much as the target's.
+        print(f"{title}: {loop.time() - began_s:.0f} s, cores {psutil.cpu_percent():.0f}% busy", flush=True)
+        return results
+
+    return uvloop.run(run())

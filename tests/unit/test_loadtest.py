@@ -1,0 +1,36 @@
+"""The benchmarks' verdicts."""
+
+import pytest
+
+from loadtest.scoring import Heard, percentile, too_slow
+
+
+def heard(wait_s=0.25, tokens=31, error=None):
+    """Its tokens take one second from the first to the last."""
+    return Heard(sent_s=8, first_s=8 + wait_s, last_s=9 + wait_s, ended_s=10, tokens=tokens, error=error)
+
+
+@pytest.mark.parametrize(
+    ("answer", "kept"),
+    [
+        (heard(), True),
+        (heard(wait_s=0.5), True),
+        (heard(wait_s=0.75), False),
+        (heard(tokens=30), False),  # the first token is not part of the speed
+        (heard(error="cut short"), False),
+        (Heard(sent_s=8, ended_s=8.25), False),
+    ],
+)
+def test_a_seat_is_kept_by_a_whole_answer_that_starts_in_time_at_its_rate(answer, kept):
+    assert answer.kept(30) == kept
+
+
+@pytest.mark.parametrize(
+    ("misses", "planned", "refuted"), [(0, 30, False), (1, 99, True), (1, 100, False), (2, 199, True)]
+)
+def test_a_limit_is_refuted_once_99_percent_is_out_of_reach(misses, planned, refuted):
+    assert too_slow([heard(wait_s=2), *[heard(tokens=10)] * misses], 30, planned) == refuted
+
+
+def test_a_percentile_is_a_value_that_was_seen():
+    assert [percentile(range(1, count + 1), 99) for count in (1, 10, 100, 200)] == [1, 10, 99, 198]
