@@ -2,8 +2,10 @@
 
 import errno
 from collections.abc import Iterable, Mapping, Sequence
+from copy import copy
 from datetime import date, datetime
 from itertools import islice
+from typing import Self
 
 
 class SlotbookError(Exception):
@@ -33,6 +35,12 @@ class Refusal(SlotbookError):
 
     def __str__(self) -> str:
         return self.message
+
+    def with_headers(self, headers: Mapping[str, str]) -> Self:
+        """A copy, since one refusal may end many requests."""
+        copied = copy(self)
+        copied.headers = {**headers, **self.headers}
+        return copied
 
 
 class Invalid(Refusal):

@@ -68,13 +68,16 @@ class Funds:
 
     def _decide(self, want: _Want, failure: Refusal | None) -> None:
         purse = self.purse
-        tightest = min(want.bounds, key=purse.free)
+        tightest, is_patient = min(want.bounds, key=purse.free), time.monotonic() - want.since_s <= _PATIENCE_S
+        may_come_back = all(purse.free(bound) + purse.reserved(bound) >= want.least for bound in want.bounds)
+        is_scant = purse.free(tightest) < max(want.least, min(want.most / 2, purse.reserved(tightest)))
+        if is_scant and may_come_back and is_patient and not failure:
+            return
         # A lease that could not be topped up says nothing of the balance, so no answer is cut short to fit it.
         nanos = want.most if failure else max(want.least, min(want.most, purse.free(tightest)))
-        may_come_back = all(purse.free(bound) + purse.reserved(bound) >= want.least for bound in want.bounds)
         if hold := purse.reserve(want.bounds, nanos):
             want.outcome.set_result(hold)
-        elif failure or not may_come_back or time.monotonic() - want.since_s > _PATIENCE_S:
+        else:
             want.outcome.set_exception(failure or self._shortfall(want.least, tightest))
 
     def _shortfall(self, nanos: int, bound: Tally) -> OutOfFunds:

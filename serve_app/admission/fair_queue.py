@@ -53,16 +53,18 @@ class FairQueue:
             if not line:
                 del self._lines[_line_of(ticket)]
 
-    def excess(self, newest: Ticket, most: int, most_each: int | None, model: str) -> tuple[Ticket, Busy] | None:
-        """A full queue loses the newest request of the tenant that has the most in it."""
+    def excess(self, newest: Ticket, most: int, most_each: int | None, model: str) -> Ticket | None:
+        """The request to refuse, if any. A full queue loses the newest of the tenant that has the most in it."""
         if most_each is not None and self._waiting[newest.tenant] > most_each:
-            return newest, queue_full(model, f"your {most_each} places in its queue are taken")
+            newest.refusal = queue_full(model, f"your {most_each} places in its queue are taken")
+            return newest
         if self._waiting.total() <= most:
             return None
         greediest = max(self._waiting, key=lambda tenant: (self._waiting[tenant], tenant == newest.tenant))
         lasts = (line[-1] for (tenant, *_), line in self._lines.items() if tenant == greediest)
         loser = newest if greediest == newest.tenant else max(lasts, key=lambda ticket: ticket.arrived_s)
-        return loser, queue_full(model, f"its queue of {most} is full")
+        loser.refusal = queue_full(model, f"its queue of {most} is full")
+        return loser
 
     def began(self, ticket: Ticket) -> None:
         self._front = max(self._front, self._served[ticket.tenant])

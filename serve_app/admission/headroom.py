@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from cluster.booking.booking import Seat
-from serve_app.admission.speedometer import Speedometer
+from serve_app.admission.speedometer import Speedometer, Stream
 from serve_app.admission.ticket import Ticket
 
 _STEP_SHARE = 0.95
@@ -24,7 +24,7 @@ _REMEMBER_S = 60
 
 @dataclass(frozen=True)
 class _Prompt:
-    tokens: int
+    cost_s: float
     at_s: float
 
 
@@ -34,11 +34,18 @@ class Headroom:
         self._prompts: dict[str, _Prompt] = {}
         """By booking: the longest of late."""
 
-    def note(self, ticket: Ticket, now_s: float) -> None:
+    def follow(self, ticket: Ticket) -> None:
+        ticket.speedometer = self.speedometer
+        self.speedometer.joined(ticket.progress, _stream(ticket))
+
+    def note_prompt(self, ticket: Ticket, now_s: float) -> None:
         """A seat's prompts are never kept waiting, so the other streams must be far enough ahead for them too."""
+        prefills = self.speedometer.prefills
+        prefills.sent(ticket.progress, ticket.tenant, ticket.input_tokens, now_s)
         self._prompts = {name: p for name, p in self._prompts.items() if now_s - p.at_s < _REMEMBER_S}
-        if ticket.hold and ticket.input_tokens >= self._prompts.get(ticket.hold.booking, _Prompt(0, 0)).tokens:
-            self._prompts[ticket.hold.booking] = _Prompt(ticket.input_tokens, now_s)
+        prompt = _Prompt(prefills.cost_s(ticket.tenant, ticket.input_tokens), now_s)
+        if ticket.hold and prompt.cost_s >= self._prompts.get(ticket.hold.booking, prompt).cost_s:
+            self._prompts[ticket.hold.booking] = prompt
 
     def admits(
         self, ticket: Ticket, spot_slots: int, seats: Sequence[Seat], streams: Iterable[Ticket], now_s: float
@@ -46,13 +53,14 @@ class Headroom:
         """`spot_slots` are in use now, and `streams` are the seats' requests. An idle seat's room counts as taken."""
         speed = self.speedometer
         batch = spot_slots + ticket.slots + sum(seat.streams for seat in seats)
-        step_s = speed.step_s(batch, ticket.input_tokens, now_s)
-        if step_s * max(seat.tokens_per_s for seat in seats) > _STEP_SHARE:
+        step_s, allowed_s = speed.step_s(batch, now_s), _STEP_SHARE / max(seat.tokens_per_s for seat in seats)
+        if step_s > allowed_s:
             return False
-        if spot_slots and speed.context_tokens > _GROWTH * speed.measured_tokens(now_s) + _UNMEASURED_TOKENS:
+        is_unmeasured = speed.context_tokens > _GROWTH * speed.measured_tokens(now_s) + _UNMEASURED_TOKENS
+        if spot_slots and (is_unmeasured or speed.later_step_s(batch, _stream(ticket)) > allowed_s):
             return False
-        backlog_s = speed.backlog_s(now_s)
-        pause_s = (backlog_s + speed.prefill_s(ticket.input_tokens)) * _PREFILL_MARGIN
+        backlog_s = speed.prefills.backlog_s(now_s)
+        pause_s = (backlog_s + speed.prefills.cost_s(ticket.tenant, ticket.input_tokens)) * _PREFILL_MARGIN
         if backlog_s and pause_s > _MOST_BACKLOG_S:
             return False
         return all(self._can_pause(stream, step_s, pause_s, now_s) for stream in streams)
@@ -63,8 +71,12 @@ class Headroom:
         if stream.progress.is_done or (step_s + pause_s <= 1 / rate and due_in_s >= 0):
             return True
         others = (
-            prompt.tokens
+            prompt.cost_s
             for booking, prompt in self._prompts.items()
             if now_s - prompt.at_s < _REMEMBER_S and (booking != stream.hold.booking or stream.seat.streams > 1)
         )
-        return step_s + pause_s + self.speedometer.prefill_s(max(others, default=0)) + _JITTER_S <= due_in_s
+        return step_s + pause_s + max(others, default=0) + _JITTER_S <= due_in_s
+
+
+def _stream(ticket: Ticket) -> Stream:
+    return Stream(ticket.slots, ticket.input_tokens, ticket.max_tokens)

@@ -53,6 +53,10 @@ class Member:
         return (ticket for ticket in self.running if ticket.seat and self._is_active(ticket.hold))
 
     @property
+    def spot_slots(self) -> int:
+        return self.replica.slots if self.replica.spot_slots is None else self.replica.spot_slots
+
+    @property
     def spot_slots_used(self) -> int:
         return self._under.total() - sum(self.used_under(hold) for hold in self._active.values())
 
@@ -75,8 +79,7 @@ class Member:
         return allowed and self.used + slots <= self.replica.slots
 
     def spot_slots_free(self) -> int:
-        spot_slots = self.replica.spot_slots
-        return self._unclaimed() if spot_slots is None else min(self._unclaimed(), spot_slots - self.spot_slots_used)
+        return min(self._unclaimed(), self.spot_slots - self.spot_slots_used)
 
     def has_room_for_own(self, slots: int) -> bool:
         """In a seat's room only if there is no spot work to wait for."""
@@ -89,19 +92,18 @@ class Member:
         ticket.replica, ticket.hold, ticket.pulse, ticket.granted_s = self.replica, hold, self.pulse, now_s
         self._count(ticket, ticket.slots)
         if self.headroom:
-            self.headroom.note(ticket, now_s)
-            self._measure(ticket, self.headroom.speedometer)
-            if ticket.tenant != OWN:
-                self.headroom.speedometer.sent(ticket.progress, ticket.input_tokens, now_s)
+            self.headroom.follow(ticket)
+        if self.headroom and ticket.tenant != OWN:
+            self.headroom.note_prompt(ticket, now_s)
 
     def release(self, ticket: Ticket, now_s: float) -> None:
         del self.running[ticket]
         self._count(ticket, -ticket.slots)
         ticket.pulse.gave_up(ticket, now_s)
-        if speedometer := ticket.speedometer:
-            speedometer.batch -= ticket.slots
-            speedometer.context_tokens -= ticket.input_tokens
-            speedometer.left(ticket.progress, now_s, refused=ticket.used == (0, 0))
+        if ticket.speedometer:
+            ticket.speedometer.left(ticket.progress, now_s, refused=ticket.used == (0, 0))
+        if ticket.seat:
+            ticket.progress.stop(ticket.seat.tokens_per_s, now_s)
         if ticket.tenant != OWN:
             ticket.busy_s = now_s - self._counted_until_s
             self.idle_since_s = self._counted_until_s = now_s
@@ -116,7 +118,8 @@ class Member:
             is_booked = ticket.hold is not None and ticket.hold.booking in covered
             if not (ticket.tenant == OWN or is_booked or any(h.is_for(ticket.tenant, ticket.key) for h in owners)):
                 used += ticket.slots
-                excess += [ticket] if used > spot_slots else []
+                if used > spot_slots:
+                    excess.append(ticket)
         return excess
 
     def in_the_way_of(self, hold: Hold, waiting: int) -> list[Ticket]:
@@ -124,7 +127,8 @@ class Member:
         wanted = min(waiting, hold.seat.streams - self.used_under(hold)) if hold.seat else waiting
         lacking, found = self.used + wanted - self.replica.slots, []
         for ticket in self._left_over()[::-1]:
-            found += [ticket] if lacking > 0 else []
+            if lacking > 0:
+                found.append(ticket)
             lacking -= ticket.slots
         return found
 
@@ -167,12 +171,7 @@ class Member:
         elif not self.headroom or self.headroom.speedometer.profile != profile:
             self.headroom = Headroom(Speedometer(profile, now_s))
             for ticket in self.running:
-                self._measure(ticket, self.headroom.speedometer)
-
-    def _measure(self, ticket: Ticket, speedometer: Speedometer) -> None:
-        ticket.speedometer = speedometer
-        speedometer.batch += ticket.slots
-        speedometer.context_tokens += ticket.input_tokens
+                self.headroom.follow(ticket)
 
     def _count(self, ticket: Ticket, slots: int) -> None:
         self.used += slots

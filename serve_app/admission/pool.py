@@ -32,6 +32,7 @@ class Pool:
 
     def update(self, route: Route, limits: GatewayConfig, now_s: float) -> None:
         self.route, self._limits, self._holds = route, limits, Holds(route.holds)
+        self._has_changed = True
         self._allowances.update(route.holds, route.context, now_s)
         listed = {replica.id for replica in route.replicas}
         # One that is no longer listed keeps its count while its requests run, in case it comes back.
@@ -85,17 +86,10 @@ class Pool:
         self._enqueue(ticket)
         if ticket in (decided := self.schedule(now_s)):
             return decided
-        ticket.refusal = self._hopeless(ticket)
         ticket.reason = self._reason(ticket, lane, now_s)
         if ticket.reason == "slots" and streams(lane):
             ticket.is_owed = self._beyond_terms(ticket, lane, now_s) is None
-        most, model = self._limits.queue_size, self.route.model
-        if lane and len(self._booked[lane]) > most:
-            ticket.refusal = ticket.refusal or queue_full(model, f"its queue of {most} is full")
-        if not ticket.refusal and (excess := self._spot.excess(ticket, most, self._limits.tenant_queue_size, model)):
-            excess[0].refusal = excess[1]
-            return [*decided, self._dequeue(excess[0])]
-        return [*decided, self._dequeue(ticket)] if ticket.refusal else decided
+        return [*decided, *self._refuse([ticket]), *self._keep_bounds(ticket, lane)]
 
     def leave(self, ticket: Ticket, now_s: float) -> None:
         """From a slot or from the queue. Leaving twice does nothing."""
@@ -110,10 +104,15 @@ class Pool:
 
     def schedule(self, now_s: float) -> list[Ticket]:
         """The waiting tickets that now have a replica or a refusal."""
-        decided = [*self._schedule_own(now_s), *self._schedule_booked(now_s), *self._schedule_spot(now_s)]
-        for ticket in self.waiting() if self.route.problem and not self._open(SPOT) else ():
-            ticket.refusal = self._hopeless(ticket)
-            decided += [self._dequeue(ticket)] if ticket.refusal else []
+        decided = list(self._schedule_own(now_s))
+        if any(queue and queue[0].reason == "slots" for queue in self._booked.values()):
+            # Else a seat with a backlog would never be idle for the instant in which a long prompt can start.
+            decided += self._schedule_spot(now_s, besides=set(chain(*self._booked.values())))
+        decided += [*self._schedule_booked(now_s), *self._schedule_spot(now_s)]
+        if self._has_changed or (self.route.problem and not self._open(SPOT)):
+            decided += self._refuse(self.waiting())
+            decided += self._schedule_booked(now_s)
+        self._has_changed = False
         return decided
 
     def has_replica_for(self, ticket: Ticket) -> bool:
@@ -191,13 +190,13 @@ class Pool:
                 elif not (ticket.pays and overflows(lane)):  # one that overflows keeps nobody from the seat
                     break
 
-    def _schedule_spot(self, now_s: float) -> Iterator[Ticket]:
-        while self._spot and (granted := self._grant_spot(now_s)):
+    def _schedule_spot(self, now_s: float, besides: Set[Ticket] = frozenset()) -> Iterator[Ticket]:
+        while self._spot and (granted := self._grant_spot(now_s, besides)):
             yield self._dequeue(granted)
 
-    def _grant_spot(self, now_s: float) -> Ticket | None:
+    def _grant_spot(self, now_s: float, besides: Set[Ticket]) -> Ticket | None:
         kept: set[Member] = set()
-        for ticket in self._spot.heads():
+        for ticket in (head for head in self._spot.heads() if head not in besides):
             obstacles = {m: obstacle(ticket, m, self.route, now_s) for m in self._open(SPOT, ticket) if m not in kept}
             if free := [member for member, found in obstacles.items() if not found]:
                 self._chooser.choose(ticket, free, now_s).take(ticket, None, now_s)
@@ -213,7 +212,7 @@ class Pool:
             for hold in reversed(lane)
             if hold in member.replica.holds
             and member.has_room(ticket.slots, hold)
-            and self._allowances.covers(hold, ticket.input_tokens, now_s)
+            and self._allowances.covers(hold, [ticket.input_tokens], now_s)
         }
 
     def _open(self, lane: Lane, ticket: Ticket | None = None) -> list[Member]:
@@ -233,7 +232,24 @@ class Pool:
             return
         ticket.is_long = self.route.long_input is not None and ticket.input_tokens > self.route.long_input
         for lane in self._holds.lanes(ticket):
-            self._booked[lane].append(ticket) if lane else self._spot.add(ticket)
+            if lane == SPOT:
+                self._spot.add(ticket)
+            else:
+                self._booked[lane].append(ticket)
+
+    def _refuse(self, tickets: list[Ticket]) -> Iterator[Ticket]:
+        for ticket in tickets:
+            ticket.refusal = self._hopeless(ticket)
+            if ticket.refusal:
+                yield self._dequeue(ticket)
+
+    def _keep_bounds(self, newest: Ticket, lane: Lane) -> Iterator[Ticket]:
+        most, model = self._limits.queue_size, self.route.model
+        if lane != SPOT and len(self._booked[lane]) > most:
+            newest.refusal = queue_full(model, f"its queue of {most} is full")
+            yield self._dequeue(newest)
+        elif loser := self._spot.excess(newest, most, self._limits.tenant_queue_size, model):
+            yield self._dequeue(loser)
 
     def _dequeue(self, ticket: Ticket) -> Ticket:
         self._spot.remove(ticket)
@@ -248,10 +264,11 @@ class Pool:
     def _beyond_terms(self, ticket: Ticket, lane: Lane, now_s: float) -> QueueReason | None:
         """Of its seats."""
         running = sum(member.used_under(hold) for member in self._members.values() for hold in lane)
-        waiting = sum(other.slots for other in self._booked[lane] if other is not ticket and not other.pays)
-        if running + waiting + ticket.slots > sum(streams(lane)) or ticket.slots > max(streams(lane)):
+        wanting = [ticket, *(other for other in self._booked[lane] if other is not ticket and not other.pays)]
+        if running + sum(one.slots for one in wanting) > sum(streams(lane)) or ticket.slots > max(streams(lane)):
             return "slots"
-        return None if any(self._allowances.covers(hold, ticket.input_tokens, now_s) for hold in lane) else "seat_input"
+        inputs = [one.input_tokens for one in wanting]
+        return None if any(self._allowances.covers(hold, inputs, now_s) for hold in lane) else "seat_input"
 
     def _hopeless(self, ticket: Ticket) -> Refusal | None:
         if ticket.only:

@@ -29,6 +29,11 @@ class Progress:
         """A replica without running counts may have put several tokens in a chunk."""
         self.tokens, self.is_done = max(self.tokens, counted), True
 
+    def stop(self, tokens_per_s: float, now_s: float) -> None:
+        """A run that ends while its next token is overdue was slow until then."""
+        if self.tokens and not self.is_done and self.due_in_s(tokens_per_s, now_s) < 0:
+            self.last_s = now_s
+
     def written(self, now_s: float) -> None:
         self.held_s, self.writing_since_s = self.held_up_s(now_s), None
 

@@ -45,11 +45,11 @@ class Purse:
         return BalanceHold(bounds, nanos)
 
     def settle(self, hold: BalanceHold, nanos: int) -> int:
-        """Returns the charge, which is never more than was reserved, and nothing the second time."""
+        """Returns the charge, and nothing the second time. Beyond the hold it takes only what is free."""
         if hold.settled:
             return 0
         hold.settled = True
-        charge = min(nanos, hold.nanos)
+        charge = min(nanos, hold.nanos + min(map(self.free, hold.bounds)))
         for bound in hold.bounds:
             self._reserved[bound] -= hold.nanos
             self._free[bound] += hold.nanos - charge

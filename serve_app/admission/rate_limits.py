@@ -35,10 +35,12 @@ class Gate:
         self.running += 1
         return self._headers(now_s)
 
-    def leave(self, expected_tokens: int, tokens: int, now_s: float) -> None:
+    def leave(self, expected_tokens: int, tokens: int | None, now_s: float) -> None:
+        """With no tokens, it never had a slot, and does not count."""
         self.running -= 1
-        if bucket := self._buckets.get("tokens"):
-            bucket.take(tokens - expected_tokens, now_s)
+        changes = {"requests": -1 if tokens is None else 0, "tokens": (tokens or 0) - expected_tokens}
+        for unit, bucket in self._buckets.items():
+            bucket.take(changes[unit], now_s)
 
     def _bucket(self, unit: str, size: int, now_s: float) -> Bucket:
         known = self._buckets.get(unit)

@@ -21,9 +21,9 @@ class Allowances:
             if hold.seat and hold.seat.input_tokens_per_s is not None
         }
 
-    def covers(self, hold: Hold, input_tokens: int, now_s: float) -> bool:
+    def covers(self, hold: Hold, inputs: Iterable[int], now_s: float) -> bool:
         bucket = self._buckets.get(hold.booking)
-        return bucket is None or bucket.level(now_s) >= min(input_tokens, bucket.size)
+        return bucket is None or bucket.level(now_s) >= sum(min(tokens, bucket.size) for tokens in inputs)
 
     def take(self, hold: Hold, input_tokens: int, now_s: float) -> None:
         if bucket := self._buckets.get(hold.booking):

@@ -7,8 +7,8 @@ from serve_app.admission.member import Member
 from serve_app.admission.ticket import QueueReason, Ticket
 
 _LIKELY_OUTPUT_TOKENS = 512
-_TURN_S = 2
-"""A request that waits for the seats to get ahead is overtaken, and then not, by turns: they may never get so far."""
+_TURN_FOR_ROOM_S, _TURN_FOR_SPEED_S = (15, 20), (2, 4)
+"""Waiting requests have the right of way for so many seconds in so many, since what they need may never come."""
 
 
 class Obstacle(NamedTuple):
@@ -22,16 +22,20 @@ def obstacle(ticket: Ticket, member: Member, route: Route, now_s: float) -> Obst
     if ticket.is_long and _is_class_full(ticket, member, route):
         return Obstacle("long_context", False)
     if ticket.slots > member.spot_slots_free():
-        return Obstacle("slots", ticket.slots <= (replica.slots if replica.spot_slots is None else replica.spot_slots))
+        return Obstacle("slots", ticket.slots <= member.spot_slots and _is_turn(*_TURN_FOR_ROOM_S, now_s))
     if replica.kv_tokens is not None and (member.spot or member.seats):
         room, needed = _kv_room(member, route), _kv_tokens(ticket, member, route)
         if needed + sum(_kv_tokens(other, member, route) for other in member.spot) > room:
-            return Obstacle("kv_memory", needed <= room or not member.seats)
+            return Obstacle("kv_memory", (needed <= room or not member.seats) and _is_turn(*_TURN_FOR_ROOM_S, now_s))
     if (headroom := member.headroom) and not headroom.admits(
         ticket, member.spot_slots_used, member.seats, member.seated, now_s
     ):
-        return Obstacle("seat_speed", (now_s - ticket.arrived_s) // _TURN_S % 2 == 1)
+        return Obstacle("seat_speed", _is_turn(*_TURN_FOR_SPEED_S, now_s))
     return None
+
+
+def _is_turn(length_s: float, every_s: float, now_s: float) -> bool:
+    return now_s % every_s < length_s
 
 
 def _is_class_full(ticket: Ticket, member: Member, route: Route) -> bool:
@@ -39,7 +43,7 @@ def _is_class_full(ticket: Ticket, member: Member, route: Route) -> bool:
     long = [ticket, *(other for other in member.spot if other.is_long)]
     if len(long) == 1:
         return False
-    if sum(one.slots for one in long) > (route.long_slots or member.replica.slots // 2):
+    if sum(one.slots for one in long) > (route.long_slots or member.spot_slots * 3 // 4):
         return True
     is_bounded = member.replica.kv_tokens is not None
     return is_bounded and sum(_kv_tokens(one, member, route) for one in long) > _kv_room(member, route) / 2

@@ -45,7 +45,7 @@ class Generation:
     def count(self) -> Count | None:
         if (meter := self._meter) is None or not meter.has_begun:
             return None
-        return Count(*meter.tokens(), meter.is_estimate, self._reply.has_begun, meter.cached_tokens)
+        return Count(*meter.tokens(), meter.is_estimate, self._reply.has_delivered, meter.cached_tokens)
 
     def usage(self) -> Json | None:
         return self._meter.usage() if self._meter and self._meter.has_begun else None

@@ -19,7 +19,7 @@ _STREAM_HEADERS = [
 
 class Reply(Protocol):
     headers: Headers
-    has_begun: bool
+    has_delivered: bool
     """Some of the answer has gone to the client."""
 
     async def add(self, chunks: list[Json]) -> None: ...
@@ -43,14 +43,14 @@ async def send_json(send: Send, body: bytes, headers: Headers) -> None:
 class StreamedReply:
     def __init__(self, send: Send, *, wants_usage: bool) -> None:
         self.headers: Headers = []
-        self.has_begun = False
+        self.has_delivered = False
         self._send = send
         self._wants_usage = wants_usage
         self._last: Json = {}
 
     async def add(self, chunks: list[Json]) -> None:
-        if not self.has_begun:
-            self.has_begun = True
+        if not self.has_delivered:
+            self.has_delivered = True
             await begin_stream(self._send, self.headers)
         self._last = chunks[-1]
         await self._send({"type": "http.response.body", "body": b"".join(map(event, chunks)), "more_body": True})
@@ -60,7 +60,7 @@ class StreamedReply:
         await self._send({"type": "http.response.body", "body": closing + DONE})
 
     async def break_off(self, refusal: Refusal) -> None:
-        if not self.has_begun:
+        if not self.has_delivered:
             raise refusal
         await self._send({"type": "http.response.body", "body": event(error_body(refusal))})
 
@@ -68,7 +68,7 @@ class StreamedReply:
 class WholeReply:
     def __init__(self, send: Send) -> None:
         self.headers: Headers = []
-        self.has_begun = False
+        self.has_delivered = False
         self._send = send
         self._assembly = Assembly()
 

@@ -1,5 +1,6 @@
 """A tenant's request, checked as far as slots, money and safety depend on it. The replica checks the rest."""
 
+import sys
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
@@ -90,12 +91,16 @@ class Request:
         """`salt` keeps apart the conversations of different tenants."""
         self._check_against(route)
         room = route.context * self.prompts
+        # A provider may take a longer prompt than the configuration says, and it is billed all the same.
+        billable = sys.maxsize if any(replica.is_provider for replica in route.replicas) else room
         template = _TEMPLATE_TOKENS if self.endpoint == "chat/completions" else self.prompts
         return Demand(
             self.sequences,
             input_tokens=min(self.input_tokens, room),
-            input_bytes=min(max(self.input_bytes, self.input_tokens), room),
-            most_input_tokens=room if self.has_media else min(self.input_bytes + template, room),
+            input_bytes=min(max(self.input_bytes, self.input_tokens), billable),
+            most_input_tokens=min(
+                max(self.input_bytes + template, self.input_tokens, room if self.has_media else 0), billable
+            ),
             max_tokens=self.max_tokens,
             conversation=hash((salt, self._opening())) if len(route.replicas) > 1 else None,
         )

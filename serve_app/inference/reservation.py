@@ -1,5 +1,6 @@
 """All that one run holds: its part of its key's limits, its balance hold and its slots. They are released together."""
 
+import asyncio
 import time
 from collections.abc import Callable
 from datetime import datetime
@@ -31,6 +32,7 @@ class Reservation:
         self._expected_tokens = demand.input_tokens + demand.slots * (demand.max_tokens or 0)
         self._gate: Gate | None = None
         self._balance: BalanceHold | None = None
+        self._holding = asyncio.Lock()
         self._earlier_reason: QueueReason = "none"
         self.prices = pool.route.prices
         self.limit_headers: dict[str, str] = {}
@@ -67,16 +69,19 @@ class Reservation:
             await self.hold_balance()  # its booking may have ended while it waited
         return replica
 
-    async def hold_balance(self, *, in_full: bool = False) -> None:
-        if self._balance or not self._bounds:
-            return
-        demand, asked_s = self._demand, time.monotonic()
-        outputs = (1, self._pool.route.context) if demand.max_tokens is None else (demand.max_tokens,) * 2
-        least = self.prices.charge(demand.input_bytes, outputs[in_full] * demand.slots)
-        most = self.prices.charge(demand.most_input_tokens, outputs[1] * demand.slots)
-        self._balance = await self._gateway.funds.hold(self._bounds, least, most)
-        if time.monotonic() - asked_s > _NOTICEABLE_S:
-            self._earlier_reason = "balance"
+    async def hold_balance(self) -> None:
+        if self._bounds:
+            async with self._holding:
+                await self._hold(self._demand.max_tokens)
+
+    async def hold_in_full(self) -> None:
+        """For a request that was sent with no cap."""
+        if self._bounds:
+            async with self._holding:
+                if self._balance:
+                    self._gateway.funds.settle(self._balance, 0)
+                self._balance = None
+                await self._hold(self._demand.max_tokens or self._pool.route.context)
 
     def give_up_slots(self, *, avoid: bool) -> None:
         """To enter again, and with `avoid` for another replica."""
@@ -87,16 +92,30 @@ class Reservation:
         self.ticket = self._new_ticket(ticket.avoid | {ticket.replica.id} if avoid else ticket.avoid)
 
     def release(self, count: Count | None, nanos: int, *, refused: bool) -> int:
-        """Returns the charge, which is never more than was held."""
+        """Returns the charge, which never overdraws a bound."""
         if count or refused:
             self.ticket.used = (count.input_tokens - count.cached_tokens, count.output_tokens) if count else (0, 0)
         self._gateway.dispatcher.release(self.ticket)
         if self._gate:
-            tokens = count.input_tokens + count.output_tokens if count else 0
+            sent = (0 if refused else self.ticket.input_tokens) if self.ticket.replica else None
+            tokens = count.input_tokens + count.output_tokens if count else sent
             self._gate.leave(self._expected_tokens, tokens, time.monotonic())
         if not self._bounds:
             return nanos
         return self._gateway.funds.settle(self._balance, nanos) if self._balance else 0
+
+    async def _hold(self, max_tokens: int | None) -> None:
+        if self._balance:
+            return
+        demand, asked_s = self._demand, time.monotonic()
+        fewest, most = (1, self._pool.route.context) if max_tokens is None else (max_tokens, max_tokens)
+        self._balance = await self._gateway.funds.hold(
+            self._bounds,
+            self.prices.charge(demand.input_bytes, fewest * demand.slots),
+            self.prices.charge(demand.most_input_tokens, most * demand.slots),
+        )
+        if time.monotonic() - asked_s > _NOTICEABLE_S:
+            self._earlier_reason = "balance"
 
     def _new_ticket(self, avoid: frozenset[str]) -> Ticket:
         caller, demand = self._caller, self._demand

@@ -60,10 +60,10 @@ class Run:
         self._gateway.runs_under_way += 1
         try:
             await self._answer_in_time(on_accepted)
-        except Abandoned:
-            raise
-        except Exception:
-            self.outcome = "failed"
+        except Exception as error:
+            self.outcome = "abandoned" if isinstance(error, Abandoned) else "failed"
+            if isinstance(error, Refusal) and (headers := self._reservation.limit_headers):
+                raise error.with_headers(headers) from None
             raise
         self.outcome = "completed"
 
@@ -88,9 +88,6 @@ class Run:
                 await self._try_replicas(on_accepted)
         except TimeoutError:
             raise self._interruption or _too_late(limit_s, own_s) from None
-        except Refusal as refusal:
-            refusal.headers = {**self._reservation.limit_headers, **refusal.headers}
-            raise
         finally:
             self._deadline = None
 
@@ -153,7 +150,7 @@ class Run:
 
         async def hold_or_stop() -> None:
             try:
-                await self._reservation.hold_balance(in_full=True)
+                await self._reservation.hold_in_full()
             except Refusal as refusal:
                 self.interrupt(refusal)
 

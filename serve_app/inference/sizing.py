@@ -4,7 +4,7 @@ import string
 
 _LETTERS = string.ascii_letters.encode() + bytes(range(0x80, 0xC0))
 """With the bytes that continue a character in UTF-8."""
-_LONGEST_TOKEN_BYTES = 8
+_LONGEST_TOKEN_BYTES = 6
 
 
 def estimate_tokens(text: bytes, *, besides: bytes = b"") -> int:

@@ -35,7 +35,7 @@ class BackgroundRun:
 
     def __init__(self, gateway: Gateway, caller: Caller, request: Request, options: Options, output: Output) -> None:
         self.headers: Headers = []
-        self.has_begun = False
+        self.has_delivered = False
         self.listener: asyncio.Queue[list[Json] | None] | None = None
         self.accepted: asyncio.Future[Refusal | None] = asyncio.get_running_loop().create_future()
         """Done once it is stored and has its place, or else with the reason why not."""
@@ -108,7 +108,7 @@ class BackgroundRun:
         try:
             if await asyncio.to_thread(kept.publish, name, result) == result:
                 self._tell(self._closing)
-                self.has_begun = bool(self._output.response["output"])  # what can be read is paid for
+                self.has_delivered = bool(self._output.response["output"])  # what can be read is paid for
                 return hashlib.sha256(result).hexdigest()
         except OSError as error:
             store_failed(error)

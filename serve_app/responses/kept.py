@@ -44,6 +44,7 @@ def new_response_id(created_at: int) -> str:
 class KeptRuns:
     def __init__(self, store: Store) -> None:
         self._store = store
+        self._staged: set[str] = set()
 
     def accept(self, name: Name, request: bytes, response: Json) -> None:
         """`response` is as it stands before the run."""
@@ -71,7 +72,11 @@ class KeptRuns:
                 self._store.delete(name.file(kind))
 
     def files(self) -> Iterator[tuple[Name, int]]:
-        """With their sizes."""
-        for file, size in self._store.sizes().items():
+        """With their sizes. What is still half-written since the last look was left by a crash, and is deleted."""
+        sizes = self._store.sizes()
+        for file in self._staged & sizes.keys():
+            self._store.delete(file)
+        self._staged = {file for file in sizes if file.endswith(".tmp")} - self._staged
+        for file, size in sizes.items():
             if len(parts := file.split(".")) == 3 and _ID.fullmatch(parts[0]):
                 yield Name(*parts[:2]), size

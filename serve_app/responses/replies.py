@@ -19,13 +19,13 @@ async def send_events(send: Send, events: list[Json], *, more: bool) -> None:
 class StreamedResponse:
     def __init__(self, send: Send, output: Output) -> None:
         self.headers: Headers = []
-        self.has_begun = False
+        self.has_delivered = False
         self._send = send
         self._output = output
 
     async def add(self, chunks: list[Json]) -> None:
-        if not self.has_begun:
-            self.has_begun = True
+        if not self.has_delivered:
+            self.has_delivered = True
             await begin_stream(self._send, self.headers)
             await send_events(self._send, self._output.opening(), more=True)
         if events := self._output.add(chunks):
@@ -35,7 +35,7 @@ class StreamedResponse:
         await send_events(self._send, self._output.finish(usage, int(time.time())), more=False)
 
     async def break_off(self, refusal: Refusal) -> None:
-        if not self.has_begun:
+        if not self.has_delivered:
             raise refusal
         await send_events(self._send, self._output.fail(refusal, None), more=False)
 
@@ -43,7 +43,7 @@ class StreamedResponse:
 class WholeResponse:
     def __init__(self, send: Send, output: Output) -> None:
         self.headers: Headers = []
-        self.has_begun = False
+        self.has_delivered = False
         self._send = send
         self._output = output
 

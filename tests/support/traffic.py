@@ -32,6 +32,8 @@ class Client:
     answer: tuple
     pause_s: tuple = (0, 0)
     weight: float = 1
+    density: int = 1
+    """Its prompts have this many times the tokens that they are estimated at."""
     done: list = field(default_factory=list)
 
     def kept(self, rate):
@@ -50,7 +52,7 @@ class Traffic:
         batches = (*(1 << power for power in range((slots - 1).bit_length())), slots)
         profile = Profile({n: 1 / (engine.step_s + n * engine.sequence_s) for n in batches}, 1 / engine.prefill_token_s)
         speeds = seats.speeds_for_sale(profile, slots, 10)
-        sold = {tenant: seats.sized(Seat(*seat), speeds) for tenant, seat in seated.items()}
+        sold = {tenant: seats.sized(Seat(*seat, "wait"), speeds) for tenant, seat in seated.items()}
         served = replica(slots=slots, profile=profile)
         if sold:
             spot_slots = min(seat.batch for seat in sold.values()) - sum(seat.streams for seat in sold.values())
@@ -83,7 +85,7 @@ class Traffic:
     def _ask(self, client):
         prompt, answer = self._random.randint(*client.prompt), self._random.randint(*client.answer)
         ticket = Ticket(client.tenant, 1, self.now_s, weight=client.weight, input_tokens=prompt, max_tokens=answer)
-        self._clients[ticket] = client
+        self._clients[ticket], ticket.pays = client, not self.pool.covers(ticket, self.now_s)
         self._send(self.pool.enter(ticket, self.now_s))
 
     def _send(self, tickets):
@@ -91,7 +93,8 @@ class Traffic:
             self._after(_NETWORK_S, self._receive, ticket)
 
     def _receive(self, ticket):
-        self.batch.add(Sequence(ticket.input_tokens, ticket.max_tokens, lambda: self._token(ticket)))
+        prompt = ticket.input_tokens * self._clients[ticket].density
+        self.batch.add(Sequence(prompt, ticket.max_tokens, lambda: self._token(ticket)))
         if not self._is_stepping:
             self._begin_step()
 

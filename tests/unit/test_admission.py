@@ -210,3 +210,9 @@ def test_silence_adds_up_over_requests_that_give_up_until_a_token_comes():
     ticket = enter(pool)
     ticket.pulse.heard(ticket, 1000)
     assert pool.loads("g", 2000)["a"].silent_s == 0  # it waits for its client
+
+
+def test_what_a_replica_counts_beyond_a_hold_is_taken_from_what_is_free():
+    purse, balance = Purse(), Tally("balance", "acme")
+    purse.add(balance, 100)
+    assert [purse.settle(purse.reserve([balance], 10), nanos) for nanos in (70, 70)] == [70, 30]

@@ -46,15 +46,38 @@ def test_spot_work_is_cut_back_while_a_neighbour_slows_the_engine_and_returns_af
     seated.done.clear()
     assert (traffic.run(20) > 200, seated.kept(30)) == (True, 1)
     traffic.batch._costs = usual
+    traffic.run(20)
     assert traffic.run(20) > 0.9 * before
 
 
-def test_a_prompt_that_seats_never_get_far_enough_ahead_for_does_not_stop_short_ones():
-    traffic, seated = Traffic(costs(10, 0.5, 0.3), seat=(60, 3)), seat(connections=3)
-    short = Client("short", 4, (10, 20), (20, 20))
-    traffic.run(2, seated)
-    traffic.run(30, Client("huge", 1, (8000, 8000), (10, 10)), short)
+def test_prompts_that_seats_never_get_far_enough_ahead_for_do_not_stop_short_ones():
+    traffic, short = Traffic(costs(10, 0.5, 0.3), seat=(60, 3)), Client("short", 4, (10, 20), (20, 20))
+    traffic.run(2, seat(connections=3))
+    for tenant in ("huge", "vast"):
+        traffic.run(2, Client(tenant, 1, (8000, 8000), (10, 10)))
+    traffic.run(30, short)
     assert len(short.done) > 50
+
+
+def test_a_seat_with_a_backlog_of_short_answers_still_lets_long_prompts_in():
+    traffic, seated = Traffic(CURVES["default"], seat=(30, 1)), Client("seat", 3, (10, 20), (5, 8))
+    traffic.run(20, seated, spot := flood())
+    assert (len(spot.done) > 30, min(ticket.progress.tokens_per_s for ticket in seated.done) >= 30) == (True, True)
+
+
+def test_text_with_far_more_tokens_than_its_estimate_soon_stops_surprising():
+    traffic, seated = Traffic(CURVES["default"], seat=(30, 1)), seat()
+    traffic.run(10, seated, flood(32), Client("dense", 32, (300, 700), (100, 300), density=4))
+    seated.done.clear()
+    traffic.run(60)
+    assert seated.kept(30) == 1
+
+
+def test_the_context_that_long_answers_will_add_is_allowed_for_once_its_cost_is_known():
+    traffic, seated = Traffic(costs(10, 0.5, 0.05, 0.0008), seat=(30, 1)), seat()
+    traffic.run(50, seated, Client("flood", 64, (10, 40), (750, 1000)))
+    seated.done.clear()
+    assert (traffic.run(90) > 500, seated.kept(30)) == (True, 1)
 
 
 @pytest.mark.parametrize(

@@ -67,6 +67,8 @@ async def test_background_runs_expire_and_one_that_nobody_runs_reads_failed(worl
     old, recent = (Name.of(new_response_id(int(time.time()) - hours * 3600), "acme") for hours in (25, 23))
     for name in (old, recent):
         kept.accept(name, b"{}", {"status": "queued"})
+    (paths.runs / ".torn.tmp").write_text("A prompt")
+    assert len(list(kept.files())) == 2
     async with gateways(w, 1) as (gateway,):
         background = Background(gateway, kept)
         with pytest.raises(NotFound, match="for 1d"):
@@ -74,4 +76,4 @@ async def test_background_runs_expire_and_one_that_nobody_runs_reads_failed(worl
         assert b'"status":"failed"' in await background.read(recent)
         while kept.accepted(old):
             await asyncio.sleep(0.01)
-    assert kept.result(recent)
+    assert {path.name for path in paths.runs.iterdir()} == {recent.file(kind) for kind in ("request", "result")}

@@ -33,10 +33,11 @@ def test_or_have_more_places_in_it_than_the_operator_allows():
         enter(pool)
 
 
-def test_long_requests_have_a_smaller_limit_and_short_ones_pass_them():
-    pool = Pool(route(replica(slots=4), long_input=50), queue(), 0)
-    long = [enter(pool, input_tokens=51) for _ in range(3)]
-    assert where(*long, enter(pool, at=1, input_tokens=50)) == ["a", "a", "long_context", "a"]
+@pytest.mark.parametrize("served", [replica(slots=4), replica(slots=9, holds=seated().holds, spot_slots=4)])
+def test_long_requests_have_a_smaller_limit_and_short_ones_pass_them(served):
+    pool = Pool(route(served, long_input=50), queue(), 0)
+    long = [enter(pool, input_tokens=51) for _ in range(4)]
+    assert where(*long, enter(pool, at=1, input_tokens=50)) == ["a", "a", "a", "long_context", "a"]
 
 
 def test_but_do_not_starve_them():
@@ -117,3 +118,16 @@ def test_a_check_takes_spot_works_room_rather_than_a_seats():
     spot, check, later = enter(pool), enter(pool, OWN, only="a"), enter(pool)
     pool.leave(spot, 1)
     assert (pool.schedule(1), where(later, enter(pool, "acme"), enter(pool, "acme"))) == ([check], ["slots", "a", "a"])
+
+
+def test_a_wide_request_keeps_free_slots_from_others_only_by_turns():
+    pool = Pool(route(replica(slots=4)), queue(), 0)
+    _, _, other = enter(pool, "slow"), enter(pool, "wide", slots=4), enter(pool, "other", at=1)
+    assert (pool.schedule(14), pool.schedule(15)) == ([], [other])
+
+
+def test_a_waiting_request_that_its_new_seat_can_never_take_does_not_block_the_seat():
+    pool = Pool(route(replica(slots=4)), queue(), 0)
+    _, wide, narrow = enter(pool, slots=2), enter(pool, "acme", slots=3), enter(pool, "acme", at=1)
+    pool.update(route(seated("wait")), queue(), 2)
+    assert (pool.schedule(2), wide.refusal.code, narrow.hold.booking) == ([wide, narrow], "too_many_sequences", "seat")

@@ -38,3 +38,10 @@ def test_concurrency_counts_requests_under_way_across_a_change_of_limits():
     refusal(gate, RateLimits(concurrency=1), 1, 0)
     gate.leave(1, 1, 0)
     assert gate.enter(RateLimits(concurrency=1), 1, 0) == {}
+
+
+def test_a_request_that_never_had_a_slot_does_not_count():
+    gate, limits = Gate(), RateLimits(1, 10)
+    before = gate.enter(limits, 10, 0)
+    gate.leave(10, None, 0)
+    assert gate.enter(limits, 10, 0) == before

@@ -69,7 +69,7 @@ def test_an_image_passes_intact_but_for_its_key_to_the_shared_cache_and_its_byte
     assert (1000 < demand.input_tokens < 1050, demand.most_input_tokens) == (True, 8000)
 
 
-@pytest.mark.parametrize("text", ["word " * 500, "1" * 500, "漢" * 500, "internationalisation" * 200])
+@pytest.mark.parametrize("text", ["word " * 500, "1" * 500, "漢" * 500, "abcdef" * 500])
 def test_input_is_estimated_by_what_begins_a_token(text):
     assert 500 <= chat(messages=[{"role": "user", "content": text}]).input_tokens < 530
 

@@ -52,6 +52,19 @@ def test_or_waits_for_it_which_is_no_miss():
     assert missed_s(generate(ticket, 5.1, 5.15)) == 0
 
 
+def test_nor_is_waiting_behind_ones_own_request_that_does():
+    pool = pool_with("wait", streams=2)
+    pool.leave(enter(pool, "acme", input_tokens=190), 0)
+    _, behind = enter(pool, "acme", input_tokens=100), enter(pool, "acme", input_tokens=1)
+    assert (behind.reason, behind.is_owed) == ("seat_input", False)
+
+
+def test_a_stall_is_a_miss_though_its_client_gives_up():
+    pool = pool_with()
+    pool.leave(ticket := generate(enter(pool, "acme"), 1, 1.01, 1.02), 26)
+    assert missed_s(ticket) == 26
+
+
 def test_only_what_was_really_prefilled_counts_toward_it():
     pool = pool_with()
     cached = enter(pool, "acme", input_tokens=100)
@@ -94,7 +107,7 @@ def test_a_client_that_reads_slowly_is_no_miss_and_keeps_no_spot_work_out():
 
 def test_spot_prefill_waits_until_the_seat_is_far_enough_ahead():
     pool = pool_with(profile=Profile({1: 100, 4: 100}, 100))
-    ticket, spot = enter(pool, "acme"), enter(pool, input_tokens=50)
+    ticket, spot = enter(pool, "acme"), enter(pool, input_tokens=25)
     assert (spot.reason, pool.schedule(0.02)) == ("seat_speed", [])
     generate(ticket, *(step / 100 for step in range(1, 11)))
     assert pool.schedule(0.1) == [spot]
@@ -102,7 +115,7 @@ def test_spot_prefill_waits_until_the_seat_is_far_enough_ahead():
 
 def test_leaving_during_prefill_does_not_make_room_for_more():
     pool = pool_with(profile=Profile({1: 100, 4: 100}, 100))
-    pool.leave(enter(pool, input_tokens=100), 0.01)
+    pool.leave(enter(pool, input_tokens=50), 0.01)
     second = enter(pool, at=0.02, input_tokens=100)
     assert (pool.schedule(0.9), pool.schedule(1.01)) == ([], [second])
 
