@@ -22,11 +22,12 @@ _STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
 class Caller:
     def __init__(self, target: Target) -> None:
         self._target = target
+        # Servers close a connection that is idle for 5 s, and a request that met that would fail.
+        reuse: dict[str, Any] = {"keepalive_timeout": 2} if target.keeps_connections else {"force_close": True}
         self._session = aiohttp.ClientSession(
             target.url,
             headers={"authorization": f"Bearer {target.key}", "content-type": "application/json"},
-            # Servers close a connection that is idle for 5 s, and a request that met that would fail.
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
+            connector=aiohttp.TCPConnector(limit=0, **reuse),
             timeout=aiohttp.ClientTimeout(),
         )
         self.tokens = 0
@@ -65,7 +66,7 @@ class Caller:
             body = draw(chance)
             while (heard := await self.stream(body)).error:
                 # Long enough that refusing costs the server little. Of many clients, one is always about to ask.
-                await asyncio.sleep(pauses.uniform(1, 3))
+                await asyncio.sleep(pauses.uniform(2, 6))
             answered(heard)
 
     async def _listen(self, answer: aiohttp.ClientResponse, heard: Heard) -> str | None:

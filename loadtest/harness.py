@@ -33,6 +33,7 @@ class Target:
     key: str = "none"
     process: psutil.Process | None = None
     """What stands between the client and the engine, with its children."""
+    keeps_connections: bool = True
 
 
 @dataclass(frozen=True)

@@ -21,10 +21,12 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--requests", type=int, default=100, help="of the seat on Slotbook, about 2 s each")
     parser.add_argument("--reference-requests", type=int, help="for a constant limit to stand (as --requests)")
     parser.add_argument("--duration", type=float, default=30, help="seconds on the others; twice for litellm-tuned")
+    parser.add_argument("--litellm-limit", type=int, help="spot streams (the curve's own, or else the reference's)")
     parser.add_argument("--plot", type=Path, help="draws the first curve (docs/flood.svg if every target is run)")
     options = parser.parse_args()
-    if "litellm-tuned" in options.targets and "reference" not in options.targets:
-        parser.error("litellm-tuned takes its limit from the reference, so add that to --targets")
+    options.litellm_limit = options.litellm_limit or CURVES[options.curves[0]].litellm_limit
+    if "litellm-tuned" in options.targets and "reference" not in options.targets and not options.litellm_limit:
+        parser.error("litellm-tuned needs --litellm-limit, or the reference among --targets")
     if not options.plot and set(options.targets) == set(LABELS):
         options.plot = Path(__file__).parents[2] / "docs/flood.svg"
     return options
@@ -44,8 +46,9 @@ def measure(group: Sequence[Results], with_peers: Results, options: argparse.Nam
         targets.without_limits(at_once, options.duration)
     if "litellm" in chosen:
         targets.on_litellm(with_peers, "litellm", {}, options.duration)
-    if "litellm-tuned" in chosen and with_peers.limit:
-        targets.on_litellm(with_peers, "litellm-tuned", {"spot": with_peers.limit}, 2 * options.duration)
+    if "litellm-tuned" in chosen and (limit := options.litellm_limit or with_peers.limit):
+        with_peers.litellm_limit = limit
+        targets.on_litellm(with_peers, "litellm-tuned", {"spot": limit}, 2 * options.duration)
 
 
 def main() -> None:

@@ -19,6 +19,8 @@ class Curve:
     rate: float = 30
     seat: Shape = SHORT
     spot: Shape = LONG
+    litellm_limit: int | None = None
+    """Tuned on two cores. At the reference's limit, LiteLLM's own work makes the seat's first token late."""
 
     @property
     def simulated(self) -> Simulated:
@@ -33,7 +35,7 @@ class Curve:
 
 
 SIMULATED = (
-    Curve("default", "--step-ms 10 --sequence-ms 0.5 --prefill-ms 0.05"),
+    Curve("default", "--step-ms 10 --sequence-ms 0.5 --prefill-ms 0.05", litellm_limit=8),
     Curve("flat", "--step-ms 20 --sequence-ms 0.1 --prefill-ms 0.02"),
     # A spot stream's context costs a step about 1 ms more, which the profile's short prompts do not show.
     Curve("steep", "--step-ms 4 --sequence-ms 1.5 --prefill-ms 0.05 --context-ms 0.0005"),

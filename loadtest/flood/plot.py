@@ -18,25 +18,30 @@ def draw(results: Results, file: Path) -> None:
     rate, outcomes, scatter = results.curve.rate, labelled(results), random.Random(0)
     figure = Figure(figsize=(9.5, 1.5 + 0.42 * len(outcomes)), layout="constrained")
     speed, total = figure.subplots(1, 2, sharey=True, width_ratios=(2, 1))
-    fastest = max(rate, *(heard.tokens_per_s for outcome in outcomes.values() for heard in outcome.seat))
+    # A proxy that falls behind gives a late answer all at once, at a speed that would squeeze out the rest.
+    fastest = 2.5 * rate
     for row, (label, outcome) in enumerate(outcomes.items()):
         weight = "bold" if label == "Slotbook" else "normal"
         speed.scatter(
-            [heard.tokens_per_s for heard in outcome.seat],
+            [min(heard.tokens_per_s, fastest) for heard in outcome.seat],
             [row + scatter.uniform(-0.22, 0.22) for _ in outcome.seat],
             c=[_KEPT if heard.kept(rate) else _MISSED for heard in outcome.seat],
             s=16,
             alpha=0.7,
             linewidths=0,
+            clip_on=False,
         )
         kept = f"{sum(heard.kept(rate) for heard in outcome.seat)} of {len(outcome.seat)} kept"
-        speed.text(1.32 * fastest, row, kept, ha="right", va="center", weight=weight, color=_INK)
+        speed.text(1.34 * fastest, row, kept, ha="right", va="center", weight=weight, color=_INK)
         bar = total.barh(row, outcome.tokens_per_s, height=0.55, color=_OURS if label == "Slotbook" else _OTHERS)
         total.bar_label(bar, fmt="%.0f", padding=4, weight=weight, color=_INK)
 
     speed.axvline(rate, color=_INK, linestyle="--", linewidth=1)
     speed.text(rate, -0.62, f" promised: {rate:g}", va="center", color=_INK)
-    speed.set(xlim=(0, 1.34 * fastest), ylim=(len(outcomes) - 0.5, -0.9))
+    speed.set(xlim=(0, 1.37 * fastest), ylim=(len(outcomes) - 0.5, -0.9))
+    ticks = [fastest * part / 5 for part in range(6)]
+    speed.set_xticks(ticks, [*(f"{tick:g}" for tick in ticks[:-1]), f"≥ {fastest:g}"])
+    speed.spines["bottom"].set_bounds(0, fastest)
     speed.set_xlabel(f"tokens/s; orange is too slow, or over {FIRST_TOKEN_WITHIN_S} s to the first token")
     speed.set_yticks(range(len(outcomes)), list(outcomes))
     for tick in speed.get_yticklabels():

@@ -11,7 +11,7 @@ LABELS = {
     "direct": "Engine directly",
     "vllm-router": "vllm-router",
     "litellm": "LiteLLM",
-    "litellm-tuned": "LiteLLM, limited to {limit}",
+    "litellm-tuned": "LiteLLM, limited to {litellm_limit}",
     "reference": "Best constant limit, {limit}",
     "slotbook": "Slotbook",
 }
@@ -22,8 +22,8 @@ _HEADING = (
 
 
 def labelled(results: Results) -> dict[str, Outcome]:
-    found = results.outcomes
-    return {label.format(limit=results.limit): found[name] for name, label in LABELS.items() if name in found}
+    found, limits = results.outcomes, {"limit": results.limit, "litellm_limit": results.litellm_limit}
+    return {label.format(**limits): found[name] for name, label in LABELS.items() if name in found}
 
 
 def print_results(results: Results) -> None:

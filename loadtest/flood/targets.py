@@ -12,7 +12,7 @@ import uvloop
 from loadtest import peers
 from loadtest.flood.curves import Curve
 from loadtest.flood.reference import search
-from loadtest.flood.trial import Trial, requests, seconds
+from loadtest.flood.trial import WARM_UP_S, Trial, requests, seconds
 from loadtest.harness import Slotbook, Target, client, free_port, serving, slotbook, wait_until
 from loadtest.scoring import Outcome
 
@@ -28,6 +28,7 @@ class Results:
     outcomes: dict[str, Outcome] = field(default_factory=dict)
     limit: int | None = None
     """The reference's number of spot streams."""
+    litellm_limit: int | None = None
     delivered: Any = None
     """By the seat's statement."""
     command: list[str] = field(default_factory=list)
@@ -94,7 +95,8 @@ def without_limits(rows: Sequence[tuple[Results, str]], duration_s: float) -> No
 def on_litellm(results: Results, name: str, limits: Mapping[str, int], duration_s: float) -> None:
     """The engine has two names, so that a limit on the flood's leaves the seat's free."""
     with _engine(results) as engine, peers.litellm({"seat": engine, "spot": engine}, limits) as targets:
-        trial = Trial(results.curve, targets["seat"], targets["spot"])
+        # It takes longer than the others to settle: its first requests import much of it, and the rest pile up.
+        trial = Trial(results.curve, targets["seat"], targets["spot"], warm_up_s=2 * WARM_UP_S)
         (results.outcomes[name],) = _together(name, [trial.run(seconds(duration_s))])
 
 
@@ -107,7 +109,8 @@ def _engine(results: Results) -> Iterator[Target]:
     port, command = free_port(), list(results.command)
     command[command.index("--host") + 1] = "127.0.0.1"
     with serving([*command, "--port", str(port)], port, "/health"):
-        yield Target(f"http://127.0.0.1:{port}", results.curve.name)
+        # It closes a connection after a stream without saying so.
+        yield Target(f"http://127.0.0.1:{port}", results.curve.name, keeps_connections=False)
 
 
 def _together(title: str, work: Sequence[Coroutine[Any, Any, _Result]]) -> list[_Result]:

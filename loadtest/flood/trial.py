@@ -20,7 +20,7 @@ Enough = Callable[[Sequence[Heard], float], bool]
 """Given the seat's requests and the seconds since the warm-up."""
 
 _PAUSE_S = (0.02, 0.2)
-_SEAT_PATIENCE_S = 20
+_SEAT_PATIENCE_S = 30
 
 
 @dataclass(frozen=True)
