@@ -60,6 +60,8 @@ def ray_environment(paths: Paths, host: str, port: int, longest_run: timedelta) 
         "RAY_memory_monitor_refresh_ms": "0",
         # The head offers Ray no CPUs, and would otherwise start only one actor a second.
         "RAY_worker_maximum_startup_concurrency": "16",
+        # By default workers, and so the gateway and the engines, yield to every other program on the machine.
+        "RAY_worker_niceness": "0",
         # The fast path. Without HAProxy, Serve's own proxy takes the public port.
         "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
         "RAY_SERVE_ENABLE_HA_PROXY": str(int(has_fast_path(host))),

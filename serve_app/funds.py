@@ -85,6 +85,6 @@ class Funds:
         besides = f", besides {format_nanos(held)} that running requests hold" if held else ""
         return OutOfFunds(
             "insufficient_quota",
-            f"This request could cost {format_nanos(nanos)}, and {bound.describe()} has "
+            f"This request could cost up to {format_nanos(nanos)}, and {bound.describe()} has "
             f"{format_nanos(self.purse.free(bound))} left{besides}. Lower max_tokens, or ask the operator for more.",
         )

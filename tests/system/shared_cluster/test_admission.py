@@ -109,7 +109,7 @@ def test_without_max_tokens_an_answer_is_capped_to_the_balance(server):
 
 
 def test_a_cap_that_does_not_fit_beside_the_prompt_is_left_out(server):
-    tenant = server.tenant(credit="0.2")  # 80,000 tokens, after the prompt
+    tenant = server.tenant(credit="0.22")  # 90,000 tokens, after the bytes of the prompt
     answer = tenant.chat("sim", None, messages=[{"role": "user", "content": "a " * 20_100}])
     assert answer.raise_for_status().json()["usage"]["completion_tokens"] == 16
 
