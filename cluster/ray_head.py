@@ -66,7 +66,7 @@ def ray_environment(paths: Paths, host: str, port: int, longest_run: timedelta) 
         "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
         "RAY_SERVE_ENABLE_HA_PROXY": str(int(has_fast_path(host))),
         "RAY_SERVE_ENABLE_DIRECT_INGRESS": str(int(has_fast_path(host))),
-        # One thread outruns the gateway. With metrics of its own, HAProxy has a Python process parse a line per request.
+        # One thread outruns the gateway. For metrics of its own, HAProxy has Python parse a line per request.
         "RAY_SERVE_HAPROXY_NBTHREAD": "1",
         "RAY_SERVE_HAPROXY_METRICS_ENABLED": "0",
         "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": str(int(longest_run.total_seconds()) + 60),

@@ -125,11 +125,11 @@ class Dispatcher:
         return None if None in times else min(filter(None, times), default=0)
 
     def set_rejected(self, pool: Pool, replica: Replica, rejected: bool) -> None:
-        pool.set_rejected(replica, rejected)
+        pool.members.set_rejected(replica, rejected)
         self._schedule(pool)
 
     def set_down(self, pool: Pool, replica: Replica, down: bool) -> None:
-        pool.set_down(replica, down)
+        pool.members.set_down(replica, down)
         self._schedule(pool)
 
     def turn_away(self, refusal: Refusal, *, running_too: bool) -> None:

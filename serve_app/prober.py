@@ -39,7 +39,7 @@ class Prober:
             last_s = self._probed_s.get(replica.id)
             return replica.id not in self._under_way and (last_s is None or time.monotonic() - last_s >= every_s)
 
-        down = [replica for replica in pool.down() if replica.state == "ready"]
+        down = [replica for replica in pool.members.down() if replica.state == "ready"]
         well = [replica for replica in pool.route.replicas if replica.is_provider and replica not in down]
         return [r for r in down if is_due(r, _DOWN_EVERY_S)] + [r for r in well if is_due(r, _PROVIDERS_EVERY_S)]
 

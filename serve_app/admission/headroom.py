@@ -13,9 +13,9 @@ from serve_app.admission.ticket import Ticket
 
 _STEP_SHARE = 0.95
 """Of the time that a seat allows for a token. With the rest it gets ahead."""
-_MOST_BACKLOG_S = 0.25
-"""A seat's first token waits for all the prefill that was sent before it."""
-_PREFILL_MARGIN = 1.1
+_FIRST_TOKEN_S = 0.35
+"""A seat's first token waits for a step to end, for all the prefill that was sent before it, and for its own step."""
+_PREFILL_MARGIN = 1.25
 _JITTER_S = 0.03
 _GROWTH, _UNMEASURED_TOKENS = 1.25, 1024
 """The profile is of short contexts, so more context is let in only as its cost is seen."""
@@ -61,7 +61,7 @@ class Headroom:
             return False
         backlog_s = speed.prefills.backlog_s(now_s)
         pause_s = (backlog_s + speed.prefills.cost_s(ticket.tenant, ticket.input_tokens)) * _PREFILL_MARGIN
-        if backlog_s and pause_s > _MOST_BACKLOG_S:
+        if backlog_s and pause_s + 2 * step_s > _FIRST_TOKEN_S:
             return False
         return all(self._can_pause(stream, step_s, pause_s, now_s) for stream in streams)
 

@@ -1,4 +1,4 @@
-"""One model's replicas, and the requests that wait for their slots: Slotbook's own, then bookings', then spot work."""
+"""The requests that wait for one model's slots, and their order: Slotbook's own, then bookings', then spot work."""
 
 import math
 from collections import defaultdict, deque
@@ -7,12 +7,13 @@ from itertools import chain
 
 from cluster.config import GatewayConfig
 from cluster.errors import Invalid, Refusal, Unavailable
-from cluster.ledger.messages import Hold, Replica, Route
+from cluster.ledger.messages import Hold, Route
 from cluster.reconcile.state import Load
 from serve_app.admission.choice import Chooser
 from serve_app.admission.fair_queue import FairQueue, queue_full
 from serve_app.admission.lanes import SPOT, Holds, Lane, overflows, serves, streams
 from serve_app.admission.member import Member
+from serve_app.admission.members import Members
 from serve_app.admission.seat_terms import Allowances
 from serve_app.admission.spot_room import obstacle
 from serve_app.admission.ticket import OPERATOR, OWN, QueueReason, Ticket
@@ -20,7 +21,7 @@ from serve_app.admission.ticket import OPERATOR, OWN, QueueReason, Ticket
 
 class Pool:
     def __init__(self, route: Route, limits: GatewayConfig, now_s: float) -> None:
-        self._members: dict[str, Member] = {}
+        self.members = Members()
         self._own: list[Ticket] = []
         self._booked: dict[Lane, deque[Ticket]] = {}
         self._spot = FairQueue()
@@ -28,49 +29,17 @@ class Pool:
         self._chooser = Chooser()
         self.update(route, limits, now_s)
 
-    # What it knows of its replicas
-
     def update(self, route: Route, limits: GatewayConfig, now_s: float) -> None:
         self.route, self._limits, self._holds = route, limits, Holds(route.holds)
         self._has_changed = True
         self._allowances.update(route.holds, route.context, now_s)
-        listed = {replica.id for replica in route.replicas}
-        # One that is no longer listed keeps its count while its requests run, in case it comes back.
-        self._members = {name: member for name, member in self._members.items() if member.running or name in listed}
-        for replica in route.replicas:
-            if replica.id in self._members:
-                self._members[replica.id].update(replica, now_s)
-            else:
-                self._members[replica.id] = Member(replica, now_s)
-        for name, member in self._members.items():
-            member.listed = name in listed
+        self.members.update(route.replicas, now_s)
         waiting = sorted(self._in_lanes(), key=lambda ticket: ticket.arrived_s)
         self._booked = defaultdict(deque)
         for ticket in waiting:
             self._spot.remove(ticket)
         for ticket in waiting:
             self._enqueue(ticket)
-
-    def set_down(self, replica: Replica, down: bool) -> None:
-        if member := self._member_of(replica):
-            member.down = down
-
-    def set_rejected(self, replica: Replica, rejected: bool) -> None:
-        if member := self._members.get(replica.id):
-            member.rejected = rejected
-
-    def note_failure(self, replica: Replica, now_s: float) -> None:
-        """It is chosen last for a while. It is not taken out, since a tenant's request may be what failed."""
-        if member := self._member_of(replica):
-            member.failed_s = now_s
-
-    def is_current(self, replica: Replica) -> bool:
-        """Whether what was granted on it may still be sent."""
-        member = self._member_of(replica)
-        return member is not None and member.listed and member.replica.state in ("ready", "draining")
-
-    def can_answer(self, replica: Replica) -> bool:
-        return self._members[replica.id].can_answer
 
     # Requests
 
@@ -93,7 +62,7 @@ class Pool:
 
     def leave(self, ticket: Ticket, now_s: float) -> None:
         """From a slot or from the queue. Leaving twice does nothing."""
-        member = ticket.replica and self._members.get(ticket.replica.id)
+        member = ticket.replica and self.members.get(ticket.replica.id)
         if not (member and ticket in member.running):
             self._dequeue(ticket)
             return
@@ -109,18 +78,18 @@ class Pool:
             # Else a seat with a backlog would never be idle for the instant in which a long prompt can start.
             decided += self._schedule_spot(now_s, besides=set(chain(*self._booked.values())))
         decided += [*self._schedule_booked(now_s), *self._schedule_spot(now_s)]
-        if self._has_changed or (self.route.problem and not self._open(SPOT)):
+        if self._has_changed or (self.route.problem and not self.members.open_to(SPOT)):
             decided += self._refuse(self.waiting())
             decided += self._schedule_booked(now_s)
         self._has_changed = False
         return decided
 
     def has_replica_for(self, ticket: Ticket) -> bool:
-        return any(self._open(lane, ticket) for lane in self._holds.lanes(ticket))
+        return any(self.members.open_to(lane, ticket) for lane in self._holds.lanes(ticket))
 
     def devices_for(self, ticket: Ticket) -> set[str]:
         """Where it could run."""
-        members = (member for lane in self._holds.lanes(ticket) for member in self._open(lane, ticket))
+        members = (member for lane in self._holds.lanes(ticket) for member in self.members.open_to(lane, ticket))
         return {device for member in members for device in member.replica.devices}
 
     # For the dispatcher, and through it the ledger
@@ -136,7 +105,7 @@ class Pool:
     def trespassers(self) -> list[Ticket]:
         """Requests in a booking's room: spot work after its time, and those in their grace if their slot is needed."""
         found = []
-        for member in self._members.values():
+        for member in self.members:
             found += member.beyond(member.replica.spot_kept, self.route.covered)
             for lane, queue in self._booked.items():
                 for hold in (hold for hold in lane if queue and hold in member.replica.holds):
@@ -145,15 +114,12 @@ class Pool:
 
     def unbooked(self) -> list[Ticket]:
         """Requests that began under a booking, and run on after its end and grace."""
-        tickets = (ticket for member in self._members.values() for ticket in member.running)
+        tickets = (ticket for member in self.members for ticket in member.running)
         return [ticket for ticket in tickets if ticket.hold and ticket.hold.booking not in self.route.covered]
-
-    def down(self) -> list[Replica]:
-        return [member.replica for member in self._members.values() if member.down and member.listed]
 
     def quiet_s(self, devices: Set[str], now_s: float) -> float | None:
         """How long this model has left these devices alone; None while it needs them."""
-        members = [member for member in self._members.values() if member.replica.devices & devices]
+        members = [member for member in self.members if member.replica.devices & devices]
         awaited = [lane for lane, queue in (*self._booked.items(), (SPOT, self._spot)) if queue]
         for member in members:
             if member.running or member.replica.is_changing or any(serves(member, lane) for lane in awaited):
@@ -162,19 +128,20 @@ class Pool:
 
     def spot_wait_s(self, now_s: float) -> float | None:
         """How long the oldest spot request has lacked an engine. One whose booking is loading needs no other."""
-        overflowed = (t for member in self._members.values() if member.replica.overflow_only for t in member.spot)
+        overflowed = (t for member in self.members if member.replica.overflow_only for t in member.spot)
         wanting = (t for t in (*self._spot, *overflowed) if not t.only and not self._holds.is_awaiting(t))
         return max((now_s - ticket.arrived_s for ticket in wanting), default=None)
 
     def loads(self, gateway: str, now_s: float) -> dict[str, Load]:
-        return {name: member.load(gateway, self.route.covered, now_s) for name, member in self._members.items()}
+        return {member.replica.id: member.load(gateway, self.route.covered, now_s) for member in self.members}
 
     # Granting
 
     def _schedule_own(self, now_s: float) -> Iterator[Ticket]:
         for ticket in list(self._own):  # each is for another replica, so none waits behind another
             ticket.refusal = self._hopeless(ticket)
-            if not ticket.refusal and (member := self._members[ticket.only or ""]).has_room_for_own(ticket.slots):
+            member = self.members.get(ticket.only or "")
+            if member and not ticket.refusal and member.has_room_for_own(ticket.slots):
                 member.take(ticket, None, now_s)
             if ticket.refusal or ticket.replica:
                 yield self._dequeue(ticket)
@@ -197,7 +164,8 @@ class Pool:
     def _grant_spot(self, now_s: float, besides: Set[Ticket]) -> Ticket | None:
         kept: set[Member] = set()
         for ticket in (head for head in self._spot.heads() if head not in besides):
-            obstacles = {m: obstacle(ticket, m, self.route, now_s) for m in self._open(SPOT, ticket) if m not in kept}
+            members = (member for member in self.members.open_to(SPOT, ticket) if member not in kept)
+            obstacles = {member: obstacle(ticket, member, self.route, now_s) for member in members}
             if free := [member for member, found in obstacles.items() if not found]:
                 self._chooser.choose(ticket, free, now_s).take(ticket, None, now_s)
                 self._spot.began(ticket)
@@ -208,21 +176,12 @@ class Pool:
     def _booked_room(self, ticket: Ticket, lane: Lane, now_s: float) -> dict[Member, Hold]:
         return {
             member: hold
-            for member in self._open(lane, ticket)
+            for member in self.members.open_to(lane, ticket)
             for hold in reversed(lane)
             if hold in member.replica.holds
             and member.has_room(ticket.slots, hold)
             and self._allowances.covers(hold, [ticket.input_tokens], now_s)
         }
-
-    def _open(self, lane: Lane, ticket: Ticket | None = None) -> list[Member]:
-        is_operators = ticket is not None and ticket.tenant == OPERATOR  # who may look into a rejected replica
-        usable = (m for m in self._members.values() if m.can_answer and (is_operators or not m.rejected))
-        return [m for m in usable if serves(m, lane) and (ticket is None or ticket.may_use(m.replica))]
-
-    def _member_of(self, replica: Replica) -> Member | None:
-        member = self._members.get(replica.id)
-        return member if member and member.replica.generation == replica.generation else None
 
     # Waiting
 
@@ -263,7 +222,7 @@ class Pool:
 
     def _beyond_terms(self, ticket: Ticket, lane: Lane, now_s: float) -> QueueReason | None:
         """Of its seats."""
-        running = sum(member.used_under(hold) for member in self._members.values() for hold in lane)
+        running = sum(member.used_under(hold) for member in self.members for hold in lane)
         wanting = [ticket, *(other for other in self._booked[lane] if other is not ticket and not other.pays)]
         if running + sum(one.slots for one in wanting) > sum(streams(lane)) or ticket.slots > max(streams(lane)):
             return "slots"
@@ -272,7 +231,7 @@ class Pool:
 
     def _hopeless(self, ticket: Ticket) -> Refusal | None:
         if ticket.only:
-            member = self._members.get(ticket.only)
+            member = self.members.get(ticket.only)
             if not (member and member.can_answer):
                 return Unavailable("model_unavailable", f"{ticket.only} is not answering.")
             is_booked = ticket.tenant == OPERATOR and not serves(member, SPOT)
@@ -281,13 +240,18 @@ class Pool:
         if (counts := streams(lane)) and ticket.slots > max(counts):
             message = f"This request needs {ticket.slots} streams at once, and your seat has {max(counts)}."
             return Invalid("too_many_sequences", message, param="n")
-        if self.route.problem and lane == SPOT and not self._holds.is_awaiting(ticket) and not self._open(SPOT):
+        if (
+            self.route.problem
+            and lane == SPOT
+            and not self._holds.is_awaiting(ticket)
+            and not self.members.open_to(SPOT)
+        ):
             return Unavailable("model_unavailable", self.route.problem)
         return None
 
     def _reason(self, ticket: Ticket, lane: Lane, now_s: float) -> QueueReason:
-        if not (members := self._open(lane, ticket)):
-            states = {member.replica.state for member in self._members.values() if serves(member, lane)}
+        if not (members := self.members.open_to(lane, ticket)):
+            states = {member.replica.state for member in self.members if serves(member, lane)}
             return "restarting" if states & {"ready", "restarting"} else "loading"
         if lane != SPOT:
             return (self._beyond_terms(ticket, lane, now_s) if streams(lane) else None) or "slots"

@@ -70,7 +70,7 @@ class Inspector:
         self._report_soon()
 
     def _next_work(self, pool: Pool, replica: Replica, evidence: Evidence) -> Awaitable[None] | None:
-        if not pool.can_answer(replica):
+        if not pool.members.can_answer(replica):
             return None
         subject, now_s = self._subject(pool, replica, evidence), time.monotonic()
         if subject.task and not subject.task.done():

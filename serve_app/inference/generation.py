@@ -62,11 +62,14 @@ class Generation:
         assert ticket.replica is not None
         meter = self._meter = Meter(self._request, ticket.replica.dialect)
         async for chunks in chunks_of(answer, ticket.replica):
+            pieces = []
             for chunk in chunks:
                 meter.read(chunk)
-                chunk["model"] = self.model
+                if chunk.get("choices"):
+                    chunk["model"] = self.model
+                    pieces.append(chunk)
             ticket.heard(meter.longest, time.monotonic())
-            if pieces := [chunk for chunk in chunks if chunk.get("choices")]:
+            if pieces:
                 await write(pieces)
             ticket.pulse.expect(ticket, time.monotonic())
         if meter.finished_choices < ticket.slots:

@@ -36,17 +36,18 @@ async def chunks_of(answer: aiohttp.ClientResponse, replica: Replica) -> AsyncIt
     """Yields together the chunks that arrived together, so that they cost the client one write."""
     await require_success(answer, replica)
     unfinished = b""
-    async for data in answer.content.iter_any():
+    while data := await answer.content.readany():
         *lines, unfinished = (unfinished + data).split(b"\n")
         if len(unfinished) > _LONGEST_EVENT_BYTES:
             raise broken_off()
-        payloads = (line[5:].strip() for line in lines if line.startswith(b"data:"))
-        chunks = [orjson.loads(payload) for payload in payloads if payload and payload != b"[DONE]"]
-        failed_at = next((at for at, chunk in enumerate(chunks) if chunk.get("error")), None)
-        yield chunks[:failed_at]
-        if failed_at is not None:  # vLLM reports these under status 200
-            error = chunks[failed_at]["error"]
-            raise _refusal(error.get("code") if isinstance(error, dict) else None, error, replica)
+        chunks: list[Json] = []
+        for line in lines:
+            if line.startswith(b"data:") and (payload := line[5:].strip()) and payload != b"[DONE]":
+                if error := (chunk := orjson.loads(payload)).get("error"):  # vLLM reports these under status 200
+                    yield chunks
+                    raise _refusal(error.get("code") if isinstance(error, dict) else None, error, replica)
+                chunks.append(chunk)
+        yield chunks
 
 
 async def _error_of(answer: aiohttp.ClientResponse) -> object:

@@ -97,7 +97,7 @@ class Run:
             await reservation.enter(self.interrupt, self._become_spot)
             on_accepted()
             replica = await reservation.replica(patiently=self._options.in_background)
-            if not pool.is_current(replica):
+            if not pool.members.is_current(replica):
                 reservation.give_up_slots(avoid=False)
                 continue
             try:
@@ -106,7 +106,7 @@ class Run:
                 self._gateway.dispatcher.set_down(pool, replica, True)
                 reservation.give_up_slots(avoid=False)
             except (ReplicaFailed, Busy):
-                pool.note_failure(replica, time.monotonic())
+                pool.members.note_failure(replica, time.monotonic())
                 # Only once, since the request may be what breaks them.
                 if self._exchange.count() or reservation.ticket.avoid:
                     raise

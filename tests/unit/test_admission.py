@@ -121,10 +121,10 @@ def test_the_busy_time_of_overlapping_requests_is_counted_once():
 def test_a_replica_that_was_down_returns_with_its_next_generation():
     old = replica(generation=1)
     pool = Pool(route(old), queue(5), 0)
-    pool.set_down(old, True)
+    pool.members.set_down(old, True)
     ticket = enter(pool)
     pool.update(route(replace(old, generation=2)), queue(5), 1)
-    pool.set_down(old, True)  # stale news
+    pool.members.set_down(old, True)  # stale news
     assert (pool.schedule(0), ticket.reason, ticket.replica.generation) == ([ticket], "restarting", 2)
 
 
