@@ -1,5 +1,6 @@
 import asyncio
 import errno
+import json
 import shutil
 import sqlite3
 from pathlib import Path
@@ -18,6 +19,7 @@ from cluster.ledger.projection import Projection
 from cluster.ledger.reader import Reader
 from cluster.ledger.stores import Folder, require_no_overwrites
 from cluster.ledger.writer import Writer
+from serve_app.responses.kept import KeptRuns, Name
 from tests.support.builders import NOW, FakeClock, run
 from tests.support.waiting import eventually
 
@@ -274,3 +276,23 @@ def test_a_log_with_the_calendars_events_opens_whole():
         ("reader", None, None),
     ]
     assert (books.capacity(2).gpus_at_once, len(books.blocks), books.tenants["paid"].monthly_nanos) == (3, 1, 10**11)
+
+
+def test_a_log_with_weights_rates_and_misses_opens_whole():
+    reader = Reader(Folder(FIXTURES / "ledger-format-1-seats"), Projection())
+    books, seat = reader.books, reader.booking(reader.projection.booking_ids()[-1])
+    (key,) = books.keys.values()
+    assert (books.tenants["acme"].weight, key.requests_per_minute, key.tokens_per_minute, key.concurrency) == (
+        2.5,
+        60,
+        1000,
+        2,
+    )
+    assert (seat.seat.input_tokens_per_s, seat.settled_nanos, violations(books)) == (50, 9_000_000, [])
+
+
+def test_background_runs_of_format_1_open():
+    kept = KeptRuns(Folder(FIXTURES / "runs-format-1"))
+    (name,) = {name for name, _ in kept.files()}
+    assert (name, name.created_at) == (Name.of(name.id, "acme"), kept.accepted(name)["created_at"])
+    assert json.loads(kept.result(name))["output"][0]["content"][0]["text"] == "Hello"
