@@ -78,13 +78,18 @@ class Funds:
         if hold := purse.reserve(want.bounds, nanos):
             want.outcome.set_result(hold)
         else:
-            want.outcome.set_exception(failure or self._shortfall(want.least, tightest))
+            want.outcome.set_exception(failure or self._shortfall(want.least, tightest, may_come_back))
 
-    def _shortfall(self, nanos: int, bound: Tally) -> OutOfFunds:
-        held = self.purse.reserved(bound)
-        besides = f", besides {format_nanos(held)} that running requests hold" if held else ""
+    def _shortfall(self, nanos: int, bound: Tally, may_come_back: bool) -> OutOfFunds:
+        cause = (
+            f"This request could cost up to {format_nanos(nanos)}, and {bound.describe()} has "
+            f"{format_nanos(self.purse.free(bound))} left"
+        )
+        if not may_come_back:
+            return OutOfFunds("insufficient_quota", f"{cause}. Lower max_tokens, or ask the operator for more.")
         return OutOfFunds(
             "insufficient_quota",
-            f"This request could cost up to {format_nanos(nanos)}, and {bound.describe()} has "
-            f"{format_nanos(self.purse.free(bound))} left{besides}. Lower max_tokens, or ask the operator for more.",
+            f"{cause}, besides {format_nanos(self.purse.reserved(bound))} that running requests hold. Try again when "
+            "they have ended, or give them a max_tokens.",
+            headers={"x-should-retry": "true", "retry-after": "1"},
         )

@@ -10,6 +10,11 @@ from cluster.units import format_duration
 
 Item = Literal["price", "late_start", "downtime", "misses", "unused", "to_come", "cancellation_fee"]
 
+SPEED = (
+    "{tokens_per_s:g} tokens/s on average, for {promised:g} promised; {missed_requests} of {requests} requests missed. "
+    "The mean wait was {wait_s:g} s, with any for your own streams or allowance"
+)
+
 
 @dataclass(frozen=True)
 class Line:

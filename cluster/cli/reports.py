@@ -7,6 +7,7 @@ from zoneinfo import ZoneInfo
 
 import typer
 
+from cluster.booking.statement import SPEED
 from cluster.cli import times
 from cluster.cli.client import Client
 from cluster.cli.options import OnlyTenant, TimeZone, listed
@@ -17,11 +18,6 @@ from cluster.units import format_duration, format_nanos
 AsCsv = Annotated[bool, typer.Option("--csv", help="Print CSV, for a spreadsheet.")]
 FirstDay = Annotated[str | None, typer.Option("--from", help="The first day, in UTC.")]
 LastDay = Annotated[str | None, typer.Option("--to", help="The last day, which is included.")]
-
-_SPEED = (
-    "Speed      {tokens_per_s:g} tokens/s on average, for {promised:g} promised, after a wait of {wait_s:g} s; "
-    "{missed_requests} of {requests} requests missed"
-)
 
 
 def statement(booking_id: str, timezone: TimeZone = None, as_csv: AsCsv = False, as_json: AsJson = False) -> None:
@@ -40,7 +36,7 @@ def statement(booking_id: str, timezone: TimeZone = None, as_csv: AsCsv = False,
     runs = "{requests} requests, {input_tokens} input and {output_tokens} output tokens".format(**delivered)
     say(f"Delivered  {_time(delivered['seconds'])} of service, {runs}")
     if delivered["tokens_per_s"] is not None:
-        say(_SPEED.format(**delivered, promised=promised["tokens_per_s"]))
+        say(f"Speed      {SPEED.format(**delivered, promised=promised['tokens_per_s'])}")
     say("")
     rows = [
         (line["text"], line["seconds"] and _time(line["seconds"]), format_nanos(line["nanos"]))

@@ -8,6 +8,7 @@ from typing import Annotated
 from fastapi import APIRouter, Depends, Query, Response
 from pydantic import BeforeValidator
 
+from cluster.booking.statement import SPEED
 from cluster.errors import Invalid
 from cluster.ledger import records, sums
 from cluster.ledger.views import reports as views
@@ -39,9 +40,19 @@ async def statement(
     if format == "json":
         return report
     heading = {"booking": report.id, "tenant": report.tenant, "model": report.model}
-    notes = [{"item": "note", "text": note, "start": None, "seconds": None, "nanos": 0} for note in report.notes]
+    notes = [
+        {"item": "note", "text": note, "start": None, "seconds": None, "nanos": 0}
+        for note in (*_speed(report), *report.notes)
+    ]
     rows = [heading | row for row in (*map(asdict, report.lines), *notes)]
     return as_csv(report.id, [*heading, "item", "text", "start", "seconds", "nanos"], rows)
+
+
+def _speed(report: views.StatementView) -> list[str]:
+    delivered = report.delivered
+    if delivered.tokens_per_s is None:
+        return []
+    return [SPEED.format(**dict(delivered), promised=report.promised.tokens_per_s)]
 
 
 @router.get("/usage", response_model=views.UsageView)

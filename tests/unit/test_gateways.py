@@ -11,6 +11,8 @@ from cluster.booking.tallies import Tally
 from cluster.clock import utc_now
 from cluster.errors import NotFound, OutOfFunds
 from cluster.ledger.stores import Folder
+from serve_app import funds
+from serve_app.errors import error_response
 from serve_app.gateway import Gateway
 from serve_app.responses.background import Background
 from serve_app.responses.kept import KeptRuns, Name, new_response_id
@@ -60,6 +62,18 @@ async def test_a_request_waits_for_money_that_a_running_one_gives_back(world):
             await asyncio.sleep(0)
         gateway.funds.settle(first, 0)
         assert (first.nanos, (await second).nanos) == (100, 60)
+
+
+async def test_and_may_be_sent_again_if_that_takes_too_long(world, monkeypatch):
+    monkeypatch.setattr(funds, "_PATIENCE_S", 0)
+    w = await world()
+    await w.ledger.create_tenant(ASK, "paid", 100)
+    async with gateways(w, 1) as (gateway,):
+        await gateway.funds.hold(BALANCE, 10, 500)
+        refusals = await asyncio.gather(
+            *(gateway.funds.hold(BALANCE, n, n) for n in (100, 101)), return_exceptions=True
+        )
+    assert [error_response(refusal).headers["x-should-retry"] for refusal in refusals] == ["true", "false"]
 
 
 async def test_background_runs_expire_and_one_that_nobody_runs_reads_failed(world, paths):
