@@ -210,6 +210,7 @@ class GatewayConfig(Section):
     queue_timeout: Duration = timedelta(seconds=60)
     load_timeout: Duration = timedelta(minutes=5)
     run_timeout: Duration = timedelta(minutes=30)
+    stream_interval: Duration = Field(default=timedelta(milliseconds=50), le=timedelta(seconds=1))
     slow_reader_timeout: Duration = timedelta(seconds=60)
     drain_timeout: Duration = timedelta(seconds=30)
     booking_grace: Duration = Field(default=timedelta(seconds=10), le=LONGEST_GRACE)

@@ -26,6 +26,7 @@ from serve_app.dispatcher import Dispatcher
 from serve_app.funds import Funds
 from serve_app.journal import Journal
 from serve_app.prober import Prober
+from serve_app.read_batcher import ReadBatcher
 from serve_app.upstreams import Upstreams
 
 logger = logging.getLogger(__name__)
@@ -53,6 +54,7 @@ class Gateway:
         """By the id of a key that has rate limits."""
         self.journal = Journal(paths.journals)
         self.upstreams = Upstreams()
+        self.read_batcher = ReadBatcher()
         self.prober = Prober(self.dispatcher, self.upstreams)
         self._inspector = Inspector(self.dispatcher, self.upstreams, self._report_now.set)
         self.runs_under_way = 0

@@ -15,6 +15,8 @@ _STEP_SHARE = 0.95
 """Of the time that a seat allows for a token. With the rest it gets ahead."""
 _FIRST_TOKEN_S = 0.35
 """A seat's first token waits for a step to end, for all the prefill that was sent before it, and for its own step."""
+_SLOW_STEP_S = 0.1
+"""With quicker steps, a smaller batch would cost much and bring the first token little sooner."""
 _PREFILL_MARGIN = 1.25
 _JITTER_S = 0.03
 _GROWTH, _UNMEASURED_TOKENS = 1.25, 1024
@@ -61,7 +63,8 @@ class Headroom:
             return False
         backlog_s = speed.prefills.backlog_s(now_s)
         pause_s = (backlog_s + speed.prefills.cost_s(ticket.tenant, ticket.input_tokens)) * _PREFILL_MARGIN
-        if backlog_s and pause_s + 2 * step_s > _FIRST_TOKEN_S:
+        can_shorten = backlog_s or (spot_slots and step_s > _SLOW_STEP_S)
+        if can_shorten and pause_s + 2 * step_s > _FIRST_TOKEN_S:
             return False
         return all(self._can_pause(stream, step_s, pause_s, now_s) for stream in streams)
 

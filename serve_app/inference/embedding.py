@@ -11,7 +11,7 @@ from starlette.types import Send
 from cluster.errors import Invalid, Refusal
 from cluster.ledger.messages import Replica, Route
 from serve_app.admission.ticket import Ticket
-from serve_app.inference.exchange import Count, Demand, Headers
+from serve_app.inference.exchange import Count, Delivery, Demand, Headers
 from serve_app.inference.meter import as_count
 from serve_app.inference.relay import require_success
 from serve_app.inference.replies import send_json
@@ -51,7 +51,7 @@ class Embedding:
         given = {key: value for key, value in self._fields if value is not None}
         return "embeddings", orjson.dumps(given | {"model": replica.served_name})
 
-    async def relay(self, answer: aiohttp.ClientResponse, ticket: Ticket, headers: Headers, *, paced: bool) -> None:
+    async def relay(self, answer: aiohttp.ClientResponse, ticket: Ticket, delivery: Delivery) -> None:
         assert ticket.replica is not None
         await require_success(answer, ticket.replica)
         content = bytearray()
@@ -65,7 +65,7 @@ class Embedding:
         usage = {"prompt_tokens": tokens, "total_tokens": tokens}
         self._answer = (
             orjson.dumps({"object": "list", "data": body["data"], "model": self.model, "usage": usage}),
-            headers,
+            delivery.headers,
         )
         self._count = Count(tokens, 0, estimated=not counted, delivered=False)
 

@@ -1,5 +1,6 @@
 """What differs between kinds of run: what is sent to the replica, and how its answer is read and counted."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -38,6 +39,14 @@ class Count:
     """Of the input."""
 
 
+@dataclass(frozen=True)
+class Delivery:
+    headers: Headers
+    is_paced: bool
+    """A seat gets no more than its rate."""
+    after_write: Callable[[], None]
+
+
 class Exchange(Protocol):
     @property
     def model(self) -> str: ...
@@ -48,8 +57,8 @@ class Exchange(Protocol):
     def ask(self, replica: Replica, cap: int | None) -> tuple[str, bytes]:
         """The path and the body to send. `cap` stands in for a missing max_tokens."""
 
-    async def relay(self, answer: aiohttp.ClientResponse, ticket: Ticket, headers: Headers, *, paced: bool) -> None:
-        """All of the answer but its last byte. With `paced`, a seat gets no more than its rate."""
+    async def relay(self, answer: aiohttp.ClientResponse, ticket: Ticket, delivery: Delivery) -> None:
+        """All of the answer but its last byte."""
 
     def count(self) -> Count | None:
         """None until the replica has produced something."""

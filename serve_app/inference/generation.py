@@ -12,7 +12,7 @@ from cluster.ledger.messages import Replica, Route
 from serve_app.admission.progress import Progress
 from serve_app.admission.ticket import Ticket
 from serve_app.inference.dialects import upstream_body
-from serve_app.inference.exchange import Count, Demand, Headers
+from serve_app.inference.exchange import Count, Delivery, Demand
 from serve_app.inference.meter import Meter
 from serve_app.inference.pacer import pacing
 from serve_app.inference.relay import broken_off, chunks_of
@@ -34,10 +34,10 @@ class Generation:
     def ask(self, replica: Replica, cap: int | None) -> tuple[str, bytes]:
         return self._request.endpoint, upstream_body(self._request, replica, self._cache_salt, cap)
 
-    async def relay(self, answer: aiohttp.ClientResponse, ticket: Ticket, headers: Headers, *, paced: bool) -> None:
-        self._reply.headers = headers
-        write = partial(self._write, ticket.progress)
-        if not (paced and ticket.seat):
+    async def relay(self, answer: aiohttp.ClientResponse, ticket: Ticket, delivery: Delivery) -> None:
+        self._reply.headers = delivery.headers
+        write = partial(self._write, ticket.progress, delivery)
+        if not (delivery.is_paced and ticket.seat):
             return await self._read(answer, ticket, write)
         async with pacing(write, ticket.progress, ticket.seat.tokens_per_s) as write_when_due:
             return await self._read(answer, ticket, write_when_due)
@@ -77,9 +77,10 @@ class Generation:
         ticket.pulse.heard(ticket, time.monotonic())
         ticket.progress.finish(meter.tokens()[1] // ticket.slots)
 
-    async def _write(self, progress: Progress, chunks: list[Json]) -> None:
+    async def _write(self, progress: Progress, delivery: Delivery, chunks: list[Json]) -> None:
         progress.writing_since_s = time.monotonic()
         try:
             await self._reply.add(chunks)
         finally:
             progress.written(time.monotonic())
+        delivery.after_write()

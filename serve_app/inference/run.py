@@ -4,6 +4,7 @@ import asyncio
 import math
 import time
 from collections.abc import Callable
+from functools import partial
 
 import aiohttp
 
@@ -15,12 +16,14 @@ from cluster.ledger.messages import Replica
 from serve_app.admission.seat_terms import missed_s
 from serve_app.admission.ticket import Ticket
 from serve_app.gateway import Gateway
-from serve_app.inference.exchange import Count, Exchange, Headers
+from serve_app.inference.exchange import Count, Delivery, Exchange, Headers
 from serve_app.inference.options import Options
 from serve_app.inference.relay import MALFORMED, broken_off
 from serve_app.inference.reservation import Reservation
 
 _ATTEMPTS = 3
+_BUSY_RUNS = 16
+_LONG_ANSWER_S = 0.5
 _UNTOUCHED_S = 1
 """A connection that fails this soon was closed before the request came, not because of it."""
 
@@ -136,7 +139,8 @@ class Run:
             async with self._gateway.upstreams.post(replica, *self._exchange.ask(replica, cap)) as answer:
                 if not answer.ok:  # a refusal is a sign of life too
                     ticket.pulse.heard(ticket, time.monotonic())
-                await self._exchange.relay(answer, ticket, headers, paced=self._pool.route.pace_seats)
+                delivery = Delivery(headers, self._pool.route.pace_seats, partial(self._ease_off, ticket, answer))
+                await self._exchange.relay(answer, ticket, delivery)
         except (aiohttp.ClientError, OSError) as error:
             untouched = self._exchange.count() is None and (
                 isinstance(error, aiohttp.ClientConnectorError) or time.monotonic() - sent_s < _UNTOUCHED_S
@@ -144,6 +148,13 @@ class Run:
             raise (_Unreachable() if untouched else broken_off()) from error
         except MALFORMED as error:
             raise ReplicaFailed("replica_failed", "The replica's answer is not in OpenAI's form.") from error
+
+    def _ease_off(self, ticket: Ticket, answer: aiohttp.ClientResponse) -> None:
+        """Never where tokens are promised or timed, nor for a short answer, whose slot would be freed late."""
+        gateway, progress = self._gateway, ticket.progress
+        is_long = progress.last_s - progress.first_s > _LONG_ANSWER_S
+        if gateway.runs_under_way >= _BUSY_RUNS and is_long and not (ticket.hold or ticket.speedometer):
+            gateway.read_batcher.pause(answer, gateway.dispatcher.limits.stream_interval.total_seconds())
 
     def _become_spot(self) -> None:
         """Its booking has ended, so the rest is paid for, or else cut off."""

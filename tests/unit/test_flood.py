@@ -26,6 +26,12 @@ def test_a_seat_holds_under_a_flood_and_the_engine_stays_as_busy_as_any_constant
     assert total >= 0.95 * constant_total
 
 
+def test_on_an_engine_with_slow_steps_the_batch_is_kept_small_enough_for_a_quick_first_token():
+    seated = Client("seat", 1, (2, 4), (8, 20), pause_s=(0, 0.3))
+    Traffic(costs(10, 25, 11), slots=8, seat=(4, 1)).run(120, seated, Client("flood", 8, (10, 24), (25, 75)))
+    assert seated.kept(4) == 1
+
+
 def test_seats_that_arrive_during_a_flood_hold_beside_each_other():
     traffic, fast, wide = (
         Traffic(CURVES["default"], fast=(35, 2), wide=(20, 4)),

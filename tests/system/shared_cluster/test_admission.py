@@ -128,6 +128,13 @@ def test_a_request_may_shorten_its_deadline_and_pays_for_what_was_generated(tena
     assert tenant.chat("sim").status_code == 400
 
 
+def test_streams_arrive_whole_when_so_many_run_that_they_are_read_in_batches(server, tenant):
+    with added(server, simulated("", slots=20, min_replicas=0)) as name, ThreadPoolExecutor(20) as pool:
+        tenant.chat(name).raise_for_status()
+        texts = pool.map(lambda _: "".join(c.choices[0].delta.content for c in tenant.stream(name, 80)), range(20))
+        assert [len(text.split()) for text in set(texts)] == [80]
+
+
 def test_a_client_that_stops_reading_is_cut_off(server, tenant, provider):
     provider.events = [HELLO[0] | {"padding": "x" * 10_000}] * 5000
     body = json.dumps({"model": "team/big:1.5", "messages": HI, "stream": True})
