@@ -43,6 +43,8 @@ class Journal:
         self._folder = folder
         self._segments = [segment for path in sorted(folder.glob("*.jsonl")) if (segment := _adopt(path))]
         self._charges = paid_from(run for segment in self._segments for run in segment.unshipped)
+        self._unsummed: list[Run] = []
+        """Not yet among the charges: adding them up together takes that work off each request."""
         self._current: _Segment | None = None
         self._unsynced: set[Path] = set()
         self._discard_finished()
@@ -70,13 +72,15 @@ class Journal:
 
     def charges(self) -> Counter[Tally]:
         """Of all the runs that the ledger has not booked."""
+        self._charges += paid_from(self._unsummed)
+        self._unsummed.clear()
         return self._charges.copy()
 
     def append(self, run: Run) -> None:
         """Never raises: on a full disk the run is kept in memory."""
         segment = self._current or self._begin_segment()
         segment.unshipped.append(run)
-        self._charges.update(paid_from([run]) if run.nanos else ())
+        self._unsummed.append(run)
         line = run.model_dump_json(exclude_defaults=True).encode() + b"\n"
         try:
             if segment.file is None and segment.on_disk:
@@ -101,7 +105,7 @@ class Journal:
     def booked(self, batch: UsageShipped) -> None:
         segment = next(segment for segment in self._segments if segment.path.stem == batch.journal)
         segment.shipped += len(batch.runs)
-        self._charges -= paid_from(batch.runs)
+        self._charges = self.charges() - paid_from(batch.runs)
         del segment.unshipped[: len(batch.runs)]
         if segment is self._current and not segment.on_disk:
             self._current = None  # the ledger can write, so a new file is worth a try

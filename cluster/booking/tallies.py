@@ -27,7 +27,7 @@ class Tally(NamedTuple):
 
 
 def month_of(at: datetime) -> str:
-    return f"{first_day('month', at):%Y-%m}"
+    return first_day("month", at).isoformat()[:7]
 
 
 def spending(tenant: str, key: str, month: str) -> tuple[Tally, Tally]:

@@ -17,6 +17,9 @@ class Chooser:
         self._last_seen_by: OrderedDict[int, str] = OrderedDict()
 
     def choose(self, ticket: Ticket, members: Sequence[Member], now_s: float) -> Member:
+        if len(members) == 1 and ticket.conversation is None:
+            return members[0]
+
         def standing(member: Member) -> tuple[bool, bool]:
             return now_s - member.failed_s < _SHUNNED_S, member.replica.overflow_only
 

@@ -39,6 +39,7 @@ class Pool:
         for ticket in waiting:
             self._spot.remove(ticket)
         for ticket in waiting:
+            self._classify(ticket)
             self._enqueue(ticket)
 
     # Requests
@@ -52,6 +53,9 @@ class Pool:
         """The tickets that now have a replica or a refusal. If this is not among them, it waits."""
         lane = self._holds.lanes(ticket)[0]
         self._spot.arrive(ticket)
+        self._classify(ticket)
+        if lane == SPOT and ticket.tenant != OWN and self._is_clear and self._place(ticket, set(), now_s):
+            return [ticket]
         self._enqueue(ticket)
         if ticket in (decided := self.schedule(now_s)):
             return decided
@@ -73,6 +77,8 @@ class Pool:
 
     def schedule(self, now_s: float) -> list[Ticket]:
         """The waiting tickets that now have a replica or a refusal."""
+        if self._is_clear:
+            return []
         decided = list(self._schedule_own(now_s))
         if any(queue and queue[0].reason == "slots" for queue in self._booked.values()):
             # Else a seat with a backlog would never be idle for the instant in which a long prompt can start.
@@ -158,20 +164,23 @@ class Pool:
                     break
 
     def _schedule_spot(self, now_s: float, besides: Set[Ticket] = frozenset()) -> Iterator[Ticket]:
-        while self._spot and (granted := self._grant_spot(now_s, besides)):
+        while self._spot:
+            kept: set[Member] = set()
+            heads = (ticket for ticket in self._spot.heads() if ticket not in besides)
+            if not (granted := next((ticket for ticket in heads if self._place(ticket, kept, now_s)), None)):
+                return
             yield self._dequeue(granted)
 
-    def _grant_spot(self, now_s: float, besides: Set[Ticket]) -> Ticket | None:
-        kept: set[Member] = set()
-        for ticket in (head for head in self._spot.heads() if head not in besides):
-            members = (member for member in self.members.open_to(SPOT, ticket) if member not in kept)
-            obstacles = {member: obstacle(ticket, member, self.route, now_s) for member in members}
-            if free := [member for member, found in obstacles.items() if not found]:
-                self._chooser.choose(ticket, free, now_s).take(ticket, None, now_s)
-                self._spot.began(ticket)
-                return ticket
-            kept |= {member for member, found in obstacles.items() if found and found.has_right_of_way}
-        return None
+    def _place(self, ticket: Ticket, kept: set[Member], now_s: float) -> bool:
+        """As spot work. Otherwise it adds to `kept` the replicas on which nothing may overtake it."""
+        members = (member for member in self.members.open_to(SPOT, ticket) if member not in kept)
+        obstacles = {member: obstacle(ticket, member, self.route, now_s) for member in members}
+        if free := [member for member, found in obstacles.items() if not found]:
+            self._chooser.choose(ticket, free, now_s).take(ticket, None, now_s)
+            self._spot.began(ticket)
+        else:
+            kept.update(member for member, found in obstacles.items() if found and found.has_right_of_way)
+        return bool(free)
 
     def _booked_room(self, ticket: Ticket, lane: Lane, now_s: float) -> dict[Member, Hold]:
         return {
@@ -185,11 +194,17 @@ class Pool:
 
     # Waiting
 
+    @property
+    def _is_clear(self) -> bool:
+        return not (self._own or self._spot or any(self._booked.values()))
+
+    def _classify(self, ticket: Ticket) -> None:
+        ticket.is_long = self.route.long_input is not None and ticket.input_tokens > self.route.long_input
+
     def _enqueue(self, ticket: Ticket) -> None:
         if ticket.tenant == OWN:
             self._own.append(ticket)
             return
-        ticket.is_long = self.route.long_input is not None and ticket.input_tokens > self.route.long_input
         for lane in self._holds.lanes(ticket):
             if lane == SPOT:
                 self._spot.add(ticket)
