@@ -3,7 +3,7 @@
 import re
 from datetime import timedelta
 from decimal import Decimal
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, get_args
 from urllib.parse import urlsplit
 
 from pydantic import (
@@ -281,12 +281,60 @@ class LedgerConfig(Section):
         return self
 
 
+class AutoscaleConfig(Section):
+    min_gpus: Count = Field(default=1, ge=0, le=1_000_000)
+    ahead: Duration = timedelta(minutes=30)
+    queued_for: Duration = timedelta(seconds=30)
+    idle_for: Duration = timedelta(minutes=15)
+
+
+_Label = Annotated[str, BeforeValidator(_as_text), Field(pattern=r"^[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?$")]
+
+
+class ClusterConfig(Section):
+    """For `deploy` alone."""
+
+    host: str = "0.0.0.0"
+    port: Count = Field(default=8000, ge=1, le=65535)
+    peer_port: Count = Field(default=8470, ge=1024, le=65000)
+    state_dir: str | None = None
+    node_labels: dict[str, _Label] = {}
+    gpus_per_node: Count | None = Field(default=None, ge=0, le=1024)
+    max_gpus: Count | None = Field(default=None, ge=0, le=1_000_000)
+    book_cpus: bool | None = None
+    simulate: bool = False
+    autoscale: AutoscaleConfig | None = None
+
+
+WebhookEvent = Literal[
+    "booking.started", "booking.ending", "booking.failed", "booking.at_risk", "device.quarantined", "balance.low"
+]
+
+
+class WebhookConfig(Section):
+    url: str
+    secret_env: str
+    events: Annotated[tuple[WebhookEvent, ...], BeforeValidator(_as_list)] = get_args(WebhookEvent)
+    ending_notice: Duration = timedelta(minutes=5)
+    low_balance: Amount = Decimal(1)
+
+    @field_validator("url")
+    @classmethod
+    def _web_url(cls, url: str) -> str:
+        parts = urlsplit(url)
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.username or parts.port == 0:
+            raise ValueError("should be a URL with no password in it, such as https://hooks.example.org/slotbook")
+        return url
+
+
 class Config(Section):
     prices: Prices = Prices()
     capacity: Capacity = Capacity()
     ledger: LedgerConfig = LedgerConfig()
     gateway: GatewayConfig = GatewayConfig()
     cache: CacheConfig = CacheConfig()
+    cluster: ClusterConfig = ClusterConfig()
+    webhooks: tuple[WebhookConfig, ...] = Field(default=(), max_length=16)
     models: tuple[ModelConfig, ...] = ()
 
     @field_validator("models")

@@ -4,6 +4,7 @@ import difflib
 import io
 from collections.abc import Sequence
 from pathlib import Path
+from types import UnionType
 from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
@@ -109,6 +110,7 @@ def _section_at(root: type[BaseModel], location: Sequence[str | int]) -> type[Ba
     section: Any = root
     for step in location:
         section = get_args(section)[0] if isinstance(step, int) else section.model_fields[step].annotation
+        section = get_args(section)[0] if isinstance(section, UnionType) else section  # a section that may be absent
     return section  # type: ignore[no-any-return]
 
 

@@ -51,6 +51,8 @@ class Replica:
     slots: int
     dialect: Dialect
     served_name: str
+    node: str | None = None
+    """Whose gateway holds it: an engine's own. Providers are all held on the ledger's node."""
     state: EngineState = "ready"
     generation: int = 0
     url: str = "http://engine/v1"

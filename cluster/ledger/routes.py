@@ -110,6 +110,7 @@ def _engine(engine: EngineStatus, tolerance: float, books: Books) -> Replica:
         slots=model.slots,
         dialect=DIALECTS[spec.engine],
         served_name=model.name,
+        node=spec.devices[0].node,
         state=engine.state,
         generation=engine.generation,
         socket=engine.socket,

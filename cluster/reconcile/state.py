@@ -62,6 +62,8 @@ class Desired:
     fatal: str | None = None
     """Why Slotbook must stop."""
     drain_timeout: timedelta = timedelta(seconds=30)
+    now: datetime | None = None
+    """By the ledger's clock."""
 
     def load_of(self, engine: EngineStatus) -> Load | None:
         load = self.loads.get(engine.spec.id)
