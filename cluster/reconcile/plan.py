@@ -67,11 +67,12 @@ class _Planner:
         self._steps: dict[str, Step] = {}
         self._model_problems: dict[str, Problem] = {}
         self._booking_problems: dict[tuple[str, Site], Problem] = {}
+        self._lacking: dict[str, float] = {}
         # A silent owner may have engines that nobody can see.
         self._settled = all(status.state != "unreachable" for status in observed.devices)
 
     def finish(self) -> Plan:
-        outlook = Outlook(self._model_problems, self._booking_problems, self._settled)
+        outlook = Outlook(self._model_problems, self._booking_problems, self._settled, self._lacking)
         return Plan(tuple(self._steps.values()), outlook)
 
     def review(self, engine: EngineStatus) -> None:
@@ -186,14 +187,16 @@ class _Planner:
         failed = {engine.spec.devices[0] for engine in self._spot_engines[model.name] if self._has_failed(engine)}
         blocked = {device for device in usable if device.id in self._desired.blocked}
         free = [device for device in usable if not (device in bookings or device in failed or device in blocked)]
-        problem = self._start(model, free, reason, required=required)
+        problem = self._start(model, free, reason, required=required, for_spot=device_type is None)
         if problem and (bookings or blocked) and not equal_sets(free, devices_needed(model)):
             ends = [booking.end for booking in bookings.values()]
             why = f"is booked; the first booking ends at {format_time(min(ends))}" if ends else "is under maintenance"
             return Problem(f"{model.name} takes no spot requests while every device for it {why}.")
         return problem if self._all_reachable() else None
 
-    def _start(self, model: ModelConfig, devices: Sequence[Device], reason: str, *, required: bool) -> Problem | None:
+    def _start(
+        self, model: ModelConfig, devices: Sequence[Device], reason: str, *, required: bool, for_spot: bool = False
+    ) -> Problem | None:
         """Takes the next step toward one more engine on some of `devices`."""
         cached = self._observed.cached(devices[0].node, model) if devices else None
         if cached and not self._inspected(model, devices[0]):
@@ -204,6 +207,8 @@ class _Planner:
         facts = cached.facts if cached else None
         verdict = engine_plan.for_new(model, facts, self._floor, devices, idle=idle, spare=spare)
         if isinstance(verdict, engine_plan.Refuse):
+            if for_spot:
+                self._lacking[model.name] = self._desired.waiting_s.get(model.name, 0.0)
             return None if verdict.for_now else Problem(verdict.reason)
 
         placement, device = verdict.placement, verdict.placement.spec.devices[0]

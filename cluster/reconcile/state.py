@@ -139,3 +139,5 @@ class Outlook:
     """Why a booking cannot be served on a site."""
     settled: bool = False
     """Every engine that is required has loaded, failed or does not fit."""
+    lacking: Mapping[str, float] = field(default_factory=dict)
+    """The models that want one more spot engine and find no room: how long their requests have waited, if any do."""
