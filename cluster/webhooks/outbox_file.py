@@ -1,0 +1,32 @@
+"""The outboxes between two starts. The file names each webhook by a hash, as its URL may be a secret."""
+
+import logging
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ValidationError
+
+from cluster import files
+from cluster.webhooks.outbox import Outbox
+
+logger = logging.getLogger(__name__)
+
+_NAME = "outboxes.json"
+
+
+class _Saved(BaseModel):
+    version: Literal[1]
+    outboxes: dict[str, Outbox]
+
+
+def load(folder: Path) -> dict[str, Outbox] | None:
+    """None if there were some and they are lost. Before the first there is no folder."""
+    try:
+        return _Saved.model_validate_json((folder / _NAME).read_bytes()).outboxes if folder.is_dir() else {}
+    except (OSError, ValidationError):
+        logger.warning("%s is missing or damaged, so webhooks may get recent notices again.", folder / _NAME)
+        return None
+
+
+def save(folder: Path, outboxes: dict[str, Outbox]) -> None:
+    files.replace(folder / _NAME, _Saved(version=1, outboxes=outboxes).model_dump_json().encode())
