@@ -1,7 +1,7 @@
 """What takes time on a device: a booking, or a block for maintenance."""
 
 from dataclasses import dataclass, replace
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from fractions import Fraction
 from typing import ClassVar, Literal
 
@@ -13,6 +13,9 @@ BookingState = Literal[PendingState, "active", FinalState]
 
 Site = tuple[str, ...]
 """The ids of the devices that one replica runs on, in order."""
+
+NEVER = datetime(9000, 1, 1, tzinfo=UTC)
+"""The end of a drain. Windows can still be added to it."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,13 @@ class Outage:
     start: datetime
     end: datetime | None
     cause: str
+
+
+@dataclass(frozen=True)
+class Stay:
+    devices: Site
+    start: datetime
+    end: datetime
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,6 +84,8 @@ class Booking:
     """The model check that let it start."""
     lost_at_start: timedelta = timedelta(0)
     outages: tuple[Outage, ...] = ()
+    left: tuple[Stay, ...] = ()
+    """Where it was active before it came to `devices`."""
     missed: timedelta = timedelta(0)
     """The time of a seat's streams that went to requests which missed its terms."""
     settled_nanos: int | None = None
@@ -98,12 +110,21 @@ class Booking:
         return bool(self.outages) and self.outages[-1].end is None
 
     @property
+    def is_moving(self) -> bool:
+        """It was moved while active, and has not been served since."""
+        return bool(self.left) and self.is_down and self.outages[-1].start <= self.left[-1].end
+
+    @property
+    def stays(self) -> tuple[Stay, ...]:
+        return (*self.left, Stay(self.devices, self.left[-1].end if self.left else self.start, self.end))
+
+    @property
     def booked_end(self) -> datetime:
         return self.booked_start + self.duration
 
     @property
     def taken_at(self) -> datetime:
-        return self.start - self.lead
+        return self.left[-1].end if self.left else self.start - self.lead
 
     @property
     def share(self) -> Fraction:
@@ -118,13 +139,18 @@ class Booking:
     def extended(self, by: timedelta) -> "Booking":
         return replace(self, end=self.end + by, duration=self.duration + by)
 
+    def moved(self, devices: Site, at: datetime) -> "Booking":
+        """While active. Its time until then stays with the devices that it leaves."""
+        here = self.stays[-1]
+        return replace(self, devices=devices, left=(*self.left, replace(here, end=max(at, here.start))))
+
     def can_move(self, now: datetime) -> bool:
         return self.state == "scheduled" and now < self.taken_at
 
 
 @dataclass(frozen=True)
 class Block:
-    """Devices that the operator has taken out of service for a time."""
+    """Devices that the operator has taken out of service: for a time, or in a drain until `NEVER`."""
 
     id: str
     devices: Site

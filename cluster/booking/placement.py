@@ -32,6 +32,15 @@ def free_site(draft: Draft, want: Want, offer: Offer) -> Site | None:
     return min(draft.free_sites(want, offer), key=disturbance, default=None)
 
 
+def quickest_site(draft: Draft, want: Want, offer: Offer) -> Site | None:
+    """Of those sites, the one that serves soonest, for a booking that is down until then."""
+
+    def delay(site: Site) -> tuple[bool, ...]:
+        return site not in offer.warm, not draft.neighbours(want, site)[1], not offer.occupied.isdisjoint(site)
+
+    return min(draft.free_sites(want, offer), key=delay, default=None)
+
+
 class Mover:
     """Pencils bookings in, moving others that have not begun to equal devices."""
 

@@ -2,13 +2,13 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from decimal import Decimal
 from fractions import Fraction
 
-from cluster.booking.booking import Booking, Outage, Seat
+from cluster.booking.booking import Booking, Outage, Seat, Stay
 from cluster.booking.periods import HOUR_US, MICROSECOND
 from cluster.config import ANY_GPU_TYPE, Capacity, ModelPrices
 from cluster.units import to_nanos
@@ -74,7 +74,10 @@ def lost_to(outage: Outage, until: datetime) -> timedelta:
 
 
 def delivered(booking: Booking, now: datetime) -> timedelta:
-    until = paid_until(booking, now)
+    return delivered_until(booking, paid_until(booking, now))
+
+
+def delivered_until(booking: Booking, until: datetime) -> timedelta:
     return until - booking.start - sum((lost_to(outage, until) for outage in booking.outages), timedelta(0))
 
 
@@ -85,6 +88,19 @@ def lost_to_misses(booking: Booking, now: datetime) -> timedelta:
 def charged(booking: Booking, now: datetime) -> int:
     """So far. Only time in which it was served as promised is paid for."""
     return _for_time(booking, now) if booking.settled_nanos is None else booking.settled_nanos
+
+
+def by_stay(booking: Booking, now: datetime) -> Iterator[tuple[Stay, timedelta, int]]:
+    """Each stay so far, with the time served in it and its part of the charge. The parts add up exactly."""
+    until, served, nanos = paid_until(booking, now), delivered(booking, now), charged(booking, now)
+    start, end = dated(booking, until)
+    counted, given = timedelta(0), 0
+    for stay in booking.left:
+        so_far = delivered_until(booking, left_at := min(stay.end, until))
+        due = nanos * (so_far // MICROSECOND) // max(served // MICROSECOND, 1)
+        yield Stay(stay.devices, start, left_at), so_far - counted, due - given
+        start, counted, given = left_at, so_far, due
+    yield Stay(booking.devices, start, end), served - counted, nanos - given
 
 
 def with_misses(booking: Booking, missed: timedelta, now: datetime) -> Booking:

@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from datetime import datetime, timedelta
+from datetime import datetime
 from itertools import islice
 
 from cluster.booking.offers import Market
@@ -16,7 +16,8 @@ from cluster.config import Config
 from cluster.errors import SlotbookError, Unavailable, explain
 from cluster.ledger.books import Books
 from cluster.ledger.callers import Boot
-from cluster.ledger.decisions import maintenance, progress, usage
+from cluster.ledger.decisions import progress, usage
+from cluster.ledger.decisions.rescue import Rescue
 from cluster.ledger.desks.desk import LEDGER
 from cluster.ledger.desks.fleet import FleetDesk
 from cluster.ledger.desks.reports import ReportDesk
@@ -33,7 +34,6 @@ logger = logging.getLogger(__name__)
 
 _TICK_S = 0.2
 _NEWS_IS_FRESH_S = 1
-_RESCUE_EVERY = timedelta(seconds=5)
 _AUDIT_IDLE = 30
 """The audit of old records rests this many times as long as it works."""
 
@@ -42,9 +42,9 @@ class Ledger(TenantDesk, ReportDesk, FleetDesk):
     def __init__(self, config: Config, paths: Paths, boot: Boot, clock: Clock = utc_now) -> None:
         super().__init__(config, self._read(config, paths), boot, clock)
         self._uptime = Uptime()
-        self._awake_at = self._rescue_at = clock()
+        self._rescue = Rescue(self._uptime)
+        self._awake_at = clock()
         self._observed_at: datetime | None = None
-        self._lost: frozenset[str] = frozenset()
         self._tasks = [asyncio.create_task(self._keep_time()), asyncio.create_task(self._audit())]
 
     def __repr__(self) -> str:
@@ -137,19 +137,9 @@ class Ledger(TenantDesk, ReportDesk, FleetDesk):
         if self._observed and self._observed_at and (now - self._observed_at).total_seconds() <= _NEWS_IS_FRESH_S:
             yield from usage.record_devices(books, self._observed)
             yield from usage.record_loads(books, self._catalog.models, self._observed)
-            yield from self._rescue(books, market := self._market(), now)
+            yield from self._rescue.step(books, market := self._market(), now)
             yield from progress.follow_news(books, market, self._desired(), self._outlook, self._uptime, now)
             self._forget_profiled(market, now)
-
-    def _rescue(self, books: Books, market: Market, now: datetime) -> Iterator[Event]:
-        """All that are stranded when a device is lost; after that the soonest, now and then, as room may come free."""
-        lost = market.stock.observed.out_of_service(books.devices)
-        if lost - self._lost:
-            yield from maintenance.relocate(books, market, maintenance.stranded(books, lost, now), now)
-        elif now >= self._rescue_at:
-            yield from maintenance.relocate(books, market, maintenance.stranded(books, lost, now)[:50], now, thorough=3)
-            self._rescue_at = now + _RESCUE_EVERY
-        self._lost = lost
 
     def _forget_profiled(self, market: Market, now: datetime) -> None:
         self._to_profile = {

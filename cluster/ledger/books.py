@@ -8,7 +8,7 @@ from itertools import takewhile
 from typing import Any, Generic, TypeVar, assert_never
 
 from cluster.booking import tallies
-from cluster.booking.booking import Block, Booking, Check, Outage
+from cluster.booking.booking import NEVER, Block, Booking, Check, Outage, Site
 from cluster.booking.calendar import Calendar
 from cluster.booking.pricing import charged, with_misses
 from cluster.booking.tallies import Tally
@@ -23,6 +23,7 @@ T = TypeVar("T")
 
 _BookingChange = (
     records.BookingMoved
+    | records.ActiveBookingMoved
     | records.BookingExtended
     | records.BookingAdvanced
     | records.BookingChecked
@@ -84,6 +85,8 @@ class Books(Tables):
         self.live = self.table("live", str, Booking, self.calendar.exchange)
         self.ended = self.table("ended", str, Stamped[Booking])
         self.blocks = self.table("blocks", str, Block, self.calendar.exchange)
+        self.drains = self.table("drains", str, Block, self.calendar.exchange)
+        """By node."""
         self.capacities = self.table("capacities", int, Stamped[records.CapacitySet])
         self.shipped = self.table("shipped", str, int)
         """By journal: how many of its runs are booked."""
@@ -107,6 +110,13 @@ class Books(Tables):
     @property
     def current_capacity(self) -> Capacity:
         return self.capacity(self.capacity_version)
+
+    @property
+    def drained(self) -> frozenset[str]:
+        return frozenset(device for drain in self.drains.values() for device in drain.devices)
+
+    def devices_of(self, node: str) -> Site:
+        return tuple(sorted(device for device, seen in self.devices.items() if seen.value.node == node))
 
     def capacity(self, version: int | None) -> Capacity:
         return Capacity.model_validate(self.capacities[version].value.limits if version else {})
@@ -182,6 +192,10 @@ class Books(Tables):
                 self.blocks.put(event.block, Block(event.block, event.devices, event.start, event.end, event.reason))
             case records.BlockEnded():
                 self.blocks.put(event.block, None)
+            case records.DrainBegun():
+                self._drain(event.node, at)
+            case records.DrainUndone():
+                self.drains.put(event.node, None)
             case records.CapacitySet():
                 self.capacities.put(event.version, Stamped(at, actor, event))
             case records.UsageShipped():
@@ -200,8 +214,7 @@ class Books(Tables):
                     self.fingerprints.put(key, None)
                     self.profiles.put(key, None)
             case records.DeviceSeen():
-                first_seen = self.devices[event.device].at if event.device in self.devices else at
-                self.devices.put(event.device, Stamped(first_seen, actor, event))
+                self._see(event, at, actor)
             case records.EngineLoaded():
                 if event.replica not in self.loads or self.loads[event.replica].value.generation != event.generation:
                     self._count({tallies.engine_starts(at): 1})
@@ -217,6 +230,15 @@ class Books(Tables):
         self._post(accounts.for_booking(old, new))
         self._count(tallies.difference(old, new))
         self.live.put(new.id, new if new.is_live else None)
+
+    def _see(self, seen: records.DeviceSeen, at: datetime, actor: str) -> None:
+        earlier = self.devices.get(seen.device)
+        self.devices.put(seen.device, Stamped(earlier.at if earlier else at, actor, seen))
+        for node in self.drains.keys() & {seen.node, earlier.value.node if earlier else seen.node}:
+            self._drain(node, self.drains[node].start)
+
+    def _drain(self, node: str, since: datetime) -> None:
+        self.drains.put(node, Block(f"drain of {node}", self.devices_of(node), since, NEVER))
 
     def _book_usage(self, batch: records.UsageShipped) -> None:
         self.shipped.put(batch.journal, batch.first + len(batch.runs))
@@ -265,6 +287,8 @@ def _changed(booking: Booking, event: _BookingChange, at: datetime) -> Booking:
     match event:
         case records.BookingMoved():
             return replace(booking, devices=event.devices)
+        case records.ActiveBookingMoved():
+            return booking.moved(event.devices, at)
         case records.BookingExtended():
             return booking.extended(event.end - booking.end)
         case records.BookingAdvanced():

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from cluster.booking.booking import Booking
 from cluster.booking.pricing import full_price
@@ -9,8 +10,15 @@ from cluster.ledger.books import Books
 
 
 def violations(books: Books, ended: Iterable[Booking] = ()) -> list[str]:
-    served = [*(b for b in ended if b.end > b.start), *(b for b in books.live.values() if b.is_active)]
-    return list(dict.fromkeys([*_of_money(books), *_of_devices(books.live.values()), *_of_devices(served)]))
+    begun = [*ended, *(booking for booking in books.live.values() if booking.is_active)]
+    served = [part for booking in begun for part in _parts(booking) if part.end > part.start]
+    promised = [_parts(booking)[-1] for booking in books.live.values()]
+    return list(dict.fromkeys([*_of_money(books), *_of_devices(promised), *_of_devices(served)]))
+
+
+def _parts(booking: Booking) -> list[Booking]:
+    """One that moved while active had each site for a part of its time."""
+    return [replace(booking, **vars(stay)) for stay in booking.stays] if booking.left else [booking]
 
 
 def _of_money(books: Books) -> Iterator[str]:

@@ -103,6 +103,14 @@ class BookingMoved(Stored):
     devices: tuple[str, ...]
 
 
+class ActiveBookingMoved(Stored):
+    """Its time until now stays with the devices that it leaves."""
+
+    type: Literal["active_booking_moved"] = "active_booking_moved"
+    booking: str
+    devices: tuple[str, ...]
+
+
 class BookingExtended(Stored):
     type: Literal["booking_extended"] = "booking_extended"
     booking: str
@@ -164,6 +172,18 @@ class BlockSet(Stored):
 class BlockEnded(Stored):
     type: Literal["block_ended"] = "block_ended"
     block: str
+
+
+class DrainBegun(Stored):
+    """Of all the node's devices, those that are seen later too."""
+
+    type: Literal["drain_begun"] = "drain_begun"
+    node: str
+
+
+class DrainUndone(Stored):
+    type: Literal["drain_undone"] = "drain_undone"
+    node: str
 
 
 class CapacitySet(Stored):
@@ -303,6 +323,7 @@ Event = (
     | KeyRevoked
     | BookingMade
     | BookingMoved
+    | ActiveBookingMoved
     | BookingExtended
     | BookingAdvanced
     | BookingChecked
@@ -312,6 +333,8 @@ Event = (
     | BookingEnded
     | BlockSet
     | BlockEnded
+    | DrainBegun
+    | DrainUndone
     | CapacitySet
     | UsageShipped
     | RequestRemembered

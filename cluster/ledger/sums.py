@@ -61,19 +61,16 @@ def of_runs(runs: Iterable[Run]) -> Rows:
 
 
 def of_bookings(bookings: Iterable[Booking], now: datetime) -> Rows:
-    """What they have come to so far, over the days on which they ran."""
+    """What they have come to so far, over the days and devices on which they ran."""
     rows: Rows = defaultdict(Counter)
-    for booking in bookings:
-        window = pricing.dated(booking, pricing.paid_until(booking, now))
-        booked_us = int(pricing.delivered(booking, now) // MICROSECOND * booking.share)
-        days = zip(
-            spread(pricing.charged(booking, now), *window, "day"), spread(booked_us, *window, "day"), strict=True
-        )
+    for booking, (stay, served, charged) in ((b, part) for b in bookings for part in pricing.by_stay(b, now)):
+        window, booked_us = (stay.start, stay.end), int(served // MICROSECOND * booking.share)
+        days = zip(spread(charged, *window, "day"), spread(booked_us, *window, "day"), strict=True)
         for (day, nanos), (_, time_us) in days:
             if nanos or time_us:
                 group = (booking.tenant, str(day), booking.made_by, booking.model, booking.kind)
                 rows[USAGE, group].update(charged_nanos=nanos)
-                for device, parts in _divide({"booking_nanos": nanos}, booking.devices):
+                for device, parts in _divide({"booking_nanos": nanos}, stay.devices):
                     rows[EARNINGS, (str(day), device)].update(parts, booked_us=time_us)
     return rows
 

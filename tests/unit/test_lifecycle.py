@@ -243,9 +243,9 @@ async def test_bookings_end_with_no_reconciler(world):
     assert await eventually(has_ended)
 
 
-async def test_when_a_device_is_lost_what_has_not_begun_moves_and_what_has_pays_only_for_its_time(world):
+async def test_when_a_device_is_lost_what_has_room_moves_and_what_has_none_pays_only_for_its_time(world):
     w = await world()
-    running = await w.active()
+    running, _ = await w.active(), await w.book(at=5)
     movable, stuck, _ = await w.book(at=60), await w.book(at=90), await w.book(at=90)
     lost = set(running.devices)
     stuck = next(b for b in await w.ledger.bookings(OPERATOR) if b.start == stuck.start and set(b.devices) == lost)

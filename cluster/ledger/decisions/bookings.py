@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 
 from cluster.booking import lifecycle, pricing, seats, series
-from cluster.booking.booking import Booking, Seat, Site
+from cluster.booking.booking import NEVER, Booking, Seat, Site
 from cluster.booking.draft import Draft, Want
 from cluster.booking.offers import Market, Offer
 from cluster.booking.openings import next_opening
 from cluster.booking.placement import Mover, free_site
 from cluster.booking.tallies import Tally
-from cluster.errors import Conflict, Invalid, NotFound
+from cluster.errors import Conflict, Invalid, NotFound, Refusal, Unavailable
 from cluster.ledger import records
 from cluster.ledger.books import Books, booking_of
 from cluster.ledger.callers import Caller
@@ -109,6 +109,9 @@ class Sale:
         if offer and booking.can_move(self.now) and (mover := self._mover()).place(longer, whole, offer):
             return mover.placed
 
+        if not self.books.drained.isdisjoint(booking.devices):
+            message = f"Its device is being taken out of service, so booking {booking.id} cannot be extended there."
+            raise Conflict("no_capacity", message)
         (others := Draft(self.books.calendar, self.now)).erase(booking)
         room = others.room_until(added, booking.devices) - booking.end
         most = f"at most {format_duration(room)}" if room > timedelta(0) else "nothing"
@@ -201,12 +204,15 @@ class Sale:
     def _booking(self, made: records.BookingMade) -> Booking:
         return booking_of(made, self.now, self.caller.key)
 
-    def _no_capacity(self, request: BookingRequest, offers: Sequence[Offer], starts: Sequence[datetime]) -> Conflict:
+    def _no_capacity(self, request: BookingRequest, offers: Sequence[Offer], starts: Sequence[datetime]) -> Refusal:
         draft, start = Draft(self.books.calendar, self.now, cautious=True), starts[0]
         wants = (
             Want(o.model, start, start + request.duration, o.lead, _sized(request.seat, o), o.speeds) for o in offers
         )
         opening = min(next_opening(draft, want, offer) for want, offer in zip(wants, offers, strict=True))
+        if opening >= NEVER:
+            message = f"The devices that can serve {request.model} are out of service until further notice."
+            return Unavailable("no_device_in_service", message)
         lacking = f"no room for that seat on {request.model}" if request.seat else f"no free device for {request.model}"
         if not request.repeat:
             message = f"There is {lacking} then. The next opening is at {format_time(opening)}."

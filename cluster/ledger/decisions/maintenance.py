@@ -37,16 +37,23 @@ def unblock(books: Books, block_id: str) -> Iterator[Event]:
     yield BlockEnded(block=find_block(books, block_id).id)
 
 
+def blocked(books: Books, now: datetime) -> frozenset[str]:
+    """The devices on which nothing may run. A drain spares those of active bookings, until they move or end."""
+    drained = books.drained
+    spared = (d for booking in books.calendar.due(now) if booking.is_active for d in booking.devices) if drained else ()
+    return drained.difference(spared).union(*(b.devices for b in books.blocks.values() if b.start <= now < b.end))
+
+
 def affected(books: Books, block: Block, now: datetime) -> list[Booking]:
     """Its changeover counts: a model cannot load ahead on a device that is out of service."""
     claims = Draft(books.calendar, now, cautious=True).between(block.devices, block.start, block.end)
     return sorted((books.live[c.id] for c in claims if isinstance(c, Booking)), key=lambda booking: booking.start)
 
 
-def stranded(books: Books, lost: Collection[str], now: datetime) -> list[Booking]:
-    """Those that have not begun, on devices that are lost or will be under maintenance. The soonest first."""
-    blocked = (booking for block in books.blocks.values() for booking in affected(books, block, now))
-    found = {booking.id: booking for booking in (*books.calendar.bookings_on(tuple(lost)), *blocked)}
+def stranded(books: Books, devices: Collection[str], now: datetime) -> list[Booking]:
+    """Those that have not begun, on those devices or on ones that will be under maintenance. The soonest first."""
+    hit = (booking for block in books.blocks.values() for booking in affected(books, block, now))
+    found = {booking.id: booking for booking in (*books.calendar.bookings_on(tuple(devices)), *hit)}
     return sorted((booking for booking in found.values() if not booking.is_active), key=lambda booking: booking.start)
 
 

@@ -81,5 +81,5 @@ def _room_until(books: Books, booking: Booking, now: datetime) -> datetime:
         draft.erase(other)
         draft.put(other)
     draft.erase(booking)
-    draft.lift(books.blocks.values())  # maintenance is downtime, and does not end a booking
+    draft.lift([*books.blocks.values(), *books.drains.values()])  # maintenance is downtime, and does not end a booking
     return draft.room_until(Want.of(booking)._replace(lead=timedelta(0)).at(now), booking.devices)

@@ -1,5 +1,6 @@
 """What gateways and owners have to tell: usage, measurements, and the devices themselves."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 
 from cluster.config import ModelConfig
@@ -21,9 +22,20 @@ def ship(books: Books, batch: records.UsageShipped) -> Iterator[Event]:
     booked = max(books.shipped.get(batch.journal, 0), batch.first)
     # A journal may be newer than a ledger restored from a backup; a stranger's run could not be replayed.
     runs = batch.runs[booked - batch.first :]
-    known = tuple(run for run in runs if run.tenant in books.tenants)
+    known = tuple(_within_balances(books, (run for run in runs if run.tenant in books.tenants)))
     if runs:
         yield records.UsageShipped(journal=batch.journal, first=booked + len(runs) - len(known), runs=known)
+
+
+def _within_balances(books: Books, runs: Iterable[records.Run]) -> Iterator[records.Run]:
+    """A gateway that was cut off spent from a lease that others may have been given since. The excess is forgiven."""
+    spent: Counter[str] = Counter()
+    for run in runs:
+        if books.tenants[run.tenant].prepaid:
+            if run.nanos > (left := max(0, books.amount(run.tenant, "available") - spent[run.tenant])):
+                run = run.model_copy(update={"nanos": left})
+            spent[run.tenant] += run.nanos
+        yield run
 
 
 def record_findings(books: Books, findings: Iterable[Finding]) -> Iterator[Event]:

@@ -15,7 +15,7 @@ from cluster.config import Config
 from cluster.errors import NotFound, Unavailable
 from cluster.ledger.books import Books
 from cluster.ledger.callers import OPERATOR, Ask, Boot, Caller
-from cluster.ledger.decisions import catalog, limits, progress, repeats, tenants
+from cluster.ledger.decisions import catalog, limits, maintenance, progress, repeats, tenants
 from cluster.ledger.gateways import Gateways
 from cluster.ledger.messages import Version
 from cluster.ledger.publisher import Publisher
@@ -130,7 +130,7 @@ class Desk:
             # One whose time is up is served no more, even if its end could not be recorded yet.
             bookings=tuple(b for b in books.calendar.due(now) if not lifecycle.on_time(b, now - _ENDED_WITHIN)),
             upcoming=frozenset((b.model, b.devices[0]) for b in books.calendar.due(now + _FETCH_AHEAD)),
-            blocked=frozenset(device for b in books.blocks.values() if b.start <= now < b.end for device in b.devices),
+            blocked=maintenance.blocked(books, now),
             to_profile={model: device_type for model, (device_type, _) in self._to_profile.items()},
             starts_refusal=limits.starts_refusal(books, now, loading),
             draining=self._draining,
