@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from cluster.cli import bookings, capacity, ledger, models, reports, status, tenants
+from cluster.cli import bookings, capacity, drain, ledger, models, reports, status, tenants
 from cluster.cli.options import ConfigFile, StateDir
 from cluster.cli.output import AsJson, note, say
 from cluster.errors import SlotbookError, explain
@@ -69,7 +69,7 @@ def doctor(
 
 for command in (
     *(bookings.availability, bookings.book, bookings.bookings, bookings.extend, bookings.cancel),
-    *(reports.statement, reports.usage, reports.earnings, reports.accounts, status.status),
+    *(reports.statement, reports.usage, reports.earnings, reports.accounts, status.status, drain.drain),
 ):
     app.command()(command)
 app.add_typer(tenants.tenant, name="tenant")

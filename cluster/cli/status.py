@@ -3,21 +3,28 @@
 from typing import Any
 
 from cluster.cli.client import Client
+from cluster.cli.drain import describe_node
 from cluster.cli.output import AsJson, say, show_json, show_table
 from cluster.units import format_size
 
 
 def status(as_json: AsJson = False) -> None:
-    """Show devices, engines and models, and why any of them is not serving."""
+    """Show devices, engines and models, and why any of them, a node or a booking is not serving."""
     client = Client()
-    devices, models, faults = map(client.get_all, ("devices", "models", "faults"))
+    devices, models, faults, nodes, bookings = map(client.get_all, ("devices", "models", "faults", "nodes", "delays"))
     if as_json:
-        show_json({"url": client.url, "devices": devices, "models": models, "faults": faults})
+        found = {"devices": devices, "models": models, "faults": faults, "nodes": nodes, "delays": bookings}
+        show_json({"url": client.url} | found)
         return
     say(f"Slotbook at {client.url}\n")
-    show_table(("device", "type", "state", "memory", "booking"), map(_device_row, devices), empty="No devices.")
+    show_table(("device", "type", "state", "memory", "booking", "node"), map(_device_row, devices), empty="No devices.")
     say("")
     show_models(models)
+    for node in (node for node in nodes if node["state"] != "ready"):
+        say(f"\n{describe_node(node)}")
+    for booking in bookings:
+        state = "down" if booking["state"] == "active" else booking["state"]
+        say(f"\nBooking {booking['id']} of {booking['tenant']} is {state}. {booking['waiting_for']}")
     for device in devices:
         for trouble in filter(None, (device["cause"], *device["warnings"])):
             say(f"\n{device['id']}: {trouble}")
@@ -48,7 +55,8 @@ def _device_row(device: Any) -> tuple[object, ...]:
         memory = f"{format_size(device['memory_used_bytes'])} of {memory}"
     is_free = device["bookable"] and device["state"] == "ready" and not device["maintenance"]
     booking = ", ".join(device["bookings"]) or ("free" if is_free else "not bookable")
-    return device["id"], device["type"], "maintenance" if device["maintenance"] else device["state"], memory, booking
+    state = "maintenance" if device["maintenance"] else device["state"]
+    return device["id"], device["type"], state, memory, booking, device["node"]
 
 
 def _model_rows(model: Any) -> list[tuple[object, ...]]:
@@ -63,7 +71,7 @@ def _model_rows(model: Any) -> list[tuple[object, ...]]:
 
 
 def _troubles(model: Any) -> list[str]:
-    troubles = [model["problem"], *(provider["fault"] for provider in model["providers"])]
+    troubles = [model["waiting_for"], model["problem"], *(provider["fault"] for provider in model["providers"])]
     for engine in model["engines"]:
         if engine["error"] and engine["error"] not in (model["problem"] or ""):
             troubles.append("\n    ".join([engine["error"], *engine["last_lines"]]))

@@ -1,11 +1,13 @@
-"""Taking devices out of service for a time."""
+"""Taking devices out of service for a time, draining nodes, and what is held up."""
 
 from typing import Annotated
 
 from fastapi import APIRouter, Response
 from pydantic import Field
 
+from cluster.ledger.views.bookings import BookingView
 from cluster.ledger.views.maintenance import MaintenanceView
+from cluster.ledger.views.nodes import NodeView
 from cluster.units import Duration, Time
 from serve_app.control.dependencies import STAFF_ONLY, Body, Label, Page, TheAsk, TheLedger
 
@@ -34,3 +36,32 @@ async def list_blocks(ledger: TheLedger) -> Page[MaintenanceView]:
 @router.delete("/maintenance/{id}", status_code=204)
 async def unblock(ledger: TheLedger, ask: TheAsk, id: str) -> None:
     await ledger.unblock(ask, id)
+
+
+@router.get("/nodes")
+async def list_nodes(ledger: TheLedger) -> Page[NodeView]:
+    return Page(data=await ledger.nodes())
+
+
+@router.get("/nodes/{name}")
+async def get_node(ledger: TheLedger, name: str) -> NodeView:
+    return await ledger.node(name)
+
+
+@router.post("/nodes/{name}/drain")
+async def drain_node(ledger: TheLedger, ask: TheAsk, name: str) -> NodeView:
+    await ledger.set_drained(ask, name, drained=True)
+    await ledger.until_observed()  # by then what can move has moved, and an engine that was just starting shows
+    return await ledger.node(name)
+
+
+@router.delete("/nodes/{name}/drain")
+async def undo_drain(ledger: TheLedger, ask: TheAsk, name: str) -> NodeView:
+    await ledger.set_drained(ask, name, drained=False)
+    return await ledger.node(name)
+
+
+@router.get("/delays")
+async def list_delays(ledger: TheLedger) -> Page[BookingView]:
+    """The bookings that have taken their devices and are not being served."""
+    return Page(data=await ledger.delays())

@@ -1,4 +1,4 @@
-"""Any order of bookings, time, lost devices and crashes keeps the ledger's promises."""
+"""Any order of bookings, time, lost devices and nodes, drains and crashes keeps the ledger's promises."""
 
 import asyncio
 import os
@@ -6,6 +6,7 @@ import shutil
 import tempfile
 from collections import Counter
 from contextlib import suppress
+from dataclasses import replace
 from datetime import timedelta
 from itertools import combinations
 from pathlib import Path
@@ -26,12 +27,14 @@ from cluster.ledger.projection import Projection
 from cluster.ledger.reader import Reader
 from cluster.ledger.stores import Folder
 from cluster.paths import Paths
-from tests.support.builders import run
+from tests.support.builders import gpu, run
 from tests.support.world import ASK, BERLIN, MINUTE, World
 
 SPEEDS = [90, 72, 55.38, 45]
 SOON = st.sampled_from([None, 0.5, 2, 3, 5, 6, 10, 12, 20])
 LENGTHS = st.sampled_from([0.1, 1, 2, 3, 5, 8])
+DEVICES = [gpu("a", "one"), gpu("b", "one"), gpu("c", "two"), gpu("d", "two")]
+NODES = st.sampled_from(["one", "two"])
 WHICH = st.integers(0, 50)
 
 
@@ -45,7 +48,7 @@ class Ledgers(RuleBasedStateMachine):
     @initialize()
     def open(self):
         paths, capacity = Paths(self.folder, self.folder), {"cancel_notice": "2m", "cancel_fee_percent": 33}
-        self.w = self.do(World(paths, "abc", capacity=capacity, gateway={"drain_timeout": "5s"}).open())
+        self.w = self.do(World(paths, DEVICES, capacity=capacity, gateway={"drain_timeout": "5s"}).open())
         self.w.load_s = 2
         self.do(self.w.ledger.create_tenant(ASK, "paid", 40 * MINUTE))
         self.do(self.w.profile())
@@ -77,6 +80,8 @@ class Ledgers(RuleBasedStateMachine):
             now = self.w.books.live[booking.id]
             assert (now.start, now.end) == (booking.start, booking.end)
             assert now.devices == booking.devices or booking.state == "scheduled"
+        for booking in self.w.books.live.values():
+            assert booking.id in before or self.w.books.drained.isdisjoint(booking.devices)
 
     @rule(what=st.sampled_from(["m", "pair", Seat(80)]), load_s=st.sampled_from([2, 40]))
     def book_back_to_back(self, what, load_s):
@@ -105,6 +110,47 @@ class Ledgers(RuleBasedStateMachine):
     def tokens_are_used(self, nanos):
         self.do(self.w.ship(run(nanos=nanos, at=self.w.clock())))
 
+    @rule(nanos=st.sampled_from([1000, 10 * MINUTE]))
+    def usage_arrives_late(self, nanos):
+        self.do(self.w.ship(run("paid", nanos=nanos, at=self.w.clock())))
+
+    @rule(what=st.sampled_from(["m", "other", "pair", Seat(60)]), how=st.sampled_from(["dead", "drained"]))
+    def a_node_leaves_under_an_active_booking(self, what, how):
+        self.book("acme", what, None, 8, None)
+        self.time_passes(20)
+        for booking in [booking for booking in self._all() if booking.is_active][-1:]:
+            node = self.w.books.devices[booking.devices[0]].value.node
+            self.a_node_dies_or_returns(node) if how == "dead" else self.a_drain_begins_or_is_undone(node)
+
+    @rule(node=NODES)
+    def a_node_dies_or_returns(self, node):
+        self.w.dead ^= {node}
+        self.do(self.w.look())
+        gone = {device.id for device in DEVICES if device.node in self.w.dead}
+        resting = self.do(self.w.ledger.desired()).blocked
+        active = [booking for booking in self.w.books.live.values() if booking.is_active]
+        assert all(gone.isdisjoint(b.devices) or (b.is_down and resting & set(b.devices)) for b in active)
+
+    @rule(node=NODES)
+    def a_node_falls_silent_or_answers(self, node):
+        self.w.silent ^= {node}
+        self.do(self.w.look())
+
+    @rule(node=NODES)
+    def a_drain_begins_or_is_undone(self, node):
+        self.do(self.w.look())
+        active = {booking.id for booking in self.w.books.live.values() if booking.is_active}
+        self.do(self.w.ledger.set_drained(ASK, node, drained=node not in self.w.books.drains))
+        self.do(self.w.look())
+        assert active <= self.w.books.live.keys()
+
+    @rule()
+    def every_node_is_back(self):
+        self.w.dead, self.w.silent, self.w.lost = set(), set(), set()
+        for node in list(self.w.books.drains):
+            self.do(self.w.ledger.set_drained(ASK, node, drained=False))
+        self.do(self.w.look())
+
     @rule(device=st.sampled_from("abc"))
     def a_device_is_lost_or_returns(self, device):
         self.w.lost ^= {device}
@@ -128,9 +174,8 @@ class Ledgers(RuleBasedStateMachine):
 
     @invariant()
     def nothing_is_oversold(self):
-        served = [booking for booking in self._all() if booking.end > booking.start and not booking.is_live]
-        live = list(self.w.books.live.values())
-        for bookings in (live, [*served, *(booking for booking in live if booking.is_active)]):
+        parts = [replace(b, **vars(stay)) for b in self._all() if b.is_active or not b.is_live for stay in b.stays]
+        for bookings in (self._promised(), [part for part in parts if part.end > part.start]):
             for booking in bookings:
                 here = [
                     b for b in bookings if set(b.devices) & set(booking.devices) and b.start <= booking.start < b.end
@@ -141,7 +186,7 @@ class Ledgers(RuleBasedStateMachine):
 
     @invariant()
     def other_models_have_their_changeover(self):
-        for first, second in combinations(sorted(self.w.books.live.values(), key=lambda b: b.start), 2):
+        for first, second in combinations(sorted(self._promised(), key=lambda b: b.start), 2):
             if set(first.devices) & set(second.devices) and (first.model, first.devices) != (
                 second.model,
                 second.devices,
@@ -151,12 +196,13 @@ class Ledgers(RuleBasedStateMachine):
     @invariant()
     def the_accounts_add_up(self):
         books, bookings = self.w.books, self._all()
-        assert (sum(books.accounts.values()), violations(books)) == (0, [])
+        assert (sum(books.accounts.values()), violations(books, (b for b in bookings if not b.is_live))) == (0, [])
         settled = sum(booking.settled_nanos or 0 for booking in bookings)
         assert settled == books.amount("acme", "bookings") + books.amount("paid", "bookings")
         statements = [self.do(self.w.statement(booking)) for booking in bookings]
         assert all(0 <= statement.charged_nanos <= statement.price_nanos for statement in statements)
-        charged = sum(statement.charged_nanos for statement in statements) + books.amount("acme", "spot")
+        charged = sum(statement.charged_nanos for statement in statements)
+        charged += books.amount("acme", "spot") + books.amount("paid", "spot")
         earned = self.do(self.w.ledger.earnings(sums.Query({}))).earned_nanos
         assert self.do(self.w.usage()).charged_nanos == charged == earned
 
@@ -186,6 +232,10 @@ class Ledgers(RuleBasedStateMachine):
     def _all(self):
         reader = self.w.ledger._reader
         return list(map(reader.booking, reader.projection.booking_ids()))
+
+    def _promised(self):
+        """Each live booking, from when it came to its devices."""
+        return [replace(booking, **vars(booking.stays[-1])) for booking in self.w.books.live.values()]
 
     def _pick(self, bookings, which):
         """By an order that does not depend on ids, which are random."""

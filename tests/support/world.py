@@ -39,6 +39,8 @@ class World:
         self.lost, self.engines, self.pools = set(), {}, {}
         self.load_s, self.check, self.generation, self.gateway = 10, "passed", 0, "gateway"
         self.steps = []
+        self.dead, self.silent = set(), set()
+        """Nodes: those that are absent from what is observed, and those whose owners do not answer."""
 
     async def open(self, boot=None, operator_sha256=None):
         """As a start of Slotbook, unless `boot` is the last one's: then only the ledger restarts."""
@@ -55,11 +57,14 @@ class World:
 
     async def look(self):
         """One turn of the gateway and the reconciler."""
+        self.engines = {name: e for name, e in self.engines.items() if e.spec.devices[0].node not in self.dead}
         await self._report()
         for name, engine in self.engines.items():
             if engine.state == "loading" and (self.clock() - engine.since).total_seconds() >= self.load_s:
                 self.engines[name] = replace(engine, state="ready", start_s=self.load_s, build="1", since=self.clock())
-        statuses = [DeviceStatus(device, "lost" if device.id in self.lost else "ready") for device in self.devices]
+        statuses = [
+            DeviceStatus(device, self._state(device)) for device in self.devices if device.node not in self.dead
+        ]
         seen = observed(statuses, self.engines.values(), self.config.models)
         decided = plan(await self.ledger.desired(), seen, self.clock())
         for step in decided.steps:
@@ -121,6 +126,9 @@ class World:
         for name, engine in self.engines.items():
             self.generation += 1
             self.engines[name] = replace(engine, state="loading", since=self.clock(), generation=self.generation)
+
+    def _state(self, device):
+        return "unreachable" if device.node in self.silent else "lost" if device.id in self.lost else "ready"
 
     async def _report(self):
         routes, now_s = self.ledger._publisher.snapshot.routes, (self.clock() - NOW).total_seconds()

@@ -8,18 +8,20 @@ from cluster.ledger.records import DrainBegun, DrainUndone, Event
 
 
 def drain(books: Books, node: str) -> Iterator[Event]:
-    require_node(books, node)
-    if node not in books.drains:
+    if not _is_drained(books, node):
         yield DrainBegun(node=node)
 
 
 def undo(books: Books, node: str) -> Iterator[Event]:
-    if node in books.drains:
+    if _is_drained(books, node):
         yield DrainUndone(node=node)
-    else:
-        require_node(books, node)
 
 
-def require_node(books: Books, node: str) -> None:
-    if not books.devices_of(node):
-        raise NotFound("node_not_found", f"There is no node {node[:128]!r}. `slotbook status` lists them.")
+def no_such_node(node: str) -> NotFound:
+    return NotFound("node_not_found", f"There is no node {node[:128]!r}. `slotbook status` lists them.")
+
+
+def _is_drained(books: Books, node: str) -> bool:
+    if node not in books.drains and not books.devices_of(node):
+        raise no_such_node(node)
+    return node in books.drains

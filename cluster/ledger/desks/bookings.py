@@ -83,6 +83,10 @@ class BookingDesk(Desk):
         found = self._reader.projection.booking_ids(caller.scope(tenant), series, live, after or None, limit)
         return [await self.booking(caller, booking_id) for booking_id in found]
 
+    async def delays(self) -> list[views.BookingView]:
+        due = self._books.calendar.due(self._clock())
+        return [self._booking_view(booking) for booking in due if not booking.is_active or booking.is_down]
+
     async def availability(
         self, model: str | None, gpu_type: str | None, start: datetime | None, duration: timedelta, steps: int
     ) -> views.AvailabilityView:
@@ -145,4 +149,4 @@ class BookingDesk(Desk):
         now, version = self._clock(), self._activated_in.get(booking.id)
         announced = self._is_announced(version, now)
         observed, model = self._observed, self._catalog.models.get(booking.model)
-        return views.booking_view(self._books, booking, observed, model, now, announced=announced)
+        return views.booking_view(self._books, booking, observed, self._outlook, model, now, announced=announced)

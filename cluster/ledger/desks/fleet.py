@@ -1,4 +1,4 @@
-"""Devices, their maintenance, and models."""
+"""Nodes and devices, their maintenance, and models."""
 
 import asyncio
 from collections.abc import Iterator
@@ -9,12 +9,13 @@ from cluster.booking.booking import Block
 from cluster.config import ModelConfig
 from cluster.ledger.books import Books
 from cluster.ledger.callers import Ask, new_id
-from cluster.ledger.decisions import catalog, maintenance
+from cluster.ledger.decisions import catalog, drains, maintenance
 from cluster.ledger.decisions.bookings import start_of
 from cluster.ledger.desks.desk import Desk
 from cluster.ledger.records import BookingMoved, Event
 from cluster.ledger.views import fleet as views
 from cluster.ledger.views.maintenance import MaintenanceView, maintenance_view
+from cluster.ledger.views.nodes import NodeView, node_views
 from cluster.ledger.writer import Decide
 from cluster.reconcile.state import Observed
 
@@ -25,6 +26,18 @@ class FleetDesk(Desk):
     async def devices(self) -> list[views.DeviceView]:
         fleet = self._fleet()
         return list(map(fleet.device, fleet.observed.devices))
+
+    async def nodes(self) -> list[NodeView]:
+        observed = self._require_observed()
+        return [] if self._publisher.snapshot.read_only else node_views(self._books, observed)
+
+    async def node(self, name: str) -> NodeView:
+        if found := next((node for node in await self.nodes() if node.name == name), None):
+            return found
+        raise drains.no_such_node(name)
+
+    async def set_drained(self, ask: Ask, node: str, *, drained: bool) -> None:
+        await self._change(ask, node, lambda books, now: (drains.drain if drained else drains.undo)(books, node))
 
     async def models(self) -> list[views.ModelView]:
         return list(map(self._fleet().model, self._catalog.models.values()))

@@ -6,11 +6,12 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from cluster.booking.booking import Block, Booking, BookingState, Kind, Overflow
+from cluster.booking.booking import NEVER, Block, Booking, BookingState, Kind, Overflow
 from cluster.booking.pricing import charged, full_price
 from cluster.config import Capacity, ModelConfig
 from cluster.ledger.books import Books
-from cluster.reconcile.state import Observed
+from cluster.ledger.views import delays
+from cluster.reconcile.state import Observed, Outlook
 from cluster.units import format_time
 
 _ALLOWANCE = "A seat's allowance of input, for all its streams together. Up to a full context for each is saved up"
@@ -21,7 +22,7 @@ class BookingView(BaseModel):
     tenant: str
     kind: Kind
     model: str
-    devices: list[str] = Field(description="They may change to equal ones until it starts")
+    devices: list[str] = Field(description="They may change to equal ones")
     gpu_type: str | None
     tokens_per_s: float | None
     streams: int | None
@@ -39,6 +40,7 @@ class BookingView(BaseModel):
     capacity_version: int | None
     model_check: Literal["passed", "inconclusive"] | None
     download_percent: int | None = Field(description="While its model's files are fetched and prepared")
+    waiting_for: str | None = Field(description="Why it is not being served, once its changeover has begun")
     at_risk: str | None = Field(description="Why it may not be served in full")
     reason: str | None = Field(description="Why it failed")
 
@@ -82,6 +84,7 @@ def booking_view(
     books: Books,
     booking: Booking,
     observed: Observed | None,
+    outlook: Outlook,
     model: ModelConfig | None,
     now: datetime,
     *,
@@ -104,6 +107,7 @@ def booking_view(
         charged_nanos=charged(booking, now),
         model_check=booking.check and booking.check.result,
         download_percent=progress and 100 * progress.done_bytes // max(progress.total_bytes, 1),
+        waiting_for=delays.of_booking(books, booking, observed, outlook, model, now),
         at_risk=_risk(books, booking, observed, model) if booking.is_live else None,
     )
 
@@ -138,8 +142,10 @@ def _risk(books: Books, booking: Booking, observed: Observed | None, model: Mode
         return f"It has been down since {format_time(booking.outages[-1].start)}: {booking.outages[-1].cause}."
     for device in booking.devices:
         for claim in books.calendar.timelines[device].between(booking.taken_at, booking.end):
-            if isinstance(claim, Block):
+            if isinstance(claim, Block) and claim.end < NEVER:
                 return f"Its device has maintenance from {format_time(claim.start)} to {format_time(claim.end)}."
+            if isinstance(claim, Block) and not booking.is_active:  # a drain cuts no active booking
+                return "Its device is out of service until further notice, and no equal one is free."
     if not observed or not observed.devices:
         return None
     if observed.out_of_service(device for device in booking.devices if device in books.devices):

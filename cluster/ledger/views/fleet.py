@@ -11,6 +11,7 @@ from cluster.devices.device import DeviceKind
 from cluster.evidence import Checks, Profile
 from cluster.ledger.books import Books
 from cluster.ledger.messages import Replica, Route
+from cluster.ledger.views import delays
 from cluster.models.progress import Progress
 from cluster.reconcile.state import Desired, Observed, Outlook
 from cluster.runtime.status import DeviceState, DeviceStatus, EngineState, EngineStatus
@@ -82,6 +83,7 @@ class ModelView(BaseModel):
     max_replicas: int
     state: ModelState
     problem: str | None
+    waiting_for: str | None = Field(description="Why fewer replicas are ready than min_replicas")
     fetched: bool
     fetching: bool
     progress: Progress | None
@@ -141,6 +143,7 @@ class Fleet:
             max_replicas=model.max_replicas,
             state=state,
             problem=str(problem) if problem else None,
+            waiting_for=delays.of_model(model, self.desired, self.observed, self.outlook),
             fetched=any(cached.fetched for cached in caches),
             fetching=fetching,
             progress=next(filter(None, (cached.progress for cached in caches)), None),

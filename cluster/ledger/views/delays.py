@@ -1,0 +1,105 @@
+"""Why a booking or a model's replica is not running yet."""
+
+from collections.abc import Sequence
+from datetime import datetime
+
+from cluster.booking.booking import Block, Booking
+from cluster.config import ModelConfig
+from cluster.engines.choice import devices_needed, serves_everyone
+from cluster.ledger.books import Books
+from cluster.reconcile.floor import equal_sets
+from cluster.reconcile.state import Desired, Observed, Outlook
+from cluster.runtime.status import EngineStatus
+from cluster.units import format_time
+
+
+def of_booking(
+    books: Books,
+    booking: Booking,
+    observed: Observed | None,
+    outlook: Outlook,
+    model: ModelConfig | None,
+    now: datetime,
+) -> str | None:
+    """Fit for tenants to read, so it names nobody else's work. None while it is served, or its turn has not come."""
+    if not booking.is_live or now < booking.taken_at or (booking.is_active and not booking.is_down):
+        return None
+    if observed is None or not observed.devices:
+        return "Slotbook sees no devices now."
+    if problem := outlook.bookings.get((booking.id, booking.devices)):
+        return problem.summary
+    if booking.devices[0] in books.devices and model:  # else it is a provider's
+        if why := _of_devices(books, booking, observed, now) or _of_engine(books, booking, observed, model):
+            return f"It has moved to an equal device. {why}" if booking.is_moving else why
+    elif booking.is_down or booking.state == "loading":
+        return "Its provider does not answer."
+    if booking.is_down or not booking.check:
+        return "Its replica is being checked and made ready."
+    if now < booking.start:
+        return f"It is warm, and starts at {format_time(booking.start)}."
+    return "Others' requests are finishing on its replica."
+
+
+def of_model(model: ModelConfig, desired: Desired, observed: Observed, outlook: Outlook) -> str | None:
+    """For the operator. None once it has its min_replicas."""
+    engines = [engine for engine in observed.engines if engine.spec.model.name == model.name]
+    kept = {device for booking in desired.bookings if not booking.seat for device in booking.devices}
+    shared = [e for e in engines if serves_everyone(model, e.spec.devices[0]) or kept.isdisjoint(e.spec.device_ids)]
+    ready = sum(engine.state == "ready" and not desired.failure_of(engine) for engine in shared)
+    if not model.runs_engines or ready >= model.min_replicas:
+        return None
+    why = _of_replica(model, shared, desired, observed, outlook)
+    return f"It has {ready} of its {model.min_replicas} min_replicas. {why}"
+
+
+def _of_devices(books: Books, booking: Booking, observed: Observed, now: datetime) -> str | None:
+    claims = (c for d in booking.devices for c in books.calendar.timelines[d].between(now, now + now.resolution))
+    if ends := [claim.end for claim in claims if isinstance(claim, Block) and claim.id in books.blocks]:
+        return f"Its device is under maintenance until {format_time(max(ends))}."
+    if not booking.is_active and not books.drained.isdisjoint(booking.devices):
+        return "Its device is out of service until further notice, and no equal one is free."
+    if observed.out_of_service(booking.devices):
+        return "Its device is out of service, and no equal one is free."
+    if any(status.state == "unreachable" and status.device.id in booking.devices for status in observed.devices):
+        return "The node of its device does not answer."
+    return None
+
+
+def _of_engine(books: Books, booking: Booking, observed: Observed, model: ModelConfig) -> str | None:
+    here = [
+        engine
+        for engine in observed.engines
+        if set(engine.spec.device_ids) & set(booking.devices)
+        and not serves_everyone(engine.spec.model, engine.spec.devices[0])
+    ]
+    if any(e.leaving or (e.spec.model.name, e.spec.device_ids) != (model.name, booking.devices) for e in here):
+        return "Other work is leaving its device."
+    if not here:
+        is_fetched = observed.cached(books.devices[booking.devices[0]].value.node, model).fetched
+        return "Its engine is about to start." if is_fetched else "Its model's files are being fetched."
+    return {"ready": None, "loading": "Its model is loading."}.get(here[0].state, "Its engine is starting again.")
+
+
+def _of_replica(
+    model: ModelConfig, engines: Sequence[EngineStatus], desired: Desired, observed: Observed, outlook: Outlook
+) -> str:
+    if coming := [engine.spec.id for engine in engines if engine.state in ("loading", "restarting")]:
+        return f"Loading {', '.join(coming)}."
+    if failed := [engine.spec.id for engine in engines if desired.failure_of(engine)]:
+        return f"Failed, and to be tried again: {', '.join(failed)}."
+    caches = observed.cached_by_node(model)
+    if fetching := [node for node, cached in caches.items() if cached.fetching]:
+        return f"Its files are being fetched to {', '.join(fetching)}."
+    if failed := [node for node, cached in caches.items() if cached.error]:
+        return f"Its files could not be prepared on {', '.join(failed)}."
+    devices, needed = observed.devices_for(model, in_service=True), devices_needed(model)
+    if not equal_sets(devices, needed):
+        return "No device that can run it is in service."
+    taken = {device for engine in engines if not engine.leaving for device in engine.spec.device_ids} | desired.blocked
+    booked = {device for booking in desired.bookings for device in booking.devices}
+    free = [d for d in devices if d.id not in taken and (d.id not in booked or serves_everyone(model, d))]
+    if not equal_sets(free, needed):
+        return "Every device for it is booked, drained, under maintenance or runs it already."
+    if model.name in outlook.models:
+        return "No free device has room for it."
+    return "It is waiting for room on a device."
