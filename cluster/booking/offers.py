@@ -44,6 +44,10 @@ class Offer:
     """Devices where another model runs now."""
     input_tokens_per_s: float = 0
     """For all the seats on one replica."""
+    with_weights: frozenset[str] = frozenset()
+    """Devices whose node needs no new download."""
+    failing: frozenset[str] = frozenset()
+    """Devices whose node could not prepare the model's files."""
 
     @property
     def starts_engines(self) -> bool:
@@ -65,7 +69,7 @@ class Market:
     _unbookable: set[str] = field(default_factory=set)
 
     def offers(self, name: str, *, seats: bool, gpu_type: str | None = None) -> list[Offer]:
-        """Cheapest first, and never none."""
+        """Cheapest first, but GPUs before CPUs, and never none."""
         if not (model := self.models.get(name)):
             raise NotFound.model(name, self.models)
         if seats and model.task != "generate":
@@ -114,8 +118,9 @@ class Market:
 
     def _device_offers(self, model: ModelConfig) -> list[Offer]:
         if model.name not in self._offers:
-            offers = (self._device_offer(model, lot) for lot in self.stock.lots(model))
-            self._offers[model.name] = sorted(offers, key=lambda offer: offer.gpu_hour_nanos)
+            prices, lots = self.config.prices.gpu_hour, self.stock.lots(model)
+            lots.sort(key=lambda lot: (lot.sample.kind == "cpu", pricing.hour_price(prices, lot.sample.type)))
+            self._offers[model.name] = [self._device_offer(model, lot) for lot in lots]
         return self._offers[model.name]
 
     def _device_offer(self, model: ModelConfig, lot: Lot) -> Offer:
@@ -132,6 +137,8 @@ class Market:
             gpu_hour_nanos=devices_needed(model) * pricing.hour_price(self.config.prices.gpu_hour, device_type),
             warm=self.stock.warm(model.name),
             occupied=self.stock.occupied(besides=model.name),
+            with_weights=self.stock.with_weights(model),
+            failing=self.stock.failing(model),
         )
         if not loads or model.task != "generate":
             return offer

@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Literal
 
-from cluster.booking.booking import Booking
+from cluster.booking.booking import Booking, Site
 from cluster.engines.choice import serves_everyone
 from cluster.reconcile.state import Desired, Load, Observed
 from cluster.runtime.status import EngineStatus
@@ -27,12 +27,18 @@ class Standings:
         self._desired = desired
         self._observed = observed
         self._engines: dict[str, list[EngineStatus]] = defaultdict(list)
+        self._known: dict[tuple[str, Site], Standing] = {}
         for engine in observed.engines:
             for device in engine.spec.devices:
                 if not serves_everyone(engine.spec.model, device):
                     self._engines[device.id].append(engine)
 
     def of(self, booking: Booking) -> Standing:
+        if (site := (booking.model, booking.devices)) not in self._known:  # seats share a replica
+            self._known[site] = self._look_up(booking)
+        return self._known[site]
+
+    def _look_up(self, booking: Booking) -> Standing:
         if self._desired.draining:
             return Standing(STOPPED)
         if self._desired.blocked.intersection(booking.devices):

@@ -1,7 +1,8 @@
 """The bookable devices, sorted into kinds, so that what a model can run on is asked once for each kind."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
+from functools import cached_property
 from typing import NamedTuple
 
 from cluster.booking.booking import Site
@@ -21,18 +22,11 @@ class Lot(NamedTuple):
 
 
 class Stock:
+    """Most looks sell nothing, so each index is made when it is first needed."""
+
     def __init__(self, observed: Observed) -> None:
         self.observed = observed
-        self._floor = Floor(observed.devices)
-        kinds: dict[tuple[str, str, int], list[Device]] = defaultdict(list)
-        for device in (status.device for status in observed.devices if status.state == "ready"):
-            kinds[device.kind, device.type, self._floor.capacity(device)].append(device)
-        self._kinds = {devices[0]: devices for devices in kinds.values()}
         self._nodes: dict[tuple[Device, ...], list[Site]] = {}
-        self._running: dict[str, set[Site]] = defaultdict(set)
-        for spec in (engine.spec for engine in observed.engines):
-            if not serves_everyone(spec.model, spec.devices[0]):
-                self._running[spec.model.name].add(spec.device_ids)
 
     def warm(self, model: str) -> frozenset[Site]:
         return frozenset(self._running.get(model, ()))
@@ -41,6 +35,15 @@ class Stock:
         return frozenset().union(
             *(site for model, sites in self._running.items() if model != besides for site in sites)
         )
+
+    def with_weights(self, model: ModelConfig) -> frozenset[str]:
+        """The devices whose node has them, or is fetching them and has not failed to."""
+        caches = self.observed.cached_by_node(model).items()
+        return self._devices_of({node for node, c in caches if c.fetched or (c.fetching and not c.error)})
+
+    def failing(self, model: ModelConfig) -> frozenset[str]:
+        caches = self.observed.cached_by_node(model).items()
+        return self._devices_of({node for node, c in caches if c.error and not c.fetched})
 
     def lots(self, model: ModelConfig) -> list[Lot]:
         """Where it could run if nothing were booked. It raises why, rather than give none."""
@@ -59,6 +62,32 @@ class Stock:
             raise self._why_not(model)
         return lots
 
+    @cached_property
+    def _floor(self) -> Floor:
+        return Floor(self.observed.devices)
+
+    @cached_property
+    def _ready(self) -> list[Device]:
+        return [status.device for status in self.observed.devices if status.state == "ready"]
+
+    @cached_property
+    def _kinds(self) -> dict[Device, list[Device]]:
+        kinds: dict[tuple[str, str, bool, int], list[Device]] = defaultdict(list)
+        for device in self._ready:
+            kinds[device.kind, device.type, device.bookable, self._floor.capacity(device)].append(device)
+        return {devices[0]: devices for devices in kinds.values()}
+
+    @cached_property
+    def _running(self) -> dict[str, set[Site]]:
+        running = defaultdict(set)
+        for spec in (engine.spec for engine in self.observed.engines):
+            if not serves_everyone(spec.model, spec.devices[0]):
+                running[spec.model.name].add(spec.device_ids)
+        return running
+
+    def _devices_of(self, nodes: Set[str]) -> frozenset[str]:
+        return frozenset(device.id for device in self._ready if device.node in nodes)
+
     def _by_node(self, samples: tuple[Device, ...]) -> list[Site]:
         if samples not in self._nodes:
             nodes: dict[str, list[str]] = defaultdict(list)
@@ -75,7 +104,7 @@ class Stock:
             return Invalid("not_bookable", f"Model {model.name} cannot be booked: {why}.", param="model")
         if not equal_sets(usable := _bookable(model, observed.devices_for(model, in_service=True)), needed):
             return Unavailable("no_device_in_service", f"No device that can serve {model.name} is in service now.")
-        why = self._floor.why_not(model, observed.facts(model), usable, observed.engines)
+        why = self._floor.why_not(model, observed.facts(model), usable, (e.spec.id for e in observed.engines))
         return Conflict("does_not_fit", why, param="model")
 
 

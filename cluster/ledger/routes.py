@@ -1,12 +1,13 @@
 """Where each model's requests may go, from what is booked and what is running."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import replace
-from datetime import datetime
+from datetime import datetime, timedelta
+from typing import NamedTuple
 
 from cluster.booking import clearing
-from cluster.booking.booking import Booking
+from cluster.booking.booking import Booking, Site
 from cluster.booking.pricing import TokenPrices
 from cluster.config import GatewayConfig, ModelConfig, ProviderConfig
 from cluster.engines.choice import DIALECTS, serves_everyone
@@ -17,40 +18,70 @@ from cluster.reconcile.state import Desired, Observed, Outlook
 from cluster.runtime.status import EngineStatus
 
 
+class _Terms(NamedTuple):
+    """What bookings make of a replica; `Replica` says what each means."""
+
+    holds: tuple[Hold, ...] = ()
+    spot_slots: int | None = None
+    spot_kept: int | None = None
+
+
+class _Booked:
+    def __init__(self, bookings: Iterable[Booking], drain_timeout: timedelta, now: datetime) -> None:
+        self._drain_timeout = drain_timeout
+        self._now = now
+        self._on_device: dict[str, list[Booking]] = defaultdict(list)
+        self._holds: dict[str, Hold] = {}
+        self.holds_of: dict[str, list[Hold]] = defaultdict(list)
+        """By model."""
+        for booking in bookings:
+            for device in booking.devices:
+                self._on_device[device].append(booking)
+            if clearing.is_closed(booking, drain_timeout, now):
+                hold = Hold(booking.id, booking.tenant, booking.is_active, frozenset(booking.keys), booking.seat)
+                self._holds[booking.id] = hold
+                self.holds_of[booking.model].append(hold)
+
+    def terms(self, model: str, site: Site) -> _Terms:
+        drain_timeout, now, devices = self._drain_timeout, self._now, set(site)
+        bookings = {b.id: b for device in site for b in self._on_device.get(device, ())}.values()
+        if not bookings:
+            return _Terms()
+        if others := [b for b in bookings if b.model != model or set(b.devices) != devices]:
+            is_overdue = any(now >= max(b.taken_at, b.made_at) + drain_timeout for b in others)
+            return _Terms((), 0, 0 if is_overdue else None)  # it must make way for another engine
+        closing = [booking for booking in bookings if booking.id in self._holds]
+        evicting = [booking for booking in closing if clearing.evicts(booking, drain_timeout, now)]
+        slots = clearing.spot_room(closing, now)
+        kept = slots if len(evicting) == len(closing) else clearing.spot_room(evicting, now)
+        return _Terms(tuple(self._holds[booking.id] for booking in closing), slots, kept)
+
+
 def build_routes(
     desired: Desired, observed: Observed, outlook: Outlook, books: Books, limits: GatewayConfig, now: datetime
 ) -> dict[str, Route]:
-    on_device: dict[str, list[Booking]] = defaultdict(list)
-    for booking in desired.bookings:
-        for device in booking.devices:
-            on_device[device].append(booking)
-
-    def booked(replica: Replica, model: str) -> Replica:
-        bookings = list({b.id: b for device in sorted(replica.devices) for b in on_device[device]}.values())
-        return _with_bookings(replica, model, bookings, limits, now) if bookings else replica
-
+    booked = _Booked(desired.bookings, limits.drain_timeout, now)
     replicas: dict[str, list[Replica]] = defaultdict(list)
     # A model that was removed keeps a route while its engines drain, so that their load is still reported.
     models = {engine.spec.model.name: engine.spec.model for engine in observed.engines} | dict(desired.models)
     for engine in observed.engines:
-        name = engine.spec.model.name
-        replica = _engine(engine, models[name].check_tolerance, books)
-        replicas[name].append(
-            replica if serves_everyone(engine.spec.model, engine.spec.devices[0]) else booked(replica, name)
-        )
+        spec, name = engine.spec, engine.spec.model.name
+        terms = _Terms() if serves_everyone(spec.model, spec.devices[0]) else booked.terms(name, spec.device_ids)
+        replicas[name].append(_engine(engine, models[name].check_tolerance, terms, books))
     for name, model in models.items():
-        replicas[name] += [
-            booked(_provider(model, n, provider, books), name) for n, provider in enumerate(model.providers)
-        ]
+        for number, provider in enumerate(model.providers):
+            terms = booked.terms(name, (provider_device(provider),))
+            replicas[name].append(_provider(model, number, provider, terms, books))
 
-    closing = [booking for booking in desired.bookings if clearing.is_closed(booking, limits.drain_timeout, now)]
-    ended = books.ended_since(now - limits.booking_grace)
-    in_grace = [booking for booking in ended if clearing.is_in_grace(booking, limits.booking_grace, now)]
+    in_grace: dict[str, list[str]] = defaultdict(list)
+    for ended in books.ended_since(now - limits.booking_grace):
+        if clearing.is_in_grace(ended, limits.booking_grace, now):
+            in_grace[ended.model].append(ended.id)
     return {
         name: replace(
             _route(model, replicas[name], desired, outlook),
-            holds=tuple(_hold(booking) for booking in closing if booking.model == name),
-            covered=frozenset(b.id for b in (*closing, *in_grace) if b.model == name),
+            holds=tuple(booked.holds_of[name]),
+            covered=frozenset([hold.booking for hold in booked.holds_of[name]] + in_grace[name]),
         )
         for name, model in models.items()
     }
@@ -74,24 +105,7 @@ def _route(model: ModelConfig, replicas: list[Replica], desired: Desired, outloo
     )
 
 
-def _with_bookings(
-    replica: Replica, model: str, bookings: Sequence[Booking], limits: GatewayConfig, now: datetime
-) -> Replica:
-    ours = [b for b in bookings if b.model == model and replica.devices == set(b.devices)]
-    if others := [booking for booking in bookings if booking not in ours]:  # it must make way for another engine
-        is_overdue = any(now >= max(b.taken_at, b.made_at) + limits.drain_timeout for b in others)
-        return replace(replica, spot_slots=0, spot_kept=0 if is_overdue else None)
-    closing = [booking for booking in ours if clearing.is_closed(booking, limits.drain_timeout, now)]
-    evicting = [booking for booking in closing if clearing.evicts(booking, limits.drain_timeout, now)]
-    return replace(
-        replica,
-        holds=tuple(map(_hold, closing)),
-        spot_slots=clearing.spot_room(closing, now),
-        spot_kept=clearing.spot_room(evicting, now),
-    )
-
-
-def _engine(engine: EngineStatus, tolerance: float, books: Books) -> Replica:
+def _engine(engine: EngineStatus, tolerance: float, terms: _Terms, books: Books) -> Replica:
     spec, model, kv_tokens = engine.spec, engine.spec.model, engine.spec.footprint.kv_tokens
     fingerprint_key, profile_key = engine_keys(engine)
     recorded = books.fingerprints.get(fingerprint_key)
@@ -116,12 +130,15 @@ def _engine(engine: EngineStatus, tolerance: float, books: Books) -> Replica:
         socket=engine.socket,
         kv_tokens=kv_tokens if model.task == "generate" and kv_tokens < model.slots * spec.context else None,
         profile=_profile(books, profile_key),
+        holds=terms.holds,
+        spot_slots=terms.spot_slots,
+        spot_kept=terms.spot_kept,
         devices=frozenset(spec.device_ids),
         evidence=evidence if engine.build else None,
     )
 
 
-def _provider(model: ModelConfig, number: int, provider: ProviderConfig, books: Books) -> Replica:
+def _provider(model: ModelConfig, number: int, provider: ProviderConfig, terms: _Terms, books: Books) -> Replica:
     profile_key = provider_profile_key(model, provider)
     # On a server that others use a profile means nothing, and its requests may cost money.
     evidence = Evidence(None, profile_key, model.context, model.check_tolerance, profiled=profile_key in books.profiles)
@@ -135,6 +152,9 @@ def _provider(model: ModelConfig, number: int, provider: ProviderConfig, books: 
         api_key_env=provider.api_key_env,
         overflow_only=provider.overflow_only,
         profile=_profile(books, profile_key),
+        holds=terms.holds,
+        spot_slots=terms.spot_slots,
+        spot_kept=terms.spot_kept,
         devices=frozenset([provider_device(provider)]),
         evidence=evidence if provider.exclusive else None,
     )
@@ -142,7 +162,3 @@ def _provider(model: ModelConfig, number: int, provider: ProviderConfig, books: 
 
 def _profile(books: Books, key: str) -> Profile | None:
     return books.profiles[key].profile if key in books.profiles else None
-
-
-def _hold(booking: Booking) -> Hold:
-    return Hold(booking.id, booking.tenant, booking.is_active, frozenset(booking.keys), booking.seat)

@@ -1,13 +1,9 @@
-"""For one replica that is wanted: reuse an engine, restart it, start one, or refuse."""
+"""For an engine whose model is still wanted: reuse it, or restart it."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from cluster.config import ModelConfig
-from cluster.devices.device import Device
-from cluster.models.facts import Facts
-from cluster.reconcile.floor import Floor, Placement
-from cluster.runtime.status import EngineSpec, EngineStatus
+from cluster.runtime.status import EngineSpec
 
 
 @dataclass(frozen=True)
@@ -22,18 +18,6 @@ class Replace:
     reason: str
 
 
-@dataclass(frozen=True)
-class Place:
-    placement: Placement
-
-
-@dataclass(frozen=True)
-class Refuse:
-    reason: str
-    for_now: bool
-    """It will fit once engines that are now in use fall idle."""
-
-
 def for_running(model: ModelConfig, running: EngineSpec, *, in_use: bool) -> Reuse | Replace:
     """No fit check: a running engine has proved that it fits."""
     changed = [key for key, value in model.engine_settings.items() if value != getattr(running.model, key)]
@@ -44,20 +28,3 @@ def for_running(model: ModelConfig, running: EngineSpec, *, in_use: bool) -> Reu
     if in_use:
         return Reuse(f"it is in use, so its new {' and '.join(changed)} must wait")
     return Replace(f"its {' and '.join(changed)} changed")
-
-
-def for_new(
-    model: ModelConfig,
-    facts: Facts | None,
-    floor: Floor,
-    devices: Sequence[Device],
-    *,
-    idle: Sequence[EngineStatus] = (),
-    spare: Sequence[EngineStatus] = (),
-) -> Place | Refuse:
-    """`idle` engines give way now, in that order; `spare` ones would if they were idle."""
-    if placement := floor.place(model, facts, devices, idle):
-        return Place(placement)
-    if floor.place(model, facts, devices, spare):
-        return Refuse("the engines that it would displace are in use", for_now=True)
-    return Refuse(floor.why_not(model, facts, devices, spare), for_now=False)

@@ -1,8 +1,10 @@
 """Which engines stand on which devices, and where another would fit."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+import math
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from cluster.config import ModelConfig
 from cluster.devices.device import Device
@@ -21,16 +23,22 @@ class Placement:
     """Some of its room has not been seen to be free yet."""
 
 
-@dataclass(frozen=True)
-class _Spot:
+class Spot(NamedTuple):
+    """Room on one device."""
+
     device: Device
     room_bytes: int
-    evicted: tuple[EngineStatus, ...]
-    blocked: bool
+    blocked: bool = False
+    evicted: tuple[EngineStatus, ...] = ()
+    idle_s: float = math.inf
+    """Of the last of them to be used."""
+
+    def cost(self) -> tuple[float, bool, int]:
+        return -self.idle_s, self.blocked, -self.room_bytes
 
 
-@dataclass(frozen=True)
-class _Occupant:
+class _Occupant(NamedTuple):
+    id: str
     memory_bytes: int
     spec: EngineSpec
     engine: EngineStatus | None = None
@@ -39,21 +47,24 @@ class _Occupant:
 
 class Floor:
     def __init__(self, devices: Iterable[DeviceStatus]) -> None:
-        self._capacity: dict[str, int] = {}
         self._occupants: dict[str, list[_Occupant]] = defaultdict(list)
+        self._counts: Counter[tuple[str, str]] = Counter()
         self._leaving: set[str] = set()
-        statuses = list(devices)
+        statuses, spanned = list(devices), Counter[str]()
+        self._capacity = {status.device.id: status.device.memory_bytes for status in statuses}
         for engine in (engine for status in statuses for engine in status.engines):
+            spec = engine.spec
+            self._counts[spec.model.name, spec.devices[0].node] += 1
             if engine.leaving:
                 self.vacate(engine)
-            for device in engine.spec.device_ids if engine.state != "failed" else ():
-                self._occupants[device].append(_Occupant(engine.memory_bytes, engine.spec, engine))
-        for status in statuses:
+            if engine.state != "failed":
+                for device in spec.devices:
+                    self._occupants[device.id].append(_Occupant(spec.id, engine.memory_bytes, spec, engine))
+                for device in spec.devices[1:]:
+                    spanned[device.id] += engine.memory_bytes
+        for status in (status for status in statuses if status.foreign_bytes):
             # To its own owner, a device that another's engine spans looks used by a stranger.
-            spanned = sum(
-                o.memory_bytes for o in self._occupants[status.device.id] if o.spec.devices[0] != status.device
-            )
-            self._capacity[status.device.id] = status.device.memory_bytes - max(0, status.foreign_bytes - spanned)
+            self._capacity[status.device.id] -= max(0, status.foreign_bytes - spanned[status.device.id])
 
     def vacate(self, engine: EngineStatus) -> None:
         self._leaving.add(engine.spec.id)
@@ -62,11 +73,14 @@ class Floor:
         return engine.spec.id in self._leaving
 
     def take(self, placement: Placement) -> None:
-        for device in placement.spec.device_ids:
-            self._occupants[device].append(_Occupant(placement.spec.footprint.total_bytes, placement.spec))
+        spec = placement.spec
+        self._counts[spec.model.name, spec.devices[0].node] += 1
+        for device in spec.devices:
+            self._occupants[device.id].append(_Occupant(spec.id, spec.footprint.total_bytes, spec))
 
-    def engines_on(self, device: Device) -> list[EngineStatus]:
-        return [occupant.engine for occupant in self._occupants[device.id] if occupant.engine]
+    def count(self, model: ModelConfig, node: str) -> int:
+        """Its engines there, even those that failed: the next attempt is better made on another node."""
+        return self._counts.get((model.name, node), 0)
 
     def capacity(self, device: Device) -> int:
         return self._capacity[device.id]
@@ -76,69 +90,76 @@ class Floor:
         return footprint(model, facts, device, room).total_bytes <= room
 
     def place(
-        self,
-        model: ModelConfig,
-        facts: Facts | None,
-        devices: Sequence[Device],
-        evictable: Sequence[EngineStatus] = (),
+        self, model: ModelConfig, facts: Facts | None, devices: Iterable[Device], yielding: Mapping[str, float] = {}
     ) -> Placement | None:
-        """All the devices that the model needs, or none. `evictable` is in the order of giving way."""
-        order = {engine.spec.id: rank for rank, engine in enumerate(evictable)}
+        """All the devices that the model needs, or none, wherever its weights may be."""
+        spots = {spot.device: spot for spot in sorted(self.spots(model, facts, devices, yielding), key=Spot.cost)}
+        sets = equal_sets(spots, devices_needed(model))
+        best = min(sets, key=lambda devices: spots[devices[-1]].cost(), default=None)
+        return self.placement(model, facts, [spots[device] for device in best]) if best else None
 
-        def cost(spot: _Spot) -> tuple[int, bool, int]:
-            last_evicted = max((order[engine.spec.id] for engine in spot.evicted), default=-1)
-            return last_evicted, spot.blocked, -spot.room_bytes  # spreading out shares the compute too
+    def spots(
+        self, model: ModelConfig, facts: Facts | None, devices: Iterable[Device], yielding: Mapping[str, float]
+    ) -> Iterator[Spot]:
+        """`yielding` has the engines that may be evicted, and how long each has been idle."""
+        least: dict[tuple[str, int], int] = {}
+        for device in devices:
+            if (kind := (device.kind, device.memory_bytes)) not in least:
+                least[kind] = footprint(model, facts, device, 0).total_bytes
+            if (room := self._room(model, device)) >= least[kind]:
+                yield Spot(device, room)
+            elif spot := self._cleared(model, device, least[kind], yielding):
+                yield spot
 
-        spots = {device: spot for device in devices if (spot := self._spot(model, facts, device, order))}
-        sets = equal_sets(sorted(spots, key=lambda device: cost(spots[device])), devices_needed(model))
-        if not sets:
-            return None
-        chosen = [spots[device] for device in min(sets, key=lambda devices: cost(spots[devices[-1]]))]
-        on = tuple(sorted((spot.device for spot in chosen), key=lambda device: device.id))
-        need = footprint(model, facts, on[0], min(spot.room_bytes for spot in chosen))
+    def placement(self, model: ModelConfig, facts: Facts | None, spots: Sequence[Spot]) -> Placement:
+        on = tuple(sorted((spot.device for spot in spots), key=lambda device: device.id))
+        need = footprint(model, facts, on[0], min(spot.room_bytes for spot in spots))
         spec = EngineSpec(model, engine_for(model, on[0], facts), context_of(model, facts), on, need)
-        evicted = {engine.spec.id: engine for spot in chosen for engine in spot.evicted}
-        return Placement(spec, tuple(evicted.values()), any(spot.blocked for spot in chosen))
+        evicted = {engine.spec.id: engine for spot in spots for engine in spot.evicted}
+        return Placement(spec, tuple(evicted.values()), any(spot.blocked for spot in spots))
 
-    def why_not(
-        self, model: ModelConfig, facts: Facts | None, devices: Sequence[Device], gone: Sequence[EngineStatus]
-    ) -> str:
+    def why_not(self, model: ModelConfig, facts: Facts | None, devices: Sequence[Device], gone: Iterable[str]) -> str:
         """For a model that has no place on `devices`, even with the engines in `gone` out of the way."""
-        needed = devices_needed(model)
-        absent = self._leaving | {engine.spec.id for engine in gone}
-        rooms = {device: self._room(model, device, absent) for device in devices}
-        sets = equal_sets(sorted(devices, key=lambda device: -rooms[device]), needed)
+        needed, absent = devices_needed(model), self._leaving.union(gone)
+        rooms = {device.id: self._room(model, device, absent) for device in devices}
+        sets = equal_sets(sorted(devices, key=lambda device: -rooms[device.id]), needed)
         if not sets:
             return (
                 f"Model {model.name} needs {needed} GPU{'s' if needed > 1 else ''} of one type on one node, "
                 "and no node has that many in service. Lower its gpus, or add devices."
             )
-        tightest = max((devices[-1] for devices in sets), key=lambda device: rooms[device])
-        staying = [o.spec.model.name for o in self._occupants[tightest.id] if o.spec.id not in absent]
+        tightest = max((devices[-1] for devices in sets), key=lambda device: rooms[device.id])
+        staying = [o.spec.model.name for o in self._occupants[tightest.id] if o.id not in absent]
         beside = f" {tightest.id} also runs {', '.join(staying)}, which could be unloaded." if staying else ""
-        return misfit(model, facts, tightest, rooms[tightest]) + beside
+        return misfit(model, facts, tightest, rooms[tightest.id]) + beside
 
-    def _spot(self, model: ModelConfig, facts: Facts | None, device: Device, order: dict[str, int]) -> _Spot | None:
-        def fits(without: set[str]) -> bool:
-            room = self._room(model, device, without)
-            return footprint(model, facts, device, room).total_bytes <= room
-
-        if fits(set()):
-            return _Spot(device, self._room(model, device, set()), (), blocked=False)
-        yielding = [e for e in self.engines_on(device) if e.spec.id in order and not self.is_leaving(e)]
-        yielding.sort(key=lambda engine: order[engine.spec.id])
-        for count in range(len(yielding) + 1):
-            gone = self._leaving | {engine.spec.id for engine in yielding[:count]}
-            if fits(gone):
-                return _Spot(device, self._room(model, device, gone), tuple(yielding[:count]), blocked=True)
+    def _cleared(self, model: ModelConfig, device: Device, need: int, yielding: Mapping[str, float]) -> Spot | None:
+        """Once those that are leaving have left, and the fewest others, the longest idle first."""
+        gone, movable = set(), []
+        for occupant in self._occupants[device.id]:
+            if occupant.id in self._leaving:
+                gone.add(occupant.id)
+            elif occupant.engine and occupant.id in yielding and occupant.spec.model.name != model.name:
+                movable.append(occupant.engine)
+        if gone and (room := self._room(model, device, gone)) >= need:
+            return Spot(device, room, blocked=True)
+        movable.sort(key=lambda engine: -yielding[engine.spec.id])
+        for count, engine in enumerate(movable, 1):
+            gone.add(engine.spec.id)
+            if (room := self._room(model, device, gone)) >= need:
+                return Spot(device, room, True, tuple(movable[:count]), yielding[engine.spec.id])
         return None
 
-    def _room(self, model: ModelConfig, device: Device, without: set[str]) -> int:
-        staying = [o for o in self._occupants[device.id] if o.engine is None or o.spec.id not in without]
-        # An engine on several GPUs has them to itself, and a device has one engine of each model.
-        if any(model.gpus > 1 or len(o.spec.devices) > 1 or o.spec.model.name == model.name for o in staying):
-            return 0
-        return self._capacity[device.id] - sum(occupant.memory_bytes for occupant in staying)
+    def _room(self, model: ModelConfig, device: Device, without: Collection[str] = ()) -> int:
+        room = self._capacity[device.id]
+        for occupant in self._occupants[device.id]:
+            if occupant.engine and occupant.id in without:
+                continue
+            # An engine on several GPUs has them to itself, and a device has one engine of each model.
+            if model.gpus > 1 or len(occupant.spec.devices) > 1 or occupant.spec.model.name == model.name:
+                return 0
+            room -= occupant.memory_bytes
+        return room
 
 
 def equal_sets(devices: Iterable[Device], size: int) -> list[list[Device]]:

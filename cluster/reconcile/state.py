@@ -1,7 +1,7 @@
 """The two things that the reconciler compares, and what it concludes."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from datetime import datetime, timedelta
 from functools import cached_property
 
@@ -13,6 +13,9 @@ from cluster.evidence import Checks, provider_device, provider_replica
 from cluster.models.facts import Facts
 from cluster.models.weights import CacheStatus, cache_key
 from cluster.runtime.status import DeviceStatus, EngineStatus
+
+SILENT_FOR_S = 30
+"""An owner that restarts is back well within this."""
 
 
 @dataclass(frozen=True)
@@ -92,14 +95,24 @@ class Observed:
     devices: tuple[DeviceStatus, ...] = ()
     caches: Mapping[str, Mapping[str, CacheStatus]] = field(default_factory=dict)
     """By node, then by cache key."""
+    silent_s: Mapping[str, float] = field(default_factory=dict)
+    """By device that is `unreachable`: for how long its owner has not answered."""
 
-    @property
+    def __getstate__(self) -> dict[str, object]:
+        """What is worked out from it need not travel with it."""
+        return {part.name: getattr(self, part.name) for part in fields(self)}
+
+    @cached_property
     def engines(self) -> list[EngineStatus]:
         return [engine for status in self.devices for engine in status.engines]
 
     def out_of_service(self, device_ids: Iterable[str]) -> frozenset[str]:
         """Those of them that are gone or quarantined. One whose owner is merely silent may well be serving."""
         return frozenset(device_ids) - self._not_lost
+
+    def is_given_up(self, device_id: str) -> bool:
+        """Its owner has been silent for so long that the other devices wait for it no more."""
+        return self.silent_s.get(device_id, 0) >= SILENT_FOR_S
 
     @cached_property
     def _not_lost(self) -> set[str]:

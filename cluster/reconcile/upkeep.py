@@ -1,5 +1,6 @@
 """What caches and owners are to be told, apart from engines: which files to keep, and when to stay awake."""
 
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from cluster.models.weights import cache_key
@@ -8,17 +9,31 @@ from cluster.reconcile.steps import NoteBooking, Retain
 
 
 def upkeep(desired: Desired, observed: Observed) -> Iterator[Retain | NoteBooking]:
-    booked_models = {b.model for b in desired.bookings} | {m for m, _ in desired.upcoming} | desired.to_profile.keys()
-    keys = {name: cache_key(model) for name, model in desired.models.items()}
-    wanted = booked_models | desired.waiting_s.keys() | {name for name, m in desired.models.items() if m.min_replicas}
-    running = {cache_key(engine.spec.model) for engine in observed.engines}
-    known, in_use = frozenset(keys.values()), frozenset(running | {keys[name] for name in wanted & keys.keys()})
-    for node, cache in observed.caches.items():
-        misheld = any(status.held != (name in in_use and status.inspected) for name, status in cache.items())
-        if misheld or cache.keys() - known - in_use:
-            yield Retain(node, in_use, known)
-
-    booked = {device for booking in desired.bookings for device in booking.devices}
+    sites = {(booking.model, booking.devices) for booking in desired.bookings}
+    yield from _retain(desired, observed, {(name, site[0]) for name, site in sites} | desired.upcoming)
+    booked = {device for _, site in sites for device in site}
     for status in observed.devices:
         if status.state != "unreachable" and status.booked != (status.device.id in booked):
             yield NoteBooking(status.device, not status.booked)
+
+
+def _retain(desired: Desired, observed: Observed, booked: set[tuple[str, str]]) -> Iterator[Retain]:
+    """A node keeps what runs or is booked there, and what still looks for a place."""
+    keys = {name: cache_key(model) for name, model in desired.models.items()}
+    nodes = {status.device.id: status.device.node for status in observed.devices if status.state == "ready"}
+    used: dict[str | None, set[str]] = defaultdict(set)
+    running: Counter[str] = Counter()
+    for engine in observed.engines:
+        used[engine.spec.devices[0].node].add(key := cache_key(engine.spec.model))
+        running[key] += engine.state == "ready"
+    for name, device in booked:
+        if name in keys:
+            used[nodes.get(device)].add(keys[name])  # one whose device is away may move to any node
+    short = {name for name, model in desired.models.items() if running[keys[name]] < model.min_replicas}
+    wanted = short | desired.waiting_s.keys() | desired.to_profile.keys()
+    known, anywhere = frozenset(keys.values()), frozenset(used[None] | {keys[name] for name in wanted & keys.keys()})
+    for node, cache in observed.caches.items():
+        in_use = anywhere | used[node]
+        misheld = any(status.held != (key in in_use and status.inspected) for key, status in cache.items())
+        if misheld or cache.keys() - known - in_use:
+            yield Retain(node, in_use, known)
