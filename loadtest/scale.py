@@ -1,0 +1,251 @@
+"""What a reconcile step costs on a large cluster, and how much the one ledger can take. In this process, without Ray.
+
+A step is given in CPU time, so that other work on the machine does not count.
+"""
+
+import asyncio
+import pickle
+import random
+import statistics
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from itertools import count
+from pathlib import Path
+from typing import TypeVar
+
+from cluster.booking.booking import Seat
+from cluster.config import Config, ModelConfig
+from cluster.devices.device import Device, Reading
+from cluster.devices.fit import footprint
+from cluster.evidence import Checks
+from cluster.ledger import records
+from cluster.ledger.actor import Ledger
+from cluster.ledger.callers import OPERATOR, Ask, Boot
+from cluster.ledger.decisions.bookings import BookingRequest
+from cluster.ledger.log import Log
+from cluster.ledger.messages import Report
+from cluster.ledger.stores import Folder
+from cluster.models.weights import CacheStatus, cache_key
+from cluster.paths import Paths
+from cluster.reconcile.plan import plan
+from cluster.reconcile.state import Load, Observed, Outlook
+from cluster.reconcile.upkeep import upkeep
+from cluster.runtime.status import DeviceStatus, EngineSpec, EngineStatus
+from cluster.units import GIB
+from loadtest.decisions import NOW, TENANTS, tenants, write
+from loadtest.tables import print_table
+
+T = TypeVar("T")
+
+_GPUS_A_NODE = 8
+_BOOKINGS_A_DEVICE = 10
+_MODELS = 20
+_STEPS = 21
+_TRIAL_S = 3
+_REPORTS_A_SECOND = 4
+_SHIP_EVERY = 5 * _REPORTS_A_SECOND
+_RUNS_A_SHIPMENT = 50
+_DECIDING = ("desired", "plan and upkeep", "observe")
+_CROSSING = ("Desired", "Observed", "Snapshot")
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    seats: tuple[int | None, ...] = (None, None, None, None, 2, 2, 2, 0, 0, 0)
+    """The active seats on each of ten devices. None is a booking of the whole device."""
+    engines: bool = True
+    queues: bool = False
+
+
+USUAL = Case("a tenth active")
+CASES = (
+    USUAL,
+    Case("the same, every model wants room", queues=True),
+    Case("the same, no engine yet", engines=False),
+    Case("none active, min_replicas for all, no engine yet", seats=(0,) * 10, engines=False),
+    Case("all are active seats", seats=(_BOOKINGS_A_DEVICE,) * 10),
+)
+
+
+class Cluster:
+    """Nodes of two types, with one engine's room on each GPU."""
+
+    def __init__(self, case: Case, size: int) -> None:
+        self.case = case
+        self.devices = [
+            Device(f"gpu-{n:04}", f"node-{n // _GPUS_A_NODE}", "simulated", f"GPU {n // _GPUS_A_NODE % 2}", 24 * GIB)
+            for n in range(size)
+        ]
+        least = sum(seats == 0 for seats in case.seats) * size // 10 // _MODELS
+        settings = {"engine": "simulated", "engine_args": ["--memory-gib", "20"], "slots": 16, "max_replicas": 1000}
+        self.models = [
+            ModelConfig.model_validate({"name": f"model-{n}", "min_replicas": least, **settings})
+            for n in range(_MODELS)
+        ]
+        self.model_on = {device: self.models[n // 10 % _MODELS] for n, device in enumerate(self.devices)}
+        self.loads: dict[str, dict[str, Load]] = defaultdict(dict)
+        for device, model in self.model_on.items() if case.engines else ():
+            load = Load(1, running=2, gateway=device.node, checks=Checks("passed", "passed"))
+            self.loads[device.node][f"{model.name}@{device.id}"] = load
+
+    def observed(self) -> Observed:
+        """Each part crosses by itself, as from its own actor, so that no two share an object by chance."""
+        cache = {cache_key(model): CacheStatus(model, inspected=True, fetched=True) for model in self.models}
+        nodes = dict.fromkeys(device.node for device in self.devices)
+        return Observed(tuple(crossed(self._status(d)) for d in self.devices), {node: crossed(cache) for node in nodes})
+
+    def reports(self) -> list[Report]:
+        waiting_s = {model.name: 5.0 for model in self.models if self.case.queues}
+        return [Report(node, loads=loads, waiting_s=waiting_s) for node, loads in self.loads.items()]
+
+    def bookings(self) -> Iterator[records.Event]:
+        """Those that are not active come one a day."""
+        for number, device in enumerate(self.devices):
+            seats = self.case.seats[number % 10]
+            active = 1 if seats is None else seats
+            for turn in range(_BOOKINGS_A_DEVICE):
+                name, start = f"{device.id}-{turn}", NOW + timedelta(days=max(0, turn + 1 - active), hours=-1)
+                yield records.BookingMade(
+                    booking=name,
+                    tenant=TENANTS[(number + turn) % len(TENANTS)],
+                    kind="seat" if seats else "gpu",
+                    model=self.model_on[device].name,
+                    devices=(device.id,),
+                    hour_nanos=2 * 10**9,
+                    start=start,
+                    end=(end := start + timedelta(hours=4)),
+                    floats=False,
+                    lead_s=50,
+                    seat=Seat(20, batch=16) if seats else None,
+                )
+                if turn < active:
+                    yield records.BookingStarted(booking=name, start=start, end=end)
+
+    @asynccontextmanager
+    async def ledger(self) -> AsyncIterator[Ledger]:
+        with tempfile.TemporaryDirectory() as folder:
+            paths = Paths(Path(folder), Path(folder))
+            write(Log(Folder(paths.ledger)), [*tenants(), *self.bookings()])
+            config = Config.model_validate({"prices": {"gpu_hour": "2"}, "models": self.models})
+            ledger = Ledger(config, paths, Boot("benchmark"), lambda: NOW)
+            await ledger.close()  # its own timer is on real time
+            for report in self.reports():
+                await ledger.report(report)
+            await ledger.observe(self.observed(), Outlook())
+            yield ledger
+
+    def _status(self, device: Device) -> DeviceStatus:
+        model, since = self.model_on[device], NOW - timedelta(hours=2)
+        spec = EngineSpec(model, "simulated", model.context, (device,), footprint(model, None, device, 0))
+        engine = EngineStatus(spec, "ready", since, since, 20 * GIB, 1, 4242, f"/run/{spec.id}", build="1", start_s=10)
+        reading = Reading(20 * GIB, 80, 60, 300.0, {4242: 20 * GIB})
+        return DeviceStatus(device, reading=reading, engines=(engine,) if self.case.engines else ())
+
+
+def crossed(value: T) -> T:
+    copy: T = pickle.loads(pickle.dumps(value))
+    return copy
+
+
+async def step_ms(cluster: Cluster) -> dict[str, list[float]]:
+    """By part. Nobody obeys the plan, so each step has the same to do."""
+    spent: dict[str, list[float]] = defaultdict(list)
+
+    @contextmanager
+    def timed(part: str) -> Iterator[None]:
+        began_s = time.process_time()
+        yield
+        spent[part].append(1000 * (time.process_time() - began_s))
+
+    async with cluster.ledger() as ledger:
+        for _ in range(_STEPS):
+            observed = cluster.observed()
+            with timed("desired"):
+                desired = await ledger.desired()
+            with timed("Desired"):
+                desired = crossed(desired)
+            with timed("plan and upkeep"):
+                outlook = plan(desired, observed, NOW).outlook
+                list(upkeep(desired, observed))
+            with timed("Observed"):
+                observed, outlook = crossed((observed, outlook))
+            with timed("observe"):
+                await ledger.observe(observed, outlook)
+            snapshot = await ledger.watch(None)
+            with timed("Snapshot"):
+                crossed(snapshot)
+    return spent
+
+
+async def step_row(case: Case, size: int) -> list[str]:
+    spent = await step_ms(Cluster(case, size))
+    steps = [sum(parts) for parts in zip(*(spent[part] for part in _DECIDING), strict=True)]
+    medians = [*(spent[part] for part in _DECIDING), steps]
+    crossing = " / ".join(f"{statistics.median(spent[part]):.0f}" for part in _CROSSING)
+    return [f"{size}", case.name, *(f"{statistics.median(ms):.1f}" for ms in medians), f"{max(steps):.0f}", crossing]
+
+
+async def rate(call: Callable[[int], Awaitable[object]], callers: int) -> list[str]:
+    """Each caller calls again as soon as it is answered."""
+    numbers, began_s, began_cpu_s = count(), time.monotonic(), time.process_time()
+
+    async def keep_calling() -> None:
+        while time.monotonic() - began_s < _TRIAL_S:
+            await call(next(numbers))
+            await asyncio.sleep(0)
+
+    await asyncio.gather(*(keep_calling() for _ in range(callers)))
+    calls, took_s, cpu_s = next(numbers), time.monotonic() - began_s, time.process_time() - began_cpu_s
+    return [f"{callers}", f"{calls / took_s:.0f}", f"{calls / cpu_s:.0f}"]
+
+
+async def report_row(size: int) -> list[str]:
+    """A gateway for each node. A report's pickling is counted, on both sides."""
+    cluster, shipped = Cluster(USUAL, size), count(0, _RUNS_A_SHIPMENT)
+    reports = cluster.reports()
+    fields = {"id": "r", "at": NOW, "key": "k", "model": "model-0", "replica": "r", "tier": "spot", "nanos": 100}
+    fields |= {"input_tokens": 300, "output_tokens": 100, "outcome": "completed"}
+    runs = tuple(records.Run.model_validate(fields | {"tenant": TENANTS[n % 10]}) for n in range(_RUNS_A_SHIPMENT))
+    async with cluster.ledger() as ledger:
+
+        async def send(number: int) -> None:
+            report = reports[number % len(reports)]
+            if number % _SHIP_EVERY == 0:
+                usage = records.UsageShipped(journal=report.gateway, first=next(shipped), runs=runs)
+                report = replace(report, usage=usage)
+            await ledger.report(crossed(report))
+
+        return [f"{size}", "reports", *await rate(send, len(reports))]
+
+
+async def booking_row(size: int, callers: int) -> list[str]:
+    cluster, chance = Cluster(USUAL, size), random.Random(1)
+    async with cluster.ledger() as ledger:
+
+        async def book(number: int) -> None:
+            start = NOW + timedelta(days=11, minutes=chance.randrange(70 * 1440))
+            model = cluster.models[number % _MODELS].name
+            await ledger.book(Ask(OPERATOR), BookingRequest(chance.choice(TENANTS), model, timedelta(hours=1), start))
+
+        return [f"{size}", "bookings", *await rate(book, callers)]
+
+
+async def main() -> None:
+    sizes = (1000, 100)
+    print(f"One step, with {_BOOKINGS_A_DEVICE} bookings for each device: the median of {_STEPS}, in ms of CPU.")
+    heading = ["devices", "bookings", *_DECIDING, "step", "slowest", f"pickling of {' / '.join(_CROSSING)}"]
+    print_table(heading, [await step_row(case, size) for size in sizes for case in CASES])
+    print(f"\nThe ledger by itself, with every write synced. A gateway reports {_REPORTS_A_SECOND} times a second.")
+    rows = [await report_row(size) for size in sizes]
+    rows += [await booking_row(size, callers) for size in sizes for callers in (1, 32)]
+    print_table(["devices", "calls", "callers", "a second", "a second of CPU"], rows)
+
+
+if __name__ == "__main__":
+    asyncio.run(main())
