@@ -291,6 +291,14 @@ def test_a_log_with_weights_rates_and_misses_opens_whole():
     assert (seat.seat.input_tokens_per_s, seat.settled_nanos, violations(books)) == (50, 9_000_000, [])
 
 
+def test_a_log_of_format_1_with_moves_and_drains_opens():
+    reader = Reader(Folder(FIXTURES / "ledger-format-1-moves"), Projection())
+    books, (booking,) = reader.books, map(reader.booking, reader.projection.booking_ids())
+    earned = sums.total(reader.projection.db, sums.EARNINGS, sums.Query({}, ("device",)), {})
+    assert {device: row["booking_nanos"] for (device,), row in earned.items()} == {"a": 30_000_000, "b": 11_000_000}
+    assert (list(books.drains), books.drained, violations(books, [booking])) == (["two"], {"b"}, [])
+
+
 def test_background_runs_of_format_1_open():
     kept = KeptRuns(Folder(FIXTURES / "runs-format-1"))
     (name,) = {name for name, _ in kept.files()}

@@ -17,12 +17,15 @@ from cluster.ledger.decisions.bookings import BookingRequest, Sale
 from cluster.ledger.desks.desk import Desk
 from cluster.ledger.records import BookingMade, Event
 from cluster.ledger.views import bookings as views
+from cluster.ledger.views.delays import Scene
 from cluster.ledger.writer import Decide
 
 _PROFILE_WITHIN = timedelta(minutes=30)
 
 
 class BookingDesk(Desk):
+    _scene: Scene | None = None
+
     async def quote(self, caller: Caller, request: BookingRequest) -> views.QuoteView:
         """The very decision that `book` would make now, taken back."""
 
@@ -148,5 +151,7 @@ class BookingDesk(Desk):
     def _booking_view(self, booking: Booking) -> views.BookingView:
         now, version = self._clock(), self._activated_in.get(booking.id)
         announced = self._is_announced(version, now)
-        observed, model = self._observed, self._catalog.models.get(booking.model)
-        return views.booking_view(self._books, booking, observed, self._outlook, model, now, announced=announced)
+        if not self._scene or not self._scene.is_of(self._observed, self._outlook):
+            self._scene = Scene(self._observed, self._outlook)
+        model = self._catalog.models.get(booking.model)
+        return views.booking_view(self._books, booking, self._scene, model, now, announced=announced)

@@ -11,7 +11,7 @@ from cluster.booking.pricing import charged, full_price
 from cluster.config import Capacity, ModelConfig
 from cluster.ledger.books import Books
 from cluster.ledger.views import delays
-from cluster.reconcile.state import Observed, Outlook
+from cluster.reconcile.state import Observed
 from cluster.units import format_time
 
 _ALLOWANCE = "A seat's allowance of input, for all its streams together. Up to a full context for each is saved up"
@@ -83,17 +83,16 @@ class CapacityView(Capacity):
 def booking_view(
     books: Books,
     booking: Booking,
-    observed: Observed | None,
-    outlook: Outlook,
+    scene: delays.Scene,
     model: ModelConfig | None,
     now: datetime,
     *,
     announced: bool,
 ) -> BookingView:
     """It reads as active only once the gateways know that it is."""
-    seat, seen = booking.seat, books.devices.get(booking.devices[0])
+    seat, seen, observed = booking.seat, books.devices.get(booking.devices[0]), scene.observed
     is_loading = booking.state == "loading"
-    progress = observed.cached(seen.value.node, model).progress if is_loading and observed and model and seen else None
+    progress = observed.cached(seen.value.node, model).progress if is_loading and model and seen else None
     return BookingView(
         **vars(booking) | {"state": "verifying" if booking.is_active and not announced else booking.state},
         kind=booking.kind,
@@ -107,7 +106,7 @@ def booking_view(
         charged_nanos=charged(booking, now),
         model_check=booking.check and booking.check.result,
         download_percent=progress and 100 * progress.done_bytes // max(progress.total_bytes, 1),
-        waiting_for=delays.of_booking(books, booking, observed, outlook, model, now),
+        waiting_for=delays.of_booking(books, booking, scene, model, now),
         at_risk=_risk(books, booking, observed, model) if booking.is_live else None,
     )
 
@@ -137,7 +136,7 @@ def _gpu_type(books: Books, booking: Booking) -> str | None:
     return seen.value.device_type if seen else None
 
 
-def _risk(books: Books, booking: Booking, observed: Observed | None, model: ModelConfig | None) -> str | None:
+def _risk(books: Books, booking: Booking, observed: Observed, model: ModelConfig | None) -> str | None:
     if booking.is_down:
         return f"It has been down since {format_time(booking.outages[-1].start)}: {booking.outages[-1].cause}."
     for device in booking.devices:
@@ -146,7 +145,7 @@ def _risk(books: Books, booking: Booking, observed: Observed | None, model: Mode
                 return f"Its device has maintenance from {format_time(claim.start)} to {format_time(claim.end)}."
             if isinstance(claim, Block) and not booking.is_active:  # a drain cuts no active booking
                 return "Its device is out of service until further notice, and no equal one is free."
-    if not observed or not observed.devices:
+    if not observed.devices:
         return None
     if observed.out_of_service(device for device in booking.devices if device in books.devices):
         return "Its device is out of service, and no equal one is free."

@@ -1,7 +1,9 @@
 """Why a booking or a model's replica is not running yet."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from datetime import datetime
+from functools import cached_property
 
 from cluster.booking.booking import Block, Booking
 from cluster.config import ModelConfig
@@ -12,24 +14,44 @@ from cluster.reconcile.state import Desired, Observed, Outlook
 from cluster.runtime.status import EngineStatus
 from cluster.units import format_time
 
+_NOTHING = Observed()
 
-def of_booking(
-    books: Books,
-    booking: Booking,
-    observed: Observed | None,
-    outlook: Outlook,
-    model: ModelConfig | None,
-    now: datetime,
-) -> str | None:
+
+class Scene:
+    """What the reconciler last saw and concluded, indexed when first needed so that many bookings cost little."""
+
+    def __init__(self, observed: Observed | None, outlook: Outlook) -> None:
+        self.observed = observed or _NOTHING
+        self.outlook = outlook
+
+    def is_of(self, observed: Observed | None, outlook: Outlook) -> bool:
+        return self.observed is (observed or _NOTHING) and self.outlook is outlook
+
+    @cached_property
+    def silent(self) -> frozenset[str]:
+        return frozenset(status.device.id for status in self.observed.devices if status.state == "unreachable")
+
+    @cached_property
+    def engines(self) -> Mapping[str, list[EngineStatus]]:
+        """By device, without those that stay beside a booking."""
+        found = defaultdict(list)
+        for engine in self.observed.engines:
+            for device in engine.spec.devices:
+                if not serves_everyone(engine.spec.model, device):
+                    found[device.id].append(engine)
+        return found
+
+
+def of_booking(books: Books, booking: Booking, scene: Scene, model: ModelConfig | None, now: datetime) -> str | None:
     """Fit for tenants to read, so it names nobody else's work. None while it is served, or its turn has not come."""
     if not booking.is_live or now < booking.taken_at or (booking.is_active and not booking.is_down):
         return None
-    if observed is None or not observed.devices:
+    if not scene.observed.devices:
         return "Slotbook sees no devices now."
-    if problem := outlook.bookings.get((booking.id, booking.devices)):
+    if problem := scene.outlook.bookings.get((booking.id, booking.devices)):
         return problem.summary
     if booking.devices[0] in books.devices and model:  # else it is a provider's
-        if why := _of_devices(books, booking, observed, now) or _of_engine(books, booking, observed, model):
+        if why := _of_devices(books, booking, scene, now) or _of_engine(books, booking, scene, model):
             return f"It has moved to an equal device. {why}" if booking.is_moving else why
     elif booking.is_down or booking.state == "loading":
         return "Its provider does not answer."
@@ -52,30 +74,25 @@ def of_model(model: ModelConfig, desired: Desired, observed: Observed, outlook: 
     return f"It has {ready} of its {model.min_replicas} min_replicas. {why}"
 
 
-def _of_devices(books: Books, booking: Booking, observed: Observed, now: datetime) -> str | None:
+def _of_devices(books: Books, booking: Booking, scene: Scene, now: datetime) -> str | None:
     claims = (c for d in booking.devices for c in books.calendar.timelines[d].between(now, now + now.resolution))
     if ends := [claim.end for claim in claims if isinstance(claim, Block) and claim.id in books.blocks]:
         return f"Its device is under maintenance until {format_time(max(ends))}."
     if not booking.is_active and not books.drained.isdisjoint(booking.devices):
         return "Its device is out of service until further notice, and no equal one is free."
-    if observed.out_of_service(booking.devices):
+    if scene.observed.out_of_service(booking.devices):
         return "Its device is out of service, and no equal one is free."
-    if any(status.state == "unreachable" and status.device.id in booking.devices for status in observed.devices):
+    if not scene.silent.isdisjoint(booking.devices):
         return "The node of its device does not answer."
     return None
 
 
-def _of_engine(books: Books, booking: Booking, observed: Observed, model: ModelConfig) -> str | None:
-    here = [
-        engine
-        for engine in observed.engines
-        if set(engine.spec.device_ids) & set(booking.devices)
-        and not serves_everyone(engine.spec.model, engine.spec.devices[0])
-    ]
+def _of_engine(books: Books, booking: Booking, scene: Scene, model: ModelConfig) -> str | None:
+    here = [engine for device in booking.devices for engine in scene.engines.get(device, ())]
     if any(e.leaving or (e.spec.model.name, e.spec.device_ids) != (model.name, booking.devices) for e in here):
         return "Other work is leaving its device."
     if not here:
-        is_fetched = observed.cached(books.devices[booking.devices[0]].value.node, model).fetched
+        is_fetched = scene.observed.cached(books.devices[booking.devices[0]].value.node, model).fetched
         return "Its engine is about to start." if is_fetched else "Its model's files are being fetched."
     return {"ready": None, "loading": "Its model is loading."}.get(here[0].state, "Its engine is starting again.")
 
