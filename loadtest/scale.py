@@ -206,7 +206,7 @@ async def rate(call: Callable[[int], Awaitable[object]], callers: int) -> list[s
 
 
 async def report_row(size: int) -> list[str]:
-    """A gateway for each node. A report's pickling is counted, on both sides."""
+    """A gateway for each node, which also waits for snapshots. A report's pickling is counted, on both sides."""
     cluster, shipped = Cluster(USUAL, size), count(0, _RUNS_A_SHIPMENT)
     reports = cluster.reports()
     fields = {"id": "r", "at": NOW, "key": "k", "model": "model-0", "replica": "r", "tier": "spot", "nanos": 100}
@@ -221,7 +221,17 @@ async def report_row(size: int) -> list[str]:
                 report = replace(report, usage=usage)
             await ledger.report(crossed(report))
 
-        return [f"{size}", "reports", *await rate(send, len(reports))]
+        async def watch() -> None:
+            seen = None
+            while True:
+                snapshot = await ledger.watch(seen)
+                seen = snapshot.version if snapshot else seen
+
+        watchers = [asyncio.create_task(watch()) for _ in reports]
+        measured = await rate(send, len(reports))
+        for watcher in watchers:
+            watcher.cancel()
+        return [f"{size}", "reports", *measured]
 
 
 async def booking_row(size: int, callers: int) -> list[str]:
