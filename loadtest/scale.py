@@ -85,7 +85,7 @@ class Cluster:
         least = sum(seats == 0 for seats in case.seats) * size // 10 // _MODELS
         settings = {"engine": "simulated", "engine_args": ["--memory-gib", "20"], "slots": 16, "max_replicas": 1000}
         self.models = [
-            ModelConfig.model_validate({"name": f"model-{n}", "min_replicas": least, **settings})
+            crossed(ModelConfig.model_validate({"name": f"model-{n}", "min_replicas": least, **settings}))
             for n in range(_MODELS)
         ]
         self.model_on = {device: self.models[n // 10 % _MODELS] for n, device in enumerate(self.devices)}
@@ -179,7 +179,7 @@ async def step_ms(cluster: Cluster) -> dict[str, list[float]]:
                 await ledger.observe(observed, outlook)
             snapshot = await ledger.watch(None)
             with timed("Snapshot"):
-                crossed(snapshot)
+                crossed(snapshot and replace(snapshot))  # as if it were new
     return spent
 
 
@@ -188,7 +188,13 @@ async def step_row(case: Case, size: int) -> list[str]:
     steps = [sum(parts) for parts in zip(*(spent[part] for part in _DECIDING), strict=True)]
     medians = [*(spent[part] for part in _DECIDING), steps]
     crossing = " / ".join(f"{statistics.median(spent[part]):.0f}" for part in _CROSSING)
-    return [f"{size}", case.name, *(f"{statistics.median(ms):.1f}" for ms in medians), f"{max(steps):.0f}", crossing]
+    return [
+        f"{size}",
+        case.name,
+        *(f"{statistics.median(ms):.1f}" for ms in medians),
+        f"{min(steps):.0f} to {max(steps):.0f}",
+        crossing,
+    ]
 
 
 async def rate(call: Callable[[int], Awaitable[object]], callers: int) -> list[str]:
@@ -234,6 +240,16 @@ async def report_row(size: int) -> list[str]:
         return [f"{size}", "reports", *measured]
 
 
+async def snapshot_row(size: int) -> list[str]:
+    """Each change of the routes costs one of these for each gateway."""
+    async with Cluster(USUAL, size).ledger() as ledger:
+
+        async def hand_out(_: int) -> None:
+            pickle.dumps(await ledger.watch(None))
+
+        return [f"{size}", "snapshots", *await rate(hand_out, 1)]
+
+
 async def booking_row(size: int, callers: int) -> list[str]:
     cluster, chance = Cluster(USUAL, size), random.Random(1)
     async with cluster.ledger() as ledger:
@@ -249,10 +265,10 @@ async def booking_row(size: int, callers: int) -> list[str]:
 async def main() -> None:
     sizes = (1000, 100)
     print(f"One step, with {_BOOKINGS_A_DEVICE} bookings for each device: the median of {_STEPS}, in ms of CPU.")
-    heading = ["devices", "bookings", *_DECIDING, "step", "slowest", f"pickling of {' / '.join(_CROSSING)}"]
+    heading = ["devices", "bookings", *_DECIDING, "step", "range", f"pickling of {' / '.join(_CROSSING)}"]
     print_table(heading, [await step_row(case, size) for size in sizes for case in CASES])
     print(f"\nThe ledger by itself, with every write synced. A gateway reports {_REPORTS_A_SECOND} times a second.")
-    rows = [await report_row(size) for size in sizes]
+    rows = [await row(size) for row in (report_row, snapshot_row) for size in sizes]
     rows += [await booking_row(size, callers) for size in sizes for callers in (1, 32)]
     print_table(["devices", "calls", "callers", "a second", "a second of CPU"], rows)
 

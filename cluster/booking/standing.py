@@ -29,9 +29,9 @@ class Standings:
         self._engines: dict[str, list[EngineStatus]] = defaultdict(list)
         self._known: dict[tuple[str, Site], Standing] = {}
         for engine in observed.engines:
-            for device in engine.spec.devices:
-                if not serves_everyone(engine.spec.model, device):
-                    self._engines[device.id].append(engine)
+            if not serves_everyone(engine.spec.model, engine.spec.devices[0]):
+                for device in engine.spec.device_ids:
+                    self._engines[device].append(engine)
 
     def of(self, booking: Booking) -> Standing:
         if (site := (booking.model, booking.devices)) not in self._known:  # seats share a replica
@@ -51,10 +51,17 @@ class Standings:
         if self._observed.out_of_service(booking.devices):
             return Standing("its device was out of service")
 
-        engines = list({e.spec.id: e for device in booking.devices for e in self._engines[device]}.values())
-        found = [(engine.spec.model.name, engine.spec.device_ids, engine.state) for engine in engines]
-        load = self._desired.load_of(engines[0]) if engines else None
-        if found != [(booking.model, booking.devices, "ready")] or (load and load.down):
+        engine = self._only_engine(booking)
+        load = self._desired.load_of(engine) if engine else None
+        if not engine or engine.state != "ready" or (load and load.down):
             return Standing("its engine was not running")
         check = load.checks.model_check if load else None
         return Standing(None, load, None if check == "failed" else check)
+
+    def _only_engine(self, booking: Booking) -> EngineStatus | None:
+        """Its own, with no other beside it."""
+        engines = [engine for device in booking.devices for engine in self._engines[device]]
+        for engine in engines:
+            if engine.spec.model.name != booking.model or engine.spec.device_ids != booking.devices:
+                return None
+        return engines[0] if engines else None

@@ -43,11 +43,11 @@ class _Booked:
                 self.holds_of[booking.model].append(hold)
 
     def terms(self, model: str, site: Site) -> _Terms:
-        drain_timeout, now, devices = self._drain_timeout, self._now, set(site)
+        drain_timeout, now = self._drain_timeout, self._now
         bookings = {b.id: b for device in site for b in self._on_device.get(device, ())}.values()
         if not bookings:
             return _Terms()
-        if others := [b for b in bookings if b.model != model or set(b.devices) != devices]:
+        if others := [b for b in bookings if b.model != model or (b.devices != site and set(b.devices) != set(site))]:
             is_overdue = any(now >= max(b.taken_at, b.made_at) + drain_timeout for b in others)
             return _Terms((), 0, 0 if is_overdue else None)  # it must make way for another engine
         closing = [booking for booking in bookings if booking.id in self._holds]

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from datetime import datetime
 from functools import cached_property
+from itertools import repeat
 
 from cluster.booking.booking import Booking, Site
 from cluster.config import ModelConfig
@@ -35,6 +36,7 @@ class Census:
         self.steps: dict[str, Step] = {}
         self.booked_engines: dict[tuple[str, Site], EngineStatus] = {}
         self.spot_engines: dict[str, list[EngineStatus]] = defaultdict(list)
+        self._failed = {engine.spec.id for engine in observed.engines if desired.failure_of(engine)}
         for engine in observed.engines:
             self._review(engine)
 
@@ -63,7 +65,7 @@ class Census:
         return booking.devices[0] not in self._booked_whole
 
     def has_failed(self, engine: EngineStatus) -> bool:
-        return self._desired.failure_of(engine) is not None
+        return engine.spec.id in self._failed
 
     def idle_s(self, engine: EngineStatus) -> float:
         load = self._desired.load_of(engine)
@@ -101,7 +103,7 @@ class Census:
         """Retires the engine, or counts it as a booking's, as a spot replica, or, where there are seats, as both."""
         spec, site, load = engine.spec, engine.spec.device_ids, self._desired.load_of(engine)
         model = self._desired.models.get(spec.model.name)
-        booking = next(filter(None, (self.booking_of(device, spec.model) for device in spec.devices)), None)
+        booking = next(filter(None, map(self.booking_of, spec.devices, repeat(spec.model))), None)
         unloaded_at = self._desired.unloaded_at.get(spec.model.name)
         if model is None:
             self.retire(engine, "its model was removed", urgently=True)
@@ -111,14 +113,14 @@ class Census:
             self.retire(engine, "its device is out of service", urgently=True)
         elif self._desired.blocked.intersection(site):
             self.retire(engine, "its device is under maintenance", urgently=True)
-        elif booking and (booking.model, set(booking.devices)) != (model.name, set(site)):
+        elif booking and (booking.model != model.name or sorted(booking.devices) != sorted(site)):
             self.retire(engine, f"booking {booking.id} has its device", urgently=True)
         elif engine.leaving:
             self.retire(engine, "it has drained")
         elif self.has_failed(engine) and self._deserves_another_try(engine, booking):
             self.retire(engine, "it is to be tried again")
-        elif isinstance(verdict := self._verdict(model, engine, booking), engine_plan.Replace):
-            self.retire(engine, verdict.reason)
+        elif model is not spec.model and (reason := self._why_replace(model, engine, booking)):
+            self.retire(engine, reason)
         elif self._observed.is_given_up(site[0]) and not (engine.state == "ready" and load and not load.down):
             return  # neither its owner nor a gateway vouches for it, so another takes its place
         else:
@@ -129,21 +131,15 @@ class Census:
             if load and engine.state == "ready" and load.silent_s > model.stall_timeout.total_seconds():
                 self.add(Restart(spec, "it stopped making progress", engine.generation))
 
-    def _verdict(
-        self, model: ModelConfig, engine: EngineStatus, booking: Booking | None
-    ) -> engine_plan.Reuse | engine_plan.Replace:
-        load = self._desired.load_of(engine)
+    def _why_replace(self, model: ModelConfig, engine: EngineStatus, booking: Booking | None) -> str | None:
+        load, node = self._desired.load_of(engine), engine.spec.devices[0].node
         in_use = bool(booking and booking.is_active) or bool(load and load.running)
-        verdict = engine_plan.for_running(model, engine.spec, in_use=in_use)
-        node = engine.spec.devices[0].node
-        if (
-            isinstance(verdict, engine_plan.Replace)
-            and engine.state == "ready"
-            and not self._observed.cached(node, model).fetched
-        ):
-            self.add(Fetch(model, node))
-            return engine_plan.Reuse("its successor's weights are not here yet")
-        return verdict
+        if isinstance(verdict := engine_plan.for_running(model, engine.spec, in_use=in_use), engine_plan.Reuse):
+            return None
+        if engine.state == "ready" and not self._observed.cached(node, model).fetched:
+            self.add(Fetch(model, node))  # it serves until its successor's weights are here
+            return None
+        return verdict.reason
 
     def _deserves_another_try(self, engine: EngineStatus, booking: Booking | None) -> bool:
         newly_booked = (

@@ -4,6 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from cluster.config import ModelConfig
@@ -46,25 +47,12 @@ class _Occupant(NamedTuple):
 
 
 class Floor:
+    """Most plans place nothing, so what stands where is worked out when it is first needed."""
+
     def __init__(self, devices: Iterable[DeviceStatus]) -> None:
-        self._occupants: dict[str, list[_Occupant]] = defaultdict(list)
-        self._counts: Counter[tuple[str, str]] = Counter()
-        self._leaving: set[str] = set()
-        statuses, spanned = list(devices), Counter[str]()
-        self._capacity = {status.device.id: status.device.memory_bytes for status in statuses}
-        for engine in (engine for status in statuses for engine in status.engines):
-            spec = engine.spec
-            self._counts[spec.model.name, spec.devices[0].node] += 1
-            if engine.leaving:
-                self.vacate(engine)
-            if engine.state != "failed":
-                for device in spec.devices:
-                    self._occupants[device.id].append(_Occupant(spec.id, engine.memory_bytes, spec, engine))
-                for device in spec.devices[1:]:
-                    spanned[device.id] += engine.memory_bytes
-        for status in (status for status in statuses if status.foreign_bytes):
-            # To its own owner, a device that another's engine spans looks used by a stranger.
-            self._capacity[status.device.id] -= max(0, status.foreign_bytes - spanned[status.device.id])
+        self._statuses = list(devices)
+        self._engines = [engine for status in self._statuses for engine in status.engines]
+        self._leaving = {engine.spec.id for engine in self._engines if engine.leaving}
 
     def vacate(self, engine: EngineStatus) -> None:
         self._leaving.add(engine.spec.id)
@@ -108,7 +96,7 @@ class Floor:
                 least[kind] = footprint(model, facts, device, 0).total_bytes
             if (room := self._room(model, device)) >= least[kind]:
                 yield Spot(device, room)
-            elif spot := self._cleared(model, device, least[kind], yielding):
+            elif (yielding or self._leaving) and (spot := self._cleared(model, device, least[kind], yielding)):
                 yield spot
 
     def placement(self, model: ModelConfig, facts: Facts | None, spots: Sequence[Spot]) -> Placement:
@@ -132,6 +120,30 @@ class Floor:
         staying = [o.spec.model.name for o in self._occupants[tightest.id] if o.id not in absent]
         beside = f" {tightest.id} also runs {', '.join(staying)}, which could be unloaded." if staying else ""
         return misfit(model, facts, tightest, rooms[tightest.id]) + beside
+
+    @cached_property
+    def _occupants(self) -> dict[str, list[_Occupant]]:
+        occupants = defaultdict(list)
+        for engine in self._engines:
+            for device in engine.spec.device_ids if engine.state != "failed" else ():
+                occupants[device].append(_Occupant(engine.spec.id, engine.memory_bytes, engine.spec, engine))
+        return occupants
+
+    @cached_property
+    def _counts(self) -> Counter[tuple[str, str]]:
+        return Counter((engine.spec.model.name, engine.spec.devices[0].node) for engine in self._engines)
+
+    @cached_property
+    def _capacity(self) -> dict[str, int]:
+        # To its own owner, a device that another's engine spans looks used by a stranger.
+        spanned: dict[str, int] = defaultdict(int)
+        for engine in self._engines:
+            for device in engine.spec.devices[1:] if engine.state != "failed" else ():
+                spanned[device.id] += engine.memory_bytes
+        return {
+            status.device.id: status.device.memory_bytes - max(0, status.foreign_bytes - spanned[status.device.id])
+            for status in self._statuses
+        }
 
     def _cleared(self, model: ModelConfig, device: Device, need: int, yielding: Mapping[str, float]) -> Spot | None:
         """Once those that are leaving have left, and the fewest others, the longest idle first."""

@@ -249,7 +249,10 @@ class _Planner:
         return Problem(self._floor.why_not(model, facts, devices, spare))
 
     def _outcome(self, engines: Sequence[EngineStatus], *, required: bool = True) -> Problem | None:
+        problem = None
         for engine in engines:
             self._settled &= not (required and engine.state in ("loading", "restarting"))
-        failure = next(filter(None, map(self._desired.failure_of, engines)), None)
-        return Problem(f"The engine for {engines[0].spec.model.name} failed.", failure) if failure else None
+            if self._census.has_failed(engine):
+                summary = f"The engine for {engine.spec.model.name} failed."
+                problem = problem or Problem(summary, self._desired.failure_of(engine))
+        return problem
