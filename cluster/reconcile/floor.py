@@ -131,7 +131,8 @@ class Floor:
 
     @cached_property
     def _counts(self) -> Counter[tuple[str, str]]:
-        return Counter((engine.spec.model.name, engine.spec.devices[0].node) for engine in self._engines)
+        specs = (e.spec for e in self._engines if e.state == "failed" or not self.is_leaving(e))
+        return Counter((spec.model.name, spec.devices[0].node) for spec in specs)
 
     @cached_property
     def _capacity(self) -> dict[str, int]:
