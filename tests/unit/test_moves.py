@@ -137,9 +137,10 @@ async def test_a_node_that_returns_finds_what_could_not_be_placed_again(nodes):
 
 
 async def test_a_drain_moves_bookings_and_spot_engines(nodes):
-    w = await nodes("ab", "cd", models=[model(gib=20, min_replicas=0), model("spot", gib=20, min_replicas=1)])
+    w = await nodes("ab", models=[model(gib=20, min_replicas=0), model("spot", gib=20, min_replicas=1)])
     active, later = await w.active(), await w.book(at=60)
     assert sorted(w.engines) == ["m@a", "spot@b"]
+    w.devices += [gpu("c", "cd"), gpu("d", "cd")]
     await w.ledger.set_drained(ASK, "ab", drained=True)
     await w.look()
     assert [reason.split()[:2] for reason in (await w.ledger.node("ab")).waiting_for] == [

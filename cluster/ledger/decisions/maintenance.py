@@ -53,7 +53,7 @@ def affected(books: Books, block: Block, now: datetime) -> list[Booking]:
 def stranded(books: Books, devices: Collection[str], now: datetime) -> list[Booking]:
     """Those that have not begun, on those devices or on ones that will be under maintenance. The soonest first."""
     hit = (booking for block in books.blocks.values() for booking in affected(books, block, now))
-    found = {booking.id: booking for booking in (*books.calendar.bookings_on(tuple(devices)), *hit)}
+    found = {booking.id: booking for booking in (*books.calendar.bookings_on(tuple(sorted(devices))), *hit)}
     return sorted((booking for booking in found.values() if not booking.is_active), key=lambda booking: booking.start)
 
 
