@@ -98,6 +98,18 @@ class Unavailable(Refusal):
     """It cannot be done now, and may be later."""
 
 
+class Moved(Refusal):
+    """A waiting request is to ask another gateway for its slots. Its client never sees this."""
+
+    @classmethod
+    def away(cls) -> "Moved":
+        return cls("moved", "Another gateway has room.")
+
+
+class Superseded(Refusal):
+    """Another driver has taken over."""
+
+
 def explain(error: Exception) -> str:
     """One paragraph for any error, with a cure for the ones that the system raises."""
     if isinstance(error, SlotbookError):

@@ -7,9 +7,9 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 from cluster.config import GatewayConfig
-from cluster.errors import Abandoned, Busy, NotFound, Refusal, Unauthenticated, Unavailable
+from cluster.errors import Busy, Moved, NotFound, Refusal, Unauthenticated, Unavailable
 from cluster.ledger.callers import Caller
-from cluster.ledger.messages import Replica, Route
+from cluster.ledger.messages import Replica, Room, Route
 from cluster.reconcile.state import Load
 from serve_app.admission.pool import Pool
 from serve_app.admission.ticket import OWN, Ticket
@@ -91,6 +91,12 @@ class Dispatcher:
         assert ticket.replica is not None
         return ticket.replica
 
+    def recall(self, ticket: Ticket) -> None:
+        if (entry := self._entries.get(ticket)) and entry.turn and not (ticket.replica or ticket.refusal):
+            ticket.refusal = Moved.away()
+            entry.pool.leave(ticket, time.monotonic())
+            entry.turn.set()
+
     def release(self, ticket: Ticket) -> None:
         if entry := self._entries.pop(ticket, None):
             entry.pool.leave(ticket, time.monotonic())
@@ -138,18 +144,14 @@ class Dispatcher:
             if running_too or ticket.replica is None or ticket.tenant == OWN:
                 entry.interrupt(refusal)
 
-    async def cut_off_slow_readers(self) -> None:
-        await asyncio.sleep(0.5)
-        now_s, limit_s = time.monotonic(), self.limits.slow_reader_timeout.total_seconds()
-        for ticket, entry in self._entries.items():
-            if ticket.progress.held_up_s(now_s) > limit_s:
-                entry.interrupt(Abandoned("slow_reader", f"The answer has waited {limit_s:g} s in all to be read."))
-
     def loads(self) -> dict[str, Load]:
         now_s = time.monotonic()
         return {
             replica: load for pool in self.pools.values() for replica, load in pool.loads(self._gateway, now_s).items()
         }
+
+    def rooms(self) -> dict[str, Room]:
+        return {name: room for pool in self.pools.values() for name, room in pool.rooms().items()}
 
     def waiting_s(self) -> dict[str, float]:
         waits = {model: pool.spot_wait_s(time.monotonic()) for model, pool in self.pools.items()}

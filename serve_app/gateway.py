@@ -5,26 +5,33 @@ Requests read only what is here, so a warm one waits for no actor.
 
 import asyncio
 import hmac
+import itertools
 import logging
-import secrets
+import math
+import socket
 import time
-from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
 
-from cluster.clock import utc_now
+from cluster.clock import Clock, LedgerClock, utc_now
 from cluster.errors import Refusal, Unauthenticated, Unavailable
 from cluster.ledger.actor import Ledger
 from cluster.ledger.callers import Caller, new_id, sha256
-from cluster.ledger.messages import LEASE_S, Report, Snapshot
+from cluster.ledger.messages import LEASE_S, Peer, Report, Snapshot
 from cluster.paths import Paths
 from cluster.units import format_time
-from serve_app.admission.rate_limits import Gate
+from serve_app.admission.directory import Directory
 from serve_app.checks.inspector import Inspector
 from serve_app.dispatcher import Dispatcher
 from serve_app.funds import Funds
+from serve_app.gates import Gates
+from serve_app.holders import Holders
 from serve_app.journal import Journal
+from serve_app.peers.client import Peers
+from serve_app.peers.guests import Guests
+from serve_app.peers.port import PeerPort, Question
+from serve_app.peers.wire import password
 from serve_app.prober import Prober
 from serve_app.read_batcher import ReadBatcher
 from serve_app.upstreams import Upstreams
@@ -36,6 +43,7 @@ _REPORT_AT_MOST_EVERY_S = 0.02
 _SHIP_EVERY_S = 5
 """Each batch is a record of the log, for ever. A report has what is newer shipped first."""
 _ANSWER_WITHIN_S = 10
+_FLUSH_WITHIN_S = 1.5
 
 _NO_LEDGER = ("ledger_unavailable", "The ledger is not answering. Try again shortly.")
 _STALLED = ("ledger_unwritable", "The ledger cannot be written, so no money can be set aside. Try again later.")
@@ -43,32 +51,49 @@ _DRAINING = ("draining", "Slotbook is stopping.")
 
 
 class Gateway:
-    def __init__(self, ledger: Ledger, paths: Paths) -> None:
+    def __init__(
+        self,
+        ledger: Ledger,
+        paths: Paths,
+        node: str | None = None,
+        peer_listener: socket.socket | None = None,
+        own_clock: Clock = utc_now,
+    ) -> None:
         self.id = new_id("gateway")
         self.ledger = ledger
-        self._secret = secrets.token_bytes(32)
+        self.clock = LedgerClock(own_clock)
         self._report_now = asyncio.Event()
         self.dispatcher = Dispatcher(self.id, self._report_now.set)
         self.funds = Funds(self._report_now.set)
-        self.gates: defaultdict[str, Gate] = defaultdict(Gate)
-        """By the id of a key that has rate limits."""
         self.journal = Journal(paths.journals)
         self.upstreams = Upstreams()
+        self.directory = Directory(node)
+        self.peers = Peers(self.directory)
+        self.gates = Gates(self.peers)
+        self.holders = Holders(self.dispatcher, self.upstreams, self.peers)
+        self.questions: dict[str, Question] = {"flush": self._flush_for_peer}
+        """What other gateways may ask of this one."""
+        self._guests = Guests(self.dispatcher, self.upstreams)
+        topics = {"stays": self._guests.host, "gates": self.gates.host}
+        self._port = PeerPort(peer_listener, self._password, self._guests, topics, self.questions) if peer_listener else None
         self.read_batcher = ReadBatcher()
         self.prober = Prober(self.dispatcher, self.upstreams)
         self._inspector = Inspector(self.dispatcher, self.upstreams, self._report_now.set)
         self.runs_under_way = 0
         self._snapshot: Snapshot | None = None
-        self._heard_s = self._shipped_s = 0.0
+        self._heard_s = -math.inf
+        self._shipped_s = 0.0
+        self._numbers = itertools.count(1)
         self._in_contact = self._was_ready = False
         self._flushes: list[asyncio.Event] = []
         loops = (
             self._watch,
             self._report,
             self.journal.sync_forever,
-            self.dispatcher.cut_off_slow_readers,
+            self.holders.look_after,
             self.prober.probe_forever,
             self._inspector.inspect_forever,
+            *([self._port.serve_forever] if self._port else []),
         )
         self._tasks = [asyncio.create_task(_forever(loop)) for loop in loops]
 
@@ -80,17 +105,23 @@ class Gateway:
             task.cancel()
         await asyncio.wait(self._tasks)
         await self.upstreams.close()
+        await self.peers.close()
+
+    @property
+    def unfinished(self) -> int:
+        """Requests under way, and runs not yet shipped."""
+        return self.runs_under_way + len(self._guests) + self.journal.unshipped
 
     @property
     def snapshot(self) -> Snapshot:
-        if self._snapshot is None or time.monotonic() - self._heard_s > LEASE_S:
+        if self._snapshot is None or self._is_cut_off:
             raise Unavailable(*_NO_LEDGER)
         return self._snapshot
 
     @property
     def is_ready(self) -> bool:
-        """Once ready it stays so, until it drains."""
-        if (snapshot := self._snapshot) is None:
+        """Once ready it stays so, until it drains or is cut off."""
+        if (snapshot := self._snapshot) is None or self._is_cut_off:
             return False
         self._was_ready |= snapshot.settled and self.journal.is_replayed and self.prober.has_probed_providers
         return self._was_ready and not snapshot.draining
@@ -100,7 +131,7 @@ class Gateway:
         if scheme.lower() != "bearer" or not key.strip():
             raise Unauthenticated("missing_api_key", "Send your key in the header `Authorization: Bearer KEY`.")
         if caller := self.snapshot.callers.get(sha256(key.strip())):
-            if caller.expires_at and caller.expires_at <= utc_now():
+            if caller.expires_at and caller.expires_at <= self.clock():
                 message = f"This key expired at {format_time(caller.expires_at)}. Ask the operator for a new one."
                 raise Unauthenticated("expired_api_key", message)
             return caller
@@ -110,7 +141,7 @@ class Gateway:
 
     def cache_salt(self, caller: Caller) -> str:
         """Keeps one tenant from learning another's prompts by the speed of an engine's prefix cache."""
-        return hmac.digest(self._secret, (caller.tenant or "").encode(), "sha256").hex()
+        return hmac.digest(self.snapshot.secret, f"salt {caller.tenant}".encode(), "sha256").hex()
 
     def require_open(self, *, booked: bool) -> None:
         if self.snapshot.draining:
@@ -120,23 +151,39 @@ class Gateway:
             raise Unavailable("usage_unrecorded", "Usage cannot be recorded; the server's disk may be full.")
 
     async def flush_usage(self) -> None:
-        """So that a report asked for here includes the runs that ended here."""
+        """So that a report asked for here includes the runs that have just ended, at any gateway."""
+        await asyncio.gather(self.flush_own_usage(), self.peers.ask_all("flush", _FLUSH_WITHIN_S))
+
+    async def flush_own_usage(self) -> None:
         if self.journal.unshipped:
             self._flushes.append(flushed := asyncio.Event())
             self._report_now.set()
             await flushed.wait()
+
+    async def _flush_for_peer(self, _: bytes) -> bytes:
+        await self.flush_own_usage()
+        return b""
+
+    @property
+    def _is_cut_off(self) -> bool:
+        return time.monotonic() - self._heard_s > LEASE_S
+
+    def _password(self) -> str:
+        return password(self.snapshot.secret, self.id)
 
     async def _watch(self) -> None:
         async with asyncio.timeout(_ANSWER_WITHIN_S):
             snapshot = await self.ledger.watch(self._snapshot.version if self._snapshot else None)
         if snapshot is None:
             return
-        self._snapshot, self._heard_s = snapshot, time.monotonic()
-        self.dispatcher.update(snapshot.routes, snapshot.limits, snapshot.callers.values())
+        self._snapshot, self.holders.routes, self.peers.secret = snapshot, snapshot.routes, snapshot.secret
+        self.directory.ledger_node = snapshot.ledger_node or self.directory.node
+        own = {model: self.directory.own_part(route) for model, route in snapshot.routes.items()}
+        self.dispatcher.update(own, snapshot.limits, snapshot.callers.values())
         if snapshot.draining:
             self.dispatcher.turn_away(Unavailable(*_DRAINING), running_too=snapshot.stopping)
         self._report_now.set()
-        await self.upstreams.keep_only(replica for route in snapshot.routes.values() for replica in route.replicas)
+        await self.upstreams.keep_only(replica for route in own.values() for replica in route.replicas)
 
     async def _report(self) -> None:
         """One at a time, so that each can state the whole of what this gateway holds."""
@@ -145,10 +192,10 @@ class Gateway:
             await asyncio.wait_for(self._report_now.wait(), _REPORT_EVERY_S)
         self._report_now.clear()
         flushes, self._flushes = self._flushes, []
-        report = self._compose(ship=bool(flushes))
+        report, sent_s = self._compose(ship=bool(flushes)), time.monotonic()
         try:
             async with asyncio.timeout(_ANSWER_WITHIN_S):
-                booked, granted, is_stalled = await self.ledger.report(report)
+                answer = await self.ledger.report(report)
         except Exception:
             self._in_contact = False
             self.funds.answer({}, Unavailable(*_NO_LEDGER))
@@ -156,16 +203,21 @@ class Gateway:
         finally:
             for flushed in flushes:
                 flushed.set()
-        self._in_contact, self._heard_s = True, time.monotonic()
-        if booked:
+        self._in_contact, self._heard_s = True, sent_s
+        self.clock.follow(answer.now, time.monotonic() - sent_s)
+        if answer.peers is not None:
+            self.directory.hear(answer.peers)
+        if answer.booked:
             del self._inspector.findings[: len(report.findings)]
-        if booked and report.usage:
+        if answer.booked and report.usage:
             self.journal.booked(report.usage)
-        self.funds.answer(granted, Unavailable(*_STALLED) if is_stalled else None)
+        self.funds.answer(answer.granted, Unavailable(*_STALLED) if answer.is_stalled else None)
 
     def _compose(self, *, ship: bool) -> Report:
         snapshot, now_s = self._snapshot, time.monotonic()
-        if snapshot:
+        if self._is_cut_off:  # its leases have expired, and may be another's by now
+            self.funds.purse.give_back_all()
+        elif snapshot:
             self.funds.purse.give_back(snapshot.recalled)
         usage = None
         if ship or now_s - self._shipped_s >= _SHIP_EVERY_S or self.journal.is_behind or not self.is_ready:
@@ -173,6 +225,9 @@ class Gateway:
         return Report(
             gateway=self.id,
             version=snapshot.version if snapshot else None,
+            number=next(self._numbers),
+            node=self.directory.node or None,
+            peer=Peer(self.id, self.directory.node, self._port.url, self.dispatcher.rooms()) if self._port else None,
             usage=usage,
             leased=self.funds.purse.held() + self.journal.charges(),
             wanted=self.funds.ask(),
@@ -183,7 +238,7 @@ class Gateway:
             },
             waiting_s=self.dispatcher.waiting_s(),
             provider_faults=dict(self.prober.provider_faults),
-            unfinished=self.runs_under_way + self.journal.unshipped,
+            unfinished=self.unfinished,
             ready=self.is_ready,
         )
 

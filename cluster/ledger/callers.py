@@ -2,7 +2,7 @@
 
 import hashlib
 import secrets
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import NamedTuple
 
@@ -89,6 +89,9 @@ class Boot:
     """Of the operator's key, if one was given."""
     local_sha256: str | None = None
     """Of the key by which commands on this machine act as the operator. It is never recorded."""
+    node: str | None = None
+    """The ledger's."""
+    secret: bytes = field(default_factory=secrets.token_bytes, repr=False)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import NamedTuple
 
 from cluster.booking.booking import Seat
@@ -100,6 +101,30 @@ class Route:
     removed: bool = False
 
 
+class Room(NamedTuple):
+    """What one gateway's replicas have left, for spot work or under one booking."""
+
+    free: int
+    """Below zero by the slots that are waited for."""
+    slots: int
+    overflow: int = 0
+    """Free on providers that are for overflow only."""
+
+    @property
+    def fullness(self) -> float:
+        return 1 - self.free / max(self.slots, 1)
+
+
+@dataclass(frozen=True)
+class Peer:
+    """A gateway as the others know it."""
+
+    gateway: str
+    node: str
+    url: str
+    rooms: Mapping[str, Room] = field(default_factory=dict)
+
+
 @dataclass(frozen=True)
 class Snapshot:
     version: Version
@@ -107,6 +132,9 @@ class Snapshot:
     """By the SHA-256 of the key."""
     routes: Mapping[str, Route]
     limits: GatewayConfig
+    secret: bytes = field(default=b"", repr=False)
+    """Shared by the gateways, for their peer ports and for tenants' cache salts."""
+    ledger_node: str | None = None
     recalled: frozenset[str] = frozenset()
     """Tenants whose idle leases are wanted back."""
     settled: bool = False
@@ -122,6 +150,10 @@ class Report:
     gateway: str
     version: Version | None = None
     """Of the snapshot that it works from."""
+    number: int = 0
+    """Rises with each report, so that one that comes late is known."""
+    node: str | None = None
+    peer: Peer | None = None
     usage: UsageShipped | None = None
     findings: tuple[Finding, ...] = ()
     leased: Mapping[Tally, int] = field(default_factory=dict)
@@ -140,4 +172,7 @@ class Answer(NamedTuple):
     """The report's usage and findings are now recorded."""
     granted: Mapping[Tally, int]
     is_stalled: bool = False
-    """The ledger cannot write, and so grants nothing."""
+    """The ledger cannot write, or has yet to hear what others hold, and so grants nothing."""
+    peers: Mapping[str, Peer] | None = None
+    """By node. None until it has heard from them all."""
+    now: datetime | None = None

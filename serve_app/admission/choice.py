@@ -7,7 +7,7 @@ from serve_app.admission.member import Member
 from serve_app.admission.ticket import Ticket
 
 _CONVERSATIONS = 20_000
-_BUSIER_BY = 0.25
+BUSIER_BY = 0.25
 """Of its slots. Beyond this, a cached prefix is not worth the larger batch."""
 _SHUNNED_S = 5
 
@@ -29,7 +29,7 @@ class Chooser:
             return chosen
         last = self._last_seen_by.pop(ticket.conversation, None)
         for member in (member for member in members if member.replica.id == last):
-            if standing(member) == standing(chosen) and member.fullness - chosen.fullness <= _BUSIER_BY:
+            if standing(member) == standing(chosen) and member.fullness - chosen.fullness <= BUSIER_BY:
                 chosen = member
         self._last_seen_by[ticket.conversation] = chosen.replica.id
         if len(self._last_seen_by) > _CONVERSATIONS:

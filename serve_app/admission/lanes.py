@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from cluster.ledger.messages import Hold
+from cluster.ledger.messages import Hold, Replica
 from serve_app.admission.member import Member
 from serve_app.admission.ticket import Ticket
 
@@ -38,11 +38,13 @@ class Holds:
 
 
 def serves(member: Member, lane: Lane) -> bool:
-    replica = member.replica
+    return member.listed and is_open_to(member.replica, lane)
+
+
+def is_open_to(replica: Replica, lane: Lane) -> bool:
     if lane != SPOT:
-        return member.listed and any(hold in replica.holds for hold in lane)
-    is_taken = replica.spot_slots == 0 and not (replica.holds and all(hold.seat for hold in replica.holds))
-    return member.listed and not is_taken
+        return any(hold in replica.holds for hold in lane)
+    return replica.spot_slots != 0 or (bool(replica.holds) and all(hold.seat for hold in replica.holds))
 
 
 def streams(lane: Lane) -> list[int]:

@@ -1,9 +1,10 @@
 """A pool's replicas, and what the gateway has seen of their health."""
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 
-from cluster.ledger.messages import Replica
-from serve_app.admission.lanes import Lane, serves
+from cluster.ledger.messages import Replica, Room
+from serve_app.admission.lanes import SPOT, Lane, serves
 from serve_app.admission.member import Member
 from serve_app.admission.ticket import OPERATOR, Ticket
 
@@ -34,6 +35,22 @@ class Members:
         is_operators = ticket is not None and ticket.tenant == OPERATOR  # who may look into a rejected replica
         usable = (member for member in self if member.can_answer and (is_operators or not member.rejected))
         return [m for m in usable if serves(m, lane) and (ticket is None or ticket.may_use(m.replica))]
+
+    def rooms(self, model: str, waiting: Mapping[Lane, int]) -> dict[str, Room]:
+        """For other gateways to go by: under the model's name for spot work, and under each booking's id."""
+        rooms = {}
+        if members := self.open_to(SPOT):
+            free = Counter[bool]()
+            for member in members if not waiting[SPOT] else ():
+                free[member.replica.overflow_only] += max(0, member.spot_slots_free())
+            slots = sum(member.replica.slots for member in members if not member.replica.overflow_only)
+            rooms[model] = Room(free[False] - waiting[SPOT], slots, overflow=free[True])
+        for member in (member for member in self if member.can_answer and not member.rejected):
+            for hold in member.replica.holds:
+                slots = hold.seat.streams if hold.seat else member.replica.slots
+                wanted = member.used_under(hold) + sum(count for lane, count in waiting.items() if hold in lane)
+                rooms[hold.booking] = Room(slots - wanted, slots)
+        return rooms
 
     def can_answer(self, replica: Replica) -> bool:
         return self._by_id[replica.id].can_answer

@@ -7,7 +7,7 @@ from itertools import chain
 
 from cluster.config import GatewayConfig
 from cluster.errors import Invalid, Refusal, Unavailable
-from cluster.ledger.messages import Hold, Route
+from cluster.ledger.messages import Hold, Room, Route
 from cluster.reconcile.state import Load
 from serve_app.admission.choice import Chooser
 from serve_app.admission.fair_queue import FairQueue, queue_full
@@ -93,6 +93,10 @@ class Pool:
     def has_replica_for(self, ticket: Ticket) -> bool:
         return any(self.members.open_to(lane, ticket) for lane in self._holds.lanes(ticket))
 
+    def is_booked(self, ticket: Ticket) -> bool:
+        """On any node."""
+        return bool(self._holds.booked_lane(ticket))
+
     def devices_for(self, ticket: Ticket) -> set[str]:
         """Where it could run."""
         members = (member for lane in self._holds.lanes(ticket) for member in self.members.open_to(lane, ticket))
@@ -140,6 +144,10 @@ class Pool:
 
     def loads(self, gateway: str, now_s: float) -> dict[str, Load]:
         return {member.replica.id: member.load(gateway, self.route.covered, now_s) for member in self.members}
+
+    def rooms(self) -> dict[str, Room]:
+        waiting = {lane: sum(ticket.slots for ticket in queue) for lane, queue in self._booked.items()}
+        return self.members.rooms(self.route.model, {**waiting, SPOT: sum(ticket.slots for ticket in self._spot)})
 
     # Granting
 

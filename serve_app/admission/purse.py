@@ -36,6 +36,9 @@ class Purse:
         for bound in [bound for bound in self._free if bound.tenant in tenants]:
             del self._free[bound]
 
+    def give_back_all(self) -> None:
+        self._free.clear()
+
     def reserve(self, bounds: Sequence[Tally], nanos: int) -> BalanceHold | None:
         if any(nanos > self._free[bound] for bound in bounds):
             return None

@@ -40,6 +40,8 @@ class Ticket:
     pays: bool = False
     """It came with no booking to cover it, so it takes a spot slot as gladly as a seat's."""
 
+    moves: int = 0
+    """How often it has left one gateway's queue for another's."""
     is_long: bool = False
     is_owed: bool = False
     """It was within a seat's terms, and still had to wait."""

@@ -1,14 +1,23 @@
 """Counts a run's tokens from the replica's own figures, at any point in its stream."""
 
 from collections import Counter
+from typing import NamedTuple
 
 from cluster.chunks import Json
 from cluster.config import Dialect
 from serve_app.inference.request import Request
 
 
+class Shape(NamedTuple):
+    """What the meter needs of a request."""
+
+    sequences: int
+    n: int
+    input_tokens: int
+
+
 class Meter:
-    def __init__(self, request: Request, dialect: Dialect) -> None:
+    def __init__(self, request: Request | Shape, dialect: Dialect) -> None:
         self._request = request
         self._dialect = dialect
         self._by_choice: dict[int, tuple[int, int]] = {}

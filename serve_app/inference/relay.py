@@ -32,21 +32,32 @@ async def require_success(answer: aiohttp.ClientResponse, replica: Replica) -> N
         raise _refusal(answer.status, await _error_of(answer), replica)
 
 
+class Events:
+    """Takes a stream's bytes as they come."""
+
+    def __init__(self) -> None:
+        self._unfinished = b""
+
+    def read(self, data: bytes) -> list[Json]:
+        *lines, self._unfinished = (self._unfinished + data).split(b"\n")
+        if len(self._unfinished) > _LONGEST_EVENT_BYTES:
+            raise broken_off()
+        return [
+            orjson.loads(payload)
+            for line in lines
+            if line.startswith(b"data:") and (payload := line[5:].strip()) and payload != b"[DONE]"
+        ]
+
+
 async def chunks_of(answer: aiohttp.ClientResponse, replica: Replica) -> AsyncIterator[list[Json]]:
     """Yields together the chunks that arrived together, so that they cost the client one write."""
     await require_success(answer, replica)
-    unfinished = b""
+    events = Events()
     while data := await answer.content.readany():
-        *lines, unfinished = (unfinished + data).split(b"\n")
-        if len(unfinished) > _LONGEST_EVENT_BYTES:
-            raise broken_off()
-        chunks: list[Json] = []
-        for line in lines:
-            if line.startswith(b"data:") and (payload := line[5:].strip()) and payload != b"[DONE]":
-                if error := (chunk := orjson.loads(payload)).get("error"):  # vLLM reports these under status 200
-                    yield chunks
-                    raise _refusal(error.get("code") if isinstance(error, dict) else None, error, replica)
-                chunks.append(chunk)
+        for number, chunk in enumerate(chunks := events.read(data)):
+            if error := chunk.get("error"):  # vLLM reports these under status 200
+                yield chunks[:number]
+                raise _refusal(error.get("code") if isinstance(error, dict) else None, error, replica)
         yield chunks
 
 

@@ -1,6 +1,7 @@
 """A tenant's request, checked as far as slots, money and safety depend on it. The replica checks the rest."""
 
 import sys
+import zlib
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
@@ -102,7 +103,7 @@ class Request:
                 max(self.input_bytes + template, self.input_tokens, room if self.has_media else 0), billable
             ),
             max_tokens=self.max_tokens,
-            conversation=hash((salt, self._opening())) if len(route.replicas) > 1 else None,
+            conversation=zlib.crc32(salt.encode() + self._opening()) if len(route.replicas) > 1 else None,
         )
 
     def _opening(self) -> bytes:

@@ -5,38 +5,40 @@ import time
 from collections.abc import Callable
 from datetime import datetime
 
+from cluster.errors import Moved
 from cluster.ledger.callers import Caller
-from cluster.ledger.messages import Replica
-from serve_app.admission.pool import Pool
+from cluster.ledger.messages import Route
 from serve_app.admission.purse import BalanceHold
-from serve_app.admission.rate_limits import Gate
 from serve_app.admission.ticket import OPERATOR, QueueReason, Ticket
 from serve_app.dispatcher import Interrupt
+from serve_app.gates import Pass
 from serve_app.gateway import Gateway
 from serve_app.inference.exchange import Count, Demand
+from serve_app.inference.options import Options
+from serve_app.stays import Stay
 
 _NOTICEABLE_S = 0.1
 
 
 class Reservation:
     def __init__(
-        self, gateway: Gateway, caller: Caller, pool: Pool, demand: Demand, at: datetime, only: str | None
+        self, gateway: Gateway, caller: Caller, route: Route, demand: Demand, at: datetime, options: Options
     ) -> None:
         self._gateway = gateway
         self._caller = caller
-        self._pool = pool
+        self._route = route
         self._demand = demand
-        self._only = only
+        self._options = options
         self._bounds = caller.bounds(at)
         self._arrived_s = time.monotonic()
-        self._expected_tokens = demand.input_tokens + demand.slots * (demand.max_tokens or 0)
-        self._gate: Gate | None = None
+        self._pass: Pass | None = None
         self._balance: BalanceHold | None = None
         self._holding = asyncio.Lock()
         self._earlier_reason: QueueReason = "none"
-        self.prices = pool.route.prices
+        self.prices = route.prices
         self.limit_headers: dict[str, str] = {}
-        self.ticket = self._new_ticket(frozenset())
+        self.ticket = self._new_ticket(frozenset(), 0)
+        self.stay: Stay | None = None
 
     @property
     def reason(self) -> QueueReason:
@@ -49,25 +51,27 @@ class Reservation:
         if self.ticket.hold or not self._balance or demand.max_tokens is not None or not self.prices.output_mtok_nanos:
             return None
         covered = self.prices.output_within(self._balance.nanos, demand.input_bytes) // demand.slots
-        return covered if covered < self._pool.route.context else None
+        return covered if covered < self._route.context else None
 
-    async def enter(self, interrupt: Interrupt, on_booking_end: Callable[[], None]) -> None:
-        """Into slots or a queue. Money comes first, so that a tenant who cannot pay takes no place."""
-        if (limits := self._caller.rate_limits) and not self._gate:
-            gate = self._gateway.gates[self._caller.key]
-            self.limit_headers = gate.enter(limits, self._expected_tokens, time.monotonic())
-            self._gate = gate
-        self.ticket.pays = not self._pool.covers(self.ticket, time.monotonic())
-        if self.ticket.pays:
-            await self.hold_balance()
-        self._gateway.require_open(booked=not self.ticket.pays)
-        await self._gateway.dispatcher.enter(self._pool, self.ticket, interrupt, on_booking_end)
-
-    async def replica(self, *, patiently: bool) -> Replica:
-        replica = await self._gateway.dispatcher.granted(self.ticket, patiently=patiently)
-        if self.ticket.hold is None:
-            await self.hold_balance()  # its booking may have ended while it waited
-        return replica
+    async def take_slots(
+        self, interrupt: Interrupt, on_booking_end: Callable[[], None], on_entered: Callable[[], None]
+    ) -> Stay:
+        if (limits := self._caller.rate_limits) and not self._pass:
+            expected_tokens = self._demand.input_tokens + self._demand.slots * (self._demand.max_tokens or 0)
+            self._pass = await self._gateway.gates.enter(self._caller.key, limits, expected_tokens)
+            self.limit_headers = self._pass.headers
+        while True:
+            try:
+                stay = await self._enter(interrupt, on_booking_end)
+                on_entered()
+                await stay.granted()
+            except Moved:
+                self.ticket.moves += 1
+                await self.give_up_slots(avoid=False)
+            else:
+                if self.ticket.hold is None:
+                    await self.hold_balance()  # its booking may have ended while it waited
+                return stay
 
     async def hold_balance(self) -> None:
         if self._bounds:
@@ -81,34 +85,64 @@ class Reservation:
                 if self._balance:
                     self._gateway.funds.settle(self._balance, 0)
                 self._balance = None
-                await self._hold(self._demand.max_tokens or self._pool.route.context)
+                await self._hold(self._demand.max_tokens or self._route.context)
 
-    def give_up_slots(self, *, avoid: bool) -> None:
+    async def give_up_slots(self, *, avoid: bool) -> None:
         """To enter again, and with `avoid` for another replica."""
         ticket, self._earlier_reason = self.ticket, self.reason
-        assert ticket.replica is not None
         ticket.used = (0, 0)
-        self._gateway.dispatcher.release(ticket)
-        self.ticket = self._new_ticket(ticket.avoid | {ticket.replica.id} if avoid else ticket.avoid)
+        avoided = {ticket.replica.id} if avoid and ticket.replica else set()
+        self.ticket = self._new_ticket(ticket.avoid | avoided, ticket.moves)
+        if leaving := self._end_stay():
+            await asyncio.wait([leaving])
 
-    def release(self, count: Count | None, nanos: int, *, refused: bool) -> int:
-        """Returns the charge, which never overdraws a bound."""
+    async def leave(self, count: Count | None, *, refused: bool) -> None:
+        """Its slots and its key's limits. Other gateways know before it returns, and so before the next request."""
         if count or refused:
             self.ticket.used = (count.input_tokens - count.cached_tokens, count.output_tokens) if count else (0, 0)
-        self._gateway.dispatcher.release(self.ticket)
-        if self._gate:
+        leaving = [self._end_stay()]
+        if self._pass:
             sent = (0 if refused else self.ticket.input_tokens) if self.ticket.replica else None
-            tokens = count.input_tokens + count.output_tokens if count else sent
-            self._gate.leave(self._expected_tokens, tokens, time.monotonic())
+            leaving.append(self._pass.leave(count.input_tokens + count.output_tokens if count else sent))
+        if any(leaving):
+            await asyncio.wait(filter(None, leaving))
+
+    def settle(self, nanos: int) -> int:
+        """Returns the charge, which never overdraws a bound."""
         if not self._bounds:
             return nanos
         return self._gateway.funds.settle(self._balance, nanos) if self._balance else 0
+
+    async def _enter(self, interrupt: Interrupt, on_booking_end: Callable[[], None]) -> Stay:
+        """Under a booking, or else with its money held first, so that a tenant who cannot pay takes no place."""
+        holders, model, ticket = self._gateway.holders, self._route.model, self.ticket
+
+        async def enter_at(node: str) -> Stay | None:
+            self._gateway.require_open(booked=not ticket.pays)
+            stay = self.stay = holders.open(node, model, ticket, interrupt)
+            if await stay.enter(interrupt, on_booking_end, patiently=self._options.in_background):
+                return stay
+            self._end_stay()
+            return None
+
+        for node in holders.nodes_for(model, ticket) if holders.is_booked(model, ticket) else ():
+            if stay := await enter_at(node):
+                return stay
+        ticket.pays = True
+        await self.hold_balance()
+        stay = await enter_at(holders.nodes_for(model, ticket)[0])
+        assert stay is not None
+        return stay
+
+    def _end_stay(self) -> asyncio.Task[None] | None:
+        stay, self.stay = self.stay, None
+        return self._gateway.holders.close(stay) if stay else None
 
     async def _hold(self, max_tokens: int | None) -> None:
         if self._balance:
             return
         demand, asked_s = self._demand, time.monotonic()
-        fewest, most = (1, self._pool.route.context) if max_tokens is None else (max_tokens, max_tokens)
+        fewest, most = (1, self._route.context) if max_tokens is None else (max_tokens, max_tokens)
         self._balance = await self._gateway.funds.hold(
             self._bounds,
             self.prices.charge(demand.input_bytes, fewest * demand.slots),
@@ -117,7 +151,7 @@ class Reservation:
         if time.monotonic() - asked_s > _NOTICEABLE_S:
             self._earlier_reason = "balance"
 
-    def _new_ticket(self, avoid: frozenset[str]) -> Ticket:
+    def _new_ticket(self, avoid: frozenset[str], moves: int) -> Ticket:
         caller, demand = self._caller, self._demand
         return Ticket(
             caller.tenant or OPERATOR,
@@ -128,6 +162,7 @@ class Reservation:
             input_tokens=demand.input_tokens,
             max_tokens=demand.max_tokens,
             conversation=demand.conversation,
-            only=self._only,
+            only=self._options.replica,
             avoid=avoid,
+            moves=moves,
         )

@@ -8,7 +8,6 @@ from functools import partial
 
 import aiohttp
 
-from cluster.clock import utc_now
 from cluster.errors import Abandoned, Busy, Invalid, NotFound, Refusal, ReplicaFailed, Unavailable
 from cluster.ledger import records
 from cluster.ledger.callers import Caller
@@ -20,6 +19,7 @@ from serve_app.inference.exchange import Count, Delivery, Exchange, Headers
 from serve_app.inference.options import Options
 from serve_app.inference.relay import MALFORMED, broken_off
 from serve_app.inference.reservation import Reservation
+from serve_app.stays import Stay
 
 _ATTEMPTS = 3
 _BUSY_RUNS = 16
@@ -38,15 +38,13 @@ class Run:
         self._caller = caller
         self._exchange = exchange
         self._options = options
-        self._admitted_at = utc_now()
-        self._pool = gateway.dispatcher.pool(exchange.model)
+        self._admitted_at = gateway.clock()
+        route = self._route = gateway.holders.route(exchange.model)
         caller.require_model(exchange.model)
-        route = self._pool.route
         if options.replica and options.replica not in (known := [replica.id for replica in route.replicas]):
             message = f"{route.model} has no such replica. It has: {', '.join(known[:20]) or 'none now'}."
             raise NotFound("replica_not_found", message, param="x-slotbook-replica")
-        demand = exchange.demand(route)
-        self._reservation = Reservation(gateway, caller, self._pool, demand, self._admitted_at, options.replica)
+        self._reservation = Reservation(gateway, caller, route, exchange.demand(route), self._admitted_at, options)
         self._deadline: asyncio.Timeout | None = None
         self._interruption: Refusal | None = None
         self._covered: tuple[int, int] | None = None
@@ -68,7 +66,10 @@ class Run:
             if isinstance(error, Refusal) and (headers := self._reservation.limit_headers):
                 raise error.with_headers(headers) from None
             raise
-        self.outcome = "completed"
+        else:
+            self.outcome = "completed"
+        finally:
+            await self._reservation.leave(self._exchange.count(), refused=self.outcome == "failed")
 
     def interrupt(self, refusal: Refusal) -> None:
         self._interruption = self._interruption or refusal
@@ -80,7 +81,7 @@ class Run:
         self._gateway.runs_under_way -= 1
         if self._holding:
             self._holding.cancel()
-        nanos = self._reservation.release(count, self._price(count, ticket), refused=self.outcome == "failed")
+        nanos = self._reservation.settle(self._price(count, ticket))
         if count and ticket.replica and self._caller.tenant:
             self._gateway.journal.append(self._record(count, ticket, ticket.replica, nanos, result_sha256))
 
@@ -95,51 +96,50 @@ class Run:
             self._deadline = None
 
     async def _try_replicas(self, on_accepted: Callable[[], None]) -> None:
-        reservation, pool = self._reservation, self._pool
+        reservation = self._reservation
         for _ in range(_ATTEMPTS):
-            await reservation.enter(self.interrupt, self._become_spot)
-            on_accepted()
-            replica = await reservation.replica(patiently=self._options.in_background)
-            if not pool.members.is_current(replica):
-                reservation.give_up_slots(avoid=False)
+            stay = await reservation.take_slots(self.interrupt, self._become_spot, on_accepted)
+            if not stay.is_current:
+                await reservation.give_up_slots(avoid=False)
                 continue
             try:
-                return await self._relay_within_balance(replica)
+                return await self._relay_within_balance(stay)
             except _Unreachable:
-                self._gateway.dispatcher.set_down(pool, replica, True)
-                reservation.give_up_slots(avoid=False)
+                stay.note_unreachable()
+                await reservation.give_up_slots(avoid=False)
             except (ReplicaFailed, Busy):
-                pool.members.note_failure(replica, time.monotonic())
+                stay.note_failure()
                 # Only once, since the request may be what breaks them.
                 if self._exchange.count() or reservation.ticket.avoid:
                     raise
-                reservation.give_up_slots(avoid=True)
-                if not pool.has_replica_for(reservation.ticket):
+                await reservation.give_up_slots(avoid=True)
+                if not self._gateway.holders.has_replica_for(self._route.model, reservation.ticket):
                     raise
         raise ReplicaFailed("replica_failed", f"No replica of {self._exchange.model} answered. Try again shortly.")
 
-    async def _relay_within_balance(self, replica: Replica) -> None:
+    async def _relay_within_balance(self, stay: Stay) -> None:
         try:
-            await self._relay(replica, cap := self._reservation.cap)
+            await self._relay(stay, cap := self._reservation.cap)
         except Invalid as refusal:
             if not cap or refusal.code != "context_length_exceeded" or self._exchange.count():
                 raise
-            await self._relay(replica, None)  # the cap does not fit beside the prompt, so the context is a tighter one
+            await self._relay(stay, None)  # the cap does not fit beside the prompt, so the context is a tighter one
 
-    async def _relay(self, replica: Replica, cap: int | None) -> None:
-        ticket = self._reservation.ticket
+    async def _relay(self, stay: Stay, cap: int | None) -> None:
+        ticket, replica, sent_s = stay.ticket, stay.ticket.replica, time.monotonic()
+        assert replica is not None
         headers = [
             (b"x-slotbook-tier", _tier(ticket).encode()),
             (b"x-slotbook-replica", replica.id.encode()),
             (b"x-slotbook-queue-reason", self._reservation.reason.encode()),
+            (b"x-slotbook-gateway", self._gateway.directory.node.encode()),
             *self.limit_headers,
         ]
-        ticket.pulse.expect(ticket, sent_s := time.monotonic())
         try:
-            async with self._gateway.upstreams.post(replica, *self._exchange.ask(replica, cap)) as answer:
+            async with stay.post(*self._exchange.ask(replica, cap)) as answer:
                 if not answer.ok:  # a refusal is a sign of life too
                     ticket.pulse.heard(ticket, time.monotonic())
-                delivery = Delivery(headers, self._pool.route.pace_seats, partial(self._ease_off, ticket, answer))
+                delivery = Delivery(headers, self._route.pace_seats, partial(self._ease_off, ticket, answer))
                 await self._exchange.relay(answer, ticket, delivery)
         except (aiohttp.ClientError, OSError) as error:
             untouched = self._exchange.count() is None and (

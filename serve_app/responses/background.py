@@ -1,7 +1,6 @@
 """A gateway's background runs: those under way, and those that are kept until they expire."""
 
 import asyncio
-import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,6 +9,7 @@ from typing import TypeVar
 import orjson
 
 from cluster.errors import Busy, NotFound, Unavailable
+from cluster.ledger.messages import Peer
 from cluster.units import GIB, format_duration
 from serve_app.gateway import Gateway
 from serve_app.responses.background_run import BackgroundRun, store_failed
@@ -20,6 +20,7 @@ T = TypeVar("T")
 
 _BYTES_PER_TENANT = GIB
 _SWEEP_EVERY_S = 60
+_ANSWER_WITHIN_S = 20
 _LOST = ("run_lost", "Slotbook restarted, or could not store the result. Nothing was charged; send the request again.")
 
 
@@ -30,8 +31,10 @@ class Background:
         self._under_way: dict[Name, tuple[BackgroundRun, asyncio.Task[None]]] = {}
         self._sizes: dict[str, Counter[Name]] = defaultdict(Counter)
         """By owner: the bytes of each run that is kept."""
-        self._has_listed = False
         gateway.keep_repeating(self._sweep)
+        gateway.questions["read"] = lambda name: self.read(Name(*orjson.loads(name)))
+        gateway.questions["cancel"] = lambda name: self.cancel(Name(*orjson.loads(name)))
+        gateway.questions["delete"] = lambda name: self.delete(Name(*orjson.loads(name)))
 
     async def start(self, name: Name, run: BackgroundRun, request: bytes) -> None:
         """Returns once it is accepted."""
@@ -48,6 +51,8 @@ class Background:
         if not self._has_expired(name):
             if result := await _in_store(self._kept.result, name):
                 return result
+            if peer := self._runner(name):
+                return await self._ask(peer, "read", name)
             if accepted := await _in_store(self._kept.accepted, name):  # and nobody is running it
                 lost = orjson.dumps(accepted | {"status": "failed", "error": failure(Unavailable(*_LOST))})
                 with suppress(OSError):
@@ -58,14 +63,27 @@ class Background:
         raise NotFound("response_not_found", message)
 
     async def cancel(self, name: Name) -> bytes:
+        if peer := self._runner(name):
+            return await self._ask(peer, "cancel", name)
         if name in self._under_way:
             self._under_way[name][0].cancel()
         await self._until_ended(name)
         return await self.read(name)
 
-    async def delete(self, name: Name) -> None:
-        await self.cancel(name)
+    async def delete(self, name: Name) -> bytes:
+        if peer := self._runner(name):
+            await self._ask(peer, "delete", name)
+        else:
+            await self.cancel(name)
         await self._forget(name)
+        return orjson.dumps({"id": name.id, "object": "response", "deleted": True})
+
+    def _runner(self, name: Name) -> Peer | None:
+        """The other gateway that began it, if that lives."""
+        return next((peer for peer in self._gateway.directory.peers.values() if name.was_begun_by(peer.gateway)), None)
+
+    async def _ask(self, peer: Peer, question: str, name: Name) -> bytes:
+        return await self._gateway.peers.ask(peer, question, orjson.dumps(list(name)), _ANSWER_WITHIN_S)
 
     def _require_room(self, name: Name, size: int) -> None:
         theirs, most = self._sizes[name.owner], self._gateway.dispatcher.limits.background_runs
@@ -93,19 +111,23 @@ class Background:
         self._sizes[name.owner].pop(name, None)
 
     def _has_expired(self, name: Name) -> bool:
-        return time.time() >= name.created_at + self._gateway.snapshot.limits.keep_runs_for.total_seconds()
+        age_s = self._gateway.clock().timestamp() - name.created_at
+        return age_s >= self._gateway.snapshot.limits.keep_runs_for.total_seconds()
 
     async def _sweep(self) -> None:
         """Deletes what has expired, and learns the sizes of the rest."""
         while not self._gateway.is_ready:
             await asyncio.sleep(0.1)
         found: Counter[Name] = Counter()
+        known = {name for sizes in self._sizes.values() for name in sizes} - self._under_way.keys()
         for name, size in await asyncio.to_thread(list, self._kept.files()):
             found[name] += size
         for name, size in found.items():
-            if not self._has_listed or name in self._sizes[name.owner]:  # else it was deleted meanwhile
+            is_ours = name.was_begun_by(self._gateway.id)
+            if not is_ours or name in self._sizes[name.owner]:  # else it was deleted meanwhile
                 self._sizes[name.owner][name] = size
-        self._has_listed = True
+        for name in known - found.keys():  # deleted through another gateway
+            self._sizes[name.owner].pop(name, None)
         for name in found:
             if self._has_expired(name) and name not in self._under_way:
                 await self._forget(name)

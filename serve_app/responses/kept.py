@@ -1,6 +1,7 @@
 """Background runs' requests and results, in a store beside the log. Every method blocks.
 
-A run is two files, each written once: ID.OWNER.request, and then ID.OWNER.result. The id begins with its time.
+A run is two files, each written once: ID.OWNER.request, and then ID.OWNER.result. The id begins with its time,
+and ends as that of its gateway does.
 """
 
 import re
@@ -17,6 +18,7 @@ from cluster.ledger.stores import Store
 
 _ID = re.compile(r"resp_([0-9a-f]{10})[0-9a-f]{24}")
 _FORMAT = 1
+_GATEWAY_DIGITS = 8
 
 
 class Name(NamedTuple):
@@ -33,12 +35,15 @@ class Name(NamedTuple):
         """Long ago for what is no id of Slotbook's."""
         return int(found[1], 16) if (found := _ID.fullmatch(self.id)) else 0
 
+    def was_begun_by(self, gateway: str) -> bool:
+        return self.id.endswith(gateway[-_GATEWAY_DIGITS:])
+
     def file(self, kind: str) -> str:
         return f"{self.id}.{self.owner}.{kind}"
 
 
-def new_response_id(created_at: int) -> str:
-    return f"resp_{created_at:010x}{secrets.token_hex(12)}"
+def new_response_id(created_at: int, gateway: str) -> str:
+    return f"resp_{created_at:010x}{secrets.token_hex(8)}{gateway[-_GATEWAY_DIGITS:]}"
 
 
 class KeptRuns:

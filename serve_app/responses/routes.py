@@ -1,7 +1,6 @@
 """The routes under /v1/responses."""
 
 import asyncio
-import time
 from dataclasses import replace
 from typing import Annotated
 
@@ -42,8 +41,8 @@ async def create_response(
     receive: Receive,
     send: Send,
 ) -> None:
-    asked, now = translate(body), int(time.time())
-    response_id = new_response_id(now)
+    asked, now = translate(body), int(gateway.clock().timestamp())
+    response_id = new_response_id(now, gateway.id)
     output = Output(response_id, now, asked.echo)
     try:
         request = parse_request("chat/completions", dump(asked.chat), gateway.snapshot.limits.media_hosts)
@@ -112,6 +111,5 @@ async def cancel_response(background: TheBackground, name: TheName) -> Response:
 
 
 @router.delete("/responses/{id}")
-async def delete_response(background: TheBackground, name: TheName) -> Json:
-    await background.delete(name)
-    return {"id": name.id, "object": "response", "deleted": True}
+async def delete_response(background: TheBackground, name: TheName) -> Response:
+    return Response(await background.delete(name), media_type="application/json")

@@ -1,0 +1,92 @@
+"""Takes each ticket to the gateway that holds a replica for it, and on to another while it has to wait."""
+
+import asyncio
+import time
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from cluster.errors import Abandoned
+from cluster.ledger.messages import Route
+from serve_app.admission.ticket import Ticket
+from serve_app.dispatcher import Dispatcher, Interrupt
+from serve_app.peers.client import Peers
+from serve_app.peers.remote_stay import RemoteStay
+from serve_app.stays import LocalStay, Stay
+from serve_app.upstreams import Upstreams
+
+_LOOK_EVERY_S = 0.1
+
+
+class _Visit(NamedTuple):
+    node: str
+    model: str
+    interrupt: Interrupt
+
+
+class Holders:
+    def __init__(self, dispatcher: Dispatcher, upstreams: Upstreams, peers: Peers) -> None:
+        self.routes: Mapping[str, Route] = {}
+        """With every node's replicas."""
+        self._dispatcher = dispatcher
+        self._upstreams = upstreams
+        self._peers = peers
+        self._directory = peers.directory
+        self._visits: dict[Stay, _Visit] = {}
+
+    def route(self, model: str) -> Route:
+        return self.routes[self._dispatcher.pool(model).route.model]
+
+    def is_booked(self, model: str, ticket: Ticket) -> bool:
+        return self._dispatcher.pool(model).is_booked(ticket)
+
+    def has_replica_for(self, model: str, ticket: Ticket) -> bool:
+        """One that answers now."""
+        pool = self._dispatcher.pool(model)
+        elsewhere = self._directory.better_than(self._directory.node, ticket, self.routes[model], {}, time.monotonic())
+        return elsewhere is not None or pool.has_replica_for(ticket)
+
+    def nodes_for(self, model: str, ticket: Ticket) -> list[str]:
+        """The best first."""
+        pool = self._dispatcher.pool(model)
+        if not self._directory.peers:
+            return [self._directory.node]
+        return self._directory.ranked(ticket, self.routes[model], pool.rooms(), time.monotonic())
+
+    def open(self, node: str, model: str, ticket: Ticket, interrupt: Interrupt) -> Stay:
+        """It must then be closed."""
+        stay: Stay
+        if peer := self._directory.peers.get(node):
+            stay = RemoteStay(self._peers, peer, model, ticket)
+            self._directory.count(node, model, ticket.slots)
+        else:
+            stay = LocalStay(self._dispatcher, self._upstreams, self._dispatcher.pool(model), ticket)
+        self._visits[stay] = _Visit(node if peer else self._directory.node, model, interrupt)
+        return stay
+
+    def close(self, stay: Stay) -> asyncio.Task[None] | None:
+        if (visit := self._visits.pop(stay, None)) and visit.node != self._directory.node:
+            self._directory.count(visit.node, visit.model, -stay.ticket.slots)
+        return stay.release()
+
+    async def look_after(self) -> None:
+        await asyncio.sleep(_LOOK_EVERY_S)
+        now_s, limit_s = time.monotonic(), self._dispatcher.limits.slow_reader_timeout.total_seconds()
+        for stay, visit in self._visits.items():
+            if stay.ticket.progress.held_up_s(now_s) > limit_s:
+                visit.interrupt(Abandoned("slow_reader", f"The answer has waited {limit_s:g} s in all to be read."))
+        if self._directory.peers:
+            self._move_waiting(now_s)
+
+    def _move_waiting(self, now_s: float) -> None:
+        """The longest waiting first, and no more of them than there is room for."""
+        waiting = [stay for stay in self._visits if not stay.ticket.replica and self._visits[stay].model in self.routes]
+        rooms = {model: self._dispatcher.pools[model].rooms() for model in {self._visits[s].model for s in waiting}}
+        promised: list[tuple[str, str, int]] = []
+        for stay in sorted(waiting, key=lambda stay: stay.ticket.arrived_s):
+            (node, model, _), slots = self._visits[stay], stay.ticket.slots
+            if better := self._directory.better_than(node, stay.ticket, self.routes[model], rooms[model], now_s):
+                self._directory.count(better, model, slots)
+                promised.append((better, model, slots))
+                stay.recall()
+        for node, model, slots in promised:  # each is counted again when it gets there
+            self._directory.count(node, model, -slots)

@@ -1,0 +1,125 @@
+"""Requests that came through another gateway, for a replica that this one holds.
+
+This gateway gives them slots and passes the replica's bytes on. The other meters them, and answers the client.
+"""
+
+import asyncio
+import secrets
+import time
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import aiohttp
+from aiohttp import web
+
+from cluster.errors import Refusal
+from serve_app.admission.ticket import Ticket
+from serve_app.dispatcher import Dispatcher
+from serve_app.inference.meter import Meter, Shape
+from serve_app.inference.relay import MALFORMED, Events
+from serve_app.peers.wire import Enter, Entered, Granted, Leave, Left, Line, Note, Refused
+from serve_app.stays import LocalStay
+from serve_app.upstreams import Upstreams
+
+_TOLD_WITHIN_S = 1
+"""For the other gateway to end a run that was interrupted, with the right error, before it is cut off."""
+
+
+@dataclass
+class _Guest:
+    stay: LocalStay
+    relaying: asyncio.Task[object] | None = None
+
+
+class Guests:
+    def __init__(self, dispatcher: Dispatcher, upstreams: Upstreams) -> None:
+        self._dispatcher = dispatcher
+        self._upstreams = upstreams
+        self._guests: dict[str, _Guest] = {}
+
+    def __len__(self) -> int:
+        return len(self._guests)
+
+    async def host(self, line: Line) -> None:
+        """For as long as the line lasts."""
+        asked = await anext(messages := aiter(line), None)
+        if not isinstance(asked, Enter) or asked.model not in self._dispatcher.models():
+            return
+        terms = asked.model_dump(exclude={"says", "model", "waited_s", "patiently"})
+        ticket = Ticket(arrived_s=time.monotonic() - asked.waited_s, **terms)
+        stay = LocalStay(self._dispatcher, self._upstreams, self._dispatcher.pool(asked.model), ticket)
+        guest = self._guests[name := secrets.token_hex(16)] = _Guest(stay)
+        admitting = None
+        try:
+            async with asyncio.timeout(None) as deadline:
+                admitting = asyncio.create_task(_admit(line, name, stay, deadline, patiently=asked.patiently))
+                async for message in messages:
+                    if isinstance(message, Leave):
+                        ticket.used = message.used
+                        break
+                    stay.recall() if message.says == "recall" else stay.note_failure()
+        except TimeoutError:
+            pass
+        finally:
+            del self._guests[name]
+            for task in filter(None, (admitting, guest.relaying)):
+                task.cancel()
+            stay.release()
+        line.say(Left(hold=ticket.hold, busy_s=ticket.busy_s))
+
+    async def relay(self, request: web.Request) -> web.StreamResponse:
+        """Whatever goes wrong with the replica happens to this connection, so that the other gateway sees the same."""
+        body, response = await request.read(), web.StreamResponse()
+        if (guest := self._guests.get(request.match_info["stay"])) and guest.stay.is_current:
+            guest.relaying = asyncio.current_task()
+            try:
+                async with guest.stay.post(request.match_info["path"], body) as answer:
+                    response.set_status(answer.status)
+                    return await _pass_on(answer, guest.stay.ticket, request, response)
+            except (aiohttp.ClientError, OSError):
+                if not response.prepared:
+                    guest.stay.note_unreachable()
+            finally:
+                guest.relaying = None
+        if request.transport:
+            request.transport.close()
+        return response
+
+
+async def _admit(line: Line, name: str, stay: LocalStay, deadline: asyncio.Timeout, *, patiently: bool) -> None:
+    def interrupt(refusal: Refusal) -> None:
+        if deadline.when() is None:
+            line.say(Refused.of(refusal))
+            deadline.reschedule(asyncio.get_running_loop().time() + _TOLD_WITHIN_S)
+
+    ticket = stay.ticket
+    try:
+        is_taken = await stay.enter(interrupt, lambda: line.say(Note(says="booking_ended")), patiently=patiently)
+        line.say(Entered(is_taken=is_taken, reason=ticket.reason))
+        if is_taken:
+            replica = replace(await stay.granted(), profile=None, evidence=None, holds=())
+            line.say(Granted(stay=name, replica=replica, hold=ticket.hold, is_owed=ticket.is_owed))
+    except Refusal as refusal:
+        line.say(Refused.of(refusal))
+
+
+async def _pass_on(
+    answer: aiohttp.ClientResponse, ticket: Ticket, request: web.Request, response: web.StreamResponse
+) -> web.StreamResponse:
+    """Admission needs to know how fast the tokens come, so they are counted here as well."""
+    assert ticket.replica is not None
+    events, meter = Events(), Meter(Shape(ticket.slots, ticket.slots, ticket.input_tokens), ticket.replica.dialect)
+    is_stream = answer.content_type == "text/event-stream"
+    await response.prepare(request)
+    async for data in answer.content.iter_any():
+        with suppress(*MALFORMED, Refusal):  # the other gateway refuses it
+            for chunk in events.read(data) if is_stream else ():
+                meter.read(chunk)
+        ticket.heard(meter.longest, time.monotonic())
+        ticket.progress.writing_since_s = time.monotonic()
+        await response.write(data)
+        ticket.progress.written(time.monotonic())
+        ticket.pulse.expect(ticket, time.monotonic())
+    ticket.pulse.heard(ticket, time.monotonic())
+    ticket.progress.finish(meter.longest)
+    return response

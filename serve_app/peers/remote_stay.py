@@ -1,0 +1,108 @@
+"""A ticket's stay in another gateway's pool. The ticket here follows the one there."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
+
+import aiohttp
+
+from cluster.errors import Moved, Refusal
+from cluster.ledger.messages import Peer, Replica
+from serve_app.admission.ticket import Ticket
+from serve_app.dispatcher import Interrupt
+from serve_app.inference.relay import broken_off
+from serve_app.peers.client import Call, Peers
+from serve_app.peers.wire import Enter, Entered, Granted, Leave, Left, Message, Note, Refused
+
+_NOTICED_WITHIN_S = 1
+"""When a peer dies the answer breaks too, and may then be asked of another. When it only falls silent, it does not."""
+
+
+class RemoteStay:
+    def __init__(self, peers: Peers, peer: Peer, model: str, ticket: Ticket) -> None:
+        self.ticket = ticket
+        self._peers = peers
+        self._peer = peer
+        self._model = model
+        self._call: Call | None = None
+        self._name = ""
+        self._is_taken = self._has_left = False
+        self._entered, self._decided = asyncio.Event(), asyncio.Event()
+
+    async def enter(self, interrupt: Interrupt, on_booking_end: Callable[[], None], *, patiently: bool) -> bool:
+        self._interrupt, self._on_booking_end = interrupt, on_booking_end
+        waited_s = time.monotonic() - self.ticket.arrived_s
+        asked = Enter(model=self._model, waited_s=waited_s, patiently=patiently, **vars(self.ticket))
+        self._call = self._peers.call(self._peer, "stays", asked, self._hear)
+        await self._entered.wait()
+        if self.ticket.refusal:
+            raise self.ticket.refusal
+        return self._is_taken
+
+    async def granted(self) -> Replica:
+        await self._decided.wait()
+        if self.ticket.refusal:
+            raise self.ticket.refusal
+        assert self.ticket.replica is not None
+        return self.ticket.replica
+
+    def recall(self) -> None:
+        self._say(Note(says="recall"))
+
+    @property
+    def is_current(self) -> bool:
+        """Its holder checks, just before it sends."""
+        return True
+
+    def post(self, path: str, body: bytes) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
+        return self._peers.post(self._peer, f"stays/{self._name}/{path}", body)
+
+    def note_unreachable(self) -> None:
+        """Its holder has seen that for itself."""
+
+    def note_failure(self) -> None:
+        self._say(Note(says="replica_failed"))
+
+    def release(self) -> asyncio.Task[None] | None:
+        if self._has_left or not self._call:
+            return None
+        self._has_left = True
+        if seat := self.ticket.seat:
+            self.ticket.progress.stop(seat.tokens_per_s, time.monotonic())
+        return self._call.hang_up(Leave(used=self.ticket.used))
+
+    def _say(self, note: Note) -> None:
+        if self._call:
+            self._call.say(note)
+
+    def _hear(self, message: Message | None) -> None:
+        ticket = self.ticket
+        match message:
+            case Entered():
+                self._is_taken, ticket.reason = message.is_taken, message.reason
+                self._entered.set()
+            case Granted() if not ticket.refusal:
+                ticket.replica, ticket.hold, ticket.is_owed = message.replica, message.hold, message.is_owed
+                self._name, ticket.granted_s = message.stay, time.monotonic()
+                self._decided.set()
+            case Note() if not self._has_left:
+                self._on_booking_end()
+            case Left() if self._name:
+                ticket.hold, ticket.busy_s = message.hold, message.busy_s
+            case Refused():
+                self._end(message.refusal)
+            case None if not self._has_left and ticket.replica:
+                asyncio.get_running_loop().call_later(_NOTICED_WITHIN_S, self._end, broken_off())
+            case None:
+                self._end(Moved.away())
+
+    def _end(self, refusal: Refusal) -> None:
+        if self._has_left:
+            return
+        if self.ticket.replica:
+            self._interrupt(refusal)
+        else:
+            self.ticket.refusal = self.ticket.refusal or refusal
+            self._entered.set()
+            self._decided.set()
