@@ -20,6 +20,8 @@ class Paths:
     """Everything that one installation must keep."""
     cache: Path
     """Engines and models, which state directories share and which can be fetched again."""
+    node: str | None = None
+    """In a cluster, whose nodes may all mount the one state directory."""
 
     @classmethod
     def find(cls, state_dir: Path | None = None) -> "Paths":
@@ -42,7 +44,7 @@ class Paths:
 
     @property
     def journals(self) -> Path:
-        return self.state / "journals"
+        return self._own / "journals"
 
     @property
     def runs(self) -> Path:
@@ -51,11 +53,15 @@ class Paths:
 
     @property
     def devices(self) -> Path:
-        return self.state / "devices"
+        return self._own / "devices"
+
+    @property
+    def webhooks(self) -> Path:
+        return self.state / "webhooks"
 
     @property
     def logs(self) -> Path:
-        return self.state / "logs"
+        return self._own / "logs"
 
     @property
     def operator_key(self) -> Path:
@@ -76,5 +82,9 @@ class Paths:
     @property
     def run(self) -> Path:
         """Sockets and Ray's files. Not under the state directory: a socket's path holds about 100 bytes."""
-        name = hashlib.sha256(f"{os.getuid()}:{self.state}".encode()).hexdigest()[:10]
+        name = hashlib.sha256(f"{os.getuid()}:{self._own}".encode()).hexdigest()[:10]
         return Path(f"{RUN_FOLDERS}{name}")
+
+    @property
+    def _own(self) -> Path:
+        return self.state / "nodes" / self.node if self.node else self.state

@@ -38,17 +38,17 @@ def listening_address(host: str) -> str:
     return "127.0.0.1" if host == "localhost" else host
 
 
-def require_free_port(host: str, port: int) -> None:
+def require_free_port(host: str, port: int, host_key: str = "--host", port_key: str = "--port") -> None:
     try:
         socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             raise SlotbookError(
-                f"Port {port} on {host} is in use. Stop the program that has it, or choose another with --port."
+                f"Port {port} on {host} is in use. Stop the program that has it, or choose another with {port_key}."
             ) from None
         raise SlotbookError(
             f"Cannot listen on {host} port {port}: {error.strerror.split(' (')[0] if error.strerror else error}. "
-            "Give --host an address of this machine, and --port a number from 1024 up."
+            f"Give {host_key} an address of this machine, and {port_key} a number from 1024 up."
         ) from None
 
 

@@ -11,7 +11,7 @@ from contextlib import suppress
 import psutil
 
 RUN_MARK = "SLOTBOOK_RUN_MARK"
-"""On everything that one `slotbook up` starts."""
+"""On everything that one `slotbook up` starts, or on the engines of one node of a cluster."""
 ENGINE_MARK = "SLOTBOOK_ENGINE_MARK"
 """On one generation of one engine."""
 

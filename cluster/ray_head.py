@@ -95,7 +95,9 @@ def embedded_head(paths: Paths, host: str, port: int, *, gpus: int, longest_run:
     os.chdir(paths.run)  # Ray puts this folder on its workers' import path
     import ray
 
-    logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.WARNING)
+    from cluster import serving
+
+    serving.hush()
     try:
         context = ray.init(
             address="local",

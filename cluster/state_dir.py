@@ -34,17 +34,27 @@ def claim(paths: Paths) -> Iterator[None]:
         yield
 
 
-@contextmanager
-def run_folder(paths: Paths) -> Iterator[None]:
-    """Empty and private. It stays after an unexpected error, since Ray's logs are in it."""
+def is_ours(folder: Path) -> bool:
+    """Anyone can write to /tmp."""
+    return not folder.is_symlink() and folder.stat().st_uid == os.getuid()
+
+
+def renew_run_folder(paths: Paths) -> None:
+    """Empty and private."""
     if paths.run.exists():
-        if paths.run.is_symlink() or paths.run.stat().st_uid != os.getuid():
+        if not is_ours(paths.run):
             raise SlotbookError(f"{paths.run} belongs to another user. Have it removed, or use another --state-dir.")
         for entry in Roster(paths.run / "engines").entries():  # of a run whose janitor was killed with it
             if entry.process:
                 processes.end_marked(processes.ENGINE_MARK, entry.process.mark, grace_s=0)
         shutil.rmtree(paths.run)
     paths.run.mkdir(mode=0o700)
+
+
+@contextmanager
+def run_folder(paths: Paths) -> Iterator[None]:
+    """It stays after an unexpected error, since Ray's logs are in it."""
+    renew_run_folder(paths)
     try:
         yield
     except (SlotbookError, KeyboardInterrupt):
@@ -56,7 +66,11 @@ def run_folder(paths: Paths) -> Iterator[None]:
 def node_name(paths: Paths) -> str:
     """The host's name at the first start. Bookings name devices by it, and a container's name changes."""
     path = paths.state / "node"
-    return path.read_text() if path.exists() else re.sub(r"[^\w-]", "-", socket.gethostname().split(".")[0], flags=re.A)
+    return path.read_text() if path.exists() else as_node_name(socket.gethostname().split(".")[0])
+
+
+def as_node_name(text: str) -> str:
+    return re.sub(r"[^\w-]", "-", text, flags=re.A)
 
 
 def keep_node_name(paths: Paths, in_ledger: Set[str]) -> None:

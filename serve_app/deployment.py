@@ -1,35 +1,92 @@
 """The gateway as a Ray Serve deployment."""
 
+import asyncio
+import socket
+import time
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
+import ray
+from filelock import AsyncFileLock
 from ray import serve
 
-from cluster import actors
-from cluster.config import LedgerConfig
+from cluster import actors, serving
+from cluster.config import Config
+from cluster.errors import SlotbookError, Unavailable
 from cluster.ledger.stores import open_run_store
-from cluster.paths import Paths
+from cluster.nodes.home import Home
+
+_WELCOME_WITHIN_S = 20
+_STOP_WITHIN_S = 60
 
 
 class _Ingress:
-    def __init__(self, paths: Paths, ledger: LedgerConfig) -> None:
-        self._paths = paths
-        self._ledger = ledger
+    def __init__(self, find_home: Callable[[], Home], config: Config, has_peers: bool) -> None:
+        self._find_home = find_home
+        self._config = config
+        self._has_peers = has_peers
+        self._gateway: Any = None
+        self._unwanted_since_s: float | None = None
+        self._is_dismissed = False
 
     async def __serve_build_asgi_app__(self) -> Any:
         # Built inside the replica, since an application with live state cannot be pickled.
         from serve_app.app import App
         from serve_app.gateway import Gateway
 
-        gateway = Gateway(actors.find(actors.LEDGER), self._paths)
-        return App(gateway, actors.Nodes(), open_run_store(self._ledger, self._paths.runs))
+        home, ledger = self._find_home(), actors.find(actors.LEDGER)
+        async with asyncio.timeout(_WELCOME_WITHIN_S if self._has_peers else None):
+            # Serve puts a gateway wherever there is none, and that may be a node which Slotbook does not use.
+            while self._has_peers and not await _is_used(ledger, home.node):
+                await asyncio.sleep(0.2)
+            # Slots are exact because a node has one gateway at a time, even if the last is not quite dead.
+            self._lock = AsyncFileLock(home.paths.run / "gateway.lock")
+            await self._lock.acquire()
+        listener = _peer_listener(self._config.cluster.peer_port) if self._has_peers else None
+        self._gateway = Gateway(ledger, home.paths, home.node, listener)
+        return App(self._gateway, actors.Nodes(), open_run_store(self._config.ledger, home.paths.runs))
+
+    async def check_health(self) -> None:
+        """The only way to have Serve stop this one and no other. It waits for a moment with nothing to cut short."""
+        gateway, now_s = self._gateway, time.monotonic()
+        self._unwanted_since_s = (self._unwanted_since_s or now_s) if gateway and gateway.is_unwanted else None
+        if self._unwanted_since_s:
+            is_overdue = now_s - self._unwanted_since_s > gateway.dispatcher.limits.run_timeout.total_seconds()
+            if self._is_dismissed or is_overdue or not gateway.runs_under_way:
+                self._is_dismissed = True
+                raise SlotbookError("Slotbook has given this node back.")
+
+    async def __del__(self) -> None:
+        while self._gateway and self._gateway.unfinished:  # Serve bounds this
+            await self._gateway.flush_own_usage()
+            await asyncio.sleep(0.1)
 
 
-def application(paths: Paths, ledger: LedgerConfig) -> Any:
+async def _is_used(ledger: Any, node: str) -> bool:
+    with suppress(Unavailable):
+        return node in await ledger.node_names()
+    return False
+
+
+def _peer_listener(first_port: int) -> socket.socket:
+    address = ray.util.get_node_ip_address()
+    for port in range(first_port, first_port + 100):
+        with suppress(OSError):
+            return socket.create_server((address, port), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
+    raise SlotbookError(f"No port from {first_port} to {first_port + 99} is free. Change cluster.peer_port.")
+
+
+def application(find_home: Callable[[], Home], config: Config, gateways: int | None) -> Any:
+    labels = config.cluster.node_labels if gateways else {}
     deployment: Any = serve.deployment(
         serve.ingress()(_Ingress),
-        name="Gateway",
+        name=serving.DEPLOYMENT,
+        num_replicas=gateways or 1,
+        max_replicas_per_node=1,
         max_ongoing_requests=100_000,  # the gateway's own slots and queues are the bounds
-        ray_actor_options={"num_cpus": 0},
+        ray_actor_options={"num_cpus": 0, **({"label_selector": labels} if labels else {})},
         health_check_period_s=1,
+        graceful_shutdown_timeout_s=_STOP_WITHIN_S,
     )
-    return deployment.bind(paths, ledger)
+    return deployment.bind(find_home, config, gateways is not None)

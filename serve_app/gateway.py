@@ -126,6 +126,11 @@ class Gateway:
         self._was_ready |= snapshot.settled and self.journal.is_replayed and self.prober.has_probed_providers
         return self._was_ready and not snapshot.draining
 
+    @property
+    def is_unwanted(self) -> bool:
+        """Its node has been given back."""
+        return self._snapshot is not None and self.directory.node not in self._snapshot.nodes
+
     def authenticate(self, authorization: str) -> Caller:
         scheme, _, key = authorization.partition(" ")
         if scheme.lower() != "bearer" or not key.strip():

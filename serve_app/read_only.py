@@ -21,10 +21,10 @@ from serve_app.gateway import Gateway
 
 
 class _NoNodes:
-    async def owner(self, device_id: str) -> NoReturn:
+    async def owner(self, name: str) -> NoReturn:
         raise Forbidden(*READ_ONLY)
 
-    async def cache(self, node: str) -> NoReturn:
+    async def cache(self, owner: str) -> NoReturn:
         raise Forbidden(*READ_ONLY)
 
 

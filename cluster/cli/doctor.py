@@ -25,6 +25,7 @@ from cluster.models.store import ModelStore
 from cluster.paths import Paths
 from cluster.runtime.site import Site
 from cluster.runtime.status import DeviceStatus
+from cluster.webhooks.signing import require_secrets
 from cluster.units import GIB, format_size
 
 Verdict = Literal["ok", "note", "failed"]
@@ -71,6 +72,8 @@ def _checks(
     yield "hub token", _hub_token
     if any(provider.api_key_env for model in config.models for provider in model.providers):
         yield "provider keys", partial(_provider_keys, config)
+    if config.webhooks:
+        yield "webhook secrets", partial(_webhook_secrets, config)
     if serving:  # the memory in use is then its own engines'
         statuses = [DeviceStatus(status.device, status.state) for status in statuses]
     store = ModelStore(paths.models, config.cache)  # one, so that no model's fetch evicts another's
@@ -117,6 +120,11 @@ def _hub_token() -> Outcome:
     except SlotbookError as error:
         return "note", str(error)  # public models, and those already fetched, still work
     return "ok", f"accepted, for {owner}" if owner else "none; only gated and private models need HF_TOKEN"
+
+
+def _webhook_secrets(config: Config) -> Outcome:
+    require_secrets(config.webhooks)
+    return "ok", "all set"
 
 
 def _provider_keys(config: Config) -> Outcome:

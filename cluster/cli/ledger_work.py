@@ -7,11 +7,12 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from cluster import state_dir
-from cluster.cli.output import say
-from cluster.config import LedgerConfig
+from cluster.cli.output import note, say
+from cluster.config import Config, LedgerConfig
 from cluster.config_file import load_config
 from cluster.errors import SlotbookError
 from cluster.ledger import location
+from cluster.ledger.books import Books
 from cluster.ledger.invariants import violations
 from cluster.ledger.log import Log
 from cluster.ledger.projection import Projection
@@ -93,3 +94,17 @@ def _copy(source: Store, target: Store) -> None:
     copied = (log := Log(source)).copy_to(target)
     more = ", and later ones of its own" if target.has_later(log.position.number, thorough=False) else ""
     say(f"Copied {copied} records. {target} now has all {log.position.number} of {source}{more}.")
+
+
+def open_for_serving(config: Config, paths: Paths) -> Books:
+    """Before the ledger starts, so that whatever is wrong with it is said at once. It leaves the checkpoint up to date."""
+    store = open_store(config.ledger, paths.ledger)
+    location.require_no_loss(paths, config.ledger)
+    require_no_overwrites(store)
+    reader = Reader(store, Projection(paths.projection))
+    reader.audit_recent()
+    reader.projection.db.close()
+    location.remember(paths, config.ledger)
+    if reader.log.has_torn_tail:
+        note(f"Record {reader.log.position.number + 1} of the ledger, the last, is torn, and will be dropped.")
+    return reader.books

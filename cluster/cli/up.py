@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from cluster import preflight, state_dir
 from cluster.cli.fetching import make_ready
+from cluster.webhooks.signing import require_secrets
+from cluster.cli.ledger_work import open_for_serving
 from cluster.cli.local_server import LocalServer, local_servers, url_of
 from cluster.cli.output import log_to_terminal, note, say, this_command
 from cluster.clock import utc_now
@@ -32,7 +34,7 @@ from cluster.ray_head import Head, embedded_head, has_fast_path
 from cluster.units import format_size
 
 if TYPE_CHECKING:
-    from cluster.driver import Driver
+    from cluster.embedded import EmbeddedDriver
 
 # A closed terminal stops it too, unless it runs under nohup.
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN))
@@ -47,7 +49,7 @@ def run(config_file: Path | None, state: Path | None, host: str, port: int, simu
         host = preflight.listening_address(host)
         preflight.require_free_port(host, port)
         preflight.require_room(paths.run)
-        books = _open_ledger(config, paths)
+        books = open_for_serving(config, paths)
         operator_key, key_place = state_dir.operator_key(paths, make=books.status.operator_key is None)
         state_dir.keep_node_name(paths, {seen.value.node for seen in books.devices.values()})
         devices = find_devices(state_dir.node_name(paths), simulate)
@@ -55,6 +57,7 @@ def run(config_file: Path | None, state: Path | None, host: str, port: int, simu
         _warn(config, books, devices, operator_key)
         del books  # it may be large, and the ledger reads its own
         preflight.require_provider_keys(models)
+        require_secrets(config.webhooks)
         _fetch_required(models, ModelStore(paths.models, config.cache), paths, devices)
 
         server = LocalServer(url_of(host, port), new_secret(), str(paths.state), os.getpid())
@@ -63,18 +66,18 @@ def run(config_file: Path | None, state: Path | None, host: str, port: int, simu
             note("Serving through Ray Serve's slower proxy. The fast path needs Linux and --host 127.0.0.1 or 0.0.0.0.")
         note("Starting Ray")
         with janitor(), embedded_head(paths, host, port, gpus=gpus, longest_run=config.gateway.run_timeout) as head:
-            from cluster.driver import Driver  # it imports Ray, which must come after Ray's settings
+            from cluster.embedded import EmbeddedDriver  # it imports Ray, which must come after Ray's settings
 
             server.announce(paths.run)
             greeting = _summary(server, head.dashboard, key_place, paths, devices)
             greeting += _next_commands(command, server, models, is_new)
-            boot = Boot(new_id("boot"), operator_key and sha256(operator_key), sha256(server.key))
-            driver = Driver(config, paths, devices, boot)
+            boot = Boot(new_id("boot"), operator_key and sha256(operator_key), sha256(server.key), devices[0].node)
+            driver = EmbeddedDriver(config, paths, devices, boot)
             asyncio.run(_serve(driver, head, host, port, lambda: say(greeting)))
     note("Stopped.")
 
 
-async def _serve(driver: "Driver", head: Head, host: str, port: int, on_ready: Callable[[], None]) -> None:
+async def _serve(driver: "EmbeddedDriver", head: Head, host: str, port: int, on_ready: Callable[[], None]) -> None:
     signalled = asyncio.Event()
     for stop_signal in _STOP_SIGNALS:
         asyncio.get_running_loop().add_signal_handler(stop_signal, signalled.set)
@@ -94,7 +97,7 @@ async def _serve(driver: "Driver", head: Head, host: str, port: int, on_ready: C
             signal.signal(stop_signal, signal.SIG_IGN)
 
 
-async def _watch(head: Head, driver: "Driver") -> None:
+async def _watch(head: Head, driver: "EmbeddedDriver") -> None:
     while not (lost := head.lost()):
         if driver.fatal:
             raise SlotbookError(driver.fatal)
@@ -114,20 +117,6 @@ async def _unless(signalled: asyncio.Event, work: Coroutine[Any, Any, None]) -> 
         return False
     working.result()
     return True
-
-
-def _open_ledger(config: Config, paths: Paths) -> Books:
-    """Before Ray starts, so that whatever is wrong with it is said at once. It leaves the checkpoint up to date."""
-    store = open_store(config.ledger, paths.ledger)
-    location.require_no_loss(paths, config.ledger)
-    require_no_overwrites(store)
-    reader = Reader(store, Projection(paths.projection))
-    reader.audit_recent()
-    reader.projection.db.close()
-    location.remember(paths, config.ledger)
-    if reader.log.has_torn_tail:
-        note(f"Record {reader.log.position.number + 1} of the ledger, the last, is torn, and will be dropped.")
-    return reader.books
 
 
 def _models_to_serve(config: Config, books: Books) -> list[ModelConfig]:

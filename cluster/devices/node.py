@@ -6,14 +6,17 @@ import psutil
 
 from cluster.devices.device import Device, Gauge, Reading
 from cluster.devices.nvidia import NvidiaGauge, find_gpus
-from cluster.devices.simulated import SimulatedGauge, memory_folder, simulated_gpus
+from cluster.devices.simulated import SimulatedGauge, memory_folder, simulated_gpu
 
 
 def find_devices(node: str, simulate: int = 0) -> list[Device]:
     """Simulated GPUs stand in place of the real ones, never beside them."""
-    gpus = simulated_gpus(node, simulate) if simulate else find_gpus(node)
-    cpu = Device(f"cpu-{node}", node, "cpu", "CPU", psutil.virtual_memory().total, bookable=not gpus)
-    return [*gpus, cpu]
+    gpus = [simulated_gpu(node, str(number)) for number in range(simulate)] or find_gpus(node)
+    return [*gpus, cpu_of(node, not gpus)]
+
+
+def cpu_of(node: str, bookable: bool) -> Device:
+    return Device(f"cpu-{node}", node, "cpu", "CPU", psutil.virtual_memory().total, bookable)
 
 
 def gauge_for(device: Device, run: Path) -> Gauge:

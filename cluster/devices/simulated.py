@@ -13,8 +13,8 @@ from cluster.units import GIB
 _LEAKED = ".leaked"
 
 
-def simulated_gpus(node: str, count: int) -> list[Device]:
-    return [Device(f"simulated-{node}-{n}", node, "simulated", "Simulated GPU", 24 * GIB) for n in range(count)]
+def simulated_gpu(node: str, number: str) -> Device:
+    return Device(f"simulated-{node}-{number}", node, "simulated", "Simulated GPU", 24 * GIB)
 
 
 def memory_folder(run: Path, device_id: str) -> Path:

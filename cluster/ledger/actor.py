@@ -5,7 +5,8 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from datetime import datetime
+from dataclasses import replace
+from datetime import datetime, timedelta
 from itertools import islice
 
 from cluster.booking.offers import Market
@@ -22,6 +23,8 @@ from cluster.ledger.desks.desk import LEDGER
 from cluster.ledger.desks.fleet import FleetDesk
 from cluster.ledger.desks.reports import ReportDesk
 from cluster.ledger.desks.tenants import TenantDesk
+from cluster.ledger.desks.driver import DriverDesk
+from cluster.ledger.memo import Memo
 from cluster.ledger.messages import Answer, Report, Snapshot, Version
 from cluster.ledger.projection import Projection
 from cluster.ledger.reader import Reader
@@ -29,23 +32,37 @@ from cluster.ledger.records import Event, StillServing
 from cluster.ledger.stores import open_store
 from cluster.paths import Paths
 from cluster.reconcile.state import Desired, Observed, Outlook
+from cluster.webhooks.notifier import Notifier
 
 logger = logging.getLogger(__name__)
 
 _TICK_S = 0.2
 _NEWS_IS_FRESH_S = 1
+_WAIT_TO_GRANT_S = 5
+_REPORTED_WITHIN = timedelta(seconds=15)
+_DRIVER_HEARD_WITHIN = timedelta(seconds=10)
+_NO_DRIVER = (
+    "No driver is running. Serving goes on, but no booking starts and no engine or node is looked after. "
+    "Submit `slotbook deploy` again."
+)
 _AUDIT_IDLE = 30
 """The audit of old records rests this many times as long as it works."""
 
 
-class Ledger(TenantDesk, ReportDesk, FleetDesk):
+class Ledger(TenantDesk, ReportDesk, FleetDesk, DriverDesk):
     def __init__(self, config: Config, paths: Paths, boot: Boot, clock: Clock = utc_now) -> None:
-        super().__init__(config, self._read(config, paths), boot, clock)
+        if memo := Memo.find(paths, boot):
+            config, boot = memo.config, memo.boot
+        super().__init__(config, paths, self._read(config, paths), boot, clock)
         self._uptime = Uptime()
         self._rescue = Rescue(self._uptime)
-        self._awake_at = clock()
+        self._awake_at = self._born_at = clock()
         self._observed_at: datetime | None = None
-        self._tasks = [asyncio.create_task(self._keep_time()), asyncio.create_task(self._audit())]
+        self._notifier = Notifier(paths.webhooks, clock)
+        if memo:
+            self._is_deployed, self._observed, self._outlook = True, memo.observed, memo.outlook or Outlook()
+            self._publish()
+        self._tasks = list(map(asyncio.create_task, (self._notify(), self._keep_time(), self._audit())))
 
     def __repr__(self) -> str:
         return "Ledger"
@@ -55,6 +72,7 @@ class Ledger(TenantDesk, ReportDesk, FleetDesk):
             task.cancel()
         async with self._writer.turn:
             await asyncio.wait(self._tasks)
+        await self._notifier.close()
 
     # For the reconciler
 
@@ -66,6 +84,7 @@ class Ledger(TenantDesk, ReportDesk, FleetDesk):
         self._uptime.forget_recorded(self._books.live)
         self._publish()
         self._looked.set()
+        self._note_what_runs()
         with suppress(Unavailable):  # `faults` says why
             await self._commit(LEDGER, self._advance)
 
@@ -86,8 +105,10 @@ class Ledger(TenantDesk, ReportDesk, FleetDesk):
         return await self._publisher.next_after(seen)
 
     async def report(self, report: Report) -> Answer:
-        self._gateways.hear(report, self._clock())
-        self._leases_known.set()
+        if not self._gateways.hear(report, self._clock()):
+            return Answer(False, {}, is_stalled=True)
+        if self._gateways.nodes >= set(self._observed.caches if self._is_deployed and self._observed else ()):
+            self._leases_known.set()
         self._publisher.wake()
 
         def record(books: Books, now: datetime) -> Iterator[Event]:
@@ -100,8 +121,15 @@ class Ledger(TenantDesk, ReportDesk, FleetDesk):
                 await self._commit(report.gateway, record)
                 self._gateways.booked(report)
                 booked = True
-        granted = {tally: await self._lease(report.gateway, tally, nanos) for tally, nanos in report.wanted.items()}
-        return Answer(booked, granted, is_stalled=self._writer.fault is not None)
+        may_grant = self._leases_known.is_set() or not report.wanted or await self._until_leases_known(_WAIT_TO_GRANT_S)
+        wanted = report.wanted if may_grant else {}
+        granted = {tally: await self._lease(report.gateway, tally, nanos) for tally, nanos in wanted.items()}
+        now = self._clock()
+        peers = self._gateways.peers(now) if report.peer and self._leases_known.is_set() else None
+        return Answer(booked, granted, self._writer.fault is not None or not may_grant, peers, now)
+
+    async def node_names(self) -> list[str]:
+        return list(self._observed.caches if self._observed else ())
 
     def _read(self, config: Config, paths: Paths) -> Reader:
         reader = Reader(open_store(config.ledger, paths.ledger), Projection(paths.projection))
@@ -151,6 +179,10 @@ class Ledger(TenantDesk, ReportDesk, FleetDesk):
     async def _keep_time(self) -> None:
         while True:
             self._gateways.expire(self._clock())
+            if self._clock() - self._born_at > _REPORTED_WITHIN:  # what a silent one spends is then forgiven
+                self._leases_known.set()
+            if self._is_deployed and self._is_driverless:  # or a booking's end and grace would not reach the gateways
+                self._publish()
             try:
                 await self._commit(LEDGER, self._advance)
             except Unavailable:  # `faults` says why
@@ -159,6 +191,26 @@ class Ledger(TenantDesk, ReportDesk, FleetDesk):
             except Exception:
                 logger.exception("The ledger could not move its bookings on")
             await asyncio.sleep(_TICK_S)
+
+    def _desired(self) -> Desired:
+        desired = super()._desired()
+        faults = (*desired.faults, *self._notifier.faults, *([_NO_DRIVER] if self._is_driverless else self._driver_faults))
+        return replace(desired, faults=faults)
+
+    @property
+    def _is_driverless(self) -> bool:
+        return self._is_deployed and self._clock() - (self._observed_at or self._born_at) > _DRIVER_HEARD_WITHIN
+
+    async def _notify(self) -> None:
+        """Its first look comes before the first write, which forgets bookings that ended long ago."""
+        while not self._writer.is_fenced:
+            try:
+                self._notifier.look(
+                    self._config.webhooks, self._books, self._observed, self._booking_view, self._clock()
+                )
+            except Exception:
+                logger.exception("The ledger could not work out its webhooks' notices")
+            await asyncio.sleep(1)
 
     async def _audit(self) -> None:
         """The records that the checkpoint spared the start from reading."""

@@ -1,12 +1,12 @@
 """What the ledger knows of the gateways. None of it is stored: each report says it all again."""
 
-from collections import ChainMap, Counter
+from collections import ChainMap, Counter, deque
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 from cluster.booking.tallies import Tally, paid_from
-from cluster.ledger.messages import LEASE_S, Report, Version
+from cluster.ledger.messages import LEASE_S, Peer, Report, Version
 from cluster.reconcile.state import Load
 
 _LIVE_FOR = timedelta(seconds=3)
@@ -25,22 +25,40 @@ class _Known:
 class Gateways:
     def __init__(self) -> None:
         self._known: dict[str, _Known] = {}
+        self._replaced: deque[str] = deque(maxlen=1000)
 
-    def hear(self, report: Report, now: datetime) -> None:
+    @property
+    def nodes(self) -> set[str | None]:
+        return {known.report.node for known in self._known.values()}
+
+    def hear(self, report: Report, now: datetime) -> bool:
+        """False for stale news, which changes nothing."""
+        if known := self._known.get(report.gateway):
+            if report.number < known.report.number:
+                return False
+        elif report.gateway in self._replaced:
+            return False
+        elif report.node:  # the last one there is dead, and this one has its journal, and so all that it spent
+            for name in [name for name, known in self._known.items() if known.report.node == report.node]:
+                self._replaced.append(name)
+                del self._known[name]
         self._known[report.gateway] = _Known(report, now, Counter(report.leased))
+        return True
 
     def expire(self, now: datetime) -> None:
         self._known = {name: known for name, known in self._known.items() if now - known.heard_at < _LEASED_FOR}
 
     def booked(self, report: Report) -> None:
         """The report's usage is in the books now, so it is no longer part of a lease."""
-        if known := self._known.get(report.gateway):
+        if (known := self._known.get(report.gateway)) and known.report is report:
             known.leased -= paid_from(report.usage.runs if report.usage else ())
 
     def leased(self, tally: Tally, *, besides: str | None = None) -> int:
         return sum(known.leased[tally] for name, known in self._known.items() if name != besides)
 
     def grant(self, gateway: str, tally: Tally, wanted: int, left: int, *, sparingly: bool) -> int:
+        if gateway not in self._known:
+            return 0
         free = max(0, left - self.leased(tally))
         granted = min(free, wanted if sparingly else wanted + free // _LEASE_SHARE)
         self._known[gateway].leased[tally] += granted
@@ -48,6 +66,9 @@ class Gateways:
 
     def live(self, now: datetime) -> list[Report]:
         return [known.report for known in self._known.values() if now - known.heard_at < _LIVE_FOR]
+
+    def peers(self, now: datetime) -> dict[str, Peer]:
+        return {report.peer.node: report.peer for report in self.live(now) if report.peer and report.version}
 
     def all_know(self, version: Version, now: datetime, *, besides: str | None = None) -> bool:
         reports = (report for report in self.live(now) if report.gateway != besides)

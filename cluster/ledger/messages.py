@@ -135,6 +135,8 @@ class Snapshot:
     secret: bytes = field(default=b"", repr=False)
     """Shared by the gateways, for their peer ports and for tenants' cache salts."""
     ledger_node: str | None = None
+    nodes: frozenset[str] = frozenset()
+    """Those that Slotbook uses."""
     recalled: frozenset[str] = frozenset()
     """Tenants whose idle leases are wanted back."""
     settled: bool = False

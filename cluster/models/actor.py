@@ -4,9 +4,11 @@ import asyncio
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from datetime import datetime
 
 from cluster import preflight
-from cluster.clock import utc_now
+from cluster.clock import LedgerClock
+from cluster.fence import Fenced
 from cluster.config import CacheConfig, ModelConfig
 from cluster.devices.device import Device
 from cluster.engines.choice import devices_for
@@ -34,16 +36,21 @@ class _Cached:
         self.status = replace(self.status, **changes)  # type: ignore[arg-type]
 
 
-class ModelCache:
+class ModelCache(Fenced):
     def __init__(self, devices: Sequence[Device], paths: Paths, limits: CacheConfig) -> None:
+        super().__init__(paths)
         self._devices = devices
+        self._clock = LedgerClock()
         self._store = ModelStore(paths.models, limits)
         self._models: dict[str, _Cached] = {}
 
     def __repr__(self) -> str:
         return f"ModelCache({self._devices[0].node})"
 
-    async def report(self) -> dict[str, CacheStatus]:
+    async def report(self, now: datetime | None = None, limits: CacheConfig | None = None) -> dict[str, CacheStatus]:
+        self._clock.follow(now)
+        if limits:
+            self._store.set_limits(limits)
         return {name: cached.status for name, cached in self._models.items()}
 
     async def check(self, model: ModelConfig, devices: Sequence[DeviceStatus]) -> None:
@@ -63,7 +70,7 @@ class ModelCache:
             facts = await asyncio.to_thread(inspect_for, self._store, model, self._devices)
             fetched = await self._is_intact(model, facts)
         except Exception as error:
-            cached.update(error=explain(error), failed_at=utc_now())
+            cached.update(error=explain(error), failed_at=self._clock())
             raise
         cached.update(inspected=True, facts=facts, fetched=bool(fetched), error=None)
 
@@ -128,7 +135,7 @@ class ModelCache:
             )
         except Exception as error:
             cached.update(
-                fetched=False, error=None if isinstance(error, Cancelled) else explain(error), failed_at=utc_now()
+                fetched=False, error=None if isinstance(error, Cancelled) else explain(error), failed_at=self._clock()
             )
             raise
         else:

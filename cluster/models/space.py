@@ -20,7 +20,7 @@ from cluster.units import format_size
 class Space:
     def __init__(self, root: Path, limits: CacheConfig) -> None:
         self._root = root
-        self._limits = limits
+        self.limits = limits
         self._locks = root / ".locks"
 
     def hold(self, folder: Path) -> FileIO:
@@ -52,8 +52,8 @@ class Space:
         sizes = {folder: _size(folder) for folder in [*folders, growing]}  # once, since some are growing
         to_come = need_bytes + sum(max(0, size - sizes[folder]) for folder, size in promised.items())
         stored, free = sum(sizes.values()), shutil.disk_usage(self._root).free
-        over_quota = 0 if self._limits.quota is None else stored + to_come - self._limits.quota
-        under_floor = self._limits.min_free + to_come - free
+        over_quota = 0 if self.limits.quota is None else stored + to_come - self.limits.quota
+        under_floor = self.limits.min_free + to_come - free
 
         short, evictable = max(over_quota, under_floor), sum(sizes[folder] for folder in unused)
         if short <= evictable:  # else evicting would be in vain
@@ -63,13 +63,13 @@ class Space:
             return
         if over_quota > under_floor:
             raise SlotbookError(
-                f"The cache's quota of {format_size(self._limits.quota or 0)} has no room for {purpose}: it needs "
+                f"The cache's quota of {format_size(self.limits.quota or 0)} has no room for {purpose}: it needs "
                 f"{format_size(need_bytes)} more, and {format_size(stored - evictable)} is in use. Raise "
                 "cache.quota, or unload a model."
             )
         raise SlotbookError(
             f"The disk is too full for {purpose}: it needs {format_size(need_bytes)} and "
-            f"{format_size(self._limits.min_free)} to spare, and {self._root} has {format_size(free)} free. "
+            f"{format_size(self.limits.min_free)} to spare, and {self._root} has {format_size(free)} free. "
             "Free some space, or set SLOTBOOK_CACHE_DIR to a larger disk."
         )
 

@@ -55,6 +55,9 @@ class ModelStore:
         self._holds: dict[str, tuple[Path, FileIO]] = {}
         self._holds_lock = threading.Lock()
 
+    def set_limits(self, limits: CacheConfig) -> None:
+        self._space.limits = limits
+
     def inspect(self, model: ModelConfig) -> Facts:
         """Reads the model's metadata, and none of its weights."""
         origin = self._locate(model)

@@ -6,9 +6,10 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from cluster.clock import utc_now
+from cluster.clock import LedgerClock
 from cluster.devices.device import Device
-from cluster.errors import SlotbookError, explain
+from cluster.errors import SlotbookError, Superseded, explain
+from cluster.reconcile.crew import ANSWER_WITHIN_S, Crew
 from cluster.ledger.actor import Ledger
 from cluster.models.actor import ModelCache
 from cluster.models.weights import CacheStatus
@@ -23,7 +24,6 @@ from cluster.runtime.status import DeviceStatus
 logger = logging.getLogger(__name__)
 
 _TICK_S = 0.2
-_ANSWER_WITHIN_S = 3
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.5, 60.0
 
 
@@ -41,14 +41,14 @@ class _Backoff:
 class Reconciler:
     """Its memory is a convenience only: a new one reaches the same conclusions."""
 
-    def __init__(self, ledger: Ledger, owners: Mapping[Device, RuntimeOwner], caches: Mapping[str, ModelCache]) -> None:
+    def __init__(self, ledger: Ledger, crew: Crew, observed: Observed | None = None) -> None:
         self._ledger = ledger
-        self._owners = owners
-        self._caches = caches
+        self._crew = crew
+        self._clock = LedgerClock()
         self._under_way: dict[str, asyncio.Task[None]] = {}
         self._backoffs: dict[str, _Backoff] = {}
         self.desired = Desired({})
-        self.observed = Observed()
+        self.observed = observed or Observed()
         self.outlook = Outlook()
 
     async def run(self) -> None:
@@ -59,6 +59,8 @@ class Reconciler:
                     await self.step()
                     backoff = _Backoff()
                     await asyncio.sleep(_TICK_S)
+                except Superseded:
+                    raise
                 except Exception as error:
                     pause_s = min(backoff.failed(), 5)
                     _log_failure("reconcile", error, pause_s)
@@ -68,10 +70,11 @@ class Reconciler:
                 task.cancel()
 
     async def step(self) -> None:
-        earlier, self.observed = self.observed, await self._observe()
+        earlier, self.observed = self.observed, await self._crew.observe(self.observed, self.desired.now and self._clock())
         log_changes(earlier, self.observed)
-        desired = await self._ledger.desired()
-        decided = plan(desired, self.observed, utc_now())
+        asked_s, desired = time.monotonic(), await self._ledger.desired()
+        self._clock.follow(desired.now, time.monotonic() - asked_s)
+        decided = plan(desired, self.observed, desired.now or self._clock())
         log_faults(self.desired, desired)
         self.desired = desired
         for booking in decided.outlook.bookings.keys() - self.outlook.bookings.keys():
@@ -84,7 +87,7 @@ class Reconciler:
         begun = [(step, task) for step in due if (task := self._begin(step))]
         # The next observation must show these engines, or their room would be given out again.
         if starts := [task for step, task in begun if isinstance(step, steps.Start)]:
-            await asyncio.wait(starts, timeout=_ANSWER_WITHIN_S)
+            await asyncio.wait(starts, timeout=ANSWER_WITHIN_S)
         await self._ledger.observe(self.observed, decided.outlook)
 
     def _begin(self, step: steps.Step) -> asyncio.Task[None] | None:
@@ -105,19 +108,19 @@ class Reconciler:
     async def _apply(self, step: steps.Step) -> None:
         match step:
             case steps.Inspect():
-                await self._caches[step.node].inspect(step.model)
+                await self._crew.caches[step.node].inspect(step.model)
             case steps.Fetch():
-                await self._caches[step.node].fetch(step.model)
+                await self._crew.caches[step.node].fetch(step.model)
             case steps.Retain():
-                await self._caches[step.node].retain(step.in_use, step.known)
+                await self._crew.caches[step.node].retain(step.in_use, step.known)
             case steps.NoteBooking():
-                await self._owners[step.device].note_booking(step.booked)
+                await self._crew.owners[step.device].note_booking(step.booked)
             case _:
                 await self._apply_to_engine(step)
 
     async def _apply_to_engine(self, step: steps.EngineStep) -> None:
         logger.info("%s %s: %s", type(step).__name__, step.spec.id, step.reason)
-        owner = self._owners[step.spec.devices[0]]
+        owner = self._crew.owners[step.spec.devices[0]]
         match step:
             case steps.Start():
                 await owner.start(step.spec)
@@ -127,28 +130,6 @@ class Reconciler:
                 await owner.restart(step.spec.id, step.generation)
             case steps.Stop():
                 await owner.stop(step.spec.id)
-
-    async def _observe(self) -> Observed:
-        devices, caches = await asyncio.gather(
-            asyncio.gather(*map(self._device_status, self._owners)),
-            asyncio.gather(*map(self._cache_status, self._caches)),
-        )
-        return Observed(tuple(devices), dict(zip(self._caches, caches, strict=True)))
-
-    async def _device_status(self, device: Device) -> DeviceStatus:
-        try:
-            return await asyncio.wait_for(self._owners[device].report(), _ANSWER_WITHIN_S)
-        except Exception as error:
-            # Its engines outlive it, and go on serving until it is back.
-            last = next((status for status in self.observed.devices if status.device == device), DeviceStatus(device))
-            return replace(last, state="unreachable", cause=f"Its owner does not answer. {explain(error)}")
-
-    async def _cache_status(self, node: str) -> Mapping[str, CacheStatus]:
-        try:
-            return await asyncio.wait_for(self._caches[node].report(), _ANSWER_WITHIN_S)
-        except Exception as error:
-            logger.warning("The model cache of %s does not answer. %s", node, explain(error))
-            return self.observed.caches.get(node, {})
 
 
 def _log_failure(what: str, error: Exception, pause_s: float) -> None:

@@ -11,7 +11,7 @@ from urllib.parse import quote
 
 import psutil
 
-from cluster.clock import utc_now
+from cluster.clock import Clock
 from cluster.config import ModelConfig
 from cluster.devices.device import DeviceLost
 from cluster.engines.adapter import Launch, Program
@@ -51,6 +51,7 @@ class Host:
     roster: Roster
     cache: WeightsSource
     memory_returns_within_s: float
+    clock: Clock
 
 
 class Crashed(SlotbookError):
@@ -223,7 +224,7 @@ class Engine:
         logger.warning("%s", cause, exc_info=None if isinstance(error, SlotbookError | OSError) else error)
         process = self._entry.process
         wanted = self.status.state != "draining"
-        again = wanted and isinstance(error, Crashed | Unavailable) and self._restarts.allow(utc_now())
+        again = wanted and isinstance(error, Crashed | Unavailable) and self._restarts.allow(self._host.clock())
         self._enter("restarting" if wanted else "draining", error=cause, socket=None)
         await self._unload(gently=False)
         again = again and not any(site.quarantine for site in self._sites)
@@ -276,7 +277,7 @@ class Engine:
             logger.error("The quarantine of %s was not saved. %s", site.device.id, explain(error))
 
     def _enter(self, state: EngineState, **changes: Any) -> None:
-        since = self.status.since if state == self.status.state else utc_now()
+        since = self.status.since if state == self.status.state else self._host.clock()
         self._entry.status = replace(self.status, state=state, since=since, **changes)
         try:
             self._host.roster.save(self._entry)

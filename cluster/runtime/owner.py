@@ -4,7 +4,8 @@ import asyncio
 from dataclasses import replace
 from datetime import datetime
 
-from cluster.clock import utc_now
+from cluster.clock import LedgerClock
+from cluster.fence import Fenced
 from cluster.devices.device import Device, DeviceLost, Reading
 from cluster.errors import Conflict
 from cluster.paths import Paths
@@ -20,11 +21,16 @@ _LOST_AFTER_READINGS = 5
 """One that fails is no reason to end a booking."""
 
 
-class RuntimeOwner:
-    def __init__(self, device: Device, paths: Paths, cache: WeightsSource, memory_returns_within_s: float = 10) -> None:
+class RuntimeOwner(Fenced):
+    def __init__(
+        self, device: Device, paths: Paths, cache: WeightsSource, name: str = "", memory_returns_within_s: float = 10
+    ) -> None:
+        super().__init__(paths)
+        self._name = name
+        self._clock = LedgerClock()
         self._device = device
         self._site = Site(device, paths)
-        self._host = Host(paths, Place(), Roster(paths.run / "engines"), cache, memory_returns_within_s)
+        self._host = Host(paths, Place(), Roster(paths.run / "engines"), cache, memory_returns_within_s, self._clock)
         self._foreign_bytes = 0
         self._failed_readings = 0
         self._booked = False
@@ -39,9 +45,10 @@ class RuntimeOwner:
     def __repr__(self) -> str:
         return f"RuntimeOwner({self._device.id})"
 
-    async def report(self) -> DeviceStatus:
+    async def report(self, now: datetime | None = None) -> DeviceStatus:
+        self._clock.follow(now)
         self._wake_lock.set(self._booked or any(engine.status.state == "loading" for engine in self._engines.values()))
-        status = DeviceStatus(self._device)
+        status = DeviceStatus(self._device, owner=self._name)
         try:
             status, self._failed_readings = replace(status, reading=await self._read()), 0
         except DeviceLost as error:
@@ -65,7 +72,7 @@ class RuntimeOwner:
         for device in spec.devices:
             if quarantine := Site(device, self._host.paths).quarantine:
                 raise Conflict("device_quarantined", f"{device.id} is quarantined. {quarantine.cause}")
-        now = utc_now()
+        now = self._clock()
         entry = Entry(EngineStatus(spec, "loading", now, now, spec.footprint.total_bytes), None, {})
         self._host.roster.enrol(entry)
         self._engines[spec.id] = Engine(entry, self._host)

@@ -75,3 +75,5 @@ class DeviceStatus:
     warnings: tuple[str, ...] = ()
     booked: bool = False
     """Its owner knows of a booking, and so keeps the node awake."""
+    owner: str = ""
+    """The name of its actor."""

@@ -1,12 +1,16 @@
 """Devices and models, for the operator."""
 
+from collections.abc import Set
+
 from fastapi import APIRouter, Response
 
 from cluster import preflight
 from cluster.config import ModelConfig
 from cluster.errors import Conflict, Invalid, NotFound, SlotbookError
 from cluster.ledger.views.fleet import DeviceView, ModelView
-from serve_app.control.dependencies import STAFF_ONLY, Page, TheAsk, TheLedger, TheNodes
+from cluster.models.actor import ModelCache
+from cluster.reconcile.state import Observed
+from serve_app.control.dependencies import STAFF_ONLY, Nodes, Page, TheAsk, TheLedger, TheNodes
 
 router = APIRouter(tags=["fleet"], dependencies=STAFF_ONLY)
 
@@ -23,9 +27,9 @@ async def list_devices(ledger: TheLedger) -> Page[DeviceView]:
 
 @router.delete("/devices/{id}/quarantine", status_code=204)
 async def clear_quarantine(ledger: TheLedger, nodes: TheNodes, id: str) -> None:
-    if all(status.device.id != id for status in (await ledger.observed()).devices):
+    if not (owners := [status.owner for status in (await ledger.observed()).devices if status.device.id == id]):
         raise NotFound("device_not_found", f"There is no device {id[:128]!r}. `slotbook status` lists them.")
-    await (await nodes.owner(id)).clear_quarantine()
+    await (await nodes.owner(owners[0])).clear_quarantine()
 
 
 @router.get("/models")
@@ -42,8 +46,9 @@ async def add_model(
     except SlotbookError as error:
         raise Invalid("invalid_model", str(error), param="providers") from None
     if body.runs_engines:
-        devices = (await ledger.observed()).devices
-        await (await nodes.cache(devices[0].device.node)).check(body, devices)
+        observed = await ledger.observed()
+        for cache in (await _caches(nodes, observed))[:1]:
+            await cache.check(body, observed.devices)
     return await ledger.add_model(ask, body, replace=replace)
 
 
@@ -52,8 +57,9 @@ async def pull_model(ledger: TheLedger, nodes: TheNodes, name: str) -> Response:
     model, observed = await ledger.model_config(name), await ledger.observed()
     if model.source is None:
         raise Conflict("no_source", f"Model {name} has no source, so there is nothing to fetch.")
-    for node in observed.caches:
-        await (await nodes.cache(node)).pull(model)
+    serving = {device.node for device in observed.devices_for(model, in_service=True)}
+    for cache in await _caches(nodes, observed, serving):
+        await cache.pull(model)
     await ledger.until_observed()
     return Response(status_code=202)
 
@@ -64,8 +70,8 @@ async def cancel_pull(ledger: TheLedger, nodes: TheNodes, name: str) -> None:
         raise Conflict(
             "model_wanted", f"Model {name} is to be kept loaded, so it would be fetched again. Unload it first."
         )
-    for node in (await ledger.observed()).caches:
-        await (await nodes.cache(node)).cancel(name)
+    for cache in await _caches(nodes, await ledger.observed()):
+        await cache.cancel(name)
     await ledger.until_observed()
 
 
@@ -87,3 +93,10 @@ async def reset_model(ledger: TheLedger, ask: TheAsk, name: str) -> ModelView:
 @router.delete("/models/{name:path}", status_code=204)
 async def remove_model(ledger: TheLedger, ask: TheAsk, name: str) -> None:
     await ledger.remove_model(ask, name)
+
+
+async def _caches(nodes: Nodes, observed: Observed, only: Set[str] = frozenset()) -> list[ModelCache]:
+    """Of the nodes that answer, those with GPUs first."""
+    statuses = sorted(observed.devices, key=lambda status: status.device.kind == "cpu")
+    owners = {status.device.node: status.owner for status in statuses if status.state != "unreachable"}
+    return [await nodes.cache(owner) for node, owner in owners.items() if not only or node in only]

@@ -14,7 +14,7 @@ import pytest
 from cluster.config import ModelConfig
 from cluster.devices.fit import Footprint
 from cluster.devices.nvidia import NvidiaGauge, find_gpus
-from cluster.devices.simulated import memory_folder, simulated_gpus
+from cluster.devices.simulated import memory_folder, simulated_gpu
 from cluster.engines.adapter import gpu_environment
 from cluster.errors import Conflict
 from cluster.models.weights import Weights
@@ -67,7 +67,7 @@ class Bench:
         for task in asyncio.all_tasks() - {asyncio.current_task()}:
             task.cancel()
         self.files = NoFiles()
-        self.owner = RuntimeOwner(self.device, self.paths, self.files, 10 if self.device.kind == "gpu" else 0.2)
+        self.owner = RuntimeOwner(self.device, self.paths, self.files, "", 10 if self.device.kind == "gpu" else 0.2)
 
     def spec(self, name="m", **environment):
         model = ModelConfig(name=name, source="a/b", engine_env=self.environment | environment)
@@ -97,7 +97,7 @@ def bench(request, paths, tmp_path, monkeypatch):
     (tmp_path / "vllm").write_text(f'#!/bin/sh\nexec "{sys.executable}" "{HOLDER}" "$@"\n')
     (tmp_path / "vllm").chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
-    return Bench(GPUS[0] if request.param == "real" else simulated_gpus("node", 1)[0], paths)
+    return Bench(GPUS[0] if request.param == "real" else simulated_gpu("node", "0"), paths)
 
 
 @needs_gpu

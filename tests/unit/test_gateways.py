@@ -16,7 +16,7 @@ from serve_app.errors import error_response
 from serve_app.gateway import Gateway
 from serve_app.responses.background import Background
 from serve_app.responses.kept import KeptRuns, Name, new_response_id
-from tests.support.builders import run
+from tests.support.builders import NOW, run
 from tests.support.world import ASK
 
 BALANCE = [Tally("balance", "paid")]
@@ -78,7 +78,7 @@ async def test_and_may_be_sent_again_if_that_takes_too_long(world, monkeypatch):
 
 async def test_background_runs_expire_and_one_that_nobody_runs_reads_failed(world, paths):
     w, kept = await world(), KeptRuns(Folder(paths.runs))
-    old, recent = (Name.of(new_response_id(int(time.time()) - hours * 3600), "acme") for hours in (25, 23))
+    old, recent = (Name.of(new_response_id(int(NOW.timestamp()) - hours * 3600, "gateway_0123abcd"), "acme") for hours in (25, 23))
     for name in (old, recent):
         kept.accept(name, b"{}", {"status": "queued"})
     (paths.runs / ".torn.tmp").write_text("A prompt")

@@ -4,6 +4,7 @@ from cluster.config import CacheConfig, Config
 from cluster.ledger.actor import Ledger
 from cluster.ledger.callers import Boot
 from cluster.models.actor import ModelCache
+from cluster.reconcile.crew import Crew
 from cluster.reconcile.loop import Reconciler
 from cluster.runtime.owner import RuntimeOwner
 from tests.support.builders import gpu, model
@@ -20,7 +21,7 @@ async def test_a_failed_step_is_logged_and_retried_with_backoff(paths, caplog):
 
     cache = ModelCache([gpu("a")], paths, CacheConfig())
     owner = Unlucky(gpu("a"), paths, cache)
-    reconciler = Reconciler(Ledger(Config(models=[model()]), paths, Boot("boot")), {gpu("a"): owner}, {"node": cache})
+    reconciler = Reconciler(Ledger(Config(models=[model()]), paths, Boot("boot")), Crew({gpu("a"): owner}, {"node": cache}))
 
     async def tried_twice():
         await reconciler.step()

@@ -4,6 +4,7 @@ import asyncio
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
 from datetime import datetime, timedelta
 
 from cluster.booking import lifecycle
@@ -13,6 +14,8 @@ from cluster.booking.stock import Stock
 from cluster.clock import Clock
 from cluster.config import Config
 from cluster.errors import NotFound, Unavailable
+from cluster.fence import Fenced
+from cluster.paths import Paths
 from cluster.ledger.books import Books
 from cluster.ledger.callers import OPERATOR, Ask, Boot, Caller
 from cluster.ledger.decisions import catalog, limits, maintenance, progress, repeats, tenants
@@ -33,9 +36,11 @@ _ENDED_WITHIN = timedelta(seconds=1)
 _FETCH_AHEAD = timedelta(hours=24)
 
 
-class Desk:
-    def __init__(self, config: Config, reader: Reader, boot: Boot, clock: Clock) -> None:
+class Desk(Fenced):
+    def __init__(self, config: Config, paths: Paths, reader: Reader, boot: Boot, clock: Clock) -> None:
+        super().__init__(paths)
         self._config = config
+        self._paths = paths
         self._reader = reader
         self._books = reader.books
         self._boot = boot
@@ -49,12 +54,16 @@ class Desk:
         self._publisher = Publisher(config.gateway, self._gateways, clock)
         self._observed: Observed | None = None
         self._stock = Stock(Observed())
+        self._stocked: tuple[Observed | None, frozenset[str]] = (None, frozenset())
         self._outlook = Outlook()
         self._looked = asyncio.Event()
         self._recalls: Counter[str] = Counter()
         self._activated_in: dict[str, Version] = {}
         self._to_profile: dict[str, tuple[str, datetime]] = {}
         """By model: the type of device, and until when."""
+        self._withheld: frozenset[str] = frozenset()
+        """Devices that are being given back to Ray."""
+        self._driver_faults: tuple[str, ...] = ()
         self._draining = False
         self._damage: str | None = None
         self._known_catalog: tuple[int, catalog.Catalog] | None = None
@@ -83,13 +92,17 @@ class Desk:
     def _open(self, books: Books, now: datetime) -> Iterator[Event]:
         """Before any other change, so that none hides how long Slotbook was away."""
         yield from progress.reopen(books, self._boot.id, now)
-        yield from progress.adopt_operator_key(books, self._boot.operator_sha256)
-        yield from limits.adopt_file(books, self._config.capacity)
+        yield from self._adopt(books, now)
         yield from progress.keep_time(books, now)
 
-    async def _until_leases_known(self) -> None:
+    def _adopt(self, books: Books, now: datetime) -> Iterator[Event]:
+        yield from progress.adopt_operator_key(books, self._boot.operator_sha256)
+        yield from limits.adopt_file(books, self._config.capacity)
+
+    async def _until_leases_known(self, within_s: float = _FIRST_REPORT_WITHIN_S) -> bool:
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._leases_known.wait(), _FIRST_REPORT_WITHIN_S)
+            await asyncio.wait_for(self._leases_known.wait(), within_s)
+        return self._leases_known.is_set()
 
     @asynccontextmanager
     async def _recalled(self, tenant: str, *, besides: str | None = None) -> AsyncIterator[None]:
@@ -112,6 +125,10 @@ class Desk:
             routes=build_routes(
                 desired, self._observed, self._outlook, self._books, self._config.gateway, self._clock()
             ),
+            limits=self._config.gateway,
+            secret=self._boot.secret,
+            ledger_node=self._boot.node,
+            nodes=frozenset(self._observed.caches),
             recalled=frozenset(+self._recalls),
             settled=self._outlook.settled,
             draining=self._draining,
@@ -130,7 +147,7 @@ class Desk:
             # One whose time is up is served no more, even if its end could not be recorded yet.
             bookings=tuple(b for b in books.calendar.due(now) if not lifecycle.on_time(b, now - _ENDED_WITHIN)),
             upcoming=frozenset((b.model, b.devices[0]) for b in books.calendar.due(now + _FETCH_AHEAD)),
-            blocked=maintenance.blocked(books, now),
+            blocked=maintenance.blocked(books, now) | self._withheld,
             to_profile={model: device_type for model, (device_type, _) in self._to_profile.items()},
             starts_refusal=limits.starts_refusal(books, now, loading),
             draining=self._draining,
@@ -139,6 +156,7 @@ class Desk:
             faults=tuple(filter(None, faults)),
             fatal=self._writer.fault if self._writer.is_fenced else None,
             drain_timeout=self._config.gateway.drain_timeout,
+            now=now,
         )
 
     @property
@@ -160,8 +178,8 @@ class Desk:
 
     def _market(self) -> Market:
         books, observed = self._books, self._require_observed()
-        if self._stock.observed is not observed:
-            self._stock = Stock(observed)
+        if self._stocked[0] is not observed or self._stocked[1] != self._withheld:
+            self._stock, self._stocked = Stock(_without(observed, self._withheld)), (observed, self._withheld)
         return Market(
             self._config,
             self._catalog.models,
@@ -189,3 +207,9 @@ class Desk:
     def _require_tenant(self, name: str | None) -> None:
         if name is not None:
             tenants.find_tenant(self._books, name)
+
+
+def _without(observed: Observed, withheld: frozenset[str]) -> Observed:
+    """A device whose owner is silent is neither sold nor lost, which is just what these are to be."""
+    devices = (replace(s, state="unreachable") if s.device.id in withheld else s for s in observed.devices)
+    return replace(observed, devices=tuple(devices)) if withheld else observed

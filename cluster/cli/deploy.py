@@ -1,0 +1,79 @@
+"""slotbook deploy, slotbook undeploy"""
+
+import asyncio
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import ray
+
+from cluster import actors, deployed, preflight, serving, state_dir
+from cluster.cli.ledger_work import open_for_serving
+from cluster.cli.local_server import LocalServer, url_of
+from cluster.cli.output import log_to_terminal, note, say
+from cluster.config import Config
+from cluster.config_file import load_config
+from cluster.errors import SlotbookError, Superseded
+from cluster.ledger.callers import Boot, new_id, new_secret, sha256
+from cluster.webhooks.signing import require_secrets
+
+
+def deploy(config_file: Path) -> None:
+    config = load_config(config_file)
+    with _connected():
+        try:
+            asyncio.run(_deploy(config))
+        except Superseded:
+            note("A newer driver has taken over, or Slotbook is being removed.")
+
+
+def undeploy(config_file: Path) -> None:
+    config = load_config(config_file)
+    with _connected():
+        asyncio.run(deployed.remove(config))
+    say("Slotbook is removed from this cluster. Its log and its cached models are kept.")
+
+
+@contextmanager
+def _connected() -> Iterator[None]:
+    log_to_terminal()
+    serving.hush()
+    try:  # with an address, Ray starts no cluster of its own
+        address = os.environ.get("RAY_ADDRESS") or "auto"
+        ray.init(address, namespace=actors.NAMESPACE, log_to_driver=False, logging_level=logging.ERROR)
+    except ConnectionError:
+        raise SlotbookError(
+            "There is no Ray cluster here. Submit this command to one with `ray job submit --`, or use `slotbook up`."
+        ) from None
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+async def _deploy(config: Config) -> None:
+    cluster = await deployed.inspect(config)
+    for warning in cluster.warnings:
+        note(f"Warning: {warning}")
+    host, port = await serving.address() or (config.cluster.host, config.cluster.port)
+    paths, url = cluster.home.paths, url_of(host, port)
+    if deployed.is_deployed():
+        operator_key, key_place = state_dir.operator_key(paths, make=False)
+    else:
+        preflight.require_provider_keys(config.models)
+        require_secrets(config.webhooks)
+        if not await serving.address():
+            preflight.require_free_port(host, port, "cluster.host", "cluster.port")
+        has_key = open_for_serving(config, paths).status.operator_key is not None
+        operator_key, key_place = state_dir.operator_key(paths, make=not has_key)
+        (server := LocalServer(url, new_secret(), str(paths.state), cluster.home.raylet_pid)).announce(paths.run)
+        boot = Boot(new_id("boot"), operator_key and sha256(operator_key), sha256(server.key), cluster.home.node)
+        deployed.start_ledger(cluster, config, boot)
+    greeting = (
+        f"Slotbook is ready.\n\n  Endpoint        {url}/v1, and that port on each of its nodes\n"
+        f"  Operator's key  {key_place}\n\nIf this job stops, serving goes on, but no booking starts. "
+        "`slotbook undeploy` removes everything."
+    )
+    await deployed.drive(cluster, config, operator_key and sha256(operator_key), lambda: say(greeting))

@@ -1,0 +1,59 @@
+"""The driver of `slotbook up`, whose one node is the embedded Ray head."""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+from functools import partial
+
+from cluster import actors, serving
+from cluster.config import Config
+from cluster.devices.device import Device
+from cluster.driver import Driver
+from cluster.errors import SlotbookError
+from cluster.ledger.actor import Ledger
+from cluster.ledger.callers import Boot
+from cluster.models.actor import ModelCache
+from cluster.nodes.home import Home
+from cluster.paths import Paths
+from cluster.reconcile.crew import Crew
+from cluster.runtime.owner import RuntimeOwner
+
+logger = logging.getLogger(__name__)
+
+
+class EmbeddedDriver(Driver):
+    def __init__(self, config: Config, paths: Paths, devices: Sequence[Device], boot: Boot) -> None:
+        node = devices[0].node
+        ledger = actors.start(Ledger, actors.LEDGER, config, paths, boot)
+        names = {device: actors.owner_name(node, device.id) for device in devices}
+        cache = actors.start(ModelCache, actors.cache_beside(names[devices[0]]), devices, paths, config.cache)
+        owners = {
+            device: actors.start(RuntimeOwner, name, device, paths, cache, name, num_gpus=int(device.kind != "cpu"))
+            for device, name in names.items()
+        }
+        super().__init__(config, ledger, Crew(owners, {node: cache}))
+        self._find_home = partial(Home, node, paths)
+        self._reconciling: asyncio.Task[None] | None = None
+
+    async def start(self, host: str, port: int) -> None:
+        """Returns once the endpoint is ready."""
+        await asyncio.gather(serving.start(self._find_home, self._config, host, port, None), self._begin_reconciling())
+        await self.until_ready()
+        if self.fatal:
+            raise SlotbookError(self.fatal)
+        failed = {engine.spec.model.name for engine in self.reconciler.observed.engines if engine.state == "failed"}
+        problems = self.reconciler.outlook.models
+        # A model that was added by command can be removed only while Slotbook serves.
+        hopeless = {m.name for m in self._config.models if m.name in failed & problems.keys() and not m.providers}
+        if hopeless and hopeless == self.reconciler.desired.models.keys():
+            raise SlotbookError(f"No model could be started. {next(iter(problems.values()))}")
+        for problem in problems.values():
+            logger.warning("%s", problem.summary)
+
+    async def _begin_reconciling(self) -> None:
+        await asyncio.gather(self._ledger.desired(), *(owner.report() for owner in self._crew.owners.values()))
+        self._reconciling = asyncio.create_task(self.reconciler.run())
+
+    def _stop_reconciling(self) -> None:
+        if self._reconciling:
+            self._reconciling.cancel()

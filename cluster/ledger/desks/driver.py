@@ -1,0 +1,81 @@
+"""What a deployed driver asks of the ledger: to take over, and what the cluster's size should be."""
+
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from importlib.metadata import version
+
+from cluster import preflight
+from cluster.config import Config
+from cluster.devices.device import Device
+from cluster.errors import SlotbookError
+from cluster.ledger.desks.desk import LEDGER, Desk
+from cluster.ledger.memo import Memo
+from cluster.nodes.sizing import Needs, needs_of
+from cluster.reconcile.state import Observed
+from cluster.runtime.status import DeviceStatus
+from cluster.webhooks.signing import require_secrets
+
+_FIXED = ("host", "port", "peer_port", "state_dir", "node_labels", "book_cpus", "simulate")
+
+
+@dataclass(frozen=True)
+class Handover:
+    term: int
+    observed: Observed
+    """As the last driver saw it. In a new cluster, the booked devices, none of which has an owner yet."""
+
+
+class DriverDesk(Desk):
+    _is_deployed = False
+    _noted: object = None
+
+    async def release(self) -> str:
+        return version("slotbook")
+
+    async def take_over(self, config: Config, operator_sha256: str | None) -> Handover:
+        """It changes nothing if it refuses."""
+        _require_changeable(self._config, config)
+        preflight.require_provider_keys(config.models)
+        require_secrets(config.webhooks)
+        boot = replace(self._boot, operator_sha256=operator_sha256)
+        Memo(boot, config, self._observed, self._outlook).save(self._paths)
+        term = self._begin_term()
+        self._config, self._boot, self._is_deployed = config, boot, True
+        self._known_catalog = self._known_callers = None
+        await self._commit(LEDGER, self._adopt)
+        return Handover(term, self._observed or self._booked_devices())
+
+    async def begin_removal(self) -> Handover:
+        return Handover(self._begin_term(), self._observed or Observed())
+
+    async def needs(self, surplus: frozenset[str], faults: tuple[str, ...]) -> Needs:
+        """Those of the `surplus` devices that have no booking go off sale, and their engines stop."""
+        async with self._writer.turn:  # or a sale that is being written could have one of them
+            booked = frozenset(d for d, timeline in self._books.calendar.timelines.items() if timeline.claims)
+            self._withheld, self._driver_faults = surplus - booked, faults
+        ahead = self._config.cluster.autoscale.ahead if self._config.cluster.autoscale else timedelta(0)
+        coming = self._books.calendar.due(self._clock() + ahead)
+        return needs_of(self._catalog.models, coming, booked, self._observed or Observed(), self._outlook)
+
+    def _note_what_runs(self) -> None:
+        if not (self._is_deployed and (observed := self._observed)):
+            return
+        news = [(s.device.id, s.state, [(e.spec.id, e.state, e.generation) for e in s.engines]) for s in observed.devices]
+        if (news, self._outlook.settled) != self._noted:
+            self._noted = (news, self._outlook.settled)
+            Memo(self._boot, self._config, observed, self._outlook).try_to_save(self._paths)
+
+    def _booked_devices(self) -> Observed:
+        timelines, cause = self._books.calendar.timelines, "Its node has not joined yet."
+        seen = (stamp.value for name, stamp in self._books.devices.items() if timelines[name].claims)
+        devices = (Device(one.device, one.node, "gpu", one.device_type, 0, one.bookable) for one in seen)
+        return Observed(tuple(DeviceStatus(device, "unreachable", cause) for device in devices))
+
+
+def _require_changeable(old: Config, new: Config) -> None:
+    changed = [f"cluster.{key}" for key in _FIXED if getattr(old.cluster, key) != getattr(new.cluster, key)]
+    if changed := changed + ["ledger"] * (old.ledger != new.ledger):
+        raise SlotbookError(
+            f"{' and '.join(changed)} cannot change while Slotbook is deployed. Change it back, or run "
+            "`slotbook undeploy` first."
+        )

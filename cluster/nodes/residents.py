@@ -1,0 +1,55 @@
+"""The actors as they start on a node of an existing cluster. They keep their names, which Ray's dashboard shows."""
+
+import logging
+import os
+import time
+from dataclasses import replace
+
+import ray
+
+from cluster import processes
+from cluster.config import Config
+from cluster.devices.device import Device
+from cluster.devices.nvidia import find_gpus
+from cluster.devices.simulated import simulated_gpu
+from cluster.errors import SlotbookError, explain
+from cluster.ledger import actor as ledger
+from cluster.ledger.reader import Reader
+from cluster.nodes.home import Home
+from cluster.paths import Paths
+from cluster.runtime import owner
+from cluster.runtime.engine import WeightsSource
+
+logger = logging.getLogger(__name__)
+
+TYPE_LABEL = "ray.io/accelerator-type"
+
+
+class Ledger(ledger.Ledger):
+    def _read(self, config: Config, paths: Paths) -> Reader:
+        """Ray never restarts an actor whose constructor has failed, and the bucket may be away just now."""
+        while True:
+            try:
+                return super()._read(config, paths)
+            except OSError as error:
+                logger.error("The ledger cannot be read, and is tried again. %s", explain(error))
+                time.sleep(1)
+
+
+class RuntimeOwner(owner.RuntimeOwner):
+    def __init__(self, name: str, home: Home, cache: WeightsSource, cpu: Device | None, simulate: bool) -> None:
+        """Of the CPU, or else of whichever GPU Ray has given it."""
+        os.environ.update(processes.mark(processes.RUN_MARK, home.ray_id))  # for the node's janitor
+        super().__init__(cpu or _given_gpu(home.node, simulate), home.paths, cache, name=name)
+
+
+def _given_gpu(node: str, simulate: bool) -> Device:
+    context = ray.get_runtime_context()
+    (number,) = context.get_accelerator_ids()["GPU"]
+    if simulate:
+        gpu = simulated_gpu(node, number)
+        return replace(gpu, type=context.get_node_labels().get(TYPE_LABEL, gpu.type))
+    os.environ["CUDA_VISIBLE_DEVICES"] = number
+    if len(found := find_gpus(node)) != 1:
+        raise SlotbookError(f"Ray offers the GPU {number} on {node}, and NVML finds no such GPU there.")
+    return found[0]

@@ -1,0 +1,129 @@
+"""Slotbook's actors on one node. Their names say whose they are, so that any driver can find or remove them."""
+
+import asyncio
+import logging
+import time
+from itertools import count
+
+from cluster import actors
+from cluster.config import Config
+from cluster.devices.device import Device
+from cluster.devices.node import cpu_of
+from cluster.errors import SlotbookError, Superseded, explain
+from cluster.models.actor import ModelCache
+from cluster.nodes import ray_nodes
+from cluster.nodes.home import Home, settle
+from cluster.nodes.ray_nodes import RayNode
+from cluster.nodes.residents import RuntimeOwner
+from cluster.nodes.sizing import Holding
+from cluster.reconcile.crew import Crew
+
+logger = logging.getLogger(__name__)
+
+_START_WITHIN_S = 120
+_PAUSE_S = 30
+"""After an owner did not start."""
+
+
+class Station:
+    def __init__(self, node: RayNode, crew: Crew, term: int, config: Config) -> None:
+        self.node = node
+        self.name: str | None = None
+        self.devices: dict[str, Device] = {}
+        """By their owners' names."""
+        self.fault: str | None = None
+        self._crew = crew
+        self._term = term
+        self._config = config
+        self._home: Home | None = None
+        self._cache: ModelCache | None = None
+        self._starting: dict[str, asyncio.Task[None]] = {}
+        self._paused_until_s = 0.0
+
+    @property
+    def is_open(self) -> bool:
+        return self._cache is not None
+
+    @property
+    def is_starting(self) -> bool:
+        return bool(self._starting)
+
+    @property
+    def holding(self) -> Holding:
+        gpus = tuple(device.id for device in self.devices.values() if device.kind != "cpu")
+        starting = sum(name not in self.devices and name != self._cpu_owner for name in self._starting)
+        # What Ray says is free lags behind what has just been asked for.
+        may_take = self.is_open and not self._starting and time.monotonic() >= self._paused_until_s
+        return Holding(self.node.id, gpus, starting, self.node.free_gpus * may_take, self.node.is_head)
+
+    def adopt(self, owner: str, device: Device) -> None:
+        """As the last driver knew it, so that it is not taken for lost if it is slow to answer this one."""
+        self.name = device.node
+        self._enlist(owner, device, actors.find(owner, self._term))
+        self._crew.caches[device.node] = actors.find(actors.cache_beside(owner), self._term)
+
+    async def settle(self) -> str:
+        """Gives the node's name."""
+        self._home = await ray_nodes.run_on(self.node, settle, self._config.cluster)
+        return self._home.node
+
+    async def open(self, *, book_cpu: bool) -> None:
+        assert self._home is not None
+        home, kind = self._home, "simulated" if self._config.cluster.simulate else "gpu"
+        self._cpu = await ray_nodes.run_on(self.node, cpu_of, home.node, book_cpu and not self.node.gpus)
+        # The cache needs to know only which kinds of device it prepares files for.
+        kinds = [*[Device("", home.node, kind, "", 0)] * bool(self.node.gpus), self._cpu]  # type: ignore[arg-type]
+        name, place = actors.cache_beside(self._cpu_owner), actors.Place(self.node.id, self._term)
+        self._cache = await asyncio.to_thread(actors.start, ModelCache, name, kinds, home.paths, self._config.cache, at=place)
+        self.name, self._crew.caches[home.node] = home.node, self._cache
+        self._start(self._cpu_owner)
+
+    def keep_up(self, existing: set[str], more_gpus: int) -> None:
+        """`existing` are the names of its actors that Ray has. An owner whose constructor failed is not among them."""
+        for name in self.devices.keys() - existing - self._starting.keys():
+            self._crew.owners.pop(self.devices.pop(name), None)
+        known = self.devices.keys() | self._starting.keys()
+        wanted = {self._cpu_owner, *filter(actors.is_owner, existing)} if time.monotonic() >= self._paused_until_s else set()
+        unused = (name for n in count() if (name := actors.owner_name(self.node.id, f"gpu-{n}")) not in known | wanted)
+        for name in [*(wanted - known), *(next(unused) for _ in range(more_gpus))]:
+            self._start(name)
+
+    async def give_back(self, device_ids: set[str]) -> None:
+        for name in [name for name, device in self.devices.items() if device.id in device_ids]:
+            logger.info("Giving %s back to Ray", self.devices[name].id)
+            del self._crew.owners[self.devices.pop(name)]
+            await asyncio.to_thread(actors.remove, name)
+
+    def close(self) -> None:
+        """Its actors are then nobody's, and are removed as such."""
+        for task in self._starting.values():
+            task.cancel()
+        for device in self.devices.values():
+            self._crew.owners.pop(device, None)
+        self._crew.caches.pop(self.name or "", None)
+
+    @property
+    def _cpu_owner(self) -> str:
+        return actors.owner_name(self.node.id, "cpu")
+
+    def _start(self, name: str) -> None:
+        self._starting[name] = asyncio.create_task(self._start_owner(name))
+        self._starting[name].add_done_callback(lambda _: self._starting.pop(name))
+
+    async def _start_owner(self, name: str) -> None:
+        cpu = self._cpu if name == self._cpu_owner else None
+        arguments = (name, self._home, actors.unfenced(self._cache), cpu, self._config.cluster.simulate)
+        try:
+            place = actors.Place(self.node.id, self._term, reserves_gpu=not cpu)
+            owner = await asyncio.to_thread(actors.start, RuntimeOwner, name, *arguments, at=place)
+            self._enlist(name, (await asyncio.wait_for(owner.report(), _START_WITHIN_S)).device, owner)
+            self.fault = None
+        except (SlotbookError, TimeoutError) as error:
+            cause = str(error.__cause__ or "").strip().rpartition("\n")[2] or explain(error)
+            self.fault, self._paused_until_s = f"An owner did not start on {self.name}. {cause}", time.monotonic() + _PAUSE_S
+            if name not in self.devices and not isinstance(error, Superseded):
+                await asyncio.to_thread(actors.remove, name)
+
+    def _enlist(self, name: str, device: Device, owner: RuntimeOwner) -> None:
+        self.devices[name], self._crew.owners[device] = device, owner
+        self._crew.awaited.pop(device.id, None)

@@ -1,0 +1,168 @@
+"""Real Ray nodes on this machine, with Slotbook deployed on them by the real `ray job submit`."""
+
+import json
+import os
+import secrets
+import shutil
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import timedelta
+from itertools import count
+from pathlib import Path
+from typing import Any, Self
+
+import psutil
+
+from cluster import processes
+from cluster.nodes.home import NAME_LABEL
+from cluster.paths import Paths
+from cluster.ray_head import ray_environment
+from cluster.units import MIB
+from loadtest.harness import wait_until
+
+BIN = Path(sys.executable).parent
+
+_MARK = "SLOTBOOK_NODE_MARK"
+_OBJECT_STORE_BYTES = 80 * MIB
+# `ray start` starts no worker under the setting that keeps Ray on loopback. Ray's own tests start theirs this way.
+_LOOPBACK_WORKER = """
+import json, signal, sys
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+node = Node(RayParams(**json.loads(sys.argv[1])), head=False)
+print("Ray runtime started", flush=True)
+signal.pause()
+"""
+
+
+@dataclass
+class Node:
+    name: str
+    gpus: int
+    port: int
+    """Slotbook's endpoint on it."""
+    address: str = "127.0.0.1"
+    enter: Sequence[str] = ()
+    """The command that runs another in its network namespace, which must have no route out."""
+    labels: Mapping[str, str] = field(default_factory=dict)
+    mark: str = field(default_factory=lambda: secrets.token_hex(8))
+
+    @property
+    def url(self) -> str:
+        return f"http://{self.address}:{self.port}"
+
+    def processes(self, title: str = "") -> set[psutil.Process]:
+        """Those whose command line holds `title`."""
+        found = set()
+        for process in processes.marked(_MARK, self.mark):
+            with suppress(psutil.NoSuchProcess):
+                found |= {process} if title in " ".join(process.cmdline()) else set()
+        return found
+
+    def kill(self) -> None:
+        """All at once, as a power cut does."""
+        for process in self.processes():
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        processes.end_marked(_MARK, self.mark, grace_s=0)
+
+
+class RayCluster:
+    """The first node is the head. `ports` are two free ones, for Ray's own use."""
+
+    def __init__(self, folder: Path, nodes: Sequence[Node], ports: Sequence[int], env: Mapping[str, str]) -> None:
+        self.folder, self.nodes, self.head = folder, nodes, nodes[0]
+        self.state = folder / "state"
+        self._gcs, self._dashboard = f"{self.head.address}:{ports[0]}", f"http://127.0.0.1:{ports[1]}"
+        self._ports = ports
+        self._env = {name: value for name, value in os.environ.items() if not name.startswith(("RAY_", "SLOTBOOK_"))}
+        self._env |= {"PATH": f"{BIN}:{os.environ['PATH']}", "SLOTBOOK_CACHE_DIR": str(Paths.find().cache), **env}
+        self._children: list[subprocess.Popen[bytes]] = []
+        self._jobs = (f"job-{number}" for number in count(1))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.kill()
+        for node in self.nodes:
+            for paths in (self._ray_paths(node), self.paths(node)):
+                shutil.rmtree(paths.run, ignore_errors=True)
+                Path(f"{paths.run}.lock").unlink(missing_ok=True)
+
+    def kill(self) -> None:
+        for node in self.nodes:
+            node.kill()
+        for child in self._children:
+            child.wait()
+
+    def paths(self, node: Node) -> Paths:
+        return Paths(self.state.resolve(), Paths.find().cache, node.name)
+
+    def start(self, *nodes: Node) -> None:
+        """The head must run before any other."""
+        for node in nodes:
+            with self._log(node).open("w") as log:
+                command = [*node.enter, *self._start_command(node)]
+                self._children.append(
+                    subprocess.Popen(command, env=self._environment(node), stdout=log, stderr=log, cwd=self.folder)
+                )
+        wait_until(lambda: all("Ray runtime started" in self._log(node).read_text() for node in nodes))
+
+    def submit(self, command: str, config: Mapping[str, Any]) -> str:
+        """Gives the job's id."""
+        job = next(self._jobs)
+        where = {"host": "0.0.0.0" if self.head.enter else "127.0.0.1", "port": self.head.port}
+        cluster = {**where, "state_dir": str(self.state), "simulate": True, **config.get("cluster", {})}
+        (file := self.folder / f"{job}.yaml").write_text(json.dumps({**config, "cluster": cluster}))
+        self.run("ray", "job", "submit", "--no-wait", "--submission-id", job, "--", "slotbook", command, "--config", file)
+        return job
+
+    def output(self, job: str) -> str:
+        log = self._ray_paths(self.head).run / "ray/session_latest/logs" / f"job-driver-{job}.log"
+        return log.read_text() if log.exists() else ""
+
+    def run(self, program: str, *arguments: str | Path) -> str:
+        """On the head."""
+        environment = self._environment(self.head) | {"RAY_API_SERVER_ADDRESS": self._dashboard, "RAY_ADDRESS": self._gcs}
+        command = [*self.head.enter, BIN / program, *arguments]
+        done = subprocess.run(command, env=environment, cwd=self.folder, capture_output=True, text=True, timeout=300)
+        if done.returncode:
+            raise RuntimeError(f"{program} {arguments[0]} failed:\n{done.stdout}{done.stderr}")
+        return done.stdout
+
+    def _start_command(self, node: Node) -> list[str]:
+        labels, temp = {NAME_LABEL: node.name, **node.labels}, str(self._ray_paths(self.head).run / "ray")
+        if node is not self.head and not node.enter:
+            sizes = {"num_cpus": 0, "num_gpus": node.gpus, "object_store_memory": _OBJECT_STORE_BYTES}
+            place = {"gcs_address": self._gcs, "node_ip_address": node.address, "dashboard_agent_listen_port": 0}
+            return [sys.executable, "-c", _LOOPBACK_WORKER, json.dumps({**sizes, **place, "labels": labels})]
+        role = [f"--address={self._gcs}"]
+        if node is self.head:
+            role = ["--head", f"--port={self._ports[0]}", f"--dashboard-port={self._ports[1]}", f"--temp-dir={temp}"]
+        return [
+            *(str(BIN / "ray"), "start", "--block", *role, f"--node-ip-address={node.address}"),
+            *("--num-cpus=0", f"--num-gpus={node.gpus}", f"--object-store-memory={_OBJECT_STORE_BYTES}"),
+            *("--dashboard-agent-listen-port=0", "--min-worker-port=0", "--max-worker-port=0"),
+            f"--labels={','.join(f'{name}={value}' for name, value in labels.items())}",
+        ]
+
+    def _environment(self, node: Node) -> dict[str, str]:
+        (paths := self._ray_paths(node)).run.mkdir(mode=0o700, exist_ok=True)
+        settings = ray_environment(paths, "127.0.0.1", node.port, timedelta(minutes=30))
+        if node.enter:  # its namespace keeps it in
+            del settings["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"]
+        elif node is not self.head:
+            settings["RAY_SERVE_WORKER_PROXY_HTTP_PORT"] = str(node.port)
+        settings["RAY_SERVE_HAPROXY_METRICS_PORT"] = str(node.port + 1000)
+        return self._env | settings | processes.mark(_MARK, node.mark) | {"PYTHONUNBUFFERED": "1"}
+
+    def _ray_paths(self, node: Node) -> Paths:
+        """One token for all, and sockets for each."""
+        return Paths(self.folder.resolve() / "ray", Paths.find().cache, node.name)
+
+    def _log(self, node: Node) -> Path:
+        return self.folder / f"{node.name}.log"
