@@ -62,7 +62,7 @@ def start(actor_class: type[T], name: str, *arguments: object, num_gpus: int = 0
         options["label_selector"] = on_node(at.node_id)
     remote: Any = ray.remote(actor_class)
     remote = remote.options(name=name, namespace=NAMESPACE, lifetime="detached", get_if_exists=True, **options)
-    return cast(T, _Remote(name, remote.remote(*arguments), at and at.term))
+    return cast(T, _Remote(name, remote.remote(*arguments), at.term if at else None))
 
 
 def find(name: str, term: int | None = None) -> Any:

@@ -47,11 +47,17 @@ async def inspect(config: Config) -> Cluster:
         raise SlotbookError("The driver must run on the head. Submit it with `ray job submit`, asking no resources.")
     if not head.has(labels):
         wanted = ",".join(f"{name}={value}" for name, value in labels.items())
-        raise SlotbookError(f"The head lacks cluster.node_labels, and the ledger runs there. Give it --labels {wanted}.")
-    if rival := next((name for name, at in (await serving.applications()).items() if at == "/" and name != serving.NAME), None):
+        raise SlotbookError(
+            f"The head lacks cluster.node_labels, and the ledger runs there. Give it --labels {wanted}."
+        )
+    if rival := next(
+        (name for name, at in (await serving.applications()).items() if at == "/" and name != serving.NAME), None
+    ):
         raise SlotbookError(f"The Serve application {rival!r} has the route prefix /, which Slotbook needs. Move it.")
     probe = _write_probe(config) if config.cluster.state_dir and not config.ledger.url else None
-    surveys = await asyncio.gather(*(ray_nodes.survey(n, probe) for n in nodes if n.has(labels)), return_exceptions=True)
+    surveys = await asyncio.gather(
+        *(ray_nodes.survey(n, probe) for n in nodes if n.has(labels)), return_exceptions=True
+    )
     # One that does not answer may be dying, and is looked at again when it joins.
     answered = [survey for survey in surveys if isinstance(survey, checks.Survey)]
     if missing := checks.missing(answered, ray_nodes.release(), config):

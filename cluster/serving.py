@@ -51,7 +51,9 @@ async def start(find_home: Callable[[], Home], config: Config, host: str, port: 
         await asyncio.to_thread(deploy)
     except (RuntimeError, TimeoutError) as error:
         cause = str(error).strip().splitlines()[-1]
-        raise SlotbookError(f"Ray Serve did not start: {cause} Free the address or cause named, and try again.") from error
+        raise SlotbookError(
+            f"Ray Serve did not start: {cause} Free the address or cause named, and try again."
+        ) from error
 
 
 async def scale(gateways: int) -> bool:

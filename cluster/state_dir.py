@@ -6,6 +6,7 @@ import shutil
 import socket
 from collections.abc import Iterator, Set
 from contextlib import contextmanager
+from pathlib import Path
 
 from filelock import FileLock, Timeout
 

@@ -118,7 +118,9 @@ class RayCluster:
         where = {"host": "0.0.0.0" if self.head.enter else "127.0.0.1", "port": self.head.port}
         cluster = {**where, "state_dir": str(self.state), "simulate": True, **config.get("cluster", {})}
         (file := self.folder / f"{job}.yaml").write_text(json.dumps({**config, "cluster": cluster}))
-        self.run("ray", "job", "submit", "--no-wait", "--submission-id", job, "--", "slotbook", command, "--config", file)
+        self.run(
+            "ray", "job", "submit", "--no-wait", "--submission-id", job, "--", "slotbook", command, "--config", file
+        )
         return job
 
     def output(self, job: str) -> str:
@@ -127,7 +129,10 @@ class RayCluster:
 
     def run(self, program: str, *arguments: str | Path) -> str:
         """On the head."""
-        environment = self._environment(self.head) | {"RAY_API_SERVER_ADDRESS": self._dashboard, "RAY_ADDRESS": self._gcs}
+        environment = self._environment(self.head) | {
+            "RAY_API_SERVER_ADDRESS": self._dashboard,
+            "RAY_ADDRESS": self._gcs,
+        }
         command = [*self.head.enter, BIN / program, *arguments]
         done = subprocess.run(command, env=environment, cwd=self.folder, capture_output=True, text=True, timeout=300)
         if done.returncode:

@@ -70,7 +70,7 @@ async def _is_used(ledger: Any, node: str) -> bool:
 
 
 def _peer_listener(first_port: int) -> socket.socket:
-    address = ray.util.get_node_ip_address()
+    address: str = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
     for port in range(first_port, first_port + 100):
         with suppress(OSError):
             return socket.create_server((address, port), family=socket.AF_INET6 if ":" in address else socket.AF_INET)

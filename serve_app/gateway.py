@@ -75,7 +75,9 @@ class Gateway:
         """What other gateways may ask of this one."""
         self._guests = Guests(self.dispatcher, self.upstreams)
         topics = {"stays": self._guests.host, "gates": self.gates.host}
-        self._port = PeerPort(peer_listener, self._password, self._guests, topics, self.questions) if peer_listener else None
+        self._port = (
+            PeerPort(peer_listener, self._password, self._guests, topics, self.questions) if peer_listener else None
+        )
         self.read_batcher = ReadBatcher()
         self.prober = Prober(self.dispatcher, self.upstreams)
         self._inspector = Inspector(self.dispatcher, self.upstreams, self._report_now.set)

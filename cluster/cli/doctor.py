@@ -25,8 +25,8 @@ from cluster.models.store import ModelStore
 from cluster.paths import Paths
 from cluster.runtime.site import Site
 from cluster.runtime.status import DeviceStatus
-from cluster.webhooks.signing import require_secrets
 from cluster.units import GIB, format_size
+from cluster.webhooks.signing import require_secrets
 
 Verdict = Literal["ok", "note", "failed"]
 Outcome = tuple[Verdict, str]

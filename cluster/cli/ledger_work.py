@@ -97,7 +97,7 @@ def _copy(source: Store, target: Store) -> None:
 
 
 def open_for_serving(config: Config, paths: Paths) -> Books:
-    """Before the ledger starts, so that whatever is wrong with it is said at once. It leaves the checkpoint up to date."""
+    """Ahead of the actor, so that whatever is wrong is said at once. It leaves the checkpoint up to date."""
     store = open_store(config.ledger, paths.ledger)
     location.require_no_loss(paths, config.ledger)
     require_no_overwrites(store)

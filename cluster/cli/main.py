@@ -3,6 +3,7 @@
 import io
 import sys
 from importlib.metadata import version
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -12,6 +13,7 @@ from cluster.cli.options import ConfigFile, StateDir
 from cluster.cli.output import AsJson, note, say
 from cluster.errors import SlotbookError, explain
 
+DeployedConfig = Annotated[Path, typer.Option(help="A YAML file, on the head or in the job's working directory.")]
 Host = Annotated[str, typer.Option(help="The address to listen on.")]
 Port = Annotated[int, typer.Option(min=1, max=65535, help="The port to listen on.")]
 Simulate = Annotated[int, typer.Option(min=0, max=64, help="Use this many simulated 24 GiB GPUs.")]
@@ -49,6 +51,22 @@ def up(
         from cluster.cli.up import run
 
         run(config, state_dir, host, port, simulate)
+
+
+@app.command()
+def deploy(config: DeployedConfig) -> None:
+    """Serve on an existing Ray cluster: ray job submit -- slotbook deploy --config slotbook.yaml"""
+    from cluster.cli.deploy import deploy
+
+    deploy(config)
+
+
+@app.command()
+def undeploy(config: DeployedConfig) -> None:
+    """Drain, and remove Slotbook from a Ray cluster: ray job submit -- slotbook undeploy --config slotbook.yaml"""
+    from cluster.cli.deploy import undeploy
+
+    undeploy(config)
 
 
 @app.command()

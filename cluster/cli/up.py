@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 from cluster import preflight, state_dir
 from cluster.cli.fetching import make_ready
-from cluster.webhooks.signing import require_secrets
 from cluster.cli.ledger_work import open_for_serving
 from cluster.cli.local_server import LocalServer, local_servers, url_of
 from cluster.cli.output import log_to_terminal, note, say, this_command
@@ -21,17 +20,14 @@ from cluster.devices.node import find_devices
 from cluster.errors import SlotbookError
 from cluster.evidence import provider_device
 from cluster.janitor import janitor
-from cluster.ledger import location
 from cluster.ledger.books import Books
 from cluster.ledger.callers import Boot, new_id, new_secret, sha256
 from cluster.ledger.decisions.catalog import read_catalog
-from cluster.ledger.projection import Projection
-from cluster.ledger.reader import Reader
-from cluster.ledger.stores import open_store, require_no_overwrites
 from cluster.models.store import ModelStore
 from cluster.paths import Paths
 from cluster.ray_head import Head, embedded_head, has_fast_path
 from cluster.units import format_size
+from cluster.webhooks.signing import require_secrets
 
 if TYPE_CHECKING:
     from cluster.embedded import EmbeddedDriver

@@ -20,10 +20,10 @@ from cluster.ledger.callers import Boot
 from cluster.ledger.decisions import progress, usage
 from cluster.ledger.decisions.rescue import Rescue
 from cluster.ledger.desks.desk import LEDGER
+from cluster.ledger.desks.driver import DriverDesk
 from cluster.ledger.desks.fleet import FleetDesk
 from cluster.ledger.desks.reports import ReportDesk
 from cluster.ledger.desks.tenants import TenantDesk
-from cluster.ledger.desks.driver import DriverDesk
 from cluster.ledger.memo import Memo
 from cluster.ledger.messages import Answer, Report, Snapshot, Version
 from cluster.ledger.projection import Projection
@@ -194,7 +194,11 @@ class Ledger(TenantDesk, ReportDesk, FleetDesk, DriverDesk):
 
     def _desired(self) -> Desired:
         desired = super()._desired()
-        faults = (*desired.faults, *self._notifier.faults, *([_NO_DRIVER] if self._is_driverless else self._driver_faults))
+        faults = (
+            *desired.faults,
+            *self._notifier.faults,
+            *([_NO_DRIVER] if self._is_driverless else self._driver_faults),
+        )
         return replace(desired, faults=faults)
 
     @property

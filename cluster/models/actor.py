@@ -8,11 +8,11 @@ from datetime import datetime
 
 from cluster import preflight
 from cluster.clock import LedgerClock
-from cluster.fence import Fenced
 from cluster.config import CacheConfig, ModelConfig
 from cluster.devices.device import Device
 from cluster.engines.choice import devices_for
 from cluster.errors import Conflict, Invalid, SlotbookError, explain
+from cluster.fence import Fenced
 from cluster.models.facts import Facts
 from cluster.models.prepare import fetch_for, inspect_for, is_intact_for
 from cluster.models.progress import Progress

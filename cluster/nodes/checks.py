@@ -51,7 +51,7 @@ def warnings(surveys: Sequence[Survey], config: Config) -> Iterator[str]:
 
     for name in FAST_PATH:
         if lacking := [survey for survey in surveys if survey.settings.get(name) != "1"]:
-            yield f"The fast path is off, which costs time with every token. Start Ray with {name}=1 on {hosts(lacking)}."
+            yield f"The fast path is off, so tokens cost more CPU. Start Ray with {name}=1 on {hosts(lacking)}."
     longest_s = int(config.gateway.run_timeout.total_seconds())
     proxied = (survey for survey in surveys if survey.settings.get(FAST_PATH[1]) == "1")
     if lacking := [survey for survey in proxied if float(survey.settings.get(HARD_STOP, 120)) < longest_s]:

@@ -46,7 +46,7 @@ _HOME = TypeAdapter(Home)
 def settle(config: ClusterConfig) -> Home:
     """The same for every caller under one raylet. Another raylet on the same machine gets the next number."""
     context, raylet = ray.get_runtime_context(), psutil.Process(int(os.environ["RAY_RAYLET_PID"]))
-    name = state_dir.as_node_name(context.get_node_labels().get(NAME_LABEL) or socket.gethostname().split(".")[0])
+    name = state_dir.as_node_name(str(context.get_node_labels().get(NAME_LABEL) or socket.gethostname().split(".")[0]))
     shared = Paths.find(Path(config.state_dir) if config.state_dir else None)
     for node in (name if number == 1 else f"{name}-{number}" for number in count(1)):
         home = Home(node, replace(shared, node=node), context.get_node_id(), raylet.pid, raylet.create_time())

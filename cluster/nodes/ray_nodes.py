@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import ray
 from ray._private.state import available_resources_per_node
@@ -35,7 +35,7 @@ class RayNode:
 
 
 async def living() -> list[RayNode]:
-    nodes, free = await asyncio.to_thread(lambda: (ray.nodes(), available_resources_per_node()))
+    nodes, free = await asyncio.to_thread(ray.nodes), await asyncio.to_thread(available_resources_per_node)
     return [
         RayNode(
             node["NodeID"],
@@ -54,7 +54,7 @@ async def run_on(node: RayNode, function: Callable[..., T], *arguments: object) 
     remote: Any = ray.remote(function)
     task = remote.options(num_cpus=0, max_retries=0, label_selector=actors.on_node(node.id)).remote(*arguments)
     try:
-        return await asyncio.wait_for(task, _RUN_WITHIN_S)
+        return cast(T, await asyncio.wait_for(task, _RUN_WITHIN_S))
     except RayTaskError as error:
         raise error.cause from error
     except (RayError, TimeoutError) as error:
@@ -73,10 +73,10 @@ async def survey(node: RayNode, probe: Path | None) -> Survey:
 
         found = next(iter(importlib.metadata.distributions(name="slotbook")), None)
         settings = {name: os.environ[name] for name in names if name in os.environ}
-        return socket.gethostname(), found and found.version, settings, bool(probe and probe.exists())
+        return socket.gethostname(), found.version if found else None, settings, bool(probe and probe.exists())
 
-    host, *findings = await run_on(node, look)
-    return Survey(f"{host} ({node.address})", *findings)  # type: ignore[arg-type]
+    host, installed, settings, sees_probe = await run_on(node, look)
+    return Survey(f"{host} ({node.address})", installed, settings, sees_probe)
 
 
 def release() -> str:

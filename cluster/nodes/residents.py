@@ -48,7 +48,7 @@ def _given_gpu(node: str, simulate: bool) -> Device:
     (number,) = context.get_accelerator_ids()["GPU"]
     if simulate:
         gpu = simulated_gpu(node, number)
-        return replace(gpu, type=context.get_node_labels().get(TYPE_LABEL, gpu.type))
+        return replace(gpu, type=str(context.get_node_labels().get(TYPE_LABEL, gpu.type)))
     os.environ["CUDA_VISIBLE_DEVICES"] = number
     if len(found := find_gpus(node)) != 1:
         raise SlotbookError(f"Ray offers the GPU {number} on {node}, and NVML finds no such GPU there.")

@@ -69,12 +69,15 @@ class Station:
 
     async def open(self, *, book_cpu: bool) -> None:
         assert self._home is not None
-        home, kind = self._home, "simulated" if self._config.cluster.simulate else "gpu"
+        home = self._home
         self._cpu = await ray_nodes.run_on(self.node, cpu_of, home.node, book_cpu and not self.node.gpus)
         # The cache needs to know only which kinds of device it prepares files for.
-        kinds = [*[Device("", home.node, kind, "", 0)] * bool(self.node.gpus), self._cpu]  # type: ignore[arg-type]
+        gpu = Device("", home.node, "simulated" if self._config.cluster.simulate else "gpu", "", 0)
+        kinds = [gpu, self._cpu] if self.node.gpus else [self._cpu]
         name, place = actors.cache_beside(self._cpu_owner), actors.Place(self.node.id, self._term)
-        self._cache = await asyncio.to_thread(actors.start, ModelCache, name, kinds, home.paths, self._config.cache, at=place)
+        self._cache = await asyncio.to_thread(
+            actors.start, ModelCache, name, kinds, home.paths, self._config.cache, at=place
+        )
         self.name, self._crew.caches[home.node] = home.node, self._cache
         self._start(self._cpu_owner)
 
@@ -83,7 +86,9 @@ class Station:
         for name in self.devices.keys() - existing - self._starting.keys():
             self._crew.owners.pop(self.devices.pop(name), None)
         known = self.devices.keys() | self._starting.keys()
-        wanted = {self._cpu_owner, *filter(actors.is_owner, existing)} if time.monotonic() >= self._paused_until_s else set()
+        wanted = (
+            {self._cpu_owner, *filter(actors.is_owner, existing)} if time.monotonic() >= self._paused_until_s else set()
+        )
         unused = (name for n in count() if (name := actors.owner_name(self.node.id, f"gpu-{n}")) not in known | wanted)
         for name in [*(wanted - known), *(next(unused) for _ in range(more_gpus))]:
             self._start(name)
@@ -115,12 +120,15 @@ class Station:
         arguments = (name, self._home, actors.unfenced(self._cache), cpu, self._config.cluster.simulate)
         try:
             place = actors.Place(self.node.id, self._term, reserves_gpu=not cpu)
-            owner = await asyncio.to_thread(actors.start, RuntimeOwner, name, *arguments, at=place)
+            owner = await asyncio.to_thread(lambda: actors.start(RuntimeOwner, name, *arguments, at=place))
             self._enlist(name, (await asyncio.wait_for(owner.report(), _START_WITHIN_S)).device, owner)
             self.fault = None
         except (SlotbookError, TimeoutError) as error:
             cause = str(error.__cause__ or "").strip().rpartition("\n")[2] or explain(error)
-            self.fault, self._paused_until_s = f"An owner did not start on {self.name}. {cause}", time.monotonic() + _PAUSE_S
+            self.fault, self._paused_until_s = (
+                f"An owner did not start on {self.name}. {cause}",
+                time.monotonic() + _PAUSE_S,
+            )
             if name not in self.devices and not isinstance(error, Superseded):
                 await asyncio.to_thread(actors.remove, name)
 

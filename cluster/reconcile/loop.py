@@ -3,23 +3,17 @@
 import asyncio
 import logging
 import time
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from cluster.clock import LedgerClock
-from cluster.devices.device import Device
 from cluster.errors import SlotbookError, Superseded, explain
-from cluster.reconcile.crew import ANSWER_WITHIN_S, Crew
 from cluster.ledger.actor import Ledger
-from cluster.models.actor import ModelCache
-from cluster.models.weights import CacheStatus
 from cluster.reconcile import steps
+from cluster.reconcile.crew import ANSWER_WITHIN_S, Crew
 from cluster.reconcile.news import log_changes, log_faults
 from cluster.reconcile.plan import plan
 from cluster.reconcile.state import Desired, Observed, Outlook
 from cluster.reconcile.upkeep import upkeep
-from cluster.runtime.owner import RuntimeOwner
-from cluster.runtime.status import DeviceStatus
 
 logger = logging.getLogger(__name__)
 
@@ -70,7 +64,10 @@ class Reconciler:
                 task.cancel()
 
     async def step(self) -> None:
-        earlier, self.observed = self.observed, await self._crew.observe(self.observed, self.desired.now and self._clock())
+        earlier, self.observed = (
+            self.observed,
+            await self._crew.observe(self.observed, self.desired.now and self._clock()),
+        )
         log_changes(earlier, self.observed)
         asked_s, desired = time.monotonic(), await self._ledger.desired()
         self._clock.follow(desired.now, time.monotonic() - asked_s)

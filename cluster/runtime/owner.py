@@ -5,9 +5,9 @@ from dataclasses import replace
 from datetime import datetime
 
 from cluster.clock import LedgerClock
-from cluster.fence import Fenced
 from cluster.devices.device import Device, DeviceLost, Reading
 from cluster.errors import Conflict
+from cluster.fence import Fenced
 from cluster.paths import Paths
 from cluster.runtime.engine import Engine, Host, WeightsSource
 from cluster.runtime.place import Place

@@ -69,7 +69,7 @@ class Run:
         else:
             self.outcome = "completed"
         finally:
-            await self._reservation.leave(self._exchange.count(), refused=self.outcome == "failed")
+            await self._leave()
 
     def interrupt(self, refusal: Refusal) -> None:
         self._interruption = self._interruption or refusal
@@ -84,6 +84,9 @@ class Run:
         nanos = self._reservation.settle(self._price(count, ticket))
         if count and ticket.replica and self._caller.tenant:
             self._gateway.journal.append(self._record(count, ticket, ticket.replica, nanos, result_sha256))
+
+    async def _leave(self) -> None:
+        await self._reservation.leave(self._exchange.count(), refused=self.outcome == "failed")
 
     async def _answer_in_time(self, on_accepted: Callable[[], None]) -> None:
         limit_s, own_s = self._gateway.dispatcher.limits.run_timeout.total_seconds(), self._options.timeout_s

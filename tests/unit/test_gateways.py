@@ -2,7 +2,6 @@
 
 import asyncio
 import random
-import time
 from contextlib import asynccontextmanager
 
 import pytest
@@ -78,7 +77,9 @@ async def test_and_may_be_sent_again_if_that_takes_too_long(world, monkeypatch):
 
 async def test_background_runs_expire_and_one_that_nobody_runs_reads_failed(world, paths):
     w, kept = await world(), KeptRuns(Folder(paths.runs))
-    old, recent = (Name.of(new_response_id(int(NOW.timestamp()) - hours * 3600, "gateway_0123abcd"), "acme") for hours in (25, 23))
+    old, recent = (
+        Name.of(new_response_id(int(NOW.timestamp()) - hours * 3600, "gateway_0123abcd"), "acme") for hours in (25, 23)
+    )
     for name in (old, recent):
         kept.accept(name, b"{}", {"status": "queued"})
     (paths.runs / ".torn.tmp").write_text("A prompt")

@@ -21,7 +21,9 @@ async def test_a_failed_step_is_logged_and_retried_with_backoff(paths, caplog):
 
     cache = ModelCache([gpu("a")], paths, CacheConfig())
     owner = Unlucky(gpu("a"), paths, cache)
-    reconciler = Reconciler(Ledger(Config(models=[model()]), paths, Boot("boot")), Crew({gpu("a"): owner}, {"node": cache}))
+    reconciler = Reconciler(
+        Ledger(Config(models=[model()]), paths, Boot("boot")), Crew({gpu("a"): owner}, {"node": cache})
+    )
 
     async def tried_twice():
         await reconciler.step()

@@ -15,7 +15,6 @@ from cluster.clock import Clock
 from cluster.config import Config
 from cluster.errors import NotFound, Unavailable
 from cluster.fence import Fenced
-from cluster.paths import Paths
 from cluster.ledger.books import Books
 from cluster.ledger.callers import OPERATOR, Ask, Boot, Caller
 from cluster.ledger.decisions import catalog, limits, maintenance, progress, repeats, tenants
@@ -26,6 +25,7 @@ from cluster.ledger.reader import Reader
 from cluster.ledger.records import Event
 from cluster.ledger.routes import build_routes
 from cluster.ledger.writer import Decide, Writer
+from cluster.paths import Paths
 from cluster.reconcile.state import Desired, Observed, Outlook
 
 LEDGER = "ledger"

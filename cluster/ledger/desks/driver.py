@@ -60,7 +60,9 @@ class DriverDesk(Desk):
     def _note_what_runs(self) -> None:
         if not (self._is_deployed and (observed := self._observed)):
             return
-        news = [(s.device.id, s.state, [(e.spec.id, e.state, e.generation) for e in s.engines]) for s in observed.devices]
+        news = [
+            (s.device.id, s.state, [(e.spec.id, e.state, e.generation) for e in s.engines]) for s in observed.devices
+        ]
         if (news, self._outlook.settled) != self._noted:
             self._noted = (news, self._outlook.settled)
             Memo(self._boot, self._config, observed, self._outlook).try_to_save(self._paths)
