@@ -55,6 +55,7 @@ class Holders:
     def open(self, node: str, model: str, ticket: Ticket, interrupt: Interrupt) -> Stay:
         """It must then be closed."""
         stay: Stay
+        ticket.entered_s = time.monotonic()
         if peer := self._directory.peers.get(node):
             stay = RemoteStay(self._peers, peer, model, ticket)
             self._directory.count(node, model, ticket.slots)

@@ -130,7 +130,7 @@ def _warn(config: Config, books: Books, devices: Sequence[Device], operator_key:
         first, others = stranded[0], f" and {len(stranded) - 1} more" if stranded[1:] else ""
         note(
             f"Warning: booking {first.id} of {first.tenant}{others} will fail, since this start has no "
-            f"{min({first.model, *first.devices} - present)}; one that has not begun moves to an equal device if it "
+            f"{min({first.model, *first.devices} - present)}; each moves to an equal device if it "
             "can. To keep them, press Ctrl+C now, and start as before or with another --state-dir."
         )
     for model in (

@@ -14,8 +14,8 @@ from serve_app.admission.ticket import Ticket
 Rooms = Mapping[str, Room]
 
 _SHUNNED_S = 1
-_MOST_MOVES = 3
-"""Free slots may be of no use to a request, as beside a seat, and each move costs it its place in a queue."""
+_FIRST_MOVE_AFTER_S, _LAST_MOVES_AFTER_S = 0.2, 8
+"""Twice as long each time. Free slots may be of no use, as beside a seat, and a move costs its place in a queue."""
 
 
 class Directory:
@@ -80,7 +80,8 @@ class Directory:
         is_stuck = rooms.pop(node, None) is None
         roomiest = max(rooms, key=lambda other: max(rooms[other].free, rooms[other].overflow), default=None)
         has_room = roomiest is not None and max(rooms[roomiest].free, rooms[roomiest].overflow) >= ticket.slots
-        return roomiest if is_stuck or (has_room and ticket.moves < _MOST_MOVES) else None
+        patience_s = min(_FIRST_MOVE_AFTER_S * 2 ** min(ticket.moves, 10), _LAST_MOVES_AFTER_S)
+        return roomiest if is_stuck or (has_room and now_s - ticket.entered_s >= patience_s) else None
 
     def _rooms(self, ticket: Ticket, route: Route, own: Rooms, now_s: float) -> dict[str, Room | None]:
         """None for a node whose replicas do not answer yet."""

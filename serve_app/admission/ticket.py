@@ -40,6 +40,8 @@ class Ticket:
     pays: bool = False
     """It came with no booking to cover it, so it takes a spot slot as gladly as a seat's."""
 
+    entered_s: float = 0
+    """Into the pool that it is now in."""
     moves: int = 0
     """How often it has left one gateway's queue for another's."""
     is_long: bool = False

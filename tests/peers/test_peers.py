@@ -20,7 +20,7 @@ def simulated(name="m", **keys):
 
 
 def node_of(answer):
-    return answer.headers["x-slotbook-replica"].removeprefix("m@gpu-")
+    return answer.raise_for_status().headers["x-slotbook-replica"].removeprefix("m@gpu-")
 
 
 async def last_event(stream):
@@ -47,7 +47,7 @@ async def test_slots_and_money_are_exact_whichever_gateway_a_request_comes_throu
             await answer.aclose()
         await eventually(lambda: not any(n.slots_in_use().values()) and not any(g.runs_under_way for g in n.gateways.values()))
         usage = await n.usage("acme", group_by="day")
-        assert (usage["requests"], [row["day"] for row in usage["data"]]) == (13, [str(utc_now().date())])
+        assert (usage["requests"], [row["day"] for row in usage["groups"]]) == (13, [str(utc_now().date())])
         assert usage["charged_nanos"] == 1000 * usage["input_tokens"] + 2000 * usage["output_tokens"]
         assert usage["balance_nanos"] == 10**9 - usage["charged_nanos"]
 
