@@ -102,15 +102,12 @@ class RayCluster:
     def paths(self, node: Node) -> Paths:
         return Paths(self.state.resolve(), Paths.find().cache, node.name)
 
-    def start(self, *nodes: Node) -> None:
-        """The head must run before any other."""
-        for node in nodes:
-            with self._log(node).open("w") as log:
-                command = [*node.enter, *self._start_command(node)]
-                self._children.append(
-                    subprocess.Popen(command, env=self._environment(node), stdout=log, stderr=log, cwd=self.folder)
-                )
-        wait_until(lambda: all("Ray runtime started" in self._log(node).read_text() for node in nodes))
+    def start(self, node: Node) -> None:
+        """One at a time, since nodes that start together on one machine choose the same sockets."""
+        with self._log(node).open("w") as log:
+            command, environment = [*node.enter, *self._start_command(node)], self._environment(node)
+            self._children.append(subprocess.Popen(command, env=environment, stdout=log, stderr=log, cwd=self.folder))
+        wait_until(lambda: "Ray runtime started" in self._log(node).read_text())
 
     def submit(self, command: str, config: Mapping[str, Any]) -> str:
         """Gives the job's id."""

@@ -203,7 +203,7 @@ class Ledger(TenantDesk, ReportDesk, FleetDesk, DriverDesk):
 
     @property
     def _is_driverless(self) -> bool:
-        return self._is_deployed and self._clock() - (self._observed_at or self._born_at) > _DRIVER_HEARD_WITHIN
+        return self._is_deployed and self._clock() - (self._driver_heard_at or self._born_at) > _DRIVER_HEARD_WITHIN
 
     async def _notify(self) -> None:
         """Its first look comes before the first write, which forgets bookings that ended long ago."""

@@ -44,7 +44,7 @@ class Crew:
             return replace(last.get(device) or DeviceStatus(device), state="unreachable", cause=cause)
 
         return Observed(
-            (*map(status, owners), *awaited),
+            (*map(status, sorted(owners, key=lambda device: (device.node, device.kind == "cpu"))), *awaited),
             {n: earlier.caches.get(n, {}) if isinstance(answers[n], Exception) else answers[n] for n in caches},
         )
 

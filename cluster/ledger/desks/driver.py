@@ -1,7 +1,7 @@
 """What a deployed driver asks of the ledger: to take over, and what the cluster's size should be."""
 
 from dataclasses import dataclass, replace
-from datetime import timedelta
+from datetime import datetime, timedelta
 from importlib.metadata import version
 
 from cluster import preflight
@@ -28,6 +28,7 @@ class Handover:
 class DriverDesk(Desk):
     _is_deployed = False
     _noted: object = None
+    _driver_heard_at: datetime | None = None
 
     async def release(self) -> str:
         return version("slotbook")
@@ -50,6 +51,7 @@ class DriverDesk(Desk):
 
     async def needs(self, surplus: frozenset[str], faults: tuple[str, ...]) -> Needs:
         """Those of the `surplus` devices that have no booking go off sale, and their engines stop."""
+        self._driver_heard_at = self._clock()
         async with self._writer.turn:  # or a sale that is being written could have one of them
             booked = frozenset(d for d, timeline in self._books.calendar.timelines.items() if timeline.claims)
             self._withheld, self._driver_faults = surplus - booked, faults
@@ -58,6 +60,7 @@ class DriverDesk(Desk):
         return needs_of(self._catalog.models, coming, booked, self._observed or Observed(), self._outlook)
 
     def _note_what_runs(self) -> None:
+        self._driver_heard_at = self._clock()
         if not (self._is_deployed and (observed := self._observed)):
             return
         news = [
