@@ -199,6 +199,7 @@ async def step_row(case: Case, size: int) -> list[str]:
 
 async def rate(call: Callable[[int], Awaitable[object]], callers: int) -> list[str]:
     """Each caller calls again as soon as it is answered."""
+    await call(0)  # the first builds the indexes
     numbers, began_s, began_cpu_s = count(), time.monotonic(), time.process_time()
 
     async def keep_calling() -> None:
