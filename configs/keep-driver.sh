@@ -1,0 +1,18 @@
+#!/bin/sh
+# Keeps a driver running on this machine's Ray head: keep-driver.sh /absolute/path/of/slotbook.yaml
+# It ends once its driver has been superseded, undeployed, or stopped with `ray job stop`.
+set -u
+config=${1:?Name the configuration file.}
+export RAY_API_SERVER_ADDRESS="${RAY_API_SERVER_ADDRESS:-http://127.0.0.1:8265}"
+export PYTHONUNBUFFERED=1 # `ray job submit` does not flush the job's output
+
+while true; do
+    job=slotbook-$(date -u +%Y%m%d-%H%M%S)-$$
+    ray job submit --submission-id "$job" -- slotbook deploy --config "$config"
+    # Its exit status will not do: that is 0 too when the stream of output ends while the job still runs.
+    if ray job status "$job" 2>&1 | grep -Eq "Job '$job' (succeeded|was stopped)"; then
+        exit 0
+    fi
+    echo "The driver has failed, or Ray's head does not answer. It is submitted again in 5 s." >&2
+    sleep 5
+done

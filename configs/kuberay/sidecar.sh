@@ -1,0 +1,17 @@
+#!/bin/bash
+# Keeps a driver running, and submits a new one whenever the ConfigMap changes: sidecar.sh FILE
+# It never ends by itself, since a pod with a finished container is not ready, and leaves its Services.
+set -um # each keeper is a process group, which one signal ends
+config=${1:?Name the configuration file.}
+trap 'exit 0' TERM
+
+while true; do
+    submitted=$(cksum <"$config")
+    keep-driver.sh "$config" &
+    while [[ $(cksum <"$config") == "$submitted" ]]; do
+        sleep 2
+    done
+    # The old driver is Ray's, and runs on until the new one has taken over.
+    kill %keep-driver 2>/dev/null
+    wait
+done
