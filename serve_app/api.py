@@ -1,4 +1,4 @@
-"""The FastAPI application: health, the model list and /api/v1."""
+"""The FastAPI application: health, metrics, the model list and /api/v1."""
 
 from importlib.metadata import version
 
@@ -12,6 +12,7 @@ from serve_app.control.dependencies import Nodes, TheGateway
 from serve_app.errors import error_response, invalid_field, invalid_json, unexpected
 from serve_app.gateway import Gateway
 from serve_app.inference import routes as inference
+from serve_app.metrics import scrape
 from serve_app.responses import routes as responses
 from serve_app.responses.background import Background
 
@@ -22,6 +23,7 @@ def build_api(gateway: Gateway, nodes: Nodes, background: Background) -> FastAPI
     api.state.gateway, api.state.nodes, api.state.background = gateway, nodes, background
     api.get("/healthz")(healthz)
     api.get("/readyz")(readyz)
+    api.include_router(scrape.router)
     api.include_router(inference.router, prefix="/v1")
     api.include_router(responses.router, prefix="/v1")
     for router in (tenants.router, bookings.router, reports.router, fleet.router, maintenance.router):

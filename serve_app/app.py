@@ -1,6 +1,8 @@
 """The ASGI application. Generation goes straight to its handler; FastAPI serves everything else."""
 
 import asyncio
+import logging
+from functools import partial
 
 from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Scope, Send
@@ -9,15 +11,19 @@ from cluster.errors import Forbidden, Refusal, TooLarge, Unavailable
 from cluster.ledger.callers import Caller
 from cluster.ledger.messages import READ_ONLY
 from cluster.ledger.stores import Store
+from cluster.logs import REQUEST_ID
 from serve_app.api import build_api
 from serve_app.control.dependencies import Nodes
-from serve_app.errors import error_response
+from serve_app.errors import error_response, status_of
 from serve_app.gateway import Gateway
 from serve_app.inference import routes as inference
-from serve_app.inference.options import Options
+from serve_app.inference.options import Options, request_id_of
+from serve_app.metrics import scrape
 from serve_app.responses import routes as responses
 from serve_app.responses.background import Background
 from serve_app.responses.kept import KeptRuns
+
+logger = logging.getLogger(__name__)
 
 RUN_PATHS = {*inference.ENDPOINTS, responses.PATH}
 _CONTROL_BODY_BYTES = 64 * 1024
@@ -30,9 +36,10 @@ class App:
         self._gateway = gateway
         self._background = Background(gateway, KeptRuns(run_store))
         self._api = build_api(gateway, nodes, self._background)
+        gateway.questions["figures"] = partial(scrape.answer_peer, gateway)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or not scope["path"].startswith(("/v1/", "/api/")):
+        if scope["type"] != "http" or not scope["path"].startswith(("/v1/", "/api/", scrape.PATH)):
             return await self._api(scope, receive, send)
         try:
             return await self._serve(scope, receive, send)
@@ -42,18 +49,25 @@ class App:
             refusal = error
         except TimeoutError:
             refusal = Unavailable("timeout", "The request took too long. Try again shortly.")
+        except Exception:
+            logger.exception("A request failed")
+            raise
+        if scope["path"] in RUN_PATHS:
+            self._gateway.counts.errors[status_of(refusal)] += 1
         return await error_response(refusal)(scope, receive, send)
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         # The key comes first, so that a stranger's body is never read.
         headers = dict(scope["headers"])
-        caller = self._gateway.authenticate(headers.get(b"authorization", b"").decode("latin-1"))
+        REQUEST_ID.set(request_id := request_id_of(headers))
+        authorization = headers.get(b"authorization", b"").decode("latin-1")
+        caller = self._gateway.authenticate(authorization, even_cut_off=scope["path"] == scrape.PATH)
         if scope["method"] != "GET" and self._gateway.snapshot.read_only:
             raise Forbidden(*READ_ONLY)
         if scope["method"] != "GET" and caller.is_reader:
             raise Forbidden("reader_key", "A reader's key may look at everything, and change nothing.")
         if scope["method"] == "POST" and scope["path"] in RUN_PATHS:
-            return await self._run(caller, scope["path"], Options.of(headers), receive, send)
+            return await self._run(caller, scope["path"], Options.of(request_id, headers), receive, send)
 
         unread: list[Message] = [{"type": "http.request", "body": await _read_body(receive, _CONTROL_BODY_BYTES)}]
 

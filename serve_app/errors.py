@@ -36,6 +36,12 @@ _HEADERS: dict[type[errors.Refusal], dict[str, str]] = {
 }
 _PLAINER = {"tuple_type": "should be a list"}
 
+STATUSES = sorted({status for status, _ in _STATUS_AND_TYPE.values()})
+
+
+def status_of(refusal: errors.Refusal) -> int:
+    return _STATUS_AND_TYPE.get(type(refusal), _STATUS_AND_TYPE[errors.Refusal])[0]
+
 
 def error_body(refusal: errors.Refusal) -> Json:
     _, kind = _STATUS_AND_TYPE[type(refusal)]
@@ -47,7 +53,7 @@ def error_body(refusal: errors.Refusal) -> Json:
 def error_response(refusal: errors.Refusal, status: int | None = None) -> Response:
     return Response(
         orjson.dumps(error_body(refusal), option=orjson.OPT_UTC_Z),
-        status or _STATUS_AND_TYPE[type(refusal)][0],
+        status or status_of(refusal),
         {**_HEADERS.get(type(refusal), {}), **refusal.headers},
         media_type="application/json",
     )

@@ -6,7 +6,6 @@ Requests read only what is here, so a warm one waits for no actor.
 import asyncio
 import hmac
 import itertools
-import logging
 import math
 import socket
 import time
@@ -15,12 +14,11 @@ from contextlib import suppress
 from dataclasses import replace
 
 from cluster.clock import Clock, LedgerClock, utc_now
-from cluster.errors import Refusal, Unauthenticated, Unavailable
+from cluster.errors import Unauthenticated, Unavailable
 from cluster.ledger.actor import Ledger
-from cluster.ledger.callers import Caller, new_id, sha256
+from cluster.ledger.callers import Caller, new_id
 from cluster.ledger.messages import LEASE_S, Peer, Report, Snapshot
 from cluster.paths import Paths
-from cluster.units import format_time
 from serve_app.admission.directory import Directory
 from serve_app.checks.inspector import Inspector
 from serve_app.dispatcher import Dispatcher
@@ -28,6 +26,9 @@ from serve_app.funds import Funds
 from serve_app.gates import Gates
 from serve_app.holders import Holders
 from serve_app.journal import Journal
+from serve_app.keys import caller_with, key_in
+from serve_app.loops import forever
+from serve_app.metrics.counts import Counts
 from serve_app.peers.client import Peers
 from serve_app.peers.guests import Guests
 from serve_app.peers.port import PeerPort, Question
@@ -35,8 +36,6 @@ from serve_app.peers.wire import password
 from serve_app.prober import Prober
 from serve_app.read_batcher import ReadBatcher
 from serve_app.upstreams import Upstreams
-
-logger = logging.getLogger(__name__)
 
 _REPORT_EVERY_S = 0.25
 _REPORT_AT_MOST_EVERY_S = 0.02
@@ -82,6 +81,8 @@ class Gateway:
         self.prober = Prober(self.dispatcher, self.upstreams)
         self._inspector = Inspector(self.dispatcher, self.upstreams, self._report_now.set)
         self.runs_under_way = 0
+        self.counts = Counts()
+        self.born_s = time.monotonic()
         self._snapshot: Snapshot | None = None
         self._heard_s = -math.inf
         self._shipped_s = 0.0
@@ -97,10 +98,10 @@ class Gateway:
             self._inspector.inspect_forever,
             *([self._port.serve_forever] if self._port else []),
         )
-        self._tasks = [asyncio.create_task(_forever(loop)) for loop in loops]
+        self._tasks = [asyncio.create_task(forever(loop)) for loop in loops]
 
     def keep_repeating(self, turn: Callable[[], Awaitable[None]]) -> None:
-        self._tasks.append(asyncio.create_task(_forever(turn)))
+        self._tasks.append(asyncio.create_task(forever(turn)))
 
     async def close(self) -> None:
         for task in self._tasks:
@@ -121,6 +122,17 @@ class Gateway:
         return self._snapshot
 
     @property
+    def last_snapshot(self) -> Snapshot:
+        """However old. Only for /metrics, which matters most while the ledger is away."""
+        if self._snapshot is None:
+            raise Unavailable(*_NO_LEDGER)
+        return self._snapshot
+
+    @property
+    def silence_s(self) -> float:
+        return time.monotonic() - self._heard_s
+
+    @property
     def is_ready(self) -> bool:
         """Once ready it stays so, until it drains or is cut off."""
         if (snapshot := self._snapshot) is None or self._is_cut_off:
@@ -133,14 +145,9 @@ class Gateway:
         """Its node has been given back."""
         return self._snapshot is not None and self.directory.node not in self._snapshot.nodes
 
-    def authenticate(self, authorization: str) -> Caller:
-        scheme, _, key = authorization.partition(" ")
-        if scheme.lower() != "bearer" or not key.strip():
-            raise Unauthenticated("missing_api_key", "Send your key in the header `Authorization: Bearer KEY`.")
-        if caller := self.snapshot.callers.get(sha256(key.strip())):
-            if caller.expires_at and caller.expires_at <= self.clock():
-                message = f"This key expired at {format_time(caller.expires_at)}. Ask the operator for a new one."
-                raise Unauthenticated("expired_api_key", message)
+    def authenticate(self, authorization: str, *, even_cut_off: bool = False) -> Caller:
+        key, snapshot = key_in(authorization), self.last_snapshot if even_cut_off else self.snapshot
+        if caller := caller_with(key, snapshot.callers, self.clock()):
             return caller
         if not self._in_contact:  # it may be a key that this gateway has not heard of yet
             raise Unavailable(*_NO_LEDGER)
@@ -173,10 +180,10 @@ class Gateway:
 
     @property
     def _is_cut_off(self) -> bool:
-        return time.monotonic() - self._heard_s > LEASE_S
+        return self.silence_s > LEASE_S
 
-    def _password(self) -> str:
-        return password(self.snapshot.secret, self.id)
+    def _password(self, even_cut_off: bool) -> str:
+        return password((self.last_snapshot if even_cut_off else self.snapshot).secret, self.id)
 
     async def _watch(self) -> None:
         async with asyncio.timeout(_ANSWER_WITHIN_S):
@@ -248,15 +255,3 @@ class Gateway:
             unfinished=self.unfinished,
             ready=self.is_ready,
         )
-
-
-async def _forever(turn: Callable[[], Awaitable[None]]) -> None:
-    while True:
-        try:
-            await turn()
-        except (Refusal, TimeoutError) as error:
-            logger.warning("The ledger did not answer: %r", error)
-            await asyncio.sleep(_REPORT_EVERY_S)
-        except Exception:
-            logger.exception("A loop of the gateway failed, and starts again")
-            await asyncio.sleep(1)

@@ -4,6 +4,7 @@ import asyncio
 import fcntl
 import logging
 import os
+import time
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -36,6 +37,10 @@ class _Segment:
     unshipped: list[Run] = field(default_factory=list)
     adopted: bool = False
     on_disk: bool = True
+    since_s: float = field(default_factory=time.monotonic)
+    """None of the unshipped runs was added before this."""
+    rest_since_s: float = 0
+    """The same of those that the batch under way leaves."""
 
 
 class Journal:
@@ -52,6 +57,10 @@ class Journal:
     @property
     def unshipped(self) -> int:
         return sum(len(segment.unshipped) for segment in self._segments)
+
+    @property
+    def waited_s(self) -> float:
+        return max((time.monotonic() - segment.since_s for segment in self._segments if segment.unshipped), default=0)
 
     @property
     def is_replayed(self) -> bool:
@@ -79,6 +88,8 @@ class Journal:
     def append(self, run: Run) -> None:
         """Never raises: on a full disk the run is kept in memory."""
         segment = self._current or self._begin_segment()
+        if not segment.unshipped:
+            segment.since_s = time.monotonic()
         segment.unshipped.append(run)
         self._unsummed.append(run)
         line = run.model_dump_json(exclude_defaults=True).encode() + b"\n"
@@ -99,12 +110,14 @@ class Journal:
     def next_batch(self) -> UsageShipped | None:
         for segment in self._segments:
             if runs := segment.unshipped[:_RUNS_PER_BATCH]:
+                segment.rest_since_s = time.monotonic() if len(runs) == len(segment.unshipped) else segment.since_s
                 return UsageShipped(journal=segment.path.stem, first=segment.shipped, runs=tuple(runs))
         return None
 
     def booked(self, batch: UsageShipped) -> None:
         segment = next(segment for segment in self._segments if segment.path.stem == batch.journal)
         segment.shipped += len(batch.runs)
+        segment.since_s = segment.rest_since_s
         self._charges = self.charges() - paid_from(batch.runs)
         del segment.unshipped[: len(batch.runs)]
         if segment is self._current and not segment.on_disk:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime, timedelta
+from functools import partial
 from itertools import islice
 
 from cluster.booking.offers import Market
@@ -15,13 +16,14 @@ from cluster.booking.uptime import Uptime
 from cluster.clock import Clock, utc_now
 from cluster.config import Config
 from cluster.errors import SlotbookError, Unavailable, explain
+from cluster.figures import Figure
 from cluster.ledger.books import Books
 from cluster.ledger.callers import Boot
 from cluster.ledger.decisions import progress, usage
 from cluster.ledger.decisions.rescue import Rescue
 from cluster.ledger.desks.desk import LEDGER
 from cluster.ledger.desks.driver import DriverDesk
-from cluster.ledger.desks.fleet import FleetDesk
+from cluster.ledger.desks.figures import FigureDesk
 from cluster.ledger.desks.reports import ReportDesk
 from cluster.ledger.desks.tenants import TenantDesk
 from cluster.ledger.memo import Memo
@@ -30,6 +32,7 @@ from cluster.ledger.projection import Projection
 from cluster.ledger.reader import Reader
 from cluster.ledger.records import Event, StillServing
 from cluster.ledger.stores import open_store
+from cluster.ledger.views.figures import Happenings
 from cluster.paths import Paths
 from cluster.reconcile.state import Desired, Observed, Outlook
 from cluster.webhooks.notifier import Notifier
@@ -49,7 +52,7 @@ _AUDIT_IDLE = 30
 """The audit of old records rests this many times as long as it works."""
 
 
-class Ledger(TenantDesk, ReportDesk, FleetDesk, DriverDesk):
+class Ledger(TenantDesk, ReportDesk, FigureDesk, DriverDesk):
     def __init__(self, config: Config, paths: Paths, boot: Boot, clock: Clock = utc_now) -> None:
         if memo := Memo.find(paths, boot):
             config, boot = memo.config, memo.boot
@@ -59,6 +62,8 @@ class Ledger(TenantDesk, ReportDesk, FleetDesk, DriverDesk):
         self._awake_at = self._born_at = clock()
         self._observed_at: datetime | None = None
         self._notifier = Notifier(paths.webhooks, clock)
+        self._happenings = Happenings()
+        self._writer.on_applied = partial(self._happenings.note_changes, self._books)
         if memo:
             self._is_deployed, self._observed, self._outlook = True, memo.observed, memo.outlook or Outlook()
             self._publish()
@@ -80,6 +85,7 @@ class Ledger(TenantDesk, ReportDesk, FleetDesk, DriverDesk):
         return self._desired()
 
     async def observe(self, observed: Observed, outlook: Outlook) -> None:
+        self._happenings.note_engines(self._observed or observed, observed)
         self._observed, self._outlook, self._observed_at = observed, outlook, self._clock()
         self._uptime.forget_recorded(self._books.live)
         self._publish()
@@ -127,6 +133,12 @@ class Ledger(TenantDesk, ReportDesk, FleetDesk, DriverDesk):
         now = self._clock()
         peers = self._gateways.peers(now) if report.peer and self._leases_known.is_set() else None
         return Answer(booked, granted, self._writer.fault is not None or not may_grant, peers, now)
+
+    async def figures(self) -> list[Figure]:
+        now = self._clock()
+        has_driver = self._observed_at is not None and now - self._observed_at <= _DRIVER_HEARD_WITHIN
+        uptime = Figure("ledger_uptime_seconds", (), max(0, (now - self._born_at).total_seconds()))
+        return [uptime, *self._figures(has_driver=has_driver)]
 
     async def node_names(self) -> list[str]:
         return list(self._observed.caches if self._observed else ())

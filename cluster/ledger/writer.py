@@ -6,12 +6,14 @@ before it, in a trial that is taken back before anything else can look.
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
 from cluster.clock import Clock
 from cluster.errors import Unavailable, explain
+from cluster.figures import WORK_BOUNDS_S, Histogram
 from cluster.ledger.books import Books
 from cluster.ledger.log import AnotherWriter
 from cluster.ledger.reader import Reader
@@ -45,6 +47,8 @@ class Writer:
         """Another writer has the log, and this one never writes again."""
         self.turn = asyncio.Lock()
         """Held from a decision until it is applied. Whoever promises money by other means takes it too."""
+        self.times = Histogram(WORK_BOUNDS_S)
+        self.on_applied: Callable[[Sequence[Change]], None] = lambda changes: None
 
     async def commit(self, actor: str, decide: Decide) -> None:
         proposal = _Proposal(actor, decide, asyncio.get_running_loop().create_future())
@@ -82,9 +86,12 @@ class Writer:
         if self.is_fenced:
             raise AnotherWriter(self.fault)
         while changes := self._decide(group):
+            began_s = time.monotonic()
             record = await asyncio.to_thread(self._reader.log.append, changes)
+            self.times.observe(time.monotonic() - began_s)
             self.fault = None
             self._reader.take(record)
+            self.on_applied(record.changes)
             self._on_change()
             if record.changes == changes:
                 return

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from dataclasses import dataclass
 
@@ -12,12 +13,14 @@ from cluster.reconcile import steps
 from cluster.reconcile.crew import ANSWER_WITHIN_S, Crew
 from cluster.reconcile.news import log_changes, log_faults
 from cluster.reconcile.plan import plan
+from cluster.reconcile.rounds import Rounds
 from cluster.reconcile.state import Desired, Observed, Outlook
 from cluster.reconcile.upkeep import upkeep
 
 logger = logging.getLogger(__name__)
 
 _TICK_S = 0.2
+_TELL_EVERY_S = 1
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.5, 60.0
 
 
@@ -41,6 +44,8 @@ class Reconciler:
         self._clock = LedgerClock()
         self._under_way: dict[str, asyncio.Task[None]] = {}
         self._backoffs: dict[str, _Backoff] = {}
+        self._rounds = Rounds()
+        self._told_s = -math.inf
         self.desired = Desired({})
         self.observed = observed or Observed()
         self.outlook = Outlook()
@@ -50,12 +55,16 @@ class Reconciler:
         try:
             while True:
                 try:
+                    await self._tell_figures()  # first, or rounds that always fail would never be heard of
+                    began_s = time.monotonic()
                     await self.step()
+                    self._rounds.times.observe(time.monotonic() - began_s)
                     backoff = _Backoff()
                     await asyncio.sleep(_TICK_S)
                 except Superseded:
                     raise
                 except Exception as error:
+                    self._rounds.failed += 1
                     pause_s = min(backoff.failed(), 5)
                     _log_failure("reconcile", error, pause_s)
                     await asyncio.sleep(pause_s)
@@ -87,6 +96,11 @@ class Reconciler:
             await asyncio.wait(starts, timeout=ANSWER_WITHIN_S)
         await self._ledger.observe(self.observed, decided.outlook)
 
+    async def _tell_figures(self) -> None:
+        if time.monotonic() - self._told_s >= _TELL_EVERY_S:
+            self._told_s = time.monotonic()
+            await self._ledger.note_figures(self._rounds.figures())
+
     def _begin(self, step: steps.Step) -> asyncio.Task[None] | None:
         name = str(step)
         if name in self._under_way or time.monotonic() < self._backoffs.get(name, _Backoff()).until:
@@ -98,6 +112,7 @@ class Reconciler:
         try:
             await self._apply(step)
         except Exception as error:
+            self._rounds.failed_steps += 1
             _log_failure(name, error, self._backoffs.setdefault(name, _Backoff()).failed())
         finally:
             del self._under_way[name]

@@ -8,6 +8,7 @@ from itertools import chain
 from cluster.config import GatewayConfig
 from cluster.errors import Invalid, Refusal, Unavailable
 from cluster.ledger.messages import Hold, Room, Route
+from cluster.ledger.records import Tier
 from cluster.reconcile.state import Load
 from serve_app.admission.choice import Chooser
 from serve_app.admission.fair_queue import FairQueue, queue_full
@@ -96,6 +97,11 @@ class Pool:
     def is_booked(self, ticket: Ticket) -> bool:
         """On any node."""
         return bool(self._holds.booked_lane(ticket))
+
+    def tier_of(self, ticket: Ticket) -> Tier:
+        """For one that has no slots: what it waits for."""
+        lane = SPOT if ticket.pays else self._holds.booked_lane(ticket)
+        return "spot" if lane == SPOT else "seat" if streams(lane) else "gpu"
 
     def devices_for(self, ticket: Ticket) -> set[str]:
         """Where it could run."""

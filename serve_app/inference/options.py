@@ -20,14 +20,19 @@ class Options:
     in_background: bool = False
 
     @classmethod
-    def of(cls, headers: Mapping[bytes, bytes]) -> "Options":
-        # Serve makes a UUID unless the client sent an id, and a client's text is not for the ledger.
-        request_id, timeout = headers.get(b"x-request-id", b""), headers.get(b"x-slotbook-timeout")
+    def of(cls, request_id: str, headers: Mapping[bytes, bytes]) -> "Options":
+        timeout = headers.get(b"x-slotbook-timeout")
         return cls(
-            request_id.decode() if _UUID.fullmatch(request_id) else new_id("req"),
+            request_id,
             _seconds(timeout.decode("latin-1")) if timeout else None,
             headers.get(b"x-slotbook-replica", b"").decode("latin-1") or None,
         )
+
+
+def request_id_of(headers: Mapping[bytes, bytes]) -> str:
+    """Serve makes a UUID unless the client sent an id, and a client's text is not for the ledger or a log."""
+    given = headers.get(b"x-request-id", b"")
+    return given.decode() if _UUID.fullmatch(given) else new_id("req")
 
 
 def _seconds(text: str) -> float:

@@ -1,7 +1,6 @@
 """The /v1 routes."""
 
 import asyncio
-import logging
 from contextlib import suppress
 
 from fastapi import APIRouter, Depends
@@ -20,8 +19,6 @@ from serve_app.inference.options import Options
 from serve_app.inference.replies import StreamedReply, WholeReply
 from serve_app.inference.request import Endpoint, parse_request
 from serve_app.inference.run import Run
-
-logger = logging.getLogger(__name__)
 
 ENDPOINTS: dict[str, Endpoint | None] = {
     "/v1/chat/completions": "chat/completions",
@@ -87,8 +84,7 @@ async def serve(gateway: Gateway, caller: Caller, exchange: Exchange, options: O
         await run.answer()
     except Refusal as error:
         refusal = error
-    except Exception:
-        logger.exception("A run failed")
+    except Exception:  # the run logs it
         refusal = unexpected()
     finally:
         leaving.cancel()

@@ -15,6 +15,7 @@ from cluster.ledger.messages import Replica
 from serve_app.admission.seat_terms import missed_s
 from serve_app.admission.ticket import Ticket
 from serve_app.gateway import Gateway
+from serve_app.inference.endings import ending_of, log_failure
 from serve_app.inference.exchange import Count, Delivery, Exchange, Headers
 from serve_app.inference.options import Options
 from serve_app.inference.relay import MALFORMED, broken_off
@@ -50,6 +51,8 @@ class Run:
         self._covered: tuple[int, int] | None = None
         """The input and output tokens that its booking had covered when it ended."""
         self._holding: asyncio.Task[None] | None = None
+        self._last_replica: str | None = None
+        self._error: Exception | None = None
         self.outcome: records.Outcome = "abandoned"
 
     @property
@@ -62,7 +65,7 @@ class Run:
         try:
             await self._answer_in_time(on_accepted)
         except Exception as error:
-            self.outcome = "abandoned" if isinstance(error, Abandoned) else "failed"
+            self.fail(error)
             if isinstance(error, Refusal) and (headers := self._reservation.limit_headers):
                 raise error.with_headers(headers) from None
             raise
@@ -70,6 +73,9 @@ class Run:
             self.outcome = "completed"
         finally:
             await self._leave()
+
+    def fail(self, error: Exception) -> None:
+        self.outcome, self._error = "abandoned" if isinstance(error, Abandoned) else "failed", error
 
     def interrupt(self, refusal: Refusal) -> None:
         self._interruption = self._interruption or refusal
@@ -83,7 +89,20 @@ class Run:
             self._holding.cancel()
         nanos = self._reservation.settle(self._price(count, ticket))
         if count and ticket.replica and self._caller.tenant:
-            self._gateway.journal.append(self._record(count, ticket, ticket.replica, nanos, result_sha256))
+            self._gateway.journal.append(record := self._record(count, ticket, ticket.replica, nanos, result_sha256))
+            if ticket.seat and self._covered is None:
+                self._gateway.counts.note_seat(record.model, missed=record.missed_ms > 0)
+        self._note_ending(count, ticket)
+
+    def _note_ending(self, count: Count | None, ticket: Ticket) -> None:
+        model, ending = self._route.model, ending_of(self.outcome, self._error)
+        pool = None if ticket.replica else self._gateway.dispatcher.pools.get(model)
+        self._gateway.counts.note_run(model, pool.tier_of(ticket) if pool else _tier(ticket), ending, ticket, count)
+        if ending == "failed":
+            response = {"response_id": self._options.run_id} if self._options.in_background else {}
+            fields = {"tenant": self._caller.tenant, "model": model, "replica": self._last_replica, **response}
+            log_failure(self._error, fields)
+        self._error = None  # its traceback holds this run, and so the prompt, until the cycle is collected
 
     async def _leave(self) -> None:
         await self._reservation.leave(self._exchange.count(), refused=self.outcome == "failed")
@@ -131,6 +150,7 @@ class Run:
     async def _relay(self, stay: Stay, cap: int | None) -> None:
         ticket, replica, sent_s = stay.ticket, stay.ticket.replica, time.monotonic()
         assert replica is not None
+        self._last_replica = replica.id
         headers = [
             (b"x-slotbook-tier", _tier(ticket).encode()),
             (b"x-slotbook-replica", replica.id.encode()),

@@ -10,6 +10,7 @@ import aiohttp
 
 from cluster.errors import Unavailable
 from cluster.ledger.messages import Peer
+from cluster.logs import REQUEST_ID
 from serve_app.admission.directory import Directory
 from serve_app.peers.wire import HEARTBEAT_S, Line, Message, Refused, password
 
@@ -34,7 +35,7 @@ class Peers:
         return Call(self, peer, topic, opening, listener)
 
     def post(self, peer: Peer, path: str, body: bytes) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
-        return self._session.post(f"{peer.url}/{path}", data=body, headers=self._credentials(peer))
+        return self._session.post(f"{peer.url}/{path}", data=body, headers=self._headers(peer))
 
     async def ask(self, peer: Peer, question: str, body: bytes = b"", within_s: float = _ANSWER_WITHIN_S) -> bytes:
         try:
@@ -55,15 +56,15 @@ class Peers:
         async with asyncio.timeout(_ANSWER_WITHIN_S):
             return Line(
                 await self._session.ws_connect(
-                    f"{peer.url}/{topic}", headers=self._credentials(peer), heartbeat=HEARTBEAT_S
+                    f"{peer.url}/{topic}", headers=self._headers(peer), heartbeat=HEARTBEAT_S
                 )
             )
 
     async def close(self) -> None:
         await self._session.close()
 
-    def _credentials(self, peer: Peer) -> dict[str, str]:
-        return {"authorization": password(self.secret, peer.gateway)}
+    def _headers(self, peer: Peer) -> dict[str, str]:
+        return {"authorization": password(self.secret, peer.gateway), "x-request-id": REQUEST_ID.get()}
 
 
 class Call:
@@ -93,7 +94,8 @@ class Call:
                 self._is_over |= isinstance(message, Refused)
                 listener(message)
         except (aiohttp.ClientError, OSError) as error:
-            logger.warning("The gateway on %s does not answer: %r", peer.node, error)
+            # Not its repr, which can show the request's headers, and so the password.
+            logger.warning("The gateway on %s does not answer: %s %s", peer.node, type(error).__name__, error)
         finally:
             if not self._is_over:
                 peers.directory.shun(peer.node, time.monotonic())

@@ -10,6 +10,7 @@ from aiohttp.typedefs import Handler
 from yarl import URL
 
 from cluster.errors import Refusal
+from cluster.logs import REQUEST_ID
 from serve_app.peers.guests import Guests
 from serve_app.peers.wire import HEARTBEAT_S, Line, Refused
 
@@ -21,12 +22,12 @@ class PeerPort:
     def __init__(
         self,
         listener: socket.socket,
-        password: Callable[[], str],
+        password: Callable[[bool], str],
         guests: Guests,
         topics: Mapping[str, Topic],
         questions: Mapping[str, Question],
     ) -> None:
-        """`password` raises while the gateway may admit nothing."""
+        """`password` raises while the gateway may admit nothing, unless it is told that this admits nothing."""
         host, port = listener.getsockname()[:2]
         self.url = str(URL.build(scheme="http", host=host, port=port))
         self._listener = listener
@@ -51,12 +52,13 @@ class PeerPort:
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
-            expected = self._password()
+            expected = self._password(request.match_info.get("question") == "figures")
         except Refusal:
             raise web.HTTPServiceUnavailable from None
         given = request.headers.get("authorization", "")
         if not (given.isascii() and hmac.compare_digest(given, expected)):
             raise web.HTTPUnauthorized
+        REQUEST_ID.set(request.headers.get("x-request-id", ""))
         return await handler(request)
 
     async def _answer(self, request: web.Request) -> web.Response:

@@ -92,8 +92,8 @@ class BackgroundRun:
             return None
         except Refusal as error:
             refusal = error
-        except Exception:
-            logger.exception("A background run failed")
+        except Exception as error:
+            self.run.fail(error)
             refusal = unexpected()
         await self.break_off(refusal)
         return refusal
@@ -105,14 +105,15 @@ class BackgroundRun:
 
     async def _publish(self, kept: KeptRuns, name: Name) -> str | None:
         result = orjson.dumps(self._output.response)
+        failure = Unavailable("run_lost", "Another gateway has published it as lost.")
         try:
             if await asyncio.to_thread(kept.publish, name, result) == result:
                 self._tell(self._closing)
                 self.has_delivered = bool(self._output.response["output"])  # what can be read is paid for
                 return hashlib.sha256(result).hexdigest()
         except OSError as error:
-            store_failed(error)
-        self.run.outcome = "failed"
+            failure = store_failed(error)
+        self.run.fail(failure)
         return None
 
     def _tell(self, events: list[Json] | None) -> None:

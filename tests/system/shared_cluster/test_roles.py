@@ -10,6 +10,7 @@ ANYONE, TENANT, EVERY_KEY, OWNER, STAFF = "anyone", "tenant", "every key", "its 
 WHO = {
     "GET /healthz": ANYONE,
     "GET /readyz": ANYONE,
+    "GET /metrics": STAFF,
     "GET /v1/models": TENANT,
     "GET /v1/models/{model}": TENANT,
     "POST /v1/chat/completions": TENANT,

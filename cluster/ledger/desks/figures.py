@@ -1,0 +1,27 @@
+"""The ledger's part of /metrics. It passes on the driver's too, which no gateway can reach."""
+
+from collections.abc import Iterator, Sequence
+
+from cluster.figures import Figure
+from cluster.ledger.desks.fleet import FleetDesk
+from cluster.ledger.views import figures as views
+
+
+class FigureDesk(FleetDesk):
+    _happenings: views.Happenings
+    _drivers_figures: Sequence[Figure] = ()
+
+    async def note_figures(self, figures: Sequence[Figure]) -> None:
+        """The driver's, each time in full."""
+        self._drivers_figures = figures
+
+    def _figures(self, *, has_driver: bool) -> Iterator[Figure]:
+        yield Figure("driver_up", (), has_driver)
+        yield Figure("faults", (), len(self._desired().faults))
+        yield Figure("ledger_writable", (), self._writer.fault is None)
+        yield Figure("ledger_write_seconds", (), self._writer.times.spread())
+        yield from self._drivers_figures
+        if self._observed:
+            self._happenings.forget_all_but(self._catalog.models, self._observed.caches)
+            yield from views.of_fleet(self._fleet(), self._clock())
+        yield from self._happenings.figures(self._catalog.models)

@@ -1,0 +1,48 @@
+"""What metrics cost: the counting that each request does, and the text of a large cluster's scrape."""
+
+import time
+import timeit
+from types import SimpleNamespace
+from typing import Any
+
+from cluster.figures import Figure
+from cluster.ledger.messages import Replica, Route
+from cluster.logs import REQUEST_ID
+from serve_app.admission.ticket import Ticket
+from serve_app.inference.exchange import Count
+from serve_app.inference.run import Run
+from serve_app.metrics.counts import Counts
+from serve_app.metrics.text import as_text
+
+_CALLS = 20_000
+_MODELS = [f"model-{number}" for number in range(10)]
+
+
+def main() -> None:
+    ticket = Ticket("tenant", 1, 1.0, granted_s=1.2, replica=Replica("replica", 1, "vllm", "model"))
+    ticket.progress.advance(1, 1.5)
+    ticket.progress.advance(100, 3.5)
+    count, counts = Count(10, 100, estimated=False, delivered=True), Counts()
+    run: Any = Run.__new__(Run)
+    run.outcome, run._error, run._gateway = "completed", None, SimpleNamespace(counts=counts)
+    run._route = Route(_MODELS[0], 1, 1)
+
+    def request() -> None:
+        REQUEST_ID.set("id")
+        counts.note_seat(_MODELS[0], missed=False)
+        run._note_ending(count, ticket)
+
+    print(f"A request: {1e6 * min(timeit.repeat(request, number=_CALLS, repeat=9)) / _CALLS:.1f} µs")
+
+    for model in _MODELS:
+        counts.note_run(model, "spot", "completed", ticket, count)
+    own = list(counts.figures(_MODELS))
+    for nodes in (3, 60):
+        figures = [Figure(name, (str(node), *labels), value) for node in range(nodes) for name, labels, value in own]
+        began_s = time.process_time()
+        lines = as_text(figures).count(b"\n")
+        print(f"{nodes} gateways' counts: {lines} lines in {1000 * (time.process_time() - began_s):.0f} ms")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,72 @@
+"""What a gateway counts of the requests that came through it: once for each, at its end."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator
+from typing import Literal, get_args
+
+from cluster.figures import Figure, Histogram
+from cluster.ledger import records
+from serve_app.admission.ticket import Ticket
+from serve_app.errors import STATUSES
+from serve_app.inference.exchange import Count
+
+Ending = Literal[records.Outcome, "busy", "refused"]
+TIERS: tuple[records.Tier, ...] = get_args(records.Tier)
+
+_WAIT_BOUNDS_S = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+_SPEED_BOUNDS = (1, 5, 10, 15, 20, 30, 50, 75, 100, 150, 250, 500)
+
+
+class _Runs:
+    """Of one model and tier."""
+
+    def __init__(self) -> None:
+        self.endings = dict.fromkeys(get_args(Ending), 0)
+        self.input_tokens = self.output_tokens = self.met = self.missed = 0
+        self.waits, self.first_tokens = Histogram(_WAIT_BOUNDS_S), Histogram(_WAIT_BOUNDS_S)
+        self.speeds = Histogram(_SPEED_BOUNDS)
+
+    def figures(self, model: str, tier: str) -> Iterator[Figure]:
+        yield from (Figure("requests_total", (model, tier, ending), count) for ending, count in self.endings.items())
+        yield Figure("tokens_total", (model, tier, "input"), self.input_tokens)
+        yield Figure("tokens_total", (model, tier, "output"), self.output_tokens)
+        if tier == "seat":
+            yield Figure("seat_requests_total", (model, "met"), self.met)
+            yield Figure("seat_requests_total", (model, "missed"), self.missed)
+        if any(self.endings.values()):  # these are many series, and most models see one tier
+            yield Figure("queue_wait_seconds", (model, tier), self.waits.spread())
+            yield Figure("time_to_first_token_seconds", (model, tier), self.first_tokens.spread())
+            yield Figure("tokens_per_second", (model, tier), self.speeds.spread())
+
+
+class Counts:
+    def __init__(self) -> None:
+        self.errors: Counter[int] = Counter()
+        """By status: a code may be a provider's own."""
+        self._runs: defaultdict[tuple[str, records.Tier], _Runs] = defaultdict(_Runs)
+
+    def note_run(self, model: str, tier: records.Tier, ending: Ending, ticket: Ticket, count: Count | None) -> None:
+        runs, progress = self._runs[model, tier], ticket.progress
+        runs.endings[ending] += 1
+        if ticket.replica:
+            runs.waits.observe(ticket.granted_s - ticket.arrived_s)
+        if count:
+            runs.input_tokens += count.input_tokens
+            runs.output_tokens += count.output_tokens
+        if progress.first_s:
+            runs.first_tokens.observe(progress.first_s - ticket.arrived_s)
+        if speed := progress.tokens_per_s:
+            runs.speeds.observe(speed)
+
+    def note_seat(self, model: str, *, missed: bool) -> None:
+        runs = self._runs[model, "seat"]
+        runs.missed += missed
+        runs.met += not missed
+
+    def figures(self, models: Collection[str]) -> Iterator[Figure]:
+        """It forgets other models. Zeros are given: Prometheus sees no increase in a series that begins at one."""
+        kept = {(model, tier): self._runs[model, tier] for model in models for tier in TIERS}
+        self._runs = defaultdict(_Runs, kept)
+        for (model, tier), runs in kept.items():
+            yield from runs.figures(model, tier)
+        yield from (Figure("request_errors_total", (str(status),), self.errors[status]) for status in STATUSES)

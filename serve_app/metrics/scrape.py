@@ -1,0 +1,84 @@
+"""GET /metrics. A scrape may reach any gateway, so each gives the whole cluster's figures, or all that it can get."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Iterator
+
+from fastapi import APIRouter, Response
+from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
+from pydantic import TypeAdapter
+
+from cluster.errors import Unavailable
+from cluster.figures import Figure
+from serve_app.admission.pool import Pool
+from serve_app.admission.ticket import OWN
+from serve_app.control.dependencies import STAFF_ONLY, TheGateway
+from serve_app.gateway import Gateway
+from serve_app.metrics.counts import TIERS
+from serve_app.metrics.text import as_text
+
+logger = logging.getLogger(__name__)
+
+PATH = "/metrics"
+
+_ANSWER_WITHIN_S = 2
+_FIGURES = TypeAdapter(list[Figure])
+
+router = APIRouter(dependencies=STAFF_ONLY, tags=["metrics"])
+
+
+@router.get(PATH, response_class=Response)
+async def metrics(gateway: TheGateway) -> Response:
+    nodes = {*gateway.last_snapshot.nodes, *gateway.directory.peers}
+    of_ledger, answers = await asyncio.gather(_ask_ledger(gateway), gateway.peers.ask_all("figures", _ANSWER_WITHIN_S))
+    known = [*of_ledger, *_own_figures(gateway)]
+
+    def compose() -> bytes:
+        figures = known + [figure for answer in answers for figure in _FIGURES.validate_json(answer)]
+        silent = nodes - {figure.labels[0] for figure in figures if figure.name == "gateway_up"}
+        return as_text([*figures, *(Figure("gateway_up", (node,), 0) for node in sorted(silent))])
+
+    # In a large cluster this takes long enough for streams to notice.
+    return Response(await asyncio.to_thread(compose), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+
+async def answer_peer(gateway: Gateway, _: bytes) -> bytes:
+    return _FIGURES.dump_json(_own_figures(gateway))
+
+
+async def _ask_ledger(gateway: Gateway) -> list[Figure]:
+    try:
+        async with asyncio.timeout(_ANSWER_WITHIN_S):
+            return [Figure("ledger_up", (), 1), *await gateway.ledger.figures()]
+    except (Unavailable, TimeoutError):
+        pass
+    except Exception:
+        logger.exception("The ledger could not work out its figures")
+    return [Figure("ledger_up", (), 0)]
+
+
+def _own_figures(gateway: Gateway) -> list[Figure]:
+    journal, models, now_s = gateway.journal, gateway.dispatcher.models(), time.monotonic()
+    figures = (
+        Figure("gateway_up", (), 1),
+        Figure("gateway_uptime_seconds", (), now_s - gateway.born_s),
+        Figure("gateway_ledger_silence_seconds", (), min(gateway.silence_s, now_s - gateway.born_s)),
+        Figure("usage_unshipped_runs", (), journal.unshipped),
+        Figure("usage_unshipped_seconds", (), journal.waited_s),
+        Figure("journal_writable", (), int(journal.is_on_disk and not journal.is_full)),
+        *gateway.counts.figures(models),
+        *(figure for model in models for figure in _of_pool(gateway.dispatcher.pool(model), now_s)),
+    )
+    return [Figure(name, (gateway.directory.node, *labels), value) for name, labels, value in figures]
+
+
+def _of_pool(pool: Pool, now_s: float) -> Iterator[Figure]:
+    model = pool.route.model
+    yield Figure("slots", (model,), sum(member.replica.slots for member in pool.members if member.can_answer))
+    yield Figure("slots_in_use", (model,), sum(member.used for member in pool.members))
+    waiting = [(pool.tier_of(ticket), now_s - ticket.arrived_s) for ticket in pool.waiting() if ticket.tenant != OWN]
+    for tier in TIERS:
+        waits_s = [waited_s for its_tier, waited_s in waiting if its_tier == tier]
+        yield Figure("queue_depth", (model, tier), len(waits_s))
+        yield Figure("queue_oldest_seconds", (model, tier), max(waits_s, default=0))
