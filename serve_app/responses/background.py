@@ -12,7 +12,7 @@ from cluster.errors import Busy, NotFound, Unavailable
 from cluster.ledger.messages import Peer
 from cluster.units import GIB, format_duration
 from serve_app.gateway import Gateway
-from serve_app.responses.background_run import BackgroundRun, store_failed
+from serve_app.responses.background_run import LOST, BackgroundRun, store_failed
 from serve_app.responses.kept import KeptRuns, Name
 from serve_app.responses.output import failure
 
@@ -21,7 +21,6 @@ T = TypeVar("T")
 _BYTES_PER_TENANT = GIB
 _SWEEP_EVERY_S = 60
 _ANSWER_WITHIN_S = 20
-_LOST = ("run_lost", "Slotbook restarted, or could not store the result. Nothing was charged; send the request again.")
 
 
 class Background:
@@ -54,7 +53,7 @@ class Background:
             if peer := self._runner(name):
                 return await self._ask(peer, "read", name)
             if accepted := await _in_store(self._kept.accepted, name):  # and nobody is running it
-                lost = orjson.dumps(accepted | {"status": "failed", "error": failure(Unavailable(*_LOST))})
+                lost = orjson.dumps(accepted | {"status": "failed", "error": failure(Unavailable(*LOST))})
                 with suppress(OSError):
                     return await asyncio.to_thread(self._kept.publish, name, lost)
                 return lost

@@ -22,6 +22,8 @@ from serve_app.responses.output import Output
 
 logger = logging.getLogger(__name__)
 
+LOST = ("run_lost", "Slotbook restarted, or could not store the result. Nothing was charged; send the request again.")
+
 _CANCELLED = "cancelled"
 
 
@@ -105,7 +107,7 @@ class BackgroundRun:
 
     async def _publish(self, kept: KeptRuns, name: Name) -> str | None:
         result = orjson.dumps(self._output.response)
-        failure = Unavailable("run_lost", "Another gateway has published it as lost.")
+        failure = Unavailable(*LOST)  # if another gateway has published that first
         try:
             if await asyncio.to_thread(kept.publish, name, result) == result:
                 self._tell(self._closing)
