@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -11,15 +11,19 @@ from pathlib import Path
 import ray
 
 from cluster import actors, files, serving
-from cluster.config import Config
+from cluster.config import Config, ModelConfig
 from cluster.driver import Driver
 from cluster.errors import SlotbookError, Superseded, Unavailable, explain
 from cluster.ledger.actor import Ledger
 from cluster.ledger.callers import Boot
+from cluster.models.prepare import inspect_for
+from cluster.models.source import HubSource, parse_source
+from cluster.models.store import ModelStore
 from cluster.nodes import checks, ray_nodes, residents
 from cluster.nodes.home import Home, settle, vacate
 from cluster.nodes.ray_nodes import RayNode
 from cluster.nodes.roll import Roll
+from cluster.nodes.station import kinds_of
 from cluster.paths import Paths
 
 logger = logging.getLogger(__name__)
@@ -63,7 +67,18 @@ async def inspect(config: Config) -> Cluster:
     if missing := checks.missing(answered, ray_nodes.release(), config):
         raise SlotbookError(" ".join(["The cluster lacks what Slotbook needs.", *missing]))
     home = await ray_nodes.run_on(head, settle, config.cluster)
+    known = await (await _ledger_of_this_release()).configured_models() if is_deployed() else ()
+    has_gpus = bool(config.cluster.autoscale) or any(node.gpus for node in nodes if node.has(labels))
+    _inspect_models([model for model in config.models if model not in known], config, home, has_gpus=has_gpus)
     return Cluster(head, home, probe, list(checks.warnings(answered, config)))
+
+
+def _inspect_models(models: Sequence[ModelConfig], config: Config, home: Home, *, has_gpus: bool) -> None:
+    """Their metadata alone. A local source is left to the nodes, since the head may well not have it."""
+    store, kinds = ModelStore(home.paths.models, config.cache), kinds_of(home.node, config.cluster, has_gpus=has_gpus)
+    for model in models:
+        if model.min_replicas and model.source and isinstance(parse_source(model.source), HubSource):
+            inspect_for(store, model, kinds)
 
 
 def _write_probe(config: Config) -> Path:
@@ -83,8 +98,7 @@ def start_ledger(cluster: Cluster, config: Config, boot: Boot) -> None:
 
 async def drive(cluster: Cluster, config: Config, operator_sha256: str | None, on_ready: Callable[[], None]) -> None:
     """Until it raises Superseded, or why Slotbook must stop."""
-    unfenced = await _ledger_of_this_release()
-    handover = await unfenced.take_over(config, operator_sha256)
+    handover = await (await _ledger()).take_over(config, operator_sha256)
     ledger: Ledger = actors.find(actors.LEDGER, handover.term)
     roll = Roll(ledger, handover, config, cluster.probe)
     await roll.adopt()

@@ -72,7 +72,9 @@ async def scale(gateways: int) -> bool:
 async def remove() -> None:
     """Serve itself too, if nothing else uses it."""
     if NAME in (found := await applications()):
-        await asyncio.to_thread(serve.shutdown if len(found) == 1 else lambda: serve.delete(NAME))
+        await asyncio.to_thread(serve.delete, NAME)
+        if len(found) == 1:
+            await asyncio.to_thread(serve.shutdown)
 
 
 def _client() -> Any:

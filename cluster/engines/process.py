@@ -35,11 +35,11 @@ class EngineProcess:
         self._child: subprocess.Popen[bytes] | None = None
 
     def start(self, launch: Launch, command: Command) -> None:
-        # Ray gives its workers one OpenMP thread, which is no setting for an engine.
+        # Ray gives its workers one OpenMP thread, which is no setting for an engine. Nor is it to have the keys.
         inherited = {
             name: value
             for name, value in os.environ.items()
-            if not name.startswith("RAY_") and name != "OMP_NUM_THREADS"
+            if not name.startswith(("RAY_", "AWS_", "SLOTBOOK_ADMIN_KEY")) and name != "OMP_NUM_THREADS"
         }
         environment = inherited | command.environment | launch.spec.model.engine_env
         environment |= gpu_environment(launch.spec.devices) | processes.mark(processes.ENGINE_MARK, self.mark)

@@ -1,13 +1,13 @@
 """How many GPUs Slotbook takes on each node, how many more it asks for, and which nodes it gives back."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 
 from cluster.booking.booking import Booking
 from cluster.config import AutoscaleConfig, ClusterConfig, ModelConfig
-from cluster.reconcile.state import Observed, Outlook
+from cluster.reconcile.state import Observed
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ def needs_of(
     coming: Sequence[Booking],
     booked: frozenset[str],
     observed: Observed,
-    outlook: Outlook,
+    lacking: Iterable[str],
 ) -> Needs:
     """A booking needs GPUs if its own are gone, or if it will turn out an engine that min_replicas keeps."""
     sites = {booking.devices: booking for booking in coming if booking.model in models}
@@ -64,7 +64,7 @@ def needs_of(
     busy = {device for engine in observed.engines for device in engine.spec.device_ids}
     return Needs(
         (*homeless, *displaced),
-        {name: models[name].gpus for name in outlook.lacking if name in models and models[name].gpus},
+        {name: models[name].gpus for name in lacking if name in models and models[name].gpus},
         booked,
         frozenset(busy | {status.device.id for status in observed.devices if status.state == "unreachable"}),
     )

@@ -6,7 +6,7 @@ import time
 from itertools import count
 
 from cluster import actors
-from cluster.config import Config
+from cluster.config import ClusterConfig, Config
 from cluster.devices.device import Device
 from cluster.devices.node import cpu_of
 from cluster.errors import SlotbookError, Superseded, explain
@@ -23,6 +23,12 @@ logger = logging.getLogger(__name__)
 _START_WITHIN_S = 120
 _PAUSE_S = 30
 """After an owner did not start."""
+
+
+def kinds_of(node: str, config: ClusterConfig, *, has_gpus: bool) -> list[Device]:
+    """A device of each kind, which is all that the choice of a model's engine and files depends on."""
+    cpu = Device("", node, "cpu", "", 0, bookable=not has_gpus)
+    return [Device("", node, "simulated" if config.simulate else "gpu", "", 0), cpu] if has_gpus else [cpu]
 
 
 class Station:
@@ -71,9 +77,7 @@ class Station:
         assert self._home is not None
         home = self._home
         self._cpu = await ray_nodes.run_on(self.node, cpu_of, home.node, book_cpu and not self.node.gpus)
-        # The cache needs to know only which kinds of device it prepares files for.
-        gpu = Device("", home.node, "simulated" if self._config.cluster.simulate else "gpu", "", 0)
-        kinds = [gpu, self._cpu] if self.node.gpus else [self._cpu]
+        kinds = kinds_of(home.node, self._config.cluster, has_gpus=bool(self.node.gpus))
         name, place = actors.cache_beside(self._cpu_owner), actors.Place(self.node.id, self._term)
         self._cache = await asyncio.to_thread(
             actors.start, ModelCache, name, kinds, home.paths, self._config.cache, at=place

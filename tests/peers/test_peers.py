@@ -45,7 +45,9 @@ async def test_slots_and_money_are_exact_whichever_gateway_a_request_comes_throu
 
         for answer in running:
             await answer.aclose()
-        await eventually(lambda: not any(n.slots_in_use().values()) and not any(g.runs_under_way for g in n.gateways.values()))
+        await eventually(
+            lambda: not any(n.slots_in_use().values()) and not any(g.runs_under_way for g in n.gateways.values())
+        )
         usage = await n.usage("acme", group_by="day")
         assert (usage["requests"], [row["day"] for row in usage["groups"]]) == (13, [str(utc_now().date())])
         assert usage["charged_nanos"] == 1000 * usage["input_tokens"] + 2000 * usage["output_tokens"]
@@ -128,7 +130,9 @@ async def test_what_dies_at_the_holder_ends_streams_with_an_error_and_the_next_r
 
         url = n.gateways["head"].directory.peers[holder].url
         for given in ("", "Bearer é", password(earlier.snapshot.secret, earlier.id)):
-            answer = await n.http.post(f"{url}/questions/flush", headers=httpx.Headers({"authorization": given.encode()}))
+            answer = await n.http.post(
+                f"{url}/questions/flush", headers=httpx.Headers({"authorization": given.encode()})
+            )
             assert answer.status_code == 401
 
 

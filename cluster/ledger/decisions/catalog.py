@@ -61,6 +61,12 @@ def remove(configured: Sequence[ModelConfig], books: Books, name: str) -> list[E
     return [ModelChanged(model=name, in_file=_in_file(configured, name), removed=True)]
 
 
+def require_kept(old: Sequence[ModelConfig], new: Sequence[ModelConfig], books: Books) -> None:
+    """A new configuration may not take a model from under its bookings."""
+    for name in read_catalog(old, books).models.keys() - read_catalog(new, books).models.keys():
+        _require_unbooked(books.live.values(), name, "removed")
+
+
 def set_loaded(
     configured: Sequence[ModelConfig], books: Books, name: str, now: datetime, *, loaded: bool
 ) -> list[Event]:

@@ -92,12 +92,9 @@ class Desk(Fenced):
     def _open(self, books: Books, now: datetime) -> Iterator[Event]:
         """Before any other change, so that none hides how long Slotbook was away."""
         yield from progress.reopen(books, self._boot.id, now)
-        yield from self._adopt(books, now)
-        yield from progress.keep_time(books, now)
-
-    def _adopt(self, books: Books, now: datetime) -> Iterator[Event]:
         yield from progress.adopt_operator_key(books, self._boot.operator_sha256)
         yield from limits.adopt_file(books, self._config.capacity)
+        yield from progress.keep_time(books, now)
 
     async def _until_leases_known(self, within_s: float = _FIRST_REPORT_WITHIN_S) -> bool:
         with suppress(TimeoutError):

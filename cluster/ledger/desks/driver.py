@@ -1,21 +1,28 @@
 """What a deployed driver asks of the ledger: to take over, and what the cluster's size should be."""
 
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from importlib.metadata import version
+from types import MappingProxyType
 
 from cluster import preflight
-from cluster.config import Config
+from cluster.config import Config, ModelConfig
 from cluster.devices.device import Device
 from cluster.errors import SlotbookError
+from cluster.ledger.books import Books
+from cluster.ledger.decisions import catalog, limits, progress
 from cluster.ledger.desks.desk import LEDGER, Desk
 from cluster.ledger.memo import Memo
+from cluster.ledger.records import Event
 from cluster.nodes.sizing import Needs, needs_of
 from cluster.reconcile.state import Observed
 from cluster.runtime.status import DeviceStatus
 from cluster.webhooks.signing import require_secrets
 
 _FIXED = ("host", "port", "peer_port", "state_dir", "node_labels", "book_cpus", "simulate")
+_LACKING_FOR = timedelta(seconds=10)
+"""Requests that find no device at all are refused at once, so their demand comes and goes."""
 
 
 @dataclass(frozen=True)
@@ -29,22 +36,32 @@ class DriverDesk(Desk):
     _is_deployed = False
     _noted: object = None
     _driver_heard_at: datetime | None = None
+    _lacked_at: Mapping[str, datetime] = MappingProxyType({})
 
     async def release(self) -> str:
         return version("slotbook")
 
+    async def configured_models(self) -> tuple[ModelConfig, ...]:
+        return self._config.models if self._is_deployed else ()
+
     async def take_over(self, config: Config, operator_sha256: str | None) -> Handover:
-        """It changes nothing if it refuses."""
+        """It changes nothing if it refuses. With nothing to change it writes nothing, so a full disk is no obstacle."""
         _require_changeable(self._config, config)
         preflight.require_provider_keys(config.models)
         require_secrets(config.webhooks)
         boot = replace(self._boot, operator_sha256=operator_sha256)
-        Memo(boot, config, self._observed, self._outlook).save(self._paths)
-        term = self._begin_term()
+
+        def adopt(books: Books, now: datetime) -> Iterator[Event]:
+            catalog.require_kept(self._config.models, config.models, books)
+            yield from progress.adopt_operator_key(books, operator_sha256)
+            yield from limits.adopt_file(books, config.capacity)
+
+        await self._commit(LEDGER, adopt)
+        if not self._is_deployed or (boot, config) != (self._boot, self._config):
+            Memo(boot, config, self._observed, self._outlook).save(self._paths)
         self._config, self._boot, self._is_deployed = config, boot, True
         self._known_catalog = self._known_callers = None
-        await self._commit(LEDGER, self._adopt)
-        return Handover(term, self._observed or self._booked_devices())
+        return Handover(self._begin_term(), self._observed or self._booked_devices())
 
     async def begin_removal(self) -> Handover:
         return Handover(self._begin_term(), self._observed or Observed())
@@ -57,10 +74,12 @@ class DriverDesk(Desk):
             self._withheld, self._driver_faults = surplus - booked, faults
         ahead = self._config.cluster.autoscale.ahead if self._config.cluster.autoscale else timedelta(0)
         coming = self._books.calendar.due(self._clock() + ahead)
-        return needs_of(self._catalog.models, coming, booked, self._observed or Observed(), self._outlook)
+        return needs_of(self._catalog.models, coming, booked, self._observed or Observed(), self._lacked_at)
 
     def _note_what_runs(self) -> None:
-        self._driver_heard_at = self._clock()
+        now = self._driver_heard_at = self._clock()
+        recent = {model: at for model, at in self._lacked_at.items() if now - at < _LACKING_FOR}
+        self._lacked_at = recent | dict.fromkeys(self._outlook.lacking, now)
         if not (self._is_deployed and (observed := self._observed)):
             return
         news = [

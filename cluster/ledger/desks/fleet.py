@@ -29,7 +29,8 @@ class FleetDesk(Desk):
 
     async def nodes(self) -> list[NodeView]:
         observed = self._require_observed()
-        return [] if self._publisher.snapshot.read_only else node_views(self._books, observed)
+        scales = self._config.cluster.autoscale is not None
+        return [] if self._publisher.snapshot.read_only else node_views(self._books, observed, come_and_go=scales)
 
     async def node(self, name: str) -> NodeView:
         if found := next((node for node in await self.nodes() if node.name == name), None):

@@ -1,4 +1,4 @@
-"""Nodes as the API shows them to the operator: every one that was ever seen."""
+"""Nodes as the API shows them to the operator."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -41,14 +41,16 @@ class NodeView(BaseModel):
     )
 
 
-def node_views(books: Books, observed: Observed) -> list[NodeView]:
+def node_views(books: Books, observed: Observed, *, come_and_go: bool) -> list[NodeView]:
+    """If nodes `come_and_go`, one that is gone is of interest only for its bookings."""
     statuses: dict[str, list[DeviceStatus]] = defaultdict(list)
     for status in observed.devices:
         statuses[status.device.node].append(status)
     gone: dict[str, dict[str, str]] = defaultdict(dict)
     for device in books.devices.keys() - {status.device.id for status in observed.devices}:
         seen = books.devices[device].value
-        gone[seen.node][device] = seen.device_type
+        if not come_and_go or books.calendar.timelines[device].claims:
+            gone[seen.node][device] = seen.device_type
     names = sorted({*statuses, *gone, *books.drains})
     return [_node(books, name, statuses[name], gone[name]) for name in names]
 

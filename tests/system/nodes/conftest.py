@@ -1,0 +1,65 @@
+"""A head and two workers, as real Ray nodes. The tests here follow one deployment, in order."""
+
+import httpx
+import pytest
+
+from loadtest.ray_cluster import Node, RayCluster
+from tests.support.local_http import free_port
+from tests.support.server import Server
+from tests.support.waiting import until
+
+PRICES = {"input_mtok": "1", "output_mtok": "2", "seat_tok_s_hour": "0.01"}
+SIM = {"name": "sim", "engine": "simulated", "context": 100_000, "prices": PRICES, "min_replicas": 0}
+CONFIG = {"prices": {"gpu_hour": "3.60"}, "cluster": {"gpus_per_node": 1}, "models": [SIM]}
+
+
+class Deployed(Server):
+    """Seen from outside, it is driven as `up` is."""
+
+    def __init__(self, folder, ray):
+        super().__init__(folder)
+        self.ray, self.url = ray, ray.head.url
+        self.api = self.http("operator-secret")
+
+    def deploy(self, config):
+        self.job = self.ray.submit("deploy", config)
+        return until(lambda: self.said("Slotbook is ready") or self.said("Error"), 300)
+
+    def said(self, text, job=None):
+        return text in (output := self.ray.output(job or self.job)) and output
+
+    def nodes(self):
+        return {node["name"]: node["state"] for node in self.api.get("/api/v1/nodes").json().get("data", ())}
+
+    def node(self, name):
+        return next(node for node in self.ray.nodes if node.name == name)
+
+    def faults(self):
+        try:
+            return " ".join(self.api.get("/api/v1/faults").json().get("data", ["restarting"]))
+        except httpx.TransportError:
+            return "restarting"
+
+
+@pytest.fixture(scope="package")
+def deployed(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("nodes")
+    nodes = [Node(name, gpus, free_port()) for name, gpus in (("head", 0), ("one", 1), ("two", 2))]
+    env = {"SLOTBOOK_ADMIN_KEY": "operator-secret", "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "1"}
+    with RayCluster(folder, nodes, [free_port(), free_port()], env) as ray:
+        for node in nodes:
+            ray.start(node)
+        deployed = Deployed(folder, ray)
+        assert "Slotbook is ready" in (output := deployed.deploy(CONFIG)), output
+        yield deployed
+        print(*(ray.output(f"job-{number}") for number in range(1, 9)), sep="\n")
+
+
+@pytest.fixture(scope="package")
+def tenant(deployed):
+    return deployed.tenant(credit="100")
+
+
+@pytest.fixture(scope="package")
+def booking(tenant):
+    return tenant.book("sim")

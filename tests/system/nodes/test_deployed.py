@@ -1,0 +1,88 @@
+import json
+
+import openai
+import pytest
+
+from tests.support.waiting import until
+from tests.system.nodes.conftest import CONFIG, SIM
+
+ENDLESS = 90_000
+
+
+def stream_through(tenant, is_entry):
+    """HAProxy picks the gateway, so this asks until it picks the one that is wanted."""
+
+    def attempt():
+        stream = tenant.stream("sim", ENDLESS)
+        return stream if is_entry(stream.response.headers["x-slotbook-gateway"]) else stream.close()
+
+    return until(attempt)
+
+
+def holder_of(deployed, booking):
+    (device,) = deployed.api.get(f"/api/v1/bookings/{booking['id']}").json()["devices"]
+    return device.split("-")[1]
+
+
+def test_it_takes_only_the_gpus_allowed_and_a_request_reaches_its_replica_from_any_node(deployed, tenant, booking):
+    assert [device["node"] for device in deployed.devices() if device["bookable"]] == ["one", "two"]
+    assert "Start Ray with" not in deployed.ray.output(deployed.job)
+    holder = holder_of(deployed, booking)
+    for node in deployed.ray.nodes:
+        with stream_through(tenant, node.name.__eq__) as stream:
+            assert stream.response.headers["x-slotbook-tier"] == "gpu"
+            assert holder in stream.response.headers["x-slotbook-replica"]
+            assert next(stream).model == "sim"
+    until(lambda: deployed.engines("sim")[0]["slots_in_use"] == 0)
+
+
+def test_a_new_driver_takes_over_and_cuts_no_stream_and_a_bad_one_changes_nothing(deployed, tenant, booking):
+    first = deployed.job
+    with stream_through(tenant, "head".__eq__) as stream:
+        assert "cannot be removed under booking" in deployed.deploy(CONFIG | {"models": []})
+        assert not deployed.said("A newer driver", first)
+        assert "Slotbook is ready" in deployed.deploy(CONFIG | {"models": [SIM, SIM | {"name": "new"}]})
+        until(lambda: deployed.said("A newer driver has taken over", first))
+        assert tenant.chat("new").status_code == 200
+        assert deployed.engines("sim")[0]["slots_in_use"] == 1
+        assert next(stream).model == "sim"
+
+
+def test_when_a_worker_dies_its_booking_moves_and_the_gap_is_credited(deployed, tenant, booking):
+    holder = holder_of(deployed, booking)
+    with stream_through(tenant, "head".__eq__) as stream:
+        # Its raylet alone, so that it is the node's janitor that must end the engine.
+        deployed.node(holder).processes("raylet/raylet ").pop().kill()
+        with pytest.raises(openai.APIError, match="broke off"):
+            list(stream)
+    until(lambda: not deployed.node(holder).processes("cluster.engines.simulator"))
+    deployed.node(holder).kill()
+
+    until(lambda: holder_of(deployed, booking) != holder and not tenant.booking_in("active", booking)["at_risk"])
+    assert tenant.chat("sim").headers["x-slotbook-tier"] == "gpu"
+    lines = tenant.http.get(f"/api/v1/bookings/{booking['id']}/statement").json()["lines"]
+    assert [line["nanos"] < 0 for line in lines if line["item"] == "downtime"] == [True]
+    assert deployed.nodes()[holder] == "lost"
+    assert deployed.engines("new") == []
+
+
+def test_serving_outlives_the_driver_and_the_ledger(deployed, tenant, booking):
+    deployed.ray.run("ray", "job", "stop", deployed.job)
+    requests = tenant.usage()["requests"]
+    deployed.ray.head.processes("ray::Ledger").pop().kill()
+    assert [tenant.chat("sim").status_code for _ in range(5)] == [200] * 5
+    until(lambda: "No driver is running" in deployed.faults())
+    assert "No driver is running" in deployed.cli("status")
+    assert [model.id for model in tenant.openai.models.list()] == ["sim", "new"]
+    assert tenant.usage()["requests"] == requests + 5
+    assert deployed.tenant().http.get("/v1/models").status_code == 200
+
+
+def test_undeploy_removes_everything_and_leaves_the_log_whole(deployed):
+    job = deployed.ray.submit("undeploy", CONFIG)
+    until(lambda: deployed.said("Slotbook is removed", job))
+    ours = ("ray::Ledger", "ray::RuntimeOwner", "ray::ModelCache", "ray::Serve", "haproxy", "cluster.")
+    until(lambda: not any(node.processes(title) for node in deployed.ray.nodes for title in ours))
+    groups = json.loads(deployed.ray.run("ray", "list", "placement-groups", "--format=json"))
+    assert {group["state"] for group in groups} == {"REMOVED"}
+    assert "is whole" in deployed.cli("ledger", "verify", "--state-dir", deployed.ray.state)

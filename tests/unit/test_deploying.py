@@ -1,0 +1,119 @@
+"""What `deploy` checks, and how one driver follows another."""
+
+import shutil
+from dataclasses import replace
+from datetime import timedelta
+
+import pytest
+
+from cluster.clock import LedgerClock
+from cluster.config import Config
+from cluster.errors import Conflict, SlotbookError, Superseded
+from cluster.ledger.messages import Report
+from cluster.nodes import checks
+from cluster.runtime.owner import RuntimeOwner
+from tests.support.builders import NOW, FakeClock, after, gpu
+from tests.support.world import MODELS
+
+SETTINGS = dict.fromkeys(checks.FAST_PATH, "1") | {checks.HARD_STOP: "1860", "RAY_AUTH_MODE": "token"}
+FIT = checks.Survey("head", "1.0", SETTINGS | {"RAY_worker_niceness": "0"}, sees_state_dir=False)
+IN_BUCKET, IN_FOLDER = Config(ledger={"url": "s3://logs"}), Config(cluster={"state_dir": "/mnt/slotbook"})
+
+
+@pytest.mark.parametrize(
+    ("config", "changes", "said"),
+    [
+        (Config(), {}, "Name a bucket in ledger.url"),
+        (IN_FOLDER, {}, "worker does not see the head's cluster.state_dir"),
+        (IN_BUCKET, {"release": None}, "worker has no Slotbook"),
+        (IN_BUCKET, {"release": "0.9"}, "worker has Slotbook 0.9 in the environment that Ray runs in. Install 1.0"),
+    ],
+)
+def test_what_a_cluster_lacks_is_named(config, changes, said):
+    (missing,) = checks.missing(
+        [replace(FIT, sees_state_dir=True), replace(FIT, host="worker", **changes)], "1.0", config
+    )
+    assert said in missing
+
+
+@pytest.mark.parametrize("name", checks.SETTINGS)
+def test_a_setting_that_is_missing_is_only_a_warning(name):
+    surveys = [FIT, replace(FIT, host="worker", settings={k: v for k, v in FIT.settings.items() if k != name})]
+    (warning,) = checks.warnings(surveys, IN_BUCKET)
+    assert (f"Start Ray with {name}=" in warning, warning.endswith("on worker.")) == (True, True)
+    assert checks.missing(surveys, "1.0", IN_BUCKET) == []
+
+
+async def test_an_earlier_driver_is_refused_even_by_actors_that_have_restarted(world, paths, request):
+    w = await world()
+    first, second = [(await w.ledger.take_over(w.config, None)).term for _ in range(2)]
+    await RuntimeOwner(gpu("a"), own := replace(paths, node="worker"), None).obey(second, "report")
+    request.addfinalizer(lambda: shutil.rmtree(own.run))
+    await w.open(w.boot)
+    for actor, method in ((w.ledger, "desired"), (RuntimeOwner(gpu("a"), own, None), "report")):
+        with pytest.raises(Superseded):
+            await actor.obey(first, method)
+        assert await actor.obey(second, method)
+
+
+async def test_a_configuration_that_is_refused_changes_nothing(world):
+    w = await world()
+    term = (await w.ledger.take_over(w.config, None)).term
+    await w.book("m", at=600)
+    for changes, kind, said in [
+        ({"models": MODELS[1:]}, Conflict, "cannot be removed under booking"),
+        ({"cluster": {"port": 9000}, "ledger": {"url": "s3://logs"}}, SlotbookError, "cluster.port and ledger cannot"),
+        ({"webhooks": [{"url": "http://127.0.0.1:9", "secret_env": "NOT_SET"}]}, SlotbookError, "NOT_SET"),
+    ]:
+        with pytest.raises(kind, match=said):
+            await w.ledger.take_over(Config(**{"models": MODELS, "capacity": {"gpus_at_once": 1}} | changes), None)
+    assert list((await w.ledger.obey(term, "desired")).models) == ["m", "other", "pair"]
+    assert (await w.ledger.capacity()).gpus_at_once is None
+
+
+async def test_a_ledger_that_restarts_with_no_driver_has_the_last_configuration_and_routes_and_says_so(world):
+    w = await world()
+    await w.ledger.take_over(Config(models=MODELS[:1]), None)
+    await w.active("m")
+    ledger = type(w.ledger)(w.config, w.paths, w.boot, w.clock)
+    await ledger.close()
+    routes = (await ledger.watch(None)).routes
+    assert {name: [replica.state for replica in route.replicas] for name, route in routes.items()} == {"m": ["ready"]}
+    assert await ledger.faults() == []
+    w.clock.advance(seconds=11)
+    assert "No driver is running" in (await ledger.faults())[0]
+
+
+async def test_a_new_cluster_awaits_the_devices_that_are_booked(world):
+    w = await world()
+    (device,) = (await w.book("m", at=600)).devices
+    ledger = type(w.ledger)(w.config, w.paths, replace(w.boot, id="another"), w.clock)
+    await ledger.close()
+    (awaited,) = (await ledger.take_over(w.config, None)).observed.devices
+    assert (awaited.device.id, awaited.state, awaited.owner) == (device, "unreachable", "")
+
+
+async def test_devices_that_are_being_given_back_go_off_sale_unless_they_are_booked(world):
+    w = await world("abc")
+    (booked,) = (await w.book("m", at=600)).devices
+    await w.ledger.needs(frozenset("abc"), ())
+    assert (await w.ledger.desired()).blocked == set("abc") - {booked}
+    assert (await w.book("m", at=900)).devices == [booked]
+    with pytest.raises(Conflict):
+        await w.book("other", at=900)
+
+
+async def test_a_report_that_comes_late_or_from_a_replaced_gateway_changes_nothing(world):
+    w = await world()
+    for gateway, number, unfinished in [("old", 1, 1), ("new", 2, 2), ("new", 1, 3), ("old", 2, 4)]:
+        await w.ledger.report(Report(gateway, number=number, node="node", unfinished=unfinished))
+    assert [report.unfinished for report in await w.ledger.gateway_reports() if report.node] == [2]
+
+
+def test_a_node_keeps_the_ledgers_time_whatever_its_own_clock_says():
+    (own := FakeClock()).advance(days=-3)
+    (clock := LedgerClock(own)).follow(NOW)
+    own.advance(seconds=5)
+    clock.follow(after(seconds=1), under_way_s=4)
+    clock.follow(after(seconds=5) - timedelta(milliseconds=100))
+    assert clock() == after(seconds=5)
