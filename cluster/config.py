@@ -1,8 +1,10 @@
 """The configuration file as pydantic models. docs/configuration.md describes every key."""
 
+import pickle
 import re
 from datetime import timedelta
 from decimal import Decimal
+from functools import lru_cache
 from typing import Annotated, Literal, Self, get_args
 from urllib.parse import urlsplit
 
@@ -137,6 +139,13 @@ class ModelConfig(Section):
     providers: tuple[ProviderConfig, ...] = ()
     prices: ModelPrices = ModelPrices()
 
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    def __reduce__(self) -> tuple[object, tuple[bytes]]:
+        """Every engine's status carries its model. Equal ones arrive as one object, which travels on only once."""
+        return _shared_model, (pickle.dumps(self.__getstate__()),)
+
     @property
     def runs_engines(self) -> bool:
         """False for a model that only providers serve."""
@@ -190,6 +199,19 @@ class ModelConfig(Section):
         if len({(provider.url, provider.served_name) for provider in self.providers}) < len(self.providers):
             raise ValueError("lists a provider twice, which would double its slots. Remove one")
         return self
+
+
+@lru_cache(maxsize=4096)
+def _shared_model(state: bytes) -> ModelConfig:
+    model = ModelConfig.__new__(ModelConfig)
+    model.__setstate__(pickle.loads(state))
+    return _first_equal(model, model.model_dump_json(exclude_unset=True))  # they need not pickle to equal bytes
+
+
+@lru_cache(maxsize=4096)
+def _first_equal(model: ModelConfig, as_written: str) -> ModelConfig:
+    """A default and the same value written out are equal, and do not mean the same."""
+    return model
 
 
 class Prices(Section):

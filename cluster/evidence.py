@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Literal
 
 from cluster.config import ModelConfig, ProviderConfig
@@ -57,10 +58,15 @@ def key_of(*parts: object) -> str:
 
 def engine_keys(engine: EngineStatus) -> tuple[str, str]:
     """Its fingerprint's, of whatever can change an answer; and its profile's, of whatever can change the speed too."""
-    spec, model = engine.spec, engine.spec.model
-    numerics = (engine.weights_digest, engine.build, spec.devices[0].type, len(spec.devices), model.task)
+    spec = engine.spec
+    return _keys(spec.model, spec.context, engine.weights_digest, engine.build, spec.devices[0].type, len(spec.devices))
+
+
+@lru_cache(maxsize=4096)
+def _keys(model: ModelConfig, context: int, *numerics: str | int | None) -> tuple[str, str]:
     settings = (model.quantization, model.kv_cache_dtype, model.reasoning_parser, model.engine_args, model.engine_env)
-    return key_of(*numerics, *settings), key_of(*numerics, *settings, model.slots, spec.context)
+    answers = (*numerics, model.task, *settings)
+    return key_of(*answers), key_of(*answers, model.slots, context)
 
 
 def provider_profile_key(model: ModelConfig, provider: ProviderConfig) -> str:

@@ -12,8 +12,7 @@ class Calendar:
     def __init__(self) -> None:
         self.timelines: dict[str, Timeline] = defaultdict(Timeline)
         self.of_tenant: dict[str, Timeline] = defaultdict(Timeline)
-        self._bookings: dict[str, Booking] = {}
-        self._agenda: list[tuple[datetime, str]] = []
+        self._agenda: list[Booking] = []
         self._sites: dict[str, Counter[Site]] = defaultdict(Counter)
 
     def exchange(self, old: Claim | None, new: Claim | None) -> None:
@@ -21,23 +20,20 @@ class Calendar:
             for device in old.devices:
                 self.timelines[device].remove(old)
         if isinstance(old, Booking):
-            del self._bookings[old.id]
             self.of_tenant[old.tenant].remove(old)
-            del self._agenda[bisect_left(self._agenda, (old.taken_at, old.id))]
+            del self._agenda[bisect_left(self._agenda, _turn(old), key=_turn)]
             self._sites[old.model][old.devices] -= 1
         if new:
             for device in new.devices:
                 self.timelines[device].add(new)
         if isinstance(new, Booking):
-            self._bookings[new.id] = new
             self.of_tenant[new.tenant].add(new)
-            insort(self._agenda, (new.taken_at, new.id))
+            insort(self._agenda, new, key=_turn)
             self._sites[new.model][new.devices] += 1
 
     def due(self, at: datetime) -> list[Booking]:
         """The bookings that have taken their devices by then, earliest first."""
-        count = bisect_right(self._agenda, at, key=lambda entry: entry[0])
-        return [self._bookings[booking] for _, booking in self._agenda[:count]]
+        return self._agenda[: bisect_right(self._agenda, at, key=lambda booking: booking.taken_at)]
 
     def loading_for_now(self, now: datetime) -> list[Booking]:
         """Their ends will move, and may have passed."""
@@ -53,3 +49,7 @@ class Calendar:
     def bookings_between(self, start: datetime, end: datetime, devices: Site) -> list[Booking]:
         claims = (c for device in devices for c in self.timelines[device].between(start, end))
         return list({c.id: c for c in claims if isinstance(c, Booking) and c.start < end}.values())
+
+
+def _turn(booking: Booking) -> tuple[datetime, str]:
+    return booking.taken_at, booking.id

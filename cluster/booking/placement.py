@@ -24,10 +24,11 @@ def free_site(draft: Draft, want: Want, offer: Offer) -> Site | None:
 
     def disturbance(site: Site) -> tuple[bool, ...]:
         occupied, warm = not offer.occupied.isdisjoint(site), site in offer.warm
+        failing, to_fetch = site[0] in offer.failing, site[0] not in offer.with_weights
         if want.seat:  # seats keep together, so that whole devices stay free
-            return not draft.neighbours(want, site)[1], not warm, occupied
+            return failing, not draft.neighbours(want, site)[1], not warm, occupied, to_fetch
         # An empty device takes nothing from spot work. But a set that is warm is better kept whole.
-        return occupied, warm if offer.needed == 1 else not warm
+        return failing, occupied, warm if offer.needed == 1 else not warm, to_fetch
 
     return min(draft.free_sites(want, offer), key=disturbance, default=None)
 
@@ -36,7 +37,8 @@ def quickest_site(draft: Draft, want: Want, offer: Offer) -> Site | None:
     """Of those sites, the one that serves soonest, for a booking that is down until then."""
 
     def delay(site: Site) -> tuple[bool, ...]:
-        return site not in offer.warm, not draft.neighbours(want, site)[1], not offer.occupied.isdisjoint(site)
+        waits = site not in offer.warm, site[0] in offer.failing, site[0] not in offer.with_weights
+        return *waits, not draft.neighbours(want, site)[1], not offer.occupied.isdisjoint(site)
 
     return min(draft.free_sites(want, offer), key=delay, default=None)
 

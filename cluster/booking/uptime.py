@@ -47,10 +47,11 @@ class Uptime:
         """Never from within a decision, whose books show what may not be written."""
         self._seen = {booking: seen for booking, seen in self._seen.items() if booking in live}
         for booking, seen in self._seen.items():
-            seen.outages = seen.lacking_in(live[booking])
+            if seen.outages:
+                seen.outages = seen.lacking_in(live[booking])
 
     def look(self, booking: Booking, standing: Standing, now: datetime) -> None:
-        seen, load = self._seen.setdefault(booking.id, _Seen(now)), standing.load
+        seen, load = self._seen.get(booking.id) or self._seen.setdefault(booking.id, _Seen(now)), standing.load
         if booking.is_down and not seen.lacking_in(booking):  # as after a restart
             seen.outages.append(booking.outages[-1])
         if standing.trouble:
@@ -67,7 +68,7 @@ class Uptime:
             seen.served_at, seen.served_by = now - timedelta(seconds=load.silent_s), (load.gateway, load.generation)
 
     def unrecorded(self, booking: Booking) -> Iterator[Event]:
-        if not (seen := self._seen.get(booking.id)):
+        if not (seen := self._seen.get(booking.id)) or not seen.outages:
             return
         until, is_down = _recorded_until(booking), booking.is_down
         for outage in seen.lacking_in(booking):

@@ -14,6 +14,7 @@ from cluster.booking.offers import Market
 from cluster.booking.tallies import Tally
 from cluster.booking.uptime import Uptime
 from cluster.clock import Clock, utc_now
+from cluster.collector import collect_rarely
 from cluster.config import Config
 from cluster.errors import SlotbookError, Unavailable, explain
 from cluster.figures import Figure
@@ -54,6 +55,7 @@ _AUDIT_IDLE = 30
 
 class Ledger(TenantDesk, ReportDesk, FigureDesk, DriverDesk):
     def __init__(self, config: Config, paths: Paths, boot: Boot, clock: Clock = utc_now) -> None:
+        collect_rarely()
         if memo := Memo.find(paths, boot):
             config, boot = memo.config, memo.boot
         super().__init__(config, paths, self._read(config, paths), boot, clock)

@@ -1,14 +1,15 @@
 """What the ledger knows of the gateways. None of it is stored: each report says it all again."""
 
-from collections import ChainMap, Counter, deque
+from collections import Counter, deque
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 
 from cluster.booking.tallies import Tally, paid_from
 from cluster.ledger.messages import LEASE_S, Peer, Report, Version
 from cluster.reconcile.state import Load
 
+_OVERDUE_AFTER = timedelta(seconds=1)
 _LIVE_FOR = timedelta(seconds=3)
 _LEASED_FOR = timedelta(seconds=LEASE_S + 10)
 _LEASE_SHARE = 4
@@ -75,7 +76,15 @@ class Gateways:
         return all(report.version is None or report.version.covers(version) for report in reports)
 
     def loads(self, now: datetime) -> Mapping[str, Load]:
-        return dict(ChainMap(*(dict(report.loads) for report in self.live(now))))
+        """Of a gateway that is overdue, nothing is known to have been served since it last reported."""
+        loads: dict[str, Load] = {}
+        for known in reversed(self._known.values()):
+            if (age := now - known.heard_at) < _OVERDUE_AFTER:
+                loads |= known.report.loads
+            elif age < _LIVE_FOR:
+                reported = known.report.loads.items()
+                loads |= {name: replace(load, silent_s=load.silent_s + age.total_seconds()) for name, load in reported}
+        return loads
 
     def provider_faults(self, now: datetime) -> dict[str, str]:
         return {replica: fault for report in self.live(now) for replica, fault in report.provider_faults.items()}

@@ -1,8 +1,10 @@
 """What the ledger and the gateways tell each other."""
 
+import pickle
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from datetime import datetime
+from functools import cached_property
 from typing import NamedTuple
 
 from cluster.booking.booking import Seat
@@ -145,6 +147,18 @@ class Snapshot:
     stopping: bool = False
     """Running requests have had their grace."""
     read_only: bool = False
+
+    def __reduce__(self) -> tuple[object, tuple[bytes]]:
+        """Every gateway is sent the same one, so it is pickled only once."""
+        return _unpack, (self._packed,)
+
+    @cached_property
+    def _packed(self) -> bytes:
+        return pickle.dumps([getattr(self, part.name) for part in fields(self)])
+
+
+def _unpack(packed: bytes) -> Snapshot:
+    return Snapshot(*pickle.loads(packed))
 
 
 @dataclass(frozen=True)

@@ -21,13 +21,14 @@ class Publisher:
         self.snapshot = Snapshot(Version(secrets.token_hex(8), 0), {}, {}, limits)
         self._gateways = gateways
         self._clock = clock
-        self._news = asyncio.Event()
+        self._published = _Bell()
+        self._heard = _Bell()  # apart, or each gateway's report would wake the watch of every other
 
     def publish(self, **changes: Any) -> Version:
         if (changed := replace(self.snapshot, **changes)) != self.snapshot:
             life, number = self.snapshot.version
             self.snapshot = replace(changed, version=Version(life, number + 1))
-            self.wake()
+            self._published.ring()
         return self.snapshot.version
 
     async def next_after(self, seen: Version | None) -> Snapshot | None:
@@ -36,19 +37,29 @@ class Publisher:
         def is_new() -> bool:
             return self.snapshot.version.number > 0 and self.snapshot.version != seen
 
-        await self._until(is_new, _WATCH_S)
+        await self._published.until(is_new, _WATCH_S)
         return self.snapshot if is_new() else None
 
     async def until_known(self, *, besides: str | None = None) -> None:
         """Until the live gateways have all that is published, within a bound: one may have just died."""
         version = self.snapshot.version
-        await self._until(lambda: self._gateways.all_know(version, self._clock(), besides=besides), _TELL_WITHIN_S)
+        await self._heard.until(
+            lambda: self._gateways.all_know(version, self._clock(), besides=besides), _TELL_WITHIN_S
+        )
 
     def wake(self) -> None:
+        self._heard.ring()
+
+
+class _Bell:
+    def __init__(self) -> None:
+        self._news = asyncio.Event()
+
+    def ring(self) -> None:
         self._news.set()
         self._news = asyncio.Event()
 
-    async def _until(self, condition: Callable[[], bool], timeout_s: float) -> None:
+    async def until(self, condition: Callable[[], bool], timeout_s: float) -> None:
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
                 while not condition():

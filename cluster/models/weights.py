@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from datetime import datetime
+from functools import lru_cache
 from pathlib import Path
 
 from cluster.config import ModelConfig
@@ -37,6 +38,7 @@ class CacheStatus:
     failed_at: datetime | None = None
 
 
+@lru_cache(maxsize=4096)
 def cache_key(model: ModelConfig) -> str:
     """Not the name alone: an engine may still run, and need, what the name meant before it was replaced."""
     return f"{model.name} {key_of(model.engine_settings, model.context)}"

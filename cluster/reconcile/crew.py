@@ -1,6 +1,7 @@
 """The owners and caches that the reconciler directs, and a look at them all that waits for none that is silent."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime
@@ -25,6 +26,7 @@ class Crew:
     awaited: dict[str, DeviceStatus] = field(default_factory=dict)
     """Booked devices whose nodes may be about to join a new cluster, so that it is too soon to call them lost."""
     limits: CacheConfig | None = None
+    _silent_since_s: dict[str, float] = field(default_factory=dict)
     _overdue: dict[Hashable, asyncio.Future[Any]] = field(default_factory=dict)
 
     async def observe(self, earlier: Observed, now: datetime | None) -> Observed:
@@ -43,9 +45,12 @@ class Crew:
             cause = f"Its owner does not answer. {explain(answer)}"
             return replace(last.get(device) or DeviceStatus(device), state="unreachable", cause=cause)
 
+        now_s, silent = time.monotonic(), (d.id for d in owners if not isinstance(answers[d], DeviceStatus))
+        self._silent_since_s = {device: self._silent_since_s.get(device, now_s) for device in silent}
         return Observed(
             (*map(status, sorted(owners, key=lambda device: (device.node, device.kind == "cpu"))), *awaited),
             {n: earlier.caches.get(n, {}) if isinstance(answers[n], Exception) else answers[n] for n in caches},
+            {device: now_s - since_s for device, since_s in self._silent_since_s.items()},
         )
 
     async def _ask(self, questions: Mapping[Hashable, Callable[[], Awaitable[Any]]]) -> dict[Hashable, Any]:

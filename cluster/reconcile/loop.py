@@ -7,6 +7,7 @@ import time
 from dataclasses import dataclass
 
 from cluster.clock import LedgerClock
+from cluster.collector import collect_rarely
 from cluster.errors import SlotbookError, Superseded, explain
 from cluster.ledger.actor import Ledger
 from cluster.reconcile import steps
@@ -51,6 +52,7 @@ class Reconciler:
         self.outlook = Outlook()
 
     async def run(self) -> None:
+        collect_rarely()
         backoff = _Backoff()
         try:
             while True:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import cached_property
 from typing import Literal
 
 from cluster.config import EngineName, ModelConfig
@@ -21,11 +22,11 @@ class EngineSpec:
     """The first one's owner runs the process."""
     footprint: Footprint
 
-    @property
+    @cached_property
     def id(self) -> str:
         return f"{self.model.name}@{self.devices[0].id}"
 
-    @property
+    @cached_property
     def device_ids(self) -> tuple[str, ...]:
         return tuple(device.id for device in self.devices)
 

@@ -49,7 +49,7 @@ async def test_slots_and_money_are_exact_whichever_gateway_a_request_comes_throu
             lambda: not any(n.slots_in_use().values()) and not any(g.runs_under_way for g in n.gateways.values())
         )
         usage = await n.usage("acme", group_by="day")
-        assert (usage["requests"], [row["day"] for row in usage["groups"]]) == (13, [str(utc_now().date())])
+        assert (usage["requests"], [row["group"]["day"] for row in usage["groups"]]) == (13, [str(utc_now().date())])
         assert usage["charged_nanos"] == 1000 * usage["input_tokens"] + 2000 * usage["output_tokens"]
         assert usage["balance_nanos"] == 10**9 - usage["charged_nanos"]
 

@@ -1,3 +1,5 @@
+import pickle
+from cluster.config import ModelConfig
 import codecs
 from datetime import timedelta
 from decimal import Decimal
@@ -129,3 +131,11 @@ def test_durations_as_people_type_them(text):
 def test_ambiguous_and_impossible_durations_are_refused(text):
     with pytest.raises(ValueError, match=r"not a duration|out of range"):
         parse_duration(text)
+
+
+def test_a_model_that_crosses_to_an_actor_keeps_what_was_written():
+    default, written = (ModelConfig(name="m", engine="simulated", **keys) for keys in ({}, {"context": 4096}))
+    assert [pickle.loads(pickle.dumps(m)).model_fields_set for m in (default, written)] == [
+        {"name", "engine"},
+        {"name", "engine", "context"},
+    ]

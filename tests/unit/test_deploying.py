@@ -11,6 +11,7 @@ from cluster.config import Config
 from cluster.errors import Conflict, SlotbookError, Superseded
 from cluster.ledger.messages import Report
 from cluster.nodes import checks
+from cluster.reconcile.state import Outlook
 from cluster.runtime.owner import RuntimeOwner
 from tests.support.builders import NOW, FakeClock, after, gpu
 from tests.support.world import MODELS
@@ -117,3 +118,14 @@ def test_a_node_keeps_the_ledgers_time_whatever_its_own_clock_says():
     clock.follow(after(seconds=1), under_way_s=4)
     clock.follow(after(seconds=5) - timedelta(milliseconds=100))
     assert clock() == after(seconds=5)
+
+
+async def test_the_gap_of_a_booking_runs_from_its_gateways_last_report(world):
+    w = await world()
+    booking, seen = await w.active("m"), await w.ledger.observed()
+    await w.run(5)
+    last_heard = w.clock()
+    for _ in range(20):
+        w.clock.advance(seconds=1)
+        await w.ledger.observe(seen, Outlook())
+    assert [outage.start for outage in w.books.live[booking.id].outages] == [last_heard]

@@ -58,7 +58,8 @@ def follow_news(
     books: Books, market: Market, desired: Desired, outlook: Outlook, watch: Uptime, now: datetime
 ) -> Iterator[Event]:
     lost = market.stock.observed.out_of_service(books.devices)
-    yield from relocate(books, market, (b for b in books.calendar.due(now) if lost.intersection(b.devices)), now)
+    if lost:
+        yield from relocate(books, market, (b for b in books.calendar.due(now) if lost.intersection(b.devices)), now)
     standings = Standings(desired, market.stock.observed)
     due = books.calendar.due(now)
     for booking in due:

@@ -45,9 +45,11 @@ def record_findings(books: Books, findings: Iterable[Finding]) -> Iterator[Event
 
 def record_devices(books: Books, observed: Observed) -> Iterator[Event]:
     for device in (status.device for status in observed.devices):
-        seen = records.DeviceSeen(device=device.id, node=device.node, device_type=device.type, bookable=device.bookable)
-        if device.id not in books.devices or books.devices[device.id].value != seen:
-            yield seen
+        seen = books.devices[device.id].value if device.id in books.devices else None
+        if not seen or (seen.node, seen.device_type, seen.bookable) != (device.node, device.type, device.bookable):
+            yield records.DeviceSeen(
+                device=device.id, node=device.node, device_type=device.type, bookable=device.bookable
+            )
 
 
 def record_loads(books: Books, models: Mapping[str, ModelConfig], observed: Observed) -> Iterator[Event]:
@@ -57,8 +59,9 @@ def record_loads(books: Books, models: Mapping[str, ModelConfig], observed: Obse
         earlier = books.loads[spec.id].value if spec.id in books.loads else None
         if engine.start_s is None or engine.state != "ready" or name not in models:
             continue
-        is_current = isinstance(engine_plan.for_running(models[name], spec, in_use=False), engine_plan.Reuse)
-        if is_current and not (earlier and (earlier.generation, earlier.settings) == (engine.generation, keys[name])):
+        if earlier and (earlier.generation, earlier.settings) == (engine.generation, keys[name]):
+            continue
+        if isinstance(engine_plan.for_running(models[name], spec, in_use=False), engine_plan.Reuse):
             remembered_s = earlier.slowest_s * _FADING if earlier and earlier.settings == keys[name] else 0
             yield records.EngineLoaded(
                 replica=spec.id,

@@ -22,7 +22,7 @@ from cluster.ledger.gateways import Gateways
 from cluster.ledger.messages import Version
 from cluster.ledger.publisher import Publisher
 from cluster.ledger.reader import Reader
-from cluster.ledger.records import Event
+from cluster.ledger.records import EngineLoaded, Event
 from cluster.ledger.routes import build_routes
 from cluster.ledger.writer import Decide, Writer
 from cluster.paths import Paths
@@ -33,6 +33,9 @@ LEDGER = "ledger"
 
 _FIRST_REPORT_WITHIN_S = 15
 _ENDED_WITHIN = timedelta(seconds=1)
+_CURRENT_FOR = timedelta(milliseconds=500)
+_UNPUBLISHED = ("accounts", "tallies", "shipped", "remembered", "status", "live")
+"""Tables that no snapshot shows, apart from the live bookings that have taken their devices."""
 _FETCH_AHEAD = timedelta(hours=24)
 
 
@@ -45,7 +48,9 @@ class Desk(Fenced):
         self._books = reader.books
         self._boot = boot
         self._clock = clock
-        self._writer = Writer(reader, clock, self._publish)
+        self._writer = Writer(reader, clock, self._publish_change)
+        self._published: tuple[datetime, object] | None = None
+        """When, and from what in the books."""
         self._is_open = False
         self._gateways = Gateways()
         self._leases_known = asyncio.Event()
@@ -67,6 +72,7 @@ class Desk(Fenced):
         self._draining = False
         self._damage: str | None = None
         self._known_catalog: tuple[int, catalog.Catalog] | None = None
+        self._known_fleet: tuple[object, dict[str, str], list[EngineLoaded]] = (None, {}, [])
         self._known_callers: tuple[tuple[int, int], Mapping[str, Caller]] | None = None
 
     async def _change(self, ask: Ask, subject: str, decide: Decide) -> str:
@@ -113,10 +119,21 @@ class Desk(Fenced):
             self._recalls[tenant] -= 1
             self._publish()
 
+    def _publish_change(self) -> None:
+        """Most records hold only usage or bookings for later, of which a snapshot says nothing."""
+        now = self._clock()
+        if not self._published or now - self._published[0] > _CURRENT_FOR or self._published[1] != self._basis(now):
+            self._publish()
+
+    def _basis(self, now: datetime) -> object:
+        versions = [table.version for table in self._books.tables.values() if table.name not in _UNPUBLISHED]
+        return self._books.calendar.due(now), versions, self._config, self._boot
+
     def _publish(self) -> None:
         if self._observed is None:
             return  # with no routes yet, a snapshot would take away those that the gateways have
         desired = self._desired()
+        self._published = self._clock(), self._basis(self._clock())
         version = self._publisher.publish(
             callers=self._callers(),
             routes=build_routes(
@@ -135,6 +152,7 @@ class Desk(Fenced):
 
     def _desired(self) -> Desired:
         now, books = self._clock(), self._books
+        lately = now - _ENDED_WITHIN
         loading = sum(engine.state == "loading" for engine in self._observed.engines) if self._observed else 0
         faults = [self._writer.fault, self._damage, *self._gateways.provider_faults(now).values()]
         return Desired(
@@ -142,7 +160,7 @@ class Desk(Fenced):
             unloaded_at=self._catalog.unloaded_at,
             changed_at={name: change.at for name, change in books.model_changes.items()},
             # One whose time is up is served no more, even if its end could not be recorded yet.
-            bookings=tuple(b for b in books.calendar.due(now) if not lifecycle.on_time(b, now - _ENDED_WITHIN)),
+            bookings=tuple(b for b in books.calendar.due(now) if not lifecycle.on_time(b, lately)),
             upcoming=frozenset((b.model, b.devices[0]) for b in books.calendar.due(now + _FETCH_AHEAD)),
             blocked=maintenance.blocked(books, now) | self._withheld,
             to_profile={model: device_type for model, (device_type, _) in self._to_profile.items()},
@@ -177,12 +195,17 @@ class Desk(Fenced):
         books, observed = self._books, self._require_observed()
         if self._stocked[0] is not observed or self._stocked[1] != self._withheld:
             self._stock, self._stocked = Stock(_without(observed, self._withheld)), (observed, self._withheld)
+        if self._known_fleet[0] != (versions := (books.devices.version, books.loads.version)):
+            types = {device: seen.value.device_type for device, seen in books.devices.items()}
+            loads = [load.value for load in sorted(books.loads.values(), key=lambda load: load.at)]
+            self._known_fleet = versions, types, loads
+        _, types, loads = self._known_fleet
         return Market(
             self._config,
             self._catalog.models,
             self._stock,
-            {device: seen.value.device_type for device, seen in books.devices.items()},
-            [load.value for load in sorted(books.loads.values(), key=lambda load: load.at)],
+            types,
+            loads,
             books.profiles,
             books.current_capacity.seat_margin_percent,
         )

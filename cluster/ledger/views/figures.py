@@ -60,13 +60,13 @@ class Happenings:
         yield from (Figure("engine_restarts_total", labels, count) for labels, count in self._restarts.items())
 
 
-def of_fleet(fleet: Fleet, now: datetime) -> Iterator[Figure]:
+def of_fleet(fleet: Fleet, now: datetime, *, nodes_come_and_go: bool) -> Iterator[Figure]:
     models = fleet.desired.models
     bookings: Counts = Counter((b.model, b.kind, _standing(b, now)) for b in fleet.desired.bookings)
     yield from _each("bookings", bookings, models, _TIERS, _STANDINGS)
     yield from _each("replicas", Counter(_replicas(fleet)), models, get_args(EngineState))
     yield from (Figure("min_replicas", (name,), model.min_replicas) for name, model in models.items())
-    nodes: Counts = Counter((node.state,) for node in node_views(fleet.books, fleet.observed))
+    nodes: Counts = Counter((node.state,) for node in node_views(fleet.books, fleet.observed, come_and_go=nodes_come_and_go))
     yield from _each("nodes", nodes, get_args(NodeState))
     for status in fleet.observed.devices:
         yield from _of_device(status)
