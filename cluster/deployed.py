@@ -16,6 +16,7 @@ from cluster.driver import Driver
 from cluster.errors import SlotbookError, Superseded, Unavailable, explain
 from cluster.ledger.actor import Ledger
 from cluster.ledger.callers import Boot
+from cluster.logs import logged
 from cluster.models.prepare import inspect_for
 from cluster.models.source import HubSource, parse_source
 from cluster.models.store import ModelStore
@@ -93,7 +94,8 @@ def is_deployed() -> bool:
 
 
 def start_ledger(cluster: Cluster, config: Config, boot: Boot) -> None:
-    actors.start(residents.Ledger, actors.LEDGER, config, cluster.home.paths, boot, at=actors.Place(cluster.head.id))
+    ledger = logged(residents.Ledger, cluster.home.paths, "ledger")
+    actors.start(ledger, actors.LEDGER, config, cluster.home.paths, boot, at=actors.Place(cluster.head.id))
 
 
 async def drive(cluster: Cluster, config: Config, operator_sha256: str | None, on_ready: Callable[[], None]) -> None:
@@ -197,4 +199,4 @@ async def _ledger() -> Ledger:
                     await ledger.release()
                     return ledger
                 await asyncio.sleep(0.2)
-    raise SlotbookError("The ledger does not answer. Its log in Ray's dashboard says why.")
+    raise SlotbookError("The ledger does not answer. The head's logs/ledger.jsonl, or Ray's dashboard, says why.")

@@ -12,6 +12,7 @@ from cluster.driver import Driver
 from cluster.errors import SlotbookError
 from cluster.ledger.actor import Ledger
 from cluster.ledger.callers import Boot
+from cluster.logs import logged
 from cluster.models.actor import ModelCache
 from cluster.nodes.home import Home
 from cluster.paths import Paths
@@ -24,13 +25,14 @@ logger = logging.getLogger(__name__)
 class EmbeddedDriver(Driver):
     def __init__(self, config: Config, paths: Paths, devices: Sequence[Device], boot: Boot) -> None:
         node = devices[0].node
-        ledger = actors.start(Ledger, actors.LEDGER, config, paths, boot)
+        ledger = actors.start(logged(Ledger, paths, "ledger"), actors.LEDGER, config, paths, boot)
         names = {device: actors.owner_name(node, device.id) for device in devices}
-        cache = actors.start(ModelCache, actors.cache_beside(names[devices[0]]), devices, paths, config.cache)
-        owners = {
-            device: actors.start(RuntimeOwner, name, device, paths, cache, name, num_gpus=int(device.kind != "cpu"))
-            for device, name in names.items()
-        }
+        cache_name = actors.cache_beside(names[devices[0]])
+        cache = actors.start(logged(ModelCache, paths, "cache"), cache_name, devices, paths, config.cache)
+        owners = {}
+        for device, name in names.items():
+            owner = logged(RuntimeOwner, paths, f"owner-{device.id}")
+            owners[device] = actors.start(owner, name, device, paths, cache, name, num_gpus=int(device.kind != "cpu"))
         super().__init__(config, ledger, Crew(owners, {node: cache}))
         self._find_home = partial(Home, node, paths)
         self._reconciling: asyncio.Task[None] | None = None

@@ -11,7 +11,7 @@ import ray
 from filelock import AsyncFileLock
 from ray import serve
 
-from cluster import actors, serving
+from cluster import actors, logs, serving
 from cluster.config import Config
 from cluster.errors import SlotbookError, Unavailable
 from cluster.ledger.stores import open_run_store
@@ -43,6 +43,7 @@ class _Ingress:
             # Slots are exact because a node has one gateway at a time, even if the last is not quite dead.
             self._lock = AsyncFileLock(home.paths.run / "gateway.lock")
             await self._lock.acquire()
+        logs.write_to(home.paths, "gateway")  # only now, since two processes cannot rotate one file
         listener = _peer_listener(self._config.cluster.peer_port) if self._has_peers else None
         self._gateway = Gateway(ledger, home.paths, home.node, listener)
         return App(self._gateway, actors.Nodes(), open_run_store(self._config.ledger, home.paths.runs))

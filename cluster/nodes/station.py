@@ -10,6 +10,7 @@ from cluster.config import ClusterConfig, Config
 from cluster.devices.device import Device
 from cluster.devices.node import cpu_of
 from cluster.errors import SlotbookError, Superseded, explain
+from cluster.logs import logged
 from cluster.models.actor import ModelCache
 from cluster.nodes import ray_nodes
 from cluster.nodes.home import Home, settle
@@ -80,7 +81,7 @@ class Station:
         kinds = kinds_of(home.node, self._config.cluster, has_gpus=bool(self.node.gpus))
         name, place = actors.cache_beside(self._cpu_owner), actors.Place(self.node.id, self._term)
         self._cache = await asyncio.to_thread(
-            actors.start, ModelCache, name, kinds, home.paths, self._config.cache, at=place
+            actors.start, logged(ModelCache, home.paths, "cache"), name, kinds, home.paths, self._config.cache, at=place
         )
         self.name, self._crew.caches[home.node] = home.node, self._cache
         self._start(self._cpu_owner)
@@ -120,11 +121,13 @@ class Station:
         self._starting[name].add_done_callback(lambda _: self._starting.pop(name))
 
     async def _start_owner(self, name: str) -> None:
+        assert self._home is not None
+        owner_class = logged(RuntimeOwner, self._home.paths, f"owner-{name.rpartition(':')[2]}")
         cpu = self._cpu if name == self._cpu_owner else None
         arguments = (name, self._home, actors.unfenced(self._cache), cpu, self._config.cluster.simulate)
         try:
             place = actors.Place(self.node.id, self._term, reserves_gpu=not cpu)
-            owner = await asyncio.to_thread(lambda: actors.start(RuntimeOwner, name, *arguments, at=place))
+            owner = await asyncio.to_thread(lambda: actors.start(owner_class, name, *arguments, at=place))
             self._enlist(name, (await asyncio.wait_for(owner.report(), _START_WITHIN_S)).device, owner)
             self.fault = None
         except (SlotbookError, TimeoutError) as error:

@@ -1,6 +1,5 @@
-import pickle
-from cluster.config import ModelConfig
 import codecs
+import pickle
 from datetime import timedelta
 from decimal import Decimal
 from pathlib import Path

@@ -23,5 +23,7 @@ class FigureDesk(FleetDesk):
         yield from self._drivers_figures
         if self._observed:
             self._happenings.forget_all_but(self._catalog.models, self._observed.caches)
-            yield from views.of_fleet(self._fleet(), self._clock(), nodes_come_and_go=self._config.cluster.autoscale is not None)
+            yield from views.of_fleet(
+                self._fleet(), self._clock(), nodes_come_and_go=self._config.cluster.autoscale is not None
+            )
         yield from self._happenings.figures(self._catalog.models)

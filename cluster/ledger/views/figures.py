@@ -66,7 +66,9 @@ def of_fleet(fleet: Fleet, now: datetime, *, nodes_come_and_go: bool) -> Iterato
     yield from _each("bookings", bookings, models, _TIERS, _STANDINGS)
     yield from _each("replicas", Counter(_replicas(fleet)), models, get_args(EngineState))
     yield from (Figure("min_replicas", (name,), model.min_replicas) for name, model in models.items())
-    nodes: Counts = Counter((node.state,) for node in node_views(fleet.books, fleet.observed, come_and_go=nodes_come_and_go))
+    nodes: Counts = Counter(
+        (node.state,) for node in node_views(fleet.books, fleet.observed, come_and_go=nodes_come_and_go)
+    )
     yield from _each("nodes", nodes, get_args(NodeState))
     for status in fleet.observed.devices:
         yield from _of_device(status)
