@@ -1,6 +1,6 @@
 """What the ledger knows of the gateways. None of it is stored: each report says it all again."""
 
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
@@ -24,25 +24,26 @@ class _Known:
 
 
 class Gateways:
-    def __init__(self) -> None:
+    def __init__(self, life: str) -> None:
+        self.life = life
+        """That of this ledger's snapshots."""
         self._known: dict[str, _Known] = {}
-        self._replaced: deque[str] = deque(maxlen=1000)
+        self._on_node: dict[str | None, set[str]] = {}
+        self.handovers = 0
+        """Rises when a node seems to have two gateways. Only the one that lives can report the next snapshot."""
 
     @property
     def nodes(self) -> set[str | None]:
-        return {known.report.node for known in self._known.values()}
+        """Whose leases are known. A report from before this ledger's time may lack what the last one granted."""
+        return {known.report.node for known in self._known.values() if self._recency(known.report) > 0}
 
     def hear(self, report: Report, now: datetime) -> bool:
-        """False for stale news, which changes nothing."""
-        if known := self._known.get(report.gateway):
-            if report.number < known.report.number:
-                return False
-        elif report.gateway in self._replaced:
+        """False for stale or repeated news, which changes nothing."""
+        known = self._known.get(report.gateway)
+        if known and 0 < known.report.number >= report.number:
             return False
-        elif report.node:  # the last one there is dead, and this one has its journal, and so all that it spent
-            for name in [name for name, known in self._known.items() if known.report.node == report.node]:
-                self._replaced.append(name)
-                del self._known[name]
+        if report.node and not self._succeed(report, is_new=not known):
+            return False
         self._known[report.gateway] = _Known(report, now, Counter(report.leased))
         return True
 
@@ -95,3 +96,22 @@ class Gateways:
             for model, waited_s in report.waiting_s.items():
                 longest[model] = max(waited_s, longest.get(model, 0))
         return longest
+
+    def _succeed(self, report: Report, *, is_new: bool) -> bool:
+        """A node has one gateway at a time, so one that has seen a later snapshot than another came after it.
+
+        The order in which reports arrive proves nothing: that of a dead gateway may come last.
+        """
+        names = self._on_node.get(report.node, set()) - {report.gateway}
+        rivals = [self._known[name].report for name in names if name in self._known]
+        if report.version and any(self._recency(rival) > self._recency(report) for rival in rivals):
+            return False
+        for rival in rivals:  # if it is dead, this one has its journal, and so all that it spent
+            if rival.version and self._recency(rival) < self._recency(report):
+                del self._known[rival.gateway]
+        self._on_node[report.node] = {report.gateway, *(rival.gateway for rival in rivals)}
+        self.handovers += bool(rivals) and is_new
+        return True
+
+    def _recency(self, report: Report) -> int:
+        return report.version.number if report.version and report.version.life == self.life else 0

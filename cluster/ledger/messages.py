@@ -147,6 +147,8 @@ class Snapshot:
     stopping: bool = False
     """Running requests have had their grace."""
     read_only: bool = False
+    handovers: int = 0
+    """It only makes for a new version, by which the ledger tells a node's gateway from the one before."""
 
     def __reduce__(self) -> tuple[object, tuple[bytes]]:
         """Every gateway is sent the same one, so it is pickled only once."""

@@ -1,7 +1,6 @@
 """Pushes snapshots to the gateways, and knows when they have them."""
 
 import asyncio
-import secrets
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -18,7 +17,7 @@ _TELL_WITHIN_S = 1.5
 
 class Publisher:
     def __init__(self, limits: GatewayConfig, gateways: Gateways, clock: Clock) -> None:
-        self.snapshot = Snapshot(Version(secrets.token_hex(8), 0), {}, {}, limits)
+        self.snapshot = Snapshot(Version(gateways.life, 0), {}, {}, limits)
         self._gateways = gateways
         self._clock = clock
         self._published = _Bell()

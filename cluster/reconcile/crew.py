@@ -6,11 +6,11 @@ from collections.abc import Awaitable, Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from cluster.config import CacheConfig
 from cluster.devices.device import Device
-from cluster.errors import SlotbookError, Superseded, explain
+from cluster.errors import SlotbookError, Superseded, Unavailable, explain
 from cluster.models.actor import ModelCache
 from cluster.reconcile.state import Observed
 from cluster.runtime.owner import RuntimeOwner
@@ -19,10 +19,21 @@ from cluster.runtime.status import DeviceStatus
 ANSWER_WITHIN_S = 3
 
 
+K = TypeVar("K")
+V = TypeVar("V")
+
+
+class _Members(dict[K, V]):
+    """One may leave between a look and the steps that follow from it."""
+
+    def __missing__(self, key: K) -> V:
+        raise Unavailable("node_unreachable", "Its node has left the cluster, or was given back.")
+
+
 @dataclass
 class Crew:
-    owners: dict[Device, RuntimeOwner] = field(default_factory=dict)
-    caches: dict[str, ModelCache] = field(default_factory=dict)
+    owners: dict[Device, RuntimeOwner] = field(default_factory=_Members)
+    caches: dict[str, ModelCache] = field(default_factory=_Members)
     awaited: dict[str, DeviceStatus] = field(default_factory=dict)
     """Booked devices whose nodes may be about to join a new cluster, so that it is too soon to call them lost."""
     limits: CacheConfig | None = None

@@ -1,6 +1,9 @@
 import logging
 
+import pytest
+
 from cluster.config import CacheConfig, Config
+from cluster.errors import Unavailable
 from cluster.ledger.actor import Ledger
 from cluster.ledger.callers import Boot
 from cluster.models.actor import ModelCache
@@ -35,3 +38,8 @@ async def test_a_failed_step_is_logged_and_retried_with_backoff(paths, caplog):
         "Could not start m@a; trying again in 0.5 s. The disk is full",
         "Could not start m@a; trying again in 1 s. The disk is full",
     ]
+
+
+def test_a_step_for_a_node_that_has_just_left_fails_with_a_reason():
+    with pytest.raises(Unavailable, match="has left the cluster"):
+        Crew().owners[gpu("a")]

@@ -1,6 +1,7 @@
 """What every desk shares: the books, the way to change them, and telling the gateways."""
 
 import asyncio
+import secrets
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager, suppress
@@ -52,7 +53,7 @@ class Desk(Fenced):
         self._published: tuple[datetime, object] | None = None
         """When, and from what in the books."""
         self._is_open = False
-        self._gateways = Gateways()
+        self._gateways = Gateways(secrets.token_hex(8))
         self._leases_known = asyncio.Event()
         if reader.books.status.boot != boot.id:  # else gateways may hold leases from before this ledger
             self._leases_known.set()
@@ -143,6 +144,7 @@ class Desk(Fenced):
             secret=self._boot.secret,
             ledger_node=self._boot.node,
             nodes=frozenset(self._observed.caches),
+            handovers=self._gateways.handovers,
             recalled=frozenset(+self._recalls),
             settled=self._outlook.settled,
             draining=self._draining,
