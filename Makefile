@@ -7,7 +7,7 @@ INSTALL := echo "Installing into $(VENV), which takes a few minutes" && \
 RUNTIME := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),vllm,base)
 BENCHMARKS := latency flood fairness soak runtime embeddings fingerprints decisions restart crashes
 
-.PHONY: up test test-fast test-vllm bench lint pins
+.PHONY: up test test-fast test-vllm simulate bench lint pins
 
 up: $(VENV)/$(RUNTIME).installed  ## Serve. Pass flags as ARGS="--simulate 2"
 	@exec $(BIN)/slotbook up $(ARGS)
@@ -20,6 +20,10 @@ test-fast: $(VENV)/dev.installed  ## The tests that need no Ray and no downloads
 
 test-vllm: $(VENV)/dev.installed .venv-vllm/installed  ## The conformance suite with real vLLM too, on the CPU
 	PATH="$$PATH:$(CURDIR)/.venv-vllm/bin" SLOTBOOK_TEST_VLLM=1 $(BIN)/pytest --timeout=1800 tests/system/real_engines $(ARGS)
+
+SEEDS ?= 1000
+simulate: $(VENV)/dev.installed  ## The seeded simulation. One seed again: SEEDS=17-17
+	SLOTBOOK_TEST_SEEDS=$(SEEDS) $(BIN)/pytest tests/simulation -k every_promise $(ARGS)
 
 bench: $(VENV)/dev.installed $(VENV)/bench.installed .venv-peers/installed  ## The figures in docs/architecture.md
 	for name in $(BENCHMARKS); do $(BIN)/python -m loadtest.$$name || exit; done

@@ -1,0 +1,186 @@
+"""The promises. They are judged by the log itself and by what clients were told, never by the ledger's memory."""
+
+from collections import Counter
+from datetime import timedelta
+
+from cluster.booking.tallies import Tally
+from cluster.ledger import records
+from cluster.ledger.books import Books
+from cluster.ledger.invariants import violations
+from cluster.ledger.log import Log
+from cluster.ledger.messages import LEASE_S
+from tests.simulation.loop import now_s, require
+from tests.simulation.pretence import INPUT_TOKENS
+from tests.support.builders import NOW
+
+PREPAID = "paid"
+BALANCE = Tally("balance", PREPAID)
+
+_NEW_LEDGER_WAITS_S = 15
+
+
+def ledger_time():
+    return NOW + timedelta(seconds=now_s())
+
+
+class Audit:
+    def __init__(self, deployment):
+        self.books, self.log = Books(), Log(deployment.store)
+        self.credits, self.bookings = [], []
+        """Those that were acknowledged."""
+        self._d = deployment
+        self._made, self._ended = {}, {}
+        self._runs, self._unbooked, self._billed = {}, {}, set()
+        """By id: as journalled; the nodes of those that must yet be billed; those that were."""
+        self._due_s = dict.fromkeys(deployment.nodes, LEASE_S)
+        """By node: when the ledger may give its leases to others, unless it hears from it."""
+        self._unheard = set()
+        """By this ledger, which waits for no node that Ray has given up."""
+        self._at_stake = Counter()
+        self._forgiven = self._forgivable = 0
+
+    # What clients and gateways did
+
+    def watch_journal(self, node):
+        def append(run, append=node.gateway.journal.append):
+            require(run.id not in self._runs, f"charged twice: {run.id} was journalled again")
+            require(timedelta(seconds=-1) < ledger_time() - run.at < timedelta(minutes=2), f"misdated: {run}")
+            self._runs[run.id], self._unbooked[run.id] = run, node
+            append(run)
+
+        node.gateway.journal.append = append
+
+    def note_prompt(self, replica, prompt):
+        """A tenant's prompt is its name."""
+        for b in self.books.live.values() if prompt in self.books.tenants else ():
+            is_theirs = b.is_active and not (b.seat or b.is_down) and ledger_time() < b.end
+            is_trespass = is_theirs and b.tenant != prompt and replica.devices & set(b.devices)
+            require(not is_trespass, f"oversold: {prompt} was let onto {replica.id} during {b.id}")
+
+    def note_answer(self, run_id, tokens):
+        require(run := self._runs.get(run_id), f"unbilled: {run_id} was answered, and is in no journal")
+        price = 1000 * INPUT_TOKENS + 2000 * tokens
+        is_right = run.output_tokens == tokens and (run.nanos <= price if run.booking else run.nanos == price)
+        require(is_right, f"mischarged: {tokens} tokens were answered, and journalled as {run}")
+
+    def note_lost(self, node, *, only_from_memory):
+        """Usage is forgiven with its disk, or with its gateway if the disk was too full to take it."""
+        kept = b"".join(map(type(node.paths.journals).read_bytes, node.paths.journals.glob("*")))
+        was_full = not node.gateway.journal.is_on_disk
+        for run in [self._runs[name] for name, at in self._unbooked.items() if at is node]:
+            line = run.model_dump_json(exclude_defaults=True).encode()
+            if not only_from_memory or (was_full and line not in kept):
+                del self._unbooked[run.id]
+                self._forgivable += run.nanos * (run.tenant == PREPAID)  # a report under way may bring it after all
+
+    def note_booking(self, booking):
+        self.read_on()
+        require(booking in self._made, f"lost: the booking {booking} was acknowledged")
+        self.bookings.append(booking)
+
+    def note_cancellation(self, booking):
+        self.read_on()
+        require(booking in self._ended, f"lost: the cancellation of {booking} was acknowledged")
+
+    def note_report(self, report):
+        if report.gateway == self._d.nodes[report.node].gateway.id:
+            self._due_s[report.node] = now_s() + LEASE_S
+            self._unheard.discard(report.node)
+            self._forgivable += self._at_stake.pop(report.node, 0)
+
+    def note_new_ledger(self):
+        self._unheard = set(self._d.nodes)
+        self._due_s = {node: min(due_s, now_s() + _NEW_LEDGER_WAITS_S) for node, due_s in self._due_s.items()}
+
+    # At every moment
+
+    def read_on(self):
+        for record in self.log.replay():
+            for change in record.changes:
+                self.books.apply(change)
+                for event in change.events:
+                    self._note(event)
+            require(not (found := violations(self.books, self._ended.values())), f"oversold or overdrawn: {found}")
+
+    def check_money(self):
+        """The ledger forgives what a balance does not cover, so only here would too much leased show."""
+        self.read_on()
+        promised = Counter()
+        for name, node in self._unbooked.items():
+            promised[node.name] += self._runs[name].nanos * (self._runs[name].tenant == PREPAID)
+        for node in self._d.nodes.values():
+            promised[node.name] += 0 if node.serving.is_dead else node.gateway.funds.purse.held()[BALANCE]
+            if now_s() > self._due_s[node.name] or (node.name in self._unheard and not node.is_listed):
+                self._at_stake[node.name] = max(self._at_stake[node.name], promised[node.name])
+        excess = promised.total() + self._forgiven - self.books.amount(PREPAID, "available")
+        allowed = self._forgivable + self._at_stake.total()
+        require(excess <= allowed, f"overdrawn: gateways hold or have spent {excess - allowed} nanos too many")
+
+    def _note(self, event):
+        match event:
+            case records.BookingMade():
+                require(event.end - event.start not in self._made.values(), f"charged twice: {event}")
+                self._made[event.booking] = event.end - event.start
+            case records.BookingEnded():
+                self._ended[event.booking] = self.books.ended[event.booking].value
+            case records.UsageShipped():
+                for run in event.runs:
+                    require(run.id not in self._billed, f"charged twice: {run.id}")
+                    require((forgiven := self._runs[run.id].nanos - run.nanos) >= 0, f"mischarged: {run}")
+                    require(run.tenant == PREPAID or not forgiven, f"mischarged: {run}")
+                    self._billed.add(run.id)
+                    self._unbooked.pop(run.id, None)
+                    self._forgiven += forgiven
+
+    # Once the faults have stopped
+
+    def loose_ends(self):
+        yield from self._of_the_ledger()
+        for node in self._d.nodes.values():
+            yield from (f"{what} at {node.name}" for what in _of_gateway(node.gateway))
+        yield from self._of_engines()
+        if len(self._d.live_drivers) != 1:
+            yield f"{len(self._d.live_drivers)} drivers run"
+
+    def booking_states(self):
+        return Counter(booking.state for booking in (*self.books.live.values(), *self._ended.values()))
+
+    def _of_the_ledger(self):
+        ledger, now = self._d.ledger, ledger_time()
+        if self._unbooked:
+            yield f"unbilled: {list(self._unbooked)}"
+        if differences := self.books.differences(ledger._books):
+            yield f"lost: the ledger's books differ from its log: {differences}"
+        if (credit := -self.books.amount(PREPAID, "credit")) != sum(self.credits):
+            yield f"lost or doubled: the credit is {credit}, and {sum(self.credits)} was acknowledged"
+        held = sum(node.gateway.funds.purse.held()[BALANCE] for node in self._d.nodes.values())
+        if (leased := ledger._gateways.leased(BALANCE)) != held:
+            yield f"leaked: the ledger has leased {leased} nanos, and the gateways hold {held}"
+        for booking in self.books.live.values():
+            if booking.start <= now and (not booking.is_active or booking.is_down or booking.end < now):
+                yield f"the booking {booking} is neither served nor ended"
+
+    def _of_engines(self):
+        engines = [e for n in self._d.nodes.values() for owner in n.owners.values() for e in owner.engines.values()]
+        booked = {device for b in self.books.calendar.due(ledger_time()) for device in b.devices}
+        free = sum(len(node.devices) for node in self._d.nodes.values()) - len(booked)
+        for model in self._d.ledger._config.models:
+            running = sum(engine.state == "ready" and engine.spec.model == model for engine in engines)
+            if running < min(model.min_replicas, free):
+                yield f"{model.name} has {running} of its min_replicas"
+        yield from (f"{engine.spec.id} is {engine.state}" for engine in engines if engine.state != "ready")
+        if len({engine.spec.devices for engine in engines}) < len(engines):
+            yield "two engines are on a device with room for one"
+
+
+def _of_gateway(gateway):
+    held = {
+        "slots": sum(load.running for load in gateway.dispatcher.loads().values()),
+        "tickets": len(gateway.dispatcher._entries) + len(gateway.holders._visits),
+        "unfinished runs": gateway.unfinished,
+        "nanos in holds": gateway.funds.purse.reserved(BALANCE),
+        "places in keys' limits": sum(gate.running for gate in gateway.gates._gates.values()),
+    }
+    yield from (f"leaked: {count} {what}" for what, count in held.items() if count)
+    if not gateway.is_ready or len(gateway.directory.peers) != 2:
+        yield "the gateway is not ready, or lacks peers"

@@ -1,0 +1,153 @@
+"""Three nodes with the real ledger, drivers and gateways. What Ray, Serve and systemd do is done here."""
+
+import asyncio
+import itertools
+from contextlib import suppress
+from datetime import timedelta
+from functools import partial
+
+from cluster.config import Config
+from cluster.errors import Superseded, Unavailable
+from cluster.ledger.actor import Ledger
+from cluster.ledger.callers import Boot
+from cluster.ledger.projection import Projection
+from cluster.ledger.reader import Reader
+from cluster.paths import Paths
+from cluster.reconcile.crew import Crew
+from cluster.reconcile.loop import Reconciler
+from serve_app.app import App
+from serve_app.gateway import Gateway
+from tests.simulation.audit import Audit
+from tests.simulation.disks import Store
+from tests.simulation.loop import PROCESS, Process, pause
+from tests.simulation.network import Network, Remote
+from tests.simulation.pretence import Cache, Engines, Owner
+from tests.support.builders import gpu, model
+
+HEAD = "head"
+GPUS = {HEAD: 1, "one": 2, "two": 1}
+PRICES = {"input_mtok": "1", "output_mtok": "2", "seat_tok_s_hour": "0.0001"}
+CONFIG = Config(
+    models=[
+        model("m", gib=20, slots=2, min_replicas=2, max_replicas=3, idle_timeout="20s", prices=PRICES),
+        model("other", gib=20, slots=2, min_replicas=0, idle_timeout="10s", prices=PRICES),
+    ],
+    prices={"gpu_hour": "0.036"},
+    gateway={"drain_timeout": "3s", "queue_timeout": "10s", "load_timeout": "20s", "run_timeout": "60s"},
+)
+
+
+class Node:
+    def __init__(self, name, folder):
+        self.name, self.paths = name, Paths(folder, folder, name)
+        self.devices = [gpu(f"{name}-{number}", name) for number in range(GPUS[name])]
+        self.generations = itertools.count(1)
+        self.clock_ahead = timedelta(0)
+        self.is_disk_full = 0
+        self.is_up = False
+        self.is_listed = False
+        """By Ray, which takes a while to notice that a node has gone."""
+        self.owners = {}
+        self.actors = self.cache = self.serving = self.gateway = self.app = None
+
+
+class _Ledger(Ledger):
+    def __init__(self, deployment, projection):
+        self._deployment, self._projection = deployment, projection
+        super().__init__(CONFIG, deployment.nodes[HEAD].paths, deployment.boot)
+
+    def _read(self, config, paths):
+        return Reader(self._deployment.store, self._projection)
+
+    async def report(self, report):
+        self._deployment.audit.note_report(report)
+        return await super().report(report)
+
+
+class Deployment:
+    def __init__(self, luck, folder):
+        self.luck = luck
+        self.network = Network(luck)
+        self.nodes = {name: Node(name, folder) for name in GPUS}
+        self.store = Store(luck, lambda: self.audit.read_on())
+        self.audit = Audit(self)
+        self.engines = Engines(self.nodes, self.audit)
+        self.boot = Boot("boot", node=HEAD, secret=b"secret")
+        self.ports, self.drivers = {}, []
+        self.ledger = self.ledger_process = None
+
+    def start(self):
+        self.start_ledger()
+        for node in self.nodes.values():
+            self.start_node(node)
+        self.start_driver()
+
+    def remote_ledger(self, term=None):
+        return Remote(self.network, lambda: (self.ledger_process, self.ledger), term)
+
+    def start_ledger(self):
+        """From its checkpoint, or from the first record."""
+        self.store.land()
+        projection = self.ledger._projection if self.ledger and self.luck.random() < 0.7 else Projection()
+        self.ledger_process = Process(HEAD)
+        self.ledger = self.ledger_process.call(_Ledger, self, projection)
+        self.audit.note_new_ledger()
+
+    def start_node(self, node):
+        node.clock_ahead = timedelta(seconds=self.luck.choice([0, 7, -90, 40 * 86400]) * (node.name != HEAD))
+        node.is_up = node.is_listed = True
+        node.actors, node.cache = Process(node.name), Cache(node.paths)
+        node.owners = {device: Owner(device, node.paths, node.generations) for device in node.devices}
+        self.start_gateway(node)
+
+    def kill_node(self, node):
+        node.is_up, node.owners = False, {}
+        node.actors.kill()
+        self.kill_gateway(node)
+
+    def start_gateway(self, node):
+        if node.is_up and not (node.serving and not node.serving.is_dead):
+            node.serving = Process(node.name)
+            node.gateway = node.serving.call(
+                Gateway, self.remote_ledger(), node.paths, node.name, self.ports.__setitem__
+            )
+            node.app = node.serving.call(App, node.gateway, None, None)
+            self.audit.watch_journal(node)
+
+    def kill_gateway(self, node):
+        if not node.serving.is_dead:
+            node.serving.kill()
+            self.audit.note_lost(node, only_from_memory=True)
+
+    def start_driver(self):
+        self.drivers = [*self.live_drivers, process := Process(HEAD)]
+        process.spawn(self._drive()).add_done_callback(lambda task: task.cancelled() or task.result())
+
+    @property
+    def live_drivers(self):
+        return [process for process in self.drivers if not process.is_dead]
+
+    async def _drive(self):
+        with suppress(Superseded, Unavailable):
+            handover = await self.remote_ledger().take_over(CONFIG, None)
+            self._call_roll(crew := Crew(), handover.term)
+            following = asyncio.create_task(self._follow_nodes(crew, handover.term))
+            await Reconciler(self.remote_ledger(handover.term), crew, handover.observed).run()
+            following.cancel()
+        PROCESS.get().kill()
+
+    async def _follow_nodes(self, crew, term):
+        while True:
+            await pause(1)
+            self._call_roll(crew, term)
+
+    def _call_roll(self, crew, term):
+        def owner(node, device):
+            return node.actors, node.owners.get(device)
+
+        listed, remote = [node for node in self.nodes.values() if node.is_listed], partial(Remote, self.network)
+        crew.caches.clear()
+        crew.owners.clear()
+        for node in listed:
+            crew.caches[node.name] = remote(lambda node=node: (node.actors, node.cache), term)
+            crew.owners.update({device: remote(partial(owner, node, device), term) for device in node.devices})

@@ -1,0 +1,63 @@
+"""The log's store, in memory, and journals' files that can find their disk full."""
+
+import errno
+from contextlib import suppress
+from itertools import count, takewhile
+
+from cluster.ledger.stores import name_of
+from tests.simulation.loop import later
+
+
+class Store:
+    def __init__(self, luck, on_record):
+        self.files = {}
+        self.is_full = self.is_flaky = 0
+        self._luck, self._on_record = luck, on_record
+        self._under_way = []
+
+    def create(self, name, content):
+        if self.is_full:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        if self.is_flaky and self._luck.random() < 0.5:
+            if self._luck.random() < 0.7:  # it arrives all the same
+                self._under_way.append((name, content))
+                later(self._luck.choice([0, 0.1, 3]), self.land)
+            raise OSError(errno.EIO, "The bucket did not answer")
+        self._put(name, content)
+
+    def land(self):
+        while self._under_way:
+            with suppress(FileExistsError):
+                self._put(*self._under_way.pop(0))
+
+    def read(self, name):
+        return self.files.get(name)
+
+    def read_from(self, number):
+        return takewhile(bool, (self.read(name_of(n)) for n in count(number)))
+
+    def has_later(self, number, *, thorough):
+        return len(self.files) > number
+
+    def _put(self, name, content):
+        if name in self.files:
+            raise FileExistsError(errno.EEXIST, "It exists")
+        self.files[name] = content
+        later(0, self._on_record)
+
+
+class JournalFile:
+    def __init__(self, file, node):
+        self._file, self._node = file, node
+
+    def write(self, line):
+        if self._node.is_disk_full:
+            self._file.write(line[: len(line) // 2])
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return self._file.write(line)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self._file.close()

@@ -1,0 +1,137 @@
+"""In place of aiohttp between gateways. The lines, calls, stays, guests and gates on either side are the real ones."""
+
+import asyncio
+from contextlib import asynccontextmanager
+from types import SimpleNamespace
+
+import aiohttp
+
+from cluster.errors import Refusal
+from serve_app.peers.wire import HEARTBEAT_S, Line
+from tests.simulation.loop import PROCESS
+from tests.simulation.network import End
+
+
+class Port:
+    """In place of PeerPort. Its listener enters it in the table in which sessions find ports."""
+
+    def __init__(self, listener, password, guests, topics, questions):
+        self.process = PROCESS.get()
+        self.url = f"peer://{self.process.node}"
+        self._password, self._guests, self._topics = password, guests, topics
+        listener(self.url, self)
+
+    async def serve_forever(self):
+        await asyncio.Event().wait()
+
+    async def handle(self, end, path):
+        try:
+            headers, body = await end.read() or ({}, None)
+            if not self._admits(headers):
+                end.write(401)
+            elif body is None:
+                end.write(101)
+                await self._topics[path](line := Line(_WebSocket(end)))
+                await line.close()
+            else:
+                end.on_close = asyncio.current_task().cancel
+                await self._relay(end, path, body)
+        finally:
+            end.on_close = lambda: None
+            end.close()
+
+    async def _relay(self, end, path, body):
+        async def read():
+            return body
+
+        match_info = dict(zip(("stay", "path"), path.split("/", 2)[1:], strict=True))
+        await self._guests.relay(SimpleNamespace(read=read, match_info=match_info, transport=end))
+        end.write(b"")
+
+    def _admits(self, headers):
+        try:
+            return headers.get("authorization") == self._password(False)
+        except Refusal:
+            return False
+
+
+class StreamResponse:
+    prepared, status = False, 200
+
+    def set_status(self, status):
+        self.status = status
+
+    async def prepare(self, request):
+        self.prepared, self._end = True, request.transport
+        self._end.write(self.status)
+
+    async def write(self, data):
+        self._end.write(data)
+
+
+class Session:
+    def __init__(self, network, ports):
+        self._network, self._ports = network, ports
+
+    async def ws_connect(self, url, headers, heartbeat):
+        end = self._connect(url, headers, None)
+        try:
+            if await end.read() != 101:
+                raise aiohttp.ClientConnectionError
+        except BaseException:
+            end.close()
+            raise
+        return _WebSocket(end)
+
+    @asynccontextmanager
+    async def post(self, url, data, headers):
+        end = self._connect(url, headers, data)
+        try:
+            yield Answer(await _read(end), lambda: _read(end))
+        finally:
+            end.close()
+
+    def _connect(self, url, headers, body):
+        *address, path = url.split("/", 3)
+        port = self._ports["/".join(address)]
+        if port.process.is_dead:
+            raise aiohttp.ClientConnectionError
+        here, there = End.pair(self._network, PROCESS.get(), port.process)
+        port.process.spawn(port.handle(there, path)).add_done_callback(lambda task: task.cancelled() or task.result())
+        here.write((headers, body))
+        return here
+
+
+class Answer:
+    """As much of aiohttp's as the gateway reads."""
+
+    content_type, connection = "text/event-stream", None
+
+    def __init__(self, status, readany):
+        self.status, self.ok, self.readany, self.content = status, status == 200, readany, self
+
+    async def iter_any(self):
+        while data := await self.readany():
+            yield data
+
+
+class _WebSocket:
+    def __init__(self, end):
+        self._end = end
+        end.keep_alive(1.5 * HEARTBEAT_S)
+
+    async def receive(self):
+        data = await self._end.read()
+        return SimpleNamespace(type=aiohttp.WSMsgType.CLOSED if data is None else aiohttp.WSMsgType.BINARY, data=data)
+
+    async def send_bytes(self, data):
+        self._end.write(data)
+
+    async def close(self):
+        self._end.close()
+
+
+async def _read(end):
+    if (item := await end.read()) is None:
+        raise aiohttp.ServerDisconnectedError
+    return item

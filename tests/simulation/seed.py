@@ -1,0 +1,166 @@
+"""One seed's run: start, do harm under load, stop, and see everything come right."""
+
+import asyncio
+import logging
+import random
+import tempfile
+from collections import Counter
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import aiohttp
+
+from serve_app import journal
+from tests.simulation import faults, peer_wires
+from tests.simulation.deployment import Deployment
+from tests.simulation.disks import JournalFile
+from tests.simulation.loop import PROCESS, Broken, Loop, now_s, pause, require
+from tests.simulation.tenants import Tenants
+from tests.support.builders import NOW
+
+_FAULTS_BEGIN_WITHIN_S = 30
+_COMES_RIGHT_WITHIN_S = 150
+_POLL_S = 1
+"""What the product does several times a second, it does here once. That is most of a run's cost."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    virtual_s: float
+    faults: Counter
+    mishaps: Counter
+    requests: Counter
+    bookings: Counter
+    checksum: str
+    """Of the log's last record, and so of them all."""
+
+
+def run(seed):
+    luck, loop = random.Random(seed), Loop()
+    with tempfile.TemporaryDirectory() as folder:
+        deployment = Deployment(luck, Path(folder))
+        drawn = faults.draw(luck, deployment.nodes, _FAULTS_BEGIN_WITHIN_S)
+        with _surroundings(deployment, loop, Path(folder)):
+            try:
+                return loop.run_until_complete(_watched(deployment, loop, drawn))
+            except Exception as error:
+                error.add_note(f"At {loop.time():.2f} s. To repeat it: make simulate SEEDS={seed}-{seed}")
+                for at_s, fault, node, duration_s in drawn:
+                    error.add_note(f"  {at_s:5.2f} s into the load: {fault.__name__} ({node}) for {duration_s} s")
+                raise
+            finally:
+                loop.wind_up()
+
+
+async def _watched(deployment, loop, drawn):
+    deployment.start()
+    story = asyncio.create_task(_story(deployment, drawn))
+    while not story.done():
+        await pause(0.5)
+        if loop.errors:
+            raise loop.errors[0]
+        deployment.audit.check_money()
+        if deployment.drivers[-1].is_dead and not deployment.live_drivers and int(2 * now_s()) % 20 == 0:
+            deployment.start_driver()  # as systemd does
+    return story.result()
+
+
+async def _story(d, drawn):
+    async def inflict(at_s, fault, node, duration_s):
+        await pause(at_s)
+        await fault(d, d.nodes[node], duration_s)
+
+    await (tenants := Tenants(d)).enrol()
+    await _until_none(lambda: [name for name, node in d.nodes.items() if not node.gateway.is_ready])
+    d.network.badness = d.luck.choice([0, 0.01, 0.03, 0.1])
+    load = asyncio.create_task(tenants.keep_busy())
+    await asyncio.gather(*(inflict(*fault) for fault in drawn), pause(_FAULTS_BEGIN_WITHIN_S))
+    d.network.badness = 0
+    load.cancel()
+
+    def loose_ends():
+        return [f"hanging: {tenants.under_way} calls"] if tenants.under_way else list(d.audit.loose_ends())
+
+    await _until_none(loose_ends)
+    for node in d.nodes.values():
+        is_full = len({b.devices for b in d.audit.books.live.values()}) > 2
+        answer = await tenants.ask(node, "acme", "m")
+        require(answer == 200 or is_full, f"after the faults, {node.name} answers {answer}")
+    await _until_none(loose_ends)
+    kinds = Counter(fault.__name__ for _, fault, _, _ in drawn)
+    return Outcome(
+        now_s(), kinds, d.network.mishaps, tenants.outcomes, d.audit.booking_states(), d.audit.log.position.checksum
+    )
+
+
+async def _until_none(loose_ends):
+    for _ in range(_COMES_RIGHT_WITHIN_S):
+        if not (found := loose_ends()):
+            return
+        await pause(1)
+    raise Broken(f"it has not come right after {_COMES_RIGHT_WITHIN_S} s: {'; '.join(found)}")
+
+
+@contextmanager
+def _surroundings(d, loop, folder):
+    """All that the product would take from the machine: time, chance, threads, disks and sockets."""
+    luck, sleep, open_locked = d.luck, asyncio.sleep, journal._open_locked
+
+    class Clock(datetime):
+        @staticmethod
+        def now(zone):
+            process = PROCESS.get()
+            return (
+                NOW + timedelta(seconds=loop.time()) + (d.nodes[process.node].clock_ahead if process else timedelta())
+            )
+
+    async def to_thread(function, *arguments):
+        await pause(luck.uniform(0, 0.02))
+        try:
+            return function(*arguments)
+        finally:
+            await pause(luck.uniform(0, 0.02))
+
+    def open_journal(path):
+        process, file = PROCESS.get(), open_locked(path)
+        process.on_death[file] = stack.enter_context(file).close
+        return JournalFile(file, d.nodes[process.node])
+
+    class Complaints(logging.Handler):
+        def emit(self, record):
+            if record.exc_info:
+                loop.errors.append(record.exc_info[1])
+
+    session = peer_wires.Session(d.network, d.ports)
+    replaced = {
+        "time.monotonic": loop.time,
+        "time.time_ns": lambda: int(1e9 * (NOW.timestamp() + loop.time())),
+        "cluster.clock.datetime": Clock,
+        "asyncio.sleep": lambda delay_s: sleep(_POLL_S if 0.05 <= delay_s <= 0.2 else delay_s),
+        "serve_app.gateway._REPORT_EVERY_S": _POLL_S,
+        "serve_app.dispatcher._LOOK_AGAIN_S": _POLL_S / 4,
+        "secrets.token_hex": lambda size: luck.randbytes(size).hex(),
+        "secrets.randbelow": luck.randrange,
+        "random.uniform": luck.uniform,
+        "asyncio.to_thread": to_thread,
+        "cluster.paths.RUN_FOLDERS": folder / "run-",
+        "cluster.files.sync": lambda path: None,
+        "serve_app.journal._open_locked": open_journal,
+        "serve_app.gateway.Upstreams": lambda: d.engines,
+        "serve_app.gateway.PeerPort": peer_wires.Port,
+        "serve_app.peers.guests.web": SimpleNamespace(StreamResponse=peer_wires.StreamResponse),
+        "serve_app.peers.client.aiohttp": SimpleNamespace(
+            **vars(aiohttp) | {"ClientSession": lambda **_: session, "TCPConnector": dict}
+        ),
+        "serve_app.app.build_api": lambda *_: None,
+        "serve_app.app.Background": lambda *_: None,
+        "logging.root.handlers": [Complaints()],
+    }
+    with ExitStack() as stack:
+        for name, replacement in replaced.items():
+            stack.enter_context(mock.patch(name, replacement))
+        yield

@@ -1,0 +1,123 @@
+"""Those who use the deployment. They tell the audit what they were told."""
+
+import asyncio
+import itertools
+import uuid
+from collections import Counter
+from contextlib import suppress
+from datetime import timedelta
+
+import orjson
+
+from cluster.booking.booking import Seat
+from cluster.errors import Refusal, Unavailable
+from cluster.ledger.callers import OPERATOR, Ask, new_id
+from cluster.ledger.decisions.bookings import BookingRequest
+from tests.simulation.audit import PREPAID, ledger_time
+from tests.simulation.deployment import CONFIG, HEAD
+from tests.simulation.loop import Broken, Process, now_s, pause, require
+
+_ANSWERED_WITHIN_S = CONFIG.gateway.run_timeout.total_seconds() - 5
+"""Before the limit that would end any run, however it was stuck."""
+_CREDIT = 1_500_000
+"""About twenty requests, so that the balance is often at its end."""
+
+
+class Tenants:
+    def __init__(self, deployment):
+        self.outcomes = Counter()
+        self.under_way = 0
+        self._d, self._luck, self._audit = deployment, deployment.luck, deployment.audit
+        self._ledger, self._operator = deployment.remote_ledger(), Process(HEAD)
+        self._keys, self._numbers = {}, itertools.count()
+
+    async def enrol(self):
+        async def enrol():
+            for name, credit, limits in ((PREPAID, _CREDIT, {}), ("acme", None, {"concurrency": 6})):
+                await self._change("create_tenant", name, credit)
+                self._keys[name] = (await self._change("create_key", name, None, **limits)).key
+            self._audit.credits.append(_CREDIT)
+
+        await self._operator.spawn(enrol())
+
+    async def keep_busy(self):
+        while True:
+            await pause(self._luck.expovariate(0.4))
+            tenant, model = self._luck.choice([PREPAID, PREPAID, "acme"]), self._luck.choice(["m"] * 4 + ["other"])
+            if self._luck.random() < 0.3:
+                deed = self._luck.choice([self._book, self._book, self._cancel, self._add_credit, self._add_credit])
+                self._begin(self._operator, deed(tenant, model))
+            for node in self._luck.choices(list(self._d.nodes.values()), k=self._luck.choice([1, 1, 1, 2, 6])):
+                self._begin(self._operator, self.ask(node, tenant, model, may_leave=True))
+
+    async def ask(self, node, tenant, model, *, may_leave=False):
+        """Gives the status, or None if the gateway died or the client left."""
+        process, luck, run_id = node.serving, self._luck, str(uuid.UUID(int=self._luck.getrandbits(128)))
+        if process.is_dead:
+            return None
+        body = {"model": model, "messages": [{"role": "user", "content": tenant}], "stream": luck.random() < 0.5}
+        body |= {"max_tokens": luck.choice([8, 16, 24, 64]), "stream_options": {"include_usage": True}}
+        unread, sent = [{"type": "http.request", "body": orjson.dumps(body)}], []
+        leaves_after_s = luck.uniform(0, 3) if may_leave and luck.random() < 0.1 else 1e6
+
+        async def receive():
+            if not unread:
+                await pause(leaves_after_s)
+            return unread.pop() if unread else {"type": "http.disconnect"}
+
+        async def send(message):
+            sent.append(message)
+
+        headers = [(b"authorization", f"Bearer {self._keys[tenant]}".encode()), (b"x-request-id", run_id.encode())]
+        scope = {"type": "http", "method": "POST", "path": "/v1/chat/completions", "headers": headers}
+        answering, waited_s = process.spawn(node.app(scope, receive, send)), 0
+        while not answering.done() and not process.is_dead:
+            await asyncio.wait([answering], timeout=1)
+            waited_s += not process.is_paused
+            require(waited_s < _ANSWERED_WITHIN_S, f"hanging: the request {run_id} at {node.name}")
+        if not answering.done():
+            self.outcomes["gateway died"] += 1
+            return None
+        answering.result()
+        status, content = sent[0]["status"], b"".join(message.get("body", b"") for message in sent)
+        if b'"error"' in content:
+            self.outcomes[code := orjson.loads(content.rpartition(b"data:")[2])["error"]["code"]] += 1
+            return code
+        self.outcomes["completed"] += 1
+        self._audit.note_answer(run_id, body["max_tokens"])
+        return status
+
+    def _begin(self, process, deed):
+        def end(task):
+            self.under_way -= 1
+            task.cancelled() or task.result()
+
+        self.under_way += 1
+        process.spawn(deed).add_done_callback(end)
+
+    async def _book(self, tenant, model):
+        start = self._luck.choice([None, None, ledger_time() + timedelta(seconds=self._luck.randint(5, 40))])
+        seat = Seat(5, 1) if model == "m" and self._luck.random() < 0.4 else None
+        # No two are equally long, so that the audit can tell a request that was carried out twice.
+        duration = timedelta(seconds=self._luck.choice([10, 30, 120]), milliseconds=next(self._numbers))
+        request = BookingRequest(tenant, model, duration, start, seat)
+        with suppress(Refusal):
+            self._audit.note_booking((await self._change("book", request)).id)
+
+    async def _cancel(self, tenant, model):
+        if self._audit.bookings:
+            await self._change("cancel", booking := self._luck.choice(self._audit.bookings))
+            self._audit.note_cancellation(booking)
+
+    async def _add_credit(self, tenant, model):
+        await self._change("add_credit", PREPAID, _CREDIT // 2)
+        self._audit.credits.append(_CREDIT // 2)
+
+    async def _change(self, method, *arguments, **keywords):
+        """Again under one Idempotency-Key, until there is an answer."""
+        ask, since_s = Ask(OPERATOR, new_id("idempotency")), now_s()
+        while now_s() - since_s < 300:
+            with suppress(Unavailable):
+                return await getattr(self._ledger, method)(ask, *arguments, **keywords)
+            await pause(1)
+        raise Broken(f"hanging: {method} was never answered")
