@@ -121,8 +121,9 @@ class RayCluster:
         return job
 
     def output(self, job: str) -> str:
-        log = self._ray_paths(self.head).run / "ray/session_latest/logs" / f"job-driver-{job}.log"
-        return log.read_text() if log.exists() else ""
+        # Not through session_latest, which Ray removes for a moment whenever a driver connects.
+        logs = self._ray_paths(self.head).run.glob(f"ray/session_2*/logs/job-driver-{job}.log")
+        return "".join(log.read_text() for log in logs)
 
     def run(self, program: str, *arguments: str | Path) -> str:
         """On the head."""
