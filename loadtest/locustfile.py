@@ -27,7 +27,6 @@ from locust.env import Environment
 from locust.exception import StopUser
 
 _WORDS = ("the", "and", "for", "you", "was", "are", "not", "but", "all", "can", "had", "her", "one", "our", "out")
-_PATIENCE_S = 300
 _finished = itertools.count(1)
 
 
@@ -66,6 +65,7 @@ events.init.add_listener(choose_users)  # type: ignore[no-untyped-call]
 class Tenant(HttpUser):
     abstract = True
     wait_time = between(0.02, 0.2)
+    patience_s = 300
     kind: str
     key_option = "spot_key"
     needs: tuple[str, ...] = ("model",)
@@ -73,6 +73,10 @@ class Tenant(HttpUser):
     @classmethod
     def can_run(cls, options: Namespace) -> bool:
         return all(getattr(options, name) for name in (cls.key_option, *cls.needs))
+
+    @property
+    def model(self) -> str:
+        return str(self.options.model)
 
     def on_start(self) -> None:
         self.options, self.sent = self.environment.parsed_options, 0
@@ -93,7 +97,7 @@ class Tenant(HttpUser):
 
     def chat(self, prompt_tokens: int) -> None:
         body = {
-            "model": self.options.model,
+            "model": self.model,
             "messages": [{"role": "user", "content": _text(prompt_tokens)}],
             "max_tokens": max(2, round(self.options.answer_tokens * random.uniform(0.5, 1.5))),
             "ignore_eos": True,
@@ -126,7 +130,7 @@ class Tenant(HttpUser):
 
     def _post(self, path: str, body: dict[str, Any], stream: bool = False) -> ResponseContextManager:
         return self.client.post(
-            path, json=body, name=self.kind, stream=stream, timeout=_PATIENCE_S, catch_response=True
+            path, json=body, name=self.kind, stream=stream, timeout=self.patience_s, catch_response=True
         )
 
 

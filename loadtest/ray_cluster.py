@@ -14,6 +14,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any, Self
 
+import httpx
 import psutil
 
 from cluster import processes
@@ -26,6 +27,7 @@ from loadtest.harness import wait_until
 BIN = Path(sys.executable).parent
 
 _MARK = "SLOTBOOK_NODE_MARK"
+_STARTED = "Ray runtime started"
 _OBJECT_STORE_BYTES = 80 * MIB
 # `ray start` starts no worker under the setting that keeps Ray on loopback. Ray's own tests start theirs this way.
 _LOOPBACK_WORKER = """
@@ -45,6 +47,8 @@ class Node:
     port: int
     """Slotbook's endpoint on it."""
     address: str = "127.0.0.1"
+    front: str | None = None
+    """The address at which clients reach it, if not the one that the other nodes use."""
     enter: Sequence[str] = ()
     """The command that runs another in its network namespace, which must have no route out."""
     labels: Mapping[str, str] = field(default_factory=dict)
@@ -52,7 +56,7 @@ class Node:
 
     @property
     def url(self) -> str:
-        return f"http://{self.address}:{self.port}"
+        return f"http://{self.front or self.address}:{self.port}"
 
     def processes(self, title: str = "") -> set[psutil.Process]:
         """Those whose command line holds `title`."""
@@ -73,14 +77,21 @@ class Node:
 class RayCluster:
     """The first node is the head. `ports` are two free ones, for Ray's own use."""
 
-    def __init__(self, folder: Path, nodes: Sequence[Node], ports: Sequence[int], env: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        nodes: Sequence[Node],
+        ports: Sequence[int],
+        env: Mapping[str, str],
+        longest_run: timedelta = timedelta(minutes=30),
+    ) -> None:
         self.folder, self.nodes, self.head = folder, nodes, nodes[0]
         self.state = folder / "state"
-        self._gcs, self._dashboard = f"{self.head.address}:{ports[0]}", f"http://127.0.0.1:{ports[1]}"
-        self._ports = ports
+        self._ports, self._longest_run = ports, longest_run
         self._env = {name: value for name, value in os.environ.items() if not name.startswith(("RAY_", "SLOTBOOK_"))}
         self._env |= {"PATH": f"{BIN}:{os.environ['PATH']}", "SLOTBOOK_CACHE_DIR": str(Paths.find().cache), **env}
         self._children: list[subprocess.Popen[bytes]] = []
+        self._starts: dict[str, subprocess.Popen[bytes]] = {}
         self._jobs = (f"job-{number}" for number in count(1))
 
     def __enter__(self) -> Self:
@@ -104,17 +115,27 @@ class RayCluster:
 
     def start(self, node: Node) -> None:
         """One at a time, since nodes that start together on one machine choose the same sockets."""
-        with self._log(node).open("w") as log:
-            command, environment = [*node.enter, *self._start_command(node)], self._environment(node)
-            self._children.append(subprocess.Popen(command, env=environment, stdout=log, stderr=log, cwd=self.folder))
-        wait_until(lambda: "Ray runtime started" in self._log(node).read_text())
+        (log := self._log(node.name)).touch()
+        earlier = log.read_text().count(_STARTED)
+        self._starts[node.name] = self._spawn(
+            node.name, [*node.enter, *self._start_command(node)], self._environment(node)
+        )
+        wait_until(lambda: log.read_text().count(_STARTED) > earlier or not self.is_running(node))
+        if not self.is_running(node):
+            raise RuntimeError(f"Ray did not start on {node.name}:\n{log.read_text()}")
+
+    def is_running(self, node: Node) -> bool:
+        return node.name in self._starts and self._starts[node.name].poll() is None
+
+    def config_file(self, name: str, config: Mapping[str, Any]) -> Path:
+        where = {"host": "0.0.0.0" if self.head.enter else "127.0.0.1", "port": self.head.port}
+        cluster = {**where, "state_dir": str(self.state), "simulate": True, **config.get("cluster", {})}
+        (file := self.folder / f"{name}.yaml").write_text(json.dumps({**config, "cluster": cluster}))
+        return file
 
     def submit(self, command: str, config: Mapping[str, Any]) -> str:
         """Gives the job's id."""
-        job = next(self._jobs)
-        where = {"host": "0.0.0.0" if self.head.enter else "127.0.0.1", "port": self.head.port}
-        cluster = {**where, "state_dir": str(self.state), "simulate": True, **config.get("cluster", {})}
-        (file := self.folder / f"{job}.yaml").write_text(json.dumps({**config, "cluster": cluster}))
+        file = self.config_file(job := next(self._jobs), config)
         self.run(
             "ray", "job", "submit", "--no-wait", "--submission-id", job, "--", "slotbook", command, "--config", file
         )
@@ -127,15 +148,40 @@ class RayCluster:
 
     def run(self, program: str, *arguments: str | Path) -> str:
         """On the head."""
-        environment = self._environment(self.head) | {
-            "RAY_API_SERVER_ADDRESS": self._dashboard,
-            "RAY_ADDRESS": self._gcs,
-        }
-        command = [*self.head.enter, BIN / program, *arguments]
+        command, environment = [*self.head.enter, BIN / program, *arguments], self._client_environment()
         done = subprocess.run(command, env=environment, cwd=self.folder, capture_output=True, text=True, timeout=300)
         if done.returncode:
             raise RuntimeError(f"{program} {arguments[0]} failed:\n{done.stdout}{done.stderr}")
         return done.stdout
+
+    def spawn(self, name: str, *command: str | Path) -> None:
+        """On the head, until that is killed."""
+        self._spawn(name, [*self.head.enter, *command], self._client_environment())
+
+    def ask(self, path: str) -> Any:
+        """Ray's dashboard."""
+        url = f"http://{self.head.front or '127.0.0.1'}:{self._ports[1]}{path}"
+        headers = {"authorization": f"Bearer {self._ray_paths(self.head).ray_token.read_text()}"}
+        return httpx.get(url, headers=headers, timeout=60, trust_env=False).raise_for_status().json()
+
+    def logs(self) -> list[Path]:
+        """Ray's own folders, one for each start of the head."""
+        return sorted((self._ray_paths(self.head).run / "ray").glob("session_2*/logs"))
+
+    @property
+    def _gcs(self) -> str:
+        return f"{self.head.address}:{self._ports[0]}"
+
+    def _spawn(
+        self, name: str, command: Sequence[str | Path], environment: Mapping[str, str]
+    ) -> subprocess.Popen[bytes]:
+        with self._log(name).open("a") as log:
+            self._children.append(subprocess.Popen(command, env=environment, stdout=log, stderr=log, cwd=self.folder))
+        return self._children[-1]
+
+    def _client_environment(self) -> dict[str, str]:
+        addresses = {"RAY_API_SERVER_ADDRESS": f"http://127.0.0.1:{self._ports[1]}", "RAY_ADDRESS": self._gcs}
+        return self._environment(self.head) | addresses
 
     def _start_command(self, node: Node) -> list[str]:
         labels, temp = {NAME_LABEL: node.name, **node.labels}, str(self._ray_paths(self.head).run / "ray")
@@ -146,6 +192,7 @@ class RayCluster:
         role = [f"--address={self._gcs}"]
         if node is self.head:
             role = ["--head", f"--port={self._ports[0]}", f"--dashboard-port={self._ports[1]}", f"--temp-dir={temp}"]
+            role += ["--dashboard-host=0.0.0.0"] if node.enter else []
         return [
             *(str(BIN / "ray"), "start", "--block", *role, f"--node-ip-address={node.address}"),
             *("--num-cpus=0", f"--num-gpus={node.gpus}", f"--object-store-memory={_OBJECT_STORE_BYTES}"),
@@ -155,7 +202,7 @@ class RayCluster:
 
     def _environment(self, node: Node) -> dict[str, str]:
         (paths := self._ray_paths(node)).run.mkdir(mode=0o700, exist_ok=True)
-        settings = ray_environment(paths, "127.0.0.1", node.port, timedelta(minutes=30))
+        settings = ray_environment(paths, "127.0.0.1", node.port, self._longest_run)
         if node.enter:  # its namespace keeps it in
             del settings["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"]
         elif node is not self.head:
@@ -167,5 +214,5 @@ class RayCluster:
         """One token for all, and sockets for each."""
         return Paths(self.folder.resolve() / "ray", Paths.find().cache, node.name)
 
-    def _log(self, node: Node) -> Path:
-        return self.folder / f"{node.name}.log"
+    def _log(self, name: str) -> Path:
+        return self.folder / f"{name}.log"

@@ -1,0 +1,58 @@
+"""Injects seeded faults into a head and two workers under load, and checks that nothing was lost. It needs root."""
+
+import argparse
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from cluster.units import MIB
+from loadtest.chaos import network, trial
+from loadtest.chaos.plan import WEIGHTS, plan
+from loadtest.chaos.stage import Stage
+
+_DISK_BYTES = 256 * MIB
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m loadtest.chaos", description=__doc__)
+    parser.add_argument("--seed", type=int, default=1, help="repeats the order of the faults, and their lengths")
+    parser.add_argument("--count", type=int, default=100, help="of faults")
+    parser.add_argument(
+        "--kinds", nargs="+", choices=WEIGHTS, default=list(WEIGHTS), metavar="KIND", help="%(choices)s"
+    )
+    parser.add_argument("--keep", type=Path, metavar="FOLDER", help="copy the logs and the state directory here")
+    parser.add_argument("--inside", type=Path, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.count < 1:
+        parser.error("--count must be at least 1")
+    return options
+
+
+def outside() -> int:
+    network.require_means()
+    with tempfile.TemporaryDirectory(prefix="chaos-") as folder, Stage(Path(folder)).ray:  # which tidies /tmp
+        command = [sys.executable, "-u", "-m", "loadtest.chaos", *sys.argv[1:], f"--inside={folder}"]
+        return subprocess.run(network.isolated(command), stdin=subprocess.DEVNULL).returncode
+
+
+def inside(options: argparse.Namespace) -> int:
+    ray = (stage := Stage(options.inside)).ray
+    network.wire(ray.nodes, ray.folder)
+    network.mount_disk(ray.state, _DISK_BYTES)
+    try:
+        return 0 if trial.run(stage, plan(options.seed, options.count, options.kinds), options.seed) else 1
+    finally:
+        ray.kill()
+        if options.keep:
+            shutil.copytree(ray.folder, options.keep, dirs_exist_ok=True)
+            for logs in ray.logs():
+                shutil.copytree(logs, options.keep / logs.parent.name, dirs_exist_ok=True)
+
+
+if __name__ == "__main__":
+    for ending in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(ending, lambda number, _: sys.exit(128 + number))
+    sys.exit(inside(options) if (options := parse()).inside else outside())

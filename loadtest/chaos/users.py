@@ -1,0 +1,75 @@
+"""Locust's users. They note each request as it is sent and as it ends, and shun a node that did not answer."""
+
+import json
+import os
+import random
+import time
+import uuid
+from pathlib import Path
+from typing import Any
+
+from locust import between, events
+
+from loadtest import locustfile
+from loadtest.chaos.heard import HANGING_S
+
+_SHUNNED_S = 3
+_URLS = os.environ["CHAOS_URLS"].split()
+_notes = Path(os.environ["CHAOS_NOTES"]).open("a", buffering=1)  # noqa: SIM115
+_shunned_until = dict.fromkeys(_URLS, 0.0)
+
+
+def note_ending(context: dict[str, Any], exception: Exception | None, **_: object) -> None:
+    failure = str(exception) if exception else None
+    if failure and not (failure[0].isdigit() or failure.startswith(("broken", "served as", "no "))):
+        failure = "cut off"  # the library's words for it name the connection
+    if failure == "no answer":
+        _shunned_until[context["url"]] = time.time() + _SHUNNED_S
+    _note(context, time.time() - context["sent"], failure)
+
+
+def _note(request: dict[str, Any], took_s: float, failure: str | None) -> None:
+    print(json.dumps([request["id"], request["kind"], request["sent"], took_s, failure]), file=_notes)
+
+
+events.request.add_listener(note_ending)  # type: ignore[no-untyped-call]
+
+
+class Noted(locustfile.Tenant):
+    abstract = True
+    wait_time = between(0.2, 0.6)
+    patience_s = HANGING_S
+
+    def context(self) -> dict[str, Any]:
+        return self._request
+
+    def chat(self, prompt_tokens: int) -> None:
+        url = random.choice([url for url in _URLS if _shunned_until[url] < time.time()] or _URLS)
+        self._request: dict[str, Any] = {"id": str(uuid.uuid4()), "kind": self.kind, "sent": time.time(), "url": url}
+        self.client.base_url = url
+        self.client.headers.update({"x-request-id": self._request["id"], "connection": "close"})
+        _note(self._request, HANGING_S, "never ended")
+        super().chat(prompt_tokens)
+
+
+class Spot(Noted, locustfile.SpotUser):
+    pass
+
+
+class Seat(Noted, locustfile.SeatUser):
+    fixed_count = 1
+
+
+class Booked(Noted):
+    kind, fixed_count = "gpu", 1
+
+    def on_start(self) -> None:
+        super().on_start()
+        self.client.headers["authorization"] = f"Bearer {os.environ['CHAOS_BOOKED_KEY']}"
+
+    @property
+    def model(self) -> str:
+        return os.environ["CHAOS_BOOKED_MODEL"]
+
+    def fault(self, tier: str, speed: float | None) -> str | None:
+        return None if tier == "gpu" else f"served as {tier}"
