@@ -12,7 +12,7 @@ from cluster.ledger.callers import Caller
 from cluster.ledger.messages import Replica, Room, Route
 from cluster.reconcile.state import Load
 from serve_app.admission.pool import Pool
-from serve_app.admission.ticket import OWN, Ticket
+from serve_app.admission.ticket import OWN, QueueReason, Ticket
 
 Interrupt = Callable[[Refusal], None]
 
@@ -90,6 +90,10 @@ class Dispatcher:
             raise ticket.refusal
         assert ticket.replica is not None
         return ticket.replica
+
+    def longest_wait_s(self, reason: QueueReason, *, patiently: bool) -> float:
+        bound = self.limits.run_timeout if patiently else self.limits.queue_timeout
+        return (max(bound, self.limits.load_timeout) if reason == "loading" else bound).total_seconds()
 
     def recall(self, ticket: Ticket) -> None:
         if (entry := self._entries.get(ticket)) and entry.turn and not (ticket.replica or ticket.refusal):
@@ -178,19 +182,18 @@ class Dispatcher:
             await ended.wait()
 
     async def _wait(self, ticket: Ticket, *, patiently: bool) -> None:
-        entry, bound = self._entries[ticket], self.limits.run_timeout if patiently else self.limits.queue_timeout
+        entry, bound_s = self._entries[ticket], self.longest_wait_s(ticket.reason, patiently=patiently)
         entry.turn = asyncio.Event()
         if ticket.reason == "loading":
-            bound = max(bound, self.limits.load_timeout)
             self._report_soon()
         try:
-            async with asyncio.timeout(ticket.arrived_s + bound.total_seconds() - time.monotonic()):
+            async with asyncio.timeout(ticket.arrived_s + bound_s - time.monotonic()):
                 await entry.turn.wait()
         except TimeoutError:
             cause = f"was still {ticket.reason}" if ticket.reason in _NOT_LOADED else "had no room for this request"
             raise Busy(
                 "queue_timeout",
-                f"{entry.pool.route.model} {cause} after {bound.total_seconds():g} s. Try again shortly.",
+                f"{entry.pool.route.model} {cause} after {bound_s:g} s. Try again shortly.",
                 headers={"x-slotbook-queue-reason": ticket.reason},
             ) from None
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from datetime import datetime
 
-from cluster.errors import Moved
+from cluster.errors import Moved, Unavailable
 from cluster.ledger.callers import Caller
 from cluster.ledger.messages import Route
 from serve_app.admission.purse import BalanceHold
@@ -68,6 +68,7 @@ class Reservation:
             except Moved:
                 self.ticket.moves += 1
                 await self.give_up_slots(avoid=False)
+                self._require_time_left()
             else:
                 if self.ticket.hold is None:
                     await self.hold_balance()  # its booking may have ended while it waited
@@ -133,6 +134,13 @@ class Reservation:
         stay = await enter_at(holders.nodes_for(model, ticket)[0])
         assert stay is not None
         return stay
+
+    def _require_time_left(self) -> None:
+        """A holder bounds the wait in its queue, but one that cannot be reached bounds nothing."""
+        bound_s = self._gateway.dispatcher.longest_wait_s(self.reason, patiently=self._options.in_background)
+        if time.monotonic() - self._arrived_s > bound_s:
+            message = f"No node that serves {self._route.model} took this request in {bound_s:g} s. Try again shortly."
+            raise Unavailable("node_unreachable", message)
 
     def _end_stay(self) -> asyncio.Task[None] | None:
         stay, self.stay = self.stay, None

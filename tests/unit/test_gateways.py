@@ -8,13 +8,18 @@ import pytest
 
 from cluster.booking.tallies import Tally
 from cluster.clock import utc_now
-from cluster.errors import NotFound, OutOfFunds
+from cluster.errors import Moved, NotFound, OutOfFunds, Unavailable
+from cluster.ledger.callers import Caller
 from cluster.ledger.stores import Folder
 from serve_app import funds
 from serve_app.errors import error_response
 from serve_app.gateway import Gateway
+from serve_app.inference.exchange import Demand
+from serve_app.inference.options import Options
+from serve_app.inference.reservation import Reservation
 from serve_app.responses.background import Background
 from serve_app.responses.kept import KeptRuns, Name, new_response_id
+from serve_app.stays import LocalStay
 from tests.support.builders import NOW, run
 from tests.support.world import ASK
 
@@ -73,6 +78,24 @@ async def test_and_may_be_sent_again_if_that_takes_too_long(world, monkeypatch):
             *(gateway.funds.hold(BALANCE, n, n) for n in (100, 101)), return_exceptions=True
         )
     assert [error_response(refusal).headers["x-should-retry"] for refusal in refusals] == ["true", "false"]
+
+
+async def test_a_request_gives_up_on_holders_that_it_cannot_reach_after_the_queue_timeout(world, monkeypatch):
+    attempts = []
+
+    async def enter(stay, *_, **__):
+        attempts.append(stay)
+        assert len(attempts) <= 3
+        reservation._arrived_s -= 25
+        raise Moved.away()
+
+    monkeypatch.setattr(LocalStay, "enter", enter)
+    async with gateways(await world(), 1) as (gateway,):
+        route, demand = gateway.holders.route("m"), Demand(1, 1, 1, 1, 1)
+        reservation = Reservation(gateway, Caller("key", "acme"), route, demand, NOW, Options("run"))
+        with pytest.raises(Unavailable, match="took this request in 60 s"):
+            await reservation.take_slots(None, None, None)
+    assert len(attempts) == 3
 
 
 async def test_background_runs_expire_and_one_that_nobody_runs_reads_failed(world, paths):
