@@ -5,9 +5,9 @@ INSTALL := echo "Installing into $(VENV), which takes a few minutes" && \
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint requirements.txt
 # vLLM is several gigabytes, so it is installed only where it can run.
 RUNTIME := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),vllm,base)
-BENCHMARKS := latency flood fairness soak runtime embeddings fingerprints decisions restart crashes
+BENCHMARKS := latency flood fairness soak runtime embeddings fingerprints decisions restart crashes scale metrics
 
-.PHONY: up test test-fast test-vllm simulate bench lint pins
+.PHONY: up test test-fast test-vllm simulate chaos bench lint pins
 
 up: $(VENV)/$(RUNTIME).installed  ## Serve. Pass flags as ARGS="--simulate 2"
 	@exec $(BIN)/slotbook up $(ARGS)
@@ -25,7 +25,10 @@ SEEDS ?= 1000
 simulate: $(VENV)/dev.installed  ## The seeded simulation. One seed again: SEEDS=17-17
 	SLOTBOOK_TEST_SEEDS=$(SEEDS) $(BIN)/pytest tests/simulation -k every_promise $(ARGS)
 
-bench: $(VENV)/dev.installed $(VENV)/bench.installed .venv-peers/installed  ## The figures in docs/architecture.md
+chaos: $(VENV)/dev.installed $(VENV)/bench.installed  ## A hundred faults under load. Needs root. ARGS="--seed 2"
+	$(BIN)/python -m loadtest.chaos $(ARGS)
+
+bench: $(VENV)/dev.installed $(VENV)/bench.installed .venv-peers/installed  ## The figures in docs/benchmarks.md
 	for name in $(BENCHMARKS); do $(BIN)/python -m loadtest.$$name || exit; done
 
 lint: $(VENV)/dev.installed

@@ -69,12 +69,6 @@ def find(name: str, term: int | None = None) -> Any:
     return _Remote(name, ray.get_actor(name, namespace=NAMESPACE), term)
 
 
-def unfenced(actor: T) -> T:
-    """For another actor to call, whichever driver there is."""
-    remote = cast(_Remote, actor)
-    return cast(T, _Remote(remote._name, remote._handle, None))
-
-
 def names() -> set[str]:
     return set(ray.util.list_named_actors())
 

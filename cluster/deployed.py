@@ -30,6 +30,7 @@ from cluster.paths import Paths
 logger = logging.getLogger(__name__)
 
 _ROLL_EVERY_S = 0.5
+_GATEWAYS_EVERY_S = 1
 _LEDGER_WITHIN_S = 120
 
 
@@ -110,9 +111,8 @@ async def drive(cluster: Cluster, config: Config, operator_sha256: str | None, o
         while not (roll.size and roll.is_settled):
             await asyncio.sleep(0.1)
         if serving.NAME not in await serving.applications():
-            host, port = config.cluster.host, config.cluster.port
-            await serving.start(partial(settle, config.cluster), config, host, port, roll.size)
-        tasks.create_task(_keep_gateways(roll))
+            await _start_gateways(ledger, config, roll.size, wait=True)
+        tasks.create_task(_repeat(partial(_keep_gateways, ledger, config, roll), _GATEWAYS_EVERY_S))
         await driver.until_ready()
         on_ready()
         while not driver.fatal:
@@ -121,7 +121,7 @@ async def drive(cluster: Cluster, config: Config, operator_sha256: str | None, o
 
     try:
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(_repeat(roll.step))
+            tasks.create_task(_repeat(roll.step, _ROLL_EVERY_S))
             tasks.create_task(_reconcile(driver, roll, at_once=bool(roll.size)))
             tasks.create_task(serve())
     except* SlotbookError as errors:
@@ -135,18 +135,23 @@ async def _reconcile(driver: Driver, roll: Roll, *, at_once: bool) -> None:
     await driver.reconciler.run()
 
 
-async def _keep_gateways(roll: Roll) -> None:
-    scaled_to = None
-
-    async def follow() -> None:
-        nonlocal scaled_to
-        if (size := roll.size) != scaled_to and await serving.scale(size):
-            scaled_to = size
-
-    await _repeat(follow)
+async def _start_gateways(ledger: Ledger, config: Config, count: int, *, wait: bool) -> None:
+    await ledger.confirm()
+    cluster = config.cluster
+    await serving.start(partial(settle, cluster), config, cluster.host, cluster.port, count, wait=wait)
 
 
-async def _repeat(step: Callable[[], Awaitable[None]]) -> None:
+async def _keep_gateways(ledger: Ledger, config: Config, roll: Roll) -> None:
+    if not (gateways := await serving.gateways()):
+        logger.warning("Ray Serve runs no gateway, so they are deployed again")
+        await _start_gateways(ledger, config, roll.size, wait=False)
+    # Not while more run than are wanted: Serve would pick which to stop, and it picks first one that is only starting.
+    elif gateways.wanted != roll.size and gateways.running <= roll.size:
+        await ledger.confirm()
+        await serving.scale(roll.size)
+
+
+async def _repeat(step: Callable[[], Awaitable[None]], every_s: float) -> None:
     while True:
         try:
             await step()
@@ -154,7 +159,7 @@ async def _repeat(step: Callable[[], Awaitable[None]]) -> None:
             raise
         except Exception as error:
             logger.warning("Could not follow Ray's nodes. %s", explain(error))
-        await asyncio.sleep(_ROLL_EVERY_S)
+        await asyncio.sleep(every_s)
 
 
 async def remove(config: Config) -> None:

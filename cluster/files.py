@@ -1,5 +1,6 @@
 """Writes that are whole or absent, even across a power cut."""
 
+import fcntl
 import os
 import secrets
 from collections.abc import Iterator
@@ -16,6 +17,11 @@ def create(path: Path, content: bytes) -> None:
     """Raises FileExistsError rather than overwrite."""
     with _staged(path, content) as staged:
         path.hardlink_to(staged)
+
+
+def keep_from_cleaners(folder: Path) -> None:
+    """While this process lives. systemd-tmpfiles deletes what is old in /tmp, unless its folder is locked."""
+    fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_SH)
 
 
 def sync(path: Path) -> None:

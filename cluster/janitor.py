@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from cluster import processes
+from cluster import files, processes
 
 
 @contextmanager
@@ -34,6 +34,7 @@ def watch(raylet_pid: int, mark: str, run: Path) -> None:
 
 def _outwait(raylet_pid: int, run: Path) -> None:
     raylet = psutil.Process(raylet_pid)
+    files.keep_from_cleaners(run)
     if os.fork():  # Ray ends a worker's children with it
         sys.exit()
     while processes.is_alive(raylet) and run.exists():

@@ -4,7 +4,7 @@ import asyncio
 import importlib
 import logging
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from ray import serve
 from ray.serve._private.common import DeploymentID
@@ -21,6 +21,11 @@ _APPLICATION = "serve_app.deployment"
 _QUIET = {"log_level": "WARNING", "enable_access_log": False}
 
 
+class Gateways(NamedTuple):
+    wanted: int
+    running: int
+
+
 def hush() -> None:
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.WARNING)
 
@@ -33,19 +38,31 @@ async def address() -> tuple[str, int] | None:
 
 async def applications() -> dict[str, str | None]:
     """Their route prefixes, by name."""
-    client = await asyncio.to_thread(_client)
-    details = await asyncio.to_thread(client.get_serve_details) if client else {"applications": {}}
-    return {name: application["route_prefix"] for name, application in details["applications"].items()}
+    return {name: application["route_prefix"] for name, application in (await _details()).items()}
 
 
-async def start(find_home: Callable[[], Home], config: Config, host: str, port: int, gateways: int | None) -> None:
-    """With no number of gateways there is one, for good."""
-    application = importlib.import_module(_APPLICATION).application(find_home, config, gateways)
+async def gateways() -> Gateways | None:
+    """None if Serve has none, or has given up starting them."""
+    application = (await _details()).get(NAME)
+    if not application:
+        return None
+    deployment = application["deployments"].get(DEPLOYMENT, {"target_num_replicas": 0, "replicas": []})
+    running = sum(replica["state"] in ("RUNNING", "RECOVERING") for replica in deployment["replicas"])
+    has_failed = application["status"] == "DEPLOY_FAILED" and not running
+    return None if has_failed else Gateways(deployment["target_num_replicas"], running)
+
+
+async def start(
+    find_home: Callable[[], Home], config: Config, host: str, port: int, count: int | None, *, wait: bool = True
+) -> None:
+    """With no count of gateways there is one, for good."""
+    application = importlib.import_module(_APPLICATION).application(find_home, config, count)
+    target = serve.RunTarget(application, NAME, logging_config=_QUIET, external_scaler_enabled=count is not None)
 
     def deploy() -> None:
         if not _client():  # its address and its logging are everyone's
             serve.start(http_options={"host": host, "port": port}, logging_config=_QUIET)
-        serve.run(application, name=NAME, logging_config=_QUIET, external_scaler_enabled=gateways is not None)
+        serve.run_many([target], wait_for_applications_running=wait)
 
     try:
         await asyncio.to_thread(deploy)
@@ -56,17 +73,8 @@ async def start(find_home: Callable[[], Home], config: Config, host: str, port: 
         ) from error
 
 
-async def scale(gateways: int) -> bool:
-    """Not while more than so many run: Serve would pick which to stop, and it picks first one that is only starting."""
-
-    def running() -> int:
-        states = serve.status().applications[NAME].deployments[DEPLOYMENT].replica_states
-        return sum(count for state, count in states.items() if state in ("RUNNING", "RECOVERING"))
-
-    if await asyncio.to_thread(running) > gateways:
-        return False
-    await _client()._controller.update_deployment_replicas.remote(DeploymentID(DEPLOYMENT, NAME), gateways)
-    return True
+async def scale(count: int) -> None:
+    await _client()._controller.update_deployment_replicas.remote(DeploymentID(DEPLOYMENT, NAME), count)
 
 
 async def remove() -> None:
@@ -75,6 +83,11 @@ async def remove() -> None:
         await asyncio.to_thread(serve.delete, NAME)
         if len(found) == 1:
             await asyncio.to_thread(serve.shutdown)
+
+
+async def _details() -> Any:
+    client = await asyncio.to_thread(_client)
+    return (await asyncio.to_thread(client.get_serve_details))["applications"] if client else {}
 
 
 def _client() -> Any:

@@ -56,6 +56,7 @@ def renew_run_folder(paths: Paths) -> None:
 def run_folder(paths: Paths) -> Iterator[None]:
     """It stays after an unexpected error, since Ray's logs are in it."""
     renew_run_folder(paths)
+    files.keep_from_cleaners(paths.run)
     try:
         yield
     except (SlotbookError, KeyboardInterrupt):

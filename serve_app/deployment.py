@@ -38,7 +38,7 @@ class _Ingress:
         home, ledger = self._find_home(), actors.find(actors.LEDGER)
         async with asyncio.timeout(_WELCOME_WITHIN_S if self._has_peers else None):
             # Serve puts a gateway wherever there is none, and that may be a node which Slotbook does not use.
-            while self._has_peers and not await _is_used(ledger, home.node):
+            while self._has_peers and not await _is_used(ledger, home):
                 await asyncio.sleep(0.2)
             # Slots are exact because a node has one gateway at a time, even if the last is not quite dead.
             self._lock = AsyncFileLock(home.paths.run / "gateway.lock")
@@ -64,9 +64,10 @@ class _Ingress:
             await asyncio.sleep(0.1)
 
 
-async def _is_used(ledger: Any, node: str) -> bool:
+async def _is_used(ledger: Any, home: Home) -> bool:
+    """By Ray's id, since a node that was started again has the name of one that may still be listed."""
     with suppress(Unavailable):
-        return node in await ledger.node_names()
+        return bool(await ledger.has_owner(actors.owner_name(home.ray_id, "cpu")))
     return False
 
 

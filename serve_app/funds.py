@@ -30,6 +30,8 @@ class Funds:
         self.purse = Purse()
         self._ask_soon = ask_soon
         self._wants: list[_Want] = []
+        self.elsewhere: Mapping[Tally, int] = {}
+        """What other gateways hold of the bounds last asked for, and may give back."""
 
     async def hold(self, bounds: Sequence[Tally], least: int, most: int) -> BalanceHold:
         """The most, or else all that there is."""
@@ -69,8 +71,8 @@ class Funds:
     def _decide(self, want: _Want, failure: Refusal | None) -> None:
         purse = self.purse
         tightest, is_patient = min(want.bounds, key=purse.free), time.monotonic() - want.since_s <= _PATIENCE_S
-        may_come_back = all(purse.free(bound) + purse.reserved(bound) >= want.least for bound in want.bounds)
-        is_scant = purse.free(tightest) < max(want.least, min(want.most / 2, purse.reserved(tightest)))
+        may_come_back = all(purse.free(bound) + self._tied_up(bound) >= want.least for bound in want.bounds)
+        is_scant = purse.free(tightest) < max(want.least, min(want.most / 2, self._tied_up(tightest)))
         if is_scant and may_come_back and is_patient and not failure:
             return
         # A lease that could not be topped up says nothing of the balance, so no answer is cut short to fit it.
@@ -79,6 +81,9 @@ class Funds:
             want.outcome.set_result(hold)
         else:
             want.outcome.set_exception(failure or self._shortfall(want.least, tightest, may_come_back))
+
+    def _tied_up(self, bound: Tally) -> int:
+        return self.purse.reserved(bound) + self.elsewhere.get(bound, 0)
 
     def _shortfall(self, nanos: int, bound: Tally, may_come_back: bool) -> OutOfFunds:
         cause = (
@@ -89,7 +94,7 @@ class Funds:
             return OutOfFunds("insufficient_quota", f"{cause}. Lower max_tokens, or ask the operator for more.")
         return OutOfFunds(
             "insufficient_quota",
-            f"{cause}, besides {format_nanos(self.purse.reserved(bound))} that running requests hold. Try again when "
+            f"{cause}, besides {format_nanos(self._tied_up(bound))} that running requests hold. Try again when "
             "they have ended, or give them a max_tokens.",
             headers={"x-should-retry": "true", "retry-after": "1"},
         )

@@ -153,6 +153,12 @@ class Gateway:
             raise Unavailable(*_NO_LEDGER)
         raise Unauthenticated("invalid_api_key", "This key is wrong or was revoked. Ask the operator for a new one.")
 
+    def peer_that(self, is_it: Callable[[str], bool]) -> Peer | None:
+        """By its gateway's id. None only if there is known to be no such other gateway."""
+        if self._port and not (self.directory.has_heard or is_it(self.id)):
+            raise Unavailable(*_NO_LEDGER)
+        return next((peer for peer in self.directory.peers.values() if is_it(peer.gateway)), None)
+
     def cache_salt(self, caller: Caller) -> str:
         """Keeps one tenant from learning another's prompts by the speed of an engine's prefix cache."""
         return hmac.digest(self.snapshot.secret, f"salt {caller.tenant}".encode(), "sha256").hex()
@@ -225,6 +231,7 @@ class Gateway:
             del self._inspector.findings[: len(report.findings)]
         if answer.booked and report.usage:
             self.journal.booked(report.usage)
+        self.funds.elsewhere = answer.elsewhere
         self.funds.answer(answer.granted, Unavailable(*_STALLED) if answer.is_stalled else None)
 
     def _compose(self, *, ship: bool) -> Report:
@@ -244,6 +251,7 @@ class Gateway:
             peer=Peer(self.id, self.directory.node, self._port.url, self.dispatcher.rooms()) if self._port else None,
             usage=usage,
             leased=self.funds.purse.held() + self.journal.charges(),
+            unspent=self.funds.purse.held(),
             wanted=self.funds.ask(),
             findings=tuple(self._inspector.findings),
             loads={

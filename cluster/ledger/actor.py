@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime, timedelta
@@ -130,11 +130,11 @@ class Ledger(TenantDesk, ReportDesk, FigureDesk, DriverDesk):
                 self._gateways.booked(report)
                 booked = True
         may_grant = self._leases_known.is_set() or not report.wanted or await self._until_leases_known(_WAIT_TO_GRANT_S)
-        wanted = report.wanted if may_grant else {}
-        granted = {tally: await self._lease(report.gateway, tally, nanos) for tally, nanos in wanted.items()}
-        now = self._clock()
-        peers = self._gateways.peers(now) if report.peer and self._leases_known.is_set() else None
-        return Answer(booked, granted, self._writer.fault is not None or not may_grant, peers, now)
+        granted = await self._lease(report.gateway, report.wanted if may_grant else {})
+        elsewhere = {tally: self._gateways.unspent(tally, besides=report.gateway) for tally in granted}
+        now, nodes = self._clock(), self._publisher.snapshot.nodes
+        peers = self._gateways.peers(now, nodes) if report.peer and self._leases_known.is_set() else None
+        return Answer(booked, granted, self._writer.fault is not None or not may_grant, peers, now, elsewhere)
 
     async def figures(self) -> list[Figure]:
         now = self._clock()
@@ -142,26 +142,29 @@ class Ledger(TenantDesk, ReportDesk, FigureDesk, DriverDesk):
         uptime = Figure("ledger_uptime_seconds", (), max(0, (now - self._born_at).total_seconds()))
         return [uptime, *self._figures(has_driver=has_driver)]
 
-    async def node_names(self) -> list[str]:
-        return list(self._observed.caches if self._observed else ())
+    async def has_owner(self, name: str) -> bool:
+        return self._observed is not None and any(status.owner == name for status in self._observed.devices)
 
     def _read(self, config: Config, paths: Paths) -> Reader:
         reader = Reader(open_store(config.ledger, paths.ledger), Projection(paths.projection))
         reader.log.set_aside_torn_tail()
         return reader
 
-    async def _lease(self, gateway: str, tally: Tally, wanted: int) -> int:
-        async def grant(nanos: int) -> int:
+    async def _lease(self, gateway: str, wanted: Mapping[Tally, int]) -> dict[Tally, int]:
+        """What is short is recalled all at once, since each recall may wait for a gateway that has just died."""
+
+        async def grant(tally: Tally, nanos: int) -> int:
             async with self._writer.turn:
                 if self._writer.fault:  # the write that failed may yet turn out to have spent this money
                     return 0
                 left, sparingly = self._books.left(tally), self._recalls[tally.tenant] > 0
                 return nanos if left is None else self._gateways.grant(gateway, tally, nanos, left, sparingly=sparingly)
 
-        granted = await grant(wanted)
-        if granted < wanted and self._gateways.leased(tally, besides=gateway):
-            async with self._recalled(tally.tenant, besides=gateway):
-                granted += await grant(wanted - granted)
+        granted = {tally: await grant(tally, nanos) for tally, nanos in wanted.items()}
+        if short := [t for t in wanted if granted[t] < wanted[t] and self._gateways.leased(t, besides=gateway)]:
+            async with self._recalled(*{tally.tenant for tally in short}, besides=gateway):
+                for tally in short:
+                    granted[tally] += await grant(tally, wanted[tally] - granted[tally])
         return granted
 
     def _advance(self, books: Books, now: datetime) -> Iterator[Event]:
@@ -170,6 +173,7 @@ class Ledger(TenantDesk, ReportDesk, FigureDesk, DriverDesk):
         Its write may fail, so whatever it notes in memory must make a later turn do the same again.
         """
         if self._writer.fault:
+            self._rescue = Rescue(self._uptime)
             yield StillServing()  # nothing else may be written, to find that writes work again
         for booking in books.calendar.due(now):
             yield from self._uptime.unrecorded(booking)

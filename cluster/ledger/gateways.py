@@ -1,7 +1,7 @@
 """What the ledger knows of the gateways. None of it is stored: each report says it all again."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 
@@ -21,6 +21,7 @@ class _Known:
     report: Report
     heard_at: datetime
     leased: Counter[Tally]
+    unspent: Counter[Tally]
 
 
 class Gateways:
@@ -40,11 +41,11 @@ class Gateways:
     def hear(self, report: Report, now: datetime) -> bool:
         """False for stale or repeated news, which changes nothing."""
         known = self._known.get(report.gateway)
-        if known and 0 < known.report.number >= report.number:
+        if known and known.report.number and report.number <= known.report.number:
             return False
         if report.node and not self._succeed(report, is_new=not known):
             return False
-        self._known[report.gateway] = _Known(report, now, Counter(report.leased))
+        self._known[report.gateway] = _Known(report, now, Counter(report.leased), Counter(report.unspent))
         return True
 
     def expire(self, now: datetime) -> None:
@@ -58,19 +59,31 @@ class Gateways:
     def leased(self, tally: Tally, *, besides: str | None = None) -> int:
         return sum(known.leased[tally] for name, known in self._known.items() if name != besides)
 
+    def unspent(self, tally: Tally, *, besides: str) -> int:
+        return sum(known.unspent[tally] for name, known in self._known.items() if name != besides)
+
     def grant(self, gateway: str, tally: Tally, wanted: int, left: int, *, sparingly: bool) -> int:
         if gateway not in self._known:
             return 0
         free = max(0, left - self.leased(tally))
         granted = min(free, wanted if sparingly else wanted + free // _LEASE_SHARE)
         self._known[gateway].leased[tally] += granted
+        self._known[gateway].unspent[tally] += granted
         return granted
 
     def live(self, now: datetime) -> list[Report]:
         return [known.report for known in self._known.values() if now - known.heard_at < _LIVE_FOR]
 
-    def peers(self, now: datetime) -> dict[str, Peer]:
-        return {report.peer.node: report.peer for report in self.live(now) if report.peer and report.version}
+    def peers(self, now: datetime, nodes_in_use: Collection[str]) -> dict[str, Peer]:
+        """One that is overdue stays among them while its lease lasts, since the others may still reach it."""
+        found: dict[str, Peer] = {}
+        for known in sorted(self._known.values(), key=lambda known: known.heard_at):
+            if (peer := known.report.peer) and known.report.version:
+                if (age := now - known.heard_at) < _LIVE_FOR:
+                    found[peer.node] = peer
+                elif age.total_seconds() < LEASE_S and peer.node in nodes_in_use:
+                    found[peer.node] = replace(peer, overdue=True)
+        return found
 
     def all_know(self, version: Version, now: datetime, *, besides: str | None = None) -> bool:
         reports = (report for report in self.live(now) if report.gateway != besides)

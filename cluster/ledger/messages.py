@@ -125,6 +125,8 @@ class Peer:
     node: str
     url: str
     rooms: Mapping[str, Room] = field(default_factory=dict)
+    overdue: bool = False
+    """The ledger has not heard from it lately. It may be dead, or be serving within its leases."""
 
 
 @dataclass(frozen=True)
@@ -176,6 +178,8 @@ class Report:
     findings: tuple[Finding, ...] = ()
     leased: Mapping[Tally, int] = field(default_factory=dict)
     """Of each balance and budget: all the nanos that it holds or has spent, and that the ledger has not booked."""
+    unspent: Mapping[Tally, int] = field(default_factory=dict)
+    """The part of that which may yet come back."""
     wanted: Mapping[Tally, int] = field(default_factory=dict)
     loads: Mapping[str, Load] = field(default_factory=dict)
     waiting_s: Mapping[str, float] = field(default_factory=dict)
@@ -194,3 +198,5 @@ class Answer(NamedTuple):
     peers: Mapping[str, Peer] | None = None
     """By node. None until it has heard from them all."""
     now: datetime | None = None
+    elsewhere: Mapping[Tally, int] = {}
+    """Of each that was wanted: the nanos that other gateways hold and have not spent."""

@@ -3,24 +3,29 @@
 import logging
 import os
 import time
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
+from typing import TypeVar
 
 import ray
 
-from cluster import processes
-from cluster.config import Config
+from cluster import actors, processes
+from cluster.config import Config, ModelConfig
 from cluster.devices.device import Device
 from cluster.devices.nvidia import find_gpus
 from cluster.devices.simulated import simulated_gpu
-from cluster.errors import SlotbookError, explain
+from cluster.errors import SlotbookError, Unavailable, explain
 from cluster.ledger import actor as ledger
 from cluster.ledger.reader import Reader
+from cluster.models.weights import Weights
 from cluster.nodes.home import Home
 from cluster.paths import Paths
 from cluster.runtime import owner
 from cluster.runtime.engine import WeightsSource
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 TYPE_LABEL = "ray.io/accelerator-type"
 
@@ -37,10 +42,32 @@ class Ledger(ledger.Ledger):
 
 
 class RuntimeOwner(owner.RuntimeOwner):
-    def __init__(self, name: str, home: Home, cache: WeightsSource, cpu: Device | None, simulate: bool) -> None:
+    def __init__(self, name: str, home: Home, cpu: Device | None, simulate: bool) -> None:
         """Of the CPU, or else of whichever GPU Ray has given it."""
         os.environ.update(processes.mark(processes.RUN_MARK, home.ray_id))  # for the node's janitor
-        super().__init__(cpu or _given_gpu(home.node, simulate), home.paths, cache, name=name)
+        super().__init__(cpu or _given_gpu(home.node, simulate), home.paths, _CacheBeside(name), name=name)
+
+
+class _CacheBeside:
+    """Found by its name, since a driver replaces a cache that Ray has given up."""
+
+    def __init__(self, owner: str) -> None:
+        self._owner = owner
+        self._cache: WeightsSource | None = None
+
+    async def fetch(self, model: ModelConfig) -> Weights | None:
+        return await self._ask(lambda cache: cache.fetch(model))
+
+    async def verify(self, model: ModelConfig, digest: str) -> bool | None:
+        return await self._ask(lambda cache: cache.verify(model, digest))
+
+    async def _ask(self, question: Callable[[WeightsSource], Awaitable[T]]) -> T:
+        self._cache = cache = self._cache or await actors.Nodes().cache(self._owner)
+        try:
+            return await question(cache)
+        except Unavailable:
+            self._cache = None
+            raise
 
 
 def _given_gpu(node: str, simulate: bool) -> Device:

@@ -57,6 +57,7 @@ class Roll:
                 self.crew.awaited[status.device.id] = status
             elif status.owner in existing and (node := nodes.get(actors.node_of(status.owner))):
                 self._station(node).adopt(status.owner, status.device)
+        await self._remove(await asyncio.to_thread(actors.reservations) - existing)  # their owners never started
 
     async def step(self) -> None:
         faults = tuple(filter(None, (station.fault for station in self._stations.values())))
@@ -67,14 +68,18 @@ class Roll:
         existing = defaultdict(set)
         for name in await asyncio.to_thread(actors.names):
             existing[actors.node_of(name)].add(name)
-        for name in (name for node, names in existing.items() if node and node not in self._stations for name in names):
-            await asyncio.to_thread(actors.remove, name)
+        await self._remove({name for node in existing.keys() - {"", *self._stations} for name in existing[node]})
         more = self._to_take()
-        for node, station in self._stations.items():
+        for node, station in list(self._stations.items()):
             if station.is_open:
-                station.keep_up(existing[node], more.get(node, 0))
+                await station.keep_up(existing[node], more.get(node, 0))
         if time.monotonic() > self._awaited_until_s:
             self.crew.awaited.clear()
+
+    async def _remove(self, names: set[str]) -> None:
+        for name in names:
+            await self._ledger.confirm()
+            await asyncio.to_thread(actors.remove, name)
 
     def _follow(self, nodes: dict[str, RayNode]) -> None:
         for gone in self._stations.keys() - nodes.keys():

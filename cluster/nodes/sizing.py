@@ -21,6 +21,8 @@ class Needs:
     """Devices with a booking, however far ahead."""
     busy: frozenset[str] = frozenset()
     """Devices with an engine, or whose owner does not say."""
+    unusable: frozenset[str] = frozenset()
+    """Devices that are drained or quarantined."""
 
 
 @dataclass(frozen=True)
@@ -47,10 +49,11 @@ def needs_of(
     booked: frozenset[str],
     observed: Observed,
     lacking: Iterable[str],
+    drained: frozenset[str],
 ) -> Needs:
     """A booking needs GPUs if its own are gone, or if it will turn out an engine that min_replicas keeps."""
     sites = {booking.devices: booking for booking in coming if booking.model in models}
-    homeless = [len(site) for site in sites if observed.out_of_service(site)]
+    homeless = [len(site) for site in sites if observed.out_of_service(site) or drained.intersection(site)]
     taken = {device for site, booking in sites.items() if not booking.is_active for device in site}
     staying = Counter(e.spec.model.name for e in observed.engines if taken.isdisjoint(e.spec.device_ids))
     displaced = [
@@ -67,6 +70,7 @@ def needs_of(
         {name: models[name].gpus for name in lacking if name in models and models[name].gpus},
         booked,
         frozenset(busy | {status.device.id for status in observed.devices if status.state == "unreachable"}),
+        drained | observed.out_of_service(status.device.id for status in observed.devices),
     )
 
 
@@ -108,13 +112,15 @@ class Scaler:
         idle = [h for h in holdings if h.devices and not (h.is_head or h.starting or in_use.intersection(h.devices))]
         # While anything is wanted none is idle, or a node of no use to it would be given back and asked for in turn.
         self._idle_since = {h.node: self._idle_since.get(h.node, now) for h in idle if not wants}
-        leaving = set()
+        of_use = {h.node: h.held - len(needs.unusable.intersection(h.devices)) for h in holdings}
+        leaving, on_sale = set(), sum(of_use.values())
         for holding in idle if not wants else ():
-            if now - self._idle_since[holding.node] >= rules.idle_for and held - holding.held >= rules.min_gpus:
+            is_spare = on_sale - of_use[holding.node] >= rules.min_gpus
+            if is_spare and now - self._idle_since[holding.node] >= rules.idle_for:
                 leaving.add(holding.node)
-                held -= holding.held
-        asked = _unmet(wants, [h.starting + len(set(h.devices) - in_use) for h in holdings])
-        asked += [1] * (rules.min_gpus - held - sum(asked))
+                held, on_sale = held - holding.held, on_sale - of_use[holding.node]
+        asked = _unmet(wants, [h.starting + len(set(h.devices) - in_use - needs.unusable) for h in holdings])
+        asked += [1] * (rules.min_gpus - on_sale - sum(asked))
         return _within(asked, _limit(config.max_gpus) - held, _limit(config.gpus_per_node)), leaving
 
 

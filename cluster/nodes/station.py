@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from contextlib import suppress
 from itertools import count
 
 from cluster import actors
@@ -23,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 _START_WITHIN_S = 120
 _PAUSE_S = 30
-"""After an owner did not start."""
+"""After an owner did not start, and between starts of the cache."""
 
 
 def kinds_of(node: str, config: ClusterConfig, *, has_gpus: bool) -> list[Device]:
@@ -43,13 +44,10 @@ class Station:
         self._term = term
         self._config = config
         self._home: Home | None = None
-        self._cache: ModelCache | None = None
+        self.is_open = False
+        self._cpu: Device | None = None
         self._starting: dict[str, asyncio.Task[None]] = {}
-        self._paused_until_s = 0.0
-
-    @property
-    def is_open(self) -> bool:
-        return self._cache is not None
+        self._paused_until_s = self._cache_again_s = 0.0
 
     @property
     def is_starting(self) -> bool:
@@ -67,7 +65,8 @@ class Station:
         """As the last driver knew it, so that it is not taken for lost if it is slow to answer this one."""
         self.name = device.node
         self._enlist(owner, device, actors.find(owner, self._term))
-        self._crew.caches[device.node] = actors.find(actors.cache_beside(owner), self._term)
+        with suppress(ValueError):  # there is none, until this opens
+            self._crew.caches[device.node] = actors.find(self._cache_name, self._term)
 
     async def settle(self) -> str:
         """Gives the node's name."""
@@ -76,20 +75,16 @@ class Station:
 
     async def open(self, *, book_cpu: bool) -> None:
         assert self._home is not None
-        home = self._home
-        self._cpu = await ray_nodes.run_on(self.node, cpu_of, home.node, book_cpu and not self.node.gpus)
-        kinds = kinds_of(home.node, self._config.cluster, has_gpus=bool(self.node.gpus))
-        name, place = actors.cache_beside(self._cpu_owner), actors.Place(self.node.id, self._term)
-        self._cache = await asyncio.to_thread(
-            actors.start, logged(ModelCache, home.paths, "cache"), name, kinds, home.paths, self._config.cache, at=place
-        )
-        self.name, self._crew.caches[home.node] = home.node, self._cache
-        self._start(self._cpu_owner)
+        self._cpu = await ray_nodes.run_on(self.node, cpu_of, self._home.node, book_cpu and not self.node.gpus)
+        await self._start_cache()
+        self.is_open = True
+        if self._cpu_owner not in self.devices:
+            self._start(self._cpu_owner)
 
-    def keep_up(self, existing: set[str], more_gpus: int) -> None:
-        """`existing` are the names of its actors that Ray has. An owner whose constructor failed is not among them."""
+    async def keep_up(self, existing: set[str], more_gpus: int) -> None:
+        """`existing` are the names of its actors that Ray has. One whose constructor failed is not among them."""
         for name in self.devices.keys() - existing - self._starting.keys():
-            self._crew.owners.pop(self.devices.pop(name), None)
+            self._start(name)  # in the placement group that still keeps its GPU
         known = self.devices.keys() | self._starting.keys()
         wanted = (
             {self._cpu_owner, *filter(actors.is_owner, existing)} if time.monotonic() >= self._paused_until_s else set()
@@ -97,11 +92,13 @@ class Station:
         unused = (name for n in count() if (name := actors.owner_name(self.node.id, f"gpu-{n}")) not in known | wanted)
         for name in [*(wanted - known), *(next(unused) for _ in range(more_gpus))]:
             self._start(name)
+        if self._cache_name not in existing and time.monotonic() >= self._cache_again_s:
+            await self._start_cache()
 
     async def give_back(self, device_ids: set[str]) -> None:
         for name in [name for name, device in self.devices.items() if device.id in device_ids]:
             logger.info("Giving %s back to Ray", self.devices[name].id)
-            del self._crew.owners[self.devices.pop(name)]
+            self._dismiss(name)
             await asyncio.to_thread(actors.remove, name)
 
     def close(self) -> None:
@@ -116,6 +113,18 @@ class Station:
     def _cpu_owner(self) -> str:
         return actors.owner_name(self.node.id, "cpu")
 
+    @property
+    def _cache_name(self) -> str:
+        return actors.cache_beside(self._cpu_owner)
+
+    async def _start_cache(self) -> None:
+        assert self._home is not None
+        home, self._cache_again_s = self._home, time.monotonic() + _PAUSE_S
+        kinds = kinds_of(home.node, self._config.cluster, has_gpus=bool(self.node.gpus))
+        arguments = (logged(ModelCache, home.paths, "cache"), self._cache_name, kinds, home.paths, self._config.cache)
+        place = actors.Place(self.node.id, self._term)
+        self._crew.caches[home.node] = await asyncio.to_thread(lambda: actors.start(*arguments, at=place))
+
     def _start(self, name: str) -> None:
         self._starting[name] = asyncio.create_task(self._start_owner(name))
         self._starting[name].add_done_callback(lambda _: self._starting.pop(name))
@@ -124,7 +133,7 @@ class Station:
         assert self._home is not None
         owner_class = logged(RuntimeOwner, self._home.paths, f"owner-{name.rpartition(':')[2]}")
         cpu = self._cpu if name == self._cpu_owner else None
-        arguments = (name, self._home, actors.unfenced(self._cache), cpu, self._config.cluster.simulate)
+        arguments = (name, self._home, cpu, self._config.cluster.simulate)
         try:
             place = actors.Place(self.node.id, self._term, reserves_gpu=not cpu)
             owner = await asyncio.to_thread(lambda: actors.start(owner_class, name, *arguments, at=place))
@@ -136,9 +145,15 @@ class Station:
                 f"An owner did not start on {self.name}. {cause}",
                 time.monotonic() + _PAUSE_S,
             )
-            if name not in self.devices and not isinstance(error, Superseded):
+            if not isinstance(error, Superseded):
+                self._dismiss(name)
                 await asyncio.to_thread(actors.remove, name)
 
     def _enlist(self, name: str, device: Device, owner: RuntimeOwner) -> None:
+        self._dismiss(name)
         self.devices[name], self._crew.owners[device] = device, owner
         self._crew.awaited.pop(device.id, None)
+
+    def _dismiss(self, name: str) -> None:
+        if device := self.devices.pop(name, None):
+            self._crew.owners.pop(device, None)

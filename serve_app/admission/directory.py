@@ -25,6 +25,7 @@ class Directory:
         self.ledger_node = self.node
         self.peers: Mapping[str, Peer] = {}
         """The others, by node."""
+        self.has_heard = False
         self._taken: Counter[tuple[str, str]] = Counter()
         """By node and model: the slots that this gateway has asked for since the rooms were heard."""
         self._failed_s: dict[str, float] = {}
@@ -33,6 +34,11 @@ class Directory:
         self.peers = {node: peer for node, peer in peers.items() if node != self.node}
         self._failed_s = {node: at_s for node, at_s in self._failed_s.items() if node in peers}
         self._taken.clear()
+        self.has_heard = True
+
+    @property
+    def punctual(self) -> list[Peer]:
+        return [peer for peer in self.peers.values() if not peer.overdue]
 
     def count(self, node: str, model: str, slots: int) -> None:
         self._taken[node, model] += slots
@@ -55,7 +61,8 @@ class Directory:
 
     def home_of(self, key: str, now_s: float) -> str:
         """The one node that counts a key's requests against its limits."""
-        return max([self.node, *self._in_reach(now_s)], key=lambda node: _draw(key, node))
+        nodes = (node for node in self._in_reach(now_s) if not self.peers[node].overdue)
+        return max([self.node, *nodes], key=lambda node: _draw(key, node))
 
     def ranked(self, ticket: Ticket, route: Route, own: Rooms, now_s: float) -> list[str]:
         """The nodes with a replica for it, the best first; this one if there is none."""
@@ -84,7 +91,7 @@ class Directory:
         return roomiest if is_stuck or (has_room and now_s - ticket.entered_s >= patience_s) else None
 
     def _rooms(self, ticket: Ticket, route: Route, own: Rooms, now_s: float) -> dict[str, Room | None]:
-        """None for a node whose replicas do not answer yet."""
+        """None for a node whose replicas do not answer yet. One that is overdue counts only if no other answers."""
         found: dict[str, Room | None] = {}
         lanes = [SPOT] if ticket.only else Holds(route.holds).lanes(ticket)
         reachable = {self.node, *self._in_reach(now_s)}
@@ -93,7 +100,8 @@ class Directory:
                 for lane in (lane for lane in lanes if ticket.only or is_open_to(replica, lane)):
                     room = self._room(node, route.model, replica, lane, own)
                     found[node] = max(filter(None, (found.get(node), room)), default=None)
-        return found
+        surer = {node: room for node, room in found.items() if node == self.node or not self.peers[node].overdue}
+        return surer if any(surer.values()) else found
 
     def _room(self, node: str, model: str, replica: Replica, lane: Lane, own: Rooms) -> Room | None:
         rooms = own if node == self.node else self.peers[node].rooms

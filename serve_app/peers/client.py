@@ -49,7 +49,7 @@ class Peers:
 
     async def ask_all(self, question: str, within_s: float) -> list[bytes]:
         """The answers of those that answer."""
-        asked = (self.ask(peer, question, within_s=within_s) for peer in self.directory.peers.values())
+        asked = (self.ask(peer, question, within_s=within_s) for peer in self.directory.punctual)
         return [answer for answer in await asyncio.gather(*asked, return_exceptions=True) if isinstance(answer, bytes)]
 
     async def open_line(self, peer: Peer, topic: str) -> Line:

@@ -50,7 +50,7 @@ class Background:
         if not self._has_expired(name):
             if result := await _in_store(self._kept.result, name):
                 return result
-            if peer := self._runner(name):
+            if peer := self._gateway.peer_that(name.was_begun_by):
                 return await self._ask(peer, "read", name)
             if accepted := await _in_store(self._kept.accepted, name):  # and nobody is running it
                 lost = orjson.dumps(accepted | {"status": "failed", "error": failure(Unavailable(*LOST))})
@@ -62,7 +62,7 @@ class Background:
         raise NotFound("response_not_found", message)
 
     async def cancel(self, name: Name) -> bytes:
-        if peer := self._runner(name):
+        if peer := self._gateway.peer_that(name.was_begun_by):
             return await self._ask(peer, "cancel", name)
         if name in self._under_way:
             self._under_way[name][0].cancel()
@@ -70,16 +70,12 @@ class Background:
         return await self.read(name)
 
     async def delete(self, name: Name) -> bytes:
-        if peer := self._runner(name):
+        if peer := self._gateway.peer_that(name.was_begun_by):
             await self._ask(peer, "delete", name)
         else:
             await self.cancel(name)
         await self._forget(name)
         return orjson.dumps({"id": name.id, "object": "response", "deleted": True})
-
-    def _runner(self, name: Name) -> Peer | None:
-        """The other gateway that began it, if that lives."""
-        return next((peer for peer in self._gateway.directory.peers.values() if name.was_begun_by(peer.gateway)), None)
 
     async def _ask(self, peer: Peer, question: str, name: Name) -> bytes:
         return await self._gateway.peers.ask(peer, question, orjson.dumps(list(name)), _ANSWER_WITHIN_S)

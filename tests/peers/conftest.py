@@ -76,7 +76,7 @@ class Nodes:
 
     async def until_acquainted(self):
         await eventually(
-            lambda: all(g.is_ready and len(g.directory.peers) == len(NODES) - 1 for g in self.gateways.values())
+            lambda: all(g.is_ready and len(g.directory.punctual) == len(NODES) - 1 for g in self.gateways.values())
         )
 
     def request(self, node, method, path, key="operator", **keywords):

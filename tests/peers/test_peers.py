@@ -151,3 +151,22 @@ async def test_a_gateway_that_is_cut_off_stops_admitting_when_its_lease_expires(
         cut.ledger.is_cut = False
         await n.until_acquainted()
         assert (await n.usage("acme"))["requests"] == 6
+
+
+async def test_a_gateway_that_only_the_ledger_cannot_hear_keeps_its_engine_and_its_background_runs(nodes):
+    async with nodes(simulated(slots=2)) as n:
+        key = await n.key("acme")
+        holder = node_of(await n.chat("head", key))
+        asked = {"model": "m", "input": "Hi", "max_output_tokens": ENDLESS, "background": True}
+        path = "/v1/responses/" + (await n.call(holder, "POST", "/v1/responses", key, json=asked)).json()["id"]
+
+        n.gateways[holder].ledger.is_cut = True
+        await eventually(lambda: n.gateways["head"].directory.peers[holder].overdue)
+        assert node_of(await n.chat("head", key)) == holder
+        assert (await n.call("head", "GET", path, key)).json()["status"] == "in_progress"
+
+        (head := n.gateways["head"]).ledger.is_cut = True
+        await eventually(lambda: not head._in_contact)
+        head.directory.has_heard = False  # as in a gateway that has just started
+        assert (await n.call("head", "GET", path, key)).status_code == 503
+        assert (await n.call(holder, "POST", f"{path}/cancel", key)).json()["status"] == "cancelled"

@@ -182,5 +182,5 @@ def _of_gateway(gateway):
         "places in keys' limits": sum(gate.running for gate in gateway.gates._gates.values()),
     }
     yield from (f"leaked: {count} {what}" for what, count in held.items() if count)
-    if not gateway.is_ready or len(gateway.directory.peers) != 2:
+    if not gateway.is_ready or len(gateway.directory.punctual) != 2:
         yield "the gateway is not ready, or lacks peers"

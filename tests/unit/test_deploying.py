@@ -1,15 +1,18 @@
 """What `deploy` checks, and how one driver follows another."""
 
 import shutil
+import subprocess
 from dataclasses import replace
 from datetime import timedelta
 
 import pytest
 
+from cluster import state_dir
 from cluster.clock import LedgerClock
 from cluster.config import Config
 from cluster.errors import Conflict, SlotbookError, Superseded
-from cluster.ledger.messages import Report
+from cluster.ledger.gateways import Gateways
+from cluster.ledger.messages import Peer, Report, Version
 from cluster.nodes import checks
 from cluster.reconcile.state import Outlook
 from cluster.runtime.owner import RuntimeOwner
@@ -104,13 +107,6 @@ async def test_devices_that_are_being_given_back_go_off_sale_unless_they_are_boo
         await w.book("other", at=900)
 
 
-async def test_a_report_that_comes_late_or_from_a_replaced_gateway_changes_nothing(world):
-    w = await world()
-    for gateway, number, unfinished in [("old", 1, 1), ("new", 2, 2), ("new", 1, 3), ("old", 2, 4)]:
-        await w.ledger.report(Report(gateway, number=number, node="node", unfinished=unfinished))
-    assert [report.unfinished for report in await w.ledger.gateway_reports() if report.node] == [2]
-
-
 def test_a_node_keeps_the_ledgers_time_whatever_its_own_clock_says():
     (own := FakeClock()).advance(days=-3)
     (clock := LedgerClock(own)).follow(NOW)
@@ -129,3 +125,29 @@ async def test_the_gap_of_a_booking_runs_from_its_gateways_last_report(world):
         w.clock.advance(seconds=1)
         await w.ledger.observe(seen, Outlook())
     assert [outage.start for outage in w.books.live[booking.id].outages] == [last_heard]
+
+
+async def test_no_driver_takes_over_what_is_being_removed(world):
+    w = await world()
+    term = (await w.ledger.take_over(w.config, None)).term
+    await w.ledger.begin_removal()
+    with pytest.raises(SlotbookError, match="Let `slotbook undeploy` finish"):
+        await w.ledger.take_over(w.config, None)
+    with pytest.raises(Superseded):
+        await w.ledger.obey(term, "confirm")
+
+
+def test_a_gateway_that_is_overdue_stays_a_peer_while_its_lease_lasts_and_its_node_is_in_use():
+    gateways = Gateways("life")
+    gateways.hear(Report("g", Version("life", 1), node="one", peer=Peer("g", "one", "http://one")), NOW)
+
+    def overdue(seconds, in_use=("one",)):
+        return [peer.overdue for peer in gateways.peers(after(seconds=seconds), in_use).values()]
+
+    assert [overdue(2), overdue(3), overdue(59), overdue(60)] == [[False], [True], [True], []]
+    assert [overdue(2, ()), overdue(3, ())] == [[False], []]
+
+
+def test_the_run_folder_is_locked_against_cleaners(paths):
+    with state_dir.run_folder(paths):
+        assert subprocess.run(["flock", "--nonblock", paths.run, "true"]).returncode == 1

@@ -68,14 +68,15 @@ async def test_a_request_waits_for_money_that_a_running_one_gives_back(world):
         assert (first.nanos, (await second).nanos) == (100, 60)
 
 
-async def test_and_may_be_sent_again_if_that_takes_too_long(world, monkeypatch):
+@pytest.mark.parametrize("count", [1, 2])
+async def test_and_may_be_sent_again_if_that_takes_too_long_at_whichever_gateway(world, monkeypatch, count):
     monkeypatch.setattr(funds, "_PATIENCE_S", 0)
     w = await world()
     await w.ledger.create_tenant(ASK, "paid", 100)
-    async with gateways(w, 1) as (gateway,):
-        await gateway.funds.hold(BALANCE, 10, 500)
+    async with gateways(w, count) as started:
+        await started[0].funds.hold(BALANCE, 10, 500)
         refusals = await asyncio.gather(
-            *(gateway.funds.hold(BALANCE, n, n) for n in (100, 101)), return_exceptions=True
+            *(started[-1].funds.hold(BALANCE, n, n) for n in (100, 101)), return_exceptions=True
         )
     assert [error_response(refusal).headers["x-should-retry"] for refusal in refusals] == ["true", "false"]
 

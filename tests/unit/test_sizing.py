@@ -43,7 +43,7 @@ def test_bookings_need_gpus_if_theirs_are_gone_or_they_will_turn_out_a_required_
     a, b, gone = gpu("a"), gpu("b"), [gpu("x"), gpu("y")]
     coming = [booking(spare, a, state="scheduled"), booking(kept, b, state="scheduled"), booking(pair, *gone)]
     seen = observed([a, b], [engine(kept, a), engine(spare, b)])
-    needs = needs_of({m.name: m for m in (kept, spare, pair)}, coming, frozenset(), seen, ["pair"])
+    needs = needs_of({m.name: m for m in (kept, spare, pair)}, coming, frozenset(), seen, ["pair"], frozenset())
     assert (needs.for_bookings, needs.for_queues, needs.busy) == ((2, 1), {"pair": 2}, {"a", "b"})
 
 
@@ -70,3 +70,10 @@ def test_a_node_is_given_back_when_it_has_long_had_no_work_and_no_booking():
     assert leaving(Needs(booked=frozenset({"a1"}), busy=frozenset({"b0"})), min_gpus=0) == set()
     assert leaving(Needs(), min_gpus=0, holdings=[replace(A, is_head=True)]) == set()
     assert decide(Scaler(), Needs(), holdings=[], min_gpus=2)[0] == [1, 1]
+
+
+def test_gpus_that_are_drained_meet_no_want_and_their_bookings_need_others():
+    m, a = model("m", min_replicas=0), gpu("a0")
+    needs = needs_of({"m": m}, [booking(m, a, state="scheduled")], frozenset(), observed([a]), [], frozenset(A.devices))
+    assert decide(Scaler(), needs, holdings=[A])[0] == [1]
+    assert decide(Scaler(), Needs(unusable=frozenset(A.devices)), min_gpus=3)[0] == [1]

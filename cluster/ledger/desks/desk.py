@@ -109,15 +109,15 @@ class Desk(Fenced):
         return self._leases_known.is_set()
 
     @asynccontextmanager
-    async def _recalled(self, tenant: str, *, besides: str | None = None) -> AsyncIterator[None]:
-        """The gateways give back their idle leases of this tenant's money."""
-        self._recalls[tenant] += 1
+    async def _recalled(self, *tenants: str, besides: str | None = None) -> AsyncIterator[None]:
+        """The gateways give back their idle leases of these tenants' money."""
+        self._recalls.update(tenants)
         try:
             self._publish()
             await self._publisher.until_known(besides=besides)
             yield
         finally:
-            self._recalls[tenant] -= 1
+            self._recalls.subtract(tenants)
             self._publish()
 
     def _publish_change(self) -> None:

@@ -33,7 +33,7 @@ class Handover:
 
 
 class DriverDesk(Desk):
-    _is_deployed = False
+    _is_deployed = _is_being_removed = False
     _noted: object = None
     _driver_heard_at: datetime | None = None
     _lacked_at: Mapping[str, datetime] = MappingProxyType({})
@@ -46,6 +46,8 @@ class DriverDesk(Desk):
 
     async def take_over(self, config: Config, operator_sha256: str | None) -> Handover:
         """It changes nothing if it refuses. With nothing to change it writes nothing, so a full disk is no obstacle."""
+        if self._is_being_removed:
+            raise SlotbookError("Slotbook is being removed. Let `slotbook undeploy` finish, or run it again, first.")
         _require_changeable(self._config, config)
         preflight.require_provider_keys(config.models)
         require_secrets(config.webhooks)
@@ -64,7 +66,11 @@ class DriverDesk(Desk):
         return Handover(self._begin_term(), self._observed or self._booked_devices())
 
     async def begin_removal(self) -> Handover:
+        self._is_being_removed = True
         return Handover(self._begin_term(), self._observed or Observed())
+
+    async def confirm(self) -> None:
+        """Like every call, it is refused to a driver that has been superseded. Ray's own calls are not."""
 
     async def needs(self, surplus: frozenset[str], faults: tuple[str, ...]) -> Needs:
         """Those of the `surplus` devices that have no booking go off sale, and their engines stop."""
@@ -74,7 +80,8 @@ class DriverDesk(Desk):
             self._withheld, self._driver_faults = surplus - booked, faults
         ahead = self._config.cluster.autoscale.ahead if self._config.cluster.autoscale else timedelta(0)
         coming = self._books.calendar.due(self._clock() + ahead)
-        return needs_of(self._catalog.models, coming, booked, self._observed or Observed(), self._lacked_at)
+        observed = self._observed or Observed()
+        return needs_of(self._catalog.models, coming, booked, observed, self._lacked_at, self._books.drained)
 
     def _note_what_runs(self) -> None:
         now = self._driver_heard_at = self._clock()

@@ -1,5 +1,7 @@
 """A head and two workers, as real Ray nodes. The tests here follow one deployment, in order."""
 
+import json
+
 import httpx
 import pytest
 
@@ -34,10 +36,14 @@ class Deployed(Server):
     def node(self, name):
         return next(node for node in self.ray.nodes if node.name == name)
 
+    def running_gateways(self):
+        deployments = self.ray.ask("/api/serve/applications/")["applications"]["slotbook"]["deployments"]
+        return sum(replica["state"] == "RUNNING" for found in deployments.values() for replica in found["replicas"])
+
     def faults(self):
         try:
             return " ".join(self.api.get("/api/v1/faults").json().get("data", ["restarting"]))
-        except httpx.TransportError:
+        except (httpx.TransportError, json.JSONDecodeError):  # the latter from HAProxy, with no gateway behind it
             return "restarting"
 
 

@@ -7,6 +7,15 @@ from tests.support.waiting import until
 from tests.system.nodes.conftest import CONFIG, SIM
 
 ENDLESS = 90_000
+KILL_FOR_GOOD = """
+import ray, sys
+from ray import serve
+ray.init("auto", namespace="slotbook")
+(node,) = (node["NodeID"] for node in ray.nodes() if node["Labels"]["slotbook/node"] == sys.argv[1])
+for name in (f"model-cache:{node}", f"owner:{node}:gpu-0"):
+    ray.kill(ray.get_actor(name))
+serve.delete("slotbook", _blocking=False)
+"""
 
 
 def stream_through(tenant, is_entry):
@@ -46,6 +55,21 @@ def test_a_new_driver_takes_over_and_cuts_no_stream_and_a_bad_one_changes_nothin
         assert tenant.chat("new").status_code == 200
         assert deployed.engines("sim")[0]["slots_in_use"] == 1
         assert next(stream).model == "sim"
+
+
+def test_the_driver_replaces_what_ray_will_not_restart(deployed, tenant, booking):
+    holder, (engine,) = holder_of(deployed, booking), deployed.engines("sim")
+    titles = ("ray::ModelCache", "ray::RuntimeOwner", "ray::ServeReplica")
+
+    def residents():
+        return {process for title in titles for process in deployed.node(holder).processes(title)}
+
+    before = residents()
+    deployed.ray.run("python", "-c", KILL_FOR_GOOD, holder)
+    until(lambda: len(now := residents()) == len(before) and len(now - before) == len(titles))
+    until(lambda: deployed.running_gateways() == 3 and deployed.faults() == "")
+    until(lambda: tenant.chat("sim").headers.get("x-slotbook-tier") == "gpu")
+    assert (holder_of(deployed, booking), deployed.engines("sim")[0]["pid"]) == (holder, engine["pid"])
 
 
 def test_when_a_worker_dies_its_booking_moves_and_the_gap_is_credited(deployed, tenant, booking):
