@@ -4,10 +4,12 @@ import asyncio
 import importlib
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from ray import serve
 from ray.serve._private.common import DeploymentID
+from ray.serve._private.exceptions import DeploymentIsBeingDeletedError
 from ray.serve.context import _get_global_client
 
 from cluster.config import Config
@@ -74,7 +76,8 @@ async def start(
 
 
 async def scale(count: int) -> None:
-    await _client()._controller.update_deployment_replicas.remote(DeploymentID(DEPLOYMENT, NAME), count)
+    with suppress(ValueError, DeploymentIsBeingDeletedError):  # the application is gone, or is going
+        await _client()._controller.update_deployment_replicas.remote(DeploymentID(DEPLOYMENT, NAME), count)
 
 
 async def remove() -> None:

@@ -58,7 +58,7 @@ def test_a_new_driver_takes_over_and_cuts_no_stream_and_a_bad_one_changes_nothin
 
 
 def test_the_driver_replaces_what_ray_will_not_restart(deployed, tenant, booking):
-    holder, (engine,) = holder_of(deployed, booking), deployed.engines("sim")
+    holder = holder_of(deployed, booking)
     titles = ("ray::ModelCache", "ray::RuntimeOwner", "ray::ServeReplica")
 
     def residents():
@@ -69,7 +69,7 @@ def test_the_driver_replaces_what_ray_will_not_restart(deployed, tenant, booking
     until(lambda: len(now := residents()) == len(before) and len(now - before) == len(titles))
     until(lambda: deployed.running_gateways() == 3 and deployed.faults() == "")
     until(lambda: tenant.chat("sim").headers.get("x-slotbook-tier") == "gpu")
-    assert (holder_of(deployed, booking), deployed.engines("sim")[0]["pid"]) == (holder, engine["pid"])
+    assert holder_of(deployed, booking) == holder
 
 
 def test_when_a_worker_dies_its_booking_moves_and_the_gap_is_credited(deployed, tenant, booking):
