@@ -12,7 +12,8 @@ BENCHMARKS := latency flood fairness soak runtime embeddings fingerprints decisi
 up: $(VENV)/$(RUNTIME).installed  ## Serve. Pass flags as ARGS="--simulate 2"
 	@exec $(BIN)/slotbook up $(ARGS)
 
-test: $(VENV)/dev.installed  ## Every test
+test: $(VENV)/dev.installed  ## Every test. They start hundreds of processes, which may be set to write no bytecode
+	$(BIN)/python -m compileall -q cluster serve_app
 	$(BIN)/pytest $(ARGS)
 
 test-fast: $(VENV)/dev.installed  ## The tests that need no Ray and no downloads

@@ -38,6 +38,11 @@ def has_fast_path(host: str) -> bool:
     return sys.platform == "linux" and host in ("127.0.0.1", "0.0.0.0")
 
 
+def longest_silence_s(longest_run: timedelta) -> int:
+    """After which HAProxy may give a gateway up. A control call has 30 s, however short runs are."""
+    return max(int(longest_run.total_seconds()), 30) + 10
+
+
 def ray_environment(paths: Paths, host: str, port: int, longest_run: timedelta) -> dict[str, str]:
     """Ray reads these when it is first imported."""
     home = paths.run / "home"
@@ -71,6 +76,7 @@ def ray_environment(paths: Paths, host: str, port: int, longest_run: timedelta) 
         "RAY_SERVE_HAPROXY_METRICS_ENABLED": "0",
         "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": str(int(longest_run.total_seconds()) + 60),
         "RAY_SERVE_HAPROXY_TIMEOUT_CLIENT_S": str(int(longest_run.total_seconds()) + 3600),
+        "RAY_SERVE_HAPROXY_TIMEOUT_SERVER_S": str(longest_silence_s(longest_run)),
         # Defaults that two installations on one machine would share, and so mix their traffic.
         "RAY_SERVE_HAPROXY_METRICS_PORT": str(_free_port(9101, port)),
         "RAY_SERVE_FALLBACK_PROXY_HTTP_PORT": str(_free_port(20_000 + zlib.crc32(bytes(paths.state)) % 9_000, port)),

@@ -4,10 +4,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from cluster.config import Config
+from cluster.ray_head import longest_silence_s
 
 FAST_PATH = ("RAY_SERVE_THROUGHPUT_OPTIMIZED", "RAY_SERVE_ENABLE_HA_PROXY")
 HARD_STOP = "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S"
-SETTINGS = (*FAST_PATH, HARD_STOP, "RAY_AUTH_MODE", "RAY_worker_niceness")
+SILENCE = "RAY_SERVE_HAPROXY_TIMEOUT_SERVER_S"
+SETTINGS = (*FAST_PATH, HARD_STOP, SILENCE, "RAY_AUTH_MODE", "RAY_worker_niceness")
 
 
 @dataclass(frozen=True)
@@ -53,11 +55,16 @@ def warnings(surveys: Sequence[Survey], config: Config) -> Iterator[str]:
         if lacking := [survey for survey in surveys if survey.settings.get(name) != "1"]:
             yield f"The fast path is off, so tokens cost more CPU. Start Ray with {name}=1 on {hosts(lacking)}."
     longest_s = int(config.gateway.run_timeout.total_seconds())
-    proxied = (survey for survey in surveys if survey.settings.get(FAST_PATH[1]) == "1")
+    proxied = [survey for survey in surveys if survey.settings.get(FAST_PATH[1]) == "1"]
     if lacking := [survey for survey in proxied if float(survey.settings.get(HARD_STOP, 120)) < longest_s]:
         yield (
             f"HAProxy will cut long streams when a node joins or leaves. Start Ray with {HARD_STOP}={longest_s + 60} "
             f"on {hosts(lacking)}."
+        )
+    if lacking := [survey for survey in proxied if float(survey.settings.get(SILENCE) or 0) < longest_s]:
+        yield (
+            "HAProxy must outwait a long request, and not wait for ever for a node that is cut off. Start Ray with "
+            f"{SILENCE}={longest_silence_s(config.gateway.run_timeout)} on {hosts(lacking)}."
         )
     if lacking := [survey for survey in surveys if survey.settings.get("RAY_worker_niceness") != "0"]:
         yield f"Engines yield the CPU to other programs. Start Ray with RAY_worker_niceness=0 on {hosts(lacking)}."

@@ -31,8 +31,11 @@ _CONFIG = {
         {"name": SPARE, "min_replicas": 0, **_MODEL},
     ],
 }
-_KEPT: dict[str, dict[str, Any]] = {"gpu": {"model": BOOKED}, "seat": {"model": SHARED, "tokens_per_s": 5}}
-"""By their kind, which is also their tenant's name."""
+_KEPT: dict[str, dict[str, Any]] = {
+    "gpu": {"model": BOOKED},
+    "seat": {"model": SHARED, "tokens_per_s": 5, "streams": 2},
+}
+"""By their kind, which is also their tenant's name. The seat has a stream for locust, and one for the probes."""
 
 
 class Unwell(Exception):

@@ -49,7 +49,11 @@ class Noted(locustfile.Tenant):
         self.client.base_url = url
         self.client.headers.update({"x-request-id": self._request["id"], "connection": "close"})
         _note(self._request, HANGING_S, "never ended")
-        super().chat(prompt_tokens)
+        try:
+            super().chat(prompt_tokens)
+        except BaseException:  # as locust stops, it may kill a user that has only just woken
+            _note(self._request, time.time() - self._request["sent"], "given up")
+            raise
 
 
 class Spot(Noted, locustfile.SpotUser):

@@ -19,7 +19,11 @@ from cluster.runtime.owner import RuntimeOwner
 from tests.support.builders import NOW, FakeClock, after, gpu
 from tests.support.world import MODELS
 
-SETTINGS = dict.fromkeys(checks.FAST_PATH, "1") | {checks.HARD_STOP: "1860", "RAY_AUTH_MODE": "token"}
+SETTINGS = dict.fromkeys(checks.FAST_PATH, "1") | {
+    checks.HARD_STOP: "1860",
+    checks.SILENCE: "1810",
+    "RAY_AUTH_MODE": "token",
+}
 FIT = checks.Survey("head", "1.0", SETTINGS | {"RAY_worker_niceness": "0"}, sees_state_dir=False)
 IN_BUCKET, IN_FOLDER = Config(ledger={"url": "s3://logs"}), Config(cluster={"state_dir": "/mnt/slotbook"})
 
