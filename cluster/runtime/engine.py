@@ -104,10 +104,17 @@ class Engine:
             except Exception as error:
                 await self._recover(error)
 
+    async def _fetch(self) -> Weights | None:
+        """A cache that is being restarted is no fault of the engine's, and uses up none of its restarts."""
+        while True:
+            with suppress(Unavailable):
+                return await self._host.cache.fetch(self._spec.model)
+            await asyncio.sleep(RESTART_AFTER.total_seconds())
+
     async def _load(self) -> None:
         spec, paths = self._spec, self._host.paths
         self._program = self._program or await asyncio.to_thread(ensure_program, spec.engine, paths, spec.devices[0])
-        weights = await self._host.cache.fetch(spec.model)
+        weights = await self._fetch()
         await self._take_place()
 
         gpus = [site for site in self._sites if site.device.kind != "cpu"]
@@ -224,7 +231,7 @@ class Engine:
         logger.warning("%s", cause, exc_info=None if isinstance(error, SlotbookError | OSError) else error)
         process = self._entry.process
         wanted = self.status.state != "draining"
-        again = wanted and isinstance(error, Crashed | Unavailable) and self._restarts.allow(self._host.clock())
+        again = wanted and isinstance(error, Crashed) and self._restarts.allow(self._host.clock())
         self._enter("restarting" if wanted else "draining", error=cause, socket=None)
         await self._unload(gently=False)
         again = again and not any(site.quarantine for site in self._sites)

@@ -16,7 +16,7 @@ from cluster.devices.fit import Footprint
 from cluster.devices.nvidia import NvidiaGauge, find_gpus
 from cluster.devices.simulated import memory_folder, simulated_gpu
 from cluster.engines.adapter import gpu_environment
-from cluster.errors import Conflict
+from cluster.errors import Conflict, Unavailable
 from cluster.models.weights import Weights
 from cluster.processes import is_alive
 from cluster.runtime.memory import TOLERANCE_BYTES
@@ -33,9 +33,12 @@ needs_gpu = pytest.mark.skipif(not GPUS, reason="NVML finds no NVIDIA GPU on thi
 
 class NoFiles:
     def __init__(self):
-        self.gate = asyncio.Lock()
+        self.gate, self.away_for = asyncio.Lock(), 0
 
     async def fetch(self, model):
+        if self.away_for:
+            self.away_for -= 1
+            raise Unavailable("restarting", "The cache is restarting.")
         async with self.gate:
             return Weights(Path("/"), "none", "digest")
 
@@ -128,6 +131,12 @@ async def test_a_killed_engines_orphans_are_ended_before_the_next_generation_sta
         second = await bench.engine_when(lambda engine: engine.state == "ready" and engine.pid != first.pid)
         assert (second.generation, is_alive(orphan)) == (first.generation + 1, False)
         assert second.socket != first.socket
+
+
+async def test_an_engine_waits_for_a_cache_that_is_restarting_however_often_it_has_to_ask(bench):
+    async with bench.owned():
+        bench.files.away_for = 7
+        assert (await bench.start()).error is None
 
 
 async def test_memory_that_stays_taken_quarantines_the_device_until_it_is_seen_to_be_free(bench):
