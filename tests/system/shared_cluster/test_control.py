@@ -69,7 +69,8 @@ def test_the_dashboard_shows_the_actors_by_name_to_those_with_its_token(server):
     actors = httpx.get(f"{dashboard}/api/v0/actors", headers=token, timeout=60, trust_env=False).json()
     names = {(actor["class_name"], actor["name"]) for actor in actors["data"]["result"]["result"]}
     node = server.devices()[0]["node"]
-    assert {("Ledger", "ledger"), ("ModelCache", f"model-cache:{node}"), ("RuntimeOwner", f"owner:cpu-{node}")} <= names
+    owner = ("RuntimeOwner", f"owner:{node}:cpu-{node}")
+    assert {("Ledger", "ledger"), ("ModelCache", f"model-cache:{node}"), owner} <= names
 
 
 def test_only_rays_two_listeners_leave_loopback_and_no_connection_does(server):
