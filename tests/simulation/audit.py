@@ -9,6 +9,7 @@ from cluster.ledger.books import Books
 from cluster.ledger.invariants import violations
 from cluster.ledger.log import Log
 from cluster.ledger.messages import LEASE_S
+from cluster.reconcile.state import Observed
 from tests.simulation.loop import now_s, require
 from tests.simulation.pretence import INPUT_TOKENS
 from tests.support.builders import NOW
@@ -153,6 +154,11 @@ class Audit:
             yield f"lost: the ledger's books differ from its log: {differences}"
         if (credit := -self.books.amount(PREPAID, "credit")) != sum(self.credits):
             yield f"lost or doubled: the credit is {credit}, and {sum(self.credits)} was acknowledged"
+        in_service = {
+            status.device.id for status in (ledger._observed or Observed()).devices if status.state == "ready"
+        }
+        if away := {device.id for node in self._d.nodes.values() for device in node.devices} - in_service:
+            yield f"not back in service: {sorted(away)}"
         held = sum(node.gateway.funds.purse.held()[BALANCE] for node in self._d.nodes.values())
         if (leased := ledger._gateways.leased(BALANCE)) != held:
             yield f"leaked: the ledger has leased {leased} nanos, and the gateways hold {held}"

@@ -69,11 +69,16 @@ def test_the_driver_replaces_what_ray_will_not_restart(deployed, tenant, booking
     until(lambda: len(now := residents()) == len(before) and len(now - before) == len(titles))
     until(lambda: deployed.running_gateways() == 3 and deployed.faults() == "")
     until(lambda: tenant.chat("sim").headers.get("x-slotbook-tier") == "gpu")
+    until(lambda: not tenant.booking_in("active", booking)["at_risk"])
     assert holder_of(deployed, booking) == holder
 
 
 def test_when_a_worker_dies_its_booking_moves_and_the_gap_is_credited(deployed, tenant, booking):
-    holder = holder_of(deployed, booking)
+    def downtime():
+        lines = tenant.http.get(f"/api/v1/bookings/{booking['id']}/statement").json()["lines"]
+        return [line["nanos"] for line in lines if line["item"] == "downtime"]
+
+    holder, earlier = holder_of(deployed, booking), downtime()
     with stream_through(tenant, "head".__eq__) as stream:
         # Its raylet alone, so that it is the node's janitor that must end the engine.
         deployed.node(holder).processes("raylet/raylet ").pop().kill()
@@ -84,8 +89,7 @@ def test_when_a_worker_dies_its_booking_moves_and_the_gap_is_credited(deployed, 
 
     until(lambda: holder_of(deployed, booking) != holder and not tenant.booking_in("active", booking)["at_risk"])
     assert tenant.chat("sim").headers["x-slotbook-tier"] == "gpu"
-    lines = tenant.http.get(f"/api/v1/bookings/{booking['id']}/statement").json()["lines"]
-    assert [line["nanos"] < 0 for line in lines if line["item"] == "downtime"] == [True]
+    assert [nanos < 0 for nanos in downtime()[len(earlier) :]] == [True]
     assert deployed.nodes()[holder] == "lost"
     assert deployed.engines("new") == []
 
