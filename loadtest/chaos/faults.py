@@ -85,6 +85,8 @@ def _probe_disk(stage: Stage) -> None:
 def _kill_engine(stage: Stage, fault: Fault) -> Probe:
     engine = _pick(stage.engines(), fault)
     next(p for node in stage.workers for p in node.processes() if p.pid == engine["pid"]).kill()
+    if engine["model"] == BOOKED:  # not even the operator may use it
+        return partial(stage.client.chat, "gpu", BOOKED)
     return partial(stage.client.chat, "operator", engine["model"], replica=engine["id"])
 
 
