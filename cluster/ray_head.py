@@ -16,6 +16,7 @@ import psutil
 
 from cluster import files
 from cluster.errors import SlotbookError
+from cluster.nodes.checks import longest_silence_s
 from cluster.paths import Paths
 from cluster.processes import is_alive
 from cluster.units import MIB
@@ -36,11 +37,6 @@ class Head:
 def has_fast_path(host: str) -> bool:
     """Ray ships HAProxy for Linux only, and it dials gateways at 127.0.0.1 while they listen on `host`."""
     return sys.platform == "linux" and host in ("127.0.0.1", "0.0.0.0")
-
-
-def longest_silence_s(longest_run: timedelta) -> int:
-    """After which HAProxy may give a gateway up. A control call has 30 s, however short runs are."""
-    return max(int(longest_run.total_seconds()), 30) + 10
 
 
 def ray_environment(paths: Paths, host: str, port: int, longest_run: timedelta) -> dict[str, str]:

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 
 from cluster.config import Config
-from cluster.ray_head import longest_silence_s
 
 FAST_PATH = ("RAY_SERVE_THROUGHPUT_OPTIMIZED", "RAY_SERVE_ENABLE_HA_PROXY")
 HARD_STOP = "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S"
@@ -22,6 +22,11 @@ class Survey:
     settings: Mapping[str, str]
     sees_state_dir: bool
     """What the head has just written in its own."""
+
+
+def longest_silence_s(longest_run: timedelta) -> int:
+    """After which HAProxy may give a gateway up. A control call has 30 s, however short runs are."""
+    return max(int(longest_run.total_seconds()), 30) + 10
 
 
 def unfit(survey: Survey, release: str, config: Config) -> str | None:
