@@ -240,7 +240,7 @@ class Gateway:
             self.funds.purse.give_back_all()
         elif snapshot:
             self.funds.purse.give_back(snapshot.recalled)
-        usage = None
+        usage, held = None, self.funds.purse.held()
         if ship or now_s - self._shipped_s >= _SHIP_EVERY_S or self.journal.is_behind or not self.is_ready:
             usage, self._shipped_s = self.journal.next_batch(), now_s
         return Report(
@@ -250,8 +250,8 @@ class Gateway:
             node=self.directory.node or None,
             peer=Peer(self.id, self.directory.node, self._port.url, self.dispatcher.rooms()) if self._port else None,
             usage=usage,
-            leased=self.funds.purse.held() + self.journal.charges(),
-            unspent=self.funds.purse.held(),
+            leased=held + self.journal.charges(),
+            unspent=held,
             wanted=self.funds.ask(),
             findings=tuple(self._inspector.findings),
             loads={
