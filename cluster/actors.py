@@ -56,6 +56,7 @@ def on_node(node_id: str) -> dict[str, str]:
 def start(actor_class: type[T], name: str, *arguments: object, num_gpus: int = 0, at: Place | None = None) -> T:
     """Unless it exists. Ray restarts it whenever it dies, by running its constructor again."""
     options: dict[str, Any] = {"num_cpus": 0, "num_gpus": num_gpus, "max_restarts": -1, "max_concurrency": 10_000}
+    options["enable_task_events"] = False  # or Ray keeps a record of every poll, at a cost in three processes
     if at and at.reserves_gpu:
         options |= {"num_gpus": 1, "scheduling_strategy": PlacementGroupSchedulingStrategy(_reserve(name, at.node_id))}
     elif at:

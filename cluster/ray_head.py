@@ -22,6 +22,7 @@ from cluster.processes import is_alive
 from cluster.units import MIB
 
 _VITAL = ("gcs_server", "raylet")
+_HOOK = "serve_app.serve_hook:middlewares"
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,7 @@ def ray_environment(paths: Paths, host: str, port: int, longest_run: timedelta) 
         "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
         "RAY_SERVE_ENABLE_HA_PROXY": str(int(has_fast_path(host))),
         "RAY_SERVE_ENABLE_DIRECT_INGRESS": str(int(has_fast_path(host))),
+        **({"RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": _HOOK} if has_fast_path(host) else {}),
         # One thread outruns the gateway. For metrics of its own, HAProxy has Python parse a line per request.
         "RAY_SERVE_HAPROXY_NBTHREAD": "1",
         "RAY_SERVE_HAPROXY_METRICS_ENABLED": "0",

@@ -12,6 +12,7 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import lru_cache
 
 from cluster.clock import Clock, LedgerClock, utc_now
 from cluster.errors import Unauthenticated, Unavailable
@@ -161,7 +162,7 @@ class Gateway:
 
     def cache_salt(self, caller: Caller) -> str:
         """Keeps one tenant from learning another's prompts by the speed of an engine's prefix cache."""
-        return hmac.digest(self.snapshot.secret, f"salt {caller.tenant}".encode(), "sha256").hex()
+        return _salt(self.snapshot.secret, caller.tenant)
 
     def require_open(self, *, booked: bool) -> None:
         if self.snapshot.draining:
@@ -263,3 +264,8 @@ class Gateway:
             unfinished=self.unfinished,
             ready=self.is_ready,
         )
+
+
+@lru_cache(maxsize=4096)
+def _salt(secret: bytes, tenant: str | None) -> str:
+    return hmac.digest(secret, f"salt {tenant}".encode(), "sha256").hex()
