@@ -45,6 +45,7 @@ _NEWS_IS_FRESH_S = 1
 _WAIT_TO_GRANT_S = 5
 _REPORTED_WITHIN = timedelta(seconds=15)
 _DRIVER_HEARD_WITHIN = timedelta(seconds=10)
+_FETCH_AHEAD = timedelta(hours=24)
 _NO_DRIVER = (
     "No driver is running. Serving goes on, but no booking starts and no engine or node is looked after. "
     "Submit `slotbook deploy` again."
@@ -84,7 +85,8 @@ class Ledger(TenantDesk, ReportDesk, FigureDesk, DriverDesk):
     # For the reconciler
 
     async def desired(self) -> Desired:
-        return self._desired()
+        soon = self._books.calendar.due(self._clock() + _FETCH_AHEAD)
+        return replace(self._desired(), upcoming=frozenset((booking.model, booking.devices[0]) for booking in soon))
 
     async def observe(self, observed: Observed, outlook: Outlook) -> None:
         self._happenings.note_engines(self._observed or observed, observed)

@@ -1,7 +1,7 @@
 """Where each model's requests may go, from what is booked and what is running."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from datetime import datetime, timedelta
 from typing import NamedTuple
@@ -37,14 +37,17 @@ class _Booked:
         for booking in bookings:
             for device in booking.devices:
                 self._on_device[device].append(booking)
-            if clearing.is_closed(booking, drain_timeout, now):
+            if booking.is_active or clearing.is_closed(booking, drain_timeout, now):
                 hold = Hold(booking.id, booking.tenant, booking.is_active, frozenset(booking.keys), booking.seat)
                 self._holds[booking.id] = hold
                 self.holds_of[booking.model].append(hold)
 
+    def on(self, site: Site) -> list[Booking]:
+        return [booking for device in site for booking in self._on_device.get(device, ())]
+
     def terms(self, model: str, site: Site) -> _Terms:
         drain_timeout, now = self._drain_timeout, self._now
-        bookings = {b.id: b for device in site for b in self._on_device.get(device, ())}.values()
+        bookings = {booking.id: booking for booking in self.on(site)}.values()
         if not bookings:
             return _Terms()
         if others := [b for b in bookings if b.model != model or (b.devices != site and set(b.devices) != set(site))]:
@@ -57,34 +60,60 @@ class _Booked:
         return _Terms(tuple(self._holds[booking.id] for booking in closing), slots, kept)
 
 
-def build_routes(
-    desired: Desired, observed: Observed, outlook: Outlook, books: Books, limits: GatewayConfig, now: datetime
-) -> dict[str, Route]:
-    booked = _Booked(desired.bookings, limits.drain_timeout, now)
-    replicas: dict[str, list[Replica]] = defaultdict(list)
-    # A model that was removed keeps a route while its engines drain, so that their load is still reported.
-    models = {engine.spec.model.name: engine.spec.model for engine in observed.engines} | dict(desired.models)
-    for engine in observed.engines:
-        spec, name = engine.spec, engine.spec.model.name
-        terms = _Terms() if serves_everyone(spec.model, spec.devices[0]) else booked.terms(name, spec.device_ids)
-        replicas[name].append(_engine(engine, models[name].check_tolerance, terms, books))
-    for name, model in models.items():
-        for number, provider in enumerate(model.providers):
-            terms = booked.terms(name, (provider_device(provider),))
-            replicas[name].append(_provider(model, number, provider, terms, books))
+class _Made(NamedTuple):
+    engine: EngineStatus
+    bookings: list[Booking]
+    replica: Replica
 
-    in_grace: dict[str, list[str]] = defaultdict(list)
-    for ended in books.ended_since(now - limits.booking_grace):
-        if clearing.is_in_grace(ended, limits.booking_grace, now):
-            in_grace[ended.model].append(ended.id)
-    return {
-        name: replace(
-            _route(model, replicas[name], desired, outlook),
-            holds=tuple(booked.holds_of[name]),
-            covered=frozenset([hold.booking for hold in booked.holds_of[name]] + in_grace[name]),
-        )
-        for name, model in models.items()
-    }
+
+class Router:
+    """Few replicas change between two steps. Keeping the rest also makes two snapshots quick to compare."""
+
+    def __init__(self) -> None:
+        self._made: dict[str, _Made] = {}
+        self._basis: object = None
+
+    def routes(
+        self, desired: Desired, observed: Observed, outlook: Outlook, books: Books, limits: GatewayConfig, now: datetime
+    ) -> dict[str, Route]:
+        booked = _Booked(desired.bookings, limits.drain_timeout, now)
+        # A model that was removed keeps a route while its engines drain, so that their load is still reported.
+        models = {engine.spec.model.name: engine.spec.model for engine in observed.engines} | dict(desired.models)
+        replicas = self._engines(observed.engines, models, booked, books)
+        for name, model in models.items():
+            for number, provider in enumerate(model.providers):
+                terms = booked.terms(name, (provider_device(provider),))
+                replicas[name].append(_provider(model, number, provider, terms, books))
+
+        in_grace: dict[str, list[str]] = defaultdict(list)
+        for ended in books.ended_since(now - limits.booking_grace):
+            if clearing.is_in_grace(ended, limits.booking_grace, now):
+                in_grace[ended.model].append(ended.id)
+        return {
+            name: replace(
+                _route(model, replicas[name], desired, outlook),
+                holds=tuple(booked.holds_of[name]),
+                covered=frozenset([hold.booking for hold in booked.holds_of[name]] + in_grace[name]),
+            )
+            for name, model in models.items()
+        }
+
+    def _engines(
+        self, engines: Iterable[EngineStatus], models: Mapping[str, ModelConfig], booked: _Booked, books: Books
+    ) -> dict[str, list[Replica]]:
+        basis = (models, books.fingerprints.version, books.profiles.version)
+        earlier, self._made, self._basis = self._made if basis == self._basis else {}, {}, basis
+        replicas: dict[str, list[Replica]] = defaultdict(list)
+        for engine in engines:
+            spec, model = engine.spec, models[engine.spec.model.name]
+            bookings = [] if serves_everyone(spec.model, spec.devices[0]) else booked.on(spec.device_ids)
+            if not (made := earlier.get(spec.id)) or (made.engine, made.bookings) != (engine, bookings):
+                terms = booked.terms(model.name, spec.device_ids) if bookings else _Terms()
+                made = _Made(engine, bookings, _engine(engine, model.check_tolerance, terms, books))
+            if len(made.replica.holds) == len(bookings) and not made.replica.is_changing:  # else time changes it
+                self._made[spec.id] = made
+            replicas[model.name].append(made.replica)
+        return replicas
 
 
 def _route(model: ModelConfig, replicas: list[Replica], desired: Desired, outlook: Outlook) -> Route:

@@ -1,8 +1,9 @@
 """What an owner is asked to run, and what it reports."""
 
-from dataclasses import dataclass, field
+import pickle
+from dataclasses import dataclass, field, fields
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Literal
 
 from cluster.config import EngineName, ModelConfig
@@ -53,6 +54,14 @@ class EngineStatus:
     error: str | None = None
     last_lines: tuple[str, ...] = ()
 
+    def __reduce__(self) -> tuple[object, tuple[bytes]]:
+        """Each round reports every engine again. One that has not changed arrives as the object that it was."""
+        return _shared_status, (self._packed,)
+
+    @cached_property
+    def _packed(self) -> bytes:
+        return pickle.dumps([getattr(self, part.name) for part in fields(self)])
+
     @property
     def leaving(self) -> bool:
         return self.state in ("draining", "stopping")
@@ -61,6 +70,11 @@ class EngineStatus:
     def failure(self) -> str:
         lines = "".join(f"\n    {line}" for line in self.last_lines)
         return f"{self.error}{' Its last lines were:' if lines else ''}{lines}"
+
+
+@lru_cache(maxsize=8192)
+def _shared_status(packed: bytes) -> EngineStatus:
+    return EngineStatus(*pickle.loads(packed))
 
 
 @dataclass(frozen=True)

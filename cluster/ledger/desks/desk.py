@@ -24,7 +24,7 @@ from cluster.ledger.messages import Version
 from cluster.ledger.publisher import Publisher
 from cluster.ledger.reader import Reader
 from cluster.ledger.records import EngineLoaded, Event
-from cluster.ledger.routes import build_routes
+from cluster.ledger.routes import Router
 from cluster.ledger.writer import Decide, Writer
 from cluster.paths import Paths
 from cluster.reconcile.state import Desired, Observed, Outlook
@@ -37,7 +37,6 @@ _ENDED_WITHIN = timedelta(seconds=1)
 _CURRENT_FOR = timedelta(milliseconds=500)
 _UNPUBLISHED = ("accounts", "tallies", "shipped", "remembered", "status", "live")
 """Tables that no snapshot shows, apart from the live bookings that have taken their devices."""
-_FETCH_AHEAD = timedelta(hours=24)
 
 
 class Desk(Fenced):
@@ -58,6 +57,7 @@ class Desk(Fenced):
         if reader.books.status.boot != boot.id:  # else gateways may hold leases from before this ledger
             self._leases_known.set()
         self._publisher = Publisher(config.gateway, self._gateways, clock)
+        self._router = Router()
         self._observed: Observed | None = None
         self._stock = Stock(Observed())
         self._stocked: tuple[Observed | None, frozenset[str]] = (None, frozenset())
@@ -137,7 +137,7 @@ class Desk(Fenced):
         self._published = self._clock(), self._basis(self._clock())
         version = self._publisher.publish(
             callers=self._callers(),
-            routes=build_routes(
+            routes=self._router.routes(
                 desired, self._observed, self._outlook, self._books, self._config.gateway, self._clock()
             ),
             limits=self._config.gateway,
@@ -163,7 +163,6 @@ class Desk(Fenced):
             changed_at={name: change.at for name, change in books.model_changes.items()},
             # One whose time is up is served no more, even if its end could not be recorded yet.
             bookings=tuple(b for b in books.calendar.due(now) if not lifecycle.on_time(b, lately)),
-            upcoming=frozenset((b.model, b.devices[0]) for b in books.calendar.due(now + _FETCH_AHEAD)),
             blocked=maintenance.blocked(books, now) | self._withheld,
             to_profile={model: device_type for model, (device_type, _) in self._to_profile.items()},
             starts_refusal=limits.starts_refusal(books, now, loading),
