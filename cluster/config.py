@@ -122,6 +122,7 @@ class ModelConfig(Section):
     long_input: Count | None = Field(default=None, ge=1, le=1 << 24)
     long_slots: Count | None = Field(default=None, ge=1, le=4096)
     pace_seats: bool = False
+    lend_seats: bool = True
     min_replicas: Count = Field(default=1, ge=0, le=1000)
     max_replicas: Count = Field(default=1, ge=1, le=1000)
     idle_timeout: Duration = timedelta(minutes=5)
@@ -232,6 +233,9 @@ class GatewayConfig(Section):
     queue_timeout: Duration = timedelta(seconds=60)
     load_timeout: Duration = timedelta(minutes=5)
     run_timeout: Duration = timedelta(minutes=30)
+    resume_timeout: Duration = timedelta(minutes=2)
+    lend_after: Duration = timedelta(seconds=2)
+    max_pauses: Count = Field(default=3, ge=0, le=100)
     stream_interval: Duration = Field(default=timedelta(milliseconds=50), le=timedelta(seconds=1))
     slow_reader_timeout: Duration = timedelta(seconds=60)
     drain_timeout: Duration = timedelta(seconds=30)

@@ -12,7 +12,7 @@ from cluster.ledger.callers import Caller
 from cluster.ledger.messages import Replica, Room, Route
 from cluster.reconcile.state import Load
 from serve_app.admission.pool import Pool
-from serve_app.admission.ticket import OWN, QueueReason, Ticket
+from serve_app.admission.ticket import OWN, PauseCause, QueueReason, Ticket
 
 Interrupt = Callable[[Refusal], None]
 
@@ -27,11 +27,16 @@ class Yielded(Refusal):
         super().__init__("yielded", "It gave way to a tenant.")
 
 
+def device_booked() -> Unavailable:
+    return Unavailable("device_booked", "The device was booked by another tenant.")
+
+
 @dataclass
 class _Entry:
     pool: Pool
     interrupt: Interrupt
     on_booking_end: Callable[[], None] | None
+    on_pause: Callable[[], None]
     turn: asyncio.Event | None = None
 
 
@@ -71,10 +76,15 @@ class Dispatcher:
                 self._entries[ticket].interrupt(Yielded())
 
     async def enter(
-        self, pool: Pool, ticket: Ticket, interrupt: Interrupt, on_booking_end: Callable[[], None] | None = None
+        self,
+        pool: Pool,
+        ticket: Ticket,
+        interrupt: Interrupt,
+        on_booking_end: Callable[[], None] | None = None,
+        on_pause: Callable[[], None] = lambda: None,
     ) -> None:
         """Into slots or a queue. Whatever comes of it, the ticket must then be released."""
-        self._entries[ticket] = _Entry(pool, interrupt, on_booking_end)
+        self._entries[ticket] = _Entry(pool, interrupt, on_booking_end, on_pause)
         if self._spare_work and ticket.tenant != OWN:
             await self._end_spare_work(pool.devices_for(ticket))
         self._wake(pool, pool.enter(ticket, time.monotonic()))
@@ -88,10 +98,11 @@ class Dispatcher:
             await self._wait(ticket, patiently=patiently)
         if ticket.refusal:
             raise ticket.refusal
-        assert ticket.replica is not None
-        return ticket.replica
+        return ticket.granted
 
-    def longest_wait_s(self, reason: QueueReason, *, patiently: bool) -> float:
+    def longest_wait_s(self, ticket: Ticket, reason: QueueReason, *, patiently: bool) -> float:
+        if ticket.is_resumed and not patiently:
+            return self.limits.resume_timeout.total_seconds()
         bound = self.limits.run_timeout if patiently else self.limits.queue_timeout
         return (max(bound, self.limits.load_timeout) if reason == "loading" else bound).total_seconds()
 
@@ -100,6 +111,12 @@ class Dispatcher:
             ticket.refusal = Moved.away()
             entry.pool.leave(ticket, time.monotonic())
             entry.turn.set()
+
+    def pause(self, ticket: Ticket, cause: PauseCause) -> None:
+        entry = self._entries[ticket]
+        entry.pool.pause(ticket, cause, time.monotonic())
+        entry.on_pause()
+        self._schedule(entry.pool)
 
     def release(self, ticket: Ticket) -> None:
         if entry := self._entries.pop(ticket, None):
@@ -155,7 +172,7 @@ class Dispatcher:
         }
 
     def rooms(self) -> dict[str, Room]:
-        return {name: room for pool in self.pools.values() for name, room in pool.rooms().items()}
+        return {name: room for pool in self.pools.values() for name, room in pool.rooms(time.monotonic()).items()}
 
     def waiting_s(self) -> dict[str, float]:
         waits = {model: pool.spot_wait_s(time.monotonic()) for model, pool in self.pools.items()}
@@ -182,7 +199,7 @@ class Dispatcher:
             await ended.wait()
 
     async def _wait(self, ticket: Ticket, *, patiently: bool) -> None:
-        entry, bound_s = self._entries[ticket], self.longest_wait_s(ticket.reason, patiently=patiently)
+        entry, bound_s = self._entries[ticket], self.longest_wait_s(ticket, ticket.reason, patiently=patiently)
         entry.turn = asyncio.Event()
         if ticket.reason == "loading":
             self._report_soon()
@@ -191,6 +208,9 @@ class Dispatcher:
                 await entry.turn.wait()
         except TimeoutError:
             cause = f"was still {ticket.reason}" if ticket.reason in _NOT_LOADED else "had no room for this request"
+            if ticket.is_resumed:
+                message = f"The answer was interrupted, and {entry.pool.route.model} {cause} after {bound_s:g} s."
+                raise Unavailable("resume_timeout", f"{message} Send the request again.") from None
             raise Busy(
                 "queue_timeout",
                 f"{entry.pool.route.model} {cause} after {bound_s:g} s. Try again shortly.",
@@ -199,15 +219,20 @@ class Dispatcher:
 
     def _clear_room(self, pool: Pool) -> None:
         for ticket in pool.trespassers():
-            self._entries[ticket].interrupt(Unavailable("device_booked", "The device was booked by another tenant."))
+            if ticket.is_movable:
+                self.pause(ticket, "booking")
+            elif not ticket.paused:
+                self._entries[ticket].interrupt(device_booked())
 
     def _schedule(self, pool: Pool) -> None:
         self._wake(pool, pool.schedule(time.monotonic()))
 
     def _wake(self, pool: Pool, decided: Iterable[Ticket]) -> None:
         for ticket in decided:
-            if turn := self._entries[ticket].turn:
-                turn.set()
+            if (entry := self._entries[ticket]).turn:
+                entry.turn.set()
+            if ticket.paused:
+                entry.on_pause()
         if pool.waits_on_time and pool not in self._timed:
             self._timed.add(pool)
             asyncio.get_running_loop().call_later(_LOOK_AGAIN_S, self._look_again, pool)

@@ -26,6 +26,7 @@ from serve_app.dispatcher import Dispatcher
 from serve_app.funds import Funds
 from serve_app.gates import Gates
 from serve_app.holders import Holders
+from serve_app.inference.attempts import Suspects
 from serve_app.journal import Journal
 from serve_app.keys import caller_with, key_in
 from serve_app.loops import forever
@@ -83,6 +84,7 @@ class Gateway:
         self._inspector = Inspector(self.dispatcher, self.upstreams, self._report_now.set)
         self.runs_under_way = 0
         self.counts = Counts()
+        self.suspects = Suspects()
         self.born_s = time.monotonic()
         self._snapshot: Snapshot | None = None
         self._heard_s = -math.inf

@@ -1,13 +1,15 @@
-"""Takes each ticket to the gateway that holds a replica for it, and on to another while it has to wait."""
+"""Takes each ticket to the gateway that holds a replica for it, and on to another if it waits or must make way."""
 
 import asyncio
 import time
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 from cluster.errors import Abandoned
-from cluster.ledger.messages import Route
-from serve_app.admission.ticket import Ticket
+from cluster.ledger.messages import Replica, Route
+from serve_app.admission.lanes import SPOT, is_open_to
+from serve_app.admission.ticket import PauseCause, Ticket
 from serve_app.dispatcher import Dispatcher, Interrupt
 from serve_app.peers.client import Peers
 from serve_app.peers.remote_stay import RemoteStay
@@ -39,9 +41,9 @@ class Holders:
     def is_booked(self, model: str, ticket: Ticket) -> bool:
         return self._dispatcher.pool(model).is_booked(ticket)
 
-    def has_replica_for(self, model: str, ticket: Ticket) -> bool:
+    def has_another_replica(self, model: str, failed: Ticket) -> bool:
         """One that answers now."""
-        pool = self._dispatcher.pool(model)
+        pool, ticket = self._dispatcher.pool(model), failed.again(avoid=failed.avoid | {failed.granted.id})
         elsewhere = self._directory.better_than(self._directory.node, ticket, self.routes[model], {}, time.monotonic())
         return elsewhere is not None or pool.has_replica_for(ticket)
 
@@ -50,7 +52,7 @@ class Holders:
         pool = self._dispatcher.pool(model)
         if not self._directory.peers:
             return [self._directory.node]
-        return self._directory.ranked(ticket, self.routes[model], pool.rooms(), time.monotonic())
+        return self._directory.ranked(ticket, self.routes[model], pool.rooms(now_s := time.monotonic()), now_s)
 
     def open(self, node: str, model: str, ticket: Ticket, interrupt: Interrupt) -> Stay:
         """It must then be closed."""
@@ -77,11 +79,15 @@ class Holders:
                 visit.interrupt(Abandoned("slow_reader", f"The answer has waited {limit_s:g} s in all to be read."))
         if self._directory.peers:
             self._move_waiting(now_s)
+        for model in {visit.model for visit in self._visits.values()} & self.routes.keys():
+            self._move_running(self.routes[model], now_s)
 
     def _move_waiting(self, now_s: float) -> None:
         """The longest waiting first, and no more of them than there is room for."""
         waiting = [stay for stay in self._visits if not stay.ticket.replica and self._visits[stay].model in self.routes]
-        rooms = {model: self._dispatcher.pools[model].rooms() for model in {self._visits[s].model for s in waiting}}
+        rooms = {
+            model: self._dispatcher.pools[model].rooms(now_s) for model in {self._visits[s].model for s in waiting}
+        }
         promised: list[tuple[str, str, int]] = []
         for stay in sorted(waiting, key=lambda stay: stay.ticket.arrived_s):
             (node, model, _), slots = self._visits[stay], stay.ticket.slots
@@ -91,3 +97,27 @@ class Holders:
                 stay.recall()
         for node, model, slots in promised:  # each is counted again when it gets there
             self._directory.count(node, model, -slots)
+
+    def _move_running(self, route: Route, now_s: float) -> None:
+        """Off replicas that are being cleared, as far as others have room. The rest may yet finish where they are."""
+        if not (clearing := {replica.id: cause for replica in route.replicas if (cause := _cleared_for(replica))}):
+            return
+        staying = replace(
+            route, replicas=tuple(r for r in route.replicas if r.id not in clearing and r.state == "ready")
+        )
+        rooms, moved = self._dispatcher.pools[route.model].rooms(now_s), 0
+        for stay in [stay for stay in self._visits if stay.ticket.is_movable and not stay.ticket.hold]:
+            replica = stay.ticket.granted
+            if (
+                replica.id in clearing
+                and self._directory.free_for(stay.ticket.again(weights=replica.weights), staying, rooms, now_s) > moved
+            ):
+                moved += 1
+                stay.pause(clearing[replica.id])
+
+
+def _cleared_for(replica: Replica) -> PauseCause | None:
+    if replica.state == "draining":
+        return "drain"
+    is_about_to_begin = not replica.holds or replica.is_changing
+    return "booking" if is_about_to_begin and not is_open_to(replica, SPOT) else None

@@ -10,7 +10,8 @@ import aiohttp
 
 from cluster.ledger.messages import Replica
 from serve_app.admission.pool import Pool
-from serve_app.admission.ticket import Ticket
+from serve_app.admission.ticket import PauseCause, Ticket
+from serve_app.cord import Cord
 from serve_app.dispatcher import Dispatcher, Interrupt
 from serve_app.upstreams import Upstreams
 
@@ -32,7 +33,12 @@ class Stay(Protocol):
 
     def post(self, path: str, body: bytes) -> AbstractAsyncContextManager[aiohttp.ClientResponse]: ...
 
+    def pause(self, cause: PauseCause) -> None:
+        """What was posted is broken off."""
+
     def note_unreachable(self) -> None: ...
+
+    def note_cannot_continue(self) -> None: ...
 
     def note_failure(self) -> None: ...
 
@@ -47,12 +53,13 @@ class LocalStay:
         self._upstreams = upstreams
         self._pool = pool
         self._patiently = False
+        self._cord = Cord()
 
     async def enter(self, interrupt: Interrupt, on_booking_end: Callable[[], None], *, patiently: bool) -> bool:
         if not (self.ticket.pays or self._pool.covers(self.ticket, time.monotonic())):
             return False
         self._patiently = patiently
-        await self._dispatcher.enter(self._pool, self.ticket, interrupt, on_booking_end)
+        await self._dispatcher.enter(self._pool, self.ticket, interrupt, on_booking_end, self._cord.cut)
         return True
 
     async def granted(self) -> Replica:
@@ -66,19 +73,23 @@ class LocalStay:
         return self.ticket.replica is not None and self._pool.members.is_current(self.ticket.replica)
 
     def post(self, path: str, body: bytes) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
-        self.ticket.pulse.expect(self.ticket, time.monotonic())
-        return self._upstreams.post(self._replica, path, body)
+        if not self.ticket.paused:
+            self.ticket.pulse.expect(self.ticket, time.monotonic())
+        return self._cord.hold(self._upstreams.post(self.ticket.granted, path, body))
+
+    def pause(self, cause: PauseCause) -> None:
+        self._dispatcher.pause(self.ticket, cause)
 
     def note_unreachable(self) -> None:
-        self._dispatcher.set_down(self._pool, self._replica, True)
+        if not self.ticket.paused:
+            self._dispatcher.set_down(self._pool, self.ticket.granted, True)
+
+    def note_cannot_continue(self) -> None:
+        self.ticket.can_continue = False
+        self._pool.members.note_more_than_text(self.ticket.granted)
 
     def note_failure(self) -> None:
-        self._pool.members.note_failure(self._replica, time.monotonic())
+        self._pool.members.note_failure(self.ticket.granted, time.monotonic())
 
     def release(self) -> None:
         self._dispatcher.release(self.ticket)
-
-    @property
-    def _replica(self) -> Replica:
-        assert self.ticket.replica is not None
-        return self.ticket.replica

@@ -58,6 +58,8 @@ class Booking:
     seat: Seat | None = None
     keys: tuple[str, ...] = ()
     """The only keys that use it, if any are named."""
+    lend: bool = False
+    """Its tenant agrees that its whole devices serve spot work while it is idle."""
     hour_nanos: int
     """For all of it, fixed when it was made."""
     made_at: datetime

@@ -14,6 +14,7 @@ SPEED = (
     "{tokens_per_s:g} tokens/s on average, for {promised:g} promised; {missed_requests} of {requests} requests missed. "
     "The mean wait was {wait_s:g} s, with any for your own streams or allowance"
 )
+INTERRUPTIONS = "{interrupted_requests} of {requests} requests were broken off, and lost {interrupted_s:g} s in all"
 
 
 @dataclass(frozen=True)

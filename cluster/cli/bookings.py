@@ -64,6 +64,7 @@ def book(
     tokens_per_s: Annotated[float | None, typer.Option(help="Book a seat of this speed, not a whole device.")] = None,
     streams: Annotated[int | None, typer.Option(help="Requests that the seat runs at once.", show_default="1")] = None,
     overflow: Annotated[str | None, typer.Option(help="For requests beyond those: spot, or wait.")] = None,
+    lend: Annotated[bool, typer.Option("--lend", help="Let spot work use the device while you do not.")] = False,
     gpu_type: GpuType = None,
     key: Annotated[list[str] | None, typer.Option(help="The id of a key that may use it.", show_default="all")] = None,
     repeat: Annotated[str | None, typer.Option(help="daily, weekdays, weekly, or days such as mon,thu.")] = None,
@@ -95,6 +96,7 @@ def book(
         "keys": listed(key),
         "repeat": rule if repeat else None,
         "tenant": tenant,
+        **({"lend": True} if lend else {}),  # an older server does not know the field
     }
     client = Client()
     try:

@@ -7,7 +7,7 @@ from zoneinfo import ZoneInfo
 
 import typer
 
-from cluster.booking.statement import SPEED
+from cluster.booking.statement import INTERRUPTIONS, SPEED
 from cluster.cli import times
 from cluster.cli.client import Client
 from cluster.cli.options import OnlyTenant, TimeZone, listed
@@ -37,6 +37,8 @@ def statement(booking_id: str, timezone: TimeZone = None, as_csv: AsCsv = False,
     say(f"Delivered  {_time(delivered['seconds'])} of service, {runs}")
     if delivered["tokens_per_s"] is not None:
         say(f"Speed      {SPEED.format(**delivered, promised=promised['tokens_per_s'])}")
+    if delivered.get("interrupted_requests"):
+        say(f"Lost       {INTERRUPTIONS.format(**delivered)}")
     say("")
     rows = [
         (line["text"], line["seconds"] and _time(line["seconds"]), format_nanos(line["nanos"]))

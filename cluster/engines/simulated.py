@@ -13,7 +13,7 @@ class Simulated:
     installs_itself = True
 
     def find(self, paths: Paths, device: Device) -> Program:
-        return Program(Path(sys.executable), "simulator 1")
+        return Program(Path(sys.executable), "simulator 2")
 
     install = find
 

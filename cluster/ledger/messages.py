@@ -22,6 +22,9 @@ Finding = FingerprintRecorded | ProfileMeasured
 LEASE_S = 60
 """How long a gateway may work from what it has in hand, without contact."""
 
+ANY_WEIGHTS = "any"
+"""A provider is taken to have the weights of the model that it is attached to."""
+
 READ_ONLY = ("read_only", "This Slotbook was started with --read-only, so it serves reports and nothing else.")
 
 
@@ -43,6 +46,8 @@ class Hold:
     active: bool
     keys: frozenset[str] = frozenset()
     seat: Seat | None = None
+    lends: bool = False
+    """Spot work that can be paused may use its room while it is idle."""
 
     def is_for(self, tenant: str, key: str) -> bool:
         return tenant == self.tenant and (not self.keys or key in self.keys)
@@ -74,6 +79,11 @@ class Replica:
     devices: frozenset[str] = frozenset()
     evidence: Evidence | None = None
     """None for a replica that is neither checked nor profiled."""
+    weights: str | None = None
+    """The same for replicas that can continue each other's answers. None if it cannot continue any."""
+
+    def continues(self, weights: str) -> bool:
+        return self.weights is not None and (self.weights == weights or ANY_WEIGHTS in (self.weights, weights))
 
     @property
     def is_changing(self) -> bool:
@@ -110,7 +120,7 @@ class Room(NamedTuple):
     """Below zero by the slots that are waited for."""
     slots: int
     overflow: int = 0
-    """Free on providers that are for overflow only."""
+    """Free on providers that are for overflow only, or lent by idle bookings."""
 
     @property
     def fullness(self) -> float:

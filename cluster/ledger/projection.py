@@ -22,7 +22,7 @@ from cluster.ledger.tables import Table
 
 logger = logging.getLogger(__name__)
 
-_FILE = "projection-4.sqlite"
+_FILE = "projection-5.sqlite"
 """Raise its number with any change to the schema, or to what the books make of an event."""
 _SCHEMA = f"""
     PRAGMA journal_mode = WAL;

@@ -93,6 +93,7 @@ class BookingMade(Stored):
     starts_engine: bool = False
     seat: Seat | None = None
     keys: tuple[str, ...] = ()
+    lend: bool = False
     series: str | None = None
     capacity_version: int | None = None
 
@@ -221,6 +222,8 @@ class Run(Stored):
     """Under a seat: from its first token to its last, if it had two."""
     missed_ms: int = 0
     """The time of the seat's streams that is credited, because it was too slow or had to wait."""
+    paused_ms: int = 0
+    """Lost between its pieces, if it was paused or broken off."""
     result_sha256: str | None = None
     """Of a background run."""
 

@@ -13,7 +13,7 @@ from cluster.config import GatewayConfig, ModelConfig, ProviderConfig
 from cluster.engines.choice import DIALECTS, serves_everyone
 from cluster.evidence import Evidence, Profile, engine_keys, provider_device, provider_profile_key, provider_replica
 from cluster.ledger.books import Books
-from cluster.ledger.messages import Hold, Replica, Route
+from cluster.ledger.messages import ANY_WEIGHTS, Hold, Replica, Route
 from cluster.reconcile.state import Desired, Observed, Outlook
 from cluster.runtime.status import EngineStatus
 
@@ -27,18 +27,20 @@ class _Terms(NamedTuple):
 
 
 class _Booked:
-    def __init__(self, bookings: Iterable[Booking], drain_timeout: timedelta, now: datetime) -> None:
+    def __init__(self, desired: Desired, drain_timeout: timedelta, now: datetime) -> None:
         self._drain_timeout = drain_timeout
         self._now = now
         self._on_device: dict[str, list[Booking]] = defaultdict(list)
         self._holds: dict[str, Hold] = {}
         self.holds_of: dict[str, list[Hold]] = defaultdict(list)
         """By model."""
-        for booking in bookings:
+        keeping = {name for name, model in desired.models.items() if not model.lend_seats}
+        for booking in desired.bookings:
             for device in booking.devices:
                 self._on_device[device].append(booking)
             if booking.is_active or clearing.is_closed(booking, drain_timeout, now):
-                hold = Hold(booking.id, booking.tenant, booking.is_active, frozenset(booking.keys), booking.seat)
+                keys, lends = frozenset(booking.keys), booking.model not in keeping if booking.seat else booking.lend
+                hold = Hold(booking.id, booking.tenant, booking.is_active, keys, booking.seat, lends)
                 self._holds[booking.id] = hold
                 self.holds_of[booking.model].append(hold)
 
@@ -76,7 +78,7 @@ class Router:
     def routes(
         self, desired: Desired, observed: Observed, outlook: Outlook, books: Books, limits: GatewayConfig, now: datetime
     ) -> dict[str, Route]:
-        booked = _Booked(desired.bookings, limits.drain_timeout, now)
+        booked = _Booked(desired, limits.drain_timeout, now)
         # A model that was removed keeps a route while its engines drain, so that their load is still reported.
         models = {engine.spec.model.name: engine.spec.model for engine in observed.engines} | dict(desired.models)
         replicas = self._engines(observed.engines, models, booked, books)
@@ -164,6 +166,7 @@ def _engine(engine: EngineStatus, tolerance: float, terms: _Terms, books: Books)
         spot_kept=terms.spot_kept,
         devices=frozenset(spec.device_ids),
         evidence=evidence if engine.build else None,
+        weights=None if model.reasoning_parser else f"{engine.weights_digest or spec.engine} {model.quantization}",
     )
 
 
@@ -186,6 +189,7 @@ def _provider(model: ModelConfig, number: int, provider: ProviderConfig, terms: 
         spot_kept=terms.spot_kept,
         devices=frozenset([provider_device(provider)]),
         evidence=evidence if provider.exclusive else None,
+        weights=None if provider.dialect == "openai" else ANY_WEIGHTS,
     )
 
 

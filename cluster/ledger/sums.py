@@ -23,7 +23,8 @@ class Sums:
 
 USAGE = Sums("usage", ("tenant", "day", "key", "model", "tier"), (*_TOKENS, "charged_nanos"))
 EARNINGS = Sums("earnings", ("day", "device"), (*_TOKENS, "booking_nanos", "spot_nanos", "booked_us", "busy_us"))
-DELIVERED = Sums("delivered", ("booking",), (*_TOKENS, "charged_nanos", "wait_ms", "timed", "tokens_per_ks", "missed"))
+_TERMS = ("wait_ms", "timed", "tokens_per_ks", "missed", "interrupted", "paused_ms")
+DELIVERED = Sums("delivered", ("booking",), (*_TOKENS, "charged_nanos", *_TERMS))
 """`tokens_per_ks` adds up the speeds of the requests that were `timed`."""
 
 SCHEMA = "".join(
@@ -124,6 +125,8 @@ def _terms_kept(runs: Sequence[Run]) -> dict[str, int]:
         "timed": len(speeds),
         "tokens_per_ks": sum(speeds),
         "missed": sum(run.missed_ms > 0 for run in runs),
+        "interrupted": sum(run.paused_ms > 0 for run in runs),
+        "paused_ms": sum(run.paused_ms for run in runs),
     }
 
 

@@ -20,8 +20,9 @@ class Chooser:
         if len(members) == 1 and ticket.conversation is None:
             return members[0]
 
-        def standing(member: Member) -> tuple[bool, bool]:
-            return now_s - member.failed_s < _SHUNNED_S, member.replica.overflow_only
+        def standing(member: Member) -> tuple[bool, bool, bool]:
+            would_borrow = member.lender.is_lending and member.spot_slots_free() < ticket.slots
+            return now_s - member.failed_s < _SHUNNED_S, member.replica.overflow_only, would_borrow
 
         # Ties go to the first, so that under a light load the later replicas fall idle and can be unloaded.
         chosen = min(members, key=lambda member: (standing(member), member.fullness))

@@ -90,6 +90,10 @@ class Directory:
         patience_s = min(_FIRST_MOVE_AFTER_S * 2 ** min(ticket.moves, 10), _LAST_MOVES_AFTER_S)
         return roomiest if is_stuck or (has_room and now_s - ticket.entered_s >= patience_s) else None
 
+    def free_for(self, ticket: Ticket, route: Route, own: Rooms, now_s: float) -> int:
+        """Slots, on all nodes."""
+        return sum(max(0, room.free) for room in self._rooms(ticket, route, own, now_s).values() if room)
+
     def _rooms(self, ticket: Ticket, route: Route, own: Rooms, now_s: float) -> dict[str, Room | None]:
         """None for a node whose replicas do not answer yet. One that is overdue counts only if no other answers."""
         found: dict[str, Room | None] = {}
@@ -97,7 +101,7 @@ class Directory:
         reachable = {self.node, *self._in_reach(now_s)}
         for replica in filter(ticket.may_use, route.replicas):
             if (node := self._holder(replica)) in reachable:
-                for lane in (lane for lane in lanes if ticket.only or is_open_to(replica, lane)):
+                for lane in (lane for lane in lanes if ticket.only or is_open_to(replica, lane, ticket)):
                     room = self._room(node, route.model, replica, lane, own)
                     found[node] = max(filter(None, (found.get(node), room)), default=None)
         surer = {node: room for node, room in found.items() if node == self.node or not self.peers[node].overdue}

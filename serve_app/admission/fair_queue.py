@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from cluster.errors import Busy
 from serve_app.admission.ticket import Ticket
 
-_Line = tuple[str, bool, str | None, frozenset[str]]
+_Line = tuple[str, bool, str | None, frozenset[str], bool, bool, str | None]
 """One tenant's requests that can wait for the same things. Within it, first come is first served."""
 
 _ROUNDS_SAVED = 2
@@ -17,6 +17,7 @@ class FairQueue:
     def __init__(self) -> None:
         self._lines: dict[_Line, deque[Ticket]] = {}
         self._waiting: Counter[str] = Counter()
+        """By tenant. Those that are resumed have no place to lose, and are not counted."""
         self._running: dict[str, set[Ticket]] = defaultdict(set)
         self._served: dict[str, float] = defaultdict(float)
         self._front = 0.0
@@ -30,10 +31,10 @@ class FairQueue:
         return (ticket for line in self._lines.values() for ticket in line)
 
     def heads(self) -> list[Ticket]:
-        """In the order of their turns."""
+        """In the order of their turns, those that are resumed first."""
         heads = [line[0] for line in self._lines.values()]
         served = {name: self._so_far(name) for name in self._waiting} if len(self._waiting) > 1 else {}
-        return sorted(heads, key=lambda ticket: (served.get(ticket.tenant, 0), ticket.arrived_s))
+        return sorted(heads, key=lambda ticket: (not ticket.is_resumed, served.get(ticket.tenant, 0), ticket.arrived_s))
 
     def arrive(self, ticket: Ticket) -> None:
         """Time away earns nothing, or a tenant could save up and then keep everyone else out."""
@@ -44,12 +45,13 @@ class FairQueue:
 
     def add(self, ticket: Ticket) -> None:
         self._lines.setdefault(_line_of(ticket), deque()).append(ticket)
-        self._waiting[ticket.tenant] += 1
+        if not ticket.is_resumed:
+            self._waiting[ticket.tenant] += 1
 
     def remove(self, ticket: Ticket) -> None:
         if ticket in (line := self._lines.get(_line_of(ticket), deque())):
             line.remove(ticket)
-            self._waiting -= Counter([ticket.tenant])
+            self._waiting -= Counter({ticket.tenant: not ticket.is_resumed})
             if not line:
                 del self._lines[_line_of(ticket)]
 
@@ -61,21 +63,23 @@ class FairQueue:
         if self._waiting.total() <= most:
             return None
         greediest = max(self._waiting, key=lambda tenant: (self._waiting[tenant], tenant == newest.tenant))
-        lasts = (line[-1] for (tenant, *_), line in self._lines.items() if tenant == greediest)
+        lasts = (
+            line[-1] for (tenant, *_), line in self._lines.items() if tenant == greediest and not line[-1].is_resumed
+        )
         loser = newest if greediest == newest.tenant else max(lasts, key=lambda ticket: ticket.arrived_s)
         loser.refusal = queue_full(model, f"its queue of {most} is full")
         return loser
 
     def began(self, ticket: Ticket) -> None:
         self._front = max(self._front, self._served[ticket.tenant])
-        self._served[ticket.tenant] += ticket.input_tokens / ticket.weight
+        self._served[ticket.tenant] += ticket.own_input / ticket.weight
         self._running[ticket.tenant].add(ticket)
 
     def ended(self, ticket: Ticket) -> None:
         if ticket in self._running.get(ticket.tenant, ()):
             self._running[ticket.tenant].remove(ticket)
-            tokens = sum(ticket.used) if ticket.used else ticket.input_tokens
-            self._served[ticket.tenant] += (tokens - ticket.input_tokens) / ticket.weight
+            tokens = sum(ticket.used) if ticket.used else ticket.own_input
+            self._served[ticket.tenant] += (tokens - ticket.own_input) / ticket.weight
             self._usual_tokens += (tokens - self._usual_tokens) / 8
 
     def _so_far(self, tenant: str) -> float:
@@ -87,4 +91,12 @@ def queue_full(model: str, cause: str) -> Busy:
 
 
 def _line_of(ticket: Ticket) -> _Line:
-    return ticket.tenant, ticket.is_long, ticket.only, ticket.avoid
+    return (
+        ticket.tenant,
+        ticket.is_long,
+        ticket.only,
+        ticket.avoid,
+        ticket.is_resumed,
+        ticket.may_borrow,
+        ticket.weights,
+    )

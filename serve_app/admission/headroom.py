@@ -4,6 +4,7 @@ It slows them in two ways. Each step takes longer in a larger batch, so the batc
 decoding for a while, so each seat's stream must be that far ahead of its rate already: an answer may end at any token.
 """
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -52,21 +53,26 @@ class Headroom:
     def admits(
         self, ticket: Ticket, spot_slots: int, seats: Sequence[Seat], streams: Iterable[Ticket], now_s: float
     ) -> bool:
-        """`spot_slots` are in use now, and `streams` are the seats' requests. An idle seat's room counts as taken."""
+        """`spot_slots` are in use now. The `seats` are those whose room is kept, and `streams` their requests."""
         speed = self.speedometer
         batch = spot_slots + ticket.slots + sum(seat.streams for seat in seats)
-        step_s, allowed_s = speed.step_s(batch, now_s), _STEP_SHARE / max(seat.tokens_per_s for seat in seats)
+        step_s, allowed_s = speed.step_s(batch, now_s), _allowed_s(seats)
         if step_s > allowed_s:
             return False
-        is_unmeasured = speed.context_tokens > _GROWTH * speed.measured_tokens(now_s) + _UNMEASURED_TOKENS
-        if spot_slots and (is_unmeasured or speed.later_step_s(batch, _stream(ticket)) > allowed_s):
-            return False
+        if spot_slots and seats:
+            is_unmeasured = speed.context_tokens > _GROWTH * speed.measured_tokens(now_s) + _UNMEASURED_TOKENS
+            if is_unmeasured or speed.later_step_s(batch, _stream(ticket)) > allowed_s:
+                return False
         backlog_s = speed.prefills.backlog_s(now_s)
         pause_s = (backlog_s + speed.prefills.cost_s(ticket.tenant, ticket.input_tokens)) * _PREFILL_MARGIN
         can_shorten = backlog_s or (spot_slots and step_s > _SLOW_STEP_S)
         if can_shorten and pause_s + 2 * step_s > _FIRST_TOKEN_S:
             return False
         return all(self._can_pause(stream, step_s, pause_s, now_s) for stream in streams)
+
+    def keeps_rates(self, spot_slots: int, seats: Sequence[Seat], now_s: float) -> bool:
+        speed, batch = self.speedometer, spot_slots + sum(seat.streams for seat in seats)
+        return max(speed.step_s(batch, now_s), speed.later_step_s(batch)) <= _allowed_s(seats)
 
     def _can_pause(self, stream: Ticket, step_s: float, pause_s: float, now_s: float) -> bool:
         assert stream.hold and stream.seat
@@ -79,6 +85,10 @@ class Headroom:
             if now_s - prompt.at_s < _REMEMBER_S and (booking != stream.hold.booking or stream.seat.streams > 1)
         )
         return step_s + pause_s + max(others, default=0) + _JITTER_S <= due_in_s
+
+
+def _allowed_s(seats: Sequence[Seat]) -> float:
+    return min((_STEP_SHARE / seat.tokens_per_s for seat in seats), default=math.inf)
 
 
 def _stream(ticket: Ticket) -> Stream:

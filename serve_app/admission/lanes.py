@@ -37,14 +37,17 @@ class Holds:
         return [hold for hold in self._by_tenant.get(ticket.tenant, ()) if hold.is_for(ticket.tenant, ticket.key)]
 
 
-def serves(member: Member, lane: Lane) -> bool:
-    return member.listed and is_open_to(member.replica, lane)
+def serves(member: Member, lane: Lane, ticket: Ticket | None = None) -> bool:
+    return member.listed and is_open_to(member.replica, lane, ticket)
 
 
-def is_open_to(replica: Replica, lane: Lane) -> bool:
+def is_open_to(replica: Replica, lane: Lane, ticket: Ticket | None = None) -> bool:
+    """A device that is booked whole is open only to a ticket that might borrow it."""
     if lane != SPOT:
         return any(hold in replica.holds for hold in lane)
-    return replica.spot_slots != 0 or (bool(replica.holds) and all(hold.seat for hold in replica.holds))
+    may_borrow = ticket is not None and ticket.can_continue and replica.weights is not None
+    shares = (hold.seat or (may_borrow and hold.lends and hold.active) for hold in replica.holds)
+    return replica.spot_slots != 0 or (bool(replica.holds) and all(shares))
 
 
 def streams(lane: Lane) -> list[int]:

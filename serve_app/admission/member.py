@@ -2,11 +2,13 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Set
+from collections.abc import Collection, Iterator, Set
 
+from cluster.booking.booking import Seat
 from cluster.ledger.messages import Hold, Replica
 from cluster.reconcile.state import Load
 from serve_app.admission.headroom import Headroom
+from serve_app.admission.lender import Lender
 from serve_app.admission.pulse import Pulse
 from serve_app.admission.speedometer import Speedometer
 from serve_app.admission.ticket import OWN, Ticket
@@ -21,6 +23,8 @@ class Member:
         self.pulse = Pulse()
         self.headroom: Headroom | None = None
         """While it has seats."""
+        self.lender = Lender()
+        self.answers_in_text = True
         self.used = 0
         self.listed = True
         self.down = False
@@ -57,6 +61,12 @@ class Member:
         return self.replica.slots if self.replica.spot_slots is None else self.replica.spot_slots
 
     @property
+    def borrowers(self) -> list[Ticket]:
+        """The spot work that may be paused for a booking here, the cheapest to resume first."""
+        found = (ticket for ticket in self.spot if ticket.may_borrow) if self.lender.is_lending else ()
+        return sorted(found, key=lambda ticket: (not ticket.can_continue, ticket.context_tokens))
+
+    @property
     def spot_slots_used(self) -> int:
         return self._under.total() - sum(self.used_under(hold) for hold in self._active.values())
 
@@ -69,6 +79,7 @@ class Member:
         self.seats = [hold.seat for hold in replica.holds if hold.seat]
         self._active = {hold.booking: hold for hold in replica.holds if hold.active}
         self._hand_over()
+        self.lender.update(replica, {hold.booking for hold in replica.holds if self.used_under(hold)}, now_s)
         self._follow_seats(now_s)
 
     def used_under(self, hold: Hold) -> int:
@@ -76,20 +87,36 @@ class Member:
 
     def has_room(self, slots: int, hold: Hold) -> bool:
         allowed = not hold.seat or self.used_under(hold) + slots <= hold.seat.streams
-        return allowed and self.used + slots <= self.replica.slots
+        lacking = self.used + slots - self.replica.slots
+        return allowed and (lacking <= 0 or lacking <= sum(ticket.slots for ticket in self.borrowers))
 
-    def spot_slots_free(self) -> int:
-        return min(self._unclaimed(), self.spot_slots - self.spot_slots_used)
+    def can_pause(self, ticket: Ticket) -> bool:
+        return ticket.may_borrow and self.answers_in_text and self.replica.weights is not None
 
-    def has_room_for_own(self, slots: int) -> bool:
-        """In a seat's room only if there is no spot work to wait for."""
-        return slots <= (self._unclaimed() if self.spot_slots_used else self.replica.slots - self.used)
+    def kept_seats(self, lent: Collection[str]) -> list[Seat]:
+        return [hold.seat for hold in self.replica.holds if hold.seat and hold.booking not in lent]
+
+    def spot_slots_beside(self, lent: Collection[str]) -> int:
+        """What the other bookings leave."""
+        if not lent:
+            return self.spot_slots
+        seats = self.kept_seats(lent)
+        return min((seat.batch for seat in seats), default=self.replica.slots) - sum(seat.streams for seat in seats)
+
+    def spot_slots_free(self, lent: Collection[str] = ()) -> int:
+        return min(self._unclaimed(lent), self.spot_slots_beside(lent) - self.spot_slots_used)
+
+    def has_room_for_own(self, slots: int, now_s: float) -> bool:
+        """In a seat's room only if that is lent, or there is no spot work to wait for."""
+        free = self._unclaimed(self.lender.lent(now_s)) if self.spot_slots_used else self.replica.slots - self.used
+        return slots <= free
 
     def take(self, ticket: Ticket, hold: Hold | None, now_s: float) -> None:
         if not self.is_busy:
             self._counted_until_s = now_s
         self.running[ticket] = None
         ticket.replica, ticket.hold, ticket.pulse, ticket.granted_s = self.replica, hold, self.pulse, now_s
+        ticket.may_borrow = self.can_pause(ticket)
         self._count(ticket, ticket.slots)
         if self.headroom:
             self.headroom.follow(ticket)
@@ -100,6 +127,8 @@ class Member:
         del self.running[ticket]
         self._count(ticket, -ticket.slots)
         ticket.pulse.gave_up(ticket, now_s)
+        if ticket.hold and not self.used_under(ticket.hold):
+            self.lender.note_idle(ticket.hold, now_s)
         if ticket.speedometer:
             ticket.speedometer.left(ticket.progress, now_s, refused=ticket.used == (0, 0))
         if ticket.seat:
@@ -109,12 +138,13 @@ class Member:
             self.idle_since_s = self._counted_until_s = now_s
 
     def beyond(self, spot_slots: int | None, covered: Set[str]) -> list[Ticket]:
-        """The newest spot work, until the rest fits. A device's own tenant is never in its way."""
+        """The newest spot work, until the rest fits. Neither a device's own tenant nor a borrower is in its way."""
         if spot_slots is None:
             return []
         owners = [hold for hold in self.replica.holds if not hold.seat]
-        excess, used = [], 0
-        for ticket in self.running:
+        excess, used, borrowers = [], 0, set(self.borrowers)
+        # What cannot be continued keeps its place, whatever its age.
+        for ticket in sorted((t for t in self.running if t not in borrowers), key=lambda ticket: ticket.can_continue):
             is_booked = ticket.hold is not None and ticket.hold.booking in covered
             if not (ticket.tenant == OWN or is_booked or any(h.is_for(ticket.tenant, ticket.key) for h in owners)):
                 used += ticket.slots
@@ -149,8 +179,9 @@ class Member:
     def _is_active(self, hold: Hold | None) -> bool:
         return hold is not None and hold.booking in self._active
 
-    def _unclaimed(self) -> int:
-        kept = sum(hold.seat.streams - self.used_under(hold) for hold in self._active.values() if hold.seat)
+    def _unclaimed(self, lent: Collection[str]) -> int:
+        holds = (hold for hold in self._active.values() if hold.booking not in lent)
+        kept = sum(hold.seat.streams - self.used_under(hold) for hold in holds if hold.seat)
         return self.replica.slots - self.used - kept
 
     def _left_over(self) -> list[Ticket]:

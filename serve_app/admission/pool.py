@@ -13,11 +13,11 @@ from cluster.reconcile.state import Load
 from serve_app.admission.choice import Chooser
 from serve_app.admission.fair_queue import FairQueue, queue_full
 from serve_app.admission.lanes import SPOT, Holds, Lane, overflows, serves, streams
+from serve_app.admission.lending import obstacle, recall
 from serve_app.admission.member import Member
 from serve_app.admission.members import Members
 from serve_app.admission.seat_terms import Allowances
-from serve_app.admission.spot_room import obstacle
-from serve_app.admission.ticket import OPERATOR, OWN, QueueReason, Ticket
+from serve_app.admission.ticket import OPERATOR, OWN, PauseCause, QueueReason, Ticket
 
 
 class Pool:
@@ -34,7 +34,7 @@ class Pool:
         self.route, self._limits, self._holds = route, limits, Holds(route.holds)
         self._has_changed = True
         self._allowances.update(route.holds, route.context, now_s)
-        self.members.update(route.replicas, now_s)
+        self.members.update(route.replicas, limits.lend_after.total_seconds(), now_s)
         waiting = sorted(self._in_lanes(), key=lambda ticket: ticket.arrived_s)
         self._booked = defaultdict(deque)
         for ticket in waiting:
@@ -51,7 +51,7 @@ class Pool:
         return self._beyond_terms(ticket, lane, now_s) is None if overflows(lane) else bool(lane)
 
     def enter(self, ticket: Ticket, now_s: float) -> list[Ticket]:
-        """The tickets that now have a replica or a refusal. If this is not among them, it waits."""
+        """The tickets that now have a replica or a refusal, or are paused. If this is not among them, it waits."""
         lane = self._holds.lanes(ticket)[0]
         self._spot.arrive(ticket)
         self._classify(ticket)
@@ -63,7 +63,7 @@ class Pool:
         ticket.reason = self._reason(ticket, lane, now_s)
         if ticket.reason == "slots" and streams(lane):
             ticket.is_owed = self._beyond_terms(ticket, lane, now_s) is None
-        return [*decided, *self._refuse([ticket]), *self._keep_bounds(ticket, lane)]
+        return [*decided, *self._refuse([ticket]), *(() if ticket.is_resumed else self._keep_bounds(ticket, lane))]
 
     def leave(self, ticket: Ticket, now_s: float) -> None:
         """From a slot or from the queue. Leaving twice does nothing."""
@@ -74,10 +74,16 @@ class Pool:
         member.release(ticket, now_s)
         self._spot.ended(ticket)
         if ticket.hold and ticket.used:
-            self._allowances.take(ticket.hold, ticket.used[0] - ticket.input_tokens, now_s)
+            self._allowances.take(ticket.hold, ticket.used[0] - ticket.own_input, now_s)
+
+    def pause(self, ticket: Ticket, cause: PauseCause, now_s: float) -> Ticket:
+        ticket.paused = cause
+        ticket.used = ticket.used_so_far
+        self.leave(ticket, now_s)
+        return ticket
 
     def schedule(self, now_s: float) -> list[Ticket]:
-        """The waiting tickets that now have a replica or a refusal."""
+        """The waiting tickets that now have a replica or a refusal, and the running ones that are paused for them."""
         if self._is_clear:
             return []
         decided = list(self._schedule_own(now_s))
@@ -151,9 +157,10 @@ class Pool:
     def loads(self, gateway: str, now_s: float) -> dict[str, Load]:
         return {member.replica.id: member.load(gateway, self.route.covered, now_s) for member in self.members}
 
-    def rooms(self) -> dict[str, Room]:
+    def rooms(self, now_s: float) -> dict[str, Room]:
         waiting = {lane: sum(ticket.slots for ticket in queue) for lane, queue in self._booked.items()}
-        return self.members.rooms(self.route.model, {**waiting, SPOT: sum(ticket.slots for ticket in self._spot)})
+        waiting[SPOT] = sum(ticket.slots for ticket in self._spot)
+        return self.members.rooms(self.route.model, waiting, now_s)
 
     # Granting
 
@@ -161,7 +168,7 @@ class Pool:
         for ticket in list(self._own):  # each is for another replica, so none waits behind another
             ticket.refusal = self._hopeless(ticket)
             member = self.members.get(ticket.only or "")
-            if member and not ticket.refusal and member.has_room_for_own(ticket.slots):
+            if member and not ticket.refusal and member.has_room_for_own(ticket.slots, now_s):
                 member.take(ticket, None, now_s)
             if ticket.refusal or ticket.replica:
                 yield self._dequeue(ticket)
@@ -171,29 +178,33 @@ class Pool:
             for ticket in list(queue):
                 if free := self._booked_room(ticket, lane, now_s):
                     member = self._chooser.choose(ticket, list(free), now_s)
+                    for borrower in recall(member, free[member], ticket.slots, self.route, now_s):
+                        yield self.pause(borrower, "lending", now_s)
                     member.take(ticket, free[member], now_s)
-                    self._allowances.take(free[member], ticket.input_tokens, now_s)
+                    self._allowances.take(free[member], ticket.own_input, now_s)
                     yield self._dequeue(ticket)
                 elif not (ticket.pays and overflows(lane)):  # one that overflows keeps nobody from the seat
                     break
 
     def _schedule_spot(self, now_s: float, besides: Set[Ticket] = frozenset()) -> Iterator[Ticket]:
         while self._spot:
-            kept: set[Member] = set()
+            kept: set[tuple[Member, bool]] = set()
             heads = (ticket for ticket in self._spot.heads() if ticket not in besides)
             if not (granted := next((ticket for ticket in heads if self._place(ticket, kept, now_s)), None)):
                 return
             yield self._dequeue(granted)
 
-    def _place(self, ticket: Ticket, kept: set[Member], now_s: float) -> bool:
-        """As spot work. Otherwise it adds to `kept` the replicas on which nothing may overtake it."""
-        members = (member for member in self.members.open_to(SPOT, ticket) if member not in kept)
+    def _place(self, ticket: Ticket, kept: set[tuple[Member, bool]], now_s: float) -> bool:
+        """As spot work. Otherwise it adds to `kept` where borrowers, or the others, may not overtake it."""
+        members = (m for m in self.members.open_to(SPOT, ticket) if (m, m.can_pause(ticket)) not in kept)
         obstacles = {member: obstacle(ticket, member, self.route, now_s) for member in members}
         if free := [member for member, found in obstacles.items() if not found]:
             self._chooser.choose(ticket, free, now_s).take(ticket, None, now_s)
             self._spot.began(ticket)
         else:
-            kept.update(member for member, found in obstacles.items() if found and found.has_right_of_way)
+            for member, found in obstacles.items():
+                if found and found.has_right_of_way:
+                    kept.update([(member, False), (member, not found.spares_borrowers)])
         return bool(free)
 
     def _booked_room(self, ticket: Ticket, lane: Lane, now_s: float) -> dict[Member, Hold]:
@@ -203,7 +214,7 @@ class Pool:
             for hold in reversed(lane)
             if hold in member.replica.holds
             and member.has_room(ticket.slots, hold)
-            and self._allowances.covers(hold, [ticket.input_tokens], now_s)
+            and self._allowances.covers(hold, [ticket.own_input], now_s)
         }
 
     # Waiting
@@ -214,6 +225,7 @@ class Pool:
 
     def _classify(self, ticket: Ticket) -> None:
         ticket.is_long = self.route.long_input is not None and ticket.input_tokens > self.route.long_input
+        ticket.may_borrow = ticket.can_continue and ticket.pauses < self._limits.max_pauses
 
     def _enqueue(self, ticket: Ticket) -> None:
         if ticket.tenant == OWN:
@@ -223,7 +235,8 @@ class Pool:
             if lane == SPOT:
                 self._spot.add(ticket)
             else:
-                self._booked[lane].append(ticket)
+                queue = self._booked[lane]
+                queue.insert(sum(other.is_resumed for other in queue) if ticket.is_resumed else len(queue), ticket)
 
     def _refuse(self, tickets: list[Ticket]) -> Iterator[Ticket]:
         for ticket in tickets:
@@ -255,7 +268,7 @@ class Pool:
         wanting = [ticket, *(other for other in self._booked[lane] if other is not ticket and not other.pays)]
         if running + sum(one.slots for one in wanting) > sum(streams(lane)) or ticket.slots > max(streams(lane)):
             return "slots"
-        inputs = [one.input_tokens for one in wanting]
+        inputs = [one.own_input for one in wanting]
         return None if any(self._allowances.covers(hold, inputs, now_s) for hold in lane) else "seat_input"
 
     def _hopeless(self, ticket: Ticket) -> Refusal | None:
@@ -273,10 +286,17 @@ class Pool:
             self.route.problem
             and lane == SPOT
             and not self._holds.is_awaiting(ticket)
-            and not self.members.open_to(SPOT)
+            and not self._has_prospect(ticket)
         ):
             return Unavailable("model_unavailable", self.route.problem)
         return None
+
+    def _has_prospect(self, ticket: Ticket) -> bool:
+        """An answer that has begun waits even for a replica that is down."""
+        return any(
+            serves(member, SPOT, ticket) and (ticket.is_resumed or (member.can_answer and not member.rejected))
+            for member in self.members
+        )
 
     def _reason(self, ticket: Ticket, lane: Lane, now_s: float) -> QueueReason:
         if not (members := self.members.open_to(lane, ticket)):

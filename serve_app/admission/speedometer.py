@@ -49,16 +49,16 @@ class Speedometer:
         return self._read_tokens if self._is_fresh(now_s) else 0
 
     def step_s(self, batch: int, now_s: float) -> float:
-        return self._profiled_step_s(batch) * (self._slowdown if self._is_fresh(now_s) else 1)
+        return self.profiled_step_s(batch) * (self._slowdown if self._is_fresh(now_s) else 1)
 
-    def later_step_s(self, batch: int, added: Stream) -> float:
+    def later_step_s(self, batch: int, *added: Stream) -> float:
         """Once the answers have grown as long as others have, if all that it was seen to lose is due to context."""
         likely = max([self._longest_answer, *(progress.tokens for progress in self._streams)])
         tokens = sum(
-            s.input_tokens + s.slots * min(likely, s.max_tokens or likely) for s in (added, *self._streams.values())
+            s.input_tokens + s.slots * min(likely, s.max_tokens or likely) for s in (*added, *self._streams.values())
         )
         token_s = self._excess_by_tokens / (self._tokens_squared + _TELLING_TOKENS**2)
-        return self._profiled_step_s(batch) + token_s * tokens
+        return self.profiled_step_s(batch) + token_s * tokens
 
     def joined(self, progress: Progress, stream: Stream) -> None:
         self._streams[progress] = stream
@@ -70,7 +70,7 @@ class Speedometer:
             self.prefills.done(progress, self.step_s(self._batch, now_s), now_s)
         elif self.prefills.is_clear_since(progress.last_s) and not progress.held_s:
             self._seen_s += now_s - progress.last_s
-            self._profiled_s += (tokens - progress.tokens) * self._profiled_step_s(self._batch)
+            self._profiled_s += (tokens - progress.tokens) * self.profiled_step_s(self._batch)
             if self._seen_s >= _READING_S * self._batch:
                 self._take_reading(now_s)
 
@@ -83,13 +83,13 @@ class Speedometer:
         ratio, tokens = self._seen_s / self._profiled_s, self.context_tokens
         weight = 1 if not self._is_fresh(now_s) else _RISE if ratio > self._slowdown else _FALL
         self._slowdown += (max(1, ratio) - self._slowdown) * weight
-        excess_s = (ratio - 1) * self._profiled_step_s(self._batch)
+        excess_s = (ratio - 1) * self.profiled_step_s(self._batch)
         self._excess_by_tokens = self._excess_by_tokens * _FADING + excess_s * tokens
         self._tokens_squared = self._tokens_squared * _FADING + tokens**2
         self._read_s, self._read_tokens = now_s, tokens
         self._seen_s = self._profiled_s = 0
 
-    def _profiled_step_s(self, batch: int) -> float:
+    def profiled_step_s(self, batch: int) -> float:
         return self._steps_s[min(max(batch, 1), len(self._steps_s)) - 1]
 
     def _is_fresh(self, now_s: float) -> bool:

@@ -1,5 +1,6 @@
 """What keeps a spot request from a replica now, and whether those behind it must wait too."""
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 from cluster.ledger.messages import Route
@@ -15,45 +16,81 @@ class Obstacle(NamedTuple):
     reason: QueueReason
     has_right_of_way: bool
     """Nothing may overtake it on this replica, so that the room which it needs can come free."""
+    spares_borrowers: bool = False
+    """They take none of that room."""
 
 
-def obstacle(ticket: Ticket, member: Member, route: Route, now_s: float) -> Obstacle | None:
-    replica = member.replica
-    if ticket.is_long and _is_class_full(ticket, member, route):
-        return Obstacle("long_context", False)
-    if ticket.slots > member.spot_slots_free():
-        return Obstacle("slots", ticket.slots <= member.spot_slots and _is_turn(*_TURN_FOR_ROOM_S, now_s))
-    if replica.kv_tokens is not None and (member.spot or member.seats):
-        room, needed = _kv_room(member, route), _kv_tokens(ticket, member, route)
-        if needed + sum(_kv_tokens(other, member, route) for other in member.spot) > room:
-            return Obstacle("kv_memory", (needed <= room or not member.seats) and _is_turn(*_TURN_FOR_ROOM_S, now_s))
-    if (headroom := member.headroom) and not headroom.admits(
-        ticket, member.spot_slots_used, member.seats, member.seated, now_s
-    ):
-        return Obstacle("seat_speed", _is_turn(*_TURN_FOR_SPEED_S, now_s))
-    return None
+class SpotRoom:
+    """What a replica's bookings leave, other than those that have `lent` theirs."""
 
+    def __init__(
+        self, member: Member, route: Route, now_s: float, lent: Collection[str] = (), *, firm_only: bool = False
+    ) -> None:
+        """With `firm_only`, as if the borrowers had been paused."""
+        self._member = member
+        self._route = route
+        self._now_s = now_s
+        self._lent = lent
+        self._seats = member.kept_seats(lent)
+        self._left_out = set(member.borrowers if firm_only else ())
 
-def _is_turn(length_s: float, every_s: float, now_s: float) -> bool:
-    return now_s % every_s < length_s
+    def obstacle(self, ticket: Ticket) -> Obstacle | None:
+        member, seats, away = self._member, self._seats, sum(other.slots for other in self._left_out)
+        if ticket.is_long and self._is_class_full(ticket):
+            return Obstacle("long_context", False)
+        if ticket.slots > member.spot_slots_free(self._lent) + away:
+            return Obstacle("slots", ticket.slots <= self._slots and self._is_turn(*_TURN_FOR_ROOM_S))
+        if (
+            member.replica.kv_tokens is not None
+            and (self._spot or seats)
+            and self._kv_tokens(ticket, *self._spot) > self._kv_room
+        ):
+            could_fit = self._kv_tokens(ticket) <= self._kv_room or not seats
+            return Obstacle("kv_memory", could_fit and self._is_turn(*_TURN_FOR_ROOM_S))
+        if member.headroom and not member.headroom.admits(
+            ticket, member.spot_slots_used - away, seats, member.seated, self._now_s
+        ):
+            return Obstacle("seat_speed", self._is_turn(*_TURN_FOR_SPEED_S))
+        return None
 
+    def is_overdrawn(self) -> bool:
+        member, used = self._member, self._member.spot_slots_used
+        return (
+            used > self._slots
+            or (member.replica.kv_tokens is not None and self._kv_tokens(*self._spot) > self._kv_room)
+            or (member.headroom is not None and not member.headroom.keeps_rates(used, self._seats, self._now_s))
+        )
 
-def _is_class_full(ticket: Ticket, member: Member, route: Route) -> bool:
-    """Long requests get part of the slots and half of the KV memory, and one of them always has room."""
-    long = [ticket, *(other for other in member.spot if other.is_long)]
-    if len(long) == 1:
-        return False
-    if sum(one.slots for one in long) > (route.long_slots or member.spot_slots * 3 // 4):
-        return True
-    is_bounded = member.replica.kv_tokens is not None
-    return is_bounded and sum(_kv_tokens(one, member, route) for one in long) > _kv_room(member, route) / 2
+    @property
+    def _slots(self) -> int:
+        return self._member.spot_slots_beside(self._lent)
 
+    @property
+    def _spot(self) -> list[Ticket]:
+        return [ticket for ticket in self._member.spot if ticket not in self._left_out]
 
-def _kv_room(member: Member, route: Route) -> int:
-    return (member.replica.kv_tokens or 0) - route.context * sum(seat.streams for seat in member.seats)
+    @property
+    def _kv_room(self) -> int:
+        return (self._member.replica.kv_tokens or 0) - self._route.context * sum(seat.streams for seat in self._seats)
 
+    def _kv_tokens(self, *tickets: Ticket) -> int:
+        """An engine that runs out sets some request aside for a while. Beside a seat, that must not be risked."""
 
-def _kv_tokens(ticket: Ticket, member: Member, route: Route) -> int:
-    """An engine that runs out sets some request aside for a while. Beside a seat, that must not be risked."""
-    likely = route.context if member.seats else ticket.progress.tokens + _LIKELY_OUTPUT_TOKENS
-    return min(ticket.input_tokens + ticket.slots * (ticket.max_tokens or likely), ticket.slots * route.context)
+        def at_its_end(ticket: Ticket) -> int:
+            likely = context if self._seats else ticket.progress.tokens + _LIKELY_OUTPUT_TOKENS
+            return min(ticket.input_tokens + ticket.slots * (ticket.max_tokens or likely), ticket.slots * context)
+
+        context = self._route.context
+        return sum(map(at_its_end, tickets))
+
+    def _is_class_full(self, ticket: Ticket) -> bool:
+        """Long requests get part of the slots and half of the KV memory, and one of them always has room."""
+        long = [ticket, *(other for other in self._spot if other.is_long)]
+        if len(long) == 1:
+            return False
+        if sum(one.slots for one in long) > (self._route.long_slots or self._slots * 3 // 4):
+            return True
+        return self._member.replica.kv_tokens is not None and self._kv_tokens(*long) > self._kv_room / 2
+
+    def _is_turn(self, length_s: float, every_s: float) -> bool:
+        return self._now_s % every_s < length_s

@@ -1,11 +1,12 @@
 """One request's claim on a pool, from when it enters until it leaves."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from cluster.booking.booking import Seat
 from cluster.errors import Refusal
 from cluster.ledger.messages import Hold, Replica
+from cluster.ledger.records import Tier
 from serve_app.admission.progress import Progress
 from serve_app.admission.pulse import Pulse
 from serve_app.admission.speedometer import Speedometer
@@ -13,11 +14,17 @@ from serve_app.admission.speedometer import Speedometer
 QueueReason = Literal[
     "none", "slots", "loading", "restarting", "seat_input", "seat_speed", "long_context", "kv_memory", "balance"
 ]
+PauseCause = Literal["lending", "booking", "drain"]
 
 OWN = ""
 """The tenant of Slotbook's own requests. They go to one replica, ahead of every lane."""
 OPERATOR = "(operator)"
 """The tenant of the operator's requests. They go to one replica, as spot work."""
+
+_TERMS = (
+    *("tenant", "slots", "arrived_s", "key", "weight", "input_tokens", "max_tokens", "conversation", "only", "avoid"),
+    *("can_continue", "weights", "is_resumed", "pauses", "moves"),
+)
 
 
 @dataclass(eq=False)
@@ -39,6 +46,14 @@ class Ticket:
     """Replicas that have failed it."""
     pays: bool = False
     """It came with no booking to cover it, so it takes a spot slot as gladly as a seat's."""
+    can_continue: bool = False
+    """It can be stopped, and continued faithfully."""
+    weights: str | None = None
+    """Those that began its answer, if it continues one."""
+    is_resumed: bool = False
+    """It was paused or broken off, and goes first. It counts as having arrived as long ago as it has waited since."""
+    pauses: int = 0
+    """How often it has given back room that was lent."""
 
     entered_s: float = 0
     """Into the pool that it is now in."""
@@ -55,6 +70,10 @@ class Ticket:
     """As it was when the slots were granted."""
     hold: Hold | None = None
     """The booking under which they were."""
+    may_borrow: bool = False
+    """It may be paused for a booking that had lent its room."""
+    paused: PauseCause | None = None
+    """Its slots were taken back."""
     progress: Progress = field(default_factory=Progress)
     pulse: Pulse = field(default_factory=Pulse)
     """Its replica's once it has one, as is the speedometer."""
@@ -69,8 +88,40 @@ class Ticket:
     def seat(self) -> Seat | None:
         return self.hold.seat if self.hold else None
 
+    @property
+    def tier(self) -> Tier:
+        return ("seat" if self.seat else "gpu") if self.hold else "spot"
+
+    @property
+    def granted(self) -> Replica:
+        assert self.replica is not None
+        return self.replica
+
+    @property
+    def is_movable(self) -> bool:
+        """It is running, and could be paused and continued elsewhere."""
+        return self.can_continue and not self.paused and self.replica is not None and self.replica.weights is not None
+
+    @property
+    def own_input(self) -> int:
+        """What counts against its tenant's share or allowance."""
+        return 0 if self.is_resumed else self.input_tokens
+
+    @property
+    def context_tokens(self) -> int:
+        return self.input_tokens + self.slots * self.progress.tokens
+
+    @property
+    def used_so_far(self) -> tuple[int, int]:
+        return (self.own_input, self.slots * self.progress.tokens) if self.progress.tokens or self.paused else (0, 0)
+
+    def again(self, **changes: Any) -> "Ticket":
+        """To enter a pool afresh."""
+        return Ticket(**{name: getattr(self, name) for name in _TERMS} | changes)
+
     def may_use(self, replica: Replica) -> bool:
-        return self.only in (None, replica.id) and replica.id not in self.avoid
+        is_allowed = self.only in (None, replica.id) and replica.id not in self.avoid
+        return is_allowed and (self.weights is None or replica.continues(self.weights))
 
     def heard(self, tokens: int, now_s: float) -> None:
         """The replica has sent something, and by now so many tokens of the longest choice."""

@@ -4,15 +4,14 @@ import math
 import time
 from dataclasses import dataclass, field
 
-import aiohttp
 import orjson
 
 from cluster.errors import Refusal
 from cluster.evidence import Fingerprint
 from cluster.ledger.messages import Replica
-from serve_app.inference.dialects import upstream_body
+from serve_app.inference.dialects import upstream_fields
 from serve_app.inference.meter import Meter
-from serve_app.inference.relay import MALFORMED, chunks_of
+from serve_app.inference.relay import BROKEN, MALFORMED, chunks_of
 from serve_app.inference.request import parse_request
 from serve_app.upstreams import Upstreams
 
@@ -39,8 +38,9 @@ async def ask(upstreams: Upstreams, replica: Replica, prompt: str, max_tokens: i
     body = {"model": "", "messages": [{"role": "user", "content": prompt}], "max_tokens": max_tokens, "temperature": 0}
     request = parse_request("chat/completions", orjson.dumps(body | fields))
     meter, heard = Meter(request, replica.dialect), Heard(time.monotonic())
+    asked = orjson.dumps(upstream_fields(request, replica, "slotbook"))
     try:
-        async with upstreams.post(replica, request.endpoint, upstream_body(request, replica, "slotbook")) as answer:
+        async with upstreams.post(replica, request.endpoint, asked) as answer:
             async for chunks in chunks_of(answer, replica):
                 for chunk in chunks:
                     meter.read(chunk)
@@ -51,7 +51,7 @@ async def ask(upstreams: Upstreams, replica: Replica, prompt: str, max_tokens: i
                 heard.input_tokens = max(1, input_tokens - meter.cached_tokens)
                 if generated > (heard.counts[-1][1] if heard.counts else 0):
                     heard.counts.append((time.monotonic(), generated))
-    except (Refusal, aiohttp.ClientError, OSError, *MALFORMED) as error:
+    except (Refusal, *BROKEN, *MALFORMED) as error:
         raise NoAnswer(str(error)) from error
     if not heard.counts or not meter.finished_choices:
         raise NoAnswer("it generated nothing")

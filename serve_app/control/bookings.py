@@ -76,6 +76,7 @@ class NewBooking(Body):
     streams: Count | None = Field(default=None, ge=1, le=4096)
     overflow: Overflow | None = None
     keys: tuple[str, ...] | None = Field(default=None, min_length=1, max_length=100, description="Their ids")
+    lend: bool = Field(default=False, strict=True, description="Spot work may use its devices while it is idle")
     repeat: Repeat | None = None
     tenant: str | None = Field(default=None, description="For the operator, who books on a tenant's behalf")
 
@@ -85,6 +86,8 @@ class NewBooking(Body):
             raise ValueError("a seat needs `tokens_per_s`")
         if self.kind == "gpu" and (self.tokens_per_s or self.streams or self.overflow):
             raise ValueError('`tokens_per_s`, `streams` and `overflow` are for `"kind": "seat"`')
+        if self.kind == "seat" and self.lend:
+            raise ValueError("`lend` is for a whole device. An idle seat's room is lent without it")
         if self.repeat and self.start is None:
             raise ValueError("a series needs a `start`, which gives its first day and its time of day")
         return self
@@ -93,7 +96,9 @@ class NewBooking(Body):
         seat = Seat(self.tokens_per_s, self.streams or 1, self.overflow or "spot") if self.tokens_per_s else None
         repeat = self.repeat.rule() if self.repeat else None
         tenant, keys = caller.acting_for(self.tenant), tuple(dict.fromkeys(self.keys or ()))
-        return BookingRequest(tenant, self.model, self.duration, self.start, seat, self.gpu_type, keys, repeat)
+        return BookingRequest(
+            tenant, self.model, self.duration, self.start, seat, self.gpu_type, keys, repeat, self.lend
+        )
 
 
 class Extension(Body):

@@ -4,7 +4,7 @@ from cluster.chunks import Json
 from cluster.config import Dialect
 from cluster.errors import Invalid
 from cluster.ledger.messages import Replica
-from serve_app.inference.request import Endpoint, Request, dump
+from serve_app.inference.request import Endpoint, Request
 
 _INPUT: dict[Endpoint, set[str]] = {"chat/completions": {"messages"}, "completions": {"prompt", "suffix", "echo"}}
 _OPENAI = frozenset(
@@ -25,7 +25,7 @@ _ALLOWED: dict[Dialect, frozenset[str]] = {
 _NOT_TEMPLATE_VARIABLES = ("chat_template", "tokenize")
 
 
-def upstream_body(request: Request, replica: Replica, cache_salt: str, cap: int | None = None) -> bytes:
+def upstream_fields(request: Request, replica: Replica, cache_salt: str, cap: int | None = None) -> Json:
     """Always a stream with running counts, so that an answer cut short can still be metered."""
     allowed = _ALLOWED[replica.dialect] | _INPUT[request.endpoint]
     body: Json = {key: value for key, value in request.body.items() if key in allowed and value is not None}
@@ -46,4 +46,4 @@ def upstream_body(request: Request, replica: Replica, cache_salt: str, cap: int 
             body["response_format"] = {"type": "json_object", "schema": {"type": "object"}}
         if ignored := next((key for key in ("echo", "suffix") if body.get(key)), None):
             raise Invalid("unsupported_parameter", f"{request.model} does not support {ignored}.", param=ignored)
-    return dump(body)
+    return body

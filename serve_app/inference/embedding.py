@@ -9,7 +9,7 @@ from pydantic import Field
 from starlette.types import Send
 
 from cluster.errors import Invalid, Refusal
-from cluster.ledger.messages import Replica, Route
+from cluster.ledger.messages import Route
 from serve_app.admission.ticket import Ticket
 from serve_app.inference.exchange import Count, Delivery, Demand, Headers
 from serve_app.inference.meter import as_count
@@ -47,13 +47,15 @@ class Embedding:
         most = min(len(self._text) + _SPECIAL_TOKENS * self._inputs, route.context * self._inputs)
         return Demand(1, min(estimate_tokens(self._text), most), most, most, max_tokens=0)
 
-    def ask(self, replica: Replica, cap: int | None) -> tuple[str, bytes]:
+    def identity(self) -> int:
+        return hash((self.model, self._text))
+
+    def ask(self, ticket: Ticket, cap: int | None) -> tuple[str, bytes]:
         given = {key: value for key, value in self._fields if value is not None}
-        return "embeddings", orjson.dumps(given | {"model": replica.served_name})
+        return "embeddings", orjson.dumps(given | {"model": ticket.granted.served_name})
 
     async def relay(self, answer: aiohttp.ClientResponse, ticket: Ticket, delivery: Delivery) -> None:
-        assert ticket.replica is not None
-        await require_success(answer, ticket.replica)
+        await require_success(answer, ticket.granted)
         content = bytearray()
         async for data in answer.content.iter_any():  # the embedder sends a space for each batch of a long job
             content += data
@@ -69,8 +71,14 @@ class Embedding:
         )
         self._count = Count(tokens, 0, estimated=not counted, delivered=False)
 
+    def rewind(self, ticket: Ticket) -> bool:
+        return True
+
     def count(self) -> Count | None:
         return self._count
+
+    async def keep_alive(self) -> None:
+        """Nothing can be sent before the status."""
 
     async def finish(self) -> None:
         await send_json(self._send, *self._answer)

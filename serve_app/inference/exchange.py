@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import aiohttp
 
 from cluster.errors import Refusal
-from cluster.ledger.messages import Replica, Route
+from cluster.ledger.messages import Route
 from serve_app.admission.ticket import Ticket
 
 Headers = list[tuple[bytes, bytes]]
@@ -26,10 +26,10 @@ class Demand:
     max_tokens: int | None
     """For each slot."""
     conversation: int | None = None
+    can_continue: bool = False
 
 
-@dataclass(frozen=True)
-class Count:
+class Count(NamedTuple):
     input_tokens: int
     output_tokens: int
     estimated: bool
@@ -37,6 +37,8 @@ class Count:
     """Some of it has gone to the client, even if the run now fails."""
     cached_tokens: int = 0
     """Of the input."""
+    repeated_tokens: int = 0
+    """Prefilled for its later pieces, at the operator's cost."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,8 @@ class Delivery:
     is_paced: bool
     """A seat gets no more than its rate."""
     after_write: Callable[[], None]
+    cannot_continue: Callable[[], None]
+    """The answer turns out to hold more than text."""
 
 
 class Exchange(Protocol):
@@ -54,14 +58,22 @@ class Exchange(Protocol):
     def demand(self, route: Route) -> Demand:
         """Refuses a request that this model cannot take."""
 
-    def ask(self, replica: Replica, cap: int | None) -> tuple[str, bytes]:
-        """The path and the body to send. `cap` stands in for a missing max_tokens."""
+    def identity(self) -> int:
+        """The same whenever it is sent again."""
+
+    def ask(self, ticket: Ticket, cap: int | None) -> tuple[str, bytes]:
+        """The path and the body to send for the next piece. `cap` stands in for a missing max_tokens."""
 
     async def relay(self, answer: aiohttp.ClientResponse, ticket: Ticket, delivery: Delivery) -> None:
         """All of the answer but its last byte."""
 
+    def rewind(self, ticket: Ticket) -> bool:
+        """After a piece that ended early: back to where another can begin, if there is such a place."""
+
     def count(self) -> Count | None:
         """None until the replica has produced something."""
+
+    async def keep_alive(self) -> None: ...
 
     async def finish(self) -> None: ...
 

@@ -1,23 +1,30 @@
 """A chat or text completion, as an exchange."""
 
+import math
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import aclosing
+from dataclasses import replace
 from functools import partial
 
 import aiohttp
 
 from cluster.chunks import Json
-from cluster.errors import Refusal
-from cluster.ledger.messages import Replica, Route
+from cluster.errors import Refusal, ReplicaFailed
+from cluster.ledger.messages import Route
 from serve_app.admission.progress import Progress
 from serve_app.admission.ticket import Ticket
-from serve_app.inference.dialects import upstream_body
+from serve_app.inference import continuation
+from serve_app.inference.dialects import upstream_fields
 from serve_app.inference.exchange import Count, Delivery, Demand
 from serve_app.inference.meter import Meter
 from serve_app.inference.pacer import pacing
-from serve_app.inference.relay import broken_off, chunks_of
+from serve_app.inference.relay import BROKEN, broken_off, chunks_of
 from serve_app.inference.replies import Reply
-from serve_app.inference.request import Request
+from serve_app.inference.request import Request, dump
+from serve_app.inference.transcript import Transcript
+
+_Write = Callable[[list[Json]], Awaitable[None]]
 
 
 class Generation:
@@ -27,28 +34,76 @@ class Generation:
         self._cache_salt = cache_salt
         self._reply = reply
         self._meter: Meter | None = None
+        """Of the piece under way."""
+        self._earlier: Count | None = None
+        """Of the pieces before it."""
+        self._transcript: Transcript | None = None
+        self._context = 0
+        self._most_tokens = math.inf
 
     def demand(self, route: Route) -> Demand:
-        return self._request.demand(route, self._cache_salt)
+        self._context = route.context
+        demand = self._request.demand(route, self._cache_salt)
+        return replace(demand, can_continue=continuation.can_continue(self._request))
 
-    def ask(self, replica: Replica, cap: int | None) -> tuple[str, bytes]:
-        return self._request.endpoint, upstream_body(self._request, replica, self._cache_salt, cap)
+    def identity(self) -> int:
+        return hash(dump(self._request.body))
+
+    def ask(self, ticket: Ticket, cap: int | None) -> tuple[str, bytes]:
+        request, replica = self._request, ticket.granted
+        fields = upstream_fields(request, replica, self._cache_salt, cap)
+        self._most_tokens = request.max_tokens or cap or math.inf
+        if ticket.can_continue and replica.weights and not self._transcript:
+            self._transcript = Transcript(continuation.stops_of(request), is_chat=request.endpoint != "completions")
+        if not self._transcript:
+            return request.endpoint, dump(fields)
+        return continuation.piece(request, fields, self._transcript, replica, self._context), dump(fields)
 
     async def relay(self, answer: aiohttp.ClientResponse, ticket: Ticket, delivery: Delivery) -> None:
-        self._reply.headers = delivery.headers
+        if not self._earlier:
+            self._reply.headers = delivery.headers
         write = partial(self._write, ticket.progress, delivery)
         if not (delivery.is_paced and ticket.seat):
-            return await self._read(answer, ticket, write)
+            return await self._read_piece(answer, ticket, delivery, write)
         async with pacing(write, ticket.progress, ticket.seat.tokens_per_s) as write_when_due:
-            return await self._read(answer, ticket, write_when_due)
+            return await self._read_piece(answer, ticket, delivery, write_when_due)
+
+    def rewind(self, ticket: Ticket) -> bool:
+        count, transcript = self.count(), self._transcript
+        if count is None or (self._earlier and not (self._meter and self._meter.has_begun)):
+            self._meter = None
+            return True
+        if transcript and transcript.is_plain and ticket.granted.weights:
+            kept = count._replace(output_tokens=transcript.tokens)
+            self._meter, self._earlier = None, kept if transcript.tokens else None
+            return True
+        if can_begin_again := self._reply.forget():
+            self._meter = self._earlier = self._transcript = None
+        return can_begin_again
 
     def count(self) -> Count | None:
-        if (meter := self._meter) is None or not meter.has_begun:
-            return None
-        return Count(*meter.tokens(), meter.is_estimate, self._reply.has_delivered, meter.cached_tokens)
+        meter, earlier, delivered = self._meter, self._earlier, self._reply.has_delivered
+        if meter is None or not meter.has_begun:
+            return earlier and earlier._replace(delivered=delivered)
+        input_tokens, output_tokens = meter.tokens()
+        if not earlier:
+            return Count(input_tokens, output_tokens, meter.is_estimate, delivered, meter.cached_tokens)
+        return earlier._replace(
+            output_tokens=earlier.output_tokens + output_tokens,
+            estimated=earlier.estimated or meter.is_estimate,
+            delivered=delivered,
+            repeated_tokens=earlier.repeated_tokens + input_tokens - meter.cached_tokens,
+        )
 
     def usage(self) -> Json | None:
-        return self._meter.usage() if self._meter and self._meter.has_begun else None
+        if not (count := self.count()):
+            return None
+        usage = {"prompt_tokens": count.input_tokens, "completion_tokens": count.output_tokens}
+        details = self._meter.details() if self._meter and not self._earlier else {}
+        return usage | {"total_tokens": sum(usage.values())} | details
+
+    async def keep_alive(self) -> None:
+        await self._reply.keep_alive()
 
     async def finish(self) -> None:
         await self._reply.finish(self.usage() or {})
@@ -56,26 +111,46 @@ class Generation:
     async def break_off(self, refusal: Refusal) -> None:
         await self._reply.break_off(refusal)
 
-    async def _read(
-        self, answer: aiohttp.ClientResponse, ticket: Ticket, write: Callable[[list[Json]], Awaitable[None]]
+    async def _read_piece(
+        self, answer: aiohttp.ClientResponse, ticket: Ticket, delivery: Delivery, write: _Write
     ) -> None:
-        assert ticket.replica is not None
-        meter = self._meter = Meter(self._request, ticket.replica.dialect)
-        async for chunks in chunks_of(answer, ticket.replica):
-            pieces = []
-            for chunk in chunks:
-                meter.read(chunk)
-                if chunk.get("choices"):
-                    chunk["model"] = self.model
-                    pieces.append(chunk)
-            ticket.heard(meter.longest, time.monotonic())
-            if pieces:
-                await write(pieces)
-            ticket.pulse.expect(ticket, time.monotonic())
-        if meter.finished_choices < ticket.slots:
-            raise broken_off()
+        meter = self._meter = Meter(self._request, ticket.granted.dialect)
+        transcript = self._transcript
+        try:
+            await self._read(answer, ticket, meter, delivery, write)
+            if not (transcript.is_finished if transcript else meter.finished_choices >= ticket.slots):
+                raise broken_off()
+        except (*BROKEN, ReplicaFailed):
+            if not transcript or not (transcript.is_finished or transcript.tokens >= self._most_tokens):
+                raise
+            if not transcript.is_finished:
+                await write([transcript.last_chunk()])
         ticket.pulse.heard(ticket, time.monotonic())
         ticket.progress.finish(meter.tokens()[1] // ticket.slots)
+
+    async def _read(
+        self, answer: aiohttp.ClientResponse, ticket: Ticket, meter: Meter, delivery: Delivery, write: _Write
+    ) -> None:
+        transcript = self._transcript
+        async with aclosing(chunks_of(answer, ticket.granted)) as batches:
+            async for chunks in batches:
+                kept = []
+                for chunk in chunks:
+                    if transcript and transcript.has_met_stop and not meter.finished_choices:
+                        break
+                    meter.read(chunk)
+                    if chunk.get("choices"):
+                        chunk["model"] = self.model
+                        if shown := transcript.read(chunk, meter.longest) if transcript else chunk:
+                            kept.append(shown)
+                ticket.heard(meter.longest, time.monotonic())
+                if transcript and ticket.can_continue and not transcript.is_plain:
+                    delivery.cannot_continue()
+                if kept:
+                    await write(kept)
+                if transcript and transcript.has_met_stop and not meter.finished_choices:
+                    return  # it spans the seam, so the replica would go on
+                ticket.pulse.expect(ticket, time.monotonic())
 
     async def _write(self, progress: Progress, delivery: Delivery, chunks: list[Json]) -> None:
         progress.writing_since_s = time.monotonic()

@@ -70,15 +70,8 @@ class Meter:
         prompts = {index // self._request.n: counts[0] for index, counts in self._by_choice.items()}
         return sum(map(as_count, prompts.values())), sum(as_count(counts[1]) for counts in self._by_choice.values())
 
-    def usage(self) -> Json:
-        input_tokens, output_tokens = self.tokens()
-        details = {key: value for key, value in (self._total or {}).items() if key.endswith("_tokens_details")}
-        return {
-            "prompt_tokens": input_tokens,
-            "completion_tokens": output_tokens,
-            "total_tokens": input_tokens + output_tokens,
-            **details,
-        }
+    def details(self) -> Json:
+        return {key: value for key, value in (self._total or {}).items() if key.endswith("_tokens_details")}
 
     def _count(self, index: int, input_tokens: int, output_tokens: int) -> None:
         self._by_choice[index] = (input_tokens, output_tokens)

@@ -17,6 +17,7 @@ class Options:
     run_id: str
     timeout_s: float | None = None
     replica: str | None = None
+    may_continue: bool = True
     in_background: bool = False
 
     @classmethod
@@ -26,6 +27,7 @@ class Options:
             request_id,
             _seconds(timeout.decode("latin-1")) if timeout else None,
             headers.get(b"x-slotbook-replica", b"").decode("latin-1") or None,
+            _is_on(headers.get(b"x-slotbook-continuation", b"on")),
         )
 
 
@@ -40,3 +42,9 @@ def _seconds(text: str) -> float:
         return parse_duration(float(text) if _SECONDS.fullmatch(text) else text[:41]).total_seconds()
     except ValueError as error:
         raise Invalid("invalid_value", f"x-slotbook-timeout: {error}.", param="x-slotbook-timeout") from None
+
+
+def _is_on(value: bytes) -> bool:
+    if (word := value.strip().lower()) not in (b"on", b"off"):
+        raise Invalid("invalid_value", "x-slotbook-continuation: give on or off.", param="x-slotbook-continuation")
+    return word == b"on"

@@ -17,7 +17,7 @@ _EARLY_S = 0.01
 
 @asynccontextmanager
 async def pacing(write: Write, progress: Progress, tokens_per_s: float) -> AsyncIterator[Write]:
-    """Ends once all is written. What waits here is bounded by the model's context."""
+    """Ends once all is written, even if the replica broke off. What waits here is bounded by the model's context."""
     progress.pace = pace = tokens_per_s * _ABOVE_RATE
     backlog: asyncio.Queue[tuple[float, list[Json]] | None] = asyncio.Queue()
 
@@ -29,10 +29,17 @@ async def pacing(write: Write, progress: Progress, tokens_per_s: float) -> Async
             await asyncio.sleep(item[0] - time.monotonic())
             await write(item[1])
 
+    async def drain() -> None:
+        backlog.put_nowait(None)
+        await writing
+
     writing = asyncio.create_task(write_backlog())
     try:
         yield write_when_due
-        backlog.put_nowait(None)
-        await writing
+    except Exception:
+        await drain()
+        raise
+    else:
+        await drain()
     finally:
         writing.cancel()

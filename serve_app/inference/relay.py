@@ -1,7 +1,7 @@
 """Reads a replica's answer: its status, then its events."""
 
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator
 from contextlib import suppress
 
 import aiohttp
@@ -12,6 +12,8 @@ from cluster.errors import Busy, Invalid, Refusal, ReplicaFailed
 from cluster.ledger.messages import Replica
 from cluster.units import MIB
 
+BROKEN = (aiohttp.ClientError, OSError)
+"""What a connection raises."""
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError)
 """What reading an answer that is not in OpenAI's form raises."""
 
@@ -49,7 +51,7 @@ class Events:
         ]
 
 
-async def chunks_of(answer: aiohttp.ClientResponse, replica: Replica) -> AsyncIterator[list[Json]]:
+async def chunks_of(answer: aiohttp.ClientResponse, replica: Replica) -> AsyncGenerator[list[Json], None]:
     """Yields together the chunks that arrived together, so that they cost the client one write."""
     await require_success(answer, replica)
     events = Events()

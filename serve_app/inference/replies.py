@@ -24,6 +24,11 @@ class Reply(Protocol):
 
     async def add(self, chunks: list[Json]) -> None: ...
 
+    def forget(self) -> bool:
+        """All that was added, so that the answer can begin again. False if it is too late."""
+
+    async def keep_alive(self) -> None: ...
+
     async def finish(self, usage: Json) -> None: ...
 
     async def break_off(self, refusal: Refusal) -> None:
@@ -32,6 +37,10 @@ class Reply(Protocol):
 
 async def begin_stream(send: Send, headers: Headers) -> None:
     await send({"type": "http.response.start", "status": 200, "headers": [*_STREAM_HEADERS, *headers]})
+
+
+async def send_comment(send: Send) -> None:
+    await send({"type": "http.response.body", "body": b": paused\n\n", "more_body": True})
 
 
 async def send_json(send: Send, body: bytes, headers: Headers) -> None:
@@ -55,6 +64,13 @@ class StreamedReply:
         self._last = chunks[-1]
         await self._send({"type": "http.response.body", "body": b"".join(map(event, chunks)), "more_body": True})
 
+    def forget(self) -> bool:
+        return not self.has_delivered
+
+    async def keep_alive(self) -> None:
+        if self.has_delivered:
+            await send_comment(self._send)
+
     async def finish(self, usage: Json) -> None:
         closing = event(self._last | {"choices": [], "usage": usage}) if self._wants_usage else b""
         await self._send({"type": "http.response.body", "body": closing + DONE})
@@ -75,6 +91,13 @@ class WholeReply:
     async def add(self, chunks: list[Json]) -> None:
         for chunk in chunks:
             self._assembly.add(chunk)
+
+    def forget(self) -> bool:
+        self._assembly = Assembly()
+        return True
+
+    async def keep_alive(self) -> None:
+        """Nothing can be sent before the status."""
 
     async def finish(self, usage: Json) -> None:
         await send_json(self._send, orjson.dumps(self._assembly.answer(usage)), self.headers)

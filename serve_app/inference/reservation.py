@@ -7,13 +7,13 @@ from datetime import datetime
 
 from cluster.errors import Moved, Unavailable
 from cluster.ledger.callers import Caller
-from cluster.ledger.messages import Route
+from cluster.ledger.messages import ANY_WEIGHTS, Route
 from serve_app.admission.purse import BalanceHold
 from serve_app.admission.ticket import OPERATOR, QueueReason, Ticket
 from serve_app.dispatcher import Interrupt
 from serve_app.gates import Pass
 from serve_app.gateway import Gateway
-from serve_app.inference.exchange import Count, Demand
+from serve_app.inference.exchange import Count, Demand, Headers
 from serve_app.inference.options import Options
 from serve_app.stays import Stay
 
@@ -30,14 +30,28 @@ class Reservation:
         self._demand = demand
         self._options = options
         self._bounds = caller.bounds(at)
-        self._arrived_s = time.monotonic()
+        self._earlier: Count | None = None
+        """Of its earlier pieces."""
+        self._covered_tokens = 0
+        """Of their output, by a booking."""
         self._pass: Pass | None = None
         self._balance: BalanceHold | None = None
         self._holding = asyncio.Lock()
         self._earlier_reason: QueueReason = "none"
         self.prices = route.prices
         self.limit_headers: dict[str, str] = {}
-        self.ticket = self._new_ticket(frozenset(), 0)
+        self.ticket = Ticket(
+            caller.tenant or OPERATOR,
+            demand.slots,
+            time.monotonic(),
+            caller.key,
+            weight=caller.weight,
+            input_tokens=demand.input_tokens,
+            max_tokens=demand.max_tokens,
+            conversation=demand.conversation,
+            only=options.replica,
+            can_continue=demand.can_continue and options.may_continue and not options.replica,
+        )
         self.stay: Stay | None = None
 
     @property
@@ -45,12 +59,18 @@ class Reservation:
         return self._earlier_reason if self.ticket.reason == "none" else self.ticket.reason
 
     @property
+    def limit_header_bytes(self) -> Headers:
+        return [(name.encode(), value.encode()) for name, value in self.limit_headers.items()]
+
+    @property
     def cap(self) -> int | None:
         """The max_tokens that the balance covers, if the request gave none and could generate more."""
         demand = self._demand
         if self.ticket.hold or not self._balance or demand.max_tokens is not None or not self.prices.output_mtok_nanos:
             return None
-        covered = self.prices.output_within(self._balance.nanos, demand.input_bytes) // demand.slots
+        covered = (
+            self.prices.output_within(self._balance.nanos, demand.input_bytes) // demand.slots + self._covered_tokens
+        )
         return covered if covered < self._route.context else None
 
     async def take_slots(
@@ -66,8 +86,8 @@ class Reservation:
                 on_entered()
                 await stay.granted()
             except Moved:
-                self.ticket.moves += 1
-                await self.give_up_slots(avoid=False)
+                await self.give_up_slots()
+                self.ticket = self.ticket.again(moves=self.ticket.moves + 1)
                 self._require_time_left()
             else:
                 if self.ticket.hold is None:
@@ -88,19 +108,35 @@ class Reservation:
                 self._balance = None
                 await self._hold(self._demand.max_tokens or self._route.context)
 
-    async def give_up_slots(self, *, avoid: bool) -> None:
-        """To enter again, and with `avoid` for another replica."""
+    async def give_up_slots(self) -> None:
+        """Before the answer has ended."""
         ticket, self._earlier_reason = self.ticket, self.reason
-        ticket.used = (0, 0)
-        avoided = {ticket.replica.id} if avoid and ticket.replica else set()
-        self.ticket = self._new_ticket(ticket.avoid | avoided, ticket.moves)
+        ticket.used = ticket.used_so_far
         if leaving := self._end_stay():
             await asyncio.wait([leaving])
 
+    def renew(self, count: Count | None, covered_tokens: int, *, is_resumed: bool, avoid: bool) -> None:
+        """A ticket for the piece that follows what was counted."""
+        last, demand, generated = self.ticket, self._demand, count.output_tokens if count else 0
+        self._earlier, self._covered_tokens = count, covered_tokens
+        waited_s = last.granted_s - last.arrived_s if last.is_resumed else 0
+        self.ticket = last.again(
+            arrived_s=time.monotonic() - waited_s if is_resumed else last.arrived_s,
+            input_tokens=count.input_tokens + generated if count else demand.input_tokens,
+            max_tokens=demand.max_tokens and demand.max_tokens - generated,
+            avoid=last.avoid | {last.granted.id} if avoid else last.avoid,
+            weights=_surer(last.weights, last.granted.weights) if count else None,
+            is_resumed=is_resumed,
+            pauses=last.pauses + (last.paused == "lending"),
+        )
+
     async def leave(self, count: Count | None, *, refused: bool) -> None:
         """Its slots and its key's limits. Other gateways know before it returns, and so before the next request."""
-        if count or refused:
-            self.ticket.used = (count.input_tokens - count.cached_tokens, count.output_tokens) if count else (0, 0)
+        if count:
+            prefilled = 0 if self.ticket.is_resumed else count.input_tokens - count.cached_tokens
+            self.ticket.used = (prefilled, count.output_tokens - (self._earlier.output_tokens if self._earlier else 0))
+        elif refused:
+            self.ticket.used = (0, 0)
         leaving = [self._end_stay()]
         if self._pass:
             sent = (0 if refused else self.ticket.input_tokens) if self.ticket.replica else None
@@ -137,8 +173,10 @@ class Reservation:
 
     def _require_time_left(self) -> None:
         """A holder bounds the wait in its queue, but one that cannot be reached bounds nothing."""
-        bound_s = self._gateway.dispatcher.longest_wait_s(self.reason, patiently=self._options.in_background)
-        if time.monotonic() - self._arrived_s > bound_s:
+        bound_s = self._gateway.dispatcher.longest_wait_s(
+            self.ticket, self.reason, patiently=self._options.in_background
+        )
+        if time.monotonic() - self.ticket.arrived_s > bound_s:
             message = f"No node that serves {self._route.model} took this request in {bound_s:g} s. Try again shortly."
             raise Unavailable("node_unreachable", message)
 
@@ -159,18 +197,6 @@ class Reservation:
         if time.monotonic() - asked_s > _NOTICEABLE_S:
             self._earlier_reason = "balance"
 
-    def _new_ticket(self, avoid: frozenset[str], moves: int) -> Ticket:
-        caller, demand = self._caller, self._demand
-        return Ticket(
-            caller.tenant or OPERATOR,
-            demand.slots,
-            self._arrived_s,
-            caller.key,
-            weight=caller.weight,
-            input_tokens=demand.input_tokens,
-            max_tokens=demand.max_tokens,
-            conversation=demand.conversation,
-            only=self._options.replica,
-            avoid=avoid,
-            moves=moves,
-        )
+
+def _surer(known: str | None, last: str | None) -> str | None:
+    return last if known in (None, ANY_WEIGHTS) else known

@@ -6,11 +6,12 @@ from typing import Literal, get_args
 
 from cluster.figures import Figure, Histogram
 from cluster.ledger import records
-from serve_app.admission.ticket import Ticket
+from serve_app.admission.ticket import PauseCause, Ticket
 from serve_app.errors import STATUSES
 from serve_app.inference.exchange import Count
 
 Ending = Literal[records.Outcome, "busy", "refused"]
+Cause = Literal[PauseCause, "failure"]
 TIERS: tuple[records.Tier, ...] = get_args(records.Tier)
 
 _WAIT_BOUNDS_S = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
@@ -43,6 +44,8 @@ class Counts:
     def __init__(self) -> None:
         self.errors: Counter[int] = Counter()
         """By status: a code may be a provider's own."""
+        self._interruptions: Counter[tuple[str, Cause]] = Counter()
+        self._repeated_tokens: Counter[str] = Counter()
         self._runs: defaultdict[tuple[str, records.Tier], _Runs] = defaultdict(_Runs)
 
     def note_run(self, model: str, tier: records.Tier, ending: Ending, ticket: Ticket, count: Count | None) -> None:
@@ -53,10 +56,14 @@ class Counts:
         if count:
             runs.input_tokens += count.input_tokens
             runs.output_tokens += count.output_tokens
+            self._repeated_tokens[model] += count.repeated_tokens
         if progress.first_s:
             runs.first_tokens.observe(progress.first_s - ticket.arrived_s)
         if speed := progress.tokens_per_s:
             runs.speeds.observe(speed)
+
+    def note_interruption(self, model: str, cause: Cause) -> None:
+        self._interruptions[model, cause] += 1
 
     def note_seat(self, model: str, *, missed: bool) -> None:
         runs = self._runs[model, "seat"]
@@ -69,4 +76,8 @@ class Counts:
         self._runs = defaultdict(_Runs, kept)
         for (model, tier), runs in kept.items():
             yield from runs.figures(model, tier)
+        for model in models:
+            yield Figure("repeated_prefill_tokens_total", (model,), self._repeated_tokens[model])
+            for cause in get_args(Cause):
+                yield Figure("interruptions_total", (model, cause), self._interruptions[model, cause])
         yield from (Figure("request_errors_total", (str(status),), self.errors[status]) for status in STATUSES)

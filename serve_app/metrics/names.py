@@ -17,6 +17,10 @@ OF_GATEWAYS = {
     "time_to_first_token_seconds": Kind("histogram", "model tier", "From a run's arrival until its first token"),
     "tokens_per_second": Kind("histogram", "model tier", "A run's speed, from its first token to its last"),
     "seat_requests_total": Kind("counter", "model terms", "Runs under a seat that met or missed its terms"),
+    "interruptions_total": Kind("counter", "model cause", "Times that a run was paused or broken off, to go on later"),
+    "repeated_prefill_tokens_total": Kind(
+        "counter", "model", "Uncached input that continued runs were not charged for"
+    ),
     "queue_depth": Kind("gauge", "model tier", "Requests that wait for slots"),
     "queue_oldest_seconds": Kind("gauge", "model tier", "How long the oldest of them has waited"),
     "slots": Kind("gauge", "model", "Slots of the replicas that answer"),

@@ -16,7 +16,7 @@ from cluster.errors import Refusal
 from serve_app.admission.ticket import Ticket
 from serve_app.dispatcher import Dispatcher
 from serve_app.inference.meter import Meter, Shape
-from serve_app.inference.relay import MALFORMED, Events
+from serve_app.inference.relay import BROKEN, MALFORMED, Events
 from serve_app.peers.wire import Enter, Entered, Granted, Leave, Left, Line, Note, Refused
 from serve_app.stays import LocalStay
 from serve_app.upstreams import Upstreams
@@ -49,6 +49,11 @@ class Guests:
         ticket = Ticket(arrived_s=time.monotonic() - asked.waited_s, **terms)
         stay = LocalStay(self._dispatcher, self._upstreams, self._dispatcher.pool(asked.model), ticket)
         guest = self._guests[name := secrets.token_hex(16)] = _Guest(stay)
+        notes = {
+            "recall": stay.recall,
+            "replica_failed": stay.note_failure,
+            "cannot_continue": stay.note_cannot_continue,
+        }
         admitting = None
         try:
             async with asyncio.timeout(None) as deadline:
@@ -57,7 +62,7 @@ class Guests:
                     if isinstance(message, Leave):
                         ticket.used = message.used
                         break
-                    stay.recall() if message.says == "recall" else stay.note_failure()
+                    notes[message.says]()
         except TimeoutError:
             pass
         finally:
@@ -65,19 +70,24 @@ class Guests:
             for task in filter(None, (admitting, guest.relaying)):
                 task.cancel()
             stay.release()
-        line.say(Left(hold=ticket.hold, busy_s=ticket.busy_s))
+        line.say(Left(hold=ticket.hold, busy_s=ticket.busy_s, paused=ticket.paused))
 
     async def relay(self, request: web.Request) -> web.StreamResponse:
         """Whatever goes wrong with the replica happens to this connection, so that the other gateway sees the same."""
         body, response = await request.read(), web.StreamResponse()
         if (guest := self._guests.get(request.match_info["stay"])) and guest.stay.is_current:
-            guest.relaying = asyncio.current_task()
+            guest.relaying, is_answered = asyncio.current_task(), False
             try:
                 async with guest.stay.post(request.match_info["path"], body) as answer:
                     response.set_status(answer.status)
+                    is_answered = True
                     return await _pass_on(answer, guest.stay.ticket, request, response)
-            except (aiohttp.ClientError, OSError):
-                if not response.prepared:
+            except BROKEN:
+                ticket = guest.stay.ticket
+                has_crashed = (
+                    not ticket.granted.is_provider and ticket.progress.writing_since_s is None
+                )  # else a write failed
+                if has_crashed or not is_answered:
                     guest.stay.note_unreachable()
             finally:
                 guest.relaying = None
@@ -107,10 +117,11 @@ async def _pass_on(
     answer: aiohttp.ClientResponse, ticket: Ticket, request: web.Request, response: web.StreamResponse
 ) -> web.StreamResponse:
     """Admission needs to know how fast the tokens come, so they are counted here as well."""
-    assert ticket.replica is not None
-    events, meter = Events(), Meter(Shape(ticket.slots, ticket.slots, ticket.input_tokens), ticket.replica.dialect)
+    events, meter = Events(), Meter(Shape(ticket.slots, ticket.slots, ticket.input_tokens), ticket.granted.dialect)
     is_stream = answer.content_type == "text/event-stream"
+    ticket.progress.writing_since_s = time.monotonic()
     await response.prepare(request)
+    ticket.progress.written(time.monotonic())
     async for data in answer.content.iter_any():
         with suppress(*MALFORMED, Refusal):  # the other gateway refuses it
             for chunk in events.read(data) if is_stream else ():

@@ -9,14 +9,11 @@ import aiohttp
 
 from cluster.errors import Moved, Refusal
 from cluster.ledger.messages import Peer, Replica
-from serve_app.admission.ticket import Ticket
+from serve_app.admission.ticket import PauseCause, Ticket
+from serve_app.cord import Cord
 from serve_app.dispatcher import Interrupt
-from serve_app.inference.relay import broken_off
 from serve_app.peers.client import Call, Peers
 from serve_app.peers.wire import Enter, Entered, Granted, Leave, Left, Message, Note, Refused
-
-_NOTICED_WITHIN_S = 1
-"""When a peer dies the answer breaks too, and may then be asked of another. When it only falls silent, it does not."""
 
 
 class RemoteStay:
@@ -27,6 +24,7 @@ class RemoteStay:
         self._model = model
         self._call: Call | None = None
         self._name = ""
+        self._cord = Cord()
         self._is_taken = self._has_left = False
         self._entered, self._decided = asyncio.Event(), asyncio.Event()
 
@@ -56,7 +54,15 @@ class RemoteStay:
         return True
 
     def post(self, path: str, body: bytes) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
-        return self._peers.post(self._peer, f"stays/{self._name}/{path}", body)
+        return self._cord.hold(self._peers.post(self._peer, f"stays/{self._name}/{path}", body))
+
+    def pause(self, cause: PauseCause) -> None:
+        self.ticket.paused = cause
+        self._cord.cut()
+
+    def note_cannot_continue(self) -> None:
+        self.ticket.can_continue = False
+        self._say(Note(says="cannot_continue"))
 
     def note_unreachable(self) -> None:
         """Its holder has seen that for itself."""
@@ -90,10 +96,11 @@ class RemoteStay:
                 self._on_booking_end()
             case Left() if self._name:
                 ticket.hold, ticket.busy_s = message.hold, message.busy_s
+                ticket.paused = ticket.paused or message.paused
             case Refused():
                 self._end(message.refusal)
             case None if not self._has_left and ticket.replica:
-                asyncio.get_running_loop().call_later(_NOTICED_WITHIN_S, self._end, broken_off())
+                self._cord.cut()  # a peer that only falls silent would keep the answer waiting
             case None:
                 self._end(Moved.away())
 

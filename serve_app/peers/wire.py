@@ -13,7 +13,7 @@ from pydantic import BaseModel, Field, TypeAdapter
 from cluster import errors
 from cluster.ledger.callers import RateLimits
 from cluster.ledger.messages import Hold, Replica
-from serve_app.admission.ticket import QueueReason
+from serve_app.admission.ticket import PauseCause, QueueReason
 
 HEARTBEAT_S = 10
 """A line is given up when a ping after this long a silence has no answer within half as long."""
@@ -39,6 +39,10 @@ class Enter(BaseModel):
     only: str | None
     avoid: frozenset[str]
     pays: bool
+    can_continue: bool = False
+    weights: str | None = None
+    is_resumed: bool = False
+    pauses: int = 0
 
 
 class Entered(BaseModel):
@@ -57,7 +61,7 @@ class Granted(BaseModel):
 
 
 class Note(BaseModel):
-    says: Literal["recall", "replica_failed", "booking_ended"]
+    says: Literal["recall", "replica_failed", "cannot_continue", "booking_ended"]
 
 
 class Leave(BaseModel):
@@ -69,6 +73,7 @@ class Left(BaseModel):
     says: Literal["left"] = "left"
     hold: Hold | None
     busy_s: float
+    paused: PauseCause | None = None
 
 
 class Knock(BaseModel):

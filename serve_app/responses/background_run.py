@@ -78,6 +78,15 @@ class BackgroundRun:
     async def add(self, chunks: list[Json]) -> None:
         self._tell(self._output.add(chunks))
 
+    def forget(self) -> bool:
+        if self.listener is None:
+            self._output.forget()
+        return self.listener is None
+
+    async def keep_alive(self) -> None:
+        if self.listener:
+            self.listener.put_nowait([])
+
     async def finish(self, usage: Json) -> None:
         self._closing = self._output.finish(usage, int(time.time()))
 

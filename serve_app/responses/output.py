@@ -49,12 +49,7 @@ class Output:
             **dict.fromkeys(("completed_at", "error", "incomplete_details", "usage")),
             **echo,
         }
-        self._items: list[Item] = []
-        self._prose: Prose | None = None
-        self._calls: dict[int, _Call] = {}
-        self._call_ids: set[str] = set()
-        self._logprobs: list[Json] = []
-        self._finish_reason = ""
+        self.forget()
         self._has_begun = False
         self._has_ended = False
         # Events wait here, so that those before a malformed chunk still go out with the failure.
@@ -64,6 +59,15 @@ class Output:
     @property
     def response(self) -> Json:
         return self._head | {"output": [item.as_json() for item in self._items]}
+
+    def forget(self) -> None:
+        """What the model has said."""
+        self._items: list[Item] = []
+        self._prose: Prose | None = None
+        self._calls: dict[int, _Call] = {}
+        self._call_ids: set[str] = set()
+        self._logprobs: list[Json] = []
+        self._finish_reason = ""
 
     def opening(self) -> list[Json]:
         self._announce("created")

@@ -8,7 +8,7 @@ from starlette.types import Send
 from cluster.chunks import Json
 from cluster.errors import Refusal
 from serve_app.inference.exchange import Headers
-from serve_app.inference.replies import begin_stream, send_json
+from serve_app.inference.replies import begin_stream, send_comment, send_json
 from serve_app.responses.output import Output, sse
 
 
@@ -31,6 +31,13 @@ class StreamedResponse:
         if events := self._output.add(chunks):
             await send_events(self._send, events, more=True)
 
+    def forget(self) -> bool:
+        return not self.has_delivered
+
+    async def keep_alive(self) -> None:
+        if self.has_delivered:
+            await send_comment(self._send)
+
     async def finish(self, usage: Json) -> None:
         await send_events(self._send, self._output.finish(usage, int(time.time())), more=False)
 
@@ -49,6 +56,13 @@ class WholeResponse:
 
     async def add(self, chunks: list[Json]) -> None:
         self._output.add(chunks)
+
+    def forget(self) -> bool:
+        self._output.forget()
+        return True
+
+    async def keep_alive(self) -> None:
+        """Nothing can be sent before the status."""
 
     async def finish(self, usage: Json) -> None:
         self._output.finish(usage, int(time.time()))

@@ -16,7 +16,7 @@ from serve_app.gateway import Gateway
 from serve_app.inference import routes as inference
 from serve_app.inference.generation import Generation
 from serve_app.inference.options import Options
-from serve_app.inference.replies import begin_stream, send_json
+from serve_app.inference.replies import begin_stream, send_comment, send_json
 from serve_app.inference.request import dump, parse_request
 from serve_app.responses.background import Background
 from serve_app.responses.background_run import BackgroundRun
@@ -75,9 +75,9 @@ async def _follow(listener: asyncio.Queue[list[Json] | None], receive: Receive, 
     leaving.add_done_callback(lambda _: listener.put_nowait(None))
     last = ""
     try:
-        while events := await listener.get():
-            await send_events(send, events, more=True)
-            last = events[-1]["type"]
+        while (events := await listener.get()) is not None:
+            await (send_events(send, events, more=True) if events else send_comment(send))
+            last = events[-1]["type"] if events else last
     finally:
         leaving.cancel()
     has_ended = last in ("response.completed", "response.incomplete", "error")

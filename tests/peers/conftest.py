@@ -90,9 +90,9 @@ class Nodes:
         await self.call("head", "POST", "/api/v1/tenants", json={"name": tenant, "credit": credit})
         return (await self.call("head", "POST", f"/api/v1/tenants/{tenant}/keys", json=limits)).json()["key"]
 
-    async def chat(self, node, key, max_tokens=3, model="m", stream=False):
+    async def chat(self, node, key, max_tokens=3, model="m", stream=False, **fields):
         """A stream is returned once it is generating."""
-        body = {"model": model, "messages": HI, "max_tokens": max_tokens, "stream": stream}
+        body = {"model": model, "messages": HI, "max_tokens": max_tokens, "stream": stream, **fields}
         return await self.http.send(self.request(node, "POST", "/v1/chat/completions", key, json=body), stream=stream)
 
     async def usage(self, tenant, **query):

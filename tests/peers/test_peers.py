@@ -111,15 +111,15 @@ async def test_a_request_follows_a_model_that_loads_elsewhere_and_providers_are_
         provider.close()
 
 
-async def test_what_dies_at_the_holder_ends_streams_with_an_error_and_the_next_request_waits(nodes):
+async def test_what_dies_at_the_holder_ends_a_seeded_stream_with_an_error_and_the_next_request_waits(nodes):
     async with nodes(simulated()) as n:
         key = await n.key("acme")
-        stream = await n.chat("head", key, ENDLESS, stream=True)
+        stream = await n.chat("head", key, ENDLESS, stream=True, seed=1)
         (engine,) = (await n.ledger.observed()).engines
         psutil.Process(engine.pid).kill()
         assert "replica_failed" in await last_event(stream)
 
-        stream = await n.chat("head", key, ENDLESS, stream=True)
+        stream = await n.chat("head", key, ENDLESS, stream=True, seed=1)
         earlier = n.gateways[holder := node_of(stream)]
         await n.stop(holder)
         assert "replica_failed" in await last_event(stream)

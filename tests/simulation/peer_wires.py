@@ -87,7 +87,7 @@ class Session:
     async def post(self, url, data, headers):
         end = self._connect(url, headers, data)
         try:
-            yield Answer(await _read(end), lambda: _read(end))
+            yield Answer(await _read(end), lambda: _read(end), end.close)
         finally:
             end.close()
 
@@ -107,8 +107,11 @@ class Answer:
 
     content_type, connection = "text/event-stream", None
 
-    def __init__(self, status, readany):
-        self.status, self.ok, self.readany, self.content = status, status == 200, readany, self
+    def __init__(self, status, readany, close):
+        self.status, self.ok, self.readany, self.content, self.close = status, status == 200, readany, self, close
+
+    def is_eof(self):
+        return False
 
     async def iter_any(self):
         while data := await self.readany():

@@ -101,19 +101,25 @@ class Engines:
                 return b""
             await pause(_CHUNK_S)
             self._require_running(replica)
+            if stream not in self.streams:
+                raise aiohttp.ClientConnectionError
             sent = min(most, sent + _CHUNK_TOKENS)
             choice = {"index": 0, "delta": {"content": "a"}, "finish_reason": "length" if sent == most else None}
             choice["logprobs"] = _LOGPROBS if asked.get("logprobs") else None
             return event({"choices": [choice], "usage": {"prompt_tokens": INPUT_TOKENS, "completion_tokens": sent}})
 
+        def close():
+            if stream in self.streams:
+                self.streams.remove(stream)
+
         self._require_running(replica)
         self._audit.note_prompt(replica, asked["messages"][0]["content"])
-        self.streams.append(stream := (replica.socket, process))
+        self.streams.append(stream := (replica.socket, process, object()))
         later(0, self._require_room, replica)  # once whatever was cancelled in this instant has let go
         try:
-            yield Answer(200, readany)
+            yield Answer(200, readany, close)
         finally:
-            self.streams.remove(stream)
+            close()
 
     async def fault(self, replica):
         return None if self._is_running(replica) else "It does not answer."
@@ -122,7 +128,7 @@ class Engines:
         """It has no connections to close."""
 
     def _require_room(self, replica):
-        used = sum(socket == replica.socket and not process.is_dead for socket, process in self.streams)
+        used = sum(socket == replica.socket and not process.is_dead for socket, process, _ in self.streams)
         require(used <= replica.slots, f"oversold: {replica.id} has {used} streams in {replica.slots} slots")
 
     def _require_running(self, replica):

@@ -34,6 +34,7 @@ class Client:
     weight: float = 1
     density: int = 1
     """Its prompts have this many times the tokens that they are estimated at."""
+    can_continue: bool = False
     done: list = field(default_factory=list)
 
     def kept(self, rate):
@@ -47,21 +48,21 @@ class Client:
 
 
 class Traffic:
-    def __init__(self, engine, slots=64, **seated):
+    def __init__(self, engine, slots=64, *, lends=False, **seated):
         """`seated` gives tenants their seats."""
         batches = (*(1 << power for power in range((slots - 1).bit_length())), slots)
         profile = Profile({n: 1 / (engine.step_s + n * engine.sequence_s) for n in batches}, 1 / engine.prefill_token_s)
         speeds = seats.speeds_for_sale(profile, slots, 10)
         sold = {tenant: seats.sized(Seat(*seat, "wait"), speeds) for tenant, seat in seated.items()}
-        served = replica(slots=slots, profile=profile)
+        served = replica(slots=slots, profile=profile, weights="w")
         if sold:
             spot_slots = min(seat.batch for seat in sold.values()) - sum(seat.streams for seat in sold.values())
-            holds = tuple(Hold(tenant, tenant, True, seat=seat) for tenant, seat in sold.items())
+            holds = tuple(Hold(tenant, tenant, True, seat=seat, lends=lends) for tenant, seat in sold.items())
             served = replace(served, holds=holds, spot_slots=spot_slots)
         self.pool = Pool(route(served, context=8192, long_input=4096), queue(1000), 0)
         self.batch, self.now_s, self.generated = Batch(slots, engine), 0, 0
         self._events, self._order, self._random = [], itertools.count(), random.Random(1)
-        self._clients, self._is_stepping = {}, False
+        self._clients, self._sequences, self._is_stepping, self.paused = {}, {}, False, []
         self._after(0, self._look)
 
     def run(self, seconds, *clients):
@@ -85,16 +86,28 @@ class Traffic:
     def _ask(self, client):
         prompt, answer = self._random.randint(*client.prompt), self._random.randint(*client.answer)
         ticket = Ticket(client.tenant, 1, self.now_s, weight=client.weight, input_tokens=prompt, max_tokens=answer)
+        ticket.can_continue = client.can_continue
+        self._enter(ticket, client)
+
+    def _enter(self, ticket, client):
         self._clients[ticket], ticket.pays = client, not self.pool.covers(ticket, self.now_s)
         self._send(self.pool.enter(ticket, self.now_s))
 
     def _send(self, tickets):
         for ticket in tickets:
-            self._after(_NETWORK_S, self._receive, ticket)
+            self._after(_NETWORK_S, self._resume if ticket.paused else self._receive, ticket)
+
+    def _resume(self, ticket):
+        self.paused.append(ticket)
+        self.batch.abort(self._sequences.pop(ticket, None))
+        rest = {"input_tokens": ticket.context_tokens, "max_tokens": ticket.max_tokens - ticket.progress.tokens}
+        again = ticket.again(arrived_s=self.now_s, is_resumed=True, pauses=ticket.pauses + 1, **rest)
+        self._enter(again, self._clients.pop(ticket))
 
     def _receive(self, ticket):
         prompt = ticket.input_tokens * self._clients[ticket].density
-        self.batch.add(Sequence(prompt, ticket.max_tokens, lambda: self._token(ticket)))
+        self._sequences[ticket] = Sequence(prompt, ticket.max_tokens, lambda: ticket.paused or self._token(ticket))
+        self.batch.add(self._sequences[ticket])
         if not self._is_stepping:
             self._begin_step()
 
@@ -111,8 +124,9 @@ class Traffic:
         self.generated += 1
         ticket.heard(ticket.progress.tokens + 1, self.now_s)
         if ticket.progress.tokens == ticket.max_tokens:
-            ticket.used, client = (ticket.input_tokens, ticket.max_tokens), self._clients.pop(ticket)
+            ticket.used, client = (ticket.own_input, ticket.max_tokens), self._clients.pop(ticket)
             client.done.append(ticket)
+            del self._sequences[ticket]
             self.pool.leave(ticket, self.now_s)
             self._send(self.pool.schedule(self.now_s))
             self._after(_NETWORK_S + self._random.uniform(*client.pause_s), self._ask, client)

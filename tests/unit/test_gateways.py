@@ -87,7 +87,7 @@ async def test_a_request_gives_up_on_holders_that_it_cannot_reach_after_the_queu
     async def enter(stay, *_, **__):
         attempts.append(stay)
         assert len(attempts) <= 3
-        reservation._arrived_s -= 25
+        reservation.ticket.arrived_s -= 25
         raise Moved.away()
 
     monkeypatch.setattr(LocalStay, "enter", enter)

@@ -5,7 +5,7 @@ import pytest
 from cluster.chunks import Assembly
 from cluster.errors import Invalid
 from cluster.ledger.messages import Replica
-from serve_app.inference.dialects import upstream_body
+from serve_app.inference.dialects import upstream_fields
 from serve_app.inference.meter import Meter
 from serve_app.inference.request import parse_request
 from tests.support.fake_provider import chunk
@@ -26,7 +26,7 @@ def image(url, **fields):
 
 
 def sent(request, dialect):
-    return json.loads(upstream_body(request, Replica("r", 4, dialect, "theirs"), "salt"))
+    return upstream_fields(request, Replica("r", 4, dialect, "theirs"), "salt")
 
 
 @pytest.mark.parametrize("dialect", ["vllm", "llamacpp", "openai"])

@@ -1,5 +1,6 @@
 """A request in vLLM's dialect, and the chunks that answer it."""
 
+import sys
 import time
 import uuid
 from collections.abc import Iterator
@@ -9,11 +10,12 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from cluster.engines.simulator.text import Candidates, continuation
+from cluster.engines.simulator.text import Candidates, continuation, token_id
 
 Json = dict[str, Any]
 
 _UNASKED_TOKENS = 16
+_ASSISTANT = token_id("<assistant>")
 
 
 class Message(BaseModel):
@@ -42,6 +44,8 @@ class Ask(BaseModel):
     logprobs: bool | int | None = None
     top_logprobs: int | None = None
     continue_final_message: bool = False
+    include_stop_str_in_output: bool = False
+    return_token_ids: bool = False
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 
@@ -57,11 +61,17 @@ class Ask(BaseModel):
 @dataclass
 class Choice:
     index: int
-    prompt_tokens: int
+    prompt: list[str]
     length: int
     finish_reason: str
     tokens: Iterator[Candidates]
+    characters_left: int
+    """Before its text is cut at a stop string."""
     generated: int = 0
+
+    @property
+    def prompt_tokens(self) -> int:
+        return len(self.prompt)
 
 
 @dataclass
@@ -82,26 +92,31 @@ class Answer:
                     f"This model's maximum context length is {context} tokens, but the request has "
                     f"{len(prompt)} input tokens and asks for {asked or 1} more."
                 )
-            length = asked or min(_UNASKED_TOKENS, context - len(prompt))
-            stop_at = _first_stop(ask, islice(continuation(prompt, weights), length))
-            reason = "length" if asked and not stop_at else "stop"
+            own_end = _own_end(ask, prompt, asked, context - len(prompt))
+            length = own_end or asked or 1
+            stop = _first_stop(ask, islice(continuation(prompt, weights), length))
+            reason, (length, characters) = "stop" if own_end or stop else "length", stop or (length, sys.maxsize)
             for _ in range(ask.n):
-                choices.append(
-                    Choice(len(choices), len(prompt), stop_at or length, reason, continuation(prompt, weights))
-                )
+                choices.append(Choice(len(choices), prompt, length, reason, continuation(prompt, weights), characters))
         return cls(ask, choices)
 
     def opening(self) -> list[Json]:
         if self.ask.messages is None:
             return []
-        return [self._chunk(choice, {"delta": {"role": "assistant", "content": ""}}) for choice in self.choices]
+        role = {"delta": {"role": "assistant", "content": ""}}
+        return [self._chunk(choice, role) | self._prompt_ids(choice) for choice in self.choices]
 
     def next_token(self, choice: Choice) -> Json:
         candidates = next(choice.tokens)
         choice.generated += 1
         last = choice.generated == choice.length
-        text = _before_stop(self.ask, candidates[0][0])
+        text = candidates[0][0][: choice.characters_left]
+        choice.characters_left -= len(text)
         part: Json = {"text": text} if self.ask.messages is None else {"delta": {"content": text}}
+        if self.ask.return_token_ids:
+            part["token_ids"] = [token_id(candidates[0][0])]
+        if self.ask.messages is None and choice.generated == 1:
+            part |= self._prompt_ids(choice)
         if self.ask.logprobs:
             part["logprobs"] = self._logprobs(candidates)
         return self._chunk(choice, part | {"finish_reason": choice.finish_reason if last else None})
@@ -110,6 +125,9 @@ class Answer:
         prompt_tokens = sum(choice.prompt_tokens for choice in self.choices[:: self.ask.n])
         usage = _usage(prompt_tokens, sum(choice.generated for choice in self.choices))
         return self._envelope() | {"choices": [], "usage": usage}
+
+    def _prompt_ids(self, choice: Choice) -> Json:
+        return {"prompt_token_ids": list(map(token_id, choice.prompt))} if self.ask.return_token_ids else {}
 
     def _chunk(self, choice: Choice, part: Json) -> Json:
         chunk = self._envelope()
@@ -133,22 +151,25 @@ class Answer:
         return {"content": [entries[0] | {"top_logprobs": entries[: self.ask.top_logprobs or 0]}]}
 
 
-def _stops(ask: Ask) -> list[str]:
-    return list(filter(None, [ask.stop] if isinstance(ask.stop, str) else ask.stop or []))
-
-
-def _first_stop(ask: Ask, tokens: Iterator[Candidates]) -> int | None:
-    """How many tokens it takes to meet a stop string, which here never spans two of them."""
-    if not ask.stop:
+def _own_end(ask: Ask, prompt: list[str], asked: int | None, room: int) -> int | None:
+    """An answer with no limit ends by itself. Continued from token ids, it can only name the context as its limit."""
+    if asked not in (None, room):
         return None
-    chosen = (candidates[0][0] for candidates in tokens)
-    return next((count for count, token in enumerate(chosen, 1) if _before_stop(ask, token) != token), None)
+    said = next((count for count, word in enumerate(reversed(prompt)) if token_id(word) == _ASSISTANT), None)
+    if asked and (ask.messages or not said or said >= _UNASKED_TOKENS):
+        return None
+    return min(max(1, _UNASKED_TOKENS - (said or 0)), room)
 
 
-def _before_stop(ask: Ask, token: str) -> str:
-    for stop in _stops(ask):
-        token = token.partition(stop)[0]
-    return token
+def _first_stop(ask: Ask, tokens: Iterator[Candidates]) -> tuple[int, int] | None:
+    """How many tokens it takes to meet a stop string, and how many characters are shown."""
+    stops, text = list(filter(None, [ask.stop] if isinstance(ask.stop, str) else ask.stop or [])), ""
+    for count, candidates in enumerate(tokens if stops else (), 1):
+        searched, text = len(text), text + candidates[0][0]
+        for stop in stops:
+            if (at := text.find(stop, max(0, searched - len(stop)))) >= 0:
+                return count, at + len(stop) * ask.include_stop_str_in_output
+    return None
 
 
 def _usage(prompt_tokens: int, completion_tokens: int) -> Json:

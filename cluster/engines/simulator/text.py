@@ -17,14 +17,19 @@ Candidates = list[tuple[str, float]]
 """The likeliest tokens with their log probabilities, the chosen one first."""
 
 
+def token_id(word: str) -> int:
+    """A number is its own id, so that a prompt of ids reads as the words that they stand for."""
+    return int(word) if word.isdecimal() and len(word) <= 10 else zlib.crc32(word.strip().encode(errors="replace"))
+
+
 def continuation(prompt: Sequence[str], weights: str) -> Iterator[Candidates]:
     """Endless. A prompt that includes the first tokens continues with the same later ones."""
-    state = zlib.crc32(" ".join([weights, *prompt]).encode(errors="replace"))
+    state = zlib.crc32(array("q", map(token_id, prompt)), zlib.crc32(weights.encode()))
     while True:
         best = -0.2 - state % 100 / 200
         words = [f" {_WORDS[(state + rank) % len(_WORDS)]}" for rank in range(5)]
         yield [(word, best - 2 * rank) for rank, word in enumerate(words)]
-        state = zlib.crc32(words[0].encode(), state)
+        state = zlib.crc32(array("q", [token_id(words[0])]), state)
 
 
 def embedding(words: Sequence[str], weights: str) -> "array[float]":

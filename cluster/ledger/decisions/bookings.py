@@ -35,6 +35,7 @@ class BookingRequest:
     gpu_type: str | None = None
     keys: tuple[str, ...] = ()
     repeat: series.Repeat | None = None
+    lend: bool = False
 
 
 def start_of(start: datetime | None, now: datetime) -> datetime:
@@ -172,6 +173,7 @@ class Sale:
             lead_s=offer.lead.total_seconds(),
             seat=_sized(seat, offer),
             keys=request.keys,
+            lend=request.lend,
             series=first if request.repeat else None,
             capacity_version=self.books.capacity_version,
         )

@@ -29,6 +29,7 @@ class BookingView(BaseModel):
     overflow: Overflow | None
     input_tokens_per_s: float | None = Field(description=_ALLOWANCE)
     keys: list[str] = Field(description="The only keys that use it, if any are named")
+    lend: bool = Field(description="Its tenant lets spot work use its whole devices while it is idle")
     series: str | None = Field(description="The id of the first booking of its series")
     state: BookingState
     start: datetime

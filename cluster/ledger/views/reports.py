@@ -39,6 +39,8 @@ class Delivered(BaseModel):
     )
     wait_s: float | None = Field(description="The mean wait for a slot")
     missed_requests: int = Field(description="Those that were slower than the seat, or had to wait for its slot")
+    interrupted_requests: int = Field(description="Those that were broken off and tried again")
+    interrupted_s: float = Field(description="The time that they lost, added up")
 
 
 class StatementView(BaseModel):
@@ -131,6 +133,8 @@ def statement_view(booking: Booking, state: BookingState, runs: Mapping[str, int
             tokens_per_s=round(runs["tokens_per_ks"] / runs["timed"] / 1000, 2) if runs["timed"] else None,
             wait_s=round(runs["wait_ms"] / runs["requests"] / 1000, 3) if runs["requests"] else None,
             missed_requests=runs["missed"],
+            interrupted_requests=runs["interrupted"],
+            interrupted_s=runs["paused_ms"] / 1000,
         ),
         lines=lines,
         price_nanos=pricing.full_price(booking),
