@@ -31,6 +31,11 @@ def device_booked() -> Unavailable:
     return Unavailable("device_booked", "The device was booked by another tenant.")
 
 
+def resume_timeout(model: str, bound_s: float) -> Unavailable:
+    message = f"The answer was interrupted, and no replica of {model} could continue it in {bound_s:g} s. Ask again."
+    return Unavailable("resume_timeout", message)
+
+
 @dataclass
 class _Entry:
     pool: Pool
@@ -207,10 +212,9 @@ class Dispatcher:
             async with asyncio.timeout(ticket.arrived_s + bound_s - time.monotonic()):
                 await entry.turn.wait()
         except TimeoutError:
-            cause = f"was still {ticket.reason}" if ticket.reason in _NOT_LOADED else "had no room for this request"
             if ticket.is_resumed:
-                message = f"The answer was interrupted, and {entry.pool.route.model} {cause} after {bound_s:g} s."
-                raise Unavailable("resume_timeout", f"{message} Send the request again.") from None
+                raise resume_timeout(entry.pool.route.model, bound_s) from None
+            cause = f"was still {ticket.reason}" if ticket.reason in _NOT_LOADED else "had no room for this request"
             raise Busy(
                 "queue_timeout",
                 f"{entry.pool.route.model} {cause} after {bound_s:g} s. Try again shortly.",

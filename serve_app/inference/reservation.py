@@ -10,7 +10,7 @@ from cluster.ledger.callers import Caller
 from cluster.ledger.messages import ANY_WEIGHTS, Route
 from serve_app.admission.purse import BalanceHold
 from serve_app.admission.ticket import OPERATOR, QueueReason, Ticket
-from serve_app.dispatcher import Interrupt
+from serve_app.dispatcher import Interrupt, resume_timeout
 from serve_app.gates import Pass
 from serve_app.gateway import Gateway
 from serve_app.inference.exchange import Count, Demand, Headers
@@ -177,6 +177,8 @@ class Reservation:
             self.ticket, self.reason, patiently=self._options.in_background
         )
         if time.monotonic() - self.ticket.arrived_s > bound_s:
+            if self.ticket.is_resumed:
+                raise resume_timeout(self._route.model, bound_s)
             message = f"No node that serves {self._route.model} took this request in {bound_s:g} s. Try again shortly."
             raise Unavailable("node_unreachable", message)
 

@@ -40,7 +40,9 @@ class Transcript:
         """The prompt and the answer so far, if the replica would read them as they were meant."""
         length = self._prompt_length + self.tokens - self._earlier_tokens
         is_whole = self._prompt_length and len(self._ids) >= length and self._ends_on_a_character
-        return self._ids[:length] if is_whole and self._tokenizer == _tokenizer_of(replica) else None
+        return (
+            self._ids[:length] if is_whole and self._tokenizer and self._tokenizer == _tokenizer_of(replica) else None
+        )
 
     def begin_piece(self, replica: Replica, prompt_ids: list[int] | None) -> None:
         self._is_later_piece, self._earlier_tokens = self._first is not None, self.tokens

@@ -12,7 +12,7 @@ from tests.support.server import HI
 from tests.support.waiting import PATIENCE_S, eventually
 
 PRICES = {"input_mtok": "1", "output_mtok": "2", "seat_tok_s_hour": "0.01"}
-LONG, ENDLESS = 300, 90_000
+LONG, ENDLESS = 600, 90_000
 QUICK = {"lend_after": "200ms", "drain_timeout": "1s"}
 
 
@@ -22,7 +22,9 @@ def simulated(**keys):
 
 def client(n, key, node="head", **keywords):
     url, http = f"{n.urls[node]}/v1", n.http
-    return openai.AsyncOpenAI(base_url=url, api_key=key, max_retries=0, timeout=PATIENCE_S, http_client=http, **keywords)
+    return openai.AsyncOpenAI(
+        base_url=url, api_key=key, max_retries=0, timeout=PATIENCE_S, http_client=http, **keywords
+    )
 
 
 def chat(client, **fields):
@@ -33,12 +35,17 @@ def running(n):
     return [t for g in n.gateways.values() for member in g.dispatcher.pools["m"].members for t in member.spot]
 
 
-async def kill_engine(n, tokens=5):
-    """That of the one request, once this piece of it has come so far."""
-    (ticket,) = await eventually(lambda: [t for t in running(n) if t.progress.tokens >= tokens])
-    (engine,) = (engine for engine in (await n.ledger.observed()).engines if engine.spec.id == ticket.replica.id)
-    psutil.Process(engine.pid).kill()
+async def kill_engine(n, requests=1):
+    """The one that has them, once each piece has five tokens."""
+    await eventually(lambda: sum(ticket.progress.tokens >= 5 for ticket in running(n)) == requests)
+    ticket = running(n)[0]
+    await kill(n, ticket.replica.id)
     await eventually(lambda: ticket not in running(n))
+
+
+async def kill(n, replica):
+    (engine,) = (engine for engine in (await n.ledger.observed()).engines if engine.spec.id == replica)
+    psutil.Process(engine.pid).kill()
 
 
 async def whole(stream):
@@ -73,24 +80,22 @@ async def figure(n, name, label=""):
 async def test_a_stream_outlives_its_engine_twice_and_is_billed_once(nodes, replicas):
     async with nodes(simulated(min_replicas=replicas)) as n:
         acme = client(n, await n.key("acme", "1"))
-        reading = asyncio.create_task(
-            whole(await chat(acme, max_tokens=3 * LONG, stream=True, stream_options={"include_usage": True}))
-        )
+        reading = asyncio.create_task(whole(await chat(acme, stream=True, stream_options={"include_usage": True})))
         for _ in range(2):
             await kill_engine(n)
         text, (usage,) = await reading
         billed = await n.usage("acme")
-        plain = await chat(acme, max_tokens=3 * LONG)
+        plain = await chat(acme)
 
         assert (text, usage) == (plain.choices[0].message.content, plain.usage)
-        assert (billed["requests"], billed["charged_nanos"]) == (1, 1000 * usage.prompt_tokens + 2000 * 3 * LONG)
+        assert (billed["requests"], billed["charged_nanos"]) == (1, 1000 * usage.prompt_tokens + 2000 * LONG)
         assert await figure(n, "interruptions_total", "failure") == 2
         assert await figure(n, "repeated_prefill_tokens_total") >= 2 * usage.prompt_tokens + 15
-        assert not any(n.slots_in_use().values())
+        assert not running(n)
 
 
 async def test_so_do_whole_answers_completions_responses_and_background_runs(nodes):
-    async with nodes(simulated(min_replicas=2)) as n:
+    async with nodes(simulated(slots=8)) as n:
         acme = client(n, await n.key("acme"))
         respond = {"model": "m", "input": "Hi", "max_output_tokens": LONG}
 
@@ -113,12 +118,13 @@ async def test_so_do_whole_answers_completions_responses_and_background_runs(nod
             queued = await acme.responses.create(**respond, background=True, **fields)
             return await eventually(result)
 
-        # The last two cannot be continued, and begin again.
-        again = [lambda: whole_chat(n=2), lambda: in_background(extra_headers={"x-slotbook-continuation": "off"})]
-        for ask in (whole_chat, completion, streamed_response, in_background, *again):
-            interrupted = asyncio.create_task(ask())
-            await kill_engine(n)
-            assert await interrupted == await ask()
+        def ask_all():
+            from_the_start = whole_chat(n=2), in_background(extra_headers={"x-slotbook-continuation": "off"})
+            return asyncio.gather(whole_chat(), completion(), streamed_response(), in_background(), *from_the_start)
+
+        interrupted = ask_all()
+        await kill_engine(n, requests=6)
+        assert await interrupted == await ask_all()
         assert (await n.usage("acme"))["output_tokens"] == 14 * LONG
 
 
@@ -146,7 +152,7 @@ async def test_comments_hold_the_connection_until_the_holder_is_back_or_the_wait
         n.start(holder)
         assert "content" in await until("data")
         await n.stop(holder)
-        assert "node_unreachable" in (line := await until('data: {"error')) or "resume_timeout" in line
+        assert "resume_timeout" in await until('data: {"error')
         assert (await n.usage("acme"))["requests"] == 1
 
 
@@ -157,9 +163,12 @@ async def test_a_request_that_keeps_crashing_engines_is_failed_and_then_refused(
         for _ in range(4):
             await kill_engine(n)
         for attempt in (poison, chat(acme, max_tokens=ENDLESS)):
-            with pytest.raises(openai.InternalServerError, match="request_suspected") as refused:
+            with pytest.raises(openai.InternalServerError) as refused:
                 await attempt
-            assert refused.value.response.headers["x-should-retry"] == "false"
+            assert (refused.value.code, refused.value.response.headers["x-should-retry"]) == (
+                "request_suspected",
+                "false",
+            )
         assert (await chat(acme, max_tokens=3)).usage.completion_tokens == 3
         assert (await n.usage("acme"))["charged_nanos"] < 20_000
 
@@ -168,34 +177,43 @@ async def test_time_lost_under_a_booking_is_on_its_statement(nodes):
     async with nodes(simulated()) as n:
         booking = await book(n, key := await n.key("acme"))
         stream = await chat(client(n, key), stream=True)
-        psutil.Process((await n.ledger.observed()).engines[0].pid).kill()
+        await kill(n, stream.response.headers["x-slotbook-replica"])
         assert len((await whole(stream))[0].split()) == LONG
         statement = (await n.call("head", "GET", f"{booking}/statement", key)).json()
         delivered = statement["delivered"]
-        assert (delivered["interrupted_requests"], delivered["output_tokens"], statement["overrun_nanos"]) == (1, LONG, 0)
+        assert (delivered["interrupted_requests"], delivered["output_tokens"], statement["overrun_nanos"]) == (
+            1,
+            LONG,
+            0,
+        )
         assert delivered["interrupted_s"] >= 0.5  # the least that a restart takes
 
 
-@pytest.mark.parametrize(("terms", "paused"), [({"kind": "seat", "tokens_per_s": 1, "streams": 2}, 2), ({"lend": True}, 3)])
+@pytest.mark.parametrize(
+    ("terms", "paused"), [({"kind": "seat", "tokens_per_s": 1, "streams": 2}, 2), ({"lend": True}, 3)]
+)
 async def test_an_idle_booking_is_lent_and_has_its_room_back_at_once(nodes, terms, paused):
     async with nodes(simulated(slots=3), gateway=QUICK) as n:
         await n.call("head", "POST", "/api/v1/nodes/two/drain", json={})
         await book(n, owner := await n.key("owner"), **terms)
         key = await n.key("acme")
-        borrowed = [await chat(client(n, key, node), max_tokens=3 * LONG, stream=True) for node in NODES]
+        borrowed = [await chat(client(n, key, node), stream=True) for node in NODES]
         reading = asyncio.gather(*map(whole, borrowed))
 
         answer = await n.chat("head", owner)
-        assert (answer.headers["x-slotbook-tier"] != "spot", answer.headers["x-slotbook-queue-reason"]) == (True, "none")
+        assert (answer.headers["x-slotbook-tier"] != "spot", answer.headers["x-slotbook-queue-reason"]) == (
+            True,
+            "none",
+        )
         texts = {text for text, _ in await reading}
-        assert (await n.usage("acme"))["output_tokens"] == 9 * LONG
-        assert texts == {(await chat(client(n, key), max_tokens=3 * LONG)).choices[0].message.content}
+        assert (await n.usage("acme"))["output_tokens"] == 3 * LONG
+        assert texts == {(await chat(client(n, key))).choices[0].message.content}
         assert await figure(n, "interruptions_total", "lending") == paused
 
 
 @pytest.mark.parametrize("cause", ["booking", "drain"])
 async def test_streams_move_off_a_device_that_is_being_cleared(nodes, cause):
-    async with nodes(simulated(min_replicas=2), gateway=QUICK) as n:
+    async with nodes(simulated(slots=2, min_replicas=2), gateway=QUICK) as n:
         key = await n.key("acme")
         streams = [await n.chat("head", key, ENDLESS, stream=True) for _ in range(2)]
 
@@ -209,7 +227,10 @@ async def test_streams_move_off_a_device_that_is_being_cleared(nodes, cause):
             (await n.call("head", "POST", "/api/v1/nodes/two/drain", json={})).raise_for_status()
         await eventually(lambda: [t for t in running(n) if t.is_resumed and t.progress.tokens])
         assert (len(running(n)), len({ticket.replica.id for ticket in running(n)})) == (2, 1)
-        assert ([reader.done() for reader in readers], await figure(n, "interruptions_total", cause)) == ([False] * 2, 1)
+        assert ([reader.done() for reader in readers], await figure(n, "interruptions_total", cause)) == (
+            [False] * 2,
+            1,
+        )
         for reader, stream in zip(readers, streams, strict=True):
             reader.cancel()
             await stream.aclose()
