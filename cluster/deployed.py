@@ -31,6 +31,7 @@ logger = logging.getLogger(__name__)
 
 _ROLL_EVERY_S = 0.5
 _GATEWAYS_EVERY_S = 1
+_DISMISSAL_EVERY_S = 0.05
 _LEDGER_WITHIN_S = 120
 
 
@@ -60,6 +61,7 @@ async def inspect(config: Config) -> Cluster:
         (name for name, at in (await serving.applications()).items() if at == "/" and name != serving.NAME), None
     ):
         raise SlotbookError(f"The Serve application {rival!r} has the route prefix /, which Slotbook needs. Move it.")
+    known = await (await _ledger_of_this_release()).models_before(config) if is_deployed() else ()
     probe = _write_probe(config) if config.cluster.state_dir and not config.ledger.url else None
     surveys = await asyncio.gather(
         *(ray_nodes.survey(n, probe) for n in nodes if n.has(labels)), return_exceptions=True
@@ -69,7 +71,6 @@ async def inspect(config: Config) -> Cluster:
     if missing := checks.missing(answered, ray_nodes.release(), config):
         raise SlotbookError(" ".join(["The cluster lacks what Slotbook needs.", *missing]))
     home = await ray_nodes.run_on(head, settle, config.cluster)
-    known = await (await _ledger_of_this_release()).configured_models() if is_deployed() else ()
     has_gpus = bool(config.cluster.autoscale) or any(node.gpus for node in nodes if node.has(labels))
     _inspect_models([model for model in config.models if model not in known], config, home, has_gpus=has_gpus)
     return Cluster(head, home, probe, list(checks.warnings(answered, config)))
@@ -105,6 +106,8 @@ async def drive(cluster: Cluster, config: Config, operator_sha256: str | None, o
     ledger: Ledger = actors.find(actors.LEDGER, handover.term)
     roll = Roll(ledger, handover, config, cluster.probe)
     await roll.adopt()
+    if handover.was_autoscaling and not config.cluster.autoscale:
+        await ray_nodes.ask_for([], {})
     driver = Driver(config, ledger, roll.crew, handover.observed)
 
     async def serve() -> None:
@@ -142,13 +145,17 @@ async def _start_gateways(ledger: Ledger, config: Config, count: int, *, wait: b
 
 
 async def _keep_gateways(ledger: Ledger, config: Config, roll: Roll) -> None:
-    if not (gateways := await serving.gateways()):
+    # Not fewer while more run than are wanted: Serve would pick which to stop. One that is dismissed is replaced at
+    # once, and then it picks the replacement, which the autoscaler must not get to see.
+    while (gateways := await serving.gateways()) and roll.size < min(gateways.wanted, gateways.running):
+        await asyncio.sleep(_DISMISSAL_EVERY_S)
+    if not gateways:
         logger.warning("Ray Serve runs no gateway, so they are deployed again")
         await _start_gateways(ledger, config, roll.size, wait=False)
-    # Not while more run than are wanted: Serve would pick which to stop, and it picks first one that is only starting.
-    elif gateways.wanted != roll.size and gateways.running <= roll.size:
+    elif gateways.wanted != (size := roll.size):
         await ledger.confirm()
-        await serving.scale(roll.size)
+        await serving.scale(size)
+        await serving.withdraw(gateways.unplaced if size < gateways.wanted else [])
 
 
 async def _repeat(step: Callable[[], Awaitable[None]], every_s: float) -> None:

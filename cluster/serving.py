@@ -7,8 +7,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+import ray
 from ray import serve
 from ray.serve._private.common import DeploymentID
+from ray.serve._private.constants import SERVE_NAMESPACE
 from ray.serve._private.exceptions import DeploymentIsBeingDeletedError
 from ray.serve.context import _get_global_client
 
@@ -26,6 +28,8 @@ _QUIET = {"log_level": "WARNING", "enable_access_log": False}
 class Gateways(NamedTuple):
     wanted: int
     running: int
+    unplaced: list[str]
+    """The actors of those that have no process yet."""
 
 
 def hush() -> None:
@@ -51,7 +55,8 @@ async def gateways() -> Gateways | None:
     deployment = application["deployments"].get(DEPLOYMENT, {"target_num_replicas": 0, "replicas": []})
     running = sum(replica["state"] in ("RUNNING", "RECOVERING") for replica in deployment["replicas"])
     has_failed = application["status"] == "DEPLOY_FAILED" and not running
-    return None if has_failed else Gateways(deployment["target_num_replicas"], running)
+    unplaced = [r["actor_name"] for r in deployment["replicas"] if r["state"] == "STARTING" and not r["pid"]]
+    return None if has_failed else Gateways(deployment["target_num_replicas"], running, unplaced)
 
 
 async def start(
@@ -78,6 +83,13 @@ async def start(
 async def scale(count: int) -> None:
     with suppress(ValueError, DeploymentIsBeingDeletedError):  # the application is gone, or is going
         await _client()._controller.update_deployment_replicas.remote(DeploymentID(DEPLOYMENT, NAME), count)
+
+
+async def withdraw(unplaced: list[str]) -> None:
+    """Serve would wait a minute for each to stop gracefully, and Ray's autoscaler launch a node for it meanwhile."""
+    for name in unplaced:
+        with suppress(ValueError):  # it is gone
+            await asyncio.to_thread(lambda name: ray.kill(ray.get_actor(name, SERVE_NAMESPACE)), name)
 
 
 async def remove() -> None:

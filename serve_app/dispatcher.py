@@ -28,7 +28,7 @@ class Yielded(Refusal):
 
 
 def device_booked() -> Unavailable:
-    return Unavailable("device_booked", "The device was booked by another tenant.")
+    return Unavailable("device_booked", "The device was needed for a booking. Send the request again.")
 
 
 def resume_timeout(model: str, bound_s: float) -> Unavailable:

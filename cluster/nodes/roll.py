@@ -22,6 +22,8 @@ logger = logging.getLogger(__name__)
 _AWAITED_S = 300
 """For a new cluster's nodes to join, before their bookings move or fail."""
 _JOIN_AGAIN_S = 30
+_SUPPLIED_WITHIN_S = 600
+_UNSUPPLIED = "Ray's autoscaler has not added the GPUs that were asked for ten minutes ago. See `ray status`."
 
 
 class Roll:
@@ -38,6 +40,7 @@ class Roll:
         self._surplus: set[str] = set()
         self._scaler = sizing.Scaler()
         self._asked: list[int] | None = None
+        self._asked_s = 0.0
         self._awaited_until_s = time.monotonic() + _AWAITED_S
 
     @property
@@ -61,6 +64,8 @@ class Roll:
 
     async def step(self) -> None:
         faults = tuple(filter(None, (station.fault for station in self._stations.values())))
+        if self._asked and time.monotonic() - self._asked_s > _SUPPLIED_WITHIN_S:
+            faults += (_UNSUPPLIED,)
         needs = await self._ledger.needs(frozenset(self._surplus), faults)  # a superseded driver gets no further
         living = await ray_nodes.living()
         self._follow({node.id: node for node in living if node.has(self._config.cluster.node_labels)})
@@ -141,16 +146,17 @@ class Roll:
     async def _ask_for(self, wanted: list[int], living: list[RayNode]) -> None:
         """A node that was given back and is still there comes first."""
         labels = self._config.cluster.node_labels
-        if wanted and (spare := [node for node in living if node.id in self._let_go and node.free_gpus]):
-            self._let_go.discard(spare[0].id)
-        if wanted and (spare or not self.is_settled):
+        if wanted and not self.is_settled:
+            return
+        if wanted and (spare := next((node for node in living if node.id in self._let_go and node.free_gpus), None)):
+            self._let_go.discard(spare.id)
             return
         bundles = [*(node.gpus for node in living if node.gpus and node.has(labels)), *wanted] if wanted else []
         if bundles != self._asked:
             if wanted:
                 logger.info("Asking Ray's autoscaler for %d more GPUs", sum(wanted))
             await ray_nodes.ask_for(bundles, labels)
-            self._asked = bundles
+            self._asked, self._asked_s = bundles, time.monotonic()
 
     def _to_take(self) -> dict[str, int]:
         return sizing.to_take([station.holding for station in self._stations.values()], self._config.cluster)

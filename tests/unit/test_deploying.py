@@ -111,6 +111,17 @@ async def test_devices_that_are_being_given_back_go_off_sale_unless_they_are_boo
         await w.book("other", at=900)
 
 
+async def test_a_model_stops_wanting_gpus_as_soon_as_it_has_been_given_one(world):
+    w = await world()
+    await w.active("m")
+    seen, wanted = await w.ledger.observed(), []
+    loading = tuple(replace(d, engines=tuple(replace(e, state="loading") for e in d.engines)) for d in seen.devices)
+    for observed, lacking in ((seen, {"m": 1}), (seen, {}), (replace(seen, devices=loading), {})):
+        await w.ledger.observe(observed, Outlook(lacking=lacking))
+        wanted.append((await w.ledger.needs(frozenset(), ())).for_queues)
+    assert wanted == [{"m": 1}, {"m": 1}, {}]
+
+
 def test_a_node_keeps_the_ledgers_time_whatever_its_own_clock_says():
     (own := FakeClock()).advance(days=-3)
     (clock := LedgerClock(own)).follow(NOW)

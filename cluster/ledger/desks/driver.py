@@ -30,6 +30,7 @@ class Handover:
     term: int
     observed: Observed
     """As the last driver saw it. In a new cluster, the booked devices, none of which has an owner yet."""
+    was_autoscaling: bool = False
 
 
 class DriverDesk(Desk):
@@ -41,7 +42,9 @@ class DriverDesk(Desk):
     async def release(self) -> str:
         return version("slotbook")
 
-    async def configured_models(self) -> tuple[ModelConfig, ...]:
+    async def models_before(self, config: Config) -> tuple[ModelConfig, ...]:
+        """Refuses a configuration that cannot follow the present one."""
+        _require_changeable(self._config, config)
         return self._config.models if self._is_deployed else ()
 
     async def take_over(self, config: Config, operator_sha256: str | None) -> Handover:
@@ -61,9 +64,10 @@ class DriverDesk(Desk):
         await self._commit(LEDGER, adopt)
         if not self._is_deployed or (boot, config) != (self._boot, self._config):
             Memo(boot, config, self._observed, self._outlook).save(self._paths)
+        was_autoscaling = self._config.cluster.autoscale is not None
         self._config, self._boot, self._is_deployed = config, boot, True
         self._known_catalog = self._known_callers = None
-        return Handover(self._begin_term(), self._observed or self._booked_devices())
+        return Handover(self._begin_term(), self._observed or self._booked_devices(), was_autoscaling)
 
     async def begin_removal(self) -> Handover:
         self._is_being_removed = True
@@ -85,7 +89,9 @@ class DriverDesk(Desk):
 
     def _note_what_runs(self) -> None:
         now = self._driver_heard_at = self._clock()
-        recent = {model: at for model, at in self._lacked_at.items() if now - at < _LACKING_FOR}
+        engines = self._observed.engines if self._observed and self._lacked_at else ()
+        placed = {engine.spec.model.name for engine in engines if engine.state == "loading"}
+        recent = {model: at for model, at in self._lacked_at.items() if now - at < _LACKING_FOR and model not in placed}
         self._lacked_at = recent | dict.fromkeys(self._outlook.lacking, now)
         if not (self._is_deployed and (observed := self._observed)):
             return

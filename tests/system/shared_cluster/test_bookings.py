@@ -44,7 +44,7 @@ def test_with_every_device_booked_others_are_told_when_to_return(server, tenant)
 def test_a_booking_of_several_gpus_takes_them_from_spot_work_after_its_grace(server, tenant):
     with server.tenant().stream("sim", 90_000) as spot:
         booking = tenant.book("pair")
-        with pytest.raises(openai.APIError, match=r"booked by another tenant|broke off"):
+        with pytest.raises(openai.APIError, match=r"needed for a booking|broke off"):
             list(spot)
     assert (len(booking["devices"]), booking["price_nanos"], tier(tenant.chat("pair"))) == (2, 3_600_000_000, "gpu")
     assert [[e["model"] for e in device["engines"]] for device in server.devices()] == [["pair"], ["pair"], []]
