@@ -5,7 +5,7 @@ INSTALL := echo "Installing into $(VENV), which takes a few minutes" && \
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint requirements.txt
 # vLLM is several gigabytes, so it is installed only where it can run.
 RUNTIME := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),vllm,base)
-BENCHMARKS := latency flood fairness soak runtime embeddings fingerprints decisions restart crashes scale metrics
+BENCHMARKS := latency flood failover seams fairness soak runtime embeddings fingerprints decisions restart crashes scale metrics
 
 .PHONY: up test test-fast test-vllm simulate chaos bench lint pins
 

@@ -12,6 +12,7 @@ from cluster.ledger.messages import Report
 from cluster.reconcile.crew import Crew
 from cluster.reconcile.loop import Reconciler
 from cluster.reconcile.state import Observed
+from cluster.waiting import within
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +43,7 @@ class Driver:
         """Ends what still runs, has its usage booked, and stops the engines."""
         await self._wind_down(_FLUSH_WITHIN_S, stopping=True)
         self._stop_reconciling()
-        closing = (asyncio.wait_for(owner.close(), _STOP_ENGINES_WITHIN_S) for owner in self._crew.owners.values())
+        closing = (within(_STOP_ENGINES_WITHIN_S, owner.close()) for owner in self._crew.owners.values())
         for outcome in await asyncio.gather(*closing, return_exceptions=True):
             if isinstance(outcome, Exception):
                 logger.warning("An owner did not stop its engines; they will be killed. %s", explain(outcome))

@@ -77,6 +77,8 @@ class Caller:
             for line in lines:
                 if line.startswith(b"data: [DONE]"):
                     error = ""
+                elif line.startswith(b": paused"):
+                    heard.was_paused = True
                 elif line.startswith(b"data: "):
                     chunk = orjson.loads(line[6:])
                     if "error" in chunk:
@@ -87,7 +89,9 @@ class Caller:
     def _take(self, chunk: Body, heard: Heard, now: float) -> None:
         before = heard.tokens
         for choice in chunk.get("choices", ()):
-            if choice.get("text") or choice.get("delta", {}).get("content"):
+            if text := choice.get("text") or choice.get("delta", {}).get("content"):
+                heard.texts.append(text)
+                heard.longest_gap_s = max(heard.longest_gap_s, now - (heard.last_s or now))
                 heard.first_s, heard.last_s = heard.first_s or now, now
                 heard.tokens += 1
         if usage := chunk.get("usage"):  # a real engine's chunk can hold several tokens

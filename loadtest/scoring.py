@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 FIRST_TOKEN_WITHIN_S = 0.5
 
@@ -18,6 +18,9 @@ class Heard:
     input_tokens: int = 0
     tier: str | None = None
     error: str | None = None
+    texts: list[str] = field(default_factory=list)
+    was_paused: bool = False
+    longest_gap_s: float = 0
 
     @property
     def wait_s(self) -> float:

@@ -20,6 +20,7 @@ from cluster.ledger.actor import Ledger
 from cluster.ledger.callers import Caller, new_id
 from cluster.ledger.messages import LEASE_S, Peer, Report, Snapshot
 from cluster.paths import Paths
+from cluster.waiting import within
 from serve_app.admission.directory import Directory
 from serve_app.checks.inspector import Inspector
 from serve_app.dispatcher import Dispatcher
@@ -212,7 +213,7 @@ class Gateway:
         """One at a time, so that each can state the whole of what this gateway holds."""
         await asyncio.sleep(_REPORT_AT_MOST_EVERY_S)
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._report_now.wait(), _REPORT_EVERY_S)
+            await within(_REPORT_EVERY_S, self._report_now.wait())
         self._report_now.clear()
         flushes, self._flushes = self._flushes, []
         report, sent_s = self._compose(ship=bool(flushes)), time.monotonic()

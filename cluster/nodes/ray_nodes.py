@@ -15,6 +15,7 @@ from ray.exceptions import RayError, RayTaskError
 from cluster import actors
 from cluster.errors import SlotbookError
 from cluster.nodes.checks import SETTINGS, Survey
+from cluster.waiting import within
 
 T = TypeVar("T")
 
@@ -54,7 +55,7 @@ async def run_on(node: RayNode, function: Callable[..., T], *arguments: object) 
     remote: Any = ray.remote(function)
     task = remote.options(num_cpus=0, max_retries=0, label_selector=actors.on_node(node.id)).remote(*arguments)
     try:
-        return cast(T, await asyncio.wait_for(task, _RUN_WITHIN_S))
+        return cast(T, await within(_RUN_WITHIN_S, task))
     except RayTaskError as error:
         raise error.cause from error
     except (RayError, TimeoutError) as error:

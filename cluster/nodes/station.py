@@ -19,6 +19,7 @@ from cluster.nodes.ray_nodes import RayNode
 from cluster.nodes.residents import RuntimeOwner
 from cluster.nodes.sizing import Holding
 from cluster.reconcile.crew import Crew
+from cluster.waiting import within
 
 logger = logging.getLogger(__name__)
 
@@ -137,7 +138,7 @@ class Station:
         try:
             place = actors.Place(self.node.id, self._term, reserves_gpu=not cpu)
             owner = await asyncio.to_thread(lambda: actors.start(owner_class, name, *arguments, at=place))
-            self._enlist(name, (await asyncio.wait_for(owner.report(), _START_WITHIN_S)).device, owner)
+            self._enlist(name, (await within(_START_WITHIN_S, owner.report())).device, owner)
             self.fault = None
         except (SlotbookError, TimeoutError) as error:
             cause = str(error.__cause__ or "").strip().rpartition("\n")[2] or explain(error)

@@ -5,29 +5,31 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from loadtest import peers
-from loadtest.flood import targets
+from loadtest.flood import lending, targets
 from loadtest.flood.curves import CURVES
 from loadtest.flood.plot import draw
 from loadtest.flood.report import LABELS, off_tier, print_results
 from loadtest.flood.targets import Results
 
+_TARGETS = [*LABELS, "lending"]
 _PEERS = {"vllm-router": "vllm-router", "litellm": "litellm", "litellm-tuned": "litellm"}
 
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m loadtest.flood", description=__doc__)
     parser.add_argument("--curves", nargs="+", choices=CURVES, default=list(CURVES), help="peers get only the first")
-    parser.add_argument("--targets", nargs="+", choices=LABELS, default=list(LABELS))
+    parser.add_argument("--targets", nargs="+", choices=_TARGETS, default=_TARGETS)
     parser.add_argument("--requests", type=int, default=100, help="of the seat on Slotbook, about 2 s each")
     parser.add_argument("--reference-requests", type=int, help="for a constant limit to stand (as --requests)")
     parser.add_argument("--duration", type=float, default=30, help="seconds on the others; twice for litellm-tuned")
+    parser.add_argument("--bursts", type=int, default=8, help="of the seat that lends, one a minute")
     parser.add_argument("--litellm-limit", type=int, help="spot streams (the curve's own, or else the reference's)")
     parser.add_argument("--plot", type=Path, help="draws the first curve (docs/flood.svg if every target is run)")
     options = parser.parse_args()
     options.litellm_limit = options.litellm_limit or CURVES[options.curves[0]].litellm_limit
     if "litellm-tuned" in options.targets and "reference" not in options.targets and not options.litellm_limit:
         parser.error("litellm-tuned needs --litellm-limit, or the reference among --targets")
-    if not options.plot and set(options.targets) == set(LABELS):
+    if not options.plot and set(options.targets) == set(_TARGETS):
         options.plot = Path(__file__).parents[2] / "docs/flood.svg"
     return options
 
@@ -39,7 +41,9 @@ def measure(group: Sequence[Results], with_peers: Results, options: argparse.Nam
     if "reference" in chosen:
         targets.find_references(group, options.reference_requests or options.requests)
     if with_peers is not group[0]:
-        chosen -= set(_PEERS)
+        chosen -= {*_PEERS, "lending"}
+    if "lending" in chosen and not real:
+        lending.measure(with_peers, options.bursts)
     rows = [(results, "direct") for results in group if "direct" in chosen]
     rows += [(with_peers, "vllm-router")] * ("vllm-router" in chosen)
     for at_once in [[row] for row in rows] if real else [rows] * bool(rows):

@@ -7,10 +7,12 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 from loadtest.flood.curves import SPOT_STREAMS
-from loadtest.flood.report import labelled
+from loadtest.flood.lending import STREAMS
+from loadtest.flood.report import LENDING_LABELS, labelled
 from loadtest.flood.targets import Results
 from loadtest.scoring import FIRST_TOKEN_WITHIN_S
 
+_OUR_ROWS = ("Slotbook", LENDING_LABELS["lent"], LENDING_LABELS["idle"])
 _KEPT, _MISSED, _OURS, _OTHERS, _INK = "#1f6feb", "#d9622b", "#1f6feb", "#b4bcc6", "#24292f"
 
 
@@ -20,8 +22,9 @@ def draw(results: Results, file: Path) -> None:
     speed, total = figure.subplots(1, 2, sharey=True, width_ratios=(2, 1))
     # A proxy that falls behind gives a late answer all at once, at a speed that would squeeze out the rest.
     fastest = 2.5 * rate
-    for row, (label, outcome) in enumerate(outcomes.items()):
-        weight = "bold" if label == "Slotbook" else "normal"
+    rows = [row + (label in LENDING_LABELS.values()) for row, label in enumerate(outcomes)]
+    for row, (label, outcome) in zip(rows, outcomes.items(), strict=True):
+        weight = "bold" if label in _OUR_ROWS else "normal"
         speed.scatter(
             [min(heard.tokens_per_s, fastest) for heard in outcome.seat],
             [row + scatter.uniform(-0.22, 0.22) for _ in outcome.seat],
@@ -31,21 +34,24 @@ def draw(results: Results, file: Path) -> None:
             linewidths=0,
             clip_on=False,
         )
-        kept = f"{sum(heard.kept(rate) for heard in outcome.seat)} of {len(outcome.seat)} kept"
+        kept = f"{sum(heard.kept(rate) for heard in outcome.seat)} of {len(outcome.seat)} kept" if outcome.seat else ""
         speed.text(1.34 * fastest, row, kept, ha="right", va="center", weight=weight, color=_INK)
-        bar = total.barh(row, outcome.tokens_per_s, height=0.55, color=_OURS if label == "Slotbook" else _OTHERS)
+        bar = total.barh(row, outcome.tokens_per_s, height=0.55, color=_OURS if label in _OUR_ROWS else _OTHERS)
         total.bar_label(bar, fmt="%.0f", padding=4, weight=weight, color=_INK)
 
+    if "lent" in results.outcomes:
+        heading = f"Slotbook, with a seat of {STREAMS} streams that is used a tenth of the time, or not at all"
+        speed.text(0, rows[-len(LENDING_LABELS)] - 0.85, heading, va="center", color=_INK, backgroundcolor="white")
     speed.axvline(rate, color=_INK, linestyle="--", linewidth=1)
     speed.text(rate, -0.62, f" promised: {rate:g}", va="center", color=_INK)
-    speed.set(xlim=(0, 1.37 * fastest), ylim=(len(outcomes) - 0.5, -0.9))
+    speed.set(xlim=(0, 1.37 * fastest), ylim=(rows[-1] + 0.5, -0.9))
     ticks = [fastest * part / 5 for part in range(6)]
     speed.set_xticks(ticks, [*(f"{tick:g}" for tick in ticks[:-1]), f"≥ {fastest:g}"])
     speed.spines["bottom"].set_bounds(0, fastest)
     speed.set_xlabel(f"tokens/s; orange is too slow, or over {FIRST_TOKEN_WITHIN_S} s to the first token")
-    speed.set_yticks(range(len(outcomes)), list(outcomes))
+    speed.set_yticks(rows, list(outcomes))
     for tick in speed.get_yticklabels():
-        tick.set_fontweight("bold" if tick.get_text() == "Slotbook" else "normal")
+        tick.set_fontweight("bold" if tick.get_text() in _OUR_ROWS else "normal")
     speed.set_title(f"Each seat request, beside {SPOT_STREAMS} streams of long prompts", loc="left")
     total.set_title("All tenants' output", loc="left")
     total.set_xlabel("tokens/s")

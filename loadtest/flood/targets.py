@@ -47,19 +47,19 @@ def on_slotbook(group: Sequence[Results], count: int) -> None:
             return
         server.wait_for_profiles()
         seat_key, spot_key = server.tenant("seat"), server.tenant("spot")
-        bookings = [_book(server, seat_key, results.curve) for results in group]
+        bookings = [book(server, seat_key, results.curve) for results in group]
         trials = [
             Trial(one.curve, server.target(one.curve.name, seat_key), server.target(one.curve.name, spot_key))
             for one in group
         ]
-        outcomes = _together("slotbook", [trial.run(requests(count)) for trial in trials])
+        outcomes = together("slotbook", [trial.run(requests(count)) for trial in trials])
         for results, booking, outcome in zip(group, bookings, outcomes, strict=True):
             results.outcomes["slotbook"] = outcome
             results.delivered = server.operator.get(f"{booking}/statement").raise_for_status().json()["delivered"]
 
 
-def _book(server: Slotbook, key: str, curve: Curve) -> str:
-    seat = {"kind": "seat", "model": curve.name, "duration": "2h", "tokens_per_s": curve.rate, "streams": 1}
+def book(server: Slotbook, key: str, curve: Curve, streams: int = 1) -> str:
+    seat = {"kind": "seat", "model": curve.name, "duration": "2h", "tokens_per_s": curve.rate, "streams": streams}
     with client(f"{server.url}/api", key) as tenant:
         answer = tenant.post("/bookings", json=seat)
         if answer.is_error:
@@ -76,7 +76,7 @@ def find_references(group: Sequence[Results], count: int) -> None:
             at_once = _SIMULATORS_FOR_A_SEARCH if results.curve.costs else 1
             engines = [stack.enter_context(_engine(results)) for _ in range(at_once)]
             searches.append(search(results.curve, engines, count))
-        for results, (limit, outcome) in zip(group, _together("reference", searches), strict=True):
+        for results, (limit, outcome) in zip(group, together("reference", searches), strict=True):
             results.limit, results.outcomes["reference"] = limit, outcome
 
 
@@ -88,7 +88,7 @@ def without_limits(rows: Sequence[tuple[Results, str]], duration_s: float) -> No
             engine = stack.enter_context(_engine(results))
             target = engine if name == "direct" else stack.enter_context(peers.vllm_router(engine))
             trials.append(Trial(results.curve, target, target).run(seconds(duration_s)))
-        for (results, name), outcome in zip(rows, _together("without limits", trials), strict=True):
+        for (results, name), outcome in zip(rows, together("without limits", trials), strict=True):
             results.outcomes[name] = outcome
 
 
@@ -97,7 +97,7 @@ def on_litellm(results: Results, name: str, limits: Mapping[str, int], duration_
     with _engine(results) as engine, peers.litellm({"seat": engine, "spot": engine}, limits) as targets:
         # It takes longer than the others to settle: its first requests import much of it, and the rest pile up.
         trial = Trial(results.curve, targets["seat"], targets["spot"], warm_up_s=2 * WARM_UP_S)
-        (results.outcomes[name],) = _together(name, [trial.run(seconds(duration_s))])
+        (results.outcomes[name],) = together(name, [trial.run(seconds(duration_s))])
 
 
 @contextmanager
@@ -113,7 +113,7 @@ def _engine(results: Results) -> Iterator[Target]:
         yield Target(f"http://127.0.0.1:{port}", results.curve.name, keeps_connections=False)
 
 
-def _together(title: str, work: Sequence[Coroutine[Any, Any, _Result]]) -> list[_Result]:
+def together(title: str, work: Sequence[Coroutine[Any, Any, _Result]]) -> list[_Result]:
     async def run() -> list[_Result]:
         loop = asyncio.get_running_loop()
         began_s, _ = loop.time(), psutil.cpu_percent()

@@ -28,6 +28,7 @@ from cluster.ledger.routes import Router
 from cluster.ledger.writer import Decide, Writer
 from cluster.paths import Paths
 from cluster.reconcile.state import Desired, Observed, Outlook
+from cluster.waiting import within
 
 LEDGER = "ledger"
 """The actor of the changes that nobody asked for."""
@@ -105,7 +106,7 @@ class Desk(Fenced):
 
     async def _until_leases_known(self, within_s: float = _FIRST_REPORT_WITHIN_S) -> bool:
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._leases_known.wait(), within_s)
+            await within(within_s, self._leases_known.wait())
         return self._leases_known.is_set()
 
     @asynccontextmanager

@@ -115,6 +115,32 @@ def test_after_a_kill_no_process_is_left_and_the_next_generation_answers_the_sam
     until(lambda: server.engines(model)[0]["checks"] == before["checks"])
 
 
+def test_a_stream_outlives_a_kill_and_a_stop_string_still_ends_it(server, tenant, model, chat):
+    """Counting leaves the model no near ties, at which a continuation might differ."""
+    count = [{"role": "user", "content": "Go on to 60, with nothing else: " + ", ".join(map(str, range(1, 21)))}]
+    fields = {"max_tokens": 200, "stream": True, "stream_options": {"include_usage": True}}
+
+    def heard(stream, after_some=lambda: None):
+        chunks = [chunk for number, chunk in enumerate(stream) if number != 5 or not after_some()]
+        choices = [choice for chunk in chunks for choice in chunk.choices]
+        ends = [choice.finish_reason for choice in choices if choice.finish_reason]
+        usage, ids = chunks[-1].usage, len({chunk.id for chunk in chunks})
+        return (
+            "".join(choice.delta.content or "" for choice in choices),
+            ends,
+            ids,
+            usage.prompt_tokens,
+            usage.total_tokens,
+        )
+
+    text = heard(chat(count, **fields))[0]
+    stop = text[len(text) // 2 :][:30]
+    plain, engine = heard(chat(count, stop=stop, **fields)), psutil.Process(server.engines(model)[0]["pid"])
+    assert plain[:3] == (text[: text.index(stop)], ["stop"], 1)
+    assert heard(chat(count, stop=stop, **fields), engine.kill) == plain
+    until(lambda: server.engines(model)[0]["checks"]["model_check"] == "passed")
+
+
 def test_llama_cpp_keeps_to_json_and_blames_the_client_for_its_mistakes(tenant):
     answer = tenant.chat("llamacpp", 8, response_format={"type": "json_object"}, temperature=0)
     assert answer.json()["choices"][0]["message"]["content"].lstrip().startswith(("{", "```json\n{"))

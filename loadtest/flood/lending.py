@@ -1,0 +1,57 @@
+"""The same flood on four equal engines at once: with no seat, an idle one, and one used in bursts, lent or reserved."""
+
+import asyncio
+import random
+import time
+from collections import Counter
+from dataclasses import replace
+
+from loadtest.caller import Caller, meanwhile
+from loadtest.flood.curves import SPOT_STREAMS, Curve
+from loadtest.flood.targets import Results, book, together
+from loadtest.flood.trial import WARM_UP_S
+from loadtest.harness import Target, slotbook
+from loadtest.scoring import Heard, Outcome
+
+CASES = ("no-seat", "idle", "reserved", "lent")
+STREAMS = 4
+_BURST_S, _EVERY_S = 6, 60
+_LAST_REQUEST_S = 1
+"""On average a request that begins in a burst runs on for this long."""
+
+
+def measure(results: Results, bursts: int) -> None:
+    curves = {case: replace(results.curve, name=case) for case in CASES}
+    models = [curve.config() | {"lend_seats": case != "reserved"} for case, curve in curves.items()]
+    with slotbook({"models": models}, f"--simulate={len(CASES)}") as server:
+        server.wait_for_profiles()
+        seat_key, spot_key = server.tenant("seat"), server.tenant("spot")
+        for case in CASES[1:]:
+            book(server, seat_key, curves[case], STREAMS)
+        floods = [
+            _flood(curve, server.target(case, spot_key), server.target(case, seat_key), bursts)
+            for case, curve in curves.items()
+        ]
+        results.outcomes.update(zip(CASES, together("lending", floods), strict=True))
+
+
+async def _flood(curve: Curve, spot_target: Target, seat_target: Target, bursts: int) -> Outcome:
+    async def in_bursts(chance: random.Random) -> None:
+        for number in range(1, bursts + 1):
+            await asyncio.sleep(start_s + (number - 0.5) * _EVERY_S - time.perf_counter())
+            until_s = time.perf_counter() + _BURST_S - _LAST_REQUEST_S
+            while time.perf_counter() < until_s:
+                heard.append(await seat.stream(curve.seat.draw(chance)))
+
+    heard: list[Heard] = []
+    async with (
+        Caller(seat_target) as seat,
+        Caller(spot_target) as spot,
+        meanwhile(spot.keep_asking(curve.spot.draw, f"spot {n}") for n in range(SPOT_STREAMS)),
+    ):
+        await asyncio.sleep(2 * WARM_UP_S)
+        start_s, earlier, streams = time.perf_counter(), spot.tokens, STREAMS * (curve.name in ("reserved", "lent"))
+        async with meanwhile(in_bursts(random.Random(f"seat {n}")) for n in range(streams)):
+            await asyncio.sleep(bursts * _EVERY_S)
+        tokens_per_s = (seat.tokens + spot.tokens - earlier) / (time.perf_counter() - start_s)
+    return Outcome(heard, [], tokens_per_s, Counter(seat.errors + spot.errors))
