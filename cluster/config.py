@@ -227,7 +227,14 @@ class Prices(Section):
         return {ANY_GPU_TYPE: price}
 
 
+def _origin(url: str) -> str:
+    if not re.fullmatch(rf"https?://({HOST}|\[[0-9a-f:]+\](:[0-9]{{1,5}})?)", url := url.lower().rstrip("/")):
+        raise ValueError("should be a URL with no path, such as https://slotbook.example.org")
+    return url
+
+
 class GatewayConfig(Section):
+    public_url: Annotated[str, AfterValidator(_origin)] | None = None
     queue_size: Count = Field(default=256, ge=0, le=10_000)
     tenant_queue_size: Count | None = Field(default=None, ge=0, le=10_000)
     queue_timeout: Duration = timedelta(seconds=60)

@@ -1,4 +1,4 @@
-"""The FastAPI application: health, metrics, the model list and /api/v1."""
+"""The FastAPI application: health, metrics, the model list, the console and /api/v1."""
 
 from importlib.metadata import version
 
@@ -7,6 +7,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from cluster.errors import Invalid, Refusal, Unavailable
+from serve_app.console import routes as console
 from serve_app.control import bookings, fleet, maintenance, reports, tenants
 from serve_app.control.dependencies import Nodes, TheGateway
 from serve_app.errors import error_response, invalid_field, invalid_json, unexpected
@@ -15,6 +16,7 @@ from serve_app.inference import routes as inference
 from serve_app.metrics import scrape
 from serve_app.responses import routes as responses
 from serve_app.responses.background import Background
+from serve_app.sign_in import routes as sign_in
 
 
 def build_api(gateway: Gateway, nodes: Nodes, background: Background) -> FastAPI:
@@ -23,7 +25,8 @@ def build_api(gateway: Gateway, nodes: Nodes, background: Background) -> FastAPI
     api.state.gateway, api.state.nodes, api.state.background = gateway, nodes, background
     api.get("/healthz")(healthz)
     api.get("/readyz")(readyz)
-    api.include_router(scrape.router)
+    for router in (scrape.router, console.router, sign_in.router):
+        api.include_router(router)
     api.include_router(inference.router, prefix="/v1")
     api.include_router(responses.router, prefix="/v1")
     for router in (tenants.router, bookings.router, reports.router, fleet.router, maintenance.router):

@@ -18,14 +18,19 @@ from serve_app.errors import error_response, status_of
 from serve_app.gateway import Gateway
 from serve_app.inference import routes as inference
 from serve_app.inference.options import Options, request_id_of
+from serve_app.keys import authenticate
 from serve_app.metrics import scrape
 from serve_app.responses import routes as responses
 from serve_app.responses.background import Background
 from serve_app.responses.kept import KeptRuns
+from serve_app.sign_in import routes as sign_in
 
 logger = logging.getLogger(__name__)
 
 RUN_PATHS = {*inference.ENDPOINTS, responses.PATH}
+_KEYLESS_PATHS = (sign_in.PATH,)
+"""What lies under these checks a secret of its own."""
+_PRIVATE = [(b"cache-control", b"no-store"), (b"x-content-type-options", b"nosniff")]
 _CONTROL_BODY_BYTES = 64 * 1024
 _CONTROL_WITHIN_S = 30
 _BODY_WITHIN_S = 120
@@ -57,25 +62,33 @@ class App:
         return await error_response(refusal)(scope, receive, send)
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
-        # The key comes first, so that a stranger's body is never read.
         headers = dict(scope["headers"])
         REQUEST_ID.set(request_id := request_id_of(headers))
-        authorization = headers.get(b"authorization", b"").decode("latin-1")
-        caller = self._gateway.authenticate(authorization, even_cut_off=scope["path"] == scrape.PATH)
+        if scope["path"].startswith(_KEYLESS_PATHS):
+            return await self._control(scope, receive, send)
+        # The key comes first, so that a stranger's body is not read.
+        caller = authenticate(self._gateway, scope["method"], headers, even_cut_off=scope["path"] == scrape.PATH)
         if scope["method"] != "GET" and self._gateway.snapshot.read_only:
             raise Forbidden(*READ_ONLY)
         if scope["method"] != "GET" and caller.is_reader:
             raise Forbidden("reader_key", "A reader's key may look at everything, and change nothing.")
         if scope["method"] == "POST" and scope["path"] in RUN_PATHS:
             return await self._run(caller, scope["path"], Options.of(request_id, headers), receive, send)
+        return await self._control({**scope, "caller": caller}, receive, send)
 
+    async def _control(self, scope: Scope, receive: Receive, send: Send) -> None:
         unread: list[Message] = [{"type": "http.request", "body": await _read_body(receive, _CONTROL_BODY_BYTES)}]
 
         async def replay() -> Message:
             return unread.pop() if unread else await receive()
 
+        async def send_privately(message: Message) -> None:
+            """A cache in front knows to leave alone what was asked for with a key, but not with a cookie."""
+            is_start = message["type"] == "http.response.start"
+            await send({**message, "headers": [*message["headers"], *_PRIVATE]} if is_start else message)
+
         async with asyncio.timeout(_CONTROL_WITHIN_S):
-            return await self._api({**scope, "caller": caller}, replay, send)
+            return await self._api(scope, replay, send_privately)
 
     async def _run(self, caller: Caller, path: str, options: Options, receive: Receive, send: Send) -> None:
         gateway = self._gateway

@@ -15,7 +15,7 @@ from dataclasses import replace
 from functools import lru_cache
 
 from cluster.clock import Clock, LedgerClock, utc_now
-from cluster.errors import Unauthenticated, Unavailable
+from cluster.errors import Unavailable
 from cluster.ledger.actor import Ledger
 from cluster.ledger.callers import Caller, new_id
 from cluster.ledger.messages import LEASE_S, Peer, Report, Snapshot
@@ -29,7 +29,6 @@ from serve_app.gates import Gates
 from serve_app.holders import Holders
 from serve_app.inference.attempts import Suspects
 from serve_app.journal import Journal
-from serve_app.keys import caller_with, key_in
 from serve_app.loops import forever
 from serve_app.metrics.counts import Counts
 from serve_app.peers.client import Peers
@@ -149,13 +148,10 @@ class Gateway:
         """Its node has been given back."""
         return self._snapshot is not None and self.directory.node not in self._snapshot.nodes
 
-    def authenticate(self, authorization: str, *, even_cut_off: bool = False) -> Caller:
-        key, snapshot = key_in(authorization), self.last_snapshot if even_cut_off else self.snapshot
-        if caller := caller_with(key, snapshot.callers, self.clock()):
-            return caller
-        if not self._in_contact:  # it may be a key that this gateway has not heard of yet
+    def require_contact(self) -> None:
+        """Before a secret is called wrong: it may be one that this gateway has not heard of yet."""
+        if not self._in_contact:
             raise Unavailable(*_NO_LEDGER)
-        raise Unauthenticated("invalid_api_key", "This key is wrong or was revoked. Ask the operator for a new one.")
 
     def peer_that(self, is_it: Callable[[str], bool]) -> Peer | None:
         """By its gateway's id. None only if there is known to be no such other gateway."""

@@ -1,23 +1,41 @@
-"""Whose key a request bears."""
-
-from collections.abc import Mapping
-from datetime import datetime
+"""Whose key a request bears, or which key its sign-in acts as."""
 
 from cluster.errors import Unauthenticated
-from cluster.ledger.callers import Caller, sha256
-from cluster.units import format_time
+from cluster.ledger.callers import WRONG_KEY, Caller, sha256
+from cluster.ledger.messages import Snapshot
+from serve_app.gateway import Gateway
+from serve_app.sign_in import cookies
 
 
-def key_in(authorization: str) -> str:
+def authenticate(gateway: Gateway, method: str, headers: cookies.Headers, *, even_cut_off: bool = False) -> Caller:
+    if secret := cookies.secret_in(headers):
+        if method != "GET":
+            cookies.require_own_page(headers)
+        return _signed_in(gateway, secret)
+    key = _key_in(headers.get(b"authorization", b"").decode("latin-1"))
+    return caller_with(gateway, gateway.last_snapshot if even_cut_off else gateway.snapshot, key)
+
+
+def caller_with(gateway: Gateway, snapshot: Snapshot, key: str) -> Caller:
+    if not (caller := snapshot.callers.get(sha256(key))):
+        gateway.require_contact()
+        raise Unauthenticated(*WRONG_KEY)
+    caller.require_unexpired(gateway.clock())
+    return caller
+
+
+def _key_in(authorization: str) -> str:
     scheme, _, key = authorization.partition(" ")
     if scheme.lower() != "bearer" or not key.strip():
         raise Unauthenticated("missing_api_key", "Send your key in the header `Authorization: Bearer KEY`.")
     return key.strip()
 
 
-def caller_with(key: str, callers: Mapping[str, Caller], now: datetime) -> Caller | None:
-    caller = callers.get(sha256(key))
-    if caller and caller.expires_at and caller.expires_at <= now:
-        message = f"This key expired at {format_time(caller.expires_at)}. Ask the operator for a new one."
-        raise Unauthenticated("expired_api_key", message)
-    return caller
+def _signed_in(gateway: Gateway, secret: str) -> Caller:
+    sign_in, now = gateway.snapshot.sign_ins.get(sha256(secret)), gateway.clock()
+    if not sign_in:
+        gateway.require_contact()
+    if not sign_in or sign_in.expires_at <= now:
+        raise Unauthenticated("signed_out", "This sign-in has ended. Sign in again.")
+    sign_in.caller.require_unexpired(now)
+    return sign_in.caller

@@ -26,6 +26,7 @@ from cluster.ledger.desks.desk import LEDGER
 from cluster.ledger.desks.driver import DriverDesk
 from cluster.ledger.desks.figures import FigureDesk
 from cluster.ledger.desks.reports import ReportDesk
+from cluster.ledger.desks.sign_ins import SignInDesk
 from cluster.ledger.desks.tenants import TenantDesk
 from cluster.ledger.memo import Memo
 from cluster.ledger.messages import Answer, Report, Snapshot, Version
@@ -54,7 +55,7 @@ _AUDIT_IDLE = 30
 """The audit of old records rests this many times as long as it works."""
 
 
-class Ledger(TenantDesk, ReportDesk, FigureDesk, DriverDesk):
+class Ledger(TenantDesk, SignInDesk, ReportDesk, FigureDesk, DriverDesk):
     def __init__(self, config: Config, paths: Paths, boot: Boot, clock: Clock = utc_now) -> None:
         collect_rarely()
         if memo := Memo.find(paths, boot):

@@ -80,6 +80,7 @@ class Books(Tables):
         self.calendar = Calendar()
         self.tenants = self.table("tenants", str, Tenant)
         self.keys = self.table("keys", str, Key)
+        self.sign_ins = self.table("sign_ins", str, records.SignedIn)
         self.accounts = self.table("accounts", Account, int)
         self.tallies = self.table("tallies", Tally, int)
         self.live = self.table("live", str, Booking, self.calendar.exchange)
@@ -177,6 +178,12 @@ class Books(Tables):
                     self.keys.put(earlier.id, None)
                 self.keys.put(event.key, Key(event.key, None, "operator", event.sha256, "given at start", at))
                 self._note(operator_key=event.key)
+            case records.SignedIn():
+                for expired in [one.sha256 for one in self.sign_ins.values() if one.expires_at <= at]:
+                    self.sign_ins.put(expired, None)
+                self.sign_ins.put(event.sha256, event)
+            case records.SignedOut():
+                self.sign_ins.put(event.sha256, None)
             case records.BookingMade():
                 self._put(None, booking_of(event, at, actor))
             case _ if isinstance(event, _BookingChange):

@@ -7,7 +7,11 @@ from datetime import datetime
 from typing import NamedTuple
 
 from cluster.booking.tallies import Tally, month_of, spending
-from cluster.errors import Forbidden, Invalid
+from cluster.errors import Forbidden, Invalid, Unauthenticated
+from cluster.ledger.records import Role
+from cluster.units import format_time
+
+WRONG_KEY = ("invalid_api_key", "This key is wrong or was revoked. Ask the operator for a new one.")
 
 
 class RateLimits(NamedTuple):
@@ -31,6 +35,16 @@ class Caller:
     weight: float = 1
     """Its tenant's."""
     rate_limits: RateLimits | None = None
+    name: str | None = field(default=None, compare=False)
+
+    @property
+    def role(self) -> Role:
+        return "tenant" if self.tenant else "reader" if self.is_reader else "operator"
+
+    def require_unexpired(self, now: datetime) -> None:
+        if self.expires_at and self.expires_at <= now:
+            message = f"This key expired at {format_time(self.expires_at)}. Ask the operator for a new one."
+            raise Unauthenticated("expired_api_key", message)
 
     def may_see(self, tenant: str | None) -> bool:
         return self.tenant in (None, tenant)
@@ -78,6 +92,11 @@ class Caller:
 
 
 OPERATOR = Caller("operator")
+
+
+class SignIn(NamedTuple):
+    caller: Caller
+    expires_at: datetime
 
 
 @dataclass(frozen=True)

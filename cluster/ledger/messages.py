@@ -12,7 +12,7 @@ from cluster.booking.pricing import TokenPrices
 from cluster.booking.tallies import Tally
 from cluster.config import Dialect, GatewayConfig, Task
 from cluster.evidence import Evidence, Profile
-from cluster.ledger.callers import Caller
+from cluster.ledger.callers import Caller, SignIn
 from cluster.ledger.records import FingerprintRecorded, ProfileMeasured, UsageShipped
 from cluster.reconcile.state import Load
 from cluster.runtime.status import EngineState
@@ -161,6 +161,8 @@ class Snapshot:
     read_only: bool = False
     handovers: int = 0
     """It only makes for a new version, by which the ledger tells a node's gateway from the one before."""
+    sign_ins: Mapping[str, SignIn] = field(default_factory=dict)
+    """By the SHA-256 of the cookie."""
 
     def __reduce__(self) -> tuple[object, tuple[bytes]]:
         """Every gateway is sent the same one, so it is pickled only once."""

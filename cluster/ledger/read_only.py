@@ -7,8 +7,9 @@ from cluster.clock import utc_now
 from cluster.config import Config
 from cluster.errors import Forbidden, SlotbookError, explain
 from cluster.ledger.actor import Ledger
-from cluster.ledger.callers import Boot
-from cluster.ledger.messages import READ_ONLY, Version
+from cluster.ledger.books import Books
+from cluster.ledger.callers import Boot, Caller
+from cluster.ledger.messages import READ_ONLY, Answer, Report, Version
 from cluster.ledger.projection import Projection
 from cluster.ledger.reader import Reader
 from cluster.ledger.stores import open_store
@@ -25,8 +26,20 @@ class ReadOnlyLedger(Ledger):
         # Its reports are as of the last record: what happened since is not known here.
         self._clock = lambda: self._books.status.changed_at or utc_now()
         self._observed, self._outlook = Observed(), Outlook(settled=True)
+        self._books_of_sign_ins = Books()  # its own, which end with it
         self._publisher.publish(read_only=True)
         self._publish()
+
+    async def report(self, report: Report) -> Answer:
+        """Keys and sign-ins expire by the real time, however old the last record is."""
+        return (await super().report(report))._replace(now=utc_now())
+
+    async def _change_sign_ins(self, caller: Caller, decide: Decide) -> None:
+        books, now = self._books_of_sign_ins, utc_now()
+        books.follow(decide(books, now), now, caller.key)
+        books.take_changes()
+        self._publish()
+        await self._publisher.until_known()
 
     def _read(self, config: Config, paths: Paths) -> Reader:
         reader = Reader(open_store(config.ledger, paths.ledger), Projection(paths.projection, read_only=True))

@@ -78,6 +78,22 @@ class KeyRevoked(Stored):
     key: str
 
 
+class SignedIn(Stored):
+    type: Literal["signed_in"] = "signed_in"
+    sha256: str
+    """Of its cookie."""
+    key: str
+    expires_at: Instant
+    boot: str | None = None
+    """For a key that lasts only as long as that start of Slotbook."""
+
+
+class SignedOut(Stored):
+    type: Literal["signed_out"] = "signed_out"
+    sha256: str
+    key: str
+
+
 class BookingMade(Stored):
     type: Literal["booking_made"] = "booking_made"
     booking: str
@@ -324,6 +340,8 @@ Event = (
     | KeyLimited
     | OperatorKeySet
     | KeyRevoked
+    | SignedIn
+    | SignedOut
     | BookingMade
     | BookingMoved
     | ActiveBookingMoved

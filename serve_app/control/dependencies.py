@@ -9,12 +9,14 @@ from pydantic import AfterValidator, BaseModel, ConfigDict
 
 from cluster.errors import Forbidden
 from cluster.ledger.actor import Ledger
-from cluster.ledger.callers import Ask, Caller, sha256
+from cluster.ledger.callers import Ask, Caller, RateLimits, sha256
 from cluster.models.actor import ModelCache
 from cluster.runtime.owner import RuntimeOwner
 from serve_app.gateway import Gateway
 
 Item = TypeVar("Item")
+
+_PACE = RateLimits(requests_per_minute=120)
 
 
 class Page(BaseModel, Generic[Item]):
@@ -82,6 +84,11 @@ STAFF_ONLY = [Depends(_staff)]
 async def flush_usage(gateway: TheGateway) -> None:
     """For a route that shows money, so that it counts the runs that have just ended."""
     await gateway.flush_usage()
+
+
+async def pace(gateway: Gateway, key: str) -> None:
+    """For a change that costs its maker nothing, and stays in the log for ever."""
+    (await gateway.gates.enter(f"changes by {key}", _PACE, 0)).leave(0)
 
 
 async def _ask(

@@ -100,6 +100,7 @@ def callers(books: Books) -> dict[str, Caller]:
             has_budget=key.monthly_nanos is not None,
             weight=tenant.weight if tenant else 1,
             rate_limits=rate_limits if any(rate_limits) else None,
+            name=key.name,
         )
 
     return {key.sha256: caller(key) for key in books.keys.values() if not key.revoked_at}

@@ -17,8 +17,8 @@ from cluster.config import Config
 from cluster.errors import NotFound, Unavailable
 from cluster.fence import Fenced
 from cluster.ledger.books import Books
-from cluster.ledger.callers import OPERATOR, Ask, Boot, Caller
-from cluster.ledger.decisions import catalog, limits, maintenance, progress, repeats, tenants
+from cluster.ledger.callers import OPERATOR, Ask, Boot, Caller, SignIn
+from cluster.ledger.decisions import catalog, limits, maintenance, progress, repeats, sign_ins, tenants
 from cluster.ledger.gateways import Gateways
 from cluster.ledger.messages import Version
 from cluster.ledger.publisher import Publisher
@@ -47,6 +47,7 @@ class Desk(Fenced):
         self._paths = paths
         self._reader = reader
         self._books = reader.books
+        self._books_of_sign_ins = reader.books
         self._boot = boot
         self._clock = clock
         self._writer = Writer(reader, clock, self._publish_change)
@@ -76,6 +77,7 @@ class Desk(Fenced):
         self._known_catalog: tuple[int, catalog.Catalog] | None = None
         self._known_fleet: tuple[object, dict[str, str], list[EngineLoaded]] = (None, {}, [])
         self._known_callers: tuple[tuple[int, int], Mapping[str, Caller]] | None = None
+        self._known_sign_ins: tuple[object, Mapping[str, SignIn]] = (None, {})
 
     async def _change(self, ask: Ask, subject: str, decide: Decide) -> str:
         """Returns once the gateways know, with the id of what was made, now or by the first such request."""
@@ -138,6 +140,7 @@ class Desk(Fenced):
         self._published = self._clock(), self._basis(self._clock())
         version = self._publisher.publish(
             callers=self._callers(),
+            sign_ins=self._sign_ins(),
             routes=self._router.routes(
                 desired, self._observed, self._outlook, self._books, self._config.gateway, self._clock()
             ),
@@ -192,6 +195,12 @@ class Desk(Fenced):
             }
             self._known_callers = versions, tenants.callers(self._books) | {key: OPERATOR for key in given if key}
         return self._known_callers[1]
+
+    def _sign_ins(self) -> Mapping[str, SignIn]:
+        books, callers = self._books_of_sign_ins, self._callers()
+        if self._known_sign_ins[0] != (basis := (books.sign_ins.version, callers)):
+            self._known_sign_ins = basis, sign_ins.standing(books, callers, self._boot.id)
+        return self._known_sign_ins[1]
 
     def _market(self) -> Market:
         books, observed = self._books, self._require_observed()

@@ -10,6 +10,7 @@ ANYONE, TENANT, EVERY_KEY, OWNER, STAFF = "anyone", "tenant", "every key", "its 
 WHO = {
     "GET /healthz": ANYONE,
     "GET /readyz": ANYONE,
+    **{f"{method} /api/v1/sign-in": ANYONE for method in ("GET", "POST", "DELETE")},
     "GET /metrics": STAFF,
     "GET /v1/models": TENANT,
     "GET /v1/models/{model}": TENANT,
@@ -105,7 +106,7 @@ def test_each_role_may_do_what_the_table_says_and_nothing_else(server, tenant):
         )
 
     def expected(route, role):
-        if role in ALLOWED[WHO[route]] and (role != "reader" or route.startswith("GET")):
+        if role in ALLOWED[WHO[route]] and (role != "reader" or route.startswith("GET") or WHO[route] == ANYONE):
             return "allowed"
         return "unknown" if role == "stranger" else "refused"
 

@@ -1,0 +1,1 @@
+"""Signing in from a browser, with a key or by OpenID Connect."""
