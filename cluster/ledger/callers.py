@@ -111,6 +111,8 @@ class Boot:
     node: str | None = None
     """The ledger's."""
     secret: bytes = field(default_factory=secrets.token_bytes, repr=False)
+    dashboard: str | None = None
+    """The URL of Ray's, as the head reaches it."""
 
 
 @dataclass(frozen=True)

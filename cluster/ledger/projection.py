@@ -15,14 +15,14 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from cluster.booking.booking import Booking
-from cluster.ledger import records, sums
+from cluster.ledger import history, records, sums
 from cluster.ledger.books import Books
 from cluster.ledger.log import Position
 from cluster.ledger.tables import Table
 
 logger = logging.getLogger(__name__)
 
-_FILE = "projection-5.sqlite"
+_FILE = "projection-6.sqlite"
 """Raise its number with any change to the schema, or to what the books make of an event."""
 _SCHEMA = f"""
     PRAGMA journal_mode = WAL;
@@ -35,6 +35,7 @@ _SCHEMA = f"""
     CREATE INDEX IF NOT EXISTS bookings_by_tenant ON bookings (tenant);
     CREATE INDEX IF NOT EXISTS bookings_by_series ON bookings (series) WHERE series IS NOT NULL;
     {sums.SCHEMA}
+    {history.SCHEMA}
 """
 
 Changes = Iterable[tuple[Table[Any, Any], Any]]
@@ -102,16 +103,18 @@ class Projection:
         live: bool | None = None,
         after: str | None = None,
         limit: int = -1,
+        newest_first: bool = False,
     ) -> list[str]:
-        """In the order in which they were made."""
+        """In the order in which they were made, or its reverse."""
+        beyond, order = ("<", "DESC") if newest_first else (">", "ASC")
         conditions = {
             "tenant = ?": tenant,
             "series = ?": series,
             "(ended IS NULL) = ?": live,
-            "made > (SELECT made FROM bookings WHERE id = ?)": after,
+            f"made {beyond} (SELECT made FROM bookings WHERE id = ?)": after,
         }
         given = {condition: value for condition, value in conditions.items() if value is not None}
-        query = f"SELECT id FROM bookings WHERE {' AND '.join(['true', *given])} ORDER BY made LIMIT ?"
+        query = f"SELECT id FROM bookings WHERE {' AND '.join(['true', *given])} ORDER BY made {order} LIMIT ?"
         return [booking for (booking,) in self.db.execute(query, (*given.values(), limit))]
 
     def _open(self) -> None:
@@ -129,6 +132,7 @@ class Projection:
             for event in (event for change in record.changes for event in change.events):
                 if isinstance(event, records.UsageShipped):
                     sums.add(self.db, sums.of_runs(event.runs))
+                    history.add_runs(self.db, event.runs)
                 elif isinstance(event, records.BookingMade):
                     row = (event.booking, event.tenant, event.series)
                     self.db.execute("INSERT INTO bookings (id, tenant, series) VALUES (?, ?, ?)", row)
@@ -156,3 +160,4 @@ class Projection:
             "UPDATE bookings SET ended = ? WHERE id = ?", (_adapter(Booking).dump_json(booking), booking.id)
         )
         sums.add(self.db, rows)
+        history.add_ended(self.db, booking)
