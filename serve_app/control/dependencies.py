@@ -63,7 +63,9 @@ async def _ledger(gateway: TheGateway) -> Ledger:
     return gateway.ledger
 
 
-async def _caller(request: Request, _for_the_schema: Annotated[object, Depends(HTTPBearer())]) -> Caller:
+async def _caller(
+    request: Request, _for_the_schema: Annotated[object, Depends(HTTPBearer(auto_error=False))]
+) -> Caller:
     caller: Caller = request.scope["caller"]
     return caller
 
