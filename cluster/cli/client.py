@@ -8,9 +8,8 @@ from urllib.parse import quote
 import httpx
 
 from cluster.cli.local_server import LocalServer, local_servers
+from cluster.cli.output import say
 from cluster.errors import SlotbookError
-
-_TIMEOUT_S = 45
 
 
 class Refused(SlotbookError):
@@ -21,8 +20,8 @@ class Refused(SlotbookError):
 
 
 class Client:
-    def __init__(self) -> None:
-        url = os.environ.get("SLOTBOOK_URL", "").strip().rstrip("/").removesuffix("/v1")
+    def __init__(self, url: str | None = None, timeout_s: float = 45) -> None:
+        url = (url or os.environ.get("SLOTBOOK_URL", "")).strip().rstrip("/").removesuffix("/v1")
         url = url if "://" in url or not url else f"http://{url}"
         local = _local_server(url)
         self.url = local.url if local else url
@@ -30,7 +29,7 @@ class Client:
         if not (key and key.isascii() and key.isprintable()):
             raise SlotbookError(f"Set SLOTBOOK_KEY to your key for {self.url}.")
         self._headers = {"authorization": f"Bearer {key}"}
-        self._http = httpx.Client(timeout=_TIMEOUT_S, trust_env=local is None)  # no proxy to this machine
+        self._http = httpx.Client(timeout=timeout_s, trust_env=local is None)  # no proxy to this machine
 
     def get(self, *path: str, **query: object) -> Any:
         return self._send("GET", path, params=_given(query))
@@ -45,7 +44,14 @@ class Client:
         return self._send("DELETE", path, params=_given(query))
 
     def print_csv(self, *path: str, **query: object) -> None:
-        sys.stdout.buffer.write(self._send("GET", path, params=_given(query) | {"format": "csv"}))
+        text = self._send("GET", path, params=_given(query) | {"format": "csv"})
+        if sys.stdout.isatty():
+            say(text.replace("\r\n", "\n").removesuffix("\n"))
+        else:
+            sys.stdout.buffer.write(text.encode())
+
+    def metrics(self) -> str:
+        return str(self._request("GET", "metrics", text_type="text/plain"))
 
     def get_all(self, *path: str, **query: object) -> list[Any]:
         page = self.get(*path, **query)
@@ -58,16 +64,17 @@ class Client:
     def _send(self, method: str, path: tuple[str, ...], **content: Any) -> Any:
         # Dots too, so that a name of ".." stays a name.
         parts = (quote(part, safe="", errors="replace").replace(".", "%2E") for part in path)
+        return self._request(method, f"api/v1/{'/'.join(parts)}", text_type="text/csv", **content)
+
+    def _request(self, method: str, path: str, text_type: str, **content: Any) -> Any:
         try:
-            answer = self._http.request(
-                method, f"{self.url}/api/v1/{'/'.join(parts)}", headers=self._headers, **content
-            )
+            answer = self._http.request(method, f"{self.url}/{path}", headers=self._headers, **content)
         except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
             raise SlotbookError(
                 f"Cannot reach Slotbook at {self.url}: {error}. Check that it runs, and SLOTBOOK_URL."
             ) from None
-        if answer.is_success and answer.headers.get("content-type", "").startswith("text/csv"):
-            return answer.content
+        if answer.is_success and answer.headers.get("content-type", "").startswith(text_type):
+            return answer.text
         try:
             body: Any = None if answer.is_success and not answer.content else answer.json()
             if answer.is_success:

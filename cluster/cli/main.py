@@ -85,6 +85,14 @@ def doctor(
     run(config, state_dir, host, port, simulate, fix=fix, as_json=as_json)
 
 
+@app.command()
+def top(interval: Annotated[float, typer.Option(min=0.1, max=3600, help="Seconds between looks.")] = 2) -> None:
+    """Watch devices, engines, queues, speed, bookings and earnings. Into a pipe it prints them once."""
+    from cluster.cli.top.command import run
+
+    run(interval)
+
+
 for command in (
     *(bookings.availability, bookings.book, bookings.bookings, bookings.extend, bookings.cancel),
     *(reports.statement, reports.usage, reports.earnings, reports.accounts, status.status, drain.drain),

@@ -22,6 +22,11 @@ def plain(text: object) -> str:
     return "".join(char if char.isprintable() or char == "\n" else " " for char in str(text))
 
 
+def one_line(text: object) -> str:
+    """For a cell, in which a line break could pass for another row."""
+    return plain(text).replace("\n", " ")
+
+
 def say(text: str) -> None:
     print(plain(text), flush=True)
 
@@ -38,7 +43,7 @@ def show_json(value: object) -> None:
 def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]], *, empty: str) -> None:
     table = Table(*(Column(heading.upper(), no_wrap=True) for heading in headings), box=None, pad_edge=False)
     for row in rows:
-        table.add_row(*("-" if cell is None or cell == "" else plain(cell) for cell in row))
+        table.add_row(*("-" if cell is None or cell == "" else one_line(cell) for cell in row))
     if table.row_count:
         # Never squeezed to the terminal, since an id that is cut or folded cannot be pasted.
         Console(width=10_000, markup=False, highlight=False, emoji=False).print(table)

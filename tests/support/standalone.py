@@ -1,0 +1,98 @@
+"""One real gateway, with its ledger, reconciler and engines, without Ray. It has a thread, so tests may block."""
+
+import asyncio
+import os
+import shutil
+import socket
+import threading
+from concurrent.futures import Future
+from contextlib import asynccontextmanager
+
+import uvicorn
+
+from cluster.config import Config
+from cluster.ledger.actor import Ledger
+from cluster.ledger.callers import Boot, new_id, sha256
+from cluster.ledger.stores import Folder
+from cluster.models.actor import ModelCache
+from cluster.reconcile.crew import Crew
+from cluster.reconcile.loop import Reconciler
+from cluster.runtime.owner import RuntimeOwner
+from serve_app.app import App
+from serve_app.gateway import Gateway
+from tests.support.server import Server
+from tests.support.waiting import PATIENCE_S, eventually
+
+OPERATOR_KEY = "operator"
+
+
+class Standalone:
+    """It can be stopped, and started again on the same port."""
+
+    http, tenant, devices, model, engines = Server.http, Server.tenant, Server.devices, Server.model, Server.engines
+
+    def __init__(self, paths, devices, **config):
+        self.paths, self.config, self._devices = paths, Config(**config), devices
+        self.port, self.local_key, self._thread = 0, None, None
+
+    def __enter__(self):
+        return self.start()
+
+    def __exit__(self, *error):
+        self.stop()
+
+    def start(self):
+        listener, started = socket.create_server(("127.0.0.1", self.port)), Future()
+        self.port, self._stopping = listener.getsockname()[1], threading.Event()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self._thread = threading.Thread(target=lambda: asyncio.run(self._run(listener, started)), daemon=True)
+        self._thread.start()
+        started.result(PATIENCE_S)
+        self.api = self.http(OPERATOR_KEY)
+        return self
+
+    def stop(self):
+        self._stopping.set()
+        self._thread.join(PATIENCE_S)
+
+    def env(self, key=OPERATOR_KEY):
+        """For the client commands."""
+        return os.environ | {"SLOTBOOK_URL": self.url, "SLOTBOOK_KEY": key, "NO_PROXY": "127.0.0.1"}
+
+    async def owner(self, name):
+        return next(owner for device, owner in self._crew.owners.items() if device.id == name)
+
+    async def cache(self, owner):
+        return self._crew.caches[self._devices[0].node]
+
+    async def _run(self, listener, started):
+        try:
+            async with self._serving(listener):
+                started.set_result(None)
+                await asyncio.to_thread(self._stopping.wait)
+        except Exception as error:
+            if started.done():
+                raise
+            started.set_exception(error)
+
+    @asynccontextmanager
+    async def _serving(self, listener):
+        paths, node, self.local_key = self.paths, self._devices[0].node, new_id("local")
+        ledger = Ledger(self.config, paths, Boot(new_id("boot"), sha256(OPERATOR_KEY), sha256(self.local_key), node))
+        cache = ModelCache(self._devices, paths, self.config.cache)
+        self._crew = Crew({d: RuntimeOwner(d, paths, cache, d.id) for d in self._devices}, {node: cache})
+        reconciling = asyncio.create_task(Reconciler(ledger, self._crew).run())
+        gateway = Gateway(ledger, paths, node)
+        app = App(gateway, self, Folder(paths.runs))
+        server = uvicorn.Server(uvicorn.Config(app, lifespan="off", log_level="error", timeout_graceful_shutdown=1))
+        serving = asyncio.create_task(server.serve([listener]))
+        try:
+            await eventually(lambda: server.started and gateway.is_ready)
+            yield
+        finally:
+            server.should_exit = True
+            await serving
+            reconciling.cancel()
+            await gateway.close()
+            await asyncio.gather(*(owner.close() for owner in self._crew.owners.values()), ledger.close())
+            shutil.rmtree(paths.run, ignore_errors=True)
