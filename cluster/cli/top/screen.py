@@ -10,7 +10,7 @@ from cluster.cli.output import one_line
 from cluster.cli.top.panes import BLANK, Pane
 
 _GAP = "  "
-_NARROWEST_NAME = 20
+_NARROWEST_NAME = 24
 _SCROLLS = {"up": -1, "down": 1}
 _PAGES = {"page up": -1, "page down": 1}
 
