@@ -252,6 +252,7 @@ class GatewayConfig(Section):
     media_hosts: Annotated[tuple[Annotated[str, AfterValidator(_host)], ...], BeforeValidator(_as_list)] = ()
     background_runs: Count = Field(default=1000, ge=0, le=10_000)
     keep_runs_for: Duration = timedelta(hours=24)
+    made_keys: Count = Field(default=25, ge=0, le=1000)
 
 
 class CacheConfig(Section):

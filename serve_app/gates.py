@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from cluster.errors import RateLimited
@@ -24,7 +24,28 @@ class Gates:
         self._peers = peers
         self._gates: defaultdict[str, Gate] = defaultdict(Gate)
 
-    async def enter(self, key: str, limits: RateLimits, tokens: int) -> Pass:
+    async def enter(self, key: str, limits: Mapping[str, RateLimits], tokens: int) -> Pass:
+        """Through the gate of each key whose limits hold for `key`, or through none."""
+        passes: list[Pass] = []
+
+        def leave(used: int | None) -> asyncio.Task[None] | None:
+            leaving = [task for passed in passes if (task := passed.leave(used))]
+            return asyncio.create_task(_all_of(leaving)) if leaving else None
+
+        try:
+            for owner, its_limits in limits.items():
+                passes.append(await self.enter_one(owner, its_limits, tokens))
+        except BaseException as error:
+            leave(None)
+            if isinstance(error, RateLimited) and owner != key:
+                message = f"{error.message} It shares that limit with {owner}, which made it."
+                raise RateLimited(error.code, message, headers=error.headers) from None
+            raise
+        if len(passes) == 1:
+            return passes[0]
+        return Pass({name: value for passed in passes for name, value in passed.headers.items()}, leave)
+
+    async def enter_one(self, key: str, limits: RateLimits, tokens: int) -> Pass:
         """If the key's gateway does not answer, it is counted here: a limit is no reason for an outage."""
         directory = self._peers.directory
         if not (home := directory.peers.get(directory.home_of(key, time.monotonic()))):
@@ -63,3 +84,7 @@ class Gates:
         return Pass(
             gate.enter(limits, tokens, time.monotonic()), lambda used: gate.leave(tokens, used, time.monotonic())
         )
+
+
+async def _all_of(tasks: list[asyncio.Task[None]]) -> None:
+    await asyncio.wait(tasks)

@@ -64,6 +64,8 @@ class Key:
     requests_per_minute: int | None = None
     tokens_per_minute: int | None = None
     concurrency: int | None = None
+    maker: str | None = None
+    """The tenant's key that made it, and that it is a part of: it counts toward that key's limits, and ends with it."""
 
 
 @dataclass(frozen=True)
@@ -139,6 +141,14 @@ class Books(Tables):
         budget = bounded.monthly_nanos if bounded else None
         return None if budget is None else budget - self.tallies.get(tally, 0)
 
+    def toward_makers(self, counts: Mapping[Tally, int]) -> Counter[Tally]:
+        """What a key spends, its maker has spent too."""
+        added: Counter[Tally] = Counter()
+        for tally, nanos in counts.items():
+            if (key := self.keys.get(tally.key)) and key.maker:
+                added[tally._replace(key=key.maker)] += nanos
+        return added
+
     def ended_since(self, at: datetime) -> list[Booking]:
         return [stamp.value for stamp in takewhile(lambda stamp: stamp.at >= at, reversed(self.ended.values()))]
 
@@ -168,7 +178,7 @@ class Books(Tables):
             case records.WeightSet():
                 self.tenants.put(event.tenant, replace(self.tenants[event.tenant], weight=event.weight))
             case records.KeyCreated():
-                self.keys.put(event.key, Key(event.key, event.tenant, event.role, event.sha256, event.name, at))
+                self.keys.put(event.key, Key(event.key, **event.model_dump(exclude={"type", "key"}), created_at=at))
             case records.KeyLimited():
                 self.keys.put(event.key, replace(self.keys[event.key], **event.model_dump(exclude={"type", "key"})))
             case records.KeyRevoked():
@@ -270,7 +280,7 @@ class Books(Tables):
                 self.accounts.put(Account(name, kind), self.amount(name, kind) + change)
 
     def _count(self, changes: Mapping[Tally, int]) -> None:
-        for tally, change in changes.items():
+        for tally, change in (*changes.items(), *self.toward_makers(changes).items()):
             if change:
                 self.tallies.put(tally, (self.tallies.get(tally, 0) + change) or None)
 

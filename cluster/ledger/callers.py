@@ -2,6 +2,7 @@
 
 import hashlib
 import secrets
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import NamedTuple
@@ -34,7 +35,11 @@ class Caller:
     has_budget: bool = False
     weight: float = 1
     """Its tenant's."""
-    rate_limits: RateLimits | None = None
+    rate_limits: Mapping[str, RateLimits] = field(default_factory=dict, hash=False)
+    """By the key that they are of: this one, its maker, or both."""
+    maker: "Caller | None" = None
+    made: frozenset[str] = frozenset()
+    """The ids of the keys that it made, and that are not revoked."""
     name: str | None = field(default=None, compare=False)
 
     @property
@@ -57,12 +62,13 @@ class Caller:
             raise self.wrong_model()
 
     def wrong_model(self) -> Forbidden:
-        allowed = ", ".join(sorted(self.models or ()))
+        allowed = ", ".join(sorted(self.models or ())) or "models that its maker may not"
         return Forbidden("model_not_allowed", f"This key may use only {allowed}.", param="model")
 
     def require_own(self, key: str, deed: str) -> None:
         """A key with limits must not spend, or spoil, what they keep it from."""
-        if (self.has_budget or self.models) and key != self.key:
+        is_limited = self.has_budget or self.models is not None or (self.maker and self.maker.has_budget)
+        if is_limited and key != self.key and key not in self.made:
             raise Forbidden("wrong_key", f"A key with a budget or a list of models can {deed}.")
 
     def bounds(self, at: datetime) -> list[Tally]:
@@ -73,6 +79,8 @@ class Caller:
             of_tenant: self.tenant_has_budget,
             of_key: self.has_budget,
         }
+        if self.maker:
+            bounds[of_key._replace(key=self.maker.key)] = self.maker.has_budget
         return [tally for tally, applies in bounds.items() if applies]
 
     def scope(self, named: str | None) -> str | None:

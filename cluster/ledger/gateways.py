@@ -1,7 +1,7 @@
 """What the ledger knows of the gateways. None of it is stored: each report says it all again."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 
@@ -25,7 +25,10 @@ class _Known:
 
 
 class Gateways:
-    def __init__(self, life: str) -> None:
+    def __init__(
+        self, life: str, toward_makers: Callable[[Counter[Tally]], Counter[Tally]] = lambda _: Counter()
+    ) -> None:
+        self._toward_makers = toward_makers
         self.life = life
         """That of this ledger's snapshots."""
         self._known: dict[str, _Known] = {}
@@ -45,7 +48,9 @@ class Gateways:
             return False
         if report.node and not self._succeed(report, is_new=not known):
             return False
-        self._known[report.gateway] = _Known(report, now, Counter(report.leased), Counter(report.unspent))
+        leased, unspent = Counter(report.leased), Counter(report.unspent)
+        leased += self._toward_makers(leased - unspent)  # a journal knows only the key that spent
+        self._known[report.gateway] = _Known(report, now, leased, unspent)
         return True
 
     def expire(self, now: datetime) -> None:
@@ -54,7 +59,8 @@ class Gateways:
     def booked(self, report: Report) -> None:
         """The report's usage is in the books now, so it is no longer part of a lease."""
         if (known := self._known.get(report.gateway)) and known.report is report:
-            known.leased -= paid_from(report.usage.runs if report.usage else ())
+            paid = paid_from(report.usage.runs if report.usage else ())
+            known.leased -= paid + self._toward_makers(paid)
 
     def leased(self, tally: Tally, *, besides: str | None = None) -> int:
         return sum(known.leased[tally] for name, known in self._known.items() if name != besides)

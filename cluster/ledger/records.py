@@ -50,6 +50,8 @@ class KeyCreated(Stored):
     sha256: str
     name: str | None = None
     role: Role = "tenant"
+    maker: str | None = None
+    """The tenant's key that made it."""
 
 
 class KeyLimited(Stored):

@@ -90,7 +90,7 @@ async def flush_usage(gateway: TheGateway) -> None:
 
 async def pace(gateway: Gateway, key: str) -> None:
     """For a change that costs its maker nothing, and stays in the log for ever."""
-    (await gateway.gates.enter(f"changes by {key}", _PACE, 0)).leave(0)
+    (await gateway.gates.enter_one(f"changes by {key}", _PACE, 0)).leave(0)
 
 
 async def _ask(

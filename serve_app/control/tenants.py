@@ -108,10 +108,10 @@ async def add_credit(ledger: TheLedger, ask: TheAsk, name: str, body: NewCredit)
     return await ledger.add_credit(ask, name, to_nanos(body.amount))
 
 
-@router.post("/tenants/{name}/keys", status_code=201, dependencies=STAFF_ONLY)
+@router.post("/tenants/{name}/keys", status_code=201)
 async def create_key(ledger: TheLedger, ask: TheAsk, name: str, body: NewKey | None = None) -> KeyView:
     body = body or NewKey()
-    return await ledger.create_key(ask, name, body.name, **body.given())
+    return await ledger.create_key(ask, ask.caller.acting_for(name), body.name, **body.given())
 
 
 @router.post("/keys", status_code=201, dependencies=STAFF_ONLY)

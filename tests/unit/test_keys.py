@@ -4,14 +4,25 @@ import asyncio
 
 import pytest
 
-from cluster.errors import Conflict, Invalid, NotFound
+from cluster.booking.tallies import Tally
+from cluster.errors import Conflict, Forbidden, Invalid, NotFound, OutOfFunds, Unauthenticated
 from cluster.ledger.callers import OPERATOR, Ask, Caller, sha256
+from cluster.ledger.messages import Report
 from tests.support.builders import after
-from tests.support.world import ASK
+from tests.support.world import ASK, MINUTE
 
 
 async def callers(w):
     return (await w.ledger.watch(None)).callers
+
+
+async def key_from(w, ask, **limits):
+    made = await w.ledger.create_key(ask, "acme", None, **limits)
+    return Ask((await callers(w))[sha256(made.key)])
+
+
+async def now_known(w, ask):
+    return next((caller for caller in (await callers(w)).values() if caller.key == ask.caller.key), None)
 
 
 async def test_a_repeated_request_changes_nothing_even_after_a_restart(world):
@@ -59,3 +70,62 @@ async def test_the_operators_key_is_recorded_once_replaced_by_a_new_one_and_neve
     assert await callers(await w.open(operator_sha256="second")) == {
         sha256(reader.key): Caller(reader.id, is_reader=True)
     }
+
+
+async def test_a_key_that_a_tenant_made_stays_within_what_the_operator_later_does_to_its_maker(world):
+    w = await world()
+    maker = await key_from(w, ASK, models=("m", "other"), expires_at=after(days=2))
+    plain, narrow = await key_from(w, maker), await key_from(w, maker, models=("m",), expires_at=after(days=9))
+    assert (plain.caller.models, narrow.caller.expires_at) == ({"m", "other"}, after(days=2))
+    with pytest.raises(Forbidden, match="may use only m, other"):
+        await key_from(w, maker, models=("pair",))
+
+    await w.ledger.limit_key(ASK, maker.caller.key, {"models": ("other",), "expires_at": None})
+    assert not any(map((await now_known(w, narrow)).may_use, ("m", "other", "pair")))
+    assert [(key.models, key.expires_at) for key in await w.ledger.keys("acme")] == [
+        (["other"], None),
+        (["other"], None),
+        ([], after(days=9)),
+    ]
+
+    await w.ledger.revoke_key(ASK, maker.caller.key)
+    assert await callers(await w.open()) == {}
+    with pytest.raises(Unauthenticated):  # as from a gateway that has not heard yet
+        await key_from(w, maker)
+
+
+async def test_a_makers_budget_covers_the_bookings_and_unshipped_usage_of_its_keys(world):
+    w = await world()
+    maker = await key_from(w, ASK, monthly_nanos=25 * MINUTE)
+    first, second = await key_from(w, maker), await key_from(w, maker, monthly_nanos=99 * MINUTE)
+    booking = await w.book(at=60, ask=first)
+    await w.ledger.report(Report("far", leased={Tally("spend", "acme", first.caller.key, "2030-01"): 6 * MINUTE}))
+    with pytest.raises(OutOfFunds, match=f"key {maker.caller.key} for 2030-01 has 0.54 left"):
+        await w.book(at=120, ask=second)
+    with pytest.raises(Forbidden):
+        await w.ledger.cancel(second, booking.id)
+    await w.ledger.cancel(Ask(await now_known(w, maker)), booking.id)
+    assert (await w.book(at=120, ask=second)).state == "scheduled"
+
+
+async def test_who_may_make_and_revoke_keys_and_how_many(world):
+    w = await world(gateway={"made_keys": 1})
+    maker, other = await key_from(w, ASK, models=("m",)), await key_from(w, ASK)
+    made = await key_from(w, other)
+    with pytest.raises(Forbidden, match="cannot make others"):
+        await key_from(w, made)
+    for ask, key in [(made, other), (maker, made)]:
+        with pytest.raises(Forbidden, match="revoke only itself"):
+            await w.ledger.revoke_key(ask, key.caller.key)
+    with pytest.raises(Conflict, match="Revoke one"):
+        await key_from(w, other)
+
+    for _ in range(4):
+        await w.ledger.revoke_key(maker, (await key_from(w, maker)).caller.key)
+    with pytest.raises(Conflict, match="4 keys in a day"):
+        await key_from(w, maker)
+    w.clock.advance(days=1)
+    assert (await key_from(w, maker)).caller.maker.key == maker.caller.key
+
+    with pytest.raises(Forbidden, match="only the operator"):
+        await key_from(await world(gateway={"made_keys": 0}), other)

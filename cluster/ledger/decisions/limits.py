@@ -58,6 +58,7 @@ def require_allowed(books: Books, old: Booking | None, new: Booking, leased: Lea
     if capacity.gpus_at_once is not None:
         _require_gpus(books, new, old.end if old else new.start, capacity.gpus_at_once)
     growth = +tallies.difference(old, new)
+    growth += books.toward_makers(growth)
     for tally, added in growth.items():
         total = books.tallies.get(tally, 0) + added
         weekly = capacity.gpu_hours_per_week

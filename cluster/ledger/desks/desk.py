@@ -18,7 +18,7 @@ from cluster.errors import NotFound, Unavailable
 from cluster.fence import Fenced
 from cluster.ledger.books import Books
 from cluster.ledger.callers import OPERATOR, Ask, Boot, Caller, SignIn
-from cluster.ledger.decisions import catalog, limits, maintenance, progress, repeats, sign_ins, tenants
+from cluster.ledger.decisions import catalog, keys, limits, maintenance, progress, repeats, sign_ins, tenants
 from cluster.ledger.gateways import Gateways
 from cluster.ledger.messages import Version
 from cluster.ledger.publisher import Publisher
@@ -54,7 +54,7 @@ class Desk(Fenced):
         self._published: tuple[datetime, object] | None = None
         """When, and from what in the books."""
         self._is_open = False
-        self._gateways = Gateways(secrets.token_hex(8))
+        self._gateways = Gateways(secrets.token_hex(8), self._books.toward_makers)
         self._leases_known = asyncio.Event()
         if reader.books.status.boot != boot.id:  # else gateways may hold leases from before this ledger
             self._leases_known.set()
@@ -193,7 +193,7 @@ class Desk(Fenced):
             given = {self._boot.local_sha256, self._boot.operator_sha256} - {
                 k.sha256 for k in self._books.keys.values()
             }
-            self._known_callers = versions, tenants.callers(self._books) | {key: OPERATOR for key in given if key}
+            self._known_callers = versions, keys.callers(self._books) | {key: OPERATOR for key in given if key}
         return self._known_callers[1]
 
     def _sign_ins(self) -> Mapping[str, SignIn]:

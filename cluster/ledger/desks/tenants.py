@@ -6,7 +6,7 @@ from typing import Any
 
 from cluster.ledger.books import Books
 from cluster.ledger.callers import Ask, new_id, new_secret, sha256
-from cluster.ledger.decisions import tenants
+from cluster.ledger.decisions import keys, tenants
 from cluster.ledger.desks.desk import Desk
 from cluster.ledger.records import Event, KeyCreated, Role
 from cluster.ledger.views.tenants import KeyView, TenantView, key_view, tenant_view
@@ -35,32 +35,34 @@ class TenantDesk(Desk):
     async def create_key(
         self, ask: Ask, tenant: str | None, name: str | None, role: Role = "tenant", **limits: Any
     ) -> KeyView:
-        secret = new_secret()
-        key = KeyCreated(key=new_id("key"), tenant=tenant, sha256=sha256(secret), name=name, role=role)
+        secret, maker = new_secret(), ask.caller.key if ask.caller.tenant else None
+        key = KeyCreated(key=new_id("key"), tenant=tenant, sha256=sha256(secret), name=name, role=role, maker=maker)
+        for model in limits.get("models") or ():
+            ask.caller.require_model(model)
 
         def decide(books: Books, now: datetime) -> Iterator[Event]:
-            yield from tenants.create_key(books, key)
-            yield from tenants.limit_key(books.keys[key.key], limits, self._catalog.models, now)
+            yield from keys.create_key(books, key, self._config.gateway.made_keys, now)
+            yield from keys.limit_key(books.keys[key.key], limits, self._catalog.models, now)
 
         key_id = await self._change(ask, key.key, decide)
         return self._key_view(key_id, secret if key_id == key.key else None)
 
     async def limit_key(self, ask: Ask, key_id: str, limits: Mapping[str, Any]) -> KeyView:
         def decide(books: Books, now: datetime) -> Iterator[Event]:
-            return tenants.limit_key(tenants.find_key(books, ask.caller, key_id), limits, self._catalog.models, now)
+            return keys.limit_key(keys.find_key(books, ask.caller, key_id), limits, self._catalog.models, now)
 
         await self._change(ask, key_id, decide)
         async with self._recalled(self._books.keys[key_id].tenant or ""):
             return self._key_view(key_id)
 
     async def revoke_key(self, ask: Ask, key_id: str) -> KeyView:
-        await self._change(ask, key_id, lambda books, now: tenants.revoke_key(books, ask.caller, key_id))
+        await self._change(ask, key_id, lambda books, now: keys.revoke_key(books, ask.caller, key_id))
         return self._key_view(key_id)
 
     async def keys(self, tenant: str | None, role: Role = "tenant") -> list[KeyView]:
         self._require_tenant(tenant)
-        keys = (key for key in self._books.keys.values() if key.role == role and tenant in (None, key.tenant))
-        return [self._key_view(key.id) for key in keys]
+        found = (key for key in self._books.keys.values() if key.role == role and tenant in (None, key.tenant))
+        return [self._key_view(key.id) for key in found]
 
     def _key_view(self, key_id: str, secret: str | None = None) -> KeyView:
         return key_view(self._books, self._books.keys[key_id], self._clock(), secret)

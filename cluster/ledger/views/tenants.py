@@ -7,6 +7,7 @@ from pydantic import BaseModel, Field
 
 from cluster.booking.tallies import Tally, month_of
 from cluster.ledger.books import Books, Key, Tenant
+from cluster.ledger.decisions.keys import reach
 from cluster.ledger.records import Role
 
 _THIS_MONTH = "Spent in this UTC month, and held for the bookings in it"
@@ -28,12 +29,13 @@ class KeyView(BaseModel):
     tenant: str | None
     role: Role
     name: str | None
+    maker: str | None = Field(description="The tenant's key that made it. It shares its limits, and ends with it")
     created_at: datetime
     revoked_at: datetime | None
     expires_at: datetime | None
     models: list[str] | None = Field(description="Null for all")
     monthly_budget_nanos: int | None
-    month_nanos: int = Field(description=_THIS_MONTH)
+    month_nanos: int = Field(description=f"{_THIS_MONTH}, by it and the keys that it made")
     requests_per_minute: int | None
     tokens_per_minute: int | None
     concurrency: int | None
@@ -52,4 +54,6 @@ def tenant_view(books: Books, tenant: Tenant, now: datetime) -> TenantView:
 
 def key_view(books: Books, key: Key, now: datetime, secret: str | None = None) -> KeyView:
     month_nanos = books.tallies.get(Tally("spend", key.tenant or "", key.id, month_of(now)), 0)
-    return KeyView(**asdict(key), monthly_budget_nanos=key.monthly_nanos, month_nanos=month_nanos, key=secret)
+    expires_at, models = reach(books, key)
+    fields = asdict(key) | {"expires_at": expires_at, "models": models}
+    return KeyView(**fields, monthly_budget_nanos=key.monthly_nanos, month_nanos=month_nanos, key=secret)

@@ -41,7 +41,7 @@ WHO = {
     "POST /api/v1/tenants": STAFF,
     "PATCH /api/v1/tenants/{name}": STAFF,
     "POST /api/v1/tenants/{name}/credits": STAFF,
-    "POST /api/v1/tenants/{name}/keys": STAFF,
+    "POST /api/v1/tenants/{name}/keys": OWNER,
     "PATCH /api/v1/capacity": STAFF,
     "GET /api/v1/earnings": STAFF,
     "GET /api/v1/faults": STAFF,
