@@ -8,9 +8,9 @@ from zoneinfo import ZoneInfo
 
 import typer
 
-from cluster.cli import times
+from cluster.cli import completion, times
 from cluster.cli.client import Client, Refused
-from cluster.cli.options import HowLong, OnlyTenant, Start, TimeZone, listed
+from cluster.cli.options import HowLong, LiveBooking, ModelName, OnlyTenant, Start, TimeZone, listed
 from cluster.cli.output import AsJson, local_time, note, say, show_json, show_table
 from cluster.clock import utc_now
 from cluster.errors import SlotbookError
@@ -24,7 +24,10 @@ _PROGRESS = {"scheduled": "Scheduled", "loading": "Loading the model", "verifyin
 
 
 def availability(
-    model: Annotated[str | None, typer.Argument(help="Without one, devices of any kind, and no seats.")] = None,
+    model: Annotated[
+        str | None,
+        typer.Argument(help="Without one, devices of any kind, and no seats.", autocompletion=completion.models),
+    ] = None,
     start: Start = None,
     duration: HowLong = "12h",
     step: Annotated[
@@ -35,7 +38,10 @@ def availability(
     named_model: Annotated[str | None, typer.Option("--model", hidden=True)] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show what is free over time: slotbook availability smol --start 'tomorrow 8:00' --duration 10h"""
+    """Show what is free over time.
+
+    $ slotbook availability smol --start 'tomorrow 8:00' --duration 10h
+    """
     zone, model, length = times.zone_named(timezone), model or named_model, _duration(duration)
     each = _duration(step) if step else min(length, timedelta(hours=math.ceil(length / timedelta(days=2))))
     if (steps := math.ceil(length / each)) > _MOST_STEPS:
@@ -58,7 +64,7 @@ def availability(
 
 
 def book(
-    model: str,
+    model: ModelName,
     duration: HowLong,
     start: Start = None,
     tokens_per_s: Annotated[float | None, typer.Option(help="Book a seat of this speed, not a whole device.")] = None,
@@ -66,17 +72,27 @@ def book(
     overflow: Annotated[str | None, typer.Option(help="For requests beyond those: spot, or wait.")] = None,
     lend: Annotated[bool, typer.Option("--lend", help="Let spot work use the device while you do not.")] = False,
     gpu_type: GpuType = None,
-    key: Annotated[list[str] | None, typer.Option(help="The id of a key that may use it.", show_default="all")] = None,
+    key: Annotated[
+        list[str] | None,
+        typer.Option(help="The id of a key that may use it.", show_default="all", autocompletion=completion.keys),
+    ] = None,
     repeat: Annotated[str | None, typer.Option(help="daily, weekdays, weekly, or days such as mon,thu.")] = None,
     until: Annotated[str | None, typer.Option(help="The last day of the series.")] = None,
     count: Annotated[int | None, typer.Option(help="Or its number of bookings.")] = None,
     timezone: TimeZone = None,
-    tenant: Annotated[str | None, typer.Option(help="For the operator: whose booking it is.")] = None,
+    tenant: Annotated[
+        str | None, typer.Option(help="For the operator: whose booking it is.", autocompletion=completion.tenants)
+    ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the window and the price, and stop.")] = False,
     wait: Annotated[bool | None, typer.Option(help="Until it is active.", show_default="if it is for now")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Book a device or a seat: slotbook book smol --start 'tomorrow 14:00' --duration 90m"""
+    """Book a device or a seat.
+
+    $ slotbook book smol --start 'tomorrow 14:00' --duration 90m
+    $ slotbook book smol --duration 1h --tokens-per-s 30 --streams 2 --tenant search
+    $ slotbook book smol --start 'monday 9:00' --duration 2h --repeat weekdays --count 10
+    """
     zone = times.zone_named(timezone)
     if (until or count) and not repeat:
         raise SlotbookError("--until and --count end a series. Add --repeat, as in --repeat weekdays.")
@@ -125,18 +141,24 @@ def bookings(
     timezone: TimeZone = None,
     as_json: AsJson = False,
 ) -> None:
-    """List bookings."""
+    """List bookings.
+
+    $ slotbook bookings --live --tenant search
+    """
     found = Client().get_all("bookings", tenant=tenant, live=live or None, limit=1000)
     show_json({"data": found}) if as_json else _show(found, times.zone_named(timezone) if timezone else None)
 
 
 def extend(
-    booking_id: str,
+    booking_id: LiveBooking,
     by: Annotated[str | None, typer.Argument(help="How much longer.", metavar="DURATION")] = None,
     duration: Annotated[str | None, typer.Option(help="The same.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Add time to a booking, at its own price: slotbook extend bk_0123456789abcdef 30m"""
+    """Add time to a booking, at its own price.
+
+    $ slotbook extend bk_0123456789abcdef 30m
+    """
     if (by is None) == (duration is None):
         raise SlotbookError("Say once by how much, as in `slotbook extend ID 30m`.")
     booking = Client().post("bookings", booking_id, "extend", duration=by or duration)
@@ -144,11 +166,16 @@ def extend(
 
 
 def cancel(
-    booking_id: str,
+    booking_id: LiveBooking,
     series: Annotated[bool, typer.Option("--series", help="And the rest of its series.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """End a booking now. It costs the time used, and any fee: slotbook cancel bk_0123456789abcdef"""
+    """End a booking now.
+
+    It costs the time used, and any fee.
+
+    $ slotbook cancel bk_0123456789abcdef
+    """
     client = Client()
     booking = client.delete("bookings", booking_id, series=series or None)
     if as_json:

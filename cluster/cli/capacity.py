@@ -6,7 +6,7 @@ from zoneinfo import ZoneInfo
 
 import typer
 
-from cluster.cli import times
+from cluster.cli import completion, times
 from cluster.cli.client import Client
 from cluster.cli.options import HowLong, Start, TimeZone, listed, unless_none
 from cluster.cli.output import AsJson, local_time, say, show_json, show_table
@@ -33,7 +33,10 @@ def show_capacity(
 
 @capacity.command("set")
 def set_capacity(limits: Annotated[list[str], typer.Argument(metavar="KEY=VALUE...")], as_json: AsJson = False) -> None:
-    """Change limits; `none` gives the default: slotbook capacity set gpus_at_once=4 longest_booking=none"""
+    """Change limits; `none` gives the default.
+
+    $ slotbook capacity set gpus_at_once=4 longest_booking=none
+    """
     if odd := [limit for limit in limits if not limit.partition("=")[2]]:
         raise SlotbookError(f"{odd[0]} has no value. Write KEY=VALUE, as in gpus_at_once=4.")
     changes = {key.strip(): unless_none(value) for key, _, value in (limit.partition("=") for limit in limits)}
@@ -43,7 +46,10 @@ def set_capacity(limits: Annotated[list[str], typer.Argument(metavar="KEY=VALUE.
 
 @maintenance.command()
 def add(
-    devices: Annotated[list[str], typer.Argument(help="Ids of devices, or names of nodes.")],
+    devices: Annotated[
+        list[str],
+        typer.Argument(help="Ids of devices, or names of nodes.", autocompletion=completion.devices_and_nodes),
+    ],
     duration: HowLong,
     start: Start = None,
     reason: str | None = None,
@@ -51,7 +57,10 @@ def add(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show what it would affect.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Block devices: slotbook maintenance add node-1 --start 'saturday 6:00' --duration 2h"""
+    """Block devices.
+
+    $ slotbook maintenance add node-1 --start 'saturday 6:00' --duration 2h
+    """
     zone = times.zone_named(timezone)
     window: dict[str, Any] = {"start": times.read_start(start, zone, utc_now()), "duration": duration}
     block = Client().post("maintenance", devices=listed(devices), reason=reason, dry_run=dry_run, **window)
@@ -60,7 +69,10 @@ def add(
 
 @maintenance.command("list")
 def list_blocks(timezone: TimeZone = None, as_json: AsJson = False) -> None:
-    """List the maintenance to come, with the bookings that it affects."""
+    """List the maintenance to come, with the bookings that it affects.
+
+    $ slotbook maintenance list --timezone Europe/Berlin
+    """
     blocks = Client().get_all("maintenance")
     if as_json or not blocks:
         show_json({"data": blocks}) if as_json else say("No maintenance is planned.")
@@ -70,8 +82,13 @@ def list_blocks(timezone: TimeZone = None, as_json: AsJson = False) -> None:
 
 
 @maintenance.command()
-def remove(maintenance_id: str, as_json: AsJson = False) -> None:
-    """Call it off, or end it early: slotbook maintenance remove mnt_0123456789abcdef"""
+def remove(
+    maintenance_id: Annotated[str, typer.Argument(autocompletion=completion.maintenance)], as_json: AsJson = False
+) -> None:
+    """Call it off, or end it early.
+
+    $ slotbook maintenance remove mnt_0123456789abcdef
+    """
     Client().delete("maintenance", maintenance_id)
     show_json({"id": maintenance_id, "removed": True}) if as_json else say(f"Removed {maintenance_id}.")
 

@@ -53,6 +53,16 @@ class Client:
     def metrics(self) -> str:
         return str(self._request("GET", "metrics", text_type="text/plain"))
 
+    def own_tenant(self) -> str | None:
+        """None unless the key is a tenant's."""
+        if not (caller := self.get("sign-in")["caller"]):
+            raise SlotbookError(f"{self.url} does not take this key. It may be revoked or expired; check SLOTBOOK_KEY.")
+        return caller["tenant"] and str(caller["tenant"])
+
+    def own_models(self) -> list[str]:
+        """Those that a tenant's key may use."""
+        return [model["id"] for model in self._request("GET", "v1/models")["data"]]
+
     def get_all(self, *path: str, **query: object) -> list[Any]:
         page = self.get(*path, **query)
         items: list[Any] = page["data"]
@@ -64,9 +74,9 @@ class Client:
     def _send(self, method: str, path: tuple[str, ...], **content: Any) -> Any:
         # Dots too, so that a name of ".." stays a name.
         parts = (quote(part, safe="", errors="replace").replace(".", "%2E") for part in path)
-        return self._request(method, f"api/v1/{'/'.join(parts)}", text_type="text/csv", **content)
+        return self._request(method, f"api/v1/{'/'.join(parts)}", **content)
 
-    def _request(self, method: str, path: str, text_type: str, **content: Any) -> Any:
+    def _request(self, method: str, path: str, text_type: str = "text/csv", **content: Any) -> Any:
         try:
             answer = self._http.request(method, f"{self.url}/{path}", headers=self._headers, **content)
         except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:

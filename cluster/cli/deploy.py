@@ -22,9 +22,9 @@ from cluster.webhooks.signing import require_secrets
 
 def deploy(config_file: Path) -> None:
     config = load_config(config_file)
-    with _connected():
+    with _connected() as dashboard:
         try:
-            asyncio.run(_deploy(config))
+            asyncio.run(_deploy(config, dashboard))
         except Superseded:
             note("A newer driver has taken over, or Slotbook is being removed.")
 
@@ -37,23 +37,24 @@ def undeploy(config_file: Path) -> None:
 
 
 @contextmanager
-def _connected() -> Iterator[None]:
+def _connected() -> Iterator[str | None]:
+    """Gives the address of Ray's dashboard, if it has one."""
     log_to_terminal()
     serving.hush()
     try:  # with an address, Ray starts no cluster of its own
         address = os.environ.get("RAY_ADDRESS") or "auto"
-        ray.init(address, namespace=actors.NAMESPACE, log_to_driver=False, logging_level=logging.ERROR)
+        context = ray.init(address, namespace=actors.NAMESPACE, log_to_driver=False, logging_level=logging.ERROR)
     except ConnectionError:
         raise SlotbookError(
             "There is no Ray cluster here. Submit this command to one with `ray job submit --`, or use `slotbook up`."
         ) from None
     try:
-        yield
+        yield f"http://{context.dashboard_url}" if context.dashboard_url else None
     finally:
         ray.shutdown()
 
 
-async def _deploy(config: Config) -> None:
+async def _deploy(config: Config, dashboard: str | None) -> None:
     cluster = await deployed.inspect(config)
     for warning in cluster.warnings:
         note(f"Warning: {warning}")
@@ -69,7 +70,8 @@ async def _deploy(config: Config) -> None:
         has_key = open_for_serving(config, paths).status.operator_key is not None
         operator_key, key_place = state_dir.operator_key(paths, make=not has_key)
         (server := LocalServer(url, new_secret(), str(paths.state), cluster.home.raylet_pid)).announce(paths.run)
-        boot = Boot(new_id("boot"), operator_key and sha256(operator_key), sha256(server.key), cluster.home.node)
+        hashes = operator_key and sha256(operator_key), sha256(server.key)
+        boot = Boot(new_id("boot"), *hashes, cluster.home.node, dashboard=dashboard)
         deployed.start_ledger(cluster, config, boot)
     greeting = (
         f"Slotbook is ready.\n\n  Endpoint        {url}/v1, and that port on each of its nodes\n"

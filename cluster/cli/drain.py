@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
+from cluster.cli import completion
 from cluster.cli.client import Client
 from cluster.cli.output import AsJson, local_time, note, say, show_json
 from cluster.errors import SlotbookError
@@ -13,12 +14,18 @@ _ASK_EVERY_S = 0.5
 
 
 def drain(
-    node: Annotated[str, typer.Argument(help="Its name, as `slotbook status` shows it.")],
+    node: Annotated[
+        str, typer.Argument(help="Its name, as `slotbook status` shows it.", autocompletion=completion.nodes)
+    ],
     undo: Annotated[bool, typer.Option("--undo", help="Put its devices back on sale.")] = False,
     wait: Annotated[bool, typer.Option(help="Until nothing runs there. Ctrl+C leaves the drain on.")] = True,
     as_json: AsJson = False,
 ) -> None:
-    """Take a node off sale and move its work away: slotbook drain node-1"""
+    """Take a node off sale and move its work away.
+
+    $ slotbook drain node-1
+    $ slotbook drain node-1 --undo
+    """
     client = Client()
     found = client.delete("nodes", node, "drain") if undo else client.post("nodes", node, "drain")
     if wait and not undo:

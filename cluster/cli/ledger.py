@@ -18,7 +18,10 @@ Endpoint = Annotated[str | None, typer.Option(help="Of that bucket's server.", s
 
 @ledger.command()
 def verify(state_dir: StateDir = None, config: ItsConfig = None) -> None:
-    """Replay the log from its first record, and check its checksums and invariants."""
+    """Replay the log, and check its checksums and invariants.
+
+    $ slotbook ledger verify --state-dir /var/lib/slotbook
+    """
     from cluster.cli import ledger_work
 
     ledger_work.verify(config, state_dir)
@@ -26,7 +29,13 @@ def verify(state_dir: StateDir = None, config: ItsConfig = None) -> None:
 
 @ledger.command()
 def backup(to: Place, state_dir: StateDir = None, config: ItsConfig = None, endpoint: Endpoint = None) -> None:
-    """Copy the records that a backup lacks, and check those that it has. Slotbook may be running."""
+    """Copy the records that a backup lacks, and check those that it has.
+
+    Slotbook may be running.
+
+    $ slotbook ledger backup /mnt/backup/slotbook
+    $ slotbook ledger backup s3://backups/slotbook
+    """
     from cluster.cli import ledger_work
 
     ledger_work.backup(config, state_dir, to, endpoint)
@@ -34,7 +43,12 @@ def backup(to: Place, state_dir: StateDir = None, config: ItsConfig = None, endp
 
 @ledger.command()
 def restore(source: Place, state_dir: StateDir = None, config: ItsConfig = None, endpoint: Endpoint = None) -> None:
-    """Copy a backup into an empty ledger, or mend the records that a ledger lacks or has damaged."""
+    """Copy a backup into an empty ledger.
+
+    Or mend the records that a ledger lacks or has damaged.
+
+    $ slotbook ledger restore /mnt/backup/slotbook
+    """
     from cluster.cli import ledger_work
 
     ledger_work.restore(config, state_dir, source, endpoint)

@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from cluster.cli import bookings, capacity, drain, ledger, models, reports, status, tenants
+from cluster.cli.examples import move_examples_last
 from cluster.cli.options import ConfigFile, StateDir
 from cluster.cli.output import AsJson, note, say
 from cluster.errors import SlotbookError, explain
@@ -42,7 +43,14 @@ def up(
     simulate: Simulate = 0,
     read_only: Annotated[bool, typer.Option("--read-only", help="Serve reports from the ledger, without Ray.")] = False,
 ) -> None:
-    """Serve in the foreground, on an embedded Ray head. Ctrl+C drains and stops."""
+    """Serve in the foreground, on an embedded Ray head.
+
+    Ctrl+C drains and stops.
+
+    $ slotbook up
+    $ slotbook up --config slotbook.yaml --port 9000
+    $ slotbook up --simulate 4 --state-dir /tmp/try
+    """
     if read_only:
         from cluster.cli import read_only as reports_only
 
@@ -55,7 +63,10 @@ def up(
 
 @app.command()
 def deploy(config: DeployedConfig) -> None:
-    """Serve on an existing Ray cluster: ray job submit -- slotbook deploy --config slotbook.yaml"""
+    """Serve on an existing Ray cluster.
+
+    $ ray job submit -- slotbook deploy --config slotbook.yaml
+    """
     from cluster.cli.deploy import deploy
 
     deploy(config)
@@ -63,7 +74,10 @@ def deploy(config: DeployedConfig) -> None:
 
 @app.command()
 def undeploy(config: DeployedConfig) -> None:
-    """Drain, and remove Slotbook from a Ray cluster: ray job submit -- slotbook undeploy --config slotbook.yaml"""
+    """Drain, and remove Slotbook from a Ray cluster.
+
+    $ ray job submit -- slotbook undeploy --config slotbook.yaml
+    """
     from cluster.cli.deploy import undeploy
 
     undeploy(config)
@@ -79,7 +93,13 @@ def doctor(
     fix: Annotated[bool, typer.Option("--fix", help="Install the engine and fetch the models.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Check devices, engines, disk, the port and the hub token, without starting Ray."""
+    """Check this machine, without starting Ray.
+
+    It looks at devices, engines, disk, the ledger, the port and the hub token.
+
+    $ slotbook doctor
+    $ slotbook doctor --config slotbook.yaml --fix
+    """
     from cluster.cli.doctor import run
 
     run(config, state_dir, host, port, simulate, fix=fix, as_json=as_json)
@@ -87,7 +107,14 @@ def doctor(
 
 @app.command()
 def top(interval: Annotated[float, typer.Option(min=0.1, max=3600, help="Seconds between looks.")] = 2) -> None:
-    """Watch devices, engines, queues, speed, bookings and earnings. Into a pipe it prints them once."""
+    """Watch devices, queues, speed, bookings and earnings.
+
+    A tenant sees its own bookings and usage. Into a pipe it prints everything once.
+
+    $ slotbook top
+    $ slotbook top --interval 10
+    $ slotbook top | grep gpu-1
+    """
     from cluster.cli.top.command import run
 
     run(interval)
@@ -105,6 +132,11 @@ app.add_typer(models.device, name="device")
 app.add_typer(capacity.capacity, name="capacity")
 app.add_typer(capacity.maintenance, name="maintenance")
 app.add_typer(ledger.ledger, name="ledger")
+
+move_examples_last(app, "slotbook up", "slotbook book --help", "slotbook --install-completion")
+move_examples_last(capacity.capacity, "slotbook capacity", "slotbook capacity set gpus_at_once=4")
+for group in (tenants.tenant, tenants.key, models.model, models.device, capacity.maintenance, ledger.ledger):
+    move_examples_last(group)
 
 
 def main() -> None:

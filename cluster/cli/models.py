@@ -9,7 +9,9 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
+from cluster.cli import completion
 from cluster.cli.client import Client
+from cluster.cli.options import ModelName
 from cluster.cli.output import AsJson, note, plain, say, show_json, show_table
 from cluster.cli.status import describe_progress, show_models
 from cluster.errors import NotFound, SlotbookError
@@ -28,7 +30,10 @@ def default(context: typer.Context, as_json: AsJson = False) -> None:
 
 @model.command("list")
 def list_models(as_json: AsJson = False) -> None:
-    """List the models, with their replicas, checks and measured speed."""
+    """List the models, with their replicas, checks and measured speed.
+
+    $ slotbook model list
+    """
     models = Client().get_all("models")
     show_json({"data": models}) if as_json else _show(models)
 
@@ -44,7 +49,10 @@ def add(
     wait: Wait = True,
     as_json: AsJson = False,
 ) -> None:
-    """Add a model: slotbook model add smol HuggingFaceTB/SmolLM2-135M-Instruct --set slots=8"""
+    """Add a model.
+
+    $ slotbook model add smol HuggingFaceTB/SmolLM2-135M-Instruct --set slots=8
+    """
     from cluster.config_file import model_from_settings
 
     client = Client()
@@ -56,12 +64,17 @@ def add(
 
 @model.command()
 def pull(
-    name: str,
+    name: ModelName,
     cancel: Annotated[bool, typer.Option("--cancel", help="Stop a pull; a later one resumes it.")] = False,
     wait: Wait = True,
     as_json: AsJson = False,
 ) -> None:
-    """Fetch a model's files without loading it. Ctrl+C cancels: slotbook model pull smol"""
+    """Fetch a model's files without loading it.
+
+    Ctrl+C cancels.
+
+    $ slotbook model pull smol
+    """
     client = Client()
     client.post("models", name, "cancel-pull" if cancel else "pull")
     try:
@@ -73,16 +86,24 @@ def pull(
 
 
 @model.command()
-def load(name: str, wait: Wait = True, as_json: AsJson = False) -> None:
-    """Load a model, and keep it loaded: slotbook model load smol"""
+def load(name: ModelName, wait: Wait = True, as_json: AsJson = False) -> None:
+    """Load a model, and keep it loaded.
+
+    $ slotbook model load smol
+    """
     client = Client()
     client.post("models", name, "load")
     _finish(client, name, _is_loaded if wait else None, as_json)
 
 
 @model.command()
-def unload(name: str, wait: Wait = True, as_json: AsJson = False) -> None:
-    """Drain and stop a model's engines; from then on it loads on demand: slotbook model unload smol"""
+def unload(name: ModelName, wait: Wait = True, as_json: AsJson = False) -> None:
+    """Drain and stop a model's engines.
+
+    From then on it loads on demand.
+
+    $ slotbook model unload smol
+    """
     client = Client()
     pids = {engine["pid"] for engine in client.post("models", name, "unload")["engines"]}
     _finish(
@@ -91,22 +112,35 @@ def unload(name: str, wait: Wait = True, as_json: AsJson = False) -> None:
 
 
 @model.command()
-def remove(name: str, as_json: AsJson = False) -> None:
-    """Stop offering a model. Its files stay cached until their room is needed: slotbook model remove smol"""
+def remove(name: ModelName, as_json: AsJson = False) -> None:
+    """Stop offering a model.
+
+    Its files stay cached until their room is needed.
+
+    $ slotbook model remove smol
+    """
     Client().delete("models", name)
     show_json({"name": name, "removed": True}) if as_json else say(f"Removed {name}.")
 
 
 @model.command()
-def reset(name: str, as_json: AsJson = False) -> None:
-    """Forget a model's fingerprints and profiles, so that they are taken again: slotbook model reset smol"""
+def reset(name: ModelName, as_json: AsJson = False) -> None:
+    """Forget a model's fingerprints and profiles, to take them again.
+
+    $ slotbook model reset smol
+    """
     found = Client().post("models", name, "reset")
     show_json(found) if as_json else _show([found])
 
 
 @device.command()
-def clear(device_id: str, as_json: AsJson = False) -> None:
-    """End a device's quarantine, if its memory has come back: slotbook device clear GPU-1234"""
+def clear(
+    device_id: Annotated[str, typer.Argument(autocompletion=completion.devices)], as_json: AsJson = False
+) -> None:
+    """End a device's quarantine, if its memory has come back.
+
+    $ slotbook device clear GPU-1234
+    """
     Client().delete("devices", device_id, "quarantine")
     show_json({"id": device_id, "quarantined": False}) if as_json else say(f"{device_id} is not in quarantine.")
 

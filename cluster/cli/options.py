@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from cluster.cli import completion
+
 NONE = "none"
 """Typed in place of a limit, to lift it."""
 
@@ -12,14 +14,21 @@ ConfigFile = Annotated[Path | None, typer.Option(help="A YAML file. The default 
 StateDir = Annotated[
     Path | None, typer.Option(help="Where the ledger is kept.", show_default="~/.local/share/slotbook")
 ]
-OnlyTenant = Annotated[str | None, typer.Option(help="Only this tenant's.")]
+OnlyTenant = Annotated[str | None, typer.Option(help="Only this tenant's.", autocompletion=completion.tenants)]
 Start = Annotated[
     str | None, typer.Option(help="Such as 'tomorrow 14:00', 'in 2 hours' or 2030-01-31T14:00.", show_default="now")
 ]
 TimeZone = Annotated[
-    str | None, typer.Option(help="For times typed and shown, such as Europe/Berlin.", show_default="this machine's")
+    str | None,
+    typer.Option(
+        help="For times typed and shown, such as Europe/Berlin.",
+        show_default="this machine's",
+        autocompletion=completion.zones,
+    ),
 ]
 HowLong = Annotated[str, typer.Option(help="Such as 90m, 1h30m, 1.5h or '2 hours'.")]
+ModelName = Annotated[str, typer.Argument(autocompletion=completion.models)]
+LiveBooking = Annotated[str, typer.Argument(autocompletion=completion.live_bookings)]
 
 
 def unless_none(text: str) -> str | None:

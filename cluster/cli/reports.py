@@ -8,9 +8,9 @@ from zoneinfo import ZoneInfo
 import typer
 
 from cluster.booking.statement import INTERRUPTIONS, SPEED
-from cluster.cli import times
+from cluster.cli import completion, times
 from cluster.cli.client import Client
-from cluster.cli.options import OnlyTenant, TimeZone, listed
+from cluster.cli.options import LiveBooking, OnlyTenant, TimeZone, listed
 from cluster.cli.output import AsJson, say, show_json, show_table
 from cluster.clock import utc_now
 from cluster.units import format_duration, format_nanos
@@ -20,8 +20,13 @@ FirstDay = Annotated[str | None, typer.Option("--from", help="The first day, in 
 LastDay = Annotated[str | None, typer.Option("--to", help="The last day, which is included.")]
 
 
-def statement(booking_id: str, timezone: TimeZone = None, as_csv: AsCsv = False, as_json: AsJson = False) -> None:
-    """Show what a booking promised, delivered and cost: slotbook statement bk_0123456789abcdef"""
+def statement(
+    booking_id: LiveBooking, timezone: TimeZone = None, as_csv: AsCsv = False, as_json: AsJson = False
+) -> None:
+    """Show what a booking promised, delivered and cost.
+
+    $ slotbook statement bk_0123456789abcdef
+    """
     if not (report := _fetch(("bookings", booking_id, "statement"), {}, as_csv, as_json)):
         return
     zone, promised, delivered = times.zone_named(timezone), report["promised"], report["delivered"]
@@ -54,8 +59,10 @@ def statement(booking_id: str, timezone: TimeZone = None, as_csv: AsCsv = False,
 
 def usage(
     tenant: OnlyTenant = None,
-    model: Annotated[str | None, typer.Option(help="Only this model's.")] = None,
-    key: Annotated[str | None, typer.Option(help="Only those of the key with this id.")] = None,
+    model: Annotated[str | None, typer.Option(help="Only this model's.", autocompletion=completion.models)] = None,
+    key: Annotated[
+        str | None, typer.Option(help="Only those of the key with this id.", autocompletion=completion.keys)
+    ] = None,
     first: FirstDay = None,
     last: LastDay = None,
     by: Annotated[
@@ -67,7 +74,10 @@ def usage(
     as_csv: AsCsv = False,
     as_json: AsJson = False,
 ) -> None:
-    """Show tokens and charges: slotbook usage --by key,day --from 2030-01-01 --csv"""
+    """Show tokens and charges.
+
+    $ slotbook usage --by key,day --from 2030-01-01 --csv
+    """
     by = listed(by) or ["tenant", "model", "tier"]
     query = {"tenant": tenant, "model": model, "key": key, "group_by": by, **_days(first, last)}
     if not (report := _fetch(("usage",), query, as_csv, as_json)):
@@ -84,7 +94,7 @@ def usage(
 
 
 def earnings(
-    node: Annotated[str | None, typer.Option(help="Only this node's.")] = None,
+    node: Annotated[str | None, typer.Option(help="Only this node's.", autocompletion=completion.nodes)] = None,
     first: FirstDay = None,
     last: LastDay = None,
     by: Annotated[
@@ -94,7 +104,10 @@ def earnings(
     as_csv: AsCsv = False,
     as_json: AsJson = False,
 ) -> None:
-    """Show what the hardware earned, and how much it was used: slotbook earnings --by node"""
+    """Show what the hardware earned, and how busy it was.
+
+    $ slotbook earnings --by node
+    """
 
     def figures(part: Any) -> tuple[object, ...]:
         amounts = (format_nanos(part[f"{name}_nanos"]) for name in ("booking", "spot", "earned"))
@@ -107,7 +120,12 @@ def earnings(
 
 
 def accounts(tenant: OnlyTenant = None, as_csv: AsCsv = False, as_json: AsJson = False) -> None:
-    """Show the double-entry accounts. Each tenant's sum to zero."""
+    """Show the double-entry accounts.
+
+    Each tenant's sum to zero.
+
+    $ slotbook accounts --tenant search
+    """
     if report := _fetch(("accounts",), {"tenant": tenant}, as_csv, as_json):
         amounts: dict[str, dict[str, str]] = {}
         for account in report["data"]:

@@ -9,7 +9,13 @@ from cluster.units import format_size
 
 
 def status(as_json: AsJson = False) -> None:
-    """Show devices, engines and models, and why any of them, a node or a booking is not serving."""
+    """Show devices, engines and models.
+
+    It says why any of them, a node or a booking is not serving.
+
+    $ slotbook status
+    $ slotbook status --json
+    """
     client = Client()
     devices, models, faults, nodes, bookings = map(client.get_all, ("devices", "models", "faults", "nodes", "delays"))
     if as_json:

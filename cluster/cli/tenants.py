@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from cluster.cli import times
+from cluster.cli import completion, times
 from cluster.cli.client import Client
 from cluster.cli.options import NONE, TimeZone, listed, unless_none
 from cluster.cli.output import AsJson, local_time, note, say, show_json, show_table
@@ -18,9 +18,17 @@ key = typer.Typer(help="API keys.", no_args_is_help=True)
 
 _RATES = {"requests_per_minute": "requests/min", "tokens_per_minute": "tokens/min", "concurrency": "at once"}
 
+Name = Annotated[str, typer.Argument(autocompletion=completion.tenants)]
+Whose = Annotated[
+    str | None, typer.Argument(help="With a tenant's key, its own by default.", autocompletion=completion.tenants)
+]
+KeyId = Annotated[str, typer.Argument(autocompletion=completion.keys)]
 Budget = Annotated[str | None, typer.Option(help="The most to spend in each calendar month.")]
 Expires = Annotated[str | None, typer.Option(help="Such as 30d or 2030-01-31T18:00.")]
-Models = Annotated[list[str] | None, typer.Option("--model", help="A model that it may use.", show_default="all")]
+Models = Annotated[
+    list[str] | None,
+    typer.Option("--model", help="A model that it may use.", show_default="all", autocompletion=completion.models),
+]
 Rpm = Annotated[str | None, typer.Option("--requests-per-minute", "--rpm", metavar="N", help="The most requests.")]
 Tpm = Annotated[str | None, typer.Option("--tokens-per-minute", "--tpm", metavar="N", help="Input and output.")]
 Concurrency = Annotated[str | None, typer.Option(metavar="N", help="The most requests running or waiting at once.")]
@@ -34,49 +42,71 @@ def create_tenant(
     budget: Budget = None,
     as_json: AsJson = False,
 ) -> None:
-    """Create a tenant: slotbook tenant create acme --credit 100"""
+    """Create a tenant.
+
+    $ slotbook tenant create search --credit 100
+    """
     created = Client().post("tenants", name=name, credit=credit, monthly_budget=budget)
     show_json(created) if as_json else _show_tenants([created])
 
 
 @tenant.command("credit")
-def add_credit(name: str, amount: str, as_json: AsJson = False) -> None:
-    """Add to a prepaid tenant's balance: slotbook tenant credit acme 25.50"""
+def add_credit(name: Name, amount: str, as_json: AsJson = False) -> None:
+    """Add to a prepaid tenant's balance.
+
+    $ slotbook tenant credit search 25.50
+    """
     credited = Client().post("tenants", name, "credits", amount=amount)
     show_json(credited) if as_json else _show_tenants([credited])
 
 
 @tenant.command("budget")
-def set_budget(name: str, amount: str, as_json: AsJson = False) -> None:
-    """Set a monthly budget, or `none`: slotbook tenant budget acme 500"""
+def set_budget(name: Name, amount: str, as_json: AsJson = False) -> None:
+    """Set a monthly budget, or `none`.
+
+    $ slotbook tenant budget search 500
+    """
     changed = Client().patch("tenants", name, monthly_budget=unless_none(amount))
     show_json(changed) if as_json else _show_tenants([changed])
 
 
 @tenant.command("weight")
-def set_weight(name: str, weight: float, as_json: AsJson = False) -> None:
-    """Give it a larger or smaller share when spot requests queue; the default is 1: slotbook tenant weight acme 2"""
+def set_weight(name: Name, weight: float, as_json: AsJson = False) -> None:
+    """Give it a larger or smaller share when spot requests queue.
+
+    The default is 1.
+
+    $ slotbook tenant weight search 2
+    """
     changed = Client().patch("tenants", name, weight=weight)
     show_json(changed) if as_json else _show_tenants([changed])
 
 
 @tenant.command("show")
-def show_tenant(name: str, as_json: AsJson = False) -> None:
-    """Show one tenant's balance and budget. A tenant may see its own."""
+def show_tenant(name: Name, as_json: AsJson = False) -> None:
+    """Show one tenant's balance and budget.
+
+    A tenant may see its own.
+
+    $ slotbook tenant show search
+    """
     found = Client().get("tenants", name)
     show_json(found) if as_json else _show_tenants([found])
 
 
 @tenant.command("list")
 def list_tenants(as_json: AsJson = False) -> None:
-    """List the tenants."""
+    """List the tenants.
+
+    $ slotbook tenant list
+    """
     tenants = Client().get_all("tenants")
     show_json({"data": tenants}) if as_json else _show_tenants(tenants)
 
 
 @key.command("create")
 def create_key(
-    tenant: Annotated[str | None, typer.Argument()] = None,
+    tenant: Whose = None,
     name: Annotated[str | None, typer.Option(help="A label, to tell keys apart.")] = None,
     role: Role = "tenant",
     expires: Expires = None,
@@ -88,14 +118,22 @@ def create_key(
     timezone: TimeZone = None,
     as_json: AsJson = False,
 ) -> None:
-    """Create a key and print it, once: export OPENAI_API_KEY=$(slotbook key create acme)"""
+    """Create a key and print it, once.
+
+    $ export OPENAI_API_KEY=$(slotbook key create search)
+    $ slotbook key create search --name ci --expires 30d --model smol --budget 20
+    $ slotbook key create --role reader --name prometheus
+    """
+    client = Client()
+    if role == "tenant" and tenant is None:
+        tenant = client.own_tenant()
     if (role == "tenant") != (tenant is not None):
         raise typer.BadParameter("Name a tenant, or give --role operator or --role reader; not both.")
     limits = _limits(expires, models, budget, timezone) | _rates(rpm, tpm, concurrency)
     if tenant is None:
-        created = Client().post("keys", role=role, name=name, **limits)
+        created = client.post("keys", role=role, name=name, **limits)
     else:
-        created = Client().post("tenants", tenant, "keys", name=name, **limits)
+        created = client.post("tenants", tenant, "keys", name=name, **limits)
     if as_json:
         show_json(created)
         return
@@ -106,7 +144,7 @@ def create_key(
 
 @key.command("limit")
 def limit_key(
-    key_id: str,
+    key_id: KeyId,
     expires: Expires = None,
     models: Models = None,
     budget: Budget = None,
@@ -116,7 +154,10 @@ def limit_key(
     timezone: TimeZone = None,
     as_json: AsJson = False,
 ) -> None:
-    """Change a key's limits; `none` lifts one: slotbook key limit key_0123456789abcdef --budget 20"""
+    """Change a key's limits; `none` lifts one.
+
+    $ slotbook key limit key_0123456789abcdef --budget 20 --rpm none
+    """
     changed = Client().patch(
         "keys", key_id, **_limits(expires, models, budget, timezone) | _rates(rpm, tpm, concurrency)
     )
@@ -124,17 +165,21 @@ def limit_key(
 
 
 @key.command("list")
-def list_keys(
-    tenant: Annotated[str | None, typer.Argument()] = None, role: Role = "tenant", as_json: AsJson = False
-) -> None:
-    """List keys, without their secrets."""
+def list_keys(tenant: Whose = None, role: Role = "tenant", as_json: AsJson = False) -> None:
+    """List keys, without their secrets.
+
+    $ slotbook key list search
+    """
     keys = Client().get_all("keys", tenant=tenant, role=role)
     show_json({"data": keys}) if as_json else _show_keys(keys)
 
 
 @key.command("revoke")
-def revoke_key(key_id: str, as_json: AsJson = False) -> None:
-    """Revoke a key by its id: slotbook key revoke key_0123456789abcdef"""
+def revoke_key(key_id: KeyId, as_json: AsJson = False) -> None:
+    """Revoke a key by its id.
+
+    $ slotbook key revoke key_0123456789abcdef
+    """
     revoked = Client().delete("keys", key_id)
     show_json(revoked) if as_json else _show_keys([revoked])
 

@@ -1,0 +1,30 @@
+"""Completion, as installed into a real bash."""
+
+from tests.support.builders import gpu, model
+from tests.support.server import SLOTBOOK
+from tests.support.standalone import Standalone
+from tests.support.terminal import Terminal
+
+
+def test_bash_completes_commands_flags_and_the_servers_names(paths, tmp_path):
+    def completes(typed, line):
+        bash.type(f"\x15\x0c{typed}\t")  # on a clear line and screen
+        bash.until(lambda shown: shown.strip() == f"> {line}")
+
+    (tmp_path / ".bashrc").write_text(f"PS1='> '; PATH={SLOTBOOK.parent}:$PATH")
+    devices = [gpu("gpu-a", node="rack-1"), gpu("gpu-$(id)", node="rack-1")]
+    with (
+        Standalone(paths, devices, models=[model("team/coder", min_replicas=0)]) as server,
+        Terminal(["bash", "--noprofile", "-i"], server.env() | {"HOME": str(tmp_path)}) as bash,
+    ):
+        bash.type("slotbook --install-completion && source ~/.bashrc && echo $((6 * 7))\n")
+        bash.shows("bash completion installed", "\n42\n")
+        completes("slotbook avai", "slotbook availability")
+        completes("slotbook book m --tok", "slotbook book m --tokens-per-s")
+        completes("slotbook model load t", "slotbook model load team/coder")
+        completes("slotbook device clear g", "slotbook device clear gpu-a")  # the other would run as a command
+
+        bash.type(f"\x15export SLOTBOOK_KEY={server.tenant().key}\n")
+        completes("slotbook book t", "slotbook book team/coder")
+        server.stop()
+        completes("slotbook drain rack\t --un", "slotbook drain rack --undo")
