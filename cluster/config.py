@@ -2,6 +2,7 @@
 
 import pickle
 import re
+from collections.abc import Collection
 from datetime import timedelta
 from decimal import Decimal
 from functools import lru_cache
@@ -361,6 +362,53 @@ class WebhookConfig(Section):
         return url
 
 
+_Names = Annotated[
+    tuple[Annotated[str, Field(min_length=1)], ...],
+    BeforeValidator(lambda names: [names] if isinstance(names, str) else names),
+]
+"""Never split or made from numbers: a group's name may hold spaces, and YAML drops a number's leading zeros."""
+
+
+class Grant(Section):
+    subjects: _Names = ()
+    groups: _Names = ()
+    role: Literal["operator", "reader", "tenant"] = "tenant"
+    tenant: str | None = Field(default=None, min_length=1)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if not (self.subjects or self.groups):
+            raise ValueError("needs subjects or groups")
+        if (self.role == "tenant") != (self.tenant is not None):
+            raise ValueError("needs either a tenant, or role: operator or reader")
+        return self
+
+
+class OidcConfig(Section):
+    issuer: str
+    client_id: str = Field(min_length=1)
+    client_secret_env: str | None = None
+    scopes: Annotated[tuple[str, ...], BeforeValidator(_as_list)] = ("profile", "email")
+    groups_claim: str = "groups"
+    grants: tuple[Grant, ...] = Field(min_length=1, max_length=10_000)
+
+    @property
+    def groups(self) -> frozenset[str]:
+        return frozenset(group for grant in self.grants for group in grant.groups)
+
+    def grant_for(self, subject: str, groups: Collection[str]) -> Grant | None:
+        return next((g for g in self.grants if subject in g.subjects or any(one in g.groups for one in groups)), None)
+
+    @field_validator("issuer")
+    @classmethod
+    def _issuer_url(cls, url: str) -> str:
+        parts = urlsplit(url)
+        is_local = parts.scheme == "http" and parts.hostname in ("127.0.0.1", "::1", "localhost")
+        if not (parts.scheme == "https" or is_local) or not parts.hostname or parts.username or parts.query:
+            raise ValueError("should be an https URL, such as https://id.example.org/realms/main")
+        return url.rstrip("/").removesuffix("/.well-known/openid-configuration")
+
+
 class Config(Section):
     prices: Prices = Prices()
     capacity: Capacity = Capacity()
@@ -368,6 +416,7 @@ class Config(Section):
     gateway: GatewayConfig = GatewayConfig()
     cache: CacheConfig = CacheConfig()
     cluster: ClusterConfig = ClusterConfig()
+    oidc: OidcConfig | None = None
     webhooks: tuple[WebhookConfig, ...] = Field(default=(), max_length=16)
     models: tuple[ModelConfig, ...] = ()
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from cluster.config import EngineName, ModelConfig
+from cluster.config import EngineName, ModelConfig, OidcConfig
 from cluster.devices.device import Device, DeviceLost
 from cluster.devices.node import gauge_for
 from cluster.engines.choice import devices_for, engine_for
@@ -73,6 +73,15 @@ def require_provider_keys(models: Iterable[ModelConfig]) -> None:
                     f"A provider of model {model.name} takes its key from {name}, which is not set to one. "
                     "Export it, or remove api_key_env."
                 )
+
+
+def require_oidc_secret(oidc: OidcConfig | None) -> None:
+    # The name is not repeated: a client's secret often looks just like one.
+    if oidc and oidc.client_secret_env and not os.environ.get(oidc.client_secret_env, "").strip():
+        raise SlotbookError(
+            "oidc.client_secret_env must name an environment variable that holds the client's secret, and the one "
+            "that it names is not set. Export it, or for a public client remove the key."
+        )
 
 
 def survey(devices: Sequence[Device], paths: Paths) -> list[DeviceStatus]:

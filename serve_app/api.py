@@ -8,7 +8,7 @@ from starlette.exceptions import HTTPException
 
 from cluster.errors import Invalid, Refusal, Unavailable
 from serve_app.console import routes as console
-from serve_app.control import bookings, fleet, maintenance, reports, tenants
+from serve_app.control import audit, bookings, feeds, fleet, maintenance, reports, tenants
 from serve_app.control.dependencies import Nodes, TheGateway
 from serve_app.errors import error_response, invalid_field, invalid_json, unexpected
 from serve_app.gateway import Gateway
@@ -16,21 +16,24 @@ from serve_app.inference import routes as inference
 from serve_app.metrics import scrape
 from serve_app.responses import routes as responses
 from serve_app.responses.background import Background
+from serve_app.sign_in import oidc_routes
 from serve_app.sign_in import routes as sign_in
+from serve_app.sign_in.oidc import IdentityProvider
 
 
 def build_api(gateway: Gateway, nodes: Nodes, background: Background) -> FastAPI:
     # No documentation pages: they load their scripts from another host.
     api = FastAPI(title="Slotbook", version=version("slotbook"), docs_url=None, redoc_url=None)
     api.state.gateway, api.state.nodes, api.state.background = gateway, nodes, background
+    api.state.identity_provider = IdentityProvider()
     api.get("/healthz")(healthz)
     api.get("/readyz")(readyz)
-    for router in (scrape.router, console.router, sign_in.router):
+    for router in (scrape.router, console.router, sign_in.router, oidc_routes.router):
         api.include_router(router)
     api.include_router(inference.router, prefix="/v1")
     api.include_router(responses.router, prefix="/v1")
-    for router in (tenants.router, bookings.router, reports.router, fleet.router, maintenance.router):
-        api.include_router(router, prefix="/api/v1")
+    for part in (tenants, feeds, bookings, reports, audit, fleet, maintenance):
+        api.include_router(part.router, prefix="/api/v1")
     api.exception_handler(Refusal)(_refused)
     api.exception_handler(RequestValidationError)(_invalid)
     api.exception_handler(HTTPException)(_unrouted)

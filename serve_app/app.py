@@ -13,6 +13,7 @@ from cluster.ledger.messages import READ_ONLY
 from cluster.ledger.stores import Store
 from cluster.logs import REQUEST_ID
 from serve_app.api import build_api
+from serve_app.control import feeds
 from serve_app.control.dependencies import Nodes
 from serve_app.errors import error_response, status_of
 from serve_app.gateway import Gateway
@@ -28,7 +29,7 @@ from serve_app.sign_in import routes as sign_in
 logger = logging.getLogger(__name__)
 
 RUN_PATHS = {*inference.ENDPOINTS, responses.PATH}
-_KEYLESS_PATHS = (sign_in.PATH,)
+_KEYLESS_PATHS = (sign_in.PATH, feeds.PATH)
 """What lies under these checks a secret of its own."""
 _PRIVATE = [(b"cache-control", b"no-store"), (b"x-content-type-options", b"nosniff")]
 _CONTROL_BODY_BYTES = 64 * 1024

@@ -1,7 +1,7 @@
 """Whose key a request bears, or which key its sign-in acts as."""
 
 from cluster.errors import Unauthenticated
-from cluster.ledger.callers import WRONG_KEY, Caller, sha256
+from cluster.ledger.callers import WRONG_KEY, Caller, require_unexpired, sha256
 from cluster.ledger.messages import Snapshot
 from serve_app.gateway import Gateway
 from serve_app.sign_in import cookies
@@ -20,7 +20,7 @@ def caller_with(gateway: Gateway, snapshot: Snapshot, key: str) -> Caller:
     if not (caller := snapshot.callers.get(sha256(key))):
         gateway.require_contact()
         raise Unauthenticated(*WRONG_KEY)
-    caller.require_unexpired(gateway.clock())
+    require_unexpired(caller.expires_at, gateway.clock())
     return caller
 
 
@@ -37,5 +37,5 @@ def _signed_in(gateway: Gateway, secret: str) -> Caller:
         gateway.require_contact()
     if not sign_in or sign_in.expires_at <= now:
         raise Unauthenticated("signed_out", "This sign-in has ended. Sign in again.")
-    sign_in.caller.require_unexpired(now)
+    require_unexpired(sign_in.caller.expires_at, now)
     return sign_in.caller

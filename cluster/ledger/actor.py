@@ -22,8 +22,10 @@ from cluster.ledger.books import Books
 from cluster.ledger.callers import Boot
 from cluster.ledger.decisions import progress, usage
 from cluster.ledger.decisions.rescue import Rescue
+from cluster.ledger.desks.audit import AuditDesk
 from cluster.ledger.desks.desk import LEDGER
 from cluster.ledger.desks.driver import DriverDesk
+from cluster.ledger.desks.feeds import FeedDesk
 from cluster.ledger.desks.figures import FigureDesk
 from cluster.ledger.desks.reports import ReportDesk
 from cluster.ledger.desks.sign_ins import SignInDesk
@@ -55,7 +57,7 @@ _AUDIT_IDLE = 30
 """The audit of old records rests this many times as long as it works."""
 
 
-class Ledger(TenantDesk, SignInDesk, ReportDesk, FigureDesk, DriverDesk):
+class Ledger(TenantDesk, SignInDesk, FeedDesk, AuditDesk, ReportDesk, FigureDesk, DriverDesk):
     def __init__(self, config: Config, paths: Paths, boot: Boot, clock: Clock = utc_now) -> None:
         collect_rarely()
         if memo := Memo.find(paths, boot):

@@ -66,6 +66,8 @@ class Key:
     concurrency: int | None = None
     maker: str | None = None
     """The tenant's key that made it, and that it is a part of: it counts toward that key's limits, and ends with it."""
+    issuer: str | None = None
+    subject: str | None = None
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,8 @@ class Books(Tables):
         self.tenants = self.table("tenants", str, Tenant)
         self.keys = self.table("keys", str, Key)
         self.sign_ins = self.table("sign_ins", str, records.SignedIn)
+        self.feeds = self.table("feeds", str, records.FeedSet)
+        """By tenant."""
         self.accounts = self.table("accounts", Account, int)
         self.tallies = self.table("tallies", Tally, int)
         self.live = self.table("live", str, Booking, self.calendar.exchange)
@@ -194,6 +198,8 @@ class Books(Tables):
                 self.sign_ins.put(event.sha256, event)
             case records.SignedOut():
                 self.sign_ins.put(event.sha256, None)
+            case records.FeedSet():
+                self.feeds.put(event.tenant, event if event.sha256 else None)
             case records.BookingMade():
                 self._put(None, booking_of(event, at, actor))
             case _ if isinstance(event, _BookingChange):

@@ -13,6 +13,7 @@ from cluster.ledger.records import Role
 from cluster.units import format_time
 
 WRONG_KEY = ("invalid_api_key", "This key is wrong or was revoked. Ask the operator for a new one.")
+NO_FEED = ("feed_not_found", "This address is wrong or was revoked. Make a new one in the console.")
 
 
 class RateLimits(NamedTuple):
@@ -45,11 +46,6 @@ class Caller:
     @property
     def role(self) -> Role:
         return "tenant" if self.tenant else "reader" if self.is_reader else "operator"
-
-    def require_unexpired(self, now: datetime) -> None:
-        if self.expires_at and self.expires_at <= now:
-            message = f"This key expired at {format_time(self.expires_at)}. Ask the operator for a new one."
-            raise Unauthenticated("expired_api_key", message)
 
     def may_see(self, tenant: str | None) -> bool:
         return self.tenant in (None, tenant)
@@ -102,6 +98,14 @@ class Caller:
 OPERATOR = Caller("operator")
 
 
+class Person(NamedTuple):
+    """As an identity provider vouches for them."""
+
+    subject: str
+    name: str
+    groups: tuple[str, ...]
+
+
 class SignIn(NamedTuple):
     caller: Caller
     expires_at: datetime
@@ -130,6 +134,12 @@ class Ask:
     caller: Caller
     idempotency_sha256: str | None = None
     request_sha256: str = ""
+
+
+def require_unexpired(expires_at: datetime | None, now: datetime) -> None:
+    if expires_at and expires_at <= now:
+        message = f"This key expired at {format_time(expires_at)}. Ask the operator for a new one."
+        raise Unauthenticated("expired_api_key", message)
 
 
 def new_secret() -> str:

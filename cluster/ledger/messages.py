@@ -10,7 +10,7 @@ from typing import NamedTuple
 from cluster.booking.booking import Seat
 from cluster.booking.pricing import TokenPrices
 from cluster.booking.tallies import Tally
-from cluster.config import Dialect, GatewayConfig, Task
+from cluster.config import Dialect, GatewayConfig, OidcConfig, Task
 from cluster.evidence import Evidence, Profile
 from cluster.ledger.callers import Caller, SignIn
 from cluster.ledger.records import FingerprintRecorded, ProfileMeasured, UsageShipped
@@ -163,6 +163,9 @@ class Snapshot:
     """It only makes for a new version, by which the ledger tells a node's gateway from the one before."""
     sign_ins: Mapping[str, SignIn] = field(default_factory=dict)
     """By the SHA-256 of the cookie."""
+    feeds: Mapping[str, str] = field(default_factory=dict)
+    """Their tenants, by the SHA-256 of the secret."""
+    oidc: OidcConfig | None = None
 
     def __reduce__(self) -> tuple[object, tuple[bytes]]:
         """Every gateway is sent the same one, so it is pickled only once."""

@@ -15,14 +15,14 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from cluster.booking.booking import Booking
-from cluster.ledger import history, records, sums
+from cluster.ledger import history, records, sums, trail
 from cluster.ledger.books import Books
 from cluster.ledger.log import Position
 from cluster.ledger.tables import Table
 
 logger = logging.getLogger(__name__)
 
-_FILE = "projection-6.sqlite"
+_FILE = "projection-7.sqlite"
 """Raise its number with any change to the schema, or to what the books make of an event."""
 _SCHEMA = f"""
     PRAGMA journal_mode = WAL;
@@ -36,6 +36,7 @@ _SCHEMA = f"""
     CREATE INDEX IF NOT EXISTS bookings_by_series ON bookings (series) WHERE series IS NOT NULL;
     {sums.SCHEMA}
     {history.SCHEMA}
+    {trail.SCHEMA}
 """
 
 Changes = Iterable[tuple[Table[Any, Any], Any]]
@@ -136,6 +137,7 @@ class Projection:
                 elif isinstance(event, records.BookingMade):
                     row = (event.booking, event.tenant, event.series)
                     self.db.execute("INSERT INTO bookings (id, tenant, series) VALUES (?, ?, ?)", row)
+            trail.add(self.db, record)
             for table, key in changes:
                 self._save(table, key)
                 if table.name == "ended" and key in table:

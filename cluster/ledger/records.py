@@ -52,6 +52,9 @@ class KeyCreated(Stored):
     role: Role = "tenant"
     maker: str | None = None
     """The tenant's key that made it."""
+    issuer: str | None = None
+    subject: str | None = None
+    """Of the person who acts as it, by OpenID Connect. Nobody has the secret of such a key."""
 
 
 class KeyLimited(Stored):
@@ -88,12 +91,25 @@ class SignedIn(Stored):
     expires_at: Instant
     boot: str | None = None
     """For a key that lasts only as long as that start of Slotbook."""
+    groups: tuple[str, ...] = ()
+    """Those of a person's groups that the configuration named."""
 
 
 class SignedOut(Stored):
     type: Literal["signed_out"] = "signed_out"
     sha256: str
     key: str
+
+
+class FeedSet(Stored):
+    """It takes the place of the tenant's last feed."""
+
+    type: Literal["feed_set"] = "feed_set"
+    tenant: str
+    sha256: str | None
+    """Of the secret in its address. None only revokes the last."""
+    maker: str | None = None
+    """The tenant's key that made it."""
 
 
 class BookingMade(Stored):
@@ -344,6 +360,7 @@ Event = (
     | KeyRevoked
     | SignedIn
     | SignedOut
+    | FeedSet
     | BookingMade
     | BookingMoved
     | ActiveBookingMoved

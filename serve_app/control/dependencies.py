@@ -7,7 +7,7 @@ from fastapi import Depends, Header, Request
 from fastapi.security import HTTPBearer
 from pydantic import AfterValidator, BaseModel, ConfigDict
 
-from cluster.errors import Forbidden
+from cluster.errors import Forbidden, RateLimited
 from cluster.ledger.actor import Ledger
 from cluster.ledger.callers import Ask, Caller, RateLimits, sha256
 from cluster.models.actor import ModelCache
@@ -15,8 +15,6 @@ from cluster.runtime.owner import RuntimeOwner
 from serve_app.gateway import Gateway
 
 Item = TypeVar("Item")
-
-_PACE = RateLimits(requests_per_minute=120)
 
 
 class Page(BaseModel, Generic[Item]):
@@ -88,9 +86,13 @@ async def flush_usage(gateway: TheGateway) -> None:
     await gateway.flush_usage()
 
 
-async def pace(gateway: Gateway, key: str) -> None:
-    """For a change that costs its maker nothing, and stays in the log for ever."""
-    (await gateway.gates.enter_one(f"changes by {key}", _PACE, 0)).leave(0)
+async def pace(gateway: Gateway, what: str, per_minute: int = 120) -> None:
+    """For what costs its caller nothing, and the ledger time or a record."""
+    try:
+        (await gateway.gates.enter_one(what, RateLimits(per_minute), 0)).leave(0)
+    except RateLimited as refusal:
+        message = f"This can be done {per_minute} times a minute. Try again shortly."
+        raise RateLimited(refusal.code, message, headers=refusal.headers) from None
 
 
 async def _ask(

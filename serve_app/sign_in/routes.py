@@ -38,7 +38,7 @@ class SignInView(BaseModel):
     @classmethod
     def of(cls, gateway: Gateway, caller: Caller | None) -> Self:
         view = caller and CallerView(role=caller.role, tenant=caller.tenant, key=caller.key, name=caller.name)
-        return cls(oidc=False, caller=view)
+        return cls(oidc=gateway.snapshot.oidc is not None, caller=view)
 
 
 @router.get("")
@@ -51,7 +51,7 @@ async def who_is_asking(gateway: TheGateway, request: Request) -> SignInView:
 @router.post("")
 async def sign_in(gateway: TheGateway, request: Request, response: Response, body: WithKey) -> SignInView:
     """Only JSON is taken, which another site's page cannot send. So it cannot sign its visitors in as itself."""
-    await pace(gateway, caller_with(gateway, gateway.snapshot, body.key).key)
+    await pace(gateway, f"changes by {caller_with(gateway, gateway.snapshot, body.key).key}")
     caller = await gateway.ledger.sign_in(sha256(body.key), sha256(secret := secrets.token_urlsafe()))
     await _end_present(gateway, request)
     cookies.give(request, response, secret)

@@ -299,6 +299,19 @@ def test_a_log_of_format_1_with_moves_and_drains_opens():
     assert (list(books.drains), books.drained, violations(books, [booking])) == (["two"], {"b"}, [])
 
 
+def test_a_log_with_sign_ins_feeds_and_keys_that_a_tenant_made_opens():
+    books = Reader(Folder(FIXTURES / "ledger-format-1-sign-ins"), Projection()).books
+    maker, made, person = books.keys.values()
+    assert (made.maker, books.feeds["acme"].maker, person.subject) == (maker.id, made.id, "subject")
+    assert [(one.key, one.boot, one.groups) for one in books.sign_ins.values()] == [
+        (made.id, None, ()),
+        ("operator", "boot", ()),
+        (person.id, None, ("search",)),
+    ]
+    spent = {tally.key: nanos for tally, nanos in books.tallies.items() if tally.kind == "spend"}
+    assert (spent, violations(books)) == (dict.fromkeys(("", made.id, maker.id), 600_000_000), [])
+
+
 def test_background_runs_of_format_1_open():
     kept = KeptRuns(Folder(FIXTURES / "runs-format-1"))
     (name,) = {name for name, _ in kept.files()}

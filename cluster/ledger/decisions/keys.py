@@ -45,13 +45,17 @@ def limit_key(key: Key, changes: Mapping[str, Any], models: Collection[str], now
             raise NotFound.model(name, models)
     if key.tenant is None and any(changes.get(name) is not None for name in _LIMITS_ON_USE):
         raise Invalid("invalid_value", "Only a tenant's key uses models, so the only limit of others is an expiry.")
-    limits = {name: getattr(key, name) for name in ("expires_at", *_LIMITS_ON_USE)}
-    if (changed := limits | dict(changes)) != limits:
-        yield records.KeyLimited.model_validate({"key": key.id, **changed})
+    yield from _set_limits(key, changes)
+
+
+def copy_limits(source: Key, key: Key) -> Iterator[Event]:
+    return _set_limits(key, _limits_of(source))
 
 
 def revoke_key(books: Books, caller: Caller, key_id: str) -> Iterator[Event]:
     key = find_key(books, caller, key_id)
+    if key.subject and caller.tenant:  # their next key would begin its budget anew
+        raise Forbidden("operator_key_required", "Only the operator revokes the key of a person who signs in.")
     if caller.maker and key.id != caller.key:
         raise Forbidden("wrong_key", "A key that a tenant made can revoke only itself.")
     if key.maker != caller.key:
@@ -105,6 +109,15 @@ def _caller(books: Books, key: Key, maker: Caller | None, made: frozenset[str]) 
         made=made,
         name=key.name,
     )
+
+
+def _limits_of(key: Key) -> dict[str, Any]:
+    return {name: getattr(key, name) for name in ("expires_at", *_LIMITS_ON_USE)}
+
+
+def _set_limits(key: Key, changes: Mapping[str, Any]) -> Iterator[Event]:
+    if (changed := _limits_of(key) | dict(changes)) != _limits_of(key):
+        yield records.KeyLimited.model_validate({"key": key.id, **changed})
 
 
 def _made_by(books: Books, maker: str) -> list[Key]:

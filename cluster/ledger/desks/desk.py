@@ -104,6 +104,7 @@ class Desk(Fenced):
         yield from progress.reopen(books, self._boot.id, now)
         yield from progress.adopt_operator_key(books, self._boot.operator_sha256)
         yield from limits.adopt_file(books, self._config.capacity)
+        yield from sign_ins.end_unmapped(books, self._config.oidc)
         yield from progress.keep_time(books, now)
 
     async def _until_leases_known(self, within_s: float = _FIRST_REPORT_WITHIN_S) -> bool:
@@ -141,6 +142,8 @@ class Desk(Fenced):
         version = self._publisher.publish(
             callers=self._callers(),
             sign_ins=self._sign_ins(),
+            feeds={feed.sha256: tenant for tenant, feed in self._books.feeds.items()},
+            oidc=None if self._publisher.snapshot.read_only else self._config.oidc,
             routes=self._router.routes(
                 desired, self._observed, self._outlook, self._books, self._config.gateway, self._clock()
             ),
@@ -198,8 +201,8 @@ class Desk(Fenced):
 
     def _sign_ins(self) -> Mapping[str, SignIn]:
         books, callers = self._books_of_sign_ins, self._callers()
-        if self._known_sign_ins[0] != (basis := (books.sign_ins.version, callers)):
-            self._known_sign_ins = basis, sign_ins.standing(books, callers, self._boot.id)
+        if self._known_sign_ins[0] != (basis := (books.sign_ins.version, callers, self._config.oidc)):
+            self._known_sign_ins = basis, sign_ins.standing(books, callers, self._boot.id, self._config.oidc)
         return self._known_sign_ins[1]
 
     def _market(self) -> Market:

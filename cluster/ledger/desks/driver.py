@@ -11,7 +11,7 @@ from cluster.config import Config, ModelConfig
 from cluster.devices.device import Device
 from cluster.errors import SlotbookError
 from cluster.ledger.books import Books
-from cluster.ledger.decisions import catalog, limits, progress
+from cluster.ledger.decisions import catalog, limits, progress, sign_ins
 from cluster.ledger.desks.desk import LEDGER, Desk
 from cluster.ledger.memo import Memo
 from cluster.ledger.records import Event
@@ -53,6 +53,7 @@ class DriverDesk(Desk):
             raise SlotbookError("Slotbook is being removed. Let `slotbook undeploy` finish, or run it again, first.")
         _require_changeable(self._config, config)
         preflight.require_provider_keys(config.models)
+        preflight.require_oidc_secret(config.oidc)
         require_secrets(config.webhooks)
         boot = replace(self._boot, operator_sha256=operator_sha256)
 
@@ -60,6 +61,7 @@ class DriverDesk(Desk):
             catalog.require_kept(self._config.models, config.models, books)
             yield from progress.adopt_operator_key(books, operator_sha256)
             yield from limits.adopt_file(books, config.capacity)
+            yield from sign_ins.end_unmapped(books, config.oidc)
 
         await self._commit(LEDGER, adopt)
         if not self._is_deployed or (boot, config) != (self._boot, self._config):

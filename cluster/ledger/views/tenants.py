@@ -7,6 +7,7 @@ from pydantic import BaseModel, Field
 
 from cluster.booking.tallies import Tally, month_of
 from cluster.ledger.books import Books, Key, Tenant
+from cluster.ledger.decisions import feeds
 from cluster.ledger.decisions.keys import reach
 from cluster.ledger.records import Role
 
@@ -21,6 +22,7 @@ class TenantView(BaseModel):
     monthly_budget_nanos: int | None
     month_nanos: int = Field(description=_THIS_MONTH)
     weight: float = Field(description="Its share of the tokens when spot requests queue, beside other tenants' weights")
+    has_feed: bool = Field(description="Whether an address gives its bookings to calendar applications")
     created_at: datetime
 
 
@@ -30,6 +32,7 @@ class KeyView(BaseModel):
     role: Role
     name: str | None
     maker: str | None = Field(description="The tenant's key that made it. It shares its limits, and ends with it")
+    subject: str | None = Field(description="Of the person who acts as it, by OpenID Connect")
     created_at: datetime
     revoked_at: datetime | None
     expires_at: datetime | None
@@ -47,6 +50,7 @@ def tenant_view(books: Books, tenant: Tenant, now: datetime) -> TenantView:
         **asdict(tenant),
         balance_nanos=books.balance(tenant.name, now) if tenant.prepaid else None,
         available_nanos=books.left(Tally("balance", tenant.name)),
+        has_feed=feeds.working(books, tenant.name, now) is not None,
         monthly_budget_nanos=tenant.monthly_nanos,
         month_nanos=books.tallies.get(Tally("spend", tenant.name, "", month_of(now)), 0),
     )

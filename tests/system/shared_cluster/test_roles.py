@@ -11,6 +11,14 @@ WHO = {
     "GET /healthz": ANYONE,
     "GET /readyz": ANYONE,
     **{f"{method} /api/v1/sign-in": ANYONE for method in ("GET", "POST", "DELETE")},
+    "GET /api/v1/sign-in/oidc": ANYONE,
+    "GET /api/v1/sign-in/oidc/callback": ANYONE,
+    "GET /api/v1/feeds/{secret}.ics": ANYONE,
+    "GET /api/v1/calendar": EVERY_KEY,
+    "POST /api/v1/tenants/{name}/feed": OWNER,
+    "DELETE /api/v1/tenants/{name}/feed": OWNER,
+    "GET /api/v1/audit": STAFF,
+    "GET /api/v1/cluster": STAFF,
     "GET /metrics": STAFF,
     "GET /v1/models": TENANT,
     "GET /v1/models/{model}": TENANT,
@@ -91,7 +99,7 @@ def test_each_role_may_do_what_the_table_says_and_nothing_else(server, tenant):
         subject = {"bookings": booking, "keys": key, "tenants": tenant.name}.get(
             path.split("/")[3] if path.count("/") > 3 else ""
         )
-        path = path.format(id=subject or "none", name=subject or "none", model="sim")
+        path = path.format(id=subject or "none", name=subject or "none", model="sim", secret="none")
         body = later | {"tenant": tenant.name} if path.endswith(("/bookings", "/quotes")) else {}
         body = {"duration": "1m"} if path.endswith("/extend") else body
         answer = client.request(method, path, params={"tenant": tenant.name} if "{" not in route else None, json=body)

@@ -1,0 +1,28 @@
+"""Tenants' calendar feeds. One that a tenant's key made ends with that key, or it would outlast a revocation."""
+
+from collections.abc import Iterator
+from datetime import datetime
+
+from cluster.ledger.books import Books
+from cluster.ledger.callers import Caller
+from cluster.ledger.decisions.keys import reach
+from cluster.ledger.decisions.tenants import find_tenant
+from cluster.ledger.records import Event, FeedSet
+
+
+def working(books: Books, tenant: str, now: datetime) -> FeedSet | None:
+    feed = books.feeds.get(tenant)
+    if feed and feed.maker:
+        expires_at, _ = reach(books, maker := books.keys[feed.maker])
+        if maker.revoked_at or (expires_at and expires_at <= now):
+            return None
+    return feed
+
+
+def set_feed(books: Books, caller: Caller, tenant: str, sha256: str | None, now: datetime) -> Iterator[Event]:
+    """With no hash it is only revoked."""
+    find_tenant(books, tenant)
+    if present := working(books, tenant, now):
+        caller.require_own(present.maker or "", "replace or revoke only a feed that it made")
+    if sha256 or tenant in books.feeds:
+        yield FeedSet(tenant=tenant, sha256=sha256, maker=caller.key if caller.tenant else None)

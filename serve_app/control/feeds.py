@@ -1,0 +1,50 @@
+"""A tenant's bookings for calendar applications, which can send no key. So the address itself is the secret."""
+
+import asyncio
+
+from fastapi import APIRouter, Request, Response
+from pydantic import BaseModel, Field
+
+from cluster.errors import NotFound
+from cluster.ledger.callers import NO_FEED, sha256
+from cluster.ledger.views.tenants import TenantView
+from serve_app.control.dependencies import TheAsk, TheGateway, pace
+from serve_app.control.ical import as_icalendar
+from serve_app.sign_in.cookies import public_url
+
+PATH = "/api/v1/feeds/"
+
+router = APIRouter(tags=["tenants"])
+
+
+class FeedView(BaseModel):
+    url: str | None = Field(description="Shown once. Null for a repeated request")
+
+
+class Calendar(Response):
+    media_type = "text/calendar"
+
+
+@router.post("/tenants/{name}/feed", status_code=201)
+async def create_feed(gateway: TheGateway, request: Request, ask: TheAsk, name: str) -> FeedView:
+    """It takes the place of the earlier one."""
+    await pace(gateway, f"changes by {ask.caller.key}")
+    secret = await gateway.ledger.create_feed(ask, ask.caller.acting_for(name))
+    return FeedView(url=secret and f"{public_url(request)}{PATH}{secret}.ics")
+
+
+@router.delete("/tenants/{name}/feed")
+async def revoke_feed(gateway: TheGateway, ask: TheAsk, name: str) -> TenantView:
+    await gateway.ledger.revoke_feed(ask, ask.caller.acting_for(name))
+    return await gateway.ledger.tenant(name)
+
+
+@router.get("/feeds/{secret}.ics", response_class=Calendar)
+async def read_feed(gateway: TheGateway, request: Request, secret: str) -> Calendar:
+    if not (tenant := gateway.snapshot.feeds.get(hashed := sha256(secret))):  # so no stranger reaches the ledger
+        gateway.require_contact()
+        raise NotFound(*NO_FEED)
+    await pace(gateway, f"feed of {tenant}", per_minute=30)
+    bookings = await gateway.ledger.feed(tenant, hashed, now := gateway.clock())
+    # In a thread, since this loop also relays tokens.
+    return Calendar(await asyncio.to_thread(as_icalendar, tenant, bookings, f"{public_url(request)}/console", now))

@@ -1,0 +1,80 @@
+"""The two steps of OpenID Connect. A browser is sent to them, so they answer even a refusal by sending it on."""
+
+import secrets
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import RedirectResponse
+
+from cluster.config import OidcConfig
+from cluster.errors import NotFound, Refusal, Unauthenticated
+from cluster.ledger.callers import sha256
+from serve_app.control.dependencies import TheGateway, pace
+from serve_app.gateway import Gateway
+from serve_app.sign_in import cookies, routes
+from serve_app.sign_in.oidc import Attempt, IdentityProvider
+
+_PATH = f"{routes.PATH}/oidc"
+_CONSOLE = "/console"
+_ATTEMPT = "slotbook_attempt"
+_ATTEMPT_LASTS_S = 600
+# Lax, since the browser comes back from another site.
+_OF_ATTEMPT: dict[str, Any] = {"path": _PATH, "httponly": True, "samesite": "lax"}
+
+router = APIRouter(prefix=_PATH, tags=["sign-in"], default_response_class=RedirectResponse)
+
+
+@router.get("", status_code=303)
+async def begin_oidc(gateway: TheGateway, request: Request) -> Response:
+    attempt = Attempt.new()
+    try:
+        url = await _provider(request).where_to_ask(_config(gateway), attempt, _redirect_uri(request))
+    except Refusal as refusal:
+        return _to_console(refusal)
+    response, is_secure = RedirectResponse(url, 303), cookies.is_behind_tls(request)
+    response.set_cookie(_ATTEMPT, ".".join(attempt), _ATTEMPT_LASTS_S, secure=is_secure, **_OF_ATTEMPT)
+    return response
+
+
+@router.get("/callback", status_code=303)
+async def finish_oidc(gateway: TheGateway, request: Request, state: str = "", code: str = "") -> Response:
+    try:
+        config, attempt = _config(gateway), _attempt(request, state)
+        if not code:
+            raise Unauthenticated("oidc_refused", "The identity provider did not sign you in.")
+        person = await _provider(request).person(config, attempt, _redirect_uri(request), code)
+        await pace(gateway, f"changes by {sha256(person.subject)}")
+        await gateway.ledger.sign_in_person(config.issuer, person, sha256(secret := secrets.token_urlsafe()))
+    except Refusal as refusal:
+        return _to_console(refusal)
+    response = RedirectResponse(_CONSOLE, 303)
+    response.delete_cookie(_ATTEMPT, **_OF_ATTEMPT)
+    cookies.give(request, response, secret)
+    return response
+
+
+def _config(gateway: Gateway) -> OidcConfig:
+    if not (config := gateway.snapshot.oidc):
+        raise NotFound("oidc_not_configured", "This Slotbook does not offer OpenID Connect. Sign in with a key.")
+    return config
+
+
+def _provider(request: Request) -> IdentityProvider:
+    provider: IdentityProvider = request.app.state.identity_provider
+    return provider
+
+
+def _redirect_uri(request: Request) -> str:
+    return f"{cookies.public_url(request)}{_PATH}/callback"
+
+
+def _attempt(request: Request, state: str) -> Attempt:
+    """Only the browser that began it can finish it, so nobody can have another signed in as themselves."""
+    parts = request.cookies.get(_ATTEMPT, "").split(".")
+    if len(parts) != len(Attempt._fields) or not all(parts) or sha256(parts[0]) != sha256(state):
+        raise Unauthenticated("oidc_expired", "This sign-in took too long, or was begun elsewhere. Begin again.")
+    return Attempt(*parts)
+
+
+def _to_console(refusal: Refusal) -> Response:
+    return RedirectResponse(f"{_CONSOLE}?error={refusal.code}", 303)

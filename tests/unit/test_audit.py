@@ -1,0 +1,83 @@
+"""The audit trail."""
+
+import re
+import shutil
+from pathlib import Path
+from typing import get_args
+
+from cluster.ledger import records, trail
+from cluster.ledger.callers import Ask, sha256
+from cluster.ledger.projection import Projection
+from cluster.ledger.reader import Reader
+from cluster.ledger.stores import Folder
+from cluster.ledger.views.audit import audit_view
+from tests.support.builders import NOW, model, run
+from tests.support.world import ASK, MINUTE
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
+async def test_it_says_who_did_what_and_shows_no_secret(world):
+    w = await world()
+    ((last,), _) = await w.ledger.audit_trail(1)
+    key = await w.ledger.create_key(ASK, "acme", "ci", monthly_nanos=100 * MINUTE, concurrency=2)
+    ask = Ask(await w.ledger.sign_in(sha256(key.key), sha256("cookie")))
+    booking = await w.book(at=60, ask=ask)
+    await w.ship(run())
+    await w.ledger.cancel(ask, booking.id)
+    await w.ledger.create_feed(ask, "acme")
+    await w.ledger.add_model(ASK, model("new", engine_env={"TOKEN": "hush"}), replace=False)
+
+    entries, _ = await w.ledger.audit_trail(100, after=last.id)
+    assert [(entry.by_name, entry.summary.replace(key.id, "KEY")) for entry in reversed(entries)] == [
+        ("operator: on the server", "Created KEY (acme: ci)"),
+        ("operator: on the server", "Set the limits of KEY (acme: ci) to 6.00 a month; 2 at once"),
+        ("acme: ci", "Signed in with a key"),
+        ("acme: ci", "Booked m for acme: 10m from 2030-01-01T13:00:00Z, on a"),
+        ("acme: ci", "Cancelled the booking of m for acme, at a charge of 0.00"),
+        ("acme: ci", "Made a new address for the calendar feed of acme"),
+        ("operator: on the server", "Added or replaced the model new"),
+    ]
+    ended = entries[2]
+    assert (ended.at, ended.by, ended.action, ended.subject) == (
+        NOW,
+        key.id,
+        "booking_ended",
+        booking.id,
+    )
+    assert not re.search("hush|sk-|[0-9a-f]{64}", repr(entries))
+
+
+async def test_pages_miss_nothing_in_either_direction_and_are_the_same_from_a_new_projection(world, paths):
+    w = await world()
+    for number in range(7):
+        await w.ledger.create_tenant(ASK, f"team{number}", None)
+    everything, has_more = await w.ledger.audit_trail(1000)
+    assert ([entry.id for entry in everything], has_more) == (list(range(len(everything), 0, -1)), False)
+
+    older, newer, has_more = [], [], True
+    while has_more:
+        back, has_more = await w.ledger.audit_trail(3, before=older[-1].id if older else None)
+        forth, also = await w.ledger.audit_trail(3, after=newer[0].id if newer else 0)
+        older, newer = older + back, forth + newer
+        assert has_more == also
+    assert older == newer == everything
+
+    shutil.rmtree(paths.projection)
+    assert await (await w.open()).ledger.audit_trail(1000, before=everything[0].id + 1) == (everything, False)
+
+
+def test_every_kind_of_event_has_a_summary_of_one_line():
+    views = []
+    for folder in FIXTURES.glob("ledger-*"):
+        reader = Reader(Folder(folder), Projection())
+        entries, _ = trail.page(reader.projection.db, 1000, None, None)
+        views += [audit_view(reader.books, reader.booking, entry) for entry in entries]
+    hostile = records.BlockSet(block="b", devices=("a",) * 500, start=NOW, end=NOW, reason="one\ntwo\x1b[2J\u202e")
+    for event in (hostile, records.BlockEnded(block="b")):
+        entry = trail.Entry(1, records.Change(at=NOW, actor="a key that is gone", events=(event,)))
+        views.append(audit_view(reader.books, reader.booking, entry))
+
+    kinds = set(get_args(records.Event)) - set(get_args(trail.ROUTINE))
+    assert {view.action for view in views} == {kind.model_fields["type"].default for kind in kinds}
+    assert all(view.summary.isprintable() and len(view.summary) <= 400 for view in views)
