@@ -10,13 +10,16 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from cluster.booking import series
 from cluster.booking.booking import Kind, Overflow, Seat
 from cluster.config import Capacity, Count
+from cluster.errors import Invalid
 from cluster.ledger.callers import Caller
 from cluster.ledger.decisions.bookings import BookingRequest
 from cluster.ledger.views.bookings import AvailabilityView, BookingView, CapacityView, MadeView, QuoteView
 from cluster.units import Duration, Time, Zone
+from serve_app.control import calendar
 from serve_app.control.dependencies import STAFF_ONLY, AnyCaller, Body, Page, TheAsk, TheLedger
 
 router = APIRouter(tags=["bookings"])
+router.include_router(calendar.router)
 
 Day = Literal["mon", "tue", "wed", "thu", "fri", "sat", "sun"]
 
@@ -150,10 +153,18 @@ async def list_bookings(
     tenant: str | None = None,
     series: str | None = None,
     live: Annotated[bool | None, Query(description="Only those that have not ended, or only those that have")] = None,
+    starts_before: Annotated[Time | None, Query(description="Only the live ones that do, the soonest first")] = None,
     after: str | None = None,
     limit: Annotated[int, Query(ge=1, le=1000)] = 100,
+    newest_first: bool = False,
 ) -> Page[BookingView]:
-    bookings = await ledger.bookings(caller, caller.scope(tenant), series, live, after, limit + 1)
+    tenant = caller.scope(tenant)
+    if not starts_before:
+        bookings = await ledger.bookings(caller, tenant, series, live, after, limit + 1, newest_first)
+    elif live is False or newest_first:
+        raise Invalid("invalid_value", "`starts_before` gives live bookings, the soonest first.", param="starts_before")
+    else:
+        bookings = await ledger.coming(caller, tenant, series, starts_before, after, limit + 1)
     return Page(data=bookings[:limit], has_more=len(bookings) > limit)
 
 

@@ -1,8 +1,10 @@
 """Devices and models, for the operator."""
 
+from collections import Counter
 from collections.abc import Set
 
 from fastapi import APIRouter, Response
+from pydantic import BaseModel, Field
 
 from cluster import preflight
 from cluster.config import ModelConfig
@@ -10,9 +12,31 @@ from cluster.errors import Conflict, Invalid, NotFound, SlotbookError
 from cluster.ledger.views.fleet import DeviceView, ModelView
 from cluster.models.actor import ModelCache
 from cluster.reconcile.state import Observed
-from serve_app.control.dependencies import STAFF_ONLY, Nodes, Page, TheAsk, TheLedger, TheNodes
+from serve_app.control.dependencies import STAFF_ONLY, Nodes, Page, TheAsk, TheGateway, TheLedger, TheNodes
+from serve_app.metrics import scrape
 
 router = APIRouter(tags=["fleet"], dependencies=STAFF_ONLY)
+
+
+class QueueView(BaseModel):
+    node: str
+    model: str
+    waiting: int
+
+
+class ClusterView(BaseModel):
+    ray_dashboard: str | None = Field(description="Its URL, as the head reaches it")
+    queues: list[QueueView] = Field(description="Where requests wait for slots now")
+
+
+@router.get("/cluster")
+async def get_cluster(gateway: TheGateway) -> ClusterView:
+    waiting: Counter[tuple[str, str]] = Counter()
+    for name, labels, value in await scrape.of_gateways(gateway):
+        if name == "queue_depth" and isinstance(value, int | float):
+            waiting[labels[0], labels[1]] += int(value)
+    queues = [QueueView(node=node, model=model, waiting=count) for (node, model), count in sorted((+waiting).items())]
+    return ClusterView(ray_dashboard=await gateway.ledger.ray_dashboard(), queues=queues)
 
 
 @router.get("/faults")

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from fastapi import APIRouter, Response
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
@@ -31,16 +31,25 @@ router = APIRouter(dependencies=STAFF_ONLY, tags=["metrics"])
 @router.get(PATH, response_class=Response)
 async def metrics(gateway: TheGateway) -> Response:
     nodes = {*gateway.last_snapshot.nodes, *gateway.directory.peers}
-    of_ledger, answers = await asyncio.gather(_ask_ledger(gateway), gateway.peers.ask_all("figures", _ANSWER_WITHIN_S))
-    known = [*of_ledger, *_own_figures(gateway)]
+    of_ledger, of_nodes = await asyncio.gather(_ask_ledger(gateway), of_gateways(gateway))
+    figures = [*of_ledger, *of_nodes]
 
     def compose() -> bytes:
-        figures = known + [figure for answer in answers for figure in _FIGURES.validate_json(answer)]
         silent = nodes - {figure.labels[0] for figure in figures if figure.name == "gateway_up"}
         return as_text([*figures, *(Figure("gateway_up", (node,), 0) for node in sorted(silent))])
 
     # In a large cluster this takes long enough for streams to notice.
     return Response(await asyncio.to_thread(compose), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+
+async def of_gateways(gateway: Gateway) -> list[Figure]:
+    """Of all that answer. Each figure's first label is its node."""
+    answers = await gateway.peers.ask_all("figures", _ANSWER_WITHIN_S)
+    return _own_figures(gateway) + await asyncio.to_thread(_parse, answers)
+
+
+def _parse(answers: Iterable[bytes]) -> list[Figure]:
+    return [figure for answer in answers for figure in _FIGURES.validate_json(answer)]
 
 
 async def answer_peer(gateway: Gateway, _: bytes) -> bytes:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from datetime import datetime, timedelta
+from itertools import islice
 from typing import Any
 
 from cluster.booking import availability
@@ -79,12 +80,23 @@ class BookingDesk(Desk):
         live: bool | None = None,
         after: str | None = None,
         limit: int = -1,
+        newest_first: bool = False,
     ) -> list[views.BookingView]:
         self._require_tenant(tenant)
         if after:
             self._find_booking(caller, after)
-        found = self._reader.projection.booking_ids(caller.scope(tenant), series, live, after or None, limit)
+        projection = self._reader.projection
+        found = projection.booking_ids(caller.scope(tenant), series, live, after or None, limit, newest_first)
         return [await self.booking(caller, booking_id) for booking_id in found]
+
+    async def coming(
+        self, caller: Caller, tenant: str | None, series: str | None, before: datetime, after: str | None, limit: int
+    ) -> list[views.BookingView]:
+        """The live ones that start before then, in the order in which they take their devices."""
+        self._require_tenant(tenant)
+        due = self._books.calendar.due(before, after=self._find_booking(caller, after) if after else None)
+        found = (b for b in due if tenant in (None, b.tenant) and series in (None, b.series) and b.start < before)
+        return list(map(self._booking_view, islice(found, limit)))
 
     async def delays(self) -> list[views.BookingView]:
         due = self._books.calendar.due(self._clock())

@@ -47,6 +47,9 @@ class FleetDesk(Desk):
         """What is wrong that belongs to no device or engine."""
         return list(self._desired().faults)
 
+    async def ray_dashboard(self) -> str | None:
+        return self._boot.dashboard
+
     async def model_config(self, name: str) -> ModelConfig:
         return self._catalog.find(name)
 

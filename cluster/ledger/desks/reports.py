@@ -1,16 +1,35 @@
-"""Statements, usage, earnings and accounts."""
+"""The calendar, statements, usage, earnings and accounts."""
 
-from cluster.ledger import sums
+import asyncio
+
+from cluster.ledger import history, sums
 from cluster.ledger.callers import Caller
 from cluster.ledger.desks.bookings import BookingDesk
+from cluster.ledger.views import calendar
 from cluster.ledger.views import reports as views
 
 
 class ReportDesk(BookingDesk):
+    async def calendar(self, caller: Caller, query: calendar.Query) -> bytes:
+        """A CalendarView as JSON, which travels between processes far more quickly than its thousands of parts."""
+        books, scales = self._books, self._config.cluster.autoscale is not None
+        devices = calendar.devices(books, self._require_observed(), self._catalog.models, come_and_go=scales)
+        devices, rows = calendar.matching(devices, query.search), []
+        moved = [booking for booking in books.calendar.due(self._clock()) if booking.left]
+        for device in devices[query.offset :][: query.limit]:
+            most = calendar.MOST_CLAIMS + 1
+            ended = history.ended_on(self._reader.projection.db, device.id, query.start, query.end, most)
+            earlier = [*ended, *calendar.moved_from(filter(lambda b: b.id in books.live, moved), device.id, query)]
+            rows.append(calendar.row(books, caller, device, query, earlier))
+            await asyncio.sleep(0)  # sales and gateways' reports go on between rows
+        page = calendar.CalendarView.model_construct(total=len(devices), devices=rows)
+        return page.model_dump_json().encode()
+
     async def statement(self, caller: Caller, booking_id: str) -> views.StatementView:
         booking = self._find_booking(caller, booking_id)
         runs = sums.total(self._reader.projection.db, sums.DELIVERED, sums.Query({"booking": booking_id}), {})[()]
-        return views.statement_view(booking, self._booking_view(booking).state, runs, self._clock())
+        trace = history.trace_of(self._reader.projection.db, booking_id)
+        return views.statement_view(booking, self._booking_view(booking).state, runs, trace, self._clock())
 
     async def usage(self, query: sums.Query) -> views.UsageView:
         self._require_tenant(query.only.get("tenant"))

@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 
 from cluster.booking.booking import NEVER, Block, Booking, BookingState, Kind, Overflow
 from cluster.booking.pricing import charged, full_price
-from cluster.config import Capacity, ModelConfig
+from cluster.config import Capacity, ModelConfig, Task
 from cluster.ledger.books import Books
 from cluster.ledger.views import delays
 from cluster.reconcile.state import Observed
@@ -22,6 +22,7 @@ class BookingView(BaseModel):
     tenant: str
     kind: Kind
     model: str
+    task: Task | None = Field(description="Its model's, while that is served")
     devices: list[str] = Field(description="They may change to equal ones")
     gpu_type: str | None
     tokens_per_s: float | None
@@ -97,6 +98,7 @@ def booking_view(
     return BookingView(
         **vars(booking) | {"state": "verifying" if booking.is_active and not announced else booking.state},
         kind=booking.kind,
+        task=model.task if model else None,
         booked_end=booking.booked_end,
         gpu_type=_gpu_type(books, booking),
         tokens_per_s=seat and seat.tokens_per_s,

@@ -1,7 +1,9 @@
 """Devices and models as the API shows them to the operator."""
 
+from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
@@ -85,6 +87,7 @@ class ModelView(BaseModel):
     problem: str | None
     waiting_for: str | None = Field(description="Why fewer replicas are ready than min_replicas")
     fetched: bool
+    fetched_on: list[str] = Field(description="The nodes whose cache has its files")
     fetching: bool
     progress: Progress | None
     engines: list[EngineView]
@@ -102,9 +105,9 @@ class Fleet:
 
     def device(self, status: DeviceStatus) -> DeviceView:
         device, reading = status.device, status.reading
-        bookings = [booking.id for booking in self.desired.bookings if device.id in booking.devices]
+        bookings = self._bookings_on.get(device.id, [])
         return DeviceView(
-            **asdict(device),
+            **vars(device),
             simulated=device.kind == "simulated",
             state=status.state,
             cause=status.cause,
@@ -116,7 +119,7 @@ class Fleet:
             temperature_c=reading.temperature_c,
             power_w=reading.power_w,
             warnings=list(status.warnings),
-            engines=[self._engine(engine) for engine in self.observed.engines if device.id in engine.spec.device_ids],
+            engines=list(map(self._engine, self._engines_on.get(device.id, ()))),
         )
 
     def model(self, model: ModelConfig) -> ModelView:
@@ -145,15 +148,36 @@ class Fleet:
             problem=str(problem) if problem else None,
             waiting_for=delays.of_model(model, self.desired, self.observed, self.outlook),
             fetched=any(cached.fetched for cached in caches),
+            fetched_on=sorted(node for node, cached in self.observed.cached_by_node(model).items() if cached.fetched),
             fetching=fetching,
             progress=next(filter(None, (cached.progress for cached in caches)), None),
             engines=engines,
             providers=providers,
         )
 
+    @cached_property
+    def _bookings_on(self) -> Mapping[str, list[str]]:
+        found = defaultdict(list)
+        for booking in self.desired.bookings:
+            for device in booking.devices:
+                found[device].append(booking.id)
+        return found
+
+    @cached_property
+    def _engines_on(self) -> Mapping[str, list[EngineStatus]]:
+        found = defaultdict(list)
+        for engine in self.observed.engines:
+            for device in engine.spec.device_ids:
+                found[device].append(engine)
+        return found
+
+    @cached_property
+    def _replicas(self) -> Mapping[str, Replica]:
+        return {replica.id: replica for route in self.routes.values() for replica in route.replicas}
+
     def _engine(self, engine: EngineStatus) -> EngineView:
         spec, load = engine.spec, self.desired.load_of(engine)
-        replica = next(replica for replica in self.routes[spec.model.name].replicas if replica.id == spec.id)
+        replica = self._replicas[spec.id]
         rejection = self.desired.failure_of(engine) if engine.state == "ready" else None
         return EngineView(
             id=spec.id,

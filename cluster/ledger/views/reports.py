@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from datetime import date, datetime, timedelta
+from datetime import UTC, date, datetime, timedelta
 from typing import Literal, get_args
 
 from pydantic import BaseModel, Field
@@ -11,6 +11,7 @@ from typing_extensions import TypedDict
 from cluster.booking import pricing, statement
 from cluster.booking.booking import Booking, BookingState, Kind
 from cluster.booking.periods import MICROSECOND, midnight, spread
+from cluster.booking.trace import MOST_PERIODS, Trace
 from cluster.ledger import accounts, sums
 from cluster.ledger.books import Books
 
@@ -27,6 +28,17 @@ class Promised(BaseModel):
     input_tokens_per_s: float | None
 
 
+class Period(BaseModel):
+    """The requests that arrived in it."""
+
+    start: datetime
+    end: datetime
+    requests: int
+    missed_requests: int
+    tokens_per_s: float | None = Field(description="The mean of a seat's requests")
+    total_tokens_per_s: float | None = Field(description="Of all a whole device's streams together, while it had work")
+
+
 class Delivered(BaseModel):
     start: datetime | None = Field(description="Null unless it has been active")
     end: datetime | None
@@ -41,6 +53,7 @@ class Delivered(BaseModel):
     missed_requests: int = Field(description="Those that were slower than the seat, or had to wait for its slot")
     interrupted_requests: int = Field(description="Those that were broken off and tried again")
     interrupted_s: float = Field(description="The time that they lost, added up")
+    periods: list[Period] = Field(description=f"Over time, in at most {MOST_PERIODS}. Idle ones are left out")
 
 
 class StatementView(BaseModel):
@@ -109,7 +122,9 @@ class AccountView(BaseModel):
     nanos: int
 
 
-def statement_view(booking: Booking, state: BookingState, runs: Mapping[str, int], now: datetime) -> StatementView:
+def statement_view(
+    booking: Booking, state: BookingState, runs: Mapping[str, int], trace: Trace, now: datetime
+) -> StatementView:
     lines, seat, until = statement.lines(booking, now), booking.seat, pricing.paid_until(booking, now)
     began = booking.is_active or until > booking.start
     return StatementView(
@@ -135,6 +150,7 @@ def statement_view(booking: Booking, state: BookingState, runs: Mapping[str, int
             missed_requests=runs["missed"],
             interrupted_requests=runs["interrupted"],
             interrupted_s=runs["paused_ms"] / 1000,
+            periods=list(_periods(trace, booking.kind)),
         ),
         lines=lines,
         price_nanos=pricing.full_price(booking),
@@ -181,6 +197,19 @@ def account_views(books: Books, tenant: str | None) -> list[AccountView]:
         for name in ([tenant] if tenant else books.tenants)
         for kind in get_args(accounts.Kind)
     ]
+
+
+def _periods(trace: Trace, kind: Kind) -> Iterator[Period]:
+    for number, period in sorted(trace.periods.items()):
+        was_busy = kind == "gpu" and period.busy_ms
+        yield Period(
+            start=datetime.fromtimestamp(number * trace.step_s, UTC),
+            end=datetime.fromtimestamp((number + 1) * trace.step_s, UTC),
+            requests=period.requests,
+            missed_requests=period.missed,
+            tokens_per_s=round(period.tokens_per_ks / period.timed / 1000, 2) if period.timed else None,
+            total_tokens_per_s=round(1000 * period.output_tokens / period.busy_ms, 2) if was_busy else None,
+        )
 
 
 def _sum(totals: Mapping[sums.Group, Mapping[str, int]], names: Iterable[str]) -> dict[str, int]:

@@ -1,0 +1,128 @@
+"""Devices down the side and time across. A tenant sees the bookings of others only as taken."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Literal, NamedTuple, NotRequired
+
+from pydantic import BaseModel, Field
+from typing_extensions import TypedDict
+
+from cluster.booking.booking import NEVER, Block, Booking, BookingState
+from cluster.booking.offers import PROVIDER
+from cluster.booking.periods import MICROSECOND
+from cluster.booking.timeline import EPOCH
+from cluster.config import ModelConfig
+from cluster.evidence import provider_device
+from cluster.ledger.books import Books
+from cluster.ledger.callers import Caller
+from cluster.ledger.history import Entry
+from cluster.reconcile.state import Observed
+
+MOST_CLAIMS = 1000
+"""In one row."""
+
+
+@dataclass(frozen=True)
+class Query:
+    start: datetime
+    end: datetime
+    search: str = ""
+    offset: int = 0
+    limit: int = 25
+
+
+class Device(NamedTuple):
+    node: str
+    id: str
+    type: str
+    in_service: bool
+
+
+class ClaimView(TypedDict):
+    """`id`, `tenant`, `model` and `state` are absent from another tenant's booking, and `reason` is the operator's."""
+
+    kind: Literal["gpu", "seat", "maintenance", "drain"]
+    start: datetime
+    end: datetime
+    share: NotRequired[float]
+    id: NotRequired[str]
+    tenant: NotRequired[str]
+    model: NotRequired[str]
+    state: NotRequired[BookingState]
+    reason: NotRequired[str | None]
+
+
+class Row(TypedDict):
+    """Plain dictionaries, since a page has thousands. `has_more`: only its earliest claims are here."""
+
+    id: str
+    node: str
+    type: str
+    in_service: bool
+    claims: list[ClaimView]
+    has_more: bool
+
+
+class CalendarView(BaseModel):
+    total: int = Field(description="Of the devices that match, on every page")
+    devices: list[Row]
+
+
+def devices(books: Books, observed: Observed, models: Mapping[str, ModelConfig], *, come_and_go: bool) -> list[Device]:
+    """All that can be booked. If nodes `come_and_go`, one that is gone is of interest only for its bookings."""
+    states = {status.device.id: status.state for status in observed.devices}
+    found = [
+        Device(seen.node, seen.device, seen.device_type, states.get(seen.device) == "ready")
+        for seen in (stamp.value for stamp in books.devices.values())
+        if seen.bookable and (seen.device in states or not come_and_go or books.calendar.timelines[seen.device].claims)
+    ]
+    providers = {provider_device(p) for model in models.values() for p in model.providers if p.exclusive}
+    return [*sorted(found), *(Device(PROVIDER, name, PROVIDER, True) for name in sorted(providers))]
+
+
+def matching(devices: Iterable[Device], search: str) -> list[Device]:
+    words = search.lower().split()
+    return [d for d in devices if all(word in f"{d.node} {d.id} {d.type}".lower() for word in words)]
+
+
+def row(books: Books, caller: Caller, device: Device, query: Query, earlier: Sequence[Entry]) -> Row:
+    """`earlier` has the time on this device of bookings that have ended, or have moved away."""
+    live = books.calendar.timelines[device.id].between(query.start, query.end)
+    entries = [*earlier, *(Entry.of(b, b.stays[-1]) for b in live[: MOST_CLAIMS + 1] if isinstance(b, Booking))]
+    claims = [
+        *(_of_block(block, caller, query) for block in live if isinstance(block, Block)),
+        *(claim for entry in entries if (claim := _of_entry(entry, caller))["start"] < query.end),
+    ]
+    claims.sort(key=lambda claim: claim["start"])
+    return Row(
+        id=device.id,
+        node=device.node,
+        type=device.type,
+        in_service=device.in_service,
+        claims=claims[:MOST_CLAIMS],
+        has_more=len(claims) > MOST_CLAIMS,
+    )
+
+
+def moved_from(bookings: Iterable[Booking], device: str, query: Query) -> Iterator[Entry]:
+    for booking in bookings:
+        yield from (Entry.of(booking, s) for s in booking.left if device in s.devices and s.end > query.start)
+
+
+def _of_entry(entry: Entry, caller: Caller) -> ClaimView:
+    claim = ClaimView(kind="gpu", start=EPOCH + entry.start_us * MICROSECOND, end=EPOCH + entry.end_us * MICROSECOND)
+    if entry.share:
+        claim["kind"], claim["share"] = "seat", entry.share
+    if caller.may_see(entry.tenant):
+        claim.update({"id": entry.booking, "tenant": entry.tenant, "model": entry.model, "state": entry.state})
+    return claim
+
+
+def _of_block(block: Block, caller: Caller, query: Query) -> ClaimView:
+    if block.end == NEVER:
+        return ClaimView(kind="drain", start=block.start, end=query.end)
+    claim = ClaimView(kind="maintenance", start=block.start, end=block.end)
+    if caller.tenant is None:
+        claim["id"], claim["reason"] = block.id, block.reason
+    return claim

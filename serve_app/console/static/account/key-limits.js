@@ -1,0 +1,24 @@
+// The fields for a key's limits. A blank one sets none.
+
+import { amount } from "../lib/format.js";
+import { field, labelled, pair, timeInput } from "../lib/forms.js";
+
+export function expiryField({ expires_at }) {
+  const input = timeInput("expires_at", expires_at && new Date(expires_at));
+  input.defaultValue = input.value;
+  return labelled("Expires", input);
+}
+
+export function limitFields(key) {
+  const rate = (text, name) => field(text, { name, value: key[name], type: "number", min: 1, placeholder: "No limit" });
+  const budget = { name: "monthly_budget", value: amount(key.monthly_budget_nanos), inputmode: "decimal" };
+  return [
+    field("Models", { name: "models", value: key.models?.join(", "), placeholder: "All" }, "Separate them with commas"),
+    pair(field("Monthly budget", { ...budget, placeholder: "No limit" }), rate("Requests at once", "concurrency")),
+    pair(rate("Requests per minute", "requests_per_minute"), rate("Tokens per minute", "tokens_per_minute")),
+  ];
+}
+
+export function limitsOf(values) {
+  return values.models ? { ...values, models: values.models.split(/[\s,]+/).filter(Boolean) } : values;
+}

@@ -1,0 +1,116 @@
+// The Usage page: spend and tokens over time, with the balance.
+
+import { api, path, url } from "../lib/api.js";
+import { lastDays, periodSwitcher, showUtcDay } from "../lib/days.js";
+import { a } from "../lib/dom.js";
+import { compact, money, number, palette, percent, sum } from "../lib/format.js";
+import { bars } from "../lib/plots.js";
+import { chosen } from "../lib/query.js";
+import { column, figure, table } from "../lib/table.js";
+import { viewer } from "../lib/viewer.js";
+import { card, columns, empty, figures, meter, page, stack, switcher } from "../lib/widgets.js";
+
+const MOST_SERIES = 6;
+const MOST_ROWS = 100;
+
+const spend = (group) => group.charged_nanos / 1e9;
+const tokens = (group) => group.input_tokens + group.output_tokens;
+
+export function usagePage(query) {
+  const report = chosen(query, { days: "30", by: "model" }, load, draw, 30_000);
+  const groupings = {
+    model: "By model",
+    key: "By key",
+    tier: "By tier",
+    ...(viewer.isStaff && { tenant: "By tenant" }),
+  };
+  const tools = [
+    switcher("Group", groupings, report.choices.by, (by) => report.choose({ by })),
+    periodSwitcher(report),
+  ];
+  const about = `${viewer.isStaff ? "Of every tenant" : "Bookings and tokens"}, in days of UTC.`;
+  return page("Usage", { about, tools }, report.element);
+}
+
+async function load({ days: period, by }) {
+  const days = lastDays(period);
+  const query = { from: days[0], group_by: `day,${by}` };
+  const [usage, tenant] = await Promise.all([
+    api.get("/usage", query),
+    viewer.tenant && api.get(path`/tenants/${viewer.tenant}`),
+  ]);
+  return { usage, tenant, days, csv: url("/usage", { ...query, format: "csv" }) };
+}
+
+function draw({ usage, tenant, days, csv }, { by }) {
+  const totals = figures(
+    tenant && balance(tenant),
+    tenant && thisMonth(tenant),
+    ["Spent", money(usage.charged_nanos), `in ${days.length} days`],
+    ["Tokens", compact(tokens(usage)), `${compact(usage.input_tokens)} in, ${compact(usage.output_tokens)} out`],
+    !tenant && ["Requests", compact(usage.requests), `in ${days.length} days`],
+  );
+  if (!usage.groups.length) return stack(totals, card("Spend", {}, empty("Nothing was used in these days.")));
+
+  const parts = partsOf(usage.groups, by);
+  const plot = (title, figure, show) => {
+    const series = plotted(parts).map((part) => ({ ...part, values: daily(part.groups, days, figure) }));
+    return card(title, {}, bars({ title: `${title} by day`, labels: days.map(showUtcDay), series, show }));
+  };
+  const total = (part, name) => sum(part.groups, (group) => group[name]);
+  const share = ({ nanos, color }) =>
+    meter(nanos / usage.charged_nanos, percent(nanos / usage.charged_nanos || 0), color);
+  const about = parts.length > MOST_ROWS && `The ${MOST_ROWS} that spent most. The CSV has them all.`;
+  return stack(
+    totals,
+    columns(
+      plot("Spend", spend, (value) => money(1e9 * value)),
+      plot("Tokens", tokens, number),
+    ),
+    card(
+      `By ${by}`,
+      { about, tools: a({ class: "button small", href: csv, download: "" }, "Download CSV") },
+      table(parts.slice(0, MOST_ROWS), [
+        column("Name", (part) => part.name),
+        column("Share of spend", share),
+        figure("Requests", (part) => number(total(part, "requests"))),
+        figure("Input tokens", (part) => number(total(part, "input_tokens"))),
+        figure("Output tokens", (part) => number(total(part, "output_tokens"))),
+        figure("Spent", (part) => money(part.nanos)),
+      ]),
+    ),
+  );
+}
+
+function balance({ prepaid, balance_nanos, available_nanos }) {
+  if (!prepaid) return ["Balance", "Metered", "You have no prepaid limit"];
+  return ["Balance", money(balance_nanos), `${money(available_nanos)} after your bookings`];
+}
+
+function thisMonth({ month_nanos, monthly_budget_nanos: budget }) {
+  return [
+    "This month",
+    money(month_nanos),
+    budget == null ? "spent or booked" : `spent or booked, of ${money(budget)}`,
+  ];
+}
+
+/** One for each model, key, tier or tenant. Those that spent most come first. */
+function partsOf(all, by) {
+  const colorOf = palette();
+  return [...Map.groupBy(all, ({ group }) => group[by])]
+    .map(([id, groups]) => ({ id, groups, name: groups[0].key_name ?? id, nanos: sum(groups, (g) => g.charged_nanos) }))
+    .sort((one, other) => other.nanos - one.nanos)
+    .map((part, rank) => ({ ...part, color: rank < MOST_SERIES ? colorOf(part.id) : "var(--taken)" }));
+}
+
+function plotted(parts) {
+  const rest = parts.slice(MOST_SERIES);
+  const others = rest.length ? [{ ...rest[0], name: "Others", groups: rest.flatMap(({ groups }) => groups) }] : [];
+  return [...parts.slice(0, MOST_SERIES), ...others];
+}
+
+function daily(groups, days, figure) {
+  const byDay = Map.groupBy(groups, ({ group }) => group.day);
+  return days.map((day) => sum(byDay.get(day) ?? [], figure));
+}

@@ -1,0 +1,65 @@
+// Looking at a booking, extending it and cancelling it, without leaving the page.
+
+import { api, path } from "../lib/api.js";
+import { ask, closer, open, orToast, toast } from "../lib/dialog.js";
+import { a, footer } from "../lib/dom.js";
+import { money } from "../lib/format.js";
+import { checkbox, field } from "../lib/forms.js";
+import { showTime, showWindow } from "../lib/time.js";
+import { viewer } from "../lib/viewer.js";
+import { action, badge, facts } from "../lib/widgets.js";
+import { addressOf, isLive, troubles, whatItHas } from "./describe.js";
+import { cancelTerms } from "./quote.js";
+
+export function openBooking(id) {
+  orToast(api.get(path`/bookings/${id}`).then(summarize));
+}
+
+function summarize(booking) {
+  open(
+    booking.model,
+    facts({
+      State: badge(booking.state),
+      Tenant: viewer.isStaff && booking.tenant,
+      When: showWindow(booking.start, booking.end),
+      Has: whatItHas(booking),
+      Price: money(booking.price_nanos),
+      Charged: money(booking.charged_nanos),
+    }),
+    troubles(booking),
+    footer(closer(), changes(booking), a({ class: "button primary", href: addressOf(booking) }, "Details")),
+  );
+}
+
+export function changes(booking, size = "") {
+  if (!viewer.mayChange || !isLive(booking)) return null;
+  return [
+    action("Extend", () => extend(booking), size),
+    action("Cancel", () => orToast(cancel(booking)), `danger ${size}`),
+  ];
+}
+
+function extend(booking) {
+  const hours = (new Date(booking.booked_end) - new Date(booking.booked_start)) / 3_600_000;
+  ask(`Extend ${booking.model}`, {
+    about: `It ends ${showTime(booking.end)}. Each further hour costs ${money(booking.price_nanos / hours)}.`,
+    fields: field("Time to add", { name: "duration", value: "30m", required: true }, "Such as 30m or 2h"),
+    action: "Extend",
+    submit: (body) => api.post(path`/bookings/${booking.id}/extend`, body),
+    done: ({ end }) => toast(`Extended until ${showTime(end)}.`),
+  });
+}
+
+async function cancel(booking) {
+  const terms = await api.get("/capacity", { version: booking.capacity_version });
+  const isFree = viewer.isOperator || booking.at_risk;
+  const fee = { cancel_notice_s: terms.cancel_notice, cancel_fee_percent: isFree ? 0 : terms.cancel_fee_percent };
+  ask(`Cancel ${booking.model}?`, {
+    about: `${showWindow(booking.start, booking.end)}. ${cancelTerms(fee)}`,
+    fields: booking.series && checkbox("Cancel the rest of its series too", "series"),
+    action: "Cancel the booking",
+    tone: "destroy",
+    submit: (query) => api.delete(path`/bookings/${booking.id}`, query),
+    done: ({ charged_nanos }) => toast(`Cancelled. It cost ${money(charged_nanos)}.`),
+  });
+}

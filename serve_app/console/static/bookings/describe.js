@@ -1,0 +1,18 @@
+// A booking in words.
+
+import { path } from "../lib/api.js";
+import { number, plural } from "../lib/format.js";
+import { localize } from "../lib/time.js";
+import { notice } from "../lib/widgets.js";
+
+export const addressOf = ({ id }) => path`#/bookings/${id}`;
+export const isLive = ({ state }) => !["completed", "cancelled", "failed"].includes(state);
+
+export function whatItHas({ kind, devices, tokens_per_s, streams }) {
+  if (kind === "seat") return `A seat of ${plural(streams, "stream")} at ${number(tokens_per_s)} tokens/s`;
+  return devices.length > 1 ? `${devices.length} whole devices` : "A whole device";
+}
+
+export function troubles({ at_risk, reason }) {
+  return [at_risk && notice("warn", localize(at_risk)), reason && notice("bad", localize(reason))];
+}

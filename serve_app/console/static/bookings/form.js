@@ -1,0 +1,131 @@
+// The form for a new booking. It shows the price of what is typed before it lets anything be booked.
+
+import { api, send } from "../lib/api.js";
+import { ask, orToast, toast } from "../lib/dialog.js";
+import { a, div, redraw } from "../lib/dom.js";
+import { checkbox, choice, field, labelled, pair, timeInput, valuesOf } from "../lib/forms.js";
+import { MINUTE, ZONE, now, showDuration, showWindow } from "../lib/time.js";
+import { viewer } from "../lib/viewer.js";
+import { notice } from "../lib/widgets.js";
+import { addressOf } from "./describe.js";
+import { showConflict, showQuote } from "./quote.js";
+
+const QUOTE_AFTER_MS = 200;
+const KINDS = [
+  ["gpu", "A whole device"],
+  ["seat", "A seat, with a promised speed"],
+];
+const REPEATS = [
+  ["", "Never"],
+  ["daily", "Every day"],
+  ["weekdays", "On weekdays"],
+  ["weekly", "Every week"],
+];
+
+/** `given` may hold a `start`, an `end`, a `type` of device, a `kind` and a `model`. */
+export function openBookingForm(given = {}) {
+  orToast(Promise.all([models(), tenants()]).then(([models, tenants]) => openWith(given, models, tenants)));
+}
+
+async function models() {
+  if (viewer.isStaff) return (await api.list("/models")).map(({ name }) => name);
+  return (await (await send("GET", "/v1/models")).json()).data.map(({ id }) => id);
+}
+
+async function tenants() {
+  return viewer.isStaff ? (await api.list("/tenants")).map(({ name }) => name) : null;
+}
+
+function openWith(given, models, tenants) {
+  if (!models.length) return toast("There is no model to book yet.");
+  if (tenants?.length === 0) return toast("A booking is for a tenant. ", a({ href: "#/tenants" }, "Add one first"));
+  const start = timeInput("start", given.start);
+  const price = div({ class: "quote", "aria-live": "polite" });
+  const explain = (error) => showConflict(error, (at) => (start.set(at), form.dispatchEvent(new Event("input"))));
+  const form = ask("New booking", {
+    fields: [fields(given, models, tenants, start), price],
+    action: "Book",
+    submit: (values) => api.post("/bookings", requestOf(values)),
+    explain,
+    done: booked,
+  });
+  const book = form.querySelector("[type=submit]");
+  let [turn, timer] = [0, undefined];
+
+  async function quote(mine) {
+    let shown;
+    try {
+      shown = showQuote(await api.post("/quotes", requestOf(valuesOf(form))));
+      if (mine === turn) book.disabled = false;
+    } catch (error) {
+      shown = explain(error);
+    }
+    if (mine !== turn) return;
+    const hadFocus = price.contains(document.activeElement);
+    price.replaceChildren(shown);
+    price.ariaBusy = null;
+    if (hadFocus) book.focus();
+  }
+
+  function changed() {
+    const { kind, repeat } = form.elements;
+    const applies = { gpu: kind.value === "gpu", seat: kind.value === "seat", series: repeat.value };
+    for (const part of form.querySelectorAll("[data-for]")) {
+      part.hidden = !applies[part.dataset.for];
+      for (const control of part.querySelectorAll("input")) control.disabled = part.hidden;
+    }
+    book.disabled = price.ariaBusy = true;
+    clearTimeout(timer);
+    timer = setTimeout(quote, QUOTE_AFTER_MS, ++turn);
+  }
+
+  redraw(price, notice("", "Working out the price…"));
+  form.addEventListener("input", changed);
+  changed();
+}
+
+function fields({ start: from, end, type, kind, model }, models, tenants, start) {
+  const minutes = end ? Math.max(1, Math.floor((end - (from ?? now())) / MINUTE)) : 60;
+  const duration = showDuration(minutes * MINUTE, 3);
+  const whole = (name, value, max) => ({ name, value, type: "number", min: 1, max, required: true });
+  return [
+    tenants && choice("Tenant", { name: "tenant" }, tenants),
+    pair(
+      choice("Model", { name: "model", value: model }, models),
+      choice("Kind", { name: "kind", value: kind ?? (type === "provider" ? "seat" : "gpu") }, KINDS),
+    ),
+    div(
+      { "data-for": "seat" },
+      pair(
+        field("Tokens per second", { ...whole("tokens_per_s", 20), min: 0.01, step: "any" }, "For each stream"),
+        field("Streams", whole("streams", 1, 4096), "Requests at a time"),
+      ),
+    ),
+    pair(
+      labelled("Start", start, "Leave it blank for now"),
+      field("Duration", { name: "duration", value: duration, required: true }, "Such as 90m, 2h or 3 days"),
+    ),
+    pair(
+      field("Type of device", { name: "gpu_type", value: type, placeholder: "The cheapest that is free" }),
+      choice("Repeat", { name: "repeat" }, REPEATS),
+    ),
+    div({ "data-for": "series" }, field("Occurrences", whole("count", 4, 366))),
+    div({ "data-for": "gpu" }, checkbox("Let spot work use the device while it is idle", "lend")),
+  ];
+}
+
+function requestOf({ tokens_per_s, streams, lend, repeat, count, ...common }) {
+  if (!common.duration) throw new Error("Give a duration, such as 90m.");
+  if (repeat && !common.start) throw new Error("Give a start, which sets the first day and the time of day.");
+  return {
+    ...common,
+    ...(common.kind === "seat" ? { tokens_per_s, streams } : { lend }),
+    repeat: repeat && { days: repeat, count, timezone: ZONE },
+  };
+}
+
+/** One for now has progress to watch. */
+function booked(booking) {
+  if (new Date(booking.start) - now() < MINUTE) location.hash = addressOf(booking);
+  else toast(`Booked for ${showWindow(booking.start, booking.end)}. `, a({ href: addressOf(booking) }, "Open it"));
+}

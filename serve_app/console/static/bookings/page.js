@@ -1,0 +1,120 @@
+// The page of one booking.
+
+import { api, path, url } from "../lib/api.js";
+import { a, div, h1, header, p, span, strong } from "../lib/dom.js";
+import { compact, money, number, plural, shortId } from "../lib/format.js";
+import { live } from "../lib/live.js";
+import { column, figure, table } from "../lib/table.js";
+import { localize, now, showDuration, showTime, showWindow } from "../lib/time.js";
+import { viewer } from "../lib/viewer.js";
+import { badge, card, columns, facts, figures, stack } from "../lib/widgets.js";
+import { changes } from "./actions.js";
+import { isLive, troubles, whatItHas } from "./describe.js";
+import { progress } from "./progress.js";
+import { snippet } from "./snippet.js";
+import { speed } from "./speed.js";
+import { tryBox } from "./try.js";
+
+const STATEMENT_EVERY_MS = 5000;
+
+export function bookingPage(id) {
+  // These hold what is typed, so they are made once, and no refresh touches them.
+  const using = div();
+  let [statement, statedAt, stated] = [null, 0, null];
+
+  async function load() {
+    const booking = await api.get(path`/bookings/${id}`);
+    // A statement has every gateway ship its usage, so it is asked for less often.
+    if (stated !== booking.state + booking.end || Date.now() - statedAt > STATEMENT_EVERY_MS) {
+      statement = await api.get(path`/bookings/${id}/statement`);
+      [statedAt, stated] = [Date.now(), booking.state + booking.end];
+    }
+    if (!isLive(booking)) using.replaceChildren();
+    else if (!using.firstChild) using.append(columns(snippet(booking), tryBox(booking, answered)));
+    return { booking, statement };
+  }
+
+  function answered() {
+    statedAt = 0;
+  }
+
+  return stack(
+    live(load, draw, ({ booking }) => (isLive(booking) ? 1000 : 30_000)),
+    using,
+  );
+}
+
+function draw({ booking, statement }) {
+  const { delivered } = statement;
+  return stack(
+    header(
+      { class: "heading" },
+      div(
+        h1(booking.model, " ", badge(booking.state)),
+        p({ class: "quiet" }, `${whatItHas(booking)} · ${showWindow(booking.start, booking.end)}`),
+      ),
+      div({ class: "tools" }, changes(booking)),
+    ),
+    troubles(booking),
+    isLive(booking) && progress(booking),
+    figures(
+      timeLeft(booking, delivered),
+      ["Charged", money(booking.charged_nanos), `of ${money(booking.price_nanos)} booked`],
+      ["Credited", money(statement.credited_nanos), "for delays, downtime and misses"],
+      [
+        "Tokens",
+        compact(delivered.input_tokens + delivered.output_tokens),
+        `in ${plural(delivered.requests, "request")}`,
+      ],
+    ),
+    speed(statement),
+    columns(charges(statement), details(booking)),
+  );
+}
+
+function timeLeft({ state, start, end }, delivered) {
+  if (state === "active") return ["Time left", showDuration(new Date(end) - now()), `until ${showTime(end)}`];
+  if (!isLive({ state })) return ["Time served", showDuration(1000 * delivered.seconds), `It is ${state}`];
+  if (new Date(start) > now()) return ["Starts in", showDuration(new Date(start) - now()), showTime(start)];
+  return ["Time left", "Starting", "The wait is not charged"];
+}
+
+function charges({ id, lines, notes, charged_nanos, overrun_nanos }) {
+  const total = { text: strong("Charged"), nanos: charged_nanos, item: "total" };
+  const csv = a(
+    { class: "button small", href: url(path`/bookings/${id}/statement`, { format: "csv" }), download: "" },
+    "Download CSV",
+  );
+  const overrun = overrun_nanos > 0 && `Tokens after its end cost another ${money(overrun_nanos)}, as spot.`;
+  return card(
+    "Charges and credits",
+    { tools: csv },
+    table(
+      [...lines, total],
+      [
+        column("Item", (line) => line.text),
+        figure("Time", (line) => line.seconds > 0 && showDuration(1000 * line.seconds)),
+        figure("Amount", (line) => (line === total ? strong : span)(money(line.nanos))),
+      ],
+    ),
+    [...notes, overrun].map((note) => note && p({ class: "quiet small" }, localize(note))),
+  );
+}
+
+function details(booking) {
+  return card(
+    "Details",
+    {},
+    facts({
+      Id: booking.id,
+      Tenant: viewer.isStaff && booking.tenant,
+      Device: [booking.gpu_type, booking.devices.map(shortId).join(", ")].filter(Boolean).join(" · "),
+      "Model check": booking.model_check && badge(booking.model_check),
+      "Input allowance": booking.input_tokens_per_s && `${number(booking.input_tokens_per_s)} tokens/s`,
+      "Beyond the seat": { spot: "Requests are paid per token", wait: "Requests wait" }[booking.overflow],
+      "While idle": booking.lend && "Spot work may use it",
+      "Only for keys": booking.keys.join(", "),
+      Series: booking.series,
+    }),
+  );
+}

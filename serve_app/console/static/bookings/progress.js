@@ -1,0 +1,29 @@
+// The steps from a booking's sale to its first token, and which it is at.
+
+import { li, ol, p, section } from "../lib/dom.js";
+import { localize } from "../lib/time.js";
+import { meter } from "../lib/widgets.js";
+
+const STEPS = ["Booked", "Download", "Load", "Check", "Active"];
+
+function stepOf({ state, download_percent }) {
+  if (state === "loading") return download_percent == null ? "Load" : "Download";
+  return { scheduled: "Booked", verifying: "Check", active: "Active" }[state];
+}
+
+export function progress(booking) {
+  const at = STEPS.indexOf(stepOf(booking));
+  const step = (name, n) => {
+    const isDone = n < at || (n === at && ["scheduled", "active"].includes(booking.state));
+    return li({ class: isDone && "done", "aria-current": n === at && "step" }, name);
+  };
+  const early = booking.state === "scheduled" && "Its model is loaded and checked ahead of the start.";
+  const why = localize(booking.waiting_for) ?? early;
+  return section(
+    { class: "card", key: "progress", "aria-label": "Progress" },
+    ol({ class: "steps" }, STEPS.map(step)),
+    booking.download_percent != null &&
+      meter(booking.download_percent / 100, `${booking.download_percent}% of its files`),
+    why && p({ class: "quiet centered", role: "status" }, why),
+  );
+}

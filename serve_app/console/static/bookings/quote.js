@@ -1,0 +1,36 @@
+// What a booking would cost, or why it cannot be had.
+
+import { div, p, strong } from "../lib/dom.js";
+import { money, plural } from "../lib/format.js";
+import { MINUTE, showDuration, showTime, showWindow } from "../lib/time.js";
+import { action, notice } from "../lib/widgets.js";
+
+export function showQuote(quote) {
+  const more = quote.occurrences.length - 1;
+  return div(
+    { class: "notice price" },
+    div(
+      p(showWindow(quote.start, quote.end), more > 0 && `, and ${plural(more, "more time")}`),
+      p({ class: "quiet small" }, quote.gpu_type && `${quote.gpu_type}. `, cancelTerms(quote)),
+    ),
+    div(p({ class: "quiet small" }, "Price"), strong(money(quote.price_nanos))),
+  );
+}
+
+export function cancelTerms({ cancel_notice_s, cancel_fee_percent }) {
+  if (!cancel_fee_percent) return "If it is cancelled, only the time used is charged.";
+  const until = cancel_notice_s ? `${showDuration(1000 * cancel_notice_s)} before the start` : "the start";
+  return `Cancelling is free until ${until}, and then costs ${cancel_fee_percent}% of the time not used.`;
+}
+
+/** `take` is given the start of the next free window, if that is wanted. */
+export function showConflict({ code, message, nextAvailable }, take) {
+  if (code !== "no_capacity" || !nextAvailable) return notice("bad", message);
+  const start = new Date(Math.ceil(nextAvailable / MINUTE) * MINUTE);
+  const cause = message.replace(/ The next opening is at .*/, "");
+  return notice(
+    "warn",
+    p(cause),
+    action(`Take the next free window: ${showTime(start)}`, () => take(start)),
+  );
+}

@@ -1,0 +1,83 @@
+// A small box that sends one prompt to a booking's model, and shows the answer as it comes.
+
+import { Refusal, send } from "../lib/api.js";
+import { div, p, textarea } from "../lib/dom.js";
+import { number } from "../lib/format.js";
+import { actionForm, labelled } from "../lib/forms.js";
+import { viewer } from "../lib/viewer.js";
+import { action, card, empty } from "../lib/widgets.js";
+
+const MOST_TOKENS = 200;
+const TIERS = { gpu: "Served on your device", seat: "Served by your seat", spot: "Served as spot, and paid per token" };
+
+export function tryBox({ model, task }, answered) {
+  if (viewer.isStaff)
+    return card("Try it", {}, empty("Only a tenant can use a model, since somebody has to be billed."));
+  const [answer, summary] = [
+    div({ class: "answer", role: "log", "aria-label": "Answer" }),
+    p({ class: "quiet small" }),
+  ];
+  let running = new AbortController();
+  const stop = Object.assign(
+    action("Stop", () => running.abort()),
+    { hidden: true },
+  );
+
+  async function submit({ prompt }) {
+    running = new AbortController();
+    addEventListener("hashchange", () => running.abort(), { signal: running.signal });
+    answer.textContent = summary.textContent = "";
+    stop.hidden = false;
+    try {
+      summary.textContent = await (task === "embed" ? embed : chat)(model, prompt ?? "", answer, running.signal);
+    } catch (error) {
+      if (!running.signal.aborted) throw error;
+      summary.textContent = "Stopped.";
+    } finally {
+      running.abort();
+      stop.hidden = true;
+      answered();
+    }
+  }
+
+  const fields = labelled("Prompt", textarea({ name: "prompt", rows: 2, required: true }));
+  const about = "Until the booking is active, this is paid per token.";
+  return card("Try it", { about }, actionForm({ fields, action: "Send", submit, beside: stop }), answer, summary);
+}
+
+async function chat(model, content, answer, signal) {
+  const messages = [{ role: "user", content }];
+  const body = { model, messages, max_tokens: MOST_TOKENS, stream: true, stream_options: { include_usage: true } };
+  const response = await send("POST", "/v1/chat/completions", { body, signal });
+  const began = performance.now();
+  let tokens = 0;
+  for await (const event of events(response)) {
+    if (event.error) throw new Refusal(event.error);
+    answer.append(event.choices[0]?.delta.content ?? "");
+    answer.scrollTop = answer.scrollHeight;
+    tokens = event.usage?.completion_tokens ?? tokens;
+  }
+  return `${tierOf(response)}: ${tokens} tokens in ${number((performance.now() - began) / 1000)} s.`;
+}
+
+async function embed(model, input, answer, signal) {
+  const response = await send("POST", "/v1/embeddings", { body: { model, input }, signal });
+  const { embedding } = (await response.json()).data[0];
+  answer.textContent = `${embedding
+    .slice(0, 8)
+    .map((value) => value.toFixed(4))
+    .join(", ")}, …`;
+  return `${tierOf(response)}: ${embedding.length} dimensions.`;
+}
+
+const tierOf = (response) => TIERS[response.headers.get("x-slotbook-tier")];
+
+async function* events(response) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let rest = "";
+  for (let chunk; !(chunk = await reader.read()).done;) {
+    const lines = (rest + chunk.value).split("\n");
+    rest = lines.pop();
+    yield* lines.filter((line) => line.startsWith("data: {")).map((line) => JSON.parse(line.slice("data: ".length)));
+  }
+}

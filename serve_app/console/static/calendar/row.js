@@ -1,0 +1,76 @@
+// One device, and what takes its time.
+
+import { openBooking } from "../bookings/actions.js";
+import { openBookingForm } from "../bookings/form.js";
+import { close, closer, open } from "../lib/dialog.js";
+import { button, div, footer, p, span, strong } from "../lib/dom.js";
+import { palette, shortId } from "../lib/format.js";
+import { now, showWindow } from "../lib/time.js";
+import { viewer } from "../lib/viewer.js";
+import { action } from "../lib/widgets.js";
+import { removeMaintenance } from "../operator/maintenance.js";
+import { beginDrag } from "./drag.js";
+import { seatGroups, seatsBar } from "./seats.js";
+
+/** Of the window. A narrower bar has no room for words. */
+const LEAST_FOR_WORDS = 0.05;
+
+const colorOf = palette();
+
+export function row(device, window) {
+  const claims = device.claims.map((claim) => ({ ...claim, start: new Date(claim.start), end: new Date(claim.end) }));
+  const book = (times) => viewer.mayChange && openBookingForm({ type: device.type, ...times });
+
+  /** Seats are drawn together, so they have several `claims`. */
+  function bar({ start, end, name, note, kind, onclick, marks, claims }) {
+    const [known, another] = new Set(claims.flatMap((claim) => claim.tenant ?? []));
+    const title = `${[name, note].filter(Boolean).join(", ")}, ${showWindow(start, end)}`;
+    const style = { ...window.box(start, end), "--color": another ? "var(--quiet)" : known ? colorOf(known) : "" };
+    const isWide = window.place(end) - window.place(start) > LEAST_FOR_WORDS;
+    const classes = `claim ${kind} ${known ? "" : "others"} ${end <= now() ? "ended" : ""}`;
+    return button(
+      { key: claims[0].id ?? +start, class: classes, tabindex: -1, title, "aria-label": title, style, onclick },
+      marks,
+      isWide && span({ class: "words" }, strong(name), span(note)),
+    );
+  }
+
+  const seats = seatGroups(claims.filter(({ kind }) => kind === "seat")).map((group) => seatsBar(group, window, book));
+  const others = claims
+    .filter(({ kind }) => kind !== "seat")
+    .map((claim) => ({ ...claim, ...describe(claim), claims: [claim] }));
+  const bars = [...seats, ...others].sort((one, other) => one.start - other.start);
+  const start = window.start > now() ? window.start : null;
+  return div(
+    { class: "row", key: device.id, role: "group", "aria-label": `${device.node} ${shortId(device.id)}` },
+    button(
+      { class: "device", tabindex: -1, title: `${device.id}\n${device.type}`, onclick: () => book({ start }) },
+      div(strong(device.node), span(shortId(device.id))),
+      device.in_service ? span(device.type) : span({ class: "out" }, "Out of service"),
+    ),
+    div(
+      { class: "track", onpointerdown: viewer.mayChange ? (event) => beginDrag(event, window, bars, book) : null },
+      bars.map(bar),
+      device.has_more && span({ class: "more" }, "More are booked than fit. Choose a shorter span."),
+    ),
+  );
+}
+
+function describe(claim) {
+  const tell = (title, text, more) => () => open(title, p(text), footer(more, closer()));
+  const when = () => showWindow(claim.start, claim.end);
+  if (claim.kind === "drain") {
+    return { name: "Drained", onclick: tell("Drained", "This device is out of service until further notice.") };
+  }
+  if (claim.kind === "maintenance") {
+    const remove = viewer.isOperator && action("Remove", () => (close(), removeMaintenance(claim)), "danger");
+    return {
+      name: "Maintenance",
+      note: claim.reason,
+      onclick: tell("Maintenance", [when(), ". ", claim.reason], remove),
+    };
+  }
+  if (!claim.id) return { name: "Taken", onclick: () => tell("Taken", `Another tenant has this device: ${when()}.`)() };
+  const note = viewer.isStaff ? claim.tenant : claim.state;
+  return { name: claim.model, note, kind: `gpu ${claim.state}`, onclick: () => openBooking(claim.id) };
+}

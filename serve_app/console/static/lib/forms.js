@@ -1,0 +1,83 @@
+// Fields, and a form that sends one request and shows its refusal.
+
+import { button, div, footer, form, input, label, option, redraw, select, span } from "./dom.js";
+import { wallTime } from "./time.js";
+import { notice } from "./widgets.js";
+
+let hints = 0;
+
+export function labelled(text, control, hint) {
+  const id = `hint-${++hints}`;
+  if (hint) control.setAttribute("aria-describedby", id);
+  return div({ class: "field" }, label(span(text), control), hint && span({ class: "quiet small", id }, hint));
+}
+
+export const field = (text, attributes, hint) => labelled(text, input({ autocomplete: "off", ...attributes }), hint);
+export const checkbox = (text, name) => label({ class: "check" }, input({ type: "checkbox", name }), text);
+export const pair = (...fields) => div({ class: "pair" }, fields);
+
+/** `options` holds values, or pairs of a value and its words. */
+export function menu({ value, ...attributes }, options) {
+  const pairs = options.map((one) => (Array.isArray(one) ? one : [one, one]));
+  return select(
+    attributes,
+    pairs.map(([its, text]) => option({ value: its, selected: its === value }, text)),
+  );
+}
+
+export const choice = (text, attributes, options, hint) => labelled(text, menu(attributes, options), hint);
+
+/** It keeps an instant that it was given, since the time on the wall names two of them when the clocks go back. */
+export function timeInput(name, at) {
+  const element = input({ type: "datetime-local", name, max: "8999-12-31T00:00" });
+  element.set = (instant) => ([at, element.value] = [instant, instant ? wallTime(instant) : ""]);
+  element.read = () => {
+    if (!element.value) return null;
+    if (at && wallTime(at) === element.value) return at;
+    const typed = new Date(element.value);
+    if (wallTime(typed) !== element.value) throw new Error("The clocks skip that time. Choose another.");
+    return typed;
+  };
+  element.set(at);
+  return element;
+}
+
+/** By name. What is blank is null. */
+export function valuesOf(form) {
+  const read = (control) => {
+    if (control.type === "checkbox") return control.checked;
+    if (control.read) return control.read();
+    if (!control.value.trim()) return null;
+    return control.type === "number" ? control.valueAsNumber : control.value.trim();
+  };
+  return Object.fromEntries([...form.elements].filter((control) => control.name).map((c) => [c.name, read(c)]));
+}
+
+/** Only what was edited, so that a change made elsewhere in the meantime is not undone. */
+export function changesOf(form) {
+  const isEdited = ([name]) => form.elements[name].value !== form.elements[name].defaultValue;
+  return Object.fromEntries(Object.entries(valuesOf(form)).filter(isEdited));
+}
+
+/** `explain` may show a refusal in a way of its own. */
+export function actionForm({ fields, action, submit, tone = "primary", beside, explain }) {
+  const problem = div({ class: "problem" });
+  const send = button({ type: "submit", class: tone }, action);
+
+  async function onsubmit(event) {
+    event.preventDefault();
+    if (element.ariaBusy) return;
+    element.ariaBusy = true;
+    redraw(problem);
+    try {
+      await submit(valuesOf(element), element);
+    } catch (error) {
+      redraw(problem, explain ? explain(error) : notice("bad", error.message));
+    } finally {
+      element.ariaBusy = null;
+    }
+  }
+
+  const element = form({ onsubmit, oninput: () => redraw(problem) }, fields, problem, footer(beside, send));
+  return element;
+}

@@ -1,0 +1,90 @@
+// The pieces that pages are made of.
+
+import { button, code, dd, div, dl, dt, h1, h2, header, p, pre, section, span, strong } from "./dom.js";
+
+export function page(title, { about, tools }, ...content) {
+  const heading = div(h1(title), about && p({ class: "quiet" }, about));
+  return [header({ class: "heading" }, heading, div({ class: "tools" }, tools)), content];
+}
+
+export function card(title, { about, tools }, ...content) {
+  const heading = div(h2(title), about && p({ class: "quiet small" }, about));
+  return section(
+    { class: "card", key: title, "aria-label": title },
+    header({ class: "heading" }, heading, div({ class: "tools" }, tools)),
+    content,
+  );
+}
+
+export const columns = (...parts) => div({ class: "columns" }, parts);
+export const stack = (...parts) => div({ class: "stack" }, parts);
+
+/** Each is [name, value, a note]. */
+export function figures(...all) {
+  const one = ([name, value, note]) => div({ class: "card" }, dt(name), dd(strong(value), span(note)));
+  return dl({ class: "figures" }, all.filter(Boolean).map(one));
+}
+
+/** Those without a value are left out. */
+export function facts(named) {
+  const given = Object.entries(named).filter(([, value]) => value);
+  return dl(
+    { class: "facts" },
+    given.map(([name, value]) => [dt(name), dd(value)]),
+  );
+}
+
+export const action = (text, onclick, kind = "") => button({ type: "button", class: kind, onclick }, text);
+export const twoLines = (first, second) => [div(first), second && div({ class: "quiet small" }, second)];
+export const notice = (tone, ...text) => div({ class: `notice ${tone}`, role: tone === "bad" && "alert" }, text);
+export const empty = (text, next) => div({ class: "empty" }, p(text), next);
+
+export function failure(error, retry) {
+  return div(
+    { class: "empty", role: "alert" },
+    strong("This could not be loaded"),
+    p(error.message),
+    action("Try again", retry),
+  );
+}
+
+const TONES = {
+  good: ["active", "ready", "passed"],
+  busy: ["scheduled", "loading", "verifying", "restarting"],
+  warn: ["draining", "drained", "stopping", "maintenance", "unreachable", "inconclusive", "at risk"],
+  bad: ["failed", "lost", "quarantined", "unavailable"],
+};
+
+export function badge(state) {
+  return span({ class: `badge ${Object.keys(TONES).find((tone) => TONES[tone].includes(state)) ?? ""}` }, state);
+}
+
+export function meter(fraction, text, color = "var(--accent)") {
+  const filled = span({ style: { width: `${100 * Math.min(1, fraction || 0)}%`, background: color } });
+  return div({ class: "meter" }, text && div(text), div({ class: "bar" }, filled));
+}
+
+/** Buttons of which one is pressed. `options` maps values to their words. */
+export function switcher(name, options, current, choose) {
+  const buttons = Object.entries(options).map(([value, text]) => {
+    const onclick = ({ currentTarget: pressed }) => {
+      for (const other of pressed.parentNode.children) other.ariaPressed = other === pressed;
+      choose(value);
+    };
+    return button({ type: "button", "aria-pressed": String(value === current), onclick }, text);
+  });
+  return div({ class: "switcher", role: "group", "aria-label": name }, buttons);
+}
+
+export function copyable(text) {
+  async function copy({ currentTarget: pressed }) {
+    getSelection().selectAllChildren(pressed.previousSibling);
+    // Browsers offer the clipboard only over HTTPS and on localhost.
+    const copied = await navigator.clipboard?.writeText(text).then(
+      () => true,
+      () => false,
+    );
+    pressed.textContent = copied || document.execCommand("copy") ? "Copied" : "Selected";
+  }
+  return div({ class: "copyable" }, pre({ tabindex: 0 }, code(text)), action("Copy", copy, "small"));
+}

@@ -1,0 +1,109 @@
+// Finds out who is looking, and shows the page that the address names.
+
+import { keysPage } from "./account/keys.js";
+import { usagePage } from "./account/usage.js";
+import { bookingsPage } from "./bookings/list.js";
+import { bookingPage } from "./bookings/page.js";
+import { calendarPage } from "./calendar/page.js";
+import { api, onSignedOut } from "./lib/api.js";
+import { a, button, div, header, img, main, nav, span, strong } from "./lib/dom.js";
+import { toast } from "./lib/dialog.js";
+import { viewer } from "./lib/viewer.js";
+import { empty, failure, page } from "./lib/widgets.js";
+import { auditPage } from "./operator/audit.js";
+import { devicesPage } from "./operator/devices.js";
+import { earningsPage } from "./operator/earnings.js";
+import { limitsPage } from "./operator/limits.js";
+import { modelsPage } from "./operator/models.js";
+import { tenantsPage } from "./operator/tenants.js";
+import { signInPage } from "./sign-in.js";
+
+const EVERYONES = {
+  calendar: ["Calendar", calendarPage],
+  bookings: ["Bookings", (query, id) => (id ? bookingPage(id) : bookingsPage(query))],
+  usage: ["Usage", usagePage],
+  keys: ["Keys", keysPage],
+};
+const OPERATORS = {
+  devices: ["Devices", devicesPage],
+  models: ["Models", modelsPage],
+  tenants: ["Tenants", tenantsPage],
+  limits: ["Limits", limitsPage],
+  earnings: ["Earnings", earningsPage],
+  audit: ["Audit trail", auditPage],
+};
+
+const app = document.getElementById("app");
+
+async function start(notice) {
+  viewer.set(null);
+  closeDialogs();
+  try {
+    const { caller, oidc } = await api.get("/sign-in");
+    viewer.set(caller);
+    if (caller) return route();
+    document.title = "Sign in · Slotbook";
+    app.replaceChildren(signInPage({ oidc, notice, done: () => start() }));
+    app.querySelector("input").focus();
+  } catch (error) {
+    app.replaceChildren(
+      main(
+        { class: "sign-in" },
+        failure(error, () => start(notice)),
+      ),
+    );
+  }
+}
+
+function route() {
+  if (!viewer.role) return;
+  closeDialogs();
+  const [path, query] = location.hash.replace(/^#\/?/, "").split("?");
+  const [name, id] = (path || "calendar").split("/");
+  const pages = new Map(Object.entries(viewer.isStaff ? { ...EVERYONES, ...OPERATORS } : EVERYONES));
+  const [title, draw] = pages.get(name) ?? ["Not found", notFound];
+  const content = main({ tabindex: -1 }, draw(new URLSearchParams(query), id));
+  document.title = `${title} · Slotbook`;
+  app.replaceChildren(sidebar(name), content);
+  app.querySelector("[aria-current]")?.scrollIntoView({ block: "nearest", inline: "center" });
+  content.focus({ preventScroll: true });
+  scrollTo(0, 0);
+}
+
+function sidebar(current) {
+  const links = (pages) =>
+    Object.entries(pages).map(([name, [title]]) =>
+      a({ href: `#/${name}`, "aria-current": name === current && "page" }, title),
+    );
+  return header(
+    { class: "sidebar" },
+    a({ class: "brand", href: "#/calendar" }, img({ src: "/console/icon.svg", alt: "" }), "Slotbook"),
+    nav(links(EVERYONES), viewer.isStaff && [span("Operator"), links(OPERATORS)]),
+    div(
+      { class: "viewer" },
+      div(strong(viewer.tenant ?? viewer.role), span(viewer.name && `Key: ${viewer.name}`)),
+      button({ onclick: signOut }, "Sign out"),
+    ),
+  );
+}
+
+function notFound() {
+  return page("Not found", {}, empty("There is no such page.", a({ href: "#/calendar" }, "Go to the calendar")));
+}
+
+async function signOut() {
+  try {
+    await api.delete("/sign-in");
+    await start();
+  } catch (error) {
+    toast(`You are still signed in. ${error.message}`);
+  }
+}
+
+function closeDialogs() {
+  for (const dialog of document.querySelectorAll("dialog")) dialog.close();
+}
+
+onSignedOut(() => viewer.role && start("Your sign-in has ended. Sign in again."));
+addEventListener("hashchange", route);
+start();

@@ -1,0 +1,30 @@
+// The audit trail: who changed what, the newest first.
+
+import { api } from "../lib/api.js";
+import { div } from "../lib/dom.js";
+import { chosen } from "../lib/query.js";
+import { column, pager, table } from "../lib/table.js";
+import { localize, showDated } from "../lib/time.js";
+import { page, twoLines } from "../lib/widgets.js";
+
+const COLUMNS = [
+  column("When", (entry) => showDated(entry.at)),
+  column("By", (entry) => entry.by_name),
+  column("Change", (entry) => twoLines(localize(entry.summary), entry.action)),
+  column("Of", (entry) => entry.subject),
+];
+
+export function auditPage(query) {
+  const trail = chosen(query, { before: "" }, ({ before }) => api.get("/audit", { before, limit: 50 }), draw, 15_000);
+
+  function draw({ data, has_more }, { before }) {
+    const go = (before) => () => trail.choose({ before });
+    return div(
+      { class: "card" },
+      table(data, COLUMNS, { none: "Nothing has been changed yet." }),
+      pager({ first: before && go(""), next: has_more && go(data.at(-1).id) }),
+    );
+  }
+
+  return page("Audit trail", { about: "Who changed what, from the ledger's own log." }, trail.element);
+}

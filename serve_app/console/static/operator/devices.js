@@ -1,0 +1,84 @@
+// The Devices page: every node, with its devices' readings, engines and queues.
+
+import { addressOf } from "../bookings/describe.js";
+import { api } from "../lib/api.js";
+import { a, div, input } from "../lib/dom.js";
+import { number, plural, sum } from "../lib/format.js";
+import { live } from "../lib/live.js";
+import { localize } from "../lib/time.js";
+import { viewer } from "../lib/viewer.js";
+import { action, empty, figures, notice, page, stack } from "../lib/widgets.js";
+import { maintenanceCard, planMaintenance } from "./maintenance.js";
+import { nodeCard } from "./node.js";
+
+const NODES_AT_FIRST = 10;
+
+export function devicesPage() {
+  const search = input({ type: "search", "aria-label": "Find nodes", placeholder: "Find a node, device or model" });
+  const dashboard = a({ class: "button", target: "_blank", rel: "noreferrer", hidden: true }, "Ray dashboard ↗");
+  let most = NODES_AT_FIRST;
+
+  async function load() {
+    const lists = ["/devices", "/nodes", "/maintenance", "/faults", "/delays"].map((path) => api.list(path));
+    const [cluster, devices, nodes, blocks, faults, delays] = await Promise.all([api.get("/cluster"), ...lists]);
+    if (cluster.ray_dashboard) Object.assign(dashboard, { href: cluster.ray_dashboard, hidden: false });
+    return { devices, nodes, blocks, faults, delays, queues: cluster.queues };
+  }
+
+  function draw({ devices, nodes, blocks, faults, delays, queues }) {
+    const [devicesOn, queuesOn] = [devices, queues].map((items) => Map.groupBy(items, ({ node }) => node));
+    const found = nodes.filter((node) => matches(node, search.value)).sort((one, other) => isWell(one) - isWell(other));
+    const more = () => ((most += 2 * NODES_AT_FIRST), shown.redraw());
+    return stack(
+      faults.map((fault) => notice("bad", localize(fault))),
+      delays
+        .filter((booking) => booking.at_risk)
+        .slice(0, 5)
+        .map(delay),
+      summary(devices, queues),
+      blocks.length > 0 && maintenanceCard(blocks),
+      found.slice(0, most).map((node) => nodeCard(node, devicesOn.get(node.name) ?? [], queuesOn.get(node.name) ?? [])),
+      !found.length && empty(nodes.length ? "No node matches." : "No node has joined yet."),
+      found.length > most && div({ class: "pager" }, action(`Show more of the ${found.length} nodes`, more)),
+    );
+  }
+
+  const shown = live(load, draw);
+  search.oninput = shown.redraw;
+  const tools = [search, dashboard, viewer.isOperator && action("Plan maintenance", () => planMaintenance())];
+  return page("Devices", { about: "Nodes that need a look come first.", tools }, shown);
+}
+
+const isWell = (node) => [node, ...node.devices].every(({ state }) => state === "ready");
+
+function matches({ name, devices, engines }, search) {
+  const text = [name, devices.map(({ id, type }) => [id, type]), engines.map(({ model }) => model)]
+    .join()
+    .toLowerCase();
+  return search
+    .toLowerCase()
+    .split(" ")
+    .every((word) => text.includes(word));
+}
+
+function delay(booking) {
+  const link = a({ href: addressOf(booking) }, `${booking.model} for ${booking.tenant}`);
+  return notice("warn", link, " is held up. ", localize(booking.waiting_for ?? booking.at_risk));
+}
+
+function summary(devices, queues) {
+  const bookable = devices.filter((device) => device.bookable);
+  const engines = [...new Map(devices.flatMap((device) => device.engines).map((one) => [one.id, one])).values()];
+  const ready = engines.filter(({ state }) => state === "ready");
+  const inService = bookable.filter(({ state, maintenance }) => state === "ready" && !maintenance);
+  return figures(
+    ["In service", number(inService.length), `of ${plural(bookable.length, "device")}`],
+    ["Booked now", number(bookable.filter((device) => device.booking).length), "the rest are for spot work"],
+    [
+      "Slots in use",
+      number(sum(ready, (one) => one.slots_in_use)),
+      `of ${number(sum(ready, (one) => one.slots))}, in ${plural(ready.length, "engine")}`,
+    ],
+    ["Waiting", number(sum(queues, (queue) => queue.waiting)), "requests, for a slot"],
+  );
+}

@@ -1,0 +1,65 @@
+// The Earnings page: what each device earned, and its booked time beside the time that it was used.
+
+import { api, url } from "../lib/api.js";
+import { lastDays, periodSwitcher, showUtcDay } from "../lib/days.js";
+import { a } from "../lib/dom.js";
+import { money, number, shortId } from "../lib/format.js";
+import { bars } from "../lib/plots.js";
+import { chosen } from "../lib/query.js";
+import { column, figure, table } from "../lib/table.js";
+import { card, empty, figures, meter, page, stack, twoLines } from "../lib/widgets.js";
+
+const hours = (seconds) => `${number(seconds / 3600)} h`;
+const share = (percent) => (percent == null ? "–" : `${Math.round(percent)}%`);
+
+export function earningsPage(query) {
+  const report = chosen(query, { days: "30" }, load, draw, 120_000);
+  return page("Earnings", { about: "In days of UTC.", tools: periodSwitcher(report) }, report.element);
+}
+
+async function load({ days: period }) {
+  const days = lastDays(period);
+  const [daily, devices] = await Promise.all(
+    ["day", "node,device"].map((group_by) => api.get("/earnings", { from: days[0], group_by })),
+  );
+  return { days, daily, devices: devices.groups };
+}
+
+function draw({ days, daily, devices }) {
+  const byDay = new Map(daily.groups.map((group) => [group.group.day, group]));
+  const series = [
+    ["Bookings", "booking_nanos"],
+    ["Spot", "spot_nanos"],
+  ].map(([name, figure], n) => {
+    return { name, color: `var(--series-${n})`, values: days.map((day) => (byDay.get(day)?.[figure] ?? 0) / 1e9) };
+  });
+  const plot = { title: "Earnings by day", labels: days.map(showUtcDay), series, show: (value) => money(1e9 * value) };
+  const csv = url("/earnings", { from: days[0], group_by: "day,node,device", format: "csv" });
+  return stack(
+    figures(
+      ["Earned", money(daily.earned_nanos), `${money(daily.spot_nanos)} of it from spot`],
+      ["Device time", hours(daily.known_s), `in ${days.length} days`],
+      ["Booked", share(daily.booked_percent), hours(daily.booked_s)],
+      ["Used", share(daily.busy_percent), `${hours(daily.busy_s)} with a request running`],
+    ),
+    card("By day", {}, daily.earned_nanos ? bars(plot) : empty("Nothing was earned in these days.")),
+    card(
+      "By device",
+      { tools: a({ class: "button small", href: csv, download: "" }, "Download CSV") },
+      table(devices, COLUMNS, { none: "No device has been seen yet.", key: ({ group }) => group.device }),
+    ),
+  );
+}
+
+function time(seconds, percent, color) {
+  return percent == null ? "–" : meter(percent / 100, `${share(percent)} · ${hours(seconds)}`, color);
+}
+
+const COLUMNS = [
+  column("Device", ({ group }) => twoLines(shortId(group.device), group.node)),
+  column("Booked", (device) => time(device.booked_s, device.booked_percent, "var(--series-0)")),
+  column("Used", (device) => time(device.busy_s, device.busy_percent, "var(--series-1)")),
+  figure("Bookings", (device) => money(device.booking_nanos)),
+  figure("Spot", (device) => money(device.spot_nanos)),
+  figure("Earned", (device) => money(device.earned_nanos)),
+];

@@ -1,0 +1,75 @@
+// Taking devices out of service for a time. What that would do to bookings is shown before it is done.
+
+import { api, path } from "../lib/api.js";
+import { ask, closer, open, toast } from "../lib/dialog.js";
+import { li, p, ul } from "../lib/dom.js";
+import { plural, shortId } from "../lib/format.js";
+import { actionForm, field, labelled, pair, timeInput } from "../lib/forms.js";
+import { actions, column, figure, table } from "../lib/table.js";
+import { showWindow } from "../lib/time.js";
+import { viewer } from "../lib/viewer.js";
+import { action, card, notice } from "../lib/widgets.js";
+
+const MOST_LISTED = 10;
+
+export function maintenanceCard(blocks) {
+  const names = ({ devices }) =>
+    devices.length > 2 ? plural(devices.length, "device") : devices.map(shortId).join(", ");
+  return card(
+    "Maintenance",
+    {},
+    table(blocks, [
+      column("When", (block) => showWindow(block.start, block.end)),
+      column("Devices", names),
+      column("Reason", (block) => block.reason),
+      figure("Bookings hit", (block) => block.affected.length),
+      actions((block) => viewer.isOperator && action("Remove", () => removeMaintenance(block), "small")),
+    ]),
+  );
+}
+
+export function planMaintenance() {
+  const fields = [
+    field("Nodes or devices", { name: "devices", required: true }, "Nodes' names or devices' ids, separated by commas"),
+    pair(
+      labelled("Start", timeInput("start"), "Leave it blank for now"),
+      field("Duration", { name: "duration", value: "1h", required: true }),
+    ),
+    field("Reason", { name: "reason", maxlength: 200 }, "Tenants do not see it"),
+  ];
+
+  async function submit({ devices, ...rest }) {
+    const request = { ...rest, devices: (devices ?? "").split(/[\s,]+/).filter(Boolean) };
+    confirm(request, await api.post("/maintenance", { ...request, dry_run: true }));
+  }
+
+  open("Plan maintenance", actionForm({ fields, action: "Review", submit, beside: closer() }));
+}
+
+function confirm(request, { devices, start, end, moved, affected }) {
+  const hit = (booking) => li(`${booking.model} for ${booking.tenant}, ${showWindow(booking.start, booking.end)}`);
+  ask(`Take ${plural(devices.length, "device")} out of service?`, {
+    about: showWindow(start, end),
+    fields: [
+      p(moved.length ? `${plural(moved.length, "booking")} will move to equal devices.` : "No booking will move."),
+      affected.length > 0 &&
+        notice(
+          "warn",
+          `${plural(affected.length, "booking")} cannot move, and will be credited for the time lost:`,
+          ul(affected.slice(0, MOST_LISTED).map(hit)),
+        ),
+    ],
+    action: "Plan it",
+    submit: () => api.post("/maintenance", request),
+    done: () => toast("The maintenance is planned."),
+  });
+}
+
+export function removeMaintenance({ id, start, end }) {
+  ask("Remove this maintenance?", {
+    about: `${showWindow(start, end)}. All its devices go on sale again for that time.`,
+    action: "Remove",
+    tone: "destroy",
+    submit: () => api.delete(path`/maintenance/${id}`),
+  });
+}

@@ -1,0 +1,97 @@
+// One node's devices, with its drain and their quarantine.
+
+import { addressOf } from "../bookings/describe.js";
+import { api, path } from "../lib/api.js";
+import { ask, toast } from "../lib/dialog.js";
+import { a, div } from "../lib/dom.js";
+import { gib, number, plural, shortId } from "../lib/format.js";
+import { actions, column, figure, table } from "../lib/table.js";
+import { localize, showTime } from "../lib/time.js";
+import { viewer } from "../lib/viewer.js";
+import { action, badge, card, meter, notice, twoLines } from "../lib/widgets.js";
+
+const UNKNOWN = "–";
+
+const reading = (value, unit) => (value == null ? UNKNOWN : `${number(Math.round(value))} ${unit}`);
+
+export function nodeCard(node, devices, queues) {
+  const waiting = queues.map(({ model, waiting }) => `${plural(waiting, "request")} waiting for ${model}`);
+  const drain = node.drain_since
+    ? action("Undo the drain", () => undo(node), "small")
+    : action("Drain", () => begin(node), "small");
+  const stranded = (booking) =>
+    a({ href: addressOf(booking) }, `${booking.model} for ${booking.tenant}, ${showTime(booking.start)}`);
+  const problems = devices.flatMap(({ id, cause, warnings }) =>
+    [cause, ...warnings].filter(Boolean).map((text) => `${shortId(id)}: ${text}`),
+  );
+  return card(
+    node.name,
+    { about: waiting.join(" · ") || "No request is waiting", tools: [badge(node.state), viewer.isOperator && drain] },
+    [...problems, ...node.waiting_for].map((text) => notice("warn", localize(text))),
+    node.stranded.length > 0 &&
+      notice(
+        "warn",
+        "These bookings have found no other device:",
+        node.stranded.slice(0, 10).map((one) => div(stranded(one))),
+      ),
+    div({ class: "readings" }, table(devices, COLUMNS, { none: "It reports no devices." })),
+  );
+}
+
+const COLUMNS = [
+  column("Device", (device) => twoLines(shortId(device.id), device.type)),
+  column("State", (device) => [
+    badge(stateOf(device)),
+    device.booking && div({ class: "small" }, a({ href: addressOf({ id: device.booking }) }, "booked")),
+  ]),
+  column("Memory", memory),
+  figure("Temp.", (device) => reading(device.temperature_c, "°C")),
+  figure("Power", (device) => reading(device.power_w, "W")),
+  column("Engines and slots", (device) => (device.engines.length ? device.engines.map(engine) : UNKNOWN)),
+  actions(
+    (device) =>
+      viewer.isOperator &&
+      stateOf(device) === "quarantined" &&
+      action("Clear quarantine", () => clear(device), "small"),
+  ),
+];
+
+function stateOf({ state, maintenance }) {
+  return state === "restart_required" ? "quarantined" : state === "ready" && maintenance ? "maintenance" : state;
+}
+
+function memory({ memory_used_bytes: used, memory_bytes: total }) {
+  return used == null ? `${gib(total)} GiB` : meter(used / total, `${gib(used)} of ${gib(total)} GiB`);
+}
+
+function engine({ model, state, slots, slots_in_use }) {
+  if (state !== "ready") return div(model, " ", badge(state));
+  return meter(slots_in_use / slots, `${model} · ${slots_in_use} of ${slots}`, "var(--series-1)");
+}
+
+function begin({ name }) {
+  ask(`Drain ${name}?`, {
+    about:
+      "Its devices go off sale until you undo this. Bookings move to equal devices, and its engines finish and stop.",
+    action: "Drain",
+    tone: "destroy",
+    submit: () => api.post(path`/nodes/${name}/drain`),
+  });
+}
+
+function undo({ name }) {
+  ask(`Put ${name} back in service?`, {
+    about: "Its devices go on sale again. Nothing moves back.",
+    action: "Undo the drain",
+    submit: () => api.delete(path`/nodes/${name}/drain`),
+  });
+}
+
+function clear({ id }) {
+  ask(`Clear the quarantine of ${shortId(id)}?`, {
+    about: "Slotbook looks again, and refuses if the memory has not come back.",
+    action: "Clear quarantine",
+    submit: () => api.delete(path`/devices/${id}/quarantine`),
+    done: () => toast("The quarantine is cleared."),
+  });
+}

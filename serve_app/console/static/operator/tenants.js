@@ -1,0 +1,86 @@
+// The Tenants page: credit, budgets and weights.
+
+import { api, path } from "../lib/api.js";
+import { ask, toast } from "../lib/dialog.js";
+import { a, div } from "../lib/dom.js";
+import { amount, money } from "../lib/format.js";
+import { changesOf, field, pair } from "../lib/forms.js";
+import { live } from "../lib/live.js";
+import { actions, column, figure, table } from "../lib/table.js";
+import { viewer } from "../lib/viewer.js";
+import { action, meter, page, twoLines } from "../lib/widgets.js";
+
+const moneyField = (text, attributes, hint) => field(text, { inputmode: "decimal", ...attributes }, hint);
+
+export function tenantsPage() {
+  const columns = [
+    column("Tenant", (tenant) => twoLines(tenant.name, tenant.prepaid ? "Prepaid" : "Metered")),
+    column("This month", thisMonth),
+    figure("Balance", (tenant) => (tenant.prepaid ? money(tenant.balance_nanos) : "–")),
+    figure("After bookings", (tenant) => (tenant.prepaid ? money(tenant.available_nanos) : "–")),
+    figure("Weight", (tenant) => String(tenant.weight)),
+    actions(changes),
+  ];
+  const options = {
+    none: "There are no tenants yet. A tenant is a team with keys and a bill.",
+    key: ({ name }) => name,
+  };
+  const draw = (tenants) => div({ class: "card" }, table(tenants, columns, options));
+  const tools = viewer.isOperator && action("New tenant", create, "primary");
+  const about = "A prepaid tenant never spends more than its credit. A month counts what is spent and what is booked.";
+  return page(
+    "Tenants",
+    { about, tools },
+    live(() => api.list("/tenants"), draw, 15_000),
+  );
+}
+
+function thisMonth({ month_nanos: spent, monthly_budget_nanos: budget }) {
+  return budget == null ? money(spent) : meter(spent / budget, `${money(spent)} of ${money(budget)}`);
+}
+
+function changes(tenant) {
+  return [
+    viewer.isOperator && tenant.prepaid && action("Add credit", () => credit(tenant), "small"),
+    viewer.isOperator && action("Limits", () => limit(tenant), "small"),
+    a({ class: "button small", href: path`#/keys?tenant=${tenant.name}` }, "Keys"),
+  ];
+}
+
+function limitFields({ monthly_budget_nanos: budget, weight = 1 }) {
+  const bounds = { type: "number", min: 0.01, max: 100, step: "any", required: true };
+  return pair(
+    moneyField("Monthly budget", { name: "monthly_budget", value: amount(budget), placeholder: "No limit" }),
+    field("Weight", { name: "weight", value: weight, ...bounds }, "Its share when spot requests queue"),
+  );
+}
+
+function create() {
+  ask("New tenant", {
+    fields: [
+      field("Name", { name: "name", required: true, maxlength: 64 }),
+      moneyField("Credit", { name: "credit" }, "With credit it is prepaid. Leave it blank to only meter it"),
+      limitFields({}),
+    ],
+    action: "Add the tenant",
+    submit: (values) => api.post("/tenants", values),
+    done: ({ name }) => toast(`Added ${name}. `, a({ href: path`#/keys?tenant=${name}` }, "Give it a key")),
+  });
+}
+
+function credit({ name, balance_nanos }) {
+  ask(`Add credit to ${name}`, {
+    about: `Its balance is ${money(balance_nanos)}.`,
+    fields: moneyField("Amount", { name: "amount", required: true }),
+    action: "Add credit",
+    submit: (values) => api.post(path`/tenants/${name}/credits`, values),
+  });
+}
+
+function limit(tenant) {
+  ask(`Limits of ${tenant.name}`, {
+    fields: limitFields(tenant),
+    action: "Save",
+    submit: (_, form) => api.patch(path`/tenants/${tenant.name}`, changesOf(form)),
+  });
+}
