@@ -16,6 +16,7 @@ LARGEST_NANOS = 10**18
 """Of any one amount, so that it fits a 64-bit integer."""
 LONGEST_DURATION = timedelta(days=366)
 
+_SECONDS = {"type": "number", "description": "Seconds"}
 _AMOUNT = re.compile(r"[0-9]{0,9}\.[0-9]{1,9}|[0-9]{1,9}\.?")
 
 
@@ -112,7 +113,8 @@ Duration = Annotated[
     timedelta,
     BeforeValidator(parse_duration),
     PlainSerializer(timedelta.total_seconds, when_used="json"),
-    WithJsonSchema({"type": "string", "examples": ["30m"]}),
+    WithJsonSchema({"anyOf": [{"type": "string"}, _SECONDS], "examples": ["30m"]}, mode="validation"),
+    WithJsonSchema(_SECONDS, mode="serialization"),
 ]
 Time = Annotated[datetime, BeforeValidator(parse_time)]
 """As the API takes it."""

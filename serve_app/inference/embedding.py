@@ -1,7 +1,7 @@
 """A request for embeddings, as an exchange."""
 
 import time
-from typing import Any, Literal
+from typing import Literal
 
 import aiohttp
 import orjson
@@ -15,7 +15,7 @@ from serve_app.inference.exchange import Count, Delivery, Demand, Headers
 from serve_app.inference.meter import as_count
 from serve_app.inference.relay import require_success
 from serve_app.inference.replies import send_json
-from serve_app.inference.request import Strict, count_inputs, parse_body, require_task
+from serve_app.inference.request import Inputs, Strict, count_inputs, parse_body, require_task
 from serve_app.inference.sizing import estimate_tokens
 
 _MOST_INPUTS = 2048
@@ -23,16 +23,16 @@ _SPECIAL_TOKENS = 4
 """Allowed for what a tokenizer adds to each input."""
 
 
-class _Fields(Strict):
+class EmbeddingRequest(Strict):
     model: str
-    input: Any
+    input: Inputs
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: int | None = Field(default=None, ge=1)
 
 
 class Embedding:
     def __init__(self, content: bytes, send: Send) -> None:
-        _, self._fields = parse_body(content, _Fields)
+        _, self._fields = parse_body(content, EmbeddingRequest)
         self.model = self._fields.model
         self._inputs = count_inputs(self._fields.input, "input")
         if self._inputs > _MOST_INPUTS:

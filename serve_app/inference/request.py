@@ -4,10 +4,10 @@ import sys
 import zlib
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import orjson
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, SkipValidation, ValidationError
 
 from cluster.chunks import Json
 from cluster.config import Task
@@ -30,19 +30,22 @@ _TEMPLATE_TOKENS = 512
 """Allowed for what a chat template adds to the prompt."""
 _OPENING_BYTES = 256
 
+Inputs = Annotated[str | list[int] | list[str | list[int]], SkipValidation]
+"""Typed for the schema. `count_inputs` checks it, with a plainer refusal."""
+
 
 class Strict(BaseModel):
     model_config = ConfigDict(strict=True)
 
 
-class _StreamOptions(Strict):
+class StreamOptions(Strict):
     include_usage: bool | None = None
 
 
 class _Common(Strict):
     model: str
     stream: bool | None = None
-    stream_options: _StreamOptions | None = None
+    stream_options: StreamOptions | None = None
     n: int | None = Field(default=None, ge=1)
     max_tokens: int | None = Field(default=None, ge=1)
     # llama.cpp would ignore a value of the wrong type.
@@ -51,20 +54,20 @@ class _Common(Strict):
     seed: int | None = None
 
 
-class _Message(Strict):
+class Message(Strict):
     role: str
-    content: Any = None
+    content: SkipValidation[str | list[Json] | None] = None
 
 
-class _Chat(_Common):
-    messages: list[_Message] = Field(min_length=1)
+class ChatRequest(_Common):
+    messages: list[Message] = Field(min_length=1)
     max_completion_tokens: int | None = Field(default=None, ge=1)
     top_logprobs: int | None = Field(default=None, ge=0, le=20)
     chat_template_kwargs: dict[str, Any] | None = None
 
 
-class _Completion(_Common):
-    prompt: Any
+class CompletionRequest(_Common):
+    prompt: Inputs
     logprobs: int | None = Field(default=None, ge=0, le=20)
     best_of: Literal[1] | None = None
 
@@ -153,9 +156,10 @@ def require_task(route: Route, task: Task) -> None:
 
 
 def parse_request(endpoint: Endpoint, content: bytes, media_hosts: Collection[str] = ()) -> Request:
-    fields: _Chat | _Completion
-    body, fields = parse_body(content, _Chat) if endpoint == "chat/completions" else parse_body(content, _Completion)
-    if isinstance(fields, _Chat):
+    fields: ChatRequest | CompletionRequest
+    is_chat = endpoint == "chat/completions"
+    body, fields = parse_body(content, ChatRequest) if is_chat else parse_body(content, CompletionRequest)
+    if isinstance(fields, ChatRequest):
         media = checked_media(body["messages"], media_hosts)
         max_tokens, prompts = fields.max_completion_tokens or fields.max_tokens, 1
     else:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import orjson
-from pydantic import Field, field_validator
+from pydantic import Field, SkipValidation, field_validator
 
 from cluster.chunks import Json
 from cluster.errors import Invalid
@@ -33,15 +33,15 @@ _UNSUPPORTED = {
 }
 
 
-class _Body(Strict):
+class ResponseRequest(Strict):
     model: str
-    input: Any = None
+    input: SkipValidation[str | list[Json] | None] = None
     instructions: str | None = None
     stream: bool | None = None
     background: bool | None = None
     store: bool | None = None
     tools: list[Any] | None = None
-    tool_choice: Any = None
+    tool_choice: SkipValidation[str | Json | None] = None
     parallel_tool_calls: bool | None = None
     text: Json | None = None
     reasoning: Json | None = None
@@ -92,7 +92,7 @@ class Translated:
 
 
 def translate(content: bytes) -> Translated:
-    body, fields = parse_body(content, _Body)
+    body, fields = parse_body(content, ResponseRequest)
     _refuse_what_cannot_be_honoured(body, fields)
     functions = read_functions(fields.tools or [], "tools")
     text = read(_Text, fields.text or {}, "text")
@@ -130,7 +130,7 @@ def translate(content: bytes) -> Translated:
     return Translated(chat, bool(fields.stream), background, echo)
 
 
-def _refuse_what_cannot_be_honoured(body: Json, fields: _Body) -> None:
+def _refuse_what_cannot_be_honoured(body: Json, fields: ResponseRequest) -> None:
     for name, cause_and_cure in _UNSUPPORTED.items():
         if body.get(name):
             raise unsupported(name, cause_and_cure)
@@ -148,7 +148,7 @@ def _response_format(given: Json) -> Json | None:
     return {"type": kind} if kind == "json_object" else None
 
 
-def _logprobs(fields: _Body) -> Json:
+def _logprobs(fields: ResponseRequest) -> Json:
     wanted = fields.top_logprobs or "message.output_text.logprobs" in (fields.include or ())
     return {"logprobs": True, "top_logprobs": fields.top_logprobs} if wanted else {}
 
