@@ -95,6 +95,10 @@ async def pace(gateway: Gateway, what: str, per_minute: int = 120) -> None:
         raise RateLimited(refusal.code, message, headers=refusal.headers) from None
 
 
+async def pace_change(gateway: Gateway, caller: Caller) -> None:
+    await pace(gateway, f"changes by {(caller.maker or caller).key}")
+
+
 async def _ask(
     request: Request, caller: AnyCaller, idempotency_key: Annotated[str | None, Header(max_length=255)] = None
 ) -> Ask:

@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 from cluster.errors import NotFound
 from cluster.ledger.callers import NO_FEED, sha256
 from cluster.ledger.views.tenants import TenantView
-from serve_app.control.dependencies import TheAsk, TheGateway, pace
+from serve_app.control.dependencies import TheAsk, TheGateway, pace, pace_change
 from serve_app.control.ical import as_icalendar
 from serve_app.sign_in.cookies import public_url
 
@@ -28,7 +28,7 @@ class Calendar(Response):
 @router.post("/tenants/{name}/feed", status_code=201)
 async def create_feed(gateway: TheGateway, request: Request, ask: TheAsk, name: str) -> FeedView:
     """It takes the place of the earlier one."""
-    await pace(gateway, f"changes by {ask.caller.key}")
+    await pace_change(gateway, ask.caller)
     secret = await gateway.ledger.create_feed(ask, ask.caller.acting_for(name))
     return FeedView(url=secret and f"{public_url(request)}{PATH}{secret}.ics")
 

@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field
 from cluster.errors import Unauthenticated
 from cluster.ledger.callers import Caller, sha256
 from cluster.ledger.records import Role
-from serve_app.control.dependencies import Body, TheGateway, pace
+from serve_app.control.dependencies import Body, TheGateway, pace_change
 from serve_app.gateway import Gateway
 from serve_app.keys import authenticate, caller_with
 from serve_app.sign_in import cookies
@@ -51,7 +51,7 @@ async def who_is_asking(gateway: TheGateway, request: Request) -> SignInView:
 @router.post("")
 async def sign_in(gateway: TheGateway, request: Request, response: Response, body: WithKey) -> SignInView:
     """Only JSON is taken, which another site's page cannot send. So it cannot sign its visitors in as itself."""
-    await pace(gateway, f"changes by {caller_with(gateway, gateway.snapshot, body.key).key}")
+    await pace_change(gateway, caller_with(gateway, gateway.snapshot, body.key))
     caller = await gateway.ledger.sign_in(sha256(body.key), sha256(secret := secrets.token_urlsafe()))
     await _end_present(gateway, request)
     cookies.give(request, response, secret)

@@ -60,6 +60,8 @@ async def test_a_feed_follows_its_tenants_bookings_until_it_is_replaced_or_revok
         assert await is_served(second) == (404, False)
 
         third = (await n.call("head", "POST", FEED, key)).json()["url"]
+        statuses = [(await n.http.get(third, headers={"host": "[odd"})).status_code for _ in range(60)]
+        assert (statuses[0], set(statuses)) == (200, {200, 429})
         (its_key, _) = (await n.call("head", "GET", "/api/v1/keys", key)).json()["data"]
         await n.call("head", "DELETE", f"/api/v1/keys/{its_key['id']}")
         assert await is_served(third) == (404, False)

@@ -12,6 +12,7 @@ from tests.support.builders import model
 from tests.support.server import HI
 from tests.support.waiting import eventually
 
+JSON = {"content-type": "application/json"}
 CHAT = {"model": "m", "messages": HI, "max_tokens": 2}
 
 
@@ -20,6 +21,10 @@ async def test_a_sign_in_acts_as_its_key_on_every_gateway_until_it_is_ended(node
         key = await n.key("search", name="laptop")
         assert (await b.get(SIGN_IN)).json() == {"oidc": False, "caller": None}
         assert code(await b.post(SIGN_IN, json={"key": "wrong"})) == (401, "invalid_api_key")
+        for body in (rb'{"key": "\ud800"}', b'{"key": ""}', b"[]"):
+            assert code(await b.post(SIGN_IN, content=body, headers=JSON)) == (400, "invalid_value")
+        for cookie in (b"slotbook_sign_in=\xff", b'=;;slotbook_sign_in="', b"other=1"):
+            assert (await b.get("/api/v1/keys", headers={b"cookie": cookie})).status_code == 401
         assert (await b.get("/console")).status_code == 200
 
         answer = await b.post(SIGN_IN, json={"key": f" {key}\n"})

@@ -18,7 +18,7 @@ from cluster.errors import NotFound, Unavailable
 from cluster.fence import Fenced
 from cluster.ledger.books import Books
 from cluster.ledger.callers import OPERATOR, Ask, Boot, Caller, SignIn
-from cluster.ledger.decisions import catalog, keys, limits, maintenance, progress, repeats, sign_ins, tenants
+from cluster.ledger.decisions import catalog, feeds, keys, limits, maintenance, progress, repeats, sign_ins, tenants
 from cluster.ledger.gateways import Gateways
 from cluster.ledger.messages import Version
 from cluster.ledger.publisher import Publisher
@@ -142,7 +142,7 @@ class Desk(Fenced):
         version = self._publisher.publish(
             callers=self._callers(),
             sign_ins=self._sign_ins(),
-            feeds={feed.sha256: tenant for tenant, feed in self._books.feeds.items()},
+            feeds=self._feeds(),
             oidc=None if self._publisher.snapshot.read_only else self._config.oidc,
             routes=self._router.routes(
                 desired, self._observed, self._outlook, self._books, self._config.gateway, self._clock()
@@ -204,6 +204,10 @@ class Desk(Fenced):
         if self._known_sign_ins[0] != (basis := (books.sign_ins.version, callers, self._config.oidc)):
             self._known_sign_ins = basis, sign_ins.standing(books, callers, self._boot.id, self._config.oidc)
         return self._known_sign_ins[1]
+
+    def _feeds(self) -> dict[str | None, str]:
+        books, now = self._books, self._clock()
+        return {feed.sha256: tenant for tenant in books.feeds if (feed := feeds.working(books, tenant, now))}
 
     def _market(self) -> Market:
         books, observed = self._books, self._require_observed()
