@@ -64,6 +64,7 @@ async def _deploy(config: Config, dashboard: str | None) -> None:
         operator_key, key_place = state_dir.operator_key(paths, make=False)
     else:
         preflight.require_provider_keys(config.models)
+        preflight.require_oidc_secret(config.oidc)
         require_secrets(config.webhooks)
         if not await serving.address():
             preflight.require_free_port(host, port, "cluster.host", "cluster.port")

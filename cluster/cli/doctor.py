@@ -72,6 +72,8 @@ def _checks(
     yield "hub token", _hub_token
     if any(provider.api_key_env for model in config.models for provider in model.providers):
         yield "provider keys", partial(_provider_keys, config)
+    if config.oidc:
+        yield "sign-in secret", partial(_oidc_secret, config)
     if config.webhooks:
         yield "webhook secrets", partial(_webhook_secrets, config)
     if serving:  # the memory in use is then its own engines'
@@ -125,6 +127,11 @@ def _hub_token() -> Outcome:
 def _webhook_secrets(config: Config) -> Outcome:
     require_secrets(config.webhooks)
     return "ok", "all set"
+
+
+def _oidc_secret(config: Config) -> Outcome:
+    preflight.require_oidc_secret(config.oidc)
+    return "ok", "set, or none is needed"
 
 
 def _provider_keys(config: Config) -> Outcome:

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from cluster.cli import bookings, capacity, drain, ledger, models, reports, status, tenants
+from cluster.cli import audit, bookings, capacity, drain, ledger, models, reports, status, tenants
 from cluster.cli.examples import move_examples_last
 from cluster.cli.options import ConfigFile, StateDir
 from cluster.cli.output import AsJson, note, say
@@ -122,7 +122,8 @@ def top(interval: Annotated[float, typer.Option(min=0.1, max=3600, help="Seconds
 
 for command in (
     *(bookings.availability, bookings.book, bookings.bookings, bookings.extend, bookings.cancel),
-    *(reports.statement, reports.usage, reports.earnings, reports.accounts, status.status, drain.drain),
+    *(reports.statement, reports.usage, reports.earnings, reports.accounts, audit.audit),
+    *(status.status, drain.drain),
 ):
     app.command()(command)
 app.add_typer(tenants.tenant, name="tenant")

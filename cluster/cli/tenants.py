@@ -104,6 +104,32 @@ def list_tenants(as_json: AsJson = False) -> None:
     show_json({"data": tenants}) if as_json else _show_tenants(tenants)
 
 
+@tenant.command()
+def feed(
+    name: Whose = None,
+    revoke: Annotated[bool, typer.Option("--revoke", help="End its address, and make no other.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Print an address at which calendar apps can read its bookings.
+
+    It is shown once, needs no key, and ends the earlier one.
+
+    $ slotbook tenant feed search
+    $ slotbook tenant feed search --revoke
+    """
+    client = Client()
+    if not (name := name or client.own_tenant()):
+        raise typer.BadParameter("Name the tenant.")
+    answer = client.delete("tenants", name, "feed") if revoke else client.post("tenants", name, "feed")
+    if as_json:
+        show_json(answer)
+    elif revoke:
+        say(f"{name} has no calendar feed now.")
+    else:
+        note(f"Whoever has this address can read the bookings of {name}. Keep it now: it cannot be shown again.")
+        say(answer["url"])
+
+
 @key.command("create")
 def create_key(
     tenant: Whose = None,
@@ -176,7 +202,7 @@ def list_keys(tenant: Whose = None, role: Role = "tenant", as_json: AsJson = Fal
 
 @key.command("revoke")
 def revoke_key(key_id: KeyId, as_json: AsJson = False) -> None:
-    """Revoke a key by its id.
+    """Revoke a key by its id, and the keys that it made.
 
     $ slotbook key revoke key_0123456789abcdef
     """
@@ -228,12 +254,15 @@ def _show_tenants(tenants: list[Any]) -> None:
 def _show_keys(keys: list[Any]) -> None:
     rows = (
         (
-            *(k["id"], k["tenant"] or f"({k['role']})", k["name"]),
+            *(k["id"], k["tenant"] or f"({k['role']})", k["name"], k.get("maker")),
             *(k[event] and local_time(k[event]) for event in ("created_at", "revoked_at", "expires_at")),
             *(", ".join(k["models"] or ()), *_amounts(k, "month", "monthly_budget")),
             ", ".join(f"{k[name]} {unit}" for name, unit in _RATES.items() if k[name]),
         )
         for k in keys
     )
-    headings = ("key", "tenant", "name", "created", "revoked", "expires", "models", "this month", "budget", "rates")
+    headings = (
+        *("key", "tenant", "name", "made by", "created", "revoked", "expires"),
+        *("models", "this month", "budget", "rates"),
+    )
     show_table(headings, rows, empty="No keys yet.")

@@ -53,6 +53,7 @@ def run(config_file: Path | None, state: Path | None, host: str, port: int, simu
         _warn(config, books, devices, operator_key)
         del books  # it may be large, and the ledger reads its own
         preflight.require_provider_keys(models)
+        preflight.require_oidc_secret(config.oidc)
         require_secrets(config.webhooks)
         _fetch_required(models, ModelStore(paths.models, config.cache), paths, devices)
 

@@ -41,6 +41,8 @@ def test_it_follows_queues_speed_bookings_earnings_and_a_crash(paths):
     ):
         top.shows("2/2 devices ready", "earned 0.00 today")
         tenant = server.tenant()
+        (made, *_) = server.api.get("/api/v1/audit").json()["data"]
+        top.shows(f"{made['by_name']}: {made['summary']}")
         with tenant.stream("shared", max_tokens=2000):
             queued = threads.submit(tenant.chat, "shared", 30)
             top.until(lambda shown: re.search(r"ready +1/1 +1 \(\d+s\)", row(shown, "shared")))

@@ -19,6 +19,7 @@ _MONEY_EVERY = 5
 _AHEAD = timedelta(hours=24)
 _BOOKING_PAGES = 3
 _MOST_ENDINGS = 20
+_AUDIT_AT_ONCE = 100
 _LOG_LINES = 1000
 
 
@@ -26,7 +27,7 @@ class Watch:
     def __init__(self) -> None:
         """Its first look must succeed, so that a wrong address or key is an error like any other command's."""
         self._client = Client(timeout_s=_ANSWER_WITHIN_S)
-        self._traffic, self._looks, self._last_audit_id = Traffic(), 0, None
+        self._traffic, self._looks, self._last_audit_id = Traffic(), 0, -1
         self._log: deque[Entry] = deque(maxlen=_LOG_LINES)
         self.url = self._client.url
         self.problem: str | None = None
@@ -43,9 +44,7 @@ class Watch:
 
     def look(self) -> None:
         try:
-            sight = self._see(self.sight)
-            before, self.sight = self.sight, sight
-            news = [*self._audit(), *changes(before, sight, self._ended(before))]
+            before, sight, audited = self.sight, self._see(self.sight), self._audit()
         except SlotbookError as error:
             if not self.problem:
                 self._note(Entry(utc_now(), str(error), is_trouble=True))
@@ -54,8 +53,10 @@ class Watch:
                 with suppress(SlotbookError):  # a server on this machine has a new key at each start
                     self._client = Client(self.url, _ANSWER_WITHIN_S)
             return
-        self._note(*[Entry(sight.at, "Slotbook answers again.")] * bool(self.problem), *news)
-        self.problem = None
+        if self.problem:
+            self._note(Entry(sight.at, "Slotbook answers again."))
+        self.sight, self.problem = sight, None
+        self._note(*audited, *changes(before, sight, self._ended(before)))
 
     def _note(self, *entries: Entry) -> None:
         self._log.extend(entries)
@@ -103,4 +104,12 @@ class Watch:
         return ended
 
     def _audit(self) -> list[Entry]:
+        """Of a burst only the latest, so that the log keeps up."""
+        if self.sight.is_tenant:
+            return []
+        with suppress(Refused):  # an older server has no trail
+            latest = self._client.get("audit", limit=_AUDIT_AT_ONCE)["data"]
+            news = [entry for entry in reversed(latest) if entry["id"] > self._last_audit_id]
+            self._last_audit_id = latest[0]["id"] if latest else self._last_audit_id
+            return [Entry(datetime.fromisoformat(e["at"]), f"{e['by_name']}: {e['summary']}") for e in news]
         return []
