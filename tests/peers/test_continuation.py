@@ -3,10 +3,10 @@
 import asyncio
 
 import openai
-import psutil
 import pytest
 
 from tests.peers.conftest import NODES
+from tests.peers.crashes import kill, kill_engine, running
 from tests.support.builders import model
 from tests.support.server import HI
 from tests.support.waiting import PATIENCE_S, eventually
@@ -29,23 +29,6 @@ def client(n, key, node="head", **keywords):
 
 def chat(client, **fields):
     return client.chat.completions.create(**{"model": "m", "messages": HI, "max_tokens": LONG} | fields)
-
-
-def running(n):
-    return [t for g in n.gateways.values() for member in g.dispatcher.pools["m"].members for t in member.spot]
-
-
-async def kill_engine(n, requests=1):
-    """The one that has them, once each piece has five tokens."""
-    await eventually(lambda: sum(ticket.progress.tokens >= 5 for ticket in running(n)) == requests)
-    ticket = running(n)[0]
-    await kill(n, ticket.replica.id)
-    await eventually(lambda: ticket not in running(n))
-
-
-async def kill(n, replica):
-    (engine,) = (engine for engine in (await n.ledger.observed()).engines if engine.spec.id == replica)
-    psutil.Process(engine.pid).kill()
 
 
 async def whole(stream):

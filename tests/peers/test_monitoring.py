@@ -21,6 +21,7 @@ from cluster.ledger.messages import LEASE_S
 from cluster.reconcile import loop
 from serve_app.metrics.names import ALL
 from tests.peers.conftest import NODES
+from tests.peers.crashes import kill_engine
 from tests.support.builders import model
 from tests.support.fake_provider import FakeProvider
 from tests.support.promtool import promtool
@@ -107,7 +108,7 @@ async def test_any_gateway_gives_the_whole_clusters_figures_and_all_that_the_rul
 
         answers = [(await n.chat(node, key, 5)).json() for node in NODES]
         assert (await n.chat("one", key, model="made-up")).status_code == 404
-        stream = await n.chat("head", key, ENDLESS, stream=True)
+        stream = await n.chat("head", key, ENDLESS, stream=True, seed=1)  # which cannot be continued
         waiting = asyncio.create_task(n.chat("head", key))
         (engine,) = (await n.ledger.observed()).engines
         holder = engine.spec.devices[0].node
@@ -127,6 +128,11 @@ async def test_any_gateway_gives_the_whole_clusters_figures_and_all_that_the_rul
         seen = await scrape_until(n, lambda s: s("engine_restarts_total") and s("reconcile_seconds_count"))
         assert (seen("engine_restarts_total", node=holder), seen("requests_total", outcome="failed")) == (1, 1)
 
+        stream = await n.chat("head", key, ENDLESS, stream=True)
+        await kill_engine(n)
+        await scrape_until(n, lambda s: s("interruptions_total", cause="failure") == 1)
+        await stream.aclose()
+
         async def book():
             seat = {"kind": "seat", "model": "m", "duration": "10m", "tokens_per_s": 0.1}
             return (await n.call("one", "POST", "/api/v1/bookings", key, json=seat)).is_success
@@ -137,7 +143,7 @@ async def test_any_gateway_gives_the_whole_clusters_figures_and_all_that_the_rul
         await eventually(book)
         await scrape_until(n, lambda s: s("bookings", tier="seat", state="served"))
         await eventually(is_seated)
-        monkeypatch.setattr("serve_app.inference.run.missed_s", lambda ticket: 1)
+        monkeypatch.setattr("serve_app.inference.bill.missed_s", lambda ticket: 1)
         assert await is_seated()
         seen = await scrape_until(n, lambda s: s("gateway_up") == 3 and s("ledger_up"))
         assert [seen("seat_requests_total", terms=terms) for terms in ("met", "missed")] == [1, 1]

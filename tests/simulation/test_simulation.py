@@ -55,7 +55,7 @@ def book_every_batch(books, batch):
     [
         pytest.param(usage, "ship", book_every_batch, "charged twice", id="a repeated batch is booked again"),
         pytest.param(Gateways, "leased", lambda *_, **__: 0, "overdrawn", id="leases ignore other gateways"),
-        pytest.param(Member, "spot_slots_free", lambda _: 1, "oversold", id="a replica always seems to have a slot"),
+        pytest.param(Member, "spot_slots_free", lambda *_: 1, "oversold", id="a replica always seems to have a slot"),
     ],
 )
 def test_a_planted_bug_is_caught(monkeypatch, owner, name, bug, complaint):
