@@ -299,6 +299,14 @@ def test_a_log_of_format_1_with_moves_and_drains_opens():
     assert (list(books.drains), books.drained, violations(books, [booking])) == (["two"], {"b"}, [])
 
 
+def test_a_log_with_a_lent_device_and_an_interrupted_run_opens_whole():
+    reader = Reader(Folder(FIXTURES / "ledger-format-1-lending"), Projection())
+    (booking,) = map(reader.booking, reader.projection.booking_ids())
+    lost = reader.projection.db.execute("SELECT sum(interrupted), sum(paused_ms) FROM delivered").fetchone()
+    assert (booking.lend, *lost) == (True, 1, 1500)
+    assert violations(reader.books, [booking]) == []
+
+
 def test_background_runs_of_format_1_open():
     kept = KeptRuns(Folder(FIXTURES / "runs-format-1"))
     (name,) = {name for name, _ in kept.files()}

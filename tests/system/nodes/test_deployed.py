@@ -1,8 +1,5 @@
 import json
 
-import openai
-import pytest
-
 from tests.support.waiting import until
 from tests.system.nodes.conftest import CONFIG, SIM
 
@@ -73,21 +70,24 @@ def test_the_driver_replaces_what_ray_will_not_restart(deployed, tenant, booking
     assert holder_of(deployed, booking) == holder
 
 
-def test_when_a_worker_dies_its_booking_moves_and_the_gap_is_credited(deployed, tenant, booking):
+def test_when_a_worker_dies_its_booking_and_its_stream_move_and_the_gap_is_credited(deployed, tenant, booking):
+    def statement():
+        return tenant.http.get(f"/api/v1/bookings/{booking['id']}/statement").json()
+
     def downtime():
-        lines = tenant.http.get(f"/api/v1/bookings/{booking['id']}/statement").json()["lines"]
-        return [line["nanos"] for line in lines if line["item"] == "downtime"]
+        return [line["nanos"] for line in statement()["lines"] if line["item"] == "downtime"]
 
     holder, earlier = holder_of(deployed, booking), downtime()
     with stream_through(tenant, "head".__eq__) as stream:
         # Its raylet alone, so that it is the node's janitor that must end the engine.
         deployed.node(holder).processes("raylet/raylet ").pop().kill()
-        with pytest.raises(openai.APIError, match="broke off"):
-            list(stream)
-    until(lambda: not deployed.node(holder).processes("cluster.engines.simulator"))
-    deployed.node(holder).kill()
+        until(lambda: not deployed.node(holder).processes("cluster.engines.simulator"))
+        deployed.node(holder).kill()
 
-    until(lambda: holder_of(deployed, booking) != holder and not tenant.booking_in("active", booking)["at_risk"])
+        until(lambda: holder_of(deployed, booking) != holder and not tenant.booking_in("active", booking)["at_risk"])
+        until(lambda: [e["slots_in_use"] for e in deployed.engines("sim") if holder not in e["id"]] == [1])
+        assert next(stream).model == "sim"
+    until(lambda: statement()["delivered"]["interrupted_requests"] == 1)
     assert tenant.chat("sim").headers["x-slotbook-tier"] == "gpu"
     assert [nanos < 0 for nanos in downtime()[len(earlier) :]] == [True]
     assert deployed.nodes()[holder] == "lost"

@@ -5,13 +5,14 @@ import pytest
 from tests.support.waiting import until
 
 
-def test_a_crashed_engine_ends_its_streams_with_an_error_and_the_next_request_waits_for_it(server, tenant):
-    with tenant.stream("sim", 90_000) as stream:
+def test_a_stream_outlives_its_engine_unless_it_cannot_be_continued(server, tenant):
+    with tenant.stream("sim", 600) as stream, tenant.stream("sim", 90_000, seed=1) as seeded:
         before = next(e for e in server.engines("sim") if e["id"] == stream.response.headers["x-slotbook-replica"])
         psutil.Process(before["pid"]).kill()
         with pytest.raises(openai.APIError, match="broke off"):
-            list(stream)
-    assert tenant.chat("sim").status_code == 200
+            list(seeded)
+        text = "".join(chunk.choices[0].delta.content or "" for chunk in stream)
+    assert text == tenant.chat("sim", 600).json()["choices"][0]["message"]["content"]
     until(
         lambda: [e for e in server.engines("sim") if e["id"] == before["id"] and e["generation"] > before["generation"]]
     )

@@ -6,7 +6,6 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-import openai
 import psutil
 import pytest
 
@@ -93,11 +92,10 @@ def test_an_engine_that_keeps_crashing_fails_with_its_last_lines(server, tenant,
 
 def test_an_engine_that_is_healthy_but_generates_nothing_counts_as_crashed(server, tenant, add):
     engine = add(stall_timeout="2s")
-    with tenant.stream("new", 90_000) as stream:
+    with tenant.stream("new", 600) as stream:
         psutil.Process(engine["pid"]).send_signal(signal.SIGUSR1)
-        with pytest.raises(openai.APIError, match="broke off"):
-            list(stream)
-    assert tenant.chat("new").status_code == 200
+        assert list(stream)[-1].choices[0].finish_reason == "length"
+    until(lambda: [e for e in server.engines("new") if e["generation"] > engine["generation"]])
 
 
 def test_a_stream_outlives_its_owner_who_then_adopts_the_engine(server, tenant):
