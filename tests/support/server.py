@@ -49,10 +49,10 @@ class Server:
             processes.end_marked(_MARK, self.env[_MARK], grace_s=0)
             print(self.output)
 
-    def launch(self):
+    def launch(self, *command):
         with (self.folder / "output").open("w") as output:
             self.process = subprocess.Popen(
-                [self.command, "up", *self.flags],
+                command or [self.command, "up", *self.flags],
                 env=self.env,
                 cwd=self.folder,
                 stdout=output,
@@ -61,8 +61,8 @@ class Server:
             )
         return self
 
-    def start(self):
-        self.launch()
+    def start(self, *command):
+        self.launch(*command)
         while "Slotbook is ready" not in self.output:  # downloads take as long as they take
             try:
                 self.process.wait(0.1)

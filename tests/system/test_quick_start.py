@@ -1,10 +1,11 @@
 """The README's path, from a wheel installed outside the checkout, with an empty cache and the real model."""
 
+import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 
-import openai
 import pytest
 
 from tests.support.local_http import LocalHttp
@@ -34,6 +35,12 @@ def installed(tmp_path_factory):
     return folder / "bin/slotbook"
 
 
+def in_the_readme(server):
+    """Its first three blocks of code, for this server's port."""
+    text = (ROOT / "README.md").read_text().replace(":8000", f":{server.port}")
+    return re.findall(r"```\w+\n(.*?)```", text, re.DOTALL)[:3]
+
+
 def ask(client):
     raw = client.chat.completions.with_raw_response.create(**QUESTION, temperature=0, max_tokens=12)
     assert "Paris" in raw.parse().choices[0].message.content
@@ -54,26 +61,30 @@ def test_a_real_model_under_a_booking_and_again_without_the_network(installed, t
         server.start()
         assert "Downloading model.safetensors" in server.output
         assert (server.state / "operator.key").stat().st_mode & 0o777 == 0o600
-        server.cli("tenant", "create", "demo")
-        client = openai.OpenAI(
-            base_url=f"{server.url}/v1", api_key=server.cli("key", "create", "demo", "--json")["key"]
-        )
+        client = server.tenant().openai
         assert [model.id for model in client.models.list()] == ["smol"]
         tier, spot = ask(client)
         assert tier == "spot"
         assert server.cli("usage", "--json")["charged_nanos"] == spot.prompt_tokens * 100 + spot.completion_tokens * 200
 
-        booking = server.cli("book", "smol", "--duration", "30m", "--tenant", "demo", "--json")
-        assert (booking["state"], ask(client)) == ("active", ("gpu", spot))
+        set_up, first_booking, first_request = in_the_readme(server)
+        script = f"{first_booking}python -c {shlex.quote(first_request)}\necho $OPENAI_API_KEY"
+        env = server.env | {"SLOTBOOK_URL": server.url}
+        *_, tier, key = subprocess.check_output(["bash", "-ec", script], cwd=ROOT, env=env, text=True).splitlines()
+        client = client.with_options(api_key=key)
+        (booking,) = server.cli("bookings", "--json")["data"]
+        assert (booking["state"], tier, ask(client)) == ("active", "gpu", ("gpu", spot))
         stream = client.chat.completions.create(**QUESTION, temperature=0, max_tokens=12, stream=True)
         assert "Paris" in "".join(chunk.choices[0].delta.content or "" for chunk in stream)
         before = server.cli("usage", "--json")
-        assert (before["requests"], before["input_tokens"]) == (3, 3 * spot.prompt_tokens)
+        assert (before["requests"], before["input_tokens"]) == (4, 4 * spot.prompt_tokens)
         assert (server.stop(), server.processes()) == (0, set())
 
         server.env, no_network.attempts = online | offline, ()
         assert "files ready" in server.cli("doctor", *server.flags)
-        server.start()
+        # Without MAKEFLAGS, by which `make test` would pass its own ARGS on.
+        server.env |= {"ARGS": shlex.join(map(str, server.flags)), "MAKEFLAGS": ""}
+        server.start("bash", "-c", f"cd {shlex.quote(str(ROOT))}; exec {set_up.splitlines()[0]}")
         (resumed,) = server.cli("bookings", "--json")["data"]
         assert (resumed["id"], resumed["state"], resumed["end"]) == (booking["id"], "active", booking["end"])
         assert server.cli("usage", "--json")["output_tokens"] == before["output_tokens"]

@@ -1,0 +1,29 @@
+"""Requests to /v1/responses, and their events, without a gateway."""
+
+import json
+
+import orjson
+from openai.types import responses as types
+from pydantic import TypeAdapter
+
+from serve_app.responses.output import Output
+from serve_app.responses.translation import translate
+
+EVENT = TypeAdapter(types.ResponseStreamEvent)
+WEATHER = {"type": "function", "name": "weather", "parameters": {"type": "object"}, "strict": True}
+CLOCK = {"type": "function", "name": "clock", "description": "The time."}
+
+
+def translated(**fields):
+    return translate(json.dumps({"model": "m", "input": "Hi"} | fields).encode())
+
+
+def begun(*chunks, **fields):
+    output = Output("resp_1", 100, translated(**fields).echo)
+    return output, output.opening() + output.add(list(chunks))
+
+
+def check(events):
+    assert [event["sequence_number"] for event in events] == list(range(len(events)))
+    for event in events:
+        EVENT.validate_json(orjson.dumps(event), strict=True)
