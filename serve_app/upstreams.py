@@ -1,8 +1,9 @@
 """Connections to engines and providers."""
 
 import os
-from collections.abc import Iterable
-from contextlib import AbstractAsyncContextManager
+from collections import Counter
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager
 
 import aiohttp
 
@@ -17,12 +18,21 @@ _PROBE_WITHIN_S = 5
 class Upstreams:
     def __init__(self) -> None:
         self._sessions: dict[str | None, aiohttp.ClientSession] = {}
+        self._answers: Counter[str | None] = Counter()
+        """Under way, by socket."""
 
-    def post(self, replica: Replica, path: str, body: bytes) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
+    @asynccontextmanager
+    async def post(self, replica: Replica, path: str, body: bytes) -> AsyncIterator[aiohttp.ClientResponse]:
         headers = {"content-type": "application/json", **_credentials(replica)}
         if replica.dialect == "llamacpp":  # it closes the connection after a stream, without saying so
             headers["connection"] = "close"
-        return self._session(replica).post(f"{replica.url}/{path}", data=body, headers=headers, allow_redirects=False)
+        session, url = self._session(replica), f"{replica.url}/{path}"
+        self._answers[replica.socket] += 1
+        try:
+            async with session.post(url, data=body, headers=headers, allow_redirects=False) as answer:
+                yield answer
+        finally:
+            self._answers[replica.socket] -= 1
 
     async def fault(self, replica: Replica) -> str | None:
         """Why it cannot serve, if it cannot."""
@@ -44,7 +54,9 @@ class Upstreams:
     async def keep_only(self, replicas: Iterable[Replica]) -> None:
         """Closes the connections to engines that have gone."""
         for socket in self._sessions.keys() - {None, *(replica.socket for replica in replicas)}:
-            await self._sessions.pop(socket).close()
+            if not self._answers[socket]:  # aiohttp would not tell their readers, who would wait for ever
+                del self._answers[socket]
+                await self._sessions.pop(socket).close()
 
     async def close(self) -> None:
         while self._sessions:
