@@ -7,6 +7,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from cluster.errors import Invalid, Refusal, Unavailable
+from serve_app import schema
 from serve_app.console import routes as console
 from serve_app.control import audit, bookings, feeds, fleet, maintenance, reports, tenants
 from serve_app.control.dependencies import Nodes, TheGateway
@@ -38,6 +39,7 @@ def build_api(gateway: Gateway, nodes: Nodes, background: Background) -> FastAPI
     api.exception_handler(RequestValidationError)(_invalid)
     api.exception_handler(HTTPException)(_unrouted)
     api.exception_handler(Exception)(_crashed)
+    schema.complete(api)
     return api
 
 
