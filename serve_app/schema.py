@@ -34,13 +34,20 @@ class _Run(NamedTuple):
     name: str
     request: type[BaseModel]
     answer: type[BaseModel]
+    example: Json
 
 
+_ASKED = {"model": "smol", "max_tokens": 16}
+_HI = [{"role": "user", "content": "Hi"}]
 _RUNS = {
-    "/v1/chat/completions": _Run("create_chat_completion", ChatRequest, shapes.ChatCompletion),
-    "/v1/completions": _Run("create_completion", CompletionRequest, shapes.Completion),
-    "/v1/embeddings": _Run("create_embeddings", EmbeddingRequest, shapes.Embeddings),
-    "/v1/responses": _Run("create_response", ResponseRequest, shapes.Response),
+    "/v1/chat/completions": _Run(
+        "create_chat_completion", ChatRequest, shapes.ChatCompletion, _ASKED | {"messages": _HI}
+    ),
+    "/v1/completions": _Run("create_completion", CompletionRequest, shapes.Completion, _ASKED | {"prompt": "Hi"}),
+    "/v1/embeddings": _Run(
+        "create_embeddings", EmbeddingRequest, shapes.Embeddings, {"model": "minilm", "input": "Hi"}
+    ),
+    "/v1/responses": _Run("create_response", ResponseRequest, shapes.Response, {"model": "smol", "input": "Hi"}),
 }
 _UNTYPED: dict[tuple[str, str], type[BaseModel]] = {
     ("get", "/v1/models"): shapes.ModelList,
@@ -124,7 +131,7 @@ def _run_operation(run: _Run) -> Json:
             {"name": name, "in": "header", "description": meaning, "schema": {"type": "string", **more}}
             for name, (meaning, more) in _RUN_HEADERS.items()
         ],
-        "requestBody": {"required": True, "content": _json(run.request)},
+        "requestBody": {"required": True, "content": _json(run.request, example=run.example)},
         "responses": {
             "200": {
                 "description": "The answer",
@@ -135,5 +142,5 @@ def _run_operation(run: _Run) -> Json:
     }
 
 
-def _json(model: type[BaseModel]) -> Json:
-    return {"application/json": {"schema": {"$ref": _PLACE.format(model=model.__name__)}}}
+def _json(model: type[BaseModel], **more: Json) -> Json:
+    return {"application/json": {"schema": {"$ref": _PLACE.format(model=model.__name__)}, **more}}

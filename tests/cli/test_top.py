@@ -115,7 +115,9 @@ def test_names_stay_text_in_every_command_that_shows_them(paths):
     with Standalone(paths, devices, models=[model()]) as server:
         booking = server.tenant().book("m")
         with Terminal(TOP, server.env(), 250) as top:
-            assert top.shows("gpu- [5m[blink]", "type ]0;title  [5m 2J   [/b][blink]:zap:").count(":zap:") == 2
+            shown = top.shows("gpu- [5m[blink]", "type ]0;title  [5m 2J   [/b][blink]:zap:")
+            assert row(shown, "gpu-").count(":zap:") == 2
+            assert "node ]0;title  [5m 2J   [/b][blink]:zap:" in shown.partition("LOG")[2]  # from the audit trail
             assert (top.screen.title, b"\x1b[5m" in top.raw, "\u202e".encode() in top.raw) == ("", False, False)
         for command in ("status", "status --json", "earnings --csv"):
             with Terminal([SLOTBOOK, *command.split()], server.env(), 250) as terminal:

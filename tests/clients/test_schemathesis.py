@@ -2,12 +2,17 @@
 
 import json
 import os
+import re
+import socket
 import subprocess
 import sys
+from collections import Counter
 from datetime import timedelta
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import pytest
+import schemathesis
 
 from cluster.clock import utc_now
 from serve_app.app import RUN_PATHS
@@ -29,7 +34,29 @@ FAST = ("--step-ms", "0", "--sequence-ms", "0")
 
 
 @pytest.fixture
-def server(paths):
+def loopback_only(monkeypatch):
+    """The server is in this process. Should it try to reach out after all, it is stopped, and the test fails."""
+    tried = []
+
+    def guarded(call, host_of):
+        def guard(*arguments, **named):
+            if (host := host_of(*arguments)) not in (None, "127.0.0.1"):
+                tried.append(host)
+                raise PermissionError(host)
+            return call(*arguments, **named)
+
+        return guard
+
+    connect = guarded(socket.socket.connect, lambda _, address: address[0] if isinstance(address, tuple) else None)
+    monkeypatch.setattr(socket.socket, "connect", connect)
+    monkeypatch.setattr(socket, "getaddrinfo", guarded(socket.getaddrinfo, lambda host, *_: host))
+    yield
+    assert tried == []
+
+
+@pytest.fixture
+def server(paths, loopback_only):
+    """Its models have no source to pull, no media_hosts are allowed, and there is no identity provider."""
     models = [model("m", args=FAST, context=64), model("e", task="embed", min_replicas=0)]
     with Standalone(paths, [gpu(f"gpu-{letter}") for letter in "abc"], models=models) as server:
         yield server
@@ -37,22 +64,28 @@ def server(paths):
 
 def known_values(server, tenant):
     """By a field's name, or by the part of the path before a parameter. Random ones would find only refusals."""
-    start = (utc_now() + timedelta(days=1)).isoformat()
-    booking = tenant.ask_to_book("m", start=start).raise_for_status().json()["id"]
-    key = server.api.post(f"/api/v1/tenants/{tenant.name}/keys", json={}).raise_for_status().json()["id"]
-    block = server.api.post("/api/v1/maintenance", json={"devices": ["gpu-c"], "duration": "1h"}).json()["id"]
+
+    def post(path, **body):
+        return server.api.post(f"/api/v1/{path}", json=body).raise_for_status().json()
+
+    days = [(utc_now() + timedelta(days=number)).isoformat() for number in range(1, 21)]
+    booking = post("bookings", model="m", duration="1h", start=days.pop(), tenant=tenant.name)["id"]
+    key, block = post(f"tenants/{tenant.name}/keys"), post("maintenance", devices=["gpu-c"], duration="1h")["id"]
+    feed = Path(post(f"tenants/{server.tenant().name}/feed")["url"]).stem
     run = tenant.openai.responses.create(model="m", input="Hi", background=True).id
     return {
-        **{"model": ["m", "e"], "tenant": [tenant.name], "name": ["search", "vision"], "timezone": ["Europe/Berlin"]},
-        **{"duration": ["30m", "2h"], "start": [start], "end": [(utc_now() + timedelta(days=2)).isoformat()]},
+        **{"model": ["m", "e"], "tenant": [tenant.name], "name": ["search", "vision"], "engine": ["simulated"]},
+        **{"duration": ["30m", "2h"], "start": days[:-1], "end": days[-1:], "key": [server.tenant().key]},
         **{"amount": ["2.50"], "devices": [["gpu-b"]], "max_tokens": [2], "n": [1, 2], "messages": [HI]},
         **{"prompt": ["Hi"], "input": ["Hi"], "x-slotbook-timeout": ["2m"], "x-slotbook-replica": [""]},
-        **{"/bookings": [booking], "/keys": [key], "/maintenance": [block], "/responses": [run], "/nodes": ["node"]},
-        **{"/tenants": [tenant.name], "/models": ["m", "e"], "/devices": ["gpu-a"]},
+        **{"stream": [False, True], "background": [False, True], "role": ["reader"], "min_replicas": [0]},
+        **{"/bookings": [booking], "/keys": [key["id"]], "/maintenance": [block], "/responses": [run]},
+        **{"/tenants": [tenant.name], "/models": ["m", "e"], "/devices": ["gpu-a"], "/nodes": ["node"]},
+        "/feeds": [feed],
     }
 
 
-def steered(schema, known):
+def steer(schema, known):
     """Only what is sent changes. Invalid requests are still made from it."""
 
     def chosen(name, original):
@@ -64,38 +97,72 @@ def steered(schema, known):
             parameter["schema"] = chosen(name, parameter["schema"])
         body = operation.get("requestBody", {}).get("content", {}).get("application/json", {"schema": {}})
         if fields := schema["components"]["schemas"].get(body["schema"].get("$ref", "").split("/")[-1]):
-            body["schema"] = fields | {"properties": {n: chosen(n, s) for n, s in fields["properties"].items()}}
-    return schema
+            every = {name: chosen(name, field) for name, field in fields["properties"].items()}
+            plain = {name: field for name, field in every.items() if name in known}
+            only_known = {"properties": plain, "required": list(plain), "additionalProperties": False}
+            body["schema"] = {"anyOf": [fields | only_known, fields | {"properties": every}]}
 
 
-def generate(server, key, schema, folder, *filters):
-    (folder / "openapi.json").write_text(json.dumps(schema))
-    (folder / "schemathesis.toml").write_text(SETTINGS)
+def generate(server, key, folder, *filters):
+    """Gives the method, path and status of each request."""
     command = [
         *(Path(sys.executable).with_name("schemathesis"), "run", "openapi.json", "--url", server.url, *filters),
         *("--header", f"Authorization: Bearer {key}", "--checks", ",".join(CHECKS), "--max-redirects", "0"),
         *("--phases", "coverage,fuzzing,stateful" if EXAMPLES else "fuzzing", "--max-examples", str(EXAMPLES or 6)),
         *("--seed", SEED, "--generation-database", "none", "--suppress-health-check", "all", "--no-shrink"),
         *("--generation-with-security-parameters", "false", "--request-timeout", "120", "--no-color"),
+        *("--report-har-path", "sent.har", "--output-sanitize", "false"),
     ]
     done = subprocess.run(command, cwd=folder, env=server.env(), capture_output=True, text=True)
     print(done.stdout, done.stderr)
     assert done.returncode == 0
+    entries = json.loads((folder / "sent.har").read_text())["log"]["entries"]
+    return [(e["request"]["method"], urlsplit(e["request"]["url"]).path, e["response"]["status"]) for e in entries]
+
+
+def never_served(schema, sent):
+    served = {f"{method} {path}" for method, path, status in sent if 0 < status < 400}
+    names = (f"{method.upper()} {path}" for path, operations in schema["paths"].items() for method in operations)
+    return {name for name in names if not any(re.fullmatch(re.sub(r"{\w+}", "[^/]+", name), one) for one in served)}
 
 
 @pytest.mark.parametrize("is_steered", [True, False] if EXAMPLES else [True])
 def test_generated_requests_get_only_the_answers_in_the_schema(server, tmp_path, is_steered):
-    tenant = server.tenant()
+    tenant = server.tenant(credit="1000")
     schema = server.api.get("/openapi.json").json()
     assert schema["paths"].keys() >= RUN_PATHS
-    schema = steered(schema, known_values(server, tenant) if is_steered else {})
-    # A generated source or provider would have the server reach out. These models have no source to pull, no
-    # media_hosts are allowed, and there is no identity provider.
-    del schema["paths"]["/api/v1/models"]["post"]
+    for name in ("source", "providers", "engine_args", "engine_env"):  # the server would fetch, reach or run them
+        del schema["components"]["schemas"]["ModelConfig"]["properties"][name]
+    if is_steered:
+        steer(schema, known_values(server, tenant))
+    (tmp_path / "openapi.json").write_text(json.dumps(schema))
+    (tmp_path / "schemathesis.toml").write_text(SETTINGS)
 
     # It uses the ids that it sees in answers, so it would revoke its own key. The local key has none.
-    its_routes = [] if EXAMPLES else ["--include-path-regex", "^/v1/|bookings|keys"]
-    generate(server, tenant.key, schema, tmp_path, *its_routes, "--exclude-name", "DELETE /api/v1/keys/{id}")
-    assert tenant.usage()["requests"] >= 2 * is_steered
-    generate(server, server.local_key, schema, tmp_path, "--exclude-path-regex", "^/v1/")
-    assert len(server.http(server.local_key).get("/api/v1/tenants").json()["data"]) >= 1 + is_steered
+    its_routes = [] if EXAMPLES else ["--include-path-regex", "^/v1/|bookings|quotes|keys"]
+    sent = generate(server, tenant.key, tmp_path, *its_routes, "--exclude-name", "DELETE /api/v1/keys/{id}")
+    sent += generate(server, server.local_key, tmp_path, "--exclude-path-regex", "^/v1/")
+    print(len(sent), "requests:", sorted(Counter(status for *_, status in sent).items()))
+    print("Only refused:", sorted(never_served(schema, sent)))
+    assert {status for *_, status in sent} >= {200, 201, 400}
+
+
+def test_requests_that_are_seldom_generated_validly_get_the_answers_in_the_schema(server):
+    def post(path, body, key, **parameters):
+        case = schema[path]["POST"].Case(body=body, path_parameters=parameters, media_type="application/json")
+        answer = server.http(key).post(case.formatted_path, json=body).raise_for_status()
+        case.operation.validate_response(answer, case=case)
+        return answer.json()
+
+    tenant, raw = server.tenant(), server.api.get("/openapi.json").json()
+    schema = schemathesis.openapi.from_dict(raw)
+    for path in RUN_PATHS:
+        example = raw["paths"][path]["post"]["requestBody"]["content"]["application/json"]["example"]
+        post(path, example | {"model": {"smol": "m", "minilm": "e"}[example["model"]]}, tenant.key)
+    wish = {"model": "m", "duration": "1h", "start": (utc_now() + timedelta(days=1)).isoformat()}
+    for body in (wish | {"repeat": {"timezone": "UTC", "count": 2}}, wish):
+        post("/api/v1/quotes", body, tenant.key)
+        booking = post("/api/v1/bookings", body, tenant.key)
+        post("/api/v1/bookings/{id}/extend", {"duration": "1h"}, tenant.key, id=booking["id"])
+        tenant.cancel(booking)
+    post("/api/v1/models", {"name": "new", "engine": "simulated", "min_replicas": 0}, server.local_key)
