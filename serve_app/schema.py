@@ -49,6 +49,12 @@ _RUNS = {
     ),
     "/v1/responses": _Run("create_response", ResponseRequest, shapes.Response, {"model": "smol", "input": "Hi"}),
 }
+_EVENTS: dict[type[BaseModel], type[BaseModel]] = {
+    shapes.ChatCompletion: shapes.ChatChunk,
+    shapes.Completion: shapes.CompletionChunk,
+    shapes.Response: shapes.ResponseEvent,
+}
+"""What is streamed in place of each answer."""
 _UNTYPED: dict[tuple[str, str], type[BaseModel]] = {
     ("get", "/v1/models"): shapes.ModelList,
     ("get", "/v1/models/{model}"): shapes.Model,
@@ -103,7 +109,7 @@ def _completed(schema: Json) -> Json:
             operation["responses"].pop("422", None)  # FastAPI's own refusal is sent as a 400
             for status, meaning in sorted(_refusals(method, path).items()):
                 operation["responses"].setdefault(str(status), {"description": meaning, "content": _json(ErrorAnswer)})
-    models: list[type[BaseModel]] = [ErrorAnswer, *_UNTYPED.values()]
+    models: list[type[BaseModel]] = [ErrorAnswer, *_UNTYPED.values(), *_EVENTS.values()]
     models += [model for run in _RUNS.values() for model in (run.request, run.answer)]
     _, added = models_json_schema([(model, "validation") for model in models], ref_template=_PLACE)
     if clashes := components.keys() & added["$defs"].keys():
@@ -120,7 +126,7 @@ def _refusals(method: str, path: str) -> dict[int, str]:
 
 
 def _run_operation(run: _Run) -> Json:
-    events = {"text/event-stream": {"schema": {"type": "string"}}} if "stream" in run.request.model_fields else {}
+    events = _events(_EVENTS[run.answer]) if run.answer in _EVENTS else {}
     return {
         "tags": ["models"],
         "operationId": run.name,
@@ -143,4 +149,16 @@ def _run_operation(run: _Run) -> Json:
 
 
 def _json(model: type[BaseModel], **more: Json) -> Json:
-    return {"application/json": {"schema": {"$ref": _PLACE.format(model=model.__name__)}, **more}}
+    return {"application/json": {"schema": _ref(model), **more}}
+
+
+def _events(model: type[BaseModel]) -> Json:
+    """The schema is of one event."""
+    content = {"anyOf": [_ref(model), _ref(ErrorAnswer)]}
+    as_json = {"type": "string", "contentMediaType": "application/json", "contentSchema": content}
+    fields = {"event": {"type": "string"}, "data": {"anyOf": [as_json, {"const": "[DONE]"}]}}
+    return {"text/event-stream": {"schema": {"type": "object", "required": ["data"], "properties": fields}}}
+
+
+def _ref(model: type[BaseModel]) -> Json:
+    return {"$ref": _PLACE.format(model=model.__name__)}

@@ -66,6 +66,37 @@ class Completion(_Generated):
     choices: list[CompletionChoice]
 
 
+class _Piece(BaseModel):
+    index: int
+    finish_reason: str | None = None
+    logprobs: Json | None = None
+
+
+class ChatPiece(_Piece):
+    delta: Json
+
+
+class CompletionPiece(_Piece):
+    text: str
+
+
+class _Chunk(BaseModel):
+    id: str
+    created: int
+    model: str
+    usage: Usage | None = Field(default=None, description="In a last chunk with no choices, with `include_usage`")
+
+
+class ChatChunk(_Chunk):
+    object: Literal["chat.completion.chunk"]
+    choices: list[ChatPiece]
+
+
+class CompletionChunk(_Chunk):
+    object: Literal["text_completion"]
+    choices: list[CompletionPiece]
+
+
 class Vector(BaseModel):
     object: Literal["embedding"]
     index: int
@@ -106,6 +137,12 @@ class Response(BaseModel):
     usage: ResponseUsage | None
     error: ResponseFailure | None
     incomplete_details: Json | None
+
+
+class ResponseEvent(BaseModel):
+    type: str
+    sequence_number: int
+    response: Response | None = None
 
 
 class DeletedResponse(BaseModel):

@@ -152,17 +152,19 @@ def test_requests_that_are_seldom_generated_validly_get_the_answers_in_the_schem
         case = schema[path]["POST"].Case(body=body, path_parameters=parameters, media_type="application/json")
         answer = server.http(key).post(case.formatted_path, json=body).raise_for_status()
         case.operation.validate_response(answer, case=case)
-        return answer.json()
+        return answer
 
     tenant, raw = server.tenant(), server.api.get("/openapi.json").json()
     schema = schemathesis.openapi.from_dict(raw)
     for path in RUN_PATHS:
         example = raw["paths"][path]["post"]["requestBody"]["content"]["application/json"]["example"]
-        post(path, example | {"model": {"smol": "m", "minilm": "e"}[example["model"]]}, tenant.key)
+        example = example | {"model": {"smol": "m", "minilm": "e"}[example["model"]]}
+        for more in ({}, {"stream": True, "stream_options": {"include_usage": True}}):
+            post(path, example | more, tenant.key)
     wish = {"model": "m", "duration": "1h", "start": (utc_now() + timedelta(days=1)).isoformat()}
     for body in (wish | {"repeat": {"timezone": "UTC", "count": 2}}, wish):
         post("/api/v1/quotes", body, tenant.key)
-        booking = post("/api/v1/bookings", body, tenant.key)
+        booking = post("/api/v1/bookings", body, tenant.key).json()
         post("/api/v1/bookings/{id}/extend", {"duration": "1h"}, tenant.key, id=booking["id"])
         tenant.cancel(booking)
     post("/api/v1/models", {"name": "new", "engine": "simulated", "min_replicas": 0}, server.local_key)
