@@ -89,9 +89,9 @@ def book(
 ) -> None:
     """Book a device or a seat.
 
-    $ slotbook book smol --start 'tomorrow 14:00' --duration 90m
+    $ slotbook book smol --start 'tomorrow 14:00' --duration 90m --tenant search
     $ slotbook book smol --duration 1h --tokens-per-s 30 --streams 2 --tenant search
-    $ slotbook book smol --start 'monday 9:00' --duration 2h --repeat weekdays --count 10
+    $ slotbook book smol --start 'monday 9:00' --duration 2h --repeat weekdays --count 10 --tenant search
     """
     zone = times.zone_named(timezone)
     if (until or count) and not repeat:

@@ -45,6 +45,7 @@ def devices_and_nodes(client: Client) -> list[str]:
 
 
 live_bookings = _listed("bookings", "id", live=True, limit=1000)
+recent_bookings = _listed("bookings", "id", newest_first=True)
 keys = _listed("keys", "id")
 nodes = _listed("nodes", "name")
 devices = _listed("devices", "id")

@@ -51,7 +51,8 @@ def add(
 ) -> None:
     """Add a model.
 
-    $ slotbook model add smol HuggingFaceTB/SmolLM2-135M-Instruct --set slots=8
+    $ slotbook model add minilm Xenova/all-MiniLM-L6-v2 --set task=embed
+    $ slotbook model add smol HuggingFaceTB/SmolLM2-135M-Instruct --set slots=8 --replace
     """
     from cluster.config_file import model_from_settings
 

@@ -10,7 +10,7 @@ import typer
 from cluster.booking.statement import INTERRUPTIONS, SPEED
 from cluster.cli import completion, times
 from cluster.cli.client import Client
-from cluster.cli.options import LiveBooking, OnlyTenant, TimeZone, listed
+from cluster.cli.options import OnlyTenant, TimeZone, listed
 from cluster.cli.output import AsJson, say, show_json, show_table
 from cluster.clock import utc_now
 from cluster.units import format_duration, format_nanos
@@ -18,10 +18,11 @@ from cluster.units import format_duration, format_nanos
 AsCsv = Annotated[bool, typer.Option("--csv", help="Print CSV, for a spreadsheet.")]
 FirstDay = Annotated[str | None, typer.Option("--from", help="The first day, in UTC.")]
 LastDay = Annotated[str | None, typer.Option("--to", help="The last day, which is included.")]
+RecentBooking = Annotated[str, typer.Argument(metavar="ID", autocompletion=completion.recent_bookings)]
 
 
 def statement(
-    booking_id: LiveBooking, timezone: TimeZone = None, as_csv: AsCsv = False, as_json: AsJson = False
+    booking_id: RecentBooking, timezone: TimeZone = None, as_csv: AsCsv = False, as_json: AsJson = False
 ) -> None:
     """Show what a booking promised, delivered and cost.
 
@@ -76,7 +77,7 @@ def usage(
 ) -> None:
     """Show tokens and charges.
 
-    $ slotbook usage --by key,day --from 2030-01-01 --csv
+    $ slotbook usage --by key,day --from yesterday --csv
     """
     by = listed(by) or ["tenant", "model", "tier"]
     query = {"tenant": tenant, "model": model, "key": key, "group_by": by, **_days(first, last)}

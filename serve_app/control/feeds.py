@@ -39,6 +39,7 @@ async def revoke_feed(gateway: TheGateway, ask: TheAsk, name: str) -> TenantView
     return await gateway.ledger.tenant(name)
 
 
+@router.head("/feeds/{secret}.ics", include_in_schema=False)  # to check an address without reading it
 @router.get("/feeds/{secret}.ics", response_class=Calendar)
 async def read_feed(gateway: TheGateway, request: Request, secret: str) -> Calendar:
     if not (tenant := gateway.snapshot.feeds.get(hashed := sha256(secret))):  # so no stranger reaches the ledger

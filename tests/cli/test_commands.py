@@ -1,4 +1,4 @@
-"""Every command has an example that parses, and is in the reference with its flags."""
+"""Every command has an example that works, and is in the reference with its flags."""
 
 import re
 import shlex
@@ -9,6 +9,8 @@ import typer
 from typer.testing import CliRunner
 
 from cluster.cli.main import app
+from tests.support.builders import gpu, model
+from tests.support.standalone import Standalone
 
 ROOT = typer.main.get_command(app)
 FLAG = r"--[a-z][a-z-]*"
@@ -45,14 +47,40 @@ def flags_of(command):
     return set().union(*options_of(command))
 
 
+def help_of(name):
+    return CliRunner().invoke(app, [*name.split(), "--help"], prog_name="slotbook").output
+
+
+def examples(shown):
+    lines = shown.partition("Examples:\n")[2].splitlines()
+    return [shlex.split(re.search(r"\bslotbook ([^|)]*)", line)[1]) for line in lines]
+
+
 @pytest.mark.parametrize("name", COMMANDS)
 def test_its_help_has_an_example_that_parses(name):
-    shown = CliRunner().invoke(app, [*name.split(), "--help"], prog_name="slotbook").output
-    examples = shown.partition("Examples:\n")[2].splitlines()
-    assert (bool(examples), "$ slotbook" in shown) == (True, False)
-    for example in examples:
-        ran = parse(shlex.split(re.search(r"\bslotbook ([^|)]*)", example)[1]))
+    shown = help_of(name)
+    assert (bool(examples(shown)), "$ slotbook" in shown) == (True, False)
+    for arguments in examples(shown):
+        ran = parse(arguments)
         assert ran == name or (hasattr(COMMANDS[name], "commands") and ran.startswith(name))
+
+
+def test_the_examples_of_the_client_commands_run(paths):
+    others = ("up", "deploy", "undeploy", "doctor", "ledger", "top", "model add", "model pull")  # Ray, a hub, or time
+    names = [name for name, c in COMMANDS.items() if not (hasattr(c, "commands") or name.startswith(others))]
+    first = ["tenant create", "key create", "model unload", "model load", "book", "maintenance add"]
+    last = ["drain", "model reset", "model remove"]
+    devices, ids = [gpu(name, node="node-1") for name in ("GPU-1234", "GPU-5678")], {}
+    with Standalone(paths, devices, models=[model("smol")]) as server:
+        for name in [*first, *(name for name in names if name not in first + last), *last]:
+            if name == "drain":  # which would wait for them to end
+                for booking in server.api.get("/api/v1/bookings?live=true").json()["data"]:
+                    server.api.delete(f"/api/v1/bookings/{booking['id']}")
+            for arguments in examples(help_of(name)):
+                done = CliRunner().invoke(app, [ids.get(word, word) for word in arguments], env=server.env())
+                assert done.exit_code == 0, (arguments, done.output, done.exception)
+                for made in re.finditer(r"\b(bk|key|mnt)_[0-9a-f]{16}", done.output):
+                    ids.setdefault(f"{made[1]}_0123456789abcdef", made[0])
 
 
 @pytest.mark.parametrize("line", ["book smol", "book smol --duration 1h --fast", "top --interval soon", "key make"])

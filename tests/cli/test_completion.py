@@ -24,7 +24,10 @@ def test_bash_completes_commands_flags_and_the_servers_names(paths, tmp_path):
         completes("slotbook model load t", "slotbook model load team/coder")
         completes("slotbook device clear g", "slotbook device clear gpu-a")  # the other would run as a command
 
-        bash.type(f"\x15export SLOTBOOK_KEY={server.tenant().key}\n")
+        tenant = server.tenant()
+        ended = tenant.cancel(tenant.ask_to_book("team/coder").json())["id"]
+        bash.type(f"\x15export SLOTBOOK_KEY={tenant.key}\n")
         completes("slotbook book t", "slotbook book team/coder")
+        completes("slotbook statement b", f"slotbook statement {ended}")
         server.stop()
         completes("slotbook drain rack\t --un", "slotbook drain rack --undo")

@@ -27,6 +27,7 @@ def test_a_tenant_makes_a_key_and_a_feed_and_the_trail_shows_both(paths):
         booking = tenant.ask_to_book("m").json()
         url = run("tenant feed", tenant.key).stdout.strip()
         assert booking["id"] in httpx.get(url, trust_env=False).text
+        assert httpx.head(url, trust_env=False).headers["content-type"].startswith("text/calendar")
         assert "Name the tenant" in run("tenant feed", status=2).stderr
         run(f"tenant feed {tenant.name} --revoke")
         assert httpx.get(url, trust_env=False).status_code == 404
