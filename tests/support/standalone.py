@@ -30,6 +30,7 @@ class Standalone:
     """It can be stopped, and started again on the same port."""
 
     http, tenant, devices, model, engines = Server.http, Server.tenant, Server.devices, Server.model, Server.engines
+    dashboard = None
 
     def __init__(self, paths, devices, **config):
         self.paths, self.config, self._devices = paths, Config(**config), devices
@@ -65,6 +66,12 @@ class Standalone:
     async def cache(self, owner):
         return self._crew.caches[self._devices[0].node]
 
+    def _staff(self, ledger):
+        """The crew and the gateways, of which the first is the public one."""
+        node, cache = self._devices[0].node, ModelCache(self._devices, self.paths, self.config.cache)
+        owners = {device: RuntimeOwner(device, self.paths, cache, device.id) for device in self._devices}
+        return Crew(owners, {node: cache}), [Gateway(ledger, self.paths, node)]
+
     async def _run(self, listener, started):
         try:
             async with self._serving(listener):
@@ -78,11 +85,11 @@ class Standalone:
     @asynccontextmanager
     async def _serving(self, listener):
         paths, node, self.local_key = self.paths, self._devices[0].node, new_id("local")
-        ledger = Ledger(self.config, paths, Boot(new_id("boot"), sha256(OPERATOR_KEY), sha256(self.local_key), node))
-        cache = ModelCache(self._devices, paths, self.config.cache)
-        self._crew = Crew({d: RuntimeOwner(d, paths, cache, d.id) for d in self._devices}, {node: cache})
+        boot = Boot(new_id("boot"), sha256(OPERATOR_KEY), sha256(self.local_key), node, dashboard=self.dashboard)
+        ledger = Ledger(self.config, paths, boot)
+        self._crew, gateways = self._staff(ledger)
         reconciling = asyncio.create_task(Reconciler(ledger, self._crew).run())
-        gateway = Gateway(ledger, paths, node)
+        gateway = gateways[0]
         app = App(gateway, self, Folder(paths.runs))
         server = uvicorn.Server(uvicorn.Config(app, lifespan="off", log_level="error", timeout_graceful_shutdown=1))
         serving = asyncio.create_task(server.serve([listener]))
@@ -93,6 +100,6 @@ class Standalone:
             server.should_exit = True
             await serving
             reconciling.cancel()
-            await gateway.close()
+            await asyncio.gather(*(one.close() for one in gateways))
             await asyncio.gather(*(owner.close() for owner in self._crew.owners.values()), ledger.close())
             shutil.rmtree(paths.run, ignore_errors=True)

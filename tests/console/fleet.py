@@ -1,0 +1,47 @@
+"""Standalone, for several nodes."""
+
+import shutil
+import socket
+from dataclasses import replace
+from itertools import groupby
+
+from cluster.models.actor import ModelCache
+from cluster.reconcile.crew import Crew
+from cluster.runtime.owner import RuntimeOwner
+from serve_app.gateway import Gateway
+from tests.support.standalone import Standalone
+
+
+class Owner(RuntimeOwner):
+    """A simulated GPU has no sensors. These follow its memory."""
+
+    async def _read(self):
+        reading = await super()._read()
+        load = reading.used_bytes / self._device.memory_bytes
+        return replace(reading, temperature_c=round(34 + 44 * load), power_w=68 + 330 * load)
+
+
+class Fleet(Standalone):
+    dashboard = "http://127.0.0.1:8265"
+
+    def paths_of(self, node):
+        return replace(self.paths, node=node)
+
+    def stop(self):
+        super().stop()
+        for node in self._crew.caches:
+            shutil.rmtree(self.paths_of(node).run, ignore_errors=True)
+
+    def _staff(self, ledger):
+        crew = Crew()
+        for node, devices in groupby(self._devices, lambda device: device.node):
+            devices, paths = list(devices), self.paths_of(node)
+            crew.caches[node] = cache = ModelCache(devices, paths, self.config.cache)
+            crew.owners |= {device: self._owner(device, paths, cache) for device in devices}
+        return crew, self._gateways(ledger, list(crew.caches))
+
+    def _owner(self, device, paths, cache):
+        return Owner(device, paths, cache, device.id, memory_returns_within_s=1)
+
+    def _gateways(self, ledger, nodes):
+        return [Gateway(ledger, self.paths_of(node), node, socket.create_server(("127.0.0.1", 0))) for node in nodes]

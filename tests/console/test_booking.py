@@ -1,0 +1,120 @@
+import json
+import re
+import subprocess
+import sys
+import threading
+
+import pytest
+from playwright.sync_api import expect
+
+from cluster.units import MIB
+from tests.console.browser import HOST
+from tests.support.fake_provider import USAGE, chunk
+from tests.support.waiting import until
+from tests.unit.conftest import hub  # noqa: F401
+
+MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
+
+
+@pytest.fixture
+def add_model(server):
+    def add(**keys):
+        server.api.post("/api/v1/models", json={"name": "new", "min_replicas": 0, **keys}).raise_for_status()
+
+    yield add
+    for booking in server.api.get("/api/v1/bookings", params={"live": True}).json()["data"]:
+        server.api.delete(f"/api/v1/bookings/{booking['id']}")
+    server.api.delete("/api/v1/models/new").raise_for_status()
+
+
+def step(console):
+    return console.card("Progress").locator("[aria-current]")
+
+
+def ask(console, prompt):
+    console.page.get_by_label("Prompt").fill(prompt)
+    console.press("Send")
+
+
+def test_it_follows_a_download_and_a_load(console, tenant, add_model, hub):  # noqa: F811
+    hub.publish("acme/new", {"config.json": b"{}", "model.safetensors": b"w" * 8 * MIB})
+    hub.pause_after, hub.go_on = 4 * MIB, threading.Event()
+    try:
+        add_model(source="acme/new", engine="simulated", engine_args=["--load-s", "3600"])
+        console.sign_in(tenant.key).press("New booking")
+        console.submit("Book", model="new")
+        expect(step(console)).to_have_text("Download")
+        expect(console.card("Progress")).to_contain_text(re.compile(r"[1-5]\d% of its files"))
+    finally:
+        hub.go_on.set()
+    expect(step(console)).to_have_text("Load")
+    expect(console.figure("Charged")).to_have_text("0.00")
+
+
+def test_a_seat_shows_its_time_left_its_speed_beside_the_promise_and_its_charges(console, server, tenant):
+    booking = tenant.ask_to_book("chat", "2h", kind="seat", tokens_per_s=5).raise_for_status().json()
+    console.sign_in(tenant.key, f"bookings/{booking['id']}")
+    expect(step(console)).to_have_text("Active")
+    expect(console.figure("Time left")).to_have_text(re.compile(r"1h 5\dm"))
+    expect(console.card("Speed")).to_contain_text("will show here once it has served requests")
+
+    ask(console, "Hello")
+    expect(console.card("Try it")).to_contain_text("Served by your seat: 200 tokens")
+    assert len(console.page.get_by_role("log").inner_text().split()) == 200
+    expect(console.card("Speed").get_by_role("listitem")).to_contain_text(["Delivered", "Promised"])
+    (period,) = tenant.http.get(f"/api/v1/bookings/{booking['id']}/statement").json()["delivered"]["periods"]
+    plotted = float(re.search(r"([\d.]+) tokens/s", console.page.locator(".dot").first.get_attribute("title"))[1])
+    assert plotted == pytest.approx(period["tokens_per_s"], abs=0.06)
+    expect(console.page.get_by_label("Prompt")).to_have_value("Hello")
+
+    console.press("Extend")
+    console.submit("Extend", duration="1h")
+    expect(console.figure("Time left")).to_have_text(re.compile(r"2h 5\dm"))
+    console.press("Cancel")
+    console.submit("Cancel the booking")
+    expect(console.card("Try it")).to_have_count(0)
+    statement = tenant.http.get(f"/api/v1/bookings/{booking['id']}/statement").json()
+    charges = console.card("Charges and credits")
+    expect(charges.locator("td:first-child")).to_have_text([*(line["text"] for line in statement["lines"]), "Charged"])
+    assert float(console.figure("Charged").inner_text()) == pytest.approx(statement["charged_nanos"] / 1e9, rel=0.5)
+    assert statement["lines"][0]["text"] in console.download(charges)
+
+    console.go("bookings").press("Ended")
+    expect(console.row("chat")).to_contain_text("cancelled")
+
+
+def test_the_snippets_run_as_they_are(console, server, tenant):
+    booking = tenant.book("chat")
+    code = console.sign_in(tenant.key, f"bookings/{booking['id']}").card("Use it").locator("code")
+
+    def run(*command):
+        script = code.inner_text().replace(HOST, "127.0.0.1")
+        return subprocess.check_output([*command, script], env=server.env() | {"OPENAI_API_KEY": tenant.key}, text=True)
+
+    answer = run(sys.executable, "-c")
+    console.press("curl")
+    assert json.loads(run("bash", "-c"))["choices"][0]["message"]["content"].split() == answer.split() != []
+    console.press("Copy")
+    expect(console.page.get_by_role("button", name="Copied")).to_be_visible()
+    until(lambda: tenant.http.get(f"/api/v1/bookings/{booking['id']}/statement").json()["delivered"]["requests"] == 2)
+
+
+def test_names_and_answers_stay_text(console, server, tenant, provider, operator):
+    def shows_it_as_text(viewer):
+        expect(viewer.page.get_by_text(MARKUP).first).to_be_visible()
+        expect(viewer.page.locator("b, img[src=x]")).to_have_count(0)
+
+    key = server.api.post(f"/api/v1/tenants/{tenant.name}/keys", json={"name": MARKUP}).json()["key"]
+    booking = tenant.ask_to_book("chat").raise_for_status().json()
+    provider.events = [chunk({"role": "assistant", "content": MARKUP}, "stop"), USAGE, "[DONE]"]
+    # The simulator says only plain words, so the prompt goes to the provider.
+    console.page.route(
+        "**/chat/completions", lambda r: r.continue_(post_data=r.request.post_data_json | {"model": "theirs"})
+    )
+    ask(console.sign_in(key, f"bookings/{booking['id']}"), MARKUP)
+    expect(console.page.get_by_role("log")).to_have_text(MARKUP)
+    shows_it_as_text(console)
+    for at in ("keys", "usage?by=key"):
+        expect(console.go(at).row(MARKUP)).to_be_visible()
+        shows_it_as_text(console)
+    expect(operator("audit").row(MARKUP).first).to_be_visible()

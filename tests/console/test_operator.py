@@ -1,0 +1,119 @@
+import re
+from datetime import UTC, datetime, timedelta
+
+from playwright.sync_api import expect
+
+from tests.support.waiting import until
+
+
+def comes_to_show(console, part, text):
+    until(lambda: console.refresh() or part.filter(has_text=text).count())
+
+
+def test_devices_show_their_readings_slots_and_queue(operator, server, tenant):
+    (engine,) = until(lambda: server.engines("chat"))
+    console = operator("devices")
+    expect(console.page.get_by_role("link", name="Ray dashboard")).to_have_attribute("href", server.dashboard)
+    row = console.row(engine["devices"][0])
+    expect(row).to_contain_text(re.compile(r"2 of 24 GiB\d+ °C\d+ Wchat · 0 of 4"))
+    console.page.get_by_role("searchbox").fill("small")
+    expect(console.page.get_by_role("region")).to_have_count(1)
+
+    console.go("models")
+    expect(console.card("chat").get_by_role("img").locator(".dot")).to_have_count(3)
+    expect(console.card("chat")).to_contain_text("passed")
+
+
+def test_a_drain_takes_a_node_off_sale_until_it_is_undone(operator, server):
+    console = operator("devices")
+    console.press("Drain", console.card("spare"))
+    console.submit("Drain")
+    comes_to_show(console, console.card("spare").locator(".badge"), "drained")
+    expect(console.go("calendar").page.get_by_role("button", name=re.compile("^Drained"))).to_be_visible()
+
+    console.go("devices").press("Undo the drain")
+    console.submit("Undo the drain")
+    expect(console.figure("In service")).to_have_text("2")
+    assert server.api.get("/api/v1/nodes/spare").json()["state"] == "ready"
+
+
+def test_a_quarantine_is_cleared_only_once_the_memory_is_back(operator, server):
+    leaky = {"name": "leaky", "engine": "simulated", "engine_args": ["--leak"]}
+    server.api.post("/api/v1/models", json=leaky).raise_for_status()
+    ((name,),) = (engine["devices"] for engine in until(lambda: server.engines("leaky")))
+    server.api.delete("/api/v1/models/leaky").raise_for_status()
+    console = operator("devices")
+    console.refusals_expected.add(409)
+    comes_to_show(console, row := console.row(name), "quarantined")
+    console.press("Clear quarantine", row)
+    console.press("Clear quarantine", console.dialog)
+    expect(console.dialog.get_by_role("alert")).to_contain_text("still taken")
+
+    node = next(device["node"] for device in server.devices() if device["id"] == name)
+    next(server.paths_of(node).run.glob("memory/*/*.leaked")).unlink()
+    console.submit("Clear quarantine")
+    comes_to_show(console, console.figure("In service"), "2")
+
+
+def test_maintenance_shows_whom_it_hits_and_tenants_do_not_see_its_reason(operator, console, tenant):
+    day = (datetime.now(UTC) + timedelta(days=2)).date()
+    tenant.ask_to_book("chat", start=f"{day}T09:00:00Z", gpu_type="Small").raise_for_status()
+    admin = operator(f"calendar?day={day}")
+    admin.press("Plan maintenance")
+    admin.submit("Review", devices="spare", start=f"{day}T08:00", duration="6h", reason="New <b>driver</b>")
+    expect(admin.dialog).to_contain_text(f"chat for {tenant.name}")
+    admin.submit("Plan it")
+    expect(block := admin.page.get_by_role("button", name="Maintenance, New <b>driver</b>")).to_be_visible()
+
+    console.sign_in(tenant.key, f"calendar?day={day}")
+    console.page.get_by_role("button", name="chat").click()  # it is not hidden under the maintenance
+    expect(console.dialog).to_contain_text("Its device has maintenance")
+    assert "driver" not in console.page.content()
+
+    block.click()
+    admin.press("Remove", admin.dialog)
+    admin.submit("Remove")
+    expect(block).to_have_count(0)
+
+
+def test_tenants_credit_and_limits_are_changed_and_audited(operator, server):
+    console = operator("tenants")
+    console.refusals_expected.add(400)
+    console.press("New tenant")
+    console.submit("Add the tenant", name="vision", credit="20")
+    console.press("Add credit", row := console.row("vision"))
+    console.fill(amount="a lot")
+    console.press("Add credit", console.dialog)
+    expect(console.dialog.get_by_role("alert")).to_contain_text("amount")
+    console.submit("Add credit", amount="5.50")
+    console.press("Limits", row)
+    console.submit("Save", monthly_budget="300", weight=2)
+    expect(row.get_by_role("cell")).to_contain_text(["vision", "0.00 of 300.00", "25.50", "25.50", "2"])
+
+    row.get_by_role("link", name="Keys").click()
+    console.press("New key")
+    console.submit("Make the key", name="first")
+    console.submit("Done")
+    console.press("Limits", console.row("first"))
+    console.submit("Save", concurrency=3)
+    expect(console.card("Keys of vision").locator("tbody tr")).to_contain_text(["3 at once"])
+
+    for typed, shown, seconds in (("36h", "1d 12h", 36 * 3600), ("", "None", None)):
+        console.page.get_by_role("link", name="Limits").click()
+        console.press("Change", console.row("Longest booking"))
+        console.submit("Save", longest_booking=typed)
+        expect(console.row("Longest booking")).to_contain_text(shown)
+        assert server.api.get("/api/v1/capacity").json()["longest_booking"] == seconds
+
+    entries = server.api.get("/api/v1/audit", params={"limit": 7}).json()["data"]
+    expect(console.go("audit").page.locator("tbody tr")).to_contain_text([entry["summary"] for entry in entries])
+    expect(console.row("5.50")).to_contain_text("vision")
+
+
+def test_a_reader_sees_every_page_and_is_offered_no_change(console, server, tenant):
+    tenant.ask_to_book("chat").raise_for_status()
+    console.sign_in(server.api.post("/api/v1/keys", json={"role": "reader"}).json()["key"])
+    changes = re.compile("New|Plan|Extend|Cancel|Revoke|Limits|Drain|load|Add|Change")
+    for at in ("calendar", "bookings", "usage", "keys", "devices", "models", "tenants", "limits", "earnings", "audit"):
+        expect(console.go(at).page.get_by_role("alert")).to_have_count(0)
+        expect(console.page.get_by_role("button", name=changes)).to_have_count(0)
