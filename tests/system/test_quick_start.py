@@ -4,6 +4,7 @@ import re
 import shlex
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -45,6 +46,14 @@ def ask(client):
     raw = client.chat.completions.with_raw_response.create(**QUESTION, temperature=0, max_tokens=12)
     assert "Paris" in raw.parse().choices[0].message.content
     return raw.headers["x-slotbook-tier"], raw.parse().usage
+
+
+@pytest.mark.timeout(1800)  # whichever test comes first installs the wheel
+def test_the_wheel_holds_every_file_of_the_console(installed):
+    (wheel,) = installed.parents[1].glob("*.whl")
+    files = {str(path.relative_to(ROOT)) for path in (ROOT / "serve_app/console/static").rglob("*") if path.is_file()}
+    with zipfile.ZipFile(wheel) as packed:
+        assert "serve_app/console/static/index.html" in files <= set(packed.namelist())
 
 
 @pytest.mark.timeout(1800)  # it downloads about a gigabyte
