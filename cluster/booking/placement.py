@@ -19,8 +19,8 @@ _QUICK_LOOKS = 2
 """For a free site, that cost as much as one look at what is in the way."""
 
 
-def free_site(draft: Draft, want: Want, offer: Offer) -> Site | None:
-    """Of the sites that need nothing moved, the one that disturbs least."""
+def free_site(draft: Draft, want: Want, offer: Offer, preferred: str | None = None) -> Site | None:
+    """Of the sites that need nothing moved, one with the `preferred` device, or else the one that disturbs least."""
 
     def disturbance(site: Site) -> tuple[bool, ...]:
         occupied, warm = not offer.occupied.isdisjoint(site), site in offer.warm
@@ -28,7 +28,7 @@ def free_site(draft: Draft, want: Want, offer: Offer) -> Site | None:
         if want.seat:  # seats keep together, so that whole devices stay free
             return failing, not draft.neighbours(want, site)[1], not warm, occupied, to_fetch
         # An empty device takes nothing from spot work. But a set that is warm is better kept whole.
-        return failing, occupied, warm if offer.needed == 1 else not warm, to_fetch
+        return failing, preferred not in site, occupied, warm if offer.needed == 1 else not warm, to_fetch
 
     return min(draft.free_sites(want, offer), key=disturbance, default=None)
 

@@ -75,6 +75,9 @@ class NewBooking(Body):
     duration: Duration
     start: Time | None = Field(default=None, description="Without it, now")
     gpu_type: GpuType | None = None
+    prefer_device: str | None = Field(
+        default=None, max_length=256, description="A wish, for a whole device booked for later: the id of one"
+    )
     tokens_per_s: float | None = Field(default=None, ge=0.01, le=1_000_000, strict=True)
     streams: Count | None = Field(default=None, ge=1, le=4096)
     overflow: Overflow | None = None
@@ -100,7 +103,16 @@ class NewBooking(Body):
         repeat = self.repeat.rule() if self.repeat else None
         tenant, keys = caller.acting_for(self.tenant), tuple(dict.fromkeys(self.keys or ()))
         return BookingRequest(
-            tenant, self.model, self.duration, self.start, seat, self.gpu_type, keys, repeat, self.lend
+            tenant,
+            self.model,
+            self.duration,
+            self.start,
+            seat,
+            self.gpu_type,
+            keys,
+            repeat,
+            self.lend,
+            self.prefer_device,
         )
 
 

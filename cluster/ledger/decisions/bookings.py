@@ -36,6 +36,7 @@ class BookingRequest:
     keys: tuple[str, ...] = ()
     repeat: series.Repeat | None = None
     lend: bool = False
+    prefer_device: str | None = None
 
 
 def start_of(start: datetime | None, now: datetime) -> datetime:
@@ -81,7 +82,7 @@ class Sale:
         for number, start in enumerate(starts, 1):
             name = booking_id if number == 1 else f"{booking_id}-{number}"
             proposals = [(self._propose(name, request, start, offer, booking_id), offer) for offer in offers]
-            if events := self._place(proposals):
+            if events := self._place(proposals, request.prefer_device):
                 yield from events
             else:
                 conflicts.append(start)
@@ -178,14 +179,15 @@ class Sale:
             capacity_version=self.books.capacity_version,
         )
 
-    def _place(self, proposals: Sequence[tuple[records.BookingMade, Offer]]) -> list[Event]:
+    def _place(self, proposals: Sequence[tuple[records.BookingMade, Offer]], preferred: str | None) -> list[Event]:
         """With nothing moved if it can be, at the lowest price that can be."""
         draft, cautious = Draft(self.books.calendar, self.now), Draft(self.books.calendar, self.now, cautious=True)
         for made, offer in proposals:
             want = Want.of(self._booking(made), offer.speeds)
             roomy = want._replace(end=want.end + want.lead) if made.floats else want
-            site = free_site(cautious, roomy, offer) if made.floats or not cautious.is_plain else None
-            if site := site or free_site(draft, want, offer):
+            wish = None if made.floats else preferred  # for now, it could push aside a model that is serving
+            site = free_site(cautious, roomy, offer, wish) if made.floats or not cautious.is_plain else None
+            if site := site or free_site(draft, want, offer, wish):
                 return self._accept(made, offer, {made.booking: site})
         for made, offer in proposals:
             booking, mover = self._booking(made), self._mover()

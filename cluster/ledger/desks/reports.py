@@ -14,6 +14,7 @@ class ReportDesk(BookingDesk):
         """A CalendarView as JSON, which travels between processes far more quickly than its thousands of parts."""
         books, scales = self._books, self._config.cluster.autoscale is not None
         devices = calendar.devices(books, self._require_observed(), self._catalog.models, come_and_go=scales)
+        types = sorted({device.type for device in devices})
         devices, rows = calendar.matching(devices, query.search), []
         moved = [booking for booking in books.calendar.due(self._clock()) if booking.left]
         for device in devices[query.offset :][: query.limit]:
@@ -22,7 +23,7 @@ class ReportDesk(BookingDesk):
             earlier = [*ended, *calendar.moved_from(filter(lambda b: b.id in books.live, moved), device.id, query)]
             rows.append(calendar.row(books, caller, device, query, earlier))
             await asyncio.sleep(0)  # sales and gateways' reports go on between rows
-        page = calendar.CalendarView.model_construct(total=len(devices), devices=rows)
+        page = calendar.CalendarView.model_construct(total=len(devices), types=types, devices=rows)
         return page.model_dump_json().encode()
 
     async def statement(self, caller: Caller, booking_id: str) -> views.StatementView:

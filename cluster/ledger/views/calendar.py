@@ -1,5 +1,6 @@
 """Devices down the side and time across. A tenant sees the bookings of others only as taken."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -66,6 +67,7 @@ class Row(TypedDict):
 
 class CalendarView(BaseModel):
     total: int = Field(description="Of the devices that match, on every page")
+    types: list[str] = Field(description="Of all the devices, whether or not they match")
     devices: list[Row]
 
 
@@ -78,7 +80,10 @@ def devices(books: Books, observed: Observed, models: Mapping[str, ModelConfig],
         if seen.bookable and (seen.device in states or not come_and_go or books.calendar.timelines[seen.device].claims)
     ]
     providers = {provider_device(p) for model in models.values() for p in model.providers if p.exclusive}
-    return [*sorted(found), *(Device(PROVIDER, name, PROVIDER, True) for name in sorted(providers))]
+    return [
+        *sorted(found, key=_as_people_count),
+        *(Device(PROVIDER, name, PROVIDER, True) for name in sorted(providers)),
+    ]
 
 
 def matching(devices: Iterable[Device], search: str) -> list[Device]:
@@ -108,6 +113,11 @@ def row(books: Books, caller: Caller, device: Device, query: Query, earlier: Seq
 def moved_from(bookings: Iterable[Booking], device: str, query: Query) -> Iterator[Entry]:
     for booking in bookings:
         yield from (Entry.of(booking, s) for s in booking.left if device in s.devices and s.end > query.start)
+
+
+def _as_people_count(device: Device) -> list[str]:
+    """So that node-10 follows node-9."""
+    return [re.sub(r"\d+", lambda number: number[0].zfill(12), name) for name in (device.node, device.id)]
 
 
 def _of_entry(entry: Entry, caller: Caller) -> ClaimView:
