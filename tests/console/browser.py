@@ -20,13 +20,14 @@ _FLAGS = [
     "--no-proxy-server",
     f"--host-resolver-rules=MAP {HOST} 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
-_NAMES = ("chromium", "chromium-browser", "google-chrome")
+_NAMES = ("chromium-headless-shell", "chromium", "chromium-browser", "google-chrome")
+"""The first is the quickest, since it draws no window around each test's page."""
 
 
 def launch(playwright):
     program = os.environ.get("SLOTBOOK_TEST_CHROMIUM") or next(filter(None, map(shutil.which, _NAMES)), None)
     assert program, (
-        "The console's tests need Chromium. Install it (`apt-get install chromium`), or set SLOTBOOK_TEST_CHROMIUM."
+        "These tests need Chromium: `apt-get install chromium-headless-shell`, or set SLOTBOOK_TEST_CHROMIUM."
     )
     return playwright.chromium.launch(executable_path=program, args=_FLAGS)
 
@@ -76,7 +77,7 @@ class Console:
             is_menu = control.evaluate("control => control.matches('select')")
             (control.select_option if is_menu else control.fill)(str(value))
 
-    def submit(self, name, **fields):
+    def submit(self, name, /, **fields):
         self.fill(**fields)
         asked = self.dialog.element_handle()
         self.press(name, self.dialog)
@@ -99,6 +100,8 @@ class Console:
     def _note_message(self, message):
         """Chromium reports violations of the content security policy here, and every answer that is a refusal."""
         is_expected = "Failed to load" in message.text and any(f"{r}" in message.text for r in self.refusals_expected)
+        # A form that is half filled in is priced too, if the next key is slow to come.
+        is_expected |= message.location["url"].endswith("/quotes") and "status of 4" in message.text
         if message.type == "error" and not is_expected:
             self.faults.append(f"{message.text} {message.location['url']}")
 

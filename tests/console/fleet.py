@@ -34,8 +34,8 @@ class Fleet(Standalone):
 
     def _staff(self, ledger):
         crew = Crew()
-        for node, devices in groupby(self._devices, lambda device: device.node):
-            devices, paths = list(devices), self.paths_of(node)
+        for node, its_devices in groupby(self._devices, lambda device: device.node):
+            devices, paths = list(its_devices), self.paths_of(node)
             crew.caches[node] = cache = ModelCache(devices, paths, self.config.cache)
             crew.owners |= {device: self._owner(device, paths, cache) for device in devices}
         return crew, self._gateways(ledger, list(crew.caches))

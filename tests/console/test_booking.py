@@ -7,7 +7,10 @@ import threading
 import pytest
 from playwright.sync_api import expect
 
+from cluster.evidence import Checks
+from cluster.models import prepare
 from cluster.units import MIB
+from serve_app.checks.inspector import Inspector
 from tests.console.browser import HOST
 from tests.support.fake_provider import USAGE, chunk
 from tests.support.waiting import until
@@ -36,7 +39,9 @@ def ask(console, prompt):
     console.press("Send")
 
 
-def test_it_follows_a_download_and_a_load(console, tenant, add_model, hub):  # noqa: F811
+def test_it_follows_a_download_and_a_load(console, tenant, hub, monkeypatch, add_model):  # noqa: F811
+    # The simulator would fetch no files.
+    monkeypatch.setattr(prepare, "engine_for", lambda model, *_: "vllm" if model.source else "simulated")
     hub.publish("acme/new", {"config.json": b"{}", "model.safetensors": b"w" * 8 * MIB})
     hub.pause_after, hub.go_on = 4 * MIB, threading.Event()
     try:
@@ -44,11 +49,19 @@ def test_it_follows_a_download_and_a_load(console, tenant, add_model, hub):  # n
         console.sign_in(tenant.key).press("New booking")
         console.submit("Book", model="new")
         expect(step(console)).to_have_text("Download")
-        expect(console.card("Progress")).to_contain_text(re.compile(r"[1-5]\d% of its files"))
+        expect(console.card("Progress")).to_contain_text(re.compile(r"[1-5]\d% of this file"))
     finally:
         hub.go_on.set()
     expect(step(console)).to_have_text("Load")
     expect(console.figure("Charged")).to_have_text("0.00")
+
+
+def test_it_shows_the_check_of_a_model_that_has_loaded(console, tenant, add_model, monkeypatch):
+    monkeypatch.setattr(Inspector, "checks", lambda *_: Checks())  # as before its verdict
+    add_model(engine="simulated")
+    booking = tenant.ask_to_book("new").raise_for_status().json()
+    expect(step(console.sign_in(tenant.key, f"bookings/{booking['id']}"))).to_have_text("Check")
+    expect(console.card("Progress").locator(".done")).to_have_text(["Booked", "Download", "Load"])
 
 
 def test_a_seat_shows_its_time_left_its_speed_beside_the_promise_and_its_charges(console, server, tenant):
@@ -76,7 +89,7 @@ def test_a_seat_shows_its_time_left_its_speed_beside_the_promise_and_its_charges
     statement = tenant.http.get(f"/api/v1/bookings/{booking['id']}/statement").json()
     charges = console.card("Charges and credits")
     expect(charges.locator("td:first-child")).to_have_text([*(line["text"] for line in statement["lines"]), "Charged"])
-    assert float(console.figure("Charged").inner_text()) == pytest.approx(statement["charged_nanos"] / 1e9, rel=0.5)
+    assert float(console.figure("Charged").inner_text()) == pytest.approx(statement["charged_nanos"] / 1e9, rel=0.06)
     assert statement["lines"][0]["text"] in console.download(charges)
 
     console.go("bookings").press("Ended")

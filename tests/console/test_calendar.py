@@ -34,7 +34,7 @@ def drag(console, begin, end, hours=24):
 
 def test_a_drag_books_at_the_price_shown_and_the_bar_extends_and_cancels_in_place(console, tenant):
     drag(console.sign_in(tenant.key, THAT_DAY), 9.1, 11.4)
-    expect(console.dialog.locator(".price")).to_contain_text(re.compile(r"0?9:00\s?–\s?11:30.*Big.*Price10\.00"))
+    expect(console.dialog.locator(".price")).to_contain_text(re.compile(r"0?9:00\W+11:30.*Big.*Price10\.00"))
     assert bookings(tenant) == []
     console.submit("Book")
     assert bookings(tenant) == [(at("09:00"), at("11:30"), "scheduled")]
@@ -86,7 +86,8 @@ def test_the_form_books_a_series_of_seats_which_show_their_share(console, tenant
     console.submit("Book")
     seats = track(console).get_by_role("button", name="1 seat · 1 yours · 25%")
     expect(seats).to_have_count(3)
-    assert round(seats.first.locator(".share").bounding_box()["height"] / seats.first.bounding_box()["height"], 2) == 0.25
+    share, whole = (part.bounding_box()["height"] for part in (seats.first.locator(".share"), seats.first))
+    assert round(share / whole, 2) == 0.25
 
     seats.first.click()
     console.press("Open", console.dialog)
@@ -100,7 +101,7 @@ def test_times_are_the_viewers_own(visit, server, tenant):
     book(tenant, at("00:15"), "1h")
     console = visit(server, timezone_id="Asia/Kathmandu").sign_in(tenant.key, THAT_DAY)
     expect(console.page.get_by_text(re.compile("Times are in Asia/Kath?mandu"))).to_be_visible()
-    expect(track(console).get_by_role("button")).to_have_accessible_name(re.compile(r"0?6:00\s?–\s?0?7:00"))
+    expect(track(console).get_by_role("button")).to_have_accessible_name(re.compile(r"0?6:00\W+0?7:00"))
     expect(console.page.locator(".now")).to_have_count(0)
     drag(console, 12.1, 12.9)
     console.submit("Book")
@@ -150,10 +151,11 @@ def test_the_keyboard_alone_books_and_cancels(console, tenant):
     enter("Cancel")
     enter("Cancel the booking")
     expect(bar).to_have_count(0)
+    expect(page.get_by_role("group", name="Devices over time")).to_be_focused()
     assert bookings(tenant)[0][::2] == (at("00:00"), "cancelled")
 
 
-def test_a_booking_whose_answer_is_lost_is_made_once(console, server, tenant):
+def test_a_lost_price_can_be_asked_for_again_and_a_booking_whose_answer_is_lost_is_made_once(console, server, tenant):
     def lose(route):
         headers = {"idempotency-key": route.request.headers["idempotency-key"]}
         tenant.http.post("/api/v1/bookings", json=route.request.post_data_json, headers=headers).raise_for_status()
@@ -161,8 +163,12 @@ def test_a_booking_whose_answer_is_lost_is_made_once(console, server, tenant):
 
     console.refusals_expected.add("ERR_FAILED")
     console.sign_in(tenant.key, THAT_DAY).page.route("**/api/v1/bookings", lose, times=1)
+    console.page.route("**/api/v1/quotes", lambda route: route.abort())
     console.press("New booking")
     console.fill(start=f"{DAY}T08:00")
+    expect(console.dialog.locator(".quote:not([aria-busy])")).to_contain_text("Slotbook does not answer")
+    console.page.unroute("**/api/v1/quotes")
+    console.press("Ask again", console.dialog)
     console.press("Book", console.dialog)
     expect(console.dialog.get_by_role("alert")).to_contain_text("Slotbook does not answer")
     console.submit("Book")

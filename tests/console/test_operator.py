@@ -1,4 +1,7 @@
+import os
 import re
+import signal
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 
 from playwright.sync_api import expect
@@ -16,6 +19,17 @@ def test_devices_show_their_readings_slots_and_queue(operator, server, tenant):
     expect(console.page.get_by_role("link", name="Ray dashboard")).to_have_attribute("href", server.dashboard)
     row = console.row(engine["devices"][0])
     expect(row).to_contain_text(re.compile(r"2 of 24 GiB\d+ °C\d+ Wchat · 0 of 4"))
+    with ThreadPoolExecutor() as pool:
+        os.kill(engine["pid"], signal.SIGSTOP)  # so that its slots stay taken
+        try:
+            answers = [pool.submit(tenant.chat, "chat") for _ in range(6)]
+            comes_to_show(
+                console, console.page.get_by_role("region"), re.compile("2 requests waiting for chat.*4 of 4")
+            )
+            expect(console.figure("Waiting")).to_have_text("2")
+        finally:
+            os.kill(engine["pid"], signal.SIGCONT)
+    assert [answer.result().status_code for answer in answers] == [200] * 6
     console.page.get_by_role("searchbox").fill("small")
     expect(console.page.get_by_role("region")).to_have_count(1)
 

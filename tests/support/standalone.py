@@ -90,7 +90,7 @@ class Standalone:
         self._crew, gateways = self._staff(ledger)
         reconciling = asyncio.create_task(Reconciler(ledger, self._crew).run())
         gateway = gateways[0]
-        app = App(gateway, self, Folder(paths.runs))
+        app, *_ = [App(one, self, Folder(paths.runs)) for one in gateways]  # each answers its peers' questions
         server = uvicorn.Server(uvicorn.Config(app, lifespan="off", log_level="error", timeout_graceful_shutdown=1))
         serving = asyncio.create_task(server.serve([listener]))
         try:

@@ -6,7 +6,7 @@ import { a, div, redraw } from "../lib/dom.js";
 import { checkbox, choice, field, labelled, pair, timeInput, valuesOf } from "../lib/forms.js";
 import { MINUTE, ZONE, now, showDuration, showWindow } from "../lib/time.js";
 import { viewer } from "../lib/viewer.js";
-import { notice } from "../lib/widgets.js";
+import { action, notice } from "../lib/widgets.js";
 import { addressOf } from "./describe.js";
 import { showConflict, showQuote } from "./quote.js";
 
@@ -22,9 +22,11 @@ const REPEATS = [
   ["weekly", "Every week"],
 ];
 
-/** `given` may hold a `start`, an `end`, a `type` of device, a `kind` and a `model`. */
+let lastModel;
+
+/** `given` may hold a `start`, an `end`, a `device` and its `type`, a `kind` and a `model`. */
 export function openBookingForm(given = {}) {
-  orToast(Promise.all([models(), tenants()]).then(([models, tenants]) => openWith(given, models, tenants)));
+  orToast(Promise.all([models(), tenants(), types()]).then((lists) => openWith(given, ...lists)));
 }
 
 async function models() {
@@ -36,16 +38,21 @@ async function tenants() {
   return viewer.isStaff ? (await api.list("/tenants")).map(({ name }) => name) : null;
 }
 
-function openWith(given, models, tenants) {
+async function types() {
+  const [start, end] = [now(), new Date(+now() + MINUTE)].map((at) => at.toISOString());
+  return (await api.get("/calendar", { start, end, limit: 1 })).types;
+}
+
+function openWith(given, models, tenants, types) {
   if (!models.length) return toast("There is no model to book yet.");
   if (tenants?.length === 0) return toast("A booking is for a tenant. ", a({ href: "#/tenants" }, "Add one first"));
   const start = timeInput("start", given.start);
   const price = div({ class: "quote", "aria-live": "polite" });
   const explain = (error) => showConflict(error, (at) => (start.set(at), form.dispatchEvent(new Event("input"))));
   const form = ask("New booking", {
-    fields: [fields(given, models, tenants, start), price],
+    fields: [fields(given, models, tenants, types, start), price],
     action: "Book",
-    submit: (values) => api.post("/bookings", requestOf(values)),
+    submit: (values) => api.post("/bookings", { ...requestOf(values), prefer_device: given.device }),
     explain,
     done: booked,
   });
@@ -59,6 +66,7 @@ function openWith(given, models, tenants) {
       if (mine === turn) book.disabled = false;
     } catch (error) {
       shown = explain(error);
+      if (error.mayPass) shown.append(div(action("Ask again", changed)));
     }
     if (mine !== turn) return;
     const hadFocus = price.contains(document.activeElement);
@@ -84,14 +92,14 @@ function openWith(given, models, tenants) {
   changed();
 }
 
-function fields({ start: from, end, type, kind, model }, models, tenants, start) {
+function fields({ start: from, end, type, kind, model }, models, tenants, types, start) {
   const minutes = end ? Math.max(1, Math.floor((end - (from ?? now())) / MINUTE)) : 60;
   const duration = showDuration(minutes * MINUTE, 3);
   const whole = (name, value, max) => ({ name, value, type: "number", min: 1, max, required: true });
   return [
     tenants && choice("Tenant", { name: "tenant" }, tenants),
     pair(
-      choice("Model", { name: "model", value: model }, models),
+      choice("Model", { name: "model", value: model ?? lastModel }, models),
       choice("Kind", { name: "kind", value: kind ?? (type === "provider" ? "seat" : "gpu") }, KINDS),
     ),
     div(
@@ -102,11 +110,11 @@ function fields({ start: from, end, type, kind, model }, models, tenants, start)
       ),
     ),
     pair(
-      labelled("Start", start, "Leave it blank for now"),
+      labelled("Start", start, "Leave it blank to start now"),
       field("Duration", { name: "duration", value: duration, required: true }, "Such as 90m, 2h or 3 days"),
     ),
     pair(
-      field("Type of device", { name: "gpu_type", value: type, placeholder: "The cheapest that is free" }),
+      choice("Type of device", { name: "gpu_type", value: type }, [["", "The cheapest that is free"], ...types]),
       choice("Repeat", { name: "repeat" }, REPEATS),
     ),
     div({ "data-for": "series" }, field("Occurrences", whole("count", 4, 366))),
@@ -126,6 +134,7 @@ function requestOf({ tokens_per_s, streams, lend, repeat, count, ...common }) {
 
 /** One for now has progress to watch. */
 function booked(booking) {
+  lastModel = booking.model;
   if (new Date(booking.start) - now() < MINUTE) location.hash = addressOf(booking);
   else toast(`Booked for ${showWindow(booking.start, booking.end)}. `, a({ href: addressOf(booking) }, "Open it"));
 }

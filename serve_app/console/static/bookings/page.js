@@ -74,7 +74,7 @@ function draw({ booking, statement }) {
 
 function timeLeft({ state, start, end }, delivered) {
   if (state === "active") return ["Time left", showDuration(new Date(end) - now()), `until ${showTime(end)}`];
-  if (!isLive({ state })) return ["Time served", showDuration(1000 * delivered.seconds), `It is ${state}`];
+  if (!isLive({ state })) return ["Time served", showDuration(1000 * delivered.seconds), `until it ${{ completed: "ended", cancelled: "was cancelled", failed: "failed" }[state]}`];
   if (new Date(start) > now()) return ["Starts in", showDuration(new Date(start) - now()), showTime(start)];
   return ["Time left", "Starting", "The wait is not charged"];
 }

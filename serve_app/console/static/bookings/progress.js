@@ -23,7 +23,7 @@ export function progress(booking) {
     { class: "card", key: "progress", "aria-label": "Progress" },
     ol({ class: "steps" }, STEPS.map(step)),
     booking.download_percent != null &&
-      meter(booking.download_percent / 100, `${booking.download_percent}% of its files`),
+      meter(booking.download_percent / 100, `${booking.download_percent}% of this file`),
     why && p({ class: "quiet centered", role: "status" }, why),
   );
 }

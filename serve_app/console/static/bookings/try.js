@@ -41,7 +41,7 @@ export function tryBox({ model, task }, answered) {
   }
 
   const fields = labelled("Prompt", textarea({ name: "prompt", rows: 2, required: true }));
-  const about = "Until the booking is active, this is paid per token.";
+  const about = "One prompt. It is paid per token unless the booking is active.";
   return card("Try it", { about }, actionForm({ fields, action: "Send", submit, beside: stop }), answer, summary);
 }
 

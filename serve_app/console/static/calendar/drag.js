@@ -1,9 +1,10 @@
 // Choosing a window by dragging over a row's free time. A click or a tap chooses an hour.
 
-import { div } from "../lib/dom.js";
-import { HOUR, now, showDuration, showWindow } from "../lib/time.js";
+import { div, strong } from "../lib/dom.js";
+import { HOUR, now, showClocks, showDuration, showWindow } from "../lib/time.js";
 
 const CLICK_PX = 4;
+const WORDS_PX = 110;
 
 export function beginDrag(down, window, bars, book) {
   const track = down.currentTarget;
@@ -30,7 +31,10 @@ export function beginDrag(down, window, bars, book) {
     const box = { left: left + from * width, width: (to - from) * width, top, height };
     for (const side in box) outline.style[side] = `${box[side]}px`;
     outline.hidden = start >= end;
-    outline.replaceChildren(div(`${showWindow(start, Math.max(start, end))} · ${showDuration(end - start)}`));
+    const isInside = end < window.end && window.days === 1 && box.width > WORDS_PX;
+    const when = (isInside ? showClocks : showWindow)(start, Math.max(start, end));
+    const words = div({ class: isInside ? "inside" : "above" }, strong(when), " ", showDuration(end - start));
+    outline.replaceChildren(words);
     document.body.append(outline);
   }
 

@@ -1,10 +1,10 @@
 // Devices down the side and time across. Only the rows near those in view are fetched and drawn.
 
 import { api } from "../lib/api.js";
-import { div, span } from "../lib/dom.js";
+import { div, span, strong } from "../lib/dom.js";
 import { plural } from "../lib/format.js";
 import { live } from "../lib/live.js";
-import { now } from "../lib/time.js";
+import { HOUR, now, showClock } from "../lib/time.js";
 import { empty } from "../lib/widgets.js";
 import { moveFocus } from "./keyboard.js";
 import { row } from "./row.js";
@@ -14,7 +14,8 @@ const MOST_IN_VIEW = 30;
 /** Rows beyond each edge, and how far it scrolls before it fetches again. */
 const SPARE = 5;
 
-export function grid(window, search) {
+/** `showing` is told the tenants whose bookings are drawn. */
+export function grid(window, search, showing) {
   const firstWanted = () => Math.max(0, SPARE * (Math.floor(scroller.scrollTop / ROW_PX / SPARE) - 1));
   let [offset, isPlaced, isFollowing] = [0, false, false];
 
@@ -25,38 +26,39 @@ export function grid(window, search) {
   }
 
   function draw({ devices, total, first }) {
+    showing([...new Set(devices.flatMap(({ claims }) => claims.flatMap(({ tenant }) => tenant ?? [])))].sort());
     if (!total) return empty(search ? "No device matches." : "There is no device to book yet.");
     if (!isPlaced) requestAnimationFrame(scrollToNow);
     isPlaced = true;
     const ticks = window.ticks();
+    const atNow = window.start <= now() && now() < window.end && { left: `${100 * window.place(now())}%` };
+    const clock = atNow && window.days === 1 && strong({ class: "clock", style: atNow }, showClock(now()));
     const rows = { height: `${total * ROW_PX}px`, "padding-top": `${Math.min(first, total) * ROW_PX}px` };
     return div(
       { class: `canvas ${window.span}`, style: { "--row": `${ROW_PX}px` } },
       div(
         { class: "ruler" },
         div({ class: "device" }, plural(total, "device")),
-        div({ class: "track" }, ticks.map(tick)),
+        div({ class: "track" }, ticks.filter((one) => !clock || !isNearNow(one)).map(tick), clock),
       ),
       div(
         { class: "backdrop" },
         ticks.map((one) => tick({ ...one, text: "" })),
         span({ class: "past", style: window.box(window.start, now()) }),
+        atNow && span({ class: "now", style: atNow }),
       ),
       div(
         { class: "rows", style: rows },
         devices.map((device) => row(device, window)),
       ),
-      window.start <= now() && now() < window.end && nowLine(),
     );
   }
+
+  const isNearNow = ({ start }) => now() - 2 * HOUR < start && start < +now() + HOUR;
 
   function tick({ start, end, text }) {
     const isWeekend = window.days > 1 && start.getDay() % 6 === 0;
     return span({ class: isWeekend ? "weekend" : null, style: window.box(start, end) }, text);
-  }
-
-  function nowLine() {
-    return div({ class: "overlay" }, span({ class: "now", style: { left: `${100 * window.place(now())}%` } }));
   }
 
   function scrollToNow() {

@@ -1,7 +1,8 @@
 // The Calendar page: its controls, around the grid.
 
 import { openBookingForm } from "../bookings/form.js";
-import { div, h2, input, p } from "../lib/dom.js";
+import { div, h2, input, p, redraw } from "../lib/dom.js";
+import { COLORS } from "../lib/format.js";
 import { legend } from "../lib/plots.js";
 import { remember } from "../lib/query.js";
 import { ZONE, now } from "../lib/time.js";
@@ -9,16 +10,17 @@ import { viewer } from "../lib/viewer.js";
 import { action, page, switcher } from "../lib/widgets.js";
 import { planMaintenance } from "../operator/maintenance.js";
 import { grid } from "./grid.js";
+import { colorOf } from "./row.js";
 import { SPANS, TimeWindow } from "./window.js";
 
 const HOW =
-  "Drag over free time to book it. The row picks the type of device; Slotbook picks one of that type, so the " +
-  "booking may appear on another row. With the keyboard, the arrows move and Enter opens.";
+  "Drag over free time to book it. Slotbook may move a booking to an equal device to make room. " +
+  "With the keyboard, the arrows move and Enter opens.";
 
 export function calendarPage(query) {
   const span = Object.hasOwn(SPANS, query.get("span")) ? query.get("span") : "day";
   let shown = new TimeWindow(span, dayOf(query.get("day")) ?? now());
-  const [title, holder] = [h2({ "aria-live": "polite" }), div()];
+  const [title, holder, colors] = [h2({ "aria-live": "polite" }), div(), div(key([]))];
   const search = input({ type: "search", "aria-label": "Find devices", placeholder: "Find devices", maxlength: 200 });
   const day = input({ type: "date", "aria-label": "First day" });
 
@@ -26,7 +28,7 @@ export function calendarPage(query) {
     shown = window;
     title.textContent = shown.title;
     if (!typed) day.value = shown.day;
-    holder.replaceChildren(grid(shown, search.value));
+    holder.replaceChildren(grid(shown, search.value, (tenants) => redraw(colors, key(tenants))));
   }
 
   function go(window, how) {
@@ -73,7 +75,7 @@ export function calendarPage(query) {
         ),
       ),
       holder,
-      div({ class: "key" }, key(), viewer.mayChange && p({ class: "quiet small" }, HOW)),
+      div({ class: "key" }, colors, viewer.mayChange && p({ class: "quiet small" }, HOW)),
     ),
   );
 }
@@ -83,11 +85,15 @@ function dayOf(text) {
   return day.getFullYear() > 2000 && day.getFullYear() < 3000 ? day : null;
 }
 
-function key() {
-  const color = "var(--series-0)";
+function key(tenants) {
+  const color = viewer.isStaff ? "var(--mixed)" : colorOf(viewer.tenant);
+  const ofTenant = [
+    { name: "Your bookings", color },
+    { name: "Taken by others", color: "var(--taken)" },
+  ];
+  const ofStaff = tenants.length > COLORS ? [] : tenants.map((name) => ({ name, color: colorOf(name) }));
   return legend([
-    { name: viewer.isStaff ? "Booked, with a color for each tenant" : "Your bookings", color },
-    ...(viewer.isStaff ? [] : [{ name: "Taken by others", color: "var(--taken)" }]),
+    ...(viewer.isStaff ? ofStaff : ofTenant),
     { name: "Seats, filled to their share of the device", color, kind: "half" },
     { name: "Maintenance", color: "var(--warn)", kind: "striped" },
     { name: "Now", color: "var(--bad)", kind: "upright" },

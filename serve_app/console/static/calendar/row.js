@@ -15,17 +15,17 @@ import { seatGroups, seatsBar } from "./seats.js";
 /** Of the window. A narrower bar has no room for words. */
 const LEAST_FOR_WORDS = 0.05;
 
-const colorOf = palette();
+export const colorOf = palette();
 
 export function row(device, window) {
   const claims = device.claims.map((claim) => ({ ...claim, start: new Date(claim.start), end: new Date(claim.end) }));
-  const book = (times) => viewer.mayChange && openBookingForm({ type: device.type, ...times });
+  const book = (times) => viewer.mayChange && openBookingForm({ device: device.id, type: device.type, ...times });
 
   /** Seats are drawn together, so they have several `claims`. */
   function bar({ start, end, name, note, kind, onclick, marks, claims }) {
     const [known, another] = new Set(claims.flatMap((claim) => claim.tenant ?? []));
     const title = `${[name, note].filter(Boolean).join(", ")}, ${showWindow(start, end)}`;
-    const style = { ...window.box(start, end), "--color": another ? "var(--quiet)" : known ? colorOf(known) : "" };
+    const style = { ...window.box(start, end), "--color": another ? "var(--mixed)" : known ? colorOf(known) : "" };
     const isWide = window.place(end) - window.place(start) > LEAST_FOR_WORDS;
     const classes = `claim ${kind} ${known ? "" : "others"} ${end <= now() ? "ended" : ""}`;
     return button(

@@ -4,10 +4,13 @@ import { followClock, localize } from "./time.js";
 
 const ANSWER_WITHIN_MS = 40_000;
 
+const IN_DOUBT = ["unreachable", "timeout", "restarting", "ledger_unavailable", "ledger_unwritable"];
+
 export class Refusal extends Error {
   constructor({ message, code, next_available }) {
     super(localize(message));
     this.code = code;
+    this.mayPass = [...IN_DOUBT, "starting", "draining", "not_profiled"].includes(code);
     this.nextAvailable = next_available && new Date(next_available);
   }
 }
@@ -54,7 +57,6 @@ async function json(...request) {
   return text ? JSON.parse(text) : null;
 }
 
-const IN_DOUBT = ["unreachable", "timeout", "restarting", "ledger_unavailable", "ledger_unwritable"];
 const unanswered = new Map();
 
 /** One that may or may not have happened is repeated under the same key, so that nothing is bought twice. */

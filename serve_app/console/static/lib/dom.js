@@ -50,7 +50,11 @@ export function redraw(parent, ...children) {
     const old = spare.get(kindOf(node))?.shift();
     return old ? update(old, node) : node;
   });
-  for (const node of [...spare.values()].flat()) node.remove();
+  for (const node of [...spare.values()].flat()) {
+    // Or the keyboard would have to start again from the top of the page.
+    if (node.contains(document.activeElement)) parent.closest("[tabindex]")?.focus({ preventScroll: true });
+    node.remove();
+  }
   let next = parent.firstChild;
   for (const node of wanted) {
     if (node === next) next = next.nextSibling;

@@ -21,7 +21,7 @@ export const sum = (items, figure) => items.reduce((total, item) => total + figu
 /** Enough of a GPU's UUID to tell it from the others on its node. */
 export const shortId = (id) => id.replace(/^(GPU-[0-9a-f]{8})-.*/, "$1");
 
-const COLORS = 7;
+export const COLORS = 7;
 
 /** Gives each name a color, in the order in which they are first asked for. */
 export function palette() {

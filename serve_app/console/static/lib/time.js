@@ -13,6 +13,7 @@ const zoned = formatter({ ...DATE, ...CLOCK, timeZoneName: "short" });
 const dated = formatter({ dateStyle: "medium", timeStyle: "short" });
 
 export const showClock = (at) => clock.format(new Date(at));
+export const showClocks = (start, end) => clock.formatRange(start, end);
 export const showDay = (at) => day.format(new Date(at));
 export const showTime = (at) => moment.format(new Date(at));
 export const showDated = (at) => dated.format(new Date(at));

@@ -6,14 +6,18 @@ import { a } from "../lib/dom.js";
 import { money, number, shortId } from "../lib/format.js";
 import { bars } from "../lib/plots.js";
 import { chosen } from "../lib/query.js";
-import { column, figure, table } from "../lib/table.js";
+import { column, figure, pager, table } from "../lib/table.js";
 import { card, empty, figures, meter, page, stack, twoLines } from "../lib/widgets.js";
+
+const ROWS = 50;
 
 const hours = (seconds) => `${number(seconds / 3600)} h`;
 const share = (percent) => (percent == null ? "–" : `${Math.round(percent)}%`);
 
 export function earningsPage(query) {
-  const report = chosen(query, { days: "30" }, load, draw, 120_000);
+  const turn = (first) => () => report.choose({ first });
+  const drawPage = (data, { first }) => draw(data, Number(first) || 0, turn);
+  const report = chosen(query, { days: "30", first: "" }, load, drawPage, 120_000);
   return page("Earnings", { about: "In days of UTC.", tools: periodSwitcher(report) }, report.element);
 }
 
@@ -25,7 +29,7 @@ async function load({ days: period }) {
   return { days, daily, devices: devices.groups };
 }
 
-function draw({ days, daily, devices }) {
+function draw({ days, daily, devices }, first, turn) {
   const byDay = new Map(daily.groups.map((group) => [group.group.day, group]));
   const series = [
     ["Bookings", "booking_nanos"],
@@ -46,7 +50,11 @@ function draw({ days, daily, devices }) {
     card(
       "By device",
       { tools: a({ class: "button small", href: csv, download: "" }, "Download CSV") },
-      table(devices, COLUMNS, { none: "No device has been seen yet.", key: ({ group }) => group.device }),
+      table(devices.slice(first, first + ROWS), COLUMNS, {
+        none: "No device has been seen yet.",
+        key: ({ group }) => group.device,
+      }),
+      pager({ first: first > 0 && turn(""), next: first + ROWS < devices.length && turn(first + ROWS) }),
     ),
   );
 }

@@ -32,14 +32,17 @@ export function planMaintenance() {
   const fields = [
     field("Nodes or devices", { name: "devices", required: true }, "Nodes' names or devices' ids, separated by commas"),
     pair(
-      labelled("Start", timeInput("start"), "Leave it blank for now"),
+      labelled("Start", timeInput("start"), "Leave it blank to start now"),
       field("Duration", { name: "duration", value: "1h", required: true }),
     ),
     field("Reason", { name: "reason", maxlength: 200 }, "Tenants do not see it"),
   ];
 
   async function submit({ devices, ...rest }) {
-    const request = { ...rest, devices: (devices ?? "").split(/[\s,]+/).filter(Boolean) };
+    const known = Map.groupBy(await api.list("/devices"), ({ id }) => shortId(id));
+    const inFull = (name) => (known.get(name)?.length === 1 ? known.get(name)[0].id : name);
+    const names = (devices ?? "").split(/[\s,]+/).filter(Boolean);
+    const request = { ...rest, devices: names.map(inFull) };
     confirm(request, await api.post("/maintenance", { ...request, dry_run: true }));
   }
 
