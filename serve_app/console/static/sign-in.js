@@ -25,7 +25,7 @@ export function signInPage({ oidc, notice, done }) {
       { class: "card" },
       img({ src: "/console/icon.svg", alt: "" }),
       h1("Sign in to Slotbook"),
-      p({ class: "quiet" }, "Book GPUs and seats, and see what they delivered."),
+      p({ class: "quiet" }, "Book GPUs, and see what they delivered."),
       notice && box("warn", notice),
       code && box("bad", FAILURES.get(code) ?? FAILED),
       actionForm({

@@ -16,6 +16,7 @@ import { speed } from "./speed.js";
 import { tryBox } from "./try.js";
 
 const STATEMENT_EVERY_MS = 5000;
+const ENDS = { completed: "until its end", cancelled: "until it was cancelled", failed: "until it failed" };
 
 export function bookingPage(id) {
   // These hold what is typed, so they are made once, and no refresh touches them.
@@ -74,7 +75,7 @@ function draw({ booking, statement }) {
 
 function timeLeft({ state, start, end }, delivered) {
   if (state === "active") return ["Time left", showDuration(new Date(end) - now()), `until ${showTime(end)}`];
-  if (!isLive({ state })) return ["Time served", showDuration(1000 * delivered.seconds), `until it ${{ completed: "ended", cancelled: "was cancelled", failed: "failed" }[state]}`];
+  if (!isLive({ state })) return ["Time served", showDuration(1000 * delivered.seconds), ENDS[state]];
   if (new Date(start) > now()) return ["Starts in", showDuration(new Date(start) - now()), showTime(start)];
   return ["Time left", "Starting", "The wait is not charged"];
 }

@@ -1,18 +1,20 @@
 // The audit trail: who changed what, the newest first.
 
+import { addressOf } from "../bookings/describe.js";
 import { api } from "../lib/api.js";
-import { div } from "../lib/dom.js";
+import { a, div, span } from "../lib/dom.js";
 import { chosen } from "../lib/query.js";
 import { column, pager, table } from "../lib/table.js";
 import { localize, showDated } from "../lib/time.js";
 import { page, twoLines } from "../lib/widgets.js";
 
 const COLUMNS = [
-  column("When", (entry) => showDated(entry.at)),
+  column("When", (entry) => span({ class: "unbroken" }, showDated(entry.at))),
   column("By", (entry) => entry.by_name),
-  column("Change", (entry) => twoLines(localize(entry.summary), entry.action)),
-  column("Of", (entry) => entry.subject),
+  column("Change", (entry) => twoLines(localize(entry.summary), [entry.action, " · ", subjectOf(entry)])),
 ];
+
+const subjectOf = ({ action, subject: id }) => (action.includes("booking_") ? a({ href: addressOf({ id }) }, id) : id);
 
 export function auditPage(query) {
   const trail = chosen(query, { before: "" }, ({ before }) => api.get("/audit", { before, limit: 50 }), draw, 15_000);
