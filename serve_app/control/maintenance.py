@@ -22,7 +22,7 @@ class NewMaintenance(Body):
     dry_run: bool = Field(default=False, description="Only show what it would affect")
 
 
-@router.post("/maintenance", status_code=201)
+@router.post("/maintenance", status_code=201, responses={200: {"model": MaintenanceView, "description": "A dry run"}})
 async def block(ledger: TheLedger, ask: TheAsk, body: NewMaintenance, response: Response) -> MaintenanceView:
     response.status_code = 200 if body.dry_run else 201
     return await ledger.block(ask, body.devices, body.start, body.duration, body.reason, dry_run=body.dry_run)

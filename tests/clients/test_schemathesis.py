@@ -151,6 +151,7 @@ def test_requests_that_are_seldom_generated_validly_get_the_answers_in_the_schem
     def post(path, body, key, **parameters):
         case = schema[path]["POST"].Case(body=body, path_parameters=parameters, media_type="application/json")
         answer = server.http(key).post(case.formatted_path, json=body).raise_for_status()
+        assert str(answer.status_code) in raw["paths"][path]["post"]["responses"]
         case.operation.validate_response(answer, case=case)
         return answer
 
@@ -167,4 +168,6 @@ def test_requests_that_are_seldom_generated_validly_get_the_answers_in_the_schem
         booking = post("/api/v1/bookings", body, tenant.key).json()
         post("/api/v1/bookings/{id}/extend", {"duration": "1h"}, tenant.key, id=booking["id"])
         tenant.cancel(booking)
+    for dry_run in (True, False):
+        post("/api/v1/maintenance", {"devices": ["gpu-c"], "duration": "1h", "dry_run": dry_run}, server.local_key)
     post("/api/v1/models", {"name": "new", "engine": "simulated", "min_replicas": 0}, server.local_key)
