@@ -62,14 +62,20 @@ def scroll_to(console, row):
 
 def report(console, name, act):
     """From the act until the frame after its result."""
-    times_s = []
+    times_s, tools = [], console.context.new_cdp_session(console.page)
+    tools.send("Performance.enable", {"timeDomain": "threadTicks"})
     for turn in range(TURNS):
         began_s = time.perf_counter()
         act(turn)
         console.page.evaluate("new Promise((done) => requestAnimationFrame(() => setTimeout(done)))")
         times_s.append(time.perf_counter() - began_s)
     elements = console.page.evaluate("document.querySelectorAll('*').length")
-    print(f"{name}: median {statistics.median(times_s):.2f} s, slowest {max(times_s):.2f} s, {elements} elements")
+    spent = {metric["name"]: metric["value"] / TURNS for metric in tools.send("Performance.getMetrics")["metrics"]}
+    tools.detach()
+    print(
+        f"{name}: median {statistics.median(times_s):.2f} s, slowest {max(times_s):.2f} s; {elements} elements, and "
+        f"{spent['TaskDuration']:.2f} s of the page's CPU"
+    )
 
 
 def main():

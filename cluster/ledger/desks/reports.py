@@ -37,8 +37,9 @@ class ReportDesk(BookingDesk):
         return views.usage_view(self._books, query, self._total(sums.USAGE, query), self._clock())
 
     async def earnings(self, query: sums.Query) -> views.EarningsView:
-        daily = sums.Query({}, ("day", "device"), query.first_day, query.last_day)
-        return views.earnings_view(self._books, query, self._total(sums.EARNINGS, daily), self._clock())
+        by = ("device", "day") if "day" in query.by else ("device",)
+        found = self._total(sums.EARNINGS, sums.Query({}, by, query.first_day, query.last_day))
+        return views.earnings_view(self._books, query, found, self._clock())
 
     async def accounts(self, tenant: str | None) -> list[views.AccountView]:
         self._require_tenant(tenant)

@@ -1,8 +1,10 @@
 """Statements, usage, earnings and accounts."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import UTC, date, datetime, timedelta
+from functools import cache
+from itertools import chain
 from typing import Literal, get_args
 
 from pydantic import BaseModel, Field
@@ -173,18 +175,17 @@ def usage_view(books: Books, query: sums.Query, totals: sums.Totals, now: dateti
     return UsageView.model_validate({**_sum(totals, sums.USAGE.figures), "balance_nanos": balance, "groups": groups})
 
 
-def earnings_view(books: Books, query: sums.Query, daily: sums.Totals, now: datetime) -> EarningsView:
-    """`daily` is by day and device."""
-    totals: dict[sums.Group, Counter[str]] = defaultdict(Counter)
-    for (day, device), figures in (*daily.items(), *_known_time(books, query, {device for _, device in daily}, now)):
-        named = {
-            "day": day,
-            "device": device,
-            "node": books.devices[device].value.node if device in books.devices else "",
-        }
+def earnings_view(books: Books, query: sums.Query, found: sums.Totals, now: datetime) -> EarningsView:
+    """`found` is by device, and then by day if the query is."""
+    totals: dict[sums.Group, dict[str, int]] = defaultdict(lambda: defaultdict(int))
+    nodes = {device: seen.value.node for device, seen in books.devices.items()}
+    for (device, *day), figures in chain(found.items(), _known_time(books, query, {key[0] for key in found}, now)):
+        named = {"day": "".join(day), "device": device, "node": nodes.get(device, "")}
         if query.only.items() <= named.items():
-            counted = {name: n for name, n in figures.items() if device in books.devices or not name.endswith("_us")}
-            totals[tuple(named[name] for name in query.by)].update(counted)
+            total = totals[tuple(map(named.__getitem__, query.by))]
+            for name, figure in figures.items():
+                if device in nodes or not name.endswith("_us"):
+                    total[name] += figure
     groups = [_earnings(totals[key]) | {"group": dict(zip(query.by, key, strict=True))} for key in sorted(totals)]
     return EarningsView.model_validate(
         _earnings(_sum(totals, (*sums.EARNINGS.figures, "known_us"))) | {"groups": groups if query.by else []}
@@ -218,14 +219,21 @@ def _sum(totals: Mapping[sums.Group, Mapping[str, int]], names: Iterable[str]) -
 
 def _known_time(
     books: Books, query: sums.Query, used: set[str], now: datetime
-) -> Iterator[tuple[sums.Group, Counter[str]]]:
+) -> Iterator[tuple[sums.Group, dict[str, int]]]:
     """Not of a CPU that is not for sale and did no work, which would only thin out the totals."""
     end = min(now, midnight(min(query.last_day or date.max, now.date())) + timedelta(days=1))
+
+    @cache  # most devices were seen before the first day
+    def since(start: datetime) -> sums.Totals:
+        time_us = (end - start) // MICROSECOND
+        if "day" not in query.by:
+            return {(): {"known_us": time_us}}
+        return {(str(day),): {"known_us": its_us} for day, its_us in spread(time_us, start, end, "day")}
+
     for device, seen in books.devices.items():
         start = max(seen.at, midnight(query.first_day or seen.at.date()))
         if start < end and (seen.value.bookable or device in used):
-            for day, time_us in spread((end - start) // MICROSECOND, start, end, "day"):
-                yield (str(day), device), Counter(known_us=time_us)
+            yield from (((device, *day), known) for day, known in since(start).items())
 
 
 def _earnings(figures: Mapping[str, int]) -> dict[str, object]:

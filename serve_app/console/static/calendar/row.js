@@ -5,7 +5,7 @@ import { openBookingForm } from "../bookings/form.js";
 import { close, closer, open } from "../lib/dialog.js";
 import { button, div, footer, p, span, strong } from "../lib/dom.js";
 import { palette, shortId } from "../lib/format.js";
-import { now, showWindow } from "../lib/time.js";
+import { now, showTime, showWindow } from "../lib/time.js";
 import { viewer } from "../lib/viewer.js";
 import { action } from "../lib/widgets.js";
 import { removeMaintenance } from "../operator/maintenance.js";
@@ -24,7 +24,9 @@ export function row(device, window) {
   /** Seats are drawn together, so they have several `claims`. */
   function bar({ start, end, name, note, kind, onclick, marks, claims }) {
     const [known, another] = new Set(claims.flatMap((claim) => claim.tenant ?? []));
-    const title = `${[name, note].filter(Boolean).join(", ")}, ${showWindow(start, end)}`;
+    // Formatting a range is slow, and a month has thousands of bars.
+    const when = window.days === 1 ? showWindow(start, end) : `${showTime(start)} – ${showTime(end)}`;
+    const title = [name, note, when].filter(Boolean).join(", ");
     const style = { ...window.box(start, end), "--color": another ? "var(--mixed)" : known ? colorOf(known) : "" };
     const isWide = window.place(end) - window.place(start) > LEAST_FOR_WORDS;
     const classes = `claim ${kind} ${known ? "" : "others"} ${end <= now() ? "ended" : ""}`;
