@@ -79,6 +79,8 @@ def test_a_seat_shows_its_time_left_its_speed_beside_the_promise_and_its_charges
     plotted = float(re.search(r"([\d.]+) tokens/s", console.page.locator(".dot").first.get_attribute("title"))[1])
     assert plotted == pytest.approx(period["tokens_per_s"], abs=0.06)
     expect(console.page.get_by_label("Prompt")).to_have_value("Hello")
+    above, below = re.findall(r"Charged\s+([\d.]+)", console.page.locator("main").inner_text())
+    assert above == below
 
     console.press("Extend")
     console.submit("Extend", duration="1h")

@@ -33,9 +33,22 @@ def test_devices_show_their_readings_slots_and_queue(operator, server, tenant):
     console.page.get_by_role("searchbox").fill("small")
     expect(console.page.get_by_role("region")).to_have_count(1)
 
-    console.go("models")
+
+def test_models_show_their_profile_and_are_loaded_and_unloaded(operator, server):
+    console = operator("models")
     expect(console.card("chat").get_by_role("img").locator(".dot")).to_have_count(3)
     expect(console.card("chat")).to_contain_text("passed")
+    server.api.post(
+        "/api/v1/models", json={"name": "rare", "engine": "simulated", "min_replicas": 0}
+    ).raise_for_status()
+    try:
+        for command, replicas in (("Keep loaded", "1, at least 1"), ("Unload", "0, loaded on demand")):
+            comes_to_show(console, console.card("rare"), command)
+            console.press(command, console.card("rare"))
+            console.submit(command)
+            comes_to_show(console, console.card("rare"), replicas)
+    finally:
+        server.api.delete("/api/v1/models/rare").raise_for_status()
 
 
 def test_a_drain_takes_a_node_off_sale_until_it_is_undone(operator, server):

@@ -60,7 +60,7 @@ function draw({ booking, statement }) {
     isLive(booking) && progress(booking),
     figures(
       timeLeft(booking, delivered),
-      ["Charged", money(booking.charged_nanos), `of ${money(booking.price_nanos)} booked`],
+      ["Charged", money(statement.charged_nanos), `of ${money(booking.price_nanos)} booked`],
       ["Credited", money(statement.credited_nanos), "for delays, downtime and misses"],
       [
         "Tokens",

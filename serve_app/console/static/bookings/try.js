@@ -48,8 +48,8 @@ export function tryBox({ model, task }, answered) {
 async function chat(model, content, answer, signal) {
   const messages = [{ role: "user", content }];
   const body = { model, messages, max_tokens: MOST_TOKENS, stream: true, stream_options: { include_usage: true } };
-  const response = await send("POST", "/v1/chat/completions", { body, signal });
   const began = performance.now();
+  const response = await send("POST", "/v1/chat/completions", { body, signal });
   let tokens = 0;
   for await (const event of events(response)) {
     if (event.error) throw new Refusal(event.error);
