@@ -55,7 +55,8 @@ async def gateways() -> Gateways | None:
     deployment = application["deployments"].get(DEPLOYMENT, {"target_num_replicas": 0, "replicas": []})
     running = sum(replica["state"] in ("RUNNING", "RECOVERING") for replica in deployment["replicas"])
     has_failed = application["status"] == "DEPLOY_FAILED" and not running
-    unplaced = [r["actor_name"] for r in deployment["replicas"] if r["state"] == "STARTING" and not r["pid"]]
+    # Serve leaves out what it has not set.
+    unplaced = [r["actor_name"] for r in deployment["replicas"] if r["state"] == "STARTING" and not r.get("pid")]
     return None if has_failed else Gateways(deployment["target_num_replicas"], running, unplaced)
 
 

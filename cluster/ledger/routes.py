@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from datetime import datetime, timedelta
+from operator import attrgetter
 from typing import NamedTuple
 
 from cluster.booking import clearing
@@ -106,7 +107,7 @@ class Router:
         basis = (models, books.fingerprints.version, books.profiles.version)
         earlier, self._made, self._basis = self._made if basis == self._basis else {}, {}, basis
         replicas: dict[str, list[Replica]] = defaultdict(list)
-        for engine in engines:
+        for engine in sorted(engines, key=attrgetter("created_at")):  # light loads go to the first, so the newest idle
             spec, model = engine.spec, models[engine.spec.model.name]
             bookings = [] if serves_everyone(spec.model, spec.devices[0]) else booked.on(spec.device_ids)
             if not (made := earlier.get(spec.id)) or (made.engine, made.bookings) != (engine, bookings):

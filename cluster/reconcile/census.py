@@ -76,7 +76,7 @@ class Census:
         return [e for e in self.spot_engines[model.name] if not self.has_failed(e) and not self.floor.is_leaving(e)]
 
     def surplus(self, model: ModelConfig) -> list[EngineStatus]:
-        """Its spot engines beyond min_replicas: first those not serving yet, then the longest idle."""
+        """Its spot engines beyond min_replicas: first those not serving yet, then the longest idle or the newest."""
         working, to_profile = self.working(model), self._desired.to_profile.get(model.name)
         if len(working) <= model.min_replicas:
             return []
@@ -86,7 +86,10 @@ class Census:
             if (model.name, engine.spec.device_ids) not in self.booked_engines
             and engine.spec.devices[0].type != to_profile
         ]
-        free.sort(key=lambda engine: (engine.state == "ready", -self.idle_s(engine)))
+        if self._desired.autoscales:  # else the engine that stays may keep a node that was added for a queue
+            free.sort(key=lambda engine: (engine.state != "ready", engine.created_at), reverse=True)
+        else:
+            free.sort(key=lambda engine: (engine.state == "ready", -self.idle_s(engine)))
         return free[: len(working) - model.min_replicas]
 
     @cached_property

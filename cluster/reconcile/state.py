@@ -52,6 +52,7 @@ class Desired:
     starts_refusal: str | None = None
     """Why no engine may start on demand now."""
     draining: bool = False
+    autoscales: bool = False
     loads: Mapping[str, Load] = field(default_factory=dict)
     """By replica."""
     waiting_s: Mapping[str, float] = field(default_factory=dict)

@@ -120,6 +120,14 @@ def test_replicas_grow_with_the_queue_up_to_the_maximum_and_shrink_to_the_minimu
     assert steps(desired(m, loads=idle), [A, B, C], two) == ["drain m@b"]
 
 
+@pytest.mark.parametrize(("newer_idle_s", "expected"), [(299, []), (300, ["drain m@b"])])
+def test_with_an_autoscaler_the_engine_that_came_last_goes_so_that_its_node_can(newer_idle_s, expected):
+    m = model(max_replicas=2, idle_timeout="5m")
+    engines = [engine(m, A), engine(m, B, created_at=after(minutes=1))]
+    loads = {"m@a": Load(1, idle_s=900), "m@b": Load(1, idle_s=newer_idle_s)}
+    assert steps(desired(m, loads=loads, autoscales=True), [A, B], engines) == expected
+
+
 @pytest.mark.parametrize(
     ("idle_s", "expected"),
     [((30, 60), ["drain y@b"]), ((60, 30), ["drain x@a"]), ((2, 0), [])],

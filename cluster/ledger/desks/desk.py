@@ -168,6 +168,7 @@ class Desk(Fenced):
             to_profile={model: device_type for model, (device_type, _) in self._to_profile.items()},
             starts_refusal=limits.starts_refusal(books, now, loading),
             draining=self._draining,
+            autoscales=self._config.cluster.autoscale is not None,
             loads=self._gateways.loads(now),
             waiting_s=self._gateways.waiting_s(now),
             faults=tuple(filter(None, faults)),

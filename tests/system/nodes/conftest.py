@@ -36,9 +36,9 @@ class Deployed(Server):
     def node(self, name):
         return next(node for node in self.ray.nodes if node.name == name)
 
-    def running_gateways(self):
+    def gateway_states(self):
         deployments = self.ray.ask("/api/serve/applications/")["applications"]["slotbook"]["deployments"]
-        return sum(replica["state"] == "RUNNING" for found in deployments.values() for replica in found["replicas"])
+        return [replica["state"] for found in deployments.values() for replica in found["replicas"]]
 
     def faults(self):
         try:

@@ -64,7 +64,7 @@ def test_the_driver_replaces_what_ray_will_not_restart(deployed, tenant, booking
     before = residents()
     deployed.ray.run("python", "-c", KILL_FOR_GOOD, holder)
     until(lambda: len(now := residents()) == len(before) and len(now - before) == len(titles))
-    until(lambda: deployed.running_gateways() == 3 and deployed.faults() == "")
+    until(lambda: deployed.gateway_states() == ["RUNNING"] * 3 and deployed.faults() == "")
     until(lambda: tenant.chat("sim").headers.get("x-slotbook-tier") == "gpu")
     until(lambda: not tenant.booking_in("active", booking)["at_risk"])
     assert holder_of(deployed, booking) == holder
@@ -92,6 +92,7 @@ def test_when_a_worker_dies_its_booking_and_its_stream_move_and_the_gap_is_credi
     assert [nanos < 0 for nanos in downtime()[len(earlier) :]] == [True]
     assert deployed.nodes()[holder] == "lost"
     assert deployed.engines("new") == []
+    until(lambda: deployed.gateway_states() == ["RUNNING"] * 2)  # a third, waiting for a node, is demand for one
 
 
 def test_serving_outlives_the_driver_and_the_ledger(deployed, tenant, booking):
