@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import ray
 from ray import serve
+from ray.exceptions import RayError
 from ray.serve._private.common import DeploymentID
 from ray.serve._private.constants import SERVE_NAMESPACE
 from ray.serve._private.exceptions import DeploymentIsBeingDeletedError
@@ -74,7 +75,7 @@ async def start(
 
     try:
         await asyncio.to_thread(deploy)
-    except (RuntimeError, TimeoutError) as error:
+    except (RuntimeError, TimeoutError, RayError) as error:
         cause = str(error).strip().splitlines()[-1]
         raise SlotbookError(
             f"Ray Serve did not start: {cause} Free the address or cause named, and try again."
