@@ -7,9 +7,11 @@ import pytest
 from cluster.booking.offers import Market
 from cluster.booking.stock import Stock
 from cluster.config import Config
+from cluster.ledger.books import Books
+from cluster.ledger.routes import Router
 from cluster.models.weights import CacheStatus, cache_key
 from cluster.reconcile.plan import plan
-from cluster.reconcile.state import SILENT_FOR_S, Load
+from cluster.reconcile.state import SILENT_FOR_S, Load, Outlook
 from cluster.reconcile.steps import Retain
 from cluster.reconcile.upkeep import upkeep
 from cluster.runtime.status import DeviceStatus
@@ -188,3 +190,9 @@ def test_types_are_offered_cheapest_first_where_the_model_fits_and_cpus_last():
     gpus = [gpu("x1", "x", type="Dear"), gpu("y1", "y", type="Cheap"), gpu("y2", "y", type="Small", gib=8)]
     found = offers(seen([beside_gpus, head, *gpus], x=FETCHED), Dear=4, Cheap=2, Small=1)
     assert [offer.nodes for offer in found] == [(("y1",),), (("x1",),), (("z-cpu",),)]
+
+
+def test_a_route_lists_its_oldest_engine_first_since_light_loads_go_there():
+    looked = seen([X1, Y1], [engine(TWICE, X1, created_at=after(minutes=1)), engine(TWICE, Y1)])
+    routes = Router().routes(desired(TWICE), looked, Outlook(), Books(), Config().gateway, NOW)
+    assert [replica.id for replica in routes["m"].replicas] == ["m@y1", "m@x1"]
