@@ -64,6 +64,8 @@ def ray_environment(paths: Paths, host: str, port: int, longest_run: timedelta) 
         "RAY_worker_maximum_startup_concurrency": "16",
         # By default workers, and so the gateway and the engines, yield to every other program on the machine.
         "RAY_worker_niceness": "0",
+        # By default Serve kills a proxy that takes 15 s to start, as one does on a busy machine, and the start fails.
+        "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",
         # The fast path. Without HAProxy, Serve's own proxy takes the public port.
         "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
         "RAY_SERVE_ENABLE_HA_PROXY": str(int(has_fast_path(host))),
