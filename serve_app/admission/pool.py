@@ -225,7 +225,11 @@ class Pool:
 
     def _classify(self, ticket: Ticket) -> None:
         ticket.is_long = self.route.long_input is not None and ticket.input_tokens > self.route.long_input
-        ticket.may_borrow = ticket.can_continue and ticket.pauses < self._limits.max_pauses
+        ticket.may_borrow = ticket.can_continue and (
+            ticket.pauses < self._limits.max_pauses
+            # Else it would wait until it failed, beside an idle device. Its time paused is still bounded.
+            or (ticket.pauses > 0 and not any(member.spot_slots for member in self.members.open_to(SPOT, ticket)))
+        )
 
     def _enqueue(self, ticket: Ticket) -> None:
         if ticket.tenant == OWN:

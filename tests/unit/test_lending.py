@@ -72,6 +72,13 @@ def test_a_request_that_was_paused_too_often_gets_only_room_that_it_can_keep():
     assert have_slots(enter(pool, "acme", at=3), *tired, fresh) == [True, True, True, False, False]
 
 
+def test_unless_there_is_no_such_room():
+    whole = replace(SEATED, holds=(Hold("whole", "acme", True, lends=True),), spot_slots=0, spot_kept=0)
+    pool = Pool(route(whole), queue(max_pauses=1), 0)
+    assert have_slots(tired := borrow(pool, pauses=1)) == [True]
+    assert have_slots(enter(pool, "acme", at=3), tired) == [True, False]
+
+
 @pytest.mark.parametrize("changes", [{"weights": None}, {"holds": (replace(SEAT, lends=False),)}])
 def test_nothing_is_lent_where_it_cannot_be_continued_or_the_operator_says_so(changes):
     pool = Pool(route(replace(SEATED, **changes)), queue(), 0)
