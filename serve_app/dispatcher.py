@@ -41,7 +41,7 @@ class _Entry:
     pool: Pool
     interrupt: Interrupt
     on_booking_end: Callable[[], None] | None
-    on_pause: Callable[[], None]
+    hang_up: Callable[[], None]
     turn: asyncio.Event | None = None
 
 
@@ -86,10 +86,10 @@ class Dispatcher:
         ticket: Ticket,
         interrupt: Interrupt,
         on_booking_end: Callable[[], None] | None = None,
-        on_pause: Callable[[], None] = lambda: None,
+        hang_up: Callable[[], None] = lambda: None,
     ) -> None:
         """Into slots or a queue. Whatever comes of it, the ticket must then be released."""
-        self._entries[ticket] = _Entry(pool, interrupt, on_booking_end, on_pause)
+        self._entries[ticket] = _Entry(pool, interrupt, on_booking_end, hang_up)
         if self._spare_work and ticket.tenant != OWN:
             await self._end_spare_work(pool.devices_for(ticket))
         self._wake(pool, pool.enter(ticket, time.monotonic()))
@@ -120,8 +120,12 @@ class Dispatcher:
     def pause(self, ticket: Ticket, cause: PauseCause) -> None:
         entry = self._entries[ticket]
         entry.pool.pause(ticket, cause, time.monotonic())
-        entry.on_pause()
+        entry.hang_up()
         self._schedule(entry.pool)
+
+    def break_off(self, ticket: Ticket) -> None:
+        """Its run goes on as if the replica had."""
+        self._entries[ticket].hang_up()
 
     def release(self, ticket: Ticket) -> None:
         if entry := self._entries.pop(ticket, None):
@@ -236,7 +240,7 @@ class Dispatcher:
             if (entry := self._entries[ticket]).turn:
                 entry.turn.set()
             if ticket.paused:
-                entry.on_pause()
+                entry.hang_up()
         if pool.waits_on_time and pool not in self._timed:
             self._timed.add(pool)
             asyncio.get_running_loop().call_later(_LOOK_AGAIN_S, self._look_again, pool)

@@ -73,7 +73,7 @@ class Gateway:
         self.peers = Peers(self.directory)
         self.gates = Gates(self.peers)
         self.holders = Holders(self.dispatcher, self.upstreams, self.peers)
-        self.questions: dict[str, Question] = {"flush": self._flush_for_peer}
+        self.questions: dict[str, Question] = {"flush": self._flush_for_peer, "suspect": self._note_suspect}
         """What other gateways may ask of this one."""
         self._guests = Guests(self.dispatcher, self.upstreams)
         topics = {"stays": self._guests.host, "gates": self.gates.host}
@@ -184,8 +184,17 @@ class Gateway:
             self._report_now.set()
             await flushed.wait()
 
+    async def bar(self, identity: bytes) -> None:
+        """At every gateway, or its client's retries would cost each of them four crashes."""
+        await self._note_suspect(identity)
+        await self.peers.ask_all("suspect", _FLUSH_WITHIN_S, identity)
+
     async def _flush_for_peer(self, _: bytes) -> bytes:
         await self.flush_own_usage()
+        return b""
+
+    async def _note_suspect(self, identity: bytes) -> bytes:
+        self.suspects.add(identity, time.monotonic())
         return b""
 
     @property

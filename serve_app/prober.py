@@ -10,6 +10,7 @@ from serve_app.upstreams import Upstreams
 
 _DOWN_EVERY_S = 0.5
 _PROVIDERS_EVERY_S = 5
+_DEAD_AFTER_S = 30
 
 
 class Prober:
@@ -18,6 +19,7 @@ class Prober:
         self._upstreams = upstreams
         self._probed_s: dict[str, float] = {}
         self._under_way: set[str] = set()
+        self._failing_since_s: dict[str, float] = {}
         self.provider_faults: dict[str, str] = {}
 
     @property
@@ -44,10 +46,21 @@ class Prober:
         return [r for r in down if is_due(r, _DOWN_EVERY_S)] + [r for r in well if is_due(r, _PROVIDERS_EVERY_S)]
 
     async def _probe(self, pool: Pool, replica: Replica) -> None:
+        failing_since_s = self._failing_since_s.pop(replica.id, time.monotonic())
         fault = await self._upstreams.fault(replica)
         self._probed_s[replica.id] = time.monotonic()
         self._under_way.discard(replica.id)
         self._dispatcher.set_down(pool, replica, fault is not None)
         self.provider_faults.pop(replica.id, None)
         if fault and replica.is_provider:
-            self.provider_faults[replica.id] = fault
+            self.provider_faults[replica.id], self._failing_since_s[replica.id] = fault, failing_since_s
+        if replica.is_provider:
+            self._break_off_silent(pool, replica, time.monotonic())
+
+    def _break_off_silent(self, pool: Pool, provider: Replica, now_s: float) -> None:
+        """A host that dies closes no connection. One that lives may queue a request, or think, before it begins."""
+        dead_after_s = min(_DEAD_AFTER_S, stall_s := pool.route.stall_s)
+        is_dead = now_s - self._failing_since_s.get(provider.id, now_s) >= dead_after_s
+        if member := pool.members.get(provider.id):
+            for ticket in member.unheard(dead_after_s if is_dead else stall_s, now_s, begun_only=not is_dead):
+                self._dispatcher.break_off(ticket)

@@ -68,6 +68,8 @@ class Replica:
     is_provider: bool = False
     api_key_env: str | None = None
     overflow_only: bool = False
+    context: int | None = None
+    """An engine's, which may be less than its route's. A provider's is known to itself alone."""
     kv_tokens: int | None = None
     """The tokens of context that it holds for all its slots, if that is less than a full one for each."""
     profile: Profile | None = None
@@ -103,6 +105,7 @@ class Route:
     """A request with more input tokens is of the long-context class."""
     long_slots: int | None = None
     pace_seats: bool = False
+    stall_s: float = 300
     replicas: tuple[Replica, ...] = ()
     holds: tuple[Hold, ...] = ()
     """Of the bookings that are active or about to be, whether or not they have a replica now."""

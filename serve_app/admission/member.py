@@ -162,6 +162,10 @@ class Member:
             lacking -= ticket.slots
         return found
 
+    def unheard(self, stall_s: float, now_s: float, *, begun_only: bool) -> list[Ticket]:
+        silent = (ticket for ticket in self.running if self.pulse.waited_s(ticket, now_s) >= stall_s)
+        return [ticket for ticket in silent if ticket.progress.tokens or not begun_only]
+
     def load(self, gateway: str, covered: Set[str], now_s: float) -> Load:
         replica = self.replica
         holds = () if self.beyond(replica.spot_slots, covered) else replica.holds

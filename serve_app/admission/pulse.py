@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 
 @dataclass
 class Pulse:
-    _waiters: set[object] = field(default_factory=set)
+    _waiters: dict[object, float] = field(default_factory=dict)
+    """Since when each has waited."""
     _since_s: float = 0
     _earlier_s: float = 0
     """Waited by requests that have since given up. Clients often do, long before a stall is declared."""
@@ -13,16 +14,19 @@ class Pulse:
     def expect(self, waiter: object, now_s: float) -> None:
         if not self._waiters:
             self._since_s = now_s
-        self._waiters.add(waiter)
+        self._waiters[waiter] = now_s
 
     def heard(self, waiter: object, now_s: float) -> None:
         """Until it expects again it waits for its client, which says nothing of the replica."""
-        self._waiters.discard(waiter)
+        self._waiters.pop(waiter, None)
         self._since_s, self._earlier_s = now_s, 0
 
     def gave_up(self, waiter: object, now_s: float) -> None:
         self._since_s, self._earlier_s = now_s, self.silent_s(now_s)
-        self._waiters.discard(waiter)
+        self._waiters.pop(waiter, None)
+
+    def waited_s(self, waiter: object, now_s: float) -> float:
+        return now_s - self._waiters.get(waiter, now_s)
 
     def silent_s(self, now_s: float) -> float:
         return self._earlier_s + (now_s - self._since_s if self._waiters else 0)

@@ -39,14 +39,14 @@ class Suspects:
     """Requests that are refused for a while, since their clients would send them again and again."""
 
     def __init__(self) -> None:
-        self._until_s: OrderedDict[int, float] = OrderedDict()
+        self._until_s: OrderedDict[bytes, float] = OrderedDict()
 
-    def add(self, identity: int, now_s: float) -> None:
+    def add(self, identity: bytes, now_s: float) -> None:
         self._until_s[identity] = now_s + _BARRED_S
         if len(self._until_s) > _MOST_BARRED:
             self._until_s.popitem(last=False)
 
-    def include(self, identify: Callable[[], int], now_s: float) -> bool:
+    def include(self, identify: Callable[[], bytes], now_s: float) -> bool:
         while self._until_s and next(iter(self._until_s.values())) <= now_s:
             self._until_s.popitem(last=False)
         return bool(self._until_s) and identify() in self._until_s

@@ -38,7 +38,7 @@ def stops_of(request: Request) -> list[str]:
     return stop if isinstance(stop, list) else [stop] if stop else []
 
 
-def piece(request: Request, fields: Json, transcript: Transcript, replica: Replica, context: int) -> Endpoint:
+def piece(request: Request, fields: Json, transcript: Transcript, replica: Replica) -> Endpoint:
     """Changes the `fields` of the whole request into those of its next piece, and returns where they go."""
     if replica.dialect == "vllm":
         fields["return_token_ids"] = not request.has_media
@@ -47,10 +47,14 @@ def piece(request: Request, fields: Json, transcript: Transcript, replica: Repli
     ids = transcript.ids_for(replica) if transcript.tokens and not request.has_media else None
     if "max_tokens" in fields:
         fields["max_tokens"] = max(1, fields["max_tokens"] - transcript.tokens)
+    elif not replica.context:
+        ids = None  # a completion needs a limit, or ends after 16 tokens
     if ids:
         for name in _FOR_THE_TEMPLATE:
             fields.pop(name, None)
-        fields |= {"prompt": ids, "max_tokens": max(1, min(fields.get("max_tokens", context), context - len(ids)))}
+        fields["prompt"] = ids
+        if context := replica.context:
+            fields["max_tokens"] = max(1, min(fields.get("max_tokens", context), context - len(ids)))
     elif transcript.tokens:
         fields |= _with_text(request, transcript.text, replica)
     transcript.begin_piece(replica, ids)

@@ -47,8 +47,8 @@ class Embedding:
         most = min(len(self._text) + _SPECIAL_TOKENS * self._inputs, route.context * self._inputs)
         return Demand(1, min(estimate_tokens(self._text), most), most, most, max_tokens=0)
 
-    def identity(self) -> int:
-        return hash((self.model, self._text))
+    def identity(self) -> bytes:
+        return self.model.encode() + self._text
 
     def ask(self, ticket: Ticket, cap: int | None) -> tuple[str, bytes]:
         given = {key: value for key, value in self._fields if value is not None}

@@ -58,7 +58,7 @@ class Exchange(Protocol):
     def demand(self, route: Route) -> Demand:
         """Refuses a request that this model cannot take."""
 
-    def identity(self) -> int:
+    def identity(self) -> bytes:
         """The same whenever it is sent again."""
 
     def ask(self, ticket: Ticket, cap: int | None) -> tuple[str, bytes]:

@@ -38,16 +38,14 @@ class Generation:
         self._earlier: Count | None = None
         """Of the pieces before it."""
         self._transcript: Transcript | None = None
-        self._context = 0
         self._most_tokens = math.inf
 
     def demand(self, route: Route) -> Demand:
-        self._context = route.context
         demand = self._request.demand(route, self._cache_salt)
         return replace(demand, can_continue=continuation.can_continue(self._request))
 
-    def identity(self) -> int:
-        return hash(dump(self._request.body))
+    def identity(self) -> bytes:
+        return dump(self._request.body)
 
     def ask(self, ticket: Ticket, cap: int | None) -> tuple[str, bytes]:
         request, replica = self._request, ticket.granted
@@ -57,7 +55,7 @@ class Generation:
             self._transcript = Transcript(continuation.stops_of(request), is_chat=request.endpoint != "completions")
         if not self._transcript:
             return request.endpoint, dump(fields)
-        return continuation.piece(request, fields, self._transcript, replica, self._context), dump(fields)
+        return continuation.piece(request, fields, self._transcript, replica), dump(fields)
 
     async def relay(self, answer: aiohttp.ClientResponse, ticket: Ticket, delivery: Delivery) -> None:
         if not self._earlier:

@@ -16,7 +16,7 @@ from serve_app.inference.attempts import Attempts, suspected
 from serve_app.inference.bill import Bill
 from serve_app.inference.exchange import Delivery, Exchange, Headers
 from serve_app.inference.gaps import Gaps
-from serve_app.inference.relay import BROKEN, MALFORMED, broken_off
+from serve_app.inference.relay import BROKEN, MALFORMED, NotReady, broken_off
 from serve_app.inference.reservation import Reservation
 from serve_app.stays import Stay
 
@@ -24,8 +24,8 @@ _BUSY_RUNS = 16
 _LONG_ANSWER_S = 0.5
 _UNTOUCHED_S = 1
 """A connection that fails this soon may have been closed before the request came."""
-_BACK_OFF_S = 0.5
-"""For each break so far. A dying engine answers with failures for a few seconds."""
+_BACK_OFF_S, _LONGEST_BACK_OFF_S = 0.5, 4
+"""Longer for each failure in a row. A dying engine answers with failures for a few seconds."""
 
 
 class Pieces:
@@ -38,6 +38,9 @@ class Pieces:
         self.bill = Bill()
         self.gaps = Gaps(exchange.keep_alive)
         self.last_replica: str | None = None
+        self._answered: Ticket | None = None
+        """The last to get a status from its replica."""
+        self._failures_in_a_row = 0
 
     async def relay(self, take_slots: Callable[[], Awaitable[Stay]]) -> None:
         try:
@@ -78,7 +81,7 @@ class Pieces:
     async def _after_break(self, stay: Stay, *, was_sent: bool) -> None:
         """The connection has ended. Only the replica's holder knows whether that was a pause."""
         ticket, replica = stay.ticket, stay.ticket.granted
-        is_untouched = not ticket.progress.tokens and (
+        is_untouched = ticket is not self._answered and (
             not was_sent or time.monotonic() - ticket.granted_s < _UNTOUCHED_S
         )
         if is_untouched or not replica.is_provider:
@@ -92,12 +95,16 @@ class Pieces:
     async def _after_failure(self, stay: Stay, failure: Refusal) -> None:
         """The replica lives, or did so a moment ago."""
         ticket = stay.ticket
+        is_still_waiting = ticket.is_resumed and not ticket.progress.tokens
         stay.note_failure()
-        self.attempts.note_break(None, answered=self._exchange.count() is not None)
+        if not (is_still_waiting and isinstance(failure, NotReady | Busy)):  # else only the time bounds it
+            self.attempts.note_break(None, answered=self._exchange.count() is not None)
         await self._reservation.give_up_slots()
-        if ticket.is_movable and self._exchange.count():
+        if is_still_waiting or (ticket.is_movable and self._exchange.count()):
             self._go_on(ticket, failure, is_resumed=True)
-            return await asyncio.sleep(_BACK_OFF_S * (self.attempts.breaks - 1))
+            self._failures_in_a_row = self._failures_in_a_row + 1 if is_still_waiting else 0
+            await asyncio.sleep(min(_BACK_OFF_S * self._failures_in_a_row, _LONGEST_BACK_OFF_S))
+            return self._reservation.require_time_left()
         # To another replica, and only once, since the request may be what breaks them.
         if ticket.avoid or not self._gateway.holders.has_another_replica(self._route.model, ticket):
             raise failure
@@ -110,21 +117,24 @@ class Pieces:
             raise failure
         self.bill.add_piece(ticket, count := self._exchange.count())
         if is_resumed:
+            if ticket.paused or not self.gaps.is_open:
+                self._gateway.counts.note_interruption(self._route.model, ticket.paused or "failure")
             self.gaps.open(ticket.progress.last_s if count and ticket.progress.tokens else ticket.granted_s)
-            self._gateway.counts.note_interruption(self._route.model, ticket.paused or "failure")
         self._reservation.renew(count, self.bill.covered[1], is_resumed=is_resumed, avoid=avoid)
 
     async def _relay_within_balance(self, stay: Stay) -> None:
+        earlier = self._exchange.count() if stay.ticket.is_resumed else None
         try:
             await self._relay(stay, cap := self._reservation.cap)
         except Invalid as refusal:
-            if not cap or refusal.code != "context_length_exceeded" or self._exchange.count():
+            if not cap or refusal.code != "context_length_exceeded" or self._exchange.count() != earlier:
                 raise
             await self._relay(stay, None)  # the cap does not fit beside the prompt, so the context is a tighter one
 
     async def _relay(self, stay: Stay, cap: int | None) -> None:
         ticket, self.last_replica = stay.ticket, stay.ticket.granted.id
         async with stay.post(*self._exchange.ask(ticket, cap)) as answer:
+            self._answered = ticket
             if not answer.ok:  # a refusal is a sign of life too
                 ticket.pulse.heard(ticket, time.monotonic())
             after_write = partial(self._after_write, ticket, answer)

@@ -25,6 +25,10 @@ _LONGEST_EVENT_BYTES = 16 * MIB
 _LONGEST_ERROR_BYTES = 64 * 1024
 
 
+class NotReady(ReplicaFailed):
+    """It has answered 503, as a server does that is starting."""
+
+
 def broken_off() -> ReplicaFailed:
     return ReplicaFailed("replica_failed", "The replica broke off its answer. Send the request again.")
 
@@ -91,6 +95,6 @@ def _refusal(status: object, error: object, replica: Replica) -> Refusal:
             "replica_failed", "The provider has no such model or route. The operator should check its served_name."
         )
     # What a provider says of other failures can quote the operator's key or account.
-    return ReplicaFailed(
+    return (NotReady if status == 503 else ReplicaFailed)(
         "replica_failed", f"The replica failed: {f'HTTP {status}' if replica.is_provider else message}"
     )

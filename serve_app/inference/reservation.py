@@ -88,7 +88,7 @@ class Reservation:
             except Moved:
                 await self.give_up_slots()
                 self.ticket = self.ticket.again(moves=self.ticket.moves + 1)
-                self._require_time_left()
+                self.require_time_left()
             else:
                 if self.ticket.hold is None:
                     await self.hold_balance()  # its booking may have ended while it waited
@@ -120,15 +120,27 @@ class Reservation:
         last, demand, generated = self.ticket, self._demand, count.output_tokens if count else 0
         self._earlier, self._covered_tokens = count, covered_tokens
         waited_s = last.granted_s - last.arrived_s if last.is_resumed else 0
+        avoided = frozenset() if is_resumed else last.avoid  # one that failed it earlier may be all that is left
         self.ticket = last.again(
             arrived_s=time.monotonic() - waited_s if is_resumed else last.arrived_s,
             input_tokens=count.input_tokens + generated if count else demand.input_tokens,
             max_tokens=demand.max_tokens and demand.max_tokens - generated,
-            avoid=last.avoid | {last.granted.id} if avoid else last.avoid,
+            avoid=last.avoid | {last.granted.id} if avoid else avoided,
             weights=_surer(last.weights, last.granted.weights) if count else None,
             is_resumed=is_resumed,
             pauses=last.pauses + (last.paused == "lending"),
         )
+
+    def require_time_left(self) -> None:
+        """A holder bounds the wait in its queue, but not if it is out of reach, or its replica says to try later."""
+        bound_s = self._gateway.dispatcher.longest_wait_s(
+            self.ticket, self.reason, patiently=self._options.in_background
+        )
+        if time.monotonic() - self.ticket.arrived_s > bound_s:
+            if self.ticket.is_resumed:
+                raise resume_timeout(self._route.model, bound_s)
+            message = f"No node that serves {self._route.model} took this request in {bound_s:g} s. Try again shortly."
+            raise Unavailable("node_unreachable", message)
 
     async def leave(self, count: Count | None, *, refused: bool) -> None:
         """Its slots and its key's limits. Other gateways know before it returns, and so before the next request."""
@@ -170,17 +182,6 @@ class Reservation:
         stay = await enter_at(holders.nodes_for(model, ticket)[0])
         assert stay is not None
         return stay
-
-    def _require_time_left(self) -> None:
-        """A holder bounds the wait in its queue, but one that cannot be reached bounds nothing."""
-        bound_s = self._gateway.dispatcher.longest_wait_s(
-            self.ticket, self.reason, patiently=self._options.in_background
-        )
-        if time.monotonic() - self.ticket.arrived_s > bound_s:
-            if self.ticket.is_resumed:
-                raise resume_timeout(self._route.model, bound_s)
-            message = f"No node that serves {self._route.model} took this request in {bound_s:g} s. Try again shortly."
-            raise Unavailable("node_unreachable", message)
 
     def _end_stay(self) -> asyncio.Task[None] | None:
         stay, self.stay = self.stay, None

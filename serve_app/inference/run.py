@@ -1,6 +1,7 @@
 """One run: make its reservation, get the answer in time, and settle exactly once."""
 
 import asyncio
+import hashlib
 import math
 import time
 from collections.abc import Callable
@@ -53,7 +54,7 @@ class Run:
         except Exception as error:
             self.fail(error)
             if self._pieces.attempts.is_suspect:
-                self._gateway.suspects.add(self._identity(), time.monotonic())
+                await self._gateway.bar(self._identity())
             if isinstance(error, Refusal) and (headers := self._reservation.limit_headers):
                 raise error.with_headers(headers) from None
             raise
@@ -84,8 +85,9 @@ class Run:
                 self._gateway.counts.note_seat(record.model, missed=record.missed_ms > 0)
         self._note_ending(count, bill.first or reservation.ticket)
 
-    def _identity(self) -> int:
-        return hash((self._caller.tenant, self._exchange.identity()))
+    def _identity(self) -> bytes:
+        """The same at every gateway, unlike Python's own hash."""
+        return hashlib.blake2s(f"{self._caller.tenant}\n".encode() + self._exchange.identity()).digest()
 
     def _note_ending(self, count: Count | None, ticket: Ticket) -> None:
         model, ending = self._route.model, ending_of(self.outcome, self._error)

@@ -47,9 +47,9 @@ class Peers:
         except (aiohttp.ClientError, OSError):
             raise Unavailable("node_unreachable", f"The node {peer.node} does not answer. Try again shortly.") from None
 
-    async def ask_all(self, question: str, within_s: float) -> list[bytes]:
+    async def ask_all(self, question: str, within_s: float, body: bytes = b"") -> list[bytes]:
         """The answers of those that answer."""
-        asked = (self.ask(peer, question, within_s=within_s) for peer in self.directory.punctual)
+        asked = (self.ask(peer, question, body, within_s) for peer in self.directory.punctual)
         return [answer for answer in await asyncio.gather(*asked, return_exceptions=True) if isinstance(answer, bytes)]
 
     async def open_line(self, peer: Peer, topic: str) -> Line:

@@ -139,13 +139,13 @@ async def test_comments_hold_the_connection_until_the_holder_is_back_or_the_wait
         assert (await n.usage("acme"))["requests"] == 1
 
 
-async def test_a_request_that_keeps_crashing_engines_is_failed_and_then_refused(nodes):
+async def test_a_request_that_keeps_crashing_engines_is_failed_and_then_refused_by_every_gateway(nodes):
     async with nodes(simulated()) as n:
-        acme = client(n, await n.key("acme"))
+        acme = client(n, key := await n.key("acme"))
         poison = asyncio.create_task(chat(acme, max_tokens=ENDLESS))
         for _ in range(4):
             await kill_engine(n)
-        for attempt in (poison, chat(acme, max_tokens=ENDLESS)):
+        for attempt in (poison, *(chat(client(n, key, node), max_tokens=ENDLESS) for node in NODES)):
             with pytest.raises(openai.InternalServerError) as refused:
                 await attempt
             assert (refused.value.code, refused.value.response.headers["x-should-retry"]) == (

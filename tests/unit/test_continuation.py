@@ -22,7 +22,7 @@ from serve_app.inference.stops import Stops
 from tests.support.pools import replica, route
 
 HI = [{"role": "user", "content": "Hi"}]
-VLLM = replica(weights="w")
+VLLM = replica(weights="w", context=100)
 LLAMACPP = replace(VLLM, dialect="llamacpp")
 TOOLS = [{"type": "function", "function": {"name": "f"}}]
 
@@ -116,6 +116,15 @@ async def test_with_no_limit_it_asks_for_the_rest_of_the_context_since_completio
     assert script.asked[1][1]["max_tokens"] == 97
 
 
+@pytest.mark.parametrize(("limit", "rest"), [(100, ("completions", 99)), (None, ("chat/completions", None))])
+async def test_a_provider_is_not_held_to_the_context_that_its_route_was_given(limit, rest):
+    script, provider = Script(max_tokens=limit), replace(VLLM, is_provider=True, context=None)
+    await script.piece("a", on=provider)
+    await script.piece("b", on=provider)
+    path, body = script.asked[1]
+    assert (path, body.get("max_tokens")) == rest
+
+
 @pytest.mark.parametrize(
     ("tokens", "then"),
     [([("a", [3, 4])], VLLM), (["a"], LLAMACPP), (["a"], replace(VLLM, is_provider=True, weights=ANY_WEIGHTS))],
@@ -206,5 +215,6 @@ def test_a_stream_outlasts_the_crashes_that_a_poisoned_prompt_is_allowed_and_nei
 
 
 def test_a_suspect_is_refused_for_ten_minutes():
-    (suspects := Suspects()).add(1, 0)
-    assert [suspects.include(lambda n=n: n, at) for n, at in ((2, 1), (1, 599), (1, 600))] == [False, True, False]
+    (suspects := Suspects()).add(b"a", 0)
+    asked = (b"b", 1), (b"a", 599), (b"a", 600)
+    assert [suspects.include(lambda n=n: n, at) for n, at in asked] == [False, True, False]
