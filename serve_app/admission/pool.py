@@ -6,7 +6,6 @@ from collections.abc import Iterator, Set
 from itertools import chain
 
 from cluster.config import GatewayConfig
-from cluster.errors import Invalid, Refusal, Unavailable
 from cluster.ledger.messages import Hold, Room, Route
 from cluster.ledger.records import Tier
 from cluster.reconcile.state import Load
@@ -16,8 +15,9 @@ from serve_app.admission.lanes import SPOT, Holds, Lane, overflows, serves, stre
 from serve_app.admission.lending import obstacle, recall
 from serve_app.admission.member import Member
 from serve_app.admission.members import Members
+from serve_app.admission.prospects import hopeless
 from serve_app.admission.seat_terms import Allowances
-from serve_app.admission.ticket import OPERATOR, OWN, PauseCause, QueueReason, Ticket
+from serve_app.admission.ticket import OWN, PauseCause, QueueReason, Ticket
 
 
 class Pool:
@@ -166,7 +166,7 @@ class Pool:
 
     def _schedule_own(self, now_s: float) -> Iterator[Ticket]:
         for ticket in list(self._own):  # each is for another replica, so none waits behind another
-            ticket.refusal = self._hopeless(ticket)
+            ticket.refusal = hopeless(ticket, self.route, self.members, self._holds)
             member = self.members.get(ticket.only or "")
             if member and not ticket.refusal and member.has_room_for_own(ticket.slots, now_s):
                 member.take(ticket, None, now_s)
@@ -244,7 +244,7 @@ class Pool:
 
     def _refuse(self, tickets: list[Ticket]) -> Iterator[Ticket]:
         for ticket in tickets:
-            ticket.refusal = self._hopeless(ticket)
+            ticket.refusal = hopeless(ticket, self.route, self.members, self._holds)
             if ticket.refusal:
                 yield self._dequeue(ticket)
 
@@ -274,33 +274,6 @@ class Pool:
             return "slots"
         inputs = [one.own_input for one in wanting]
         return None if any(self._allowances.covers(hold, inputs, now_s) for hold in lane) else "seat_input"
-
-    def _hopeless(self, ticket: Ticket) -> Refusal | None:
-        if ticket.only:
-            member = self.members.get(ticket.only)
-            if not (member and member.can_answer):
-                return Unavailable("model_unavailable", f"{ticket.only} is not answering.")
-            is_booked = ticket.tenant == OPERATOR and not serves(member, SPOT)
-            return Unavailable("device_booked", f"{ticket.only} is booked whole.") if is_booked else None
-        lane = self._holds.lanes(ticket)[0]
-        if (counts := streams(lane)) and ticket.slots > max(counts):
-            message = f"This request needs {ticket.slots} streams at once, and your seat has {max(counts)}."
-            return Invalid("too_many_sequences", message, param="n")
-        if (
-            self.route.problem
-            and lane == SPOT
-            and not self._holds.is_awaiting(ticket)
-            and not self._has_prospect(ticket)
-        ):
-            return Unavailable("model_unavailable", self.route.problem)
-        return None
-
-    def _has_prospect(self, ticket: Ticket) -> bool:
-        """An answer that has begun waits even for a replica that is down."""
-        return any(
-            serves(member, SPOT, ticket) and (ticket.is_resumed or (member.can_answer and not member.rejected))
-            for member in self.members
-        )
 
     def _reason(self, ticket: Ticket, lane: Lane, now_s: float) -> QueueReason:
         if not (members := self.members.open_to(lane, ticket)):
