@@ -47,6 +47,10 @@ class Holders:
         elsewhere = self._directory.better_than(self._directory.node, ticket, self.routes[model], {}, time.monotonic())
         return elsewhere is not None or pool.has_replica_for(ticket)
 
+    def is_draining(self, model: str, replica: Replica) -> bool:
+        replicas = self.routes[model].replicas if model in self.routes else ()
+        return any(now.id == replica.id and now.state in ("draining", "stopping") for now in replicas)
+
     def nodes_for(self, model: str, ticket: Ticket) -> list[str]:
         """The best first."""
         pool = self._dispatcher.pool(model)

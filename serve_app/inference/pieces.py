@@ -86,7 +86,10 @@ class Pieces:
         )
         if is_untouched or not replica.is_provider:
             stay.note_unreachable()
+        was_drained = not is_untouched and self._gateway.holders.is_draining(self._route.model, replica)
         await self._reservation.give_up_slots()
+        if was_drained:  # its time was up, which is no crash
+            ticket.paused = ticket.paused or "drain"
         if not ticket.paused:
             crashed = replica if was_sent and not replica.is_provider else None
             self.attempts.note_break(crashed, answered=self._exchange.count() is not None)

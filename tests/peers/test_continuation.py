@@ -217,3 +217,14 @@ async def test_streams_move_off_a_device_that_is_being_cleared(nodes, cause):
         for reader, stream in zip(readers, streams, strict=True):
             reader.cancel()
             await stream.aclose()
+
+
+async def test_a_stream_that_outlasts_a_drain_waits_for_the_next_replica_and_has_crashed_nothing(nodes):
+    async with nodes(simulated(), gateway=QUICK) as n:
+        await n.call("head", "POST", "/api/v1/nodes/two/drain", json={})
+        reader = asyncio.create_task(chat(client(n, await n.key("acme")), max_tokens=ENDLESS))
+        await eventually(lambda: [ticket for ticket in running(n) if ticket.progress.tokens])
+        (await n.call("head", "POST", "/api/v1/models/m/unload")).raise_for_status()
+        await eventually(lambda: [t for t in running(n) if t.is_resumed and t.progress.tokens])
+        assert [await figure(n, "interruptions_total", cause) for cause in ("drain", "failure")] == [1, 0]
+        reader.cancel()
