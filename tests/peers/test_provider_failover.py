@@ -7,7 +7,7 @@ from contextlib import closing
 import openai
 import pytest
 
-from tests.peers.test_continuation import chat, client, figure, whole
+from tests.peers.test_continuation import PRICES, chat, client, figure, whole
 from tests.support.fake_provider import chunk
 from tests.support.local_http import LocalHttp
 
@@ -28,7 +28,7 @@ class Provider(LocalHttp):
         if self.is_dead or request.command == "GET":
             return request.answer(502 if self.is_dead else 200, b'{"data": [{"id": "m"}]}')
         if isinstance(answer := self.answers.pop(0), int):
-            return request.answer(answer, b"{}")
+            return request.answer(answer, b'{"message": "It exceeds the context size."}' if answer == 400 else b"{}")
         body = b"".join(b"data: %b\n\n" % json.dumps(event).encode() for event in answer if isinstance(event, dict))
         self.is_dead = DEATH in answer
         request.answer(200, body, len(body) + isinstance(answer[-1], str), content_type="text/event-stream")
@@ -43,8 +43,8 @@ def served_by(*providers, **keys):
     return {"name": "m", "providers": [{"url": provider.url, "dialect": "llamacpp"} for provider in providers], **keys}
 
 
-async def heard(n, node="head"):
-    return (await whole(await chat(client(n, await n.key("acme"), node), stream=True)))[0]
+async def heard(n, node="head", credit=None, **fields):
+    return (await whole(await chat(client(n, await n.key("acme", credit), node), stream=True, **fields)))[0]
 
 
 @pytest.mark.parametrize("node", ["head", "one"], ids=["its holder", "a peer"])
@@ -76,6 +76,12 @@ async def test_but_it_uses_up_the_time(nodes):
             with pytest.raises(openai.APIError) as failed:
                 await heard(n)
             assert failed.value.code == "resume_timeout"
+
+
+async def test_every_piece_is_sent_again_without_a_balance_cap_that_does_not_fit_the_context(nodes):
+    with closing(provider := Provider([400, [*START, CUT], 400, REST])):
+        async with nodes(served_by(provider, prices=PRICES)) as n:
+            assert (await heard(n, credit="0.004", max_tokens=None), provider.answers) == ("Hello", [])
 
 
 async def test_an_answer_returns_to_the_provider_that_failed_it_when_the_other_dies(nodes):
