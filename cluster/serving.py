@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import ray
 from ray import serve
+from ray.exceptions import RayError
 from ray.serve._private.common import DeploymentID
 from ray.serve._private.constants import SERVE_NAMESPACE
 from ray.serve._private.exceptions import DeploymentIsBeingDeletedError
@@ -55,7 +56,8 @@ async def gateways() -> Gateways | None:
     deployment = application["deployments"].get(DEPLOYMENT, {"target_num_replicas": 0, "replicas": []})
     running = sum(replica["state"] in ("RUNNING", "RECOVERING") for replica in deployment["replicas"])
     has_failed = application["status"] == "DEPLOY_FAILED" and not running
-    unplaced = [r["actor_name"] for r in deployment["replicas"] if r["state"] == "STARTING" and not r["pid"]]
+    # Serve leaves out what it has not set.
+    unplaced = [r["actor_name"] for r in deployment["replicas"] if r["state"] == "STARTING" and not r.get("pid")]
     return None if has_failed else Gateways(deployment["target_num_replicas"], running, unplaced)
 
 
@@ -73,7 +75,7 @@ async def start(
 
     try:
         await asyncio.to_thread(deploy)
-    except (RuntimeError, TimeoutError) as error:
+    except (RuntimeError, TimeoutError, RayError) as error:
         cause = str(error).strip().splitlines()[-1]
         raise SlotbookError(
             f"Ray Serve did not start: {cause} Free the address or cause named, and try again."

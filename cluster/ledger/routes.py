@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from datetime import datetime, timedelta
+from operator import attrgetter
 from typing import NamedTuple
 
 from cluster.booking import clearing
@@ -106,7 +107,7 @@ class Router:
         basis = (models, books.fingerprints.version, books.profiles.version)
         earlier, self._made, self._basis = self._made if basis == self._basis else {}, {}, basis
         replicas: dict[str, list[Replica]] = defaultdict(list)
-        for engine in engines:
+        for engine in sorted(engines, key=attrgetter("created_at")):  # light loads go to the first, so the newest idle
             spec, model = engine.spec, models[engine.spec.model.name]
             bookings = [] if serves_everyone(spec.model, spec.devices[0]) else booked.on(spec.device_ids)
             if not (made := earlier.get(spec.id)) or (made.engine, made.bookings) != (engine, bookings):
@@ -130,6 +131,7 @@ def _route(model: ModelConfig, replicas: list[Replica], desired: Desired, outloo
         long_input=(model.long_input or model.context // 2) if model.task == "generate" else None,
         long_slots=model.long_slots,
         pace_seats=model.pace_seats,
+        stall_s=model.stall_timeout.total_seconds(),
         replicas=tuple(replicas),
         problem=problem.summary if problem else no_engine,
         removed=model.name not in desired.models,
@@ -159,6 +161,7 @@ def _engine(engine: EngineStatus, tolerance: float, terms: _Terms, books: Books)
         state=engine.state,
         generation=engine.generation,
         socket=engine.socket,
+        context=spec.context,
         kv_tokens=kv_tokens if model.task == "generate" and kv_tokens < model.slots * spec.context else None,
         profile=_profile(books, profile_key),
         holds=terms.holds,
