@@ -5,24 +5,23 @@ INSTALL := echo "Installing into $(VENV), which takes a few minutes" && \
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint requirements.txt
 # vLLM is several gigabytes, so it is installed only where it can run.
 RUNTIME := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),vllm,base)
-CHROMIUM := $(shell for name in chromium-headless-shell chromium chromium-browser google-chrome; do command -v $$name; done)
+CHROMIUM := $(SLOTBOOK_TEST_CHROMIUM)$(shell for name in chromium-headless-shell chromium chromium-browser google-chrome; do command -v $$name; done)
+LACKING := $(strip $(if $(CHROMIUM),,chromium-headless-shell fonts-dejavu-core) $(if $(shell command -v npm),,npm) $(if $(shell command -v curl),,curl))
 BENCHMARKS := latency flood failover seams fairness soak runtime embeddings fingerprints decisions restart crashes scale metrics
 
-.PHONY: up test chromium test-fast test-vllm simulate chaos bench lint pins
+.PHONY: up test programs test-fast test-vllm simulate chaos bench lint pins
 
 up: $(VENV)/$(RUNTIME).installed  ## Serve. Pass flags as ARGS="--simulate 2"
 	@exec $(BIN)/slotbook up $(ARGS)
 
-test: $(VENV)/dev.installed chromium  ## Every test. They start hundreds of processes, which may be set to write no bytecode
+test: $(VENV)/dev.installed programs  ## Every test. They start hundreds of processes, which may be set to write no bytecode
 	$(BIN)/python -m compileall -q cluster serve_app
 	$(BIN)/pytest $(ARGS)
 
-chromium:  ## The browser for tests/console. Without it those tests fail, and the others still run
-	@[ -n "$$SLOTBOOK_TEST_CHROMIUM$(CHROMIUM)" ] || { [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null && \
-		echo "Installing Chromium, for the console's tests" && apt-get -qq update && DEBIAN_FRONTEND=noninteractive \
-		apt-get -qq install --no-install-recommends chromium-headless-shell fonts-dejavu-core >/dev/null; } || \
-		echo "tests/console will fail without Chromium. Install it (on Debian: sudo apt-get install" \
-			"chromium-headless-shell), or set SLOTBOOK_TEST_CHROMIUM to its path." >&2
+programs:  ## Those that some tests run. The others pass without them
+	@[ -z "$(LACKING)" ] || { [ "$$(id -u)" = 0 ] && echo "Installing $(LACKING)" && apt-get -qq update && \
+		DEBIAN_FRONTEND=noninteractive apt-get -qq install --no-install-recommends $(LACKING) >/dev/null; } || \
+		echo "Some tests will fail. On Debian, first run: sudo apt-get install $(LACKING)" >&2
 
 test-fast: $(VENV)/dev.installed  ## The tests that need no Ray and no downloads
 	$(BIN)/pytest tests/unit $(ARGS)

@@ -1,14 +1,12 @@
 """A real OpenID Connect provider on loopback: npm's oidc-provider, which needs Node.js."""
 
-import hashlib
-import shutil
 import subprocess
 from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
 
-from cluster.paths import Paths
+from tests.support import npm
 
 SOURCE = Path(__file__).with_name("oidc")
 
@@ -16,11 +14,7 @@ SOURCE = Path(__file__).with_name("oidc")
 @contextmanager
 def running_provider():
     """Gives its issuer."""
-    lock = hashlib.sha256((SOURCE / "package-lock.json").read_bytes()).hexdigest()[:12]
-    folder = shutil.copytree(SOURCE, Paths.find().engines / f"oidc-provider-{lock}", dirs_exist_ok=True)
-    if not (folder / "node_modules/.package-lock.json").exists():  # npm writes it last
-        quiet = ["--ignore-scripts", "--no-audit", "--no-fund", "--no-update-notifier"]
-        subprocess.run(["npm", "ci", *quiet], cwd=folder, check=True)
+    folder = npm.installed(SOURCE)
     with subprocess.Popen(["node", "provider.mjs"], cwd=folder, stdout=subprocess.PIPE, text=True) as process:
         try:
             yield next(line for line in process.stdout if line.startswith("http://127.0.0.1:")).strip()

@@ -1,10 +1,8 @@
 """Other people's clients against the real model, given little but an address and a key. See docs/clients.md."""
 
-import hashlib
 import json
 import os
 import re
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -14,8 +12,8 @@ import pytest
 from langchain_openai import ChatOpenAI, OpenAI, OpenAIEmbeddings
 from pydantic import BaseModel, Field
 
-from cluster.paths import Paths
 from serve_app.inference import shapes
+from tests.support import npm
 from tests.support.waiting import PATIENCE_S, until
 
 NODE = Path(__file__).with_name("node")
@@ -58,12 +56,7 @@ def key_for_one_at_once(tenant):
 
 @pytest.fixture(scope="module")
 def node_folder():
-    lock = hashlib.sha256((NODE / "package-lock.json").read_bytes()).hexdigest()[:12]
-    folder = shutil.copytree(NODE, Paths.find().engines / f"openai-node-{lock}", dirs_exist_ok=True)
-    if not (folder / "node_modules/.package-lock.json").exists():  # npm writes it last
-        quiet = ["--ignore-scripts", "--no-audit", "--no-fund", "--no-update-notifier"]
-        subprocess.run(["npm", "ci", *quiet], cwd=folder, check=True)
-    return folder
+    return npm.installed(NODE)
 
 
 def run(*command, cwd=None, **env):
