@@ -1,12 +1,14 @@
 """The audit trail."""
 
+import asyncio
 import re
 import shutil
 from pathlib import Path
 from typing import get_args
 
 from cluster.ledger import records, trail
-from cluster.ledger.callers import Ask, sha256
+from cluster.ledger.actor import Ledger
+from cluster.ledger.callers import Ask, Boot, sha256
 from cluster.ledger.projection import Projection
 from cluster.ledger.reader import Reader
 from cluster.ledger.stores import Folder
@@ -65,6 +67,16 @@ async def test_pages_miss_nothing_in_either_direction_and_are_the_same_from_a_ne
 
     shutil.rmtree(paths.projection)
     assert await (await w.open()).ledger.audit_trail(1000, before=everything[0].id + 1) == (everything, False)
+
+
+async def test_a_start_opens_the_ledger_once_however_many_changes_come_first(world, paths):
+    w = await world()
+    ((last,), _) = await w.ledger.audit_trail(1)
+    ledger = Ledger(w.config, paths, Boot("another", None), w.clock)
+    await asyncio.gather(*(ledger.create_tenant(ASK, name, None) for name in "xyz"))
+    await ledger.close()
+    entries, _ = await ledger.audit_trail(100, after=last.id)
+    assert [entry.action for entry in entries].count("ledger_opened") == 1
 
 
 def test_every_kind_of_event_has_a_summary_of_one_line():

@@ -54,6 +54,7 @@ class Desk(Fenced):
         self._published: tuple[datetime, object] | None = None
         """When, and from what in the books."""
         self._is_open = False
+        self._opening = asyncio.Lock()
         self._gateways = Gateways(secrets.token_hex(8), self._books.toward_makers)
         self._leases_known = asyncio.Event()
         if reader.books.status.boot != boot.id:  # else gateways may hold leases from before this ledger
@@ -94,9 +95,10 @@ class Desk(Fenced):
         return earlier or subject
 
     async def _commit(self, actor: str, decide: Decide) -> None:
-        if not self._is_open:
-            await self._writer.commit(LEDGER, self._open)
-            self._is_open = True
+        async with self._opening:
+            if not self._is_open:
+                await self._writer.commit(LEDGER, self._open)
+                self._is_open = True
         await self._writer.commit(actor, decide)
 
     def _open(self, books: Books, now: datetime) -> Iterator[Event]:
