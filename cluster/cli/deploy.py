@@ -76,7 +76,7 @@ async def _deploy(config: Config, dashboard: str | None) -> None:
         deployed.start_ledger(cluster, config, boot)
     greeting = (
         f"Slotbook is ready.\n\n  Endpoint        {url}/v1, and that port on each of its nodes\n"
-        f"  Operator's key  {key_place}\n\nIf this job stops, serving goes on, but no booking starts. "
-        "`slotbook undeploy` removes everything."
+        f"  Console         {url}/console\n  Operator's key  {key_place}\n\n"
+        "If this job stops, serving goes on, but no booking starts. `slotbook undeploy` removes everything."
     )
     await deployed.drive(cluster, config, operator_key and sha256(operator_key), lambda: say(greeting))

@@ -160,6 +160,7 @@ def _summary(server: LocalServer, dashboard: str, key_place: str, paths: Paths, 
 Slotbook is ready.
 
   Endpoint        {server.url}/v1
+  Console         {server.url}/console
   Ray dashboard   {dashboard} (its token is in {paths.ray_token})
   Operator's key  {key_place}
   Devices         {", ".join(f"{kinds.count(kind)} x {kind}" for kind in dict.fromkeys(kinds))}
