@@ -68,3 +68,15 @@ def test_single_sign_on_gives_the_role_of_a_persons_group_or_says_why_not(visit,
     expect(stranger.page.get_by_role("alert")).to_contain_text("have no role here")
     stranger.page.goto(f"{stranger.origin}/console?error=Call+this+number")
     expect(stranger.page.get_by_role("alert")).to_contain_text("Single sign-on did not work")
+
+
+def test_every_tab_shows_whom_it_acts_as(console, server, tenant):
+    other = server.tenant()
+    console.refusals_expected.add(401)
+    second = console.sign_in(tenant.key).context.new_page()
+    second.goto(f"{console.origin}/console#/nothing")  # which asks for nothing, as a hidden tab does
+    expect(second.locator(".viewer strong")).to_have_text(tenant.name)
+    console.press("Sign out")
+    expect(second.get_by_label("Key")).to_be_visible()
+    console.sign_in(other.key)
+    expect(second.locator(".viewer strong")).to_have_text(other.name)

@@ -34,6 +34,8 @@ const OPERATORS = {
 };
 
 const app = document.getElementById("app");
+// Tabs share the cookie, so one must not go on showing a viewer for whom it no longer acts.
+const tabs = new BroadcastChannel("viewer");
 
 async function start(notice) {
   viewer.set(null);
@@ -41,6 +43,7 @@ async function start(notice) {
   try {
     const { caller, oidc } = await api.get("/sign-in");
     viewer.set(caller);
+    tabs.postMessage(viewer.key);
     if (caller) return route();
     document.title = "Sign in · Slotbook";
     app.replaceChildren(signInPage({ oidc, notice, done: () => start() }));
@@ -105,5 +108,6 @@ function closeDialogs() {
 }
 
 onSignedOut(() => viewer.role && start("Your sign-in has ended. Sign in again."));
+tabs.onmessage = ({ data: key }) => key !== viewer.key && start();
 addEventListener("hashchange", route);
 start();
