@@ -84,6 +84,7 @@ class NewBooking(Body):
     keys: tuple[str, ...] | None = Field(default=None, min_length=1, max_length=100, description="Their ids")
     lend: bool = Field(default=False, strict=True, description="Spot work may use its devices while it is idle")
     repeat: Repeat | None = None
+    max_price_nanos: Count | None = Field(default=None, ge=0, description="A quote's price, so as to pay no more")
     tenant: str | None = Field(default=None, description="For the operator, who books on a tenant's behalf")
 
     @model_validator(mode="after")
@@ -113,6 +114,7 @@ class NewBooking(Body):
             repeat,
             self.lend,
             self.prefer_device,
+            self.max_price_nanos,
         )
 
 

@@ -173,3 +173,17 @@ def test_a_lost_price_can_be_asked_for_again_and_a_booking_whose_answer_is_lost_
     expect(console.dialog.get_by_role("alert")).to_contain_text("Slotbook does not answer")
     console.submit("Book")
     assert len(bookings(tenant)) == 1
+
+
+def test_a_price_that_rose_while_the_form_was_open_is_shown_before_it_is_charged(console, server, tenant):
+    console.refusals_expected.add(409)
+    console.sign_in(tenant.key, THAT_DAY).press("New booking")
+    console.fill(start=f"{DAY}T08:00")
+    expect(price := console.dialog.locator(".quote:not([aria-busy])")).to_contain_text(re.compile(r"Small.*Price1\.00"))
+    book(server.tenant(), at("08:00"), gpu_type="Small")
+    console.press("Book", console.dialog)
+    expect(console.dialog.get_by_role("alert")).to_contain_text("The price has risen")
+    expect(price).to_contain_text(re.compile(r"Big.*Price4\.00"))
+    assert bookings(tenant) == []
+    console.submit("Book")
+    assert len(bookings(tenant)) == 1

@@ -85,6 +85,15 @@ async def test_a_booking_takes_the_cheapest_type_and_the_device_that_disturbs_le
     assert await devices(w, *[await w.book() for _ in range(4)]) == ["b", "c", "a", "dear"]
 
 
+async def test_a_series_that_would_cost_more_than_was_quoted_is_refused_whole(world):
+    w = await world([gpu("a"), gpu("dear", type="H100")], prices={"gpu_hour": {"H100": "7.20", "default": "3.60"}})
+    await w.book(at=60 + 24 * 60)
+    twice = {"at": 60, "repeat": Repeat(BERLIN, set(range(7)), count=2)}
+    refused = await refusal(w.book(**twice, max_price_nanos=30 * MINUTE - 1))
+    assert (refused.code, "to 1.80" in str(refused), len(w.books.live)) == ("price_too_high", True, 1)
+    assert await devices(w, *(await w.book(**twice, max_price_nanos=30 * MINUTE)).occurrences) == ["a", "dear"]
+
+
 async def test_a_type_can_be_asked_for_by_its_words(world):
     w = await world([gpu("a"), gpu("h", type="NVIDIA H100 PCIe")])
     assert (await w.book(gpu_type="h100")).devices == ["h"]

@@ -18,7 +18,7 @@ from cluster.ledger.callers import Caller
 from cluster.ledger.decisions import limits
 from cluster.ledger.decisions.tenants import find_tenant
 from cluster.ledger.records import Event
-from cluster.units import format_duration, format_time
+from cluster.units import format_duration, format_nanos, format_time
 
 _JUST_NOW = timedelta(minutes=1)
 """A start this recent is a slow hand or another clock, and means now."""
@@ -37,6 +37,7 @@ class BookingRequest:
     repeat: series.Repeat | None = None
     lend: bool = False
     prefer_device: str | None = None
+    max_price_nanos: int | None = None
 
 
 def start_of(start: datetime | None, now: datetime) -> datetime:
@@ -78,16 +79,20 @@ class Sale:
         if request.repeat:  # so that a refusal gives the price of it all
             least = pricing.time_charge(self.market.hour_nanos(offers[0], request.seat), request.duration)
             limits.require_funds(self.books, Tally("balance", request.tenant), least * len(starts), self.leased)
-        conflicts = []
+        conflicts, price = [], 0
         for number, start in enumerate(starts, 1):
             name = booking_id if number == 1 else f"{booking_id}-{number}"
             proposals = [(self._propose(name, request, start, offer, booking_id), offer) for offer in offers]
             if events := self._place(proposals, request.prefer_device):
                 yield from events
+                price += pricing.full_price(self.books.live[name])
             else:
                 conflicts.append(start)
         if conflicts:
             raise self._no_capacity(request, offers, conflicts)
+        if (most := request.max_price_nanos) is not None and price > most:
+            message = f"The price has risen from {format_nanos(most)} to {format_nanos(price)}. Nothing was booked."
+            raise Conflict("price_too_high", message, param="max_price_nanos")
 
     def extend(self, booking: Booking, by: timedelta) -> Iterator[Event]:
         if not booking.is_live or lifecycle.on_time(booking, self.now):

@@ -52,18 +52,27 @@ function openWith(given, models, tenants, types) {
   const form = ask("New booking", {
     fields: [fields(given, models, tenants, types, start), price],
     action: "Book",
-    submit: (values) => api.post("/bookings", { ...requestOf(values), prefer_device: given.device }),
+    submit,
     explain,
     done: booked,
   });
   const book = form.querySelector("[type=submit]");
-  let [turn, timer] = [0, undefined];
+  let [turn, timer, quoted] = [0, undefined, undefined];
+
+  async function submit(values) {
+    const request = { ...requestOf(values), prefer_device: given.device, max_price_nanos: quoted.price_nanos };
+    return api.post("/bookings", request).catch((error) => {
+      if (error.code === "price_too_high") changed();
+      throw error;
+    });
+  }
 
   async function quote(mine) {
     let shown;
     try {
-      shown = showQuote(await api.post("/quotes", requestOf(valuesOf(form))));
-      if (mine === turn) book.disabled = false;
+      const fresh = await api.post("/quotes", requestOf(valuesOf(form)));
+      shown = showQuote(fresh);
+      if (mine === turn) [quoted, book.disabled] = [fresh, false];
     } catch (error) {
       shown = explain(error);
       if (error.mayPass) shown.append(div(action("Ask again", changed)));
