@@ -39,6 +39,14 @@ def ask(console, prompt):
     console.press("Send")
 
 
+def ask_the_provider(console, prompt):
+    """The simulator says only plain words."""
+    console.page.route(
+        "**/chat/completions", lambda r: r.continue_(post_data=r.request.post_data_json | {"model": "theirs"})
+    )
+    ask(console, prompt)
+
+
 def test_it_follows_a_download_and_a_load(console, tenant, hub, monkeypatch, add_model):  # noqa: F811
     # The simulator would fetch no files.
     monkeypatch.setattr(prepare, "engine_for", lambda model, *_: "vllm" if model.source else "simulated")
@@ -114,6 +122,24 @@ def test_the_snippets_run_as_they_are(console, server, tenant):
     until(lambda: tenant.http.get(f"/api/v1/bookings/{booking['id']}/statement").json()["delivered"]["requests"] == 2)
 
 
+def test_an_embedding_model_is_tried_and_is_not_shown_as_delivering_nothing(console, tenant, add_model):
+    add_model(engine="simulated", task="embed")
+    booking = tenant.book("new")
+    ask(console.sign_in(tenant.key, f"bookings/{booking['id']}"), "Hello")
+    expect(console.card("Try it")).to_contain_text("Served on your device: 64 dimensions.")
+    expect(console.card("Use it")).to_contain_text("client.embeddings.create")
+    expect(console.card("Speed")).to_have_count(0)
+
+
+@pytest.mark.parametrize("field", ["reasoning", "reasoning_content"])
+def test_a_model_that_is_cut_off_while_it_reasons_shows_how_far_it_got(console, tenant, provider, field):
+    booking = tenant.ask_to_book("chat").raise_for_status().json()
+    provider.events = [chunk({field: "Let me "}), chunk({field: "think"}, "length"), USAGE, "[DONE]"]
+    ask_the_provider(console.sign_in(tenant.key, f"bookings/{booking['id']}"), "Why?")
+    expect(console.card("Try it")).to_contain_text("It was cut off there.")
+    expect(console.page.get_by_role("log")).to_have_text("Let me think")
+
+
 def test_names_and_answers_stay_text(console, server, tenant, provider, operator):
     def shows_it_as_text(viewer):
         expect(viewer.page.get_by_text(MARKUP).first).to_be_visible()
@@ -122,11 +148,7 @@ def test_names_and_answers_stay_text(console, server, tenant, provider, operator
     key = server.api.post(f"/api/v1/tenants/{tenant.name}/keys", json={"name": MARKUP}).json()["key"]
     booking = tenant.ask_to_book("chat").raise_for_status().json()
     provider.events = [chunk({"role": "assistant", "content": MARKUP}, "stop"), USAGE, "[DONE]"]
-    # The simulator says only plain words, so the prompt goes to the provider.
-    console.page.route(
-        "**/chat/completions", lambda r: r.continue_(post_data=r.request.post_data_json | {"model": "theirs"})
-    )
-    ask(console.sign_in(key, f"bookings/{booking['id']}"), MARKUP)
+    ask_the_provider(console.sign_in(key, f"bookings/{booking['id']}"), MARKUP)
     expect(console.page.get_by_role("log")).to_have_text(MARKUP)
     shows_it_as_text(console)
     for at in ("keys", "usage?by=key"):

@@ -68,7 +68,7 @@ function draw({ booking, statement }) {
         `in ${plural(delivered.requests, "request")}`,
       ],
     ),
-    speed(statement),
+    booking.task !== "embed" && speed(statement), // a speed counts output tokens, of which it has none
     columns(charges(statement), details(booking)),
   );
 }

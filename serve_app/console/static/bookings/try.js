@@ -50,14 +50,22 @@ async function chat(model, content, answer, signal) {
   const body = { model, messages, max_tokens: MOST_TOKENS, stream: true, stream_options: { include_usage: true } };
   const began = performance.now();
   const response = await send("POST", "/v1/chat/completions", { body, signal });
-  let tokens = 0;
+  const thoughts = div({ class: "quiet" });
+  let [tokens, wasCut] = [0, false];
   for await (const event of events(response)) {
     if (event.error) throw new Refusal(event.error);
-    answer.append(event.choices[0]?.delta.content ?? "");
+    const { delta = {}, finish_reason } = event.choices[0] ?? {};
+    // A model that reasons may spend all its tokens on that.
+    const thought = delta.reasoning ?? delta.reasoning_content;
+    if (thought && !thoughts.parentNode) answer.prepend(thoughts);
+    thoughts.append(thought ?? "");
+    answer.append(delta.content ?? "");
+    wasCut ||= finish_reason === "length";
     answer.scrollTop = answer.scrollHeight;
     tokens = event.usage?.completion_tokens ?? tokens;
   }
-  return `${tierOf(response)}: ${tokens} tokens in ${number((performance.now() - began) / 1000)} s.`;
+  const cut = wasCut ? " It was cut off there." : "";
+  return `${tierOf(response)}: ${tokens} tokens in ${number((performance.now() - began) / 1000)} s.${cut}`;
 }
 
 async function embed(model, input, answer, signal) {
