@@ -29,6 +29,21 @@ def test_usage_shows_the_ledgers_figures_by_model_and_key_and_as_csv(console, se
     expect(console.card("Spend").locator(".bars > div")).to_have_count(7)
 
 
+def test_usage_tells_keys_of_one_name_apart(console, server, tenant, operator):
+    def used_key(owner):
+        key = server.api.post(f"/api/v1/tenants/{owner.name}/keys", json={"name": "production"}).json()
+        body = {"model": "chat", "prompt": "Hello", "max_tokens": 1}
+        server.http(key["key"]).post("/v1/completions", json=body).raise_for_status()
+        return key["id"]
+
+    other = server.tenant()
+    old, new, _ = map(used_key, (tenant, tenant, other))
+    console.sign_in(tenant.key, "usage?by=key")
+    assert set(console.page.locator("td:first-child").all_inner_texts()) == {f"production ({id})" for id in (old, new)}
+    names = operator("usage?by=key").page.locator("td:first-child").all_inner_texts()
+    assert {f"{tenant.name}: production ({old})", f"{other.name}: production"} <= set(names)
+
+
 def test_a_tenant_makes_a_key_with_limits_and_revokes_it(console, server, tenant):
     console.sign_in(tenant.key, "keys").press("New key")
     console.submit("Make the key", name="notebook", models="chat", requests_per_minute=600)

@@ -34,7 +34,7 @@ export function usagePage(query) {
 
 async function load({ days: period, by }) {
   const days = lastDays(period);
-  const query = { from: days[0], group_by: `day,${by}` };
+  const query = { from: days[0], group_by: by === "key" && viewer.isStaff ? "day,tenant,key" : `day,${by}` };
   const [usage, tenant] = await Promise.all([
     api.get("/usage", query),
     viewer.tenant && api.get(path`/tenants/${viewer.tenant}`),
@@ -98,10 +98,18 @@ function thisMonth({ month_nanos, monthly_budget_nanos: budget }) {
 /** One for each model, key, tier or tenant. Those that spent most come first. */
 function partsOf(all, by) {
   const colorOf = palette();
-  return [...Map.groupBy(all, ({ group }) => group[by])]
-    .map(([id, groups]) => ({ id, groups, name: groups[0].key_name ?? id, nanos: sum(groups, (g) => g.charged_nanos) }))
+  const parts = [...Map.groupBy(all, (group) => nameOf(group, by))].flatMap(([name, namesakes]) => {
+    const byId = Map.groupBy(namesakes, ({ group }) => group[by]);
+    return [...byId].map(([id, groups]) => ({ groups, name: byId.size > 1 ? `${name} (${id})` : name }));
+  });
+  return parts
+    .map((part) => ({ ...part, id: part.name, nanos: sum(part.groups, (group) => group.charged_nanos) }))
     .sort((one, other) => other.nanos - one.nanos)
     .map((part, rank) => ({ ...part, color: rank < MOST_SERIES ? colorOf(part.id) : "var(--taken)" }));
+}
+
+function nameOf({ group, key_name }, by) {
+  return by === "key" ? [group.tenant, key_name ?? group.key].filter(Boolean).join(": ") : group[by];
 }
 
 function plotted(parts) {
