@@ -167,7 +167,7 @@ def extend(
 
 def cancel(
     booking_id: LiveBooking,
-    series: Annotated[bool, typer.Option("--series", help="And the rest of its series.")] = False,
+    series: Annotated[bool, typer.Option("--series", help="Its whole series, earlier bookings too.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """End a booking now.

@@ -92,9 +92,39 @@ def test_the_form_books_a_series_of_seats_which_show_their_share(console, tenant
     seats.first.click()
     console.press("Open", console.dialog)
     console.press("Cancel", console.dialog)
-    console.dialog.get_by_label("the rest of its series").check()
+    console.dialog.get_by_label("its whole series").check()
     console.submit("Cancel the booking")
     expect(seats).to_have_count(0)
+
+
+def test_cancelling_a_series_from_its_last_booking_gives_the_fees_of_all(console, server, tenant):
+    def set_terms(notice, fee):
+        terms = {"cancel_notice": notice, "cancel_fee_percent": fee}
+        server.api.patch("/api/v1/capacity", json=terms).raise_for_status()
+
+    set_terms("30d", 50)
+    try:
+        book(tenant, at("10:00"), "1h", repeat={"days": "daily", "count": 3, "timezone": "UTC"})
+    finally:
+        set_terms(None, None)
+    console.sign_in(tenant.key, "bookings").press("Cancel", console.row("chat").last)
+    console.dialog.get_by_label("its whole series, earlier bookings too").check()
+    console.submit("Cancel the booking")
+    expect(console.toast).to_have_text("Cancelled. The whole series cost 6.00.")
+    assert [state for *_, state in bookings(tenant)] == ["cancelled"] * 3
+
+
+def test_the_form_names_a_faulty_field_as_its_label_does(console, tenant):
+    console.sign_in(tenant.key, THAT_DAY).press("New booking")
+    for fields, label in (
+        ({"kind": "seat", "tokens_per_s": ""}, "Tokens per second"),
+        ({"tokens_per_s": 5, "streams": 0}, "Streams"),
+        ({"kind": "gpu", "start": f"{DAY}T08:00", "repeat": "daily", "count": ""}, "Occurrences"),
+    ):
+        console.fill(**fields)
+        expect(console.dialog.get_by_role("alert")).to_have_text(re.compile(f"^{label}: "))
+    console.fill(repeat="")
+    expect(console.dialog.get_by_role("button", name="Book", exact=True)).to_be_enabled()
 
 
 def test_times_are_the_viewers_own(visit, server, tenant):

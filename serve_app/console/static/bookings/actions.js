@@ -3,7 +3,7 @@
 import { api, path } from "../lib/api.js";
 import { ask, closer, open, orToast, toast } from "../lib/dialog.js";
 import { a, footer } from "../lib/dom.js";
-import { money } from "../lib/format.js";
+import { money, sum } from "../lib/format.js";
 import { checkbox, field } from "../lib/forms.js";
 import { showTime, showWindow } from "../lib/time.js";
 import { viewer } from "../lib/viewer.js";
@@ -56,10 +56,16 @@ async function cancel(booking) {
   const fee = { cancel_notice_s: terms.cancel_notice, cancel_fee_percent: isFree ? 0 : terms.cancel_fee_percent };
   ask(`Cancel ${booking.model}?`, {
     about: `${showWindow(booking.start, booking.end)}. ${cancelTerms(fee)}`,
-    fields: booking.series && checkbox("Cancel the rest of its series too", "series"),
+    fields: booking.series && checkbox("Cancel its whole series, earlier bookings too", "series"),
     action: "Cancel the booking",
     tone: "destroy",
-    submit: (query) => api.delete(path`/bookings/${booking.id}`, query),
-    done: ({ charged_nanos }) => toast(`Cancelled. It cost ${money(charged_nanos)}.`),
+    async submit({ series }) {
+      const { charged_nanos } = await api.delete(path`/bookings/${booking.id}`, { series });
+      if (!series) return `Cancelled. It cost ${money(charged_nanos)}.`;
+      // Each of the others may have a fee of its own.
+      const all = await api.list("/bookings", { series: booking.series, limit: 1000 });
+      return `Cancelled. The whole series cost ${money(sum(all, (one) => one.charged_nanos))}.`;
+    },
+    done: toast,
   });
 }

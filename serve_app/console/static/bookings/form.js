@@ -3,7 +3,7 @@
 import { api, send } from "../lib/api.js";
 import { ask, orToast, toast } from "../lib/dialog.js";
 import { a, div, redraw } from "../lib/dom.js";
-import { checkbox, choice, field, labelled, pair, timeInput, valuesOf } from "../lib/forms.js";
+import { checkbox, choice, field, labelled, pair, requireValid, timeInput, valuesOf } from "../lib/forms.js";
 import { MINUTE, ZONE, now, showDuration, showWindow } from "../lib/time.js";
 import { viewer } from "../lib/viewer.js";
 import { action, notice } from "../lib/widgets.js";
@@ -70,6 +70,7 @@ function openWith(given, models, tenants, types) {
   async function quote(mine) {
     let shown;
     try {
+      requireValid(form);
       const fresh = await api.post("/quotes", requestOf(valuesOf(form)));
       shown = showQuote(fresh);
       if (mine === turn) [quoted, book.disabled] = [fresh, false];
@@ -132,7 +133,6 @@ function fields({ start: from, end, type, kind, model }, models, tenants, types,
 }
 
 function requestOf({ tokens_per_s, streams, lend, repeat, count, ...common }) {
-  if (!common.duration) throw new Error("Give a duration, such as 90m.");
   if (repeat && !common.start) throw new Error("Give a start, which sets the first day and the time of day.");
   return {
     ...common,

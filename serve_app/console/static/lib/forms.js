@@ -53,6 +53,12 @@ export function valuesOf(form) {
   return Object.fromEntries([...form.elements].filter((control) => control.name).map((c) => [c.name, read(c)]));
 }
 
+/** The browser checks fields only on submitting. This is for a form that acts sooner. */
+export function requireValid(form) {
+  const control = form.querySelector(":invalid");
+  if (control) throw new Error(`${control.labels[0].firstChild.textContent}: ${control.validationMessage}`);
+}
+
 /** Only what was edited, so that a change made elsewhere in the meantime is not undone. */
 export function changesOf(form) {
   const isEdited = ([name]) => form.elements[name].value !== form.elements[name].defaultValue;
