@@ -6,7 +6,9 @@ from datetime import UTC, datetime, timedelta
 
 from playwright.sync_api import expect
 
+from cluster.models import prepare
 from tests.support.waiting import until
+from tests.unit.conftest import hub  # noqa: F401
 
 
 def comes_to_show(console, part, text):
@@ -32,6 +34,8 @@ def test_devices_show_their_readings_slots_and_queue(operator, server, tenant):
     assert [answer.result().status_code for answer in answers] == [200] * 6
     console.page.get_by_role("searchbox").fill("small")
     expect(console.page.get_by_role("region")).to_have_count(1)
+    console.page.reload()
+    expect(console.page.get_by_role("region")).to_have_count(1)
 
 
 def test_models_show_their_profile_and_are_loaded_and_unloaded(operator, server):
@@ -49,6 +53,23 @@ def test_models_show_their_profile_and_are_loaded_and_unloaded(operator, server)
             comes_to_show(console, console.card("rare"), replicas)
     finally:
         server.api.delete("/api/v1/models/rare").raise_for_status()
+
+
+def test_a_model_is_fetched_without_being_loaded(operator, server, hub, monkeypatch):  # noqa: F811
+    # The simulator would fetch no files.
+    monkeypatch.setattr(prepare, "engine_for", lambda model, *_: "vllm" if model.source else "simulated")
+    hub.publish("acme/rare", {"config.json": b"{}", "model.safetensors": b"w"})
+    model = {"name": "team/rare", "source": "acme/rare", "engine": "simulated", "min_replicas": 0}
+    server.api.post("/api/v1/models", json=model).raise_for_status()
+    try:
+        console = operator("models")
+        expect(card := console.card("team/rare")).to_contain_text("Not fetched")
+        console.press("Fetch", card)
+        console.submit("Fetch")
+        comes_to_show(console, card, re.compile("unloaded.*CacheOn head, spare"))
+        assert ("model.safetensors", 0) in hub.downloads
+    finally:
+        server.api.delete("/api/v1/models/team/rare").raise_for_status()
 
 
 def test_a_drain_takes_a_node_off_sale_until_it_is_undone(operator, server):

@@ -64,7 +64,7 @@ class Standalone:
         return next(owner for device, owner in self._crew.owners.items() if device.id == name)
 
     async def cache(self, owner):
-        return self._crew.caches[self._devices[0].node]
+        return self._crew.caches[next(device.node for device in self._devices if device.id == owner)]
 
     def _staff(self, ledger):
         """The crew and the gateways, of which the first is the public one."""

@@ -5,6 +5,7 @@ import { api } from "../lib/api.js";
 import { a, div, input } from "../lib/dom.js";
 import { number, plural, sum } from "../lib/format.js";
 import { live } from "../lib/live.js";
+import { remember } from "../lib/query.js";
 import { localize } from "../lib/time.js";
 import { viewer } from "../lib/viewer.js";
 import { action, empty, figures, notice, page, stack } from "../lib/widgets.js";
@@ -13,8 +14,9 @@ import { nodeCard } from "./node.js";
 
 const NODES_AT_FIRST = 10;
 
-export function devicesPage() {
-  const search = input({ type: "search", "aria-label": "Find nodes", placeholder: "Find a node, device or model" });
+export function devicesPage(query) {
+  const search = input({ type: "search", "aria-label": "Find nodes", placeholder: "Node, device or model" });
+  search.value = query.get("search") ?? "";
   const dashboard = a({ class: "button", target: "_blank", rel: "noreferrer", hidden: true }, "Ray dashboard ↗");
   let most = NODES_AT_FIRST;
 
@@ -44,7 +46,7 @@ export function devicesPage() {
   }
 
   const shown = live(load, draw);
-  search.oninput = shown.redraw;
+  search.oninput = () => (remember({ search: search.value }), shown.redraw());
   const tools = [search, dashboard, viewer.isOperator && action("Plan maintenance", () => planMaintenance())];
   return page("Devices", { about: "Nodes that need a look come first.", tools }, shown);
 }
