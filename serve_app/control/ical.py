@@ -39,7 +39,7 @@ def _event(booking: Booking, console_url: str, now: datetime) -> Event:
         "summary": f"{booking.model}: {what}{fate}",
         "description": "\n".join(filter(None, (f"Booking {booking.id} of {booking.tenant}.", booking.reason))),
         "location": ", ".join(booking.devices),
-        "url": console_url,
+        "url": f"{console_url}#/bookings/{booking.id}",
         "status": "CANCELLED" if never_ran else "CONFIRMED",
         "transp": "TRANSPARENT",  # it is the device that is busy, not whoever subscribes
     }

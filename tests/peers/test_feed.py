@@ -77,4 +77,5 @@ def test_text_stays_text_and_an_event_has_the_time_that_its_booking_ran():
         ("team/big:8b: seat of 20.5 tokens/s", after(minutes=30), "CONFIRMED"),
         ("team/big:8b: seat of 20.5 tokens/s (failed)", after(seconds=1), "CONFIRMED"),
     ]
+    assert events(text.decode())[1].url.value == "https://slotbook.example.org/console#/bookings/bk_2"
     assert events(text.decode())[1].description.value.endswith(nasty.replace("\r\n", "\n"))
