@@ -21,6 +21,8 @@ from cluster.models.weights import CacheStatus, Weights, cache_key
 from cluster.paths import Paths
 from cluster.runtime.status import DeviceStatus
 
+_STOPPED_WITHIN_S = 2
+
 
 class Cancelled(SlotbookError):
     """The operator stopped the work. What was downloaded is kept, to be resumed."""
@@ -83,11 +85,11 @@ class ModelCache(Fenced):
         self._begin_fetch(model)
 
     async def cancel(self, name: str) -> None:
-        """Returns once nothing more is being written."""
+        """A download that has stalled notices only when its read times out, and is not waited for."""
         for cached in list(self._models.values()):
             if cached.status.model.name == name and cached.fetching:
                 cached.cancelled = True
-                await asyncio.wait([cached.fetching])
+                await asyncio.wait([cached.fetching], timeout=_STOPPED_WITHIN_S)
 
     async def verify(self, model: ModelConfig, digest: str) -> bool | None:
         """Whether the files that an engine loaded are unchanged. None if there is no telling."""

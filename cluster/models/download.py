@@ -47,4 +47,5 @@ def _complete(repo: str, commit: str, file: ModelFile, partial: Path, on_progres
                 failures = 0 if output.tell() > start else failures + 1
                 if failures == len(_PAUSES_S):
                     raise
+                on_progress(Progress("downloading", file.name, output.tell(), file.size))  # where it can be cancelled
                 time.sleep(_PAUSES_S[failures])

@@ -48,10 +48,8 @@ async def test_a_download_shows_progress_stops_when_cancelled_and_resumes(hub, p
         return progress and (progress.step, progress.done_bytes, progress.total_bytes) == ("downloading", MIB // 2, MIB)
 
     await eventually(half_done)
-    cancelling = asyncio.create_task(cache.cancel("a"))
-    await asyncio.sleep(0)
+    await cache.cancel("a")  # while the hub is silent
     hub.go_on.set()
-    await cancelling
     with pytest.raises(Cancelled):
         await fetching
     (partial,) = paths.models.glob("*/*.partial")
