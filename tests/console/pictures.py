@@ -77,6 +77,7 @@ def every_page(server, now, visit, folder):
                 name = f"{look}-{role}-{number}-{at.replace('?', '/').partition('/')[0]}.png"
                 console.go(at).page.screenshot(path=folder / name, full_page=True)
             console.go("calendar").press("New booking")
+            console.fill(**{"tenant": "search"} if role == "operator" else {})
             console.fill(kind="seat", model=month.SHARED, start=f"{now.date() + timedelta(days=1)}T10:00")
             console.dialog.locator(".quote:not([aria-busy])").wait_for()
             console.page.screenshot(path=folder / f"{look}-{role}-form.png")

@@ -108,6 +108,7 @@ def test_cancelling_a_series_from_its_last_booking_gives_the_fees_of_all(console
     finally:
         set_terms(None, None)
     console.sign_in(tenant.key, "bookings").press("Cancel", console.row("chat").last)
+    expect(console.dialog).to_contain_text("Cancelling now costs 2.00")
     console.dialog.get_by_label("its whole series, earlier bookings too").check()
     console.submit("Cancel the booking")
     expect(console.toast).to_have_text("Cancelled. The whole series cost 6.00.")

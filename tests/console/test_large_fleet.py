@@ -62,6 +62,8 @@ def test_no_page_is_wider_than_a_phone(visit, large):
         .filter((part) => part.scrollWidth > part.clientWidth).map((part) => part.className || part.nodeName)"""
     assert {at: parts for at in pages if (parts := console.go(at).page.evaluate(too_wide))} == {}
     console.go("calendar").press("New booking")
+    expect(console.dialog.get_by_role("alert")).to_have_text("Choose the tenant that pays.")
+    console.fill(tenant="search")
     expect(console.dialog.locator(".price")).to_be_visible()
     assert console.page.evaluate(too_wide) == []
 

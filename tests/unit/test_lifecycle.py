@@ -274,6 +274,15 @@ async def test_cancellation_is_on_the_terms_under_which_it_was_booked(world, min
     assert (await w.statement(booking)).charged_nanos == -w.books.amount("acme", "available")
 
 
+async def test_a_booking_shows_the_fee_for_cancelling_it_now(world):
+    w = await world(capacity={"cancel_notice": "30m", "cancel_fee_percent": 50})
+    booking = await w.book(at=60)
+    await w.run(minutes=31)
+    late, cancelled = await w.view(booking), await w.ledger.cancel(AS_ACME, booking.id)
+    assert [view.cancel_fee_nanos for view in (booking, late, cancelled)] == [0, 5 * MINUTE, 0]
+    assert cancelled.charged_nanos == late.cancel_fee_nanos
+
+
 async def test_there_is_no_fee_for_giving_up_on_a_booking_that_is_late(world):
     w = await world(capacity={"cancel_fee_percent": 100})
     booking = await w.book()

@@ -53,10 +53,8 @@ def moves(books: Books, placed: Mapping[str, Site]) -> Iterator[Event]:
             yield records.BookingMoved(booking=booking, devices=site)
 
 
-def cancel(books: Books, booking: Booking, now: datetime, *, is_free: bool) -> Iterator[Event]:
-    """On the terms under which it was made."""
+def cancel(booking: Booking, now: datetime, fee: int) -> Iterator[Event]:
     if booking.is_live:
-        fee = 0 if is_free else pricing.cancellation_fee(booking, books.capacity(booking.capacity_version), now)
         yield lifecycle.on_time(booking, now) or lifecycle.end(booking, "cancelled", now, fee=fee)
 
 

@@ -63,8 +63,8 @@ class BookingDesk(Desk):
             for name in others or [booking_id]:
                 booking = self._find_booking(ask.caller, name)
                 ask.caller.require_own(booking.made_by, "cancel only the bookings that it made")
-                is_free = ask.caller.tenant is None or self._booking_view(booking).at_risk is not None
-                yield from bookings.cancel(books, booking, now, is_free=is_free)
+                fee = self._booking_view(booking).cancel_fee_nanos if ask.caller.tenant else 0
+                yield from bookings.cancel(booking, now, fee)
 
         await self._change(ask, booking_id, decide)
         return await self.booking(ask.caller, booking_id)

@@ -7,7 +7,7 @@ from typing import Literal
 from pydantic import BaseModel, Field
 
 from cluster.booking.booking import NEVER, Block, Booking, BookingState, Kind, Overflow
-from cluster.booking.pricing import charged, full_price
+from cluster.booking.pricing import cancellation_fee, charged, full_price
 from cluster.config import Capacity, ModelConfig, Task
 from cluster.ledger.books import Books
 from cluster.ledger.views import delays
@@ -39,6 +39,7 @@ class BookingView(BaseModel):
     booked_end: datetime
     price_nanos: int = Field(description="Of the whole window, as booked and extended")
     charged_nanos: int = Field(description="So far")
+    cancel_fee_nanos: int = Field(description="If its tenant cancelled it now, beside the time used")
     capacity_version: int | None
     model_check: Literal["passed", "inconclusive"] | None
     download_percent: int | None = Field(description="While its model's files are fetched and prepared")
@@ -95,6 +96,8 @@ def booking_view(
     seat, seen, observed = booking.seat, books.devices.get(booking.devices[0]), scene.observed
     is_loading = booking.state == "loading"
     progress = observed.cached(seen.value.node, model).progress if is_loading and model and seen else None
+    risk = _risk(books, booking, observed, model) if booking.is_live else None
+    has_fee = booking.is_live and not risk
     return BookingView(
         **vars(booking) | {"state": "verifying" if booking.is_active and not announced else booking.state},
         kind=booking.kind,
@@ -107,10 +110,11 @@ def booking_view(
         input_tokens_per_s=seat and seat.input_tokens_per_s,
         price_nanos=full_price(booking),
         charged_nanos=charged(booking, now),
+        cancel_fee_nanos=cancellation_fee(booking, books.capacity(booking.capacity_version), now) if has_fee else 0,
         model_check=booking.check and booking.check.result,
         download_percent=progress and 100 * progress.done_bytes // max(progress.total_bytes, 1),
         waiting_for=delays.of_booking(books, booking, scene, model, now),
-        at_risk=_risk(books, booking, observed, model) if booking.is_live else None,
+        at_risk=risk,
     )
 
 

@@ -9,7 +9,6 @@ import { showTime, showWindow } from "../lib/time.js";
 import { viewer } from "../lib/viewer.js";
 import { action, badge, facts } from "../lib/widgets.js";
 import { addressOf, isLive, troubles, whatItHas } from "./describe.js";
-import { cancelTerms } from "./quote.js";
 
 export function openBooking(id) {
   orToast(api.get(path`/bookings/${id}`).then(summarize));
@@ -51,11 +50,10 @@ function extend(booking) {
 }
 
 async function cancel(booking) {
-  const terms = await api.get("/capacity", { version: booking.capacity_version });
-  const isFree = viewer.isOperator || booking.at_risk;
-  const fee = { cancel_notice_s: terms.cancel_notice, cancel_fee_percent: isFree ? 0 : terms.cancel_fee_percent };
+  const fee = viewer.isOperator ? 0 : (await api.get(path`/bookings/${booking.id}`)).cancel_fee_nanos;
+  const cost = fee ? `Cancelling now costs ${money(fee)}, beside any time used.` : "Only the time used is charged.";
   ask(`Cancel ${booking.model}?`, {
-    about: `${showWindow(booking.start, booking.end)}. ${cancelTerms(fee)}`,
+    about: `${showWindow(booking.start, booking.end)}. ${cost}`,
     fields: booking.series && checkbox("Cancel its whole series, earlier bookings too", "series"),
     action: "Cancel the booking",
     tone: "destroy",

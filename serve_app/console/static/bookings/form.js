@@ -107,7 +107,7 @@ function fields({ start: from, end, type, kind, model }, models, tenants, types,
   const duration = showDuration(minutes * MINUTE, 3);
   const whole = (name, value, max) => ({ name, value, type: "number", min: 1, max, required: true });
   return [
-    tenants && choice("Tenant", { name: "tenant" }, tenants),
+    tenants && choice("Tenant", { name: "tenant" }, tenants.length > 1 ? [["", "Choose…"], ...tenants] : tenants),
     pair(
       choice("Model", { name: "model", value: model ?? lastModel }, models),
       choice("Kind", { name: "kind", value: kind ?? (type === "provider" ? "seat" : "gpu") }, KINDS),
@@ -133,6 +133,7 @@ function fields({ start: from, end, type, kind, model }, models, tenants, types,
 }
 
 function requestOf({ tokens_per_s, streams, lend, repeat, count, ...common }) {
+  if (common.tenant === null) throw new Error("Choose the tenant that pays.");
   if (repeat && !common.start) throw new Error("Give a start, which sets the first day and the time of day.");
   return {
     ...common,

@@ -17,7 +17,7 @@ export function showQuote(quote) {
   );
 }
 
-export function cancelTerms({ cancel_notice_s, cancel_fee_percent }) {
+function cancelTerms({ cancel_notice_s, cancel_fee_percent }) {
   if (!cancel_fee_percent) return "If it is cancelled, only the time used is charged.";
   const until = cancel_notice_s ? `${showDuration(1000 * cancel_notice_s)} before the start` : "the start";
   return `Cancelling is free until ${until}, and then costs ${cancel_fee_percent}% of the time not used.`;
