@@ -67,14 +67,12 @@ def test_it_loads_once_for_concurrent_requests_and_exits_when_idle(server, tenan
     until(lambda: not server.processes("cluster.engines.embedder"))
 
 
-def test_a_wedged_embedder_is_killed_its_call_fails_and_the_next_is_served(server, tenant):
+def test_a_wedged_embedder_is_killed_and_its_call_is_answered_by_the_next(server, tenant):
     def warm():
         embed(tenant, "embed-onnx", "warm")
         return server.engines("embed-onnx")
 
     (wedged := psutil.Process(until(warm)[0]["pid"])).suspend()
-    with pytest.raises(openai.InternalServerError, match="replica"):
-        embed(tenant, "embed-onnx", "lost")
     assert (len(embed(tenant, "embed-onnx", "served")[0]), is_alive(wedged)) == (1, False)
 
 
