@@ -6,6 +6,7 @@ from typing import Any
 
 import orjson
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from cluster.chunks import Json
 from cluster.units import GIB
@@ -18,12 +19,21 @@ async def listen(routes: Sequence[web.RouteDef], model: str, *, uds: str | None,
     async def models(request: web.Request) -> web.Response:
         return web.json_response({"object": "list", "data": [{"id": model, "object": "model"}]})
 
-    application = web.Application(client_max_size=GIB)  # the gateway has the limit
+    application = web.Application(client_max_size=GIB, middlewares=[_let_clients_leave])  # the gateway limits size
     application.add_routes([web.get("/health", health), web.get("/v1/models", models), *routes])
     runner = web.AppRunner(application, access_log=None, handler_cancellation=True)
     await runner.setup()
     await (web.UnixSite(runner, uds) if uds else web.TCPSite(runner, "127.0.0.1", port)).start()
     print(f"Serving {model}", flush=True)
+
+
+@web.middleware
+async def _let_clients_leave(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """A write may come before the handler is cancelled, and would put a traceback in the engine's log."""
+    try:
+        return await handler(request)
+    except ConnectionResetError:
+        return web.Response(status=499)
 
 
 def refusal(status: int, message: str) -> web.Response:
