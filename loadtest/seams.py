@@ -18,7 +18,11 @@ _TOPICS = (
     *("a café in Zürich", "bees", "the printing press", "winter", "prime numbers"),
 )
 _TOKENS, _KILL_AFTER_TOKENS = 40, 10
-_ENGINES = {"llamacpp": {}, "vllm": {"engine": "vllm", "engine_args": "--dtype float32 --enforce-eager"}}
+_ENGINES = {
+    "llamacpp": {},
+    "llamacpp-f32": {"quantization": "f32", "engine_args": "-ctk f32 -ctv f32 -fa off"},
+    "vllm": {"engine": "vllm", "engine_args": "--dtype float32 --enforce-eager"},
+}
 
 
 async def _answers(server: Slotbook, prompts: list[str], *, interrupted: bool) -> list[Heard]:

@@ -1,4 +1,4 @@
-"""The same flood on four equal engines at once: with no seat, an idle one, and one used in bursts, lent or reserved."""
+"""The same flood on equal engines: with no seat, an idle one, and one used in bursts, lent or reserved."""
 
 import asyncio
 import random
@@ -13,9 +13,11 @@ from loadtest.flood.trial import WARM_UP_S
 from loadtest.harness import Target, slotbook
 from loadtest.scoring import Heard, Outcome
 
-CASES = ("no-seat", "idle", "reserved", "lent")
+_IDLE, _BUSY = ("no-seat", "idle"), ("reserved", "lent")
+CASES = (*_IDLE, *_BUSY)
 STREAMS = 4
 _BURST_S, _EVERY_S = 6, 60
+_IDLE_MINUTES = 2
 _LAST_REQUEST_S = 1
 """On average a request that begins in a burst runs on for this long."""
 
@@ -28,11 +30,13 @@ def measure(results: Results, bursts: int) -> None:
         seat_key, spot_key = server.tenant("seat"), server.tenant("spot")
         for case in CASES[1:]:
             book(server, seat_key, curves[case], STREAMS)
-        floods = [
-            _flood(curve, server.target(case, spot_key), server.target(case, seat_key), bursts)
-            for case, curve in curves.items()
-        ]
-        results.outcomes.update(zip(CASES, together("lending", floods), strict=True))
+        # Each pair that is compared meets the same noise. Four floods at once would measure a small machine's cores.
+        for pair, minutes in ((_IDLE, min(bursts, _IDLE_MINUTES)), (_BUSY, bursts)):
+            floods = [
+                _flood(curves[case], server.target(case, spot_key), server.target(case, seat_key), minutes)
+                for case in pair
+            ]
+            results.outcomes.update(zip(pair, together(" and ".join(pair), floods), strict=True))
 
 
 async def _flood(curve: Curve, spot_target: Target, seat_target: Target, bursts: int) -> Outcome:
@@ -50,7 +54,7 @@ async def _flood(curve: Curve, spot_target: Target, seat_target: Target, bursts:
         meanwhile(spot.keep_asking(curve.spot.draw, f"spot {n}") for n in range(SPOT_STREAMS)),
     ):
         await asyncio.sleep(2 * WARM_UP_S)
-        start_s, earlier, streams = time.perf_counter(), spot.tokens, STREAMS * (curve.name in ("reserved", "lent"))
+        start_s, earlier, streams = time.perf_counter(), spot.tokens, STREAMS * (curve.name in _BUSY)
         async with meanwhile(in_bursts(random.Random(f"seat {n}")) for n in range(streams)):
             await asyncio.sleep(bursts * _EVERY_S)
         tokens_per_s = (seat.tokens + spot.tokens - earlier) / (time.perf_counter() - start_s)
