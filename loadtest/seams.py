@@ -20,7 +20,7 @@ _TOPICS = (
 _TOKENS, _KILL_AFTER_TOKENS = 40, 10
 _ENGINES = {
     "llamacpp": {},
-    "llamacpp-f32": {"quantization": "f32", "engine_args": "-ctk f32 -ctv f32 -fa off"},
+    "llamacpp-f32": {"quantization": "f32", "kv_cache_dtype": "f32", "engine_args": "-fa off"},
     "vllm": {"engine": "vllm", "engine_args": "--dtype float32 --enforce-eager"},
 }
 
