@@ -16,9 +16,13 @@ from cluster.config import Config
 from cluster.errors import SlotbookError, Unavailable
 from cluster.ledger.stores import open_run_store
 from cluster.nodes.home import Home
+from cluster.units import MIB
 
 _WELCOME_WITHIN_S = 20
 _STOP_WITHIN_S = 60
+_INLINE_REPLIES = {"RAY_max_direct_call_object_size": str(MIB)}
+"""A replica's first reply to Serve is over Ray's 100 KB, and so would lie in its node's object store until the
+controller next collects garbage. Ray's autoscaler ends no node that holds an object."""
 
 
 class _Ingress:
@@ -80,14 +84,16 @@ def _peer_listener(first_port: int) -> socket.socket:
 
 
 def application(find_home: Callable[[], Home], config: Config, gateways: int | None) -> Any:
-    labels = config.cluster.node_labels if gateways else {}
+    options: dict[str, Any] = {"num_cpus": 0, **({"runtime_env": {"env_vars": _INLINE_REPLIES}} if gateways else {})}
+    if gateways and config.cluster.node_labels:
+        options["label_selector"] = config.cluster.node_labels
     deployment: Any = serve.deployment(
         serve.ingress()(_Ingress),
         name=serving.DEPLOYMENT,
         num_replicas=gateways or 1,
         max_replicas_per_node=1,
         max_ongoing_requests=100_000,  # the gateway's own slots and queues are the bounds
-        ray_actor_options={"num_cpus": 0, **({"label_selector": labels} if labels else {})},
+        ray_actor_options=options,
         health_check_period_s=1,
         graceful_shutdown_timeout_s=_STOP_WITHIN_S,
     )

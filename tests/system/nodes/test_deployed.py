@@ -13,6 +13,14 @@ for name in (f"model-cache:{node}", f"owner:{node}:gpu-0"):
     ray.kill(ray.get_actor(name))
 serve.delete("slotbook", _blocking=False)
 """
+STORED_BYTES = """
+import ray
+from ray._private.state import available_resources_per_node
+ray.init("auto")
+free, key = available_resources_per_node(), "object_store_memory"
+workers = [node for node in ray.nodes() if node["Labels"]["slotbook/node"] != "head"]
+print([int(node["Resources"][key] - free[node["NodeID"]][key]) for node in workers])
+"""
 
 
 def stream_through(tenant, is_entry):
@@ -40,6 +48,10 @@ def test_it_takes_only_the_gpus_allowed_and_a_request_reaches_its_replica_from_a
             assert holder in stream.response.headers["x-slotbook-replica"]
             assert next(stream).model == "sim"
     until(lambda: deployed.engines("sim")[0]["slots_in_use"] == 0)
+
+
+def test_no_object_is_stored_on_a_worker_where_it_would_keep_the_autoscaler_from_ending_it(deployed):
+    assert json.loads(deployed.ray.run("python", "-c", STORED_BYTES).splitlines()[-1]) == [0, 0]
 
 
 def test_a_new_driver_takes_over_and_cuts_no_stream_and_a_bad_one_changes_nothing(deployed, tenant, booking):
