@@ -9,7 +9,7 @@ CHROMIUM := $(SLOTBOOK_TEST_CHROMIUM)$(shell for name in chromium-headless-shell
 LACKING := $(strip $(if $(CHROMIUM),,chromium-headless-shell fonts-dejavu-core) $(if $(shell command -v npm),,npm) $(if $(shell command -v curl),,curl))
 BENCHMARKS := latency flood failover seams fairness soak runtime embeddings fingerprints decisions restart crashes scale metrics
 
-.PHONY: up test programs test-fast test-vllm simulate chaos bench lint pins
+.PHONY: up test programs test-fast test-vllm test-autoscaler simulate chaos bench lint pins
 
 up: $(VENV)/$(RUNTIME).installed  ## Serve. Pass flags as ARGS="--simulate 2"
 	@exec $(BIN)/slotbook up $(ARGS)
@@ -28,6 +28,9 @@ test-fast: $(VENV)/dev.installed  ## The tests that need no Ray and no downloads
 
 test-vllm: $(VENV)/dev.installed .venv-vllm/installed  ## The conformance suite with real vLLM too, on the CPU
 	PATH="$$PATH:$(CURDIR)/.venv-vllm/bin" SLOTBOOK_TEST_VLLM=1 $(BIN)/pytest --timeout=1800 tests/system/real_engines $(ARGS)
+
+test-autoscaler: $(VENV)/dev.installed  ## Nodes added and ended by Ray's real autoscaler
+	SLOTBOOK_TEST_AUTOSCALER=1 $(BIN)/pytest --timeout=1800 tests/system/autoscaled $(ARGS)
 
 SEEDS ?= 1000
 simulate: $(VENV)/dev.installed  ## The seeded simulation. One seed again: SEEDS=17-17
