@@ -40,7 +40,7 @@ def draw(results: Results, file: Path) -> None:
         total.bar_label(bar, fmt="%.0f", padding=4, weight=weight, color=_INK)
 
     if "lent" in results.outcomes:
-        heading = f"Slotbook, with a seat of {STREAMS} streams that is used a tenth of the time, or not at all"
+        heading = f"Slotbook, a {STREAMS}-stream seat used a tenth of the time or never"
         speed.text(0, rows[-len(LENDING_LABELS)] - 0.85, heading, va="center", color=_INK, backgroundcolor="white")
     speed.axvline(rate, color=_INK, linestyle="--", linewidth=1)
     speed.text(rate, -0.62, f" promised: {rate:g}", va="center", color=_INK)
