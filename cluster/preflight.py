@@ -4,7 +4,8 @@ import errno
 import os
 import shutil
 import socket
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from cluster.models.facts import Facts
 from cluster.models.prepare import inspect_for
 from cluster.models.store import ModelStore
 from cluster.paths import Paths
+from cluster.ray_head import has_fast_path
 from cluster.reconcile.floor import Floor
 from cluster.runtime.status import DeviceStatus
 from cluster.units import MIB, format_size
@@ -50,6 +52,21 @@ def require_free_port(host: str, port: int, host_key: str = "--host", port_key: 
             f"Cannot listen on {host} port {port}: {error.strerror.split(' (')[0] if error.strerror else error}. "
             f"Give {host_key} an address of this machine, and {port_key} a number from 1024 up."
         ) from None
+
+
+@contextmanager
+def claim_port(host: str, port: int) -> Iterator[None]:
+    """HAProxy listens only much later, and then shares a port with any other HAProxy rather than fail."""
+    require_free_port(host, port)
+    with socket.socket(socket.AF_UNIX) as claim:
+        try:
+            if has_fast_path(host):
+                claim.bind(f"\0slotbook-port-{port}")  # like the port, it belongs to the network namespace
+        except OSError:
+            raise SlotbookError(
+                f"Another Slotbook is starting on port {port}. Stop it, or choose another with --port."
+            ) from None
+        yield
 
 
 def require_room(folder: Path) -> int:

@@ -41,9 +41,8 @@ def run(config_file: Path | None, state: Path | None, host: str, port: int, simu
         signal.signal(stop_signal, signal.default_int_handler)
     log_to_terminal()
     config, paths, command = load_config(config_file), Paths.find(state), this_command()
-    with state_dir.claim(paths), state_dir.run_folder(paths):
-        host = preflight.listening_address(host)
-        preflight.require_free_port(host, port)
+    host = preflight.listening_address(host)
+    with state_dir.claim(paths), state_dir.run_folder(paths), preflight.claim_port(host, port):
         preflight.require_room(paths.run)
         books = open_for_serving(config, paths)
         operator_key, key_place = state_dir.operator_key(paths, make=books.status.operator_key is None)

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from cluster import state_dir
+from cluster import preflight, state_dir
 from cluster.cli import main, up
 from tests.support.local_http import free_port
 
@@ -38,6 +38,11 @@ def test_a_port_in_use(slotbook, command):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         assert f"Port {port} on 127.0.0.1 is in use" in slotbook(command, "--port", str(port))
+
+
+def test_a_second_up_on_a_port_where_the_first_does_not_listen_yet(slotbook):
+    with preflight.claim_port("127.0.0.1", port := free_port()):
+        assert f"Another Slotbook is starting on port {port}" in slotbook("up", "--port", str(port))
 
 
 def test_a_second_up_on_the_same_state_directory(slotbook, paths):
