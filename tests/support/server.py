@@ -95,9 +95,9 @@ class Server:
         (process,) = self.processes(f"ray::{name}")
         return process
 
-    def http(self, key):
+    def http(self, key, **options):
         headers = {"authorization": f"Bearer {key}"}
-        return httpx.Client(base_url=self.url, headers=headers, timeout=PATIENCE_S, trust_env=False)
+        return httpx.Client(base_url=self.url, headers=headers, timeout=PATIENCE_S, trust_env=False, **options)
 
     def cli(self, *arguments, key=None, check=True):
         env = self.env | {"SLOTBOOK_URL": self.url} | ({"SLOTBOOK_KEY": key} if key else {})

@@ -1,6 +1,7 @@
 """A head and two workers, as real Ray nodes. The tests here follow one deployment, in order."""
 
 import json
+from contextlib import suppress
 
 import httpx
 import pytest
@@ -15,6 +16,16 @@ SIM = {"name": "sim", "engine": "simulated", "context": 100_000, "prices": PRICE
 CONFIG = {"prices": {"gpu_hour": "3.60"}, "cluster": {"gpus_per_node": 1}, "models": [SIM]}
 
 
+class _ReadsAgain(httpx.HTTPTransport):
+    """HAProxy hangs up on a request that it gave to a gateway that has died, and expects the client to ask again."""
+
+    def handle_request(self, request):
+        for _ in range(3 if request.method == "GET" else 0):
+            with suppress(httpx.RemoteProtocolError, httpx.ReadError):
+                return super().handle_request(request)
+        return super().handle_request(request)
+
+
 class Deployed(Server):
     """Seen from outside, it is driven as `up` is."""
 
@@ -22,6 +33,9 @@ class Deployed(Server):
         super().__init__(folder)
         self.ray, self.url = ray, ray.head.url
         self.api = self.http("operator-secret")
+
+    def http(self, key):
+        return super().http(key, transport=_ReadsAgain())
 
     def deploy(self, config):
         self.job = self.ray.submit("deploy", config)

@@ -95,6 +95,7 @@ def test_when_a_worker_dies_its_booking_and_its_stream_move_and_the_gap_is_credi
         deployed.node(holder).processes("raylet/raylet ").pop().kill()
         until(lambda: not deployed.node(holder).processes("cluster.engines.simulator"))
         deployed.node(holder).kill()
+        until(lambda: deployed.gateway_states().count("RUNNING") == 2)
 
         until(lambda: holder_of(deployed, booking) != holder and not tenant.booking_in("active", booking)["at_risk"])
         until(lambda: [e["slots_in_use"] for e in deployed.engines("sim") if holder not in e["id"]] == [1])

@@ -111,7 +111,8 @@ def test_python_embeddings(client):
 
 def test_python_responses(client):
     whole = client.responses.create(**RESPONSE)
-    with client.responses.stream(**RESPONSE | {"max_output_tokens": 60}) as stream:
+    ended = RESPONSE | {"max_output_tokens": 60, "text_format": Capital}  # this helper raises at the limit
+    with client.responses.stream(**ended) as stream:
         text = "".join(event.delta for event in stream if event.type == "response.output_text.delta")
         assert stream.get_final_response().output_text == text
     kept = client.responses.create(**RESPONSE, background=True)
