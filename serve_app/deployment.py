@@ -84,9 +84,11 @@ def _peer_listener(first_port: int) -> socket.socket:
 
 
 def application(find_home: Callable[[], Home], config: Config, gateways: int | None) -> Any:
-    options: dict[str, Any] = {"num_cpus": 0, **({"runtime_env": {"env_vars": _INLINE_REPLIES}} if gateways else {})}
-    if gateways and config.cluster.node_labels:
-        options["label_selector"] = config.cluster.node_labels
+    options: dict[str, Any] = {"num_cpus": 0}
+    if gateways:
+        options["runtime_env"] = {"env_vars": _INLINE_REPLIES}
+        if config.cluster.node_labels:
+            options["label_selector"] = config.cluster.node_labels
     deployment: Any = serve.deployment(
         serve.ingress()(_Ingress),
         name=serving.DEPLOYMENT,

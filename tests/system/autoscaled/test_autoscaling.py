@@ -55,7 +55,7 @@ def test_a_queue_adds_a_node_a_dead_one_is_replaced_and_an_idle_one_is_ended(dep
     runs = queue_up()
     until(lambda: len(serving_nodes(deployed)) == 2, PATIENCE_S)
     deployed.node("w1").kill()
-    until(lambda: "w1" not in deployed.nodes() or deployed.nodes()["w1"] != "ready", PATIENCE_S)
+    until(lambda: deployed.nodes().get("w1") != "ready", PATIENCE_S)
     runs += queue_up()  # the dead node's gateway may have held all the others
     until(lambda: len(serving_nodes(deployed)) == 2, PATIENCE_S)
     for run in runs:
