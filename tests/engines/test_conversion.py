@@ -16,11 +16,11 @@ from cluster.paths import Paths
 from cluster.reconcile.floor import Floor
 from cluster.runtime.owner import RuntimeOwner
 from cluster.runtime.status import DeviceStatus
+from tests.support.smol import ANSWER, ANSWER_TOKENS, QUESTION, SMOL
 from tests.support.tiny_models import CONFIGS, FIXTURES, write_tiny_model
 from tests.support.waiting import PATIENCE_S
 
 EXPECTED = json.loads((FIXTURES / "expected.json").read_text())
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @asynccontextmanager
@@ -69,6 +69,16 @@ async def test_at_eight_bits_it_picks_every_token_that_leads_by_a_logit(paths):
             clear = [step for step, lead in enumerate(case["leads"]) if lead >= 1]
             picked = [greedy(server, [case["prompt"], *case["output"][:step]], 1)[0] for step in clear]
             assert picked == [case["output"][step] for step in clear] != []
+
+
+async def test_the_answer_that_other_tests_rely_on_is_no_close_call(paths):
+    ask = {"messages": [{"role": "user", "content": QUESTION}], "temperature": 0, "max_tokens": ANSWER_TOKENS}
+    async with llama_server(paths, source=SMOL) as server:
+        (choice,) = server.post("/v1/chat/completions", json=ask | {"logprobs": True, "top_logprobs": 2}).json()[
+            "choices"
+        ]
+    leads = [step["logprob"] - step["top_logprobs"][1]["logprob"] for step in choice["logprobs"]["content"]]
+    assert (choice["message"]["content"], min(leads) > 2) == (ANSWER, True)
 
 
 @pytest.mark.parametrize("name", CONFIGS)

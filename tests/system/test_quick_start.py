@@ -11,9 +11,15 @@ import pytest
 
 from tests.support.local_http import LocalHttp
 from tests.support.server import Server
+from tests.support.smol import ANSWER, ANSWER_TOKENS, QUESTION
 
 ROOT = Path(__file__).parents[2]
-QUESTION = {"model": "smol", "messages": [{"role": "user", "content": "What is the capital of France?"}]}
+CHAT = {
+    "model": "smol",
+    "messages": [{"role": "user", "content": QUESTION}],
+    "temperature": 0,
+    "max_tokens": ANSWER_TOKENS,
+}
 
 
 class NoNetwork(LocalHttp):
@@ -43,8 +49,8 @@ def in_the_readme(server):
 
 
 def ask(client):
-    raw = client.chat.completions.with_raw_response.create(**QUESTION, temperature=0, max_tokens=12)
-    assert "Paris" in raw.parse().choices[0].message.content
+    raw = client.chat.completions.with_raw_response.create(**CHAT)
+    assert raw.parse().choices[0].message.content == ANSWER
     return raw.headers["x-slotbook-tier"], raw.parse().usage
 
 
@@ -83,8 +89,8 @@ def test_a_real_model_under_a_booking_and_again_without_the_network(installed, t
         client = client.with_options(api_key=key)
         (booking,) = server.cli("bookings", "--json")["data"]
         assert (booking["state"], tier, ask(client)) == ("active", "gpu", ("gpu", spot))
-        stream = client.chat.completions.create(**QUESTION, temperature=0, max_tokens=12, stream=True)
-        assert "Paris" in "".join(chunk.choices[0].delta.content or "" for chunk in stream)
+        stream = client.chat.completions.create(**CHAT, stream=True)
+        assert "".join(chunk.choices[0].delta.content or "" for chunk in stream) == ANSWER
         before = server.cli("usage", "--json")
         assert (before["requests"], before["input_tokens"]) == (4, 4 * spot.prompt_tokens)
         assert (server.stop(), server.processes()) == (0, set())

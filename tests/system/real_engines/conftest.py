@@ -10,8 +10,8 @@ from cluster.models.progress import unwatched
 from cluster.models.store import ModelStore
 from cluster.paths import Paths
 from tests.support.server import Server
+from tests.support.smol import SMOL
 
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WITH_VLLM = bool(os.environ.get("SLOTBOOK_TEST_VLLM"))
 needs_vllm = pytest.mark.skipif(not WITH_VLLM, reason="`make test-vllm` runs it")
 

@@ -14,15 +14,15 @@ from pydantic import BaseModel, Field
 
 from serve_app.inference import shapes
 from tests.support import npm
+from tests.support.smol import ANSWER_TOKENS, QUESTION
 from tests.support.waiting import PATIENCE_S, until
 
 NODE = Path(__file__).with_name("node")
 PAGE = (Path(__file__).parents[3] / "docs/clients.md").read_text()
 
-QUESTION = "What is the capital of France?"
 GREEDY = {"model": "llamacpp", "temperature": 0}
-CHAT = GREEDY | {"messages": [{"role": "user", "content": QUESTION}], "max_completion_tokens": 8}
-RESPONSE = GREEDY | {"input": QUESTION, "max_output_tokens": 8}
+CHAT = GREEDY | {"messages": [{"role": "user", "content": QUESTION}], "max_completion_tokens": ANSWER_TOKENS}
+RESPONSE = GREEDY | {"input": QUESTION, "max_output_tokens": ANSWER_TOKENS}
 COUNTING = GREEDY | {"prompt": "1, 2, 3, 4, 5,", "max_tokens": 3}
 
 
@@ -157,16 +157,16 @@ def test_node(server, node_folder, key_for_one_at_once):
 
 @pytest.mark.parametrize("use_responses_api", [False, True])
 async def test_langchain_chat(tenant, use_responses_api):
-    def model(max_tokens):
+    def model(max_tokens=ANSWER_TOKENS):
         return ChatOpenAI(**GREEDY, max_tokens=max_tokens, stream_usage=True, use_responses_api=use_responses_api)
 
-    whole, (first, *rest) = model(8).invoke(QUESTION), [chunk async for chunk in model(8).astream(QUESTION)]
+    whole, (first, *rest) = model().invoke(QUESTION), [chunk async for chunk in model().astream(QUESTION)]
     streamed = sum(rest, first)
     assert ("Paris" in whole.text, "Paris" in streamed.text) == (True, True)
     assert whole.usage_metadata["total_tokens"] + streamed.usage_metadata["total_tokens"] == sum(
         tenant.usage()[way] for way in ("input_tokens", "output_tokens")
     )
-    again = model(8).invoke([("user", QUESTION), whole, ("user", "And what is the capital of Italy?")])
+    again = model().invoke([("user", QUESTION), whole, ("user", "And what is the capital of Italy?")])
     assert "Rome" in again.text
     assert model(60).with_structured_output(Capital).invoke(QUESTION) == Capital(city="Paris")
 

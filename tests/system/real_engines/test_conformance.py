@@ -10,11 +10,11 @@ import pytest
 
 from cluster.processes import is_alive
 from cluster.units import MIB
+from tests.support.smol import ANSWER_TOKENS, QUESTION
 from tests.support.waiting import until
 from tests.system.real_engines.conftest import needs_vllm
 
-# Its first six tokens each lead by three logits or more, so no rounding in a batch or a cache changes them.
-ASK = [{"role": "user", "content": "What is the capital of France?"}]
+ASK = [{"role": "user", "content": QUESTION}]
 
 
 @pytest.fixture(params=["simulated", "llamacpp", pytest.param("vllm", marks=needs_vllm)])
@@ -25,7 +25,7 @@ def model(request):
 @pytest.fixture
 def chat(tenant, model):
     def chat(messages=ASK, **fields):
-        fields = {"temperature": 0, "max_tokens": 6, "extra_body": {"ignore_eos": True}} | fields
+        fields = {"temperature": 0, "max_tokens": ANSWER_TOKENS, "extra_body": {"ignore_eos": True}} | fields
         return tenant.openai.chat.completions.create(model=model, messages=messages, **fields)
 
     return chat
@@ -43,7 +43,7 @@ def test_a_stream_and_a_whole_answer_agree_and_are_counted_alike(tenant, model, 
 
 
 def test_a_response_says_the_same(tenant, model, chat):
-    asked = {"model": model, "input": ASK, "temperature": 0, "max_output_tokens": 6}
+    asked = {"model": model, "input": ASK, "temperature": 0, "max_output_tokens": ANSWER_TOKENS}
     *_, last = tenant.openai.responses.create(**asked, stream=True, extra_body={"ignore_eos": True})
     assert (last.response.output_text, last.response.usage.output_tokens) == (chat().choices[0].message.content, 6)
 

@@ -4,9 +4,9 @@ import { test } from "node:test";
 import OpenAI from "openai";
 
 const client = new OpenAI();
-const question = "What is the capital of France?";
-const chat = { model: "llamacpp", messages: [{ role: "user", content: question }], temperature: 0, max_tokens: 8 };
-const asked = { model: "llamacpp", input: question, temperature: 0, max_output_tokens: 8 };
+const question = "What is the capital of France?"; // see tests/support/smol.py
+const chat = { model: "llamacpp", messages: [{ role: "user", content: question }], temperature: 0, max_tokens: 6 };
+const asked = { model: "llamacpp", input: question, temperature: 0, max_output_tokens: 6 };
 const city = { type: "object", properties: { city: { enum: ["Paris"] } }, required: ["city"], additionalProperties: false };
 
 function watched(apiKey, afterAnswer = () => {}) {
