@@ -39,6 +39,8 @@ SIMULATED = (
     Curve("flat", "--step-ms 20 --sequence-ms 0.1 --prefill-ms 0.02"),
     # A spot stream's context costs a step about 1 ms more, which the profile's short prompts do not show.
     Curve("steep", "--step-ms 4 --sequence-ms 1.5 --prefill-ms 0.05 --context-ms 0.0005"),
+    # One spot prompt takes 0.3 to 0.9 s to read, which is too long for a seat's first token to wait.
+    Curve("slow-prefill", "--step-ms 10 --sequence-ms 0.5 --prefill-ms 0.3"),
 )
 # On one core a prompt's token costs nearly as much as an answer's. As on the default curve, a spot prompt stalls the
 # seat for a few of its tokens. They are plain completions, since the chat template alone would be longer.

@@ -5,10 +5,11 @@ decoding for a while, so each seat's stream must be that far ahead of its rate a
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from cluster.booking.booking import Seat
+from serve_app.admission.comebacks import Comebacks
 from serve_app.admission.speedometer import Speedometer, Stream
 from serve_app.admission.ticket import Ticket
 
@@ -34,6 +35,7 @@ class _Prompt:
 class Headroom:
     def __init__(self, speedometer: Speedometer) -> None:
         self.speedometer = speedometer
+        self.comebacks = Comebacks()
         self._prompts: dict[str, _Prompt] = {}
         """By booking: the longest of late."""
 
@@ -47,11 +49,12 @@ class Headroom:
         prefills.sent(ticket.progress, ticket.tenant, ticket.input_tokens, now_s)
         self._prompts = {name: p for name, p in self._prompts.items() if now_s - p.at_s < _REMEMBER_S}
         prompt = _Prompt(prefills.cost_s(ticket.tenant, ticket.input_tokens), now_s)
+        self.comebacks.sent(ticket, prompt.cost_s, now_s)
         if ticket.hold and prompt.cost_s >= self._prompts.get(ticket.hold.booking, prompt).cost_s:
             self._prompts[ticket.hold.booking] = prompt
 
     def admits(
-        self, ticket: Ticket, spot_slots: int, seats: Sequence[Seat], streams: Iterable[Ticket], now_s: float
+        self, ticket: Ticket, spot_slots: int, seats: Sequence[Seat], streams: Sequence[Ticket], now_s: float
     ) -> bool:
         """`spot_slots` are in use now. The `seats` are those whose room is kept, and `streams` their requests."""
         speed = self.speedometer
@@ -63,12 +66,13 @@ class Headroom:
             is_unmeasured = speed.context_tokens > _GROWTH * speed.measured_tokens(now_s) + _UNMEASURED_TOKENS
             if is_unmeasured or speed.later_step_s(batch, _stream(ticket)) > allowed_s:
                 return False
-        backlog_s = speed.prefills.backlog_s(now_s)
-        pause_s = (backlog_s + speed.prefills.cost_s(ticket.tenant, ticket.input_tokens)) * _PREFILL_MARGIN
+        backlog_s, cost_s = speed.prefills.backlog_s(now_s), speed.prefills.cost_s(ticket.tenant, ticket.input_tokens)
+        pause_s = (backlog_s + cost_s) * _PREFILL_MARGIN
         can_shorten = backlog_s or (spot_slots and step_s > _SLOW_STEP_S)
         if can_shorten and pause_s + 2 * step_s > _FIRST_TOKEN_S:
             return False
-        return all(self._can_pause(stream, step_s, pause_s, now_s) for stream in streams)
+        can_pause = all(self._can_pause(stream, step_s, pause_s, now_s) for stream in streams)
+        return can_pause and not self.comebacks.holds_back(ticket, cost_s, streams, now_s)
 
     def keeps_rates(self, spot_slots: int, seats: Sequence[Seat], now_s: float) -> bool:
         speed, batch = self.speedometer, spot_slots + sum(seat.streams for seat in seats)

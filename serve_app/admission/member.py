@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection, Iterator, Set
+from collections.abc import Collection, Set
 
 from cluster.booking.booking import Seat
 from cluster.ledger.messages import Hold, Replica
@@ -53,8 +53,8 @@ class Member:
         return [ticket for ticket in self.running if ticket.tenant != OWN and not self._is_active(ticket.hold)]
 
     @property
-    def seated(self) -> Iterator[Ticket]:
-        return (ticket for ticket in self.running if ticket.seat and self._is_active(ticket.hold))
+    def seated(self) -> list[Ticket]:
+        return [ticket for ticket in self.running if ticket.seat and self._is_active(ticket.hold)]
 
     @property
     def spot_slots(self) -> int:
@@ -133,6 +133,8 @@ class Member:
             ticket.speedometer.left(ticket.progress, now_s, refused=ticket.used == (0, 0))
         if ticket.seat:
             ticket.progress.stop(ticket.seat.tokens_per_s, now_s)
+        if ticket.hold and self.headroom:
+            self.headroom.comebacks.answered(ticket.hold.booking, now_s)
         if ticket.tenant != OWN:
             ticket.busy_s = now_s - self._counted_until_s
             self.idle_since_s = self._counted_until_s = now_s

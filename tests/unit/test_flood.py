@@ -7,6 +7,7 @@ import pytest
 from tests.support.traffic import Client, Traffic, costs
 
 CURVES = {"default": costs(10, 0.5, 0.05), "flat": costs(24, 0.15, 0.05), "by context": costs(6, 1, 0.03, 0.0004)}
+SLOW_PREFILL = costs(10, 0.5, 0.3)
 
 
 def seat(tenant="seat", connections=1, prompt=(10, 40)):
@@ -30,6 +31,30 @@ def test_on_an_engine_with_slow_steps_the_batch_is_kept_small_enough_for_a_quick
     seated = Client("seat", 1, (2, 4), (8, 20), pause_s=(0, 0.3))
     Traffic(costs(10, 25, 11), slots=8, seat=(4, 1)).run(120, seated, Client("flood", 8, (10, 24), (25, 75)))
     assert seated.kept(4) == 1
+
+
+@pytest.mark.parametrize("streams", [1, 4])
+def test_slow_prompts_start_while_a_seat_is_answered_and_not_as_it_asks_again(streams):
+    traffic = Traffic(SLOW_PREFILL, seat=(30, streams))
+    traffic.run(2, seated := seat())
+    traffic.run(60, spot := flood(16))
+    assert (seated.kept(30), len(spot.done) > 25) == (1, True)
+
+
+def test_slow_prompts_that_rarely_find_a_slot_wait_for_the_seat_too():
+    traffic = Traffic(SLOW_PREFILL, slots=3, seat=(30, 1))
+    traffic.run(2, seated := seat())
+    traffic.run(200, spot := Client("flood", 4, (2000, 3000), (2000, 3000)))
+    assert (seated.kept(30), len(spot.done) > 8) == (1, True)
+
+
+@pytest.mark.parametrize(("pause_s", "longest_wait_s"), [(0, 10), (5, 1)])
+def test_a_slow_prompt_waits_for_a_seat_that_never_gets_far_ahead_only_so_long(pause_s, longest_wait_s):
+    traffic = Traffic(SLOW_PREFILL, seat=(30, 1))
+    traffic.run(0.15, Client("seat", 1, (10, 10), (5, 5), pause_s=(pause_s, pause_s)))
+    traffic.run(15, spot := Client("spot", 1, (3000, 3000), (2, 2), pause_s=(60, 60)))
+    (ticket,) = spot.done
+    assert ticket.granted_s - ticket.arrived_s == pytest.approx(longest_wait_s, abs=0.2)
 
 
 def test_seats_that_arrive_during_a_flood_hold_beside_each_other():
@@ -57,7 +82,7 @@ def test_spot_work_is_cut_back_while_a_neighbour_slows_the_engine_and_returns_af
 
 
 def test_prompts_that_seats_never_get_far_enough_ahead_for_do_not_stop_short_ones():
-    traffic, short = Traffic(costs(10, 0.5, 0.3), seat=(60, 3)), Client("short", 4, (10, 20), (20, 20))
+    traffic, short = Traffic(SLOW_PREFILL, seat=(60, 3)), Client("short", 4, (10, 20), (20, 20))
     traffic.run(2, seat(connections=3))
     for tenant in ("huge", "vast"):
         traffic.run(2, Client(tenant, 1, (8000, 8000), (10, 10)))
