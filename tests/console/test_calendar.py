@@ -97,6 +97,17 @@ def test_the_form_books_a_series_of_seats_which_show_their_share(console, tenant
     expect(seats).to_have_count(0)
 
 
+def test_the_form_books_chosen_days_and_a_seat_whose_further_requests_wait(console, tenant):
+    console.sign_in(tenant.key, THAT_DAY).press("New booking")
+    console.fill(kind="seat", tokens_per_s=10, overflow="wait", start=f"{DAY}T06:00", repeat="chosen", days="mon, x")
+    expect(console.dialog.get_by_role("alert")).to_contain_text("'x' is no day")
+    console.fill(days="Mon, Thursday")
+    console.submit("Book")
+    made = tenant.http.get("/api/v1/bookings").json()["data"]
+    assert sorted(f"{datetime.fromisoformat(one['start']):%a}" for one in made) == ["Mon", "Mon", "Thu", "Thu"]
+    assert {one["overflow"] for one in made} == {"wait"}
+
+
 def test_cancelling_a_series_from_its_last_booking_gives_the_fees_of_all(console, server, tenant):
     def set_terms(notice, fee):
         terms = {"cancel_notice": notice, "cancel_fee_percent": fee}

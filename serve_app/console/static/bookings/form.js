@@ -20,6 +20,11 @@ const REPEATS = [
   ["daily", "Every day"],
   ["weekdays", "On weekdays"],
   ["weekly", "Every week"],
+  ["chosen", "On days of your choice"],
+];
+const OVERFLOWS = [
+  ["spot", "Run as spot work, paid per token"],
+  ["wait", "Wait for the seat"],
 ];
 
 let lastModel;
@@ -87,7 +92,7 @@ function openWith(given, models, tenants, types) {
 
   function changed() {
     const { kind, repeat } = form.elements;
-    const applies = { gpu: kind.value === "gpu", seat: kind.value === "seat", series: repeat.value };
+    const applies = { [kind.value]: true, series: repeat.value, days: repeat.value === "chosen" };
     for (const part of form.querySelectorAll("[data-for]")) {
       part.hidden = !applies[part.dataset.for];
       for (const control of part.querySelectorAll("input")) control.disabled = part.hidden;
@@ -118,6 +123,7 @@ function fields({ start: from, end, type, kind, model }, models, tenants, types,
         field("Tokens per second", { ...whole("tokens_per_s", 20), min: 0.01, step: "any" }, "For each stream"),
         field("Streams", whole("streams", 1, 4096), "Requests at a time"),
       ),
+      choice("Requests beyond the seat", { name: "overflow" }, OVERFLOWS),
     ),
     pair(
       labelled("Start", start, "Leave it blank to start now"),
@@ -127,18 +133,19 @@ function fields({ start: from, end, type, kind, model }, models, tenants, types,
       choice("Type of device", { name: "gpu_type", value: type }, [["", "The cheapest that is free"], ...types]),
       choice("Repeat", { name: "repeat" }, REPEATS),
     ),
+    div({ "data-for": "days" }, field("Days", { name: "days", required: true }, "Such as mon, thu")),
     div({ "data-for": "series" }, field("Occurrences", whole("count", 4, 366))),
     div({ "data-for": "gpu" }, checkbox("Let spot work use the device while it is idle", "lend")),
   ];
 }
 
-function requestOf({ tokens_per_s, streams, lend, repeat, count, ...common }) {
+function requestOf({ tokens_per_s, streams, overflow, lend, repeat, days, count, ...common }) {
   if (common.tenant === null) throw new Error("Choose the tenant that pays.");
   if (repeat && !common.start) throw new Error("Give a start, which sets the first day and the time of day.");
   return {
     ...common,
-    ...(common.kind === "seat" ? { tokens_per_s, streams } : { lend }),
-    repeat: repeat && { days: repeat, count, timezone: ZONE },
+    ...(common.kind === "seat" ? { tokens_per_s, streams, overflow } : { lend }),
+    repeat: repeat && { days: repeat === "chosen" ? days : repeat, count, timezone: ZONE },
   };
 }
 
