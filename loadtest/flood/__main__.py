@@ -13,6 +13,8 @@ from loadtest.flood.targets import Results
 
 _TARGETS = [*LABELS, "lending"]
 _PEERS = {"vllm-router": "vllm-router", "litellm": "litellm", "litellm-tuned": "litellm"}
+_AT_ONCE = 3
+"""More floods than this leave two cores so little to spare that the gateway is measured, and not the engine."""
 
 
 def parse() -> argparse.Namespace:
@@ -32,6 +34,12 @@ def parse() -> argparse.Namespace:
     if not options.plot and set(options.targets) == set(_TARGETS):
         options.plot = Path(__file__).parents[2] / "docs/flood.svg"
     return options
+
+
+def side_by_side(every: Sequence[Results]) -> list[list[Results]]:
+    simulated = [one for one in every if one.curve.costs]
+    groups = [simulated[first : first + _AT_ONCE] for first in range(0, len(simulated), _AT_ONCE)]
+    return groups + [[one] for one in every if not one.curve.costs]
 
 
 def measure(group: Sequence[Results], with_peers: Results, options: argparse.Namespace) -> None:
@@ -60,9 +68,8 @@ def main() -> None:
     for name in set(options.targets) & set(_PEERS):
         peers.program(_PEERS[name])  # one that is missing is better found now than in ten minutes
     every = [Results(CURVES[name]) for name in dict.fromkeys(options.curves)]
-    for group in ([one for one in every if one.curve.costs], [one for one in every if not one.curve.costs]):
-        if group:
-            measure(group, every[0], options)
+    for group in side_by_side(every):
+        measure(group, every[0], options)
         for results in group:
             print_results(results)
             if results is every[0] and options.plot:
