@@ -23,6 +23,6 @@ class LedgerClock:
         return self._own() + self._offset
 
     def follow(self, told: datetime | None, under_way_s: float = 0) -> None:
-        """A time that was long under way says nothing, and a small difference may be just that."""
-        if told and under_way_s < _TOLERANCE.total_seconds() and abs(told - self()) > _TOLERANCE:
+        """A right clock is ahead of what it is told by as long as that was under way, at most."""
+        if told and not -_TOLERANCE <= self() - told <= max(_TOLERANCE, timedelta(seconds=under_way_s)):
             self._offset = told - self._own()

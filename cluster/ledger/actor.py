@@ -119,7 +119,7 @@ class Ledger(TenantDesk, SignInDesk, FeedDesk, AuditDesk, ReportDesk, FigureDesk
 
     async def report(self, report: Report) -> Answer:
         if not self._gateways.hear(report, self._clock()):
-            return Answer(False, {}, is_stalled=True)
+            return Answer(False, {}, is_stalled=True, now=self._clock())
         if self._gateways.nodes >= set(self._observed.caches if self._is_deployed and self._observed else ()):
             self._leases_known.set()
         self._publisher.wake()

@@ -131,6 +131,13 @@ def test_a_node_keeps_the_ledgers_time_whatever_its_own_clock_says():
     assert clock() == after(seconds=5)
 
 
+@pytest.mark.parametrize("wrong_by_s", [-90, -2, 7, 40 * 86400])
+def test_a_wrong_clock_is_corrected_by_a_ledger_that_only_answers_slowly(wrong_by_s):
+    (own := FakeClock()).advance(seconds=wrong_by_s)
+    (clock := LedgerClock(own)).follow(NOW, under_way_s=4)
+    assert clock() == NOW
+
+
 async def test_the_gap_of_a_booking_runs_from_its_gateways_last_report(world):
     w = await world()
     booking, seen = await w.active("m"), await w.ledger.observed()
