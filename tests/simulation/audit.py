@@ -60,9 +60,16 @@ class Audit:
 
     def note_answer(self, run_id, tokens):
         require(run := self._runs.get(run_id), f"unbilled: {run_id} was answered, and is in no journal")
-        price = 1000 * INPUT_TOKENS + 2000 * tokens
-        is_right = run.output_tokens == tokens and (run.nanos <= price if run.booking else run.nanos == price)
+        prompt, price = 1000 * INPUT_TOKENS, 1000 * INPUT_TOKENS + 2000 * tokens
+        least = 0 if run.booking else prompt if run.paused_ms and self._was_booked(run) else price
+        is_right = run.output_tokens == tokens and least <= run.nanos <= price
         require(is_right, f"mischarged: {tokens} tokens were answered, and journalled as {run}")
+
+    def _was_booked(self, run):
+        """Then a later piece of it may have run under the booking."""
+        self.read_on()
+        theirs = (b for b in (*self.books.live.values(), *self._ended.values()) if b.tenant == run.tenant)
+        return any(b.model == run.model and b.start <= ledger_time() and run.at < b.end for b in theirs)
 
     def note_lost(self, node, *, only_from_memory):
         """Usage is forgiven with its disk, or with its gateway if the disk was too full to take it."""

@@ -33,7 +33,13 @@ CONFIG = Config(
         model("other", gib=20, slots=2, min_replicas=0, idle_timeout="10s", prices=PRICES),
     ],
     prices={"gpu_hour": "0.036"},
-    gateway={"drain_timeout": "3s", "queue_timeout": "10s", "load_timeout": "20s", "run_timeout": "60s"},
+    gateway={
+        "drain_timeout": "3s",
+        "queue_timeout": "10s",
+        "load_timeout": "20s",
+        "resume_timeout": "20s",
+        "run_timeout": "60s",
+    },
 )
 
 

@@ -18,7 +18,7 @@ class Port:
     def __init__(self, listener, password, guests, topics, questions):
         self.process = PROCESS.get()
         self.url = f"peer://{self.process.node}"
-        self._password, self._guests, self._topics = password, guests, topics
+        self._password, self._guests, self._topics, self._questions = password, guests, topics, questions
         listener(self.url, self)
 
     async def serve_forever(self):
@@ -33,6 +33,9 @@ class Port:
                 end.write(101)
                 await self._topics[path](line := Line(_WebSocket(end)))
                 await line.close()
+            elif path.startswith("questions/"):
+                end.write(200)
+                end.write(await self._questions[path.removeprefix("questions/")](body))
             else:
                 end.on_close = asyncio.current_task().cancel
                 await self._relay(end, path, body)
@@ -109,6 +112,13 @@ class Answer:
 
     def __init__(self, status, readany, close):
         self.status, self.ok, self.readany, self.content, self.close = status, status == 200, readany, self, close
+
+    def raise_for_status(self):
+        if not self.ok:
+            raise aiohttp.ClientError(self.status)
+
+    async def read(self):
+        return await self.readany()
 
     def is_eof(self):
         return False
