@@ -71,8 +71,11 @@ class Headroom:
         can_shorten = backlog_s or (spot_slots and step_s > _SLOW_STEP_S)
         if can_shorten and pause_s + 2 * step_s > _FIRST_TOKEN_S:
             return False
-        can_pause = all(self._can_pause(stream, step_s, pause_s, now_s) for stream in streams)
-        return can_pause and not self.comebacks.holds_back(ticket, cost_s, streams, now_s)
+        return all(self._can_pause(stream, step_s, pause_s, now_s) for stream in streams)
+
+    def awaits_a_seat(self, ticket: Ticket, streams: Sequence[Ticket], now_s: float) -> bool:
+        cost_s = self.speedometer.prefills.cost_s(ticket.tenant, ticket.input_tokens)
+        return self.comebacks.holds_back(ticket, cost_s, streams, now_s)
 
     def keeps_rates(self, spot_slots: int, seats: Sequence[Seat], now_s: float) -> bool:
         speed, batch = self.speedometer, spot_slots + sum(seat.streams for seat in seats)

@@ -51,6 +51,8 @@ class SpotRoom:
             ticket, member.spot_slots_used - away, seats, member.seated, self._now_s
         ):
             return Obstacle("seat_speed", self._is_turn(*_TURN_FOR_SPEED_S))
+        if member.headroom and member.headroom.awaits_a_seat(ticket, member.seated, self._now_s):
+            return Obstacle("seat_speed", False)
         return None
 
     def is_overdrawn(self) -> bool:

@@ -41,6 +41,25 @@ def test_slow_prompts_start_while_a_seat_is_answered_and_not_as_it_asks_again(st
     assert (seated.kept(30), len(spot.done) > 25) == (1, True)
 
 
+@pytest.mark.parametrize("pause_s", [0.8, 1.05, 1.3])
+def test_slow_prompts_run_in_the_pauses_of_a_seat_that_asks_at_a_steady_pace(pause_s):
+    traffic = Traffic(SLOW_PREFILL, seat=(30, 1))
+    traffic.run(15, spot := Client("spot", 8, (2500, 2500), (8, 8)))  # its prompts are timed
+    traffic.run(15, seated := Client("seat", 1, (10, 10), (8, 8), pause_s=(pause_s, pause_s)))  # and the seat's pace
+    seated.done.clear()
+    spot.done.clear()
+    traffic.run(60)
+    assert (seated.kept(30), len(spot.done) > 40) == (1, True)
+
+
+def test_a_slow_prompt_that_waits_for_a_seat_keeps_no_quick_one_waiting():
+    traffic = Traffic(SLOW_PREFILL, seat=(30, 1))
+    traffic.run(0.15, Client("seat", 1, (10, 10), (5, 5), pause_s=(60, 60)))
+    traffic.run(0.1, Client("slow", 1, (3000, 3000), (2, 2)))
+    traffic.run(0.2, quick := Client("quick", 1, (5, 5), (2, 2), pause_s=(60, 60)))
+    assert [ticket.granted_s - ticket.arrived_s for ticket in quick.done] == [0]
+
+
 def test_slow_prompts_that_rarely_find_a_slot_wait_for_the_seat_too():
     traffic = Traffic(SLOW_PREFILL, slots=3, seat=(30, 1))
     traffic.run(2, seated := seat())
