@@ -1,5 +1,6 @@
 """Bookings, availability and the capacity profile."""
 
+import re
 from datetime import date, timedelta
 from typing import Annotated, Literal, Self, get_args
 from zoneinfo import ZoneInfo
@@ -26,20 +27,27 @@ Day = Literal["mon", "tue", "wed", "thu", "fri", "sat", "sun"]
 _DAYS: tuple[Day, ...] = get_args(Day)
 _DAY_NAMES = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
 _SETS_OF_DAYS = {"daily": _DAYS, "weekdays": _DAYS[:5], "weekends": _DAYS[5:], "weekly": ()}
+_DASH = re.compile(r" ?[-\N{EN DASH}] ?")
 
 
 def _days(value: object) -> object:
-    words = value.replace(",", " ").split() if isinstance(value, str) else value
+    words = _DASH.sub("-", value).replace(",", " ").split() if isinstance(value, str) else value
     if not isinstance(words, list):
         return value
     days: list[str] = []
     for word in (str(word).strip().lower() for word in words):
-        if word not in _SETS_OF_DAYS and not (len(word) >= 3 and any(name.startswith(word) for name in _DAY_NAMES)):
-            raise ValueError(
-                f"{word!r:.40} is no day. Name days, such as mon,wed, or one of {', '.join(_SETS_OF_DAYS)}"
-            )
-        days += _SETS_OF_DAYS.get(word, [word[:3]])
+        days += _SETS_OF_DAYS[word] if word in _SETS_OF_DAYS else _span(word)
     return days
+
+
+def _span(word: str) -> tuple[Day, ...]:
+    """One day, or those from one to another, which may be in the next week."""
+    ends = word.split("-", 1)
+    if not all(len(end) >= 3 and any(name.startswith(end) for name in _DAY_NAMES) for end in ends):
+        others = ", ".join(_SETS_OF_DAYS)
+        raise ValueError(f"{word!r:.40} is no day. Name days, such as mon,wed or mon-thu, or one of {others}")
+    first, last = _DAYS.index(ends[0][:3]), _DAYS.index(ends[-1][:3])
+    return (_DAYS * 2)[first : first + (last - first) % 7 + 1]
 
 
 def _has_words(text: str) -> str:
