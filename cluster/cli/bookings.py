@@ -69,14 +69,19 @@ def book(
     start: Start = None,
     tokens_per_s: Annotated[float | None, typer.Option(help="Book a seat of this speed, not a whole device.")] = None,
     streams: Annotated[int | None, typer.Option(help="Requests that the seat runs at once.", show_default="1")] = None,
-    overflow: Annotated[str | None, typer.Option(help="For requests beyond those: spot, or wait.")] = None,
+    overflow: Annotated[
+        str | None, typer.Option(help="For requests beyond those: spot, or wait.", autocompletion=completion.overflows)
+    ] = None,
     lend: Annotated[bool, typer.Option("--lend", help="Let spot work use the device while you do not.")] = False,
     gpu_type: GpuType = None,
     key: Annotated[
         list[str] | None,
         typer.Option(help="The id of a key that may use it.", show_default="all", autocompletion=completion.keys),
     ] = None,
-    repeat: Annotated[str | None, typer.Option(help="daily, weekdays, weekly, or days such as mon,thu.")] = None,
+    repeat: Annotated[
+        str | None,
+        typer.Option(help="daily, weekdays, weekly, or days such as mon,thu.", autocompletion=completion.repeats),
+    ] = None,
     until: Annotated[str | None, typer.Option(help="The last day of the series.")] = None,
     count: Annotated[int | None, typer.Option(help="Or its number of bookings.")] = None,
     timezone: TimeZone = None,

@@ -52,5 +52,13 @@ devices = _listed("devices", "id")
 maintenance = _listed("maintenance", "id")
 
 
+def overflows() -> list[str]:
+    return ["spot", "wait"]
+
+
+def repeats() -> list[str]:
+    return ["daily", "weekdays", "weekends", "weekly"]
+
+
 def zones() -> list[str]:
     return sorted(available_timezones() - {"localtime"})

@@ -21,6 +21,8 @@ def test_bash_completes_commands_flags_and_the_servers_names(paths, tmp_path):
         bash.shows("bash completion installed", "\n42\n")
         completes("slotbook avai", "slotbook availability")
         completes("slotbook book m --tok", "slotbook book m --tokens-per-s")
+        completes("slotbook book m --overflow w", "slotbook book m --overflow wait")
+        completes("slotbook book m --repeat d", "slotbook book m --repeat daily")
         completes("slotbook model load t", "slotbook model load team/coder")
         completes("slotbook device clear g", "slotbook device clear gpu-a")  # the other would run as a command
 

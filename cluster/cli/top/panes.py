@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from cluster.cli.top.sight import Entry, Sight, booking_state, device_state, is_trouble
 from cluster.cli.top.traffic import Flow
-from cluster.units import GIB, format_duration, format_nanos
+from cluster.units import GIB, format_duration
 
 BLANK = ""
 """A column of nothing else is left out, such as simulated devices' temperatures. None is shown as a dash."""
@@ -144,7 +144,7 @@ def _bookings(sight: Sight, now: datetime) -> Pane:
 def _usage(sight: Sight) -> Pane:
     counts = ("requests", "input_tokens", "output_tokens")
     rows = [
-        Row((g["group"]["model"], g["group"]["tier"], format_nanos(g["charged_nanos"]), *(f"{g[n]:,}" for n in counts)))
+        Row((g["group"]["model"], g["group"]["tier"], _money(g["charged_nanos"]), *(f"{g[n]:,}" for n in counts)))
         for g in sight.today["groups"]
     ]
     return Pane("used today", ("tier", ">charged", ">requests", ">input", ">output"), rows, "Nothing yet.")
