@@ -77,7 +77,7 @@ def test_a_seat_shows_its_time_left_its_speed_beside_the_promise_and_its_charges
     console.sign_in(tenant.key, f"bookings/{booking['id']}")
     expect(step(console)).to_have_text("Active")
     expect(console.figure("Time left")).to_have_text(re.compile(r"1h 5\dm"))
-    expect(console.card("Speed")).to_contain_text("will show here once it has served requests")
+    expect(console.card("Speed")).to_contain_text("It has served no requests")
 
     ask(console, "Hello")
     expect(console.card("Try it")).to_contain_text("Served by your seat: 200 tokens")

@@ -103,6 +103,7 @@ def test_the_form_books_chosen_days_and_a_seat_whose_further_requests_wait(conso
     expect(console.dialog.get_by_role("alert")).to_contain_text("'x' is no day")
     console.fill(days="Mon, Thursday")
     console.submit("Book")
+    expect(console.page.get_by_text("Booked for")).to_contain_text("and 3 more times until")
     made = tenant.http.get("/api/v1/bookings").json()["data"]
     assert sorted(f"{datetime.fromisoformat(one['start']):%a}" for one in made) == ["Mon", "Mon", "Thu", "Thu"]
     assert {one["overflow"] for one in made} == {"wait"}

@@ -4,16 +4,16 @@ import { api, send } from "../lib/api.js";
 import { ask, orToast, toast } from "../lib/dialog.js";
 import { a, div, redraw } from "../lib/dom.js";
 import { checkbox, choice, field, labelled, pair, requireValid, timeInput, valuesOf } from "../lib/forms.js";
-import { MINUTE, ZONE, now, showDuration, showWindow } from "../lib/time.js";
+import { MINUTE, ZONE, now, showDuration } from "../lib/time.js";
 import { viewer } from "../lib/viewer.js";
 import { action, notice } from "../lib/widgets.js";
 import { addressOf } from "./describe.js";
-import { showConflict, showQuote } from "./quote.js";
+import { showConflict, showQuote, showTimes } from "./quote.js";
 
 const QUOTE_AFTER_MS = 200;
 const KINDS = [
   ["gpu", "A whole device"],
-  ["seat", "A seat, with a promised speed"],
+  ["seat", "A seat of set speed"],
 ];
 const REPEATS = [
   ["", "Never"],
@@ -59,7 +59,7 @@ function openWith(given, models, tenants, types) {
     action: "Book",
     submit,
     explain,
-    done: booked,
+    done: (booking) => booked(booking, quoted),
   });
   const book = form.querySelector("[type=submit]");
   let [turn, timer, quoted] = [0, undefined, undefined];
@@ -123,8 +123,8 @@ function fields({ start: from, end, type, kind, model }, models, tenants, types,
         field("Tokens per second", { ...whole("tokens_per_s", 20), min: 0.01, step: "any" }, "For each stream"),
         field("Streams", whole("streams", 1, 4096), "Requests at a time"),
       ),
-      choice("Requests beyond the seat", { name: "overflow" }, OVERFLOWS),
     ),
+    div({ "data-for": "seat" }, choice("Requests beyond the seat", { name: "overflow" }, OVERFLOWS)),
     pair(
       labelled("Start", start, "Leave it blank to start now"),
       field("Duration", { name: "duration", value: duration, required: true }, "Such as 90m, 2h or 3 days"),
@@ -133,7 +133,7 @@ function fields({ start: from, end, type, kind, model }, models, tenants, types,
       choice("Type of device", { name: "gpu_type", value: type }, [["", "The cheapest that is free"], ...types]),
       choice("Repeat", { name: "repeat" }, REPEATS),
     ),
-    div({ "data-for": "days" }, field("Days", { name: "days", required: true }, "Such as mon, thu")),
+    div({ "data-for": "days" }, field("Days", { name: "days", required: true }, "Such as mon, thu or mon-thu")),
     div({ "data-for": "series" }, field("Occurrences", whole("count", 4, 366))),
     div({ "data-for": "gpu" }, checkbox("Let spot work use the device while it is idle", "lend")),
   ];
@@ -142,6 +142,7 @@ function fields({ start: from, end, type, kind, model }, models, tenants, types,
 function requestOf({ tokens_per_s, streams, overflow, lend, repeat, days, count, ...common }) {
   if (common.tenant === null) throw new Error("Choose the tenant that pays.");
   if (repeat && !common.start) throw new Error("Give a start, which sets the first day and the time of day.");
+  if (repeat === "chosen" && !days) throw new Error("Name the days.");
   return {
     ...common,
     ...(common.kind === "seat" ? { tokens_per_s, streams, overflow } : { lend }),
@@ -150,8 +151,8 @@ function requestOf({ tokens_per_s, streams, overflow, lend, repeat, days, count,
 }
 
 /** One for now has progress to watch. */
-function booked(booking) {
+function booked(booking, quote) {
   lastModel = booking.model;
   if (new Date(booking.start) - now() < MINUTE) location.hash = addressOf(booking);
-  else toast(`Booked for ${showWindow(booking.start, booking.end)}. `, a({ href: addressOf(booking) }, "Open it"));
+  else toast(`Booked for ${showTimes(quote)}. `, a({ href: addressOf(booking) }, "Open it"));
 }

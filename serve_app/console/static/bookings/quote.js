@@ -2,15 +2,19 @@
 
 import { div, p, strong } from "../lib/dom.js";
 import { money, plural } from "../lib/format.js";
-import { MINUTE, showDuration, showTime, showWindow } from "../lib/time.js";
+import { MINUTE, showDay, showDuration, showTime, showWindow } from "../lib/time.js";
 import { action, notice } from "../lib/widgets.js";
 
+export function showTimes({ start, end, occurrences }) {
+  const [first, more] = [showWindow(start, end), occurrences.length - 1];
+  return more > 0 ? `${first}, and ${plural(more, "more time")} until ${showDay(occurrences.at(-1).start)}` : first;
+}
+
 export function showQuote(quote) {
-  const more = quote.occurrences.length - 1;
   return div(
     { class: "notice price" },
     div(
-      p(showWindow(quote.start, quote.end), more > 0 && `, and ${plural(more, "more time")}`),
+      p(showTimes(quote)),
       p({ class: "quiet small" }, quote.gpu_type && `${quote.gpu_type}. `, cancelTerms(quote)),
     ),
     div(p({ class: "quiet small" }, "Price"), strong(money(quote.price_nanos))),

@@ -19,7 +19,7 @@ export function speed({ promised, delivered }) {
   const about = rate
     ? ofSeat(rate, delivered)
     : "Tokens per second, of all its streams together. A whole device promises time, not a speed.";
-  if (!points.length) return card("Speed", { about }, empty("Its speed will show here once it has served requests."));
+  if (!points.length) return card("Speed", { about }, empty("It has served no requests."));
 
   const first = Math.min(new Date(delivered.start ?? points[0].x), points[0].x);
   const { from, to, ticks } = axis(first, Math.max(new Date(delivered.end), points.at(-1).x));
