@@ -9,6 +9,8 @@ from serve_app.admission.ticket import Ticket
 
 _SLOW_S = 0.25
 """Behind more prefill than this, a seat's first token is late."""
+_UNSEEN_TOKENS = 3
+"""May come before a new prompt is read: one on its way, one being made, and one begun while the prompt travels."""
 _OVERDUE_S = 1
 _REMEMBER_S = 60
 _PATIENCE_S = 10
@@ -58,5 +60,4 @@ class Comebacks:
 
 
 def _is_ending(stream: Ticket) -> bool:
-    """The step that is under way would end it before a new prompt is read."""
-    return stream.progress.is_done or stream.progress.tokens + 1 >= (stream.max_tokens or math.inf)
+    return stream.progress.is_done or stream.progress.tokens + _UNSEEN_TOKENS >= (stream.max_tokens or math.inf)

@@ -4,6 +4,10 @@ from dataclasses import replace
 
 import pytest
 
+from cluster.ledger.messages import Hold
+from serve_app.admission.comebacks import Comebacks
+from serve_app.admission.progress import Progress
+from serve_app.admission.ticket import Ticket
 from tests.support.traffic import Client, Traffic, costs
 
 CURVES = {"default": costs(10, 0.5, 0.05), "flat": costs(24, 0.15, 0.05), "by context": costs(6, 1, 0.03, 0.0004)}
@@ -60,10 +64,19 @@ def test_a_slow_prompt_that_waits_for_a_seat_keeps_no_quick_one_waiting():
     assert [ticket.granted_s - ticket.arrived_s for ticket in quick.done] == [0]
 
 
+@pytest.mark.parametrize(("tokens", "is_held"), [(76, False), (77, True), (80, True)])
+def test_a_seat_is_due_back_once_its_last_tokens_may_have_been_made(tokens, is_held):
+    stream = Ticket("seat", 1, 0, max_tokens=80, hold=Hold("seat", "seat", True), progress=Progress(tokens))
+    assert Comebacks().holds_back(Ticket("spot", 1, 0), 0.6, [stream], 0) is is_held
+
+
 def test_slow_prompts_that_rarely_find_a_slot_wait_for_the_seat_too():
     traffic = Traffic(SLOW_PREFILL, slots=3, seat=(30, 1))
     traffic.run(2, seated := seat())
-    traffic.run(200, spot := Client("flood", 4, (2000, 3000), (2000, 3000)))
+    traffic.run(60, spot := Client("flood", 4, (2000, 3000), (2000, 3000)))  # untimed, they may find no safe moment
+    seated.done.clear()
+    spot.done.clear()
+    traffic.run(200)
     assert (seated.kept(30), len(spot.done) > 8) == (1, True)
 
 
