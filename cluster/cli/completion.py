@@ -2,8 +2,10 @@
 
 import re
 from collections.abc import Callable, Iterable
+from typing import get_args
 from zoneinfo import available_timezones
 
+from cluster.booking.booking import Overflow
 from cluster.cli.client import Client, Refused
 from cluster.errors import SlotbookError
 
@@ -53,7 +55,7 @@ maintenance = _listed("maintenance", "id")
 
 
 def overflows() -> list[str]:
-    return ["spot", "wait"]
+    return list(get_args(Overflow))
 
 
 def repeats() -> list[str]:

@@ -59,7 +59,7 @@ function openWith(given, models, tenants, types) {
     action: "Book",
     submit,
     explain,
-    done: (booking) => booked(booking, quoted),
+    done: booked,
   });
   const book = form.querySelector("[type=submit]");
   let [turn, timer, quoted] = [0, undefined, undefined];
@@ -151,8 +151,8 @@ function requestOf({ tokens_per_s, streams, overflow, lend, repeat, days, count,
 }
 
 /** One for now has progress to watch. */
-function booked(booking, quote) {
+function booked(booking) {
   lastModel = booking.model;
   if (new Date(booking.start) - now() < MINUTE) location.hash = addressOf(booking);
-  else toast(`Booked for ${showTimes(quote)}. `, a({ href: addressOf(booking) }, "Open it"));
+  else toast(`Booked for ${showTimes(booking)}. `, a({ href: addressOf(booking) }, "Open it"));
 }

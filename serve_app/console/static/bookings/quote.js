@@ -5,8 +5,9 @@ import { money, plural } from "../lib/format.js";
 import { MINUTE, showDay, showDuration, showTime, showWindow } from "../lib/time.js";
 import { action, notice } from "../lib/widgets.js";
 
+/** Of a quote, or of a booking that was just made. */
 export function showTimes({ start, end, occurrences }) {
-  const [first, more] = [showWindow(start, end), occurrences.length - 1];
+  const [first, more] = [showWindow(start, end), (occurrences?.length ?? 1) - 1];
   return more > 0 ? `${first}, and ${plural(more, "more time")} until ${showDay(occurrences.at(-1).start)}` : first;
 }
 
