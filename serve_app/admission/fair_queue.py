@@ -2,20 +2,32 @@
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from cluster.errors import Busy
 from serve_app.admission.ticket import Ticket
-
-_Line = tuple[str, bool, str | None, frozenset[str], bool, bool, str | None]
-"""One tenant's requests that can wait for the same things. Within it, first come is first served."""
 
 _ROUNDS_SAVED = 2
 """A tenant that is using less than its share saves up no more than this many turns of every running request."""
 
 
+class _Line(NamedTuple):
+    """A line holds one tenant's requests that can wait for the same things, in the order in which they came."""
+
+    tenant: str
+    is_long: bool
+    only: str | None
+    avoid: frozenset[str]
+    is_resumed: bool
+    may_borrow: bool
+    weights: str | None
+
+
 class FairQueue:
     def __init__(self) -> None:
         self._lines: dict[_Line, deque[Ticket]] = {}
+        self._line_of: dict[Ticket, _Line] = {}
+        """Each ticket's key is copied when it is added, so that no change to the ticket can lose it in the queue."""
         self._waiting: Counter[str] = Counter()
         """By tenant. Those that are resumed have no place to lose, and are not counted."""
         self._running: dict[str, set[Ticket]] = defaultdict(set)
@@ -44,16 +56,17 @@ class FairQueue:
         self._served[ticket.tenant] = max(self._served[ticket.tenant], self._front - saved)
 
     def add(self, ticket: Ticket) -> None:
-        self._lines.setdefault(_line_of(ticket), deque()).append(ticket)
-        if not ticket.is_resumed:
-            self._waiting[ticket.tenant] += 1
+        line = self._line_of[ticket] = _Line._make(getattr(ticket, field) for field in _Line._fields)
+        self._lines.setdefault(line, deque()).append(ticket)
+        if not line.is_resumed:
+            self._waiting[line.tenant] += 1
 
     def remove(self, ticket: Ticket) -> None:
-        if ticket in (line := self._lines.get(_line_of(ticket), deque())):
-            line.remove(ticket)
-            self._waiting -= Counter({ticket.tenant: not ticket.is_resumed})
-            if not line:
-                del self._lines[_line_of(ticket)]
+        if line := self._line_of.pop(ticket, None):
+            self._lines[line].remove(ticket)
+            self._waiting -= Counter({line.tenant: not line.is_resumed})
+            if not self._lines[line]:
+                del self._lines[line]
 
     def excess(self, newest: Ticket, most: int, most_each: int | None, model: str) -> Ticket | None:
         """The request to refuse, if any. A full queue loses the newest of the tenant that has the most in it."""
@@ -63,9 +76,7 @@ class FairQueue:
         if self._waiting.total() <= most:
             return None
         greediest = max(self._waiting, key=lambda tenant: (self._waiting[tenant], tenant == newest.tenant))
-        lasts = (
-            line[-1] for (tenant, *_), line in self._lines.items() if tenant == greediest and not line[-1].is_resumed
-        )
+        lasts = (queue[-1] for line, queue in self._lines.items() if line.tenant == greediest and not line.is_resumed)
         loser = newest if greediest == newest.tenant else max(lasts, key=lambda ticket: ticket.arrived_s)
         loser.refusal = queue_full(model, f"its queue of {most} is full")
         return loser
@@ -88,15 +99,3 @@ class FairQueue:
 
 def queue_full(model: str, cause: str) -> Busy:
     return Busy("queue_full", f"No slot of {model} is free, and {cause}. Try again shortly.")
-
-
-def _line_of(ticket: Ticket) -> _Line:
-    return (
-        ticket.tenant,
-        ticket.is_long,
-        ticket.only,
-        ticket.avoid,
-        ticket.is_resumed,
-        ticket.may_borrow,
-        ticket.weights,
-    )

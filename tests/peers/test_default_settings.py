@@ -1,0 +1,61 @@
+"""More chats at once than a model has slots, through a real gateway with nothing tuned."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+from tests.support.builders import gpu
+from tests.support.fake_provider import FakeProvider
+from tests.support.standalone import Standalone
+from tests.support.waiting import until
+
+
+class HeldProvider(FakeProvider):
+    """It answers no chat until the test lets it."""
+
+    def __init__(self):
+        self.may_answer = threading.Event()
+        super().__init__()
+
+    def handle(self, request):
+        if request.command == "POST":
+            self.may_answer.wait()
+        return super().handle(request)
+
+    def close(self):
+        self.may_answer.set()
+        super().close()
+
+
+def queued(server):
+    lines = server.api.get("/metrics").text.splitlines()
+    return sum(float(line.split()[-1]) for line in lines if line.startswith("slotbook_queue_depth"))
+
+
+def text_of(stream):
+    return "".join(chunk.choices[0].delta.content or "" for chunk in stream if chunk.choices)
+
+
+def test_a_provider_answers_five_streamed_chats_at_once_and_a_sixth_later(paths):
+    with closing(HeldProvider()) as provider:
+        models = [{"name": "m", "providers": [{"url": provider.url}]}]
+        with Standalone(paths, [gpu("gpu-0")], models=models) as server, ThreadPoolExecutor(5) as clients:
+            tenant = server.tenant()
+            chats = [clients.submit(lambda: text_of(tenant.stream("m"))) for _ in range(5)]
+            until(lambda: queued(server) == 1)
+            provider.may_answer.set()
+            assert [chat.result() for chat in chats] == ["Hello"] * 5
+            assert text_of(tenant.stream("m")) == "Hello"
+
+
+def test_an_engine_with_a_reasoning_parser_answers_a_chat_that_had_to_wait(paths):
+    models = [{"name": "m", "engine": "simulated", "reasoning_parser": "qwen3"}]
+    with Standalone(paths, [gpu("gpu-0")], models=models) as server, ThreadPoolExecutor(1) as clients:
+        tenant = server.tenant()
+        running = [tenant.stream("m") for _ in range(4)]
+        fifth = clients.submit(lambda: text_of(tenant.stream("m", 3)))
+        until(lambda: queued(server) == 1)
+        for stream in running:
+            stream.close()
+        assert fifth.result()
+        assert text_of(tenant.stream("m", 3))
