@@ -46,7 +46,9 @@ class Desired:
     upcoming: frozenset[tuple[str, str]] = frozenset()
     """The models and devices of bookings that will soon."""
     blocked: frozenset[str] = frozenset()
-    """Devices under maintenance."""
+    """Devices on which nothing may run: those under maintenance, and drained ones without an active booking."""
+    drained: frozenset[str] = frozenset()
+    """Devices that are being emptied until further notice, by the operator or to give their node back to Ray."""
     to_profile: Mapping[str, str] = field(default_factory=dict)
     """By model: the type of device on which someone has asked for a seat."""
     starts_refusal: str | None = None
