@@ -145,6 +145,11 @@ class Books(Tables):
         budget = bounded.monthly_nanos if bounded else None
         return None if budget is None else budget - self.tallies.get(tally, 0)
 
+    def owner_keys(self, key_id: str) -> tuple[str, ...]:
+        """The keys that own whatever this key made: itself and its maker, even once it has been revoked."""
+        key = self.keys.get(key_id)
+        return (key_id, key.maker) if key and key.maker else (key_id,)
+
     def toward_makers(self, counts: Mapping[Tally, int]) -> Counter[Tally]:
         """What a key spends, its maker has spent too."""
         added: Counter[Tally] = Counter()

@@ -2,7 +2,7 @@
 
 import hashlib
 import secrets
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import NamedTuple
@@ -39,13 +39,18 @@ class Caller:
     rate_limits: Mapping[str, RateLimits] = field(default_factory=dict, hash=False)
     """By the key that they are of: this one, its maker, or both."""
     maker: "Caller | None" = None
-    made: frozenset[str] = frozenset()
-    """The ids of the keys that it made, and that are not revoked."""
+    is_person: bool = False
     name: str | None = field(default=None, compare=False)
 
     @property
     def role(self) -> Role:
         return "tenant" if self.tenant else "reader" if self.is_reader else "operator"
+
+    @property
+    def is_restricted(self) -> bool:
+        """Whether it is a tenant's key with any limit, one that a tenant made, or a person's."""
+        is_limited = self.expires_at or self.models is not None or self.has_budget or self.rate_limits
+        return bool(self.tenant and (is_limited or self.maker or self.is_person))
 
     def may_see(self, tenant: str | None) -> bool:
         return self.tenant in (None, tenant)
@@ -61,11 +66,10 @@ class Caller:
         allowed = ", ".join(sorted(self.models or ())) or "models that its maker may not"
         return Forbidden("model_not_allowed", f"This key may use only {allowed}.", param="model")
 
-    def require_own(self, key: str, deed: str) -> None:
-        """A key with limits must not spend, or spoil, what they keep it from."""
-        is_limited = self.has_budget or self.models is not None or (self.maker and self.maker.has_budget)
-        if is_limited and key != self.key and key not in self.made:
-            raise Forbidden("wrong_key", f"A key with a budget or a list of models can {deed}.")
+    def require_own(self, owner_keys: Collection[str], deed: str) -> None:
+        """Keeps a restricted key from spending or spoiling what belongs to other keys of its tenant."""
+        if self.is_restricted and self.key not in owner_keys:
+            raise Forbidden("wrong_key", f"This key can {deed}. Use the tenant's key that has no limits.")
 
     def bounds(self, at: datetime) -> list[Tally]:
         """The balance and budgets that its spot requests must stay within."""

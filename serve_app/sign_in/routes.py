@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field
 
 from cluster.errors import Unauthenticated
 from cluster.ledger.callers import Caller, sha256
+from cluster.ledger.messages import Snapshot
 from cluster.ledger.records import Role
 from serve_app.control.dependencies import Body, TheGateway, pace_change
 from serve_app.gateway import Gateway
@@ -29,6 +30,22 @@ class CallerView(BaseModel):
     tenant: str | None
     key: str = Field(description="The id of the key as which it acts")
     name: str | None = Field(description="Of that key")
+    restricted: bool = Field(description="Whether it may act only on itself and on what it made")
+    may_change: bool = Field(description="False for a reader, and for everyone on a read-only server")
+    may_make_keys: bool
+
+    @classmethod
+    def of(cls, caller: Caller, snapshot: Snapshot) -> Self:
+        may_change = not caller.is_reader and not snapshot.read_only
+        return cls(
+            role=caller.role,
+            tenant=caller.tenant,
+            key=caller.key,
+            name=caller.name,
+            restricted=caller.is_restricted,
+            may_change=may_change,
+            may_make_keys=may_change and (not caller.tenant or (snapshot.limits.made_keys > 0 and not caller.maker)),
+        )
 
 
 class SignInView(BaseModel):
@@ -37,8 +54,8 @@ class SignInView(BaseModel):
 
     @classmethod
     def of(cls, gateway: Gateway, caller: Caller | None) -> Self:
-        view = caller and CallerView(role=caller.role, tenant=caller.tenant, key=caller.key, name=caller.name)
-        return cls(oidc=gateway.snapshot.oidc is not None, caller=view)
+        snapshot = gateway.snapshot
+        return cls(oidc=snapshot.oidc is not None, caller=caller and CallerView.of(caller, snapshot))
 
 
 @router.get("")

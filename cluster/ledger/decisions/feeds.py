@@ -19,10 +19,15 @@ def working(books: Books, tenant: str, now: datetime) -> FeedSet | None:
     return feed
 
 
+def owner_keys(books: Books, tenant: str) -> tuple[str, ...]:
+    feed = books.feeds.get(tenant)
+    return books.owner_keys(feed.maker) if feed and feed.maker else ()
+
+
 def set_feed(books: Books, caller: Caller, tenant: str, sha256: str | None, now: datetime) -> Iterator[Event]:
     """With no hash it is only revoked."""
     find_tenant(books, tenant)
-    if present := working(books, tenant, now):
-        caller.require_own(present.maker or "", "replace or revoke only a feed that it made")
+    if working(books, tenant, now):
+        caller.require_own(owner_keys(books, tenant), "replace or revoke only a feed that it made")
     if sha256 or tenant in books.feeds:
         yield FeedSet(tenant=tenant, sha256=sha256, maker=caller.key if caller.tenant else None)

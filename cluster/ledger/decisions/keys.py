@@ -4,7 +4,6 @@ A key that a tenant makes is a part of the key that made it. So making one gains
 would not, and whatever the operator does to a key holds for all that came of it.
 """
 
-from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from datetime import datetime, timedelta
 from typing import Any
@@ -56,10 +55,7 @@ def revoke_key(books: Books, caller: Caller, key_id: str) -> Iterator[Event]:
     key = find_key(books, caller, key_id)
     if key.subject and caller.tenant:  # their next key would begin its budget anew
         raise Forbidden("operator_key_required", "Only the operator revokes the key of a person who signs in.")
-    if caller.maker and key.id != caller.key:
-        raise Forbidden("wrong_key", "A key that a tenant made can revoke only itself.")
-    if key.maker != caller.key:
-        caller.require_own(key.id, "revoke only itself and the keys that it made")
+    caller.require_own(books.owner_keys(key.id), "revoke only itself and the keys that it made")
     yield from [records.KeyRevoked(key=one.id) for one in (key, *_made_by(books, key.id)) if not one.revoked_at]
 
 
@@ -82,16 +78,13 @@ def reach(books: Books, key: Key) -> tuple[datetime | None, tuple[str, ...] | No
 def callers(books: Books) -> dict[str, Caller]:
     """By the SHA-256 of the key."""
     working = [key for key in books.keys.values() if not key.revoked_at]
-    made: defaultdict[str | None, list[str]] = defaultdict(list)
-    for key in working:
-        made[key.maker].append(key.id)
     by_id: dict[str, Caller] = {}
     for key in sorted(working, key=lambda key: key.maker is not None):
-        by_id[key.id] = _caller(books, key, by_id[key.maker] if key.maker else None, frozenset(made[key.id]))
+        by_id[key.id] = _caller(books, key, by_id[key.maker] if key.maker else None)
     return {key.sha256: by_id[key.id] for key in working}
 
 
-def _caller(books: Books, key: Key, maker: Caller | None, made: frozenset[str]) -> Caller:
+def _caller(books: Books, key: Key, maker: Caller | None) -> Caller:
     tenant, (expires_at, models) = books.tenants.get(key.tenant or ""), reach(books, key)
     own_limits = RateLimits(key.requests_per_minute, key.tokens_per_minute, key.concurrency)
     return Caller(
@@ -106,7 +99,7 @@ def _caller(books: Books, key: Key, maker: Caller | None, made: frozenset[str]) 
         weight=tenant.weight if tenant else 1,
         rate_limits={**(maker.rate_limits if maker else {}), **({key.id: own_limits} if any(own_limits) else {})},
         maker=maker,
-        made=made,
+        is_person=key.subject is not None,
         name=key.name,
     )
 

@@ -23,6 +23,7 @@ class TenantView(BaseModel):
     month_nanos: int = Field(description=_THIS_MONTH)
     weight: float = Field(description="Its share of the tokens when spot requests queue, beside other tenants' weights")
     has_feed: bool = Field(description="Whether an address gives its bookings to calendar applications")
+    feed_owner_keys: list[str] = Field(description="The tenant's key that made that address, and that key's maker")
     created_at: datetime
 
 
@@ -51,6 +52,7 @@ def tenant_view(books: Books, tenant: Tenant, now: datetime) -> TenantView:
         balance_nanos=books.balance(tenant.name, now) if tenant.prepaid else None,
         available_nanos=books.left(Tally("balance", tenant.name)),
         has_feed=feeds.working(books, tenant.name, now) is not None,
+        feed_owner_keys=list(feeds.owner_keys(books, tenant.name)),
         monthly_budget_nanos=tenant.monthly_nanos,
         month_nanos=books.tallies.get(Tally("spend", tenant.name, "", month_of(now)), 0),
     )

@@ -5,17 +5,25 @@ export const viewer = {
   tenant: null,
   key: null,
   name: null,
+  isRestricted: false,
+  mayChange: false,
+  mayMakeKeys: false,
 
   set(caller) {
     for (const part of ["role", "tenant", "key", "name"]) this[part] = caller?.[part] ?? null;
+    this.isRestricted = Boolean(caller?.restricted);
+    this.mayChange = Boolean(caller?.may_change);
+    this.mayMakeKeys = Boolean(caller?.may_make_keys);
   },
   get isStaff() {
     return this.role !== "tenant";
   },
+  /** A read-only server refuses an operator's changes too, so there an operator is offered what a reader is. */
   get isOperator() {
-    return this.role === "operator";
+    return this.role === "operator" && this.mayChange;
   },
-  get mayChange() {
-    return this.role !== "reader";
+  /** Whether the viewer may change a booking, key or feed that belongs to these keys. */
+  mayActOn(ownerKeys) {
+    return this.mayChange && (!this.isRestricted || ownerKeys.includes(this.key));
   },
 };
