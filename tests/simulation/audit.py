@@ -11,7 +11,7 @@ from cluster.ledger.log import Log
 from cluster.ledger.messages import LEASE_S
 from cluster.reconcile.state import Observed
 from tests.simulation.loop import now_s, require
-from tests.simulation.pretence import INPUT_TOKENS
+from tests.simulation.replicas import INPUT_TOKENS
 from tests.support.builders import NOW
 
 PREPAID = "paid"
@@ -177,7 +177,7 @@ class Audit:
         engines = [e for n in self._d.nodes.values() for owner in n.owners.values() for e in owner.engines.values()]
         booked = {device for b in self.books.calendar.due(ledger_time()) for device in b.devices}
         free = sum(len(node.devices) for node in self._d.nodes.values()) - len(booked)
-        for model in self._d.ledger._config.models:
+        for model in (model for model in self._d.config.models if model.runs_engines):
             running = sum(engine.state == "ready" and engine.spec.model == model for engine in engines)
             if running < min(model.min_replicas, free):
                 yield f"{model.name} has {running} of its min_replicas"

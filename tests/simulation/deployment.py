@@ -6,7 +6,6 @@ from contextlib import suppress
 from datetime import timedelta
 from functools import partial
 
-from cluster.config import Config
 from cluster.errors import Superseded, Unavailable
 from cluster.ledger.actor import Ledger
 from cluster.ledger.callers import Boot
@@ -21,26 +20,12 @@ from tests.simulation.audit import Audit
 from tests.simulation.disks import Store
 from tests.simulation.loop import PROCESS, Process, pause
 from tests.simulation.network import Network, Remote
-from tests.simulation.pretence import Cache, Engines, Owner
-from tests.support.builders import gpu, model
+from tests.simulation.pretence import Cache, Owner
+from tests.simulation.replicas import Replicas
+from tests.support.builders import gpu
 
 HEAD = "head"
 GPUS = {HEAD: 1, "one": 2, "two": 1}
-PRICES = {"input_mtok": "1", "output_mtok": "2", "seat_tok_s_hour": "0.0001"}
-CONFIG = Config(
-    models=[
-        model("m", gib=20, slots=2, min_replicas=2, max_replicas=3, idle_timeout="20s", prices=PRICES),
-        model("other", gib=20, slots=2, min_replicas=0, idle_timeout="10s", prices=PRICES),
-    ],
-    prices={"gpu_hour": "0.036"},
-    gateway={
-        "drain_timeout": "3s",
-        "queue_timeout": "10s",
-        "load_timeout": "20s",
-        "resume_timeout": "20s",
-        "run_timeout": "60s",
-    },
-)
 
 
 class Node:
@@ -60,7 +45,7 @@ class Node:
 class _Ledger(Ledger):
     def __init__(self, deployment, projection):
         self._deployment, self._projection = deployment, projection
-        super().__init__(CONFIG, deployment.nodes[HEAD].paths, deployment.boot)
+        super().__init__(deployment.config, deployment.nodes[HEAD].paths, deployment.boot)
 
     def _read(self, config, paths):
         return Reader(self._deployment.store, self._projection)
@@ -71,13 +56,13 @@ class _Ledger(Ledger):
 
 
 class Deployment:
-    def __init__(self, luck, folder):
-        self.luck = luck
+    def __init__(self, setup, luck, folder):
+        self.setup, self.config, self.luck = setup, setup.config, luck
         self.network = Network(luck)
         self.nodes = {name: Node(name, folder) for name in GPUS}
         self.store = Store(luck, lambda: self.audit.read_on())
         self.audit = Audit(self)
-        self.engines = Engines(self.nodes, self.audit)
+        self.replicas = Replicas(self.nodes, self.audit, reasons=not setup.is_continuable)
         self.boot = Boot("boot", node=HEAD, secret=b"secret")
         self.ports, self.drivers = {}, []
         self.ledger = self.ledger_process = None
@@ -135,7 +120,7 @@ class Deployment:
 
     async def _drive(self):
         with suppress(Superseded, Unavailable):
-            handover = await self.remote_ledger().take_over(CONFIG, None)
+            handover = await self.remote_ledger().take_over(self.config, None)
             self._call_roll(crew := Crew(), handover.term)
             following = asyncio.create_task(self._follow_nodes(crew, handover.term))
             await Reconciler(self.remote_ledger(handover.term), crew, handover.observed).run()

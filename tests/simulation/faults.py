@@ -26,6 +26,13 @@ async def engine_crash(d, node, duration_s):
             node.actors.spawn(owner.restart(engine.spec.id, engine.generation))
 
 
+async def provider_outage(d, node, duration_s):
+    url = d.luck.choice(d.config.models[0].providers).url
+    d.replicas.outages[url] += 1
+    await pause(duration_s)
+    d.replicas.outages[url] -= 1
+
+
 async def driver_crash(d, node, duration_s):
     for driver in d.live_drivers:
         driver.kill()
@@ -105,11 +112,11 @@ _OF_WORKERS = (node_death, disk_loss, long_partition)
 """Ray does not outlive its head."""
 
 
-def draw(luck, nodes, within_s):
+def draw(d, within_s):
     """When, what, where and for how long."""
-    drawn = []
-    for fault in luck.choices(list(WEIGHTS), list(WEIGHTS.values()), k=luck.randint(3, 8)):
-        node = luck.choice([name for name in nodes if name != HEAD or fault not in _OF_WORKERS])
+    drawn, luck, weights = [], d.luck, WEIGHTS | {provider_outage: 3 * d.setup.has_providers}
+    for fault in luck.choices(list(weights), list(weights.values()), k=luck.randint(3, 8)):
+        node = luck.choice([name for name in d.nodes if name != HEAD or fault not in _OF_WORKERS])
         drawn.append((round(luck.uniform(0, within_s), 2), fault, node, luck.choice([0.1, 0.5, 2, 5, 12, 20])))
     return sorted(drawn, key=lambda fault: fault[0])
 

@@ -1,4 +1,4 @@
-"""One seed's run: start, do harm under load, stop, and see everything come right."""
+"""One seed's run: start, serve a few chats, do harm under load, stop, and see everything come right."""
 
 import asyncio
 import logging
@@ -19,6 +19,7 @@ from tests.simulation import faults, peer_wires
 from tests.simulation.deployment import Deployment
 from tests.simulation.disks import JournalFile
 from tests.simulation.loop import PROCESS, Broken, Loop, now_s, pause, require
+from tests.simulation.setups import Setup
 from tests.simulation.tenants import Tenants
 from tests.support.builders import NOW
 
@@ -42,13 +43,14 @@ class Outcome:
 def run(seed):
     luck, loop = random.Random(seed), Loop()
     with tempfile.TemporaryDirectory() as folder:
-        deployment = Deployment(luck, Path(folder))
-        drawn = faults.draw(luck, deployment.nodes, _FAULTS_BEGIN_WITHIN_S)
+        deployment = Deployment(Setup.of(seed), luck, Path(folder))
+        drawn = faults.draw(deployment, _FAULTS_BEGIN_WITHIN_S)
         with _surroundings(deployment, loop, Path(folder)):
             try:
                 return loop.run_until_complete(_watched(deployment, loop, drawn))
             except Exception as error:
                 error.add_note(f"At {loop.time():.2f} s. To repeat it: make simulate SEEDS={seed}-{seed}")
+                error.add_note(f"  {deployment.setup}")
                 for at_s, fault, node, duration_s in drawn:
                     error.add_note(f"  {at_s:5.2f} s into the load: {fault.__name__} ({node}) for {duration_s} s")
                 raise
@@ -76,6 +78,7 @@ async def _story(d, drawn):
 
     await (tenants := Tenants(d)).enrol()
     await _until_none(lambda: [name for name, node in d.nodes.items() if not node.gateway.is_ready])
+    await tenants.chat_at_once()
     d.network.badness = d.luck.choice([0, 0.01, 0.03, 0.1])
     load = asyncio.create_task(tenants.keep_busy())
     await asyncio.gather(*(inflict(*fault) for fault in drawn), pause(_FAULTS_BEGIN_WITHIN_S))
@@ -85,11 +88,11 @@ async def _story(d, drawn):
     def loose_ends():
         return [f"hanging: {tenants.under_way} calls"] if tenants.under_way else list(d.audit.loose_ends())
 
-    await _until_none(loose_ends)
+    await _until_none(loose_ends, tenants.answered_within_s + _COMES_RIGHT_WITHIN_S)
     for node in d.nodes.values():
         is_full = len({b.devices for b in d.audit.books.live.values()}) > 2
         answer = await tenants.ask(node, "acme", "m")
-        require(answer == 200 or is_full, f"after the faults, {node.name} answers {answer}")
+        require(answer.ending == "completed" or is_full, f"after the faults, {node.name} answers {answer}")
     await _until_none(loose_ends)
     kinds = Counter(fault.__name__ for _, fault, _, _ in drawn)
     return Outcome(
@@ -97,12 +100,12 @@ async def _story(d, drawn):
     )
 
 
-async def _until_none(loose_ends):
-    for _ in range(_COMES_RIGHT_WITHIN_S):
+async def _until_none(loose_ends, within_s=_COMES_RIGHT_WITHIN_S):
+    for _ in range(within_s):
         if not (found := loose_ends()):
             return
         await pause(1)
-    raise Broken(f"it has not come right after {_COMES_RIGHT_WITHIN_S} s: {'; '.join(found)}")
+    raise Broken(f"it has not come right after {within_s} s: {'; '.join(found)}")
 
 
 @contextmanager
@@ -131,6 +134,8 @@ def _surroundings(d, loop, folder):
         return JournalFile(file, d.nodes[process.node])
 
     class Complaints(logging.Handler):
+        """The product logs an exception and carries on, so only here does such a bug show."""
+
         def emit(self, record):
             if record.exc_info:
                 loop.errors.append(record.exc_info[1])
@@ -150,7 +155,8 @@ def _surroundings(d, loop, folder):
         "cluster.paths.RUN_FOLDERS": folder / "run-",
         "cluster.files.sync": lambda path: None,
         "serve_app.journal._open_locked": open_journal,
-        "serve_app.gateway.Upstreams": lambda: d.engines,
+        "serve_app.gateway.Upstreams": lambda: d.replicas,
+        "cluster.ledger.routes.DIALECTS": {"simulated": "vllm" if d.setup.has_providers else d.setup.dialect},
         "serve_app.gateway.PeerPort": peer_wires.Port,
         "serve_app.peers.guests.web": SimpleNamespace(StreamResponse=peer_wires.StreamResponse),
         "serve_app.peers.client.aiohttp": SimpleNamespace(

@@ -6,6 +6,7 @@ import uuid
 from collections import Counter
 from contextlib import suppress
 from datetime import timedelta
+from typing import NamedTuple
 
 import orjson
 
@@ -14,13 +15,20 @@ from cluster.errors import Refusal, Unavailable
 from cluster.ledger.callers import OPERATOR, Ask, new_id
 from cluster.ledger.decisions.bookings import BookingRequest
 from tests.simulation.audit import PREPAID, ledger_time
-from tests.simulation.deployment import CONFIG, HEAD
+from tests.simulation.deployment import HEAD
 from tests.simulation.loop import Broken, Process, now_s, pause, require
+from tests.simulation.replicas import TOKEN
 
-_ANSWERED_WITHIN_S = CONFIG.gateway.run_timeout.total_seconds() - 5
-"""Before the limit that would end any run, however it was stuck."""
 _CREDIT = 1_500_000
 """About twenty requests, so that the balance is often at its end."""
+_SEAT = Seat(5, 1)
+
+
+class Heard(NamedTuple):
+    ending: str
+    """It is "completed", "gateway died", or an error's code."""
+    tier: str | None = None
+    queue_reason: str | None = None
 
 
 class Tenants:
@@ -30,6 +38,10 @@ class Tenants:
         self._d, self._luck, self._audit = deployment, deployment.luck, deployment.audit
         self._ledger, self._operator = deployment.remote_ledger(), Process(HEAD)
         self._keys, self._numbers = {}, itertools.count()
+        limits = deployment.config.gateway
+        longest = min(limits.run_timeout - timedelta(seconds=5), limits.load_timeout + limits.resume_timeout)
+        self.answered_within_s = int(longest.total_seconds())
+        """This is before the limit that would end any run, however it was stuck."""
 
     async def enrol(self):
         async def enrol():
@@ -40,23 +52,38 @@ class Tenants:
 
         await self._operator.spawn(enrol())
 
+    async def chat_at_once(self):
+        """Nothing has gone wrong yet, so every chat is answered. This also shows that the setup is what it says."""
+        setup, nodes = self._d.setup, list(self._d.nodes.values())
+        if setup.has_seats:
+            await self._operator.spawn(self._take_seat("acme"))
+        tenants = ["acme", PREPAID] * 3 + ["acme"] if setup.is_above_capacity else ["acme", PREPAID]
+        asks = (self.ask(self._luck.choice(nodes), tenant, "m", max_tokens=16) for tenant in tenants)
+        heard = await asyncio.gather(*map(self._operator.spawn, asks))
+        require(all(one.ending == "completed" for one in heard), f"unanswered, with no fault: {heard}")
+        require(any(one.tier == "seat" for one in heard) == setup.has_seats, f"not as set up: {heard}")
+        has_waited = any(one.queue_reason == "slots" for one in heard)
+        require(has_waited == setup.is_above_capacity, f"not as set up: {heard}")
+
     async def keep_busy(self):
+        at_once = [1, 1, 1, 2, 6] if self._d.setup.is_above_capacity else [1]
         while True:
             await pause(self._luck.expovariate(0.4))
             tenant, model = self._luck.choice([PREPAID, PREPAID, "acme"]), self._luck.choice(["m"] * 4 + ["other"])
             if self._luck.random() < 0.3:
                 deed = self._luck.choice([self._book, self._book, self._cancel, self._add_credit, self._add_credit])
                 self._begin(self._operator, deed(tenant, model))
-            for node in self._luck.choices(list(self._d.nodes.values()), k=self._luck.choice([1, 1, 1, 2, 6])):
+            for node in self._luck.choices(list(self._d.nodes.values()), k=self._luck.choice(at_once)):
                 self._begin(self._operator, self.ask(node, tenant, model, may_leave=True))
 
-    async def ask(self, node, tenant, model, *, may_leave=False):
-        """Gives the status, or None if the gateway died or the client left."""
+    async def ask(self, node, tenant, model, *, may_leave=False, max_tokens=None):
         process, luck, run_id = node.serving, self._luck, str(uuid.UUID(int=self._luck.getrandbits(128)))
         if process.is_dead:
-            return None
+            return Heard("gateway died")
         body = {"model": model, "messages": [{"role": "user", "content": tenant}], "stream": luck.random() < 0.5}
-        body |= {"max_tokens": luck.choice([8, 16, 24, 64]), "stream_options": {"include_usage": True}}
+        body |= {"max_tokens": max_tokens or luck.choice([8, 16, 24, 64]), "stream_options": {"include_usage": True}}
+        if not self._d.setup.is_continuable and luck.random() < 0.5:
+            body["presence_penalty"] = 0.5
         unread, sent = [{"type": "http.request", "body": orjson.dumps(body)}], []
         leaves_after_s = luck.uniform(0, 3) if may_leave and luck.random() < 0.1 else 1e6
 
@@ -74,18 +101,23 @@ class Tenants:
         while not answering.done() and not process.is_dead:
             await asyncio.wait([answering], timeout=1)
             waited_s += not process.is_paused
-            require(waited_s < _ANSWERED_WITHIN_S, f"hanging: the request {run_id} at {node.name}")
-        if not answering.done():
-            self.outcomes["gateway died"] += 1
-            return None
-        answering.result()
-        status, content = sent[0]["status"], b"".join(message.get("body", b"") for message in sent)
-        if b'"error"' in content:
-            self.outcomes[code := orjson.loads(content.rpartition(b"data:")[2])["error"]["code"]] += 1
-            return code
-        self.outcomes["completed"] += 1
-        self._audit.note_answer(run_id, body["max_tokens"])
-        return status
+            require(waited_s < self.answered_within_s, f"hanging: the request {run_id} at {node.name}")
+        if answering.done():
+            answering.result()
+        heard = self._read(run_id, body["max_tokens"], sent) if answering.done() else Heard("gateway died")
+        self.outcomes[heard.ending] += 1
+        return heard
+
+    def _read(self, run_id, tokens, sent):
+        content = b"".join(message.get("body", b"") for message in sent).decode()
+        if '"error"' in content:
+            error = orjson.loads(content.rpartition("data:")[2])["error"]
+            require(error["code"] != "internal_error", f"failed unexpectedly: {run_id}")
+            return Heard(error["code"])
+        require(content.count(TOKEN) == tokens, f"garbled: {content.count(TOKEN)} of {tokens} tokens came in {run_id}")
+        self._audit.note_answer(run_id, tokens)
+        headers = {name.decode(): value.decode() for name, value in sent[0]["headers"]}
+        return Heard("completed", headers["x-slotbook-tier"], headers["x-slotbook-queue-reason"])
 
     def _begin(self, process, deed):
         def end(task):
@@ -95,9 +127,22 @@ class Tenants:
         self.under_way += 1
         process.spawn(deed).add_done_callback(end)
 
+    async def _take_seat(self, tenant):
+        """It is sold once a replica has been profiled."""
+        request, booking = BookingRequest(tenant, "m", timedelta(seconds=45), None, _SEAT), None
+        for _ in range(60):
+            with suppress(Refusal):
+                booking = booking or await self._change("book", request)
+            self._audit.read_on()
+            if booking and self._audit.books.live[booking.id].is_active:
+                self._audit.note_booking(booking.id)
+                return await pause(0.1)  # for the gateways to hear of it
+            await pause(1)
+        raise Broken("hanging: the first seat did not start")
+
     async def _book(self, tenant, model):
         start = self._luck.choice([None, None, ledger_time() + timedelta(seconds=self._luck.randint(5, 40))])
-        seat = Seat(5, 1) if model == "m" and self._luck.random() < 0.4 else None
+        seat = _SEAT if self._d.setup.has_seats and model == "m" and self._luck.random() < 0.6 else None
         # No two are equally long, so that the audit can tell a request that was carried out twice.
         duration = timedelta(seconds=self._luck.choice([10, 30, 120]), milliseconds=next(self._numbers))
         request = BookingRequest(tenant, model, duration, start, seat)

@@ -1,5 +1,6 @@
 """SLOTBOOK_TEST_SEEDS is how many seeds to run, or which, as in 17-17."""
 
+import itertools
 import os
 import subprocess
 import sys
@@ -11,11 +12,15 @@ import pytest
 
 from cluster.ledger.decisions import usage
 from cluster.ledger.gateways import Gateways
+from serve_app.admission.fair_queue import FairQueue
 from serve_app.admission.member import Member
+from serve_app.holders import Holders
 from tests.simulation.loop import Broken
 from tests.simulation.seed import run
+from tests.simulation.setups import ROUND, Setup
 
-_FIRST, _, _LAST = os.environ.get("SLOTBOOK_TEST_SEEDS", "4").partition("-")
+_BY_DEFAULT = range(ROUND)
+_FIRST, _, _LAST = os.environ.get("SLOTBOOK_TEST_SEEDS", str(len(_BY_DEFAULT))).partition("-")
 SEEDS = range(int(_FIRST), int(_LAST) + 1) if _LAST else range(int(_FIRST))
 
 
@@ -37,6 +42,16 @@ def test_every_promise_is_kept(capsys):
             print(f"{counts.total()} {name}: {', '.join(f'{n} {kind}' for kind, n in counts.most_common())}")
     if failures:
         raise ExceptionGroup("Some seeds broke a promise", failures)
+
+
+def test_the_seeds_that_run_by_default_cover_every_combination():
+    setups, dialects, both = [Setup.of(seed) for seed in _BY_DEFAULT], ("vllm", "llamacpp", "openai"), (True, False)
+    assert {setup[:5] for setup in setups} == set(itertools.product(dialects, both, both, both, both))
+    # Engines and providers each meet every combination of any three of the four choices.
+    for has_providers, dialect in itertools.product(both, dialects[:2]):
+        theirs = [setup for setup in setups if (setup.has_providers, setup.dialect) == (has_providers, dialect)]
+        for fields in itertools.combinations(range(1, 5), 3):
+            assert len({tuple(setup[field] for field in fields) for setup in theirs}) == 8
 
 
 def test_a_seed_repeats_in_a_process_whose_strings_hash_differently():
@@ -63,3 +78,23 @@ def test_a_planted_bug_is_caught(monkeypatch, owner, name, bug, complaint):
     with pytest.raises(Broken, match=f"^{complaint}"):
         for seed in range(20):
             run(seed)
+
+
+@pytest.mark.parametrize(("dialect", "is_continuable"), [("openai", True), ("vllm", False)])
+def test_a_queue_that_looks_for_a_ticket_under_a_changed_key_is_caught(monkeypatch, dialect, is_continuable):
+    """A provider at its defaults, and an engine with a reasoning parser, both change `may_borrow` with a grant."""
+
+    def remove_unless_changed(queue, ticket, remove=FairQueue.remove):
+        if (line := queue._line_of.get(ticket)) and line.may_borrow == ticket.may_borrow:
+            remove(queue, ticket)
+
+    monkeypatch.setattr(FairQueue, "remove", remove_unless_changed)
+    plainest = Setup(dialect, is_continuable, False, True, True, has_providers=dialect == "openai")
+    with pytest.raises((Broken, KeyError)):
+        run([Setup.of(seed) for seed in _BY_DEFAULT].index(plainest))
+
+
+def test_an_exception_that_a_gateway_only_logs_fails_the_seed(monkeypatch):
+    monkeypatch.setattr(Holders, "_move_waiting", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        run(0)

@@ -1,0 +1,95 @@
+"""Engines and providers that only pretend to generate, each in its own dialect."""
+
+from collections import Counter
+from contextlib import asynccontextmanager
+
+import aiohttp
+import orjson
+
+from cluster.chunks import event
+from tests.simulation.loop import PROCESS, later, pause, require
+from tests.simulation.peer_wires import Answer
+
+INPUT_TOKENS = 10
+TOKEN = "~"
+"""Nothing else in an answer holds this character, so a client can count the tokens that reached it."""
+
+_STEP_S, _STEP_TOKENS = 0.5, 8
+_LOGPROBS = {"content": [{"top_logprobs": [{"token": TOKEN, "logprob": 0}]}]}
+
+
+class Replicas:
+    """In place of every gateway's Upstreams, so that it sees all that is asked of a replica."""
+
+    def __init__(self, nodes, audit, *, reasons):
+        self._nodes, self._audit, self._reasons = nodes, audit, reasons
+        self.streams = []
+        self.outages = Counter()
+        """By a provider's URL."""
+
+    @asynccontextmanager
+    async def post(self, replica, path, body):
+        process, asked, sent = PROCESS.get(), orjson.loads(body), 0
+        most = asked.get("max_tokens") or 4 * _STEP_TOKENS
+
+        async def readany():
+            nonlocal sent
+            if sent == most:
+                return b""
+            await pause(_STEP_S)
+            self._require_running(replica)
+            if stream not in self.streams:
+                raise aiohttp.ClientConnectionError
+            field = "reasoning_content" if self._reasons and replica.served_name == "m" and not sent else "content"
+            before, sent = sent, min(most, sent + _STEP_TOKENS)
+            return b"".join(_events(replica.dialect, field, before, sent, most, asked.get("logprobs")))
+
+        def close():
+            if stream in self.streams:
+                self.streams.remove(stream)
+
+        self._require_running(replica)
+        self._audit.note_prompt(replica, asked["messages"][0]["content"])
+        self.streams.append(stream := (_address(replica), process, object()))
+        later(0, self._require_room, replica)  # once whatever was cancelled in this instant has let go
+        try:
+            yield Answer(200, readany, close)
+        finally:
+            close()
+
+    async def fault(self, replica):
+        return None if self._is_running(replica) else "It does not answer."
+
+    async def keep_only(self, replicas):
+        """It has no connections to close."""
+
+    def _require_room(self, replica):
+        used = sum(address == _address(replica) and not process.is_dead for address, process, _ in self.streams)
+        require(used <= replica.slots, f"oversold: {replica.id} has {used} streams in {replica.slots} slots")
+
+    def _require_running(self, replica):
+        if not self._is_running(replica):
+            raise aiohttp.ServerDisconnectedError
+
+    def _is_running(self, replica):
+        if replica.is_provider:
+            return not self.outages[replica.url]
+        owners = self._nodes[PROCESS.get().node].owners.values()  # a socket is reached only from its own node
+        return any(e.socket and e.socket == replica.socket for owner in owners for e in owner.engines.values())
+
+
+def _address(replica):
+    return replica.socket or replica.url
+
+
+def _events(dialect, field, before, sent, most, wants_logprobs):
+    """One step's tokens. OpenAI's dialect has no running counts, so there each token comes in a chunk of its own."""
+    usage = {"prompt_tokens": INPUT_TOKENS, "completion_tokens": sent}
+    timings = {"prompt_n": INPUT_TOKENS, "cache_n": 0, "predicted_n": sent}
+    counts = {"vllm": {"usage": usage}, "llamacpp": {"timings": timings}, "openai": {}}[dialect]
+    size = sent - before if counts else 1
+    for tokens in range(before + size, sent + 1, size):
+        choice = {"index": 0, "delta": {field: TOKEN * size}, "finish_reason": "length" if tokens == most else None}
+        yield event({"choices": [choice | {"logprobs": _LOGPROBS if wants_logprobs else None}], **counts})
+    if sent == most:
+        yield event({"choices": [], "usage": usage}) + b"data: [DONE]\n\n"

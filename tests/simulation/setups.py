@@ -1,0 +1,65 @@
+"""The deployments and loads that seeds take in turn, so that a run of consecutive seeds meets every combination."""
+
+import itertools
+from typing import NamedTuple, get_args
+
+from cluster.config import Config, Dialect, ModelConfig
+from tests.support.builders import model
+
+_PRICES = {"input_mtok": "1", "output_mtok": "2", "seat_tok_s_hour": "0.0001"}
+_SHORT_TIMEOUTS = {
+    "drain_timeout": "3s",
+    "queue_timeout": "10s",
+    "load_timeout": "20s",
+    "resume_timeout": "20s",
+    "run_timeout": "60s",
+}
+_COMBINATIONS = list(itertools.product(get_args(Dialect), *[(True, False)] * 4))
+ROUND = len(_COMBINATIONS)
+"""This many consecutive seeds cover every combination."""
+
+
+class Setup(NamedTuple):
+    """It describes the model `m`, which has four slots in all. The model `other` is loaded on demand beside it."""
+
+    dialect: Dialect
+    is_continuable: bool
+    """Otherwise the model reasons, and half of the requests have a penalty, which rules out continuing them."""
+    has_seats: bool
+    is_above_capacity: bool
+    has_default_settings: bool
+    """Only prices are set, which the audit needs, and `exclusive`, without which a provider has no seats."""
+    has_providers: bool
+    """Otherwise Slotbook's own engines serve it."""
+
+    @classmethod
+    def of(cls, seed):
+        """Engines and providers alternate, and change places each round. No engine generates in OpenAI's dialect."""
+        rounds, place = divmod(seed, ROUND)
+        dialect, *choices = _COMBINATIONS[place]
+        return cls(dialect, *choices, has_providers=dialect == "openai" or (rounds + sum(choices)) % 2 == 1)
+
+    @property
+    def config(self):
+        tuned = {} if self.has_default_settings else {"slots": 2, "idle_timeout": "10s"}
+        return Config(
+            models=[
+                self._on_providers() if self.has_providers else self._on_engines(),
+                model("other", gib=20, min_replicas=0, prices=_PRICES, **tuned),
+            ],
+            prices={"gpu_hour": "0.036"},
+            gateway={} if self.has_default_settings else _SHORT_TIMEOUTS,
+        )
+
+    def _on_engines(self):
+        tuned = {"slots": 2, "min_replicas": 2, "max_replicas": 3, "idle_timeout": "20s"}
+        parser = None if self.is_continuable else "qwen3"
+        return model("m", gib=20, prices=_PRICES, reasoning_parser=parser, **{} if self.has_default_settings else tuned)
+
+    def _on_providers(self):
+        sizes = [{}] if self.has_default_settings else [{"slots": 2}] * 2
+        providers = [
+            {"url": f"http://provider-{number}.invalid", "dialect": self.dialect, "exclusive": self.has_seats, **size}
+            for number, size in enumerate(sizes)
+        ]
+        return ModelConfig(name="m", providers=providers, prices=_PRICES)
