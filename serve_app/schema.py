@@ -75,6 +75,7 @@ _OF_ANY = {
 _OF_CHANGES = {409: "It clashes with something that exists", 429: "Money or a rate limit does not allow it"}
 _OF_RUNS = {
     408: "The client's own deadline has passed",
+    409: "The booking that it names is not active",
     429: "Money or a rate limit does not allow it, or no slot came free",
     502: "The replica broke while answering",
 }
@@ -82,6 +83,7 @@ _OF_RUNS = {
 _RUN_HEADERS = {
     "x-slotbook-timeout": ("Shortens its deadline: seconds, or a duration", {"examples": ["2m"]}),
     "x-slotbook-continuation": ("With `off` it is never paused or continued", {"enum": ["on", "off"]}),
+    "x-slotbook-booking": ("The one booking to run under. It is refused unless that is active", {}),
     "x-slotbook-replica": ("With the operator's key, the one replica to use", {}),
 }
 _ANSWER_HEADERS = {

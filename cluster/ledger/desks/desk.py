@@ -173,6 +173,7 @@ class Desk(Fenced):
             # One whose time is up is served no more, even if its end could not be recorded yet.
             bookings=tuple(b for b in books.calendar.due(now) if not lifecycle.on_time(b, lately)),
             blocked=maintenance.blocked(books, now) | self._withheld,
+            drained=books.drained | self._withheld,
             to_profile={model: device_type for model, (device_type, _) in self._to_profile.items()},
             starts_refusal=limits.starts_refusal(books, now, loading),
             draining=self._draining,
