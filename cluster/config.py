@@ -23,7 +23,7 @@ from pydantic import (
 
 from cluster.engines.arguments import RESERVED_FLAGS, flag_name, to_arguments
 from cluster.models.source import normalize_source
-from cluster.units import MIB, Amount, Duration
+from cluster.units import MIB, Amount, Duration, format_duration
 
 Dialect = Literal["vllm", "llamacpp", "openai"]
 EngineName = Literal["vllm", "llamacpp", "onnx", "simulated"]
@@ -275,6 +275,16 @@ class Capacity(Section):
     engine_starts_per_hour: Count | None = Field(default=None, ge=0, le=1_000_000)
     seat_margin_percent: Count = Field(default=10, ge=0, le=90)
 
+    def require_consistent(self) -> Self:
+        """For limits that are being set. It is no validator, since the log may hold a version that would fail it."""
+        if self.shortest_booking and self.longest_booking and self.shortest_booking > self.longest_booking:
+            shortest, longest = format_duration(self.shortest_booking), format_duration(self.longest_booking)
+            raise ValueError(
+                f"the shortest booking, {shortest}, would be longer than the longest, {longest}, so nothing could be "
+                "booked. Change one of them"
+            )
+        return self
+
     @field_validator("*", mode="before")
     @classmethod
     def _as_written(cls, value: object, info: ValidationInfo) -> object:
@@ -411,7 +421,7 @@ class OidcConfig(Section):
 
 class Config(Section):
     prices: Prices = Prices()
-    capacity: Capacity = Capacity()
+    capacity: Annotated[Capacity, AfterValidator(Capacity.require_consistent)] = Capacity()
     ledger: LedgerConfig = LedgerConfig()
     gateway: GatewayConfig = GatewayConfig()
     cache: CacheConfig = CacheConfig()

@@ -27,6 +27,10 @@ def adopt_file(books: Books, written: Capacity) -> Iterator[Event]:
 
 
 def change(books: Books, written: Capacity, capacity: Capacity) -> Iterator[Event]:
+    try:
+        capacity.require_consistent()
+    except ValueError as contradiction:
+        raise Invalid("invalid_value", f"With these limits {contradiction}.") from None
     if capacity != books.current_capacity:
         yield _next_version(books, written, capacity)
 
