@@ -3,6 +3,7 @@
 import math
 import time
 from datetime import datetime, timedelta
+from functools import partial
 from typing import Annotated, Any
 from zoneinfo import ZoneInfo
 
@@ -10,6 +11,7 @@ import typer
 
 from cluster.cli import completion, times
 from cluster.cli.client import Client, Refused
+from cluster.cli.confirm import Confirm, DryRun, carry_out, show_dry_run
 from cluster.cli.options import HowLong, LiveBooking, ModelName, OnlyTenant, Start, TimeZone, listed
 from cluster.cli.output import AsJson, local_time, note, say, show_json, show_table
 from cluster.clock import utc_now
@@ -88,7 +90,8 @@ def book(
     tenant: Annotated[
         str | None, typer.Option(help="For the operator: whose booking it is.", autocompletion=completion.tenants)
     ] = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the window and the price, and stop.")] = False,
+    dry_run: DryRun = False,
+    confirm: Confirm = None,
     wait: Annotated[bool | None, typer.Option(help="Until it is active.", show_default="if it is for now")] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -120,13 +123,15 @@ def book(
         **({"lend": True} if lend else {}),  # an older server does not know the field
     }
     client = Client()
+    quote = partial(_quote, client, body, patiently=wait is not False and not dry_run)
+    describe = partial(_describe, zone=zone)
     try:
-        quote = _quote(client, body, patiently=wait is not False and not dry_run)
         if dry_run:
-            show_json(quote) if as_json else say(_describe(quote, zone))
+            show_dry_run(quote(), describe, as_json=as_json)
             return
-        note(_describe(quote, zone))
-        booking = client.post("bookings", **body)
+        booking = carry_out(
+            quote, describe, lambda code: client.post("bookings", query={"confirmation": code}, **body), confirm
+        )
     except Refused as refusal:
         if refusal.code != "no_capacity" or not refusal.next_available or repeat:
             raise
@@ -158,6 +163,8 @@ def extend(
     booking_id: LiveBooking,
     by: Annotated[str | None, typer.Argument(help="How much longer.", metavar="DURATION")] = None,
     duration: Annotated[str | None, typer.Option(help="The same.")] = None,
+    dry_run: DryRun = False,
+    confirm: Confirm = None,
     as_json: AsJson = False,
 ) -> None:
     """Add time to a booking, at its own price.
@@ -166,23 +173,37 @@ def extend(
     """
     if (by is None) == (duration is None):
         raise SlotbookError("Say once by how much, as in `slotbook extend ID 30m`.")
-    booking = Client().post("bookings", booking_id, "extend", duration=by or duration)
+    post = partial(Client().post, "bookings", booking_id, "extend", duration=by or duration)
+    if dry_run:
+        show_dry_run(post("preview"), _describe_extension, as_json=as_json)
+        return
+    booking = carry_out(
+        partial(post, "preview"), _describe_extension, lambda code: post(query={"confirmation": code}), confirm
+    )
     show_json(booking) if as_json else _show([booking])
 
 
 def cancel(
     booking_id: LiveBooking,
     series: Annotated[bool, typer.Option("--series", help="Its whole series, earlier bookings too.")] = False,
+    dry_run: DryRun = False,
+    confirm: Confirm = None,
     as_json: AsJson = False,
 ) -> None:
     """End a booking now.
 
     It costs the time used, and any fee.
 
+    $ slotbook cancel bk_0123456789abcdef --series --dry-run
     $ slotbook cancel bk_0123456789abcdef
     """
     client = Client()
-    booking = client.delete("bookings", booking_id, series=series or None)
+    preview = partial(client.post, "bookings", booking_id, "cancel", "preview", query={"series": series})
+    if dry_run:
+        show_dry_run(preview(), _describe_cancellation, as_json=as_json)
+        return
+    delete = partial(client.delete, "bookings", booking_id, series=series)
+    booking = carry_out(preview, _describe_cancellation, lambda code: delete(confirmation=code), confirm)
     if as_json:
         show_json(booking)
     else:
@@ -223,6 +244,18 @@ def _describe(quote: Any, zone: ZoneInfo) -> str:
         when = f"later than {notice} before the start" if quote["cancel_notice_s"] else "after the start"
         lines.append(f"Terms  Cancelling {when} costs {fee}% of the time not used")
     return "\n".join(lines)
+
+
+def _describe_extension(extension: Any) -> str:
+    added, total = format_nanos(extension["added_nanos"]), format_nanos(extension["price_nanos"])
+    return f"Until  {local_time(extension['end'])}\nPrice  {added} more, and {total} in all"
+
+
+def _describe_cancellation(cancellation: Any) -> str:
+    if not (count := len(cancellation["bookings"])):
+        return "It has ended already, so there is nothing to cancel."
+    fee, used = format_nanos(cancellation["fee_nanos"]), format_nanos(cancellation["used_nanos"])
+    return f"Ends   {count} booking{'s' * (count > 1)}\nFee    {fee}, beside {used} for the time used so far"
 
 
 def _until_started(client: Client, booking: Any) -> Any:

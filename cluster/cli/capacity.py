@@ -1,6 +1,7 @@
 """slotbook capacity, slotbook maintenance"""
 
 from datetime import timedelta
+from functools import partial
 from typing import Annotated, Any
 from zoneinfo import ZoneInfo
 
@@ -8,6 +9,8 @@ import typer
 
 from cluster.cli import completion, times
 from cluster.cli.client import Client
+from cluster.cli.confirm import Confirm, DryRun, carry_out, show_dry_run
+from cluster.cli.drain import describe_outcomes
 from cluster.cli.options import HowLong, Start, TimeZone, listed, unless_none
 from cluster.cli.output import AsJson, local_time, say, show_json, show_table
 from cluster.clock import utc_now
@@ -54,7 +57,8 @@ def add(
     start: Start = None,
     reason: str | None = None,
     timezone: TimeZone = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show what it would affect.")] = False,
+    dry_run: DryRun = False,
+    confirm: Confirm = None,
     as_json: AsJson = False,
 ) -> None:
     """Block devices.
@@ -63,8 +67,13 @@ def add(
     """
     zone = times.zone_named(timezone)
     window: dict[str, Any] = {"start": times.read_start(start, zone, utc_now()), "duration": duration}
-    block = Client().post("maintenance", devices=listed(devices), reason=reason, dry_run=dry_run, **window)
-    show_json(block) if as_json else _show_block(block | ({"id": "Dry run"} if dry_run else {}), zone)
+    post = partial(Client().post, "maintenance", devices=listed(devices), reason=reason, **window)
+    preview, describe = partial(post, dry_run=True), partial(_describe_block, zone=zone)
+    if dry_run:
+        show_dry_run(preview(), describe, as_json=as_json)
+        return
+    block = carry_out(preview, describe, lambda code: post(query={"confirmation": code}), confirm)
+    show_json(block) if as_json else say(f"Planned {block['id']}.")
 
 
 @maintenance.command("list")
@@ -78,7 +87,7 @@ def list_blocks(timezone: TimeZone = None, as_json: AsJson = False) -> None:
         show_json({"data": blocks}) if as_json else say("No maintenance is planned.")
         return
     for block in blocks:
-        _show_block(block, times.zone_named(timezone))
+        say(f"{block['id']}: {_describe_block(block, times.zone_named(timezone))}")
 
 
 @maintenance.command()
@@ -104,13 +113,7 @@ def _show_capacity(profile: Any) -> None:
     show_table(("limit", "value"), rows, empty="")
 
 
-def _show_block(block: Any, zone: ZoneInfo) -> None:
-    say(f"{block['id']}: {', '.join(block['devices'])}{' (' + block['reason'] + ')' if block['reason'] else ''}")
-    say(times.show_window(block, zone))
-    outcomes = [(b, f"moves to {', '.join(b['devices'])}") for b in block["moved"]]
-    outcomes += [(b, "stays; time lost is not charged") for b in block["affected"]]
-    rows = (
-        (b["id"], b["tenant"], b["model"], local_time(b["start"], zone), local_time(b["end"], zone), outcome)
-        for b, outcome in outcomes
-    )
-    show_table(("booking", "tenant", "model", "start", "end", "outcome"), rows, empty="It affects no booking.")
+def _describe_block(block: Any, zone: ZoneInfo) -> str:
+    reason = f" ({block['reason']})" if block["reason"] else ""
+    outcomes = describe_outcomes(block, lambda booking: "stays; time lost is not charged", zone)
+    return f"{', '.join(block['devices'])}{reason}\n{times.show_window(block, zone)}\n{outcomes}"

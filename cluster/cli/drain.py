@@ -1,12 +1,16 @@
 """slotbook drain"""
 
 import time
+from collections.abc import Callable
+from datetime import tzinfo
+from functools import partial
 from typing import Annotated, Any
 
 import typer
 
 from cluster.cli import completion
 from cluster.cli.client import Client
+from cluster.cli.confirm import Confirm, DryRun, carry_out, show_dry_run
 from cluster.cli.output import AsJson, local_time, note, say, show_json
 from cluster.errors import SlotbookError
 
@@ -19,17 +23,30 @@ def drain(
     ],
     undo: Annotated[bool, typer.Option("--undo", help="Put its devices back on sale.")] = False,
     wait: Annotated[bool, typer.Option(help="Until nothing runs there. Ctrl+C leaves the drain on.")] = True,
+    dry_run: DryRun = False,
+    confirm: Confirm = None,
     as_json: AsJson = False,
 ) -> None:
     """Take a node off sale and move its work away.
 
+    $ slotbook drain node-1 --dry-run
     $ slotbook drain node-1
     $ slotbook drain node-1 --undo
     """
+    if undo and (dry_run or confirm):
+        raise SlotbookError("Undoing a drain moves nothing, so it takes no --dry-run or --confirm.")
     client = Client()
-    found = client.delete("nodes", node, "drain") if undo else client.post("nodes", node, "drain")
-    if wait and not undo:
-        found = _until_drained(client, found)
+    post = partial(client.post, "nodes", node, "drain")
+    if dry_run:
+        show_dry_run(post("preview"), _describe_drain, as_json=as_json)
+        return
+    if undo:
+        found = client.delete("nodes", node, "drain")
+    else:
+        found = carry_out(
+            partial(post, "preview"), _describe_drain, lambda code: post(query={"confirmation": code}), confirm
+        )
+        found = _until_drained(client, found) if wait else found
     show_json(found) if as_json else say(describe_node(found))
 
 
@@ -39,6 +56,25 @@ def describe_node(node: Any) -> str:
         for b in node["stranded"]
     )
     return "\n    ".join([f"Node {node['name']} is {node['state']}.", *node["waiting_for"], *stranded])
+
+
+def describe_outcomes(preview: Any, if_it_stays: Callable[[Any], str], zone: tzinfo | None = None) -> str:
+    """A line for each booking that maintenance or a drain moves, or leaves where it is."""
+    outcomes = [(booking, f"moves to {', '.join(booking['devices'])}") for booking in preview["moved"]]
+    outcomes += [(booking, if_it_stays(booking)) for booking in preview["affected"]]
+    lines = (
+        f"Booking {b['id']} of {b['tenant']} for {b['model']}, {local_time(b['start'], zone)} to "
+        f"{local_time(b['end'], zone)}, {outcome}."
+        for b, outcome in outcomes
+    )
+    return "\n".join(lines) or "It affects no booking."
+
+
+def _describe_drain(preview: Any) -> str:
+    def if_it_stays(booking: Any) -> str:
+        return "is served there until it can move, or ends" if booking["state"] == "active" else "has no equal device to move to"
+
+    return describe_outcomes(preview, if_it_stays)
 
 
 def _until_drained(client: Client, node: Any) -> Any:

@@ -14,9 +14,11 @@ from cluster.config import Capacity, Count
 from cluster.errors import Invalid
 from cluster.ledger.callers import Caller
 from cluster.ledger.decisions.bookings import BookingRequest
-from cluster.ledger.views.bookings import AvailabilityView, BookingView, CapacityView, MadeView, QuoteView
+from cluster.ledger.views.bookings import AvailabilityView, BookingView, CapacityView, MadeView
+from cluster.ledger.views.previews import CancellationView, ExtensionView, QuoteView
 from cluster.units import Duration, Time, Zone
 from serve_app.control import calendar
+from serve_app.control.confirmation import Confirmation
 from serve_app.control.dependencies import STAFF_ONLY, AnyCaller, Body, Page, TheAsk, TheLedger
 
 router = APIRouter(tags=["bookings"])
@@ -57,6 +59,7 @@ def _has_words(text: str) -> str:
 
 
 GpuType = Annotated[str, Field(max_length=128), AfterValidator(_has_words)]
+WholeSeries = Annotated[bool, Query(description="All of its series")]
 
 
 class Repeat(Body):
@@ -164,8 +167,8 @@ async def quote(ledger: TheLedger, ask: TheAsk, body: NewBooking) -> QuoteView:
 
 
 @router.post("/bookings", status_code=201)
-async def book(ledger: TheLedger, ask: TheAsk, body: NewBooking) -> MadeView:
-    return await ledger.book(ask, body.request(ask.caller))
+async def book(ledger: TheLedger, ask: TheAsk, body: NewBooking, confirmation: Confirmation = None) -> MadeView:
+    return await ledger.book(ask, body.request(ask.caller), confirmation)
 
 
 @router.get("/bookings")
@@ -195,16 +198,32 @@ async def get_booking(ledger: TheLedger, caller: AnyCaller, id: str) -> BookingV
     return await ledger.booking(caller, id)
 
 
+@router.post("/bookings/{id}/extend/preview")
+async def preview_extension(ledger: TheLedger, caller: AnyCaller, id: str, body: Extension) -> ExtensionView:
+    """What extending it would cost, or the refusal. It holds nothing."""
+    return await ledger.preview_extension(caller, id, body.duration)
+
+
 @router.post("/bookings/{id}/extend")
-async def extend(ledger: TheLedger, ask: TheAsk, id: str, body: Extension) -> BookingView:
-    return await ledger.extend(ask, id, body.duration)
+async def extend(
+    ledger: TheLedger, ask: TheAsk, id: str, body: Extension, confirmation: Confirmation = None
+) -> BookingView:
+    return await ledger.extend(ask, id, body.duration, confirmation)
+
+
+@router.post("/bookings/{id}/cancel/preview")
+async def preview_cancellation(
+    ledger: TheLedger, caller: AnyCaller, id: str, series: WholeSeries = False
+) -> CancellationView:
+    """Which bookings cancelling it would end, and their fees. It changes nothing."""
+    return await ledger.preview_cancellation(caller, id, series=series)
 
 
 @router.delete("/bookings/{id}")
 async def cancel(
-    ledger: TheLedger, ask: TheAsk, id: str, series: Annotated[bool, Query(description="All of its series")] = False
+    ledger: TheLedger, ask: TheAsk, id: str, series: WholeSeries = False, confirmation: Confirmation = None
 ) -> BookingView:
-    return await ledger.cancel(ask, id, series=series)
+    return await ledger.cancel(ask, id, confirmation, series=series)
 
 
 @router.get("/capacity")

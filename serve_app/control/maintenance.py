@@ -6,10 +6,11 @@ from fastapi import APIRouter, Response
 from pydantic import Field
 
 from cluster.ledger.views.bookings import BookingView
-from cluster.ledger.views.maintenance import MaintenanceView
+from cluster.ledger.views.maintenance import DrainPreview, MaintenancePreview, MaintenanceView
 from cluster.ledger.views.nodes import NodeView
 from cluster.units import Duration, Time
-from serve_app.control.dependencies import STAFF_ONLY, Body, Label, Page, TheAsk, TheLedger
+from serve_app.control.confirmation import Confirmation
+from serve_app.control.dependencies import STAFF_ONLY, AnyCaller, Body, Label, Page, TheAsk, TheLedger
 
 router = APIRouter(tags=["fleet"], dependencies=STAFF_ONLY)
 
@@ -22,10 +23,16 @@ class NewMaintenance(Body):
     dry_run: bool = Field(default=False, description="Only show what it would affect")
 
 
-@router.post("/maintenance", status_code=201, responses={200: {"model": MaintenanceView, "description": "A dry run"}})
-async def block(ledger: TheLedger, ask: TheAsk, body: NewMaintenance, response: Response) -> MaintenanceView:
+@router.post(
+    "/maintenance", status_code=201, responses={200: {"model": MaintenancePreview, "description": "A dry run"}}
+)
+async def block(
+    ledger: TheLedger, ask: TheAsk, body: NewMaintenance, response: Response, confirmation: Confirmation = None
+) -> MaintenancePreview | MaintenanceView:
     response.status_code = 200 if body.dry_run else 201
-    return await ledger.block(ask, body.devices, body.start, body.duration, body.reason, dry_run=body.dry_run)
+    return await ledger.block(
+        ask, body.devices, body.start, body.duration, body.reason, confirmation, dry_run=body.dry_run
+    )
 
 
 @router.get("/maintenance")
@@ -48,9 +55,15 @@ async def get_node(ledger: TheLedger, name: str) -> NodeView:
     return await ledger.node(name)
 
 
+@router.post("/nodes/{name}/drain/preview")
+async def preview_drain(ledger: TheLedger, caller: AnyCaller, name: str) -> DrainPreview:
+    """Which bookings draining it would move, and which would stay. It changes nothing."""
+    return await ledger.preview_drain(caller, name)
+
+
 @router.post("/nodes/{name}/drain")
-async def drain_node(ledger: TheLedger, ask: TheAsk, name: str) -> NodeView:
-    await ledger.set_drained(ask, name, drained=True)
+async def drain_node(ledger: TheLedger, ask: TheAsk, name: str, confirmation: Confirmation = None) -> NodeView:
+    await ledger.set_drained(ask, name, confirmation, drained=True)
     await ledger.until_observed()  # by then what can move has moved, and an engine that was just starting shows
     return await ledger.node(name)
 

@@ -150,7 +150,7 @@ async def test_a_drain_moves_bookings_and_spot_engines(nodes):
     await w.run(8)
     assert (await places(w, active, later), sorted(w.engines)) == (["c", "c"], ["m@c", "spot@d"])
     assert ((await w.ledger.node("ab")).state, await w.ledger.delays()) == ("drained", [])
-    assert [cause for cause, _ in await downtime(w, active)] == ["Down: it was moved for maintenance"]
+    assert [cause for cause, _ in await downtime(w, active)] == ["Down: it was moved off a node that was being drained"]
 
 
 async def test_a_drain_waits_for_a_booking_that_has_nowhere_to_go(nodes):

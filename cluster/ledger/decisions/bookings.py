@@ -1,6 +1,6 @@
 """Making, extending and cancelling bookings."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 
@@ -53,9 +53,12 @@ def moves(books: Books, placed: Mapping[str, Site]) -> Iterator[Event]:
             yield records.BookingMoved(booking=booking, devices=site)
 
 
-def cancel(booking: Booking, now: datetime, fee: int) -> Iterator[Event]:
-    if booking.is_live:
-        yield lifecycle.on_time(booking, now) or lifecycle.end(booking, "cancelled", now, fee=fee)
+def cancel(booking: Booking, now: datetime, fee: int) -> Generator[Event, None, bool]:
+    """Returns whether it was cancelled. One whose time is up ends as it would have anyway."""
+    if not booking.is_live:
+        return False
+    yield (ended := lifecycle.on_time(booking, now) or lifecycle.end(booking, "cancelled", now, fee=fee))
+    return ended.state == "cancelled"
 
 
 @dataclass(frozen=True)
@@ -66,7 +69,7 @@ class Sale:
     caller: Caller
     now: datetime
 
-    def book(self, booking_id: str, request: BookingRequest) -> Iterator[Event]:
+    def book(self, booking_id: str, request: BookingRequest) -> Generator[Event, None, list[Booking]]:
         self._require_keys(request)
         first = start_of(request.start, self.now)
         starts = series.starts(request.start or first, request.repeat) if request.repeat else [first]
@@ -77,20 +80,21 @@ class Sale:
         if request.repeat:  # so that a refusal gives the price of it all
             least = pricing.time_charge(self.market.hour_nanos(offers[0], request.seat), request.duration)
             limits.require_funds(self.books, Tally("balance", request.tenant), least * len(starts), self.leased)
-        conflicts, price = [], 0
+        conflicts, made = [], []
         for number, start in enumerate(starts, 1):
             name = booking_id if number == 1 else f"{booking_id}-{number}"
             proposals = [(self._propose(name, request, start, offer, booking_id), offer) for offer in offers]
             if events := self._place(proposals, request.prefer_device):
                 yield from events
-                price += pricing.full_price(self.books.live[name])
+                made.append(self.books.live[name])
             else:
                 conflicts.append(start)
         if conflicts:
             raise self._no_capacity(request, offers, conflicts)
-        if (most := request.max_price_nanos) is not None and price > most:
+        if (most := request.max_price_nanos) is not None and (price := sum(map(pricing.full_price, made))) > most:
             message = f"The price has risen from {format_nanos(most)} to {format_nanos(price)}. Nothing was booked."
             raise Conflict("price_too_high", message, param="max_price_nanos")
+        return made
 
     def extend(self, booking: Booking, by: timedelta) -> Iterator[Event]:
         if not booking.is_live or lifecycle.on_time(booking, self.now):

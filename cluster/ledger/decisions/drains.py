@@ -1,15 +1,29 @@
 """Nodes that the operator empties until further notice. Their bookings are moved by `rescue`."""
 
 from collections.abc import Iterator
+from datetime import datetime
 
+from cluster.booking.booking import Booking
+from cluster.booking.offers import Market
 from cluster.errors import NotFound
 from cluster.ledger.books import Books
+from cluster.ledger.decisions.rescue import evacuate
 from cluster.ledger.records import DrainBegun, DrainUndone, Event
 
 
 def drain(books: Books, node: str) -> Iterator[Event]:
     if not _is_drained(books, node):
         yield DrainBegun(node=node)
+
+
+def forecast(books: Books, market: Market, node: str, now: datetime) -> tuple[list[Booking], list[Booking]]:
+    """The bookings that `rescue` will move off a node that is drained, as they will be; and those that will stay."""
+    devices, lost = books.devices_of(node), market.stock.observed.out_of_service(books.devices)
+    there = books.calendar.bookings_on(devices)
+    with books.trial():
+        books.follow(evacuate(books, market, lost, now, thorough=True), now, actor="")
+        moved = [books.live[booking.id] for booking in there if books.live[booking.id].devices != booking.devices]
+        return moved, books.calendar.bookings_on(devices)
 
 
 def undo(books: Books, node: str) -> Iterator[Event]:

@@ -49,17 +49,22 @@ class Rescue:
         if not is_news and self._again_at and now < self._again_at:
             return
         self._again_at = now + _AGAIN_EVERY
-        # These choose first, since an active booking on a drained node can stay and they cannot.
-        waiting = stranded(books, lost | drained, now)
-        if is_news:
-            yield from relocate(books, market, waiting, now)
-        else:
-            yield from relocate(books, market, waiting[:_SOONEST], now, thorough=3)
-        for count, booking in enumerate(_active_on(books, drained, now)):
-            is_worth_it = booking.end - now > booking.lead  # else it would be over before its model had loaded
-            if is_worth_it and (events := _move(books, market, booking, now, thorough=is_news or count < 3)):
-                yield from uptime.interrupt(booking, now, "it was moved for maintenance")
-                yield from events
+        yield from evacuate(books, market, lost, now, thorough=is_news)
+
+
+def evacuate(books: Books, market: Market, lost: frozenset[str], now: datetime, *, thorough: bool) -> Iterator[Event]:
+    """Moves bookings that have not begun off devices that will not serve them, and active ones off drained nodes."""
+    # These choose first, since an active booking on a drained node can stay and they cannot.
+    waiting = stranded(books, lost | books.drained, now)
+    if thorough:
+        yield from relocate(books, market, waiting, now)
+    else:
+        yield from relocate(books, market, waiting[:_SOONEST], now, thorough=3)
+    for count, booking in enumerate(_active_on(books, books.drained, now)):
+        is_worth_it = booking.end - now > booking.lead  # else it would be over before its model had loaded
+        if is_worth_it and (events := _move(books, market, booking, now, thorough=thorough or count < 3)):
+            yield from uptime.interrupt(booking, now, "it was moved off a node that was being drained")
+            yield from events
 
 
 def _active_on(books: Books, devices: frozenset[str], now: datetime) -> list[Booking]:

@@ -1,23 +1,27 @@
 """Bookings, availability and the capacity profile."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import suppress
 from datetime import datetime, timedelta
+from functools import partial
 from itertools import islice
 from typing import Any
 
 from cluster.booking import availability
 from cluster.booking.booking import Booking
 from cluster.booking.draft import Draft
+from cluster.booking.pricing import charged
 from cluster.config import Capacity
 from cluster.errors import Conflict, NotFound, OutOfFunds, Refusal, Unavailable
 from cluster.ledger.books import Books
 from cluster.ledger.callers import Ask, Caller, new_id
 from cluster.ledger.decisions import bookings, limits
 from cluster.ledger.decisions.bookings import BookingRequest, Sale
+from cluster.ledger.decisions.confirmations import Plan, Shown, confirmed, rehearse
 from cluster.ledger.desks.desk import Desk
-from cluster.ledger.records import BookingMade, Event
+from cluster.ledger.records import Event
 from cluster.ledger.views import bookings as views
+from cluster.ledger.views import previews
 from cluster.ledger.views.delays import Scene
 from cluster.ledger.writer import Decide
 
@@ -27,46 +31,38 @@ _PROFILE_WITHIN = timedelta(minutes=30)
 class BookingDesk(Desk):
     _scene: Scene | None = None
 
-    async def quote(self, caller: Caller, request: BookingRequest) -> views.QuoteView:
-        """The very decision that `book` would make now, taken back."""
+    async def quote(self, caller: Caller, request: BookingRequest) -> previews.QuoteView:
+        plan = partial(self._sell, caller, "quote", request)
+        return await self._preview_spending(caller, request.tenant, plan)
 
-        def rehearse() -> views.QuoteView:
-            now = self._clock()
-            with self._books.trial():
-                events = self._books.follow(self._sell(caller, "quote", request, now), now, caller.key)
-                made = [self._books.live[event.booking] for event in events if isinstance(event, BookingMade)]
-                return views.quote_view(self._books, made)
-
-        try:
-            return rehearse()
-        except OutOfFunds:
-            async with self._recalled(request.tenant):
-                return rehearse()
-
-    async def book(self, ask: Ask, request: BookingRequest) -> views.MadeView:
+    async def book(self, ask: Ask, request: BookingRequest, confirmation: str | None = None) -> views.MadeView:
         name = new_id("bk")
-        made = await self._spend(ask, name, request.tenant, lambda _, now: self._sell(ask.caller, name, request, now))
+        plan = partial(self._sell, ask.caller, name, request)
+        made = await self._spend(ask, name, request.tenant, confirmed(plan, confirmation))
         occurrences = await self.bookings(ask.caller, series=made) if request.repeat else None
         return views.MadeView(**vars(await self.booking(ask.caller, made)), occurrences=occurrences)
 
-    async def extend(self, ask: Ask, booking_id: str, by: timedelta) -> views.BookingView:
-        def decide(books: Books, now: datetime) -> Iterator[Event]:
-            return self._sale(ask.caller, now).extend(self._find_booking(ask.caller, booking_id), by)
+    async def preview_extension(self, caller: Caller, booking_id: str, by: timedelta) -> previews.ExtensionView:
+        plan = partial(self._extend, caller, booking_id, by)
+        return await self._preview_spending(caller, self._find_booking(caller, booking_id).tenant, plan)
 
+    async def extend(
+        self, ask: Ask, booking_id: str, by: timedelta, confirmation: str | None = None
+    ) -> views.BookingView:
+        decide = confirmed(partial(self._extend, ask.caller, booking_id, by), confirmation)
         await self._spend(ask, booking_id, self._find_booking(ask.caller, booking_id).tenant, decide)
         return await self.booking(ask.caller, booking_id)
 
-    async def cancel(self, ask: Ask, booking_id: str, *, series: bool = False) -> views.BookingView:
-        def decide(books: Books, now: datetime) -> Iterator[Event]:
-            named = self._find_booking(ask.caller, booking_id)
-            others = self._reader.projection.booking_ids(series=named.series) if series and named.series else ()
-            for name in others or [booking_id]:
-                booking = self._find_booking(ask.caller, name)
-                ask.caller.require_own(booking.made_by, "cancel only the bookings that it made")
-                fee = self._booking_view(booking).cancel_fee_nanos if ask.caller.tenant else 0
-                yield from bookings.cancel(booking, now, fee)
+    async def preview_cancellation(
+        self, caller: Caller, booking_id: str, *, series: bool = False
+    ) -> previews.CancellationView:
+        return rehearse(partial(self._cancel, caller, booking_id, series), self._books, self._clock(), caller.key)
 
-        await self._change(ask, booking_id, decide)
+    async def cancel(
+        self, ask: Ask, booking_id: str, confirmation: str | None = None, *, series: bool = False
+    ) -> views.BookingView:
+        plan = partial(self._cancel, ask.caller, booking_id, series)
+        await self._change(ask, booking_id, confirmed(plan, confirmation))
         return await self.booking(ask.caller, booking_id)
 
     async def booking(self, caller: Caller, booking_id: str) -> views.BookingView:
@@ -131,6 +127,13 @@ class BookingDesk(Desk):
         await self._change(ask, "capacity", decide)
         return await self.capacity()
 
+    async def _preview_spending(self, caller: Caller, tenant: str, plan: Plan[Shown]) -> Shown:
+        try:
+            return rehearse(plan, self._books, self._clock(), caller.key)
+        except OutOfFunds:
+            async with self._recalled(tenant):
+                return rehearse(plan, self._books, self._clock(), caller.key)
+
     async def _spend(self, ask: Ask, subject: str, tenant: str, decide: Decide) -> str:
         await self._until_leases_known()
         try:
@@ -144,14 +147,38 @@ class BookingDesk(Desk):
             raise Unavailable("draining", "Slotbook is stopping. Book again once it is back.")
         return Sale(self._books, self._market(), self._gateways.leased, caller, now)
 
-    def _sell(self, caller: Caller, name: str, request: BookingRequest, now: datetime) -> Iterator[Event]:
+    def _sell(
+        self, caller: Caller, name: str, request: BookingRequest, books: Books, now: datetime
+    ) -> Generator[Event, None, previews.QuoteView]:
         sale = self._sale(caller, now)
         try:
-            yield from sale.book(name, request)
+            made = yield from sale.book(name, request)
         except Conflict:
             if request.seat:
                 self._ask_for_profile(sale, request)
             raise
+        return previews.quote_view(books, made)
+
+    def _extend(
+        self, caller: Caller, booking_id: str, by: timedelta, books: Books, now: datetime
+    ) -> Generator[Event, None, previews.ExtensionView]:
+        before = self._find_booking(caller, booking_id)
+        yield from self._sale(caller, now).extend(before, by)
+        return previews.extension_view(before, books.live[booking_id])
+
+    def _cancel(
+        self, caller: Caller, booking_id: str, series: bool, books: Books, now: datetime
+    ) -> Generator[Event, None, previews.CancellationView]:
+        named = self._find_booking(caller, booking_id)
+        others = self._reader.projection.booking_ids(series=named.series) if series and named.series else ()
+        ending, fees = [], {}
+        for name in others or [booking_id]:
+            booking = self._find_booking(caller, name)
+            caller.require_own(booking.made_by, "cancel only the bookings that it made")
+            fees[name] = self._booking_view(booking).cancel_fee_nanos if caller.tenant else 0
+            if (yield from bookings.cancel(booking, now, fees[name])):
+                ending.append(booking)
+        return previews.cancellation_view(ending, fees, sum(charged(booking, now) for booking in ending))
 
     def _ask_for_profile(self, sale: Sale, request: BookingRequest) -> None:
         """A device that has no profile may be what the seat needs."""

@@ -1,20 +1,29 @@
 """Nodes and devices, their maintenance, and models."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Generator
 from contextlib import suppress
 from datetime import datetime, timedelta
+from functools import partial
 
 from cluster.booking.booking import Block
 from cluster.config import ModelConfig
 from cluster.ledger.books import Books
-from cluster.ledger.callers import Ask, new_id
+from cluster.ledger.callers import Ask, Caller, new_id
 from cluster.ledger.decisions import catalog, drains, maintenance
 from cluster.ledger.decisions.bookings import start_of
+from cluster.ledger.decisions.confirmations import confirmed, rehearse
 from cluster.ledger.desks.desk import Desk
 from cluster.ledger.records import BookingMoved, Event
 from cluster.ledger.views import fleet as views
-from cluster.ledger.views.maintenance import MaintenanceView, maintenance_view
+from cluster.ledger.views.maintenance import (
+    DrainPreview,
+    MaintenancePreview,
+    MaintenanceView,
+    drain_preview,
+    maintenance_preview,
+    maintenance_view,
+)
 from cluster.ledger.views.nodes import NodeView, node_views
 from cluster.ledger.writer import Decide
 from cluster.reconcile.state import Observed
@@ -37,8 +46,12 @@ class FleetDesk(Desk):
             return found
         raise drains.no_such_node(name)
 
-    async def set_drained(self, ask: Ask, node: str, *, drained: bool) -> None:
-        await self._change(ask, node, lambda books, now: (drains.drain if drained else drains.undo)(books, node))
+    async def preview_drain(self, caller: Caller, node: str) -> DrainPreview:
+        return rehearse(partial(self._drain, node), self._books, self._clock(), caller.key)
+
+    async def set_drained(self, ask: Ask, node: str, confirmation: str | None = None, *, drained: bool) -> None:
+        begin = confirmed(partial(self._drain, node), confirmation)
+        await self._change(ask, node, begin if drained else lambda books, now: drains.undo(books, node))
 
     async def models(self) -> list[views.ModelView]:
         return list(map(self._fleet().model, self._catalog.models.values()))
@@ -71,23 +84,24 @@ class FleetDesk(Desk):
         start: datetime | None,
         duration: timedelta,
         reason: str | None,
+        confirmation: str | None = None,
         *,
         dry_run: bool = False,
     ) -> MaintenanceView:
         name, moved = new_id("mnt"), list[str]()
 
-        def decide(books: Books, now: datetime) -> Iterator[Event]:
+        def plan(books: Books, now: datetime) -> Generator[Event, None, MaintenancePreview]:
             wanted = Block(name, devices, begins := start_of(start, now), begins + duration, reason)
             moved.clear()
             for event in maintenance.block(books, self._market(), wanted, now):
                 moved.extend([event.booking] if isinstance(event, BookingMoved) else [])
                 yield event
+            view = maintenance_view(books, books.blocks[name], now, moved)
+            return maintenance_preview(view, starts_now=begins == now)
 
         if dry_run:
-            with self._books.trial():
-                self._books.follow(decide(self._books, now := self._clock()), now, ask.caller.key)
-                return maintenance_view(self._books, self._books.blocks[name], now, moved)
-        made = await self._change(ask, name, decide)
+            return rehearse(plan, self._books, self._clock(), ask.caller.key)
+        made = await self._change(ask, name, confirmed(plan, confirmation))
         return maintenance_view(self._books, maintenance.find_block(self._books, made), self._clock(), moved)
 
     async def blocks(self) -> list[MaintenanceView]:
@@ -123,6 +137,10 @@ class FleetDesk(Desk):
         await self._change(ask, name, decide)
         await self.until_observed()
         return self._fleet().model(self._catalog.find(name))
+
+    def _drain(self, node: str, books: Books, now: datetime) -> Generator[Event, None, DrainPreview]:
+        yield from drains.drain(books, node)
+        return drain_preview(node, *drains.forecast(books, self._market(), node, now))
 
     def _fleet(self) -> views.Fleet:
         faults = self._gateways.provider_faults(self._clock())

@@ -1,6 +1,5 @@
-"""Bookings, quotes, availability and the capacity profile."""
+"""Bookings, availability and the capacity profile."""
 
-from collections.abc import Sequence
 from datetime import datetime
 from typing import Literal
 
@@ -14,7 +13,7 @@ from cluster.ledger.views import delays
 from cluster.reconcile.state import Observed
 from cluster.units import format_time
 
-_ALLOWANCE = "A seat's allowance of input, for all its streams together. Up to a full context for each is saved up"
+ALLOWANCE = "A seat's allowance of input, for all its streams together. Up to a full context for each is saved up"
 
 
 class BookingView(BaseModel):
@@ -28,7 +27,7 @@ class BookingView(BaseModel):
     tokens_per_s: float | None
     streams: int | None
     overflow: Overflow | None
-    input_tokens_per_s: float | None = Field(description=_ALLOWANCE)
+    input_tokens_per_s: float | None = Field(description=ALLOWANCE)
     keys: list[str] = Field(description="The only keys that use it, if any are named")
     lend: bool = Field(description="Its tenant lets spot work use its whole devices while it is idle")
     series: str | None = Field(description="The id of the first booking of its series")
@@ -55,16 +54,6 @@ class MadeView(BookingView):
 class Window(BaseModel):
     start: datetime
     end: datetime
-
-
-class QuoteView(Window):
-    price_nanos: int = Field(description="Of all the occurrences")
-    gpu_type: str | None
-    input_tokens_per_s: float | None = Field(description=_ALLOWANCE)
-    occurrences: list[Window]
-    cancel_notice_s: float = Field(description="Cancelling is free until this long before the start")
-    cancel_fee_percent: int = Field(description="Of the time not used, after that")
-    capacity_version: int | None
 
 
 class Free(Window):
@@ -103,7 +92,7 @@ def booking_view(
         kind=booking.kind,
         task=model.task if model else None,
         booked_end=booking.booked_end,
-        gpu_type=_gpu_type(books, booking),
+        gpu_type=gpu_type_of(books, booking),
         tokens_per_s=seat and seat.tokens_per_s,
         streams=seat and seat.streams,
         overflow=seat and seat.overflow,
@@ -118,27 +107,12 @@ def booking_view(
     )
 
 
-def quote_view(books: Books, made: Sequence[Booking]) -> QuoteView:
-    terms = books.current_capacity
-    return QuoteView(
-        start=made[0].start,
-        end=made[0].end,
-        price_nanos=sum(map(full_price, made)),
-        gpu_type=_gpu_type(books, made[0]),
-        input_tokens_per_s=made[0].seat and made[0].seat.input_tokens_per_s,
-        occurrences=[Window(start=booking.start, end=booking.end) for booking in made],
-        cancel_notice_s=terms.cancel_notice.total_seconds() if terms.cancel_notice else 0,
-        cancel_fee_percent=terms.cancel_fee_percent,
-        capacity_version=books.capacity_version,
-    )
-
-
 def capacity_view(books: Books, version: int) -> CapacityView:
     stamp = books.capacities[version]
     return CapacityView(**dict(books.capacity(version)), version=version, set_at=stamp.at, set_by=stamp.actor)
 
 
-def _gpu_type(books: Books, booking: Booking) -> str | None:
+def gpu_type_of(books: Books, booking: Booking) -> str | None:
     seen = books.devices.get(booking.devices[0])
     return seen.value.device_type if seen else None
 

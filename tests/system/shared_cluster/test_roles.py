@@ -41,6 +41,8 @@ WHO = {
     "GET /api/v1/bookings/{id}": OWNER,
     "GET /api/v1/bookings/{id}/statement": OWNER,
     "POST /api/v1/bookings/{id}/extend": OWNER,
+    "POST /api/v1/bookings/{id}/extend/preview": OWNER,
+    "POST /api/v1/bookings/{id}/cancel/preview": OWNER,
     "DELETE /api/v1/bookings/{id}": OWNER,
     "DELETE /api/v1/keys/{id}": OWNER,
     "PATCH /api/v1/keys/{id}": STAFF,
@@ -57,6 +59,7 @@ WHO = {
     "GET /api/v1/nodes": STAFF,
     "GET /api/v1/nodes/{name}": STAFF,
     "POST /api/v1/nodes/{name}/drain": STAFF,
+    "POST /api/v1/nodes/{name}/drain/preview": STAFF,
     "DELETE /api/v1/nodes/{name}/drain": STAFF,
     "GET /api/v1/devices": STAFF,
     "DELETE /api/v1/devices/{id}/quarantine": STAFF,
@@ -101,7 +104,7 @@ def test_each_role_may_do_what_the_table_says_and_nothing_else(server, tenant):
         )
         path = path.format(id=subject or "none", name=subject or "none", model="sim", secret="none")
         body = later | {"tenant": tenant.name} if path.endswith(("/bookings", "/quotes")) else {}
-        body = {"duration": "1m"} if path.endswith("/extend") else body
+        body = {"duration": "1m"} if "/extend" in path else body
         answer = client.request(method, path, params={"tenant": tenant.name} if "{" not in route else None, json=body)
         is_hidden = answer.status_code == 404 and subject is not None
         assert answer.status_code < 500, answer.text
