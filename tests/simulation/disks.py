@@ -1,6 +1,7 @@
 """The log's store, in memory, and journals' files that can find their disk full."""
 
 import errno
+import os
 from contextlib import suppress
 from itertools import count, takewhile
 
@@ -10,7 +11,7 @@ from tests.simulation.loop import later
 
 class Store:
     def __init__(self, luck, on_record):
-        self.files = {}
+        self.files, self._replaceable = {}, {}
         self.is_full = self.is_flaky = 0
         self._luck, self._on_record = luck, on_record
         self._under_way = []
@@ -30,8 +31,14 @@ class Store:
             with suppress(FileExistsError):
                 self._put(*self._under_way.pop(0))
 
+    def overwrite(self, name, content):
+        self._replaceable[name] = content
+
     def read(self, name):
-        return self.files.get(name)
+        return self.files.get(name, self._replaceable.get(name))
+
+    def stamps(self):
+        return ((number, "unchanged") for number in range(1, len(self.files) + 1))
 
     def read_from(self, number):
         return takewhile(bool, (self.read(name_of(n)) for n in count(number)))
@@ -51,10 +58,15 @@ class JournalFile:
         self._file, self._node = file, node
 
     def write(self, line):
-        if self._node.is_disk_full:
-            self._file.write(line[: len(line) // 2])
-            raise OSError(errno.ENOSPC, "No space left on device")
-        return self._file.write(line)
+        """A full disk takes only what fits in the space that the file already has."""
+        if not self._node.is_disk_full:
+            return self._file.write(line)
+        if room := os.fstat(self._file.fileno()).st_size - self._file.tell():
+            return self._file.write(line[:room])
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    def seek(self, offset):
+        return self._file.seek(offset)
 
     def __enter__(self):
         return self
