@@ -34,7 +34,8 @@ class Holds:
         return not all(hold.active for hold in self._of(ticket))
 
     def _of(self, ticket: Ticket) -> list[Hold]:
-        return [hold for hold in self._by_tenant.get(ticket.tenant, ()) if hold.is_for(ticket.tenant, ticket.key)]
+        own = (hold for hold in self._by_tenant.get(ticket.tenant, ()) if hold.is_for(ticket.tenant, ticket.key))
+        return [hold for hold in own if ticket.booking in (None, hold.booking)]
 
 
 def serves(member: Member, lane: Lane, ticket: Ticket | None = None) -> bool:

@@ -23,7 +23,7 @@ OPERATOR = "(operator)"
 
 _TERMS = (
     *("tenant", "slots", "arrived_s", "key", "weight", "input_tokens", "max_tokens", "conversation", "only", "avoid"),
-    *("can_continue", "weights", "is_resumed", "pauses", "moves"),
+    *("booking", "can_continue", "weights", "is_resumed", "pauses", "moves"),
 )
 
 
@@ -42,6 +42,8 @@ class Ticket:
     """The same for requests that begin alike."""
     only: str | None = None
     """The one replica that it may use."""
+    booking: str | None = None
+    """The one booking that it may use."""
     avoid: frozenset[str] = frozenset()
     """Replicas that have failed it."""
     pays: bool = False
