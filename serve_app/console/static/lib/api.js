@@ -1,10 +1,14 @@
 // The public API, as the viewer. The cookie stands for a key only beside the console's own header.
 
+import { refreshAll } from "./live.js";
 import { followClock, localize } from "./time.js";
 
 const ANSWER_WITHIN_MS = 40_000;
 
 const IN_DOUBT = ["unreachable", "timeout", "restarting", "ledger_unavailable", "ledger_unwritable"];
+const SAFE_TO_RETRY = "It may have been done all the same. Try again in this dialog, and it is done only once.";
+const DONE_BEFORE =
+  "Your earlier try was done after all, as you sent it then. This one was not. Send it again only if you want both.";
 
 export class Refusal extends Error {
   constructor({ message, code, next_available }) {
@@ -42,32 +46,49 @@ export function onSignedOut(listener) {
 /** Gives the response, or throws its refusal. */
 export async function send(method, address, { body, headers, signal = AbortSignal.timeout(ANSWER_WITHIN_MS) } = {}) {
   headers = { "x-slotbook-console": "1", "content-type": "application/json", ...headers };
-  const response = await fetch(address, { method, headers, signal, body: JSON.stringify(body) }).catch(() => {
-    throw new Refusal({ code: "unreachable", message: "Slotbook does not answer. Check your connection." });
-  });
+  const response = await fetch(address, { method, headers, signal, body: JSON.stringify(body) }).catch(unreachable);
   followClock(response.headers.get("date"));
   if (response.ok) return response;
-  if (response.status === 401) signedOut();
   const { error } = await response.json().catch(() => ({})); // a proxy answers in its own words
+  if (response.status === 401) signedOut(error?.code);
   throw new Refusal(error ?? { code: "unreachable", message: `Slotbook does not answer (${response.status}).` });
 }
 
+function unreachable() {
+  throw new Refusal({ code: "unreachable", message: "Slotbook does not answer. Check your connection." });
+}
+
 async function json(...request) {
-  const text = await (await send(...request)).text();
+  const text = await (await send(...request)).text().catch(unreachable);
   return text ? JSON.parse(text) : null;
 }
 
-const unanswered = new Map();
+/** For each dialog, the idempotency keys of its requests that have not succeeded yet, by path. */
+const retryKeys = new WeakMap();
 
-/** One that may or may not have happened is repeated under the same key, so that nothing is bought twice. */
+/**
+ * Pressing a dialog's button again is a retry, which must not do twice what may have been done once. The same request
+ * from another dialog is meant as a new one. So a key lasts until its request succeeds or its dialog closes.
+ */
 async function post(address, body) {
-  const request = address + JSON.stringify(body);
-  const key = unanswered.get(request) ?? crypto.getRandomValues(new Uint32Array(4)).join("-");
-  unanswered.delete(request);
+  const dialog = document.querySelector("dialog[open]");
+  const [target] = address.split("?");
+  const isPreview = /\/(quotes|preview)$/.test(target) || body.dry_run;
+  if (!dialog || isPreview) return json("POST", address, { body });
+  const keys = retryKeys.get(dialog) ?? retryKeys.set(dialog, new Map()).get(dialog);
+  const key = keys.get(target) ?? keys.set(target, crypto.getRandomValues(new Uint32Array(4)).join("-")).get(target);
   try {
-    return await json("POST", address, { body, headers: { "idempotency-key": key } });
+    const answer = await json("POST", address, { body, headers: { "idempotency-key": key } });
+    keys.delete(target);
+    return answer;
   } catch (error) {
-    if (IN_DOUBT.includes(error.code)) unanswered.set(request, key);
+    if (error.code === "idempotency_key_reused") {
+      keys.delete(target);
+      error.message = DONE_BEFORE;
+    } else if (IN_DOUBT.includes(error.code)) {
+      error.message += ` ${SAFE_TO_RETRY}`;
+    } else throw error;
+    dialog.addEventListener("close", refreshAll);
     throw error;
   }
 }
