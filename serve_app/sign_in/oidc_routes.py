@@ -1,9 +1,10 @@
 """The two steps of OpenID Connect. A browser is sent to them, so they answer even a refusal by sending it on."""
 
 import secrets
-from typing import Any
+from typing import Annotated, Any
+from urllib.parse import quote, unquote
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import RedirectResponse
 
 from cluster.config import OidcConfig
@@ -17,6 +18,8 @@ from serve_app.sign_in.oidc import Attempt, IdentityProvider
 _PATH = f"{routes.PATH}/oidc"
 _CONSOLE = "/console"
 _ATTEMPT = "slotbook_attempt"
+_PAGE = "slotbook_page"
+_LONGEST_PAGE = 2000
 _ATTEMPT_LASTS_S = 600
 # Lax, since the browser comes back from another site.
 _OF_ATTEMPT: dict[str, Any] = {"path": _PATH, "httponly": True, "samesite": "lax"}
@@ -25,19 +28,27 @@ router = APIRouter(prefix=_PATH, tags=["sign-in"], default_response_class=Redire
 
 
 @router.get("", status_code=303)
-async def begin_oidc(gateway: TheGateway, request: Request) -> Response:
+async def begin_oidc(
+    gateway: TheGateway,
+    request: Request,
+    page: Annotated[str, Query(description="The console's page to end at: what follows the `#`")] = "",
+) -> Response:
     attempt = Attempt.new()
     try:
         url = await _provider(request).where_to_ask(_config(gateway), attempt, _redirect_uri(request))
     except Refusal as refusal:
-        return _to_console(refusal)
+        return _to_console(page, refusal)
     response, is_secure = RedirectResponse(url, 303), cookies.is_behind_tls(request)
     response.set_cookie(_ATTEMPT, ".".join(attempt), _ATTEMPT_LASTS_S, secure=is_secure, **_OF_ATTEMPT)
+    escaped = quote(page, safe="")
+    # It outlasts the attempt, so that beginning again after `oidc_expired` still leads to the page.
+    response.set_cookie(_PAGE, escaped if len(escaped) <= _LONGEST_PAGE else "", secure=is_secure, **_OF_ATTEMPT)
     return response
 
 
 @router.get("/callback", status_code=303)
 async def finish_oidc(gateway: TheGateway, request: Request, state: str = "", code: str = "") -> Response:
+    page = unquote(request.cookies.get(_PAGE, ""))
     try:
         config, attempt = _config(gateway), _attempt(request, state)
         if not code:
@@ -46,9 +57,10 @@ async def finish_oidc(gateway: TheGateway, request: Request, state: str = "", co
         await pace(gateway, f"changes by {sha256(person.subject)}")
         await gateway.ledger.sign_in_person(config.issuer, person, sha256(secret := secrets.token_urlsafe()))
     except Refusal as refusal:
-        return _to_console(refusal)
-    response = RedirectResponse(_CONSOLE, 303)
-    response.delete_cookie(_ATTEMPT, **_OF_ATTEMPT)
+        return _to_console(page, refusal)
+    response = _to_console(page)
+    for name in (_ATTEMPT, _PAGE):
+        response.delete_cookie(name, **_OF_ATTEMPT)
     cookies.give(request, response, secret)
     return response
 
@@ -76,5 +88,7 @@ def _attempt(request: Request, state: str) -> Attempt:
     return Attempt(*parts)
 
 
-def _to_console(refusal: Refusal) -> Response:
-    return RedirectResponse(f"{_CONSOLE}?error={refusal.code}", 303)
+def _to_console(page: str, refusal: Refusal | None = None) -> Response:
+    """Anyone can write `page`, so it only ever becomes the fragment, which cannot lead away from the console."""
+    query, fragment = f"?error={refusal.code}" if refusal else "", f"#{page}" if page else ""
+    return RedirectResponse(f"{_CONSOLE}{query}{fragment}", 303)

@@ -1,20 +1,21 @@
 import json
+from datetime import UTC, datetime, timedelta
 
 from playwright.sync_api import expect
 
 from tests.support.waiting import until
 
 
-def by_single_sign_on(console, **person):
+def by_single_sign_on(console, at="", **person):
     """The provider has no form, so its page posts the person's claims when it is loaded again."""
     page = console.page
     console.refusals_expected |= {404, 500}
-    page.goto(f"{console.origin}/console")
+    page.goto(f"{console.origin}/console{at}")
     page.get_by_role("link", name="Use single sign-on").click()
     page.wait_for_url("**/interaction/*")
     page.route("**/interaction/*", lambda route: route.continue_(method="POST", post_data=json.dumps(person)))
     page.evaluate("location.assign(location.href)")
-    page.wait_for_url(f"{console.origin}/console*")
+    page.wait_for_url(lambda url: url.startswith(f"{console.origin}/console"))
     page.unroute("**/interaction/*")
 
 
@@ -68,6 +69,21 @@ def test_single_sign_on_gives_the_role_of_a_persons_group_or_says_why_not(visit,
     expect(stranger.page.get_by_role("alert")).to_contain_text("have no role here")
     stranger.page.goto(f"{stranger.origin}/console?error=Call+this+number")
     expect(stranger.page.get_by_role("alert")).to_contain_text("Single sign-on did not work")
+
+
+def test_single_sign_on_ends_at_the_page_that_was_asked_for_and_an_expired_person_is_told_so(console, server):
+    person = {"sub": "leaver", "groups": ["platform"]}
+    console.refusals_expected.add(401)
+    by_single_sign_on(console, "#/keys?role=operator", **person)
+    expect(console.card("Keys of operators")).to_be_visible()
+
+    keys = server.api.get("/api/v1/keys", params={"role": "operator"}).json()["data"]
+    (path,) = (f"/api/v1/keys/{key['id']}" for key in keys if key["subject"] == "leaver")
+    until(lambda: server.api.patch(path, json={"expires_at": str(datetime.now(UTC) + timedelta(seconds=1))}).is_success)
+    until(lambda: console.refresh() or console.page.get_by_text("Your access has expired").is_visible())
+    console.context.clear_cookies()
+    by_single_sign_on(console, **person)
+    expect(console.page.get_by_role("alert")).to_have_text("Your access has expired. Ask the operator to extend it.")
 
 
 def test_every_tab_shows_whom_it_acts_as(console, server, tenant):

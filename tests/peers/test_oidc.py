@@ -113,6 +113,19 @@ async def test_whatever_does_not_hold_signs_nobody_in(signing_in):
         assert [await outcome(b, back), await outcome(other, back)] == ["operator", "oidc_failed"]
 
 
+async def test_the_page_that_was_asked_for_is_kept_and_never_leads_off_the_console(signing_in):
+    async with signing_in() as n, browser(n.urls["head"]) as b:
+
+        async def ends_at(page, person=ADMIN):
+            url = httpx.URL((await b.get(f"{SIGN_IN}/oidc", params={"page": page})).headers["location"])
+            return (await b.get(await consent(url, **person))).headers["location"]
+
+        assert await ends_at("/keys?tenant=a%40b&role=tenant") == "/console#/keys?tenant=a%40b&role=tenant"
+        assert await ends_at("/usage", {"sub": "outsider"}) == "/console?error=no_role#/usage"
+        assert await ends_at("//elsewhere.test/\r\nx: é;") == "/console#//elsewhere.test/%0D%0Ax:%20%C3%A9;"
+        assert [await ends_at(page) for page in ("x" * 5000, "")] == ["/console"] * 2
+
+
 async def test_a_public_client_works_and_a_wrong_setting_is_logged(signing_in, issuer, monkeypatch, caplog):
     async with signing_in() as n, browser(n.urls["head"]) as b:
         monkeypatch.setenv("CLIENT_SECRET", "a-wrong-secret")

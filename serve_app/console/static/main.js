@@ -16,7 +16,7 @@ import { earningsPage } from "./operator/earnings.js";
 import { limitsPage } from "./operator/limits.js";
 import { modelsPage } from "./operator/models.js";
 import { tenantsPage } from "./operator/tenants.js";
-import { signInPage } from "./sign-in.js";
+import { EXPIRED, signInPage } from "./sign-in.js";
 
 const EVERYONES = {
   calendar: ["Calendar", calendarPage],
@@ -32,6 +32,8 @@ const OPERATORS = {
   earnings: ["Earnings", earningsPage],
   audit: ["Audit trail", auditPage],
 };
+
+const ENDED = "Your sign-in has ended. Sign in again.";
 
 const app = document.getElementById("app");
 // Tabs share the cookie, so one must not go on showing a viewer for whom it no longer acts.
@@ -107,7 +109,7 @@ function closeDialogs() {
   for (const dialog of document.querySelectorAll("dialog")) dialog.close();
 }
 
-onSignedOut(() => viewer.role && start("Your sign-in has ended. Sign in again."));
+onSignedOut((code) => viewer.role && start(code === "expired_api_key" ? EXPIRED : ENDED));
 tabs.onmessage = ({ data: key }) => key !== viewer.key && start();
 addEventListener("hashchange", route);
 start();

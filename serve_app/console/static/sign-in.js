@@ -1,9 +1,11 @@
 // The key is sent once, and exchanged for a cookie that no script can read.
 
-import { api } from "./lib/api.js";
+import { api, url } from "./lib/api.js";
 import { a, div, h1, img, main, p } from "./lib/dom.js";
 import { actionForm, field } from "./lib/forms.js";
 import { notice as box } from "./lib/widgets.js";
+
+export const EXPIRED = "Your access has expired. Ask the operator to extend it.";
 
 // Anyone can write an address, so its code is looked up and never shown.
 const FAILURES = new Map([
@@ -12,6 +14,7 @@ const FAILURES = new Map([
   ["oidc_refused", "The sign-on provider did not let you in."],
   ["oidc_expired", "That took too long. Start again."],
   ["no_role", "You are known to the provider, but have no role here. Ask the operator for one."],
+  ["expired_api_key", EXPIRED],
   ["tenant_not_found", "Your tenant does not exist yet. Ask the operator to add it."],
 ]);
 const FAILED = "Single sign-on did not work. Try again, or sign in with a key.";
@@ -36,8 +39,15 @@ export function signInPage({ oidc, notice, done }) {
           await done();
         },
       }),
-      oidc && a({ class: "button", href: "/api/v1/sign-in/oidc" }, "Use single sign-on"),
+      oidc && singleSignOn(),
       p({ class: "quiet small" }, "Your operator gives you a key. It is the same one that your OpenAI client uses."),
     ),
   );
+}
+
+/** The link names the page to come back to, which may change while the sign-in page is shown. */
+function singleSignOn() {
+  const address = () => url("/sign-in/oidc", { page: location.hash.slice(1) });
+  const onclick = ({ currentTarget: link }) => (link.href = address());
+  return a({ class: "button", href: address(), onclick }, "Use single sign-on");
 }
