@@ -68,6 +68,8 @@ class Key:
     """The tenant's key that made it, and that it is a part of: it counts toward that key's limits, and ends with it."""
     issuer: str | None = None
     subject: str | None = None
+    created_by: str | None = None
+    """The key that asked for it, which unlike its maker may be an operator's."""
 
 
 @dataclass(frozen=True)
@@ -102,6 +104,8 @@ class Books(Tables):
         self.fingerprints = self.table("fingerprints", str, records.FingerprintRecorded)
         self.profiles = self.table("profiles", str, records.ProfileMeasured)
         self.devices = self.table("devices", str, Stamped[records.DeviceSeen])
+        self.quarantines = self.table("quarantines", str, records.QuarantineBegun)
+        """By device, so that each is recorded once. The device's owner is what enforces it."""
         self.loads = self.table("loads", str, Stamped[records.EngineLoaded])
         """By replica."""
         self._status = self.table("status", str, Status)
@@ -187,7 +191,9 @@ class Books(Tables):
             case records.WeightSet():
                 self.tenants.put(event.tenant, replace(self.tenants[event.tenant], weight=event.weight))
             case records.KeyCreated():
-                self.keys.put(event.key, Key(event.key, **event.model_dump(exclude={"type", "key"}), created_at=at))
+                fields = event.model_dump(exclude={"type", "key"})
+                creator = None if actor == event.key else actor  # a person's key is made by signing in
+                self.keys.put(event.key, Key(event.key, **fields, created_at=at, created_by=creator))
             case records.KeyLimited():
                 self.keys.put(event.key, replace(self.keys[event.key], **event.model_dump(exclude={"type", "key"})))
             case records.KeyRevoked():
@@ -243,13 +249,17 @@ class Books(Tables):
                     self.profiles.put(key, None)
             case records.DeviceSeen():
                 self._see(event, at, actor)
+            case records.QuarantineBegun():
+                self.quarantines.put(event.device, event)
+            case records.QuarantineEnded():
+                self.quarantines.put(event.device, None)
             case records.EngineLoaded():
                 if event.replica not in self.loads or self.loads[event.replica].value.generation != event.generation:
                     self._count({tallies.engine_starts(at): 1})
                 self.loads.put(event.replica, Stamped(at, actor, event))
             case records.LedgerOpened():
                 self._note(boot=event.boot)
-            case records.StillServing():
+            case records.StillServing() | records.QuarantineCleared():
                 pass
             case _:
                 assert_never(event)

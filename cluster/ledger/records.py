@@ -321,6 +321,24 @@ class DeviceSeen(Stored):
     bookable: bool = True
 
 
+class QuarantineBegun(Stored):
+    type: Literal["quarantine_begun"] = "quarantine_begun"
+    device: str
+    cause: str | None
+
+
+class QuarantineCleared(Stored):
+    """Says who asked the device's owner to end it. The ledger records its end once it sees the device ready."""
+
+    type: Literal["quarantine_cleared"] = "quarantine_cleared"
+    device: str
+
+
+class QuarantineEnded(Stored):
+    type: Literal["quarantine_ended"] = "quarantine_ended"
+    device: str
+
+
 class EngineLoaded(Stored):
     """What bookings of a model go by while no engine runs it."""
 
@@ -383,6 +401,9 @@ Event = (
     | ProfileMeasured
     | EvidenceForgotten
     | DeviceSeen
+    | QuarantineBegun
+    | QuarantineCleared
+    | QuarantineEnded
     | EngineLoaded
     | LedgerOpened
     | StillServing

@@ -3,6 +3,7 @@
 import asyncio
 import re
 import shutil
+from datetime import timedelta
 from pathlib import Path
 from typing import get_args
 
@@ -31,15 +32,18 @@ async def test_it_says_who_did_what_and_shows_no_secret(world):
     await w.ledger.add_model(ASK, model("new", engine_env={"TOKEN": "hush"}), replace=False)
 
     entries, _ = await w.ledger.audit_trail(100, after=last.id)
-    assert [(entry.by_name, entry.summary.replace(key.id, "KEY")) for entry in reversed(entries)] == [
+    assert [(entry.by_name, entry.summary.replace(key.id, "KEY")) for entry in reversed(entries[1:])] == [
         ("operator: on the server", "Created KEY (acme: ci)"),
-        ("operator: on the server", "Set the limits of KEY (acme: ci) to 6.00 a month; 2 at once"),
+        (
+            "operator: on the server",
+            "Changed the limits of KEY (acme: ci): monthly budget none → 6.00; concurrency none → 2",
+        ),
         ("acme: ci", "Signed in with a key"),
         ("acme: ci", "Booked m for acme: 10m from 2030-01-01T13:00:00Z, on a"),
         ("acme: ci", "Cancelled the booking of m for acme, at a charge of 0.00"),
         ("acme: ci", "Made a new address for the calendar feed of acme"),
-        ("operator: on the server", "Added or replaced the model new"),
     ]
+    assert re.match("Added or replaced the model new: .*engine env changed", entries[0].summary)
     ended = entries[2]
     assert (ended.at, ended.by, ended.action, ended.subject) == (
         NOW,
@@ -48,6 +52,38 @@ async def test_it_says_who_did_what_and_shows_no_secret(world):
         booking.id,
     )
     assert not re.search("hush|sk-|[0-9a-f]{64}", repr(entries))
+
+
+async def test_an_entry_has_the_old_and_new_values_of_what_it_changed(world):
+    w = await world()
+
+    async def last():
+        ((entry,), _) = await w.ledger.audit_trail(1)
+        return entry
+
+    async def changed(change):
+        await change
+        return [(one.field, one.old, one.new) for one in (await last()).changes]
+
+    await w.ledger.change_tenant(ASK, "acme", monthly_nanos=10**12)
+    assert await changed(w.ledger.change_tenant(ASK, "acme", weight=2.5)) == [("weight", 1, 2.5)]
+    lifted = w.ledger.change_tenant(ASK, "acme", monthly_nanos=None)
+    assert await changed(lifted) == [("monthly_budget_nanos", 10**12, None)]
+    key = await w.ledger.create_key(ASK, "acme", None, concurrency=2, models=("m",))
+    assert await changed(w.ledger.limit_key(ASK, key.id, {"concurrency": 3})) == [("concurrency", 2, 3)]
+    await w.ledger.change_capacity(ASK, {"furthest_start": timedelta(days=7)})
+    assert (await last()).summary == "Set version 2 of the limits on bookings: furthest start 90d → 7d"
+
+    extension = w.ledger.extend(ASK, (await w.book(at=60)).id, timedelta(minutes=5))
+    assert await changed(extension) == [("end", "2030-01-01T13:10:00Z", "2030-01-01T13:15:00Z")]
+
+    def priced(price, token):
+        other = model("other", prices={"input_mtok": price}, engine_env={"TOKEN": token})
+        return w.ledger.add_model(ASK, other, replace=True)
+
+    w.ledger.until_observed = lambda: asyncio.sleep(0)  # no reconciler runs here
+    assert ("prices.input_mtok", "as in the file", "3") in await changed(priced("3", "one"))
+    assert await changed(priced("4", "two")) == [("engine_env", "hidden", "hidden"), ("prices.input_mtok", "3", "4")]
 
 
 async def test_pages_miss_nothing_in_either_direction_and_are_the_same_from_a_new_projection(world, paths):
@@ -77,6 +113,18 @@ async def test_a_start_opens_the_ledger_once_however_many_changes_come_first(wor
     await ledger.close()
     entries, _ = await ledger.audit_trail(100, after=last.id)
     assert [entry.action for entry in entries].count("ledger_opened") == 1
+
+
+def test_a_log_with_quarantines_opens():
+    reader = Reader(Folder(FIXTURES / "ledger-format-1-quarantines"), Projection())
+    entries, _ = trail.page(reader.projection.db, 4, None, None)
+    assert [audit_view(reader.books, reader.booking, entry).summary for entry in reversed(entries)] == [
+        "Quarantined a. Its memory did not come back.",
+        "Quarantined b. Its memory did not come back.",
+        "Cleared the quarantine of a",
+        "Saw a ready again after its quarantine",
+    ]
+    assert list(reader.books.quarantines) == ["b"]
 
 
 def test_every_kind_of_event_has_a_summary_of_one_line():

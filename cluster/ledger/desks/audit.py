@@ -1,7 +1,12 @@
 """The audit trail."""
 
+from contextlib import suppress
+
+from cluster.errors import Unavailable
 from cluster.ledger import trail
+from cluster.ledger.callers import Caller
 from cluster.ledger.desks.desk import Desk
+from cluster.ledger.records import QuarantineCleared
 from cluster.ledger.views.audit import AuditView, audit_view
 
 
@@ -11,3 +16,8 @@ class AuditDesk(Desk):
     ) -> tuple[list[AuditView], bool]:
         entries, has_more = trail.page(self._reader.projection.db, limit, before, after)
         return [audit_view(self._books, self._reader.booking, entry) for entry in entries], has_more
+
+    async def record_cleared_quarantine(self, caller: Caller, device: str) -> None:
+        """The device is back in service already, so a ledger that cannot be written is no reason to report failure."""
+        with suppress(Unavailable):
+            await self._commit(caller.key, lambda books, now: [QuarantineCleared(device=device)])

@@ -1,22 +1,30 @@
 """The audit trail. Each summary names the fields that it shows, so no hash or engine's environment can slip in."""
 
 from collections.abc import Callable
-from datetime import datetime
+from datetime import datetime, timedelta
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, JsonValue
 
 from cluster.booking.booking import Booking
 from cluster.ledger import records
 from cluster.ledger.books import Books
 from cluster.ledger.callers import OPERATOR
 from cluster.ledger.trail import Entry
+from cluster.ledger.trail_values import HIDDEN
 from cluster.units import format_duration, format_nanos, format_time
 
 _LONGEST_SUMMARY = 400
 _NO_KEY = {"ledger": "Slotbook", OPERATOR.key: "operator: on the server"}
+_IN_SECONDS = ("furthest_start", "longest_booking", "shortest_booking", "cancel_notice", "idle_timeout")
 
 Said = tuple[str, str]
 """A subject and a summary."""
+
+
+class FieldChangeView(BaseModel):
+    field: str
+    old: JsonValue
+    new: JsonValue
 
 
 class AuditView(BaseModel):
@@ -27,6 +35,7 @@ class AuditView(BaseModel):
     action: str = Field(description="The kind of event, such as `booking_made`")
     subject: str = Field(description="The id or name of what it was done to")
     summary: str = Field(description="One line for people, whose wording may change")
+    changes: list[FieldChangeView] = Field(description="A value that may hold a secret reads `hidden`")
 
 
 def audit_view(books: Books, find_booking: Callable[[str], Booking | None], entry: Entry) -> AuditView:
@@ -34,14 +43,16 @@ def audit_view(books: Books, find_booking: Callable[[str], Booking | None], entr
     subject, summary = (
         _of_tenant(event) or _of_key(books, event) or _of_booking(find_booking, event) or _of_fleet(event)
     )
+    changes = [FieldChangeView(**field._asdict()) for field in entry.fields]
     return AuditView(
         id=entry.id,
         at=entry.change.at,
         by=by,
-        by_name=_NO_KEY.get(by) or _holder(books, by),
+        by_name=holder(books, by),
         action=event.type,
         subject=subject,
-        summary=_one_line(summary),
+        summary=_one_line(f"{summary}: {'; '.join(map(_in_words, changes))}" if changes else summary),
+        changes=changes,
     )
 
 
@@ -51,11 +62,8 @@ def _of_tenant(event: records.Event) -> Said | None:
             return event.tenant, f"Created the {'prepaid' if event.prepaid else 'metered'} tenant {event.tenant}"
         case records.CreditAdded():
             return event.tenant, f"Added {format_nanos(event.nanos)} to the credit of {event.tenant}"
-        case records.BudgetSet():
-            budget = "none" if event.monthly_nanos is None else format_nanos(event.monthly_nanos)
-            return event.tenant, f"Set the monthly budget of {event.tenant} to {budget}"
-        case records.WeightSet():
-            return event.tenant, f"Set the weight of {event.tenant} to {event.weight:g}"
+        case records.BudgetSet() | records.WeightSet():
+            return event.tenant, f"Changed the tenant {event.tenant}"
         case records.FeedSet():
             deed = "Made a new address for" if event.sha256 else "Revoked"
             return event.tenant, f"{deed} the calendar feed of {event.tenant}"
@@ -68,7 +76,7 @@ def _of_key(books: Books, event: records.Event) -> Said | None:
             person = f" for the subject {event.subject} of {event.issuer}" if event.subject else ""
             return event.key, f"Created {_key(books, event.key)}{person}"
         case records.KeyLimited():
-            return event.key, f"Set the limits of {_key(books, event.key)} to {_limits(event)}"
+            return event.key, f"Changed the limits of {_key(books, event.key)}"
         case records.KeyRevoked():
             return event.key, f"Revoked {_key(books, event.key)}"
         case records.OperatorKeySet():
@@ -91,9 +99,9 @@ def _of_booking(find: Callable[[str], Booking | None], event: records.Event) -> 
             window = f"{format_duration(event.end - event.start)} from {format_time(event.start)}"
             return booking.id, f"Booked {seat}{event.model} for {event.tenant}: {window}, on {', '.join(event.devices)}"
         case records.BookingMoved() | records.ActiveBookingMoved():
-            return booking.id, f"Moved {it} to {', '.join(event.devices)}"
+            return booking.id, f"Moved {it}"
         case records.BookingExtended():
-            return booking.id, f"Extended {it} until {format_time(event.end)}"
+            return booking.id, f"Extended {it}"
         case records.BookingStarted():
             return booking.id, f"Started {it}"
         case records.BookingInterrupted():
@@ -127,6 +135,12 @@ def _of_fleet(event: records.Event) -> Said:
             return "models", "Forgot a model's fingerprints and profiles"
         case records.DeviceSeen():
             return event.device, f"Found {event.device} ({event.device_type}) on {event.node}"
+        case records.QuarantineBegun():
+            return event.device, f"Quarantined {event.device}. {event.cause or ''}".strip()
+        case records.QuarantineCleared():
+            return event.device, f"Cleared the quarantine of {event.device}"
+        case records.QuarantineEnded():
+            return event.device, f"Saw {event.device} ready again after its quarantine"
         case records.EngineLoaded():
             return event.replica, f"Loaded the engine {event.replica}"
         case records.LedgerOpened():
@@ -141,26 +155,33 @@ def _model_change(event: records.ModelChanged) -> str:
     return f"{deed} the model {event.model}"
 
 
-def _limits(event: records.KeyLimited) -> str:
-    limits = [
-        event.expires_at and f"until {format_time(event.expires_at)}",
-        event.monthly_nanos is not None and f"{format_nanos(event.monthly_nanos)} a month",
-        event.requests_per_minute and f"{event.requests_per_minute} requests a minute",
-        event.tokens_per_minute and f"{event.tokens_per_minute} tokens a minute",
-        event.concurrency and f"{event.concurrency} at once",
-        event.models and f"only {', '.join(event.models)}",
-    ]
-    return "; ".join(limit for limit in limits if isinstance(limit, str)) or "none"
+def _in_words(change: FieldChangeView) -> str:
+    def show(value: JsonValue) -> str:
+        match value:
+            case None:
+                return "none"
+            case list():
+                return ", ".join(map(str, value))
+            case bool():
+                return "yes" if value else "no"
+            case int() if change.field.endswith("_nanos"):
+                return format_nanos(value)
+            case int() | float() if change.field in _IN_SECONDS:
+                return format_duration(timedelta(seconds=value))
+        return str(value)
+
+    name = change.field.removesuffix("_nanos").replace("_", " ")
+    return f"{name} changed" if change.new == HIDDEN else f"{name} {show(change.old)} → {show(change.new)}"
 
 
 def _key(books: Books, key_id: str) -> str:
-    return f"{key_id} ({_holder(books, key_id)})" if key_id in books.keys else key_id
+    return f"{key_id} ({holder(books, key_id)})" if key_id in books.keys else key_id
 
 
-def _holder(books: Books, key_id: str) -> str:
+def holder(books: Books, key_id: str) -> str:
     """The tenant or role comes first, since a tenant may give its keys any name."""
     if not (key := books.keys.get(key_id)):
-        return key_id
+        return _NO_KEY.get(key_id, key_id)
     return _one_line(": ".join(filter(None, (key.tenant or key.role, key.name))))
 
 
