@@ -70,7 +70,13 @@ def _as_text(value: object) -> object:
     return str(value) if isinstance(value, int | float) else value
 
 
+def _lowered(value: object) -> object:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
 Count = Annotated[int, BeforeValidator(_not_boolean)]
+ANY_CASE = BeforeValidator(_lowered)
+"""Annotates an enumerated value, so that people may type it in any letter case."""
 
 
 class Section(BaseModel):
@@ -95,7 +101,7 @@ class ProviderConfig(Section):
     url: str
     served_name: str | None = None
     slots: Count = Field(default=4, ge=1, le=4096)
-    dialect: Dialect = "openai"
+    dialect: Annotated[Dialect, ANY_CASE] = "openai"
     api_key_env: str | None = None
     exclusive: bool = False
     overflow_only: bool = False
@@ -116,8 +122,8 @@ class ModelConfig(Section):
     source: str | None = None
     revision: str | None = Field(default=None, min_length=1)
     sha256: Annotated[str, Field(pattern="^[0-9a-fA-F]{64}$"), AfterValidator(str.lower)] | None = None
-    engine: Literal["auto", EngineName] = "auto"
-    task: Task = "generate"
+    engine: Annotated[Literal["auto", EngineName], ANY_CASE] = "auto"
+    task: Annotated[Task, ANY_CASE] = "generate"
     context: Count = Field(default=4096, ge=16, le=1 << 24)
     slots: Count = Field(default=4, ge=1, le=4096)
     long_input: Count | None = Field(default=None, ge=1, le=1 << 24)
@@ -133,7 +139,7 @@ class ModelConfig(Section):
     """docs/runtime.md has the measured noise and signal that it lies between."""
     gpus: Count = Field(default=1, ge=0, le=64)
     quantization: str | None = None
-    kv_cache_dtype: str | None = None
+    kv_cache_dtype: Annotated[str, ANY_CASE] | None = None
     tool_parser: str | None = None
     reasoning_parser: str | None = None
     engine_args: Annotated[tuple[str, ...], BeforeValidator(to_arguments)] = ()
@@ -162,7 +168,7 @@ class ModelConfig(Section):
     @classmethod
     def _embedder_defaults(cls, keys: object) -> object:
         """Its slots are only requests to batch together, and no batch should take minutes."""
-        if isinstance(keys, dict) and keys.get("task") == "embed":
+        if isinstance(keys, dict) and _lowered(keys.get("task")) == "embed":
             return {"slots": 32, "stall_timeout": "1m", **keys}
         return keys
 
@@ -250,6 +256,8 @@ class GatewayConfig(Section):
     booking_grace: Duration = Field(default=timedelta(seconds=10), le=LONGEST_GRACE)
     check_interval: Duration = timedelta(minutes=10)
     max_body: ByteSize = Field(default=ByteSize(8 * MIB), ge=1024)
+    pending_bytes: ByteSize = ByteSize(512 * MIB)
+    tenant_pending_bytes: ByteSize = ByteSize(128 * MIB)
     media_hosts: Annotated[tuple[Annotated[str, AfterValidator(_host)], ...], BeforeValidator(_as_list)] = ()
     background_runs: Count = Field(default=1000, ge=0, le=10_000)
     keep_runs_for: Duration = timedelta(hours=24)
@@ -359,7 +367,7 @@ WebhookEvent = Literal[
 class WebhookConfig(Section):
     url: str
     secret_env: str
-    events: Annotated[tuple[WebhookEvent, ...], BeforeValidator(_as_list)] = get_args(WebhookEvent)
+    events: Annotated[tuple[Annotated[WebhookEvent, ANY_CASE], ...], BeforeValidator(_as_list)] = get_args(WebhookEvent)
     ending_notice: Duration = timedelta(minutes=5)
     low_balance: Amount = Decimal(1)
 
@@ -382,7 +390,7 @@ _Names = Annotated[
 class Grant(Section):
     subjects: _Names = ()
     groups: _Names = ()
-    role: Literal["operator", "reader", "tenant"] = "tenant"
+    role: Annotated[Literal["operator", "reader", "tenant"], ANY_CASE] = "tenant"
     tenant: str | None = Field(default=None, min_length=1)
 
     @model_validator(mode="after")

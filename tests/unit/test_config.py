@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from cluster.config import ModelConfig
+from cluster.config import Config, ModelConfig
 from cluster.config_file import load_config
 from cluster.errors import SlotbookError
 from cluster.units import format_nanos, parse_amount, parse_duration, to_nanos
@@ -138,3 +138,15 @@ def test_a_model_that_crosses_to_an_actor_keeps_what_was_written():
         {"name", "engine"},
         {"name", "engine", "context"},
     ]
+
+
+def test_enumerated_values_are_taken_in_any_letter_case():
+    def config(case):
+        provider = {"url": "http://127.0.0.1:9", "dialect": case("vllm")}
+        model = {"name": "m", "source": "a/b", "engine": case("vllm"), "task": case("embed"), "providers": [provider]}
+        hook = {"url": "http://127.0.0.1:9", "secret_env": "S", "events": case("balance.low, booking.failed")}
+        grant = {"subjects": "s", "role": case("reader")}
+        oidc = {"issuer": "http://127.0.0.1:9", "client_id": "c", "grants": [grant]}
+        return Config(models=[model | {"kv_cache_dtype": case("fp8")}], webhooks=[hook], oidc=oidc)
+
+    assert config(str.upper) == config(str.title) == config(str.lower)
