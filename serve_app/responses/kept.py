@@ -1,7 +1,8 @@
 """Background runs' requests and results, in a store beside the log. Every method blocks.
 
-A run is two files, each written once: ID.OWNER.request, and then ID.OWNER.result. The id begins with its time,
-and ends as that of its gateway does.
+A run is two files, each written once: ID.OWNER.request, and then ID.OWNER.result. The id holds its time, a random
+part, a digest each of its key and of that key's maker, and the end of its gateway's id. So no file is read to learn
+whose it is.
 """
 
 import re
@@ -13,10 +14,10 @@ from typing import NamedTuple
 import orjson
 
 from cluster.chunks import Json
-from cluster.ledger.callers import sha256
+from cluster.ledger.callers import Caller, sha256
 from cluster.ledger.stores import Store
 
-_ID = re.compile(r"resp_([0-9a-f]{10})[0-9a-f]{24}")
+_ID = re.compile(r"resp_([0-9a-f]{10})[0-9a-f]{16}([0-9a-f]{16})?[0-9a-f]{8}")
 _FORMAT = 1
 _GATEWAY_DIGITS = 8
 
@@ -35,6 +36,11 @@ class Name(NamedTuple):
         """Long ago for what is no id of Slotbook's."""
         return int(found[1], 16) if (found := _ID.fullmatch(self.id)) else 0
 
+    def is_open_to(self, caller: Caller) -> bool:
+        """A restricted key may use only its own runs and its keys'. An id without digests is the whole tenant's."""
+        digests = found[2] if (found := _ID.fullmatch(self.id)) else None
+        return not (digests and caller.is_restricted) or _digest(caller) in (digests[:8], digests[8:])
+
     def was_begun_by(self, gateway: str) -> bool:
         return self.id.endswith(gateway[-_GATEWAY_DIGITS:])
 
@@ -42,8 +48,13 @@ class Name(NamedTuple):
         return f"{self.id}.{self.owner}.{kind}"
 
 
-def new_response_id(created_at: int, gateway: str) -> str:
-    return f"resp_{created_at:010x}{secrets.token_hex(8)}{gateway[-_GATEWAY_DIGITS:]}"
+def new_response_id(created_at: int, caller: Caller, gateway: str) -> str:
+    digests = _digest(caller) + _digest(caller.maker or caller)
+    return f"resp_{created_at:010x}{secrets.token_hex(8)}{digests}{gateway[-_GATEWAY_DIGITS:]}"
+
+
+def _digest(caller: Caller) -> str:
+    return sha256(caller.key)[:8]
 
 
 class KeptRuns:

@@ -9,8 +9,9 @@ from fastapi import APIRouter, Depends, Request, Response
 from starlette.types import Receive, Send
 
 from cluster.chunks import Json, event
-from cluster.errors import Abandoned, Invalid, Refusal
+from cluster.errors import Abandoned, Forbidden, Invalid, Refusal
 from cluster.ledger.callers import Caller
+from serve_app.control.dependencies import AnyCaller
 from serve_app.errors import error_body
 from serve_app.gateway import Gateway
 from serve_app.inference import routes as inference
@@ -42,7 +43,7 @@ async def create_response(
     send: Send,
 ) -> None:
     asked, now = translate(body), int(gateway.clock().timestamp())
-    response_id = new_response_id(now, gateway.id)
+    response_id = new_response_id(now, caller, gateway.id)
     output = Output(response_id, now, asked.echo)
     try:
         request = parse_request("chat/completions", dump(asked.chat), gateway.snapshot.limits.media_hosts)
@@ -90,8 +91,11 @@ async def _background(request: Request) -> Background:
     return background
 
 
-async def _name(id: str, tenant: Annotated[str, Depends(inference.require_tenant)]) -> Name:
-    return Name.of(id, tenant)
+async def _name(id: str, caller: AnyCaller) -> Name:
+    name = Name.of(id, await inference.require_tenant(caller))
+    if not name.is_open_to(caller):
+        raise Forbidden("wrong_key", "This key can use only the runs that it, or a key that it made, began.")
+    return name
 
 
 TheBackground = Annotated[Background, Depends(_background)]

@@ -11,6 +11,7 @@ from cluster.cli import main
 from cluster.config import LedgerConfig
 from cluster.errors import SlotbookError, Unavailable, explain
 from cluster.ledger import location, stores
+from cluster.ledger.callers import OPERATOR
 from cluster.ledger.log import DamagedLog
 from cluster.ledger.stores import Bucket, name_of, require_no_overwrites
 from cluster.paths import Paths
@@ -48,7 +49,7 @@ def slotbook(monkeypatch, capsys):
 
 async def test_background_runs_are_kept_beside_the_log_and_published_once(paths, config):
     world, kept = await World(paths, ledger=config).open(), KeptRuns(stores.open_run_store(config, paths.runs))
-    kept.accept(name := Name.of(new_response_id(1, "gateway_0123abcd"), "acme"), b"{}", {"status": "queued"})
+    kept.accept(name := Name.of(new_response_id(1, OPERATOR, "gateway_0123abcd"), "acme"), b"{}", {"status": "queued"})
     assert [kept.publish(name, b"first"), kept.publish(name, b"second")] == [b"first"] * 2
     assert ({found for found, _ in kept.files()}, kept.accepted(name)) == ({name}, {"status": "queued"})
     assert (await World(elsewhere(paths), ledger=config).open()).books.tenants == world.books.tenants

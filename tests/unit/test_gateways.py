@@ -102,7 +102,8 @@ async def test_a_request_gives_up_on_holders_that_it_cannot_reach_after_the_queu
 async def test_background_runs_expire_and_one_that_nobody_runs_reads_failed(world, paths):
     w, kept = await world(), KeptRuns(Folder(paths.runs))
     old, recent = (
-        Name.of(new_response_id(int(NOW.timestamp()) - hours * 3600, "gateway_0123abcd"), "acme") for hours in (25, 23)
+        Name.of(new_response_id(int(NOW.timestamp()) - hours * 3600, Caller("key"), "gateway_0123abcd"), "acme")
+        for hours in (25, 23)
     )
     for name in (old, recent):
         kept.accept(name, b"{}", {"status": "queued"})
