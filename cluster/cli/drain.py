@@ -72,7 +72,11 @@ def describe_outcomes(preview: Any, if_it_stays: Callable[[Any], str], zone: tzi
 
 def _describe_drain(preview: Any) -> str:
     def if_it_stays(booking: Any) -> str:
-        return "is served there until it can move, or ends" if booking["state"] == "active" else "has no equal device to move to"
+        return (
+            "is served there until it can move, or ends"
+            if booking["state"] == "active"
+            else "has no equal device to move to"
+        )
 
     return describe_outcomes(preview, if_it_stays)
 

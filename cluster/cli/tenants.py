@@ -1,14 +1,16 @@
 """slotbook tenant, slotbook key"""
 
 from contextlib import suppress
+from functools import partial
 from typing import Annotated, Any
 
 import typer
 
 from cluster.cli import completion, times
 from cluster.cli.client import Client
+from cluster.cli.confirm import Confirm, DryRun, carry_out, show_dry_run
 from cluster.cli.options import NONE, TimeZone, listed, unless_none
-from cluster.cli.output import AsJson, local_time, note, say, show_json, show_table
+from cluster.cli.output import AsJson, local_time, note, one_line, say, show_json, show_table
 from cluster.clock import utc_now
 from cluster.errors import SlotbookError
 from cluster.units import format_duration, format_nanos, parse_duration
@@ -201,13 +203,39 @@ def list_keys(tenant: Whose = None, role: Role = "tenant", as_json: AsJson = Fal
 
 
 @key.command("revoke")
-def revoke_key(key_id: KeyId, as_json: AsJson = False) -> None:
+def revoke_key(
+    key_id: KeyId,
+    keep_made: Annotated[
+        bool, typer.Option("--keep-made", help="Keep the operators' and readers' keys that it made.")
+    ] = False,
+    dry_run: DryRun = False,
+    confirm: Confirm = None,
+    as_json: AsJson = False,
+) -> None:
     """Revoke a key by its id, and the keys that it made.
 
+    Tenants' keys that an operator made are only shown.
+
     $ slotbook key revoke key_0123456789abcdef
+    $ slotbook key revoke key_0123456789abcdef --keep-made --dry-run
     """
-    revoked = Client().delete("keys", key_id)
-    show_json(revoked) if as_json else _show_keys([revoked])
+    client = Client()
+    preview = partial(client.post, "keys", key_id, "revoke", "preview", query={"keep_made": keep_made})
+    if dry_run:
+        show_dry_run(preview(), _describe_revocation, as_json=as_json)
+        return
+    revoke = partial(client.delete, "keys", key_id, keep_made=keep_made)
+    revoked = carry_out(preview, _describe_revocation, lambda code: revoke(confirmation=code), confirm)
+    show_json(revoked) if as_json else _show_keys([revoked, *revoked["ended"]])
+
+
+def _describe_revocation(preview: Any) -> str:
+    def describe(k: Any) -> str:
+        return one_line(f"{k['id']} ({k['tenant'] or k['role']}: {k['name'] or 'unnamed'}) by {k['created_by_name']}")
+
+    lines = [f"Ends with it: {describe(k)}" for k in preview["ended"]]
+    lines += [f"Goes on working: {describe(k)}" for k in preview["kept"]]
+    return "\n".join(lines) or "No key that it made is still in use."
 
 
 def _limits(expires: str | None, models: list[str] | None, budget: str | None, timezone: str | None) -> dict[str, Any]:
@@ -254,15 +282,15 @@ def _show_tenants(tenants: list[Any]) -> None:
 def _show_keys(keys: list[Any]) -> None:
     rows = (
         (
-            *(k["id"], k["tenant"] or f"({k['role']})", k["name"], k.get("maker")),
+            *(k["id"], k["tenant"] or f"({k['role']})", k["name"], k["state"].replace("_", " "), k["created_by"]),
             *(k[event] and local_time(k[event]) for event in ("created_at", "revoked_at", "expires_at")),
-            *(", ".join(k["models"] or ()), *_amounts(k, "month", "monthly_budget")),
+            *(", ".join(k["models"] or ()), *_amounts(k, "own_month", "month", "monthly_budget")),
             ", ".join(f"{k[name]} {unit}" for name, unit in _RATES.items() if k[name]),
         )
         for k in keys
     )
     headings = (
-        *("key", "tenant", "name", "made by", "created", "revoked", "expires"),
-        *("models", "this month", "budget", "rates"),
+        *("key", "tenant", "name", "state", "made by", "created", "revoked", "expires"),
+        *("models", "this month", "with its keys", "budget", "rates"),
     )
     show_table(headings, rows, empty="No keys yet.")

@@ -4,14 +4,16 @@ import re
 from decimal import Decimal
 from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Depends
+from fastapi import APIRouter, Depends, Query
 from pydantic import AfterValidator, Field
 
 from cluster.config import Count
 from cluster.errors import Forbidden
 from cluster.ledger.records import Role
-from cluster.ledger.views.tenants import KeyView, TenantView
+from cluster.ledger.views.keys import KeyView, RevocationPreview, RevokedKeyView
+from cluster.ledger.views.tenants import TenantView
 from cluster.units import Amount, Time, to_nanos
+from serve_app.control.confirmation import Confirmation
 from serve_app.control.dependencies import (
     STAFF_ONLY,
     AnyCaller,
@@ -37,6 +39,7 @@ def _nanos(amount: Decimal | None) -> int | None:
 
 
 Rate = Annotated[Count, Field(ge=1, le=10**12)]
+KeepMade = Annotated[bool, Query(description="Keep the operators' and readers' keys that an operator's key made")]
 
 
 class _Terms(Body):
@@ -125,7 +128,7 @@ async def list_keys(
 ) -> Page[KeyView]:
     if caller.tenant and role != "tenant":
         raise Forbidden("operator_key_required", "A tenant sees only its own keys.")
-    return Page(data=await ledger.keys(caller.scope(tenant), role))
+    return Page(data=await ledger.keys(caller.scope(tenant), role, caller))
 
 
 @router.patch("/keys/{id}", dependencies=STAFF_ONLY)
@@ -133,6 +136,16 @@ async def limit_key(ledger: TheLedger, ask: TheAsk, id: str, body: KeyLimits) ->
     return await ledger.limit_key(ask, id, body.given())
 
 
+@router.post("/keys/{id}/revoke/preview")
+async def preview_revocation(
+    ledger: TheLedger, caller: AnyCaller, id: str, keep_made: KeepMade = False
+) -> RevocationPreview:
+    """Which of the keys that it made would end with it, and which would stay. It changes nothing."""
+    return await ledger.preview_revocation(caller, id, keep_made=keep_made)
+
+
 @router.delete("/keys/{id}")
-async def revoke_key(ledger: TheLedger, ask: TheAsk, id: str) -> KeyView:
-    return await ledger.revoke_key(ask, id)
+async def revoke_key(
+    ledger: TheLedger, ask: TheAsk, id: str, keep_made: KeepMade = False, confirmation: Confirmation = None
+) -> RevokedKeyView:
+    return await ledger.revoke_key(ask, id, confirmation, keep_made=keep_made)

@@ -40,3 +40,11 @@ def test_a_tenant_makes_a_key_and_a_feed_and_the_trail_shows_both(paths):
         assert older.stderr == f"For older ones, add --before {trail[2]['id']}\n"
         print(run("audit").stdout)
         assert run("audit", tenant.key, status=1).exception.code == "operator_key_required"
+
+        leaver = json.loads(run("key create --role operator --json").stdout)
+        reader = run("key create --role reader --name dashboard", leaver["key"]).stdout.strip()
+        assert "(reader: dashboard)" in run(f"key revoke {leaver['id']} --dry-run").stdout
+        assert "Goes on working" in run(f"key revoke {leaver['id']} --keep-made").stderr
+        run("audit", reader)
+        assert "Ends with it" in run(f"key revoke {leaver['id']}").stderr
+        assert run("audit", reader, status=1).exception.code == "invalid_api_key"

@@ -11,7 +11,7 @@ from typing import Any
 from cluster.errors import Conflict, Forbidden, Invalid, NotFound, Unauthenticated
 from cluster.ledger import records
 from cluster.ledger.books import Books, Key
-from cluster.ledger.callers import WRONG_KEY, Caller, RateLimits
+from cluster.ledger.callers import OPERATOR, WRONG_KEY, Caller, RateLimits
 from cluster.ledger.decisions.tenants import find_tenant
 from cluster.ledger.records import Event
 
@@ -27,7 +27,9 @@ def find_key(books: Books, caller: Caller, key_id: str) -> Key:
     return key
 
 
-def create_key(books: Books, key: records.KeyCreated, most_made: int, now: datetime) -> Iterator[Event]:
+def create_key(books: Books, caller: Caller, key: records.KeyCreated, most_made: int, now: datetime) -> Iterator[Event]:
+    if caller.key != OPERATOR.key:
+        require_working(books, caller.key)
     if key.tenant is not None:
         find_tenant(books, key.tenant)
     if key.maker:
@@ -35,13 +37,18 @@ def create_key(books: Books, key: records.KeyCreated, most_made: int, now: datet
     yield key
 
 
-def limit_key(key: Key, changes: Mapping[str, Any], models: Collection[str], now: datetime) -> Iterator[Event]:
+def limit_key(
+    books: Books, key: Key, changes: Mapping[str, Any], models: Collection[str], now: datetime
+) -> Iterator[Event]:
     """The limits that `changes` does not name stay as they are."""
     if (expires_at := changes.get("expires_at")) and expires_at <= now:
         raise Invalid("in_the_past", "The key would have expired already. Give a later time.", param="expires_at")
     for name in changes.get("models") or ():
         if name not in models:
             raise NotFound.model(name, models)
+        if key.maker and (allowed := books.keys[key.maker].models) is not None and name not in allowed:
+            message = f"The key that made it may use only {', '.join(allowed)}, so it could not use {name}."
+            raise Invalid("invalid_value", message, param="models")
     if key.tenant is None and any(changes.get(name) is not None for name in _LIMITS_ON_USE):
         raise Invalid("invalid_value", "Only a tenant's key uses models, so the only limit of others is an expiry.")
     yield from _set_limits(key, changes)
@@ -49,14 +56,6 @@ def limit_key(key: Key, changes: Mapping[str, Any], models: Collection[str], now
 
 def copy_limits(source: Key, key: Key) -> Iterator[Event]:
     return _set_limits(key, _limits_of(source))
-
-
-def revoke_key(books: Books, caller: Caller, key_id: str) -> Iterator[Event]:
-    key = find_key(books, caller, key_id)
-    if key.subject and caller.tenant:  # their next key would begin its budget anew
-        raise Forbidden("operator_key_required", "Only the operator revokes the key of a person who signs in.")
-    caller.require_own(books.owner_keys(key.id), "revoke only itself and the keys that it made")
-    yield from [records.KeyRevoked(key=one.id) for one in (key, *_made_by(books, key.id)) if not one.revoked_at]
 
 
 def require_working(books: Books, key_id: str) -> Key:
@@ -120,7 +119,7 @@ def _made_by(books: Books, maker: str) -> list[Key]:
 def _require_may_make(books: Books, maker: str, most: int, now: datetime) -> None:
     if not most:
         raise Forbidden("operator_key_required", "Here only the operator makes keys.")
-    if require_working(books, maker).maker:
+    if books.keys[maker].maker:
         raise Forbidden("wrong_key", "A key that a tenant made cannot make others. Use the key that made it.")
     made = _made_by(books, maker)
     if sum(not key.revoked_at for key in made) >= most:

@@ -1,15 +1,18 @@
 """Tenants and keys."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from datetime import datetime
+from functools import partial
 from typing import Any
 
 from cluster.ledger.books import Books
-from cluster.ledger.callers import Ask, new_id, new_secret, sha256
-from cluster.ledger.decisions import keys, tenants
+from cluster.ledger.callers import OPERATOR, Ask, Caller, new_id, new_secret, sha256
+from cluster.ledger.decisions import keys, revocation, tenants
+from cluster.ledger.decisions.confirmations import confirmed, rehearse
 from cluster.ledger.desks.desk import Desk
 from cluster.ledger.records import Event, KeyCreated, Role
-from cluster.ledger.views.tenants import KeyView, TenantView, key_view, tenant_view
+from cluster.ledger.views.keys import KeyView, KeyViews, MadeKeys, RevocationPreview, RevokedKeyView
+from cluster.ledger.views.tenants import TenantView, tenant_view
 
 
 class TenantDesk(Desk):
@@ -41,28 +44,47 @@ class TenantDesk(Desk):
             ask.caller.require_model(model)
 
         def decide(books: Books, now: datetime) -> Iterator[Event]:
-            yield from keys.create_key(books, key, self._config.gateway.made_keys, now)
-            yield from keys.limit_key(books.keys[key.key], limits, self._catalog.models, now)
+            yield from keys.create_key(books, ask.caller, key, self._config.gateway.made_keys, now)
+            yield from keys.limit_key(books, books.keys[key.key], limits, self._catalog.models, now)
 
         key_id = await self._change(ask, key.key, decide)
-        return self._key_view(key_id, secret if key_id == key.key else None)
+        return self._key_views(ask.caller).of(self._books.keys[key_id], secret if key_id == key.key else None)
 
     async def limit_key(self, ask: Ask, key_id: str, limits: Mapping[str, Any]) -> KeyView:
         def decide(books: Books, now: datetime) -> Iterator[Event]:
-            return keys.limit_key(keys.find_key(books, ask.caller, key_id), limits, self._catalog.models, now)
+            return keys.limit_key(books, keys.find_key(books, ask.caller, key_id), limits, self._catalog.models, now)
 
         await self._change(ask, key_id, decide)
         async with self._recalled(self._books.keys[key_id].tenant or ""):
-            return self._key_view(key_id)
+            return self._key_views(ask.caller).of(self._books.keys[key_id])
 
-    async def revoke_key(self, ask: Ask, key_id: str) -> KeyView:
-        await self._change(ask, key_id, lambda books, now: keys.revoke_key(books, ask.caller, key_id))
-        return self._key_view(key_id)
+    async def preview_revocation(self, caller: Caller, key_id: str, *, keep_made: bool = False) -> RevocationPreview:
+        return rehearse(partial(self._revoke, caller, key_id, keep_made), self._books, self._clock(), caller.key)
 
-    async def keys(self, tenant: str | None, role: Role = "tenant") -> list[KeyView]:
+    async def revoke_key(
+        self, ask: Ask, key_id: str, confirmation: str | None = None, *, keep_made: bool = False
+    ) -> RevokedKeyView:
+        done = MadeKeys(ended=[], kept=[])  # which is what a repeated request is told
+
+        def plan(books: Books, now: datetime) -> Generator[Event, None, RevocationPreview]:
+            nonlocal done
+            done = yield from self._revoke(ask.caller, key_id, keep_made, books, now)
+            return done
+
+        await self._change(ask, key_id, confirmed(plan, confirmation))
+        key = self._key_views(ask.caller).of(self._books.keys[key_id])
+        return RevokedKeyView(**vars(key), ended=done.ended, kept=done.kept)
+
+    async def keys(self, tenant: str | None, role: Role = "tenant", caller: Caller = OPERATOR) -> list[KeyView]:
         self._require_tenant(tenant)
         found = (key for key in self._books.keys.values() if key.role == role and tenant in (None, key.tenant))
-        return [self._key_view(key.id) for key in found]
+        return list(map(self._key_views(caller).of, found))
 
-    def _key_view(self, key_id: str, secret: str | None = None) -> KeyView:
-        return key_view(self._books, self._books.keys[key_id], self._clock(), secret)
+    def _revoke(
+        self, caller: Caller, key_id: str, keep_made: bool, books: Books, now: datetime
+    ) -> Generator[Event, None, RevocationPreview]:
+        outcome = yield from revocation.revoke(books, caller, key_id, keep_made=keep_made)
+        return self._key_views(caller).preview(key_id, outcome)
+
+    def _key_views(self, caller: Caller) -> KeyViews:
+        return KeyViews(self._books, caller, self._catalog.models, self._config.oidc, self._clock())

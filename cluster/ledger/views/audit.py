@@ -48,7 +48,7 @@ def audit_view(books: Books, find_booking: Callable[[str], Booking | None], entr
         id=entry.id,
         at=entry.change.at,
         by=by,
-        by_name=holder(books, by),
+        by_name=_holder(books, by),
         action=event.type,
         subject=subject,
         summary=_one_line(f"{summary}: {'; '.join(map(_in_words, changes))}" if changes else summary),
@@ -175,10 +175,10 @@ def _in_words(change: FieldChangeView) -> str:
 
 
 def _key(books: Books, key_id: str) -> str:
-    return f"{key_id} ({holder(books, key_id)})" if key_id in books.keys else key_id
+    return f"{key_id} ({_holder(books, key_id)})" if key_id in books.keys else key_id
 
 
-def holder(books: Books, key_id: str) -> str:
+def _holder(books: Books, key_id: str) -> str:
     """The tenant or role comes first, since a tenant may give its keys any name."""
     if not (key := books.keys.get(key_id)):
         return _NO_KEY.get(key_id, key_id)

@@ -1,0 +1,129 @@
+"""Keys, and what revoking one does."""
+
+from collections.abc import Collection
+from datetime import datetime
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+from cluster.booking.tallies import Tally, month_of
+from cluster.config import OidcConfig
+from cluster.ledger.books import Books, Key
+from cluster.ledger.callers import OPERATOR, Caller
+from cluster.ledger.decisions.confirmations import Preview, code_for
+from cluster.ledger.decisions.keys import reach
+from cluster.ledger.decisions.revocation import Revocation
+from cluster.ledger.records import Role
+from cluster.ledger.views.tenants import THIS_MONTH
+
+KeyState = Literal["active", "revoked", "expired", "no_role", "no_models", "no_funds"]
+
+
+class KeyView(BaseModel):
+    id: str
+    tenant: str | None
+    role: Role
+    name: str | None
+    state: KeyState
+    state_reason: str | None = Field(description="Why it cannot be used, where its state alone does not say")
+    created_by: str | None = Field(
+        description="The key that made it. A tenant is told only `operator` for an operator's"
+    )
+    created_by_name: str | None
+    maker: str | None = Field(description="The tenant's key that made it. It shares its limits, and ends with it")
+    subject: str | None = Field(description="Of the person who acts as it, by OpenID Connect")
+    created_at: datetime
+    revoked_at: datetime | None
+    expires_at: datetime | None
+    models: list[str] | None = Field(description="Null for all")
+    monthly_budget_nanos: int | None
+    month_nanos: int = Field(description=f"{THIS_MONTH}, by it and the keys that it made")
+    own_month_nanos: int = Field(description="Without the keys that it made, so that these add up")
+    requests_per_minute: int | None
+    tokens_per_minute: int | None
+    concurrency: int | None
+    key: str | None = Field(default=None, description="Shown once, when it is made", exclude_if=lambda key: not key)
+
+
+class MadeKeys(BaseModel):
+    """The keys that came of a revoked key, directly or through others."""
+
+    ended: list[KeyView] = Field(description="Those that end with it")
+    kept: list[KeyView] = Field(description="Those that go on working")
+
+
+class RevocationPreview(MadeKeys, Preview):
+    pass
+
+
+class RevokedKeyView(MadeKeys, KeyView):
+    pass
+
+
+class KeyViews:
+    """Shows keys to one caller, at one moment."""
+
+    def __init__(
+        self, books: Books, caller: Caller, models: Collection[str], oidc: OidcConfig | None, now: datetime
+    ) -> None:
+        self._books, self._caller, self._models, self._oidc, self._now = books, caller, models, oidc, now
+        self._month = month_of(now)
+        spent = {tally: nanos for tally, nanos in books.tallies.items() if tally.period == self._month}
+        self._spent_by_made_keys = books.toward_makers(spent)
+
+    def of(self, key: Key, secret: str | None = None) -> KeyView:
+        tally = self._spending(key.tenant, key.id)
+        month_nanos = self._books.tallies.get(tally, 0)
+        expires_at, models = reach(self._books, key)
+        state, reason = self._state(key)
+        creator = OPERATOR.key if self._caller.tenant and key.created_by and not key.maker else key.created_by
+        return KeyView(
+            **vars(key) | {"expires_at": expires_at, "models": models, "created_by": creator},
+            state=state,
+            state_reason=reason,
+            created_by_name=creator and self._name(creator),
+            monthly_budget_nanos=key.monthly_nanos,
+            month_nanos=month_nanos,
+            own_month_nanos=month_nanos - self._spent_by_made_keys[tally],
+            key=secret,
+        )
+
+    def preview(self, key_id: str, outcome: Revocation) -> RevocationPreview:
+        code = code_for(key_id, *([key.id for key in keys] for keys in outcome))
+        ended, kept = ([self.of(self._books.keys[key.id]) for key in keys] for keys in outcome)
+        return RevocationPreview(confirmation=code, ended=ended, kept=kept)
+
+    def _name(self, key_id: str) -> str | None:
+        if key_id == OPERATOR.key:
+            return "the operator"
+        if not (key := self._books.keys.get(key_id)):
+            return "an earlier first key"
+        return f"{key.name or key.id}{' (revoked)' if key.revoked_at else ''}"
+
+    def _state(self, key: Key) -> tuple[KeyState, str | None]:
+        expires_at, models = reach(self._books, key)
+        if key.revoked_at:
+            return "revoked", None
+        if expires_at and expires_at <= self._now:
+            return "expired", None
+        if key.subject and not self._is_granted(key):
+            return "no_role", "No grant gives this person this role any more."
+        if models is not None and not any(model in self._models for model in models):
+            return "no_models", "None of its models is served." if models else "Its maker may use none of its models."
+        if key.tenant:
+            budgets = (self._spending(key.tenant, one) for one in (*self._books.owner_keys(key.id), ""))
+            for tally in (*budgets, Tally("balance", key.tenant)):
+                if (left := self._books.left(tally)) is not None and left <= 0:
+                    return "no_funds", f"Nothing is left of {tally.describe()}. Only bookings and free models work."
+        return "active", None
+
+    def _is_granted(self, key: Key) -> bool:
+        """Only the identity provider knows a person's groups, so any grant to a group may be theirs."""
+        grants = self._oidc.grants if self._oidc and self._oidc.issuer == key.issuer else ()
+        return any(
+            (one.role, one.tenant) == (key.role, key.tenant) and (one.groups or key.subject in one.subjects)
+            for one in grants
+        )
+
+    def _spending(self, tenant: str | None, key_id: str) -> Tally:
+        return Tally("spend", tenant or "", key_id, self._month)
