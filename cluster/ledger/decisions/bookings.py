@@ -100,7 +100,7 @@ class Sale:
         if not booking.is_live or lifecycle.on_time(booking, self.now):
             raise Conflict("booking_ended", f"Booking {booking.id} has ended. Make a new one.")
         self.caller.require_model(booking.model)
-        self.caller.require_own(booking.made_by, "extend only the bookings that it made")
+        self.caller.require_own(self.books.owner_keys(booking.made_by), "extend only the bookings that it made")
         longer = booking.extended(by)
         limits.require_window(self.books, self.now, longer.duration, self.now)
         placed = self._make_room(booking, longer)

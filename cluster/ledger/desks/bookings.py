@@ -174,7 +174,7 @@ class BookingDesk(Desk):
         ending, fees = [], {}
         for name in others or [booking_id]:
             booking = self._find_booking(caller, name)
-            caller.require_own(booking.made_by, "cancel only the bookings that it made")
+            caller.require_own(books.owner_keys(booking.made_by), "cancel only the bookings that it made")
             fees[name] = self._booking_view(booking).cancel_fee_nanos if caller.tenant else 0
             if (yield from bookings.cancel(booking, now, fees[name])):
                 ending.append(booking)

@@ -29,6 +29,7 @@ class BookingView(BaseModel):
     overflow: Overflow | None
     input_tokens_per_s: float | None = Field(description=ALLOWANCE)
     keys: list[str] = Field(description="The only keys that use it, if any are named")
+    owner_keys: list[str] = Field(description="The key that made it, and that key's maker")
     lend: bool = Field(description="Its tenant lets spot work use its whole devices while it is idle")
     series: str | None = Field(description="The id of the first booking of its series")
     state: BookingState
@@ -90,6 +91,7 @@ def booking_view(
     return BookingView(
         **vars(booking) | {"state": "verifying" if booking.is_active and not announced else booking.state},
         kind=booking.kind,
+        owner_keys=list(books.owner_keys(booking.made_by)),
         task=model.task if model else None,
         booked_end=booking.booked_end,
         gpu_type=gpu_type_of(books, booking),

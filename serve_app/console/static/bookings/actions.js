@@ -31,7 +31,7 @@ function summarize(booking) {
 }
 
 export function changes(booking, size = "") {
-  if (!viewer.mayChange || !isLive(booking)) return null;
+  if (!viewer.mayActOn(booking.owner_keys) || !isLive(booking)) return null;
   return [
     action("Extend", () => extend(booking), size),
     action("Cancel", () => orToast(cancel(booking)), `danger ${size}`),
