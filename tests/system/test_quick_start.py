@@ -1,5 +1,9 @@
-"""The README's path, from a wheel installed outside the checkout, with an empty cache and the real model."""
+"""The README's path, with an empty cache and real models.
 
+The wheel is installed outside the checkout with no pins, as `pip install` gives it to users.
+"""
+
+import json
 import re
 import shlex
 import subprocess
@@ -7,6 +11,7 @@ import sys
 import zipfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from tests.support.local_http import LocalHttp
@@ -14,6 +19,7 @@ from tests.support.server import Server
 from tests.support.smol import ANSWER, ANSWER_TOKENS, QUESTION
 
 ROOT = Path(__file__).parents[2]
+EMBEDDINGS = json.loads((ROOT / "tests/fixtures/embeddings/expected.json").read_text())["cases"]
 CHAT = {
     "model": "smol",
     "messages": [{"role": "user", "content": QUESTION}],
@@ -34,11 +40,10 @@ class NoNetwork(LocalHttp):
 
 @pytest.fixture(scope="module")
 def installed(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("installed")
+    folder = tmp_path_factory.mktemp("installed") / ".venv"  # It has the name that the README activates.
     subprocess.run([sys.executable, "-m", "build", "--wheel", "--outdir", folder, ROOT], check=True)
     subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-    pins = ["--constraint", ROOT / "requirements.txt"]
-    subprocess.run([folder / "bin/pip", "install", "--quiet", *pins, *folder.glob("*.whl")], check=True)
+    subprocess.run([folder / "bin/pip", "install", "--quiet", *folder.glob("*.whl")], check=True)
     return folder / "bin/slotbook"
 
 
@@ -54,6 +59,17 @@ def ask(client):
     return raw.headers["x-slotbook-tier"], raw.parse().usage
 
 
+def embed(server):
+    """Adds an embedding model, checks its vectors against the reference, and removes it again."""
+    server.cli("model", "add", "minilm", "Xenova/all-MiniLM-L6-v2", "--set", "task=embed")
+    answer = server.tenant().openai.embeddings.create(model="minilm", input=[case["text"] for case in EMBEDDINGS])
+    vectors, expected = np.array([one.embedding for one in answer.data]), np.array([c["vector"] for c in EMBEDDINGS])
+    assert min((vectors * expected).sum(axis=1) / np.linalg.norm(expected, axis=1)) >= 0.999
+    assert answer.usage.prompt_tokens == sum(len(case["ids"]) for case in EMBEDDINGS)
+    server.cli("model", "remove", "minilm")
+    return answer.usage
+
+
 @pytest.mark.timeout(1800)  # whichever test comes first installs the wheel
 def test_the_wheel_holds_every_file_of_the_console(installed):
     (wheel,) = installed.parents[1].glob("*.whl")
@@ -63,10 +79,11 @@ def test_the_wheel_holds_every_file_of_the_console(installed):
 
 
 @pytest.mark.timeout(1800)  # it downloads about a gigabyte
-def test_a_real_model_under_a_booking_and_again_without_the_network(installed, tmp_path):
+def test_a_real_chat_under_a_booking_and_an_embedding_and_again_without_the_network(installed, tmp_path):
     no_network = NoNetwork()
     offline = {f"{scheme}_proxy": no_network.url for scheme in ("http", "https")} | {"no_proxy": "127.0.0.1"}
-    with Server(tmp_path, command=installed, env={"SLOTBOOK_CACHE_DIR": str(tmp_path / "cache")}) as server:
+    own = {"SLOTBOOK_CACHE_DIR": str(tmp_path / "cache"), "PYTHONPATH": ""}
+    with Server(tmp_path, command=installed, env=own) as server:
         online = server.env
         server.env = online | offline
         assert server.launch().process.wait() == 1
@@ -81,18 +98,20 @@ def test_a_real_model_under_a_booking_and_again_without_the_network(installed, t
         tier, spot = ask(client)
         assert tier == "spot"
         assert server.cli("usage", "--json")["charged_nanos"] == spot.prompt_tokens * 100 + spot.completion_tokens * 200
+        embedded = embed(server)
 
         set_up, first_booking, first_request = in_the_readme(server)
-        script = f"{first_booking}python -c {shlex.quote(first_request)}\necho $OPENAI_API_KEY"
+        script = f"{first_booking}{shlex.quote(sys.executable)} -c {shlex.quote(first_request)}\necho $OPENAI_API_KEY"
         env = server.env | {"SLOTBOOK_URL": server.url}
-        *_, tier, key = subprocess.check_output(["bash", "-ec", script], cwd=ROOT, env=env, text=True).splitlines()
+        output = subprocess.check_output(["bash", "-ec", script], cwd=installed.parents[2], env=env, text=True)
+        *_, tier, key = output.splitlines()
         client = client.with_options(api_key=key)
         (booking,) = server.cli("bookings", "--json")["data"]
         assert (booking["state"], tier, ask(client)) == ("active", "gpu", ("gpu", spot))
         stream = client.chat.completions.create(**CHAT, stream=True)
         assert "".join(chunk.choices[0].delta.content or "" for chunk in stream) == ANSWER
         before = server.cli("usage", "--json")
-        assert (before["requests"], before["input_tokens"]) == (4, 4 * spot.prompt_tokens)
+        assert (before["requests"], before["input_tokens"]) == (5, 4 * spot.prompt_tokens + embedded.prompt_tokens)
         assert (server.stop(), server.processes()) == (0, set())
 
         server.env, no_network.attempts = online | offline, ()

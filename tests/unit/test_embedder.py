@@ -1,11 +1,12 @@
 import asyncio
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from cluster.engines.embedder.batcher import BATCH_TOKENS, Batcher
-from cluster.engines.embedder.encoder import pool, read_recipe
+from cluster.engines.embedder.encoder import pool, read_recipe, read_tokenizer
 
 
 @pytest.mark.parametrize(
@@ -55,3 +56,17 @@ async def test_requests_share_batches_and_a_huge_one_does_not_hold_up_the_rest()
     running.cancel()
     assert finished[-2:] == ["small", "huge"]
     assert max(len(batch) * max(map(len, batch)) for batch in batches) <= BATCH_TOKENS
+
+
+def test_a_tokenizer_neither_truncates_nor_pads_whatever_its_file_says(tmp_path):
+    settings = json.loads((Path(__file__).parents[1] / "fixtures/conversion/llama-3.tokenizer.json").read_text())
+    settings["truncation"] = {"max_length": 4, "stride": 0, "strategy": "LongestFirst", "direction": "Right"}
+    settings["padding"] = {
+        "strategy": {"Fixed": 4},
+        "direction": "Right",
+        "pad_id": 0,
+        "pad_type_id": 0,
+        "pad_token": "",
+    }
+    (tmp_path / "tokenizer.json").write_text(json.dumps(settings))
+    assert [len(one.ids) for one in read_tokenizer(tmp_path).encode_batch(["!", "!" * 9])] == [2, 10]

@@ -23,9 +23,7 @@ class Encoder:
         # Its threads would otherwise spin between batches, on the cores that the gateway needs.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         self.session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
-        self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-        self.tokenizer.no_truncation()  # a text that is too long is refused, never cut short unseen
-        self.tokenizer.no_padding()
+        self.tokenizer = read_tokenizer(folder)
         self.context = min(context, _read(folder / "tokenizer_config.json", {}).get("model_max_length", context))
         self._vocabulary = self.tokenizer.get_vocab_size()
         self._padding = _read(folder / "config.json", {}).get("pad_token_id") or 0
@@ -33,7 +31,7 @@ class Encoder:
 
     def token_ids(self, inputs: Sequence[str | list[int]]) -> list[list[int]]:
         """Raises ValueError for an input that the model cannot take."""
-        encoded = iter(self.tokenizer.encode_batch_fast([one for one in inputs if isinstance(one, str)]))
+        encoded = iter(self.tokenizer.encode_batch([one for one in inputs if isinstance(one, str)]))
         ids = [next(encoded).ids if isinstance(one, str) else one for one in inputs]
         for index, one in enumerate(ids):
             if len(one) > self.context:
@@ -74,6 +72,14 @@ def pool(states: Vectors, mask: NDArray[np.bool_], mode: str) -> Any:
             return np.where(mask[..., None], states, -np.inf).max(axis=1)
         case _:
             return np.einsum("btd,bt->bd", states, mask.astype(states.dtype)) / lengths[:, None]
+
+
+def read_tokenizer(folder: Path) -> Any:
+    """Returns a tokenizer that neither pads nor truncates, so that a long text is refused instead of cut short."""
+    settings = json.loads((folder / "tokenizer.json").read_bytes()) | {"padding": None, "truncation": None}
+    tokenizer = Tokenizer.from_str(json.dumps(settings))
+    # From tokenizers 1.0 on, only a compiled tokenizer encodes. The `vllm` extra still needs an earlier release.
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
 
 
 def read_recipe(folder: Path) -> tuple[str, bool]:
