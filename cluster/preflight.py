@@ -18,7 +18,7 @@ from cluster.models.facts import Facts
 from cluster.models.prepare import inspect_for
 from cluster.models.store import ModelStore
 from cluster.paths import Paths
-from cluster.ray_head import has_fast_path
+from cluster.ports import PortClaims
 from cluster.reconcile.floor import Floor
 from cluster.runtime.status import DeviceStatus
 from cluster.units import MIB, format_size
@@ -55,18 +55,13 @@ def require_free_port(host: str, port: int, host_key: str = "--host", port_key: 
 
 
 @contextmanager
-def claim_port(host: str, port: int) -> Iterator[None]:
-    """HAProxy listens only much later, and then shares a port with any other HAProxy rather than fail."""
+def claim_port(host: str, port: int) -> Iterator[PortClaims]:
+    """Claims the endpoint's port. Ray's own ports join the claims that it gives."""
     require_free_port(host, port)
-    with socket.socket(socket.AF_UNIX) as claim:
-        try:
-            if has_fast_path(host):
-                claim.bind(f"\0slotbook-port-{port}")  # like the port, it belongs to the network namespace
-        except OSError:
-            raise SlotbookError(
-                f"Another Slotbook is starting on port {port}. Stop it, or choose another with --port."
-            ) from None
-        yield
+    with PortClaims() as claims:
+        if not claims.claim(host, port):
+            raise SlotbookError(f"Another Slotbook is starting on port {port}. Stop it, or choose another with --port.")
+        yield claims
 
 
 def require_room(folder: Path) -> int:

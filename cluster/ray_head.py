@@ -3,13 +3,12 @@
 import logging
 import os
 import secrets
-import socket
 import sys
-import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -18,11 +17,14 @@ from cluster import files
 from cluster.errors import SlotbookError
 from cluster.nodes.checks import longest_silence_s
 from cluster.paths import Paths
+from cluster.ports import PortClaims
 from cluster.processes import is_alive
+from cluster.proxy_limits import HOOK, PROXY_HOOK
 from cluster.units import MIB
 
 _VITAL = ("gcs_server", "raylet")
-_HOOK = "serve_app.serve_hook:middlewares"
+_FAST_PATH_HOOK = "serve_app.serve_hook:middlewares"
+_GATEWAY_PORTS = 100
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ def has_fast_path(host: str) -> bool:
     return sys.platform == "linux" and host in ("127.0.0.1", "0.0.0.0")
 
 
-def ray_environment(paths: Paths, host: str, port: int, longest_run: timedelta) -> dict[str, str]:
+def ray_environment(paths: Paths, host: str, longest_run: timedelta) -> dict[str, str]:
     """Ray reads these when it is first imported."""
     home = paths.run / "home"
     files.replace(home / "ray_bootstrap_config.yaml", b"{}\n")
@@ -70,7 +72,7 @@ def ray_environment(paths: Paths, host: str, port: int, longest_run: timedelta) 
         "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
         "RAY_SERVE_ENABLE_HA_PROXY": str(int(has_fast_path(host))),
         "RAY_SERVE_ENABLE_DIRECT_INGRESS": str(int(has_fast_path(host))),
-        **({"RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": _HOOK} if has_fast_path(host) else {}),
+        HOOK: _FAST_PATH_HOOK if has_fast_path(host) else PROXY_HOOK,
         # One thread outruns the gateway. For metrics of its own, HAProxy has Python parse a line per request.
         "RAY_SERVE_HAPROXY_NBTHREAD": "1",
         "RAY_SERVE_HAPROXY_METRICS_ENABLED": "0",
@@ -78,8 +80,6 @@ def ray_environment(paths: Paths, host: str, port: int, longest_run: timedelta) 
         "RAY_SERVE_HAPROXY_TIMEOUT_CLIENT_S": str(int(longest_run.total_seconds()) + 3600),
         "RAY_SERVE_HAPROXY_TIMEOUT_SERVER_S": str(longest_silence_s(longest_run)),
         # Defaults that two installations on one machine would share, and so mix their traffic.
-        "RAY_SERVE_HAPROXY_METRICS_PORT": str(_free_port(9101, port)),
-        "RAY_SERVE_FALLBACK_PROXY_HTTP_PORT": str(_free_port(20_000 + zlib.crc32(bytes(paths.state)) % 9_000, port)),
         "RAY_SERVE_HAPROXY_CONFIG_FILE_LOC": str(proxy / "haproxy.cfg"),
         "RAY_SERVE_HAPROXY_SERVER_STATE_BASE": str(proxy),
         "RAY_SERVE_HAPROXY_SERVER_STATE_FILE": str(proxy / "state"),
@@ -91,19 +91,42 @@ def ray_environment(paths: Paths, host: str, port: int, longest_run: timedelta) 
     }
 
 
+def port_environment(claims: PortClaims, endpoint: int) -> dict[str, str]:
+    """Claims a port for each listener of Ray's whose default two installations on one machine would share."""
+    first_free = partial(claims.first_free, endpoint=endpoint)
+    # A gateway that is replaced gets the next port of a range. In a shared range, HAProxy could pass requests to
+    # another installation's gateway, which had taken the port of one that died.
+    gateways = first_free(range(30_000, 32_700, _GATEWAY_PORTS))
+    ports = {
+        "RAY_SERVE_DIRECT_INGRESS_MIN_HTTP_PORT": gateways,
+        "RAY_SERVE_DIRECT_INGRESS_MAX_HTTP_PORT": gateways + _GATEWAY_PORTS,
+        "RAY_SERVE_FALLBACK_PROXY_HTTP_PORT": first_free(range(20_000, 20_100)),
+        "RAY_SERVE_HAPROXY_METRICS_PORT": first_free(range(9101, 9201)),
+        "AUTOSCALER_METRIC_PORT": first_free(range(44_217, 44_317)),
+        "DASHBOARD_METRIC_PORT": first_free(range(44_227, 44_327)),
+    }
+    # By default a port rests for longer than the longest run, and a gateway that kept failing would use the range up.
+    return {name: str(port) for name, port in ports.items()} | {"RAY_SERVE_PORT_QUARANTINE_S": "60"}
+
+
 @contextmanager
-def embedded_head(paths: Paths, host: str, port: int, *, gpus: int, longest_run: timedelta) -> Iterator[Head]:
+def embedded_head(
+    paths: Paths, host: str, port: int, claims: PortClaims, *, gpus: int, longest_run: timedelta
+) -> Iterator[Head]:
     assert "ray" not in sys.modules, "Ray was imported before its settings were in place"
     real_home = str(Path.home())
     for name in ("RAY_ADDRESS", "RAY_AUTH_TOKEN", "CUDA_VISIBLE_DEVICES"):
         os.environ.pop(name, None)  # engines are given their GPUs by UUID
-    os.environ.update(ray_environment(paths, host, port, longest_run))
+    os.environ.update(ray_environment(paths, host, longest_run) | port_environment(claims, port))
     os.chdir(paths.run)  # Ray puts this folder on its workers' import path
     import ray
+    from ray._private import parameter
 
     from cluster import serving
 
     serving.hush()
+    # `ray.init` has no argument for the port of the dashboard's agent, which is otherwise always 52365.
+    parameter.RayParams = partial(parameter.RayParams, dashboard_agent_listen_port=0)  # type: ignore[misc, assignment]
     try:
         context = ray.init(
             address="local",
@@ -112,7 +135,7 @@ def embedded_head(paths: Paths, host: str, port: int, *, gpus: int, longest_run:
             object_store_memory=80 * MIB,  # the least that Ray takes: no token passes through it
             include_dashboard=True,
             dashboard_host="127.0.0.1",
-            dashboard_port=_free_port(8265, port),
+            dashboard_port=claims.first_free(range(8265, 8365), endpoint=port),
             log_to_driver=False,
             logging_level=logging.ERROR,
             runtime_env={"env_vars": {"HOME": real_home}},
@@ -127,11 +150,3 @@ def embedded_head(paths: Paths, host: str, port: int, *, gpus: int, longest_run:
     finally:
         os.environ["HOME"] = real_home
         ray.shutdown()
-
-
-def _free_port(first: int, endpoints: int) -> int:
-    """Not one that the system picks: it would soon hand the same one to a worker of Ray's."""
-    for port in (port for port in range(first, first + 100) if port != endpoints):
-        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
-            return port
-    raise SlotbookError(f"Ray needs a free port from {first} to {first + 99}. Free one of them.")

@@ -3,6 +3,7 @@
 import asyncio
 import importlib
 import logging
+import os
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -11,10 +12,11 @@ import ray
 from ray import serve
 from ray.exceptions import RayError
 from ray.serve._private.common import DeploymentID
-from ray.serve._private.constants import SERVE_NAMESPACE
+from ray.serve._private.constants import RAY_SERVE_ENABLE_DIRECT_INGRESS, SERVE_NAMESPACE
 from ray.serve._private.exceptions import DeploymentIsBeingDeletedError
 from ray.serve.context import _get_global_client
 
+from cluster import proxy_limits
 from cluster.config import Config
 from cluster.errors import SlotbookError
 from cluster.nodes.home import Home
@@ -69,8 +71,12 @@ async def start(
     target = serve.RunTarget(application, NAME, logging_config=_QUIET, external_scaler_enabled=count is not None)
 
     def deploy() -> None:
-        if not _client():  # its address and its logging are everyone's
-            serve.start(http_options={"host": host, "port": port}, logging_config=_QUIET)
+        if not _client():  # its address, its limits and its logging are everyone's
+            serve.start(
+                http_options={"host": host, "port": port, "keep_alive_timeout_s": proxy_limits.IDLE_WITHIN_S},
+                controller_options={"runtime_env": {"env_vars": _proxy_environment(config)}},
+                logging_config=_QUIET,
+            )
         serve.run_many([target], wait_for_applications_running=wait)
 
     try:
@@ -80,6 +86,16 @@ async def start(
         raise SlotbookError(
             f"Ray Serve did not start: {cause} Free the address or cause named, and try again."
         ) from error
+
+
+def _proxy_environment(config: Config) -> dict[str, str]:
+    """Returns settings for Serve's controller. Its proxies inherit them on every node, however Ray was started."""
+    settings = proxy_limits.haproxy_environment(os.environ)
+    # The hook imports Slotbook. A node without Slotbook's labels may lack that, and so may another application's
+    # replica, which calls the hook when it has a port of its own.
+    if not (config.cluster.node_labels or RAY_SERVE_ENABLE_DIRECT_INGRESS or proxy_limits.HOOK in os.environ):
+        settings[proxy_limits.HOOK] = proxy_limits.PROXY_HOOK
+    return settings
 
 
 async def scale(count: int) -> None:

@@ -202,12 +202,13 @@ class RayCluster:
 
     def _environment(self, node: Node) -> dict[str, str]:
         (paths := self._ray_paths(node)).run.mkdir(mode=0o700, exist_ok=True)
-        settings = ray_environment(paths, "127.0.0.1", node.port, self._longest_run)
+        settings = ray_environment(paths, "127.0.0.1", self._longest_run)
         if node.enter:  # its namespace keeps it in
             del settings["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"]
         elif node is not self.head:
             settings["RAY_SERVE_WORKER_PROXY_HTTP_PORT"] = str(node.port)
         settings["RAY_SERVE_HAPROXY_METRICS_PORT"] = str(node.port + 1000)
+        settings["RAY_SERVE_FALLBACK_PROXY_HTTP_PORT"] = str(self.head.port + 3000)
         return self._env | settings | processes.mark(_MARK, node.mark) | {"PYTHONUNBUFFERED": "1"}
 
     def _ray_paths(self, node: Node) -> Paths:

@@ -1,13 +1,28 @@
-"""Middleware that Ray Serve puts in front of its own handling of a request."""
+"""What Ray Serve calls in a proxy or a gateway before it starts uvicorn there. Each hook returns middleware."""
+
+import resource
 
 from starlette.middleware import Middleware
 from starlette.types import ASGIApp, Receive, Scope, Send
+from uvicorn.config import HTTP_PROTOCOLS
+
+from cluster.proxy_limits import OPEN_FILES
+from serve_app.header_deadline import HeaderDeadlineProtocol
 
 _UNWATCHED = (b"x-request-disconnect-disabled", b"?1")
 
 
+def limit_connections() -> list[Middleware]:
+    """Keeps connections that send nothing from using up this process's file descriptors."""
+    HTTP_PROTOCOLS["auto"] = HeaderDeadlineProtocol  # type: ignore[assignment]  # Serve has no setting for it.
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, OPEN_FILES)), hard))  # `ray start` leaves it low.
+    return []
+
+
 def middlewares() -> list[Middleware]:
-    return [Middleware(_unwatched)]
+    """This is the hook for the fast path, where Slotbook is Serve's only application."""
+    return [*limit_connections(), Middleware(_unwatched)]
 
 
 def _unwatched(app: ASGIApp) -> ASGIApp:

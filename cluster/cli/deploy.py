@@ -66,7 +66,9 @@ async def _deploy(config: Config, dashboard: str | None) -> None:
         preflight.require_provider_keys(config.models)
         preflight.require_oidc_secret(config.oidc)
         require_secrets(config.webhooks)
-        if not await serving.address():
+        if await serving.address():
+            note("Warning: Ray Serve already runs, so Slotbook cannot limit how long its proxies wait for a request.")
+        else:
             preflight.require_free_port(host, port, "cluster.host", "cluster.port")
         has_key = open_for_serving(config, paths).status.operator_key is not None
         operator_key, key_place = state_dir.operator_key(paths, make=not has_key)

@@ -42,7 +42,7 @@ def run(config_file: Path | None, state: Path | None, host: str, port: int, simu
     log_to_terminal()
     config, paths, command = load_config(config_file), Paths.find(state), this_command()
     host = preflight.listening_address(host)
-    with state_dir.claim(paths), state_dir.run_folder(paths), preflight.claim_port(host, port):
+    with state_dir.claim(paths), state_dir.run_folder(paths), preflight.claim_port(host, port) as claims:
         preflight.require_room(paths.run)
         books = open_for_serving(config, paths)
         operator_key, key_place = state_dir.operator_key(paths, make=books.status.operator_key is None)
@@ -61,7 +61,8 @@ def run(config_file: Path | None, state: Path | None, host: str, port: int, simu
         if not has_fast_path(host):
             note("Serving through Ray Serve's slower proxy. The fast path needs Linux and --host 127.0.0.1 or 0.0.0.0.")
         note("Starting Ray")
-        with janitor(), embedded_head(paths, host, port, gpus=gpus, longest_run=config.gateway.run_timeout) as head:
+        longest_run = config.gateway.run_timeout
+        with janitor(), embedded_head(paths, host, port, claims, gpus=gpus, longest_run=longest_run) as head:
             from cluster.embedded import EmbeddedDriver  # it imports Ray, which must come after Ray's settings
 
             server.announce(paths.run)

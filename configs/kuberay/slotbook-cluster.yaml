@@ -44,6 +44,8 @@ data:
   RAY_SERVE_HAPROXY_TIMEOUT_CLIENT_S: "5400"
   RAY_SERVE_HAPROXY_NBTHREAD: "1"
   RAY_SERVE_HAPROXY_METRICS_ENABLED: "0"
+  # `deploy` gives the endpoint a deadline for headers. This gives one to the ports behind it too.
+  RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH: serve_app.serve_hook:limit_connections
   # Its default is UDP, for which HAProxy opens a socket on every interface.
   RAY_SERVE_HAPROXY_LOG_TARGET: /tmp/haproxy-serve/syslog
 ---

@@ -62,7 +62,9 @@ class Server:
         return self
 
     def start(self, *command):
-        self.launch(*command)
+        return self.launch(*command).wait_until_ready()
+
+    def wait_until_ready(self):
         while "Slotbook is ready" not in self.output:  # downloads take as long as they take
             try:
                 self.process.wait(0.1)

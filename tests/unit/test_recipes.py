@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from ruamel.yaml import YAML
 
+from cluster import proxy_limits
 from cluster.config_file import load_config
 from cluster.nodes import checks, ray_nodes
 
@@ -73,6 +74,10 @@ def test_deploy_finds_nothing_missing_and_warns_of_nothing(recipe):
 def test_every_node_reports_no_usage_and_numbers_gpus_as_nvml_does(recipe):
     for settings in recipe[1]:
         assert (settings["RAY_USAGE_STATS_ENABLED"], settings["CUDA_DEVICE_ORDER"]) == ("0", "PCI_BUS_ID")
+
+
+def test_every_node_gives_the_ports_behind_haproxy_a_deadline_for_headers(recipe):
+    assert {settings[proxy_limits.HOOK] for settings in recipe[1]} == {proxy_limits.PROXY_HOOK}
 
 
 @pytest.mark.parametrize("name", ["head", "worker"])

@@ -1,0 +1,6 @@
+from tests.support.idle_connections import assert_it_answers_beside_idle_connections_and_closes_them, slow_requests
+
+
+def test_haproxy_closes_idle_connections_and_no_slow_request(server, tenant):
+    with slow_requests(tenant):
+        assert_it_answers_beside_idle_connections_and_closes_them(server.url)
