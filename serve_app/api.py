@@ -49,7 +49,9 @@ async def healthz() -> dict[str, str]:
 
 async def readyz(gateway: TheGateway) -> dict[str, str]:
     if not gateway.is_ready:
-        raise Unavailable("not_ready", "Slotbook is starting or stopping.")
+        raise Unavailable(
+            "not_ready", "Slotbook is starting or stopping, or this gateway has failed or lost the ledger."
+        )
     return {"status": "ready"}
 
 

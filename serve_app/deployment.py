@@ -33,6 +33,7 @@ class _Ingress:
         self._gateway: Any = None
         self._unwanted_since_s: float | None = None
         self._is_dismissed = False
+        self._failure: str | None = None
 
     async def __serve_build_asgi_app__(self) -> Any:
         # Built inside the replica, since an application with live state cannot be pickled.
@@ -53,7 +54,12 @@ class _Ingress:
         return App(self._gateway, actors.Nodes(), open_run_store(self._config.ledger, home.paths.runs))
 
     async def check_health(self) -> None:
-        """The only way to have Serve stop this one and no other. It waits for a moment with nothing to cut short."""
+        """Fails to have Serve stop this gateway and no other. Serve acts on three failures in a row."""
+        if self._gateway and (fault := self._failure or self._gateway.fault):
+            self._failure = fault
+            self._gateway.give_up()
+            raise SlotbookError(fault)
+        # A gateway that is only unwanted waits for a moment with nothing to cut short.
         gateway, now_s = self._gateway, time.monotonic()
         self._unwanted_since_s = (self._unwanted_since_s or now_s) if gateway and gateway.is_unwanted else None
         if self._unwanted_since_s:
@@ -63,7 +69,8 @@ class _Ingress:
                 raise SlotbookError("Slotbook has given this node back.")
 
     async def __del__(self) -> None:
-        while self._gateway and self._gateway.unfinished:  # Serve bounds this
+        # Serve bounds this. A gateway that has failed may never ship its journal, so it leaves that to the next.
+        while self._gateway and self._gateway.unfinished and not self._failure:
             await self._gateway.flush_own_usage()
             await asyncio.sleep(0.1)
 

@@ -6,6 +6,7 @@ Requests read only what is here, so a warm one waits for no actor.
 import asyncio
 import hmac
 import itertools
+import logging
 import math
 import socket
 import time
@@ -13,12 +14,13 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
+from typing import TypeVar
 
 from cluster.clock import Clock, LedgerClock, utc_now
-from cluster.errors import Unavailable
+from cluster.errors import Refusal, Unavailable
 from cluster.ledger.actor import Ledger
 from cluster.ledger.callers import Caller, new_id
-from cluster.ledger.messages import LEASE_S, Peer, Report, Snapshot
+from cluster.ledger.messages import LEASE_S, Peer, Report, Snapshot, Version
 from cluster.paths import Paths
 from cluster.waiting import within
 from serve_app.admission.directory import Directory
@@ -29,7 +31,7 @@ from serve_app.gates import Gates
 from serve_app.holders import Holders
 from serve_app.inference.attempts import Suspects
 from serve_app.journal import Journal
-from serve_app.loops import forever
+from serve_app.loops import Loops
 from serve_app.metrics.counts import Counts
 from serve_app.peers.client import Peers
 from serve_app.peers.guests import Guests
@@ -39,16 +41,23 @@ from serve_app.prober import Prober
 from serve_app.read_batcher import ReadBatcher
 from serve_app.upstreams import Upstreams
 
+logger = logging.getLogger(__name__)
+
 _REPORT_EVERY_S = 0.25
 _REPORT_AT_MOST_EVERY_S = 0.02
 _SHIP_EVERY_S = 5
 """Each batch is a record of the log, for ever. A report has what is newer shipped first."""
 _ANSWER_WITHIN_S = 10
+_ASK_AGAIN_S = 0.25
+_IN_CONTACT_S = 2
 _FLUSH_WITHIN_S = 1.5
 
 _NO_LEDGER = ("ledger_unavailable", "The ledger is not answering. Try again shortly.")
 _STALLED = ("ledger_unwritable", "The ledger cannot be written, so no money can be set aside. Try again later.")
 _DRAINING = ("draining", "Slotbook is stopping.")
+_BROKEN = ("restarting", "This gateway has failed, and is being replaced. Try again shortly.")
+
+T = TypeVar("T")
 
 
 class Gateway:
@@ -87,31 +96,37 @@ class Gateway:
         self.suspects = Suspects()
         self.born_s = time.monotonic()
         self._snapshot: Snapshot | None = None
+        self._applied: Version | None = None
+        """The version of the last snapshot that was applied in full."""
         self._heard_s = -math.inf
         self._shipped_s = 0.0
         self._numbers = itertools.count(1)
         self._in_contact = self._was_ready = False
         self._flushes: list[asyncio.Event] = []
-        loops = (
-            self._watch,
-            self._report,
-            self.journal.sync_forever,
-            self.holders.look_after,
-            self.prober.probe_forever,
-            self._inspector.inspect_forever,
-            *([self._port.serve_forever] if self._port else []),
-        )
-        self._tasks = [asyncio.create_task(forever(loop)) for loop in loops]
+        self.loops = Loops()
+        # A replacement would get no snapshot from an absent ledger either, so only time in contact counts.
+        self.loops.repeat("applying snapshots", self._watch, is_due=lambda: self.silence_s < _IN_CONTACT_S)
+        self.loops.repeat("reporting to the ledger", self._report)
+        self.loops.run("syncing the journal", self.journal.sync_forever)
+        self.loops.repeat("moving requests", self.holders.look_after)
+        self.loops.run("probing replicas", self.prober.probe_forever)
+        self.loops.run("checking replicas", self._inspector.inspect_forever)
+        if self._port:
+            self.loops.run("serving its peers", self._port.serve_forever)
 
     def keep_repeating(self, turn: Callable[[], Awaitable[None]]) -> None:
-        self._tasks.append(asyncio.create_task(forever(turn)))
+        """For work that may fail for as long as a disk or a bucket does, which no replacement would cure."""
+        self.loops.repeat("housekeeping", turn, is_due=lambda: False)
+
+    def give_up(self) -> None:
+        """Ends every request at once. The node's next gateway cannot start while this one waits for them."""
+        self.dispatcher.turn_away(Unavailable(*_BROKEN), running_too=True)
 
     async def close(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.wait(self._tasks)
+        await self.loops.close()
         await self.upstreams.close()
         await self.peers.close()
+        self.journal.close()
 
     @property
     def unfinished(self) -> int:
@@ -136,9 +151,15 @@ class Gateway:
         return time.monotonic() - self._heard_s
 
     @property
+    def fault(self) -> str | None:
+        """Why this gateway must be replaced. An absent ledger is no reason."""
+        node = f" on {self.directory.node}" if self.directory.node else ""
+        return self.loops.fault and f"The gateway{node} {self.loops.fault}. Its gateway.jsonl has the cause."
+
+    @property
     def is_ready(self) -> bool:
-        """Once ready it stays so, until it drains or is cut off."""
-        if (snapshot := self._snapshot) is None or self._is_cut_off:
+        """Once ready it stays so, until it drains, fails or is cut off."""
+        if (snapshot := self._snapshot) is None or self._is_cut_off or self.loops.fault:
             return False
         self._was_ready |= snapshot.settled and self.journal.is_replayed and self.prober.has_probed_providers
         return self._was_ready and not snapshot.draining
@@ -166,8 +187,9 @@ class Gateway:
     def require_open(self, *, booked: bool) -> None:
         if self.snapshot.draining:
             raise Unavailable(*_DRAINING)
-        # A booking is paid for by time, so its requests need not wait for a disk.
-        if self.journal.is_full or not (booked or self.journal.is_on_disk):
+        if self.loops.fault:
+            raise Unavailable(*_BROKEN)
+        if not self.journal.reserve(self.runs_under_way, booked=booked):
             raise Unavailable("usage_unrecorded", "Usage cannot be recorded; the server's disk may be full.")
 
     async def flush_usage(self) -> None:
@@ -201,16 +223,21 @@ class Gateway:
         return password((self.last_snapshot if even_cut_off else self.snapshot).secret, self.id)
 
     async def _watch(self) -> None:
-        async with asyncio.timeout(_ANSWER_WITHIN_S):
-            snapshot = await self.ledger.watch(self._snapshot.version if self._snapshot else None)
-        if snapshot is None:
-            return
+        while True:
+            with suppress(_NoAnswer):
+                if snapshot := await _ask(self.ledger.watch(self._applied)):
+                    await self._apply(snapshot)
+                return
+            await asyncio.sleep(_ASK_AGAIN_S)
+
+    async def _apply(self, snapshot: Snapshot) -> None:
         self._snapshot, self.holders.routes, self.peers.secret = snapshot, snapshot.routes, snapshot.secret
         self.directory.ledger_node = snapshot.ledger_node or self.directory.node
         own = {model: self.directory.own_part(route) for model, route in snapshot.routes.items()}
         self.dispatcher.update(own, snapshot.limits, snapshot.callers.values())
         if snapshot.draining:
             self.dispatcher.turn_away(Unavailable(*_DRAINING), running_too=snapshot.stopping)
+        self._applied = snapshot.version
         self._report_now.set()
         await self.upstreams.keep_only(replica for route in own.values() for replica in route.replicas)
 
@@ -223,15 +250,17 @@ class Gateway:
         flushes, self._flushes = self._flushes, []
         report, sent_s = self._compose(ship=bool(flushes)), time.monotonic()
         try:
-            async with asyncio.timeout(_ANSWER_WITHIN_S):
-                answer = await self.ledger.report(report)
-        except Exception:
-            self._in_contact = False
-            self.funds.answer({}, Unavailable(*_NO_LEDGER))
-            raise
+            answer = await _ask(self.ledger.report(report))
+        except _NoAnswer:
+            answer = None
         finally:
             for flushed in flushes:
                 flushed.set()
+        if answer is None:
+            self._in_contact = False
+            self.funds.answer({}, Unavailable(*_NO_LEDGER))
+            await asyncio.sleep(_ASK_AGAIN_S)
+            return
         self._in_contact, self._heard_s = True, sent_s
         self.clock.follow(answer.now, time.monotonic() - sent_s)
         if answer.peers is not None:
@@ -254,7 +283,7 @@ class Gateway:
             usage, self._shipped_s = self.journal.next_batch(), now_s
         return Report(
             gateway=self.id,
-            version=snapshot.version if snapshot else None,
+            version=self._applied,
             number=next(self._numbers),
             node=self.directory.node or None,
             peer=Peer(self.id, self.directory.node, self._port.url, self.dispatcher.rooms()) if self._port else None,
@@ -271,7 +300,20 @@ class Gateway:
             provider_faults=dict(self.prober.provider_faults),
             unfinished=self.unfinished,
             ready=self.is_ready,
+            faults=(*self.journal.faults(), *filter(None, [self.fault])),
         )
+
+
+class _NoAnswer(Exception):
+    """The ledger is away or has failed, which says nothing of this gateway's health."""
+
+
+async def _ask(call: Awaitable[T]) -> T:
+    try:
+        return await within(_ANSWER_WITHIN_S, call)
+    except Exception as error:
+        logger.warning("The ledger did not answer: %r", error, exc_info=not isinstance(error, Refusal | TimeoutError))
+        raise _NoAnswer from None
 
 
 @lru_cache(maxsize=4096)

@@ -219,6 +219,7 @@ class Ledger(TenantDesk, SignInDesk, FeedDesk, AuditDesk, ReportDesk, FigureDesk
         desired = super()._desired()
         faults = (
             *desired.faults,
+            *self._gateways.faults(self._clock()),
             *self._notifier.faults,
             *([_NO_DRIVER] if self._is_driverless else self._driver_faults),
         )

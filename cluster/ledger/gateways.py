@@ -109,6 +109,9 @@ class Gateways:
     def provider_faults(self, now: datetime) -> dict[str, str]:
         return {replica: fault for report in self.live(now) for replica, fault in report.provider_faults.items()}
 
+    def faults(self, now: datetime) -> list[str]:
+        return [fault for report in self.live(now) for fault in report.faults]
+
     def waiting_s(self, now: datetime) -> Mapping[str, float]:
         longest: dict[str, float] = {}
         for report in self.live(now):

@@ -205,6 +205,8 @@ class Report:
     unfinished: int = 0
     """Requests under way, and runs not yet shipped."""
     ready: bool = False
+    faults: tuple[str, ...] = ()
+    """What is wrong with the gateway itself, or with its journal."""
 
 
 class Answer(NamedTuple):

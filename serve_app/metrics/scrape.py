@@ -75,7 +75,7 @@ def _own_figures(gateway: Gateway) -> list[Figure]:
         Figure("gateway_ledger_silence_seconds", (), min(gateway.silence_s, now_s - gateway.born_s)),
         Figure("usage_unshipped_runs", (), journal.unshipped),
         Figure("usage_unshipped_seconds", (), journal.waited_s),
-        Figure("journal_writable", (), int(journal.is_on_disk and not journal.is_full)),
+        Figure("journal_writable", (), int(journal.is_writable)),
         *gateway.counts.figures(models),
         *(figure for model in models for figure in _of_pool(gateway.dispatcher.pool(model), now_s)),
     )

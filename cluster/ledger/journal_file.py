@@ -1,0 +1,96 @@
+"""The format of a gateway's usage journal, and what can be read from a damaged one.
+
+A line is a run in JSON, with its position in the journal and a checksum as its last fields. The ledger recognises a
+repeat by that position, so damage to one line must not move the others. The spaces after the last line reserve disk
+space for the runs that are under way.
+"""
+
+import re
+import zlib
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from pydantic import ValidationError
+
+from cluster.errors import explain
+from cluster.ledger.records import Run
+from cluster.paths import Paths
+
+SUFFIX = ".jsonl"
+DAMAGED_SUFFIX = ".damaged"
+"""A damaged journal is kept under this suffix once its whole lines are booked."""
+PADDING = b" "
+
+_START = b'{"id":'
+_CHECKED_LINE = re.compile(rb'((.*),"position":(\d+)),"crc32":(\d+)\}')
+
+
+class Contents(NamedTuple):
+    runs: dict[int, Run]
+    """The runs that are whole, by position."""
+    is_damaged: bool
+
+
+def encode(position: int, run: Run) -> bytes:
+    fields = b'%b,"position":%d' % (run.model_dump_json(exclude_defaults=True).encode()[:-1], position)
+    return b'%b,"crc32":%d}\n' % (fields, zlib.crc32(fields))
+
+
+def decode(content: bytes) -> Contents:
+    runs: dict[int, Run] = {}
+    following, damaged, is_damaged = 0, bytearray(), False
+    # Splitting before each run too finds both of two lines whose newline was destroyed.
+    for line in filter(None, content.rstrip(PADDING).replace(_START, b"\n" + _START).split(b"\n")):
+        end = line.rfind(b"}") + 1
+        position, run = _decode_line(line[:end])
+        if run:
+            position = following + _runs_in(damaged, len(line)) if position is None else position
+            is_damaged |= bool(damaged) or position != following or end < len(line)
+            runs[position], following, damaged = run, position + 1, bytearray()
+        else:
+            damaged += line
+    return Contents(dict(sorted(runs.items())), is_damaged or bool(damaged))
+
+
+def damage_message(path: Path) -> str:
+    return (
+        f"The usage journal {path.with_suffix('')}.* is damaged. Each whole line of it is billed once, and the "
+        "requests in the damaged ones may not be. Once its name ends in .damaged, move it elsewhere to clear this."
+    )
+
+
+def unreadable_message(error: OSError) -> str:
+    return f"A usage journal cannot be read, so its requests are not billed yet. {explain(error)}"
+
+
+def damage_in(paths: Paths) -> Iterator[str]:
+    """Describes each damaged journal in a state directory, of whichever node."""
+    for folder in (paths.journals, *sorted(paths.state.glob(f"nodes/*/{paths.journals.name}"))):
+        for path in sorted(folder.glob(f"*{SUFFIX}")):
+            try:
+                # A gateway may be in the middle of a line, which is whole at the second reading.
+                if all(decode(path.read_bytes()).is_damaged for _ in range(2)):
+                    yield damage_message(path)
+            except FileNotFoundError:
+                pass  # A gateway has just finished with it.
+            except OSError as error:
+                yield unreadable_message(error)
+        yield from map(damage_message, sorted(folder.glob(f"*{DAMAGED_SUFFIX}")))
+
+
+def _decode_line(line: bytes) -> tuple[int | None, Run | None]:
+    """The lines of the first release have neither a position nor a checksum."""
+    with suppress(ValidationError):
+        if not (found := _CHECKED_LINE.fullmatch(line)):
+            return None, Run.model_validate_json(line)
+        if b"%d" % zlib.crc32(found[1]) == found[4]:
+            return int(found[3]), Run.model_validate_json(found[2] + b"}")
+    return None, None
+
+
+def _runs_in(damaged: bytearray, line_bytes: int) -> int:
+    """How many lines without a position these bytes were. Counting too many could bill a later run twice."""
+    by_fields = max(damaged.count(field) for field in (b'"id":', b'"tenant":', b'"outcome":'))
+    return max(by_fields, round(len(damaged) / line_bytes))
