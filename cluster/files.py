@@ -19,6 +19,13 @@ def create(path: Path, content: bytes) -> None:
         path.hardlink_to(staged)
 
 
+def overwrite(path: Path, content: bytes) -> None:
+    """Writes in place, so it needs no sync and no new space. A power cut may leave it stale or torn."""
+    with open(path, "r+b", opener=lambda name, flags: os.open(name, flags | os.O_CREAT, 0o600)) as file:
+        file.write(content)
+        file.truncate()
+
+
 def keep_from_cleaners(folder: Path) -> None:
     """While this process lives. systemd-tmpfiles deletes what is old in /tmp, unless its folder is locked."""
     fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_SH)

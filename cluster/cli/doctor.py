@@ -15,7 +15,7 @@ from cluster.config_file import load_config
 from cluster.devices.node import find_devices
 from cluster.engines.adapters import ADAPTERS
 from cluster.errors import SlotbookError, explain
-from cluster.ledger import location
+from cluster.ledger import journal_file, location
 from cluster.ledger.projection import Projection
 from cluster.ledger.reader import Reader
 from cluster.ledger.stores import open_store, require_no_overwrites
@@ -68,6 +68,7 @@ def _checks(
     yield "cache", partial(_disk, paths.cache)
     yield "temporary files", partial(_disk, paths.run.parent)
     yield "ledger", partial(_ledger, config, paths)
+    yield "usage journals", partial(_journals, paths)
     yield f"port {port}", partial(_port, host, port, serving)
     yield "hub token", _hub_token
     if any(provider.api_key_env for model in config.models for provider in model.providers):
@@ -105,8 +106,13 @@ def _ledger(config: Config, paths: Paths) -> Outcome:
     if config.ledger.url:
         require_no_overwrites(store)
     reader = Reader(store, Projection(paths.projection, read_only=True))
-    reader.audit_recent()
+    reader.check_skipped()
     return "ok", f"{reader.log.position.number} records in {store}"
+
+
+def _journals(paths: Paths) -> Outcome:
+    damage = list(journal_file.damage_in(paths))
+    return ("failed", " ".join(damage)) if damage else ("ok", "none is damaged")
 
 
 def _port(host: str, port: int, serving: bool) -> Outcome:

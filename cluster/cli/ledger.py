@@ -18,7 +18,7 @@ Endpoint = Annotated[str | None, typer.Option(help="Of that bucket's server.", s
 
 @ledger.command()
 def verify(state_dir: StateDir = None, config: ItsConfig = None) -> None:
-    """Replay the log, and check its checksums and invariants.
+    """Replay the log, and check its checksums, its invariants and the usage journals.
 
     $ slotbook ledger verify --state-dir /var/lib/slotbook
     """
@@ -52,3 +52,21 @@ def restore(source: Place, state_dir: StateDir = None, config: ItsConfig = None,
     from cluster.cli import ledger_work
 
     ledger_work.restore(config, state_dir, source, endpoint)
+
+
+@ledger.command()
+def repair(
+    state_dir: StateDir = None,
+    config: ItsConfig = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would be recovered and lost.")] = False,
+) -> None:
+    """Recover what can be from damaged records, and say what is lost.
+
+    Stop Slotbook first, and try `restore` if there is a backup. The damaged files are kept.
+
+    $ slotbook ledger repair --dry-run
+    $ slotbook ledger repair --state-dir /var/lib/slotbook
+    """
+    from cluster.cli import ledger_work
+
+    ledger_work.repair(config, state_dir, dry_run=dry_run)

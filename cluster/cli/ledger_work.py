@@ -11,12 +11,13 @@ from cluster.cli.output import note, say
 from cluster.config import Config, LedgerConfig
 from cluster.config_file import load_config
 from cluster.errors import SlotbookError
-from cluster.ledger import location
+from cluster.ledger import journal_file, location
 from cluster.ledger.books import Books
 from cluster.ledger.invariants import violations
-from cluster.ledger.log import Log
+from cluster.ledger.log import DAMAGED_SUFFIX, Log
 from cluster.ledger.projection import Projection
 from cluster.ledger.reader import Reader
+from cluster.ledger.repair import Repair
 from cluster.ledger.stores import Folder, Store, open_store, require_no_overwrites
 from cluster.paths import Paths, expanded
 
@@ -27,7 +28,7 @@ def find(config_file: Path | None, paths: Paths) -> LedgerConfig:
 
 def require_ledger(config: LedgerConfig, paths: Paths) -> Store:
     store = open_store(config, paths.ledger)
-    if not store.has_later(0, thorough=True):
+    if not (store.has_later(0, thorough=True) or _last_known(store, paths)):
         raise SlotbookError(f"There is no ledger at {store}. Check --state-dir and --config.")
     return store
 
@@ -35,21 +36,29 @@ def require_ledger(config: LedgerConfig, paths: Paths) -> Store:
 def verify(config_file: Path | None, state: Path | None) -> None:
     paths = Paths.find(state)
     store = require_ledger(find(config_file, paths), paths)
+    for damage in (journals := list(journal_file.damage_in(paths))):
+        note(damage)
     whole = Reader(store, Projection())
     ended = whole.projection.booking_ids(live=False)
     if wrong := violations(whole.books, filter(None, map(whole.booking, ended))):
         raise SlotbookError(f"The ledger is not sound: {'; '.join(wrong[:10])}.")
-    if whole.log.has_torn_tail:
-        raise SlotbookError(f"Record {whole.log.position.number + 1}, the last, is torn. The next start drops it.")
     _require_true_checkpoint(whole, paths)
     counts = f"{len(whole.books.tenants)} tenants, {len(ended) + len(whole.books.live)} bookings"
+    # The first release set aside a last record that was cut short as NUMBER.torn.
+    if kept := sorted(name for name in store.sizes() if name.endswith((DAMAGED_SUFFIX, ".torn"))):
+        note(f"{store} keeps {len(kept)} records that were damaged, and have been replaced: {', '.join(kept[:10])}.")
+    if journals:
+        raise SlotbookError(f"The log is whole, but {len(journals)} of the usage journals are not.")
     say(f"The ledger is whole: {whole.log.position.number} records, {counts}.")
 
 
 def backup(config_file: Path | None, state: Path | None, to: str, endpoint: str | None) -> None:
     paths = Paths.find(state)
     config = find(config_file, paths)
-    _copy(require_ledger(config, paths), _place(to, endpoint, config))
+    store = require_ledger(config, paths)
+    known = _last_known(store, paths)
+    _copy(store, _place(to, endpoint, config))
+    Log(store).require_whole(known)
 
 
 def restore(config_file: Path | None, state: Path | None, source: str, endpoint: str | None) -> None:
@@ -60,13 +69,41 @@ def restore(config_file: Path | None, state: Path | None, source: str, endpoint:
         raise SlotbookError(f"There is no ledger at {origin}. Name the folder or prefix that holds the records.")
     deque(Log(origin).replay(), maxlen=0)  # the first part of a damaged backup would pass for a whole ledger
     with state_dir.claim(paths):
-        _copy(origin, open_store(config, paths.ledger))
+        _copy(origin, store := open_store(config, paths.ledger))
         location.remember(paths, config)
+        if (known := _last_known(store, paths)) > location.length(store):
+            note(f"This ledger once had {known} records. Run `slotbook ledger repair` to go on without the last ones.")
+        elif (known := Log(origin).last_acknowledged().number) > location.length(store):
+            note(f"{origin} once had {known} records. Its last ones were deleted, or were not copied there.")
+
+
+def repair(config_file: Path | None, state: Path | None, *, dry_run: bool) -> None:
+    paths = Paths.find(state)
+    config = find(config_file, paths)
+    store = require_ledger(config, paths)
+    location.require_no_loss(paths, config)
+    with state_dir.claim(paths):
+        planned = Repair(store, Projection(paths.projection, read_only=True))
+        if not planned.is_needed:
+            return say("No record is damaged, so there is nothing to repair.")
+        say("\n".join(planned.report))
+        if dry_run:
+            return say("Nothing was changed.")
+        for kept in planned.carry_out(paths.projection):
+            say(f"Kept {kept}.")
+    return say("The log is repaired. An earlier backup no longer matches it, so back it up to a new place.")
+
+
+def _last_known(store: Store, paths: Paths) -> int:
+    """The number of the last record that is known to have been acknowledged."""
+    return max(Log(store).last_acknowledged().number, Projection(paths.projection, read_only=True).position.number)
 
 
 def _require_true_checkpoint(whole: Reader, paths: Paths) -> None:
     if not (saved := Projection(paths.projection, read_only=True)).position.number:
         return
+    if saved.restore() is None:
+        note(f"The checkpoint in {paths.projection} is damaged. The next start makes it again from the log.")
     quick = Reader(whole.log.store, saved)
     with suppress(SlotbookError):  # a server may be writing, and what it adds now is not being judged
         whole.catch_up()
@@ -102,9 +139,7 @@ def open_for_serving(config: Config, paths: Paths) -> Books:
     location.require_no_loss(paths, config.ledger)
     require_no_overwrites(store)
     reader = Reader(store, Projection(paths.projection))
-    reader.audit_recent()
+    reader.check_skipped()
     reader.projection.db.close()
     location.remember(paths, config.ledger)
-    if reader.log.has_torn_tail:
-        note(f"Record {reader.log.position.number + 1} of the ledger, the last, is torn, and will be dropped.")
     return reader.books

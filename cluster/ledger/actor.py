@@ -53,8 +53,9 @@ _NO_DRIVER = (
     "No driver is running. Serving goes on, but no booking starts and no engine or node is looked after. "
     "Submit `slotbook deploy` again."
 )
-_AUDIT_IDLE = 30
-"""The audit of old records rests this many times as long as it works."""
+_SCRUB_IDLE = 30
+"""The scrubber rests this many times as long as it works."""
+_SCRUB_EVERY_S = 6 * 3600
 
 
 class Ledger(TenantDesk, SignInDesk, FeedDesk, AuditDesk, ReportDesk, FigureDesk, DriverDesk):
@@ -73,7 +74,7 @@ class Ledger(TenantDesk, SignInDesk, FeedDesk, AuditDesk, ReportDesk, FigureDesk
         if memo:
             self._is_deployed, self._observed, self._outlook = True, memo.observed, memo.outlook or Outlook()
             self._publish()
-        self._tasks = list(map(asyncio.create_task, (self._notify(), self._keep_time(), self._audit())))
+        self._tasks = list(map(asyncio.create_task, (self._notify(), self._keep_time(), self._scrub())))
 
     def __repr__(self) -> str:
         return "Ledger"
@@ -151,9 +152,7 @@ class Ledger(TenantDesk, SignInDesk, FeedDesk, AuditDesk, ReportDesk, FigureDesk
         return self._observed is not None and any(status.owner == name for status in self._observed.devices)
 
     def _read(self, config: Config, paths: Paths) -> Reader:
-        reader = Reader(open_store(config.ledger, paths.ledger), Projection(paths.projection))
-        reader.log.set_aside_torn_tail()
-        return reader
+        return Reader(open_store(config.ledger, paths.ledger), Projection(paths.projection))
 
     async def _lease(self, gateway: str, wanted: Mapping[Tally, int]) -> dict[Tally, int]:
         """What is short is recalled all at once, since each recall may wait for a gateway that has just died."""
@@ -240,13 +239,17 @@ class Ledger(TenantDesk, SignInDesk, FeedDesk, AuditDesk, ReportDesk, FigureDesk
                 logger.exception("The ledger could not work out its webhooks' notices")
             await asyncio.sleep(1)
 
-    async def _audit(self) -> None:
-        """The records that the checkpoint spared the start from reading."""
-        try:
-            while True:
+    async def _scrub(self) -> None:
+        """Reads every record once, for a disk's own decay, and then those that are new or changed."""
+        everything = True
+        while True:
+            steps = self._reader.scrubber.check(self._reader.log.position.number, everything=everything)
+            try:
                 began_s = time.monotonic()
-                if not await asyncio.to_thread(list, islice(self._reader.unaudited, 10)):
-                    return
-                await asyncio.sleep(_AUDIT_IDLE * (time.monotonic() - began_s))
-        except (SlotbookError, OSError) as error:
-            self._damage = explain(error)
+                while await asyncio.to_thread(list, islice(steps, 10)):
+                    await asyncio.sleep(_SCRUB_IDLE * (time.monotonic() - began_s))
+                    began_s = time.monotonic()
+                self._damage, everything = None, False
+            except (SlotbookError, OSError) as error:
+                self._damage = explain(error)
+            await asyncio.sleep(_SCRUB_EVERY_S)

@@ -1,10 +1,12 @@
 """The append-only log: one immutable file per record, under consecutive numbers.
 
 A file is two lines of JSON: a header with the format and the SHA-256 of the second line, then the record.
+A store shows a file only once it is whole, so one that is cut short was damaged later, and never by a crash.
 """
 
 import hashlib
 import logging
+import re
 import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -13,13 +15,18 @@ from typing import NamedTuple
 import orjson
 from pydantic import ValidationError
 
-from cluster.errors import SlotbookError
+from cluster.errors import SlotbookError, explain
 from cluster.ledger.records import Change, Record
 from cluster.ledger.stores import Store, name_of
 
 logger = logging.getLogger(__name__)
 
 FORMAT = 1
+DAMAGED_SUFFIX = ".damaged"
+
+_LAST = ".last"
+"""This file names the last record that was acknowledged, whose deletion would otherwise leave no trace."""
+_PREVIOUS = re.compile(rb'"previous": ?(?:"(\w+)"|null)')
 
 
 class DamagedLog(SlotbookError):
@@ -41,22 +48,35 @@ class Log:
     def __init__(self, store: Store) -> None:
         self.store = store
         self.position = Position()
-        self.has_torn_tail = False
         self._writer = secrets.token_hex(8)
 
     def resume(self, position: Position) -> bool:
         """Whether this log has that very record. If so, `replay` continues after it."""
         try:
-            _, checksum = self._unwrap(position.number, self.store.read(name_of(position.number)))
+            _, checksum = self.unwrap(position.number, self.store.read(name_of(position.number)))
         except DamagedLog:
             return False
         if checksum == position.checksum:
             self.position = position
         return checksum == position.checksum
 
-    def replay(self) -> Iterator[Record]:
-        """Every record after `position`, each checked."""
-        return (record for record, _ in self._files())
+    def last_acknowledged(self) -> Position:
+        """As far as the store knows. It may lag behind the records, and is never ahead of what was written."""
+        with suppress(SlotbookError):
+            return Position(*orjson.loads(self.unwrap(0, self.store.read(_LAST))[0]))
+        return Position()
+
+    def note_acknowledged(self, position: Position) -> None:
+        self.store.overwrite(_LAST, wrap(orjson.dumps(tuple(position)))[0])
+
+    def require_whole(self, number: int) -> None:
+        """For a record that is known to have been written."""
+        if number:
+            self.unwrap(number, self.store.read(name_of(number)))
+
+    def replay(self, acknowledged: int = 0) -> Iterator[Record]:
+        """Every record after `position`, each checked. They must reach the number `acknowledged`."""
+        return (record for record, _ in self._files(acknowledged))
 
     def copy_to(self, target: Store) -> int:
         """Gives `target` each record that it lacks or has in damaged form. Returns how many."""
@@ -65,63 +85,80 @@ class Log:
             name = name_of(record.number)
             if (found := target.read(name)) == content:
                 continue
-            if found is not None:
+            if found is None:
+                target.create(name, content)
+            else:
                 with suppress(DamagedLog):
-                    self._unwrap(record.number, found)
+                    self.unwrap(record.number, found)
                     raise SlotbookError(
-                        f"{target} holds another ledger: its record {record.number} is whole, and differs. Move it "
-                        "out of the way, or name another place."
+                        f"{target} holds another ledger: its record {record.number} is whole, and differs, as it "
+                        "does after a repair. Move it out of the way, or name another place."
                     )
-                target.rename(name, f"{name}.damaged")
-            target.create(name, content)
+                replace_record(target, record.number, content)
             copied += 1
+        if (copy := Log(target)).last_acknowledged().number < self.position.number:
+            copy.note_acknowledged(self.position)
         return copied
 
-    def audit(self, position: Position) -> Iterator[None]:
-        """Checks the records up to `position` without reading their events, newest first, one for each step."""
-        last, expected = position
-        for number in range(last, 0, -1):
-            body, checksum = self._unwrap(number, self.store.read(name_of(number)))
-            if checksum != expected:
-                raise self._damaged(number, "is not the one that the record after it follows")
-            expected = orjson.loads(body)["previous"]
+    def check(self, first: int, last: int) -> Iterator[None]:
+        """Checks that these records are whole and follow each other, one for each step, without reading events."""
+        contents, previous = self.store.read_from(first), None
+        for number in range(first, last + 1):
+            body, checksum = self.unwrap(number, next(contents, None))
+            if number > first and previous_of(body) != previous:
+                raise self._damaged(number, "does not follow the record before it")
+            previous = checksum
             yield
-
-    def set_aside_torn_tail(self) -> None:
-        """For the writer, after `replay`. A record that was never whole was never acknowledged."""
-        if self.has_torn_tail:
-            name = name_of(self.position.number + 1)
-            logger.warning("Dropped the torn last record %s/%s.", self.store, name)
-            self.store.rename(name, f"{name.partition('.')[0]}.torn")
-            self.has_torn_tail = False
 
     def append(self, changes: Sequence[Change]) -> Record:
         """The next record, now durable. It has other changes if an earlier append that failed had in fact arrived."""
         number, previous = self.position.number + 1, self.position.checksum
         record = Record(number=number, previous=previous, writer=self._writer, changes=tuple(changes))
-        body = record.model_dump_json().encode()
-        checksum = hashlib.sha256(body).hexdigest()
-        content = b"%b\n%b\n" % (orjson.dumps({"format": FORMAT, "sha256": checksum}), body)
+        content, checksum = wrap(record.model_dump_json().encode())
         try:
             self.store.create(name_of(number), content)
         except FileExistsError:
             if (found := self.store.read(name_of(number))) is None:
                 raise  # a bucket says so too while another write of that name is under way
             if found != content:
-                return self._take_own(found)
+                record = self._take_own(found)
+                checksum = self.unwrap(number, found)[1]
         self.position = Position(number, checksum)
+        try:
+            self.note_acknowledged(self.position)
+        except OSError as error:  # The record is durable, so its changes stand.
+            logger.warning("The ledger could not note its last record. %s", explain(error))
         return record
 
-    def _files(self) -> Iterator[tuple[Record, bytes]]:
-        from_first, self.has_torn_tail = self.position.number == 0, False
+    def parse(self, number: int, body: bytes) -> Record:
+        try:
+            return Record.model_validate_json(body)
+        except ValidationError:
+            raise self._too_new(number) from None  # it is whole, so it is as some release wrote it
+
+    def unwrap(self, number: int, content: bytes | None) -> tuple[bytes, str]:
+        """Returns the body, and the checksum by which the next record knows it."""
+        if content is None:
+            raise self._damaged(number, "is missing")
+        first_line, _, body = content.partition(b"\n")
+        try:
+            header = orjson.loads(first_line)
+            if header["format"] > FORMAT:
+                raise self._too_new(number)
+            checksum = hashlib.sha256(body[:-1]).hexdigest()
+            if header["sha256"] != checksum or not body.endswith(b"\n"):
+                raise self._damaged(number, "does not match its checksum")
+        except (ValueError, KeyError, TypeError):
+            raise self._damaged(number, "has no readable header") from None
+        return body, header.get("replaces", checksum)
+
+    def _files(self, acknowledged: int = 0) -> Iterator[tuple[Record, bytes]]:
+        from_first = self.position.number == 0
         while True:
             for content in self.store.read_from(self.position.number + 1):
-                if _is_torn(content) and not self.store.has_later(self.position.number + 1, thorough=from_first):
-                    self.has_torn_tail = True
-                    return
                 yield self._take(content), content
             following = self.position.number + 1
-            if not self.store.has_later(following, thorough=from_first):
+            if following > acknowledged and not self.store.has_later(following, thorough=from_first):
                 return
             if self.store.read(name_of(following)) is None:  # else a writer has just gone on
                 raise self._damaged(following, "is missing")
@@ -136,44 +173,41 @@ class Log:
 
     def _take(self, content: bytes) -> Record:
         number = self.position.number + 1
-        body, checksum = self._unwrap(number, content)
-        try:
-            record = Record.model_validate_json(body)
-        except ValidationError:
-            raise self._too_new(number) from None  # it is whole, so it is as some release wrote it
+        body, checksum = self.unwrap(number, content)
+        record = self.parse(number, body)
         if (record.number, record.previous) != (number, self.position.checksum):
             raise self._damaged(number, "does not follow the record before it")
         self.position = Position(number, checksum)
         return record
 
-    def _unwrap(self, number: int, content: bytes | None) -> tuple[bytes, str]:
-        if content is None:
-            raise self._damaged(number, "is missing")
-        first_line, _, body = content.partition(b"\n")
-        try:
-            header = orjson.loads(first_line)
-            if header["format"] > FORMAT:
-                raise self._too_new(number)
-            checksum = hashlib.sha256(body[:-1]).hexdigest()
-            if header["sha256"] != checksum or not body.endswith(b"\n"):
-                raise self._damaged(number, "does not match its checksum")
-        except (ValueError, KeyError, TypeError):
-            raise self._damaged(number, "has no readable header") from None
-        return body, checksum
-
     def _damaged(self, number: int, how: str) -> DamagedLog:
         return DamagedLog(
             f"Record {number} of the ledger, {self.store}/{name_of(number)}, {how}. `slotbook ledger restore` "
-            "puts it back from a backup."
+            "puts it back from a backup. Without one, `slotbook ledger repair` recovers what it can."
         )
 
     def _too_new(self, number: int) -> SlotbookError:
         return SlotbookError(f"{self.store}/{name_of(number)} was written by a newer Slotbook. Upgrade this one.")
 
 
-def _is_torn(content: bytes) -> bool:
-    """Cut short, as opposed to altered."""
-    header, newline, body = content.partition(b"\n")
-    if not body:
-        return not newline or b'"changes"' not in header
-    return not body.endswith(b"\n") and hashlib.sha256(body[:-1]).hexdigest().encode() not in header
+def wrap(body: bytes, known_as: str | None = None) -> tuple[bytes, str]:
+    """Returns a file's content and its checksum. A repaired record keeps the one by which the next record knows it."""
+    header = {"format": FORMAT, "sha256": (checksum := hashlib.sha256(body).hexdigest())}
+    if known_as and known_as != checksum:
+        header["replaces"] = checksum = known_as
+    return b"%b\n%b\n" % (orjson.dumps(header), body), checksum
+
+
+def previous_of(body: bytes) -> str | None:
+    found = _PREVIOUS.search(body)
+    return found[1].decode() if found and found[1] else None
+
+
+def replace_record(store: Store, number: int, content: bytes) -> str:
+    """Returns the name under which the old bytes are kept. The record is never absent meanwhile."""
+    name = name_of(number)
+    unique = f"{name}.{secrets.token_hex(4)}"
+    store.create(kept := f"{unique}{DAMAGED_SUFFIX}", store.read(name) or b"")
+    store.create(staged := f"{unique}.new", content)
+    store.rename(staged, name)
+    return kept

@@ -1,12 +1,14 @@
 """The log folded into SQLite: a checkpoint of the books, every booking, and the sums that reports are made of.
 
-It is disposable: whatever is wrong with it, it is made again.
+It is disposable: whatever is wrong with it, it is made again. It also has a copy of each change but usage, from
+which a damaged record can be repaired.
 """
 
 import logging
 import shutil
 import sqlite3
-from collections.abc import Iterable
+import zlib
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from functools import cache
 from pathlib import Path
@@ -22,13 +24,14 @@ from cluster.ledger.tables import Table
 
 logger = logging.getLogger(__name__)
 
-_FILE = "projection-7.sqlite"
+_FILE = "projection-8.sqlite"
 """Raise its number with any change to the schema, or to what the books make of an event."""
 _SCHEMA = f"""
     PRAGMA journal_mode = WAL;
     PRAGMA synchronous = NORMAL;
     CREATE TABLE IF NOT EXISTS position (only INTEGER PRIMARY KEY, number INTEGER, checksum TEXT);
-    CREATE TABLE IF NOT EXISTS books (name TEXT, key TEXT, row BLOB, UNIQUE (name, key));
+    CREATE TABLE IF NOT EXISTS books (name TEXT, key TEXT, row BLOB, crc32 INTEGER, UNIQUE (name, key));
+    CREATE TABLE IF NOT EXISTS copies (number INTEGER PRIMARY KEY, checksum TEXT, changes BLOB);
     CREATE TABLE IF NOT EXISTS bookings (
         made INTEGER PRIMARY KEY, id TEXT UNIQUE, tenant TEXT, series TEXT, ended BLOB
     );
@@ -42,6 +45,8 @@ _SCHEMA = f"""
 Changes = Iterable[tuple[Table[Any, Any], Any]]
 
 _adapter = cache(TypeAdapter[Any])
+_CHANGES = TypeAdapter(list[records.Change])
+_NOT_COPIED = records.UsageShipped | records.StillServing
 
 
 class Projection:
@@ -49,6 +54,7 @@ class Projection:
 
     def __init__(self, folder: Path | None = None, *, read_only: bool = False) -> None:
         """Without a folder it is in memory; with `read_only`, in memory from a copy of the folder's."""
+        self.source = folder
         self._folder = None if read_only else folder
         try:
             self._open()
@@ -60,6 +66,10 @@ class Projection:
             self.position = Position(*self.db.execute("SELECT number, checksum FROM position").fetchone() or ())
         except (sqlite3.Error, OSError):
             self.reset()
+
+    @property
+    def is_on_disk(self) -> bool:
+        return self._folder is not None
 
     def reset(self) -> None:
         self.position = Position()
@@ -75,10 +85,12 @@ class Projection:
         """None if the checkpoint cannot be read."""
         books = Books()
         try:
-            for name, row in self.db.execute("SELECT name, row FROM books ORDER BY rowid"):
+            for name, row, crc32 in self.db.execute("SELECT name, row, crc32 FROM books ORDER BY rowid"):
+                if zlib.crc32(row) != crc32:  # SQLite's own check does not look at values.
+                    return None
                 table = books.tables[name]
                 table.restore(*_adapter(table.row).validate_json(row))
-        except (sqlite3.Error, ValueError, KeyError):
+        except (sqlite3.Error, ValueError, KeyError, TypeError):
             return None
         return books
 
@@ -92,6 +104,15 @@ class Projection:
                 saved.backup(self.db)
             self._fold(record, position, changes)
         self.position = position
+
+    def copied(self) -> Iterator[Position]:
+        """The records of which it has changes, oldest first."""
+        return map(Position._make, self.db.execute("SELECT number, checksum FROM copies ORDER BY number"))
+
+    def copy_of(self, number: int) -> list[records.Change]:
+        """The changes of that record, but for those that are only usage or a heartbeat."""
+        found = self.db.execute("SELECT changes FROM copies WHERE number = ?", (number,)).fetchone()
+        return _CHANGES.validate_json(found[0]) if found else []
 
     def ended_booking(self, booking_id: str) -> Booking | None:
         found = self.db.execute("SELECT ended FROM bookings WHERE id = ? AND ended NOT NULL", (booking_id,)).fetchone()
@@ -138,6 +159,8 @@ class Projection:
                     row = (event.booking, event.tenant, event.series)
                     self.db.execute("INSERT INTO bookings (id, tenant, series) VALUES (?, ?, ?)", row)
             trail.add(self.db, record)
+            if copies := [c for c in record.changes if not all(isinstance(event, _NOT_COPIED) for event in c.events)]:
+                self.db.execute("INSERT INTO copies VALUES (?, ?, ?)", (*position, _CHANGES.dump_json(copies)))
             for table, key in changes:
                 self._save(table, key)
                 if table.name == "ended" and key in table:
@@ -148,9 +171,11 @@ class Projection:
         if key not in table:
             self.db.execute("DELETE FROM books WHERE name = ? AND key = ?", (table.name, repr(key)))
             return
+        row = _adapter(table.row).dump_json((key, table[key]))
         self.db.execute(
-            "INSERT INTO books VALUES (?, ?, ?) ON CONFLICT DO UPDATE SET row = excluded.row",
-            (table.name, repr(key), _adapter(table.row).dump_json((key, table[key]))),
+            "INSERT INTO books VALUES (?, ?, ?, ?) "
+            "ON CONFLICT DO UPDATE SET row = excluded.row, crc32 = excluded.crc32",
+            (table.name, repr(key), row, zlib.crc32(row)),
         )
 
     def _settle(self, booking: Booking) -> None:

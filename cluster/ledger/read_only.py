@@ -43,7 +43,7 @@ class ReadOnlyLedger(Ledger):
 
     def _read(self, config: Config, paths: Paths) -> Reader:
         reader = Reader(open_store(config.ledger, paths.ledger), Projection(paths.projection, read_only=True))
-        reader.audit_recent()
+        reader.check_skipped()
         return reader
 
     async def _commit(self, actor: str, decide: Decide) -> None:

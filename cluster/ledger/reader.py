@@ -1,20 +1,16 @@
 """The books and the projection, kept in step with the log."""
 
 import logging
-import time
-from collections.abc import Iterator
 
 from cluster.booking.booking import Booking
 from cluster.ledger.books import Books
 from cluster.ledger.log import DamagedLog, Log
 from cluster.ledger.projection import Projection
 from cluster.ledger.records import Record
+from cluster.ledger.scrubber import Scrubber
 from cluster.ledger.stores import Store
 
 logger = logging.getLogger(__name__)
-
-_AUDIT_AT_START_S = 1.5
-_AUDITED_AT_LEAST = 20
 
 
 class Reader:
@@ -22,6 +18,9 @@ class Reader:
         """From the projection's checkpoint, if that is of this very log; else from the first record."""
         self.log = Log(store)
         self.projection = projection
+        acknowledged = self.log.last_acknowledged().number
+        # This comes before any reset, since the projection may be all that is left of a damaged record.
+        self.log.require_whole(projection.position.number)
         books = projection.restore() if self.log.resume(projection.position) else None
         if books is None:
             if projection.position.number:
@@ -29,19 +28,17 @@ class Reader:
             self.log = Log(store)
             projection.reset()
         self.books = books or Books()
-        self.unaudited: Iterator[None] = self.log.audit(self.log.position)
-        """Checks, a step for each, the records that the checkpoint stands for."""
-        self.catch_up()
+        self.scrubber = Scrubber(self.log, projection)
+        self._checkpoint = self.log.position.number
+        self.catch_up(acknowledged)
 
-    def audit_recent(self) -> None:
-        """As far back as a start can afford."""
-        deadline = time.monotonic() + _AUDIT_AT_START_S
-        for count, _ in enumerate(self.unaudited):
-            if count >= _AUDITED_AT_LEAST and time.monotonic() > deadline:
-                return
+    def check_skipped(self) -> None:
+        """Raises if any record is damaged that the checkpoint spared this reader from replaying."""
+        for _ in self.scrubber.check(self._checkpoint):
+            pass
 
-    def catch_up(self) -> None:
-        for record in self.log.replay():
+    def catch_up(self, acknowledged: int = 0) -> None:
+        for record in self.log.replay(acknowledged):
             self.take(record)
 
     def take(self, record: Record) -> None:
@@ -52,7 +49,7 @@ class Reader:
         except LookupError as error:
             raise DamagedLog(
                 f"Record {record.number} of the ledger names {error}, which does not exist or has ended. "
-                "Restore the ledger from a backup."
+                "Restore the ledger from a backup, or run `slotbook ledger repair`."
             ) from None
         self.projection.fold(record, self.log.position, self.books.take_changes())
 

@@ -36,12 +36,18 @@ class Store(Protocol):
     def create(self, name: str, content: bytes) -> None:
         """Durable once it returns. Raises FileExistsError rather than overwrite."""
 
+    def overwrite(self, name: str, content: bytes) -> None:
+        """Cheap, and not certain to outlast a power cut."""
+
     def read(self, name: str) -> bytes | None: ...
 
     def read_from(self, number: int) -> Iterator[bytes]:
         """Records, until one is not there."""
 
     def has_later(self, number: int, *, thorough: bool) -> bool: ...
+
+    def stamps(self) -> Iterator[tuple[int, str]]:
+        """Each record's number, in any order, with a text that changes whenever its file is changed."""
 
     def rename(self, name: str, to: str) -> None: ...
 
@@ -93,6 +99,9 @@ class Folder:
             files.sync(self._path.parent)
         files.create(self._path / name, content)
 
+    def overwrite(self, name: str, content: bytes) -> None:
+        files.overwrite(self._path / name, content)
+
     def read(self, name: str) -> bytes | None:
         try:
             return (self._path / name).read_bytes()
@@ -110,8 +119,16 @@ class Folder:
         with os.scandir(self._path) as entries:
             return any(_number_of(entry.name) > number for entry in entries)
 
+    def stamps(self) -> Iterator[tuple[int, str]]:
+        with suppress(FileNotFoundError), os.scandir(self._path) as entries:
+            for entry in entries:
+                if number := _number_of(entry.name):
+                    found = entry.stat()
+                    yield number, f"{found.st_size} {found.st_mtime_ns} {found.st_ctime_ns}"
+
     def rename(self, name: str, to: str) -> None:
         (self._path / name).replace(self._path / to)
+        files.sync(self._path)
 
     def delete(self, name: str) -> None:
         (self._path / name).unlink()
@@ -147,6 +164,10 @@ class Bucket:
         with self._failures():
             self._store.put(name, content, mode="create", use_multipart=False)
 
+    def overwrite(self, name: str, content: bytes) -> None:
+        with self._failures():
+            self._store.put(name, content, use_multipart=False)
+
     def read(self, name: str) -> bytes | None:
         with suppress(FileNotFoundError), self._failures():
             return bytes(self._store.get(name).bytes())
@@ -165,6 +186,12 @@ class Bucket:
         with self._failures():
             pages = self._store.list(offset=name_of(number))
             return any(_number_of(entry["path"]) > number for page in pages for entry in page)
+
+    def stamps(self) -> Iterator[tuple[int, str]]:
+        with self._failures():
+            for entry in (entry for page in self._store.list(offset=name_of(0)) for entry in page):
+                if number := _number_of(entry["path"]):
+                    yield number, f"{entry['size']} {entry['e_tag']} {entry['last_modified']}"
 
     def rename(self, name: str, to: str) -> None:
         with self._failures():

@@ -1,13 +1,12 @@
 """The log in a real S3 server, and the commands that move it about."""
 
 import shutil
-import sys
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import pytest
 
-from cluster.cli import main
 from cluster.config import LedgerConfig
 from cluster.errors import SlotbookError, Unavailable, explain
 from cluster.ledger import location, stores
@@ -17,34 +16,7 @@ from cluster.ledger.stores import Bucket, name_of, require_no_overwrites
 from cluster.paths import Paths
 from serve_app.responses.kept import KeptRuns, Name, new_response_id
 from tests.support.local_http import LocalHttp, free_port
-from tests.support.seaweed import BUCKET, CREDENTIALS, seaweed
 from tests.support.world import ASK, World
-
-
-@pytest.fixture(scope="module")
-def endpoint(tmp_path_factory):
-    with seaweed(tmp_path_factory.mktemp("weed")) as endpoint:
-        yield endpoint
-
-
-@pytest.fixture
-def config(endpoint, monkeypatch, tmp_path):
-    for name, value in CREDENTIALS.items():
-        monkeypatch.setenv(name, value)
-    return LedgerConfig(url=f"s3://{BUCKET}/{tmp_path.name}", endpoint=endpoint)
-
-
-@pytest.fixture
-def slotbook(monkeypatch, capsys):
-    def run(*arguments, ok=True):
-        monkeypatch.setattr(sys, "argv", ["slotbook", *map(str, arguments)])
-        with pytest.raises(SystemExit) as ended:
-            main.main()
-        said = "".join(capsys.readouterr())
-        assert (not ended.value.code) == ok, said
-        return said
-
-    return run
 
 
 async def test_background_runs_are_kept_beside_the_log_and_published_once(paths, config):
@@ -172,7 +144,11 @@ async def test_verify_finds_a_checkpoint_that_was_altered(paths, slotbook):
     w = await World(paths).open()
     await w.ledger.create_tenant(ASK, "paid", 777)
     with w.ledger._reader.projection.db as db:
-        db.execute("UPDATE books SET row = replace(row, '777', '999')")
+        db.execute("UPDATE books SET row = CAST(replace(row, '777', '999') AS BLOB)")
+    assert "is damaged. The next start makes it again" in slotbook("ledger", "verify", "--state-dir", paths.state)
+    with db:
+        db.create_function("checksum", 1, zlib.crc32)
+        db.execute("UPDATE books SET crc32 = checksum(row)")
     assert "checkpoint differs from it in accounts" in slotbook(
         "ledger", "verify", "--state-dir", paths.state, ok=False
     )

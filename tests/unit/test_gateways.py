@@ -117,3 +117,12 @@ async def test_background_runs_expire_and_one_that_nobody_runs_reads_failed(worl
         while kept.accepted(old):
             await asyncio.sleep(0.01)
     assert {path.name for path in paths.runs.iterdir()} == {recent.file(kind) for kind in ("request", "result")}
+
+
+async def test_a_damaged_journal_is_among_the_faults(world, paths):
+    w = await world()
+    paths.journals.mkdir()
+    (paths.journals / "journal_1.jsonl").write_bytes(b"noise\n" + run().model_dump_json().encode() + b"\n")
+    async with gateways(w, 1):
+        assert (w.books.amount("acme", "spot"), len(faults := await w.ledger.faults())) == (100, 1)
+    assert "journal_1.* is damaged" in faults[0]

@@ -1,6 +1,7 @@
 import asyncio
 import errno
 import json
+import os
 import shutil
 import sqlite3
 from pathlib import Path
@@ -9,8 +10,7 @@ import pytest
 
 from cluster import files
 from cluster.errors import SlotbookError, Unavailable
-from cluster.ledger import reader as reader_module
-from cluster.ledger import records, sums
+from cluster.ledger import records, scrubber, sums
 from cluster.ledger.decisions import tenants, usage
 from cluster.ledger.decisions.catalog import read_catalog
 from cluster.ledger.invariants import violations
@@ -34,7 +34,7 @@ def write(folder, *names):
     log = Log(Folder(folder))
     for name in names:
         log.append([change(name)])
-    return sorted(folder.iterdir())
+    return sorted(folder.glob("*.record"))
 
 
 def replayed(folder):
@@ -43,8 +43,7 @@ def replayed(folder):
 
 def start(paths, store=None):
     reader = Reader(store or Folder(paths.ledger), Projection(paths.projection))
-    reader.audit_recent()
-    reader.log.set_aside_torn_tail()
+    reader.check_skipped()
     return reader, Writer(reader, FakeClock())
 
 
@@ -149,32 +148,66 @@ def test_damage_behind_the_checkpoint_stops_the_start_too(paths, harm):
         start(paths)
 
 
-async def test_and_where_a_start_cannot_read_that_far_back_it_is_found_afterwards(world, paths):
+async def test_damage_that_comes_after_the_start_is_a_fault(world, paths):
     w = await world()
     (paths.ledger / "000000000001.record").write_text("what\never\n")
     ledger = type(w.ledger)(w.config, paths, w.boot, w.clock)
     assert "Record 1 of the ledger" in (await eventually(ledger.faults))[0]
 
 
-def test_a_start_reads_only_what_is_newer_than_the_checkpoint(paths, monkeypatch):
+@pytest.fixture
+def long_log(paths, monkeypatch):
+    """Six blocks of records, and five more, that a start has checked."""
+    monkeypatch.setattr(scrubber, "_BLOCK", 10)
+    written = write(paths.ledger, *(f"t{n}" for n in range(65)))
+    for _ in range(2):
+        start(paths)
+    return written
+
+
+def test_a_start_does_not_read_again_what_it_has_checked(paths, long_log):
     class Counted(Folder):
         def read(self, name):
             read.add(name)
             return super().read(name)
 
-    monkeypatch.setattr(reader_module, "_AUDIT_AT_START_S", 0)
-    write(paths.ledger, *(f"t{n}" for n in range(60)))
-    read, (before, _) = set(), start(paths)
-    before.log.append([change("new")])
+    read = set()
     after, _ = start(paths, Counted(paths.ledger))
-    assert (len(after.books.tenants), min(read)) == (61, "000000000040.record")
+    assert (len(after.books.tenants), min(read - {".last"})) == (65, "000000000060.record")
 
 
-@pytest.mark.parametrize("keep", [0, 20, 150, -1])
-async def test_a_torn_last_record_is_dropped_and_its_number_used_again(paths, keep):
-    last = write(paths.ledger, "a", "b")[-1]
-    start(paths)
-    last.write_bytes(last.read_bytes()[:keep])
+def alter_but_keep_its_size_and_time(path):
+    before = path.stat()
+    while path.stat().st_ctime_ns == before.st_ctime_ns:  # The kernel's clock moves in steps.
+        path.write_bytes(path.read_bytes().replace(b"false", b"true "))
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+@pytest.mark.parametrize("harm", [Path.unlink, lambda path: path.write_bytes(b""), alter_but_keep_its_size_and_time])
+def test_damage_to_a_record_that_was_checked_long_ago_stops_every_start(paths, long_log, harm):
+    harm(long_log[14])
+    for _ in range(2):
+        with pytest.raises(DamagedLog, match="Record 15 "):
+            start(paths)
+
+
+def test_decay_that_leaves_no_trace_is_found_while_serving_and_stops_the_next_start(paths, long_log):
+    class Decayed(Folder):
+        def read(self, name):
+            return b"noise" if name == long_log[14].name else super().read(name)
+
+    reader, _ = start(paths, Decayed(paths.ledger))
+    with pytest.raises(DamagedLog, match="Record 15 "):
+        list(reader.scrubber.check(65, everything=True))
+    with pytest.raises(DamagedLog, match="Record 15 "):
+        start(paths, Decayed(paths.ledger))
+
+
+@pytest.mark.parametrize("note", [b"", b"\0" * 150])
+async def test_a_crash_in_the_middle_of_a_write_does_not_stop_the_start(paths, note):
+    last = write(paths.ledger, "a")[-1]
+    (paths.ledger / ".0123456789abcdef.tmp").write_bytes(last.read_bytes()[:150])
+    (paths.ledger / ".last").write_bytes(note)
     reader, writer = start(paths)
     await create(writer, "c")
     assert list(reader.books.tenants) == replayed(paths.ledger) == ["a", "c"]
@@ -201,7 +234,7 @@ async def test_a_full_disk_refuses_the_change_and_keeps_the_rest(paths, monkeypa
     assert "The disk is full" in writer.fault
     await create(writer, "c")
     assert list(reader.books.tenants) == replayed(paths.ledger) == ["a", "c"]
-    assert len(list(paths.ledger.iterdir())) == 2
+    assert sorted(path.suffix or path.name for path in paths.ledger.iterdir()) == [".last", ".record", ".record"]
 
 
 async def test_a_projection_that_cannot_grow_goes_on_in_memory(paths):
@@ -223,7 +256,12 @@ def garble(folder):
         db.execute("UPDATE books SET row = '[1]'")
 
 
-@pytest.mark.parametrize("harm", [shutil.rmtree, scribble, garble])
+def alter_an_amount(folder):
+    with sqlite3.connect(next(folder.glob("*.sqlite"))) as db:
+        db.execute("UPDATE books SET row = CAST(replace(row, '200', '900') AS BLOB)")
+
+
+@pytest.mark.parametrize("harm", [shutil.rmtree, scribble, garble, alter_an_amount])
 async def test_the_projection_is_disposable(paths, harm):
     batch = records.UsageShipped(journal="j", first=0, runs=(run("a"), run("a")))
     before, writer = start(paths)
