@@ -20,7 +20,7 @@ from cluster.errors import SlotbookError, Unavailable, explain
 from cluster.figures import Figure
 from cluster.ledger.books import Books
 from cluster.ledger.callers import Boot
-from cluster.ledger.decisions import progress, usage
+from cluster.ledger.decisions import progress, quarantines, usage
 from cluster.ledger.decisions.rescue import Rescue
 from cluster.ledger.desks.audit import AuditDesk
 from cluster.ledger.desks.desk import LEDGER
@@ -186,6 +186,7 @@ class Ledger(TenantDesk, SignInDesk, FeedDesk, AuditDesk, ReportDesk, FigureDesk
         yield from progress.keep_time(books, now)
         if self._observed and self._observed_at and (now - self._observed_at).total_seconds() <= _NEWS_IS_FRESH_S:
             yield from usage.record_devices(books, self._observed)
+            yield from quarantines.record(books, self._observed)
             yield from usage.record_loads(books, self._catalog.models, self._observed)
             yield from self._rescue.step(books, market := self._market(), now)
             yield from progress.follow_news(books, market, self._desired(), self._outlook, self._uptime, now)

@@ -93,6 +93,15 @@ class Replica:
         return self.state in ("loading", "restarting") or not all(hold.active for hold in self.holds)
 
 
+class Outage(NamedTuple):
+    """Why a booking or a model has no replica, when the cause is not that one is loading."""
+
+    reason: str
+    """A sentence that is fit for tenants to read."""
+    wait_s: float = 0
+    """How long a request waits for the outage to end. It is 0 if the end is not expected soon."""
+
+
 @dataclass(frozen=True)
 class Route:
     model: str
@@ -113,6 +122,8 @@ class Route:
     """The bookings whose running requests cost nothing: those, and those that have just run their course."""
     problem: str | None = None
     """Why no engine will serve spot requests, so that they need not wait for one."""
+    outages: Mapping[str, Outage] = field(default_factory=dict)
+    """By booking, and under the model's name for spot requests."""
     removed: bool = False
 
 
