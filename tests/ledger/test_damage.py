@@ -109,7 +109,7 @@ async def test_an_old_record_in_a_bucket_is_checked_again_once_it_has_changed(pa
         await it.start()
 
 
-@pytest.mark.parametrize("harm", [lambda content: content[:-1], lambda content: bytes(95) + content[95:]])
+@pytest.mark.parametrize("harm", [lambda content: content[:-1], lambda content: bytes(89) + content[89:]])
 async def test_a_record_whose_body_is_whole_is_put_back_as_it_was(in_folder, paths, harm):
     it = await in_folder()
     whole = it.store.read(name_of(it.last))
