@@ -18,6 +18,7 @@ from cluster.ledger.stores import Folder
 from cluster.paths import Paths
 from serve_app.app import App
 from serve_app.gateway import Gateway
+from serve_app.header_deadline import HeaderDeadlineProtocol
 
 
 class _NoNodes:
@@ -33,7 +34,7 @@ async def serve(config: Config, paths: Paths, boot: Boot, host: str, port: int, 
     with tempfile.TemporaryDirectory() as empty:  # the state directory's journals are for a ledger that can book them
         gateway = Gateway(ledger, replace(paths, state=Path(empty)))
         app = App(gateway, _NoNodes(), Folder(Path(empty)))
-        settings = uvicorn.Config(app, host, port, lifespan="off", log_level="warning")
+        settings = uvicorn.Config(app, host, port, http=HeaderDeadlineProtocol, lifespan="off", log_level="warning")
         serving = asyncio.create_task((server := uvicorn.Server(settings)).serve())
         try:
             while not (serving.done() or (server.started and gateway.is_ready)):
