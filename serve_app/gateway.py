@@ -261,8 +261,9 @@ class Gateway:
             self.funds.answer({}, Unavailable(*_NO_LEDGER))
             await asyncio.sleep(_ASK_AGAIN_S)
             return
+        # A slow answer excuses a clock that seems ahead, but only if it has been compared before.
+        self.clock.follow(answer.now, time.monotonic() - sent_s if math.isfinite(self._heard_s) else 0)
         self._in_contact, self._heard_s = True, sent_s
-        self.clock.follow(answer.now, time.monotonic() - sent_s)
         if answer.peers is not None:
             self.directory.hear(answer.peers)
         if answer.booked:
