@@ -7,12 +7,13 @@ from datetime import timedelta
 
 from cluster.booking import pricing
 from cluster.booking.booking import Booking, Seat, Site
+from cluster.booking.pricing import TokenPrices
 from cluster.booking.seats import Speeds, input_for_sale, speeds_for_sale
 from cluster.booking.stock import Lot, Stock
 from cluster.config import Config, EngineName, ModelConfig
 from cluster.engines.choice import devices_needed, engine_for
 from cluster.errors import Conflict, Invalid, NotFound, Refusal, Unavailable
-from cluster.evidence import provider_device, provider_profile_key
+from cluster.evidence import Profile, provider_device, provider_profile_key
 from cluster.ledger.records import EngineLoaded, ProfileMeasured
 from cluster.models.weights import cache_key
 
@@ -34,8 +35,9 @@ class Offer:
     """The devices in service, node by node."""
     needed: int = 1
     lead: timedelta = timedelta(0)
-    gpu_hour_nanos: int = 0
-    """For a whole site."""
+    gpu_hour_nanos: int | None = None
+    """For a whole site. None while its price must come from a profile that has not been measured."""
+    profile: Profile | None = None
     speeds: Speeds | None = None
     """None until it is profiled."""
     warm: frozenset[Site] = frozenset()
@@ -80,6 +82,9 @@ class Market:
         except Refusal:
             if not (offers := providers):
                 raise
+        if not seats and model.task != "generate" and not (offers := priced(offers)):  # it is never profiled
+            message = f"Model {model.name} is sold only by the token, since its devices have no price for an hour."
+            raise Invalid("not_bookable", message, param="model")
         if chosen := [offer for offer in offers if gpu_type is None or pricing.names_type(gpu_type, offer.type)]:
             return chosen
         types = ", ".join(sorted({offer.type for offer in offers}))
@@ -98,6 +103,13 @@ class Market:
         except (Invalid, Conflict, Unavailable):
             return []
 
+    def types_for_sale(self, name: str, *, seats: bool) -> list[str]:
+        """The types of device on which it can be booked in that way; none if it cannot."""
+        try:
+            return sorted({offer.type for offer in self.offers(name, seats=seats)})
+        except Refusal:
+            return []
+
     def of_type(self, name: str, device_type: str | None) -> Offer | None:
         if name in self._unbookable or name not in self.models:
             return None
@@ -113,14 +125,21 @@ class Market:
         return offer if offer and offer.needed == len(booking.devices) else None
 
     def hour_nanos(self, offer: Offer, seat: Seat | None) -> int:
-        price = self.models[offer.model].prices.seat_tok_s_hour
-        return pricing.seat_hour_price(price, seat) if seat else offer.gpu_hour_nanos
+        """A price that the operator left out is that of the tokens, so that a booking cannot undercut spot requests."""
+        if not seat:
+            assert offer.gpu_hour_nanos is not None
+            return offer.gpu_hour_nanos
+        model = self.models[offer.model]
+        if "seat_tok_s_hour" in model.prices.model_fields_set:
+            return pricing.seat_hour_price(model.prices.seat_tok_s_hour, seat)
+        assert offer.profile is not None
+        return pricing.seat_worth(TokenPrices.of(model.prices), seat, offer.profile, is_paced=model.pace_seats)
 
     def _device_offers(self, model: ModelConfig) -> list[Offer]:
         if model.name not in self._offers:
-            prices, lots = self.config.prices.gpu_hour, self.stock.lots(model)
-            lots.sort(key=lambda lot: (lot.sample.kind == "cpu", pricing.hour_price(prices, lot.sample.type)))
-            self._offers[model.name] = [self._device_offer(model, lot) for lot in lots]
+            found = [(lot.sample.kind == "cpu", self._device_offer(model, lot)) for lot in self.stock.lots(model)]
+            found.sort(key=lambda one: (one[0], one[1].gpu_hour_nanos is None, one[1].gpu_hour_nanos or 0))
+            self._offers[model.name] = [offer for _, offer in found]
         return self._offers[model.name]
 
     def _device_offer(self, model: ModelConfig, lot: Lot) -> Offer:
@@ -134,15 +153,21 @@ class Market:
             lot.nodes,
             needed=devices_needed(model),
             lead=self.config.gateway.drain_timeout + timedelta(seconds=load_s + _STOP_AND_CHECK_S),
-            gpu_hour_nanos=devices_needed(model) * pricing.hour_price(self.config.prices.gpu_hour, device_type),
             warm=self.stock.warm(model.name),
             occupied=self.stock.occupied(besides=model.name),
             with_weights=self.stock.with_weights(model),
             failing=self.stock.failing(model),
         )
-        if not loads or model.task != "generate":
-            return offer
-        return self._with_seats(offer, loads[-1].profile_key, min(load.most_streams for load in loads))
+        if loads and model.task == "generate":
+            offer = self._with_seats(offer, loads[-1].profile_key, min(load.most_streams for load in loads))
+        return replace(offer, gpu_hour_nanos=self._site_price(model, offer))
+
+    def _site_price(self, model: ModelConfig, offer: Offer) -> int | None:
+        if (listed := pricing.hour_price(self.config.prices.gpu_hour, offer.type)) is not None:
+            return offer.needed * listed
+        if (tokens := TokenPrices.of(model.prices)) == TokenPrices():
+            return 0
+        return pricing.replica_worth(tokens, offer.profile) if offer.profile else None
 
     def _provider_offers(self, model: ModelConfig) -> list[Offer]:
         offers = []
@@ -158,6 +183,12 @@ class Market:
             return offer
         return replace(
             offer,
+            profile=measured.profile,
             speeds=speeds_for_sale(measured.profile, most_streams, self.margin_percent),
             input_tokens_per_s=input_for_sale(measured.profile, self.margin_percent),
         )
+
+
+def priced(offers: Sequence[Offer]) -> list[Offer]:
+    """Those whose whole devices have a price."""
+    return [offer for offer in offers if offer.gpu_hour_nanos is not None]

@@ -10,7 +10,9 @@ from fractions import Fraction
 
 from cluster.booking.booking import Booking, Outage, Seat, Stay
 from cluster.booking.periods import HOUR_US, MICROSECOND
+from cluster.booking.seats import step_times
 from cluster.config import ANY_GPU_TYPE, Capacity, ModelPrices
+from cluster.evidence import Profile
 from cluster.units import to_nanos
 
 
@@ -28,6 +30,9 @@ class TokenPrices:
         millionths = input_tokens * self.input_mtok_nanos + output_tokens * self.output_mtok_nanos
         return -(-millionths // 1_000_000)
 
+    def for_an_hour(self, input_tokens_per_s: float, output_tokens_per_s: float) -> int:
+        return self.charge(round(3600 * input_tokens_per_s), round(3600 * output_tokens_per_s))
+
     def output_within(self, nanos: int, input_tokens: int) -> int:
         """The most output tokens that so much pays for, beside the input. They must have a price."""
         return (nanos * 1_000_000 - input_tokens * self.input_mtok_nanos) // self.output_mtok_nanos
@@ -38,14 +43,30 @@ def names_type(name: str, device_type: str) -> bool:
     return _words(name) <= _words(device_type)
 
 
-def hour_price(table: Mapping[str, Decimal], device_type: str) -> int:
+def hour_price(table: Mapping[str, Decimal], device_type: str) -> int | None:
+    """None if the table names no price for that type, which is not the same as a price of 0."""
     entry = max((entry for entry in table if names_type(entry, device_type)), key=len, default=ANY_GPU_TYPE)
-    return to_nanos(table.get(entry, Decimal(0)))
+    return to_nanos(table[entry]) if entry in table else None
 
 
 def seat_hour_price(tok_s_hour: Decimal, seat: Seat) -> int:
     """The rate counts as the decimal that was typed, not as the float nearest to it."""
     return math.ceil(to_nanos(tok_s_hour) * Fraction(str(seat.tokens_per_s)) * seat.streams)
+
+
+def seat_worth(prices: TokenPrices, seat: Seat, profile: Profile, *, is_paced: bool) -> int:
+    """The spot price of all the tokens that a seat can yield in an hour.
+
+    A seat that is not paced runs as fast as its replica can, however low a rate it was promised.
+    """
+    speed = seat.tokens_per_s if is_paced else 1 / step_times(profile)[seat.streams - 1]
+    return prices.for_an_hour(seat.input_tokens_per_s or 0, speed * seat.streams)
+
+
+def replica_worth(prices: TokenPrices, profile: Profile) -> int:
+    """The spot price of all the tokens that a replica can yield in an hour, by reading prompts or by answering."""
+    output_per_s = max(batch * speed for batch, speed in profile.decode_tokens_per_s.items())
+    return max(prices.for_an_hour(profile.prefill_tokens_per_s, 0), prices.for_an_hour(0, output_per_s))
 
 
 def time_charge(hour_nanos: int, duration: timedelta) -> int:

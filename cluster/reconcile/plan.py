@@ -121,7 +121,7 @@ class _Planner:
         sites = (engine.spec.devices for engine in self._observed.engines if engine.spec.model.name == name)
         types = {site[0].type for site in sites if not self._observed.is_given_up(site[0].id)}
         if model and name not in self._started and device_type not in types:
-            self._start_spot(model, "a seat needs its profile", required=False, device_type=device_type)
+            self._start_spot(model, "a booking needs its profile", required=False, device_type=device_type)
 
     def fetch_ahead(self) -> None:
         wanted = {(name, self._ready[device].node) for name, device in self._desired.upcoming if device in self._ready}

@@ -50,7 +50,7 @@ class Desired:
     drained: frozenset[str] = frozenset()
     """Devices that are being emptied until further notice, by the operator or to give their node back to Ray."""
     to_profile: Mapping[str, str] = field(default_factory=dict)
-    """By model: the type of device on which someone has asked for a seat."""
+    """By model: the type of device on which someone has asked for a booking that needs a profile."""
     starts_refusal: str | None = None
     """Why no engine may start on demand now."""
     draining: bool = False

@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 from cluster.booking import lifecycle, pricing, seats, series
 from cluster.booking.booking import NEVER, Booking, Seat, Site
 from cluster.booking.draft import Draft, Want
-from cluster.booking.offers import Market, Offer
+from cluster.booking.offers import Market, Offer, priced
 from cluster.booking.openings import next_opening
 from cluster.booking.placement import Mover, free_site
 from cluster.booking.tallies import Tally
@@ -78,7 +78,7 @@ class Sale:
         limits.require_size(self.books, request.duration, request.seat)
         offers = self._offers(request)
         if request.repeat:  # so that a refusal gives the price of it all
-            least = pricing.time_charge(self.market.hour_nanos(offers[0], request.seat), request.duration)
+            least = pricing.time_charge(self._hour_nanos(request, offers[0]), request.duration)
             limits.require_funds(self.books, Tally("balance", request.tenant), least * len(starts), self.leased)
         conflicts, made = [], []
         for number, start in enumerate(starts, 1):
@@ -146,23 +146,31 @@ class Sale:
     def _offers(self, request: BookingRequest) -> list[Offer]:
         offers = self.market.offers(request.model, seats=request.seat is not None, gpu_type=request.gpu_type)
         if not (seat := request.seat):
-            return offers
+            if not priced(offers):
+                raise self._not_profiled(offers[0], "the price of a whole device, which follows from it, is not known")
+            return priced(offers)
         if not (profiled := [offer for offer in offers if offer.speeds]):
-            again = self.now + _TO_PROFILE + (timedelta(0) if offers[0].warm else offers[0].lead)
-            raise Conflict(
-                "not_profiled",
-                f"The speed of {request.model} has not been measured, so no seat can be promised yet. That is done "
-                f"as soon as its device is quiet; ask again at {format_time(again)}.",
-                next_available=again,
-            )
+            raise self._not_profiled(offers[0], "no seat can be promised")
         if fast_enough := [offer for offer in profiled if seats.fit([seats.sized(seat, offer.speeds or ())])]:
-            return fast_enough
+            return sorted(fast_enough, key=lambda offer: self._hour_nanos(request, offer))
         speeds = [speed for offer in profiled for speed in (offer.speeds or ())[seat.streams - 1 : seat.streams]]
         each = f" to each of {seat.streams} streams" if seat.streams > 1 else ""
         most_streams = max(len(offer.speeds or ()) for offer in profiled)
         most = f"{max(speeds):g} tokens/s{each}" if speeds else f"{most_streams} streams"
         message = f"Even with nothing else booked, a replica of {request.model} can promise at most {most}."
         raise Conflict("seat_too_large", message, param="tokens_per_s" if speeds else "streams")
+
+    def _not_profiled(self, offer: Offer, consequence: str) -> Conflict:
+        again = self.now + _TO_PROFILE + (timedelta(0) if offer.warm else offer.lead)
+        return Conflict(
+            "not_profiled",
+            f"The speed of {offer.model} has not been measured, so {consequence} yet. That is done as soon as its "
+            f"device is quiet; ask again at {format_time(again)}.",
+            next_available=again,
+        )
+
+    def _hour_nanos(self, request: BookingRequest, offer: Offer) -> int:
+        return self.market.hour_nanos(offer, _sized(request.seat, offer))
 
     def _propose(
         self, name: str, request: BookingRequest, start: datetime, offer: Offer, first: str
@@ -174,7 +182,7 @@ class Sale:
             kind="seat" if seat else "gpu",
             model=request.model,
             devices=(),
-            hour_nanos=self.market.hour_nanos(offer, seat),
+            hour_nanos=self._hour_nanos(request, offer),
             start=start,
             end=start + request.duration,
             floats=start == self.now,

@@ -1,0 +1,76 @@
+"""A booking whose price the operator left out costs what its tokens would cost as spot."""
+
+from decimal import Decimal
+
+import pytest
+
+from cluster.config import Config
+from cluster.errors import Conflict, Invalid
+from cluster.units import to_nanos
+from tests.support.builders import gpu, model
+
+TOKENS = {"input_mtok": "1", "output_mtok": "2"}
+ALLOWANCE = 25
+"""For each stream: a tenth of the profile's prefill of 1,000 tokens/s, among a batch of 4."""
+
+
+def an_hour_of(input_per_s, output_per_s):
+    return to_nanos(Decimal(3600 * (input_per_s + 2 * output_per_s)) / 10**6)
+
+
+@pytest.mark.parametrize(
+    ("keys", "streams", "nanos"),
+    [
+        ({"prices": TOKENS}, 1, an_hour_of(ALLOWANCE, 100)),  # the speed at which it runs, not the 5 that it asked for
+        ({"prices": TOKENS}, 2, an_hour_of(2 * ALLOWANCE, 2 * 80)),
+        ({"prices": TOKENS, "pace_seats": True}, 2, an_hour_of(2 * ALLOWANCE, 2 * 5)),
+        ({"prices": {"input_mtok": "1"}}, 1, an_hour_of(ALLOWANCE, 0)),
+        ({"prices": TOKENS | {"seat_tok_s_hour": None}}, 1, an_hour_of(ALLOWANCE, 100)),
+        ({"prices": TOKENS | {"seat_tok_s_hour": "0.01"}}, 2, to_nanos(Decimal("0.10"))),
+        ({"prices": TOKENS | {"seat_tok_s_hour": "0"}}, 1, 0),
+        ({}, 1, 0),
+    ],
+)
+async def test_a_seat(world, keys, streams, nanos):
+    w = await world(models=[model(min_replicas=0, **keys)])
+    await w.profile()
+    assert (await w.book(at=60, minutes=60, rate=5, streams=streams)).price_nanos == nanos
+
+
+async def test_a_seat_that_is_booked_keeps_its_price(world):
+    w = await world(models=[model(min_replicas=0, prices=TOKENS | {"seat_tok_s_hour": "0"})])
+    await w.profile()
+    free = await w.book(at=60, minutes=60, rate=5)
+    w.config = Config(prices={"gpu_hour": "1"}, models=[model(min_replicas=0, prices=TOKENS)])
+    await w.open()
+    later = await w.book(at=60, minutes=60, rate=5)
+    assert ((await w.view(free)).price_nanos, later.price_nanos) == (0, an_hour_of(ALLOWANCE, 100))
+
+
+@pytest.mark.parametrize("table", [{}, {"gpu_hour": {"H100": "3"}}])
+@pytest.mark.parametrize(
+    ("tokens", "nanos"), [(TOKENS, an_hour_of(1000, 0)), ({"output_mtok": "2"}, an_hour_of(0, 4 * 50))]
+)
+async def test_a_whole_device_is_priced_once_its_speed_is_measured(world, table, tokens, nanos):
+    w = await world(models=[model(min_replicas=0, prices=tokens)], prices=table)
+    with pytest.raises(Conflict, match="has not been measured"):
+        await w.book(at=60, minutes=60)
+    await w.look()
+    await w.run(20)
+    assert (await w.book(at=60, minutes=60)).price_nanos == nanos
+
+
+@pytest.mark.parametrize(("table", "tokens"), [({"gpu_hour": "0"}, TOKENS), ({}, {})])
+async def test_a_whole_device_is_free_if_the_operator_says_so_or_nothing_has_a_price(world, table, tokens):
+    w = await world(models=[model(min_replicas=0, prices=tokens)], prices=table)
+    assert (await w.book(at=60)).price_nanos == 0
+
+
+async def test_an_embedder_with_token_prices_is_booked_only_on_devices_that_have_a_price(world):
+    embedder = model(task="embed", min_replicas=0, prices={"input_mtok": "1"})
+    w = await world([gpu("a"), gpu("b", type="H100")], [embedder], prices={"gpu_hour": {"H100": "3"}})
+    assert (await w.book(at=60)).devices == ["b"]
+    w.config = Config(models=[embedder])
+    await w.open()
+    with pytest.raises(Invalid, match="sold only by the token"):
+        await w.book(at=120)
