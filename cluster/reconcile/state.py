@@ -55,6 +55,8 @@ class Desired:
     """Why no engine may start on demand now."""
     draining: bool = False
     autoscales: bool = False
+    has_driver: bool = True
+    """Without one no engine starts, and what was last observed grows stale."""
     loads: Mapping[str, Load] = field(default_factory=dict)
     """By replica."""
     waiting_s: Mapping[str, float] = field(default_factory=dict)

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from cluster.booking import series
 from cluster.booking.booking import Kind, Overflow, Seat
-from cluster.config import Capacity, Count
+from cluster.config import ANY_CASE, Capacity, Count
 from cluster.errors import Invalid
 from cluster.ledger.callers import Caller
 from cluster.ledger.decisions.bookings import BookingRequest
@@ -81,7 +81,7 @@ class Repeat(Body):
 
 
 class NewBooking(Body):
-    kind: Kind = "gpu"
+    kind: Annotated[Kind, ANY_CASE] = "gpu"
     model: str
     duration: Duration
     start: Time | None = Field(default=None, description="Without it, now")
@@ -91,7 +91,7 @@ class NewBooking(Body):
     )
     tokens_per_s: float | None = Field(default=None, ge=0.01, le=1_000_000, strict=True)
     streams: Count | None = Field(default=None, ge=1, le=4096)
-    overflow: Overflow | None = None
+    overflow: Annotated[Overflow, ANY_CASE] | None = None
     keys: tuple[str, ...] | None = Field(default=None, min_length=1, max_length=100, description="Their ids")
     lend: bool = Field(default=False, strict=True, description="Spot work may use its devices while it is idle")
     repeat: Repeat | None = None

@@ -12,7 +12,7 @@ from cluster.errors import Conflict, Invalid, NotFound, SlotbookError
 from cluster.ledger.views.fleet import DeviceView, ModelView
 from cluster.models.actor import ModelCache
 from cluster.reconcile.state import Observed
-from serve_app.control.dependencies import STAFF_ONLY, Nodes, Page, TheAsk, TheGateway, TheLedger, TheNodes
+from serve_app.control.dependencies import STAFF_ONLY, AnyCaller, Nodes, Page, TheAsk, TheGateway, TheLedger, TheNodes
 from serve_app.metrics import scrape
 
 router = APIRouter(tags=["fleet"], dependencies=STAFF_ONLY)
@@ -50,10 +50,12 @@ async def list_devices(ledger: TheLedger) -> Page[DeviceView]:
 
 
 @router.delete("/devices/{id}/quarantine", status_code=204)
-async def clear_quarantine(ledger: TheLedger, nodes: TheNodes, id: str) -> None:
-    if not (owners := [status.owner for status in (await ledger.observed()).devices if status.device.id == id]):
+async def clear_quarantine(ledger: TheLedger, nodes: TheNodes, caller: AnyCaller, id: str) -> None:
+    if not (status := next((one for one in (await ledger.observed()).devices if one.device.id == id), None)):
         raise NotFound("device_not_found", f"There is no device {id[:128]!r}. `slotbook status` lists them.")
-    await (await nodes.owner(owners[0])).clear_quarantine()
+    await (await nodes.owner(status.owner)).clear_quarantine()
+    if status.state == "restart_required":
+        await ledger.record_cleared_quarantine(caller, id)
 
 
 @router.get("/models")

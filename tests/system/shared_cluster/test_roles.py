@@ -45,6 +45,7 @@ WHO = {
     "POST /api/v1/bookings/{id}/cancel/preview": OWNER,
     "DELETE /api/v1/bookings/{id}": OWNER,
     "DELETE /api/v1/keys/{id}": OWNER,
+    "POST /api/v1/keys/{id}/revoke/preview": OWNER,
     "PATCH /api/v1/keys/{id}": STAFF,
     "POST /api/v1/keys": STAFF,
     "GET /api/v1/tenants": STAFF,
