@@ -32,11 +32,17 @@ class Notifier:
         self._is_open = False
         self._saving: asyncio.Task[None] | None = None
         self._disk_fault: str | None = None
+        self._damaged: list[Path] = []
 
     @property
     def faults(self) -> list[str]:
         of_senders = (fault for sender in self._senders.values() for fault in sender.faults)
-        return list(filter(None, (self._disk_fault, *of_senders)))
+        damage = (
+            f"{path} is damaged, so webhooks may have missed notices or got some again. Move it away to clear this."
+            for path in self._damaged
+            if path.exists()
+        )
+        return list(filter(None, (self._disk_fault, *damage, *of_senders)))
 
     def look(
         self, webhooks: Sequence[WebhookConfig], books: Books, observed: Observed | None, view: View, now: datetime
@@ -66,6 +72,7 @@ class Notifier:
         found: dict[str, Outbox] = {}
         if not self._is_open:
             self._saved, self._is_open = outbox_file.load(self._folder), True
+            self._damaged = outbox_file.damaged(self._folder)
             # With empty marks, all that the books still show is told again: better twice than never.
             found = {name: Outbox(marks={}) for name in webhooks} if self._saved is None else self._saved
         self._removed += [self._senders.pop(name) for name in self._senders.keys() - webhooks.keys()]

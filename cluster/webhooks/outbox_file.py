@@ -1,6 +1,8 @@
 """The outboxes between two starts. The file names each webhook by a hash, as its URL may be a secret."""
 
 import logging
+import secrets
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
@@ -25,7 +27,13 @@ def load(folder: Path) -> dict[str, Outbox] | None:
         return _Saved.model_validate_json((folder / _NAME).read_bytes()).outboxes if folder.is_dir() else {}
     except (OSError, ValidationError):
         logger.warning("%s is missing or damaged, so webhooks may get recent notices again.", folder / _NAME)
+        with suppress(OSError):  # The next save would replace it.
+            (folder / _NAME).rename(folder / f"{_NAME}.{secrets.token_hex(4)}.damaged")
         return None
+
+
+def damaged(folder: Path) -> list[Path]:
+    return sorted(folder.glob("*.damaged"))
 
 
 def save(folder: Path, outboxes: dict[str, Outbox]) -> None:

@@ -27,7 +27,7 @@ OF_GATEWAYS = {
     "slots_in_use": Kind("gauge", "model", "Slots that are taken"),
     "usage_unshipped_runs": Kind("gauge", "", "Runs in the journal that the ledger has not booked"),
     "usage_unshipped_seconds": Kind("gauge", "", "How long the oldest of them has waited, at most"),
-    "journal_writable": Kind("gauge", "", "0 while usage cannot be journalled"),
+    "journal_writable": Kind("gauge", "", "0 while the journal's disk is full or fails"),
     "gateway_ledger_silence_seconds": Kind("gauge", "", "Since the ledger last answered this gateway's report"),
     "gateway_uptime_seconds": Kind("gauge", "", "Since the gateway started"),
     "gateway_up": Kind("gauge", "", "1 if the node's gateway gave its figures for this scrape"),

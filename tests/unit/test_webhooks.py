@@ -281,8 +281,11 @@ async def test_a_lost_file_brings_repeats_under_the_same_id(world, receivers, co
     await notifier.close()
     [file] = notifier._folder.iterdir()
     file.write_bytes(content) if content else file.unlink()
-    await look(notifier_of(world), world, webhook, seconds=5)
+    await look(notifier := notifier_of(world), world, webhook, seconds=5)
     assert receiver.ids == [receiver.ids[0]] * 2
+    kept = list(file.parent.glob("*.damaged"))
+    assert [path.read_bytes() for path in kept] == [content] * bool(content)
+    assert [fault.partition(" is damaged")[0] for fault in notifier.faults] == list(map(str, kept))
 
 
 async def test_a_full_disk_stops_no_delivery(world, receivers, monkeypatch):
