@@ -3,16 +3,19 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
-from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, asynccontextmanager
+from dataclasses import replace
+from functools import partial
 
 from cluster.config import GatewayConfig
 from cluster.errors import Busy, Moved, NotFound, Refusal, Unauthenticated, Unavailable
 from cluster.ledger.callers import Caller
 from cluster.ledger.messages import Replica, Room, Route
 from cluster.reconcile.state import Load
+from serve_app.admission.isolation import isolated
 from serve_app.admission.pool import Pool
 from serve_app.admission.ticket import OWN, PauseCause, QueueReason, Ticket
+from serve_app.entry import Entry
 
 Interrupt = Callable[[Refusal], None]
 
@@ -36,22 +39,15 @@ def resume_timeout(model: str, bound_s: float) -> Unavailable:
     return Unavailable("resume_timeout", message)
 
 
-@dataclass
-class _Entry:
-    pool: Pool
-    interrupt: Interrupt
-    on_booking_end: Callable[[], None] | None
-    hang_up: Callable[[], None]
-    turn: asyncio.Event | None = None
-
-
 class Dispatcher:
     def __init__(self, gateway: str, report_soon: Callable[[], None]) -> None:
         self._gateway = gateway
         self.pools: dict[str, Pool] = {}
         self.limits = GatewayConfig()
         self._report_soon = report_soon
-        self._entries: dict[Ticket, _Entry] = {}
+        self._entries: dict[Ticket, Entry] = {}
+        self._unapplied: dict[Pool, Route] = {}
+        """The routes that their pools failed to take. Such a pool might give away booked room, so it admits nobody."""
         self._spare_work: dict[Ticket, tuple[Replica, asyncio.Event]] = {}
         self._timed: set[Pool] = set()
         self._is_draining = False
@@ -66,16 +62,17 @@ class Dispatcher:
 
     def update(self, routes: Mapping[str, Route], limits: GatewayConfig, callers: Iterable[Caller]) -> None:
         self.limits, now_s = limits, time.monotonic()
-        self._review_waiting(routes, {caller.key: caller for caller in callers})
-        self.pools = {name: self.pools.get(name) or Pool(route, limits, now_s) for name, route in routes.items()}
-        for name, pool in self.pools.items():
-            pool.update(routes[name], limits, now_s)
-            self._clear_room(pool)
-            for entry in (self._entries[ticket] for ticket in pool.unbooked()):
-                if on_booking_end := entry.on_booking_end:
-                    entry.on_booking_end = None
-                    on_booking_end()
-            self._schedule(pool)
+        by_key = {caller.key: caller for caller in callers}
+        for model, pool in self.pools.items():
+            with self._isolated(pool):
+                self._review_waiting(pool, model in routes and not routes[model].removed, by_key)
+        self.pools = {
+            model: self.pools.get(model) or Pool(replace(route, replicas=(), holds=()), limits, now_s)
+            for model, route in routes.items()
+        }
+        self._unapplied.clear()
+        for model, pool in self.pools.items():
+            self._apply(pool, routes[model])
         for ticket, (replica, _) in self._spare_work.items():
             if not all(_lets_be(other, replica) for route in routes.values() for other in route.replicas):
                 self._entries[ticket].interrupt(Yielded())
@@ -89,17 +86,21 @@ class Dispatcher:
         hang_up: Callable[[], None] = lambda: None,
     ) -> None:
         """Into slots or a queue. Whatever comes of it, the ticket must then be released."""
-        self._entries[ticket] = _Entry(pool, interrupt, on_booking_end, hang_up)
+        self._entries[ticket] = Entry(pool, ticket, interrupt, on_booking_end, hang_up)
         if self._spare_work and ticket.tenant != OWN:
             await self._end_spare_work(pool.devices_for(ticket))
-        self._wake(pool, pool.enter(ticket, time.monotonic()))
+        if route := self._unapplied.get(pool):
+            self._apply(pool, route)  # failing again refuses this ticket too
+        if not ticket.refusal:
+            with self._isolated(pool):
+                self._wake(pool, pool.enter(ticket, time.monotonic()))
+                if not ticket.is_decided:
+                    self._clear_room(pool)
         if ticket.refusal:
             raise ticket.refusal
-        if ticket.replica is None:
-            self._clear_room(pool)
 
     async def granted(self, ticket: Ticket, *, patiently: bool = False) -> Replica:
-        if not (ticket.replica or ticket.refusal):
+        if not ticket.is_decided:
             await self._wait(ticket, patiently=patiently)
         if ticket.refusal:
             raise ticket.refusal
@@ -112,10 +113,8 @@ class Dispatcher:
         return (max(bound, self.limits.load_timeout) if reason == "loading" else bound).total_seconds()
 
     def recall(self, ticket: Ticket) -> None:
-        if (entry := self._entries.get(ticket)) and entry.turn and not (ticket.replica or ticket.refusal):
-            ticket.refusal = Moved.away()
-            entry.pool.leave(ticket, time.monotonic())
-            entry.turn.set()
+        if (entry := self._entries.get(ticket)) and not ticket.is_decided:
+            entry.refuse(Moved.away())
 
     def pause(self, ticket: Ticket, cause: PauseCause) -> None:
         entry = self._entries[ticket]
@@ -187,18 +186,30 @@ class Dispatcher:
         waits = {model: pool.spot_wait_s(time.monotonic()) for model, pool in self.pools.items()}
         return {model: waited_s for model, waited_s in waits.items() if waited_s is not None}
 
-    def _review_waiting(self, routes: Mapping[str, Route], callers: Mapping[str, Caller]) -> None:
-        for model, pool in self.pools.items():
-            for ticket in pool.waiting():
-                interrupt, caller = self._entries[ticket].interrupt, callers.get(ticket.key)
-                if model not in routes or routes[model].removed:
-                    interrupt(NotFound.model(model, ()))
+    def _review_waiting(self, pool: Pool, is_served: bool, callers: Mapping[str, Caller]) -> None:
+        for ticket in pool.waiting():
+            entry, caller, model = self._entries[ticket], callers.get(ticket.key), pool.route.model
+            with isolated(entry.refuse):
+                if not is_served:
+                    entry.interrupt(NotFound.model(model, ()))
                 elif caller and caller.may_use(model):
                     ticket.weight = caller.weight
                 elif caller:
-                    interrupt(caller.wrong_model())
+                    entry.interrupt(caller.wrong_model())
                 elif ticket.tenant != OWN:
-                    interrupt(Unauthenticated("invalid_api_key", "This key was revoked while the request waited."))
+                    entry.interrupt(
+                        Unauthenticated("invalid_api_key", "This key was revoked while the request waited.")
+                    )
+
+    def _apply(self, pool: Pool, route: Route) -> None:
+        self._unapplied[pool] = route
+        with self._isolated(pool):
+            pool.update(route, self.limits, time.monotonic())
+            del self._unapplied[pool]
+            self._clear_room(pool)
+            for ticket in pool.unbooked():
+                self._entries[ticket].note_booking_end()
+        self._schedule(pool)
 
     async def _end_spare_work(self, devices: set[str]) -> None:
         """Returns once its connections are closed and its slots free, which takes no round trip."""
@@ -209,7 +220,6 @@ class Dispatcher:
 
     async def _wait(self, ticket: Ticket, *, patiently: bool) -> None:
         entry, bound_s = self._entries[ticket], self.longest_wait_s(ticket, ticket.reason, patiently=patiently)
-        entry.turn = asyncio.Event()
         if ticket.reason == "loading":
             self._report_soon()
         try:
@@ -233,12 +243,24 @@ class Dispatcher:
                 self._entries[ticket].interrupt(device_booked())
 
     def _schedule(self, pool: Pool) -> None:
-        self._wake(pool, pool.schedule(time.monotonic()))
+        with self._isolated(pool):
+            self._wake(pool, pool.schedule(time.monotonic()))
+
+    def _isolated(self, pool: Pool) -> AbstractContextManager[None]:
+        """For a failure that the pool could not put down to one ticket. It ends the pool's waiting requests."""
+        return isolated(partial(self._refuse_waiting, pool))
+
+    def _refuse_waiting(self, pool: Pool, refusal: Refusal) -> None:
+        """Whatever the pool decided before it failed has been told to nobody, so that is done here as well."""
+        entries = [entry for entry in self._entries.values() if entry.pool is pool]
+        for entry in entries:
+            if not entry.ticket.replica:
+                entry.refuse(refusal)
+        self._wake(pool, (entry.ticket for entry in entries))
 
     def _wake(self, pool: Pool, decided: Iterable[Ticket]) -> None:
         for ticket in decided:
-            if (entry := self._entries[ticket]).turn:
-                entry.turn.set()
+            (entry := self._entries[ticket]).turn.set()
             if ticket.paused:
                 entry.hang_up()
         if pool.waits_on_time and pool not in self._timed:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from cluster.errors import Abandoned
 from cluster.ledger.messages import Replica, Route
+from serve_app.admission.isolation import isolated
 from serve_app.admission.lanes import SPOT, is_open_to
 from serve_app.admission.ticket import PauseCause, Ticket
 from serve_app.dispatcher import Dispatcher, Interrupt
@@ -79,8 +80,9 @@ class Holders:
         await asyncio.sleep(_LOOK_EVERY_S)
         now_s, limit_s = time.monotonic(), self._dispatcher.limits.slow_reader_timeout.total_seconds()
         for stay, visit in self._visits.items():
-            if stay.ticket.progress.held_up_s(now_s) > limit_s:
-                visit.interrupt(Abandoned("slow_reader", f"The answer has waited {limit_s:g} s in all to be read."))
+            with isolated(visit.interrupt):
+                if stay.ticket.progress.held_up_s(now_s) > limit_s:
+                    visit.interrupt(Abandoned("slow_reader", f"The answer has waited {limit_s:g} s in all to be read."))
         if self._directory.peers:
             self._move_waiting(now_s)
         for model in {visit.model for visit in self._visits.values()} & self.routes.keys():
@@ -94,11 +96,12 @@ class Holders:
         }
         promised: list[tuple[str, str, int]] = []
         for stay in sorted(waiting, key=lambda stay: stay.ticket.arrived_s):
-            (node, model, _), slots = self._visits[stay], stay.ticket.slots
-            if better := self._directory.better_than(node, stay.ticket, self.routes[model], rooms[model], now_s):
-                self._directory.count(better, model, slots)
-                promised.append((better, model, slots))
-                stay.recall()
+            (node, model, interrupt), slots = self._visits[stay], stay.ticket.slots
+            with isolated(interrupt):
+                if better := self._directory.better_than(node, stay.ticket, self.routes[model], rooms[model], now_s):
+                    self._directory.count(better, model, slots)
+                    promised.append((better, model, slots))
+                    stay.recall()
         for node, model, slots in promised:  # each is counted again when it gets there
             self._directory.count(node, model, -slots)
 
@@ -111,13 +114,12 @@ class Holders:
         )
         rooms, moved = self._dispatcher.pools[route.model].rooms(now_s), 0
         for stay in [stay for stay in self._visits if stay.ticket.is_movable and not stay.ticket.hold]:
-            replica = stay.ticket.granted
-            if (
-                replica.id in clearing
-                and self._directory.free_for(stay.ticket.again(weights=replica.weights), staying, rooms, now_s) > moved
-            ):
-                moved += 1
-                stay.pause(clearing[replica.id])
+            if (replica := stay.ticket.granted).id in clearing:
+                with isolated(self._visits[stay].interrupt):
+                    rest = stay.ticket.again(weights=replica.weights)
+                    if self._directory.free_for(rest, staying, rooms, now_s) > moved:
+                        moved += 1
+                        stay.pause(clearing[replica.id])
 
 
 def _cleared_for(replica: Replica) -> PauseCause | None:

@@ -116,8 +116,8 @@ class Member:
             self._counted_until_s = now_s
         self.running[ticket] = None
         ticket.replica, ticket.hold, ticket.pulse, ticket.granted_s = self.replica, hold, self.pulse, now_s
+        self._count(ticket, ticket.slots)  # before anything that could fail, since `release` takes them off again
         ticket.may_borrow = self.can_pause(ticket)
-        self._count(ticket, ticket.slots)
         if self.headroom:
             self.headroom.follow(ticket)
         if self.headroom and ticket.tenant != OWN:

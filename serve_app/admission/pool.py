@@ -11,6 +11,7 @@ from cluster.ledger.records import Tier
 from cluster.reconcile.state import Load
 from serve_app.admission.choice import Chooser
 from serve_app.admission.fair_queue import FairQueue, queue_full
+from serve_app.admission.isolation import isolated
 from serve_app.admission.lanes import SPOT, Holds, Lane, overflows, serves, streams
 from serve_app.admission.lending import obstacle, recall
 from serve_app.admission.member import Member
@@ -40,7 +41,8 @@ class Pool:
         for ticket in waiting:
             self._spot.remove(ticket)
         for ticket in waiting:
-            self._classify(ticket)
+            with isolated(ticket.refuse):  # the next `schedule` hands out the refusal
+                self._classify(ticket)
             self._enqueue(ticket)
 
     # Requests
@@ -52,17 +54,21 @@ class Pool:
 
     def enter(self, ticket: Ticket, now_s: float) -> list[Ticket]:
         """The tickets that now have a replica or a refusal, or are paused. If this is not among them, it waits."""
-        lane = self._holds.lanes(ticket)[0]
-        self._spot.arrive(ticket)
-        self._classify(ticket)
-        if lane == SPOT and ticket.tenant != OWN and self._is_clear and self._place(ticket, set(), now_s):
-            return [ticket]
-        self._enqueue(ticket)
+        with isolated(ticket.refuse):
+            lane = self._holds.lanes(ticket)[0]
+            self._spot.arrive(ticket)
+            self._classify(ticket)
+            if lane == SPOT and ticket.tenant != OWN and self._is_clear and self._place(ticket, set(), now_s):
+                return [ticket]
+            self._enqueue(ticket)
+        if ticket.refusal:
+            return [self._dequeue(ticket)]
         if ticket in (decided := self.schedule(now_s)):
             return decided
-        ticket.reason = self._reason(ticket, lane, now_s)
-        if ticket.reason == "slots" and streams(lane):
-            ticket.is_owed = self._beyond_terms(ticket, lane, now_s) is None
+        with isolated(ticket.refuse):
+            ticket.reason = self.reason(ticket, now_s)
+            if ticket.reason == "slots" and streams(lane):
+                ticket.is_owed = self._beyond_terms(ticket, lane, now_s) is None
         return [*decided, *self._refuse([ticket]), *(() if ticket.is_resumed else self._keep_bounds(ticket, lane))]
 
     def leave(self, ticket: Ticket, now_s: float) -> None:
@@ -71,10 +77,12 @@ class Pool:
         if not (member and ticket in member.running):
             self._dequeue(ticket)
             return
-        member.release(ticket, now_s)
-        self._spot.ended(ticket)
-        if ticket.hold and ticket.used:
-            self._allowances.take(ticket.hold, ticket.used[0] - ticket.own_input, now_s)
+        with isolated(ticket.refuse):
+            member.release(ticket, now_s)
+        with isolated(ticket.refuse):
+            self._spot.ended(ticket)
+            if ticket.hold and ticket.used:
+                self._allowances.take(ticket.hold, ticket.used[0] - ticket.own_input, now_s)
 
     def pause(self, ticket: Ticket, cause: PauseCause, now_s: float) -> Ticket:
         ticket.paused = cause
@@ -96,6 +104,17 @@ class Pool:
             decided += self._schedule_booked(now_s)
         self._has_changed = False
         return decided
+
+    def reason(self, ticket: Ticket, now_s: float) -> QueueReason:
+        """Why a ticket that is in a queue waits at this moment."""
+        lane = self._holds.lanes(ticket)[0]
+        if not (members := self.members.open_to(lane, ticket)):
+            states = {member.replica.state for member in self.members if serves(member, lane)}
+            return "restarting" if states & {"ready", "restarting"} else "loading"
+        if lane != SPOT:
+            return (self._beyond_terms(ticket, lane, now_s) if streams(lane) else None) or "slots"
+        found = obstacle(ticket, members[0], self.route, now_s)
+        return found.reason if found else "slots"
 
     def has_replica_for(self, ticket: Ticket) -> bool:
         return any(self.members.open_to(lane, ticket) for lane in self._holds.lanes(ticket))
@@ -166,33 +185,43 @@ class Pool:
 
     def _schedule_own(self, now_s: float) -> Iterator[Ticket]:
         for ticket in list(self._own):  # each is for another replica, so none waits behind another
-            ticket.refusal = hopeless(ticket, self.route, self.members, self._holds)
-            member = self.members.get(ticket.only or "")
-            if member and not ticket.refusal and member.has_room_for_own(ticket.slots, now_s):
-                member.take(ticket, None, now_s)
-            if ticket.refusal or ticket.replica:
+            with isolated(ticket.refuse):
+                ticket.refuse(hopeless(ticket, self.route, self.members, self._holds))
+                member = self.members.get(ticket.only or "")
+                if member and not ticket.refusal and member.has_room_for_own(ticket.slots, now_s):
+                    member.take(ticket, None, now_s)
+            if ticket.is_decided:
                 yield self._dequeue(ticket)
 
     def _schedule_booked(self, now_s: float) -> Iterator[Ticket]:
         for lane, queue in self._booked.items():
             for ticket in list(queue):
-                if free := self._booked_room(ticket, lane, now_s):
-                    member = self._chooser.choose(ticket, list(free), now_s)
-                    for borrower in recall(member, free[member], ticket.slots, self.route, now_s):
-                        yield self.pause(borrower, "lending", now_s)
-                    member.take(ticket, free[member], now_s)
-                    self._allowances.take(free[member], ticket.own_input, now_s)
+                with isolated(ticket.refuse):
+                    if not ticket.refusal and (free := self._booked_room(ticket, lane, now_s)):
+                        member = self._chooser.choose(ticket, list(free), now_s)
+                        for borrower in recall(member, free[member], ticket.slots, self.route, now_s):
+                            yield self.pause(borrower, "lending", now_s)
+                        member.take(ticket, free[member], now_s)
+                        self._allowances.take(free[member], ticket.own_input, now_s)
+                if ticket.is_decided:
                     yield self._dequeue(ticket)
                 elif not (ticket.pays and overflows(lane)):  # one that overflows keeps nobody from the seat
                     break
 
     def _schedule_spot(self, now_s: float, besides: Set[Ticket] = frozenset()) -> Iterator[Ticket]:
+        passed = set(besides)  # each ticket is decided once, so the loop ends whatever goes wrong
         while self._spot:
             kept: set[tuple[Member, bool]] = set()
-            heads = (ticket for ticket in self._spot.heads() if ticket not in besides)
-            if not (granted := next((ticket for ticket in heads if self._place(ticket, kept, now_s)), None)):
+            for ticket in (head for head in self._spot.heads() if head not in passed):
+                if not ticket.refusal:
+                    with isolated(ticket.refuse):
+                        self._place(ticket, kept, now_s)
+                if ticket.is_decided:
+                    passed.add(ticket)
+                    yield self._dequeue(ticket)
+                    break
+            else:
                 return
-            yield self._dequeue(granted)
 
     def _place(self, ticket: Ticket, kept: set[tuple[Member, bool]], now_s: float) -> bool:
         """As spot work. Otherwise it adds to `kept` where borrowers, or the others, may not overtake it."""
@@ -244,7 +273,8 @@ class Pool:
 
     def _refuse(self, tickets: list[Ticket]) -> Iterator[Ticket]:
         for ticket in tickets:
-            ticket.refusal = hopeless(ticket, self.route, self.members, self._holds)
+            with isolated(ticket.refuse):
+                ticket.refuse(hopeless(ticket, self.route, self.members, self._holds))
             if ticket.refusal:
                 yield self._dequeue(ticket)
 
@@ -274,12 +304,3 @@ class Pool:
             return "slots"
         inputs = [one.own_input for one in wanting]
         return None if any(self._allowances.covers(hold, inputs, now_s) for hold in lane) else "seat_input"
-
-    def _reason(self, ticket: Ticket, lane: Lane, now_s: float) -> QueueReason:
-        if not (members := self.members.open_to(lane, ticket)):
-            states = {member.replica.state for member in self.members if serves(member, lane)}
-            return "restarting" if states & {"ready", "restarting"} else "loading"
-        if lane != SPOT:
-            return (self._beyond_terms(ticket, lane, now_s) if streams(lane) else None) or "slots"
-        found = obstacle(ticket, members[0], self.route, now_s)
-        return found.reason if found else "slots"

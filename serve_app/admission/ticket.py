@@ -100,6 +100,10 @@ class Ticket:
         return self.replica
 
     @property
+    def is_decided(self) -> bool:
+        return bool(self.replica or self.refusal)
+
+    @property
     def is_movable(self) -> bool:
         """It is running, and could be paused and continued elsewhere."""
         return self.can_continue and not self.paused and self.replica is not None and self.replica.weights is not None
@@ -120,6 +124,10 @@ class Ticket:
     def again(self, **changes: Any) -> "Ticket":
         """To enter a pool afresh."""
         return Ticket(**{name: getattr(self, name) for name in _TERMS} | changes)
+
+    def refuse(self, refusal: Refusal | None) -> None:
+        """The first refusal stands."""
+        self.refusal = self.refusal or refusal
 
     def may_use(self, replica: Replica) -> bool:
         is_allowed = self.only in (None, replica.id) and replica.id not in self.avoid

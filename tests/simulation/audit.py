@@ -195,5 +195,7 @@ def _of_gateway(gateway):
         "places in keys' limits": sum(gate.running for gate in gateway.gates._gates.values()),
     }
     yield from (f"leaked: {count} {what}" for what, count in held.items() if count)
+    for pool in gateway.dispatcher.pools.values():
+        yield from (f"{replica.id} is taken to be down" for replica in pool.members.down())
     if not gateway.is_ready or len(gateway.directory.punctual) != 2:
         yield "the gateway is not ready, or lacks peers"
