@@ -31,10 +31,9 @@ class Calendar:
             insort(self._agenda, new, key=_turn)
             self._sites[new.model][new.devices] += 1
 
-    def due(self, at: datetime, after: Booking | None = None) -> list[Booking]:
+    def due(self, at: datetime) -> list[Booking]:
         """The bookings that have taken their devices by then, earliest first."""
-        first = bisect_right(self._agenda, _turn(after), key=_turn) if after else 0
-        return self._agenda[first : bisect_right(self._agenda, at, key=lambda booking: booking.taken_at)]
+        return self._agenda[: bisect_right(self._agenda, at, key=lambda booking: booking.taken_at)]
 
     def loading_for_now(self, now: datetime) -> list[Booking]:
         """Their ends will move, and may have passed."""

@@ -5,6 +5,7 @@ from typing import Any
 from cluster.cli.client import Client
 from cluster.cli.drain import describe_node
 from cluster.cli.output import AsJson, say, show_json, show_table
+from cluster.cli.top.sight import device_state
 from cluster.units import format_size
 
 
@@ -59,10 +60,10 @@ def _device_row(device: Any) -> tuple[object, ...]:
     memory = format_size(device["memory_bytes"])
     if "memory_used_bytes" in device:
         memory = f"{format_size(device['memory_used_bytes'])} of {memory}"
-    is_free = device["bookable"] and device["state"] == "ready" and not device["maintenance"]
+    is_free = device["bookable"] and device_state(device) == "ready"
     booking = ", ".join(device["bookings"]) or ("free" if is_free else "not bookable")
-    state = "maintenance" if device["maintenance"] else device["state"]
-    return device["id"], device["type"], state, memory, booking, device["node"]
+    booking = f"changeover for {booking}" if device["changeover"] else booking
+    return device["id"], device["type"], device_state(device), memory, booking, device["node"]
 
 
 def _model_rows(model: Any) -> list[tuple[object, ...]]:

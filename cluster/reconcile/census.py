@@ -114,8 +114,8 @@ class Census:
             self.retire(engine, "its model was unloaded", urgently=True)
         elif self._observed.out_of_service(site):
             self.retire(engine, "its device is out of service", urgently=True)
-        elif self._desired.blocked.intersection(site):
-            self.retire(engine, "its device is under maintenance", urgently=True)
+        elif blocked := self._desired.why_blocked(site):
+            self.retire(engine, f"its device is {blocked[0]}", urgently=True)
         elif booking and (booking.model != model.name or sorted(booking.devices) != sorted(site)):
             self.retire(engine, f"booking {booking.id} has its device", urgently=True)
         elif engine.leaving:

@@ -236,10 +236,11 @@ class _Planner:
             return None
         usable = [d for d in self._observed.devices_for(model, in_service=True) if device_type in (None, d.type)]
         ends = [booking.end for device in usable if (booking := self._census.booking_of(device, model))]
-        if not ends and self._desired.blocked.isdisjoint(device.id for device in usable):
+        causes = self._desired.why_blocked(device.id for device in usable)
+        causes += [f"booked; the first booking ends at {format_time(min(ends))}"] if ends else []
+        if not causes:
             return None
-        why = f"is booked; the first booking ends at {format_time(min(ends))}" if ends else "is under maintenance"
-        return Problem(f"{model.name} takes no spot requests while every device for it {why}.")
+        return Problem(f"{model.name} takes no spot requests while every device for it is {' or '.join(causes)}.")
 
     def _why_no_room(self, model: ModelConfig, devices: Sequence[Device]) -> Problem | None:
         """None if it will fit once engines that are now in use fall idle."""

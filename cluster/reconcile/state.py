@@ -77,6 +77,11 @@ class Desired:
         load = self.loads.get(engine.spec.id)
         return load if load and load.generation == engine.generation else None
 
+    def why_blocked(self, device_ids: Iterable[str]) -> list[str]:
+        """Each reason for which any of them is blocked, in words that can follow "is"."""
+        blocked = self.blocked.intersection(device_ids)
+        return ["drained"] * bool(blocked & self.drained) + ["under maintenance"] * bool(blocked - self.drained)
+
     def provider_of(self, booking: Booking) -> str | None:
         """The replica's id, for a seat on a provider."""
         providers = self.models[booking.model].providers if booking.model in self.models else ()

@@ -14,7 +14,7 @@ from cluster.config import ANY_CASE, Capacity, Count
 from cluster.errors import Invalid
 from cluster.ledger.callers import Caller
 from cluster.ledger.decisions.bookings import BookingRequest
-from cluster.ledger.views.bookings import AvailabilityView, BookingView, CapacityView, MadeView
+from cluster.ledger.views.bookings import AvailabilityView, BookingView, CapacityView, MadeView, OfferView
 from cluster.ledger.views.previews import CancellationView, ExtensionView, QuoteView
 from cluster.units import Duration, Time, Zone
 from serve_app.control import calendar
@@ -158,6 +158,12 @@ async def availability(
     if model:
         caller.require_model(model)
     return await ledger.availability(model or None, gpu_type, start, duration, steps)
+
+
+@router.get("/offers")
+async def list_offers(ledger: TheLedger, caller: AnyCaller) -> Page[OfferView]:
+    """The models that this key can book, and on which types of device."""
+    return Page(data=await ledger.offers(caller))
 
 
 @router.post("/quotes")

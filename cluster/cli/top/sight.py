@@ -33,7 +33,7 @@ class Entry:
 
 
 def device_state(device: Any) -> str:
-    return "maintenance" if device["maintenance"] else str(device["state"])
+    return "drained" if device["drained"] else "maintenance" if device["maintenance"] else str(device["state"])
 
 
 def booking_state(booking: Any) -> str:

@@ -225,20 +225,29 @@ class Sale:
 
     def _no_capacity(self, request: BookingRequest, offers: Sequence[Offer], starts: Sequence[datetime]) -> Refusal:
         draft, start = Draft(self.books.calendar, self.now, cautious=True), starts[0]
-        wants = (
-            Want(o.model, start, start + request.duration, o.lead, _sized(request.seat, o), o.speeds) for o in offers
-        )
-        opening = min(next_opening(draft, want, offer) for want, offer in zip(wants, offers, strict=True))
+        wants = [
+            (Want(o.model, start, start + request.duration, o.lead, _sized(request.seat, o), o.speeds), o)
+            for o in offers
+        ]
+        opening = min(next_opening(draft, want, offer) for want, offer in wants)
         if opening >= NEVER:
             message = f"The devices that can serve {request.model} are out of service until further notice."
             return Unavailable("no_device_in_service", message)
         lacking = f"no room for that seat on {request.model}" if request.seat else f"no free device for {request.model}"
         if not request.repeat:
-            message = f"There is {lacking} then. The next opening is at {format_time(opening)}."
+            is_near_miss = any(_lacks_only_a_changeover(draft, want, offer) for want, offer in wants)
+            why = ", with the changeover that is needed between models" if is_near_miss else ""
+            message = f"There is {lacking} then{why}. The next opening is at {format_time(opening)}."
             return Conflict("no_capacity", message, next_available=opening)
         days = [start.astimezone(request.repeat.zone).date() for start in starts]
         message = f"Nothing was booked, since there is {lacking} on {', '.join(map(str, days))}."
         return Conflict("no_capacity", message, next_available=opening, conflicts=days)
+
+
+def _lacks_only_a_changeover(draft: Draft, want: Want, offer: Offer) -> bool:
+    """Whether some site looks free on the calendar, since nothing there overlaps the window itself."""
+    clashes = (draft.clashes(want, site) for site in draft.sites(want, offer))
+    return any(found and all(c.end <= want.start or want.end <= c.start for c in found) for found in clashes)
 
 
 def _sized(seat: Seat | None, offer: Offer) -> Seat | None:

@@ -4,7 +4,8 @@ from collections.abc import Generator, Iterator, Mapping
 from contextlib import suppress
 from datetime import datetime, timedelta
 from functools import partial
-from itertools import islice
+from heapq import nsmallest
+from operator import attrgetter
 from typing import Any
 
 from cluster.booking import availability
@@ -88,11 +89,17 @@ class BookingDesk(Desk):
     async def coming(
         self, caller: Caller, tenant: str | None, series: str | None, before: datetime, after: str | None, limit: int
     ) -> list[views.BookingView]:
-        """The live ones that start before then, in the order in which they take their devices."""
+        """The live ones that start before then, the soonest first.
+
+        They are ordered by the start that was booked, which never changes, so that no page skips or repeats one.
+        """
         self._require_tenant(tenant)
-        due = self._books.calendar.due(before, after=self._find_booking(caller, after) if after else None)
+        turn = attrgetter("booked_start", "id")
+        last = turn(self._find_booking(caller, after)) if after else None
+        due = self._books.calendar.due(before)
         found = (b for b in due if tenant in (None, b.tenant) and series in (None, b.series) and b.start < before)
-        return list(map(self._booking_view, islice(found, limit)))
+        soonest = nsmallest(limit, (booking for booking in found if not last or turn(booking) > last), key=turn)
+        return list(map(self._booking_view, soonest))
 
     async def delays(self) -> list[views.BookingView]:
         due = self._books.calendar.due(self._clock())
@@ -113,6 +120,12 @@ class BookingDesk(Desk):
         edges = [first + duration * step / steps for step in range(steps + 1)] if steps else []
         periods = list(map(free, edges, edges[1:]))
         return views.AvailabilityView(**dict(free(first, first + duration)), model=model, periods=periods)
+
+    async def offers(self, caller: Caller) -> list[views.OfferView]:
+        types = self._market().types_for_sale
+        names = filter(caller.may_use, self._catalog.models)
+        found = (views.OfferView(model=n, gpu=types(n, seats=False), seat=types(n, seats=True)) for n in names)
+        return [offer for offer in found if offer.gpu or offer.seat]
 
     async def capacity(self, version: int | None = None) -> views.CapacityView:
         if (version := version or len(self._books.capacities)) not in self._books.capacities:

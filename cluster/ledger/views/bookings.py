@@ -37,6 +37,7 @@ class BookingView(BaseModel):
     end: datetime = Field(description="Once it has ended, the end of the time that it was active")
     booked_start: datetime
     booked_end: datetime
+    changeover_start: datetime = Field(description="When its devices are cleared and its model begins to load")
     price_nanos: int = Field(description="Of the whole window, as booked and extended")
     charged_nanos: int = Field(description="So far")
     cancel_fee_nanos: int = Field(description="If its tenant cancelled it now, beside the time used")
@@ -67,6 +68,12 @@ class AvailabilityView(Free):
     periods: list[Free] = Field(description="The window in `steps` equal parts")
 
 
+class OfferView(BaseModel):
+    model: str
+    gpu: list[str] = Field(description="The types of device that it can have whole")
+    seat: list[str] = Field(description="The types of device on which it has seats, and `provider` for a provider's")
+
+
 class CapacityView(Capacity):
     version: int
     set_at: datetime
@@ -94,6 +101,7 @@ def booking_view(
         owner_keys=list(books.owner_keys(booking.made_by)),
         task=model.task if model else None,
         booked_end=booking.booked_end,
+        changeover_start=max(booking.booked_start - booking.lead, booking.made_at),
         gpu_type=gpu_type_of(books, booking),
         tokens_per_s=seat and seat.tokens_per_s,
         streams=seat and seat.streams,

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, NotRequired
 from pydantic import BaseModel, Field
 from typing_extensions import TypedDict
 
-from cluster.booking.booking import NEVER, Block, Booking, BookingState
+from cluster.booking.booking import NEVER, Block, Booking, BookingState, Claim
 from cluster.booking.offers import PROVIDER
 from cluster.booking.periods import MICROSECOND
 from cluster.booking.timeline import EPOCH
@@ -54,6 +54,13 @@ class ClaimView(TypedDict):
     reason: NotRequired[str | None]
 
 
+class Changeover(TypedDict):
+    """The time before a booking in which its model is loaded, and no other model may have the device."""
+
+    start: datetime
+    end: datetime
+
+
 class Row(TypedDict):
     """Plain dictionaries, since a page has thousands. `has_more`: only its earliest claims are here."""
 
@@ -62,6 +69,7 @@ class Row(TypedDict):
     type: str
     in_service: bool
     claims: list[ClaimView]
+    changeovers: list[Changeover]
     has_more: bool
 
 
@@ -106,6 +114,7 @@ def row(books: Books, caller: Caller, device: Device, query: Query, earlier: Seq
         type=device.type,
         in_service=device.in_service,
         claims=claims[:MOST_CLAIMS],
+        changeovers=list(_changeovers(live[:MOST_CLAIMS])),
         has_more=len(claims) > MOST_CLAIMS,
     )
 
@@ -113,6 +122,16 @@ def row(books: Books, caller: Caller, device: Device, query: Query, earlier: Seq
 def moved_from(bookings: Iterable[Booking], device: str, query: Query) -> Iterator[Entry]:
     for booking in bookings:
         yield from (Entry.of(booking, s) for s in booking.left if device in s.devices and s.end > query.start)
+
+
+def _changeovers(claims: Iterable[Claim]) -> Iterator[Changeover]:
+    """Only what no claim covers. A booking that follows another of its model finds the model loaded."""
+    taken_until = EPOCH
+    for claim in sorted(claims, key=lambda claim: claim.start):
+        is_coming = isinstance(claim, Booking) and not claim.is_active and not claim.floats
+        if is_coming and (start := max(claim.taken_at, taken_until)) < claim.start:
+            yield Changeover(start=start, end=claim.start)
+        taken_until = max(taken_until, claim.end)
 
 
 def _as_people_count(device: Device) -> list[str]:

@@ -63,15 +63,22 @@ def of_booking(books: Books, booking: Booking, scene: Scene, model: ModelConfig 
 
 
 def of_model(model: ModelConfig, desired: Desired, observed: Observed, outlook: Outlook) -> str | None:
-    """For the operator. None once it has its min_replicas."""
+    """For the operator. None once it has its min_replicas, or one replica if it is wanted on demand."""
     engines = [engine for engine in observed.engines if engine.spec.model.name == model.name]
     kept = {device for booking in desired.bookings if not booking.seat for device in booking.devices}
     shared = [e for e in engines if serves_everyone(model, e.spec.devices[0]) or kept.isdisjoint(e.spec.device_ids)]
     ready = sum(engine.state == "ready" and not desired.failure_of(engine) for engine in shared)
-    if not model.runs_engines or ready >= model.min_replicas:
+    if not model.runs_engines:
         return None
-    why = _of_replica(model, shared, desired, observed, outlook)
-    return f"It has {ready} of its {model.min_replicas} min_replicas. {why}"
+    if ready < model.min_replicas:
+        lack = f"It has {ready} of its {model.min_replicas} min_replicas."
+    elif not ready and model.name in desired.waiting_s:
+        lack = "Requests are waiting for it to load."
+    elif not ready and model.name in desired.to_profile:
+        lack = "A booking needs its speed to be measured."
+    else:
+        return None
+    return f"{lack} {_of_replica(model, shared, desired, observed, outlook)}"
 
 
 def _of_devices(books: Books, booking: Booking, scene: Scene, now: datetime) -> str | None:
@@ -112,11 +119,19 @@ def _of_replica(
     devices, needed = observed.devices_for(model, in_service=True), devices_needed(model)
     if not equal_sets(devices, needed):
         return "No device that can run it is in service."
-    taken = {device for engine in engines if not engine.leaving for device in engine.spec.device_ids} | desired.blocked
+    own = {device for engine in engines if not engine.leaving for device in engine.spec.device_ids}
     booked = {device for booking in desired.bookings for device in booking.devices}
-    free = [d for d in devices if d.id not in taken and (d.id not in booked or serves_everyone(model, d))]
+    booked &= {device.id for device in devices if not serves_everyone(model, device)}
+    taken = own | booked | desired.blocked
+    free = [device for device in devices if device.id not in taken]
     if not equal_sets(free, needed):
-        return "Every device for it is booked, drained, under maintenance or runs it already."
+        causes = ["booked"] * bool(booked) + desired.why_blocked(device.id for device in devices)
+        return f"Every device for it is {' or '.join(causes + ['running it already'] * bool(own))}."
+    if desired.starts_refusal and not model.min_replicas:
+        return desired.starts_refusal
     if model.name in outlook.models:
         return "No free device has room for it."
-    return "It is waiting for room on a device."
+    free_ids = {device.id for device in free}
+    if others := sorted({e.spec.model.name for e in observed.engines if free_ids.intersection(e.spec.device_ids)}):
+        return f"It is waiting for room on a device, beside or in place of {', '.join(others)}."
+    return "Its engine is about to start."

@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
 
+from cluster.booking.booking import Booking
 from cluster.config import EngineName, ModelConfig, Task
 from cluster.devices.device import DeviceKind
 from cluster.evidence import Checks, Profile
@@ -56,7 +57,9 @@ class DeviceView(BaseModel):
     cause: str | None
     booking: str | None = Field(description="The first of `bookings`")
     bookings: list[str] = Field(description="Those that are active on it, or for which it is being made ready")
-    maintenance: bool
+    changeover: bool = Field(description="It is being made ready for `bookings`, none of which is active yet")
+    maintenance: bool = Field(description="Nothing may run on it, for maintenance or because it is `drained`")
+    drained: bool = Field(description="It is off sale until further notice")
     memory_bytes: int
     memory_used_bytes: Annotated[int | None, _ABSENT_IF_UNKNOWN] = None
     utilization_percent: Annotated[int | None, _ABSENT_IF_UNKNOWN] = None
@@ -85,7 +88,7 @@ class ModelView(BaseModel):
     max_replicas: int
     state: ModelState
     problem: str | None
-    waiting_for: str | None = Field(description="Why fewer replicas are ready than min_replicas")
+    waiting_for: str | None = Field(description="Why it lacks its min_replicas, or a replica that is wanted on demand")
     fetched: bool
     fetched_on: list[str] = Field(description="The nodes whose cache has its files")
     fetching: bool
@@ -111,9 +114,11 @@ class Fleet:
             simulated=device.kind == "simulated",
             state=status.state,
             cause=status.cause,
-            booking=next(iter(bookings), None),
-            bookings=bookings,
+            booking=bookings[0].id if bookings else None,
+            bookings=[booking.id for booking in bookings],
+            changeover=bool(bookings) and not any(booking.is_active for booking in bookings),
             maintenance=device.id in self.desired.blocked,
+            drained=device.id in self.desired.drained,
             memory_used_bytes=reading.used_bytes,
             utilization_percent=reading.utilization_percent,
             temperature_c=reading.temperature_c,
@@ -156,11 +161,11 @@ class Fleet:
         )
 
     @cached_property
-    def _bookings_on(self) -> Mapping[str, list[str]]:
+    def _bookings_on(self) -> Mapping[str, list[Booking]]:
         found = defaultdict(list)
         for booking in self.desired.bookings:
             for device in booking.devices:
-                found[device].append(booking.id)
+                found[device].append(booking)
         return found
 
     @cached_property

@@ -30,6 +30,7 @@ WHO = {
     "POST /v1/responses/{id}/cancel": TENANT,
     "DELETE /v1/responses/{id}": TENANT,
     "GET /api/v1/availability": EVERY_KEY,
+    "GET /api/v1/offers": EVERY_KEY,
     "GET /api/v1/capacity": EVERY_KEY,
     "GET /api/v1/tenants/{name}": OWNER,
     "GET /api/v1/keys": OWNER,
