@@ -7,18 +7,21 @@ from functools import partial
 from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Scope, Send
 
-from cluster.errors import Forbidden, Refusal, TooLarge, Unavailable
+from cluster.errors import Forbidden, Refusal, Unavailable
 from cluster.ledger.callers import Caller
 from cluster.ledger.messages import READ_ONLY
 from cluster.ledger.stores import Store
 from cluster.logs import REQUEST_ID
 from serve_app.api import build_api
+from serve_app.bodies import SMALL_BYTES, Bodies, Body, read_body
 from serve_app.control import feeds
 from serve_app.control.dependencies import Nodes
 from serve_app.errors import error_response, status_of
 from serve_app.gateway import Gateway
 from serve_app.inference import routes as inference
 from serve_app.inference.options import Options, request_id_of
+from serve_app.json_input import require_within_limits
+from serve_app.json_output import send_body
 from serve_app.keys import authenticate
 from serve_app.metrics import scrape
 from serve_app.responses import routes as responses
@@ -32,15 +35,16 @@ RUN_PATHS = {*inference.ENDPOINTS, responses.PATH}
 _KEYLESS_PATHS = (sign_in.PATH, feeds.PATH)
 """What lies under these checks a secret of its own."""
 _PRIVATE = [(b"cache-control", b"no-store"), (b"x-content-type-options", b"nosniff")]
-_CONTROL_BODY_BYTES = 64 * 1024
+_CONTROL_VALUES = 4096
+"""FastAPI describes every wrong value of a body before the first is refused."""
 _CONTROL_WITHIN_S = 30
-_BODY_WITHIN_S = 120
 
 
 class App:
     def __init__(self, gateway: Gateway, nodes: Nodes, run_store: Store) -> None:
         self._gateway = gateway
         self._background = Background(gateway, KeptRuns(run_store))
+        self._bodies = Bodies()
         self._api = build_api(gateway, nodes, self._background)
         gateway.questions["figures"] = partial(scrape.answer_peer, gateway)
 
@@ -74,43 +78,33 @@ class App:
         if scope["method"] != "GET" and caller.is_reader:
             raise Forbidden("reader_key", "A reader's key may look at everything, and change nothing.")
         if scope["method"] == "POST" and scope["path"] in RUN_PATHS:
-            return await self._run(caller, scope["path"], Options.of(request_id, headers), receive, send)
+            options, size = Options.of(request_id, headers), int(headers.get(b"content-length", 0))
+            return await self._run(caller, scope["path"], options, size, receive, send)
         return await self._control({**scope, "caller": caller}, receive, send)
 
     async def _control(self, scope: Scope, receive: Receive, send: Send) -> None:
-        unread: list[Message] = [{"type": "http.request", "body": await _read_body(receive, _CONTROL_BODY_BYTES)}]
+        require_within_limits(body := await read_body(receive, SMALL_BYTES), _CONTROL_VALUES)
+        unread: list[Message] = [{"type": "http.request", "body": body}]
 
         async def replay() -> Message:
             return unread.pop() if unread else await receive()
 
         async def send_privately(message: Message) -> None:
             """A cache in front knows to leave alone what was asked for with a key, but not with a cookie."""
-            is_start = message["type"] == "http.response.start"
-            await send({**message, "headers": [*message["headers"], *_PRIVATE]} if is_start else message)
+            if message["type"] == "http.response.start":
+                return await send({**message, "headers": [*message["headers"], *_PRIVATE]})
+            return await send_body(send, [message.get("body", b"")], more=message.get("more_body", False))
 
         async with asyncio.timeout(_CONTROL_WITHIN_S):
             return await self._api(scope, replay, send_privately)
 
-    async def _run(self, caller: Caller, path: str, options: Options, receive: Receive, send: Send) -> None:
+    async def _run(
+        self, caller: Caller, path: str, options: Options, declared_size: int, receive: Receive, send: Send
+    ) -> None:
         gateway = self._gateway
         await inference.require_payer(caller, options)
-        body = await _read_body(receive, gateway.snapshot.limits.max_body)
-        if path == responses.PATH:
-            await responses.create_response(gateway, self._background, caller, options, body, receive, send)
-        else:
-            exchange = inference.exchange_for(gateway, caller, path, body, send)
-            await inference.serve(gateway, caller, exchange, options, receive)
-
-
-async def _read_body(receive: Receive, limit_bytes: int) -> bytes:
-    body = bytearray()
-    async with asyncio.timeout(_BODY_WITHIN_S):
-        while True:
-            message = await receive()
-            if message["type"] == "http.disconnect":
-                raise ClientDisconnect
-            body += message.get("body", b"")
-            if len(body) > limit_bytes:
-                raise TooLarge("body_too_large", f"The body is larger than the limit of {limit_bytes} bytes.")
-            if not message.get("more_body"):
-                return bytes(body)
+        with Body(self._bodies, caller.tenant, gateway.snapshot.limits, receive, declared_size) as body:
+            if path == responses.PATH:
+                await responses.create_response(gateway, self._background, caller, options, body, receive, send)
+            else:
+                await inference.create(gateway, caller, path, options, body, receive, send)

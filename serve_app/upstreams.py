@@ -3,16 +3,22 @@
 import os
 from collections import Counter
 from collections.abc import AsyncIterator, Iterable
-from contextlib import asynccontextmanager
+from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
+from io import BytesIO
 
 import aiohttp
+import orjson
 
 from cluster.ledger.messages import Replica
+from cluster.units import MIB
+from serve_app.admission.ticket import OWN, Ticket
+from serve_app.prompt_caches import Placement, PromptCaches
 
 _KEEP_ALIVE_S = 2
 """vLLM closes an idle connection after 5 s."""
 _CONNECT_WITHIN_S = 5
 _PROBE_WITHIN_S = 5
+_LARGE_BYTES = MIB
 
 
 class Upstreams:
@@ -20,17 +26,27 @@ class Upstreams:
         self._sessions: dict[str | None, aiohttp.ClientSession] = {}
         self._answers: Counter[str | None] = Counter()
         """Under way, by socket."""
+        self._prompt_caches: dict[str | None, PromptCaches] = {}
 
     @asynccontextmanager
-    async def post(self, replica: Replica, path: str, body: bytes) -> AsyncIterator[aiohttp.ClientResponse]:
+    async def post(
+        self, replica: Replica, path: str, body: bytes, ticket: Ticket | None = None
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """Without a ticket it is one of Slotbook's own requests."""
         headers = {"content-type": "application/json", **_credentials(replica)}
         if replica.dialect == "llamacpp":  # it closes the connection after a stream, without saying so
             headers["connection"] = "close"
         session, url = self._session(replica), f"{replica.url}/{path}"
         self._answers[replica.socket] += 1
         try:
-            async with session.post(url, data=body, headers=headers, allow_redirects=False) as answer:
-                yield answer
+            with self._place(replica, ticket) as placement:
+                if placement.fields:
+                    body = b"%b,%b" % (body[:-1], orjson.dumps(placement.fields)[1:])
+                # aiohttp writes a file in parts, and bytes all at once.
+                data = BytesIO(body) if len(body) > _LARGE_BYTES else body
+                async with session.post(url, data=data, headers=headers, allow_redirects=False) as answer:
+                    placement.is_answered = answer.ok
+                    yield answer
         finally:
             self._answers[replica.socket] -= 1
 
@@ -56,11 +72,19 @@ class Upstreams:
         for socket in self._sessions.keys() - {None, *(replica.socket for replica in replicas)}:
             if not self._answers[socket]:  # aiohttp would not tell their readers, who would wait for ever
                 del self._answers[socket]
+                self._prompt_caches.pop(socket, None)
                 await self._sessions.pop(socket).close()
 
     async def close(self) -> None:
         while self._sessions:
             await self._sessions.popitem()[1].close()
+
+    def _place(self, replica: Replica, ticket: Ticket | None) -> AbstractContextManager[Placement]:
+        """Others may use a provider's slots, so nothing is known of what those hold."""
+        if replica.dialect != "llamacpp" or replica.is_provider:
+            return nullcontext(Placement({}))
+        caches = self._prompt_caches.setdefault(replica.socket, PromptCaches(replica.slots))
+        return caches.place(*(ticket.tenant, ticket.conversation, ticket.slots) if ticket else (OWN, None, 1))
 
     def _session(self, replica: Replica) -> aiohttp.ClientSession:
         if replica.socket not in self._sessions:

@@ -4,15 +4,13 @@ import math
 import time
 from dataclasses import dataclass, field
 
-import orjson
-
 from cluster.errors import Refusal
 from cluster.evidence import Fingerprint
 from cluster.ledger.messages import Replica
-from serve_app.inference.dialects import upstream_fields
 from serve_app.inference.meter import Meter
 from serve_app.inference.relay import BROKEN, MALFORMED, chunks_of
-from serve_app.inference.request import parse_request
+from serve_app.inference.request import request_of
+from serve_app.json_output import dump
 from serve_app.upstreams import Upstreams
 
 # Stored fingerprints answer this very prompt. It leaves a model many choices, which shows its weights best.
@@ -36,12 +34,12 @@ class Heard:
 
 async def ask(upstreams: Upstreams, replica: Replica, prompt: str, max_tokens: int, **fields: object) -> Heard:
     body = {"model": "", "messages": [{"role": "user", "content": prompt}], "max_tokens": max_tokens, "temperature": 0}
-    request = parse_request("chat/completions", orjson.dumps(body | fields))
-    meter, heard = Meter(request, replica.dialect), Heard(time.monotonic())
-    asked = orjson.dumps(upstream_fields(request, replica, "slotbook"))
+    request = request_of("chat/completions", body | fields)
+    meter, heard = Meter(request.shape(), replica.dialect), Heard(time.monotonic())
+    asked = dump(request.fields_for(replica, "slotbook"))
     try:
         async with upstreams.post(replica, request.endpoint, asked) as answer:
-            async for chunks in chunks_of(answer, replica):
+            async for chunks in chunks_of(answer, replica, meter):
                 for chunk in chunks:
                     meter.read(chunk)
                     for choice in chunk.get("choices") or ():
@@ -53,7 +51,7 @@ async def ask(upstreams: Upstreams, replica: Replica, prompt: str, max_tokens: i
                     heard.counts.append((time.monotonic(), generated))
     except (Refusal, *BROKEN, *MALFORMED) as error:
         raise NoAnswer(str(error)) from error
-    if not heard.counts or not meter.finished_choices:
+    if not heard.counts or not meter.is_finished:
         raise NoAnswer("it generated nothing")
     return heard
 

@@ -27,6 +27,8 @@ class Demand:
     """For each slot."""
     conversation: int | None = None
     can_continue: bool = False
+    unsuitable: frozenset[str] = frozenset()
+    """The replicas whose dialect cannot honour one of its fields."""
 
 
 class Count(NamedTuple):

@@ -4,7 +4,6 @@ import math
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing
-from dataclasses import replace
 from functools import partial
 
 import aiohttp
@@ -15,14 +14,15 @@ from cluster.ledger.messages import Route
 from serve_app.admission.progress import Progress
 from serve_app.admission.ticket import Ticket
 from serve_app.inference import continuation
-from serve_app.inference.dialects import upstream_fields
+from serve_app.inference.dialects import completion_logprobs
 from serve_app.inference.exchange import Count, Delivery, Demand
 from serve_app.inference.meter import Meter
 from serve_app.inference.pacer import pacing
 from serve_app.inference.relay import BROKEN, broken_off, chunks_of
 from serve_app.inference.replies import Reply
-from serve_app.inference.request import Request, dump
+from serve_app.inference.request import Request
 from serve_app.inference.transcript import Transcript
+from serve_app.json_output import dump
 
 _Write = Callable[[list[Json]], Awaitable[None]]
 
@@ -39,23 +39,25 @@ class Generation:
         """Of the pieces before it."""
         self._transcript: Transcript | None = None
         self._most_tokens = math.inf
+        self._shape = request.shape()
 
     def demand(self, route: Route) -> Demand:
-        demand = self._request.demand(route, self._cache_salt)
-        return replace(demand, can_continue=continuation.can_continue(self._request))
+        self._shape = self._request.shape(route.context)
+        return self._request.demand(route, self._cache_salt)
 
     def identity(self) -> bytes:
-        return dump(self._request.body)
+        return self._request.identity
 
     def ask(self, ticket: Ticket, cap: int | None) -> tuple[str, bytes]:
         request, replica = self._request, ticket.granted
-        fields = upstream_fields(request, replica, self._cache_salt, cap)
+        fields = request.fields_for(replica, self._cache_salt, cap)
         self._most_tokens = request.max_tokens or cap or math.inf
         if ticket.can_continue and replica.weights and not self._transcript:
-            self._transcript = Transcript(continuation.stops_of(request), is_chat=request.endpoint != "completions")
+            self._transcript = Transcript(request.stops, is_chat=request.endpoint != "completions")
         if not self._transcript:
             return request.endpoint, dump(fields)
-        return continuation.piece(request, fields, self._transcript, replica), dump(fields)
+        path = continuation.piece(request.endpoint, fields, self._transcript, replica, has_media=request.media > 0)
+        return path, dump(fields)
 
     async def relay(self, answer: aiohttp.ClientResponse, ticket: Ticket, delivery: Delivery) -> None:
         if not self._earlier:
@@ -86,8 +88,9 @@ class Generation:
         input_tokens, output_tokens = meter.tokens()
         if not earlier:
             return Count(input_tokens, output_tokens, meter.is_estimate, delivered, meter.cached_tokens)
+        repeated = self._transcript.repeated if self._transcript else 0
         return earlier._replace(
-            output_tokens=earlier.output_tokens + output_tokens,
+            output_tokens=earlier.output_tokens + output_tokens - repeated,
             estimated=earlier.estimated or meter.is_estimate,
             delivered=delivered,
             repeated_tokens=earlier.repeated_tokens + input_tokens - meter.cached_tokens,
@@ -112,11 +115,13 @@ class Generation:
     async def _read_piece(
         self, answer: aiohttp.ClientResponse, ticket: Ticket, delivery: Delivery, write: _Write
     ) -> None:
-        meter = self._meter = Meter(self._request, ticket.granted.dialect)
-        transcript = self._transcript
+        transcript, shape = self._transcript, self._shape
+        if self._earlier:
+            shape = shape._replace(most_input_tokens=shape.most_input_tokens + self._earlier.output_tokens)
+        meter = self._meter = Meter(shape, ticket.granted.dialect)
         try:
             await self._read(answer, ticket, meter, delivery, write)
-            if not (transcript.is_finished if transcript else meter.finished_choices >= ticket.slots):
+            if not (transcript.is_finished if transcript else meter.is_finished):
                 raise broken_off()
         except (*BROKEN, ReplicaFailed):
             if not transcript or not (transcript.is_finished or transcript.tokens >= self._most_tokens):
@@ -130,15 +135,15 @@ class Generation:
         self, answer: aiohttp.ClientResponse, ticket: Ticket, meter: Meter, delivery: Delivery, write: _Write
     ) -> None:
         transcript = self._transcript
-        async with aclosing(chunks_of(answer, ticket.granted)) as batches:
+        async with aclosing(chunks_of(answer, ticket.granted, meter)) as batches:
             async for chunks in batches:
                 kept = []
                 for chunk in chunks:
-                    if transcript and transcript.has_met_stop and not meter.finished_choices:
+                    if transcript and transcript.has_met_stop and not meter.is_finished:
                         break
                     meter.read(chunk)
                     if chunk.get("choices"):
-                        chunk["model"] = self.model
+                        self._make_own(chunk)
                         if shown := transcript.read(chunk, meter.longest) if transcript else chunk:
                             kept.append(shown)
                 ticket.heard(meter.longest, time.monotonic())
@@ -146,9 +151,15 @@ class Generation:
                     delivery.cannot_continue()
                 if kept:
                     await write(kept)
-                if transcript and transcript.has_met_stop and not meter.finished_choices:
+                if transcript and transcript.has_met_stop and not meter.is_finished:
                     return  # it spans the seam, so the replica would go on
                 ticket.pulse.expect(ticket, time.monotonic())
+
+    def _make_own(self, chunk: Json) -> None:
+        chunk["model"] = self.model
+        chunk.pop("x_groq", None)  # It repeats the usage, with the count of a cache that all tenants share.
+        for choice in chunk["choices"] if self._request.endpoint == "completions" else ():
+            choice["logprobs"] = choice.get("logprobs") and completion_logprobs(choice["logprobs"])
 
     async def _write(self, progress: Progress, delivery: Delivery, chunks: list[Json]) -> None:
         progress.writing_since_s = time.monotonic()

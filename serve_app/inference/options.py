@@ -19,6 +19,8 @@ class Options:
     replica: str | None = None
     may_continue: bool = True
     in_background: bool = False
+    booking: str | None = None
+    """The one booking under which it is to run."""
 
     @classmethod
     def of(cls, request_id: str, headers: Mapping[bytes, bytes]) -> "Options":
@@ -28,6 +30,7 @@ class Options:
             _seconds(timeout.decode("latin-1")) if timeout else None,
             headers.get(b"x-slotbook-replica", b"").decode("latin-1") or None,
             _is_on(headers.get(b"x-slotbook-continuation", b"on")),
+            booking=headers.get(b"x-slotbook-booking", b"").decode("latin-1") or None,
         )
 
 

@@ -109,7 +109,8 @@ class Pieces:
             await asyncio.sleep(min(_BACK_OFF_S * self._failures_in_a_row, _LONGEST_BACK_OFF_S))
             return self._reservation.require_time_left()
         # To another replica, and only once, since the request may be what breaks them.
-        if ticket.avoid or not self._gateway.holders.has_another_replica(self._route.model, ticket):
+        has_another = self._gateway.holders.has_another_replica(self._route.model, ticket)
+        if self._reservation.has_changed_replica or not has_another:
             raise failure
         return self._go_on(ticket, failure, is_resumed=ticket.is_resumed or ticket.progress.tokens > 0, avoid=True)
 

@@ -1,5 +1,6 @@
 """Reads a replica's answer: its status, then its events."""
 
+import asyncio
 import re
 from collections.abc import AsyncGenerator
 from contextlib import suppress
@@ -11,6 +12,7 @@ from cluster.chunks import Json
 from cluster.errors import Busy, Invalid, Refusal, ReplicaFailed
 from cluster.ledger.messages import Replica
 from cluster.units import MIB
+from serve_app.inference.meter import Meter, estimate_output
 
 BROKEN = (aiohttp.ClientError, OSError)
 """What a connection raises."""
@@ -21,7 +23,12 @@ MALFORMED = (ValueError, TypeError, LookupError, AttributeError)
 _LLAMACPP_CLIENT_ERROR = re.compile(
     r"^Failed to parse (tools|messages)|is not supported|json\.exception|Jinja Exception"
 )
-_LONGEST_EVENT_BYTES = 16 * MIB
+_GIVEN_UP = ("abort", "error", "insufficient_system_resource")
+"""The finish reasons with which servers report that they dropped a request."""
+_USAGE_WITHIN_S = 3
+_CLOSE_WITHIN_S = 0.05
+"""A stream that ends this soon after [DONE] leaves a connection that can be used again."""
+LONGEST_EVENT_BYTES = 16 * MIB
 _LONGEST_ERROR_BYTES = 64 * 1024
 
 
@@ -39,32 +46,70 @@ async def require_success(answer: aiohttp.ClientResponse, replica: Replica) -> N
 
 
 class Events:
-    """Takes a stream's bytes as they come."""
+    """Reads a stream of server-sent events, and knows when nothing more is worth waiting for."""
 
-    def __init__(self) -> None:
-        self._unfinished = b""
+    def __init__(self, answer: aiohttp.ClientResponse) -> None:
+        self._content = answer.content
+        self._unfinished = bytearray()
+        self._is_done = False
+        self._last_by: float | None = None
 
-    def read(self, data: bytes) -> list[Json]:
-        *lines, self._unfinished = (self._unfinished + data).split(b"\n")
-        if len(self._unfinished) > _LONGEST_EVENT_BYTES:
+    async def receive(self, *, is_finished: bool) -> bytes:
+        """Returns the next bytes, or none at the end. Once every choice has finished, a failure is only the end."""
+        if not (is_finished or self._is_done):
+            return await _read(self._content)
+        now = asyncio.get_running_loop().time()
+        self._last_by = self._last_by or now + _USAGE_WITHIN_S
+        with suppress(*BROKEN):
+            async with asyncio.timeout_at(now + _CLOSE_WITHIN_S if self._is_done else self._last_by):
+                data = await _read(self._content)
+            return b"" if self._is_done else data
+        return b""
+
+    def parse(self, data: bytes) -> list[Json]:
+        *lines, rest = data.split(b"\n")
+        if lines and self._unfinished:
+            lines[0], self._unfinished = bytes(self._unfinished + lines[0]), bytearray()
+        self._unfinished += rest
+        if len(self._unfinished) > LONGEST_EVENT_BYTES:
             raise broken_off()
-        return [
-            orjson.loads(payload)
-            for line in lines
-            if line.startswith(b"data:") and (payload := line[5:].strip()) and payload != b"[DONE]"
-        ]
+        payloads = [payload for line in lines if line.startswith(b"data:") and (payload := line[5:].strip())]
+        if b"[DONE]" in payloads:
+            self._is_done, payloads = True, payloads[: payloads.index(b"[DONE]")]
+        return list(map(orjson.loads, payloads))
 
 
-async def chunks_of(answer: aiohttp.ClientResponse, replica: Replica) -> AsyncGenerator[list[Json], None]:
-    """Yields together the chunks that arrived together, so that they cost the client one write."""
+async def chunks_of(answer: aiohttp.ClientResponse, replica: Replica, meter: Meter) -> AsyncGenerator[list[Json], None]:
+    """Yields together the chunks that arrived together, so that they cost the client one write.
+
+    The caller gives them to the meter.
+    """
     await require_success(answer, replica)
-    events = Events()
-    while data := await answer.content.readany():
-        for number, chunk in enumerate(chunks := events.read(data)):
+    events = Events(answer)
+    while data := await events.receive(is_finished=meter.is_finished):
+        for number, chunk in enumerate(chunks := events.parse(data)):
             if error := chunk.get("error"):  # vLLM reports these under status 200
                 yield chunks[:number]
                 raise _refusal(error.get("code") if isinstance(error, dict) else None, error, replica)
+            for choice in chunk.get("choices") or ():
+                if choice.get("finish_reason") in _GIVEN_UP:
+                    choice["finish_reason"] = None
+                    yield chunks[: number + bool(estimate_output(choice))]
+                    raise broken_off()
         yield chunks
+
+
+async def _read(content: aiohttp.StreamReader) -> bytes:
+    try:
+        return await content.readany()
+    except aiohttp.ClientPayloadError as error:
+        # aiohttp reports a dropped connection ahead of the bytes that came before it, which may end the answer.
+        content.set_exception(None)  # type: ignore[arg-type]
+        data = content.read_nowait()
+        content.set_exception(error)
+        if not data:
+            raise
+        return data
 
 
 async def _error_of(answer: aiohttp.ClientResponse) -> object:

@@ -2,13 +2,13 @@
 
 from typing import Protocol
 
-import orjson
 from starlette.types import Send
 
 from cluster.chunks import DONE, Assembly, Json, event
 from cluster.errors import Refusal
 from serve_app.errors import error_body
 from serve_app.inference.exchange import Headers
+from serve_app.json_output import EncodedList, dump_in_parts, encode, send_body
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -43,10 +43,11 @@ async def send_comment(send: Send) -> None:
     await send({"type": "http.response.body", "body": b": paused\n\n", "more_body": True})
 
 
-async def send_json(send: Send, body: bytes, headers: Headers) -> None:
-    headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body)), *headers]
+async def send_json(send: Send, value: Json, headers: Headers) -> None:
+    parts = dump_in_parts(value)
+    headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % sum(map(len, parts))), *headers]
     await send({"type": "http.response.start", "status": 200, "headers": headers})
-    await send({"type": "http.response.body", "body": body})
+    await send_body(send, parts)
 
 
 class StreamedReply:
@@ -90,6 +91,10 @@ class WholeReply:
 
     async def add(self, chunks: list[Json]) -> None:
         for chunk in chunks:
+            # Log probabilities are a hundred times the text, so they are encoded as they come and not at the end.
+            for logprobs in filter(None, (choice.get("logprobs") for choice in chunk["choices"])):
+                for name in [name for name, steps in logprobs.items() if isinstance(steps, list)]:
+                    logprobs[name] = EncodedList(map(encode, logprobs[name]))
             self._assembly.add(chunk)
 
     def forget(self) -> bool:
@@ -100,7 +105,7 @@ class WholeReply:
         """Nothing can be sent before the status."""
 
     async def finish(self, usage: Json) -> None:
-        await send_json(self._send, orjson.dumps(self._assembly.answer(usage)), self.headers)
+        await send_json(self._send, self._assembly.answer(usage), self.headers)
 
     async def break_off(self, refusal: Refusal) -> None:
         raise refusal

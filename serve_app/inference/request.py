@@ -1,57 +1,71 @@
 """A tenant's request, checked as far as slots, money and safety depend on it. The replica checks the rest."""
 
+import hashlib
 import sys
 import zlib
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any
 
 import orjson
-from pydantic import BaseModel, ConfigDict, Field, SkipValidation, ValidationError
+from pydantic import Field, SkipValidation, field_validator
 
 from cluster.chunks import Json
 from cluster.config import Task
 from cluster.errors import Invalid
-from cluster.ledger.messages import Route
-from serve_app.errors import invalid_field, invalid_json
+from cluster.ledger.messages import Replica, Route
+from serve_app.inference import continuation
+from serve_app.inference.dialects import Translations, metering_fields
 from serve_app.inference.exchange import Demand
+from serve_app.inference.fields import Endpoint, LlamaCppSampling
 from serve_app.inference.media import MEDIUM_TOKENS, checked_media
-from serve_app.inference.sizing import estimate_tokens
-
-Endpoint = Literal["chat/completions", "completions"]
+from serve_app.inference.meter import Shape
+from serve_app.inference.sizing import estimate_input, estimate_tokens
+from serve_app.json_input import Strict, parse_object, validate
 
 _READ_BY_THE_MODEL: dict[Endpoint, tuple[str, ...]] = {
-    "chat/completions": ("messages", "tools", "response_format", "chat_template_kwargs"),
+    "chat/completions": ("messages", "tools", "response_format", "chat_template_kwargs", "documents"),
     "completions": ("prompt", "suffix"),
 }
 _COMPLETION_TOKENS = 16
 """OpenAI's default; llama.cpp's is no limit."""
 _TEMPLATE_TOKENS = 512
-"""Allowed for what a chat template adds to the prompt."""
+"""Held from a balance for what a chat template adds to the prompt."""
+_MOST_TEMPLATE_TOKENS, _MOST_MEDIUM_TOKENS = 4096, 65_536
+"""The most that a replica is believed to add to a prompt, and to make of one image, sound or video."""
+_MOST_ECHOED_LOGPROBS = 200_000
+"""A prompt's log probabilities all come in one event, which is parsed at once."""
 _OPENING_BYTES = 256
 
 Inputs = Annotated[str | list[int] | list[str | list[int]], SkipValidation]
-"""Typed for the schema. `count_inputs` checks it, with a plainer refusal."""
-
-
-class Strict(BaseModel):
-    model_config = ConfigDict(strict=True)
+"""Typed for the schema. `list_inputs` checks it, with a plainer refusal."""
 
 
 class StreamOptions(Strict):
     include_usage: bool | None = None
 
 
-class _Common(Strict):
-    model: str
+class _Common(LlamaCppSampling):
+    model: str = Field(max_length=1024)
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     n: int | None = Field(default=None, ge=1)
     max_tokens: int | None = Field(default=None, ge=1)
+    max_completion_tokens: int | None = Field(default=None, ge=1)
     # llama.cpp would ignore a value of the wrong type.
     temperature: float | None = Field(default=None, ge=0)
     top_p: float | None = Field(default=None, ge=0, le=1)
+    top_k: float | None = None
+    min_p: float | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    repetition_penalty: float | None = None
+    thinking_token_budget: int | None = None
     seed: int | None = None
+    ignore_eos: bool | None = None
+    stop: SkipValidation[str | list[str] | None] = None
+    response_format: Json | None = None
+    structured_outputs: Json | None = None
 
 
 class Message(Strict):
@@ -60,32 +74,50 @@ class Message(Strict):
 
 
 class ChatRequest(_Common):
-    messages: list[Message] = Field(min_length=1)
-    max_completion_tokens: int | None = Field(default=None, ge=1)
+    messages: list[Message] = Field(min_length=1, fail_fast=True)
+    tools: list[Any] | None = None
     top_logprobs: int | None = Field(default=None, ge=0, le=20)
-    chat_template_kwargs: dict[str, Any] | None = None
+    chat_template_kwargs: Json | None = None
+
+    @field_validator("chat_template_kwargs")
+    @classmethod
+    def _only_variables(cls, variables: Json | None) -> Json | None:
+        if reserved := {"chat_template", "tokenize"} & (variables or {}).keys():
+            raise ValueError(f"{min(reserved)} is no variable of the template. Leave it out")
+        return variables
 
 
 class CompletionRequest(_Common):
     prompt: Inputs
     logprobs: int | None = Field(default=None, ge=0, le=20)
-    best_of: Literal[1] | None = None
 
 
 @dataclass(frozen=True)
 class Request:
+    """A request for generation. It holds no parsed part of the body, so a worker process can return it cheaply."""
+
     endpoint: Endpoint
-    body: Json
+    translations: Translations
+    identity: bytes
+    """A digest of the body."""
+    opening: bytes
+    """A digest of what every later turn of its conversation repeats."""
     input_bytes: int
+    """Without those of media."""
     input_tokens: int
     """An estimate."""
-    has_media: bool
+    media: int
+    media_bytes: int
     model: str
     stream: bool
     wants_usage: bool
     max_tokens: int | None
+    uses_max_completion_tokens: bool
     n: int
     prompts: int
+    can_continue: bool
+    stops: list[str]
+    """The stop strings of a request that can be continued."""
 
     @property
     def sequences(self) -> int:
@@ -103,18 +135,28 @@ class Request:
             input_tokens=min(self.input_tokens, room),
             input_bytes=min(max(self.input_bytes, self.input_tokens), billable),
             most_input_tokens=min(
-                max(self.input_bytes + template, self.input_tokens, room if self.has_media else 0), billable
+                max(self.input_bytes + template, self.input_tokens, room if self.media else 0), billable
             ),
             max_tokens=self.max_tokens,
-            conversation=zlib.crc32(salt.encode() + self._opening()) if len(route.replicas) > 1 else None,
+            conversation=zlib.crc32(salt.encode() + self.opening),
+            can_continue=self.can_continue,
+            unsuitable=self.translations.unsuitable(route.replicas),
         )
 
-    def _opening(self) -> bytes:
-        """What every later turn of a conversation repeats."""
-        if self.endpoint == "completions":
-            return orjson.dumps(self.body["prompt"])[:_OPENING_BYTES]
-        roles = [message["role"] for message in self.body["messages"]]
-        return orjson.dumps(self.body["messages"][: roles.index("user") + 1 if "user" in roles else 1])
+    def shape(self, context: int = 0) -> Shape:
+        """A token is at least a byte, so only a template and media can make more tokens than the request has bytes."""
+        added = self.prompts * _MOST_TEMPLATE_TOKENS + self.media * max(context, _MOST_MEDIUM_TOKENS)
+        most_input = self.input_bytes + self.media_bytes + added
+        return Shape(self.sequences, self.n, self.input_tokens, most_input, self.max_tokens, context)
+
+    def fields_for(self, replica: Replica, cache_salt: str, cap: int | None = None) -> Json:
+        """`cap` stands in for a missing max_tokens."""
+        fields = self.translations.fields_for(replica) | metering_fields(replica.dialect, cache_salt)
+        if max_tokens := self.max_tokens or cap:
+            # OpenAI's newer models know only the newer name, and most other servers only the older.
+            newer = replica.dialect == "openai" and self.uses_max_completion_tokens
+            fields["max_completion_tokens" if newer else "max_tokens"] = max_tokens
+        return fields
 
     def _check_against(self, route: Route) -> None:
         require_task(route, "generate")
@@ -133,22 +175,6 @@ class Request:
             )
 
 
-Fields = TypeVar("Fields", bound=Strict)
-
-
-def parse_body(content: bytes, fields: type[Fields]) -> tuple[Json, Fields]:
-    try:
-        body = orjson.loads(content)
-    except orjson.JSONDecodeError as error:
-        raise invalid_json(error) from None
-    if not isinstance(body, dict):
-        raise Invalid("invalid_json", "The body must be a JSON object.")
-    try:
-        return body, fields.model_validate(body)
-    except ValidationError as error:
-        raise invalid_field(error.errors()[0]) from None
-
-
 def require_task(route: Route, task: Task) -> None:
     if route.task != task:
         use = "/v1/embeddings" if route.task == "embed" else "/v1/chat/completions or /v1/completions"
@@ -156,46 +182,73 @@ def require_task(route: Route, task: Task) -> None:
 
 
 def parse_request(endpoint: Endpoint, content: bytes, media_hosts: Collection[str] = ()) -> Request:
-    fields: ChatRequest | CompletionRequest
-    is_chat = endpoint == "chat/completions"
-    body, fields = parse_body(content, ChatRequest) if is_chat else parse_body(content, CompletionRequest)
+    return request_of(endpoint, parse_object(content), media_hosts)
+
+
+def request_of(endpoint: Endpoint, body: Json, media_hosts: Collection[str] = ()) -> Request:
+    fields = validate(body, ChatRequest) if endpoint == "chat/completions" else validate(body, CompletionRequest)
+    stops, max_tokens = _list_stops(fields.stop), fields.max_completion_tokens or fields.max_tokens
+    media = checked_media(body["messages"], media_hosts) if isinstance(fields, ChatRequest) else []
+    text = b"".join(orjson.dumps(body[name]) for name in _READ_BY_THE_MODEL[endpoint] if body.get(name))
+    in_media = orjson.dumps(media) if media else b""
     if isinstance(fields, ChatRequest):
-        media = checked_media(body["messages"], media_hosts)
-        max_tokens, prompts = fields.max_completion_tokens or fields.max_tokens, 1
+        prompts, opening = 1, _opening_of(body["messages"])
+        input_tokens = estimate_tokens(text, besides=in_media) + MEDIUM_TOKENS * len(media)
     else:
-        media, max_tokens, prompts = [], fields.max_tokens or _COMPLETION_TOKENS, count_inputs(fields.prompt, "prompt")
-    text = b"".join(dump(body[name]) for name in _READ_BY_THE_MODEL[endpoint] if body.get(name))
-    in_media = dump(media) if media else b""
+        inputs = list_inputs(fields.prompt, "prompt")
+        sizes = list(map(estimate_input, inputs))
+        if body.get("echo") and fields.logprobs is not None:
+            _require_few_logprobs(max(sizes) * (fields.logprobs + 1))
+        prompts, opening, input_tokens = len(inputs), text[:_OPENING_BYTES], sum(sizes)
+        max_tokens, body["prompt"] = max_tokens or _COMPLETION_TOKENS, inputs if prompts > 1 else inputs[0]
+    can_continue = (fields.n or 1) * prompts == 1 and continuation.can_continue(endpoint, body, stops)
     return Request(
         endpoint=endpoint,
-        body=body,
+        translations=Translations(endpoint, body),
+        identity=hashlib.sha256(orjson.dumps(body)).digest(),
+        opening=hashlib.sha256(opening).digest(),
         input_bytes=len(text) - len(in_media),
-        input_tokens=estimate_tokens(text, besides=in_media) + MEDIUM_TOKENS * len(media),
-        has_media=bool(media),
+        input_tokens=input_tokens,
+        media=len(media),
+        media_bytes=len(in_media),
         model=fields.model,
         stream=bool(fields.stream),
         wants_usage=bool(fields.stream_options and fields.stream_options.include_usage),
         max_tokens=max_tokens,
+        uses_max_completion_tokens=isinstance(fields, ChatRequest) and bool(fields.max_completion_tokens),
         n=fields.n or 1,
         prompts=prompts,
+        can_continue=can_continue,
+        stops=stops if can_continue else [],
     )
 
 
-def dump(value: object) -> bytes:
-    try:
-        return orjson.dumps(value)
-    except orjson.JSONEncodeError:
-        raise Invalid("invalid_json", "The body is nested too deeply.") from None
-
-
-def count_inputs(prompt: object, param: str) -> int:
+def list_inputs(given: Any, param: str) -> list[str | list[int]]:
     def is_one(value: object) -> bool:
         # Never empty: llama.cpp answers that with the token counts of whoever had the slot before.
         is_tokens = isinstance(value, list) and all(type(token) is int for token in value)
         return bool(value) and (isinstance(value, str) or is_tokens)
 
-    if is_one(prompt):
-        return 1
-    if isinstance(prompt, list) and prompt and all(map(is_one, prompt)):
-        return len(prompt)
+    if is_one(given):
+        return [given]
+    if isinstance(given, list) and given and all(map(is_one, given)):
+        return given
     raise Invalid("invalid_value", f"{param}: give text, token ids, or a list of either; none empty.", param=param)
+
+
+def _list_stops(stop: Any) -> list[str]:
+    stops = stop if isinstance(stop, list) else [] if stop in (None, "") else [stop]
+    if not all(isinstance(one, str) for one in stops):
+        raise Invalid("invalid_value", "stop: give text or a list of texts.", param="stop")
+    return stops
+
+
+def _opening_of(messages: list[Json]) -> bytes:
+    roles = [message["role"] for message in messages]
+    return orjson.dumps(messages[: roles.index("user") + 1 if "user" in roles else 1])
+
+
+def _require_few_logprobs(echoed: int) -> None:
+    if echoed > _MOST_ECHOED_LOGPROBS:
+        message = f"logprobs: with echo, a prompt may have about {_MOST_ECHOED_LOGPROBS} in all. Ask for fewer."
+        raise Invalid("invalid_value", message, param="logprobs")

@@ -3,9 +3,10 @@
 import asyncio
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import datetime
 
-from cluster.errors import Moved, Unavailable
+from cluster.errors import Moved, Refusal, Unavailable
 from cluster.ledger.callers import Caller
 from cluster.ledger.messages import ANY_WEIGHTS, Route
 from serve_app.admission.purse import BalanceHold
@@ -36,6 +37,7 @@ class Reservation:
         """Of their output, by a booking."""
         self._pass: Pass | None = None
         self._balance: BalanceHold | None = None
+        self._shortfall: BalanceHold | None = None
         self._holding = asyncio.Lock()
         self._earlier_reason: QueueReason = "none"
         self.prices = route.prices
@@ -50,6 +52,8 @@ class Reservation:
             max_tokens=demand.max_tokens,
             conversation=demand.conversation,
             only=options.replica,
+            booking=options.booking,
+            avoid=frozenset() if options.replica else demand.unsuitable,
             can_continue=demand.can_continue and options.may_continue and not options.replica,
         )
         self.stay: Stay | None = None
@@ -57,6 +61,11 @@ class Reservation:
     @property
     def reason(self) -> QueueReason:
         return self._earlier_reason if self.ticket.reason == "none" else self.ticket.reason
+
+    @property
+    def has_changed_replica(self) -> bool:
+        """A replica has failed it, and it was sent to another."""
+        return bool(self.ticket.avoid - self._demand.unsuitable)
 
     @property
     def limit_header_bytes(self) -> Headers:
@@ -120,7 +129,7 @@ class Reservation:
         last, demand, generated = self.ticket, self._demand, count.output_tokens if count else 0
         self._earlier, self._covered_tokens = count, covered_tokens
         waited_s = last.granted_s - last.arrived_s if last.is_resumed else 0
-        avoided = frozenset() if is_resumed else last.avoid  # one that failed it earlier may be all that is left
+        avoided = demand.unsuitable if is_resumed else last.avoid  # one that failed it earlier may be all that is left
         self.ticket = last.again(
             arrived_s=time.monotonic() - waited_s if is_resumed else last.arrived_s,
             input_tokens=count.input_tokens + generated if count else demand.input_tokens,
@@ -156,11 +165,20 @@ class Reservation:
         if any(leaving):
             await asyncio.wait(filter(None, leaving))
 
-    def settle(self, nanos: int) -> int:
+    async def hold_shortfall(self, owed: int) -> None:
+        """A run can owe more than it holds, if its booking ended under it or a provider counted more than was held."""
+        if self._bounds and (short := owed - (self._balance.nanos if self._balance else 0)) > 0:
+            with suppress(Refusal):  # Nothing is left, and a bound is never passed.
+                self._shortfall = await self._gateway.funds.hold(self._bounds, 1, short)
+
+    def settle(self, owed: int) -> int:
         """Returns the charge, which never overdraws a bound."""
         if not self._bounds:
-            return nanos
-        return self._gateway.funds.settle(self._balance, nanos) if self._balance else 0
+            return owed
+        charged = 0
+        for hold in filter(None, (self._balance, self._shortfall)):
+            charged += self._gateway.funds.settle(hold, owed - charged)
+        return charged
 
     async def _enter(self, interrupt: Interrupt, on_booking_end: Callable[[], None]) -> Stay:
         """Under a booking, or else with its money held first, so that a tenant who cannot pay takes no place."""
@@ -174,7 +192,8 @@ class Reservation:
             self._end_stay()
             return None
 
-        for node in holders.nodes_for(model, ticket) if holders.is_booked(model, ticket) else ():
+        is_booked = ticket.booking or holders.is_booked(model, ticket)
+        for node in holders.nodes_for(model, ticket) if is_booked else ():
             if stay := await enter_at(node):
                 return stay
         ticket.pays = True

@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import suppress
+from functools import partial
 
 from fastapi import APIRouter, Depends
 from starlette.types import Receive, Send
@@ -9,21 +10,23 @@ from starlette.types import Receive, Send
 from cluster.chunks import Json
 from cluster.errors import Abandoned, Forbidden, Refusal
 from cluster.ledger.callers import Caller
+from serve_app.bodies import Body
 from serve_app.control.dependencies import AnyCaller, TheGateway
 from serve_app.errors import unexpected
 from serve_app.gateway import Gateway
-from serve_app.inference.embedding import Embedding
+from serve_app.inference.embedding import Embedding, parse_embedding
 from serve_app.inference.exchange import Exchange
+from serve_app.inference.fields import Endpoint
 from serve_app.inference.generation import Generation
 from serve_app.inference.options import Options
 from serve_app.inference.replies import StreamedReply, WholeReply
-from serve_app.inference.request import Endpoint, parse_request
+from serve_app.inference.request import parse_request
 from serve_app.inference.run import Run
 
-ENDPOINTS: dict[str, Endpoint | None] = {
+ENDPOINTS: dict[str, Endpoint] = {
     "/v1/chat/completions": "chat/completions",
     "/v1/completions": "completions",
-    "/v1/embeddings": None,
+    "/v1/embeddings": "embeddings",
 }
 
 
@@ -65,12 +68,17 @@ async def require_payer(caller: Caller, options: Options) -> None:
         raise Forbidden("operator_key_required", "Only the operator may choose a replica with x-slotbook-replica.")
 
 
-def exchange_for(gateway: Gateway, caller: Caller, path: str, body: bytes, send: Send) -> Exchange:
-    if not (endpoint := ENDPOINTS[path]):
-        return Embedding(body, send)
-    request = parse_request(endpoint, body, gateway.snapshot.limits.media_hosts)
-    reply = StreamedReply(send, wants_usage=request.wants_usage) if request.stream else WholeReply(send)
-    return Generation(request, gateway.cache_salt(caller), reply)
+async def create(
+    gateway: Gateway, caller: Caller, path: str, options: Options, body: Body, receive: Receive, send: Send
+) -> None:
+    exchange: Exchange
+    if (endpoint := ENDPOINTS[path]) == "embeddings":
+        exchange = Embedding(await body.parse(parse_embedding), send)
+    else:
+        request = await body.parse(partial(parse_request, endpoint, media_hosts=gateway.snapshot.limits.media_hosts))
+        reply = StreamedReply(send, wants_usage=request.wants_usage) if request.stream else WholeReply(send)
+        exchange = Generation(request, gateway.cache_salt(caller), reply)
+    await serve(gateway, caller, exchange, options, receive)
 
 
 async def serve(gateway: Gateway, caller: Caller, exchange: Exchange, options: Options, receive: Receive) -> None:
@@ -88,7 +96,7 @@ async def serve(gateway: Gateway, caller: Caller, exchange: Exchange, options: O
         refusal = unexpected()
     finally:
         leaving.cancel()
-        run.settle()  # before the last byte, so that no whole answer goes unrecorded
+        await run.settle()  # before the last byte, so that no whole answer goes unrecorded
     with suppress(TimeoutError):  # it may not be reading
         async with asyncio.timeout(gateway.dispatcher.limits.slow_reader_timeout.total_seconds()):
             await (exchange.break_off(refusal) if refusal else exchange.finish())

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from cluster.errors import Abandoned, NotFound, Refusal, Unavailable
+from cluster.errors import Abandoned, Conflict, NotFound, Refusal, Unavailable
 from cluster.ledger import records
 from cluster.ledger.callers import Caller
 from serve_app.admission.ticket import Ticket
@@ -32,6 +32,10 @@ class Run:
         if options.replica and options.replica not in (known := [replica.id for replica in route.replicas]):
             message = f"{route.model} has no such replica. It has: {', '.join(known[:20]) or 'none now'}."
             raise NotFound("replica_not_found", message, param="x-slotbook-replica")
+        usable = (hold.booking for hold in route.holds if hold.active and hold.is_for(caller.tenant or "", caller.key))
+        if options.booking and options.booking not in usable:
+            message = f"That is not a booking of {route.model} that is active now and that this key may use."
+            raise Conflict("booking_not_active", message, param="x-slotbook-booking")
         if gateway.suspects.include(self._identity, time.monotonic()):
             raise suspected()
         self._reservation = Reservation(gateway, caller, route, exchange.demand(route), self._admitted_at, options)
@@ -71,14 +75,21 @@ class Run:
         if self._deadline and not self._deadline.expired():
             self._deadline.reschedule(0)
 
-    def settle(self, result_sha256: str | None = None) -> None:
+    async def settle(self, result_sha256: str | None = None) -> None:
         count, bill, reservation = self._exchange.count(), self._pieces.bill, self._reservation
-        self._gateway.runs_under_way -= 1
         if self._holding:
             self._holding.cancel()
         bill.add_piece(reservation.ticket, count)
-        is_payable = count and (count.delivered or self.outcome != "failed")
-        nanos = reservation.settle(bill.nanos(reservation.prices) if is_payable else 0)
+        is_payable = count and (self.outcome != "failed" or (count.delivered and count.output_tokens))
+        owed = bill.nanos(reservation.prices) if is_payable else 0
+        try:
+            await reservation.hold_shortfall(owed)
+        finally:
+            self._close(count, reservation.settle(owed), result_sha256)
+
+    def _close(self, count: Count | None, nanos: int, result_sha256: str | None) -> None:
+        bill, reservation = self._pieces.bill, self._reservation
+        self._gateway.runs_under_way -= 1
         if count and bill.first and self._caller.tenant:
             self._gateway.journal.append(record := self._record(count, bill.first, nanos, result_sha256))
             if bill.first.seat and not bill.has_outlived_booking:

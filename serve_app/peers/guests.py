@@ -117,14 +117,15 @@ async def _pass_on(
     answer: aiohttp.ClientResponse, ticket: Ticket, request: web.Request, response: web.StreamResponse
 ) -> web.StreamResponse:
     """Admission needs to know how fast the tokens come, so they are counted here as well."""
-    events, meter = Events(), Meter(Shape(ticket.slots, ticket.slots, ticket.input_tokens), ticket.granted.dialect)
+    shape = Shape(ticket.slots, ticket.slots, ticket.input_tokens, max_tokens=ticket.max_tokens)
+    events, meter = Events(answer), Meter(shape, ticket.granted.dialect)
     is_stream = answer.content_type == "text/event-stream"
     ticket.progress.writing_since_s = time.monotonic()
     await response.prepare(request)
     ticket.progress.written(time.monotonic())
-    async for data in answer.content.iter_any():
+    while data := await events.receive(is_finished=meter.is_finished):
         with suppress(*MALFORMED, Refusal):  # the other gateway refuses it
-            for chunk in events.read(data) if is_stream else ():
+            for chunk in events.parse(data) if is_stream else ():
                 meter.read(chunk)
         ticket.heard(meter.longest, time.monotonic())
         ticket.progress.writing_since_s = time.monotonic()

@@ -37,6 +37,7 @@ class Enter(BaseModel):
     max_tokens: int | None
     conversation: int | None
     only: str | None
+    booking: str | None = None
     avoid: frozenset[str]
     pays: bool
     can_continue: bool = False

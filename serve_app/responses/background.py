@@ -12,6 +12,7 @@ from cluster.errors import Busy, NotFound, Unavailable
 from cluster.ledger.messages import Peer
 from cluster.units import GIB, format_duration
 from serve_app.gateway import Gateway
+from serve_app.json_output import dump_in_parts
 from serve_app.responses.background_run import LOST, BackgroundRun, store_failed
 from serve_app.responses.kept import KeptRuns, Name
 from serve_app.responses.output import failure
@@ -35,17 +36,15 @@ class Background:
         gateway.questions["cancel"] = lambda name: self.cancel(Name(*orjson.loads(name)))
         gateway.questions["delete"] = lambda name: self.delete(Name(*orjson.loads(name)))
 
-    async def start(self, name: Name, run: BackgroundRun, request: bytes) -> None:
-        """Returns once it is accepted."""
+    def start(self, name: Name, run: BackgroundRun, request: bytes) -> asyncio.Task[None]:
         self._require_room(name, len(request))
         self._sizes[name.owner][name] = len(request)
-        self._under_way[name] = run, asyncio.create_task(self._carry_out(name, run, request))
-        if refusal := await asyncio.shield(run.accepted):
-            raise refusal
+        self._under_way[name] = run, (task := asyncio.create_task(self._carry_out(name, run, request)))
+        return task
 
     async def read(self, name: Name) -> bytes:
         if name in self._under_way and (progress := self._under_way[name][0].progress):
-            return orjson.dumps(progress)
+            return await asyncio.to_thread(b"".join, dump_in_parts(progress))
         await self._until_ended(name)
         if not self._has_expired(name):
             if result := await _in_store(self._kept.result, name):

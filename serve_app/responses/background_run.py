@@ -5,8 +5,6 @@ import hashlib
 import logging
 import time
 
-import orjson
-
 from cluster.chunks import Json
 from cluster.errors import Abandoned, Refusal, Unavailable, explain
 from cluster.ledger.callers import Caller
@@ -17,6 +15,7 @@ from serve_app.inference.generation import Generation
 from serve_app.inference.options import Options
 from serve_app.inference.request import Request
 from serve_app.inference.run import Run
+from serve_app.json_output import dump_in_parts
 from serve_app.responses.kept import KeptRuns, Name
 from serve_app.responses.output import Output
 
@@ -66,7 +65,7 @@ class BackgroundRun:
             if self.accepted.done():
                 digest = await self._publish(kept, name)
         finally:
-            self.run.settle(digest)
+            await self.run.settle(digest)
             self._tell(None)
         if not self.accepted.done():
             try:
@@ -115,13 +114,15 @@ class BackgroundRun:
             self._tell(self._output.opening())
 
     async def _publish(self, kept: KeptRuns, name: Name) -> str | None:
-        result = orjson.dumps(self._output.response)
+        # Joining and hashing let go of the GIL, and a result may be tens of megabytes.
+        result = await asyncio.to_thread(b"".join, dump_in_parts(self._output.response))
+        digest = await asyncio.to_thread(hashlib.sha256, result)
         failure = Unavailable(*LOST)  # if another gateway has published that first
         try:
             if await asyncio.to_thread(kept.publish, name, result) == result:
                 self._tell(self._closing)
                 self.has_delivered = bool(self._output.response["output"])  # what can be read is paid for
-                return hashlib.sha256(result).hexdigest()
+                return digest.hexdigest()
         except OSError as error:
             failure = store_failed(error)
         self.run.fail(failure)

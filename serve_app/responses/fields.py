@@ -4,7 +4,7 @@ from pydantic import ValidationError
 
 from cluster.errors import Invalid
 from serve_app.errors import invalid_field
-from serve_app.inference.request import Fields, Strict
+from serve_app.json_input import Fields, Strict
 
 
 class _Typed(Strict):

@@ -5,6 +5,7 @@ from io import StringIO
 from typing import ClassVar, Literal
 
 from cluster.chunks import Json
+from serve_app.json_output import EncodedList, encode
 
 
 class Item(ABC):
@@ -92,18 +93,18 @@ class Text(Prose):
 
     def __init__(self, stem: str, index: int) -> None:
         super().__init__(stem, index)
-        self._logprobs: list[Json] = []
+        self._logprobs = EncodedList()
 
     def write(self, piece: str, logprobs: list[Json]) -> Json:
         tokens = [
             _token(token) | {"top_logprobs": [*map(_token, token.get("top_logprobs") or ())]} for token in logprobs
         ]
         event = super().write(piece, logprobs)
-        self._logprobs += tokens
+        self._logprobs += map(encode, tokens)
         return event | {"logprobs": tokens}
 
     def _whole(self) -> Json:
-        return super()._whole() | {"logprobs": list(self._logprobs)}
+        return super()._whole() | {"logprobs": EncodedList(self._logprobs)}
 
     def _part(self) -> Json:
         return super()._part() | {"annotations": []}

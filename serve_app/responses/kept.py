@@ -16,6 +16,7 @@ import orjson
 from cluster.chunks import Json
 from cluster.ledger.callers import Caller, sha256
 from cluster.ledger.stores import Store
+from serve_app.json_output import dump
 
 _ID = re.compile(r"resp_([0-9a-f]{10})[0-9a-f]{16}([0-9a-f]{16})?[0-9a-f]{8}")
 _FORMAT = 1
@@ -64,8 +65,8 @@ class KeptRuns:
 
     def accept(self, name: Name, request: bytes, response: Json) -> None:
         """`response` is as it stands before the run."""
-        content = {"format": _FORMAT, "request": orjson.Fragment(request), "response": response}
-        self._store.create(name.file("request"), orjson.dumps(content))
+        content = {"format": _FORMAT, "request": request, "response": response}
+        self._store.create(name.file("request"), dump(content))
 
     def accepted(self, name: Name) -> Json | None:
         content = self._store.read(name.file("request"))

@@ -5,7 +5,7 @@ from itertools import groupby
 from typing import Any, Literal
 
 from cluster.chunks import Json
-from serve_app.inference.request import Strict
+from serve_app.json_input import Strict
 from serve_app.responses.fields import invalid, read, type_of, unsupported
 
 

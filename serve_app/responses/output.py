@@ -3,22 +3,19 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-import orjson
-
 from cluster.chunks import Json
 from cluster.errors import Busy, Invalid, Refusal, ReplicaFailed
 from serve_app.errors import error_body
 from serve_app.inference.meter import as_count
+from serve_app.json_output import dump_in_parts
 from serve_app.responses.items import Declined, FunctionCall, Item, Prose, Reasoning, Text
 
 _CUT_SHORT = {"length": "max_output_tokens", "content_filter": "content_filter"}
-_UNFINISHED = ("", "abort", "error")
-"""No finish reason, or one of those that vLLM gives when it drops a request."""
 _ERROR_CODES: dict[type[Refusal], str] = {Invalid: "invalid_prompt", Busy: "rate_limit_exceeded"}
 
 
-def sse(event: Json) -> bytes:
-    return b"event: %b\ndata: %b\n\n" % (event["type"].encode(), orjson.dumps(event, option=orjson.OPT_UTC_Z))
+def sse(event: Json) -> list[bytes]:
+    return [b"event: %b\ndata: " % event["type"].encode(), *dump_in_parts(event), b"\n\n"]
 
 
 def failure(refusal: Refusal) -> Json:
@@ -88,7 +85,7 @@ class Output:
         return self._flush()
 
     def finish(self, usage: Json, now: int) -> list[Json]:
-        if self._has_ended or self._finish_reason in _UNFINISHED:
+        if self._has_ended or not self._finish_reason:
             cause = ReplicaFailed("replica_failed", "The replica did not finish its answer. Send the request again.")
             return self.fail(cause, usage)
         for call in self._calls.values():

@@ -1,19 +1,20 @@
 """A Response for a client that waits for it: event by event, or all at once."""
 
 import time
+from itertools import chain
 
-import orjson
 from starlette.types import Send
 
 from cluster.chunks import Json
 from cluster.errors import Refusal
 from serve_app.inference.exchange import Headers
 from serve_app.inference.replies import begin_stream, send_comment, send_json
+from serve_app.json_output import send_body
 from serve_app.responses.output import Output, sse
 
 
 async def send_events(send: Send, events: list[Json], *, more: bool) -> None:
-    await send({"type": "http.response.body", "body": b"".join(map(sse, events)), "more_body": more})
+    await send_body(send, chain.from_iterable(map(sse, events)), more=more)
 
 
 class StreamedResponse:
@@ -66,7 +67,7 @@ class WholeResponse:
 
     async def finish(self, usage: Json) -> None:
         self._output.finish(usage, int(time.time()))
-        await send_json(self._send, orjson.dumps(self._output.response), self.headers)
+        await send_json(self._send, self._output.response, self.headers)
 
     async def break_off(self, refusal: Refusal) -> None:
         raise refusal

@@ -1,16 +1,19 @@
 """The routes under /v1/responses."""
 
 import asyncio
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import Annotated
+from functools import partial
+from typing import Annotated, NamedTuple
 
-import orjson
 from fastapi import APIRouter, Depends, Request, Response
 from starlette.types import Receive, Send
 
 from cluster.chunks import Json, event
 from cluster.errors import Abandoned, Forbidden, Invalid, Refusal
 from cluster.ledger.callers import Caller
+from serve_app.bodies import Body
 from serve_app.control.dependencies import AnyCaller
 from serve_app.errors import error_body
 from serve_app.gateway import Gateway
@@ -18,7 +21,9 @@ from serve_app.inference import routes as inference
 from serve_app.inference.generation import Generation
 from serve_app.inference.options import Options
 from serve_app.inference.replies import begin_stream, send_comment, send_json
-from serve_app.inference.request import dump, parse_request
+from serve_app.inference.request import Request as ChatRequest
+from serve_app.inference.request import request_of
+from serve_app.json_output import encode
 from serve_app.responses.background import Background
 from serve_app.responses.background_run import BackgroundRun
 from serve_app.responses.kept import Name, new_response_id
@@ -28,9 +33,35 @@ from serve_app.responses.translation import translate
 
 PATH = "/v1/responses"
 
-_OWN_NAMES = {"messages": "input", "max_tokens": "max_output_tokens"}
+_OWN_NAMES = {"messages": "input", "max_tokens": "max_output_tokens", "verbosity": "text.verbosity"}
 
 router = APIRouter(tags=["responses"])
+
+
+class _Parsed(NamedTuple):
+    """What a worker process makes of the body. Every large part is JSON bytes."""
+
+    request: ChatRequest
+    echo: Json
+    stored: bytes | None
+    """The body as it came, for a background run."""
+
+
+def _parse(content: bytes, media_hosts: Collection[str]) -> _Parsed:
+    asked = translate(content)
+    echo = {name: value if isinstance(value, bool) else encode(value) for name, value in asked.echo.items()}
+    with _in_own_names():
+        request = request_of("chat/completions", asked.chat | {"stream": asked.stream}, media_hosts)
+    return _Parsed(request, echo, content if asked.background else None)
+
+
+@contextmanager
+def _in_own_names() -> Iterator[None]:
+    try:
+        yield
+    except Refusal as refusal:
+        refusal.param = _OWN_NAMES.get(refusal.param or "", refusal.param)
+        raise
 
 
 async def create_response(
@@ -38,28 +69,26 @@ async def create_response(
     background: Background,
     caller: Caller,
     options: Options,
-    body: bytes,
+    body: Body,
     receive: Receive,
     send: Send,
 ) -> None:
-    asked, now = translate(body), int(gateway.clock().timestamp())
-    response_id = new_response_id(now, caller, gateway.id)
-    output = Output(response_id, now, asked.echo)
-    try:
-        request = parse_request("chat/completions", dump(asked.chat), gateway.snapshot.limits.media_hosts)
-        if not asked.background:
-            reply = StreamedResponse(send, output) if asked.stream else WholeResponse(send, output)
+    request, echo, stored = await body.parse(partial(_parse, media_hosts=gateway.snapshot.limits.media_hosts))
+    response_id = new_response_id(now := int(gateway.clock().timestamp()), caller, gateway.id)
+    output = Output(response_id, now, echo)
+    with _in_own_names():
+        if stored is None:
+            reply = StreamedResponse(send, output) if request.stream else WholeResponse(send, output)
             generation = Generation(request, gateway.cache_salt(caller), reply)
             return await inference.serve(gateway, caller, generation, options, receive)
         name = Name.of(response_id, await inference.require_tenant(caller))
         run = BackgroundRun(gateway, caller, request, replace(options, run_id=name.id, in_background=True), output)
-        run.listener, queued = asyncio.Queue() if asked.stream else None, output.response
-        await background.start(name, run, body)
-    except Refusal as refusal:
-        refusal.param = _OWN_NAMES.get(refusal.param or "", refusal.param)
-        raise
+        run.listener, queued = asyncio.Queue() if request.stream else None, output.response
+        body.count_until(background.start(name, run, stored))
+        if refusal := await asyncio.shield(run.accepted):
+            raise refusal
     if not run.listener:
-        return await send_json(send, orjson.dumps(queued), run.run.limit_headers)
+        return await send_json(send, queued, run.run.limit_headers)
     try:
         async with asyncio.timeout(gateway.snapshot.limits.run_timeout.total_seconds()):
             await begin_stream(send, run.run.limit_headers)

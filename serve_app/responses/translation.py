@@ -1,23 +1,19 @@
 """A request to /v1/responses, as the chat request that means the same."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-import orjson
 from pydantic import Field, SkipValidation, field_validator
 
 from cluster.chunks import Json
-from cluster.errors import Invalid
-from serve_app.inference.request import Strict, parse_body
+from serve_app.inference.fields import DEFINED
+from serve_app.json_input import Strict, parse_object, validate
 from serve_app.responses.fields import invalid, read, unsupported
 from serve_app.responses.messages import chat_messages
 from serve_app.responses.tools import chat_tools, read_functions
 
-_CARRIED_OVER = (
-    *("seed", "stop", "frequency_penalty", "presence_penalty", "repetition_penalty", "repeat_penalty"),
-    *("top_k", "min_p", "min_tokens", "ignore_eos", "chat_template_kwargs"),
-)
-"""Not fields of Responses, but a tenant may add them as in chat."""
+_CARRIED_OVER = DEFINED["chat/completions"] - {"messages", "logprobs"}
+"""A tenant may add chat's fields, which are then honoured or refused as they are there."""
 
 _NO_HISTORY = "Slotbook keeps no conversations. Send the earlier input and output again in input."
 _UNSUPPORTED = {
@@ -26,6 +22,9 @@ _UNSUPPORTED = {
     "prompt": "Slotbook keeps no prompt templates. Send the text in instructions and input.",
     "context_management": "Slotbook does not compact a conversation. Leave this out, and shorten input yourself.",
     "moderation": "Slotbook does not moderate. Leave this out.",
+    "image": "Slotbook has no options for images. Leave this out.",
+    "previous_input_messages": _NO_HISTORY,
+    "enable_response_messages": "Slotbook gives only output items. Leave this out.",
     # Ignoring these would lift a limit that the tenant meant to set.
     "max_tokens": "that is chat's name. Use max_output_tokens.",
     "max_completion_tokens": "that is chat's name. Use max_output_tokens.",
@@ -49,14 +48,16 @@ class ResponseRequest(Strict):
     temperature: float | None = Field(default=None, ge=0)
     top_p: float | None = Field(default=None, ge=0, le=1)
     top_logprobs: int | None = Field(default=None, ge=0, le=20)
-    include: list[str] | None = None
+    include: Annotated[list[str], Field(fail_fast=True)] | None = None
     truncation: Literal["auto", "disabled"] | None = None
     metadata: dict[str, str] | None = None
 
-    @field_validator("metadata")
+    @field_validator("metadata", mode="before")
     @classmethod
-    def _bounded(cls, pairs: dict[str, str] | None) -> dict[str, str] | None:
-        if pairs and (len(pairs) > 16 or any(len(key) > 64 or len(value) > 512 for key, value in pairs.items())):
+    def _bounded(cls, pairs: object) -> object:
+        if isinstance(pairs, dict) and (
+            len(pairs) > 16 or any(len(key) > 64 or len(str(value)) > 512 for key, value in pairs.items())
+        ):
             raise ValueError("give at most 16 pairs, with keys of up to 64 characters and values of up to 512")
         return pairs
 
@@ -92,7 +93,7 @@ class Translated:
 
 
 def translate(content: bytes) -> Translated:
-    body, fields = parse_body(content, ResponseRequest)
+    fields = validate(body := parse_object(content), ResponseRequest)
     _refuse_what_cannot_be_honoured(body, fields)
     functions = read_functions(fields.tools or [], "tools")
     text = read(_Text, fields.text or {}, "text")
@@ -109,7 +110,6 @@ def translate(content: bytes) -> Translated:
         "temperature": fields.temperature,
         "top_p": fields.top_p,
         **_logprobs(fields),
-        **{name: body.get(name) for name in _CARRIED_OVER},
     }
     echo = {
         **fields.model_dump(include={"model", "instructions", "max_output_tokens", "temperature", "top_p"}),
@@ -125,8 +125,8 @@ def translate(content: bytes) -> Translated:
         "previous_response_id": None,
         "truncation": "disabled",
     }
-    _require_writable(chat | {"messages": None}, echo)
-    chat = {name: value for name, value in chat.items() if value is not None}
+    carried = {name: body[name] for name in body.keys() & _CARRIED_OVER - ResponseRequest.model_fields.keys()}
+    chat = {name: value for part in (carried, chat) for name, value in part.items() if value is not None}
     return Translated(chat, bool(fields.stream), background, echo)
 
 
@@ -134,6 +134,10 @@ def _refuse_what_cannot_be_honoured(body: Json, fields: ResponseRequest) -> None
     for name, cause_and_cure in _UNSUPPORTED.items():
         if body.get(name):
             raise unsupported(name, cause_and_cure)
+    if body.get("n") not in (None, 1):
+        raise unsupported("n", "a Response has one answer. Send several requests.")
+    if (fields.reasoning or {}).get("mode") not in (None, "standard"):
+        raise unsupported("reasoning.mode", "Slotbook has only the standard mode. Use reasoning.effort.")
     if fields.truncation == "auto":
         raise unsupported("truncation", "Slotbook never drops input. Leave this out, and shorten input yourself.")
     if fields.background and fields.store is False:
@@ -151,11 +155,3 @@ def _response_format(given: Json) -> Json | None:
 def _logprobs(fields: ResponseRequest) -> Json:
     wanted = fields.top_logprobs or "message.output_text.logprobs" in (fields.include or ())
     return {"logprobs": True, "top_logprobs": fields.top_logprobs} if wanted else {}
-
-
-def _require_writable(*settings: Json) -> None:
-    """orjson reads deeper nesting than it writes. The lists leave room for the events and records around a Response."""
-    try:
-        orjson.dumps([[[[settings]]]])
-    except orjson.JSONEncodeError:
-        raise Invalid("invalid_json", "The body is nested too deeply.") from None

@@ -2,10 +2,10 @@
 
 import json
 
-import orjson
 from openai.types import responses as types
 from pydantic import TypeAdapter
 
+from serve_app.json_output import dump
 from serve_app.responses.output import Output
 from serve_app.responses.translation import translate
 
@@ -26,4 +26,4 @@ def begun(*chunks, **fields):
 def check(events):
     assert [event["sequence_number"] for event in events] == list(range(len(events)))
     for event in events:
-        EVENT.validate_json(orjson.dumps(event), strict=True)
+        EVENT.validate_json(dump(event), strict=True)

@@ -13,7 +13,6 @@ from cluster.ledger.messages import ANY_WEIGHTS, Hold
 from serve_app.admission.ticket import Ticket
 from serve_app.inference.attempts import Attempts, Suspects
 from serve_app.inference.bill import Bill
-from serve_app.inference.continuation import can_continue
 from serve_app.inference.exchange import Count, Delivery
 from serve_app.inference.generation import Generation
 from serve_app.inference.replies import StreamedReply
@@ -83,11 +82,11 @@ class Script:
         *({"response_format": {"type": "json_object"}}, {"grammar": "x"}, {"structured_outputs": {"regex": "a"}}),
         *({"presence_penalty": 1}, {"logprobs": True}, {"prompt": "a", "logprobs": 0}, {"prompt": "a", "echo": True}),
         *({"min_tokens": 2}, {"messages": [*HI, {"role": "assistant", "content": "A"}]}),
-        *({"stop": [""]}, {"stop": 5}, {"stop": ["a"] * 17}, {"stop": "a", "stop_token_ids": [5]}),
+        *({"stop": [""]}, {"bad_words": ["a"]}, {"stop": ["a"] * 17}, {"stop": "a", "stop_token_ids": [5]}),
     ],
 )
 def test_what_a_longer_prompt_would_change_is_not_continued(fields):
-    assert not can_continue(request(**fields))
+    assert not request(**fields).can_continue
 
 
 @pytest.mark.parametrize(
@@ -98,7 +97,7 @@ def test_what_a_longer_prompt_would_change_is_not_continued(fields):
     ],
 )
 def test_the_defaults_that_clients_write_out_do_not_prevent_it(fields):
-    assert can_continue(request(**fields))
+    assert request(**fields).can_continue
 
 
 async def test_ids_are_used_and_the_tokens_of_an_unfinished_character_are_generated_again_and_paid_once():
@@ -147,6 +146,26 @@ async def test_or_the_text_is_added_to_the_prompt(prompt, rest):
     await (script := Script(prompt=prompt)).piece("a", on=LLAMACPP)
     await script.piece("b", on=LLAMACPP)
     assert (script.asked[1][1]["prompt"], script.asked[1][1]["max_tokens"]) == (rest, 15)
+
+
+@pytest.mark.parametrize(
+    ("rest", "heard"),
+    [
+        ((" ", "\n", "b"), ("a \nb", ["stop"], 4)),
+        ((" \n\n", "b"), ("a \n\nb", ["stop"], 5)),
+        (("b", " "), ("a \nb ", ["stop"], 5)),
+    ],
+)
+async def test_white_space_before_the_seam_is_said_and_paid_for_once_whatever_the_template_trims(rest, heard):
+    await (script := Script()).piece("a", (" \n", [3, 4]))
+    await script.piece(*rest, finish="stop")
+    assert (script.asked[1][1]["messages"][-1]["content"], script.heard) == ("a", heard)
+
+
+async def test_tokens_that_llama_cpp_held_back_for_a_stop_string_are_paid_for_once():
+    await (script := Script(prompt="Hi", stop="bx")).piece("a", "", on=LLAMACPP)
+    await script.piece("", "bc", on=LLAMACPP, finish="stop")
+    assert script.heard == ("abc", ["stop"], 3)
 
 
 async def test_a_stop_string_that_spans_the_seam_ends_the_answer():

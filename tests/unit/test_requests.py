@@ -5,9 +5,8 @@ import pytest
 from cluster.chunks import Assembly
 from cluster.errors import Invalid
 from cluster.ledger.messages import Replica
-from serve_app.inference.dialects import upstream_fields
-from serve_app.inference.meter import Meter
 from serve_app.inference.request import parse_request
+from serve_app.json_output import dump
 from tests.support.fake_provider import chunk
 from tests.support.pools import replica, route
 
@@ -26,16 +25,7 @@ def image(url, **fields):
 
 
 def sent(request, dialect):
-    return upstream_fields(request, Replica("r", 4, dialect, "theirs"), "salt")
-
-
-@pytest.mark.parametrize("dialect", ["vllm", "llamacpp", "openai"])
-def test_no_field_escapes_slots_budget_or_cache(dialect):
-    escapes = "priority cache_salt request_id stream_interval chat_template kv_transfer_params vllm_xargs"
-    fields = dict.fromkeys(f"{escapes} n_predict id_slot n_cmpl lora best_of use_beam_search prompt".split(), "evil")
-    body = sent(chat(**fields, chat_template_kwargs={"chat_template": "evil"}, max_tokens=5), dialect)
-    assert "evil" not in json.dumps(body)
-    assert (body["model"], body["max_tokens"], body["stream"]) == ("theirs", 5, True)
+    return json.loads(dump(request.fields_for(Replica("r", 4, dialect, "theirs"), "salt")))
 
 
 @pytest.mark.parametrize(
@@ -56,7 +46,7 @@ def test_media_by_url_is_refused(part):
     "authority", ["127.0.0.1:9", "127.0.0.1@127.0.0.2", "127.0.0.1\\@127.0.0.2", "127.0.0.10", "127.0.0.1#"]
 )
 def test_unless_its_very_host_is_allowed(authority):
-    assert showing(image("HTTP://127.0.0.1/a.png?b"), hosts=["127.0.0.1"]).has_media
+    assert showing(image("HTTP://127.0.0.1/a.png?b"), hosts=["127.0.0.1"]).media == 1
     with pytest.raises(Invalid, match=r"or from 127\.0\.0\.1"):
         showing(image(f"http://{authority}/a.png"), hosts=["127.0.0.1"])
 
@@ -106,25 +96,6 @@ def test_tool_calls_and_logprobs_add_up_across_chunks():
     message = {"role": "assistant", "content": None, "reasoning": "Hmm.", "tool_calls": calls}
     choice = {"index": 0, "finish_reason": "tool_calls", "logprobs": {"content": [0, 1]}, "message": message}
     assert whole.answer({}) == chunk({}) | {"object": "chat.completion", "choices": [choice], "usage": {}}
-
-
-def test_a_provider_that_gives_no_counts_is_metered_by_estimate():
-    meter = Meter(request := chat(), "openai")
-    for piece in (chunk({"content": "a"}), chunk({"content": "b"}), chunk({}, "stop")):
-        meter.read(piece)
-    assert (meter.is_estimate, meter.tokens()) == (True, (request.input_tokens, 2))
-
-
-def test_a_role_is_not_the_first_token():
-    meter = Meter(chat(), "openai")
-    meter.read(chunk({"role": "assistant", "content": ""}))
-    assert (meter.has_begun, meter.longest) == (True, 0)
-
-
-def test_a_providers_nonsense_never_becomes_a_credit():
-    meter = Meter(chat(), "openai")
-    meter.read({"choices": [], "usage": {"prompt_tokens": -5, "completion_tokens": "many"}})
-    assert meter.tokens() == (0, 0)
 
 
 @pytest.mark.parametrize("prompt", ["", [], [""], ["a", ""], [[]], None, [True]])

@@ -10,6 +10,7 @@ from pydantic import BaseModel
 from cluster.errors import Busy, ReplicaFailed
 from serve_app.inference.relay import MALFORMED
 from serve_app.inference.request import parse_request
+from serve_app.json_output import dump
 from serve_app.responses.output import Output, sse
 from serve_app.responses.translation import translate
 from tests.support.fake_provider import chunk
@@ -53,17 +54,18 @@ class Server:
 
     def _answer(self, request):
         asked = translate(request.content)
-        self.chat = parse_request("chat/completions", orjson.dumps(asked.chat)).body
+        self.chat = asked.chat
+        parse_request("chat/completions", orjson.dumps(asked.chat))
         output = Output("resp_1", 100, asked.echo)
         events = output.opening()
         for step in self.script:
             events += output.add([step]) if isinstance(step, dict) else output.fail(step, USAGE)
         self.events = events + output.finish(USAGE, 101)
-        self.response = output.response
+        self.response = orjson.loads(dump(output.response))
         check(self.events)
         if not asked.stream:
-            return httpx2.Response(200, json=output.response)
-        content = b"".join(map(sse, self.events))
+            return httpx2.Response(200, json=self.response)
+        content = b"".join(part for event in self.events for part in sse(event))
         return httpx2.Response(200, content=content, headers={"content-type": "text/event-stream"})
 
 
@@ -188,7 +190,7 @@ def test_an_answer_cut_short_is_incomplete(server, finish, reason):
     assert summary(server.response) == [("output_text", "completed", "a"), ("f", "incomplete", "")]
 
 
-@pytest.mark.parametrize("ending", [[BROKEN], [chunk({}, "abort")], []], ids=["broken", "aborted", "unfinished"])
+@pytest.mark.parametrize("ending", [[BROKEN], []], ids=["broken", "unfinished"])
 def test_a_broken_stream_raises_in_the_client(server, ending):
     server.script = [text("Hel"), *ending]
     seen = []

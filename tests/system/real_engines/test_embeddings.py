@@ -50,7 +50,14 @@ def test_an_input_that_is_too_long_is_refused_and_costs_nothing(tenant, model):
 
 @pytest.mark.parametrize(
     "fields",
-    [{"input": []}, {"input": [[10**6]]}, {"input": ["a"] * 2049}, {"dimensions": 3}, {"model": "simulated"}],
+    [
+        {"input": []},
+        {"input": [[10**6]], "own_token_ids": True},
+        {"input": [[15339, 1917]]},
+        {"input": ["a"] * 2049},
+        {"dimensions": 3},
+        {"model": "simulated"},
+    ],
     ids=str,
 )
 def test_other_bad_input(tenant, fields):
