@@ -11,6 +11,7 @@ from yarl import URL
 
 from cluster.errors import Refusal
 from cluster.logs import REQUEST_ID
+from cluster.proxy_limits import IDLE_WITHIN_S
 from serve_app.peers.guests import Guests
 from serve_app.peers.wire import HEARTBEAT_S, Line, Refused
 
@@ -39,7 +40,10 @@ class PeerPort:
         app.router.add_post("/stays/{stay}/{path:chat/completions|completions|embeddings}", guests.relay)
         app.router.add_post("/questions/{question}", self._answer)
         app.router.add_get("/{topic}", self._converse)
-        self._runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
+        # The keep-alive timeout, an hour by default, is also aiohttp's deadline for a request's headers.
+        self._runner = web.AppRunner(
+            app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1, keepalive_timeout=IDLE_WITHIN_S
+        )
 
     async def serve_forever(self) -> None:
         await self._runner.setup()
