@@ -8,13 +8,13 @@ from typing import TypeVar
 
 import orjson
 
-from cluster.errors import Busy, NotFound, Unavailable
+from cluster.errors import Busy, NotFound, Refusal, Unavailable
 from cluster.ledger.messages import Peer
 from cluster.units import GIB, format_duration
 from serve_app.gateway import Gateway
 from serve_app.json_output import dump_in_parts
 from serve_app.responses.background_run import LOST, BackgroundRun, store_failed
-from serve_app.responses.kept import KeptRuns, Name
+from serve_app.responses.kept import DAMAGED, KeptRuns, Name
 from serve_app.responses.output import failure
 
 T = TypeVar("T")
@@ -72,7 +72,11 @@ class Background:
         if peer := self._gateway.peer_that(name.was_begun_by):
             await self._ask(peer, "delete", name)
         else:
-            await self.cancel(name)
+            try:
+                await self.cancel(name)
+            except Refusal as refusal:
+                if refusal.code != DAMAGED:
+                    raise
         await self._forget(name)
         return orjson.dumps({"id": name.id, "object": "response", "deleted": True})
 

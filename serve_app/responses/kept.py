@@ -2,9 +2,11 @@
 
 A run is two files, each written once: ID.OWNER.request, and then ID.OWNER.result. The id holds its time, a random
 part, a digest each of its key and of that key's maker, and the end of its gateway's id. So no file is read to learn
-whose it is.
+whose it is. In format 2 a file begins with a line that holds the SHA-256 of the rest. In format 1 it is only JSON.
 """
 
+import hashlib
+import logging
 import re
 import secrets
 from collections.abc import Iterator
@@ -14,12 +16,17 @@ from typing import NamedTuple
 import orjson
 
 from cluster.chunks import Json
+from cluster.errors import Refusal
 from cluster.ledger.callers import Caller, sha256
 from cluster.ledger.stores import Store
 from serve_app.json_output import dump
 
+logger = logging.getLogger(__name__)
+
+DAMAGED = "run_damaged"
+
 _ID = re.compile(r"resp_([0-9a-f]{10})[0-9a-f]{16}([0-9a-f]{16})?[0-9a-f]{8}")
-_FORMAT = 1
+_FORMAT = 2
 _GATEWAY_DIGITS = 8
 
 
@@ -66,22 +73,22 @@ class KeptRuns:
     def accept(self, name: Name, request: bytes, response: Json) -> None:
         """`response` is as it stands before the run."""
         content = {"format": _FORMAT, "request": request, "response": response}
-        self._store.create(name.file("request"), dump(content))
+        self._create(name.file("request"), dump(content))
 
     def accepted(self, name: Name) -> Json | None:
-        content = self._store.read(name.file("request"))
+        content = self._read(name.file("request"))
         return orjson.loads(content)["response"] if content else None
 
     def publish(self, name: Name, result: bytes) -> bytes:
         """Returns the result that stands, which is the first."""
         try:
-            self._store.create(name.file("result"), result)
+            self._create(name.file("result"), result)
         except FileExistsError:
             return self.result(name) or b""
         return result
 
     def result(self, name: Name) -> bytes | None:
-        return self._store.read(name.file("result"))
+        return self._read(name.file("result"))
 
     def delete(self, name: Name) -> None:
         for kind in ("request", "result"):  # a request without its result would read as failed
@@ -97,3 +104,19 @@ class KeptRuns:
         for file, size in sizes.items():
             if len(parts := file.split(".")) == 3 and _ID.fullmatch(parts[0]):
                 yield Name(*parts[:2]), size
+
+    def _create(self, file: str, content: bytes) -> None:
+        self._store.create(file, b"%b\n%b" % (hashlib.sha256(content).hexdigest().encode(), content))
+
+    def _read(self, file: str) -> bytes | None:
+        if (stored := self._store.read(file)) is None:
+            return None
+        checksum, _, content = stored.partition(b"\n")
+        if checksum == hashlib.sha256(content).hexdigest().encode():
+            return content
+        with suppress(orjson.JSONDecodeError):
+            if isinstance(orjson.loads(stored), dict):
+                return stored
+        logger.error("%s/%s, of a background run, is damaged. It is kept until it expires.", self._store, file)
+        message = "This run was damaged on the server's disk, and cannot be read. Send the request again."
+        raise Refusal(DAMAGED, message, headers={"x-should-retry": "false"})

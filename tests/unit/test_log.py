@@ -358,8 +358,9 @@ def test_a_log_with_a_lent_device_and_an_interrupted_run_opens_whole():
     assert violations(reader.books, [booking]) == []
 
 
-def test_background_runs_of_format_1_open():
-    kept = KeptRuns(Folder(FIXTURES / "runs-format-1"))
+@pytest.mark.parametrize("version", [1, 2])
+def test_background_runs_of_format_1_open(version):
+    kept = KeptRuns(Folder(FIXTURES / f"runs-format-{version}"))
     (name,) = {name for name, _ in kept.files()}
     assert (name, name.created_at) == (Name.of(name.id, "acme"), kept.accepted(name)["created_at"])
     assert json.loads(kept.result(name))["output"][0]["content"][0]["text"] == "Hello"
