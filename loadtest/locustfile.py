@@ -66,6 +66,8 @@ class Tenant(HttpUser):
     abstract = True
     wait_time = between(0.02, 0.2)
     patience_s = 300
+    ignores_eos = True
+    """So that answers have their full length. A provider of the openai dialect refuses it."""
     kind: str
     key_option = "spot_key"
     needs: tuple[str, ...] = ("model",)
@@ -100,12 +102,16 @@ class Tenant(HttpUser):
             "model": self.model,
             "messages": [{"role": "user", "content": _text(prompt_tokens)}],
             "max_tokens": max(2, round(self.options.answer_tokens * random.uniform(0.5, 1.5))),
-            "ignore_eos": True,
+            "ignore_eos": self.ignores_eos,
             "stream": True,
             "stream_options": {"include_usage": True},
         }
         sent_s = time.perf_counter()
         with self._post("/v1/chat/completions", body, stream=True) as answer:
+            if body["ignore_eos"] and answer.status_code == 400 and "ignore_eos" in answer.text:
+                Tenant.ignores_eos = False
+                answer.success()
+                return
             try:
                 times_s, tokens = _read_stream(answer)
             except (OSError, ValueError) as error:

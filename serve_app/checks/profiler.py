@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from cluster.evidence import Profile
 from cluster.ledger.messages import Replica
 from serve_app.checks.asking import Heard, ask
+from serve_app.inference.fields import HONOURED
 from serve_app.upstreams import Upstreams
 
 _LONG_ENOUGH_S = 0.25
@@ -38,9 +39,10 @@ class Profiler:
     async def _decode_speed(self, replica: Replica, batch: int) -> float:
         most = min(512, self._context // 2)
         tokens = min(16, most)
+        endless = {"ignore_eos": True} if "ignore_eos" in HONOURED["chat/completions"][replica.dialect] else {}
         while True:
             asks = [
-                asyncio.create_task(ask(self._upstreams, replica, _ENDLESS_PROMPT, tokens, ignore_eos=True))
+                asyncio.create_task(ask(self._upstreams, replica, _ENDLESS_PROMPT, tokens, **endless))
                 for _ in range(batch)
             ]
             try:
