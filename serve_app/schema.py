@@ -1,7 +1,6 @@
 """Completes /openapi.json with what FastAPI does not see: refusals, and the runs that go past it."""
 
 from datetime import date, datetime
-from functools import cache
 from typing import NamedTuple
 
 from fastapi import FastAPI
@@ -95,9 +94,15 @@ _ANSWER_HEADERS = {
 }
 
 
+_SCHEMAS: dict[str, Json] = {}
+"""By version. Every gateway in a process has the same routes, so they share one."""
+
+
 def complete(api: FastAPI) -> None:
-    generate = api.openapi
-    api.openapi = cache(lambda: _completed(generate()))  # type: ignore[method-assign]
+    """Generates the schema before the gateway serves, since that takes long enough to stall its streams."""
+    if api.version not in _SCHEMAS:
+        _SCHEMAS[api.version] = _completed(api.openapi())
+    api.openapi = lambda: _SCHEMAS[api.version]  # type: ignore[method-assign]
 
 
 def _completed(schema: Json) -> Json:

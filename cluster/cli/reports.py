@@ -79,7 +79,7 @@ def usage(
 
     $ slotbook usage --by key,day --from yesterday --csv
     """
-    by = listed(by) or ["tenant", "model", "tier"]
+    by = _lowered(by) or ["tenant", "model", "tier"]
     query = {"tenant": tenant, "model": model, "key": key, "group_by": by, **_days(first, last)}
     if not (report := _fetch(("usage",), query, as_csv, as_json)):
         return
@@ -115,7 +115,7 @@ def earnings(
         shares = (f"{part[f'{name}_percent']:.1f}%" if part["known_s"] else None for name in ("booked", "busy"))
         return *shares, part["requests"], *amounts
 
-    by = listed(by) or ["node", "device"]
+    by = _lowered(by) or ["node", "device"]
     if report := _fetch(("earnings",), {"node": node, "group_by": by, **_days(first, last)}, as_csv, as_json):
         _show_groups(report, by, ("booked", "busy", "requests", "bookings", "spot", "earned"), figures)
 
@@ -133,6 +133,10 @@ def accounts(tenant: OnlyTenant = None, as_csv: AsCsv = False, as_json: AsJson =
             amounts.setdefault(account["tenant"], {})[account["account"]] = format_nanos(account["nanos"])
         rows = [(name, *its.values()) for name, its in amounts.items()]
         show_table(("tenant", *next(iter(amounts.values()), ())), rows, empty="No tenants yet.")
+
+
+def _lowered(names: list[str] | None) -> list[str]:
+    return [name.lower() for name in listed(names) or ()]
 
 
 def _fetch(path: Sequence[str], query: dict[str, Any], as_csv: bool, as_json: bool) -> Any:

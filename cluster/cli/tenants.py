@@ -34,7 +34,12 @@ Models = Annotated[
 Rpm = Annotated[str | None, typer.Option("--requests-per-minute", "--rpm", metavar="N", help="The most requests.")]
 Tpm = Annotated[str | None, typer.Option("--tokens-per-minute", "--tpm", metavar="N", help="Input and output.")]
 Concurrency = Annotated[str | None, typer.Option(metavar="N", help="The most requests running or waiting at once.")]
-Role = Annotated[str, typer.Option(help="tenant, operator, or reader, who sees everything and changes nothing.")]
+Role = Annotated[
+    str,
+    typer.Option(
+        callback=lambda role: role.lower(), help="tenant, operator, or reader, who sees everything and changes nothing."
+    ),
+]
 
 
 @tenant.command("create")

@@ -2,9 +2,11 @@
 
 import sqlite3
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date, datetime
+from itertools import chain
+from typing import Any
 
 from cluster.booking import pricing
 from cluster.booking.booking import Booking
@@ -19,6 +21,10 @@ class Sums:
     name: str
     dimensions: tuple[str, ...]
     figures: tuple[str, ...]
+
+    @property
+    def nanos(self) -> list[str]:
+        return [name for name in self.figures if name.endswith("nanos")]
 
 
 USAGE = Sums("usage", ("tenant", "day", "key", "model", "tier"), (*_TOKENS, "charged_nanos"))
@@ -36,6 +42,8 @@ SCHEMA = "".join(
 
 Group = tuple[str, ...]
 Totals = dict[Group, dict[str, int]]
+Part = tuple[Group, Mapping[str, int]]
+"""Figures to add to a group's totals."""
 Rows = dict[tuple[Sums, Group], Counter[str]]
 
 
@@ -91,31 +99,55 @@ class Query:
     first_day: date | None = None
     last_day: date | None = None
 
+    @property
+    def days(self) -> tuple[str, str]:
+        return str(self.first_day or date.min), str(self.last_day or date.max)
+
 
 def total(db: sqlite3.Connection, sums: Sums, query: Query, accruing: Rows) -> Totals:
     """What is stored, and with it the rows that are still growing."""
+    found: Totals = {}
+    for part in chain(stored(sums, query, db.execute(*select(sums, query))), matching(sums, query, accruing)):
+        add_part(found, sums.figures, part)
+    return found
+
+
+def select(sums: Sums, query: Query) -> tuple[str, tuple[str, ...]]:
+    """The SQL whose rows `stored` reads, and its parameters."""
     assert {*query.only, *query.by} <= set(sums.dimensions), "these names go into the SQL"
-    first, last = str(query.first_day or date.min), str(query.last_day or date.max)
-    days = (first, last) if "day" in sums.dimensions else ()
+    days = query.days if "day" in sums.dimensions else ()
     conditions = ["day BETWEEN ? AND ?" if days else "true", *(f"{name} = ?" for name in query.only)]
     # Nanos are summed in two halves, since their sum can pass 64 bits.
-    large = [name for name in sums.figures if name.endswith("nanos")]
-    lows = [f"sum({name} & 4294967295)" if name in large else f"sum({name})" for name in sums.figures]
-    columns = [*query.by, *(f"coalesce({term}, 0)" for term in (*lows, *(f"sum({name} >> 32)" for name in large)))]
+    lows = [f"sum({name} & 4294967295)" if name in sums.nanos else f"sum({name})" for name in sums.figures]
+    highs = [f"sum({name} >> 32)" for name in sums.nanos]
+    columns = [*query.by, *(f"coalesce({term}, 0)" for term in (*lows, *highs))]
     grouping = f"GROUP BY {', '.join(query.by)}" if query.by else ""
     sql = f"SELECT {', '.join(columns)} FROM {sums.name} WHERE {' AND '.join(conditions)} {grouping}"
+    return sql, (*days, *query.only.values())
 
-    found: Totals = {}
-    for row in db.execute(sql, (*days, *query.only.values())):
-        totals = found[row[: len(query.by)]] = dict(zip(sums.figures, row[len(query.by) :], strict=False))
-        for name, high in zip(large, row[-len(large) :], strict=True):
-            totals[name] += high << 32
-    for (table, dimensions), figures in accruing.items():
+
+def stored(sums: Sums, query: Query, rows: Iterable[tuple[Any, ...]]) -> Iterator[Part]:
+    nanos = sums.nanos
+    for row in rows:
+        figures = dict(zip(sums.figures, row[len(query.by) :], strict=False))
+        for name, high in zip(nanos, row[-len(nanos) :], strict=True):
+            figures[name] += high << 32
+        yield row[: len(query.by)], figures
+
+
+def matching(sums: Sums, query: Query, rows: Rows) -> Iterator[Part]:
+    first, last = query.days
+    for (table, dimensions), figures in rows.items():
         named = dict(zip(table.dimensions, dimensions, strict=True))
         if table == sums and query.only.items() <= named.items() and first <= named["day"] <= last:
-            totals = found.setdefault(tuple(named[name] for name in query.by), dict.fromkeys(sums.figures, 0))
-            totals.update({name: totals[name] + figure for name, figure in figures.items()})
-    return found
+            yield tuple(named[name] for name in query.by), figures
+
+
+def add_part(totals: Totals, names: Sequence[str], part: Part) -> None:
+    group, figures = part
+    found = totals.get(group) or totals.setdefault(group, dict.fromkeys(names, 0))
+    for name, figure in figures.items():
+        found[name] += figure
 
 
 def _terms_kept(runs: Sequence[Run]) -> dict[str, int]:

@@ -1,7 +1,5 @@
 """A tenant's bookings for calendar applications, which can send no key. So the address itself is the secret."""
 
-import asyncio
-
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field
 
@@ -47,5 +45,4 @@ async def read_feed(gateway: TheGateway, request: Request, secret: str) -> Calen
         raise NotFound(*NO_FEED)
     await pace(gateway, f"feed of {tenant}", per_minute=30)
     bookings = await gateway.ledger.feed(tenant, hashed, now := gateway.clock())
-    # In a thread, since this loop also relays tokens.
-    return Calendar(await asyncio.to_thread(as_icalendar, tenant, bookings, f"{public_url(request)}/console", now))
+    return Calendar(await as_icalendar(tenant, bookings, f"{public_url(request)}/console", now))

@@ -6,12 +6,14 @@ from datetime import datetime, timedelta
 from icalendar import Calendar, Event
 
 from cluster.booking.booking import Booking
+from cluster.slices import in_slices
 
+_END = b"END:VCALENDAR\r\n"
 _SHORTEST = timedelta(seconds=1)
 """The format has no fractions, and an event must end after it starts."""
 
 
-def as_icalendar(tenant: str, bookings: Iterable[Booking], console_url: str, now: datetime) -> bytes:
+async def as_icalendar(tenant: str, bookings: Iterable[Booking], console_url: str, now: datetime) -> bytes:
     calendar = Calendar()
     calendar.add("version", "2.0")
     calendar.add("prodid", "-//Slotbook//Bookings//EN")
@@ -20,9 +22,8 @@ def as_icalendar(tenant: str, bookings: Iterable[Booking], console_url: str, now
         calendar.add(name, f"Slotbook: {tenant}")
     calendar.add("refresh-interval", timedelta(minutes=15), parameters={"value": "DURATION"})
     calendar.add("x-published-ttl", "PT15M")
-    for booking in bookings:
-        calendar.add_component(_event(booking, console_url, now))
-    return bytes(calendar.to_ical())
+    events = [_event(booking, console_url, now).to_ical() async for booking in in_slices(bookings, 5)]
+    return b"".join([calendar.to_ical().removesuffix(_END), *events, _END])
 
 
 def _event(booking: Booking, console_url: str, now: datetime) -> Event:

@@ -9,15 +9,18 @@ from fastapi import APIRouter, Depends, Query, Response
 from pydantic import BeforeValidator
 
 from cluster.booking.statement import SPEED
+from cluster.config import ANY_CASE
 from cluster.errors import Invalid
-from cluster.ledger import records, sums
+from cluster.ledger import bodies, records, sums
 from cluster.ledger.views import reports as views
 from serve_app.control.dependencies import STAFF_ONLY, AnyCaller, Page, TheLedger, flush_usage
-from serve_app.control.spreadsheet import OR_CSV, Format, as_csv
+from serve_app.control.large import IN_TURN, OR_CSV, large_response
 
 router = APIRouter(tags=["reports"], dependencies=[Depends(flush_usage)], responses=OR_CSV)
 
-_COMMAS = BeforeValidator(lambda values: [part.strip() for value in values for part in value.split(",")])
+Format = Annotated[bodies.Format, ANY_CASE]
+
+_COMMAS = BeforeValidator(lambda values: [part.strip().lower() for value in values for part in value.split(",")])
 
 
 async def _days(
@@ -45,7 +48,8 @@ async def statement(
         for note in (*_speed(report), *report.notes)
     ]
     rows = [heading | row for row in (*map(asdict, report.lines), *notes)]
-    return as_csv(report.id, [*heading, "item", "text", "start", "seconds", "nanos"], rows)
+    body = await bodies.as_csv([*heading, "item", "text", "start", "seconds", "nanos"], rows)
+    return large_response(body, format, report.id)
 
 
 def _speed(report: views.StatementView) -> list[str]:
@@ -55,7 +59,7 @@ def _speed(report: views.StatementView) -> list[str]:
     return [SPEED.format(**dict(delivered), promised=report.promised.tokens_per_s)]
 
 
-@router.get("/usage", response_model=views.UsageView)
+@router.get("/usage", response_model=views.UsageView, dependencies=[IN_TURN])
 async def usage(
     ledger: TheLedger,
     caller: AnyCaller,
@@ -63,19 +67,15 @@ async def usage(
     tenant: str | None = None,
     key: str | None = None,
     model: str | None = None,
-    tier: records.Tier | None = None,
+    tier: Annotated[records.Tier | None, ANY_CASE] = None,
     group_by: Annotated[tuple[views.UsageDimension, ...], _COMMAS, Query(max_length=5)] = (),
     format: Format = "json",
 ) -> Response:
     query = _query(group_by, days, tenant=caller.scope(tenant), key=key, model=model, tier=tier)
-    report = await ledger.usage(query)
-    if format == "json":  # it has been validated once, and may be large
-        return Response(report.model_dump_json(), media_type="application/json")
-    rows = [dict([*group.items(), *group["group"].items()]) for group in report.groups] if query.by else [dict(report)]
-    return as_csv("usage", [*query.by, *(["key_name"] if "key" in query.by else []), *sums.USAGE.figures], rows)
+    return large_response(await ledger.usage_body(query, format), format, "usage")
 
 
-@router.get("/earnings", response_model=views.EarningsView, dependencies=STAFF_ONLY)
+@router.get("/earnings", response_model=views.EarningsView, dependencies=[*STAFF_ONLY, IN_TURN])
 async def earnings(
     ledger: TheLedger,
     days: Days,
@@ -83,22 +83,16 @@ async def earnings(
     device: str | None = None,
     group_by: Annotated[tuple[views.EarningsDimension, ...], _COMMAS, Query(max_length=3)] = ("node", "device"),
     format: Format = "json",
-) -> views.EarningsView | Response:
-    report = await ledger.earnings(query := _query(group_by, days, node=node, device=device))
-    if format == "json":
-        return report
-    rows = [dict([*group, *group.group.items()]) for group in report.groups] if query.by else [dict(report)]
-    return as_csv("earnings", [*query.by, *views.Earnings.model_fields], rows)
+) -> Response:
+    query = _query(group_by, days, node=node, device=device)
+    return large_response(await ledger.earnings_body(query, format), format, "earnings")
 
 
-@router.get("/accounts", response_model=Page[views.AccountView])
+@router.get("/accounts", response_model=Page[views.AccountView], dependencies=[IN_TURN])
 async def accounts(
     ledger: TheLedger, caller: AnyCaller, tenant: str | None = None, format: Format = "json"
-) -> Page[views.AccountView] | Response:
-    found = await ledger.accounts(caller.scope(tenant))
-    if format == "json":
-        return Page(data=found)
-    return as_csv("accounts", list(views.AccountView.model_fields), map(dict, found))
+) -> Response:
+    return large_response(await ledger.accounts_body(caller.scope(tenant), format), format, "accounts")
 
 
 def _query(by: Sequence[str], days: tuple[date | None, date | None], **only: str | None) -> sums.Query:

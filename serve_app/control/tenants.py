@@ -4,10 +4,10 @@ import re
 from decimal import Decimal
 from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Depends, Query
+from fastapi import APIRouter, Depends, Query, Response
 from pydantic import AfterValidator, Field
 
-from cluster.config import Count
+from cluster.config import ANY_CASE, Count
 from cluster.errors import Forbidden
 from cluster.ledger.records import Role
 from cluster.ledger.views.keys import KeyView, RevocationPreview, RevokedKeyView
@@ -24,6 +24,7 @@ from serve_app.control.dependencies import (
     TheLedger,
     flush_usage,
 )
+from serve_app.control.large import IN_TURN, large_response
 
 router = APIRouter(tags=["tenants"])
 
@@ -81,7 +82,7 @@ class NewKey(KeyLimits):
 
 
 class NewStaffKey(Body):
-    role: Literal["operator", "reader"]
+    role: Annotated[Literal["operator", "reader"], ANY_CASE]
     name: Annotated[Label, Field(max_length=64)] | None = None
     expires_at: Time | None = None
 
@@ -91,9 +92,9 @@ async def create_tenant(ledger: TheLedger, ask: TheAsk, body: NewTenant) -> Tena
     return await ledger.create_tenant(ask, body.name, _nanos(body.credit), **body.given())
 
 
-@router.get("/tenants", dependencies=[*STAFF_ONLY, Depends(flush_usage)])
-async def list_tenants(ledger: TheLedger) -> Page[TenantView]:
-    return Page(data=await ledger.tenants())
+@router.get("/tenants", response_model=Page[TenantView], dependencies=[*STAFF_ONLY, Depends(flush_usage), IN_TURN])
+async def list_tenants(ledger: TheLedger) -> Response:
+    return large_response(await ledger.tenants_body())
 
 
 @router.get("/tenants/{name}", dependencies=[Depends(flush_usage)])
@@ -122,13 +123,17 @@ async def create_staff_key(ledger: TheLedger, ask: TheAsk, body: NewStaffKey) ->
     return await ledger.create_key(ask, None, body.name, body.role, expires_at=body.expires_at)
 
 
-@router.get("/keys", dependencies=[Depends(flush_usage)])
+@router.get("/keys", response_model=Page[KeyView], dependencies=[Depends(flush_usage), IN_TURN])
 async def list_keys(
-    ledger: TheLedger, caller: AnyCaller, tenant: str | None = None, role: Role = "tenant"
-) -> Page[KeyView]:
+    ledger: TheLedger,
+    caller: AnyCaller,
+    tenant: str | None = None,
+    role: Annotated[Role, ANY_CASE] = "tenant",
+    after: str | None = None,
+) -> Response:
     if caller.tenant and role != "tenant":
         raise Forbidden("operator_key_required", "A tenant sees only its own keys.")
-    return Page(data=await ledger.keys(caller.scope(tenant), role, caller))
+    return large_response(await ledger.keys_body(caller.scope(tenant), role, caller, after))
 
 
 @router.patch("/keys/{id}", dependencies=STAFF_ONLY)

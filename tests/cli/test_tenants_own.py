@@ -42,7 +42,7 @@ def test_a_tenant_makes_a_key_and_a_feed_and_the_trail_shows_both(paths):
         assert run("audit", tenant.key, status=1).exception.code == "operator_key_required"
 
         leaver = json.loads(run("key create --role operator --json").stdout)
-        reader = run("key create --role reader --name dashboard", leaver["key"]).stdout.strip()
+        reader = run("key create --role Reader --name dashboard", leaver["key"]).stdout.strip()
         assert "(reader: dashboard)" in run(f"key revoke {leaver['id']} --dry-run").stdout
         assert "Goes on working" in run(f"key revoke {leaver['id']} --keep-made").stderr
         run("audit", reader)

@@ -67,11 +67,11 @@ async def test_a_feed_follows_its_tenants_bookings_until_it_is_replaced_or_revok
         assert await is_served(third) == (404, False)
 
 
-def test_text_stays_text_and_an_event_has_the_time_that_its_booking_ran():
+async def test_text_stays_text_and_an_event_has_the_time_that_its_booking_ran():
     nasty = "größe; a,b \\ \r\nEND:VEVENT\r\nBEGIN:VEVENT\r\nSUMMARY:" + "é" * 90
     live = booking(model("team/big:8b"), gpu("a"), seat=Seat(20.5))
     failed = replace(live, id="bk_2", state="failed", end=after(milliseconds=5), settled_nanos=0, reason=nasty)
-    text = as_icalendar("search", [live, failed], "https://slotbook.example.org/console", NOW)
+    text = await as_icalendar("search", [live, failed], "https://slotbook.example.org/console", NOW)
     assert max(map(len, text.split(b"\r\n"))) <= 75
     assert [(e.summary.value, e.dtend.value, e.status.value) for e in events(text.decode())] == [
         ("team/big:8b: seat of 20.5 tokens/s", after(minutes=30), "CONFIRMED"),

@@ -23,6 +23,9 @@ async def test_spending_adds_up_and_a_tenant_sees_makers_but_not_which_operator(
         (main.caller.key,) * 2,
     ]
     assert (await w.ledger.keys("acme"))[0].created_by_name == "admin@example.org"
+    w.clock.advance(minutes=175)
+    await w.run(minutes=10)
+    assert [group["key_name"] for group in (await w.usage("key", key=operator.id)).groups] == ["the operator"]
 
 
 async def test_a_key_that_cannot_be_used_does_not_read_active(world):

@@ -1,6 +1,7 @@
 """Balances, budgets, leases and reports."""
 
 import asyncio
+import gzip
 from datetime import date, timedelta
 
 import pytest
@@ -10,11 +11,11 @@ from cluster.booking.tallies import Tally
 from cluster.errors import Forbidden, OutOfFunds
 from cluster.ledger import sums
 from cluster.ledger.actor import Ledger
+from cluster.ledger.bodies import as_csv
 from cluster.ledger.callers import Ask, sha256
 from cluster.ledger.messages import Report
 from cluster.ledger.records import UsageShipped
 from cluster.reconcile.state import Outlook
-from serve_app.control.spreadsheet import as_csv
 from tests.support.builders import NOW, after, gpu, observed, run
 from tests.support.world import ASK, BERLIN, MINUTE
 
@@ -149,10 +150,10 @@ async def test_earnings_and_utilisation_go_to_the_devices_that_did_the_work(worl
     assert (await w.ledger.earnings(sums.Query({"node": "far"}))).known_s == 3600
 
 
-def test_in_csv_a_name_that_looks_like_a_formula_stays_text_and_a_credit_stays_a_number():
+async def test_in_csv_a_name_that_looks_like_a_formula_stays_text_and_a_credit_stays_a_number():
     names = ["=1+1", " +cmd", "-2", "@SUM(A1)", 'say "a,b"']
-    lines = as_csv("x", ["name", "at", "charged_nanos"], [{"name": n, "at": NOW, "charged_nanos": -5} for n in names])
-    heading, *rows = lines.body.decode().splitlines()
+    lines = await as_csv(["name", "at", "charged_nanos"], [{"name": n, "at": NOW, "charged_nanos": -5} for n in names])
+    heading, *rows = gzip.decompress(lines).decode().splitlines()
     assert (heading, rows[0]) == ("name,at,charged_nanos,charged", "'=1+1,2030-01-01T12:00:00+00:00,-5,-0.000000005")
     assert [row.partition(",2030")[0] for row in rows[1:]] == ["' +cmd", "'-2", "'@SUM(A1)", '"say ""a,b"""']
 

@@ -8,6 +8,7 @@ from cluster.ledger.callers import Caller
 from cluster.ledger.desks.desk import Desk
 from cluster.ledger.records import QuarantineCleared
 from cluster.ledger.views.audit import AuditView, audit_view
+from cluster.slices import in_slices
 
 
 class AuditDesk(Desk):
@@ -15,7 +16,9 @@ class AuditDesk(Desk):
         self, limit: int, before: int | None = None, after: int | None = None
     ) -> tuple[list[AuditView], bool]:
         entries, has_more = trail.page(self._reader.projection.db, limit, before, after)
-        return [audit_view(self._books, self._reader.booking, entry) for entry in entries], has_more
+        return [
+            audit_view(self._books, self._reader.booking, entry) async for entry in in_slices(entries, 50)
+        ], has_more
 
     async def record_cleared_quarantine(self, caller: Caller, device: str) -> None:
         """The device is back in service already, so a ledger that cannot be written is no reason to report failure."""

@@ -1,12 +1,15 @@
 """The calendar, statements, usage, earnings and accounts."""
 
 import asyncio
+from contextlib import aclosing
+from dataclasses import replace
 
-from cluster.ledger import history, sums
+from cluster.ledger import bodies, history, sums, totals
 from cluster.ledger.callers import Caller
 from cluster.ledger.desks.bookings import BookingDesk
 from cluster.ledger.views import calendar
 from cluster.ledger.views import reports as views
+from cluster.slices import in_slices
 
 
 class ReportDesk(BookingDesk):
@@ -33,20 +36,57 @@ class ReportDesk(BookingDesk):
         return views.statement_view(booking, self._booking_view(booking).state, runs, trace, self._clock())
 
     async def usage(self, query: sums.Query) -> views.UsageView:
-        self._require_tenant(query.only.get("tenant"))
-        return views.usage_view(self._books, query, self._total(sums.USAGE, query), self._clock())
+        books, now = self._books, self._clock()
+        self._require_tenant(name := query.only.get("tenant"))
+        balance = books.balance(name, now) if name and books.tenants[name].prepaid else None
+        whole, parts = await totals.add_up(self._parts(sums.USAGE, query), sums.USAGE.figures)
+        groups = [views.usage_group(books, query, part) async for part in in_slices(parts)]
+        return views.UsageView.model_construct(None, **whole, balance_nanos=balance, groups=groups)
+
+    async def usage_body(self, query: sums.Query, format: bodies.Format) -> bytes:
+        report = await self.usage(query)
+        if format == "json":
+            return await bodies.as_json(dict(report), "groups", report.groups)
+        columns = [*query.by, *(["key_name"] if "key" in query.by else []), *sums.USAGE.figures]
+        rows = (dict([*group.items(), *group["group"].items()]) for group in report.groups)
+        return await bodies.as_csv(columns, rows if query.by else [dict(report)])
 
     async def earnings(self, query: sums.Query) -> views.EarningsView:
-        by = ("device", "day") if "day" in query.by else ("device",)
-        found = self._total(sums.EARNINGS, sums.Query({}, by, query.first_day, query.last_day))
-        return views.earnings_view(self._books, query, found, self._clock())
+        whole, parts = await totals.add_up(self._earnings(query), (*sums.EARNINGS.figures, "known_us"))
+        groups = [views.earnings_group(query, part) async for part in in_slices(parts)]
+        return views.EarningsView.model_construct(**views.earnings(whole), groups=groups)
+
+    async def earnings_body(self, query: sums.Query, format: bodies.Format) -> bytes:
+        report = await self.earnings(query)
+        if format == "json":
+            return await bodies.as_json(dict(report), "groups", report.groups)
+        rows = (dict([*group, *group.group.items()]) for group in report.groups)
+        return await bodies.as_csv([*query.by, *views.Earnings.model_fields], rows if query.by else [dict(report)])
 
     async def accounts(self, tenant: str | None) -> list[views.AccountView]:
         self._require_tenant(tenant)
-        return views.account_views(self._books, tenant)
+        names = in_slices([tenant] if tenant else list(self._books.tenants))
+        return [account async for name in names for account in views.account_views(self._books, name)]
 
-    def _total(self, table: sums.Sums, query: sums.Query) -> sums.Totals:
+    async def accounts_body(self, tenant: str | None, format: bodies.Format) -> bytes:
+        found = await self.accounts(tenant)
+        if format == "json":
+            return await bodies.as_page(found)
+        return await bodies.as_csv(list(views.AccountView.model_fields), map(dict, found))
+
+    def _parts(self, table: sums.Sums, query: sums.Query) -> totals.Parts:
         now = self._clock()
-        return sums.total(
-            self._reader.projection.db, table, query, sums.of_bookings(self._books.calendar.due(now), now)
-        )
+        due = [b for b in self._books.calendar.due(now) if query.only.get("tenant", b.tenant) == b.tenant]
+        return totals.read(self._reader.projection.db, table, query, due, now)
+
+    async def _earnings(self, query: sums.Query) -> totals.Parts:
+        books, now, used = self._books, self._clock(), set[str]()
+        by_device = replace(query, only={}, by=("device", "day") if "day" in query.by else ("device",))
+        async with aclosing(self._parts(sums.EARNINGS, by_device)) as earned:
+            async for part in earned:
+                used.add(part[0][0])
+                if regrouped := views.earnings_part(books, query, part):
+                    yield regrouped
+        async for part in in_slices(views.known_time(books, query, used, now)):
+            if regrouped := views.earnings_part(books, query, part):
+                yield regrouped

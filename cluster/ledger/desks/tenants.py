@@ -3,8 +3,10 @@
 from collections.abc import Generator, Iterator, Mapping
 from datetime import datetime
 from functools import partial
+from itertools import islice
 from typing import Any
 
+from cluster.ledger import bodies
 from cluster.ledger.books import Books
 from cluster.ledger.callers import OPERATOR, Ask, Caller, new_id, new_secret, sha256
 from cluster.ledger.decisions import keys, revocation, tenants
@@ -13,6 +15,10 @@ from cluster.ledger.desks.desk import Desk
 from cluster.ledger.records import Event, KeyCreated, Role
 from cluster.ledger.views.keys import KeyView, KeyViews, MadeKeys, RevocationPreview, RevokedKeyView
 from cluster.ledger.views.tenants import TenantView, tenant_view
+from cluster.slices import in_slices
+
+KEYS_IN_A_PAGE = 10_000
+"""Revoked keys are kept for ever, so their number has no other bound."""
 
 
 class TenantDesk(Desk):
@@ -32,8 +38,9 @@ class TenantDesk(Desk):
     async def tenant(self, name: str) -> TenantView:
         return tenant_view(self._books, tenants.find_tenant(self._books, name), self._clock())
 
-    async def tenants(self) -> list[TenantView]:
-        return [tenant_view(self._books, tenant, self._clock()) for tenant in self._books.tenants.values()]
+    async def tenants_body(self) -> bytes:
+        books, now = self._books, self._clock()
+        return await bodies.as_page(tenant_view(books, books.tenants[name], now) for name in list(books.tenants))
 
     async def create_key(
         self, ask: Ask, tenant: str | None, name: str | None, role: Role = "tenant", **limits: Any
@@ -75,10 +82,22 @@ class TenantDesk(Desk):
         key = self._key_views(ask.caller).of(self._books.keys[key_id])
         return RevokedKeyView(**vars(key), ended=done.ended, kept=done.kept)
 
-    async def keys(self, tenant: str | None, role: Role = "tenant", caller: Caller = OPERATOR) -> list[KeyView]:
+    async def keys(
+        self, tenant: str | None, role: Role = "tenant", caller: Caller = OPERATOR, after: str | None = None
+    ) -> list[KeyView]:
+        """One more than a page holds, if there are more."""
         self._require_tenant(tenant)
-        found = (key for key in self._books.keys.values() if key.role == role and tenant in (None, key.tenant))
-        return list(map(self._key_views(caller).of, found))
+        known = self._books.keys
+        first = list(known).index(keys.find_key(self._books, caller, after).id) + 1 if after else 0
+        found = [
+            key for key in islice(known.values(), first, None) if key.role == role and tenant in (None, key.tenant)
+        ]
+        views = self._key_views(caller)
+        return [views.of(key) async for key in in_slices(found[: KEYS_IN_A_PAGE + 1])]
+
+    async def keys_body(self, tenant: str | None, role: Role, caller: Caller, after: str | None) -> bytes:
+        found = await self.keys(tenant, role, caller, after)
+        return await bodies.as_page(found[:KEYS_IN_A_PAGE], has_more=len(found) > KEYS_IN_A_PAGE)
 
     def _revoke(
         self, caller: Caller, key_id: str, keep_made: bool, books: Books, now: datetime

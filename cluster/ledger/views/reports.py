@@ -1,11 +1,9 @@
 """Statements, usage, earnings and accounts."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from datetime import UTC, date, datetime, timedelta
 from functools import cache
-from itertools import chain
-from typing import Literal, get_args
+from typing import Any, Literal, cast, get_args
 
 from pydantic import BaseModel, Field
 from typing_extensions import TypedDict
@@ -164,40 +162,34 @@ def statement_view(
     )
 
 
-def usage_view(books: Books, query: sums.Query, totals: sums.Totals, now: datetime) -> UsageView:
-    tenant = books.tenants.get(query.only.get("tenant", ""))
-    groups = []
-    for values in sorted(totals) if query.by else ():
-        group = dict(zip(query.by, values, strict=True))
-        key = books.keys.get(group.get("key", ""))
-        groups.append({**totals[values], "group": group, "key_name": key.name if key and key.tenant else None})
-    balance = books.balance(tenant.name, now) if tenant and tenant.prepaid else None
-    return UsageView.model_validate({**_sum(totals, sums.USAGE.figures), "balance_nanos": balance, "groups": groups})
+def usage_group(books: Books, query: sums.Query, part: sums.Part) -> UsageGroup:
+    values, figures = part
+    group = dict(zip(query.by, values, strict=True))
+    key = books.keys.get(group.get("key", ""))
+    # An operator's key books for a tenant and makes no requests. It may since have been replaced, and so be unknown.
+    name = key.name if key and key.tenant else "the operator" if "key" in group and not figures["requests"] else None
+    return cast(UsageGroup, {**figures, "group": group, "key_name": name})
 
 
-def earnings_view(books: Books, query: sums.Query, found: sums.Totals, now: datetime) -> EarningsView:
-    """`found` is by device, and then by day if the query is."""
-    totals: dict[sums.Group, dict[str, int]] = defaultdict(lambda: defaultdict(int))
-    nodes = {device: seen.value.node for device, seen in books.devices.items()}
-    for (device, *day), figures in chain(found.items(), _known_time(books, query, {key[0] for key in found}, now)):
-        named = {"day": "".join(day), "device": device, "node": nodes.get(device, "")}
-        if query.only.items() <= named.items():
-            total = totals[tuple(map(named.__getitem__, query.by))]
-            for name, figure in figures.items():
-                if device in nodes or not name.endswith("_us"):
-                    total[name] += figure
-    groups = [_earnings(totals[key]) | {"group": dict(zip(query.by, key, strict=True))} for key in sorted(totals)]
-    return EarningsView.model_validate(
-        _earnings(_sum(totals, (*sums.EARNINGS.figures, "known_us"))) | {"groups": groups if query.by else []}
-    )
+def earnings_part(books: Books, query: sums.Query, part: sums.Part) -> sums.Part | None:
+    """Regroups a part that is by device, and then by day if the query is. None if the query leaves it out."""
+    (device, *day), figures = part
+    seen = books.devices.get(device)
+    named = {"day": "".join(day), "device": device, "node": seen.value.node if seen else ""}
+    if not query.only.items() <= named.items():
+        return None
+    counted = figures if seen else {name: figure for name, figure in figures.items() if not name.endswith("_us")}
+    return tuple(map(named.__getitem__, query.by)), counted
 
 
-def account_views(books: Books, tenant: str | None) -> list[AccountView]:
-    return [
-        AccountView(tenant=name, account=kind, nanos=books.amount(name, kind))
-        for name in ([tenant] if tenant else books.tenants)
-        for kind in get_args(accounts.Kind)
-    ]
+def earnings_group(query: sums.Query, part: sums.Part) -> EarningsGroup:
+    values, figures = part
+    return EarningsGroup.model_validate(earnings(figures) | {"group": dict(zip(query.by, values, strict=True))})
+
+
+def account_views(books: Books, tenant: str) -> list[AccountView]:
+    kinds = get_args(accounts.Kind)
+    return [AccountView(tenant=tenant, account=kind, nanos=books.amount(tenant, kind)) for kind in kinds]
 
 
 def _periods(trace: Trace, kind: Kind) -> Iterator[Period]:
@@ -213,13 +205,7 @@ def _periods(trace: Trace, kind: Kind) -> Iterator[Period]:
         )
 
 
-def _sum(totals: Mapping[sums.Group, Mapping[str, int]], names: Iterable[str]) -> dict[str, int]:
-    return {name: sum(figures[name] for figures in totals.values()) for name in names}
-
-
-def _known_time(
-    books: Books, query: sums.Query, used: set[str], now: datetime
-) -> Iterator[tuple[sums.Group, dict[str, int]]]:
+def known_time(books: Books, query: sums.Query, used: set[str], now: datetime) -> Iterator[sums.Part]:
     """Not of a CPU that is not for sale and did no work, which would only thin out the totals."""
     end = min(now, midnight(min(query.last_day or date.max, now.date())) + timedelta(days=1))
 
@@ -230,13 +216,13 @@ def _known_time(
             return {(): {"known_us": time_us}}
         return {(str(day),): {"known_us": its_us} for day, its_us in spread(time_us, start, end, "day")}
 
-    for device, seen in books.devices.items():
+    for device, seen in list(books.devices.items()):  # others may be seen while this is read
         start = max(seen.at, midnight(query.first_day or seen.at.date()))
         if start < end and (seen.value.bookable or device in used):
             yield from (((device, *day), known) for day, known in since(start).items())
 
 
-def _earnings(figures: Mapping[str, int]) -> dict[str, object]:
+def earnings(figures: Mapping[str, int]) -> dict[str, Any]:
     def percent(name: str) -> float | None:
         return min(100, round(100 * figures[name] / figures["known_us"], 2)) if figures["known_us"] else None
 

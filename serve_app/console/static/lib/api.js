@@ -25,6 +25,11 @@ export const api = {
   patch: (path, body) => json("PATCH", url(path), { body }),
   delete: (path, query) => json("DELETE", url(path, query)),
   list: async (path, query) => (await api.get(path, query)).data,
+  /** Every page of a list. */
+  async all(path, query) {
+    const { data, has_more } = await api.get(path, query);
+    return has_more ? data.concat(await api.all(path, { ...query, after: data.at(-1).id })) : data;
+  },
 };
 
 /** Escapes what goes into a path: path`/tenants/${name}`. */

@@ -1,0 +1,55 @@
+"""A ledger from which the control routes return their largest bodies."""
+
+from datetime import timedelta
+
+from cluster.ledger import records
+from cluster.ledger.callers import sha256
+from cluster.ledger.log import Log
+from cluster.ledger.stores import Folder
+
+TENANT, FEED = "large", "large"
+_DAYS = 199
+
+
+def routes(now):
+    """For an operator's key. The feed needs none."""
+    reports = [
+        f"usage?tenant={TENANT}&group_by=tenant,day,key,model,tier",
+        f"earnings?group_by=node,device,day&from={(now - timedelta(days=_DAYS - 2)).date()}",
+        "accounts?",
+        "bookings/bk_0/statement?",
+    ]
+    lists = ["keys", "tenants", "audit?limit=1000", "bookings?limit=1000", "devices", "nodes", "models", "maintenance"]
+    paths = [*(f"{path}&format={form}" for path in reports for form in ("json", "csv")), *lists, f"feeds/{FEED}.ics"]
+    return ["/openapi.json", *(f"/api/v1/{path}" for path in paths)]
+
+
+def fill(paths, now, model="m", share=1):
+    """Writes the log before Slotbook starts: 5,000 tenants, 10,000 keys, and reports of nearly 100,000 rows.
+
+    With a `share` below 1 there is that much of each.
+    """
+    tenants, key_count, devices, bookings = (round(share * most) for most in (5000, 10_000, 500, 1000))
+    log, began = Log(Folder(paths.ledger)), now - timedelta(days=_DAYS)
+
+    def write(at, events):
+        log.append([records.Change(at=at, actor="operator", events=tuple(events))])
+
+    write(
+        began, (records.TenantCreated(tenant=name, prepaid=False) for name in (TENANT, *map(str, range(tenants - 1))))
+    )
+    write(began, (records.DeviceSeen(device=f"d{n}", node=f"n{n // 8}", device_type="H100") for n in range(devices)))
+    keys = [f"key_{n:016x}" for n in range(key_count)]
+    write(began, (records.KeyCreated(key=key, tenant=TENANT, sha256=sha256(key), name="n" * 64) for key in keys))
+    write(began, [records.FeedSet(tenant=TENANT, sha256=sha256(FEED))])
+    used = {"input_tokens": 20_000, "output_tokens": 500, "nanos": 12_345_678, "busy_ms": 5000, "outcome": "completed"}
+    for day in range(_DAYS):
+        of_day = {"id": "run", "at": began + timedelta(days=day), "tenant": TENANT, "model": model, "tier": "spot"}
+        runs = tuple(records.Run(**of_day, **used, key=keys[n], replica=f"{model}@d{n}") for n in range(devices))
+        write(of_day["at"], [records.UsageShipped(journal=str(day), first=0, runs=runs)])
+    for n in range(bookings):
+        start, booking = now + timedelta(days=30 + n // devices), f"bk_{n}"
+        terms = {"tenant": TENANT, "kind": "gpu", "model": model, "devices": (f"d{n % devices}",), "hour_nanos": 10**9}
+        made = records.BookingMade(booking=booking, start=start, end=start + timedelta(hours=1), **terms)
+        ended = records.BookingEnded(booking=booking, state="cancelled", end=start, nanos=0)
+        write(now, [made, ended] if n < bookings // 5 else [made])
