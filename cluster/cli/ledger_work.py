@@ -91,7 +91,7 @@ def repair(config_file: Path | None, state: Path | None, *, dry_run: bool) -> No
             return say("Nothing was changed.")
         for kept in planned.carry_out(paths.projection):
             say(f"Kept {kept}.")
-    return say("The log is repaired. An earlier backup no longer matches it, so back it up to a new place.")
+    return say("The log is repaired. An earlier backup may no longer match it, so back it up to a new place.")
 
 
 def _last_known(store: Store, paths: Paths) -> int:

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 from cluster.booking.tallies import Tally
@@ -80,11 +82,13 @@ def test_every_whole_line_of_a_damaged_journal_is_billed_once_and_its_bytes_are_
     assert journal.faults() == ()
 
 
-@pytest.mark.parametrize(("cut", "whole"), [(0, 6), (30, 5)])
-def test_a_journal_of_the_first_release_is_billed_to_its_last_whole_line(tmp_path, cut, whole):
-    (tmp_path / "j.jsonl").write_bytes(b"".join(lines_of_the_first_release())[: -cut or None])
+@pytest.mark.parametrize("fixture", ["plain.jsonl", "with-checksums.jsonl"])
+@pytest.mark.parametrize(("cut", "whole"), [(0, 3), (30, 2)])
+def test_a_journal_of_any_release_is_billed_to_its_last_whole_line(tmp_path, fixture, cut, whole):
+    stored = (Path(__file__).parents[1] / "fixtures/journals" / fixture).read_bytes()
+    (tmp_path / "j.jsonl").write_bytes(stored[: -cut or None])
     billed, journal = billed_from(tmp_path, 0)
-    assert (billed, len(journal.faults())) == (list(range(whole)), 6 - whole)
+    assert (billed, len(journal.faults())) == (list(range(whole)), 3 - whole)
 
 
 def test_a_journal_that_cannot_be_read_is_reported_and_holds_up_no_other(tmp_path):

@@ -358,6 +358,11 @@ def test_a_log_with_a_lent_device_and_an_interrupted_run_opens_whole():
     assert violations(reader.books, [booking]) == []
 
 
+def test_a_log_that_was_repaired_opens_whole():
+    reader = Reader(Folder(FIXTURES / "ledger-format-1-repaired"), Projection())
+    assert (reader.log.last_acknowledged(), reader.books.amount("acme", "available")) == (reader.log.position, 7)
+
+
 @pytest.mark.parametrize("version", [1, 2])
 def test_background_runs_of_format_1_open(version):
     kept = KeptRuns(Folder(FIXTURES / f"runs-format-{version}"))
