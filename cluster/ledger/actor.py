@@ -223,7 +223,7 @@ class Ledger(TenantDesk, SignInDesk, FeedDesk, AuditDesk, ReportDesk, FigureDesk
             *self._notifier.faults,
             *([_NO_DRIVER] if self._is_driverless else self._driver_faults),
         )
-        return replace(desired, faults=faults)
+        return replace(desired, faults=faults, has_driver=not self._is_driverless)
 
     @property
     def _is_driverless(self) -> bool:
