@@ -93,6 +93,8 @@ class Books(Tables):
         self.tallies = self.table("tallies", Tally, int)
         self.live = self.table("live", str, Booking, self.calendar.exchange)
         self.ended = self.table("ended", str, Stamped[Booking])
+        self.late_misses = self.table("late_misses", str, records.MissesCredited)
+        """The last for each booking."""
         self.blocks = self.table("blocks", str, Block, self.calendar.exchange)
         self.drains = self.table("drains", str, Block, self.calendar.exchange)
         """By node."""
@@ -222,6 +224,8 @@ class Books(Tables):
                 )
                 self._put(old, new)
                 self.ended.put(new.id, Stamped(at, actor, new))
+            case records.MissesCredited():
+                self._credit_late(event)
             case records.BlockSet():
                 self.blocks.put(event.block, Block(event.block, event.devices, event.start, event.end, event.reason))
             case records.BlockEnded():
@@ -284,15 +288,19 @@ class Books(Tables):
         self._count(tallies.of_runs(batch.runs))
 
     def _credit_misses(self, runs: Iterable[records.Run], at: datetime) -> None:
-        missed_ms: Counter[str] = Counter()
-        for run in runs:
-            missed_ms[run.booking or ""] += run.missed_ms
-        for booking, ms in (+missed_ms).items():
+        for booking, ms in missed_ms(runs).items():
             ended = self.ended.get(booking)
             if old := ended.value if ended else self.live.get(booking):
                 self._put(old, new := with_misses(old, timedelta(milliseconds=ms), at))
                 if ended:
                     self.ended.put(booking, replace(ended, value=new))
+
+    def _credit_late(self, credit: records.MissesCredited) -> None:
+        self.ended.put(credit.booking, None)  # if it is still there, so that its usage does not credit it again
+        self.late_misses.put(credit.booking, credit)
+        for month, nanos in credit.credit_nanos.items():
+            self._post([Transfer(credit.tenant, "bookings", "available", nanos)])
+            self._count(dict.fromkeys(tallies.spending(credit.tenant, credit.key, month), -nanos))
 
     def _post(self, transfers: Iterable[Transfer]) -> None:
         for tenant, source, target, nanos in transfers:
@@ -307,6 +315,14 @@ class Books(Tables):
 
     def _note(self, **changes: Any) -> None:
         self._status.put("", replace(self.status, **changes))
+
+
+def missed_ms(runs: Iterable[records.Run]) -> Counter[str]:
+    """By booking."""
+    missed: Counter[str] = Counter()
+    for run in runs:
+        missed[run.booking or ""] += run.missed_ms
+    return +missed
 
 
 def booking_of(made: records.BookingMade, at: datetime, actor: str) -> Booking:

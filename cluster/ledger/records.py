@@ -195,6 +195,21 @@ class BookingEnded(Stored):
     reason: str | None = None
 
 
+class MissesCredited(Stored):
+    """For misses that arrive once the books have forgotten their booking. It comes just before their usage."""
+
+    type: Literal["misses_credited"] = "misses_credited"
+    booking: str
+    tenant: str
+    key: str
+    """The key that made the booking."""
+    credit_nanos: dict[str, int]
+    """By the month whose spending it lowers."""
+    missed_ms: int
+    settled_nanos: int
+    """Like `missed_ms`, this is the booking's total from now on."""
+
+
 class BlockSet(Stored):
     type: Literal["block_set"] = "block_set"
     block: str
@@ -389,6 +404,7 @@ Event = (
     | BookingInterrupted
     | BookingResumed
     | BookingEnded
+    | MissesCredited
     | BlockSet
     | BlockEnded
     | DrainBegun

@@ -108,6 +108,9 @@ def _of_booking(find: Callable[[str], Booking | None], event: records.Event) -> 
             return booking.id, f"Could not serve {it}: {event.cause}"
         case records.BookingResumed():
             return booking.id, f"Resumed {it}"
+        case records.MissesCredited():
+            nanos = sum(event.credit_nanos.values())
+            return booking.id, f"Credited {format_nanos(nanos)} to {it}, for misses that were reported late"
         case records.BookingEnded():
             deed = {"completed": "Completed", "cancelled": "Cancelled", "failed": "Gave up"}[event.state]
             reason = f". {event.reason}" if event.reason else ""
