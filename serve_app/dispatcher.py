@@ -3,15 +3,16 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
-from contextlib import AbstractContextManager, asynccontextmanager
+from contextlib import AbstractContextManager, asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
 
 from cluster.config import GatewayConfig
 from cluster.errors import Busy, Moved, NotFound, Refusal, Unauthenticated, Unavailable
 from cluster.ledger.callers import Caller
-from cluster.ledger.messages import Replica, Room, Route
+from cluster.ledger.messages import Outage, Replica, Room, Route
 from cluster.reconcile.state import Load
+from cluster.waiting import within
 from serve_app.admission.isolation import isolated
 from serve_app.admission.pool import Pool
 from serve_app.admission.ticket import OWN, PauseCause, QueueReason, Ticket
@@ -20,7 +21,10 @@ from serve_app.entry import Entry
 Interrupt = Callable[[Refusal], None]
 
 _LOOK_AGAIN_S = 0.01
-_NOT_LOADED = ("loading", "restarting")
+_CHECK_OUTAGE_EVERY_S = 1
+_NO_REPLICA = ("loading", "restarting")
+_MAY_LOAD = ("loading", "unavailable")
+_CAUSES = {"loading": "was still loading", "restarting": "was still restarting or not answering"}
 
 
 class Yielded(Refusal):
@@ -44,6 +48,8 @@ class Dispatcher:
         self._gateway = gateway
         self.pools: dict[str, Pool] = {}
         self.limits = GatewayConfig()
+        self.is_out_of_reach: Callable[[str, Ticket], bool] = lambda model, ticket: False
+        """Its pools know only this gateway's replicas, so whoever knows the other nodes sets this."""
         self._report_soon = report_soon
         self._entries: dict[Ticket, Entry] = {}
         self._unapplied: dict[Pool, Route] = {}
@@ -98,6 +104,8 @@ class Dispatcher:
                     self._clear_room(pool)
         if ticket.refusal:
             raise ticket.refusal
+        if ticket.reason in _NO_REPLICA and self._outage(pool, ticket):
+            ticket.reason = "unavailable"
 
     async def granted(self, ticket: Ticket, *, patiently: bool = False) -> Replica:
         if not ticket.is_decided:
@@ -110,7 +118,7 @@ class Dispatcher:
         if ticket.is_resumed and not patiently:
             return self.limits.resume_timeout.total_seconds()
         bound = self.limits.run_timeout if patiently else self.limits.queue_timeout
-        return (max(bound, self.limits.load_timeout) if reason == "loading" else bound).total_seconds()
+        return (max(bound, self.limits.load_timeout) if reason in _MAY_LOAD else bound).total_seconds()
 
     def recall(self, ticket: Ticket) -> None:
         if (entry := self._entries.get(ticket)) and not ticket.is_decided:
@@ -173,6 +181,13 @@ class Dispatcher:
             if running_too or ticket.replica is None or ticket.tenant == OWN:
                 entry.interrupt(refusal)
 
+    def refuse_unserved(self, refusal: Refusal) -> None:
+        """Ends the requests that wait for a replica rather than for its slots, when no news of one can come."""
+        for entry in self._entries.values():
+            with isolated(entry.interrupt):
+                if not entry.ticket.is_decided and entry.pool.reason(entry.ticket, time.monotonic()) == "loading":
+                    entry.refuse(refusal)
+
     def loads(self) -> dict[str, Load]:
         now_s = time.monotonic()
         return {
@@ -219,21 +234,26 @@ class Dispatcher:
             await ended.wait()
 
     async def _wait(self, ticket: Ticket, *, patiently: bool) -> None:
+        """It waits beyond `queue_timeout` only while no outage rules that out, and is told why it waited last."""
         entry, bound_s = self._entries[ticket], self.longest_wait_s(ticket, ticket.reason, patiently=patiently)
-        if ticket.reason == "loading":
+        pool, until_s = entry.pool, self.longest_wait_s(ticket, "slots", patiently=patiently)
+        if ticket.reason in _MAY_LOAD:
             self._report_soon()
-        try:
-            async with asyncio.timeout(ticket.arrived_s + bound_s - time.monotonic()):
-                await entry.turn.wait()
-        except TimeoutError:
-            if ticket.is_resumed:
-                raise resume_timeout(entry.pool.route.model, bound_s) from None
-            cause = f"was still {ticket.reason}" if ticket.reason in _NOT_LOADED else "had no room for this request"
-            raise Busy(
-                "queue_timeout",
-                f"{entry.pool.route.model} {cause} after {bound_s:g} s. Try again shortly.",
-                headers={"x-slotbook-queue-reason": ticket.reason},
-            ) from None
+        while True:
+            with suppress(TimeoutError):
+                await within(ticket.arrived_s + until_s - time.monotonic(), entry.turn.wait())
+            if ticket.is_decided:
+                return
+            reason = pool.reason(ticket, now_s := time.monotonic())
+            outage = self._outage(pool, ticket) if reason in _NO_REPLICA else None
+            if until_s >= bound_s or (outage and until_s >= outage.wait_s):
+                raise _timed_out(pool.route.model, ticket, until_s, reason, outage)
+            until_s = min(bound_s, round(now_s - ticket.arrived_s) + _CHECK_OUTAGE_EVERY_S)
+
+    def _outage(self, pool: Pool, ticket: Ticket) -> Outage | None:
+        if (outage := pool.outage(ticket)) or not self.is_out_of_reach(pool.route.model, ticket):
+            return outage
+        return Outage("The node that serves it does not answer.", self.limits.queue_timeout.total_seconds())
 
     def _clear_room(self, pool: Pool) -> None:
         for ticket in pool.trespassers():
@@ -270,6 +290,17 @@ class Dispatcher:
     def _look_again(self, pool: Pool) -> None:
         self._timed.remove(pool)
         self._schedule(pool)
+
+
+def _timed_out(model: str, ticket: Ticket, waited_s: float, reason: QueueReason, outage: Outage | None) -> Refusal:
+    if ticket.is_resumed:
+        return resume_timeout(model, waited_s)
+    cause = "had no replica for this request" if outage else _CAUSES.get(reason, "had no room for this request")
+    return Busy(
+        "queue_timeout",
+        f"{model} {cause} after {waited_s:g} s. {outage.reason if outage else 'Try again shortly.'}",
+        headers={"x-slotbook-queue-reason": "unavailable" if outage else reason},
+    )
 
 
 def _lets_be(other: Replica, measured: Replica) -> bool:

@@ -35,6 +35,7 @@ class Holders:
         self._peers = peers
         self._directory = peers.directory
         self._visits: dict[Stay, _Visit] = {}
+        dispatcher.is_out_of_reach = self._is_out_of_reach
 
     def route(self, model: str) -> Route:
         return self.routes[self._dispatcher.pool(model).route.model]
@@ -87,6 +88,9 @@ class Holders:
             self._move_waiting(now_s)
         for model in {visit.model for visit in self._visits.values()} & self.routes.keys():
             self._move_running(self.routes[model], now_s)
+
+    def _is_out_of_reach(self, model: str, ticket: Ticket) -> bool:
+        return model in self.routes and self._directory.is_out_of_reach(ticket, self.routes[model], time.monotonic())
 
     def _move_waiting(self, now_s: float) -> None:
         """The longest waiting first, and no more of them than there is room for."""

@@ -15,6 +15,7 @@ from cluster.engines.choice import DIALECTS, serves_everyone
 from cluster.evidence import Evidence, Profile, engine_keys, provider_device, provider_profile_key, provider_replica
 from cluster.ledger.books import Books
 from cluster.ledger.messages import ANY_WEIGHTS, Hold, Replica, Route
+from cluster.ledger.outages import Outages
 from cluster.reconcile.state import Desired, Observed, Outlook
 from cluster.runtime.status import EngineStatus
 
@@ -92,11 +93,13 @@ class Router:
         for ended in books.ended_since(now - limits.booking_grace):
             if clearing.is_in_grace(ended, limits.booking_grace, now):
                 in_grace[ended.model].append(ended.id)
+        outages = Outages(desired, observed, outlook, books, limits, now)
         return {
             name: replace(
                 _route(model, replicas[name], desired, outlook),
                 holds=tuple(booked.holds_of[name]),
                 covered=frozenset([hold.booking for hold in booked.holds_of[name]] + in_grace[name]),
+                outages=outages.of(model, booked.holds_of[name], replicas[name]),
             )
             for name, model in models.items()
         }

@@ -55,9 +55,20 @@ class Directory:
         if len(replicas) == len(route.replicas):
             return route
         here = {hold for replica in replicas for hold in replica.holds}
-        served = {(hold.tenant, hold.keys) for hold in here if hold.active}
+        served = {(hold.tenant, hold.keys) for hold in here if hold.active and hold.booking not in route.outages}
         holds = tuple(hold for hold in route.holds if hold in here or (hold.tenant, hold.keys) not in served)
-        return replace(route, replicas=replicas, holds=holds)
+        problem = route.problem
+        if problem and self.node != self.ledger_node and any(replica.is_provider for replica in route.replicas):
+            # Its requests go to the providers' node, and come here only if they cannot.
+            problem = f"The node that serves the providers of {route.model} does not answer."
+        return replace(route, replicas=replicas, holds=holds, problem=problem)
+
+    def is_out_of_reach(self, ticket: Ticket, route: Route, now_s: float) -> bool:
+        """Whether a replica for it is on a node whose gateway does not answer, and no other is loading."""
+        lanes, reachable = Holds(route).lanes(ticket), {self.node, *self._in_reach(now_s)}
+        usable = [r for r in route.replicas if any(is_open_to(r, lane, ticket) for lane in lanes)]
+        near = [r for r in usable if not self.node or self._holder(r) in reachable]
+        return len(near) < len(usable) and not any(replica.state == "loading" for replica in near)
 
     def home_of(self, key: str, now_s: float) -> str:
         """The one node that counts a key's requests against its limits."""
@@ -97,7 +108,7 @@ class Directory:
     def _rooms(self, ticket: Ticket, route: Route, own: Rooms, now_s: float) -> dict[str, Room | None]:
         """None for a node whose replicas do not answer yet. One that is overdue counts only if no other answers."""
         found: dict[str, Room | None] = {}
-        lanes = [SPOT] if ticket.only else Holds(route.holds).lanes(ticket)
+        lanes = [SPOT] if ticket.only else Holds(route).lanes(ticket)
         reachable = {self.node, *self._in_reach(now_s)}
         for replica in filter(ticket.may_use, route.replicas):
             if (node := self._holder(replica)) in reachable:

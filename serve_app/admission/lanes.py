@@ -1,9 +1,8 @@
 """Which bookings a request may use. Requests with the same ones share a lane, which is first come, first served."""
 
 from collections import defaultdict
-from collections.abc import Iterable
 
-from cluster.ledger.messages import Hold, Replica
+from cluster.ledger.messages import Hold, Outage, Replica, Route
 from serve_app.admission.member import Member
 from serve_app.admission.ticket import Ticket
 
@@ -14,13 +13,17 @@ SPOT: Lane = ()
 
 
 class Holds:
-    def __init__(self, holds: Iterable[Hold]) -> None:
+    def __init__(self, route: Route) -> None:
+        self._route = route
         self._by_tenant: dict[str, list[Hold]] = defaultdict(list)
-        for hold in holds:
+        for hold in route.holds:
             self._by_tenant[hold.tenant].append(hold)
 
     def booked_lane(self, ticket: Ticket) -> Lane:
-        return tuple(hold for hold in self._of(ticket) if hold.active)
+        """It leaves out the bookings that are down, unless the request would then pay without having agreed to."""
+        active = tuple(hold for hold in self._of(ticket) if hold.active)
+        working = tuple(hold for hold in active if not self.is_down(hold))
+        return working if working or (overflows(active) and not ticket.booking) else active
 
     def lanes(self, ticket: Ticket) -> list[Lane]:
         """A request beyond its seat's terms waits for the seat and for a spot slot at once."""
@@ -31,7 +34,23 @@ class Holds:
 
     def is_awaiting(self, ticket: Ticket) -> bool:
         """It has a booking that is about to begin."""
-        return not all(hold.active for hold in self._of(ticket))
+        return bool(self._awaited(ticket))
+
+    def is_down(self, hold: Hold) -> bool:
+        """Whether it has an outage that is not worth waiting for."""
+        return (outage := self._route.outages.get(hold.booking)) is not None and not outage.wait_s
+
+    def why_down(self, ticket: Ticket) -> list[str]:
+        return [self._route.outages[hold.booking].reason for hold in self._of(ticket) if self.is_down(hold)]
+
+    def outage(self, ticket: Ticket) -> Outage | None:
+        """What keeps it from every replica that it waits for. Of several, the one that is waited for longest."""
+        names = [hold.booking for hold in self.lanes(ticket)[0] or self._awaited(ticket)] or [self._route.model]
+        outages = [self._route.outages[name] for name in names if name in self._route.outages]
+        return max(outages, key=lambda outage: outage.wait_s) if len(outages) == len(names) else None
+
+    def _awaited(self, ticket: Ticket) -> list[Hold]:
+        return [hold for hold in self._of(ticket) if not (hold.active or self.is_down(hold))]
 
     def _of(self, ticket: Ticket) -> list[Hold]:
         own = (hold for hold in self._by_tenant.get(ticket.tenant, ()) if hold.is_for(ticket.tenant, ticket.key))

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Set
 from itertools import chain
 
 from cluster.config import GatewayConfig
-from cluster.ledger.messages import Hold, Room, Route
+from cluster.ledger.messages import Hold, Outage, Room, Route
 from cluster.ledger.records import Tier
 from cluster.reconcile.state import Load
 from serve_app.admission.choice import Chooser
@@ -32,7 +32,7 @@ class Pool:
         self.update(route, limits, now_s)
 
     def update(self, route: Route, limits: GatewayConfig, now_s: float) -> None:
-        self.route, self._limits, self._holds = route, limits, Holds(route.holds)
+        self.route, self._limits, self._holds = route, limits, Holds(route)
         self._has_changed = True
         self._allowances.update(route.holds, route.context, now_s)
         self.members.update(route.replicas, limits.lend_after.total_seconds(), now_s)
@@ -109,12 +109,18 @@ class Pool:
         """Why a ticket that is in a queue waits at this moment."""
         lane = self._holds.lanes(ticket)[0]
         if not (members := self.members.open_to(lane, ticket)):
-            states = {member.replica.state for member in self.members if serves(member, lane)}
+            # A provider that is down must not cut short the wait for an engine that will load.
+            awaits_engine = lane == SPOT and not self.route.problem
+            replicas = (member.replica for member in self.members if serves(member, lane))
+            states = {replica.state for replica in replicas if not (replica.is_provider and awaits_engine)}
             return "restarting" if states & {"ready", "restarting"} else "loading"
         if lane != SPOT:
             return (self._beyond_terms(ticket, lane, now_s) if streams(lane) else None) or "slots"
         found = obstacle(ticket, members[0], self.route, now_s)
         return found.reason if found else "slots"
+
+    def outage(self, ticket: Ticket) -> Outage | None:
+        return self._holds.outage(ticket)
 
     def has_replica_for(self, ticket: Ticket) -> bool:
         return any(self.members.open_to(lane, ticket) for lane in self._holds.lanes(ticket))

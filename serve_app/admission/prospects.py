@@ -2,7 +2,7 @@
 
 from cluster.errors import Invalid, Refusal, Unavailable
 from cluster.ledger.messages import Route
-from serve_app.admission.lanes import SPOT, Holds, serves, streams
+from serve_app.admission.lanes import SPOT, Holds, Lane, serves, streams
 from serve_app.admission.members import Members
 from serve_app.admission.ticket import OPERATOR, Ticket
 
@@ -15,17 +15,24 @@ def hopeless(ticket: Ticket, route: Route, members: Members, holds: Holds) -> Re
         is_booked = ticket.tenant == OPERATOR and not serves(member, SPOT)
         return Unavailable("device_booked", f"{ticket.only} is booked whole.") if is_booked else None
     lane = holds.lanes(ticket)[0]
-    if (counts := streams(lane)) and ticket.slots > max(counts):
-        message = f"This request needs {ticket.slots} streams at once, and your seat has {max(counts)}."
-        return Invalid("too_many_sequences", message, param="n")
-    if route.problem and lane == SPOT and not holds.is_awaiting(ticket) and not _has_prospect(ticket, members):
-        return Unavailable("model_unavailable", route.problem)
-    return None
+    if lane == SPOT:
+        is_stranded = bool(route.problem) and not holds.is_awaiting(ticket)
+    else:
+        sizes = streams(lane) or [member.replica.slots for member in members if serves(member, lane)]
+        if sizes and ticket.slots > max(sizes):
+            booked = "seat" if streams(lane) else "booked replica"
+            message = f"This request needs {ticket.slots} streams at once, and your {booked} has {max(sizes)}."
+            return Invalid("too_many_sequences", message, param="n")
+        is_stranded = all(map(holds.is_down, lane))
+    if not is_stranded or _has_prospect(ticket, lane, members):
+        return None
+    reasons = [*holds.why_down(ticket), route.problem if lane == SPOT else None]
+    return Unavailable("model_unavailable", " ".join(filter(None, reasons)))
 
 
-def _has_prospect(ticket: Ticket, members: Members) -> bool:
+def _has_prospect(ticket: Ticket, lane: Lane, members: Members) -> bool:
     """An answer that has begun waits even for a replica that is down."""
     return any(
-        serves(member, SPOT, ticket) and (ticket.is_resumed or (member.can_answer and not member.rejected))
+        serves(member, lane, ticket) and (ticket.is_resumed or (member.can_answer and not member.rejected))
         for member in members
     )

@@ -12,7 +12,16 @@ from serve_app.admission.pulse import Pulse
 from serve_app.admission.speedometer import Speedometer
 
 QueueReason = Literal[
-    "none", "slots", "loading", "restarting", "seat_input", "seat_speed", "long_context", "kv_memory", "balance"
+    "none",
+    "slots",
+    "loading",
+    "restarting",
+    "unavailable",
+    "seat_input",
+    "seat_speed",
+    "long_context",
+    "kv_memory",
+    "balance",
 ]
 PauseCause = Literal["lending", "booking", "drain"]
 
