@@ -1,4 +1,4 @@
-"""More chats at once than a model has slots, through a real gateway with nothing tuned."""
+"""Requests that could be left waiting, through a real gateway with nothing tuned."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -84,3 +84,15 @@ def test_a_bug_in_one_requests_scheduling_fails_only_it_and_gives_back_all_that_
             until(lambda: figure(server, "slots_in_use") == 0)
             assert unlucky.chat("m", 1000).status_code == 200  # which takes a hold of its whole balance
             assert server.api.get("/readyz").status_code == 200
+
+
+def test_a_booking_whose_device_is_under_maintenance_says_so(paths):
+    with Standalone(paths, [gpu("gpu-0")], models=[{"name": "m", "engine": "simulated"}]) as server:
+        tenant = server.tenant()
+        booking = tenant.http.post("/api/v1/bookings", json={"model": "m", "duration": "1h"}).raise_for_status().json()
+        until(lambda: tenant.http.get(f"/api/v1/bookings/{booking['id']}").json()["state"] == "active")
+        server.api.post("/api/v1/maintenance", json={"devices": ["gpu-0"], "duration": "30m"}).raise_for_status()
+        until(lambda: not server.engines("m"))
+        answer = tenant.chat("m")
+        assert (answer.status_code, answer.json()["error"]["code"]) == (503, "model_unavailable")
+        assert f"{booking['id']} is down: its device is under maintenance until" in answer.json()["error"]["message"]

@@ -8,7 +8,7 @@ from functools import partial
 
 from cluster.errors import Superseded, Unavailable
 from cluster.ledger.actor import Ledger
-from cluster.ledger.callers import Boot
+from cluster.ledger.callers import OPERATOR, Ask, Boot, new_id
 from cluster.ledger.projection import Projection
 from cluster.ledger.reader import Reader
 from cluster.paths import Paths
@@ -18,7 +18,7 @@ from serve_app.app import App
 from serve_app.gateway import Gateway
 from tests.simulation.audit import Audit
 from tests.simulation.disks import Store
-from tests.simulation.loop import PROCESS, Process, pause
+from tests.simulation.loop import PROCESS, Broken, Process, now_s, pause
 from tests.simulation.network import Network, Remote
 from tests.simulation.pretence import Cache, Owner
 from tests.simulation.replicas import Replicas
@@ -66,6 +66,7 @@ class Deployment:
         self.boot = Boot("boot", node=HEAD, secret=b"secret")
         self.ports, self.drivers = {}, []
         self.ledger = self.ledger_process = None
+        self.operator = Process(HEAD)
 
     def start(self):
         self.start_ledger()
@@ -75,6 +76,19 @@ class Deployment:
 
     def remote_ledger(self, term=None):
         return Remote(self.network, lambda: (self.ledger_process, self.ledger), term)
+
+    async def change(self, method, *arguments, **keywords):
+        """The operator asks again under one Idempotency-Key, until there is an answer."""
+
+        async def until_answered():
+            ask, since_s = Ask(OPERATOR, new_id("idempotency")), now_s()
+            while now_s() - since_s < 300:
+                with suppress(Unavailable):
+                    return await getattr(self.remote_ledger(), method)(ask, *arguments, **keywords)
+                await pause(1)
+            raise Broken(f"hanging: {method} was never answered")
+
+        return await self.operator.spawn(until_answered())
 
     def start_ledger(self):
         """From its checkpoint, or from the first record."""

@@ -1,7 +1,10 @@
 """Each fault does its harm, waits, and undoes whatever would not come right by itself."""
 
 import shutil
+from contextlib import suppress
+from datetime import timedelta
 
+from cluster.errors import NotFound
 from cluster.ledger.messages import LEASE_S
 from tests.simulation.deployment import HEAD
 from tests.simulation.loop import pause
@@ -90,6 +93,23 @@ async def long_partition(d, node, duration_s):
     node.is_listed = node.is_up
 
 
+async def maintenance(d, node, duration_s):
+    with suppress(NotFound):  # it may be over before the answer is made
+        await d.change("block", (node.name,), None, timedelta(seconds=duration_s), None)
+    await pause(duration_s)
+
+
+async def drain(d, node, duration_s):
+    await d.change("set_drained", node.name, drained=True)
+    await pause(duration_s)
+    await d.change("set_drained", node.name, drained=False)
+
+
+async def quarantine(d, node, duration_s):
+    if node.is_up:
+        await _while_raised(d.luck.choice(list(node.owners.values())), "is_quarantined", duration_s)
+
+
 async def full_log_disk(d, node, duration_s):
     await _while_raised(d.store, "is_full", duration_s)
 
@@ -106,7 +126,7 @@ WEIGHTS = {
     **dict.fromkeys([ledger_restart, gateway_crash], 4),
     **dict.fromkeys([driver_crash, takeover, node_death, partition, flaky_bucket], 2),
     **dict.fromkeys([engine_crash, gateway_pause, ledger_pause, disk_loss, long_partition], 1),
-    **dict.fromkeys([full_log_disk, full_journal_disk], 1),
+    **dict.fromkeys([full_log_disk, full_journal_disk, maintenance, drain, quarantine], 1),
 }
 _OF_WORKERS = (node_death, disk_loss, long_partition)
 """Ray does not outlive its head."""

@@ -34,11 +34,13 @@ class Owner(Fenced):
     def __init__(self, device, paths, generations):
         super().__init__(paths)
         self.device, self.engines = device, {}
+        self.is_quarantined = 0
         self._generations, self._clock, self._booked = generations, LedgerClock(), False
 
     async def report(self, now=None):
         self._clock.follow(now)
-        return DeviceStatus(self.device, engines=tuple(self.engines.values()), booked=self._booked, owner="owner")
+        state, engines = "restart_required" if self.is_quarantined else "ready", tuple(self.engines.values())
+        return DeviceStatus(self.device, state, engines=engines, booked=self._booked, owner="owner")
 
     async def start(self, spec):
         if spec.id not in self.engines:

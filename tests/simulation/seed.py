@@ -41,26 +41,43 @@ class Outcome:
 
 
 def run(seed):
-    luck, loop = random.Random(seed), Loop()
+    drawn = []
+
+    async def story(d, tenants):
+        drawn.extend(faults.draw(d, _FAULTS_BEGIN_WITHIN_S))
+        return await _story(d, tenants, drawn)
+
+    try:
+        return play(Setup.of(seed), story, seed)
+    except Exception as error:
+        error.add_note(f"To repeat it: make simulate SEEDS={seed}-{seed}")
+        for at_s, fault, node, duration_s in drawn:
+            error.add_note(f"  {at_s:5.2f} s into the load: {fault.__name__} ({node}) for {duration_s} s")
+        raise
+
+
+def play(setup, story, seed=0):
+    """Starts a deployment, and awaits `story(deployment, tenants)` once its gateways are ready."""
     with tempfile.TemporaryDirectory() as folder:
-        deployment = Deployment(Setup.of(seed), luck, Path(folder))
-        drawn = faults.draw(deployment, _FAULTS_BEGIN_WITHIN_S)
+        deployment, loop = Deployment(setup, random.Random(seed), Path(folder)), Loop()
         with _surroundings(deployment, loop, Path(folder)):
             try:
-                return loop.run_until_complete(_watched(deployment, loop, drawn))
+                return loop.run_until_complete(_watched(deployment, loop, story))
             except Exception as error:
-                error.add_note(f"At {loop.time():.2f} s. To repeat it: make simulate SEEDS={seed}-{seed}")
-                error.add_note(f"  {deployment.setup}")
-                for at_s, fault, node, duration_s in drawn:
-                    error.add_note(f"  {at_s:5.2f} s into the load: {fault.__name__} ({node}) for {duration_s} s")
+                error.add_note(f"At {loop.time():.2f} s, in {setup}")
                 raise
             finally:
                 loop.wind_up()
 
 
-async def _watched(deployment, loop, drawn):
+async def _watched(deployment, loop, tell):
+    async def from_the_start():
+        await (tenants := Tenants(deployment)).enrol()
+        await _until_none(lambda: [name for name, node in deployment.nodes.items() if not node.gateway.is_ready])
+        return await tell(deployment, tenants)
+
     deployment.start()
-    story = asyncio.create_task(_story(deployment, drawn))
+    story = asyncio.create_task(from_the_start())
     while not story.done():
         await pause(0.5)
         if loop.errors:
@@ -71,13 +88,11 @@ async def _watched(deployment, loop, drawn):
     return story.result()
 
 
-async def _story(d, drawn):
+async def _story(d, tenants, drawn):
     async def inflict(at_s, fault, node, duration_s):
         await pause(at_s)
         await fault(d, d.nodes[node], duration_s)
 
-    await (tenants := Tenants(d)).enrol()
-    await _until_none(lambda: [name for name, node in d.nodes.items() if not node.gateway.is_ready])
     await tenants.chat_at_once()
     d.network.badness = d.luck.choice([0, 0.01, 0.03, 0.1])
     load = asyncio.create_task(tenants.keep_busy())

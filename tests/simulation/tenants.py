@@ -11,17 +11,15 @@ from typing import NamedTuple
 import orjson
 
 from cluster.booking.booking import Seat
-from cluster.errors import Refusal, Unavailable
-from cluster.ledger.callers import OPERATOR, Ask, new_id
+from cluster.errors import Refusal
 from cluster.ledger.decisions.bookings import BookingRequest
 from tests.simulation.audit import PREPAID, ledger_time
-from tests.simulation.deployment import HEAD
-from tests.simulation.loop import Broken, Process, now_s, pause, require
+from tests.simulation.loop import Broken, pause, require
 from tests.simulation.replicas import TOKEN
 
 _CREDIT = 1_500_000
 """About twenty requests, so that the balance is often at its end."""
-_SEAT = Seat(5, 1)
+SEAT = Seat(5, 1)
 
 
 class Heard(NamedTuple):
@@ -29,6 +27,7 @@ class Heard(NamedTuple):
     """It is "completed", "gateway died", or an error's code."""
     tier: str | None = None
     queue_reason: str | None = None
+    message: str | None = None
 
 
 class Tenants:
@@ -36,34 +35,44 @@ class Tenants:
         self.outcomes = Counter()
         self.under_way = 0
         self._d, self._luck, self._audit = deployment, deployment.luck, deployment.audit
-        self._ledger, self._operator = deployment.remote_ledger(), Process(HEAD)
         self._keys, self._numbers = {}, itertools.count()
         limits = deployment.config.gateway
-        longest = min(limits.run_timeout - timedelta(seconds=5), limits.load_timeout + limits.resume_timeout)
+        longest = min(limits.run_timeout - timedelta(seconds=5), limits.load_timeout + 2 * limits.resume_timeout)
         self.answered_within_s = int(longest.total_seconds())
         """This is before the limit that would end any run, however it was stuck."""
 
     async def enrol(self):
-        async def enrol():
-            for name, credit, limits in ((PREPAID, _CREDIT, {}), ("acme", None, {"concurrency": 6})):
-                await self._change("create_tenant", name, credit)
-                self._keys[name] = (await self._change("create_key", name, None, **limits)).key
-            self._audit.credits.append(_CREDIT)
-
-        await self._operator.spawn(enrol())
+        for name, credit, limits in ((PREPAID, _CREDIT, {}), ("acme", None, {"concurrency": 6})):
+            await self._d.change("create_tenant", name, credit)
+            self._keys[name] = (await self._d.change("create_key", name, None, **limits)).key
+        self._audit.credits.append(_CREDIT)
 
     async def chat_at_once(self):
         """Nothing has gone wrong yet, so every chat is answered. This also shows that the setup is what it says."""
         setup, nodes = self._d.setup, list(self._d.nodes.values())
         if setup.has_seats:
-            await self._operator.spawn(self._take_seat("acme"))
+            await self.start_booking(BookingRequest("acme", "m", timedelta(seconds=45), None, SEAT))
         tenants = ["acme", PREPAID] * 3 + ["acme"] if setup.is_above_capacity else ["acme", PREPAID]
         asks = (self.ask(self._luck.choice(nodes), tenant, "m", max_tokens=16) for tenant in tenants)
-        heard = await asyncio.gather(*map(self._operator.spawn, asks))
+        heard = await asyncio.gather(*map(self._d.operator.spawn, asks))
         require(all(one.ending == "completed" for one in heard), f"unanswered, with no fault: {heard}")
         require(any(one.tier == "seat" for one in heard) == setup.has_seats, f"not as set up: {heard}")
         has_waited = any(one.queue_reason == "slots" for one in heard)
         require(has_waited == setup.is_above_capacity, f"not as set up: {heard}")
+
+    async def start_booking(self, request):
+        """Returns once it is active. A seat is sold only when a replica has been profiled."""
+        booking = None
+        for _ in range(60):
+            with suppress(Refusal):
+                booking = booking or await self._d.change("book", request)
+            self._audit.read_on()
+            if booking and self._audit.books.live[booking.id].is_active:
+                self._audit.note_booking(booking.id)
+                await pause(0.1)  # for the gateways to hear of it
+                return self._audit.books.live[booking.id]
+            await pause(1)
+        raise Broken(f"hanging: {request} did not start")
 
     async def keep_busy(self):
         at_once = [1, 1, 1, 2, 6] if self._d.setup.is_above_capacity else [1]
@@ -72,9 +81,9 @@ class Tenants:
             tenant, model = self._luck.choice([PREPAID, PREPAID, "acme"]), self._luck.choice(["m"] * 4 + ["other"])
             if self._luck.random() < 0.3:
                 deed = self._luck.choice([self._book, self._book, self._cancel, self._add_credit, self._add_credit])
-                self._begin(self._operator, deed(tenant, model))
+                self._begin(self._d.operator, deed(tenant, model))
             for node in self._luck.choices(list(self._d.nodes.values()), k=self._luck.choice(at_once)):
-                self._begin(self._operator, self.ask(node, tenant, model, may_leave=True))
+                self._begin(self._d.operator, self.ask(node, tenant, model, may_leave=True))
 
     async def ask(self, node, tenant, model, *, may_leave=False, max_tokens=None):
         process, luck, run_id = node.serving, self._luck, str(uuid.UUID(int=self._luck.getrandbits(128)))
@@ -113,7 +122,7 @@ class Tenants:
         if '"error"' in content:
             error = orjson.loads(content.rpartition("data:")[2])["error"]
             require(error["code"] != "internal_error", f"failed unexpectedly: {run_id}")
-            return Heard(error["code"])
+            return Heard(error["code"], message=error["message"])
         require(content.count(TOKEN) == tokens, f"garbled: {content.count(TOKEN)} of {tokens} tokens came in {run_id}")
         self._audit.note_answer(run_id, tokens)
         headers = {name.decode(): value.decode() for name, value in sent[0]["headers"]}
@@ -127,42 +136,20 @@ class Tenants:
         self.under_way += 1
         process.spawn(deed).add_done_callback(end)
 
-    async def _take_seat(self, tenant):
-        """It is sold once a replica has been profiled."""
-        request, booking = BookingRequest(tenant, "m", timedelta(seconds=45), None, _SEAT), None
-        for _ in range(60):
-            with suppress(Refusal):
-                booking = booking or await self._change("book", request)
-            self._audit.read_on()
-            if booking and self._audit.books.live[booking.id].is_active:
-                self._audit.note_booking(booking.id)
-                return await pause(0.1)  # for the gateways to hear of it
-            await pause(1)
-        raise Broken("hanging: the first seat did not start")
-
     async def _book(self, tenant, model):
         start = self._luck.choice([None, None, ledger_time() + timedelta(seconds=self._luck.randint(5, 40))])
-        seat = _SEAT if self._d.setup.has_seats and model == "m" and self._luck.random() < 0.6 else None
+        seat = SEAT if self._d.setup.has_seats and model == "m" and self._luck.random() < 0.6 else None
         # No two are equally long, so that the audit can tell a request that was carried out twice.
         duration = timedelta(seconds=self._luck.choice([10, 30, 120]), milliseconds=next(self._numbers))
         request = BookingRequest(tenant, model, duration, start, seat)
         with suppress(Refusal):
-            self._audit.note_booking((await self._change("book", request)).id)
+            self._audit.note_booking((await self._d.change("book", request)).id)
 
     async def _cancel(self, tenant, model):
         if self._audit.bookings:
-            await self._change("cancel", booking := self._luck.choice(self._audit.bookings))
+            await self._d.change("cancel", booking := self._luck.choice(self._audit.bookings))
             self._audit.note_cancellation(booking)
 
     async def _add_credit(self, tenant, model):
-        await self._change("add_credit", PREPAID, _CREDIT // 2)
+        await self._d.change("add_credit", PREPAID, _CREDIT // 2)
         self._audit.credits.append(_CREDIT // 2)
-
-    async def _change(self, method, *arguments, **keywords):
-        """Again under one Idempotency-Key, until there is an answer."""
-        ask, since_s = Ask(OPERATOR, new_id("idempotency")), now_s()
-        while now_s() - since_s < 300:
-            with suppress(Unavailable):
-                return await getattr(self._ledger, method)(ask, *arguments, **keywords)
-            await pause(1)
-        raise Broken(f"hanging: {method} was never answered")

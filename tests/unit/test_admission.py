@@ -82,6 +82,18 @@ def test_or_waits_if_its_seat_says_so():
         enter(pool, "acme", slots=3)
 
 
+def test_a_request_too_wide_for_its_booked_replica_is_refused_though_a_provider_is_wider():
+    pool = Pool(route(booked(slots=2), replica("provider", 8, is_provider=True)), queue(5), 0)
+    with pytest.raises(Invalid, match="your booked replica has 2"):
+        enter(pool, "acme", slots=3)
+
+
+def test_a_provider_that_is_down_does_not_hide_that_an_engine_is_loading():
+    pool = Pool(route(provider := replica("provider", is_provider=True), replica(state="loading")), queue(5), 0)
+    pool.members.set_down(provider, True)
+    assert enter(pool).reason == "loading"
+
+
 def test_only_the_newest_spot_work_is_cut_to_make_room_for_a_seat():
     pool = Pool(route(replica(slots=4)), queue(5), 0)
     _, *newer = (enter(pool) for _ in range(3))
