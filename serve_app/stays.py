@@ -75,7 +75,7 @@ class LocalStay:
     def post(self, path: str, body: bytes) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
         if not self.ticket.paused:
             self.ticket.pulse.expect(self.ticket, time.monotonic())
-        return self._cord.hold(self._upstreams.post(self.ticket.granted, path, body))
+        return self._cord.hold(self._upstreams.post(self.ticket.granted, path, body, self.ticket))
 
     def pause(self, cause: PauseCause) -> None:
         self._dispatcher.pause(self.ticket, cause)

@@ -28,7 +28,7 @@ class Replicas:
         """By a provider's URL."""
 
     @asynccontextmanager
-    async def post(self, replica, path, body):
+    async def post(self, replica, path, body, ticket=None):
         process, asked, sent = PROCESS.get(), orjson.loads(body), 0
         most = asked.get("max_tokens") or 4 * _STEP_TOKENS
 
