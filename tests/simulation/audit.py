@@ -71,15 +71,11 @@ class Audit:
         theirs = (b for b in (*self.books.live.values(), *self._ended.values()) if b.tenant == run.tenant)
         return any(b.model == run.model and b.start <= ledger_time() and run.at < b.end for b in theirs)
 
-    def note_lost(self, node, *, only_from_memory):
-        """Usage is forgiven with its disk, or with its gateway if the disk was too full to take it."""
-        kept = b"".join(map(type(node.paths.journals).read_bytes, node.paths.journals.glob("*")))
-        was_full = not node.gateway.journal.is_on_disk
+    def note_lost(self, node):
+        """Usage is forgiven only with its disk."""
         for run in [self._runs[name] for name, at in self._unbooked.items() if at is node]:
-            line = run.model_dump_json(exclude_defaults=True).encode()
-            if not only_from_memory or (was_full and line not in kept):
-                del self._unbooked[run.id]
-                self._forgivable += run.nanos * (run.tenant == PREPAID)  # a report under way may bring it after all
+            del self._unbooked[run.id]
+            self._forgivable += run.nanos * (run.tenant == PREPAID)  # a report under way may bring it after all
 
     def note_booking(self, booking):
         self.read_on()

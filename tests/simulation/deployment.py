@@ -122,7 +122,6 @@ class Deployment:
     def kill_gateway(self, node):
         if not node.serving.is_dead:
             node.serving.kill()
-            self.audit.note_lost(node, only_from_memory=True)
 
     def start_driver(self):
         self.drivers = [*self.live_drivers, process := Process(HEAD)]

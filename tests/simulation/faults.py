@@ -63,7 +63,7 @@ async def node_death(d, node, duration_s, *, with_disk=False):
         d.network.cut(node.name, others := _others(d, node))
         d.kill_node(node)
         if with_disk:
-            d.audit.note_lost(node, only_from_memory=False)
+            d.audit.note_lost(node)
             shutil.rmtree(node.paths.journals, ignore_errors=True)
         await pause(noticed_s := min(duration_s, d.luck.uniform(1, 10)))
         node.is_listed = False
