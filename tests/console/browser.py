@@ -101,7 +101,7 @@ class Console:
         """Chromium reports violations of the content security policy here, and every answer that is a refusal."""
         is_expected = "Failed to load" in message.text and any(f"{r}" in message.text for r in self.refusals_expected)
         # A form that is half filled in is priced too, if the next key is slow to come.
-        is_expected |= message.location["url"].endswith("/quotes") and "status of 4" in message.text
+        is_expected |= message.location["url"].endswith(("/quotes", "/preview")) and "status of 4" in message.text
         if message.type == "error" and not is_expected:
             self.faults.append(f"{message.text} {message.location['url']}")
 

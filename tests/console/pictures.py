@@ -79,7 +79,7 @@ def every_page(server, now, visit, folder):
             console.go("calendar").press("New booking")
             console.fill(**{"tenant": "search"} if role == "operator" else {})
             console.fill(kind="seat", model=month.SHARED, start=f"{now.date() + timedelta(days=1)}T10:00")
-            console.dialog.locator(".quote:not([aria-busy])").wait_for()
+            console.dialog.locator(".preview:not([aria-busy])").wait_for()
             console.page.screenshot(path=folder / f"{look}-{role}-form.png")
             console.page.keyboard.press("Escape")
             console.refusals_expected.add(401)

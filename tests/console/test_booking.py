@@ -41,9 +41,12 @@ def ask(console, prompt):
 
 def ask_the_provider(console, prompt):
     """The simulator says only plain words."""
-    console.page.route(
-        "**/chat/completions", lambda r: r.continue_(post_data=r.request.post_data_json | {"model": "theirs"})
-    )
+
+    def divert(route):
+        headers = {name: value for name, value in route.request.headers.items() if name != "x-slotbook-booking"}
+        route.continue_(post_data=route.request.post_data_json | {"model": "theirs"}, headers=headers)
+
+    console.page.route("**/chat/completions", divert)
     ask(console, prompt)
 
 

@@ -42,8 +42,9 @@ def test_a_drag_books_at_the_price_shown_and_the_bar_extends_and_cancels_in_plac
     bar = track(console).get_by_role("button", name="chat")
     bar.click()
     console.press("Extend", console.dialog)
-    expect(console.dialog).to_contain_text("Each further hour costs 4.00")
-    console.submit("Extend", duration="90m")
+    console.fill(duration="90m")
+    expect(console.dialog.locator(".price")).to_contain_text(re.compile(r"13:00.*costs 6\.00.*New total16\.00"))
+    console.submit("Extend")
     expect(bar).to_have_accessible_name(re.compile("13:00$"))
     row, box = track(console).bounding_box(), bar.bounding_box()
     assert [round(24 * px / row["width"], 1) for px in (box["x"] - row["x"], box["width"])] == [9, 4]
@@ -120,8 +121,10 @@ def test_cancelling_a_series_from_its_last_booking_gives_the_fees_of_all(console
     finally:
         set_terms(None, None)
     console.sign_in(tenant.key, "bookings").press("Cancel", console.row("chat").last)
-    expect(console.dialog).to_contain_text("Cancelling now costs 2.00")
+    expect(console.row("chat")).to_contain_text(["series"] * 3)
+    expect(console.dialog.locator(".price")).to_contain_text("Fee2.00")
     console.dialog.get_by_label("its whole series, earlier bookings too").check()
+    expect(console.dialog.locator(".price")).to_contain_text(re.compile(r"ends 3 bookings.*Fee6\.00"))
     console.submit("Cancel the booking")
     expect(console.toast).to_have_text("Cancelled. The whole series cost 6.00.")
     assert [state for *_, state in bookings(tenant)] == ["cancelled"] * 3
@@ -201,15 +204,16 @@ def test_the_keyboard_alone_books_and_cancels(console, tenant):
 def test_a_lost_price_can_be_asked_for_again_and_a_booking_whose_answer_is_lost_is_made_once(console, server, tenant):
     def lose(route):
         headers = {"idempotency-key": route.request.headers["idempotency-key"]}
-        tenant.http.post("/api/v1/bookings", json=route.request.post_data_json, headers=headers).raise_for_status()
+        address = route.request.url.removeprefix(console.origin)
+        tenant.http.post(address, json=route.request.post_data_json, headers=headers).raise_for_status()
         route.abort()
 
     console.refusals_expected.add("ERR_FAILED")
-    console.sign_in(tenant.key, THAT_DAY).page.route("**/api/v1/bookings", lose, times=1)
+    console.sign_in(tenant.key, THAT_DAY).page.route("**/api/v1/bookings?*", lose, times=1)
     console.page.route("**/api/v1/quotes", lambda route: route.abort())
     console.press("New booking")
     console.fill(start=f"{DAY}T08:00")
-    expect(console.dialog.locator(".quote:not([aria-busy])")).to_contain_text("Slotbook does not answer")
+    expect(console.dialog.locator(".preview:not([aria-busy])")).to_contain_text("Slotbook does not answer")
     console.page.unroute("**/api/v1/quotes")
     console.press("Ask again", console.dialog)
     console.press("Book", console.dialog)
@@ -222,10 +226,12 @@ def test_a_price_that_rose_while_the_form_was_open_is_shown_before_it_is_charged
     console.refusals_expected.add(409)
     console.sign_in(tenant.key, THAT_DAY).press("New booking")
     console.fill(start=f"{DAY}T08:00")
-    expect(price := console.dialog.locator(".quote:not([aria-busy])")).to_contain_text(re.compile(r"Small.*Price1\.00"))
+    expect(price := console.dialog.locator(".preview:not([aria-busy])")).to_contain_text(
+        re.compile(r"Small.*Price1\.00")
+    )
     book(server.tenant(), at("08:00"), gpu_type="Small")
     console.press("Book", console.dialog)
-    expect(console.dialog.get_by_role("alert")).to_contain_text("The price has risen")
+    expect(console.dialog.get_by_role("alert")).to_contain_text("This has changed since it was shown")
     expect(price).to_contain_text(re.compile(r"Big.*Price4\.00"))
     assert bookings(tenant) == []
     console.submit("Book")

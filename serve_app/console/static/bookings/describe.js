@@ -3,7 +3,7 @@
 import { path } from "../lib/api.js";
 import { number, plural } from "../lib/format.js";
 import { localize } from "../lib/time.js";
-import { notice } from "../lib/widgets.js";
+import { badge, notice } from "../lib/widgets.js";
 
 export const addressOf = ({ id }) => path`#/bookings/${id}`;
 export const isLive = ({ state }) => !["completed", "cancelled", "failed"].includes(state);
@@ -11,6 +11,10 @@ export const isLive = ({ state }) => !["completed", "cancelled", "failed"].inclu
 export function whatItHas({ kind, devices, tokens_per_s, streams }) {
   if (kind === "seat") return `A seat of ${plural(streams, "stream")} at ${number(tokens_per_s)} tokens/s`;
   return devices.length > 1 ? `${devices.length} whole devices` : "A whole device";
+}
+
+export function marks({ state, at_risk, series }) {
+  return [state, at_risk && "at risk", series && "series"].filter(Boolean).map((mark) => [badge(mark), " "]);
 }
 
 export function troubles({ at_risk, reason }) {

@@ -1,16 +1,15 @@
 // The form for a new booking. It shows the price of what is typed before it lets anything be booked.
 
-import { api, send } from "../lib/api.js";
-import { ask, orToast, toast } from "../lib/dialog.js";
-import { a, div, redraw } from "../lib/dom.js";
-import { checkbox, choice, field, labelled, pair, requireValid, timeInput, valuesOf } from "../lib/forms.js";
+import { api } from "../lib/api.js";
+import { askToConfirm } from "../lib/confirm.js";
+import { orToast, toast } from "../lib/dialog.js";
+import { a, div } from "../lib/dom.js";
+import { checkbox, choice, field, labelled, offer, pair, timeInput } from "../lib/forms.js";
 import { MINUTE, ZONE, now, showDuration } from "../lib/time.js";
 import { viewer } from "../lib/viewer.js";
-import { action, notice } from "../lib/widgets.js";
 import { addressOf } from "./describe.js";
 import { showConflict, showQuote, showTimes } from "./quote.js";
 
-const QUOTE_AFTER_MS = 200;
 const KINDS = [
   ["gpu", "A whole device"],
   ["seat", "A seat of set speed"],
@@ -31,90 +30,59 @@ let lastModel;
 
 /** `given` may hold a `start`, an `end`, a `device` and its `type`, a `kind` and a `model`. */
 export function openBookingForm(given = {}) {
-  orToast(Promise.all([models(), tenants(), types()]).then((lists) => openWith(given, ...lists)));
-}
-
-async function models() {
-  if (viewer.isStaff) return (await api.list("/models")).map(({ name }) => name);
-  return (await (await send("GET", "/v1/models")).json()).data.map(({ id }) => id);
+  orToast(Promise.all([api.list("/offers"), tenants()]).then((lists) => openWith(given, ...lists)));
 }
 
 async function tenants() {
   return viewer.isStaff ? (await api.list("/tenants")).map(({ name }) => name) : null;
 }
 
-async function types() {
-  const [start, end] = [now(), new Date(+now() + MINUTE)].map((at) => at.toISOString());
-  return (await api.get("/calendar", { start, end, limit: 1 })).types;
-}
-
-function openWith(given, models, tenants, types) {
-  if (!models.length) return toast("There is no model to book yet.");
+function openWith(given, offers, tenants) {
+  if (!offers.length) return toast("No model can be booked now.");
   if (tenants?.length === 0) return toast("A booking is for a tenant. ", a({ href: "#/tenants" }, "Add one first"));
   const start = timeInput("start", given.start);
-  const price = div({ class: "quote", "aria-live": "polite" });
-  const explain = (error) => showConflict(error, (at) => (start.set(at), form.dispatchEvent(new Event("input"))));
-  const form = ask("New booking", {
-    fields: [fields(given, models, tenants, types, start), price],
+  const request = (values) => ({ ...requestOf(values), prefer_device: given.device });
+  const form = askToConfirm("New booking", {
+    fields: fields(given, offers, tenants, start),
+    adjust: (form) => adjust(form, offers),
+    preview: (values) => api.post("/quotes", request(values)),
+    show: showQuote,
     action: "Book",
-    submit,
-    explain,
+    submit: (values, confirmation) => api.post(`/bookings?${confirmation}`, request(values)),
+    explain: (error) => showConflict(error, (at) => (start.set(at), form.dispatchEvent(new Event("input")))),
     done: booked,
   });
-  const book = form.querySelector("[type=submit]");
-  let [turn, timer, quoted] = [0, undefined, undefined];
-
-  async function submit(values) {
-    const request = { ...requestOf(values), prefer_device: given.device, max_price_nanos: quoted.price_nanos };
-    return api.post("/bookings", request).catch((error) => {
-      if (error.code === "price_too_high") changed();
-      throw error;
-    });
-  }
-
-  async function quote(mine) {
-    let shown;
-    try {
-      requireValid(form);
-      const fresh = await api.post("/quotes", requestOf(valuesOf(form)));
-      shown = showQuote(fresh);
-      if (mine === turn) [quoted, book.disabled] = [fresh, false];
-    } catch (error) {
-      shown = explain(error);
-      if (error.mayPass) shown.append(div(action("Ask again", changed)));
-    }
-    if (mine !== turn) return;
-    const hadFocus = price.contains(document.activeElement);
-    price.replaceChildren(shown);
-    price.ariaBusy = null;
-    if (hadFocus) book.focus();
-  }
-
-  function changed() {
-    const { kind, repeat } = form.elements;
-    const applies = { [kind.value]: true, series: repeat.value, days: repeat.value === "chosen" };
-    for (const part of form.querySelectorAll("[data-for]")) {
-      part.hidden = !applies[part.dataset.for];
-      for (const control of part.querySelectorAll("input")) control.disabled = part.hidden;
-    }
-    book.disabled = price.ariaBusy = true;
-    clearTimeout(timer);
-    timer = setTimeout(quote, QUOTE_AFTER_MS, ++turn);
-  }
-
-  redraw(price, notice("", "Working out the price…"));
-  form.addEventListener("input", changed);
-  changed();
 }
 
-function fields({ start: from, end, type, kind, model }, models, tenants, types, start) {
+/** Offers only the kinds and devices that the model has, and only the fields that apply. */
+function adjust(form, offers) {
+  const { model, kind, gpu_type, repeat } = form.elements;
+  const types = offers.find((one) => one.model === model.value);
+  offer(kind, KINDS.filter(([name]) => types[name].length));
+  offer(gpu_type, [["", "The cheapest that is free"], ...types[kind.value]]);
+  const applies = { [kind.value]: true, series: repeat.value, days: repeat.value === "chosen" };
+  for (const part of form.querySelectorAll("[data-for]")) {
+    part.hidden = !applies[part.dataset.for];
+    for (const control of part.querySelectorAll("input")) control.disabled = part.hidden;
+  }
+}
+
+/** The one that was asked for or last booked, unless the row that was chosen cannot serve it. */
+function firstModel({ model = lastModel, type }, offers) {
+  const fitting = offers.filter(({ gpu, seat }) => !type || [...gpu, ...seat].includes(type));
+  return (fitting.find((one) => one.model === model) ?? fitting[0])?.model;
+}
+
+function fields(given, offers, tenants, start) {
+  const { start: from, end, type, kind } = given;
+  const models = offers.map(({ model }) => model);
   const minutes = end ? Math.max(1, Math.floor((end - (from ?? now())) / MINUTE)) : 60;
   const duration = showDuration(minutes * MINUTE, 3);
   const whole = (name, value, max) => ({ name, value, type: "number", min: 1, max, required: true });
   return [
     tenants && choice("Tenant", { name: "tenant" }, tenants.length > 1 ? [["", "Choose…"], ...tenants] : tenants),
     pair(
-      choice("Model", { name: "model", value: model ?? lastModel }, models),
+      choice("Model", { name: "model", value: firstModel(given, offers) }, models),
       choice("Kind", { name: "kind", value: kind ?? (type === "provider" ? "seat" : "gpu") }, KINDS),
     ),
     div(
@@ -130,7 +98,7 @@ function fields({ start: from, end, type, kind, model }, models, tenants, types,
       field("Duration", { name: "duration", value: duration, required: true }, "Such as 90m, 2h or 3 days"),
     ),
     pair(
-      choice("Type of device", { name: "gpu_type", value: type }, [["", "The cheapest that is free"], ...types]),
+      choice("Type of device", { name: "gpu_type" }, [type ?? ""]),
       choice("Repeat", { name: "repeat" }, REPEATS),
     ),
     div({ "data-for": "days" }, field("Days", { name: "days", required: true }, "Such as mon, thu or mon-thu")),

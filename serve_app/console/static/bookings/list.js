@@ -7,9 +7,9 @@ import { chosen } from "../lib/query.js";
 import { actions, column, figure, pager, table } from "../lib/table.js";
 import { showWindow } from "../lib/time.js";
 import { viewer } from "../lib/viewer.js";
-import { action, badge, page, switcher, twoLines } from "../lib/widgets.js";
+import { action, page, switcher, twoLines } from "../lib/widgets.js";
 import { changes } from "./actions.js";
-import { addressOf, whatItHas } from "./describe.js";
+import { addressOf, marks, whatItHas } from "./describe.js";
 import { openBookingForm } from "./form.js";
 
 const SHOWN = {
@@ -19,8 +19,15 @@ const SHOWN = {
 
 export function bookingsPage(query) {
   const shown = (show) => (show === "ended" ? SHOWN.ended : SHOWN.live);
-  const load = ({ show, after }) => api.get("/bookings", { ...shown(show).query, after, limit: 50 });
   const list = chosen(query, { show: "live", after: "" }, load, draw);
+
+  async function load({ show, after }) {
+    const found = await api.get("/bookings", { ...shown(show).query, after, limit: 50 });
+    // The bookings of a later page may all have ended since, which does not mean that there are none.
+    const isStillShown = list.element.isConnected && list.choices.after === after;
+    if (after && !found.data.length && isStillShown) list.choose({ after: "" });
+    return found;
+  }
 
   function draw({ data, has_more }, { show, after }) {
     const go = (after) => () => list.choose({ after });
@@ -45,7 +52,7 @@ function columns() {
     column("Model", (booking) => twoLines(a({ href: addressOf(booking) }, booking.model), whatItHas(booking))),
     viewer.isStaff && column("Tenant", (booking) => booking.tenant),
     column("When", (booking) => showWindow(booking.booked_start, booking.booked_end)),
-    column("State", (booking) => [badge(booking.state), " ", booking.at_risk && badge("at risk")]),
+    column("State", marks),
     figure("Price", (booking) => money(booking.price_nanos)),
     figure("Charged", (booking) => money(booking.charged_nanos)),
     actions((booking) => changes(booking, "small")),

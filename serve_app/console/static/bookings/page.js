@@ -9,7 +9,7 @@ import { localize, now, showDuration, showTime, showWindow } from "../lib/time.j
 import { viewer } from "../lib/viewer.js";
 import { badge, card, columns, facts, figures, stack } from "../lib/widgets.js";
 import { changes } from "./actions.js";
-import { isLive, troubles, whatItHas } from "./describe.js";
+import { addressOf, isLive, marks, troubles, whatItHas } from "./describe.js";
 import { progress } from "./progress.js";
 import { snippet } from "./snippet.js";
 import { speed } from "./speed.js";
@@ -21,7 +21,7 @@ const ENDS = { completed: "until its end", cancelled: "until it was cancelled", 
 export function bookingPage(id) {
   // These hold what is typed, so they are made once, and no refresh touches them.
   const using = div();
-  let [statement, statedAt, stated] = [null, 0, null];
+  let [statement, statedAt, stated, trying] = [null, 0, null, null];
 
   async function load() {
     const booking = await api.get(path`/bookings/${id}`);
@@ -31,7 +31,8 @@ export function bookingPage(id) {
       [statedAt, stated] = [Date.now(), booking.state + booking.end];
     }
     if (!isLive(booking)) using.replaceChildren();
-    else if (!using.firstChild) using.append(columns(snippet(booking), tryBox(booking, answered)));
+    else if (!using.firstChild) using.append(columns(snippet(booking), (trying = tryBox(booking, answered))));
+    trying?.follow?.(booking);
     return { booking, statement };
   }
 
@@ -51,7 +52,7 @@ function draw({ booking, statement }) {
     header(
       { class: "heading" },
       div(
-        h1(booking.model, " ", badge(booking.state)),
+        h1(booking.model, " ", marks(booking)),
         p({ class: "quiet" }, `${whatItHas(booking)} · ${showWindow(booking.start, booking.end)}`),
       ),
       div({ class: "tools" }, changes(booking)),
@@ -115,7 +116,7 @@ function details(booking) {
       "Beyond the seat": { spot: "Requests are paid per token", wait: "Requests wait" }[booking.overflow],
       "While idle": booking.lend && "Spot work may use it",
       "Only for keys": booking.keys.join(", "),
-      Series: booking.series,
+      "First of its series": booking.series && a({ href: addressOf({ id: booking.series }) }, booking.series),
     }),
   );
 }

@@ -1,7 +1,7 @@
 // The steps from a booking's sale to its first token, and which it is at.
 
 import { li, ol, p, section } from "../lib/dom.js";
-import { localize } from "../lib/time.js";
+import { localize, showTime } from "../lib/time.js";
 import { meter } from "../lib/widgets.js";
 
 const STEPS = ["Booked", "Download", "Load", "Check", "Active"];
@@ -17,7 +17,8 @@ export function progress(booking) {
     const isDone = n < at || (n === at && ["scheduled", "active"].includes(booking.state));
     return li({ class: isDone && "done", "aria-current": n === at && "step" }, name);
   };
-  const early = booking.state === "scheduled" && "Its model is loaded and checked ahead of the start.";
+  const changeover = `Its changeover begins ${showTime(booking.changeover_start)}, to load and check its model.`;
+  const early = booking.state === "scheduled" && changeover;
   const why = localize(booking.waiting_for) ?? early;
   return section(
     { class: "card", key: "progress", "aria-label": "Progress" },

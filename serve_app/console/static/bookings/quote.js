@@ -1,9 +1,9 @@
-// What a booking would cost, or why it cannot be had.
+// What making, extending or cancelling a booking would cost, or why it cannot be had.
 
 import { div, p, strong } from "../lib/dom.js";
 import { money, plural } from "../lib/format.js";
-import { MINUTE, showDay, showDuration, showTime, showWindow } from "../lib/time.js";
-import { action, notice } from "../lib/widgets.js";
+import { MINUTE, now, showDay, showDuration, showTime, showWindow } from "../lib/time.js";
+import { action, longList, notice } from "../lib/widgets.js";
 
 /** Of a quote, or of a booking that was just made. */
 export function showTimes({ start, end, occurrences }) {
@@ -12,20 +12,42 @@ export function showTimes({ start, end, occurrences }) {
 }
 
 export function showQuote(quote) {
+  const terms = [quote.gpu_type && `${quote.gpu_type}. `, cancelTerms(quote)];
+  return priced(showTimes(quote), terms, "Price", quote.price_nanos);
+}
+
+export function showExtension({ end, added_nanos, price_nanos }) {
+  const added = `The added time costs ${money(added_nanos)}.`;
+  return priced(`It will end ${showTime(end)}`, added, "New total", price_nanos);
+}
+
+export function showCancellation({ bookings, fee_nanos, used_nanos }) {
+  if (!bookings.length) throw new Error("It has ended already, so there is nothing to cancel.");
+  const charged = bookings.filter((one) => one.fee_nanos);
+  const times = showTimes({ ...bookings[0], occurrences: bookings });
+  const used = `Any time used is charged too: ${money(used_nanos)} so far.`;
+  const name = charged.some(({ start }) => new Date(start) <= now()) ? "Fee, at most" : "Fee";
+  const fee = (one) => `${showWindow(one.start, one.end)}: ${money(one.fee_nanos)}`;
+  return [
+    priced(`This ends ${plural(bookings.length, "booking")}: ${times}`, used, name, fee_nanos),
+    bookings.length > 1 && charged.length > 0 && notice("warn", "These have a fee:", longList(charged.map(fee))),
+  ];
+}
+
+function priced(what, terms, name, nanos) {
   return div(
     { class: "notice price" },
-    div(
-      p(showTimes(quote)),
-      p({ class: "quiet small" }, quote.gpu_type && `${quote.gpu_type}. `, cancelTerms(quote)),
-    ),
-    div(p({ class: "quiet small" }, "Price"), strong(money(quote.price_nanos))),
+    div(p(what), p({ class: "quiet small" }, terms)),
+    div(p({ class: "quiet small" }, name), strong(money(nanos))),
   );
 }
 
-function cancelTerms({ cancel_notice_s, cancel_fee_percent }) {
+function cancelTerms({ start, cancel_notice_s, cancel_fee_percent }) {
   if (!cancel_fee_percent) return "If it is cancelled, only the time used is charged.";
+  const fee = `${cancel_fee_percent}% of the time not used`;
+  if (new Date(start) - now() <= 1000 * cancel_notice_s) return `It starts so soon that cancelling costs ${fee}.`;
   const until = cancel_notice_s ? `${showDuration(1000 * cancel_notice_s)} before the start` : "the start";
-  return `Cancelling is free until ${until}, and then costs ${cancel_fee_percent}% of the time not used.`;
+  return `Cancelling is free until ${until}, and then costs ${fee}.`;
 }
 
 /** `take` is given the start of the next free window, if that is wanted. */

@@ -9,10 +9,13 @@ import { action, card, empty } from "../lib/widgets.js";
 
 const MOST_TOKENS = 200;
 const TIERS = { gpu: "Served on your device", seat: "Served by your seat", spot: "Served as spot, and paid per token" };
+const ABOUT = "One prompt, under this booking. You can send it once the booking is active.";
 
-export function tryBox({ model, task }, answered) {
-  if (viewer.isStaff)
-    return card("Try it", {}, empty("Only a tenant can use a model, since somebody has to be billed."));
+/** Where a prompt can be sent, the box has `follow`, which is to be given the booking as it changes. */
+export function tryBox({ id, model, task, keys }, answered) {
+  const closed = (why) => card("Try it", {}, empty(why));
+  if (viewer.isStaff) return closed("Only a tenant can use a model, since somebody has to be billed.");
+  if (keys.length && !keys.includes(viewer.key)) return closed("This booking is only for other keys than yours.");
   const [answer, summary] = [
     div({ class: "answer", role: "log", "aria-label": "Answer" }),
     p({ class: "quiet small" }),
@@ -29,7 +32,8 @@ export function tryBox({ model, task }, answered) {
     answer.textContent = summary.textContent = "";
     stop.hidden = false;
     try {
-      summary.textContent = await (task === "embed" ? embed : chat)(model, prompt ?? "", answer, running.signal);
+      const how = { headers: { "x-slotbook-booking": id }, signal: running.signal };
+      summary.textContent = await (task === "embed" ? embed : chat)(model, prompt ?? "", answer, how);
     } catch (error) {
       if (!running.signal.aborted) throw error;
       summary.textContent = "Stopped.";
@@ -41,15 +45,16 @@ export function tryBox({ model, task }, answered) {
   }
 
   const fields = labelled("Prompt", textarea({ name: "prompt", rows: 2, required: true }));
-  const about = "One prompt. It is paid per token unless the booking is active.";
-  return card("Try it", { about }, actionForm({ fields, action: "Send", submit, beside: stop }), answer, summary);
+  const form = actionForm({ fields, action: "Send", submit, beside: stop });
+  const follow = ({ state }) => (form.querySelector("[type=submit]").disabled = state !== "active");
+  return Object.assign(card("Try it", { about: ABOUT }, form, answer, summary), { follow });
 }
 
-async function chat(model, content, answer, signal) {
+async function chat(model, content, answer, how) {
   const messages = [{ role: "user", content }];
   const body = { model, messages, max_tokens: MOST_TOKENS, stream: true, stream_options: { include_usage: true } };
   const began = performance.now();
-  const response = await send("POST", "/v1/chat/completions", { body, signal });
+  const response = await send("POST", "/v1/chat/completions", { body, ...how });
   const thoughts = div({ class: "quiet" });
   let [tokens, wasCut] = [0, false];
   for await (const event of events(response)) {
@@ -68,8 +73,8 @@ async function chat(model, content, answer, signal) {
   return `${tierOf(response)}: ${tokens} tokens in ${number((performance.now() - began) / 1000)} s.${cut}`;
 }
 
-async function embed(model, input, answer, signal) {
-  const response = await send("POST", "/v1/embeddings", { body: { model, input }, signal });
+async function embed(model, input, answer, how) {
+  const response = await send("POST", "/v1/embeddings", { body: { model, input }, ...how });
   const { embedding } = (await response.json()).data[0];
   answer.textContent = `${embedding
     .slice(0, 8)

@@ -95,7 +95,8 @@ function key(tenants) {
   return legend([
     ...(viewer.isStaff ? ofStaff : ofTenant),
     { name: "Seats, filled to their share of the device", color, kind: "half" },
-    { name: "Maintenance", color: "var(--warn)", kind: "striped" },
+    { name: "Changeover, while a booking's model loads", color: "var(--taken)", kind: "striped" },
+    { name: "Maintenance", color: "#e9a23b", kind: "striped" },
     { name: "Now", color: "var(--bad)", kind: "upright" },
   ]);
 }

@@ -37,6 +37,10 @@ export function row(device, window) {
     );
   }
 
+  function changeover({ start, end }) {
+    return span({ class: "changeover", style: window.box(new Date(start), new Date(end)) });
+  }
+
   const seats = seatGroups(claims.filter(({ kind }) => kind === "seat")).map((group) => seatsBar(group, window, book));
   const others = claims
     .filter(({ kind }) => kind !== "seat")
@@ -52,6 +56,7 @@ export function row(device, window) {
     ),
     div(
       { class: "track", onpointerdown: viewer.mayChange ? (event) => beginDrag(event, window, bars, book) : null },
+      device.changeovers.map(changeover),
       bars.map(bar),
       device.has_more && span({ class: "more" }, "More are booked than fit. Choose a shorter span."),
     ),

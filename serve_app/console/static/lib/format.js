@@ -16,6 +16,7 @@ export const amount = (nanos) => (nanos == null ? "" : (nanos / 1e9).toFixed(9).
 
 export const gib = (bytes) => number(bytes / 2 ** 30);
 export const plural = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
+export const listed = (names) => new Intl.ListFormat("en").format(names);
 export const sum = (items, figure) => items.reduce((total, item) => total + figure(item), 0);
 
 /** Enough of a GPU's UUID to tell it from the others on its node. */

@@ -17,12 +17,14 @@ export const checkbox = (text, name) => label({ class: "check" }, input({ type: 
 export const pair = (...fields) => div({ class: "pair" }, fields);
 
 /** `options` holds values, or pairs of a value and its words. */
-export function menu({ value, ...attributes }, options) {
+export const menu = ({ value, ...attributes }, options) => select(attributes, optionsOf(options, value));
+
+/** Gives a menu other options, and keeps its choice if that is among them. */
+export const offer = (menu, options, value = menu.value) => menu.replaceChildren(...optionsOf(options, value));
+
+function optionsOf(options, value) {
   const pairs = options.map((one) => (Array.isArray(one) ? one : [one, one]));
-  return select(
-    attributes,
-    pairs.map(([its, text]) => option({ value: its, selected: its === value }, text)),
-  );
+  return pairs.map(([its, text]) => option({ value: its, selected: its === value }, text));
 }
 
 export const choice = (text, attributes, options, hint) => labelled(text, menu(attributes, options), hint);
@@ -56,7 +58,22 @@ export function valuesOf(form) {
 /** The browser checks fields only on submitting. This is for a form that acts sooner. */
 export function requireValid(form) {
   const control = form.querySelector(":invalid");
-  if (control) throw new Error(`${control.labels[0].firstChild.textContent}: ${control.validationMessage}`);
+  if (control) throw new Error(`${labelOf(control)}: ${control.validationMessage}`);
+}
+
+const labelOf = (control) => control?.labels?.[0]?.querySelector("span")?.textContent;
+
+/** Rewrites a refusal, which names fields as the API does, with the labels that they have in this form. */
+export function inWords(error, form) {
+  const label = (name) => labelOf(form.elements.namedItem(name)) ?? name.replaceAll("_", " ");
+  const lastOf = (path) => path.match(/[a-z_]+/g).at(-1);
+  const capital = (text) => text[0].toUpperCase() + text.slice(1);
+  error.message = error.message
+    .replace(/^The body: (.*)/s, (_, problem) => capital(problem))
+    .replace(/^([a-z_]+(?:\.\w+|\[\d+\])*): (?:Input )?/, (_, path) => `${capital(label(lastOf(path)))}: `)
+    .replace(/`([a-z_]+)`/g, (_, name) => `“${label(name)}”`)
+    .replace(/ \(the limit \w+, in version \d+ of the capacity profile\)/, "");
+  return error;
 }
 
 /** Only what was edited, so that a change made elsewhere in the meantime is not undone. */
@@ -78,6 +95,7 @@ export function actionForm({ fields, action, submit, tone = "primary", beside, e
     try {
       await submit(valuesOf(element), element);
     } catch (error) {
+      inWords(error, element);
       redraw(problem, explain ? explain(error) : notice("bad", error.message));
     } finally {
       element.ariaBusy = null;

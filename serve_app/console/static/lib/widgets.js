@@ -1,6 +1,6 @@
 // The pieces that pages are made of.
 
-import { button, code, dd, div, dl, dt, h1, h2, header, p, pre, section, span, strong } from "./dom.js";
+import { button, code, dd, div, dl, dt, h1, h2, header, li, p, pre, section, span, strong, ul } from "./dom.js";
 
 export function page(title, { about, tools }, ...content) {
   const heading = div(h1(title), about && p({ class: "quiet" }, about));
@@ -39,6 +39,16 @@ export const twoLines = (first, second) => [div(first), second && div({ class: "
 export const notice = (tone, ...text) => div({ class: `notice ${tone}`, role: tone === "bad" && "alert" }, text);
 export const empty = (text, next) => div({ class: "empty" }, p(text), next);
 
+const LINES_IN_VIEW = 8;
+
+/** It has every item. If they are many it scrolls, and says so, since a scroll bar may be hidden. */
+export function longList(items) {
+  const isLong = items.length > LINES_IN_VIEW;
+  const style = isLong ? { "max-height": `${LINES_IN_VIEW + 0.5}lh` } : {};
+  const lines = items.map((item) => li(item));
+  return [ul({ class: "long", style }, lines), isLong && p({ class: "quiet small" }, `Scroll for all ${items.length}.`)];
+}
+
 export function failure(error, retry) {
   return div(
     { class: "empty", role: "alert" },
@@ -50,7 +60,7 @@ export function failure(error, retry) {
 
 const TONES = {
   good: ["active", "ready", "passed"],
-  busy: ["scheduled", "loading", "verifying", "restarting"],
+  busy: ["scheduled", "loading", "verifying", "restarting", "changeover"],
   warn: ["draining", "drained", "stopping", "maintenance", "unreachable", "inconclusive", "at risk"],
   bad: ["failed", "lost", "quarantined", "unavailable"],
 };

@@ -1,6 +1,5 @@
 // The Devices page: every node, with its devices' readings, engines and queues.
 
-import { addressOf } from "../bookings/describe.js";
 import { api } from "../lib/api.js";
 import { a, div, input } from "../lib/dom.js";
 import { number, plural, sum } from "../lib/format.js";
@@ -8,7 +7,8 @@ import { live } from "../lib/live.js";
 import { remember } from "../lib/query.js";
 import { localize } from "../lib/time.js";
 import { viewer } from "../lib/viewer.js";
-import { action, empty, figures, notice, page, stack } from "../lib/widgets.js";
+import { action, empty, figures, longList, notice, page, stack } from "../lib/widgets.js";
+import { linkTo } from "./affected.js";
 import { maintenanceCard, planMaintenance } from "./maintenance.js";
 import { nodeCard } from "./node.js";
 
@@ -33,10 +33,7 @@ export function devicesPage(query) {
     const more = () => ((most += 2 * NODES_AT_FIRST), shown.redraw());
     return stack(
       faults.map((fault) => notice("bad", localize(fault))),
-      delays
-        .filter((booking) => booking.at_risk)
-        .slice(0, 5)
-        .map(delay),
+      heldUp(delays.filter((booking) => booking.at_risk)),
       summary(devices, queues),
       blocks.length > 0 && maintenanceCard(blocks),
       found.slice(0, most).map((node) => nodeCard(node, devicesOn.get(node.name) ?? [], queuesOn.get(node.name) ?? [])),
@@ -63,16 +60,16 @@ function matches({ name, devices, engines }, search) {
     .every((word) => text.includes(word));
 }
 
-function delay(booking) {
-  const link = a({ href: addressOf(booking) }, `${booking.model} for ${booking.tenant}`);
-  return notice("warn", link, " is held up. ", localize(booking.waiting_for ?? booking.at_risk));
+function heldUp(bookings) {
+  const lines = bookings.map((booking) => [linkTo(booking), ": ", localize(booking.waiting_for ?? booking.at_risk)]);
+  return lines.length > 0 && notice("warn", `${plural(lines.length, "booking")} held up:`, longList(lines));
 }
 
 function summary(devices, queues) {
   const bookable = devices.filter((device) => device.bookable);
   const engines = [...new Map(devices.flatMap((device) => device.engines).map((one) => [one.id, one])).values()];
   const ready = engines.filter(({ state }) => state === "ready");
-  const inService = bookable.filter(({ state, maintenance }) => state === "ready" && !maintenance);
+  const inService = bookable.filter(({ state, maintenance, drained }) => state === "ready" && !maintenance && !drained);
   return figures(
     ["In service", number(inService.length), `of ${plural(bookable.length, "device")}`],
     ["Booked now", number(bookable.filter((device) => device.booking).length), "the rest are for spot work"],

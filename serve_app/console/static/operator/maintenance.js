@@ -1,16 +1,18 @@
 // Taking devices out of service for a time. What that would do to bookings is shown before it is done.
 
 import { api, path } from "../lib/api.js";
+import { askToConfirm } from "../lib/confirm.js";
 import { ask, closer, open, toast } from "../lib/dialog.js";
-import { li, p, ul } from "../lib/dom.js";
+import { p } from "../lib/dom.js";
 import { plural, shortId } from "../lib/format.js";
 import { actionForm, field, labelled, pair, timeInput } from "../lib/forms.js";
 import { actions, column, figure, table } from "../lib/table.js";
 import { showWindow } from "../lib/time.js";
 import { viewer } from "../lib/viewer.js";
-import { action, card, notice } from "../lib/widgets.js";
+import { action, card } from "../lib/widgets.js";
+import { affected } from "./affected.js";
 
-const MOST_LISTED = 10;
+const dryRun = (request) => api.post("/maintenance", { ...request, dry_run: true });
 
 export function maintenanceCard(blocks) {
   const names = ({ devices }) =>
@@ -43,27 +45,22 @@ export function planMaintenance() {
     const inFull = (name) => (known.get(name)?.length === 1 ? known.get(name)[0].id : name);
     const names = (devices ?? "").split(/[\s,]+/).filter(Boolean);
     const request = { ...rest, devices: names.map(inFull) };
-    confirm(request, await api.post("/maintenance", { ...request, dry_run: true }));
+    confirm(request, await dryRun(request));
   }
 
   open("Plan maintenance", actionForm({ fields, action: "Review", submit, beside: closer() }));
 }
 
-function confirm(request, { devices, start, end, moved, affected }) {
-  const hit = (booking) => li(`${booking.model} for ${booking.tenant}, ${showWindow(booking.start, booking.end)}`);
-  ask(`Take ${plural(devices.length, "device")} out of service?`, {
-    about: showWindow(start, end),
-    fields: [
-      p(moved.length ? `${plural(moved.length, "booking")} will move to equal devices.` : "No booking will move."),
-      affected.length > 0 &&
-        notice(
-          "warn",
-          `${plural(affected.length, "booking")} cannot move, and will be credited for the time lost:`,
-          ul(affected.slice(0, MOST_LISTED).map(hit)),
-        ),
+function confirm(request, { devices }) {
+  askToConfirm(`Take ${plural(devices.length, "device")} out of service?`, {
+    preview: () => dryRun(request),
+    show: (block) => [
+      p(showWindow(block.start, block.end)),
+      affected(block.moved, "will move to equal devices", "") ?? p("No booking will move."),
+      affected(block.affected, "cannot move, and will be credited for the time lost"),
     ],
     action: "Plan it",
-    submit: () => api.post("/maintenance", request),
+    submit: (_, confirmation) => api.post(`/maintenance?${confirmation}`, request),
     done: () => toast("The maintenance is planned."),
   });
 }

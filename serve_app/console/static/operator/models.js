@@ -9,7 +9,9 @@ import { lines } from "../lib/plots.js";
 import { column, figure, table } from "../lib/table.js";
 import { localize } from "../lib/time.js";
 import { viewer } from "../lib/viewer.js";
-import { action, badge, card, columns, empty, facts, meter, notice, page, stack, twoLines } from "../lib/widgets.js";
+import {
+  action, badge, card, columns, empty, facts, longList, meter, notice, page, stack, twoLines,
+} from "../lib/widgets.js";
 
 const MOST_REPLICAS = 8;
 
@@ -36,15 +38,13 @@ function modelCard(model) {
     (one, other) => (one.state === "ready") - (other.state === "ready"),
   );
   const unlisted = replicas.length - MOST_REPLICAS;
-  const problems = new Set([model.problem, model.waiting_for, ...replicas.map(({ error }) => error)]);
+  const told = new Set([model.problem, model.waiting_for, ...replicas.map(({ error }) => error)]);
+  const problems = [...told].filter(Boolean).map(localize);
   const wanted = model.min_replicas ? `at least ${model.min_replicas}` : "loaded on demand";
   return card(
     model.name,
     { about: model.source, tools: [badge(model.state), viewer.isOperator && commands(model)] },
-    [...problems]
-      .filter(Boolean)
-      .slice(0, 3)
-      .map((text) => notice("warn", localize(text))),
+    problems.length > 0 && notice("warn", problems.length > 1 ? longList(problems) : problems),
     columns(
       stack(
         facts({

@@ -2,13 +2,15 @@
 
 import { addressOf } from "../bookings/describe.js";
 import { api, path } from "../lib/api.js";
+import { askToConfirm } from "../lib/confirm.js";
 import { ask, toast } from "../lib/dialog.js";
-import { a, div } from "../lib/dom.js";
+import { a, div, p } from "../lib/dom.js";
 import { gib, number, plural, shortId } from "../lib/format.js";
 import { actions, column, figure, table } from "../lib/table.js";
-import { localize, showTime } from "../lib/time.js";
+import { localize } from "../lib/time.js";
 import { viewer } from "../lib/viewer.js";
 import { action, badge, card, meter, notice, twoLines } from "../lib/widgets.js";
+import { affected } from "./affected.js";
 
 const UNKNOWN = "–";
 
@@ -19,8 +21,6 @@ export function nodeCard(node, devices, queues) {
   const drain = node.drain_since
     ? action("Undo the drain", () => undo(node), "small")
     : action("Drain", () => begin(node), "small");
-  const stranded = (booking) =>
-    a({ href: addressOf(booking) }, `${booking.model} for ${booking.tenant}, ${showTime(booking.start)}`);
   const problems = devices.flatMap(({ id, cause, warnings }) =>
     [cause, ...warnings].filter(Boolean).map((text) => `${shortId(id)}: ${text}`),
   );
@@ -28,12 +28,7 @@ export function nodeCard(node, devices, queues) {
     node.name,
     { about: waiting.join(" · ") || "No request is waiting", tools: [badge(node.state), viewer.isOperator && drain] },
     [...problems, ...node.waiting_for].map((text) => notice("warn", localize(text))),
-    node.stranded.length > 0 &&
-      notice(
-        "warn",
-        "These bookings have found no other device:",
-        node.stranded.slice(0, 10).map((one) => div(stranded(one))),
-      ),
+    affected(node.stranded, "found no other device"),
     div({ class: "readings" }, table(devices, COLUMNS, { none: "It reports no devices." })),
   );
 }
@@ -56,8 +51,9 @@ const COLUMNS = [
   ),
 ];
 
-function stateOf({ state, maintenance }) {
-  return state === "restart_required" ? "quarantined" : state === "ready" && maintenance ? "maintenance" : state;
+function stateOf({ state, drained, maintenance, changeover }) {
+  if (state !== "ready") return state === "restart_required" ? "quarantined" : state;
+  return drained ? "drained" : maintenance ? "maintenance" : changeover ? "changeover" : state;
 }
 
 function memory({ memory_used_bytes: used, memory_bytes: total }) {
@@ -70,12 +66,21 @@ function engine({ model, state, slots, slots_in_use }) {
 }
 
 function begin({ name }) {
-  ask(`Drain ${name}?`, {
-    about:
-      "Its devices go off sale until you undo this. Bookings move to equal devices, and its engines finish and stop.",
+  const isActive = ({ state }) => state === "active";
+  const isComing = (booking) => !isActive(booking);
+  askToConfirm(`Drain ${name}?`, {
+    about: "Its devices go off sale until you undo this, and its engines finish their requests and stop.",
+    preview: () => api.post(path`/nodes/${name}/drain/preview`),
+    show: ({ moved, affected: staying }) => [
+      !moved.length && !staying.length && p("It affects no booking."),
+      affected(moved.filter(isActive), "will move while active, and be down until the model is ready"),
+      affected(moved.filter(isComing), "will move to equal devices", ""),
+      affected(staying.filter(isActive), "will be served here to the end, unless room comes free"),
+      affected(staying.filter(isComing), "will not start, unless room comes free", "bad"),
+    ],
     action: "Drain",
     tone: "destroy",
-    submit: () => api.post(path`/nodes/${name}/drain`),
+    submit: (_, confirmation) => api.post(path`/nodes/${name}/drain?` + confirmation),
   });
 }
 
