@@ -20,7 +20,7 @@ from cluster.errors import SlotbookError, Unavailable, explain
 from cluster.figures import Figure
 from cluster.ledger.books import Books
 from cluster.ledger.callers import Boot
-from cluster.ledger.decisions import progress, quarantines, usage
+from cluster.ledger.decisions import late_misses, progress, quarantines, usage
 from cluster.ledger.decisions.rescue import Rescue
 from cluster.ledger.desks.audit import AuditDesk
 from cluster.ledger.desks.desk import LEDGER
@@ -126,7 +126,8 @@ class Ledger(TenantDesk, SignInDesk, FeedDesk, AuditDesk, ReportDesk, FigureDesk
         self._publisher.wake()
 
         def record(books: Books, now: datetime) -> Iterator[Event]:
-            yield from usage.ship(books, report.usage) if report.usage else ()
+            shipped = usage.ship(books, report.usage) if report.usage else ()
+            yield from late_misses.credit_before(books, shipped, self._reader.booking, now)
             yield from usage.record_findings(books, report.findings)
 
         booked = False

@@ -19,6 +19,7 @@ from pydantic import TypeAdapter
 from cluster.booking.booking import Booking
 from cluster.ledger import history, records, sums, trail
 from cluster.ledger.books import Books
+from cluster.ledger.decisions import late_misses
 from cluster.ledger.log import Position
 from cluster.ledger.tables import Table
 
@@ -165,6 +166,8 @@ class Projection:
                 self._save(table, key)
                 if table.name == "ended" and key in table:
                     self._settle(table[key].value)
+                elif table.name == "late_misses" and (booking := self.ended_booking(key)):
+                    self._settle(late_misses.after(table[key], booking))
             self.db.execute("REPLACE INTO position VALUES (1, ?, ?)", position)
 
     def _save(self, table: Table[Any, Any], key: Any) -> None:
