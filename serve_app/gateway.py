@@ -277,6 +277,7 @@ class Gateway:
         snapshot, now_s = self._snapshot, time.monotonic()
         if self._is_cut_off:  # its leases have expired, and may be another's by now
             self.funds.purse.give_back_all()
+            self.dispatcher.refuse_unserved(Unavailable(*_NO_LEDGER))
         elif snapshot:
             self.funds.purse.give_back(snapshot.recalled)
         usage, held = None, self.funds.purse.held()
