@@ -231,7 +231,7 @@ def revoke_key(
         return
     revoke = partial(client.delete, "keys", key_id, keep_made=keep_made)
     revoked = carry_out(preview, _describe_revocation, lambda code: revoke(confirmation=code), confirm)
-    show_json(revoked) if as_json else _show_keys([revoked, *revoked["ended"]])
+    show_json(revoked) if as_json else _show_keys([revoked])
 
 
 def _describe_revocation(preview: Any) -> str:

@@ -27,7 +27,7 @@ def routes(now):
 def fill(paths, now, model="m", share=1):
     """Writes the log before Slotbook starts: 5,000 tenants, 10,000 keys, and reports of nearly 100,000 rows.
 
-    With a `share` below 1 there is that much of each.
+    All but 500 of the keys are revoked. With a `share` below 1 there is that much of each.
     """
     tenants, key_count, devices, bookings = (round(share * most) for most in (5000, 10_000, 500, 1000))
     log, began = Log(Folder(paths.ledger)), now - timedelta(days=_DAYS)
@@ -41,6 +41,7 @@ def fill(paths, now, model="m", share=1):
     write(began, (records.DeviceSeen(device=f"d{n}", node=f"n{n // 8}", device_type="H100") for n in range(devices)))
     keys = [f"key_{n:016x}" for n in range(key_count)]
     write(began, (records.KeyCreated(key=key, tenant=TENANT, sha256=sha256(key), name="n" * 64) for key in keys))
+    write(began, (records.KeyRevoked(key=key) for key in keys[devices:]))
     write(began, [records.FeedSet(tenant=TENANT, sha256=sha256(FEED))])
     used = {"input_tokens": 20_000, "output_tokens": 500, "nanos": 12_345_678, "busy_ms": 5000, "outcome": "completed"}
     for day in range(_DAYS):

@@ -14,7 +14,9 @@ from cluster.ledger.projection import Projection
 from cluster.ledger.reader import Reader
 from cluster.ledger.stores import Folder
 from cluster.ledger.views.audit import audit_view
-from tests.support.builders import NOW, model, run
+from cluster.reconcile.state import Outlook
+from cluster.runtime.status import DeviceStatus
+from tests.support.builders import NOW, model, observed, run
 from tests.support.world import ASK, MINUTE
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -113,6 +115,17 @@ async def test_a_start_opens_the_ledger_once_however_many_changes_come_first(wor
     await ledger.close()
     entries, _ = await ledger.audit_trail(100, after=last.id)
     assert [entry.action for entry in entries].count("ledger_opened") == 1
+
+
+async def test_a_quarantine_is_recorded_once_and_ends_only_when_its_device_is_seen_ready(world):
+    w = await world()
+    for state in ("restart_required", "unreachable", "restart_required", "ready", "ready"):
+        await w.ledger.observe(observed([DeviceStatus(w.devices[0], state, "It leaked.")]), Outlook())
+    entries, _ = await w.ledger.audit_trail(100)
+    assert [(entry.action, entry.subject) for entry in entries if "quarantine" in entry.action] == [
+        ("quarantine_ended", "a"),
+        ("quarantine_begun", "a"),
+    ]
 
 
 def test_a_log_with_quarantines_opens():

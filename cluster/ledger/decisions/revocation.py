@@ -6,7 +6,6 @@ applications depend on them.
 """
 
 from collections import defaultdict
-from collections.abc import Generator
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -24,7 +23,7 @@ class Revocation(NamedTuple):
     kept: list[Key]
 
 
-def revoke(books: Books, caller: Caller, key_id: str, *, keep_made: bool) -> Generator[Event, None, Revocation]:
+def plan(books: Books, caller: Caller, key_id: str, *, keep_made: bool) -> Revocation:
     """Revoking a key again ends what was kept the first time."""
     key = find_key(books, caller, key_id)
     if key.subject and caller.tenant:  # their next key would begin its budget anew
@@ -41,8 +40,11 @@ def revoke(books: Books, caller: Caller, key_id: str, *, keep_made: bool) -> Gen
     for one in (one for one in made if not one.revoked_at):
         ends = one.maker == key.id if key.tenant else not (one.tenant or keep_made or one.id in spared)
         (outcome.ended if ends else outcome.kept).append(one)
-    yield from [KeyRevoked(key=one.id) for one in (key, *outcome.ended) if not one.revoked_at]
     return outcome
+
+
+def revoke(key: Key, planned: Revocation) -> list[Event]:
+    return [KeyRevoked(key=one.id) for one in (key, *planned.ended) if not one.revoked_at]
 
 
 def _descendants(books: Books, key: Key) -> list[Key]:

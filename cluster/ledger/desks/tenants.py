@@ -102,8 +102,10 @@ class TenantDesk(Desk):
     def _revoke(
         self, caller: Caller, key_id: str, keep_made: bool, books: Books, now: datetime
     ) -> Generator[Event, None, RevocationPreview]:
-        outcome = yield from revocation.revoke(books, caller, key_id, keep_made=keep_made)
-        return self._key_views(caller).preview(key_id, outcome)
+        planned = revocation.plan(books, caller, key_id, keep_made=keep_made)
+        shown = self._key_views(caller).preview(key_id, planned)
+        yield from revocation.revoke(books.keys[key_id], planned)
+        return shown
 
     def _key_views(self, caller: Caller) -> KeyViews:
         return KeyViews(self._books, caller, self._catalog.models, self._config.oidc, self._clock())

@@ -45,11 +45,19 @@ class KeyView(BaseModel):
     key: str | None = Field(default=None, description="Shown once, when it is made", exclude_if=lambda key: not key)
 
 
+class MadeKey(BaseModel):
+    id: str
+    tenant: str | None
+    role: Role
+    name: str | None
+    created_by_name: str | None
+
+
 class MadeKeys(BaseModel):
     """The keys that came of a revoked key, directly or through others."""
 
-    ended: list[KeyView] = Field(description="Those that end with it")
-    kept: list[KeyView] = Field(description="Those that go on working")
+    ended: list[MadeKey] = Field(description="Those that end with it")
+    kept: list[MadeKey] = Field(description="Those that go on working")
 
 
 class RevocationPreview(MadeKeys, Preview):
@@ -90,8 +98,11 @@ class KeyViews:
 
     def preview(self, key_id: str, outcome: Revocation) -> RevocationPreview:
         code = code_for(key_id, *([key.id for key in keys] for keys in outcome))
-        ended, kept = ([self.of(self._books.keys[key.id]) for key in keys] for keys in outcome)
+        ended, kept = (list(map(self._made_key, keys)) for keys in outcome)
         return RevocationPreview(confirmation=code, ended=ended, kept=kept)
+
+    def _made_key(self, key: Key) -> MadeKey:
+        return MadeKey(**vars(key), created_by_name=key.created_by and self._name(key.created_by))
 
     def _name(self, key_id: str) -> str | None:
         if key_id == OPERATOR.key:
@@ -110,11 +121,15 @@ class KeyViews:
             return "no_role", "No grant gives this person this role any more."
         if models is not None and not any(model in self._models for model in models):
             return "no_models", "None of its models is served." if models else "Its maker may use none of its models."
-        if key.tenant:
-            budgets = (self._spending(key.tenant, one) for one in (*self._books.owner_keys(key.id), ""))
-            for tally in (*budgets, Tally("balance", key.tenant)):
-                if (left := self._books.left(tally)) is not None and left <= 0:
-                    return "no_funds", f"Nothing is left of {tally.describe()}. Only bookings and free models work."
+        bounds = {
+            "Its budget": self._spending(key.tenant, key.id),
+            "Its maker's budget": self._spending(key.tenant, key.maker or key.id),
+            "Its tenant's budget": self._spending(key.tenant, ""),
+            "Its tenant's credit": Tally("balance", key.tenant or ""),
+        }
+        for name, tally in bounds.items() if key.tenant else ():
+            if (left := self._books.left(tally)) is not None and left <= 0:
+                return "no_funds", f"{name} is used up. Only bookings and free models work."
         return "active", None
 
     def _is_granted(self, key: Key) -> bool:
