@@ -139,8 +139,9 @@ def _warn(config: Config, books: Books, devices: Sequence[Device], operator_key:
         m for m in models.values() if m.task == "generate" and "seat_tok_s_hour" not in m.prices.model_fields_set
     ):
         is_bookable = model.runs_engines or any(provider.exclusive for provider in model.providers)
-        if is_bookable and (model.prices.output_mtok or any(config.prices.gpu_hour.values())):
-            note(f"Warning: seats on {model.name} are free, and so are their tokens. Set its prices.seat_tok_s_hour.")
+        has_token_prices = model.prices.input_mtok or model.prices.output_mtok
+        if is_bookable and not has_token_prices and any(config.prices.gpu_hour.values()):
+            note(f"Warning: seats on {model.name} are free, since it has no prices. Set its prices.seat_tok_s_hour.")
     if operator_key and any(key.revoked_at and key.sha256 == sha256(operator_key) for key in books.keys.values()):
         note("Warning: the operator's key that this start was given has been revoked, and stays so.")
 
