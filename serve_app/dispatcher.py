@@ -24,7 +24,7 @@ _LOOK_AGAIN_S = 0.01
 _CHECK_OUTAGE_EVERY_S = 1
 _NO_REPLICA = ("loading", "restarting")
 _MAY_LOAD = ("loading", "unavailable")
-_CAUSES = {"loading": "was still loading", "restarting": "was still restarting or not answering"}
+_CAUSES = {"loading": "was not yet loaded", "restarting": "was still restarting or not answering"}
 
 
 class Yielded(Refusal):
@@ -212,9 +212,8 @@ class Dispatcher:
                 elif caller:
                     entry.interrupt(caller.wrong_model())
                 elif ticket.tenant != OWN:
-                    entry.interrupt(
-                        Unauthenticated("invalid_api_key", "This key was revoked while the request waited.")
-                    )
+                    message = "This key was revoked while the request waited."
+                    entry.interrupt(Unauthenticated("invalid_api_key", message))
 
     def _apply(self, pool: Pool, route: Route) -> None:
         self._unapplied[pool] = route
@@ -234,7 +233,7 @@ class Dispatcher:
             await ended.wait()
 
     async def _wait(self, ticket: Ticket, *, patiently: bool) -> None:
-        """It waits beyond `queue_timeout` only while no outage rules that out, and is told why it waited last."""
+        """Past `queue_timeout` it keeps checking for an outage. A timeout names the cause as it is by then."""
         entry, bound_s = self._entries[ticket], self.longest_wait_s(ticket, ticket.reason, patiently=patiently)
         pool, until_s = entry.pool, self.longest_wait_s(ticket, "slots", patiently=patiently)
         if ticket.reason in _MAY_LOAD:

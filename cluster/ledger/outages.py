@@ -10,7 +10,7 @@ from cluster.ledger.messages import Hold, Outage, Replica
 from cluster.reconcile.state import Desired, Observed, Outlook
 from cluster.units import format_time
 
-_NO_DRIVER = "No engine or booking can start while Slotbook's driver is not running. Tell the operator."
+_NO_DRIVER = "No engine or booking can start while Slotbook's driver does not answer. Tell the operator."
 
 
 class Outages:
