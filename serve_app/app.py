@@ -38,6 +38,7 @@ _PRIVATE = [(b"cache-control", b"no-store"), (b"x-content-type-options", b"nosni
 _CONTROL_VALUES = 4096
 """FastAPI describes every wrong value of a body before the first is refused."""
 _CONTROL_WITHIN_S = 30
+_DOWNLOAD_WITHIN_S = 600
 
 
 class App:
@@ -92,10 +93,11 @@ class App:
         async def send_privately(message: Message) -> None:
             """A cache in front knows to leave alone what was asked for with a key, but not with a cookie."""
             if message["type"] == "http.response.start":
+                deadline.reschedule(asyncio.get_running_loop().time() + _DOWNLOAD_WITHIN_S)
                 return await send({**message, "headers": [*message["headers"], *_PRIVATE]})
             return await send_body(send, [message.get("body", b"")], more=message.get("more_body", False))
 
-        async with asyncio.timeout(_CONTROL_WITHIN_S):
+        async with asyncio.timeout(_CONTROL_WITHIN_S) as deadline:
             return await self._api(scope, replay, send_privately)
 
     async def _run(

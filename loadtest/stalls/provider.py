@@ -1,4 +1,4 @@
-"""A provider whose answers are made beforehand, so that it takes little of the machine. Its first path part picks one."""
+"""A provider whose answers are made beforehand, so that it takes little CPU. The path picks the answer."""
 
 import asyncio
 import base64
