@@ -238,6 +238,8 @@ class _Planner:
         ends = [booking.end for device in usable if (booking := self._census.booking_of(device, model))]
         causes = self._desired.why_blocked(device.id for device in usable)
         causes += [f"booked; the first booking ends at {format_time(min(ends))}"] if ends else []
+        if not usable and device_type is None:  # the devices of a lost node are not even listed
+            causes.append("out of service")
         if not causes:
             return None
         return Problem(f"{model.name} takes no spot requests while every device for it is {' or '.join(causes)}.")
