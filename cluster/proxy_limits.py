@@ -7,7 +7,7 @@ HEADERS_WITHIN_S = 10
 IDLE_WITHIN_S = 90
 """A connection is closed after this long between requests. Load balancers commonly keep theirs for 60 s."""
 OPEN_FILES = 65_536
-"""A proxy uses at most this many file descriptors, or the hard limit of `ulimit -n` if that is lower."""
+"""A proxy is given this many file descriptors, or the hard limit of `ulimit -n` if that is lower."""
 
 HOOK = "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH"
 PROXY_HOOK = "serve_app.serve_hook:limit_connections"
