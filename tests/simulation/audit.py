@@ -45,7 +45,8 @@ class Audit:
     def watch_journal(self, node):
         def append(run, append=node.gateway.journal.append):
             require(run.id not in self._runs, f"charged twice: {run.id} was journalled again")
-            require(timedelta(seconds=-1) < ledger_time() - run.at < timedelta(minutes=2), f"misdated: {run}")
+            longest = self._d.config.gateway.run_timeout + timedelta(minutes=1)
+            require(timedelta(seconds=-1) < ledger_time() - run.at < longest, f"misdated: {run}")
             self._runs[run.id], self._unbooked[run.id] = run, node
             append(run)
 
