@@ -222,7 +222,7 @@ def revoke_key(
     Tenants' keys that an operator made are only shown.
 
     $ slotbook key revoke key_0123456789abcdef
-    $ slotbook key revoke key_0123456789abcdef --keep-made --dry-run
+    $ slotbook key revoke key_0123456789abcdef --dry-run
     """
     client = Client()
     preview = partial(client.post, "keys", key_id, "revoke", "preview", query={"keep_made": keep_made})

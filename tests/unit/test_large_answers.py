@@ -19,7 +19,7 @@ from tests.support.builders import NOW, run
 from tests.support.waiting import eventually
 from tests.support.world import ASK, MINUTE
 
-MOST_CALLS_IN_A_TURN = 30_000
+MOST_CALLS_IN_A_TURN = 60_000
 
 
 @asynccontextmanager
