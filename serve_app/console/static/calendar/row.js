@@ -56,7 +56,7 @@ export function row(device, window) {
     ),
     div(
       { class: "track", onpointerdown: viewer.mayChange ? (event) => beginDrag(event, window, bars, book) : null },
-      device.changeovers.map(changeover),
+      window.span !== "month" && device.changeovers.map(changeover), // there they are narrower than a pixel
       bars.map(bar),
       device.has_more && span({ class: "more" }, "More are booked than fit. Choose a shorter span."),
     ),
