@@ -29,8 +29,9 @@ export function feed() {
       submit: () => api.delete(address),
     });
 
-  function draw({ has_feed }) {
-    const tools = [
+  function draw({ has_feed, feed_owner_keys }) {
+    const mayChange = has_feed ? viewer.mayActOn(feed_owner_keys) : viewer.mayChange;
+    const tools = mayChange && [
       action(has_feed ? "Replace the address" : "Make an address", () => make(has_feed), "small"),
       has_feed && action("Revoke the address", revoke, "small danger"),
     ];

@@ -2,24 +2,26 @@
 
 import { api, path } from "../lib/api.js";
 import { ask, orToast, toast } from "../lib/dialog.js";
+import { span } from "../lib/dom.js";
 import { money, number } from "../lib/format.js";
 import { changesOf, choice, field, pair } from "../lib/forms.js";
 import { chosen } from "../lib/query.js";
 import { actions, column, figure, table } from "../lib/table.js";
-import { now, showDated } from "../lib/time.js";
+import { showDated } from "../lib/time.js";
 import { viewer } from "../lib/viewer.js";
 import { action, badge, card, page, stack, switcher, twoLines } from "../lib/widgets.js";
 import { feed } from "./feed.js";
 import { expiryField, limitFields, limitsOf } from "./key-limits.js";
+import { revoke } from "./revoke.js";
 import { showOnce } from "./secret.js";
 
 const ROLES = { tenant: "Tenants", operator: "Operators", reader: "Readers" };
 
 export function keysPage(query) {
-  const list = chosen(query, { role: "tenant", tenant: "" }, (choices) => api.list("/keys", choices), draw, 30_000);
+  const list = chosen(query, { role: "tenant", tenant: "" }, (choices) => api.all("/keys", choices), draw, 30_000);
   const tools = [
     viewer.isStaff && switcher("Role", ROLES, list.choices.role, (role) => list.choose({ role, tenant: "" })),
-    viewer.mayChange && action("New key", () => orToast(create(list.choices)), "primary"),
+    viewer.mayMakeKeys && action("New key", () => orToast(create(list.choices)), "primary"),
   ];
   const about = "A key is shown once, when it is made. Revoking one also ends its sign-ins.";
   return page("Keys", { about, tools }, stack(list.element, viewer.tenant && feed()));
@@ -27,26 +29,36 @@ export function keysPage(query) {
 
 function draw(keys, { role, tenant }) {
   const columns = [
-    column("Key", (key) => twoLines([key.name ?? "Unnamed", key.id === viewer.key && " (signed in)"], key.id)),
+    column("Key", named),
     viewer.isStaff && role === "tenant" && column("Tenant", (key) => key.tenant),
-    column("State", (key) => badge(stateOf(key))),
+    column("State", (key) => twoLines(badge(key.state.replace("_", " ")), key.state_reason)),
     column("Limits", (key) => limits(key).join(" · ") || "None"),
-    column("Made", (key) => showDated(key.created_at)),
-    role === "tenant" && figure("This month", (key) => money(key.month_nanos)),
-    actions((key) => viewer.mayChange && !key.revoked_at && changes(key)),
+    column("Made", madeBy),
+    role === "tenant" && figure("This month", spending),
+    actions((key) => changes(key, keys)),
   ];
   const sorted = keys.toReversed().sort((one, other) => Boolean(one.revoked_at) - Boolean(other.revoked_at));
   const title = tenant ? `Keys of ${tenant}` : viewer.isStaff ? `Keys of ${ROLES[role].toLowerCase()}` : "Your keys";
   return card(title, {}, table(sorted, columns, { none: "There are no keys yet." }));
 }
 
-function stateOf({ revoked_at, expires_at }) {
-  return revoked_at ? "revoked" : expires_at && new Date(expires_at) <= now() ? "expired" : "active";
+function named({ id, name }) {
+  return twoLines([name ?? "Unnamed", id === viewer.key && " (signed in)"], span({ class: "unbroken" }, id));
+}
+
+function madeBy({ created_at, created_by_name, subject }) {
+  const by = subject ? "by single sign-on" : created_by_name && `by ${created_by_name}`;
+  return twoLines(span({ class: "unbroken" }, showDated(created_at)), by);
+}
+
+/** The column adds up to what was spent, and a maker's budget counts the figure below it. */
+function spending({ own_month_nanos: own, month_nanos: all }) {
+  return twoLines(money(own), all !== own && `${money(all)} with its keys`);
 }
 
 function limits(key) {
   return [
-    key.maker && "Shares the limits of the key that made it",
+    key.maker && "Shares its maker's limits",
     key.models?.join(", "),
     key.monthly_budget_nanos != null && `${money(key.monthly_budget_nanos)} a month`,
     key.requests_per_minute && `${number(key.requests_per_minute)} requests/min`,
@@ -56,10 +68,14 @@ function limits(key) {
   ].filter(Boolean);
 }
 
-function changes(key) {
+function changes(key, keys) {
+  // A person's next key takes the limits of their last, so an expiry on that one keeps them out until it is lifted.
+  const isSamePerson = (other) => other.subject === key.subject && other.tenant === key.tenant;
+  const hasLimits = !key.revoked_at || (key.subject && keys.findLast(isSamePerson) === key);
+  const mayRevoke = key.subject ? viewer.isOperator : viewer.mayActOn([key.id, key.maker]);
   return [
-    viewer.isOperator && key.tenant && action("Limits", () => limit(key), "small"),
-    (viewer.isOperator || !key.subject) && action("Revoke", () => revoke(key), "small danger"),
+    viewer.isOperator && hasLimits && action("Limits", () => limit(key), "small"),
+    mayRevoke && !key.revoked_at && action("Revoke", () => revoke(key), "small danger"),
   ];
 }
 
@@ -84,18 +100,8 @@ async function create({ role, tenant }) {
 
 function limit(key) {
   ask(`Limits of ${key.name ?? key.id}`, {
-    fields: [expiryField(key), limitFields(key)],
+    fields: [expiryField(key), key.tenant && limitFields(key)],
     action: "Save",
     submit: (_, form) => api.patch(path`/keys/${key.id}`, limitsOf(changesOf(form))),
-  });
-}
-
-function revoke(key) {
-  const signOut = key.id === viewer.key ? " You signed in with it, so you will be signed out." : "";
-  ask(`Revoke ${key.name ?? key.id}?`, {
-    about: `It and any keys that it made are refused within two seconds. This cannot be undone.${signOut}`,
-    action: "Revoke",
-    tone: "destroy",
-    submit: () => api.delete(path`/keys/${key.id}`),
   });
 }
