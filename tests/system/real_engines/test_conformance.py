@@ -3,6 +3,7 @@
 import math
 import re
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import openai
 import psutil
@@ -152,6 +153,46 @@ def test_llama_cpp_keeps_to_json_and_blames_the_client_for_its_mistakes(tenant):
 def log_of(server, model):
     (log,) = [path for path in server.state.glob(f"logs/{model}@*.log") if "previous" not in path.name]
     return log.read_text()
+
+
+real = pytest.mark.parametrize("model", ["llamacpp", pytest.param("vllm", marks=needs_vllm)])
+
+
+@real
+def test_a_choice_is_kept_to_whichever_engine_serves_it(chat):
+    choices = ['Berlin "Mitte"', "東京\\\n"]
+    answer = chat(max_tokens=40, extra_body={"guided_choice": choices}).choices[0]
+    assert (answer.message.content in choices, answer.finish_reason) == (True, "stop")
+
+
+@real
+def test_a_completion_has_openais_log_probabilities_and_keeps_to_a_schema(tenant, model):
+    complete = partial(tenant.openai.completions.create, model=model, prompt="The capital of", temperature=0)
+    (choice,) = complete(max_tokens=3, logprobs=2).choices
+    assert ("".join(choice.logprobs.tokens), len(choice.logprobs.token_logprobs)) == (choice.text, 3)
+    assert [len(top) for top in choice.logprobs.top_logprobs] == [2] * 3
+    wanted = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"enum": ["zebra"]}}}
+    assert complete(max_tokens=20, extra_body={"response_format": wanted}).choices[0].text.strip() == '"zebra"'
+
+
+@needs_vllm
+def test_vllm_avoids_bad_words_and_truncates_a_prompt(tenant):
+    answer = tenant.chat("vllm", 12, messages=ASK, temperature=0, bad_words=["Paris"]).json()
+    assert "Paris" not in answer["choices"][0]["message"]["content"]
+    assert tenant.chat("vllm", truncate_prompt_tokens=5).json()["usage"]["prompt_tokens"] == 5
+
+
+def test_llama_cpp_reuses_a_prompt_for_its_own_tenant_alone(server, tenant):
+    def is_read_in_full(asker):
+        def counts():
+            return re.findall(r"prompt eval time = .*? / +(\d+) tokens", log_of(server, "llamacpp")[seen:])
+
+        seen, secret = len(log_of(server, "llamacpp")), [{"role": "user", "content": "A secret. " * 50}]
+        asker.chat("llamacpp", 1, messages=secret).raise_for_status()
+        return max(map(int, until(counts))) > 100
+
+    until(lambda: server.engines("llamacpp")[0]["profile"])  # Its long prompts would be in the log too.
+    assert [is_read_in_full(asker) for asker in (tenant, tenant, server.tenant(), tenant)] == [True, False, True, False]
 
 
 def test_the_estimate_matches_what_llama_cpp_says_it_takes(server):
