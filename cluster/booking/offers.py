@@ -23,6 +23,8 @@ PROVIDER = "provider"
 _UNMEASURED_LOAD_S: dict[EngineName, int] = {"simulated": 3, "onnx": 20, "llamacpp": 60, "vllm": 300}
 _LOAD_MARGIN = 1.5
 _STOP_AND_CHECK_S = 5
+_UNMEASURED = Profile({1: 1000}, 1000)
+"""This speed prices a device that has no profile, since a busy replica may never be quiet enough to be measured."""
 
 
 @dataclass(frozen=True)
@@ -35,8 +37,8 @@ class Offer:
     """The devices in service, node by node."""
     needed: int = 1
     lead: timedelta = timedelta(0)
-    gpu_hour_nanos: int | None = None
-    """For a whole site. None while its price must come from a profile that has not been measured."""
+    gpu_hour_nanos: int = 0
+    """For a whole site."""
     profile: Profile | None = None
     speeds: Speeds | None = None
     """None until it is profiled."""
@@ -82,9 +84,6 @@ class Market:
         except Refusal:
             if not (offers := providers):
                 raise
-        if not seats and model.task != "generate" and not (offers := priced(offers)):  # it is never profiled
-            message = f"Model {model.name} is sold only by the token, since its devices have no price for an hour."
-            raise Invalid("not_bookable", message, param="model")
         if chosen := [offer for offer in offers if gpu_type is None or pricing.names_type(gpu_type, offer.type)]:
             return chosen
         types = ", ".join(sorted({offer.type for offer in offers}))
@@ -127,7 +126,6 @@ class Market:
     def hour_nanos(self, offer: Offer, seat: Seat | None) -> int:
         """A price that the operator left out is that of the tokens, so that a booking cannot undercut spot requests."""
         if not seat:
-            assert offer.gpu_hour_nanos is not None
             return offer.gpu_hour_nanos
         model = self.models[offer.model]
         if "seat_tok_s_hour" in model.prices.model_fields_set:
@@ -138,7 +136,7 @@ class Market:
     def _device_offers(self, model: ModelConfig) -> list[Offer]:
         if model.name not in self._offers:
             found = [(lot.sample.kind == "cpu", self._device_offer(model, lot)) for lot in self.stock.lots(model)]
-            found.sort(key=lambda one: (one[0], one[1].gpu_hour_nanos is None, one[1].gpu_hour_nanos or 0))
+            found.sort(key=lambda one: (one[0], one[1].gpu_hour_nanos))
             self._offers[model.name] = [offer for _, offer in found]
         return self._offers[model.name]
 
@@ -162,12 +160,10 @@ class Market:
             offer = self._with_seats(offer, loads[-1].profile_key, min(load.most_streams for load in loads))
         return replace(offer, gpu_hour_nanos=self._site_price(model, offer))
 
-    def _site_price(self, model: ModelConfig, offer: Offer) -> int | None:
+    def _site_price(self, model: ModelConfig, offer: Offer) -> int:
         if (listed := pricing.hour_price(self.config.prices.gpu_hour, offer.type)) is not None:
             return offer.needed * listed
-        if (tokens := TokenPrices.of(model.prices)) == TokenPrices():
-            return 0
-        return pricing.replica_worth(tokens, offer.profile) if offer.profile else None
+        return pricing.replica_worth(TokenPrices.of(model.prices), offer.profile or _UNMEASURED)
 
     def _provider_offers(self, model: ModelConfig) -> list[Offer]:
         offers = []
@@ -187,8 +183,3 @@ class Market:
             speeds=speeds_for_sale(measured.profile, most_streams, self.margin_percent),
             input_tokens_per_s=input_for_sale(measured.profile, self.margin_percent),
         )
-
-
-def priced(offers: Sequence[Offer]) -> list[Offer]:
-    """Those whose whole devices have a price."""
-    return [offer for offer in offers if offer.gpu_hour_nanos is not None]

@@ -106,7 +106,7 @@ class Nodes:
 def nodes(paths):
     @asynccontextmanager
     async def running(*models, **config):
-        nodes = Nodes(paths, Config(models=models, **{"prices": {"gpu_hour": "0"}} | config))
+        nodes = Nodes(paths, Config(models=models, **config))
         try:
             for node in NODES:
                 nodes.start(node)

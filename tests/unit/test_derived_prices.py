@@ -5,9 +5,9 @@ from decimal import Decimal
 import pytest
 
 from cluster.config import Config
-from cluster.errors import Conflict, Invalid
+from cluster.errors import Conflict
 from cluster.units import to_nanos
-from tests.support.builders import gpu, model
+from tests.support.builders import model
 
 TOKENS = {"input_mtok": "1", "output_mtok": "2"}
 ALLOWANCE = 25
@@ -51,10 +51,10 @@ async def test_a_seat_that_is_booked_keeps_its_price(world):
 @pytest.mark.parametrize(
     ("tokens", "nanos"), [(TOKENS, an_hour_of(1000, 0)), ({"output_mtok": "2"}, an_hour_of(0, 4 * 50))]
 )
-async def test_a_whole_device_is_priced_once_its_speed_is_measured(world, table, tokens, nanos):
+async def test_a_whole_device_is_priced_by_its_measured_speed(world, table, tokens, nanos):
     w = await world(models=[model(min_replicas=0, prices=tokens)], prices=table)
     with pytest.raises(Conflict, match="has not been measured"):
-        await w.book(at=60, minutes=60)
+        await w.book(at=60, seat=(10, 1))
     await w.look()
     await w.run(20)
     assert (await w.book(at=60, minutes=60)).price_nanos == nanos
@@ -66,11 +66,13 @@ async def test_a_whole_device_is_free_if_the_operator_says_so_or_nothing_has_a_p
     assert (await w.book(at=60)).price_nanos == 0
 
 
-async def test_an_embedder_with_token_prices_is_booked_only_on_devices_that_have_a_price(world):
-    embedder = model(task="embed", min_replicas=0, prices={"input_mtok": "1"})
-    w = await world([gpu("a"), gpu("b", type="H100")], [embedder], prices={"gpu_hour": {"H100": "3"}})
-    assert (await w.book(at=60)).devices == ["b"]
-    w.config = Config(models=[embedder])
-    await w.open()
-    with pytest.raises(Invalid, match="sold only by the token"):
-        await w.book(at=120)
+@pytest.mark.parametrize(
+    ("keys", "nanos"),
+    [
+        ({"prices": TOKENS}, an_hour_of(0, 1000)),
+        ({"task": "embed", "prices": {"input_mtok": "1"}}, an_hour_of(1000, 0)),
+    ],
+)
+async def test_one_that_has_not_been_measured_is_sold_at_once_and_not_for_nothing(world, keys, nanos):
+    w = await world(models=[model(min_replicas=0, **keys)], prices={})
+    assert (await w.book(at=60, minutes=60)).price_nanos == nanos

@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 from cluster.booking import lifecycle, pricing, seats, series
 from cluster.booking.booking import NEVER, Booking, Seat, Site
 from cluster.booking.draft import Draft, Want
-from cluster.booking.offers import Market, Offer, priced
+from cluster.booking.offers import Market, Offer
 from cluster.booking.openings import next_opening
 from cluster.booking.placement import Mover, free_site
 from cluster.booking.tallies import Tally
@@ -146,11 +146,9 @@ class Sale:
     def _offers(self, request: BookingRequest) -> list[Offer]:
         offers = self.market.offers(request.model, seats=request.seat is not None, gpu_type=request.gpu_type)
         if not (seat := request.seat):
-            if not priced(offers):
-                raise self._not_profiled(offers[0], "the price of a whole device, which follows from it, is not known")
-            return priced(offers)
+            return offers
         if not (profiled := [offer for offer in offers if offer.speeds]):
-            raise self._not_profiled(offers[0], "no seat can be promised")
+            raise self._not_profiled(offers[0])
         if fast_enough := [offer for offer in profiled if seats.fit([seats.sized(seat, offer.speeds or ())])]:
             return sorted(fast_enough, key=lambda offer: self._hour_nanos(request, offer))
         speeds = [speed for offer in profiled for speed in (offer.speeds or ())[seat.streams - 1 : seat.streams]]
@@ -160,12 +158,12 @@ class Sale:
         message = f"Even with nothing else booked, a replica of {request.model} can promise at most {most}."
         raise Conflict("seat_too_large", message, param="tokens_per_s" if speeds else "streams")
 
-    def _not_profiled(self, offer: Offer, consequence: str) -> Conflict:
+    def _not_profiled(self, offer: Offer) -> Conflict:
         again = self.now + _TO_PROFILE + (timedelta(0) if offer.warm else offer.lead)
         return Conflict(
             "not_profiled",
-            f"The speed of {offer.model} has not been measured, so {consequence} yet. That is done as soon as its "
-            f"device is quiet; ask again at {format_time(again)}.",
+            f"The speed of {offer.model} has not been measured, so no seat can be promised yet. That is done as soon "
+            f"as its device is quiet; ask again at {format_time(again)}.",
             next_available=again,
         )
 

@@ -167,7 +167,8 @@ class BookingDesk(Desk):
         try:
             made = yield from sale.book(name, request)
         except Conflict:
-            self._ask_for_profile(sale, request)
+            if request.seat:
+                self._ask_for_profile(sale, request)
             raise
         return previews.quote_view(books, made)
 
@@ -193,10 +194,10 @@ class BookingDesk(Desk):
         return previews.cancellation_view(ending, fees, sum(charged(booking, now) for booking in ending))
 
     def _ask_for_profile(self, sale: Sale, request: BookingRequest) -> None:
-        """A device that has no profile may be what a seat needs, or what a whole device's price must come from."""
+        """A device that has no profile may be what the seat needs."""
         with suppress(Refusal):
-            for offer in sale.market.offers(request.model, seats=bool(request.seat), gpu_type=request.gpu_type):
-                if offer.starts_engines and (not offer.speeds if request.seat else offer.gpu_hour_nanos is None):
+            for offer in sale.market.offers(request.model, seats=True, gpu_type=request.gpu_type):
+                if not offer.speeds and offer.starts_engines:
                     self._to_profile.setdefault(request.model, (offer.type, sale.now + _PROFILE_WITHIN))
 
     def _booking_view(self, booking: Booking) -> views.BookingView:

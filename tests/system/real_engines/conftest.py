@@ -33,7 +33,7 @@ _VLLM_MODELS = [
 @pytest.fixture(scope="package")
 def server(tmp_path_factory):
     models = _MODELS + (_VLLM_MODELS if WITH_VLLM else [])
-    config = {"prices": {"gpu_hour": "0"}, "gateway": {"load_timeout": "10m"}, "models": models}
+    config = {"gateway": {"load_timeout": "10m"}, "models": models}
     with Server(tmp_path_factory.mktemp("cluster"), config, env={"CUDA_VISIBLE_DEVICES": ""}) as server:
         yield server.start()
         assert (server.stop(), server.processes()) == (0, set())
