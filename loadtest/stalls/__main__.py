@@ -2,25 +2,29 @@
 
 import asyncio
 import sys
+import tempfile
 import threading
 import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from itertools import chain, pairwise
+from itertools import pairwise
+from pathlib import Path
 from statistics import median
 
 import aiohttp
 import psutil
 
+from cluster.clock import utc_now
+from cluster.paths import Paths
 from cluster.units import MIB
 from loadtest import harness
-from loadtest.stalls import cases
+from loadtest.stalls import cases, large_ledger
 from loadtest.stalls.cases import Case
 from loadtest.tables import print_table
 
 _STEP_MS = 5
-_REPEATS = 5
+_REPEATS = 3
 _WAITING = 200
 _STREAMED = harness.Simulated("streamed", 1, f"--step-ms {_STEP_MS} --sequence-ms 0", context=1_000_000)
 
@@ -89,14 +93,20 @@ async def _pile_up(session: aiohttp.ClientSession, server: harness.Slotbook) -> 
 
 
 async def _run(server: harness.Slotbook, word: str) -> None:
-    headers = {"authorization": f"Bearer {server.key}", "content-type": "application/json"}
-    async with aiohttp.ClientSession(server.url, headers=headers, connector=aiohttp.TCPConnector(limit=0)) as session:
-        chosen = [case for case in chain(cases.large_requests(), cases.large_answers()) if word in case.name]
+    def session(key: str) -> aiohttp.ClientSession:
+        headers = {"authorization": key, "content-type": "application/json"}
+        return aiohttp.ClientSession(server.url, headers=headers, connector=aiohttp.TCPConnector(limit=0))
+
+    of_tenants = [*cases.large_requests(), *cases.large_answers()]
+    of_operators = [Case(f"GET {route}", route) for route in large_ledger.routes(utc_now())]
+    async with session(f"Bearer {server.key}") as tenant, session(server.operator.headers["authorization"]) as operator:
         with _other_tenants_stream(server) as times_s:
-            rows = [await _measure(session, case, times_s) for case in (None, *chosen)]
+            rows = [await _measure(tenant, None, times_s)]
+            for client, all_cases in ((tenant, of_tenants), (operator, of_operators)):
+                rows += [await _measure(client, case, times_s) for case in all_cases if word in case.name]
         print_table(["request", "sent, MiB", "answer, MiB", "stall, median ms", "worst ms"], rows)
         if not word:
-            await _pile_up(session, server)
+            await _pile_up(tenant, server)
 
 
 def main(word: str = "") -> None:
@@ -106,12 +116,14 @@ def main(word: str = "") -> None:
         {"name": name, "task": task, "providers": [{"url": f"http://127.0.0.1:{port}/{name}"}]}
         for name, task in tasks.items()
     ]
-    with (
-        harness.serving([sys.executable, "-m", "loadtest.stalls.provider", str(port)], port, "/quick/models"),
-        harness.slotbook({"models": [_STREAMED.config(), *models]}) as server,
-    ):
-        server.wait_for_profiles()
-        asyncio.run(_run(server, word))
+    with tempfile.TemporaryDirectory() as state:
+        large_ledger.fill(Paths.find(Path(state)), utc_now(), _STREAMED.name)
+        with (
+            harness.serving([sys.executable, "-m", "loadtest.stalls.provider", str(port)], port, "/quick/models"),
+            harness.slotbook({"models": [_STREAMED.config(), *models]}, state=Path(state)) as server,
+        ):
+            server.wait_for_profiles()
+            asyncio.run(_run(server, word))
 
 
 if __name__ == "__main__":

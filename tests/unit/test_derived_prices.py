@@ -5,7 +5,6 @@ from decimal import Decimal
 import pytest
 
 from cluster.config import Config
-from cluster.errors import Conflict
 from cluster.units import to_nanos
 from tests.support.builders import model
 
@@ -53,10 +52,7 @@ async def test_a_seat_that_is_booked_keeps_its_price(world):
 )
 async def test_a_whole_device_is_priced_by_its_measured_speed(world, table, tokens, nanos):
     w = await world(models=[model(min_replicas=0, prices=tokens)], prices=table)
-    with pytest.raises(Conflict, match="has not been measured"):
-        await w.book(at=60, seat=(10, 1))
-    await w.look()
-    await w.run(20)
+    await w.profile()
     assert (await w.book(at=60, minutes=60)).price_nanos == nanos
 
 

@@ -12,9 +12,9 @@ from cluster.ledger import totals
 from cluster.ledger.callers import sha256
 from cluster.ledger.desks import tenants
 from cluster.ledger.stores import Folder
+from loadtest.stalls import large_ledger
 from serve_app.app import App
 from serve_app.gateway import Gateway
-from tests.support import large_ledger
 from tests.support.builders import NOW, run
 from tests.support.waiting import eventually
 from tests.support.world import ASK, MINUTE

@@ -1,17 +1,20 @@
 """A ledger from which the control routes return their largest bodies."""
 
-from datetime import timedelta
+from collections.abc import Iterable
+from datetime import datetime, timedelta
+from typing import Any
 
 from cluster.ledger import records
 from cluster.ledger.callers import sha256
 from cluster.ledger.log import Log
 from cluster.ledger.stores import Folder
+from cluster.paths import Paths
 
 TENANT, FEED = "large", "large"
 _DAYS = 199
 
 
-def routes(now):
+def routes(now: datetime) -> list[str]:
     """For an operator's key. The feed needs none."""
     reports = [
         f"usage?tenant={TENANT}&group_by=tenant,day,key,model,tier",
@@ -24,7 +27,7 @@ def routes(now):
     return ["/openapi.json", *(f"/api/v1/{path}" for path in paths)]
 
 
-def fill(paths, now, model="m", share=1):
+def fill(paths: Paths, now: datetime, model: str = "m", share: float = 1) -> None:
     """Writes the log before Slotbook starts: 5,000 tenants, 10,000 keys, and reports of nearly 100,000 rows.
 
     All but 500 of the keys are revoked. With a `share` below 1 there is that much of each.
@@ -32,7 +35,7 @@ def fill(paths, now, model="m", share=1):
     tenants, key_count, devices, bookings = (round(share * most) for most in (5000, 10_000, 500, 1000))
     log, began = Log(Folder(paths.ledger)), now - timedelta(days=_DAYS)
 
-    def write(at, events):
+    def write(at: datetime, events: Iterable[records.Event]) -> None:
         log.append([records.Change(at=at, actor="operator", events=tuple(events))])
 
     write(
@@ -43,14 +46,26 @@ def fill(paths, now, model="m", share=1):
     write(began, (records.KeyCreated(key=key, tenant=TENANT, sha256=sha256(key), name="n" * 64) for key in keys))
     write(began, (records.KeyRevoked(key=key) for key in keys[devices:]))
     write(began, [records.FeedSet(tenant=TENANT, sha256=sha256(FEED))])
-    used = {"input_tokens": 20_000, "output_tokens": 500, "nanos": 12_345_678, "busy_ms": 5000, "outcome": "completed"}
+    used: Any = {
+        "input_tokens": 20_000,
+        "output_tokens": 500,
+        "nanos": 12_345_678,
+        "busy_ms": 5000,
+        "outcome": "completed",
+    }
     for day in range(_DAYS):
-        of_day = {"id": "run", "at": began + timedelta(days=day), "tenant": TENANT, "model": model, "tier": "spot"}
+        of_day: Any = {"id": "run", "at": began + timedelta(days=day), "tenant": TENANT, "model": model, "tier": "spot"}
         runs = tuple(records.Run(**of_day, **used, key=keys[n], replica=f"{model}@d{n}") for n in range(devices))
         write(of_day["at"], [records.UsageShipped(journal=str(day), first=0, runs=runs)])
     for n in range(bookings):
         start, booking = now + timedelta(days=30 + n // devices), f"bk_{n}"
-        terms = {"tenant": TENANT, "kind": "gpu", "model": model, "devices": (f"d{n % devices}",), "hour_nanos": 10**9}
+        terms: Any = {
+            "tenant": TENANT,
+            "kind": "gpu",
+            "model": model,
+            "devices": (f"d{n % devices}",),
+            "hour_nanos": 10**9,
+        }
         made = records.BookingMade(booking=booking, start=start, end=start + timedelta(hours=1), **terms)
         ended = records.BookingEnded(booking=booking, state="cancelled", end=start, nanos=0)
         write(now, [made, ended] if n < bookings // 5 else [made])
