@@ -1,4 +1,4 @@
-"""Python's garbage collector, in the processes that hold the whole cluster's state."""
+"""Python's garbage collector, in the processes where its pauses would be felt."""
 
 import gc
 
@@ -8,3 +8,9 @@ _NEW_OBJECTS = 200_000
 def collect_rarely() -> None:
     """A step makes many objects that die with the next. By default they set off a look at every booking each time."""
     gc.set_threshold(_NEW_OBJECTS)
+
+
+def spare_what_is_loaded() -> None:
+    """Keeps the modules and the application out of every later collection, which would stall streams to scan them."""
+    gc.collect()
+    gc.freeze()

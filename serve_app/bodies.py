@@ -95,10 +95,12 @@ class Body:
         size, self._reserved = self._reserved, 0
         task.add_done_callback(lambda _: self._bodies.release(self._tenant, size))
 
-    async def parse(self, parser: Callable[[bytes], Parsed]) -> Parsed:
-        """The parser must return bytes in place of large values, or receiving them would cost as much as parsing."""
+    async def read(self) -> bytes:
         self._grow_to(min(self._declared_size, self._limits.max_body))
-        content = await read_body(self._receive, self._limits.max_body, self._grow_to)
+        return await read_body(self._receive, self._limits.max_body, self._grow_to)
+
+    async def parse(self, parser: Callable[[bytes], Parsed], content: bytes) -> Parsed:
+        """The parser must return bytes in place of large values, or receiving them would cost as much as parsing."""
         return await self._bodies.parse(self._tenant, parser, content)
 
     def _grow_to(self, size: int) -> None:

@@ -11,7 +11,7 @@ import ray
 from filelock import AsyncFileLock
 from ray import serve
 
-from cluster import actors, logs, serving
+from cluster import actors, collector, logs, serving
 from cluster.config import Config
 from cluster.errors import SlotbookError, Unavailable
 from cluster.ledger.stores import open_run_store
@@ -51,7 +51,9 @@ class _Ingress:
         logs.write_to(home.paths, "gateway")  # only now, since two processes cannot rotate one file
         listener = _peer_listener(self._config.cluster.peer_port) if self._has_peers else None
         self._gateway = Gateway(ledger, home.paths, home.node, listener)
-        return App(self._gateway, actors.Nodes(), open_run_store(self._config.ledger, home.paths.runs))
+        app = App(self._gateway, actors.Nodes(), open_run_store(self._config.ledger, home.paths.runs))
+        collector.spare_what_is_loaded()
+        return app
 
     async def check_health(self) -> None:
         """Fails to have Serve stop this gateway and no other. Serve acts on three failures in a row."""

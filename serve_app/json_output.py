@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Iterable
+from typing import Any, Self
 
 import orjson
 from starlette.types import Send
@@ -9,12 +10,16 @@ from starlette.types import Send
 from cluster.units import MIB
 
 _WRITE_BYTES = MIB // 4
-_GAP = b"\0"
-"""It marks where an `EncodedList` belongs. JSON never holds this byte."""
+_GAP = orjson.Fragment(b"\0")
+"""It marks where an encoded part belongs. JSON never holds this byte."""
 
 
 class EncodedList(list[bytes]):
-    """A JSON array whose items are already encoded."""
+    """A JSON array that was encoded as it grew. Each entry holds one or more of its items."""
+
+    @classmethod
+    def of(cls, items: list[Any]) -> Self:
+        return cls([orjson.dumps(items)[1:-1]] if items else [])
 
 
 def encode(value: object) -> bytes:
@@ -28,24 +33,25 @@ def dump(value: object) -> bytes:
 
 
 def dump_in_parts(value: object) -> list[bytes]:
-    """Gives the same bytes as `dump`, without copying the items of an `EncodedList`."""
-    lists: list[EncodedList] = []
+    """Gives the same bytes as `dump`, without copying what was already encoded."""
+    fillings: list[list[bytes]] = []
 
-    def encoded(part: bytes | EncodedList) -> orjson.Fragment:
-        if isinstance(part, bytes):
-            return orjson.Fragment(part)
-        if not isinstance(part, EncodedList):
+    def leave_gap(encoded: object) -> orjson.Fragment:
+        if isinstance(encoded, bytes):
+            fillings.append([encoded])
+        elif isinstance(encoded, EncodedList):
+            separated = [b","] * (2 * len(encoded) - 1)
+            separated[::2] = encoded
+            fillings.append([b"[", *separated, b"]"])
+        else:
             raise TypeError
-        lists.append(part)
-        return orjson.Fragment(b"[%b]" % _GAP)
+        return _GAP
 
-    outline = orjson.dumps(value, encoded, orjson.OPT_PASSTHROUGH_SUBCLASS | orjson.OPT_UTC_Z)
-    first, *rest = outline.split(_GAP, len(lists))
+    first, *rest = orjson.dumps(value, leave_gap, orjson.OPT_PASSTHROUGH_SUBCLASS | orjson.OPT_UTC_Z).split(b"\0")
     parts = [first]
-    for items, after in zip(lists, rest, strict=True):
-        separated = [b","] * (2 * len(items) - 1)
-        separated[::2] = items
-        parts += [*separated, after]
+    for filling, after in zip(fillings, rest, strict=True):
+        parts += filling
+        parts.append(after)
     return parts
 
 

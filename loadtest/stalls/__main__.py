@@ -1,6 +1,7 @@
-"""python -m loadtest.stalls [WORD]: every case, or those with the word in their name."""
+"""python -m loadtest.stalls [PATTERN]: every case, or those whose names match."""
 
 import asyncio
+import re
 import sys
 import tempfile
 import threading
@@ -92,7 +93,7 @@ async def _pile_up(session: aiohttp.ClientSession, server: harness.Slotbook) -> 
         task.cancel()
 
 
-async def _run(server: harness.Slotbook, word: str) -> None:
+async def _run(server: harness.Slotbook, pattern: str) -> None:
     def session(key: str) -> aiohttp.ClientSession:
         headers = {"authorization": key, "content-type": "application/json"}
         return aiohttp.ClientSession(server.url, headers=headers, connector=aiohttp.TCPConnector(limit=0))
@@ -103,13 +104,13 @@ async def _run(server: harness.Slotbook, word: str) -> None:
         with _other_tenants_stream(server) as times_s:
             rows = [await _measure(tenant, None, times_s)]
             for client, all_cases in ((tenant, of_tenants), (operator, of_operators)):
-                rows += [await _measure(client, case, times_s) for case in all_cases if word in case.name]
+                rows += [await _measure(client, case, times_s) for case in all_cases if re.search(pattern, case.name)]
         print_table(["request", "sent, MiB", "answer, MiB", "stall, median ms", "worst ms"], rows)
-        if not word:
+        if not pattern:
             await _pile_up(tenant, server)
 
 
-def main(word: str = "") -> None:
+def main(pattern: str = "") -> None:
     port = harness.free_port()
     tasks = dict.fromkeys(("quick", "logprobs", "echo", "silent"), "generate") | {"floats": "embed", "base64": "embed"}
     models = [
@@ -123,7 +124,7 @@ def main(word: str = "") -> None:
             harness.slotbook({"models": [_STREAMED.config(), *models]}, state=Path(state)) as server,
         ):
             server.wait_for_profiles()
-            asyncio.run(_run(server, word))
+            asyncio.run(_run(server, pattern))
 
 
 if __name__ == "__main__":

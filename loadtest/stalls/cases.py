@@ -54,7 +54,7 @@ def large_answers() -> Iterator[Case]:
     ):
         yield Case(name, path, orjson.dumps(asked | fields))
     prompt = [1] * provider.ECHOED_TOKENS
-    yield _post("Completion: 200,000 echoed", "/v1/completions", model="echo", prompt=prompt, echo=True, logprobs=20)
+    yield _post("Completion: 50,000 echoed", "/v1/completions", model="echo", prompt=prompt, echo=True, logprobs=20)
 
 
 def waiting_request() -> Case:

@@ -14,7 +14,7 @@ from cluster.units import GIB
 
 INPUTS, DIMENSIONS = 2048, 4096
 TOKENS, TOP_LOGPROBS = 32_000, 20
-ECHOED_TOKENS = 9500
+ECHOED_TOKENS = 2375
 
 
 def _chunk(choice: Json) -> bytes:

@@ -25,6 +25,7 @@ _LLAMACPP_CLIENT_ERROR = re.compile(
 )
 _GIVEN_UP = ("abort", "error", "insufficient_system_resource")
 """The finish reasons with which servers report that they dropped a request."""
+_BYTES_PER_TURN = 64 * 1024
 _USAGE_WITHIN_S = 3
 _CLOSE_WITHIN_S = 0.05
 """A stream that ends this soon after [DONE] leaves a connection that can be used again."""
@@ -50,12 +51,21 @@ class Events:
 
     def __init__(self, answer: aiohttp.ClientResponse) -> None:
         self._content = answer.content
+        self._backlog = b""
         self._unfinished = bytearray()
         self._is_done = False
         self._last_by: float | None = None
 
     async def receive(self, *, is_finished: bool) -> bytes:
-        """Returns the next bytes, or none at the end. Once every choice has finished, a failure is only the end."""
+        """Returns the next bytes, or none at the end. A backlog comes in parts, with other requests' turns between."""
+        if self._backlog:
+            await asyncio.sleep(0)
+        data = self._backlog or await self._next(is_finished=is_finished)
+        self._backlog = data[_BYTES_PER_TURN:]
+        return data[:_BYTES_PER_TURN]
+
+    async def _next(self, *, is_finished: bool) -> bytes:
+        """Once every choice has finished, a failure is only the end."""
         if not (is_finished or self._is_done):
             return await _read(self._content)
         now = asyncio.get_running_loop().time()
@@ -67,6 +77,8 @@ class Events:
         return b""
 
     def parse(self, data: bytes) -> list[Json]:
+        if self._is_done:
+            return []
         *lines, rest = data.split(b"\n")
         if lines and self._unfinished:
             lines[0], self._unfinished = bytes(self._unfinished + lines[0]), bytearray()

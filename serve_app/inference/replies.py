@@ -8,7 +8,7 @@ from cluster.chunks import DONE, Assembly, Json, event
 from cluster.errors import Refusal
 from serve_app.errors import error_body
 from serve_app.inference.exchange import Headers
-from serve_app.json_output import EncodedList, dump_in_parts, encode, send_body
+from serve_app.json_output import EncodedList, dump_in_parts, send_body
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -94,7 +94,7 @@ class WholeReply:
             # Log probabilities are a hundred times the text, so they are encoded as they come and not at the end.
             for logprobs in filter(None, (choice.get("logprobs") for choice in chunk["choices"])):
                 for name in [name for name, steps in logprobs.items() if isinstance(steps, list)]:
-                    logprobs[name] = EncodedList(map(encode, logprobs[name]))
+                    logprobs[name] = EncodedList.of(logprobs[name])
             self._assembly.add(chunk)
 
     def forget(self) -> bool:

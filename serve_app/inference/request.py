@@ -33,7 +33,7 @@ _TEMPLATE_TOKENS = 512
 """Held from a balance for what a chat template adds to the prompt."""
 _MOST_TEMPLATE_TOKENS, _MOST_MEDIUM_TOKENS = 4096, 65_536
 """The most that a replica is believed to add to a prompt, and to make of one image, sound or video."""
-_MOST_ECHOED_LOGPROBS = 200_000
+_MOST_ECHOED_LOGPROBS = 50_000
 """A prompt's log probabilities all come in one event, which is parsed at once."""
 _OPENING_BYTES = 256
 

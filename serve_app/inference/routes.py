@@ -73,9 +73,10 @@ async def create(
 ) -> None:
     exchange: Exchange
     if (endpoint := ENDPOINTS[path]) == "embeddings":
-        exchange = Embedding(await body.parse(parse_embedding), send)
+        exchange = Embedding(await body.parse(parse_embedding, await body.read()), send)
     else:
-        request = await body.parse(partial(parse_request, endpoint, media_hosts=gateway.snapshot.limits.media_hosts))
+        parser = partial(parse_request, endpoint, media_hosts=gateway.snapshot.limits.media_hosts)
+        request = await body.parse(parser, await body.read())
         reply = StreamedReply(send, wants_usage=request.wants_usage) if request.stream else WholeReply(send)
         exchange = Generation(request, gateway.cache_salt(caller), reply)
     await serve(gateway, caller, exchange, options, receive)

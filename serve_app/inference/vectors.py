@@ -9,7 +9,7 @@ import orjson
 from cluster.chunks import Json
 from cluster.errors import Invalid
 from serve_app.inference.relay import LONGEST_EVENT_BYTES
-from serve_app.json_output import EncodedList, encode
+from serve_app.json_output import encode
 
 _VECTOR = re.compile(rb'"embedding"\s*:\s*(\[[^\]]*+\]|"[^"]*+")')
 
@@ -36,16 +36,14 @@ class Vectors:
         if len(self._vectors) > self._count or len(self._outline) + len(self._unread) > LONGEST_EVENT_BYTES:
             raise ValueError("The answer is too long.")
 
-    def finish(self) -> tuple[EncodedList, Json]:
+    def finish(self) -> tuple[list[Json], Json]:
         """Returns the items of the answer's `data`, in the order of the inputs, and its usage."""
         outline = orjson.loads(self._outline + self._unread)
         numbers = {item.get("index", at): item["embedding"] for at, item in enumerate(outline["data"])}
         if numbers.keys() != set(range(self._count)):
             raise ValueError("The answer has not one vector for each input.")
-        items = EncodedList()
-        for index in range(self._count):
-            vector, self._vectors[numbers[index]] = self._vectors[numbers[index]], b""
-            items.append(b'{"object":"embedding","index":%d,"embedding":%b}' % (index, vector))
+        vectors = (self._vectors[numbers[index]] for index in range(self._count))
+        items = [{"object": "embedding", "index": index, "embedding": vector} for index, vector in enumerate(vectors)]
         return items, outline.get("usage") or {}
 
     def _checked(self, vector: str | list[float]) -> bytes:

@@ -17,7 +17,7 @@ from serve_app.inference.request import Request
 from serve_app.inference.run import Run
 from serve_app.json_output import dump_in_parts
 from serve_app.responses.kept import KeptRuns, Name
-from serve_app.responses.output import Output
+from serve_app.responses.output import Output, sse
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +37,9 @@ class BackgroundRun:
     def __init__(self, gateway: Gateway, caller: Caller, request: Request, options: Options, output: Output) -> None:
         self.headers: Headers = []
         self.has_delivered = False
-        self.listener: asyncio.Queue[list[Json] | None] | None = None
+        self.listener: asyncio.Queue[list[bytes] | None] | None = None
+        """It gets the stream's bytes, since events that nobody reads would be a burden on the garbage collector."""
+        self.has_told_the_end = False
         self.accepted: asyncio.Future[Refusal | None] = asyncio.get_running_loop().create_future()
         """Done once it is stored and has its place, or else with the reason why not."""
         self._output = output
@@ -121,6 +123,7 @@ class BackgroundRun:
         try:
             if await asyncio.to_thread(kept.publish, name, result) == result:
                 self._tell(self._closing)
+                self.has_told_the_end = bool(self._closing)
                 self.has_delivered = bool(self._output.response["output"])  # what can be read is paid for
                 return digest.hexdigest()
         except OSError as error:
@@ -130,4 +133,4 @@ class BackgroundRun:
 
     def _tell(self, events: list[Json] | None) -> None:
         if self.listener and events != []:
-            self.listener.put_nowait(events)
+            self.listener.put_nowait(events and sse(events))

@@ -5,7 +5,7 @@ from io import StringIO
 from typing import ClassVar, Literal
 
 from cluster.chunks import Json
-from serve_app.json_output import EncodedList, encode
+from serve_app.json_output import EncodedList
 
 
 class Item(ABC):
@@ -100,7 +100,7 @@ class Text(Prose):
             _token(token) | {"top_logprobs": [*map(_token, token.get("top_logprobs") or ())]} for token in logprobs
         ]
         event = super().write(piece, logprobs)
-        self._logprobs += map(encode, tokens)
+        self._logprobs += EncodedList.of(tokens)
         return event | {"logprobs": tokens}
 
     def _whole(self) -> Json:

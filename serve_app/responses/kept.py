@@ -106,7 +106,7 @@ class KeptRuns:
                 yield Name(*parts[:2]), size
 
     def _create(self, file: str, content: bytes) -> None:
-        self._store.create(file, b"%b\n%b" % (hashlib.sha256(content).hexdigest().encode(), content))
+        self._store.create(file, b"\n".join([hashlib.sha256(content).hexdigest().encode(), content]))
 
     def _read(self, file: str) -> bytes | None:
         if (stored := self._store.read(file)) is None:

@@ -14,8 +14,13 @@ _CUT_SHORT = {"length": "max_output_tokens", "content_filter": "content_filter"}
 _ERROR_CODES: dict[type[Refusal], str] = {Invalid: "invalid_prompt", Busy: "rate_limit_exceeded"}
 
 
-def sse(event: Json) -> list[bytes]:
-    return [b"event: %b\ndata: " % event["type"].encode(), *dump_in_parts(event), b"\n\n"]
+def sse(events: list[Json]) -> list[bytes]:
+    """Encodes them as server-sent events, in parts."""
+    parts: list[bytes] = []
+    for event in events:
+        first, *rest = dump_in_parts(event)
+        parts += [b"event: %b\ndata: %b" % (event["type"].encode(), first), *rest, b"\n\n"]
+    return parts
 
 
 def failure(refusal: Refusal) -> Json:

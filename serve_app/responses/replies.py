@@ -1,7 +1,6 @@
 """A Response for a client that waits for it: event by event, or all at once."""
 
 import time
-from itertools import chain
 
 from starlette.types import Send
 
@@ -14,7 +13,7 @@ from serve_app.responses.output import Output, sse
 
 
 async def send_events(send: Send, events: list[Json], *, more: bool) -> None:
-    await send_body(send, chain.from_iterable(map(sse, events)), more=more)
+    await send_body(send, sse(events), more=more)
 
 
 class StreamedResponse:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Annotated, NamedTuple
+from typing import Annotated
 
 from fastapi import APIRouter, Depends, Request, Response
 from starlette.types import Receive, Send
@@ -23,12 +23,12 @@ from serve_app.inference.options import Options
 from serve_app.inference.replies import begin_stream, send_comment, send_json
 from serve_app.inference.request import Request as ChatRequest
 from serve_app.inference.request import request_of
-from serve_app.json_output import encode
+from serve_app.json_output import encode, send_body
 from serve_app.responses.background import Background
 from serve_app.responses.background_run import BackgroundRun
 from serve_app.responses.kept import Name, new_response_id
 from serve_app.responses.output import Output
-from serve_app.responses.replies import StreamedResponse, WholeResponse, send_events
+from serve_app.responses.replies import StreamedResponse, WholeResponse
 from serve_app.responses.translation import translate
 
 PATH = "/v1/responses"
@@ -38,21 +38,12 @@ _OWN_NAMES = {"messages": "input", "max_tokens": "max_output_tokens", "verbosity
 router = APIRouter(tags=["responses"])
 
 
-class _Parsed(NamedTuple):
-    """What a worker process makes of the body. Every large part is JSON bytes."""
-
-    request: ChatRequest
-    echo: Json
-    stored: bytes | None
-    """The body as it came, for a background run."""
-
-
-def _parse(content: bytes, media_hosts: Collection[str]) -> _Parsed:
+def _parse(content: bytes, media_hosts: Collection[str]) -> tuple[ChatRequest, Json]:
+    """Returns the chat request and the settings to echo, with every large part as JSON bytes."""
     asked = translate(content)
     echo = {name: value if isinstance(value, bool) else encode(value) for name, value in asked.echo.items()}
     with _in_own_names():
-        request = request_of("chat/completions", asked.chat | {"stream": asked.stream}, media_hosts)
-    return _Parsed(request, echo, content if asked.background else None)
+        return request_of("chat/completions", asked.chat | {"stream": asked.stream}, media_hosts), echo
 
 
 @contextmanager
@@ -92,27 +83,27 @@ async def create_response(
     try:
         async with asyncio.timeout(gateway.snapshot.limits.run_timeout.total_seconds()):
             await begin_stream(send, run.run.limit_headers)
-            return await _follow(run.listener, receive, send)
+            return await _follow(run, run.listener, receive, send)
     except TimeoutError:  # it is not reading
         return None
     finally:
         run.listener = None
 
 
-async def _follow(listener: asyncio.Queue[list[Json] | None], receive: Receive, send: Send) -> None:
+async def _follow(
+    run: BackgroundRun, listener: asyncio.Queue[list[bytes] | None], receive: Receive, send: Send
+) -> None:
     """The run goes on if the client leaves."""
     leaving = asyncio.ensure_future(receive())
     leaving.add_done_callback(lambda _: listener.put_nowait(None))
-    last = ""
     try:
-        while (events := await listener.get()) is not None:
-            await (send_events(send, events, more=True) if events else send_comment(send))
-            last = events[-1]["type"] if events else last
+        while (parts := await listener.get()) is not None:
+            await (send_body(send, parts, more=True) if parts else send_comment(send))
+            await asyncio.sleep(0)  # Neither call above yields while there is a backlog.
     finally:
         leaving.cancel()
-    has_ended = last in ("response.completed", "response.incomplete", "error")
     stopped = Abandoned("cancelled", "The run was cancelled, or its result could not be stored.")
-    await send({"type": "http.response.body", "body": b"" if has_ended else event(error_body(stopped))})
+    await send({"type": "http.response.body", "body": b"" if run.has_told_the_end else event(error_body(stopped))})
 
 
 async def _background(request: Request) -> Background:

@@ -44,7 +44,7 @@ def test_so_is_deep_nesting():
 
 @given(VALUES, st.lists(VALUES))
 def test_parts_that_were_encoded_beforehand_give_the_same_json(one, several):
-    listed = EncodedList(map(encode, several))
+    listed = EncodedList([*EncodedList.of(several[:2]), *EncodedList.of(several[2:])])
     assert json.loads(dump([listed, encode(one), one, {"a": listed}])) == [several, one, one, {"a": several}]
 
 

@@ -65,7 +65,7 @@ class Server:
         check(self.events)
         if not asked.stream:
             return httpx2.Response(200, json=self.response)
-        content = b"".join(part for event in self.events for part in sse(event))
+        content = b"".join(sse(self.events))
         return httpx2.Response(200, content=content, headers={"content-type": "text/event-stream"})
 
 
