@@ -133,4 +133,4 @@ class BackgroundRun:
 
     def _tell(self, events: list[Json] | None) -> None:
         if self.listener and events != []:
-            self.listener.put_nowait(events and sse(events))
+            self.listener.put_nowait(None if events is None else sse(events))

@@ -64,18 +64,20 @@ async def create_response(
     receive: Receive,
     send: Send,
 ) -> None:
-    request, echo, stored = await body.parse(partial(_parse, media_hosts=gateway.snapshot.limits.media_hosts))
+    content = await body.read()
+    request, echo = await body.parse(partial(_parse, media_hosts=gateway.snapshot.limits.media_hosts), content)
     response_id = new_response_id(now := int(gateway.clock().timestamp()), caller, gateway.id)
     output = Output(response_id, now, echo)
     with _in_own_names():
-        if stored is None:
+        if not echo["background"]:
+            del content  # Only a background run stores it, and this one may wait for minutes.
             reply = StreamedResponse(send, output) if request.stream else WholeResponse(send, output)
             generation = Generation(request, gateway.cache_salt(caller), reply)
             return await inference.serve(gateway, caller, generation, options, receive)
         name = Name.of(response_id, await inference.require_tenant(caller))
         run = BackgroundRun(gateway, caller, request, replace(options, run_id=name.id, in_background=True), output)
         run.listener, queued = asyncio.Queue() if request.stream else None, output.response
-        body.count_until(background.start(name, run, stored))
+        body.count_until(background.start(name, run, content))
         if refusal := await asyncio.shield(run.accepted):
             raise refusal
     if not run.listener:
@@ -83,17 +85,17 @@ async def create_response(
     try:
         async with asyncio.timeout(gateway.snapshot.limits.run_timeout.total_seconds()):
             await begin_stream(send, run.run.limit_headers)
-            return await _follow(run, run.listener, receive, send)
+            return await _follow(run, receive, send)
     except TimeoutError:  # it is not reading
         return None
     finally:
         run.listener = None
 
 
-async def _follow(
-    run: BackgroundRun, listener: asyncio.Queue[list[bytes] | None], receive: Receive, send: Send
-) -> None:
+async def _follow(run: BackgroundRun, receive: Receive, send: Send) -> None:
     """The run goes on if the client leaves."""
+    listener = run.listener
+    assert listener is not None
     leaving = asyncio.ensure_future(receive())
     leaving.add_done_callback(lambda _: listener.put_nowait(None))
     try:
