@@ -38,7 +38,9 @@ def verify(config_file: Path | None, state: Path | None) -> None:
     store = require_ledger(find(config_file, paths), paths)
     for damage in (journals := list(journal_file.damage_in(paths))):
         note(damage)
+    known = _last_known(store, paths)
     whole = Reader(store, Projection())
+    whole.catch_up(known)
     ended = whole.projection.booking_ids(live=False)
     if wrong := violations(whole.books, filter(None, map(whole.booking, ended))):
         raise SlotbookError(f"The ledger is not sound: {'; '.join(wrong[:10])}.")
@@ -96,7 +98,7 @@ def repair(config_file: Path | None, state: Path | None, *, dry_run: bool) -> No
 
 def _last_known(store: Store, paths: Paths) -> int:
     """The number of the last record that is known to have been acknowledged."""
-    return max(Log(store).last_acknowledged().number, Projection(paths.projection, read_only=True).position.number)
+    return max(Log(store).last_acknowledged().number, Projection(paths.projection, read_only=True).last_known)
 
 
 def _require_true_checkpoint(whole: Reader, paths: Paths) -> None:

@@ -22,9 +22,7 @@ def require_no_loss(paths: Paths, config: LedgerConfig) -> None:
         return
     new = open_store(config, paths.ledger)
     # The bucket that was left may be out of reach; the projection knows how long its log was.
-    known = (
-        Projection(paths.projection, read_only=True).position.number if earlier.url else length(Folder(paths.ledger))
-    )
+    known = Projection(paths.projection, read_only=True).last_known if earlier.url else length(Folder(paths.ledger))
     if length(new) < max(known, bool(earlier.url)):
         raise SlotbookError(
             f"This state directory's ledger is in {earlier.url or paths.ledger}, and the configuration names {new}, "

@@ -21,6 +21,7 @@ from cluster.ledger import history, records, sums, trail
 from cluster.ledger.books import Books
 from cluster.ledger.decisions import late_misses
 from cluster.ledger.log import Position
+from cluster.ledger.old_projection import OldProjection
 from cluster.ledger.tables import Table
 
 logger = logging.getLogger(__name__)
@@ -57,6 +58,8 @@ class Projection:
         """Without a folder it is in memory; with `read_only`, in memory from a copy of the folder's."""
         self.source = folder
         self._folder = None if read_only else folder
+        others = set(folder.glob("projection-*.sqlite")) - {folder / _FILE} if folder else ()
+        self.old = OldProjection.among(others)
         try:
             self._open()
             if read_only and folder:
@@ -67,6 +70,11 @@ class Projection:
             self.position = Position(*self.db.execute("SELECT number, checksum FROM position").fetchone() or ())
         except (sqlite3.Error, OSError):
             self.reset()
+
+    @property
+    def last_known(self) -> int:
+        """The number of the last record that it has seen, in this release or another."""
+        return max(self.position.number, self.old.position.number if self.old else 0)
 
     @property
     def is_on_disk(self) -> bool:

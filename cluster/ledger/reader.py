@@ -19,10 +19,11 @@ class Reader:
         self.log = Log(store)
         self.projection = projection
         acknowledged = self.log.last_acknowledged().number
-        # This comes before any reset, since the projection may be all that is left of a damaged record.
-        self.log.require_whole(projection.position.number)
         books = projection.restore() if self.log.resume(projection.position) else None
         if books is None:
+            # This comes before the reset, since the projection may be all that is left of a damaged record.
+            for _ in self.log.check(1, projection.last_known):
+                pass
             if projection.position.number:
                 logger.warning("The projection does not match the log, so it is made again from the first record.")
             self.log = Log(store)

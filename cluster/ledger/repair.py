@@ -14,6 +14,7 @@ from cluster.ledger import salvage
 from cluster.ledger.books import Books
 from cluster.ledger.invariants import violations
 from cluster.ledger.log import DamagedLog, Log, Position, previous_of, replace_record, wrap
+from cluster.ledger.old_projection import OldProjection
 from cluster.ledger.projection import Projection
 from cluster.ledger.records import Change, Record
 from cluster.ledger.stores import Store, name_of
@@ -31,7 +32,6 @@ class Repair:
     def __init__(self, store: Store, saved: Projection) -> None:
         self.report: list[str] = []
         self._store, self._log, self._books = store, Log(store), Books()
-        self._saved = saved if self._is_of_this_log(saved) else Projection()
         self._acknowledged = self._log.last_acknowledged()
         self._position = Position()
         self._new: dict[int, bytes] = {}
@@ -40,6 +40,10 @@ class Repair:
         self._lost_after: datetime | None = None
         self._has_lost = False
         self._last_present = max((number for number, _ in store.stamps()), default=0)
+        found = saved.old if saved.old and not saved.position.number else saved
+        self._saved: Projection | OldProjection = found
+        if not self._is_of_this_log(found):
+            self._saved = Projection()
         last = max(self._last_present, self._acknowledged.number, self._saved.position.number)
         for number, content in enumerate(self._contents(last), 1):
             self._take(number, content)
@@ -47,7 +51,7 @@ class Repair:
             if number == self._saved.position.number and self.report:
                 self._report_lost_usage()
         self._report_lost(None)
-        if self._saved is not saved and saved.position.number > self._position.number:
+        if self._saved is not found and found.position.number > self._position.number:
             self.report.append("The projection is of another, longer log. It is set aside.")
         if self.report:
             self.report += [_UNKNOWN] * self._has_lost
@@ -125,8 +129,7 @@ class Repair:
         return previous_of(body) if body else None
 
     def _recover(self, number: int, content: bytes | None) -> list[Change]:
-        readable = list(salvage.readable_changes(content or b""))
-        changes = readable if content and salvage.is_cut_short(content) else []
+        readable, changes = list(salvage.readable_changes(content or b"")), salvage.usable_changes(content)
         if number <= self._saved.position.number:
             changes = changes + [change for change in self._saved.copy_of(number) if change not in changes]
             if changes or content is not None or not self.report:
@@ -173,7 +176,20 @@ class Repair:
             if (nanos := true.amount(tenant, "spot") - self._books.amount(tenant, "spot")) > 0:
                 self.report.append(f"Lost: usage of {tenant} that had been charged {format_nanos(nanos)}.")
 
-    def _is_of_this_log(self, saved: Projection) -> bool:
+    def _remains(self, last: int) -> Iterator[tuple[int, Sequence[Change], bool]]:
+        """Yields each record's number, the changes that are left of it, and whether those are all."""
+        for number, content in zip(range(1, last + 1), self._contents(last), strict=False):
+            body, _ = self._body(number, content)
+            if not body:
+                yield number, salvage.usable_changes(content), False
+            elif (record := self._log.parse(number, body)).number == number:
+                yield number, record.changes, True
+            else:
+                yield number, (), False
+
+    def _is_of_this_log(self, saved: Projection | OldProjection) -> bool:
+        if isinstance(saved, OldProjection):
+            return saved.match(self._remains(saved.position.number))
         for number, checksum in saved.copied():
             with suppress(DamagedLog):
                 return self._log.unwrap(number, self._store.read(name_of(number)))[1] == checksum

@@ -20,9 +20,11 @@ def whole_body(content: bytes, witnesses: Collection[bytes]) -> bytes | None:
     return body if any(checksum in witness for witness in witnesses) else None
 
 
-def is_cut_short(content: bytes) -> bool:
-    """What is left of such a file is as it was written. In any other, a digit of an amount may have changed."""
-    return not content.rstrip(b"\0").endswith((b"]}\n", b"]}]}"))
+def usable_changes(content: bytes | None) -> list[Change]:
+    """What is left of a file that was cut short is as it was written. In any other, a digit may have changed."""
+    if not content or content.rstrip(b"\0").endswith((b"]}\n", b"]}]}")):
+        return []
+    return list(readable_changes(content))
 
 
 def readable_changes(content: bytes) -> Iterator[Change]:

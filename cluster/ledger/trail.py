@@ -2,7 +2,7 @@
 
 import json
 import sqlite3
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from cluster.ledger import records
@@ -32,13 +32,18 @@ class Entry(NamedTuple):
     fields: Sequence[FieldChange] = ()
 
 
-def add(db: sqlite3.Connection, record: records.Record) -> None:
-    for change in record.changes:
+def entries_of(done: Iterable[records.Change]) -> Iterator[records.Change]:
+    """Yields each event that the trail shows as a change of its own."""
+    for change in done:
         for event in change.events:
             if not isinstance(event, ROUTINE):
-                alone = change.model_copy(update={"events": (event,)})
-                row = alone.model_dump_json(), json.dumps(_follow_values(db, event))
-                db.execute("INSERT INTO trail (change, fields) VALUES (?, ?)", row)
+                yield change.model_copy(update={"events": (event,)})
+
+
+def add(db: sqlite3.Connection, record: records.Record) -> None:
+    for entry in entries_of(record.changes):
+        row = entry.model_dump_json(), json.dumps(_follow_values(db, entry.events[0]))
+        db.execute("INSERT INTO trail (change, fields) VALUES (?, ?)", row)
 
 
 def page(db: sqlite3.Connection, limit: int, before: int | None, after: int | None) -> tuple[list[Entry], bool]:

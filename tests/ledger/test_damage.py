@@ -198,3 +198,15 @@ async def test_a_damaged_journal_shows_in_doctor_and_verify_until_it_is_moved_aw
         assert "failed usage journals" in doctor
         (folder / name).unlink()
     it.ledger("verify")
+
+
+async def test_a_damaged_checkpoint_keeps_its_copies_until_the_log_is_seen_to_be_whole(in_folder):
+    it = await in_folder()
+    await it.world.ledger.add_credit(ASK, "paid", 5)
+    with (db := it.world.ledger._reader.projection.db):
+        db.execute("UPDATE books SET crc32 = 0")
+    it.damage(it.last, HARMS["emptied"])
+    with pytest.raises(DamagedLog):
+        await it.start()
+    it.ledger("repair")
+    assert await it.balance() == 1000 + CREDIT + 5
