@@ -282,6 +282,17 @@ async def test_a_run_that_is_shipped_again_is_counted_once(paths):
     assert reader.books.amount("a", "spot") == 4
 
 
+async def test_the_runs_of_a_tenant_that_a_restored_ledger_lacks_still_count(paths):
+    reader, writer = start(paths)
+    await create(writer, "a")
+    batch = records.UsageShipped(journal="j", first=0, runs=(run("lost"), run("a"), run("lost")))
+    for _ in range(2):
+        await writer.commit("gateway", lambda books, now: usage.ship(books, batch))
+    counted = {name: (row["requests"], row["charged_nanos"]) for (name,), row in totals(reader, "tenant").items()}
+    assert (counted, violations(reader.books)) == ({"a": (1, 100), "lost": (2, 0)}, [])
+    assert replayed(paths.ledger) == ["a", "lost"]
+
+
 def test_a_log_of_format_1_opens_whole():
     """The fixtures are never made again: they are what users have stored."""
     reader = Reader(Folder(FIXTURES / "ledger-format-1"), Projection())

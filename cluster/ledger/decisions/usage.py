@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from cluster.config import ModelConfig
 from cluster.evidence import engine_keys
-from cluster.ledger import records
+from cluster.ledger import records, salvage
 from cluster.ledger.books import Books
 from cluster.ledger.messages import Finding
 from cluster.ledger.records import Event
@@ -20,11 +20,10 @@ _FADING = 0.9
 def ship(books: Books, batch: records.UsageShipped) -> Iterator[Event]:
     """Only the runs that no earlier batch carried."""
     booked = max(books.shipped.get(batch.journal, 0), batch.first)
-    # A journal may be newer than a ledger restored from a backup; a stranger's run could not be replayed.
-    runs = batch.runs[booked - batch.first :]
-    known = tuple(_within_balances(books, (run for run in runs if run.tenant in books.tenants)))
-    if runs:
-        yield records.UsageShipped(journal=batch.journal, first=booked + len(runs) - len(known), runs=known)
+    if runs := batch.runs[booked - batch.first :]:
+        # A journal may be newer than a restored or repaired ledger, and name a tenant that it lacks.
+        yield from salvage.prerequisites(books, batch.model_copy(update={"runs": runs}))
+        yield records.UsageShipped(journal=batch.journal, first=booked, runs=tuple(_within_balances(books, runs)))
 
 
 def _within_balances(books: Books, runs: Iterable[records.Run]) -> Iterator[records.Run]:
