@@ -68,7 +68,11 @@ def run_folder(paths: Paths) -> Iterator[None]:
 def node_name(paths: Paths) -> str:
     """The host's name at the first start. Bookings name devices by it, and a container's name changes."""
     path = paths.state / "node"
-    return path.read_text() if path.exists() else as_node_name(socket.gethostname().split(".")[0])
+    if not path.exists():
+        return as_node_name(socket.gethostname().split(".")[0])
+    if not re.fullmatch(r"[\w.-]+", name := path.read_text("utf-8-sig", "replace").strip()):
+        raise SlotbookError(f"{path} is damaged. Move it elsewhere; the next start takes the name from the ledger.")
+    return name
 
 
 def as_node_name(text: str) -> str:

@@ -1,5 +1,7 @@
 """Which log a state directory goes with, so that a slip in the configuration cannot start an empty one."""
 
+from pydantic import ValidationError
+
 from cluster import files
 from cluster.config import LedgerConfig
 from cluster.errors import SlotbookError
@@ -9,7 +11,13 @@ from cluster.paths import Paths
 
 
 def remembered(paths: Paths) -> LedgerConfig:
-    return LedgerConfig.model_validate_json(paths.bucket.read_bytes()) if paths.bucket.exists() else LedgerConfig()
+    try:
+        return LedgerConfig.model_validate_json(paths.bucket.read_bytes()) if paths.bucket.exists() else LedgerConfig()
+    except ValidationError:
+        raise SlotbookError(
+            f"{paths.bucket}, which says where the ledger is, is damaged. Move it elsewhere, and try again with the "
+            "--config that names the ledger."
+        ) from None
 
 
 def remember(paths: Paths, config: LedgerConfig) -> None:

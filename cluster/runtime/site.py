@@ -1,10 +1,11 @@
 """One device as its node knows it: its gauge, and what about it must outlive any actor."""
 
 import asyncio
+import logging
 from contextlib import suppress
 from dataclasses import dataclass
 
-from pydantic import TypeAdapter
+from pydantic import TypeAdapter, ValidationError
 
 from cluster import files, processes
 from cluster.devices.device import Device, Reading
@@ -13,6 +14,8 @@ from cluster.errors import Conflict
 from cluster.paths import Paths
 from cluster.runtime.memory import Share
 from cluster.units import format_size
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,8 @@ class Quarantine:
 
 
 _QUARANTINE = TypeAdapter(Quarantine)
+_NO_ENGINE = "unknown"
+"""No process has this mark."""
 
 
 class Site:
@@ -36,17 +41,25 @@ class Site:
         return await asyncio.to_thread(self._gauge.read)  # a sick driver can block for seconds
 
     def next_generation(self, after: int) -> int:
-        with suppress(FileNotFoundError):
+        try:
             after = max(after, int(self._generation_file.read_bytes()))
+        except FileNotFoundError:
+            pass
+        except ValueError:  # Only a change of the number matters, so the count can go on from the engine's own.
+            logger.warning("%s is damaged, and is written anew.", self._generation_file)
         with suppress(OSError):  # a full disk must not keep a crashed engine from coming back
             files.replace(self._generation_file, b"%d" % (after + 1))
         return after + 1
 
     @property
     def quarantine(self) -> Quarantine | None:
-        with suppress(FileNotFoundError):
+        try:
             return _QUARANTINE.validate_json(self._quarantine_file.read_bytes())
-        return None
+        except FileNotFoundError:
+            return None
+        except ValidationError:  # The file exists only for a quarantine, so that stands.
+            cause = f"Its cause is unknown, since {self._quarantine_file} is damaged. Check the device, then clear it."
+            return Quarantine(cause, _NO_ENGINE, None)
 
     def put_in_quarantine(self, quarantine: Quarantine) -> None:
         files.replace(self._quarantine_file, _QUARANTINE.dump_json(quarantine))
