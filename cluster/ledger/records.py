@@ -307,6 +307,8 @@ class ModelChanged(Stored):
     config: dict[str, Any] | None = None
     loaded: bool | None = None
     removed: bool = False
+    file_settings: dict[str, Any] | None = None
+    """What the file said, with a hash for whatever may be secret, so that the audit trail has the old values."""
 
 
 class FingerprintRecorded(Stored):

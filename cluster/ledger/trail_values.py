@@ -9,7 +9,7 @@ from cluster.ledger import records
 
 HIDDEN = "hidden"
 IN_FILE = "as in the file"
-"""The earlier value of a model's setting that only the configuration file had, and the log therefore lacks."""
+"""The earlier value of a model's setting, in a record that lacks what the configuration file said."""
 
 _SHOWN_OF_A_MODEL = (
     *("engine", "task", "revision", "quantization", "gpus", "context", "slots"),
@@ -51,8 +51,9 @@ def values_of(event: records.Event) -> Values | None:
         ):
             return Values(event.booking, event.model_dump(mode="json", include={"start", "end", "devices"}))
         case records.ModelChanged():
-            settings = _model_settings(event.config or {}) if event.config or event.removed else {}
-            initial = {name: IN_FILE for name, value in settings.items() if event.in_file and value is not None}
+            settings = model_settings(event.config or {}) if event.config or event.removed else {}
+            unknown = {name: IN_FILE for name, value in settings.items() if event.in_file and value is not None}
+            initial = event.file_settings or unknown
             return Values(f"model {event.model} {event.in_file}", {**settings, "loaded": event.loaded}, initial)
     return None
 
@@ -66,7 +67,7 @@ def changes(earlier: Mapping[str, Any], values: Values) -> list[FieldChange]:
     ]
 
 
-def _model_settings(config: Mapping[str, Any]) -> dict[str, Any]:
+def model_settings(config: Mapping[str, Any]) -> dict[str, Any]:
     settings = {
         name: config.get(name) if name in _SHOWN_OF_A_MODEL or name not in config else {"hash": key_of(config[name])}
         for name in ModelConfig.model_fields

@@ -84,7 +84,8 @@ async def test_an_entry_has_the_old_and_new_values_of_what_it_changed(world):
         return w.ledger.add_model(ASK, other, replace=True)
 
     w.ledger.until_observed = lambda: asyncio.sleep(0)  # no reconciler runs here
-    assert ("prices.input_mtok", "as in the file", "3") in await changed(priced("3", "one"))
+    from_the_file = {("prices.input_mtok", "1", "3"), ("prices.output_mtok", "2", None)}
+    assert from_the_file <= set(await changed(priced("3", "one")))
     assert await changed(priced("4", "two")) == [("engine_env", "hidden", "hidden"), ("prices.input_mtok", "3", "4")]
 
 

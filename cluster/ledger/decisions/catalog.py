@@ -6,6 +6,7 @@ A command holds for as long as the file says of that model what it said then. So
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
+from typing import Any
 
 from cluster.booking.booking import Booking
 from cluster.config import ModelConfig
@@ -14,6 +15,7 @@ from cluster.evidence import key_of
 from cluster.ledger.books import Books
 from cluster.ledger.messages import Route
 from cluster.ledger.records import Event, EvidenceForgotten, ModelChanged
+from cluster.ledger.trail_values import model_settings
 
 
 @dataclass(frozen=True)
@@ -52,13 +54,13 @@ def add(configured: Sequence[ModelConfig], books: Books, model: ModelConfig, *, 
             raise Conflict("model_exists", f"A model named {model.name} exists. Replace it, or choose another name.")
         _require_unbooked(books.live.values(), model.name, "replaced")
     config = model.model_dump(mode="json", exclude_unset=True)
-    return [ModelChanged(model=model.name, in_file=_in_file(configured, model.name), config=config)]
+    return [_in_place_of_file(configured, model.name, config=config)]
 
 
 def remove(configured: Sequence[ModelConfig], books: Books, name: str) -> list[Event]:
     read_catalog(configured, books).find(name)
     _require_unbooked(books.live.values(), name, "removed")
-    return [ModelChanged(model=name, in_file=_in_file(configured, name), removed=True)]
+    return [_in_place_of_file(configured, name, removed=True)]
 
 
 def require_kept(old: Sequence[ModelConfig], new: Sequence[ModelConfig], books: Books) -> None:
@@ -90,9 +92,17 @@ def forget_evidence(books: Books, name: str, routes: Mapping[str, Route]) -> lis
     return [EvidenceForgotten(keys=tuple(sorted(keys)))]
 
 
+def _in_place_of_file(configured: Sequence[ModelConfig], name: str, **change: Any) -> ModelChanged:
+    settings = next(map(model_settings, _written(configured, name)), None)
+    return ModelChanged(model=name, in_file=_in_file(configured, name), file_settings=settings, **change)
+
+
 def _in_file(configured: Sequence[ModelConfig], name: str) -> str | None:
-    written = (model.model_dump(mode="json", exclude_unset=True) for model in configured if model.name == name)
-    return next(map(key_of, written), None)
+    return next(map(key_of, _written(configured, name)), None)
+
+
+def _written(configured: Sequence[ModelConfig], name: str) -> list[dict[str, Any]]:
+    return [model.model_dump(mode="json", exclude_unset=True) for model in configured if model.name == name]
 
 
 def _require_unbooked(bookings: Iterable[Booking], name: str, verb: str) -> None:
