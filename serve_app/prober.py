@@ -28,6 +28,7 @@ class Prober:
         return all(replica.id in self._probed_s for replica in replicas if replica.is_provider)
 
     async def probe_forever(self) -> None:
+        self._under_way.clear()  # A failure of this loop cancels the probes that it had begun.
         async with asyncio.TaskGroup() as probes:
             while True:
                 for pool in self._dispatcher.pools.values():
@@ -47,7 +48,10 @@ class Prober:
 
     async def _probe(self, pool: Pool, replica: Replica) -> None:
         failing_since_s = self._failing_since_s.pop(replica.id, time.monotonic())
-        fault = await self._upstreams.fault(replica)
+        try:
+            fault = await self._upstreams.fault(replica)
+        except Exception as error:  # Another gateway would do no better with this replica, so the loop goes on.
+            fault = f"{replica.url} cannot be probed ({type(error).__name__}). Check its url and its key."
         self._probed_s[replica.id] = time.monotonic()
         self._under_way.discard(replica.id)
         self._dispatcher.set_down(pool, replica, fault is not None)
