@@ -54,8 +54,8 @@ class OldProjection:
             self._copies[damaged] = entries[following:]
         return bool(entries) and (following > 0 or not has_strangers)
 
-    def copy_of(self, number: int) -> list[Change]:
-        return self._copies.get(number, [])
+    def copy_of(self, number: int) -> list[Change] | None:
+        return self._copies.get(number, []) if number <= self.position.number else None
 
     def restore(self) -> Books | None:
         """Returns its tenants and their accounts only."""

@@ -9,12 +9,12 @@ import shutil
 import sqlite3
 import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from pydantic import TypeAdapter
+from pydantic import TypeAdapter, ValidationError
 
 from cluster.booking.booking import Booking
 from cluster.ledger import history, records, sums, trail
@@ -118,10 +118,13 @@ class Projection:
         """The records of which it has changes, oldest first."""
         return map(Position._make, self.db.execute("SELECT number, checksum FROM copies ORDER BY number"))
 
-    def copy_of(self, number: int) -> list[records.Change]:
-        """The changes of that record, but for those that are only usage or a heartbeat."""
+    def copy_of(self, number: int) -> list[records.Change] | None:
+        """The changes of that record, but for those that are only usage or a heartbeat. None if it has no copy."""
         found = self.db.execute("SELECT changes FROM copies WHERE number = ?", (number,)).fetchone()
-        return _CHANGES.validate_json(found[0]) if found else []
+        with suppress(ValidationError):
+            if number <= self.position.number:
+                return _CHANGES.validate_json(found[0]) if found else []
+        return None
 
     def ended_booking(self, booking_id: str) -> Booking | None:
         found = self.db.execute("SELECT ended FROM bookings WHERE id = ? AND ended NOT NULL", (booking_id,)).fetchone()

@@ -130,8 +130,8 @@ class Repair:
 
     def _recover(self, number: int, content: bytes | None) -> list[Change]:
         readable, changes = list(salvage.readable_changes(content or b"")), salvage.usable_changes(content)
-        if number <= self._saved.position.number:
-            changes = changes + [change for change in self._saved.copy_of(number) if change not in changes]
+        if (copy := self._saved.copy_of(number)) is not None:
+            changes = changes + [change for change in copy if change not in changes]
             if changes or content is not None or not self.report:
                 self.report.append(f"Record {number} is recovered from the projection, except for any usage in it.")
         else:

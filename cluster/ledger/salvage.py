@@ -22,7 +22,7 @@ def whole_body(content: bytes, witnesses: Collection[bytes]) -> bytes | None:
 
 def usable_changes(content: bytes | None) -> list[Change]:
     """What is left of a file that was cut short is as it was written. In any other, a digit may have changed."""
-    if not content or content.rstrip(b"\0").endswith((b"]}\n", b"]}]}")):
+    if not content or b"\n" in content.partition(b'"changes":[')[2] or content.rstrip(b"\0").endswith(b"]}]}"):
         return []
     return list(readable_changes(content))
 

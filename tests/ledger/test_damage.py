@@ -210,3 +210,20 @@ async def test_a_damaged_checkpoint_keeps_its_copies_until_the_log_is_seen_to_be
         await it.start()
     it.ledger("repair")
     assert await it.balance() == 1000 + CREDIT + 5
+
+
+@pytest.mark.parametrize("ending", [b"\r\n", b"\n\n", b" \n"])
+async def test_an_amount_that_an_editor_altered_is_not_credited_beside_its_copy(in_folder, ending):
+    it = await in_folder()
+    it.damage(it.last, lambda content: HARMS["altered"](content)[:-1] + ending)
+    it.ledger("repair")
+    assert await it.balance() == 1000 + CREDIT
+
+
+async def test_a_record_whose_copy_is_damaged_too_is_reported_as_lost(in_folder):
+    it = await in_folder()
+    with (db := it.world.ledger._reader.projection.db):
+        db.execute("UPDATE copies SET changes = 'x'")
+    it.damage(it.last, HARMS["emptied"])
+    assert f"Lost: record {it.last}," in it.ledger("repair")
+    assert await it.balance() == 1000
