@@ -62,6 +62,8 @@ class Booking:
     """Its tenant agrees that its whole devices serve spot work while it is idle."""
     hour_nanos: int
     """For all of it, fixed when it was made."""
+    opening_nanos: int = 0
+    """Paid once, for the allowance of input with which a seat begins."""
     made_at: datetime
     made_by: str
     """The id of a key."""

@@ -128,10 +128,17 @@ class Market:
         if not seat:
             return offer.gpu_hour_nanos
         model = self.models[offer.model]
-        if "seat_tok_s_hour" in model.prices.model_fields_set:
+        if _has_seat_price(model):
             return pricing.seat_hour_price(model.prices.seat_tok_s_hour, seat)
         assert offer.profile is not None
         return pricing.seat_worth(TokenPrices.of(model.prices), seat, offer.profile, is_paced=model.pace_seats)
+
+    def opening_nanos(self, offer: Offer, seat: Seat | None) -> int:
+        """A seat begins with a full context of input for each stream, which a short one would get almost free."""
+        model = self.models[offer.model]
+        if not seat or _has_seat_price(model):
+            return 0
+        return TokenPrices.of(model.prices).charge(model.context * seat.streams, 0)
 
     def _device_offers(self, model: ModelConfig) -> list[Offer]:
         if model.name not in self._offers:
@@ -183,3 +190,7 @@ class Market:
             speeds=speeds_for_sale(measured.profile, most_streams, self.margin_percent),
             input_tokens_per_s=input_for_sale(measured.profile, self.margin_percent),
         )
+
+
+def _has_seat_price(model: ModelConfig) -> bool:
+    return "seat_tok_s_hour" in model.prices.model_fields_set

@@ -74,7 +74,7 @@ def time_charge(hour_nanos: int, duration: timedelta) -> int:
 
 
 def full_price(booking: Booking) -> int:
-    return time_charge(booking.hour_nanos, booking.duration)
+    return booking.opening_nanos + time_charge(booking.hour_nanos, booking.duration)
 
 
 def paid_until(booking: Booking, now: datetime) -> datetime:
@@ -108,7 +108,14 @@ def lost_to_misses(booking: Booking, now: datetime) -> timedelta:
 
 def charged(booking: Booking, now: datetime) -> int:
     """So far. Only time in which it was served as promised is paid for."""
-    return _for_time(booking, now) if booking.settled_nanos is None else booking.settled_nanos
+    if booking.settled_nanos is not None:
+        return booking.settled_nanos
+    return opening_charge(booking, now) + _for_time(booking, now)
+
+
+def opening_charge(booking: Booking, now: datetime) -> int:
+    """All of it once the seat has been served at all, since its allowance can be used at once."""
+    return booking.opening_nanos if delivered(booking, now) > timedelta(0) else 0
 
 
 def by_stay(booking: Booking, now: datetime) -> Iterator[tuple[Stay, timedelta, int]]:

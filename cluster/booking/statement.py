@@ -8,7 +8,7 @@ from cluster.booking import pricing
 from cluster.booking.booking import Booking
 from cluster.units import format_duration
 
-Item = Literal["price", "late_start", "downtime", "misses", "unused", "to_come", "cancellation_fee"]
+Item = Literal["price", "opening_input", "late_start", "downtime", "misses", "unused", "to_come", "cancellation_fee"]
 
 SPEED = (
     "{tokens_per_s:g} tokens/s on average, for {promised:g} promised; {missed_requests} of {requests} requests missed. "
@@ -29,7 +29,12 @@ class Line:
 
 def lines(booking: Booking, now: datetime) -> list[Line]:
     until, remaining = pricing.paid_until(booking, now), booking.duration
-    found = [Line("price", "Booked", remaining.total_seconds(), pricing.full_price(booking), booking.booked_start)]
+    for_time = pricing.time_charge(booking.hour_nanos, remaining)
+    found = [Line("price", "Booked", remaining.total_seconds(), for_time, booking.booked_start)]
+    if opening := booking.opening_nanos:
+        found.append(Line("opening_input", "The allowance of input that it begins with", 0, opening))
+        if not pricing.opening_charge(booking, now):
+            found.append(Line("opening_input", "That allowance is charged only once the seat is served", 0, -opening))
 
     def credit(item: Item, text: str, lost: timedelta, start: datetime) -> None:
         nonlocal remaining

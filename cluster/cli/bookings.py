@@ -239,6 +239,10 @@ def _describe(quote: Any, zone: ZoneInfo) -> str:
     lines.append(f"Price  {format_nanos(quote['price_nanos'])}{what}, on {quote['gpu_type'] or 'a provider'}")
     if allowance := quote["input_tokens_per_s"]:
         lines.append(f"Input  {allowance:g} tokens/s are included, and a full context for each stream is saved up")
+    if opening := quote["opening_nanos"]:
+        lines.append(
+            f"Terms  Once a seat is served, {format_nanos(opening)} for its first input is charged in any case"
+        )
     if fee := quote["cancel_fee_percent"]:
         notice = format_duration(timedelta(seconds=quote["cancel_notice_s"]))
         when = f"later than {notice} before the start" if quote["cancel_notice_s"] else "after the start"

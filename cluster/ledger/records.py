@@ -120,6 +120,7 @@ class BookingMade(Stored):
     model: str
     devices: tuple[str, ...]
     hour_nanos: int
+    opening_nanos: int = 0
     start: Instant
     end: Instant
     floats: bool = True

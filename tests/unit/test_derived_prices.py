@@ -7,10 +7,13 @@ import pytest
 from cluster.config import Config
 from cluster.units import to_nanos
 from tests.support.builders import model
+from tests.support.world import ASK
 
 TOKENS = {"input_mtok": "1", "output_mtok": "2"}
 ALLOWANCE = 25
 """For each stream: a tenth of the profile's prefill of 1,000 tokens/s, among a batch of 4."""
+OPENING = 4096 * 1000
+"""A full context of input, for each stream."""
 
 
 def an_hour_of(input_per_s, output_per_s):
@@ -20,11 +23,11 @@ def an_hour_of(input_per_s, output_per_s):
 @pytest.mark.parametrize(
     ("keys", "streams", "nanos"),
     [
-        ({"prices": TOKENS}, 1, an_hour_of(ALLOWANCE, 100)),  # the speed at which it runs, not the 5 that it asked for
-        ({"prices": TOKENS}, 2, an_hour_of(2 * ALLOWANCE, 2 * 80)),
-        ({"prices": TOKENS, "pace_seats": True}, 2, an_hour_of(2 * ALLOWANCE, 2 * 5)),
-        ({"prices": {"input_mtok": "1"}}, 1, an_hour_of(ALLOWANCE, 0)),
-        ({"prices": TOKENS | {"seat_tok_s_hour": None}}, 1, an_hour_of(ALLOWANCE, 100)),
+        ({"prices": TOKENS}, 1, OPENING + an_hour_of(ALLOWANCE, 100)),  # its real speed, not the 5 that it asked for
+        ({"prices": TOKENS}, 2, 2 * OPENING + an_hour_of(2 * ALLOWANCE, 2 * 80)),
+        ({"prices": TOKENS, "pace_seats": True}, 2, 2 * OPENING + an_hour_of(2 * ALLOWANCE, 2 * 5)),
+        ({"prices": {"input_mtok": "1"}}, 1, OPENING + an_hour_of(ALLOWANCE, 0)),
+        ({"prices": TOKENS | {"seat_tok_s_hour": None}}, 1, OPENING + an_hour_of(ALLOWANCE, 100)),
         ({"prices": TOKENS | {"seat_tok_s_hour": "0.01"}}, 2, to_nanos(Decimal("0.10"))),
         ({"prices": TOKENS | {"seat_tok_s_hour": "0"}}, 1, 0),
         ({}, 1, 0),
@@ -36,6 +39,24 @@ async def test_a_seat(world, keys, streams, nanos):
     assert (await w.book(at=60, minutes=60, rate=5, streams=streams)).price_nanos == nanos
 
 
+async def test_a_seat_pays_for_the_input_that_it_begins_with_however_soon_it_is_cancelled(world):
+    w = await world(models=[model(min_replicas=0, prices=TOKENS)])
+    await w.profile()
+    await w.ledger.create_tenant(ASK, "prepaid", 10**10)
+    used, unused = await w.active(minutes=600, rate=5, tenant="prepaid"), await w.book(at=60, rate=5, tenant="prepaid")
+    await w.run(2)
+    assert (await w.statement(unused)).charged_nanos == 0
+    for seat in (used, unused):
+        await w.ledger.cancel(ASK, seat.id)
+
+    statement = await w.statement(used)
+    due = OPENING + int(an_hour_of(ALLOWANCE, 100) * statement.delivered.seconds / 3600)
+    assert (statement.charged_nanos, (await w.statement(unused)).charged_nanos) == (due, 0)
+    assert [item for item, _ in await w.lines(used)] == ["price", "opening_input", "unused"]
+    assert "cancellation_fee" not in dict(await w.lines(unused))
+    assert (await w.ledger.tenant("prepaid")).balance_nanos == 10**10 - due
+
+
 async def test_a_seat_that_is_booked_keeps_its_price(world):
     w = await world(models=[model(min_replicas=0, prices=TOKENS | {"seat_tok_s_hour": "0"})])
     await w.profile()
@@ -43,7 +64,7 @@ async def test_a_seat_that_is_booked_keeps_its_price(world):
     w.config = Config(prices={"gpu_hour": "1"}, models=[model(min_replicas=0, prices=TOKENS)])
     await w.open()
     later = await w.book(at=60, minutes=60, rate=5)
-    assert ((await w.view(free)).price_nanos, later.price_nanos) == (0, an_hour_of(ALLOWANCE, 100))
+    assert ((await w.view(free)).price_nanos, later.price_nanos) == (0, OPENING + an_hour_of(ALLOWANCE, 100))
 
 
 @pytest.mark.parametrize("table", [{}, {"gpu_hour": {"H100": "3"}}])

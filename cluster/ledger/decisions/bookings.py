@@ -79,6 +79,7 @@ class Sale:
         offers = self._offers(request)
         if request.repeat:  # so that a refusal gives the price of it all
             least = pricing.time_charge(self._hour_nanos(request, offers[0]), request.duration)
+            least += self.market.opening_nanos(offers[0], request.seat)
             limits.require_funds(self.books, Tally("balance", request.tenant), least * len(starts), self.leased)
         conflicts, made = [], []
         for number, start in enumerate(starts, 1):
@@ -181,6 +182,7 @@ class Sale:
             model=request.model,
             devices=(),
             hour_nanos=self._hour_nanos(request, offer),
+            opening_nanos=self.market.opening_nanos(offer, seat),
             start=start,
             end=start + request.duration,
             floats=start == self.now,

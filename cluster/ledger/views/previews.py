@@ -14,6 +14,7 @@ from cluster.ledger.views.bookings import ALLOWANCE, Window, gpu_type_of
 
 class QuoteView(Preview, Window):
     price_nanos: int = Field(description="Of all the occurrences")
+    opening_nanos: int = Field(description="Of each one's price, what is charged whole once a seat has been served")
     gpu_type: str | None
     input_tokens_per_s: float | None = Field(description=ALLOWANCE)
     occurrences: list[Window]
@@ -48,6 +49,7 @@ def quote_view(books: Books, made: Sequence[Booking]) -> QuoteView:
         start=first.start,
         end=first.end,
         price_nanos=price,
+        opening_nanos=first.opening_nanos,
         gpu_type=gpu_type_of(books, first),
         input_tokens_per_s=first.seat and first.seat.input_tokens_per_s,
         occurrences=[Window(start=booking.start, end=booking.end) for booking in made],

@@ -12,7 +12,8 @@ export function showTimes({ start, end, occurrences }) {
 }
 
 export function showQuote(quote) {
-  const terms = [quote.gpu_type && `${quote.gpu_type}. `, cancelTerms(quote)];
+  const opening = ` Once a seat is served, ${money(quote.opening_nanos)} for its first input is charged in any case.`;
+  const terms = [quote.gpu_type && `${quote.gpu_type}. `, cancelTerms(quote), quote.opening_nanos > 0 && opening];
   return priced(showTimes(quote), terms, "Price", quote.price_nanos);
 }
 
