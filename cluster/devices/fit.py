@@ -131,7 +131,7 @@ def _vllm(model: ModelConfig, facts: Facts, tokens: int) -> Footprint:
     precision = 4 if flag_value(model.engine_args, "--dtype") in ("float32", "float") else 2
     weights = facts.weights_bytes // count
     if facts.bytes_per_weight:
-        loaded = _VLLM_QUANTIZED_BYTES.get(model.quantization or "", precision)
+        loaded = _VLLM_QUANTIZED_BYTES.get((model.quantization or "").lower(), precision)
         weights = int(weights / facts.bytes_per_weight * loaded)
     per_token = facts.kv_values_per_token * (1 if (model.kv_cache_dtype or "").startswith("fp8") else precision)
     if model.task == "embed" and not facts.architecture.endswith("CausalLM"):

@@ -23,6 +23,7 @@ def model(**keys):
         ("Llama-2-7B", {}, 12.6, 512, 24),
         ("Llama-3.1-8B", {}, 15.0, 128, 24),
         ("Llama-3.1-8B", {"quantization": "fp8", "kv_cache_dtype": "fp8"}, 7.5, 64, 16),
+        ("Llama-3.1-8B", {"quantization": "FP8", "kv_cache_dtype": "FP8"}, 7.5, 64, 16),
         ("Llama-3.1-8B", {"engine": "llamacpp"}, 7.9, 128, 16),
         ("Llama-3.3-70B", {"gpus": 2}, 65.7, 160, 80),
         ("Llama-3.3-70B", {"gpus": 4}, 32.9, 80, 48),
