@@ -120,17 +120,17 @@ def book(
         "keys": listed(key),
         "repeat": rule if repeat else None,
         "tenant": tenant,
-        **({"lend": True} if lend else {}),  # an older server does not know the field
+        "lend": lend,
     }
     client = Client()
     quote = partial(_quote, client, body, patiently=wait is not False and not dry_run)
-    describe = partial(_describe, zone=zone)
+    describe, pinned = partial(_describe, zone=zone), times.pin_start(start, body["start"])
     try:
         if dry_run:
-            show_dry_run(quote(), describe, as_json=as_json)
+            show_dry_run(quote(), describe, as_json=as_json, pinned=pinned)
             return
         booking = carry_out(
-            quote, describe, lambda code: client.post("bookings", query={"confirmation": code}, **body), confirm
+            quote, describe, lambda code: client.post("bookings", query={"confirmation": code}, **body), confirm, pinned
         )
     except Refused as refusal:
         if refusal.code != "no_capacity" or not refusal.next_available or repeat:

@@ -69,11 +69,12 @@ def add(
     window: dict[str, Any] = {"start": times.read_start(start, zone, utc_now()), "duration": duration}
     post = partial(Client().post, "maintenance", devices=listed(devices), reason=reason, **window)
     preview, describe = partial(post, dry_run=True), partial(_describe_block, zone=zone)
+    pinned = times.pin_start(start, window["start"])
     if dry_run:
-        show_dry_run(preview(), describe, as_json=as_json)
+        show_dry_run(preview(), describe, as_json=as_json, pinned=pinned)
         return
-    block = carry_out(preview, describe, lambda code: post(query={"confirmation": code}), confirm)
-    show_json(block) if as_json else say(f"Planned {block['id']}.")
+    block = carry_out(preview, describe, lambda code: post(query={"confirmation": code}), confirm, pinned)
+    show_json(block) if as_json else say(block["id"])
 
 
 @maintenance.command("list")

@@ -16,16 +16,21 @@ Confirm = Annotated[
 ]
 
 
-def show_dry_run(preview: Any, describe: Callable[[Any], str], *, as_json: bool) -> None:
+def show_dry_run(preview: Any, describe: Callable[[Any], str], *, as_json: bool, pinned: str = "") -> None:
+    """`pinned` has the options that must go with the code, since what was typed would mean something else by then."""
     if as_json:
         show_json(preview)
     else:
         say(describe(preview))
-        note(f"To do just this, give --confirm {preview['confirmation']} in place of --dry-run.")
+        note(f"To do just this, give {pinned}--confirm {preview['confirmation']} in place of --dry-run.")
 
 
 def carry_out(
-    preview: Callable[[], Any], describe: Callable[[Any], str], change: Callable[[str], Any], code: str | None
+    preview: Callable[[], Any],
+    describe: Callable[[Any], str],
+    change: Callable[[str], Any],
+    code: str | None,
+    pinned: str = "",
 ) -> Any:
     """Sends `change` the code of what was shown: by an earlier dry run if there is a `code`, or else just now."""
     if code is None:
@@ -41,7 +46,7 @@ def carry_out(
         note(describe(shown := preview()))
         code = shown["confirmation"]
         if not (_can_ask() and typer.confirm("Go on?", err=True)):
-            raise SlotbookError(f"Nothing was done. To accept that, run it again with --confirm {code}.")
+            raise SlotbookError(f"Nothing was done. To accept that, run it again with {pinned}--confirm {code}.")
 
 
 def _can_ask() -> bool:

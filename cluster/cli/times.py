@@ -13,6 +13,7 @@ from cluster.errors import SlotbookError
 from cluster.units import format_duration, parse_duration, parse_zone
 
 _EXAMPLES = "Write it as in 'tomorrow 14:00', 'in 2 hours' or 2030-01-31T14:00."
+_FROM_NOW = re.compile(r"(?:in |\+)(.+)", re.IGNORECASE)
 _ZONE_AT_END = re.compile(r"(.+?)(?:\s+([+-]\d\d:\d\d)|\s+(\w+/[\w/+-]+|(?i:utc|gmt)|(?![AP]M|NOON)[A-Z]{2,5}))")
 
 
@@ -30,7 +31,7 @@ def read_time(text: str | None, zone: ZoneInfo, now: datetime) -> datetime | Non
     text = " ".join((text or "now").split())
     if text.lower() == "now":
         return None
-    if ahead := re.fullmatch(r"(?:in |\+)(.+)", text, re.IGNORECASE):  # elapsed time, whatever the clocks do
+    if ahead := _FROM_NOW.fullmatch(text):  # elapsed time, whatever the clocks do
         with suppress(ValueError):
             return (now + parse_duration(ahead[1])).replace(microsecond=0)
     if re.search(r"(?:^| )\d\d?:\d\d-\d\d?:\d\d$", text):
@@ -52,6 +53,11 @@ def read_start(text: str | None, zone: ZoneInfo, now: datetime) -> str | None:
     """As the API takes it."""
     start = read_time(text, zone, now)
     return start.isoformat() if start else None
+
+
+def pin_start(text: str | None, start: str | None) -> str:
+    """The option that gives the same start later, if it was typed as a time from now."""
+    return f"--start {start} " if _FROM_NOW.match((text or "").strip()) else ""
 
 
 def read_day(text: str | None, zone: ZoneInfo, now: datetime, prefer: str = "future") -> date | None:

@@ -1,12 +1,13 @@
 """The commands that show a change before they make it."""
 
 import json
+import re
 from datetime import UTC, datetime, timedelta
 
 import pytest
 from typer.testing import CliRunner
 
-from cluster.cli import confirm
+from cluster.cli import bookings, capacity, confirm
 from cluster.cli.main import app
 from cluster.paths import Paths
 from tests.support.builders import gpu, model
@@ -78,3 +79,23 @@ def test_a_booking_made_since_the_dry_run_is_named_and_a_person_is_asked_again(s
     server.api.delete("/api/v1/nodes/one/drain")
     for block in server.api.get("/api/v1/maintenance").json()["data"]:
         server.api.delete(f"/api/v1/maintenance/{block['id']}")
+
+
+@pytest.mark.parametrize("command", ["book m --tenant {}", "maintenance add two"])
+def test_the_advice_on_confirming_works_for_a_start_that_is_counted_from_now(server, monkeypatch, command):
+    typed = *command.format(server.tenant().name).split(), "--start", "in 40 days", "--duration", "1h"
+    code = code_of(server, *typed)
+    for minutes, options in enumerate((["--dry-run"], ["--confirm", code]), 1):
+        for module in (bookings, capacity):
+            monkeypatch.setattr(module, "utc_now", lambda late=minutes: datetime.now(UTC) + timedelta(hours=2 * late))
+        advice = re.search(r"(--start \S+ )?--confirm \w+", run(server, *typed, *options)[1])[0]
+        monkeypatch.undo()
+        assert run(server, *typed, *advice.split())[0]
+    for made in server.api.get("/api/v1/maintenance").json()["data"]:
+        server.api.delete(f"/api/v1/maintenance/{made['id']}")
+
+
+def test_planning_maintenance_prints_only_its_id_for_a_script(server):
+    arguments = ["maintenance", "add", "two", "--start", in_days(50), "--duration", "1h"]
+    printed = CliRunner().invoke(app, arguments, env=server.env()).stdout
+    assert run(server, "maintenance", "remove", printed.strip())[0]
