@@ -67,9 +67,9 @@ class Meter:
                 self._estimated_choices.add(number := choice.get("index", 0))
                 self._advance(number, min(self._output[number] + tokens, self._most_generated))
                 self._total.pop("completion_tokens", None)
-        if usage:
-            self._total = dict(usage)
-            self._cached[0] = as_count((usage.get("prompt_tokens_details") or {}).get("cached_tokens"))
+        if isinstance(usage, dict) and any(usage.values()):
+            self._total = usage | {"completion_tokens": _all_output(usage)}
+            self._cached[0] = _detail(usage, "prompt_tokens_details", "cached_tokens")
 
     @property
     def is_finished(self) -> bool:
@@ -103,10 +103,10 @@ class Meter:
         return as_count(self._total.get("prompt_tokens"), most) or as_count(sum(self._input.values()), most)
 
     def _counted_output(self) -> int:
-        """Some providers do not count hidden reasoning against max_tokens."""
-        details = self._total.get("completion_tokens_details")
-        hidden = as_count(details.get("reasoning_tokens"), _MOST_OUTPUT_TOKENS) if isinstance(details, dict) else 0
-        return as_count(self._total.get("completion_tokens"), self._most_generated * self._shape.sequences + hidden)
+        """Some providers do not count hidden reasoning against max_tokens, and some pass that limit by a little."""
+        hidden = as_count(_detail(self._total, "completion_tokens_details", "reasoning_tokens"), _MOST_OUTPUT_TOKENS)
+        most = self._most_generated * self._shape.sequences + hidden
+        return min(most, as_count(self._total.get("completion_tokens"), 2 * most))
 
     def _count(self, index: int, input_tokens: object, output_tokens: object) -> bool:
         """Takes one choice's running counts, and says whether that of its output can be true."""
@@ -119,6 +119,16 @@ class Meter:
 
     def _advance(self, index: int, tokens: int) -> None:
         self._output[index], self.longest = tokens, max(self.longest, tokens)
+
+
+def _all_output(usage: Json) -> int:
+    """Some providers count hidden reasoning only in the total. One with its own counts of a cache may add those."""
+    prompt, completion, total = (as_count(usage.get(f"{part}_tokens")) for part in ("prompt", "completion", "total"))
+    return max(completion, total - prompt) if prompt and not any("cache" in name for name in usage) else completion
+
+
+def _detail(usage: Json, details: str, name: str) -> int:
+    return as_count(parts.get(name)) if isinstance(parts := usage.get(details), dict) else 0
 
 
 def estimate_output(choice: Json) -> int:

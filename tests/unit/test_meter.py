@@ -106,3 +106,22 @@ def test_a_finish_reason_that_is_repeated_does_not_finish_another_choice():
 def test_cached_tokens_are_shown_only_where_tenants_caches_are_apart(dialect, shown):
     claim = usage(7, 2, prompt_tokens_details={"cached_tokens": 6, "audio_tokens": 1})
     assert metered(chat(), claim, dialect=dialect).details() == {"prompt_tokens_details": {"audio_tokens": 1, **shown}}
+
+
+@pytest.mark.parametrize(
+    ("beside", "billed"),
+    [({}, 302), ({"completion_tokens_details": {"reasoning_tokens": 300}}, 302), ({"cache_read_input_tokens": 300}, 2)],
+)
+def test_hidden_reasoning_that_only_the_total_holds_is_billed(beside, billed):
+    assert metered(chat(), usage(7, 2, total_tokens=309, **beside)).tokens() == (7, billed)
+
+
+def test_hidden_reasoning_that_passes_max_tokens_by_a_little_is_billed_up_to_it():
+    assert metered(chat(max_tokens=100), usage(7, 101), said=[]).tokens() == (7, 100)
+
+
+@pytest.mark.parametrize("later", ["n/a", usage(0, 0), usage(7, 50, prompt_tokens_details=[1])], ids=str)
+def test_an_odd_usage_block_spoils_neither_the_answer_nor_the_counts_before_it(later):
+    meter = metered(chat(), usage(7, 50))
+    meter.read({"choices": [], "usage": later})
+    assert (meter.tokens(), meter.details()) == ((7, 50), {})
