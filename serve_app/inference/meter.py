@@ -76,6 +76,13 @@ class Meter:
         return len(self._finished) >= self._shape.sequences
 
     @property
+    def ignored_param(self) -> str | None:
+        """Names the field that asked for more choices, if those that began have finished and others never began."""
+        if self._finished and not self.is_finished and self._output.keys() <= self._finished:
+            return "n" if self._shape.n > 1 else "prompt"
+        return None
+
+    @property
     def cached_tokens(self) -> int:
         return min(self.tokens()[0], sum(self._cached.values()))
 

@@ -23,7 +23,7 @@ MALFORMED = (ValueError, TypeError, LookupError, AttributeError)
 _LLAMACPP_CLIENT_ERROR = re.compile(
     r"^Failed to parse (tools|messages)|is not supported|json\.exception|Jinja Exception"
 )
-_GIVEN_UP = ("abort", "error", "insufficient_system_resource")
+_GIVEN_UP = ("abort", "error", "cancelled", "timeout", "network_error", "insufficient_system_resource")
 """The finish reasons with which servers report that they dropped a request."""
 _BYTES_PER_TURN = 64 * 1024
 _USAGE_WITHIN_S = 3
@@ -53,7 +53,7 @@ class Events:
         self._content = answer.content
         self._backlog = b""
         self._unfinished = bytearray()
-        self._is_done = False
+        self.is_done = False
         self._last_by: float | None = None
 
     async def receive(self, *, is_finished: bool) -> bytes:
@@ -66,18 +66,18 @@ class Events:
 
     async def _next(self, *, is_finished: bool) -> bytes:
         """Once every choice has finished, a failure is only the end."""
-        if not (is_finished or self._is_done):
+        if not (is_finished or self.is_done):
             return await _read(self._content)
         now = asyncio.get_running_loop().time()
         self._last_by = self._last_by or now + _USAGE_WITHIN_S
         with suppress(*BROKEN):
-            async with asyncio.timeout_at(now + _CLOSE_WITHIN_S if self._is_done else self._last_by):
+            async with asyncio.timeout_at(now + _CLOSE_WITHIN_S if self.is_done else self._last_by):
                 data = await _read(self._content)
-            return b"" if self._is_done else data
+            return b"" if self.is_done else data
         return b""
 
     def parse(self, data: bytes) -> list[Json]:
-        if self._is_done:
+        if self.is_done:
             return []
         *lines, rest = data.split(b"\n")
         if lines and self._unfinished:
@@ -87,7 +87,7 @@ class Events:
             raise broken_off()
         payloads = [payload for line in lines if line.startswith(b"data:") and (payload := line[5:].strip())]
         if b"[DONE]" in payloads:
-            self._is_done, payloads = True, payloads[: payloads.index(b"[DONE]")]
+            self.is_done, payloads = True, payloads[: payloads.index(b"[DONE]")]
         return list(map(orjson.loads, payloads))
 
 
@@ -102,6 +102,8 @@ async def chunks_of(answer: aiohttp.ClientResponse, replica: Replica, meter: Met
         for number, chunk in enumerate(chunks := events.parse(data)):
             if error := chunk.get("error"):  # vLLM reports these under status 200
                 yield chunks[:number]
+                if meter.is_finished:
+                    return
                 raise _refusal(error.get("code") if isinstance(error, dict) else None, error, replica)
             for choice in chunk.get("choices") or ():
                 if choice.get("finish_reason") in _GIVEN_UP:
@@ -109,6 +111,9 @@ async def chunks_of(answer: aiohttp.ClientResponse, replica: Replica, meter: Met
                     yield chunks[: number + bool(estimate_output(choice))]
                     raise broken_off()
         yield chunks
+    if events.is_done and (param := meter.ignored_param):
+        message = f"{param}: this model's server gave fewer choices than were asked for. Send a request for each."
+        raise Invalid("unsupported_parameter", message, param=param)
 
 
 async def _read(content: aiohttp.StreamReader) -> bytes:
@@ -136,7 +141,8 @@ async def _error_of(answer: aiohttp.ClientResponse) -> object:
 
 def _refusal(status: object, error: object, replica: Replica) -> Refusal:
     details = error if isinstance(error, dict) else {"message": error}
-    message = str(details.get("message") or f"HTTP {status}")[:2000]
+    cause = f"HTTP {status}" if isinstance(status, int) else "it reported an error during its answer."
+    message = str(details.get("message") or cause)[:2000]
     if status in (400, 413, 422) or (replica.dialect == "llamacpp" and _LLAMACPP_CLIENT_ERROR.search(message)):
         too_long = "context length" in message or "context size" in message
         code, param = details.get("code"), details.get("param")
@@ -153,5 +159,5 @@ def _refusal(status: object, error: object, replica: Replica) -> Refusal:
         )
     # What a provider says of other failures can quote the operator's key or account.
     return (NotReady if status == 503 else ReplicaFailed)(
-        "replica_failed", f"The replica failed: {f'HTTP {status}' if replica.is_provider else message}"
+        "replica_failed", f"The replica failed: {cause if replica.is_provider else message}"
     )

@@ -137,3 +137,16 @@ async def test_vectors_are_as_many_as_long_and_in_the_form_that_was_asked(served
         packed = (await embed(encoding_format="base64")).json()["data"]
         assert [array("f", base64.b64decode(item["embedding"])).tolist() for item in packed] == vectors
         assert await billed(n) == (4, 0, 4000)
+
+
+async def test_how_an_answer_ended_is_told_truly(served):
+    async def ending(*events, **fields):
+        provider.answer = [HELLO[0], *events, "[DONE]"]
+        error = (answer := await n.chat("head", key, **fields)).json().get("error", {})
+        return answer.status_code, error.get("param"), "None" in error.get("message", "")
+
+    async with served() as (n, key, provider):
+        failure = {"error": {"message": "Lost"}}
+        assert await ending(chunk({}, "cancelled")) == await ending(failure) == (502, None, False)
+        assert (await ending(*HELLO[1:3], n=2), (await billed(n))[2]) == ((400, "n", False), 0)
+        assert (await ending(*HELLO[1:3], failure), await billed(n)) == ((200, None, False), (7, 2, 11_000))
