@@ -21,6 +21,7 @@ from serve_app.inference.pacer import pacing
 from serve_app.inference.relay import BROKEN, broken_off, chunks_of
 from serve_app.inference.replies import Reply
 from serve_app.inference.request import Request
+from serve_app.inference.tool_calls import ToolCallIndexes
 from serve_app.inference.transcript import Transcript
 from serve_app.json_output import dump
 
@@ -134,7 +135,7 @@ class Generation:
     async def _read(
         self, answer: aiohttp.ClientResponse, ticket: Ticket, meter: Meter, delivery: Delivery, write: _Write
     ) -> None:
-        transcript = self._transcript
+        transcript, indexes = self._transcript, ToolCallIndexes()
         async with aclosing(chunks_of(answer, ticket.granted, meter)) as batches:
             async for chunks in batches:
                 kept = []
@@ -143,7 +144,7 @@ class Generation:
                         break
                     meter.read(chunk)
                     if chunk.get("choices"):
-                        self._make_own(chunk)
+                        self._make_own(chunk, indexes)
                         if shown := transcript.read(chunk, meter.longest) if transcript else chunk:
                             kept.append(shown)
                 ticket.heard(meter.longest, time.monotonic())
@@ -155,11 +156,14 @@ class Generation:
                     return  # it spans the seam, so the replica would go on
                 ticket.pulse.expect(ticket, time.monotonic())
 
-    def _make_own(self, chunk: Json) -> None:
+    def _make_own(self, chunk: Json, indexes: ToolCallIndexes) -> None:
         chunk["model"] = self.model
         chunk.pop("x_groq", None)  # It repeats the usage, with the count of a cache that all tenants share.
-        for choice in chunk["choices"] if self._request.endpoint == "completions" else ():
-            choice["logprobs"] = choice.get("logprobs") and completion_logprobs(choice["logprobs"])
+        for choice in chunk["choices"]:
+            if self._request.endpoint != "completions":
+                indexes.assign(choice)
+            else:
+                choice["logprobs"] = choice.get("logprobs") and completion_logprobs(choice["logprobs"])
 
     async def _write(self, progress: Progress, delivery: Delivery, chunks: list[Json]) -> None:
         progress.writing_since_s = time.monotonic()

@@ -150,3 +150,21 @@ async def test_how_an_answer_ended_is_told_truly(served):
         assert await ending(chunk({}, "cancelled")) == await ending(failure) == (502, None, False)
         assert (await ending(*HELLO[1:3], n=2), (await billed(n))[2]) == ((400, "n", False), 0)
         assert (await ending(*HELLO[1:3], failure), await billed(n)) == ((200, None, False), (7, 2, 11_000))
+
+
+async def test_tool_calls_stay_whole_and_apart_however_they_are_numbered(served):
+    def piece(id, name, arguments, **index):
+        return chunk({"tool_calls": [{"id": id, "function": {"name": name, "arguments": arguments}, **index}]})
+
+    first, rest, second = ("1", "f", '{"a":'), (None, None, "{}}"), ("2", "g", "{}")
+    async with served() as (n, key, provider):
+        for pieces in (
+            [piece(*first), piece(*rest), piece(*second)],
+            [piece(*first, index=0), piece(*rest, index=0), piece(*second, index=0)],
+            [piece(*first, index=1), piece(*second, index=2), piece("3", "f", "{}}", index=1)],
+        ):
+            provider.answer = [*pieces, chunk({}, "tool_calls"), "[DONE]"]
+            calls = (await n.chat("head", key)).json()["choices"][0]["message"]["tool_calls"]
+            response = await n.call("head", "POST", "/v1/responses", key, json={"model": "m", "input": "Hi"})
+            for made in ([call["function"] for call in calls], response.json()["output"]):
+                assert [(call["name"], call["arguments"]) for call in made] == [("f", '{"a":{}}'), ("g", "{}")]
