@@ -109,7 +109,8 @@ class Embedding:
             ticket.pulse.heard(ticket, now_s := time.monotonic())
             ticket.pulse.expect(ticket, now_s)
         items, claimed = vectors.finish()
-        counted = as_count(claimed.get("prompt_tokens"), request.input_bytes + _MOST_ADDED_TOKENS * request.inputs)
+        most = request.input_bytes + _MOST_ADDED_TOKENS * request.inputs
+        counted = as_count(claimed.get("prompt_tokens") or claimed.get("total_tokens"), most)
         tokens = counted or request.input_tokens
         usage = {"prompt_tokens": tokens, "total_tokens": tokens}
         self._answer = {"object": "list", "data": items, "model": self.model, "usage": usage}, delivery.headers

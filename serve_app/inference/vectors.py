@@ -21,6 +21,7 @@ class Vectors:
         self._count = count
         self._dimensions = dimensions
         self._in_base64 = in_base64
+        self._length = 0
         self._vectors: list[bytes] = []
         self._outline = bytearray()
         """The answer so far, with each vector's number in its place."""
@@ -39,16 +40,21 @@ class Vectors:
     def finish(self) -> tuple[list[Json], Json]:
         """Returns the items of the answer's `data`, in the order of the inputs, and its usage."""
         outline = orjson.loads(self._outline + self._unread)
-        numbers = {item.get("index", at): item["embedding"] for at, item in enumerate(outline["data"])}
+        indexes = [item.get("index") or 0 for item in outline["data"]]
+        places = indexes if any(indexes) else range(len(indexes))  # Some servers do not number their vectors.
+        numbers = {place: item["embedding"] for place, item in zip(places, outline["data"], strict=True)}
         if numbers.keys() != set(range(self._count)):
             raise ValueError("The answer has not one vector for each input.")
         vectors = (self._vectors[numbers[index]] for index in range(self._count))
         items = [{"object": "embedding", "index": index, "embedding": vector} for index, vector in enumerate(vectors)]
-        return items, outline.get("usage") or {}
+        return items, usage if isinstance(usage := outline.get("usage"), dict) else {}
 
     def _checked(self, vector: str | list[float]) -> bytes:
         """Encodes the vector as it was asked for, since many servers know only one form."""
         numbers = array("f", base64.b64decode(vector) if isinstance(vector, str) else vector)
+        self._length = self._length or len(numbers)
+        if not numbers or len(numbers) != self._length:
+            raise ValueError("A vector is empty, or of another length than the first.")
         if self._dimensions not in (None, len(numbers)):
             message = f"dimensions: this model's vectors have {len(numbers)}, and it cannot change that. Leave it out."
             raise Invalid("unsupported_parameter", message, param="dimensions")

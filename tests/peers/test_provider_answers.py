@@ -168,3 +168,16 @@ async def test_tool_calls_stay_whole_and_apart_however_they_are_numbered(served)
             response = await n.call("head", "POST", "/v1/responses", key, json={"model": "m", "input": "Hi"})
             for made in ([call["function"] for call in calls], response.json()["output"]):
                 assert [(call["name"], call["arguments"]) for call in made] == [("f", '{"a":{}}'), ("g", "{}")]
+
+
+async def test_vectors_need_no_numbers_but_none_may_be_empty_or_short(served):
+    async def embed(*vectors, index=None):
+        data = [{"index": index, "embedding": vector} for vector in vectors]
+        provider.answer = {"data": data, "usage": {"total_tokens": 40}}
+        answer = await n.call("head", "POST", "/v1/embeddings", key, json={"model": "m", "input": ["a", "b"]})
+        return [item["embedding"] for item in answer.json()["data"]] if answer.is_success else answer.status_code
+
+    async with served(task="embed") as (n, key, provider):
+        assert await embed([1], [2]) == await embed([1], [2], index=0) == [[1], [2]]
+        assert await embed([], []) == await embed([1, 2], [3]) == await embed([1], [2], index=1) == 502
+        assert await billed(n) == (80, 0, 80_000)
