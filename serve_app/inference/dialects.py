@@ -97,7 +97,9 @@ def _encoded(value: object) -> object:
 
 def _rename(fields: Json, names: dict[str, str]) -> None:
     for name in names.keys() & fields.keys():
-        fields.setdefault(names[name], fields.pop(name))
+        value, own = fields.pop(name), names[name]
+        if own not in fields or is_neutral(own, fields[own]):
+            fields[own] = value
 
 
 def _for_vllm(fields: Json) -> None:
@@ -124,7 +126,7 @@ def _for_llamacpp_completion(fields: Json) -> None:
     if fields.get("logprobs") == 0:  # To llama.cpp that means none, and to OpenAI those of the chosen tokens.
         fields["logprobs"] = 1
     match fields.get("response_format"):  # It reads this field only in a chat.
-        case {"type": "json_schema", "json_schema": {"schema": schema}}:
+        case {"type": "json_schema", "json_schema": {"schema": schema}} | {"type": "json_object", "schema": schema}:
             fields |= {"json_schema": schema, "response_format": {"type": "text"}}
         case {"type": "json_object"}:
             fields |= {"json_schema": _ANY_OBJECT, "response_format": {"type": "text"}}

@@ -122,8 +122,9 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(_names("skip_special_tokens spaces_between_special_tokens add_generation_prompt"), (True,)),
     **dict.fromkeys(_names("include_reasoning use_activation normalize"), (True,)),
     **dict.fromkeys(_names("thinking_token_budget thinking_budget_tokens reasoning_budget_tokens n_predict"), (-1,)),
-    **dict.fromkeys(_names("prompt_logprobs web_search_options add_special_tokens"), ()),
-    "top_k": (0, -1),
+    **dict.fromkeys(_names("prompt_logprobs web_search_options add_special_tokens watermarking"), ()),
+    **dict.fromkeys(_names("top_k top_n_sigma"), (0, -1)),
+    "adaptive_target": (-1,),
     "modalities": (["text"],),
     "verbosity": ("medium",),
     "function_call": ("none",),
@@ -133,11 +134,15 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "padding": ("do_not_pad",),
     "embd_normalize": (2,),
 }
+_TUNING = _names("mirostat_tau mirostat_eta xtc_threshold dynatemp_exponent adaptive_decay").union(
+    _names("dry_base dry_allowed_length dry_penalty_last_n dry_sequence_breakers")
+)
+"""These do nothing unless another field, such as `mirostat`, turns their sampler on."""
 
 
 def is_neutral(name: str, value: object) -> bool:
     """Many clients send every field, with a value that asks for nothing. For most fields that is an empty one."""
-    return value in _NEUTRAL[name] if name in _NEUTRAL else not value
+    return value in _NEUTRAL[name] if name in _NEUTRAL else not value or name in _TUNING
 
 
 def unsupported(endpoint: Endpoint, name: str) -> Invalid:

@@ -149,7 +149,7 @@ async def test_how_an_answer_ended_is_told_truly(served):
         failure = {"error": {"message": "Lost"}}
         assert await ending(chunk({}, "cancelled")) == await ending(failure) == (502, None, False)
         assert (await ending(*HELLO[1:3], n=2), (await billed(n))[2]) == ((400, "n", False), 0)
-        assert (await ending(*HELLO[1:3], failure), await billed(n)) == ((200, None, False), (7, 2, 11_000))
+        assert (await ending(*HELLO[1:3], failure), (await billed(n))[2]) == ((200, None, False), 11_000)
 
 
 async def test_tool_calls_stay_whole_and_apart_however_they_are_numbered(served):

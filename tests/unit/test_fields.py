@@ -191,3 +191,16 @@ def test_token_ids_are_embedded_only_if_they_are_said_to_be_the_models_own(ids):
         parse_embedding(body + b"}")
     sent = parse_embedding(body + b', "own_token_ids": true}').translations.fields_for(replica("openai"))
     assert json.loads(dump(sent)) == {"model": "theirs", "input": json.loads(ids)}
+
+
+@pytest.mark.parametrize("dialect", ["vllm", "openai"])
+def test_the_settings_of_a_sampler_that_is_off_ask_for_nothing(dialect):
+    settings = {"mirostat_tau": 5, "dry_base": 1.75, "xtc_threshold": 0.1, "top_n_sigma": -1, "adaptive_target": -1}
+    assert (added(dialect, **settings, mirostat=0), refused(dialect, **settings, mirostat=2)) == ({}, "mirostat")
+
+
+def test_what_looks_like_a_default_hides_no_wish():
+    assert added("vllm", repetition_penalty=1, repeat_penalty=1.2) == {"repetition_penalty": 1.2}
+    assert refused("vllm", watermarking=False) == "watermarking"
+    shaped = {"type": "json_object", "schema": SCHEMA}
+    assert added("llamacpp", prompt="a", response_format=shaped) == {"json_schema": SCHEMA}
