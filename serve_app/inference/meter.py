@@ -66,9 +66,9 @@ class Meter:
             if not is_counted and (tokens := estimate_output(choice)):
                 self._estimated_choices.add(number := choice.get("index", 0))
                 self._advance(number, min(self._output[number] + tokens, self._most_generated))
-                self._total.pop("completion_tokens", None)
+                self._total |= {"completion_tokens": None, "total_tokens": None}
         if isinstance(usage, dict) and any(usage.values()):
-            self._total = usage | {"completion_tokens": _all_output(usage)}
+            self._total = dict(usage)
             self._cached[0] = _detail(usage, "prompt_tokens_details", "cached_tokens")
 
     @property
@@ -113,7 +113,8 @@ class Meter:
         """Some providers do not count hidden reasoning against max_tokens, and some pass that limit by a little."""
         hidden = as_count(_detail(self._total, "completion_tokens_details", "reasoning_tokens"), _MOST_OUTPUT_TOKENS)
         most = self._most_generated * self._shape.sequences + hidden
-        return min(most, as_count(self._total.get("completion_tokens"), 2 * most))
+        claims = (self._total.get("completion_tokens"), _beyond_prompt(self._total))
+        return min(most, max(as_count(claim, 2 * most) for claim in claims))
 
     def _count(self, index: int, input_tokens: object, output_tokens: object) -> bool:
         """Takes one choice's running counts, and says whether that of its output can be true."""
@@ -128,10 +129,10 @@ class Meter:
         self._output[index], self.longest = tokens, max(self.longest, tokens)
 
 
-def _all_output(usage: Json) -> int:
+def _beyond_prompt(usage: Json) -> int:
     """Some providers count hidden reasoning only in the total. One with its own counts of a cache may add those."""
-    prompt, completion, total = (as_count(usage.get(f"{part}_tokens")) for part in ("prompt", "completion", "total"))
-    return max(completion, total - prompt) if prompt and not any("cache" in name for name in usage) else completion
+    prompt, total = as_count(usage.get("prompt_tokens")), as_count(usage.get("total_tokens"))
+    return total - prompt if prompt and not any("cache" in name for name in usage) else 0
 
 
 def _detail(usage: Json, details: str, name: str) -> int:

@@ -50,6 +50,7 @@ def test_a_count_may_be_written_as_a_float(dialect):
 
 def test_one_wrong_count_leaves_the_other_standing():
     assert metered(chat(max_tokens=5), usage(7, 6000)).tokens() == (7, 2)
+    assert metered(chat(), usage(7, 50, total_tokens=2_000_000_000)).tokens() == (7, 50)
 
 
 def test_no_more_than_max_tokens_is_billed_if_the_provider_ignores_it():
