@@ -147,10 +147,7 @@ class Output:
 
     def _read_call(self, piece: Json) -> None:
         function = piece.get("function") or {}
-        name, index = function.get("name"), piece.get("index")
-        if index is None:  # then a name starts the next call
-            index = len(self._calls) if name else max(len(self._calls) - 1, 0)
-        call = self._calls.setdefault(index, _Call())
+        name, call = function.get("name"), self._calls.setdefault(piece["index"], _Call())
         call.id = call.id or piece.get("id")
         if arguments := function.get("arguments"):
             call.unsent.append(arguments)

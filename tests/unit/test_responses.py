@@ -148,10 +148,6 @@ ANSWERS = {
     ),
     "a late name": ([call(0, "a", arguments="["), call(0, name="f", arguments="]")], [("f", "[]")]),
     "no name": ([call(0, "a", arguments="1")], [("", "1")]),
-    "no index": (
-        [call(None, name="f", arguments="["), call(None, arguments="]"), call(None, name="g", arguments="1")],
-        [("f", "[]"), ("g", "1")],
-    ),
 }
 
 
