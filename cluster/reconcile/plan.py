@@ -235,7 +235,8 @@ class _Planner:
         if equal_sets(free, devices_needed(model)):
             return None
         usable = [d for d in self._observed.devices_for(model, in_service=True) if device_type in (None, d.type)]
-        ends = [booking.end for device in usable if (booking := self._census.booking_of(device, model))]
+        unblocked = [device for device in usable if device.id not in self._desired.blocked]
+        ends = [booking.end for device in unblocked if (booking := self._census.booking_of(device, model))]
         causes = self._desired.why_blocked(device.id for device in usable)
         causes += [f"booked; the first booking ends at {format_time(min(ends))}"] if ends else []
         if not usable and device_type is None:  # the devices of a lost node are not even listed

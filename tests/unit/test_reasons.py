@@ -1,6 +1,7 @@
 """The reason that is given for a wait or a refusal is the real one, and a changeover is shown."""
 
 import json
+from datetime import timedelta
 
 import pytest
 
@@ -42,6 +43,15 @@ async def test_a_drain_is_not_called_maintenance(world):
     assert view.problem == "m takes no spot requests while every device for it is drained."
     assert (view.waiting_for.endswith("Every device for it is drained."), device.drained) == (True, True)
     assert [step for step in w.steps if "maintenance" in step] == []
+
+
+async def test_the_end_of_a_booking_is_not_held_out_for_a_device_that_is_under_maintenance(world):
+    w = await world("a", [model()])
+    await w.active()
+    await w.ledger.block(ASK, ("a",), None, timedelta(days=5), None)
+    await w.run(60)
+    (view,) = await w.ledger.models()
+    assert view.problem == "m takes no spot requests while every device for it is under maintenance."
 
 
 async def test_a_changeover_shows_on_the_calendar_on_its_device_and_in_a_refusal(world):
