@@ -1,5 +1,6 @@
 """Small servers on loopback, for the parts of the world that tests cannot have: the hub, and a provider."""
 
+import os
 import socket
 import threading
 from contextlib import suppress
@@ -7,8 +8,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
 def free_port():
-    """Below the range that the system hands out, where another process could take it meanwhile."""
-    for port in range(18_000, 19_000):
+    """Below the range that the system hands out, where another process could take it meanwhile.
+
+    Each run of the tests begins at another place, so that two at once do not take each other's.
+    """
+    for port in (18_000 + (os.getpid() * 389 + step) % 2000 for step in range(2000)):
         if port not in _given:
             with suppress(OSError), socket.create_server(("127.0.0.1", port)):
                 _given.add(port)
