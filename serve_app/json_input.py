@@ -53,9 +53,9 @@ def require_within_limits(content: bytes, most_values: int = _MOST_VALUES) -> No
     containers = punctuation.count(b"[")
     if containers > _MOST_CONTAINERS:
         raise TooLarge("body_too_large", f"The body has more than the limit of {_MOST_CONTAINERS} objects and lists.")
-    if containers + punctuation.count(b",") > most_values:
-        raise TooLarge("body_too_large", f"The body has more than the limit of {most_values} values.")
     if containers > _MOST_DEPTH:
         steps = (1 if bracket == ord("[") else -1 for bracket in punctuation.translate(None, b',"'))
         if max(accumulate(steps)) > _MOST_DEPTH:
             raise Invalid("invalid_json", f"The body is nested too deeply. The limit is {_MOST_DEPTH} levels.")
+    if containers + punctuation.count(b",") > most_values:
+        raise TooLarge("body_too_large", f"The body has more than the limit of {most_values} values.")

@@ -40,6 +40,8 @@ def test_so_is_deep_nesting():
     assert parse_object(b'{"a": %b%b}' % (b"[" * 127, b"]" * 127))
     with pytest.raises(Invalid, match="limit is 128 levels"):
         parse_object(b'{"a": %b%b}' % (b"[" * 128, b"]" * 128))
+    with pytest.raises(Invalid, match="limit is 128 levels"):
+        require_within_limits(b"[" * 5000, most_values=4096)
 
 
 @given(VALUES, st.lists(VALUES))
