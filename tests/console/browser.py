@@ -48,7 +48,7 @@ class Console:
 
     def sign_in(self, key, at=""):
         self.page.goto(f"{self.origin}/console#/{at}")
-        self.page.get_by_label("Key").fill(key)
+        self.page.get_by_label("Key", exact=True).fill(key)
         self.page.keyboard.press("Enter")
         self.page.get_by_role("navigation").wait_for()
         return self.loaded()
