@@ -1,10 +1,14 @@
 """A booking whose price the operator left out costs what its tokens would cost as spot."""
 
 from decimal import Decimal
+from pathlib import Path
 
 import pytest
 
 from cluster.config import Config
+from cluster.ledger.projection import Projection
+from cluster.ledger.reader import Reader
+from cluster.ledger.stores import Folder
 from cluster.units import to_nanos
 from tests.support.builders import model
 from tests.support.world import ASK
@@ -93,3 +97,9 @@ async def test_a_whole_device_is_free_if_the_operator_says_so_or_nothing_has_a_p
 async def test_one_that_has_not_been_measured_is_sold_at_once_and_not_for_nothing(world, keys, nanos):
     w = await world(models=[model(min_replicas=0, **keys)], prices={})
     assert (await w.book(at=60, minutes=60)).price_nanos == nanos
+
+
+def test_a_log_with_such_a_seat_opens():
+    """It also has the replacement of a model from the configuration file, with that model's old settings."""
+    reader = Reader(Folder(Path(__file__).parents[1] / "fixtures/ledger-format-1-derived-prices"), Projection())
+    assert reader.books.amount("prepaid", "bookings") == OPENING + an_hour_of(ALLOWANCE, 100) * 2 // 3600

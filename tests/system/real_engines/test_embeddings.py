@@ -13,6 +13,7 @@ from tests.system.real_engines.conftest import needs_vllm
 
 CASES = json.loads((Path(__file__).parents[2] / "fixtures/embeddings/expected.json").read_text())["cases"]
 REAL = ["embed-onnx", pytest.param("embed-vllm", marks=needs_vllm)]
+OWN_IDS = {"own_token_ids": True}
 ALL = ["embed-simulated", *REAL]
 
 
@@ -25,7 +26,7 @@ def embed(tenant, model, given, **fields):
 @pytest.mark.parametrize("model", REAL)
 @pytest.mark.parametrize("form", ["text", "ids"])
 def test_it_agrees_with_sentence_transformers(tenant, model, form):
-    vectors, usage = embed(tenant, model, [case[form] for case in CASES])
+    vectors, usage = embed(tenant, model, [case[form] for case in CASES], extra_body=OWN_IDS if form == "ids" else {})
     expected = np.array([case["vector"] for case in CASES])
     assert min((vectors * expected).sum(axis=1) / np.linalg.norm(expected, axis=1)) >= 0.999
     tokens = sum(len(case["ids"]) for case in CASES)
@@ -38,7 +39,7 @@ def test_every_form_of_input_and_output(tenant, model):
     as_floats, _ = embed(tenant, model, ["one text", "another"], encoding_format="float")
     assert np.allclose(as_base64[0], as_floats[0], atol=1e-5)
     assert np.allclose(np.linalg.norm(as_floats, axis=1), 1, atol=1e-5)
-    assert embed(tenant, model, [101, 2028, 102])[1].prompt_tokens == 3
+    assert embed(tenant, model, [101, 2028, 102], extra_body=OWN_IDS)[1].prompt_tokens == 3
 
 
 @pytest.mark.parametrize("model", ALL)
@@ -52,7 +53,7 @@ def test_an_input_that_is_too_long_is_refused_and_costs_nothing(tenant, model):
     "fields",
     [
         {"input": []},
-        {"input": [[10**6]], "own_token_ids": True},
+        {"input": [[10**6]], **OWN_IDS},
         {"input": [[15339, 1917]]},
         {"input": ["a"] * 2049},
         {"dimensions": 3},
