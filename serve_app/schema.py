@@ -10,7 +10,7 @@ from pydantic.json_schema import models_json_schema
 from cluster.chunks import Json
 from serve_app.inference import shapes
 from serve_app.inference.embedding import EmbeddingRequest
-from serve_app.inference.request import ChatRequest, CompletionRequest
+from serve_app.inference.request_schema import ChatRequest, CompletionRequest
 from serve_app.responses.translation import ResponseRequest
 
 _PLACE = "#/components/schemas/{model}"

@@ -19,7 +19,8 @@ from serve_app.inference.exchange import Count, Delivery, Demand, Headers
 from serve_app.inference.meter import as_count
 from serve_app.inference.relay import require_success
 from serve_app.inference.replies import send_json
-from serve_app.inference.request import Inputs, list_inputs, require_task
+from serve_app.inference.request import list_inputs, require_task
+from serve_app.inference.request_schema import Inputs
 from serve_app.inference.sizing import estimate_input
 from serve_app.inference.vectors import Vectors
 from serve_app.json_input import Strict, parse_object, validate

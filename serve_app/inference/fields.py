@@ -3,49 +3,13 @@
 A field that is not named here is ignored: nobody defines it, or it cannot change an answer, like `user` and `priority`.
 """
 
-from typing import Annotated, Literal
+from typing import Literal
 
-from pydantic import Field
-
-from cluster.chunks import Json
 from cluster.config import Dialect
 from cluster.errors import Invalid
-from serve_app.json_input import Strict
+from serve_app.inference.request_schema import LlamaCppSampling
 
 Endpoint = Literal["chat/completions", "completions", "embeddings"]
-
-_Window = Annotated[int, Field(ge=-1, le=1 << 20)]
-_FewWords = Annotated[list[str], Field(max_length=32, fail_fast=True)]
-
-
-class LlamaCppSampling(Strict):
-    """llama.cpp ignores a value of the wrong type, and allocates whatever it is asked, so these are checked."""
-
-    repeat_penalty: float | None = None
-    repeat_last_n: _Window | None = None
-    typical_p: float | None = None
-    top_n_sigma: float | None = None
-    xtc_probability: float | None = None
-    xtc_threshold: float | None = None
-    dynatemp_range: float | None = None
-    dynatemp_exponent: float | None = None
-    dry_multiplier: float | None = None
-    dry_base: float | None = None
-    dry_allowed_length: _Window | None = None
-    dry_penalty_last_n: _Window | None = None
-    dry_sequence_breakers: _FewWords | None = None
-    mirostat: int | None = Field(default=None, ge=0, le=2)
-    mirostat_tau: float | None = None
-    mirostat_eta: float | None = None
-    adaptive_target: float | None = None
-    adaptive_decay: float | None = None
-    min_keep: _Window | None = None
-    samplers: _FewWords | None = None
-    n_indent: _Window | None = None
-    t_max_predict_ms: int | None = None
-    grammar: str | None = None
-    json_schema: Json | None = None
-    thinking_budget_tokens: int | None = None
 
 
 def _names(words: str) -> frozenset[str]:

@@ -5,10 +5,9 @@ import sys
 import zlib
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Any
 
 import orjson
-from pydantic import Field, SkipValidation, field_validator
 
 from cluster.chunks import Json
 from cluster.config import Task
@@ -17,11 +16,12 @@ from cluster.ledger.messages import Replica, Route
 from serve_app.inference import continuation
 from serve_app.inference.dialects import Translations, metering_fields
 from serve_app.inference.exchange import Demand
-from serve_app.inference.fields import Endpoint, LlamaCppSampling
+from serve_app.inference.fields import Endpoint
 from serve_app.inference.media import MEDIUM_TOKENS, checked_media
 from serve_app.inference.meter import Shape
+from serve_app.inference.request_schema import ChatRequest, CompletionRequest
 from serve_app.inference.sizing import estimate_input, estimate_tokens
-from serve_app.json_input import Strict, parse_object, validate
+from serve_app.json_input import parse_object, validate
 
 _READ_BY_THE_MODEL: dict[Endpoint, tuple[str, ...]] = {
     "chat/completions": ("messages", "tools", "response_format", "chat_template_kwargs", "documents"),
@@ -36,60 +36,6 @@ _MOST_TEMPLATE_TOKENS, _MOST_MEDIUM_TOKENS = 4096, 65_536
 _MOST_ECHOED_LOGPROBS = 50_000
 """A prompt's log probabilities all come in one event, which is parsed at once."""
 _OPENING_BYTES = 256
-
-Inputs = Annotated[str | list[int] | list[str | list[int]], SkipValidation]
-"""Typed for the schema. `list_inputs` checks it, with a plainer refusal."""
-
-
-class StreamOptions(Strict):
-    include_usage: bool | None = None
-
-
-class _Common(LlamaCppSampling):
-    model: str = Field(max_length=1024)
-    stream: bool | None = None
-    stream_options: StreamOptions | None = None
-    n: int | None = Field(default=None, ge=1)
-    max_tokens: int | None = Field(default=None, ge=1)
-    max_completion_tokens: int | None = Field(default=None, ge=1)
-    # llama.cpp would ignore a value of the wrong type.
-    temperature: float | None = Field(default=None, ge=0)
-    top_p: float | None = Field(default=None, ge=0, le=1)
-    top_k: float | None = None
-    min_p: float | None = None
-    frequency_penalty: float | None = None
-    presence_penalty: float | None = None
-    repetition_penalty: float | None = None
-    thinking_token_budget: int | None = None
-    seed: int | None = None
-    ignore_eos: bool | None = None
-    stop: SkipValidation[str | list[str] | None] = None
-    response_format: Json | None = None
-    structured_outputs: Json | None = None
-
-
-class Message(Strict):
-    role: str
-    content: SkipValidation[str | list[Json] | None] = None
-
-
-class ChatRequest(_Common):
-    messages: list[Message] = Field(min_length=1, fail_fast=True)
-    tools: list[Any] | None = None
-    top_logprobs: int | None = Field(default=None, ge=0, le=20)
-    chat_template_kwargs: Json | None = None
-
-    @field_validator("chat_template_kwargs")
-    @classmethod
-    def _only_variables(cls, variables: Json | None) -> Json | None:
-        if reserved := {"chat_template", "tokenize"} & (variables or {}).keys():
-            raise ValueError(f"{min(reserved)} is no variable of the template. Leave it out")
-        return variables
-
-
-class CompletionRequest(_Common):
-    prompt: Inputs
-    logprobs: int | None = Field(default=None, ge=0, le=20)
 
 
 @dataclass(frozen=True)

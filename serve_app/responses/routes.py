@@ -21,7 +21,7 @@ from serve_app.inference import routes as inference
 from serve_app.inference.generation import Generation
 from serve_app.inference.options import Options
 from serve_app.inference.replies import begin_stream, send_comment, send_json
-from serve_app.inference.request import Request as ChatRequest
+from serve_app.inference.request import Request as GenerationRequest
 from serve_app.inference.request import request_of
 from serve_app.json_output import encode, send_body
 from serve_app.responses.background import Background
@@ -38,7 +38,7 @@ _OWN_NAMES = {"messages": "input", "max_tokens": "max_output_tokens", "verbosity
 router = APIRouter(tags=["responses"])
 
 
-def _parse(content: bytes, media_hosts: Collection[str]) -> tuple[ChatRequest, Json]:
+def _parse(content: bytes, media_hosts: Collection[str]) -> tuple[GenerationRequest, Json]:
     """Returns the chat request and the settings to echo, with every large part as JSON bytes."""
     asked = translate(content)
     echo = {name: value if isinstance(value, bool) else encode(value) for name, value in asked.echo.items()}
