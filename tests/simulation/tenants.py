@@ -57,7 +57,9 @@ class Tenants:
         heard = await asyncio.gather(*map(self._d.operator.spawn, asks))
         require(all(one.ending == "completed" for one in heard), f"unanswered, with no fault: {heard}")
         require(any(one.tier == "seat" for one in heard) == setup.has_seats, f"not as set up: {heard}")
-        has_waited = any(one.queue_reason == "slots" for one in heard)
+        # A seat's replica can be full for spot work while it still has slots.
+        when_full = ("slots", "seat_speed") if setup.is_above_capacity else ("slots",)
+        has_waited = any(one.queue_reason in when_full for one in heard)
         require(has_waited == setup.is_above_capacity, f"not as set up: {heard}")
 
     async def start_booking(self, request):
