@@ -56,6 +56,7 @@ def test_nothing_is_wider_than_its_place(visit, named, viewport):
         ("tenants", "Limits"),
     ):
         operator.go(at).press(button)
+        expect(operator.dialog).to_be_visible()
         expect(operator.dialog.locator(".preview[aria-busy]")).to_have_count(0)
         measure(operator, button)
     assert found == {}
