@@ -37,7 +37,8 @@ class PromptCaches:
                 yield Placement({"cache_prompt": False})
             return
         prompt = (tenant, conversation)
-        slot = max(self._free, key=lambda slot: self._free[slot] == prompt)
+        # A slot of which nothing can be reused goes before any other conversation's.
+        slot = max(self._free, key=lambda slot: (self._free[slot] == prompt, self._free[slot] == _UNKNOWN))
         placement = Placement({"id_slot": slot, "cache_prompt": self._free.pop(slot)[0] == tenant})
         try:
             yield placement

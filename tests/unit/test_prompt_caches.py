@@ -21,6 +21,15 @@ def test_conversations_return_to_their_slots_and_keep_their_caches():
     assert not any(fields["cache_prompt"] for fields in first)
 
 
+def test_checks_that_give_way_again_and_again_cost_no_conversation_its_cache():
+    caches = PromptCaches(2)
+    ask(caches, "acme")
+    for _ in range(3):
+        with caches.place("", None, 1):
+            pass
+    assert ask(caches, "acme")["cache_prompt"]
+
+
 @pytest.mark.parametrize("seed", range(50))
 def test_whatever_is_refused_or_has_several_choices(seed):
     chance, caches = random.Random(seed), PromptCaches(4)

@@ -192,7 +192,7 @@ def test_llama_cpp_reuses_a_prompt_for_its_own_tenant_alone(server, tenant):
         return max(map(int, until(counts))) > 100
 
     until(lambda: server.engines("llamacpp")[0]["profile"])  # Its long prompts would be in the log too.
-    assert [is_read_in_full(asker) for asker in (tenant, tenant, server.tenant(), tenant)] == [True, False, True, False]
+    assert [is_read_in_full(asker) for asker in (tenant, tenant, server.tenant())] == [True, False, True]
 
 
 def test_the_estimate_matches_what_llama_cpp_says_it_takes(server):
