@@ -26,7 +26,7 @@ def build_api(gateway: Gateway, nodes: Nodes, background: Background) -> FastAPI
     # No documentation pages: they load their scripts from another host.
     api = FastAPI(title="Slotbook", version=version("slotbook"), docs_url=None, redoc_url=None)
     api.state.gateway, api.state.nodes, api.state.background = gateway, nodes, background
-    api.state.identity_provider = IdentityProvider()
+    api.state.identity_provider, api.state.report_turns = IdentityProvider(), {}
     api.get("/healthz")(healthz)
     api.get("/readyz")(readyz)
     for router in (scrape.router, console.router, sign_in.router, oidc_routes.router):

@@ -29,7 +29,7 @@ def large_response(body: bytes, format: Format = "json", name: str = "") -> Resp
 
 async def _in_turn(request: Request, caller: AnyCaller) -> AsyncIterator[None]:
     """A tenant's further requests wait, which bounds the memory that it holds and its share of the ledger's time."""
-    turns: dict[str | None, asyncio.Semaphore] = request.app.extra.setdefault("turns", {})
+    turns: dict[str | None, asyncio.Semaphore] = request.app.state.report_turns
     async with turns.setdefault(caller.tenant, asyncio.Semaphore(_AT_ONCE)):
         yield
 
