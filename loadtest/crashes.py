@@ -15,7 +15,7 @@ from pathlib import Path
 import httpx
 import psutil
 
-from cluster.clock import utc_now
+from cluster.common.clock import utc_now
 from loadtest import harness
 
 _LIVES = 5

@@ -11,23 +11,23 @@ from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
-from cluster.booking.booking import Seat
-from cluster.config import Config, ModelConfig
-from cluster.devices.device import Device
+from cluster.common.errors import Conflict
+from cluster.common.paths import Paths
+from cluster.common.units import GIB
+from cluster.config.schema import Config, ModelConfig
 from cluster.devices.fit import footprint
-from cluster.errors import Conflict
-from cluster.evidence import Profile
 from cluster.ledger import records
 from cluster.ledger.actor import Ledger
-from cluster.ledger.callers import OPERATOR, Ask, Boot
 from cluster.ledger.decisions.bookings import BookingRequest
 from cluster.ledger.log import Log
 from cluster.ledger.stores import Folder
-from cluster.models.weights import CacheStatus, cache_key
-from cluster.paths import Paths
-from cluster.reconcile.state import Observed, Outlook
-from cluster.runtime.status import DeviceStatus, EngineSpec, EngineStatus
-from cluster.units import GIB
+from cluster.protocol.booking import Seat
+from cluster.protocol.callers import OPERATOR, Ask, Boot
+from cluster.protocol.devices import Device
+from cluster.protocol.engines import DeviceStatus, EngineSpec, EngineStatus
+from cluster.protocol.reconcile import Observed, Outlook
+from cluster.protocol.verification import Profile
+from cluster.protocol.weights import CacheStatus, cache_key
 
 NOW = datetime(2030, 1, 1, tzinfo=UTC)
 TENANTS = [f"tenant-{number}" for number in range(50)]

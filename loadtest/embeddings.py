@@ -6,11 +6,11 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-from cluster.config import CacheConfig, ModelConfig
+from cluster.common.paths import Paths
+from cluster.config.schema import CacheConfig, ModelConfig
 from cluster.engines.embedder.encoder import Encoder
-from cluster.models.progress import unwatched
 from cluster.models.store import ModelStore
-from cluster.paths import Paths
+from cluster.protocol.progress import unwatched
 from loadtest.harness import client, slotbook
 
 MODEL = {"name": "minilm", "source": "Xenova/all-MiniLM-L6-v2", "task": "embed"}

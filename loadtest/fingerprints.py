@@ -14,15 +14,15 @@ from pathlib import Path
 import numpy as np
 from gguf import GGUFReader
 
-from cluster.config import CacheConfig, ModelConfig
-from cluster.evidence import Fingerprint, distance
-from cluster.ledger.messages import Replica
-from cluster.models.progress import unwatched
+from cluster.common.paths import Paths
+from cluster.config.schema import CacheConfig, ModelConfig
 from cluster.models.store import ModelStore
-from cluster.paths import Paths
+from cluster.protocol.gateway import Replica
+from cluster.protocol.progress import unwatched
+from cluster.protocol.verification import Fingerprint, distance
 from loadtest.harness import Slotbook, slotbook
-from serve_app.checks.asking import ask, take_fingerprint
-from serve_app.upstreams import Upstreams
+from serve_app.health.asking import ask, take_fingerprint
+from serve_app.routing.upstreams import Upstreams
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SAMPLES = 24

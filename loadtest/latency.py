@@ -10,7 +10,7 @@ from contextlib import AsyncExitStack, ExitStack, suppress
 import psutil
 import uvloop
 
-from cluster.units import format_size
+from cluster.common.units import format_size
 from loadtest import peers
 from loadtest.caller import Caller
 from loadtest.harness import Simulated, Slotbook, Target, slotbook

@@ -5,14 +5,14 @@ import timeit
 from types import SimpleNamespace
 from typing import Any
 
-from cluster.figures import Figure
-from cluster.ledger.messages import Replica, Route
-from cluster.logs import REQUEST_ID
-from serve_app.admission.ticket import Ticket
-from serve_app.inference.exchange import Count
-from serve_app.inference.run import Run
+from cluster.common.logs import REQUEST_ID
+from cluster.common.metrics import Figure
+from cluster.protocol.gateway import Replica, Route
 from serve_app.metrics.counts import Counts
 from serve_app.metrics.text import as_text
+from serve_app.pipeline.exchange import Count
+from serve_app.pipeline.run import Run
+from serve_app.scheduler.ticket import Ticket
 
 _CALLS = 20_000
 _MODELS = [f"model-{number}" for number in range(10)]

@@ -17,11 +17,11 @@ from typing import Any, Self
 import httpx
 import psutil
 
-from cluster import processes
-from cluster.nodes.home import NAME_LABEL
-from cluster.paths import Paths
-from cluster.ray_head import ray_environment
-from cluster.units import MIB
+from cluster.common import processes
+from cluster.common.paths import Paths
+from cluster.common.units import MIB
+from cluster.deploy.node_home import NAME_LABEL
+from cluster.deploy.ray_head import ray_environment
 from loadtest.harness import wait_until
 
 BIN = Path(sys.executable).parent

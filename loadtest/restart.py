@@ -7,12 +7,12 @@ import time
 from datetime import timedelta
 from pathlib import Path
 
-from cluster.clock import utc_now
+from cluster.common.clock import utc_now
+from cluster.common.paths import Paths
 from cluster.ledger import records
 from cluster.ledger.projection import Projection
 from cluster.ledger.reader import Reader
 from cluster.ledger.stores import Folder
-from cluster.paths import Paths
 from loadtest import harness
 
 _REQUESTS = 10_000_000

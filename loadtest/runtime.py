@@ -7,7 +7,7 @@ from typing import Any
 
 import psutil
 
-from cluster.paths import Paths
+from cluster.common.paths import Paths
 from loadtest.harness import Slotbook, client, slotbook, wait_until
 
 KILLS, CYCLES = 5, 100

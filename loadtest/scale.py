@@ -18,25 +18,25 @@ from itertools import count
 from pathlib import Path
 from typing import TypeVar
 
-from cluster.booking.booking import Seat
-from cluster.config import Config, ModelConfig
-from cluster.devices.device import Device, Reading
+from cluster.common.paths import Paths
+from cluster.common.units import GIB
+from cluster.config.schema import Config, ModelConfig
 from cluster.devices.fit import footprint
-from cluster.evidence import Checks
 from cluster.ledger import records
 from cluster.ledger.actor import Ledger
-from cluster.ledger.callers import OPERATOR, Ask, Boot
 from cluster.ledger.decisions.bookings import BookingRequest
 from cluster.ledger.log import Log
-from cluster.ledger.messages import Report
 from cluster.ledger.stores import Folder
-from cluster.models.weights import CacheStatus, cache_key
-from cluster.paths import Paths
+from cluster.protocol.booking import Seat
+from cluster.protocol.callers import OPERATOR, Ask, Boot
+from cluster.protocol.devices import Device, Reading
+from cluster.protocol.engines import DeviceStatus, EngineSpec, EngineStatus
+from cluster.protocol.gateway import Report
+from cluster.protocol.reconcile import Load, Observed, Outlook
+from cluster.protocol.verification import Checks
+from cluster.protocol.weights import CacheStatus, cache_key
 from cluster.reconcile.plan import plan
-from cluster.reconcile.state import Load, Observed, Outlook
 from cluster.reconcile.upkeep import upkeep
-from cluster.runtime.status import DeviceStatus, EngineSpec, EngineStatus
-from cluster.units import GIB
 from loadtest.decisions import NOW, TENANTS, tenants, write
 from loadtest.tables import print_table
 

@@ -12,7 +12,7 @@ import aiohttp
 import psutil
 import uvloop
 
-from cluster.units import format_nanos, format_size
+from cluster.common.units import format_nanos, format_size
 from loadtest.caller import Caller, meanwhile, refusal
 from loadtest.harness import PRICES, Simulated, Slotbook, Target, client, slotbook
 from loadtest.workload import Shape

@@ -11,12 +11,13 @@ import ray
 from filelock import AsyncFileLock
 from ray import serve
 
-from cluster import actors, collector, logs, serving
-from cluster.config import Config
-from cluster.errors import SlotbookError, Unavailable
+from cluster.common import collector, logs
+from cluster.common.errors import SlotbookError, Unavailable
+from cluster.common.units import MIB
+from cluster.config.schema import Config
+from cluster.deploy import actors, serving
+from cluster.deploy.node_home import Home
 from cluster.ledger.stores import open_run_store
-from cluster.nodes.home import Home
-from cluster.units import MIB
 
 _WELCOME_WITHIN_S = 20
 _STOP_WITHIN_S = 60
@@ -37,8 +38,8 @@ class _Ingress:
 
     async def __serve_build_asgi_app__(self) -> Any:
         # Built inside the replica, since an application with live state cannot be pickled.
-        from serve_app.app import App
-        from serve_app.gateway import Gateway
+        from serve_app.api.app import App
+        from serve_app.gateway.gateway import Gateway
 
         home, ledger = self._find_home(), actors.find(actors.LEDGER)
         async with asyncio.timeout(_WELCOME_WITHIN_S if self._has_peers else None):

@@ -9,16 +9,16 @@ from typing import NoReturn
 
 import uvicorn
 
-from cluster.config import Config
-from cluster.errors import Forbidden
-from cluster.ledger.callers import Boot
-from cluster.ledger.messages import READ_ONLY
+from cluster.common.errors import Forbidden
+from cluster.common.paths import Paths
+from cluster.config.schema import Config
 from cluster.ledger.read_only import ReadOnlyLedger
 from cluster.ledger.stores import Folder
-from cluster.paths import Paths
-from serve_app.app import App
-from serve_app.gateway import Gateway
-from serve_app.header_deadline import HeaderDeadlineProtocol
+from cluster.protocol.callers import Boot
+from cluster.protocol.gateway import READ_ONLY
+from serve_app.api.app import App
+from serve_app.api.header_deadline import HeaderDeadlineProtocol
+from serve_app.gateway.gateway import Gateway
 
 
 class _NoNodes:

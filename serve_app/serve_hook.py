@@ -6,8 +6,8 @@ from starlette.middleware import Middleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.config import HTTP_PROTOCOLS
 
-from cluster.proxy_limits import OPEN_FILES
-from serve_app.header_deadline import HeaderDeadlineProtocol
+from cluster.deploy.proxy_limits import OPEN_FILES
+from serve_app.api.header_deadline import HeaderDeadlineProtocol
 
 _UNWATCHED = (b"x-request-disconnect-disabled", b"?1")
 

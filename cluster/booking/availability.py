@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from datetime import datetime
 
 from cluster.booking import seats
-from cluster.booking.booking import Seat
 from cluster.booking.draft import Draft, Want
 from cluster.booking.offers import Offer
+from cluster.protocol.booking import Seat
 
 
 def free_devices(draft: Draft, offers: Sequence[Offer], start: datetime, end: datetime) -> int:

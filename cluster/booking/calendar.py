@@ -4,8 +4,8 @@ from bisect import bisect_left, bisect_right, insort
 from collections import Counter, defaultdict
 from datetime import datetime
 
-from cluster.booking.booking import Booking, Claim, Site
 from cluster.booking.timeline import Timeline
+from cluster.protocol.booking import Booking, Claim, Site
 
 
 class Calendar:

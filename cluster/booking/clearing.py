@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from datetime import datetime, timedelta
 
-from cluster.booking.booking import Booking
+from cluster.protocol.booking import Booking
 
 CUT_AHEAD = timedelta(seconds=2)
 """So that the ledger has heard that the replica is clear by the start."""

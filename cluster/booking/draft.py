@@ -7,11 +7,11 @@ from itertools import chain
 from typing import NamedTuple
 
 from cluster.booking import seats
-from cluster.booking.booking import Booking, Claim, Seat, Site
 from cluster.booking.calendar import Calendar
 from cluster.booking.offers import Offer
 from cluster.booking.seats import Speeds
 from cluster.booking.timeline import microseconds
+from cluster.protocol.booking import Booking, Claim, Seat, Site
 
 
 class Want(NamedTuple):

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterator
 from datetime import datetime, timedelta
 
-from cluster.booking.booking import Booking, FinalState
 from cluster.booking.pricing import charged, paid_until
 from cluster.booking.standing import Standing
 from cluster.ledger.records import BookingAdvanced, BookingChecked, BookingEnded, BookingStarted, Event
+from cluster.protocol.booking import Booking, FinalState
 
 MUST_START_WITHIN = timedelta(minutes=15)
 

@@ -6,16 +6,16 @@ from dataclasses import dataclass, field, replace
 from datetime import timedelta
 
 from cluster.booking import pricing
-from cluster.booking.booking import Booking, Seat, Site
 from cluster.booking.pricing import TokenPrices
 from cluster.booking.seats import Speeds, input_for_sale, speeds_for_sale
 from cluster.booking.stock import Lot, Stock
-from cluster.config import Config, EngineName, ModelConfig
-from cluster.engines.choice import devices_needed, engine_for
-from cluster.errors import Conflict, Invalid, NotFound, Refusal, Unavailable
-from cluster.evidence import Profile, provider_device, provider_profile_key
+from cluster.common.errors import Conflict, Invalid, NotFound, Refusal, Unavailable
+from cluster.config.schema import Config, EngineName, ModelConfig
 from cluster.ledger.records import EngineLoaded, ProfileMeasured
-from cluster.models.weights import cache_key
+from cluster.protocol.booking import Booking, Seat, Site
+from cluster.protocol.engine_choice import devices_needed, engine_for
+from cluster.protocol.verification import Profile, provider_device, provider_profile_key
+from cluster.protocol.weights import cache_key
 
 PROVIDER = "provider"
 """In place of a type of device."""

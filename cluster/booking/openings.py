@@ -11,11 +11,11 @@ from itertools import chain, islice
 
 import numpy as np
 
-from cluster.booking.booking import Claim, Site
 from cluster.booking.draft import Draft, Want
 from cluster.booking.offers import Offer
 from cluster.booking.periods import MICROSECOND
 from cluster.booking.timeline import EPOCH, microseconds
+from cluster.protocol.booking import Claim, Site
 
 _EFFORT = 30
 """Proposals that may fail before a seat stops seeking room among other seats, and settles for an empty site."""

@@ -5,9 +5,9 @@ from dataclasses import replace
 from itertools import product, takewhile
 from typing import TypeGuard
 
-from cluster.booking.booking import Booking, Claim, Site
 from cluster.booking.draft import Draft, Want
 from cluster.booking.offers import Offer
+from cluster.protocol.booking import Booking, Claim, Site
 
 Alternatives = Callable[[Booking], Offer | None]
 

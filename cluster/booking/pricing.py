@@ -8,12 +8,12 @@ from datetime import datetime, timedelta
 from decimal import Decimal
 from fractions import Fraction
 
-from cluster.booking.booking import Booking, Outage, Seat, Stay
 from cluster.booking.periods import HOUR_US, MICROSECOND
 from cluster.booking.seats import step_times
-from cluster.config import ANY_GPU_TYPE, Capacity, ModelPrices
-from cluster.evidence import Profile
-from cluster.units import to_nanos
+from cluster.common.units import to_nanos
+from cluster.config.schema import ANY_GPU_TYPE, Capacity, ModelPrices
+from cluster.protocol.booking import Booking, Outage, Seat, Stay
+from cluster.protocol.verification import Profile
 
 
 @dataclass(frozen=True)

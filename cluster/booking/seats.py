@@ -10,8 +10,8 @@ from dataclasses import replace
 from datetime import datetime
 from itertools import accumulate
 
-from cluster.booking.booking import Booking, Seat
-from cluster.evidence import Profile
+from cluster.protocol.booking import Booking, Seat
+from cluster.protocol.verification import Profile
 
 Speeds = tuple[float, ...]
 """The rate that may be promised to each stream in a batch of 1, of 2, and so on, up to the most that fit."""

@@ -6,7 +6,7 @@ from datetime import UTC, date, datetime, timedelta
 from itertools import count, islice, takewhile
 from zoneinfo import ZoneInfo
 
-from cluster.errors import Invalid
+from cluster.common.errors import Invalid
 
 MOST_OCCURRENCES = 366
 

@@ -4,10 +4,10 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Literal
 
-from cluster.booking.booking import Booking, Site
-from cluster.engines.choice import serves_everyone
-from cluster.reconcile.state import Desired, Load, Observed
-from cluster.runtime.status import EngineStatus
+from cluster.protocol.booking import Booking, Site
+from cluster.protocol.engine_choice import serves_everyone
+from cluster.protocol.engines import EngineStatus
+from cluster.protocol.reconcile import Desired, Load, Observed
 
 STOPPED = "Slotbook was stopped"
 

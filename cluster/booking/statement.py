@@ -5,8 +5,8 @@ from datetime import datetime, timedelta
 from typing import Literal
 
 from cluster.booking import pricing
-from cluster.booking.booking import Booking
-from cluster.units import format_duration
+from cluster.common.units import format_duration
+from cluster.protocol.booking import Booking
 
 Item = Literal["price", "opening_input", "late_start", "downtime", "misses", "unused", "to_come", "cancellation_fee"]
 

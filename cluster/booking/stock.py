@@ -5,13 +5,13 @@ from collections.abc import Sequence, Set
 from functools import cached_property
 from typing import NamedTuple
 
-from cluster.booking.booking import Site
-from cluster.config import ModelConfig
-from cluster.devices.device import Device
-from cluster.engines.choice import devices_for, devices_needed, serves_everyone
-from cluster.errors import Conflict, Invalid, Refusal, Unavailable
-from cluster.reconcile.floor import Floor, equal_sets
-from cluster.reconcile.state import Observed
+from cluster.common.errors import Conflict, Invalid, Refusal, Unavailable
+from cluster.config.schema import ModelConfig
+from cluster.protocol.booking import Site
+from cluster.protocol.devices import Device
+from cluster.protocol.engine_choice import devices_for, devices_needed, serves_everyone
+from cluster.protocol.reconcile import Observed
+from cluster.reconcile.placement_map import Floor, equal_sets
 
 
 class Lot(NamedTuple):

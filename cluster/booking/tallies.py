@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from datetime import date, datetime
 from typing import Literal, NamedTuple
 
-from cluster.booking.booking import Booking
 from cluster.booking.periods import MICROSECOND, first_day, spread
 from cluster.booking.pricing import dated, full_price
 from cluster.ledger.records import Run
+from cluster.protocol.booking import Booking
 
 
 class Tally(NamedTuple):

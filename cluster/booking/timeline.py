@@ -8,8 +8,8 @@ from itertools import accumulate
 import numpy as np
 from numpy.typing import NDArray
 
-from cluster.booking.booking import Claim
 from cluster.booking.periods import MICROSECOND
+from cluster.protocol.booking import Claim
 
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 
-from cluster.booking.booking import Booking, Outage
 from cluster.booking.standing import Standing
 from cluster.ledger.records import BookingInterrupted, BookingResumed, Event
+from cluster.protocol.booking import Booking, Outage
 
 _SILENT_FOR = timedelta(seconds=15)
 """A gateway that is merely busy may miss some reports."""

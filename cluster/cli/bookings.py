@@ -14,9 +14,9 @@ from cluster.cli.client import Client, Refused
 from cluster.cli.confirm import Confirm, DryRun, carry_out, show_dry_run
 from cluster.cli.options import HowLong, LiveBooking, ModelName, OnlyTenant, Start, TimeZone, listed
 from cluster.cli.output import AsJson, local_time, note, say, show_json, show_table
-from cluster.clock import utc_now
-from cluster.errors import SlotbookError
-from cluster.units import format_duration, format_nanos, format_time, parse_duration
+from cluster.common.clock import utc_now
+from cluster.common.errors import SlotbookError
+from cluster.common.units import format_duration, format_nanos, format_time, parse_duration
 
 GpuType = Annotated[str | None, typer.Option(help="Only devices with these words in their name, such as H100.")]
 

@@ -13,9 +13,9 @@ from cluster.cli.confirm import Confirm, DryRun, carry_out, show_dry_run
 from cluster.cli.drain import describe_outcomes
 from cluster.cli.options import HowLong, Start, TimeZone, listed, unless_none
 from cluster.cli.output import AsJson, local_time, say, show_json, show_table
-from cluster.clock import utc_now
-from cluster.errors import SlotbookError
-from cluster.units import format_duration
+from cluster.common.clock import utc_now
+from cluster.common.errors import SlotbookError
+from cluster.common.units import format_duration
 
 capacity = typer.Typer(help="The limits on bookings. Each change makes a new version.")
 maintenance = typer.Typer(help="Devices that are out of service for a time.", no_args_is_help=True)

@@ -9,7 +9,7 @@ import httpx
 
 from cluster.cli.local_server import LocalServer, local_servers
 from cluster.cli.output import say
-from cluster.errors import SlotbookError
+from cluster.common.errors import SlotbookError
 
 
 class Refused(SlotbookError):

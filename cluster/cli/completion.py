@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable
 from typing import get_args
 from zoneinfo import available_timezones
 
-from cluster.booking.booking import Overflow
 from cluster.cli.client import Client, Refused
-from cluster.errors import SlotbookError
+from cluster.common.errors import SlotbookError
+from cluster.protocol.booking import Overflow
 
 _ANSWER_WITHIN_S = 2
 _WORD = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.:/@+-]*")

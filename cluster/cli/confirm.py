@@ -8,7 +8,7 @@ import typer
 
 from cluster.cli.client import Refused
 from cluster.cli.output import note, say, show_json
-from cluster.errors import SlotbookError
+from cluster.common.errors import SlotbookError
 
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Show what it would do and cost, and stop.")]
 Confirm = Annotated[

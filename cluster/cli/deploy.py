@@ -9,15 +9,15 @@ from pathlib import Path
 
 import ray
 
-from cluster import actors, deployed, preflight, serving, state_dir
 from cluster.cli.ledger_work import open_for_serving
 from cluster.cli.local_server import LocalServer, url_of
 from cluster.cli.output import log_to_terminal, note, say
-from cluster.config import Config
-from cluster.config_file import load_config
-from cluster.errors import SlotbookError, Superseded
-from cluster.ledger.callers import Boot, new_id, new_secret, sha256
-from cluster.webhooks.signing import require_secrets
+from cluster.common.errors import SlotbookError, Superseded
+from cluster.config.file import load_config
+from cluster.config.schema import Config
+from cluster.control.webhooks.signing import require_secrets
+from cluster.deploy import actors, deployed, preflight, serving, state_dir
+from cluster.protocol.callers import Boot, new_id, new_secret, sha256
 
 
 def deploy(config_file: Path) -> None:

@@ -6,15 +6,18 @@ from functools import partial
 from pathlib import Path
 from typing import Literal
 
-from cluster import preflight, state_dir
 from cluster.cli.fetching import make_ready
 from cluster.cli.local_server import local_servers
 from cluster.cli.output import say, show_json
-from cluster.config import Config, ModelConfig
-from cluster.config_file import load_config
+from cluster.common.errors import SlotbookError, explain
+from cluster.common.paths import Paths
+from cluster.common.units import GIB, format_size
+from cluster.config.file import load_config
+from cluster.config.schema import Config, ModelConfig
+from cluster.control.webhooks.signing import require_secrets
+from cluster.deploy import preflight, state_dir
 from cluster.devices.node import find_devices
 from cluster.engines.adapters import ADAPTERS
-from cluster.errors import SlotbookError, explain
 from cluster.ledger import journal_file, location
 from cluster.ledger.projection import Projection
 from cluster.ledger.reader import Reader
@@ -22,11 +25,8 @@ from cluster.ledger.stores import open_store, require_no_overwrites
 from cluster.models import hub
 from cluster.models.prepare import is_intact_for
 from cluster.models.store import ModelStore
-from cluster.paths import Paths
+from cluster.protocol.engines import DeviceStatus
 from cluster.runtime.site import Site
-from cluster.runtime.status import DeviceStatus
-from cluster.units import GIB, format_size
-from cluster.webhooks.signing import require_secrets
 
 Verdict = Literal["ok", "note", "failed"]
 Outcome = tuple[Verdict, str]

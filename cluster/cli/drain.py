@@ -12,7 +12,7 @@ from cluster.cli import completion
 from cluster.cli.client import Client
 from cluster.cli.confirm import Confirm, DryRun, carry_out, show_dry_run
 from cluster.cli.output import AsJson, local_time, note, say, show_json
-from cluster.errors import SlotbookError
+from cluster.common.errors import SlotbookError
 
 _ASK_EVERY_S = 0.5
 

@@ -5,14 +5,14 @@ from rich.progress import BarColumn, DownloadColumn, TaskID, TextColumn, TimeRem
 from rich.progress import Progress as Bars
 
 from cluster.cli.output import note, plain
-from cluster.config import ModelConfig
+from cluster.common.paths import Paths
+from cluster.common.units import MIB
+from cluster.config.schema import ModelConfig
+from cluster.deploy.preflight import Fitting
 from cluster.engines.adapters import ADAPTERS
 from cluster.models.prepare import fetch_for
-from cluster.models.progress import Progress
 from cluster.models.store import ModelStore
-from cluster.paths import Paths
-from cluster.preflight import Fitting
-from cluster.units import MIB
+from cluster.protocol.progress import Progress
 
 _WORTH_A_BAR_BYTES = 8 * MIB
 

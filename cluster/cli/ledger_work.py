@@ -6,11 +6,12 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from cluster import state_dir
 from cluster.cli.output import note, say
-from cluster.config import Config, LedgerConfig
-from cluster.config_file import load_config
-from cluster.errors import SlotbookError
+from cluster.common.errors import SlotbookError
+from cluster.common.paths import Paths, expanded
+from cluster.config.file import load_config
+from cluster.config.schema import Config, LedgerConfig
+from cluster.deploy import state_dir
 from cluster.ledger import journal_file, location
 from cluster.ledger.books import Books
 from cluster.ledger.invariants import violations
@@ -19,7 +20,6 @@ from cluster.ledger.projection import Projection
 from cluster.ledger.reader import Reader
 from cluster.ledger.repair import Repair
 from cluster.ledger.stores import Folder, Store, open_store, require_no_overwrites
-from cluster.paths import Paths, expanded
 
 
 def find(config_file: Path | None, paths: Paths) -> LedgerConfig:

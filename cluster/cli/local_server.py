@@ -8,8 +8,8 @@ from pathlib import Path
 
 import psutil
 
-from cluster import files
-from cluster.paths import RUN_FOLDERS
+from cluster.common import files
+from cluster.common.paths import RUN_FOLDERS
 
 _FILE = "server.json"
 

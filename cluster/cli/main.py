@@ -12,7 +12,7 @@ from cluster.cli import audit, bookings, capacity, drain, ledger, models, report
 from cluster.cli.examples import move_examples_last
 from cluster.cli.options import ConfigFile, StateDir
 from cluster.cli.output import AsJson, note, say
-from cluster.errors import SlotbookError, explain
+from cluster.common.errors import SlotbookError, explain
 
 DeployedConfig = Annotated[Path, typer.Option(help="A YAML file, on the head or in the job's working directory.")]
 Host = Annotated[str, typer.Option(help="The address to listen on.")]

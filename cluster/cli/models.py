@@ -14,7 +14,7 @@ from cluster.cli.client import Client
 from cluster.cli.options import ModelName
 from cluster.cli.output import AsJson, note, plain, say, show_json, show_table
 from cluster.cli.status import describe_progress, show_models
-from cluster.errors import NotFound, SlotbookError
+from cluster.common.errors import NotFound, SlotbookError
 
 model = typer.Typer(help="The models on offer. Changes take effect at once, and outlive a restart.")
 device = typer.Typer(help="GPUs and CPUs.", no_args_is_help=True)
@@ -54,7 +54,7 @@ def add(
     $ slotbook model add minilm Xenova/all-MiniLM-L6-v2 --set task=embed
     $ slotbook model add smol HuggingFaceTB/SmolLM2-135M-Instruct --set slots=8 --replace
     """
-    from cluster.config_file import model_from_settings
+    from cluster.config.file import model_from_settings
 
     client = Client()
     config = model_from_settings(name, source, settings or [], Path.cwd())

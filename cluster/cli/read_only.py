@@ -8,14 +8,14 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from cluster import preflight, state_dir
 from cluster.cli.ledger_work import find, require_ledger
 from cluster.cli.local_server import LocalServer, url_of
 from cluster.cli.output import log_to_terminal, note, say
-from cluster.config import Config
-from cluster.config_file import load_config
-from cluster.ledger.callers import Boot, new_id, new_secret, sha256
-from cluster.paths import RUN_FOLDERS, Paths
+from cluster.common.paths import RUN_FOLDERS, Paths
+from cluster.config.file import load_config
+from cluster.config.schema import Config
+from cluster.deploy import preflight, state_dir
+from cluster.protocol.callers import Boot, new_id, new_secret, sha256
 
 _APPLICATION = "serve_app.read_only"
 

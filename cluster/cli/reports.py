@@ -12,8 +12,8 @@ from cluster.cli import completion, times
 from cluster.cli.client import Client
 from cluster.cli.options import OnlyTenant, TimeZone, listed
 from cluster.cli.output import AsJson, say, show_json, show_table
-from cluster.clock import utc_now
-from cluster.units import format_duration, format_nanos
+from cluster.common.clock import utc_now
+from cluster.common.units import format_duration, format_nanos
 
 AsCsv = Annotated[bool, typer.Option("--csv", help="Print CSV, for a spreadsheet.")]
 FirstDay = Annotated[str | None, typer.Option("--from", help="The first day, in UTC.")]

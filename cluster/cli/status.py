@@ -6,7 +6,7 @@ from cluster.cli.client import Client
 from cluster.cli.drain import describe_node
 from cluster.cli.output import AsJson, say, show_json, show_table
 from cluster.cli.top.sight import device_state
-from cluster.units import format_size
+from cluster.common.units import format_size
 
 
 def status(as_json: AsJson = False) -> None:

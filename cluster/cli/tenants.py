@@ -11,9 +11,9 @@ from cluster.cli.client import Client
 from cluster.cli.confirm import Confirm, DryRun, carry_out, show_dry_run
 from cluster.cli.options import NONE, TimeZone, listed, unless_none
 from cluster.cli.output import AsJson, local_time, note, one_line, say, show_json, show_table
-from cluster.clock import utc_now
-from cluster.errors import SlotbookError
-from cluster.units import format_duration, format_nanos, parse_duration
+from cluster.common.clock import utc_now
+from cluster.common.errors import SlotbookError
+from cluster.common.units import format_duration, format_nanos, parse_duration
 
 tenant = typer.Typer(help="Teams that book devices and use models.", no_args_is_help=True)
 key = typer.Typer(help="API keys.", no_args_is_help=True)

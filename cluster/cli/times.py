@@ -9,8 +9,8 @@ from zoneinfo import ZoneInfo
 import tzlocal
 
 from cluster.booking.series import clock_change
-from cluster.errors import SlotbookError
-from cluster.units import format_duration, parse_duration, parse_zone
+from cluster.common.errors import SlotbookError
+from cluster.common.units import format_duration, parse_duration, parse_zone
 
 _EXAMPLES = "Write it as in 'tomorrow 14:00', 'in 2 hours' or 2030-01-31T14:00."
 _FROM_NOW = re.compile(r"(?:in |\+)(.+)", re.IGNORECASE)

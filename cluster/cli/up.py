@@ -7,30 +7,30 @@ from collections.abc import Callable, Coroutine, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from cluster import preflight, state_dir
 from cluster.cli.fetching import make_ready
 from cluster.cli.ledger_work import open_for_serving
 from cluster.cli.local_server import LocalServer, local_servers, url_of
 from cluster.cli.output import log_to_terminal, note, say, this_command
-from cluster.clock import utc_now
-from cluster.config import Config, ModelConfig
-from cluster.config_file import load_config
-from cluster.devices.device import Device
+from cluster.common.clock import utc_now
+from cluster.common.errors import SlotbookError
+from cluster.common.paths import Paths
+from cluster.common.units import format_size
+from cluster.config.file import load_config
+from cluster.config.schema import Config, ModelConfig
+from cluster.control.webhooks.signing import require_secrets
+from cluster.deploy import preflight, state_dir
+from cluster.deploy.janitor import janitor
+from cluster.deploy.ray_head import Head, embedded_head, has_fast_path
 from cluster.devices.node import find_devices
-from cluster.errors import SlotbookError
-from cluster.evidence import provider_device
-from cluster.janitor import janitor
 from cluster.ledger.books import Books
-from cluster.ledger.callers import Boot, new_id, new_secret, sha256
 from cluster.ledger.decisions.catalog import read_catalog
 from cluster.models.store import ModelStore
-from cluster.paths import Paths
-from cluster.ray_head import Head, embedded_head, has_fast_path
-from cluster.units import format_size
-from cluster.webhooks.signing import require_secrets
+from cluster.protocol.callers import Boot, new_id, new_secret, sha256
+from cluster.protocol.devices import Device
+from cluster.protocol.verification import provider_device
 
 if TYPE_CHECKING:
-    from cluster.embedded import EmbeddedDriver
+    from cluster.deploy.embedded import EmbeddedDriver
 
 # A closed terminal stops it too, unless it runs under nohup.
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN))
@@ -63,7 +63,7 @@ def run(config_file: Path | None, state: Path | None, host: str, port: int, simu
         note("Starting Ray")
         longest_run = config.gateway.run_timeout
         with janitor(), embedded_head(paths, host, port, claims, gpus=gpus, longest_run=longest_run) as head:
-            from cluster.embedded import EmbeddedDriver  # it imports Ray, which must come after Ray's settings
+            from cluster.deploy.embedded import EmbeddedDriver
 
             server.announce(paths.run)
             greeting = _summary(server, head.dashboard, key_place, paths, devices)

@@ -3,14 +3,14 @@
 import math
 from dataclasses import dataclass, replace
 
-from cluster.config import EngineName, ModelConfig
-from cluster.devices.device import Device
-from cluster.engines.arguments import flag_value
-from cluster.engines.choice import devices_needed, engine_for
-from cluster.errors import SlotbookError
+from cluster.common.errors import SlotbookError
+from cluster.common.units import GIB, MIB, format_size
+from cluster.config.engine_args import flag_value
+from cluster.config.schema import EngineName, ModelConfig
 from cluster.models.convertible import converted_bytes
-from cluster.models.facts import Facts, context_of
-from cluster.units import GIB, MIB, format_size
+from cluster.protocol.devices import Device
+from cluster.protocol.engine_choice import devices_needed, engine_for
+from cluster.protocol.facts import Facts, context_of
 
 _KV_BYTES = {"f32": 4, "q8_0": 34 / 32, "q5_1": 24 / 32, "q5_0": 22 / 32, "q4_1": 20 / 32, "q4_0": 18 / 32}
 _VLLM_QUANTIZED_BYTES = {"fp8": 1.0, "bitsandbytes": 0.6}

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import psutil
 
-from cluster.devices.device import Device, Gauge, Reading
 from cluster.devices.nvidia import NvidiaGauge, find_gpus
 from cluster.devices.simulated import SimulatedGauge, memory_folder, simulated_gpu
+from cluster.protocol.devices import Device, Gauge, Reading
 
 
 def find_devices(node: str, simulate: int = 0) -> list[Device]:

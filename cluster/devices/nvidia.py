@@ -7,8 +7,8 @@ from typing import Any
 import psutil
 import pynvml
 
-from cluster.devices.device import Device, DeviceLost, Reading
-from cluster.errors import SlotbookError
+from cluster.common.errors import SlotbookError
+from cluster.protocol.devices import Device, DeviceLost, Reading
 
 _NO_GPU_HERE = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
 _CANNOT_SAY = (

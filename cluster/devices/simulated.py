@@ -6,9 +6,9 @@ from pathlib import Path
 
 import psutil
 
-from cluster.devices.device import Device, Reading
-from cluster.processes import is_alive
-from cluster.units import GIB
+from cluster.common.processes import is_alive
+from cluster.common.units import GIB
+from cluster.protocol.devices import Device, Reading
 
 _LEAKED = ".leaked"
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
-from cluster.devices.device import Device
-from cluster.models.weights import Weights
-from cluster.paths import Paths
-from cluster.runtime.status import EngineSpec
+from cluster.common.paths import Paths
+from cluster.protocol.devices import Device
+from cluster.protocol.engines import EngineSpec
+from cluster.protocol.weights import Weights
 
 
 @dataclass(frozen=True)

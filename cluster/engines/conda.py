@@ -10,7 +10,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from cluster.errors import SlotbookError
+from cluster.common.errors import SlotbookError
 
 _COMPLETE = ".complete"
 

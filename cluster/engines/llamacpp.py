@@ -7,11 +7,11 @@ from pathlib import Path
 
 import psutil
 
-from cluster.devices.device import Device
+from cluster.common.errors import SlotbookError
+from cluster.common.paths import Paths
 from cluster.engines import conda
 from cluster.engines.adapter import Command, Launch, Program, gpu_environment, on_path, optional
-from cluster.errors import SlotbookError
-from cluster.paths import Paths
+from cluster.protocol.devices import Device
 
 CPU_BUILD = conda.Package("llama.cpp", "9222", "cpu")
 CUDA_BUILD = conda.Package("llama.cpp", "7880", "cuda")

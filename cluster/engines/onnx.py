@@ -4,9 +4,9 @@ import sys
 from importlib.metadata import version
 from pathlib import Path
 
-from cluster.devices.device import Device
+from cluster.common.paths import Paths
 from cluster.engines.adapter import Command, Launch, Program
-from cluster.paths import Paths
+from cluster.protocol.devices import Device
 
 
 class Onnx:

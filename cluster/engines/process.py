@@ -12,9 +12,9 @@ from pathlib import Path
 import aiohttp
 import psutil
 
-from cluster import processes
+from cluster.common import processes
+from cluster.common.units import MIB
 from cluster.engines.adapter import Command, Launch, gpu_environment
-from cluster.units import MIB
 
 _TERMINATE_GRACE_S = 5
 _LONGEST_LOG_BYTES = 16 * MIB

@@ -8,8 +8,8 @@ import orjson
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from cluster.chunks import Json
-from cluster.units import GIB
+from cluster.common.chunks import Json
+from cluster.common.units import GIB
 
 
 async def listen(routes: Sequence[web.RouteDef], model: str, *, uds: str | None, port: int | None = None) -> None:

@@ -3,10 +3,10 @@
 import sys
 from pathlib import Path
 
-from cluster.devices.device import Device
+from cluster.common.paths import Paths
 from cluster.devices.simulated import memory_folder
 from cluster.engines.adapter import Command, Launch, Program
-from cluster.paths import Paths
+from cluster.protocol.devices import Device
 
 
 class Simulated:

@@ -3,12 +3,12 @@
 import importlib.metadata
 from pathlib import Path
 
-from cluster.devices.device import Device
+from cluster.common.errors import SlotbookError
+from cluster.common.paths import Paths
+from cluster.config.engine_args import flag_value
 from cluster.engines.adapter import Command, Launch, Program, on_path, optional
-from cluster.engines.arguments import flag_value
-from cluster.errors import SlotbookError
-from cluster.paths import Paths
-from cluster.runtime.status import EngineSpec
+from cluster.protocol.devices import Device
+from cluster.protocol.engines import EngineSpec
 
 _NO_CALLS_OUT = {
     "VLLM_NO_USAGE_STATS": "1",

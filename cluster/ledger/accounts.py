@@ -9,9 +9,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
-from cluster.booking.booking import Booking
 from cluster.booking.pricing import full_price
 from cluster.ledger.records import Run
+from cluster.protocol.booking import Booking
 
 Kind = Literal["credit", "available", "held", "bookings", "spot"]
 

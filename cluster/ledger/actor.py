@@ -13,13 +13,14 @@ from itertools import islice
 from cluster.booking.offers import Market
 from cluster.booking.tallies import Tally
 from cluster.booking.uptime import Uptime
-from cluster.clock import Clock, utc_now
-from cluster.collector import collect_rarely
-from cluster.config import Config
-from cluster.errors import SlotbookError, Unavailable, explain
-from cluster.figures import Figure
+from cluster.common.clock import Clock, utc_now
+from cluster.common.collector import collect_rarely
+from cluster.common.errors import SlotbookError, Unavailable, explain
+from cluster.common.metrics import Figure
+from cluster.common.paths import Paths
+from cluster.config.schema import Config
+from cluster.control.webhooks.notifier import Notifier
 from cluster.ledger.books import Books
-from cluster.ledger.callers import Boot
 from cluster.ledger.decisions import late_misses, progress, quarantines, usage
 from cluster.ledger.decisions.rescue import Rescue
 from cluster.ledger.desks.audit import AuditDesk
@@ -31,15 +32,14 @@ from cluster.ledger.desks.reports import ReportDesk
 from cluster.ledger.desks.sign_ins import SignInDesk
 from cluster.ledger.desks.tenants import TenantDesk
 from cluster.ledger.memo import Memo
-from cluster.ledger.messages import Answer, Report, Snapshot, Version
 from cluster.ledger.projection import Projection
 from cluster.ledger.reader import Reader
 from cluster.ledger.records import Event, StillServing
 from cluster.ledger.stores import open_store
 from cluster.ledger.views.figures import Happenings
-from cluster.paths import Paths
-from cluster.reconcile.state import Desired, Observed, Outlook
-from cluster.webhooks.notifier import Notifier
+from cluster.protocol.callers import Boot
+from cluster.protocol.gateway import Answer, Report, Snapshot, Version
+from cluster.protocol.reconcile import Desired, Observed, Outlook
 
 logger = logging.getLogger(__name__)
 

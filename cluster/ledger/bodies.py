@@ -13,7 +13,7 @@ from typing import Any, Literal, TextIO
 
 from pydantic_core import to_json
 
-from cluster.slices import in_slices
+from cluster.common.slices import in_slices
 
 Format = Literal["json", "csv"]
 

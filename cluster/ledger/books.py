@@ -8,14 +8,14 @@ from itertools import takewhile
 from typing import Any, Generic, TypeVar, assert_never
 
 from cluster.booking import tallies
-from cluster.booking.booking import NEVER, Block, Booking, Check, Outage, Site
 from cluster.booking.calendar import Calendar
 from cluster.booking.pricing import charged, with_misses
 from cluster.booking.tallies import Tally
-from cluster.config import LONGEST_GRACE, Capacity
+from cluster.config.schema import LONGEST_GRACE, Capacity
 from cluster.ledger import accounts, records
 from cluster.ledger.accounts import Account, Transfer
 from cluster.ledger.tables import Table, Tables
+from cluster.protocol.booking import NEVER, Block, Booking, Check, Outage, Site
 
 REMEMBER_REQUESTS_FOR = timedelta(hours=24)
 

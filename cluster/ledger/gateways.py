@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 
 from cluster.booking.tallies import Tally, paid_from
-from cluster.ledger.messages import LEASE_S, Peer, Report, Version
-from cluster.reconcile.state import Load
+from cluster.protocol.gateway import LEASE_S, Peer, Report, Version
+from cluster.protocol.reconcile import Load
 
 _OVERDUE_AFTER = timedelta(seconds=1)
 _LIVE_FOR = timedelta(seconds=3)

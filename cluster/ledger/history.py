@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from pydantic import TypeAdapter
 
-from cluster.booking.booking import Booking, BookingState, Stay
 from cluster.booking.timeline import microseconds
 from cluster.booking.trace import Trace
 from cluster.ledger.records import Run
+from cluster.protocol.booking import Booking, BookingState, Stay
 
 SCHEMA = """
     CREATE TABLE IF NOT EXISTS stays (

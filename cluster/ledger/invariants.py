@@ -4,9 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from cluster.booking.booking import Booking
 from cluster.booking.pricing import full_price
 from cluster.ledger.books import Books
+from cluster.protocol.booking import Booking
 
 
 def violations(books: Books, ended: Iterable[Booking] = ()) -> list[str]:

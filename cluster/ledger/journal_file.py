@@ -14,9 +14,9 @@ from typing import NamedTuple
 
 from pydantic import ValidationError
 
-from cluster.errors import explain
+from cluster.common.errors import explain
+from cluster.common.paths import Paths
 from cluster.ledger.records import Run
-from cluster.paths import Paths
 
 SUFFIX = ".jsonl"
 DAMAGED_SUFFIX = ".damaged"

@@ -2,12 +2,12 @@
 
 from pydantic import ValidationError
 
-from cluster import files
-from cluster.config import LedgerConfig
-from cluster.errors import SlotbookError
+from cluster.common import files
+from cluster.common.errors import SlotbookError
+from cluster.common.paths import Paths
+from cluster.config.schema import LedgerConfig
 from cluster.ledger.projection import Projection
 from cluster.ledger.stores import Folder, Store, name_of, open_store
-from cluster.paths import Paths
 
 
 def remembered(paths: Paths) -> LedgerConfig:

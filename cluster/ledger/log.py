@@ -15,7 +15,7 @@ from typing import NamedTuple
 import orjson
 from pydantic import ValidationError
 
-from cluster.errors import SlotbookError, explain
+from cluster.common.errors import SlotbookError, explain
 from cluster.ledger.records import Change, Record
 from cluster.ledger.stores import Store, name_of
 

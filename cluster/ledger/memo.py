@@ -5,12 +5,12 @@ import pickle
 from contextlib import suppress
 from dataclasses import dataclass
 
-from cluster import files
-from cluster.config import Config
-from cluster.errors import explain
-from cluster.ledger.callers import Boot
-from cluster.paths import Paths
-from cluster.reconcile.state import Observed, Outlook
+from cluster.common import files
+from cluster.common.errors import explain
+from cluster.common.paths import Paths
+from cluster.config.schema import Config
+from cluster.protocol.callers import Boot
+from cluster.protocol.reconcile import Observed, Outlook
 
 logger = logging.getLogger(__name__)
 

@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 
-from cluster.booking.booking import Booking
-from cluster.config import GatewayConfig, ModelConfig
+from cluster.common.units import format_time
+from cluster.config.schema import GatewayConfig, ModelConfig
 from cluster.ledger.books import Books
-from cluster.ledger.messages import Hold, Outage, Replica
-from cluster.reconcile.state import Desired, Observed, Outlook
-from cluster.units import format_time
+from cluster.protocol.booking import Booking
+from cluster.protocol.gateway import Hold, Outage, Replica
+from cluster.protocol.reconcile import Desired, Observed, Outlook
 
 _NO_DRIVER = "No engine or booking can start while Slotbook's driver does not answer. Tell the operator."
 

@@ -16,13 +16,13 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from cluster.booking.booking import Booking
 from cluster.ledger import history, records, sums, trail
 from cluster.ledger.books import Books
 from cluster.ledger.decisions import late_misses
 from cluster.ledger.log import Position
 from cluster.ledger.old_projection import OldProjection
 from cluster.ledger.tables import Table
+from cluster.protocol.booking import Booking
 
 logger = logging.getLogger(__name__)
 

@@ -6,10 +6,10 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from cluster.clock import Clock
-from cluster.config import GatewayConfig
+from cluster.common.clock import Clock
+from cluster.config.schema import GatewayConfig
 from cluster.ledger.gateways import Gateways
-from cluster.ledger.messages import Snapshot, Version
+from cluster.protocol.gateway import Snapshot, Version
 
 _WATCH_S = 5
 _TELL_WITHIN_S = 1.5

@@ -3,19 +3,19 @@
 import asyncio
 from datetime import datetime
 
-from cluster.clock import utc_now
-from cluster.config import Config
-from cluster.errors import Forbidden, SlotbookError, explain
+from cluster.common.clock import utc_now
+from cluster.common.errors import Forbidden, SlotbookError, explain
+from cluster.common.paths import Paths
+from cluster.config.schema import Config
 from cluster.ledger.actor import Ledger
 from cluster.ledger.books import Books
-from cluster.ledger.callers import Boot, Caller
-from cluster.ledger.messages import READ_ONLY, Answer, Report, Version
 from cluster.ledger.projection import Projection
 from cluster.ledger.reader import Reader
 from cluster.ledger.stores import open_store
 from cluster.ledger.writer import Decide
-from cluster.paths import Paths
-from cluster.reconcile.state import Observed, Outlook
+from cluster.protocol.callers import Boot, Caller
+from cluster.protocol.gateway import READ_ONLY, Answer, Report, Version
+from cluster.protocol.reconcile import Observed, Outlook
 
 _FOLLOW_EVERY_S = 1
 

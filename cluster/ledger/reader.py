@@ -2,13 +2,13 @@
 
 import logging
 
-from cluster.booking.booking import Booking
 from cluster.ledger.books import Books
 from cluster.ledger.log import DamagedLog, Log
 from cluster.ledger.projection import Projection
 from cluster.ledger.records import Record
 from cluster.ledger.scrubber import Scrubber
 from cluster.ledger.stores import Store
+from cluster.protocol.booking import Booking
 
 logger = logging.getLogger(__name__)
 

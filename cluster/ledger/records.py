@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from cluster.booking.booking import FinalState, Kind, PendingState, Seat
-from cluster.evidence import Fingerprint, Profile
-from cluster.units import Instant
+from cluster.common.units import Instant
+from cluster.protocol.booking import FinalState, Kind, PendingState, Seat
+from cluster.protocol.verification import Fingerprint, Profile
 
 Role = Literal["operator", "reader", "tenant"]
 Tier = Literal[Kind, "spot"]

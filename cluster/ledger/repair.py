@@ -9,7 +9,8 @@ from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 
-from cluster.errors import SlotbookError
+from cluster.common.errors import SlotbookError
+from cluster.common.units import format_nanos, format_time
 from cluster.ledger import salvage
 from cluster.ledger.books import Books
 from cluster.ledger.invariants import violations
@@ -18,7 +19,6 @@ from cluster.ledger.old_projection import OldProjection
 from cluster.ledger.projection import Projection
 from cluster.ledger.records import Change, Record
 from cluster.ledger.stores import Store, name_of
-from cluster.units import format_nanos, format_time
 
 _UNKNOWN = (
     "What a lost record held is undone. That may be usage, a credit, a booking, a cancellation or the revocation of a "

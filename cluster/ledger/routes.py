@@ -8,16 +8,23 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from cluster.booking import clearing
-from cluster.booking.booking import Booking, Site
 from cluster.booking.pricing import TokenPrices
-from cluster.config import GatewayConfig, ModelConfig, ProviderConfig
-from cluster.engines.choice import DIALECTS, serves_everyone
-from cluster.evidence import Evidence, Profile, engine_keys, provider_device, provider_profile_key, provider_replica
+from cluster.config.schema import GatewayConfig, ModelConfig, ProviderConfig
 from cluster.ledger.books import Books
-from cluster.ledger.messages import ANY_WEIGHTS, Hold, Replica, Route
 from cluster.ledger.outages import Outages
-from cluster.reconcile.state import Desired, Observed, Outlook
-from cluster.runtime.status import EngineStatus
+from cluster.protocol.booking import Booking, Site
+from cluster.protocol.engine_choice import DIALECTS, serves_everyone
+from cluster.protocol.engines import EngineStatus
+from cluster.protocol.gateway import ANY_WEIGHTS, Hold, Replica, Route
+from cluster.protocol.reconcile import Desired, Observed, Outlook
+from cluster.protocol.verification import (
+    Evidence,
+    Profile,
+    engine_keys,
+    provider_device,
+    provider_profile_key,
+    provider_replica,
+)
 
 
 class _Terms(NamedTuple):

@@ -5,10 +5,10 @@ import json
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 
+from cluster.common.units import format_nanos
 from cluster.ledger import records
 from cluster.ledger.books import Books
 from cluster.ledger.records import Change, Event
-from cluster.units import format_nanos
 
 _SHOWN = ("tenant", "key", "booking", "model", "node")
 

@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from pydantic import TypeAdapter, ValidationError
 
-from cluster import files
+from cluster.common import files
 from cluster.ledger.log import DamagedLog, Log
 from cluster.ledger.projection import Projection
 

@@ -14,9 +14,9 @@ from typing import Any, Protocol
 from obstore.exceptions import AlreadyExistsError, BaseError
 from obstore.store import S3Store
 
-from cluster import files
-from cluster.config import LedgerConfig
-from cluster.errors import SlotbookError
+from cluster.common import files
+from cluster.common.errors import SlotbookError
+from cluster.config.schema import LedgerConfig
 
 _SUFFIX = ".record"
 _READS_AT_ONCE = 16

@@ -9,9 +9,9 @@ from itertools import chain
 from typing import Any
 
 from cluster.booking import pricing
-from cluster.booking.booking import Booking
 from cluster.booking.periods import MICROSECOND, spread
 from cluster.ledger.records import Run
+from cluster.protocol.booking import Booking
 
 _TOKENS = ("requests", "input_tokens", "output_tokens")
 

@@ -8,10 +8,10 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from cluster.booking.booking import Booking
-from cluster.errors import Invalid
+from cluster.common.errors import Invalid
+from cluster.common.slices import in_slices
 from cluster.ledger import sums
-from cluster.slices import in_slices
+from cluster.protocol.booking import Booking
 
 MOST_GROUPS = 100_000
 

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from cluster.config import Capacity, ModelConfig, ModelPrices
-from cluster.evidence import key_of
+from cluster.config.schema import Capacity, ModelConfig, ModelPrices
 from cluster.ledger import records
+from cluster.protocol.verification import key_of
 
 HIDDEN = "hidden"
 IN_FILE = "as in the file"

@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
-from cluster.clock import Clock
-from cluster.errors import Unavailable, explain
-from cluster.figures import WORK_BOUNDS_S, Histogram
+from cluster.common.clock import Clock
+from cluster.common.errors import Unavailable, explain
+from cluster.common.metrics import WORK_BOUNDS_S, Histogram
 from cluster.ledger.books import Books
 from cluster.ledger.log import AnotherWriter
 from cluster.ledger.reader import Reader

@@ -6,20 +6,20 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
 
-from cluster import preflight
-from cluster.clock import LedgerClock
-from cluster.config import CacheConfig, ModelConfig
-from cluster.devices.device import Device
-from cluster.engines.choice import devices_for
-from cluster.errors import Conflict, Invalid, SlotbookError, explain
-from cluster.fence import Fenced
-from cluster.models.facts import Facts
+from cluster.common.clock import LedgerClock
+from cluster.common.errors import Conflict, Invalid, SlotbookError, explain
+from cluster.common.fence import Fenced
+from cluster.common.paths import Paths
+from cluster.config.schema import CacheConfig, ModelConfig
+from cluster.deploy import preflight
 from cluster.models.prepare import fetch_for, inspect_for, is_intact_for
-from cluster.models.progress import Progress
 from cluster.models.store import ModelStore
-from cluster.models.weights import CacheStatus, Weights, cache_key
-from cluster.paths import Paths
-from cluster.runtime.status import DeviceStatus
+from cluster.protocol.devices import Device
+from cluster.protocol.engine_choice import devices_for
+from cluster.protocol.engines import DeviceStatus
+from cluster.protocol.facts import Facts
+from cluster.protocol.progress import Progress
+from cluster.protocol.weights import CacheStatus, Weights, cache_key
 
 _STOPPED_WITHIN_S = 2
 

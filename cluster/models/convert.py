@@ -14,10 +14,10 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from cluster.errors import SlotbookError
+from cluster.common.errors import SlotbookError
 from cluster.models.convert_vocabulary import add_vocabulary
 from cluster.models.convertible import NotConvertible
-from cluster.models.progress import OnProgress, Progress
+from cluster.protocol.progress import OnProgress, Progress
 
 Floats = NDArray[np.float32]
 

@@ -5,9 +5,9 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from cluster import files
+from cluster.common import files
 from cluster.models.listing import ModelFile
-from cluster.models.progress import OnProgress, Progress
+from cluster.protocol.progress import OnProgress, Progress
 
 _BLOCK_BYTES = 8 << 20
 _TICK_S = 0.02

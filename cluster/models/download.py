@@ -3,11 +3,11 @@
 import time
 from pathlib import Path
 
-from cluster.errors import SlotbookError
+from cluster.common.errors import SlotbookError
 from cluster.models import hub
 from cluster.models.digests import Digests
 from cluster.models.listing import ModelFile
-from cluster.models.progress import OnProgress, Progress
+from cluster.protocol.progress import OnProgress, Progress
 
 _PAUSES_S = (0.5, 2, 5)
 

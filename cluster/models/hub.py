@@ -7,7 +7,7 @@ from huggingface_hub import HfApi, constants, errors, get_session, get_token, hf
 from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, httpx  # type: ignore[attr-defined]
 
-from cluster.errors import SlotbookError
+from cluster.common.errors import SlotbookError
 from cluster.models.listing import Listing, ModelFile
 
 _TIMEOUT_S = 30

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Literal
 
-from cluster.config import ModelConfig
-from cluster.engines.arguments import flag_value
-from cluster.errors import SlotbookError
+from cluster.common.errors import SlotbookError
+from cluster.config.engine_args import flag_value
+from cluster.config.schema import ModelConfig
 
 Format = Literal["safetensors", "gguf", "onnx"]
 

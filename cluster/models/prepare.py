@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 
-from cluster.config import ModelConfig
-from cluster.devices.device import Device
+from cluster.config.schema import ModelConfig
 from cluster.devices.fit import check_servable
-from cluster.engines.choice import devices_for, engine_for
-from cluster.models.facts import Facts
 from cluster.models.hub import HubUnreachable
-from cluster.models.progress import OnProgress
 from cluster.models.store import ModelStore
-from cluster.models.weights import Weights
+from cluster.protocol.devices import Device
+from cluster.protocol.engine_choice import devices_for, engine_for
+from cluster.protocol.facts import Facts
+from cluster.protocol.progress import OnProgress
+from cluster.protocol.weights import Weights
 
 
 def inspect_for(store: ModelStore, model: ModelConfig, devices: Sequence[Device]) -> Facts | None:

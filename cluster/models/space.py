@@ -12,9 +12,9 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from cluster.config import CacheConfig
-from cluster.errors import SlotbookError
-from cluster.units import format_size
+from cluster.common.errors import SlotbookError
+from cluster.common.units import format_size
+from cluster.config.schema import CacheConfig
 
 
 class Space:

@@ -13,21 +13,21 @@ from urllib.parse import quote
 from filelock import FileLock
 from pydantic import TypeAdapter, ValidationError
 
-from cluster import files
-from cluster.config import CacheConfig, ModelConfig
-from cluster.errors import SlotbookError
+from cluster.common import files
+from cluster.common.errors import SlotbookError
+from cluster.common.units import MIB
+from cluster.config.schema import CacheConfig, ModelConfig
+from cluster.config.source import parse_source
 from cluster.models import hub
 from cluster.models.convertible import converted_bytes, target_type
 from cluster.models.digests import Digests
 from cluster.models.download import download, partial_of
-from cluster.models.facts import Facts, from_gguf_settings, from_transformers_config
 from cluster.models.gguf_header import read_settings
 from cluster.models.listing import Listing, ModelFile, Selection, check_sha256, list_folder, select
-from cluster.models.progress import OnProgress, unwatched
-from cluster.models.source import parse_source
 from cluster.models.space import Space
-from cluster.models.weights import Weights, cache_key
-from cluster.units import MIB
+from cluster.protocol.facts import Facts, from_gguf_settings, from_transformers_config
+from cluster.protocol.progress import OnProgress, unwatched
+from cluster.protocol.weights import Weights, cache_key
 
 _CONVERTER_VERSION = 1
 """Raise it when a conversion's output changes, so that cached ones are made again."""

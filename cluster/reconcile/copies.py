@@ -3,9 +3,9 @@
 from datetime import datetime
 from enum import IntEnum
 
-from cluster.config import ModelConfig
-from cluster.models.weights import CacheStatus
-from cluster.reconcile.state import Observed
+from cluster.config.schema import ModelConfig
+from cluster.protocol.reconcile import Observed
+from cluster.protocol.weights import CacheStatus
 from cluster.runtime.restarts import FAILED_FOR
 
 

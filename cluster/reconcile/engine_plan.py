@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from functools import lru_cache
 
-from cluster.config import ModelConfig
-from cluster.runtime.status import EngineSpec
+from cluster.config.schema import ModelConfig
+from cluster.protocol.engines import EngineSpec
 
 
 @dataclass(frozen=True)

@@ -6,16 +6,16 @@ import math
 import time
 from dataclasses import dataclass
 
-from cluster.clock import LedgerClock
-from cluster.collector import collect_rarely
-from cluster.errors import SlotbookError, Superseded, explain
+from cluster.common.clock import LedgerClock
+from cluster.common.collector import collect_rarely
+from cluster.common.errors import SlotbookError, Superseded, explain
 from cluster.ledger.actor import Ledger
+from cluster.protocol.reconcile import Desired, Observed, Outlook
 from cluster.reconcile import steps
-from cluster.reconcile.crew import ANSWER_WITHIN_S, Crew
+from cluster.reconcile.clients import ANSWER_WITHIN_S, Crew
 from cluster.reconcile.news import log_changes, log_faults
 from cluster.reconcile.plan import plan
 from cluster.reconcile.rounds import Rounds
-from cluster.reconcile.state import Desired, Observed, Outlook
 from cluster.reconcile.upkeep import upkeep
 
 logger = logging.getLogger(__name__)

@@ -2,8 +2,8 @@
 
 import logging
 
-from cluster.evidence import Checks
-from cluster.reconcile.state import Desired, Observed
+from cluster.protocol.reconcile import Desired, Observed
+from cluster.protocol.verification import Checks
 
 logger = logging.getLogger(__name__)
 

@@ -7,18 +7,18 @@ from datetime import datetime, timedelta
 from functools import cached_property
 from itertools import islice
 
-from cluster.booking.booking import Booking, Site
-from cluster.config import ModelConfig
-from cluster.devices.device import Device
-from cluster.engines.choice import devices_for, devices_needed
-from cluster.reconcile.census import Census
+from cluster.common.units import format_time
+from cluster.config.schema import ModelConfig
+from cluster.protocol.booking import Booking, Site
+from cluster.protocol.devices import Device
+from cluster.protocol.engine_choice import devices_for, devices_needed
+from cluster.protocol.engines import EngineStatus
+from cluster.protocol.reconcile import Desired, Observed, Outlook, Problem
 from cluster.reconcile.copies import Copies
-from cluster.reconcile.floor import Placement, equal_sets
+from cluster.reconcile.inventory import Census
+from cluster.reconcile.placement_map import Placement, equal_sets
 from cluster.reconcile.search import placements
-from cluster.reconcile.state import Desired, Observed, Outlook, Problem
 from cluster.reconcile.steps import Fetch, Inspect, Start, Step
-from cluster.runtime.status import EngineStatus
-from cluster.units import format_time
 
 GROW_AFTER_S = 1
 """A queue that clears sooner is no reason to load a model again."""

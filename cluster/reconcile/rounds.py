@@ -1,6 +1,6 @@
 """How the reconciler's own work goes, from the start of its driver."""
 
-from cluster.figures import WORK_BOUNDS_S, Figure, Histogram
+from cluster.common.metrics import WORK_BOUNDS_S, Figure, Histogram
 
 
 class Rounds:

@@ -5,11 +5,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from cluster.config import ModelConfig
-from cluster.devices.device import Device
-from cluster.engines.choice import devices_needed
+from cluster.config.schema import ModelConfig
+from cluster.protocol.devices import Device
+from cluster.protocol.engine_choice import devices_needed
 from cluster.reconcile.copies import Copies, Nearness
-from cluster.reconcile.floor import Floor, Placement, Spot
+from cluster.reconcile.placement_map import Floor, Placement, Spot
 
 
 class _Cost(NamedTuple):

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from datetime import datetime
 
-from cluster.config import ModelConfig
-from cluster.devices.device import Device
-from cluster.runtime.status import EngineSpec
+from cluster.config.schema import ModelConfig
+from cluster.protocol.devices import Device
+from cluster.protocol.engines import EngineSpec
 
 
 @dataclass(frozen=True)

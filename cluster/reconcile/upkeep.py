@@ -3,8 +3,8 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from cluster.models.weights import cache_key
-from cluster.reconcile.state import Desired, Observed
+from cluster.protocol.reconcile import Desired, Observed
+from cluster.protocol.weights import cache_key
 from cluster.reconcile.steps import NoteBooking, Retain
 
 

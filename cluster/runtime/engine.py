@@ -11,22 +11,22 @@ from urllib.parse import quote
 
 import psutil
 
-from cluster.clock import Clock
-from cluster.config import ModelConfig
-from cluster.devices.device import DeviceLost
+from cluster.common.clock import Clock
+from cluster.common.errors import SlotbookError, Unavailable, explain
+from cluster.common.paths import Paths
+from cluster.common.units import format_size
+from cluster.config.schema import ModelConfig
 from cluster.engines.adapter import Launch, Program
 from cluster.engines.adapters import ADAPTERS, ensure_program
 from cluster.engines.process import EngineProcess
-from cluster.errors import SlotbookError, Unavailable, explain
-from cluster.models.weights import Weights
-from cluster.paths import Paths
+from cluster.protocol.devices import DeviceLost
+from cluster.protocol.engines import EngineState, EngineStatus
+from cluster.protocol.weights import Weights
 from cluster.runtime.memory import Share
 from cluster.runtime.place import Place, PlaceClosed, Token
 from cluster.runtime.restarts import RESTART_AFTER, Restarts
 from cluster.runtime.roster import Entry, Roster, short_name
 from cluster.runtime.site import Quarantine, Site
-from cluster.runtime.status import EngineState, EngineStatus
-from cluster.units import format_size
 
 logger = logging.getLogger(__name__)
 

@@ -3,8 +3,8 @@
 from collections.abc import Set
 from dataclasses import dataclass, replace
 
-from cluster.devices.device import Reading
-from cluster.units import MIB
+from cluster.common.units import MIB
+from cluster.protocol.devices import Reading
 
 TOLERANCE_BYTES = 128 * MIB
 """A driver's own use moves by about this much."""

@@ -4,18 +4,18 @@ import asyncio
 from dataclasses import replace
 from datetime import datetime
 
-from cluster.clock import LedgerClock
-from cluster.devices.device import Device, DeviceLost, Reading
-from cluster.errors import Conflict
-from cluster.fence import Fenced
-from cluster.paths import Paths
+from cluster.common.clock import LedgerClock
+from cluster.common.errors import Conflict
+from cluster.common.fence import Fenced
+from cluster.common.paths import Paths
+from cluster.common.units import format_size
+from cluster.protocol.devices import Device, DeviceLost, Reading
+from cluster.protocol.engines import DeviceStatus, EngineSpec, EngineStatus
 from cluster.runtime.engine import Engine, Host, WeightsSource
 from cluster.runtime.place import Place
 from cluster.runtime.roster import Entry, Roster
 from cluster.runtime.site import Site
-from cluster.runtime.status import DeviceStatus, EngineSpec, EngineStatus
 from cluster.runtime.wake_lock import WakeLock
-from cluster.units import format_size
 
 _LOST_AFTER_READINGS = 5
 """One that fails is no reason to end a booking."""

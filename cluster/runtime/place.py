@@ -6,7 +6,7 @@ Engines take turns to load and stop, so that each rise and fall of the device's 
 import asyncio
 from collections import deque
 
-from cluster.errors import SlotbookError
+from cluster.common.errors import SlotbookError
 
 
 class PlaceClosed(SlotbookError):

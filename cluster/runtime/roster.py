@@ -7,11 +7,11 @@ from pathlib import Path
 from filelock import FileLock
 from pydantic import TypeAdapter
 
-from cluster import files
+from cluster.common import files
+from cluster.common.errors import Conflict
 from cluster.engines.process import EngineProcess
-from cluster.errors import Conflict
+from cluster.protocol.engines import EngineStatus
 from cluster.runtime.memory import Share
-from cluster.runtime.status import EngineStatus
 
 
 @dataclass

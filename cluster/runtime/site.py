@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 from pydantic import TypeAdapter, ValidationError
 
-from cluster import files, processes
-from cluster.devices.device import Device, Reading
+from cluster.common import files, processes
+from cluster.common.errors import Conflict
+from cluster.common.paths import Paths
+from cluster.common.units import format_size
 from cluster.devices.node import gauge_for
-from cluster.errors import Conflict
-from cluster.paths import Paths
+from cluster.protocol.devices import Device, Reading
 from cluster.runtime.memory import Share
-from cluster.units import format_size
 
 logger = logging.getLogger(__name__)
 

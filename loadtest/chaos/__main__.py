@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from cluster.units import MIB
+from cluster.common.units import MIB
 from loadtest.chaos import network, trial
 from loadtest.chaos.plan import WEIGHTS, plan
 from loadtest.chaos.stage import Stage

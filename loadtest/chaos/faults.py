@@ -9,9 +9,9 @@ from typing import TypeVar
 
 import psutil
 
-from cluster.ledger.messages import LEASE_S
-from cluster.paths import Paths
-from cluster.units import MIB
+from cluster.common.paths import Paths
+from cluster.common.units import MIB
+from cluster.protocol.gateway import LEASE_S
 from loadtest.chaos import checks, network
 from loadtest.chaos.client import Refused
 from loadtest.chaos.plan import Fault

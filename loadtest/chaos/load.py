@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from cluster.clock import utc_now
+from cluster.common.clock import utc_now
 from loadtest.chaos.client import CLERK, Refused
 from loadtest.chaos.heard import HANGING_S, Request
 from loadtest.chaos.stage import BOOKED, KEPT_FOR, SHARED, Stage

@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 
+from cluster.common.paths import Paths
 from cluster.ledger.log import Log
 from cluster.ledger.stores import Folder
-from cluster.paths import Paths
 from loadtest.chaos import checks, load
 from loadtest.chaos.client import Refused
 from loadtest.chaos.faults import inject

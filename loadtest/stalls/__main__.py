@@ -16,9 +16,9 @@ from statistics import median
 import aiohttp
 import psutil
 
-from cluster.clock import utc_now
-from cluster.paths import Paths
-from cluster.units import MIB
+from cluster.common.clock import utc_now
+from cluster.common.paths import Paths
+from cluster.common.units import MIB
 from loadtest import harness
 from loadtest.stalls import cases, large_ledger
 from loadtest.stalls.cases import Case

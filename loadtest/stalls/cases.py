@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import orjson
 
-from cluster.units import MIB
+from cluster.common.units import MIB
 from loadtest.stalls import provider
 
 _NEARLY_MAX_BODY = 8 * MIB - 4096

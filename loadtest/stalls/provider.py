@@ -9,8 +9,8 @@ from array import array
 import orjson
 from aiohttp import web
 
-from cluster.chunks import DONE, Json, event
-from cluster.units import GIB
+from cluster.common.chunks import DONE, Json, event
+from cluster.common.units import GIB
 
 INPUTS, DIMENSIONS = 2048, 4096
 TOKENS, TOP_LOGPROBS = 32_000, 20

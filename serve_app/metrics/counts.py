@@ -4,11 +4,11 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from typing import Literal, get_args
 
-from cluster.figures import Figure, Histogram
+from cluster.common.metrics import Figure, Histogram
 from cluster.ledger import records
-from serve_app.admission.ticket import PauseCause, Ticket
-from serve_app.errors import STATUSES
-from serve_app.inference.exchange import Count
+from serve_app.common.errors import STATUSES
+from serve_app.pipeline.exchange import Count
+from serve_app.scheduler.ticket import PauseCause, Ticket
 
 Ending = Literal[records.Outcome, "busy", "refused"]
 Cause = Literal[PauseCause, "failure"]

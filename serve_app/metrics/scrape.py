@@ -9,14 +9,14 @@ from fastapi import APIRouter, Response
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 from pydantic import TypeAdapter
 
-from cluster.errors import Unavailable
-from cluster.figures import Figure
-from serve_app.admission.pool import Pool
-from serve_app.admission.ticket import OWN
-from serve_app.control.dependencies import STAFF_ONLY, TheGateway
-from serve_app.gateway import Gateway
+from cluster.common.errors import Unavailable
+from cluster.common.metrics import Figure
+from serve_app.api.control.dependencies import STAFF_ONLY, TheGateway
+from serve_app.gateway.gateway import Gateway
 from serve_app.metrics.counts import TIERS
 from serve_app.metrics.text import as_text
+from serve_app.scheduler.pool import Pool
+from serve_app.scheduler.ticket import OWN
 
 logger = logging.getLogger(__name__)
 

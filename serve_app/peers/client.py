@@ -8,11 +8,11 @@ from contextlib import AbstractAsyncContextManager
 
 import aiohttp
 
-from cluster.errors import Unavailable
-from cluster.ledger.messages import Peer
-from cluster.logs import REQUEST_ID
-from serve_app.admission.directory import Directory
+from cluster.common.errors import Unavailable
+from cluster.common.logs import REQUEST_ID
+from cluster.protocol.gateway import Peer
 from serve_app.peers.wire import HEARTBEAT_S, Line, Message, Refused, password
+from serve_app.scheduler.directory import Directory
 
 logger = logging.getLogger(__name__)
 

@@ -12,14 +12,14 @@ from dataclasses import dataclass, replace
 import aiohttp
 from aiohttp import web
 
-from cluster.errors import Refusal
-from serve_app.admission.ticket import Ticket
-from serve_app.dispatcher import Dispatcher
-from serve_app.inference.meter import Meter, Shape
-from serve_app.inference.relay import BROKEN, MALFORMED, Events
+from cluster.common.errors import Refusal
 from serve_app.peers.wire import Enter, Entered, Granted, Leave, Left, Line, Note, Refused
-from serve_app.stays import LocalStay
-from serve_app.upstreams import Upstreams
+from serve_app.pipeline.meter import Meter, Shape
+from serve_app.pipeline.relay import BROKEN, MALFORMED, Events
+from serve_app.routing.dispatcher import Dispatcher
+from serve_app.routing.slot_lease import LocalStay
+from serve_app.routing.upstreams import Upstreams
+from serve_app.scheduler.ticket import Ticket
 
 _TOLD_WITHIN_S = 1
 """For the other gateway to end a run that was interrupted, with the right error, before it is cut off."""

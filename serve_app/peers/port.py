@@ -9,9 +9,9 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from yarl import URL
 
-from cluster.errors import Refusal
-from cluster.logs import REQUEST_ID
-from cluster.proxy_limits import IDLE_WITHIN_S
+from cluster.common.errors import Refusal
+from cluster.common.logs import REQUEST_ID
+from cluster.deploy.proxy_limits import IDLE_WITHIN_S
 from serve_app.peers.guests import Guests
 from serve_app.peers.wire import HEARTBEAT_S, Line, Refused
 

@@ -7,13 +7,13 @@ from contextlib import AbstractAsyncContextManager
 
 import aiohttp
 
-from cluster.errors import Moved, Refusal
-from cluster.ledger.messages import Peer, Replica
-from serve_app.admission.ticket import PauseCause, Ticket
-from serve_app.cord import Cord
-from serve_app.dispatcher import Interrupt
+from cluster.common.errors import Moved, Refusal
+from cluster.protocol.gateway import Peer, Replica
 from serve_app.peers.client import Call, Peers
 from serve_app.peers.wire import Enter, Entered, Granted, Leave, Left, Message, Note, Refused
+from serve_app.routing.cancel_handle import Cord
+from serve_app.routing.dispatcher import Interrupt
+from serve_app.scheduler.ticket import PauseCause, Ticket
 
 
 class RemoteStay:

@@ -10,10 +10,10 @@ import aiohttp
 from aiohttp import web
 from pydantic import BaseModel, Field, TypeAdapter
 
-from cluster import errors
-from cluster.ledger.callers import RateLimits
-from cluster.ledger.messages import Hold, Replica
-from serve_app.admission.ticket import PauseCause, QueueReason
+from cluster.common import errors
+from cluster.protocol.callers import RateLimits
+from cluster.protocol.gateway import Hold, Replica
+from serve_app.scheduler.ticket import PauseCause, QueueReason
 
 HEARTBEAT_S = 10
 """A line is given up when a ping after this long a silence has no answer within half as long."""

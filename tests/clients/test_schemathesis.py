@@ -14,8 +14,8 @@ from urllib.parse import urlsplit
 import pytest
 import schemathesis
 
-from cluster.clock import utc_now
-from serve_app.app import RUN_PATHS
+from cluster.common.clock import utc_now
+from serve_app.api.app import RUN_PATHS
 from tests.support.builders import gpu, model
 from tests.support.server import HI
 from tests.support.standalone import Standalone

@@ -6,7 +6,7 @@ Playwright keeps an event loop running in this thread, so it must not outlast th
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from cluster.paths import Paths
+from cluster.common.paths import Paths
 from tests.console.browser import HOST, Console, launch
 from tests.console.fleet import Fleet
 from tests.support.builders import gpu, model

@@ -6,9 +6,9 @@ from dataclasses import replace
 from itertools import groupby
 
 from cluster.models.actor import ModelCache
-from cluster.reconcile.crew import Crew
+from cluster.reconcile.clients import Crew
 from cluster.runtime.owner import RuntimeOwner
-from serve_app.gateway import Gateway
+from serve_app.gateway.gateway import Gateway
 from tests.support.standalone import Standalone
 
 

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from playwright.sync_api import sync_playwright
 
-from cluster.paths import Paths
-from cluster.runtime.status import DeviceStatus
+from cluster.common.paths import Paths
+from cluster.protocol.engines import DeviceStatus
 from tests.console import month
 from tests.console.browser import Console, launch
 from tests.console.fleet import Fleet

@@ -5,13 +5,13 @@ import uuid
 from datetime import timedelta
 from itertools import count, groupby
 
-from cluster.booking.booking import Seat
 from cluster.booking.pricing import time_charge
-from cluster.config import LONGEST_GRACE
+from cluster.config.schema import LONGEST_GRACE
 from cluster.ledger import records
-from cluster.ledger.callers import sha256
 from cluster.ledger.log import Log
 from cluster.ledger.stores import Folder
+from cluster.protocol.booking import Seat
+from cluster.protocol.callers import sha256
 from tests.support.builders import gpu, model
 
 H100, L40S = "NVIDIA H100 80GB HBM3", "NVIDIA L40S"

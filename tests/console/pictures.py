@@ -13,7 +13,7 @@ from zoneinfo import ZoneInfo
 
 from playwright.sync_api import sync_playwright
 
-from cluster.paths import Paths
+from cluster.common.paths import Paths
 from tests.console import month
 from tests.console.browser import NARROW, Console, launch
 from tests.console.fleet import Fleet

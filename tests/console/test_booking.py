@@ -7,14 +7,13 @@ import threading
 import pytest
 from playwright.sync_api import expect
 
-from cluster.evidence import Checks
+from cluster.common.units import MIB
 from cluster.models import prepare
-from cluster.units import MIB
-from serve_app.checks.inspector import Inspector
+from cluster.protocol.verification import Checks
+from serve_app.health.inspector import Inspector
 from tests.console.browser import HOST
 from tests.support.fake_provider import USAGE, chunk
 from tests.support.waiting import until
-from tests.unit.conftest import hub  # noqa: F401
 
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
 
@@ -50,7 +49,7 @@ def ask_the_provider(console, prompt):
     ask(console, prompt)
 
 
-def test_it_follows_a_download_and_a_load(console, tenant, hub, monkeypatch, add_model):  # noqa: F811
+def test_it_follows_a_download_and_a_load(console, tenant, hub, monkeypatch, add_model):
     # The simulator would fetch no files.
     monkeypatch.setattr(prepare, "engine_for", lambda model, *_: "vllm" if model.source else "simulated")
     hub.publish("acme/new", {"config.json": b"{}", "model.safetensors": b"w" * 8 * MIB})

@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from playwright.sync_api import expect
 
-from cluster.paths import Paths
+from cluster.common.paths import Paths
 from tests.console.browser import DESKTOP, NARROW
 from tests.console.fleet import Fleet
 from tests.support.builders import gpu, model

@@ -8,7 +8,6 @@ from playwright.sync_api import expect
 
 from cluster.models import prepare
 from tests.support.waiting import until
-from tests.unit.conftest import hub  # noqa: F401
 
 
 def comes_to_show(console, part, text):
@@ -55,7 +54,7 @@ def test_models_show_their_profile_and_are_loaded_and_unloaded(operator, server)
         server.api.delete("/api/v1/models/rare").raise_for_status()
 
 
-def test_a_model_is_fetched_without_being_loaded(operator, server, hub, monkeypatch):  # noqa: F811
+def test_a_model_is_fetched_without_being_loaded(operator, server, hub, monkeypatch):
     # The simulator would fetch no files.
     monkeypatch.setattr(prepare, "engine_for", lambda model, *_: "vllm" if model.source else "simulated")
     hub.publish("acme/rare", {"config.json": b"{}", "model.safetensors": b"w"})

@@ -11,19 +11,19 @@ from pathlib import Path
 import psutil
 import pytest
 
-from cluster.config import ModelConfig
+from cluster.common.errors import Conflict, Unavailable
+from cluster.common.processes import is_alive
+from cluster.common.units import GIB
+from cluster.config.schema import ModelConfig
 from cluster.devices.fit import Footprint
 from cluster.devices.nvidia import NvidiaGauge, find_gpus
 from cluster.devices.simulated import memory_folder, simulated_gpu
 from cluster.engines.adapter import gpu_environment
-from cluster.errors import Conflict, Unavailable
-from cluster.models.weights import Weights
-from cluster.processes import is_alive
+from cluster.protocol.engines import EngineSpec
+from cluster.protocol.weights import Weights
 from cluster.runtime.memory import TOLERANCE_BYTES
 from cluster.runtime.owner import RuntimeOwner
 from cluster.runtime.site import Site
-from cluster.runtime.status import EngineSpec
-from cluster.units import GIB
 from tests.support.waiting import eventually
 
 HOLDER = Path(__file__).with_name("holder.py")

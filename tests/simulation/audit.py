@@ -8,8 +8,8 @@ from cluster.ledger import records
 from cluster.ledger.books import Books
 from cluster.ledger.invariants import violations
 from cluster.ledger.log import Log
-from cluster.ledger.messages import LEASE_S
-from cluster.reconcile.state import Observed
+from cluster.protocol.gateway import LEASE_S
+from cluster.protocol.reconcile import Observed
 from tests.simulation.loop import now_s, require
 from tests.simulation.replicas import INPUT_TOKENS
 from tests.support.builders import NOW

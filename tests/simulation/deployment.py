@@ -6,16 +6,16 @@ from contextlib import suppress
 from datetime import timedelta
 from functools import partial
 
-from cluster.errors import Superseded, Unavailable
+from cluster.common.errors import Superseded, Unavailable
+from cluster.common.paths import Paths
 from cluster.ledger.actor import Ledger
-from cluster.ledger.callers import OPERATOR, Ask, Boot, new_id
 from cluster.ledger.projection import Projection
 from cluster.ledger.reader import Reader
-from cluster.paths import Paths
-from cluster.reconcile.crew import Crew
+from cluster.protocol.callers import OPERATOR, Ask, Boot, new_id
+from cluster.reconcile.clients import Crew
 from cluster.reconcile.loop import Reconciler
-from serve_app.app import App
-from serve_app.gateway import Gateway
+from serve_app.api.app import App
+from serve_app.gateway.gateway import Gateway
 from tests.simulation.audit import Audit
 from tests.simulation.disks import Store
 from tests.simulation.loop import PROCESS, Broken, Process, now_s, pause

@@ -4,8 +4,8 @@ import shutil
 from contextlib import suppress
 from datetime import timedelta
 
-from cluster.errors import NotFound
-from cluster.ledger.messages import LEASE_S
+from cluster.common.errors import NotFound
+from cluster.protocol.gateway import LEASE_S
 from tests.simulation.deployment import HEAD
 from tests.simulation.loop import pause
 

@@ -5,7 +5,7 @@ from collections import Counter, deque
 from copy import copy
 from functools import partial
 
-from cluster.errors import Refusal, Unavailable
+from cluster.common.errors import Refusal, Unavailable
 from tests.simulation.loop import PROCESS, later, now_s, require
 
 _GIVES_UP_WITHIN_S = 12

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import aiohttp
 
-from cluster.errors import Refusal
+from cluster.common.errors import Refusal
 from serve_app.peers.wire import HEARTBEAT_S, Line
 from tests.simulation.loop import PROCESS
 from tests.simulation.network import End

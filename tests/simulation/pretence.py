@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from cluster.clock import LedgerClock
-from cluster.fence import Fenced
-from cluster.models.weights import CacheStatus, cache_key
-from cluster.runtime.status import DeviceStatus, EngineStatus
+from cluster.common.clock import LedgerClock
+from cluster.common.fence import Fenced
+from cluster.protocol.engines import DeviceStatus, EngineStatus
+from cluster.protocol.weights import CacheStatus, cache_key
 from tests.simulation.loop import PROCESS, later
 
 _LOAD_S = 2

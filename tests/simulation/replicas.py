@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 import aiohttp
 import orjson
 
-from cluster.chunks import event
+from cluster.common.chunks import event
 from tests.simulation.loop import PROCESS, later, pause, require
 from tests.simulation.peer_wires import Answer
 

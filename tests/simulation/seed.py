@@ -14,7 +14,7 @@ from unittest import mock
 
 import aiohttp
 
-from serve_app import journal
+from serve_app.gateway import journal
 from tests.simulation import faults, peer_wires
 from tests.simulation.deployment import Deployment
 from tests.simulation.disks import JournalFile
@@ -159,26 +159,26 @@ def _surroundings(d, loop, folder):
     replaced = {
         "time.monotonic": loop.time,
         "time.time_ns": lambda: int(1e9 * (NOW.timestamp() + loop.time())),
-        "cluster.clock.datetime": Clock,
+        "cluster.common.clock.datetime": Clock,
         "asyncio.sleep": lambda delay_s: sleep(_POLL_S if 0.05 <= delay_s <= 0.2 else delay_s),
-        "serve_app.gateway._REPORT_EVERY_S": _POLL_S,
-        "serve_app.dispatcher._LOOK_AGAIN_S": _POLL_S / 4,
+        "serve_app.gateway.gateway._REPORT_EVERY_S": _POLL_S,
+        "serve_app.routing.dispatcher._LOOK_AGAIN_S": _POLL_S / 4,
         "secrets.token_hex": lambda size: luck.randbytes(size).hex(),
         "secrets.randbelow": luck.randrange,
         "random.uniform": luck.uniform,
         "asyncio.to_thread": to_thread,
-        "cluster.paths.RUN_FOLDERS": folder / "run-",
-        "cluster.files.sync": lambda path: None,
-        "serve_app.journal._open_locked": open_journal,
-        "serve_app.gateway.Upstreams": lambda: d.replicas,
+        "cluster.common.paths.RUN_FOLDERS": folder / "run-",
+        "cluster.common.files.sync": lambda path: None,
+        "serve_app.gateway.journal._open_locked": open_journal,
+        "serve_app.gateway.gateway.Upstreams": lambda: d.replicas,
         "cluster.ledger.routes.DIALECTS": {"simulated": "vllm" if d.setup.has_providers else d.setup.dialect},
-        "serve_app.gateway.PeerPort": peer_wires.Port,
+        "serve_app.gateway.gateway.PeerPort": peer_wires.Port,
         "serve_app.peers.guests.web": SimpleNamespace(StreamResponse=peer_wires.StreamResponse),
         "serve_app.peers.client.aiohttp": SimpleNamespace(
             **vars(aiohttp) | {"ClientSession": lambda **_: session, "TCPConnector": dict}
         ),
-        "serve_app.app.build_api": lambda *_: None,
-        "serve_app.app.Background": lambda *_: None,
+        "serve_app.api.app.build_api": lambda *_: None,
+        "serve_app.api.app.Background": lambda *_: None,
         "logging.root.handlers": [Complaints()],
     }
     with ExitStack() as stack:

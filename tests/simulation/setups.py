@@ -3,7 +3,7 @@
 import itertools
 from typing import NamedTuple, get_args
 
-from cluster.config import Config, Dialect, ModelConfig
+from cluster.config.schema import Config, Dialect, ModelConfig
 from tests.support.builders import model
 
 _PRICES = {"input_mtok": "1", "output_mtok": "2", "seat_tok_s_hour": "0.0001"}

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import orjson
 
-from cluster.booking.booking import Seat
-from cluster.errors import Refusal
+from cluster.common.errors import Refusal
 from cluster.ledger.decisions.bookings import BookingRequest
+from cluster.protocol.booking import Seat
 from tests.simulation.audit import PREPAID, ledger_time
 from tests.simulation.loop import Broken, pause, require
 from tests.simulation.replicas import TOKEN

@@ -12,9 +12,9 @@ import pytest
 
 from cluster.ledger.decisions import usage
 from cluster.ledger.gateways import Gateways
-from serve_app.admission.fair_queue import FairQueue
-from serve_app.admission.member import Member
-from serve_app.holders import Holders
+from serve_app.routing.router import Holders
+from serve_app.scheduler.fair_queue import FairQueue
+from serve_app.scheduler.member import Member
 from tests.simulation.loop import Broken
 from tests.simulation.seed import run
 from tests.simulation.setups import ROUND, Setup

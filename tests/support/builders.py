@@ -3,15 +3,15 @@
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
-from cluster.booking.booking import Booking
-from cluster.config import ModelConfig
-from cluster.devices.device import Device
+from cluster.common.units import GIB
+from cluster.config.schema import ModelConfig
 from cluster.devices.fit import footprint
 from cluster.ledger.records import Run
-from cluster.models.weights import CacheStatus, cache_key
-from cluster.reconcile.state import Desired, Observed
-from cluster.runtime.status import DeviceStatus, EngineSpec, EngineStatus
-from cluster.units import GIB
+from cluster.protocol.booking import Booking
+from cluster.protocol.devices import Device
+from cluster.protocol.engines import DeviceStatus, EngineSpec, EngineStatus
+from cluster.protocol.reconcile import Desired, Observed
+from cluster.protocol.weights import CacheStatus, cache_key
 
 NOW = datetime(2030, 1, 1, 12, tzinfo=UTC)
 

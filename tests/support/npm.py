@@ -4,7 +4,7 @@ import hashlib
 import shutil
 import subprocess
 
-from cluster.paths import Paths
+from cluster.common.paths import Paths
 
 
 def installed(source):

@@ -1,9 +1,9 @@
 """Values for tests of admission."""
 
-from cluster.booking.booking import Seat
-from cluster.config import GatewayConfig
-from cluster.ledger.messages import Hold, Replica, Route
-from serve_app.admission.ticket import Ticket
+from cluster.config.schema import GatewayConfig
+from cluster.protocol.booking import Seat
+from cluster.protocol.gateway import Hold, Replica, Route
+from serve_app.scheduler.ticket import Ticket
 
 
 def replica(name="a", slots=2, **changes):

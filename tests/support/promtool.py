@@ -6,7 +6,7 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
-from cluster.paths import Paths
+from cluster.common.paths import Paths
 
 _PACKAGES = ("promtool", "prometheus")
 """Until Debian 12 it came with the server."""

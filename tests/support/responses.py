@@ -5,9 +5,9 @@ import json
 from openai.types import responses as types
 from pydantic import TypeAdapter
 
-from serve_app.json_output import dump
-from serve_app.responses.output import Output
-from serve_app.responses.translation import translate
+from serve_app.api.responses.output import Output
+from serve_app.api.responses.translation import translate
+from serve_app.common.json_output import dump
 
 EVENT = TypeAdapter(types.ResponseStreamEvent)
 WEATHER = {"type": "function", "name": "weather", "parameters": {"type": "object"}, "strict": True}

@@ -6,8 +6,8 @@ from contextlib import contextmanager, suppress
 
 import httpx
 
+from cluster.common.paths import Paths
 from cluster.engines import conda
-from cluster.paths import Paths
 from tests.support.local_http import free_port
 from tests.support.waiting import until
 

@@ -14,7 +14,7 @@ import httpx
 import openai
 import psutil
 
-from cluster import processes
+from cluster.common import processes
 from tests.support.local_http import free_port
 from tests.support.waiting import PATIENCE_S, until
 

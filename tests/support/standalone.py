@@ -10,16 +10,16 @@ from contextlib import asynccontextmanager
 
 import uvicorn
 
-from cluster.config import Config
+from cluster.config.schema import Config
 from cluster.ledger.actor import Ledger
-from cluster.ledger.callers import Boot, new_id, sha256
 from cluster.ledger.stores import Folder
 from cluster.models.actor import ModelCache
-from cluster.reconcile.crew import Crew
+from cluster.protocol.callers import Boot, new_id, sha256
+from cluster.reconcile.clients import Crew
 from cluster.reconcile.loop import Reconciler
 from cluster.runtime.owner import RuntimeOwner
-from serve_app.app import App
-from serve_app.gateway import Gateway
+from serve_app.api.app import App
+from serve_app.gateway.gateway import Gateway
 from tests.support.server import Server
 from tests.support.waiting import PATIENCE_S, eventually
 

@@ -6,12 +6,12 @@ import random
 from dataclasses import dataclass, field, replace
 
 from cluster.booking import seats
-from cluster.booking.booking import Seat
 from cluster.engines.simulator.batch import Batch, Costs, Sequence
-from cluster.evidence import Profile
-from cluster.ledger.messages import Hold
-from serve_app.admission.pool import Pool
-from serve_app.admission.ticket import Ticket
+from cluster.protocol.booking import Seat
+from cluster.protocol.gateway import Hold
+from cluster.protocol.verification import Profile
+from serve_app.scheduler.pool import Pool
+from serve_app.scheduler.ticket import Ticket
 from tests.support.pools import queue, replica, route
 
 _LOOK_S = 0.01

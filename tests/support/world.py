@@ -4,19 +4,19 @@ from dataclasses import replace
 from datetime import timedelta
 from zoneinfo import ZoneInfo
 
-from cluster.booking.booking import Seat
-from cluster.config import Config
-from cluster.evidence import Checks, Profile
+from cluster.config.schema import Config
 from cluster.ledger import sums
 from cluster.ledger.actor import Ledger
-from cluster.ledger.callers import OPERATOR, Ask, Boot, Caller, new_id
 from cluster.ledger.decisions.bookings import BookingRequest
-from cluster.ledger.messages import Report
 from cluster.ledger.records import ProfileMeasured, UsageShipped
+from cluster.protocol.booking import Seat
+from cluster.protocol.callers import OPERATOR, Ask, Boot, Caller, new_id
+from cluster.protocol.engines import DeviceStatus, EngineStatus
+from cluster.protocol.gateway import Report
+from cluster.protocol.verification import Checks, Profile
 from cluster.reconcile import steps
 from cluster.reconcile.plan import plan
-from cluster.runtime.status import DeviceStatus, EngineStatus
-from serve_app.admission.pool import Pool
+from serve_app.scheduler.pool import Pool
 from tests.support.builders import NOW, FakeClock, after, gpu, model, observed
 
 BERLIN = ZoneInfo("Europe/Berlin")

@@ -15,7 +15,7 @@ def stop(*_):
 def plant():
     while not os.path.exists(os.path.join(os.path.dirname(__file__), str(os.getpid()))):
         time.sleep(0.2)
-    sys.modules["serve_app.dispatcher"].Dispatcher.loads = stop
+    sys.modules["serve_app.routing.dispatcher"].Dispatcher.loads = stop
 
 threading.Thread(target=plant, daemon=True).start()
 """

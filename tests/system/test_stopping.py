@@ -5,7 +5,7 @@ import shutil
 import openai
 import pytest
 
-from cluster.paths import Paths
+from cluster.common.paths import Paths
 from tests.support.seaweed import BUCKET, CREDENTIALS, seaweed
 from tests.support.server import Server
 from tests.support.waiting import until

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 import psutil
 
-from cluster.paths import Paths
+from cluster.common.paths import Paths
 from tests.support.idle_connections import assert_it_answers_beside_idle_connections_and_closes_them, slow_requests
 from tests.support.server import Server
 

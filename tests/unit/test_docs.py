@@ -3,15 +3,15 @@
 import re
 from pathlib import Path
 
-from cluster import config
-from serve_app.api import build_api
+from cluster.config import schema
+from serve_app.api.fastapi_app import build_api
 
 ROOT = Path(__file__).parents[2]
 
 
 def test_every_configuration_key_is_described():
     page = (ROOT / "docs/configuration.md").read_text()
-    keys = {key for section in config.Section.__subclasses__() for key in section.model_fields}
+    keys = {key for section in schema.Section.__subclasses__() for key in section.model_fields}
     assert {key for key in keys if f"`{key}`" not in page and f"## {key}" not in page} == set()
 
 

@@ -7,9 +7,8 @@ from pathlib import Path
 import pytest
 from ruamel.yaml import YAML
 
-from cluster import proxy_limits
-from cluster.config_file import load_config
-from cluster.nodes import checks, ray_nodes
+from cluster.config.file import load_config
+from cluster.deploy import proxy_limits, ray_nodes, requirements
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 DOCKERFILE = (CONFIGS / "kuberay/Dockerfile").read_text()
@@ -66,9 +65,11 @@ def recipe(request, tmp_path):
 
 def test_deploy_finds_nothing_missing_and_warns_of_nothing(recipe):
     config, nodes = recipe
-    surveys = [checks.Survey(f"node-{n}", "1", settings, sees_state_dir=False) for n, settings in enumerate(nodes)]
-    assert checks.missing(surveys, "1", config) == []
-    assert list(checks.warnings(surveys, config)) == []
+    surveys = [
+        requirements.Survey(f"node-{n}", "1", settings, sees_state_dir=False) for n, settings in enumerate(nodes)
+    ]
+    assert requirements.missing(surveys, "1", config) == []
+    assert list(requirements.warnings(surveys, config)) == []
 
 
 def test_every_node_reports_no_usage_and_numbers_gpus_as_nvml_does(recipe):

@@ -14,8 +14,8 @@ from cluster.cli.top.keyboard import keyboard
 from cluster.cli.top.panes import panes, summary
 from cluster.cli.top.screen import Screen, heading, table
 from cluster.cli.top.watch import Watch
-from cluster.clock import utc_now
-from cluster.errors import SlotbookError
+from cluster.common.clock import utc_now
+from cluster.common.errors import SlotbookError
 
 _REDRAW_EVERY_S = 0.5
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from cluster.cli.top.sight import Entry, Sight, booking_state, device_state, is_trouble
 from cluster.cli.top.traffic import Flow
-from cluster.units import GIB, format_duration
+from cluster.common.units import GIB, format_duration
 
 BLANK = ""
 """A column of nothing else is left out, such as simulated devices' temperatures. None is shown as a dash."""

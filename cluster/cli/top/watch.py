@@ -10,8 +10,8 @@ from typing import Any
 from cluster.cli.client import Client, Refused
 from cluster.cli.top.sight import Entry, Sight, changes
 from cluster.cli.top.traffic import Traffic
-from cluster.clock import utc_now
-from cluster.errors import SlotbookError
+from cluster.common.clock import utc_now
+from cluster.common.errors import SlotbookError
 
 _ANSWER_WITHIN_S = 10
 _MONEY_EVERY = 5

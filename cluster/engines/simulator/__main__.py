@@ -5,11 +5,11 @@ import asyncio
 import signal
 from pathlib import Path
 
+from cluster.common.units import GIB
 from cluster.devices.simulated import take_memory
 from cluster.engines.serving import listen
 from cluster.engines.simulator.batch import Batch, Costs
 from cluster.engines.simulator.server import Simulator
-from cluster.units import GIB
 
 
 def parse() -> argparse.Namespace:

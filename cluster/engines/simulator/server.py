@@ -8,7 +8,7 @@ from functools import partial
 import orjson
 from aiohttp import web
 
-from cluster.chunks import DONE, Assembly, event
+from cluster.common.chunks import DONE, Assembly, event
 from cluster.engines.serving import embeddings_answer, embeddings_input, refusal
 from cluster.engines.simulator.answers import Answer, Ask, Choice, Json
 from cluster.engines.simulator.batch import Batch, Sequence

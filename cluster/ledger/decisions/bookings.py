@@ -5,20 +5,20 @@ from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 
 from cluster.booking import lifecycle, pricing, seats, series
-from cluster.booking.booking import NEVER, Booking, Seat, Site
 from cluster.booking.draft import Draft, Want
 from cluster.booking.offers import Market, Offer
 from cluster.booking.openings import next_opening
 from cluster.booking.placement import Mover, free_site
 from cluster.booking.tallies import Tally
-from cluster.errors import Conflict, Invalid, NotFound, Refusal, Unavailable
+from cluster.common.errors import Conflict, Invalid, NotFound, Refusal, Unavailable
+from cluster.common.units import format_duration, format_nanos, format_time
 from cluster.ledger import records
 from cluster.ledger.books import Books, booking_of
-from cluster.ledger.callers import Caller
 from cluster.ledger.decisions import limits
 from cluster.ledger.decisions.tenants import find_tenant
 from cluster.ledger.records import Event
-from cluster.units import format_duration, format_nanos, format_time
+from cluster.protocol.booking import NEVER, Booking, Seat, Site
+from cluster.protocol.callers import Caller
 
 _JUST_NOW = timedelta(minutes=1)
 """A start this recent is a slow hand or another clock, and means now."""

@@ -8,14 +8,14 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
-from cluster.booking.booking import Booking
-from cluster.config import ModelConfig
-from cluster.errors import Conflict, NotFound
-from cluster.evidence import key_of
+from cluster.common.errors import Conflict, NotFound
+from cluster.config.schema import ModelConfig
 from cluster.ledger.books import Books
-from cluster.ledger.messages import Route
 from cluster.ledger.records import Event, EvidenceForgotten, ModelChanged
 from cluster.ledger.trail_values import model_settings
+from cluster.protocol.booking import Booking
+from cluster.protocol.gateway import Route
+from cluster.protocol.verification import key_of
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,10 @@ from typing import TypeVar
 
 from pydantic import BaseModel, Field
 
-from cluster.errors import Conflict
-from cluster.evidence import key_of
+from cluster.common.errors import Conflict
 from cluster.ledger.books import Books
 from cluster.ledger.records import Event
+from cluster.protocol.verification import key_of
 
 
 class Preview(BaseModel):

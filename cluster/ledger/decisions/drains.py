@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from datetime import datetime
 
-from cluster.booking.booking import Booking
 from cluster.booking.offers import Market
-from cluster.errors import NotFound
+from cluster.common.errors import NotFound
 from cluster.ledger.books import Books
 from cluster.ledger.decisions.rescue import evacuate
 from cluster.ledger.records import DrainBegun, DrainUndone, Event
+from cluster.protocol.booking import Booking
 
 
 def drain(books: Books, node: str) -> Iterator[Event]:

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from datetime import datetime
 
 from cluster.ledger.books import Books
-from cluster.ledger.callers import Caller
 from cluster.ledger.decisions.keys import reach
 from cluster.ledger.decisions.tenants import find_tenant
 from cluster.ledger.records import Event, FeedSet
+from cluster.protocol.callers import Caller
 
 
 def working(books: Books, tenant: str, now: datetime) -> FeedSet | None:

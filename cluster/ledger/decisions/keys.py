@@ -8,12 +8,12 @@ from collections.abc import Collection, Iterator, Mapping
 from datetime import datetime, timedelta
 from typing import Any
 
-from cluster.errors import Conflict, Forbidden, Invalid, NotFound, Unauthenticated
+from cluster.common.errors import Conflict, Forbidden, Invalid, NotFound, Unauthenticated
 from cluster.ledger import records
 from cluster.ledger.books import Books, Key
-from cluster.ledger.callers import OPERATOR, WRONG_KEY, Caller, RateLimits
 from cluster.ledger.decisions.tenants import find_tenant
 from cluster.ledger.records import Event
+from cluster.protocol.callers import OPERATOR, WRONG_KEY, Caller, RateLimits
 
 _LIMITS_ON_USE = ("models", "monthly_nanos", *RateLimits._fields)
 _TURNOVER = 4

@@ -8,11 +8,11 @@ from dataclasses import replace
 from datetime import datetime, timedelta
 
 from cluster.booking import tallies
-from cluster.booking.booking import Booking
 from cluster.booking.pricing import charged, with_misses
-from cluster.config import LONGEST_GRACE
+from cluster.config.schema import LONGEST_GRACE
 from cluster.ledger.books import Books, missed_ms
 from cluster.ledger.records import Event, MissesCredited, UsageShipped
+from cluster.protocol.booking import Booking
 
 _MILLISECOND = timedelta(milliseconds=1)
 

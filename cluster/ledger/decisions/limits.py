@@ -6,16 +6,16 @@ from datetime import datetime, timedelta
 from decimal import Decimal
 
 from cluster.booking import tallies
-from cluster.booking.booking import Booking, Seat
 from cluster.booking.periods import HOUR_US
 from cluster.booking.pricing import full_price
 from cluster.booking.tallies import Tally
-from cluster.config import Capacity
-from cluster.errors import Conflict, Invalid, OutOfFunds
-from cluster.evidence import key_of
+from cluster.common.errors import Conflict, Invalid, OutOfFunds
+from cluster.common.units import LARGEST_NANOS, LONGEST_DURATION, format_duration, format_nanos, format_time
+from cluster.config.schema import Capacity
 from cluster.ledger.books import Books
 from cluster.ledger.records import CapacitySet, Event
-from cluster.units import LARGEST_NANOS, LONGEST_DURATION, format_duration, format_nanos, format_time
+from cluster.protocol.booking import Booking, Seat
+from cluster.protocol.verification import key_of
 
 Leased = Callable[[Tally], int]
 

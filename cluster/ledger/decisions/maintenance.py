@@ -3,14 +3,14 @@
 from collections.abc import Collection, Iterable, Iterator
 from datetime import datetime
 
-from cluster.booking.booking import Block, Booking
 from cluster.booking.draft import Draft, Want
 from cluster.booking.offers import Market
 from cluster.booking.placement import Mover
-from cluster.errors import NotFound
+from cluster.common.errors import NotFound
 from cluster.ledger.books import Books
 from cluster.ledger.decisions.bookings import moves
 from cluster.ledger.records import BlockEnded, BlockSet, Event
+from cluster.protocol.booking import Block, Booking
 
 _THOROUGH_MOVES = 50
 """After so many, a booking moves only to a site that is free as it is."""

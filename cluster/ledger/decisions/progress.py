@@ -5,18 +5,18 @@ from datetime import datetime, timedelta
 from functools import partial
 
 from cluster.booking import lifecycle, uptime
-from cluster.booking.booking import Booking
 from cluster.booking.draft import Draft, Want
 from cluster.booking.offers import Market
 from cluster.booking.standing import STOPPED, Standings
 from cluster.booking.uptime import Uptime
 from cluster.ledger import records
 from cluster.ledger.books import Books
-from cluster.ledger.callers import new_id
 from cluster.ledger.decisions.maintenance import relocate
-from cluster.ledger.messages import LEASE_S
 from cluster.ledger.records import Event
-from cluster.reconcile.state import Desired, Outlook
+from cluster.protocol.booking import Booking
+from cluster.protocol.callers import new_id
+from cluster.protocol.gateway import LEASE_S
+from cluster.protocol.reconcile import Desired, Outlook
 
 _STILL_SERVING_EVERY = timedelta(seconds=5)
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from cluster.ledger.books import Books
 from cluster.ledger.records import Event, QuarantineBegun, QuarantineEnded
-from cluster.reconcile.state import Observed
+from cluster.protocol.reconcile import Observed
 
 
 def record(books: Books, observed: Observed) -> Iterator[Event]:

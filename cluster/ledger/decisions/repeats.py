@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from cluster.errors import Conflict
+from cluster.common.errors import Conflict
 from cluster.ledger.books import Books
-from cluster.ledger.callers import Ask
 from cluster.ledger.records import Event, RequestRemembered
+from cluster.protocol.callers import Ask
 
 
 def earlier_subject(books: Books, ask: Ask) -> str | None:

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from datetime import datetime, timedelta
 
 from cluster.booking import lifecycle, uptime
-from cluster.booking.booking import Booking
 from cluster.booking.draft import Draft, Want
 from cluster.booking.offers import Market
 from cluster.booking.placement import Mover, quickest_site
@@ -14,6 +13,7 @@ from cluster.ledger.books import Books
 from cluster.ledger.decisions.bookings import moves
 from cluster.ledger.decisions.maintenance import blocked, relocate, stranded
 from cluster.ledger.records import ActiveBookingMoved, Event
+from cluster.protocol.booking import Booking
 
 _AGAIN_EVERY = timedelta(seconds=5)
 _SOONEST = 50

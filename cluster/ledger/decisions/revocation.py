@@ -9,11 +9,11 @@ from collections import defaultdict
 from operator import attrgetter
 from typing import NamedTuple
 
-from cluster.errors import Forbidden, Invalid
+from cluster.common.errors import Forbidden, Invalid
 from cluster.ledger.books import Books, Key
-from cluster.ledger.callers import Caller
 from cluster.ledger.decisions.keys import find_key
 from cluster.ledger.records import Event, KeyRevoked
+from cluster.protocol.callers import Caller
 
 
 class Revocation(NamedTuple):

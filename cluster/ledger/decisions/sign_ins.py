@@ -6,13 +6,13 @@ A person who comes by OpenID Connect is given a key, by which limits, usage and 
 from collections.abc import Iterator, Mapping
 from datetime import datetime, timedelta
 
-from cluster.config import OidcConfig
-from cluster.errors import Forbidden
+from cluster.common.errors import Forbidden
+from cluster.config.schema import OidcConfig
 from cluster.ledger.books import Books, Key
-from cluster.ledger.callers import Caller, Person, SignIn, require_unexpired, sha256
 from cluster.ledger.decisions import keys
 from cluster.ledger.decisions.tenants import find_tenant
 from cluster.ledger.records import Event, KeyCreated, SignedIn, SignedOut
+from cluster.protocol.callers import Caller, Person, SignIn, require_unexpired, sha256
 
 LASTS = timedelta(hours=12)
 MOST_FOR_A_KEY = 100

@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from cluster.errors import Conflict, Invalid, NotFound
+from cluster.common.errors import Conflict, Invalid, NotFound
+from cluster.common.units import LARGEST_NANOS, format_nanos
 from cluster.ledger import records
 from cluster.ledger.books import Books, Tenant
 from cluster.ledger.records import Event
-from cluster.units import LARGEST_NANOS, format_nanos
 
 
 def find_tenant(books: Books, name: str) -> Tenant:

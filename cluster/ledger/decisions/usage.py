@@ -3,15 +3,15 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 
-from cluster.config import ModelConfig
-from cluster.evidence import engine_keys
+from cluster.config.schema import ModelConfig
 from cluster.ledger import records, salvage
 from cluster.ledger.books import Books
-from cluster.ledger.messages import Finding
 from cluster.ledger.records import Event
-from cluster.models.weights import cache_key
+from cluster.protocol.gateway import Finding
+from cluster.protocol.reconcile import Observed
+from cluster.protocol.verification import engine_keys
+from cluster.protocol.weights import cache_key
 from cluster.reconcile import engine_plan
-from cluster.reconcile.state import Observed
 
 _FADING = 0.9
 """A slow load, as from a cold disk, counts a little less with each quick one after it."""

@@ -2,13 +2,13 @@
 
 from contextlib import suppress
 
-from cluster.errors import Unavailable
+from cluster.common.errors import Unavailable
+from cluster.common.slices import in_slices
 from cluster.ledger import trail
-from cluster.ledger.callers import Caller
 from cluster.ledger.desks.desk import Desk
 from cluster.ledger.records import QuarantineCleared
 from cluster.ledger.views.audit import AuditView, audit_view
-from cluster.slices import in_slices
+from cluster.protocol.callers import Caller
 
 
 class AuditDesk(Desk):

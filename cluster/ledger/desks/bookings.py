@@ -9,13 +9,11 @@ from operator import attrgetter
 from typing import Any
 
 from cluster.booking import availability
-from cluster.booking.booking import Booking
 from cluster.booking.draft import Draft
 from cluster.booking.pricing import charged
-from cluster.config import Capacity
-from cluster.errors import Conflict, NotFound, OutOfFunds, Refusal, Unavailable
+from cluster.common.errors import Conflict, NotFound, OutOfFunds, Refusal, Unavailable
+from cluster.config.schema import Capacity
 from cluster.ledger.books import Books
-from cluster.ledger.callers import Ask, Caller, new_id
 from cluster.ledger.decisions import bookings, limits
 from cluster.ledger.decisions.bookings import BookingRequest, Sale
 from cluster.ledger.decisions.confirmations import Plan, Shown, confirmed, rehearse
@@ -25,6 +23,8 @@ from cluster.ledger.views import bookings as views
 from cluster.ledger.views import previews
 from cluster.ledger.views.delays import Scene
 from cluster.ledger.writer import Decide
+from cluster.protocol.booking import Booking
+from cluster.protocol.callers import Ask, Caller, new_id
 
 _PROFILE_WITHIN = timedelta(minutes=30)
 

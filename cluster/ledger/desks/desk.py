@@ -9,26 +9,26 @@ from dataclasses import replace
 from datetime import datetime, timedelta
 
 from cluster.booking import lifecycle
-from cluster.booking.booking import Booking
 from cluster.booking.offers import Market
 from cluster.booking.stock import Stock
-from cluster.clock import Clock
-from cluster.config import Config
-from cluster.errors import NotFound, Unavailable
-from cluster.fence import Fenced
+from cluster.common.clock import Clock
+from cluster.common.errors import NotFound, Unavailable
+from cluster.common.fence import Fenced
+from cluster.common.paths import Paths
+from cluster.common.waiting import within
+from cluster.config.schema import Config
 from cluster.ledger.books import Books
-from cluster.ledger.callers import OPERATOR, Ask, Boot, Caller, SignIn
 from cluster.ledger.decisions import catalog, feeds, keys, limits, maintenance, progress, repeats, sign_ins, tenants
 from cluster.ledger.gateways import Gateways
-from cluster.ledger.messages import Version
 from cluster.ledger.publisher import Publisher
 from cluster.ledger.reader import Reader
 from cluster.ledger.records import EngineLoaded, Event
 from cluster.ledger.routes import Router
 from cluster.ledger.writer import Decide, Writer
-from cluster.paths import Paths
-from cluster.reconcile.state import Desired, Observed, Outlook
-from cluster.waiting import within
+from cluster.protocol.booking import Booking
+from cluster.protocol.callers import OPERATOR, Ask, Boot, Caller, SignIn
+from cluster.protocol.gateway import Version
+from cluster.protocol.reconcile import Desired, Observed, Outlook
 
 LEDGER = "ledger"
 """The actor of the changes that nobody asked for."""

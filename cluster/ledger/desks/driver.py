@@ -6,19 +6,19 @@ from datetime import datetime, timedelta
 from importlib.metadata import version
 from types import MappingProxyType
 
-from cluster import preflight
-from cluster.config import Config, ModelConfig
-from cluster.devices.device import Device
-from cluster.errors import SlotbookError
+from cluster.common.errors import SlotbookError
+from cluster.config.schema import Config, ModelConfig
+from cluster.control.webhooks.signing import require_secrets
+from cluster.deploy import preflight
+from cluster.deploy.autoscaling import Needs, needs_of
 from cluster.ledger.books import Books
 from cluster.ledger.decisions import catalog, limits, progress, sign_ins
 from cluster.ledger.desks.desk import LEDGER, Desk
 from cluster.ledger.memo import Memo
 from cluster.ledger.records import Event
-from cluster.nodes.sizing import Needs, needs_of
-from cluster.reconcile.state import Observed
-from cluster.runtime.status import DeviceStatus
-from cluster.webhooks.signing import require_secrets
+from cluster.protocol.devices import Device
+from cluster.protocol.engines import DeviceStatus
+from cluster.protocol.reconcile import Observed
 
 _FIXED = ("host", "port", "peer_port", "state_dir", "node_labels", "book_cpus", "simulate")
 _LACKING_FOR = timedelta(seconds=10)

@@ -5,13 +5,13 @@ import secrets
 from collections.abc import Iterator
 from datetime import datetime
 
-from cluster.booking.booking import Booking
-from cluster.errors import NotFound
+from cluster.common.errors import NotFound
 from cluster.ledger.books import Books
-from cluster.ledger.callers import NO_FEED, Ask, new_id, sha256
 from cluster.ledger.decisions import feeds
 from cluster.ledger.desks.desk import Desk
 from cluster.ledger.records import Event
+from cluster.protocol.booking import Booking
+from cluster.protocol.callers import NO_FEED, Ask, new_id, sha256
 
 _MOST_LIVE = 500
 _MOST_ENDED = 200

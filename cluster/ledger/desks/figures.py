@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from cluster.figures import Figure
+from cluster.common.metrics import Figure
 from cluster.ledger.desks.fleet import FleetDesk
 from cluster.ledger.views import figures as views
 

@@ -6,10 +6,8 @@ from contextlib import suppress
 from datetime import datetime, timedelta
 from functools import partial
 
-from cluster.booking.booking import Block
-from cluster.config import ModelConfig
+from cluster.config.schema import ModelConfig
 from cluster.ledger.books import Books
-from cluster.ledger.callers import Ask, Caller, new_id
 from cluster.ledger.decisions import catalog, drains, maintenance
 from cluster.ledger.decisions.bookings import start_of
 from cluster.ledger.decisions.confirmations import confirmed, rehearse
@@ -26,7 +24,9 @@ from cluster.ledger.views.maintenance import (
 )
 from cluster.ledger.views.nodes import NodeView, node_views
 from cluster.ledger.writer import Decide
-from cluster.reconcile.state import Observed
+from cluster.protocol.booking import Block
+from cluster.protocol.callers import Ask, Caller, new_id
+from cluster.protocol.reconcile import Observed
 
 _OBSERVED_WITHIN_S = 5
 

@@ -4,12 +4,12 @@ import asyncio
 from contextlib import aclosing
 from dataclasses import replace
 
+from cluster.common.slices import in_slices
 from cluster.ledger import bodies, history, sums, totals
-from cluster.ledger.callers import Caller
 from cluster.ledger.desks.bookings import BookingDesk
 from cluster.ledger.views import calendar
 from cluster.ledger.views import reports as views
-from cluster.slices import in_slices
+from cluster.protocol.callers import Caller
 
 
 class ReportDesk(BookingDesk):

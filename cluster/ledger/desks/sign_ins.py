@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from datetime import datetime
 
-from cluster.errors import Unauthenticated
+from cluster.common.errors import Unauthenticated
 from cluster.ledger.books import Books
-from cluster.ledger.callers import OPERATOR, WRONG_KEY, Ask, Caller, Person, new_secret, sha256
 from cluster.ledger.decisions import sign_ins
 from cluster.ledger.desks.desk import Desk
 from cluster.ledger.records import Event, SignedIn
 from cluster.ledger.writer import Decide
+from cluster.protocol.callers import OPERATOR, WRONG_KEY, Ask, Caller, Person, new_secret, sha256
 
 
 class SignInDesk(Desk):

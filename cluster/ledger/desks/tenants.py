@@ -6,16 +6,16 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
+from cluster.common.slices import in_slices
 from cluster.ledger import bodies
 from cluster.ledger.books import Books
-from cluster.ledger.callers import OPERATOR, Ask, Caller, new_id, new_secret, sha256
 from cluster.ledger.decisions import keys, revocation, tenants
 from cluster.ledger.decisions.confirmations import confirmed, rehearse
 from cluster.ledger.desks.desk import Desk
 from cluster.ledger.records import Event, KeyCreated, Role
 from cluster.ledger.views.keys import KeyView, KeyViews, MadeKeys, RevocationPreview, RevokedKeyView
 from cluster.ledger.views.tenants import TenantView, tenant_view
-from cluster.slices import in_slices
+from cluster.protocol.callers import OPERATOR, Ask, Caller, new_id, new_secret, sha256
 
 KEYS_IN_A_PAGE = 10_000
 """Revoked keys are kept for ever, so their number has no other bound."""

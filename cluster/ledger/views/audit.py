@@ -5,13 +5,13 @@ from datetime import datetime, timedelta
 
 from pydantic import BaseModel, Field, JsonValue
 
-from cluster.booking.booking import Booking
+from cluster.common.units import format_duration, format_nanos, format_time
 from cluster.ledger import records
 from cluster.ledger.books import Books
-from cluster.ledger.callers import OPERATOR
 from cluster.ledger.trail import Entry
 from cluster.ledger.trail_values import HIDDEN
-from cluster.units import format_duration, format_nanos, format_time
+from cluster.protocol.booking import Booking
+from cluster.protocol.callers import OPERATOR
 
 _LONGEST_SUMMARY = 400
 _NO_KEY = {"ledger": "Slotbook", OPERATOR.key: "operator: on the server"}

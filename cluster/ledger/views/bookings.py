@@ -5,13 +5,13 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from cluster.booking.booking import NEVER, Block, Booking, BookingState, Kind, Overflow
 from cluster.booking.pricing import cancellation_fee, charged, full_price
-from cluster.config import Capacity, ModelConfig, Task
+from cluster.common.units import format_time
+from cluster.config.schema import Capacity, ModelConfig, Task
 from cluster.ledger.books import Books
 from cluster.ledger.views import delays
-from cluster.reconcile.state import Observed
-from cluster.units import format_time
+from cluster.protocol.booking import NEVER, Block, Booking, BookingState, Kind, Overflow
+from cluster.protocol.reconcile import Observed
 
 ALLOWANCE = "A seat's allowance of input, for all its streams together. Up to a full context for each is saved up"
 

@@ -9,16 +9,16 @@ from typing import Literal, NamedTuple, NotRequired
 from pydantic import BaseModel, Field
 from typing_extensions import TypedDict
 
-from cluster.booking.booking import NEVER, Block, Booking, BookingState, Claim
 from cluster.booking.offers import PROVIDER
 from cluster.booking.periods import MICROSECOND
 from cluster.booking.timeline import EPOCH
-from cluster.config import ModelConfig
-from cluster.evidence import provider_device
+from cluster.config.schema import ModelConfig
 from cluster.ledger.books import Books
-from cluster.ledger.callers import Caller
 from cluster.ledger.history import Entry
-from cluster.reconcile.state import Observed
+from cluster.protocol.booking import NEVER, Block, Booking, BookingState, Claim
+from cluster.protocol.callers import Caller
+from cluster.protocol.reconcile import Observed
+from cluster.protocol.verification import provider_device
 
 MOST_CLAIMS = 1000
 """In one row."""

@@ -5,14 +5,14 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
 
-from cluster.booking.booking import Block, Booking
-from cluster.config import ModelConfig
-from cluster.engines.choice import devices_needed, serves_everyone
+from cluster.common.units import format_time
+from cluster.config.schema import ModelConfig
 from cluster.ledger.books import Books
-from cluster.reconcile.floor import equal_sets
-from cluster.reconcile.state import Desired, Observed, Outlook
-from cluster.runtime.status import EngineStatus
-from cluster.units import format_time
+from cluster.protocol.booking import Block, Booking
+from cluster.protocol.engine_choice import devices_needed, serves_everyone
+from cluster.protocol.engines import EngineStatus
+from cluster.protocol.reconcile import Desired, Observed, Outlook
+from cluster.reconcile.placement_map import equal_sets
 
 _NOTHING = Observed()
 

@@ -9,14 +9,14 @@ from datetime import datetime, timedelta
 from itertools import product
 from typing import get_args
 
-from cluster.booking.booking import Booking, Kind
-from cluster.figures import Figure
+from cluster.common.metrics import Figure
 from cluster.ledger import records
 from cluster.ledger.books import Books
 from cluster.ledger.views.fleet import Fleet
 from cluster.ledger.views.nodes import NodeState, node_views
-from cluster.reconcile.state import Observed
-from cluster.runtime.status import DeviceStatus, EngineState
+from cluster.protocol.booking import Booking, Kind
+from cluster.protocol.engines import DeviceStatus, EngineState
+from cluster.protocol.reconcile import Observed
 
 _TIERS = get_args(Kind)
 _STANDINGS = ("preparing", "late", "served", "down")

@@ -8,16 +8,16 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
 
-from cluster.booking.booking import Booking
-from cluster.config import EngineName, ModelConfig, Task
-from cluster.devices.device import DeviceKind
-from cluster.evidence import Checks, Profile
+from cluster.config.schema import EngineName, ModelConfig, Task
 from cluster.ledger.books import Books
-from cluster.ledger.messages import Replica, Route
 from cluster.ledger.views import delays
-from cluster.models.progress import Progress
-from cluster.reconcile.state import Desired, Observed, Outlook
-from cluster.runtime.status import DeviceState, DeviceStatus, EngineState, EngineStatus
+from cluster.protocol.booking import Booking
+from cluster.protocol.devices import DeviceKind
+from cluster.protocol.engines import DeviceState, DeviceStatus, EngineState, EngineStatus
+from cluster.protocol.gateway import Replica, Route
+from cluster.protocol.progress import Progress
+from cluster.protocol.reconcile import Desired, Observed, Outlook
+from cluster.protocol.verification import Checks, Profile
 
 ModelState = Literal["ready", "loading", "unloaded", "unavailable"]
 

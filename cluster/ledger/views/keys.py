@@ -7,14 +7,14 @@ from typing import Literal
 from pydantic import BaseModel, Field
 
 from cluster.booking.tallies import Tally, month_of
-from cluster.config import OidcConfig
+from cluster.config.schema import OidcConfig
 from cluster.ledger.books import Books, Key
-from cluster.ledger.callers import OPERATOR, Caller
 from cluster.ledger.decisions.confirmations import Preview, code_for
 from cluster.ledger.decisions.keys import reach
 from cluster.ledger.decisions.revocation import Revocation
 from cluster.ledger.records import Role
 from cluster.ledger.views.tenants import THIS_MONTH
+from cluster.protocol.callers import OPERATOR, Caller
 
 KeyState = Literal["active", "revoked", "expired", "no_role", "no_models", "no_funds"]
 

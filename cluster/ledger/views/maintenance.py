@@ -6,10 +6,10 @@ from datetime import datetime
 
 from pydantic import BaseModel, Field
 
-from cluster.booking.booking import Block, Booking, BookingState
 from cluster.ledger.books import Books
 from cluster.ledger.decisions.confirmations import Preview, code_for
 from cluster.ledger.decisions.maintenance import affected
+from cluster.protocol.booking import Block, Booking, BookingState
 
 
 class Affected(BaseModel):

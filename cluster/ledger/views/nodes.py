@@ -7,12 +7,12 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from cluster.booking.booking import Booking
+from cluster.common.units import format_time
 from cluster.ledger.books import Books
 from cluster.ledger.views.maintenance import Affected
-from cluster.reconcile.state import Observed
-from cluster.runtime.status import DeviceState, DeviceStatus, EngineState
-from cluster.units import format_time
+from cluster.protocol.booking import Booking
+from cluster.protocol.engines import DeviceState, DeviceStatus, EngineState
+from cluster.protocol.reconcile import Observed
 
 NodeState = Literal["ready", "unreachable", "lost", "draining", "drained"]
 

@@ -5,11 +5,11 @@ from datetime import datetime
 
 from pydantic import Field
 
-from cluster.booking.booking import Booking
 from cluster.booking.pricing import full_price
 from cluster.ledger.books import Books
 from cluster.ledger.decisions.confirmations import Preview, code_for
 from cluster.ledger.views.bookings import ALLOWANCE, Window, gpu_type_of
+from cluster.protocol.booking import Booking
 
 
 class QuoteView(Preview, Window):

@@ -9,11 +9,11 @@ from pydantic import BaseModel, Field
 from typing_extensions import TypedDict
 
 from cluster.booking import pricing, statement
-from cluster.booking.booking import Booking, BookingState, Kind
 from cluster.booking.periods import MICROSECOND, midnight, spread
 from cluster.booking.trace import MOST_PERIODS, Trace
 from cluster.ledger import accounts, sums
 from cluster.ledger.books import Books
+from cluster.protocol.booking import Booking, BookingState, Kind
 
 UsageDimension = Literal["tenant", "key", "model", "tier", "day"]
 EarningsDimension = Literal["node", "device", "day"]

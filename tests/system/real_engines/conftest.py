@@ -5,10 +5,10 @@ import shutil
 
 import pytest
 
-from cluster.config import CacheConfig, ModelConfig
-from cluster.models.progress import unwatched
+from cluster.common.paths import Paths
+from cluster.config.schema import CacheConfig, ModelConfig
 from cluster.models.store import ModelStore
-from cluster.paths import Paths
+from cluster.protocol.progress import unwatched
 from tests.support.server import Server
 from tests.support.smol import SMOL
 

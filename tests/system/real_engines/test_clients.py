@@ -12,7 +12,7 @@ import pytest
 from langchain_openai import ChatOpenAI, OpenAI, OpenAIEmbeddings
 from pydantic import BaseModel, Field
 
-from serve_app.inference import shapes
+from serve_app.api.openai import shapes
 from tests.support import npm
 from tests.support.smol import ANSWER_TOKENS, QUESTION
 from tests.support.waiting import PATIENCE_S, until

@@ -9,8 +9,8 @@ import openai
 import psutil
 import pytest
 
-from cluster.processes import is_alive
-from cluster.units import MIB
+from cluster.common.processes import is_alive
+from cluster.common.units import MIB
 from tests.support.smol import ANSWER_TOKENS, QUESTION
 from tests.support.waiting import until
 from tests.system.real_engines.conftest import needs_vllm

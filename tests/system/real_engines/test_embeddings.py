@@ -7,7 +7,7 @@ import openai
 import psutil
 import pytest
 
-from cluster.processes import is_alive
+from cluster.common.processes import is_alive
 from tests.support.waiting import until
 from tests.system.real_engines.conftest import needs_vllm
 

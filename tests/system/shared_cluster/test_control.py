@@ -4,7 +4,7 @@ import httpx
 import psutil
 import pytest
 
-from cluster.paths import Paths
+from cluster.common.paths import Paths
 
 
 def test_a_revoked_key_stops_at_once(tenant):

@@ -6,7 +6,7 @@ import httpx
 import openai
 import pytest
 
-from cluster.paths import Paths
+from cluster.common.paths import Paths
 from cluster.runtime.roster import Roster
 from tests.support.server import HI
 from tests.support.waiting import until

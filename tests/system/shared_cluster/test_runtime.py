@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from cluster.paths import Paths
+from cluster.common.paths import Paths
 from tests.support.local_http import free_port
 from tests.support.waiting import until
 

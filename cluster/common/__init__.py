@@ -1,0 +1,1 @@
+"""Errors, units, clocks, files and processes: what every other folder uses, and nothing that knows of bookings."""

@@ -1,0 +1,125 @@
+"""Reads the configuration file, and says where it is wrong."""
+
+import difflib
+import io
+from collections.abc import Sequence
+from pathlib import Path
+from types import UnionType
+from typing import Any, get_args
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+from ruamel.yaml import YAML
+from ruamel.yaml.error import MarkedYAMLError
+from ruamel.yaml.reader import ReaderError
+
+from cluster.common.errors import SlotbookError
+from cluster.common.paths import expanded
+from cluster.common.units import MIB
+from cluster.config.schema import Config, ModelConfig
+
+DEFAULT_CONFIG = Path(__file__).with_name("default.yaml")
+
+_LARGEST_BYTES = MIB
+_PROBLEMS_SHOWN = 5
+
+
+def load_config(path: Path | None) -> Config:
+    path = expanded(path or DEFAULT_CONFIG)
+    with path.open("rb") as file:
+        content = file.read(_LARGEST_BYTES + 1)
+    if len(content) > _LARGEST_BYTES:
+        raise SlotbookError(f"{path} is larger than 1 MiB. Check that it is the configuration file.")
+    document = _parse(path, content, "safe")
+    if not isinstance(document, dict):
+        raise SlotbookError(f"{path} holds no configuration. It should have keys such as `models:`.")
+    try:
+        return Config.model_validate(document, context={"folder": path.absolute().parent})
+    except ValidationError as error:
+        with_lines = _parse(path, content, "rt")
+        problems = [
+            f"{dotted(problem['loc'])} (line {_line_of(problem['loc'], with_lines)}): {_describe(problem, Config)}"
+            for problem in error.errors()
+        ]
+        rest = len(problems) - _PROBLEMS_SHOWN
+        more = f" And {rest} more." if rest > 0 else ""
+        raise SlotbookError(f"In {path}: {' '.join(problems[:_PROBLEMS_SHOWN])}{more}") from None
+
+
+def model_from_settings(name: str, source: str | None, settings: Sequence[str], folder: Path) -> ModelConfig:
+    """Each setting is KEY=VALUE, with the value as it would stand in the file."""
+    keys: dict[str, object] = {"name": name, "source": source}
+    for setting in settings:
+        key, equals, value = setting.partition("=")
+        if not equals:
+            raise SlotbookError(f"--set {setting} has no value. Write KEY=VALUE, as in slots=8.")
+        keys[key.strip()] = _parse(f"--set {key}", value.encode(errors="surrogateescape"), "safe")
+    try:
+        return ModelConfig.model_validate(keys, context={"folder": folder})
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise SlotbookError(f"{dotted(problem['loc']) or name}: {_describe(problem, ModelConfig)}") from None
+
+
+def dotted(location: Sequence[str | int]) -> str:
+    """models[0].slots"""
+    return "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in location).lstrip(".")
+
+
+def _parse(path: Path | str, content: bytes, loader: str) -> Any:
+    try:
+        return YAML(typ=loader, pure=True).load(io.BytesIO(content))
+    except ReaderError:
+        raise SlotbookError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from None
+    except (ValueError, TypeError, RecursionError) as error:  # such as a date with no such month
+        raise SlotbookError(f"{path} is not valid YAML: {error}. Put the value in quotes.") from None
+    except MarkedYAMLError as error:
+        line = (error.problem_mark or error.context_mark).line + 1
+        raise SlotbookError(
+            f"In {path}, line {line} is not valid YAML: {' '.join(str(error.problem).split())}. "
+            "Use plain spaces, not tabs or non-breaking ones; give each key once; quote text that holds a colon."
+        ) from None
+
+
+def _describe(problem: ErrorDetails, root: type[BaseModel]) -> str:
+    location = problem["loc"]
+    if problem["type"] == "extra_forbidden":
+        known = list(_section_at(root, location[:-1]).model_fields)
+        close = difflib.get_close_matches(str(location[-1]).lower(), known, n=1)
+        cure = f"Did you mean {close[0]}?" if close else f"The keys here are {', '.join(known)}."
+        text = f"unknown key. {cure}"
+    elif problem["type"] == "value_error":
+        text = f"{problem['ctx']['error']}."
+    elif problem["type"] == "missing":
+        text = "this key is required. Add it."
+    else:
+        expected = _EXPECTED.get(problem["type"]) or problem["msg"].removeprefix("Input ")
+        text = f"{expected}, but is {problem['input']!r:.60}."
+    return text
+
+
+_EXPECTED = {
+    "string_type": "should be text (put it in quotes)",
+    "int_parsing": "should be a whole number, in digits only",
+    "tuple_type": "should be a list, each item starting with a dash",
+    "model_type": "should be a table of keys",
+}
+
+
+def _section_at(root: type[BaseModel], location: Sequence[str | int]) -> type[BaseModel]:
+    section: Any = root
+    for step in location:
+        section = get_args(section)[0] if isinstance(step, int) else section.model_fields[step].annotation
+        section = get_args(section)[0] if isinstance(section, UnionType) else section  # a section that may be absent
+    return section  # type: ignore[no-any-return]
+
+
+def _line_of(location: Sequence[str | int], node: Any) -> int:
+    """The line of the deepest part of `location` that the file has."""
+    line = 0
+    for step in location:
+        positions = getattr(getattr(node, "lc", None), "data", None) or {}
+        if step not in positions:
+            break
+        line, node = positions[step][0], node[step]
+    return line + 1

@@ -1,0 +1,1 @@
+"""The control features, and the Ledger actor that serves them."""

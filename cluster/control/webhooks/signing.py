@@ -1,0 +1,46 @@
+"""Secrets and signatures, as the Standard Webhooks specification has them."""
+
+import base64
+import hmac
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from datetime import datetime
+
+from cluster.common.errors import SlotbookError
+from cluster.config.schema import WebhookConfig
+
+_PREFIX = "whsec_"
+_LEAST_BYTES = 24
+
+
+def require_secrets(webhooks: Iterable[WebhookConfig]) -> None:
+    for webhook in webhooks:
+        read_secret(webhook)
+
+
+def read_secret(webhook: WebhookConfig) -> bytes:
+    name = webhook.secret_env
+    if not name.isidentifier() or name.startswith(_PREFIX):  # quite possibly the secret itself, so it is not repeated
+        raise SlotbookError("The secret_env of a webhook must name an environment variable, not hold the secret.")
+    text = os.environ.get(name, "").strip()
+    with suppress(ValueError):
+        secret = base64.b64decode(text.removeprefix(_PREFIX), validate=True)
+        if text.startswith(_PREFIX) and len(secret) >= _LEAST_BYTES:
+            return secret
+    problem = f"does not hold {_PREFIX} and then at least {_LEAST_BYTES} bytes in base64" if text else "is not set"
+    raise SlotbookError(
+        f"A webhook takes its secret from {name}, which {problem}. "
+        f"Make one with `export {name}={_PREFIX}$(openssl rand -base64 32)`, and give it to the receiver too."
+    )
+
+
+def signed_headers(secret: bytes, notice_id: str, body: bytes, now: datetime) -> dict[str, str]:
+    timestamp = str(int(now.timestamp()))
+    signature = hmac.digest(secret, f"{notice_id}.{timestamp}.".encode() + body, "sha256")
+    return {
+        "content-type": "application/json",
+        "webhook-id": notice_id,
+        "webhook-timestamp": timestamp,
+        "webhook-signature": f"v1,{base64.b64encode(signature).decode()}",
+    }

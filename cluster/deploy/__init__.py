@@ -1,0 +1,1 @@
+"""Puts Slotbook on Ray. No other folder of this package imports Ray."""

@@ -1,0 +1,147 @@
+"""How many GPUs Slotbook takes on each node, how many more it asks for, and which nodes it gives back."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from cluster.config.schema import AutoscaleConfig, ClusterConfig, ModelConfig
+from cluster.protocol.booking import Booking
+from cluster.protocol.reconcile import Observed
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What the ledger knows that bears on the cluster's size. Each want is of so many GPUs on one node."""
+
+    for_bookings: tuple[int, ...] = ()
+    for_queues: Mapping[str, int] = field(default_factory=dict)
+    """By model."""
+    booked: frozenset[str] = frozenset()
+    """Devices with a booking, however far ahead."""
+    busy: frozenset[str] = frozenset()
+    """Devices with an engine, or whose owner does not say."""
+    unusable: frozenset[str] = frozenset()
+    """Devices that are drained or quarantined."""
+
+
+@dataclass(frozen=True)
+class Holding:
+    """One node's GPUs."""
+
+    node: str
+    devices: tuple[str, ...] = ()
+    """Slotbook's."""
+    starting: int = 0
+    """Slotbook's too, but not yet heard from."""
+    free: int = 0
+    """Nobody's."""
+    is_head: bool = False
+
+    @property
+    def held(self) -> int:
+        return len(self.devices) + self.starting
+
+
+def needs_of(
+    models: Mapping[str, ModelConfig],
+    coming: Sequence[Booking],
+    booked: frozenset[str],
+    observed: Observed,
+    lacking: Iterable[str],
+    drained: frozenset[str],
+) -> Needs:
+    """A booking needs GPUs if its own are gone, or if it will turn out an engine that min_replicas keeps."""
+    sites = {booking.devices: booking for booking in coming if booking.model in models}
+    homeless = [len(site) for site in sites if observed.out_of_service(site) or drained.intersection(site)]
+    taken = {device for site, booking in sites.items() if not booking.is_active for device in site}
+    staying = Counter(e.spec.model.name for e in observed.engines if taken.isdisjoint(e.spec.device_ids))
+    displaced = [
+        len(spec.devices)
+        for spec in (engine.spec for engine in observed.engines)
+        if spec.devices[0].kind != "cpu"
+        and not taken.isdisjoint(spec.device_ids)
+        and not ((booking := sites.get(spec.device_ids)) and booking.seat and booking.model == spec.model.name)
+        and staying[spec.model.name] < spec.model.min_replicas
+    ]
+    busy = {device for engine in observed.engines for device in engine.spec.device_ids}
+    return Needs(
+        (*homeless, *displaced),
+        {name: models[name].gpus for name in lacking if name in models and models[name].gpus},
+        booked,
+        frozenset(busy | {status.device.id for status in observed.devices if status.state == "unreachable"}),
+        drained | observed.out_of_service(status.device.id for status in observed.devices),
+    )
+
+
+def to_take(holdings: Sequence[Holding], config: ClusterConfig) -> dict[str, int]:
+    """By node. Nodes are filled one by one, since a model on several GPUs needs them together."""
+    left, taken = _limit(config.max_gpus) - sum(holding.held for holding in holdings), {}
+    for holding in sorted(holdings, key=lambda holding: (-holding.held, -holding.free, holding.node)):
+        if (count := min(holding.free, _limit(config.gpus_per_node) - holding.held, left)) > 0:
+            taken[holding.node], left = count, left - count
+    return taken
+
+
+def beyond_limits(holdings: Sequence[Holding], needs: Needs, config: ClusterConfig) -> set[str]:
+    """The devices to give back, once a limit has been lowered: the free ones first, then those with no booking."""
+
+    def worth(device: str) -> tuple[bool, bool]:
+        return device in needs.booked, device in needs.busy
+
+    def excess(devices: Sequence[str], limit: int | None) -> set[str]:
+        return set(sorted(devices, key=worth)[: max(0, len(devices) - _limit(limit))])
+
+    found = {device for holding in holdings for device in excess(holding.devices, config.gpus_per_node)}
+    return found | excess([d for holding in holdings for d in holding.devices if d not in found], config.max_gpus)
+
+
+class Scaler:
+    def __init__(self) -> None:
+        self._queued_since: dict[str, datetime] = {}
+        self._idle_since: dict[str, datetime] = {}
+
+    def decide(
+        self, holdings: Sequence[Holding], needs: Needs, config: ClusterConfig, rules: AutoscaleConfig, now: datetime
+    ) -> tuple[list[int], set[str]]:
+        """The GPUs to ask for beyond those held, and the nodes to give back."""
+        self._queued_since = {model: self._queued_since.get(model, now) for model in needs.for_queues}
+        queued = [needs.for_queues[m] for m, since in self._queued_since.items() if now - since >= rules.queued_for]
+        wants, held = [*needs.for_bookings, *queued], sum(holding.held for holding in holdings)
+        in_use = needs.booked | needs.busy
+        idle = [h for h in holdings if h.devices and not (h.is_head or h.starting or in_use.intersection(h.devices))]
+        # While anything is wanted none is idle, or a node of no use to it would be given back and asked for in turn.
+        self._idle_since = {h.node: self._idle_since.get(h.node, now) for h in idle if not wants}
+        of_use = {h.node: h.held - len(needs.unusable.intersection(h.devices)) for h in holdings}
+        leaving, on_sale = set(), sum(of_use.values())
+        for holding in idle if not wants else ():
+            is_spare = on_sale - of_use[holding.node] >= rules.min_gpus
+            if is_spare and now - self._idle_since[holding.node] >= rules.idle_for:
+                leaving.add(holding.node)
+                held, on_sale = held - holding.held, on_sale - of_use[holding.node]
+        asked = _unmet(wants, [h.starting + len(set(h.devices) - in_use - needs.unusable) for h in holdings])
+        asked += [1] * (rules.min_gpus - on_sale - sum(asked))
+        return _within(asked, _limit(config.max_gpus) - held, _limit(config.gpus_per_node)), leaving
+
+
+def _unmet(wants: list[int], unused: list[int]) -> list[int]:
+    """A want that unused GPUs would meet, and do not, is not for more of the same."""
+    unmet = []
+    for want in sorted(wants, reverse=True):
+        if fitting := [count for count in unused if count >= want]:
+            unused[unused.index(min(fitting))] -= want
+        else:
+            unmet.append(want)
+    return unmet
+
+
+def _within(wants: list[int], in_all: int, per_node: int) -> list[int]:
+    kept: list[int] = []
+    for want in wants:
+        if want <= min(per_node, in_all - sum(kept)):
+            kept.append(want)
+    return kept
+
+
+def _limit(configured: int | None) -> int:
+    return 1 << 30 if configured is None else configured

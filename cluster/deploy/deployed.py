@@ -1,0 +1,214 @@
+"""The driver on an existing Ray cluster. All that it starts outlives it, and the next one carries on."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import ray
+
+from cluster.common import files
+from cluster.common.errors import SlotbookError, Superseded, Unavailable, explain
+from cluster.common.logs import logged
+from cluster.common.paths import Paths
+from cluster.config.schema import Config, ModelConfig
+from cluster.config.source import HubSource, parse_source
+from cluster.deploy import actors, node_actors, ray_nodes, requirements, serving
+from cluster.deploy.driver import Driver
+from cluster.deploy.node_agent import kinds_of
+from cluster.deploy.node_home import Home, settle, vacate
+from cluster.deploy.node_manager import Roll
+from cluster.deploy.ray_nodes import RayNode
+from cluster.ledger.actor import Ledger
+from cluster.models.prepare import inspect_for
+from cluster.models.store import ModelStore
+from cluster.protocol.callers import Boot
+
+logger = logging.getLogger(__name__)
+
+_ROLL_EVERY_S = 0.5
+_GATEWAYS_EVERY_S = 1
+_DISMISSAL_EVERY_S = 0.05
+_LEDGER_WITHIN_S = 120
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """One that has what Slotbook needs."""
+
+    head: RayNode
+    home: Home
+    probe: Path | None
+    """A file in the state directory, which every node must see unless the log is in a bucket."""
+    warnings: list[str]
+
+
+async def inspect(config: Config) -> Cluster:
+    """Raises all that is missing, before anything changes."""
+    nodes, labels = await ray_nodes.living(), config.cluster.node_labels
+    head = next(node for node in nodes if node.is_head)
+    if head.id != ray.get_runtime_context().get_node_id():
+        raise SlotbookError("The driver must run on the head. Submit it with `ray job submit`, asking no resources.")
+    if not head.has(labels):
+        wanted = ",".join(f"{name}={value}" for name, value in labels.items())
+        raise SlotbookError(
+            f"The head lacks cluster.node_labels, and the ledger runs there. Give it --labels {wanted}."
+        )
+    if rival := next(
+        (name for name, at in (await serving.applications()).items() if at == "/" and name != serving.NAME), None
+    ):
+        raise SlotbookError(f"The Serve application {rival!r} has the route prefix /, which Slotbook needs. Move it.")
+    known = await (await _ledger_of_this_release()).models_before(config) if is_deployed() else ()
+    probe = _write_probe(config) if config.cluster.state_dir and not config.ledger.url else None
+    surveys = await asyncio.gather(
+        *(ray_nodes.survey(n, probe) for n in nodes if n.has(labels)), return_exceptions=True
+    )
+    # One that does not answer may be dying, and is looked at again when it joins.
+    answered = [survey for survey in surveys if isinstance(survey, requirements.Survey)]
+    if missing := requirements.missing(answered, ray_nodes.release(), config):
+        raise SlotbookError(" ".join(["The cluster lacks what Slotbook needs.", *missing]))
+    home = await ray_nodes.run_on(head, settle, config.cluster)
+    has_gpus = bool(config.cluster.autoscale) or any(node.gpus for node in nodes if node.has(labels))
+    _inspect_models([model for model in config.models if model not in known], config, home, has_gpus=has_gpus)
+    return Cluster(head, home, probe, list(requirements.warnings(answered, config)))
+
+
+def _inspect_models(models: Sequence[ModelConfig], config: Config, home: Home, *, has_gpus: bool) -> None:
+    """Their metadata alone. A local source is left to the nodes, since the head may well not have it."""
+    store, kinds = ModelStore(home.paths.models, config.cache), kinds_of(home.node, config.cluster, has_gpus=has_gpus)
+    for model in models:
+        if model.min_replicas and model.source and isinstance(parse_source(model.source), HubSource):
+            inspect_for(store, model, kinds)
+
+
+def _write_probe(config: Config) -> Path:
+    probe = Paths.find(Path(config.cluster.state_dir or "")).state / "probes" / ray.get_runtime_context().get_node_id()
+    probe.parent.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+    files.replace(probe, b"")
+    return probe
+
+
+def is_deployed() -> bool:
+    return actors.LEDGER in actors.names()
+
+
+def start_ledger(cluster: Cluster, config: Config, boot: Boot) -> None:
+    ledger = logged(node_actors.Ledger, cluster.home.paths, "ledger")
+    actors.start(ledger, actors.LEDGER, config, cluster.home.paths, boot, at=actors.Place(cluster.head.id))
+
+
+async def drive(cluster: Cluster, config: Config, operator_sha256: str | None, on_ready: Callable[[], None]) -> None:
+    """Until it raises Superseded, or why Slotbook must stop."""
+    handover = await (await _ledger()).take_over(config, operator_sha256)
+    ledger: Ledger = actors.find(actors.LEDGER, handover.term)
+    roll = Roll(ledger, handover, config, cluster.probe)
+    await roll.adopt()
+    if handover.was_autoscaling and not config.cluster.autoscale:
+        await ray_nodes.ask_for([], {})
+    driver = Driver(config, ledger, roll.crew, handover.observed)
+
+    async def serve() -> None:
+        while not (roll.size and roll.is_settled):
+            await asyncio.sleep(0.1)
+        if serving.NAME not in await serving.applications():
+            await _start_gateways(ledger, config, roll.size, wait=True)
+        tasks.create_task(_repeat(partial(_keep_gateways, ledger, config, roll), _GATEWAYS_EVERY_S))
+        await driver.until_ready()
+        on_ready()
+        while not driver.fatal:
+            await asyncio.sleep(1)
+        raise SlotbookError(driver.fatal)
+
+    try:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(_repeat(roll.step, _ROLL_EVERY_S))
+            tasks.create_task(_reconcile(driver, roll, at_once=bool(roll.size)))
+            tasks.create_task(serve())
+    except* SlotbookError as errors:
+        raise errors.exceptions[0] from None
+
+
+async def _reconcile(driver: Driver, roll: Roll, *, at_once: bool) -> None:
+    """In a new cluster it waits for the nodes that are there, or the first to answer would get every engine."""
+    while not (at_once or (roll.size and roll.is_settled)):
+        await asyncio.sleep(0.1)
+    await driver.reconciler.run()
+
+
+async def _start_gateways(ledger: Ledger, config: Config, count: int, *, wait: bool) -> None:
+    await ledger.confirm()
+    cluster = config.cluster
+    await serving.start(partial(settle, cluster), config, cluster.host, cluster.port, count, wait=wait)
+
+
+async def _keep_gateways(ledger: Ledger, config: Config, roll: Roll) -> None:
+    # Not fewer while more run than are wanted: Serve would pick which to stop. One that is dismissed is replaced at
+    # once, and then it picks the replacement, which the autoscaler must not get to see.
+    while (gateways := await serving.gateways()) and roll.size < min(gateways.wanted, gateways.running):
+        await asyncio.sleep(_DISMISSAL_EVERY_S)
+    if not gateways:
+        logger.warning("Ray Serve runs no gateway, so they are deployed again")
+        await _start_gateways(ledger, config, roll.size, wait=False)
+    elif gateways.wanted != (size := roll.size):
+        await ledger.confirm()
+        await serving.scale(size)
+        await serving.withdraw(gateways.unplaced if size < gateways.wanted else [])
+
+
+async def _repeat(step: Callable[[], Awaitable[None]], every_s: float) -> None:
+    while True:
+        try:
+            await step()
+        except Superseded:
+            raise
+        except Exception as error:
+            logger.warning("Could not follow Ray's nodes. %s", explain(error))
+        await asyncio.sleep(every_s)
+
+
+async def remove(config: Config) -> None:
+    """Drains first, so that running requests finish and all usage is booked."""
+    if is_deployed():
+        try:
+            await _wind_down(config)
+        except SlotbookError as error:
+            logger.warning("It is removed without draining. %s", error)
+    await serving.remove()
+    used = {actors.node_of(name) for name in actors.names()}
+    for name in actors.names() | actors.reservations():
+        actors.remove(name)
+    if config.cluster.autoscale:
+        await ray_nodes.ask_for([], {})
+    nodes = [node for node in await ray_nodes.living() if node.id in used or node.has(config.cluster.node_labels)]
+    await asyncio.gather(*(ray_nodes.run_on(node, vacate, config.cluster) for node in nodes), return_exceptions=True)
+
+
+async def _wind_down(config: Config) -> None:
+    handover = await (await _ledger()).begin_removal()
+    roll = Roll(ledger := actors.find(actors.LEDGER, handover.term), handover, config, None)
+    await roll.adopt()
+    driver = Driver(config, ledger, roll.crew, handover.observed)
+    await driver.drain()
+    await driver.stop()
+
+
+async def _ledger_of_this_release() -> Ledger:
+    if (running := await (ledger := await _ledger()).release()) != ray_nodes.release():
+        raise SlotbookError(f"Slotbook {running} is deployed here. To upgrade, first run its `slotbook undeploy`.")
+    return ledger
+
+
+async def _ledger() -> Ledger:
+    """Once it answers."""
+    ledger: Ledger = actors.find(actors.LEDGER)
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_LEDGER_WITHIN_S):
+            while is_deployed():
+                with suppress(Unavailable):
+                    await ledger.release()
+                    return ledger
+                await asyncio.sleep(0.2)
+    raise SlotbookError("The ledger does not answer. The head's logs/ledger.jsonl, or Ray's dashboard, says why.")

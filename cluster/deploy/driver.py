@@ -1,0 +1,65 @@
+"""What `up` and `deploy` both do once the actors run: reconcile, wait until ready, and wind down."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+
+from cluster.common.errors import Unavailable, explain
+from cluster.common.waiting import within
+from cluster.config.schema import Config
+from cluster.ledger.actor import Ledger
+from cluster.protocol.gateway import Report
+from cluster.protocol.reconcile import Observed
+from cluster.reconcile.clients import Crew
+from cluster.reconcile.loop import Reconciler
+
+logger = logging.getLogger(__name__)
+
+_FLUSH_WITHIN_S = 5
+_STOP_ENGINES_WITHIN_S = 45
+
+
+class Driver:
+    def __init__(self, config: Config, ledger: Ledger, crew: Crew, observed: Observed | None = None) -> None:
+        self._config = config
+        self._ledger = ledger
+        self._crew = crew
+        self.reconciler = Reconciler(ledger, crew, observed)
+
+    @property
+    def fatal(self) -> str | None:
+        return self.reconciler.desired.fatal
+
+    async def until_ready(self) -> None:
+        """Or until it never will be."""
+        await self._until(lambda reports: bool(self.fatal or (reports and all(report.ready for report in reports))))
+
+    async def drain(self) -> None:
+        """Refuses new work, and gives running work its grace."""
+        await self._wind_down(self._config.gateway.drain_timeout.total_seconds(), stopping=False)
+
+    async def stop(self) -> None:
+        """Ends what still runs, has its usage booked, and stops the engines."""
+        await self._wind_down(_FLUSH_WITHIN_S, stopping=True)
+        self._stop_reconciling()
+        closing = (within(_STOP_ENGINES_WITHIN_S, owner.close()) for owner in self._crew.owners.values())
+        for outcome in await asyncio.gather(*closing, return_exceptions=True):
+            if isinstance(outcome, Exception):
+                logger.warning("An owner did not stop its engines; they will be killed. %s", explain(outcome))
+
+    def _stop_reconciling(self) -> None:
+        """For a driver that has begun to."""
+
+    async def _wind_down(self, limit_s: float, *, stopping: bool) -> None:
+        with suppress(TimeoutError, Unavailable):  # what was not shipped stays in the journals
+            async with asyncio.timeout(limit_s):
+                await self._ledger.drain(stopping=stopping)
+                await self._until(lambda reports: not any(report.unfinished for report in reports))
+
+    async def _until(self, condition: Callable[[list[Report]], bool]) -> None:
+        while True:
+            with suppress(Unavailable):  # Ray restarts the ledger
+                if condition(await self._ledger.gateway_reports()):
+                    return
+            await asyncio.sleep(0.05)

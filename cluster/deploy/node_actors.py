@@ -1,0 +1,83 @@
+"""The actors as they start on a node of an existing cluster. They keep their names, which Ray's dashboard shows."""
+
+import logging
+import os
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from typing import TypeVar
+
+import ray
+
+from cluster.common import processes
+from cluster.common.errors import SlotbookError, Unavailable, explain
+from cluster.common.paths import Paths
+from cluster.config.schema import Config, ModelConfig
+from cluster.deploy import actors
+from cluster.deploy.node_home import Home
+from cluster.devices.nvidia import find_gpus
+from cluster.devices.simulated import simulated_gpu
+from cluster.ledger import actor as ledger
+from cluster.ledger.reader import Reader
+from cluster.protocol.devices import Device
+from cluster.protocol.weights import Weights
+from cluster.runtime import owner
+from cluster.runtime.engine import WeightsSource
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+TYPE_LABEL = "ray.io/accelerator-type"
+
+
+class Ledger(ledger.Ledger):
+    def _read(self, config: Config, paths: Paths) -> Reader:
+        """Ray never restarts an actor whose constructor has failed, and the bucket may be away just now."""
+        while True:
+            try:
+                return super()._read(config, paths)
+            except OSError as error:
+                logger.error("The ledger cannot be read, and is tried again. %s", explain(error))
+                time.sleep(1)
+
+
+class RuntimeOwner(owner.RuntimeOwner):
+    def __init__(self, name: str, home: Home, cpu: Device | None, simulate: bool) -> None:
+        """Of the CPU, or else of whichever GPU Ray has given it."""
+        os.environ.update(processes.mark(processes.RUN_MARK, home.ray_id))  # for the node's janitor
+        super().__init__(cpu or _given_gpu(home.node, simulate), home.paths, _CacheBeside(name), name=name)
+
+
+class _CacheBeside:
+    """Found by its name, since a driver replaces a cache that Ray has given up."""
+
+    def __init__(self, owner: str) -> None:
+        self._owner = owner
+        self._cache: WeightsSource | None = None
+
+    async def fetch(self, model: ModelConfig) -> Weights | None:
+        return await self._ask(lambda cache: cache.fetch(model))
+
+    async def verify(self, model: ModelConfig, digest: str) -> bool | None:
+        return await self._ask(lambda cache: cache.verify(model, digest))
+
+    async def _ask(self, question: Callable[[WeightsSource], Awaitable[T]]) -> T:
+        self._cache = cache = self._cache or await actors.Nodes().cache(self._owner)
+        try:
+            return await question(cache)
+        except Unavailable:
+            self._cache = None
+            raise
+
+
+def _given_gpu(node: str, simulate: bool) -> Device:
+    context = ray.get_runtime_context()
+    (number,) = context.get_accelerator_ids()["GPU"]
+    if simulate:
+        gpu = simulated_gpu(node, number)
+        return replace(gpu, type=str(context.get_node_labels().get(TYPE_LABEL, gpu.type)))
+    os.environ["CUDA_VISIBLE_DEVICES"] = number
+    if len(found := find_gpus(node)) != 1:
+        raise SlotbookError(f"Ray offers the GPU {number} on {node}, and NVML finds no such GPU there.")
+    return found[0]

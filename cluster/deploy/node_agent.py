@@ -1,0 +1,159 @@
+"""Slotbook's actors on one node. Their names say whose they are, so that any driver can find or remove them."""
+
+import asyncio
+import logging
+import time
+from contextlib import suppress
+from itertools import count
+
+from cluster.common.errors import SlotbookError, Superseded, explain
+from cluster.common.logs import logged
+from cluster.common.waiting import within
+from cluster.config.schema import ClusterConfig, Config
+from cluster.deploy import actors, ray_nodes
+from cluster.deploy.autoscaling import Holding
+from cluster.deploy.node_actors import RuntimeOwner
+from cluster.deploy.node_home import Home, settle
+from cluster.deploy.ray_nodes import RayNode
+from cluster.devices.node import cpu_of
+from cluster.models.actor import ModelCache
+from cluster.protocol.devices import Device
+from cluster.reconcile.clients import Crew
+
+logger = logging.getLogger(__name__)
+
+_START_WITHIN_S = 120
+_PAUSE_S = 30
+"""After an owner did not start, and between starts of the cache."""
+
+
+def kinds_of(node: str, config: ClusterConfig, *, has_gpus: bool) -> list[Device]:
+    """A device of each kind, which is all that the choice of a model's engine and files depends on."""
+    cpu = Device("", node, "cpu", "", 0, bookable=not has_gpus)
+    return [Device("", node, "simulated" if config.simulate else "gpu", "", 0), cpu] if has_gpus else [cpu]
+
+
+class Station:
+    def __init__(self, node: RayNode, crew: Crew, term: int, config: Config) -> None:
+        self.node = node
+        self.name: str | None = None
+        self.devices: dict[str, Device] = {}
+        """By their owners' names."""
+        self.fault: str | None = None
+        self._crew = crew
+        self._term = term
+        self._config = config
+        self._home: Home | None = None
+        self.is_open = False
+        self._cpu: Device | None = None
+        self._starting: dict[str, asyncio.Task[None]] = {}
+        self._paused_until_s = self._cache_again_s = 0.0
+
+    @property
+    def is_starting(self) -> bool:
+        return bool(self._starting)
+
+    @property
+    def holding(self) -> Holding:
+        gpus = tuple(device.id for device in self.devices.values() if device.kind != "cpu")
+        starting = sum(name not in self.devices and name != self._cpu_owner for name in self._starting)
+        # What Ray says is free lags behind what has just been asked for.
+        may_take = self.is_open and not self._starting and time.monotonic() >= self._paused_until_s
+        return Holding(self.node.id, gpus, starting, self.node.free_gpus * may_take, self.node.is_head)
+
+    def adopt(self, owner: str, device: Device) -> None:
+        """As the last driver knew it, so that it is not taken for lost if it is slow to answer this one."""
+        self.name = device.node
+        self._enlist(owner, device, actors.find(owner, self._term))
+        with suppress(ValueError):  # there is none, until this opens
+            self._crew.caches[device.node] = actors.find(self._cache_name, self._term)
+
+    async def settle(self) -> str:
+        """Gives the node's name."""
+        self._home = await ray_nodes.run_on(self.node, settle, self._config.cluster)
+        return self._home.node
+
+    async def open(self, *, book_cpu: bool) -> None:
+        assert self._home is not None
+        self._cpu = await ray_nodes.run_on(self.node, cpu_of, self._home.node, book_cpu and not self.node.gpus)
+        await self._start_cache()
+        self.is_open = True
+        if self._cpu_owner not in self.devices:
+            self._start(self._cpu_owner)
+
+    async def keep_up(self, existing: set[str], more_gpus: int) -> None:
+        """`existing` are the names of its actors that Ray has. One whose constructor failed is not among them."""
+        for name in self.devices.keys() - existing - self._starting.keys():
+            self._start(name)  # in the placement group that still keeps its GPU
+        known = self.devices.keys() | self._starting.keys()
+        wanted = (
+            {self._cpu_owner, *filter(actors.is_owner, existing)} if time.monotonic() >= self._paused_until_s else set()
+        )
+        unused = (name for n in count() if (name := actors.owner_name(self.node.id, f"gpu-{n}")) not in known | wanted)
+        for name in [*(wanted - known), *(next(unused) for _ in range(more_gpus))]:
+            self._start(name)
+        if self._cache_name not in existing and time.monotonic() >= self._cache_again_s:
+            await self._start_cache()
+
+    async def give_back(self, device_ids: set[str]) -> None:
+        for name in [name for name, device in self.devices.items() if device.id in device_ids]:
+            logger.info("Giving %s back to Ray", self.devices[name].id)
+            self._dismiss(name)
+            await asyncio.to_thread(actors.remove, name)
+
+    def close(self) -> None:
+        """Its actors are then nobody's, and are removed as such."""
+        for task in self._starting.values():
+            task.cancel()
+        for device in self.devices.values():
+            self._crew.owners.pop(device, None)
+        self._crew.caches.pop(self.name or "", None)
+
+    @property
+    def _cpu_owner(self) -> str:
+        return actors.owner_name(self.node.id, "cpu")
+
+    @property
+    def _cache_name(self) -> str:
+        return actors.cache_beside(self._cpu_owner)
+
+    async def _start_cache(self) -> None:
+        assert self._home is not None
+        home, self._cache_again_s = self._home, time.monotonic() + _PAUSE_S
+        kinds = kinds_of(home.node, self._config.cluster, has_gpus=bool(self.node.gpus))
+        arguments = (logged(ModelCache, home.paths, "cache"), self._cache_name, kinds, home.paths, self._config.cache)
+        place = actors.Place(self.node.id, self._term)
+        self._crew.caches[home.node] = await asyncio.to_thread(lambda: actors.start(*arguments, at=place))
+
+    def _start(self, name: str) -> None:
+        self._starting[name] = asyncio.create_task(self._start_owner(name))
+        self._starting[name].add_done_callback(lambda _: self._starting.pop(name))
+
+    async def _start_owner(self, name: str) -> None:
+        assert self._home is not None
+        owner_class = logged(RuntimeOwner, self._home.paths, f"owner-{name.rpartition(':')[2]}")
+        cpu = self._cpu if name == self._cpu_owner else None
+        arguments = (name, self._home, cpu, self._config.cluster.simulate)
+        try:
+            place = actors.Place(self.node.id, self._term, reserves_gpu=not cpu)
+            owner = await asyncio.to_thread(lambda: actors.start(owner_class, name, *arguments, at=place))
+            self._enlist(name, (await within(_START_WITHIN_S, owner.report())).device, owner)
+            self.fault = None
+        except (SlotbookError, TimeoutError) as error:
+            cause = str(error.__cause__ or "").strip().rpartition("\n")[2] or explain(error)
+            self.fault, self._paused_until_s = (
+                f"An owner did not start on {self.name}. {cause}",
+                time.monotonic() + _PAUSE_S,
+            )
+            if not isinstance(error, Superseded):
+                self._dismiss(name)
+                await asyncio.to_thread(actors.remove, name)
+
+    def _enlist(self, name: str, device: Device, owner: RuntimeOwner) -> None:
+        self._dismiss(name)
+        self.devices[name], self._crew.owners[device] = device, owner
+        self._crew.awaited.pop(device.id, None)
+
+    def _dismiss(self, name: str) -> None:
+        if device := self.devices.pop(name, None):
+            self._crew.owners.pop(device, None)

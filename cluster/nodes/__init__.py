@@ -1,1 +1,0 @@
-"""Slotbook on an existing Ray cluster: which nodes and GPUs it takes, and what it needs of them."""

@@ -1,0 +1,79 @@
+"""The owners and caches that the reconciler directs, and a look at them all that waits for none that is silent."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Hashable, Mapping
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from functools import partial
+from typing import Any, TypeVar
+
+from cluster.common.errors import SlotbookError, Superseded, Unavailable, explain
+from cluster.config.schema import CacheConfig
+from cluster.models.actor import ModelCache
+from cluster.protocol.devices import Device
+from cluster.protocol.engines import DeviceStatus
+from cluster.protocol.reconcile import Observed
+from cluster.runtime.owner import RuntimeOwner
+
+ANSWER_WITHIN_S = 3
+
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+
+class _Members(dict[K, V]):
+    """One may leave between a look and the steps that follow from it."""
+
+    def __missing__(self, key: K) -> V:
+        raise Unavailable("node_unreachable", "Its node has left the cluster, or was given back.")
+
+
+@dataclass
+class Crew:
+    owners: dict[Device, RuntimeOwner] = field(default_factory=_Members)
+    caches: dict[str, ModelCache] = field(default_factory=_Members)
+    awaited: dict[str, DeviceStatus] = field(default_factory=dict)
+    """Booked devices whose nodes may be about to join a new cluster, so that it is too soon to call them lost."""
+    limits: CacheConfig | None = None
+    _silent_since_s: dict[str, float] = field(default_factory=dict)
+    _overdue: dict[Hashable, asyncio.Future[Any]] = field(default_factory=dict)
+
+    async def observe(self, earlier: Observed, now: datetime | None) -> Observed:
+        """`now` is by the ledger's clock, which they then follow."""
+        owners, caches, awaited = dict(self.owners), dict(self.caches), tuple(self.awaited.values())
+        questions: dict[Hashable, Callable[[], Awaitable[Any]]] = {
+            **{device: partial(owner.report, now) for device, owner in owners.items()},
+            **{node: partial(cache.report, now, self.limits) for node, cache in caches.items()},
+        }
+        answers, last = await self._ask(questions), {status.device: status for status in earlier.devices}
+
+        def status(device: Device) -> DeviceStatus:
+            if isinstance(answer := answers[device], DeviceStatus):
+                return answer
+            # Its engines outlive it, and go on serving until it is back.
+            cause = f"Its owner does not answer. {explain(answer)}"
+            return replace(last.get(device) or DeviceStatus(device), state="unreachable", cause=cause)
+
+        now_s, silent = time.monotonic(), (d.id for d in owners if not isinstance(answers[d], DeviceStatus))
+        self._silent_since_s = {device: self._silent_since_s.get(device, now_s) for device in silent}
+        return Observed(
+            (*map(status, sorted(owners, key=lambda device: (device.node, device.kind == "cpu"))), *awaited),
+            {n: earlier.caches.get(n, {}) if isinstance(answers[n], Exception) else answers[n] for n in caches},
+            {device: now_s - since_s for device, since_s in self._silent_since_s.items()},
+        )
+
+    async def _ask(self, questions: Mapping[Hashable, Callable[[], Awaitable[Any]]]) -> dict[Hashable, Any]:
+        """An answer or an error for each. One that has yet to answer an earlier question is not asked again."""
+        overdue = {name: asked for name, asked in self._overdue.items() if name in questions and not asked.done()}
+        asked = {name: asyncio.ensure_future(ask()) for name, ask in questions.items() if name not in overdue}
+        for task in asked.values():
+            task.add_done_callback(lambda task: task.cancelled() or task.exception())  # if it comes late, unread
+        if asked:
+            await asyncio.wait(asked.values(), timeout=ANSWER_WITHIN_S)
+        self._overdue = overdue | {name: task for name, task in asked.items() if not task.done()}
+        answers = {name: task.exception() or task.result() for name, task in asked.items() if task.done()}
+        if superseded := next((answer for answer in answers.values() if isinstance(answer, Superseded)), None):
+            raise superseded
+        return dict.fromkeys(self._overdue, SlotbookError("Its node may be cut off, or overloaded.")) | answers

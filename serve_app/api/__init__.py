@@ -1,0 +1,1 @@
+"""The HTTP API: one folder for each protocol, and the control API."""

@@ -1,0 +1,137 @@
+"""Devices and models, for the operator."""
+
+from collections import Counter
+from collections.abc import Set
+
+from fastapi import APIRouter, Response
+from pydantic import BaseModel, Field
+
+from cluster.common.errors import Conflict, Invalid, NotFound, SlotbookError
+from cluster.config.schema import ModelConfig
+from cluster.deploy import preflight
+from cluster.ledger.views.fleet import DeviceView, ModelView
+from cluster.models.actor import ModelCache
+from cluster.protocol.reconcile import Observed
+from serve_app.api.control.dependencies import (
+    STAFF_ONLY,
+    AnyCaller,
+    Nodes,
+    Page,
+    TheAsk,
+    TheGateway,
+    TheLedger,
+    TheNodes,
+)
+from serve_app.metrics import scrape
+
+router = APIRouter(tags=["fleet"], dependencies=STAFF_ONLY)
+
+
+class QueueView(BaseModel):
+    node: str
+    model: str
+    waiting: int
+
+
+class ClusterView(BaseModel):
+    ray_dashboard: str | None = Field(description="Its URL, as the head reaches it")
+    queues: list[QueueView] = Field(description="Where requests wait for slots now")
+
+
+@router.get("/cluster")
+async def get_cluster(gateway: TheGateway) -> ClusterView:
+    waiting: Counter[tuple[str, str]] = Counter()
+    for name, labels, value in await scrape.of_gateways(gateway):
+        if name == "queue_depth" and isinstance(value, int | float):
+            waiting[labels[0], labels[1]] += int(value)
+    queues = [QueueView(node=node, model=model, waiting=count) for (node, model), count in sorted((+waiting).items())]
+    return ClusterView(ray_dashboard=await gateway.ledger.ray_dashboard(), queues=queues)
+
+
+@router.get("/faults")
+async def list_faults(ledger: TheLedger) -> Page[str]:
+    return Page(data=await ledger.faults())
+
+
+@router.get("/devices")
+async def list_devices(ledger: TheLedger) -> Page[DeviceView]:
+    return Page(data=await ledger.devices())
+
+
+@router.delete("/devices/{id}/quarantine", status_code=204)
+async def clear_quarantine(ledger: TheLedger, nodes: TheNodes, caller: AnyCaller, id: str) -> None:
+    if not (status := next((one for one in (await ledger.observed()).devices if one.device.id == id), None)):
+        raise NotFound("device_not_found", f"There is no device {id[:128]!r}. `slotbook status` lists them.")
+    await (await nodes.owner(status.owner)).clear_quarantine()
+    if status.state == "restart_required":
+        await ledger.record_cleared_quarantine(caller, id)
+
+
+@router.get("/models")
+async def list_models(ledger: TheLedger) -> Page[ModelView]:
+    return Page(data=await ledger.models())
+
+
+@router.post("/models", status_code=201)
+async def add_model(
+    ledger: TheLedger, nodes: TheNodes, ask: TheAsk, body: ModelConfig, replace: bool = False
+) -> ModelView:
+    try:
+        preflight.require_provider_keys([body])
+    except SlotbookError as error:
+        raise Invalid("invalid_model", str(error), param="providers") from None
+    if body.runs_engines:
+        observed = await ledger.observed()
+        for cache in (await _caches(nodes, observed))[:1]:
+            await cache.check(body, observed.devices)
+    return await ledger.add_model(ask, body, replace=replace)
+
+
+@router.post("/models/{name:path}/pull", status_code=202)
+async def pull_model(ledger: TheLedger, nodes: TheNodes, name: str) -> Response:
+    model, observed = await ledger.model_config(name), await ledger.observed()
+    if model.source is None:
+        raise Conflict("no_source", f"Model {name} has no source, so there is nothing to fetch.")
+    serving = {device.node for device in observed.devices_for(model, in_service=True)}
+    for cache in await _caches(nodes, observed, serving):
+        await cache.pull(model)
+    await ledger.until_observed()
+    return Response(status_code=202)
+
+
+@router.post("/models/{name:path}/cancel-pull", status_code=204)
+async def cancel_pull(ledger: TheLedger, nodes: TheNodes, name: str) -> None:
+    if (await ledger.model_config(name)).min_replicas:
+        raise Conflict(
+            "model_wanted", f"Model {name} is to be kept loaded, so it would be fetched again. Unload it first."
+        )
+    for cache in await _caches(nodes, await ledger.observed()):
+        await cache.cancel(name)
+    await ledger.until_observed()
+
+
+@router.post("/models/{name:path}/load")
+async def load_model(ledger: TheLedger, ask: TheAsk, name: str) -> ModelView:
+    return await ledger.set_loaded(ask, name, loaded=True)
+
+
+@router.post("/models/{name:path}/unload")
+async def unload_model(ledger: TheLedger, ask: TheAsk, name: str) -> ModelView:
+    return await ledger.set_loaded(ask, name, loaded=False)
+
+
+@router.post("/models/{name:path}/reset")
+async def reset_model(ledger: TheLedger, ask: TheAsk, name: str) -> ModelView:
+    return await ledger.forget_evidence(ask, name)
+
+
+@router.delete("/models/{name:path}", status_code=204)
+async def remove_model(ledger: TheLedger, ask: TheAsk, name: str) -> None:
+    await ledger.remove_model(ask, name)
+
+
+async def _caches(nodes: Nodes, observed: Observed, only: Set[str] = frozenset()) -> list[ModelCache]:
+    """Of the nodes that answer, those with GPUs first."""
+    statuses = sorted(observed.devices, key=lambda status: status.device.kind == "cpu")
+    owners = {status.device.node: status.owner for status in statuses if status.state != "unreachable"}
+    return [await nodes.cache(owner) for node, owner in owners.items() if not only or node in only]

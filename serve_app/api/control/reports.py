@@ -1,0 +1,101 @@
+"""Statements, usage, earnings and accounts, as JSON or CSV."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from datetime import date
+from typing import Annotated
+
+from fastapi import APIRouter, Depends, Query, Response
+from pydantic import BeforeValidator
+
+from cluster.booking.statement import SPEED
+from cluster.common.errors import Invalid
+from cluster.config.schema import ANY_CASE
+from cluster.ledger import bodies, records, sums
+from cluster.ledger.views import reports as views
+from serve_app.api.control.dependencies import STAFF_ONLY, AnyCaller, Page, TheLedger, flush_usage
+from serve_app.api.control.large import IN_TURN, OR_CSV, large_response
+
+router = APIRouter(tags=["reports"], dependencies=[Depends(flush_usage)], responses=OR_CSV)
+
+Format = Annotated[bodies.Format, ANY_CASE]
+
+_COMMAS = BeforeValidator(lambda values: [part.strip().lower() for value in values for part in value.split(",")])
+
+
+async def _days(
+    first: Annotated[date | None, Query(alias="from", description="The first day, in UTC")] = None,
+    last: Annotated[date | None, Query(alias="to", description="The last day, which is included")] = None,
+) -> tuple[date | None, date | None]:
+    if first and last and last < first:
+        raise Invalid("invalid_value", f"The last day, {last}, is before the first, {first}.", param="to")
+    return first, last
+
+
+Days = Annotated[tuple[date | None, date | None], Depends(_days)]
+
+
+@router.get("/bookings/{id}/statement", response_model=views.StatementView)
+async def statement(
+    ledger: TheLedger, caller: AnyCaller, id: str, format: Format = "json"
+) -> views.StatementView | Response:
+    report = await ledger.statement(caller, id)
+    if format == "json":
+        return report
+    heading = {"booking": report.id, "tenant": report.tenant, "model": report.model}
+    notes = [
+        {"item": "note", "text": note, "start": None, "seconds": None, "nanos": 0}
+        for note in (*_speed(report), *report.notes)
+    ]
+    rows = [heading | row for row in (*map(asdict, report.lines), *notes)]
+    body = await bodies.as_csv([*heading, "item", "text", "start", "seconds", "nanos"], rows)
+    return large_response(body, format, report.id)
+
+
+def _speed(report: views.StatementView) -> list[str]:
+    delivered = report.delivered
+    if delivered.tokens_per_s is None:
+        return []
+    return [SPEED.format(**dict(delivered), promised=report.promised.tokens_per_s)]
+
+
+@router.get("/usage", response_model=views.UsageView, dependencies=[IN_TURN])
+async def usage(
+    ledger: TheLedger,
+    caller: AnyCaller,
+    days: Days,
+    tenant: str | None = None,
+    key: str | None = None,
+    model: str | None = None,
+    tier: Annotated[records.Tier | None, ANY_CASE] = None,
+    group_by: Annotated[tuple[views.UsageDimension, ...], _COMMAS, Query(max_length=5)] = (),
+    format: Format = "json",
+) -> Response:
+    query = _query(group_by, days, tenant=caller.scope(tenant), key=key, model=model, tier=tier)
+    return large_response(await ledger.usage_body(query, format), format, "usage")
+
+
+@router.get("/earnings", response_model=views.EarningsView, dependencies=[*STAFF_ONLY, IN_TURN])
+async def earnings(
+    ledger: TheLedger,
+    days: Days,
+    node: str | None = None,
+    device: str | None = None,
+    group_by: Annotated[tuple[views.EarningsDimension, ...], _COMMAS, Query(max_length=3)] = ("node", "device"),
+    format: Format = "json",
+) -> Response:
+    query = _query(group_by, days, node=node, device=device)
+    return large_response(await ledger.earnings_body(query, format), format, "earnings")
+
+
+@router.get("/accounts", response_model=Page[views.AccountView], dependencies=[IN_TURN])
+async def accounts(
+    ledger: TheLedger, caller: AnyCaller, tenant: str | None = None, format: Format = "json"
+) -> Response:
+    return large_response(await ledger.accounts_body(caller.scope(tenant), format), format, "accounts")
+
+
+def _query(by: Sequence[str], days: tuple[date | None, date | None], **only: str | None) -> sums.Query:
+    return sums.Query(
+        {name: value for name, value in only.items() if value is not None}, tuple(dict.fromkeys(by)), *days
+    )

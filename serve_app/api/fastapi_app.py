@@ -1,0 +1,78 @@
+"""The FastAPI application: health, metrics, the model list, the console and /api/v1."""
+
+from importlib.metadata import version
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+from cluster.common.errors import Invalid, Refusal, Unavailable
+from serve_app.api import openapi
+from serve_app.api.control import audit, bookings, feeds, fleet, maintenance, reports, tenants
+from serve_app.api.control.dependencies import Nodes, TheGateway
+from serve_app.api.openai import routes as inference
+from serve_app.api.responses import routes as responses
+from serve_app.api.responses.background import Background
+from serve_app.api.sign_in import oidc_routes
+from serve_app.api.sign_in import routes as sign_in
+from serve_app.api.sign_in.oidc import IdentityProvider
+from serve_app.common.errors import error_response, invalid_field, invalid_json, unexpected
+from serve_app.console import routes as console
+from serve_app.gateway.gateway import Gateway
+from serve_app.metrics import scrape
+
+
+def build_api(gateway: Gateway, nodes: Nodes, background: Background) -> FastAPI:
+    # No documentation pages: they load their scripts from another host.
+    api = FastAPI(title="Slotbook", version=version("slotbook"), docs_url=None, redoc_url=None)
+    api.state.gateway, api.state.nodes, api.state.background = gateway, nodes, background
+    api.state.identity_provider, api.state.report_turns = IdentityProvider(), {}
+    api.get("/healthz")(healthz)
+    api.get("/readyz")(readyz)
+    for router in (scrape.router, console.router, sign_in.router, oidc_routes.router):
+        api.include_router(router)
+    api.include_router(inference.router, prefix="/v1")
+    api.include_router(responses.router, prefix="/v1")
+    for part in (tenants, feeds, bookings, reports, audit, fleet, maintenance):
+        api.include_router(part.router, prefix="/api/v1")
+    api.exception_handler(Refusal)(_refused)
+    api.exception_handler(RequestValidationError)(_invalid)
+    api.exception_handler(HTTPException)(_unrouted)
+    api.exception_handler(Exception)(_crashed)
+    openapi.complete(api)
+    return api
+
+
+async def healthz() -> dict[str, str]:
+    return {"status": "ok"}
+
+
+async def readyz(gateway: TheGateway) -> dict[str, str]:
+    if not gateway.is_ready:
+        raise Unavailable(
+            "not_ready", "Slotbook is starting or stopping, or this gateway has failed or lost the ledger."
+        )
+    return {"status": "ready"}
+
+
+async def _refused(request: Request, refusal: Refusal) -> Response:
+    return error_response(refusal)
+
+
+async def _invalid(request: Request, error: RequestValidationError) -> Response:
+    problem = error.errors()[0]
+    if problem["type"] == "json_invalid":
+        return error_response(invalid_json(problem["ctx"]["error"]))
+    if isinstance(problem.get("input"), bytes):
+        return error_response(Invalid("invalid_json", "Send JSON, with `Content-Type: application/json`."))
+    return error_response(invalid_field(problem, skip=1))
+
+
+async def _unrouted(request: Request, error: HTTPException) -> Response:
+    code = {404: "unknown_route", 405: "method_not_allowed"}.get(error.status_code, "invalid_json")
+    message = f"{request.method} {request.url.path[:200]}: {error.detail}."
+    return error_response(Invalid(code, message), error.status_code)
+
+
+async def _crashed(request: Request, error: Exception) -> Response:
+    return error_response(unexpected())

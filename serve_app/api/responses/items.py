@@ -1,0 +1,130 @@
+"""The items of a Response's output. Each grows piece by piece, and tells of every step in events."""
+
+from abc import ABC, abstractmethod
+from io import StringIO
+from typing import ClassVar, Literal
+
+from cluster.common.chunks import Json
+from serve_app.common.json_output import EncodedList
+
+
+class Item(ABC):
+    prefix: ClassVar[str]
+
+    def __init__(self, stem: str, index: int) -> None:
+        self.id = f"{self.prefix}_{stem}{index}"
+        self.status = "in_progress"
+        self._index = index
+        self._text = StringIO()
+
+    @abstractmethod
+    def as_json(self) -> Json:
+        """A copy, which later pieces do not change."""
+
+    def open(self) -> list[Json]:
+        return [{"type": "response.output_item.added", "output_index": self._index, "item": self.as_json()}]
+
+    def close(self, status: Literal["completed", "incomplete"]) -> list[Json]:
+        self.status = status
+        return [{"type": "response.output_item.done", "output_index": self._index, "item": self.as_json()}]
+
+    def _event(self, kind: str, **fields: object) -> Json:
+        return {"type": f"response.{kind}", "item_id": self.id, "output_index": self._index, **fields}
+
+
+class FunctionCall(Item):
+    prefix = "fc"
+
+    def __init__(self, stem: str, index: int, name: str, call_id: str | None) -> None:
+        super().__init__(stem, index)
+        self.call_id = call_id or f"call_{stem}{index}"
+        self._name = name
+
+    def as_json(self) -> Json:
+        call = {"call_id": self.call_id, "name": self._name, "arguments": self._text.getvalue()}
+        return {"id": self.id, "type": "function_call", "status": self.status, **call}
+
+    def write(self, piece: str) -> Json:
+        self._text.write(piece)
+        return self._event("function_call_arguments.delta", delta=piece)
+
+    def close(self, status: Literal["completed", "incomplete"]) -> list[Json]:
+        # Clients parse the arguments, and some engines send none for a function that takes none.
+        filler = [self.write("{}")] if status == "completed" and not self._text.tell() else []
+        done = self._event("function_call_arguments.done", name=self._name, arguments=self._text.getvalue())
+        return [*filler, done, *super().close(status)]
+
+
+class Prose(Item):
+    """An item with one part: an assistant's message, unless a subclass says otherwise."""
+
+    prefix = "msg"
+    part_type: ClassVar[str]
+    text_field: ClassVar[str] = "text"
+
+    def as_json(self) -> Json:
+        return {"id": self.id, "type": "message", "role": "assistant", "status": self.status, "content": [self._part()]}
+
+    def open(self) -> list[Json]:
+        (added,) = super().open()
+        part = added["item"]["content"].pop()  # an item is announced empty
+        return [added, self._event("content_part.added", content_index=0, part=part)]
+
+    def write(self, piece: str, logprobs: list[Json]) -> Json:
+        self._text.write(piece)
+        return self._event(f"{self.part_type}.delta", content_index=0, delta=piece)
+
+    def close(self, status: Literal["completed", "incomplete"]) -> list[Json]:
+        return [
+            self._event(f"{self.part_type}.done", content_index=0, **self._whole()),
+            self._event("content_part.done", content_index=0, part=self._part()),
+            *super().close(status),
+        ]
+
+    def _whole(self) -> Json:
+        return {self.text_field: self._text.getvalue()}
+
+    def _part(self) -> Json:
+        return {"type": self.part_type, **self._whole()}
+
+
+class Text(Prose):
+    part_type = "output_text"
+
+    def __init__(self, stem: str, index: int) -> None:
+        super().__init__(stem, index)
+        self._logprobs = EncodedList()
+
+    def write(self, piece: str, logprobs: list[Json]) -> Json:
+        tokens = [
+            _token(token) | {"top_logprobs": [*map(_token, token.get("top_logprobs") or ())]} for token in logprobs
+        ]
+        event = super().write(piece, logprobs)
+        self._logprobs += EncodedList.of(tokens)
+        return event | {"logprobs": tokens}
+
+    def _whole(self) -> Json:
+        return super()._whole() | {"logprobs": EncodedList(self._logprobs)}
+
+    def _part(self) -> Json:
+        return super()._part() | {"annotations": []}
+
+
+class Declined(Prose):
+    """The model's own refusal to answer."""
+
+    part_type = text_field = "refusal"
+
+
+class Reasoning(Prose):
+    prefix = "rs"
+    part_type = "reasoning_text"
+
+    def as_json(self) -> Json:
+        return {"id": self.id, "type": "reasoning", "status": self.status, "summary": [], "content": [self._part()]}
+
+
+def _token(token: Json) -> Json:
+    """Chat may leave out the bytes, and Responses may not."""
+    text = token["token"]
+    return {"token": text, "logprob": token["logprob"], "bytes": token.get("bytes") or list(text.encode())}

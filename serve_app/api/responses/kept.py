@@ -1,0 +1,122 @@
+"""Background runs' requests and results, in a store beside the log. Every method blocks.
+
+A run is two files, each written once: ID.OWNER.request, and then ID.OWNER.result. The id holds its time, a random
+part, a digest each of its key and of that key's maker, and the end of its gateway's id. So no file is read to learn
+whose it is. In format 2 a file begins with a line that holds the SHA-256 of the rest. In format 1 it is only JSON.
+"""
+
+import hashlib
+import logging
+import re
+import secrets
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+import orjson
+
+from cluster.common.chunks import Json
+from cluster.common.errors import Refusal
+from cluster.ledger.stores import Store
+from cluster.protocol.callers import Caller, sha256
+from serve_app.common.json_output import dump
+
+logger = logging.getLogger(__name__)
+
+DAMAGED = "run_damaged"
+
+_ID = re.compile(r"resp_([0-9a-f]{10})[0-9a-f]{16}([0-9a-f]{16})?[0-9a-f]{8}")
+_FORMAT = 2
+_GATEWAY_DIGITS = 8
+
+
+class Name(NamedTuple):
+    id: str
+    owner: str
+    """Of the tenant, whose own name a file system might confuse with another's by its case."""
+
+    @classmethod
+    def of(cls, response_id: str, tenant: str) -> "Name":
+        return cls(response_id, sha256(tenant)[:16])
+
+    @property
+    def created_at(self) -> int:
+        """Long ago for what is no id of Slotbook's."""
+        return int(found[1], 16) if (found := _ID.fullmatch(self.id)) else 0
+
+    def is_open_to(self, caller: Caller) -> bool:
+        """A restricted key may use only its own runs and its keys'. An id without digests is the whole tenant's."""
+        digests = found[2] if (found := _ID.fullmatch(self.id)) else None
+        return not (digests and caller.is_restricted) or _digest(caller) in (digests[:8], digests[8:])
+
+    def was_begun_by(self, gateway: str) -> bool:
+        return self.id.endswith(gateway[-_GATEWAY_DIGITS:])
+
+    def file(self, kind: str) -> str:
+        return f"{self.id}.{self.owner}.{kind}"
+
+
+def new_response_id(created_at: int, caller: Caller, gateway: str) -> str:
+    digests = _digest(caller) + _digest(caller.maker or caller)
+    return f"resp_{created_at:010x}{secrets.token_hex(8)}{digests}{gateway[-_GATEWAY_DIGITS:]}"
+
+
+def _digest(caller: Caller) -> str:
+    return sha256(caller.key)[:8]
+
+
+class KeptRuns:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._staged: set[str] = set()
+
+    def accept(self, name: Name, request: bytes, response: Json) -> None:
+        """`response` is as it stands before the run."""
+        content = {"format": _FORMAT, "request": request, "response": response}
+        self._create(name.file("request"), dump(content))
+
+    def accepted(self, name: Name) -> Json | None:
+        content = self._read(name.file("request"))
+        return orjson.loads(content)["response"] if content else None
+
+    def publish(self, name: Name, result: bytes) -> bytes:
+        """Returns the result that stands, which is the first."""
+        try:
+            self._create(name.file("result"), result)
+        except FileExistsError:
+            return self.result(name) or b""
+        return result
+
+    def result(self, name: Name) -> bytes | None:
+        return self._read(name.file("result"))
+
+    def delete(self, name: Name) -> None:
+        for kind in ("request", "result"):  # a request without its result would read as failed
+            with suppress(FileNotFoundError):
+                self._store.delete(name.file(kind))
+
+    def files(self) -> Iterator[tuple[Name, int]]:
+        """With their sizes. What is still half-written since the last look was left by a crash, and is deleted."""
+        sizes = self._store.sizes()
+        for file in self._staged & sizes.keys():
+            self._store.delete(file)
+        self._staged = {file for file in sizes if file.endswith(".tmp")} - self._staged
+        for file, size in sizes.items():
+            if len(parts := file.split(".")) == 3 and _ID.fullmatch(parts[0]):
+                yield Name(*parts[:2]), size
+
+    def _create(self, file: str, content: bytes) -> None:
+        self._store.create(file, b"\n".join([hashlib.sha256(content).hexdigest().encode(), content]))
+
+    def _read(self, file: str) -> bytes | None:
+        if (stored := self._store.read(file)) is None:
+            return None
+        checksum, _, content = stored.partition(b"\n")
+        if checksum == hashlib.sha256(content).hexdigest().encode():
+            return content
+        with suppress(orjson.JSONDecodeError):
+            if isinstance(orjson.loads(stored), dict):
+                return stored
+        logger.error("%s/%s, of a background run, is damaged. It is kept until it expires.", self._store, file)
+        message = "This run was damaged on the server's disk, and cannot be read. Send the request again."
+        raise Refusal(DAMAGED, message, headers={"x-should-retry": "false"})

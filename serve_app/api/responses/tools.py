@@ -1,0 +1,67 @@
+"""A request's tools and its choice among them, in chat's form."""
+
+from typing import Any, Literal
+
+from cluster.common.chunks import Json
+from serve_app.api.responses.fields import invalid, read, type_of, unsupported
+from serve_app.common.json_input import Strict
+
+
+class _Function(Strict):
+    type: Literal["function"]
+    name: str
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool | None = None
+
+
+class _AllowedTools(Strict):
+    mode: Literal["auto", "required"]
+    tools: list[Any]
+
+
+def read_functions(tools: list[Any], at: str) -> list[Json]:
+    """As a Response repeats them."""
+    return [_function(tool, f"{at}[{index}]").model_dump() for index, tool in enumerate(tools)]
+
+
+def chat_tools(functions: list[Json], choice: object, parallel: bool | None) -> Json:
+    functions, choice = _chosen(functions, choice)
+    if functions:
+        return {"tools": list(map(_chat_tool, functions)), "tool_choice": choice, "parallel_tool_calls": parallel}
+    if choice == "required":
+        raise invalid("tool_choice", "a call is required, but there is no tool to call. Add one, or choose auto.")
+    return {}  # chat refuses the other two fields without tools
+
+
+def _function(tool: object, at: str) -> _Function:
+    if (kind := type_of(tool, at)) != "function":
+        raise unsupported(f"{at}.type", f"Slotbook has no {kind!r} tools. Offer it as a function, and run it yourself.")
+    return read(_Function, tool, at)
+
+
+def _chosen(functions: list[Json], choice: object) -> tuple[list[Json], object]:
+    if not isinstance(choice, dict):
+        if choice not in (None, "none", "auto", "required"):
+            raise invalid("tool_choice", "give none, auto, required or a function.")
+        return functions, choice
+    offered = {function["name"] for function in functions}
+    if choice.get("type") != "allowed_tools":
+        return functions, {"type": "function", "function": {"name": _name(choice, offered, "tool_choice")}}
+    # Engines lack allowed_tools, so the model is shown only those.
+    allowed = read(_AllowedTools, choice, "tool_choice")
+    names = {_name(tool, offered, f"tool_choice.tools[{index}]") for index, tool in enumerate(allowed.tools)}
+    return [function for function in functions if function["name"] in names], allowed.mode
+
+
+def _name(choice: object, offered: set[str], at: str) -> str:
+    name = _function(choice, at).name
+    if name not in offered:
+        raise invalid(f"{at}.name", "name one of the functions in tools.")
+    return name
+
+
+def _chat_tool(function: Json) -> Json:
+    given = {key: value for key, value in function.items() if key != "type" and value is not None}
+    given.setdefault("parameters", {"type": "object", "properties": {}})  # templates expect them
+    return {"type": "function", "function": given}

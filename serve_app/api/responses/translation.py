@@ -1,0 +1,157 @@
+"""A request to /v1/responses, as the chat request that means the same."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, SkipValidation, field_validator
+
+from cluster.common.chunks import Json
+from serve_app.api.responses.fields import invalid, read, unsupported
+from serve_app.api.responses.messages import chat_messages
+from serve_app.api.responses.tools import chat_tools, read_functions
+from serve_app.common.json_input import Strict, parse_object, validate
+from serve_app.pipeline.fields import DEFINED
+
+_CARRIED_OVER = DEFINED["chat/completions"] - {"messages", "logprobs"}
+"""A tenant may add chat's fields, which are then honoured or refused as they are there."""
+
+_NO_HISTORY = "Slotbook keeps no conversations. Send the earlier input and output again in input."
+_UNSUPPORTED = {
+    "previous_response_id": _NO_HISTORY,
+    "conversation": _NO_HISTORY,
+    "prompt": "Slotbook keeps no prompt templates. Send the text in instructions and input.",
+    "context_management": "Slotbook does not compact a conversation. Leave this out, and shorten input yourself.",
+    "moderation": "Slotbook does not moderate. Leave this out.",
+    "image": "Slotbook has no options for images. Leave this out.",
+    "previous_input_messages": _NO_HISTORY,
+    "enable_response_messages": "Slotbook gives only output items. Leave this out.",
+    # Ignoring these would lift a limit that the tenant meant to set.
+    "max_tokens": "that is chat's name. Use max_output_tokens.",
+    "max_completion_tokens": "that is chat's name. Use max_output_tokens.",
+    "response_format": "that is chat's name. Use text.format.",
+}
+
+
+class ResponseRequest(Strict):
+    model: str
+    input: SkipValidation[str | list[Json] | None] = None
+    instructions: str | None = None
+    stream: bool | None = None
+    background: bool | None = None
+    store: bool | None = None
+    tools: list[Any] | None = None
+    tool_choice: SkipValidation[str | Json | None] = None
+    parallel_tool_calls: bool | None = None
+    text: Json | None = None
+    reasoning: Json | None = None
+    max_output_tokens: int | None = Field(default=None, ge=1)
+    temperature: float | None = Field(default=None, ge=0)
+    top_p: float | None = Field(default=None, ge=0, le=1)
+    top_logprobs: int | None = Field(default=None, ge=0, le=20)
+    include: Annotated[list[str], Field(fail_fast=True)] | None = None
+    truncation: Literal["auto", "disabled"] | None = None
+    metadata: dict[str, str] | None = None
+
+    @field_validator("metadata", mode="before")
+    @classmethod
+    def _bounded(cls, pairs: object) -> object:
+        if isinstance(pairs, dict) and (
+            len(pairs) > 16 or any(len(key) > 64 or len(str(value)) > 512 for key, value in pairs.items())
+        ):
+            raise ValueError("give at most 16 pairs, with keys of up to 64 characters and values of up to 512")
+        return pairs
+
+
+class _Reasoning(Strict):
+    effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+
+
+class _Text(Strict):
+    format: Json | None = None
+    verbosity: Literal["low", "medium", "high"] | None = None
+
+
+class _Format(Strict):
+    type: Literal["text", "json_object", "json_schema"]
+
+
+class _Schema(Strict):
+    name: str
+    definition: Json = Field(alias="schema")
+    description: str | None = None
+    strict: bool | None = None
+
+
+@dataclass(frozen=True)
+class Translated:
+    chat: Json
+    """The body for /v1/chat/completions, without `stream`."""
+    stream: bool
+    background: bool
+    echo: Json
+    """The request's settings, as a Response repeats them."""
+
+
+def translate(content: bytes) -> Translated:
+    fields = validate(body := parse_object(content), ResponseRequest)
+    _refuse_what_cannot_be_honoured(body, fields)
+    functions = read_functions(fields.tools or [], "tools")
+    text = read(_Text, fields.text or {}, "text")
+    reasoning = read(_Reasoning, fields.reasoning or {}, "reasoning")
+    background = bool(fields.background)
+    chat = {
+        "model": fields.model,
+        "messages": chat_messages(fields.instructions, fields.input),
+        **chat_tools(functions, fields.tool_choice, fields.parallel_tool_calls),
+        "response_format": _response_format(text.format) if text.format else None,
+        "verbosity": text.verbosity,
+        "reasoning_effort": reasoning.effort,
+        "max_completion_tokens": fields.max_output_tokens,
+        "temperature": fields.temperature,
+        "top_p": fields.top_p,
+        **_logprobs(fields),
+    }
+    echo = {
+        **fields.model_dump(include={"model", "instructions", "max_output_tokens", "temperature", "top_p"}),
+        "tools": functions,
+        "tool_choice": fields.tool_choice or "auto",
+        "parallel_tool_calls": fields.parallel_tool_calls is not False,
+        "text": {"format": text.format or {"type": "text"}, "verbosity": text.verbosity},
+        "reasoning": {"effort": reasoning.effort, "summary": None},
+        "top_logprobs": fields.top_logprobs or 0,
+        "metadata": fields.metadata or {},
+        "background": background,
+        "store": background,  # only background runs are kept
+        "previous_response_id": None,
+        "truncation": "disabled",
+    }
+    carried = {name: body[name] for name in body.keys() & _CARRIED_OVER - ResponseRequest.model_fields.keys()}
+    chat = {name: value for part in (carried, chat) for name, value in part.items() if value is not None}
+    return Translated(chat, bool(fields.stream), background, echo)
+
+
+def _refuse_what_cannot_be_honoured(body: Json, fields: ResponseRequest) -> None:
+    for name, cause_and_cure in _UNSUPPORTED.items():
+        if body.get(name):
+            raise unsupported(name, cause_and_cure)
+    if body.get("n") not in (None, 1):
+        raise unsupported("n", "a Response has one answer. Send several requests.")
+    if (fields.reasoning or {}).get("mode") not in (None, "standard"):
+        raise unsupported("reasoning.mode", "Slotbook has only the standard mode. Use reasoning.effort.")
+    if fields.truncation == "auto":
+        raise unsupported("truncation", "Slotbook never drops input. Leave this out, and shorten input yourself.")
+    if fields.background and fields.store is False:
+        raise invalid("store", "a background run must be stored until it is fetched. Leave store out.")
+
+
+def _response_format(given: Json) -> Json | None:
+    kind = read(_Format, given, "text.format").type
+    if kind == "json_schema":
+        schema = read(_Schema, given, "text.format")
+        return {"type": kind, "json_schema": schema.model_dump(by_alias=True, exclude_none=True)}
+    return {"type": kind} if kind == "json_object" else None
+
+
+def _logprobs(fields: ResponseRequest) -> Json:
+    wanted = fields.top_logprobs or "message.output_text.logprobs" in (fields.include or ())
+    return {"logprobs": True, "top_logprobs": fields.top_logprobs} if wanted else {}

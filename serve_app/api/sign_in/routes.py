@@ -1,0 +1,91 @@
+"""Signing in and out. Anyone may ask, so each route checks for itself what it is given."""
+
+import secrets
+from contextlib import suppress
+from typing import Annotated, Self
+
+from fastapi import APIRouter, Request, Response
+from pydantic import BaseModel, Field
+
+from cluster.common.errors import Unauthenticated
+from cluster.ledger.records import Role
+from cluster.protocol.callers import Caller, sha256
+from cluster.protocol.gateway import Snapshot
+from serve_app.api.authentication import authenticate, caller_with
+from serve_app.api.control.dependencies import Body, TheGateway, pace_change
+from serve_app.api.sign_in import cookies
+from serve_app.gateway.gateway import Gateway
+
+PATH = "/api/v1/sign-in"
+
+router = APIRouter(prefix=PATH, tags=["sign-in"])
+
+
+class WithKey(Body):
+    key: Annotated[str, Field(min_length=1, max_length=4096)]
+
+
+class CallerView(BaseModel):
+    role: Role
+    tenant: str | None
+    key: str = Field(description="The id of the key as which it acts")
+    name: str | None = Field(description="Of that key")
+    restricted: bool = Field(description="Whether it may act only on itself and on what it made")
+    may_change: bool = Field(description="False for a reader, and for everyone on a read-only server")
+    may_make_keys: bool
+
+    @classmethod
+    def of(cls, caller: Caller, snapshot: Snapshot) -> Self:
+        may_change = not caller.is_reader and not snapshot.read_only
+        return cls(
+            role=caller.role,
+            tenant=caller.tenant,
+            key=caller.key,
+            name=caller.name,
+            restricted=caller.is_restricted,
+            may_change=may_change,
+            may_make_keys=may_change and (not caller.tenant or (snapshot.limits.made_keys > 0 and not caller.maker)),
+        )
+
+
+class SignInView(BaseModel):
+    oidc: bool = Field(description="Whether OpenID Connect is offered")
+    caller: CallerView | None
+
+    @classmethod
+    def of(cls, gateway: Gateway, caller: Caller | None) -> Self:
+        snapshot = gateway.snapshot
+        return cls(oidc=snapshot.oidc is not None, caller=caller and CallerView.of(caller, snapshot))
+
+
+@router.get("")
+async def who_is_asking(gateway: TheGateway, request: Request) -> SignInView:
+    with suppress(Unauthenticated):
+        return SignInView.of(gateway, authenticate(gateway, "GET", dict(request.headers.raw)))
+    return SignInView.of(gateway, None)
+
+
+@router.post("")
+async def sign_in(gateway: TheGateway, request: Request, response: Response, body: WithKey) -> SignInView:
+    """Only JSON is taken, which another site's page cannot send. So it cannot sign its visitors in as itself."""
+    await pace_change(gateway, caller_with(gateway, gateway.snapshot, body.key))
+    caller = await gateway.ledger.sign_in(sha256(body.key), sha256(secret := secrets.token_urlsafe()))
+    await _end_present(gateway, request)
+    cookies.give(request, response, secret)
+    return SignInView.of(gateway, caller)
+
+
+@router.delete("")
+async def sign_out(gateway: TheGateway, request: Request, response: Response) -> SignInView:
+    if cookies.NAME in request.cookies:
+        cookies.require_own_page(dict(request.headers.raw))
+    await _end_present(gateway, request)
+    cookies.take_back(request, response)
+    return SignInView.of(gateway, None)
+
+
+async def _end_present(gateway: Gateway, request: Request) -> None:
+    if present := gateway.snapshot.sign_ins.get(hashed := sha256(request.cookies.get(cookies.NAME, ""))):
+        await gateway.ledger.sign_out(present.caller, hashed)
+    elif cookies.NAME in request.cookies:
+        gateway.require_contact()

@@ -1,0 +1,1 @@
+"""Errors and JSON over HTTP, for every other folder of the gateway."""

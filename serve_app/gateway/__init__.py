@@ -1,0 +1,1 @@
+"""One gateway's state, and the loops that keep it in step with the ledger."""

@@ -1,0 +1,257 @@
+"""Usage on the gateway's own disk, from a run's end until the ledger has booked it.
+
+The space for a run's line is written before the run is admitted, so a disk that fills up loses nothing that was served.
+"""
+
+import asyncio
+import fcntl
+import logging
+import os
+import time
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass, field
+from io import FileIO
+from itertools import islice
+from pathlib import Path
+
+from cluster.booking.tallies import Tally, paid_from
+from cluster.common import files
+from cluster.common.errors import explain
+from cluster.common.units import MIB
+from cluster.ledger import journal_file
+from cluster.ledger.records import Run, UsageShipped
+from cluster.protocol.callers import new_id
+
+logger = logging.getLogger(__name__)
+
+_SYNC_EVERY_S = 0.1
+_RUNS_PER_FILE = 100_000
+_RUNS_PER_BATCH = 5_000
+_MOST_UNSHIPPED = 500_000
+_BYTES_PER_RUN = 2048
+"""A line usually takes 400, and more with long names and many devices."""
+_SPARE_BYTES = MIB
+"""Bookings are paid for by time, so on a full disk their requests go on until they have used this much."""
+_GROW_BY_BYTES = 64 * 1024
+
+
+@dataclass
+class _Segment:
+    """One file, locked for as long as a gateway has it. Its name is the journal's name in the ledger."""
+
+    path: Path
+    file: FileIO | None = None
+    unshipped: dict[int, Run] = field(default_factory=dict)
+    """By position. Damage leaves gaps."""
+    lines: int = 0
+    used_bytes: int = 0
+    size_bytes: int = 0
+    adopted: bool = False
+    is_damaged: bool = False
+    on_disk: bool = True
+    since_s: float = field(default_factory=time.monotonic)
+    """None of the unshipped runs was added before this."""
+    rest_since_s: float = 0
+    """The same of those that the batch under way leaves."""
+
+    @property
+    def free_bytes(self) -> int:
+        return self.size_bytes - self.used_bytes
+
+    def write(self, offset: int, content: bytes) -> None:
+        if self.file is None:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            self.file = _open_locked(self.path)
+        self.file.seek(offset)
+        while content:
+            written = self.file.write(content)
+            content, offset = content[written:], offset + written
+            self.size_bytes = max(self.size_bytes, offset)
+
+
+class Journal:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._segments: list[_Segment] = []
+        self._damage = {
+            path: journal_file.damage_message(path) for path in folder.glob(f"*{journal_file.DAMAGED_SUFFIX}")
+        }
+        """What is wrong with each file, which is reported until the operator takes the file away."""
+        for path in sorted(folder.glob(f"*{journal_file.SUFFIX}")):
+            self._adopt(path)
+        self._charges = paid_from(run for segment in self._segments for run in segment.unshipped.values())
+        self._unsummed: list[Run] = []
+        """Not yet among the charges: adding them up together takes that work off each request."""
+        self._current: _Segment | None = None
+        self._unsynced: set[Path] = set()
+        self._disk_fault: str | None = None
+        self._discard_finished()
+
+    @property
+    def unshipped(self) -> int:
+        return sum(len(segment.unshipped) for segment in self._segments)
+
+    @property
+    def waited_s(self) -> float:
+        return max((time.monotonic() - segment.since_s for segment in self._segments if segment.unshipped), default=0)
+
+    @property
+    def is_replayed(self) -> bool:
+        return not any(segment.adopted for segment in self._segments)
+
+    @property
+    def is_on_disk(self) -> bool:
+        """False while some usage is only in memory."""
+        return all(segment.on_disk for segment in self._segments)
+
+    @property
+    def is_behind(self) -> bool:
+        return self.unshipped >= _RUNS_PER_BATCH or sum(bool(segment.unshipped) for segment in self._segments) > 1
+
+    @property
+    def is_full(self) -> bool:
+        return self.unshipped >= _MOST_UNSHIPPED
+
+    @property
+    def is_writable(self) -> bool:
+        return self.is_on_disk and not (self.is_full or self._disk_fault)
+
+    def faults(self) -> tuple[str, ...]:
+        damage = (fault for path, fault in self._damage.items() if os.path.lexists(path))
+        return tuple(filter(None, (self._disk_fault, *damage)))
+
+    def reserve(self, runs: int, *, booked: bool) -> bool:
+        """Makes room on the disk for the lines of that many runs, and says whether they may be served."""
+        if self.is_full or not self.is_on_disk:
+            return False
+        needed_bytes = runs * _BYTES_PER_RUN
+        segment = self._grow(needed_bytes + _SPARE_BYTES)
+        return segment.free_bytes >= needed_bytes + (0 if booked else _SPARE_BYTES)
+
+    def charges(self) -> Counter[Tally]:
+        """Of all the runs that the ledger has not booked."""
+        self._charges += paid_from(self._unsummed)
+        self._unsummed.clear()
+        return self._charges.copy()
+
+    def append(self, run: Run) -> None:
+        """Never raises. If the disk fails in spite of the reserved space, the run is kept in memory."""
+        segment = self._current or self._begin_segment()
+        if not segment.unshipped:
+            segment.since_s = time.monotonic()
+        line = journal_file.encode(segment.lines, run)
+        segment.unshipped[segment.lines] = run
+        segment.lines += 1
+        self._unsummed.append(run)
+        try:
+            segment.write(segment.used_bytes, line)
+        except OSError as error:
+            logger.error("Usage could not be journalled. %s", explain(error))
+            segment.on_disk = False
+        else:
+            self._unsynced |= {segment.path} if segment.used_bytes else {segment.path, self._folder}
+            segment.used_bytes += len(line)
+
+    def next_batch(self) -> UsageShipped | None:
+        for segment in self._segments:
+            if (first := next(iter(segment.unshipped), None)) is not None:
+                numbered = enumerate(islice(segment.unshipped.items(), _RUNS_PER_BATCH), first)
+                runs = tuple(run for expected, (position, run) in numbered if position == expected)
+                segment.rest_since_s = time.monotonic() if len(runs) == len(segment.unshipped) else segment.since_s
+                return UsageShipped(journal=segment.path.stem, first=first, runs=runs)
+        return None
+
+    def booked(self, batch: UsageShipped) -> None:
+        segment = next(segment for segment in self._segments if segment.path.stem == batch.journal)
+        segment.since_s = segment.rest_since_s
+        self._charges = self.charges() - paid_from(batch.runs)
+        for position in range(batch.first, batch.first + len(batch.runs)):
+            del segment.unshipped[position]
+        if segment is self._current and not segment.on_disk:
+            self._current = None  # the ledger can write, so a new file is worth a try
+        self._discard_finished()
+
+    async def sync_forever(self) -> None:
+        while True:
+            await asyncio.sleep(_SYNC_EVERY_S)
+            if self._disk_fault and self._current:  # It must clear even if no request comes.
+                self._grow(max(_SPARE_BYTES, self._current.free_bytes + 1))
+            while self._unsynced:
+                try:
+                    await asyncio.to_thread(files.sync, self._unsynced.pop())
+                except FileNotFoundError:
+                    pass  # booked and discarded meanwhile
+                except OSError as error:
+                    logger.error("The usage journal could not be synced. %s", explain(error))
+
+    def close(self) -> None:
+        """Leaves its files to the next gateway."""
+        for file in filter(None, (segment.file for segment in self._segments)):
+            file.close()
+
+    def _grow(self, free_bytes: int) -> _Segment:
+        """Returns the current segment, with that much free space if the disk has it."""
+        segment = self._current or self._begin_segment()
+        try:
+            if segment.lines >= _RUNS_PER_FILE and not self._disk_fault:
+                segment = self._rotate(free_bytes)
+            if segment.free_bytes < free_bytes:
+                missing_bytes = free_bytes - segment.free_bytes + _GROW_BY_BYTES
+                segment.write(segment.size_bytes, journal_file.PADDING * missing_bytes)
+                self._disk_fault = None
+        except OSError as error:
+            self._disk_fault = f"Usage cannot be recorded in {self._folder}, so requests are refused. {explain(error)}"
+        return segment
+
+    def _rotate(self, free_bytes: int) -> _Segment:
+        """The old file stays in use unless the new one has room for the runs that are under way."""
+        old, new = self._current, self._begin_segment()
+        try:
+            new.write(0, journal_file.PADDING * free_bytes)
+        except OSError:
+            self._current = old
+            raise
+        finally:
+            self._discard_finished()
+        return new
+
+    def _begin_segment(self) -> _Segment:
+        self._current = _Segment(self._folder / f"{new_id('journal')}{journal_file.SUFFIX}")
+        self._segments.append(self._current)
+        return self._current
+
+    def _adopt(self, path: Path) -> None:
+        """Takes over the file of a gateway that has gone."""
+        try:
+            file = _open_locked(path)
+            runs, is_damaged = journal_file.decode(path.read_bytes())
+        except BlockingIOError:
+            return  # Its gateway lives.
+        except OSError as error:
+            self._damage[path] = journal_file.unreadable_message(error)
+            return
+        self._segments.append(_Segment(path, file, runs, adopted=True, is_damaged=is_damaged))
+        if is_damaged:
+            logger.error("%s", message := journal_file.damage_message(path))
+            self._damage |= dict.fromkeys((path, path.with_suffix(journal_file.DAMAGED_SUFFIX)), message)
+
+    def _discard_finished(self) -> None:
+        for segment in [s for s in self._segments if not s.unshipped and s is not self._current]:
+            self._segments.remove(segment)
+            if segment.file:
+                with suppress(OSError), segment.file:  # one that stays is shipped again, and counted once
+                    if segment.is_damaged:
+                        segment.path.rename(segment.path.with_suffix(journal_file.DAMAGED_SUFFIX))
+                    else:
+                        segment.path.unlink()
+
+
+def _open_locked(path: Path) -> FileIO:
+    file = FileIO(path, "r+", opener=lambda name, flags: os.open(name, flags | os.O_CREAT, 0o600))
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        file.close()
+        raise
+    return file

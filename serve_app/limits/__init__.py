@@ -1,0 +1,1 @@
+"""Rate limits and leases on money, as pure decisions."""

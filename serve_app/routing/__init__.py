@@ -1,0 +1,1 @@
+"""Takes a request to a replica, on this node or another."""

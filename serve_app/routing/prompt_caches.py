@@ -1,0 +1,56 @@
+"""Keeps tenants' prompt caches apart on a llama.cpp that Slotbook started.
+
+llama.cpp has no cache salt. Each of its slots keeps its last prompt, and a request gets the slot that is most like it,
+whoever left that. So the gateway names the slot, and allows reuse only of what the same tenant left there.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from cluster.common.chunks import Json
+
+_Prompt = tuple[str | None, int | None]
+"""A tenant and one of its conversations."""
+_UNKNOWN: _Prompt = (None, None)
+
+
+@dataclass
+class Placement:
+    fields: Json
+    """These keep the request to its own tenant's cache."""
+    is_answered: bool = False
+    """A request that is refused or dropped before then leaves the earlier prompt in its slot."""
+
+
+class PromptCaches:
+    def __init__(self, slots: int) -> None:
+        self._free = dict.fromkeys(range(slots), _UNKNOWN)
+        """What each free slot holds, the longest unused first."""
+        self._unplaced = 0
+        """Running requests whose slots llama.cpp chose."""
+
+    @contextmanager
+    def place(self, tenant: str, conversation: int | None, sequences: int) -> Iterator[Placement]:
+        if sequences > 1 or self._unplaced or not self._free:
+            with self._anywhere():
+                yield Placement({"cache_prompt": False})
+            return
+        prompt = (tenant, conversation)
+        # A slot of which nothing can be reused goes before any other conversation's.
+        slot = max(self._free, key=lambda slot: (self._free[slot] == prompt, self._free[slot] == _UNKNOWN))
+        placement = Placement({"id_slot": slot, "cache_prompt": self._free.pop(slot)[0] == tenant})
+        try:
+            yield placement
+        finally:
+            self._free[slot] = prompt if placement.is_answered else _UNKNOWN
+
+    @contextmanager
+    def _anywhere(self) -> Iterator[None]:
+        """Only one sequence of a request can be given a slot, so afterwards any slot may hold its prompt."""
+        self._unplaced += 1
+        try:
+            yield
+        finally:
+            self._unplaced -= 1
+            self._free = dict.fromkeys(self._free, _UNKNOWN)

@@ -1,0 +1,40 @@
+"""The terms of a seat that concern single requests: its allowance of input, and what counts as a miss."""
+
+from collections.abc import Iterable
+
+from cluster.protocol.gateway import Hold
+from serve_app.limits.bucket import Bucket
+from serve_app.scheduler.ticket import Ticket
+
+_AT_ONCE_S = 0.25
+
+
+class Allowances:
+    def __init__(self) -> None:
+        self._buckets: dict[str, Bucket] = {}
+
+    def update(self, holds: Iterable[Hold], context: int, now_s: float) -> None:
+        self._buckets = {
+            hold.booking: self._buckets.get(hold.booking)
+            or Bucket(context * hold.seat.streams, hold.seat.input_tokens_per_s, now_s)
+            for hold in holds
+            if hold.seat and hold.seat.input_tokens_per_s is not None
+        }
+
+    def covers(self, hold: Hold, inputs: Iterable[int], now_s: float) -> bool:
+        bucket = self._buckets.get(hold.booking)
+        return bucket is None or bucket.level(now_s) >= sum(min(tokens, bucket.size) for tokens in inputs)
+
+    def take(self, hold: Hold, input_tokens: int, now_s: float) -> None:
+        if bucket := self._buckets.get(hold.booking):
+            bucket.take(input_tokens, now_s)
+
+
+def missed_s(ticket: Ticket) -> float:
+    """The stream time to credit: all of a request's, if it was too slow or was kept from a free stream."""
+    if not (seat := ticket.seat):
+        return 0
+    speed, since_s = ticket.progress.tokens_per_s, ticket.arrived_s if ticket.is_owed else ticket.granted_s
+    if (speed is None or speed >= seat.tokens_per_s) and ticket.granted_s - since_s <= _AT_ONCE_S:
+        return 0
+    return max(0, max(ticket.progress.last_s, ticket.granted_s) - since_s - ticket.progress.held_s) * ticket.slots

@@ -1,0 +1,105 @@
+"""A booking whose price the operator left out costs what its tokens would cost as spot."""
+
+from decimal import Decimal
+
+import pytest
+
+from cluster.common.units import to_nanos
+from cluster.config.schema import Config
+from cluster.ledger.projection import Projection
+from cluster.ledger.reader import Reader
+from cluster.ledger.stores import Folder
+from tests.support.builders import model
+from tests.support.locations import FIXTURES
+from tests.support.world import ASK
+
+TOKENS = {"input_mtok": "1", "output_mtok": "2"}
+ALLOWANCE = 25
+"""For each stream: a tenth of the profile's prefill of 1,000 tokens/s, among a batch of 4."""
+OPENING = 4096 * 1000
+"""A full context of input, for each stream."""
+
+
+def an_hour_of(input_per_s, output_per_s):
+    return to_nanos(Decimal(3600 * (input_per_s + 2 * output_per_s)) / 10**6)
+
+
+@pytest.mark.parametrize(
+    ("keys", "streams", "nanos"),
+    [
+        ({"prices": TOKENS}, 1, OPENING + an_hour_of(ALLOWANCE, 100)),  # its real speed, not the 5 that it asked for
+        ({"prices": TOKENS}, 2, 2 * OPENING + an_hour_of(2 * ALLOWANCE, 2 * 80)),
+        ({"prices": TOKENS, "pace_seats": True}, 2, 2 * OPENING + an_hour_of(2 * ALLOWANCE, 2 * 5)),
+        ({"prices": {"input_mtok": "1"}}, 1, OPENING + an_hour_of(ALLOWANCE, 0)),
+        ({"prices": TOKENS | {"seat_tok_s_hour": None}}, 1, OPENING + an_hour_of(ALLOWANCE, 100)),
+        ({"prices": TOKENS | {"seat_tok_s_hour": "0.01"}}, 2, to_nanos(Decimal("0.10"))),
+        ({"prices": TOKENS | {"seat_tok_s_hour": "0"}}, 1, 0),
+        ({}, 1, 0),
+    ],
+)
+async def test_a_seat(world, keys, streams, nanos):
+    w = await world(models=[model(min_replicas=0, **keys)])
+    await w.profile()
+    assert (await w.book(at=60, minutes=60, rate=5, streams=streams)).price_nanos == nanos
+
+
+async def test_a_seat_pays_for_the_input_that_it_begins_with_however_soon_it_is_cancelled(world):
+    w = await world(models=[model(min_replicas=0, prices=TOKENS)])
+    await w.profile()
+    await w.ledger.create_tenant(ASK, "prepaid", 10**10)
+    used, unused = await w.active(minutes=600, rate=5, tenant="prepaid"), await w.book(at=60, rate=5, tenant="prepaid")
+    await w.run(2)
+    assert (await w.statement(unused)).charged_nanos == 0
+    for seat in (used, unused):
+        await w.ledger.cancel(ASK, seat.id)
+
+    statement = await w.statement(used)
+    due = OPENING + int(an_hour_of(ALLOWANCE, 100) * statement.delivered.seconds / 3600)
+    assert (statement.charged_nanos, (await w.statement(unused)).charged_nanos) == (due, 0)
+    assert [item for item, _ in await w.lines(used)] == ["price", "opening_input", "unused"]
+    assert "cancellation_fee" not in dict(await w.lines(unused))
+    assert (await w.ledger.tenant("prepaid")).balance_nanos == 10**10 - due
+
+
+async def test_a_seat_that_is_booked_keeps_its_price(world):
+    w = await world(models=[model(min_replicas=0, prices=TOKENS | {"seat_tok_s_hour": "0"})])
+    await w.profile()
+    free = await w.book(at=60, minutes=60, rate=5)
+    w.config = Config(prices={"gpu_hour": "1"}, models=[model(min_replicas=0, prices=TOKENS)])
+    await w.open()
+    later = await w.book(at=60, minutes=60, rate=5)
+    assert ((await w.view(free)).price_nanos, later.price_nanos) == (0, OPENING + an_hour_of(ALLOWANCE, 100))
+
+
+@pytest.mark.parametrize("table", [{}, {"gpu_hour": {"H100": "3"}}])
+@pytest.mark.parametrize(
+    ("tokens", "nanos"), [(TOKENS, an_hour_of(1000, 0)), ({"output_mtok": "2"}, an_hour_of(0, 4 * 50))]
+)
+async def test_a_whole_device_is_priced_by_its_measured_speed(world, table, tokens, nanos):
+    w = await world(models=[model(min_replicas=0, prices=tokens)], prices=table)
+    await w.profile()
+    assert (await w.book(at=60, minutes=60)).price_nanos == nanos
+
+
+@pytest.mark.parametrize(("table", "tokens"), [({"gpu_hour": "0"}, TOKENS), ({}, {})])
+async def test_a_whole_device_is_free_if_the_operator_says_so_or_nothing_has_a_price(world, table, tokens):
+    w = await world(models=[model(min_replicas=0, prices=tokens)], prices=table)
+    assert (await w.book(at=60)).price_nanos == 0
+
+
+@pytest.mark.parametrize(
+    ("keys", "nanos"),
+    [
+        ({"prices": TOKENS}, an_hour_of(0, 1000)),
+        ({"task": "embed", "prices": {"input_mtok": "1"}}, an_hour_of(1000, 0)),
+    ],
+)
+async def test_one_that_has_not_been_measured_is_sold_at_once_and_not_for_nothing(world, keys, nanos):
+    w = await world(models=[model(min_replicas=0, **keys)], prices={})
+    assert (await w.book(at=60, minutes=60)).price_nanos == nanos
+
+
+def test_a_log_with_such_a_seat_opens():
+    """It also has the replacement of a model from the configuration file, with that model's old settings."""
+    reader = Reader(Folder(FIXTURES / "ledger-format-1-derived-prices"), Projection())
+    assert reader.books.amount("prepaid", "bookings") == OPENING + an_hour_of(ALLOWANCE, 100) * 2 // 3600

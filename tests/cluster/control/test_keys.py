@@ -1,0 +1,131 @@
+"""Keys, roles, and requests that are repeated."""
+
+import asyncio
+
+import pytest
+
+from cluster.booking.tallies import Tally
+from cluster.common.errors import Conflict, Forbidden, Invalid, NotFound, OutOfFunds, Unauthenticated
+from cluster.protocol.callers import OPERATOR, Ask, Caller, sha256
+from cluster.protocol.gateway import Report
+from tests.support.builders import after
+from tests.support.world import ASK, MINUTE
+
+
+async def callers(w):
+    return (await w.ledger.watch(None)).callers
+
+
+async def key_from(w, ask, **limits):
+    made = await w.ledger.create_key(ask, "acme", None, **limits)
+    return Ask((await callers(w))[sha256(made.key)])
+
+
+async def now_known(w, ask):
+    return next((caller for caller in (await callers(w)).values() if caller.key == ask.caller.key), None)
+
+
+async def test_a_repeated_request_changes_nothing_even_after_a_restart(world):
+    w = await world()
+    for_key, for_booking = Ask(OPERATOR, "one", "body"), Ask(OPERATOR, "two", "body")
+    key = await w.ledger.create_key(for_key, "acme", None)
+    racing = await asyncio.gather(*(w.book(at=60, ask=for_booking) for _ in range(5)))
+
+    again = await (await w.open()).ledger.create_key(for_key, "acme", None)
+    assert (again.id, again.key, len(await w.ledger.keys("acme"))) == (key.id, None, 1)
+    assert {booking.id for booking in (*racing, await w.book(at=60, ask=for_booking))} == w.books.live.keys()
+    with pytest.raises(Conflict, match="different request"):
+        await w.ledger.create_key(Ask(OPERATOR, "one", "another body"), "acme", None)
+
+
+async def test_keys_are_stored_hashed(world, paths):
+    w = await world()
+    key = await w.ledger.create_key(ASK, "acme", None)
+    stored = b"".join(path.read_bytes() for path in paths.state.rglob("*") if path.is_file())
+    assert (sha256(key.key).encode() in stored, key.key.encode() in stored) == (True, False)
+    with pytest.raises(NotFound):
+        await w.ledger.revoke_key(Ask(Caller("k", "rival")), key.id)
+
+
+async def test_a_change_of_limits_leaves_the_others_alone(world):
+    w = await world()
+    key = await w.ledger.create_key(ASK, "acme", None, models=("m",), expires_at=after(days=1))
+    changed = await w.ledger.limit_key(ASK, key.id, {"monthly_nanos": 5, "expires_at": None})
+    assert (changed.models, changed.expires_at, changed.monthly_budget_nanos) == (["m"], None, 5)
+    with pytest.raises(Invalid, match="expired already"):
+        await w.ledger.create_key(ASK, "acme", None, expires_at=after(days=-1))
+    with pytest.raises(NotFound):
+        await w.ledger.limit_key(ASK, key.id, {"models": ("typo",)})
+    assert len(await w.ledger.keys("acme")) == 1
+
+
+async def test_the_operators_key_is_recorded_once_replaced_by_a_new_one_and_never_revived(world):
+    w = await world()
+    for given, known in [("first", "first"), ("first", "first"), (None, "first"), ("second", "second")]:
+        await w.open(operator_sha256=given)
+        assert list(await callers(w)) == [known]
+    (key,) = await w.ledger.keys(None, "operator")
+    reader = await w.ledger.create_key(ASK, None, "auditor", "reader")
+    await w.ledger.revoke_key(ASK, key.id)
+    assert await callers(await w.open(operator_sha256="second")) == {
+        sha256(reader.key): Caller(reader.id, is_reader=True)
+    }
+
+
+async def test_a_key_that_a_tenant_made_stays_within_what_the_operator_later_does_to_its_maker(world):
+    w = await world()
+    maker = await key_from(w, ASK, models=("m", "other"), expires_at=after(days=2))
+    plain, narrow = await key_from(w, maker), await key_from(w, maker, models=("m",), expires_at=after(days=9))
+    assert (plain.caller.models, narrow.caller.expires_at) == ({"m", "other"}, after(days=2))
+    with pytest.raises(Forbidden, match="may use only m, other"):
+        await key_from(w, maker, models=("pair",))
+
+    await w.ledger.limit_key(ASK, maker.caller.key, {"models": ("other",), "expires_at": None})
+    assert not any(map((await now_known(w, narrow)).may_use, ("m", "other", "pair")))
+    assert [(key.models, key.expires_at) for key in await w.ledger.keys("acme")] == [
+        (["other"], None),
+        (["other"], None),
+        ([], after(days=9)),
+    ]
+
+    await w.ledger.revoke_key(ASK, maker.caller.key)
+    assert await callers(await w.open()) == {}
+    with pytest.raises(Unauthenticated):  # as from a gateway that has not heard yet
+        await key_from(w, maker)
+
+
+async def test_a_makers_budget_covers_the_bookings_and_unshipped_usage_of_its_keys(world):
+    w = await world()
+    maker = await key_from(w, ASK, monthly_nanos=25 * MINUTE)
+    first, second = await key_from(w, maker), await key_from(w, maker, monthly_nanos=99 * MINUTE)
+    booking = await w.book(at=60, ask=first)
+    await w.ledger.report(Report("far", leased={Tally("spend", "acme", first.caller.key, "2030-01"): 6 * MINUTE}))
+    with pytest.raises(OutOfFunds, match=f"key {maker.caller.key} for 2030-01 has 0.54 left"):
+        await w.book(at=120, ask=second)
+    with pytest.raises(Forbidden):
+        await w.ledger.cancel(second, booking.id)
+    await w.ledger.cancel(Ask(await now_known(w, maker)), booking.id)
+    assert (await w.book(at=120, ask=second)).state == "scheduled"
+
+
+async def test_who_may_make_and_revoke_keys_and_how_many(world):
+    w = await world(gateway={"made_keys": 1})
+    maker, other = await key_from(w, ASK, models=("m",)), await key_from(w, ASK)
+    made = await key_from(w, other)
+    with pytest.raises(Forbidden, match="cannot make others"):
+        await key_from(w, made)
+    for ask, key in [(made, other), (maker, made)]:
+        with pytest.raises(Forbidden, match="revoke only itself"):
+            await w.ledger.revoke_key(ask, key.caller.key)
+    with pytest.raises(Conflict, match="Revoke one"):
+        await key_from(w, other)
+
+    for _ in range(4):
+        await w.ledger.revoke_key(maker, (await key_from(w, maker)).caller.key)
+    with pytest.raises(Conflict, match="4 keys in a day"):
+        await key_from(w, maker)
+    w.clock.advance(days=1)
+    assert (await key_from(w, maker)).caller.maker.key == maker.caller.key
+
+    with pytest.raises(Forbidden, match="only the operator"):
+        await key_from(await world(gateway={"made_keys": 0}), other)

@@ -1,0 +1,59 @@
+"""A key acts only on itself and on what it made, unless it is its tenant's unrestricted one."""
+
+from datetime import timedelta
+
+import pytest
+
+from cluster.common.errors import Forbidden
+from cluster.protocol.callers import Ask
+from tests.cluster.control.test_keys import key_from
+from tests.cluster.control.test_sign_ins import ISSUER, MEMBER, OIDC
+from tests.support.builders import after
+from tests.support.world import ASK, MINUTE
+
+LIMITS = {
+    "expires_at": after(days=1),
+    "models": ("m",),
+    "monthly_nanos": 1000 * MINUTE,
+    "requests_per_minute": 5,
+    "tokens_per_minute": 5,
+    "concurrency": 5,
+}
+
+
+async def restricted(w, kind, main):
+    if kind == "person":
+        await w.ledger.sign_in_person(ISSUER, MEMBER, "cookie")
+        return Ask((await w.ledger.watch(None)).sign_ins["cookie"].caller)
+    return await (key_from(w, main) if kind == "application" else key_from(w, ASK, **{kind: LIMITS[kind]}))
+
+
+@pytest.mark.parametrize("kind", [*LIMITS, "person", "application"])
+async def test_a_restricted_key_leaves_others_keys_bookings_and_feed_alone(world, kind):
+    w = await world(oidc=OIDC)
+    main = await key_from(w, ASK)
+    ask, booking = await restricted(w, kind, main), await w.book(at=60, ask=main)
+    await w.ledger.create_feed(main, "acme")
+    for deed in (
+        lambda: w.ledger.revoke_key(ask, main.caller.key),
+        lambda: w.ledger.create_feed(ask, "acme"),
+        lambda: w.ledger.revoke_feed(ask, "acme"),
+        lambda: w.ledger.cancel(ask, booking.id),
+        lambda: w.ledger.extend(ask, booking.id, timedelta(minutes=1)),
+    ):
+        with pytest.raises(Forbidden) as refusal:
+            await deed()
+        assert refusal.value.code == "wrong_key"
+
+    await w.ledger.revoke_feed(main, "acme")
+    assert all([await w.ledger.create_feed(one, "acme") for one in (ask, ask, main)])
+    for one in (ask, main):
+        assert (await w.ledger.cancel(one, (await w.book(at=120, ask=ask)).id)).state == "cancelled"
+
+
+async def test_a_maker_can_cancel_what_a_key_that_it_has_revoked_booked(world):
+    w = await world()
+    maker = await key_from(w, ASK, models=("m",))
+    booking = await w.book(at=60, ask=(leaked := await key_from(w, maker)))
+    await w.ledger.revoke_key(maker, leaked.caller.key)
+    assert (await w.ledger.cancel(maker, booking.id)).state == "cancelled"

@@ -1,0 +1,105 @@
+"""What the ledger keeps of sign-ins, and the keys of people."""
+
+import asyncio
+
+import pytest
+from pydantic import ValidationError
+
+from cluster.common.errors import Forbidden, SlotbookError, Unauthenticated
+from cluster.config.schema import Config, OidcConfig
+from cluster.deploy import preflight
+from cluster.ledger.decisions import sign_ins
+from cluster.protocol.callers import Ask, Boot, Person, sha256
+from tests.support.builders import after
+from tests.support.world import ASK
+
+ISSUER = "https://id.example.org"
+OIDC = {"issuer": ISSUER, "client_id": "slotbook", "grants": [{"groups": "search", "tenant": "acme"}]}
+MEMBER = Person("subject", "search@example.org", ("search",))
+
+
+async def standing(w):
+    return {cookie: sign_in.caller.key for cookie, sign_in in (await w.ledger.watch(None)).sign_ins.items()}
+
+
+async def test_sign_ins_outlast_a_restart_unless_their_key_does_not(world):
+    w = await world()
+    await w.open(boot := Boot("one", sha256("first"), sha256("local")))
+    key = await w.ledger.create_key(ASK, "acme", None)
+    for secret, cookie in [(key.key, "kept"), (key.key, "ended"), ("first", "operator's"), ("local", "local")]:
+        caller = await w.ledger.sign_in(sha256(secret), cookie)
+    await w.ledger.sign_out(caller, "ended")
+    assert list(await standing(await w.open(boot))) == ["kept", "operator's", "local"]
+    assert await standing(await w.open(Boot("two", sha256("second"), sha256("local again")))) == {"kept": key.id}
+
+
+async def test_a_key_has_only_so_many_and_expired_ones_are_forgotten(world, monkeypatch):
+    monkeypatch.setattr(sign_ins, "MOST_FOR_A_KEY", 2)
+    w = await world()
+    one, other = [sha256((await w.ledger.create_key(ASK, "acme", None)).key) for _ in range(2)]
+    for key, cookie in [(other, "a"), (one, "b"), (one, "c"), (one, "d")]:
+        await w.ledger.sign_in(key, cookie)
+        w.clock.advance(hours=1)
+    assert list(await standing(w)) == ["a", "c", "d"]
+    w.clock.advance(hours=10)
+    await w.ledger.sign_in(other, "e")
+    assert list(w.books.sign_ins) == ["d", "e"]
+
+
+async def test_a_person_has_one_key_whose_limits_they_cannot_shed(world):
+    w = await world(oidc=OIDC)
+    await asyncio.gather(*(w.ledger.sign_in_person(ISSUER, MEMBER, cookie) for cookie in "ab"))
+    (key,) = await w.ledger.keys("acme")
+    assert (key.subject, await standing(w)) == ("subject", {"a": key.id, "b": key.id})
+    await w.ledger.limit_key(ASK, key.id, {"concurrency": 2, "expires_at": after(hours=1)})
+    with pytest.raises(Forbidden, match="Only the operator"):
+        await w.ledger.revoke_key(Ask((await w.ledger.watch(None)).sign_ins["a"].caller), key.id)
+
+    await w.ledger.revoke_key(ASK, key.id)
+    await w.ledger.sign_in_person(ISSUER, MEMBER, "c")
+    _, next_key = await w.ledger.keys("acme")
+    assert (next_key.concurrency, await standing(w)) == (2, {"c": next_key.id})
+
+    w.clock.advance(hours=1)
+    for _ in range(2):
+        with pytest.raises(Unauthenticated, match="expired"):
+            await w.ledger.sign_in_person(ISSUER, MEMBER, "d")
+        await w.ledger.revoke_key(ASK, next_key.id)
+    await w.ledger.limit_key(ASK, next_key.id, {"expires_at": None})
+    await w.ledger.sign_in_person(ISSUER, MEMBER, "d")
+    assert list(await standing(w)) == ["d"]
+
+
+@pytest.mark.parametrize(
+    "oidc",
+    [
+        None,
+        OIDC | {"issuer": "https://other.example.org"},
+        OIDC | {"grants": [{"groups": "search", "role": "operator"}]},
+        OIDC | {"grants": [{"subjects": "subject", "tenant": "other"}, *OIDC["grants"]]},
+    ],
+)
+async def test_a_start_with_another_mapping_ends_a_sign_in_for_good(world, oidc):
+    await (await world(oidc=OIDC)).ledger.sign_in_person(ISSUER, MEMBER, "a")
+    assert [list(await standing(await world(oidc=one))) for one in (OIDC, oidc, OIDC)] == [["a"], [], []]
+
+
+@pytest.mark.parametrize(
+    ("changes", "problem"),
+    [
+        ({"issuer": "http://id.example.org"}, "https URL"),
+        ({"grants": [{"role": "operator"}]}, "needs subjects or groups"),
+        ({"grants": [{"groups": "search"}]}, "needs either a tenant"),
+        ({"grants": [{"groups": "search", "role": "reader", "tenant": "search"}]}, "needs either a tenant"),
+        ({"grants": [{"subjects": [7], "role": "reader"}]}, "valid string"),
+    ],
+)
+def test_a_mapping_that_may_not_mean_what_it_says_is_refused(changes, problem):
+    with pytest.raises(ValidationError, match=problem):
+        Config(oidc=OIDC | changes)
+
+
+def test_a_secret_in_place_of_its_variable_is_refused_without_being_repeated():
+    with pytest.raises(SlotbookError) as refusal:
+        preflight.require_oidc_secret(OidcConfig(**OIDC, client_secret_env="Zq81secret"))
+    assert "Zq81" not in str(refusal.value)

@@ -1,0 +1,254 @@
+"""Any order of bookings, time, lost devices and nodes, drains and crashes keeps the ledger's promises."""
+
+import asyncio
+import os
+import shutil
+import tempfile
+from collections import Counter
+from contextlib import suppress
+from dataclasses import replace
+from datetime import timedelta
+from itertools import combinations
+from pathlib import Path
+
+from hypothesis import HealthCheck, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from cluster.booking.series import Repeat
+from cluster.common.errors import Conflict, Refusal
+from cluster.common.paths import Paths
+from cluster.ledger import records, sums
+from cluster.ledger.decisions.bookings import BookingRequest
+from cluster.ledger.invariants import violations
+from cluster.ledger.log import Log
+from cluster.ledger.projection import Projection
+from cluster.ledger.reader import Reader
+from cluster.ledger.stores import Folder
+from cluster.protocol.booking import Seat
+from cluster.protocol.callers import OPERATOR, Ask, Caller
+from tests.support.builders import gpu, run
+from tests.support.world import ASK, BERLIN, MINUTE, World
+
+SPEEDS = [90, 72, 55.38, 45]
+SOON = st.sampled_from([None, 0.5, 2, 3, 5, 6, 10, 12, 20])
+LENGTHS = st.sampled_from([0.1, 1, 2, 3, 5, 8])
+DEVICES = [gpu("a", "one"), gpu("b", "one"), gpu("c", "two"), gpu("d", "two")]
+NODES = st.sampled_from(["one", "two"])
+WHICH = st.integers(0, 50)
+
+
+class Ledgers(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.folder, self.runner = Path(tempfile.mkdtemp()), asyncio.Runner()
+        self.do = self.runner.run
+        self.ended = {}
+
+    @initialize()
+    def open(self):
+        paths, capacity = Paths(self.folder, self.folder), {"cancel_notice": "2m", "cancel_fee_percent": 33}
+        self.w = self.do(World(paths, DEVICES, capacity=capacity, gateway={"drain_timeout": "5s"}).open())
+        self.w.load_s = 2
+        self.do(self.w.ledger.create_tenant(ASK, "paid", 40 * MINUTE))
+        self.do(self.w.profile())
+
+    @rule(
+        tenant=st.sampled_from(["acme", "paid"]),
+        what=st.sampled_from(["m", "other", "pair", Seat(80), Seat(60), Seat(50, 2), Seat(10)]),
+        ahead=SOON,
+        minutes=LENGTHS,
+        times=st.sampled_from([None, None, None, 2]),
+    )
+    def book(self, tenant, what, ahead, minutes, times):
+        name, seat = ("m", what) if isinstance(what, Seat) else (what, None)
+        start = ahead and self.w.clock() + timedelta(minutes=ahead)
+        repeat = Repeat(BERLIN, range(7), count=times) if times and start else None
+        before = dict(self.w.books.live)
+        try:
+            self.do(
+                self.w.ledger.book(
+                    ASK, BookingRequest(tenant, name, timedelta(minutes=minutes), start, seat, repeat=repeat)
+                )
+            )
+        except Refusal as refusal:
+            assert self.w.books.live == before
+            if refusal.code == "no_capacity" and not repeat:
+                again = BookingRequest("acme", name, timedelta(minutes=minutes), refusal.next_available, seat)
+                assert self.do(self.w.ledger.quote(OPERATOR, again)).start == refusal.next_available
+        for booking in before.values():
+            now = self.w.books.live[booking.id]
+            assert (now.start, now.end) == (booking.start, booking.end)
+            assert now.devices == booking.devices or booking.state == "scheduled"
+        for booking in self.w.books.live.values():
+            assert booking.id in before or self.w.books.drained.isdisjoint(booking.devices)
+
+    @rule(what=st.sampled_from(["m", "pair", Seat(80)]), load_s=st.sampled_from([2, 40]))
+    def book_back_to_back(self, what, load_s):
+        """The first may load too slowly to get all its time."""
+        self.w.load_s = load_s
+        for ahead in (None, 1):
+            self.book("acme", what, ahead, 1, None)
+
+    @precondition(lambda self: self.w.books.live)
+    @rule(which=WHICH, minutes=LENGTHS)
+    def extend(self, which, minutes):
+        with suppress(Refusal):
+            self.do(self.w.ledger.extend(ASK, self._pick(self.w.books.live, which).id, timedelta(minutes=minutes)))
+
+    @precondition(lambda self: self.w.books.live)
+    @rule(which=WHICH, even_if_ended=st.booleans())
+    def cancel(self, which, even_if_ended):
+        booking = self._pick(self.w.books.live | (self.ended if even_if_ended else {}), which)
+        self.do(self.w.ledger.cancel(Ask(Caller("key", booking.tenant)), booking.id))
+
+    @rule(seconds=st.sampled_from([1, 5, 20, 61, 200]))
+    def time_passes(self, seconds):
+        self.do(self.w.run(seconds, step_s=4))
+
+    @rule(nanos=st.integers(0, 1000))
+    def tokens_are_used(self, nanos):
+        self.do(self.w.ship(run(nanos=nanos, at=self.w.clock())))
+
+    @rule(nanos=st.sampled_from([1000, 10 * MINUTE]))
+    def usage_arrives_late(self, nanos):
+        self.do(self.w.ship(run("paid", nanos=nanos, at=self.w.clock())))
+
+    @rule(what=st.sampled_from(["m", "other", "pair", Seat(60)]), how=st.sampled_from(["dead", "drained"]))
+    def a_node_leaves_under_an_active_booking(self, what, how):
+        self.book("acme", what, None, 8, None)
+        self.time_passes(20)
+        for booking in [booking for booking in self._all() if booking.is_active][-1:]:
+            node = self.w.books.devices[booking.devices[0]].value.node
+            self.a_node_dies_or_returns(node) if how == "dead" else self.a_drain_begins_or_is_undone(node)
+
+    @rule(node=NODES)
+    def a_node_dies_or_returns(self, node):
+        self.w.dead ^= {node}
+        self.do(self.w.look())
+        gone = {device.id for device in DEVICES if device.node in self.w.dead}
+        resting = self.do(self.w.ledger.desired()).blocked
+        active = [booking for booking in self.w.books.live.values() if booking.is_active]
+        assert all(gone.isdisjoint(b.devices) or (b.is_down and resting & set(b.devices)) for b in active)
+
+    @rule(node=NODES)
+    def a_node_falls_silent_or_answers(self, node):
+        self.w.silent ^= {node}
+        self.do(self.w.look())
+
+    @rule(node=NODES)
+    def a_drain_begins_or_is_undone(self, node):
+        self.do(self.w.look())
+        active = {booking.id for booking in self.w.books.live.values() if booking.is_active}
+        self.do(self.w.ledger.set_drained(ASK, node, drained=node not in self.w.books.drains))
+        self.do(self.w.look())
+        assert active <= self.w.books.live.keys()
+
+    @rule()
+    def every_node_is_back(self):
+        self.w.dead, self.w.silent, self.w.lost = set(), set(), set()
+        for node in list(self.w.books.drains):
+            self.do(self.w.ledger.set_drained(ASK, node, drained=False))
+        self.do(self.w.look())
+
+    @rule(device=st.sampled_from("abc"))
+    def a_device_is_lost_or_returns(self, device):
+        self.w.lost ^= {device}
+        self.do(self.w.look())
+
+    @rule(device=st.sampled_from("abc"), ahead=SOON, minutes=LENGTHS)
+    def maintenance(self, device, ahead, minutes):
+        start = ahead and self.w.clock() + timedelta(minutes=ahead)
+        with suppress(Conflict):
+            self.do(self.w.ledger.block(ASK, (device,), start, timedelta(minutes=minutes), None))
+
+    @rule(what=st.sampled_from(["engines", "ledger", "all", "projection"]), away_s=st.sampled_from([0, 30, 400]))
+    def crash(self, what, away_s):
+        if what == "engines":
+            return self.w.crash_engines()
+        self.w.ledger._reader.projection.db.close()
+        if what == "projection":
+            shutil.rmtree(self.w.paths.projection)
+        self.w.clock.advance(seconds=away_s)
+        return self.do(self.w.open(self.w.boot if what == "ledger" else None)) and None
+
+    @invariant()
+    def nothing_is_oversold(self):
+        parts = [replace(b, **vars(stay)) for b in self._all() if b.is_active or not b.is_live for stay in b.stays]
+        for bookings in (self._promised(), [part for part in parts if part.end > part.start]):
+            for booking in bookings:
+                here = [
+                    b for b in bookings if set(b.devices) & set(booking.devices) and b.start <= booking.start < b.end
+                ]
+                if len(here) > 1:
+                    assert all(b.seat and b.devices == booking.devices for b in here)
+                    assert SPEEDS[sum(b.seat.streams for b in here) - 1] >= max(b.seat.tokens_per_s for b in here)
+
+    @invariant()
+    def other_models_have_their_changeover(self):
+        for first, second in combinations(sorted(self._promised(), key=lambda b: b.start), 2):
+            if set(first.devices) & set(second.devices) and (first.model, first.devices) != (
+                second.model,
+                second.devices,
+            ):
+                assert first.end <= second.taken_at
+
+    @invariant()
+    def the_accounts_add_up(self):
+        books, bookings = self.w.books, self._all()
+        assert (sum(books.accounts.values()), violations(books, (b for b in bookings if not b.is_live))) == (0, [])
+        settled = sum(booking.settled_nanos or 0 for booking in bookings)
+        assert settled == books.amount("acme", "bookings") + books.amount("paid", "bookings")
+        statements = [self.do(self.w.statement(booking)) for booking in bookings]
+        assert all(0 <= statement.charged_nanos <= statement.price_nanos for statement in statements)
+        charged = sum(statement.charged_nanos for statement in statements)
+        charged += books.amount("acme", "spot") + books.amount("paid", "spot")
+        earned = self.do(self.w.ledger.earnings(sums.Query({}))).earned_nanos
+        assert self.do(self.w.usage()).charged_nanos == charged == earned
+
+    @invariant()
+    def an_ended_booking_never_changes(self):
+        now = {booking.id: booking for booking in self._all() if not booking.is_live}
+        assert self.ended.items() <= now.items()
+        self.ended = now
+
+    def teardown(self):
+        try:
+            if hasattr(self, "w"):
+                self._replay_equals_the_live_state_and_nothing_settled_twice()
+        finally:
+            self.runner.close()
+            shutil.rmtree(self.folder)
+
+    def _replay_equals_the_live_state_and_nothing_settled_twice(self):
+        store = Folder(self.w.paths.ledger)
+        for projection in (Projection(), Projection(self.w.paths.projection, read_only=True)):
+            replayed = Reader(store, projection)
+            assert replayed.books.differences(self.w.books) == []
+            assert list(map(replayed.booking, projection.booking_ids())) == self._all()
+        events = [event for record in Log(store).replay() for change in record.changes for event in change.events]
+        assert Counter(e.booking for e in events if isinstance(e, records.BookingEnded)) == Counter(self.ended.keys())
+
+    def _all(self):
+        reader = self.w.ledger._reader
+        return list(map(reader.booking, reader.projection.booking_ids()))
+
+    def _promised(self):
+        """Each live booking, from when it came to its devices."""
+        return [replace(booking, **vars(booking.stays[-1])) for booking in self.w.books.live.values()]
+
+    def _pick(self, bookings, which):
+        """By an order that does not depend on ids, which are random."""
+        made = [booking for booking in self._all() if booking.id in bookings]
+        return made[which % len(made)]
+
+
+TestLedgers = Ledgers.TestCase
+TestLedgers.settings = settings(
+    max_examples=int(os.environ.get("SLOTBOOK_TEST_EXAMPLES", 30)),
+    stateful_step_count=50,
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)

@@ -1,0 +1,79 @@
+"""Which GPUs a deployed Slotbook takes, asks for and gives back."""
+
+from dataclasses import replace
+
+import pytest
+
+from cluster.config.schema import AutoscaleConfig, ClusterConfig
+from cluster.deploy.autoscaling import Holding, Needs, Scaler, beyond_limits, needs_of, to_take
+from tests.support.builders import after, booking, engine, gpu, model, observed
+
+A, B = Holding("a", ("a0", "a1")), Holding("b", ("b0", "b1"))
+BUSY = Needs(busy=frozenset({"a0", "a1", "b0", "b1"}))
+
+
+def decide(scaler, needs, holdings=(A, B), minutes=0, min_gpus=1, **config):
+    rules = AutoscaleConfig(min_gpus=min_gpus)
+    return scaler.decide(holdings, needs, ClusterConfig(**config), rules, after(minutes=minutes))
+
+
+@pytest.mark.parametrize(
+    ("config", "taken"),
+    [
+        ({}, {"held": 3, "empty": 8}),
+        ({"gpus_per_node": 2}, {"held": 1, "empty": 2}),
+        ({"max_gpus": 6}, {"held": 3, "empty": 2}),
+        ({"max_gpus": 1}, {}),
+    ],
+)
+def test_it_takes_only_free_gpus_and_only_as_many_as_allowed(config, taken):
+    holdings = [Holding("empty", free=8), Holding("held", starting=1, free=3), Holding("theirs")]
+    assert to_take(holdings, ClusterConfig(**config)) == taken
+
+
+def test_a_lowered_limit_gives_back_what_is_least_needed():
+    needs = Needs(booked=frozenset({"a0"}), busy=frozenset({"a1", "b0"}))
+    assert beyond_limits([A, B], needs, ClusterConfig(gpus_per_node=1)) == {"a1", "b1"}
+    assert beyond_limits([A, B], needs, ClusterConfig(max_gpus=3)) == {"b1"}
+    assert beyond_limits([A, B], needs, ClusterConfig()) == set()
+
+
+def test_bookings_need_gpus_if_theirs_are_gone_or_they_will_turn_out_a_required_engine():
+    kept, spare, pair = model("kept"), model("spare", min_replicas=0), model("pair", gpus=2, min_replicas=0)
+    a, b, gone = gpu("a"), gpu("b"), [gpu("x"), gpu("y")]
+    coming = [booking(spare, a, state="scheduled"), booking(kept, b, state="scheduled"), booking(pair, *gone)]
+    seen = observed([a, b], [engine(kept, a), engine(spare, b)])
+    needs = needs_of({m.name: m for m in (kept, spare, pair)}, coming, frozenset(), seen, ["pair"], frozenset())
+    assert (needs.for_bookings, needs.for_queues, needs.busy) == ((2, 1), {"pair": 2}, {"a", "b"})
+
+
+def test_a_booking_asks_at_once_and_a_queue_only_when_it_lasts():
+    scaler, needs = Scaler(), replace(BUSY, for_bookings=(2,), for_queues={"m": 1})
+    assert [decide(scaler, needs, minutes=at)[0] for at in (0, 1)] == [[2], [2, 1]]
+    assert decide(scaler, needs, minutes=1, max_gpus=5)[0] == [1]
+    assert [decide(scaler, one, minutes=2)[0] for one in (BUSY, needs)] == [[], [2]]
+
+
+def test_gpus_that_came_and_did_not_help_are_neither_asked_for_again_nor_given_back():
+    scaler, needs = Scaler(), Needs(for_queues={"huge": 1}, busy=frozenset({"a0", "a1"}))
+    assert [decide(scaler, needs, minutes=at) for at in (0, 1, 60)] == [([], set())] * 3
+
+
+def test_a_node_is_given_back_when_it_has_long_had_no_work_and_no_booking():
+    def leaving(needs, **config):
+        decide(scaler := Scaler(), needs, **config)
+        assert decide(scaler, needs, minutes=14, **config)[1] == set()
+        return decide(scaler, needs, minutes=15, **config)[1]
+
+    assert leaving(Needs(), min_gpus=0) == {"a", "b"}
+    assert leaving(Needs(), min_gpus=1) == {"a"}
+    assert leaving(Needs(booked=frozenset({"a1"}), busy=frozenset({"b0"})), min_gpus=0) == set()
+    assert leaving(Needs(), min_gpus=0, holdings=[replace(A, is_head=True)]) == set()
+    assert decide(Scaler(), Needs(), holdings=[], min_gpus=2)[0] == [1, 1]
+
+
+def test_gpus_that_are_drained_meet_no_want_and_their_bookings_need_others():
+    m, a = model("m", min_replicas=0), gpu("a0")
+    needs = needs_of({"m": m}, [booking(m, a, state="scheduled")], frozenset(), observed([a]), [], frozenset(A.devices))
+    assert decide(Scaler(), needs, holdings=[A])[0] == [1]
+    assert decide(Scaler(), Needs(unusable=frozenset(A.devices)), min_gpus=3)[0] == [1]

@@ -1,0 +1,72 @@
+"""A ledger process under load is killed at random points. What it acknowledged is there afterwards."""
+
+import asyncio
+import itertools
+import multiprocessing
+import random
+import time
+from contextlib import suppress
+from datetime import timedelta
+
+from cluster.common.errors import Conflict
+from cluster.ledger.invariants import violations
+from cluster.ledger.projection import Projection
+from cluster.ledger.reader import Reader
+from cluster.ledger.stores import Folder
+from tests.support.builders import run
+from tests.support.world import ASK, World
+
+KILLS = 50
+
+
+def serve(paths, life, acknowledged):
+    async def client(w, number):
+        for turn in itertools.count():
+            name = f"t-{life}-{number}-{turn}"
+            await w.ledger.create_tenant(ASK, name, 10**12)
+            acknowledged.send(("tenant", name))
+            await w.ship(run(name, nanos=7))
+            acknowledged.send(("usage", name))
+            try:
+                booking = await w.book(at=60 + 30 * random.randrange(2000), tenant=name)
+            except Conflict:
+                continue
+            acknowledged.send(("booking", booking.id))
+            if turn % 2:
+                await w.ledger.extend(ASK, booking.id, timedelta(minutes=1))
+                await w.ledger.cancel(ASK, booking.id)
+                acknowledged.send(("cancelled", booking.id))
+
+    async def main():
+        w = await World(paths).open()
+        await asyncio.gather(*(client(w, number) for number in range(8)))
+
+    asyncio.run(main())
+
+
+def test_nothing_acknowledged_is_lost(paths):
+    context, chance, heard = multiprocessing.get_context("forkserver"), random.Random(4), []
+    context.set_forkserver_preload(["tests.support.world"])
+    for life in range(KILLS):
+        ours, theirs = context.Pipe(duplex=False)
+        (process := context.Process(target=serve, args=(paths, life, theirs))).start()
+        theirs.close()
+        heard += [ours.recv() for _ in range(chance.randrange(0, 60))]
+        time.sleep(chance.random() / 50)  # between two acknowledgements, or while it opens the log
+        process.kill()
+        process.join()
+        assert process.exitcode == -9
+        with suppress(EOFError):
+            while True:
+                heard.append(ours.recv())
+
+    resumed, replayed = (Reader(Folder(paths.ledger), p) for p in (Projection(paths.projection), Projection()))
+    assert (resumed.books.differences(replayed.books), violations(replayed.books)) == ([], [])
+    is_kept = {
+        "tenant": lambda name: resumed.books.amount(name, "credit") == -(10**12),
+        "usage": lambda name: resumed.books.amount(name, "spot") == 7,
+        "booking": resumed.booking,
+        "cancelled": lambda name: resumed.booking(name).state == "cancelled",
+    }
+    assert {kind for kind, _ in heard} == is_kept.keys()
+    assert [(kind, name) for kind, name in heard if not is_kept[kind](name)] == []

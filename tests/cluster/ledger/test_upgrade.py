@@ -1,0 +1,67 @@
+"""A state directory as the first release left it when it was killed. Its last record is a credit of 500."""
+
+import shutil
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from cluster.cli.ledger_work import open_for_serving
+from cluster.config.schema import Config
+from cluster.ledger.log import DamagedLog
+from cluster.ledger.stores import name_of
+from tests.support.locations import FIXTURES
+
+STATE = FIXTURES / "state-projection-7"
+LAST, USAGE = 19, 18
+
+
+def lay_out(paths):
+    shutil.rmtree(paths.state)
+    shutil.copytree(STATE, paths.state)
+    paths.projection.mkdir()
+    with closing(sqlite3.connect(paths.projection / "projection-7.sqlite")) as db:
+        db.executescript(f"PRAGMA synchronous = OFF; {(STATE / 'projection-7.sql').read_text()}")
+
+
+def cut_short(file):
+    file.write_bytes(file.read_bytes()[:-3])
+
+
+def test_it_opens_whole_and_its_old_projection_goes(paths):
+    lay_out(paths)
+    books = open_for_serving(Config(), paths)
+    assert (books.amount("tenant-0", "credit"), len(books.keys), len(books.live)) == (-600 * 10**9, 5, 2)
+    assert not list(paths.projection.glob("projection-7*"))
+
+
+@pytest.mark.parametrize("harm", [Path.unlink, cut_short])
+@pytest.mark.parametrize("numbers", [[LAST], [5, 6, 7], [14, 16, 17, LAST], range(1, USAGE)])
+def test_damage_before_the_first_start_stops_it_and_is_repaired(paths, slotbook, numbers, harm):
+    lay_out(paths)
+    whole = open_for_serving(Config(), paths)
+    lay_out(paths)
+    for number in numbers:
+        harm(paths.ledger / name_of(number))
+    assert f"Record {numbers[0]} of" in slotbook("ledger", "verify", "--state-dir", paths.state, ok=False)
+    for _ in range(2):
+        with pytest.raises(DamagedLog, match=f"Record {numbers[0]} of"):
+            open_for_serving(Config(), paths)
+    assert "Lost" not in slotbook("ledger", "repair", "--state-dir", paths.state)
+    repaired = open_for_serving(Config(), paths)
+    assert (repaired.accounts, repaired.keys, repaired.live.keys()) == (whole.accounts, whole.keys, whole.live.keys())
+
+
+def test_the_repair_says_what_usage_is_lost(paths, slotbook):
+    lay_out(paths)
+    (paths.ledger / name_of(USAGE)).unlink()
+    assert "Lost: usage of tenant-1" in slotbook("ledger", "repair", "--state-dir", paths.state)
+
+
+def test_nothing_is_taken_from_the_old_projection_of_another_log(paths, slotbook):
+    lay_out(paths)
+    shutil.rmtree(paths.ledger)
+    shutil.copytree(FIXTURES / "ledger-format-1", paths.ledger)
+    assert "of another, longer log" in slotbook("ledger", "repair", "--state-dir", paths.state)
+    assert "tenant-0" not in open_for_serving(Config(), paths).tenants

@@ -1,0 +1,128 @@
+"""Real gateways on a real ledger, without Ray."""
+
+import asyncio
+import random
+from contextlib import asynccontextmanager
+
+import pytest
+
+from cluster.booking.tallies import Tally
+from cluster.common.clock import utc_now
+from cluster.common.errors import Moved, NotFound, OutOfFunds, Unavailable
+from cluster.ledger.stores import Folder
+from cluster.protocol.callers import Caller
+from serve_app.api.responses.background import Background
+from serve_app.api.responses.kept import KeptRuns, Name, new_response_id
+from serve_app.common.errors import error_response
+from serve_app.gateway import funds
+from serve_app.gateway.gateway import Gateway
+from serve_app.pipeline.exchange import Demand
+from serve_app.pipeline.options import Options
+from serve_app.pipeline.reservation import Reservation
+from serve_app.routing.slot_lease import LocalStay
+from tests.support.builders import NOW, run
+from tests.support.world import ASK
+
+BALANCE = [Tally("balance", "paid")]
+
+
+@asynccontextmanager
+async def gateways(w, count):
+    started = [Gateway(w.ledger, w.paths) for _ in range(count)]
+    try:
+        while not all(gateway.is_ready for gateway in started):
+            await asyncio.sleep(0.01)
+        yield started
+    finally:
+        for gateway in started:
+            await gateway.close()
+
+
+async def test_requests_racing_on_three_gateways_spend_a_balance_to_its_end_and_no_further(world):
+    w, luck = await world(), random.Random(1)
+    await w.ledger.create_tenant(ASK, "paid", 10_000)
+
+    async def spend(gateway):
+        with pytest.raises(OutOfFunds):
+            while True:
+                hold = await gateway.funds.hold(BALANCE, 100, 300)
+                await asyncio.sleep(luck.random() / 200)
+                gateway.journal.append(run("paid", gateway.funds.settle(hold, luck.randint(20, 300)), at=utc_now()))
+
+    async with gateways(w, 3) as racing:
+        await asyncio.gather(*(spend(gateway) for gateway in racing * 8))
+        await spend(racing[0])
+        await asyncio.gather(*(gateway.flush_usage() for gateway in racing))
+    assert 0 <= w.books.left(BALANCE[0]) < 100
+
+
+async def test_a_request_waits_for_money_that_a_running_one_gives_back(world):
+    w = await world()
+    await w.ledger.create_tenant(ASK, "paid", 100)
+    async with gateways(w, 1) as (gateway,):
+        first = await gateway.funds.hold(BALANCE, 10, 500)
+        second = asyncio.create_task(gateway.funds.hold(BALANCE, 60, 60))
+        while not gateway.funds._wants or not gateway.funds._wants[0].asked:
+            await asyncio.sleep(0)
+        gateway.funds.settle(first, 0)
+        assert (first.nanos, (await second).nanos) == (100, 60)
+
+
+@pytest.mark.parametrize("count", [1, 2])
+async def test_and_may_be_sent_again_if_that_takes_too_long_at_whichever_gateway(world, monkeypatch, count):
+    monkeypatch.setattr(funds, "_PATIENCE_S", 0)
+    w = await world()
+    await w.ledger.create_tenant(ASK, "paid", 100)
+    async with gateways(w, count) as started:
+        await started[0].funds.hold(BALANCE, 10, 500)
+        refusals = await asyncio.gather(
+            *(started[-1].funds.hold(BALANCE, n, n) for n in (100, 101)), return_exceptions=True
+        )
+    assert [error_response(refusal).headers["x-should-retry"] for refusal in refusals] == ["true", "false"]
+
+
+async def test_a_request_gives_up_on_holders_that_it_cannot_reach_after_the_queue_timeout(world, monkeypatch):
+    attempts = []
+
+    async def enter(stay, *_, **__):
+        attempts.append(stay)
+        assert len(attempts) <= 3
+        reservation.ticket.arrived_s -= 25
+        raise Moved.away()
+
+    monkeypatch.setattr(LocalStay, "enter", enter)
+    async with gateways(await world(), 1) as (gateway,):
+        route, demand = gateway.holders.route("m"), Demand(1, 1, 1, 1, 1)
+        reservation = Reservation(gateway, Caller("key", "acme"), route, demand, NOW, Options("run"))
+        with pytest.raises(Unavailable, match="took this request in 60 s"):
+            await reservation.take_slots(None, None, None)
+    assert len(attempts) == 3
+
+
+async def test_background_runs_expire_and_one_that_nobody_runs_reads_failed(world, paths):
+    w, kept = await world(), KeptRuns(Folder(paths.runs))
+    old, recent = (
+        Name.of(new_response_id(int(NOW.timestamp()) - hours * 3600, Caller("key"), "gateway_0123abcd"), "acme")
+        for hours in (25, 23)
+    )
+    for name in (old, recent):
+        kept.accept(name, b"{}", {"status": "queued"})
+    (paths.runs / ".torn.tmp").write_text("A prompt")
+    assert len(list(kept.files())) == 2
+    async with gateways(w, 1) as (gateway,):
+        background = Background(gateway, kept)
+        with pytest.raises(NotFound, match="for 1d"):
+            await background.read(old)
+        assert b'"status":"failed"' in await background.read(recent)
+        while kept.accepted(old):
+            await asyncio.sleep(0.01)
+    assert {path.name for path in paths.runs.iterdir()} == {recent.file(kind) for kind in ("request", "result")}
+
+
+async def test_a_damaged_journal_is_among_the_faults(world, paths):
+    w = await world()
+    paths.journals.mkdir()
+    (paths.journals / "journal_1.jsonl").write_bytes(b"noise\n" + run().model_dump_json().encode() + b"\n")
+    async with gateways(w, 1):
+        assert (w.books.amount("acme", "spot"), len(faults := await w.ledger.faults())) == (100, 1)
+    assert "journal_1.* is damaged" in faults[0]

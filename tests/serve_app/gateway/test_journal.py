@@ -1,0 +1,124 @@
+import pytest
+
+from cluster.booking.tallies import Tally
+from cluster.ledger import journal_file
+from cluster.ledger.books import Books
+from cluster.ledger.decisions import usage
+from cluster.ledger.records import TenantCreated, UsageShipped
+from serve_app.gateway import journal as journal_module
+from serve_app.gateway.journal import Journal
+from tests.support.builders import NOW, run
+from tests.support.locations import FIXTURES
+
+BALANCE = Tally("balance", "acme")
+RUNS = [run(id=f"run-{n}", nanos=100 + n) for n in range(6)]
+
+
+def test_a_dead_gateways_journal_is_taken_over(tmp_path):
+    living = Journal(tmp_path)
+    assert living.reserve(2, booked=False)
+    living.append(run(nanos=1))
+    living.append(run(nanos=2))
+    assert Journal(tmp_path).next_batch() is None
+
+    expected = living.next_batch()
+    del living
+    heir = Journal(tmp_path)
+    assert (heir.next_batch(), heir.is_replayed, heir.charges()[BALANCE]) == (expected, False, 3)
+    heir.booked(expected)
+    assert (heir.is_replayed, heir.faults(), list(tmp_path.iterdir())) == (True, (), [])
+
+
+def lines_of_the_first_release():
+    return [one.model_dump_json(exclude_defaults=True).encode() + b"\n" for one in RUNS]
+
+
+def lines_of_today():
+    return [journal_file.encode(position, one) for position, one in enumerate(RUNS)]
+
+
+def billed_from(folder, already):
+    """The numbers of the runs that a new gateway has billed, when the ledger had the first few already."""
+    books, journal, billed = Books(), Journal(folder), []
+    first = UsageShipped(journal="j", first=0, runs=tuple(RUNS[:already]))
+    books.follow([TenantCreated(tenant="acme", prepaid=False), first], NOW, "test")
+    while batch := journal.next_batch():
+        for event in books.follow(usage.ship(books, batch), NOW, "test"):
+            billed += map(RUNS.index, event.runs)
+        journal.booked(batch)
+    return billed, journal
+
+
+HARMS = {
+    "overwritten": (lambda line: b"\0" * (len(line) - 1) + b"\n", {2}),
+    "overwritten with its newline": (lambda line: b"\xff" * len(line), {2}),
+    "cut short": (lambda line: line[:40], {2}),
+    "split in two": (lambda line: line[:60] + b"\n" + line[61:], {2}),
+    "joined to the next": (lambda line: line[:-1] + b"?", set()),
+    "after a stray line": (lambda line: b"stray\n" + line, set()),
+}
+ONLY_SEEN_BY_CHECKSUM_OR_POSITION = {
+    "altered": (lambda line: line.replace(b'"nanos":102', b'"nanos":902'), {2}),
+    "deleted": (lambda line: b"", {2}),
+    "repeated": (lambda line: line * 2, set()),
+}
+
+
+@pytest.mark.parametrize("already", [0, 2, 4, 6])
+@pytest.mark.parametrize(
+    ("written", "harm"),
+    [(lines_of_the_first_release, name) for name in HARMS]
+    + [(lines_of_today, name) for name in HARMS | ONLY_SEEN_BY_CHECKSUM_OR_POSITION],
+)
+def test_every_whole_line_of_a_damaged_journal_is_billed_once_and_its_bytes_are_kept(tmp_path, written, harm, already):
+    lines, (damage, lost) = written(), (HARMS | ONLY_SEEN_BY_CHECKSUM_OR_POSITION)[harm]
+    (tmp_path / "j.jsonl").write_bytes(content := b"".join([*lines[:2], damage(lines[2]), *lines[3:]]))
+    billed, journal = billed_from(tmp_path, already)
+    assert billed == [number for number in range(already, 6) if number not in lost]
+    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"j.damaged": content}
+    assert journal.faults() == Journal(tmp_path).faults() == (journal_file.damage_message(tmp_path / "j"),)
+    (tmp_path / "j.damaged").unlink()
+    assert journal.faults() == ()
+
+
+@pytest.mark.parametrize("fixture", ["plain.jsonl", "with-checksums.jsonl"])
+@pytest.mark.parametrize(("cut", "whole"), [(0, 3), (30, 2)])
+def test_a_journal_of_any_release_is_billed_to_its_last_whole_line(tmp_path, fixture, cut, whole):
+    stored = (FIXTURES / "journals" / fixture).read_bytes()
+    (tmp_path / "j.jsonl").write_bytes(stored[: -cut or None])
+    billed, journal = billed_from(tmp_path, 0)
+    assert (billed, len(journal.faults())) == (list(range(whole)), 3 - whole)
+
+
+def test_a_journal_that_cannot_be_read_is_reported_and_holds_up_no_other(tmp_path):
+    (tmp_path / "a.jsonl").mkdir()
+    (tmp_path / "j.jsonl").write_bytes(b"".join(lines_of_today()))
+    billed, journal = billed_from(tmp_path, 0)
+    assert (len(billed), ["cannot be read" in fault for fault in journal.faults()]) == (6, [True])
+
+
+def test_a_long_journal_goes_on_in_a_new_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(journal_module, "_RUNS_PER_FILE", 4)
+    journal = Journal(tmp_path)
+    for one in RUNS:
+        assert journal.reserve(1, booked=False)
+        journal.append(one)
+    assert sorted(len(journal_file.decode(path.read_bytes()).runs) for path in tmp_path.iterdir()) == [2, 4]
+
+
+def test_later_batches_carry_their_position(tmp_path):
+    journal = Journal(tmp_path)
+    journal.append(run())
+    batch = journal.next_batch()
+    journal.append(run(nanos=7))
+    journal.booked(batch)
+    assert (journal.next_batch().first, journal.charges()[BALANCE]) == (1, 7)
+
+
+def test_usage_that_cannot_be_written_is_kept_and_stops_admission_until_it_is_booked(tmp_path):
+    (tmp_path / "journals").touch()
+    journal = Journal(tmp_path / "journals")
+    journal.append(run())
+    assert not journal.is_on_disk
+    journal.booked(journal.next_batch())
+    assert journal.is_on_disk

@@ -1,0 +1,119 @@
+import asyncio
+import time
+
+import pytest
+
+from cluster.config.schema import GatewayConfig
+from cluster.protocol.gateway import Replica, Route
+from cluster.protocol.verification import Evidence, distance, key_of
+from serve_app.health.asking import Heard
+from serve_app.health.profiler import decode_speed
+from serve_app.health.verdicts import Verdicts
+from serve_app.routing.dispatcher import Dispatcher, Yielded
+from serve_app.scheduler.ticket import Ticket
+
+RIGHT = ({"a": 0.6, "b": 0.3}, {"c": 0.9, "d": 0.05})
+NOISY = ({"a": 0.58, "b": 0.31}, {"c": 0.91, "e": 0.04})
+WRONG = ({"x": 0.7, "a": 0.1},)
+
+
+def evidence(fingerprint=RIGHT, files_intact=True):
+    return Evidence("f", "p", 100, 0.25, fingerprint, files_intact=files_intact)
+
+
+def test_distance_forgives_noise_and_near_ties_but_not_other_weights():
+    assert distance(RIGHT, NOISY) == pytest.approx(0.02)
+    assert distance(({"a": 0.41, "b": 0.4}, {"c": 1.0}), ({"a": 0.4, "b": 0.41}, {"z": 1.0})) == pytest.approx(0.01)
+    assert distance(RIGHT, WRONG) == pytest.approx(0.7)
+    assert distance(RIGHT, ()) is None
+
+
+def test_stored_keys_never_change():
+    assert key_of("digest", None, ("--flag",), {"b": "2", "a": "1"}, 4) == "409572017f843f3bc02466ac75a074c8"
+
+
+@pytest.mark.parametrize(
+    ("rounds", "verdict"),
+    [
+        ([[RIGHT, NOISY]], "passed"),
+        ([[RIGHT, WRONG]], "differs"),
+        ([[RIGHT]], "inconclusive"),
+        ([[RIGHT, RIGHT], [WRONG]], "differs"),
+        ([[RIGHT, RIGHT], []], "inconclusive"),
+    ],
+)
+def test_the_self_check_compares_with_the_first_answer_and_only_warns(rounds, verdict):
+    verdicts = Verdicts()
+    for answers in rounds:
+        verdicts.restarted()
+        verdicts.self_checked(evidence(), answers)
+    assert (verdicts.checks.self_check, verdicts.checks.rejected) == (verdict, False)
+
+
+@pytest.mark.parametrize(
+    ("known", "answer", "verdict"),
+    [
+        (evidence(), NOISY, "passed"),
+        (evidence(), WRONG, "failed"),
+        (evidence(files_intact=False), RIGHT, "failed"),
+        (evidence(fingerprint=None), None, "inconclusive"),
+        (evidence(), None, "inconclusive"),
+    ],
+)
+def test_the_model_check(known, answer, verdict):
+    (verdicts := Verdicts()).model_checked(known, answer)
+    assert (verdicts.checks.model_check, verdicts.checks.rejected) == (verdict, False)
+
+
+def test_only_repeated_failure_rejects_and_only_a_pass_restores():
+    verdicts, rejected = Verdicts(), []
+    for answer in (WRONG, WRONG, RIGHT, WRONG, WRONG, WRONG, None, "restart", RIGHT):
+        verdicts.restarted() if answer == "restart" else verdicts.model_checked(evidence(), answer)
+        rejected.append(verdicts.checks.rejected)
+    assert rejected == [False] * 5 + [True] * 3 + [False]
+
+
+def test_decode_speed_counts_only_while_the_whole_batch_runs():
+    early = Heard(0, counts=[(1, 1), (1.5, 50), (2, 60), (4, 100)])
+    late = Heard(0, counts=[(2, 1), (4, 41), (4.5, 100)])
+    assert decode_speed([early, late]) == (20, 2)
+
+
+def dispatcher_with(**devices):
+    replicas = {name: Replica(name, 2, "vllm", name, devices=frozenset(device)) for name, device in devices.items()}
+    dispatcher = Dispatcher("gateway", lambda: None)
+    routes = {name: Route(name, 100, 2, replicas=(replica,)) for name, replica in replicas.items()}
+    dispatcher.update(routes, GatewayConfig(queue_size=0), ())
+    return dispatcher, replicas
+
+
+@pytest.mark.parametrize(("asked", "gives_way"), [("measured", True), ("neighbour", True), ("elsewhere", False)])
+async def test_spare_work_gives_way_before_a_tenant_on_its_device_would_have_to_queue(asked, gives_way):
+    dispatcher, replicas = dispatcher_with(measured="a", neighbour="a", elsewhere="b")
+
+    async def profile():
+        async with dispatcher.own_slots(dispatcher.pool("measured"), replicas["measured"], 2, yields=True):
+            await asyncio.Event().wait()
+
+    profiling = asyncio.create_task(profile())
+    await asyncio.sleep(0)
+    await dispatcher.enter(dispatcher.pool(asked), ticket := Ticket("acme", 2, time.monotonic()), print)
+    assert (ticket.reason, profiling.done()) == ("none", gives_way)
+    assert not gives_way or isinstance(profiling.exception(), Yielded)
+
+
+async def test_a_model_check_waits_for_a_slot_like_any_request_and_leaves_the_replica_idle():
+    dispatcher, replicas = dispatcher_with(m="a")
+    pool, ticket = dispatcher.pool("m"), Ticket("acme", 2, time.monotonic())
+    await dispatcher.enter(pool, ticket, print)
+
+    async def check():
+        async with dispatcher.own_slots(pool, replicas["m"], 1, yields=False):
+            return dispatcher.loads()["m"]
+
+    checking = asyncio.create_task(check())
+    await asyncio.sleep(0)
+    assert not checking.done()
+    dispatcher.release(ticket)
+    load = await checking
+    assert (load.running, load.idle_s > 0) == (1, True)

@@ -1,0 +1,172 @@
+import asyncio
+
+import httpx
+import psutil
+
+from cluster.common.clock import utc_now
+from cluster.protocol.gateway import LEASE_S
+from serve_app.peers.wire import password
+from tests.serve_app.conftest import NODES
+from tests.support.builders import model
+from tests.support.fake_provider import FakeProvider
+from tests.support.waiting import eventually
+
+PRICES = {"input_mtok": "1", "output_mtok": "2", "seat_tok_s_hour": "0.01"}
+ENDLESS = 90_000
+
+
+def simulated(name="m", **keys):
+    return model(name, args=["--step-ms", "2"], context=100_000, prices=PRICES, **keys)
+
+
+def node_of(answer):
+    return answer.raise_for_status().headers["x-slotbook-replica"].removeprefix("m@gpu-")
+
+
+async def last_event(stream):
+    return [line async for line in stream.aiter_lines() if line][-1]
+
+
+async def test_slots_and_money_are_exact_whichever_gateway_a_request_comes_through(nodes):
+    async with nodes(simulated(slots=2, min_replicas=2)) as n:
+        key = await n.key("acme", "1")
+        running = [await n.chat(node, key, ENDLESS, stream=True) for node in (*NODES, "head")]
+        assert sorted(map(node_of, running)) == ["one", "one", "two", "two"]
+        assert [answer.headers["x-slotbook-gateway"] for answer in running] == [*NODES, "head"]
+
+        waiting = [asyncio.create_task(n.chat(node, key)) for node in NODES * 3]
+        await eventually(lambda: sum(len(g.dispatcher.pools["m"].waiting()) for g in n.gateways.values()) == 9)
+        assert n.slots_in_use() == {"head": 0, "one": 2, "two": 2}
+        await running[0].aclose()
+        answers = await asyncio.gather(*waiting)  # even those that waited at the node which is still full
+        assert {(a.status_code, node_of(a), a.headers["x-slotbook-queue-reason"]) for a in answers} == {
+            (200, node_of(running[0]), "slots")
+        }
+
+        for answer in running:
+            await answer.aclose()
+        await eventually(
+            lambda: not any(n.slots_in_use().values()) and not any(g.runs_under_way for g in n.gateways.values())
+        )
+        usage = await n.usage("acme", group_by="day")
+        assert (usage["requests"], [row["group"]["day"] for row in usage["groups"]]) == (13, [str(utc_now().date())])
+        assert usage["charged_nanos"] == 1000 * usage["input_tokens"] + 2000 * usage["output_tokens"]
+        assert usage["balance_nanos"] == 10**9 - usage["charged_nanos"]
+
+        poor = await n.key("poor", "0.0003")
+
+        async def spend(node):
+            while (answer := await n.chat(node, poor)).is_success or answer.headers["x-should-retry"] == "true":
+                pass
+
+        await asyncio.gather(*map(spend, NODES * 2))
+        await spend("head")
+        assert 0 <= (await n.usage("poor"))["balance_nanos"] < 100_000
+
+
+async def test_a_seat_a_keys_limits_and_a_background_run_are_the_same_from_every_node(nodes):
+    async with nodes(simulated(slots=4)) as n:
+        key = await n.key("acme")
+        seat = {"kind": "seat", "model": "m", "duration": "10m", "tokens_per_s": 1}
+
+        async def book():
+            return (await n.call("two", "POST", "/api/v1/bookings", key, json=seat)).json().get("id")
+
+        async def is_active():
+            return (await n.call("one", "GET", f"/api/v1/bookings/{booking}", key)).json()["state"] == "active"
+
+        booking = await eventually(book)
+        await eventually(is_active)
+        assert {(await n.chat(node, key)).headers["x-slotbook-tier"] for node in NODES * 3} == {"seat"}
+        both = [await n.chat(node, key, ENDLESS, stream=True) for node in ("head", "two")]
+        assert [answer.headers["x-slotbook-tier"] for answer in both] == ["seat", "spot"]
+        for answer in both:
+            await answer.aclose()
+
+        limited = await n.key("limited", concurrency=1, requests_per_minute=7)
+        assert [(await n.chat(node, limited)).status_code for node in NODES * 2] == [200] * 6
+        only = await n.chat("one", limited, ENDLESS, stream=True)
+        assert ["at once" in (await n.chat(node, limited)).text for node in NODES] == [True] * 3
+        await only.aclose()
+
+        asked = {"model": "m", "input": "Hi", "max_output_tokens": ENDLESS, "background": True}
+        path = "/v1/responses/" + (await n.call("head", "POST", "/v1/responses", key, json=asked)).json()["id"]
+        assert {(await n.call(node, "GET", path, key)).json()["status"] for node in NODES} <= {"queued", "in_progress"}
+        assert (await n.call("two", "POST", f"{path}/cancel", key)).json()["status"] == "cancelled"
+        assert (await n.call("one", "DELETE", path, key)).json()["deleted"]
+        assert {(await n.call(node, "GET", path, key)).status_code for node in NODES} == {404}
+
+
+async def test_a_request_follows_a_model_that_loads_elsewhere_and_providers_are_held_on_the_head(nodes):
+    provider = FakeProvider()
+    attached = {"name": "theirs", "providers": [{"url": provider.url, "slots": 2}]}
+    try:
+        async with nodes(simulated(min_replicas=0), attached) as n:
+            key = await n.key("acme")
+            answer = await n.chat("head", key)
+            assert (answer.status_code, answer.headers["x-slotbook-queue-reason"]) == (200, "loading")
+            assert [(await n.chat(node, key, model="theirs")).status_code for node in NODES] == [200] * 3
+            assert [node for node, g in n.gateways.items() if "theirs" in g.dispatcher.rooms()] == ["head"]
+    finally:
+        provider.close()
+
+
+async def test_what_dies_at_the_holder_ends_a_seeded_stream_with_an_error_and_the_next_request_waits(nodes):
+    async with nodes(simulated()) as n:
+        key = await n.key("acme")
+        stream = await n.chat("head", key, ENDLESS, stream=True, seed=1)
+        (engine,) = (await n.ledger.observed()).engines
+        psutil.Process(engine.pid).kill()
+        assert "replica_failed" in await last_event(stream)
+
+        stream = await n.chat("head", key, ENDLESS, stream=True, seed=1)
+        earlier = n.gateways[holder := node_of(stream)]
+        await n.stop(holder)
+        assert "replica_failed" in await last_event(stream)
+        waiting = asyncio.create_task(n.chat("head", key))
+        n.start(holder)
+        assert (await waiting).status_code == 200
+        assert (await n.usage("acme"))["requests"] == 3
+
+        url = n.gateways["head"].directory.peers[holder].url
+        for given in ("", "Bearer é", password(earlier.snapshot.secret, earlier.id)):
+            answer = await n.http.post(
+                f"{url}/questions/flush", headers=httpx.Headers({"authorization": given.encode()})
+            )
+            assert answer.status_code == 401
+
+
+async def test_a_gateway_that_is_cut_off_stops_admitting_when_its_lease_expires(nodes, monkeypatch):
+    async with nodes(simulated(min_replicas=2)) as n:
+        key = await n.key("acme", "1")
+        assert (await n.chat("one", key)).is_success
+        (cut := n.gateways["one"]).ledger.is_cut = True
+        assert (await n.chat("one", key)).is_success
+
+        monkeypatch.setattr(cut, "_heard_s", cut._heard_s - LEASE_S)
+        assert (await n.chat("one", key)).json()["error"]["code"] == "ledger_unavailable"
+        assert (await n.call("one", "GET", "/readyz")).status_code == 503
+        assert {node_of(await n.chat("head", key)) for _ in range(4)} == {"two"}
+
+        cut.ledger.is_cut = False
+        await n.until_acquainted()
+        assert (await n.usage("acme"))["requests"] == 6
+
+
+async def test_a_gateway_that_only_the_ledger_cannot_hear_keeps_its_engine_and_its_background_runs(nodes):
+    async with nodes(simulated(slots=2)) as n:
+        key = await n.key("acme")
+        holder = node_of(await n.chat("head", key))
+        asked = {"model": "m", "input": "Hi", "max_output_tokens": ENDLESS, "background": True}
+        path = "/v1/responses/" + (await n.call(holder, "POST", "/v1/responses", key, json=asked)).json()["id"]
+
+        n.gateways[holder].ledger.is_cut = True
+        await eventually(lambda: n.gateways["head"].directory.peers[holder].overdue)
+        assert node_of(await n.chat("head", key)) == holder
+        assert (await n.call("head", "GET", path, key)).json()["status"] == "in_progress"
+
+        (head := n.gateways["head"]).ledger.is_cut = True
+        await eventually(lambda: not head._in_contact)
+        head.directory.has_heard = False  # as in a gateway that has just started
+        assert (await n.call("head", "GET", path, key)).status_code == 503
+        assert (await n.call(holder, "POST", f"{path}/cancel", key)).json()["status"] == "cancelled"

@@ -1,0 +1,230 @@
+"""Answers that are paused or broken off, as the `openai` client sees them."""
+
+import asyncio
+
+import openai
+import pytest
+
+from tests.serve_app.conftest import NODES
+from tests.serve_app.crashes import kill, kill_engine, running
+from tests.support.builders import model
+from tests.support.server import HI
+from tests.support.waiting import PATIENCE_S, eventually
+
+PRICES = {"input_mtok": "1", "output_mtok": "2", "seat_tok_s_hour": "0.01"}
+LONG, ENDLESS = 600, 90_000
+QUICK = {"lend_after": "200ms", "drain_timeout": "1s"}
+
+
+def simulated(**keys):
+    return model("m", args=["--step-ms", "4", "--sequence-ms", "0"], context=100_000, prices=PRICES, **keys)
+
+
+def client(n, key, node="head", **keywords):
+    url, http = f"{n.urls[node]}/v1", n.http
+    return openai.AsyncOpenAI(
+        base_url=url, api_key=key, max_retries=0, timeout=PATIENCE_S, http_client=http, **keywords
+    )
+
+
+def chat(client, **fields):
+    return client.chat.completions.create(**{"model": "m", "messages": HI, "max_tokens": LONG} | fields)
+
+
+async def whole(stream):
+    chunks = [chunk async for chunk in stream]
+    choices = [choice for chunk in chunks for choice in chunk.choices]
+    assert len({(chunk.id, chunk.created, chunk.object) for chunk in chunks}) == 1
+    assert [choice.delta.role for choice in choices if choice.delta.role] == ["assistant"]
+    assert [bool(choice.finish_reason) for choice in choices] == [False] * (len(choices) - 1) + [True]
+    assert not any("token_ids" in chunk.to_json() for chunk in chunks)
+    return "".join(choice.delta.content or "" for choice in choices), [c.usage for c in chunks if c.usage]
+
+
+async def book(n, key, **terms):
+    async def made():
+        body = {"model": "m", "duration": "10m", **terms}
+        return (await n.call("head", "POST", "/api/v1/bookings", key, json=body)).json().get("id")
+
+    async def is_active():
+        return (await n.call("head", "GET", path, key)).json()["state"] == "active"
+
+    path = f"/api/v1/bookings/{await eventually(made)}"
+    await eventually(is_active)
+    return path
+
+
+async def figure(n, name, label=""):
+    lines = (await n.call("head", "GET", "/metrics")).text.splitlines()
+    return sum(float(line.split()[-1]) for line in lines if line.startswith(f"slotbook_{name}{{") and label in line)
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+async def test_a_stream_outlives_its_engine_twice_and_is_billed_once(nodes, replicas):
+    async with nodes(simulated(min_replicas=replicas)) as n:
+        acme = client(n, await n.key("acme", "1"))
+        reading = asyncio.create_task(whole(await chat(acme, stream=True, stream_options={"include_usage": True})))
+        for _ in range(2):
+            await kill_engine(n)
+        text, (usage,) = await reading
+        billed = await n.usage("acme")
+        plain = await chat(acme)
+
+        assert (text, usage) == (plain.choices[0].message.content, plain.usage)
+        assert (billed["requests"], billed["charged_nanos"]) == (1, 1000 * usage.prompt_tokens + 2000 * LONG)
+        assert await figure(n, "interruptions_total", "failure") == 2
+        assert await figure(n, "repeated_prefill_tokens_total") >= 2 * usage.prompt_tokens + 15
+        assert not running(n)
+
+
+async def test_so_do_whole_answers_completions_responses_and_background_runs(nodes):
+    async with nodes(simulated(slots=8)) as n:
+        acme = client(n, await n.key("acme"))
+        respond = {"model": "m", "input": "Hi", "max_output_tokens": LONG}
+
+        async def whole_chat(**fields):
+            return [choice.message.content for choice in (await chat(acme, **fields)).choices]
+
+        async def completion():
+            return (await acme.completions.create(model="m", prompt="Hi", max_tokens=LONG)).choices[0].text
+
+        async def streamed_response():
+            events = [event async for event in await acme.responses.create(**respond, stream=True)]
+            assert [event.sequence_number for event in events] == list(range(len(events)))
+            return [event.delta for event in events if event.type == "response.output_text.delta"]
+
+        async def in_background(**fields):
+            async def result():
+                response = await acme.responses.retrieve(queued.id)
+                return response.status == "incomplete" and (response.output_text, response.usage.output_tokens)
+
+            queued = await acme.responses.create(**respond, background=True, **fields)
+            return await eventually(result)
+
+        def ask_all():
+            from_the_start = whole_chat(n=2), in_background(extra_headers={"x-slotbook-continuation": "off"})
+            return asyncio.gather(whole_chat(), completion(), streamed_response(), in_background(), *from_the_start)
+
+        interrupted = ask_all()
+        await kill_engine(n, requests=6)
+        assert await interrupted == await ask_all()
+        assert (await n.usage("acme"))["output_tokens"] == 14 * LONG
+
+
+async def test_a_stream_that_cannot_be_continued_ends_with_an_error(nodes):
+    async with nodes(simulated(min_replicas=2)) as n:
+        acme = client(n, await n.key("acme"))
+        for fields in ({"seed": 1}, {"extra_headers": {"x-slotbook-continuation": "Off"}}):
+            stream = await chat(acme, max_tokens=ENDLESS, stream=True, **fields)
+            await kill_engine(n)
+            with pytest.raises(openai.APIError, match="broke off"):
+                await whole(stream)
+
+
+async def test_comments_hold_the_connection_until_the_holder_is_back_or_the_wait_is_over(nodes):
+    async with nodes(simulated(), gateway={"resume_timeout": "6s"}) as n:
+        key = await n.key("acme")
+        stream = await n.chat("head", key, ENDLESS, stream=True)
+        holder, lines = stream.headers["x-slotbook-replica"].removeprefix("m@gpu-"), stream.aiter_lines()
+
+        async def until(start):
+            return await anext(line async for line in lines if line.startswith(start))
+
+        await n.stop(holder)
+        await until(": paused")
+        n.start(holder)
+        assert "content" in await until("data")
+        await n.stop(holder)
+        assert "resume_timeout" in await until('data: {"error')
+        assert (await n.usage("acme"))["requests"] == 1
+
+
+async def test_a_request_that_keeps_crashing_engines_is_failed_and_then_refused_by_every_gateway(nodes):
+    async with nodes(simulated()) as n:
+        acme = client(n, key := await n.key("acme"))
+        poison = asyncio.create_task(chat(acme, max_tokens=ENDLESS))
+        for _ in range(4):
+            await kill_engine(n)
+        for attempt in (poison, *(chat(client(n, key, node), max_tokens=ENDLESS) for node in NODES)):
+            with pytest.raises(openai.InternalServerError) as refused:
+                await attempt
+            assert (refused.value.code, refused.value.response.headers["x-should-retry"]) == (
+                "request_suspected",
+                "false",
+            )
+        assert (await chat(acme, max_tokens=3)).usage.completion_tokens == 3
+        assert (await n.usage("acme"))["charged_nanos"] < 20_000
+
+
+async def test_time_lost_under_a_booking_is_on_its_statement(nodes):
+    async with nodes(simulated()) as n:
+        booking = await book(n, key := await n.key("acme"))
+        stream = await chat(client(n, key), stream=True)
+        await kill(n, stream.response.headers["x-slotbook-replica"])
+        assert len((await whole(stream))[0].split()) == LONG
+        statement = (await n.call("head", "GET", f"{booking}/statement", key)).json()
+        delivered = statement["delivered"]
+        assert (delivered["interrupted_requests"], delivered["output_tokens"], statement["overrun_nanos"]) == (
+            1,
+            LONG,
+            0,
+        )
+        assert delivered["interrupted_s"] >= 0.5  # the least that a restart takes
+
+
+@pytest.mark.parametrize(
+    ("terms", "paused"), [({"kind": "seat", "tokens_per_s": 1, "streams": 2}, 2), ({"lend": True}, 3)]
+)
+async def test_an_idle_booking_is_lent_and_has_its_room_back_at_once(nodes, terms, paused):
+    async with nodes(simulated(slots=3), gateway=QUICK) as n:
+        await n.call("head", "POST", "/api/v1/nodes/two/drain", json={})
+        await book(n, owner := await n.key("owner"), **terms)
+        key = await n.key("acme")
+        borrowed = [await chat(client(n, key, node), stream=True) for node in NODES]
+        reading = asyncio.gather(*map(whole, borrowed))
+
+        answer = await n.chat("head", owner)
+        assert (answer.headers["x-slotbook-tier"] != "spot", answer.headers["x-slotbook-queue-reason"]) == (
+            True,
+            "none",
+        )
+        texts = {text for text, _ in await reading}
+        assert (await n.usage("acme"))["output_tokens"] == 3 * LONG
+        assert texts == {(await chat(client(n, key))).choices[0].message.content}
+        assert await figure(n, "interruptions_total", "lending") == paused
+
+
+@pytest.mark.parametrize("cause", ["booking", "drain"])
+async def test_streams_move_off_a_device_that_is_being_cleared(nodes, cause):
+    async with nodes(simulated(slots=2, min_replicas=2), gateway=QUICK) as n:
+        key = await n.key("acme")
+        streams = [await n.chat("head", key, ENDLESS, stream=True) for _ in range(2)]
+
+        async def read(stream):
+            return [line async for line in stream.aiter_lines() if "error" in line]
+
+        readers = [asyncio.create_task(read(stream)) for stream in streams]
+        if cause == "booking":
+            await book(n, await n.key("owner"))
+        else:
+            (await n.call("head", "POST", "/api/v1/nodes/two/drain", json={})).raise_for_status()
+        await eventually(lambda: [t for t in running(n) if t.is_resumed and t.progress.tokens])
+        assert (len(running(n)), len({ticket.replica.id for ticket in running(n)})) == (2, 1)
+        assert ([reader.done() for reader in readers], await figure(n, "interruptions_total", cause)) == (
+            [False] * 2,
+            1,
+        )
+        for reader, stream in zip(readers, streams, strict=True):
+            reader.cancel()
+            await stream.aclose()
+
+
+async def test_a_stream_that_outlasts_a_drain_waits_for_the_next_replica_and_has_crashed_nothing(nodes):
+    async with nodes(simulated(), gateway=QUICK) as n:
+        await n.call("head", "POST", "/api/v1/nodes/two/drain", json={})
+        reader = asyncio.create_task(chat(client(n, await n.key("acme")), max_tokens=ENDLESS))
+        await eventually(lambda: [ticket for ticket in running(n) if ticket.progress.tokens])
+        (await n.call("head", "POST", "/api/v1/models/m/unload")).raise_for_status()
+        await eventually(lambda: [t for t in running(n) if t.is_resumed and t.progress.tokens])
+        assert [await figure(n, "interruptions_total", cause) for cause in ("drain", "failure")] == [1, 0]
+        reader.cancel()

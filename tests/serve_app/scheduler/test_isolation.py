@@ -1,0 +1,161 @@
+"""Bugs planted in scheduling, each of which must end only the requests that meet it."""
+
+import asyncio
+import time
+from dataclasses import replace
+
+import pytest
+
+from cluster.common.errors import Refusal, Unavailable
+from cluster.config.schema import GatewayConfig
+from cluster.protocol.callers import Caller
+from serve_app.routing.dispatcher import Dispatcher
+from serve_app.scheduler import pool as pool_module
+from serve_app.scheduler.choice import Chooser
+from serve_app.scheduler.fair_queue import FairQueue
+from serve_app.scheduler.member import Member
+from serve_app.scheduler.members import Members
+from serve_app.scheduler.pool import Pool
+from serve_app.scheduler.pulse import Pulse
+from serve_app.scheduler.ticket import Ticket
+from tests.support.pools import booked, replica, route
+
+CALLERS = [Caller(key, "acme") for key in ("sound", "cursed")]
+
+
+def fail(*_):
+    raise RuntimeError("a planted bug")
+
+
+class Scheduling:
+    def __init__(self, **routes):
+        self.dispatcher, self.interrupted = Dispatcher("gateway", lambda: None), {}
+        self.update(**routes)
+
+    def update(self, **routes):
+        self.dispatcher.update({name: replace(r, model=name) for name, r in routes.items()}, GatewayConfig(), CALLERS)
+
+    async def ask(self, key="sound", model="m", tenant="acme", fields=(), **callbacks):
+        """Gives the ticket, and a task whose result is its replica's id or its refusal's code."""
+        ticket = Ticket(tenant, 1, time.monotonic(), key, **dict(fields))
+        callbacks = {"interrupt": lambda refusal: self.interrupted.update({ticket: refusal.code})} | callbacks
+
+        async def wait():
+            try:
+                await self.dispatcher.enter(self.dispatcher.pool(model), ticket, **callbacks)
+                return (await self.dispatcher.granted(ticket)).id
+            except Refusal as refusal:
+                self.dispatcher.release(ticket)
+                return refusal.code
+
+        task = asyncio.create_task(wait())
+        await asyncio.sleep(0)
+        return ticket, task
+
+    @property
+    def slots_in_use(self):
+        return sum(load.running for load in self.dispatcher.loads().values())
+
+
+def plant(monkeypatch, owner, name, *, afterwards=False):
+    sound = getattr(owner, name)
+
+    def buggy(*arguments, **keywords):
+        is_cursed = any(isinstance(argument, Ticket) and argument.key == "cursed" for argument in arguments)
+        result = sound(*arguments, **keywords) if afterwards or not is_cursed else None
+        return fail() if is_cursed else result
+
+    monkeypatch.setattr(owner, name, buggy)
+
+
+def test_a_ticket_leaves_the_fair_queue_whatever_has_changed_in_it():
+    queue, ticket = FairQueue(), Ticket("acme", 1, 0)
+    queue.add(ticket)
+    vars(ticket).update(tenant="x", is_long=True, only="a", avoid={"b"}, is_resumed=True, may_borrow=True, weights="w")
+    queue.remove(ticket)
+    assert (list(queue), queue.excess(Ticket("acme", 1, 0), 0, 0, "m")) == ([], None)
+
+
+@pytest.mark.parametrize("served", [replica(slots=1), booked()], ids=["spot", "booked"])
+@pytest.mark.parametrize("has_to_wait", [False, True])
+@pytest.mark.parametrize(
+    ("owner", "name", "afterwards"),
+    [(Pool, "_classify", False), (Chooser, "choose", False), (Member, "can_pause", False), (Member, "take", True)],
+)
+async def test_a_bug_that_one_request_meets_ends_only_it(monkeypatch, served, has_to_wait, owner, name, afterwards):
+    plant(monkeypatch, owner, name, afterwards=afterwards)
+    s = Scheduling(m=route(served))
+    first = (await s.ask())[0] if has_to_wait else None
+    (_, cursed), (last, sound) = await s.ask("cursed"), await s.ask()
+    s.dispatcher.release(first)
+    assert (await cursed, await sound, s.slots_in_use) == ("internal_error", "a", 1)
+    s.dispatcher.release(last)
+    assert (s.slots_in_use, s.dispatcher.pool("m").waiting()) == (0, [])
+
+
+@pytest.mark.parametrize(("owner", "name"), [(Pool, "_classify"), (pool_module, "hopeless")])
+async def test_and_so_does_one_that_it_meets_when_a_new_route_comes(monkeypatch, owner, name):
+    s = Scheduling(m=route())
+    (_, cursed), (_, sound) = await s.ask("cursed"), await s.ask()
+    plant(monkeypatch, owner, name)
+    s.update(m=route(replica(state="loading")))
+    assert await cursed == "internal_error"
+    s.update(m=route(replica()))
+    assert await sound == "a"
+
+
+async def test_a_bug_that_a_request_meets_as_it_leaves_still_frees_its_slot_once(monkeypatch):
+    plant(monkeypatch, Pulse, "gave_up")
+    s = Scheduling(m=route(replica(slots=1)))
+    (cursed, _), (_, second), (_, third) = await s.ask("cursed"), await s.ask(), await s.ask()
+    s.dispatcher.release(cursed)
+    s.dispatcher.release(cursed)
+    assert (await second, third.done(), s.slots_in_use) == ("a", False, 1)
+    third.cancel()
+
+
+async def test_a_route_that_cannot_be_applied_stops_only_new_work_of_its_model_and_only_until_it_can(monkeypatch):
+    s = Scheduling(m=route(replica(slots=1)), other=route())
+    (running, _), (_, waiting), (_, of_other) = await s.ask(), await s.ask(), await s.ask(model="other")
+    with monkeypatch.context() as bug:
+        sound = Members.update
+        bug.setattr(Members, "update", lambda *given: fail() if any(r.holds for r in given[1]) else sound(*given))
+        s.update(m=route(booked("rival")), new=route(booked(name="c")), other=route(replica("b")))
+        assert (await waiting, await of_other, s.interrupted) == ("internal_error", "b", {})
+        s.dispatcher.release(running)
+        assert await (await s.ask())[1] == "internal_error"  # rather than let onto the booked device
+    assert await (await s.ask(tenant="rival"))[1] == "a"
+
+
+async def test_a_bug_that_is_no_one_requests_leaves_none_waiting_and_tells_those_that_were_granted(monkeypatch):
+    s = Scheduling(m=route())
+    tasks = [(await s.ask())[1] for _ in range(2)]
+    with monkeypatch.context() as bug:
+        bug.setattr(FairQueue, "heads", lambda queue, heads=FairQueue.heads: fail() if s.slots_in_use else heads(queue))
+        s.update(m=route(replica()))
+    assert await asyncio.gather(*tasks) == ["a", "internal_error"]
+    assert await (await s.ask())[1] == "a"
+
+
+async def test_a_request_that_cannot_be_told_of_its_bookings_end_is_ended_rather_than_served_for_free():
+    s, told = Scheduling(m=route(booked(slots=2))), []
+    cursed, _ = await s.ask(on_booking_end=fail)
+    await s.ask(on_booking_end=lambda: told.append("sound"))
+    s.update(m=route(replica()))
+    assert (s.interrupted, told) == ({cursed: "internal_error"}, ["sound"])
+
+
+async def test_a_request_that_cannot_be_hung_up_on_is_ended_and_the_booking_gets_its_room():
+    s = Scheduling(m=route(replica(slots=1, weights="w")))
+    cursed, _ = await s.ask(tenant="spot", fields={"can_continue": True}, hang_up=fail)
+    s.update(m=route(replace(booked(), weights="w")))
+    assert (s.interrupted, await (await s.ask())[1]) == ({cursed: "internal_error"}, "a")
+
+
+async def test_requests_that_cannot_be_interrupted_are_ended_in_another_way_and_keep_no_other_from_being_told():
+    s, hung_up = Scheduling(m=route(replica(slots=1))), []
+    await s.ask(interrupt=fail, hang_up=lambda: hung_up.append("running"))
+    (_, waiting), (sound, task) = await s.ask(interrupt=fail), await s.ask()
+    s.dispatcher.turn_away(Unavailable("draining", "Slotbook is stopping."), running_too=True)
+    assert (hung_up, await waiting, s.interrupted) == (["running"], "draining", {sound: "draining"})
+    task.cancel()
