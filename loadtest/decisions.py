@@ -26,6 +26,7 @@ from cluster.protocol.callers import OPERATOR, Ask, Boot
 from cluster.protocol.devices import Device
 from cluster.protocol.engines import DeviceStatus, EngineSpec, EngineStatus
 from cluster.protocol.reconcile import Observed, Outlook
+from cluster.protocol.records import EngineLoaded, ProfileMeasured
 from cluster.protocol.verification import Profile
 from cluster.protocol.weights import CacheStatus, cache_key
 
@@ -78,8 +79,8 @@ def busy(device: Device, model: ModelConfig) -> DeviceStatus:
 
 def profiles() -> Iterator[records.Event]:
     for model in MODELS:
-        yield records.ProfileMeasured(key=model.name, model=model.name, profile=Profile({1: 100, 4: 50}, 1000))
-        yield records.EngineLoaded(
+        yield ProfileMeasured(key=model.name, model=model.name, profile=Profile({1: 100, 4: 50}, 1000))
+        yield EngineLoaded(
             replica=model.name,
             generation=1,
             settings=cache_key(model),

@@ -13,6 +13,7 @@ from cluster.ledger import records
 from cluster.ledger.projection import Projection
 from cluster.ledger.reader import Reader
 from cluster.ledger.stores import Folder
+from cluster.protocol.records import UsageRecord, UsageShipped
 from loadtest import harness
 
 _REQUESTS = 10_000_000
@@ -29,9 +30,9 @@ def fill(paths: Paths) -> None:
     def commit(*events: records.Event) -> None:
         reader.take(reader.log.append([records.Change(at=now, actor="benchmark", events=events)]))
 
-    def run(day: int) -> records.Run:
+    def run(day: int) -> UsageRecord:
         tenant, model = f"tenant-{chance.randrange(_TENANTS)}", f"model-{chance.randrange(_MODELS)}"
-        return records.Run(
+        return UsageRecord(
             id=f"{chance.getrandbits(144):036x}",
             at=now - timedelta(days=_DAYS - day),
             tenant=tenant,
@@ -48,7 +49,7 @@ def fill(paths: Paths) -> None:
     commit(*(records.TenantCreated(tenant=f"tenant-{number}", prepaid=False) for number in range(_TENANTS)))
     batches = [tuple(run(day) for _ in range(_BATCH)) for day in range(_DAYS)]
     for first in range(0, _REQUESTS, _BATCH):
-        commit(records.UsageShipped(journal="benchmark", first=first, runs=batches[first * _DAYS // _REQUESTS]))
+        commit(UsageShipped(journal="benchmark", first=first, runs=batches[first * _DAYS // _REQUESTS]))
     reader.projection.db.close()
 
 

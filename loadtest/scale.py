@@ -33,6 +33,7 @@ from cluster.protocol.devices import Device, Reading
 from cluster.protocol.engines import DeviceStatus, EngineSpec, EngineStatus
 from cluster.protocol.gateway import Report
 from cluster.protocol.reconcile import Load, Observed, Outlook
+from cluster.protocol.records import UsageRecord, UsageShipped
 from cluster.protocol.verification import Checks
 from cluster.protocol.weights import CacheStatus, cache_key
 from cluster.reconcile.plan import plan
@@ -218,13 +219,13 @@ async def report_row(size: int) -> list[str]:
     reports = cluster.reports()
     fields = {"id": "r", "at": NOW, "key": "k", "model": "model-0", "replica": "r", "tier": "spot", "nanos": 100}
     fields |= {"input_tokens": 300, "output_tokens": 100, "outcome": "completed"}
-    runs = tuple(records.Run.model_validate(fields | {"tenant": TENANTS[n % 10]}) for n in range(_RUNS_A_SHIPMENT))
+    runs = tuple(UsageRecord.model_validate(fields | {"tenant": TENANTS[n % 10]}) for n in range(_RUNS_A_SHIPMENT))
     async with cluster.ledger() as ledger:
 
         async def send(number: int) -> None:
             report = reports[number % len(reports)]
             if number % _SHIP_EVERY == 0:
-                usage = records.UsageShipped(journal=report.gateway, first=next(shipped), runs=runs)
+                usage = UsageShipped(journal=report.gateway, first=next(shipped), runs=runs)
                 report = replace(report, usage=usage)
             await ledger.report(crossed(report))
 

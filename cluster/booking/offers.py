@@ -11,9 +11,9 @@ from cluster.booking.seats import Speeds, input_for_sale, speeds_for_sale
 from cluster.booking.stock import Lot, Stock
 from cluster.common.errors import Conflict, Invalid, NotFound, Refusal, Unavailable
 from cluster.config.schema import Config, EngineName, ModelConfig
-from cluster.ledger.records import EngineLoaded, ProfileMeasured
 from cluster.protocol.booking import Booking, Seat, Site
 from cluster.protocol.engine_choice import devices_needed, engine_for
+from cluster.protocol.records import EngineLoaded, ProfileMeasured
 from cluster.protocol.verification import Profile, provider_device, provider_profile_key
 from cluster.protocol.weights import cache_key
 

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from cluster.common.errors import Conflict, Invalid, Refusal, Unavailable
 from cluster.config.schema import ModelConfig
+from cluster.devices.placement_map import Floor, equal_sets
 from cluster.protocol.booking import Site
 from cluster.protocol.devices import Device
 from cluster.protocol.engine_choice import devices_for, devices_needed, serves_everyone
 from cluster.protocol.reconcile import Observed
-from cluster.reconcile.placement_map import Floor, equal_sets
 
 
 class Lot(NamedTuple):

@@ -7,8 +7,8 @@ from typing import Literal, NamedTuple
 
 from cluster.booking.periods import MICROSECOND, first_day, spread
 from cluster.booking.pricing import dated, full_price
-from cluster.ledger.records import Run
 from cluster.protocol.booking import Booking
+from cluster.protocol.records import UsageRecord
 
 
 class Tally(NamedTuple):
@@ -38,7 +38,7 @@ def engine_starts(at: datetime) -> Tally:
     return Tally("engine_starts", period=f"{at:%Y-%m-%d %H:00}")
 
 
-def of_runs(runs: Iterable[Run]) -> Counter[Tally]:
+def of_runs(runs: Iterable[UsageRecord]) -> Counter[Tally]:
     by_day: Counter[tuple[str, str, date]] = Counter()
     for run in runs:
         by_day[run.tenant, run.key, run.day] += run.nanos
@@ -48,7 +48,7 @@ def of_runs(runs: Iterable[Run]) -> Counter[Tally]:
     return counts
 
 
-def paid_from(runs: Iterable[Run]) -> Counter[Tally]:
+def paid_from(runs: Iterable[UsageRecord]) -> Counter[Tally]:
     """What they take from budgets, and from balances too."""
     counts = of_runs(runs)
     for tally, nanos in list(counts.items()):

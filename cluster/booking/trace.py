@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from cluster.ledger.records import Run
+from cluster.protocol.records import UsageRecord
 
 MOST_PERIODS = 60
 
@@ -28,7 +28,7 @@ class Trace:
     periods: dict[int, Period] = field(default_factory=dict)
     """By the number of steps from 1970 to their start."""
 
-    def with_runs(self, runs: Iterable[Run]) -> "Trace":
+    def with_runs(self, runs: Iterable[UsageRecord]) -> "Trace":
         added = ((int(run.at.timestamp()) // self.step_s, _of_run(run)) for run in runs)
         step_s, periods = self.step_s, _merged([*self.periods.items(), *added])
         while len(periods) > MOST_PERIODS:
@@ -36,7 +36,7 @@ class Trace:
         return Trace(step_s, periods)
 
 
-def _of_run(run: Run) -> Period:
+def _of_run(run: UsageRecord) -> Period:
     is_timed, speed = run.tokens_per_s is not None, round(1000 * (run.tokens_per_s or 0))
     return Period(1, run.output_tokens, run.busy_ms, int(is_timed), speed, int(run.missed_ms > 0))
 

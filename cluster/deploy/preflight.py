@@ -15,13 +15,13 @@ from cluster.common.ports import PortClaims
 from cluster.common.units import MIB, format_size
 from cluster.config.schema import EngineName, ModelConfig, OidcConfig
 from cluster.devices.node import gauge_for
+from cluster.devices.placement_map import Floor
 from cluster.models.prepare import inspect_for
 from cluster.models.store import ModelStore
 from cluster.protocol.devices import Device, DeviceLost
 from cluster.protocol.engine_choice import devices_for, engine_for
 from cluster.protocol.engines import DeviceStatus
 from cluster.protocol.facts import Facts
-from cluster.reconcile.placement_map import Floor
 
 _LEAST_FREE_BYTES = 16 * MIB
 

@@ -10,8 +10,8 @@ from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
 from cluster.booking.pricing import full_price
-from cluster.ledger.records import Run
 from cluster.protocol.booking import Booking
+from cluster.protocol.records import UsageRecord
 
 Kind = Literal["credit", "available", "held", "bookings", "spot"]
 
@@ -44,7 +44,7 @@ def for_booking(old: Booking | None, new: Booking) -> Iterator[Transfer]:
         yield Transfer(new.tenant, "held", "available", held - new.settled_nanos)
 
 
-def for_runs(runs: Iterable[Run]) -> Iterator[Transfer]:
+def for_runs(runs: Iterable[UsageRecord]) -> Iterator[Transfer]:
     charges: Counter[str] = Counter()
     for run in runs:
         charges[run.tenant] += run.nanos

@@ -12,13 +12,13 @@ from itertools import islice
 
 from cluster.booking.offers import Market
 from cluster.booking.tallies import Tally
-from cluster.booking.uptime import Uptime
 from cluster.common.clock import Clock, utc_now
 from cluster.common.collector import collect_rarely
 from cluster.common.errors import SlotbookError, Unavailable, explain
 from cluster.common.metrics import Figure
 from cluster.common.paths import Paths
 from cluster.config.schema import Config
+from cluster.control.bookings.uptime import Uptime
 from cluster.control.webhooks.notifier import Notifier
 from cluster.ledger.books import Books
 from cluster.ledger.decisions import late_misses, progress, quarantines, usage

@@ -16,6 +16,7 @@ from cluster.ledger import accounts, records
 from cluster.ledger.accounts import Account, Transfer
 from cluster.ledger.tables import Table, Tables
 from cluster.protocol.booking import NEVER, Block, Booking, Check, Outage, Site
+from cluster.protocol.records import EngineLoaded, FingerprintRecorded, ProfileMeasured, Role, UsageRecord, UsageShipped
 
 REMEMBER_REQUESTS_FOR = timedelta(hours=24)
 
@@ -53,7 +54,7 @@ class Tenant:
 class Key:
     id: str
     tenant: str | None
-    role: records.Role
+    role: Role
     sha256: str
     name: str | None
     created_at: datetime
@@ -103,12 +104,12 @@ class Books(Tables):
         """By journal: how many of its runs are booked."""
         self.remembered = self.table("remembered", str, Stamped[records.RequestRemembered])
         self.model_changes = self.table("model_changes", str, Stamped[records.ModelChanged])
-        self.fingerprints = self.table("fingerprints", str, records.FingerprintRecorded)
-        self.profiles = self.table("profiles", str, records.ProfileMeasured)
+        self.fingerprints = self.table("fingerprints", str, FingerprintRecorded)
+        self.profiles = self.table("profiles", str, ProfileMeasured)
         self.devices = self.table("devices", str, Stamped[records.DeviceSeen])
         self.quarantines = self.table("quarantines", str, records.QuarantineBegun)
         """By device, so that each is recorded once. The device's owner is what enforces it."""
-        self.loads = self.table("loads", str, Stamped[records.EngineLoaded])
+        self.loads = self.table("loads", str, Stamped[EngineLoaded])
         """By replica."""
         self._status = self.table("status", str, Status)
 
@@ -236,16 +237,16 @@ class Books(Tables):
                 self.drains.put(event.node, None)
             case records.CapacitySet():
                 self.capacities.put(event.version, Stamped(at, actor, event))
-            case records.UsageShipped():
+            case UsageShipped():
                 self._book_usage(event)
                 self._credit_misses(event.runs, at)
             case records.RequestRemembered():
                 self.remembered.put(event.idempotency_sha256, Stamped(at, actor, event))
             case records.ModelChanged():
                 self.model_changes.put(event.model, Stamped(at, actor, event))
-            case records.FingerprintRecorded():
+            case FingerprintRecorded():
                 self.fingerprints.put(event.key, event)
-            case records.ProfileMeasured():
+            case ProfileMeasured():
                 self.profiles.put(event.key, event)
             case records.EvidenceForgotten():
                 for key in event.keys:
@@ -257,7 +258,7 @@ class Books(Tables):
                 self.quarantines.put(event.device, event)
             case records.QuarantineEnded():
                 self.quarantines.put(event.device, None)
-            case records.EngineLoaded():
+            case EngineLoaded():
                 if event.replica not in self.loads or self.loads[event.replica].value.generation != event.generation:
                     self._count({tallies.engine_starts(at): 1})
                 self.loads.put(event.replica, Stamped(at, actor, event))
@@ -282,12 +283,12 @@ class Books(Tables):
     def _drain(self, node: str, since: datetime) -> None:
         self.drains.put(node, Block(f"drain of {node}", self.devices_of(node), since, NEVER))
 
-    def _book_usage(self, batch: records.UsageShipped) -> None:
+    def _book_usage(self, batch: UsageShipped) -> None:
         self.shipped.put(batch.journal, batch.first + len(batch.runs))
         self._post(accounts.for_runs(batch.runs))
         self._count(tallies.of_runs(batch.runs))
 
-    def _credit_misses(self, runs: Iterable[records.Run], at: datetime) -> None:
+    def _credit_misses(self, runs: Iterable[UsageRecord], at: datetime) -> None:
         for booking, ms in missed_ms(runs).items():
             ended = self.ended.get(booking)
             if old := ended.value if ended else self.live.get(booking):
@@ -317,7 +318,7 @@ class Books(Tables):
         self._status.put("", replace(self.status, **changes))
 
 
-def missed_ms(runs: Iterable[records.Run]) -> Counter[str]:
+def missed_ms(runs: Iterable[UsageRecord]) -> Counter[str]:
     """By booking."""
     missed: Counter[str] = Counter()
     for run in runs:

@@ -10,8 +10,8 @@ from pydantic import TypeAdapter
 
 from cluster.booking.timeline import microseconds
 from cluster.booking.trace import Trace
-from cluster.ledger.records import Run
 from cluster.protocol.booking import Booking, BookingState, Stay
+from cluster.protocol.records import UsageRecord
 
 SCHEMA = """
     CREATE TABLE IF NOT EXISTS stays (
@@ -56,7 +56,7 @@ def ended_on(db: sqlite3.Connection, device: str, start: datetime, end: datetime
     return list(map(Entry._make, db.execute(query, (device, microseconds(start), microseconds(end), limit))))
 
 
-def add_runs(db: sqlite3.Connection, runs: Iterable[Run]) -> None:
+def add_runs(db: sqlite3.Connection, runs: Iterable[UsageRecord]) -> None:
     by_booking = defaultdict(list)
     for run in runs:
         if run.booking:

@@ -16,7 +16,7 @@ from pydantic import ValidationError
 
 from cluster.common.errors import explain
 from cluster.common.paths import Paths
-from cluster.ledger.records import Run
+from cluster.protocol.records import UsageRecord
 
 SUFFIX = ".jsonl"
 DAMAGED_SUFFIX = ".damaged"
@@ -28,18 +28,18 @@ _CHECKED_LINE = re.compile(rb'((.*),"position":(\d+)),"crc32":(\d+)\}')
 
 
 class Contents(NamedTuple):
-    runs: dict[int, Run]
+    runs: dict[int, UsageRecord]
     """The runs that are whole, by position."""
     is_damaged: bool
 
 
-def encode(position: int, run: Run) -> bytes:
+def encode(position: int, run: UsageRecord) -> bytes:
     fields = b'%b,"position":%d' % (run.model_dump_json(exclude_defaults=True).encode()[:-1], position)
     return b'%b,"crc32":%d}\n' % (fields, zlib.crc32(fields))
 
 
 def decode(content: bytes) -> Contents:
-    runs: dict[int, Run] = {}
+    runs: dict[int, UsageRecord] = {}
     following, damaged, is_damaged = 0, bytearray(), False
     # Splitting before each run too finds both of two lines whose newline was destroyed.
     for line in filter(None, content.rstrip(PADDING).replace(_START, b"\n" + _START).split(b"\n")):
@@ -80,13 +80,13 @@ def damage_in(paths: Paths) -> Iterator[str]:
         yield from map(damage_message, sorted(folder.glob(f"*{DAMAGED_SUFFIX}")))
 
 
-def _decode_line(line: bytes) -> tuple[int | None, Run | None]:
+def _decode_line(line: bytes) -> tuple[int | None, UsageRecord | None]:
     """The lines of the first release have neither a position nor a checksum."""
     with suppress(ValidationError):
         if not (found := _CHECKED_LINE.fullmatch(line)):
-            return None, Run.model_validate_json(line)
+            return None, UsageRecord.model_validate_json(line)
         if b"%d" % zlib.crc32(found[1]) == found[4]:
-            return int(found[3]), Run.model_validate_json(found[2] + b"}")
+            return int(found[3]), UsageRecord.model_validate_json(found[2] + b"}")
     return None, None
 
 

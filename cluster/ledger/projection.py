@@ -23,6 +23,7 @@ from cluster.ledger.log import Position
 from cluster.ledger.old_projection import OldProjection
 from cluster.ledger.tables import Table
 from cluster.protocol.booking import Booking
+from cluster.protocol.records import UsageShipped
 
 logger = logging.getLogger(__name__)
 
@@ -48,7 +49,7 @@ Changes = Iterable[tuple[Table[Any, Any], Any]]
 
 _adapter = cache(TypeAdapter[Any])
 _CHANGES = TypeAdapter(list[records.Change])
-_NOT_COPIED = records.UsageShipped | records.StillServing
+_NOT_COPIED = UsageShipped | records.StillServing
 
 
 class Projection:
@@ -164,7 +165,7 @@ class Projection:
     def _fold(self, record: records.Record, position: Position, changes: Changes) -> None:
         with self.db:
             for event in (event for change in record.changes for event in change.events):
-                if isinstance(event, records.UsageShipped):
+                if isinstance(event, UsageShipped):
                     sums.add(self.db, sums.of_runs(event.runs))
                     history.add_runs(self.db, event.runs)
                 elif isinstance(event, records.BookingMade):

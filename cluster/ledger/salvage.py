@@ -9,6 +9,7 @@ from cluster.common.units import format_nanos
 from cluster.ledger import records
 from cluster.ledger.books import Books
 from cluster.ledger.records import Change, Event
+from cluster.protocol.records import UsageShipped
 
 _SHOWN = ("tenant", "key", "booking", "model", "node")
 
@@ -39,7 +40,7 @@ def readable_changes(content: bytes) -> Iterator[Change]:
 
 def prerequisites(books: Books, event: Event) -> Iterator[Event]:
     """Makes again the tenants and limits that an event relies on, so that their loss takes no whole event with it."""
-    named = [run.tenant for run in event.runs] if isinstance(event, records.UsageShipped) else []
+    named = [run.tenant for run in event.runs] if isinstance(event, UsageShipped) else []
     if not isinstance(event, records.TenantCreated) and (tenant := getattr(event, "tenant", None)):
         named.append(tenant)
     for name in sorted(set(named) - books.tenants.keys()):
@@ -62,7 +63,7 @@ def apply(books: Books, change: Change, event: Event) -> bool:
 
 def describe(event: Event) -> str:
     """It names the fields that it shows, so that no hash or model setting is printed."""
-    if isinstance(event, records.UsageShipped):
+    if isinstance(event, UsageShipped):
         return f"the usage of {len(event.runs)} requests"
     fields = [f"{name} {value}" for name in _SHOWN if (value := getattr(event, name, None))]
     if nanos := getattr(event, "nanos", None):

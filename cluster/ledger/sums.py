@@ -10,8 +10,8 @@ from typing import Any
 
 from cluster.booking import pricing
 from cluster.booking.periods import MICROSECOND, spread
-from cluster.ledger.records import Run
 from cluster.protocol.booking import Booking
+from cluster.protocol.records import UsageRecord
 
 _TOKENS = ("requests", "input_tokens", "output_tokens")
 
@@ -47,8 +47,8 @@ Part = tuple[Group, Mapping[str, int]]
 Rows = dict[tuple[Sums, Group], Counter[str]]
 
 
-def of_runs(runs: Iterable[Run]) -> Rows:
-    alike: dict[tuple[object, ...], list[Run]] = defaultdict(list)
+def of_runs(runs: Iterable[UsageRecord]) -> Rows:
+    alike: dict[tuple[object, ...], list[UsageRecord]] = defaultdict(list)
     for run in runs:
         alike[run.day, run.tenant, run.key, run.model, run.tier, run.booking, run.replica, run.devices].append(run)
     rows: Rows = defaultdict(Counter)
@@ -150,7 +150,7 @@ def add_part(totals: Totals, names: Sequence[str], part: Part) -> None:
         found[name] += figure
 
 
-def _terms_kept(runs: Sequence[Run]) -> dict[str, int]:
+def _terms_kept(runs: Sequence[UsageRecord]) -> dict[str, int]:
     speeds = [round(1000 * run.tokens_per_s) for run in runs if run.tokens_per_s is not None]
     return {
         "wait_ms": sum(run.wait_ms for run in runs),

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from cluster.ledger import records
 from cluster.ledger.trail_values import FieldChange, changes, values_of
+from cluster.protocol.records import FingerprintRecorded, ProfileMeasured, UsageShipped
 
 SCHEMA = """
     CREATE TABLE IF NOT EXISTS trail (id INTEGER PRIMARY KEY, change TEXT, fields TEXT);
@@ -14,13 +15,13 @@ SCHEMA = """
 """
 
 ROUTINE = (
-    records.UsageShipped
+    UsageShipped
     | records.RequestRemembered
     | records.StillServing
     | records.BookingAdvanced
     | records.BookingChecked
-    | records.FingerprintRecorded
-    | records.ProfileMeasured
+    | FingerprintRecorded
+    | ProfileMeasured
 )
 """The events that are left out."""
 

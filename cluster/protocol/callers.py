@@ -10,7 +10,7 @@ from typing import NamedTuple
 from cluster.booking.tallies import Tally, month_of, spending
 from cluster.common.errors import Forbidden, Invalid, Unauthenticated
 from cluster.common.units import format_time
-from cluster.ledger.records import Role
+from cluster.protocol.records import Role
 
 WRONG_KEY = ("invalid_api_key", "This key is wrong or was revoked. Ask the operator for a new one.")
 NO_FEED = ("feed_not_found", "This address is wrong or was revoked. Make a new one in the console.")

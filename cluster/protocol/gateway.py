@@ -10,11 +10,11 @@ from typing import NamedTuple
 from cluster.booking.pricing import TokenPrices
 from cluster.booking.tallies import Tally
 from cluster.config.schema import Dialect, GatewayConfig, OidcConfig, Task
-from cluster.ledger.records import FingerprintRecorded, ProfileMeasured, UsageShipped
 from cluster.protocol.booking import Seat
 from cluster.protocol.callers import Caller, SignIn
 from cluster.protocol.engines import EngineState
 from cluster.protocol.reconcile import Load
+from cluster.protocol.records import FingerprintRecorded, ProfileMeasured, UsageShipped
 from cluster.protocol.verification import Evidence, Profile
 
 Finding = FingerprintRecorded | ProfileMeasured

@@ -6,13 +6,13 @@ from functools import cached_property
 from itertools import repeat
 
 from cluster.config.schema import ModelConfig
+from cluster.devices.placement_map import Floor
 from cluster.protocol.booking import Booking, Site
 from cluster.protocol.devices import Device
 from cluster.protocol.engine_choice import serves_everyone
 from cluster.protocol.engines import EngineStatus
 from cluster.protocol.reconcile import Desired, Observed
 from cluster.reconcile import engine_plan
-from cluster.reconcile.placement_map import Floor
 from cluster.reconcile.steps import Drain, Fetch, Restart, Step, Stop
 from cluster.runtime.restarts import FAILED_FOR
 

@@ -9,6 +9,7 @@ from itertools import islice
 
 from cluster.common.units import format_time
 from cluster.config.schema import ModelConfig
+from cluster.devices.placement_map import Placement, equal_sets
 from cluster.protocol.booking import Booking, Site
 from cluster.protocol.devices import Device
 from cluster.protocol.engine_choice import devices_for, devices_needed
@@ -16,7 +17,6 @@ from cluster.protocol.engines import EngineStatus
 from cluster.protocol.reconcile import Desired, Observed, Outlook, Problem
 from cluster.reconcile.copies import Copies
 from cluster.reconcile.inventory import Census
-from cluster.reconcile.placement_map import Placement, equal_sets
 from cluster.reconcile.search import placements
 from cluster.reconcile.steps import Fetch, Inspect, Start, Step
 

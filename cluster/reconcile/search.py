@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from cluster.config.schema import ModelConfig
+from cluster.devices.placement_map import Floor, Placement, Spot
 from cluster.protocol.devices import Device
 from cluster.protocol.engine_choice import devices_needed
 from cluster.reconcile.copies import Copies, Nearness
-from cluster.reconcile.placement_map import Floor, Placement, Spot
 
 
 class _Cost(NamedTuple):

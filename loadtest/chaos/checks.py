@@ -12,6 +12,7 @@ import psutil
 from cluster.ledger import records
 from cluster.ledger.books import Books
 from cluster.ledger.invariants import violations
+from cluster.protocol.records import UsageShipped
 from loadtest.chaos.client import CLERK, Client
 from loadtest.chaos.heard import HANGING_S, Finding, Heard
 from loadtest.chaos.stage import CREDIT_NANOS, Stage, require
@@ -34,7 +35,7 @@ def lost_or_repeated(heard: Heard, events: Sequence[records.Event]) -> Iterator[
     made = Counter(e.booking for e in events if isinstance(e, records.BookingMade))
     cancelled = Counter(e.booking for e in events if isinstance(e, records.BookingEnded) and e.state == "cancelled")
     credits = Counter(e.nanos for e in events if isinstance(e, records.CreditAdded) and e.nanos != CREDIT_NANOS)
-    runs = Counter(run.id for e in events if isinstance(e, records.UsageShipped) for run in e.runs)
+    runs = Counter(run.id for e in events if isinstance(e, UsageShipped) for run in e.runs)
     asked = [*heard.requests, *heard.probes]
     yield from _once("booking", made, heard.bookings, {})
     yield from _once("cancellation", cancelled, heard.cancellations, {})
@@ -78,7 +79,7 @@ def forgotten(client: Client) -> Iterator[str]:
 
 
 def wrong_balance(client: Client, events: Sequence[records.Event]) -> Iterator[str]:
-    runs = (run for event in events if isinstance(event, records.UsageShipped) for run in event.runs)
+    runs = (run for event in events if isinstance(event, UsageShipped) for run in event.runs)
     left = CREDIT_NANOS - sum(run.nanos for run in runs if run.tenant == "spot")
     if (shown := client.call("GET", "/tenants/spot")["balance_nanos"]) != left:
         yield f"The spot tenant has {shown} nanos, and its runs leave {left}."

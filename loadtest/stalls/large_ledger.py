@@ -9,6 +9,7 @@ from cluster.ledger import records
 from cluster.ledger.log import Log
 from cluster.ledger.stores import Folder
 from cluster.protocol.callers import sha256
+from cluster.protocol.records import UsageRecord, UsageShipped
 
 TENANT, FEED = "large", "large"
 _DAYS = 199
@@ -55,8 +56,8 @@ def fill(paths: Paths, now: datetime, model: str = "m", share: float = 1) -> Non
     }
     for day in range(_DAYS):
         of_day: Any = {"id": "run", "at": began + timedelta(days=day), "tenant": TENANT, "model": model, "tier": "spot"}
-        runs = tuple(records.Run(**of_day, **used, key=keys[n], replica=f"{model}@d{n}") for n in range(devices))
-        write(of_day["at"], [records.UsageShipped(journal=str(day), first=0, runs=runs)])
+        runs = tuple(UsageRecord(**of_day, **used, key=keys[n], replica=f"{model}@d{n}") for n in range(devices))
+        write(of_day["at"], [UsageShipped(journal=str(day), first=0, runs=runs)])
     for n in range(bookings):
         start, booking = now + timedelta(days=30 + n // devices), f"bk_{n}"
         terms: Any = {

@@ -20,8 +20,8 @@ from cluster.common import files
 from cluster.common.errors import explain
 from cluster.common.units import MIB
 from cluster.ledger import journal_file
-from cluster.ledger.records import Run, UsageShipped
 from cluster.protocol.callers import new_id
+from cluster.protocol.records import UsageRecord, UsageShipped
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ class _Segment:
 
     path: Path
     file: FileIO | None = None
-    unshipped: dict[int, Run] = field(default_factory=dict)
+    unshipped: dict[int, UsageRecord] = field(default_factory=dict)
     """By position. Damage leaves gaps."""
     lines: int = 0
     used_bytes: int = 0
@@ -81,7 +81,7 @@ class Journal:
         for path in sorted(folder.glob(f"*{journal_file.SUFFIX}")):
             self._adopt(path)
         self._charges = paid_from(run for segment in self._segments for run in segment.unshipped.values())
-        self._unsummed: list[Run] = []
+        self._unsummed: list[UsageRecord] = []
         """Not yet among the charges: adding them up together takes that work off each request."""
         self._current: _Segment | None = None
         self._unsynced: set[Path] = set()
@@ -135,7 +135,7 @@ class Journal:
         self._unsummed.clear()
         return self._charges.copy()
 
-    def append(self, run: Run) -> None:
+    def append(self, run: UsageRecord) -> None:
         """Never raises. If the disk fails in spite of the reserved space, the run is kept in memory."""
         segment = self._current or self._begin_segment()
         if not segment.unshipped:

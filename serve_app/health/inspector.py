@@ -9,8 +9,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from cluster.common.errors import Refusal
-from cluster.ledger.records import FingerprintRecorded, ProfileMeasured
 from cluster.protocol.gateway import Finding, Replica
+from cluster.protocol.records import FingerprintRecorded, ProfileMeasured
 from cluster.protocol.verification import Checks, Evidence, Fingerprint
 from serve_app.health.asking import NoAnswer, take_fingerprint
 from serve_app.health.profiler import Profiler

@@ -5,14 +5,15 @@ from collections.abc import Collection, Iterator
 from typing import Literal, get_args
 
 from cluster.common.metrics import Figure, Histogram
-from cluster.ledger import records
+from cluster.protocol import records
+from cluster.protocol.records import Tier
 from serve_app.common.errors import STATUSES
 from serve_app.pipeline.exchange import Count
 from serve_app.scheduler.ticket import PauseCause, Ticket
 
 Ending = Literal[records.Outcome, "busy", "refused"]
 Cause = Literal[PauseCause, "failure"]
-TIERS: tuple[records.Tier, ...] = get_args(records.Tier)
+TIERS: tuple[Tier, ...] = get_args(Tier)
 
 _WAIT_BOUNDS_S = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 _SPEED_BOUNDS = (1, 5, 10, 15, 20, 30, 50, 75, 100, 150, 250, 500)
@@ -46,9 +47,9 @@ class Counts:
         """By status: a code may be a provider's own."""
         self._interruptions: Counter[tuple[str, Cause]] = Counter()
         self._repeated_tokens: Counter[str] = Counter()
-        self._runs: defaultdict[tuple[str, records.Tier], _Runs] = defaultdict(_Runs)
+        self._runs: defaultdict[tuple[str, Tier], _Runs] = defaultdict(_Runs)
 
-    def note_run(self, model: str, tier: records.Tier, ending: Ending, ticket: Ticket, count: Count | None) -> None:
+    def note_run(self, model: str, tier: Tier, ending: Ending, ticket: Ticket, count: Count | None) -> None:
         runs, progress = self._runs[model, tier], ticket.progress
         runs.endings[ending] += 1
         if ticket.replica:

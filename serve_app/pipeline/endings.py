@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping
 
 from cluster.common.errors import Busy, Refusal
-from cluster.ledger import records
+from cluster.protocol import records
 from serve_app.common.errors import status_of
 from serve_app.metrics.counts import Ending
 

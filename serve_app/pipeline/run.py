@@ -8,8 +8,9 @@ from collections.abc import Callable
 from functools import partial
 
 from cluster.common.errors import Abandoned, Conflict, NotFound, Refusal, Unavailable
-from cluster.ledger import records
+from cluster.protocol import records
 from cluster.protocol.callers import Caller
+from cluster.protocol.records import UsageRecord
 from serve_app.gateway.gateway import Gateway
 from serve_app.pipeline.attempts import suspected
 from serve_app.pipeline.endings import ending_of, log_failure
@@ -136,9 +137,9 @@ class Run:
         self._pieces.bill.note_booking_end(self._reservation.ticket, self._exchange.count())
         self._holding = asyncio.create_task(hold_or_stop())
 
-    def _record(self, count: Count, ticket: Ticket, nanos: int, digest: str | None) -> records.Run:
+    def _record(self, count: Count, ticket: Ticket, nanos: int, digest: str | None) -> UsageRecord:
         speed, replica, bill = ticket.progress.tokens_per_s if ticket.seat else None, ticket.granted, self._pieces.bill
-        return records.Run(
+        return UsageRecord(
             id=self._options.run_id,
             at=self._admitted_at,
             tenant=ticket.tenant,

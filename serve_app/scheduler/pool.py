@@ -6,9 +6,9 @@ from collections.abc import Iterator, Set
 from itertools import chain
 
 from cluster.config.schema import GatewayConfig
-from cluster.ledger.records import Tier
 from cluster.protocol.gateway import Hold, Outage, Room, Route
 from cluster.protocol.reconcile import Load
+from cluster.protocol.records import Tier
 from serve_app.scheduler.choice import Chooser
 from serve_app.scheduler.fair_queue import FairQueue, queue_full
 from serve_app.scheduler.isolation import isolated

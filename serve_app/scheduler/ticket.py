@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from cluster.common.errors import Refusal
-from cluster.ledger.records import Tier
 from cluster.protocol.booking import Seat
 from cluster.protocol.gateway import Hold, Replica
+from cluster.protocol.records import Tier
 from serve_app.scheduler.progress import Progress
 from serve_app.scheduler.pulse import Pulse
 from serve_app.scheduler.speedometer import Speedometer

@@ -12,6 +12,7 @@ from cluster.ledger.log import Log
 from cluster.ledger.stores import Folder
 from cluster.protocol.booking import Seat
 from cluster.protocol.callers import sha256
+from cluster.protocol.records import UsageRecord, UsageShipped
 from tests.support.builders import gpu, model
 
 H100, L40S = "NVIDIA H100 80GB HBM3", "NVIDIA L40S"
@@ -135,7 +136,7 @@ class Month:
         busy_ms = int(1000 * busy * chance.uniform(0.6, 1.4) * (end - start).total_seconds() / requests)
         for at in sorted(start + chance.random() * (end - start) for _ in range(requests)):
             prompt, answer = chance.randrange(2000, 30_000), chance.randrange(200, 3000)
-            run = records.Run(
+            run = UsageRecord(
                 **{"id": f"{chance.getrandbits(96):024x}", "at": at, "tenant": team, "model": name, "tier": tier},
                 **{"key": _key_id(team, chance.choice(TEAMS[team])), "replica": f"{name}@{device.id}"},
                 **{"input_tokens": prompt, "output_tokens": answer, "busy_ms": busy_ms, "outcome": "completed"},
@@ -145,7 +146,7 @@ class Month:
             )
             runs += [run] if at < self.now else []
         if runs:
-            shipped = records.UsageShipped(journal=f"sample-{next(self._journals)}", first=0, runs=tuple(runs))
+            shipped = UsageShipped(journal=f"sample-{next(self._journals)}", first=0, runs=tuple(runs))
             self._note(min(end, self.now), "gateway", shipped)
 
 

@@ -6,6 +6,7 @@ import pytest
 
 from cluster.common.clock import utc_now
 from cluster.ledger import records
+from cluster.protocol.records import UsageRecord, UsageShipped
 from loadtest.chaos import checks
 from loadtest.chaos.heard import HANGING_S, Finding, Heard, Request
 from loadtest.chaos.plan import WEIGHTS, plan
@@ -16,8 +17,8 @@ KINDS, NOW = list(WEIGHTS), utc_now()
 
 def shipped(*ids):
     usage = {"tenant": "t", "key": "k", "model": "m", "replica": "r", "input_tokens": 1, "output_tokens": 1, "nanos": 1}
-    runs = [records.Run(id=name, at=NOW, tier="spot", outcome="completed", **usage) for name in ids]
-    return records.UsageShipped(journal="j", first=0, runs=runs)
+    runs = [UsageRecord(id=name, at=NOW, tier="spot", outcome="completed", **usage) for name in ids]
+    return UsageShipped(journal="j", first=0, runs=runs)
 
 
 def made(booking):

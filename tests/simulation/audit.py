@@ -10,6 +10,7 @@ from cluster.ledger.invariants import violations
 from cluster.ledger.log import Log
 from cluster.protocol.gateway import LEASE_S
 from cluster.protocol.reconcile import Observed
+from cluster.protocol.records import UsageShipped
 from tests.simulation.loop import now_s, require
 from tests.simulation.replicas import INPUT_TOKENS
 from tests.support.builders import NOW
@@ -128,7 +129,7 @@ class Audit:
                 self._made[event.booking] = event.end - event.start
             case records.BookingEnded():
                 self._ended[event.booking] = self.books.ended[event.booking].value
-            case records.UsageShipped():
+            case UsageShipped():
                 for run in event.runs:
                     require(run.id not in self._billed, f"charged twice: {run.id}")
                     require((forgiven := self._runs[run.id].nanos - run.nanos) >= 0, f"mischarged: {run}")

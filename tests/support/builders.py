@@ -6,11 +6,11 @@ from datetime import UTC, datetime, timedelta
 from cluster.common.units import GIB
 from cluster.config.schema import ModelConfig
 from cluster.devices.fit import footprint
-from cluster.ledger.records import Run
 from cluster.protocol.booking import Booking
 from cluster.protocol.devices import Device
 from cluster.protocol.engines import DeviceStatus, EngineSpec, EngineStatus
 from cluster.protocol.reconcile import Desired, Observed
+from cluster.protocol.records import UsageRecord
 from cluster.protocol.weights import CacheStatus, cache_key
 
 NOW = datetime(2030, 1, 1, 12, tzinfo=UTC)
@@ -76,4 +76,4 @@ def observed(devices, engines=(), fetched=()):
 
 def run(tenant="acme", nanos=100, **changes):
     fields = {"id": "r", "at": NOW, "key": "k", "model": "m", "replica": "m@a", "tier": "spot", "outcome": "completed"}
-    return Run(**fields | {"tenant": tenant, "input_tokens": 3, "output_tokens": 5, "nanos": nanos} | changes)
+    return UsageRecord(**fields | {"tenant": tenant, "input_tokens": 3, "output_tokens": 5, "nanos": nanos} | changes)

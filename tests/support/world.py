@@ -8,11 +8,11 @@ from cluster.config.schema import Config
 from cluster.ledger import sums
 from cluster.ledger.actor import Ledger
 from cluster.ledger.decisions.bookings import BookingRequest
-from cluster.ledger.records import ProfileMeasured, UsageShipped
 from cluster.protocol.booking import Seat
 from cluster.protocol.callers import OPERATOR, Ask, Boot, Caller, new_id
 from cluster.protocol.engines import DeviceStatus, EngineStatus
 from cluster.protocol.gateway import Report
+from cluster.protocol.records import ProfileMeasured, UsageShipped
 from cluster.protocol.verification import Checks, Profile
 from cluster.reconcile import steps
 from cluster.reconcile.plan import plan

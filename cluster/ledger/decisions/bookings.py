@@ -4,7 +4,7 @@ from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 
-from cluster.booking import lifecycle, pricing, seats, series
+from cluster.booking import pricing, seats, series
 from cluster.booking.draft import Draft, Want
 from cluster.booking.offers import Market, Offer
 from cluster.booking.openings import next_opening
@@ -12,6 +12,7 @@ from cluster.booking.placement import Mover, free_site
 from cluster.booking.tallies import Tally
 from cluster.common.errors import Conflict, Invalid, NotFound, Refusal, Unavailable
 from cluster.common.units import format_duration, format_nanos, format_time
+from cluster.control.bookings import lifecycle
 from cluster.ledger import records
 from cluster.ledger.books import Books, booking_of
 from cluster.ledger.decisions import limits

@@ -11,8 +11,9 @@ from cluster.booking import tallies
 from cluster.booking.pricing import charged, with_misses
 from cluster.config.schema import LONGEST_GRACE
 from cluster.ledger.books import Books, missed_ms
-from cluster.ledger.records import Event, MissesCredited, UsageShipped
+from cluster.ledger.records import Event, MissesCredited
 from cluster.protocol.booking import Booking
+from cluster.protocol.records import UsageShipped
 
 _MILLISECOND = timedelta(milliseconds=1)
 

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from datetime import datetime, timedelta
 from functools import partial
 
-from cluster.booking import lifecycle, uptime
 from cluster.booking.draft import Draft, Want
 from cluster.booking.offers import Market
-from cluster.booking.standing import STOPPED, Standings
-from cluster.booking.uptime import Uptime
+from cluster.control.bookings import lifecycle, uptime
+from cluster.control.bookings.standing import STOPPED, Standings
+from cluster.control.bookings.uptime import Uptime
 from cluster.ledger import records
 from cluster.ledger.books import Books
 from cluster.ledger.decisions.maintenance import relocate

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from datetime import datetime, timedelta
 
-from cluster.booking import lifecycle, uptime
 from cluster.booking.draft import Draft, Want
 from cluster.booking.offers import Market
 from cluster.booking.placement import Mover, quickest_site
-from cluster.booking.standing import Standing
-from cluster.booking.uptime import Uptime
+from cluster.control.bookings import lifecycle, uptime
+from cluster.control.bookings.standing import Standing
+from cluster.control.bookings.uptime import Uptime
 from cluster.ledger.books import Books
 from cluster.ledger.decisions.bookings import moves
 from cluster.ledger.decisions.maintenance import blocked, relocate, stranded

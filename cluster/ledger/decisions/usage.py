@@ -9,6 +9,7 @@ from cluster.ledger.books import Books
 from cluster.ledger.records import Event
 from cluster.protocol.gateway import Finding
 from cluster.protocol.reconcile import Observed
+from cluster.protocol.records import EngineLoaded, UsageRecord, UsageShipped
 from cluster.protocol.verification import engine_keys
 from cluster.protocol.weights import cache_key
 from cluster.reconcile import engine_plan
@@ -17,16 +18,16 @@ _FADING = 0.9
 """A slow load, as from a cold disk, counts a little less with each quick one after it."""
 
 
-def ship(books: Books, batch: records.UsageShipped) -> Iterator[Event]:
+def ship(books: Books, batch: UsageShipped) -> Iterator[Event]:
     """Only the runs that no earlier batch carried."""
     booked = max(books.shipped.get(batch.journal, 0), batch.first)
     if runs := batch.runs[booked - batch.first :]:
         # A journal may be newer than a restored or repaired ledger, and name a tenant that it lacks.
         yield from salvage.prerequisites(books, batch.model_copy(update={"runs": runs}))
-        yield records.UsageShipped(journal=batch.journal, first=booked, runs=tuple(_within_balances(books, runs)))
+        yield UsageShipped(journal=batch.journal, first=booked, runs=tuple(_within_balances(books, runs)))
 
 
-def _within_balances(books: Books, runs: Iterable[records.Run]) -> Iterator[records.Run]:
+def _within_balances(books: Books, runs: Iterable[UsageRecord]) -> Iterator[UsageRecord]:
     """A gateway that was cut off spent from a lease that others may have been given since. The excess is forgiven."""
     spent: Counter[str] = Counter()
     for run in runs:
@@ -62,7 +63,7 @@ def record_loads(books: Books, models: Mapping[str, ModelConfig], observed: Obse
             continue
         if isinstance(engine_plan.for_running(models[name], spec, in_use=False), engine_plan.Reuse):
             remembered_s = earlier.slowest_s * _FADING if earlier and earlier.settings == keys[name] else 0
-            yield records.EngineLoaded(
+            yield EngineLoaded(
                 replica=spec.id,
                 generation=engine.generation,
                 settings=keys[name],

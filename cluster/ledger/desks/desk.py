@@ -8,7 +8,6 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from datetime import datetime, timedelta
 
-from cluster.booking import lifecycle
 from cluster.booking.offers import Market
 from cluster.booking.stock import Stock
 from cluster.common.clock import Clock
@@ -17,18 +16,20 @@ from cluster.common.fence import Fenced
 from cluster.common.paths import Paths
 from cluster.common.waiting import within
 from cluster.config.schema import Config
+from cluster.control.bookings import lifecycle
 from cluster.ledger.books import Books
 from cluster.ledger.decisions import catalog, feeds, keys, limits, maintenance, progress, repeats, sign_ins, tenants
 from cluster.ledger.gateways import Gateways
 from cluster.ledger.publisher import Publisher
 from cluster.ledger.reader import Reader
-from cluster.ledger.records import EngineLoaded, Event
+from cluster.ledger.records import Event
 from cluster.ledger.routes import Router
 from cluster.ledger.writer import Decide, Writer
 from cluster.protocol.booking import Booking
 from cluster.protocol.callers import OPERATOR, Ask, Boot, Caller, SignIn
 from cluster.protocol.gateway import Version
 from cluster.protocol.reconcile import Desired, Observed, Outlook
+from cluster.protocol.records import EngineLoaded
 
 LEDGER = "ledger"
 """The actor of the changes that nobody asked for."""

@@ -12,10 +12,11 @@ from cluster.ledger.books import Books
 from cluster.ledger.decisions import keys, revocation, tenants
 from cluster.ledger.decisions.confirmations import confirmed, rehearse
 from cluster.ledger.desks.desk import Desk
-from cluster.ledger.records import Event, KeyCreated, Role
+from cluster.ledger.records import Event, KeyCreated
 from cluster.ledger.views.keys import KeyView, KeyViews, MadeKeys, RevocationPreview, RevokedKeyView
 from cluster.ledger.views.tenants import TenantView, tenant_view
 from cluster.protocol.callers import OPERATOR, Ask, Caller, new_id, new_secret, sha256
+from cluster.protocol.records import Role
 
 KEYS_IN_A_PAGE = 10_000
 """Revoked keys are kept for ever, so their number has no other bound."""

@@ -12,6 +12,7 @@ from cluster.ledger.trail import Entry
 from cluster.ledger.trail_values import HIDDEN
 from cluster.protocol.booking import Booking
 from cluster.protocol.callers import OPERATOR
+from cluster.protocol.records import EngineLoaded
 
 _LONGEST_SUMMARY = 400
 _NO_KEY = {"ledger": "Slotbook", OPERATOR.key: "operator: on the server"}
@@ -144,7 +145,7 @@ def _of_fleet(event: records.Event) -> Said:
             return event.device, f"Cleared the quarantine of {event.device}"
         case records.QuarantineEnded():
             return event.device, f"Saw {event.device} ready again after its quarantine"
-        case records.EngineLoaded():
+        case EngineLoaded():
             return event.replica, f"Loaded the engine {event.replica}"
         case records.LedgerOpened():
             return "ledger", "Opened the ledger"

@@ -7,12 +7,12 @@ from functools import cached_property
 
 from cluster.common.units import format_time
 from cluster.config.schema import ModelConfig
+from cluster.devices.placement_map import equal_sets
 from cluster.ledger.books import Books
 from cluster.protocol.booking import Block, Booking
 from cluster.protocol.engine_choice import devices_needed, serves_everyone
 from cluster.protocol.engines import EngineStatus
 from cluster.protocol.reconcile import Desired, Observed, Outlook
-from cluster.reconcile.placement_map import equal_sets
 
 _NOTHING = Observed()
 

@@ -12,9 +12,9 @@ from cluster.ledger.books import Books, Key
 from cluster.ledger.decisions.confirmations import Preview, code_for
 from cluster.ledger.decisions.keys import reach
 from cluster.ledger.decisions.revocation import Revocation
-from cluster.ledger.records import Role
 from cluster.ledger.views.tenants import THIS_MONTH
 from cluster.protocol.callers import OPERATOR, Caller
+from cluster.protocol.records import Role
 
 KeyState = Literal["active", "revoked", "expired", "no_role", "no_models", "no_funds"]
 

@@ -11,8 +11,9 @@ from pydantic import BeforeValidator
 from cluster.booking.statement import SPEED
 from cluster.common.errors import Invalid
 from cluster.config.schema import ANY_CASE
-from cluster.ledger import bodies, records, sums
+from cluster.ledger import bodies, sums
 from cluster.ledger.views import reports as views
+from cluster.protocol.records import Tier
 from serve_app.api.control.dependencies import STAFF_ONLY, AnyCaller, Page, TheLedger, flush_usage
 from serve_app.api.control.large import IN_TURN, OR_CSV, large_response
 
@@ -67,7 +68,7 @@ async def usage(
     tenant: str | None = None,
     key: str | None = None,
     model: str | None = None,
-    tier: Annotated[records.Tier | None, ANY_CASE] = None,
+    tier: Annotated[Tier | None, ANY_CASE] = None,
     group_by: Annotated[tuple[views.UsageDimension, ...], _COMMAS, Query(max_length=5)] = (),
     format: Format = "json",
 ) -> Response:

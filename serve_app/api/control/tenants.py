@@ -10,9 +10,9 @@ from pydantic import AfterValidator, Field
 from cluster.common.errors import Forbidden
 from cluster.common.units import Amount, Time, to_nanos
 from cluster.config.schema import ANY_CASE, Count
-from cluster.ledger.records import Role
 from cluster.ledger.views.keys import KeyView, RevocationPreview, RevokedKeyView
 from cluster.ledger.views.tenants import TenantView
+from cluster.protocol.records import Role
 from serve_app.api.control.confirmation import Confirmation
 from serve_app.api.control.dependencies import STAFF_ONLY, AnyCaller, Body, Label, Page, TheAsk, TheLedger, flush_usage
 from serve_app.api.control.large import IN_TURN, large_response

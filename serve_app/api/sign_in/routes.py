@@ -8,9 +8,9 @@ from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field
 
 from cluster.common.errors import Unauthenticated
-from cluster.ledger.records import Role
 from cluster.protocol.callers import Caller, sha256
 from cluster.protocol.gateway import Snapshot
+from cluster.protocol.records import Role
 from serve_app.api.authentication import authenticate, caller_with
 from serve_app.api.control.dependencies import Body, TheGateway, pace_change
 from serve_app.api.sign_in import cookies

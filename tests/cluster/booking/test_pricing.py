@@ -3,8 +3,9 @@ from decimal import Decimal
 
 import pytest
 
-from cluster.booking import lifecycle, pricing
+from cluster.booking import pricing
 from cluster.booking.periods import spread
+from cluster.control.bookings import lifecycle
 from cluster.protocol.booking import Seat
 from tests.support.builders import after, booking, gpu, model
 

@@ -12,7 +12,7 @@ from tests.support.builders import gpu, model
 from tests.support.locations import ROOT
 from tests.support.standalone import Standalone
 
-COMMANDS = typer.main.get_command(app)
+PROGRAM = typer.main.get_command(app)
 FLAG = r"--[a-z][a-z-]*"
 
 
@@ -22,7 +22,7 @@ def walk(command, *words):
         yield from walk(below, *words, name)
 
 
-COMMANDS = dict(walk(COMMANDS))
+COMMANDS = dict(walk(PROGRAM))
 
 
 def parse(arguments):
@@ -31,7 +31,7 @@ def parse(arguments):
     while arguments and " ".join([*words, arguments[0]]) in COMMANDS:
         words.append(arguments.pop(0))
     command = COMMANDS[" ".join(words)]
-    if arguments != ["--help"] and not (len(arguments) == 1 and not words and arguments[0] in flags_of(COMMANDS)):
+    if arguments != ["--help"] and not (len(arguments) == 1 and not words and arguments[0] in flags_of(PROGRAM)):
         assert not (arguments and hasattr(command, "commands") and not arguments[0].startswith("--")), arguments
         command.make_context("slotbook", arguments)
     return " ".join(words)

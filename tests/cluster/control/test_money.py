@@ -12,10 +12,10 @@ from cluster.common.errors import Forbidden, OutOfFunds
 from cluster.ledger import sums
 from cluster.ledger.actor import Ledger
 from cluster.ledger.bodies import as_csv
-from cluster.ledger.records import UsageShipped
 from cluster.protocol.callers import Ask, sha256
 from cluster.protocol.gateway import Report
 from cluster.protocol.reconcile import Outlook
+from cluster.protocol.records import UsageShipped
 from tests.support.builders import NOW, after, gpu, observed, run
 from tests.support.world import ASK, BERLIN, MINUTE
 

@@ -19,6 +19,7 @@ from cluster.ledger.projection import Projection
 from cluster.ledger.reader import Reader
 from cluster.ledger.stores import Folder, require_no_overwrites
 from cluster.ledger.writer import Writer
+from cluster.protocol.records import UsageShipped
 from serve_app.api.responses.kept import KeptRuns, Name
 from tests.support.builders import NOW, FakeClock, run
 from tests.support.locations import FIXTURES
@@ -239,7 +240,7 @@ async def test_a_full_disk_refuses_the_change_and_keeps_the_rest(paths, monkeypa
 async def test_a_projection_that_cannot_grow_goes_on_in_memory(paths):
     reader, writer = start(paths)
     reader.projection.db.execute("PRAGMA max_page_count = 1")
-    batch = records.UsageShipped(journal="j", first=0, runs=tuple(run("a", key=f"key {n}") for n in range(500)))
+    batch = UsageShipped(journal="j", first=0, runs=tuple(run("a", key=f"key {n}") for n in range(500)))
     await writer.commit("gateway", lambda books, now: [*change("a").events, batch])
     assert totals(reader)[()]["requests"] == 500
     assert (Projection(paths.projection).position.number, totals(start(paths)[0])[()]["requests"]) == (0, 500)
@@ -262,7 +263,7 @@ def alter_an_amount(folder):
 
 @pytest.mark.parametrize("harm", [shutil.rmtree, scribble, garble, alter_an_amount])
 async def test_the_projection_is_disposable(paths, harm):
-    batch = records.UsageShipped(journal="j", first=0, runs=(run("a"), run("a")))
+    batch = UsageShipped(journal="j", first=0, runs=(run("a"), run("a")))
     before, writer = start(paths)
     await writer.commit("gateway", lambda books, now: [*change("a").events, batch])
     before.projection.db.close()
@@ -276,7 +277,7 @@ async def test_a_run_that_is_shipped_again_is_counted_once(paths):
     reader, writer = start(paths)
     await create(writer, "a")
     for first, count in [(0, 2), (0, 2), (1, 2), (0, 4)]:
-        batch = records.UsageShipped(journal="j", first=first, runs=(run("a", nanos=1),) * count)
+        batch = UsageShipped(journal="j", first=first, runs=(run("a", nanos=1),) * count)
         await writer.commit("gateway", lambda books, now, batch=batch: usage.ship(books, batch))
     assert reader.books.amount("a", "spot") == 4
 
@@ -284,7 +285,7 @@ async def test_a_run_that_is_shipped_again_is_counted_once(paths):
 async def test_the_runs_of_a_tenant_that_a_restored_ledger_lacks_still_count(paths):
     reader, writer = start(paths)
     await create(writer, "a")
-    batch = records.UsageShipped(journal="j", first=0, runs=(run("lost"), run("a"), run("lost")))
+    batch = UsageShipped(journal="j", first=0, runs=(run("lost"), run("a"), run("lost")))
     for _ in range(2):
         await writer.commit("gateway", lambda books, now: usage.ship(books, batch))
     counted = {name: (row["requests"], row["charged_nanos"]) for (name,), row in totals(reader, "tenant").items()}

@@ -11,10 +11,10 @@ import pytest
 from cluster.common.paths import Paths
 from cluster.config.schema import CacheConfig, ModelConfig
 from cluster.devices.node import find_devices
+from cluster.devices.placement_map import Floor
 from cluster.models.actor import ModelCache
 from cluster.protocol.engines import DeviceStatus
 from cluster.protocol.weights import cache_key
-from cluster.reconcile.placement_map import Floor
 from cluster.runtime.owner import RuntimeOwner
 from tests.support.smol import ANSWER, ANSWER_TOKENS, QUESTION, SMOL
 from tests.support.tiny_models import CONFIGS, FIXTURES, write_tiny_model

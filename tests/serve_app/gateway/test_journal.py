@@ -4,7 +4,8 @@ from cluster.booking.tallies import Tally
 from cluster.ledger import journal_file
 from cluster.ledger.books import Books
 from cluster.ledger.decisions import usage
-from cluster.ledger.records import TenantCreated, UsageShipped
+from cluster.ledger.records import TenantCreated
+from cluster.protocol.records import UsageShipped
 from serve_app.gateway import journal as journal_module
 from serve_app.gateway.journal import Journal
 from tests.support.builders import NOW, run

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from datetime import datetime, timedelta
 
 from cluster.booking.pricing import charged, paid_until
-from cluster.booking.standing import Standing
+from cluster.control.bookings.standing import Standing
 from cluster.ledger.records import BookingAdvanced, BookingChecked, BookingEnded, BookingStarted, Event
 from cluster.protocol.booking import Booking, FinalState
 

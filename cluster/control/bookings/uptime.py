@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 
-from cluster.booking.standing import Standing
+from cluster.control.bookings.standing import Standing
 from cluster.ledger.records import BookingInterrupted, BookingResumed, Event
 from cluster.protocol.booking import Booking, Outage
 
