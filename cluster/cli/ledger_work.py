@@ -13,12 +13,12 @@ from cluster.config.file import load_config
 from cluster.config.schema import Config, LedgerConfig
 from cluster.deploy import state_dir
 from cluster.ledger import journal_file, location
-from cluster.ledger.books import Books
 from cluster.ledger.invariants import violations
 from cluster.ledger.log import DAMAGED_SUFFIX, Log
 from cluster.ledger.projection import Projection
 from cluster.ledger.reader import Reader
 from cluster.ledger.repair import Repair
+from cluster.ledger.state import LedgerState
 from cluster.ledger.stores import Folder, Store, open_store, require_no_overwrites
 
 
@@ -42,10 +42,10 @@ def verify(config_file: Path | None, state: Path | None) -> None:
     whole = Reader(store, Projection())
     whole.catch_up(known)
     ended = whole.projection.booking_ids(live=False)
-    if wrong := violations(whole.books, filter(None, map(whole.booking, ended))):
+    if wrong := violations(whole.state, filter(None, map(whole.booking, ended))):
         raise SlotbookError(f"The ledger is not sound: {'; '.join(wrong[:10])}.")
     _require_true_checkpoint(whole, paths)
-    counts = f"{len(whole.books.tenants)} tenants, {len(ended) + len(whole.books.live)} bookings"
+    counts = f"{len(whole.state.tenants)} tenants, {len(ended) + len(whole.state.live)} bookings"
     # The first release set aside a last record that was cut short as NUMBER.torn.
     if kept := sorted(name for name in store.sizes() if name.endswith((DAMAGED_SUFFIX, ".torn"))):
         note(f"{store} keeps {len(kept)} records that were damaged, and have been replaced: {', '.join(kept[:10])}.")
@@ -110,7 +110,7 @@ def _require_true_checkpoint(whole: Reader, paths: Paths) -> None:
     with suppress(SlotbookError):  # a server may be writing, and what it adds now is not being judged
         whole.catch_up()
         quick.catch_up()
-    if quick.log.position == whole.log.position and (tables := whole.books.differences(quick.books)):
+    if quick.log.position == whole.log.position and (tables := whole.state.differences(quick.state)):
         raise SlotbookError(
             f"The log is whole, but the checkpoint differs from it in {', '.join(tables)}. Stop Slotbook and delete "
             f"{paths.projection}; the next start makes it again."
@@ -135,7 +135,7 @@ def _copy(source: Store, target: Store) -> None:
     say(f"Copied {copied} records. {target} now has all {log.position.number} of {source}{more}.")
 
 
-def open_for_serving(config: Config, paths: Paths) -> Books:
+def open_for_serving(config: Config, paths: Paths) -> LedgerState:
     """Ahead of the actor, so that whatever is wrong is said at once. It leaves the checkpoint up to date."""
     store = open_store(config.ledger, paths.ledger)
     location.require_no_loss(paths, config.ledger)
@@ -144,4 +144,4 @@ def open_for_serving(config: Config, paths: Paths) -> Books:
     reader.check_skipped()
     reader.projection.db.close()
     location.remember(paths, config.ledger)
-    return reader.books
+    return reader.state

@@ -22,8 +22,8 @@ from cluster.deploy import preflight, state_dir
 from cluster.deploy.janitor import janitor
 from cluster.deploy.ray_head import Head, embedded_head, has_fast_path
 from cluster.devices.node import find_devices
-from cluster.ledger.books import Books
 from cluster.ledger.decisions.catalog import read_catalog
+from cluster.ledger.state import LedgerState
 from cluster.models.store import ModelStore
 from cluster.protocol.callers import Boot, new_id, new_secret, sha256
 from cluster.protocol.devices import Device
@@ -44,13 +44,13 @@ def run(config_file: Path | None, state: Path | None, host: str, port: int, simu
     host = preflight.listening_address(host)
     with state_dir.claim(paths), state_dir.run_folder(paths), preflight.claim_port(host, port) as claims:
         preflight.require_room(paths.run)
-        books = open_for_serving(config, paths)
-        operator_key, key_place = state_dir.operator_key(paths, make=books.status.operator_key is None)
-        state_dir.keep_node_name(paths, {seen.value.node for seen in books.devices.values()})
+        ledger_state = open_for_serving(config, paths)
+        operator_key, key_place = state_dir.operator_key(paths, make=ledger_state.status.operator_key is None)
+        state_dir.keep_node_name(paths, {seen.value.node for seen in ledger_state.devices.values()})
         devices = find_devices(state_dir.node_name(paths), simulate)
-        models, is_new = _models_to_serve(config, books), not books.tenants
-        _warn(config, books, devices, operator_key)
-        del books  # it may be large, and the ledger reads its own
+        models, is_new = _models_to_serve(config, ledger_state), not ledger_state.tenants
+        _warn(config, ledger_state, devices, operator_key)
+        del ledger_state  # it may be large, and the ledger reads its own
         preflight.require_provider_keys(models)
         preflight.require_oidc_secret(config.oidc)
         require_secrets(config.webhooks)
@@ -117,17 +117,17 @@ async def _unless(signalled: asyncio.Event, work: Coroutine[Any, Any, None]) -> 
     return True
 
 
-def _models_to_serve(config: Config, books: Books) -> list[ModelConfig]:
+def _models_to_serve(config: Config, ledger_state: LedgerState) -> list[ModelConfig]:
     """The file's models that no command has replaced or removed."""
-    offered = read_catalog(config.models, books).models
+    offered = read_catalog(config.models, ledger_state).models
     return [offered[m.name] for m in config.models if m.name in offered and offered[m.name].source == m.source]
 
 
-def _warn(config: Config, books: Books, devices: Sequence[Device], operator_key: str | None) -> None:
-    models = read_catalog(config.models, books).models
+def _warn(config: Config, ledger_state: LedgerState, devices: Sequence[Device], operator_key: str | None) -> None:
+    models = read_catalog(config.models, ledger_state).models
     providers = (provider_device(provider) for model in models.values() for provider in model.providers)
     present, now = {*models, *providers, *(device.id for device in devices)}, utc_now()
-    stranded = [b for b in books.live.values() if b.end > now and not present.issuperset([b.model, *b.devices])]
+    stranded = [b for b in ledger_state.live.values() if b.end > now and not present.issuperset([b.model, *b.devices])]
     if stranded:
         first, others = stranded[0], f" and {len(stranded) - 1} more" if stranded[1:] else ""
         note(
@@ -142,7 +142,9 @@ def _warn(config: Config, books: Books, devices: Sequence[Device], operator_key:
         has_token_prices = model.prices.input_mtok or model.prices.output_mtok
         if is_bookable and not has_token_prices and any(config.prices.gpu_hour.values()):
             note(f"Warning: seats on {model.name} are free, since it has no prices. Set its prices.seat_tok_s_hour.")
-    if operator_key and any(key.revoked_at and key.sha256 == sha256(operator_key) for key in books.keys.values()):
+    if operator_key and any(
+        key.revoked_at and key.sha256 == sha256(operator_key) for key in ledger_state.keys.values()
+    ):
         note("Warning: the operator's key that this start was given has been revoked, and stays so.")
 
 

@@ -20,7 +20,6 @@ from cluster.common.paths import Paths
 from cluster.config.schema import Config
 from cluster.control.bookings.uptime import Uptime
 from cluster.control.webhooks.notifier import Notifier
-from cluster.ledger.books import Books
 from cluster.ledger.decisions import late_misses, progress, quarantines, usage
 from cluster.ledger.decisions.rescue import Rescue
 from cluster.ledger.desks.audit import AuditDesk
@@ -35,6 +34,7 @@ from cluster.ledger.memo import Memo
 from cluster.ledger.projection import Projection
 from cluster.ledger.reader import Reader
 from cluster.ledger.records import Event, StillServing
+from cluster.ledger.state import LedgerState
 from cluster.ledger.stores import open_store
 from cluster.ledger.views.figures import Happenings
 from cluster.protocol.callers import Boot
@@ -125,7 +125,7 @@ class Ledger(TenantDesk, SignInDesk, FeedDesk, AuditDesk, ReportDesk, FigureDesk
             self._leases_known.set()
         self._publisher.wake()
 
-        def record(books: Books, now: datetime) -> Iterator[Event]:
+        def record(books: LedgerState, now: datetime) -> Iterator[Event]:
             shipped = usage.ship(books, report.usage) if report.usage else ()
             yield from late_misses.credit_before(books, shipped, self._reader.booking, now)
             yield from usage.record_findings(books, report.findings)
@@ -172,7 +172,7 @@ class Ledger(TenantDesk, SignInDesk, FeedDesk, AuditDesk, ReportDesk, FigureDesk
                     granted[tally] += await grant(tally, wanted[tally] - granted[tally])
         return granted
 
-    def _advance(self, books: Books, now: datetime) -> Iterator[Event]:
+    def _advance(self, books: LedgerState, now: datetime) -> Iterator[Event]:
         """Bookings end on time even while no reconciler runs. They start only on fresh news.
 
         Its write may fail, so whatever it notes in memory must make a later turn do the same again.

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from cluster.booking.pricing import full_price
-from cluster.ledger.books import Books
+from cluster.ledger.state import LedgerState
 from cluster.protocol.booking import Booking
 
 
-def violations(books: Books, ended: Iterable[Booking] = ()) -> list[str]:
+def violations(books: LedgerState, ended: Iterable[Booking] = ()) -> list[str]:
     begun = [*ended, *(booking for booking in books.live.values() if booking.is_active)]
     served = [part for booking in begun for part in _parts(booking) if part.end > part.start]
     promised = [_parts(booking)[-1] for booking in books.live.values()]
@@ -21,7 +21,7 @@ def _parts(booking: Booking) -> list[Booking]:
     return [replace(booking, **vars(stay)) for stay in booking.stays] if booking.left else [booking]
 
 
-def _of_money(books: Books) -> Iterator[str]:
+def _of_money(books: LedgerState) -> Iterator[str]:
     sums: Counter[str] = Counter()
     prices: Counter[str] = Counter()
     for account, nanos in books.accounts.items():

@@ -10,9 +10,9 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from cluster.ledger import trail
-from cluster.ledger.books import Books
 from cluster.ledger.log import Position
 from cluster.ledger.records import Change
+from cluster.ledger.state import LedgerState
 
 
 @dataclass
@@ -57,9 +57,9 @@ class OldProjection:
     def copy_of(self, number: int) -> list[Change] | None:
         return self._copies.get(number, []) if number <= self.position.number else None
 
-    def restore(self) -> Books | None:
+    def restore(self) -> LedgerState | None:
         """Returns its tenants and their accounts only."""
-        books = Books()
+        books = LedgerState()
         with suppress(ValueError):
             for table in (books.tenants, books.accounts):
                 adapter = TypeAdapter(table.row)

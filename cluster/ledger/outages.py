@@ -5,7 +5,7 @@ from datetime import datetime
 
 from cluster.common.units import format_time
 from cluster.config.schema import GatewayConfig, ModelConfig
-from cluster.ledger.books import Books
+from cluster.ledger.state import LedgerState
 from cluster.protocol.booking import Booking
 from cluster.protocol.gateway import Hold, Outage, Replica
 from cluster.protocol.reconcile import Desired, Observed, Outlook
@@ -15,7 +15,13 @@ _NO_DRIVER = "No engine or booking can start while Slotbook's driver does not an
 
 class Outages:
     def __init__(
-        self, desired: Desired, observed: Observed, outlook: Outlook, books: Books, limits: GatewayConfig, now: datetime
+        self,
+        desired: Desired,
+        observed: Observed,
+        outlook: Outlook,
+        books: LedgerState,
+        limits: GatewayConfig,
+        now: datetime,
     ) -> None:
         self._desired = desired
         self._observed = observed

@@ -17,10 +17,10 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from cluster.ledger import history, records, sums, trail
-from cluster.ledger.books import Books
 from cluster.ledger.decisions import late_misses
 from cluster.ledger.log import Position
 from cluster.ledger.old_projection import OldProjection
+from cluster.ledger.state import LedgerState
 from cluster.ledger.tables import Table
 from cluster.protocol.booking import Booking
 from cluster.protocol.records import UsageShipped
@@ -91,9 +91,9 @@ class Projection:
             self._leave_disk(error)
             self._open()
 
-    def restore(self) -> Books | None:
+    def restore(self) -> LedgerState | None:
         """None if the checkpoint cannot be read."""
-        books = Books()
+        books = LedgerState()
         try:
             for name, row, crc32 in self.db.execute("SELECT name, row, crc32 FROM books ORDER BY rowid"):
                 if zlib.crc32(row) != crc32:  # SQLite's own check does not look at values.

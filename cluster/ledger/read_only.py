@@ -8,9 +8,9 @@ from cluster.common.errors import Forbidden, SlotbookError, explain
 from cluster.common.paths import Paths
 from cluster.config.schema import Config
 from cluster.ledger.actor import Ledger
-from cluster.ledger.books import Books
 from cluster.ledger.projection import Projection
 from cluster.ledger.reader import Reader
+from cluster.ledger.state import LedgerState
 from cluster.ledger.stores import open_store
 from cluster.ledger.writer import Decide
 from cluster.protocol.callers import Boot, Caller
@@ -26,7 +26,7 @@ class ReadOnlyLedger(Ledger):
         # Its reports are as of the last record: what happened since is not known here.
         self._clock = lambda: self._books.status.changed_at or utc_now()
         self._observed, self._outlook = Observed(), Outlook(settled=True)
-        self._books_of_sign_ins = Books()  # its own, which end with it
+        self._books_of_sign_ins = LedgerState()  # its own, which end with it
         self._publisher.publish(read_only=True)
         self._publish()
 

@@ -2,11 +2,11 @@
 
 import logging
 
-from cluster.ledger.books import Books
 from cluster.ledger.log import DamagedLog, Log
 from cluster.ledger.projection import Projection
 from cluster.ledger.records import Record
 from cluster.ledger.scrubber import Scrubber
+from cluster.ledger.state import LedgerState
 from cluster.ledger.stores import Store
 from cluster.protocol.booking import Booking
 
@@ -28,7 +28,7 @@ class Reader:
                 logger.warning("The projection does not match the log, so it is made again from the first record.")
             self.log = Log(store)
             projection.reset()
-        self.books = books or Books()
+        self.state = books or LedgerState()
         self.scrubber = Scrubber(self.log, projection)
         self._checkpoint = self.log.position.number
         self.catch_up(acknowledged)
@@ -46,15 +46,15 @@ class Reader:
         """The record at the log's position."""
         try:
             for change in record.changes:
-                self.books.apply(change)
+                self.state.apply(change)
         except LookupError as error:
             raise DamagedLog(
                 f"Record {record.number} of the ledger names {error}, which does not exist or has ended. "
                 "Restore the ledger from a backup, or run `slotbook ledger repair`."
             ) from None
-        self.projection.fold(record, self.log.position, self.books.take_changes())
+        self.projection.fold(record, self.log.position, self.state.take_changes())
 
     def booking(self, booking_id: str) -> Booking | None:
-        if booking_id in self.books.ended:  # perhaps by a change that is still being decided
-            return self.books.ended[booking_id].value
-        return self.books.live.get(booking_id) or self.projection.ended_booking(booking_id)
+        if booking_id in self.state.ended:  # perhaps by a change that is still being decided
+            return self.state.ended[booking_id].value
+        return self.state.live.get(booking_id) or self.projection.ended_booking(booking_id)

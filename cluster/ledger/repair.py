@@ -12,12 +12,12 @@ from pathlib import Path
 from cluster.common.errors import SlotbookError
 from cluster.common.units import format_nanos, format_time
 from cluster.ledger import salvage
-from cluster.ledger.books import Books
 from cluster.ledger.invariants import violations
 from cluster.ledger.log import DamagedLog, Log, Position, previous_of, replace_record, wrap
 from cluster.ledger.old_projection import OldProjection
 from cluster.ledger.projection import Projection
 from cluster.ledger.records import Change, Record
+from cluster.ledger.state import LedgerState
 from cluster.ledger.stores import Store, name_of
 
 _UNKNOWN = (
@@ -31,7 +31,7 @@ class Repair:
 
     def __init__(self, store: Store, saved: Projection) -> None:
         self.report: list[str] = []
-        self._store, self._log, self._books = store, Log(store), Books()
+        self._store, self._log, self._books = store, Log(store), LedgerState()
         self._acknowledged = self._log.last_acknowledged()
         self._position = Position()
         self._new: dict[int, bytes] = {}
@@ -171,7 +171,7 @@ class Repair:
         self._lost, self._has_lost = [], True
 
     def _report_lost_usage(self) -> None:
-        true = self._saved.restore() or Books()
+        true = self._saved.restore() or LedgerState()
         for tenant in true.tenants:
             if (nanos := true.amount(tenant, "spot") - self._books.amount(tenant, "spot")) > 0:
                 self.report.append(f"Lost: usage of {tenant} that had been charged {format_nanos(nanos)}.")

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from cluster.booking import clearing
 from cluster.booking.pricing import TokenPrices
 from cluster.config.schema import GatewayConfig, ModelConfig, ProviderConfig
-from cluster.ledger.books import Books
 from cluster.ledger.outages import Outages
+from cluster.ledger.state import LedgerState
 from cluster.protocol.booking import Booking, Site
 from cluster.protocol.engine_choice import DIALECTS, serves_everyone
 from cluster.protocol.engines import EngineStatus
@@ -85,7 +85,13 @@ class Router:
         self._basis: object = None
 
     def routes(
-        self, desired: Desired, observed: Observed, outlook: Outlook, books: Books, limits: GatewayConfig, now: datetime
+        self,
+        desired: Desired,
+        observed: Observed,
+        outlook: Outlook,
+        books: LedgerState,
+        limits: GatewayConfig,
+        now: datetime,
     ) -> dict[str, Route]:
         booked = _Booked(desired, limits.drain_timeout, now)
         # A model that was removed keeps a route while its engines drain, so that their load is still reported.
@@ -112,7 +118,7 @@ class Router:
         }
 
     def _engines(
-        self, engines: Iterable[EngineStatus], models: Mapping[str, ModelConfig], booked: _Booked, books: Books
+        self, engines: Iterable[EngineStatus], models: Mapping[str, ModelConfig], booked: _Booked, books: LedgerState
     ) -> dict[str, list[Replica]]:
         basis = (models, books.fingerprints.version, books.profiles.version)
         earlier, self._made, self._basis = self._made if basis == self._basis else {}, {}, basis
@@ -148,7 +154,7 @@ def _route(model: ModelConfig, replicas: list[Replica], desired: Desired, outloo
     )
 
 
-def _engine(engine: EngineStatus, tolerance: float, terms: _Terms, books: Books) -> Replica:
+def _engine(engine: EngineStatus, tolerance: float, terms: _Terms, books: LedgerState) -> Replica:
     spec, model, kv_tokens = engine.spec, engine.spec.model, engine.spec.footprint.kv_tokens
     fingerprint_key, profile_key = engine_keys(engine)
     recorded = books.fingerprints.get(fingerprint_key)
@@ -183,7 +189,7 @@ def _engine(engine: EngineStatus, tolerance: float, terms: _Terms, books: Books)
     )
 
 
-def _provider(model: ModelConfig, number: int, provider: ProviderConfig, terms: _Terms, books: Books) -> Replica:
+def _provider(model: ModelConfig, number: int, provider: ProviderConfig, terms: _Terms, books: LedgerState) -> Replica:
     profile_key = provider_profile_key(model, provider)
     # On a server that others use a profile means nothing, and its requests may cost money.
     evidence = Evidence(None, profile_key, model.context, model.check_tolerance, profiled=profile_key in books.profiles)
@@ -206,5 +212,5 @@ def _provider(model: ModelConfig, number: int, provider: ProviderConfig, terms: 
     )
 
 
-def _profile(books: Books, key: str) -> Profile | None:
+def _profile(books: LedgerState, key: str) -> Profile | None:
     return books.profiles[key].profile if key in books.profiles else None

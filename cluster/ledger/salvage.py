@@ -7,8 +7,8 @@ from contextlib import suppress
 
 from cluster.common.units import format_nanos
 from cluster.ledger import records
-from cluster.ledger.books import Books
 from cluster.ledger.records import Change, Event
+from cluster.ledger.state import LedgerState
 from cluster.protocol.records import UsageShipped
 
 _SHOWN = ("tenant", "key", "booking", "model", "node")
@@ -38,7 +38,7 @@ def readable_changes(content: bytes) -> Iterator[Change]:
             text = text[end + 1 :]
 
 
-def prerequisites(books: Books, event: Event) -> Iterator[Event]:
+def prerequisites(books: LedgerState, event: Event) -> Iterator[Event]:
     """Makes again the tenants and limits that an event relies on, so that their loss takes no whole event with it."""
     named = [run.tenant for run in event.runs] if isinstance(event, UsageShipped) else []
     if not isinstance(event, records.TenantCreated) and (tenant := getattr(event, "tenant", None)):
@@ -51,7 +51,7 @@ def prerequisites(books: Books, event: Event) -> Iterator[Event]:
         yield records.CapacitySet(version=version, limits=limits, in_file="")
 
 
-def apply(books: Books, change: Change, event: Event) -> bool:
+def apply(books: LedgerState, change: Change, event: Event) -> bool:
     """Applies one event of a change, unless it is of a key or a booking that was lost."""
     if (maker := getattr(event, "maker", None)) and maker not in books.keys:
         return False

@@ -14,14 +14,14 @@ from datetime import datetime
 from cluster.common.clock import Clock
 from cluster.common.errors import Unavailable, explain
 from cluster.common.metrics import WORK_BOUNDS_S, Histogram
-from cluster.ledger.books import Books
 from cluster.ledger.log import AnotherWriter
 from cluster.ledger.reader import Reader
 from cluster.ledger.records import Change, Event
+from cluster.ledger.state import LedgerState
 
 logger = logging.getLogger(__name__)
 
-Decide = Callable[[Books, datetime], Iterable[Event]]
+Decide = Callable[[LedgerState, datetime], Iterable[Event]]
 
 _LARGEST_GROUP = 64
 
@@ -97,7 +97,7 @@ class Writer:
                 return
 
     def _decide(self, group: Sequence[_Proposal]) -> tuple[Change, ...]:
-        books, changes = self._reader.books, []
+        books, changes = self._reader.state, []
         with books.trial():
             for proposal in group:
                 now, proposal.refusal = self._clock(), None

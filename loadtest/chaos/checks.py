@@ -10,8 +10,8 @@ from typing import Any
 import psutil
 
 from cluster.ledger import records
-from cluster.ledger.books import Books
 from cluster.ledger.invariants import violations
+from cluster.ledger.state import LedgerState
 from cluster.protocol.records import UsageShipped
 from loadtest.chaos.client import CLERK, Client
 from loadtest.chaos.heard import HANGING_S, Finding, Heard
@@ -22,11 +22,11 @@ _ENGINE = "cluster.engines.simulator"
 
 def oversold(log: Sequence[records.Record]) -> Iterator[Finding]:
     """After every record, since a cancellation would hide it."""
-    books, known = Books(), set[str]()
+    state, known = LedgerState(), set[str]()
     for record in log:
         for change in record.changes:
-            books.apply(change)
-        for text in set(violations(books)) - known:
+            state.apply(change)
+        for text in set(violations(state)) - known:
             known.add(text)
             yield Finding(record.changes[-1].at.timestamp(), f"After record {record.number}, {text}.")
 

@@ -5,9 +5,9 @@ from datetime import timedelta
 
 from cluster.booking.tallies import Tally
 from cluster.ledger import records
-from cluster.ledger.books import Books
 from cluster.ledger.invariants import violations
 from cluster.ledger.log import Log
+from cluster.ledger.state import LedgerState
 from cluster.protocol.gateway import LEASE_S
 from cluster.protocol.reconcile import Observed
 from cluster.protocol.records import UsageShipped
@@ -27,7 +27,7 @@ def ledger_time():
 
 class Audit:
     def __init__(self, deployment):
-        self.books, self.log = Books(), Log(deployment.store)
+        self.state, self.log = LedgerState(), Log(deployment.store)
         self.credits, self.bookings = [], []
         """Those that were acknowledged."""
         self._d = deployment
@@ -55,7 +55,7 @@ class Audit:
 
     def note_prompt(self, replica, prompt):
         """A tenant's prompt is its name."""
-        for b in self.books.live.values() if prompt in self.books.tenants else ():
+        for b in self.state.live.values() if prompt in self.state.tenants else ():
             is_theirs = b.is_active and not (b.seat or b.is_down) and ledger_time() < b.end
             is_trespass = is_theirs and b.tenant != prompt and replica.devices & set(b.devices)
             require(not is_trespass, f"oversold: {prompt} was let onto {replica.id} during {b.id}")
@@ -70,7 +70,7 @@ class Audit:
     def _was_booked(self, run):
         """Then a later piece of it may have run under the booking."""
         self.read_on()
-        theirs = (b for b in (*self.books.live.values(), *self._ended.values()) if b.tenant == run.tenant)
+        theirs = (b for b in (*self.state.live.values(), *self._ended.values()) if b.tenant == run.tenant)
         return any(b.model == run.model and b.start <= ledger_time() and run.at < b.end for b in theirs)
 
     def note_lost(self, node):
@@ -103,10 +103,10 @@ class Audit:
     def read_on(self):
         for record in self.log.replay():
             for change in record.changes:
-                self.books.apply(change)
+                self.state.apply(change)
                 for event in change.events:
                     self._note(event)
-            require(not (found := violations(self.books, self._ended.values())), f"oversold or overdrawn: {found}")
+            require(not (found := violations(self.state, self._ended.values())), f"oversold or overdrawn: {found}")
 
     def check_money(self):
         """The ledger forgives what a balance does not cover, so only here would too much leased show."""
@@ -118,7 +118,7 @@ class Audit:
             promised[node.name] += 0 if node.serving.is_dead else node.gateway.funds.purse.held()[BALANCE]
             if now_s() > self._due_s[node.name] or (node.name in self._unheard and not node.is_listed):
                 self._at_stake[node.name] = max(self._at_stake[node.name], promised[node.name])
-        excess = promised.total() + self._forgiven - self.books.amount(PREPAID, "available")
+        excess = promised.total() + self._forgiven - self.state.amount(PREPAID, "available")
         allowed = self._forgivable + self._at_stake.total()
         require(excess <= allowed, f"overdrawn: gateways hold or have spent {excess - allowed} nanos too many")
 
@@ -128,7 +128,7 @@ class Audit:
                 require(event.end - event.start not in self._made.values(), f"charged twice: {event}")
                 self._made[event.booking] = event.end - event.start
             case records.BookingEnded():
-                self._ended[event.booking] = self.books.ended[event.booking].value
+                self._ended[event.booking] = self.state.ended[event.booking].value
             case UsageShipped():
                 for run in event.runs:
                     require(run.id not in self._billed, f"charged twice: {run.id}")
@@ -149,15 +149,15 @@ class Audit:
             yield f"{len(self._d.live_drivers)} drivers run"
 
     def booking_states(self):
-        return Counter(booking.state for booking in (*self.books.live.values(), *self._ended.values()))
+        return Counter(booking.state for booking in (*self.state.live.values(), *self._ended.values()))
 
     def _of_the_ledger(self):
         ledger, now = self._d.ledger, ledger_time()
         if self._unbooked:
             yield f"unbilled: {list(self._unbooked)}"
-        if differences := self.books.differences(ledger._books):
+        if differences := self.state.differences(ledger._books):
             yield f"lost: the ledger's books differ from its log: {differences}"
-        if (credit := -self.books.amount(PREPAID, "credit")) != sum(self.credits):
+        if (credit := -self.state.amount(PREPAID, "credit")) != sum(self.credits):
             yield f"lost or doubled: the credit is {credit}, and {sum(self.credits)} was acknowledged"
         in_service = {
             status.device.id for status in (ledger._observed or Observed()).devices if status.state == "ready"
@@ -167,13 +167,13 @@ class Audit:
         held = sum(node.gateway.funds.purse.held()[BALANCE] for node in self._d.nodes.values())
         if (leased := ledger._gateways.leased(BALANCE)) != held:
             yield f"leaked: the ledger has leased {leased} nanos, and the gateways hold {held}"
-        for booking in self.books.live.values():
+        for booking in self.state.live.values():
             if booking.start <= now and (not booking.is_active or booking.is_down or booking.end < now):
                 yield f"the booking {booking} is neither served nor ended"
 
     def _of_engines(self):
         engines = [e for n in self._d.nodes.values() for owner in n.owners.values() for e in owner.engines.values()]
-        booked = {device for b in self.books.calendar.due(ledger_time()) for device in b.devices}
+        booked = {device for b in self.state.calendar.due(ledger_time()) for device in b.devices}
         free = sum(len(node.devices) for node in self._d.nodes.values()) - len(booked)
         for model in (model for model in self._d.config.models if model.runs_engines):
             running = sum(engine.state == "ready" and engine.spec.model == model for engine in engines)

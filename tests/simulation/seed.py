@@ -105,7 +105,7 @@ async def _story(d, tenants, drawn):
 
     await _until_none(loose_ends, tenants.answered_within_s + _COMES_RIGHT_WITHIN_S)
     for node in d.nodes.values():
-        is_full = len({b.devices for b in d.audit.books.live.values()}) > 2
+        is_full = len({b.devices for b in d.audit.state.live.values()}) > 2
         answer = await tenants.ask(node, "acme", "m")
         require(answer.ending == "completed" or is_full, f"after the faults, {node.name} answers {answer}")
     await _until_none(loose_ends)

@@ -69,10 +69,10 @@ class Tenants:
             with suppress(Refusal):
                 booking = booking or await self._d.change("book", request)
             self._audit.read_on()
-            if booking and self._audit.books.live[booking.id].is_active:
+            if booking and self._audit.state.live[booking.id].is_active:
                 self._audit.note_booking(booking.id)
                 await pause(0.1)  # for the gateways to hear of it
-                return self._audit.books.live[booking.id]
+                return self._audit.state.live[booking.id]
             await pause(1)
         raise Broken(f"hanging: {request} did not start")
 

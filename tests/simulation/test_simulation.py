@@ -61,7 +61,7 @@ def test_a_seed_repeats_in_a_process_whose_strings_hash_differently():
         assert str(run(1)) == other.communicate()[0].strip()
 
 
-def book_every_batch(books, batch):
+def book_every_batch(state, batch):
     yield batch
 
 

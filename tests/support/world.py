@@ -49,9 +49,9 @@ class World:
         self.boot = boot or Boot(new_id("boot"), operator_sha256)
         self.ledger = Ledger(self.config, self.paths, self.boot, self.clock)
         await self.ledger.close()  # its own timer is on real time
-        self.books = self.ledger._books
+        self.state = self.ledger._books
         await self.look()
-        if "acme" not in self.books.tenants:
+        if "acme" not in self.state.tenants:
             await self.ledger.create_tenant(ASK, "acme", None)
         return self
 
@@ -75,10 +75,10 @@ class World:
         """Time passes in small steps near anything that happens, and in leaps elsewhere."""
         until = self.clock() + timedelta(days, seconds, minutes=minutes)
         while self.clock() < until:
-            now, live = self.clock(), self.books.live.values()
-            claims = (*live, *self.books.blocks.values())
+            now, live = self.clock(), self.state.live.values()
+            claims = (*live, *self.state.blocks.values())
             moments = [at for claim in claims for at in (claim.taken_at, claim.start, claim.end) if at > now]
-            due = self.books.calendar.due(now)
+            due = self.state.calendar.due(now)
             is_changing = any(not b.is_active or b.is_down for b in due) or any(
                 engine.state != "ready" for engine in self.engines.values()
             )
@@ -103,7 +103,7 @@ class World:
 
     async def profile(self, name="m"):
         await self.ledger.cancel(ASK, (await self.active(name)).id)
-        assert self.books.profiles
+        assert self.state.profiles
 
     async def view(self, booking):
         return await self.ledger.booking(OPERATOR, booking.id)

@@ -87,7 +87,7 @@ def _fading(event: WebhookEvent, marks: Mapping[str, Mark], facts: _Facts, now: 
 
 def _facts(webhook: WebhookConfig, scene: Scene) -> Iterator[tuple[WebhookEvent, _Facts]]:
     """Starts and failures are followed even if unwanted, so that asking for them later brings no history."""
-    live, booking, recently = scene.books.live, partial(_booking, scene), scene.now - OLD_AFTER
+    live, booking, recently = scene.state.live, partial(_booking, scene), scene.now - OLD_AFTER
     yield "booking.started", _Facts({b.id: b for b in scene.started if b.start > recently}, booking)
     yield "booking.failed", _Facts({b.id: b for b in scene.failed if (b.settled_at or b.end) > recently}, booking)
     if "booking.ending" in webhook.events:
@@ -119,7 +119,7 @@ def _device(status: DeviceStatus) -> dict[str, Any]:
 
 
 def _tenant(scene: Scene, least: int, name: str) -> dict[str, Any]:
-    view = tenant_view(scene.books, scene.books.tenants[name], scene.now)
+    view = tenant_view(scene.state, scene.state.tenants[name], scene.now)
     return view.model_dump(mode="json") | {"low_balance_nanos": least}
 
 

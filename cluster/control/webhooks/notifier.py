@@ -14,7 +14,7 @@ from cluster.config.schema import WebhookConfig
 from cluster.control.webhooks import outbox_file
 from cluster.control.webhooks.outbox import Outbox
 from cluster.control.webhooks.scene import Rounds, Scene, View
-from cluster.ledger.books import Books
+from cluster.ledger.state import LedgerState
 from cluster.protocol.reconcile import Observed
 
 if TYPE_CHECKING:
@@ -45,13 +45,18 @@ class Notifier:
         return list(filter(None, (self._disk_fault, *damage, *of_senders)))
 
     def look(
-        self, webhooks: Sequence[WebhookConfig], books: Books, observed: Observed | None, view: View, now: datetime
+        self,
+        webhooks: Sequence[WebhookConfig],
+        state: LedgerState,
+        observed: Observed | None,
+        view: View,
+        now: datetime,
     ) -> None:
         """About once a second, and never within a trial of the books. `view` shows a booking as the API does."""
         if not webhooks and not self._is_open:
             return
         self._configure(dict(_named(webhooks)))
-        scene = Scene(books, observed, view, self._rounds, now)
+        scene = Scene(state, observed, view, self._rounds, now)
         for sender in self._senders.values():
             sender.outbox.look(sender.webhook, scene)
         if self._saving is None or self._saving.done():

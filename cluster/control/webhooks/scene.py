@@ -6,7 +6,7 @@ from datetime import datetime
 from functools import cached_property
 
 from cluster.booking.tallies import Tally
-from cluster.ledger.books import Books
+from cluster.ledger.state import LedgerState
 from cluster.ledger.views.bookings import BookingView
 from cluster.protocol.booking import Booking
 from cluster.protocol.reconcile import Observed
@@ -34,7 +34,7 @@ class Rounds:
 
 @dataclass
 class Scene:
-    books: Books
+    state: LedgerState
     observed: Observed | None
     view: View
     rounds: Rounds
@@ -42,7 +42,7 @@ class Scene:
 
     @cached_property
     def due(self) -> list[Booking]:
-        return self.books.calendar.due(self.now)
+        return self.state.calendar.due(self.now)
 
     @cached_property
     def active(self) -> list[Booking]:
@@ -51,22 +51,22 @@ class Scene:
     @cached_property
     def started(self) -> list[Booking]:
         """With those that are over already, as one may start and end between two looks."""
-        return [*self.active, *(s.value for s in self.books.ended.values() if s.value.end > s.value.start)]
+        return [*self.active, *(s.value for s in self.state.ended.values() if s.value.end > s.value.start)]
 
     @cached_property
     def failed(self) -> list[Booking]:
-        return [stamp.value for stamp in self.books.ended.values() if stamp.value.state == "failed"]
+        return [stamp.value for stamp in self.state.ended.values() if stamp.value.state == "failed"]
 
     @cached_property
     def at_risk(self) -> dict[str, bool]:
         """Of those whose turn it is. Until the devices have been seen, there is no telling."""
         if not self.observed or not self.observed.devices:
             return {}
-        live, turn = self.books.live, dict.fromkeys(self.rounds.take(self.due, self.books.live))
+        live, turn = self.state.live, dict.fromkeys(self.rounds.take(self.due, self.state.live))
         return {name: self.view(live[name]).at_risk is not None for name in turn if name in live}
 
     @cached_property
     def available(self) -> dict[str, int]:
         """By prepaid tenant. Leases are not in the books, so what the gateways hold counts as available."""
-        left = ((name, self.books.left(Tally("balance", name))) for name in self.books.tenants)
+        left = ((name, self.state.left(Tally("balance", name))) for name in self.state.tenants)
         return {name: nanos for name, nanos in left if nanos is not None}

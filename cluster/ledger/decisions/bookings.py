@@ -14,10 +14,10 @@ from cluster.common.errors import Conflict, Invalid, NotFound, Refusal, Unavaila
 from cluster.common.units import format_duration, format_nanos, format_time
 from cluster.control.bookings import lifecycle
 from cluster.ledger import records
-from cluster.ledger.books import Books, booking_of
 from cluster.ledger.decisions import limits
 from cluster.ledger.decisions.tenants import find_tenant
 from cluster.ledger.records import Event
+from cluster.ledger.state import LedgerState, booking_of
 from cluster.protocol.booking import NEVER, Booking, Seat, Site
 from cluster.protocol.callers import Caller
 
@@ -48,7 +48,7 @@ def start_of(start: datetime | None, now: datetime) -> datetime:
     return max(start or now, now)
 
 
-def moves(books: Books, placed: Mapping[str, Site]) -> Iterator[Event]:
+def moves(books: LedgerState, placed: Mapping[str, Site]) -> Iterator[Event]:
     for booking, site in placed.items():
         if booking in books.live and books.live[booking].devices != site:
             yield records.BookingMoved(booking=booking, devices=site)
@@ -64,7 +64,7 @@ def cancel(booking: Booking, now: datetime, fee: int) -> Generator[Event, None, 
 
 @dataclass(frozen=True)
 class Sale:
-    books: Books
+    books: LedgerState
     market: Market
     leased: limits.Leased
     caller: Caller

@@ -10,8 +10,8 @@ from typing import Any
 
 from cluster.common.errors import Conflict, NotFound
 from cluster.config.schema import ModelConfig
-from cluster.ledger.books import Books
 from cluster.ledger.records import Event, EvidenceForgotten, ModelChanged
+from cluster.ledger.state import LedgerState
 from cluster.ledger.trail_values import model_settings
 from cluster.protocol.booking import Booking
 from cluster.protocol.gateway import Route
@@ -29,7 +29,7 @@ class Catalog:
         return self.models[name]
 
 
-def read_catalog(configured: Sequence[ModelConfig], books: Books) -> Catalog:
+def read_catalog(configured: Sequence[ModelConfig], books: LedgerState) -> Catalog:
     models, unloaded_at = {model.name: model for model in configured}, {}
     for name, stamp in books.model_changes.items():
         change = stamp.value
@@ -48,7 +48,7 @@ def read_catalog(configured: Sequence[ModelConfig], books: Books) -> Catalog:
     return Catalog(models, unloaded_at)
 
 
-def add(configured: Sequence[ModelConfig], books: Books, model: ModelConfig, *, replace: bool) -> list[Event]:
+def add(configured: Sequence[ModelConfig], books: LedgerState, model: ModelConfig, *, replace: bool) -> list[Event]:
     if model.name in read_catalog(configured, books).models:
         if not replace:
             raise Conflict("model_exists", f"A model named {model.name} exists. Replace it, or choose another name.")
@@ -57,20 +57,20 @@ def add(configured: Sequence[ModelConfig], books: Books, model: ModelConfig, *, 
     return [_in_place_of_file(configured, model.name, config=config)]
 
 
-def remove(configured: Sequence[ModelConfig], books: Books, name: str) -> list[Event]:
+def remove(configured: Sequence[ModelConfig], books: LedgerState, name: str) -> list[Event]:
     read_catalog(configured, books).find(name)
     _require_unbooked(books.live.values(), name, "removed")
     return [_in_place_of_file(configured, name, removed=True)]
 
 
-def require_kept(old: Sequence[ModelConfig], new: Sequence[ModelConfig], books: Books) -> None:
+def require_kept(old: Sequence[ModelConfig], new: Sequence[ModelConfig], books: LedgerState) -> None:
     """A new configuration may not take a model from under its bookings."""
     for name in read_catalog(old, books).models.keys() - read_catalog(new, books).models.keys():
         _require_unbooked(books.live.values(), name, "removed")
 
 
 def set_loaded(
-    configured: Sequence[ModelConfig], books: Books, name: str, now: datetime, *, loaded: bool
+    configured: Sequence[ModelConfig], books: LedgerState, name: str, now: datetime, *, loaded: bool
 ) -> list[Event]:
     if not read_catalog(configured, books).find(name).runs_engines:
         raise Conflict("no_engines", f"Providers serve {name}, so Slotbook has nothing to load or unload.")
@@ -82,7 +82,7 @@ def set_loaded(
     return [ModelChanged(model=name, in_file=in_file, config=config, loaded=loaded)]
 
 
-def forget_evidence(books: Books, name: str, routes: Mapping[str, Route]) -> list[Event]:
+def forget_evidence(books: LedgerState, name: str, routes: Mapping[str, Route]) -> list[Event]:
     """What was recorded under its name, and what its replicas share with other models of the same weights."""
     if name not in routes:
         raise NotFound.model(name, routes)

@@ -11,8 +11,8 @@ from typing import TypeVar
 from pydantic import BaseModel, Field
 
 from cluster.common.errors import Conflict
-from cluster.ledger.books import Books
 from cluster.ledger.records import Event
+from cluster.ledger.state import LedgerState
 from cluster.protocol.verification import key_of
 
 
@@ -22,7 +22,7 @@ class Preview(BaseModel):
 
 Shown = TypeVar("Shown", bound=Preview)
 
-Plan = Callable[[Books, datetime], Generator[Event, None, Shown]]
+Plan = Callable[[LedgerState, datetime], Generator[Event, None, Shown]]
 """A decision that also returns what it did, as people are shown it."""
 
 
@@ -31,7 +31,7 @@ def code_for(*terms: object) -> str:
     return key_of(repr(terms))[:16]
 
 
-def rehearse(plan: Plan[Shown], books: Books, now: datetime, actor: str) -> Shown:
+def rehearse(plan: Plan[Shown], books: LedgerState, now: datetime, actor: str) -> Shown:
     shown = []
 
     def events() -> Iterator[Event]:
@@ -42,10 +42,10 @@ def rehearse(plan: Plan[Shown], books: Books, now: datetime, actor: str) -> Show
     return shown[0]
 
 
-def confirmed(plan: Plan[Preview], confirmation: str | None) -> Callable[[Books, datetime], Iterator[Event]]:
+def confirmed(plan: Plan[Preview], confirmation: str | None) -> Callable[[LedgerState, datetime], Iterator[Event]]:
     """The decision that carries out the plan. The writer takes its events back if it is refused at the end."""
 
-    def decide(books: Books, now: datetime) -> Iterator[Event]:
+    def decide(books: LedgerState, now: datetime) -> Iterator[Event]:
         shown = yield from plan(books, now)
         if confirmation not in (None, shown.confirmation):
             message = "What this would do has changed since it was shown, so nothing was done."

@@ -5,18 +5,18 @@ from datetime import datetime
 
 from cluster.booking.offers import Market
 from cluster.common.errors import NotFound
-from cluster.ledger.books import Books
 from cluster.ledger.decisions.rescue import evacuate
 from cluster.ledger.records import DrainBegun, DrainUndone, Event
+from cluster.ledger.state import LedgerState
 from cluster.protocol.booking import Booking
 
 
-def drain(books: Books, node: str) -> Iterator[Event]:
+def drain(books: LedgerState, node: str) -> Iterator[Event]:
     if not _is_drained(books, node):
         yield DrainBegun(node=node)
 
 
-def forecast(books: Books, market: Market, node: str, now: datetime) -> tuple[list[Booking], list[Booking]]:
+def forecast(books: LedgerState, market: Market, node: str, now: datetime) -> tuple[list[Booking], list[Booking]]:
     """The bookings that `rescue` will move off a node that is drained, as they will be; and those that will stay."""
     devices, lost = books.devices_of(node), market.stock.observed.out_of_service(books.devices)
     there = books.calendar.bookings_on(devices)
@@ -26,7 +26,7 @@ def forecast(books: Books, market: Market, node: str, now: datetime) -> tuple[li
         return moved, books.calendar.bookings_on(devices)
 
 
-def undo(books: Books, node: str) -> Iterator[Event]:
+def undo(books: LedgerState, node: str) -> Iterator[Event]:
     if _is_drained(books, node):
         yield DrainUndone(node=node)
 
@@ -35,7 +35,7 @@ def no_such_node(node: str) -> NotFound:
     return NotFound("node_not_found", f"There is no node {node[:128]!r}. `slotbook status` lists them.")
 
 
-def _is_drained(books: Books, node: str) -> bool:
+def _is_drained(books: LedgerState, node: str) -> bool:
     if node not in books.drains and not books.devices_of(node):
         raise no_such_node(node)
     return node in books.drains

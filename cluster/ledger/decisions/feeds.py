@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from datetime import datetime
 
-from cluster.ledger.books import Books
 from cluster.ledger.decisions.keys import reach
 from cluster.ledger.decisions.tenants import find_tenant
 from cluster.ledger.records import Event, FeedSet
+from cluster.ledger.state import LedgerState
 from cluster.protocol.callers import Caller
 
 
-def working(books: Books, tenant: str, now: datetime) -> FeedSet | None:
+def working(books: LedgerState, tenant: str, now: datetime) -> FeedSet | None:
     feed = books.feeds.get(tenant)
     if feed and feed.maker:
         expires_at, _ = reach(books, maker := books.keys[feed.maker])
@@ -19,12 +19,12 @@ def working(books: Books, tenant: str, now: datetime) -> FeedSet | None:
     return feed
 
 
-def owner_keys(books: Books, tenant: str) -> tuple[str, ...]:
+def owner_keys(books: LedgerState, tenant: str) -> tuple[str, ...]:
     feed = books.feeds.get(tenant)
     return books.owner_keys(feed.maker) if feed and feed.maker else ()
 
 
-def set_feed(books: Books, caller: Caller, tenant: str, sha256: str | None, now: datetime) -> Iterator[Event]:
+def set_feed(books: LedgerState, caller: Caller, tenant: str, sha256: str | None, now: datetime) -> Iterator[Event]:
     """With no hash it is only revoked."""
     find_tenant(books, tenant)
     if working(books, tenant, now):

@@ -10,9 +10,9 @@ from typing import Any
 
 from cluster.common.errors import Conflict, Forbidden, Invalid, NotFound, Unauthenticated
 from cluster.ledger import records
-from cluster.ledger.books import Books, Key
 from cluster.ledger.decisions.tenants import find_tenant
 from cluster.ledger.records import Event
+from cluster.ledger.state import Key, LedgerState
 from cluster.protocol.callers import OPERATOR, WRONG_KEY, Caller, RateLimits
 
 _LIMITS_ON_USE = ("models", "monthly_nanos", *RateLimits._fields)
@@ -20,14 +20,16 @@ _TURNOVER = 4
 """Revoked keys are kept for ever, so in a day a key may make only this many times as many as it may have."""
 
 
-def find_key(books: Books, caller: Caller, key_id: str) -> Key:
+def find_key(books: LedgerState, caller: Caller, key_id: str) -> Key:
     key = books.keys.get(key_id)
     if key is None or not caller.may_see(key.tenant):
         raise NotFound("key_not_found", f"There is no key with the id {key_id[:24]!r}.")
     return key
 
 
-def create_key(books: Books, caller: Caller, key: records.KeyCreated, most_made: int, now: datetime) -> Iterator[Event]:
+def create_key(
+    books: LedgerState, caller: Caller, key: records.KeyCreated, most_made: int, now: datetime
+) -> Iterator[Event]:
     if caller.key != OPERATOR.key:
         require_working(books, caller.key)
     if key.tenant is not None:
@@ -38,7 +40,7 @@ def create_key(books: Books, caller: Caller, key: records.KeyCreated, most_made:
 
 
 def limit_key(
-    books: Books, key: Key, changes: Mapping[str, Any], models: Collection[str], now: datetime
+    books: LedgerState, key: Key, changes: Mapping[str, Any], models: Collection[str], now: datetime
 ) -> Iterator[Event]:
     """The limits that `changes` does not name stay as they are."""
     if (expires_at := changes.get("expires_at")) and expires_at <= now:
@@ -58,14 +60,14 @@ def copy_limits(source: Key, key: Key) -> Iterator[Event]:
     return _set_limits(key, _limits_of(source))
 
 
-def require_working(books: Books, key_id: str) -> Key:
+def require_working(books: LedgerState, key_id: str) -> Key:
     """For what would outlast the key: the gateway may have let a request in just before it was revoked."""
     if not (key := books.keys.get(key_id)) or key.revoked_at:
         raise Unauthenticated(*WRONG_KEY)
     return key
 
 
-def reach(books: Books, key: Key) -> tuple[datetime | None, tuple[str, ...] | None]:
+def reach(books: LedgerState, key: Key) -> tuple[datetime | None, tuple[str, ...] | None]:
     """Until when it works and on which models, which is never beyond its maker."""
     maker = books.keys[key.maker] if key.maker else key
     expires_at = min(filter(None, (key.expires_at, maker.expires_at)), default=None)
@@ -74,7 +76,7 @@ def reach(books: Books, key: Key) -> tuple[datetime | None, tuple[str, ...] | No
     return expires_at, tuple(model for model in key.models if model in maker.models)
 
 
-def callers(books: Books) -> dict[str, Caller]:
+def callers(books: LedgerState) -> dict[str, Caller]:
     """By the SHA-256 of the key."""
     working = [key for key in books.keys.values() if not key.revoked_at]
     by_id: dict[str, Caller] = {}
@@ -83,7 +85,7 @@ def callers(books: Books) -> dict[str, Caller]:
     return {key.sha256: by_id[key.id] for key in working}
 
 
-def _caller(books: Books, key: Key, maker: Caller | None) -> Caller:
+def _caller(books: LedgerState, key: Key, maker: Caller | None) -> Caller:
     tenant, (expires_at, models) = books.tenants.get(key.tenant or ""), reach(books, key)
     own_limits = RateLimits(key.requests_per_minute, key.tokens_per_minute, key.concurrency)
     return Caller(
@@ -112,11 +114,11 @@ def _set_limits(key: Key, changes: Mapping[str, Any]) -> Iterator[Event]:
         yield records.KeyLimited.model_validate({"key": key.id, **changed})
 
 
-def _made_by(books: Books, maker: str) -> list[Key]:
+def _made_by(books: LedgerState, maker: str) -> list[Key]:
     return [key for key in books.keys.values() if key.maker == maker]
 
 
-def _require_may_make(books: Books, maker: str, most: int, now: datetime) -> None:
+def _require_may_make(books: LedgerState, maker: str, most: int, now: datetime) -> None:
     if not most:
         raise Forbidden("operator_key_required", "Here only the operator makes keys.")
     if books.keys[maker].maker:

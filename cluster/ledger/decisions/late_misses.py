@@ -10,8 +10,8 @@ from datetime import datetime, timedelta
 from cluster.booking import tallies
 from cluster.booking.pricing import charged, with_misses
 from cluster.config.schema import LONGEST_GRACE
-from cluster.ledger.books import Books, missed_ms
 from cluster.ledger.records import Event, MissesCredited
+from cluster.ledger.state import LedgerState, missed_ms
 from cluster.protocol.booking import Booking
 from cluster.protocol.records import UsageShipped
 
@@ -19,7 +19,7 @@ _MILLISECOND = timedelta(milliseconds=1)
 
 
 def credit_before(
-    books: Books, events: Iterable[Event], find: Callable[[str], Booking | None], now: datetime
+    books: LedgerState, events: Iterable[Event], find: Callable[[str], Booking | None], now: datetime
 ) -> Iterator[Event]:
     """Passes the events on, with the credits that each batch of usage calls for in front of it."""
     for event in events:

@@ -12,21 +12,21 @@ from cluster.booking.tallies import Tally
 from cluster.common.errors import Conflict, Invalid, OutOfFunds
 from cluster.common.units import LARGEST_NANOS, LONGEST_DURATION, format_duration, format_nanos, format_time
 from cluster.config.schema import Capacity
-from cluster.ledger.books import Books
 from cluster.ledger.records import CapacitySet, Event
+from cluster.ledger.state import LedgerState
 from cluster.protocol.booking import Booking, Seat
 from cluster.protocol.verification import key_of
 
 Leased = Callable[[Tally], int]
 
 
-def adopt_file(books: Books, written: Capacity) -> Iterator[Event]:
+def adopt_file(books: LedgerState, written: Capacity) -> Iterator[Event]:
     """A command holds for as long as the file says what it said then. So editing the file always works."""
     if not books.capacities or books.capacities[len(books.capacities)].value.in_file != _hash(written):
         yield _next_version(books, written, written)
 
 
-def change(books: Books, written: Capacity, capacity: Capacity) -> Iterator[Event]:
+def change(books: LedgerState, written: Capacity, capacity: Capacity) -> Iterator[Event]:
     try:
         capacity.require_consistent()
     except ValueError as contradiction:
@@ -35,7 +35,7 @@ def change(books: Books, written: Capacity, capacity: Capacity) -> Iterator[Even
         yield _next_version(books, written, capacity)
 
 
-def require_window(books: Books, start: datetime, duration: timedelta, now: datetime) -> None:
+def require_window(books: LedgerState, start: datetime, duration: timedelta, now: datetime) -> None:
     capacity = books.current_capacity
     if start - now > capacity.furthest_start:
         furthest = format_duration(capacity.furthest_start)
@@ -46,7 +46,7 @@ def require_window(books: Books, start: datetime, duration: timedelta, now: date
         raise Invalid("limit_exceeded", _refusal(books, "longest_booking", problem), param="duration")
 
 
-def require_size(books: Books, duration: timedelta, seat: Seat | None) -> None:
+def require_size(books: LedgerState, duration: timedelta, seat: Seat | None) -> None:
     capacity = books.current_capacity
     if capacity.shortest_booking and duration < capacity.shortest_booking:
         problem = f"A booking must last at least {format_duration(capacity.shortest_booking)}"
@@ -56,7 +56,7 @@ def require_size(books: Books, duration: timedelta, seat: Seat | None) -> None:
         raise Invalid("limit_exceeded", _refusal(books, "slowest_seat", problem), param="tokens_per_s")
 
 
-def require_allowed(books: Books, old: Booking | None, new: Booking, leased: Leased) -> None:
+def require_allowed(books: LedgerState, old: Booking | None, new: Booking, leased: Leased) -> None:
     """Only what it adds is judged, so a limit that was lowered stands in the way of nothing else."""
     capacity = books.current_capacity
     if capacity.gpus_at_once is not None:
@@ -80,7 +80,7 @@ def require_allowed(books: Books, old: Booking | None, new: Booking, leased: Lea
         require_funds(books, tally, growth[tally], leased)
 
 
-def require_funds(books: Books, tally: Tally, nanos: int, leased: Leased) -> None:
+def require_funds(books: LedgerState, tally: Tally, nanos: int, leased: Leased) -> None:
     if nanos > LARGEST_NANOS:
         raise Invalid("invalid_duration", "That booking would cost more than can be counted.", param="duration")
     if nanos and (left := books.left(tally)) is not None and nanos > (free := left - leased(tally)):
@@ -91,7 +91,7 @@ def require_funds(books: Books, tally: Tally, nanos: int, leased: Leased) -> Non
         )
 
 
-def starts_refusal(books: Books, at: datetime, loading: int = 0) -> str | None:
+def starts_refusal(books: LedgerState, at: datetime, loading: int = 0) -> str | None:
     """Why one more engine may not start in that hour."""
     most, tally = books.current_capacity.engine_starts_per_hour, tallies.engine_starts(at)
     if most is None or books.tallies.get(tally, 0) + loading < most:
@@ -100,7 +100,7 @@ def starts_refusal(books: Books, at: datetime, loading: int = 0) -> str | None:
     return _refusal(books, "engine_starts_per_hour", problem)
 
 
-def _require_gpus(books: Books, new: Booking, since: datetime, most: int) -> None:
+def _require_gpus(books: LedgerState, new: Booking, since: datetime, most: int) -> None:
     """A device counts once however many seats the tenant has on it, since even one keeps other models off."""
     near = books.calendar.of_tenant[new.tenant].between(since, new.end)
     others = [booking for booking in near if booking.id != new.id and booking.start < new.end]
@@ -116,11 +116,11 @@ def _require_gpus(books: Books, new: Booking, since: datetime, most: int) -> Non
             raise Conflict("limit_exceeded", _refusal(books, "gpus_at_once", problem))
 
 
-def _refusal(books: Books, limit: str, problem: str) -> str:
+def _refusal(books: LedgerState, limit: str, problem: str) -> str:
     return f"{problem} (the limit {limit}, in version {books.capacity_version} of the capacity profile)."
 
 
-def _next_version(books: Books, written: Capacity, capacity: Capacity) -> CapacitySet:
+def _next_version(books: LedgerState, written: Capacity, capacity: Capacity) -> CapacitySet:
     return CapacitySet(
         version=len(books.capacities) + 1, limits=capacity.model_dump(mode="json"), in_file=_hash(written)
     )

@@ -7,16 +7,16 @@ from cluster.booking.draft import Draft, Want
 from cluster.booking.offers import Market
 from cluster.booking.placement import Mover
 from cluster.common.errors import NotFound
-from cluster.ledger.books import Books
 from cluster.ledger.decisions.bookings import moves
 from cluster.ledger.records import BlockEnded, BlockSet, Event
+from cluster.ledger.state import LedgerState
 from cluster.protocol.booking import Block, Booking
 
 _THOROUGH_MOVES = 50
 """After so many, a booking moves only to a site that is free as it is."""
 
 
-def block(books: Books, market: Market, wanted: Block, now: datetime) -> Iterator[Event]:
+def block(books: LedgerState, market: Market, wanted: Block, now: datetime) -> Iterator[Event]:
     """`wanted` may name nodes as well as devices."""
     known = {seen.value.device: seen.value.node for seen in books.devices.values()}
     for name in wanted.devices:
@@ -27,30 +27,30 @@ def block(books: Books, market: Market, wanted: Block, now: datetime) -> Iterato
     yield from relocate(books, market, affected(books, books.blocks[wanted.id], now), now)
 
 
-def find_block(books: Books, block_id: str) -> Block:
+def find_block(books: LedgerState, block_id: str) -> Block:
     if block_id not in books.blocks:
         raise NotFound("maintenance_not_found", f"There is no maintenance {block_id[:24]!r}; it may have ended.")
     return books.blocks[block_id]
 
 
-def unblock(books: Books, block_id: str) -> Iterator[Event]:
+def unblock(books: LedgerState, block_id: str) -> Iterator[Event]:
     yield BlockEnded(block=find_block(books, block_id).id)
 
 
-def blocked(books: Books, now: datetime) -> frozenset[str]:
+def blocked(books: LedgerState, now: datetime) -> frozenset[str]:
     """The devices on which nothing may run. A drain spares those of active bookings, until they move or end."""
     drained = books.drained
     spared = (d for booking in books.calendar.due(now) if booking.is_active for d in booking.devices) if drained else ()
     return drained.difference(spared).union(*(b.devices for b in books.blocks.values() if b.start <= now < b.end))
 
 
-def affected(books: Books, block: Block, now: datetime) -> list[Booking]:
+def affected(books: LedgerState, block: Block, now: datetime) -> list[Booking]:
     """Its changeover counts: a model cannot load ahead on a device that is out of service."""
     claims = Draft(books.calendar, now, cautious=True).between(block.devices, block.start, block.end)
     return sorted((books.live[c.id] for c in claims if isinstance(c, Booking)), key=lambda booking: booking.start)
 
 
-def stranded(books: Books, devices: Collection[str], now: datetime) -> list[Booking]:
+def stranded(books: LedgerState, devices: Collection[str], now: datetime) -> list[Booking]:
     """Those that have not begun, on those devices or on ones that will be under maintenance. The soonest first."""
     hit = (booking for block in books.blocks.values() for booking in affected(books, block, now))
     found = {booking.id: booking for booking in (*books.calendar.bookings_on(tuple(sorted(devices))), *hit)}
@@ -58,7 +58,7 @@ def stranded(books: Books, devices: Collection[str], now: datetime) -> list[Book
 
 
 def relocate(
-    books: Books, market: Market, bookings: Iterable[Booking], now: datetime, thorough: int = _THOROUGH_MOVES
+    books: LedgerState, market: Market, bookings: Iterable[Booking], now: datetime, thorough: int = _THOROUGH_MOVES
 ) -> Iterator[Event]:
     """Moves those that have not begun, where an equal device has room."""
     for count, booking in enumerate(books.live[booking.id] for booking in bookings):

@@ -10,9 +10,9 @@ from cluster.control.bookings import lifecycle, uptime
 from cluster.control.bookings.standing import STOPPED, Standings
 from cluster.control.bookings.uptime import Uptime
 from cluster.ledger import records
-from cluster.ledger.books import Books
 from cluster.ledger.decisions.maintenance import relocate
 from cluster.ledger.records import Event
+from cluster.ledger.state import LedgerState
 from cluster.protocol.booking import Booking
 from cluster.protocol.callers import new_id
 from cluster.protocol.gateway import LEASE_S
@@ -21,7 +21,7 @@ from cluster.protocol.reconcile import Desired, Outlook
 _STILL_SERVING_EVERY = timedelta(seconds=5)
 
 
-def reopen(books: Books, boot: str, now: datetime) -> Iterator[Event]:
+def reopen(books: LedgerState, boot: str, now: datetime) -> Iterator[Event]:
     status = books.status
     # A log from before there were openings does not say until when its bookings were served.
     if status.boot and status.changed_at:
@@ -29,24 +29,24 @@ def reopen(books: Books, boot: str, now: datetime) -> Iterator[Event]:
     yield records.LedgerOpened(boot=boot)
 
 
-def after_silence(books: Books, since: datetime, now: datetime, *, alone: bool) -> Iterator[Event]:
+def after_silence(books: LedgerState, since: datetime, now: datetime, *, alone: bool) -> Iterator[Event]:
     """If the ledger `alone` was away, the gateways went on serving for as long as their leases last."""
     if (since := since + timedelta(seconds=LEASE_S if alone else 0)) < now:
         yield from stop_serving(books, since, now)
 
 
-def stop_serving(books: Books, since: datetime, now: datetime) -> Iterator[Event]:
+def stop_serving(books: LedgerState, since: datetime, now: datetime) -> Iterator[Event]:
     for booking in books.calendar.due(now):
         yield from uptime.interrupt(booking, since, STOPPED)
 
 
-def adopt_operator_key(books: Books, sha256: str | None) -> Iterator[Event]:
+def adopt_operator_key(books: LedgerState, sha256: str | None) -> Iterator[Event]:
     """Once. A key that has been revoked since does not come back with the next start."""
     if sha256 and all(key.sha256 != sha256 for key in books.keys.values()):
         yield records.OperatorKeySet(key=new_id("key"), sha256=sha256)
 
 
-def keep_time(books: Books, now: datetime) -> Iterator[Event]:
+def keep_time(books: LedgerState, now: datetime) -> Iterator[Event]:
     yield from filter(None, (lifecycle.on_time(booking, now) for booking in books.calendar.due(now)))
     yield from [records.BlockEnded(block=block.id) for block in books.blocks.values() if block.end <= now]
     is_quiet = now - (books.status.changed_at or now) >= _STILL_SERVING_EVERY
@@ -55,7 +55,7 @@ def keep_time(books: Books, now: datetime) -> Iterator[Event]:
 
 
 def follow_news(
-    books: Books, market: Market, desired: Desired, outlook: Outlook, watch: Uptime, now: datetime
+    books: LedgerState, market: Market, desired: Desired, outlook: Outlook, watch: Uptime, now: datetime
 ) -> Iterator[Event]:
     lost = market.stock.observed.out_of_service(books.devices)
     if lost:
@@ -76,7 +76,7 @@ def follow_news(
             yield from lifecycle.toward_start(booking, standings.of(booking), room_until, now)
 
 
-def _room_until(books: Books, booking: Booking, now: datetime) -> datetime:
+def _room_until(books: LedgerState, booking: Booking, now: datetime) -> datetime:
     draft = Draft(books.calendar, now)
     for other in books.calendar.loading_for_now(now):  # as they stand: each finds its own room when it is ready
         draft.erase(other)

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from cluster.ledger.books import Books
 from cluster.ledger.records import Event, QuarantineBegun, QuarantineEnded
+from cluster.ledger.state import LedgerState
 from cluster.protocol.reconcile import Observed
 
 
-def record(books: Books, observed: Observed) -> Iterator[Event]:
+def record(books: LedgerState, observed: Observed) -> Iterator[Event]:
     """A quarantine ends only when its device is seen ready, since one that is lost or silent may still be in it."""
     for status in observed.devices:
         device = status.device.id

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 
 from cluster.common.errors import Conflict
-from cluster.ledger.books import Books
 from cluster.ledger.records import Event, RequestRemembered
+from cluster.ledger.state import LedgerState
 from cluster.protocol.callers import Ask
 
 
-def earlier_subject(books: Books, ask: Ask) -> str | None:
+def earlier_subject(books: LedgerState, ask: Ask) -> str | None:
     """What this same request made the first time, if it is a repeat."""
     if not (earlier := books.remembered.get(ask.idempotency_sha256 or "")):
         return None

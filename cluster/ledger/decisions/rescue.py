@@ -9,10 +9,10 @@ from cluster.booking.placement import Mover, quickest_site
 from cluster.control.bookings import lifecycle, uptime
 from cluster.control.bookings.standing import Standing
 from cluster.control.bookings.uptime import Uptime
-from cluster.ledger.books import Books
 from cluster.ledger.decisions.bookings import moves
 from cluster.ledger.decisions.maintenance import blocked, relocate, stranded
 from cluster.ledger.records import ActiveBookingMoved, Event
+from cluster.ledger.state import LedgerState
 from cluster.protocol.booking import Booking
 
 _AGAIN_EVERY = timedelta(seconds=5)
@@ -31,7 +31,7 @@ class Rescue:
         self._known: frozenset[str] = frozenset()
         self._again_at: datetime | None = None
 
-    def step(self, books: Books, market: Market, now: datetime) -> Iterator[Event]:
+    def step(self, books: LedgerState, market: Market, now: datetime) -> Iterator[Event]:
         lost, drained = market.stock.observed.out_of_service(books.devices), books.drained
         is_news, self._known = not (lost | drained) <= self._known, lost | drained
         resting = blocked(books, now)
@@ -52,7 +52,9 @@ class Rescue:
         yield from evacuate(books, market, lost, now, thorough=is_news)
 
 
-def evacuate(books: Books, market: Market, lost: frozenset[str], now: datetime, *, thorough: bool) -> Iterator[Event]:
+def evacuate(
+    books: LedgerState, market: Market, lost: frozenset[str], now: datetime, *, thorough: bool
+) -> Iterator[Event]:
     """Moves bookings that have not begun off devices that will not serve them, and active ones off drained nodes."""
     # These choose first, since an active booking on a drained node can stay and they cannot.
     waiting = stranded(books, lost | books.drained, now)
@@ -67,13 +69,13 @@ def evacuate(books: Books, market: Market, lost: frozenset[str], now: datetime, 
             yield from events
 
 
-def _active_on(books: Books, devices: frozenset[str], now: datetime) -> list[Booking]:
+def _active_on(books: LedgerState, devices: frozenset[str], now: datetime) -> list[Booking]:
     """Those that are hardest to place first."""
     found = (b for b in books.calendar.due(now) if b.is_active and not devices.isdisjoint(b.devices))
     return sorted(found, key=lambda booking: (-len(booking.devices), -booking.share)) if devices else []
 
 
-def _move(books: Books, market: Market, booking: Booking, now: datetime, *, thorough: bool = True) -> list[Event]:
+def _move(books: LedgerState, market: Market, booking: Booking, now: datetime, *, thorough: bool = True) -> list[Event]:
     """For all the rest of its time, or not at all. Bookings that have not begun may make way."""
     if not (offer := market.equal_to(booking)):
         return []

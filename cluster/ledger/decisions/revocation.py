@@ -10,9 +10,9 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from cluster.common.errors import Forbidden, Invalid
-from cluster.ledger.books import Books, Key
 from cluster.ledger.decisions.keys import find_key
 from cluster.ledger.records import Event, KeyRevoked
+from cluster.ledger.state import Key, LedgerState
 from cluster.protocol.callers import Caller
 
 
@@ -23,7 +23,7 @@ class Revocation(NamedTuple):
     kept: list[Key]
 
 
-def plan(books: Books, caller: Caller, key_id: str, *, keep_made: bool) -> Revocation:
+def plan(books: LedgerState, caller: Caller, key_id: str, *, keep_made: bool) -> Revocation:
     """Revoking a key again ends what was kept the first time."""
     key = find_key(books, caller, key_id)
     if key.subject and caller.tenant:  # their next key would begin its budget anew
@@ -47,7 +47,7 @@ def revoke(key: Key, planned: Revocation) -> list[Event]:
     return [KeyRevoked(key=one.id) for one in (key, *planned.ended) if not one.revoked_at]
 
 
-def _descendants(books: Books, key: Key) -> list[Key]:
+def _descendants(books: LedgerState, key: Key) -> list[Key]:
     """A person gets a new key after each revocation, so what any of their keys for that role made counts."""
     whose = attrgetter("issuer", "subject", "role", "tenant")
     made: defaultdict[str | None, list[Key]] = defaultdict(list)

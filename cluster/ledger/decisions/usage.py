@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from cluster.config.schema import ModelConfig
 from cluster.ledger import records, salvage
-from cluster.ledger.books import Books
 from cluster.ledger.records import Event
+from cluster.ledger.state import LedgerState
 from cluster.protocol.gateway import Finding
 from cluster.protocol.reconcile import Observed
 from cluster.protocol.records import EngineLoaded, UsageRecord, UsageShipped
@@ -18,7 +18,7 @@ _FADING = 0.9
 """A slow load, as from a cold disk, counts a little less with each quick one after it."""
 
 
-def ship(books: Books, batch: UsageShipped) -> Iterator[Event]:
+def ship(books: LedgerState, batch: UsageShipped) -> Iterator[Event]:
     """Only the runs that no earlier batch carried."""
     booked = max(books.shipped.get(batch.journal, 0), batch.first)
     if runs := batch.runs[booked - batch.first :]:
@@ -27,7 +27,7 @@ def ship(books: Books, batch: UsageShipped) -> Iterator[Event]:
         yield UsageShipped(journal=batch.journal, first=booked, runs=tuple(_within_balances(books, runs)))
 
 
-def _within_balances(books: Books, runs: Iterable[UsageRecord]) -> Iterator[UsageRecord]:
+def _within_balances(books: LedgerState, runs: Iterable[UsageRecord]) -> Iterator[UsageRecord]:
     """A gateway that was cut off spent from a lease that others may have been given since. The excess is forgiven."""
     spent: Counter[str] = Counter()
     for run in runs:
@@ -38,12 +38,12 @@ def _within_balances(books: Books, runs: Iterable[UsageRecord]) -> Iterator[Usag
         yield run
 
 
-def record_findings(books: Books, findings: Iterable[Finding]) -> Iterator[Event]:
+def record_findings(books: LedgerState, findings: Iterable[Finding]) -> Iterator[Event]:
     """The first for each key stands."""
     return (f for f in findings if f.key not in books.fingerprints and f.key not in books.profiles)
 
 
-def record_devices(books: Books, observed: Observed) -> Iterator[Event]:
+def record_devices(books: LedgerState, observed: Observed) -> Iterator[Event]:
     for device in (status.device for status in observed.devices):
         seen = books.devices[device.id].value if device.id in books.devices else None
         if not seen or (seen.node, seen.device_type, seen.bookable) != (device.node, device.type, device.bookable):
@@ -52,7 +52,7 @@ def record_devices(books: Books, observed: Observed) -> Iterator[Event]:
             )
 
 
-def record_loads(books: Books, models: Mapping[str, ModelConfig], observed: Observed) -> Iterator[Event]:
+def record_loads(books: LedgerState, models: Mapping[str, ModelConfig], observed: Observed) -> Iterator[Event]:
     keys = {name: cache_key(model) for name, model in models.items()}
     for engine in observed.engines:
         spec, name = engine.spec, engine.spec.model.name

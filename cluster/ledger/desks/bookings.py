@@ -13,12 +13,12 @@ from cluster.booking.draft import Draft
 from cluster.booking.pricing import charged
 from cluster.common.errors import Conflict, NotFound, OutOfFunds, Refusal, Unavailable
 from cluster.config.schema import Capacity
-from cluster.ledger.books import Books
 from cluster.ledger.decisions import bookings, limits
 from cluster.ledger.decisions.bookings import BookingRequest, Sale
 from cluster.ledger.decisions.confirmations import Plan, Shown, confirmed, rehearse
 from cluster.ledger.desks.desk import Desk
 from cluster.ledger.records import Event
+from cluster.ledger.state import LedgerState
 from cluster.ledger.views import bookings as views
 from cluster.ledger.views import previews
 from cluster.ledger.views.delays import Scene
@@ -133,7 +133,7 @@ class BookingDesk(Desk):
         return views.capacity_view(self._books, version)
 
     async def change_capacity(self, ask: Ask, changes: Mapping[str, Any]) -> views.CapacityView:
-        def decide(books: Books, now: datetime) -> Iterator[Event]:
+        def decide(books: LedgerState, now: datetime) -> Iterator[Event]:
             changed = Capacity.model_validate(dict(books.current_capacity) | dict(changes))
             return limits.change(books, self._config.capacity, changed)
 
@@ -161,7 +161,7 @@ class BookingDesk(Desk):
         return Sale(self._books, self._market(), self._gateways.leased, caller, now)
 
     def _sell(
-        self, caller: Caller, name: str, request: BookingRequest, books: Books, now: datetime
+        self, caller: Caller, name: str, request: BookingRequest, books: LedgerState, now: datetime
     ) -> Generator[Event, None, previews.QuoteView]:
         sale = self._sale(caller, now)
         try:
@@ -173,14 +173,14 @@ class BookingDesk(Desk):
         return previews.quote_view(books, made)
 
     def _extend(
-        self, caller: Caller, booking_id: str, by: timedelta, books: Books, now: datetime
+        self, caller: Caller, booking_id: str, by: timedelta, books: LedgerState, now: datetime
     ) -> Generator[Event, None, previews.ExtensionView]:
         before = self._find_booking(caller, booking_id)
         yield from self._sale(caller, now).extend(before, by)
         return previews.extension_view(before, books.live[booking_id])
 
     def _cancel(
-        self, caller: Caller, booking_id: str, series: bool, books: Books, now: datetime
+        self, caller: Caller, booking_id: str, series: bool, books: LedgerState, now: datetime
     ) -> Generator[Event, None, previews.CancellationView]:
         named = self._find_booking(caller, booking_id)
         others = self._reader.projection.booking_ids(series=named.series) if series and named.series else ()

@@ -17,13 +17,13 @@ from cluster.common.paths import Paths
 from cluster.common.waiting import within
 from cluster.config.schema import Config
 from cluster.control.bookings import lifecycle
-from cluster.ledger.books import Books
 from cluster.ledger.decisions import catalog, feeds, keys, limits, maintenance, progress, repeats, sign_ins, tenants
 from cluster.ledger.gateways import Gateways
 from cluster.ledger.publisher import Publisher
 from cluster.ledger.reader import Reader
 from cluster.ledger.records import Event
 from cluster.ledger.routes import Router
+from cluster.ledger.state import LedgerState
 from cluster.ledger.writer import Decide, Writer
 from cluster.protocol.booking import Booking
 from cluster.protocol.callers import OPERATOR, Ask, Boot, Caller, SignIn
@@ -47,8 +47,8 @@ class Desk(Fenced):
         self._config = config
         self._paths = paths
         self._reader = reader
-        self._books = reader.books
-        self._books_of_sign_ins = reader.books
+        self._books = reader.state
+        self._books_of_sign_ins = reader.state
         self._boot = boot
         self._clock = clock
         self._writer = Writer(reader, clock, self._publish_change)
@@ -58,7 +58,7 @@ class Desk(Fenced):
         self._opening = asyncio.Lock()
         self._gateways = Gateways(secrets.token_hex(8), self._books.toward_makers)
         self._leases_known = asyncio.Event()
-        if reader.books.status.boot != boot.id:  # else gateways may hold leases from before this ledger
+        if reader.state.status.boot != boot.id:  # else gateways may hold leases from before this ledger
             self._leases_known.set()
         self._publisher = Publisher(config.gateway, self._gateways, clock)
         self._router = Router()
@@ -85,7 +85,7 @@ class Desk(Fenced):
         """Returns once the gateways know, with the id of what was made, now or by the first such request."""
         earlier = None
 
-        def once(books: Books, now: datetime) -> Iterator[Event]:
+        def once(books: LedgerState, now: datetime) -> Iterator[Event]:
             nonlocal earlier
             if not (earlier := repeats.earlier_subject(books, ask)):
                 yield from decide(books, now)
@@ -102,7 +102,7 @@ class Desk(Fenced):
                 self._is_open = True
         await self._writer.commit(actor, decide)
 
-    def _open(self, books: Books, now: datetime) -> Iterator[Event]:
+    def _open(self, books: LedgerState, now: datetime) -> Iterator[Event]:
         """Before any other change, so that none hides how long Slotbook was away."""
         yield from progress.reopen(books, self._boot.id, now)
         yield from progress.adopt_operator_key(books, self._boot.operator_sha256)

@@ -11,11 +11,11 @@ from cluster.config.schema import Config, ModelConfig
 from cluster.control.webhooks.signing import require_secrets
 from cluster.deploy import preflight
 from cluster.deploy.autoscaling import Needs, needs_of
-from cluster.ledger.books import Books
 from cluster.ledger.decisions import catalog, limits, progress, sign_ins
 from cluster.ledger.desks.desk import LEDGER, Desk
 from cluster.ledger.memo import Memo
 from cluster.ledger.records import Event
+from cluster.ledger.state import LedgerState
 from cluster.protocol.devices import Device
 from cluster.protocol.engines import DeviceStatus
 from cluster.protocol.reconcile import Observed
@@ -57,7 +57,7 @@ class DriverDesk(Desk):
         require_secrets(config.webhooks)
         boot = replace(self._boot, operator_sha256=operator_sha256)
 
-        def adopt(books: Books, now: datetime) -> Iterator[Event]:
+        def adopt(books: LedgerState, now: datetime) -> Iterator[Event]:
             catalog.require_kept(self._config.models, config.models, books)
             yield from progress.adopt_operator_key(books, operator_sha256)
             yield from limits.adopt_file(books, config.capacity)

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from datetime import datetime
 
 from cluster.common.errors import NotFound
-from cluster.ledger.books import Books
 from cluster.ledger.decisions import feeds
 from cluster.ledger.desks.desk import Desk
 from cluster.ledger.records import Event
+from cluster.ledger.state import LedgerState
 from cluster.protocol.booking import Booking
 from cluster.protocol.callers import NO_FEED, Ask, new_id, sha256
 
@@ -22,7 +22,7 @@ class FeedDesk(Desk):
         """Its secret, or None for a repeated request."""
         secret, attempt = secrets.token_urlsafe(), new_id("feed")
 
-        def decide(books: Books, now: datetime) -> Iterator[Event]:
+        def decide(books: LedgerState, now: datetime) -> Iterator[Event]:
             return feeds.set_feed(books, ask.caller, tenant, sha256(secret), now)
 
         return secret if await self._change(ask, attempt, decide) == attempt else None

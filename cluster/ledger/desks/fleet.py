@@ -7,12 +7,12 @@ from datetime import datetime, timedelta
 from functools import partial
 
 from cluster.config.schema import ModelConfig
-from cluster.ledger.books import Books
 from cluster.ledger.decisions import catalog, drains, maintenance
 from cluster.ledger.decisions.bookings import start_of
 from cluster.ledger.decisions.confirmations import confirmed, rehearse
 from cluster.ledger.desks.desk import Desk
 from cluster.ledger.records import BookingMoved, Event
+from cluster.ledger.state import LedgerState
 from cluster.ledger.views import fleet as views
 from cluster.ledger.views.maintenance import (
     DrainPreview,
@@ -90,7 +90,7 @@ class FleetDesk(Desk):
     ) -> MaintenanceView:
         name, moved = new_id("mnt"), list[str]()
 
-        def plan(books: Books, now: datetime) -> Generator[Event, None, MaintenancePreview]:
+        def plan(books: LedgerState, now: datetime) -> Generator[Event, None, MaintenancePreview]:
             wanted = Block(name, devices, begins := start_of(start, now), begins + duration, reason)
             moved.clear()
             for event in maintenance.block(books, self._market(), wanted, now):
@@ -138,7 +138,7 @@ class FleetDesk(Desk):
         await self.until_observed()
         return self._fleet().model(self._catalog.find(name))
 
-    def _drain(self, node: str, books: Books, now: datetime) -> Generator[Event, None, DrainPreview]:
+    def _drain(self, node: str, books: LedgerState, now: datetime) -> Generator[Event, None, DrainPreview]:
         yield from drains.drain(books, node)
         return drain_preview(node, *drains.forecast(books, self._market(), node, now))
 

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from datetime import datetime
 
 from cluster.common.errors import Unauthenticated
-from cluster.ledger.books import Books
 from cluster.ledger.decisions import sign_ins
 from cluster.ledger.desks.desk import Desk
 from cluster.ledger.records import Event, SignedIn
+from cluster.ledger.state import LedgerState
 from cluster.ledger.writer import Decide
 from cluster.protocol.callers import OPERATOR, WRONG_KEY, Ask, Caller, Person, new_secret, sha256
 
@@ -18,7 +18,7 @@ class SignInDesk(Desk):
             raise Unauthenticated(*WRONG_KEY)
         boot = self._boot.id if caller is OPERATOR else None
 
-        def decide(books: Books, now: datetime) -> Iterator[Event]:
+        def decide(books: LedgerState, now: datetime) -> Iterator[Event]:
             new = SignedIn(sha256=cookie_sha256, key=caller.key, expires_at=now + sign_ins.LASTS, boot=boot)
             return sign_ins.begin(books, new, now)
 
@@ -30,7 +30,7 @@ class SignInDesk(Desk):
             raise Unauthenticated("oidc_expired", "The identity provider was changed meanwhile. Begin again.")
         key = sign_ins.key_for(self._books, oidc, person, sha256(new_secret()))
 
-        def decide(books: Books, now: datetime) -> Iterator[Event]:
+        def decide(books: LedgerState, now: datetime) -> Iterator[Event]:
             yield from sign_ins.provide(books, key, now)
             new = SignedIn(sha256=cookie_sha256, key=key.key, expires_at=now + sign_ins.LASTS, groups=person.groups)
             yield from sign_ins.begin(books, new, now)

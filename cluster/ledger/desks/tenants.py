@@ -8,11 +8,11 @@ from typing import Any
 
 from cluster.common.slices import in_slices
 from cluster.ledger import bodies
-from cluster.ledger.books import Books
 from cluster.ledger.decisions import keys, revocation, tenants
 from cluster.ledger.decisions.confirmations import confirmed, rehearse
 from cluster.ledger.desks.desk import Desk
 from cluster.ledger.records import Event, KeyCreated
+from cluster.ledger.state import LedgerState
 from cluster.ledger.views.keys import KeyView, KeyViews, MadeKeys, RevocationPreview, RevokedKeyView
 from cluster.ledger.views.tenants import TenantView, tenant_view
 from cluster.protocol.callers import OPERATOR, Ask, Caller, new_id, new_secret, sha256
@@ -51,7 +51,7 @@ class TenantDesk(Desk):
         for model in limits.get("models") or ():
             ask.caller.require_model(model)
 
-        def decide(books: Books, now: datetime) -> Iterator[Event]:
+        def decide(books: LedgerState, now: datetime) -> Iterator[Event]:
             yield from keys.create_key(books, ask.caller, key, self._config.gateway.made_keys, now)
             yield from keys.limit_key(books, books.keys[key.key], limits, self._catalog.models, now)
 
@@ -59,7 +59,7 @@ class TenantDesk(Desk):
         return self._key_views(ask.caller).of(self._books.keys[key_id], secret if key_id == key.key else None)
 
     async def limit_key(self, ask: Ask, key_id: str, limits: Mapping[str, Any]) -> KeyView:
-        def decide(books: Books, now: datetime) -> Iterator[Event]:
+        def decide(books: LedgerState, now: datetime) -> Iterator[Event]:
             return keys.limit_key(books, keys.find_key(books, ask.caller, key_id), limits, self._catalog.models, now)
 
         await self._change(ask, key_id, decide)
@@ -74,7 +74,7 @@ class TenantDesk(Desk):
     ) -> RevokedKeyView:
         done = MadeKeys(ended=[], kept=[])  # which is what a repeated request is told
 
-        def plan(books: Books, now: datetime) -> Generator[Event, None, RevocationPreview]:
+        def plan(books: LedgerState, now: datetime) -> Generator[Event, None, RevocationPreview]:
             nonlocal done
             done = yield from self._revoke(ask.caller, key_id, keep_made, books, now)
             return done
@@ -101,7 +101,7 @@ class TenantDesk(Desk):
         return await bodies.as_page(found[:KEYS_IN_A_PAGE], has_more=len(found) > KEYS_IN_A_PAGE)
 
     def _revoke(
-        self, caller: Caller, key_id: str, keep_made: bool, books: Books, now: datetime
+        self, caller: Caller, key_id: str, keep_made: bool, books: LedgerState, now: datetime
     ) -> Generator[Event, None, RevocationPreview]:
         planned = revocation.plan(books, caller, key_id, keep_made=keep_made)
         shown = self._key_views(caller).preview(key_id, planned)

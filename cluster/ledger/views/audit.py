@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field, JsonValue
 
 from cluster.common.units import format_duration, format_nanos, format_time
 from cluster.ledger import records
-from cluster.ledger.books import Books
+from cluster.ledger.state import LedgerState
 from cluster.ledger.trail import Entry
 from cluster.ledger.trail_values import HIDDEN
 from cluster.protocol.booking import Booking
@@ -39,7 +39,7 @@ class AuditView(BaseModel):
     changes: list[FieldChangeView] = Field(description="A value that may hold a secret reads `hidden`")
 
 
-def audit_view(books: Books, find_booking: Callable[[str], Booking | None], entry: Entry) -> AuditView:
+def audit_view(books: LedgerState, find_booking: Callable[[str], Booking | None], entry: Entry) -> AuditView:
     (event,), by = entry.change.events, entry.change.actor
     subject, summary = (
         _of_tenant(event) or _of_key(books, event) or _of_booking(find_booking, event) or _of_fleet(event)
@@ -71,7 +71,7 @@ def _of_tenant(event: records.Event) -> Said | None:
     return None
 
 
-def _of_key(books: Books, event: records.Event) -> Said | None:
+def _of_key(books: LedgerState, event: records.Event) -> Said | None:
     match event:
         case records.KeyCreated():
             person = f" for the subject {event.subject} of {event.issuer}" if event.subject else ""
@@ -178,11 +178,11 @@ def _in_words(change: FieldChangeView) -> str:
     return f"{name} changed" if change.new == HIDDEN else f"{name} {show(change.old)} → {show(change.new)}"
 
 
-def _key(books: Books, key_id: str) -> str:
+def _key(books: LedgerState, key_id: str) -> str:
     return f"{key_id} ({_holder(books, key_id)})" if key_id in books.keys else key_id
 
 
-def _holder(books: Books, key_id: str) -> str:
+def _holder(books: LedgerState, key_id: str) -> str:
     """The tenant or role comes first, since a tenant may give its keys any name."""
     if not (key := books.keys.get(key_id)):
         return _NO_KEY.get(key_id, key_id)

@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 from cluster.booking.pricing import cancellation_fee, charged, full_price
 from cluster.common.units import format_time
 from cluster.config.schema import Capacity, ModelConfig, Task
-from cluster.ledger.books import Books
+from cluster.ledger.state import LedgerState
 from cluster.ledger.views import delays
 from cluster.protocol.booking import NEVER, Block, Booking, BookingState, Kind, Overflow
 from cluster.protocol.reconcile import Observed
@@ -81,7 +81,7 @@ class CapacityView(Capacity):
 
 
 def booking_view(
-    books: Books,
+    books: LedgerState,
     booking: Booking,
     scene: delays.Scene,
     model: ModelConfig | None,
@@ -117,17 +117,17 @@ def booking_view(
     )
 
 
-def capacity_view(books: Books, version: int) -> CapacityView:
+def capacity_view(books: LedgerState, version: int) -> CapacityView:
     stamp = books.capacities[version]
     return CapacityView(**dict(books.capacity(version)), version=version, set_at=stamp.at, set_by=stamp.actor)
 
 
-def gpu_type_of(books: Books, booking: Booking) -> str | None:
+def gpu_type_of(books: LedgerState, booking: Booking) -> str | None:
     seen = books.devices.get(booking.devices[0])
     return seen.value.device_type if seen else None
 
 
-def _risk(books: Books, booking: Booking, observed: Observed, model: ModelConfig | None) -> str | None:
+def _risk(books: LedgerState, booking: Booking, observed: Observed, model: ModelConfig | None) -> str | None:
     if booking.is_down:
         return f"It has been down since {format_time(booking.outages[-1].start)}: {booking.outages[-1].cause}."
     for device in booking.devices:

@@ -13,8 +13,8 @@ from cluster.booking.offers import PROVIDER
 from cluster.booking.periods import MICROSECOND
 from cluster.booking.timeline import EPOCH
 from cluster.config.schema import ModelConfig
-from cluster.ledger.books import Books
 from cluster.ledger.history import Entry
+from cluster.ledger.state import LedgerState
 from cluster.protocol.booking import NEVER, Block, Booking, BookingState, Claim
 from cluster.protocol.callers import Caller
 from cluster.protocol.reconcile import Observed
@@ -79,7 +79,9 @@ class CalendarView(BaseModel):
     devices: list[Row]
 
 
-def devices(books: Books, observed: Observed, models: Mapping[str, ModelConfig], *, come_and_go: bool) -> list[Device]:
+def devices(
+    books: LedgerState, observed: Observed, models: Mapping[str, ModelConfig], *, come_and_go: bool
+) -> list[Device]:
     """All that can be booked. If nodes `come_and_go`, one that is gone is of interest only for its bookings."""
     states = {status.device.id: status.state for status in observed.devices}
     found = [
@@ -99,7 +101,7 @@ def matching(devices: Iterable[Device], search: str) -> list[Device]:
     return [d for d in devices if all(word in f"{d.node} {d.id} {d.type}".lower() for word in words)]
 
 
-def row(books: Books, caller: Caller, device: Device, query: Query, earlier: Sequence[Entry]) -> Row:
+def row(books: LedgerState, caller: Caller, device: Device, query: Query, earlier: Sequence[Entry]) -> Row:
     """`earlier` has the time on this device of bookings that have ended, or have moved away."""
     live = books.calendar.timelines[device.id].between(query.start, query.end)
     entries = [*earlier, *(Entry.of(b, b.stays[-1]) for b in live[: MOST_CLAIMS + 1] if isinstance(b, Booking))]

@@ -8,7 +8,7 @@ from functools import cached_property
 from cluster.common.units import format_time
 from cluster.config.schema import ModelConfig
 from cluster.devices.placement_map import equal_sets
-from cluster.ledger.books import Books
+from cluster.ledger.state import LedgerState
 from cluster.protocol.booking import Block, Booking
 from cluster.protocol.engine_choice import devices_needed, serves_everyone
 from cluster.protocol.engines import EngineStatus
@@ -42,7 +42,9 @@ class Scene:
         return found
 
 
-def of_booking(books: Books, booking: Booking, scene: Scene, model: ModelConfig | None, now: datetime) -> str | None:
+def of_booking(
+    books: LedgerState, booking: Booking, scene: Scene, model: ModelConfig | None, now: datetime
+) -> str | None:
     """Fit for tenants to read, so it names nobody else's work. None while it is served, or its turn has not come."""
     if not booking.is_live or now < booking.taken_at or (booking.is_active and not booking.is_down):
         return None
@@ -81,7 +83,7 @@ def of_model(model: ModelConfig, desired: Desired, observed: Observed, outlook: 
     return f"{lack} {_of_replica(model, shared, desired, observed, outlook)}"
 
 
-def _of_devices(books: Books, booking: Booking, scene: Scene, now: datetime) -> str | None:
+def _of_devices(books: LedgerState, booking: Booking, scene: Scene, now: datetime) -> str | None:
     claims = (c for d in booking.devices for c in books.calendar.timelines[d].between(now, now + now.resolution))
     if ends := [claim.end for claim in claims if isinstance(claim, Block) and claim.id in books.blocks]:
         return f"Its device is under maintenance until {format_time(max(ends))}."
@@ -94,7 +96,7 @@ def _of_devices(books: Books, booking: Booking, scene: Scene, now: datetime) -> 
     return None
 
 
-def _of_engine(books: Books, booking: Booking, scene: Scene, model: ModelConfig) -> str | None:
+def _of_engine(books: LedgerState, booking: Booking, scene: Scene, model: ModelConfig) -> str | None:
     here = [engine for device in booking.devices for engine in scene.engines.get(device, ())]
     if any(e.leaving or (e.spec.model.name, e.spec.device_ids) != (model.name, booking.devices) for e in here):
         return "Other work is leaving its device."

@@ -11,7 +11,7 @@ from typing import get_args
 
 from cluster.common.metrics import Figure
 from cluster.ledger import records
-from cluster.ledger.books import Books
+from cluster.ledger.state import LedgerState
 from cluster.ledger.views.fleet import Fleet
 from cluster.ledger.views.nodes import NodeState, node_views
 from cluster.protocol.booking import Booking, Kind
@@ -32,7 +32,7 @@ class Happenings:
         self._failed: Counts = Counter()
         self._restarts: Counts = Counter()
 
-    def note_changes(self, books: Books, changes: Iterable[records.Change]) -> None:
+    def note_changes(self, books: LedgerState, changes: Iterable[records.Change]) -> None:
         """Once they are in the books."""
         for event in (event for change in changes for event in change.events):
             if isinstance(event, records.BookingStarted) and (booking := _find(books, event.booking)):
@@ -102,7 +102,7 @@ def _standing(booking: Booking, now: datetime) -> str:
     return "late" if booking.is_late(now) and not booking.floats else "preparing"
 
 
-def _find(books: Books, booking: str) -> Booking | None:
+def _find(books: LedgerState, booking: str) -> Booking | None:
     return books.ended[booking].value if booking in books.ended else books.live.get(booking)
 
 

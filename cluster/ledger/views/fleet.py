@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, Field
 
 from cluster.config.schema import EngineName, ModelConfig, Task
-from cluster.ledger.books import Books
+from cluster.ledger.state import LedgerState
 from cluster.ledger.views import delays
 from cluster.protocol.booking import Booking
 from cluster.protocol.devices import DeviceKind
@@ -104,7 +104,7 @@ class Fleet:
     outlook: Outlook
     routes: Mapping[str, Route]
     provider_faults: Mapping[str, str]
-    books: Books
+    books: LedgerState
 
     def device(self, status: DeviceStatus) -> DeviceView:
         device, reading = status.device, status.reading

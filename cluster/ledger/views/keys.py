@@ -8,10 +8,10 @@ from pydantic import BaseModel, Field
 
 from cluster.booking.tallies import Tally, month_of
 from cluster.config.schema import OidcConfig
-from cluster.ledger.books import Books, Key
 from cluster.ledger.decisions.confirmations import Preview, code_for
 from cluster.ledger.decisions.keys import reach
 from cluster.ledger.decisions.revocation import Revocation
+from cluster.ledger.state import Key, LedgerState
 from cluster.ledger.views.tenants import THIS_MONTH
 from cluster.protocol.callers import OPERATOR, Caller
 from cluster.protocol.records import Role
@@ -72,7 +72,7 @@ class KeyViews:
     """Shows keys to one caller, at one moment."""
 
     def __init__(
-        self, books: Books, caller: Caller, models: Collection[str], oidc: OidcConfig | None, now: datetime
+        self, books: LedgerState, caller: Caller, models: Collection[str], oidc: OidcConfig | None, now: datetime
     ) -> None:
         self._books, self._caller, self._models, self._oidc, self._now = books, caller, models, oidc, now
         self._month = month_of(now)

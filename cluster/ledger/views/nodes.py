@@ -8,7 +8,7 @@ from typing import Literal
 from pydantic import BaseModel, Field
 
 from cluster.common.units import format_time
-from cluster.ledger.books import Books
+from cluster.ledger.state import LedgerState
 from cluster.ledger.views.maintenance import Affected
 from cluster.protocol.booking import Booking
 from cluster.protocol.engines import DeviceState, DeviceStatus, EngineState
@@ -41,7 +41,7 @@ class NodeView(BaseModel):
     )
 
 
-def node_views(books: Books, observed: Observed, *, come_and_go: bool) -> list[NodeView]:
+def node_views(books: LedgerState, observed: Observed, *, come_and_go: bool) -> list[NodeView]:
     """If nodes `come_and_go`, one that is gone is of interest only for its bookings."""
     statuses: dict[str, list[DeviceStatus]] = defaultdict(list)
     for status in observed.devices:
@@ -55,7 +55,7 @@ def node_views(books: Books, observed: Observed, *, come_and_go: bool) -> list[N
     return [_node(books, name, statuses[name], gone[name]) for name in names]
 
 
-def _node(books: Books, name: str, statuses: Sequence[DeviceStatus], gone: Mapping[str, str]) -> NodeView:
+def _node(books: LedgerState, name: str, statuses: Sequence[DeviceStatus], gone: Mapping[str, str]) -> NodeView:
     devices = [NodeDevice(id=s.device.id, type=s.device.type, state=s.state) for s in statuses]
     devices += [NodeDevice(id=device, type=gone[device], state="lost") for device in sorted(gone)]
     is_lost, is_silent = all(d.state == "lost" for d in devices), any(d.state == "unreachable" for d in devices)

@@ -6,8 +6,8 @@ from datetime import datetime
 from pydantic import Field
 
 from cluster.booking.pricing import full_price
-from cluster.ledger.books import Books
 from cluster.ledger.decisions.confirmations import Preview, code_for
+from cluster.ledger.state import LedgerState
 from cluster.ledger.views.bookings import ALLOWANCE, Window, gpu_type_of
 from cluster.protocol.booking import Booking
 
@@ -40,7 +40,7 @@ class CancellationView(Preview):
     used_nanos: int = Field(description="For their time that has been used so far")
 
 
-def quote_view(books: Books, made: Sequence[Booking]) -> QuoteView:
+def quote_view(books: LedgerState, made: Sequence[Booking]) -> QuoteView:
     first, terms = made[0], books.current_capacity
     goods = first.tenant, first.model, first.seat, gpu_type_of(books, first)
     windows = [(None if booking.floats else booking.start.timestamp(), booking.duration) for booking in made]

@@ -12,7 +12,7 @@ from cluster.booking import pricing, statement
 from cluster.booking.periods import MICROSECOND, midnight, spread
 from cluster.booking.trace import MOST_PERIODS, Trace
 from cluster.ledger import accounts, sums
-from cluster.ledger.books import Books
+from cluster.ledger.state import LedgerState
 from cluster.protocol.booking import Booking, BookingState, Kind
 
 UsageDimension = Literal["tenant", "key", "model", "tier", "day"]
@@ -162,7 +162,7 @@ def statement_view(
     )
 
 
-def usage_group(books: Books, query: sums.Query, part: sums.Part) -> UsageGroup:
+def usage_group(books: LedgerState, query: sums.Query, part: sums.Part) -> UsageGroup:
     values, figures = part
     group = dict(zip(query.by, values, strict=True))
     key = books.keys.get(group.get("key", ""))
@@ -171,7 +171,7 @@ def usage_group(books: Books, query: sums.Query, part: sums.Part) -> UsageGroup:
     return cast(UsageGroup, {**figures, "group": group, "key_name": name})
 
 
-def earnings_part(books: Books, query: sums.Query, part: sums.Part) -> sums.Part | None:
+def earnings_part(books: LedgerState, query: sums.Query, part: sums.Part) -> sums.Part | None:
     """Regroups a part that is by device, and then by day if the query is. None if the query leaves it out."""
     (device, *day), figures = part
     seen = books.devices.get(device)
@@ -187,7 +187,7 @@ def earnings_group(query: sums.Query, part: sums.Part) -> EarningsGroup:
     return EarningsGroup.model_validate(earnings(figures) | {"group": dict(zip(query.by, values, strict=True))})
 
 
-def account_views(books: Books, tenant: str) -> list[AccountView]:
+def account_views(books: LedgerState, tenant: str) -> list[AccountView]:
     kinds = get_args(accounts.Kind)
     return [AccountView(tenant=tenant, account=kind, nanos=books.amount(tenant, kind)) for kind in kinds]
 
@@ -205,7 +205,7 @@ def _periods(trace: Trace, kind: Kind) -> Iterator[Period]:
         )
 
 
-def known_time(books: Books, query: sums.Query, used: set[str], now: datetime) -> Iterator[sums.Part]:
+def known_time(books: LedgerState, query: sums.Query, used: set[str], now: datetime) -> Iterator[sums.Part]:
     """Not of a CPU that is not for sale and did no work, which would only thin out the totals."""
     end = min(now, midnight(min(query.last_day or date.max, now.date())) + timedelta(days=1))
 

@@ -6,8 +6,8 @@ from datetime import datetime
 from pydantic import BaseModel, Field
 
 from cluster.booking.tallies import Tally, month_of
-from cluster.ledger.books import Books, Tenant
 from cluster.ledger.decisions import feeds
+from cluster.ledger.state import LedgerState, Tenant
 
 THIS_MONTH = "Spent in this UTC month, and held for the bookings in it"
 
@@ -25,7 +25,7 @@ class TenantView(BaseModel):
     created_at: datetime
 
 
-def tenant_view(books: Books, tenant: Tenant, now: datetime) -> TenantView:
+def tenant_view(books: LedgerState, tenant: Tenant, now: datetime) -> TenantView:
     return TenantView(
         **asdict(tenant),
         balance_nanos=books.balance(tenant.name, now) if tenant.prepaid else None,

@@ -34,8 +34,8 @@ def test_a_file_with_such_limits_is_refused(tmp_path):
 async def test_a_log_that_holds_such_limits_opens_and_they_can_be_mended(world):
     w = await world()
     limits = Capacity(longest_booking=HOUR, shortest_booking=2 * HOUR).model_dump(mode="json")
-    stored = CapacitySet(version=2, limits=limits, in_file=w.books.capacities[1].value.in_file)
-    await w.ledger._commit("operator", lambda books, now: [stored])
+    stored = CapacitySet(version=2, limits=limits, in_file=w.state.capacities[1].value.in_file)
+    await w.ledger._commit("operator", lambda state, now: [stored])
     assert (await (await w.open()).ledger.capacity()).shortest_booking == 2 * HOUR
     await w.ledger.change_capacity(ASK, {"shortest_booking": None})
     assert (await w.book(at=60)).state == "scheduled"

@@ -130,13 +130,13 @@ async def test_a_quarantine_is_recorded_once_and_ends_only_when_its_device_is_se
 def test_a_log_with_quarantines_opens():
     reader = Reader(Folder(FIXTURES / "ledger-format-1-quarantines"), Projection())
     entries, _ = trail.page(reader.projection.db, 4, None, None)
-    assert [audit_view(reader.books, reader.booking, entry).summary for entry in reversed(entries)] == [
+    assert [audit_view(reader.state, reader.booking, entry).summary for entry in reversed(entries)] == [
         "Quarantined a. Its memory did not come back.",
         "Quarantined b. Its memory did not come back.",
         "Cleared the quarantine of a",
         "Saw a ready again after its quarantine",
     ]
-    assert list(reader.books.quarantines) == ["b"]
+    assert list(reader.state.quarantines) == ["b"]
 
 
 def test_every_kind_of_event_has_a_summary_of_one_line():
@@ -144,11 +144,11 @@ def test_every_kind_of_event_has_a_summary_of_one_line():
     for folder in FIXTURES.glob("ledger-*"):
         reader = Reader(Folder(folder), Projection())
         entries, _ = trail.page(reader.projection.db, 1000, None, None)
-        views += [audit_view(reader.books, reader.booking, entry) for entry in entries]
+        views += [audit_view(reader.state, reader.booking, entry) for entry in entries]
     hostile = records.BlockSet(block="b", devices=("a",) * 500, start=NOW, end=NOW, reason="one\ntwo\x1b[2J\u202e")
     for event in (hostile, records.BlockEnded(block="b")):
         entry = trail.Entry(1, records.Change(at=NOW, actor="a key that is gone", events=(event,)))
-        views.append(audit_view(reader.books, reader.booking, entry))
+        views.append(audit_view(reader.state, reader.booking, entry))
 
     kinds = set(get_args(records.Event)) - set(get_args(trail.ROUTINE))
     assert {view.action for view in views} == {kind.model_fields["type"].default for kind in kinds}

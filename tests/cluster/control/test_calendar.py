@@ -90,7 +90,7 @@ async def test_a_series_that_would_cost_more_than_was_quoted_is_refused_whole(wo
     await w.book(at=60 + 24 * 60)
     twice = {"at": 60, "repeat": Repeat(BERLIN, set(range(7)), count=2)}
     refused = await refusal(w.book(**twice, max_price_nanos=30 * MINUTE - 1))
-    assert (refused.code, "to 1.80" in str(refused), len(w.books.live)) == ("price_too_high", True, 1)
+    assert (refused.code, "to 1.80" in str(refused), len(w.state.live)) == ("price_too_high", True, 1)
     assert await devices(w, *(await w.book(**twice, max_price_nanos=30 * MINUTE)).occurrences) == ["a", "dear"]
 
 
@@ -255,7 +255,7 @@ async def test_a_series_is_booked_whole_or_not_at_all(world):
     w = await world("a")
     taken = [await w.book(at=60 + 1440 * day) for day in (1, 3)]
     refused = await refusal(w.book(at=60, repeat=Repeat(BERLIN, range(7), count=5)))
-    assert (refused.conflicts, len(w.books.live)) == ([date(2030, 1, 2), date(2030, 1, 4)], 2)
+    assert (refused.conflicts, len(w.state.live)) == ([date(2030, 1, 2), date(2030, 1, 4)], 2)
     assert "2030-01-02, 2030-01-04" in str(refused)
 
     for booking in taken:
@@ -264,14 +264,14 @@ async def test_a_series_is_booked_whole_or_not_at_all(world):
     await w.ledger.cancel(ASK, first.occurrences[1].id)
     assert len(await w.ledger.bookings(OPERATOR, series=first.series, live=True)) == 4
     await w.ledger.cancel(ASK, first.occurrences[3].id, series=True)
-    assert (w.books.live, w.books.amount("acme", "held")) == ({}, 0)
+    assert (w.state.live, w.state.amount("acme", "held")) == ({}, 0)
 
 
 async def test_a_quote_is_the_booking_that_would_be_made_and_holds_nothing(world):
     w = await world("a")
     request = BookingRequest("acme", "m", timedelta(minutes=10), after(hours=1), repeat=Repeat(BERLIN, count=3))
     quote = await w.ledger.quote(OPERATOR, request)
-    assert (quote.price_nanos, len(quote.occurrences), w.books.live) == (30 * MINUTE, 3, {})
+    assert (quote.price_nanos, len(quote.occurrences), w.state.live) == (30 * MINUTE, 3, {})
     await w.ledger.book(ASK, request)
     await refusal(w.ledger.quote(OPERATOR, request))
 
@@ -281,7 +281,7 @@ async def test_maintenance_moves_what_it_can_and_names_the_rest(world):
     movable, stuck, _ = await w.book(at=60), await w.book(at=90), await w.book(at=90)
     window = (("a",), after(minutes=50), timedelta(hours=1), "firmware")
     for dry_run in (True, False):
-        assert w.books.blocks == {}
+        assert w.state.blocks == {}
         block = await w.ledger.block(ASK, *window, dry_run=dry_run)
         assert ([(b.id, b.devices) for b in block.moved], [b.id for b in block.affected]) == (
             [(movable.id, ["b"])],

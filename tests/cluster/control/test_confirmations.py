@@ -20,7 +20,7 @@ TEN_MINUTES = timedelta(minutes=10)
 @contextmanager
 def outdated(w):
     def state():
-        return dict(w.books.live), dict(w.books.blocks), dict(w.books.drains), dict(w.books.accounts)
+        return dict(w.state.live), dict(w.state.blocks), dict(w.state.drains), dict(w.state.accounts)
 
     before = state()
     with pytest.raises(Conflict) as refused:
@@ -51,7 +51,7 @@ async def test_the_preview_of_cancelling_a_series_has_the_fee_of_every_booking(w
     assert (await w.ledger.preview_cancellation(ASK.caller, last.id, series=True)).fee_nanos == 0
     shown = await w.ledger.preview_cancellation(ACME, last.id, series=True)
     assert [booking.fee_nanos for booking in shown.bookings] == [5 * MINUTE, 5 * MINUTE, 0, 0]
-    assert len(w.books.live) == 4
+    assert len(w.state.live) == 4
 
     await w.ledger.cancel(AS_ACME, last.id, shown.confirmation, series=True)
     assert sum(booking.charged_nanos for booking in await w.ledger.bookings(ACME)) == shown.fee_nanos == 10 * MINUTE

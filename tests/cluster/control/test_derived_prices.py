@@ -102,4 +102,4 @@ async def test_one_that_has_not_been_measured_is_sold_at_once_and_not_for_nothin
 def test_a_log_with_such_a_seat_opens():
     """It also has the replacement of a model from the configuration file, with that model's old settings."""
     reader = Reader(Folder(FIXTURES / "ledger-format-1-derived-prices"), Projection())
-    assert reader.books.amount("prepaid", "bookings") == OPENING + an_hour_of(ALLOWANCE, 100) * 2 // 3600
+    assert reader.state.amount("prepaid", "bookings") == OPENING + an_hour_of(ALLOWANCE, 100) * 2 // 3600

@@ -33,7 +33,7 @@ async def test_a_repeated_request_changes_nothing_even_after_a_restart(world):
 
     again = await (await w.open()).ledger.create_key(for_key, "acme", None)
     assert (again.id, again.key, len(await w.ledger.keys("acme"))) == (key.id, None, 1)
-    assert {booking.id for booking in (*racing, await w.book(at=60, ask=for_booking))} == w.books.live.keys()
+    assert {booking.id for booking in (*racing, await w.book(at=60, ask=for_booking))} == w.state.live.keys()
     with pytest.raises(Conflict, match="different request"):
         await w.ledger.create_key(Ask(OPERATOR, "one", "another body"), "acme", None)
 

@@ -31,11 +31,11 @@ async def test_misses_that_come_a_day_after_the_end_are_credited_once(world, pat
     assert {(await w.statement(booking)).charged_nanos, usage.charged_nanos, tenant.month_nanos} == {charge}
     assert usage.balance_nanos == 10**9 - charge
     replayed = Reader(Folder(paths.ledger), Projection())
-    assert (replayed.books.differences(w.books), invariants.violations(w.books)) == ([], [])
+    assert (replayed.state.differences(w.state), invariants.violations(w.state)) == ([], [])
     assert replayed.booking(booking.id).settled_nanos == charge
 
 
 def test_a_log_with_misses_that_were_credited_late_opens():
     reader = Reader(Folder(FIXTURES / "ledger-format-1-late-misses"), Projection())
-    (booking,) = reader.books.late_misses
-    assert (reader.booking(booking).settled_nanos, reader.books.amount("paid", "bookings")) == (90_000_000,) * 2
+    (booking,) = reader.state.late_misses
+    assert (reader.booking(booking).settled_nanos, reader.state.amount("paid", "bookings")) == (90_000_000,) * 2

@@ -111,7 +111,7 @@ async def test_without_a_model_check_it_fails_after_15_minutes_and_costs_nothing
     await w.run(899, step_s=30)
     assert await outcome(w, booking) == ("verifying", 0)
     await w.run(1)
-    assert (await outcome(w, booking), w.books.amount("acme", "available")) == (("failed", 0), 0)
+    assert (await outcome(w, booking), w.state.amount("acme", "available")) == (("failed", 0), 0)
 
 
 async def test_an_inconclusive_check_is_noted(world):
@@ -123,7 +123,7 @@ async def test_an_inconclusive_check_is_noted(world):
 async def test_a_booking_reads_active_only_once_the_gateways_know(world):
     w = await world()
     booking = await w.book()
-    while not w.books.live[booking.id].is_active:
+    while not w.state.live[booking.id].is_active:
         await w.ledger.report(Report("behind", (await w.ledger.watch(None)).version))
         await w.run(1)
     assert (await w.view(booking)).state == "verifying"
@@ -196,7 +196,7 @@ async def test_and_maintenance(world):
     assert w.engines == {}
     await w.run(minutes=7)
     (_, (item, lost_s)) = await w.lines(booking)
-    assert (item, lost_s >= 190, (await w.view(booking)).state, w.books.blocks) == ("downtime", True, "completed", {})
+    assert (item, lost_s >= 190, (await w.view(booking)).state, w.state.blocks) == ("downtime", True, "completed", {})
 
 
 async def test_after_a_crash_a_live_booking_resumes_with_its_end_and_the_gap_is_credited(world):
@@ -271,7 +271,7 @@ async def test_cancellation_is_on_the_terms_under_which_it_was_booked(world, min
     await w.ledger.change_capacity(ASK, {"cancel_fee_percent": 100})
     await w.run(minutes=minutes)
     assert (await w.ledger.cancel(ask, booking.id)).charged_nanos == charged * MINUTE
-    assert (await w.statement(booking)).charged_nanos == -w.books.amount("acme", "available")
+    assert (await w.statement(booking)).charged_nanos == -w.state.amount("acme", "available")
 
 
 async def test_a_booking_shows_the_fee_for_cancelling_it_now(world):

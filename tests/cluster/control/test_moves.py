@@ -58,8 +58,8 @@ async def test_a_booking_leaves_a_dead_node_and_each_device_earns_for_its_own_ti
     earned = {g.group["device"]: g.booking_nanos for g in (await w.ledger.earnings(sums.Query({}, ("device",)))).groups}
     assert (earned, charged) == ({"a": served, "b": MINUTE + charged - served}, served + (60 - gap_s) * SECOND)
     ended = [w.ledger._reader.booking(b.id) for b in (booking, earlier)]
-    assert violations(w.books, ended) == []
-    assert "oversold" in violations(w.books, [replace(ended[0], left=()), ended[1]])[0]
+    assert violations(w.state, ended) == []
+    assert "oversold" in violations(w.state, [replace(ended[0], left=()), ended[1]])[0]
 
 
 async def test_the_gap_lasts_until_the_new_engine_has_passed_its_check(nodes):
@@ -94,7 +94,7 @@ async def test_seats_go_to_a_warm_replica_as_far_as_they_fit(nodes):
     w.dead.add("a")
     await w.look()
     await w.run(8)
-    assert (await places(w, small, large), await w.ledger.delays(), violations(w.books)) == (["c", "b"], [], [])
+    assert (await places(w, small, large), await w.ledger.delays(), violations(w.state)) == (["c", "b"], [], [])
     assert (await downtime(w, small))[0][1] < (await downtime(w, large))[0][1]
 
 
@@ -108,7 +108,7 @@ async def test_with_only_a_silent_or_unequal_device_left_it_fails_and_pays_for_w
     w.dead.add("a")
     await w.run(5)
     view = await w.view(booking)
-    assert (view.state, view.charged_nanos, w.books.amount("acme", "held")) == ("failed", 30 * SECOND, 0)
+    assert (view.state, view.charged_nanos, w.state.amount("acme", "held")) == ("failed", 30 * SECOND, 0)
     assert "no equal one was free" in view.reason
     assert [node.state for node in await w.ledger.nodes()] == ["lost", "unreachable", "ready"]
 
@@ -218,5 +218,5 @@ async def test_late_usage_takes_no_more_than_the_balance_and_its_tokens_count(no
     await w.book(at=60, minutes=1, tenant="paid")
     await w.ship(*[run("paid", nanos=100)] * 4, run(nanos=1000))
     used = await w.usage(tenant="paid")
-    assert (used.requests, used.output_tokens, used.charged_nanos, violations(w.books)) == (4, 20, 250, [])
-    assert w.books.amount("acme", "spot") == 1000
+    assert (used.requests, used.output_tokens, used.charged_nanos, violations(w.state)) == (4, 20, 250, [])
+    assert w.state.amount("acme", "spot") == 1000

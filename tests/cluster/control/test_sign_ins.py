@@ -43,7 +43,7 @@ async def test_a_key_has_only_so_many_and_expired_ones_are_forgotten(world, monk
     assert list(await standing(w)) == ["a", "c", "d"]
     w.clock.advance(hours=10)
     await w.ledger.sign_in(other, "e")
-    assert list(w.books.sign_ins) == ["d", "e"]
+    assert list(w.state.sign_ins) == ["d", "e"]
 
 
 async def test_a_person_has_one_key_whose_limits_they_cannot_shed(world):

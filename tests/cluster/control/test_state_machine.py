@@ -64,7 +64,7 @@ class Ledgers(RuleBasedStateMachine):
         name, seat = ("m", what) if isinstance(what, Seat) else (what, None)
         start = ahead and self.w.clock() + timedelta(minutes=ahead)
         repeat = Repeat(BERLIN, range(7), count=times) if times and start else None
-        before = dict(self.w.books.live)
+        before = dict(self.w.state.live)
         try:
             self.do(
                 self.w.ledger.book(
@@ -72,16 +72,16 @@ class Ledgers(RuleBasedStateMachine):
                 )
             )
         except Refusal as refusal:
-            assert self.w.books.live == before
+            assert self.w.state.live == before
             if refusal.code == "no_capacity" and not repeat:
                 again = BookingRequest("acme", name, timedelta(minutes=minutes), refusal.next_available, seat)
                 assert self.do(self.w.ledger.quote(OPERATOR, again)).start == refusal.next_available
         for booking in before.values():
-            now = self.w.books.live[booking.id]
+            now = self.w.state.live[booking.id]
             assert (now.start, now.end) == (booking.start, booking.end)
             assert now.devices == booking.devices or booking.state == "scheduled"
-        for booking in self.w.books.live.values():
-            assert booking.id in before or self.w.books.drained.isdisjoint(booking.devices)
+        for booking in self.w.state.live.values():
+            assert booking.id in before or self.w.state.drained.isdisjoint(booking.devices)
 
     @rule(what=st.sampled_from(["m", "pair", Seat(80)]), load_s=st.sampled_from([2, 40]))
     def book_back_to_back(self, what, load_s):
@@ -90,16 +90,16 @@ class Ledgers(RuleBasedStateMachine):
         for ahead in (None, 1):
             self.book("acme", what, ahead, 1, None)
 
-    @precondition(lambda self: self.w.books.live)
+    @precondition(lambda self: self.w.state.live)
     @rule(which=WHICH, minutes=LENGTHS)
     def extend(self, which, minutes):
         with suppress(Refusal):
-            self.do(self.w.ledger.extend(ASK, self._pick(self.w.books.live, which).id, timedelta(minutes=minutes)))
+            self.do(self.w.ledger.extend(ASK, self._pick(self.w.state.live, which).id, timedelta(minutes=minutes)))
 
-    @precondition(lambda self: self.w.books.live)
+    @precondition(lambda self: self.w.state.live)
     @rule(which=WHICH, even_if_ended=st.booleans())
     def cancel(self, which, even_if_ended):
-        booking = self._pick(self.w.books.live | (self.ended if even_if_ended else {}), which)
+        booking = self._pick(self.w.state.live | (self.ended if even_if_ended else {}), which)
         self.do(self.w.ledger.cancel(Ask(Caller("key", booking.tenant)), booking.id))
 
     @rule(seconds=st.sampled_from([1, 5, 20, 61, 200]))
@@ -119,7 +119,7 @@ class Ledgers(RuleBasedStateMachine):
         self.book("acme", what, None, 8, None)
         self.time_passes(20)
         for booking in [booking for booking in self._all() if booking.is_active][-1:]:
-            node = self.w.books.devices[booking.devices[0]].value.node
+            node = self.w.state.devices[booking.devices[0]].value.node
             self.a_node_dies_or_returns(node) if how == "dead" else self.a_drain_begins_or_is_undone(node)
 
     @rule(node=NODES)
@@ -128,7 +128,7 @@ class Ledgers(RuleBasedStateMachine):
         self.do(self.w.look())
         gone = {device.id for device in DEVICES if device.node in self.w.dead}
         resting = self.do(self.w.ledger.desired()).blocked
-        active = [booking for booking in self.w.books.live.values() if booking.is_active]
+        active = [booking for booking in self.w.state.live.values() if booking.is_active]
         assert all(gone.isdisjoint(b.devices) or (b.is_down and resting & set(b.devices)) for b in active)
 
     @rule(node=NODES)
@@ -139,15 +139,15 @@ class Ledgers(RuleBasedStateMachine):
     @rule(node=NODES)
     def a_drain_begins_or_is_undone(self, node):
         self.do(self.w.look())
-        active = {booking.id for booking in self.w.books.live.values() if booking.is_active}
-        self.do(self.w.ledger.set_drained(ASK, node, drained=node not in self.w.books.drains))
+        active = {booking.id for booking in self.w.state.live.values() if booking.is_active}
+        self.do(self.w.ledger.set_drained(ASK, node, drained=node not in self.w.state.drains))
         self.do(self.w.look())
-        assert active <= self.w.books.live.keys()
+        assert active <= self.w.state.live.keys()
 
     @rule()
     def every_node_is_back(self):
         self.w.dead, self.w.silent, self.w.lost = set(), set(), set()
-        for node in list(self.w.books.drains):
+        for node in list(self.w.state.drains):
             self.do(self.w.ledger.set_drained(ASK, node, drained=False))
         self.do(self.w.look())
 
@@ -195,14 +195,14 @@ class Ledgers(RuleBasedStateMachine):
 
     @invariant()
     def the_accounts_add_up(self):
-        books, bookings = self.w.books, self._all()
-        assert (sum(books.accounts.values()), violations(books, (b for b in bookings if not b.is_live))) == (0, [])
+        state, bookings = self.w.state, self._all()
+        assert (sum(state.accounts.values()), violations(state, (b for b in bookings if not b.is_live))) == (0, [])
         settled = sum(booking.settled_nanos or 0 for booking in bookings)
-        assert settled == books.amount("acme", "bookings") + books.amount("paid", "bookings")
+        assert settled == state.amount("acme", "bookings") + state.amount("paid", "bookings")
         statements = [self.do(self.w.statement(booking)) for booking in bookings]
         assert all(0 <= statement.charged_nanos <= statement.price_nanos for statement in statements)
         charged = sum(statement.charged_nanos for statement in statements)
-        charged += books.amount("acme", "spot") + books.amount("paid", "spot")
+        charged += state.amount("acme", "spot") + state.amount("paid", "spot")
         earned = self.do(self.w.ledger.earnings(sums.Query({}))).earned_nanos
         assert self.do(self.w.usage()).charged_nanos == charged == earned
 
@@ -224,7 +224,7 @@ class Ledgers(RuleBasedStateMachine):
         store = Folder(self.w.paths.ledger)
         for projection in (Projection(), Projection(self.w.paths.projection, read_only=True)):
             replayed = Reader(store, projection)
-            assert replayed.books.differences(self.w.books) == []
+            assert replayed.state.differences(self.w.state) == []
             assert list(map(replayed.booking, projection.booking_ids())) == self._all()
         events = [event for record in Log(store).replay() for change in record.changes for event in change.events]
         assert Counter(e.booking for e in events if isinstance(e, records.BookingEnded)) == Counter(self.ended.keys())
@@ -235,7 +235,7 @@ class Ledgers(RuleBasedStateMachine):
 
     def _promised(self):
         """Each live booking, from when it came to its devices."""
-        return [replace(booking, **vars(booking.stays[-1])) for booking in self.w.books.live.values()]
+        return [replace(booking, **vars(booking.stays[-1])) for booking in self.w.state.live.values()]
 
     def _pick(self, bookings, which):
         """By an order that does not depend on ids, which are random."""

@@ -46,7 +46,7 @@ class Watch:
         world.clock.advance(seconds=seconds)
         seen = world.ledger._observed if seen is True else seen
         self.outbox.look(
-            self.webhook, Scene(world.books, seen, view or world.ledger._booking_view, self.rounds, world.clock())
+            self.webhook, Scene(world.state, seen, view or world.ledger._booking_view, self.rounds, world.clock())
         )
         notices = self.outbox.due(world.clock())
         for notice in notices:
@@ -90,7 +90,7 @@ def notifier_of(world):
 
 async def look(notifier, world, *webhooks, seconds=0, hanging=()):
     world.clock.advance(seconds=seconds)
-    notifier.look(webhooks, world.books, world.ledger._observed, world.ledger._booking_view, world.clock())
+    notifier.look(webhooks, world.state, world.ledger._observed, world.ledger._booking_view, world.clock())
     if notifier._saving:
         await notifier._saving
     await asyncio.gather(*(s._sending for s in notifier._senders.values() if s._sending and s.webhook not in hanging))

@@ -145,7 +145,7 @@ async def test_the_gap_of_a_booking_runs_from_its_gateways_last_report(world):
     for _ in range(20):
         w.clock.advance(seconds=1)
         await w.ledger.observe(seen, Outlook())
-    assert [outage.start for outage in w.books.live[booking.id].outages] == [last_heard]
+    assert [outage.start for outage in w.state.live[booking.id].outages] == [last_heard]
 
 
 async def test_no_driver_takes_over_what_is_being_removed(world):

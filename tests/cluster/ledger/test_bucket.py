@@ -24,7 +24,7 @@ async def test_background_runs_are_kept_beside_the_log_and_published_once(paths,
     kept.accept(name := Name.of(new_response_id(1, OPERATOR, "gateway_0123abcd"), "acme"), b"{}", {"status": "queued"})
     assert [kept.publish(name, b"first"), kept.publish(name, b"second")] == [b"first"] * 2
     assert ({found for found, _ in kept.files()}, kept.accepted(name)) == ({name}, {"status": "queued"})
-    assert (await World(elsewhere(paths), ledger=config).open()).books.tenants == world.books.tenants
+    assert (await World(elsewhere(paths), ledger=config).open()).state.tenants == world.state.tenants
     kept.delete(name)
     assert (list(kept.files()), kept.result(name), paths.runs.exists()) == ([], None, False)
 
@@ -38,7 +38,7 @@ async def test_a_new_machine_starts_from_the_bucket_and_fences_out_the_old(paths
     for number in range(40):
         booking = await old.book(at=60 * (number + 1))
     new = await World(elsewhere(paths), ledger=config).open()
-    assert (len(new.books.live), (await new.view(booking)).start, paths.ledger.exists()) == (40, booking.start, False)
+    assert (len(new.state.live), (await new.view(booking)).start, paths.ledger.exists()) == (40, booking.start, False)
 
     with pytest.raises(Unavailable, match="another writer"):
         await old.book(at=5)

@@ -47,7 +47,7 @@ class Installation:
         await self.world.ledger.add_credit(Ask(OPERATOR, "idempotency", "request"), "paid", CREDIT)
 
     async def balance(self):
-        return (await self.start()).books.amount("paid", "available")
+        return (await self.start()).state.amount("paid", "available")
 
     def damage(self, number, harm):
         content = harm(self.store.read(name_of(number)))
@@ -180,7 +180,7 @@ async def test_whichever_record_is_lost_the_repaired_ledger_serves(paths, slotbo
         assert f"Lost: record {number}," in slotbook("ledger", "repair", "--state-dir", paths.state)
         w = await World(paths).open()
         await w.ledger.create_tenant(ASK, "new", 5)
-        assert w.books.amount("new", "available") == 5
+        assert w.state.amount("new", "available") == 5
 
 
 async def test_a_damaged_journal_shows_in_doctor_and_verify_until_it_is_moved_away(

@@ -38,7 +38,7 @@ def write(folder, *names):
 
 
 def replayed(folder):
-    return list(Reader(Folder(folder), Projection()).books.tenants)
+    return list(Reader(Folder(folder), Projection()).state.tenants)
 
 
 def start(paths, store=None):
@@ -48,7 +48,7 @@ def start(paths, store=None):
 
 
 def create(writer, name):
-    return writer.commit("operator", lambda books, now: tenants.create_tenant(books, name, None, {}))
+    return writer.commit("operator", lambda state, now: tenants.create_tenant(state, name, None, {}))
 
 
 def totals(reader, *by):
@@ -86,9 +86,9 @@ async def test_a_write_that_seemed_to_fail_but_arrived_is_taken_up(paths):
     reader, writer = start(paths, LosesOneAnswer(paths.ledger))
     with pytest.raises(Unavailable):
         await create(writer, "a")
-    assert reader.books.tenants == {}
+    assert reader.state.tenants == {}
     await create(writer, "b")
-    assert list(reader.books.tenants) == replayed(paths.ledger) == ["a", "b"]
+    assert list(reader.state.tenants) == replayed(paths.ledger) == ["a", "b"]
 
 
 def test_a_store_that_overwrites_is_refused(tmp_path):
@@ -112,12 +112,12 @@ async def test_changes_that_arrive_together_share_a_record_and_each_sees_those_b
 async def test_nothing_is_believed_before_it_is_durable(paths):
     class Watched(Folder):
         def create(self, name, content):
-            believed.append(list(reader.books.tenants))
+            believed.append(list(reader.state.tenants))
             super().create(name, content)
 
     believed, (reader, writer) = [], start(paths, Watched(paths.ledger))
     await asyncio.gather(create(writer, "a"), create(writer, "b"))
-    assert (believed, list(reader.books.tenants)) == ([[]], ["a", "b"])
+    assert (believed, list(reader.state.tenants)) == ([[]], ["a", "b"])
 
 
 def test_any_altered_byte_is_found_and_its_record_named(tmp_path):
@@ -173,7 +173,7 @@ def test_a_start_does_not_read_again_what_it_has_checked(paths, long_log):
 
     read = set()
     after, _ = start(paths, Counted(paths.ledger))
-    assert (len(after.books.tenants), min(read - {".last"})) == (65, "000000000060.record")
+    assert (len(after.state.tenants), min(read - {".last"})) == (65, "000000000060.record")
 
 
 def alter_but_keep_its_size_and_time(path):
@@ -210,7 +210,7 @@ async def test_a_crash_in_the_middle_of_a_write_does_not_stop_the_start(paths, n
     (paths.ledger / ".last").write_bytes(note)
     reader, writer = start(paths)
     await create(writer, "c")
-    assert list(reader.books.tenants) == replayed(paths.ledger) == ["a", "c"]
+    assert list(reader.state.tenants) == replayed(paths.ledger) == ["a", "c"]
 
 
 def test_a_newer_format_is_refused(paths):
@@ -233,7 +233,7 @@ async def test_a_full_disk_refuses_the_change_and_keeps_the_rest(paths, monkeypa
             await create(writer, "b")
     assert "The disk is full" in writer.fault
     await create(writer, "c")
-    assert list(reader.books.tenants) == replayed(paths.ledger) == ["a", "c"]
+    assert list(reader.state.tenants) == replayed(paths.ledger) == ["a", "c"]
     assert sorted(path.suffix or path.name for path in paths.ledger.iterdir()) == [".last", ".record", ".record"]
 
 
@@ -241,7 +241,7 @@ async def test_a_projection_that_cannot_grow_goes_on_in_memory(paths):
     reader, writer = start(paths)
     reader.projection.db.execute("PRAGMA max_page_count = 1")
     batch = UsageShipped(journal="j", first=0, runs=tuple(run("a", key=f"key {n}") for n in range(500)))
-    await writer.commit("gateway", lambda books, now: [*change("a").events, batch])
+    await writer.commit("gateway", lambda state, now: [*change("a").events, batch])
     assert totals(reader)[()]["requests"] == 500
     assert (Projection(paths.projection).position.number, totals(start(paths)[0])[()]["requests"]) == (0, 500)
 
@@ -265,12 +265,12 @@ def alter_an_amount(folder):
 async def test_the_projection_is_disposable(paths, harm):
     batch = UsageShipped(journal="j", first=0, runs=(run("a"), run("a")))
     before, writer = start(paths)
-    await writer.commit("gateway", lambda books, now: [*change("a").events, batch])
+    await writer.commit("gateway", lambda state, now: [*change("a").events, batch])
     before.projection.db.close()
     harm(paths.projection)
     after, _ = start(paths)
     assert totals(after)[()] == {"requests": 2, "input_tokens": 6, "output_tokens": 10, "charged_nanos": 200}
-    assert after.books.differences(before.books) == []
+    assert after.state.differences(before.state) == []
 
 
 async def test_a_run_that_is_shipped_again_is_counted_once(paths):
@@ -278,8 +278,8 @@ async def test_a_run_that_is_shipped_again_is_counted_once(paths):
     await create(writer, "a")
     for first, count in [(0, 2), (0, 2), (1, 2), (0, 4)]:
         batch = UsageShipped(journal="j", first=first, runs=(run("a", nanos=1),) * count)
-        await writer.commit("gateway", lambda books, now, batch=batch: usage.ship(books, batch))
-    assert reader.books.amount("a", "spot") == 4
+        await writer.commit("gateway", lambda state, now, batch=batch: usage.ship(state, batch))
+    assert reader.state.amount("a", "spot") == 4
 
 
 async def test_the_runs_of_a_tenant_that_a_restored_ledger_lacks_still_count(paths):
@@ -287,78 +287,78 @@ async def test_the_runs_of_a_tenant_that_a_restored_ledger_lacks_still_count(pat
     await create(writer, "a")
     batch = UsageShipped(journal="j", first=0, runs=(run("lost"), run("a"), run("lost")))
     for _ in range(2):
-        await writer.commit("gateway", lambda books, now: usage.ship(books, batch))
+        await writer.commit("gateway", lambda state, now: usage.ship(state, batch))
     counted = {name: (row["requests"], row["charged_nanos"]) for (name,), row in totals(reader, "tenant").items()}
-    assert (counted, violations(reader.books)) == ({"a": (1, 100), "lost": (2, 0)}, [])
+    assert (counted, violations(reader.state)) == ({"a": (1, 100), "lost": (2, 0)}, [])
     assert replayed(paths.ledger) == ["a", "lost"]
 
 
 def test_a_log_of_format_1_opens_whole():
     """The fixtures are never made again: they are what users have stored."""
     reader = Reader(Folder(FIXTURES / "ledger-format-1"), Projection())
-    books = reader.books
-    assert (books.balance("acme", NOW), reader.booking("bk_1").state) == (4 * 10**9 - 100, "completed")
-    assert ([key.revoked_at for key in books.keys.values()], violations(books)) == ([None, NOW], [])
+    state = reader.state
+    assert (state.balance("acme", NOW), reader.booking("bk_1").state) == (4 * 10**9 - 100, "completed")
+    assert ([key.revoked_at for key in state.keys.values()], violations(state)) == ([None, NOW], [])
     assert [(*tier, sums["requests"], sums["charged_nanos"]) for tier, sums in totals(reader, "tier").items()] == [
         ("gpu", 1, 10**9),
         ("spot", 1, 100),
     ]
-    assert read_catalog([], books).models["added"].min_replicas == 0
-    assert (books.fingerprints, books.profiles["p"].profile.decode_tokens_per_s) == ({}, {1: 50, 2: 40})
+    assert read_catalog([], state).models["added"].min_replicas == 0
+    assert (state.fingerprints, state.profiles["p"].profile.decode_tokens_per_s) == ({}, {1: 50, 2: 40})
 
 
 def test_a_log_with_the_calendars_events_opens_whole():
     reader = Reader(Folder(FIXTURES / "ledger-format-1-calendar"), Projection())
-    books, bookings = reader.books, list(map(reader.booking, reader.projection.booking_ids()))
+    state, bookings = reader.state, list(map(reader.booking, reader.projection.booking_ids()))
     assert [(b.kind, b.state, b.devices, b.settled_nanos, len(b.outages)) for b in bookings] == [
         ("gpu", "cancelled", ("a",), 62500000, 1),
         ("seat", "scheduled", ("b",), None, 0),
         ("seat", "scheduled", ("a",), None, 0),
     ]
-    assert (violations(books), sorted(books.accounts.values())) == (
+    assert (violations(state), sorted(state.accounts.values())) == (
         [],
         [-10000000000, -62500000, 0, 100, 62500000, 200000000, 9799999900],
     )
-    assert [(key.role, key.models, key.monthly_nanos) for key in books.keys.values()] == [
+    assert [(key.role, key.models, key.monthly_nanos) for key in state.keys.values()] == [
         ("operator", None, None),
         ("tenant", ("m",), 5 * 10**9),
         ("reader", None, None),
     ]
-    assert (books.capacity(2).gpus_at_once, len(books.blocks), books.tenants["paid"].monthly_nanos) == (3, 1, 10**11)
+    assert (state.capacity(2).gpus_at_once, len(state.blocks), state.tenants["paid"].monthly_nanos) == (3, 1, 10**11)
 
 
 def test_a_log_with_weights_rates_and_misses_opens_whole():
     reader = Reader(Folder(FIXTURES / "ledger-format-1-seats"), Projection())
-    books, seat = reader.books, reader.booking(reader.projection.booking_ids()[-1])
-    (key,) = books.keys.values()
-    assert (books.tenants["acme"].weight, key.requests_per_minute, key.tokens_per_minute, key.concurrency) == (
+    state, seat = reader.state, reader.booking(reader.projection.booking_ids()[-1])
+    (key,) = state.keys.values()
+    assert (state.tenants["acme"].weight, key.requests_per_minute, key.tokens_per_minute, key.concurrency) == (
         2.5,
         60,
         1000,
         2,
     )
-    assert (seat.seat.input_tokens_per_s, seat.settled_nanos, violations(books)) == (50, 9_000_000, [])
+    assert (seat.seat.input_tokens_per_s, seat.settled_nanos, violations(state)) == (50, 9_000_000, [])
 
 
 def test_a_log_of_format_1_with_moves_and_drains_opens():
     reader = Reader(Folder(FIXTURES / "ledger-format-1-moves"), Projection())
-    books, (booking,) = reader.books, map(reader.booking, reader.projection.booking_ids())
+    state, (booking,) = reader.state, map(reader.booking, reader.projection.booking_ids())
     earned = sums.total(reader.projection.db, sums.EARNINGS, sums.Query({}, ("device",)), {})
     assert {device: row["booking_nanos"] for (device,), row in earned.items()} == {"a": 30_000_000, "b": 11_000_000}
-    assert (list(books.drains), books.drained, violations(books, [booking])) == (["two"], {"b"}, [])
+    assert (list(state.drains), state.drained, violations(state, [booking])) == (["two"], {"b"}, [])
 
 
 def test_a_log_with_sign_ins_feeds_and_keys_that_a_tenant_made_opens():
-    books = Reader(Folder(FIXTURES / "ledger-format-1-sign-ins"), Projection()).books
-    maker, made, person = books.keys.values()
-    assert (made.maker, books.feeds["acme"].maker, person.subject) == (maker.id, made.id, "subject")
-    assert [(one.key, one.boot, one.groups) for one in books.sign_ins.values()] == [
+    state = Reader(Folder(FIXTURES / "ledger-format-1-sign-ins"), Projection()).state
+    maker, made, person = state.keys.values()
+    assert (made.maker, state.feeds["acme"].maker, person.subject) == (maker.id, made.id, "subject")
+    assert [(one.key, one.boot, one.groups) for one in state.sign_ins.values()] == [
         (made.id, None, ()),
         ("operator", "boot", ()),
         (person.id, None, ("search",)),
     ]
-    spent = {tally.key: nanos for tally, nanos in books.tallies.items() if tally.kind == "spend"}
-    assert (spent, violations(books)) == (dict.fromkeys(("", made.id, maker.id), 600_000_000), [])
+    spent = {tally.key: nanos for tally, nanos in state.tallies.items() if tally.kind == "spend"}
+    assert (spent, violations(state)) == (dict.fromkeys(("", made.id, maker.id), 600_000_000), [])
 
 
 def test_a_log_with_a_lent_device_and_an_interrupted_run_opens_whole():
@@ -366,12 +366,12 @@ def test_a_log_with_a_lent_device_and_an_interrupted_run_opens_whole():
     (booking,) = map(reader.booking, reader.projection.booking_ids())
     lost = reader.projection.db.execute("SELECT sum(interrupted), sum(paused_ms) FROM delivered").fetchone()
     assert (booking.lend, *lost) == (True, 1, 1500)
-    assert violations(reader.books, [booking]) == []
+    assert violations(reader.state, [booking]) == []
 
 
 def test_a_log_that_was_repaired_opens_whole():
     reader = Reader(Folder(FIXTURES / "ledger-format-1-repaired"), Projection())
-    assert (reader.log.last_acknowledged(), reader.books.amount("acme", "available")) == (reader.log.position, 7)
+    assert (reader.log.last_acknowledged(), reader.state.amount("acme", "available")) == (reader.log.position, 7)
 
 
 @pytest.mark.parametrize("version", [1, 2])

@@ -61,10 +61,10 @@ def test_nothing_acknowledged_is_lost(paths):
                 heard.append(ours.recv())
 
     resumed, replayed = (Reader(Folder(paths.ledger), p) for p in (Projection(paths.projection), Projection()))
-    assert (resumed.books.differences(replayed.books), violations(replayed.books)) == ([], [])
+    assert (resumed.state.differences(replayed.state), violations(replayed.state)) == ([], [])
     is_kept = {
-        "tenant": lambda name: resumed.books.amount(name, "credit") == -(10**12),
-        "usage": lambda name: resumed.books.amount(name, "spot") == 7,
+        "tenant": lambda name: resumed.state.amount(name, "credit") == -(10**12),
+        "usage": lambda name: resumed.state.amount(name, "spot") == 7,
         "booking": resumed.booking,
         "cancelled": lambda name: resumed.booking(name).state == "cancelled",
     }

@@ -31,8 +31,8 @@ def cut_short(file):
 
 def test_it_opens_whole_and_its_old_projection_goes(paths):
     lay_out(paths)
-    books = open_for_serving(Config(), paths)
-    assert (books.amount("tenant-0", "credit"), len(books.keys), len(books.live)) == (-600 * 10**9, 5, 2)
+    state = open_for_serving(Config(), paths)
+    assert (state.amount("tenant-0", "credit"), len(state.keys), len(state.live)) == (-600 * 10**9, 5, 2)
     assert not list(paths.projection.glob("projection-7*"))
 
 

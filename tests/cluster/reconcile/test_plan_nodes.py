@@ -7,8 +7,8 @@ import pytest
 from cluster.booking.offers import Market
 from cluster.booking.stock import Stock
 from cluster.config.schema import Config
-from cluster.ledger.books import Books
 from cluster.ledger.routes import Router
+from cluster.ledger.state import LedgerState
 from cluster.protocol.engines import DeviceStatus
 from cluster.protocol.reconcile import SILENT_FOR_S, Load, Outlook
 from cluster.protocol.weights import CacheStatus, cache_key
@@ -194,5 +194,5 @@ def test_types_are_offered_cheapest_first_where_the_model_fits_and_cpus_last():
 
 def test_a_route_lists_its_oldest_engine_first_since_light_loads_go_there():
     looked = seen([X1, Y1], [engine(TWICE, X1, created_at=after(minutes=1)), engine(TWICE, Y1)])
-    routes = Router().routes(desired(TWICE), looked, Outlook(), Books(), Config().gateway, NOW)
+    routes = Router().routes(desired(TWICE), looked, Outlook(), LedgerState(), Config().gateway, NOW)
     assert [replica.id for replica in routes["m"].replicas] == ["m@y1", "m@x1"]

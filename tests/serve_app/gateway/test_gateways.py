@@ -53,7 +53,7 @@ async def test_requests_racing_on_three_gateways_spend_a_balance_to_its_end_and_
         await asyncio.gather(*(spend(gateway) for gateway in racing * 8))
         await spend(racing[0])
         await asyncio.gather(*(gateway.flush_usage() for gateway in racing))
-    assert 0 <= w.books.left(BALANCE[0]) < 100
+    assert 0 <= w.state.left(BALANCE[0]) < 100
 
 
 async def test_a_request_waits_for_money_that_a_running_one_gives_back(world):
@@ -124,5 +124,5 @@ async def test_a_damaged_journal_is_among_the_faults(world, paths):
     paths.journals.mkdir()
     (paths.journals / "journal_1.jsonl").write_bytes(b"noise\n" + run().model_dump_json().encode() + b"\n")
     async with gateways(w, 1):
-        assert (w.books.amount("acme", "spot"), len(faults := await w.ledger.faults())) == (100, 1)
+        assert (w.state.amount("acme", "spot"), len(faults := await w.ledger.faults())) == (100, 1)
     assert "journal_1.* is damaged" in faults[0]

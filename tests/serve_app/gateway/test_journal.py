@@ -2,9 +2,9 @@ import pytest
 
 from cluster.booking.tallies import Tally
 from cluster.ledger import journal_file
-from cluster.ledger.books import Books
 from cluster.ledger.decisions import usage
 from cluster.ledger.records import TenantCreated
+from cluster.ledger.state import LedgerState
 from cluster.protocol.records import UsageShipped
 from serve_app.gateway import journal as journal_module
 from serve_app.gateway.journal import Journal
@@ -40,11 +40,11 @@ def lines_of_today():
 
 def billed_from(folder, already):
     """The numbers of the runs that a new gateway has billed, when the ledger had the first few already."""
-    books, journal, billed = Books(), Journal(folder), []
+    state, journal, billed = LedgerState(), Journal(folder), []
     first = UsageShipped(journal="j", first=0, runs=tuple(RUNS[:already]))
-    books.follow([TenantCreated(tenant="acme", prepaid=False), first], NOW, "test")
+    state.follow([TenantCreated(tenant="acme", prepaid=False), first], NOW, "test")
     while batch := journal.next_batch():
-        for event in books.follow(usage.ship(books, batch), NOW, "test"):
+        for event in state.follow(usage.ship(state, batch), NOW, "test"):
             billed += map(RUNS.index, event.runs)
         journal.booked(batch)
     return billed, journal

@@ -149,7 +149,7 @@ async def test_misses_are_credited_on_the_statement_in_reports_and_in_the_balanc
     assert (usage.charged_nanos, usage.balance_nanos) == (charge, 10**9 - charge)
     assert (await w.ledger.tenant("paid")).month_nanos == charge
     replayed = Reader(Folder(paths.ledger), Projection())
-    assert (replayed.books.differences(w.books), invariants.violations(w.books)) == ([], [])
+    assert (replayed.state.differences(w.state), invariants.violations(w.state)) == ([], [])
 
 
 async def test_misses_never_credit_more_than_the_time_cost(world):

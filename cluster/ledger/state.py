@@ -81,7 +81,7 @@ class Status:
     """The id of the key that Slotbook was last started with."""
 
 
-class Books(Tables):
+class LedgerState(Tables):
     def __init__(self) -> None:
         super().__init__()
         self.calendar = Calendar()
