@@ -8,21 +8,21 @@ from typing import Any
 from cluster.common.logs import REQUEST_ID
 from cluster.common.metrics import Figure
 from cluster.protocol.gateway import Replica, Route
-from serve_app.metrics.counts import Counts
+from serve_app.metrics.request_metrics import RequestMetrics
 from serve_app.metrics.text import as_text
 from serve_app.pipeline.exchange import Count
 from serve_app.pipeline.run import Run
-from serve_app.scheduler.ticket import Ticket
+from serve_app.scheduler.request import ScheduledRequest
 
 _CALLS = 20_000
 _MODELS = [f"model-{number}" for number in range(10)]
 
 
 def main() -> None:
-    ticket = Ticket("tenant", 1, 1.0, granted_s=1.2, replica=Replica("replica", 1, "vllm", "model"))
+    ticket = ScheduledRequest("tenant", 1, 1.0, granted_s=1.2, replica=Replica("replica", 1, "vllm", "model"))
     ticket.progress.advance(1, 1.5)
     ticket.progress.advance(100, 3.5)
-    count, counts = Count(10, 100, estimated=False, delivered=True), Counts()
+    count, counts = Count(10, 100, estimated=False, delivered=True), RequestMetrics()
     run: Any = Run.__new__(Run)
     run.outcome, run._error, run._gateway = "completed", None, SimpleNamespace(counts=counts)
     run._route = Route(_MODELS[0], 1, 1)

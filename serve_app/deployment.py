@@ -60,14 +60,14 @@ class _Ingress:
         """Fails to have Serve stop this gateway and no other. Serve acts on three failures in a row."""
         if self._gateway and (fault := self._failure or self._gateway.fault):
             self._failure = fault
-            self._gateway.give_up()
+            self._gateway.abort_requests()
             raise SlotbookError(fault)
         # A gateway that is only unwanted waits for a moment with nothing to cut short.
         gateway, now_s = self._gateway, time.monotonic()
-        self._unwanted_since_s = (self._unwanted_since_s or now_s) if gateway and gateway.is_unwanted else None
+        self._unwanted_since_s = (self._unwanted_since_s or now_s) if gateway and gateway.is_node_released else None
         if self._unwanted_since_s:
             is_overdue = now_s - self._unwanted_since_s > gateway.dispatcher.limits.run_timeout.total_seconds()
-            if self._is_dismissed or is_overdue or not gateway.runs_under_way:
+            if self._is_dismissed or is_overdue or not gateway.runs_in_flight:
                 self._is_dismissed = True
                 raise SlotbookError("Slotbook has given this node back.")
 

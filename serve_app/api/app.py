@@ -14,7 +14,7 @@ from cluster.protocol.callers import Caller
 from cluster.protocol.gateway import READ_ONLY
 from serve_app.api.authentication import authenticate
 from serve_app.api.bodies import SMALL_BYTES, Bodies, Body, read_body
-from serve_app.api.control import feeds
+from serve_app.api.control import feeds, scrape
 from serve_app.api.control.dependencies import Nodes
 from serve_app.api.fastapi_app import build_api
 from serve_app.api.openai import routes as inference
@@ -26,7 +26,6 @@ from serve_app.common.errors import error_response, status_of
 from serve_app.common.json_input import require_within_limits
 from serve_app.common.json_output import send_body
 from serve_app.gateway.gateway import Gateway
-from serve_app.metrics import scrape
 from serve_app.pipeline.options import Options, request_id_of
 
 logger = logging.getLogger(__name__)
@@ -47,7 +46,7 @@ class App:
         self._background = Background(gateway, KeptRuns(run_store))
         self._bodies = Bodies()
         self._api = build_api(gateway, nodes, self._background)
-        gateway.questions["figures"] = partial(scrape.answer_peer, gateway)
+        gateway.peer_methods["figures"] = partial(scrape.answer_peer, gateway)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or not scope["path"].startswith(("/v1/", "/api/", scrape.PATH)):
@@ -64,7 +63,7 @@ class App:
             logger.exception("A request failed")
             raise
         if scope["path"] in RUN_PATHS:
-            self._gateway.counts.errors[status_of(refusal)] += 1
+            self._gateway.metrics.errors[status_of(refusal)] += 1
         return await error_response(refusal)(scope, receive, send)
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -8,7 +8,7 @@ from starlette.exceptions import HTTPException
 
 from cluster.common.errors import Invalid, Refusal, Unavailable
 from serve_app.api import openapi
-from serve_app.api.control import audit, bookings, feeds, fleet, maintenance, reports, tenants
+from serve_app.api.control import audit, bookings, feeds, fleet, maintenance, reports, scrape, tenants
 from serve_app.api.control.dependencies import Nodes, TheGateway
 from serve_app.api.openai import routes as inference
 from serve_app.api.responses import routes as responses
@@ -19,7 +19,6 @@ from serve_app.api.sign_in.oidc import IdentityProvider
 from serve_app.common.errors import error_response, invalid_field, invalid_json, unexpected
 from serve_app.console import routes as console
 from serve_app.gateway.gateway import Gateway
-from serve_app.metrics import scrape
 
 
 def build_api(gateway: Gateway, nodes: Nodes, background: Background) -> FastAPI:

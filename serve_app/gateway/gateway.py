@@ -10,12 +10,13 @@ import logging
 import math
 import socket
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 from typing import TypeVar
 
+from cluster.booking.tallies import Tally
 from cluster.common.clock import Clock, LedgerClock, utc_now
 from cluster.common.errors import Refusal, Unavailable
 from cluster.common.paths import Paths
@@ -23,21 +24,21 @@ from cluster.common.waiting import within
 from cluster.ledger.actor import Ledger
 from cluster.protocol.callers import Caller, new_id
 from cluster.protocol.gateway import LEASE_S, Peer, Report, Snapshot, Version
-from serve_app.gateway.funds import Funds
-from serve_app.gateway.gates import Gates
 from serve_app.gateway.journal import Journal
 from serve_app.gateway.loops import Loops
-from serve_app.health.inspector import Inspector
+from serve_app.health.inspector import ReplicaVerifier
 from serve_app.health.prober import Prober
-from serve_app.metrics.counts import Counts
+from serve_app.limits.lease_pool import BalanceHold, HoldRequest, LeasePool
+from serve_app.metrics.request_metrics import RequestMetrics
 from serve_app.peers.client import Peers
 from serve_app.peers.guests import Guests
 from serve_app.peers.port import PeerPort, Question
+from serve_app.peers.rate_limiter import ClusterRateLimiter
 from serve_app.peers.wire import password
 from serve_app.pipeline.attempts import Suspects
 from serve_app.routing.dispatcher import Dispatcher
 from serve_app.routing.read_batcher import ReadBatcher
-from serve_app.routing.router import Holders
+from serve_app.routing.router import Router
 from serve_app.routing.upstreams import Upstreams
 from serve_app.scheduler.directory import Directory
 
@@ -74,26 +75,26 @@ class Gateway:
         self.clock = LedgerClock(own_clock)
         self._report_now = asyncio.Event()
         self.dispatcher = Dispatcher(self.id, self._report_now.set)
-        self.funds = Funds(self._report_now.set)
+        self.lease_pool = LeasePool(self._report_now.set)
         self.journal = Journal(paths.journals)
         self.upstreams = Upstreams()
         self.directory = Directory(node)
         self.peers = Peers(self.directory)
-        self.gates = Gates(self.peers)
-        self.holders = Holders(self.dispatcher, self.upstreams, self.peers)
-        self.questions: dict[str, Question] = {"flush": self._flush_for_peer, "suspect": self._note_suspect}
+        self.rate_limiter = ClusterRateLimiter(self.peers)
+        self.router = Router(self.dispatcher, self.upstreams, self.peers)
+        self.peer_methods: dict[str, Question] = {"flush": self._flush_for_peer, "suspect": self._note_suspect}
         """What other gateways may ask of this one."""
         self._guests = Guests(self.dispatcher, self.upstreams)
-        topics = {"stays": self._guests.host, "gates": self.gates.host}
+        topics = {"stays": self._guests.host, "gates": self.rate_limiter.host}
         self._port = (
-            PeerPort(peer_listener, self._password, self._guests, topics, self.questions) if peer_listener else None
+            PeerPort(peer_listener, self._password, self._guests, topics, self.peer_methods) if peer_listener else None
         )
         self.read_batcher = ReadBatcher()
         self.prober = Prober(self.dispatcher, self.upstreams)
-        self._inspector = Inspector(self.dispatcher, self.upstreams, self._report_now.set)
-        self.runs_under_way = 0
-        self.counts = Counts()
-        self.suspects = Suspects()
+        self._inspector = ReplicaVerifier(self.dispatcher, self.upstreams, self._report_now.set)
+        self.runs_in_flight = 0
+        self.metrics = RequestMetrics()
+        self.poison_list = Suspects()
         self.born_s = time.monotonic()
         self._snapshot: Snapshot | None = None
         self._applied: Version | None = None
@@ -108,17 +109,17 @@ class Gateway:
         self.loops.repeat("applying snapshots", self._watch, is_due=lambda: self.silence_s < _IN_CONTACT_S)
         self.loops.repeat("reporting to the ledger", self._report)
         self.loops.run("syncing the journal", self.journal.sync_forever)
-        self.loops.repeat("moving requests", self.holders.look_after)
+        self.loops.repeat("moving requests", self.router.look_after)
         self.loops.run("probing replicas", self.prober.probe_forever)
         self.loops.run("checking replicas", self._inspector.inspect_forever)
         if self._port:
             self.loops.run("serving its peers", self._port.serve_forever)
 
-    def keep_repeating(self, turn: Callable[[], Awaitable[None]]) -> None:
+    def run_housekeeping(self, turn: Callable[[], Awaitable[None]]) -> None:
         """For work that may fail for as long as a disk or a bucket does, which no replacement would cure."""
         self.loops.repeat("housekeeping", turn, is_due=lambda: False)
 
-    def give_up(self) -> None:
+    def abort_requests(self) -> None:
         """Ends every request at once. The node's next gateway cannot start while this one waits for them."""
         self.dispatcher.turn_away(Unavailable(*_BROKEN), running_too=True)
 
@@ -131,7 +132,7 @@ class Gateway:
     @property
     def unfinished(self) -> int:
         """Requests under way, and runs not yet shipped."""
-        return self.runs_under_way + len(self._guests) + self.journal.unshipped
+        return self.runs_in_flight + len(self._guests) + self.journal.unshipped
 
     @property
     def snapshot(self) -> Snapshot:
@@ -165,7 +166,7 @@ class Gateway:
         return self._was_ready and not snapshot.draining
 
     @property
-    def is_unwanted(self) -> bool:
+    def is_node_released(self) -> bool:
         """Its node has been given back."""
         return self._snapshot is not None and self.directory.node not in self._snapshot.nodes
 
@@ -174,7 +175,7 @@ class Gateway:
         if not self._in_contact:
             raise Unavailable(*_NO_LEDGER)
 
-    def peer_that(self, is_it: Callable[[str], bool]) -> Peer | None:
+    def find_peer(self, is_it: Callable[[str], bool]) -> Peer | None:
         """By its gateway's id. None only if there is known to be no such other gateway."""
         if self._port and not (self.directory.has_heard or is_it(self.id)):
             raise Unavailable(*_NO_LEDGER)
@@ -184,17 +185,29 @@ class Gateway:
         """Keeps one tenant from learning another's prompts by the speed of an engine's prefix cache."""
         return _salt(self.snapshot.secret, caller.tenant)
 
-    def require_open(self, *, booked: bool) -> None:
+    def require_accepting(self, *, booked: bool) -> None:
         if self.snapshot.draining:
             raise Unavailable(*_DRAINING)
         if self.loops.fault:
             raise Unavailable(*_BROKEN)
-        if not self.journal.reserve(self.runs_under_way, booked=booked):
+        if not self.journal.reserve(self.runs_in_flight, booked=booked):
             raise Unavailable("usage_unrecorded", "Usage cannot be recorded; the server's disk may be full.")
+
+    async def hold_balance(self, bounds: Sequence[Tally], least: int, most: int) -> BalanceHold:
+        if hold := self.lease_pool.reserve(bounds, most):
+            return hold
+        outcome: asyncio.Future[BalanceHold] = asyncio.get_running_loop().create_future()
+        self.lease_pool.enqueue(HoldRequest(bounds, least, most, time.monotonic(), outcome))
+        try:
+            return await outcome
+        except asyncio.CancelledError:
+            if not outcome.cancelled() and not outcome.exception():
+                self.lease_pool.settle(outcome.result(), 0)
+            raise
 
     async def flush_usage(self) -> None:
         """So that a report asked for here includes the runs that have just ended, at any gateway."""
-        await asyncio.gather(self.flush_own_usage(), self.peers.ask_all("flush", _FLUSH_WITHIN_S))
+        await asyncio.gather(self.flush_own_usage(), self.peers.call_all("flush", _FLUSH_WITHIN_S))
 
     async def flush_own_usage(self) -> None:
         if self.journal.unshipped:
@@ -202,17 +215,17 @@ class Gateway:
             self._report_now.set()
             await flushed.wait()
 
-    async def bar(self, identity: bytes) -> None:
+    async def add_to_poison_list(self, identity: bytes) -> None:
         """At every gateway, or its client's retries would cost each of them four crashes."""
         await self._note_suspect(identity)
-        await self.peers.ask_all("suspect", _FLUSH_WITHIN_S, identity)
+        await self.peers.call_all("suspect", _FLUSH_WITHIN_S, identity)
 
     async def _flush_for_peer(self, _: bytes) -> bytes:
         await self.flush_own_usage()
         return b""
 
     async def _note_suspect(self, identity: bytes) -> bytes:
-        self.suspects.add(identity, time.monotonic())
+        self.poison_list.add(identity, time.monotonic())
         return b""
 
     @property
@@ -231,7 +244,7 @@ class Gateway:
             await asyncio.sleep(_ASK_AGAIN_S)
 
     async def _apply(self, snapshot: Snapshot) -> None:
-        self._snapshot, self.holders.routes, self.peers.secret = snapshot, snapshot.routes, snapshot.secret
+        self._snapshot, self.router.routes, self.peers.secret = snapshot, snapshot.routes, snapshot.secret
         self.directory.ledger_node = snapshot.ledger_node or self.directory.node
         own = {model: self.directory.own_part(route) for model, route in snapshot.routes.items()}
         self.dispatcher.update(own, snapshot.limits, snapshot.callers.values())
@@ -258,7 +271,7 @@ class Gateway:
                 flushed.set()
         if answer is None:
             self._in_contact = False
-            self.funds.answer({}, Unavailable(*_NO_LEDGER))
+            self.lease_pool.top_up({}, time.monotonic(), Unavailable(*_NO_LEDGER))
             await asyncio.sleep(_ASK_AGAIN_S)
             return
         # A slow answer excuses a clock that seems ahead, but only if it has been compared before.
@@ -270,17 +283,17 @@ class Gateway:
             del self._inspector.findings[: len(report.findings)]
         if answer.booked and report.usage:
             self.journal.booked(report.usage)
-        self.funds.elsewhere = answer.elsewhere
-        self.funds.answer(answer.granted, Unavailable(*_STALLED) if answer.is_stalled else None)
+        self.lease_pool.held_elsewhere = answer.elsewhere
+        self.lease_pool.top_up(answer.granted, time.monotonic(), Unavailable(*_STALLED) if answer.is_stalled else None)
 
     def _compose(self, *, ship: bool) -> Report:
         snapshot, now_s = self._snapshot, time.monotonic()
         if self._is_cut_off:  # its leases have expired, and may be another's by now
-            self.funds.purse.give_back_all()
+            self.lease_pool.give_back_all()
             self.dispatcher.refuse_unserved(Unavailable(*_NO_LEDGER))
         elif snapshot:
-            self.funds.purse.give_back(snapshot.recalled)
-        usage, held = None, self.funds.purse.held()
+            self.lease_pool.give_back(snapshot.recalled)
+        usage, held = None, self.lease_pool.unspent()
         if ship or now_s - self._shipped_s >= _SHIP_EVERY_S or self.journal.is_behind or not self.is_ready:
             usage, self._shipped_s = self.journal.next_batch(), now_s
         return Report(
@@ -292,7 +305,7 @@ class Gateway:
             usage=usage,
             leased=held + self.journal.charges(),
             unspent=held,
-            wanted=self.funds.ask(),
+            wanted=self.lease_pool.wanted(),
             findings=tuple(self._inspector.findings),
             loads={
                 replica: replace(load, checks=self._inspector.checks(replica, load.generation))

@@ -42,7 +42,7 @@ class _Subject:
     task: asyncio.Task[None] | None = None
 
 
-class Inspector:
+class ReplicaVerifier:
     def __init__(self, dispatcher: Dispatcher, upstreams: Upstreams, report_soon: Callable[[], None]) -> None:
         self._dispatcher = dispatcher
         self._upstreams = upstreams

@@ -66,5 +66,5 @@ class Prober:
         dead_after_s = min(_DEAD_AFTER_S, stall_s := pool.route.stall_s)
         is_dead = now_s - self._failing_since_s.get(provider.id, now_s) >= dead_after_s
         if member := pool.members.get(provider.id):
-            for ticket in member.unheard(dead_after_s if is_dead else stall_s, now_s, begun_only=not is_dead):
-                self._dispatcher.break_off(ticket)
+            for request in member.unheard(dead_after_s if is_dead else stall_s, now_s, begun_only=not is_dead):
+                self._dispatcher.break_off(request)

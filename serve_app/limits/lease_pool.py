@@ -1,45 +1,69 @@
-"""One gateway's leases: the slices of balances and budgets that it may spend without asking."""
+"""The money that one gateway may spend without asking the ledger.
+
+The ledger leases each gateway a slice of every balance and budget that its requests draw on. A request reserves its
+largest possible cost from those leases, and is charged its real cost when it ends. If a lease is too small, the request
+waits here while the next heartbeat asks the ledger for more.
+"""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 from cluster.booking.tallies import Tally
+from cluster.common.errors import OutOfFunds, Refusal
+from cluster.common.units import format_nanos
+
+_WAIT_FOR_REFUNDS_S = 2
+"""A request that lacks money waits this long for running requests to give back what they hold and do not spend."""
 
 
 @dataclass
 class BalanceHold:
+    """Money that is set aside for one request. The same amount is reserved from each of its bounds."""
+
     bounds: Sequence[Tally]
+    """These are the balance and the budgets that pay for the request."""
     nanos: int
-    """Of each."""
     settled: bool = False
 
 
-class Purse:
-    def __init__(self) -> None:
+class HoldFuture(Protocol):
+    """A waiting request gets its outcome through this part of `asyncio.Future`, which pure code cannot import."""
+
+    def done(self) -> bool: ...
+    def set_result(self, hold: BalanceHold, /) -> None: ...
+    def set_exception(self, refusal: Refusal, /) -> None: ...
+
+
+@dataclass(eq=False)
+class HoldRequest:
+    """A request that waits for a lease to be topped up. It takes `most` nanos if it can, and needs `least`."""
+
+    bounds: Sequence[Tally]
+    least: int
+    most: int
+    since_s: float
+    outcome: HoldFuture
+    is_sent: bool = False
+    """A heartbeat has asked the ledger for this money, so that heartbeat's reply may decide the request."""
+
+
+class LeasePool:
+    """Keeps one gateway's leases, and the requests that wait for more of them. All amounts are in nanos."""
+
+    def __init__(self, heartbeat_soon: Callable[[], None] = lambda: None) -> None:
+        self.held_elsewhere: Mapping[Tally, int] = {}
+        """Other gateways hold this much of the bounds that were last asked for, and may yet give it back."""
+        self._heartbeat_soon = heartbeat_soon
         self._free: Counter[Tally] = Counter()
         self._reserved: Counter[Tally] = Counter()
+        self._waiting: list[HoldRequest] = []
 
-    def free(self, bound: Tally) -> int:
-        return self._free[bound]
-
-    def held(self) -> Counter[Tally]:
-        return self._free + self._reserved
-
-    def reserved(self, bound: Tally) -> int:
-        return self._reserved[bound]
-
-    def add(self, bound: Tally, nanos: int) -> None:
-        self._free[bound] += nanos
-
-    def give_back(self, tenants: Collection[str]) -> None:
-        for bound in [bound for bound in self._free if bound.tenant in tenants]:
-            del self._free[bound]
-
-    def give_back_all(self) -> None:
-        self._free.clear()
+    # These methods serve requests.
 
     def reserve(self, bounds: Sequence[Tally], nanos: int) -> BalanceHold | None:
+        """Sets the amount aside from every bound, or returns None if one of their leases is too small."""
         if any(nanos > self._free[bound] for bound in bounds):
             return None
         for bound in bounds:
@@ -47,8 +71,18 @@ class Purse:
             self._reserved[bound] += nanos
         return BalanceHold(bounds, nanos)
 
+    def enqueue(self, request: HoldRequest) -> None:
+        """Keeps a request that `reserve` could not serve, until `top_up` decides it."""
+        self._waiting.append(request)
+        self._heartbeat_soon()
+
     def settle(self, hold: BalanceHold, nanos: int) -> int:
-        """Returns the charge, and nothing the second time. Beyond the hold it takes only what is free."""
+        """Ends a hold and returns the charge, which is zero if the hold has already been settled.
+
+        A cost beyond the hold is taken only from what is free, so no bound is ever overdrawn.
+        """
+        if self._waiting:
+            self._heartbeat_soon()
         if hold.settled:
             return 0
         hold.settled = True
@@ -57,3 +91,66 @@ class Purse:
             self._reserved[bound] -= hold.nanos
             self._free[bound] += hold.nanos - charge
         return charge
+
+    def free(self, bound: Tally) -> int:
+        return self._free[bound]
+
+    # These methods serve the heartbeat.
+
+    def unspent(self) -> Counter[Tally]:
+        return self._free + self._reserved
+
+    def give_back(self, tenants: Collection[str]) -> None:
+        """Drops these tenants' free money. The ledger takes it back once a heartbeat no longer lists it."""
+        for bound in [bound for bound in self._free if bound.tenant in tenants]:
+            del self._free[bound]
+
+    def give_back_all(self) -> None:
+        self._free.clear()
+
+    def wanted(self) -> Counter[Tally]:
+        """Returns what the next heartbeat asks for: one amount of each bound, however many requests wait."""
+        wanted: Counter[Tally] = Counter()
+        for request in self._waiting:
+            request.is_sent = True
+            wanted.update(dict.fromkeys(request.bounds, request.most))
+        return Counter({bound: max(1, nanos - self.free(bound)) for bound, nanos in wanted.items()})
+
+    def top_up(self, granted: Mapping[Tally, int], now_s: float, failure: Refusal | None = None) -> None:
+        """Adds what the ledger granted and decides the waiting requests. `failure` says why it could grant nothing."""
+        self._free.update(granted)
+        for request in self._waiting:
+            if request.is_sent and not request.outcome.done():
+                self._decide(request, failure, now_s)
+        self._waiting = [request for request in self._waiting if not request.outcome.done()]
+
+    def _decide(self, request: HoldRequest, failure: Refusal | None, now_s: float) -> None:
+        """Grants or refuses the request, or leaves it waiting while running requests hold the money that it lacks."""
+        tightest = min(request.bounds, key=self.free)
+        may_come_back = all(self.free(bound) + self._tied_up(bound) >= request.least for bound in request.bounds)
+        is_short = self.free(tightest) < max(request.least, min(request.most / 2, self._tied_up(tightest)))
+        if is_short and may_come_back and now_s - request.since_s <= _WAIT_FOR_REFUNDS_S and not failure:
+            return
+        # A lease that could not be topped up says nothing of the balance, so no answer is cut short to fit it.
+        nanos = request.most if failure else max(request.least, min(request.most, self.free(tightest)))
+        if hold := self.reserve(request.bounds, nanos):
+            request.outcome.set_result(hold)
+        else:
+            request.outcome.set_exception(failure or self._out_of_funds(request.least, tightest, may_come_back))
+
+    def _tied_up(self, bound: Tally) -> int:
+        return self._reserved[bound] + self.held_elsewhere.get(bound, 0)
+
+    def _out_of_funds(self, nanos: int, bound: Tally, may_come_back: bool) -> OutOfFunds:
+        cause = (
+            f"This request could cost up to {format_nanos(nanos)}, and {bound.describe()} has "
+            f"{format_nanos(self.free(bound))} left"
+        )
+        if not may_come_back:
+            return OutOfFunds("insufficient_quota", f"{cause}. Lower max_tokens, or ask the operator for more.")
+        return OutOfFunds(
+            "insufficient_quota",
+            f"{cause}, besides {format_nanos(self._tied_up(bound))} that running requests hold. Try again when "
+            "they have ended, or give them a max_tokens.",
+            headers={"x-should-retry": "true", "retry-after": "1"},
+        )

@@ -9,7 +9,7 @@ from serve_app.limits.bucket import Bucket
 
 
 @dataclass
-class Gate:
+class KeyRateLimiter:
     """One key's."""
 
     running: int = 0

@@ -31,13 +31,13 @@ class Peers:
             connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout(sock_connect=_ANSWER_WITHIN_S)
         )
 
-    def call(self, peer: Peer, topic: str, opening: Message, listener: Listener) -> "Call":
+    def open_session(self, peer: Peer, topic: str, opening: Message, listener: Listener) -> "Call":
         return Call(self, peer, topic, opening, listener)
 
     def post(self, peer: Peer, path: str, body: bytes) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
         return self._session.post(f"{peer.url}/{path}", data=body, headers=self._headers(peer))
 
-    async def ask(self, peer: Peer, question: str, body: bytes = b"", within_s: float = _ANSWER_WITHIN_S) -> bytes:
+    async def call(self, peer: Peer, question: str, body: bytes = b"", within_s: float = _ANSWER_WITHIN_S) -> bytes:
         try:
             async with asyncio.timeout(within_s), self.post(peer, f"questions/{question}", body) as answer:
                 if answer.status == Refused.STATUS:
@@ -47,9 +47,9 @@ class Peers:
         except (aiohttp.ClientError, OSError):
             raise Unavailable("node_unreachable", f"The node {peer.node} does not answer. Try again shortly.") from None
 
-    async def ask_all(self, question: str, within_s: float, body: bytes = b"") -> list[bytes]:
+    async def call_all(self, question: str, within_s: float, body: bytes = b"") -> list[bytes]:
         """The answers of those that answer."""
-        asked = (self.ask(peer, question, body, within_s) for peer in self.directory.punctual)
+        asked = (self.call(peer, question, body, within_s) for peer in self.directory.punctual)
         return [answer for answer in await asyncio.gather(*asked, return_exceptions=True) if isinstance(answer, bytes)]
 
     async def open_line(self, peer: Peer, topic: str) -> Line:

@@ -26,7 +26,7 @@ class PeerPort:
         password: Callable[[bool], str],
         guests: Guests,
         topics: Mapping[str, Topic],
-        questions: Mapping[str, Question],
+        peer_methods: Mapping[str, Question],
     ) -> None:
         """`password` raises while the gateway may admit nothing, unless it is told that this admits nothing."""
         host, port = listener.getsockname()[:2]
@@ -34,7 +34,7 @@ class PeerPort:
         self._listener = listener
         self._password = password
         self._topics = topics
-        self._questions = questions
+        self._questions = peer_methods
         # The gateway that a request came through has already held its body to the operator's limit.
         app = web.Application(middlewares=[self._guard], client_max_size=0)
         app.router.add_post("/stays/{stay}/{path:chat/completions|completions|embeddings}", guests.relay)

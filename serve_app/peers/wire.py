@@ -13,7 +13,7 @@ from pydantic import BaseModel, Field, TypeAdapter
 from cluster.common import errors
 from cluster.protocol.callers import RateLimits
 from cluster.protocol.gateway import Hold, Replica
-from serve_app.scheduler.ticket import PauseCause, QueueReason
+from serve_app.scheduler.request import PreemptionCause, QueueReason
 
 HEARTBEAT_S = 10
 """A line is given up when a ping after this long a silence has no answer within half as long."""
@@ -28,7 +28,7 @@ class Enter(BaseModel):
     says: Literal["enter"] = "enter"
     model: str
     waited_s: float
-    patiently: bool
+    in_background: bool
     tenant: str
     key: str
     slots: int
@@ -36,14 +36,14 @@ class Enter(BaseModel):
     input_tokens: int
     max_tokens: int | None
     conversation: int | None
-    only: str | None
+    only_replica: str | None
     booking: str | None = None
     avoid: frozenset[str]
-    pays: bool
+    pays_per_token: bool
     can_continue: bool = False
     weights: str | None = None
     is_resumed: bool = False
-    pauses: int = 0
+    preemptions: int = 0
 
 
 class Entered(BaseModel):
@@ -55,7 +55,7 @@ class Entered(BaseModel):
 
 class Granted(BaseModel):
     says: Literal["granted"] = "granted"
-    stay: str
+    lease: str
     replica: Replica
     hold: Hold | None
     is_owed: bool
@@ -74,7 +74,7 @@ class Left(BaseModel):
     says: Literal["left"] = "left"
     hold: Hold | None
     busy_s: float
-    paused: PauseCause | None = None
+    preempted_for: PreemptionCause | None = None
 
 
 class Knock(BaseModel):

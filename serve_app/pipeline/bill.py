@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 
 from cluster.booking.pricing import TokenPrices
 from serve_app.pipeline.exchange import Count
+from serve_app.scheduler.request import ScheduledRequest
 from serve_app.scheduler.seat_terms import missed_s
-from serve_app.scheduler.ticket import Ticket
 
 
 @dataclass
 class Bill:
-    first: Ticket | None = None
+    first: ScheduledRequest | None = None
     """Of the first piece that is part of the answer. The run is recorded under its tier, booking and replica."""
     covered: tuple[int, int] = (0, 0)
     """Input and output tokens."""
@@ -19,15 +19,15 @@ class Bill:
     missed_s: float = 0
     has_outlived_booking: bool = False
     _counted: tuple[int, int] = (0, 0)
-    _outlived: set[Ticket] = field(default_factory=set)
+    _outlived: set[ScheduledRequest] = field(default_factory=set)
 
-    def note_booking_end(self, ticket: Ticket, count: Count | None) -> None:
+    def note_booking_end(self, ticket: ScheduledRequest, count: Count | None) -> None:
         """The rest of this piece is paid for."""
         self._count(count, is_covered=True)
         self._outlived.add(ticket)
         self.has_outlived_booking = True
 
-    def add_piece(self, ticket: Ticket, count: Count | None) -> None:
+    def add_piece(self, ticket: ScheduledRequest, count: Count | None) -> None:
         """Once it has left its slots. The count is of the whole answer so far."""
         is_covered = ticket.hold is not None and ticket not in self._outlived
         self._count(count, is_covered=is_covered)

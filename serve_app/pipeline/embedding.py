@@ -24,7 +24,7 @@ from serve_app.pipeline.request import list_inputs, require_task
 from serve_app.pipeline.request_schema import Inputs
 from serve_app.pipeline.sizing import estimate_input
 from serve_app.pipeline.vectors import Vectors
-from serve_app.scheduler.ticket import Ticket
+from serve_app.scheduler.request import ScheduledRequest
 
 _MOST_INPUTS = 2048
 _SPECIAL_TOKENS = 4
@@ -98,17 +98,17 @@ class Embedding:
     def identity(self) -> bytes:
         return self._request.identity
 
-    def ask(self, ticket: Ticket, cap: int | None) -> tuple[str, bytes]:
+    def ask(self, ticket: ScheduledRequest, cap: int | None) -> tuple[str, bytes]:
         return "embeddings", dump(self._request.translations.fields_for(ticket.granted))
 
-    async def relay(self, answer: aiohttp.ClientResponse, ticket: Ticket, delivery: Delivery) -> None:
+    async def relay(self, answer: aiohttp.ClientResponse, ticket: ScheduledRequest, delivery: Delivery) -> None:
         await require_success(answer, ticket.granted)
         request = self._request
         vectors = Vectors(request.inputs, request.dimensions, in_base64=request.in_base64)
         async for data in answer.content.iter_any():  # the embedder sends a space for each batch of a long job
             vectors.read(data)
-            ticket.pulse.heard(ticket, now_s := time.monotonic())
-            ticket.pulse.expect(ticket, now_s)
+            ticket.stall_detector.note_output(ticket, now_s := time.monotonic())
+            ticket.stall_detector.expect_output(ticket, now_s)
         items, claimed = vectors.finish()
         most = request.input_bytes + _MOST_ADDED_TOKENS * request.inputs
         counted = as_count(claimed.get("prompt_tokens") or claimed.get("total_tokens"), most)
@@ -117,7 +117,7 @@ class Embedding:
         self._answer = {"object": "list", "data": items, "model": self.model, "usage": usage}, delivery.headers
         self._count = Count(tokens, 0, estimated=not counted, delivered=False)
 
-    def rewind(self, ticket: Ticket) -> bool:
+    def rewind(self, ticket: ScheduledRequest) -> bool:
         return True
 
     def count(self) -> Count | None:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from cluster.common.errors import Busy, Refusal
 from cluster.protocol import records
 from serve_app.common.errors import status_of
-from serve_app.metrics.counts import Ending
+from serve_app.metrics.request_metrics import Ending
 
 logger = logging.getLogger(__name__)
 

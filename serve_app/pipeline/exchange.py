@@ -8,7 +8,7 @@ import aiohttp
 
 from cluster.common.errors import Refusal
 from cluster.protocol.gateway import Route
-from serve_app.scheduler.ticket import Ticket
+from serve_app.scheduler.request import ScheduledRequest
 
 Headers = list[tuple[bytes, bytes]]
 
@@ -63,13 +63,13 @@ class Exchange(Protocol):
     def identity(self) -> bytes:
         """The same whenever it is sent again."""
 
-    def ask(self, ticket: Ticket, cap: int | None) -> tuple[str, bytes]:
+    def ask(self, ticket: ScheduledRequest, cap: int | None) -> tuple[str, bytes]:
         """The path and the body to send for the next piece. `cap` stands in for a missing max_tokens."""
 
-    async def relay(self, answer: aiohttp.ClientResponse, ticket: Ticket, delivery: Delivery) -> None:
+    async def relay(self, answer: aiohttp.ClientResponse, ticket: ScheduledRequest, delivery: Delivery) -> None:
         """All of the answer but its last byte."""
 
-    def rewind(self, ticket: Ticket) -> bool:
+    def rewind(self, ticket: ScheduledRequest) -> bool:
         """After a piece that ended early: back to where another can begin, if there is such a place."""
 
     def count(self) -> Count | None:

@@ -22,8 +22,8 @@ from serve_app.pipeline.replies import Reply
 from serve_app.pipeline.request import Request
 from serve_app.pipeline.tool_calls import ToolCallIndexes
 from serve_app.pipeline.transcript import Transcript
-from serve_app.scheduler.progress import Progress
-from serve_app.scheduler.ticket import Ticket
+from serve_app.scheduler.progress import TokenProgress
+from serve_app.scheduler.request import ScheduledRequest
 
 _Write = Callable[[list[Json]], Awaitable[None]]
 
@@ -49,7 +49,7 @@ class Generation:
     def identity(self) -> bytes:
         return self._request.identity
 
-    def ask(self, ticket: Ticket, cap: int | None) -> tuple[str, bytes]:
+    def ask(self, ticket: ScheduledRequest, cap: int | None) -> tuple[str, bytes]:
         request, replica = self._request, ticket.granted
         fields = request.fields_for(replica, self._cache_salt, cap)
         self._most_tokens = request.max_tokens or cap or math.inf
@@ -60,7 +60,7 @@ class Generation:
         path = continuation.piece(request.endpoint, fields, self._transcript, replica, has_media=request.media > 0)
         return path, dump(fields)
 
-    async def relay(self, answer: aiohttp.ClientResponse, ticket: Ticket, delivery: Delivery) -> None:
+    async def relay(self, answer: aiohttp.ClientResponse, ticket: ScheduledRequest, delivery: Delivery) -> None:
         if not self._earlier:
             self._reply.headers = delivery.headers
         write = partial(self._write, ticket.progress, delivery)
@@ -69,7 +69,7 @@ class Generation:
         async with pacing(write, ticket.progress, ticket.seat.tokens_per_s) as write_when_due:
             return await self._read_piece(answer, ticket, delivery, write_when_due)
 
-    def rewind(self, ticket: Ticket) -> bool:
+    def rewind(self, ticket: ScheduledRequest) -> bool:
         count, transcript = self.count(), self._transcript
         if count is None or (self._earlier and not (self._meter and self._meter.has_begun)):
             self._meter = None
@@ -114,7 +114,7 @@ class Generation:
         await self._reply.break_off(refusal)
 
     async def _read_piece(
-        self, answer: aiohttp.ClientResponse, ticket: Ticket, delivery: Delivery, write: _Write
+        self, answer: aiohttp.ClientResponse, ticket: ScheduledRequest, delivery: Delivery, write: _Write
     ) -> None:
         transcript, shape = self._transcript, self._shape
         if self._earlier:
@@ -129,11 +129,11 @@ class Generation:
                 raise
             if not transcript.is_finished:
                 await write([transcript.last_chunk()])
-        ticket.pulse.heard(ticket, time.monotonic())
+        ticket.stall_detector.note_output(ticket, time.monotonic())
         ticket.progress.finish(meter.tokens()[1] // ticket.slots)
 
     async def _read(
-        self, answer: aiohttp.ClientResponse, ticket: Ticket, meter: Meter, delivery: Delivery, write: _Write
+        self, answer: aiohttp.ClientResponse, ticket: ScheduledRequest, meter: Meter, delivery: Delivery, write: _Write
     ) -> None:
         transcript, indexes = self._transcript, ToolCallIndexes()
         async with aclosing(chunks_of(answer, ticket.granted, meter)) as batches:
@@ -147,14 +147,14 @@ class Generation:
                         self._make_own(chunk, indexes)
                         if shown := transcript.read(chunk, meter.longest) if transcript else chunk:
                             kept.append(shown)
-                ticket.heard(meter.longest, time.monotonic())
+                ticket.note_output(meter.longest, time.monotonic())
                 if transcript and ticket.can_continue and not transcript.is_plain:
                     delivery.cannot_continue()
                 if kept:
                     await write(kept)
                 if transcript and transcript.has_met_stop and not meter.is_finished:
                     return  # it spans the seam, so the replica would go on
-                ticket.pulse.expect(ticket, time.monotonic())
+                ticket.stall_detector.expect_output(ticket, time.monotonic())
 
     def _make_own(self, chunk: Json, indexes: ToolCallIndexes) -> None:
         chunk["model"] = self.model
@@ -165,7 +165,7 @@ class Generation:
             else:
                 choice["logprobs"] = choice.get("logprobs") and completion_logprobs(choice["logprobs"])
 
-    async def _write(self, progress: Progress, delivery: Delivery, chunks: list[Json]) -> None:
+    async def _write(self, progress: TokenProgress, delivery: Delivery, chunks: list[Json]) -> None:
         progress.writing_since_s = time.monotonic()
         try:
             await self._reply.add(chunks)

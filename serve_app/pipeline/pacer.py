@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 
 from cluster.common.chunks import Json
-from serve_app.scheduler.progress import Progress
+from serve_app.scheduler.progress import TokenProgress
 
 Write = Callable[[list[Json]], Awaitable[None]]
 
@@ -16,7 +16,7 @@ _EARLY_S = 0.01
 
 
 @asynccontextmanager
-async def pacing(write: Write, progress: Progress, tokens_per_s: float) -> AsyncIterator[Write]:
+async def pacing(write: Write, progress: TokenProgress, tokens_per_s: float) -> AsyncIterator[Write]:
     """Ends once all is written, even if the replica broke off. What waits here is bounded by the model's context."""
     progress.pace = pace = tokens_per_s * _ABOVE_RATE
     backlog: asyncio.Queue[tuple[float, list[Json]] | None] = asyncio.Queue()

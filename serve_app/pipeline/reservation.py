@@ -9,14 +9,14 @@ from datetime import datetime
 from cluster.common.errors import Moved, Refusal, Unavailable
 from cluster.protocol.callers import Caller
 from cluster.protocol.gateway import ANY_WEIGHTS, Route
-from serve_app.gateway.gates import Pass
 from serve_app.gateway.gateway import Gateway
 from serve_app.limits.lease_pool import BalanceHold
+from serve_app.peers.rate_limiter import RateLimitPermit
 from serve_app.pipeline.exchange import Count, Demand, Headers
 from serve_app.pipeline.options import Options
 from serve_app.routing.dispatcher import Interrupt, resume_timeout
-from serve_app.routing.slot_lease import Stay
-from serve_app.scheduler.ticket import OPERATOR, QueueReason, Ticket
+from serve_app.routing.slot_lease import SlotLease
+from serve_app.scheduler.request import OPERATOR_TENANT, QueueReason, ScheduledRequest
 
 _NOTICEABLE_S = 0.1
 
@@ -35,15 +35,15 @@ class Reservation:
         """Of its earlier pieces."""
         self._covered_tokens = 0
         """Of their output, by a booking."""
-        self._pass: Pass | None = None
+        self._pass: RateLimitPermit | None = None
         self._balance: BalanceHold | None = None
         self._shortfall: BalanceHold | None = None
         self._holding = asyncio.Lock()
         self._earlier_reason: QueueReason = "none"
         self.prices = route.prices
         self.limit_headers: dict[str, str] = {}
-        self.ticket = Ticket(
-            caller.tenant or OPERATOR,
+        self.ticket = ScheduledRequest(
+            caller.tenant or OPERATOR_TENANT,
             demand.slots,
             time.monotonic(),
             caller.key,
@@ -51,12 +51,12 @@ class Reservation:
             input_tokens=demand.input_tokens,
             max_tokens=demand.max_tokens,
             conversation=demand.conversation,
-            only=options.replica,
+            only_replica=options.replica,
             booking=options.booking,
             avoid=frozenset() if options.replica else demand.unsuitable,
             can_continue=demand.can_continue and options.may_continue and not options.replica,
         )
-        self.stay: Stay | None = None
+        self.lease: SlotLease | None = None
 
     @property
     def reason(self) -> QueueReason:
@@ -84,24 +84,24 @@ class Reservation:
 
     async def take_slots(
         self, interrupt: Interrupt, on_booking_end: Callable[[], None], on_entered: Callable[[], None]
-    ) -> Stay:
+    ) -> SlotLease:
         if (limits := self._caller.rate_limits) and not self._pass:
             expected_tokens = self._demand.input_tokens + self._demand.slots * (self._demand.max_tokens or 0)
-            self._pass = await self._gateway.gates.enter(self._caller.key, limits, expected_tokens)
+            self._pass = await self._gateway.rate_limiter.acquire(self._caller.key, limits, expected_tokens)
             self.limit_headers = self._pass.headers
         while True:
             try:
-                stay = await self._enter(interrupt, on_booking_end)
+                lease = await self._enter(interrupt, on_booking_end)
                 on_entered()
-                await stay.granted()
+                await lease.granted()
             except Moved:
                 await self.give_up_slots()
-                self.ticket = self.ticket.again(moves=self.ticket.moves + 1)
+                self.ticket = self.ticket.fresh_copy(moves=self.ticket.moves + 1)
                 self.require_time_left()
             else:
                 if self.ticket.hold is None:
                     await self.hold_balance()  # its booking may have ended while it waited
-                return stay
+                return lease
 
     async def hold_balance(self) -> None:
         if self._bounds:
@@ -113,7 +113,7 @@ class Reservation:
         if self._bounds:
             async with self._holding:
                 if self._balance:
-                    self._gateway.funds.settle(self._balance, 0)
+                    self._gateway.lease_pool.settle(self._balance, 0)
                 self._balance = None
                 await self._hold(self._demand.max_tokens or self._route.context)
 
@@ -130,20 +130,20 @@ class Reservation:
         self._earlier, self._covered_tokens = count, covered_tokens
         waited_s = last.granted_s - last.arrived_s if last.is_resumed else 0
         avoided = demand.unsuitable if is_resumed else last.avoid  # one that failed it earlier may be all that is left
-        self.ticket = last.again(
+        self.ticket = last.fresh_copy(
             arrived_s=time.monotonic() - waited_s if is_resumed else last.arrived_s,
             input_tokens=count.input_tokens + generated if count else demand.input_tokens,
             max_tokens=demand.max_tokens and demand.max_tokens - generated,
             avoid=last.avoid | {last.granted.id} if avoid else avoided,
             weights=_surer(last.weights, last.granted.weights) if count else None,
             is_resumed=is_resumed,
-            pauses=last.pauses + (last.paused == "lending"),
+            preemptions=last.preemptions + (last.preempted_for == "lending"),
         )
 
     def require_time_left(self) -> None:
         """A holder bounds the wait in its queue, but not if it is out of reach, or its replica says to try later."""
         bound_s = self._gateway.dispatcher.longest_wait_s(
-            self.ticket, self.reason, patiently=self._options.in_background
+            self.ticket, self.reason, in_background=self._options.in_background
         )
         if time.monotonic() - self.ticket.arrived_s > bound_s:
             if self.ticket.is_resumed:
@@ -161,7 +161,7 @@ class Reservation:
         leaving = [self._end_stay()]
         if self._pass:
             sent = (0 if refused else self.ticket.input_tokens) if self.ticket.replica else None
-            leaving.append(self._pass.leave(count.input_tokens + count.output_tokens if count else sent))
+            leaving.append(self._pass.release(count.input_tokens + count.output_tokens if count else sent))
         if any(leaving):
             await asyncio.wait(filter(None, leaving))
 
@@ -169,7 +169,7 @@ class Reservation:
         """A run can owe more than it holds, if its booking ended under it or a provider counted more than was held."""
         if self._bounds and (short := owed - (self._balance.nanos if self._balance else 0)) > 0:
             with suppress(Refusal):  # Nothing is left, and a bound is never passed.
-                self._shortfall = await self._gateway.funds.hold(self._bounds, 1, short)
+                self._shortfall = await self._gateway.hold_balance(self._bounds, 1, short)
 
     def settle(self, owed: int) -> int:
         """Returns the charge, which never overdraws a bound."""
@@ -177,41 +177,41 @@ class Reservation:
             return owed
         charged = 0
         for hold in filter(None, (self._balance, self._shortfall)):
-            charged += self._gateway.funds.settle(hold, owed - charged)
+            charged += self._gateway.lease_pool.settle(hold, owed - charged)
         return charged
 
-    async def _enter(self, interrupt: Interrupt, on_booking_end: Callable[[], None]) -> Stay:
+    async def _enter(self, interrupt: Interrupt, on_booking_end: Callable[[], None]) -> SlotLease:
         """Under a booking, or else with its money held first, so that a tenant who cannot pay takes no place."""
-        holders, model, ticket = self._gateway.holders, self._route.model, self.ticket
+        router, model, ticket = self._gateway.router, self._route.model, self.ticket
 
-        async def enter_at(node: str) -> Stay | None:
-            self._gateway.require_open(booked=not ticket.pays)
-            stay = self.stay = holders.open(node, model, ticket, interrupt)
-            if await stay.enter(interrupt, on_booking_end, patiently=self._options.in_background):
-                return stay
+        async def enter_at(node: str) -> SlotLease | None:
+            self._gateway.require_accepting(booked=not ticket.pays_per_token)
+            lease = self.lease = router.open(node, model, ticket, interrupt)
+            if await lease.enter(interrupt, on_booking_end, in_background=self._options.in_background):
+                return lease
             self._end_stay()
             return None
 
-        is_booked = ticket.booking or holders.is_booked(model, ticket)
-        for node in holders.nodes_for(model, ticket) if is_booked else ():
-            if stay := await enter_at(node):
-                return stay
-        ticket.pays = True
+        is_booked = ticket.booking or router.is_booked(model, ticket)
+        for node in router.nodes_for(model, ticket) if is_booked else ():
+            if lease := await enter_at(node):
+                return lease
+        ticket.pays_per_token = True
         await self.hold_balance()
-        stay = await enter_at(holders.nodes_for(model, ticket)[0])
-        assert stay is not None
-        return stay
+        lease = await enter_at(router.nodes_for(model, ticket)[0])
+        assert lease is not None
+        return lease
 
     def _end_stay(self) -> asyncio.Task[None] | None:
-        stay, self.stay = self.stay, None
-        return self._gateway.holders.close(stay) if stay else None
+        lease, self.lease = self.lease, None
+        return self._gateway.router.close(lease) if lease else None
 
     async def _hold(self, max_tokens: int | None) -> None:
         if self._balance:
             return
         demand, asked_s = self._demand, time.monotonic()
         fewest, most = (1, self._route.context) if max_tokens is None else (max_tokens, max_tokens)
-        self._balance = await self._gateway.funds.hold(
+        self._balance = await self._gateway.hold_balance(
             self._bounds,
             self.prices.charge(demand.input_bytes, fewest * demand.slots),
             self.prices.charge(demand.most_input_tokens, most * demand.slots),

@@ -18,7 +18,7 @@ from serve_app.pipeline.exchange import Count, Exchange, Headers
 from serve_app.pipeline.options import Options
 from serve_app.pipeline.pieces import Pieces
 from serve_app.pipeline.reservation import Reservation
-from serve_app.scheduler.ticket import Ticket
+from serve_app.scheduler.request import ScheduledRequest
 
 
 class Run:
@@ -28,7 +28,7 @@ class Run:
         self._exchange = exchange
         self._options = options
         self._admitted_at = gateway.clock()
-        route = self._route = gateway.holders.route(exchange.model)
+        route = self._route = gateway.router.route(exchange.model)
         caller.require_model(exchange.model)
         if options.replica and options.replica not in (known := [replica.id for replica in route.replicas]):
             message = f"{route.model} has no such replica. It has: {', '.join(known[:20]) or 'none now'}."
@@ -37,7 +37,7 @@ class Run:
         if options.booking and options.booking not in usable:
             message = f"That is not a booking of {route.model} that is active now and that this key may use."
             raise Conflict("booking_not_active", message, param="x-slotbook-booking")
-        if gateway.suspects.include(self._identity, time.monotonic()):
+        if gateway.poison_list.include(self._identity, time.monotonic()):
             raise suspected()
         self._reservation = Reservation(gateway, caller, route, exchange.demand(route), self._admitted_at, options)
         self._pieces = Pieces(gateway, route, exchange, self._reservation)
@@ -53,13 +53,13 @@ class Run:
 
     async def answer(self, on_accepted: Callable[[], None] = lambda: None) -> None:
         """All but the last byte. Whatever comes of it, the run must then be settled."""
-        self._gateway.runs_under_way += 1
+        self._gateway.runs_in_flight += 1
         try:
             await self._answer_in_time(on_accepted)
         except Exception as error:
             self.fail(error)
             if self._pieces.attempts.is_suspect:
-                await self._gateway.bar(self._identity())
+                await self._gateway.add_to_poison_list(self._identity())
             if isinstance(error, Refusal) and (headers := self._reservation.limit_headers):
                 raise error.with_headers(headers) from None
             raise
@@ -90,21 +90,21 @@ class Run:
 
     def _close(self, count: Count | None, nanos: int, result_sha256: str | None) -> None:
         bill, reservation = self._pieces.bill, self._reservation
-        self._gateway.runs_under_way -= 1
+        self._gateway.runs_in_flight -= 1
         if count and bill.first and self._caller.tenant:
             self._gateway.journal.append(record := self._record(count, bill.first, nanos, result_sha256))
             if bill.first.seat and not bill.has_outlived_booking:
-                self._gateway.counts.note_seat(record.model, missed=record.missed_ms > 0)
+                self._gateway.metrics.note_seat(record.model, missed=record.missed_ms > 0)
         self._note_ending(count, bill.first or reservation.ticket)
 
     def _identity(self) -> bytes:
         """The same at every gateway, unlike Python's own hash."""
         return hashlib.blake2s(f"{self._caller.tenant}\n".encode() + self._exchange.identity()).digest()
 
-    def _note_ending(self, count: Count | None, ticket: Ticket) -> None:
+    def _note_ending(self, count: Count | None, ticket: ScheduledRequest) -> None:
         model, ending = self._route.model, ending_of(self.outcome, self._error)
         pool = None if ticket.replica else self._gateway.dispatcher.pools.get(model)
-        self._gateway.counts.note_run(model, pool.tier_of(ticket) if pool else ticket.tier, ending, ticket, count)
+        self._gateway.metrics.note_run(model, pool.tier_of(ticket) if pool else ticket.tier, ending, ticket, count)
         if ending == "failed":
             response = {"response_id": self._options.run_id} if self._options.in_background else {}
             fields = {"tenant": self._caller.tenant, "model": model, "replica": self._pieces.last_replica, **response}
@@ -137,7 +137,7 @@ class Run:
         self._pieces.bill.note_booking_end(self._reservation.ticket, self._exchange.count())
         self._holding = asyncio.create_task(hold_or_stop())
 
-    def _record(self, count: Count, ticket: Ticket, nanos: int, digest: str | None) -> UsageRecord:
+    def _record(self, count: Count, ticket: ScheduledRequest, nanos: int, digest: str | None) -> UsageRecord:
         speed, replica, bill = ticket.progress.tokens_per_s if ticket.seat else None, ticket.granted, self._pieces.bill
         return UsageRecord(
             id=self._options.run_id,

@@ -7,7 +7,7 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontext
 import aiohttp
 
 
-class Cord:
+class CancelHandle:
     def __init__(self) -> None:
         self._is_cut = False
         self._opening: asyncio.Timeout | None = None

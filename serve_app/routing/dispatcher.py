@@ -16,7 +16,7 @@ from cluster.protocol.reconcile import Load
 from serve_app.routing.entry import Entry
 from serve_app.scheduler.isolation import isolated
 from serve_app.scheduler.pool import Pool
-from serve_app.scheduler.ticket import OWN, PauseCause, QueueReason, Ticket
+from serve_app.scheduler.request import INTERNAL_TENANT, PreemptionCause, QueueReason, ScheduledRequest
 
 Interrupt = Callable[[Refusal], None]
 
@@ -48,13 +48,13 @@ class Dispatcher:
         self._gateway = gateway
         self.pools: dict[str, Pool] = {}
         self.limits = GatewayConfig()
-        self.is_out_of_reach: Callable[[str, Ticket], bool] = lambda model, ticket: False
+        self.is_out_of_reach: Callable[[str, ScheduledRequest], bool] = lambda model, request: False
         """Its pools know only this gateway's replicas, so whoever knows the other nodes sets this."""
         self._report_soon = report_soon
-        self._entries: dict[Ticket, Entry] = {}
+        self._entries: dict[ScheduledRequest, Entry] = {}
         self._unapplied: dict[Pool, Route] = {}
         """The routes that their pools failed to take. Such a pool might give away booked room, so it admits nobody."""
-        self._spare_work: dict[Ticket, tuple[Replica, asyncio.Event]] = {}
+        self._spare_work: dict[ScheduledRequest, tuple[Replica, asyncio.Event]] = {}
         self._timed: set[Pool] = set()
         self._is_draining = False
 
@@ -79,88 +79,88 @@ class Dispatcher:
         self._unapplied.clear()
         for model, pool in self.pools.items():
             self._apply(pool, routes[model])
-        for ticket, (replica, _) in self._spare_work.items():
+        for request, (replica, _) in self._spare_work.items():
             if not all(_lets_be(other, replica) for route in routes.values() for other in route.replicas):
-                self._entries[ticket].interrupt(Yielded())
+                self._entries[request].interrupt(Yielded())
 
     async def enter(
         self,
         pool: Pool,
-        ticket: Ticket,
+        request: ScheduledRequest,
         interrupt: Interrupt,
         on_booking_end: Callable[[], None] | None = None,
         hang_up: Callable[[], None] = lambda: None,
     ) -> None:
         """Into slots or a queue. Whatever comes of it, the ticket must then be released."""
-        self._entries[ticket] = Entry(pool, ticket, interrupt, on_booking_end, hang_up)
-        if self._spare_work and ticket.tenant != OWN:
-            await self._end_spare_work(pool.devices_for(ticket))
+        self._entries[request] = Entry(pool, request, interrupt, on_booking_end, hang_up)
+        if self._spare_work and request.tenant != INTERNAL_TENANT:
+            await self._end_spare_work(pool.devices_for(request))
         if route := self._unapplied.get(pool):
             self._apply(pool, route)  # failing again refuses this ticket too
-        if not ticket.refusal:
+        if not request.refusal:
             with self._isolated(pool):
-                self._wake(pool, pool.enter(ticket, time.monotonic()))
-                if not ticket.is_decided:
+                self._wake(pool, pool.enter(request, time.monotonic()))
+                if not request.is_decided:
                     self._clear_room(pool)
-        if ticket.refusal:
-            raise ticket.refusal
-        if ticket.reason in _NO_REPLICA and self._outage(pool, ticket):
-            ticket.reason = "unavailable"
+        if request.refusal:
+            raise request.refusal
+        if request.reason in _NO_REPLICA and self._outage(pool, request):
+            request.reason = "unavailable"
 
-    async def granted(self, ticket: Ticket, *, patiently: bool = False) -> Replica:
-        if not ticket.is_decided:
-            await self._wait(ticket, patiently=patiently)
-        if ticket.refusal:
-            raise ticket.refusal
-        return ticket.granted
+    async def granted(self, request: ScheduledRequest, *, in_background: bool = False) -> Replica:
+        if not request.is_decided:
+            await self._wait(request, in_background=in_background)
+        if request.refusal:
+            raise request.refusal
+        return request.granted
 
-    def longest_wait_s(self, ticket: Ticket, reason: QueueReason, *, patiently: bool) -> float:
-        if ticket.is_resumed and not patiently:
+    def longest_wait_s(self, request: ScheduledRequest, reason: QueueReason, *, in_background: bool) -> float:
+        if request.is_resumed and not in_background:
             return self.limits.resume_timeout.total_seconds()
-        bound = self.limits.run_timeout if patiently else self.limits.queue_timeout
+        bound = self.limits.run_timeout if in_background else self.limits.queue_timeout
         return (max(bound, self.limits.load_timeout) if reason in _MAY_LOAD else bound).total_seconds()
 
-    def recall(self, ticket: Ticket) -> None:
-        if (entry := self._entries.get(ticket)) and not ticket.is_decided:
+    def recall(self, request: ScheduledRequest) -> None:
+        if (entry := self._entries.get(request)) and not request.is_decided:
             entry.refuse(Moved.away())
 
-    def pause(self, ticket: Ticket, cause: PauseCause) -> None:
-        entry = self._entries[ticket]
-        entry.pool.pause(ticket, cause, time.monotonic())
+    def pause(self, request: ScheduledRequest, cause: PreemptionCause) -> None:
+        entry = self._entries[request]
+        entry.pool.pause(request, cause, time.monotonic())
         entry.hang_up()
         self._schedule(entry.pool)
 
-    def break_off(self, ticket: Ticket) -> None:
+    def break_off(self, request: ScheduledRequest) -> None:
         """Its run goes on as if the replica had."""
-        self._entries[ticket].hang_up()
+        self._entries[request].hang_up()
 
-    def release(self, ticket: Ticket) -> None:
-        if entry := self._entries.pop(ticket, None):
-            entry.pool.leave(ticket, time.monotonic())
+    def release(self, request: ScheduledRequest) -> None:
+        if entry := self._entries.pop(request, None):
+            entry.pool.leave(request, time.monotonic())
             self._schedule(entry.pool)
 
     @asynccontextmanager
     async def own_slots(self, pool: Pool, replica: Replica, slots: int, *, yields: bool) -> AsyncIterator[None]:
         """For Slotbook's own requests. Work that `yields` ends with Yielded once a tenant wants the device."""
-        ticket = Ticket(OWN, slots, time.monotonic(), only=replica.id)
+        request = ScheduledRequest(INTERNAL_TENANT, slots, time.monotonic(), only_replica=replica.id)
         if self._is_draining or (yields and self.quiet_s(replica) is None):
             raise Yielded
         try:
             async with asyncio.timeout(self.limits.run_timeout.total_seconds()) as deadline:
-                await self.enter(pool, ticket, lambda refusal: None if deadline.expired() else deadline.reschedule(0))
-                await self.granted(ticket)
+                await self.enter(pool, request, lambda refusal: None if deadline.expired() else deadline.reschedule(0))
+                await self.granted(request)
                 if yields:
-                    self._spare_work[ticket] = (replica, asyncio.Event())
+                    self._spare_work[request] = (replica, asyncio.Event())
                 else:  # a check that gets no answer shows a stall; a profile may just be long
-                    ticket.pulse.expect(ticket, time.monotonic())
+                    request.stall_detector.expect_output(request, time.monotonic())
                 yield
-                ticket.pulse.heard(ticket, time.monotonic())
+                request.stall_detector.note_output(request, time.monotonic())
         except TimeoutError:
             raise Yielded from None
         finally:
-            self.release(ticket)
-            if yields and ticket in self._spare_work:
-                self._spare_work.pop(ticket)[1].set()
+            self.release(request)
+            if yields and request in self._spare_work:
+                self._spare_work.pop(request)[1].set()
 
     def quiet_s(self, replica: Replica) -> float | None:
         """How long no model has needed this replica's devices; None while one does."""
@@ -177,15 +177,15 @@ class Dispatcher:
 
     def turn_away(self, refusal: Refusal, *, running_too: bool) -> None:
         self._is_draining = True
-        for ticket, entry in self._entries.items():
-            if running_too or ticket.replica is None or ticket.tenant == OWN:
+        for request, entry in self._entries.items():
+            if running_too or request.replica is None or request.tenant == INTERNAL_TENANT:
                 entry.interrupt(refusal)
 
     def refuse_unserved(self, refusal: Refusal) -> None:
         """Ends the requests that wait for a replica rather than for its slots, when no news of one can come."""
         for entry in self._entries.values():
             with isolated(entry.interrupt):
-                if not entry.ticket.is_decided and entry.pool.reason(entry.ticket, time.monotonic()) == "loading":
+                if not entry.request.is_decided and entry.pool.reason(entry.request, time.monotonic()) == "loading":
                     entry.refuse(refusal)
 
     def loads(self) -> dict[str, Load]:
@@ -202,16 +202,16 @@ class Dispatcher:
         return {model: waited_s for model, waited_s in waits.items() if waited_s is not None}
 
     def _review_waiting(self, pool: Pool, is_served: bool, callers: Mapping[str, Caller]) -> None:
-        for ticket in pool.waiting():
-            entry, caller, model = self._entries[ticket], callers.get(ticket.key), pool.route.model
+        for request in pool.waiting():
+            entry, caller, model = self._entries[request], callers.get(request.key), pool.route.model
             with isolated(entry.refuse):
                 if not is_served:
                     entry.interrupt(NotFound.model(model, ()))
                 elif caller and caller.may_use(model):
-                    ticket.weight = caller.weight
+                    request.weight = caller.weight
                 elif caller:
                     entry.interrupt(caller.wrong_model())
-                elif ticket.tenant != OWN:
+                elif request.tenant != INTERNAL_TENANT:
                     message = "This key was revoked while the request waited."
                     entry.interrupt(Unauthenticated("invalid_api_key", message))
 
@@ -221,45 +221,48 @@ class Dispatcher:
             pool.update(route, self.limits, time.monotonic())
             del self._unapplied[pool]
             self._clear_room(pool)
-            for ticket in pool.unbooked():
-                self._entries[ticket].note_booking_end()
+            for request in pool.unbooked():
+                self._entries[request].note_booking_end()
         self._schedule(pool)
 
     async def _end_spare_work(self, devices: set[str]) -> None:
         """Returns once its connections are closed and its slots free, which takes no round trip."""
         while work := next((item for item in self._spare_work.items() if item[1][0].devices & devices), None):
-            ticket, (_, ended) = work
-            self._entries[ticket].interrupt(Yielded())
+            request, (_, ended) = work
+            self._entries[request].interrupt(Yielded())
             await ended.wait()
 
-    async def _wait(self, ticket: Ticket, *, patiently: bool) -> None:
+    async def _wait(self, request: ScheduledRequest, *, in_background: bool) -> None:
         """Past `queue_timeout` it keeps checking for an outage. A timeout names the cause as it is by then."""
-        entry, bound_s = self._entries[ticket], self.longest_wait_s(ticket, ticket.reason, patiently=patiently)
-        pool, until_s = entry.pool, self.longest_wait_s(ticket, "slots", patiently=patiently)
-        if ticket.reason in _MAY_LOAD:
+        entry, bound_s = (
+            self._entries[request],
+            self.longest_wait_s(request, request.reason, in_background=in_background),
+        )
+        pool, until_s = entry.pool, self.longest_wait_s(request, "slots", in_background=in_background)
+        if request.reason in _MAY_LOAD:
             self._report_soon()
         while True:
             with suppress(TimeoutError):
-                await within(ticket.arrived_s + until_s - time.monotonic(), entry.turn.wait())
-            if ticket.is_decided:
+                await within(request.arrived_s + until_s - time.monotonic(), entry.turn.wait())
+            if request.is_decided:
                 return
-            reason = pool.reason(ticket, now_s := time.monotonic())
-            outage = self._outage(pool, ticket) if reason in _NO_REPLICA else None
+            reason = pool.reason(request, now_s := time.monotonic())
+            outage = self._outage(pool, request) if reason in _NO_REPLICA else None
             if until_s >= bound_s or (outage and until_s >= outage.wait_s):
-                raise _timed_out(pool.route.model, ticket, until_s, reason, outage)
-            until_s = min(bound_s, round(now_s - ticket.arrived_s) + _CHECK_OUTAGE_EVERY_S)
+                raise _timed_out(pool.route.model, request, until_s, reason, outage)
+            until_s = min(bound_s, round(now_s - request.arrived_s) + _CHECK_OUTAGE_EVERY_S)
 
-    def _outage(self, pool: Pool, ticket: Ticket) -> Outage | None:
-        if (outage := pool.outage(ticket)) or not self.is_out_of_reach(pool.route.model, ticket):
+    def _outage(self, pool: Pool, request: ScheduledRequest) -> Outage | None:
+        if (outage := pool.outage(request)) or not self.is_out_of_reach(pool.route.model, request):
             return outage
         return Outage("The node that serves it does not answer.", self.limits.queue_timeout.total_seconds())
 
     def _clear_room(self, pool: Pool) -> None:
-        for ticket in pool.trespassers():
-            if ticket.is_movable:
-                self.pause(ticket, "booking")
-            elif not ticket.paused:
-                self._entries[ticket].interrupt(device_booked())
+        for request in pool.trespassers():
+            if request.is_preemptible:
+                self.pause(request, "booking")
+            elif not request.preempted_for:
+                self._entries[request].interrupt(device_booked())
 
     def _schedule(self, pool: Pool) -> None:
         with self._isolated(pool):
@@ -273,14 +276,14 @@ class Dispatcher:
         """Whatever the pool decided before it failed has been told to nobody, so that is done here as well."""
         entries = [entry for entry in self._entries.values() if entry.pool is pool]
         for entry in entries:
-            if not entry.ticket.replica:
+            if not entry.request.replica:
                 entry.refuse(refusal)
-        self._wake(pool, (entry.ticket for entry in entries))
+        self._wake(pool, (entry.request for entry in entries))
 
-    def _wake(self, pool: Pool, decided: Iterable[Ticket]) -> None:
-        for ticket in decided:
-            (entry := self._entries[ticket]).turn.set()
-            if ticket.paused:
+    def _wake(self, pool: Pool, decided: Iterable[ScheduledRequest]) -> None:
+        for request in decided:
+            (entry := self._entries[request]).turn.set()
+            if request.preempted_for:
                 entry.hang_up()
         if pool.waits_on_time and pool not in self._timed:
             self._timed.add(pool)
@@ -291,13 +294,15 @@ class Dispatcher:
         self._schedule(pool)
 
 
-def _timed_out(model: str, ticket: Ticket, waited_s: float, reason: QueueReason, outage: Outage | None) -> Refusal:
-    if ticket.is_resumed:
+def _timed_out(
+    model: str, request: ScheduledRequest, waited_s: float, reason: QueueReason, outage: Outage | None
+) -> Refusal:
+    if request.is_resumed:
         return resume_timeout(model, waited_s)
     cause = "had no replica for this request" if outage else _CAUSES.get(reason, "had no room for this request")
     return Busy(
         "queue_timeout",
-        f"{model} {cause} after {waited_s:g} s. {outage.reason if outage else 'Try again shortly.'}",
+        f"{model} {cause} after {waited_s:g} s. {outage.reason if outage else 'Try fresh_copy shortly.'}",
         headers={"x-slotbook-queue-reason": "unavailable" if outage else reason},
     )
 

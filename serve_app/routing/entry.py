@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from cluster.common.errors import Refusal
 from serve_app.scheduler.isolation import isolated
 from serve_app.scheduler.pool import Pool
-from serve_app.scheduler.ticket import Ticket
+from serve_app.scheduler.request import ScheduledRequest
 
 
 @dataclass
 class Entry:
     pool: Pool
-    ticket: Ticket
+    request: ScheduledRequest
     _interrupt: Callable[[Refusal], None]
     _on_booking_end: Callable[[], None] | None
     _hang_up: Callable[[], None]
@@ -23,12 +23,12 @@ class Entry:
 
     def refuse(self, refusal: Refusal) -> None:
         """Takes a waiting ticket out of its queue."""
-        self.ticket.refuse(refusal)
+        self.request.refuse(refusal)
         self.turn.set()
-        self.pool.leave(self.ticket, time.monotonic())
+        self.pool.leave(self.request, time.monotonic())
 
     def interrupt(self, refusal: Refusal) -> None:
-        with isolated(lambda _: self._hang_up() if self.ticket.replica else self.refuse(refusal)):
+        with isolated(lambda _: self._hang_up() if self.request.replica else self.refuse(refusal)):
             self._interrupt(refusal)
 
     def hang_up(self) -> None:

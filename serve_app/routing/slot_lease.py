@@ -9,17 +9,17 @@ from typing import Protocol
 import aiohttp
 
 from cluster.protocol.gateway import Replica
-from serve_app.routing.cancel_handle import Cord
+from serve_app.routing.cancel_handle import CancelHandle
 from serve_app.routing.dispatcher import Dispatcher, Interrupt
 from serve_app.routing.upstreams import Upstreams
 from serve_app.scheduler.pool import Pool
-from serve_app.scheduler.ticket import PauseCause, Ticket
+from serve_app.scheduler.request import PreemptionCause, ScheduledRequest
 
 
-class Stay(Protocol):
-    ticket: Ticket
+class SlotLease(Protocol):
+    request: ScheduledRequest
 
-    async def enter(self, interrupt: Interrupt, on_booking_end: Callable[[], None], *, patiently: bool) -> bool:
+    async def enter(self, interrupt: Interrupt, on_booking_end: Callable[[], None], *, in_background: bool) -> bool:
         """Into slots or a queue. False if the ticket does not pay, and no booking here covers it."""
 
     async def granted(self) -> Replica: ...
@@ -33,7 +33,7 @@ class Stay(Protocol):
 
     def post(self, path: str, body: bytes) -> AbstractAsyncContextManager[aiohttp.ClientResponse]: ...
 
-    def pause(self, cause: PauseCause) -> None:
+    def pause(self, cause: PreemptionCause) -> None:
         """What was posted is broken off."""
 
     def note_unreachable(self) -> None: ...
@@ -46,50 +46,50 @@ class Stay(Protocol):
         """Whatever came of entering. The task, if any, ends when the slots are free."""
 
 
-class LocalStay:
-    def __init__(self, dispatcher: Dispatcher, upstreams: Upstreams, pool: Pool, ticket: Ticket) -> None:
-        self.ticket = ticket
+class LocalSlotLease:
+    def __init__(self, dispatcher: Dispatcher, upstreams: Upstreams, pool: Pool, request: ScheduledRequest) -> None:
+        self.request = request
         self._dispatcher = dispatcher
         self._upstreams = upstreams
         self._pool = pool
         self._patiently = False
-        self._cord = Cord()
+        self._cord = CancelHandle()
 
-    async def enter(self, interrupt: Interrupt, on_booking_end: Callable[[], None], *, patiently: bool) -> bool:
-        if not (self.ticket.pays or self._pool.covers(self.ticket, time.monotonic())):
+    async def enter(self, interrupt: Interrupt, on_booking_end: Callable[[], None], *, in_background: bool) -> bool:
+        if not (self.request.pays_per_token or self._pool.covers(self.request, time.monotonic())):
             return False
-        self._patiently = patiently
-        await self._dispatcher.enter(self._pool, self.ticket, interrupt, on_booking_end, self._cord.cut)
+        self._patiently = in_background
+        await self._dispatcher.enter(self._pool, self.request, interrupt, on_booking_end, self._cord.cut)
         return True
 
     async def granted(self) -> Replica:
-        return await self._dispatcher.granted(self.ticket, patiently=self._patiently)
+        return await self._dispatcher.granted(self.request, in_background=self._patiently)
 
     def recall(self) -> None:
-        self._dispatcher.recall(self.ticket)
+        self._dispatcher.recall(self.request)
 
     @property
     def is_current(self) -> bool:
-        return self.ticket.replica is not None and self._pool.members.is_current(self.ticket.replica)
+        return self.request.replica is not None and self._pool.members.is_current(self.request.replica)
 
     def post(self, path: str, body: bytes) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
-        if not self.ticket.paused:
-            self.ticket.pulse.expect(self.ticket, time.monotonic())
-        return self._cord.hold(self._upstreams.post(self.ticket.granted, path, body, self.ticket))
+        if not self.request.preempted_for:
+            self.request.stall_detector.expect_output(self.request, time.monotonic())
+        return self._cord.hold(self._upstreams.post(self.request.granted, path, body, self.request))
 
-    def pause(self, cause: PauseCause) -> None:
-        self._dispatcher.pause(self.ticket, cause)
+    def pause(self, cause: PreemptionCause) -> None:
+        self._dispatcher.pause(self.request, cause)
 
     def note_unreachable(self) -> None:
-        if not self.ticket.paused:
-            self._dispatcher.set_down(self._pool, self.ticket.granted, True)
+        if not self.request.preempted_for:
+            self._dispatcher.set_down(self._pool, self.request.granted, True)
 
     def note_cannot_continue(self) -> None:
-        self.ticket.can_continue = False
-        self._pool.members.note_more_than_text(self.ticket.granted)
+        self.request.can_continue = False
+        self._pool.members.note_more_than_text(self.request.granted)
 
     def note_failure(self) -> None:
-        self._pool.members.note_failure(self.ticket.granted, time.monotonic())
+        self._pool.members.note_failure(self.request.granted, time.monotonic())
 
     def release(self) -> None:
-        self._dispatcher.release(self.ticket)
+        self._dispatcher.release(self.request)

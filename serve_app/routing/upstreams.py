@@ -12,7 +12,7 @@ import orjson
 from cluster.common.units import MIB
 from cluster.protocol.gateway import Replica
 from serve_app.routing.prompt_caches import Placement, PromptCaches
-from serve_app.scheduler.ticket import OWN, Ticket
+from serve_app.scheduler.request import INTERNAL_TENANT, ScheduledRequest
 
 _KEEP_ALIVE_S = 2
 """vLLM closes an idle connection after 5 s."""
@@ -30,7 +30,7 @@ class Upstreams:
 
     @asynccontextmanager
     async def post(
-        self, replica: Replica, path: str, body: bytes, ticket: Ticket | None = None
+        self, replica: Replica, path: str, body: bytes, request: ScheduledRequest | None = None
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """Without a ticket it is one of Slotbook's own requests."""
         headers = {"content-type": "application/json", **_credentials(replica)}
@@ -39,7 +39,7 @@ class Upstreams:
         session, url = self._session(replica), f"{replica.url}/{path}"
         self._answers[replica.socket] += 1
         try:
-            with self._place(replica, ticket) as placement:
+            with self._place(replica, request) as placement:
                 if placement.fields:
                     body = b"%b,%b" % (body[:-1], orjson.dumps(placement.fields)[1:])
                 # aiohttp writes a file in parts, and bytes all at once.
@@ -79,12 +79,14 @@ class Upstreams:
         while self._sessions:
             await self._sessions.popitem()[1].close()
 
-    def _place(self, replica: Replica, ticket: Ticket | None) -> AbstractContextManager[Placement]:
+    def _place(self, replica: Replica, request: ScheduledRequest | None) -> AbstractContextManager[Placement]:
         """Others may use a provider's slots, so nothing is known of what those hold."""
         if replica.dialect != "llamacpp" or replica.is_provider:
             return nullcontext(Placement({}))
         caches = self._prompt_caches.setdefault(replica.socket, PromptCaches(replica.slots))
-        return caches.place(*(ticket.tenant, ticket.conversation, ticket.slots) if ticket else (OWN, None, 1))
+        return caches.place(
+            *(request.tenant, request.conversation, request.slots) if request else (INTERNAL_TENANT, None, 1)
+        )
 
     def _session(self, replica: Replica) -> aiohttp.ClientSession:
         if replica.socket not in self._sessions:

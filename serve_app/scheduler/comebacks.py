@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from serve_app.scheduler.ticket import Ticket
+from serve_app.scheduler.request import ScheduledRequest
 
 _SLOW_S = 0.25
 """Behind more prefill than this, a seat's first token is late."""
@@ -39,15 +39,17 @@ class Comebacks:
         habit = self._habits.setdefault(booking, _Habit())
         habit.answered_s, habit.is_away = now_s, True
 
-    def sent(self, ticket: Ticket, prefill_s: float, now_s: float) -> None:
-        if not ticket.hold:
+    def sent(self, request: ScheduledRequest, prefill_s: float, now_s: float) -> None:
+        if not request.hold:
             if prefill_s > _SLOW_S:
                 self._held_since_s = math.inf
-        elif (habit := self._habits.get(ticket.hold.booking)) and habit.is_away:
+        elif (habit := self._habits.get(request.hold.booking)) and habit.is_away:
             habit.pauses_s.append(now_s - habit.answered_s)
             habit.is_away = False
 
-    def holds_back(self, ticket: Ticket, prefill_s: float, streams: Iterable[Ticket], now_s: float) -> bool:
+    def holds_back(
+        self, request: ScheduledRequest, prefill_s: float, streams: Iterable[ScheduledRequest], now_s: float
+    ) -> bool:
         """Ask last, since the first yes starts the wait that is bounded. `streams` are the seats' requests."""
         if prefill_s <= _SLOW_S:
             return False
@@ -56,8 +58,8 @@ class Comebacks:
         if not any(self._habits.get(name, _Habit()).is_due(s, prefill_s - _SLOW_S) for name, s in away_s.items()):
             return False
         self._held_since_s = min(self._held_since_s, now_s)
-        return now_s - max(ticket.arrived_s, self._held_since_s) < _PATIENCE_S
+        return now_s - max(request.arrived_s, self._held_since_s) < _PATIENCE_S
 
 
-def _is_ending(stream: Ticket) -> bool:
+def _is_ending(stream: ScheduledRequest) -> bool:
     return stream.progress.is_done or stream.progress.tokens + _UNSEEN_TOKENS >= (stream.max_tokens or math.inf)

@@ -9,7 +9,7 @@ from dataclasses import replace
 from cluster.protocol.gateway import Peer, Replica, Room, Route
 from serve_app.scheduler.choice import BUSIER_BY
 from serve_app.scheduler.lanes import SPOT, Holds, Lane, is_open_to
-from serve_app.scheduler.ticket import Ticket
+from serve_app.scheduler.request import ScheduledRequest
 
 Rooms = Mapping[str, Room]
 
@@ -63,10 +63,10 @@ class Directory:
             problem = f"The node that serves the providers of {route.model} does not answer."
         return replace(route, replicas=replicas, holds=holds, problem=problem)
 
-    def is_out_of_reach(self, ticket: Ticket, route: Route, now_s: float) -> bool:
+    def is_out_of_reach(self, request: ScheduledRequest, route: Route, now_s: float) -> bool:
         """Whether a replica for it is on a node whose gateway does not answer, and no other is loading."""
-        lanes, reachable = Holds(route).lanes(ticket), {self.node, *self._in_reach(now_s)}
-        usable = [r for r in route.replicas if any(is_open_to(r, lane, ticket) for lane in lanes)]
+        lanes, reachable = Holds(route).lanes(request), {self.node, *self._in_reach(now_s)}
+        usable = [r for r in route.replicas if any(is_open_to(r, lane, request) for lane in lanes)]
         near = [r for r in usable if not self.node or self._holder(r) in reachable]
         return len(near) < len(usable) and not any(replica.state == "loading" for replica in near)
 
@@ -75,44 +75,44 @@ class Directory:
         nodes = (node for node in self._in_reach(now_s) if not self.peers[node].overdue)
         return max([self.node, *nodes], key=lambda node: _draw(key, node))
 
-    def ranked(self, ticket: Ticket, route: Route, own: Rooms, now_s: float) -> list[str]:
+    def ranked(self, request: ScheduledRequest, route: Route, own: Rooms, now_s: float) -> list[str]:
         """The nodes with a replica for it, the best first; this one if there is none."""
-        rooms = self._rooms(ticket, route, own, now_s)
+        rooms = self._rooms(request, route, own, now_s)
         least = min((room.fullness for room in rooms.values() if room and room.free > 0), default=0)
 
         def merit(node: str) -> tuple[float, ...]:
             if not (room := rooms[node]):
                 return (-1,)
-            if room.free < ticket.slots:
-                return (0, room.overflow >= ticket.slots, room.free, node == self.node)
+            if room.free < request.slots:
+                return (0, room.overflow >= request.slots, room.free, node == self.node)
             if room.fullness - least > BUSIER_BY:
                 return (1, -room.fullness)
             # Every gateway draws the same node for a conversation, whose prefix is then cached there.
-            return (2, node == self.node if ticket.conversation is None else _draw(str(ticket.conversation), node))
+            return (2, node == self.node if request.conversation is None else _draw(str(request.conversation), node))
 
         return sorted(rooms, key=merit, reverse=True) or [self.node]
 
-    def better_than(self, node: str, ticket: Ticket, route: Route, own: Rooms, now_s: float) -> str | None:
+    def better_than(self, node: str, request: ScheduledRequest, route: Route, own: Rooms, now_s: float) -> str | None:
         """For a request that waits: a node with room for it, or one that can serve it at all if its own cannot."""
-        rooms = {other: room for other, room in self._rooms(ticket, route, own, now_s).items() if room}
+        rooms = {other: room for other, room in self._rooms(request, route, own, now_s).items() if room}
         is_stuck = rooms.pop(node, None) is None
         roomiest = max(rooms, key=lambda other: max(rooms[other].free, rooms[other].overflow), default=None)
-        has_room = roomiest is not None and max(rooms[roomiest].free, rooms[roomiest].overflow) >= ticket.slots
-        patience_s = min(_FIRST_MOVE_AFTER_S * 2 ** min(ticket.moves, 10), _LAST_MOVES_AFTER_S)
-        return roomiest if is_stuck or (has_room and now_s - ticket.entered_s >= patience_s) else None
+        has_room = roomiest is not None and max(rooms[roomiest].free, rooms[roomiest].overflow) >= request.slots
+        patience_s = min(_FIRST_MOVE_AFTER_S * 2 ** min(request.moves, 10), _LAST_MOVES_AFTER_S)
+        return roomiest if is_stuck or (has_room and now_s - request.entered_s >= patience_s) else None
 
-    def free_for(self, ticket: Ticket, route: Route, own: Rooms, now_s: float) -> int:
+    def free_for(self, request: ScheduledRequest, route: Route, own: Rooms, now_s: float) -> int:
         """Slots, on all nodes."""
-        return sum(max(0, room.free) for room in self._rooms(ticket, route, own, now_s).values() if room)
+        return sum(max(0, room.free) for room in self._rooms(request, route, own, now_s).values() if room)
 
-    def _rooms(self, ticket: Ticket, route: Route, own: Rooms, now_s: float) -> dict[str, Room | None]:
+    def _rooms(self, request: ScheduledRequest, route: Route, own: Rooms, now_s: float) -> dict[str, Room | None]:
         """None for a node whose replicas do not answer yet. One that is overdue counts only if no other answers."""
         found: dict[str, Room | None] = {}
-        lanes = [SPOT] if ticket.only else Holds(route).lanes(ticket)
+        lanes = [SPOT] if request.only_replica else Holds(route).lanes(request)
         reachable = {self.node, *self._in_reach(now_s)}
-        for replica in filter(ticket.may_use, route.replicas):
+        for replica in filter(request.may_use, route.replicas):
             if (node := self._holder(replica)) in reachable:
-                for lane in (lane for lane in lanes if ticket.only or is_open_to(replica, lane, ticket)):
+                for lane in (lane for lane in lanes if request.only_replica or is_open_to(replica, lane, request)):
                     room = self._room(node, route.model, replica, lane, own)
                     found[node] = max(filter(None, (found.get(node), room)), default=None)
         surer = {node: room for node, room in found.items() if node == self.node or not self.peers[node].overdue}

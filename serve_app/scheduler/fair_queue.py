@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from cluster.common.errors import Busy
-from serve_app.scheduler.ticket import Ticket
+from serve_app.scheduler.request import ScheduledRequest
 
 _ROUNDS_SAVED = 2
 """A tenant that is using less than its share saves up no more than this many turns of every running request."""
@@ -16,7 +16,7 @@ class _Line(NamedTuple):
 
     tenant: str
     is_long: bool
-    only: str | None
+    only_replica: str | None
     avoid: frozenset[str]
     is_resumed: bool
     may_borrow: bool
@@ -25,12 +25,12 @@ class _Line(NamedTuple):
 
 class FairQueue:
     def __init__(self) -> None:
-        self._lines: dict[_Line, deque[Ticket]] = {}
-        self._line_of: dict[Ticket, _Line] = {}
+        self._lines: dict[_Line, deque[ScheduledRequest]] = {}
+        self._line_of: dict[ScheduledRequest, _Line] = {}
         """Each ticket's key is copied when it is added, so that no change to the ticket can lose it in the queue."""
         self._waiting: Counter[str] = Counter()
         """By tenant. Those that are resumed have no place to lose, and are not counted."""
-        self._running: dict[str, set[Ticket]] = defaultdict(set)
+        self._running: dict[str, set[ScheduledRequest]] = defaultdict(set)
         self._served: dict[str, float] = defaultdict(float)
         self._front = 0.0
         """The most that any tenant had been served when its turn came."""
@@ -39,36 +39,38 @@ class FairQueue:
     def __bool__(self) -> bool:
         return bool(self._lines)
 
-    def __iter__(self) -> Iterator[Ticket]:
-        return (ticket for line in self._lines.values() for ticket in line)
+    def __iter__(self) -> Iterator[ScheduledRequest]:
+        return (request for line in self._lines.values() for request in line)
 
-    def heads(self) -> list[Ticket]:
+    def heads(self) -> list[ScheduledRequest]:
         """In the order of their turns, those that are resumed first."""
         heads = [line[0] for line in self._lines.values()]
         served = {name: self._so_far(name) for name in self._waiting} if len(self._waiting) > 1 else {}
-        return sorted(heads, key=lambda ticket: (not ticket.is_resumed, served.get(ticket.tenant, 0), ticket.arrived_s))
+        return sorted(
+            heads, key=lambda request: (not request.is_resumed, served.get(request.tenant, 0), request.arrived_s)
+        )
 
-    def arrive(self, ticket: Ticket) -> None:
+    def arrive(self, request: ScheduledRequest) -> None:
         """Time away earns nothing, or a tenant could save up and then keep everyone else out."""
         saved = 0.0
-        if self._running[ticket.tenant] or ticket.tenant in self._waiting:
-            saved = _ROUNDS_SAVED * self._usual_tokens * sum(map(len, self._running.values())) / ticket.weight
-        self._served[ticket.tenant] = max(self._served[ticket.tenant], self._front - saved)
+        if self._running[request.tenant] or request.tenant in self._waiting:
+            saved = _ROUNDS_SAVED * self._usual_tokens * sum(map(len, self._running.values())) / request.weight
+        self._served[request.tenant] = max(self._served[request.tenant], self._front - saved)
 
-    def add(self, ticket: Ticket) -> None:
-        line = self._line_of[ticket] = _Line._make(getattr(ticket, field) for field in _Line._fields)
-        self._lines.setdefault(line, deque()).append(ticket)
+    def add(self, request: ScheduledRequest) -> None:
+        line = self._line_of[request] = _Line._make(getattr(request, field) for field in _Line._fields)
+        self._lines.setdefault(line, deque()).append(request)
         if not line.is_resumed:
             self._waiting[line.tenant] += 1
 
-    def remove(self, ticket: Ticket) -> None:
-        if line := self._line_of.pop(ticket, None):
-            self._lines[line].remove(ticket)
+    def remove(self, request: ScheduledRequest) -> None:
+        if line := self._line_of.pop(request, None):
+            self._lines[line].remove(request)
             self._waiting -= Counter({line.tenant: not line.is_resumed})
             if not self._lines[line]:
                 del self._lines[line]
 
-    def excess(self, newest: Ticket, most: int, most_each: int | None, model: str) -> Ticket | None:
+    def excess(self, newest: ScheduledRequest, most: int, most_each: int | None, model: str) -> ScheduledRequest | None:
         """The request to refuse, if any. A full queue loses the newest of the tenant that has the most in it."""
         if most_each is not None and self._waiting[newest.tenant] > most_each:
             newest.refusal = queue_full(model, f"your {most_each} places in its queue are taken")
@@ -77,20 +79,20 @@ class FairQueue:
             return None
         greediest = max(self._waiting, key=lambda tenant: (self._waiting[tenant], tenant == newest.tenant))
         lasts = (queue[-1] for line, queue in self._lines.items() if line.tenant == greediest and not line.is_resumed)
-        loser = newest if greediest == newest.tenant else max(lasts, key=lambda ticket: ticket.arrived_s)
+        loser = newest if greediest == newest.tenant else max(lasts, key=lambda request: request.arrived_s)
         loser.refusal = queue_full(model, f"its queue of {most} is full")
         return loser
 
-    def began(self, ticket: Ticket) -> None:
-        self._front = max(self._front, self._served[ticket.tenant])
-        self._served[ticket.tenant] += ticket.own_input / ticket.weight
-        self._running[ticket.tenant].add(ticket)
+    def began(self, request: ScheduledRequest) -> None:
+        self._front = max(self._front, self._served[request.tenant])
+        self._served[request.tenant] += request.own_input / request.weight
+        self._running[request.tenant].add(request)
 
-    def ended(self, ticket: Ticket) -> None:
-        if ticket in self._running.get(ticket.tenant, ()):
-            self._running[ticket.tenant].remove(ticket)
-            tokens = sum(ticket.used) if ticket.used else ticket.own_input
-            self._served[ticket.tenant] += (tokens - ticket.own_input) / ticket.weight
+    def ended(self, request: ScheduledRequest) -> None:
+        if request in self._running.get(request.tenant, ()):
+            self._running[request.tenant].remove(request)
+            tokens = sum(request.used) if request.used else request.own_input
+            self._served[request.tenant] += (tokens - request.own_input) / request.weight
             self._usual_tokens += (tokens - self._usual_tokens) / 8
 
     def _so_far(self, tenant: str) -> float:

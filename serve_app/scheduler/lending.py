@@ -7,27 +7,27 @@ bookings leave that are not idle. So pausing borrowers always makes room enough.
 from collections.abc import Iterator
 
 from cluster.protocol.gateway import Hold, Route
-from serve_app.scheduler.member import Member
+from serve_app.scheduler.member import ReplicaState
+from serve_app.scheduler.request import ScheduledRequest
 from serve_app.scheduler.spot_room import Obstacle, SpotRoom
-from serve_app.scheduler.ticket import Ticket
 
 _LIKELY_OUTPUT_TOKENS = 256
 _MARGIN = 2
 """The saving is a guess, and the cost is certain."""
 
 
-def obstacle(ticket: Ticket, member: Member, route: Route, now_s: float) -> Obstacle | None:
-    found = SpotRoom(member, route, now_s).obstacle(ticket)
+def obstacle(request: ScheduledRequest, member: ReplicaState, route: Route, now_s: float) -> Obstacle | None:
+    found = SpotRoom(member, route, now_s).obstacle(request)
     if not (found and (lent := member.lender.lent(now_s))):
         return found
-    if not member.can_pause(ticket) and (firm := SpotRoom(member, route, now_s, firm_only=True).obstacle(ticket)):
+    if not member.can_pause(request) and (firm := SpotRoom(member, route, now_s, firm_only=True).obstacle(request)):
         return firm._replace(spares_borrowers=True)
-    if beside_lent := SpotRoom(member, route, now_s, lent).obstacle(ticket):
+    if beside_lent := SpotRoom(member, route, now_s, lent).obstacle(request):
         return beside_lent
-    return None if _pays_off(ticket, member, min(lent.values()), now_s) else found
+    return None if _pays_off(request, member, min(lent.values()), now_s) else found
 
 
-def recall(member: Member, hold: Hold, slots: int, route: Route, now_s: float) -> Iterator[Ticket]:
+def recall(member: ReplicaState, hold: Hold, slots: int, route: Route, now_s: float) -> Iterator[ScheduledRequest]:
     """For a request of this booking. Each must have left before the next is asked for."""
     was_lent = member.lender.note_request(hold, now_s)
     if not was_lent and member.used + slots <= member.replica.slots:
@@ -39,19 +39,19 @@ def recall(member: Member, hold: Hold, slots: int, route: Route, now_s: float) -
         yield borrower
 
 
-def _pays_off(ticket: Ticket, member: Member, idle_s: float, now_s: float) -> bool:
+def _pays_off(request: ScheduledRequest, member: ReplicaState, idle_s: float, now_s: float) -> bool:
     """Whether a larger batch, for that long, saves the engine more time than one more repeated prefill costs it."""
     if not (member.headroom and (firm := member.spot_slots)):
         return True  # all that it generates is more than it would have
-    speed, batch = member.headroom.speedometer, member.spot_slots_used + ticket.slots
-    step_s, output_tokens = speed.step_s(batch, now_s), ticket.max_tokens or _LIKELY_OUTPUT_TOKENS
+    speed, batch = member.headroom.latency_estimator, member.spot_slots_used + request.slots
+    step_s, output_tokens = speed.step_s(batch, now_s), request.max_tokens or _LIKELY_OUTPUT_TOKENS
     # By the profile: what long contexts add to a step, they add in any batch.
     added_s = speed.profiled_step_s(batch) - speed.profiled_step_s(batch - 1)
     saved_s, decode_s = speed.profiled_step_s(firm) / firm - added_s, output_tokens * step_s / batch
-    prefill_s = ticket.input_tokens / speed.profile.prefill_tokens_per_s
+    prefill_s = request.input_tokens / speed.profile.prefill_tokens_per_s
     steps = idle_s * decode_s / (decode_s + prefill_s) / step_s
 
     # The cheapest are paused first, so one more borrower adds the next cheapest to them.
-    contexts = sorted(one.context_tokens for one in (ticket, *member.borrowers))
+    contexts = sorted(one.context_tokens for one in (request, *member.borrowers))
     repeated = contexts[min(max(batch - firm, 1), len(contexts)) - 1] + min(steps, output_tokens / 2)
     return steps * saved_s >= _MARGIN * repeated / speed.profile.prefill_tokens_per_s

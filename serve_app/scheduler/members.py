@@ -5,20 +5,20 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from cluster.protocol.gateway import Replica, Room
 from serve_app.scheduler.lanes import SPOT, Lane, serves
-from serve_app.scheduler.member import Member
-from serve_app.scheduler.ticket import OPERATOR, Ticket
+from serve_app.scheduler.member import ReplicaState
+from serve_app.scheduler.request import OPERATOR_TENANT, ScheduledRequest
 
-_BORROWER = Ticket("anyone", 1, 0, can_continue=True)
+_BORROWER = ScheduledRequest("anyone", 1, 0, can_continue=True)
 
 
 class Members:
     def __init__(self) -> None:
-        self._by_id: dict[str, Member] = {}
+        self._by_id: dict[str, ReplicaState] = {}
 
-    def __iter__(self) -> Iterator[Member]:
+    def __iter__(self) -> Iterator[ReplicaState]:
         return iter(self._by_id.values())
 
-    def get(self, replica_id: str) -> Member | None:
+    def get(self, replica_id: str) -> ReplicaState | None:
         return self._by_id.get(replica_id)
 
     def update(self, replicas: Sequence[Replica], lend_after_s: float, now_s: float) -> None:
@@ -29,14 +29,14 @@ class Members:
             if replica.id in self._by_id:
                 self._by_id[replica.id].update(replica, now_s)
             else:
-                self._by_id[replica.id] = Member(replica, now_s)
+                self._by_id[replica.id] = ReplicaState(replica, now_s)
         for name, member in self._by_id.items():
             member.listed, member.lender.after_s = name in listed, lend_after_s
 
-    def open_to(self, lane: Lane, ticket: Ticket | None = None) -> list[Member]:
-        is_operators = ticket is not None and ticket.tenant == OPERATOR  # who may look into a rejected replica
+    def open_to(self, lane: Lane, request: ScheduledRequest | None = None) -> list[ReplicaState]:
+        is_operators = request is not None and request.tenant == OPERATOR_TENANT  # who may look into a rejected replica
         usable = (member for member in self if member.can_answer and (is_operators or not member.rejected))
-        return [m for m in usable if serves(m, lane, ticket) and (ticket is None or ticket.may_use(m.replica))]
+        return [m for m in usable if serves(m, lane, request) and (request is None or request.may_use(m.replica))]
 
     def rooms(self, model: str, waiting: Mapping[Lane, int], now_s: float) -> dict[str, Room]:
         """For other gateways to go by: under the model's name for spot work, and under each booking's id."""
@@ -84,6 +84,6 @@ class Members:
         if member := self._of_generation(replica):
             member.answers_in_text = False
 
-    def _of_generation(self, replica: Replica) -> Member | None:
+    def _of_generation(self, replica: Replica) -> ReplicaState | None:
         member = self.get(replica.id)
         return member if member and member.replica.generation == replica.generation else None

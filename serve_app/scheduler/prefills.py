@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from serve_app.scheduler.progress import Progress
+from serve_app.scheduler.progress import TokenProgress
 
 _TIMEABLE_S = 0.02
 _UNTIMED_FACTOR = 2.0
@@ -26,7 +26,7 @@ class Prefills:
         self._tokens_per_s = tokens_per_s
         self._factors: dict[str, float] = {}
         """By tenant: how much longer its prompts take than by their estimate and the profile."""
-        self._pending: dict[Progress, _Prefill] = {}
+        self._pending: dict[TokenProgress, _Prefill] = {}
         self._ever_s = 0.0
         self._clear_s = now_s
         """When the last one ended, or will if nobody is waiting for it."""
@@ -43,13 +43,13 @@ class Prefills:
     def is_clear_since(self, since_s: float) -> bool:
         return not self._pending and since_s >= self._clear_s
 
-    def sent(self, progress: Progress, tenant: str, tokens: int, now_s: float) -> None:
+    def sent(self, progress: TokenProgress, tenant: str, tokens: int, now_s: float) -> None:
         cost_s = self.cost_s(tenant, tokens)
         due_s = now_s + self.backlog_s(now_s) + cost_s
         self._pending[progress] = _Prefill(tenant, cost_s, now_s, due_s, self._ever_s - self._pending_s())
         self._ever_s += cost_s
 
-    def done(self, progress: Progress, step_s: float, now_s: float) -> None:
+    def done(self, progress: TokenProgress, step_s: float, now_s: float) -> None:
         if not (prefill := self._pending.pop(progress, None)):
             return
         self._clear_s = max(self._clear_s, now_s)
@@ -60,7 +60,7 @@ class Prefills:
             reading = max(1, factor * seen_s / expected_s)  # a prompt that was cached says nothing of the next
             self._factors[prefill.tenant] = factor + (reading - factor) * (_RISE if reading > factor else _FALL)
 
-    def left(self, progress: Progress, now_s: float, *, refused: bool) -> None:
+    def left(self, progress: TokenProgress, now_s: float, *, refused: bool) -> None:
         if (prefill := self._pending.pop(progress, None)) and not refused:  # the engine may go on with it
             self._clear_s = max(self._clear_s, prefill.due_s, now_s)
 

@@ -8,7 +8,7 @@ _HELD_UP_S = 0.005
 
 
 @dataclass(eq=False, slots=True)
-class Progress:
+class TokenProgress:
     tokens: int = 0
     first_tokens: int = 0
     """Those that came with the first."""

@@ -11,12 +11,12 @@ class Pulse:
     _earlier_s: float = 0
     """Waited by requests that have since given up. Clients often do, long before a stall is declared."""
 
-    def expect(self, waiter: object, now_s: float) -> None:
+    def expect_output(self, waiter: object, now_s: float) -> None:
         if not self._waiters:
             self._since_s = now_s
         self._waiters[waiter] = now_s
 
-    def heard(self, waiter: object, now_s: float) -> None:
+    def note_output(self, waiter: object, now_s: float) -> None:
         """Until it expects again it waits for its client, which says nothing of the replica."""
         self._waiters.pop(waiter, None)
         self._since_s, self._earlier_s = now_s, 0

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from cluster.protocol.gateway import Hold
 from serve_app.limits.bucket import Bucket
-from serve_app.scheduler.ticket import Ticket
+from serve_app.scheduler.request import ScheduledRequest
 
 _AT_ONCE_S = 0.25
 
@@ -30,11 +30,11 @@ class Allowances:
             bucket.take(input_tokens, now_s)
 
 
-def missed_s(ticket: Ticket) -> float:
+def missed_s(request: ScheduledRequest) -> float:
     """The stream time to credit: all of a request's, if it was too slow or was kept from a free stream."""
-    if not (seat := ticket.seat):
+    if not (seat := request.seat):
         return 0
-    speed, since_s = ticket.progress.tokens_per_s, ticket.arrived_s if ticket.is_owed else ticket.granted_s
-    if (speed is None or speed >= seat.tokens_per_s) and ticket.granted_s - since_s <= _AT_ONCE_S:
+    speed, since_s = request.progress.tokens_per_s, request.arrived_s if request.is_owed else request.granted_s
+    if (speed is None or speed >= seat.tokens_per_s) and request.granted_s - since_s <= _AT_ONCE_S:
         return 0
-    return max(0, max(ticket.progress.last_s, ticket.granted_s) - since_s - ticket.progress.held_s) * ticket.slots
+    return max(0, max(request.progress.last_s, request.granted_s) - since_s - request.progress.held_s) * request.slots

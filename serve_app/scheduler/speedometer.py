@@ -6,7 +6,7 @@ from typing import NamedTuple
 from cluster.booking.seats import step_times
 from cluster.protocol.verification import Profile
 from serve_app.scheduler.prefills import Prefills
-from serve_app.scheduler.progress import Progress
+from serve_app.scheduler.progress import TokenProgress
 
 _READING_S = 0.1
 """For each stream, of steps with no prefill in them."""
@@ -30,7 +30,7 @@ class Speedometer:
         self.profile = profile
         self.prefills = Prefills(profile.prefill_tokens_per_s, now_s)
         self._steps_s = step_times(profile)
-        self._streams: dict[Progress, Stream] = {}
+        self._streams: dict[TokenProgress, Stream] = {}
         self._batch = 0
         self._longest_answer = 0.0
         """Of those that have ended lately."""
@@ -60,11 +60,11 @@ class Speedometer:
         token_s = self._excess_by_tokens / (self._tokens_squared + _TELLING_TOKENS**2)
         return self.profiled_step_s(batch) + token_s * tokens
 
-    def joined(self, progress: Progress, stream: Stream) -> None:
+    def joined(self, progress: TokenProgress, stream: Stream) -> None:
         self._streams[progress] = stream
         self._batch += stream.slots
 
-    def heard(self, progress: Progress, tokens: int, now_s: float) -> None:
+    def note_output(self, progress: TokenProgress, tokens: int, now_s: float) -> None:
         """Before the progress is advanced."""
         if not progress.tokens:
             self.prefills.done(progress, self.step_s(self._batch, now_s), now_s)
@@ -74,7 +74,7 @@ class Speedometer:
             if self._seen_s >= _READING_S * self._batch:
                 self._take_reading(now_s)
 
-    def left(self, progress: Progress, now_s: float, *, refused: bool) -> None:
+    def left(self, progress: TokenProgress, now_s: float, *, refused: bool) -> None:
         self._batch -= self._streams.pop(progress).slots
         self._longest_answer = max(progress.tokens, self._longest_answer * _FADING)
         self.prefills.left(progress, now_s, refused=refused)

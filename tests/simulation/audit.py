@@ -115,7 +115,7 @@ class Audit:
         for name, node in self._unbooked.items():
             promised[node.name] += self._runs[name].nanos * (self._runs[name].tenant == PREPAID)
         for node in self._d.nodes.values():
-            promised[node.name] += 0 if node.serving.is_dead else node.gateway.funds.purse.held()[BALANCE]
+            promised[node.name] += 0 if node.serving.is_dead else node.gateway.lease_pool.unspent()[BALANCE]
             if now_s() > self._due_s[node.name] or (node.name in self._unheard and not node.is_listed):
                 self._at_stake[node.name] = max(self._at_stake[node.name], promised[node.name])
         excess = promised.total() + self._forgiven - self.state.amount(PREPAID, "available")
@@ -164,7 +164,7 @@ class Audit:
         }
         if away := {device.id for node in self._d.nodes.values() for device in node.devices} - in_service:
             yield f"not back in service: {sorted(away)}"
-        held = sum(node.gateway.funds.purse.held()[BALANCE] for node in self._d.nodes.values())
+        held = sum(node.gateway.lease_pool.unspent()[BALANCE] for node in self._d.nodes.values())
         if (leased := ledger._gateways.leased(BALANCE)) != held:
             yield f"leaked: the ledger has leased {leased} nanos, and the gateways hold {held}"
         for booking in self.state.live.values():
@@ -187,10 +187,10 @@ class Audit:
 def _of_gateway(gateway):
     held = {
         "slots": sum(load.running for load in gateway.dispatcher.loads().values()),
-        "tickets": len(gateway.dispatcher._entries) + len(gateway.holders._visits),
+        "tickets": len(gateway.dispatcher._entries) + len(gateway.router._visits),
         "unfinished runs": gateway.unfinished,
-        "nanos in holds": gateway.funds.purse.reserved(BALANCE),
-        "places in keys' limits": sum(gate.running for gate in gateway.gates._gates.values()),
+        "nanos in holds": gateway.lease_pool._reserved[BALANCE],
+        "places in keys' limits": sum(gate.running for gate in gateway.rate_limiter._gates.values()),
     }
     yield from (f"leaked: {count} {what}" for what, count in held.items() if count)
     for pool in gateway.dispatcher.pools.values():

@@ -15,10 +15,10 @@ from tests.simulation.network import End
 class Port:
     """In place of PeerPort. Its listener enters it in the table in which sessions find ports."""
 
-    def __init__(self, listener, password, guests, topics, questions):
+    def __init__(self, listener, password, guests, topics, peer_methods):
         self.process = PROCESS.get()
         self.url = f"peer://{self.process.node}"
-        self._password, self._guests, self._topics, self._questions = password, guests, topics, questions
+        self._password, self._guests, self._topics, self._questions = password, guests, topics, peer_methods
         listener(self.url, self)
 
     async def serve_forever(self):

@@ -12,9 +12,9 @@ import pytest
 
 from cluster.ledger.decisions import usage
 from cluster.ledger.gateways import Gateways
-from serve_app.routing.router import Holders
+from serve_app.routing.router import Router
 from serve_app.scheduler.fair_queue import FairQueue
-from serve_app.scheduler.member import Member
+from serve_app.scheduler.member import ReplicaState
 from tests.simulation.loop import Broken
 from tests.simulation.seed import run
 from tests.simulation.setups import ROUND, Setup
@@ -70,7 +70,9 @@ def book_every_batch(state, batch):
     [
         pytest.param(usage, "ship", book_every_batch, "charged twice", id="a repeated batch is booked again"),
         pytest.param(Gateways, "leased", lambda *_, **__: 0, "overdrawn", id="leases ignore other gateways"),
-        pytest.param(Member, "spot_slots_free", lambda *_: 1, "oversold", id="a replica always seems to have a slot"),
+        pytest.param(
+            ReplicaState, "spot_slots_free", lambda *_: 1, "oversold", id="a replica always seems to have a slot"
+        ),
     ],
 )
 def test_a_planted_bug_is_caught(monkeypatch, owner, name, bug, complaint):
@@ -95,6 +97,6 @@ def test_a_queue_that_looks_for_a_ticket_under_a_changed_key_is_caught(monkeypat
 
 
 def test_an_exception_that_a_gateway_only_logs_fails_the_seed(monkeypatch):
-    monkeypatch.setattr(Holders, "_move_waiting", lambda *_: 1 / 0)
+    monkeypatch.setattr(Router, "_move_waiting", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         run(0)

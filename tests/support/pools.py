@@ -3,7 +3,7 @@
 from cluster.config.schema import GatewayConfig
 from cluster.protocol.booking import Seat
 from cluster.protocol.gateway import Hold, Replica, Route
-from serve_app.scheduler.ticket import Ticket
+from serve_app.scheduler.request import ScheduledRequest
 
 
 def replica(name="a", slots=2, **changes):
@@ -28,8 +28,8 @@ def seated(overflow="spot", active=True, **changes):
 
 
 def enter(pool, tenant="spot", slots=1, at=0, key="", **fields):
-    ticket = Ticket(tenant, slots, at, key, **fields)
-    ticket.pays = not pool.covers(ticket, at)
+    ticket = ScheduledRequest(tenant, slots, at, key, **fields)
+    ticket.pays_per_token = not pool.covers(ticket, at)
     pool.enter(ticket, at)
     if ticket.refusal:
         raise ticket.refusal

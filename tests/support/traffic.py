@@ -11,7 +11,7 @@ from cluster.protocol.booking import Seat
 from cluster.protocol.gateway import Hold
 from cluster.protocol.verification import Profile
 from serve_app.scheduler.pool import Pool
-from serve_app.scheduler.ticket import Ticket
+from serve_app.scheduler.request import ScheduledRequest
 from tests.support.pools import queue, replica, route
 
 _LOOK_S = 0.01
@@ -62,7 +62,7 @@ class Traffic:
         self.pool = Pool(route(served, context=8192, long_input=4096), queue(1000), 0)
         self.batch, self.now_s, self.generated = Batch(slots, engine), 0, 0
         self._events, self._order, self._random = [], itertools.count(), random.Random(1)
-        self._clients, self._sequences, self._is_stepping, self.paused = {}, {}, False, []
+        self._clients, self._sequences, self._is_stepping, self.preempted_for = {}, {}, False, []
         self._after(0, self._look)
 
     def run(self, seconds, *clients):
@@ -85,28 +85,34 @@ class Traffic:
 
     def _ask(self, client):
         prompt, answer = self._random.randint(*client.prompt), self._random.randint(*client.answer)
-        ticket = Ticket(client.tenant, 1, self.now_s, weight=client.weight, input_tokens=prompt, max_tokens=answer)
+        ticket = ScheduledRequest(
+            client.tenant, 1, self.now_s, weight=client.weight, input_tokens=prompt, max_tokens=answer
+        )
         ticket.can_continue = client.can_continue
         self._enter(ticket, client)
 
     def _enter(self, ticket, client):
-        self._clients[ticket], ticket.pays = client, not self.pool.covers(ticket, self.now_s)
+        self._clients[ticket], ticket.pays_per_token = client, not self.pool.covers(ticket, self.now_s)
         self._send(self.pool.enter(ticket, self.now_s))
 
     def _send(self, tickets):
         for ticket in tickets:
-            self._after(_NETWORK_S, self._resume if ticket.paused else self._receive, ticket)
+            self._after(_NETWORK_S, self._resume if ticket.preempted_for else self._receive, ticket)
 
     def _resume(self, ticket):
-        self.paused.append(ticket)
+        self.preempted_for.append(ticket)
         self.batch.abort(self._sequences.pop(ticket, None))
         rest = {"input_tokens": ticket.context_tokens, "max_tokens": ticket.max_tokens - ticket.progress.tokens}
-        again = ticket.again(arrived_s=self.now_s, is_resumed=True, pauses=ticket.pauses + 1, **rest)
-        self._enter(again, self._clients.pop(ticket))
+        fresh_copy = ticket.fresh_copy(
+            arrived_s=self.now_s, is_resumed=True, preemptions=ticket.preemptions + 1, **rest
+        )
+        self._enter(fresh_copy, self._clients.pop(ticket))
 
     def _receive(self, ticket):
         prompt = ticket.input_tokens * self._clients[ticket].density
-        self._sequences[ticket] = Sequence(prompt, ticket.max_tokens, lambda: ticket.paused or self._token(ticket))
+        self._sequences[ticket] = Sequence(
+            prompt, ticket.max_tokens, lambda: ticket.preempted_for or self._token(ticket)
+        )
         self.batch.add(self._sequences[ticket])
         if not self._is_stepping:
             self._begin_step()
@@ -122,7 +128,7 @@ class Traffic:
 
     def _token(self, ticket):
         self.generated += 1
-        ticket.heard(ticket.progress.tokens + 1, self.now_s)
+        ticket.note_output(ticket.progress.tokens + 1, self.now_s)
         if ticket.progress.tokens == ticket.max_tokens:
             ticket.used, client = (ticket.own_input, ticket.max_tokens), self._clients.pop(ticket)
             client.done.append(ticket)

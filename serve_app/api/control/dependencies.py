@@ -89,7 +89,7 @@ async def flush_usage(gateway: TheGateway) -> None:
 async def pace(gateway: Gateway, what: str, per_minute: int = 120) -> None:
     """For what costs its caller nothing, and the ledger time or a record."""
     try:
-        (await gateway.gates.enter_one(what, RateLimits(per_minute), 0)).leave(0)
+        (await gateway.rate_limiter.acquire_one(what, RateLimits(per_minute), 0)).release(0)
     except RateLimited as refusal:
         message = f"This can be done {per_minute} times a minute. Try again shortly."
         raise RateLimited(refusal.code, message, headers=refusal.headers) from None

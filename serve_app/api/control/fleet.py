@@ -12,6 +12,7 @@ from cluster.deploy import preflight
 from cluster.ledger.views.fleet import DeviceView, ModelView
 from cluster.models.actor import ModelCache
 from cluster.protocol.reconcile import Observed
+from serve_app.api.control import scrape
 from serve_app.api.control.dependencies import (
     STAFF_ONLY,
     AnyCaller,
@@ -22,7 +23,6 @@ from serve_app.api.control.dependencies import (
     TheLedger,
     TheNodes,
 )
-from serve_app.metrics import scrape
 
 router = APIRouter(tags=["fleet"], dependencies=STAFF_ONLY)
 

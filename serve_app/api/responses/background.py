@@ -31,10 +31,10 @@ class Background:
         self._under_way: dict[Name, tuple[BackgroundRun, asyncio.Task[None]]] = {}
         self._sizes: dict[str, Counter[Name]] = defaultdict(Counter)
         """By owner: the bytes of each run that is kept."""
-        gateway.keep_repeating(self._sweep)
-        gateway.questions["read"] = lambda name: self.read(Name(*orjson.loads(name)))
-        gateway.questions["cancel"] = lambda name: self.cancel(Name(*orjson.loads(name)))
-        gateway.questions["delete"] = lambda name: self.delete(Name(*orjson.loads(name)))
+        gateway.run_housekeeping(self._sweep)
+        gateway.peer_methods["read"] = lambda name: self.read(Name(*orjson.loads(name)))
+        gateway.peer_methods["cancel"] = lambda name: self.cancel(Name(*orjson.loads(name)))
+        gateway.peer_methods["delete"] = lambda name: self.delete(Name(*orjson.loads(name)))
 
     def start(self, name: Name, run: BackgroundRun, request: bytes) -> asyncio.Task[None]:
         self._require_room(name, len(request))
@@ -49,7 +49,7 @@ class Background:
         if not self._has_expired(name):
             if result := await _in_store(self._kept.result, name):
                 return result
-            if peer := self._gateway.peer_that(name.was_begun_by):
+            if peer := self._gateway.find_peer(name.was_begun_by):
                 return await self._ask(peer, "read", name)
             if accepted := await _in_store(self._kept.accepted, name):  # and nobody is running it
                 lost = orjson.dumps(accepted | {"status": "failed", "error": failure(Unavailable(*LOST))})
@@ -61,7 +61,7 @@ class Background:
         raise NotFound("response_not_found", message)
 
     async def cancel(self, name: Name) -> bytes:
-        if peer := self._gateway.peer_that(name.was_begun_by):
+        if peer := self._gateway.find_peer(name.was_begun_by):
             return await self._ask(peer, "cancel", name)
         if name in self._under_way:
             self._under_way[name][0].cancel()
@@ -69,7 +69,7 @@ class Background:
         return await self.read(name)
 
     async def delete(self, name: Name) -> bytes:
-        if peer := self._gateway.peer_that(name.was_begun_by):
+        if peer := self._gateway.find_peer(name.was_begun_by):
             await self._ask(peer, "delete", name)
         else:
             try:
@@ -81,7 +81,7 @@ class Background:
         return orjson.dumps({"id": name.id, "object": "response", "deleted": True})
 
     async def _ask(self, peer: Peer, question: str, name: Name) -> bytes:
-        return await self._gateway.peers.ask(peer, question, orjson.dumps(list(name)), _ANSWER_WITHIN_S)
+        return await self._gateway.peers.call(peer, question, orjson.dumps(list(name)), _ANSWER_WITHIN_S)
 
     def _require_room(self, name: Name, size: int) -> None:
         theirs, most = self._sizes[name.owner], self._gateway.dispatcher.limits.background_runs

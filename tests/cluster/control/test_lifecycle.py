@@ -11,7 +11,7 @@ from cluster.config.schema import ModelConfig
 from cluster.ledger.actor import Ledger
 from cluster.protocol.callers import OPERATOR, Boot
 from cluster.protocol.gateway import Report
-from serve_app.scheduler.ticket import Ticket
+from serve_app.scheduler.request import ScheduledRequest
 from tests.support.builders import NOW, after, model
 from tests.support.waiting import eventually
 from tests.support.world import AS_ACME, ASK, MINUTE, PRICES
@@ -20,7 +20,7 @@ SECOND = MINUTE // 60
 
 
 def start_request(w, tenant, name="m"):
-    w.pools[name].enter(ticket := Ticket(tenant, 1, 0), 0)
+    w.pools[name].enter(ticket := ScheduledRequest(tenant, 1, 0), 0)
     return ticket
 
 

@@ -14,12 +14,12 @@ from cluster.protocol.callers import Caller
 from serve_app.api.responses.background import Background
 from serve_app.api.responses.kept import KeptRuns, Name, new_response_id
 from serve_app.common.errors import error_response
-from serve_app.gateway import funds
 from serve_app.gateway.gateway import Gateway
+from serve_app.limits import lease_pool
 from serve_app.pipeline.exchange import Demand
 from serve_app.pipeline.options import Options
 from serve_app.pipeline.reservation import Reservation
-from serve_app.routing.slot_lease import LocalStay
+from serve_app.routing.slot_lease import LocalSlotLease
 from tests.support.builders import NOW, run
 from tests.support.world import ASK
 
@@ -45,9 +45,11 @@ async def test_requests_racing_on_three_gateways_spend_a_balance_to_its_end_and_
     async def spend(gateway):
         with pytest.raises(OutOfFunds):
             while True:
-                hold = await gateway.funds.hold(BALANCE, 100, 300)
+                hold = await gateway.hold_balance(BALANCE, 100, 300)
                 await asyncio.sleep(luck.random() / 200)
-                gateway.journal.append(run("paid", gateway.funds.settle(hold, luck.randint(20, 300)), at=utc_now()))
+                gateway.journal.append(
+                    run("paid", gateway.lease_pool.settle(hold, luck.randint(20, 300)), at=utc_now())
+                )
 
     async with gateways(w, 3) as racing:
         await asyncio.gather(*(spend(gateway) for gateway in racing * 8))
@@ -60,23 +62,23 @@ async def test_a_request_waits_for_money_that_a_running_one_gives_back(world):
     w = await world()
     await w.ledger.create_tenant(ASK, "paid", 100)
     async with gateways(w, 1) as (gateway,):
-        first = await gateway.funds.hold(BALANCE, 10, 500)
-        second = asyncio.create_task(gateway.funds.hold(BALANCE, 60, 60))
-        while not gateway.funds._wants or not gateway.funds._wants[0].asked:
+        first = await gateway.hold_balance(BALANCE, 10, 500)
+        second = asyncio.create_task(gateway.hold_balance(BALANCE, 60, 60))
+        while not gateway.lease_pool._waiting or not gateway.lease_pool._waiting[0].is_sent:
             await asyncio.sleep(0)
-        gateway.funds.settle(first, 0)
+        gateway.lease_pool.settle(first, 0)
         assert (first.nanos, (await second).nanos) == (100, 60)
 
 
 @pytest.mark.parametrize("count", [1, 2])
 async def test_and_may_be_sent_again_if_that_takes_too_long_at_whichever_gateway(world, monkeypatch, count):
-    monkeypatch.setattr(funds, "_PATIENCE_S", 0)
+    monkeypatch.setattr(lease_pool, "_WAIT_FOR_REFUNDS_S", 0)
     w = await world()
     await w.ledger.create_tenant(ASK, "paid", 100)
     async with gateways(w, count) as started:
-        await started[0].funds.hold(BALANCE, 10, 500)
+        await started[0].hold_balance(BALANCE, 10, 500)
         refusals = await asyncio.gather(
-            *(started[-1].funds.hold(BALANCE, n, n) for n in (100, 101)), return_exceptions=True
+            *(started[-1].hold_balance(BALANCE, n, n) for n in (100, 101)), return_exceptions=True
         )
     assert [error_response(refusal).headers["x-should-retry"] for refusal in refusals] == ["true", "false"]
 
@@ -84,15 +86,15 @@ async def test_and_may_be_sent_again_if_that_takes_too_long_at_whichever_gateway
 async def test_a_request_gives_up_on_holders_that_it_cannot_reach_after_the_queue_timeout(world, monkeypatch):
     attempts = []
 
-    async def enter(stay, *_, **__):
-        attempts.append(stay)
+    async def enter(lease, *_, **__):
+        attempts.append(lease)
         assert len(attempts) <= 3
         reservation.ticket.arrived_s -= 25
         raise Moved.away()
 
-    monkeypatch.setattr(LocalStay, "enter", enter)
+    monkeypatch.setattr(LocalSlotLease, "enter", enter)
     async with gateways(await world(), 1) as (gateway,):
-        route, demand = gateway.holders.route("m"), Demand(1, 1, 1, 1, 1)
+        route, demand = gateway.router.route("m"), Demand(1, 1, 1, 1, 1)
         reservation = Reservation(gateway, Caller("key", "acme"), route, demand, NOW, Options("run"))
         with pytest.raises(Unavailable, match="took this request in 60 s"):
             await reservation.take_slots(None, None, None)

@@ -10,7 +10,7 @@ from serve_app.health.asking import Heard
 from serve_app.health.profiler import decode_speed
 from serve_app.health.verdicts import Verdicts
 from serve_app.routing.dispatcher import Dispatcher, Yielded
-from serve_app.scheduler.ticket import Ticket
+from serve_app.scheduler.request import ScheduledRequest
 
 RIGHT = ({"a": 0.6, "b": 0.3}, {"c": 0.9, "d": 0.05})
 NOISY = ({"a": 0.58, "b": 0.31}, {"c": 0.91, "e": 0.04})
@@ -97,14 +97,14 @@ async def test_spare_work_gives_way_before_a_tenant_on_its_device_would_have_to_
 
     profiling = asyncio.create_task(profile())
     await asyncio.sleep(0)
-    await dispatcher.enter(dispatcher.pool(asked), ticket := Ticket("acme", 2, time.monotonic()), print)
+    await dispatcher.enter(dispatcher.pool(asked), ticket := ScheduledRequest("acme", 2, time.monotonic()), print)
     assert (ticket.reason, profiling.done()) == ("none", gives_way)
     assert not gives_way or isinstance(profiling.exception(), Yielded)
 
 
 async def test_a_model_check_waits_for_a_slot_like_any_request_and_leaves_the_replica_idle():
     dispatcher, replicas = dispatcher_with(m="a")
-    pool, ticket = dispatcher.pool("m"), Ticket("acme", 2, time.monotonic())
+    pool, ticket = dispatcher.pool("m"), ScheduledRequest("acme", 2, time.monotonic())
     await dispatcher.enter(pool, ticket, print)
 
     async def check():

@@ -2,7 +2,7 @@ import pytest
 
 from cluster.common.errors import RateLimited
 from cluster.protocol.callers import RateLimits
-from serve_app.limits.rate_limits import Gate
+from serve_app.limits.rate_limits import KeyRateLimiter
 
 
 def refusal(gate, *arguments):
@@ -12,7 +12,7 @@ def refusal(gate, *arguments):
 
 
 def test_requests_refill_steadily_and_the_headers_say_when():
-    gate, limits = Gate(), RateLimits(requests_per_minute=2)
+    gate, limits = KeyRateLimiter(), RateLimits(requests_per_minute=2)
     assert gate.enter(limits, 9, 0) == {
         "x-ratelimit-limit-requests": "2",
         "x-ratelimit-remaining-requests": "1",
@@ -24,7 +24,7 @@ def test_requests_refill_steadily_and_the_headers_say_when():
 
 
 def test_tokens_are_counted_as_expected_and_then_as_used():
-    gate, limits = Gate(), RateLimits(5, 100)
+    gate, limits = KeyRateLimiter(), RateLimits(5, 100)
     gate.enter(limits, 90, 0)
     assert refusal(gate, limits, 20, 0)["x-ratelimit-remaining-requests"] == "4"
     gate.leave(90, 30, 0)
@@ -33,7 +33,7 @@ def test_tokens_are_counted_as_expected_and_then_as_used():
 
 
 def test_concurrency_counts_requests_under_way_across_a_change_of_limits():
-    gate = Gate()
+    gate = KeyRateLimiter()
     gate.enter(RateLimits(concurrency=5), 1, 0)
     refusal(gate, RateLimits(concurrency=1), 1, 0)
     gate.leave(1, 1, 0)
@@ -41,7 +41,7 @@ def test_concurrency_counts_requests_under_way_across_a_change_of_limits():
 
 
 def test_a_request_that_never_had_a_slot_does_not_count():
-    gate, limits = Gate(), RateLimits(1, 10)
+    gate, limits = KeyRateLimiter(), RateLimits(1, 10)
     before = gate.enter(limits, 10, 0)
     gate.leave(10, None, 0)
     assert gate.enter(limits, 10, 0) == before

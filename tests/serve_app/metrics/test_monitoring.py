@@ -180,9 +180,9 @@ async def test_a_scrape_gives_what_it_has_while_the_ledger_or_a_peer_is_away(nod
         async def paused(*_):
             await asyncio.Event().wait()
 
-        n.gateways["head"].ledger.figures = n.gateways["one"].questions["figures"] = paused
+        n.gateways["head"].ledger.figures = n.gateways["one"].peer_methods["figures"] = paused
         await n.stop("two")
-        monkeypatch.setattr("serve_app.metrics.scrape._ANSWER_WITHIN_S", 0.1)
+        monkeypatch.setattr("serve_app.api.control.scrape._ANSWER_WITHIN_S", 0.1)
         seen = await scrape(n)
         assert (seen("ledger_up"), [seen("gateway_up", node=node) for node in NODES]) == (0, [1, 0, 0])
 
@@ -232,7 +232,7 @@ async def test_a_failed_run_logs_one_line_with_its_request_id_and_nothing_privat
         provider.status = 500
         status, (line,) = await ask()
         assert (status, line["tenant"], line["model"], line["code"]) == (502, "acme", "m", "replica_failed")
-        assert line["replica"] == n.gateways["one"].holders.route("m").replicas[0].id
+        assert line["replica"] == n.gateways["one"].router.route("m").replicas[0].id
         seen = await scrape_until(n, lambda s: s("gateway_up") == 3)
         assert [seen("requests_total", outcome=outcome) for outcome in ("completed", "refused", "failed")] == [1] * 3
 
@@ -244,7 +244,7 @@ async def test_a_failed_run_logs_one_line_with_its_request_id_and_nothing_privat
         assert (status, at_entry["message"]) == (502, "A run failed")
         assert "RuntimeError" in at_holder["traceback"]
 
-        n.gateways["one"].holders.open = quoting
+        n.gateways["one"].router.open = quoting
         status, (line,) = await ask()
         assert (status, line["code"], line["level"]) == (500, "internal_error", "error")
         assert "in quoting" in line["traceback"]

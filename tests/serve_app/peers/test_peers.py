@@ -46,7 +46,7 @@ async def test_slots_and_money_are_exact_whichever_gateway_a_request_comes_throu
         for answer in running:
             await answer.aclose()
         await eventually(
-            lambda: not any(n.slots_in_use().values()) and not any(g.runs_under_way for g in n.gateways.values())
+            lambda: not any(n.slots_in_use().values()) and not any(g.runs_in_flight for g in n.gateways.values())
         )
         usage = await n.usage("acme", group_by="day")
         assert (usage["requests"], [row["group"]["day"] for row in usage["groups"]]) == (13, [str(utc_now().date())])

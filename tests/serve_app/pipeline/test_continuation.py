@@ -17,7 +17,7 @@ from serve_app.pipeline.generation import Generation
 from serve_app.pipeline.replies import StreamedReply
 from serve_app.pipeline.request import parse_request
 from serve_app.pipeline.stops import Stops
-from serve_app.scheduler.ticket import Ticket
+from serve_app.scheduler.request import ScheduledRequest
 from tests.support.pools import replica, route
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -43,7 +43,7 @@ class Script:
 
     async def piece(self, *tokens, on=VLLM, finish=None, delta=None):
         """Returns whether the answer is whole."""
-        ticket = Ticket("acme", 1, 0, can_continue=True, replica=on)
+        ticket = ScheduledRequest("acme", 1, 0, can_continue=True, replica=on)
         path, body = self.generation.ask(ticket, None)
         self.asked.append((path, json.loads(body)))
         self._events, count = [], 0
@@ -200,7 +200,7 @@ async def test_reasoning_that_was_sent_cannot_be_continued():
 
 
 def test_only_the_same_weights_continue_an_answer_and_a_provider_is_taken_at_its_word():
-    ticket = Ticket("acme", 1, 0, weights="w")
+    ticket = ScheduledRequest("acme", 1, 0, weights="w")
     assert [ticket.may_use(replica(weights=w)) for w in ("w", ANY_WEIGHTS, "other", None)] == [True, True, False, False]
 
 
@@ -212,15 +212,15 @@ def test_each_token_is_paid_for_as_the_piece_that_it_came_in(booked, nanos):
     bill = Bill()
     for is_booked, tokens in zip(booked, (4, 9), strict=True):
         hold = Hold("b", "acme", True) if is_booked else None
-        bill.add_piece(Ticket("acme", 1, 0, hold=hold), Count(10, tokens, False, True))
+        bill.add_piece(ScheduledRequest("acme", 1, 0, hold=hold), Count(10, tokens, False, True))
     assert (bill.nanos(TokenPrices(10**6, 10**9)), bool(bill.first.hold)) == (nanos, booked[0])
 
 
 def test_what_a_booking_covered_of_an_answer_that_began_again_is_not_taken_off_the_next():
-    bill, ticket = Bill(), Ticket("acme", 1, 0, hold=Hold("b", "acme", True))
+    bill, ticket = Bill(), ScheduledRequest("acme", 1, 0, hold=Hold("b", "acme", True))
     bill.note_booking_end(ticket, Count(10, 4, False, False))
     bill.add_piece(ticket, None)
-    bill.add_piece(Ticket("acme", 1, 0), Count(10, 9, False, True))
+    bill.add_piece(ScheduledRequest("acme", 1, 0), Count(10, 9, False, True))
     assert (bill.nanos(TokenPrices(10**6, 10**9)), bill.first.hold) == (9010, None)
 
 
@@ -234,6 +234,6 @@ def test_a_stream_outlasts_the_crashes_that_a_poisoned_prompt_is_allowed_and_nei
 
 
 def test_a_suspect_is_refused_for_ten_minutes():
-    (suspects := Suspects()).add(b"a", 0)
+    (poison_list := Suspects()).add(b"a", 0)
     asked = (b"b", 1), (b"a", 599), (b"a", 600)
-    assert [suspects.include(lambda n=n: n, at) for n, at in asked] == [False, True, False]
+    assert [poison_list.include(lambda n=n: n, at) for n, at in asked] == [False, True, False]

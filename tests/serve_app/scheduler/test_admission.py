@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 
 from cluster.booking.tallies import Tally
 from cluster.common.errors import Busy, Invalid, Unavailable
-from serve_app.limits.lease_pool import Purse
+from serve_app.limits.lease_pool import LeasePool
 from serve_app.scheduler.pool import Pool
-from serve_app.scheduler.ticket import OWN, Ticket
+from serve_app.scheduler.request import INTERNAL_TENANT, ScheduledRequest
 from tests.support.pools import booked, enter, queue, replica, route, seated
 
 
@@ -63,7 +63,7 @@ def test_a_seats_room_is_kept_from_spot_work_even_while_it_is_idle():
 def test_a_request_beyond_a_seats_streams_pays_for_spot_or_takes_the_seat_if_that_frees_first():
     pool = Pool(route(seated()), queue(5), 0)
     first, _, as_spot, waiting = (enter(pool, "acme") for _ in range(4))
-    assert (first.pays, as_spot.pays, as_spot.hold, bool(as_spot.replica), waiting.replica) == (
+    assert (first.pays_per_token, as_spot.pays_per_token, as_spot.hold, bool(as_spot.replica), waiting.replica) == (
         False,
         True,
         None,
@@ -77,7 +77,7 @@ def test_a_request_beyond_a_seats_streams_pays_for_spot_or_takes_the_seat_if_tha
 def test_or_waits_if_its_seat_says_so():
     pool = Pool(route(seated("wait")), queue(5), 0)
     *_, third = (enter(pool, "acme") for _ in range(3))
-    assert (third.pays, third.replica, bool(enter(pool).replica)) == (False, None, True)
+    assert (third.pays_per_token, third.replica, bool(enter(pool).replica)) == (False, None, True)
     with pytest.raises(Invalid, match="your seat has 2"):
         enter(pool, "acme", slots=3)
 
@@ -181,29 +181,32 @@ def test_no_order_of_events_oversells_or_leaks_a_slot(steps):
 
 
 def test_a_reservation_settles_once_and_for_no_more_than_it_holds():
-    purse, balance = Purse(), Tally("balance", "acme")
-    purse.add(balance, 100)
-    first, second = purse.reserve([balance], 60), purse.reserve([balance], 40)
-    assert purse.reserve([balance], 1) is None
-    assert [purse.settle(first, 10), purse.settle(first, 10), purse.free(balance)] == [10, 0, 50]
-    purse.give_back(["acme"])
-    assert purse.held() == {balance: 40}
-    assert purse.settle(second, 999) == 40
+    leases, balance = LeasePool(), Tally("balance", "acme")
+    leases.top_up({balance: 100}, 0)
+    first, second = leases.reserve([balance], 60), leases.reserve([balance], 40)
+    assert leases.reserve([balance], 1) is None
+    assert [leases.settle(first, 10), leases.settle(first, 10), leases.free(balance)] == [10, 0, 50]
+    leases.give_back(["acme"])
+    assert leases.unspent() == {balance: 40}
+    assert leases.settle(second, 999) == 40
 
 
 def test_a_reservation_is_of_every_bound_or_of_none():
-    purse, bounds = Purse(), [Tally("balance", "acme"), Tally("spend", "acme", "key", "2030-01")]
-    purse.add(bounds[0], 100)
-    purse.add(bounds[1], 10)
-    assert (purse.reserve(bounds, 11), purse.free(bounds[0])) == (None, 100)
-    purse.settle(purse.reserve(bounds, 10), 4)
-    assert list(map(purse.free, bounds)) == [96, 6]
+    leases, bounds = LeasePool(), [Tally("balance", "acme"), Tally("spend", "acme", "key", "2030-01")]
+    leases.top_up({bounds[0]: 100}, 0)
+    leases.top_up({bounds[1]: 10}, 0)
+    assert (leases.reserve(bounds, 11), leases.free(bounds[0])) == (None, 100)
+    leases.settle(leases.reserve(bounds, 10), 4)
+    assert list(map(leases.free, bounds)) == [96, 6]
 
 
 def test_a_check_of_one_replica_never_waits_for_another():
     pool = Pool(route(replica("a", 1), replica("b", 1)), queue(5), 0)
     _, on_b = enter(pool), enter(pool)
-    check_a, check_b = Ticket(OWN, 1, 0, only="a"), Ticket(OWN, 1, 1, only="b")
+    check_a, check_b = (
+        ScheduledRequest(INTERNAL_TENANT, 1, 0, only_replica="a"),
+        ScheduledRequest(INTERNAL_TENANT, 1, 1, only_replica="b"),
+    )
     pool.enter(check_a, 0)
     pool.enter(check_b, 1)
     pool.leave(on_b, 2)
@@ -216,15 +219,15 @@ def test_silence_adds_up_over_requests_that_give_up_until_a_token_comes():
     pool = Pool(route(replica()), queue(5), 0)
     for start in (0, 100, 200):
         ticket = enter(pool)
-        ticket.pulse.expect(ticket, start)
+        ticket.stall_detector.expect_output(ticket, start)
         pool.leave(ticket, start + 30)
     assert pool.loads("g", 999)["a"].silent_s == 90
     ticket = enter(pool)
-    ticket.pulse.heard(ticket, 1000)
+    ticket.stall_detector.note_output(ticket, 1000)
     assert pool.loads("g", 2000)["a"].silent_s == 0  # it waits for its client
 
 
 def test_what_a_replica_counts_beyond_a_hold_is_taken_from_what_is_free():
-    purse, balance = Purse(), Tally("balance", "acme")
-    purse.add(balance, 100)
-    assert [purse.settle(purse.reserve([balance], 10), nanos) for nanos in (70, 70)] == [70, 30]
+    leases, balance = LeasePool(), Tally("balance", "acme")
+    leases.top_up({balance: 100}, 0)
+    assert [leases.settle(leases.reserve([balance], 10), nanos) for nanos in (70, 70)] == [70, 30]

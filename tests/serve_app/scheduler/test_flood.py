@@ -6,8 +6,8 @@ import pytest
 
 from cluster.protocol.gateway import Hold
 from serve_app.scheduler.comebacks import Comebacks
-from serve_app.scheduler.progress import Progress
-from serve_app.scheduler.ticket import Ticket
+from serve_app.scheduler.progress import TokenProgress
+from serve_app.scheduler.request import ScheduledRequest
 from tests.support.traffic import Client, Traffic, costs
 
 CURVES = {"default": costs(10, 0.5, 0.05), "flat": costs(24, 0.15, 0.05), "by context": costs(6, 1, 0.03, 0.0004)}
@@ -66,8 +66,10 @@ def test_a_slow_prompt_that_waits_for_a_seat_keeps_no_quick_one_waiting():
 
 @pytest.mark.parametrize(("tokens", "is_held"), [(76, False), (77, True), (80, True)])
 def test_a_seat_is_due_back_once_its_last_tokens_may_have_been_made(tokens, is_held):
-    stream = Ticket("seat", 1, 0, max_tokens=80, hold=Hold("seat", "seat", True), progress=Progress(tokens))
-    assert Comebacks().holds_back(Ticket("spot", 1, 0), 0.6, [stream], 0) is is_held
+    stream = ScheduledRequest(
+        "seat", 1, 0, max_tokens=80, hold=Hold("seat", "seat", True), progress=TokenProgress(tokens)
+    )
+    assert Comebacks().holds_back(ScheduledRequest("spot", 1, 0), 0.6, [stream], 0) is is_held
 
 
 def test_slow_prompts_that_rarely_find_a_slot_wait_for_the_seat_too():

@@ -13,11 +13,11 @@ from serve_app.routing.dispatcher import Dispatcher
 from serve_app.scheduler import pool as pool_module
 from serve_app.scheduler.choice import Chooser
 from serve_app.scheduler.fair_queue import FairQueue
-from serve_app.scheduler.member import Member
+from serve_app.scheduler.member import ReplicaState
 from serve_app.scheduler.members import Members
 from serve_app.scheduler.pool import Pool
 from serve_app.scheduler.pulse import Pulse
-from serve_app.scheduler.ticket import Ticket
+from serve_app.scheduler.request import ScheduledRequest
 from tests.support.pools import booked, replica, route
 
 CALLERS = [Caller(key, "acme") for key in ("sound", "cursed")]
@@ -37,7 +37,7 @@ class Scheduling:
 
     async def ask(self, key="sound", model="m", tenant="acme", fields=(), **callbacks):
         """Gives the ticket, and a task whose result is its replica's id or its refusal's code."""
-        ticket = Ticket(tenant, 1, time.monotonic(), key, **dict(fields))
+        ticket = ScheduledRequest(tenant, 1, time.monotonic(), key, **dict(fields))
         callbacks = {"interrupt": lambda refusal: self.interrupted.update({ticket: refusal.code})} | callbacks
 
         async def wait():
@@ -61,7 +61,7 @@ def plant(monkeypatch, owner, name, *, afterwards=False):
     sound = getattr(owner, name)
 
     def buggy(*arguments, **keywords):
-        is_cursed = any(isinstance(argument, Ticket) and argument.key == "cursed" for argument in arguments)
+        is_cursed = any(isinstance(argument, ScheduledRequest) and argument.key == "cursed" for argument in arguments)
         result = sound(*arguments, **keywords) if afterwards or not is_cursed else None
         return fail() if is_cursed else result
 
@@ -69,18 +69,25 @@ def plant(monkeypatch, owner, name, *, afterwards=False):
 
 
 def test_a_ticket_leaves_the_fair_queue_whatever_has_changed_in_it():
-    queue, ticket = FairQueue(), Ticket("acme", 1, 0)
+    queue, ticket = FairQueue(), ScheduledRequest("acme", 1, 0)
     queue.add(ticket)
-    vars(ticket).update(tenant="x", is_long=True, only="a", avoid={"b"}, is_resumed=True, may_borrow=True, weights="w")
+    vars(ticket).update(
+        tenant="x", is_long=True, only_replica="a", avoid={"b"}, is_resumed=True, may_borrow=True, weights="w"
+    )
     queue.remove(ticket)
-    assert (list(queue), queue.excess(Ticket("acme", 1, 0), 0, 0, "m")) == ([], None)
+    assert (list(queue), queue.excess(ScheduledRequest("acme", 1, 0), 0, 0, "m")) == ([], None)
 
 
 @pytest.mark.parametrize("served", [replica(slots=1), booked()], ids=["spot", "booked"])
 @pytest.mark.parametrize("has_to_wait", [False, True])
 @pytest.mark.parametrize(
     ("owner", "name", "afterwards"),
-    [(Pool, "_classify", False), (Chooser, "choose", False), (Member, "can_pause", False), (Member, "take", True)],
+    [
+        (Pool, "_classify", False),
+        (Chooser, "choose", False),
+        (ReplicaState, "can_pause", False),
+        (ReplicaState, "take", True),
+    ],
 )
 async def test_a_bug_that_one_request_meets_ends_only_it(monkeypatch, served, has_to_wait, owner, name, afterwards):
     plant(monkeypatch, owner, name, afterwards=afterwards)

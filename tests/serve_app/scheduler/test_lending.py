@@ -7,7 +7,7 @@ import pytest
 from cluster.protocol.booking import Seat
 from cluster.protocol.gateway import Hold
 from serve_app.scheduler.pool import Pool
-from serve_app.scheduler.ticket import OWN, Ticket
+from serve_app.scheduler.request import INTERNAL_TENANT, ScheduledRequest
 from tests.support.pools import enter, queue, replica, route
 from tests.support.traffic import Client, Traffic, costs
 
@@ -21,7 +21,7 @@ def borrow(pool, at=2, **fields):
 
 
 def have_slots(*tickets):
-    return [bool(ticket.replica and not ticket.paused) for ticket in tickets]
+    return [bool(ticket.replica and not ticket.preempted_for) for ticket in tickets]
 
 
 def test_only_what_can_be_paused_borrows_up_to_the_full_slots_and_the_rest_does_not_hold_it_up():
@@ -34,11 +34,11 @@ def test_only_what_can_be_paused_borrows_up_to_the_full_slots_and_the_rest_does_
 def test_just_enough_are_paused_the_cheapest_first_and_they_resume_ahead_of_new_work_past_a_full_queue():
     pool = Pool(route(SEATED), queue(1), 0)
     running = [borrow(pool, input_tokens=tokens) for tokens in (40, 10, 20, 30)]
-    running[1].heard(25, 2.5)
+    running[1].note_output(25, 2.5)
     newer, seated = borrow(pool), enter(pool, "acme", at=3)
     assert (seated.reason, have_slots(seated, *running)) == ("none", [True, True, True, False, False])
 
-    pool.enter(resumed := running[2].again(arrived_s=3, is_resumed=True), 3)
+    pool.enter(resumed := running[2].fresh_copy(arrived_s=3, is_resumed=True), 3)
     pool.leave(running[0], 4)
     assert (pool.schedule(4), newer.refusal) == ([resumed], None)
 
@@ -67,7 +67,7 @@ def test_kv_memory_is_given_back_too():
 
 def test_a_request_that_was_paused_too_often_gets_only_room_that_it_can_keep():
     pool = Pool(route(SEATED), queue(max_pauses=1), 0)
-    tired = [borrow(pool, pauses=1) for _ in range(3)]
+    tired = [borrow(pool, preemptions=1) for _ in range(3)]
     fresh = borrow(pool, input_tokens=50)
     assert have_slots(enter(pool, "acme", at=3), *tired, fresh) == [True, True, True, False, False]
 
@@ -75,7 +75,7 @@ def test_a_request_that_was_paused_too_often_gets_only_room_that_it_can_keep():
 def test_unless_there_is_no_such_room():
     whole = replace(SEATED, holds=(Hold("whole", "acme", True, lends=True),), spot_slots=0, spot_kept=0)
     pool = Pool(route(whole), queue(max_pauses=1), 0)
-    assert have_slots(tired := borrow(pool, pauses=1)) == [True]
+    assert have_slots(tired := borrow(pool, preemptions=1)) == [True]
     assert have_slots(enter(pool, "acme", at=3), tired) == [True, False]
 
 
@@ -110,7 +110,7 @@ def test_a_whole_device_is_lent_only_if_its_tenant_agrees_and_comes_back_whole(l
 def test_checks_get_a_slot_under_a_flood_of_borrowers():
     pool = Pool(route(SEATED), queue(), 0)
     first, *_ = (borrow(pool) for _ in range(6))
-    pool.enter(check := Ticket(OWN, 1, 2, only="a"), 2)
+    pool.enter(check := ScheduledRequest(INTERNAL_TENANT, 1, 2, only_replica="a"), 2)
     pool.leave(first, 3)
     assert pool.schedule(3) == [check]
 
@@ -143,4 +143,4 @@ def test_a_seat_that_comes_and_goes_keeps_its_terms_and_no_throughput_is_lost(pa
     variants = {"seat": (30, 2), "lends": True}, {"seat": (30, 2)}
     (lent, (seated, _), traffic), (reserved, *_) = totals("default", 90, clients, *variants)
     assert (seated.kept(30), lent >= gain * reserved) == (1, True)
-    assert max(ticket.pauses for ticket in traffic.paused) < 3
+    assert max(ticket.preemptions for ticket in traffic.preempted_for) < 3

@@ -6,7 +6,7 @@ from cluster.common.errors import Busy, Unavailable
 from cluster.protocol.booking import Seat
 from cluster.protocol.gateway import Hold
 from serve_app.scheduler.pool import Pool
-from serve_app.scheduler.ticket import OPERATOR, OWN
+from serve_app.scheduler.request import INTERNAL_TENANT, OPERATOR_TENANT
 from tests.support.pools import booked, enter, queue, replica, route, seated
 
 
@@ -98,9 +98,13 @@ def test_waiting_requests_see_a_new_replica_and_a_new_policy():
 def test_the_operator_addresses_one_replica_within_its_slots_even_if_it_was_rejected():
     pool = Pool(route(replica("a"), b := replica("b", 1), booked(name="c")), queue(), 0)
     pool.members.set_rejected(b, True)
-    assert where(*(enter(pool, OPERATOR, only="b") for _ in range(2)), enter(pool, at=1)) == ["b", "slots", "a"]
+    assert where(*(enter(pool, OPERATOR_TENANT, only_replica="b") for _ in range(2)), enter(pool, at=1)) == [
+        "b",
+        "slots",
+        "a",
+    ]
     with pytest.raises(Unavailable, match="booked whole"):
-        enter(pool, OPERATOR, only="c")
+        enter(pool, OPERATOR_TENANT, only_replica="c")
 
 
 def test_what_was_granted_on_an_earlier_generation_is_not_sent():
@@ -115,7 +119,7 @@ def test_what_was_granted_on_an_earlier_generation_is_not_sent():
 def test_a_check_takes_spot_works_room_rather_than_a_seats():
     holds = seated().holds
     pool = Pool(route(replica(slots=3, holds=holds, spot_slots=1)), queue(), 0)
-    spot, check, later = enter(pool), enter(pool, OWN, only="a"), enter(pool)
+    spot, check, later = enter(pool), enter(pool, INTERNAL_TENANT, only_replica="a"), enter(pool)
     pool.leave(spot, 1)
     assert (pool.schedule(1), where(later, enter(pool, "acme"), enter(pool, "acme"))) == ([check], ["slots", "a", "a"])
 

@@ -24,7 +24,7 @@ def pool_with(overflow="spot", streams=1, **changes):
 
 def generate(ticket, *times):
     for at in times:
-        ticket.heard(ticket.progress.tokens + 1, at)
+        ticket.note_output(ticket.progress.tokens + 1, at)
     return ticket
 
 
@@ -32,7 +32,7 @@ def test_a_full_context_is_included_and_input_beyond_the_allowance_runs_as_spot(
     pool = pool_with()
     pool.leave(full := enter(pool, "acme", input_tokens=100), 0)
     beyond, within = enter(pool, "acme", at=3, input_tokens=31), enter(pool, "acme", at=3, input_tokens=30)
-    assert [(t.pays, bool(t.replica), bool(t.seat)) for t in (full, beyond, within)] == [
+    assert [(t.pays_per_token, bool(t.replica), bool(t.seat)) for t in (full, beyond, within)] == [
         (False, True, True),
         (True, True, False),
         (False, True, True),
@@ -70,7 +70,7 @@ def test_only_what_was_really_prefilled_counts_toward_it():
     cached = enter(pool, "acme", input_tokens=100)
     cached.used = (20, 5)
     pool.leave(cached, 0)
-    assert [enter(pool, "acme", input_tokens=tokens).pays for tokens in (81, 80)] == [True, False]
+    assert [enter(pool, "acme", input_tokens=tokens).pays_per_token for tokens in (81, 80)] == [True, False]
 
 
 def test_a_seat_that_was_sold_without_an_allowance_keeps_those_terms():

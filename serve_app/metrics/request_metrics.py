@@ -9,10 +9,10 @@ from cluster.protocol import records
 from cluster.protocol.records import Tier
 from serve_app.common.errors import STATUSES
 from serve_app.pipeline.exchange import Count
-from serve_app.scheduler.ticket import PauseCause, Ticket
+from serve_app.scheduler.request import PreemptionCause, ScheduledRequest
 
 Ending = Literal[records.Outcome, "busy", "refused"]
-Cause = Literal[PauseCause, "failure"]
+Cause = Literal[PreemptionCause, "failure"]
 TIERS: tuple[Tier, ...] = get_args(Tier)
 
 _WAIT_BOUNDS_S = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
@@ -41,7 +41,7 @@ class _Runs:
             yield Figure("tokens_per_second", (model, tier), self.speeds.spread())
 
 
-class Counts:
+class RequestMetrics:
     def __init__(self) -> None:
         self.errors: Counter[int] = Counter()
         """By status: a code may be a provider's own."""
@@ -49,17 +49,17 @@ class Counts:
         self._repeated_tokens: Counter[str] = Counter()
         self._runs: defaultdict[tuple[str, Tier], _Runs] = defaultdict(_Runs)
 
-    def note_run(self, model: str, tier: Tier, ending: Ending, ticket: Ticket, count: Count | None) -> None:
-        runs, progress = self._runs[model, tier], ticket.progress
+    def note_run(self, model: str, tier: Tier, ending: Ending, request: ScheduledRequest, count: Count | None) -> None:
+        runs, progress = self._runs[model, tier], request.progress
         runs.endings[ending] += 1
-        if ticket.replica:
-            runs.waits.observe(ticket.granted_s - ticket.arrived_s)
+        if request.replica:
+            runs.waits.observe(request.granted_s - request.arrived_s)
         if count:
             runs.input_tokens += count.input_tokens
             runs.output_tokens += count.output_tokens
             self._repeated_tokens[model] += count.repeated_tokens
         if progress.first_s:
-            runs.first_tokens.observe(progress.first_s - ticket.arrived_s)
+            runs.first_tokens.observe(progress.first_s - request.arrived_s)
         if speed := progress.tokens_per_s:
             runs.speeds.observe(speed)
 

@@ -13,10 +13,10 @@ from cluster.common.errors import Unavailable
 from cluster.common.metrics import Figure
 from serve_app.api.control.dependencies import STAFF_ONLY, TheGateway
 from serve_app.gateway.gateway import Gateway
-from serve_app.metrics.counts import TIERS
+from serve_app.metrics.request_metrics import TIERS
 from serve_app.metrics.text import as_text
 from serve_app.scheduler.pool import Pool
-from serve_app.scheduler.ticket import OWN
+from serve_app.scheduler.request import INTERNAL_TENANT
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ async def metrics(gateway: TheGateway) -> Response:
 
 async def of_gateways(gateway: Gateway) -> list[Figure]:
     """Of all that answer. Each figure's first label is its node."""
-    answers = await gateway.peers.ask_all("figures", _ANSWER_WITHIN_S)
+    answers = await gateway.peers.call_all("figures", _ANSWER_WITHIN_S)
     return _own_figures(gateway) + await asyncio.to_thread(_parse, answers)
 
 
@@ -76,7 +76,7 @@ def _own_figures(gateway: Gateway) -> list[Figure]:
         Figure("usage_unshipped_runs", (), journal.unshipped),
         Figure("usage_unshipped_seconds", (), journal.waited_s),
         Figure("journal_writable", (), int(journal.is_writable)),
-        *gateway.counts.figures(models),
+        *gateway.metrics.figures(models),
         *(figure for model in models for figure in _of_pool(gateway.dispatcher.pool(model), now_s)),
     )
     return [Figure(name, (gateway.directory.node, *labels), value) for name, labels, value in figures]
@@ -86,7 +86,11 @@ def _of_pool(pool: Pool, now_s: float) -> Iterator[Figure]:
     model = pool.route.model
     yield Figure("slots", (model,), sum(member.replica.slots for member in pool.members if member.can_answer))
     yield Figure("slots_in_use", (model,), sum(member.used for member in pool.members))
-    waiting = [(pool.tier_of(ticket), now_s - ticket.arrived_s) for ticket in pool.waiting() if ticket.tenant != OWN]
+    waiting = [
+        (pool.tier_of(ticket), now_s - ticket.arrived_s)
+        for ticket in pool.waiting()
+        if ticket.tenant != INTERNAL_TENANT
+    ]
     for tier in TIERS:
         waits_s = [waited_s for its_tier, waited_s in waiting if its_tier == tier]
         yield Figure("queue_depth", (model, tier), len(waits_s))

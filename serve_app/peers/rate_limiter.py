@@ -8,33 +8,33 @@ from typing import NamedTuple
 
 from cluster.common.errors import RateLimited
 from cluster.protocol.callers import RateLimits
-from serve_app.limits.rate_limits import Gate
+from serve_app.limits.rate_limits import KeyRateLimiter
 from serve_app.peers.client import Peers
 from serve_app.peers.wire import Knock, Line, Message, Passed, Refused, Spent
 
 
-class Pass(NamedTuple):
+class RateLimitPermit(NamedTuple):
     headers: dict[str, str]
-    leave: Callable[[int | None], asyncio.Task[None] | None]
+    release: Callable[[int | None], asyncio.Task[None] | None]
     """With the tokens that it came to. The task, if any, ends when the key's gateway knows."""
 
 
-class Gates:
+class ClusterRateLimiter:
     def __init__(self, peers: Peers) -> None:
         self._peers = peers
-        self._gates: defaultdict[str, Gate] = defaultdict(Gate)
+        self._gates: defaultdict[str, KeyRateLimiter] = defaultdict(KeyRateLimiter)
 
-    async def enter(self, key: str, limits: Mapping[str, RateLimits], tokens: int) -> Pass:
+    async def acquire(self, key: str, limits: Mapping[str, RateLimits], tokens: int) -> RateLimitPermit:
         """Through the gate of each key whose limits hold for `key`, or through none."""
-        passes: list[Pass] = []
+        passes: list[RateLimitPermit] = []
 
         def leave(used: int | None) -> asyncio.Task[None] | None:
-            leaving = [task for passed in passes if (task := passed.leave(used))]
+            leaving = [task for passed in passes if (task := passed.release(used))]
             return asyncio.create_task(_all_of(leaving)) if leaving else None
 
         try:
             for owner, its_limits in limits.items():
-                passes.append(await self.enter_one(owner, its_limits, tokens))
+                passes.append(await self.acquire_one(owner, its_limits, tokens))
         except BaseException as error:
             leave(None)
             if isinstance(error, RateLimited) and owner != key:
@@ -43,15 +43,15 @@ class Gates:
             raise
         if len(passes) == 1:
             return passes[0]
-        return Pass({name: value for passed in passes for name, value in passed.headers.items()}, leave)
+        return RateLimitPermit({name: value for passed in passes for name, value in passed.headers.items()}, leave)
 
-    async def enter_one(self, key: str, limits: RateLimits, tokens: int) -> Pass:
+    async def acquire_one(self, key: str, limits: RateLimits, tokens: int) -> RateLimitPermit:
         """If the key's gateway does not answer, it is counted here: a limit is no reason for an outage."""
         directory = self._peers.directory
         if not (home := directory.peers.get(directory.home_of(key, time.monotonic()))):
             return self._enter_here(key, limits, tokens)
         heard: asyncio.Queue[Message | None] = asyncio.Queue()
-        call = self._peers.call(home, "gates", Knock(key=key, limits=limits, tokens=tokens), heard.put_nowait)
+        call = self._peers.open_session(home, "gates", Knock(key=key, limits=limits, tokens=tokens), heard.put_nowait)
         try:
             answer = await heard.get()
         except asyncio.CancelledError:
@@ -60,7 +60,7 @@ class Gates:
         if isinstance(answer, Refused):
             raise answer.refusal
         if isinstance(answer, Passed):
-            return Pass(answer.headers, lambda used: call.hang_up(Spent(tokens=used)))
+            return RateLimitPermit(answer.headers, lambda used: call.hang_up(Spent(tokens=used)))
         return self._enter_here(key, limits, tokens)
 
     async def host(self, line: Line) -> None:
@@ -76,12 +76,12 @@ class Gates:
             line.say(Passed(headers=passed.headers))
             spent = await anext(messages, None)
         finally:
-            passed.leave(spent.tokens if isinstance(spent, Spent) else knock.tokens)
+            passed.release(spent.tokens if isinstance(spent, Spent) else knock.tokens)
         return None
 
-    def _enter_here(self, key: str, limits: RateLimits, tokens: int) -> Pass:
+    def _enter_here(self, key: str, limits: RateLimits, tokens: int) -> RateLimitPermit:
         gate = self._gates[key]
-        return Pass(
+        return RateLimitPermit(
             gate.enter(limits, tokens, time.monotonic()), lambda used: gate.leave(tokens, used, time.monotonic())
         )
 

@@ -7,7 +7,7 @@ from cluster.common.errors import Refusal
 from cluster.protocol.booking import Seat
 from cluster.protocol.gateway import Hold, Replica
 from cluster.protocol.records import Tier
-from serve_app.scheduler.progress import Progress
+from serve_app.scheduler.progress import TokenProgress
 from serve_app.scheduler.pulse import Pulse
 from serve_app.scheduler.speedometer import Speedometer
 
@@ -23,21 +23,32 @@ QueueReason = Literal[
     "kv_memory",
     "balance",
 ]
-PauseCause = Literal["lending", "booking", "drain"]
+PreemptionCause = Literal["lending", "booking", "drain"]
 
-OWN = ""
+INTERNAL_TENANT = ""
 """The tenant of Slotbook's own requests. They go to one replica, ahead of every lane."""
-OPERATOR = "(operator)"
+OPERATOR_TENANT = "(operator)"
 """The tenant of the operator's requests. They go to one replica, as spot work."""
 
 _TERMS = (
-    *("tenant", "slots", "arrived_s", "key", "weight", "input_tokens", "max_tokens", "conversation", "only", "avoid"),
-    *("booking", "can_continue", "weights", "is_resumed", "pauses", "moves"),
+    *(
+        "tenant",
+        "slots",
+        "arrived_s",
+        "key",
+        "weight",
+        "input_tokens",
+        "max_tokens",
+        "conversation",
+        "only_replica",
+        "avoid",
+    ),
+    *("booking", "can_continue", "weights", "is_resumed", "preemptions", "moves"),
 )
 
 
 @dataclass(eq=False)
-class Ticket:
+class ScheduledRequest:
     tenant: str
     slots: int
     arrived_s: float
@@ -49,13 +60,13 @@ class Ticket:
     """For each of its slots."""
     conversation: int | None = None
     """The same for requests that begin alike."""
-    only: str | None = None
+    only_replica: str | None = None
     """The one replica that it may use."""
     booking: str | None = None
     """The one booking that it may use."""
     avoid: frozenset[str] = frozenset()
     """Replicas that have failed it."""
-    pays: bool = False
+    pays_per_token: bool = False
     """It came with no booking to cover it, so it takes a spot slot as gladly as a seat's."""
     can_continue: bool = False
     """It can be stopped, and continued faithfully."""
@@ -63,7 +74,7 @@ class Ticket:
     """Those that began its answer, if it continues one."""
     is_resumed: bool = False
     """It was paused or broken off, and goes first. It counts as having arrived as long ago as it has waited since."""
-    pauses: int = 0
+    preemptions: int = 0
     """How often it has given back room that was lent."""
 
     entered_s: float = 0
@@ -83,12 +94,12 @@ class Ticket:
     """The booking under which they were."""
     may_borrow: bool = False
     """It may be paused for a booking that had lent its room."""
-    paused: PauseCause | None = None
+    preempted_for: PreemptionCause | None = None
     """Its slots were taken back."""
-    progress: Progress = field(default_factory=Progress)
-    pulse: Pulse = field(default_factory=Pulse)
+    progress: TokenProgress = field(default_factory=TokenProgress)
+    stall_detector: Pulse = field(default_factory=Pulse)
     """Its replica's once it has one, as is the speedometer."""
-    speedometer: Speedometer | None = None
+    latency_estimator: Speedometer | None = None
 
     used: tuple[int, int] | None = None
     """Before it leaves: the tokens that the replica prefilled and generated for it, if that is known."""
@@ -113,9 +124,14 @@ class Ticket:
         return bool(self.replica or self.refusal)
 
     @property
-    def is_movable(self) -> bool:
+    def is_preemptible(self) -> bool:
         """It is running, and could be paused and continued elsewhere."""
-        return self.can_continue and not self.paused and self.replica is not None and self.replica.weights is not None
+        return (
+            self.can_continue
+            and not self.preempted_for
+            and self.replica is not None
+            and self.replica.weights is not None
+        )
 
     @property
     def own_input(self) -> int:
@@ -128,24 +144,28 @@ class Ticket:
 
     @property
     def used_so_far(self) -> tuple[int, int]:
-        return (self.own_input, self.slots * self.progress.tokens) if self.progress.tokens or self.paused else (0, 0)
+        return (
+            (self.own_input, self.slots * self.progress.tokens)
+            if self.progress.tokens or self.preempted_for
+            else (0, 0)
+        )
 
-    def again(self, **changes: Any) -> "Ticket":
+    def fresh_copy(self, **changes: Any) -> "ScheduledRequest":
         """To enter a pool afresh."""
-        return Ticket(**{name: getattr(self, name) for name in _TERMS} | changes)
+        return ScheduledRequest(**{name: getattr(self, name) for name in _TERMS} | changes)
 
     def refuse(self, refusal: Refusal | None) -> None:
         """The first refusal stands."""
         self.refusal = self.refusal or refusal
 
     def may_use(self, replica: Replica) -> bool:
-        is_allowed = self.only in (None, replica.id) and replica.id not in self.avoid
+        is_allowed = self.only_replica in (None, replica.id) and replica.id not in self.avoid
         return is_allowed and (self.weights is None or replica.continues(self.weights))
 
-    def heard(self, tokens: int, now_s: float) -> None:
+    def note_output(self, tokens: int, now_s: float) -> None:
         """The replica has sent something, and by now so many tokens of the longest choice."""
-        self.pulse.heard(self, now_s)
+        self.stall_detector.note_output(self, now_s)
         if tokens > self.progress.tokens:
-            if self.speedometer:
-                self.speedometer.heard(self.progress, tokens, now_s)
+            if self.latency_estimator:
+                self.latency_estimator.note_output(self.progress, tokens, now_s)
             self.progress.advance(tokens, now_s)
