@@ -3,14 +3,14 @@
 from cluster.common.errors import Unauthenticated
 from cluster.protocol.callers import WRONG_KEY, Caller, require_unexpired, sha256
 from cluster.protocol.gateway import Snapshot
-from serve_app.api.sign_in import cookies
+from serve_app.api import cookies
 from serve_app.gateway.gateway import Gateway
 
 
-def authenticate(gateway: Gateway, method: str, headers: cookies.Headers, *, even_cut_off: bool = False) -> Caller:
-    if secret := cookies.secret_in(headers):
+def authenticate(gateway: Gateway, method: str, headers: cookies.RawHeaders, *, even_cut_off: bool = False) -> Caller:
+    if secret := cookies.sign_in_secret(headers):
         if method != "GET":
-            cookies.require_own_page(headers)
+            cookies.require_same_origin(headers)
         return _signed_in(gateway, secret)
     key = _key_in(headers.get(b"authorization", b"").decode("latin-1"))
     return caller_with(gateway, gateway.last_snapshot if even_cut_off else gateway.snapshot, key)

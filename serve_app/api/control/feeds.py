@@ -8,7 +8,7 @@ from cluster.ledger.views.tenants import TenantView
 from cluster.protocol.callers import NO_FEED, sha256
 from serve_app.api.control.dependencies import TheAsk, TheGateway, pace, pace_change
 from serve_app.api.control.ical import as_icalendar
-from serve_app.api.sign_in.cookies import public_url
+from serve_app.api.cookies import public_url
 
 PATH = "/api/v1/feeds/"
 

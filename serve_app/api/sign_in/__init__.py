@@ -1,1 +1,5 @@
-"""Signing in from a browser, with a key or by OpenID Connect."""
+"""Signs a browser in, with an API key or by OpenID Connect.
+
+Start with `routes.py`. `oidc_routes.py` has the two redirects of OpenID Connect, and `oidc.py` talks to the identity
+provider. Either way ends by setting the cookie of `serve_app.api.cookies`.
+"""

@@ -1,4 +1,7 @@
-"""Asking an OpenID Connect provider who someone is, by the code flow with PKCE. Its tokens are not kept."""
+"""Asks an OpenID Connect provider who a person is, by the authorization code flow with PKCE.
+
+The provider's tokens are used for that one question and are not kept.
+"""
 
 import asyncio
 import logging
@@ -18,65 +21,79 @@ from cluster.protocol.callers import Person
 
 logger = logging.getLogger(__name__)
 
-_ANSWER_WITHIN_S = 10
-_MOST_AT_ONCE = 32
-_REDISCOVER_AFTER_S = 3600
-_LONGEST_NAME = 64
-_AWAY = ("oidc_unavailable", "The identity provider is not answering as it should. The gateway's log has the cause.")
+_TIMEOUT_S = 10
+_MAX_CONCURRENT_CALLS = 32
+_METADATA_TTL_S = 3600
+_MAX_NAME_LENGTH = 64
+_UNAVAILABLE = (
+    "oidc_unavailable",
+    "The identity provider is not answering as it should. The gateway's log has the cause.",
+)
 
 
-class Attempt(NamedTuple):
-    """The secrets of one try. Its browser keeps them, so that it may come back through any gateway."""
+class SignInAttempt(NamedTuple):
+    """The secrets of one attempt to sign in. The browser keeps them, so that it can return through any gateway."""
 
     state: str
     nonce: str
     code_verifier: str
 
     @classmethod
-    def new(cls) -> "Attempt":
+    def new(cls) -> "SignInAttempt":
         return cls(*(secrets.token_urlsafe() for _ in cls._fields))
 
 
 class IdentityProvider:
-    def __init__(self) -> None:
-        self._known: tuple[OidcConfig, float, Any] | None = None
-        self._room = asyncio.Semaphore(_MOST_AT_ONCE)
+    """A gateway's client for the configured provider. It caches the provider's metadata and bounds calls to it."""
 
-    async def where_to_ask(self, config: OidcConfig, attempt: Attempt, redirect_uri: str) -> str:
+    def __init__(self) -> None:
+        self._cached: tuple[OidcConfig, float, Any] | None = None
+        """The configuration that was last used, the time at which its metadata expires, and its Authlib client."""
+        self._concurrency = asyncio.Semaphore(_MAX_CONCURRENT_CALLS)
+
+    async def authorization_url(self, config: OidcConfig, attempt: SignInAttempt, redirect_uri: str) -> str:
+        """Returns the provider's page to which the browser is sent to sign in."""
         async with self._client(config) as client:
             return str((await client.create_authorization_url(redirect_uri, **attempt._asdict()))["url"])
 
-    async def person(self, config: OidcConfig, attempt: Attempt, redirect_uri: str, code: str) -> Person:
+    async def fetch_person(self, config: OidcConfig, attempt: SignInAttempt, redirect_uri: str, code: str) -> Person:
+        """Trades the code for an ID token, checks the token, and returns the person whom it names.
+
+        Some providers give the email address and the groups only at their userinfo endpoint, so that is asked for
+        whatever the token lacks.
+        """
         async with self._client(config) as client:
             token = await client.fetch_access_token(redirect_uri, code=code, code_verifier=attempt.code_verifier)
             required = {"iss": client.server_metadata["issuer"], "aud": config.client_id, "nonce": attempt.nonce}
             options = {claim: {"essential": True, "value": value} for claim, value in required.items()}
             if not (claims := await client.parse_id_token(token, attempt.nonce, options)):
                 raise SlotbookError("Its answer has no ID token.")
-            lacks_some = "email" not in claims or (config.groups and config.groups_claim not in claims)
-            if lacks_some and "userinfo_endpoint" in client.server_metadata:
+            lacks_claims = "email" not in claims or (config.groups and config.groups_claim not in claims)
+            if lacks_claims and "userinfo_endpoint" in client.server_metadata:
                 claims = {**await client.userinfo(token={**token, "userinfo": claims}), **claims}
-            return _person(claims, config)
+            return _person_from(claims, config)
 
     @asynccontextmanager
     async def _client(self, config: OidcConfig) -> AsyncIterator[Any]:
-        if self._room.locked():
-            raise Unavailable(*_AWAY)
+        """Yields the Authlib client, and turns any failure into a refusal whose cause goes only to the log."""
+        if self._concurrency.locked():
+            raise Unavailable(*_UNAVAILABLE)
         try:
-            async with self._room, asyncio.timeout(_ANSWER_WITHIN_S):
-                if not self._known or self._known[0] != config or time.monotonic() > self._known[1]:
-                    self._known = config, time.monotonic() + _REDISCOVER_AFTER_S, await _discover(config)
-                yield self._known[2]
-        except Exception as error:  # whatever another's server may answer
+            async with self._concurrency, asyncio.timeout(_TIMEOUT_S):
+                if not self._cached or self._cached[0] != config or time.monotonic() > self._cached[1]:
+                    self._cached = config, time.monotonic() + _METADATA_TTL_S, await _discover(config)
+                yield self._cached[2]
+        except Exception as error:  # Another party's server can fail in any way.
             cause = str(error) if isinstance(error, AuthlibBaseError | SlotbookError) else repr(error)
             logger.warning("A sign-in at %s failed: %.300s", config.issuer, cause)
             if isinstance(error, AuthlibBaseError):
                 message = "The identity provider's answer did not hold. The gateway's log says why."
                 raise Unauthenticated("oidc_failed", message) from None
-            raise Unavailable(*_AWAY) from None
+            raise Unavailable(*_UNAVAILABLE) from None
 
 
 async def _discover(config: OidcConfig) -> Any:
+    """Makes a client and loads the provider's metadata, which must name the configured issuer."""
     client = await asyncio.to_thread(_new_client, config)
     issuer = (await client.load_server_metadata())["issuer"]
     if issuer.rstrip("/") != config.issuer:
@@ -85,7 +102,11 @@ async def _discover(config: OidcConfig) -> Any:
 
 
 def _new_client(config: OidcConfig) -> Any:
-    """The import and the certificates take long enough to stall streams, and most gateways never need them."""
+    """Makes an Authlib client.
+
+    Importing Authlib and loading the certificates take long enough to stall streams, so this runs on a thread, and only
+    on a gateway that needs it.
+    """
     from authlib.integrations.starlette_client import OAuth
 
     return OAuth().register(
@@ -97,15 +118,16 @@ def _new_client(config: OidcConfig) -> Any:
             "scope": " ".join(dict.fromkeys(("openid", *config.scopes))),
             "code_challenge_method": "S256",
             "verify": ssl.create_default_context(),
-            "timeout": _ANSWER_WITHIN_S,
-            "trust_env": config.issuer.startswith("https:"),  # no proxy can reach this machine's loopback
+            "timeout": _TIMEOUT_S,
+            # A plain HTTP issuer is on this machine's loopback, which no proxy can reach.
+            "trust_env": config.issuer.startswith("https:"),
         },
     )
 
 
-def _person(claims: Mapping[str, Any], config: OidcConfig) -> Person:
-    """Its name is only for show: anyone may be able to choose their own."""
+def _person_from(claims: Mapping[str, Any], config: OidcConfig) -> Person:
+    """Reads a person from the claims. The name is only for display, since people may be able to choose their own."""
     subject, groups = str(claims["sub"]), claims.get(config.groups_claim)
     name = str(claims.get("email") or claims.get("preferred_username") or claims.get("name") or subject)
-    named = config.groups.intersection(map(str, groups if isinstance(groups, list) else filter(None, [groups])))
-    return Person(subject, "".join(filter(str.isprintable, name))[:_LONGEST_NAME], tuple(sorted(named)))
+    known_groups = config.groups.intersection(map(str, groups if isinstance(groups, list) else filter(None, [groups])))
+    return Person(subject, "".join(filter(str.isprintable, name))[:_MAX_NAME_LENGTH], tuple(sorted(known_groups)))

@@ -1,4 +1,7 @@
-"""Signing in and out. Anyone may ask, so each route checks for itself what it is given."""
+"""The routes that sign a browser in with an API key, sign it out, and tell it who it is.
+
+They are served without authentication, so each route checks for itself what it is given.
+"""
 
 import secrets
 from contextlib import suppress
@@ -11,9 +14,9 @@ from cluster.common.errors import Unauthenticated
 from cluster.protocol.callers import Caller, sha256
 from cluster.protocol.gateway import Snapshot
 from cluster.protocol.records import Role
+from serve_app.api import cookies
 from serve_app.api.authentication import authenticate, caller_with
 from serve_app.api.control.dependencies import Body, TheGateway, pace_change
-from serve_app.api.sign_in import cookies
 from serve_app.gateway.gateway import Gateway
 
 PATH = "/api/v1/sign-in"
@@ -21,16 +24,16 @@ PATH = "/api/v1/sign-in"
 router = APIRouter(prefix=PATH, tags=["sign-in"])
 
 
-class WithKey(Body):
+class SignInBody(Body):
     key: Annotated[str, Field(min_length=1, max_length=4096)]
 
 
 class CallerView(BaseModel):
     role: Role
     tenant: str | None
-    key: str = Field(description="The id of the key as which it acts")
-    name: str | None = Field(description="Of that key")
-    restricted: bool = Field(description="Whether it may act only on itself and on what it made")
+    key: str = Field(description="The id of the key as which the caller acts")
+    name: str | None = Field(description="The name of that key")
+    restricted: bool = Field(description="Whether the key may act only on itself and on what it made")
     may_change: bool = Field(description="False for a reader, and for everyone on a read-only server")
     may_make_keys: bool
 
@@ -66,26 +69,32 @@ async def who_is_asking(gateway: TheGateway, request: Request) -> SignInView:
 
 
 @router.post("")
-async def sign_in(gateway: TheGateway, request: Request, response: Response, body: WithKey) -> SignInView:
-    """Only JSON is taken, which another site's page cannot send. So it cannot sign its visitors in as itself."""
+async def sign_in(gateway: TheGateway, request: Request, response: Response, body: SignInBody) -> SignInView:
+    """Signs a browser in with a key, and sets the cookie.
+
+    The body must be JSON, which another site's page cannot send, so such a page cannot sign its visitors in to an
+    account of its own.
+    """
     await pace_change(gateway, caller_with(gateway, gateway.snapshot, body.key))
     caller = await gateway.ledger.sign_in(sha256(body.key), sha256(secret := secrets.token_urlsafe()))
-    await _end_present(gateway, request)
-    cookies.give(request, response, secret)
+    await _end_current_sign_in(gateway, request)
+    cookies.set_sign_in(request, response, secret)
     return SignInView.of(gateway, caller)
 
 
 @router.delete("")
 async def sign_out(gateway: TheGateway, request: Request, response: Response) -> SignInView:
     if cookies.NAME in request.cookies:
-        cookies.require_own_page(dict(request.headers.raw))
-    await _end_present(gateway, request)
-    cookies.take_back(request, response)
+        cookies.require_same_origin(dict(request.headers.raw))
+    await _end_current_sign_in(gateway, request)
+    cookies.delete_sign_in(request, response)
     return SignInView.of(gateway, None)
 
 
-async def _end_present(gateway: Gateway, request: Request) -> None:
-    if present := gateway.snapshot.sign_ins.get(hashed := sha256(request.cookies.get(cookies.NAME, ""))):
-        await gateway.ledger.sign_out(present.caller, hashed)
+async def _end_current_sign_in(gateway: Gateway, request: Request) -> None:
+    """Ends the sign-in that the request's cookie names, if there is one."""
+    if current := gateway.snapshot.sign_ins.get(hashed := sha256(request.cookies.get(cookies.NAME, ""))):
+        await gateway.ledger.sign_out(current.caller, hashed)
     elif cookies.NAME in request.cookies:
+        # A gateway that is cut off from the ledger may just not have heard of this sign-in.
         gateway.require_contact()

@@ -1,4 +1,8 @@
-"""The cookie of a sign-in: a random secret, which the ledger knows only by its hash."""
+"""The sign-in cookie, and the checks that keep other sites from using it.
+
+The cookie holds a random secret, of which the ledger stores only the hash. The routes in `sign_in` set it, and
+`authentication` reads it.
+"""
 
 from collections.abc import Mapping
 
@@ -10,20 +14,25 @@ from cluster.ledger.decisions.sign_ins import LASTS
 
 NAME = "slotbook_sign_in"
 
-Headers = Mapping[bytes, bytes]
+RawHeaders = Mapping[bytes, bytes]
+"""A request's headers as ASGI gives them, with names in lower case."""
 
 
-def secret_in(headers: Headers) -> str | None:
-    """A key comes before a cookie. Another scheme than Bearer is meant for a proxy in front."""
+def sign_in_secret(headers: RawHeaders) -> str | None:
+    """Returns the secret in the request's cookie, or None if it has none or also carries an API key.
+
+    Only the Bearer scheme counts as an API key. Any other scheme is meant for a proxy in front of Slotbook.
+    """
     if b"cookie" not in headers or headers.get(b"authorization", b"")[:6].lower() == b"bearer":
         return None
     return cookie_parser(headers[b"cookie"].decode("latin-1")).get(NAME)
 
 
-def require_own_page(headers: Headers) -> None:
-    """No other origin's page can add a header without leave, which Slotbook never gives.
+def require_same_origin(headers: RawHeaders) -> None:
+    """Refuses a request that does not come from one of Slotbook's own pages.
 
-    SameSite alone would trust every port of this host, and every host of this domain.
+    A page of another origin cannot add a custom header unless CORS allows it, and Slotbook never does. SameSite alone
+    is not enough, since it trusts every port of this host and every host of this domain.
     """
     if headers.get(b"x-slotbook-console") != b"1" or headers.get(b"sec-fetch-site", b"same-origin") != b"same-origin":
         message = "With a sign-in, a change must come from Slotbook's own pages, with `x-slotbook-console: 1`."
@@ -31,21 +40,21 @@ def require_own_page(headers: Headers) -> None:
 
 
 def public_url(request: Request) -> str:
-    """Where clients reach Slotbook, which behind a proxy is not where it listens."""
+    """Returns the address at which clients reach Slotbook, which behind a proxy is not where it listens."""
     configured: str | None = request.app.state.gateway.snapshot.limits.public_url
     is_tls = request.url.scheme == "https" or request.headers.get("x-forwarded-proto", "").startswith("https")
     return configured or f"{'https' if is_tls else 'http'}://{request.url.netloc}"
 
 
 def is_behind_tls(request: Request) -> bool:
-    """The browser knows best, and says so with a POST."""
+    """Tells whether the browser uses HTTPS. The `Origin` header of a POST is the most reliable sign of that."""
     return request.headers.get("origin", public_url(request)).startswith("https:")
 
 
-def give(request: Request, response: Response, secret: str) -> None:
+def set_sign_in(request: Request, response: Response, secret: str) -> None:
     max_age_s = int(LASTS.total_seconds())
     response.set_cookie(NAME, secret, max_age_s, secure=is_behind_tls(request), httponly=True, samesite="strict")
 
 
-def take_back(request: Request, response: Response) -> None:
+def delete_sign_in(request: Request, response: Response) -> None:
     response.delete_cookie(NAME, secure=is_behind_tls(request), httponly=True, samesite="strict")
