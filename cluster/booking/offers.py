@@ -10,7 +10,8 @@ from cluster.booking.pricing import TokenPrices
 from cluster.booking.seats import Speeds, input_for_sale, speeds_for_sale
 from cluster.booking.stock import Lot, Stock
 from cluster.common.errors import Conflict, Invalid, NotFound, Refusal, Unavailable
-from cluster.config.schema import Config, EngineName, ModelConfig
+from cluster.config.engines import ENGINES
+from cluster.config.schema import Config, ModelConfig
 from cluster.protocol.booking import Booking, Seat, Site
 from cluster.protocol.engine_choice import devices_needed, engine_for
 from cluster.protocol.records import EngineLoaded, ProfileMeasured
@@ -20,7 +21,6 @@ from cluster.protocol.weights import cache_key
 PROVIDER = "provider"
 """In place of a type of device."""
 
-_UNMEASURED_LOAD_S: dict[EngineName, int] = {"simulated": 3, "onnx": 20, "llamacpp": 60, "vllm": 300}
 _LOAD_MARGIN = 1.5
 _STOP_AND_CHECK_S = 5
 _UNMEASURED = Profile({1: 1000}, 1000)
@@ -150,7 +150,7 @@ class Market:
     def _device_offer(self, model: ModelConfig, lot: Lot) -> Offer:
         device_type, settings = lot.sample.type, cache_key(model)
         loads = [load for load in self.loads if load.settings == settings and load.device_type == device_type]
-        guess_s = _UNMEASURED_LOAD_S[engine_for(model, lot.sample, self.stock.observed.facts(model))]
+        guess_s = ENGINES[engine_for(model, lot.sample, self.stock.observed.facts(model))].typical_load_s
         load_s = math.ceil(_LOAD_MARGIN * max((load.slowest_s for load in loads), default=guess_s))
         offer = Offer(
             model.name,

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from cluster.common.errors import Conflict, Invalid, Refusal, Unavailable
 from cluster.config.schema import ModelConfig
-from cluster.devices.placement_map import Floor, equal_sets
+from cluster.devices.placement_map import PlacementMap, device_groups
 from cluster.protocol.booking import Site
 from cluster.protocol.devices import Device
 from cluster.protocol.engine_choice import devices_for, devices_needed, serves_everyone
@@ -63,8 +63,8 @@ class Stock:
         return lots
 
     @cached_property
-    def _floor(self) -> Floor:
-        return Floor(self.observed.devices)
+    def _floor(self) -> PlacementMap:
+        return PlacementMap(self.observed.devices)
 
     @cached_property
     def _ready(self) -> list[Device]:
@@ -98,13 +98,15 @@ class Stock:
 
     def _why_not(self, model: ModelConfig) -> Refusal:
         observed, needed = self.observed, devices_needed(model)
-        if not equal_sets(_bookable(model, observed.devices_for(model, in_service=False)), needed):
+        if not device_groups(_bookable(model, observed.devices_for(model, in_service=False)), needed):
             providers = "providers serve it, and only one marked `exclusive` has seats"
             why = "no bookable device can run it" if model.runs_engines else providers
             return Invalid("not_bookable", f"Model {model.name} cannot be booked: {why}.", param="model")
-        if not equal_sets(usable := _bookable(model, observed.devices_for(model, in_service=True)), needed):
+        if not device_groups(usable := _bookable(model, observed.devices_for(model, in_service=True)), needed):
             return Unavailable("no_device_in_service", f"No device that can serve {model.name} is in service now.")
-        why = self._floor.why_not(model, observed.facts(model), usable, (e.spec.id for e in observed.engines))
+        why = self._floor.explain_no_capacity(
+            model, observed.facts(model), usable, (e.spec.id for e in observed.engines)
+        )
         return Conflict("does_not_fit", why, param="model")
 
 

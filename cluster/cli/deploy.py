@@ -15,6 +15,7 @@ from cluster.cli.output import log_to_terminal, note, say
 from cluster.common.errors import SlotbookError, Superseded
 from cluster.config.file import load_config
 from cluster.config.schema import Config
+from cluster.config.secrets import require_oidc_secret, require_provider_keys
 from cluster.control.webhooks.signing import require_secrets
 from cluster.deploy import actors, deployed, preflight, serving, state_dir
 from cluster.protocol.callers import Boot, new_id, new_secret, sha256
@@ -63,8 +64,8 @@ async def _deploy(config: Config, dashboard: str | None) -> None:
     if deployed.is_deployed():
         operator_key, key_place = state_dir.operator_key(paths, make=False)
     else:
-        preflight.require_provider_keys(config.models)
-        preflight.require_oidc_secret(config.oidc)
+        require_provider_keys(config.models)
+        require_oidc_secret(config.oidc)
         require_secrets(config.webhooks)
         if await serving.address():
             note("Warning: Ray Serve already runs, so Slotbook cannot limit how long its proxies wait for a request.")

@@ -14,16 +14,17 @@ from cluster.common.paths import Paths
 from cluster.common.units import GIB, format_size
 from cluster.config.file import load_config
 from cluster.config.schema import Config, ModelConfig
+from cluster.config.secrets import require_oidc_secret, require_provider_keys
 from cluster.control.webhooks.signing import require_secrets
 from cluster.deploy import preflight, state_dir
-from cluster.devices.node import find_devices
+from cluster.devices.node import find_devices, read_devices
 from cluster.engines.adapters import ADAPTERS
 from cluster.ledger import journal_file, location
 from cluster.ledger.projection import Projection
 from cluster.ledger.reader import Reader
 from cluster.ledger.stores import open_store, require_no_overwrites
 from cluster.models import hub
-from cluster.models.prepare import is_intact_for
+from cluster.models.prepare import check_fit, is_intact_for
 from cluster.models.store import ModelStore
 from cluster.protocol.engines import DeviceStatus
 from cluster.runtime.site import Site
@@ -60,7 +61,7 @@ def run(
 def _checks(
     config: Config, paths: Paths, host: str, port: int, simulate: int, fix: bool
 ) -> Iterator[tuple[str, Callable[[], Outcome]]]:
-    statuses = preflight.survey(find_devices(state_dir.node_name(paths), simulate), paths)
+    statuses = read_devices(find_devices(state_dir.node_name(paths), simulate), paths)
     serving = any(server.state == str(paths.state) and not server.read_only for server in local_servers())
     for status in statuses:
         yield f"device {status.device.id}", partial(_device, status, paths)
@@ -136,17 +137,17 @@ def _webhook_secrets(config: Config) -> Outcome:
 
 
 def _oidc_secret(config: Config) -> Outcome:
-    preflight.require_oidc_secret(config.oidc)
+    require_oidc_secret(config.oidc)
     return "ok", "set, or none is needed"
 
 
 def _provider_keys(config: Config) -> Outcome:
-    preflight.require_provider_keys(config.models)
+    require_provider_keys(config.models)
     return "ok", "all set"
 
 
 def _model(model: ModelConfig, store: ModelStore, statuses: list[DeviceStatus], paths: Paths, fix: bool) -> Outcome:
-    fitting = preflight.fit(model, store, statuses)
+    fitting = check_fit(model, store, statuses)
     if isinstance(fitting, str):
         return "failed", fitting
     if fix:

@@ -8,16 +8,15 @@ from cluster.cli.output import note, plain
 from cluster.common.paths import Paths
 from cluster.common.units import MIB
 from cluster.config.schema import ModelConfig
-from cluster.deploy.preflight import Fitting
 from cluster.engines.adapters import ADAPTERS
-from cluster.models.prepare import fetch_for
+from cluster.models.prepare import ModelFit, fetch_for
 from cluster.models.store import ModelStore
 from cluster.protocol.progress import Progress
 
 _WORTH_A_BAR_BYTES = 8 * MIB
 
 
-def make_ready(model: ModelConfig, fitting: Fitting, store: ModelStore, paths: Paths) -> None:
+def make_ready(model: ModelConfig, fitting: ModelFit, store: ModelStore, paths: Paths) -> None:
     adapter = ADAPTERS[fitting.engine]
     if adapter.find(paths, fitting.device) is None:
         if adapter.installs_itself:

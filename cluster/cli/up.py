@@ -17,13 +17,15 @@ from cluster.common.paths import Paths
 from cluster.common.units import format_size
 from cluster.config.file import load_config
 from cluster.config.schema import Config, ModelConfig
+from cluster.config.secrets import require_oidc_secret, require_provider_keys
 from cluster.control.webhooks.signing import require_secrets
 from cluster.deploy import preflight, state_dir
 from cluster.deploy.janitor import janitor
 from cluster.deploy.ray_head import Head, embedded_head, has_fast_path
-from cluster.devices.node import find_devices
+from cluster.devices.node import find_devices, read_devices
 from cluster.ledger.decisions.catalog import read_catalog
 from cluster.ledger.state import LedgerState
+from cluster.models.prepare import ModelFit, check_fit
 from cluster.models.store import ModelStore
 from cluster.protocol.callers import Boot, new_id, new_secret, sha256
 from cluster.protocol.devices import Device
@@ -51,8 +53,8 @@ def run(config_file: Path | None, state: Path | None, host: str, port: int, simu
         models, is_new = _models_to_serve(config, ledger_state), not ledger_state.tenants
         _warn(config, ledger_state, devices, operator_key)
         del ledger_state  # it may be large, and the ledger reads its own
-        preflight.require_provider_keys(models)
-        preflight.require_oidc_secret(config.oidc)
+        require_provider_keys(models)
+        require_oidc_secret(config.oidc)
         require_secrets(config.webhooks)
         _fetch_required(models, ModelStore(paths.models, config.cache), paths, devices)
 
@@ -150,10 +152,10 @@ def _warn(config: Config, ledger_state: LedgerState, devices: Sequence[Device], 
 
 def _fetch_required(models: Sequence[ModelConfig], store: ModelStore, paths: Paths, devices: Sequence[Device]) -> None:
     """All are checked before any is downloaded. One that does not fit is reported once serving starts."""
-    statuses = preflight.survey(devices, paths)
+    statuses = read_devices(devices, paths)
     required = [model for model in models if model.runs_engines and model.min_replicas]
-    for model, fitting in [(model, preflight.fit(model, store, statuses)) for model in required]:
-        if isinstance(fitting, preflight.Fitting):
+    for model, fitting in [(model, check_fit(model, store, statuses)) for model in required]:
+        if isinstance(fitting, ModelFit):
             make_ready(model, fitting, store, paths)
 
 

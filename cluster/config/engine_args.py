@@ -4,18 +4,6 @@ import json
 import shlex
 from collections.abc import Sequence
 
-_PRIVATE = "engines listen on a private socket that only the gateway reaches"
-
-RESERVED_FLAGS = {
-    **dict.fromkeys(["--host", "--port", "--uds", "--api-key", "--api-key-file", "--api-prefix"], _PRIVATE),
-    **dict.fromkeys(["--ssl-keyfile", "--ssl-certfile", "--ssl-key-file", "--ssl-cert-file"], _PRIVATE),
-    **dict.fromkeys(["--model", "-m", "--hf-repo", "-hf", "--model-url"], "use the model's source key"),
-    **dict.fromkeys(["--served-model-name", "--alias", "-a"], "use the model's name key"),
-    **dict.fromkeys(["--max-num-seqs", "--parallel", "-np"], "use the model's slots key"),
-    **dict.fromkeys(["--max-model-len", "--ctx-size", "-c"], "use the model's context key"),
-    "--revision": "use the model's revision key",
-}
-
 
 def to_arguments(written: object) -> list[str]:
     """From a command line, a list of arguments, or a table of flags as in vLLM's own YAML."""

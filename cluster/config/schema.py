@@ -22,11 +22,10 @@ from pydantic import (
 )
 
 from cluster.common.units import MIB, Amount, Duration, format_duration
-from cluster.config.engine_args import RESERVED_FLAGS, flag_name, to_arguments
+from cluster.config.engine_args import flag_name, to_arguments
+from cluster.config.engines import ENGINES, RESERVED_FLAGS, Dialect, EngineName
 from cluster.config.source import normalize_source
 
-Dialect = Literal["vllm", "llamacpp", "openai"]
-EngineName = Literal["vllm", "llamacpp", "onnx", "simulated"]
 Task = Literal["generate", "embed"]
 
 ANY_GPU_TYPE = "default"
@@ -198,10 +197,9 @@ class ModelConfig(Section):
     def _consistent(self) -> Self:
         if not self.runs_engines and not self.providers:
             raise ValueError("needs a source, providers, or engine: simulated")
-        if self.engine == "onnx" and (self.task != "embed" or self.gpus > 1):
-            raise ValueError("engine: onnx only embeds, on the CPU. Add task: embed, and leave out gpus")
-        if self.engine == "llamacpp" and self.task == "embed":
-            raise ValueError("embeddings are served by engine: onnx or vllm, not llamacpp")
+        engine = None if self.engine == "auto" else ENGINES[self.engine]
+        if engine and (self.task not in engine.tasks or self.gpus > engine.max_gpus):
+            raise ValueError(engine.unsupported_error)
         if self.max_replicas < self.min_replicas:
             raise ValueError("max_replicas is below min_replicas. Raise the one or lower the other")
         if len({(provider.url, provider.served_name) for provider in self.providers}) < len(self.providers):

@@ -1,28 +1,11 @@
 """How many GPUs Slotbook takes on each node, how many more it asks for, and which nodes it gives back."""
 
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from datetime import datetime
 
-from cluster.config.schema import AutoscaleConfig, ClusterConfig, ModelConfig
-from cluster.protocol.booking import Booking
-from cluster.protocol.reconcile import Observed
-
-
-@dataclass(frozen=True)
-class Needs:
-    """What the ledger knows that bears on the cluster's size. Each want is of so many GPUs on one node."""
-
-    for_bookings: tuple[int, ...] = ()
-    for_queues: Mapping[str, int] = field(default_factory=dict)
-    """By model."""
-    booked: frozenset[str] = frozenset()
-    """Devices with a booking, however far ahead."""
-    busy: frozenset[str] = frozenset()
-    """Devices with an engine, or whose owner does not say."""
-    unusable: frozenset[str] = frozenset()
-    """Devices that are drained or quarantined."""
+from cluster.config.schema import AutoscaleConfig, ClusterConfig
+from cluster.protocol.demand import GpuDemand
 
 
 @dataclass(frozen=True)
@@ -43,37 +26,6 @@ class Holding:
         return len(self.devices) + self.starting
 
 
-def needs_of(
-    models: Mapping[str, ModelConfig],
-    coming: Sequence[Booking],
-    booked: frozenset[str],
-    observed: Observed,
-    lacking: Iterable[str],
-    drained: frozenset[str],
-) -> Needs:
-    """A booking needs GPUs if its own are gone, or if it will turn out an engine that min_replicas keeps."""
-    sites = {booking.devices: booking for booking in coming if booking.model in models}
-    homeless = [len(site) for site in sites if observed.out_of_service(site) or drained.intersection(site)]
-    taken = {device for site, booking in sites.items() if not booking.is_active for device in site}
-    staying = Counter(e.spec.model.name for e in observed.engines if taken.isdisjoint(e.spec.device_ids))
-    displaced = [
-        len(spec.devices)
-        for spec in (engine.spec for engine in observed.engines)
-        if spec.devices[0].kind != "cpu"
-        and not taken.isdisjoint(spec.device_ids)
-        and not ((booking := sites.get(spec.device_ids)) and booking.seat and booking.model == spec.model.name)
-        and staying[spec.model.name] < spec.model.min_replicas
-    ]
-    busy = {device for engine in observed.engines for device in engine.spec.device_ids}
-    return Needs(
-        (*homeless, *displaced),
-        {name: models[name].gpus for name in lacking if name in models and models[name].gpus},
-        booked,
-        frozenset(busy | {status.device.id for status in observed.devices if status.state == "unreachable"}),
-        drained | observed.out_of_service(status.device.id for status in observed.devices),
-    )
-
-
 def to_take(holdings: Sequence[Holding], config: ClusterConfig) -> dict[str, int]:
     """By node. Nodes are filled one by one, since a model on several GPUs needs them together."""
     left, taken = _limit(config.max_gpus) - sum(holding.held for holding in holdings), {}
@@ -83,7 +35,7 @@ def to_take(holdings: Sequence[Holding], config: ClusterConfig) -> dict[str, int
     return taken
 
 
-def beyond_limits(holdings: Sequence[Holding], needs: Needs, config: ClusterConfig) -> set[str]:
+def beyond_limits(holdings: Sequence[Holding], needs: GpuDemand, config: ClusterConfig) -> set[str]:
     """The devices to give back, once a limit has been lowered: the free ones first, then those with no booking."""
 
     def worth(device: str) -> tuple[bool, bool]:
@@ -102,7 +54,12 @@ class Scaler:
         self._idle_since: dict[str, datetime] = {}
 
     def decide(
-        self, holdings: Sequence[Holding], needs: Needs, config: ClusterConfig, rules: AutoscaleConfig, now: datetime
+        self,
+        holdings: Sequence[Holding],
+        needs: GpuDemand,
+        config: ClusterConfig,
+        rules: AutoscaleConfig,
+        now: datetime,
     ) -> tuple[list[int], set[str]]:
         """The GPUs to ask for beyond those held, and the nodes to give back."""
         self._queued_since = {model: self._queued_since.get(model, now) for model in needs.for_queues}

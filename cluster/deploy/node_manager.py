@@ -14,6 +14,7 @@ from cluster.deploy.node_agent import Station
 from cluster.deploy.ray_nodes import RayNode
 from cluster.ledger.actor import Ledger
 from cluster.ledger.desks.driver import Handover
+from cluster.protocol.demand import GpuDemand
 from cluster.reconcile.clients import Crew
 
 logger = logging.getLogger(__name__)
@@ -123,7 +124,7 @@ class Roll:
             self._let_go.add(other.node.id)
         station.name = name
 
-    async def _resize(self, needs: autoscaling.Needs, living: list[RayNode]) -> None:
+    async def _resize(self, needs: GpuDemand, living: list[RayNode]) -> None:
         """What was surplus at the last step has been off sale since, unless it was booked."""
         config, holdings = self._config.cluster, [station.holding for station in self._stations.values()]
         leaving: set[str] = set()

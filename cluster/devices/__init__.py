@@ -1,1 +1,5 @@
-"""GPUs, CPUs and simulated GPUs, and what fits on them."""
+"""The devices that engines run on, and which models fit on them.
+
+`node` finds and reads this node's devices, through `nvidia` for real GPUs and `simulated` for pretended ones. The other
+modules are pure: `fit` estimates an engine's memory, and `placement_map` finds the devices that have that much free.
+"""

@@ -1,16 +1,19 @@
-"""The devices of the node that this process runs on."""
+"""Finds and reads the devices of the node that this process runs on, whatever their kind."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import psutil
 
+from cluster.common.paths import Paths
 from cluster.devices.nvidia import NvidiaGauge, find_gpus
 from cluster.devices.simulated import SimulatedGauge, memory_folder, simulated_gpu
-from cluster.protocol.devices import Device, Gauge, Reading
+from cluster.protocol.devices import Device, DeviceLost, Gauge, Reading
+from cluster.protocol.engines import DeviceStatus
 
 
 def find_devices(node: str, simulate: int = 0) -> list[Device]:
-    """Simulated GPUs stand in place of the real ones, never beside them."""
+    """Returns the node's GPUs and then its CPU. Simulated GPUs replace the real ones, and never stand beside them."""
     gpus = [simulated_gpu(node, str(number)) for number in range(simulate)] or find_gpus(node)
     return [*gpus, cpu_of(node, not gpus)]
 
@@ -19,17 +22,32 @@ def cpu_of(node: str, bookable: bool) -> Device:
     return Device(f"cpu-{node}", node, "cpu", "CPU", psutil.virtual_memory().total, bookable)
 
 
-def gauge_for(device: Device, run: Path) -> Gauge:
+def read_devices(devices: Sequence[Device], paths: Paths) -> list[DeviceStatus]:
+    """Reads each device without its owner, so all memory in use counts as other programs'."""
+
+    def status(device: Device) -> DeviceStatus:
+        try:
+            reading = gauge_for(device, paths.run).read()
+        except DeviceLost as error:
+            return DeviceStatus(device, "lost", str(error))
+        return DeviceStatus(device, reading=reading, foreign_bytes=reading.used_bytes or 0)
+
+    return list(map(status, devices))
+
+
+def gauge_for(device: Device, run_folder: Path) -> Gauge:
     match device.kind:
         case "gpu":
             return NvidiaGauge(device.id)
         case "simulated":
-            return SimulatedGauge(memory_folder(run, device.id))
+            return SimulatedGauge(memory_folder(run_folder, device.id))
         case "cpu":
             return CpuGauge()
 
 
 class CpuGauge:
+    """Reads the node's own memory and CPU load."""
+
     def read(self) -> Reading:
         memory = psutil.virtual_memory()
         return Reading(used_bytes=memory.total - memory.available, utilization_percent=round(psutil.cpu_percent()))

@@ -1,4 +1,8 @@
-"""Which engines stand on which devices, and where another would fit."""
+"""The map of which engines hold memory on which devices, and of where another engine would fit.
+
+The reconciler's plan changes the map as it goes, so that two engines of one plan never get the same memory. The
+calendar and the checks of a new model only read it.
+"""
 
 import math
 from collections import Counter, defaultdict
@@ -8,7 +12,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from cluster.config.schema import ModelConfig
-from cluster.devices.fit import footprint, misfit
+from cluster.devices.fit import explain_misfit, footprint
 from cluster.protocol.devices import Device
 from cluster.protocol.engine_choice import devices_needed, engine_for
 from cluster.protocol.engines import DeviceStatus, EngineSpec, EngineStatus
@@ -16,127 +20,142 @@ from cluster.protocol.facts import Facts, context_of
 
 
 @dataclass(frozen=True)
-class Placement:
+class EnginePlacement:
+    """A new engine with its devices chosen, and what must happen before it can start."""
+
     spec: EngineSpec
     evicted: tuple[EngineStatus, ...]
-    """Engines that must be told to give way."""
+    """These engines must stop to free its memory."""
     blocked: bool
-    """Some of its room has not been seen to be free yet."""
+    """Some of its memory has not been seen to be free yet, so it must not start."""
 
 
-class Spot(NamedTuple):
-    """Room on one device."""
+class DeviceCandidate(NamedTuple):
+    """A device that has enough memory for a new engine, either now or once other engines have stopped."""
 
     device: Device
-    room_bytes: int
+    free_bytes: int
     blocked: bool = False
     evicted: tuple[EngineStatus, ...] = ()
     idle_s: float = math.inf
-    """Of the last of them to be used."""
+    """The most recently used of the evicted engines has been idle for this long."""
 
     def cost(self) -> tuple[float, bool, int]:
-        return -self.idle_s, self.blocked, -self.room_bytes
+        """Sorts first the devices that evict nothing or the longest idle, then those that are free now and emptiest."""
+        return -self.idle_s, self.blocked, -self.free_bytes
 
 
-class _Occupant(NamedTuple):
-    id: str
+class _Allocation(NamedTuple):
+    """The memory that one engine holds on one device."""
+
+    engine_id: str
     memory_bytes: int
     spec: EngineSpec
     engine: EngineStatus | None = None
-    """None for one that this plan has only just placed."""
+    """This is None for an engine that the current plan has only just placed."""
 
 
-class Floor:
-    """Most plans place nothing, so what stands where is worked out when it is first needed."""
+class PlacementMap:
+    """Tracks the free memory of each device. Most plans place nothing, so each index is built on its first use."""
 
     def __init__(self, devices: Iterable[DeviceStatus]) -> None:
         self._statuses = list(devices)
         self._engines = [engine for status in self._statuses for engine in status.engines]
         self._leaving = {engine.spec.id for engine in self._engines if engine.leaving}
 
-    def vacate(self, engine: EngineStatus) -> None:
+    def mark_leaving(self, engine: EngineStatus) -> None:
+        """Lets a new engine count on this one's memory, though it stays blocked until this one has gone."""
         self._leaving.add(engine.spec.id)
 
     def is_leaving(self, engine: EngineStatus) -> bool:
         return engine.spec.id in self._leaving
 
-    def take(self, placement: Placement) -> None:
+    def reserve(self, placement: EnginePlacement) -> None:
+        """Counts the placement's memory as taken for the rest of the plan."""
         spec = placement.spec
-        self._counts[spec.model.name, spec.devices[0].node] += 1
+        self._replica_counts[spec.model.name, spec.devices[0].node] += 1
         for device in spec.devices:
-            self._occupants[device.id].append(_Occupant(spec.id, spec.footprint.total_bytes, spec))
+            self._allocations[device.id].append(_Allocation(spec.id, spec.footprint.total_bytes, spec))
 
-    def count(self, model: ModelConfig, node: str) -> int:
-        """Its engines there, even those that failed: the next attempt is better made on another node."""
-        return self._counts.get((model.name, node), 0)
+    def replicas_on(self, model: ModelConfig, node: str) -> int:
+        """Counts the model's engines on a node. Failed ones count too, so that the next attempt goes elsewhere."""
+        return self._replica_counts.get((model.name, node), 0)
 
     def capacity(self, device: Device) -> int:
+        """Returns the bytes of the device that other programs leave for Slotbook's engines."""
         return self._capacity[device.id]
 
     def fits_alone(self, model: ModelConfig, facts: Facts | None, device: Device) -> bool:
-        room = self._capacity[device.id]
-        return footprint(model, facts, device, room).total_bytes <= room
+        """Says whether the model would fit on the device if no other engine ran there."""
+        capacity = self._capacity[device.id]
+        return footprint(model, facts, device, capacity).total_bytes <= capacity
 
-    def place(
-        self, model: ModelConfig, facts: Facts | None, devices: Iterable[Device], yielding: Mapping[str, float] = {}
-    ) -> Placement | None:
-        """All the devices that the model needs, or none, wherever its weights may be."""
-        spots = {spot.device: spot for spot in sorted(self.spots(model, facts, devices, yielding), key=Spot.cost)}
-        sets = equal_sets(spots, devices_needed(model))
-        best = min(sets, key=lambda devices: spots[devices[-1]].cost(), default=None)
-        return self.placement(model, facts, [spots[device] for device in best]) if best else None
+    def find_placement(
+        self, model: ModelConfig, facts: Facts | None, devices: Iterable[Device], evictable: Mapping[str, float] = {}
+    ) -> EnginePlacement | None:
+        """Finds all the devices that one engine needs, or none. It goes by memory alone, wherever the weights are."""
+        ranked = sorted(self.candidates(model, facts, devices, evictable), key=DeviceCandidate.cost)
+        candidates = {candidate.device: candidate for candidate in ranked}
+        groups = device_groups(candidates, devices_needed(model))
+        best = min(groups, key=lambda group: candidates[group[-1]].cost(), default=None)
+        return self.placement_on(model, facts, [candidates[device] for device in best]) if best else None
 
-    def spots(
-        self, model: ModelConfig, facts: Facts | None, devices: Iterable[Device], yielding: Mapping[str, float]
-    ) -> Iterator[Spot]:
-        """`yielding` has the engines that may be evicted, and how long each has been idle."""
+    def candidates(
+        self, model: ModelConfig, facts: Facts | None, devices: Iterable[Device], evictable: Mapping[str, float]
+    ) -> Iterator[DeviceCandidate]:
+        """Yields the devices that can take the model. `evictable` maps the engines that may go to their idle time."""
         least: dict[tuple[str, int], int] = {}
         for device in devices:
             if (kind := (device.kind, device.memory_bytes)) not in least:
                 least[kind] = footprint(model, facts, device, 0).total_bytes
-            if (room := self._room(model, device)) >= least[kind]:
-                yield Spot(device, room)
-            elif (yielding or self._leaving) and (spot := self._cleared(model, device, least[kind], yielding)):
-                yield spot
+            if (free := self._free_bytes(model, device)) >= least[kind]:
+                yield DeviceCandidate(device, free)
+            elif (evictable or self._leaving) and (found := self._by_evicting(model, device, least[kind], evictable)):
+                yield found
 
-    def placement(self, model: ModelConfig, facts: Facts | None, spots: Sequence[Spot]) -> Placement:
-        on = tuple(sorted((spot.device for spot in spots), key=lambda device: device.id))
-        need = footprint(model, facts, on[0], min(spot.room_bytes for spot in spots))
-        spec = EngineSpec(model, engine_for(model, on[0], facts), context_of(model, facts), on, need)
-        evicted = {engine.spec.id: engine for spot in spots for engine in spot.evicted}
-        return Placement(spec, tuple(evicted.values()), any(spot.blocked for spot in spots))
+    def placement_on(
+        self, model: ModelConfig, facts: Facts | None, chosen: Sequence[DeviceCandidate]
+    ) -> EnginePlacement:
+        """Specifies an engine on the chosen devices, sized for the one with the least free memory."""
+        devices = tuple(sorted((candidate.device for candidate in chosen), key=lambda device: device.id))
+        need = footprint(model, facts, devices[0], min(candidate.free_bytes for candidate in chosen))
+        spec = EngineSpec(model, engine_for(model, devices[0], facts), context_of(model, facts), devices, need)
+        evicted = {engine.spec.id: engine for candidate in chosen for engine in candidate.evicted}
+        return EnginePlacement(spec, tuple(evicted.values()), any(candidate.blocked for candidate in chosen))
 
-    def why_not(self, model: ModelConfig, facts: Facts | None, devices: Sequence[Device], gone: Iterable[str]) -> str:
-        """For a model that has no place on `devices`, even with the engines in `gone` out of the way."""
+    def explain_no_capacity(
+        self, model: ModelConfig, facts: Facts | None, devices: Sequence[Device], gone: Iterable[str]
+    ) -> str:
+        """Tells the operator why the model fits on none of `devices`, even without the engines in `gone`."""
         needed, absent = devices_needed(model), self._leaving.union(gone)
-        rooms = {device.id: self._room(model, device, absent) for device in devices}
-        sets = equal_sets(sorted(devices, key=lambda device: -rooms[device.id]), needed)
-        if not sets:
+        free = {device.id: self._free_bytes(model, device, absent) for device in devices}
+        groups = device_groups(sorted(devices, key=lambda device: -free[device.id]), needed)
+        if not groups:
             return (
                 f"Model {model.name} needs {needed} GPU{'s' if needed > 1 else ''} of one type on one node, "
                 "and no node has that many in service. Lower its gpus, or add devices."
             )
-        tightest = max((devices[-1] for devices in sets), key=lambda device: rooms[device.id])
-        staying = [o.spec.model.name for o in self._occupants[tightest.id] if o.id not in absent]
+        tightest = max((group[-1] for group in groups), key=lambda device: free[device.id])
+        staying = [held.spec.model.name for held in self._allocations[tightest.id] if held.engine_id not in absent]
         beside = f" {tightest.id} also runs {', '.join(staying)}, which could be unloaded." if staying else ""
-        return misfit(model, facts, tightest, rooms[tightest.id]) + beside
+        return explain_misfit(model, facts, tightest, free[tightest.id]) + beside
 
     @cached_property
-    def _occupants(self) -> dict[str, list[_Occupant]]:
-        occupants = defaultdict(list)
+    def _allocations(self) -> dict[str, list[_Allocation]]:
+        allocations = defaultdict(list)
         for engine in self._engines:
             for device in engine.spec.device_ids if engine.state != "failed" else ():
-                occupants[device].append(_Occupant(engine.spec.id, engine.memory_bytes, engine.spec, engine))
-        return occupants
+                allocations[device].append(_Allocation(engine.spec.id, engine.memory_bytes, engine.spec, engine))
+        return allocations
 
     @cached_property
-    def _counts(self) -> Counter[tuple[str, str]]:
+    def _replica_counts(self) -> Counter[tuple[str, str]]:
         specs = (e.spec for e in self._engines if e.state == "failed" or not self.is_leaving(e))
         return Counter((spec.model.name, spec.devices[0].node) for spec in specs)
 
     @cached_property
     def _capacity(self) -> dict[str, int]:
-        # To its own owner, a device that another's engine spans looks used by a stranger.
+        # The first device's owner runs an engine on several GPUs, so the other owners report its memory as foreign.
         spanned: dict[str, int] = defaultdict(int)
         for engine in self._engines:
             for device in engine.spec.devices[1:] if engine.state != "failed" else ():
@@ -146,37 +165,40 @@ class Floor:
             for status in self._statuses
         }
 
-    def _cleared(self, model: ModelConfig, device: Device, need: int, yielding: Mapping[str, float]) -> Spot | None:
-        """Once those that are leaving have left, and the fewest others, the longest idle first."""
+    def _by_evicting(
+        self, model: ModelConfig, device: Device, need: int, evictable: Mapping[str, float]
+    ) -> DeviceCandidate | None:
+        """Frees `need` bytes from the engines that are leaving anyway, then the fewest others, longest idle first."""
         gone, movable = set(), []
-        for occupant in self._occupants[device.id]:
-            if occupant.id in self._leaving:
-                gone.add(occupant.id)
-            elif occupant.engine and occupant.id in yielding and occupant.spec.model.name != model.name:
-                movable.append(occupant.engine)
-        if gone and (room := self._room(model, device, gone)) >= need:
-            return Spot(device, room, blocked=True)
-        movable.sort(key=lambda engine: -yielding[engine.spec.id])
+        for held in self._allocations[device.id]:
+            if held.engine_id in self._leaving:
+                gone.add(held.engine_id)
+            elif held.engine and held.engine_id in evictable and held.spec.model.name != model.name:
+                movable.append(held.engine)
+        if gone and (free := self._free_bytes(model, device, gone)) >= need:
+            return DeviceCandidate(device, free, blocked=True)
+        movable.sort(key=lambda engine: -evictable[engine.spec.id])
         for count, engine in enumerate(movable, 1):
             gone.add(engine.spec.id)
-            if (room := self._room(model, device, gone)) >= need:
-                return Spot(device, room, True, tuple(movable[:count]), yielding[engine.spec.id])
+            if (free := self._free_bytes(model, device, gone)) >= need:
+                return DeviceCandidate(device, free, True, tuple(movable[:count]), evictable[engine.spec.id])
         return None
 
-    def _room(self, model: ModelConfig, device: Device, without: Collection[str] = ()) -> int:
-        room = self._capacity[device.id]
-        for occupant in self._occupants[device.id]:
-            if occupant.engine and occupant.id in without:
+    def _free_bytes(self, model: ModelConfig, device: Device, without: Collection[str] = ()) -> int:
+        """Returns the memory that this model could use on the device if the engines in `without` were gone."""
+        free = self._capacity[device.id]
+        for held in self._allocations[device.id]:
+            if held.engine and held.engine_id in without:
                 continue
-            # An engine on several GPUs has them to itself, and a device has one engine of each model.
-            if model.gpus > 1 or len(occupant.spec.devices) > 1 or occupant.spec.model.name == model.name:
+            # An engine on several GPUs has them to itself, and a device has at most one engine of each model.
+            if model.gpus > 1 or len(held.spec.devices) > 1 or held.spec.model.name == model.name:
                 return 0
-            room -= occupant.memory_bytes
-        return room
+            free -= held.memory_bytes
+        return free
 
 
-def equal_sets(devices: Iterable[Device], size: int) -> list[list[Device]]:
-    """For each node and type, its first `size` devices, if it has so many."""
+def device_groups(devices: Iterable[Device], size: int) -> list[list[Device]]:
+    """Returns the first `size` devices of each type on each node that has so many, as one engine could use them."""
     groups: dict[tuple[str, str], list[Device]] = defaultdict(list)
     for device in devices:
         groups[device.node, device.type].append(device)

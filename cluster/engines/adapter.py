@@ -2,9 +2,9 @@
 
 import shutil
 import sysconfig
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
 
 from cluster.common.paths import Paths
 from cluster.protocol.devices import Device
@@ -39,17 +39,23 @@ class Command:
     environment: dict[str, str] = field(default_factory=dict)
 
 
-class Adapter(Protocol):
+class Adapter(ABC):
     """Every engine listens on the socket that it is given, and answers GET /health with 200 once it serves."""
 
     installs_itself: bool
 
+    @abstractmethod
     def find(self, paths: Paths, device: Device) -> Program | None:
         """None if it is not installed. Never uses the network."""
 
+    @abstractmethod
     def install(self, paths: Paths, device: Device) -> Program: ...
 
+    @abstractmethod
     def command(self, launch: Launch) -> Command: ...
+
+    def ensure_installed(self, paths: Paths, device: Device) -> Program:
+        return self.find(paths, device) or self.install(paths, device)
 
 
 def on_path(name: str) -> Path | None:

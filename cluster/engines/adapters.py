@@ -1,17 +1,8 @@
-"""The adapters, by the name that the configuration uses."""
+"""The adapter of each engine that `cluster.config.engines` registers."""
 
-from cluster.common.paths import Paths
-from cluster.config.schema import EngineName
-from cluster.engines.adapter import Adapter, Program
-from cluster.engines.llamacpp import LlamaCpp
-from cluster.engines.onnx import Onnx
-from cluster.engines.simulated import Simulated
-from cluster.engines.vllm import Vllm
-from cluster.protocol.devices import Device
+from pkgutil import resolve_name
 
-ADAPTERS: dict[EngineName, Adapter] = {"vllm": Vllm(), "llamacpp": LlamaCpp(), "onnx": Onnx(), "simulated": Simulated()}
+from cluster.config.engines import ENGINES, EngineName
+from cluster.engines.adapter import Adapter
 
-
-def ensure_program(engine: EngineName, paths: Paths, device: Device) -> Program:
-    adapter = ADAPTERS[engine]
-    return adapter.find(paths, device) or adapter.install(paths, device)
+ADAPTERS: dict[EngineName, Adapter] = {name: resolve_name(engine.adapter)() for name, engine in ENGINES.items()}

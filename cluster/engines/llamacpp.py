@@ -10,7 +10,7 @@ import psutil
 from cluster.common.errors import SlotbookError
 from cluster.common.paths import Paths
 from cluster.engines import conda
-from cluster.engines.adapter import Command, Launch, Program, gpu_environment, on_path, optional
+from cluster.engines.adapter import Adapter, Command, Launch, Program, gpu_environment, on_path, optional
 from cluster.protocol.devices import Device
 
 CPU_BUILD = conda.Package("llama.cpp", "9222", "cpu")
@@ -19,7 +19,7 @@ CUDA_BUILD = conda.Package("llama.cpp", "7880", "cuda")
 _ANSWER_WITHIN_S = 60
 
 
-class LlamaCpp:
+class LlamaCppAdapter(Adapter):
     installs_itself = True
 
     def find(self, paths: Paths, device: Device) -> Program | None:

@@ -5,11 +5,11 @@ from importlib.metadata import version
 from pathlib import Path
 
 from cluster.common.paths import Paths
-from cluster.engines.adapter import Command, Launch, Program
+from cluster.engines.adapter import Adapter, Command, Launch, Program
 from cluster.protocol.devices import Device
 
 
-class Onnx:
+class OnnxAdapter(Adapter):
     installs_itself = True
 
     def find(self, paths: Paths, device: Device) -> Program:

@@ -5,11 +5,11 @@ from pathlib import Path
 
 from cluster.common.paths import Paths
 from cluster.devices.simulated import memory_folder
-from cluster.engines.adapter import Command, Launch, Program
+from cluster.engines.adapter import Adapter, Command, Launch, Program
 from cluster.protocol.devices import Device
 
 
-class Simulated:
+class SimulatorAdapter(Adapter):
     installs_itself = True
 
     def find(self, paths: Paths, device: Device) -> Program:

@@ -6,7 +6,7 @@ from pathlib import Path
 from cluster.common.errors import SlotbookError
 from cluster.common.paths import Paths
 from cluster.config.engine_args import flag_value
-from cluster.engines.adapter import Command, Launch, Program, on_path, optional
+from cluster.engines.adapter import Adapter, Command, Launch, Program, on_path, optional
 from cluster.protocol.devices import Device
 from cluster.protocol.engines import EngineSpec
 
@@ -22,7 +22,7 @@ _NO_CALLS_OUT = {
 _PARALLEL_FLAGS = ("--tensor-parallel-size", "-tp", "--pipeline-parallel-size", "-pp", "--data-parallel-size", "-dp")
 
 
-class Vllm:
+class VllmAdapter(Adapter):
     installs_itself = False
 
     def find(self, paths: Paths, device: Device) -> Program | None:

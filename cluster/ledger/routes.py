@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 from cluster.booking import clearing
 from cluster.booking.pricing import TokenPrices
+from cluster.config.engines import DIALECTS
 from cluster.config.schema import GatewayConfig, ModelConfig, ProviderConfig
 from cluster.ledger.outages import Outages
 from cluster.ledger.state import LedgerState
 from cluster.protocol.booking import Booking, Site
-from cluster.protocol.engine_choice import DIALECTS, serves_everyone
+from cluster.protocol.engine_choice import serves_everyone
 from cluster.protocol.engines import EngineStatus
 from cluster.protocol.gateway import ANY_WEIGHTS, Hold, Replica, Route
 from cluster.protocol.reconcile import Desired, Observed, Outlook

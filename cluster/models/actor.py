@@ -11,8 +11,7 @@ from cluster.common.errors import Conflict, Invalid, SlotbookError, explain
 from cluster.common.fence import Fenced
 from cluster.common.paths import Paths
 from cluster.config.schema import CacheConfig, ModelConfig
-from cluster.deploy import preflight
-from cluster.models.prepare import fetch_for, inspect_for, is_intact_for
+from cluster.models.prepare import check_fit, fetch_for, inspect_for, is_intact_for
 from cluster.models.store import ModelStore
 from cluster.protocol.devices import Device
 from cluster.protocol.engine_choice import devices_for
@@ -58,7 +57,7 @@ class ModelCache(Fenced):
     async def check(self, model: ModelConfig, devices: Sequence[DeviceStatus]) -> None:
         """Refuses a model that could never run on these devices, before any weights are downloaded."""
         try:
-            fitting = await asyncio.to_thread(preflight.fit, model, self._store, devices)
+            fitting = await asyncio.to_thread(check_fit, model, self._store, devices)
         except (SlotbookError, OSError) as error:
             raise Invalid("invalid_model", explain(error)) from None
         if isinstance(fitting, str):

@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from cluster.common.errors import SlotbookError
+from cluster.devices.convertible import NotConvertible
 from cluster.models.convert_vocabulary import add_vocabulary
-from cluster.models.convertible import NotConvertible
 from cluster.protocol.progress import OnProgress, Progress
 
 Floats = NDArray[np.float32]

@@ -8,7 +8,7 @@ from typing import Any
 
 import gguf
 
-from cluster.models.convertible import NotConvertible
+from cluster.devices.convertible import NotConvertible
 
 _LLAMA_3_SPLIT = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"

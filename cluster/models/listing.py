@@ -4,13 +4,11 @@ import hashlib
 import re
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Literal
 
 from cluster.common.errors import SlotbookError
 from cluster.config.engine_args import flag_value
+from cluster.config.engines import ENGINES, WeightsFormat
 from cluster.config.schema import ModelConfig
-
-Format = Literal["safetensors", "gguf", "onnx"]
 
 _PART = re.compile(r"-\d{5}-of-\d{5}(?=\.gguf$)")
 _MODULE_FILE = re.compile(r"\d+_\w+/[\w.]+\.(json|safetensors)")
@@ -36,7 +34,7 @@ class Listing:
 
 @dataclass(frozen=True)
 class Selection:
-    format: Format
+    format: WeightsFormat
     weights: tuple[ModelFile, ...]
     companions: tuple[ModelFile, ...] = ()
 
@@ -58,7 +56,7 @@ def list_folder(folder: Path) -> Listing:
 
 def select(model: ModelConfig, listing: Listing, named: str | None) -> Selection:
     """`named` is the one file that the source points at, if it does."""
-    format: Format = "onnx"
+    format: WeightsFormat = "onnx"
     weights = _onnx_graph(model, listing)
     if not weights:
         format = "safetensors"
@@ -95,7 +93,8 @@ def check_sha256(model: ModelConfig, selection: Selection) -> None:
 
 def _onnx_graph(model: ModelConfig, listing: Listing) -> list[ModelFile]:
     """The graph, then the file that a large one keeps its weights in."""
-    if model.task != "embed" or model.engine not in ("auto", "onnx") or model.gpus > 1:
+    may_be_onnx = model.engine == "auto" or ENGINES[model.engine].weights_format == "onnx"
+    if model.task != "embed" or not may_be_onnx or model.gpus > 1:
         return []
     graph = f"model_{model.quantization}.onnx" if model.quantization else "model.onnx"
     for path in (f"onnx/{graph}", graph):

@@ -1,26 +1,52 @@
-"""What a model needs from the store in order to run on a given device."""
+"""Prepares a model for a device, which decides the engine and so the files that the store must provide."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
+from cluster.config.engines import ENGINES, EngineName, WeightsFormat
 from cluster.config.schema import ModelConfig
 from cluster.devices.fit import check_servable
+from cluster.devices.placement_map import PlacementMap
 from cluster.models.hub import HubUnreachable
 from cluster.models.store import ModelStore
 from cluster.protocol.devices import Device
 from cluster.protocol.engine_choice import devices_for, engine_for
+from cluster.protocol.engines import DeviceStatus
 from cluster.protocol.facts import Facts
 from cluster.protocol.progress import OnProgress
 from cluster.protocol.weights import Weights
 
 
+@dataclass(frozen=True)
+class ModelFit:
+    """Where and how a model would run if it had the devices to itself."""
+
+    device: Device
+    engine: EngineName
+    facts: Facts | None
+    need_bytes: int
+
+
+def check_fit(model: ModelConfig, store: ModelStore, statuses: Sequence[DeviceStatus]) -> ModelFit | str:
+    """Returns where the model would run, or the reason why it does not fit. It raises if the model is misconfigured."""
+    usable = [status.device for status in statuses if status.state == "ready"]
+    facts = inspect_for(store, model, usable)
+    devices = devices_for(model, usable, facts)
+    empty = PlacementMap(replace(status, engines=()) for status in statuses)
+    if (placement := empty.find_placement(model, facts, devices)) is None:
+        return empty.explain_no_capacity(model, facts, devices, ())
+    spec = placement.spec
+    return ModelFit(spec.devices[0], spec.engine, facts, spec.footprint.total_bytes)
+
+
 def inspect_for(store: ModelStore, model: ModelConfig, devices: Sequence[Device]) -> Facts | None:
-    """Raises for a model that can never run on a node's `devices`, before any weights are downloaded."""
+    """Reads the model's metadata, and raises if it could never run on `devices`, before any weights are downloaded."""
     try:
         facts = store.inspect(model) if model.source else None
     except HubUnreachable:
-        if any(engine_for(model, device, None) != "simulated" for device in devices_for(model, devices, None)):
+        if any(_format_needed(model, device, None) for device in devices_for(model, devices, None)):
             raise
-        facts = None  # a simulation takes only its size from the model
+        facts = None  # The simulator takes only its size from the metadata, and can do without.
     for device in devices_for(model, devices, facts)[:1]:
         check_servable(model, facts, device)
     return facts
@@ -29,12 +55,18 @@ def inspect_for(store: ModelStore, model: ModelConfig, devices: Sequence[Device]
 def fetch_for(
     store: ModelStore, model: ModelConfig, device: Device, facts: Facts | None, on_progress: OnProgress
 ) -> Weights | None:
-    engine = engine_for(model, device, facts)
-    return None if engine == "simulated" else store.fetch(model, on_progress, as_gguf=engine == "llamacpp")
+    """Fetches the weights in the format that the device's engine loads. It returns None if the engine needs none."""
+    needed = _format_needed(model, device, facts)
+    return store.fetch(model, on_progress, as_gguf=needed == "gguf") if needed else None
 
 
 def is_intact_for(
     store: ModelStore, model: ModelConfig, device: Device, facts: Facts | None, digest: str | None = None
 ) -> bool | None:
-    engine = engine_for(model, device, facts)
-    return engine == "simulated" or store.is_intact(model, as_gguf=engine == "llamacpp", digest=digest)
+    """Says whether the files that the device's engine loads have the right hashes, or None if some are missing."""
+    needed = _format_needed(model, device, facts)
+    return not needed or store.is_intact(model, as_gguf=needed == "gguf", digest=digest)
+
+
+def _format_needed(model: ModelConfig, device: Device, facts: Facts | None) -> WeightsFormat | None:
+    return ENGINES[engine_for(model, device, facts)].weights_format

@@ -18,14 +18,15 @@ from cluster.common.errors import SlotbookError
 from cluster.common.units import MIB
 from cluster.config.schema import CacheConfig, ModelConfig
 from cluster.config.source import parse_source
+from cluster.devices.convertible import converted_bytes, target_type
 from cluster.models import hub
-from cluster.models.convertible import converted_bytes, target_type
 from cluster.models.digests import Digests
 from cluster.models.download import download, partial_of
 from cluster.models.gguf_header import read_settings
 from cluster.models.listing import Listing, ModelFile, Selection, check_sha256, list_folder, select
+from cluster.models.metadata import from_gguf_settings, from_transformers_config
 from cluster.models.space import Space
-from cluster.protocol.facts import Facts, from_gguf_settings, from_transformers_config
+from cluster.protocol.facts import Facts
 from cluster.protocol.progress import OnProgress, unwatched
 from cluster.protocol.weights import Weights, cache_key
 

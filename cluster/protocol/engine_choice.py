@@ -2,11 +2,10 @@
 
 from collections.abc import Iterable
 
-from cluster.config.schema import Dialect, EngineName, ModelConfig
+from cluster.config.engines import EngineName
+from cluster.config.schema import ModelConfig
 from cluster.protocol.devices import Device
 from cluster.protocol.facts import Facts
-
-DIALECTS: dict[EngineName, Dialect] = {"vllm": "vllm", "llamacpp": "llamacpp", "onnx": "openai", "simulated": "vllm"}
 
 
 def devices_for(model: ModelConfig, devices: Iterable[Device], facts: Facts | None) -> list[Device]:

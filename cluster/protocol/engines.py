@@ -6,12 +6,34 @@ from datetime import datetime
 from functools import cached_property, lru_cache
 from typing import Literal
 
-from cluster.config.schema import EngineName, ModelConfig
-from cluster.devices.fit import Footprint
+from cluster.config.engines import EngineName
+from cluster.config.schema import ModelConfig
 from cluster.protocol.devices import Device, Reading
 
 EngineState = Literal["loading", "ready", "restarting", "draining", "stopping", "failed"]
 DeviceState = Literal["ready", "restart_required", "lost", "unreachable"]
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """The memory that an engine is estimated to take on each of its devices."""
+
+    weights_bytes: int
+    overhead_bytes: int
+    kv_bytes_per_token: int
+    kv_tokens: int
+
+    @property
+    def kv_bytes(self) -> int:
+        return self.kv_bytes_per_token * self.kv_tokens
+
+    @property
+    def total_bytes(self) -> int:
+        return self.weights_bytes + self.kv_bytes + self.overhead_bytes
+
+    def tokens_within(self, free_bytes: int) -> int:
+        """Returns how many tokens of KV cache would fit in `free_bytes` beside the weights and the overhead."""
+        return max(0, free_bytes - self.weights_bytes - self.overhead_bytes) // max(self.kv_bytes_per_token, 1)
 
 
 @dataclass(frozen=True)

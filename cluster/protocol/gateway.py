@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from cluster.booking.pricing import TokenPrices
 from cluster.booking.tallies import Tally
-from cluster.config.schema import Dialect, GatewayConfig, OidcConfig, Task
+from cluster.config.engines import Dialect
+from cluster.config.schema import GatewayConfig, OidcConfig, Task
 from cluster.protocol.booking import Seat
 from cluster.protocol.callers import Caller, SignIn
 from cluster.protocol.engines import EngineState

@@ -6,13 +6,13 @@ from functools import cached_property
 from itertools import repeat
 
 from cluster.config.schema import ModelConfig
-from cluster.devices.placement_map import Floor
+from cluster.devices.placement_map import PlacementMap
 from cluster.protocol.booking import Booking, Site
 from cluster.protocol.devices import Device
 from cluster.protocol.engine_choice import serves_everyone
+from cluster.protocol.engine_reuse import changed_settings
 from cluster.protocol.engines import EngineStatus
 from cluster.protocol.reconcile import Desired, Observed
-from cluster.reconcile import engine_plan
 from cluster.reconcile.steps import Drain, Fetch, Restart, Step, Stop
 from cluster.runtime.restarts import FAILED_FOR
 
@@ -32,7 +32,7 @@ class Census:
                 self._next_bookings.setdefault(device, booking)
                 if not booking.seat:
                     self._booked_whole.add(device)
-        self.floor = Floor(observed.devices)
+        self.floor = PlacementMap(observed.devices)
         self.steps: dict[str, Step] = {}
         self.booked_engines: dict[tuple[str, Site], EngineStatus] = {}
         self.spot_engines: dict[str, list[EngineStatus]] = defaultdict(list)
@@ -45,7 +45,7 @@ class Census:
 
     def retire(self, engine: EngineStatus, reason: str, *, urgently: bool = False) -> None:
         """Work on it may finish; `urgently`, only for the drain timeout."""
-        self.floor.vacate(engine)
+        self.floor.mark_leaving(engine)
         load = self._desired.load_of(engine)
         drained = load is not None and load.closed and not load.running
         overdue = engine.drain_by is not None and self._now >= engine.drain_by
@@ -137,12 +137,12 @@ class Census:
     def _why_replace(self, model: ModelConfig, engine: EngineStatus, booking: Booking | None) -> str | None:
         load, node = self._desired.load_of(engine), engine.spec.devices[0].node
         in_use = bool(booking and booking.is_active) or bool(load and load.running)
-        if isinstance(verdict := engine_plan.for_running(model, engine.spec, in_use=in_use), engine_plan.Reuse):
+        if in_use or not (changed := changed_settings(model, engine.spec)):
             return None
         if engine.state == "ready" and not self._observed.cached(node, model).fetched:
             self.add(Fetch(model, node))  # it serves until its successor's weights are here
             return None
-        return verdict.reason
+        return f"its {' and '.join(changed)} changed"
 
     def _deserves_another_try(self, engine: EngineStatus, booking: Booking | None) -> bool:
         newly_booked = (

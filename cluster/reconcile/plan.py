@@ -9,7 +9,7 @@ from itertools import islice
 
 from cluster.common.units import format_time
 from cluster.config.schema import ModelConfig
-from cluster.devices.placement_map import Placement, equal_sets
+from cluster.devices.placement_map import EnginePlacement, device_groups
 from cluster.protocol.booking import Booking, Site
 from cluster.protocol.devices import Device
 from cluster.protocol.engine_choice import devices_for, devices_needed
@@ -169,7 +169,7 @@ class _Planner:
             return None
         if problems:
             sound = [device for device in free if not copies.nearness(device.node).is_failing]
-            return None if self._floor.place(model, copies.facts, sound, self._census.spare) else problems[0]
+            return None if self._floor.find_placement(model, copies.facts, sound, self._census.spare) else problems[0]
         return self._why_taken(model, free, device_type) or self._why_no_room(model, free)
 
     def _free_for(self, model: ModelConfig, device_type: str | None) -> list[Device]:
@@ -187,10 +187,10 @@ class _Planner:
         unblocked = (device for device in self._ready.values() if device.id not in self._desired.blocked)
         return [device for device in unblocked if device.kind == "cpu" or not self._census.next_booking(device.id)]
 
-    def _start(self, placement: Placement, reason: str, *, required: bool) -> Problem | None:
+    def _start(self, placement: EnginePlacement, reason: str, *, required: bool) -> Problem | None:
         """Takes the next step toward that engine."""
         model, node = placement.spec.model, placement.spec.devices[0].node
-        self._floor.take(placement)
+        self._floor.reserve(placement)
         if node not in (copies := self._copies[model.name]).inspected:
             return self._inspect(model, [node], required=required)
         if not copies.on(node).fetched:  # nobody gives way until the weights are here
@@ -232,7 +232,7 @@ class _Planner:
         return {name: at for at, name in asked}
 
     def _why_taken(self, model: ModelConfig, free: Sequence[Device], device_type: str | None) -> Problem | None:
-        if equal_sets(free, devices_needed(model)):
+        if device_groups(free, devices_needed(model)):
             return None
         usable = [d for d in self._observed.devices_for(model, in_service=True) if device_type in (None, d.type)]
         unblocked = [device for device in usable if device.id not in self._desired.blocked]
@@ -248,9 +248,9 @@ class _Planner:
     def _why_no_room(self, model: ModelConfig, devices: Sequence[Device]) -> Problem | None:
         """None if it will fit once engines that are now in use fall idle."""
         facts, spare = self._copies[model.name].facts, self._census.spare
-        if self._floor.place(model, facts, devices, spare):
+        if self._floor.find_placement(model, facts, devices, spare):
             return None
-        return Problem(self._floor.why_not(model, facts, devices, spare))
+        return Problem(self._floor.explain_no_capacity(model, facts, devices, spare))
 
     def _outcome(self, engines: Sequence[EngineStatus], *, required: bool = True) -> Problem | None:
         problem = None

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from cluster.config.schema import ModelConfig
-from cluster.devices.placement_map import Floor, Placement, Spot
+from cluster.devices.placement_map import DeviceCandidate, EnginePlacement, PlacementMap
 from cluster.protocol.devices import Device
 from cluster.protocol.engine_choice import devices_needed
 from cluster.reconcile.copies import Copies, Nearness
@@ -30,27 +30,27 @@ class _Cost(NamedTuple):
 
 
 def placements(
-    floor: Floor, model: ModelConfig, copies: Copies, devices: Iterable[Device], idle: Mapping[str, float]
-) -> Iterator[Placement]:
+    floor: PlacementMap, model: ModelConfig, copies: Copies, devices: Iterable[Device], idle: Mapping[str, float]
+) -> Iterator[EnginePlacement]:
     """The best first. The caller takes each before it asks for the next, which changes only that node's offer."""
-    needed, nodes = devices_needed(model), defaultdict[tuple[str, str], list[Spot]](list)
-    for spot in floor.spots(model, copies.facts, devices, idle):
+    needed, nodes = devices_needed(model), defaultdict[tuple[str, str], list[DeviceCandidate]](list)
+    for spot in floor.candidates(model, copies.facts, devices, idle):
         nodes[spot.device.node, spot.device.type].append(spot)
 
-    def offer(number: int, spots: list[Spot]) -> tuple[_Cost, int, list[Spot]]:
-        spots = sorted(spots, key=Spot.cost)
+    def offer(number: int, spots: list[DeviceCandidate]) -> tuple[_Cost, int, list[DeviceCandidate]]:
+        spots = sorted(spots, key=DeviceCandidate.cost)
         return _cost(spots[needed - 1], floor, model, copies), number, spots
 
     offers = [offer(number, spots) for number, spots in enumerate(nodes.values()) if len(spots) >= needed]
     heapq.heapify(offers)
     while offers:
         _, number, spots = heapq.heappop(offers)
-        yield floor.placement(model, copies.facts, spots[:needed])
+        yield floor.placement_on(model, copies.facts, spots[:needed])
         if len(rest := spots[needed:]) >= needed:
             heapq.heappush(offers, offer(number, rest))
 
 
-def _cost(worst: Spot, floor: Floor, model: ModelConfig, copies: Copies) -> _Cost:
+def _cost(worst: DeviceCandidate, floor: PlacementMap, model: ModelConfig, copies: Copies) -> _Cost:
     nearness = copies.nearness(worst.device.node)
     return _Cost(
         is_failing=nearness.is_failing,
@@ -59,6 +59,6 @@ def _cost(worst: Spot, floor: Floor, model: ModelConfig, copies: Copies) -> _Cos
         evicts=bool(worst.evicted),
         nearness=nearness,
         disturbance=(-worst.idle_s, worst.blocked),
-        siblings=floor.count(model, worst.device.node),
-        crowding=-worst.room_bytes,
+        siblings=floor.replicas_on(model, worst.device.node),
+        crowding=-worst.free_bytes,
     )

@@ -17,7 +17,7 @@ from cluster.common.paths import Paths
 from cluster.common.units import format_size
 from cluster.config.schema import ModelConfig
 from cluster.engines.adapter import Launch, Program
-from cluster.engines.adapters import ADAPTERS, ensure_program
+from cluster.engines.adapters import ADAPTERS
 from cluster.engines.process import EngineProcess
 from cluster.protocol.devices import DeviceLost
 from cluster.protocol.engines import EngineState, EngineStatus
@@ -113,7 +113,9 @@ class Engine:
 
     async def _load(self) -> None:
         spec, paths = self._spec, self._host.paths
-        self._program = self._program or await asyncio.to_thread(ensure_program, spec.engine, paths, spec.devices[0])
+        self._program = self._program or await asyncio.to_thread(
+            ADAPTERS[spec.engine].ensure_installed, paths, spec.devices[0]
+        )
         weights = await self._fetch()
         await self._take_place()
 

@@ -6,7 +6,7 @@ A field that is not named here is ignored: nobody defines it, or it cannot chang
 from typing import Literal
 
 from cluster.common.errors import Invalid
-from cluster.config.schema import Dialect
+from cluster.config.engines import Dialect
 from serve_app.pipeline.request_schema import LlamaCppSampling
 
 Endpoint = Literal["chat/completions", "completions", "embeddings"]

@@ -5,7 +5,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from cluster.common.chunks import Json
-from cluster.config.schema import Dialect
+from cluster.config.engines import Dialect
 from serve_app.pipeline.sizing import estimate_input
 
 _MOST_OUTPUT_TOKENS = 262_144

@@ -15,11 +15,10 @@ from cluster.common.errors import Conflict, Unavailable
 from cluster.common.processes import is_alive
 from cluster.common.units import GIB
 from cluster.config.schema import ModelConfig
-from cluster.devices.fit import Footprint
 from cluster.devices.nvidia import NvidiaGauge, find_gpus
 from cluster.devices.simulated import memory_folder, simulated_gpu
 from cluster.engines.adapter import gpu_environment
-from cluster.protocol.engines import EngineSpec
+from cluster.protocol.engines import EngineSpec, Footprint
 from cluster.protocol.weights import Weights
 from cluster.runtime.memory import TOLERANCE_BYTES
 from cluster.runtime.owner import RuntimeOwner

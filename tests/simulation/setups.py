@@ -3,7 +3,8 @@
 import itertools
 from typing import NamedTuple, get_args
 
-from cluster.config.schema import Config, Dialect, ModelConfig
+from cluster.config.engines import Dialect
+from cluster.config.schema import Config, ModelConfig
 from tests.support.builders import model
 
 _PRICES = {"input_mtok": "1", "output_mtok": "2", "seat_tok_s_hour": "0.0001"}

@@ -1,6 +1,6 @@
 """Dimensions of well-known models, as their config.json files and model cards give them."""
 
-from cluster.protocol.facts import from_transformers_config
+from cluster.models.metadata import from_transformers_config
 
 
 def _model(architecture, layers, hidden, heads, kv_heads, context, billions, **more):

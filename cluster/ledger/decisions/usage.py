@@ -7,12 +7,12 @@ from cluster.config.schema import ModelConfig
 from cluster.ledger import records, salvage
 from cluster.ledger.records import Event
 from cluster.ledger.state import LedgerState
+from cluster.protocol.engine_reuse import changed_settings
 from cluster.protocol.gateway import Finding
 from cluster.protocol.reconcile import Observed
 from cluster.protocol.records import EngineLoaded, UsageRecord, UsageShipped
 from cluster.protocol.verification import engine_keys
 from cluster.protocol.weights import cache_key
-from cluster.reconcile import engine_plan
 
 _FADING = 0.9
 """A slow load, as from a cold disk, counts a little less with each quick one after it."""
@@ -61,7 +61,7 @@ def record_loads(books: LedgerState, models: Mapping[str, ModelConfig], observed
             continue
         if earlier and (earlier.generation, earlier.settings) == (engine.generation, keys[name]):
             continue
-        if isinstance(engine_plan.for_running(models[name], spec, in_use=False), engine_plan.Reuse):
+        if not changed_settings(models[name], spec):
             remembered_s = earlier.slowest_s * _FADING if earlier and earlier.settings == keys[name] else 0
             yield EngineLoaded(
                 replica=spec.id,

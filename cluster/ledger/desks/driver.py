@@ -8,14 +8,14 @@ from types import MappingProxyType
 
 from cluster.common.errors import SlotbookError
 from cluster.config.schema import Config, ModelConfig
+from cluster.config.secrets import require_oidc_secret, require_provider_keys
 from cluster.control.webhooks.signing import require_secrets
-from cluster.deploy import preflight
-from cluster.deploy.autoscaling import Needs, needs_of
 from cluster.ledger.decisions import catalog, limits, progress, sign_ins
 from cluster.ledger.desks.desk import LEDGER, Desk
 from cluster.ledger.memo import Memo
 from cluster.ledger.records import Event
 from cluster.ledger.state import LedgerState
+from cluster.protocol.demand import GpuDemand, gpu_demand
 from cluster.protocol.devices import Device
 from cluster.protocol.engines import DeviceStatus
 from cluster.protocol.reconcile import Observed
@@ -52,8 +52,8 @@ class DriverDesk(Desk):
         if self._is_being_removed:
             raise SlotbookError("Slotbook is being removed. Let `slotbook undeploy` finish, or run it again, first.")
         _require_changeable(self._config, config)
-        preflight.require_provider_keys(config.models)
-        preflight.require_oidc_secret(config.oidc)
+        require_provider_keys(config.models)
+        require_oidc_secret(config.oidc)
         require_secrets(config.webhooks)
         boot = replace(self._boot, operator_sha256=operator_sha256)
 
@@ -78,7 +78,7 @@ class DriverDesk(Desk):
     async def confirm(self) -> None:
         """Like every call, it is refused to a driver that has been superseded. Ray's own calls are not."""
 
-    async def needs(self, surplus: frozenset[str], faults: tuple[str, ...]) -> Needs:
+    async def needs(self, surplus: frozenset[str], faults: tuple[str, ...]) -> GpuDemand:
         """Those of the `surplus` devices that have no booking go off sale, and their engines stop."""
         self._driver_heard_at = self._clock()
         async with self._writer.turn:  # or a sale that is being written could have one of them
@@ -87,7 +87,7 @@ class DriverDesk(Desk):
         ahead = self._config.cluster.autoscale.ahead if self._config.cluster.autoscale else timedelta(0)
         coming = self._books.calendar.due(self._clock() + ahead)
         observed = self._observed or Observed()
-        return needs_of(self._catalog.models, coming, booked, observed, self._lacked_at, self._books.drained)
+        return gpu_demand(self._catalog.models, coming, booked, observed, self._lacked_at, self._books.drained)
 
     def _note_what_runs(self) -> None:
         now = self._driver_heard_at = self._clock()

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from cluster.common.units import format_time
 from cluster.config.schema import ModelConfig
-from cluster.devices.placement_map import equal_sets
+from cluster.devices.placement_map import device_groups
 from cluster.ledger.state import LedgerState
 from cluster.protocol.booking import Block, Booking
 from cluster.protocol.engine_choice import devices_needed, serves_everyone
@@ -119,14 +119,14 @@ def _of_replica(
     if failed := [node for node, cached in caches.items() if cached.error]:
         return f"Its files could not be prepared on {', '.join(failed)}."
     devices, needed = observed.devices_for(model, in_service=True), devices_needed(model)
-    if not equal_sets(devices, needed):
+    if not device_groups(devices, needed):
         return "No device that can run it is in service."
     own = {device for engine in engines if not engine.leaving for device in engine.spec.device_ids}
     booked = {device for booking in desired.bookings for device in booking.devices}
     booked &= {device.id for device in devices if not serves_everyone(model, device)}
     taken = own | booked | desired.blocked
     free = [device for device in devices if device.id not in taken]
-    if not equal_sets(free, needed):
+    if not device_groups(free, needed):
         causes = ["booked"] * bool(booked) + desired.why_blocked(device.id for device in devices)
         return f"Every device for it is {' or '.join(causes + ['running it already'] * bool(own))}."
     if desired.starts_refusal and not model.min_replicas:

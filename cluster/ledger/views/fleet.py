@@ -8,7 +8,8 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
 
-from cluster.config.schema import EngineName, ModelConfig, Task
+from cluster.config.engines import EngineName
+from cluster.config.schema import ModelConfig, Task
 from cluster.ledger.state import LedgerState
 from cluster.ledger.views import delays
 from cluster.protocol.booking import Booking

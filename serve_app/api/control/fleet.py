@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 
 from cluster.common.errors import Conflict, Invalid, NotFound, SlotbookError
 from cluster.config.schema import ModelConfig
-from cluster.deploy import preflight
+from cluster.config.secrets import require_provider_keys
 from cluster.ledger.views.fleet import DeviceView, ModelView
 from cluster.models.actor import ModelCache
 from cluster.protocol.reconcile import Observed
@@ -77,7 +77,7 @@ async def add_model(
     ledger: TheLedger, nodes: TheNodes, ask: TheAsk, body: ModelConfig, replace: bool = False
 ) -> ModelView:
     try:
-        preflight.require_provider_keys([body])
+        require_provider_keys([body])
     except SlotbookError as error:
         raise Invalid("invalid_model", str(error), param="providers") from None
     if body.runs_engines:

@@ -7,7 +7,7 @@ from pydantic import ValidationError
 
 from cluster.common.errors import Forbidden, SlotbookError, Unauthenticated
 from cluster.config.schema import Config, OidcConfig
-from cluster.deploy import preflight
+from cluster.config.secrets import require_oidc_secret
 from cluster.ledger.decisions import sign_ins
 from cluster.protocol.callers import Ask, Boot, Person, sha256
 from tests.support.builders import after
@@ -101,5 +101,5 @@ def test_a_mapping_that_may_not_mean_what_it_says_is_refused(changes, problem):
 
 def test_a_secret_in_place_of_its_variable_is_refused_without_being_repeated():
     with pytest.raises(SlotbookError) as refusal:
-        preflight.require_oidc_secret(OidcConfig(**OIDC, client_secret_env="Zq81secret"))
+        require_oidc_secret(OidcConfig(**OIDC, client_secret_env="Zq81secret"))
     assert "Zq81" not in str(refusal.value)

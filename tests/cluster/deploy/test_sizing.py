@@ -5,11 +5,12 @@ from dataclasses import replace
 import pytest
 
 from cluster.config.schema import AutoscaleConfig, ClusterConfig
-from cluster.deploy.autoscaling import Holding, Needs, Scaler, beyond_limits, needs_of, to_take
+from cluster.deploy.autoscaling import Holding, Scaler, beyond_limits, to_take
+from cluster.protocol.demand import GpuDemand, gpu_demand
 from tests.support.builders import after, booking, engine, gpu, model, observed
 
 A, B = Holding("a", ("a0", "a1")), Holding("b", ("b0", "b1"))
-BUSY = Needs(busy=frozenset({"a0", "a1", "b0", "b1"}))
+BUSY = GpuDemand(busy=frozenset({"a0", "a1", "b0", "b1"}))
 
 
 def decide(scaler, needs, holdings=(A, B), minutes=0, min_gpus=1, **config):
@@ -32,7 +33,7 @@ def test_it_takes_only_free_gpus_and_only_as_many_as_allowed(config, taken):
 
 
 def test_a_lowered_limit_gives_back_what_is_least_needed():
-    needs = Needs(booked=frozenset({"a0"}), busy=frozenset({"a1", "b0"}))
+    needs = GpuDemand(booked=frozenset({"a0"}), busy=frozenset({"a1", "b0"}))
     assert beyond_limits([A, B], needs, ClusterConfig(gpus_per_node=1)) == {"a1", "b1"}
     assert beyond_limits([A, B], needs, ClusterConfig(max_gpus=3)) == {"b1"}
     assert beyond_limits([A, B], needs, ClusterConfig()) == set()
@@ -43,7 +44,7 @@ def test_bookings_need_gpus_if_theirs_are_gone_or_they_will_turn_out_a_required_
     a, b, gone = gpu("a"), gpu("b"), [gpu("x"), gpu("y")]
     coming = [booking(spare, a, state="scheduled"), booking(kept, b, state="scheduled"), booking(pair, *gone)]
     seen = observed([a, b], [engine(kept, a), engine(spare, b)])
-    needs = needs_of({m.name: m for m in (kept, spare, pair)}, coming, frozenset(), seen, ["pair"], frozenset())
+    needs = gpu_demand({m.name: m for m in (kept, spare, pair)}, coming, frozenset(), seen, ["pair"], frozenset())
     assert (needs.for_bookings, needs.for_queues, needs.busy) == ((2, 1), {"pair": 2}, {"a", "b"})
 
 
@@ -55,7 +56,7 @@ def test_a_booking_asks_at_once_and_a_queue_only_when_it_lasts():
 
 
 def test_gpus_that_came_and_did_not_help_are_neither_asked_for_again_nor_given_back():
-    scaler, needs = Scaler(), Needs(for_queues={"huge": 1}, busy=frozenset({"a0", "a1"}))
+    scaler, needs = Scaler(), GpuDemand(for_queues={"huge": 1}, busy=frozenset({"a0", "a1"}))
     assert [decide(scaler, needs, minutes=at) for at in (0, 1, 60)] == [([], set())] * 3
 
 
@@ -65,15 +66,17 @@ def test_a_node_is_given_back_when_it_has_long_had_no_work_and_no_booking():
         assert decide(scaler, needs, minutes=14, **config)[1] == set()
         return decide(scaler, needs, minutes=15, **config)[1]
 
-    assert leaving(Needs(), min_gpus=0) == {"a", "b"}
-    assert leaving(Needs(), min_gpus=1) == {"a"}
-    assert leaving(Needs(booked=frozenset({"a1"}), busy=frozenset({"b0"})), min_gpus=0) == set()
-    assert leaving(Needs(), min_gpus=0, holdings=[replace(A, is_head=True)]) == set()
-    assert decide(Scaler(), Needs(), holdings=[], min_gpus=2)[0] == [1, 1]
+    assert leaving(GpuDemand(), min_gpus=0) == {"a", "b"}
+    assert leaving(GpuDemand(), min_gpus=1) == {"a"}
+    assert leaving(GpuDemand(booked=frozenset({"a1"}), busy=frozenset({"b0"})), min_gpus=0) == set()
+    assert leaving(GpuDemand(), min_gpus=0, holdings=[replace(A, is_head=True)]) == set()
+    assert decide(Scaler(), GpuDemand(), holdings=[], min_gpus=2)[0] == [1, 1]
 
 
 def test_gpus_that_are_drained_meet_no_want_and_their_bookings_need_others():
     m, a = model("m", min_replicas=0), gpu("a0")
-    needs = needs_of({"m": m}, [booking(m, a, state="scheduled")], frozenset(), observed([a]), [], frozenset(A.devices))
+    needs = gpu_demand(
+        {"m": m}, [booking(m, a, state="scheduled")], frozenset(), observed([a]), [], frozenset(A.devices)
+    )
     assert decide(Scaler(), needs, holdings=[A])[0] == [1]
-    assert decide(Scaler(), Needs(unusable=frozenset(A.devices)), min_gpus=3)[0] == [1]
+    assert decide(Scaler(), GpuDemand(unusable=frozenset(A.devices)), min_gpus=3)[0] == [1]

@@ -4,8 +4,9 @@ import pytest
 
 from cluster.common.units import GIB
 from cluster.config.schema import ModelConfig
-from cluster.devices.fit import footprint, misfit
-from cluster.protocol.facts import context_of, from_transformers_config
+from cluster.devices.fit import explain_misfit, footprint
+from cluster.models.metadata import from_transformers_config
+from cluster.protocol.facts import context_of
 from tests.support.builders import gpu
 from tests.support.published import FACTS
 
@@ -53,7 +54,7 @@ def test_vllm_gets_the_pool_that_fits_and_llama_cpp_every_slots_whole_context():
 
 
 def test_a_refusal_states_need_room_and_what_would_fit():
-    assert misfit(model(slots=16, context=8192), replace(LLAMA, format="gguf"), GPU, 24 * GIB) == (
+    assert explain_misfit(model(slots=16, context=8192), replace(LLAMA, format="gguf"), GPU, 24 * GIB) == (
         "Model m does not fit: it needs 32.2 GiB (15.0 GiB of weights, 16.0 GiB of KV cache and 1.2 GiB of overhead), "
         "and the most room is 24.0 GiB, on GPU-0. It would fit with slots: 7 or context: 2048 or gpus: 2."
     )

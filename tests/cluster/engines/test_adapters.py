@@ -9,7 +9,7 @@ from cluster.common.errors import SlotbookError
 from cluster.config.engine_args import flag_value
 from cluster.config.file import load_config
 from cluster.config.schema import ModelConfig
-from cluster.devices.placement_map import Floor
+from cluster.devices.placement_map import PlacementMap
 from cluster.engines.adapter import Launch, Program, gpu_environment
 from cluster.engines.adapters import ADAPTERS
 from cluster.protocol.engine_choice import devices_for, engine_for
@@ -24,7 +24,7 @@ GPU, CPU = gpu("GPU-0", kind="gpu"), gpu("cpu", kind="cpu")
 
 
 def command(paths, model, facts, devices):
-    spec = Floor(map(DeviceStatus, devices)).place(model, facts, devices).spec
+    spec = PlacementMap(map(DeviceStatus, devices)).place(model, facts, devices).spec
     launch = Launch(spec, Program(Path("engine"), "1"), Weights(Path("/weights"), "file", "d"), Path("/e.sock"), paths)
     return ADAPTERS[spec.engine].command(launch)
 

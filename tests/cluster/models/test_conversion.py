@@ -11,7 +11,7 @@ import pytest
 from cluster.common.paths import Paths
 from cluster.config.schema import CacheConfig, ModelConfig
 from cluster.devices.node import find_devices
-from cluster.devices.placement_map import Floor
+from cluster.devices.placement_map import PlacementMap
 from cluster.models.actor import ModelCache
 from cluster.protocol.engines import DeviceStatus
 from cluster.protocol.weights import cache_key
@@ -32,7 +32,7 @@ async def llama_server(paths, **keys):
     owner = RuntimeOwner(cpu, paths, cache)
     try:
         await owner.start(
-            Floor([DeviceStatus(cpu)]).place(model, (await cache.report())[cache_key(model)].facts, [cpu]).spec
+            PlacementMap([DeviceStatus(cpu)]).place(model, (await cache.report())[cache_key(model)].facts, [cpu]).spec
         )
         while (engine := (await owner.report()).engines[0]).state == "loading":
             await asyncio.sleep(0.02)
