@@ -22,10 +22,10 @@ from cluster.ledger.decisions.bookings import BookingRequest
 from cluster.ledger.log import Log
 from cluster.ledger.stores import Folder
 from cluster.protocol.booking import Seat
-from cluster.protocol.callers import OPERATOR, Ask, Boot
+from cluster.protocol.callers import OPERATOR, BootInfo, ChangeContext
 from cluster.protocol.devices import Device
 from cluster.protocol.engines import DeviceStatus, EngineSpec, EngineStatus
-from cluster.protocol.reconcile import Observed, Outlook
+from cluster.protocol.reconcile import ActualState, ReconcileStatus
 from cluster.protocol.records import EngineLoaded, ProfileMeasured
 from cluster.protocol.verification import Profile
 from cluster.protocol.weights import CacheStatus, cache_key
@@ -96,7 +96,7 @@ async def decisions(device_count: int, booking_count: int, fill: float) -> str:
     chance = random.Random(1)
     devices = [Device(f"gpu-{n:03}", f"node-{n // 8}", "simulated", "GPU", 24 * GIB) for n in range(device_count)]
     cache = {cache_key(model): CacheStatus(model, inspected=True, fetched=True) for model in MODELS}
-    observed = Observed(
+    observed = ActualState(
         tuple(busy(device, chance.choice(MODELS[:4])) for device in devices), {device.node: cache for device in devices}
     )
     with tempfile.TemporaryDirectory() as folder:
@@ -104,9 +104,9 @@ async def decisions(device_count: int, booking_count: int, fill: float) -> str:
         write(log := Log(Folder(paths.ledger)), [*tenants(), *profiles()])
         for device in devices:
             write(log, list(bookings(device, -(-booking_count // device_count), fill, chance)))
-        ledger = Ledger(CONFIG, paths, Boot("benchmark"), lambda: NOW)
+        ledger = Ledger(CONFIG, paths, BootInfo("benchmark"), lambda: NOW)
         await ledger.close()
-        await ledger.observe(observed, Outlook())
+        await ledger.observe(observed, ReconcileStatus())
         times_ms = defaultdict(list)
         for _ in range(_DECISIONS):
             request = BookingRequest(
@@ -122,7 +122,7 @@ async def decisions(device_count: int, booking_count: int, fill: float) -> str:
                 outcome = "booked"
             times_ms[outcome].append(1000 * (time.perf_counter() - began_s))
             if outcome == "booked":  # so that the next finds the calendar changed
-                await ledger.book(Ask(OPERATOR), request)
+                await ledger.book(ChangeContext(OPERATOR), request)
     every = [*times_ms["booked"], *times_ms["refused"]]
     return (
         f"{device_count} devices, {booking_count} bookings, {fill:.0%} full: median {statistics.median(every):.1f} ms, "

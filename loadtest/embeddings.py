@@ -10,7 +10,7 @@ from cluster.common.paths import Paths
 from cluster.config.schema import CacheConfig, ModelConfig
 from cluster.engines.embedder.encoder import Encoder
 from cluster.models.store import ModelStore
-from cluster.protocol.progress import unwatched
+from cluster.protocol.progress import ignore_progress
 from loadtest.harness import client, slotbook
 
 MODEL = {"name": "minilm", "source": "Xenova/all-MiniLM-L6-v2", "task": "embed"}
@@ -29,7 +29,7 @@ def main() -> None:
     # All of one length, so that neither side gains by how it pads.
     batches = [[" ".join(rng.choices(WORDS, k=62)) for _ in range(TEXTS_EACH)] for _ in range(REQUESTS)]
     weights = ModelStore(Paths.find().models, CacheConfig()).fetch(
-        ModelConfig.model_validate(MODEL), unwatched, as_gguf=False
+        ModelConfig.model_validate(MODEL), ignore_progress, as_gguf=False
     )
     encoder = Encoder(weights.folder, weights.path, 512)
     encoder.session = type(encoder.session)(weights.path)  # with ONNX Runtime's own defaults, not Slotbook's

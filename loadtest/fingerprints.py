@@ -18,7 +18,7 @@ from cluster.common.paths import Paths
 from cluster.config.schema import CacheConfig, ModelConfig
 from cluster.models.store import ModelStore
 from cluster.protocol.gateway import Replica
-from cluster.protocol.progress import unwatched
+from cluster.protocol.progress import ignore_progress
 from cluster.protocol.verification import Fingerprint, distance
 from loadtest.harness import Slotbook, slotbook
 from serve_app.health.asking import ask, take_fingerprint
@@ -71,7 +71,7 @@ async def measure(server: Slotbook, engines: list[str]) -> None:
 
 def main() -> None:
     store = ModelStore(Paths.find().models, CacheConfig())
-    original = store.fetch(ModelConfig(name="m", source=SMOL), unwatched, as_gguf=True).path
+    original = store.fetch(ModelConfig(name="m", source=SMOL), ignore_progress, as_gguf=True).path
     engines = ["llamacpp", *["vllm"] * bool(shutil.which("vllm"))]
     arguments = {"llamacpp": "", "vllm": "--dtype float32 --enforce-eager"}
     models = [{"name": name, "source": SMOL, "engine": name, "engine_args": arguments[name]} for name in engines]

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from cluster.common.logs import REQUEST_ID
-from cluster.common.metrics import Figure
+from cluster.common.metrics import MetricSample
 from cluster.protocol.gateway import Replica, Route
 from serve_app.metrics.request_metrics import RequestMetrics
 from serve_app.metrics.text import as_text
@@ -38,7 +38,9 @@ def main() -> None:
         counts.note_run(model, "spot", "completed", ticket, count)
     own = list(counts.figures(_MODELS))
     for nodes in (3, 60):
-        figures = [Figure(name, (str(node), *labels), value) for node in range(nodes) for name, labels, value in own]
+        figures = [
+            MetricSample(name, (str(node), *labels), value) for node in range(nodes) for name, labels, value in own
+        ]
         began_s = time.process_time()
         lines = as_text(figures).count(b"\n")
         print(f"{nodes} gateways' counts: {lines} lines in {1000 * (time.process_time() - began_s):.0f} ms")

@@ -28,13 +28,13 @@ from cluster.ledger.decisions.bookings import BookingRequest
 from cluster.ledger.log import Log
 from cluster.ledger.stores import Folder
 from cluster.protocol.booking import Seat
-from cluster.protocol.callers import OPERATOR, Ask, Boot
-from cluster.protocol.devices import Device, Reading
+from cluster.protocol.callers import OPERATOR, BootInfo, ChangeContext
+from cluster.protocol.devices import Device, DeviceTelemetry
 from cluster.protocol.engines import DeviceStatus, EngineSpec, EngineStatus
-from cluster.protocol.gateway import Report
-from cluster.protocol.reconcile import Load, Observed, Outlook
+from cluster.protocol.gateway import Heartbeat
+from cluster.protocol.reconcile import ActualState, ReconcileStatus, ReplicaLoad
 from cluster.protocol.records import UsageRecord, UsageShipped
-from cluster.protocol.verification import Checks
+from cluster.protocol.verification import CheckResults
 from cluster.protocol.weights import CacheStatus, cache_key
 from cluster.reconcile.plan import plan
 from cluster.reconcile.upkeep import upkeep
@@ -90,20 +90,22 @@ class Cluster:
             for n in range(_MODELS)
         ]
         self.model_on = {device: self.models[n // 10 % _MODELS] for n, device in enumerate(self.devices)}
-        self.loads: dict[str, dict[str, Load]] = defaultdict(dict)
+        self.loads: dict[str, dict[str, ReplicaLoad]] = defaultdict(dict)
         for device, model in self.model_on.items() if case.engines else ():
-            load = Load(1, running=2, gateway=device.node, checks=Checks("passed", "passed"))
+            load = ReplicaLoad(1, running=2, gateway=device.node, checks=CheckResults("passed", "passed"))
             self.loads[device.node][f"{model.name}@{device.id}"] = load
 
-    def observed(self) -> Observed:
+    def observed(self) -> ActualState:
         """Each part crosses by itself, as from its own actor, so that no two share an object by chance."""
         cache = {cache_key(model): CacheStatus(model, inspected=True, fetched=True) for model in self.models}
         nodes = dict.fromkeys(device.node for device in self.devices)
-        return Observed(tuple(crossed(self._status(d)) for d in self.devices), {node: crossed(cache) for node in nodes})
+        return ActualState(
+            tuple(crossed(self._status(d)) for d in self.devices), {node: crossed(cache) for node in nodes}
+        )
 
-    def reports(self) -> list[Report]:
+    def reports(self) -> list[Heartbeat]:
         waiting_s = {model.name: 5.0 for model in self.models if self.case.queues}
-        return [Report(node, loads=loads, waiting_s=waiting_s) for node, loads in self.loads.items()]
+        return [Heartbeat(node, loads=loads, waiting_s=waiting_s) for node, loads in self.loads.items()]
 
     def bookings(self) -> Iterator[records.Event]:
         """Those that are not active come one a day."""
@@ -134,18 +136,18 @@ class Cluster:
             paths = Paths(Path(folder), Path(folder))
             write(Log(Folder(paths.ledger)), [*tenants(), *self.bookings()])
             config = Config.model_validate({"prices": {"gpu_hour": "2"}, "models": self.models})
-            ledger = Ledger(config, paths, Boot("benchmark"), lambda: NOW)
+            ledger = Ledger(config, paths, BootInfo("benchmark"), lambda: NOW)
             await ledger.close()  # its own timer is on real time
             for report in self.reports():
                 await ledger.report(report)
-            await ledger.observe(self.observed(), Outlook())
+            await ledger.observe(self.observed(), ReconcileStatus())
             yield ledger
 
     def _status(self, device: Device) -> DeviceStatus:
         model, since = self.model_on[device], NOW - timedelta(hours=2)
         spec = EngineSpec(model, "simulated", model.context, (device,), footprint(model, None, device, 0))
         engine = EngineStatus(spec, "ready", since, since, 20 * GIB, 1, 4242, f"/run/{spec.id}", build="1", start_s=10)
-        reading = Reading(20 * GIB, 80, 60, 300.0, {4242: 20 * GIB})
+        reading = DeviceTelemetry(20 * GIB, 80, 60, 300.0, {4242: 20 * GIB})
         return DeviceStatus(device, reading=reading, engines=(engine,) if self.case.engines else ())
 
 
@@ -259,7 +261,9 @@ async def booking_row(size: int, callers: int) -> list[str]:
         async def book(number: int) -> None:
             start = NOW + timedelta(days=11, minutes=chance.randrange(70 * 1440))
             model = cluster.models[number % _MODELS].name
-            await ledger.book(Ask(OPERATOR), BookingRequest(chance.choice(TENANTS), model, timedelta(hours=1), start))
+            await ledger.book(
+                ChangeContext(OPERATOR), BookingRequest(chance.choice(TENANTS), model, timedelta(hours=1), start)
+            )
 
         return [f"{size}", "bookings", *await rate(book, callers)]
 

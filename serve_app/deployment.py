@@ -53,7 +53,7 @@ class _Ingress:
         listener = _peer_listener(self._config.cluster.peer_port) if self._has_peers else None
         self._gateway = Gateway(ledger, home.paths, home.node, listener)
         app = App(self._gateway, actors.Nodes(), open_run_store(self._config.ledger, home.paths.runs))
-        collector.spare_what_is_loaded()
+        collector.freeze_loaded_objects()
         return app
 
     async def check_health(self) -> None:

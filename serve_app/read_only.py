@@ -14,7 +14,7 @@ from cluster.common.paths import Paths
 from cluster.config.schema import Config
 from cluster.ledger.read_only import ReadOnlyLedger
 from cluster.ledger.stores import Folder
-from cluster.protocol.callers import Boot
+from cluster.protocol.callers import BootInfo
 from cluster.protocol.gateway import READ_ONLY
 from serve_app.api.app import App
 from serve_app.api.header_deadline import HeaderDeadlineProtocol
@@ -29,7 +29,9 @@ class _NoNodes:
         raise Forbidden(*READ_ONLY)
 
 
-async def serve(config: Config, paths: Paths, boot: Boot, host: str, port: int, on_ready: Callable[[], None]) -> None:
+async def serve(
+    config: Config, paths: Paths, boot: BootInfo, host: str, port: int, on_ready: Callable[[], None]
+) -> None:
     ledger = ReadOnlyLedger(config, paths, boot)
     with tempfile.TemporaryDirectory() as empty:  # the state directory's journals are for a ledger that can book them
         gateway = Gateway(ledger, replace(paths, state=Path(empty)))

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from datetime import datetime
 
 from cluster.booking.timeline import Timeline
-from cluster.protocol.booking import Booking, Claim, Site
+from cluster.protocol.booking import Booking, Claim, DeviceSet
 
 
 class Calendar:
@@ -13,9 +13,9 @@ class Calendar:
         self.timelines: dict[str, Timeline] = defaultdict(Timeline)
         self.of_tenant: dict[str, Timeline] = defaultdict(Timeline)
         self._agenda: list[Booking] = []
-        self._sites: dict[str, Counter[Site]] = defaultdict(Counter)
+        self._sites: dict[str, Counter[DeviceSet]] = defaultdict(Counter)
 
-    def exchange(self, old: Claim | None, new: Claim | None) -> None:
+    def replace_claim(self, old: Claim | None, new: Claim | None) -> None:
         if old:
             for device in old.devices:
                 self.timelines[device].remove(old)
@@ -39,14 +39,14 @@ class Calendar:
         """Their ends will move, and may have passed."""
         return [booking for booking in self.due(now) if booking.floats and not booking.is_active]
 
-    def sites_of(self, model: str) -> set[Site]:
+    def sites_of(self, model: str) -> set[DeviceSet]:
         return set(+self._sites[model])
 
-    def bookings_on(self, devices: Site) -> list[Booking]:
+    def bookings_on(self, devices: DeviceSet) -> list[Booking]:
         claims = {claim.id: claim for device in devices for claim in self.timelines[device].claims.values()}
         return sorted((claim for claim in claims.values() if isinstance(claim, Booking)), key=lambda b: b.start)
 
-    def bookings_between(self, start: datetime, end: datetime, devices: Site) -> list[Booking]:
+    def bookings_between(self, start: datetime, end: datetime, devices: DeviceSet) -> list[Booking]:
         claims = (c for device in devices for c in self.timelines[device].between(start, end))
         return list({c.id: c for c in claims if isinstance(c, Booking) and c.start < end}.values())
 

@@ -11,10 +11,10 @@ from cluster.booking.calendar import Calendar
 from cluster.booking.offers import Offer
 from cluster.booking.seats import Speeds
 from cluster.booking.timeline import microseconds
-from cluster.protocol.booking import Booking, Claim, Seat, Site
+from cluster.protocol.booking import Booking, Claim, DeviceSet, Seat
 
 
-class Want(NamedTuple):
+class PlacementRequest(NamedTuple):
     """A window that is looking for a site."""
 
     model: str
@@ -26,17 +26,17 @@ class Want(NamedTuple):
     """For a seat that is being sold, rather than kept."""
 
     @classmethod
-    def of(cls, booking: Booking, speeds: Speeds | None = None) -> "Want":
+    def of(cls, booking: Booking, speeds: Speeds | None = None) -> "PlacementRequest":
         return cls(booking.model, booking.start, booking.end, booking.lead, booking.seat, speeds)
 
-    def at(self, start: datetime) -> "Want":
+    def at(self, start: datetime) -> "PlacementRequest":
         return self._replace(start=start, end=start + (self.end - self.start))
 
-    def shares_engine(self, claim: Claim, site: Site) -> bool:
+    def shares_engine(self, claim: Claim, site: DeviceSet) -> bool:
         return claim.model == self.model and claim.devices == site
 
 
-class Draft:
+class CalendarDraft:
     def __init__(self, calendar: Calendar, now: datetime, *, cautious: bool = False) -> None:
         """A booking for now that is still loading keeps room for its end to move, if it might otherwise get no time
         at all; if `cautious`, always.
@@ -52,35 +52,35 @@ class Draft:
                 self.put(replace(booking, end=ready_at + booking.duration))
 
     @property
-    def is_plain(self) -> bool:
+    def is_unchanged(self) -> bool:
         return not self._hidden
 
-    def lift(self, claims: Iterable[Claim]) -> None:
+    def hide(self, claims: Iterable[Claim]) -> None:
         for claim in claims:
             self._hidden |= {claim.id}
             self._changed_devices |= set(claim.devices)
 
     def put(self, claim: Claim) -> None:
-        self.lift([claim])
+        self.hide([claim])
         for device in claim.devices:
             self._pencilled[device] = (*self._pencilled.get(device, ()), claim)
 
-    def erase(self, claim: Claim) -> None:
-        self.lift([claim])
+    def remove_claim(self, claim: Claim) -> None:
+        self.hide([claim])
         for device in claim.devices:
             self._pencilled[device] = tuple(c for c in self._pencilled.get(device, ()) if c.id != claim.id)
 
-    def adopt(self, other: "Draft") -> None:
+    def adopt(self, other: "CalendarDraft") -> None:
         self._hidden, self._changed_devices = other._hidden, other._changed_devices
         self._pencilled = dict(other._pencilled)
 
-    def copy(self) -> "Draft":
-        twin = object.__new__(Draft)
+    def copy(self) -> "CalendarDraft":
+        twin = object.__new__(CalendarDraft)
         twin.calendar, twin.now = self.calendar, self.now
         twin.adopt(self)
         return twin
 
-    def between(self, site: Site, start: datetime, end: datetime) -> list[Claim]:
+    def between(self, site: DeviceSet, start: datetime, end: datetime) -> list[Claim]:
         if len(site) > 1:
             return list({claim.id: claim for d in site for claim in self.between((d,), start, end)}.values())
         found = self.calendar.timelines[site[0]].between(start, end)
@@ -90,7 +90,7 @@ class Draft:
             found += [claim for claim in pencilled if claim.taken_at < end and start < claim.end]
         return found
 
-    def neighbours(self, want: Want, site: Site) -> tuple[list[Claim], list[Booking]]:
+    def neighbours(self, want: PlacementRequest, site: DeviceSet) -> tuple[list[Claim], list[Booking]]:
         """The claims that rule the site out, and the seats that a seat would share it with."""
         blocking, sharing = [], []
         for claim in self.between(site, want.start - want.lead, want.end):
@@ -104,32 +104,32 @@ class Draft:
                 blocking.append(claim)
         return blocking, sharing
 
-    def clashes(self, want: Want, site: Site) -> list[Claim]:
+    def conflicts(self, want: PlacementRequest, site: DeviceSet) -> list[Claim]:
         blocking, sharing = self.neighbours(want, site)
         return [*blocking, *sharing] if sharing and _crowded_at(want, sharing) else blocking
 
-    def room_until(self, want: Want, site: Site) -> datetime:
+    def free_until(self, want: PlacementRequest, site: DeviceSet) -> datetime:
         """How much of the window there is room for, from its start."""
         blocking, sharing = self.neighbours(want, site)
         ends = [claim.start if want.shares_engine(claim, site) else claim.taken_at for claim in blocking]
         return min(want.end, *ends, _crowded_at(want, sharing) or want.end)
 
-    def free_sites(self, want: Want, offer: Offer) -> Iterator[Site]:
+    def free_device_sets(self, want: PlacementRequest, offer: Offer) -> Iterator[DeviceSet]:
         window = (microseconds(want.start), microseconds(want.end), want.model if want.seat else None)
         timelines, changed = self.calendar.timelines, self._changed_devices
 
-        def is_free(site: Site) -> bool:
-            return (site[0] in changed or timelines[site[0]].has_gap(*window)) and not self.clashes(want, site)
+        def is_free(site: DeviceSet) -> bool:
+            return (site[0] in changed or timelines[site[0]].has_gap(*window)) and not self.conflicts(want, site)
 
         if offer.needed == 1:
             yield from filter(is_free, self.sites(want, offer))
             return
-        yield from filter(is_free, self.known_sites(offer))
+        yield from filter(is_free, self.known_device_sets(offer))
         for node in offer.nodes:
             if len(free := [device for device in node if is_free((device,))]) >= offer.needed:
                 yield tuple(sorted(sorted(free, key=offer.occupied.__contains__)[: offer.needed]))
 
-    def sites(self, want: Want, offer: Offer) -> Iterator[Site]:
+    def sites(self, want: PlacementRequest, offer: Offer) -> Iterator[DeviceSet]:
         """Each device. For a model on several, the sets that it already has, and each node's freest."""
         if offer.needed == 1:
             return zip(chain.from_iterable(offer.nodes), strict=True)
@@ -138,14 +138,14 @@ class Draft:
             return self.calendar.timelines[device].count(want.start - want.lead, want.end)
 
         freest = (tuple(sorted(sorted(node, key=crowding)[: offer.needed])) for node in offer.nodes)
-        return chain(self.known_sites(offer), freest)
+        return chain(self.known_device_sets(offer), freest)
 
-    def known_sites(self, offer: Offer) -> list[Site]:
+    def known_device_sets(self, offer: Offer) -> list[DeviceSet]:
         devices = {device for node in offer.nodes for device in node}
         known = self.calendar.sites_of(offer.model) | offer.warm
         return sorted(site for site in known if len(site) == offer.needed and devices.issuperset(site))
 
 
-def _crowded_at(want: Want, sharing: list[Booking]) -> datetime | None:
-    crowds = seats.crowds(sharing, want.start)
+def _crowded_at(want: PlacementRequest, sharing: list[Booking]) -> datetime | None:
+    crowds = seats.concurrent_seats(sharing, want.start)
     return next((at for at, crowd in crowds if want.seat and not seats.fit([*crowd, want.seat], want.speeds)), None)

@@ -6,14 +6,14 @@ from dataclasses import dataclass, field, replace
 from datetime import timedelta
 
 from cluster.booking import pricing
-from cluster.booking.pricing import TokenPrices
+from cluster.booking.bookable_devices import BookableDevices, DeviceGroup
 from cluster.booking.seats import Speeds, input_for_sale, speeds_for_sale
-from cluster.booking.stock import Lot, Stock
 from cluster.common.errors import Conflict, Invalid, NotFound, Refusal, Unavailable
 from cluster.config.engines import ENGINES
 from cluster.config.schema import Config, ModelConfig
-from cluster.protocol.booking import Booking, Seat, Site
+from cluster.protocol.booking import Booking, DeviceSet, Seat
 from cluster.protocol.engine_choice import devices_needed, engine_for
+from cluster.protocol.gateway import TokenPrices
 from cluster.protocol.records import EngineLoaded, ProfileMeasured
 from cluster.protocol.verification import Profile, provider_device, provider_profile_key
 from cluster.protocol.weights import cache_key
@@ -33,7 +33,7 @@ class Offer:
 
     model: str
     type: str
-    nodes: tuple[Site, ...]
+    nodes: tuple[DeviceSet, ...]
     """The devices in service, node by node."""
     needed: int = 1
     lead: timedelta = timedelta(0)
@@ -42,7 +42,7 @@ class Offer:
     profile: Profile | None = None
     speeds: Speeds | None = None
     """None until it is profiled."""
-    warm: frozenset[Site] = frozenset()
+    warm: frozenset[DeviceSet] = frozenset()
     """Where the model runs now."""
     occupied: frozenset[str] = frozenset()
     """Devices where another model runs now."""
@@ -59,10 +59,10 @@ class Offer:
 
 
 @dataclass(frozen=True)
-class Market:
+class OfferCatalog:
     config: Config
     models: Mapping[str, ModelConfig]
-    stock: Stock
+    bookable: BookableDevices
     device_types: Mapping[str, str]
     """Of every device that was ever seen."""
     loads: Sequence[EngineLoaded]
@@ -84,7 +84,9 @@ class Market:
         except Refusal:
             if not (offers := providers):
                 raise
-        if chosen := [offer for offer in offers if gpu_type is None or pricing.names_type(gpu_type, offer.type)]:
+        if chosen := [
+            offer for offer in offers if gpu_type is None or pricing.matches_device_type(gpu_type, offer.type)
+        ]:
             return chosen
         types = ", ".join(sorted({offer.type for offer in offers}))
         raise Invalid("not_bookable", f"No {gpu_type!r} can serve {model.name}. These can: {types}.", param="gpu_type")
@@ -92,8 +94,8 @@ class Market:
     def all_offers(self, name: str | None, gpu_type: str | None) -> list[Offer]:
         """Of devices and of seats; none if it cannot be booked now. Without a model, the bare devices."""
         if name is None:
-            devices = (status.device for status in self.stock.observed.devices if status.state == "ready")
-            bare = tuple(d.id for d in devices if d.bookable and pricing.names_type(gpu_type or "", d.type))
+            devices = (status.device for status in self.bookable.observed.devices if status.state == "ready")
+            bare = tuple(d.id for d in devices if d.bookable and pricing.matches_device_type(gpu_type or "", d.type))
             return [Offer("", "", (bare,))]
         try:
             return self.offers(
@@ -118,7 +120,7 @@ class Market:
             self._unbookable.add(name)
             return None
 
-    def equal_to(self, booking: Booking) -> Offer | None:
+    def alternative_for(self, booking: Booking) -> Offer | None:
         """Where else the booking could be kept."""
         offer = self.of_type(booking.model, self.device_types.get(booking.devices[0]))
         return offer if offer and offer.needed == len(booking.devices) else None
@@ -131,7 +133,7 @@ class Market:
         if _has_seat_price(model):
             return pricing.seat_hour_price(model.prices.seat_tok_s_hour, seat)
         assert offer.profile is not None
-        return pricing.seat_worth(TokenPrices.of(model.prices), seat, offer.profile, is_paced=model.pace_seats)
+        return pricing.seat_spot_value(TokenPrices.of(model.prices), seat, offer.profile, is_paced=model.pace_seats)
 
     def opening_nanos(self, offer: Offer, seat: Seat | None) -> int:
         """A seat begins with a full context of input for each stream, which a short one would get almost free."""
@@ -142,15 +144,15 @@ class Market:
 
     def _device_offers(self, model: ModelConfig) -> list[Offer]:
         if model.name not in self._offers:
-            found = [(lot.sample.kind == "cpu", self._device_offer(model, lot)) for lot in self.stock.lots(model)]
+            found = [(lot.sample.kind == "cpu", self._device_offer(model, lot)) for lot in self.bookable.lots(model)]
             found.sort(key=lambda one: (one[0], one[1].gpu_hour_nanos))
             self._offers[model.name] = [offer for _, offer in found]
         return self._offers[model.name]
 
-    def _device_offer(self, model: ModelConfig, lot: Lot) -> Offer:
+    def _device_offer(self, model: ModelConfig, lot: DeviceGroup) -> Offer:
         device_type, settings = lot.sample.type, cache_key(model)
         loads = [load for load in self.loads if load.settings == settings and load.device_type == device_type]
-        guess_s = ENGINES[engine_for(model, lot.sample, self.stock.observed.facts(model))].typical_load_s
+        guess_s = ENGINES[engine_for(model, lot.sample, self.bookable.observed.facts(model))].typical_load_s
         load_s = math.ceil(_LOAD_MARGIN * max((load.slowest_s for load in loads), default=guess_s))
         offer = Offer(
             model.name,
@@ -158,10 +160,10 @@ class Market:
             lot.nodes,
             needed=devices_needed(model),
             lead=self.config.gateway.drain_timeout + timedelta(seconds=load_s + _STOP_AND_CHECK_S),
-            warm=self.stock.warm(model.name),
-            occupied=self.stock.occupied(besides=model.name),
-            with_weights=self.stock.with_weights(model),
-            failing=self.stock.failing(model),
+            warm=self.bookable.warm(model.name),
+            occupied=self.bookable.occupied(besides=model.name),
+            with_weights=self.bookable.with_weights(model),
+            failing=self.bookable.failing(model),
         )
         if loads and model.task == "generate":
             offer = self._with_seats(offer, loads[-1].profile_key, min(load.most_streams for load in loads))
@@ -170,7 +172,7 @@ class Market:
     def _site_price(self, model: ModelConfig, offer: Offer) -> int:
         if (listed := pricing.hour_price(self.config.prices.gpu_hour, offer.type)) is not None:
             return offer.needed * listed
-        return pricing.replica_worth(TokenPrices.of(model.prices), offer.profile or _UNMEASURED)
+        return pricing.replica_spot_value(TokenPrices.of(model.prices), offer.profile or _UNMEASURED)
 
     def _provider_offers(self, model: ModelConfig) -> list[Offer]:
         offers = []

@@ -11,36 +11,40 @@ from itertools import chain, islice
 
 import numpy as np
 
-from cluster.booking.draft import Draft, Want
+from cluster.booking.draft import CalendarDraft, PlacementRequest
 from cluster.booking.offers import Offer
 from cluster.booking.periods import MICROSECOND
 from cluster.booking.timeline import EPOCH, microseconds
-from cluster.protocol.booking import Claim, Site
+from cluster.protocol.booking import Claim, DeviceSet
 
 _EFFORT = 30
 """Proposals that may fail before a seat stops seeking room among other seats, and settles for an empty site."""
 
 
-def next_opening(draft: Draft, want: Want, offer: Offer) -> datetime:
+def next_opening(draft: CalendarDraft, want: PlacementRequest, offer: Offer) -> datetime:
     among_seats = islice(_proposals(draft, want, offer, among_seats=True), _EFFORT if want.seat else 0)
     return next(start for start, fits in chain(among_seats, _proposals(draft, want, offer, among_seats=False)) if fits)
 
 
-def _proposals(draft: Draft, want: Want, offer: Offer, *, among_seats: bool) -> Iterator[tuple[datetime, bool]]:
+def _proposals(
+    draft: CalendarDraft, want: PlacementRequest, offer: Offer, *, among_seats: bool
+) -> Iterator[tuple[datetime, bool]]:
     """Earliest first, each with whether it holds."""
     nodes = [_Node(draft, want, devices, offer.needed, among_seats) for devices in offer.nodes]
     heap = sorted((node.propose(want.start), number) for number, node in enumerate(nodes))
-    known = draft.known_sites(offer) if offer.needed > 1 else []
+    known = draft.known_device_sets(offer) if offer.needed > 1 else []
     while True:
         start, number = heap[0]
-        clashes = nodes[number].clashes(want.at(start), known)
-        yield start, not clashes
-        ends = (end for claim in clashes for end in (claim.end, claim.end + want.lead) if end > start)
+        conflicts = nodes[number].conflicts(want.at(start), known)
+        yield start, not conflicts
+        ends = (end for claim in conflicts for end in (claim.end, claim.end + want.lead) if end > start)
         heapq.heapreplace(heap, (nodes[number].propose(min(ends)), number))
 
 
 class _Node:
-    def __init__(self, draft: Draft, want: Want, devices: Site, needed: int, among_seats: bool) -> None:
+    def __init__(
+        self, draft: CalendarDraft, want: PlacementRequest, devices: DeviceSet, needed: int, among_seats: bool
+    ) -> None:
         self.devices = devices
         self._draft = draft
         self._needed = needed
@@ -60,10 +64,10 @@ class _Node:
         free_devices = self._firsts.searchsorted(times, "right") - self._lasts.searchsorted(times, "left")
         return EPOCH + int(times[(free_devices >= self._needed).argmax()]) * MICROSECOND
 
-    def clashes(self, want: Want, known: list[Site]) -> list[Claim]:
+    def conflicts(self, want: PlacementRequest, known: list[DeviceSet]) -> list[Claim]:
         """None if it has a free site."""
-        each = [self._draft.clashes(want, (device,)) for device in self.devices]
+        each = [self._draft.conflicts(want, (device,)) for device in self.devices]
         is_free = each.count([]) >= self._needed or any(
-            set(site) <= set(self.devices) and not self._draft.clashes(want, site) for site in known
+            set(site) <= set(self.devices) and not self._draft.conflicts(want, site) for site in known
         )
         return [] if is_free else [claim for claims in each for claim in claims]

@@ -19,7 +19,7 @@ def midnight(day: date) -> datetime:
     return datetime.combine(day, time(), UTC)
 
 
-def spread(amount: int, start: datetime, end: datetime, period: Period) -> Iterator[tuple[date, int]]:
+def prorate(amount: int, start: datetime, end: datetime, period: Period) -> Iterator[tuple[date, int]]:
     """In proportion to time, by each period's first day. The parts add up exactly."""
     day, given = first_day(period, start), 0
     while (boundary := _next(period, day)) < end:

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import datetime, timedelta
 from decimal import Decimal
 from fractions import Fraction
@@ -11,41 +11,20 @@ from fractions import Fraction
 from cluster.booking.periods import HOUR_US, MICROSECOND
 from cluster.booking.seats import step_times
 from cluster.common.units import to_nanos
-from cluster.config.schema import ANY_GPU_TYPE, Capacity, ModelPrices
-from cluster.protocol.booking import Booking, Outage, Seat, Stay
+from cluster.config.schema import ANY_GPU_TYPE, CapacityConfig
+from cluster.protocol.booking import Assignment, Booking, Downtime, Seat
+from cluster.protocol.gateway import TokenPrices
 from cluster.protocol.verification import Profile
 
 
-@dataclass(frozen=True)
-class TokenPrices:
-    input_mtok_nanos: int = 0
-    output_mtok_nanos: int = 0
-
-    @classmethod
-    def of(cls, prices: ModelPrices) -> "TokenPrices":
-        return cls(to_nanos(prices.input_mtok), to_nanos(prices.output_mtok))
-
-    def charge(self, input_tokens: int, output_tokens: int) -> int:
-        """Rounded up, so that many tiny requests are not free."""
-        millionths = input_tokens * self.input_mtok_nanos + output_tokens * self.output_mtok_nanos
-        return -(-millionths // 1_000_000)
-
-    def for_an_hour(self, input_tokens_per_s: float, output_tokens_per_s: float) -> int:
-        return self.charge(round(3600 * input_tokens_per_s), round(3600 * output_tokens_per_s))
-
-    def output_within(self, nanos: int, input_tokens: int) -> int:
-        """The most output tokens that so much pays for, beside the input. They must have a price."""
-        return (nanos * 1_000_000 - input_tokens * self.input_mtok_nanos) // self.output_mtok_nanos
-
-
-def names_type(name: str, device_type: str) -> bool:
+def matches_device_type(name: str, device_type: str) -> bool:
     """By whole words, so H100 names an NVIDIA H100 80GB HBM3, and A10 does not name an A100."""
     return _words(name) <= _words(device_type)
 
 
 def hour_price(table: Mapping[str, Decimal], device_type: str) -> int | None:
     """None if the table names no price for that type, which is not the same as a price of 0."""
-    entry = max((entry for entry in table if names_type(entry, device_type)), key=len, default=ANY_GPU_TYPE)
+    entry = max((entry for entry in table if matches_device_type(entry, device_type)), key=len, default=ANY_GPU_TYPE)
     return to_nanos(table[entry]) if entry in table else None
 
 
@@ -54,7 +33,7 @@ def seat_hour_price(tok_s_hour: Decimal, seat: Seat) -> int:
     return math.ceil(to_nanos(tok_s_hour) * Fraction(str(seat.tokens_per_s)) * seat.streams)
 
 
-def seat_worth(prices: TokenPrices, seat: Seat, profile: Profile, *, is_paced: bool) -> int:
+def seat_spot_value(prices: TokenPrices, seat: Seat, profile: Profile, *, is_paced: bool) -> int:
     """The spot price of all the tokens that a seat can yield in an hour.
 
     A seat that is not paced runs as fast as its replica can, however low a rate it was promised.
@@ -63,7 +42,7 @@ def seat_worth(prices: TokenPrices, seat: Seat, profile: Profile, *, is_paced: b
     return prices.for_an_hour(seat.input_tokens_per_s or 0, speed * seat.streams)
 
 
-def replica_worth(prices: TokenPrices, profile: Profile) -> int:
+def replica_spot_value(prices: TokenPrices, profile: Profile) -> int:
     """The spot price of all the tokens that a replica can yield in an hour, by reading prompts or by answering."""
     output_per_s = max(batch * speed for batch, speed in profile.decode_tokens_per_s.items())
     return max(prices.for_an_hour(profile.prefill_tokens_per_s, 0), prices.for_an_hour(0, output_per_s))
@@ -83,14 +62,14 @@ def paid_until(booking: Booking, now: datetime) -> datetime:
     return min(max(now, booking.start), booking.end) if booking.is_active else booking.start
 
 
-def dated(booking: Booking, until: datetime) -> tuple[datetime, datetime]:
+def billing_window(booking: Booking, until: datetime) -> tuple[datetime, datetime]:
     """The window over which reports and budgets spread its charge. A fee for one that never ran is of its own day."""
     if booking.settled_at and booking.settled_at < booking.start:
         return booking.settled_at, booking.settled_at
     return booking.start, until
 
 
-def lost_to(outage: Outage, until: datetime) -> timedelta:
+def lost_to(outage: Downtime, until: datetime) -> timedelta:
     return max(timedelta(0), min(outage.end or until, until) - outage.start)
 
 
@@ -118,17 +97,17 @@ def opening_charge(booking: Booking, now: datetime) -> int:
     return booking.opening_nanos if delivered(booking, now) > timedelta(0) else 0
 
 
-def by_stay(booking: Booking, now: datetime) -> Iterator[tuple[Stay, timedelta, int]]:
+def charge_by_assignment(booking: Booking, now: datetime) -> Iterator[tuple[Assignment, timedelta, int]]:
     """Each stay so far, with the time served in it and its part of the charge. The parts add up exactly."""
     until, served, nanos = paid_until(booking, now), delivered(booking, now), charged(booking, now)
-    start, end = dated(booking, until)
+    start, end = billing_window(booking, until)
     counted, given = timedelta(0), 0
     for stay in booking.left:
         so_far = delivered_until(booking, left_at := min(stay.end, until))
         due = nanos * (so_far // MICROSECOND) // max(served // MICROSECOND, 1)
-        yield Stay(stay.devices, start, left_at), so_far - counted, due - given
+        yield Assignment(stay.devices, start, left_at), so_far - counted, due - given
         start, counted, given = left_at, so_far, due
-    yield Stay(booking.devices, start, end), served - counted, nanos - given
+    yield Assignment(booking.devices, start, end), served - counted, nanos - given
 
 
 def with_misses(booking: Booking, missed: timedelta, now: datetime) -> Booking:
@@ -139,7 +118,7 @@ def with_misses(booking: Booking, missed: timedelta, now: datetime) -> Booking:
     return replace(credited, settled_nanos=booking.settled_nanos - _for_time(booking, now) + _for_time(credited, now))
 
 
-def cancellation_fee(booking: Booking, terms: Capacity, now: datetime) -> int:
+def cancellation_fee(booking: Booking, terms: CapacityConfig, now: datetime) -> int:
     """Nothing while Slotbook is the one at fault: the booking is late, or down."""
     if booking.is_late(now) or booking.is_down or now < booking.start - (terms.cancel_notice or timedelta(0)):
         return 0

@@ -45,7 +45,7 @@ def with_allowance(seat: Seat, input_tokens_per_s: float) -> Seat:
     return replace(seat, input_tokens_per_s=round(input_tokens_per_s * seat.streams / max(seat.batch, 1), 2))
 
 
-def sized(seat: Seat, speeds: Speeds) -> Seat:
+def with_batch(seat: Seat, speeds: Speeds) -> Seat:
     return replace(seat, batch=_largest_batch(speeds, seat.tokens_per_s))
 
 
@@ -57,7 +57,7 @@ def fit(seats: Sequence[Seat], speeds: Speeds | None = None) -> bool:
     return sum(seat.streams for seat in seats) <= batch
 
 
-def crowds(bookings: Iterable[Booking], since: datetime) -> Iterator[tuple[datetime, list[Seat]]]:
+def concurrent_seats(bookings: Iterable[Booking], since: datetime) -> Iterator[tuple[datetime, list[Seat]]]:
     """The seats in force at `since`, and at each later time that one begins. In between, seats only leave."""
     present: list[Booking] = []
     for booking in sorted(bookings, key=lambda booking: booking.start):
@@ -69,8 +69,8 @@ def crowds(bookings: Iterable[Booking], since: datetime) -> Iterator[tuple[datet
 def fastest_seat(speeds: Speeds, neighbours: Iterable[Booking], since: datetime) -> float:
     """The highest rate that one more stream could be promised, throughout their time."""
     fastest = speeds[0] if speeds else 0
-    for _, seats in crowds(neighbours, since):
-        if not fit([*seats, sized(Seat(0), speeds)], speeds):
+    for _, seats in concurrent_seats(neighbours, since):
+        if not fit([*seats, with_batch(Seat(0), speeds)], speeds):
             return 0
         fastest = min(fastest, speeds[sum(seat.streams for seat in seats)])
     return fastest

@@ -8,11 +8,11 @@ from zoneinfo import ZoneInfo
 
 from cluster.common.errors import Invalid
 
-MOST_OCCURRENCES = 366
+MAX_OCCURRENCES = 366
 
 
 @dataclass(frozen=True)
-class Repeat:
+class Recurrence:
     zone: ZoneInfo
     weekdays: Collection[int] = ()
     """From 0 for Monday. Empty means the day of the first start."""
@@ -21,13 +21,13 @@ class Repeat:
     count: int | None = None
 
 
-def starts(first: datetime, repeat: Repeat) -> list[datetime]:
+def occurrence_starts(first: datetime, repeat: Recurrence) -> list[datetime]:
     local = first.astimezone(repeat.zone).replace(tzinfo=None, fold=0)
     days = takewhile(lambda at: not repeat.until or at.date() <= repeat.until, (local + timedelta(n) for n in count()))
     chosen = (at for at in days if at.weekday() in (repeat.weekdays or [local.weekday()]))
-    times = list(islice(chosen, repeat.count or MOST_OCCURRENCES + 1))
-    if not 0 < len(times) <= MOST_OCCURRENCES:
-        how_many = f"more than {MOST_OCCURRENCES} bookings" if times else "no booking"
+    times = list(islice(chosen, repeat.count or MAX_OCCURRENCES + 1))
+    if not 0 < len(times) <= MAX_OCCURRENCES:
+        how_many = f"more than {MAX_OCCURRENCES} bookings" if times else "no booking"
         raise Invalid("invalid_repeat", f"That series would have {how_many}. Change `until`.", param="repeat")
     if unclear := [f"{at:%Y-%m-%d %H:%M} {trouble}" for at in times if (trouble := clock_change(at, repeat.zone))]:
         raise Invalid(

@@ -13,12 +13,13 @@ from cluster.cli.ledger_work import open_for_serving
 from cluster.cli.local_server import LocalServer, url_of
 from cluster.cli.output import log_to_terminal, note, say
 from cluster.common.errors import SlotbookError, Superseded
+from cluster.common.ids import new_id, new_secret, sha256
 from cluster.config.file import load_config
 from cluster.config.schema import Config
 from cluster.config.secrets import require_oidc_secret, require_provider_keys
 from cluster.control.webhooks.signing import require_secrets
 from cluster.deploy import actors, deployed, preflight, serving, state_dir
-from cluster.protocol.callers import Boot, new_id, new_secret, sha256
+from cluster.protocol.callers import BootInfo
 
 
 def deploy(config_file: Path) -> None:
@@ -75,7 +76,7 @@ async def _deploy(config: Config, dashboard: str | None) -> None:
         operator_key, key_place = state_dir.operator_key(paths, make=not has_key)
         (server := LocalServer(url, new_secret(), str(paths.state), cluster.home.raylet_pid)).announce(paths.run)
         hashes = operator_key and sha256(operator_key), sha256(server.key)
-        boot = Boot(new_id("boot"), *hashes, cluster.home.node, dashboard=dashboard)
+        boot = BootInfo(new_id("boot"), *hashes, cluster.home.node, dashboard=dashboard)
         deployed.start_ledger(cluster, config, boot)
     greeting = (
         f"Slotbook is ready.\n\n  Endpoint        {url}/v1, and that port on each of its nodes\n"

@@ -11,7 +11,7 @@ from cluster.config.schema import ModelConfig
 from cluster.engines.adapters import ADAPTERS
 from cluster.models.prepare import ModelFit, fetch_for
 from cluster.models.store import ModelStore
-from cluster.protocol.progress import Progress
+from cluster.protocol.progress import FetchProgress
 
 _WORTH_A_BAR_BYTES = 8 * MIB
 
@@ -28,7 +28,7 @@ def make_ready(model: ModelConfig, fitting: ModelFit, store: ModelStore, paths: 
     bars = Bars(*columns, console=Console(stderr=True))
     tasks: dict[str, TaskID] = {}
 
-    def show(progress: Progress) -> None:
+    def show(progress: FetchProgress) -> None:
         if progress.total_bytes < _WORTH_A_BAR_BYTES:
             return
         label = plain(f"{progress.step.capitalize()} {progress.file}")

@@ -11,11 +11,12 @@ from pathlib import Path
 from cluster.cli.ledger_work import find, require_ledger
 from cluster.cli.local_server import LocalServer, url_of
 from cluster.cli.output import log_to_terminal, note, say
+from cluster.common.ids import new_id, new_secret, sha256
 from cluster.common.paths import RUN_FOLDERS, Paths
 from cluster.config.file import load_config
 from cluster.config.schema import Config
 from cluster.deploy import preflight, state_dir
-from cluster.protocol.callers import Boot, new_id, new_secret, sha256
+from cluster.protocol.callers import BootInfo
 
 _APPLICATION = "serve_app.read_only"
 
@@ -30,7 +31,7 @@ def run(config_file: Path | None, state: Path | None, host: str, port: int) -> N
     preflight.require_free_port(host, port)
     operator_key, _ = state_dir.operator_key(paths, make=False)
     server = LocalServer(url_of(host, port), new_secret(), str(paths.state), os.getpid(), read_only=True)
-    boot = Boot(new_id("boot"), operator_key and sha256(operator_key), sha256(server.key))
+    boot = BootInfo(new_id("boot"), operator_key and sha256(operator_key), sha256(server.key))
     greeting = f"Slotbook is ready, read-only, at {server.url}, with the ledger in {store}. Ctrl+C stops."
     with tempfile.TemporaryDirectory(prefix=RUN_FOLDERS.name, dir=RUN_FOLDERS.parent) as folder:
         server.announce(Path(folder))

@@ -7,7 +7,7 @@ from zoneinfo import ZoneInfo
 
 import typer
 
-from cluster.booking.statement import INTERRUPTIONS, SPEED
+from cluster.booking.statement import INTERRUPTIONS_SUMMARY, SPEED_SUMMARY
 from cluster.cli import completion, times
 from cluster.cli.client import Client
 from cluster.cli.options import OnlyTenant, TimeZone, listed
@@ -42,9 +42,9 @@ def statement(
     runs = "{requests} requests, {input_tokens} input and {output_tokens} output tokens".format(**delivered)
     say(f"Delivered  {_time(delivered['seconds'])} of service, {runs}")
     if delivered["tokens_per_s"] is not None:
-        say(f"Speed      {SPEED.format(**delivered, promised=promised['tokens_per_s'])}")
+        say(f"Speed      {SPEED_SUMMARY.format(**delivered, promised=promised['tokens_per_s'])}")
     if delivered.get("interrupted_requests"):
-        say(f"Lost       {INTERRUPTIONS.format(**delivered)}")
+        say(f"Lost       {INTERRUPTIONS_SUMMARY.format(**delivered)}")
     say("")
     rows = [
         (line["text"], line["seconds"] and _time(line["seconds"]), format_nanos(line["nanos"]))

@@ -13,6 +13,7 @@ from cluster.cli.local_server import LocalServer, local_servers, url_of
 from cluster.cli.output import log_to_terminal, note, say, this_command
 from cluster.common.clock import utc_now
 from cluster.common.errors import SlotbookError
+from cluster.common.ids import new_id, new_secret, sha256
 from cluster.common.paths import Paths
 from cluster.common.units import format_size
 from cluster.config.file import load_config
@@ -27,7 +28,7 @@ from cluster.ledger.decisions.catalog import read_catalog
 from cluster.ledger.state import LedgerState
 from cluster.models.prepare import ModelFit, check_fit
 from cluster.models.store import ModelStore
-from cluster.protocol.callers import Boot, new_id, new_secret, sha256
+from cluster.protocol.callers import BootInfo
 from cluster.protocol.devices import Device
 from cluster.protocol.verification import provider_device
 
@@ -71,7 +72,7 @@ def run(config_file: Path | None, state: Path | None, host: str, port: int, simu
             greeting = _summary(server, head.dashboard, key_place, paths, devices)
             greeting += _next_commands(command, server, models, is_new)
             hashes = operator_key and sha256(operator_key), sha256(server.key)
-            boot = Boot(new_id("boot"), *hashes, devices[0].node, dashboard=head.dashboard)
+            boot = BootInfo(new_id("boot"), *hashes, devices[0].node, dashboard=head.dashboard)
             driver = EmbeddedDriver(config, paths, devices, boot)
             asyncio.run(_serve(driver, head, host, port, lambda: say(greeting)))
     note("Stopped.")

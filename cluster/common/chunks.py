@@ -15,7 +15,7 @@ def event(chunk: Json) -> bytes:
     return b"data: %b\n\n" % orjson.dumps(chunk)
 
 
-class Assembly:
+class ChunkAssembler:
     def __init__(self) -> None:
         self._whole: Json = {"choices": []}
 

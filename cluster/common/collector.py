@@ -10,7 +10,7 @@ def collect_rarely() -> None:
     gc.set_threshold(_NEW_OBJECTS)
 
 
-def spare_what_is_loaded() -> None:
+def freeze_loaded_objects() -> None:
     """Keeps the modules and the application out of every later collection, which would stall streams to scan them."""
     gc.collect()
     gc.freeze()

@@ -2,6 +2,7 @@
 
 import time
 from contextlib import suppress
+from operator import attrgetter
 from typing import Any
 
 from cluster.common import files
@@ -23,7 +24,7 @@ class Fenced:
             raise Superseded("superseded", "A newer driver has taken over.")
         if term > self._term:
             self._enter_term(term)
-        return await getattr(self, method)(*arguments, **keywords)
+        return await attrgetter(method)(self)(*arguments, **keywords)
 
     def _begin_term(self) -> int:
         """By the clock, since a node may remember the term of a deployment that was removed while it was away."""

@@ -7,17 +7,17 @@ from typing import NamedTuple
 WORK_BOUNDS_S = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
 
 
-class Spread(NamedTuple):
+class HistogramValue(NamedTuple):
     bounds: Sequence[float]
     counts: Sequence[int]
     """Up to each bound from the one before it, and then beyond the last."""
     total: float
 
 
-class Figure(NamedTuple):
+class MetricSample(NamedTuple):
     name: str
     labels: Sequence[str]
-    value: float | Spread
+    value: float | HistogramValue
 
 
 class Histogram:
@@ -32,5 +32,5 @@ class Histogram:
         self._counts[bisect_left(self._bounds, value)] += 1
         self._total += value
 
-    def spread(self) -> Spread:
-        return Spread(self._bounds, tuple(self._counts), self._total)
+    def value(self) -> HistogramValue:
+        return HistogramValue(self._bounds, tuple(self._counts), self._total)

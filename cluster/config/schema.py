@@ -220,7 +220,7 @@ def _first_equal(model: ModelConfig, as_written: str) -> ModelConfig:
     return model
 
 
-class Prices(Section):
+class PricesConfig(Section):
     gpu_hour: dict[str, Amount] = {}
     """By GPU type. A single amount is the price of every type."""
 
@@ -267,7 +267,7 @@ class CacheConfig(Section):
     min_free: ByteSize = ByteSize(256 * MIB)
 
 
-class Capacity(Section):
+class CapacityConfig(Section):
     """The limits on bookings. The ledger keeps every version."""
 
     furthest_start: Duration = timedelta(days=90)
@@ -385,7 +385,7 @@ _Names = Annotated[
 """Never split or made from numbers: a group's name may hold spaces, and YAML drops a number's leading zeros."""
 
 
-class Grant(Section):
+class OidcGrant(Section):
     subjects: _Names = ()
     groups: _Names = ()
     role: Annotated[Literal["operator", "reader", "tenant"], ANY_CASE] = "tenant"
@@ -406,13 +406,13 @@ class OidcConfig(Section):
     client_secret_env: str | None = None
     scopes: Annotated[tuple[str, ...], BeforeValidator(_as_list)] = ("profile", "email")
     groups_claim: str = "groups"
-    grants: tuple[Grant, ...] = Field(min_length=1, max_length=10_000)
+    grants: tuple[OidcGrant, ...] = Field(min_length=1, max_length=10_000)
 
     @property
     def groups(self) -> frozenset[str]:
         return frozenset(group for grant in self.grants for group in grant.groups)
 
-    def grant_for(self, subject: str, groups: Collection[str]) -> Grant | None:
+    def grant_for(self, subject: str, groups: Collection[str]) -> OidcGrant | None:
         return next((g for g in self.grants if subject in g.subjects or any(one in g.groups for one in groups)), None)
 
     @field_validator("issuer")
@@ -426,8 +426,8 @@ class OidcConfig(Section):
 
 
 class Config(Section):
-    prices: Prices = Prices()
-    capacity: Annotated[Capacity, AfterValidator(Capacity.require_consistent)] = Capacity()
+    prices: PricesConfig = PricesConfig()
+    capacity: Annotated[CapacityConfig, AfterValidator(CapacityConfig.require_consistent)] = CapacityConfig()
     ledger: LedgerConfig = LedgerConfig()
     gateway: GatewayConfig = GatewayConfig()
     cache: CacheConfig = CacheConfig()

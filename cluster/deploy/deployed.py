@@ -25,7 +25,7 @@ from cluster.deploy.ray_nodes import RayNode
 from cluster.ledger.actor import Ledger
 from cluster.models.prepare import inspect_for
 from cluster.models.store import ModelStore
-from cluster.protocol.callers import Boot
+from cluster.protocol.callers import BootInfo
 
 logger = logging.getLogger(__name__)
 
@@ -95,7 +95,7 @@ def is_deployed() -> bool:
     return actors.LEDGER in actors.names()
 
 
-def start_ledger(cluster: Cluster, config: Config, boot: Boot) -> None:
+def start_ledger(cluster: Cluster, config: Config, boot: BootInfo) -> None:
     ledger = logged(node_actors.Ledger, cluster.home.paths, "ledger")
     actors.start(ledger, actors.LEDGER, config, cluster.home.paths, boot, at=actors.Place(cluster.head.id))
 

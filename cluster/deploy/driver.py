@@ -9,8 +9,8 @@ from cluster.common.errors import Unavailable, explain
 from cluster.common.waiting import within
 from cluster.config.schema import Config
 from cluster.ledger.actor import Ledger
-from cluster.protocol.gateway import Report
-from cluster.protocol.reconcile import Observed
+from cluster.protocol.gateway import Heartbeat
+from cluster.protocol.reconcile import ActualState
 from cluster.reconcile.clients import Crew
 from cluster.reconcile.loop import Reconciler
 
@@ -21,7 +21,7 @@ _STOP_ENGINES_WITHIN_S = 45
 
 
 class Driver:
-    def __init__(self, config: Config, ledger: Ledger, crew: Crew, observed: Observed | None = None) -> None:
+    def __init__(self, config: Config, ledger: Ledger, crew: Crew, observed: ActualState | None = None) -> None:
         self._config = config
         self._ledger = ledger
         self._crew = crew
@@ -57,7 +57,7 @@ class Driver:
                 await self._ledger.drain(stopping=stopping)
                 await self._until(lambda reports: not any(report.unfinished for report in reports))
 
-    async def _until(self, condition: Callable[[list[Report]], bool]) -> None:
+    async def _until(self, condition: Callable[[list[Heartbeat]], bool]) -> None:
         while True:
             with suppress(Unavailable):  # Ray restarts the ledger
                 if condition(await self._ledger.gateway_reports()):

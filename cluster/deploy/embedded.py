@@ -14,7 +14,7 @@ from cluster.deploy.driver import Driver
 from cluster.deploy.node_home import Home
 from cluster.ledger.actor import Ledger
 from cluster.models.actor import ModelCache
-from cluster.protocol.callers import Boot
+from cluster.protocol.callers import BootInfo
 from cluster.protocol.devices import Device
 from cluster.reconcile.clients import Crew
 from cluster.runtime.owner import RuntimeOwner
@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 
 class EmbeddedDriver(Driver):
-    def __init__(self, config: Config, paths: Paths, devices: Sequence[Device], boot: Boot) -> None:
+    def __init__(self, config: Config, paths: Paths, devices: Sequence[Device], boot: BootInfo) -> None:
         node = devices[0].node
         ledger = actors.start(logged(Ledger, paths, "ledger"), actors.LEDGER, config, paths, boot)
         names = {device: actors.owner_name(node, device.id) for device in devices}

@@ -12,8 +12,8 @@ from filelock import FileLock, Timeout
 
 from cluster.common import files, processes
 from cluster.common.errors import SlotbookError
+from cluster.common.ids import new_secret
 from cluster.common.paths import Paths
-from cluster.protocol.callers import new_secret
 from cluster.runtime.roster import Roster
 
 

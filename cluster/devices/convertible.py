@@ -2,7 +2,7 @@
 
 from cluster.common.errors import SlotbookError
 from cluster.config.schema import ModelConfig
-from cluster.protocol.facts import Facts
+from cluster.protocol.facts import ModelMetadata
 
 BYTES_PER_WEIGHT = {"q8_0": 34 / 32, "f16": 2, "bf16": 2, "f32": 4}
 
@@ -28,7 +28,7 @@ def target_type(model: ModelConfig) -> str:
     return target
 
 
-def converted_bytes(model: ModelConfig, facts: Facts) -> int:
+def converted_bytes(model: ModelConfig, facts: ModelMetadata) -> int:
     """Raises for a model that cannot be converted."""
     if facts.architecture not in _ARCHITECTURES:
         raise NotConvertible(f"{model.source}, which is a {facts.architecture}")

@@ -17,7 +17,7 @@ from cluster.devices.convertible import converted_bytes
 from cluster.protocol.devices import Device
 from cluster.protocol.engine_choice import devices_needed, engine_for
 from cluster.protocol.engines import Footprint
-from cluster.protocol.facts import Facts, context_of
+from cluster.protocol.facts import ModelMetadata, context_of
 
 _GGUF_KV_BYTES = {"f32": 4, "q8_0": 34 / 32, "q5_1": 24 / 32, "q5_0": 22 / 32, "q4_1": 20 / 32, "q4_0": 18 / 32}
 _QUANTIZED_WEIGHT_BYTES = {"fp8": 1.0, "bitsandbytes": 0.6}
@@ -25,7 +25,7 @@ _PAGED_SPARE_TOKENS = 256
 """A paged pool needs this many extra tokens, because vLLM rounds it down to whole blocks and keeps one back."""
 
 
-def footprint(model: ModelConfig, facts: Facts | None, device: Device, free_bytes: int) -> Footprint:
+def footprint(model: ModelConfig, facts: ModelMetadata | None, device: Device, free_bytes: int) -> Footprint:
     """Returns the largest useful footprint within `free_bytes` or, if none fits, the smallest that would work."""
     engine = engine_for(model, device, facts)
     context = context_of(model, facts)
@@ -44,7 +44,7 @@ def footprint(model: ModelConfig, facts: Facts | None, device: Device, free_byte
     return replace(full, kv_tokens=pool) if full.kv_bytes_per_token else full
 
 
-def check_servable(model: ModelConfig, facts: Facts | None, device: Device) -> None:
+def check_servable(model: ModelConfig, facts: ModelMetadata | None, device: Device) -> None:
     """Raises whatever would stop this model on this kind of device, however much memory were free."""
     engine = ENGINES[engine_for(model, device, facts)]
     if facts and facts.format != engine.weights_format and engine.wrong_format_error:
@@ -52,7 +52,7 @@ def check_servable(model: ModelConfig, facts: Facts | None, device: Device) -> N
     footprint(model, facts, device, device.memory_bytes)
 
 
-def explain_misfit(model: ModelConfig, facts: Facts | None, device: Device, free_bytes: int) -> str:
+def explain_misfit(model: ModelConfig, facts: ModelMetadata | None, device: Device, free_bytes: int) -> str:
     """Tells the operator how much memory the model needs, how much is free, and which setting would make it fit."""
     need = footprint(model, facts, device, free_bytes)
     parts = (
@@ -68,7 +68,7 @@ def explain_misfit(model: ModelConfig, facts: Facts | None, device: Device, free
     )
 
 
-def _suggest_fix(model: ModelConfig, facts: Facts | None, device: Device, free_bytes: int) -> str:
+def _suggest_fix(model: ModelConfig, facts: ModelMetadata | None, device: Device, free_bytes: int) -> str:
     """Names the smallest change of `slots`, `context` or `gpus` that makes the model fit by itself."""
 
     def fits(**changes: int) -> bool:
@@ -86,7 +86,7 @@ def _suggest_fix(model: ModelConfig, facts: Facts | None, device: Device, free_b
     return "Free some memory, or choose a smaller or more quantised model."
 
 
-def _stated_bytes(model: ModelConfig, facts: Facts | None, engine: EngineName, device: Device) -> int | None:
+def _stated_bytes(model: ModelConfig, facts: ModelMetadata | None, engine: EngineName, device: Device) -> int | None:
     """Returns the size if it needs no estimate, because the operator gave it or the model is only simulated."""
     try:
         if engine == "simulated" and device.kind == "cpu":
@@ -101,7 +101,7 @@ def _stated_bytes(model: ModelConfig, facts: Facts | None, engine: EngineName, d
     return 2 * GIB if facts is None else None
 
 
-def _per_slot_footprint(model: ModelConfig, facts: Facts, device: Device, tokens: int) -> Footprint:
+def _per_slot_footprint(model: ModelConfig, facts: ModelMetadata, device: Device, tokens: int) -> Footprint:
     """Estimates an engine such as llama.cpp, which loads GGUF and allocates every slot's whole context."""
     count = devices_needed(model)
     weights = (facts.weights_bytes if facts.format == "gguf" else converted_bytes(model, facts)) // count
@@ -110,7 +110,7 @@ def _per_slot_footprint(model: ModelConfig, facts: Facts, device: Device, tokens
     return Footprint(weights, fixed + weights * 3 // 100, math.ceil(per_token / count), tokens)
 
 
-def _paged_footprint(model: ModelConfig, facts: Facts, tokens: int) -> Footprint:
+def _paged_footprint(model: ModelConfig, facts: ModelMetadata, tokens: int) -> Footprint:
     """Estimates an engine such as vLLM, which loads safetensors and pages one pool of `tokens`."""
     count = devices_needed(model)
     # vLLM runs even 32-bit weights at 16 bits unless it is told otherwise.

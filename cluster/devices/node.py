@@ -8,7 +8,7 @@ import psutil
 from cluster.common.paths import Paths
 from cluster.devices.nvidia import NvidiaGauge, find_gpus
 from cluster.devices.simulated import SimulatedGauge, memory_folder, simulated_gpu
-from cluster.protocol.devices import Device, DeviceLost, Gauge, Reading
+from cluster.protocol.devices import Device, DeviceLost, DeviceMonitor, DeviceTelemetry
 from cluster.protocol.engines import DeviceStatus
 
 
@@ -35,7 +35,7 @@ def read_devices(devices: Sequence[Device], paths: Paths) -> list[DeviceStatus]:
     return list(map(status, devices))
 
 
-def gauge_for(device: Device, run_folder: Path) -> Gauge:
+def gauge_for(device: Device, run_folder: Path) -> DeviceMonitor:
     match device.kind:
         case "gpu":
             return NvidiaGauge(device.id)
@@ -48,6 +48,8 @@ def gauge_for(device: Device, run_folder: Path) -> Gauge:
 class CpuGauge:
     """Reads the node's own memory and CPU load."""
 
-    def read(self) -> Reading:
+    def read(self) -> DeviceTelemetry:
         memory = psutil.virtual_memory()
-        return Reading(used_bytes=memory.total - memory.available, utilization_percent=round(psutil.cpu_percent()))
+        return DeviceTelemetry(
+            used_bytes=memory.total - memory.available, utilization_percent=round(psutil.cpu_percent())
+        )

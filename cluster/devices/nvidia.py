@@ -8,7 +8,7 @@ import psutil
 import pynvml
 
 from cluster.common.errors import SlotbookError
-from cluster.protocol.devices import Device, DeviceLost, Reading
+from cluster.protocol.devices import Device, DeviceLost, DeviceTelemetry
 
 _NO_GPU_HERE = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
 _CANNOT_SAY = (
@@ -46,7 +46,7 @@ class NvidiaGauge:
         self._uuid = uuid
         pynvml.nvmlInit()
 
-    def read(self) -> Reading:
+    def read(self) -> DeviceTelemetry:
         try:
             handle = pynvml.nvmlDeviceGetHandleByUUID(self._uuid)
             memory = _ask(pynvml.nvmlDeviceGetMemoryInfo, handle)
@@ -56,7 +56,7 @@ class NvidiaGauge:
             processes = _ask(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or []
         except pynvml.NVMLError as error:
             raise DeviceLost(f"{self._uuid} does not answer: {error}. Check it with nvidia-smi.") from error
-        return Reading(
+        return DeviceTelemetry(
             used_bytes=None if memory is None else memory.total - memory.free,
             utilization_percent=None if rates is None else rates.gpu,
             temperature_c=temperature,

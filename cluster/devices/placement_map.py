@@ -16,7 +16,7 @@ from cluster.devices.fit import explain_misfit, footprint
 from cluster.protocol.devices import Device
 from cluster.protocol.engine_choice import devices_needed, engine_for
 from cluster.protocol.engines import DeviceStatus, EngineSpec, EngineStatus
-from cluster.protocol.facts import Facts, context_of
+from cluster.protocol.facts import ModelMetadata, context_of
 
 
 @dataclass(frozen=True)
@@ -85,13 +85,17 @@ class PlacementMap:
         """Returns the bytes of the device that other programs leave for Slotbook's engines."""
         return self._capacity[device.id]
 
-    def fits_alone(self, model: ModelConfig, facts: Facts | None, device: Device) -> bool:
+    def fits_alone(self, model: ModelConfig, facts: ModelMetadata | None, device: Device) -> bool:
         """Says whether the model would fit on the device if no other engine ran there."""
         capacity = self._capacity[device.id]
         return footprint(model, facts, device, capacity).total_bytes <= capacity
 
     def find_placement(
-        self, model: ModelConfig, facts: Facts | None, devices: Iterable[Device], evictable: Mapping[str, float] = {}
+        self,
+        model: ModelConfig,
+        facts: ModelMetadata | None,
+        devices: Iterable[Device],
+        evictable: Mapping[str, float] = {},
     ) -> EnginePlacement | None:
         """Finds all the devices that one engine needs, or none. It goes by memory alone, wherever the weights are."""
         ranked = sorted(self.candidates(model, facts, devices, evictable), key=DeviceCandidate.cost)
@@ -101,7 +105,7 @@ class PlacementMap:
         return self.placement_on(model, facts, [candidates[device] for device in best]) if best else None
 
     def candidates(
-        self, model: ModelConfig, facts: Facts | None, devices: Iterable[Device], evictable: Mapping[str, float]
+        self, model: ModelConfig, facts: ModelMetadata | None, devices: Iterable[Device], evictable: Mapping[str, float]
     ) -> Iterator[DeviceCandidate]:
         """Yields the devices that can take the model. `evictable` maps the engines that may go to their idle time."""
         least: dict[tuple[str, int], int] = {}
@@ -114,7 +118,7 @@ class PlacementMap:
                 yield found
 
     def placement_on(
-        self, model: ModelConfig, facts: Facts | None, chosen: Sequence[DeviceCandidate]
+        self, model: ModelConfig, facts: ModelMetadata | None, chosen: Sequence[DeviceCandidate]
     ) -> EnginePlacement:
         """Specifies an engine on the chosen devices, sized for the one with the least free memory."""
         devices = tuple(sorted((candidate.device for candidate in chosen), key=lambda device: device.id))
@@ -124,7 +128,7 @@ class PlacementMap:
         return EnginePlacement(spec, tuple(evicted.values()), any(candidate.blocked for candidate in chosen))
 
     def explain_no_capacity(
-        self, model: ModelConfig, facts: Facts | None, devices: Sequence[Device], gone: Iterable[str]
+        self, model: ModelConfig, facts: ModelMetadata | None, devices: Sequence[Device], gone: Iterable[str]
     ) -> str:
         """Tells the operator why the model fits on none of `devices`, even without the engines in `gone`."""
         needed, absent = devices_needed(model), self._leaving.union(gone)

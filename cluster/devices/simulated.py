@@ -8,7 +8,7 @@ import psutil
 
 from cluster.common.processes import is_alive
 from cluster.common.units import GIB
-from cluster.protocol.devices import Device, Reading
+from cluster.protocol.devices import Device, DeviceTelemetry
 
 _LEAKED = ".leaked"
 
@@ -31,7 +31,7 @@ class SimulatedGauge:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
-    def read(self) -> Reading:
+    def read(self) -> DeviceTelemetry:
         processes: dict[int, int] = {}
         leaked = 0
         for note in self._folder.glob("*"):
@@ -43,7 +43,7 @@ class SimulatedGauge:
                     leaked += size
                 else:
                     note.unlink()
-        return Reading(used_bytes=sum(processes.values()) + leaked, processes=processes)
+        return DeviceTelemetry(used_bytes=sum(processes.values()) + leaked, processes=processes)
 
 
 def _lives(pid: int) -> bool:

@@ -10,12 +10,11 @@ from datetime import datetime, timedelta
 from functools import partial
 from itertools import islice
 
-from cluster.booking.offers import Market
-from cluster.booking.tallies import Tally
+from cluster.booking.offers import OfferCatalog
 from cluster.common.clock import Clock, utc_now
 from cluster.common.collector import collect_rarely
 from cluster.common.errors import SlotbookError, Unavailable, explain
-from cluster.common.metrics import Figure
+from cluster.common.metrics import MetricSample
 from cluster.common.paths import Paths
 from cluster.config.schema import Config
 from cluster.control.bookings.uptime import Uptime
@@ -37,9 +36,9 @@ from cluster.ledger.records import Event, StillServing
 from cluster.ledger.state import LedgerState
 from cluster.ledger.stores import open_store
 from cluster.ledger.views.figures import Happenings
-from cluster.protocol.callers import Boot
-from cluster.protocol.gateway import Answer, Report, Snapshot, Version
-from cluster.protocol.reconcile import Desired, Observed, Outlook
+from cluster.protocol.callers import BootInfo, QuotaKey
+from cluster.protocol.gateway import Heartbeat, HeartbeatReply, Snapshot, SnapshotVersion
+from cluster.protocol.reconcile import ActualState, ReconcileStatus, TargetState
 
 logger = logging.getLogger(__name__)
 
@@ -59,7 +58,7 @@ _SCRUB_EVERY_S = 6 * 3600
 
 
 class Ledger(TenantDesk, SignInDesk, FeedDesk, AuditDesk, ReportDesk, FigureDesk, DriverDesk):
-    def __init__(self, config: Config, paths: Paths, boot: Boot, clock: Clock = utc_now) -> None:
+    def __init__(self, config: Config, paths: Paths, boot: BootInfo, clock: Clock = utc_now) -> None:
         collect_rarely()
         if memo := Memo.find(paths, boot):
             config, boot = memo.config, memo.boot
@@ -72,7 +71,7 @@ class Ledger(TenantDesk, SignInDesk, FeedDesk, AuditDesk, ReportDesk, FigureDesk
         self._happenings = Happenings()
         self._writer.on_applied = partial(self._happenings.note_changes, self._books)
         if memo:
-            self._is_deployed, self._observed, self._outlook = True, memo.observed, memo.outlook or Outlook()
+            self._is_deployed, self._observed, self._outlook = True, memo.observed, memo.outlook or ReconcileStatus()
             self._publish()
         self._tasks = list(map(asyncio.create_task, (self._notify(), self._keep_time(), self._scrub())))
 
@@ -88,11 +87,11 @@ class Ledger(TenantDesk, SignInDesk, FeedDesk, AuditDesk, ReportDesk, FigureDesk
 
     # For the reconciler
 
-    async def desired(self) -> Desired:
+    async def desired(self) -> TargetState:
         soon = self._books.calendar.due(self._clock() + _FETCH_AHEAD)
         return replace(self._desired(), upcoming=frozenset((booking.model, booking.devices[0]) for booking in soon))
 
-    async def observe(self, observed: Observed, outlook: Outlook) -> None:
+    async def observe(self, observed: ActualState, outlook: ReconcileStatus) -> None:
         self._happenings.note_engines(self._observed or observed, observed)
         self._observed, self._outlook, self._observed_at = observed, outlook, self._clock()
         self._uptime.forget_recorded(self._books.live)
@@ -110,17 +109,17 @@ class Ledger(TenantDesk, SignInDesk, FeedDesk, AuditDesk, ReportDesk, FigureDesk
             await self._commit(LEDGER, lambda books, now: progress.stop_serving(books, now, now))
         await self._publisher.until_known()
 
-    async def gateway_reports(self) -> list[Report]:
+    async def gateway_reports(self) -> list[Heartbeat]:
         return self._gateways.live(self._clock())
 
     # For the gateways
 
-    async def watch(self, seen: Version | None) -> Snapshot | None:
+    async def watch(self, seen: SnapshotVersion | None) -> Snapshot | None:
         return await self._publisher.next_after(seen)
 
-    async def report(self, report: Report) -> Answer:
+    async def report(self, report: Heartbeat) -> HeartbeatReply:
         if not self._gateways.hear(report, self._clock()):
-            return Answer(False, {}, is_stalled=True, now=self._clock())
+            return HeartbeatReply(False, {}, is_stalled=True, now=self._clock())
         if self._gateways.nodes >= set(self._observed.caches if self._is_deployed and self._observed else ()):
             self._leases_known.set()
         self._publisher.wake()
@@ -128,10 +127,10 @@ class Ledger(TenantDesk, SignInDesk, FeedDesk, AuditDesk, ReportDesk, FigureDesk
         def record(books: LedgerState, now: datetime) -> Iterator[Event]:
             shipped = usage.ship(books, report.usage) if report.usage else ()
             yield from late_misses.credit_before(books, shipped, self._reader.booking, now)
-            yield from usage.record_findings(books, report.findings)
+            yield from usage.record_findings(books, report.verification_records)
 
         booked = False
-        if report.usage or report.findings:
+        if report.usage or report.verification_records:
             with suppress(Unavailable):  # the gateway keeps them; `faults` says why
                 await self._commit(report.gateway, record)
                 self._gateways.booked(report)
@@ -141,12 +140,12 @@ class Ledger(TenantDesk, SignInDesk, FeedDesk, AuditDesk, ReportDesk, FigureDesk
         elsewhere = {tally: self._gateways.unspent(tally, besides=report.gateway) for tally in granted}
         now, nodes = self._clock(), self._publisher.snapshot.nodes
         peers = self._gateways.peers(now, nodes) if report.peer and self._leases_known.is_set() else None
-        return Answer(booked, granted, self._writer.fault is not None or not may_grant, peers, now, elsewhere)
+        return HeartbeatReply(booked, granted, self._writer.fault is not None or not may_grant, peers, now, elsewhere)
 
-    async def figures(self) -> list[Figure]:
+    async def figures(self) -> list[MetricSample]:
         now = self._clock()
         has_driver = self._observed_at is not None and now - self._observed_at <= _DRIVER_HEARD_WITHIN
-        uptime = Figure("ledger_uptime_seconds", (), max(0, (now - self._born_at).total_seconds()))
+        uptime = MetricSample("ledger_uptime_seconds", (), max(0, (now - self._born_at).total_seconds()))
         return [uptime, *self._figures(has_driver=has_driver)]
 
     async def has_owner(self, name: str) -> bool:
@@ -155,10 +154,10 @@ class Ledger(TenantDesk, SignInDesk, FeedDesk, AuditDesk, ReportDesk, FigureDesk
     def _read(self, config: Config, paths: Paths) -> Reader:
         return Reader(open_store(config.ledger, paths.ledger), Projection(paths.projection))
 
-    async def _lease(self, gateway: str, wanted: Mapping[Tally, int]) -> dict[Tally, int]:
+    async def _lease(self, gateway: str, wanted: Mapping[QuotaKey, int]) -> dict[QuotaKey, int]:
         """What is short is recalled all at once, since each recall may wait for a gateway that has just died."""
 
-        async def grant(tally: Tally, nanos: int) -> int:
+        async def grant(tally: QuotaKey, nanos: int) -> int:
             async with self._writer.turn:
                 if self._writer.fault:  # the write that failed may yet turn out to have spent this money
                     return 0
@@ -193,7 +192,7 @@ class Ledger(TenantDesk, SignInDesk, FeedDesk, AuditDesk, ReportDesk, FigureDesk
             yield from progress.follow_news(books, market, self._desired(), self._outlook, self._uptime, now)
             self._forget_profiled(market, now)
 
-    def _forget_profiled(self, market: Market, now: datetime) -> None:
+    def _forget_profiled(self, market: OfferCatalog, now: datetime) -> None:
         self._to_profile = {
             model: (device_type, until)
             for model, (device_type, until) in self._to_profile.items()
@@ -216,7 +215,7 @@ class Ledger(TenantDesk, SignInDesk, FeedDesk, AuditDesk, ReportDesk, FigureDesk
                 logger.exception("The ledger could not move its bookings on")
             await asyncio.sleep(_TICK_S)
 
-    def _desired(self) -> Desired:
+    def _desired(self) -> TargetState:
         desired = super()._desired()
         faults = (
             *desired.faults,

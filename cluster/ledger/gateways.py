@@ -5,9 +5,10 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 
-from cluster.booking.tallies import Tally, paid_from
-from cluster.protocol.gateway import LEASE_S, Peer, Report, Version
-from cluster.protocol.reconcile import Load
+from cluster.booking.tallies import debits_of_runs
+from cluster.protocol.callers import QuotaKey
+from cluster.protocol.gateway import LEASE_S, Heartbeat, Peer, SnapshotVersion
+from cluster.protocol.reconcile import ReplicaLoad
 
 _OVERDUE_AFTER = timedelta(seconds=1)
 _LIVE_FOR = timedelta(seconds=3)
@@ -18,18 +19,18 @@ _LEASE_SHARE = 4
 
 @dataclass
 class _Known:
-    report: Report
+    report: Heartbeat
     heard_at: datetime
-    leased: Counter[Tally]
-    unspent: Counter[Tally]
+    leased: Counter[QuotaKey]
+    unspent: Counter[QuotaKey]
 
 
 class Gateways:
     def __init__(
-        self, life: str, toward_makers: Callable[[Counter[Tally]], Counter[Tally]] = lambda _: Counter()
+        self, epoch: str, toward_makers: Callable[[Counter[QuotaKey]], Counter[QuotaKey]] = lambda _: Counter()
     ) -> None:
         self._toward_makers = toward_makers
-        self.life = life
+        self.epoch = epoch
         """That of this ledger's snapshots."""
         self._known: dict[str, _Known] = {}
         self._on_node: dict[str | None, set[str]] = {}
@@ -41,7 +42,7 @@ class Gateways:
         """Whose leases are known. A report from before this ledger's time may lack what the last one granted."""
         return {known.report.node for known in self._known.values() if self._recency(known.report) > 0}
 
-    def hear(self, report: Report, now: datetime) -> bool:
+    def hear(self, report: Heartbeat, now: datetime) -> bool:
         """False for stale or repeated news, which changes nothing."""
         known = self._known.get(report.gateway)
         if known and known.report.number and report.number <= known.report.number:
@@ -56,19 +57,19 @@ class Gateways:
     def expire(self, now: datetime) -> None:
         self._known = {name: known for name, known in self._known.items() if now - known.heard_at < _LEASED_FOR}
 
-    def booked(self, report: Report) -> None:
+    def booked(self, report: Heartbeat) -> None:
         """The report's usage is in the books now, so it is no longer part of a lease."""
         if (known := self._known.get(report.gateway)) and known.report is report:
-            paid = paid_from(report.usage.runs if report.usage else ())
+            paid = debits_of_runs(report.usage.runs if report.usage else ())
             known.leased -= paid + self._toward_makers(paid)
 
-    def leased(self, tally: Tally, *, besides: str | None = None) -> int:
+    def leased(self, tally: QuotaKey, *, besides: str | None = None) -> int:
         return sum(known.leased[tally] for name, known in self._known.items() if name != besides)
 
-    def unspent(self, tally: Tally, *, besides: str) -> int:
+    def unspent(self, tally: QuotaKey, *, besides: str) -> int:
         return sum(known.unspent[tally] for name, known in self._known.items() if name != besides)
 
-    def grant(self, gateway: str, tally: Tally, wanted: int, left: int, *, sparingly: bool) -> int:
+    def grant(self, gateway: str, tally: QuotaKey, wanted: int, left: int, *, sparingly: bool) -> int:
         if gateway not in self._known:
             return 0
         free = max(0, left - self.leased(tally))
@@ -77,7 +78,7 @@ class Gateways:
         self._known[gateway].unspent[tally] += granted
         return granted
 
-    def live(self, now: datetime) -> list[Report]:
+    def live(self, now: datetime) -> list[Heartbeat]:
         return [known.report for known in self._known.values() if now - known.heard_at < _LIVE_FOR]
 
     def peers(self, now: datetime, nodes_in_use: Collection[str]) -> dict[str, Peer]:
@@ -91,13 +92,13 @@ class Gateways:
                     found[peer.node] = replace(peer, overdue=True)
         return found
 
-    def all_know(self, version: Version, now: datetime, *, besides: str | None = None) -> bool:
+    def all_know(self, version: SnapshotVersion, now: datetime, *, besides: str | None = None) -> bool:
         reports = (report for report in self.live(now) if report.gateway != besides)
         return all(report.version is None or report.version.covers(version) for report in reports)
 
-    def loads(self, now: datetime) -> Mapping[str, Load]:
+    def loads(self, now: datetime) -> Mapping[str, ReplicaLoad]:
         """Of a gateway that is overdue, nothing is known to have been served since it last reported."""
-        loads: dict[str, Load] = {}
+        loads: dict[str, ReplicaLoad] = {}
         for known in reversed(self._known.values()):
             if (age := now - known.heard_at) < _OVERDUE_AFTER:
                 loads |= known.report.loads
@@ -119,7 +120,7 @@ class Gateways:
                 longest[model] = max(waited_s, longest.get(model, 0))
         return longest
 
-    def _succeed(self, report: Report, *, is_new: bool) -> bool:
+    def _succeed(self, report: Heartbeat, *, is_new: bool) -> bool:
         """A node has one gateway at a time, so one that has seen a later snapshot than another came after it.
 
         The order in which reports arrive proves nothing: that of a dead gateway may come last.
@@ -135,5 +136,5 @@ class Gateways:
         self.handovers += bool(rivals) and is_new
         return True
 
-    def _recency(self, report: Report) -> int:
-        return report.version.number if report.version and report.version.life == self.life else 0
+    def _recency(self, report: Heartbeat) -> int:
+        return report.version.number if report.version and report.version.epoch == self.epoch else 0

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from pydantic import TypeAdapter
 
 from cluster.booking.timeline import microseconds
-from cluster.booking.trace import Trace
-from cluster.protocol.booking import Booking, BookingState, Stay
+from cluster.booking.trace import SpeedHistory
+from cluster.protocol.booking import Assignment, Booking, BookingState
 from cluster.protocol.records import UsageRecord
 
 SCHEMA = """
@@ -20,7 +20,7 @@ SCHEMA = """
     CREATE TABLE IF NOT EXISTS traces (booking TEXT PRIMARY KEY, trace BLOB);
 """
 
-_TRACE = TypeAdapter(Trace)
+_TRACE = TypeAdapter(SpeedHistory)
 
 
 class Entry(NamedTuple):
@@ -36,7 +36,7 @@ class Entry(NamedTuple):
     """A seat's."""
 
     @classmethod
-    def of(cls, booking: Booking, stay: Stay) -> "Entry":
+    def of(cls, booking: Booking, stay: Assignment) -> "Entry":
         share = round(booking.seat.streams / booking.seat.batch, 4) if booking.seat else None
         times = microseconds(stay.end), microseconds(stay.start)
         return cls(*times, booking.id, booking.tenant, booking.model, booking.state, share)
@@ -44,8 +44,8 @@ class Entry(NamedTuple):
 
 def add_ended(db: sqlite3.Connection, booking: Booking) -> None:
     """Adding it again changes nothing."""
-    stays = (stay for stay in booking.stays if stay.start < stay.end)
-    rows = [(device, *Entry.of(booking, stay)) for stay in stays for device in stay.devices]
+    assignments = (stay for stay in booking.assignments if stay.start < stay.end)
+    rows = [(device, *Entry.of(booking, stay)) for stay in assignments for device in stay.devices]
     db.executemany("REPLACE INTO stays VALUES (?, ?, ?, ?, ?, ?, ?, ?)", rows)
 
 
@@ -66,6 +66,6 @@ def add_runs(db: sqlite3.Connection, runs: Iterable[UsageRecord]) -> None:
         db.execute("REPLACE INTO traces VALUES (?, ?)", (booking, _TRACE.dump_json(trace)))
 
 
-def trace_of(db: sqlite3.Connection, booking: str) -> Trace:
+def trace_of(db: sqlite3.Connection, booking: str) -> SpeedHistory:
     found = db.execute("SELECT trace FROM traces WHERE booking = ?", (booking,)).fetchone()
-    return _TRACE.validate_json(found[0]) if found else Trace()
+    return _TRACE.validate_json(found[0]) if found else SpeedHistory()

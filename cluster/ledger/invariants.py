@@ -18,7 +18,7 @@ def violations(books: LedgerState, ended: Iterable[Booking] = ()) -> list[str]:
 
 def _parts(booking: Booking) -> list[Booking]:
     """One that moved while active had each site for a part of its time."""
-    return [replace(booking, **vars(stay)) for stay in booking.stays] if booking.left else [booking]
+    return [replace(booking, **vars(stay)) for stay in booking.assignments] if booking.left else [booking]
 
 
 def _of_money(books: LedgerState) -> Iterator[str]:

@@ -9,8 +9,8 @@ from cluster.common import files
 from cluster.common.errors import explain
 from cluster.common.paths import Paths
 from cluster.config.schema import Config
-from cluster.protocol.callers import Boot
-from cluster.protocol.reconcile import Observed, Outlook
+from cluster.protocol.callers import BootInfo
+from cluster.protocol.reconcile import ActualState, ReconcileStatus
 
 logger = logging.getLogger(__name__)
 
@@ -21,13 +21,13 @@ _FILE = "ledger.memo"
 class Memo:
     """Ray would hand the ledger the first driver's configuration, and there may be no driver to say what runs."""
 
-    boot: Boot
+    boot: BootInfo
     config: Config
-    observed: Observed | None = None
-    outlook: Outlook | None = None
+    observed: ActualState | None = None
+    outlook: ReconcileStatus | None = None
 
     @classmethod
-    def find(cls, paths: Paths, boot: Boot) -> "Memo | None":
+    def find(cls, paths: Paths, boot: BootInfo) -> "Memo | None":
         with suppress(FileNotFoundError):  # the run folder is private, and lasts no longer than this code runs
             memo: Memo = pickle.loads((paths.run / _FILE).read_bytes())
             return memo if memo.boot.id == boot.id else None

@@ -7,8 +7,8 @@ from cluster.common.units import format_time
 from cluster.config.schema import GatewayConfig, ModelConfig
 from cluster.ledger.state import LedgerState
 from cluster.protocol.booking import Booking
-from cluster.protocol.gateway import Hold, Outage, Replica
-from cluster.protocol.reconcile import Desired, Observed, Outlook
+from cluster.protocol.gateway import BookingHold, Replica, RouteOutage
+from cluster.protocol.reconcile import ActualState, ReconcileStatus, TargetState
 
 _NO_DRIVER = "No engine or booking can start while Slotbook's driver does not answer. Tell the operator."
 
@@ -16,9 +16,9 @@ _NO_DRIVER = "No engine or booking can start while Slotbook's driver does not an
 class Outages:
     def __init__(
         self,
-        desired: Desired,
-        observed: Observed,
-        outlook: Outlook,
+        desired: TargetState,
+        observed: ActualState,
+        outlook: ReconcileStatus,
         books: LedgerState,
         limits: GatewayConfig,
         now: datetime,
@@ -32,7 +32,9 @@ class Outages:
         self._queue_timeout_s = limits.queue_timeout.total_seconds()
         self._load_timeout_s = limits.load_timeout.total_seconds()
 
-    def of(self, model: ModelConfig, holds: Sequence[Hold], replicas: Sequence[Replica]) -> dict[str, Outage]:
+    def of(
+        self, model: ModelConfig, holds: Sequence[BookingHold], replicas: Sequence[Replica]
+    ) -> dict[str, RouteOutage]:
         served = {hold.booking for replica in self._answering(replicas) for hold in replica.holds if hold.active}
         found = {h.booking: self._of_booking(self._bookings[h.booking]) for h in holds if h.booking not in served}
         found[model.name] = self._of_spot(model, replicas)
@@ -44,39 +46,39 @@ class Outages:
             if replica.state == "ready" and not (load and load.down):
                 yield replica
 
-    def _of_booking(self, booking: Booking) -> Outage | None:
+    def _of_booking(self, booking: Booking) -> RouteOutage | None:
         desired, devices = self._desired, frozenset(booking.devices)
         it = f"Your booking {booking.id} {'is down' if booking.is_active else 'cannot start'}"
         # The ledger moves or ends an active booking that is in such trouble, unless it cannot write.
         trouble_s = self._queue_timeout_s if booking.is_active else 0
         if provider := desired.provider_of(booking):
             load = desired.loads.get(provider)
-            return Outage(f"{it}: its provider does not answer.") if load and load.down else None
+            return RouteOutage(f"{it}: its provider does not answer.") if load and load.down else None
         if ends := [block.end for block in self._maintenance if not devices.isdisjoint(block.devices)]:
-            return Outage(f"{it}: its device is under maintenance until {format_time(max(ends))}.")
+            return RouteOutage(f"{it}: its device is under maintenance until {format_time(max(ends))}.")
         if devices & desired.blocked:
-            return Outage(f"{it}: its node is drained until further notice.")
+            return RouteOutage(f"{it}: its node is drained until further notice.")
         if self._observed.out_of_service(devices):
-            return Outage(f"{it}: its device is out of service.", trouble_s)
+            return RouteOutage(f"{it}: its device is out of service.", trouble_s)
         if problem := self._outlook.bookings.get((booking.id, booking.devices)):
-            return Outage(f"{it}. {problem.summary}", trouble_s)
+            return RouteOutage(f"{it}. {problem.summary}", trouble_s)
         if not desired.has_driver:
-            return Outage(_NO_DRIVER, self._queue_timeout_s)
+            return RouteOutage(_NO_DRIVER, self._queue_timeout_s)
         if devices & self._silent:
-            return Outage(f"{it}: the node of its device does not answer.", self._queue_timeout_s)
+            return RouteOutage(f"{it}: the node of its device does not answer.", self._queue_timeout_s)
         return None
 
-    def _of_spot(self, model: ModelConfig, replicas: Sequence[Replica]) -> Outage | None:
+    def _of_spot(self, model: ModelConfig, replicas: Sequence[Replica]) -> RouteOutage | None:
         """These may end at any moment. What will not is the route's `problem`, for which requests are refused."""
         if not self._desired.has_driver and model.runs_engines:
-            return Outage(_NO_DRIVER, self._queue_timeout_s)
+            return RouteOutage(_NO_DRIVER, self._queue_timeout_s)
         engines = [replica for replica in replicas if not replica.is_provider and replica.spot_slots != 0]
         if any(engine.state in ("ready", "loading", "restarting") for engine in engines):
             return None
         if any((load := self._desired.loads.get(engine.id)) and load.running for engine in engines):
-            return Outage("Its last engine is finishing its requests before it stops.", self._load_timeout_s)
+            return RouteOutage("Its last engine is finishing its requests before it stops.", self._load_timeout_s)
         if model.name not in self._outlook.lacking:
             return None
         if any(device.id in self._silent for device in self._observed.devices_for(model, in_service=False)):
-            return Outage("A node that could run it does not answer.", self._queue_timeout_s)
-        return Outage("Other models are using every device that could run it.", self._load_timeout_s)
+            return RouteOutage("A node that could run it does not answer.", self._queue_timeout_s)
+        return RouteOutage("Other models are using every device that could run it.", self._load_timeout_s)

@@ -9,7 +9,7 @@ from typing import Any
 from cluster.common.clock import Clock
 from cluster.config.schema import GatewayConfig
 from cluster.ledger.gateways import Gateways
-from cluster.protocol.gateway import Snapshot, Version
+from cluster.protocol.gateway import Snapshot, SnapshotVersion
 
 _WATCH_S = 5
 _TELL_WITHIN_S = 1.5
@@ -17,20 +17,20 @@ _TELL_WITHIN_S = 1.5
 
 class Publisher:
     def __init__(self, limits: GatewayConfig, gateways: Gateways, clock: Clock) -> None:
-        self.snapshot = Snapshot(Version(gateways.life, 0), {}, {}, limits)
+        self.snapshot = Snapshot(SnapshotVersion(gateways.epoch, 0), {}, {}, limits)
         self._gateways = gateways
         self._clock = clock
         self._published = _Bell()
         self._heard = _Bell()  # apart, or each gateway's report would wake the watch of every other
 
-    def publish(self, **changes: Any) -> Version:
+    def publish(self, **changes: Any) -> SnapshotVersion:
         if (changed := replace(self.snapshot, **changes)) != self.snapshot:
-            life, number = self.snapshot.version
-            self.snapshot = replace(changed, version=Version(life, number + 1))
+            epoch, number = self.snapshot.version
+            self.snapshot = replace(changed, version=SnapshotVersion(epoch, number + 1))
             self._published.ring()
         return self.snapshot.version
 
-    async def next_after(self, seen: Version | None) -> Snapshot | None:
+    async def next_after(self, seen: SnapshotVersion | None) -> Snapshot | None:
         """None if nothing changes for a while."""
 
         def is_new() -> bool:

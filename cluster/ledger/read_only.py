@@ -13,24 +13,24 @@ from cluster.ledger.reader import Reader
 from cluster.ledger.state import LedgerState
 from cluster.ledger.stores import open_store
 from cluster.ledger.writer import Decide
-from cluster.protocol.callers import Boot, Caller
-from cluster.protocol.gateway import READ_ONLY, Answer, Report, Version
-from cluster.protocol.reconcile import Observed, Outlook
+from cluster.protocol.callers import BootInfo, Caller
+from cluster.protocol.gateway import READ_ONLY, Heartbeat, HeartbeatReply, SnapshotVersion
+from cluster.protocol.reconcile import ActualState, ReconcileStatus
 
 _FOLLOW_EVERY_S = 1
 
 
 class ReadOnlyLedger(Ledger):
-    def __init__(self, config: Config, paths: Paths, boot: Boot) -> None:
+    def __init__(self, config: Config, paths: Paths, boot: BootInfo) -> None:
         super().__init__(config, paths, boot)
         # Its reports are as of the last record: what happened since is not known here.
         self._clock = lambda: self._books.status.changed_at or utc_now()
-        self._observed, self._outlook = Observed(), Outlook(settled=True)
+        self._observed, self._outlook = ActualState(), ReconcileStatus(settled=True)
         self._books_of_sign_ins = LedgerState()  # its own, which end with it
         self._publisher.publish(read_only=True)
         self._publish()
 
-    async def report(self, report: Report) -> Answer:
+    async def report(self, report: Heartbeat) -> HeartbeatReply:
         """Keys and sign-ins expire by the real time, however old the last record is."""
         return (await super().report(report))._replace(now=utc_now())
 
@@ -49,7 +49,7 @@ class ReadOnlyLedger(Ledger):
     async def _commit(self, actor: str, decide: Decide) -> None:
         raise Forbidden(*READ_ONLY)
 
-    def _is_announced(self, version: Version | None, now: datetime) -> bool:
+    def _is_announced(self, version: SnapshotVersion | None, now: datetime) -> bool:
         return True
 
     async def _keep_time(self) -> None:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from cluster.common.units import Instant
-from cluster.protocol.booking import FinalState, Kind, PendingState, Seat
+from cluster.protocol.booking import BookingKind, FinalState, PendingState, Seat
 from cluster.protocol.records import EngineLoaded, FingerprintRecorded, ProfileMeasured, Role, Stored, UsageShipped
 
 
@@ -106,7 +106,7 @@ class BookingMade(Stored):
     type: Literal["booking_made"] = "booking_made"
     booking: str
     tenant: str
-    kind: Kind
+    kind: BookingKind
     model: str
     devices: tuple[str, ...]
     hour_nanos: int

@@ -7,20 +7,19 @@ from datetime import datetime, timedelta
 from operator import attrgetter
 from typing import NamedTuple
 
-from cluster.booking import clearing
-from cluster.booking.pricing import TokenPrices
+from cluster.booking import preemption
 from cluster.config.engines import DIALECTS
 from cluster.config.schema import GatewayConfig, ModelConfig, ProviderConfig
 from cluster.ledger.outages import Outages
 from cluster.ledger.state import LedgerState
-from cluster.protocol.booking import Booking, Site
+from cluster.protocol.booking import Booking, DeviceSet
 from cluster.protocol.engine_choice import serves_everyone
 from cluster.protocol.engines import EngineStatus
-from cluster.protocol.gateway import ANY_WEIGHTS, Hold, Replica, Route
-from cluster.protocol.reconcile import Desired, Observed, Outlook
+from cluster.protocol.gateway import ANY_WEIGHTS, BookingHold, Replica, Route, TokenPrices
+from cluster.protocol.reconcile import ActualState, ReconcileStatus, TargetState
 from cluster.protocol.verification import (
-    Evidence,
     Profile,
+    VerificationSpec,
     engine_keys,
     provider_device,
     provider_profile_key,
@@ -31,33 +30,33 @@ from cluster.protocol.verification import (
 class _Terms(NamedTuple):
     """What bookings make of a replica; `Replica` says what each means."""
 
-    holds: tuple[Hold, ...] = ()
+    holds: tuple[BookingHold, ...] = ()
     spot_slots: int | None = None
     spot_kept: int | None = None
 
 
 class _Booked:
-    def __init__(self, desired: Desired, drain_timeout: timedelta, now: datetime) -> None:
+    def __init__(self, desired: TargetState, drain_timeout: timedelta, now: datetime) -> None:
         self._drain_timeout = drain_timeout
         self._now = now
         self._on_device: dict[str, list[Booking]] = defaultdict(list)
-        self._holds: dict[str, Hold] = {}
-        self.holds_of: dict[str, list[Hold]] = defaultdict(list)
+        self._holds: dict[str, BookingHold] = {}
+        self.holds_of: dict[str, list[BookingHold]] = defaultdict(list)
         """By model."""
         keeping = {name for name, model in desired.models.items() if not model.lend_seats}
         for booking in desired.bookings:
             for device in booking.devices:
                 self._on_device[device].append(booking)
-            if booking.is_active or clearing.is_closed(booking, drain_timeout, now):
+            if booking.is_active or preemption.closes_to_spot(booking, drain_timeout, now):
                 keys, lends = frozenset(booking.keys), booking.model not in keeping if booking.seat else booking.lend
-                hold = Hold(booking.id, booking.tenant, booking.is_active, keys, booking.seat, lends)
+                hold = BookingHold(booking.id, booking.tenant, booking.is_active, keys, booking.seat, lends)
                 self._holds[booking.id] = hold
                 self.holds_of[booking.model].append(hold)
 
-    def on(self, site: Site) -> list[Booking]:
+    def on(self, site: DeviceSet) -> list[Booking]:
         return [booking for device in site for booking in self._on_device.get(device, ())]
 
-    def terms(self, model: str, site: Site) -> _Terms:
+    def terms(self, model: str, site: DeviceSet) -> _Terms:
         drain_timeout, now = self._drain_timeout, self._now
         bookings = {booking.id: booking for booking in self.on(site)}.values()
         if not bookings:
@@ -66,9 +65,9 @@ class _Booked:
             is_overdue = any(now >= max(b.taken_at, b.made_at) + drain_timeout for b in others)
             return _Terms((), 0, 0 if is_overdue else None)  # it must make way for another engine
         closing = [booking for booking in bookings if booking.id in self._holds]
-        evicting = [booking for booking in closing if clearing.evicts(booking, drain_timeout, now)]
-        slots = clearing.spot_room(closing, now)
-        kept = slots if len(evicting) == len(closing) else clearing.spot_room(evicting, now)
+        evicting = [booking for booking in closing if preemption.preempts_spot(booking, drain_timeout, now)]
+        slots = preemption.slots_left_for_spot(closing, now)
+        kept = slots if len(evicting) == len(closing) else preemption.slots_left_for_spot(evicting, now)
         return _Terms(tuple(self._holds[booking.id] for booking in closing), slots, kept)
 
 
@@ -87,9 +86,9 @@ class Router:
 
     def routes(
         self,
-        desired: Desired,
-        observed: Observed,
-        outlook: Outlook,
+        desired: TargetState,
+        observed: ActualState,
+        outlook: ReconcileStatus,
         books: LedgerState,
         limits: GatewayConfig,
         now: datetime,
@@ -105,7 +104,7 @@ class Router:
 
         in_grace: dict[str, list[str]] = defaultdict(list)
         for ended in books.ended_since(now - limits.booking_grace):
-            if clearing.is_in_grace(ended, limits.booking_grace, now):
+            if preemption.is_in_grace(ended, limits.booking_grace, now):
                 in_grace[ended.model].append(ended.id)
         outages = Outages(desired, observed, outlook, books, limits, now)
         return {
@@ -136,7 +135,7 @@ class Router:
         return replicas
 
 
-def _route(model: ModelConfig, replicas: list[Replica], desired: Desired, outlook: Outlook) -> Route:
+def _route(model: ModelConfig, replicas: list[Replica], desired: TargetState, outlook: ReconcileStatus) -> Route:
     problem = outlook.models.get(model.name)
     no_engine = None if model.runs_engines else f"No provider of {model.name} is answering."
     return Route(
@@ -159,7 +158,7 @@ def _engine(engine: EngineStatus, tolerance: float, terms: _Terms, books: Ledger
     spec, model, kv_tokens = engine.spec, engine.spec.model, engine.spec.footprint.kv_tokens
     fingerprint_key, profile_key = engine_keys(engine)
     recorded = books.fingerprints.get(fingerprint_key)
-    evidence = Evidence(
+    verification = VerificationSpec(
         fingerprint_key,
         profile_key,
         spec.context,
@@ -185,7 +184,7 @@ def _engine(engine: EngineStatus, tolerance: float, terms: _Terms, books: Ledger
         spot_slots=terms.spot_slots,
         spot_kept=terms.spot_kept,
         devices=frozenset(spec.device_ids),
-        evidence=evidence if engine.build else None,
+        verification=verification if engine.build else None,
         weights=None if model.reasoning_parser else f"{engine.weights_digest or spec.engine} {model.quantization}",
     )
 
@@ -193,7 +192,9 @@ def _engine(engine: EngineStatus, tolerance: float, terms: _Terms, books: Ledger
 def _provider(model: ModelConfig, number: int, provider: ProviderConfig, terms: _Terms, books: LedgerState) -> Replica:
     profile_key = provider_profile_key(model, provider)
     # On a server that others use a profile means nothing, and its requests may cost money.
-    evidence = Evidence(None, profile_key, model.context, model.check_tolerance, profiled=profile_key in books.profiles)
+    verification = VerificationSpec(
+        None, profile_key, model.context, model.check_tolerance, profiled=profile_key in books.profiles
+    )
     return Replica(
         id=provider_replica(model.name, number),
         slots=provider.slots,
@@ -208,7 +209,7 @@ def _provider(model: ModelConfig, number: int, provider: ProviderConfig, terms: 
         spot_slots=terms.spot_slots,
         spot_kept=terms.spot_kept,
         devices=frozenset([provider_device(provider)]),
-        evidence=evidence if provider.exclusive else None,
+        verification=verification if provider.exclusive else None,
         weights=None if provider.dialect == "openai" else ANY_WEIGHTS,
     )
 

@@ -10,12 +10,12 @@ from typing import Any, Generic, TypeVar, assert_never
 from cluster.booking import tallies
 from cluster.booking.calendar import Calendar
 from cluster.booking.pricing import charged, with_misses
-from cluster.booking.tallies import Tally
-from cluster.config.schema import LONGEST_GRACE, Capacity
+from cluster.config.schema import LONGEST_GRACE, CapacityConfig
 from cluster.ledger import accounts, records
 from cluster.ledger.accounts import Account, Transfer
 from cluster.ledger.tables import Table, Tables
-from cluster.protocol.booking import NEVER, Block, Booking, Check, Outage, Site
+from cluster.protocol.booking import NEVER, Booking, DeviceBlock, DeviceSet, Downtime, StartCheck
+from cluster.protocol.callers import QuotaKey, spend_quotas
 from cluster.protocol.records import EngineLoaded, FingerprintRecorded, ProfileMeasured, Role, UsageRecord, UsageShipped
 
 REMEMBER_REQUESTS_FOR = timedelta(hours=24)
@@ -91,13 +91,13 @@ class LedgerState(Tables):
         self.feeds = self.table("feeds", str, records.FeedSet)
         """By tenant."""
         self.accounts = self.table("accounts", Account, int)
-        self.tallies = self.table("tallies", Tally, int)
-        self.live = self.table("live", str, Booking, self.calendar.exchange)
+        self.tallies = self.table("tallies", QuotaKey, int)
+        self.live = self.table("live", str, Booking, self.calendar.replace_claim)
         self.ended = self.table("ended", str, Stamped[Booking])
         self.late_misses = self.table("late_misses", str, records.MissesCredited)
         """The last for each booking."""
-        self.blocks = self.table("blocks", str, Block, self.calendar.exchange)
-        self.drains = self.table("drains", str, Block, self.calendar.exchange)
+        self.blocks = self.table("blocks", str, DeviceBlock, self.calendar.replace_claim)
+        self.drains = self.table("drains", str, DeviceBlock, self.calendar.replace_claim)
         """By node."""
         self.capacities = self.table("capacities", int, Stamped[records.CapacitySet])
         self.shipped = self.table("shipped", str, int)
@@ -122,18 +122,18 @@ class LedgerState(Tables):
         return len(self.capacities) or None
 
     @property
-    def current_capacity(self) -> Capacity:
+    def current_capacity(self) -> CapacityConfig:
         return self.capacity(self.capacity_version)
 
     @property
     def drained(self) -> frozenset[str]:
         return frozenset(device for drain in self.drains.values() for device in drain.devices)
 
-    def devices_of(self, node: str) -> Site:
+    def devices_of(self, node: str) -> DeviceSet:
         return tuple(sorted(device for device, seen in self.devices.items() if seen.value.node == node))
 
-    def capacity(self, version: int | None) -> Capacity:
-        return Capacity.model_validate(self.capacities[version].value.limits if version else {})
+    def capacity(self, version: int | None) -> CapacityConfig:
+        return CapacityConfig.model_validate(self.capacities[version].value.limits if version else {})
 
     def amount(self, tenant: str, kind: accounts.Kind) -> int:
         return self.accounts.get(Account(tenant, kind), 0)
@@ -143,7 +143,7 @@ class LedgerState(Tables):
         accrued = sum(charged(booking, now) for booking in self.calendar.due(now) if booking.tenant == tenant)
         return self.amount(tenant, "available") + self.amount(tenant, "held") - accrued
 
-    def left(self, tally: Tally) -> int | None:
+    def left(self, tally: QuotaKey) -> int | None:
         """Of a balance or a budget, once every live booking has run to its end. None where there is no such bound."""
         tenant = self.tenants[tally.tenant]
         if tally.kind == "balance":
@@ -157,9 +157,9 @@ class LedgerState(Tables):
         key = self.keys.get(key_id)
         return (key_id, key.maker) if key and key.maker else (key_id,)
 
-    def toward_makers(self, counts: Mapping[Tally, int]) -> Counter[Tally]:
+    def toward_makers(self, counts: Mapping[QuotaKey, int]) -> Counter[QuotaKey]:
         """What a key spends, its maker has spent too."""
-        added: Counter[Tally] = Counter()
+        added: Counter[QuotaKey] = Counter()
         for tally, nanos in counts.items():
             if (key := self.keys.get(tally.key)) and key.maker:
                 added[tally._replace(key=key.maker)] += nanos
@@ -228,7 +228,9 @@ class LedgerState(Tables):
             case records.MissesCredited():
                 self._credit_late(event)
             case records.BlockSet():
-                self.blocks.put(event.block, Block(event.block, event.devices, event.start, event.end, event.reason))
+                self.blocks.put(
+                    event.block, DeviceBlock(event.block, event.devices, event.start, event.end, event.reason)
+                )
             case records.BlockEnded():
                 self.blocks.put(event.block, None)
             case records.DrainBegun():
@@ -260,7 +262,7 @@ class LedgerState(Tables):
                 self.quarantines.put(event.device, None)
             case EngineLoaded():
                 if event.replica not in self.loads or self.loads[event.replica].value.generation != event.generation:
-                    self._count({tallies.engine_starts(at): 1})
+                    self._count({tallies.engine_starts_quota(at): 1})
                 self.loads.put(event.replica, Stamped(at, actor, event))
             case records.LedgerOpened():
                 self._note(boot=event.boot)
@@ -271,7 +273,7 @@ class LedgerState(Tables):
 
     def _put(self, old: Booking | None, new: Booking) -> None:
         self._post(accounts.for_booking(old, new))
-        self._count(tallies.difference(old, new))
+        self._count(tallies.usage_change(old, new))
         self.live.put(new.id, new if new.is_live else None)
 
     def _see(self, seen: records.DeviceSeen, at: datetime, actor: str) -> None:
@@ -281,12 +283,12 @@ class LedgerState(Tables):
             self._drain(node, self.drains[node].start)
 
     def _drain(self, node: str, since: datetime) -> None:
-        self.drains.put(node, Block(f"drain of {node}", self.devices_of(node), since, NEVER))
+        self.drains.put(node, DeviceBlock(f"drain of {node}", self.devices_of(node), since, NEVER))
 
     def _book_usage(self, batch: UsageShipped) -> None:
         self.shipped.put(batch.journal, batch.first + len(batch.runs))
         self._post(accounts.for_runs(batch.runs))
-        self._count(tallies.of_runs(batch.runs))
+        self._count(tallies.spend_of_runs(batch.runs))
 
     def _credit_misses(self, runs: Iterable[UsageRecord], at: datetime) -> None:
         for booking, ms in missed_ms(runs).items():
@@ -301,7 +303,7 @@ class LedgerState(Tables):
         self.late_misses.put(credit.booking, credit)
         for month, nanos in credit.credit_nanos.items():
             self._post([Transfer(credit.tenant, "bookings", "available", nanos)])
-            self._count(dict.fromkeys(tallies.spending(credit.tenant, credit.key, month), -nanos))
+            self._count(dict.fromkeys(spend_quotas(credit.tenant, credit.key, month), -nanos))
 
     def _post(self, transfers: Iterable[Transfer]) -> None:
         for tenant, source, target, nanos in transfers:
@@ -309,7 +311,7 @@ class LedgerState(Tables):
             for kind, change in ((source, -nanos), (target, nanos)) if nanos else ():
                 self.accounts.put(Account(name, kind), self.amount(name, kind) + change)
 
-    def _count(self, changes: Mapping[Tally, int]) -> None:
+    def _count(self, changes: Mapping[QuotaKey, int]) -> None:
         for tally, change in (*changes.items(), *self.toward_makers(changes).items()):
             if change:
                 self.tallies.put(tally, (self.tallies.get(tally, 0) + change) or None)
@@ -349,12 +351,12 @@ def _changed(booking: Booking, event: _BookingChange, at: datetime) -> Booking:
         case records.BookingAdvanced():
             return replace(booking, state=event.state, is_prepared=True)
         case records.BookingChecked():
-            return replace(booking, check=Check(at, event.result))
+            return replace(booking, check=StartCheck(at, event.result))
         case records.BookingStarted():
             lost = booking.duration - (event.end - event.start)
             return replace(booking, state="active", start=event.start, end=event.end, lost_at_start=lost)
         case records.BookingInterrupted():
-            return replace(booking, outages=(*booking.outages, Outage(event.since, None, event.cause)))
+            return replace(booking, outages=(*booking.outages, Downtime(event.since, None, event.cause)))
         case records.BookingResumed():
             return replace(booking, outages=(*booking.outages[:-1], replace(booking.outages[-1], end=event.at or at)))
 

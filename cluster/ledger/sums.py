@@ -9,7 +9,7 @@ from itertools import chain
 from typing import Any
 
 from cluster.booking import pricing
-from cluster.booking.periods import MICROSECOND, spread
+from cluster.booking.periods import MICROSECOND, prorate
 from cluster.protocol.booking import Booking
 from cluster.protocol.records import UsageRecord
 
@@ -72,9 +72,11 @@ def of_runs(runs: Iterable[UsageRecord]) -> Rows:
 def of_bookings(bookings: Iterable[Booking], now: datetime) -> Rows:
     """What they have come to so far, over the days and devices on which they ran."""
     rows: Rows = defaultdict(Counter)
-    for booking, (stay, served, charged) in ((b, part) for b in bookings for part in pricing.by_stay(b, now)):
+    for booking, (stay, served, charged) in (
+        (b, part) for b in bookings for part in pricing.charge_by_assignment(b, now)
+    ):
         window, booked_us = (stay.start, stay.end), int(served // MICROSECOND * booking.share)
-        days = zip(spread(charged, *window, "day"), spread(booked_us, *window, "day"), strict=True)
+        days = zip(prorate(charged, *window, "day"), prorate(booked_us, *window, "day"), strict=True)
         for (day, nanos), (_, time_us) in days:
             if nanos or time_us:
                 group = (booking.tenant, str(day), booking.made_by, booking.model, booking.kind)

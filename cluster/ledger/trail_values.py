@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from cluster.config.schema import Capacity, ModelConfig, ModelPrices
+from cluster.common.ids import stable_hash
+from cluster.config.schema import CapacityConfig, ModelConfig, ModelPrices
 from cluster.ledger import records
-from cluster.protocol.verification import key_of
 
 HIDDEN = "hidden"
 IN_FILE = "as in the file"
@@ -42,7 +42,7 @@ def values_of(event: records.Event) -> Values | None:
             limits = event.model_dump(mode="json", exclude={"type", "key", "monthly_nanos"})
             return Values(event.key, {"monthly_budget_nanos": event.monthly_nanos, **limits})
         case records.CapacitySet():
-            return Values("capacity", event.limits, Capacity().model_dump(mode="json"))
+            return Values("capacity", event.limits, CapacityConfig().model_dump(mode="json"))
         case records.BookingMade():
             booked = event.model_dump(mode="json", include={"start", "end", "devices"})
             return Values(event.booking, booked, initial=booked)
@@ -69,7 +69,9 @@ def changes(earlier: Mapping[str, Any], values: Values) -> list[FieldChange]:
 
 def model_settings(config: Mapping[str, Any]) -> dict[str, Any]:
     settings = {
-        name: config.get(name) if name in _SHOWN_OF_A_MODEL or name not in config else {"hash": key_of(config[name])}
+        name: config.get(name)
+        if name in _SHOWN_OF_A_MODEL or name not in config
+        else {"hash": stable_hash(config[name])}
         for name in ModelConfig.model_fields
         if name not in ("name", "prices")
     }

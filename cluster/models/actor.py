@@ -16,8 +16,8 @@ from cluster.models.store import ModelStore
 from cluster.protocol.devices import Device
 from cluster.protocol.engine_choice import devices_for
 from cluster.protocol.engines import DeviceStatus
-from cluster.protocol.facts import Facts
-from cluster.protocol.progress import Progress
+from cluster.protocol.facts import ModelMetadata
+from cluster.protocol.progress import FetchProgress
 from cluster.protocol.weights import CacheStatus, Weights, cache_key
 
 _STOPPED_WITHIN_S = 2
@@ -121,7 +121,7 @@ class ModelCache(Fenced):
     async def _fetch(self, cached: _Cached) -> Weights | None:
         model, loop, worked = cached.status.model, asyncio.get_running_loop(), False
 
-        def on_progress(progress: Progress) -> None:
+        def on_progress(progress: FetchProgress) -> None:
             nonlocal worked
             if cached.cancelled:
                 raise Cancelled(f"The fetch of {model.name} was cancelled.")
@@ -157,10 +157,12 @@ class ModelCache(Fenced):
                     still = await self._is_intact(status.model, status.facts)
                     cached.update(fetched=bool(still))
 
-    async def _is_intact(self, model: ModelConfig, facts: Facts | None, digest: str | None = None) -> bool | None:
+    async def _is_intact(
+        self, model: ModelConfig, facts: ModelMetadata | None, digest: str | None = None
+    ) -> bool | None:
         return await asyncio.to_thread(is_intact_for, self._store, model, self._device(model, facts), facts, digest)
 
-    def _device(self, model: ModelConfig, facts: Facts | None) -> Device:
+    def _device(self, model: ModelConfig, facts: ModelMetadata | None) -> Device:
         """The kind of device decides the engine, and so the form in which the files are needed."""
         return (devices_for(model, self._devices, facts) or self._devices)[0]
 

@@ -17,7 +17,7 @@ from safetensors import SafetensorError, safe_open
 from cluster.common.errors import SlotbookError
 from cluster.devices.convertible import NotConvertible
 from cluster.models.convert_vocabulary import add_vocabulary
-from cluster.protocol.progress import OnProgress, Progress
+from cluster.protocol.progress import FetchProgress, OnProgress
 
 Floats = NDArray[np.float32]
 
@@ -69,7 +69,7 @@ def convert(folder: Path, shards: Sequence[str], output: Path, target: str, on_p
         writer.add_file_type(gguf.LlamaFileType["ALL_F32" if target == "f32" else f"MOSTLY_{kind.name}"])
         add_vocabulary(writer, folder, llama.config["vocab_size"])
         tensors = [*_rope_factors(llama), *_weights(llama, [folder / shard for shard in shards])]
-        _write(writer, tensors, kind, lambda done, total: on_progress(Progress("converting", "GGUF", done, total)))
+        _write(writer, tensors, kind, lambda done, total: on_progress(FetchProgress("converting", "GGUF", done, total)))
     except (SafetensorError, KeyError, ValueError) as error:
         raise SlotbookError(
             f"The model in {folder} is damaged or incomplete ({error!r}). Copy it again, or use a GGUF file."

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from cluster.common import files
 from cluster.models.listing import ModelFile
-from cluster.protocol.progress import OnProgress, Progress
+from cluster.protocol.progress import FetchProgress, OnProgress
 
 _BLOCK_BYTES = 8 << 20
 _TICK_S = 0.02
@@ -35,7 +35,7 @@ class Digests:
         with path.open("rb") as file:
             while block := file.read(_BLOCK_BYTES):
                 hasher.update(block)
-                on_progress(Progress("verifying", path.name.removesuffix(".partial"), file.tell(), size))
+                on_progress(FetchProgress("verifying", path.name.removesuffix(".partial"), file.tell(), size))
         files.replace(self._note(path), f"{stamp} {hasher.hexdigest()}".encode())
         return hasher.hexdigest()
 

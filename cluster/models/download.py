@@ -7,7 +7,7 @@ from cluster.common.errors import SlotbookError
 from cluster.models import hub
 from cluster.models.digests import Digests
 from cluster.models.listing import ModelFile
-from cluster.protocol.progress import OnProgress, Progress
+from cluster.protocol.progress import FetchProgress, OnProgress
 
 _PAUSES_S = (0.5, 2, 5)
 
@@ -39,7 +39,7 @@ def _complete(repo: str, commit: str, file: ModelFile, partial: Path, on_progres
             try:
                 for chunk in hub.read(repo, commit, file.name, start=start):
                     output.write(chunk)
-                    on_progress(Progress("downloading", file.name, output.tell(), file.size))
+                    on_progress(FetchProgress("downloading", file.name, output.tell(), file.size))
                     if output.tell() > file.size:
                         break
                 return
@@ -47,5 +47,7 @@ def _complete(repo: str, commit: str, file: ModelFile, partial: Path, on_progres
                 failures = 0 if output.tell() > start else failures + 1
                 if failures == len(_PAUSES_S):
                     raise
-                on_progress(Progress("downloading", file.name, output.tell(), file.size))  # where it can be cancelled
+                on_progress(
+                    FetchProgress("downloading", file.name, output.tell(), file.size)
+                )  # where it can be cancelled
                 time.sleep(_PAUSES_S[failures])

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from cluster.protocol.facts import Facts
+from cluster.protocol.facts import ModelMetadata
 
 _DTYPE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 
 
-def from_transformers_config(config: Mapping[str, Any], weights_bytes: int, revision: str | None) -> Facts:
+def from_transformers_config(config: Mapping[str, Any], weights_bytes: int, revision: str | None) -> ModelMetadata:
     text = {**config, **config.get("text_config", {})}  # models that also see images nest their dimensions
 
     def dimension(*names: str) -> int:
@@ -28,7 +28,7 @@ def from_transformers_config(config: Mapping[str, Any], weights_bytes: int, revi
         longest = max(longest, int(trained * rope.get("factor", 1)))
 
     dtype = text.get("dtype") or text.get("torch_dtype") or "float32"
-    return Facts(
+    return ModelMetadata(
         format="safetensors",
         revision=revision,
         architecture=(config.get("architectures") or [config.get("model_type", "unknown")])[0],
@@ -40,7 +40,7 @@ def from_transformers_config(config: Mapping[str, Any], weights_bytes: int, revi
     )
 
 
-def from_gguf_settings(settings: Mapping[str, Any], weights_bytes: int, revision: str | None) -> Facts:
+def from_gguf_settings(settings: Mapping[str, Any], weights_bytes: int, revision: str | None) -> ModelMetadata:
     architecture = settings.get("general.architecture", "unknown")
 
     def dimension(name: str) -> int:
@@ -51,7 +51,7 @@ def from_gguf_settings(settings: Mapping[str, Any], weights_bytes: int, revision
     kv_heads = dimension("attention.head_count_kv") or heads
     key_size = dimension("attention.key_length") or dimension("embedding_length") // heads
     value_size = dimension("attention.value_length") or key_size
-    return Facts(
+    return ModelMetadata(
         format="gguf",
         revision=revision,
         architecture=architecture,

@@ -12,7 +12,7 @@ from cluster.models.store import ModelStore
 from cluster.protocol.devices import Device
 from cluster.protocol.engine_choice import devices_for, engine_for
 from cluster.protocol.engines import DeviceStatus
-from cluster.protocol.facts import Facts
+from cluster.protocol.facts import ModelMetadata
 from cluster.protocol.progress import OnProgress
 from cluster.protocol.weights import Weights
 
@@ -23,7 +23,7 @@ class ModelFit:
 
     device: Device
     engine: EngineName
-    facts: Facts | None
+    facts: ModelMetadata | None
     need_bytes: int
 
 
@@ -39,7 +39,7 @@ def check_fit(model: ModelConfig, store: ModelStore, statuses: Sequence[DeviceSt
     return ModelFit(spec.devices[0], spec.engine, facts, spec.footprint.total_bytes)
 
 
-def inspect_for(store: ModelStore, model: ModelConfig, devices: Sequence[Device]) -> Facts | None:
+def inspect_for(store: ModelStore, model: ModelConfig, devices: Sequence[Device]) -> ModelMetadata | None:
     """Reads the model's metadata, and raises if it could never run on `devices`, before any weights are downloaded."""
     try:
         facts = store.inspect(model) if model.source else None
@@ -53,7 +53,7 @@ def inspect_for(store: ModelStore, model: ModelConfig, devices: Sequence[Device]
 
 
 def fetch_for(
-    store: ModelStore, model: ModelConfig, device: Device, facts: Facts | None, on_progress: OnProgress
+    store: ModelStore, model: ModelConfig, device: Device, facts: ModelMetadata | None, on_progress: OnProgress
 ) -> Weights | None:
     """Fetches the weights in the format that the device's engine loads. It returns None if the engine needs none."""
     needed = _format_needed(model, device, facts)
@@ -61,12 +61,12 @@ def fetch_for(
 
 
 def is_intact_for(
-    store: ModelStore, model: ModelConfig, device: Device, facts: Facts | None, digest: str | None = None
+    store: ModelStore, model: ModelConfig, device: Device, facts: ModelMetadata | None, digest: str | None = None
 ) -> bool | None:
     """Says whether the files that the device's engine loads have the right hashes, or None if some are missing."""
     needed = _format_needed(model, device, facts)
     return not needed or store.is_intact(model, as_gguf=needed == "gguf", digest=digest)
 
 
-def _format_needed(model: ModelConfig, device: Device, facts: Facts | None) -> WeightsFormat | None:
+def _format_needed(model: ModelConfig, device: Device, facts: ModelMetadata | None) -> WeightsFormat | None:
     return ENGINES[engine_for(model, device, facts)].weights_format

@@ -26,8 +26,8 @@ from cluster.models.gguf_header import read_settings
 from cluster.models.listing import Listing, ModelFile, Selection, check_sha256, list_folder, select
 from cluster.models.metadata import from_gguf_settings, from_transformers_config
 from cluster.models.space import Space
-from cluster.protocol.facts import Facts
-from cluster.protocol.progress import OnProgress, unwatched
+from cluster.protocol.facts import ModelMetadata
+from cluster.protocol.progress import OnProgress, ignore_progress
 from cluster.protocol.weights import Weights, cache_key
 
 _CONVERTER_VERSION = 1
@@ -59,7 +59,7 @@ class ModelStore:
     def set_limits(self, limits: CacheConfig) -> None:
         self._space.limits = limits
 
-    def inspect(self, model: ModelConfig) -> Facts:
+    def inspect(self, model: ModelConfig) -> ModelMetadata:
         """Reads the model's metadata, and none of its weights."""
         origin = self._locate(model)
         chosen = origin.selection
@@ -68,7 +68,7 @@ class ModelStore:
             if chosen.format == "gguf":
                 return from_gguf_settings(read_settings(self._first_bytes(origin)), size, origin.commit)
             with self._space.hold(origin.cached_in):  # which is no use of it, as far as eviction goes
-                self._obtain(origin, [file for file in chosen.files if file.name == "config.json"], unwatched)
+                self._obtain(origin, [file for file in chosen.files if file.name == "config.json"], ignore_progress)
                 config = json.loads((origin.folder / "config.json").read_bytes())
             return replace(from_transformers_config(config, size, origin.commit), format=chosen.format)
         except (ValueError, TypeError, AttributeError) as error:
@@ -91,15 +91,15 @@ class ModelStore:
         """Whether its files have the right hashes, and if given that digest. None if some are not here."""
         origin = self._locate(model)
         if as_gguf and origin.selection.format != "gguf":
-            converted = self._conversion(model, self._hashed(origin, unwatched))
+            converted = self._conversion(model, self._hashed(origin, ignore_progress))
             if not converted.path.exists():
                 return None
-            return self._is_converted(converted, unwatched) and digest in (None, converted.digest)
+            return self._is_converted(converted, ignore_progress) and digest in (None, converted.digest)
         if not all((origin.folder / file.name).exists() for file in origin.selection.files):
             return None
-        if origin.repo and self._missing(origin, origin.selection.files, unwatched):
+        if origin.repo and self._missing(origin, origin.selection.files, ignore_progress):
             return False
-        return digest is None or digest == self._hashed(origin, unwatched).selection.digest
+        return digest is None or digest == self._hashed(origin, ignore_progress).selection.digest
 
     def hold(self, model: ModelConfig) -> None:
         folder = self._locate(model).cached_in
@@ -140,7 +140,7 @@ class ModelStore:
 
     def _first_bytes(self, origin: _Origin) -> Iterator[bytes]:
         file = origin.selection.weights[0]
-        if origin.repo and origin.commit and self._missing(origin, [file], unwatched):
+        if origin.repo and origin.commit and self._missing(origin, [file], ignore_progress):
             yield from hub.read(origin.repo, origin.commit, file.name)
             return
         with (origin.folder / file.name).open("rb") as local:

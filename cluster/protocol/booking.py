@@ -5,13 +5,13 @@ from datetime import UTC, datetime, timedelta
 from fractions import Fraction
 from typing import ClassVar, Literal
 
-Kind = Literal["gpu", "seat"]
+BookingKind = Literal["gpu", "seat"]
 Overflow = Literal["spot", "wait"]
 PendingState = Literal["scheduled", "loading", "verifying"]
 FinalState = Literal["completed", "cancelled", "failed"]
 BookingState = Literal[PendingState, "active", FinalState]
 
-Site = tuple[str, ...]
+DeviceSet = tuple[str, ...]
 """The ids of the devices that one replica runs on, in order."""
 
 NEVER = datetime(9000, 1, 1, tzinfo=UTC)
@@ -30,21 +30,21 @@ class Seat:
 
 
 @dataclass(frozen=True)
-class Check:
+class StartCheck:
     at: datetime
     result: Literal["passed", "inconclusive"]
 
 
 @dataclass(frozen=True)
-class Outage:
+class Downtime:
     start: datetime
     end: datetime | None
     cause: str
 
 
 @dataclass(frozen=True)
-class Stay:
-    devices: Site
+class Assignment:
+    devices: DeviceSet
     start: datetime
     end: datetime
 
@@ -54,7 +54,7 @@ class Booking:
     id: str
     tenant: str
     model: str
-    devices: Site
+    devices: DeviceSet
     seat: Seat | None = None
     keys: tuple[str, ...] = ()
     """The only keys that use it, if any are named."""
@@ -84,11 +84,11 @@ class Booking:
     state: BookingState = "scheduled"
     is_prepared: bool = False
     """Its changeover has begun."""
-    check: Check | None = None
+    check: StartCheck | None = None
     """The model check that let it start."""
     lost_at_start: timedelta = timedelta(0)
-    outages: tuple[Outage, ...] = ()
-    left: tuple[Stay, ...] = ()
+    outages: tuple[Downtime, ...] = ()
+    left: tuple[Assignment, ...] = ()
     """Where it was active before it came to `devices`."""
     missed: timedelta = timedelta(0)
     """The time of a seat's streams that went to requests which missed its terms."""
@@ -98,7 +98,7 @@ class Booking:
     """Why it failed."""
 
     @property
-    def kind(self) -> Kind:
+    def kind(self) -> BookingKind:
         return "seat" if self.seat else "gpu"
 
     @property
@@ -119,8 +119,8 @@ class Booking:
         return bool(self.left) and self.is_down and self.outages[-1].start <= self.left[-1].end
 
     @property
-    def stays(self) -> tuple[Stay, ...]:
-        return (*self.left, Stay(self.devices, self.left[-1].end if self.left else self.start, self.end))
+    def assignments(self) -> tuple[Assignment, ...]:
+        return (*self.left, Assignment(self.devices, self.left[-1].end if self.left else self.start, self.end))
 
     @property
     def booked_end(self) -> datetime:
@@ -143,9 +143,9 @@ class Booking:
     def extended(self, by: timedelta) -> "Booking":
         return replace(self, end=self.end + by, duration=self.duration + by)
 
-    def moved(self, devices: Site, at: datetime) -> "Booking":
+    def moved(self, devices: DeviceSet, at: datetime) -> "Booking":
         """While active. Its time until then stays with the devices that it leaves."""
-        here = self.stays[-1]
+        here = self.assignments[-1]
         return replace(self, devices=devices, left=(*self.left, replace(here, end=max(at, here.start))))
 
     def can_move(self, now: datetime) -> bool:
@@ -153,11 +153,11 @@ class Booking:
 
 
 @dataclass(frozen=True)
-class Block:
+class DeviceBlock:
     """Devices that the operator has taken out of service: for a time, or in a drain until `NEVER`."""
 
     id: str
-    devices: Site
+    devices: DeviceSet
     start: datetime
     end: datetime
     reason: str | None = None
@@ -170,4 +170,4 @@ class Block:
         return self.start
 
 
-Claim = Booking | Block
+Claim = Booking | DeviceBlock

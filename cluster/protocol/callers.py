@@ -1,19 +1,40 @@
 """Who is asking. Keys are random enough that a plain hash keeps them safe, and is quick to check."""
 
-import hashlib
 import secrets
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from datetime import datetime
-from typing import NamedTuple
+from datetime import UTC, datetime
+from typing import Literal, NamedTuple
 
-from cluster.booking.tallies import Tally, month_of, spending
 from cluster.common.errors import Forbidden, Invalid, Unauthenticated
 from cluster.common.units import format_time
 from cluster.protocol.records import Role
 
 WRONG_KEY = ("invalid_api_key", "This key is wrong or was revoked. Ask the operator for a new one.")
 NO_FEED = ("feed_not_found", "This address is wrong or was revoked. Make a new one in the console.")
+
+
+class QuotaKey(NamedTuple):
+    kind: Literal["balance", "spend", "gpu_time", "engine_starts"]
+    tenant: str = ""
+    key: str = ""
+    """For what one key has spent."""
+    period: str = ""
+    """The month of spending, the Monday of GPU time, or the hour of engine starts."""
+
+    def describe(self) -> str:
+        """For a balance or a budget."""
+        if self.kind == "balance":
+            return f"the balance of {self.tenant}"
+        return f"the budget of {f'key {self.key}' if self.key else self.tenant} for {self.period}"
+
+
+def month_of(at: datetime) -> str:
+    return f"{at.astimezone(UTC):%Y-%m}"
+
+
+def spend_quotas(tenant: str, key: str, month: str) -> tuple[QuotaKey, QuotaKey]:
+    return QuotaKey("spend", tenant, "", month), QuotaKey("spend", tenant, key, month)
 
 
 class RateLimits(NamedTuple):
@@ -38,7 +59,7 @@ class Caller:
     """Its tenant's."""
     rate_limits: Mapping[str, RateLimits] = field(default_factory=dict, hash=False)
     """By the key that they are of: this one, its maker, or both."""
-    maker: "Caller | None" = None
+    parent: "Caller | None" = None
     is_person: bool = False
     name: str | None = field(default=None, compare=False)
 
@@ -50,7 +71,7 @@ class Caller:
     def is_restricted(self) -> bool:
         """Whether it is a tenant's key with any limit, one that a tenant made, or a person's."""
         is_limited = self.expires_at or self.models is not None or self.has_budget or self.rate_limits
-        return bool(self.tenant and (is_limited or self.maker or self.is_person))
+        return bool(self.tenant and (is_limited or self.parent or self.is_person))
 
     def may_see(self, tenant: str | None) -> bool:
         return self.tenant in (None, tenant)
@@ -71,16 +92,16 @@ class Caller:
         if self.is_restricted and self.key not in owner_keys:
             raise Forbidden("wrong_key", f"This key can {deed}. Use the tenant's key that has no limits.")
 
-    def bounds(self, at: datetime) -> list[Tally]:
+    def bounds(self, at: datetime) -> list[QuotaKey]:
         """The balance and budgets that its spot requests must stay within."""
-        of_tenant, of_key = spending(self.tenant or "", self.key, month_of(at))
+        of_tenant, of_key = spend_quotas(self.tenant or "", self.key, month_of(at))
         bounds = {
-            Tally("balance", of_tenant.tenant): self.prepaid,
+            QuotaKey("balance", of_tenant.tenant): self.prepaid,
             of_tenant: self.tenant_has_budget,
             of_key: self.has_budget,
         }
-        if self.maker:
-            bounds[of_key._replace(key=self.maker.key)] = self.maker.has_budget
+        if self.parent:
+            bounds[of_key._replace(key=self.parent.key)] = self.parent.has_budget
         return [tally for tally, applies in bounds.items() if applies]
 
     def scope(self, named: str | None) -> str | None:
@@ -116,7 +137,7 @@ class SignIn(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Boot:
+class BootInfo:
     """One start of Slotbook. It outlasts restarts of the ledger alone."""
 
     id: str
@@ -132,7 +153,7 @@ class Boot:
 
 
 @dataclass(frozen=True)
-class Ask:
+class ChangeContext:
     """A request for a change. Two with one idempotency key are the same request."""
 
     caller: Caller
@@ -144,15 +165,3 @@ def require_unexpired(expires_at: datetime | None, now: datetime) -> None:
     if expires_at and expires_at <= now:
         message = f"This key expired at {format_time(expires_at)}. Ask the operator for a new one."
         raise Unauthenticated("expired_api_key", message)
-
-
-def new_secret() -> str:
-    return f"sk-slotbook-{secrets.token_hex(24)}"
-
-
-def new_id(kind: str) -> str:
-    return f"{kind}_{secrets.token_hex(8)}"
-
-
-def sha256(secret: str) -> str:
-    return hashlib.sha256(secret.encode(errors="surrogateescape")).hexdigest()

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from cluster.config.schema import ModelConfig
 from cluster.protocol.booking import Booking
-from cluster.protocol.reconcile import Observed
+from cluster.protocol.reconcile import ActualState
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ def gpu_demand(
     models: Mapping[str, ModelConfig],
     coming: Sequence[Booking],
     booked: frozenset[str],
-    observed: Observed,
+    observed: ActualState,
     lacking: Iterable[str],
     drained: frozenset[str],
 ) -> GpuDemand:

@@ -21,7 +21,7 @@ class Device:
 
 
 @dataclass(frozen=True)
-class Reading:
+class DeviceTelemetry:
     """None wherever the device cannot say."""
 
     used_bytes: int | None = None
@@ -36,5 +36,5 @@ class DeviceLost(SlotbookError):
     """The device no longer answers."""
 
 
-class Gauge(Protocol):
-    def read(self) -> Reading: ...
+class DeviceMonitor(Protocol):
+    def read(self) -> DeviceTelemetry: ...

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from cluster.config.engines import EngineName
 from cluster.config.schema import ModelConfig
 from cluster.protocol.devices import Device
-from cluster.protocol.facts import Facts
+from cluster.protocol.facts import ModelMetadata
 
 
-def devices_for(model: ModelConfig, devices: Iterable[Device], facts: Facts | None) -> list[Device]:
+def devices_for(model: ModelConfig, devices: Iterable[Device], facts: ModelMetadata | None) -> list[Device]:
     """Without `facts`, wherever a model of unknown format would go."""
     if not model.runs_engines:
         return []
@@ -16,7 +16,7 @@ def devices_for(model: ModelConfig, devices: Iterable[Device], facts: Facts | No
     return [device for device in devices if _suits(model, device, on_cpu)]
 
 
-def engine_for(model: ModelConfig, device: Device, facts: Facts | None) -> EngineName:
+def engine_for(model: ModelConfig, device: Device, facts: ModelMetadata | None) -> EngineName:
     if _is_onnx(model, facts):
         return "onnx"
     if device.kind == "simulated":
@@ -37,7 +37,7 @@ def serves_everyone(model: ModelConfig, device: Device) -> bool:
     return model.task == "embed" and device.kind == "cpu"
 
 
-def _is_onnx(model: ModelConfig, facts: Facts | None) -> bool:
+def _is_onnx(model: ModelConfig, facts: ModelMetadata | None) -> bool:
     if model.engine == "auto" and model.task == "embed":
         return facts is None or facts.format == "onnx"
     return model.engine == "onnx"

@@ -8,7 +8,7 @@ from typing import Literal
 
 from cluster.config.engines import EngineName
 from cluster.config.schema import ModelConfig
-from cluster.protocol.devices import Device, Reading
+from cluster.protocol.devices import Device, DeviceTelemetry
 
 EngineState = Literal["loading", "ready", "restarting", "draining", "stopping", "failed"]
 DeviceState = Literal["ready", "restart_required", "lost", "unreachable"]
@@ -104,7 +104,7 @@ class DeviceStatus:
     device: Device
     state: DeviceState = "ready"
     cause: str | None = None
-    reading: Reading = field(default_factory=Reading)
+    reading: DeviceTelemetry = field(default_factory=DeviceTelemetry)
     foreign_bytes: int = 0
     """Used by anything but Slotbook's engines, and so not there to be placed."""
     engines: tuple[EngineStatus, ...] = ()

@@ -8,7 +8,7 @@ from cluster.config.schema import ModelConfig
 
 
 @dataclass(frozen=True)
-class Facts:
+class ModelMetadata:
     format: WeightsFormat
     revision: str | None
     architecture: str
@@ -22,7 +22,7 @@ class Facts:
     kv_heads: int
 
 
-def context_of(model: ModelConfig, facts: Facts | None) -> int:
+def context_of(model: ModelConfig, facts: ModelMetadata | None) -> int:
     """Tokens per slot: what the operator wrote, or else the default cut down to the model's own limit."""
     longest = facts.longest_context if facts else None
     if longest is None or model.context <= longest or _stretches_context(model):

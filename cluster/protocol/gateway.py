@@ -7,18 +7,17 @@ from datetime import datetime
 from functools import cached_property
 from typing import NamedTuple
 
-from cluster.booking.pricing import TokenPrices
-from cluster.booking.tallies import Tally
+from cluster.common.units import to_nanos
 from cluster.config.engines import Dialect
-from cluster.config.schema import GatewayConfig, OidcConfig, Task
+from cluster.config.schema import GatewayConfig, ModelPrices, OidcConfig, Task
 from cluster.protocol.booking import Seat
-from cluster.protocol.callers import Caller, SignIn
+from cluster.protocol.callers import Caller, QuotaKey, SignIn
 from cluster.protocol.engines import EngineState
-from cluster.protocol.reconcile import Load
+from cluster.protocol.reconcile import ReplicaLoad
 from cluster.protocol.records import FingerprintRecorded, ProfileMeasured, UsageShipped
-from cluster.protocol.verification import Evidence, Profile
+from cluster.protocol.verification import Profile, VerificationSpec
 
-Finding = FingerprintRecorded | ProfileMeasured
+VerificationRecord = FingerprintRecorded | ProfileMeasured
 
 LEASE_S = 60
 """How long a gateway may work from what it has in hand, without contact."""
@@ -29,17 +28,39 @@ ANY_WEIGHTS = "any"
 READ_ONLY = ("read_only", "This Slotbook was started with --read-only, so it serves reports and nothing else.")
 
 
-class Version(NamedTuple):
-    life: str
+@dataclass(frozen=True)
+class TokenPrices:
+    input_mtok_nanos: int = 0
+    output_mtok_nanos: int = 0
+
+    @classmethod
+    def of(cls, prices: ModelPrices) -> "TokenPrices":
+        return cls(to_nanos(prices.input_mtok), to_nanos(prices.output_mtok))
+
+    def charge(self, input_tokens: int, output_tokens: int) -> int:
+        """Rounded up, so that many tiny requests are not free."""
+        millionths = input_tokens * self.input_mtok_nanos + output_tokens * self.output_mtok_nanos
+        return -(-millionths // 1_000_000)
+
+    def for_an_hour(self, input_tokens_per_s: float, output_tokens_per_s: float) -> int:
+        return self.charge(round(3600 * input_tokens_per_s), round(3600 * output_tokens_per_s))
+
+    def output_within(self, nanos: int, input_tokens: int) -> int:
+        """The most output tokens that so much pays for, beside the input. They must have a price."""
+        return (nanos * 1_000_000 - input_tokens * self.input_mtok_nanos) // self.output_mtok_nanos
+
+
+class SnapshotVersion(NamedTuple):
+    epoch: str
     """Differs after each restart of the ledger."""
     number: int
 
-    def covers(self, other: "Version") -> bool:
-        return self.life == other.life and self.number >= other.number
+    def covers(self, other: "SnapshotVersion") -> bool:
+        return self.epoch == other.epoch and self.number >= other.number
 
 
 @dataclass(frozen=True)
-class Hold:
+class BookingHold:
     """A booking's claim on a replica."""
 
     booking: str
@@ -74,13 +95,13 @@ class Replica:
     kv_tokens: int | None = None
     """The tokens of context that it holds for all its slots, if that is less than a full one for each."""
     profile: Profile | None = None
-    holds: tuple[Hold, ...] = ()
+    holds: tuple[BookingHold, ...] = ()
     spot_slots: int | None = None
     """What its bookings leave to spot work, if it has any."""
     spot_kept: int | None = None
     """Spot work that runs beyond this many slots has had its time, and is cut off."""
     devices: frozenset[str] = frozenset()
-    evidence: Evidence | None = None
+    verification: VerificationSpec | None = None
     """None for a replica that is neither checked nor profiled."""
     weights: str | None = None
     """The same for replicas that can continue each other's answers. None if it cannot continue any."""
@@ -94,7 +115,7 @@ class Replica:
         return self.state in ("loading", "restarting") or not all(hold.active for hold in self.holds)
 
 
-class Outage(NamedTuple):
+class RouteOutage(NamedTuple):
     """Why a booking or a model has no replica, when the cause is not that one is loading."""
 
     reason: str
@@ -117,18 +138,18 @@ class Route:
     pace_seats: bool = False
     stall_s: float = 300
     replicas: tuple[Replica, ...] = ()
-    holds: tuple[Hold, ...] = ()
+    holds: tuple[BookingHold, ...] = ()
     """Of the bookings that are active or about to be, whether or not they have a replica now."""
     covered: frozenset[str] = frozenset()
     """The bookings whose running requests cost nothing: those, and those that have just run their course."""
     problem: str | None = None
     """Why no engine will serve spot requests, so that they need not wait for one."""
-    outages: Mapping[str, Outage] = field(default_factory=dict)
+    outages: Mapping[str, RouteOutage] = field(default_factory=dict)
     """By booking, and under the model's name for spot requests."""
     removed: bool = False
 
 
-class Room(NamedTuple):
+class SlotCapacity(NamedTuple):
     """What one gateway's replicas have left, for spot work or under one booking."""
 
     free: int
@@ -149,14 +170,14 @@ class Peer:
     gateway: str
     node: str
     url: str
-    rooms: Mapping[str, Room] = field(default_factory=dict)
+    capacities: Mapping[str, SlotCapacity] = field(default_factory=dict)
     overdue: bool = False
     """The ledger has not heard from it lately. It may be dead, or be serving within its leases."""
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    version: Version
+    version: SnapshotVersion
     callers: Mapping[str, Caller]
     """By the SHA-256 of the key."""
     routes: Mapping[str, Route]
@@ -196,22 +217,22 @@ def _unpack(packed: bytes) -> Snapshot:
 
 
 @dataclass(frozen=True)
-class Report:
+class Heartbeat:
     gateway: str
-    version: Version | None = None
+    version: SnapshotVersion | None = None
     """Of the snapshot that it works from."""
     number: int = 0
     """Rises with each report, so that one that comes late is known."""
     node: str | None = None
     peer: Peer | None = None
     usage: UsageShipped | None = None
-    findings: tuple[Finding, ...] = ()
-    leased: Mapping[Tally, int] = field(default_factory=dict)
+    verification_records: tuple[VerificationRecord, ...] = ()
+    leased: Mapping[QuotaKey, int] = field(default_factory=dict)
     """Of each balance and budget: all the nanos that it holds or has spent, and that the ledger has not booked."""
-    unspent: Mapping[Tally, int] = field(default_factory=dict)
+    unspent: Mapping[QuotaKey, int] = field(default_factory=dict)
     """The part of that which may yet come back."""
-    wanted: Mapping[Tally, int] = field(default_factory=dict)
-    loads: Mapping[str, Load] = field(default_factory=dict)
+    wanted: Mapping[QuotaKey, int] = field(default_factory=dict)
+    loads: Mapping[str, ReplicaLoad] = field(default_factory=dict)
     waiting_s: Mapping[str, float] = field(default_factory=dict)
     provider_faults: Mapping[str, str] = field(default_factory=dict)
     unfinished: int = 0
@@ -221,14 +242,14 @@ class Report:
     """What is wrong with the gateway itself, or with its journal."""
 
 
-class Answer(NamedTuple):
+class HeartbeatReply(NamedTuple):
     booked: bool
     """The report's usage and findings are now recorded."""
-    granted: Mapping[Tally, int]
+    granted: Mapping[QuotaKey, int]
     is_stalled: bool = False
     """The ledger cannot write, or has yet to hear what others hold, and so grants nothing."""
     peers: Mapping[str, Peer] | None = None
     """By node. None until it has heard from them all."""
     now: datetime | None = None
-    elsewhere: Mapping[Tally, int] = {}
+    elsewhere: Mapping[QuotaKey, int] = {}
     """Of each that was wanted: the nanos that other gateways hold and have not spent."""

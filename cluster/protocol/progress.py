@@ -6,16 +6,16 @@ from typing import Literal
 
 
 @dataclass(frozen=True)
-class Progress:
+class FetchProgress:
     step: Literal["downloading", "verifying", "converting"]
     file: str
     done_bytes: int
     total_bytes: int
 
 
-OnProgress = Callable[[Progress], None]
+OnProgress = Callable[[FetchProgress], None]
 """Called often. To cancel the work, raise from it."""
 
 
-def unwatched(progress: Progress) -> None:
+def ignore_progress(progress: FetchProgress) -> None:
     """For work that is too brief to show."""

@@ -6,12 +6,12 @@ from datetime import datetime, timedelta
 from functools import cached_property
 
 from cluster.config.schema import ModelConfig
-from cluster.protocol.booking import Booking, Site
+from cluster.protocol.booking import Booking, DeviceSet
 from cluster.protocol.devices import Device
 from cluster.protocol.engine_choice import devices_for
 from cluster.protocol.engines import DeviceStatus, EngineStatus
-from cluster.protocol.facts import Facts
-from cluster.protocol.verification import Checks, provider_device, provider_replica
+from cluster.protocol.facts import ModelMetadata
+from cluster.protocol.verification import CheckResults, provider_device, provider_replica
 from cluster.protocol.weights import CacheStatus, cache_key
 
 SILENT_FOR_S = 30
@@ -19,7 +19,7 @@ SILENT_FOR_S = 30
 
 
 @dataclass(frozen=True)
-class Load:
+class ReplicaLoad:
     """A replica as the gateway that holds it sees it."""
 
     generation: int
@@ -35,11 +35,11 @@ class Load:
     idle_s: float = 0
     silent_s: float = 0
     """How long requests have waited on it since its last token."""
-    checks: Checks = field(default_factory=Checks)
+    checks: CheckResults = field(default_factory=CheckResults)
 
 
 @dataclass(frozen=True)
-class Desired:
+class TargetState:
     models: Mapping[str, ModelConfig]
     bookings: tuple[Booking, ...] = ()
     """Those that have taken their devices, earliest first."""
@@ -57,7 +57,7 @@ class Desired:
     autoscales: bool = False
     has_driver: bool = True
     """Without one no engine starts, and what was last observed grows stale."""
-    loads: Mapping[str, Load] = field(default_factory=dict)
+    loads: Mapping[str, ReplicaLoad] = field(default_factory=dict)
     """By replica."""
     waiting_s: Mapping[str, float] = field(default_factory=dict)
     """By model: how long its oldest spot request has waited for a slot."""
@@ -73,7 +73,7 @@ class Desired:
     now: datetime | None = None
     """By the ledger's clock."""
 
-    def load_of(self, engine: EngineStatus) -> Load | None:
+    def load_of(self, engine: EngineStatus) -> ReplicaLoad | None:
         load = self.loads.get(engine.spec.id)
         return load if load and load.generation == engine.generation else None
 
@@ -103,7 +103,7 @@ class Desired:
 
 
 @dataclass(frozen=True)
-class Observed:
+class ActualState:
     devices: tuple[DeviceStatus, ...] = ()
     caches: Mapping[str, Mapping[str, CacheStatus]] = field(default_factory=dict)
     """By node, then by cache key."""
@@ -137,7 +137,7 @@ class Observed:
         key = cache_key(model)
         return {node: cache[key] for node, cache in self.caches.items() if key in cache}
 
-    def facts(self, model: ModelConfig) -> Facts | None:
+    def facts(self, model: ModelConfig) -> ModelMetadata | None:
         return next(filter(None, (cached.facts for cached in self.cached_by_node(model).values())), None)
 
     def devices_for(self, model: ModelConfig, *, in_service: bool) -> list[Device]:
@@ -146,7 +146,7 @@ class Observed:
 
 
 @dataclass(frozen=True)
-class Problem:
+class ServingProblem:
     summary: str
     """Fit for tenants to read."""
     detail: str | None = None
@@ -157,10 +157,10 @@ class Problem:
 
 
 @dataclass(frozen=True)
-class Outlook:
-    models: Mapping[str, Problem] = field(default_factory=dict)
+class ReconcileStatus:
+    models: Mapping[str, ServingProblem] = field(default_factory=dict)
     """Why no engine will serve a model's spot requests."""
-    bookings: Mapping[tuple[str, Site], Problem] = field(default_factory=dict)
+    bookings: Mapping[tuple[str, DeviceSet], ServingProblem] = field(default_factory=dict)
     """Why a booking cannot be served on a site."""
     settled: bool = False
     """Every engine that is required has loaded, failed or does not fit."""

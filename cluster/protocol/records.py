@@ -6,11 +6,11 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict
 
 from cluster.common.units import Instant
-from cluster.protocol.booking import Kind
+from cluster.protocol.booking import BookingKind
 from cluster.protocol.verification import Fingerprint, Profile
 
 Role = Literal["operator", "reader", "tenant"]
-Tier = Literal[Kind, "spot"]
+Tier = Literal[BookingKind, "spot"]
 Outcome = Literal["completed", "abandoned", "failed"]
 
 

@@ -1,12 +1,11 @@
 """What is known of a replica's answers and speed, and how two answers are compared."""
 
-import hashlib
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal
 
+from cluster.common.ids import stable_hash
 from cluster.config.schema import ModelConfig, ProviderConfig
 from cluster.protocol.engines import EngineStatus
 
@@ -25,7 +24,7 @@ class Profile:
 
 
 @dataclass(frozen=True)
-class Evidence:
+class VerificationSpec:
     """What the gateway needs in order to check and profile one replica."""
 
     fingerprint_key: str | None
@@ -41,7 +40,7 @@ class Evidence:
 
 
 @dataclass(frozen=True)
-class Checks:
+class CheckResults:
     """None until there is a result for the replica's present generation."""
 
     self_check: SelfCheck | None = None
@@ -49,11 +48,6 @@ class Checks:
     detail: str | None = None
     rejected: bool = False
     """It failed its model check repeatedly, and gets no requests until it passes."""
-
-
-def key_of(*parts: object) -> str:
-    """Stored in the ledger: the same parts must give the same key in every release."""
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
 
 
 def engine_keys(engine: EngineStatus) -> tuple[str, str]:
@@ -66,11 +60,11 @@ def engine_keys(engine: EngineStatus) -> tuple[str, str]:
 def _keys(model: ModelConfig, context: int, *numerics: str | int | None) -> tuple[str, str]:
     settings = (model.quantization, model.kv_cache_dtype, model.reasoning_parser, model.engine_args, model.engine_env)
     answers = (*numerics, model.task, *settings)
-    return key_of(*answers), key_of(*answers, model.slots, context)
+    return stable_hash(*answers), stable_hash(*answers, model.slots, context)
 
 
 def provider_profile_key(model: ModelConfig, provider: ProviderConfig) -> str:
-    return key_of(provider.url, provider.served_name or model.name, provider.slots, model.context)
+    return stable_hash(provider.url, provider.served_name or model.name, provider.slots, model.context)
 
 
 def provider_replica(model: str, number: int) -> str:
@@ -79,7 +73,7 @@ def provider_replica(model: str, number: int) -> str:
 
 def provider_device(provider: ProviderConfig) -> str:
     """What stands for it in the calendar. Tenants see it, so it is not the URL."""
-    return f"provider-{key_of(provider.url)[:12]}"
+    return f"provider-{stable_hash(provider.url)[:12]}"
 
 
 def distance(one: Sequence[Mapping[str, float]], other: Sequence[Mapping[str, float]]) -> float | None:

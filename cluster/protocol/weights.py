@@ -5,10 +5,10 @@ from datetime import datetime
 from functools import lru_cache
 from pathlib import Path
 
+from cluster.common.ids import stable_hash
 from cluster.config.schema import ModelConfig
-from cluster.protocol.facts import Facts
-from cluster.protocol.progress import Progress
-from cluster.protocol.verification import key_of
+from cluster.protocol.facts import ModelMetadata
+from cluster.protocol.progress import FetchProgress
 
 
 @dataclass(frozen=True)
@@ -27,13 +27,13 @@ class Weights:
 class CacheStatus:
     model: ModelConfig
     inspected: bool = False
-    facts: Facts | None = None
+    facts: ModelMetadata | None = None
     """None, once inspected, for a simulated model with no metadata."""
     fetching: bool = False
     fetched: bool = False
     held: bool = False
     """Kept from eviction."""
-    progress: Progress | None = None
+    progress: FetchProgress | None = None
     error: str | None = None
     failed_at: datetime | None = None
 
@@ -41,4 +41,4 @@ class CacheStatus:
 @lru_cache(maxsize=4096)
 def cache_key(model: ModelConfig) -> str:
     """Not the name alone: an engine may still run, and need, what the name meant before it was replaced."""
-    return f"{model.name} {key_of(model.engine_settings, model.context)}"
+    return f"{model.name} {stable_hash(model.engine_settings, model.context)}"

@@ -13,7 +13,7 @@ from cluster.config.schema import CacheConfig
 from cluster.models.actor import ModelCache
 from cluster.protocol.devices import Device
 from cluster.protocol.engines import DeviceStatus
-from cluster.protocol.reconcile import Observed
+from cluster.protocol.reconcile import ActualState
 from cluster.runtime.owner import RuntimeOwner
 
 ANSWER_WITHIN_S = 3
@@ -40,7 +40,7 @@ class Crew:
     _silent_since_s: dict[str, float] = field(default_factory=dict)
     _overdue: dict[Hashable, asyncio.Future[Any]] = field(default_factory=dict)
 
-    async def observe(self, earlier: Observed, now: datetime | None) -> Observed:
+    async def observe(self, earlier: ActualState, now: datetime | None) -> ActualState:
         """`now` is by the ledger's clock, which they then follow."""
         owners, caches, awaited = dict(self.owners), dict(self.caches), tuple(self.awaited.values())
         questions: dict[Hashable, Callable[[], Awaitable[Any]]] = {
@@ -58,7 +58,7 @@ class Crew:
 
         now_s, silent = time.monotonic(), (d.id for d in owners if not isinstance(answers[d], DeviceStatus))
         self._silent_since_s = {device: self._silent_since_s.get(device, now_s) for device in silent}
-        return Observed(
+        return ActualState(
             (*map(status, sorted(owners, key=lambda device: (device.node, device.kind == "cpu"))), *awaited),
             {n: earlier.caches.get(n, {}) if isinstance(answers[n], Exception) else answers[n] for n in caches},
             {device: now_s - since_s for device, since_s in self._silent_since_s.items()},

@@ -4,7 +4,7 @@ from datetime import datetime
 from enum import IntEnum
 
 from cluster.config.schema import ModelConfig
-from cluster.protocol.reconcile import Observed
+from cluster.protocol.reconcile import ActualState
 from cluster.protocol.weights import CacheStatus
 from cluster.runtime.restarts import FAILED_FOR
 
@@ -27,7 +27,7 @@ class Nearness(IntEnum):
 
 
 class Copies:
-    def __init__(self, model: ModelConfig, observed: Observed, now: datetime) -> None:
+    def __init__(self, model: ModelConfig, observed: ActualState, now: datetime) -> None:
         self._model = model
         self._by_node = observed.cached_by_node(model)
         self._nearness = {node: _nearness(cached, now) for node, cached in self._by_node.items()}

@@ -7,12 +7,12 @@ from itertools import repeat
 
 from cluster.config.schema import ModelConfig
 from cluster.devices.placement_map import PlacementMap
-from cluster.protocol.booking import Booking, Site
+from cluster.protocol.booking import Booking, DeviceSet
 from cluster.protocol.devices import Device
 from cluster.protocol.engine_choice import serves_everyone
 from cluster.protocol.engine_reuse import changed_settings
 from cluster.protocol.engines import EngineStatus
-from cluster.protocol.reconcile import Desired, Observed
+from cluster.protocol.reconcile import ActualState, TargetState
 from cluster.reconcile.steps import Drain, Fetch, Restart, Step, Stop
 from cluster.runtime.restarts import FAILED_FOR
 
@@ -21,7 +21,7 @@ YIELD_AFTER_S = 5
 
 
 class Census:
-    def __init__(self, desired: Desired, observed: Observed, now: datetime) -> None:
+    def __init__(self, desired: TargetState, observed: ActualState, now: datetime) -> None:
         self._desired = desired
         self._observed = observed
         self._now = now
@@ -34,7 +34,7 @@ class Census:
                     self._booked_whole.add(device)
         self.floor = PlacementMap(observed.devices)
         self.steps: dict[str, Step] = {}
-        self.booked_engines: dict[tuple[str, Site], EngineStatus] = {}
+        self.booked_engines: dict[tuple[str, DeviceSet], EngineStatus] = {}
         self.spot_engines: dict[str, list[EngineStatus]] = defaultdict(list)
         self._failed = {engine.spec.id for engine in observed.engines if desired.failure_of(engine)}
         for engine in observed.engines:

@@ -10,7 +10,7 @@ from cluster.common.clock import LedgerClock
 from cluster.common.collector import collect_rarely
 from cluster.common.errors import SlotbookError, Superseded, explain
 from cluster.ledger.actor import Ledger
-from cluster.protocol.reconcile import Desired, Observed, Outlook
+from cluster.protocol.reconcile import ActualState, ReconcileStatus, TargetState
 from cluster.reconcile import steps
 from cluster.reconcile.clients import ANSWER_WITHIN_S, Crew
 from cluster.reconcile.news import log_changes, log_faults
@@ -39,7 +39,7 @@ class _Backoff:
 class Reconciler:
     """Its memory is a convenience only: a new one reaches the same conclusions."""
 
-    def __init__(self, ledger: Ledger, crew: Crew, observed: Observed | None = None) -> None:
+    def __init__(self, ledger: Ledger, crew: Crew, observed: ActualState | None = None) -> None:
         self._ledger = ledger
         self._crew = crew
         self._clock = LedgerClock()
@@ -47,9 +47,9 @@ class Reconciler:
         self._backoffs: dict[str, _Backoff] = {}
         self._rounds = Rounds()
         self._told_s = -math.inf
-        self.desired = Desired({})
-        self.observed = observed or Observed()
-        self.outlook = Outlook()
+        self.desired = TargetState({})
+        self.observed = observed or ActualState()
+        self.outlook = ReconcileStatus()
 
     async def run(self) -> None:
         collect_rarely()

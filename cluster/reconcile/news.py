@@ -2,13 +2,13 @@
 
 import logging
 
-from cluster.protocol.reconcile import Desired, Observed
-from cluster.protocol.verification import Checks
+from cluster.protocol.reconcile import ActualState, TargetState
+from cluster.protocol.verification import CheckResults
 
 logger = logging.getLogger(__name__)
 
 
-def log_changes(earlier: Observed, observed: Observed) -> None:
+def log_changes(earlier: ActualState, observed: ActualState) -> None:
     known = {(engine.spec.id, engine.state) for engine in earlier.engines}
     for engine in observed.engines:
         if (engine.spec.id, engine.state) in known:
@@ -24,11 +24,11 @@ def log_changes(earlier: Observed, observed: Observed) -> None:
                 logger.warning("%s is %s. %s", status.device.id, status.state, news)
 
 
-def log_faults(earlier: Desired, desired: Desired) -> None:
+def log_faults(earlier: TargetState, desired: TargetState) -> None:
     for fault in set(desired.faults) - set(earlier.faults):
         logger.warning("%s", fault)
     for replica, load in desired.loads.items():
-        checks, before = load.checks, earlier.loads[replica].checks if replica in earlier.loads else Checks()
+        checks, before = load.checks, earlier.loads[replica].checks if replica in earlier.loads else CheckResults()
         if checks.self_check == "differs" != before.self_check:
             logger.warning("%s answered its self-check differently from the first time.", replica)
         if checks.model_check == "failed" != before.model_check:

@@ -10,11 +10,11 @@ from itertools import islice
 from cluster.common.units import format_time
 from cluster.config.schema import ModelConfig
 from cluster.devices.placement_map import EnginePlacement, device_groups
-from cluster.protocol.booking import Booking, Site
+from cluster.protocol.booking import Booking, DeviceSet
 from cluster.protocol.devices import Device
 from cluster.protocol.engine_choice import devices_for, devices_needed
 from cluster.protocol.engines import EngineStatus
-from cluster.protocol.reconcile import Desired, Observed, Outlook, Problem
+from cluster.protocol.reconcile import ActualState, ReconcileStatus, ServingProblem, TargetState
 from cluster.reconcile.copies import Copies
 from cluster.reconcile.inventory import Census
 from cluster.reconcile.search import placements
@@ -27,10 +27,10 @@ GROW_AFTER_S = 1
 @dataclass(frozen=True)
 class Plan:
     steps: tuple[Step, ...]
-    outlook: Outlook
+    outlook: ReconcileStatus
 
 
-def plan(desired: Desired, observed: Observed, now: datetime) -> Plan:
+def plan(desired: TargetState, observed: ActualState, now: datetime) -> Plan:
     planner = _Planner(desired, observed, now)
     # In order of rank: bookings, then min_replicas, then waiting requests, then what can wait.
     planner.serve_bookings()
@@ -47,7 +47,7 @@ def plan(desired: Desired, observed: Observed, now: datetime) -> Plan:
 
 
 class _Planner:
-    def __init__(self, desired: Desired, observed: Observed, now: datetime) -> None:
+    def __init__(self, desired: TargetState, observed: ActualState, now: datetime) -> None:
         self._desired = desired
         self._observed = observed
         self._now = now
@@ -62,17 +62,17 @@ class _Planner:
         self._awaited = [device for device in silent if not observed.is_given_up(device.id)]
         self._coming_for_seats: Counter[str] = Counter()
         self._started: set[str] = set()
-        self._model_problems: dict[str, Problem] = {}
-        self._booking_problems: dict[tuple[str, Site], Problem] = {}
+        self._model_problems: dict[str, ServingProblem] = {}
+        self._booking_problems: dict[tuple[str, DeviceSet], ServingProblem] = {}
         self._lacking: dict[str, float] = {}
         self._settled = not self._awaited  # a silent owner may have engines that nobody can see
 
     def finish(self) -> Plan:
-        outlook = Outlook(self._model_problems, self._booking_problems, self._settled, self._lacking)
+        outlook = ReconcileStatus(self._model_problems, self._booking_problems, self._settled, self._lacking)
         return Plan(tuple(self._census.steps.values()), outlook)
 
     def serve_bookings(self) -> None:
-        problems: dict[tuple[str, Site], Problem | None] = {}
+        problems: dict[tuple[str, DeviceSet], ServingProblem | None] = {}
         for booking in self._desired.bookings:
             if (site := (booking.model, booking.devices)) not in problems:
                 problems[site] = self._serve_site(booking)  # seats, and bookings in a row, share an engine
@@ -129,16 +129,16 @@ class _Planner:
             if (copies := self._copies.get(name)) and node in copies.inspected and not copies.on(node).fetched:
                 self._census.add(Fetch(self._desired.models[name], node))
 
-    def _serve_site(self, booking: Booking) -> Problem | None:
+    def _serve_site(self, booking: Booking) -> ServingProblem | None:
         model, site = self._desired.models.get(booking.model), booking.devices
         if engine := self._census.booked_engines.get((booking.model, site)):
             return self._outcome([engine])
         if self._desired.provider_of(booking) or self._desired.blocked.intersection(site):
             return None
         if model is None or not model.runs_engines:
-            return Problem(f"Model {booking.model} is no longer served here.")
+            return ServingProblem(f"Model {booking.model} is no longer served here.")
         if self._observed.out_of_service(site):
-            return Problem("Its device went out of service.")
+            return ServingProblem("Its device went out of service.")
         firsts = map(self._census.next_booking, site)
         is_next = all(first and (first.model, first.devices) == (booking.model, site) for first in firsts)
         if not is_next or not all(device in self._ready for device in site):
@@ -153,10 +153,10 @@ class _Planner:
 
     def _start_spot(
         self, model: ModelConfig, reason: str, *, required: bool, count: int = 1, device_type: str | None = None
-    ) -> Problem | None:
+    ) -> ServingProblem | None:
         """The problem, if not even one of them is on its way."""
         if self._desired.starts_refusal and not required:
-            return Problem(f"{model.name} is not loaded. {self._desired.starts_refusal}")
+            return ServingProblem(f"{model.name} is not loaded. {self._desired.starts_refusal}")
         copies, free = self._copies[model.name], self._free_for(model, device_type)
         if free and not copies.inspected:
             return self._inspect(model, dict.fromkeys(device.node for device in free), required=required)
@@ -187,7 +187,7 @@ class _Planner:
         unblocked = (device for device in self._ready.values() if device.id not in self._desired.blocked)
         return [device for device in unblocked if device.kind == "cpu" or not self._census.next_booking(device.id)]
 
-    def _start(self, placement: EnginePlacement, reason: str, *, required: bool) -> Problem | None:
+    def _start(self, placement: EnginePlacement, reason: str, *, required: bool) -> ServingProblem | None:
         """Takes the next step toward that engine."""
         model, node = placement.spec.model, placement.spec.devices[0].node
         self._floor.reserve(placement)
@@ -205,7 +205,7 @@ class _Planner:
         self._settled &= not required
         return None
 
-    def _inspect(self, model: ModelConfig, nodes: Iterable[str], *, required: bool) -> Problem | None:
+    def _inspect(self, model: ModelConfig, nodes: Iterable[str], *, required: bool) -> ServingProblem | None:
         """It is a problem only once it has failed on them all."""
         problems = []
         for node in nodes:
@@ -213,11 +213,11 @@ class _Planner:
             problems.append(self._wait_for_cache(model, node, required=required))
         return problems[0] if all(problems) else None
 
-    def _wait_for_cache(self, model: ModelConfig, node: str, *, required: bool) -> Problem | None:
+    def _wait_for_cache(self, model: ModelConfig, node: str, *, required: bool) -> ServingProblem | None:
         cached = self._copies[model.name].on(node)
         # Whoever has asked since the failure gets another attempt first: the cause may be gone.
         if cached.error and not (cached.failed_at and self._is_asked_since(model.name, cached.failed_at)):
-            return Problem(f"The files of model {model.name} could not be prepared.", cached.error)
+            return ServingProblem(f"The files of model {model.name} could not be prepared.", cached.error)
         self._settled &= not required
         return None
 
@@ -231,7 +231,7 @@ class _Planner:
         asked = sorted((max(booking.made_at, booking.taken_at), booking.model) for booking in self._desired.bookings)
         return {name: at for at, name in asked}
 
-    def _why_taken(self, model: ModelConfig, free: Sequence[Device], device_type: str | None) -> Problem | None:
+    def _why_taken(self, model: ModelConfig, free: Sequence[Device], device_type: str | None) -> ServingProblem | None:
         if device_groups(free, devices_needed(model)):
             return None
         usable = [d for d in self._observed.devices_for(model, in_service=True) if device_type in (None, d.type)]
@@ -243,20 +243,22 @@ class _Planner:
             causes.append("out of service")
         if not causes:
             return None
-        return Problem(f"{model.name} takes no spot requests while every device for it is {' or '.join(causes)}.")
+        return ServingProblem(
+            f"{model.name} takes no spot requests while every device for it is {' or '.join(causes)}."
+        )
 
-    def _why_no_room(self, model: ModelConfig, devices: Sequence[Device]) -> Problem | None:
+    def _why_no_room(self, model: ModelConfig, devices: Sequence[Device]) -> ServingProblem | None:
         """None if it will fit once engines that are now in use fall idle."""
         facts, spare = self._copies[model.name].facts, self._census.spare
         if self._floor.find_placement(model, facts, devices, spare):
             return None
-        return Problem(self._floor.explain_no_capacity(model, facts, devices, spare))
+        return ServingProblem(self._floor.explain_no_capacity(model, facts, devices, spare))
 
-    def _outcome(self, engines: Sequence[EngineStatus], *, required: bool = True) -> Problem | None:
+    def _outcome(self, engines: Sequence[EngineStatus], *, required: bool = True) -> ServingProblem | None:
         problem = None
         for engine in engines:
             self._settled &= not (required and engine.state in ("loading", "restarting"))
             if self._census.has_failed(engine):
                 summary = f"The engine for {engine.spec.model.name} failed."
-                problem = problem or Problem(summary, self._desired.failure_of(engine))
+                problem = problem or ServingProblem(summary, self._desired.failure_of(engine))
         return problem

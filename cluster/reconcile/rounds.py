@@ -1,6 +1,6 @@
 """How the reconciler's own work goes, from the start of its driver."""
 
-from cluster.common.metrics import WORK_BOUNDS_S, Figure, Histogram
+from cluster.common.metrics import WORK_BOUNDS_S, Histogram, MetricSample
 
 
 class Rounds:
@@ -9,9 +9,9 @@ class Rounds:
         self.failed = 0
         self.failed_steps = 0
 
-    def figures(self) -> list[Figure]:
+    def figures(self) -> list[MetricSample]:
         return [
-            Figure("reconcile_seconds", (), self.times.spread()),
-            Figure("reconcile_errors_total", ("round",), self.failed),
-            Figure("reconcile_errors_total", ("step",), self.failed_steps),
+            MetricSample("reconcile_seconds", (), self.times.value()),
+            MetricSample("reconcile_errors_total", ("round",), self.failed),
+            MetricSample("reconcile_errors_total", ("step",), self.failed_steps),
         ]

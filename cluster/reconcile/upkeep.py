@@ -3,12 +3,12 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from cluster.protocol.reconcile import Desired, Observed
+from cluster.protocol.reconcile import ActualState, TargetState
 from cluster.protocol.weights import cache_key
 from cluster.reconcile.steps import NoteBooking, Retain
 
 
-def upkeep(desired: Desired, observed: Observed) -> Iterator[Retain | NoteBooking]:
+def upkeep(desired: TargetState, observed: ActualState) -> Iterator[Retain | NoteBooking]:
     sites = {(booking.model, booking.devices) for booking in desired.bookings}
     yield from _retain(desired, observed, {(name, site[0]) for name, site in sites} | desired.upcoming)
     booked = {device for _, site in sites for device in site}
@@ -17,7 +17,7 @@ def upkeep(desired: Desired, observed: Observed) -> Iterator[Retain | NoteBookin
             yield NoteBooking(status.device, not status.booked)
 
 
-def _retain(desired: Desired, observed: Observed, booked: set[tuple[str, str]]) -> Iterator[Retain]:
+def _retain(desired: TargetState, observed: ActualState, booked: set[tuple[str, str]]) -> Iterator[Retain]:
     """A node keeps what runs or is booked there, and what still looks for a place."""
     keys = {name: cache_key(model) for name, model in desired.models.items()}
     nodes = {status.device.id: status.device.node for status in observed.devices if status.state == "ready"}

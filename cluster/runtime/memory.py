@@ -4,7 +4,7 @@ from collections.abc import Set
 from dataclasses import dataclass, replace
 
 from cluster.common.units import MIB
-from cluster.protocol.devices import Reading
+from cluster.protocol.devices import DeviceTelemetry
 
 TOLERANCE_BYTES = 128 * MIB
 """A driver's own use moves by about this much."""
@@ -12,9 +12,9 @@ TOLERANCE_BYTES = 128 * MIB
 
 @dataclass(frozen=True)
 class Share:
-    before: Reading
+    before: DeviceTelemetry
     """Just before the engine started."""
-    latest: Reading
+    latest: DeviceTelemetry
     """The last one at which the engine was well."""
     size_bytes: int = 0
     pids: frozenset[int] = frozenset()
@@ -22,7 +22,7 @@ class Share:
     by_process: bool = False
     """The driver says what our own processes use, so the share can be told from any neighbour's."""
 
-    def loaded(self, reading: Reading, engine_pids: Set[int]) -> "Share":
+    def loaded(self, reading: DeviceTelemetry, engine_pids: Set[int]) -> "Share":
         # In a container the driver's ids match none of ours; then they are those that came with the load.
         seen = reading.processes.keys()
         pids = frozenset(seen & engine_pids or seen - self.before.processes.keys())
@@ -31,13 +31,13 @@ class Share:
         by_process = bool(attributed and pids <= engine_pids)
         return replace(self, latest=reading, size_bytes=attributed or max(rise, 0), pids=pids, by_process=by_process)
 
-    def missing_bytes(self, reading: Reading) -> int:
+    def missing_bytes(self, reading: DeviceTelemetry) -> int:
         """How much has not come back, allowing for what other processes have taken or freed meanwhile."""
         # Either may have to serve: a crash can free the memory before the last reading that looked well.
         rest = max(self._unexplained(self.before), self._unexplained(self.latest) - self.size_bytes)
         missing = self._unexplained(reading) - rest
         return missing if missing > TOLERANCE_BYTES else 0
 
-    def _unexplained(self, reading: Reading) -> int:
+    def _unexplained(self, reading: DeviceTelemetry) -> int:
         others = sum(size or 0 for pid, size in reading.processes.items() if pid not in self.pids)
         return (reading.used_bytes or 0) - others

@@ -9,7 +9,7 @@ from cluster.common.errors import Conflict
 from cluster.common.fence import Fenced
 from cluster.common.paths import Paths
 from cluster.common.units import format_size
-from cluster.protocol.devices import Device, DeviceLost, Reading
+from cluster.protocol.devices import Device, DeviceLost, DeviceTelemetry
 from cluster.protocol.engines import DeviceStatus, EngineSpec, EngineStatus
 from cluster.runtime.engine import Engine, Host, WeightsSource
 from cluster.runtime.place import Place
@@ -112,7 +112,7 @@ class RuntimeOwner(Fenced):
         finally:
             del self._stops[engine_id]
 
-    async def _read(self) -> Reading:
+    async def _read(self) -> DeviceTelemetry:
         """Also notes what others use, unless an engine of ours is moving the needle."""
         before = self._own_bytes()
         reading = await self._site.read()
@@ -129,7 +129,7 @@ class RuntimeOwner(Fenced):
             return None
         return sum(engine.memory_bytes for engine in engines if engine.socket)
 
-    def _warnings(self, reading: Reading) -> tuple[str, ...]:
+    def _warnings(self, reading: DeviceTelemetry) -> tuple[str, ...]:
         own = [engine for engine in self._engines.values() if engine.status.socket]
         if not own or self._own_bytes() is None:
             return ()

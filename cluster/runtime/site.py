@@ -12,7 +12,7 @@ from cluster.common.errors import Conflict
 from cluster.common.paths import Paths
 from cluster.common.units import format_size
 from cluster.devices.node import gauge_for
-from cluster.protocol.devices import Device, Reading
+from cluster.protocol.devices import Device, DeviceTelemetry
 from cluster.runtime.memory import Share
 
 logger = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ class Site:
         self._generation_file = paths.devices / f"{device.id}.generation"
         self._quarantine_file = paths.devices / f"{device.id}.quarantine.json"
 
-    async def read(self) -> Reading:
+    async def read(self) -> DeviceTelemetry:
         return await asyncio.to_thread(self._gauge.read)  # a sick driver can block for seconds
 
     def next_generation(self, after: int) -> int:

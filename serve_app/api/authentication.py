@@ -1,7 +1,8 @@
 """Whose key a request bears, or which key its sign-in acts as."""
 
 from cluster.common.errors import Unauthenticated
-from cluster.protocol.callers import WRONG_KEY, Caller, require_unexpired, sha256
+from cluster.common.ids import sha256
+from cluster.protocol.callers import WRONG_KEY, Caller, require_unexpired
 from cluster.protocol.gateway import Snapshot
 from serve_app.api import cookies
 from serve_app.gateway.gateway import Gateway

@@ -16,14 +16,14 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import TypeVar
 
-from cluster.booking.tallies import Tally
 from cluster.common.clock import Clock, LedgerClock, utc_now
 from cluster.common.errors import Refusal, Unavailable
+from cluster.common.ids import new_id
 from cluster.common.paths import Paths
 from cluster.common.waiting import within
 from cluster.ledger.actor import Ledger
-from cluster.protocol.callers import Caller, new_id
-from cluster.protocol.gateway import LEASE_S, Peer, Report, Snapshot, Version
+from cluster.protocol.callers import Caller, QuotaKey
+from cluster.protocol.gateway import LEASE_S, Heartbeat, Peer, Snapshot, SnapshotVersion
 from serve_app.gateway.journal import Journal
 from serve_app.gateway.loops import Loops
 from serve_app.health.inspector import ReplicaVerifier
@@ -97,7 +97,7 @@ class Gateway:
         self.poison_list = Suspects()
         self.born_s = time.monotonic()
         self._snapshot: Snapshot | None = None
-        self._applied: Version | None = None
+        self._applied: SnapshotVersion | None = None
         """The version of the last snapshot that was applied in full."""
         self._heard_s = -math.inf
         self._shipped_s = 0.0
@@ -193,7 +193,7 @@ class Gateway:
         if not self.journal.reserve(self.runs_in_flight, booked=booked):
             raise Unavailable("usage_unrecorded", "Usage cannot be recorded; the server's disk may be full.")
 
-    async def hold_balance(self, bounds: Sequence[Tally], least: int, most: int) -> BalanceHold:
+    async def hold_balance(self, bounds: Sequence[QuotaKey], least: int, most: int) -> BalanceHold:
         if hold := self.lease_pool.reserve(bounds, most):
             return hold
         outcome: asyncio.Future[BalanceHold] = asyncio.get_running_loop().create_future()
@@ -280,13 +280,13 @@ class Gateway:
         if answer.peers is not None:
             self.directory.hear(answer.peers)
         if answer.booked:
-            del self._inspector.findings[: len(report.findings)]
+            del self._inspector.verification_records[: len(report.verification_records)]
         if answer.booked and report.usage:
             self.journal.booked(report.usage)
         self.lease_pool.held_elsewhere = answer.elsewhere
         self.lease_pool.top_up(answer.granted, time.monotonic(), Unavailable(*_STALLED) if answer.is_stalled else None)
 
-    def _compose(self, *, ship: bool) -> Report:
+    def _compose(self, *, ship: bool) -> Heartbeat:
         snapshot, now_s = self._snapshot, time.monotonic()
         if self._is_cut_off:  # its leases have expired, and may be another's by now
             self.lease_pool.give_back_all()
@@ -296,17 +296,19 @@ class Gateway:
         usage, held = None, self.lease_pool.unspent()
         if ship or now_s - self._shipped_s >= _SHIP_EVERY_S or self.journal.is_behind or not self.is_ready:
             usage, self._shipped_s = self.journal.next_batch(), now_s
-        return Report(
+        return Heartbeat(
             gateway=self.id,
             version=self._applied,
             number=next(self._numbers),
             node=self.directory.node or None,
-            peer=Peer(self.id, self.directory.node, self._port.url, self.dispatcher.rooms()) if self._port else None,
+            peer=Peer(self.id, self.directory.node, self._port.url, self.dispatcher.capacities())
+            if self._port
+            else None,
             usage=usage,
             leased=held + self.journal.charges(),
             unspent=held,
             wanted=self.lease_pool.wanted(),
-            findings=tuple(self._inspector.findings),
+            verification_records=tuple(self._inspector.verification_records),
             loads={
                 replica: replace(load, checks=self._inspector.checks(replica, load.generation))
                 for replica, load in self.dispatcher.loads().items()

@@ -15,12 +15,13 @@ from io import FileIO
 from itertools import islice
 from pathlib import Path
 
-from cluster.booking.tallies import Tally, paid_from
+from cluster.booking.tallies import debits_of_runs
 from cluster.common import files
 from cluster.common.errors import explain
+from cluster.common.ids import new_id
 from cluster.common.units import MIB
 from cluster.ledger import journal_file
-from cluster.protocol.callers import new_id
+from cluster.protocol.callers import QuotaKey
 from cluster.protocol.records import UsageRecord, UsageShipped
 
 logger = logging.getLogger(__name__)
@@ -80,7 +81,7 @@ class Journal:
         """What is wrong with each file, which is reported until the operator takes the file away."""
         for path in sorted(folder.glob(f"*{journal_file.SUFFIX}")):
             self._adopt(path)
-        self._charges = paid_from(run for segment in self._segments for run in segment.unshipped.values())
+        self._charges = debits_of_runs(run for segment in self._segments for run in segment.unshipped.values())
         self._unsummed: list[UsageRecord] = []
         """Not yet among the charges: adding them up together takes that work off each request."""
         self._current: _Segment | None = None
@@ -129,9 +130,9 @@ class Journal:
         segment = self._grow(needed_bytes + _SPARE_BYTES)
         return segment.free_bytes >= needed_bytes + (0 if booked else _SPARE_BYTES)
 
-    def charges(self) -> Counter[Tally]:
+    def charges(self) -> Counter[QuotaKey]:
         """Of all the runs that the ledger has not booked."""
-        self._charges += paid_from(self._unsummed)
+        self._charges += debits_of_runs(self._unsummed)
         self._unsummed.clear()
         return self._charges.copy()
 
@@ -165,7 +166,7 @@ class Journal:
     def booked(self, batch: UsageShipped) -> None:
         segment = next(segment for segment in self._segments if segment.path.stem == batch.journal)
         segment.since_s = segment.rest_since_s
-        self._charges = self.charges() - paid_from(batch.runs)
+        self._charges = self.charges() - debits_of_runs(batch.runs)
         for position in range(batch.first, batch.first + len(batch.runs)):
             del segment.unshipped[position]
         if segment is self._current and not segment.on_disk:

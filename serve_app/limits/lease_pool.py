@@ -10,9 +10,9 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from cluster.booking.tallies import Tally
 from cluster.common.errors import OutOfFunds, Refusal
 from cluster.common.units import format_nanos
+from cluster.protocol.callers import QuotaKey
 
 _WAIT_FOR_REFUNDS_S = 2
 """A request that lacks money waits this long for running requests to give back what they hold and do not spend."""
@@ -22,7 +22,7 @@ _WAIT_FOR_REFUNDS_S = 2
 class BalanceHold:
     """Money that is set aside for one request. The same amount is reserved from each of its bounds."""
 
-    bounds: Sequence[Tally]
+    bounds: Sequence[QuotaKey]
     """These are the balance and the budgets that pay for the request."""
     nanos: int
     settled: bool = False
@@ -40,7 +40,7 @@ class HoldFuture(Protocol):
 class HoldRequest:
     """A request that waits for a lease to be topped up. It takes `most` nanos if it can, and needs `least`."""
 
-    bounds: Sequence[Tally]
+    bounds: Sequence[QuotaKey]
     least: int
     most: int
     since_s: float
@@ -53,16 +53,16 @@ class LeasePool:
     """Keeps one gateway's leases, and the requests that wait for more of them. All amounts are in nanos."""
 
     def __init__(self, heartbeat_soon: Callable[[], None] = lambda: None) -> None:
-        self.held_elsewhere: Mapping[Tally, int] = {}
+        self.held_elsewhere: Mapping[QuotaKey, int] = {}
         """Other gateways hold this much of the bounds that were last asked for, and may yet give it back."""
         self._heartbeat_soon = heartbeat_soon
-        self._free: Counter[Tally] = Counter()
-        self._reserved: Counter[Tally] = Counter()
+        self._free: Counter[QuotaKey] = Counter()
+        self._reserved: Counter[QuotaKey] = Counter()
         self._waiting: list[HoldRequest] = []
 
     # These methods serve requests.
 
-    def reserve(self, bounds: Sequence[Tally], nanos: int) -> BalanceHold | None:
+    def reserve(self, bounds: Sequence[QuotaKey], nanos: int) -> BalanceHold | None:
         """Sets the amount aside from every bound, or returns None if one of their leases is too small."""
         if any(nanos > self._free[bound] for bound in bounds):
             return None
@@ -92,12 +92,12 @@ class LeasePool:
             self._free[bound] += hold.nanos - charge
         return charge
 
-    def free(self, bound: Tally) -> int:
+    def free(self, bound: QuotaKey) -> int:
         return self._free[bound]
 
     # These methods serve the heartbeat.
 
-    def unspent(self) -> Counter[Tally]:
+    def unspent(self) -> Counter[QuotaKey]:
         return self._free + self._reserved
 
     def give_back(self, tenants: Collection[str]) -> None:
@@ -108,15 +108,15 @@ class LeasePool:
     def give_back_all(self) -> None:
         self._free.clear()
 
-    def wanted(self) -> Counter[Tally]:
+    def wanted(self) -> Counter[QuotaKey]:
         """Returns what the next heartbeat asks for: one amount of each bound, however many requests wait."""
-        wanted: Counter[Tally] = Counter()
+        wanted: Counter[QuotaKey] = Counter()
         for request in self._waiting:
             request.is_sent = True
             wanted.update(dict.fromkeys(request.bounds, request.most))
         return Counter({bound: max(1, nanos - self.free(bound)) for bound, nanos in wanted.items()})
 
-    def top_up(self, granted: Mapping[Tally, int], now_s: float, failure: Refusal | None = None) -> None:
+    def top_up(self, granted: Mapping[QuotaKey, int], now_s: float, failure: Refusal | None = None) -> None:
         """Adds what the ledger granted and decides the waiting requests. `failure` says why it could grant nothing."""
         self._free.update(granted)
         for request in self._waiting:
@@ -138,10 +138,10 @@ class LeasePool:
         else:
             request.outcome.set_exception(failure or self._out_of_funds(request.least, tightest, may_come_back))
 
-    def _tied_up(self, bound: Tally) -> int:
+    def _tied_up(self, bound: QuotaKey) -> int:
         return self._reserved[bound] + self.held_elsewhere.get(bound, 0)
 
-    def _out_of_funds(self, nanos: int, bound: Tally, may_come_back: bool) -> OutOfFunds:
+    def _out_of_funds(self, nanos: int, bound: QuotaKey, may_come_back: bool) -> OutOfFunds:
         cause = (
             f"This request could cost up to {format_nanos(nanos)}, and {bound.describe()} has "
             f"{format_nanos(self.free(bound))} left"

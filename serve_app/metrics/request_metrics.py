@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from typing import Literal, get_args
 
-from cluster.common.metrics import Figure, Histogram
+from cluster.common.metrics import Histogram, MetricSample
 from cluster.protocol import records
 from cluster.protocol.records import Tier
 from serve_app.common.errors import STATUSES
@@ -28,17 +28,19 @@ class _Runs:
         self.waits, self.first_tokens = Histogram(_WAIT_BOUNDS_S), Histogram(_WAIT_BOUNDS_S)
         self.speeds = Histogram(_SPEED_BOUNDS)
 
-    def figures(self, model: str, tier: str) -> Iterator[Figure]:
-        yield from (Figure("requests_total", (model, tier, ending), count) for ending, count in self.endings.items())
-        yield Figure("tokens_total", (model, tier, "input"), self.input_tokens)
-        yield Figure("tokens_total", (model, tier, "output"), self.output_tokens)
+    def figures(self, model: str, tier: str) -> Iterator[MetricSample]:
+        yield from (
+            MetricSample("requests_total", (model, tier, ending), count) for ending, count in self.endings.items()
+        )
+        yield MetricSample("tokens_total", (model, tier, "input"), self.input_tokens)
+        yield MetricSample("tokens_total", (model, tier, "output"), self.output_tokens)
         if tier == "seat":
-            yield Figure("seat_requests_total", (model, "met"), self.met)
-            yield Figure("seat_requests_total", (model, "missed"), self.missed)
+            yield MetricSample("seat_requests_total", (model, "met"), self.met)
+            yield MetricSample("seat_requests_total", (model, "missed"), self.missed)
         if any(self.endings.values()):  # these are many series, and most models see one tier
-            yield Figure("queue_wait_seconds", (model, tier), self.waits.spread())
-            yield Figure("time_to_first_token_seconds", (model, tier), self.first_tokens.spread())
-            yield Figure("tokens_per_second", (model, tier), self.speeds.spread())
+            yield MetricSample("queue_wait_seconds", (model, tier), self.waits.value())
+            yield MetricSample("time_to_first_token_seconds", (model, tier), self.first_tokens.value())
+            yield MetricSample("tokens_per_second", (model, tier), self.speeds.value())
 
 
 class RequestMetrics:
@@ -71,14 +73,14 @@ class RequestMetrics:
         runs.missed += missed
         runs.met += not missed
 
-    def figures(self, models: Collection[str]) -> Iterator[Figure]:
+    def figures(self, models: Collection[str]) -> Iterator[MetricSample]:
         """It forgets other models. Zeros are given: Prometheus sees no increase in a series that begins at one."""
         kept = {(model, tier): self._runs[model, tier] for model in models for tier in TIERS}
         self._runs = defaultdict(_Runs, kept)
         for (model, tier), runs in kept.items():
             yield from runs.figures(model, tier)
         for model in models:
-            yield Figure("repeated_prefill_tokens_total", (model,), self._repeated_tokens[model])
+            yield MetricSample("repeated_prefill_tokens_total", (model,), self._repeated_tokens[model])
             for cause in get_args(Cause):
-                yield Figure("interruptions_total", (model, cause), self._interruptions[model, cause])
-        yield from (Figure("request_errors_total", (str(status),), self.errors[status]) for status in STATUSES)
+                yield MetricSample("interruptions_total", (model, cause), self._interruptions[model, cause])
+        yield from (MetricSample("request_errors_total", (str(status),), self.errors[status]) for status in STATUSES)

@@ -8,14 +8,14 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from cluster.common.metrics import Figure, Spread
+from cluster.common.metrics import HistogramValue, MetricSample
 from serve_app.metrics.names import ALL
 
 _FAMILIES = {"counter": CounterMetricFamily, "gauge": GaugeMetricFamily, "histogram": HistogramMetricFamily}
 
 
 class _Collected(Collector):
-    def __init__(self, figures: Iterable[Figure]) -> None:
+    def __init__(self, figures: Iterable[MetricSample]) -> None:
         self._figures = figures
 
     def collect(self) -> Iterable[Metric]:
@@ -24,7 +24,7 @@ class _Collected(Collector):
             for name, kind in ALL.items()
         }
         for name, labels, value in self._figures:
-            if isinstance(value, Spread):
+            if isinstance(value, HistogramValue):
                 bounds = [*map(floatToGoString, value.bounds), "+Inf"]
                 families[name].add_metric(labels, list(zip(bounds, accumulate(value.counts), strict=True)), value.total)
             else:
@@ -32,5 +32,5 @@ class _Collected(Collector):
         return families.values()
 
 
-def as_text(figures: Iterable[Figure]) -> bytes:
+def as_text(figures: Iterable[MetricSample]) -> bytes:
     return generate_latest(_Collected(figures))

@@ -111,7 +111,7 @@ async def _admit(
         )
         line.say(Entered(is_taken=is_taken, reason=request.reason))
         if is_taken:
-            replica = replace(await lease.granted(), profile=None, evidence=None, holds=())
+            replica = replace(await lease.granted(), profile=None, verification=None, holds=())
             line.say(Granted(lease=name, replica=replica, hold=request.hold, is_owed=request.is_owed))
     except Refusal as refusal:
         line.say(Refused.of(refusal))

@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field, TypeAdapter
 
 from cluster.common import errors
 from cluster.protocol.callers import RateLimits
-from cluster.protocol.gateway import Hold, Replica
+from cluster.protocol.gateway import BookingHold, Replica
 from serve_app.scheduler.request import PreemptionCause, QueueReason
 
 HEARTBEAT_S = 10
@@ -57,7 +57,7 @@ class Granted(BaseModel):
     says: Literal["granted"] = "granted"
     lease: str
     replica: Replica
-    hold: Hold | None
+    hold: BookingHold | None
     is_owed: bool
 
 
@@ -72,7 +72,7 @@ class Leave(BaseModel):
 
 class Left(BaseModel):
     says: Literal["left"] = "left"
-    hold: Hold | None
+    hold: BookingHold | None
     busy_s: float
     preempted_for: PreemptionCause | None = None
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from cluster.common.errors import Invalid
+from cluster.common.ids import new_id
 from cluster.common.units import parse_duration
-from cluster.protocol.callers import new_id
 
 _UUID = re.compile(rb"[0-9a-f-]{36}")
 _SECONDS = re.compile(r"[0-9]{0,9}\.?[0-9]{1,20}")

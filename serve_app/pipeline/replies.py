@@ -4,7 +4,7 @@ from typing import Protocol
 
 from starlette.types import Send
 
-from cluster.common.chunks import DONE, Assembly, Json, event
+from cluster.common.chunks import DONE, ChunkAssembler, Json, event
 from cluster.common.errors import Refusal
 from serve_app.common.errors import error_body
 from serve_app.common.json_output import EncodedList, dump_in_parts, send_body
@@ -87,7 +87,7 @@ class WholeReply:
         self.headers: Headers = []
         self.has_delivered = False
         self._send = send
-        self._assembly = Assembly()
+        self._assembly = ChunkAssembler()
 
     async def add(self, chunks: list[Json]) -> None:
         for chunk in chunks:
@@ -98,7 +98,7 @@ class WholeReply:
             self._assembly.add(chunk)
 
     def forget(self) -> bool:
-        self._assembly = Assembly()
+        self._assembly = ChunkAssembler()
         return True
 
     async def keep_alive(self) -> None:

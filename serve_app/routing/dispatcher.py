@@ -11,8 +11,8 @@ from cluster.common.errors import Busy, Moved, NotFound, Refusal, Unauthenticate
 from cluster.common.waiting import within
 from cluster.config.schema import GatewayConfig
 from cluster.protocol.callers import Caller
-from cluster.protocol.gateway import Outage, Replica, Room, Route
-from cluster.protocol.reconcile import Load
+from cluster.protocol.gateway import Replica, Route, RouteOutage, SlotCapacity
+from cluster.protocol.reconcile import ReplicaLoad
 from serve_app.routing.entry import Entry
 from serve_app.scheduler.isolation import isolated
 from serve_app.scheduler.pool import Pool
@@ -188,14 +188,14 @@ class Dispatcher:
                 if not entry.request.is_decided and entry.pool.reason(entry.request, time.monotonic()) == "loading":
                     entry.refuse(refusal)
 
-    def loads(self) -> dict[str, Load]:
+    def loads(self) -> dict[str, ReplicaLoad]:
         now_s = time.monotonic()
         return {
             replica: load for pool in self.pools.values() for replica, load in pool.loads(self._gateway, now_s).items()
         }
 
-    def rooms(self) -> dict[str, Room]:
-        return {name: room for pool in self.pools.values() for name, room in pool.rooms(time.monotonic()).items()}
+    def capacities(self) -> dict[str, SlotCapacity]:
+        return {name: room for pool in self.pools.values() for name, room in pool.capacities(time.monotonic()).items()}
 
     def waiting_s(self) -> dict[str, float]:
         waits = {model: pool.spot_wait_s(time.monotonic()) for model, pool in self.pools.items()}
@@ -252,10 +252,10 @@ class Dispatcher:
                 raise _timed_out(pool.route.model, request, until_s, reason, outage)
             until_s = min(bound_s, round(now_s - request.arrived_s) + _CHECK_OUTAGE_EVERY_S)
 
-    def _outage(self, pool: Pool, request: ScheduledRequest) -> Outage | None:
+    def _outage(self, pool: Pool, request: ScheduledRequest) -> RouteOutage | None:
         if (outage := pool.outage(request)) or not self.is_out_of_reach(pool.route.model, request):
             return outage
-        return Outage("The node that serves it does not answer.", self.limits.queue_timeout.total_seconds())
+        return RouteOutage("The node that serves it does not answer.", self.limits.queue_timeout.total_seconds())
 
     def _clear_room(self, pool: Pool) -> None:
         for request in pool.trespassers():
@@ -295,7 +295,7 @@ class Dispatcher:
 
 
 def _timed_out(
-    model: str, request: ScheduledRequest, waited_s: float, reason: QueueReason, outage: Outage | None
+    model: str, request: ScheduledRequest, waited_s: float, reason: QueueReason, outage: RouteOutage | None
 ) -> Refusal:
     if request.is_resumed:
         return resume_timeout(model, waited_s)

@@ -58,7 +58,7 @@ class Router:
         pool = self._dispatcher.pool(model)
         if not self._directory.peers:
             return [self._directory.node]
-        return self._directory.ranked(request, self.routes[model], pool.rooms(now_s := time.monotonic()), now_s)
+        return self._directory.ranked(request, self.routes[model], pool.capacities(now_s := time.monotonic()), now_s)
 
     def open(self, node: str, model: str, request: ScheduledRequest, interrupt: Interrupt) -> SlotLease:
         """It must then be closed."""
@@ -97,14 +97,16 @@ class Router:
         waiting = [
             lease for lease in self._visits if not lease.request.replica and self._visits[lease].model in self.routes
         ]
-        rooms = {
-            model: self._dispatcher.pools[model].rooms(now_s) for model in {self._visits[s].model for s in waiting}
+        capacities = {
+            model: self._dispatcher.pools[model].capacities(now_s) for model in {self._visits[s].model for s in waiting}
         }
         promised: list[tuple[str, str, int]] = []
         for lease in sorted(waiting, key=lambda lease: lease.request.arrived_s):
             (node, model, interrupt), slots = self._visits[lease], lease.request.slots
             with isolated(interrupt):
-                if better := self._directory.better_than(node, lease.request, self.routes[model], rooms[model], now_s):
+                if better := self._directory.better_than(
+                    node, lease.request, self.routes[model], capacities[model], now_s
+                ):
                     self._directory.count(better, model, slots)
                     promised.append((better, model, slots))
                     lease.recall()
@@ -118,12 +120,12 @@ class Router:
         staying = replace(
             route, replicas=tuple(r for r in route.replicas if r.id not in clearing and r.state == "ready")
         )
-        rooms, moved = self._dispatcher.pools[route.model].rooms(now_s), 0
+        capacities, moved = self._dispatcher.pools[route.model].capacities(now_s), 0
         for lease in [lease for lease in self._visits if lease.request.is_preemptible and not lease.request.hold]:
             if (replica := lease.request.granted).id in clearing:
                 with isolated(self._visits[lease].interrupt):
                     rest = lease.request.fresh_copy(weights=replica.weights)
-                    if self._directory.free_for(rest, staying, rooms, now_s) > moved:
+                    if self._directory.free_for(rest, staying, capacities, now_s) > moved:
                         moved += 1
                         lease.pause(clearing[replica.id])
 

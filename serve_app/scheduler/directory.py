@@ -6,12 +6,12 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 
-from cluster.protocol.gateway import Peer, Replica, Room, Route
+from cluster.protocol.gateway import Peer, Replica, Route, SlotCapacity
 from serve_app.scheduler.choice import BUSIER_BY
 from serve_app.scheduler.lanes import SPOT, Holds, Lane, is_open_to
 from serve_app.scheduler.request import ScheduledRequest
 
-Rooms = Mapping[str, Room]
+Rooms = Mapping[str, SlotCapacity]
 
 _SHUNNED_S = 1
 _FIRST_MOVE_AFTER_S, _LAST_MOVES_AFTER_S = 0.2, 8
@@ -77,11 +77,11 @@ class Directory:
 
     def ranked(self, request: ScheduledRequest, route: Route, own: Rooms, now_s: float) -> list[str]:
         """The nodes with a replica for it, the best first; this one if there is none."""
-        rooms = self._rooms(request, route, own, now_s)
-        least = min((room.fullness for room in rooms.values() if room and room.free > 0), default=0)
+        capacities = self._rooms(request, route, own, now_s)
+        least = min((room.fullness for room in capacities.values() if room and room.free > 0), default=0)
 
         def merit(node: str) -> tuple[float, ...]:
-            if not (room := rooms[node]):
+            if not (room := capacities[node]):
                 return (-1,)
             if room.free < request.slots:
                 return (0, room.overflow >= request.slots, room.free, node == self.node)
@@ -90,14 +90,18 @@ class Directory:
             # Every gateway draws the same node for a conversation, whose prefix is then cached there.
             return (2, node == self.node if request.conversation is None else _draw(str(request.conversation), node))
 
-        return sorted(rooms, key=merit, reverse=True) or [self.node]
+        return sorted(capacities, key=merit, reverse=True) or [self.node]
 
     def better_than(self, node: str, request: ScheduledRequest, route: Route, own: Rooms, now_s: float) -> str | None:
         """For a request that waits: a node with room for it, or one that can serve it at all if its own cannot."""
-        rooms = {other: room for other, room in self._rooms(request, route, own, now_s).items() if room}
-        is_stuck = rooms.pop(node, None) is None
-        roomiest = max(rooms, key=lambda other: max(rooms[other].free, rooms[other].overflow), default=None)
-        has_room = roomiest is not None and max(rooms[roomiest].free, rooms[roomiest].overflow) >= request.slots
+        capacities = {other: room for other, room in self._rooms(request, route, own, now_s).items() if room}
+        is_stuck = capacities.pop(node, None) is None
+        roomiest = max(
+            capacities, key=lambda other: max(capacities[other].free, capacities[other].overflow), default=None
+        )
+        has_room = (
+            roomiest is not None and max(capacities[roomiest].free, capacities[roomiest].overflow) >= request.slots
+        )
         patience_s = min(_FIRST_MOVE_AFTER_S * 2 ** min(request.moves, 10), _LAST_MOVES_AFTER_S)
         return roomiest if is_stuck or (has_room and now_s - request.entered_s >= patience_s) else None
 
@@ -105,9 +109,11 @@ class Directory:
         """Slots, on all nodes."""
         return sum(max(0, room.free) for room in self._rooms(request, route, own, now_s).values() if room)
 
-    def _rooms(self, request: ScheduledRequest, route: Route, own: Rooms, now_s: float) -> dict[str, Room | None]:
+    def _rooms(
+        self, request: ScheduledRequest, route: Route, own: Rooms, now_s: float
+    ) -> dict[str, SlotCapacity | None]:
         """None for a node whose replicas do not answer yet. One that is overdue counts only if no other answers."""
-        found: dict[str, Room | None] = {}
+        found: dict[str, SlotCapacity | None] = {}
         lanes = [SPOT] if request.only_replica else Holds(route).lanes(request)
         reachable = {self.node, *self._in_reach(now_s)}
         for replica in filter(request.may_use, route.replicas):
@@ -118,10 +124,10 @@ class Directory:
         surer = {node: room for node, room in found.items() if node == self.node or not self.peers[node].overdue}
         return surer if any(surer.values()) else found
 
-    def _room(self, node: str, model: str, replica: Replica, lane: Lane, own: Rooms) -> Room | None:
-        rooms = own if node == self.node else self.peers[node].rooms
+    def _room(self, node: str, model: str, replica: Replica, lane: Lane, own: Rooms) -> SlotCapacity | None:
+        capacities = own if node == self.node else self.peers[node].capacities
         names = [hold.booking for hold in lane if hold in replica.holds] or [model]
-        room = max((rooms[name] for name in names if name in rooms), default=None)
+        room = max((capacities[name] for name in names if name in capacities), default=None)
         return room and room._replace(free=room.free - self._taken[node, model])
 
     def _holder(self, replica: Replica) -> str:

@@ -2,11 +2,11 @@
 
 from collections import defaultdict
 
-from cluster.protocol.gateway import Hold, Outage, Replica, Route
+from cluster.protocol.gateway import BookingHold, Replica, Route, RouteOutage
 from serve_app.scheduler.member import ReplicaState
 from serve_app.scheduler.request import ScheduledRequest
 
-Lane = tuple[Hold, ...]
+Lane = tuple[BookingHold, ...]
 """The active bookings that its requests may use."""
 
 SPOT: Lane = ()
@@ -15,7 +15,7 @@ SPOT: Lane = ()
 class Holds:
     def __init__(self, route: Route) -> None:
         self._route = route
-        self._by_tenant: dict[str, list[Hold]] = defaultdict(list)
+        self._by_tenant: dict[str, list[BookingHold]] = defaultdict(list)
         for hold in route.holds:
             self._by_tenant[hold.tenant].append(hold)
 
@@ -36,23 +36,23 @@ class Holds:
         """It has a booking that is about to begin."""
         return bool(self._awaited(request))
 
-    def is_down(self, hold: Hold) -> bool:
+    def is_down(self, hold: BookingHold) -> bool:
         """Whether it has an outage that is not worth waiting for."""
         return (outage := self._route.outages.get(hold.booking)) is not None and not outage.wait_s
 
     def why_down(self, request: ScheduledRequest) -> list[str]:
         return [self._route.outages[hold.booking].reason for hold in self._of(request) if self.is_down(hold)]
 
-    def outage(self, request: ScheduledRequest) -> Outage | None:
+    def outage(self, request: ScheduledRequest) -> RouteOutage | None:
         """What keeps it from every replica that it waits for. Of several, the one that is waited for longest."""
         names = [hold.booking for hold in self.lanes(request)[0] or self._awaited(request)] or [self._route.model]
         outages = [self._route.outages[name] for name in names if name in self._route.outages]
         return max(outages, key=lambda outage: outage.wait_s) if len(outages) == len(names) else None
 
-    def _awaited(self, request: ScheduledRequest) -> list[Hold]:
+    def _awaited(self, request: ScheduledRequest) -> list[BookingHold]:
         return [hold for hold in self._of(request) if not (hold.active or self.is_down(hold))]
 
-    def _of(self, request: ScheduledRequest) -> list[Hold]:
+    def _of(self, request: ScheduledRequest) -> list[BookingHold]:
         own = (hold for hold in self._by_tenant.get(request.tenant, ()) if hold.is_for(request.tenant, request.key))
         return [hold for hold in own if request.booking in (None, hold.booking)]
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Set
 from dataclasses import dataclass
 
-from cluster.protocol.gateway import Hold, Replica
+from cluster.protocol.gateway import BookingHold, Replica
 
 _FIRST_GAP_S = 600
 """Expected of a booking that has not come back from a gap yet."""
@@ -43,7 +43,7 @@ class Lender:
             if habit.idle_since_s is not None and now_s - habit.idle_since_s >= self.after_s
         }
 
-    def note_request(self, hold: Hold, now_s: float) -> bool:
+    def note_request(self, hold: BookingHold, now_s: float) -> bool:
         """Whether its room was lent."""
         if not (habit := self._habits.get(hold.booking)) or habit.idle_since_s is None:
             return False
@@ -53,6 +53,6 @@ class Lender:
             habit.usual_gap_s = usual_s + (gap_s - usual_s) * _LEARNING
         return gap_s >= self.after_s
 
-    def note_idle(self, hold: Hold, now_s: float) -> None:
+    def note_idle(self, hold: BookingHold, now_s: float) -> None:
         if habit := self._habits.get(hold.booking):
             habit.idle_since_s = now_s

@@ -6,7 +6,7 @@ bookings leave that are not idle. So pausing borrowers always makes room enough.
 
 from collections.abc import Iterator
 
-from cluster.protocol.gateway import Hold, Route
+from cluster.protocol.gateway import BookingHold, Route
 from serve_app.scheduler.member import ReplicaState
 from serve_app.scheduler.request import ScheduledRequest
 from serve_app.scheduler.spot_room import Obstacle, SpotRoom
@@ -27,7 +27,9 @@ def obstacle(request: ScheduledRequest, member: ReplicaState, route: Route, now_
     return None if _pays_off(request, member, min(lent.values()), now_s) else found
 
 
-def recall(member: ReplicaState, hold: Hold, slots: int, route: Route, now_s: float) -> Iterator[ScheduledRequest]:
+def recall(
+    member: ReplicaState, hold: BookingHold, slots: int, route: Route, now_s: float
+) -> Iterator[ScheduledRequest]:
     """For a request of this booking. Each must have left before the next is asked for."""
     was_lent = member.lender.note_request(hold, now_s)
     if not was_lent and member.used + slots <= member.replica.slots:

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Collection, Set
 
 from cluster.protocol.booking import Seat
-from cluster.protocol.gateway import Hold, Replica
-from cluster.protocol.reconcile import Load
+from cluster.protocol.gateway import BookingHold, Replica
+from cluster.protocol.reconcile import ReplicaLoad
 from serve_app.scheduler.headroom import Headroom
 from serve_app.scheduler.lender import Lender
 from serve_app.scheduler.pulse import Pulse
@@ -86,10 +86,10 @@ class ReplicaState:
         self.lender.update(replica, {hold.booking for hold in replica.holds if self.used_under(hold)}, now_s)
         self._follow_seats(now_s)
 
-    def used_under(self, hold: Hold) -> int:
+    def used_under(self, hold: BookingHold) -> int:
         return self._under[hold.booking]
 
-    def has_room(self, slots: int, hold: Hold) -> bool:
+    def has_room(self, slots: int, hold: BookingHold) -> bool:
         allowed = not hold.seat or self.used_under(hold) + slots <= hold.seat.streams
         lacking = self.used + slots - self.replica.slots
         return allowed and (lacking <= 0 or lacking <= sum(request.slots for request in self.borrowers))
@@ -115,7 +115,7 @@ class ReplicaState:
         free = self._unclaimed(self.lender.lent(now_s)) if self.spot_slots_used else self.replica.slots - self.used
         return slots <= free
 
-    def take(self, request: ScheduledRequest, hold: Hold | None, now_s: float) -> None:
+    def take(self, request: ScheduledRequest, hold: BookingHold | None, now_s: float) -> None:
         if not self.is_busy:
             self._counted_until_s = now_s
         self.running[request] = None
@@ -169,7 +169,7 @@ class ReplicaState:
                     excess.append(request)
         return excess
 
-    def in_the_way_of(self, hold: Hold, waiting: int) -> list[ScheduledRequest]:
+    def in_the_way_of(self, hold: BookingHold, waiting: int) -> list[ScheduledRequest]:
         """The newest requests of bookings that have ended, until so many slots of this one could run."""
         wanted = min(waiting, hold.seat.streams - self.used_under(hold)) if hold.seat else waiting
         lacking, found = self.used + wanted - self.replica.slots, []
@@ -183,10 +183,10 @@ class ReplicaState:
         silent = (request for request in self.running if self.stall_detector.waited_s(request, now_s) >= stall_s)
         return [request for request in silent if request.progress.tokens or not begun_only]
 
-    def load(self, gateway: str, covered: Set[str], now_s: float) -> Load:
+    def load(self, gateway: str, covered: Set[str], now_s: float) -> ReplicaLoad:
         replica = self.replica
         holds = () if self.beyond(replica.spot_slots, covered) else replica.holds
-        return Load(
+        return ReplicaLoad(
             generation=replica.generation,
             running=self.used,
             closed=replica.state in ("draining", "stopping"),
@@ -197,7 +197,7 @@ class ReplicaState:
             silent_s=self.stall_detector.silent_s(now_s),
         )
 
-    def _is_active(self, hold: Hold | None) -> bool:
+    def _is_active(self, hold: BookingHold | None) -> bool:
         return hold is not None and hold.booking in self._active
 
     def _unclaimed(self, lent: Collection[str]) -> int:

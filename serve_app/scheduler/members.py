@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
-from cluster.protocol.gateway import Replica, Room
+from cluster.protocol.gateway import Replica, SlotCapacity
 from serve_app.scheduler.lanes import SPOT, Lane, serves
 from serve_app.scheduler.member import ReplicaState
 from serve_app.scheduler.request import OPERATOR_TENANT, ScheduledRequest
@@ -38,22 +38,22 @@ class Members:
         usable = (member for member in self if member.can_answer and (is_operators or not member.rejected))
         return [m for m in usable if serves(m, lane, request) and (request is None or request.may_use(m.replica))]
 
-    def rooms(self, model: str, waiting: Mapping[Lane, int], now_s: float) -> dict[str, Room]:
+    def capacities(self, model: str, waiting: Mapping[Lane, int], now_s: float) -> dict[str, SlotCapacity]:
         """For other gateways to go by: under the model's name for spot work, and under each booking's id."""
-        rooms = {}
+        capacities = {}
         if members := self.open_to(SPOT, _BORROWER):
             free = Counter[bool]()
             for member in members if not waiting[SPOT] else ():
                 free[member.replica.overflow_only] += (firm := max(0, member.spot_slots_free()))
                 free[True] += max(0, member.spot_slots_free(member.lender.lent(now_s)) - firm)
             slots = sum(member.replica.slots for member in members if not member.replica.overflow_only)
-            rooms[model] = Room(free[False] - waiting[SPOT], slots, overflow=free[True])
+            capacities[model] = SlotCapacity(free[False] - waiting[SPOT], slots, overflow=free[True])
         for member in (member for member in self if member.can_answer and not member.rejected):
             for hold in member.replica.holds:
                 slots = hold.seat.streams if hold.seat else member.replica.slots
                 wanted = member.used_under(hold) + sum(count for lane, count in waiting.items() if hold in lane)
-                rooms[hold.booking] = Room(slots - wanted, slots)
-        return rooms
+                capacities[hold.booking] = SlotCapacity(slots - wanted, slots)
+        return capacities
 
     def can_answer(self, replica: Replica) -> bool:
         return self._by_id[replica.id].can_answer

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Set
 from itertools import chain
 
 from cluster.config.schema import GatewayConfig
-from cluster.protocol.gateway import Hold, Outage, Room, Route
-from cluster.protocol.reconcile import Load
+from cluster.protocol.gateway import BookingHold, Route, RouteOutage, SlotCapacity
+from cluster.protocol.reconcile import ReplicaLoad
 from cluster.protocol.records import Tier
 from serve_app.scheduler.choice import Chooser
 from serve_app.scheduler.fair_queue import FairQueue, queue_full
@@ -124,7 +124,7 @@ class Pool:
         found = obstacle(request, members[0], self.route, now_s)
         return found.reason if found else "slots"
 
-    def outage(self, request: ScheduledRequest) -> Outage | None:
+    def outage(self, request: ScheduledRequest) -> RouteOutage | None:
         return self._holds.outage(request)
 
     def has_replica_for(self, request: ScheduledRequest) -> bool:
@@ -184,13 +184,13 @@ class Pool:
         wanting = (t for t in (*self._spot, *overflowed) if not t.only_replica and not self._holds.is_awaiting(t))
         return max((now_s - request.arrived_s for request in wanting), default=None)
 
-    def loads(self, gateway: str, now_s: float) -> dict[str, Load]:
+    def loads(self, gateway: str, now_s: float) -> dict[str, ReplicaLoad]:
         return {member.replica.id: member.load(gateway, self.route.covered, now_s) for member in self.members}
 
-    def rooms(self, now_s: float) -> dict[str, Room]:
+    def capacities(self, now_s: float) -> dict[str, SlotCapacity]:
         waiting = {lane: sum(request.slots for request in queue) for lane, queue in self._booked.items()}
         waiting[SPOT] = sum(request.slots for request in self._spot)
-        return self.members.rooms(self.route.model, waiting, now_s)
+        return self.members.capacities(self.route.model, waiting, now_s)
 
     # Granting
 
@@ -247,7 +247,7 @@ class Pool:
                     kept.update([(member, False), (member, not found.spares_borrowers)])
         return bool(free)
 
-    def _booked_room(self, request: ScheduledRequest, lane: Lane, now_s: float) -> dict[ReplicaState, Hold]:
+    def _booked_room(self, request: ScheduledRequest, lane: Lane, now_s: float) -> dict[ReplicaState, BookingHold]:
         return {
             member: hold
             for member in self.members.open_to(lane, request)

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from cluster.common.errors import Refusal
 from cluster.protocol.booking import Seat
-from cluster.protocol.gateway import Hold, Replica
+from cluster.protocol.gateway import BookingHold, Replica
 from cluster.protocol.records import Tier
 from serve_app.scheduler.progress import TokenProgress
 from serve_app.scheduler.pulse import Pulse
@@ -90,7 +90,7 @@ class ScheduledRequest:
     granted_s: float = 0
     replica: Replica | None = None
     """As it was when the slots were granted."""
-    hold: Hold | None = None
+    hold: BookingHold | None = None
     """The booking under which they were."""
     may_borrow: bool = False
     """It may be paused for a booking that had lent its room."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from cluster.protocol.gateway import Hold
+from cluster.protocol.gateway import BookingHold
 from serve_app.limits.bucket import Bucket
 from serve_app.scheduler.request import ScheduledRequest
 
@@ -13,7 +13,7 @@ class Allowances:
     def __init__(self) -> None:
         self._buckets: dict[str, Bucket] = {}
 
-    def update(self, holds: Iterable[Hold], context: int, now_s: float) -> None:
+    def update(self, holds: Iterable[BookingHold], context: int, now_s: float) -> None:
         self._buckets = {
             hold.booking: self._buckets.get(hold.booking)
             or Bucket(context * hold.seat.streams, hold.seat.input_tokens_per_s, now_s)
@@ -21,11 +21,11 @@ class Allowances:
             if hold.seat and hold.seat.input_tokens_per_s is not None
         }
 
-    def covers(self, hold: Hold, inputs: Iterable[int], now_s: float) -> bool:
+    def covers(self, hold: BookingHold, inputs: Iterable[int], now_s: float) -> bool:
         bucket = self._buckets.get(hold.booking)
         return bucket is None or bucket.level(now_s) >= sum(min(tokens, bucket.size) for tokens in inputs)
 
-    def take(self, hold: Hold, input_tokens: int, now_s: float) -> None:
+    def take(self, hold: BookingHold, input_tokens: int, now_s: float) -> None:
         if bucket := self._buckets.get(hold.booking):
             bucket.take(input_tokens, now_s)
 

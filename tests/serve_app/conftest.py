@@ -13,11 +13,12 @@ import uvicorn
 
 from cluster.common.clock import utc_now
 from cluster.common.errors import Unavailable
+from cluster.common.ids import sha256
 from cluster.config.schema import CacheConfig, Config
 from cluster.ledger.actor import Ledger
 from cluster.ledger.stores import Folder
 from cluster.models.actor import ModelCache
-from cluster.protocol.callers import Boot, sha256
+from cluster.protocol.callers import BootInfo
 from cluster.reconcile.clients import Crew
 from cluster.reconcile.loop import Reconciler
 from cluster.runtime.owner import RuntimeOwner
@@ -50,7 +51,7 @@ class Nodes:
 
     def __init__(self, paths, config):
         self.paths = {node: replace(paths, node=node) for node in NODES}
-        self.ledger = Ledger(config, paths, Boot("boot", sha256("operator"), node="head"))
+        self.ledger = Ledger(config, paths, BootInfo("boot", sha256("operator"), node="head"))
         self.crew, self.gateways, self.servers, self.urls = Crew(), {}, {}, {}
         for node in NODES[1:]:
             device = gpu(f"gpu-{node}", node)

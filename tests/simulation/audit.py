@@ -3,20 +3,20 @@
 from collections import Counter
 from datetime import timedelta
 
-from cluster.booking.tallies import Tally
 from cluster.ledger import records
 from cluster.ledger.invariants import violations
 from cluster.ledger.log import Log
 from cluster.ledger.state import LedgerState
+from cluster.protocol.callers import QuotaKey
 from cluster.protocol.gateway import LEASE_S
-from cluster.protocol.reconcile import Observed
+from cluster.protocol.reconcile import ActualState
 from cluster.protocol.records import UsageShipped
 from tests.simulation.loop import now_s, require
 from tests.simulation.replicas import INPUT_TOKENS
 from tests.support.builders import NOW
 
 PREPAID = "paid"
-BALANCE = Tally("balance", PREPAID)
+BALANCE = QuotaKey("balance", PREPAID)
 
 _NEW_LEDGER_WAITS_S = 15
 
@@ -160,7 +160,7 @@ class Audit:
         if (credit := -self.state.amount(PREPAID, "credit")) != sum(self.credits):
             yield f"lost or doubled: the credit is {credit}, and {sum(self.credits)} was acknowledged"
         in_service = {
-            status.device.id for status in (ledger._observed or Observed()).devices if status.state == "ready"
+            status.device.id for status in (ledger._observed or ActualState()).devices if status.state == "ready"
         }
         if away := {device.id for node in self._d.nodes.values() for device in node.devices} - in_service:
             yield f"not back in service: {sorted(away)}"

@@ -7,11 +7,12 @@ from datetime import timedelta
 from functools import partial
 
 from cluster.common.errors import Superseded, Unavailable
+from cluster.common.ids import new_id
 from cluster.common.paths import Paths
 from cluster.ledger.actor import Ledger
 from cluster.ledger.projection import Projection
 from cluster.ledger.reader import Reader
-from cluster.protocol.callers import OPERATOR, Ask, Boot, new_id
+from cluster.protocol.callers import OPERATOR, BootInfo, ChangeContext
 from cluster.reconcile.clients import Crew
 from cluster.reconcile.loop import Reconciler
 from serve_app.api.app import App
@@ -63,7 +64,7 @@ class Deployment:
         self.store = Store(luck, lambda: self.audit.read_on())
         self.audit = Audit(self)
         self.replicas = Replicas(self.nodes, self.audit, reasons=not setup.is_continuable)
-        self.boot = Boot("boot", node=HEAD, secret=b"secret")
+        self.boot = BootInfo("boot", node=HEAD, secret=b"secret")
         self.ports, self.drivers = {}, []
         self.ledger = self.ledger_process = None
         self.operator = Process(HEAD)
@@ -81,7 +82,7 @@ class Deployment:
         """The operator asks again under one Idempotency-Key, until there is an answer."""
 
         async def until_answered():
-            ask, since_s = Ask(OPERATOR, new_id("idempotency")), now_s()
+            ask, since_s = ChangeContext(OPERATOR, new_id("idempotency")), now_s()
             while now_s() - since_s < 300:
                 with suppress(Unavailable):
                     return await getattr(self.remote_ledger(), method)(ask, *arguments, **keywords)

@@ -9,7 +9,7 @@ from cluster.devices.fit import footprint
 from cluster.protocol.booking import Booking
 from cluster.protocol.devices import Device
 from cluster.protocol.engines import DeviceStatus, EngineSpec, EngineStatus
-from cluster.protocol.reconcile import Desired, Observed
+from cluster.protocol.reconcile import ActualState, TargetState
 from cluster.protocol.records import UsageRecord
 from cluster.protocol.weights import CacheStatus, cache_key
 
@@ -61,14 +61,14 @@ def booking(config, *devices, tenant="acme", state="active", at=0, minutes=30, *
 
 
 def desired(*models, bookings=(), **keys):
-    return Desired({config.name: config for config in models}, tuple(bookings), **keys)
+    return TargetState({config.name: config for config in models}, tuple(bookings), **keys)
 
 
 def observed(devices, engines=(), fetched=()):
     """`devices` may hold whole statuses. The models in `fetched` are in every node's cache."""
     statuses = [device if isinstance(device, DeviceStatus) else DeviceStatus(device) for device in devices]
     cache = {cache_key(config): CacheStatus(config, inspected=True, fetched=True) for config in fetched}
-    return Observed(
+    return ActualState(
         tuple(replace(s, engines=tuple(e for e in engines if e.spec.devices[0] == s.device)) for s in statuses),
         {status.device.node: cache for status in statuses},
     )

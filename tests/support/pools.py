@@ -2,7 +2,7 @@
 
 from cluster.config.schema import GatewayConfig
 from cluster.protocol.booking import Seat
-from cluster.protocol.gateway import Hold, Replica, Route
+from cluster.protocol.gateway import BookingHold, Replica, Route
 from serve_app.scheduler.request import ScheduledRequest
 
 
@@ -17,13 +17,13 @@ def route(*replicas, graced=(), context=100, **changes):
 
 
 def booked(tenant="acme", name="a", slots=1, active=True, evict=False, **hold):
-    holds = (Hold(f"bk-{tenant}", tenant, active, **hold),)
+    holds = (BookingHold(f"bk-{tenant}", tenant, active, **hold),)
     return replica(name, slots, holds=holds, spot_slots=0, spot_kept=0 if evict or active else None)
 
 
 def seated(overflow="spot", active=True, **changes):
     """Four slots, of which a batch of three keeps the seat's rate."""
-    holds = (Hold("seat", "acme", active, seat=Seat(30, 2, overflow, batch=3)),)
+    holds = (BookingHold("seat", "acme", active, seat=Seat(30, 2, overflow, batch=3)),)
     return replica(slots=4, holds=holds, spot_slots=1, **changes)
 
 

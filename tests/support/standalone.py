@@ -10,11 +10,12 @@ from contextlib import asynccontextmanager
 
 import uvicorn
 
+from cluster.common.ids import new_id, sha256
 from cluster.config.schema import Config
 from cluster.ledger.actor import Ledger
 from cluster.ledger.stores import Folder
 from cluster.models.actor import ModelCache
-from cluster.protocol.callers import Boot, new_id, sha256
+from cluster.protocol.callers import BootInfo
 from cluster.reconcile.clients import Crew
 from cluster.reconcile.loop import Reconciler
 from cluster.runtime.owner import RuntimeOwner
@@ -85,7 +86,7 @@ class Standalone:
     @asynccontextmanager
     async def _serving(self, listener):
         paths, node, self.local_key = self.paths, self._devices[0].node, new_id("local")
-        boot = Boot(new_id("boot"), sha256(OPERATOR_KEY), sha256(self.local_key), node, dashboard=self.dashboard)
+        boot = BootInfo(new_id("boot"), sha256(OPERATOR_KEY), sha256(self.local_key), node, dashboard=self.dashboard)
         ledger = Ledger(self.config, paths, boot)
         self._crew, gateways = self._staff(ledger)
         reconciling = asyncio.create_task(Reconciler(ledger, self._crew).run())

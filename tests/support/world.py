@@ -4,24 +4,25 @@ from dataclasses import replace
 from datetime import timedelta
 from zoneinfo import ZoneInfo
 
+from cluster.common.ids import new_id
 from cluster.config.schema import Config
 from cluster.ledger import sums
 from cluster.ledger.actor import Ledger
 from cluster.ledger.decisions.bookings import BookingRequest
 from cluster.protocol.booking import Seat
-from cluster.protocol.callers import OPERATOR, Ask, Boot, Caller, new_id
+from cluster.protocol.callers import OPERATOR, BootInfo, Caller, ChangeContext
 from cluster.protocol.engines import DeviceStatus, EngineStatus
-from cluster.protocol.gateway import Report
+from cluster.protocol.gateway import Heartbeat
 from cluster.protocol.records import ProfileMeasured, UsageShipped
-from cluster.protocol.verification import Checks, Profile
+from cluster.protocol.verification import CheckResults, Profile
 from cluster.reconcile import steps
 from cluster.reconcile.plan import plan
 from serve_app.scheduler.pool import Pool
 from tests.support.builders import NOW, FakeClock, after, gpu, model, observed
 
 BERLIN = ZoneInfo("Europe/Berlin")
-ASK = Ask(OPERATOR)
-AS_ACME = Ask(Caller("acme-key", "acme"))
+ASK = ChangeContext(OPERATOR)
+AS_ACME = ChangeContext(Caller("acme-key", "acme"))
 PROFILE = Profile({1: 100, 2: 80, 4: 50}, 1000)
 """For sale, less the margin: 90, 72, 55.38 and 45."""
 PRICES = {"input_mtok": "1", "output_mtok": "2", "seat_tok_s_hour": "0.01"}
@@ -46,7 +47,7 @@ class World:
         """As a start of Slotbook, unless `boot` is the last one's: then only the ledger restarts."""
         if boot is None:
             self.engines, self.pools = {}, {}
-        self.boot = boot or Boot(new_id("boot"), operator_sha256)
+        self.boot = boot or BootInfo(new_id("boot"), operator_sha256)
         self.ledger = Ledger(self.config, self.paths, self.boot, self.clock)
         await self.ledger.close()  # its own timer is on real time
         self.state = self.ledger._books
@@ -120,7 +121,7 @@ class World:
         return await self.ledger.usage(sums.Query(only, by, first, last))
 
     async def ship(self, *runs):
-        await self.ledger.report(Report(self.gateway, usage=UsageShipped(journal=new_id("j"), first=0, runs=runs)))
+        await self.ledger.report(Heartbeat(self.gateway, usage=UsageShipped(journal=new_id("j"), first=0, runs=runs)))
 
     def crash_engines(self):
         for name, engine in self.engines.items():
@@ -138,17 +139,17 @@ class World:
             )
         ready = {replica.id for route in routes.values() for replica in route.replicas if replica.state == "ready"}
         loads = {
-            replica: replace(load, checks=Checks(model_check=self.check if replica in ready else None))
+            replica: replace(load, checks=CheckResults(model_check=self.check if replica in ready else None))
             for pool in self.pools.values()
             for replica, load in pool.loads(self.gateway, now_s).items()
         }
-        findings = tuple(
-            ProfileMeasured(key=replica.evidence.profile_key, model=name, profile=PROFILE)
+        verification_records = tuple(
+            ProfileMeasured(key=replica.verification.profile_key, model=name, profile=PROFILE)
             for name, route in routes.items()
             for replica in route.replicas
-            if replica.evidence and not replica.evidence.profiled
+            if replica.verification and not replica.verification.profiled
         )
-        await self.ledger.report(Report(self.gateway, loads=loads, findings=findings))
+        await self.ledger.report(Heartbeat(self.gateway, loads=loads, verification_records=verification_records))
 
     def _obey(self, step):
         self.steps.append(str(step))

@@ -28,10 +28,10 @@ def on_time(booking: Booking, now: datetime) -> BookingEnded | None:
 
 
 def toward_start(
-    booking: Booking, standing: Standing, room_until: Callable[[], datetime], now: datetime
+    booking: Booking, standing: Standing, free_until: Callable[[], datetime], now: datetime
 ) -> Iterator[Event]:
     """`room_until` gives the end that the calendar allows, were a booking for now to begin at this instant."""
-    until = room_until() if booking.floats else booking.end
+    until = free_until() if booking.floats else booking.end
     if until <= now:
         yield end(booking, "failed", now, "It could not start before the next booking needed its device.")
         return

@@ -4,10 +4,10 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Literal
 
-from cluster.protocol.booking import Booking, Site
+from cluster.protocol.booking import Booking, DeviceSet
 from cluster.protocol.engine_choice import serves_everyone
 from cluster.protocol.engines import EngineStatus
-from cluster.protocol.reconcile import Desired, Load, Observed
+from cluster.protocol.reconcile import ActualState, ReplicaLoad, TargetState
 
 STOPPED = "Slotbook was stopped"
 
@@ -16,18 +16,18 @@ STOPPED = "Slotbook was stopped"
 class Standing:
     trouble: str | None = None
     """Why there is no replica to serve it."""
-    load: Load | None = None
+    load: ReplicaLoad | None = None
     """None until a gateway reports on the replica."""
     check: Literal["passed", "inconclusive"] | None = None
     """None without a model check that did not fail."""
 
 
 class Standings:
-    def __init__(self, desired: Desired, observed: Observed) -> None:
+    def __init__(self, desired: TargetState, observed: ActualState) -> None:
         self._desired = desired
         self._observed = observed
         self._engines: dict[str, list[EngineStatus]] = defaultdict(list)
-        self._known: dict[tuple[str, Site], Standing] = {}
+        self._known: dict[tuple[str, DeviceSet], Standing] = {}
         for engine in observed.engines:
             if not serves_everyone(engine.spec.model, engine.spec.devices[0]):
                 for device in engine.spec.device_ids:

@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 
 from cluster.control.bookings.standing import Standing
 from cluster.ledger.records import BookingInterrupted, BookingResumed, Event
-from cluster.protocol.booking import Booking, Outage
+from cluster.protocol.booking import Booking, Downtime
 
 _SILENT_FOR = timedelta(seconds=15)
 """A gateway that is merely busy may miss some reports."""
@@ -22,13 +22,13 @@ class _Seen:
     served_at: datetime
     served_by: tuple[str, int] | None = None
     """The gateway, and the engine's generation."""
-    outages: list[Outage] = field(default_factory=list)
+    outages: list[Downtime] = field(default_factory=list)
 
     def down(self, cause: str) -> None:
         if not self.outages or self.outages[-1].end:
-            self.outages.append(Outage(self.served_at, None, cause))
+            self.outages.append(Downtime(self.served_at, None, cause))
 
-    def lacking_in(self, booking: Booking) -> list[Outage]:
+    def lacking_in(self, booking: Booking) -> list[Downtime]:
         until = _recorded_until(booking)
         return [o for o in self.outages if o.end is None or o.end > until or (booking.is_down and o.end == until)]
 

@@ -15,7 +15,7 @@ from cluster.control.webhooks import outbox_file
 from cluster.control.webhooks.outbox import Outbox
 from cluster.control.webhooks.scene import Rounds, Scene, View
 from cluster.ledger.state import LedgerState
-from cluster.protocol.reconcile import Observed
+from cluster.protocol.reconcile import ActualState
 
 if TYPE_CHECKING:
     from cluster.control.webhooks.sender import Sender
@@ -48,7 +48,7 @@ class Notifier:
         self,
         webhooks: Sequence[WebhookConfig],
         state: LedgerState,
-        observed: Observed | None,
+        observed: ActualState | None,
         view: View,
         now: datetime,
     ) -> None:

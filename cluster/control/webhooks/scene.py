@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
 
-from cluster.booking.tallies import Tally
 from cluster.ledger.state import LedgerState
 from cluster.ledger.views.bookings import BookingView
 from cluster.protocol.booking import Booking
-from cluster.protocol.reconcile import Observed
+from cluster.protocol.callers import QuotaKey
+from cluster.protocol.reconcile import ActualState
 
 View = Callable[[Booking], BookingView]
 
@@ -35,7 +35,7 @@ class Rounds:
 @dataclass
 class Scene:
     state: LedgerState
-    observed: Observed | None
+    observed: ActualState | None
     view: View
     rounds: Rounds
     now: datetime
@@ -68,5 +68,5 @@ class Scene:
     @cached_property
     def available(self) -> dict[str, int]:
         """By prepaid tenant. Leases are not in the books, so what the gateways hold counts as available."""
-        left = ((name, self.state.left(Tally("balance", name))) for name in self.state.tenants)
+        left = ((name, self.state.left(QuotaKey("balance", name))) for name in self.state.tenants)
         return {name: nanos for name, nanos in left if nanos is not None}

@@ -8,7 +8,7 @@ from functools import partial
 import orjson
 from aiohttp import web
 
-from cluster.common.chunks import DONE, Assembly, event
+from cluster.common.chunks import DONE, ChunkAssembler, event
 from cluster.engines.serving import embeddings_answer, embeddings_input, refusal
 from cluster.engines.simulator.answers import Answer, Ask, Choice, Json
 from cluster.engines.simulator.batch import Batch, Sequence
@@ -70,7 +70,7 @@ class Simulator:
 
         async with aclosing(self._chunks(answer)) as chunks:
             if not ask.stream:
-                whole = Assembly()
+                whole = ChunkAssembler()
                 async for chunk in chunks:
                     whole.add(chunk)
                 body = orjson.dumps(whole.answer(answer.closing()["usage"]))

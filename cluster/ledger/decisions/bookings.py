@@ -5,11 +5,10 @@ from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 
 from cluster.booking import pricing, seats, series
-from cluster.booking.draft import Draft, Want
-from cluster.booking.offers import Market, Offer
+from cluster.booking.draft import CalendarDraft, PlacementRequest
+from cluster.booking.offers import Offer, OfferCatalog
 from cluster.booking.openings import next_opening
-from cluster.booking.placement import Mover, free_site
-from cluster.booking.tallies import Tally
+from cluster.booking.placement import BookingPlacer, best_free_devices
 from cluster.common.errors import Conflict, Invalid, NotFound, Refusal, Unavailable
 from cluster.common.units import format_duration, format_nanos, format_time
 from cluster.control.bookings import lifecycle
@@ -18,8 +17,8 @@ from cluster.ledger.decisions import limits
 from cluster.ledger.decisions.tenants import find_tenant
 from cluster.ledger.records import Event
 from cluster.ledger.state import LedgerState, booking_of
-from cluster.protocol.booking import NEVER, Booking, Seat, Site
-from cluster.protocol.callers import Caller
+from cluster.protocol.booking import NEVER, Booking, DeviceSet, Seat
+from cluster.protocol.callers import Caller, QuotaKey
 
 _JUST_NOW = timedelta(minutes=1)
 """A start this recent is a slow hand or another clock, and means now."""
@@ -35,7 +34,7 @@ class BookingRequest:
     seat: Seat | None = None
     gpu_type: str | None = None
     keys: tuple[str, ...] = ()
-    repeat: series.Repeat | None = None
+    repeat: series.Recurrence | None = None
     lend: bool = False
     prefer_device: str | None = None
     max_price_nanos: int | None = None
@@ -48,7 +47,7 @@ def start_of(start: datetime | None, now: datetime) -> datetime:
     return max(start or now, now)
 
 
-def moves(books: LedgerState, placed: Mapping[str, Site]) -> Iterator[Event]:
+def moves(books: LedgerState, placed: Mapping[str, DeviceSet]) -> Iterator[Event]:
     for booking, site in placed.items():
         if booking in books.live and books.live[booking].devices != site:
             yield records.BookingMoved(booking=booking, devices=site)
@@ -65,7 +64,7 @@ def cancel(booking: Booking, now: datetime, fee: int) -> Generator[Event, None, 
 @dataclass(frozen=True)
 class Sale:
     books: LedgerState
-    market: Market
+    market: OfferCatalog
     leased: limits.Leased
     caller: Caller
     now: datetime
@@ -73,7 +72,7 @@ class Sale:
     def book(self, booking_id: str, request: BookingRequest) -> Generator[Event, None, list[Booking]]:
         self._require_keys(request)
         first = start_of(request.start, self.now)
-        starts = series.starts(request.start or first, request.repeat) if request.repeat else [first]
+        starts = series.occurrence_starts(request.start or first, request.repeat) if request.repeat else [first]
         starts[0] = max(starts[0], first)
         limits.require_window(self.books, starts[-1], request.duration, self.now)
         limits.require_size(self.books, request.duration, request.seat)
@@ -81,7 +80,7 @@ class Sale:
         if request.repeat:  # so that a refusal gives the price of it all
             least = pricing.time_charge(self._hour_nanos(request, offers[0]), request.duration)
             least += self.market.opening_nanos(offers[0], request.seat)
-            limits.require_funds(self.books, Tally("balance", request.tenant), least * len(starts), self.leased)
+            limits.require_funds(self.books, QuotaKey("balance", request.tenant), least * len(starts), self.leased)
         conflicts, made = [], []
         for number, start in enumerate(starts, 1):
             name = booking_id if number == 1 else f"{booking_id}-{number}"
@@ -110,10 +109,10 @@ class Sale:
         yield from moves(self.books, placed)
         yield records.BookingExtended(booking=booking.id, end=longer.end, capacity_version=self.books.capacity_version)
 
-    def _make_room(self, booking: Booking, longer: Booking) -> Mapping[str, Site]:
+    def _make_room(self, booking: Booking, longer: Booking) -> Mapping[str, DeviceSet]:
         """Where it is, if need be by moving others; else, if it has not begun, elsewhere."""
-        offer = self.market.equal_to(booking)
-        whole = Want.of(longer, offer.speeds if offer else None)
+        offer = self.market.alternative_for(booking)
+        whole = PlacementRequest.of(longer, offer.speeds if offer else None)
         added = whole._replace(start=booking.end, lead=timedelta(0))
         if (mover := self._mover()).clear(longer, added, booking.devices):
             return mover.placed
@@ -123,8 +122,8 @@ class Sale:
         if not self.books.drained.isdisjoint(booking.devices):
             message = f"Its device is being taken out of service, so booking {booking.id} cannot be extended there."
             raise Conflict("no_capacity", message)
-        (others := Draft(self.books.calendar, self.now)).erase(booking)
-        room = others.room_until(added, booking.devices) - booking.end
+        (others := CalendarDraft(self.books.calendar, self.now)).remove_claim(booking)
+        room = others.free_until(added, booking.devices) - booking.end
         most = f"at most {format_duration(room)}" if room > timedelta(0) else "nothing"
         its_own = Offer(booking.model, "", (booking.devices,), len(booking.devices))
         raise Conflict(
@@ -133,8 +132,8 @@ class Sale:
             next_available=next_opening(others, added._replace(speeds=None), its_own),
         )
 
-    def _mover(self) -> Mover:
-        return Mover(Draft(self.books.calendar, self.now), self.market.equal_to)
+    def _mover(self) -> BookingPlacer:
+        return BookingPlacer(CalendarDraft(self.books.calendar, self.now), self.market.alternative_for)
 
     def _require_keys(self, request: BookingRequest) -> None:
         find_tenant(self.books, request.tenant)
@@ -151,7 +150,7 @@ class Sale:
             return offers
         if not (profiled := [offer for offer in offers if offer.speeds]):
             raise self._not_profiled(offers[0])
-        if fast_enough := [offer for offer in profiled if seats.fit([seats.sized(seat, offer.speeds or ())])]:
+        if fast_enough := [offer for offer in profiled if seats.fit([seats.with_batch(seat, offer.speeds or ())])]:
             return sorted(fast_enough, key=lambda offer: self._hour_nanos(request, offer))
         speeds = [speed for offer in profiled for speed in (offer.speeds or ())[seat.streams - 1 : seat.streams]]
         each = f" to each of {seat.streams} streams" if seat.streams > 1 else ""
@@ -197,21 +196,24 @@ class Sale:
 
     def _place(self, proposals: Sequence[tuple[records.BookingMade, Offer]], preferred: str | None) -> list[Event]:
         """With nothing moved if it can be, at the lowest price that can be."""
-        draft, cautious = Draft(self.books.calendar, self.now), Draft(self.books.calendar, self.now, cautious=True)
+        draft, cautious = (
+            CalendarDraft(self.books.calendar, self.now),
+            CalendarDraft(self.books.calendar, self.now, cautious=True),
+        )
         for made, offer in proposals:
-            want = Want.of(self._booking(made), offer.speeds)
+            want = PlacementRequest.of(self._booking(made), offer.speeds)
             roomy = want._replace(end=want.end + want.lead) if made.floats else want
             wish = None if made.floats else preferred  # for now, it could push aside a model that is serving
-            site = free_site(cautious, roomy, offer, wish) if made.floats or not cautious.is_plain else None
-            if site := site or free_site(draft, want, offer, wish):
+            site = best_free_devices(cautious, roomy, offer, wish) if made.floats or not cautious.is_unchanged else None
+            if site := site or best_free_devices(draft, want, offer, wish):
                 return self._accept(made, offer, {made.booking: site})
         for made, offer in proposals:
             booking, mover = self._booking(made), self._mover()
-            if mover.place(booking, Want.of(booking, offer.speeds), offer):
+            if mover.place(booking, PlacementRequest.of(booking, offer.speeds), offer):
                 return self._accept(made, offer, mover.placed)
         return []
 
-    def _accept(self, made: records.BookingMade, offer: Offer, placed: Mapping[str, Site]) -> list[Event]:
+    def _accept(self, made: records.BookingMade, offer: Offer, placed: Mapping[str, DeviceSet]) -> list[Event]:
         site, calendar = placed[made.booking], self.books.calendar
         before = calendar.bookings_between(made.start - offer.lead, made.start + timedelta.resolution, site)
         is_warm = (made.floats and site in offer.warm) or any(
@@ -225,9 +227,9 @@ class Sale:
         return booking_of(made, self.now, self.caller.key)
 
     def _no_capacity(self, request: BookingRequest, offers: Sequence[Offer], starts: Sequence[datetime]) -> Refusal:
-        draft, start = Draft(self.books.calendar, self.now, cautious=True), starts[0]
+        draft, start = CalendarDraft(self.books.calendar, self.now, cautious=True), starts[0]
         wants = [
-            (Want(o.model, start, start + request.duration, o.lead, _sized(request.seat, o), o.speeds), o)
+            (PlacementRequest(o.model, start, start + request.duration, o.lead, _sized(request.seat, o), o.speeds), o)
             for o in offers
         ]
         opening = min(next_opening(draft, want, offer) for want, offer in wants)
@@ -245,11 +247,11 @@ class Sale:
         return Conflict("no_capacity", message, next_available=opening, conflicts=days)
 
 
-def _lacks_only_a_changeover(draft: Draft, want: Want, offer: Offer) -> bool:
+def _lacks_only_a_changeover(draft: CalendarDraft, want: PlacementRequest, offer: Offer) -> bool:
     """Whether some site looks free on the calendar, since nothing there overlaps the window itself."""
-    clashes = (draft.clashes(want, site) for site in draft.sites(want, offer))
-    return any(found and all(c.end <= want.start or want.end <= c.start for c in found) for found in clashes)
+    conflicts = (draft.conflicts(want, site) for site in draft.sites(want, offer))
+    return any(found and all(c.end <= want.start or want.end <= c.start for c in found) for found in conflicts)
 
 
 def _sized(seat: Seat | None, offer: Offer) -> Seat | None:
-    return seats.with_allowance(seats.sized(seat, offer.speeds or ()), offer.input_tokens_per_s) if seat else None
+    return seats.with_allowance(seats.with_batch(seat, offer.speeds or ()), offer.input_tokens_per_s) if seat else None

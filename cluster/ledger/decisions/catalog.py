@@ -9,13 +9,13 @@ from datetime import datetime
 from typing import Any
 
 from cluster.common.errors import Conflict, NotFound
+from cluster.common.ids import stable_hash
 from cluster.config.schema import ModelConfig
 from cluster.ledger.records import Event, EvidenceForgotten, ModelChanged
 from cluster.ledger.state import LedgerState
 from cluster.ledger.trail_values import model_settings
 from cluster.protocol.booking import Booking
 from cluster.protocol.gateway import Route
-from cluster.protocol.verification import key_of
 
 
 @dataclass(frozen=True)
@@ -87,8 +87,8 @@ def forget_evidence(books: LedgerState, name: str, routes: Mapping[str, Route]) 
     if name not in routes:
         raise NotFound.model(name, routes)
     keys = {key for kept in (books.fingerprints, books.profiles) for key in kept if kept[key].model == name}
-    for evidence in filter(None, (replica.evidence for replica in routes[name].replicas)):
-        keys |= set(filter(None, (evidence.fingerprint_key, evidence.profile_key)))
+    for verification in filter(None, (replica.verification for replica in routes[name].replicas)):
+        keys |= set(filter(None, (verification.fingerprint_key, verification.profile_key)))
     return [EvidenceForgotten(keys=tuple(sorted(keys)))]
 
 
@@ -98,7 +98,7 @@ def _in_place_of_file(configured: Sequence[ModelConfig], name: str, **change: An
 
 
 def _in_file(configured: Sequence[ModelConfig], name: str) -> str | None:
-    return next(map(key_of, _written(configured, name)), None)
+    return next(map(stable_hash, _written(configured, name)), None)
 
 
 def _written(configured: Sequence[ModelConfig], name: str) -> list[dict[str, Any]]:

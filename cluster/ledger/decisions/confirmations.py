@@ -11,9 +11,9 @@ from typing import TypeVar
 from pydantic import BaseModel, Field
 
 from cluster.common.errors import Conflict
+from cluster.common.ids import stable_hash
 from cluster.ledger.records import Event
 from cluster.ledger.state import LedgerState
-from cluster.protocol.verification import key_of
 
 
 class Preview(BaseModel):
@@ -28,7 +28,7 @@ Plan = Callable[[LedgerState, datetime], Generator[Event, None, Shown]]
 
 def code_for(*terms: object) -> str:
     """The terms must leave out whatever moves with the clock alone, or no confirmation would ever match."""
-    return key_of(repr(terms))[:16]
+    return stable_hash(repr(terms))[:16]
 
 
 def rehearse(plan: Plan[Shown], books: LedgerState, now: datetime, actor: str) -> Shown:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from datetime import datetime
 
-from cluster.booking.offers import Market
+from cluster.booking.offers import OfferCatalog
 from cluster.common.errors import NotFound
 from cluster.ledger.decisions.rescue import evacuate
 from cluster.ledger.records import DrainBegun, DrainUndone, Event
@@ -16,9 +16,9 @@ def drain(books: LedgerState, node: str) -> Iterator[Event]:
         yield DrainBegun(node=node)
 
 
-def forecast(books: LedgerState, market: Market, node: str, now: datetime) -> tuple[list[Booking], list[Booking]]:
+def forecast(books: LedgerState, market: OfferCatalog, node: str, now: datetime) -> tuple[list[Booking], list[Booking]]:
     """The bookings that `rescue` will move off a node that is drained, as they will be; and those that will stay."""
-    devices, lost = books.devices_of(node), market.stock.observed.out_of_service(books.devices)
+    devices, lost = books.devices_of(node), market.bookable.observed.out_of_service(books.devices)
     there = books.calendar.bookings_on(devices)
     with books.trial():
         books.follow(evacuate(books, market, lost, now, thorough=True), now, actor="")

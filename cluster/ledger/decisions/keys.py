@@ -99,7 +99,7 @@ def _caller(books: LedgerState, key: Key, maker: Caller | None) -> Caller:
         has_budget=key.monthly_nanos is not None,
         weight=tenant.weight if tenant else 1,
         rate_limits={**(maker.rate_limits if maker else {}), **({key.id: own_limits} if any(own_limits) else {})},
-        maker=maker,
+        parent=maker,
         is_person=key.subject is not None,
         name=key.name,
     )

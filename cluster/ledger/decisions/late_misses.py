@@ -39,7 +39,7 @@ def after(credit: MissesCredited | None, booking: Booking) -> Booking:
 
 def _credit(old: Booking, missed: timedelta, now: datetime) -> MissesCredited:
     new = with_misses(old, missed, now)
-    changes = tallies.difference(old, new).items()
+    changes = tallies.usage_change(old, new).items()
     return MissesCredited(
         booking=new.id,
         tenant=new.tenant,

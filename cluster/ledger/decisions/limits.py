@@ -8,25 +8,25 @@ from decimal import Decimal
 from cluster.booking import tallies
 from cluster.booking.periods import HOUR_US
 from cluster.booking.pricing import full_price
-from cluster.booking.tallies import Tally
 from cluster.common.errors import Conflict, Invalid, OutOfFunds
+from cluster.common.ids import stable_hash
 from cluster.common.units import LARGEST_NANOS, LONGEST_DURATION, format_duration, format_nanos, format_time
-from cluster.config.schema import Capacity
+from cluster.config.schema import CapacityConfig
 from cluster.ledger.records import CapacitySet, Event
 from cluster.ledger.state import LedgerState
 from cluster.protocol.booking import Booking, Seat
-from cluster.protocol.verification import key_of
+from cluster.protocol.callers import QuotaKey
 
-Leased = Callable[[Tally], int]
+Leased = Callable[[QuotaKey], int]
 
 
-def adopt_file(books: LedgerState, written: Capacity) -> Iterator[Event]:
+def adopt_file(books: LedgerState, written: CapacityConfig) -> Iterator[Event]:
     """A command holds for as long as the file says what it said then. So editing the file always works."""
     if not books.capacities or books.capacities[len(books.capacities)].value.in_file != _hash(written):
         yield _next_version(books, written, written)
 
 
-def change(books: LedgerState, written: Capacity, capacity: Capacity) -> Iterator[Event]:
+def change(books: LedgerState, written: CapacityConfig, capacity: CapacityConfig) -> Iterator[Event]:
     try:
         capacity.require_consistent()
     except ValueError as contradiction:
@@ -61,7 +61,7 @@ def require_allowed(books: LedgerState, old: Booking | None, new: Booking, lease
     capacity = books.current_capacity
     if capacity.gpus_at_once is not None:
         _require_gpus(books, new, old.end if old else new.start, capacity.gpus_at_once)
-    growth = +tallies.difference(old, new)
+    growth = +tallies.usage_change(old, new)
     growth += books.toward_makers(growth)
     for tally, added in growth.items():
         total = books.tallies.get(tally, 0) + added
@@ -75,12 +75,12 @@ def require_allowed(books: LedgerState, old: Booking | None, new: Booking, lease
         if tally.kind == "engine_starts" and (refusal := starts_refusal(books, new.start)):
             raise Conflict("limit_exceeded", refusal)
     price = full_price(new) - (full_price(old) if old else 0)
-    require_funds(books, Tally("balance", new.tenant), price, leased)
+    require_funds(books, QuotaKey("balance", new.tenant), price, leased)
     for tally in (tally for tally in growth if tally.kind == "spend"):
         require_funds(books, tally, growth[tally], leased)
 
 
-def require_funds(books: LedgerState, tally: Tally, nanos: int, leased: Leased) -> None:
+def require_funds(books: LedgerState, tally: QuotaKey, nanos: int, leased: Leased) -> None:
     if nanos > LARGEST_NANOS:
         raise Invalid("invalid_duration", "That booking would cost more than can be counted.", param="duration")
     if nanos and (left := books.left(tally)) is not None and nanos > (free := left - leased(tally)):
@@ -93,7 +93,7 @@ def require_funds(books: LedgerState, tally: Tally, nanos: int, leased: Leased) 
 
 def starts_refusal(books: LedgerState, at: datetime, loading: int = 0) -> str | None:
     """Why one more engine may not start in that hour."""
-    most, tally = books.current_capacity.engine_starts_per_hour, tallies.engine_starts(at)
+    most, tally = books.current_capacity.engine_starts_per_hour, tallies.engine_starts_quota(at)
     if most is None or books.tallies.get(tally, 0) + loading < most:
         return None
     problem = f"That needs an engine to start, and the hour from {tally.period} UTC has its {most} starts already"
@@ -120,11 +120,11 @@ def _refusal(books: LedgerState, limit: str, problem: str) -> str:
     return f"{problem} (the limit {limit}, in version {books.capacity_version} of the capacity profile)."
 
 
-def _next_version(books: LedgerState, written: Capacity, capacity: Capacity) -> CapacitySet:
+def _next_version(books: LedgerState, written: CapacityConfig, capacity: CapacityConfig) -> CapacitySet:
     return CapacitySet(
         version=len(books.capacities) + 1, limits=capacity.model_dump(mode="json"), in_file=_hash(written)
     )
 
 
-def _hash(written: Capacity) -> str:
-    return key_of(written.model_dump(mode="json", exclude_unset=True))
+def _hash(written: CapacityConfig) -> str:
+    return stable_hash(written.model_dump(mode="json", exclude_unset=True))

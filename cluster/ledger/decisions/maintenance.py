@@ -3,20 +3,20 @@
 from collections.abc import Collection, Iterable, Iterator
 from datetime import datetime
 
-from cluster.booking.draft import Draft, Want
-from cluster.booking.offers import Market
-from cluster.booking.placement import Mover
+from cluster.booking.draft import CalendarDraft, PlacementRequest
+from cluster.booking.offers import OfferCatalog
+from cluster.booking.placement import BookingPlacer
 from cluster.common.errors import NotFound
 from cluster.ledger.decisions.bookings import moves
 from cluster.ledger.records import BlockEnded, BlockSet, Event
 from cluster.ledger.state import LedgerState
-from cluster.protocol.booking import Block, Booking
+from cluster.protocol.booking import Booking, DeviceBlock
 
 _THOROUGH_MOVES = 50
 """After so many, a booking moves only to a site that is free as it is."""
 
 
-def block(books: LedgerState, market: Market, wanted: Block, now: datetime) -> Iterator[Event]:
+def block(books: LedgerState, market: OfferCatalog, wanted: DeviceBlock, now: datetime) -> Iterator[Event]:
     """`wanted` may name nodes as well as devices."""
     known = {seen.value.device: seen.value.node for seen in books.devices.values()}
     for name in wanted.devices:
@@ -27,7 +27,7 @@ def block(books: LedgerState, market: Market, wanted: Block, now: datetime) -> I
     yield from relocate(books, market, affected(books, books.blocks[wanted.id], now), now)
 
 
-def find_block(books: LedgerState, block_id: str) -> Block:
+def find_block(books: LedgerState, block_id: str) -> DeviceBlock:
     if block_id not in books.blocks:
         raise NotFound("maintenance_not_found", f"There is no maintenance {block_id[:24]!r}; it may have ended.")
     return books.blocks[block_id]
@@ -44,9 +44,9 @@ def blocked(books: LedgerState, now: datetime) -> frozenset[str]:
     return drained.difference(spared).union(*(b.devices for b in books.blocks.values() if b.start <= now < b.end))
 
 
-def affected(books: LedgerState, block: Block, now: datetime) -> list[Booking]:
+def affected(books: LedgerState, block: DeviceBlock, now: datetime) -> list[Booking]:
     """Its changeover counts: a model cannot load ahead on a device that is out of service."""
-    claims = Draft(books.calendar, now, cautious=True).between(block.devices, block.start, block.end)
+    claims = CalendarDraft(books.calendar, now, cautious=True).between(block.devices, block.start, block.end)
     return sorted((books.live[c.id] for c in claims if isinstance(c, Booking)), key=lambda booking: booking.start)
 
 
@@ -58,12 +58,16 @@ def stranded(books: LedgerState, devices: Collection[str], now: datetime) -> lis
 
 
 def relocate(
-    books: LedgerState, market: Market, bookings: Iterable[Booking], now: datetime, thorough: int = _THOROUGH_MOVES
+    books: LedgerState,
+    market: OfferCatalog,
+    bookings: Iterable[Booking],
+    now: datetime,
+    thorough: int = _THOROUGH_MOVES,
 ) -> Iterator[Event]:
     """Moves those that have not begun, where an equal device has room."""
     for count, booking in enumerate(books.live[booking.id] for booking in bookings):
-        if not booking.is_active and (offer := market.equal_to(booking)):
-            want = Want.of(booking).at(now) if booking.floats else Want.of(booking)
-            mover = Mover(Draft(books.calendar, now), market.equal_to)
+        if not booking.is_active and (offer := market.alternative_for(booking)):
+            want = PlacementRequest.of(booking).at(now) if booking.floats else PlacementRequest.of(booking)
+            mover = BookingPlacer(CalendarDraft(books.calendar, now), market.alternative_for)
             if mover.place(booking, want, offer, chain=2 if count < thorough else 0):
                 yield from moves(books, mover.placed)

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from datetime import datetime, timedelta
 from functools import partial
 
-from cluster.booking.draft import Draft, Want
-from cluster.booking.offers import Market
+from cluster.booking.draft import CalendarDraft, PlacementRequest
+from cluster.booking.offers import OfferCatalog
+from cluster.common.ids import new_id
 from cluster.control.bookings import lifecycle, uptime
 from cluster.control.bookings.standing import STOPPED, Standings
 from cluster.control.bookings.uptime import Uptime
@@ -14,9 +15,8 @@ from cluster.ledger.decisions.maintenance import relocate
 from cluster.ledger.records import Event
 from cluster.ledger.state import LedgerState
 from cluster.protocol.booking import Booking
-from cluster.protocol.callers import new_id
 from cluster.protocol.gateway import LEASE_S
-from cluster.protocol.reconcile import Desired, Outlook
+from cluster.protocol.reconcile import ReconcileStatus, TargetState
 
 _STILL_SERVING_EVERY = timedelta(seconds=5)
 
@@ -55,12 +55,17 @@ def keep_time(books: LedgerState, now: datetime) -> Iterator[Event]:
 
 
 def follow_news(
-    books: LedgerState, market: Market, desired: Desired, outlook: Outlook, watch: Uptime, now: datetime
+    books: LedgerState,
+    market: OfferCatalog,
+    desired: TargetState,
+    outlook: ReconcileStatus,
+    watch: Uptime,
+    now: datetime,
 ) -> Iterator[Event]:
-    lost = market.stock.observed.out_of_service(books.devices)
+    lost = market.bookable.observed.out_of_service(books.devices)
     if lost:
         yield from relocate(books, market, (b for b in books.calendar.due(now) if lost.intersection(b.devices)), now)
-    standings = Standings(desired, market.stock.observed)
+    standings = Standings(desired, market.bookable.observed)
     due = books.calendar.due(now)
     for booking in due:
         # The plan may be from before the booking moved.
@@ -72,15 +77,15 @@ def follow_news(
         if problem and (booking.is_active or booking.floats):
             yield lifecycle.end(books.live[booking.id], "failed", now, problem.summary)
         elif not booking.is_active:
-            room_until = partial(_room_until, books, booking, now)
-            yield from lifecycle.toward_start(booking, standings.of(booking), room_until, now)
+            free_until = partial(_room_until, books, booking, now)
+            yield from lifecycle.toward_start(booking, standings.of(booking), free_until, now)
 
 
 def _room_until(books: LedgerState, booking: Booking, now: datetime) -> datetime:
-    draft = Draft(books.calendar, now)
+    draft = CalendarDraft(books.calendar, now)
     for other in books.calendar.loading_for_now(now):  # as they stand: each finds its own room when it is ready
-        draft.erase(other)
+        draft.remove_claim(other)
         draft.put(other)
-    draft.erase(booking)
-    draft.lift([*books.blocks.values(), *books.drains.values()])  # maintenance is downtime, and does not end a booking
-    return draft.room_until(Want.of(booking)._replace(lead=timedelta(0)).at(now), booking.devices)
+    draft.remove_claim(booking)
+    draft.hide([*books.blocks.values(), *books.drains.values()])  # maintenance is downtime, and does not end a booking
+    return draft.free_until(PlacementRequest.of(booking)._replace(lead=timedelta(0)).at(now), booking.devices)

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 from cluster.ledger.records import Event, QuarantineBegun, QuarantineEnded
 from cluster.ledger.state import LedgerState
-from cluster.protocol.reconcile import Observed
+from cluster.protocol.reconcile import ActualState
 
 
-def record(books: LedgerState, observed: Observed) -> Iterator[Event]:
+def record(books: LedgerState, observed: ActualState) -> Iterator[Event]:
     """A quarantine ends only when its device is seen ready, since one that is lost or silent may still be in it."""
     for status in observed.devices:
         device = status.device.id

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from datetime import datetime, timedelta
 
-from cluster.booking.draft import Draft, Want
-from cluster.booking.offers import Market
-from cluster.booking.placement import Mover, quickest_site
+from cluster.booking.draft import CalendarDraft, PlacementRequest
+from cluster.booking.offers import OfferCatalog
+from cluster.booking.placement import BookingPlacer, quickest_free_devices
 from cluster.control.bookings import lifecycle, uptime
 from cluster.control.bookings.standing import Standing
 from cluster.control.bookings.uptime import Uptime
@@ -31,8 +31,8 @@ class Rescue:
         self._known: frozenset[str] = frozenset()
         self._again_at: datetime | None = None
 
-    def step(self, books: LedgerState, market: Market, now: datetime) -> Iterator[Event]:
-        lost, drained = market.stock.observed.out_of_service(books.devices), books.drained
+    def step(self, books: LedgerState, market: OfferCatalog, now: datetime) -> Iterator[Event]:
+        lost, drained = market.bookable.observed.out_of_service(books.devices), books.drained
         is_news, self._known = not (lost | drained) <= self._known, lost | drained
         resting = blocked(books, now)
         for booking in _active_on(books, lost, now):
@@ -53,7 +53,7 @@ class Rescue:
 
 
 def evacuate(
-    books: LedgerState, market: Market, lost: frozenset[str], now: datetime, *, thorough: bool
+    books: LedgerState, market: OfferCatalog, lost: frozenset[str], now: datetime, *, thorough: bool
 ) -> Iterator[Event]:
     """Moves bookings that have not begun off devices that will not serve them, and active ones off drained nodes."""
     # These choose first, since an active booking on a drained node can stay and they cannot.
@@ -75,15 +75,17 @@ def _active_on(books: LedgerState, devices: frozenset[str], now: datetime) -> li
     return sorted(found, key=lambda booking: (-len(booking.devices), -booking.share)) if devices else []
 
 
-def _move(books: LedgerState, market: Market, booking: Booking, now: datetime, *, thorough: bool = True) -> list[Event]:
+def _move(
+    books: LedgerState, market: OfferCatalog, booking: Booking, now: datetime, *, thorough: bool = True
+) -> list[Event]:
     """For all the rest of its time, or not at all. Bookings that have not begun may make way."""
-    if not (offer := market.equal_to(booking)):
+    if not (offer := market.alternative_for(booking)):
         return []
-    want = Want.of(booking)._replace(start=now, lead=timedelta(0))
-    (draft := Draft(books.calendar, now)).erase(booking)
-    if site := quickest_site(draft, want, offer):
+    want = PlacementRequest.of(booking)._replace(start=now, lead=timedelta(0))
+    (draft := CalendarDraft(books.calendar, now)).remove_claim(booking)
+    if site := quickest_free_devices(draft, want, offer):
         return [ActiveBookingMoved(booking=booking.id, devices=site)]
-    mover = Mover(draft, market.equal_to)
+    mover = BookingPlacer(draft, market.alternative_for)
     if not thorough or not mover.place(booking.moved(booking.devices, now), want, offer):
         return []
     site = mover.placed.pop(booking.id)

@@ -8,8 +8,8 @@ from cluster.ledger import records, salvage
 from cluster.ledger.records import Event
 from cluster.ledger.state import LedgerState
 from cluster.protocol.engine_reuse import changed_settings
-from cluster.protocol.gateway import Finding
-from cluster.protocol.reconcile import Observed
+from cluster.protocol.gateway import VerificationRecord
+from cluster.protocol.reconcile import ActualState
 from cluster.protocol.records import EngineLoaded, UsageRecord, UsageShipped
 from cluster.protocol.verification import engine_keys
 from cluster.protocol.weights import cache_key
@@ -38,12 +38,12 @@ def _within_balances(books: LedgerState, runs: Iterable[UsageRecord]) -> Iterato
         yield run
 
 
-def record_findings(books: LedgerState, findings: Iterable[Finding]) -> Iterator[Event]:
+def record_findings(books: LedgerState, verification_records: Iterable[VerificationRecord]) -> Iterator[Event]:
     """The first for each key stands."""
-    return (f for f in findings if f.key not in books.fingerprints and f.key not in books.profiles)
+    return (f for f in verification_records if f.key not in books.fingerprints and f.key not in books.profiles)
 
 
-def record_devices(books: LedgerState, observed: Observed) -> Iterator[Event]:
+def record_devices(books: LedgerState, observed: ActualState) -> Iterator[Event]:
     for device in (status.device for status in observed.devices):
         seen = books.devices[device.id].value if device.id in books.devices else None
         if not seen or (seen.node, seen.device_type, seen.bookable) != (device.node, device.type, device.bookable):
@@ -52,7 +52,7 @@ def record_devices(books: LedgerState, observed: Observed) -> Iterator[Event]:
             )
 
 
-def record_loads(books: LedgerState, models: Mapping[str, ModelConfig], observed: Observed) -> Iterator[Event]:
+def record_loads(books: LedgerState, models: Mapping[str, ModelConfig], observed: ActualState) -> Iterator[Event]:
     keys = {name: cache_key(model) for name, model in models.items()}
     for engine in observed.engines:
         spec, name = engine.spec, engine.spec.model.name

@@ -9,10 +9,11 @@ from operator import attrgetter
 from typing import Any
 
 from cluster.booking import availability
-from cluster.booking.draft import Draft
+from cluster.booking.draft import CalendarDraft
 from cluster.booking.pricing import charged
 from cluster.common.errors import Conflict, NotFound, OutOfFunds, Refusal, Unavailable
-from cluster.config.schema import Capacity
+from cluster.common.ids import new_id
+from cluster.config.schema import CapacityConfig
 from cluster.ledger.decisions import bookings, limits
 from cluster.ledger.decisions.bookings import BookingRequest, Sale
 from cluster.ledger.decisions.confirmations import Plan, Shown, confirmed, rehearse
@@ -24,7 +25,7 @@ from cluster.ledger.views import previews
 from cluster.ledger.views.delays import Scene
 from cluster.ledger.writer import Decide
 from cluster.protocol.booking import Booking
-from cluster.protocol.callers import Ask, Caller, new_id
+from cluster.protocol.callers import Caller, ChangeContext
 
 _PROFILE_WITHIN = timedelta(minutes=30)
 
@@ -36,7 +37,9 @@ class BookingDesk(Desk):
         plan = partial(self._sell, caller, "quote", request)
         return await self._preview_spending(caller, request.tenant, plan)
 
-    async def book(self, ask: Ask, request: BookingRequest, confirmation: str | None = None) -> views.MadeView:
+    async def book(
+        self, ask: ChangeContext, request: BookingRequest, confirmation: str | None = None
+    ) -> views.MadeView:
         name = new_id("bk")
         plan = partial(self._sell, ask.caller, name, request)
         made = await self._spend(ask, name, request.tenant, confirmed(plan, confirmation))
@@ -48,7 +51,7 @@ class BookingDesk(Desk):
         return await self._preview_spending(caller, self._find_booking(caller, booking_id).tenant, plan)
 
     async def extend(
-        self, ask: Ask, booking_id: str, by: timedelta, confirmation: str | None = None
+        self, ask: ChangeContext, booking_id: str, by: timedelta, confirmation: str | None = None
     ) -> views.BookingView:
         decide = confirmed(partial(self._extend, ask.caller, booking_id, by), confirmation)
         await self._spend(ask, booking_id, self._find_booking(ask.caller, booking_id).tenant, decide)
@@ -60,7 +63,7 @@ class BookingDesk(Desk):
         return rehearse(partial(self._cancel, caller, booking_id, series), self._books, self._clock(), caller.key)
 
     async def cancel(
-        self, ask: Ask, booking_id: str, confirmation: str | None = None, *, series: bool = False
+        self, ask: ChangeContext, booking_id: str, confirmation: str | None = None, *, series: bool = False
     ) -> views.BookingView:
         plan = partial(self._cancel, ask.caller, booking_id, series)
         await self._change(ask, booking_id, confirmed(plan, confirmation))
@@ -109,7 +112,7 @@ class BookingDesk(Desk):
         self, model: str | None, gpu_type: str | None, start: datetime | None, duration: timedelta, steps: int
     ) -> views.AvailabilityView:
         now, market = self._clock(), self._market()
-        draft, first = Draft(self._books.calendar, now), bookings.start_of(start, now)
+        draft, first = CalendarDraft(self._books.calendar, now), bookings.start_of(start, now)
         offers = market.all_offers(model, gpu_type)
 
         def free(start: datetime, end: datetime) -> views.Free:
@@ -132,9 +135,9 @@ class BookingDesk(Desk):
             raise NotFound("capacity_not_found", f"The capacity profile has no version {version}.")
         return views.capacity_view(self._books, version)
 
-    async def change_capacity(self, ask: Ask, changes: Mapping[str, Any]) -> views.CapacityView:
+    async def change_capacity(self, ask: ChangeContext, changes: Mapping[str, Any]) -> views.CapacityView:
         def decide(books: LedgerState, now: datetime) -> Iterator[Event]:
-            changed = Capacity.model_validate(dict(books.current_capacity) | dict(changes))
+            changed = CapacityConfig.model_validate(dict(books.current_capacity) | dict(changes))
             return limits.change(books, self._config.capacity, changed)
 
         await self._change(ask, "capacity", decide)
@@ -147,7 +150,7 @@ class BookingDesk(Desk):
             async with self._recalled(tenant):
                 return rehearse(plan, self._books, self._clock(), caller.key)
 
-    async def _spend(self, ask: Ask, subject: str, tenant: str, decide: Decide) -> str:
+    async def _spend(self, ask: ChangeContext, subject: str, tenant: str, decide: Decide) -> str:
         await self._until_leases_known()
         try:
             return await self._change(ask, subject, decide)

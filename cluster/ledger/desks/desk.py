@@ -8,8 +8,8 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from datetime import datetime, timedelta
 
-from cluster.booking.offers import Market
-from cluster.booking.stock import Stock
+from cluster.booking.bookable_devices import BookableDevices
+from cluster.booking.offers import OfferCatalog
 from cluster.common.clock import Clock
 from cluster.common.errors import NotFound, Unavailable
 from cluster.common.fence import Fenced
@@ -26,9 +26,9 @@ from cluster.ledger.routes import Router
 from cluster.ledger.state import LedgerState
 from cluster.ledger.writer import Decide, Writer
 from cluster.protocol.booking import Booking
-from cluster.protocol.callers import OPERATOR, Ask, Boot, Caller, SignIn
-from cluster.protocol.gateway import Version
-from cluster.protocol.reconcile import Desired, Observed, Outlook
+from cluster.protocol.callers import OPERATOR, BootInfo, Caller, ChangeContext, SignIn
+from cluster.protocol.gateway import SnapshotVersion
+from cluster.protocol.reconcile import ActualState, ReconcileStatus, TargetState
 from cluster.protocol.records import EngineLoaded
 
 LEDGER = "ledger"
@@ -42,7 +42,7 @@ _UNPUBLISHED = ("accounts", "tallies", "shipped", "remembered", "status", "live"
 
 
 class Desk(Fenced):
-    def __init__(self, config: Config, paths: Paths, reader: Reader, boot: Boot, clock: Clock) -> None:
+    def __init__(self, config: Config, paths: Paths, reader: Reader, boot: BootInfo, clock: Clock) -> None:
         super().__init__(paths)
         self._config = config
         self._paths = paths
@@ -62,13 +62,13 @@ class Desk(Fenced):
             self._leases_known.set()
         self._publisher = Publisher(config.gateway, self._gateways, clock)
         self._router = Router()
-        self._observed: Observed | None = None
-        self._stock = Stock(Observed())
-        self._stocked: tuple[Observed | None, frozenset[str]] = (None, frozenset())
-        self._outlook = Outlook()
+        self._observed: ActualState | None = None
+        self._stock = BookableDevices(ActualState())
+        self._stocked: tuple[ActualState | None, frozenset[str]] = (None, frozenset())
+        self._outlook = ReconcileStatus()
         self._looked = asyncio.Event()
         self._recalls: Counter[str] = Counter()
-        self._activated_in: dict[str, Version] = {}
+        self._activated_in: dict[str, SnapshotVersion] = {}
         self._to_profile: dict[str, tuple[str, datetime]] = {}
         """By model: the type of device, and until when."""
         self._withheld: frozenset[str] = frozenset()
@@ -81,7 +81,7 @@ class Desk(Fenced):
         self._known_callers: tuple[tuple[int, int], Mapping[str, Caller]] | None = None
         self._known_sign_ins: tuple[object, Mapping[str, SignIn]] = (None, {})
 
-    async def _change(self, ask: Ask, subject: str, decide: Decide) -> str:
+    async def _change(self, ask: ChangeContext, subject: str, decide: Decide) -> str:
         """Returns once the gateways know, with the id of what was made, now or by the first such request."""
         earlier = None
 
@@ -162,12 +162,12 @@ class Desk(Fenced):
         active = (booking.id for booking in desired.bookings if booking.is_active)
         self._activated_in = {booking: self._activated_in.get(booking, version) for booking in active}
 
-    def _desired(self) -> Desired:
+    def _desired(self) -> TargetState:
         now, books = self._clock(), self._books
         lately = now - _ENDED_WITHIN
         loading = sum(engine.state == "loading" for engine in self._observed.engines) if self._observed else 0
         faults = [self._writer.fault, self._damage, *self._gateways.provider_faults(now).values()]
-        return Desired(
+        return TargetState(
             models=self._catalog.models,
             unloaded_at=self._catalog.unloaded_at,
             changed_at={name: change.at for name, change in books.model_changes.items()},
@@ -214,16 +214,16 @@ class Desk(Fenced):
         books, now = self._books, self._clock()
         return {feed.sha256: tenant for tenant in books.feeds if (feed := feeds.working(books, tenant, now))}
 
-    def _market(self) -> Market:
+    def _market(self) -> OfferCatalog:
         books, observed = self._books, self._require_observed()
         if self._stocked[0] is not observed or self._stocked[1] != self._withheld:
-            self._stock, self._stocked = Stock(_without(observed, self._withheld)), (observed, self._withheld)
+            self._stock, self._stocked = BookableDevices(_without(observed, self._withheld)), (observed, self._withheld)
         if self._known_fleet[0] != (versions := (books.devices.version, books.loads.version)):
             types = {device: seen.value.device_type for device, seen in books.devices.items()}
             loads = [load.value for load in sorted(books.loads.values(), key=lambda load: load.at)]
             self._known_fleet = versions, types, loads
         _, types, loads = self._known_fleet
-        return Market(
+        return OfferCatalog(
             self._config,
             self._catalog.models,
             self._stock,
@@ -233,7 +233,7 @@ class Desk(Fenced):
             books.current_capacity.seat_margin_percent,
         )
 
-    def _is_announced(self, version: Version | None, now: datetime) -> bool:
+    def _is_announced(self, version: SnapshotVersion | None, now: datetime) -> bool:
         return version is not None and self._gateways.all_know(version, now)
 
     def _find_booking(self, caller: Caller, booking_id: str) -> Booking:
@@ -242,7 +242,7 @@ class Desk(Fenced):
             raise NotFound("booking_not_found", f"There is no booking {booking_id[:80]!r}.")
         return booking
 
-    def _require_observed(self) -> Observed:
+    def _require_observed(self) -> ActualState:
         if self._observed is None:
             raise Unavailable("starting", "Slotbook is starting. Try again shortly.")
         return self._observed
@@ -252,7 +252,7 @@ class Desk(Fenced):
             tenants.find_tenant(self._books, name)
 
 
-def _without(observed: Observed, withheld: frozenset[str]) -> Observed:
+def _without(observed: ActualState, withheld: frozenset[str]) -> ActualState:
     """A device whose owner is silent is neither sold nor lost, which is just what these are to be."""
     devices = (replace(s, state="unreachable") if s.device.id in withheld else s for s in observed.devices)
     return replace(observed, devices=tuple(devices)) if withheld else observed

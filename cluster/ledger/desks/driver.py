@@ -18,7 +18,7 @@ from cluster.ledger.state import LedgerState
 from cluster.protocol.demand import GpuDemand, gpu_demand
 from cluster.protocol.devices import Device
 from cluster.protocol.engines import DeviceStatus
-from cluster.protocol.reconcile import Observed
+from cluster.protocol.reconcile import ActualState
 
 _FIXED = ("host", "port", "peer_port", "state_dir", "node_labels", "book_cpus", "simulate")
 _LACKING_FOR = timedelta(seconds=10)
@@ -28,7 +28,7 @@ _LACKING_FOR = timedelta(seconds=10)
 @dataclass(frozen=True)
 class Handover:
     term: int
-    observed: Observed
+    observed: ActualState
     """As the last driver saw it. In a new cluster, the booked devices, none of which has an owner yet."""
     was_autoscaling: bool = False
 
@@ -73,7 +73,7 @@ class DriverDesk(Desk):
 
     async def begin_removal(self) -> Handover:
         self._is_being_removed = True
-        return Handover(self._begin_term(), self._observed or Observed())
+        return Handover(self._begin_term(), self._observed or ActualState())
 
     async def confirm(self) -> None:
         """Like every call, it is refused to a driver that has been superseded. Ray's own calls are not."""
@@ -86,7 +86,7 @@ class DriverDesk(Desk):
             self._withheld, self._driver_faults = surplus - booked, faults
         ahead = self._config.cluster.autoscale.ahead if self._config.cluster.autoscale else timedelta(0)
         coming = self._books.calendar.due(self._clock() + ahead)
-        observed = self._observed or Observed()
+        observed = self._observed or ActualState()
         return gpu_demand(self._catalog.models, coming, booked, observed, self._lacked_at, self._books.drained)
 
     def _note_what_runs(self) -> None:
@@ -104,11 +104,11 @@ class DriverDesk(Desk):
             self._noted = (news, self._outlook.settled)
             Memo(self._boot, self._config, observed, self._outlook).try_to_save(self._paths)
 
-    def _booked_devices(self) -> Observed:
+    def _booked_devices(self) -> ActualState:
         timelines, cause = self._books.calendar.timelines, "Its node has not joined yet."
         seen = (stamp.value for name, stamp in self._books.devices.items() if timelines[name].claims)
         devices = (Device(one.device, one.node, "gpu", one.device_type, 0, one.bookable) for one in seen)
-        return Observed(tuple(DeviceStatus(device, "unreachable", cause) for device in devices))
+        return ActualState(tuple(DeviceStatus(device, "unreachable", cause) for device in devices))
 
 
 def _require_changeable(old: Config, new: Config) -> None:

@@ -6,19 +6,20 @@ from collections.abc import Iterator
 from datetime import datetime
 
 from cluster.common.errors import NotFound
+from cluster.common.ids import new_id, sha256
 from cluster.ledger.decisions import feeds
 from cluster.ledger.desks.desk import Desk
 from cluster.ledger.records import Event
 from cluster.ledger.state import LedgerState
 from cluster.protocol.booking import Booking
-from cluster.protocol.callers import NO_FEED, Ask, new_id, sha256
+from cluster.protocol.callers import NO_FEED, ChangeContext
 
 _MOST_LIVE = 500
 _MOST_ENDED = 200
 
 
 class FeedDesk(Desk):
-    async def create_feed(self, ask: Ask, tenant: str) -> str | None:
+    async def create_feed(self, ask: ChangeContext, tenant: str) -> str | None:
         """Its secret, or None for a repeated request."""
         secret, attempt = secrets.token_urlsafe(), new_id("feed")
 
@@ -27,7 +28,7 @@ class FeedDesk(Desk):
 
         return secret if await self._change(ask, attempt, decide) == attempt else None
 
-    async def revoke_feed(self, ask: Ask, tenant: str) -> None:
+    async def revoke_feed(self, ask: ChangeContext, tenant: str) -> None:
         await self._change(ask, tenant, lambda books, now: feeds.set_feed(books, ask.caller, tenant, None, now))
 
     async def feed(self, tenant: str, secret_sha256: str, now: datetime) -> list[Booking]:

@@ -2,24 +2,24 @@
 
 from collections.abc import Iterator, Sequence
 
-from cluster.common.metrics import Figure
+from cluster.common.metrics import MetricSample
 from cluster.ledger.desks.fleet import FleetDesk
 from cluster.ledger.views import figures as views
 
 
 class FigureDesk(FleetDesk):
     _happenings: views.Happenings
-    _drivers_figures: Sequence[Figure] = ()
+    _drivers_figures: Sequence[MetricSample] = ()
 
-    async def note_figures(self, figures: Sequence[Figure]) -> None:
+    async def note_figures(self, figures: Sequence[MetricSample]) -> None:
         """The driver's, each time in full."""
         self._drivers_figures = figures
 
-    def _figures(self, *, has_driver: bool) -> Iterator[Figure]:
-        yield Figure("driver_up", (), has_driver)
-        yield Figure("faults", (), len(self._desired().faults))
-        yield Figure("ledger_writable", (), self._writer.fault is None)
-        yield Figure("ledger_write_seconds", (), self._writer.times.spread())
+    def _figures(self, *, has_driver: bool) -> Iterator[MetricSample]:
+        yield MetricSample("driver_up", (), has_driver)
+        yield MetricSample("faults", (), len(self._desired().faults))
+        yield MetricSample("ledger_writable", (), self._writer.fault is None)
+        yield MetricSample("ledger_write_seconds", (), self._writer.times.value())
         yield from self._drivers_figures
         if self._observed:
             self._happenings.forget_all_but(self._catalog.models, self._observed.caches)

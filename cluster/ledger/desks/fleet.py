@@ -6,6 +6,7 @@ from contextlib import suppress
 from datetime import datetime, timedelta
 from functools import partial
 
+from cluster.common.ids import new_id
 from cluster.config.schema import ModelConfig
 from cluster.ledger.decisions import catalog, drains, maintenance
 from cluster.ledger.decisions.bookings import start_of
@@ -24,9 +25,9 @@ from cluster.ledger.views.maintenance import (
 )
 from cluster.ledger.views.nodes import NodeView, node_views
 from cluster.ledger.writer import Decide
-from cluster.protocol.booking import Block
-from cluster.protocol.callers import Ask, Caller, new_id
-from cluster.protocol.reconcile import Observed
+from cluster.protocol.booking import DeviceBlock
+from cluster.protocol.callers import Caller, ChangeContext
+from cluster.protocol.reconcile import ActualState
 
 _OBSERVED_WITHIN_S = 5
 
@@ -49,7 +50,9 @@ class FleetDesk(Desk):
     async def preview_drain(self, caller: Caller, node: str) -> DrainPreview:
         return rehearse(partial(self._drain, node), self._books, self._clock(), caller.key)
 
-    async def set_drained(self, ask: Ask, node: str, confirmation: str | None = None, *, drained: bool) -> None:
+    async def set_drained(
+        self, ask: ChangeContext, node: str, confirmation: str | None = None, *, drained: bool
+    ) -> None:
         begin = confirmed(partial(self._drain, node), confirmation)
         await self._change(ask, node, begin if drained else lambda books, now: drains.undo(books, node))
 
@@ -66,7 +69,7 @@ class FleetDesk(Desk):
     async def model_config(self, name: str) -> ModelConfig:
         return self._catalog.find(name)
 
-    async def observed(self) -> Observed:
+    async def observed(self) -> ActualState:
         return self._require_observed()
 
     async def until_observed(self) -> None:
@@ -79,7 +82,7 @@ class FleetDesk(Desk):
 
     async def block(
         self,
-        ask: Ask,
+        ask: ChangeContext,
         devices: tuple[str, ...],
         start: datetime | None,
         duration: timedelta,
@@ -91,7 +94,7 @@ class FleetDesk(Desk):
         name, moved = new_id("mnt"), list[str]()
 
         def plan(books: LedgerState, now: datetime) -> Generator[Event, None, MaintenancePreview]:
-            wanted = Block(name, devices, begins := start_of(start, now), begins + duration, reason)
+            wanted = DeviceBlock(name, devices, begins := start_of(start, now), begins + duration, reason)
             moved.clear()
             for event in maintenance.block(books, self._market(), wanted, now):
                 moved.extend([event.booking] if isinstance(event, BookingMoved) else [])
@@ -110,30 +113,30 @@ class FleetDesk(Desk):
             for b in sorted(self._books.blocks.values(), key=lambda b: b.start)
         ]
 
-    async def unblock(self, ask: Ask, block_id: str) -> None:
+    async def unblock(self, ask: ChangeContext, block_id: str) -> None:
         await self._change(ask, block_id, lambda books, now: maintenance.unblock(books, block_id))
 
-    async def add_model(self, ask: Ask, model: ModelConfig, *, replace: bool) -> views.ModelView:
+    async def add_model(self, ask: ChangeContext, model: ModelConfig, *, replace: bool) -> views.ModelView:
         configured = self._config.models
         return await self._change_model(
             ask, model.name, lambda books, now: catalog.add(configured, books, model, replace=replace)
         )
 
-    async def set_loaded(self, ask: Ask, name: str, *, loaded: bool) -> views.ModelView:
+    async def set_loaded(self, ask: ChangeContext, name: str, *, loaded: bool) -> views.ModelView:
         configured = self._config.models
         return await self._change_model(
             ask, name, lambda books, now: catalog.set_loaded(configured, books, name, now, loaded=loaded)
         )
 
-    async def forget_evidence(self, ask: Ask, name: str) -> views.ModelView:
+    async def forget_evidence(self, ask: ChangeContext, name: str) -> views.ModelView:
         return await self._change_model(
             ask, name, lambda books, now: catalog.forget_evidence(books, name, self._fleet().routes)
         )
 
-    async def remove_model(self, ask: Ask, name: str) -> None:
+    async def remove_model(self, ask: ChangeContext, name: str) -> None:
         await self._change(ask, name, lambda books, now: catalog.remove(self._config.models, books, name))
 
-    async def _change_model(self, ask: Ask, name: str, decide: Decide) -> views.ModelView:
+    async def _change_model(self, ask: ChangeContext, name: str, decide: Decide) -> views.ModelView:
         await self._change(ask, name, decide)
         await self.until_observed()
         return self._fleet().model(self._catalog.find(name))

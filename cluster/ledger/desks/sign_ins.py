@@ -4,12 +4,13 @@ from collections.abc import Iterator
 from datetime import datetime
 
 from cluster.common.errors import Unauthenticated
+from cluster.common.ids import new_secret, sha256
 from cluster.ledger.decisions import sign_ins
 from cluster.ledger.desks.desk import Desk
 from cluster.ledger.records import Event, SignedIn
 from cluster.ledger.state import LedgerState
 from cluster.ledger.writer import Decide
-from cluster.protocol.callers import OPERATOR, WRONG_KEY, Ask, Caller, Person, new_secret, sha256
+from cluster.protocol.callers import OPERATOR, WRONG_KEY, Caller, ChangeContext, Person
 
 
 class SignInDesk(Desk):
@@ -35,10 +36,10 @@ class SignInDesk(Desk):
             new = SignedIn(sha256=cookie_sha256, key=key.key, expires_at=now + sign_ins.LASTS, groups=person.groups)
             yield from sign_ins.begin(books, new, now)
 
-        await self._change(Ask(Caller(key.key)), key.key, decide)
+        await self._change(ChangeContext(Caller(key.key)), key.key, decide)
 
     async def sign_out(self, caller: Caller, cookie_sha256: str) -> None:
         await self._change_sign_ins(caller, lambda books, now: sign_ins.end(books, cookie_sha256))
 
     async def _change_sign_ins(self, caller: Caller, decide: Decide) -> None:
-        await self._change(Ask(caller), caller.key, decide)
+        await self._change(ChangeContext(caller), caller.key, decide)

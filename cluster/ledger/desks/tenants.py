@@ -6,6 +6,7 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
+from cluster.common.ids import new_id, new_secret, sha256
 from cluster.common.slices import in_slices
 from cluster.ledger import bodies
 from cluster.ledger.decisions import keys, revocation, tenants
@@ -15,7 +16,7 @@ from cluster.ledger.records import Event, KeyCreated
 from cluster.ledger.state import LedgerState
 from cluster.ledger.views.keys import KeyView, KeyViews, MadeKeys, RevocationPreview, RevokedKeyView
 from cluster.ledger.views.tenants import TenantView, tenant_view
-from cluster.protocol.callers import OPERATOR, Ask, Caller, new_id, new_secret, sha256
+from cluster.protocol.callers import OPERATOR, Caller, ChangeContext
 from cluster.protocol.records import Role
 
 KEYS_IN_A_PAGE = 10_000
@@ -23,15 +24,15 @@ KEYS_IN_A_PAGE = 10_000
 
 
 class TenantDesk(Desk):
-    async def create_tenant(self, ask: Ask, name: str, credit_nanos: int | None, **terms: Any) -> TenantView:
+    async def create_tenant(self, ask: ChangeContext, name: str, credit_nanos: int | None, **terms: Any) -> TenantView:
         await self._change(ask, name, lambda books, now: tenants.create_tenant(books, name, credit_nanos, terms))
         return await self.tenant(name)
 
-    async def add_credit(self, ask: Ask, name: str, nanos: int) -> TenantView:
+    async def add_credit(self, ask: ChangeContext, name: str, nanos: int) -> TenantView:
         await self._change(ask, name, lambda books, now: tenants.add_credit(books, name, nanos))
         return await self.tenant(name)
 
-    async def change_tenant(self, ask: Ask, name: str, **changes: Any) -> TenantView:
+    async def change_tenant(self, ask: ChangeContext, name: str, **changes: Any) -> TenantView:
         await self._change(ask, name, lambda books, now: tenants.change_tenant(books, name, changes))
         async with self._recalled(name):  # leases were cut from the budget as it was
             return await self.tenant(name)
@@ -44,7 +45,7 @@ class TenantDesk(Desk):
         return await bodies.as_page(tenant_view(books, books.tenants[name], now) for name in list(books.tenants))
 
     async def create_key(
-        self, ask: Ask, tenant: str | None, name: str | None, role: Role = "tenant", **limits: Any
+        self, ask: ChangeContext, tenant: str | None, name: str | None, role: Role = "tenant", **limits: Any
     ) -> KeyView:
         secret, maker = new_secret(), ask.caller.key if ask.caller.tenant else None
         key = KeyCreated(key=new_id("key"), tenant=tenant, sha256=sha256(secret), name=name, role=role, maker=maker)
@@ -58,7 +59,7 @@ class TenantDesk(Desk):
         key_id = await self._change(ask, key.key, decide)
         return self._key_views(ask.caller).of(self._books.keys[key_id], secret if key_id == key.key else None)
 
-    async def limit_key(self, ask: Ask, key_id: str, limits: Mapping[str, Any]) -> KeyView:
+    async def limit_key(self, ask: ChangeContext, key_id: str, limits: Mapping[str, Any]) -> KeyView:
         def decide(books: LedgerState, now: datetime) -> Iterator[Event]:
             return keys.limit_key(books, keys.find_key(books, ask.caller, key_id), limits, self._catalog.models, now)
 
@@ -70,7 +71,7 @@ class TenantDesk(Desk):
         return rehearse(partial(self._revoke, caller, key_id, keep_made), self._books, self._clock(), caller.key)
 
     async def revoke_key(
-        self, ask: Ask, key_id: str, confirmation: str | None = None, *, keep_made: bool = False
+        self, ask: ChangeContext, key_id: str, confirmation: str | None = None, *, keep_made: bool = False
     ) -> RevokedKeyView:
         done = MadeKeys(ended=[], kept=[])  # which is what a repeated request is told
 

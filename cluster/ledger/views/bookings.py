@@ -7,11 +7,11 @@ from pydantic import BaseModel, Field
 
 from cluster.booking.pricing import cancellation_fee, charged, full_price
 from cluster.common.units import format_time
-from cluster.config.schema import Capacity, ModelConfig, Task
+from cluster.config.schema import CapacityConfig, ModelConfig, Task
 from cluster.ledger.state import LedgerState
 from cluster.ledger.views import delays
-from cluster.protocol.booking import NEVER, Block, Booking, BookingState, Kind, Overflow
-from cluster.protocol.reconcile import Observed
+from cluster.protocol.booking import NEVER, Booking, BookingKind, BookingState, DeviceBlock, Overflow
+from cluster.protocol.reconcile import ActualState
 
 ALLOWANCE = "A seat's allowance of input, for all its streams together. Up to a full context for each is saved up"
 
@@ -19,7 +19,7 @@ ALLOWANCE = "A seat's allowance of input, for all its streams together. Up to a 
 class BookingView(BaseModel):
     id: str
     tenant: str
-    kind: Kind
+    kind: BookingKind
     model: str
     task: Task | None = Field(description="Its model's, while that is served")
     devices: list[str] = Field(description="They may change to equal ones")
@@ -74,7 +74,7 @@ class OfferView(BaseModel):
     seat: list[str] = Field(description="The types of device on which it has seats, and `provider` for a provider's")
 
 
-class CapacityView(Capacity):
+class CapacityView(CapacityConfig):
     version: int
     set_at: datetime
     set_by: str = Field(description="The id of a key, or `ledger` for the configuration file")
@@ -127,14 +127,14 @@ def gpu_type_of(books: LedgerState, booking: Booking) -> str | None:
     return seen.value.device_type if seen else None
 
 
-def _risk(books: LedgerState, booking: Booking, observed: Observed, model: ModelConfig | None) -> str | None:
+def _risk(books: LedgerState, booking: Booking, observed: ActualState, model: ModelConfig | None) -> str | None:
     if booking.is_down:
         return f"It has been down since {format_time(booking.outages[-1].start)}: {booking.outages[-1].cause}."
     for device in booking.devices:
         for claim in books.calendar.timelines[device].between(booking.taken_at, booking.end):
-            if isinstance(claim, Block) and claim.end < NEVER:
+            if isinstance(claim, DeviceBlock) and claim.end < NEVER:
                 return f"Its device has maintenance from {format_time(claim.start)} to {format_time(claim.end)}."
-            if isinstance(claim, Block) and not booking.is_active:  # a drain cuts no active booking
+            if isinstance(claim, DeviceBlock) and not booking.is_active:  # a drain cuts no active booking
                 return "Its device is out of service until further notice, and no equal one is free."
     if not observed.devices:
         return None

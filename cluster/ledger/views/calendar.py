@@ -15,9 +15,9 @@ from cluster.booking.timeline import EPOCH
 from cluster.config.schema import ModelConfig
 from cluster.ledger.history import Entry
 from cluster.ledger.state import LedgerState
-from cluster.protocol.booking import NEVER, Block, Booking, BookingState, Claim
+from cluster.protocol.booking import NEVER, Booking, BookingState, Claim, DeviceBlock
 from cluster.protocol.callers import Caller
-from cluster.protocol.reconcile import Observed
+from cluster.protocol.reconcile import ActualState
 from cluster.protocol.verification import provider_device
 
 MOST_CLAIMS = 1000
@@ -80,7 +80,7 @@ class CalendarView(BaseModel):
 
 
 def devices(
-    books: LedgerState, observed: Observed, models: Mapping[str, ModelConfig], *, come_and_go: bool
+    books: LedgerState, observed: ActualState, models: Mapping[str, ModelConfig], *, come_and_go: bool
 ) -> list[Device]:
     """All that can be booked. If nodes `come_and_go`, one that is gone is of interest only for its bookings."""
     states = {status.device.id: status.state for status in observed.devices}
@@ -104,9 +104,9 @@ def matching(devices: Iterable[Device], search: str) -> list[Device]:
 def row(books: LedgerState, caller: Caller, device: Device, query: Query, earlier: Sequence[Entry]) -> Row:
     """`earlier` has the time on this device of bookings that have ended, or have moved away."""
     live = books.calendar.timelines[device.id].between(query.start, query.end)
-    entries = [*earlier, *(Entry.of(b, b.stays[-1]) for b in live[: MOST_CLAIMS + 1] if isinstance(b, Booking))]
+    entries = [*earlier, *(Entry.of(b, b.assignments[-1]) for b in live[: MOST_CLAIMS + 1] if isinstance(b, Booking))]
     claims = [
-        *(_of_block(block, caller, query) for block in live if isinstance(block, Block)),
+        *(_of_block(block, caller, query) for block in live if isinstance(block, DeviceBlock)),
         *(claim for entry in entries if (claim := _of_entry(entry, caller))["start"] < query.end),
     ]
     claims.sort(key=lambda claim: claim["start"])
@@ -150,7 +150,7 @@ def _of_entry(entry: Entry, caller: Caller) -> ClaimView:
     return claim
 
 
-def _of_block(block: Block, caller: Caller, query: Query) -> ClaimView:
+def _of_block(block: DeviceBlock, caller: Caller, query: Query) -> ClaimView:
     if block.end == NEVER:
         return ClaimView(kind="drain", start=block.start, end=query.end)
     claim = ClaimView(kind="maintenance", start=block.start, end=block.end)

@@ -9,22 +9,22 @@ from cluster.common.units import format_time
 from cluster.config.schema import ModelConfig
 from cluster.devices.placement_map import device_groups
 from cluster.ledger.state import LedgerState
-from cluster.protocol.booking import Block, Booking
+from cluster.protocol.booking import Booking, DeviceBlock
 from cluster.protocol.engine_choice import devices_needed, serves_everyone
 from cluster.protocol.engines import EngineStatus
-from cluster.protocol.reconcile import Desired, Observed, Outlook
+from cluster.protocol.reconcile import ActualState, ReconcileStatus, TargetState
 
-_NOTHING = Observed()
+_NOTHING = ActualState()
 
 
 class Scene:
     """What the reconciler last saw and concluded, indexed when first needed so that many bookings cost little."""
 
-    def __init__(self, observed: Observed | None, outlook: Outlook) -> None:
+    def __init__(self, observed: ActualState | None, outlook: ReconcileStatus) -> None:
         self.observed = observed or _NOTHING
         self.outlook = outlook
 
-    def is_of(self, observed: Observed | None, outlook: Outlook) -> bool:
+    def is_of(self, observed: ActualState | None, outlook: ReconcileStatus) -> bool:
         return self.observed is (observed or _NOTHING) and self.outlook is outlook
 
     @cached_property
@@ -64,7 +64,7 @@ def of_booking(
     return "Others' requests are finishing on its replica."
 
 
-def of_model(model: ModelConfig, desired: Desired, observed: Observed, outlook: Outlook) -> str | None:
+def of_model(model: ModelConfig, desired: TargetState, observed: ActualState, outlook: ReconcileStatus) -> str | None:
     """For the operator. None once it has its min_replicas, or one replica if it is wanted on demand."""
     engines = [engine for engine in observed.engines if engine.spec.model.name == model.name]
     kept = {device for booking in desired.bookings if not booking.seat for device in booking.devices}
@@ -85,7 +85,7 @@ def of_model(model: ModelConfig, desired: Desired, observed: Observed, outlook: 
 
 def _of_devices(books: LedgerState, booking: Booking, scene: Scene, now: datetime) -> str | None:
     claims = (c for d in booking.devices for c in books.calendar.timelines[d].between(now, now + now.resolution))
-    if ends := [claim.end for claim in claims if isinstance(claim, Block) and claim.id in books.blocks]:
+    if ends := [claim.end for claim in claims if isinstance(claim, DeviceBlock) and claim.id in books.blocks]:
         return f"Its device is under maintenance until {format_time(max(ends))}."
     if not booking.is_active and not books.drained.isdisjoint(booking.devices):
         return "Its device is out of service until further notice, and no equal one is free."
@@ -107,7 +107,11 @@ def _of_engine(books: LedgerState, booking: Booking, scene: Scene, model: ModelC
 
 
 def _of_replica(
-    model: ModelConfig, engines: Sequence[EngineStatus], desired: Desired, observed: Observed, outlook: Outlook
+    model: ModelConfig,
+    engines: Sequence[EngineStatus],
+    desired: TargetState,
+    observed: ActualState,
+    outlook: ReconcileStatus,
 ) -> str:
     if coming := [engine.spec.id for engine in engines if engine.state in ("loading", "restarting")]:
         return f"Loading {', '.join(coming)}."

@@ -9,16 +9,16 @@ from datetime import datetime, timedelta
 from itertools import product
 from typing import get_args
 
-from cluster.common.metrics import Figure
+from cluster.common.metrics import MetricSample
 from cluster.ledger import records
 from cluster.ledger.state import LedgerState
 from cluster.ledger.views.fleet import Fleet
 from cluster.ledger.views.nodes import NodeState, node_views
-from cluster.protocol.booking import Booking, Kind
+from cluster.protocol.booking import Booking, BookingKind
 from cluster.protocol.engines import DeviceStatus, EngineState
-from cluster.protocol.reconcile import Observed
+from cluster.protocol.reconcile import ActualState
 
-_TIERS = get_args(Kind)
+_TIERS = get_args(BookingKind)
 _STANDINGS = ("preparing", "late", "served", "down")
 
 Counts = Counter[tuple[str, ...]]
@@ -41,7 +41,7 @@ class Happenings:
             elif isinstance(event, records.BookingEnded) and (booking := _find(books, event.booking)):
                 self._failed[booking.model, booking.kind] += event.state == "failed"
 
-    def note_engines(self, earlier: Observed, observed: Observed) -> None:
+    def note_engines(self, earlier: ActualState, observed: ActualState) -> None:
         known = {(engine.spec.id, engine.created_at): engine.generation for engine in earlier.engines}
         for engine in observed.engines:
             has_restarted = 0 < known.get((engine.spec.id, engine.created_at), 0) < engine.generation
@@ -54,18 +54,18 @@ class Happenings:
         for model, node in [labels for labels in self._restarts if labels[0] not in models or labels[1] not in nodes]:
             del self._restarts[model, node]
 
-    def figures(self, models: Collection[str]) -> Iterator[Figure]:
+    def figures(self, models: Collection[str]) -> Iterator[MetricSample]:
         yield from _each("bookings_started_total", self._started, models, _TIERS, ("on_time", "late"))
         yield from _each("bookings_failed_total", self._failed, models, _TIERS)
-        yield from (Figure("engine_restarts_total", labels, count) for labels, count in self._restarts.items())
+        yield from (MetricSample("engine_restarts_total", labels, count) for labels, count in self._restarts.items())
 
 
-def of_fleet(fleet: Fleet, now: datetime, *, nodes_come_and_go: bool) -> Iterator[Figure]:
+def of_fleet(fleet: Fleet, now: datetime, *, nodes_come_and_go: bool) -> Iterator[MetricSample]:
     models = fleet.desired.models
     bookings: Counts = Counter((b.model, b.kind, _standing(b, now)) for b in fleet.desired.bookings)
     yield from _each("bookings", bookings, models, _TIERS, _STANDINGS)
     yield from _each("replicas", Counter(_replicas(fleet)), models, get_args(EngineState))
-    yield from (Figure("min_replicas", (name,), model.min_replicas) for name, model in models.items())
+    yield from (MetricSample("min_replicas", (name,), model.min_replicas) for name, model in models.items())
     nodes: Counts = Counter(
         (node.state,) for node in node_views(fleet.books, fleet.observed, come_and_go=nodes_come_and_go)
     )
@@ -82,9 +82,9 @@ def _replicas(fleet: Fleet) -> Iterator[tuple[str, str]]:
             yield model, "failed" if replica.id in fleet.provider_faults else "ready"
 
 
-def _of_device(status: DeviceStatus) -> Iterator[Figure]:
+def _of_device(status: DeviceStatus) -> Iterator[MetricSample]:
     labels, reading = (status.device.node, status.device.id), status.reading
-    yield Figure("device_state", (*labels, status.state), 1)
+    yield MetricSample("device_state", (*labels, status.state), 1)
     readings: Mapping[str, float | None] = {
         "device_memory_bytes": status.device.memory_bytes,
         "device_memory_used_bytes": reading.used_bytes,
@@ -93,7 +93,7 @@ def _of_device(status: DeviceStatus) -> Iterator[Figure]:
         "device_power_watts": reading.power_w,
     }
     if status.state not in ("unreachable", "lost"):  # their last readings would pass for new ones
-        yield from (Figure(name, labels, value) for name, value in readings.items() if value is not None)
+        yield from (MetricSample(name, labels, value) for name, value in readings.items() if value is not None)
 
 
 def _standing(booking: Booking, now: datetime) -> str:
@@ -106,5 +106,5 @@ def _find(books: LedgerState, booking: str) -> Booking | None:
     return books.ended[booking].value if booking in books.ended else books.live.get(booking)
 
 
-def _each(name: str, counts: Counts, *labels: Iterable[str]) -> Iterator[Figure]:
-    return (Figure(name, values, counts[values]) for values in product(*labels))
+def _each(name: str, counts: Counts, *labels: Iterable[str]) -> Iterator[MetricSample]:
+    return (MetricSample(name, values, counts[values]) for values in product(*labels))

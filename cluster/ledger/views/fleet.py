@@ -16,9 +16,9 @@ from cluster.protocol.booking import Booking
 from cluster.protocol.devices import DeviceKind
 from cluster.protocol.engines import DeviceState, DeviceStatus, EngineState, EngineStatus
 from cluster.protocol.gateway import Replica, Route
-from cluster.protocol.progress import Progress
-from cluster.protocol.reconcile import Desired, Observed, Outlook
-from cluster.protocol.verification import Checks, Profile
+from cluster.protocol.progress import FetchProgress
+from cluster.protocol.reconcile import ActualState, ReconcileStatus, TargetState
+from cluster.protocol.verification import CheckResults, Profile
 
 ModelState = Literal["ready", "loading", "unloaded", "unavailable"]
 
@@ -43,7 +43,7 @@ class EngineView(BaseModel):
     memory_bytes: int = Field(description="On each device: estimated while it loads, then measured")
     error: str | None
     last_lines: list[str]
-    checks: Checks
+    checks: CheckResults
     profile: Profile | None
 
 
@@ -76,7 +76,7 @@ class ProviderView(BaseModel):
     slots: int
     slots_in_use: int
     fault: str | None
-    checks: Checks
+    checks: CheckResults
     profile: Profile | None
 
 
@@ -93,16 +93,16 @@ class ModelView(BaseModel):
     fetched: bool
     fetched_on: list[str] = Field(description="The nodes whose cache has its files")
     fetching: bool
-    progress: Progress | None
+    progress: FetchProgress | None
     engines: list[EngineView]
     providers: list[ProviderView]
 
 
 @dataclass(frozen=True)
 class Fleet:
-    desired: Desired
-    observed: Observed
-    outlook: Outlook
+    desired: TargetState
+    observed: ActualState
+    outlook: ReconcileStatus
     routes: Mapping[str, Route]
     provider_faults: Mapping[str, str]
     books: LedgerState
@@ -203,7 +203,7 @@ class Fleet:
             memory_bytes=engine.memory_bytes,
             error=rejection or engine.error,
             last_lines=list(engine.last_lines),
-            checks=load.checks if load else Checks(),
+            checks=load.checks if load else CheckResults(),
             profile=self._profile(replica),
         )
 
@@ -215,10 +215,10 @@ class Fleet:
             slots=replica.slots,
             slots_in_use=load.running if load else 0,
             fault=self.provider_faults.get(replica.id),
-            checks=load.checks if load else Checks(),
+            checks=load.checks if load else CheckResults(),
             profile=self._profile(replica),
         )
 
     def _profile(self, replica: Replica) -> Profile | None:
-        measured = self.books.profiles.get(replica.evidence.profile_key) if replica.evidence else None
+        measured = self.books.profiles.get(replica.verification.profile_key) if replica.verification else None
         return measured.profile if measured else None

@@ -6,14 +6,13 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from cluster.booking.tallies import Tally, month_of
 from cluster.config.schema import OidcConfig
 from cluster.ledger.decisions.confirmations import Preview, code_for
 from cluster.ledger.decisions.keys import reach
 from cluster.ledger.decisions.revocation import Revocation
 from cluster.ledger.state import Key, LedgerState
 from cluster.ledger.views.tenants import THIS_MONTH
-from cluster.protocol.callers import OPERATOR, Caller
+from cluster.protocol.callers import OPERATOR, Caller, QuotaKey, month_of
 from cluster.protocol.records import Role
 
 KeyState = Literal["active", "revoked", "expired", "no_role", "no_models", "no_funds"]
@@ -125,7 +124,7 @@ class KeyViews:
             "Its budget": self._spending(key.tenant, key.id),
             "Its maker's budget": self._spending(key.tenant, key.maker or key.id),
             "Its tenant's budget": self._spending(key.tenant, ""),
-            "Its tenant's credit": Tally("balance", key.tenant or ""),
+            "Its tenant's credit": QuotaKey("balance", key.tenant or ""),
         }
         for name, tally in bounds.items() if key.tenant else ():
             if (left := self._books.left(tally)) is not None and left <= 0:
@@ -140,5 +139,5 @@ class KeyViews:
             for one in grants
         )
 
-    def _spending(self, tenant: str | None, key_id: str) -> Tally:
-        return Tally("spend", tenant or "", key_id, self._month)
+    def _spending(self, tenant: str | None, key_id: str) -> QuotaKey:
+        return QuotaKey("spend", tenant or "", key_id, self._month)

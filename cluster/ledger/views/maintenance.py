@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field
 from cluster.ledger.decisions.confirmations import Preview, code_for
 from cluster.ledger.decisions.maintenance import affected
 from cluster.ledger.state import LedgerState
-from cluster.protocol.booking import Block, Booking, BookingState
+from cluster.protocol.booking import Booking, BookingState, DeviceBlock
 
 
 class Affected(BaseModel):
@@ -43,7 +43,9 @@ class DrainPreview(Preview):
     moved: list[Affected] = Field(description="To equal devices. An active one is down until its model is ready there")
 
 
-def maintenance_view(books: LedgerState, block: Block, now: datetime, moved: Iterable[str] = ()) -> MaintenanceView:
+def maintenance_view(
+    books: LedgerState, block: DeviceBlock, now: datetime, moved: Iterable[str] = ()
+) -> MaintenanceView:
     return MaintenanceView(
         **asdict(block),
         affected=[Affected(**vars(booking)) for booking in affected(books, block, now)],

@@ -12,7 +12,7 @@ from cluster.ledger.state import LedgerState
 from cluster.ledger.views.maintenance import Affected
 from cluster.protocol.booking import Booking
 from cluster.protocol.engines import DeviceState, DeviceStatus, EngineState
-from cluster.protocol.reconcile import Observed
+from cluster.protocol.reconcile import ActualState
 
 NodeState = Literal["ready", "unreachable", "lost", "draining", "drained"]
 
@@ -41,7 +41,7 @@ class NodeView(BaseModel):
     )
 
 
-def node_views(books: LedgerState, observed: Observed, *, come_and_go: bool) -> list[NodeView]:
+def node_views(books: LedgerState, observed: ActualState, *, come_and_go: bool) -> list[NodeView]:
     """If nodes `come_and_go`, one that is gone is of interest only for its bookings."""
     statuses: dict[str, list[DeviceStatus]] = defaultdict(list)
     for status in observed.devices:

@@ -9,11 +9,11 @@ from pydantic import BaseModel, Field
 from typing_extensions import TypedDict
 
 from cluster.booking import pricing, statement
-from cluster.booking.periods import MICROSECOND, midnight, spread
-from cluster.booking.trace import MOST_PERIODS, Trace
+from cluster.booking.periods import MICROSECOND, midnight, prorate
+from cluster.booking.trace import MAX_BUCKETS, SpeedHistory
 from cluster.ledger import accounts, sums
 from cluster.ledger.state import LedgerState
-from cluster.protocol.booking import Booking, BookingState, Kind
+from cluster.protocol.booking import Booking, BookingKind, BookingState
 
 UsageDimension = Literal["tenant", "key", "model", "tier", "day"]
 EarningsDimension = Literal["node", "device", "day"]
@@ -53,18 +53,18 @@ class Delivered(BaseModel):
     missed_requests: int = Field(description="Those that were slower than the seat, or had to wait for its slot")
     interrupted_requests: int = Field(description="Those that were broken off and tried again")
     interrupted_s: float = Field(description="The time that they lost, added up")
-    periods: list[Period] = Field(description=f"Over time, in at most {MOST_PERIODS}. Idle ones are left out")
+    periods: list[Period] = Field(description=f"Over time, in at most {MAX_BUCKETS}. Idle ones are left out")
 
 
 class StatementView(BaseModel):
     id: str
     tenant: str
-    kind: Kind
+    kind: BookingKind
     model: str
     state: BookingState
     promised: Promised
     delivered: Delivered
-    lines: list[statement.Line] = Field(description="They add up to charged_nanos")
+    lines: list[statement.StatementLine] = Field(description="They add up to charged_nanos")
     price_nanos: int
     credited_nanos: int = Field(description="For a late start, downtime and misses")
     charged_nanos: int
@@ -123,9 +123,9 @@ class AccountView(BaseModel):
 
 
 def statement_view(
-    booking: Booking, state: BookingState, runs: Mapping[str, int], trace: Trace, now: datetime
+    booking: Booking, state: BookingState, runs: Mapping[str, int], trace: SpeedHistory, now: datetime
 ) -> StatementView:
-    lines, seat, until = statement.lines(booking, now), booking.seat, pricing.paid_until(booking, now)
+    lines, seat, until = statement.statement_lines(booking, now), booking.seat, pricing.paid_until(booking, now)
     began = booking.is_active or until > booking.start
     return StatementView(
         **vars(booking) | {"state": state},
@@ -158,7 +158,7 @@ def statement_view(
         charged_nanos=pricing.charged(booking, now),
         overrun_nanos=runs["charged_nanos"],
         model_check=booking.check and booking.check.result,
-        notes=statement.notes(booking),
+        notes=statement.statement_notes(booking),
     )
 
 
@@ -192,7 +192,7 @@ def account_views(books: LedgerState, tenant: str) -> list[AccountView]:
     return [AccountView(tenant=tenant, account=kind, nanos=books.amount(tenant, kind)) for kind in kinds]
 
 
-def _periods(trace: Trace, kind: Kind) -> Iterator[Period]:
+def _periods(trace: SpeedHistory, kind: BookingKind) -> Iterator[Period]:
     for number, period in sorted(trace.periods.items()):
         was_busy = kind == "gpu" and period.busy_ms
         yield Period(
@@ -214,7 +214,7 @@ def known_time(books: LedgerState, query: sums.Query, used: set[str], now: datet
         time_us = (end - start) // MICROSECOND
         if "day" not in query.by:
             return {(): {"known_us": time_us}}
-        return {(str(day),): {"known_us": its_us} for day, its_us in spread(time_us, start, end, "day")}
+        return {(str(day),): {"known_us": its_us} for day, its_us in prorate(time_us, start, end, "day")}
 
     for device, seen in list(books.devices.items()):  # others may be seen while this is read
         start = max(seen.at, midnight(query.first_day or seen.at.date()))

@@ -5,9 +5,9 @@ from datetime import datetime
 
 from pydantic import BaseModel, Field
 
-from cluster.booking.tallies import Tally, month_of
 from cluster.ledger.decisions import feeds
 from cluster.ledger.state import LedgerState, Tenant
+from cluster.protocol.callers import QuotaKey, month_of
 
 THIS_MONTH = "Spent in this UTC month, and held for the bookings in it"
 
@@ -29,9 +29,9 @@ def tenant_view(books: LedgerState, tenant: Tenant, now: datetime) -> TenantView
     return TenantView(
         **asdict(tenant),
         balance_nanos=books.balance(tenant.name, now) if tenant.prepaid else None,
-        available_nanos=books.left(Tally("balance", tenant.name)),
+        available_nanos=books.left(QuotaKey("balance", tenant.name)),
         has_feed=feeds.working(books, tenant.name, now) is not None,
         feed_owner_keys=list(feeds.owner_keys(books, tenant.name)),
         monthly_budget_nanos=tenant.monthly_nanos,
-        month_nanos=books.tallies.get(Tally("spend", tenant.name, "", month_of(now)), 0),
+        month_nanos=books.tallies.get(QuotaKey("spend", tenant.name, "", month_of(now)), 0),
     )

@@ -11,11 +11,11 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from cluster.booking import series
 from cluster.common.errors import Invalid
 from cluster.common.units import Duration, Time, Zone
-from cluster.config.schema import ANY_CASE, Capacity, Count
+from cluster.config.schema import ANY_CASE, CapacityConfig, Count
 from cluster.ledger.decisions.bookings import BookingRequest
 from cluster.ledger.views.bookings import AvailabilityView, BookingView, CapacityView, MadeView, OfferView
 from cluster.ledger.views.previews import CancellationView, ExtensionView, QuoteView
-from cluster.protocol.booking import Kind, Overflow, Seat
+from cluster.protocol.booking import BookingKind, Overflow, Seat
 from cluster.protocol.callers import Caller
 from serve_app.api.control import calendar
 from serve_app.api.control.confirmation import Confirmation
@@ -68,7 +68,7 @@ class Repeat(Body):
     )
     timezone: Zone = Field(description="Each occurrence begins at the time of day that `start` has here")
     until: date | None = Field(default=None, description="The last day")
-    count: Count | None = Field(default=None, ge=1, le=series.MOST_OCCURRENCES)
+    count: Count | None = Field(default=None, ge=1, le=series.MAX_OCCURRENCES)
 
     @model_validator(mode="after")
     def _ends(self) -> Self:
@@ -76,12 +76,12 @@ class Repeat(Body):
             raise ValueError("a series needs an end: give `until` or `count`")
         return self
 
-    def rule(self) -> series.Repeat:
-        return series.Repeat(ZoneInfo(self.timezone), set(map(_DAYS.index, self.days)), self.until, self.count)
+    def rule(self) -> series.Recurrence:
+        return series.Recurrence(ZoneInfo(self.timezone), set(map(_DAYS.index, self.days)), self.until, self.count)
 
 
 class NewBooking(Body):
-    kind: Annotated[Kind, ANY_CASE] = "gpu"
+    kind: Annotated[BookingKind, ANY_CASE] = "gpu"
     model: str
     duration: Duration
     start: Time | None = Field(default=None, description="Without it, now")
@@ -133,7 +133,7 @@ class Extension(Body):
     duration: Duration = Field(description="To add")
 
 
-class CapacityChange(Capacity):
+class CapacityChange(CapacityConfig):
     """The limits to change. A null puts one back to its default."""
 
     @model_validator(mode="before")
@@ -141,7 +141,7 @@ class CapacityChange(Capacity):
     def _empty_means_default(cls, keys: object) -> object:
         if not isinstance(keys, dict):
             return keys
-        defaults = dict(Capacity())
+        defaults = dict(CapacityConfig())
         return {key: defaults.get(key) if value is None else value for key, value in keys.items()}
 
 

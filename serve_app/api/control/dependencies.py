@@ -8,9 +8,10 @@ from fastapi.security import HTTPBearer
 from pydantic import AfterValidator, BaseModel, ConfigDict
 
 from cluster.common.errors import Forbidden, RateLimited
+from cluster.common.ids import sha256
 from cluster.ledger.actor import Ledger
 from cluster.models.actor import ModelCache
-from cluster.protocol.callers import Ask, Caller, RateLimits, sha256
+from cluster.protocol.callers import Caller, ChangeContext, RateLimits
 from cluster.runtime.owner import RuntimeOwner
 from serve_app.gateway.gateway import Gateway
 
@@ -96,18 +97,18 @@ async def pace(gateway: Gateway, what: str, per_minute: int = 120) -> None:
 
 
 async def pace_change(gateway: Gateway, caller: Caller) -> None:
-    await pace(gateway, f"changes by {(caller.maker or caller).key}")
+    await pace(gateway, f"changes by {(caller.parent or caller).key}")
 
 
 async def _ask(
     request: Request, caller: AnyCaller, idempotency_key: Annotated[str | None, Header(max_length=255)] = None
-) -> Ask:
+) -> ChangeContext:
     if not idempotency_key:
-        return Ask(caller)
+        return ChangeContext(caller)
     content = hashlib.sha256(
         f"{request.method} {request.url.path}?{request.url.query}\n".encode() + await request.body()
     )
-    return Ask(caller, sha256(f"{caller.tenant or ''}\n{idempotency_key}"), content.hexdigest())
+    return ChangeContext(caller, sha256(f"{caller.tenant or ''}\n{idempotency_key}"), content.hexdigest())
 
 
-TheAsk = Annotated[Ask, Depends(_ask)]
+TheAsk = Annotated[ChangeContext, Depends(_ask)]

@@ -11,7 +11,7 @@ from cluster.config.schema import ModelConfig
 from cluster.config.secrets import require_provider_keys
 from cluster.ledger.views.fleet import DeviceView, ModelView
 from cluster.models.actor import ModelCache
-from cluster.protocol.reconcile import Observed
+from cluster.protocol.reconcile import ActualState
 from serve_app.api.control import scrape
 from serve_app.api.control.dependencies import (
     STAFF_ONLY,
@@ -130,7 +130,7 @@ async def remove_model(ledger: TheLedger, ask: TheAsk, name: str) -> None:
     await ledger.remove_model(ask, name)
 
 
-async def _caches(nodes: Nodes, observed: Observed, only: Set[str] = frozenset()) -> list[ModelCache]:
+async def _caches(nodes: Nodes, observed: ActualState, only: Set[str] = frozenset()) -> list[ModelCache]:
     """Of the nodes that answer, those with GPUs first."""
     statuses = sorted(observed.devices, key=lambda status: status.device.kind == "cpu")
     owners = {status.device.node: status.owner for status in statuses if status.state != "unreachable"}

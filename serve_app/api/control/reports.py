@@ -8,7 +8,7 @@ from typing import Annotated
 from fastapi import APIRouter, Depends, Query, Response
 from pydantic import BeforeValidator
 
-from cluster.booking.statement import SPEED
+from cluster.booking.statement import SPEED_SUMMARY
 from cluster.common.errors import Invalid
 from cluster.config.schema import ANY_CASE
 from cluster.ledger import bodies, sums
@@ -57,7 +57,7 @@ def _speed(report: views.StatementView) -> list[str]:
     delivered = report.delivered
     if delivered.tokens_per_s is None:
         return []
-    return [SPEED.format(**dict(delivered), promised=report.promised.tokens_per_s)]
+    return [SPEED_SUMMARY.format(**dict(delivered), promised=report.promised.tokens_per_s)]
 
 
 @router.get("/usage", response_model=views.UsageView, dependencies=[IN_TURN])

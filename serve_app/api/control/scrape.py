@@ -10,7 +10,7 @@ from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 from pydantic import TypeAdapter
 
 from cluster.common.errors import Unavailable
-from cluster.common.metrics import Figure
+from cluster.common.metrics import MetricSample
 from serve_app.api.control.dependencies import STAFF_ONLY, TheGateway
 from serve_app.gateway.gateway import Gateway
 from serve_app.metrics.request_metrics import TIERS
@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 PATH = "/metrics"
 
 _ANSWER_WITHIN_S = 2
-_FIGURES = TypeAdapter(list[Figure])
+_FIGURES = TypeAdapter(list[MetricSample])
 
 router = APIRouter(dependencies=STAFF_ONLY, tags=["metrics"])
 
@@ -36,19 +36,19 @@ async def metrics(gateway: TheGateway) -> Response:
 
     def compose() -> bytes:
         silent = nodes - {figure.labels[0] for figure in figures if figure.name == "gateway_up"}
-        return as_text([*figures, *(Figure("gateway_up", (node,), 0) for node in sorted(silent))])
+        return as_text([*figures, *(MetricSample("gateway_up", (node,), 0) for node in sorted(silent))])
 
     # In a large cluster this takes long enough for streams to notice.
     return Response(await asyncio.to_thread(compose), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
-async def of_gateways(gateway: Gateway) -> list[Figure]:
+async def of_gateways(gateway: Gateway) -> list[MetricSample]:
     """Of all that answer. Each figure's first label is its node."""
     answers = await gateway.peers.call_all("figures", _ANSWER_WITHIN_S)
     return _own_figures(gateway) + await asyncio.to_thread(_parse, answers)
 
 
-def _parse(answers: Iterable[bytes]) -> list[Figure]:
+def _parse(answers: Iterable[bytes]) -> list[MetricSample]:
     return [figure for answer in answers for figure in _FIGURES.validate_json(answer)]
 
 
@@ -56,36 +56,36 @@ async def answer_peer(gateway: Gateway, _: bytes) -> bytes:
     return _FIGURES.dump_json(_own_figures(gateway))
 
 
-async def _ask_ledger(gateway: Gateway) -> list[Figure]:
+async def _ask_ledger(gateway: Gateway) -> list[MetricSample]:
     try:
         async with asyncio.timeout(_ANSWER_WITHIN_S):
-            return [Figure("ledger_up", (), 1), *await gateway.ledger.figures()]
+            return [MetricSample("ledger_up", (), 1), *await gateway.ledger.figures()]
     except (Unavailable, TimeoutError):
         pass
     except Exception:
         logger.exception("The ledger could not work out its figures")
-    return [Figure("ledger_up", (), 0)]
+    return [MetricSample("ledger_up", (), 0)]
 
 
-def _own_figures(gateway: Gateway) -> list[Figure]:
+def _own_figures(gateway: Gateway) -> list[MetricSample]:
     journal, models, now_s = gateway.journal, gateway.dispatcher.models(), time.monotonic()
     figures = (
-        Figure("gateway_up", (), 1),
-        Figure("gateway_uptime_seconds", (), now_s - gateway.born_s),
-        Figure("gateway_ledger_silence_seconds", (), min(gateway.silence_s, now_s - gateway.born_s)),
-        Figure("usage_unshipped_runs", (), journal.unshipped),
-        Figure("usage_unshipped_seconds", (), journal.waited_s),
-        Figure("journal_writable", (), int(journal.is_writable)),
+        MetricSample("gateway_up", (), 1),
+        MetricSample("gateway_uptime_seconds", (), now_s - gateway.born_s),
+        MetricSample("gateway_ledger_silence_seconds", (), min(gateway.silence_s, now_s - gateway.born_s)),
+        MetricSample("usage_unshipped_runs", (), journal.unshipped),
+        MetricSample("usage_unshipped_seconds", (), journal.waited_s),
+        MetricSample("journal_writable", (), int(journal.is_writable)),
         *gateway.metrics.figures(models),
         *(figure for model in models for figure in _of_pool(gateway.dispatcher.pool(model), now_s)),
     )
-    return [Figure(name, (gateway.directory.node, *labels), value) for name, labels, value in figures]
+    return [MetricSample(name, (gateway.directory.node, *labels), value) for name, labels, value in figures]
 
 
-def _of_pool(pool: Pool, now_s: float) -> Iterator[Figure]:
+def _of_pool(pool: Pool, now_s: float) -> Iterator[MetricSample]:
     model = pool.route.model
-    yield Figure("slots", (model,), sum(member.replica.slots for member in pool.members if member.can_answer))
-    yield Figure("slots_in_use", (model,), sum(member.used for member in pool.members))
+    yield MetricSample("slots", (model,), sum(member.replica.slots for member in pool.members if member.can_answer))
+    yield MetricSample("slots_in_use", (model,), sum(member.used for member in pool.members))
     waiting = [
         (pool.tier_of(ticket), now_s - ticket.arrived_s)
         for ticket in pool.waiting()
@@ -93,5 +93,5 @@ def _of_pool(pool: Pool, now_s: float) -> Iterator[Figure]:
     ]
     for tier in TIERS:
         waits_s = [waited_s for its_tier, waited_s in waiting if its_tier == tier]
-        yield Figure("queue_depth", (model, tier), len(waits_s))
-        yield Figure("queue_oldest_seconds", (model, tier), max(waits_s, default=0))
+        yield MetricSample("queue_depth", (model, tier), len(waits_s))
+        yield MetricSample("queue_oldest_seconds", (model, tier), max(waits_s, default=0))

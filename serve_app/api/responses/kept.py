@@ -17,8 +17,9 @@ import orjson
 
 from cluster.common.chunks import Json
 from cluster.common.errors import Refusal
+from cluster.common.ids import sha256
 from cluster.ledger.stores import Store
-from cluster.protocol.callers import Caller, sha256
+from cluster.protocol.callers import Caller
 from serve_app.common.json_output import dump
 
 logger = logging.getLogger(__name__)
@@ -57,7 +58,7 @@ class Name(NamedTuple):
 
 
 def new_response_id(created_at: int, caller: Caller, gateway: str) -> str:
-    digests = _digest(caller) + _digest(caller.maker or caller)
+    digests = _digest(caller) + _digest(caller.parent or caller)
     return f"resp_{created_at:010x}{secrets.token_hex(8)}{digests}{gateway[-_GATEWAY_DIGITS:]}"
 
 

@@ -11,7 +11,8 @@ from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field
 
 from cluster.common.errors import Unauthenticated
-from cluster.protocol.callers import Caller, sha256
+from cluster.common.ids import sha256
+from cluster.protocol.callers import Caller
 from cluster.protocol.gateway import Snapshot
 from cluster.protocol.records import Role
 from serve_app.api import cookies
@@ -47,7 +48,7 @@ class CallerView(BaseModel):
             name=caller.name,
             restricted=caller.is_restricted,
             may_change=may_change,
-            may_make_keys=may_change and (not caller.tenant or (snapshot.limits.made_keys > 0 and not caller.maker)),
+            may_make_keys=may_change and (not caller.tenant or (snapshot.limits.made_keys > 0 and not caller.parent)),
         )
 
 

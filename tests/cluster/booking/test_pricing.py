@@ -4,9 +4,10 @@ from decimal import Decimal
 import pytest
 
 from cluster.booking import pricing
-from cluster.booking.periods import spread
+from cluster.booking.periods import prorate
 from cluster.control.bookings import lifecycle
 from cluster.protocol.booking import Seat
+from cluster.protocol.gateway import TokenPrices
 from tests.support.builders import after, booking, gpu, model
 
 A, M = gpu("a"), model("m")
@@ -22,8 +23,8 @@ def test_time_is_charged_as_it_passes_and_never_past_the_end():
 
 def test_prices_are_integers_throughout():
     assert pricing.time_charge(10**18 - 1, timedelta(hours=1)) == 10**18 - 1
-    assert pricing.TokenPrices(10**8, 2 * 10**8).charge(37, 30) == 9700
-    assert pricing.TokenPrices(1, 1).charge(1, 0) == 1
+    assert TokenPrices(10**8, 2 * 10**8).charge(37, 30) == 9700
+    assert TokenPrices(1, 1).charge(1, 0) == 1
     assert pricing.seat_hour_price(Decimal("0.01"), Seat(30.1, streams=3)) == 903_000_000
 
 
@@ -37,7 +38,7 @@ def test_prices_are_integers_throughout():
 )
 def test_an_amount_is_divided_among_periods_without_loss(period, parts):
     start = datetime(2030, 3, 30, 12, tzinfo=UTC)
-    assert dict(spread(100, start, start + timedelta(days=3), period)) == parts
+    assert dict(prorate(100, start, start + timedelta(days=3), period)) == parts
 
 
 @pytest.mark.parametrize(

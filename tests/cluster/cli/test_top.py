@@ -15,7 +15,7 @@ from cluster.cli.local_server import LocalServer
 from cluster.cli.top.panes import Pane, Row
 from cluster.cli.top.screen import Screen, heading
 from cluster.cli.top.traffic import Flow, Traffic
-from cluster.common.metrics import Figure
+from cluster.common.metrics import MetricSample
 from cluster.common.paths import RUN_FOLDERS
 from serve_app.metrics.text import as_text
 from tests.support.builders import gpu, model
@@ -140,10 +140,12 @@ def test_it_fits_every_size(only):
 
 def test_speed_counts_no_token_twice_across_silence_and_restarts():
     def speed(at_s, **nodes):
-        figures = [Figure("gateway_up", (node,), int(tokens is not None)) for node, tokens in nodes.items()]
+        figures = [MetricSample("gateway_up", (node,), int(tokens is not None)) for node, tokens in nodes.items()]
         for node, tokens in nodes.items():
             if tokens is not None:
-                figures += [Figure("tokens_total", (node, "m", "spot", way), tokens) for way in ("input", "output")]
+                figures += [
+                    MetricSample("tokens_total", (node, "m", "spot", way), tokens) for way in ("input", "output")
+                ]
         return traffic.read(as_text(figures).decode(), at_s)["m"]
 
     traffic = Traffic()

@@ -6,7 +6,7 @@ import pytest
 
 from cluster.common.errors import Invalid, SlotbookError
 from cluster.config.file import load_config
-from cluster.config.schema import Capacity
+from cluster.config.schema import CapacityConfig
 from cluster.ledger.records import CapacitySet
 from tests.support.world import ASK
 
@@ -33,7 +33,7 @@ def test_a_file_with_such_limits_is_refused(tmp_path):
 
 async def test_a_log_that_holds_such_limits_opens_and_they_can_be_mended(world):
     w = await world()
-    limits = Capacity(longest_booking=HOUR, shortest_booking=2 * HOUR).model_dump(mode="json")
+    limits = CapacityConfig(longest_booking=HOUR, shortest_booking=2 * HOUR).model_dump(mode="json")
     stored = CapacitySet(version=2, limits=limits, in_file=w.state.capacities[1].value.in_file)
     await w.ledger._commit("operator", lambda state, now: [stored])
     assert (await (await w.open()).ledger.capacity()).shortest_booking == 2 * HOUR

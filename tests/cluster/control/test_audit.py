@@ -6,15 +6,16 @@ import shutil
 from datetime import timedelta
 from typing import get_args
 
+from cluster.common.ids import sha256
 from cluster.ledger import records, trail
 from cluster.ledger.actor import Ledger
 from cluster.ledger.projection import Projection
 from cluster.ledger.reader import Reader
 from cluster.ledger.stores import Folder
 from cluster.ledger.views.audit import audit_view
-from cluster.protocol.callers import Ask, Boot, sha256
+from cluster.protocol.callers import BootInfo, ChangeContext
 from cluster.protocol.engines import DeviceStatus
-from cluster.protocol.reconcile import Outlook
+from cluster.protocol.reconcile import ReconcileStatus
 from tests.support.builders import NOW, model, observed, run
 from tests.support.locations import FIXTURES
 from tests.support.world import ASK, MINUTE
@@ -24,7 +25,7 @@ async def test_it_says_who_did_what_and_shows_no_secret(world):
     w = await world()
     ((last,), _) = await w.ledger.audit_trail(1)
     key = await w.ledger.create_key(ASK, "acme", "ci", monthly_nanos=100 * MINUTE, concurrency=2)
-    ask = Ask(await w.ledger.sign_in(sha256(key.key), sha256("cookie")))
+    ask = ChangeContext(await w.ledger.sign_in(sha256(key.key), sha256("cookie")))
     booking = await w.book(at=60, ask=ask)
     await w.ship(run())
     await w.ledger.cancel(ask, booking.id)
@@ -109,7 +110,7 @@ async def test_pages_miss_nothing_in_either_direction_and_are_the_same_from_a_ne
 async def test_a_start_opens_the_ledger_once_however_many_changes_come_first(world, paths):
     w = await world()
     ((last,), _) = await w.ledger.audit_trail(1)
-    ledger = Ledger(w.config, paths, Boot("another", None), w.clock)
+    ledger = Ledger(w.config, paths, BootInfo("another", None), w.clock)
     await asyncio.gather(*(ledger.create_tenant(ASK, name, None) for name in "xyz"))
     await ledger.close()
     entries, _ = await ledger.audit_trail(100, after=last.id)
@@ -119,7 +120,7 @@ async def test_a_start_opens_the_ledger_once_however_many_changes_come_first(wor
 async def test_a_quarantine_is_recorded_once_and_ends_only_when_its_device_is_seen_ready(world):
     w = await world()
     for state in ("restart_required", "unreachable", "restart_required", "ready", "ready"):
-        await w.ledger.observe(observed([DeviceStatus(w.devices[0], state, "It leaked.")]), Outlook())
+        await w.ledger.observe(observed([DeviceStatus(w.devices[0], state, "It leaked.")]), ReconcileStatus())
     entries, _ = await w.ledger.audit_trail(100)
     assert [(entry.action, entry.subject) for entry in entries if "quarantine" in entry.action] == [
         ("quarantine_ended", "a"),

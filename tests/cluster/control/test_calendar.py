@@ -6,7 +6,7 @@ from datetime import UTC, date, datetime, timedelta
 import pytest
 
 from cluster.booking import series
-from cluster.booking.series import Repeat
+from cluster.booking.series import Recurrence
 from cluster.common.errors import Conflict, Invalid, NotFound, Unavailable
 from cluster.config.schema import ModelConfig
 from cluster.ledger.decisions.bookings import BookingRequest
@@ -88,7 +88,7 @@ async def test_a_booking_takes_the_cheapest_type_and_the_device_that_disturbs_le
 async def test_a_series_that_would_cost_more_than_was_quoted_is_refused_whole(world):
     w = await world([gpu("a"), gpu("dear", type="H100")], prices={"gpu_hour": {"H100": "7.20", "default": "3.60"}})
     await w.book(at=60 + 24 * 60)
-    twice = {"at": 60, "repeat": Repeat(BERLIN, set(range(7)), count=2)}
+    twice = {"at": 60, "repeat": Recurrence(BERLIN, set(range(7)), count=2)}
     refused = await refusal(w.book(**twice, max_price_nanos=30 * MINUTE - 1))
     assert (refused.code, "to 1.80" in str(refused), len(w.state.live)) == ("price_too_high", True, 1)
     assert await devices(w, *(await w.book(**twice, max_price_nanos=30 * MINUTE)).occurrences) == ["a", "dear"]
@@ -228,7 +228,9 @@ async def test_extending_takes_only_free_time_and_moves_what_it_can(world):
 
 
 def test_a_series_keeps_its_time_on_the_wall_across_daylight_saving():
-    starts = series.starts(datetime(2030, 3, 28, 8, tzinfo=UTC), Repeat(BERLIN, range(5), until=date(2030, 4, 2)))
+    starts = series.occurrence_starts(
+        datetime(2030, 3, 28, 8, tzinfo=UTC), Recurrence(BERLIN, range(5), until=date(2030, 4, 2))
+    )
     assert [f"{start:%a %d %H:%M}" for start in starts] == [
         "Thu 28 08:00",
         "Fri 29 08:00",
@@ -240,27 +242,27 @@ def test_a_series_keeps_its_time_on_the_wall_across_daylight_saving():
 @pytest.mark.parametrize(
     ("first", "repeat", "message"),
     [
-        ("2030-03-29T02:30+01:00", Repeat(BERLIN, range(7), count=5), "2030-03-31 02:30 does not exist"),
-        ("2030-10-20T02:30+02:00", Repeat(BERLIN, count=2), "2030-10-27 02:30 occurs twice"),
-        ("2030-01-01T09:00Z", Repeat(BERLIN, until=date(2029, 1, 1)), "no booking"),
-        ("2030-01-01T09:00Z", Repeat(BERLIN, range(7), until=date.max), "more than 366"),
+        ("2030-03-29T02:30+01:00", Recurrence(BERLIN, range(7), count=5), "2030-03-31 02:30 does not exist"),
+        ("2030-10-20T02:30+02:00", Recurrence(BERLIN, count=2), "2030-10-27 02:30 occurs twice"),
+        ("2030-01-01T09:00Z", Recurrence(BERLIN, until=date(2029, 1, 1)), "no booking"),
+        ("2030-01-01T09:00Z", Recurrence(BERLIN, range(7), until=date.max), "more than 366"),
     ],
 )
 def test_a_series_that_is_unclear_is_refused(first, repeat, message):
     with pytest.raises(Invalid, match=message):
-        series.starts(datetime.fromisoformat(first), repeat)
+        series.occurrence_starts(datetime.fromisoformat(first), repeat)
 
 
 async def test_a_series_is_booked_whole_or_not_at_all(world):
     w = await world("a")
     taken = [await w.book(at=60 + 1440 * day) for day in (1, 3)]
-    refused = await refusal(w.book(at=60, repeat=Repeat(BERLIN, range(7), count=5)))
+    refused = await refusal(w.book(at=60, repeat=Recurrence(BERLIN, range(7), count=5)))
     assert (refused.conflicts, len(w.state.live)) == ([date(2030, 1, 2), date(2030, 1, 4)], 2)
     assert "2030-01-02, 2030-01-04" in str(refused)
 
     for booking in taken:
         await w.ledger.cancel(ASK, booking.id)
-    first = await w.book(at=60, repeat=Repeat(BERLIN, range(7), count=5))
+    first = await w.book(at=60, repeat=Recurrence(BERLIN, range(7), count=5))
     await w.ledger.cancel(ASK, first.occurrences[1].id)
     assert len(await w.ledger.bookings(OPERATOR, series=first.series, live=True)) == 4
     await w.ledger.cancel(ASK, first.occurrences[3].id, series=True)
@@ -269,7 +271,7 @@ async def test_a_series_is_booked_whole_or_not_at_all(world):
 
 async def test_a_quote_is_the_booking_that_would_be_made_and_holds_nothing(world):
     w = await world("a")
-    request = BookingRequest("acme", "m", timedelta(minutes=10), after(hours=1), repeat=Repeat(BERLIN, count=3))
+    request = BookingRequest("acme", "m", timedelta(minutes=10), after(hours=1), repeat=Recurrence(BERLIN, count=3))
     quote = await w.ledger.quote(OPERATOR, request)
     assert (quote.price_nanos, len(quote.occurrences), w.state.live) == (30 * MINUTE, 3, {})
     await w.ledger.book(ASK, request)
@@ -298,5 +300,5 @@ async def test_maintenance_moves_what_it_can_and_names_the_rest(world):
 
 async def test_a_series_that_is_asked_for_a_moment_late_keeps_its_time_of_day(world):
     w = await world()
-    first = await w.book(at=-0.5, repeat=Repeat(BERLIN, range(7), count=2))
+    first = await w.book(at=-0.5, repeat=Recurrence(BERLIN, range(7), count=2))
     assert [booking.start for booking in first.occurrences] == [after(), after(days=1, seconds=-30)]

@@ -5,7 +5,7 @@ from datetime import timedelta
 
 import pytest
 
-from cluster.booking.series import Repeat
+from cluster.booking.series import Recurrence
 from cluster.common.errors import Conflict
 from cluster.ledger.decisions.bookings import BookingRequest
 from tests.support.builders import after, gpu
@@ -45,7 +45,7 @@ async def test_a_quote_holds_while_time_passes_but_not_once_its_terms_have_chang
 
 async def test_the_preview_of_cancelling_a_series_has_the_fee_of_every_booking(world):
     w = await world(capacity=FEES)
-    first = await w.book(at=60, repeat=Repeat(BERLIN, range(7), count=4))
+    first = await w.book(at=60, repeat=Recurrence(BERLIN, range(7), count=4))
     last = first.occurrences[-1]
     assert (await w.ledger.preview_cancellation(ACME, last.id)).fee_nanos == 0
     assert (await w.ledger.preview_cancellation(ASK.caller, last.id, series=True)).fee_nanos == 0

@@ -3,7 +3,7 @@
 import pytest
 
 from cluster.common.errors import Invalid
-from cluster.protocol.callers import Ask, Caller
+from cluster.protocol.callers import Caller, ChangeContext
 from tests.cluster.control.test_keys import key_from
 from tests.cluster.control.test_sign_ins import ISSUER, MEMBER, OIDC
 from tests.support.builders import after, run
@@ -13,8 +13,8 @@ from tests.support.world import ASK, MINUTE
 async def test_spending_adds_up_and_a_tenant_sees_makers_but_not_which_operator(world):
     w = await world()
     operator = await w.ledger.create_key(ASK, None, "admin@example.org", "operator")
-    main = await key_from(w, Ask(Caller(operator.id)))
-    for ask, at in ((main, 60), (await key_from(w, main), 120), (Ask(Caller(operator.id)), 180)):
+    main = await key_from(w, ChangeContext(Caller(operator.id)))
+    for ask, at in ((main, 60), (await key_from(w, main), 120), (ChangeContext(Caller(operator.id)), 180)):
         await w.book(at=at, ask=ask)
     seen = await w.ledger.keys("acme", caller=main.caller)
     assert [(key.own_month_nanos // MINUTE, key.month_nanos // MINUTE) for key in seen] == [(10, 20), (10, 10)]

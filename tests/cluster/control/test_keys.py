@@ -4,10 +4,10 @@ import asyncio
 
 import pytest
 
-from cluster.booking.tallies import Tally
 from cluster.common.errors import Conflict, Forbidden, Invalid, NotFound, OutOfFunds, Unauthenticated
-from cluster.protocol.callers import OPERATOR, Ask, Caller, sha256
-from cluster.protocol.gateway import Report
+from cluster.common.ids import sha256
+from cluster.protocol.callers import OPERATOR, Caller, ChangeContext, QuotaKey
+from cluster.protocol.gateway import Heartbeat
 from tests.support.builders import after
 from tests.support.world import ASK, MINUTE
 
@@ -18,7 +18,7 @@ async def callers(w):
 
 async def key_from(w, ask, **limits):
     made = await w.ledger.create_key(ask, "acme", None, **limits)
-    return Ask((await callers(w))[sha256(made.key)])
+    return ChangeContext((await callers(w))[sha256(made.key)])
 
 
 async def now_known(w, ask):
@@ -27,7 +27,7 @@ async def now_known(w, ask):
 
 async def test_a_repeated_request_changes_nothing_even_after_a_restart(world):
     w = await world()
-    for_key, for_booking = Ask(OPERATOR, "one", "body"), Ask(OPERATOR, "two", "body")
+    for_key, for_booking = ChangeContext(OPERATOR, "one", "body"), ChangeContext(OPERATOR, "two", "body")
     key = await w.ledger.create_key(for_key, "acme", None)
     racing = await asyncio.gather(*(w.book(at=60, ask=for_booking) for _ in range(5)))
 
@@ -35,7 +35,7 @@ async def test_a_repeated_request_changes_nothing_even_after_a_restart(world):
     assert (again.id, again.key, len(await w.ledger.keys("acme"))) == (key.id, None, 1)
     assert {booking.id for booking in (*racing, await w.book(at=60, ask=for_booking))} == w.state.live.keys()
     with pytest.raises(Conflict, match="different request"):
-        await w.ledger.create_key(Ask(OPERATOR, "one", "another body"), "acme", None)
+        await w.ledger.create_key(ChangeContext(OPERATOR, "one", "another body"), "acme", None)
 
 
 async def test_keys_are_stored_hashed(world, paths):
@@ -44,7 +44,7 @@ async def test_keys_are_stored_hashed(world, paths):
     stored = b"".join(path.read_bytes() for path in paths.state.rglob("*") if path.is_file())
     assert (sha256(key.key).encode() in stored, key.key.encode() in stored) == (True, False)
     with pytest.raises(NotFound):
-        await w.ledger.revoke_key(Ask(Caller("k", "rival")), key.id)
+        await w.ledger.revoke_key(ChangeContext(Caller("k", "rival")), key.id)
 
 
 async def test_a_change_of_limits_leaves_the_others_alone(world):
@@ -99,12 +99,12 @@ async def test_a_makers_budget_covers_the_bookings_and_unshipped_usage_of_its_ke
     maker = await key_from(w, ASK, monthly_nanos=25 * MINUTE)
     first, second = await key_from(w, maker), await key_from(w, maker, monthly_nanos=99 * MINUTE)
     booking = await w.book(at=60, ask=first)
-    await w.ledger.report(Report("far", leased={Tally("spend", "acme", first.caller.key, "2030-01"): 6 * MINUTE}))
+    await w.ledger.report(Heartbeat("far", leased={QuotaKey("spend", "acme", first.caller.key, "2030-01"): 6 * MINUTE}))
     with pytest.raises(OutOfFunds, match=f"key {maker.caller.key} for 2030-01 has 0.54 left"):
         await w.book(at=120, ask=second)
     with pytest.raises(Forbidden):
         await w.ledger.cancel(second, booking.id)
-    await w.ledger.cancel(Ask(await now_known(w, maker)), booking.id)
+    await w.ledger.cancel(ChangeContext(await now_known(w, maker)), booking.id)
     assert (await w.book(at=120, ask=second)).state == "scheduled"
 
 
@@ -125,7 +125,7 @@ async def test_who_may_make_and_revoke_keys_and_how_many(world):
     with pytest.raises(Conflict, match="4 keys in a day"):
         await key_from(w, maker)
     w.clock.advance(days=1)
-    assert (await key_from(w, maker)).caller.maker.key == maker.caller.key
+    assert (await key_from(w, maker)).caller.parent.key == maker.caller.key
 
     with pytest.raises(Forbidden, match="only the operator"):
         await key_from(await world(gateway={"made_keys": 0}), other)

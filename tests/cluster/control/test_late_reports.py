@@ -4,16 +4,16 @@ from itertools import permutations
 
 import pytest
 
-from cluster.booking.tallies import Tally
 from cluster.ledger.gateways import Gateways
-from cluster.protocol.gateway import Report, Version
+from cluster.protocol.callers import QuotaKey
+from cluster.protocol.gateway import Heartbeat, SnapshotVersion
 from tests.support.builders import NOW
 
-BALANCE = Tally("balance", "paid")
+BALANCE = QuotaKey("balance", "paid")
 
 
-def report(gateway, seen, number=1, leased=0, life="this"):
-    return Report(gateway, seen and Version(life, seen), number, "node", leased={BALANCE: leased})
+def report(gateway, seen, number=1, leased=0, epoch="this"):
+    return Heartbeat(gateway, seen and SnapshotVersion(epoch, seen), number, "node", leased={BALANCE: leased})
 
 
 def test_a_repeated_report_does_not_undo_what_it_was_granted():
@@ -24,7 +24,7 @@ def test_a_repeated_report_does_not_undo_what_it_was_granted():
     assert gateways.leased(BALANCE) == 70
 
 
-@pytest.mark.parametrize("last_words", [report("dead", 4, leased=5), report("dead", 9, leased=5, life="earlier")])
+@pytest.mark.parametrize("last_words", [report("dead", 4, leased=5), report("dead", 9, leased=5, epoch="earlier")])
 def test_a_dead_gateways_report_never_displaces_the_one_that_came_after_it(last_words):
     for order in permutations([last_words, report("live", None, 1, leased=30), report("live", 4, 2, leased=30)]):
         gateways = Gateways("this")
@@ -38,7 +38,7 @@ def test_a_dead_gateways_report_never_displaces_the_one_that_came_after_it(last_
 
 def test_a_new_ledger_knows_a_nodes_leases_only_from_a_report_of_its_own_time():
     gateways = Gateways("this")
-    gateways.hear(report("one", 9, life="earlier"), NOW)
+    gateways.hear(report("one", 9, epoch="earlier"), NOW)
     assert gateways.nodes == set()
     gateways.hear(report("one", 1, 2), NOW)
     assert gateways.nodes == {"node"}

@@ -9,8 +9,8 @@ from cluster.common import files
 from cluster.common.errors import Conflict, Unavailable
 from cluster.config.schema import ModelConfig
 from cluster.ledger.actor import Ledger
-from cluster.protocol.callers import OPERATOR, Boot
-from cluster.protocol.gateway import Report
+from cluster.protocol.callers import OPERATOR, BootInfo
+from cluster.protocol.gateway import Heartbeat
 from serve_app.scheduler.request import ScheduledRequest
 from tests.support.builders import NOW, after, model
 from tests.support.waiting import eventually
@@ -124,10 +124,10 @@ async def test_a_booking_reads_active_only_once_the_gateways_know(world):
     w = await world()
     booking = await w.book()
     while not w.state.live[booking.id].is_active:
-        await w.ledger.report(Report("behind", (await w.ledger.watch(None)).version))
+        await w.ledger.report(Heartbeat("behind", (await w.ledger.watch(None)).version))
         await w.run(1)
     assert (await w.view(booking)).state == "verifying"
-    await w.ledger.report(Report("behind", (await w.ledger.watch(None)).version))
+    await w.ledger.report(Heartbeat("behind", (await w.ledger.watch(None)).version))
     assert (await w.view(booking)).state == "active"
 
 
@@ -234,7 +234,7 @@ async def test_while_only_the_ledger_is_away_the_gateways_leases_go_on_serving(w
 async def test_bookings_end_with_no_reconciler(world):
     w = await world()
     booking = await w.active(minutes=0.5)
-    ledger = Ledger(w.config, w.paths, Boot(w.boot.id), w.clock)
+    ledger = Ledger(w.config, w.paths, BootInfo(w.boot.id), w.clock)
     w.clock.advance(seconds=30)
 
     async def has_ended():
@@ -345,7 +345,7 @@ async def test_downtime_while_the_disk_is_full_is_credited_and_leases_resume_una
         w.crash_engines()
         await w.run(11)
         await w.run(minutes=10)
-        assert (await w.ledger.report(Report("g"))).is_stalled
+        assert (await w.ledger.report(Heartbeat("g"))).is_stalled
     await w.run(1)
     assert await w.lines(booking) == [("price", 600), ("downtime", 11)]
 
@@ -353,7 +353,7 @@ async def test_downtime_while_the_disk_is_full_is_credited_and_leases_resume_una
         disk.setattr(files, "sync", full)
         await w.book(at=600)
     await w.run(1)
-    assert not (await w.ledger.report(Report("g"))).is_stalled
+    assert not (await w.ledger.report(Heartbeat("g"))).is_stalled
 
 
 async def test_a_request_goes_on_under_its_tenants_next_booking(world):

@@ -6,7 +6,7 @@ import pytest
 
 from cluster.common.errors import Refusal, SlotbookError
 from cluster.config.file import load_config
-from cluster.config.schema import Capacity
+from cluster.config.schema import CapacityConfig
 from cluster.reconcile.plan import plan
 from tests.support.builders import NOW, desired, gpu, model, observed
 from tests.support.world import ASK
@@ -115,7 +115,7 @@ async def test_a_command_holds_until_the_file_says_something_new(world):
     await w.ledger.change_capacity(ASK, {"gpus_at_once": 1})
     profile = await (await w.open()).ledger.capacity()
     assert (profile.version, profile.gpus_at_once) == (2, 1)
-    w.config = w.config.model_copy(update={"capacity": Capacity(gpus_at_once=8)})
+    w.config = w.config.model_copy(update={"capacity": CapacityConfig(gpus_at_once=8)})
     profile = await (await w.open()).ledger.capacity()
     assert (profile.version, profile.gpus_at_once) == (3, 8)
 
@@ -124,7 +124,7 @@ def test_limits_as_people_write_them(tmp_path):
     (file := tmp_path / "slotbook.yaml").write_text(
         "capacity: {gpus_at_once: None, cancel_notice: 0s, furthest_start: 2w}"
     )
-    assert dict(load_config(file).capacity) == dict(Capacity(furthest_start="14d"))
+    assert dict(load_config(file).capacity) == dict(CapacityConfig(furthest_start="14d"))
     file.write_text("capacity: {furthest_start: 90}")
     with pytest.raises(SlotbookError, match="90 has no unit"):
         load_config(file)

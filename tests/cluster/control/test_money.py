@@ -6,20 +6,20 @@ from datetime import date, timedelta
 
 import pytest
 
-from cluster.booking.series import Repeat
-from cluster.booking.tallies import Tally
+from cluster.booking.series import Recurrence
 from cluster.common.errors import Forbidden, OutOfFunds
+from cluster.common.ids import sha256
 from cluster.ledger import sums
 from cluster.ledger.actor import Ledger
 from cluster.ledger.bodies import as_csv
-from cluster.protocol.callers import Ask, sha256
-from cluster.protocol.gateway import Report
-from cluster.protocol.reconcile import Outlook
+from cluster.protocol.callers import ChangeContext, QuotaKey
+from cluster.protocol.gateway import Heartbeat
+from cluster.protocol.reconcile import ReconcileStatus
 from cluster.protocol.records import UsageShipped
 from tests.support.builders import NOW, after, gpu, observed, run
 from tests.support.world import ASK, BERLIN, MINUTE
 
-BALANCE = Tally("balance", "paid")
+BALANCE = QuotaKey("balance", "paid")
 END_OF_MONTH = (30 * 24 + 12) * 60
 
 
@@ -29,7 +29,7 @@ async def accounts(w, tenant):
 
 async def key_of(w, tenant, **limits):
     made = await w.ledger.create_key(ASK, tenant, None, **limits)
-    return Ask((await w.ledger.watch(None)).callers[sha256(made.key)])
+    return ChangeContext((await w.ledger.watch(None)).callers[sha256(made.key)])
 
 
 async def test_a_booking_holds_its_price_accrues_it_and_settles_once(world):
@@ -50,7 +50,7 @@ async def test_a_prepaid_tenant_cannot_book_extend_or_repeat_beyond_its_balance(
     w = await world()
     await w.ledger.create_tenant(ASK, "paid", 25 * MINUTE)
     with pytest.raises(OutOfFunds, match=r"costs 1\.80, and the balance of paid has 1\.50 left"):
-        await w.book(at=60, tenant="paid", repeat=Repeat(BERLIN, count=3))
+        await w.book(at=60, tenant="paid", repeat=Recurrence(BERLIN, count=3))
     booking = await w.book(at=60, minutes=20, tenant="paid")
     with pytest.raises(OutOfFunds):
         await w.ledger.extend(ASK, booking.id, timedelta(minutes=6))
@@ -87,7 +87,7 @@ async def test_a_keys_budget_and_models_bind_its_bookings(world):
         await w.ledger.revoke_key(limited, free.caller.key)
 
 
-@pytest.mark.parametrize("bound", [BALANCE, Tally("spend", "paid", "", "2030-01")])
+@pytest.mark.parametrize("bound", [BALANCE, QuotaKey("spend", "paid", "", "2030-01")])
 async def test_leases_and_bookings_never_promise_the_same_money(world, bound):
     w = await world()
     amount = 10 * MINUTE + 1000
@@ -95,13 +95,13 @@ async def test_leases_and_bookings_never_promise_the_same_money(world, bound):
     await w.ledger.create_tenant(ASK, "paid", credit, monthly_nanos=budget)
     await w.book(tenant="paid")
     first, second = [
-        (await w.ledger.report(Report(name, wanted={bound: 600}))).granted[bound] for name in ("one", "two")
+        (await w.ledger.report(Heartbeat(name, wanted={bound: 600}))).granted[bound] for name in ("one", "two")
     ]
     assert (first >= 600, first + second) == (True, 1000)
 
     spent = UsageShipped(journal="j", first=0, runs=(run("paid", nanos=400),))
-    await w.ledger.report(Report("two"))
-    answer = await w.ledger.report(Report("one", usage=spent, leased={bound: 400}, wanted={bound: 999}))
+    await w.ledger.report(Heartbeat("two"))
+    answer = await w.ledger.report(Heartbeat("one", usage=spent, leased={bound: 400}, wanted={bound: 999}))
     assert (answer.booked, answer.granted) == (True, {bound: 600})
     with pytest.raises(OutOfFunds):
         await w.book(tenant="paid", minutes=1 / 600_000)
@@ -162,9 +162,9 @@ async def test_a_ledger_that_has_restarted_sells_nothing_until_it_knows_the_leas
     w = await world()
     await w.ledger.create_tenant(ASK, "paid", 10 * MINUTE)
     w.ledger = Ledger(w.config, w.paths, w.boot, w.clock)
-    await w.ledger.observe(observed(w.devices), Outlook())
+    await w.ledger.observe(observed(w.devices), ReconcileStatus())
     booking = asyncio.create_task(w.book(tenant="paid"))
     await w.ledger.add_credit(ASK, "paid", 1)
-    await w.ledger.report(Report("gateway", leased={BALANCE: MINUTE}))
+    await w.ledger.report(Heartbeat("gateway", leased={BALANCE: MINUTE}))
     with pytest.raises(OutOfFunds):
         await booking

@@ -8,7 +8,7 @@ import pytest
 from cluster.common.errors import Conflict, NotFound, Unavailable
 from cluster.ledger import sums
 from cluster.ledger.invariants import violations
-from cluster.protocol.callers import OPERATOR, Ask
+from cluster.protocol.callers import OPERATOR, ChangeContext
 from tests.support.builders import gpu, model, run
 from tests.support.world import ASK, MINUTE, World
 
@@ -171,7 +171,7 @@ async def test_a_drain_waits_for_a_booking_that_has_nowhere_to_go(nodes):
 
 async def test_a_drain_outlives_a_restart_covers_new_devices_and_is_undone(nodes):
     w = await nodes("a")
-    booking, once = await w.book(at=60), Ask(OPERATOR, "idempotency", "request")
+    booking, once = await w.book(at=60), ChangeContext(OPERATOR, "idempotency", "request")
     await w.ledger.set_drained(once, "a", drained=True)
     w.devices.append(gpu("new", "a"))
     await w.open()

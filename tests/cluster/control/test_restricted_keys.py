@@ -5,7 +5,7 @@ from datetime import timedelta
 import pytest
 
 from cluster.common.errors import Forbidden
-from cluster.protocol.callers import Ask
+from cluster.protocol.callers import ChangeContext
 from tests.cluster.control.test_keys import key_from
 from tests.cluster.control.test_sign_ins import ISSUER, MEMBER, OIDC
 from tests.support.builders import after
@@ -24,7 +24,7 @@ LIMITS = {
 async def restricted(w, kind, main):
     if kind == "person":
         await w.ledger.sign_in_person(ISSUER, MEMBER, "cookie")
-        return Ask((await w.ledger.watch(None)).sign_ins["cookie"].caller)
+        return ChangeContext((await w.ledger.watch(None)).sign_ins["cookie"].caller)
     return await (key_from(w, main) if kind == "application" else key_from(w, ASK, **{kind: LIMITS[kind]}))
 
 

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from cluster.common.errors import Conflict, Invalid, Unauthenticated
-from cluster.protocol.callers import Ask, Caller, Person
+from cluster.protocol.callers import Caller, ChangeContext, Person
 from tests.cluster.control.test_sign_ins import ISSUER, OIDC
 from tests.support.locations import FIXTURES
 from tests.support.world import ASK
@@ -13,7 +13,7 @@ from tests.support.world import ASK
 
 async def make(w, ask, name, role="operator"):
     tenant = "acme" if role == "tenant" else None
-    return Ask(Caller((await w.ledger.create_key(ask, tenant, name, role)).id, tenant))
+    return ChangeContext(Caller((await w.ledger.create_key(ask, tenant, name, role)).id, tenant))
 
 
 async def working(w):
@@ -71,7 +71,7 @@ async def test_what_a_person_made_with_an_earlier_key_ends_with_their_present_on
     for name, keep_made in (("first", True), ("second", False)):
         await w.ledger.sign_in_person(ISSUER, Person("admin", "admin@example.org", ()), name)
         person = (await w.ledger.watch(None)).sign_ins[name].caller
-        await make(w, Ask(person), name)
+        await make(w, ChangeContext(person), name)
         await w.ledger.revoke_key(ASK, person.key, keep_made=keep_made)
     assert await working(w) == set()
 

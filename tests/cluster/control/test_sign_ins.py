@@ -6,10 +6,11 @@ import pytest
 from pydantic import ValidationError
 
 from cluster.common.errors import Forbidden, SlotbookError, Unauthenticated
+from cluster.common.ids import sha256
 from cluster.config.schema import Config, OidcConfig
 from cluster.config.secrets import require_oidc_secret
 from cluster.ledger.decisions import sign_ins
-from cluster.protocol.callers import Ask, Boot, Person, sha256
+from cluster.protocol.callers import BootInfo, ChangeContext, Person
 from tests.support.builders import after
 from tests.support.world import ASK
 
@@ -24,13 +25,13 @@ async def standing(w):
 
 async def test_sign_ins_outlast_a_restart_unless_their_key_does_not(world):
     w = await world()
-    await w.open(boot := Boot("one", sha256("first"), sha256("local")))
+    await w.open(boot := BootInfo("one", sha256("first"), sha256("local")))
     key = await w.ledger.create_key(ASK, "acme", None)
     for secret, cookie in [(key.key, "kept"), (key.key, "ended"), ("first", "operator's"), ("local", "local")]:
         caller = await w.ledger.sign_in(sha256(secret), cookie)
     await w.ledger.sign_out(caller, "ended")
     assert list(await standing(await w.open(boot))) == ["kept", "operator's", "local"]
-    assert await standing(await w.open(Boot("two", sha256("second"), sha256("local again")))) == {"kept": key.id}
+    assert await standing(await w.open(BootInfo("two", sha256("second"), sha256("local again")))) == {"kept": key.id}
 
 
 async def test_a_key_has_only_so_many_and_expired_ones_are_forgotten(world, monkeypatch):
@@ -53,7 +54,7 @@ async def test_a_person_has_one_key_whose_limits_they_cannot_shed(world):
     assert (key.subject, await standing(w)) == ("subject", {"a": key.id, "b": key.id})
     await w.ledger.limit_key(ASK, key.id, {"concurrency": 2, "expires_at": after(hours=1)})
     with pytest.raises(Forbidden, match="Only the operator"):
-        await w.ledger.revoke_key(Ask((await w.ledger.watch(None)).sign_ins["a"].caller), key.id)
+        await w.ledger.revoke_key(ChangeContext((await w.ledger.watch(None)).sign_ins["a"].caller), key.id)
 
     await w.ledger.revoke_key(ASK, key.id)
     await w.ledger.sign_in_person(ISSUER, MEMBER, "c")

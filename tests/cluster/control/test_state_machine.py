@@ -15,7 +15,7 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from cluster.booking.series import Repeat
+from cluster.booking.series import Recurrence
 from cluster.common.errors import Conflict, Refusal
 from cluster.common.paths import Paths
 from cluster.ledger import records, sums
@@ -26,7 +26,7 @@ from cluster.ledger.projection import Projection
 from cluster.ledger.reader import Reader
 from cluster.ledger.stores import Folder
 from cluster.protocol.booking import Seat
-from cluster.protocol.callers import OPERATOR, Ask, Caller
+from cluster.protocol.callers import OPERATOR, Caller, ChangeContext
 from tests.support.builders import gpu, run
 from tests.support.world import ASK, BERLIN, MINUTE, World
 
@@ -63,7 +63,7 @@ class Ledgers(RuleBasedStateMachine):
     def book(self, tenant, what, ahead, minutes, times):
         name, seat = ("m", what) if isinstance(what, Seat) else (what, None)
         start = ahead and self.w.clock() + timedelta(minutes=ahead)
-        repeat = Repeat(BERLIN, range(7), count=times) if times and start else None
+        repeat = Recurrence(BERLIN, range(7), count=times) if times and start else None
         before = dict(self.w.state.live)
         try:
             self.do(
@@ -100,7 +100,7 @@ class Ledgers(RuleBasedStateMachine):
     @rule(which=WHICH, even_if_ended=st.booleans())
     def cancel(self, which, even_if_ended):
         booking = self._pick(self.w.state.live | (self.ended if even_if_ended else {}), which)
-        self.do(self.w.ledger.cancel(Ask(Caller("key", booking.tenant)), booking.id))
+        self.do(self.w.ledger.cancel(ChangeContext(Caller("key", booking.tenant)), booking.id))
 
     @rule(seconds=st.sampled_from([1, 5, 20, 61, 200]))
     def time_passes(self, seconds):
@@ -174,7 +174,9 @@ class Ledgers(RuleBasedStateMachine):
 
     @invariant()
     def nothing_is_oversold(self):
-        parts = [replace(b, **vars(stay)) for b in self._all() if b.is_active or not b.is_live for stay in b.stays]
+        parts = [
+            replace(b, **vars(stay)) for b in self._all() if b.is_active or not b.is_live for stay in b.assignments
+        ]
         for bookings in (self._promised(), [part for part in parts if part.end > part.start]):
             for booking in bookings:
                 here = [
@@ -235,7 +237,7 @@ class Ledgers(RuleBasedStateMachine):
 
     def _promised(self):
         """Each live booking, from when it came to its devices."""
-        return [replace(booking, **vars(booking.stays[-1])) for booking in self.w.state.live.values()]
+        return [replace(booking, **vars(booking.assignments[-1])) for booking in self.w.state.live.values()]
 
     def _pick(self, bookings, which):
         """By an order that does not depend on ids, which are random."""

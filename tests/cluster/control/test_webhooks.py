@@ -10,7 +10,6 @@ from datetime import timedelta
 
 import pytest
 
-from cluster.booking.tallies import Tally
 from cluster.common import files
 from cluster.common.errors import SlotbookError
 from cluster.config.schema import WebhookConfig
@@ -19,8 +18,9 @@ from cluster.control.webhooks.notifier import Notifier
 from cluster.control.webhooks.outbox import Outbox
 from cluster.control.webhooks.scene import Rounds, Scene
 from cluster.control.webhooks.signing import require_secrets
+from cluster.protocol.callers import QuotaKey
 from cluster.protocol.engines import DeviceStatus
-from cluster.protocol.gateway import Report
+from cluster.protocol.gateway import Heartbeat
 from tests.support.builders import after, gpu, observed, run
 from tests.support.local_http import LocalHttp
 from tests.support.world import ASK
@@ -181,7 +181,7 @@ async def test_a_quarantine_is_over_only_when_the_device_is_seen_ready(world):
 async def test_a_balance_is_low_by_what_is_spent_and_not_by_leases(world):
     watch = Watch(world := await world())
     await world.ledger.create_tenant(ASK, "paid", UNIT)
-    answer = await world.ledger.report(Report(world.gateway, wanted={Tally("balance", "paid"): UNIT}))
+    answer = await world.ledger.report(Heartbeat(world.gateway, wanted={QuotaKey("balance", "paid"): UNIT}))
     assert sum(answer.granted.values()) > 0
     assert watch.look() == []
     await world.ship(run("paid", 1), run("acme", 1))

@@ -12,8 +12,8 @@ from cluster.common.errors import Conflict, SlotbookError, Superseded
 from cluster.config.schema import Config
 from cluster.deploy import requirements, state_dir
 from cluster.ledger.gateways import Gateways
-from cluster.protocol.gateway import Peer, Report, Version
-from cluster.protocol.reconcile import Outlook
+from cluster.protocol.gateway import Heartbeat, Peer, SnapshotVersion
+from cluster.protocol.reconcile import ReconcileStatus
 from cluster.runtime.owner import RuntimeOwner
 from tests.support.builders import NOW, FakeClock, after, gpu
 from tests.support.world import MODELS
@@ -116,7 +116,7 @@ async def test_a_model_stops_wanting_gpus_as_soon_as_it_has_been_given_one(world
     seen, wanted = await w.ledger.observed(), []
     loading = tuple(replace(d, engines=tuple(replace(e, state="loading") for e in d.engines)) for d in seen.devices)
     for observed, lacking in ((seen, {"m": 1}), (seen, {}), (replace(seen, devices=loading), {})):
-        await w.ledger.observe(observed, Outlook(lacking=lacking))
+        await w.ledger.observe(observed, ReconcileStatus(lacking=lacking))
         wanted.append((await w.ledger.needs(frozenset(), ())).for_queues)
     assert wanted == [{"m": 1}, {"m": 1}, {}]
 
@@ -144,7 +144,7 @@ async def test_the_gap_of_a_booking_runs_from_its_gateways_last_report(world):
     last_heard = w.clock()
     for _ in range(20):
         w.clock.advance(seconds=1)
-        await w.ledger.observe(seen, Outlook())
+        await w.ledger.observe(seen, ReconcileStatus())
     assert [outage.start for outage in w.state.live[booking.id].outages] == [last_heard]
 
 
@@ -160,7 +160,7 @@ async def test_no_driver_takes_over_what_is_being_removed(world):
 
 def test_a_gateway_that_is_overdue_stays_a_peer_while_its_lease_lasts_and_its_node_is_in_use():
     gateways = Gateways("life")
-    gateways.hear(Report("g", Version("life", 1), node="one", peer=Peer("g", "one", "http://one")), NOW)
+    gateways.hear(Heartbeat("g", SnapshotVersion("life", 1), node="one", peer=Peer("g", "one", "http://one")), NOW)
 
     def overdue(seconds, in_use=("one",)):
         return [peer.overdue for peer in gateways.peers(after(seconds=seconds), in_use).values()]

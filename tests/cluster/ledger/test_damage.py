@@ -10,7 +10,7 @@ from cluster.ledger import location, scrubber
 from cluster.ledger.log import DamagedLog, Log
 from cluster.ledger.records import Change, CreditAdded
 from cluster.ledger.stores import Folder, name_of, open_store
-from cluster.protocol.callers import OPERATOR, Ask
+from cluster.protocol.callers import OPERATOR, ChangeContext
 from tests.support.builders import NOW, run
 from tests.support.locations import FIXTURES
 from tests.support.world import ASK, World
@@ -44,7 +44,7 @@ class Installation:
         return self.world
 
     async def credit(self):
-        await self.world.ledger.add_credit(Ask(OPERATOR, "idempotency", "request"), "paid", CREDIT)
+        await self.world.ledger.add_credit(ChangeContext(OPERATOR, "idempotency", "request"), "paid", CREDIT)
 
     async def balance(self):
         return (await self.start()).state.amount("paid", "available")

@@ -13,7 +13,7 @@ from cluster.common.units import MIB
 from cluster.config.schema import CacheConfig, ModelConfig
 from cluster.models.actor import Cancelled, ModelCache
 from cluster.models.space import Space
-from cluster.protocol.reconcile import Observed
+from cluster.protocol.reconcile import ActualState
 from cluster.protocol.weights import cache_key
 from cluster.reconcile.upkeep import upkeep
 from tests.support.builders import booking, desired, engine, gpu, observed
@@ -66,7 +66,7 @@ async def test_the_least_recently_used_model_is_evicted_and_one_in_use_never(hub
 
     async def book(*booked):
         wanted = desired(*models, bookings=[booking(model, GPU) for model in booked])
-        for step in upkeep(wanted, Observed((), {"node": await cache.report()})):
+        for step in upkeep(wanted, ActualState((), {"node": await cache.report()})):
             await cache.retain(step.in_use, step.known)
 
     for model in (a, b, c):

@@ -8,7 +8,7 @@ from cluster.common.errors import SlotbookError
 from cluster.config.schema import CacheConfig, ModelConfig
 from cluster.models.prepare import inspect_for
 from cluster.models.store import ModelStore
-from cluster.protocol.progress import unwatched
+from cluster.protocol.progress import ignore_progress
 from tests.support.builders import gpu
 from tests.support.tiny_models import write_tiny_model
 
@@ -29,7 +29,7 @@ def model(source="acme/tiny", **keys):
     return ModelConfig(name="m", source=str(source), **keys)
 
 
-def fetch(store, config=None, as_gguf=False, on_progress=unwatched):
+def fetch(store, config=None, as_gguf=False, on_progress=ignore_progress):
     return store.fetch(config or model(), on_progress, as_gguf=as_gguf)
 
 

@@ -4,8 +4,8 @@ import pytest
 
 from cluster.common.units import GIB
 from cluster.protocol.engines import DeviceStatus
-from cluster.protocol.reconcile import Load, Observed
-from cluster.protocol.verification import Checks
+from cluster.protocol.reconcile import ActualState, ReplicaLoad
+from cluster.protocol.verification import CheckResults
 from cluster.protocol.weights import CacheStatus, cache_key
 from cluster.reconcile.plan import plan
 from tests.support.builders import NOW, after, booking, desired, engine, gpu, model, observed
@@ -29,7 +29,7 @@ def on_demand(name, gib=20, **keys):
 def test_a_model_is_inspected_then_fetched_then_started():
     def step_with(**status):
         decided = plan(
-            desired(M), Observed((DeviceStatus(A),), {"node": {cache_key(M): CacheStatus(M, **status)}}), NOW
+            desired(M), ActualState((DeviceStatus(A),), {"node": {cache_key(M): CacheStatus(M, **status)}}), NOW
         )
         return [str(step) for step in decided.steps], decided.outlook.settled
 
@@ -71,9 +71,9 @@ def test_a_booking_outranks_min_replicas_and_waits_for_the_memory_to_be_free():
     assert (str(drain), drain.by) == ("drain big@a", after(seconds=30))
 
     draining = [engine(BIG, A, state="draining", drain_by=drain.by)]
-    busy, done = Load(1, running=1, closed=True), Load(1, closed=True)
+    busy, done = ReplicaLoad(1, running=1, closed=True), ReplicaLoad(1, closed=True)
     assert steps(replace(wanted, loads={"big@a": busy}), [A], draining) == []
-    assert steps(replace(wanted, loads={"big@a": Load(1)}), [A], draining) == []  # the gateway has not heard yet
+    assert steps(replace(wanted, loads={"big@a": ReplicaLoad(1)}), [A], draining) == []  # the gateway has not heard yet
     assert steps(replace(wanted, loads={"big@a": done}), [A], draining) == ["stop big@a"]
     assert steps(replace(wanted, loads={"big@a": busy}), [A], draining, after(seconds=30)) == ["stop big@a"]
 
@@ -104,8 +104,8 @@ def test_a_model_on_demand_loads_for_a_request_and_unloads_when_idle():
     assert steps(desired(cold), [A]) == []
     assert steps(desired(cold, waiting_s={"cold": 0}), [A, B]) == ["start cold@a"]
     assert steps(desired(cold, waiting_s={"cold": 9}), [A, B], [engine(cold, A, state="loading")]) == []
-    assert steps(desired(cold, loads={"cold@a": Load(1, idle_s=59)}), [A], [engine(cold, A)]) == []
-    (drain,) = decide(desired(cold, loads={"cold@a": Load(1, idle_s=60)}), [A], [engine(cold, A)]).steps
+    assert steps(desired(cold, loads={"cold@a": ReplicaLoad(1, idle_s=59)}), [A], [engine(cold, A)]) == []
+    (drain,) = decide(desired(cold, loads={"cold@a": ReplicaLoad(1, idle_s=60)}), [A], [engine(cold, A)]).steps
     assert (str(drain), drain.by) == ("drain cold@a", None)
 
 
@@ -116,7 +116,7 @@ def test_replicas_grow_with_the_queue_up_to_the_maximum_and_shrink_to_the_minimu
     assert steps(desired(m, waiting_s={"m": 2}), [A, B, C], one) == []  # it has only just loaded
     assert steps(desired(m, waiting_s={"m": 2}), [A, B, C], one, after(seconds=2)) == ["start m@b"]
     assert steps(desired(m, waiting_s={"m": 2}), [A, B, C], two, after(seconds=2)) == []
-    idle = {"m@a": Load(1, idle_s=400), "m@b": Load(1, idle_s=500)}
+    idle = {"m@a": ReplicaLoad(1, idle_s=400), "m@b": ReplicaLoad(1, idle_s=500)}
     assert steps(desired(m, loads=idle), [A, B, C], two) == ["drain m@b"]
 
 
@@ -124,7 +124,7 @@ def test_replicas_grow_with_the_queue_up_to_the_maximum_and_shrink_to_the_minimu
 def test_with_an_autoscaler_the_engine_that_came_last_goes_so_that_its_node_can(newer_idle_s, expected):
     m = model(max_replicas=2, idle_timeout="5m")
     engines = [engine(m, A), engine(m, B, created_at=after(minutes=1))]
-    loads = {"m@a": Load(1, idle_s=900), "m@b": Load(1, idle_s=newer_idle_s)}
+    loads = {"m@a": ReplicaLoad(1, idle_s=900), "m@b": ReplicaLoad(1, idle_s=newer_idle_s)}
     assert steps(desired(m, loads=loads, autoscales=True), [A, B], engines) == expected
 
 
@@ -135,17 +135,17 @@ def test_with_an_autoscaler_the_engine_that_came_last_goes_so_that_its_node_can(
 )
 def test_the_least_recently_used_model_gives_way(idle_s, expected):
     x, y, new = map(on_demand, ("x", "y", "new"))
-    loads = {"x@a": Load(1, idle_s=idle_s[0]), "y@b": Load(1, idle_s=idle_s[1])}
+    loads = {"x@a": ReplicaLoad(1, idle_s=idle_s[0]), "y@b": ReplicaLoad(1, idle_s=idle_s[1])}
     decided = decide(desired(x, y, new, loads=loads, waiting_s={"new": 1}), [A, B], [engine(x, A), engine(y, B)])
     assert ([str(step) for step in decided.steps], decided.outlook.models) == (expected, {})
 
 
 def test_one_eviction_is_enough_and_min_replicas_never_give_way():
     x, y, new = map(on_demand, ("x", "y", "new"))
-    wanted = desired(x, y, new, loads={"y@b": Load(1, idle_s=60)}, waiting_s={"new": 1})
+    wanted = desired(x, y, new, loads={"y@b": ReplicaLoad(1, idle_s=60)}, waiting_s={"new": 1})
     assert steps(wanted, [A, B], [engine(x, A, state="draining"), engine(y, B)]) == []
 
-    wanted = desired(BIG, new, loads={"big@a": Load(1, idle_s=999)}, waiting_s={"new": 1})
+    wanted = desired(BIG, new, loads={"big@a": ReplicaLoad(1, idle_s=999)}, waiting_s={"new": 1})
     decided = decide(wanted, [A], [engine(BIG, A)])
     assert (decided.steps, list(decided.outlook.models)) == ((), ["new"])
 
@@ -153,11 +153,11 @@ def test_one_eviction_is_enough_and_min_replicas_never_give_way():
 @pytest.mark.parametrize(
     ("changes", "load", "booked", "expected"),
     [
-        ({"context": 1024, "prices": {"input_mtok": 1}}, Load(1), False, []),
-        ({"context": 9000}, Load(1), False, ["drain m@a"]),
-        ({"slots": 9}, Load(1), False, ["drain m@a"]),
-        ({"slots": 9}, Load(1, running=1), False, []),
-        ({"slots": 9}, Load(1), True, []),
+        ({"context": 1024, "prices": {"input_mtok": 1}}, ReplicaLoad(1), False, []),
+        ({"context": 9000}, ReplicaLoad(1), False, ["drain m@a"]),
+        ({"slots": 9}, ReplicaLoad(1), False, ["drain m@a"]),
+        ({"slots": 9}, ReplicaLoad(1, running=1), False, []),
+        ({"slots": 9}, ReplicaLoad(1), True, []),
     ],
 )
 def test_an_engine_is_restarted_only_if_it_must_be_and_is_not_in_use(changes, load, booked, expected):
@@ -173,8 +173,8 @@ def test_a_failed_engine_is_tried_again_after_a_pause():
 
 
 def test_an_engine_that_generates_nothing_is_restarted():
-    assert steps(desired(M, loads={"m@a": Load(1, 1, silent_s=301)}), [A], [engine(M, A)]) == ["restart m@a"]
-    assert steps(desired(M, loads={"m@a": Load(0, 1, silent_s=301)}), [A], [engine(M, A)]) == []
+    assert steps(desired(M, loads={"m@a": ReplicaLoad(1, 1, silent_s=301)}), [A], [engine(M, A)]) == ["restart m@a"]
+    assert steps(desired(M, loads={"m@a": ReplicaLoad(0, 1, silent_s=301)}), [A], [engine(M, A)]) == []
 
 
 def test_the_engine_that_a_booking_leaves_behind_counts_toward_max_replicas():
@@ -182,7 +182,9 @@ def test_the_engine_that_a_booking_leaves_behind_counts_toward_max_replicas():
 
 
 def test_an_engine_that_keeps_failing_its_model_check_is_out_of_service_and_later_loaded_afresh():
-    wanted = desired(M, loads={"m@a": Load(1, checks=Checks(model_check="failed", detail="Wrong.", rejected=True))})
+    wanted = desired(
+        M, loads={"m@a": ReplicaLoad(1, checks=CheckResults(model_check="failed", detail="Wrong.", rejected=True))}
+    )
     decided = decide(wanted, [A], [engine(M, A)])
     assert (decided.steps, "keeps failing its model check" in str(decided.outlook.models["m"])) == ((), True)
     assert steps(wanted, [A], [engine(M, A)], after(seconds=60)) == ["drain m@a"]
@@ -193,7 +195,7 @@ def test_a_request_is_refused_only_for_a_fetch_that_failed_after_it_came(waited_
     cold = on_demand("cold")
     cache = {cache_key(cold): CacheStatus(cold, inspected=True, error="No room.", failed_at=NOW)}
     decided = plan(
-        desired(cold, waiting_s={"cold": waited_s}), Observed((DeviceStatus(A),), {"node": cache}), after(seconds=10)
+        desired(cold, waiting_s={"cold": waited_s}), ActualState((DeviceStatus(A),), {"node": cache}), after(seconds=10)
     )
     assert ([str(step) for step in decided.steps], "cold" in decided.outlook.models) == (
         ["fetch cold to node"],
@@ -209,7 +211,7 @@ def test_a_command_retries_a_failed_engine_and_a_replaced_one_serves_until_the_n
 
 def test_the_files_of_a_booking_to_come_are_fetched_and_nothing_is_started():
     cold = on_demand("cold")
-    seen = Observed((DeviceStatus(A),), {"node": {cache_key(cold): CacheStatus(cold, inspected=True)}})
+    seen = ActualState((DeviceStatus(A),), {"node": {cache_key(cold): CacheStatus(cold, inspected=True)}})
     decided = plan(desired(cold, upcoming=frozenset([("cold", "a")])), seen, NOW)
     assert [str(step) for step in decided.steps] == ["fetch cold to node"]
 

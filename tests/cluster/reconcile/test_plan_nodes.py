@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import pytest
 
-from cluster.booking.offers import Market
-from cluster.booking.stock import Stock
+from cluster.booking.bookable_devices import BookableDevices
+from cluster.booking.offers import OfferCatalog
 from cluster.config.schema import Config
 from cluster.ledger.routes import Router
 from cluster.ledger.state import LedgerState
 from cluster.protocol.engines import DeviceStatus
-from cluster.protocol.reconcile import SILENT_FOR_S, Load, Outlook
+from cluster.protocol.reconcile import SILENT_FOR_S, ReconcileStatus, ReplicaLoad
 from cluster.protocol.weights import CacheStatus, cache_key
 from cluster.reconcile.plan import plan
 from cluster.reconcile.steps import Retain
@@ -78,17 +78,17 @@ def test_nodes_that_failed_take_turns_one_at_a_time():
 def test_a_request_waits_for_a_busy_node_rather_than_fail_with_a_broken_one():
     wanted, looked = desired(COLD, OTHER, waiting_s={"cold": 9}), seen([X1, Y1], [engine(OTHER, Y1)], x=FULL, y=FETCHED)
     assert plan(wanted, looked, NOW).outlook.models == {}
-    assert steps(replace(wanted, loads={"other@y1": Load(1, idle_s=9)}), looked) == ["drain other@y1"]
+    assert steps(replace(wanted, loads={"other@y1": ReplicaLoad(1, idle_s=9)}), looked) == ["drain other@y1"]
 
 
 def test_an_empty_node_is_used_before_an_engine_gives_way():
-    wanted = desired(COLD, OTHER, waiting_s={"cold": 1}, loads={"other@x1": Load(1, idle_s=60)})
+    wanted = desired(COLD, OTHER, waiting_s={"cold": 1}, loads={"other@x1": ReplicaLoad(1, idle_s=60)})
     assert steps(wanted, seen([X1, Y1], [engine(OTHER, X1)], x=FETCHED, y=ABSENT)) == ["fetch cold to y"]
 
 
 def test_the_choice_of_a_node_holds_while_it_fetches_and_while_it_clears():
     third = model("third", gib=20, min_replicas=0)
-    loads = {"other@x1": Load(1, idle_s=10), "third@y1": Load(1, idle_s=99)}
+    loads = {"other@x1": ReplicaLoad(1, idle_s=10), "third@y1": ReplicaLoad(1, idle_s=99)}
     wanted, models = desired(COLD, OTHER, third, waiting_s={"cold": 1}, loads=loads), (COLD, OTHER, third)
     engines = [engine(OTHER, X1), engine(third, Y1)]
     assert steps(wanted, seen([X1, Y1], engines, models, x=FETCHING, y=ABSENT)) == ["fetch cold to x"]
@@ -154,8 +154,8 @@ def test_a_silent_owner_delays_problems_and_readiness_only_for_a_while(for_s):
     ("for_s", "load", "expected"),
     [
         (0, None, []),
-        (SILENT_FOR_S, Load(1), []),
-        (SILENT_FOR_S, Load(1, down=True), ["start m@y1"]),
+        (SILENT_FOR_S, ReplicaLoad(1), []),
+        (SILENT_FOR_S, ReplicaLoad(1, down=True), ["start m@y1"]),
         (SILENT_FOR_S, None, ["start m@y1"]),
     ],
 )
@@ -176,7 +176,7 @@ def test_a_node_keeps_only_the_weights_that_it_needs():
 
 def offers(looked, **prices):
     config = Config(prices={"gpu_hour": prices})
-    return Market(config, {"m": M}, Stock(looked), {}, [], {}, 10).offers("m", seats=False)
+    return OfferCatalog(config, {"m": M}, BookableDevices(looked), {}, [], {}, 10).offers("m", seats=False)
 
 
 def test_an_offer_says_which_nodes_have_the_weights_and_which_failed():
@@ -194,5 +194,5 @@ def test_types_are_offered_cheapest_first_where_the_model_fits_and_cpus_last():
 
 def test_a_route_lists_its_oldest_engine_first_since_light_loads_go_there():
     looked = seen([X1, Y1], [engine(TWICE, X1, created_at=after(minutes=1)), engine(TWICE, Y1)])
-    routes = Router().routes(desired(TWICE), looked, Outlook(), LedgerState(), Config().gateway, NOW)
+    routes = Router().routes(desired(TWICE), looked, ReconcileStatus(), LedgerState(), Config().gateway, NOW)
     assert [replica.id for replica in routes["m"].replicas] == ["m@y1", "m@x1"]

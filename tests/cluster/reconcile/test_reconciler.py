@@ -6,7 +6,7 @@ from cluster.common.errors import Unavailable
 from cluster.config.schema import CacheConfig, Config
 from cluster.ledger.actor import Ledger
 from cluster.models.actor import ModelCache
-from cluster.protocol.callers import Boot
+from cluster.protocol.callers import BootInfo
 from cluster.reconcile.clients import Crew
 from cluster.reconcile.loop import Reconciler
 from cluster.runtime.owner import RuntimeOwner
@@ -25,7 +25,7 @@ async def test_a_failed_step_is_logged_and_retried_with_backoff(paths, caplog):
     cache = ModelCache([gpu("a")], paths, CacheConfig())
     owner = Unlucky(gpu("a"), paths, cache)
     reconciler = Reconciler(
-        Ledger(Config(models=[model()]), paths, Boot("boot")), Crew({gpu("a"): owner}, {"node": cache})
+        Ledger(Config(models=[model()]), paths, BootInfo("boot")), Crew({gpu("a"): owner}, {"node": cache})
     )
 
     async def tried_twice():

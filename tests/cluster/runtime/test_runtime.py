@@ -7,7 +7,7 @@ import wakepy
 
 from cluster.common.errors import Conflict
 from cluster.common.units import GIB
-from cluster.protocol.devices import DeviceLost, Reading
+from cluster.protocol.devices import DeviceLost, DeviceTelemetry
 from cluster.reconcile.upkeep import upkeep
 from cluster.runtime.memory import Share
 from cluster.runtime.owner import RuntimeOwner
@@ -76,7 +76,9 @@ def test_at_most_five_restarts_in_two_minutes(seconds, loads, allowed):
 
 
 def reading(used_gib, **processes):
-    return Reading(used_gib * GIB, processes={int(pid[1:]): gib and gib * GIB for pid, gib in processes.items()})
+    return DeviceTelemetry(
+        used_gib * GIB, processes={int(pid[1:]): gib and gib * GIB for pid, gib in processes.items()}
+    )
 
 
 @pytest.mark.parametrize(

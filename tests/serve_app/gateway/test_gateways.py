@@ -6,11 +6,10 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from cluster.booking.tallies import Tally
 from cluster.common.clock import utc_now
 from cluster.common.errors import Moved, NotFound, OutOfFunds, Unavailable
 from cluster.ledger.stores import Folder
-from cluster.protocol.callers import Caller
+from cluster.protocol.callers import Caller, QuotaKey
 from serve_app.api.responses.background import Background
 from serve_app.api.responses.kept import KeptRuns, Name, new_response_id
 from serve_app.common.errors import error_response
@@ -23,7 +22,7 @@ from serve_app.routing.slot_lease import LocalSlotLease
 from tests.support.builders import NOW, run
 from tests.support.world import ASK
 
-BALANCE = [Tally("balance", "paid")]
+BALANCE = [QuotaKey("balance", "paid")]
 
 
 @asynccontextmanager

@@ -1,17 +1,17 @@
 import pytest
 
-from cluster.booking.tallies import Tally
 from cluster.ledger import journal_file
 from cluster.ledger.decisions import usage
 from cluster.ledger.records import TenantCreated
 from cluster.ledger.state import LedgerState
+from cluster.protocol.callers import QuotaKey
 from cluster.protocol.records import UsageShipped
 from serve_app.gateway import journal as journal_module
 from serve_app.gateway.journal import Journal
 from tests.support.builders import NOW, run
 from tests.support.locations import FIXTURES
 
-BALANCE = Tally("balance", "acme")
+BALANCE = QuotaKey("balance", "acme")
 RUNS = [run(id=f"run-{n}", nanos=100 + n) for n in range(6)]
 
 

@@ -3,9 +3,10 @@ import time
 
 import pytest
 
+from cluster.common.ids import stable_hash
 from cluster.config.schema import GatewayConfig
 from cluster.protocol.gateway import Replica, Route
-from cluster.protocol.verification import Evidence, distance, key_of
+from cluster.protocol.verification import VerificationSpec, distance
 from serve_app.health.asking import Heard
 from serve_app.health.profiler import decode_speed
 from serve_app.health.verdicts import Verdicts
@@ -17,8 +18,8 @@ NOISY = ({"a": 0.58, "b": 0.31}, {"c": 0.91, "e": 0.04})
 WRONG = ({"x": 0.7, "a": 0.1},)
 
 
-def evidence(fingerprint=RIGHT, files_intact=True):
-    return Evidence("f", "p", 100, 0.25, fingerprint, files_intact=files_intact)
+def verification(fingerprint=RIGHT, files_intact=True):
+    return VerificationSpec("f", "p", 100, 0.25, fingerprint, files_intact=files_intact)
 
 
 def test_distance_forgives_noise_and_near_ties_but_not_other_weights():
@@ -29,7 +30,7 @@ def test_distance_forgives_noise_and_near_ties_but_not_other_weights():
 
 
 def test_stored_keys_never_change():
-    assert key_of("digest", None, ("--flag",), {"b": "2", "a": "1"}, 4) == "409572017f843f3bc02466ac75a074c8"
+    assert stable_hash("digest", None, ("--flag",), {"b": "2", "a": "1"}, 4) == "409572017f843f3bc02466ac75a074c8"
 
 
 @pytest.mark.parametrize(
@@ -46,18 +47,18 @@ def test_the_self_check_compares_with_the_first_answer_and_only_warns(rounds, ve
     verdicts = Verdicts()
     for answers in rounds:
         verdicts.restarted()
-        verdicts.self_checked(evidence(), answers)
+        verdicts.self_checked(verification(), answers)
     assert (verdicts.checks.self_check, verdicts.checks.rejected) == (verdict, False)
 
 
 @pytest.mark.parametrize(
     ("known", "answer", "verdict"),
     [
-        (evidence(), NOISY, "passed"),
-        (evidence(), WRONG, "failed"),
-        (evidence(files_intact=False), RIGHT, "failed"),
-        (evidence(fingerprint=None), None, "inconclusive"),
-        (evidence(), None, "inconclusive"),
+        (verification(), NOISY, "passed"),
+        (verification(), WRONG, "failed"),
+        (verification(files_intact=False), RIGHT, "failed"),
+        (verification(fingerprint=None), None, "inconclusive"),
+        (verification(), None, "inconclusive"),
     ],
 )
 def test_the_model_check(known, answer, verdict):
@@ -68,7 +69,7 @@ def test_the_model_check(known, answer, verdict):
 def test_only_repeated_failure_rejects_and_only_a_pass_restores():
     verdicts, rejected = Verdicts(), []
     for answer in (WRONG, WRONG, RIGHT, WRONG, WRONG, WRONG, None, "restart", RIGHT):
-        verdicts.restarted() if answer == "restart" else verdicts.model_checked(evidence(), answer)
+        verdicts.restarted() if answer == "restart" else verdicts.model_checked(verification(), answer)
         rejected.append(verdicts.checks.rejected)
     assert rejected == [False] * 5 + [True] * 3 + [False]
 

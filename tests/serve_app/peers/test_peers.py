@@ -106,7 +106,7 @@ async def test_a_request_follows_a_model_that_loads_elsewhere_and_providers_are_
             answer = await n.chat("head", key)
             assert (answer.status_code, answer.headers["x-slotbook-queue-reason"]) == (200, "loading")
             assert [(await n.chat(node, key, model="theirs")).status_code for node in NODES] == [200] * 3
-            assert [node for node, g in n.gateways.items() if "theirs" in g.dispatcher.rooms()] == ["head"]
+            assert [node for node, g in n.gateways.items() if "theirs" in g.dispatcher.capacities()] == ["head"]
     finally:
         provider.close()
 

@@ -7,9 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cluster.booking.pricing import TokenPrices
 from cluster.common.errors import ReplicaFailed
-from cluster.protocol.gateway import ANY_WEIGHTS, Hold
+from cluster.protocol.gateway import ANY_WEIGHTS, BookingHold, TokenPrices
 from serve_app.pipeline.attempts import Attempts, Suspects
 from serve_app.pipeline.bill import Bill
 from serve_app.pipeline.exchange import Count, Delivery
@@ -211,13 +210,13 @@ def test_only_the_same_weights_continue_an_answer_and_a_provider_is_taken_at_its
 def test_each_token_is_paid_for_as_the_piece_that_it_came_in(booked, nanos):
     bill = Bill()
     for is_booked, tokens in zip(booked, (4, 9), strict=True):
-        hold = Hold("b", "acme", True) if is_booked else None
+        hold = BookingHold("b", "acme", True) if is_booked else None
         bill.add_piece(ScheduledRequest("acme", 1, 0, hold=hold), Count(10, tokens, False, True))
     assert (bill.nanos(TokenPrices(10**6, 10**9)), bool(bill.first.hold)) == (nanos, booked[0])
 
 
 def test_what_a_booking_covered_of_an_answer_that_began_again_is_not_taken_off_the_next():
-    bill, ticket = Bill(), ScheduledRequest("acme", 1, 0, hold=Hold("b", "acme", True))
+    bill, ticket = Bill(), ScheduledRequest("acme", 1, 0, hold=BookingHold("b", "acme", True))
     bill.note_booking_end(ticket, Count(10, 4, False, False))
     bill.add_piece(ticket, None)
     bill.add_piece(ScheduledRequest("acme", 1, 0), Count(10, 9, False, True))

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from cluster.common.chunks import Assembly
+from cluster.common.chunks import ChunkAssembler
 from cluster.common.errors import Invalid
 from cluster.protocol.gateway import Replica
 from serve_app.common.json_output import dump
@@ -83,7 +83,7 @@ def test_tool_calls_and_logprobs_add_up_across_chunks():
         first = {"id": f"call-{index}", "type": "function"} if "name" in function else {}
         return chunk({"tool_calls": [{"index": index, **first, "function": function}]})
 
-    whole = Assembly()
+    whole = ChunkAssembler()
     pieces = [chunk({"role": "assistant", "content": "", "reasoning": "Hm"}), chunk({"reasoning": "m."})]
     pieces += [call(0, name="f", arguments=""), call(1, name="g", arguments="{}"), call(0, arguments='{"a"')]
     for number, piece in enumerate([*pieces, call(0, arguments=": 1}"), chunk({}, "tool_calls")]):

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cluster.booking.tallies import Tally
 from cluster.common.errors import Busy, Invalid, Unavailable
+from cluster.protocol.callers import QuotaKey
 from serve_app.limits.lease_pool import LeasePool
 from serve_app.scheduler.pool import Pool
 from serve_app.scheduler.request import INTERNAL_TENANT, ScheduledRequest
@@ -181,7 +181,7 @@ def test_no_order_of_events_oversells_or_leaks_a_slot(steps):
 
 
 def test_a_reservation_settles_once_and_for_no_more_than_it_holds():
-    leases, balance = LeasePool(), Tally("balance", "acme")
+    leases, balance = LeasePool(), QuotaKey("balance", "acme")
     leases.top_up({balance: 100}, 0)
     first, second = leases.reserve([balance], 60), leases.reserve([balance], 40)
     assert leases.reserve([balance], 1) is None
@@ -192,7 +192,7 @@ def test_a_reservation_settles_once_and_for_no_more_than_it_holds():
 
 
 def test_a_reservation_is_of_every_bound_or_of_none():
-    leases, bounds = LeasePool(), [Tally("balance", "acme"), Tally("spend", "acme", "key", "2030-01")]
+    leases, bounds = LeasePool(), [QuotaKey("balance", "acme"), QuotaKey("spend", "acme", "key", "2030-01")]
     leases.top_up({bounds[0]: 100}, 0)
     leases.top_up({bounds[1]: 10}, 0)
     assert (leases.reserve(bounds, 11), leases.free(bounds[0])) == (None, 100)
@@ -228,6 +228,6 @@ def test_silence_adds_up_over_requests_that_give_up_until_a_token_comes():
 
 
 def test_what_a_replica_counts_beyond_a_hold_is_taken_from_what_is_free():
-    leases, balance = LeasePool(), Tally("balance", "acme")
+    leases, balance = LeasePool(), QuotaKey("balance", "acme")
     leases.top_up({balance: 100}, 0)
     assert [leases.settle(leases.reserve([balance], 10), nanos) for nanos in (70, 70)] == [70, 30]

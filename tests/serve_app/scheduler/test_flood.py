@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from cluster.protocol.gateway import Hold
+from cluster.protocol.gateway import BookingHold
 from serve_app.scheduler.comebacks import Comebacks
 from serve_app.scheduler.progress import TokenProgress
 from serve_app.scheduler.request import ScheduledRequest
@@ -67,7 +67,7 @@ def test_a_slow_prompt_that_waits_for_a_seat_keeps_no_quick_one_waiting():
 @pytest.mark.parametrize(("tokens", "is_held"), [(76, False), (77, True), (80, True)])
 def test_a_seat_is_due_back_once_its_last_tokens_may_have_been_made(tokens, is_held):
     stream = ScheduledRequest(
-        "seat", 1, 0, max_tokens=80, hold=Hold("seat", "seat", True), progress=TokenProgress(tokens)
+        "seat", 1, 0, max_tokens=80, hold=BookingHold("seat", "seat", True), progress=TokenProgress(tokens)
     )
     assert Comebacks().holds_back(ScheduledRequest("spot", 1, 0), 0.6, [stream], 0) is is_held
 

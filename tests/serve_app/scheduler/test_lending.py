@@ -5,13 +5,13 @@ from dataclasses import replace
 import pytest
 
 from cluster.protocol.booking import Seat
-from cluster.protocol.gateway import Hold
+from cluster.protocol.gateway import BookingHold
 from serve_app.scheduler.pool import Pool
 from serve_app.scheduler.request import INTERNAL_TENANT, ScheduledRequest
 from tests.support.pools import enter, queue, replica, route
 from tests.support.traffic import Client, Traffic, costs
 
-SEAT = Hold("seat", "acme", True, seat=Seat(30, 1, "wait", batch=3), lends=True)
+SEAT = BookingHold("seat", "acme", True, seat=Seat(30, 1, "wait", batch=3), lends=True)
 SEATED = replica(slots=4, holds=(SEAT,), spot_slots=2, spot_kept=2, weights="w")
 CURVES = {"default": costs(10, 0.5, 0.05), "by context": costs(6, 1, 0.03, 0.0004)}
 
@@ -51,7 +51,7 @@ def test_a_seat_keeps_its_room_for_a_while_after_each_request():
 
 
 def test_a_seat_that_stays_idle_goes_on_lending_beside_one_that_wakes():
-    other = Hold("other", "other", True, seat=Seat(10, 2, "wait", batch=8), lends=True)
+    other = BookingHold("other", "other", True, seat=Seat(10, 2, "wait", batch=8), lends=True)
     pool = Pool(route(replace(SEATED, slots=8, holds=(SEAT, other), spot_slots=0, spot_kept=0)), queue(), 0)
     running = [borrow(pool) for _ in range(8)]
     counts = [(enter(pool, tenant, at=3), sum(have_slots(*running)))[1] for tenant in ("other", "acme")]
@@ -73,7 +73,7 @@ def test_a_request_that_was_paused_too_often_gets_only_room_that_it_can_keep():
 
 
 def test_unless_there_is_no_such_room():
-    whole = replace(SEATED, holds=(Hold("whole", "acme", True, lends=True),), spot_slots=0, spot_kept=0)
+    whole = replace(SEATED, holds=(BookingHold("whole", "acme", True, lends=True),), spot_slots=0, spot_kept=0)
     pool = Pool(route(whole), queue(max_pauses=1), 0)
     assert have_slots(tired := borrow(pool, preemptions=1)) == [True]
     assert have_slots(enter(pool, "acme", at=3), tired) == [True, False]
@@ -100,7 +100,7 @@ def test_borrowers_make_way_for_a_booking_that_is_about_to_begin_before_those_th
 
 @pytest.mark.parametrize("lends", [False, True])
 def test_a_whole_device_is_lent_only_if_its_tenant_agrees_and_comes_back_whole(lends):
-    whole = replace(SEATED, holds=(Hold("whole", "acme", True, lends=lends),), spot_slots=0, spot_kept=0)
+    whole = replace(SEATED, holds=(BookingHold("whole", "acme", True, lends=lends),), spot_slots=0, spot_kept=0)
     pool = Pool(route(whole), queue(), 0)
     tickets = [enter(pool, at=2), borrow(pool), borrow(pool)]
     assert have_slots(*tickets) == [False, lends, lends]

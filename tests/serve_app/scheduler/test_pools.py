@@ -4,7 +4,7 @@ import pytest
 
 from cluster.common.errors import Busy, Unavailable
 from cluster.protocol.booking import Seat
-from cluster.protocol.gateway import Hold
+from cluster.protocol.gateway import BookingHold
 from serve_app.scheduler.pool import Pool
 from serve_app.scheduler.request import INTERNAL_TENANT, OPERATOR_TENANT
 from tests.support.pools import booked, enter, queue, replica, route, seated
@@ -57,7 +57,7 @@ def test_kv_memory_is_counted_as_well_as_slots():
 
 
 def test_a_seats_kv_memory_is_kept_and_a_request_that_can_never_fit_beside_it_blocks_nobody():
-    holds = (Hold("seat", "acme", True, seat=Seat(30, 2, batch=8)),)
+    holds = (BookingHold("seat", "acme", True, seat=Seat(30, 2, batch=8)),)
     pool = Pool(route(replica(slots=8, kv_tokens=250, holds=holds, spot_slots=6)), queue(), 0)
     unbounded, wide = enter(pool, input_tokens=10), enter(pool, "wide", slots=7, max_tokens=1)
     small = [enter(pool, "other", at=1, input_tokens=10, max_tokens=15) for _ in range(3)]

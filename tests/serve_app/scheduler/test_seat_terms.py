@@ -7,7 +7,7 @@ from cluster.ledger.projection import Projection
 from cluster.ledger.reader import Reader
 from cluster.ledger.stores import Folder
 from cluster.protocol.booking import Seat
-from cluster.protocol.gateway import Hold
+from cluster.protocol.gateway import BookingHold
 from cluster.protocol.verification import Profile
 from serve_app.scheduler.pool import Pool
 from serve_app.scheduler.seat_terms import missed_s
@@ -18,7 +18,7 @@ from tests.support.world import ASK
 
 def pool_with(overflow="spot", streams=1, **changes):
     """Ten input tokens a second, and a context of 100."""
-    holds = (Hold("seat", "acme", True, seat=Seat(10, streams, overflow, batch=4, input_tokens_per_s=10)),)
+    holds = (BookingHold("seat", "acme", True, seat=Seat(10, streams, overflow, batch=4, input_tokens_per_s=10)),)
     return Pool(route(replica(slots=4, holds=holds, spot_slots=4 - streams, **changes)), queue(), 0)
 
 

@@ -8,7 +8,7 @@ import pytest
 from cluster.common.paths import Paths
 from cluster.config.schema import CacheConfig, ModelConfig
 from cluster.models.store import ModelStore
-from cluster.protocol.progress import unwatched
+from cluster.protocol.progress import ignore_progress
 from tests.support.server import Server
 from tests.support.smol import SMOL
 
@@ -48,5 +48,5 @@ def tenant(server):
 def own_gguf(tmp_path):
     """A copy of the small model, which a test may damage."""
     store = ModelStore(Paths.find().models, CacheConfig())
-    converted = store.fetch(ModelConfig(name="m", source=SMOL), unwatched, as_gguf=True)
+    converted = store.fetch(ModelConfig(name="m", source=SMOL), ignore_progress, as_gguf=True)
     return shutil.copy(converted.path, tmp_path / "own.gguf")

@@ -6,7 +6,7 @@ from datetime import timedelta
 from cluster.common.clock import utc_now
 from cluster.config.schema import Config
 from cluster.ledger.read_only import ReadOnlyLedger
-from cluster.protocol.callers import Boot
+from cluster.protocol.callers import BootInfo
 from tests.support.browser import OWN_PAGE, SIGN_IN, browser, code
 from tests.support.builders import model
 from tests.support.server import HI
@@ -91,7 +91,7 @@ async def test_a_read_only_server_has_sign_ins_of_its_own_that_expire_by_the_rea
         n.ledger._writer._clock = lambda: utc_now() - timedelta(days=2)
         expired = await n.key("vision", expires_at=(utc_now() - timedelta(days=1)).isoformat())
         await n.stop("one")
-        writer, n.ledger = n.ledger, ReadOnlyLedger(Config(), paths, Boot("reading"))
+        writer, n.ledger = n.ledger, ReadOnlyLedger(Config(), paths, BootInfo("reading"))
         n.start("one")
         reader, n.ledger = n.ledger, writer
         await eventually(lambda: n.gateways["one"].is_ready)

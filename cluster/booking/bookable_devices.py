@@ -8,27 +8,27 @@ from typing import NamedTuple
 from cluster.common.errors import Conflict, Invalid, Refusal, Unavailable
 from cluster.config.schema import ModelConfig
 from cluster.devices.placement_map import PlacementMap, device_groups
-from cluster.protocol.booking import Site
+from cluster.protocol.booking import DeviceSet
 from cluster.protocol.devices import Device
 from cluster.protocol.engine_choice import devices_for, devices_needed, serves_everyone
-from cluster.protocol.reconcile import Observed
+from cluster.protocol.reconcile import ActualState
 
 
-class Lot(NamedTuple):
+class DeviceGroup(NamedTuple):
     """Devices of one type that can each serve a model."""
 
     sample: Device
-    nodes: tuple[Site, ...]
+    nodes: tuple[DeviceSet, ...]
 
 
-class Stock:
+class BookableDevices:
     """Most looks sell nothing, so each index is made when it is first needed."""
 
-    def __init__(self, observed: Observed) -> None:
+    def __init__(self, observed: ActualState) -> None:
         self.observed = observed
-        self._nodes: dict[tuple[Device, ...], list[Site]] = {}
+        self._nodes: dict[tuple[Device, ...], list[DeviceSet]] = {}
 
-    def warm(self, model: str) -> frozenset[Site]:
+    def warm(self, model: str) -> frozenset[DeviceSet]:
         return frozenset(self._running.get(model, ()))
 
     def occupied(self, besides: str) -> frozenset[str]:
@@ -45,7 +45,7 @@ class Stock:
         caches = self.observed.cached_by_node(model).items()
         return self._devices_of({node for node, c in caches if c.error and not c.fetched})
 
-    def lots(self, model: ModelConfig) -> list[Lot]:
+    def lots(self, model: ModelConfig) -> list[DeviceGroup]:
         """Where it could run if nothing were booked. It raises why, rather than give none."""
         is_inspected = any(cached.inspected for cached in self.observed.cached_by_node(model).values())
         facts = self.observed.facts(model)
@@ -54,7 +54,7 @@ class Stock:
             if not is_inspected or self._floor.fits_alone(model, facts, sample):
                 by_type[sample.type].append(sample)
         lots = [
-            Lot(samples[0], nodes)
+            DeviceGroup(samples[0], nodes)
             for samples in by_type.values()
             if (nodes := tuple(node for node in self._by_node(tuple(samples)) if len(node) >= devices_needed(model)))
         ]
@@ -78,7 +78,7 @@ class Stock:
         return {devices[0]: devices for devices in kinds.values()}
 
     @cached_property
-    def _running(self) -> dict[str, set[Site]]:
+    def _running(self) -> dict[str, set[DeviceSet]]:
         running = defaultdict(set)
         for spec in (engine.spec for engine in self.observed.engines):
             if not serves_everyone(spec.model, spec.devices[0]):
@@ -88,7 +88,7 @@ class Stock:
     def _devices_of(self, nodes: Set[str]) -> frozenset[str]:
         return frozenset(device.id for device in self._ready if device.node in nodes)
 
-    def _by_node(self, samples: tuple[Device, ...]) -> list[Site]:
+    def _by_node(self, samples: tuple[Device, ...]) -> list[DeviceSet]:
         if samples not in self._nodes:
             nodes: dict[str, list[str]] = defaultdict(list)
             for device in (device for sample in samples for device in self._kinds[sample]):

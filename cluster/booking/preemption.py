@@ -9,11 +9,11 @@ CUT_AHEAD = timedelta(seconds=2)
 """So that the ledger has heard that the replica is clear by the start."""
 
 
-def is_closed(booking: Booking, drain_timeout: timedelta, now: datetime) -> bool:
+def closes_to_spot(booking: Booking, drain_timeout: timedelta, now: datetime) -> bool:
     return now >= booking.start - CUT_AHEAD - drain_timeout
 
 
-def evicts(booking: Booking, drain_timeout: timedelta, now: datetime) -> bool:
+def preempts_spot(booking: Booking, drain_timeout: timedelta, now: datetime) -> bool:
     """Running requests always get their time, even if that makes a booking at short notice late."""
     return booking.is_active or now >= max(booking.start - CUT_AHEAD, booking.made_at + drain_timeout)
 
@@ -23,7 +23,7 @@ def is_in_grace(ended: Booking, grace: timedelta, now: datetime) -> bool:
     return ended.state == "completed" and now < ended.end + min(grace, ended.end - ended.start)
 
 
-def spot_room(bookings: Sequence[Booking], now: datetime) -> int | None:
+def slots_left_for_spot(bookings: Sequence[Booking], now: datetime) -> int | None:
     """The slots that spot work may fill, now and at each of their starts. None with no booking."""
     rooms = []
     for at in {max(now, booking.start) for booking in bookings}:
