@@ -1,1 +1,1 @@
-"""Errors and JSON over HTTP, for every other folder of the gateway."""
+"""What every other folder of the gateway may use: HTTP bodies, replicas' streams, and errors in both directions."""

@@ -10,8 +10,8 @@ import aiohttp
 import orjson
 
 from cluster.common.units import MIB
+from cluster.engines.dialects.prompt_caches import PromptCaches, SlotPlacement
 from cluster.protocol.gateway import Replica
-from serve_app.routing.prompt_caches import Placement, PromptCaches
 from serve_app.scheduler.request import INTERNAL_TENANT, ScheduledRequest
 
 _KEEP_ALIVE_S = 2
@@ -79,10 +79,10 @@ class Upstreams:
         while self._sessions:
             await self._sessions.popitem()[1].close()
 
-    def _place(self, replica: Replica, request: ScheduledRequest | None) -> AbstractContextManager[Placement]:
+    def _place(self, replica: Replica, request: ScheduledRequest | None) -> AbstractContextManager[SlotPlacement]:
         """Others may use a provider's slots, so nothing is known of what those hold."""
         if replica.dialect != "llamacpp" or replica.is_provider:
-            return nullcontext(Placement({}))
+            return nullcontext(SlotPlacement({}))
         caches = self._prompt_caches.setdefault(replica.socket, PromptCaches(replica.slots))
         return caches.place(
             *(request.tenant, request.conversation, request.slots) if request else (INTERNAL_TENANT, None, 1)

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from serve_app.routing.prompt_caches import PromptCaches
+from cluster.engines.dialects.prompt_caches import PromptCaches
 
 
 def ask(caches, tenant, conversation=0):

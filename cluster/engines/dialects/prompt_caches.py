@@ -1,4 +1,4 @@
-"""Keeps tenants' prompt caches apart on a llama.cpp that Slotbook started.
+"""Keeps tenants' prompt caches apart on a llama.cpp server that Slotbook started.
 
 llama.cpp has no cache salt. Each of its slots keeps its last prompt, and a request gets the slot that is most like it,
 whoever left that. So the gateway names the slot, and allows reuse only of what the same tenant left there.
@@ -11,35 +11,40 @@ from dataclasses import dataclass
 from cluster.common.chunks import Json
 
 _Prompt = tuple[str | None, int | None]
-"""A tenant and one of its conversations."""
+"""A prompt is known by its tenant and by one of that tenant's conversations."""
 _UNKNOWN: _Prompt = (None, None)
 
 
 @dataclass
-class Placement:
+class SlotPlacement:
+    """The choice of a slot for one request."""
+
     fields: Json
-    """These keep the request to its own tenant's cache."""
+    """Added to the request's body, these fields keep it to its own tenant's cache."""
     is_answered: bool = False
-    """A request that is refused or dropped before then leaves the earlier prompt in its slot."""
+    """The caller sets this once the replica accepts the request. Until then the slot may hold the earlier prompt."""
 
 
 class PromptCaches:
+    """Remembers whose prompt each slot of one replica holds."""
+
     def __init__(self, slots: int) -> None:
         self._free = dict.fromkeys(range(slots), _UNKNOWN)
-        """What each free slot holds, the longest unused first."""
+        """The prompt that each free slot holds, with the longest unused slot first."""
         self._unplaced = 0
-        """Running requests whose slots llama.cpp chose."""
+        """The number of running requests whose slots llama.cpp chose."""
 
     @contextmanager
-    def place(self, tenant: str, conversation: int | None, sequences: int) -> Iterator[Placement]:
+    def place(self, tenant: str, conversation: int | None, sequences: int) -> Iterator[SlotPlacement]:
+        """Chooses a slot for a request, and keeps it from other requests until the block ends."""
         if sequences > 1 or self._unplaced or not self._free:
             with self._anywhere():
-                yield Placement({"cache_prompt": False})
+                yield SlotPlacement({"cache_prompt": False})
             return
         prompt = (tenant, conversation)
         # A slot of which nothing can be reused goes before any other conversation's.
         slot = max(self._free, key=lambda slot: (self._free[slot] == prompt, self._free[slot] == _UNKNOWN))
-        placement = Placement({"id_slot": slot, "cache_prompt": self._free.pop(slot)[0] == tenant})
+        placement = SlotPlacement({"id_slot": slot, "cache_prompt": self._free.pop(slot)[0] == tenant})
         try:
             yield placement
         finally:

@@ -1,0 +1,113 @@
+"""What the gateway must know of a dialect, and the request fields that several dialects share."""
+
+from collections.abc import Callable, Mapping
+from typing import ClassVar, Literal, NamedTuple
+
+from cluster.common.chunks import Json
+from cluster.engines.dialects.prompt_caches import PromptCaches
+
+Endpoint = Literal["chat/completions", "completions", "embeddings"]
+"""The path of a request below a replica's URL."""
+JsonParser = Callable[[bytes], Json]
+"""Parses a JSON object that a client gave as text, and refuses one that is past the gateway's limits."""
+
+
+def field_names(words: str) -> frozenset[str]:
+    return frozenset(words.split())
+
+
+SAMPLING_FIELDS = field_names("n stop seed temperature top_p logit_bias frequency_penalty presence_penalty logprobs")
+CHAT_FIELDS = SAMPLING_FIELDS | field_names(
+    "messages top_logprobs response_format tools tool_choice parallel_tool_calls"
+)
+EMBEDDING_FIELDS = field_names("input encoding_format dimensions")
+ENGINE_SAMPLING_FIELDS = field_names("top_k min_p ignore_eos")
+TEMPLATE_FIELDS = field_names("chat_template_kwargs add_generation_prompt continue_final_message")
+
+
+class RunningCounts(NamedTuple):
+    """The tokens of one choice so far, as a replica claims them. The values are unchecked JSON."""
+
+    choice: int
+    input_tokens: object
+    output_tokens: object
+    cached_tokens: object = None
+    """Prompt tokens that came from a cache, if `input_tokens` leaves those out."""
+
+
+class DialectAdapter:
+    """Describes one dialect. The defaults assume nothing beyond OpenAI's own API."""
+
+    # These say what becomes of a request's fields.
+
+    honoured: ClassVar[Mapping[Endpoint, frozenset[str]]]
+    """The only fields that reach a replica. Engines have many others, which escape slots, budgets or caches."""
+    rewritten: ClassVar[frozenset[str]] = frozenset()
+    """Honoured fields that `translate` may change. It is skipped for a request that has only other honoured ones."""
+    translated: ClassVar[frozenset[str]] = frozenset()
+    """Fields of a generation that no replica is sent, but that `translate` turns into honoured ones."""
+    refused: ClassVar[frozenset[str]] = frozenset()
+    """Fields of a generation that Slotbook cannot meter or stream, or that would change the engine for all tenants."""
+    refused_in_embeddings: ClassVar[frozenset[str]] = frozenset()
+    alternatives: ClassVar[Mapping[str, str]] = {}
+    """What a client should send in place of a refused field."""
+    neutral_values: ClassVar[Mapping[str, tuple[object, ...]]] = {}
+    """The values with which a field asks for nothing, for each field where those are not simply the empty ones."""
+    inert: ClassVar[frozenset[str]] = frozenset()
+    """Fields that ask for nothing whatever their value, since they only tune what another field turns on."""
+    knows_max_completion_tokens: ClassVar[bool] = False
+
+    # These say how a replica is called, and how tenants are kept apart on it.
+
+    headers: ClassVar[Mapping[str, str]] = {}
+    has_cache_salt: ClassVar[bool] = False
+    """The replica is sure to keep tenants' caches apart, so its counts of cached tokens may be shown to them."""
+    prompt_caches: ClassVar[type[PromptCaches] | None] = None
+    """Keeps tenants' caches apart on an engine that Slotbook started, if the dialect has no cache salt."""
+    endless_fields: ClassVar[Json] = {}
+    """The fields that make a model generate until max_tokens, which the profiler needs."""
+
+    # These say how an answer that was interrupted is continued.
+
+    can_continue: ClassVar[bool] = False
+    streams_token_ids: ClassVar[bool] = False
+    """The replica gives the ids of its tokens and takes them back as a prompt, which continues an answer exactly."""
+    trims_continued_message: ClassVar[bool] = False
+    """Many templates trim a message, and the model then says its closing white space again."""
+    takes_mixed_prompt: ClassVar[bool] = False
+    """A prompt may be a list of token ids followed by text."""
+
+    def translate(self, endpoint: Endpoint, fields: Json, parse_json: JsonParser) -> None:
+        """Changes `fields` in place, putting what other dialects' fields ask for into this dialect's own."""
+
+    def metering_fields(self, cache_salt: str) -> Json:
+        """Returns the fields that ask for a stream with running counts, so that an answer cut short can be metered."""
+        return {"stream": True, "stream_options": {"include_usage": True}}
+
+    def continuation_fields(self, *, has_stops: bool, has_media: bool) -> Json:
+        """Returns the fields to add to a request whose answer may later have to be continued."""
+        return {}
+
+    def take_running_counts(self, chunk: Json, choice: int | None, sequences: int) -> RunningCounts | None:
+        """Returns the chunk's counts for one choice, and removes its `usage` unless that is of the whole answer.
+
+        `choice` is the index of the chunk's first choice, if it has one. `sequences` is how many the request has.
+        """
+        return None
+
+    def is_client_error(self, message: str) -> bool:
+        """Says whether an error is the request's fault, although its status blames the server."""
+        return False
+
+    def own_chat(self, served_name: str, prompt: str, max_tokens: int, **fields: object) -> Json:
+        """Returns the body of one of Slotbook's own prompts, with which it checks and profiles a replica."""
+        messages = [{"role": "user", "content": prompt}]
+        body = {"model": served_name, "messages": messages, "max_tokens": max_tokens, "temperature": 0, **fields}
+        return body | self.metering_fields("slotbook")
+
+    def _rename(self, fields: Json, own_names: Mapping[str, str]) -> None:
+        """Gives fields this dialect's names. A value that the client gave under such a name wins, unless neutral."""
+        for name in own_names.keys() & fields.keys():
+            value, own_name = fields.pop(name), own_names[name]
+            if own_name not in fields or fields[own_name] in self.neutral_values[own_name]:
+                fields[own_name] = value

@@ -1,0 +1,84 @@
+"""vLLM's dialect, which the simulated engine speaks too."""
+
+# ruff: noqa: RUF012 (DialectAdapter declares these attributes as ClassVar.)
+
+from cluster.common.chunks import Json
+from cluster.engines.dialects.adapter import (
+    CHAT_FIELDS,
+    EMBEDDING_FIELDS,
+    ENGINE_SAMPLING_FIELDS,
+    SAMPLING_FIELDS,
+    TEMPLATE_FIELDS,
+    DialectAdapter,
+    Endpoint,
+    JsonParser,
+    RunningCounts,
+    field_names,
+)
+
+_TOKENIZER_FIELDS = field_names("truncate_prompt_tokens truncation_side add_special_tokens")
+_GENERATION_FIELDS = ENGINE_SAMPLING_FIELDS.union(
+    _TOKENIZER_FIELDS,
+    field_names("repetition_penalty min_tokens stop_token_ids allowed_token_ids bad_words structured_outputs"),
+    field_names("skip_special_tokens spaces_between_special_tokens include_stop_str_in_output thinking_token_budget"),
+    field_names("repetition_detection logprob_token_ids return_token_ids return_tokens_as_token_ids echo"),
+)
+_OWN_NAMES = {"repeat_penalty": "repetition_penalty", "thinking_budget_tokens": "thinking_token_budget"}
+_GUIDED = {f"guided_{kind}": kind for kind in ("json", "regex", "choice", "grammar", "whitespace_pattern")}
+_STRUCTURED_OUTPUTS = _GUIDED | {"json_schema": "json", "grammar": "grammar", "structural_tag": "structural_tag"}
+"""The key in `structured_outputs` for each of vLLM's older constraints, and for each of llama.cpp's."""
+
+
+class VllmDialect(DialectAdapter):
+    """Counts tokens in every chunk, salts its prefix cache, and continues an answer from its token ids."""
+
+    honoured = {
+        "chat/completions": CHAT_FIELDS.union(
+            TEMPLATE_FIELDS, _GENERATION_FIELDS, field_names("reasoning_effort include_reasoning documents")
+        ),
+        "completions": SAMPLING_FIELDS | _GENERATION_FIELDS | field_names("prompt suffix response_format"),
+        "embeddings": EMBEDDING_FIELDS | _TOKENIZER_FIELDS | {"use_activation"},
+    }
+    translated = frozenset({*_GUIDED, "structural_tag"})
+    refused = field_names(
+        "prompt_logprobs use_beam_search length_penalty watermarking chat_template prompt_embeds vllm_xargs "
+        "mm_processor_kwargs media_io_kwargs kv_transfer_params ec_transfer_params return_prompt_text "
+        "return_weight_versions return_token_offsets routed_experts_prompt_start"
+    )
+    refused_in_embeddings = field_names("padding embed_dtype endianness normalize mm_processor_kwargs chat_template")
+    alternatives = {"prompt_logprobs": "Use /v1/completions with echo and logprobs."}
+    neutral_values = {
+        **dict.fromkeys(field_names("repetition_penalty length_penalty"), (1,)),
+        **dict.fromkeys(
+            field_names("skip_special_tokens spaces_between_special_tokens add_generation_prompt"), (True,)
+        ),
+        **dict.fromkeys(field_names("include_reasoning use_activation normalize"), (True,)),
+        **dict.fromkeys(field_names("prompt_logprobs add_special_tokens watermarking"), ()),
+        "thinking_token_budget": (-1,),
+        "top_k": (0, -1),
+        "embed_dtype": ("float32",),
+        "endianness": ("native", "little"),
+        "padding": ("do_not_pad",),
+    }
+    has_cache_salt = True
+    endless_fields = {"ignore_eos": True}
+    can_continue = streams_token_ids = trims_continued_message = True
+
+    def translate(self, endpoint: Endpoint, fields: Json, parse_json: JsonParser) -> None:
+        self._rename(fields, _OWN_NAMES)
+        for name in _STRUCTURED_OUTPUTS.keys() & fields.keys():
+            if (value := fields.pop(name)) or value == {}:  # An empty schema still asks for JSON.
+                fields["structured_outputs"] = {_STRUCTURED_OUTPUTS[name]: value} | fields.get("structured_outputs", {})
+
+    def metering_fields(self, cache_salt: str) -> Json:
+        options = {"include_usage": True, "continuous_usage_stats": True}
+        return {"stream": True, "stream_options": options, "cache_salt": cache_salt}
+
+    def continuation_fields(self, *, has_stops: bool, has_media: bool) -> Json:
+        # Unless vLLM keeps a stop string in its output, its text lags behind its tokens.
+        return {"return_token_ids": not has_media} | ({"include_stop_str_in_output": True} if has_stops else {})
+
+    def take_running_counts(self, chunk: Json, choice: int | None, sequences: int) -> RunningCounts | None:
+        if choice is None or not (usage := chunk.pop("usage", None)):
+            return None
+        return RunningCounts(choice, usage.get("prompt_tokens"), usage.get("completion_tokens"))

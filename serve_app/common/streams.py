@@ -1,0 +1,290 @@
+"""Reads a replica's streamed answer, and counts its tokens as they come.
+
+The pipeline uses this for tenants' answers, the peer handler for those that it passes on, and the checks for their own.
+"""
+
+import asyncio
+import string
+import sys
+from collections.abc import AsyncGenerator
+from contextlib import suppress
+from typing import NamedTuple
+
+import aiohttp
+import orjson
+
+from cluster.common.chunks import Json
+from cluster.common.errors import Invalid
+from cluster.common.units import MIB
+from cluster.config.engines import Dialect
+from cluster.engines.dialects.adapter import RunningCounts
+from cluster.engines.dialects.registry import DIALECT_ADAPTERS
+from cluster.protocol.gateway import Replica
+from serve_app.common.replica_errors import CONNECTION_ERRORS, broken_off, read_refusal, refusal_for
+
+LONGEST_EVENT_BYTES = 16 * MIB
+_BYTES_PER_TURN = 64 * 1024
+_USAGE_WITHIN_S = 3
+"""How long the final counts are waited for, once every choice has finished."""
+_CLOSE_WITHIN_S = 0.05
+"""A stream that ends this soon after [DONE] leaves a connection that can be used again."""
+_DROPPED = ("abort", "error", "cancelled", "timeout", "network_error", "insufficient_system_resource")
+"""The finish reasons with which servers report that they dropped a request."""
+
+MOST_TEMPLATE_TOKENS = 4096
+"""The most tokens that a replica is believed to add to a prompt."""
+_MOST_OUTPUT_TOKENS = 262_144
+"""The most tokens that one choice is believed to have, unless max_tokens or a longer context says otherwise."""
+_LONGEST_TOKEN_CHARACTERS = 16
+"""A chunk with more text than this is taken to hold several tokens."""
+_MOST_BYTES_PER_TOKEN = 6
+_WITHIN_A_TOKEN = string.ascii_letters.encode() + bytes(range(0x80, 0xC0))
+"""Letters seldom begin a token, and nor do the bytes that continue a character in UTF-8."""
+
+
+class TokenCount(NamedTuple):
+    """The tokens of a run so far, over all of its attempts."""
+
+    input_tokens: int
+    output_tokens: int
+    estimated: bool
+    delivered: bool
+    """Some of the answer has gone to the client, even if the run now fails."""
+    cached_tokens: int = 0
+    """The input tokens that came from the replica's cache."""
+    repeated_tokens: int = 0
+    """The tokens that were prefilled again for later attempts, at the operator's cost."""
+
+
+class TokenBounds(NamedTuple):
+    """What is known of a request's size beforehand. A replica's counts are believed only within these bounds."""
+
+    sequences: int
+    n: int
+    """The number of choices for each prompt."""
+    input_tokens: int
+    """The estimate that stands in if the replica gives no believable count."""
+    most_input_tokens: int = sys.maxsize
+    max_tokens: int | None = None
+    context: int = 0
+
+
+class TokenCounter:
+    """Counts an answer's tokens at any point: by the replica's own counts if they can be true, or else by estimate."""
+
+    def __init__(self, bounds: TokenBounds, dialect: Dialect) -> None:
+        self._bounds = bounds
+        self._adapter = DIALECT_ADAPTERS[dialect]
+        self._most_generated = bounds.max_tokens or max(bounds.context, _MOST_OUTPUT_TOKENS)
+        self._input_by_prompt: dict[int, int] = {}
+        self._cached_by_prompt: dict[int, int] = {}
+        self._output_by_choice: dict[int, int] = {}
+        """Each choice's last running count, plus an estimate of what has come since."""
+        self._estimated_choices: set[int] = set()
+        self._finished_choices: set[int] = set()
+        self._usage: Json = {}
+        """The replica's counts for the whole answer. Those of its output are dropped if more tokens follow."""
+        self.has_begun = False
+        self.longest = 0
+        """The tokens of the longest choice so far."""
+
+    def read(self, chunk: Json) -> None:
+        """Counts a chunk, and takes the counts out of it, since some show what other tenants left in a cache."""
+        choices = chunk.get("choices") or ()
+        first_choice = choices[0].get("index", 0) if choices else None
+        running = self._adapter.take_running_counts(chunk, first_choice, self._bounds.sequences)
+        is_counted = running is not None and self._believe(running)
+        usage = chunk.pop("usage", None)
+        chunk.pop("timings", None)  # A llama.cpp server gives these, whichever dialect it is configured with.
+        for choice in choices:
+            self.has_begun, usage = True, choice.pop("usage", None) or usage  # Some providers put it here.
+            if choice.get("finish_reason"):
+                self._finished_choices.add(choice.get("index", 0))
+            if not is_counted and (tokens := _estimate_output(choice)):
+                self._estimated_choices.add(index := choice.get("index", 0))
+                self._advance(index, min(self._output_by_choice.get(index, 0) + tokens, self._most_generated))
+                self._usage |= {"completion_tokens": None, "total_tokens": None}
+        if isinstance(usage, dict) and any(usage.values()):
+            self._usage = dict(usage)
+            self._cached_by_prompt[0] = _detail(usage, "prompt_tokens_details", "cached_tokens")
+
+    @property
+    def is_finished(self) -> bool:
+        return len(self._finished_choices) >= self._bounds.sequences
+
+    @property
+    def ignored_param(self) -> str | None:
+        """Names the field that asked for more choices, if those that began have finished and others never began."""
+        if self._finished_choices and not self.is_finished and self._output_by_choice.keys() <= self._finished_choices:
+            return "n" if self._bounds.n > 1 else "prompt"
+        return None
+
+    def count(self, *, delivered: bool = False) -> TokenCount:
+        """Returns the tokens so far. A prompt counts once, however many choices it has."""
+        bounds, usage = self._bounds, self._usage
+        counted_input = as_count(usage.get("prompt_tokens"), bounds.most_input_tokens) or as_count(
+            sum(self._input_by_prompt.values()), bounds.most_input_tokens
+        )
+        most_output = self._most_generated * bounds.sequences
+        counted_output = _claimed_output(usage, most_output)
+        input_tokens = counted_input or bounds.input_tokens
+        return TokenCount(
+            input_tokens,
+            counted_output or min(sum(self._output_by_choice.values()), most_output),
+            estimated=not counted_input or bool(self._estimated_choices and not counted_output),
+            delivered=delivered,
+            cached_tokens=min(input_tokens, sum(self._cached_by_prompt.values())),
+        )
+
+    def details(self, count: TokenCount) -> Json:
+        """Returns the parts of the usage that a tenant may see, which leaves out a cache that tenants may share."""
+        details: Json = {}
+        for name, total in zip(("prompt_tokens_details", "completion_tokens_details"), count, strict=False):
+            if isinstance(parts := self._usage.get(name), dict):
+                shown = (part for part in parts if self._adapter.has_cache_salt or "cache" not in part)
+                if counts := {part: as_count(parts[part], total) for part in shown}:
+                    details[name] = counts
+        return details
+
+    def _believe(self, running: RunningCounts) -> bool:
+        """Keeps what can be true of one choice's running counts, and says whether that includes its output."""
+        prompt, input_tokens = running.choice // self._bounds.n, as_count(running.input_tokens)
+        if running.cached_tokens is not None:
+            self._cached_by_prompt[prompt] = cached = as_count(running.cached_tokens)
+            input_tokens = as_count(input_tokens + cached)
+        if input_tokens:
+            self._input_by_prompt[prompt] = input_tokens
+        if generated := as_count(running.output_tokens, self._most_generated):
+            self._estimated_choices.discard(running.choice)
+            self._advance(running.choice, generated)
+        return generated > 0
+
+    def _advance(self, choice: int, tokens: int) -> None:
+        self._output_by_choice[choice], self.longest = tokens, max(self.longest, tokens)
+
+
+class EventReader:
+    """Reads a stream of server-sent events, and knows when nothing more is worth waiting for."""
+
+    def __init__(self, answer: aiohttp.ClientResponse) -> None:
+        self._content = answer.content
+        self._backlog = b""
+        self._unfinished_line = bytearray()
+        self._usage_by: float | None = None
+        self.is_done = False
+        """The replica has sent [DONE]."""
+
+    async def receive(self, *, is_finished: bool) -> bytes:
+        """Returns the next bytes, or none at the end. A backlog comes in parts, with other requests' turns between."""
+        if data := self._backlog:
+            await asyncio.sleep(0)
+        else:
+            data = await (self._read_tail() if is_finished or self.is_done else self._read())
+        self._backlog = data[_BYTES_PER_TURN:]
+        return data[:_BYTES_PER_TURN]
+
+    def parse(self, data: bytes) -> list[Json]:
+        """Returns the chunks of the events that `data` completes."""
+        if self.is_done:
+            return []
+        *lines, rest = data.split(b"\n")
+        if lines and self._unfinished_line:
+            lines[0], self._unfinished_line = bytes(self._unfinished_line + lines[0]), bytearray()
+        self._unfinished_line += rest
+        if len(self._unfinished_line) > LONGEST_EVENT_BYTES:
+            raise broken_off()
+        payloads = [payload for line in lines if line.startswith(b"data:") and (payload := line[5:].strip())]
+        if b"[DONE]" in payloads:
+            self.is_done, payloads = True, payloads[: payloads.index(b"[DONE]")]
+        return list(map(orjson.loads, payloads))
+
+    async def _read_tail(self) -> bytes:
+        """Reads what follows the last token. The answer is whole by then, so a failure only ends the stream."""
+        now = asyncio.get_running_loop().time()
+        self._usage_by = self._usage_by or now + _USAGE_WITHIN_S
+        with suppress(*CONNECTION_ERRORS):
+            async with asyncio.timeout_at(now + _CLOSE_WITHIN_S if self.is_done else self._usage_by):
+                data = await self._read()
+            return b"" if self.is_done else data
+        return b""
+
+    async def _read(self) -> bytes:
+        try:
+            return await self._content.readany()
+        except aiohttp.ClientPayloadError as error:
+            # aiohttp reports a dropped connection ahead of the bytes that came before it, which may end the answer.
+            self._content.set_exception(None)  # type: ignore[arg-type]
+            data = self._content.read_nowait()
+            self._content.set_exception(error)
+            if not data:
+                raise
+            return data
+
+
+async def read_chunks(
+    answer: aiohttp.ClientResponse, replica: Replica, counter: TokenCounter
+) -> AsyncGenerator[list[Json], None]:
+    """Yields together the chunks that arrived together, so that they cost the client one write.
+
+    The caller must give each chunk to `counter`. An error that the replica reports is raised as a refusal.
+    """
+    if answer.status != 200:
+        raise await read_refusal(answer, replica)
+    events = EventReader(answer)
+    while data := await events.receive(is_finished=counter.is_finished):
+        for number, chunk in enumerate(chunks := events.parse(data)):
+            if error := chunk.get("error"):  # A stream that has begun has the status 200, whatever happens next.
+                yield chunks[:number]
+                if counter.is_finished:
+                    return
+                raise refusal_for(error.get("code") if isinstance(error, dict) else None, error, replica)
+            for choice in chunk.get("choices") or ():
+                if choice.get("finish_reason") in _DROPPED:
+                    choice["finish_reason"] = None
+                    yield chunks[: number + bool(_estimate_output(choice))]
+                    raise broken_off()
+        yield chunks
+    if events.is_done and (param := counter.ignored_param):
+        message = f"{param}: this model's server gave fewer choices than were asked for. Send a request for each."
+        raise Invalid("unsupported_parameter", message, param=param)
+
+
+def as_count(reported: object, most: int = 1 << 31) -> int:
+    """Gives 0 for a count that cannot be true. A provider's nonsense must not reach the ledger, which keeps it."""
+    return int(reported) if (type(reported) is int or type(reported) is float) and 0 <= reported <= most else 0
+
+
+def estimate_tokens(text: bytes, *, besides: bytes = b"") -> int:
+    """Estimates the tokens of `text` without a tokenizer, leaving out the part of it that is `besides`.
+
+    Tokenizers begin a token at about each space, digit, punctuation mark and character beyond ASCII.
+    """
+    marks = len(text.translate(None, _WITHIN_A_TOKEN)) - len(besides.translate(None, _WITHIN_A_TOKEN))
+    return max(1, marks, (len(text) - len(besides)) // _MOST_BYTES_PER_TOKEN)
+
+
+def _estimate_output(choice: Json) -> int:
+    """Estimates the tokens in one choice of one chunk."""
+    delta = choice.get("delta") or {"text": choice.get("text")}
+    if not any(value for name, value in delta.items() if name != "role"):
+        return 0
+    arguments = [(call.get("function") or {}).get("arguments") for call in delta.get("tool_calls") or ()]
+    said = (delta.get("content") or delta.get("text"), delta.get("reasoning") or delta.get("reasoning_content"))
+    text = "".join(part for part in (*said, *arguments) if isinstance(part, str))
+    return estimate_tokens(text.encode()) if len(text) > _LONGEST_TOKEN_CHARACTERS else 1
+
+
+def _claimed_output(usage: Json, most: int) -> int:
+    """Returns the output tokens that a whole answer's usage claims, or 0 if that cannot be true.
+
+    Some providers do not count hidden reasoning against max_tokens, and some pass that limit by a little.
+    """
+    most += as_count(_detail(usage, "completion_tokens_details", "reasoning_tokens"), _MOST_OUTPUT_TOKENS)
+    prompt, total = as_count(usage.get("prompt_tokens")), as_count(usage.get("total_tokens"))
+    # Some count hidden reasoning only in the total. One with its own counts of a cache may add those to it as well.
+    beyond_prompt = total - prompt if prompt and not any("cache" in name for name in usage) else 0
+    return min(most, max(as_count(usage.get("completion_tokens"), 2 * most), as_count(beyond_prompt, 2 * most)))
+
+
+def _detail(usage: Json, details: str, name: str) -> int:
+    return as_count(parts.get(name)) if isinstance(parts := usage.get(details), dict) else 0
