@@ -20,7 +20,7 @@ import psutil
 from cluster.common import processes
 from cluster.common.paths import Paths
 from cluster.common.units import MIB
-from cluster.deploy.node_home import NAME_LABEL
+from cluster.deploy.node_identity import NAME_LABEL
 from cluster.deploy.ray_head import ray_environment
 from loadtest.harness import wait_until
 

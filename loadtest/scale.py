@@ -36,8 +36,8 @@ from cluster.protocol.reconcile import ActualState, ReconcileStatus, ReplicaLoad
 from cluster.protocol.records import UsageRecord, UsageShipped
 from cluster.protocol.verification import CheckResults
 from cluster.protocol.weights import CacheStatus, cache_key
+from cluster.reconcile.housekeeping import housekeeping_steps
 from cluster.reconcile.plan import plan
-from cluster.reconcile.upkeep import upkeep
 from loadtest.decisions import NOW, TENANTS, tenants, write
 from loadtest.tables import print_table
 
@@ -174,8 +174,8 @@ async def step_ms(cluster: Cluster) -> dict[str, list[float]]:
             with timed("Desired"):
                 desired = crossed(desired)
             with timed("plan and upkeep"):
-                outlook = plan(desired, observed, NOW).outlook
-                list(upkeep(desired, observed))
+                outlook = plan(desired, observed, NOW).status
+                list(housekeeping_steps(desired, observed))
             with timed("Observed"):
                 observed, outlook = crossed((observed, outlook))
             with timed("observe"):

@@ -16,10 +16,10 @@ from cluster.common.errors import SlotbookError, Unavailable
 from cluster.common.units import MIB
 from cluster.config.schema import Config
 from cluster.deploy import actors, serving
-from cluster.deploy.node_home import Home
+from cluster.deploy.node_identity import NodeIdentity
 from cluster.ledger.stores import open_run_store
 
-_WELCOME_WITHIN_S = 20
+_JOIN_WITHIN_S = 20
 _STOP_WITHIN_S = 60
 _INLINE_REPLIES = {"RAY_max_direct_call_object_size": str(MIB)}
 """A replica's first reply to Serve is over Ray's 100 KB, and so would lie in its node's object store until the
@@ -27,13 +27,13 @@ controller next collects garbage. Ray's autoscaler ends no node that holds an ob
 
 
 class _Ingress:
-    def __init__(self, find_home: Callable[[], Home], config: Config, has_peers: bool) -> None:
-        self._find_home = find_home
+    def __init__(self, find_identity: Callable[[], NodeIdentity], config: Config, has_peers: bool) -> None:
+        self._find_identity = find_identity
         self._config = config
         self._has_peers = has_peers
         self._gateway: Any = None
         self._unwanted_since_s: float | None = None
-        self._is_dismissed = False
+        self._is_stopping = False
         self._failure: str | None = None
 
     async def __serve_build_asgi_app__(self) -> Any:
@@ -41,18 +41,18 @@ class _Ingress:
         from serve_app.api.app import App
         from serve_app.gateway.gateway import Gateway
 
-        home, ledger = self._find_home(), actors.find(actors.LEDGER)
-        async with asyncio.timeout(_WELCOME_WITHIN_S if self._has_peers else None):
+        identity, ledger = self._find_identity(), actors.find(actors.LEDGER)
+        async with asyncio.timeout(_JOIN_WITHIN_S if self._has_peers else None):
             # Serve puts a gateway wherever there is none, and that may be a node which Slotbook does not use.
-            while self._has_peers and not await _is_used(ledger, home):
+            while self._has_peers and not await _is_used(ledger, identity):
                 await asyncio.sleep(0.2)
             # Slots are exact because a node has one gateway at a time, even if the last is not quite dead.
-            self._lock = AsyncFileLock(home.paths.run / "gateway.lock")
+            self._lock = AsyncFileLock(identity.paths.run / "gateway.lock")
             await self._lock.acquire()
-        logs.write_to(home.paths, "gateway")  # only now, since two processes cannot rotate one file
+        logs.write_to(identity.paths, "gateway")  # only now, since two processes cannot rotate one file
         listener = _peer_listener(self._config.cluster.peer_port) if self._has_peers else None
-        self._gateway = Gateway(ledger, home.paths, home.node, listener)
-        app = App(self._gateway, actors.Nodes(), open_run_store(self._config.ledger, home.paths.runs))
+        self._gateway = Gateway(ledger, identity.paths, identity.node, listener)
+        app = App(self._gateway, actors.NodeActors(), open_run_store(self._config.ledger, identity.paths.runs))
         collector.freeze_loaded_objects()
         return app
 
@@ -67,8 +67,8 @@ class _Ingress:
         self._unwanted_since_s = (self._unwanted_since_s or now_s) if gateway and gateway.is_node_released else None
         if self._unwanted_since_s:
             is_overdue = now_s - self._unwanted_since_s > gateway.dispatcher.limits.run_timeout.total_seconds()
-            if self._is_dismissed or is_overdue or not gateway.runs_in_flight:
-                self._is_dismissed = True
+            if self._is_stopping or is_overdue or not gateway.runs_in_flight:
+                self._is_stopping = True
                 raise SlotbookError("Slotbook has given this node back.")
 
     async def __del__(self) -> None:
@@ -78,10 +78,10 @@ class _Ingress:
             await asyncio.sleep(0.1)
 
 
-async def _is_used(ledger: Any, home: Home) -> bool:
+async def _is_used(ledger: Any, identity: NodeIdentity) -> bool:
     """By Ray's id, since a node that was started again has the name of one that may still be listed."""
     with suppress(Unavailable):
-        return bool(await ledger.has_owner(actors.owner_name(home.ray_id, "cpu")))
+        return bool(await ledger.has_owner(actors.owner_name(identity.ray_id, "cpu")))
     return False
 
 
@@ -93,7 +93,7 @@ def _peer_listener(first_port: int) -> socket.socket:
     raise SlotbookError(f"No port from {first_port} to {first_port + 99} is free. Change cluster.peer_port.")
 
 
-def application(find_home: Callable[[], Home], config: Config, gateways: int | None) -> Any:
+def application(find_identity: Callable[[], NodeIdentity], config: Config, gateways: int | None) -> Any:
     options: dict[str, Any] = {"num_cpus": 0}
     if gateways:
         options["runtime_env"] = {"env_vars": _INLINE_REPLIES}
@@ -109,4 +109,4 @@ def application(find_home: Callable[[], Home], config: Config, gateways: int | N
         health_check_period_s=1,
         graceful_shutdown_timeout_s=_STOP_WITHIN_S,
     )
-    return deployment.bind(find_home, config, gateways is not None)
+    return deployment.bind(find_identity, config, gateways is not None)

@@ -42,7 +42,7 @@ def undeploy(config_file: Path) -> None:
 def _connected() -> Iterator[str | None]:
     """Gives the address of Ray's dashboard, if it has one."""
     log_to_terminal()
-    serving.hush()
+    serving.quiet_logs()
     try:  # with an address, Ray starts no cluster of its own
         address = os.environ.get("RAY_ADDRESS") or "auto"
         context = ray.init(address, namespace=actors.NAMESPACE, log_to_driver=False, logging_level=logging.ERROR)
@@ -61,7 +61,7 @@ async def _deploy(config: Config, dashboard: str | None) -> None:
     for warning in cluster.warnings:
         note(f"Warning: {warning}")
     host, port = await serving.address() or (config.cluster.host, config.cluster.port)
-    paths, url = cluster.home.paths, url_of(host, port)
+    paths, url = cluster.identity.paths, url_of(host, port)
     if deployed.is_deployed():
         operator_key, key_place = state_dir.operator_key(paths, make=False)
     else:
@@ -74,9 +74,9 @@ async def _deploy(config: Config, dashboard: str | None) -> None:
             preflight.require_free_port(host, port, "cluster.host", "cluster.port")
         has_key = open_for_serving(config, paths).status.operator_key is not None
         operator_key, key_place = state_dir.operator_key(paths, make=not has_key)
-        (server := LocalServer(url, new_secret(), str(paths.state), cluster.home.raylet_pid)).announce(paths.run)
+        (server := LocalServer(url, new_secret(), str(paths.state), cluster.identity.raylet_pid)).announce(paths.run)
         hashes = operator_key and sha256(operator_key), sha256(server.key)
-        boot = BootInfo(new_id("boot"), *hashes, cluster.home.node, dashboard=dashboard)
+        boot = BootInfo(new_id("boot"), *hashes, cluster.identity.node, dashboard=dashboard)
         deployed.start_ledger(cluster, config, boot)
     greeting = (
         f"Slotbook is ready.\n\n  Endpoint        {url}/v1, and that port on each of its nodes\n"

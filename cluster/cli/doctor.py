@@ -18,7 +18,7 @@ from cluster.config.secrets import require_oidc_secret, require_provider_keys
 from cluster.control.webhooks.signing import require_secrets
 from cluster.deploy import preflight, state_dir
 from cluster.devices.node import find_devices, read_devices
-from cluster.engines.adapters import ADAPTERS
+from cluster.engines.registry import ADAPTERS
 from cluster.ledger import journal_file, location
 from cluster.ledger.projection import Projection
 from cluster.ledger.reader import Reader
@@ -27,7 +27,7 @@ from cluster.models import hub
 from cluster.models.prepare import check_fit, is_intact_for
 from cluster.models.store import ModelStore
 from cluster.protocol.engines import DeviceStatus
-from cluster.runtime.site import Site
+from cluster.runtime.local_device import LocalDevice
 
 Verdict = Literal["ok", "note", "failed"]
 Outcome = tuple[Verdict, str]
@@ -90,14 +90,14 @@ def _device(status: DeviceStatus, paths: Paths) -> Outcome:
     device = status.device
     if status.cause:
         return "failed", status.cause
-    if quarantine := Site(device, paths).quarantine:
+    if quarantine := LocalDevice(device, paths).quarantine:
         return "failed", f"quarantined. {quarantine.cause}"
     free = format_size(device.memory_bytes - status.foreign_bytes)
     return "ok", f"{device.type}, {free} free of {format_size(device.memory_bytes)}"
 
 
 def _disk(folder: Path) -> Outcome:
-    free = preflight.require_room(folder)
+    free = preflight.require_free_disk(folder)
     return "ok" if free >= GIB else "note", f"{folder}, {format_size(free)} free"
 
 

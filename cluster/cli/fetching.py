@@ -8,7 +8,7 @@ from cluster.cli.output import note, plain
 from cluster.common.paths import Paths
 from cluster.common.units import MIB
 from cluster.config.schema import ModelConfig
-from cluster.engines.adapters import ADAPTERS
+from cluster.engines.registry import ADAPTERS
 from cluster.models.prepare import ModelFit, fetch_for
 from cluster.models.store import ModelStore
 from cluster.protocol.progress import FetchProgress

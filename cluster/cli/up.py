@@ -21,8 +21,8 @@ from cluster.config.schema import Config, ModelConfig
 from cluster.config.secrets import require_oidc_secret, require_provider_keys
 from cluster.control.webhooks.signing import require_secrets
 from cluster.deploy import preflight, state_dir
-from cluster.deploy.janitor import janitor
-from cluster.deploy.ray_head import Head, embedded_head, has_fast_path
+from cluster.deploy.ray_head import EmbeddedHead, embedded_head, has_fast_path
+from cluster.deploy.reaper import reaping_processes
 from cluster.devices.node import find_devices, read_devices
 from cluster.ledger.decisions.catalog import read_catalog
 from cluster.ledger.state import LedgerState
@@ -46,7 +46,7 @@ def run(config_file: Path | None, state: Path | None, host: str, port: int, simu
     config, paths, command = load_config(config_file), Paths.find(state), this_command()
     host = preflight.listening_address(host)
     with state_dir.claim(paths), state_dir.run_folder(paths), preflight.claim_port(host, port) as claims:
-        preflight.require_room(paths.run)
+        preflight.require_free_disk(paths.run)
         ledger_state = open_for_serving(config, paths)
         operator_key, key_place = state_dir.operator_key(paths, make=ledger_state.status.operator_key is None)
         state_dir.keep_node_name(paths, {seen.value.node for seen in ledger_state.devices.values()})
@@ -65,7 +65,7 @@ def run(config_file: Path | None, state: Path | None, host: str, port: int, simu
             note("Serving through Ray Serve's slower proxy. The fast path needs Linux and --host 127.0.0.1 or 0.0.0.0.")
         note("Starting Ray")
         longest_run = config.gateway.run_timeout
-        with janitor(), embedded_head(paths, host, port, claims, gpus=gpus, longest_run=longest_run) as head:
+        with reaping_processes(), embedded_head(paths, host, port, claims, gpus=gpus, longest_run=longest_run) as head:
             from cluster.deploy.embedded import EmbeddedDriver
 
             server.announce(paths.run)
@@ -78,7 +78,9 @@ def run(config_file: Path | None, state: Path | None, host: str, port: int, simu
     note("Stopped.")
 
 
-async def _serve(driver: "EmbeddedDriver", head: Head, host: str, port: int, on_ready: Callable[[], None]) -> None:
+async def _serve(
+    driver: "EmbeddedDriver", head: EmbeddedHead, host: str, port: int, on_ready: Callable[[], None]
+) -> None:
     signalled = asyncio.Event()
     for stop_signal in _STOP_SIGNALS:
         asyncio.get_running_loop().add_signal_handler(stop_signal, signalled.set)
@@ -98,7 +100,7 @@ async def _serve(driver: "EmbeddedDriver", head: Head, host: str, port: int, on_
             signal.signal(stop_signal, signal.SIG_IGN)
 
 
-async def _watch(head: Head, driver: "EmbeddedDriver") -> None:
+async def _watch(head: EmbeddedHead, driver: "EmbeddedDriver") -> None:
     while not (lost := head.lost()):
         if driver.fatal:
             raise SlotbookError(driver.fatal)

@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Place:
+class ActorPlacement:
     """Where on an existing cluster an actor runs, and the term of the driver that calls it."""
 
     node_id: str
@@ -32,8 +32,8 @@ class Place:
     """In a placement group, which keeps that very GPU for it while it restarts and its engines run on."""
 
 
-def owner_name(node_id: str, slot: str) -> str:
-    return f"owner:{node_id}:{slot}"
+def owner_name(node_id: str, key: str) -> str:
+    return f"owner:{node_id}:{key}"
 
 
 def is_owner(name: str) -> bool:
@@ -45,7 +45,7 @@ def node_of(name: str) -> str:
     return name.partition(":")[2].partition(":")[0]
 
 
-def cache_beside(owner: str) -> str:
+def cache_name(owner: str) -> str:
     return f"model-cache:{node_of(owner)}"
 
 
@@ -53,21 +53,26 @@ def on_node(node_id: str) -> dict[str, str]:
     return {"ray.io/node-id": node_id}
 
 
-def start(actor_class: type[T], name: str, *arguments: object, num_gpus: int = 0, at: Place | None = None) -> T:
+def start(
+    actor_class: type[T], name: str, *arguments: object, num_gpus: int = 0, at: ActorPlacement | None = None
+) -> T:
     """Unless it exists. Ray restarts it whenever it dies, by running its constructor again."""
     options: dict[str, Any] = {"num_cpus": 0, "num_gpus": num_gpus, "max_restarts": -1, "max_concurrency": 10_000}
     options["enable_task_events"] = False  # or Ray keeps a record of every poll, at a cost in three processes
     if at and at.reserves_gpu:
-        options |= {"num_gpus": 1, "scheduling_strategy": PlacementGroupSchedulingStrategy(_reserve(name, at.node_id))}
+        options |= {
+            "num_gpus": 1,
+            "scheduling_strategy": PlacementGroupSchedulingStrategy(_reserve_gpu(name, at.node_id)),
+        }
     elif at:
         options["label_selector"] = on_node(at.node_id)
     remote: Any = ray.remote(actor_class)
     remote = remote.options(name=name, namespace=NAMESPACE, lifetime="detached", get_if_exists=True, **options)
-    return cast(T, _Remote(name, remote.remote(*arguments), at.term if at else None))
+    return cast(T, _ActorProxy(name, remote.remote(*arguments), at.term if at else None))
 
 
 def find(name: str, term: int | None = None) -> Any:
-    return _Remote(name, ray.get_actor(name, namespace=NAMESPACE), term)
+    return _ActorProxy(name, ray.get_actor(name, namespace=NAMESPACE), term)
 
 
 def names() -> set[str]:
@@ -86,7 +91,7 @@ def remove(name: str) -> None:
         ray.util.remove_placement_group(ray.util.get_placement_group(name))
 
 
-def _reserve(name: str, node_id: str) -> Any:
+def _reserve_gpu(name: str, node_id: str) -> Any:
     with suppress(ValueError):
         return ray.util.get_placement_group(name)
     return ray.util.placement_group(
@@ -94,31 +99,31 @@ def _reserve(name: str, node_id: str) -> Any:
     )
 
 
-class Nodes:
+class NodeActors:
     """Finds a node's actors, by the name of one of its owners."""
 
     async def owner(self, name: str) -> "RuntimeOwner":
-        return cast("RuntimeOwner", await _reach(name))
+        return cast("RuntimeOwner", await _find_on_node(name))
 
     async def cache(self, owner: str) -> "ModelCache":
-        return cast("ModelCache", await _reach(cache_beside(owner)))
+        return cast("ModelCache", await _find_on_node(cache_name(owner)))
 
 
-async def _reach(name: str) -> Any:
+async def _find_on_node(name: str) -> Any:
     try:
         return await asyncio.to_thread(find, name)
     except ValueError:
         raise Unavailable("node_unreachable", "That node has left the cluster, or has not joined yet.") from None
 
 
-class _Remote:
+class _ActorProxy:
     def __init__(self, name: str, handle: Any, term: int | None) -> None:
         self._name = name
         self._handle = handle
         self._term = term
 
-    def __reduce__(self) -> tuple[type["_Remote"], tuple[str, Any, int | None]]:
-        return _Remote, (self._name, self._handle, self._term)
+    def __reduce__(self) -> tuple[type["_ActorProxy"], tuple[str, Any, int | None]]:
+        return _ActorProxy, (self._name, self._handle, self._term)
 
     def __getattr__(self, method: str) -> Callable[..., Awaitable[Any]]:
         remote_method = getattr(self._handle, method if self._term is None else "obey")

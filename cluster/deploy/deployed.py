@@ -18,9 +18,9 @@ from cluster.config.schema import Config, ModelConfig
 from cluster.config.source import HubSource, parse_source
 from cluster.deploy import actors, node_actors, ray_nodes, requirements, serving
 from cluster.deploy.driver import Driver
-from cluster.deploy.node_agent import kinds_of
-from cluster.deploy.node_home import Home, settle, vacate
-from cluster.deploy.node_manager import Roll
+from cluster.deploy.node_agent import sample_devices
+from cluster.deploy.node_identity import NodeIdentity, register_node, unregister_node
+from cluster.deploy.node_manager import NodeManager
 from cluster.deploy.ray_nodes import RayNode
 from cluster.ledger.actor import Ledger
 from cluster.models.prepare import inspect_for
@@ -29,26 +29,26 @@ from cluster.protocol.callers import BootInfo
 
 logger = logging.getLogger(__name__)
 
-_ROLL_EVERY_S = 0.5
+_NODES_EVERY_S = 0.5
 _GATEWAYS_EVERY_S = 1
-_DISMISSAL_EVERY_S = 0.05
+_SCALE_DOWN_POLL_S = 0.05
 _LEDGER_WITHIN_S = 120
 
 
 @dataclass(frozen=True)
-class Cluster:
+class InspectedCluster:
     """One that has what Slotbook needs."""
 
     head: RayNode
-    home: Home
+    identity: NodeIdentity
     probe: Path | None
     """A file in the state directory, which every node must see unless the log is in a bucket."""
     warnings: list[str]
 
 
-async def inspect(config: Config) -> Cluster:
+async def inspect(config: Config) -> InspectedCluster:
     """Raises all that is missing, before anything changes."""
-    nodes, labels = await ray_nodes.living(), config.cluster.node_labels
+    nodes, labels = await ray_nodes.alive_nodes(), config.cluster.node_labels
     head = next(node for node in nodes if node.is_head)
     if head.id != ray.get_runtime_context().get_node_id():
         raise SlotbookError("The driver must run on the head. Submit it with `ray job submit`, asking no resources.")
@@ -63,22 +63,25 @@ async def inspect(config: Config) -> Cluster:
         raise SlotbookError(f"The Serve application {rival!r} has the route prefix /, which Slotbook needs. Move it.")
     known = await (await _ledger_of_this_release()).models_before(config) if is_deployed() else ()
     probe = _write_probe(config) if config.cluster.state_dir and not config.ledger.url else None
-    surveys = await asyncio.gather(
-        *(ray_nodes.survey(n, probe) for n in nodes if n.has(labels)), return_exceptions=True
+    reports = await asyncio.gather(
+        *(ray_nodes.inspect_node(n, probe) for n in nodes if n.has(labels)), return_exceptions=True
     )
     # One that does not answer may be dying, and is looked at again when it joins.
-    answered = [survey for survey in surveys if isinstance(survey, requirements.Survey)]
+    answered = [report for report in reports if isinstance(report, requirements.NodeReport)]
     if missing := requirements.missing(answered, ray_nodes.release(), config):
         raise SlotbookError(" ".join(["The cluster lacks what Slotbook needs.", *missing]))
-    home = await ray_nodes.run_on(head, settle, config.cluster)
+    identity = await ray_nodes.run_on(head, register_node, config.cluster)
     has_gpus = bool(config.cluster.autoscale) or any(node.gpus for node in nodes if node.has(labels))
-    _inspect_models([model for model in config.models if model not in known], config, home, has_gpus=has_gpus)
-    return Cluster(head, home, probe, list(requirements.warnings(answered, config)))
+    _inspect_models([model for model in config.models if model not in known], config, identity, has_gpus=has_gpus)
+    return InspectedCluster(head, identity, probe, list(requirements.warnings(answered, config)))
 
 
-def _inspect_models(models: Sequence[ModelConfig], config: Config, home: Home, *, has_gpus: bool) -> None:
+def _inspect_models(models: Sequence[ModelConfig], config: Config, identity: NodeIdentity, *, has_gpus: bool) -> None:
     """Their metadata alone. A local source is left to the nodes, since the head may well not have it."""
-    store, kinds = ModelStore(home.paths.models, config.cache), kinds_of(home.node, config.cluster, has_gpus=has_gpus)
+    store, kinds = (
+        ModelStore(identity.paths.models, config.cache),
+        sample_devices(identity.node, config.cluster, has_gpus=has_gpus),
+    )
     for model in models:
         if model.min_replicas and model.source and isinstance(parse_source(model.source), HubSource):
             inspect_for(store, model, kinds)
@@ -95,27 +98,29 @@ def is_deployed() -> bool:
     return actors.LEDGER in actors.names()
 
 
-def start_ledger(cluster: Cluster, config: Config, boot: BootInfo) -> None:
-    ledger = logged(node_actors.Ledger, cluster.home.paths, "ledger")
-    actors.start(ledger, actors.LEDGER, config, cluster.home.paths, boot, at=actors.Place(cluster.head.id))
+def start_ledger(cluster: InspectedCluster, config: Config, boot: BootInfo) -> None:
+    ledger = logged(node_actors.Ledger, cluster.identity.paths, "ledger")
+    actors.start(ledger, actors.LEDGER, config, cluster.identity.paths, boot, at=actors.ActorPlacement(cluster.head.id))
 
 
-async def drive(cluster: Cluster, config: Config, operator_sha256: str | None, on_ready: Callable[[], None]) -> None:
+async def drive(
+    cluster: InspectedCluster, config: Config, operator_sha256: str | None, on_ready: Callable[[], None]
+) -> None:
     """Until it raises Superseded, or why Slotbook must stop."""
     handover = await (await _ledger()).take_over(config, operator_sha256)
     ledger: Ledger = actors.find(actors.LEDGER, handover.term)
-    roll = Roll(ledger, handover, config, cluster.probe)
-    await roll.adopt()
+    node_manager = NodeManager(ledger, handover, config, cluster.probe)
+    await node_manager.adopt()
     if handover.was_autoscaling and not config.cluster.autoscale:
-        await ray_nodes.ask_for([], {})
-    driver = Driver(config, ledger, roll.crew, handover.observed)
+        await ray_nodes.request_gpus([], {})
+    driver = Driver(config, ledger, node_manager.clients, handover.observed)
 
     async def serve() -> None:
-        while not (roll.size and roll.is_settled):
+        while not (node_manager.size and node_manager.is_settled):
             await asyncio.sleep(0.1)
         if serving.NAME not in await serving.applications():
-            await _start_gateways(ledger, config, roll.size, wait=True)
-        tasks.create_task(_repeat(partial(_keep_gateways, ledger, config, roll), _GATEWAYS_EVERY_S))
+            await _start_gateways(ledger, config, node_manager.size, wait=True)
+        tasks.create_task(_repeat(partial(_keep_gateways, ledger, config, node_manager), _GATEWAYS_EVERY_S))
         await driver.until_ready()
         on_ready()
         while not driver.fatal:
@@ -124,16 +129,16 @@ async def drive(cluster: Cluster, config: Config, operator_sha256: str | None, o
 
     try:
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(_repeat(roll.step, _ROLL_EVERY_S))
-            tasks.create_task(_reconcile(driver, roll, at_once=bool(roll.size)))
+            tasks.create_task(_repeat(node_manager.step, _NODES_EVERY_S))
+            tasks.create_task(_reconcile(driver, node_manager, at_once=bool(node_manager.size)))
             tasks.create_task(serve())
     except* SlotbookError as errors:
         raise errors.exceptions[0] from None
 
 
-async def _reconcile(driver: Driver, roll: Roll, *, at_once: bool) -> None:
+async def _reconcile(driver: Driver, node_manager: NodeManager, *, at_once: bool) -> None:
     """In a new cluster it waits for the nodes that are there, or the first to answer would get every engine."""
-    while not (at_once or (roll.size and roll.is_settled)):
+    while not (at_once or (node_manager.size and node_manager.is_settled)):
         await asyncio.sleep(0.1)
     await driver.reconciler.run()
 
@@ -141,21 +146,21 @@ async def _reconcile(driver: Driver, roll: Roll, *, at_once: bool) -> None:
 async def _start_gateways(ledger: Ledger, config: Config, count: int, *, wait: bool) -> None:
     await ledger.confirm()
     cluster = config.cluster
-    await serving.start(partial(settle, cluster), config, cluster.host, cluster.port, count, wait=wait)
+    await serving.start(partial(register_node, cluster), config, cluster.host, cluster.port, count, wait=wait)
 
 
-async def _keep_gateways(ledger: Ledger, config: Config, roll: Roll) -> None:
+async def _keep_gateways(ledger: Ledger, config: Config, node_manager: NodeManager) -> None:
     # Not fewer while more run than are wanted: Serve would pick which to stop. One that is dismissed is replaced at
     # once, and then it picks the replacement, which the autoscaler must not get to see.
-    while (gateways := await serving.gateways()) and roll.size < min(gateways.wanted, gateways.running):
-        await asyncio.sleep(_DISMISSAL_EVERY_S)
+    while (gateways := await serving.gateways()) and node_manager.size < min(gateways.wanted, gateways.running):
+        await asyncio.sleep(_SCALE_DOWN_POLL_S)
     if not gateways:
         logger.warning("Ray Serve runs no gateway, so they are deployed again")
-        await _start_gateways(ledger, config, roll.size, wait=False)
-    elif gateways.wanted != (size := roll.size):
+        await _start_gateways(ledger, config, node_manager.size, wait=False)
+    elif gateways.wanted != (size := node_manager.size):
         await ledger.confirm()
         await serving.scale(size)
-        await serving.withdraw(gateways.unplaced if size < gateways.wanted else [])
+        await serving.kill_unplaced(gateways.unplaced if size < gateways.wanted else [])
 
 
 async def _repeat(step: Callable[[], Awaitable[None]], every_s: float) -> None:
@@ -181,16 +186,18 @@ async def remove(config: Config) -> None:
     for name in actors.names() | actors.reservations():
         actors.remove(name)
     if config.cluster.autoscale:
-        await ray_nodes.ask_for([], {})
-    nodes = [node for node in await ray_nodes.living() if node.id in used or node.has(config.cluster.node_labels)]
-    await asyncio.gather(*(ray_nodes.run_on(node, vacate, config.cluster) for node in nodes), return_exceptions=True)
+        await ray_nodes.request_gpus([], {})
+    nodes = [node for node in await ray_nodes.alive_nodes() if node.id in used or node.has(config.cluster.node_labels)]
+    await asyncio.gather(
+        *(ray_nodes.run_on(node, unregister_node, config.cluster) for node in nodes), return_exceptions=True
+    )
 
 
 async def _wind_down(config: Config) -> None:
     handover = await (await _ledger()).begin_removal()
-    roll = Roll(ledger := actors.find(actors.LEDGER, handover.term), handover, config, None)
-    await roll.adopt()
-    driver = Driver(config, ledger, roll.crew, handover.observed)
+    node_manager = NodeManager(ledger := actors.find(actors.LEDGER, handover.term), handover, config, None)
+    await node_manager.adopt()
+    driver = Driver(config, ledger, node_manager.clients, handover.observed)
     await driver.drain()
     await driver.stop()
 

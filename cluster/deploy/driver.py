@@ -11,7 +11,7 @@ from cluster.config.schema import Config
 from cluster.ledger.actor import Ledger
 from cluster.protocol.gateway import Heartbeat
 from cluster.protocol.reconcile import ActualState
-from cluster.reconcile.clients import Crew
+from cluster.reconcile.clients import ActorClients
 from cluster.reconcile.loop import Reconciler
 
 logger = logging.getLogger(__name__)
@@ -21,15 +21,17 @@ _STOP_ENGINES_WITHIN_S = 45
 
 
 class Driver:
-    def __init__(self, config: Config, ledger: Ledger, crew: Crew, observed: ActualState | None = None) -> None:
+    def __init__(
+        self, config: Config, ledger: Ledger, clients: ActorClients, actual: ActualState | None = None
+    ) -> None:
         self._config = config
         self._ledger = ledger
-        self._crew = crew
-        self.reconciler = Reconciler(ledger, crew, observed)
+        self._clients = clients
+        self.reconciler = Reconciler(ledger, clients, actual)
 
     @property
     def fatal(self) -> str | None:
-        return self.reconciler.desired.fatal
+        return self.reconciler.target.fatal
 
     async def until_ready(self) -> None:
         """Or until it never will be."""
@@ -37,13 +39,13 @@ class Driver:
 
     async def drain(self) -> None:
         """Refuses new work, and gives running work its grace."""
-        await self._wind_down(self._config.gateway.drain_timeout.total_seconds(), stopping=False)
+        await self._drain_gateways(self._config.gateway.drain_timeout.total_seconds(), stopping=False)
 
     async def stop(self) -> None:
         """Ends what still runs, has its usage booked, and stops the engines."""
-        await self._wind_down(_FLUSH_WITHIN_S, stopping=True)
+        await self._drain_gateways(_FLUSH_WITHIN_S, stopping=True)
         self._stop_reconciling()
-        closing = (within(_STOP_ENGINES_WITHIN_S, owner.close()) for owner in self._crew.owners.values())
+        closing = (within(_STOP_ENGINES_WITHIN_S, owner.close()) for owner in self._clients.owners.values())
         for outcome in await asyncio.gather(*closing, return_exceptions=True):
             if isinstance(outcome, Exception):
                 logger.warning("An owner did not stop its engines; they will be killed. %s", explain(outcome))
@@ -51,7 +53,7 @@ class Driver:
     def _stop_reconciling(self) -> None:
         """For a driver that has begun to."""
 
-    async def _wind_down(self, limit_s: float, *, stopping: bool) -> None:
+    async def _drain_gateways(self, limit_s: float, *, stopping: bool) -> None:
         with suppress(TimeoutError, Unavailable):  # what was not shipped stays in the journals
             async with asyncio.timeout(limit_s):
                 await self._ledger.drain(stopping=stopping)

@@ -11,12 +11,12 @@ from cluster.common.paths import Paths
 from cluster.config.schema import Config
 from cluster.deploy import actors, serving
 from cluster.deploy.driver import Driver
-from cluster.deploy.node_home import Home
+from cluster.deploy.node_identity import NodeIdentity
 from cluster.ledger.actor import Ledger
 from cluster.models.actor import ModelCache
 from cluster.protocol.callers import BootInfo
 from cluster.protocol.devices import Device
-from cluster.reconcile.clients import Crew
+from cluster.reconcile.clients import ActorClients
 from cluster.runtime.owner import RuntimeOwner
 
 logger = logging.getLogger(__name__)
@@ -27,33 +27,35 @@ class EmbeddedDriver(Driver):
         node = devices[0].node
         ledger = actors.start(logged(Ledger, paths, "ledger"), actors.LEDGER, config, paths, boot)
         names = {device: actors.owner_name(node, device.id) for device in devices}
-        cache_name = actors.cache_beside(names[devices[0]])
+        cache_name = actors.cache_name(names[devices[0]])
         cache = actors.start(logged(ModelCache, paths, "cache"), cache_name, devices, paths, config.cache)
         owners = {}
         for device, name in names.items():
             owner = logged(RuntimeOwner, paths, f"owner-{device.id}")
             owners[device] = actors.start(owner, name, device, paths, cache, name, num_gpus=int(device.kind != "cpu"))
-        super().__init__(config, ledger, Crew(owners, {node: cache}))
-        self._find_home = partial(Home, node, paths)
+        super().__init__(config, ledger, ActorClients(owners, {node: cache}))
+        self._find_identity = partial(NodeIdentity, node, paths)
         self._reconciling: asyncio.Task[None] | None = None
 
     async def start(self, host: str, port: int) -> None:
         """Returns once the endpoint is ready."""
-        await asyncio.gather(serving.start(self._find_home, self._config, host, port, None), self._begin_reconciling())
+        await asyncio.gather(
+            serving.start(self._find_identity, self._config, host, port, None), self._begin_reconciling()
+        )
         await self.until_ready()
         if self.fatal:
             raise SlotbookError(self.fatal)
-        failed = {engine.spec.model.name for engine in self.reconciler.observed.engines if engine.state == "failed"}
-        problems = self.reconciler.outlook.models
+        failed = {engine.spec.model.name for engine in self.reconciler.actual.engines if engine.state == "failed"}
+        problems = self.reconciler.status.models
         # A model that was added by command can be removed only while Slotbook serves.
-        hopeless = {m.name for m in self._config.models if m.name in failed & problems.keys() and not m.providers}
-        if hopeless and hopeless == self.reconciler.desired.models.keys():
+        unstartable = {m.name for m in self._config.models if m.name in failed & problems.keys() and not m.providers}
+        if unstartable and unstartable == self.reconciler.target.models.keys():
             raise SlotbookError(f"No model could be started. {next(iter(problems.values()))}")
         for problem in problems.values():
             logger.warning("%s", problem.summary)
 
     async def _begin_reconciling(self) -> None:
-        await asyncio.gather(self._ledger.desired(), *(owner.report() for owner in self._crew.owners.values()))
+        await asyncio.gather(self._ledger.desired(), *(owner.report() for owner in self._clients.owners.values()))
         self._reconciling = asyncio.create_task(self.reconciler.run())
 
     def _stop_reconciling(self) -> None:

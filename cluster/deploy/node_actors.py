@@ -14,7 +14,7 @@ from cluster.common.errors import SlotbookError, Unavailable, explain
 from cluster.common.paths import Paths
 from cluster.config.schema import Config, ModelConfig
 from cluster.deploy import actors
-from cluster.deploy.node_home import Home
+from cluster.deploy.node_identity import NodeIdentity
 from cluster.devices.nvidia import find_gpus
 from cluster.devices.simulated import simulated_gpu
 from cluster.ledger import actor as ledger
@@ -43,13 +43,13 @@ class Ledger(ledger.Ledger):
 
 
 class RuntimeOwner(owner.RuntimeOwner):
-    def __init__(self, name: str, home: Home, cpu: Device | None, simulate: bool) -> None:
+    def __init__(self, name: str, identity: NodeIdentity, cpu: Device | None, simulate: bool) -> None:
         """Of the CPU, or else of whichever GPU Ray has given it."""
-        os.environ.update(processes.mark(processes.RUN_MARK, home.ray_id))  # for the node's janitor
-        super().__init__(cpu or _given_gpu(home.node, simulate), home.paths, _CacheBeside(name), name=name)
+        os.environ.update(processes.mark(processes.RUN_MARK, identity.ray_id))  # for the node's janitor
+        super().__init__(cpu or _assigned_gpu(identity.node, simulate), identity.paths, _NodeCache(name), name=name)
 
 
-class _CacheBeside:
+class _NodeCache:
     """Found by its name, since a driver replaces a cache that Ray has given up."""
 
     def __init__(self, owner: str) -> None:
@@ -57,21 +57,21 @@ class _CacheBeside:
         self._cache: WeightsSource | None = None
 
     async def fetch(self, model: ModelConfig) -> Weights | None:
-        return await self._ask(lambda cache: cache.fetch(model))
+        return await self._call(lambda cache: cache.fetch(model))
 
     async def verify(self, model: ModelConfig, digest: str) -> bool | None:
-        return await self._ask(lambda cache: cache.verify(model, digest))
+        return await self._call(lambda cache: cache.verify(model, digest))
 
-    async def _ask(self, question: Callable[[WeightsSource], Awaitable[T]]) -> T:
-        self._cache = cache = self._cache or await actors.Nodes().cache(self._owner)
+    async def _call(self, call: Callable[[WeightsSource], Awaitable[T]]) -> T:
+        self._cache = cache = self._cache or await actors.NodeActors().cache(self._owner)
         try:
-            return await question(cache)
+            return await call(cache)
         except Unavailable:
             self._cache = None
             raise
 
 
-def _given_gpu(node: str, simulate: bool) -> Device:
+def _assigned_gpu(node: str, simulate: bool) -> Device:
     context = ray.get_runtime_context()
     (number,) = context.get_accelerator_ids()["GPU"]
     if simulate:

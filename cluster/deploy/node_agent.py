@@ -11,14 +11,14 @@ from cluster.common.logs import logged
 from cluster.common.waiting import within
 from cluster.config.schema import ClusterConfig, Config
 from cluster.deploy import actors, ray_nodes
-from cluster.deploy.autoscaling import Holding
+from cluster.deploy.autoscaling import NodeGpus
 from cluster.deploy.node_actors import RuntimeOwner
-from cluster.deploy.node_home import Home, settle
+from cluster.deploy.node_identity import NodeIdentity, register_node
 from cluster.deploy.ray_nodes import RayNode
 from cluster.devices.node import cpu_of
 from cluster.models.actor import ModelCache
 from cluster.protocol.devices import Device
-from cluster.reconcile.clients import Crew
+from cluster.reconcile.clients import ActorClients
 
 logger = logging.getLogger(__name__)
 
@@ -27,23 +27,23 @@ _PAUSE_S = 30
 """After an owner did not start, and between starts of the cache."""
 
 
-def kinds_of(node: str, config: ClusterConfig, *, has_gpus: bool) -> list[Device]:
+def sample_devices(node: str, config: ClusterConfig, *, has_gpus: bool) -> list[Device]:
     """A device of each kind, which is all that the choice of a model's engine and files depends on."""
     cpu = Device("", node, "cpu", "", 0, bookable=not has_gpus)
     return [Device("", node, "simulated" if config.simulate else "gpu", "", 0), cpu] if has_gpus else [cpu]
 
 
-class Station:
-    def __init__(self, node: RayNode, crew: Crew, term: int, config: Config) -> None:
+class NodeAgent:
+    def __init__(self, node: RayNode, clients: ActorClients, term: int, config: Config) -> None:
         self.node = node
         self.name: str | None = None
         self.devices: dict[str, Device] = {}
         """By their owners' names."""
         self.fault: str | None = None
-        self._crew = crew
+        self._clients = clients
         self._term = term
         self._config = config
-        self._home: Home | None = None
+        self._identity: NodeIdentity | None = None
         self.is_open = False
         self._cpu: Device | None = None
         self._starting: dict[str, asyncio.Task[None]] = {}
@@ -54,34 +54,34 @@ class Station:
         return bool(self._starting)
 
     @property
-    def holding(self) -> Holding:
+    def gpu_counts(self) -> NodeGpus:
         gpus = tuple(device.id for device in self.devices.values() if device.kind != "cpu")
         starting = sum(name not in self.devices and name != self._cpu_owner for name in self._starting)
         # What Ray says is free lags behind what has just been asked for.
         may_take = self.is_open and not self._starting and time.monotonic() >= self._paused_until_s
-        return Holding(self.node.id, gpus, starting, self.node.free_gpus * may_take, self.node.is_head)
+        return NodeGpus(self.node.id, gpus, starting, self.node.free_gpus * may_take, self.node.is_head)
 
     def adopt(self, owner: str, device: Device) -> None:
         """As the last driver knew it, so that it is not taken for lost if it is slow to answer this one."""
         self.name = device.node
-        self._enlist(owner, device, actors.find(owner, self._term))
+        self._add_owner(owner, device, actors.find(owner, self._term))
         with suppress(ValueError):  # there is none, until this opens
-            self._crew.caches[device.node] = actors.find(self._cache_name, self._term)
+            self._clients.caches[device.node] = actors.find(self._cache_name, self._term)
 
-    async def settle(self) -> str:
+    async def register(self) -> str:
         """Gives the node's name."""
-        self._home = await ray_nodes.run_on(self.node, settle, self._config.cluster)
-        return self._home.node
+        self._identity = await ray_nodes.run_on(self.node, register_node, self._config.cluster)
+        return self._identity.node
 
     async def open(self, *, book_cpu: bool) -> None:
-        assert self._home is not None
-        self._cpu = await ray_nodes.run_on(self.node, cpu_of, self._home.node, book_cpu and not self.node.gpus)
+        assert self._identity is not None
+        self._cpu = await ray_nodes.run_on(self.node, cpu_of, self._identity.node, book_cpu and not self.node.gpus)
         await self._start_cache()
         self.is_open = True
         if self._cpu_owner not in self.devices:
             self._start(self._cpu_owner)
 
-    async def keep_up(self, existing: set[str], more_gpus: int) -> None:
+    async def start_missing(self, existing: set[str], more_gpus: int) -> None:
         """`existing` are the names of its actors that Ray has. One whose constructor failed is not among them."""
         for name in self.devices.keys() - existing - self._starting.keys():
             self._start(name)  # in the placement group that still keeps its GPU
@@ -98,7 +98,7 @@ class Station:
     async def give_back(self, device_ids: set[str]) -> None:
         for name in [name for name, device in self.devices.items() if device.id in device_ids]:
             logger.info("Giving %s back to Ray", self.devices[name].id)
-            self._dismiss(name)
+            self._drop_owner(name)
             await asyncio.to_thread(actors.remove, name)
 
     def close(self) -> None:
@@ -106,8 +106,8 @@ class Station:
         for task in self._starting.values():
             task.cancel()
         for device in self.devices.values():
-            self._crew.owners.pop(device, None)
-        self._crew.caches.pop(self.name or "", None)
+            self._clients.owners.pop(device, None)
+        self._clients.caches.pop(self.name or "", None)
 
     @property
     def _cpu_owner(self) -> str:
@@ -115,29 +115,35 @@ class Station:
 
     @property
     def _cache_name(self) -> str:
-        return actors.cache_beside(self._cpu_owner)
+        return actors.cache_name(self._cpu_owner)
 
     async def _start_cache(self) -> None:
-        assert self._home is not None
-        home, self._cache_again_s = self._home, time.monotonic() + _PAUSE_S
-        kinds = kinds_of(home.node, self._config.cluster, has_gpus=bool(self.node.gpus))
-        arguments = (logged(ModelCache, home.paths, "cache"), self._cache_name, kinds, home.paths, self._config.cache)
-        place = actors.Place(self.node.id, self._term)
-        self._crew.caches[home.node] = await asyncio.to_thread(lambda: actors.start(*arguments, at=place))
+        assert self._identity is not None
+        identity, self._cache_again_s = self._identity, time.monotonic() + _PAUSE_S
+        kinds = sample_devices(identity.node, self._config.cluster, has_gpus=bool(self.node.gpus))
+        arguments = (
+            logged(ModelCache, identity.paths, "cache"),
+            self._cache_name,
+            kinds,
+            identity.paths,
+            self._config.cache,
+        )
+        place = actors.ActorPlacement(self.node.id, self._term)
+        self._clients.caches[identity.node] = await asyncio.to_thread(lambda: actors.start(*arguments, at=place))
 
     def _start(self, name: str) -> None:
         self._starting[name] = asyncio.create_task(self._start_owner(name))
         self._starting[name].add_done_callback(lambda _: self._starting.pop(name))
 
     async def _start_owner(self, name: str) -> None:
-        assert self._home is not None
-        owner_class = logged(RuntimeOwner, self._home.paths, f"owner-{name.rpartition(':')[2]}")
+        assert self._identity is not None
+        owner_class = logged(RuntimeOwner, self._identity.paths, f"owner-{name.rpartition(':')[2]}")
         cpu = self._cpu if name == self._cpu_owner else None
-        arguments = (name, self._home, cpu, self._config.cluster.simulate)
+        arguments = (name, self._identity, cpu, self._config.cluster.simulate)
         try:
-            place = actors.Place(self.node.id, self._term, reserves_gpu=not cpu)
+            place = actors.ActorPlacement(self.node.id, self._term, reserves_gpu=not cpu)
             owner = await asyncio.to_thread(lambda: actors.start(owner_class, name, *arguments, at=place))
-            self._enlist(name, (await within(_START_WITHIN_S, owner.report())).device, owner)
+            self._add_owner(name, (await within(_START_WITHIN_S, owner.report())).device, owner)
             self.fault = None
         except (SlotbookError, TimeoutError) as error:
             cause = str(error.__cause__ or "").strip().rpartition("\n")[2] or explain(error)
@@ -146,14 +152,14 @@ class Station:
                 time.monotonic() + _PAUSE_S,
             )
             if not isinstance(error, Superseded):
-                self._dismiss(name)
+                self._drop_owner(name)
                 await asyncio.to_thread(actors.remove, name)
 
-    def _enlist(self, name: str, device: Device, owner: RuntimeOwner) -> None:
-        self._dismiss(name)
-        self.devices[name], self._crew.owners[device] = device, owner
-        self._crew.awaited.pop(device.id, None)
+    def _add_owner(self, name: str, device: Device, owner: RuntimeOwner) -> None:
+        self._drop_owner(name)
+        self.devices[name], self._clients.owners[device] = device, owner
+        self._clients.awaited.pop(device.id, None)
 
-    def _dismiss(self, name: str) -> None:
+    def _drop_owner(self, name: str) -> None:
         if device := self.devices.pop(name, None):
-            self._crew.owners.pop(device, None)
+            self._clients.owners.pop(device, None)

@@ -42,7 +42,7 @@ def claim_port(host: str, port: int) -> Iterator[PortClaims]:
         yield claims
 
 
-def require_room(folder: Path) -> int:
+def require_free_disk(folder: Path) -> int:
     """Returns the free bytes. On a full disk Ray hangs for a minute, and then does not say why."""
     free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
     if free < _LEAST_FREE_BYTES:

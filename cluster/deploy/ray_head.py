@@ -28,7 +28,7 @@ _GATEWAY_PORTS = 100
 
 
 @dataclass(frozen=True)
-class Head:
+class EmbeddedHead:
     dashboard: str
     vital: dict[str, psutil.Process]
     """Ray's processes without which no actor comes back."""
@@ -112,7 +112,7 @@ def port_environment(claims: PortClaims, endpoint: int) -> dict[str, str]:
 @contextmanager
 def embedded_head(
     paths: Paths, host: str, port: int, claims: PortClaims, *, gpus: int, longest_run: timedelta
-) -> Iterator[Head]:
+) -> Iterator[EmbeddedHead]:
     assert "ray" not in sys.modules, "Ray was imported before its settings were in place"
     real_home = str(Path.home())
     for name in ("RAY_ADDRESS", "RAY_AUTH_TOKEN", "CUDA_VISIBLE_DEVICES"):
@@ -124,7 +124,7 @@ def embedded_head(
 
     from cluster.deploy import serving
 
-    serving.hush()
+    serving.quiet_logs()
     # `ray.init` has no argument for the port of the dashboard's agent, which is otherwise always 52365.
     parameter.RayParams = partial(parameter.RayParams, dashboard_agent_listen_port=0)  # type: ignore[misc, assignment]
     try:
@@ -146,7 +146,7 @@ def embedded_head(
         raise SlotbookError(f"Ray did not start: {cause} Check free memory, and free space in /tmp.") from error
     else:
         vital = {child.name(): child for child in psutil.Process().children() if child.name() in _VITAL}
-        yield Head(f"http://{context.dashboard_url}", vital)
+        yield EmbeddedHead(f"http://{context.dashboard_url}", vital)
     finally:
         os.environ["HOME"] = real_home
         ray.shutdown()

@@ -15,7 +15,7 @@ from ray.exceptions import RayError, RayTaskError
 from cluster.common.errors import SlotbookError
 from cluster.common.waiting import within
 from cluster.deploy import actors
-from cluster.deploy.requirements import SETTINGS, Survey
+from cluster.deploy.requirements import SETTINGS, NodeReport
 
 T = TypeVar("T")
 
@@ -35,7 +35,7 @@ class RayNode:
         return labels.items() <= self.labels.items()
 
 
-async def living() -> list[RayNode]:
+async def alive_nodes() -> list[RayNode]:
     nodes, free = await asyncio.to_thread(ray.nodes), await asyncio.to_thread(available_resources_per_node)
     return [
         RayNode(
@@ -63,7 +63,7 @@ async def run_on(node: RayNode, function: Callable[..., T], *arguments: object) 
         raise SlotbookError(f"The node {node.address} ran nothing for Slotbook ({type(error).__name__}).") from error
 
 
-async def survey(node: RayNode, probe: Path | None) -> Survey:
+async def inspect_node(node: RayNode, probe: Path | None) -> NodeReport:
     names = SETTINGS
 
     def look() -> tuple[str, str | None, dict[str, str], bool]:
@@ -77,14 +77,14 @@ async def survey(node: RayNode, probe: Path | None) -> Survey:
         return socket.gethostname(), found.version if found else None, settings, bool(probe and probe.exists())
 
     host, installed, settings, sees_probe = await run_on(node, look)
-    return Survey(f"{host} ({node.address})", installed, settings, sees_probe)
+    return NodeReport(f"{host} ({node.address})", installed, settings, sees_probe)
 
 
 def release() -> str:
     return version("slotbook")
 
 
-async def ask_for(bundles: list[int], labels: Mapping[str, str]) -> None:
+async def request_gpus(bundles: list[int], labels: Mapping[str, str]) -> None:
     """That the cluster have nodes for these numbers of GPUs, in use or not. It replaces the last such request."""
     selectors = [dict(labels)] * len(bundles) if labels else None
     await asyncio.to_thread(request_resources, None, [{"GPU": count} for count in bundles], selectors)

@@ -13,7 +13,7 @@ SETTINGS = (*FAST_PATH, HARD_STOP, SILENCE, "RAY_AUTH_MODE", "RAY_worker_nicenes
 
 
 @dataclass(frozen=True)
-class Survey:
+class NodeReport:
     """Of one node, as a worker of Ray's finds it."""
 
     host: str
@@ -29,51 +29,51 @@ def longest_silence_s(longest_run: timedelta) -> int:
     return max(int(longest_run.total_seconds()), 30) + 10
 
 
-def unfit(survey: Survey, release: str, config: Config) -> str | None:
+def why_unusable(report: NodeReport, release: str, config: Config) -> str | None:
     """Why Slotbook cannot use the node."""
-    if survey.release != release:
-        has = f"Slotbook {survey.release}" if survey.release else "no Slotbook"
-        return f"{survey.host} has {has} in the environment that Ray runs in. Install {release} there."
-    if not (config.ledger.url or survey.sees_state_dir):
+    if report.release != release:
+        has = f"Slotbook {report.release}" if report.release else "no Slotbook"
+        return f"{report.host} has {has} in the environment that Ray runs in. Install {release} there."
+    if not (config.ledger.url or report.sees_state_dir):
         return (
-            f"{survey.host} does not see the head's cluster.state_dir, so the log would not outlive the head. Mount "
+            f"{report.host} does not see the head's cluster.state_dir, so the log would not outlive the head. Mount "
             "that folder on every node, or name a bucket in ledger.url."
         )
     return None
 
 
-def missing(surveys: Sequence[Survey], release: str, config: Config) -> list[str]:
+def missing(reports: Sequence[NodeReport], release: str, config: Config) -> list[str]:
     if not (config.ledger.url or config.cluster.state_dir):
         return [
             "The log needs a place that outlives a node. Name a bucket in ledger.url, or, in cluster.state_dir, a "
             "folder that every node mounts."
         ]
-    return list(dict.fromkeys(filter(None, (unfit(survey, release, config) for survey in surveys))))
+    return list(dict.fromkeys(filter(None, (why_unusable(report, release, config) for report in reports))))
 
 
-def warnings(surveys: Sequence[Survey], config: Config) -> Iterator[str]:
-    def hosts(lacking: Sequence[Survey]) -> str:
-        names = sorted({survey.host for survey in lacking})
+def warnings(reports: Sequence[NodeReport], config: Config) -> Iterator[str]:
+    def hosts(lacking: Sequence[NodeReport]) -> str:
+        names = sorted({report.host for report in lacking})
         return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if names[5:] else "")
 
     for name in FAST_PATH:
-        if lacking := [survey for survey in surveys if survey.settings.get(name) != "1"]:
+        if lacking := [report for report in reports if report.settings.get(name) != "1"]:
             yield f"The fast path is off, so tokens cost more CPU. Start Ray with {name}=1 on {hosts(lacking)}."
     longest_s = int(config.gateway.run_timeout.total_seconds())
-    proxied = [survey for survey in surveys if survey.settings.get(FAST_PATH[1]) == "1"]
-    if lacking := [survey for survey in proxied if float(survey.settings.get(HARD_STOP, 120)) < longest_s]:
+    proxied = [report for report in reports if report.settings.get(FAST_PATH[1]) == "1"]
+    if lacking := [report for report in proxied if float(report.settings.get(HARD_STOP, 120)) < longest_s]:
         yield (
             f"HAProxy will cut long streams when a node joins or leaves. Start Ray with {HARD_STOP}={longest_s + 60} "
             f"on {hosts(lacking)}."
         )
-    if lacking := [survey for survey in proxied if float(survey.settings.get(SILENCE) or 0) < longest_s]:
+    if lacking := [report for report in proxied if float(report.settings.get(SILENCE) or 0) < longest_s]:
         yield (
             "HAProxy must outwait a long request, and not wait for ever for a node that is cut off. Start Ray with "
             f"{SILENCE}={longest_silence_s(config.gateway.run_timeout)} on {hosts(lacking)}."
         )
-    if lacking := [survey for survey in surveys if survey.settings.get("RAY_worker_niceness") != "0"]:
+    if lacking := [report for report in reports if report.settings.get("RAY_worker_niceness") != "0"]:
         yield f"Engines yield the CPU to other programs. Start Ray with RAY_worker_niceness=0 on {hosts(lacking)}."
-    if lacking := [survey for survey in surveys if survey.settings.get("RAY_AUTH_MODE") != "token"]:
+    if lacking := [report for report in reports if report.settings.get("RAY_AUTH_MODE") != "token"]:
         yield f"Whoever reaches Ray's ports can run code. Start Ray with RAY_AUTH_MODE=token on {hosts(lacking)}."
-    if not config.ledger.url and len({survey.host for survey in surveys}) == 1:
+    if not config.ledger.url and len({report.host for report in reports}) == 1:
         yield f"The log is in {config.cluster.state_dir}, and lasts only as long as that folder does."

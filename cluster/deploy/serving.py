@@ -19,7 +19,7 @@ from ray.serve.context import _get_global_client
 from cluster.common.errors import SlotbookError
 from cluster.config.schema import Config
 from cluster.deploy import proxy_limits
-from cluster.deploy.node_home import Home
+from cluster.deploy.node_identity import NodeIdentity
 
 NAME = "slotbook"
 DEPLOYMENT = "Gateway"
@@ -28,14 +28,14 @@ _APPLICATION = "serve_app.deployment"
 _QUIET = {"log_level": "WARNING", "enable_access_log": False}
 
 
-class Gateways(NamedTuple):
+class GatewayReplicas(NamedTuple):
     wanted: int
     running: int
     unplaced: list[str]
     """The actors of those that have no process yet."""
 
 
-def hush() -> None:
+def quiet_logs() -> None:
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.WARNING)
 
 
@@ -50,7 +50,7 @@ async def applications() -> dict[str, str | None]:
     return {name: application["route_prefix"] for name, application in (await _details()).items()}
 
 
-async def gateways() -> Gateways | None:
+async def gateways() -> GatewayReplicas | None:
     """None if Serve has none, or has given up starting them."""
     application = (await _details()).get(NAME)
     if not application:
@@ -60,14 +60,20 @@ async def gateways() -> Gateways | None:
     has_failed = application["status"] == "DEPLOY_FAILED" and not running
     # Serve leaves out what it has not set.
     unplaced = [r["actor_name"] for r in deployment["replicas"] if r["state"] == "STARTING" and not r.get("pid")]
-    return None if has_failed else Gateways(deployment["target_num_replicas"], running, unplaced)
+    return None if has_failed else GatewayReplicas(deployment["target_num_replicas"], running, unplaced)
 
 
 async def start(
-    find_home: Callable[[], Home], config: Config, host: str, port: int, count: int | None, *, wait: bool = True
+    find_identity: Callable[[], NodeIdentity],
+    config: Config,
+    host: str,
+    port: int,
+    count: int | None,
+    *,
+    wait: bool = True,
 ) -> None:
     """With no count of gateways there is one, for good."""
-    application = importlib.import_module(_APPLICATION).application(find_home, config, count)
+    application = importlib.import_module(_APPLICATION).application(find_identity, config, count)
     target = serve.RunTarget(application, NAME, logging_config=_QUIET, external_scaler_enabled=count is not None)
 
     def deploy() -> None:
@@ -103,7 +109,7 @@ async def scale(count: int) -> None:
         await _client()._controller.update_deployment_replicas.remote(DeploymentID(DEPLOYMENT, NAME), count)
 
 
-async def withdraw(unplaced: list[str]) -> None:
+async def kill_unplaced(unplaced: list[str]) -> None:
     """Serve would wait a minute for each to stop gracefully, and Ray's autoscaler launch a node for it meanwhile."""
     for name in unplaced:
         with suppress(ValueError):  # it is gone

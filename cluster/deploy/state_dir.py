@@ -14,7 +14,7 @@ from cluster.common import files, processes
 from cluster.common.errors import SlotbookError
 from cluster.common.ids import new_secret
 from cluster.common.paths import Paths
-from cluster.runtime.roster import Roster
+from cluster.runtime.engine_registry import EngineRegistry
 
 
 @contextmanager
@@ -45,9 +45,9 @@ def renew_run_folder(paths: Paths) -> None:
     if paths.run.exists():
         if not is_ours(paths.run):
             raise SlotbookError(f"{paths.run} belongs to another user. Have it removed, or use another --state-dir.")
-        for entry in Roster(paths.run / "engines").entries():  # of a run whose janitor was killed with it
-            if entry.process:
-                processes.end_marked(processes.ENGINE_MARK, entry.process.mark, grace_s=0)
+        for record in EngineRegistry(paths.run / "engines").records():  # of a run whose janitor was killed with it
+            if record.process:
+                processes.end_marked(processes.ENGINE_MARK, record.process.mark, grace_s=0)
         shutil.rmtree(paths.run)
     paths.run.mkdir(mode=0o700)
 

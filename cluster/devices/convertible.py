@@ -28,10 +28,10 @@ def target_type(model: ModelConfig) -> str:
     return target
 
 
-def converted_bytes(model: ModelConfig, facts: ModelMetadata) -> int:
+def converted_bytes(model: ModelConfig, metadata: ModelMetadata) -> int:
     """Raises for a model that cannot be converted."""
-    if facts.architecture not in _ARCHITECTURES:
-        raise NotConvertible(f"{model.source}, which is a {facts.architecture}")
-    if facts.bytes_per_weight is None:
+    if metadata.architecture not in _ARCHITECTURES:
+        raise NotConvertible(f"{model.source}, which is a {metadata.architecture}")
+    if metadata.bytes_per_weight is None:
         raise NotConvertible(f"{model.source}, which is already quantised")
-    return int(facts.weights_bytes / facts.bytes_per_weight * BYTES_PER_WEIGHT[target_type(model)])
+    return int(metadata.weights_bytes / metadata.bytes_per_weight * BYTES_PER_WEIGHT[target_type(model)])

@@ -25,56 +25,59 @@ _PAGED_SPARE_TOKENS = 256
 """A paged pool needs this many extra tokens, because vLLM rounds it down to whole blocks and keeps one back."""
 
 
-def footprint(model: ModelConfig, facts: ModelMetadata | None, device: Device, free_bytes: int) -> Footprint:
+def footprint(model: ModelConfig, metadata: ModelMetadata | None, device: Device, free_bytes: int) -> Footprint:
     """Returns the largest useful footprint within `free_bytes` or, if none fits, the smallest that would work."""
-    engine = engine_for(model, device, facts)
-    context = context_of(model, facts)
+    engine = engine_for(model, device, metadata)
+    context = context_of(model, metadata)
     tokens = model.slots * context
-    if stated := _stated_bytes(model, facts, engine, device):
+    if stated := _stated_bytes(model, metadata, engine, device):
         return Footprint(stated, 0, 0, tokens)
-    assert facts is not None
+    assert metadata is not None
     layout = ENGINES[engine].kv_cache
     if layout == "none":
-        return Footprint(2 * facts.weights_bytes, 384 * MIB, 0, 0)  # ONNX Runtime keeps a repacked copy of the weights.
-    if layout == "per_slot" or facts.format == "gguf":
-        return _per_slot_footprint(model, facts, device, tokens)
+        return Footprint(
+            2 * metadata.weights_bytes, 384 * MIB, 0, 0
+        )  # ONNX Runtime keeps a repacked copy of the weights.
+    if layout == "per_slot" or metadata.format == "gguf":
+        return _per_slot_footprint(model, metadata, device, tokens)
     # All slots share a paged pool, so it may shrink until it holds just one whole context.
-    full = _paged_footprint(model, facts, tokens + _PAGED_SPARE_TOKENS)
+    full = _paged_footprint(model, metadata, tokens + _PAGED_SPARE_TOKENS)
     pool = max(context + _PAGED_SPARE_TOKENS, min(full.kv_tokens, full.tokens_within(free_bytes)))
     return replace(full, kv_tokens=pool) if full.kv_bytes_per_token else full
 
 
-def check_servable(model: ModelConfig, facts: ModelMetadata | None, device: Device) -> None:
+def check_servable(model: ModelConfig, metadata: ModelMetadata | None, device: Device) -> None:
     """Raises whatever would stop this model on this kind of device, however much memory were free."""
-    engine = ENGINES[engine_for(model, device, facts)]
-    if facts and facts.format != engine.weights_format and engine.wrong_format_error:
+    engine = ENGINES[engine_for(model, device, metadata)]
+    if metadata and metadata.format != engine.weights_format and engine.wrong_format_error:
         raise SlotbookError(engine.wrong_format_error.format(model=model))
-    footprint(model, facts, device, device.memory_bytes)
+    footprint(model, metadata, device, device.memory_bytes)
 
 
-def explain_misfit(model: ModelConfig, facts: ModelMetadata | None, device: Device, free_bytes: int) -> str:
+def explain_misfit(model: ModelConfig, metadata: ModelMetadata | None, device: Device, free_bytes: int) -> str:
     """Tells the operator how much memory the model needs, how much is free, and which setting would make it fit."""
-    need = footprint(model, facts, device, free_bytes)
+    need = footprint(model, metadata, device, free_bytes)
     parts = (
         f" ({format_size(need.weights_bytes)} of weights, {format_size(need.kv_bytes)} of KV cache and "
         f"{format_size(need.overhead_bytes)} of overhead)"
         if need.kv_bytes
         else ""
     )
+    fix = _suggest_fix(model, metadata, device, free_bytes)
     each = f" on each of {model.gpus} GPUs" if model.gpus > 1 else ""
     return (
         f"Model {model.name} does not fit: it needs {format_size(need.total_bytes)}{each}{parts}, and the most "
-        f"room is {format_size(max(free_bytes, 0))}, on {device.id}. {_suggest_fix(model, facts, device, free_bytes)}"
+        f"room is {format_size(max(free_bytes, 0))}, on {device.id}. {fix}"
     )
 
 
-def _suggest_fix(model: ModelConfig, facts: ModelMetadata | None, device: Device, free_bytes: int) -> str:
+def _suggest_fix(model: ModelConfig, metadata: ModelMetadata | None, device: Device, free_bytes: int) -> str:
     """Names the smallest change of `slots`, `context` or `gpus` that makes the model fit by itself."""
 
     def fits(**changes: int) -> bool:
-        return footprint(model.model_copy(update=changes), facts, device, free_bytes).total_bytes <= free_bytes
+        return footprint(model.model_copy(update=changes), metadata, device, free_bytes).total_bytes <= free_bytes
 
-    context = context_of(model, facts)
+    context = context_of(model, metadata)
     options = {
         "slots": range(model.slots - 1, 0, -1),
         "context": [context >> halvings for halvings in range(1, 20) if context >> halvings >= 256],
@@ -86,7 +89,7 @@ def _suggest_fix(model: ModelConfig, facts: ModelMetadata | None, device: Device
     return "Free some memory, or choose a smaller or more quantised model."
 
 
-def _stated_bytes(model: ModelConfig, facts: ModelMetadata | None, engine: EngineName, device: Device) -> int | None:
+def _stated_bytes(model: ModelConfig, metadata: ModelMetadata | None, engine: EngineName, device: Device) -> int | None:
     """Returns the size if it needs no estimate, because the operator gave it or the model is only simulated."""
     try:
         if engine == "simulated" and device.kind == "cpu":
@@ -98,29 +101,29 @@ def _stated_bytes(model: ModelConfig, facts: ModelMetadata | None, engine: Engin
             return math.ceil(float(fraction) * device.memory_bytes)
     except (ValueError, OverflowError) as error:
         raise SlotbookError(f"The engine_args of model {model.name} need a number: {error}.") from None
-    return 2 * GIB if facts is None else None
+    return 2 * GIB if metadata is None else None
 
 
-def _per_slot_footprint(model: ModelConfig, facts: ModelMetadata, device: Device, tokens: int) -> Footprint:
+def _per_slot_footprint(model: ModelConfig, metadata: ModelMetadata, device: Device, tokens: int) -> Footprint:
     """Estimates an engine such as llama.cpp, which loads GGUF and allocates every slot's whole context."""
     count = devices_needed(model)
-    weights = (facts.weights_bytes if facts.format == "gguf" else converted_bytes(model, facts)) // count
-    per_token = facts.kv_values_per_token * _GGUF_KV_BYTES.get(model.kv_cache_dtype or "f16", 2)
+    weights = (metadata.weights_bytes if metadata.format == "gguf" else converted_bytes(model, metadata)) // count
+    per_token = metadata.kv_values_per_token * _GGUF_KV_BYTES.get(model.kv_cache_dtype or "f16", 2)
     fixed = 256 * MIB if device.kind == "cpu" else 768 * MIB
     return Footprint(weights, fixed + weights * 3 // 100, math.ceil(per_token / count), tokens)
 
 
-def _paged_footprint(model: ModelConfig, facts: ModelMetadata, tokens: int) -> Footprint:
+def _paged_footprint(model: ModelConfig, metadata: ModelMetadata, tokens: int) -> Footprint:
     """Estimates an engine such as vLLM, which loads safetensors and pages one pool of `tokens`."""
     count = devices_needed(model)
     # vLLM runs even 32-bit weights at 16 bits unless it is told otherwise.
     precision = 4 if flag_value(model.engine_args, "--dtype") in ("float32", "float") else 2
-    weights = facts.weights_bytes // count
-    if facts.bytes_per_weight:
+    weights = metadata.weights_bytes // count
+    if metadata.bytes_per_weight:
         loaded = _QUANTIZED_WEIGHT_BYTES.get((model.quantization or "").lower(), precision)
-        weights = int(weights / facts.bytes_per_weight * loaded)
-    per_token = facts.kv_values_per_token * (1 if (model.kv_cache_dtype or "").startswith("fp8") else precision)
-    if model.task == "embed" and not facts.architecture.endswith("CausalLM"):
+        weights = int(weights / metadata.bytes_per_weight * loaded)
+    per_token = metadata.kv_values_per_token * (1 if (model.kv_cache_dtype or "").startswith("fp8") else precision)
+    if model.task == "embed" and not metadata.architecture.endswith("CausalLM"):
         per_token = 0  # An encoder keeps no KV cache.
     # With more GPUs than KV heads, each GPU still holds a whole head.
-    return Footprint(weights, 2 * GIB + weights * 4 // 100, per_token // min(count, facts.kv_heads), tokens)
+    return Footprint(weights, 2 * GIB + weights * 4 // 100, per_token // min(count, metadata.kv_heads), tokens)

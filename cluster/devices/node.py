@@ -6,8 +6,8 @@ from pathlib import Path
 import psutil
 
 from cluster.common.paths import Paths
-from cluster.devices.nvidia import NvidiaGauge, find_gpus
-from cluster.devices.simulated import SimulatedGauge, memory_folder, simulated_gpu
+from cluster.devices.nvidia import NvidiaMonitor, find_gpus
+from cluster.devices.simulated import SimulatedMonitor, memory_folder, simulated_gpu
 from cluster.protocol.devices import Device, DeviceLost, DeviceMonitor, DeviceTelemetry
 from cluster.protocol.engines import DeviceStatus
 
@@ -27,7 +27,7 @@ def read_devices(devices: Sequence[Device], paths: Paths) -> list[DeviceStatus]:
 
     def status(device: Device) -> DeviceStatus:
         try:
-            reading = gauge_for(device, paths.run).read()
+            reading = monitor_for(device, paths.run).read()
         except DeviceLost as error:
             return DeviceStatus(device, "lost", str(error))
         return DeviceStatus(device, reading=reading, foreign_bytes=reading.used_bytes or 0)
@@ -35,17 +35,17 @@ def read_devices(devices: Sequence[Device], paths: Paths) -> list[DeviceStatus]:
     return list(map(status, devices))
 
 
-def gauge_for(device: Device, run_folder: Path) -> DeviceMonitor:
+def monitor_for(device: Device, run_folder: Path) -> DeviceMonitor:
     match device.kind:
         case "gpu":
-            return NvidiaGauge(device.id)
+            return NvidiaMonitor(device.id)
         case "simulated":
-            return SimulatedGauge(memory_folder(run_folder, device.id))
+            return SimulatedMonitor(memory_folder(run_folder, device.id))
         case "cpu":
-            return CpuGauge()
+            return CpuMonitor()
 
 
-class CpuGauge:
+class CpuMonitor:
     """Reads the node's own memory and CPU load."""
 
     def read(self) -> DeviceTelemetry:

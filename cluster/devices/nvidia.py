@@ -11,7 +11,7 @@ from cluster.common.errors import SlotbookError
 from cluster.protocol.devices import Device, DeviceLost, DeviceTelemetry
 
 _NO_GPU_HERE = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
-_CANNOT_SAY = (
+_UNSUPPORTED = (
     pynvml.NVML_ERROR_NOT_SUPPORTED,
     pynvml.NVML_ERROR_NO_PERMISSION,
     pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
@@ -41,7 +41,7 @@ def find_gpus(node: str) -> list[Device]:
     return [gpu for number, gpu in enumerate(gpus) if str(number) in names or gpu.id.startswith(uuids)]
 
 
-class NvidiaGauge:
+class NvidiaMonitor:
     def __init__(self, uuid: str) -> None:
         self._uuid = uuid
         pynvml.nvmlInit()
@@ -49,11 +49,11 @@ class NvidiaGauge:
     def read(self) -> DeviceTelemetry:
         try:
             handle = pynvml.nvmlDeviceGetHandleByUUID(self._uuid)
-            memory = _ask(pynvml.nvmlDeviceGetMemoryInfo, handle)
-            rates = _ask(pynvml.nvmlDeviceGetUtilizationRates, handle)
-            milliwatts = _ask(pynvml.nvmlDeviceGetPowerUsage, handle)
-            temperature = _ask(pynvml.nvmlDeviceGetTemperature, handle, pynvml.NVML_TEMPERATURE_GPU)
-            processes = _ask(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or []
+            memory = _query(pynvml.nvmlDeviceGetMemoryInfo, handle)
+            rates = _query(pynvml.nvmlDeviceGetUtilizationRates, handle)
+            milliwatts = _query(pynvml.nvmlDeviceGetPowerUsage, handle)
+            temperature = _query(pynvml.nvmlDeviceGetTemperature, handle, pynvml.NVML_TEMPERATURE_GPU)
+            processes = _query(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or []
         except pynvml.NVMLError as error:
             raise DeviceLost(f"{self._uuid} does not answer: {error}. Check it with nvidia-smi.") from error
         return DeviceTelemetry(
@@ -76,10 +76,10 @@ def _describe(handle: object, node: str) -> Device:
     return Device(uuid, node, "gpu", name, memory_bytes, bookable=memory_bytes > 0)
 
 
-def _ask(query: Callable[..., Any], *arguments: object) -> Any:
+def _query(query: Callable[..., Any], *arguments: object) -> Any:
     try:
         return query(*arguments)
     except pynvml.NVMLError as error:
-        if error.value in _CANNOT_SAY:
+        if error.value in _UNSUPPORTED:
             return None
         raise

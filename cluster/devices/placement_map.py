@@ -85,50 +85,54 @@ class PlacementMap:
         """Returns the bytes of the device that other programs leave for Slotbook's engines."""
         return self._capacity[device.id]
 
-    def fits_alone(self, model: ModelConfig, facts: ModelMetadata | None, device: Device) -> bool:
+    def fits_alone(self, model: ModelConfig, metadata: ModelMetadata | None, device: Device) -> bool:
         """Says whether the model would fit on the device if no other engine ran there."""
         capacity = self._capacity[device.id]
-        return footprint(model, facts, device, capacity).total_bytes <= capacity
+        return footprint(model, metadata, device, capacity).total_bytes <= capacity
 
     def find_placement(
         self,
         model: ModelConfig,
-        facts: ModelMetadata | None,
+        metadata: ModelMetadata | None,
         devices: Iterable[Device],
         evictable: Mapping[str, float] = {},
     ) -> EnginePlacement | None:
         """Finds all the devices that one engine needs, or none. It goes by memory alone, wherever the weights are."""
-        ranked = sorted(self.candidates(model, facts, devices, evictable), key=DeviceCandidate.cost)
+        ranked = sorted(self.candidates(model, metadata, devices, evictable), key=DeviceCandidate.cost)
         candidates = {candidate.device: candidate for candidate in ranked}
         groups = device_groups(candidates, devices_needed(model))
         best = min(groups, key=lambda group: candidates[group[-1]].cost(), default=None)
-        return self.placement_on(model, facts, [candidates[device] for device in best]) if best else None
+        return self.placement_on(model, metadata, [candidates[device] for device in best]) if best else None
 
     def candidates(
-        self, model: ModelConfig, facts: ModelMetadata | None, devices: Iterable[Device], evictable: Mapping[str, float]
+        self,
+        model: ModelConfig,
+        metadata: ModelMetadata | None,
+        devices: Iterable[Device],
+        evictable: Mapping[str, float],
     ) -> Iterator[DeviceCandidate]:
         """Yields the devices that can take the model. `evictable` maps the engines that may go to their idle time."""
         least: dict[tuple[str, int], int] = {}
         for device in devices:
             if (kind := (device.kind, device.memory_bytes)) not in least:
-                least[kind] = footprint(model, facts, device, 0).total_bytes
+                least[kind] = footprint(model, metadata, device, 0).total_bytes
             if (free := self._free_bytes(model, device)) >= least[kind]:
                 yield DeviceCandidate(device, free)
             elif (evictable or self._leaving) and (found := self._by_evicting(model, device, least[kind], evictable)):
                 yield found
 
     def placement_on(
-        self, model: ModelConfig, facts: ModelMetadata | None, chosen: Sequence[DeviceCandidate]
+        self, model: ModelConfig, metadata: ModelMetadata | None, chosen: Sequence[DeviceCandidate]
     ) -> EnginePlacement:
         """Specifies an engine on the chosen devices, sized for the one with the least free memory."""
         devices = tuple(sorted((candidate.device for candidate in chosen), key=lambda device: device.id))
-        need = footprint(model, facts, devices[0], min(candidate.free_bytes for candidate in chosen))
-        spec = EngineSpec(model, engine_for(model, devices[0], facts), context_of(model, facts), devices, need)
+        need = footprint(model, metadata, devices[0], min(candidate.free_bytes for candidate in chosen))
+        spec = EngineSpec(model, engine_for(model, devices[0], metadata), context_of(model, metadata), devices, need)
         evicted = {engine.spec.id: engine for candidate in chosen for engine in candidate.evicted}
         return EnginePlacement(spec, tuple(evicted.values()), any(candidate.blocked for candidate in chosen))
 
     def explain_no_capacity(
-        self, model: ModelConfig, facts: ModelMetadata | None, devices: Sequence[Device], gone: Iterable[str]
+        self, model: ModelConfig, metadata: ModelMetadata | None, devices: Sequence[Device], gone: Iterable[str]
     ) -> str:
         """Tells the operator why the model fits on none of `devices`, even without the engines in `gone`."""
         needed, absent = devices_needed(model), self._leaving.union(gone)
@@ -142,7 +146,7 @@ class PlacementMap:
         tightest = max((group[-1] for group in groups), key=lambda device: free[device.id])
         staying = [held.spec.model.name for held in self._allocations[tightest.id] if held.engine_id not in absent]
         beside = f" {tightest.id} also runs {', '.join(staying)}, which could be unloaded." if staying else ""
-        return explain_misfit(model, facts, tightest, free[tightest.id]) + beside
+        return explain_misfit(model, metadata, tightest, free[tightest.id]) + beside
 
     @cached_property
     def _allocations(self) -> dict[str, list[_Allocation]]:

@@ -27,7 +27,7 @@ def take_memory(folder: Path, size_bytes: int, *, leak: bool = False) -> None:
     (folder / f"{os.getpid()}{_LEAKED if leak else ''}").write_text(str(size_bytes))
 
 
-class SimulatedGauge:
+class SimulatedMonitor:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
@@ -37,7 +37,7 @@ class SimulatedGauge:
         for note in self._folder.glob("*"):
             with suppress(FileNotFoundError):
                 size = int(note.read_text() or 0)
-                if _lives(int(note.stem)):
+                if _is_running(int(note.stem)):
                     processes[int(note.stem)] = size
                 elif note.suffix == _LEAKED:
                     leaked += size
@@ -46,7 +46,7 @@ class SimulatedGauge:
         return DeviceTelemetry(used_bytes=sum(processes.values()) + leaked, processes=processes)
 
 
-def _lives(pid: int) -> bool:
+def _is_running(pid: int) -> bool:
     try:
         return is_alive(psutil.Process(pid))
     except psutil.NoSuchProcess:

@@ -13,16 +13,16 @@ from cluster.protocol.weights import Weights
 
 
 @dataclass(frozen=True)
-class Program:
+class EngineProgram:
     path: Path
     build: str
     """Changes whenever the engine's answers or speed might."""
 
 
 @dataclass(frozen=True)
-class Launch:
+class EngineLaunch:
     spec: EngineSpec
-    program: Program
+    program: EngineProgram
     weights: Weights | None
     socket: Path
     paths: Paths
@@ -34,27 +34,27 @@ class Launch:
 
 
 @dataclass(frozen=True)
-class Command:
+class EngineCommand:
     arguments: list[str]
     environment: dict[str, str] = field(default_factory=dict)
 
 
-class Adapter(ABC):
+class EngineAdapter(ABC):
     """Every engine listens on the socket that it is given, and answers GET /health with 200 once it serves."""
 
     installs_itself: bool
 
     @abstractmethod
-    def find(self, paths: Paths, device: Device) -> Program | None:
+    def find(self, paths: Paths, device: Device) -> EngineProgram | None:
         """None if it is not installed. Never uses the network."""
 
     @abstractmethod
-    def install(self, paths: Paths, device: Device) -> Program: ...
+    def install(self, paths: Paths, device: Device) -> EngineProgram: ...
 
     @abstractmethod
-    def command(self, launch: Launch) -> Command: ...
+    def command(self, launch: EngineLaunch) -> EngineCommand: ...
 
-    def ensure_installed(self, paths: Paths, device: Device) -> Program:
+    def ensure_installed(self, paths: Paths, device: Device) -> EngineProgram:
         return self.find(paths, device) or self.install(paths, device)
 
 

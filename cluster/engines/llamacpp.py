@@ -10,7 +10,15 @@ import psutil
 from cluster.common.errors import SlotbookError
 from cluster.common.paths import Paths
 from cluster.engines import conda
-from cluster.engines.adapter import Adapter, Command, Launch, Program, gpu_environment, on_path, optional
+from cluster.engines.adapter import (
+    EngineAdapter,
+    EngineCommand,
+    EngineLaunch,
+    EngineProgram,
+    gpu_environment,
+    on_path,
+    optional,
+)
 from cluster.protocol.devices import Device
 
 CPU_BUILD = conda.Package("llama.cpp", "9222", "cpu")
@@ -19,10 +27,10 @@ CUDA_BUILD = conda.Package("llama.cpp", "7880", "cuda")
 _ANSWER_WITHIN_S = 60
 
 
-class LlamaCppAdapter(Adapter):
+class LlamaCppAdapter(EngineAdapter):
     installs_itself = True
 
-    def find(self, paths: Paths, device: Device) -> Program | None:
+    def find(self, paths: Paths, device: Device) -> EngineProgram | None:
         own = on_path("llama-server")
         path = own or conda.find(_package(device), paths.engines, "llama-server")
         if path is None:
@@ -30,17 +38,17 @@ class LlamaCppAdapter(Adapter):
         if device.kind == "gpu":
             _require_listed(path, device)
         if not own:  # conda-forge's builds all call themselves version 1
-            return Program(path, f"llama.cpp b{_package(device).version} {_package(device).flavour}")
+            return EngineProgram(path, f"llama.cpp b{_package(device).version} {_package(device).flavour}")
         version = re.search(r"^version: (.+)", _output(path, "--version", device), re.MULTILINE)
-        return Program(path, f"llama.cpp {version[1] if version else 'of unknown version'}")
+        return EngineProgram(path, f"llama.cpp {version[1] if version else 'of unknown version'}")
 
-    def install(self, paths: Paths, device: Device) -> Program:
+    def install(self, paths: Paths, device: Device) -> EngineProgram:
         conda.install(_package(device), paths.engines, otherwise="put your own llama-server on PATH")
         program = self.find(paths, device)
         assert program is not None
         return program
 
-    def command(self, launch: Launch) -> Command:
+    def command(self, launch: EngineLaunch) -> EngineCommand:
         spec, model = launch.spec, launch.spec.model
         on_cpu = spec.devices[0].kind == "cpu"
         # Naming the GPUs makes a start without them fail, where it would otherwise use the CPU.
@@ -60,7 +68,7 @@ class LlamaCppAdapter(Adapter):
             *optional("--cache-type-v", model.kv_cache_dtype),
             *model.engine_args,
         ]
-        return Command(arguments)
+        return EngineCommand(arguments)
 
 
 def _package(device: Device) -> conda.Package:

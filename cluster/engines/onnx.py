@@ -5,19 +5,19 @@ from importlib.metadata import version
 from pathlib import Path
 
 from cluster.common.paths import Paths
-from cluster.engines.adapter import Adapter, Command, Launch, Program
+from cluster.engines.adapter import EngineAdapter, EngineCommand, EngineLaunch, EngineProgram
 from cluster.protocol.devices import Device
 
 
-class OnnxAdapter(Adapter):
+class OnnxAdapter(EngineAdapter):
     installs_itself = True
 
-    def find(self, paths: Paths, device: Device) -> Program:
-        return Program(Path(sys.executable), f"onnxruntime {version('onnxruntime')}")
+    def find(self, paths: Paths, device: Device) -> EngineProgram:
+        return EngineProgram(Path(sys.executable), f"onnxruntime {version('onnxruntime')}")
 
     install = find
 
-    def command(self, launch: Launch) -> Command:
+    def command(self, launch: EngineLaunch) -> EngineCommand:
         spec, weights = launch.spec, launch.fetched
         arguments = [
             *(str(launch.program.path), "-P", "-m", "cluster.engines.embedder"),
@@ -27,4 +27,4 @@ class OnnxAdapter(Adapter):
             *("--max-model-len", str(spec.context)),
             *spec.model.engine_args,
         ]
-        return Command(arguments)
+        return EngineCommand(arguments)

@@ -14,7 +14,7 @@ import psutil
 
 from cluster.common import processes
 from cluster.common.units import MIB
-from cluster.engines.adapter import Command, Launch, gpu_environment
+from cluster.engines.adapter import EngineCommand, EngineLaunch, gpu_environment
 
 _TERMINATE_GRACE_S = 5
 _LONGEST_LOG_BYTES = 16 * MIB
@@ -34,7 +34,7 @@ class EngineProcess:
     def __post_init__(self) -> None:
         self._child: subprocess.Popen[bytes] | None = None
 
-    def start(self, launch: Launch, command: Command) -> None:
+    def start(self, launch: EngineLaunch, command: EngineCommand) -> None:
         # Ray gives its workers one OpenMP thread, which is no setting for an engine. Nor is it to have the keys.
         inherited = {
             name: value

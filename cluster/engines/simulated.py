@@ -5,19 +5,19 @@ from pathlib import Path
 
 from cluster.common.paths import Paths
 from cluster.devices.simulated import memory_folder
-from cluster.engines.adapter import Adapter, Command, Launch, Program
+from cluster.engines.adapter import EngineAdapter, EngineCommand, EngineLaunch, EngineProgram
 from cluster.protocol.devices import Device
 
 
-class SimulatorAdapter(Adapter):
+class SimulatorAdapter(EngineAdapter):
     installs_itself = True
 
-    def find(self, paths: Paths, device: Device) -> Program:
-        return Program(Path(sys.executable), "simulator 2")
+    def find(self, paths: Paths, device: Device) -> EngineProgram:
+        return EngineProgram(Path(sys.executable), "simulator 2")
 
     install = find
 
-    def command(self, launch: Launch) -> Command:
+    def command(self, launch: EngineLaunch) -> EngineCommand:
         spec, model = launch.spec, launch.spec.model
         gpus = [device for device in spec.devices if device.kind == "simulated"]
         arguments = [
@@ -31,4 +31,4 @@ class SimulatorAdapter(Adapter):
             # Where it stands in for a real engine, the arguments are that engine's.
             *(model.engine_args if model.engine == "simulated" else ()),
         ]
-        return Command(arguments)
+        return EngineCommand(arguments)

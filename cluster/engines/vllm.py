@@ -6,7 +6,7 @@ from pathlib import Path
 from cluster.common.errors import SlotbookError
 from cluster.common.paths import Paths
 from cluster.config.engine_args import flag_value
-from cluster.engines.adapter import Adapter, Command, Launch, Program, on_path, optional
+from cluster.engines.adapter import EngineAdapter, EngineCommand, EngineLaunch, EngineProgram, on_path, optional
 from cluster.protocol.devices import Device
 from cluster.protocol.engines import EngineSpec
 
@@ -22,20 +22,20 @@ _NO_CALLS_OUT = {
 _PARALLEL_FLAGS = ("--tensor-parallel-size", "-tp", "--pipeline-parallel-size", "-pp", "--data-parallel-size", "-dp")
 
 
-class VllmAdapter(Adapter):
+class VllmAdapter(EngineAdapter):
     installs_itself = False
 
-    def find(self, paths: Paths, device: Device) -> Program | None:
+    def find(self, paths: Paths, device: Device) -> EngineProgram | None:
         path = on_path("vllm")
-        return Program(path, f"vllm {_version(path.resolve())}") if path else None
+        return EngineProgram(path, f"vllm {_version(path.resolve())}") if path else None
 
-    def install(self, paths: Paths, device: Device) -> Program:
+    def install(self, paths: Paths, device: Device) -> EngineProgram:
         raise SlotbookError(
             "vLLM is not installed. Run `pip install '.[vllm]'` in Slotbook's checkout, put a `vllm` command "
             "on PATH, or give the model engine: llamacpp."
         )
 
-    def command(self, launch: Launch) -> Command:
+    def command(self, launch: EngineLaunch) -> EngineCommand:
         spec, model = launch.spec, launch.spec.model
         arguments = [
             *(str(launch.program.path), "serve", str(launch.fetched.folder)),
@@ -55,7 +55,7 @@ class VllmAdapter(Adapter):
             *(["--enable-auto-tool-choice"] if model.tool_parser else []),
             *model.engine_args,
         ]
-        return Command(arguments, _NO_CALLS_OUT)
+        return EngineCommand(arguments, _NO_CALLS_OUT)
 
 
 def _memory(spec: EngineSpec) -> list[str]:

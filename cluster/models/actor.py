@@ -23,12 +23,12 @@ from cluster.protocol.weights import CacheStatus, Weights, cache_key
 _STOPPED_WITHIN_S = 2
 
 
-class Cancelled(SlotbookError):
+class FetchCancelled(SlotbookError):
     """The operator stopped the work. What was downloaded is kept, to be resumed."""
 
 
 @dataclass
-class _Cached:
+class _CachedModel:
     status: CacheStatus
     fetching: asyncio.Task[Weights | None] | None = None
     cancelled: bool = False
@@ -43,7 +43,7 @@ class ModelCache(Fenced):
         self._devices = devices
         self._clock = LedgerClock()
         self._store = ModelStore(paths.models, limits)
-        self._models: dict[str, _Cached] = {}
+        self._models: dict[str, _CachedModel] = {}
 
     def __repr__(self) -> str:
         return f"ModelCache({self._devices[0].node})"
@@ -68,12 +68,12 @@ class ModelCache(Fenced):
         if cached.status.inspected:
             return
         try:
-            facts = await asyncio.to_thread(inspect_for, self._store, model, self._devices)
-            fetched = await self._is_intact(model, facts)
+            metadata = await asyncio.to_thread(inspect_for, self._store, model, self._devices)
+            fetched = await self._is_intact(model, metadata)
         except Exception as error:
             cached.update(error=explain(error), failed_at=self._clock())
             raise
-        cached.update(inspected=True, facts=facts, fetched=bool(fetched), error=None)
+        cached.update(inspected=True, facts=metadata, fetched=bool(fetched), error=None)
 
     async def fetch(self, model: ModelConfig) -> Weights | None:
         """Checks the files each time, and fetches again what is damaged. Concurrent calls share the work."""
@@ -118,25 +118,27 @@ class ModelCache(Fenced):
             )  # the report carries it
         return cached.fetching
 
-    async def _fetch(self, cached: _Cached) -> Weights | None:
+    async def _fetch(self, cached: _CachedModel) -> Weights | None:
         model, loop, worked = cached.status.model, asyncio.get_running_loop(), False
 
         def on_progress(progress: FetchProgress) -> None:
             nonlocal worked
             if cached.cancelled:
-                raise Cancelled(f"The fetch of {model.name} was cancelled.")
+                raise FetchCancelled(f"The fetch of {model.name} was cancelled.")
             worked = True
             loop.call_soon_threadsafe(lambda: cached.update(progress=progress))
 
         try:
             await self.inspect(model)
-            facts = cached.status.facts
+            metadata = cached.status.facts
             weights = await asyncio.to_thread(
-                fetch_for, self._store, model, self._device(model, facts), facts, on_progress
+                fetch_for, self._store, model, self._device(model, metadata), metadata, on_progress
             )
         except Exception as error:
             cached.update(
-                fetched=False, error=None if isinstance(error, Cancelled) else explain(error), failed_at=self._clock()
+                fetched=False,
+                error=None if isinstance(error, FetchCancelled) else explain(error),
+                failed_at=self._clock(),
             )
             raise
         else:
@@ -158,16 +160,18 @@ class ModelCache(Fenced):
                     cached.update(fetched=bool(still))
 
     async def _is_intact(
-        self, model: ModelConfig, facts: ModelMetadata | None, digest: str | None = None
+        self, model: ModelConfig, metadata: ModelMetadata | None, digest: str | None = None
     ) -> bool | None:
-        return await asyncio.to_thread(is_intact_for, self._store, model, self._device(model, facts), facts, digest)
+        return await asyncio.to_thread(
+            is_intact_for, self._store, model, self._device(model, metadata), metadata, digest
+        )
 
-    def _device(self, model: ModelConfig, facts: ModelMetadata | None) -> Device:
+    def _device(self, model: ModelConfig, metadata: ModelMetadata | None) -> Device:
         """The kind of device decides the engine, and so the form in which the files are needed."""
-        return (devices_for(model, self._devices, facts) or self._devices)[0]
+        return (devices_for(model, self._devices, metadata) or self._devices)[0]
 
     def _release_unused(self) -> None:
         self._store.release_all_but([key for key, c in self._models.items() if c.status.held or c.fetching])
 
-    def _cached(self, model: ModelConfig) -> _Cached:
-        return self._models.setdefault(cache_key(model), _Cached(CacheStatus(model)))
+    def _cached(self, model: ModelConfig) -> _CachedModel:
+        return self._models.setdefault(cache_key(model), _CachedModel(CacheStatus(model)))

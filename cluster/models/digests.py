@@ -13,7 +13,7 @@ _BLOCK_BYTES = 8 << 20
 _TICK_S = 0.02
 
 
-class Digests:
+class DigestCache:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from cluster.common.errors import SlotbookError
 from cluster.models import hub
-from cluster.models.digests import Digests
+from cluster.models.digests import DigestCache
 from cluster.models.listing import ModelFile
 from cluster.protocol.progress import FetchProgress, OnProgress
 
@@ -16,7 +16,9 @@ def partial_of(path: Path) -> Path:
     return path.with_name(f"{path.name}.partial")
 
 
-def download(repo: str, commit: str, file: ModelFile, path: Path, digests: Digests, on_progress: OnProgress) -> None:
+def download(
+    repo: str, commit: str, file: ModelFile, path: Path, digests: DigestCache, on_progress: OnProgress
+) -> None:
     partial = partial_of(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     for _ in range(2):  # what was resumed may have been damaged, so once more from the start

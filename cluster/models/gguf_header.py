@@ -9,9 +9,9 @@ _STRING, _ARRAY = 8, 9
 _LONGEST_HEADER_BYTES = 128 << 20
 
 
-def read_settings(chunks: Iterable[bytes]) -> dict[str, Any]:
+def read_gguf_settings(chunks: Iterable[bytes]) -> dict[str, Any]:
     """Raises ValueError for anything but a GGUF file."""
-    reader = _Reader(chunks)
+    reader = _GgufCursor(chunks)
     if reader.take(4) != b"GGUF" or reader.unpack("I") not in (2, 3):
         raise ValueError("it does not start as a GGUF file does")
     reader.unpack("Q")  # tensors
@@ -24,7 +24,7 @@ def read_settings(chunks: Iterable[bytes]) -> dict[str, Any]:
     return settings
 
 
-class _Reader:
+class _GgufCursor:
     def __init__(self, chunks: Iterable[bytes]) -> None:
         self._chunks = iter(chunks)
         self._buffer = bytearray()

@@ -8,7 +8,7 @@ from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, httpx  # type: ignore[attr-defined]
 
 from cluster.common.errors import SlotbookError
-from cluster.models.listing import Listing, ModelFile
+from cluster.models.listing import FileListing, ModelFile
 
 _TIMEOUT_S = 30
 _CHUNK_BYTES = 1 << 16
@@ -18,7 +18,7 @@ class HubUnreachable(SlotbookError):
     """Trying again may work."""
 
 
-def list_repo(repo: str, revision: str) -> Listing:
+def list_repo(repo: str, revision: str) -> FileListing:
     """Pins `revision` to a commit, and gives that commit's files with their hashes."""
     api = HfApi()
     with _explained(repo, revision):
@@ -30,7 +30,7 @@ def list_repo(repo: str, revision: str) -> Listing:
             for entry in api.list_repo_tree(repo, revision=commit, recursive=True)
             if isinstance(entry, RepoFile) and ".." not in entry.path and not entry.path.startswith("/")
         ]
-    return Listing(commit, tuple(files))
+    return FileListing(commit, tuple(files))
 
 
 def token_owner() -> str | None:

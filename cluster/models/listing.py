@@ -26,14 +26,14 @@ class ModelFile:
 
 
 @dataclass(frozen=True)
-class Listing:
+class FileListing:
     revision: str | None
     """A commit on the hub; None for a local path."""
     files: tuple[ModelFile, ...]
 
 
 @dataclass(frozen=True)
-class Selection:
+class FileSelection:
     format: WeightsFormat
     weights: tuple[ModelFile, ...]
     companions: tuple[ModelFile, ...] = ()
@@ -49,12 +49,14 @@ class Selection:
         return hashlib.sha256("".join(lines).encode()).hexdigest()
 
 
-def list_folder(folder: Path) -> Listing:
+def list_folder(folder: Path) -> FileListing:
     paths = sorted([*folder.glob("*"), *folder.glob("onnx/*"), *folder.glob("[0-9]*_*/*")])
-    return Listing(None, tuple(ModelFile(str(p.relative_to(folder)), p.stat().st_size) for p in paths if p.is_file()))
+    return FileListing(
+        None, tuple(ModelFile(str(p.relative_to(folder)), p.stat().st_size) for p in paths if p.is_file())
+    )
 
 
-def select(model: ModelConfig, listing: Listing, named: str | None) -> Selection:
+def select(model: ModelConfig, listing: FileListing, named: str | None) -> FileSelection:
     """`named` is the one file that the source points at, if it does."""
     format: WeightsFormat = "onnx"
     weights = _onnx_graph(model, listing)
@@ -74,10 +76,10 @@ def select(model: ModelConfig, listing: Listing, named: str | None) -> Selection
         for file in listing.files
         if _MODULE_FILE.fullmatch(file.name) or ("/" not in file.name and PurePosixPath(file.name).suffix in suffixes)
     ]
-    return Selection(format, tuple(weights), tuple(companions))
+    return FileSelection(format, tuple(weights), tuple(companions))
 
 
-def check_sha256(model: ModelConfig, selection: Selection) -> None:
+def check_sha256(model: ModelConfig, selection: FileSelection) -> None:
     if model.sha256 is None:
         return
     if len(selection.weights) > 1:
@@ -91,7 +93,7 @@ def check_sha256(model: ModelConfig, selection: Selection) -> None:
         )
 
 
-def _onnx_graph(model: ModelConfig, listing: Listing) -> list[ModelFile]:
+def _onnx_graph(model: ModelConfig, listing: FileListing) -> list[ModelFile]:
     """The graph, then the file that a large one keeps its weights in."""
     may_be_onnx = model.engine == "auto" or ENGINES[model.engine].weights_format == "onnx"
     if model.task != "embed" or not may_be_onnx or model.gpus > 1:
@@ -103,7 +105,7 @@ def _onnx_graph(model: ModelConfig, listing: Listing) -> list[ModelFile]:
     return []
 
 
-def _select_gguf(model: ModelConfig, listing: Listing, named: str | None) -> Selection:
+def _select_gguf(model: ModelConfig, listing: FileListing, named: str | None) -> FileSelection:
     choices: dict[str, list[ModelFile]] = {}
     for file in sorted(listing.files, key=lambda file: file.name):
         if file.name.endswith(".gguf") and "mmproj" not in file.name:
@@ -122,4 +124,4 @@ def _select_gguf(model: ModelConfig, listing: Listing, named: str | None) -> Sel
         raise SlotbookError(
             f"{model.source} does not name exactly one GGUF file. End the source with one of: {offered}."
         )
-    return Selection("gguf", tuple(choices[chosen[0]]))
+    return FileSelection("gguf", tuple(choices[chosen[0]]))

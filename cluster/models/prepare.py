@@ -30,43 +30,43 @@ class ModelFit:
 def check_fit(model: ModelConfig, store: ModelStore, statuses: Sequence[DeviceStatus]) -> ModelFit | str:
     """Returns where the model would run, or the reason why it does not fit. It raises if the model is misconfigured."""
     usable = [status.device for status in statuses if status.state == "ready"]
-    facts = inspect_for(store, model, usable)
-    devices = devices_for(model, usable, facts)
+    metadata = inspect_for(store, model, usable)
+    devices = devices_for(model, usable, metadata)
     empty = PlacementMap(replace(status, engines=()) for status in statuses)
-    if (placement := empty.find_placement(model, facts, devices)) is None:
-        return empty.explain_no_capacity(model, facts, devices, ())
+    if (placement := empty.find_placement(model, metadata, devices)) is None:
+        return empty.explain_no_capacity(model, metadata, devices, ())
     spec = placement.spec
-    return ModelFit(spec.devices[0], spec.engine, facts, spec.footprint.total_bytes)
+    return ModelFit(spec.devices[0], spec.engine, metadata, spec.footprint.total_bytes)
 
 
 def inspect_for(store: ModelStore, model: ModelConfig, devices: Sequence[Device]) -> ModelMetadata | None:
     """Reads the model's metadata, and raises if it could never run on `devices`, before any weights are downloaded."""
     try:
-        facts = store.inspect(model) if model.source else None
+        metadata = store.inspect(model) if model.source else None
     except HubUnreachable:
         if any(_format_needed(model, device, None) for device in devices_for(model, devices, None)):
             raise
-        facts = None  # The simulator takes only its size from the metadata, and can do without.
-    for device in devices_for(model, devices, facts)[:1]:
-        check_servable(model, facts, device)
-    return facts
+        metadata = None  # The simulator takes only its size from the metadata, and can do without.
+    for device in devices_for(model, devices, metadata)[:1]:
+        check_servable(model, metadata, device)
+    return metadata
 
 
 def fetch_for(
-    store: ModelStore, model: ModelConfig, device: Device, facts: ModelMetadata | None, on_progress: OnProgress
+    store: ModelStore, model: ModelConfig, device: Device, metadata: ModelMetadata | None, on_progress: OnProgress
 ) -> Weights | None:
     """Fetches the weights in the format that the device's engine loads. It returns None if the engine needs none."""
-    needed = _format_needed(model, device, facts)
+    needed = _format_needed(model, device, metadata)
     return store.fetch(model, on_progress, as_gguf=needed == "gguf") if needed else None
 
 
 def is_intact_for(
-    store: ModelStore, model: ModelConfig, device: Device, facts: ModelMetadata | None, digest: str | None = None
+    store: ModelStore, model: ModelConfig, device: Device, metadata: ModelMetadata | None, digest: str | None = None
 ) -> bool | None:
     """Says whether the files that the device's engine loads have the right hashes, or None if some are missing."""
-    needed = _format_needed(model, device, facts)
+    needed = _format_needed(model, device, metadata)
     return not needed or store.is_intact(model, as_gguf=needed == "gguf", digest=digest)
 
 
-def _format_needed(model: ModelConfig, device: Device, facts: ModelMetadata | None) -> WeightsFormat | None:
-    return ENGINES[engine_for(model, device, facts)].weights_format
+def _format_needed(model: ModelConfig, device: Device, metadata: ModelMetadata | None) -> WeightsFormat | None:
+    return ENGINES[engine_for(model, device, metadata)].weights_format

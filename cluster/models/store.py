@@ -20,24 +20,24 @@ from cluster.config.schema import CacheConfig, ModelConfig
 from cluster.config.source import parse_source
 from cluster.devices.convertible import converted_bytes, target_type
 from cluster.models import hub
-from cluster.models.digests import Digests
+from cluster.models.cache_disk import CacheDisk
+from cluster.models.digests import DigestCache
 from cluster.models.download import download, partial_of
-from cluster.models.gguf_header import read_settings
-from cluster.models.listing import Listing, ModelFile, Selection, check_sha256, list_folder, select
+from cluster.models.gguf_header import read_gguf_settings
+from cluster.models.listing import FileListing, FileSelection, ModelFile, check_sha256, list_folder, select
 from cluster.models.metadata import from_gguf_settings, from_transformers_config
-from cluster.models.space import Space
 from cluster.protocol.facts import ModelMetadata
 from cluster.protocol.progress import OnProgress, ignore_progress
 from cluster.protocol.weights import Weights, cache_key
 
 _CONVERTER_VERSION = 1
 """Raise it when a conversion's output changes, so that cached ones are made again."""
-_LISTING = TypeAdapter(Listing)
+_LISTING = TypeAdapter(FileListing)
 
 
 @dataclass(frozen=True)
 class _Origin:
-    selection: Selection
+    selection: FileSelection
     folder: Path
     """Where its files are, or will be."""
     cached_in: Path
@@ -51,13 +51,13 @@ class ModelStore:
 
     def __init__(self, root: Path, limits: CacheConfig) -> None:
         self._root = root
-        self._digests = Digests(root / ".digests")
-        self._space = Space(root, limits)
+        self._digests = DigestCache(root / ".digests")
+        self._disk = CacheDisk(root, limits)
         self._holds: dict[str, tuple[Path, FileIO]] = {}
         self._holds_lock = threading.Lock()
 
     def set_limits(self, limits: CacheConfig) -> None:
-        self._space.limits = limits
+        self._disk.limits = limits
 
     def inspect(self, model: ModelConfig) -> ModelMetadata:
         """Reads the model's metadata, and none of its weights."""
@@ -66,8 +66,8 @@ class ModelStore:
         size = sum(file.size for file in chosen.weights)
         try:
             if chosen.format == "gguf":
-                return from_gguf_settings(read_settings(self._first_bytes(origin)), size, origin.commit)
-            with self._space.hold(origin.cached_in):  # which is no use of it, as far as eviction goes
+                return from_gguf_settings(read_gguf_settings(self._first_bytes(origin)), size, origin.commit)
+            with self._disk.hold(origin.cached_in):  # which is no use of it, as far as eviction goes
                 self._obtain(origin, [file for file in chosen.files if file.name == "config.json"], ignore_progress)
                 config = json.loads((origin.folder / "config.json").read_bytes())
             return replace(from_transformers_config(config, size, origin.commit), format=chosen.format)
@@ -104,15 +104,15 @@ class ModelStore:
     def hold(self, model: ModelConfig) -> None:
         folder = self._locate(model).cached_in
         with self._holds_lock:
-            self._holds[cache_key(model)] = (folder, self._space.hold(folder))
-            self._space.note_use(folder)
+            self._holds[cache_key(model)] = (folder, self._disk.hold(folder))
+            self._disk.note_use(folder)
 
     def release_all_but(self, keys: Collection[str]) -> None:
         with self._holds_lock:
             for key in self._holds.keys() - set(keys):
                 folder, hold = self._holds.pop(key)
                 hold.close()
-                self._space.note_use(folder)
+                self._disk.note_use(folder)
 
     def _locate(self, model: ModelConfig) -> _Origin:
         assert model.source is not None
@@ -129,7 +129,7 @@ class ModelStore:
         cached_in = self._root / f"local@{hashlib.sha256(bytes(source)).hexdigest()[:40]}"
         return _Origin(select(model, list_folder(folder), named), folder, cached_in)
 
-    def _pinned(self, repo: str, revision: str) -> Listing:
+    def _pinned(self, repo: str, revision: str) -> FileListing:
         """A branch stays at the commit that it had when first fetched, so a restart changes no weights."""
         pin = self._root / ".pins" / quote(f"{repo}@{revision}", safe="")
         with suppress(FileNotFoundError, ValidationError):
@@ -155,7 +155,9 @@ class ModelStore:
             return tuple(replace(f, sha256=self._digests.sha256(origin.folder / f.name, on_progress)) for f in local)
 
         chosen = origin.selection
-        return replace(origin, selection=Selection(chosen.format, hashed(chosen.weights), hashed(chosen.companions)))
+        return replace(
+            origin, selection=FileSelection(chosen.format, hashed(chosen.weights), hashed(chosen.companions))
+        )
 
     def _missing(self, origin: _Origin, wanted: Sequence[ModelFile], on_progress: OnProgress) -> list[ModelFile]:
         return [file for file in wanted if not self._digests.matches(origin.folder / file.name, file, on_progress)]
@@ -172,7 +174,7 @@ class ModelStore:
                 (origin.folder / file.name).unlink(missing_ok=True)
             begun = [partial_of(origin.folder / file.name) for file in missing]
             need = sum(file.size for file in missing) - sum(path.stat().st_size for path in begun if path.exists())
-            with self._space.reserved(origin.cached_in, need + then_bytes, origin.repo):
+            with self._disk.reserved(origin.cached_in, need + then_bytes, origin.repo):
                 for file in missing:
                     download(origin.repo, origin.commit, file, origin.folder / file.name, self._digests, on_progress)
 
@@ -194,7 +196,7 @@ class ModelStore:
             if not self._is_converted(converted, on_progress):
                 size = converted_bytes(model, self.inspect(model))
                 self._obtain(origin, origin.selection.files, on_progress, then_bytes=size)
-                with self._space.reserved(origin.cached_in, size, f"the GGUF form of {model.source}"):
+                with self._disk.reserved(origin.cached_in, size, f"the GGUF form of {model.source}"):
                     self._convert(origin, converted, on_progress)
         return converted
 

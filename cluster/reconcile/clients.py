@@ -23,7 +23,7 @@ K = TypeVar("K")
 V = TypeVar("V")
 
 
-class _Members(dict[K, V]):
+class _ClientMap(dict[K, V]):
     """One may leave between a look and the steps that follow from it."""
 
     def __missing__(self, key: K) -> V:
@@ -31,9 +31,9 @@ class _Members(dict[K, V]):
 
 
 @dataclass
-class Crew:
-    owners: dict[Device, RuntimeOwner] = field(default_factory=_Members)
-    caches: dict[str, ModelCache] = field(default_factory=_Members)
+class ActorClients:
+    owners: dict[Device, RuntimeOwner] = field(default_factory=_ClientMap)
+    caches: dict[str, ModelCache] = field(default_factory=_ClientMap)
     awaited: dict[str, DeviceStatus] = field(default_factory=dict)
     """Booked devices whose nodes may be about to join a new cluster, so that it is too soon to call them lost."""
     limits: CacheConfig | None = None
@@ -43,11 +43,11 @@ class Crew:
     async def observe(self, earlier: ActualState, now: datetime | None) -> ActualState:
         """`now` is by the ledger's clock, which they then follow."""
         owners, caches, awaited = dict(self.owners), dict(self.caches), tuple(self.awaited.values())
-        questions: dict[Hashable, Callable[[], Awaitable[Any]]] = {
+        calls: dict[Hashable, Callable[[], Awaitable[Any]]] = {
             **{device: partial(owner.report, now) for device, owner in owners.items()},
             **{node: partial(cache.report, now, self.limits) for node, cache in caches.items()},
         }
-        answers, last = await self._ask(questions), {status.device: status for status in earlier.devices}
+        answers, last = await self._call_all(calls), {status.device: status for status in earlier.devices}
 
         def status(device: Device) -> DeviceStatus:
             if isinstance(answer := answers[device], DeviceStatus):
@@ -64,10 +64,10 @@ class Crew:
             {device: now_s - since_s for device, since_s in self._silent_since_s.items()},
         )
 
-    async def _ask(self, questions: Mapping[Hashable, Callable[[], Awaitable[Any]]]) -> dict[Hashable, Any]:
+    async def _call_all(self, calls: Mapping[Hashable, Callable[[], Awaitable[Any]]]) -> dict[Hashable, Any]:
         """An answer or an error for each. One that has yet to answer an earlier question is not asked again."""
-        overdue = {name: asked for name, asked in self._overdue.items() if name in questions and not asked.done()}
-        asked = {name: asyncio.ensure_future(ask()) for name, ask in questions.items() if name not in overdue}
+        overdue = {name: asked for name, asked in self._overdue.items() if name in calls and not asked.done()}
+        asked = {name: asyncio.ensure_future(call()) for name, call in calls.items() if name not in overdue}
         for task in asked.values():
             task.add_done_callback(lambda task: task.cancelled() or task.exception())  # if it comes late, unread
         if asked:

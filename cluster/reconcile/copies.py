@@ -9,7 +9,7 @@ from cluster.protocol.weights import CacheStatus
 from cluster.runtime.restarts import FAILED_FOR
 
 
-class Nearness(IntEnum):
+class WeightLocality(IntEnum):
     """Of the weights to one node, the best first."""
 
     FETCHED = 0
@@ -23,34 +23,44 @@ class Nearness(IntEnum):
 
     @property
     def is_failing(self) -> bool:
-        return self >= Nearness.RETRYING
+        return self >= WeightLocality.RETRYING
 
 
-class Copies:
-    def __init__(self, model: ModelConfig, observed: ActualState, now: datetime) -> None:
+class WeightLocations:
+    def __init__(self, model: ModelConfig, actual: ActualState, now: datetime) -> None:
         self._model = model
-        self._by_node = observed.cached_by_node(model)
-        self._nearness = {node: _nearness(cached, now) for node, cached in self._by_node.items()}
-        self.facts = observed.facts(model)
+        self._by_node = actual.cached_by_node(model)
+        self._locality = {node: _locality(cached, now) for node, cached in self._by_node.items()}
+        self.metadata = actual.facts(model)
         self.inspected = {node for node, cached in self._by_node.items() if cached.inspected}
 
     def on(self, node: str) -> CacheStatus:
         return self._by_node.get(node) or CacheStatus(self._model)
 
-    def nearness(self, node: str) -> Nearness:
-        return self._nearness.get(node, Nearness.UNKNOWN)
+    def locality(self, node: str) -> WeightLocality:
+        return self._locality.get(node, WeightLocality.UNKNOWN)
 
     def expect(self, node: str) -> None:
         """A fetch is planned, which the model's other engines should share."""
-        if self.nearness(node) in (Nearness.ABSENT, Nearness.UNKNOWN):
-            self._nearness[node] = Nearness.FETCHING
+        if self.locality(node) in (WeightLocality.ABSENT, WeightLocality.UNKNOWN):
+            self._locality[node] = WeightLocality.FETCHING
 
 
-def _nearness(cached: CacheStatus, now: datetime) -> Nearness:
+def _locality(cached: CacheStatus, now: datetime) -> WeightLocality:
     if cached.fetched:
-        return Nearness.FETCHED
+        return WeightLocality.FETCHED
     if not cached.error:
-        return Nearness.FETCHING if cached.fetching else Nearness.ABSENT if cached.inspected else Nearness.UNKNOWN
+        return (
+            WeightLocality.FETCHING
+            if cached.fetching
+            else WeightLocality.ABSENT
+            if cached.inspected
+            else WeightLocality.UNKNOWN
+        )
     if cached.fetching:
-        return Nearness.RETRYING
-    return Nearness.FAILED_EARLIER if cached.failed_at and now - cached.failed_at >= FAILED_FOR else Nearness.FAILED
+        return WeightLocality.RETRYING
+    return (
+        WeightLocality.FAILED_EARLIER
+        if cached.failed_at and now - cached.failed_at >= FAILED_FOR
+        else WeightLocality.FAILED
+    )

@@ -16,43 +16,43 @@ from cluster.protocol.reconcile import ActualState, TargetState
 from cluster.reconcile.steps import Drain, Fetch, Restart, Step, Stop
 from cluster.runtime.restarts import FAILED_FOR
 
-YIELD_AFTER_S = 5
+EVICT_AFTER_IDLE_S = 5
 """Two models whose requests alternate would otherwise do nothing but load."""
 
 
-class Census:
-    def __init__(self, desired: TargetState, observed: ActualState, now: datetime) -> None:
-        self._desired = desired
-        self._observed = observed
+class Inventory:
+    def __init__(self, target: TargetState, actual: ActualState, now: datetime) -> None:
+        self._target = target
+        self._actual = actual
         self._now = now
         self._next_bookings: dict[str, Booking] = {}
         self._booked_whole: set[str] = set()
-        for booking in sorted(desired.bookings, key=lambda booking: not booking.is_active):
+        for booking in sorted(target.bookings, key=lambda booking: not booking.is_active):
             for device in booking.devices:
                 self._next_bookings.setdefault(device, booking)
                 if not booking.seat:
                     self._booked_whole.add(device)
-        self.floor = PlacementMap(observed.devices)
+        self.placement_map = PlacementMap(actual.devices)
         self.steps: dict[str, Step] = {}
         self.booked_engines: dict[tuple[str, DeviceSet], EngineStatus] = {}
         self.spot_engines: dict[str, list[EngineStatus]] = defaultdict(list)
-        self._failed = {engine.spec.id for engine in observed.engines if desired.failure_of(engine)}
-        for engine in observed.engines:
-            self._review(engine)
+        self._failed = {engine.spec.id for engine in actual.engines if target.failure_of(engine)}
+        for engine in actual.engines:
+            self._classify(engine)
 
     def add(self, step: Step) -> None:
         self.steps.setdefault(str(step), step)
 
     def retire(self, engine: EngineStatus, reason: str, *, urgently: bool = False) -> None:
         """Work on it may finish; `urgently`, only for the drain timeout."""
-        self.floor.mark_leaving(engine)
-        load = self._desired.load_of(engine)
+        self.placement_map.mark_leaving(engine)
+        load = self._target.load_of(engine)
         drained = load is not None and load.closed and not load.running
         overdue = engine.drain_by is not None and self._now >= engine.drain_by
         if engine.state not in ("ready", "draining") or (engine.state == "draining" and (drained or overdue)):
             self.add(Stop(engine.spec, reason))
         elif engine.state == "ready" or (urgently and engine.drain_by is None):
-            self.add(Drain(engine.spec, reason, self._now + self._desired.drain_timeout if urgently else None))
+            self.add(Drain(engine.spec, reason, self._now + self._target.drain_timeout if urgently else None))
 
     def next_booking(self, device_id: str) -> Booking | None:
         return self._next_bookings.get(device_id)
@@ -68,16 +68,18 @@ class Census:
         return engine.spec.id in self._failed
 
     def idle_s(self, engine: EngineStatus) -> float:
-        load = self._desired.load_of(engine)
-        wanted = engine.spec.model.name in self._desired.waiting_s
+        load = self._target.load_of(engine)
+        wanted = engine.spec.model.name in self._target.waiting_s
         return load.idle_s if load and engine.state == "ready" and not wanted else 0
 
     def working(self, model: ModelConfig) -> list[EngineStatus]:
-        return [e for e in self.spot_engines[model.name] if not self.has_failed(e) and not self.floor.is_leaving(e)]
+        return [
+            e for e in self.spot_engines[model.name] if not self.has_failed(e) and not self.placement_map.is_leaving(e)
+        ]
 
     def surplus(self, model: ModelConfig) -> list[EngineStatus]:
         """Its spot engines beyond min_replicas: first those not serving yet, then the longest idle or the newest."""
-        working, to_profile = self.working(model), self._desired.to_profile.get(model.name)
+        working, to_profile = self.working(model), self._target.to_profile.get(model.name)
         if len(working) <= model.min_replicas:
             return []
         free = [
@@ -86,7 +88,7 @@ class Census:
             if (model.name, engine.spec.device_ids) not in self.booked_engines
             and engine.spec.devices[0].type != to_profile
         ]
-        if self._desired.autoscales:  # else the engine that stays may keep a node that was added for a queue
+        if self._target.autoscales:  # else the engine that stays may keep a node that was added for a queue
             free.sort(key=lambda engine: (engine.state != "ready", engine.created_at), reverse=True)
         else:
             free.sort(key=lambda engine: (engine.state == "ready", -self.idle_s(engine)))
@@ -95,58 +97,58 @@ class Census:
     @cached_property
     def spare(self) -> dict[str, float]:
         """The engines that give way to another model once they are idle, and for how long they have been."""
-        return {e.spec.id: self.idle_s(e) for model in self._desired.models.values() for e in self.surplus(model)}
+        return {e.spec.id: self.idle_s(e) for model in self._target.models.values() for e in self.surplus(model)}
 
     @cached_property
-    def idle(self) -> dict[str, float]:
+    def evictable(self) -> dict[str, float]:
         """Those of them that give way now."""
-        return {engine: idle_s for engine, idle_s in self.spare.items() if idle_s >= YIELD_AFTER_S}
+        return {engine: idle_s for engine, idle_s in self.spare.items() if idle_s >= EVICT_AFTER_IDLE_S}
 
-    def _review(self, engine: EngineStatus) -> None:
+    def _classify(self, engine: EngineStatus) -> None:
         """Retires the engine, or counts it as a booking's, as a spot replica, or, where there are seats, as both."""
-        spec, site, load = engine.spec, engine.spec.device_ids, self._desired.load_of(engine)
-        model = self._desired.models.get(spec.model.name)
+        spec, device_set, load = engine.spec, engine.spec.device_ids, self._target.load_of(engine)
+        model = self._target.models.get(spec.model.name)
         booking = next(filter(None, map(self.booking_of, spec.devices, repeat(spec.model))), None)
-        unloaded_at = self._desired.unloaded_at.get(spec.model.name)
+        unloaded_at = self._target.unloaded_at.get(spec.model.name)
         if model is None:
             self.retire(engine, "its model was removed", urgently=True)
         elif unloaded_at and engine.created_at < unloaded_at:
             self.retire(engine, "its model was unloaded", urgently=True)
-        elif self._observed.out_of_service(site):
+        elif self._actual.out_of_service(device_set):
             self.retire(engine, "its device is out of service", urgently=True)
-        elif blocked := self._desired.why_blocked(site):
+        elif blocked := self._target.why_blocked(device_set):
             self.retire(engine, f"its device is {blocked[0]}", urgently=True)
-        elif booking and (booking.model != model.name or sorted(booking.devices) != sorted(site)):
+        elif booking and (booking.model != model.name or sorted(booking.devices) != sorted(device_set)):
             self.retire(engine, f"booking {booking.id} has its device", urgently=True)
         elif engine.leaving:
             self.retire(engine, "it has drained")
-        elif self.has_failed(engine) and self._deserves_another_try(engine, booking):
+        elif self.has_failed(engine) and self._should_retry(engine, booking):
             self.retire(engine, "it is to be tried again")
         elif model is not spec.model and (reason := self._why_replace(model, engine, booking)):
             self.retire(engine, reason)
-        elif self._observed.is_given_up(site[0]) and not (engine.state == "ready" and load and not load.down):
+        elif self._actual.is_given_up(device_set[0]) and not (engine.state == "ready" and load and not load.down):
             return  # neither its owner nor a gateway vouches for it, so another takes its place
         else:
             if booking:
-                self.booked_engines[model.name, site] = engine
+                self.booked_engines[model.name, device_set] = engine
             if not booking or self.is_shared(booking):
                 self.spot_engines[model.name].append(engine)
             if load and engine.state == "ready" and load.silent_s > model.stall_timeout.total_seconds():
                 self.add(Restart(spec, "it stopped making progress", engine.generation))
 
     def _why_replace(self, model: ModelConfig, engine: EngineStatus, booking: Booking | None) -> str | None:
-        load, node = self._desired.load_of(engine), engine.spec.devices[0].node
+        load, node = self._target.load_of(engine), engine.spec.devices[0].node
         in_use = bool(booking and booking.is_active) or bool(load and load.running)
         if in_use or not (changed := changed_settings(model, engine.spec)):
             return None
-        if engine.state == "ready" and not self._observed.cached(node, model).fetched:
+        if engine.state == "ready" and not self._actual.cached(node, model).fetched:
             self.add(Fetch(model, node))  # it serves until its successor's weights are here
             return None
         return f"its {' and '.join(changed)} changed"
 
-    def _deserves_another_try(self, engine: EngineStatus, booking: Booking | None) -> bool:
+    def _should_retry(self, engine: EngineStatus, booking: Booking | None) -> bool:
         newly_booked = (
             booking is not None and max(booking.made_at, booking.taken_at) > engine.since and engine.state == "failed"
         )
-        changed = self._desired.changed_at.get(engine.spec.model.name, engine.since) > engine.since
+        changed = self._target.changed_at.get(engine.spec.model.name, engine.since) > engine.since
         return newly_booked or changed or self._now - engine.since >= FAILED_FOR

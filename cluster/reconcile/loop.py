@@ -12,16 +12,16 @@ from cluster.common.errors import SlotbookError, Superseded, explain
 from cluster.ledger.actor import Ledger
 from cluster.protocol.reconcile import ActualState, ReconcileStatus, TargetState
 from cluster.reconcile import steps
-from cluster.reconcile.clients import ANSWER_WITHIN_S, Crew
-from cluster.reconcile.news import log_changes, log_faults
+from cluster.reconcile.clients import ANSWER_WITHIN_S, ActorClients
+from cluster.reconcile.housekeeping import housekeeping_steps
 from cluster.reconcile.plan import plan
-from cluster.reconcile.rounds import Rounds
-from cluster.reconcile.upkeep import upkeep
+from cluster.reconcile.reporting import log_changes, log_faults
+from cluster.reconcile.rounds import ReconcilerMetrics
 
 logger = logging.getLogger(__name__)
 
 _TICK_S = 0.2
-_TELL_EVERY_S = 1
+_METRICS_EVERY_S = 1
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.5, 60.0
 
 
@@ -39,17 +39,17 @@ class _Backoff:
 class Reconciler:
     """Its memory is a convenience only: a new one reaches the same conclusions."""
 
-    def __init__(self, ledger: Ledger, crew: Crew, observed: ActualState | None = None) -> None:
+    def __init__(self, ledger: Ledger, clients: ActorClients, actual: ActualState | None = None) -> None:
         self._ledger = ledger
-        self._crew = crew
+        self._clients = clients
         self._clock = LedgerClock()
-        self._under_way: dict[str, asyncio.Task[None]] = {}
+        self._running: dict[str, asyncio.Task[None]] = {}
         self._backoffs: dict[str, _Backoff] = {}
-        self._rounds = Rounds()
-        self._told_s = -math.inf
-        self.desired = TargetState({})
-        self.observed = observed or ActualState()
-        self.outlook = ReconcileStatus()
+        self._metrics = ReconcilerMetrics()
+        self._metrics_sent_s = -math.inf
+        self.target = TargetState({})
+        self.actual = actual or ActualState()
+        self.status = ReconcileStatus()
 
     async def run(self) -> None:
         collect_rarely()
@@ -57,84 +57,84 @@ class Reconciler:
         try:
             while True:
                 try:
-                    await self._tell_figures()  # first, or rounds that always fail would never be heard of
+                    await self._send_metrics()  # first, or rounds that always fail would never be heard of
                     began_s = time.monotonic()
                     await self.step()
-                    self._rounds.times.observe(time.monotonic() - began_s)
+                    self._metrics.times.observe(time.monotonic() - began_s)
                     backoff = _Backoff()
                     await asyncio.sleep(_TICK_S)
                 except Superseded:
                     raise
                 except Exception as error:
-                    self._rounds.failed += 1
+                    self._metrics.failed += 1
                     pause_s = min(backoff.failed(), 5)
                     _log_failure("reconcile", error, pause_s)
                     await asyncio.sleep(pause_s)
         finally:
-            for task in self._under_way.values():
+            for task in self._running.values():
                 task.cancel()
 
     async def step(self) -> None:
-        earlier, self.observed = (
-            self.observed,
-            await self._crew.observe(self.observed, self.desired.now and self._clock()),
+        earlier, self.actual = (
+            self.actual,
+            await self._clients.observe(self.actual, self.target.now and self._clock()),
         )
-        log_changes(earlier, self.observed)
-        asked_s, desired = time.monotonic(), await self._ledger.desired()
-        self._clock.follow(desired.now, time.monotonic() - asked_s)
-        decided = plan(desired, self.observed, desired.now or self._clock())
-        log_faults(self.desired, desired)
-        self.desired = desired
-        for booking in decided.outlook.bookings.keys() - self.outlook.bookings.keys():
-            logger.warning("Booking %s cannot be served. %s", booking[0], decided.outlook.bookings[booking].summary)
-        self.outlook = decided.outlook
+        log_changes(earlier, self.actual)
+        asked_s, target = time.monotonic(), await self._ledger.desired()
+        self._clock.follow(target.now, time.monotonic() - asked_s)
+        decided = plan(target, self.actual, target.now or self._clock())
+        log_faults(self.target, target)
+        self.target = target
+        for booking in decided.status.bookings.keys() - self.status.bookings.keys():
+            logger.warning("Booking %s cannot be served. %s", booking[0], decided.status.bookings[booking].summary)
+        self.status = decided.status
 
-        due = [*upkeep(desired, self.observed), *decided.steps]
+        due = [*housekeeping_steps(target, self.actual), *decided.steps]
         names = set(map(str, due))
         self._backoffs = {name: backoff for name, backoff in self._backoffs.items() if name in names}
         begun = [(step, task) for step in due if (task := self._begin(step))]
         # The next observation must show these engines, or their room would be given out again.
         if starts := [task for step, task in begun if isinstance(step, steps.Start)]:
             await asyncio.wait(starts, timeout=ANSWER_WITHIN_S)
-        await self._ledger.observe(self.observed, decided.outlook)
+        await self._ledger.observe(self.actual, decided.status)
 
-    async def _tell_figures(self) -> None:
-        if time.monotonic() - self._told_s >= _TELL_EVERY_S:
-            self._told_s = time.monotonic()
-            await self._ledger.note_figures(self._rounds.figures())
+    async def _send_metrics(self) -> None:
+        if time.monotonic() - self._metrics_sent_s >= _METRICS_EVERY_S:
+            self._metrics_sent_s = time.monotonic()
+            await self._ledger.note_figures(self._metrics.samples())
 
     def _begin(self, step: steps.Step) -> asyncio.Task[None] | None:
         name = str(step)
-        if name in self._under_way or time.monotonic() < self._backoffs.get(name, _Backoff()).until:
+        if name in self._running or time.monotonic() < self._backoffs.get(name, _Backoff()).until:
             return None
-        self._under_way[name] = asyncio.create_task(self._attempt(step, name))
-        return self._under_way[name]
+        self._running[name] = asyncio.create_task(self._attempt(step, name))
+        return self._running[name]
 
     async def _attempt(self, step: steps.Step, name: str) -> None:
         try:
             await self._apply(step)
         except Exception as error:
-            self._rounds.failed_steps += 1
+            self._metrics.failed_steps += 1
             _log_failure(name, error, self._backoffs.setdefault(name, _Backoff()).failed())
         finally:
-            del self._under_way[name]
+            del self._running[name]
 
     async def _apply(self, step: steps.Step) -> None:
         match step:
             case steps.Inspect():
-                await self._crew.caches[step.node].inspect(step.model)
+                await self._clients.caches[step.node].inspect(step.model)
             case steps.Fetch():
-                await self._crew.caches[step.node].fetch(step.model)
+                await self._clients.caches[step.node].fetch(step.model)
             case steps.Retain():
-                await self._crew.caches[step.node].retain(step.in_use, step.known)
+                await self._clients.caches[step.node].retain(step.in_use, step.known)
             case steps.NoteBooking():
-                await self._crew.owners[step.device].note_booking(step.booked)
+                await self._clients.owners[step.device].note_booking(step.booked)
             case _:
                 await self._apply_to_engine(step)
 
     async def _apply_to_engine(self, step: steps.EngineStep) -> None:
         logger.info("%s %s: %s", type(step).__name__, step.spec.id, step.reason)
-        owner = self._crew.owners[step.spec.devices[0]]
+        owner = self._clients.owners[step.spec.devices[0]]
         match step:
             case steps.Start():
                 await owner.start(step.spec)

@@ -15,8 +15,8 @@ from cluster.protocol.devices import Device
 from cluster.protocol.engine_choice import devices_for, devices_needed
 from cluster.protocol.engines import EngineStatus
 from cluster.protocol.reconcile import ActualState, ReconcileStatus, ServingProblem, TargetState
-from cluster.reconcile.copies import Copies
-from cluster.reconcile.inventory import Census
+from cluster.reconcile.copies import WeightLocations
+from cluster.reconcile.inventory import Inventory
 from cluster.reconcile.search import placements
 from cluster.reconcile.steps import Fetch, Inspect, Start, Step
 
@@ -27,39 +27,39 @@ GROW_AFTER_S = 1
 @dataclass(frozen=True)
 class Plan:
     steps: tuple[Step, ...]
-    outlook: ReconcileStatus
+    status: ReconcileStatus
 
 
-def plan(desired: TargetState, observed: ActualState, now: datetime) -> Plan:
-    planner = _Planner(desired, observed, now)
+def plan(target: TargetState, actual: ActualState, now: datetime) -> Plan:
+    planner = _Planner(target, actual, now)
     # In order of rank: bookings, then min_replicas, then waiting requests, then what can wait.
     planner.serve_bookings()
-    models = sorted((m for m in desired.models.values() if m.runs_engines), key=lambda model: -model.gpus)
+    models = sorted((m for m in target.models.values() if m.runs_engines), key=lambda model: -model.gpus)
     for model in models:
         planner.inspect_everywhere(model)
         planner.keep_minimum(model)
-    for model in sorted(models, key=lambda model: -desired.waiting_s.get(model.name, 0)):
+    for model in sorted(models, key=lambda model: -target.waiting_s.get(model.name, 0)):
         planner.follow_demand(model)
-    for name, device_type in desired.to_profile.items():
+    for name, device_type in target.to_profile.items():
         planner.load_to_profile(name, device_type)
     planner.fetch_ahead()
     return planner.finish()
 
 
 class _Planner:
-    def __init__(self, desired: TargetState, observed: ActualState, now: datetime) -> None:
-        self._desired = desired
-        self._observed = observed
+    def __init__(self, target: TargetState, actual: ActualState, now: datetime) -> None:
+        self._target = target
+        self._actual = actual
         self._now = now
-        self._census = Census(desired, observed, now)
-        self._floor = self._census.floor
-        self._copies = {name: Copies(model, observed, now) for name, model in desired.models.items()}
-        self._ready = {status.device.id: status.device for status in observed.devices if status.state == "ready"}
+        self._inventory = Inventory(target, actual, now)
+        self._placement_map = self._inventory.placement_map
+        self._locations = {name: WeightLocations(model, actual, now) for name, model in target.models.items()}
+        self._ready = {status.device.id: status.device for status in actual.devices if status.state == "ready"}
         self._nodes: dict[str, list[Device]] = defaultdict(list)
         for device in self._ready.values():
             self._nodes[device.node].append(device)
-        silent = (status.device for status in observed.devices if status.state == "unreachable")
-        self._awaited = [device for device in silent if not observed.is_given_up(device.id)]
+        silent = (status.device for status in actual.devices if status.state == "unreachable")
+        self._awaited = [device for device in silent if not actual.is_given_up(device.id)]
         self._coming_for_seats: Counter[str] = Counter()
         self._started: set[str] = set()
         self._model_problems: dict[str, ServingProblem] = {}
@@ -68,41 +68,41 @@ class _Planner:
         self._settled = not self._awaited  # a silent owner may have engines that nobody can see
 
     def finish(self) -> Plan:
-        outlook = ReconcileStatus(self._model_problems, self._booking_problems, self._settled, self._lacking)
-        return Plan(tuple(self._census.steps.values()), outlook)
+        status = ReconcileStatus(self._model_problems, self._booking_problems, self._settled, self._lacking)
+        return Plan(tuple(self._inventory.steps.values()), status)
 
     def serve_bookings(self) -> None:
         problems: dict[tuple[str, DeviceSet], ServingProblem | None] = {}
-        for booking in self._desired.bookings:
-            if (site := (booking.model, booking.devices)) not in problems:
-                problems[site] = self._serve_site(booking)  # seats, and bookings in a row, share an engine
-            if problem := problems[site]:
+        for booking in self._target.bookings:
+            if (device_set := (booking.model, booking.devices)) not in problems:
+                problems[device_set] = self._serve_devices(booking)  # seats, and bookings in a row, share an engine
+            if problem := problems[device_set]:
                 self._booking_problems[booking.id, booking.devices] = problem
 
     def inspect_everywhere(self, model: ModelConfig) -> None:
         """To learn which nodes have its weights, and so that a booking can be refused for what would not fit."""
-        copies = self._copies[model.name]
+        locations = self._locations[model.name]
         for node, devices in self._nodes.items():
-            if node not in copies.inspected and devices_for(model, devices, copies.facts):
-                self._census.add(Inspect(model, node))
+            if node not in locations.inspected and devices_for(model, devices, locations.metadata):
+                self._inventory.add(Inspect(model, node))
 
     def keep_minimum(self, model: ModelConfig) -> None:
-        engines = self._census.spot_engines[model.name]
+        engines = self._inventory.spot_engines[model.name]
         problem = self._outcome(engines[: max(model.min_replicas, 1)], required=model.min_replicas > 0)
         if (missing := model.min_replicas - len(engines) - self._coming_for_seats[model.name]) > 0:
             problem = self._start_spot(model, "min_replicas", required=True, count=missing)
-        if problem and all(map(self._census.has_failed, engines)) and model.name not in self._started:
+        if problem and all(map(self._inventory.has_failed, engines)) and model.name not in self._started:
             self._model_problems[model.name] = problem
 
     def follow_demand(self, model: ModelConfig) -> None:
-        census, waited_s = self._census, self._desired.waiting_s.get(model.name)
-        engines, surplus = census.spot_engines[model.name], census.surplus(model)
-        for engine in surplus[: max(0, len(census.working(model)) - model.max_replicas)] if surplus else ():
-            census.retire(engine, "max_replicas")  # a booking that ends leaves its engine behind
+        inventory, waited_s = self._inventory, self._target.waiting_s.get(model.name)
+        engines, surplus = inventory.spot_engines[model.name], inventory.surplus(model)
+        for engine in surplus[: max(0, len(inventory.working(model)) - model.max_replicas)] if surplus else ():
+            inventory.retire(engine, "max_replicas")  # a booking that ends leaves its engine behind
         if waited_s is None:
             for engine in surplus:
-                if census.idle_s(engine) >= model.idle_timeout.total_seconds():
-                    census.retire(engine, "it is idle")
+                if inventory.idle_s(engine) >= model.idle_timeout.total_seconds():
+                    inventory.retire(engine, "it is idle")
         elif self._coming_for_seats[model.name]:
             return
         elif not engines and not model.min_replicas:
@@ -117,90 +117,104 @@ class _Planner:
             self._start_spot(model, "its queue is growing", required=False)
 
     def load_to_profile(self, name: str, device_type: str) -> None:
-        model = self._desired.models.get(name)
-        sites = (engine.spec.devices for engine in self._observed.engines if engine.spec.model.name == name)
-        types = {site[0].type for site in sites if not self._observed.is_given_up(site[0].id)}
+        model = self._target.models.get(name)
+        device_sets = (engine.spec.devices for engine in self._actual.engines if engine.spec.model.name == name)
+        types = {device_set[0].type for device_set in device_sets if not self._actual.is_given_up(device_set[0].id)}
         if model and name not in self._started and device_type not in types:
             self._start_spot(model, "a booking needs its profile", required=False, device_type=device_type)
 
     def fetch_ahead(self) -> None:
-        wanted = {(name, self._ready[device].node) for name, device in self._desired.upcoming if device in self._ready}
+        wanted = {(name, self._ready[device].node) for name, device in self._target.upcoming if device in self._ready}
         for name, node in sorted(wanted):
-            if (copies := self._copies.get(name)) and node in copies.inspected and not copies.on(node).fetched:
-                self._census.add(Fetch(self._desired.models[name], node))
+            if (
+                (locations := self._locations.get(name))
+                and node in locations.inspected
+                and not locations.on(node).fetched
+            ):
+                self._inventory.add(Fetch(self._target.models[name], node))
 
-    def _serve_site(self, booking: Booking) -> ServingProblem | None:
-        model, site = self._desired.models.get(booking.model), booking.devices
-        if engine := self._census.booked_engines.get((booking.model, site)):
+    def _serve_devices(self, booking: Booking) -> ServingProblem | None:
+        model, device_set = self._target.models.get(booking.model), booking.devices
+        if engine := self._inventory.booked_engines.get((booking.model, device_set)):
             return self._outcome([engine])
-        if self._desired.provider_of(booking) or self._desired.blocked.intersection(site):
+        if self._target.provider_of(booking) or self._target.blocked.intersection(device_set):
             return None
         if model is None or not model.runs_engines:
             return ServingProblem(f"Model {booking.model} is no longer served here.")
-        if self._observed.out_of_service(site):
+        if self._actual.out_of_service(device_set):
             return ServingProblem("Its device went out of service.")
-        firsts = map(self._census.next_booking, site)
-        is_next = all(first and (first.model, first.devices) == (booking.model, site) for first in firsts)
-        if not is_next or not all(device in self._ready for device in site):
+        firsts = map(self._inventory.next_booking, device_set)
+        is_next = all(first and (first.model, first.devices) == (booking.model, device_set) for first in firsts)
+        if not is_next or not all(device in self._ready for device in device_set):
             return None
-        self._coming_for_seats[model.name] += self._census.is_shared(booking)
-        devices = [self._ready[device] for device in site]
-        if devices[0].node not in (copies := self._copies[model.name]).inspected:
+        self._coming_for_seats[model.name] += self._inventory.is_shared(booking)
+        devices = [self._ready[device] for device in device_set]
+        if devices[0].node not in (locations := self._locations[model.name]).inspected:
             return self._inspect(model, [devices[0].node], required=True)
-        if placement := next(placements(self._floor, model, copies, devices, self._census.idle), None):
+        if placement := next(
+            placements(self._placement_map, model, locations, devices, self._inventory.evictable), None
+        ):
             return self._start(placement, f"booking {booking.id}", required=True)
-        return self._why_no_room(model, devices)
+        return self._why_no_capacity(model, devices)
 
     def _start_spot(
         self, model: ModelConfig, reason: str, *, required: bool, count: int = 1, device_type: str | None = None
     ) -> ServingProblem | None:
         """The problem, if not even one of them is on its way."""
-        if self._desired.starts_refusal and not required:
-            return ServingProblem(f"{model.name} is not loaded. {self._desired.starts_refusal}")
-        copies, free = self._copies[model.name], self._free_for(model, device_type)
-        if free and not copies.inspected:
+        if self._target.starts_refusal and not required:
+            return ServingProblem(f"{model.name} is not loaded. {self._target.starts_refusal}")
+        locations, free = self._locations[model.name], self._free_for(model, device_type)
+        if free and not locations.inspected:
             return self._inspect(model, dict.fromkeys(device.node for device in free), required=required)
-        found = islice(placements(self._floor, model, copies, free, self._census.idle), count)
+        found = islice(placements(self._placement_map, model, locations, free, self._inventory.evictable), count)
         problems = [self._start(placement, reason, required=required) for placement in found]
         if len(problems) < count and device_type is None:
-            self._lacking[model.name] = self._desired.waiting_s.get(model.name, 0.0)
+            self._lacking[model.name] = self._target.waiting_s.get(model.name, 0.0)
         # Nobody need hear why while it has engines, or while a silent owner may be back with room at any moment.
-        if not all(problems) or self._census.working(model) or devices_for(model, self._awaited, copies.facts):
+        if not all(problems) or self._inventory.working(model) or devices_for(model, self._awaited, locations.metadata):
             return None
         if problems:
-            sound = [device for device in free if not copies.nearness(device.node).is_failing]
-            return None if self._floor.find_placement(model, copies.facts, sound, self._census.spare) else problems[0]
-        return self._why_taken(model, free, device_type) or self._why_no_room(model, free)
+            sound = [device for device in free if not locations.locality(device.node).is_failing]
+            return (
+                None
+                if self._placement_map.find_placement(model, locations.metadata, sound, self._inventory.spare)
+                else problems[0]
+            )
+        return self._why_taken(model, free, device_type) or self._why_no_capacity(model, free)
 
     def _free_for(self, model: ModelConfig, device_type: str | None) -> list[Device]:
-        census = self._census
-        failed = {engine.spec.devices[0].id for engine in census.spot_engines[model.name] if census.has_failed(engine)}
+        inventory = self._inventory
+        failed = {
+            engine.spec.devices[0].id for engine in inventory.spot_engines[model.name] if inventory.has_failed(engine)
+        }
         return [
             device
-            for device in devices_for(model, self._open_devices, self._copies[model.name].facts)
-            if device_type in (None, device.type) and device.id not in failed and not census.booking_of(device, model)
+            for device in devices_for(model, self._open_devices, self._locations[model.name].metadata)
+            if device_type in (None, device.type)
+            and device.id not in failed
+            and not inventory.booking_of(device, model)
         ]
 
     @cached_property
     def _open_devices(self) -> list[Device]:
         """Those that some model's spot engine could have. A CPU takes embedders even while it is booked."""
-        unblocked = (device for device in self._ready.values() if device.id not in self._desired.blocked)
-        return [device for device in unblocked if device.kind == "cpu" or not self._census.next_booking(device.id)]
+        unblocked = (device for device in self._ready.values() if device.id not in self._target.blocked)
+        return [device for device in unblocked if device.kind == "cpu" or not self._inventory.next_booking(device.id)]
 
     def _start(self, placement: EnginePlacement, reason: str, *, required: bool) -> ServingProblem | None:
         """Takes the next step toward that engine."""
         model, node = placement.spec.model, placement.spec.devices[0].node
-        self._floor.reserve(placement)
-        if node not in (copies := self._copies[model.name]).inspected:
+        self._placement_map.reserve(placement)
+        if node not in (locations := self._locations[model.name]).inspected:
             return self._inspect(model, [node], required=required)
-        if not copies.on(node).fetched:  # nobody gives way until the weights are here
-            copies.expect(node)
-            self._census.add(Fetch(model, node))
+        if not locations.on(node).fetched:  # nobody gives way until the weights are here
+            locations.expect(node)
+            self._inventory.add(Fetch(model, node))
             return self._wait_for_cache(model, node, required=required)
         for engine in placement.evicted:
-            self._census.retire(engine, f"{model.name} needs its memory")
+            self._inventory.retire(engine, f"{model.name} needs its memory")
         if not placement.blocked:
-            self._census.add(Start(placement.spec, reason))
+            self._inventory.add(Start(placement.spec, reason))
             self._started.add(model.name)
         self._settled &= not required
         return None
@@ -209,12 +223,12 @@ class _Planner:
         """It is a problem only once it has failed on them all."""
         problems = []
         for node in nodes:
-            self._census.add(Inspect(model, node))
+            self._inventory.add(Inspect(model, node))
             problems.append(self._wait_for_cache(model, node, required=required))
         return problems[0] if all(problems) else None
 
     def _wait_for_cache(self, model: ModelConfig, node: str, *, required: bool) -> ServingProblem | None:
-        cached = self._copies[model.name].on(node)
+        cached = self._locations[model.name].on(node)
         # Whoever has asked since the failure gets another attempt first: the cause may be gone.
         if cached.error and not (cached.failed_at and self._is_asked_since(model.name, cached.failed_at)):
             return ServingProblem(f"The files of model {model.name} could not be prepared.", cached.error)
@@ -222,22 +236,22 @@ class _Planner:
         return None
 
     def _is_asked_since(self, name: str, at: datetime) -> bool:
-        waited_s = self._desired.waiting_s.get(name)
+        waited_s = self._target.waiting_s.get(name)
         is_waiting = waited_s is not None and self._now - timedelta(seconds=waited_s) > at
         return is_waiting or self._last_booked.get(name, at) > at
 
     @cached_property
     def _last_booked(self) -> dict[str, datetime]:
-        asked = sorted((max(booking.made_at, booking.taken_at), booking.model) for booking in self._desired.bookings)
+        asked = sorted((max(booking.made_at, booking.taken_at), booking.model) for booking in self._target.bookings)
         return {name: at for at, name in asked}
 
     def _why_taken(self, model: ModelConfig, free: Sequence[Device], device_type: str | None) -> ServingProblem | None:
         if device_groups(free, devices_needed(model)):
             return None
-        usable = [d for d in self._observed.devices_for(model, in_service=True) if device_type in (None, d.type)]
-        unblocked = [device for device in usable if device.id not in self._desired.blocked]
-        ends = [booking.end for device in unblocked if (booking := self._census.booking_of(device, model))]
-        causes = self._desired.why_blocked(device.id for device in usable)
+        usable = [d for d in self._actual.devices_for(model, in_service=True) if device_type in (None, d.type)]
+        unblocked = [device for device in usable if device.id not in self._target.blocked]
+        ends = [booking.end for device in unblocked if (booking := self._inventory.booking_of(device, model))]
+        causes = self._target.why_blocked(device.id for device in usable)
         causes += [f"booked; the first booking ends at {format_time(min(ends))}"] if ends else []
         if not usable and device_type is None:  # the devices of a lost node are not even listed
             causes.append("out of service")
@@ -247,18 +261,18 @@ class _Planner:
             f"{model.name} takes no spot requests while every device for it is {' or '.join(causes)}."
         )
 
-    def _why_no_room(self, model: ModelConfig, devices: Sequence[Device]) -> ServingProblem | None:
+    def _why_no_capacity(self, model: ModelConfig, devices: Sequence[Device]) -> ServingProblem | None:
         """None if it will fit once engines that are now in use fall idle."""
-        facts, spare = self._copies[model.name].facts, self._census.spare
-        if self._floor.find_placement(model, facts, devices, spare):
+        metadata, spare = self._locations[model.name].metadata, self._inventory.spare
+        if self._placement_map.find_placement(model, metadata, devices, spare):
             return None
-        return ServingProblem(self._floor.explain_no_capacity(model, facts, devices, spare))
+        return ServingProblem(self._placement_map.explain_no_capacity(model, metadata, devices, spare))
 
     def _outcome(self, engines: Sequence[EngineStatus], *, required: bool = True) -> ServingProblem | None:
         problem = None
         for engine in engines:
             self._settled &= not (required and engine.state in ("loading", "restarting"))
-            if self._census.has_failed(engine):
+            if self._inventory.has_failed(engine):
                 summary = f"The engine for {engine.spec.model.name} failed."
-                problem = problem or ServingProblem(summary, self._desired.failure_of(engine))
+                problem = problem or ServingProblem(summary, self._target.failure_of(engine))
         return problem

@@ -3,13 +3,13 @@
 from cluster.common.metrics import WORK_BOUNDS_S, Histogram, MetricSample
 
 
-class Rounds:
+class ReconcilerMetrics:
     def __init__(self) -> None:
         self.times = Histogram(WORK_BOUNDS_S)
         self.failed = 0
         self.failed_steps = 0
 
-    def figures(self) -> list[MetricSample]:
+    def samples(self) -> list[MetricSample]:
         return [
             MetricSample("reconcile_seconds", (), self.times.value()),
             MetricSample("reconcile_errors_total", ("round",), self.failed),

@@ -9,7 +9,7 @@ from cluster.config.schema import ModelConfig
 from cluster.devices.placement_map import DeviceCandidate, EnginePlacement, PlacementMap
 from cluster.protocol.devices import Device
 from cluster.protocol.engine_choice import devices_needed
-from cluster.reconcile.copies import Copies, Nearness
+from cluster.reconcile.copies import WeightLocality, WeightLocations
 
 
 class _Cost(NamedTuple):
@@ -21,7 +21,7 @@ class _Cost(NamedTuple):
     """Its node's cache has not answered, and may never."""
     evicts: bool
     """Before the weights, or two models would take turns on one node while others stood empty."""
-    nearness: Nearness
+    locality: WeightLocality
     disturbance: tuple[float, bool]
     siblings: int
     """Engines of the same model, which would be lost with the node."""
@@ -30,35 +30,41 @@ class _Cost(NamedTuple):
 
 
 def placements(
-    floor: PlacementMap, model: ModelConfig, copies: Copies, devices: Iterable[Device], idle: Mapping[str, float]
+    placement_map: PlacementMap,
+    model: ModelConfig,
+    locations: WeightLocations,
+    devices: Iterable[Device],
+    evictable: Mapping[str, float],
 ) -> Iterator[EnginePlacement]:
     """The best first. The caller takes each before it asks for the next, which changes only that node's offer."""
     needed, nodes = devices_needed(model), defaultdict[tuple[str, str], list[DeviceCandidate]](list)
-    for spot in floor.candidates(model, copies.facts, devices, idle):
-        nodes[spot.device.node, spot.device.type].append(spot)
+    for candidate in placement_map.candidates(model, locations.metadata, devices, evictable):
+        nodes[candidate.device.node, candidate.device.type].append(candidate)
 
-    def offer(number: int, spots: list[DeviceCandidate]) -> tuple[_Cost, int, list[DeviceCandidate]]:
-        spots = sorted(spots, key=DeviceCandidate.cost)
-        return _cost(spots[needed - 1], floor, model, copies), number, spots
+    def offer(number: int, candidates: list[DeviceCandidate]) -> tuple[_Cost, int, list[DeviceCandidate]]:
+        candidates = sorted(candidates, key=DeviceCandidate.cost)
+        return _cost(candidates[needed - 1], placement_map, model, locations), number, candidates
 
-    offers = [offer(number, spots) for number, spots in enumerate(nodes.values()) if len(spots) >= needed]
+    offers = [
+        offer(number, candidates) for number, candidates in enumerate(nodes.values()) if len(candidates) >= needed
+    ]
     heapq.heapify(offers)
     while offers:
-        _, number, spots = heapq.heappop(offers)
-        yield floor.placement_on(model, copies.facts, spots[:needed])
-        if len(rest := spots[needed:]) >= needed:
+        _, number, candidates = heapq.heappop(offers)
+        yield placement_map.placement_on(model, locations.metadata, candidates[:needed])
+        if len(rest := candidates[needed:]) >= needed:
             heapq.heappush(offers, offer(number, rest))
 
 
-def _cost(worst: DeviceCandidate, floor: PlacementMap, model: ModelConfig, copies: Copies) -> _Cost:
-    nearness = copies.nearness(worst.device.node)
+def _cost(worst: DeviceCandidate, placement_map: PlacementMap, model: ModelConfig, locations: WeightLocations) -> _Cost:
+    locality = locations.locality(worst.device.node)
     return _Cost(
-        is_failing=nearness.is_failing,
+        is_failing=locality.is_failing,
         on_cpu=worst.device.kind == "cpu",
-        is_unknown=nearness is Nearness.UNKNOWN,
+        is_unknown=locality is WeightLocality.UNKNOWN,
         evicts=bool(worst.evicted),
-        nearness=nearness,
+        locality=locality,
         disturbance=(-worst.idle_s, worst.blocked),
-        siblings=floor.replicas_on(model, worst.device.node),
+        siblings=placement_map.replicas_on(model, worst.device.node),
         crowding=-worst.free_bytes,
     )

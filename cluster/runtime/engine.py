@@ -16,17 +16,17 @@ from cluster.common.errors import SlotbookError, Unavailable, explain
 from cluster.common.paths import Paths
 from cluster.common.units import format_size
 from cluster.config.schema import ModelConfig
-from cluster.engines.adapter import Launch, Program
-from cluster.engines.adapters import ADAPTERS
+from cluster.engines.adapter import EngineLaunch, EngineProgram
 from cluster.engines.process import EngineProcess
+from cluster.engines.registry import ADAPTERS
 from cluster.protocol.devices import DeviceLost
 from cluster.protocol.engines import EngineState, EngineStatus
 from cluster.protocol.weights import Weights
-from cluster.runtime.memory import Share
-from cluster.runtime.place import Place, PlaceClosed, Token
-from cluster.runtime.restarts import RESTART_AFTER, Restarts
-from cluster.runtime.roster import Entry, Roster, short_name
-from cluster.runtime.site import Quarantine, Site
+from cluster.runtime.device_lock import DeviceClosed, DeviceLock, Token
+from cluster.runtime.engine_registry import EngineRecord, EngineRegistry, short_name
+from cluster.runtime.local_device import LocalDevice, Quarantine
+from cluster.runtime.memory import MemoryUsage
+from cluster.runtime.restarts import RESTART_AFTER, RestartBudget
 
 logger = logging.getLogger(__name__)
 
@@ -43,46 +43,46 @@ class WeightsSource(Protocol):
 
 
 @dataclass(frozen=True)
-class Host:
+class EngineContext:
     """What an owner lends to each of its engines."""
 
     paths: Paths
-    place: Place
-    roster: Roster
+    lock: DeviceLock
+    registry: EngineRegistry
     cache: WeightsSource
     memory_returns_within_s: float
     clock: Clock
 
 
-class Crashed(SlotbookError):
+class EngineCrashed(SlotbookError):
     """Starting it again may help."""
 
 
-class Engine:
-    def __init__(self, entry: Entry, host: Host) -> None:
+class EngineSupervisor:
+    def __init__(self, record: EngineRecord, context: EngineContext) -> None:
         """Carries on from wherever the entry stands, be it new or left by an earlier owner."""
-        self._entry = entry
-        self._host = host
-        self._spec = entry.status.spec
-        self._sites = [Site(device, host.paths) for device in self._spec.devices]
-        self._program: Program | None = None
+        self._record = record
+        self._context = context
+        self._spec = record.status.spec
+        self._devices = [LocalDevice(device, context.paths) for device in self._spec.devices]
+        self._program: EngineProgram | None = None
         self._token: Token | None = None
-        self._restarts = Restarts()
-        self._tasks = [asyncio.create_task(self._live()), asyncio.create_task(self._watch_files())]
+        self._restarts = RestartBudget()
+        self._tasks = [asyncio.create_task(self._run()), asyncio.create_task(self._watch_files())]
 
     @property
     def status(self) -> EngineStatus:
-        return self._entry.status
+        return self._record.status
 
     @property
     def driver_pids(self) -> set[int]:
-        return {pid for share in self._entry.shares.values() for pid in share.pids}
+        return {pid for usage in self._record.shares.values() for pid in usage.pids}
 
     def drain(self, by: datetime | None) -> None:
         self._enter("draining", drain_by=by)
 
     def declare_stalled(self) -> None:
-        if self._entry.process and self.status.state == "ready":
+        if self._record.process and self.status.state == "ready":
             self._enter("restarting", error=f"Engine {self._spec.id} stopped making progress.")
 
     async def stop(self) -> None:
@@ -91,14 +91,14 @@ class Engine:
             task.cancel()
         await asyncio.wait(self._tasks)
         await self._unload(gently=True)
-        self._host.roster.remove(self._entry)
+        self._context.registry.remove(self._record)
 
-    async def _live(self) -> None:
+    async def _run(self) -> None:
         if self.status.state in ("loading", "restarting"):
             await self._unload(gently=False)  # whatever an earlier owner had half started
         while self.status.state not in ("failed", "stopping"):
             try:
-                if self._entry.process is None:
+                if self._record.process is None:
                     await self._load()
                 await self._watch()
             except Exception as error:
@@ -108,27 +108,27 @@ class Engine:
         """A cache that is being restarted is no fault of the engine's, and uses up none of its restarts."""
         while True:
             with suppress(Unavailable):
-                return await self._host.cache.fetch(self._spec.model)
+                return await self._context.cache.fetch(self._spec.model)
             await asyncio.sleep(RESTART_AFTER.total_seconds())
 
     async def _load(self) -> None:
-        spec, paths = self._spec, self._host.paths
+        spec, paths = self._spec, self._context.paths
         self._program = self._program or await asyncio.to_thread(
             ADAPTERS[spec.engine].ensure_installed, paths, spec.devices[0]
         )
         weights = await self._fetch()
-        await self._take_place()
+        await self._acquire_lock()
 
-        gpus = [site for site in self._sites if site.device.kind != "cpu"]
-        before = {site.device.id: await site.read() for site in gpus}
-        self._entry.shares = {device: Share(reading, reading) for device, reading in before.items()}
-        generation = self._sites[0].next_generation(self.status.generation)
+        gpus = [local for local in self._devices if local.device.kind != "cpu"]
+        before = {local.device.id: await local.read() for local in gpus}
+        self._record.shares = {device: MemoryUsage(reading, reading) for device, reading in before.items()}
+        generation = self._devices[0].next_generation(self.status.generation)
         # With the generation in the socket's name, nothing meant for an earlier one can arrive.
         socket = paths.run / "engines" / f"{short_name(spec.id)}.{generation}.sock"
         log = paths.logs / f"{quote(spec.id, safe='@')[-200:]}.log"
-        process = self._entry.process = EngineProcess(socket, log)
-        self._host.roster.save(self._entry)  # the mark is on disk before any process bears it
-        launch = Launch(spec, self._program, weights, socket, paths)
+        process = self._record.process = EngineProcess(socket, log)
+        self._context.registry.save(self._record)  # the mark is on disk before any process bears it
+        launch = EngineLaunch(spec, self._program, weights, socket, paths)
         process.start(launch, ADAPTERS[spec.engine].command(launch))
         self._enter(self.status.state, generation=generation, pid=process.pid)
 
@@ -145,29 +145,29 @@ class Engine:
             last_lines=(),
         )
         self._restarts.became_ready()
-        self._leave_place()
+        self._release_lock()
 
-    async def _take_place(self) -> None:
+    async def _acquire_lock(self) -> None:
         """Waits for a neighbour's load or stop only if their memory could not be told apart from ours."""
-        shares = self._entry.shares.values()
-        distinct = all(share.by_process for share in shares) if shares else self._spec.devices[0].kind == "cpu"
-        if self._token is None and not (distinct and self._host.place.is_held):
-            self._token = await self._host.place.acquire()
+        usages = self._record.shares.values()
+        distinct = all(usage.by_process for usage in usages) if usages else self._spec.devices[0].kind == "cpu"
+        if self._token is None and not (distinct and self._context.lock.is_held):
+            self._token = await self._context.lock.acquire()
 
-    def _leave_place(self) -> None:
+    def _release_lock(self) -> None:
         if self._token:
             self._token.release()
         self._token = None
 
     async def _until_healthy(self, process: EngineProcess) -> float:
         limit_s, began_s = self._spec.model.start_timeout.total_seconds(), time.monotonic()
-        cure = "Correct its source, engine_args or size in the configuration."
+        advice = "Correct its source, engine_args or size in the configuration."
         while not await process.is_healthy(_HEALTH_EVERY_S):
             if not process.is_alive():
                 # One that refuses its very first start will refuse the next; one that was killed may not.
                 refused = self.status.state == "loading" and (process.exit_code or 0) >= 0
-                raise (SlotbookError if refused else Crashed)(
-                    f"Engine {self._spec.id} ({self._spec.engine}) {process.how_it_ended()} while starting. {cure}"
+                raise (SlotbookError if refused else EngineCrashed)(
+                    f"Engine {self._spec.id} ({self._spec.engine}) {process.how_it_ended()} while starting. {advice}"
                 )
             if time.monotonic() - began_s > limit_s:
                 raise SlotbookError(
@@ -179,42 +179,42 @@ class Engine:
 
     async def _measure(self, process: EngineProcess) -> int:
         tree = await asyncio.to_thread(process.tree)
-        shares = self._entry.shares
-        for site in self._sites:
-            if share := shares.get(site.device.id):
-                shares[site.device.id] = share.loaded(await site.read(), {member.pid for member in tree})
-        measured = max((share.size_bytes for share in shares.values()), default=0)
-        if not shares:
+        usages = self._record.shares
+        for local in self._devices:
+            if usage := usages.get(local.device.id):
+                usages[local.device.id] = usage.loaded(await local.read(), {child.pid for child in tree})
+        measured = max((usage.size_bytes for usage in usages.values()), default=0)
+        if not usages:
             with suppress(psutil.Error):
-                measured = sum(member.memory_info().rss for member in tree)
+                measured = sum(child.memory_info().rss for child in tree)
         return measured or self._spec.footprint.total_bytes
 
     async def _watch(self) -> None:
-        process = self._entry.process
+        process = self._record.process
         assert process is not None
         limit_s = min(_LONGEST_SILENCE_S, self._spec.model.stall_timeout.total_seconds())
-        heard = asked = time.monotonic()
+        healthy_s = checked_s = time.monotonic()
         while process.is_alive():
             if self.status.state == "restarting":
-                raise Crashed(self.status.error)
-            if time.monotonic() - asked >= _HEALTH_EVERY_S:
-                asked = time.monotonic()
-                if await self._is_well(process):
-                    heard = asked
-                elif time.monotonic() - heard > limit_s:
-                    raise Crashed(f"Engine {self._spec.id} failed its health checks for {limit_s:g} s.")
+                raise EngineCrashed(self.status.error)
+            if time.monotonic() - checked_s >= _HEALTH_EVERY_S:
+                checked_s = time.monotonic()
+                if await self._check_health(process):
+                    healthy_s = checked_s
+                elif time.monotonic() - healthy_s > limit_s:
+                    raise EngineCrashed(f"Engine {self._spec.id} failed its health checks for {limit_s:g} s.")
             await asyncio.sleep(_POLL_S)
-        raise Crashed(f"Engine {self._spec.id} ({self._spec.engine}) {process.how_it_ended()}.")
+        raise EngineCrashed(f"Engine {self._spec.id} ({self._spec.engine}) {process.how_it_ended()}.")
 
-    async def _is_well(self, process: EngineProcess) -> bool:
-        shares = self._entry.shares
-        readings = {device: share.latest for device, share in shares.items()}
+    async def _check_health(self, process: EngineProcess) -> bool:
+        usages = self._record.shares
+        readings = {device: usage.latest for device, usage in usages.items()}
         with suppress(DeviceLost):  # if it lasts, the owner reports it
-            readings = {site.device.id: await site.read() for site in self._sites if site.device.id in shares}
+            readings = {local.device.id: await local.read() for local in self._devices if local.device.id in usages}
         if not await process.is_healthy(2 * _HEALTH_EVERY_S):
             return False
         # Only now is it known that they were taken while the engine still held its memory.
-        self._entry.shares = {device: replace(shares[device], latest=now) for device, now in readings.items()}
+        self._record.shares = {device: replace(usages[device], latest=now) for device, now in readings.items()}
         process.trim_log()
         return True
 
@@ -224,19 +224,19 @@ class Engine:
             before = self.status
             if before.state == "ready" and before.weights_digest:
                 with suppress(Unavailable):  # the cache is restarting
-                    intact = await self._host.cache.verify(self._spec.model, before.weights_digest)
+                    intact = await self._context.cache.verify(self._spec.model, before.weights_digest)
                     if self.status is before and intact != before.files_intact:
                         self._enter("ready", files_intact=intact)
 
     async def _recover(self, error: Exception) -> None:
         cause = explain(error)
         logger.warning("%s", cause, exc_info=None if isinstance(error, SlotbookError | OSError) else error)
-        process = self._entry.process
+        process = self._record.process
         wanted = self.status.state != "draining"
-        again = wanted and isinstance(error, Crashed) and self._restarts.allow(self._host.clock())
+        again = wanted and isinstance(error, EngineCrashed) and self._restarts.allow(self._context.clock())
         self._enter("restarting" if wanted else "draining", error=cause, socket=None)
         await self._unload(gently=False)
-        again = again and not any(site.quarantine for site in self._sites)
+        again = again and not any(local.quarantine for local in self._devices)
         self._enter(
             "restarting" if again else "failed" if wanted else "stopping",
             memory_bytes=self.status.memory_bytes if again else 0,
@@ -247,28 +247,28 @@ class Engine:
 
     async def _unload(self, *, gently: bool) -> None:
         """Ends the processes and sees the memory come back, or else quarantines the device."""
-        if process := self._entry.process:
-            crowded = self._token is None and self._host.place.is_held
-            with suppress(PlaceClosed):
-                await self._take_place()
+        if process := self._record.process:
+            contended = self._token is None and self._context.lock.is_held
+            with suppress(DeviceClosed):
+                await self._acquire_lock()
             # A neighbour has moved the needle since the last reading. If the engine is past giving another,
             # there is no telling whose memory is left; it still counts as taken.
-            if crowded and self._token and not await self._is_well(process):
-                self._entry.shares = {}
+            if contended and self._token and not await self._check_health(process):
+                self._record.shares = {}
             survivors = await process.end(gently=gently)
-            for site in self._sites:
-                share = self._entry.shares.get(site.device.id)
-                if cause := await self._what_stays(site, share, survivors):
-                    self._quarantine(site, Quarantine(cause, process.mark, share))
-            self._entry.process = None
-        self._leave_place()
+            for local in self._devices:
+                usage = self._record.shares.get(local.device.id)
+                if cause := await self._find_leak(local, usage, survivors):
+                    self._quarantine(local, Quarantine(cause, process.mark, usage))
+            self._record.process = None
+        self._release_lock()
 
-    async def _what_stays(self, site: Site, share: Share | None, survivors: list[int]) -> str | None:
+    async def _find_leak(self, local: LocalDevice, usage: MemoryUsage | None, survivors: list[int]) -> str | None:
         if survivors:
             return f"Engine {self._spec.id} left processes that cannot be killed: {survivors}."
-        deadline = time.monotonic() + self._host.memory_returns_within_s
+        deadline = time.monotonic() + self._context.memory_returns_within_s
         try:
-            while share and (missing := share.missing_bytes(await site.read())):
+            while usage and (missing := usage.missing_bytes(await local.read())):
                 if time.monotonic() > deadline:
                     return f"Engine {self._spec.id} ended, but {format_size(missing)} of its memory stayed taken."
                 await asyncio.sleep(_POLL_S)
@@ -276,19 +276,19 @@ class Engine:
             return str(error)
         return None
 
-    def _quarantine(self, site: Site, quarantine: Quarantine) -> None:
-        logger.error("%s is quarantined. %s", site.device.id, quarantine.cause)
-        if site is self._sites[0]:
-            self._host.place.close(f"{site.device.id} is quarantined. {quarantine.cause}")
+    def _quarantine(self, local: LocalDevice, quarantine: Quarantine) -> None:
+        logger.error("%s is quarantined. %s", local.device.id, quarantine.cause)
+        if local is self._devices[0]:
+            self._context.lock.close(f"{local.device.id} is quarantined. {quarantine.cause}")
         try:
-            site.put_in_quarantine(quarantine)
+            local.save_quarantine(quarantine)
         except OSError as error:  # the memory still counts as taken
-            logger.error("The quarantine of %s was not saved. %s", site.device.id, explain(error))
+            logger.error("The quarantine of %s was not saved. %s", local.device.id, explain(error))
 
     def _enter(self, state: EngineState, **changes: Any) -> None:
-        since = self.status.since if state == self.status.state else self._host.clock()
-        self._entry.status = replace(self.status, state=state, since=since, **changes)
+        since = self.status.since if state == self.status.state else self._context.clock()
+        self._record.status = replace(self.status, state=state, since=since, **changes)
         try:
-            self._host.roster.save(self._entry)
+            self._context.registry.save(self._record)
         except OSError as error:  # a full disk must not keep an engine from stopping
             logger.error("Engine %s was not recorded. %s", self._spec.id, explain(error))

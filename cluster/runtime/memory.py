@@ -11,7 +11,7 @@ TOLERANCE_BYTES = 128 * MIB
 
 
 @dataclass(frozen=True)
-class Share:
+class MemoryUsage:
     before: DeviceTelemetry
     """Just before the engine started."""
     latest: DeviceTelemetry
@@ -22,7 +22,7 @@ class Share:
     by_process: bool = False
     """The driver says what our own processes use, so the share can be told from any neighbour's."""
 
-    def loaded(self, reading: DeviceTelemetry, engine_pids: Set[int]) -> "Share":
+    def loaded(self, reading: DeviceTelemetry, engine_pids: Set[int]) -> "MemoryUsage":
         # In a container the driver's ids match none of ours; then they are those that came with the load.
         seen = reading.processes.keys()
         pids = frozenset(seen & engine_pids or seen - self.before.processes.keys())

@@ -11,10 +11,10 @@ from cluster.common.paths import Paths
 from cluster.common.units import format_size
 from cluster.protocol.devices import Device, DeviceLost, DeviceTelemetry
 from cluster.protocol.engines import DeviceStatus, EngineSpec, EngineStatus
-from cluster.runtime.engine import Engine, Host, WeightsSource
-from cluster.runtime.place import Place
-from cluster.runtime.roster import Entry, Roster
-from cluster.runtime.site import Site
+from cluster.runtime.device_lock import DeviceLock
+from cluster.runtime.engine import EngineContext, EngineSupervisor, WeightsSource
+from cluster.runtime.engine_registry import EngineRecord, EngineRegistry
+from cluster.runtime.local_device import LocalDevice
 from cluster.runtime.wake_lock import WakeLock
 
 _LOST_AFTER_READINGS = 5
@@ -29,17 +29,19 @@ class RuntimeOwner(Fenced):
         self._name = name
         self._clock = LedgerClock()
         self._device = device
-        self._site = Site(device, paths)
-        self._host = Host(paths, Place(), Roster(paths.run / "engines"), cache, memory_returns_within_s, self._clock)
+        self._local = LocalDevice(device, paths)
+        self._context = EngineContext(
+            paths, DeviceLock(), EngineRegistry(paths.run / "engines"), cache, memory_returns_within_s, self._clock
+        )
         self._foreign_bytes = 0
         self._failed_readings = 0
         self._booked = False
         self._wake_lock = WakeLock()
         self._stops: dict[str, asyncio.Task[None]] = {}
         self._engines = {
-            entry.status.spec.id: Engine(entry, self._host)
-            for entry in self._host.roster.entries()
-            if entry.status.spec.devices[0] == device
+            record.status.spec.id: EngineSupervisor(record, self._context)
+            for record in self._context.registry.records()
+            if record.status.spec.devices[0] == device
         }
 
     def __repr__(self) -> str:
@@ -55,7 +57,7 @@ class RuntimeOwner(Fenced):
             self._failed_readings += 1
             if self._failed_readings >= _LOST_AFTER_READINGS:
                 status = replace(status, state="lost", cause=str(error))
-        if status.state == "ready" and (quarantine := self._site.quarantine):
+        if status.state == "ready" and (quarantine := self._local.quarantine):
             status = replace(status, state="restart_required", cause=quarantine.cause)
         return replace(
             status,
@@ -70,12 +72,12 @@ class RuntimeOwner(Fenced):
         if spec.id in self._engines:
             return
         for device in spec.devices:
-            if quarantine := Site(device, self._host.paths).quarantine:
+            if quarantine := LocalDevice(device, self._context.paths).quarantine:
                 raise Conflict("device_quarantined", f"{device.id} is quarantined. {quarantine.cause}")
         now = self._clock()
-        entry = Entry(EngineStatus(spec, "loading", now, now, spec.footprint.total_bytes), None, {})
-        self._host.roster.enrol(entry)
-        self._engines[spec.id] = Engine(entry, self._host)
+        record = EngineRecord(EngineStatus(spec, "loading", now, now, spec.footprint.total_bytes), None, {})
+        self._context.registry.register(record)
+        self._engines[spec.id] = EngineSupervisor(record, self._context)
 
     async def drain(self, engine_id: str, by: datetime | None) -> None:
         """Closes the engine to new work. `by` is when its running work is to be cancelled, if ever."""
@@ -98,11 +100,11 @@ class RuntimeOwner(Fenced):
         self._booked = booked
 
     async def clear_quarantine(self) -> None:
-        await self._site.clear_quarantine()
-        self._host.place.reopen()
+        await self._local.clear_quarantine()
+        self._context.lock.reopen()
 
     async def close(self) -> None:
-        self._host.place.close("Slotbook is stopping.")
+        self._context.lock.close("Slotbook is stopping.")
         await asyncio.gather(*map(self.stop, list(self._engines)))
 
     async def _stop(self, engine_id: str) -> None:
@@ -115,7 +117,7 @@ class RuntimeOwner(Fenced):
     async def _read(self) -> DeviceTelemetry:
         """Also notes what others use, unless an engine of ours is moving the needle."""
         before = self._own_bytes()
-        reading = await self._site.read()
+        reading = await self._local.read()
         if before is not None and before == self._own_bytes():
             self._foreign_bytes = max(0, (reading.used_bytes or 0) - before)
         return reading
@@ -123,7 +125,7 @@ class RuntimeOwner(Fenced):
     def _own_bytes(self) -> int | None:
         """None while an engine is loading or stopping."""
         engines = [engine.status for engine in self._engines.values()]
-        if self._host.place.is_held or any(
+        if self._context.lock.is_held or any(
             engine.pid and engine.state not in ("ready", "draining") for engine in engines
         ):
             return None

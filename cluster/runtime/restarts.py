@@ -11,7 +11,7 @@ FAILED_FOR = timedelta(minutes=1)
 
 
 @dataclass
-class Restarts:
+class RestartBudget:
     _times: list[datetime] = field(default_factory=list)
     _since_ready: int = 0
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import groupby
 
 from cluster.models.actor import ModelCache
-from cluster.reconcile.clients import Crew
+from cluster.reconcile.clients import ActorClients
 from cluster.runtime.owner import RuntimeOwner
 from serve_app.gateway.gateway import Gateway
 from tests.support.standalone import Standalone
@@ -29,16 +29,16 @@ class Fleet(Standalone):
 
     def stop(self):
         super().stop()
-        for node in self._crew.caches:
+        for node in self._clients.caches:
             shutil.rmtree(self.paths_of(node).run, ignore_errors=True)
 
     def _staff(self, ledger):
-        crew = Crew()
+        clients = ActorClients()
         for node, its_devices in groupby(self._devices, lambda device: device.node):
             devices, paths = list(its_devices), self.paths_of(node)
-            crew.caches[node] = cache = ModelCache(devices, paths, self.config.cache)
-            crew.owners |= {device: self._owner(device, paths, cache) for device in devices}
-        return crew, self._gateways(ledger, list(crew.caches))
+            clients.caches[node] = cache = ModelCache(devices, paths, self.config.cache)
+            clients.owners |= {device: self._owner(device, paths, cache) for device in devices}
+        return clients, self._gateways(ledger, list(clients.caches))
 
     def _owner(self, device, paths, cache):
         return Owner(device, paths, cache, device.id, memory_returns_within_s=1)

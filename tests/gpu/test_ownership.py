@@ -15,14 +15,14 @@ from cluster.common.errors import Conflict, Unavailable
 from cluster.common.processes import is_alive
 from cluster.common.units import GIB
 from cluster.config.schema import ModelConfig
-from cluster.devices.nvidia import NvidiaGauge, find_gpus
+from cluster.devices.nvidia import NvidiaMonitor, find_gpus
 from cluster.devices.simulated import memory_folder, simulated_gpu
 from cluster.engines.adapter import gpu_environment
 from cluster.protocol.engines import EngineSpec, Footprint
 from cluster.protocol.weights import Weights
+from cluster.runtime.local_device import LocalDevice
 from cluster.runtime.memory import TOLERANCE_BYTES
 from cluster.runtime.owner import RuntimeOwner
-from cluster.runtime.site import Site
 from tests.support.waiting import eventually
 
 HOLDER = Path(__file__).with_name("holder.py")
@@ -105,7 +105,7 @@ def bench(request, paths, tmp_path, monkeypatch):
 @needs_gpu
 def test_nvml_reads_each_gpu_by_its_uuid():
     for device in GPUS:
-        reading = NvidiaGauge(device.id).read()
+        reading = NvidiaMonitor(device.id).read()
         assert device.id.startswith("GPU-")
         assert reading.used_bytes is None or 0 <= reading.used_bytes <= device.memory_bytes
         assert reading.temperature_c is None or 0 < reading.temperature_c < 120
@@ -209,17 +209,17 @@ async def test_a_neighbours_load_neither_holds_up_a_restart_nor_is_taken_for_a_l
     async def engines():
         return {engine.spec.model.name: engine for engine in (await bench.owner.report()).engines}
 
-    async def without_processes(site, read=Site.read):
-        return replace(await read(site), processes={})
+    async def without_processes(local, read=LocalDevice.read):
+        return replace(await read(local), processes={})
 
     if not by_process:
-        monkeypatch.setattr(Site, "read", without_processes)
+        monkeypatch.setattr(LocalDevice, "read", without_processes)
     async with bench.owned():
         first, holder = await bench.start(), bench.holder()
         if by_process and holder.pid not in (await bench.owner.report()).reading.processes:
             pytest.skip("this driver does not show our process ids")
         await bench.owner.start(bench.spec("neighbour", NEVER_READY="1" * by_process))
-        await eventually(lambda: bench.owner._host.place.is_held)
+        await eventually(lambda: bench.owner._context.lock.is_held)
         if by_process:
             psutil.Process(first.pid).kill()
 

@@ -19,7 +19,7 @@ from cluster.ledger.actor import Ledger
 from cluster.ledger.stores import Folder
 from cluster.models.actor import ModelCache
 from cluster.protocol.callers import BootInfo
-from cluster.reconcile.clients import Crew
+from cluster.reconcile.clients import ActorClients
 from cluster.reconcile.loop import Reconciler
 from cluster.runtime.owner import RuntimeOwner
 from serve_app.api.app import App
@@ -52,12 +52,12 @@ class Nodes:
     def __init__(self, paths, config):
         self.paths = {node: replace(paths, node=node) for node in NODES}
         self.ledger = Ledger(config, paths, BootInfo("boot", sha256("operator"), node="head"))
-        self.crew, self.gateways, self.servers, self.urls = Crew(), {}, {}, {}
+        self.clients, self.gateways, self.servers, self.urls = ActorClients(), {}, {}, {}
         for node in NODES[1:]:
             device = gpu(f"gpu-{node}", node)
-            self.crew.caches[node] = ModelCache([device], self.paths[node], CacheConfig())
-            self.crew.owners[device] = RuntimeOwner(device, self.paths[node], self.crew.caches[node])
-        self.reconciling = asyncio.create_task(Reconciler(self.ledger, self.crew).run())
+            self.clients.caches[node] = ModelCache([device], self.paths[node], CacheConfig())
+            self.clients.owners[device] = RuntimeOwner(device, self.paths[node], self.clients.caches[node])
+        self.reconciling = asyncio.create_task(Reconciler(self.ledger, self.clients).run())
         self.http = httpx.AsyncClient(timeout=PATIENCE_S, trust_env=False, limits=httpx.Limits(max_connections=None))
 
     def start(self, node):
@@ -117,7 +117,7 @@ def nodes(paths):
             await nodes.http.aclose()
             nodes.reconciling.cancel()
             await asyncio.gather(*map(nodes.stop, list(nodes.gateways)))
-            await asyncio.gather(*(owner.close() for owner in nodes.crew.owners.values()), nodes.ledger.close())
+            await asyncio.gather(*(owner.close() for owner in nodes.clients.owners.values()), nodes.ledger.close())
             for own in nodes.paths.values():
                 shutil.rmtree(own.run, ignore_errors=True)
 

@@ -13,7 +13,7 @@ from cluster.ledger.actor import Ledger
 from cluster.ledger.projection import Projection
 from cluster.ledger.reader import Reader
 from cluster.protocol.callers import OPERATOR, BootInfo, ChangeContext
-from cluster.reconcile.clients import Crew
+from cluster.reconcile.clients import ActorClients
 from cluster.reconcile.loop import Reconciler
 from serve_app.api.app import App
 from serve_app.gateway.gateway import Gateway
@@ -135,24 +135,24 @@ class Deployment:
     async def _drive(self):
         with suppress(Superseded, Unavailable):
             handover = await self.remote_ledger().take_over(self.config, None)
-            self._call_roll(crew := Crew(), handover.term)
-            following = asyncio.create_task(self._follow_nodes(crew, handover.term))
-            await Reconciler(self.remote_ledger(handover.term), crew, handover.observed).run()
+            self._call_roll(clients := ActorClients(), handover.term)
+            following = asyncio.create_task(self._follow_nodes(clients, handover.term))
+            await Reconciler(self.remote_ledger(handover.term), clients, handover.observed).run()
             following.cancel()
         PROCESS.get().kill()
 
-    async def _follow_nodes(self, crew, term):
+    async def _follow_nodes(self, clients, term):
         while True:
             await pause(1)
-            self._call_roll(crew, term)
+            self._call_roll(clients, term)
 
-    def _call_roll(self, crew, term):
+    def _call_roll(self, clients, term):
         def owner(node, device):
             return node.actors, node.owners.get(device)
 
         listed, remote = [node for node in self.nodes.values() if node.is_listed], partial(Remote, self.network)
-        crew.caches.clear()
-        crew.owners.clear()
+        clients.caches.clear()
+        clients.owners.clear()
         for node in listed:
-            crew.caches[node.name] = remote(lambda node=node: (node.actors, node.cache), term)
-            crew.owners.update({device: remote(partial(owner, node, device), term) for device in node.devices})
+            clients.caches[node.name] = remote(lambda node=node: (node.actors, node.cache), term)
+            clients.owners.update({device: remote(partial(owner, node, device), term) for device in node.devices})

@@ -16,7 +16,7 @@ from cluster.ledger.actor import Ledger
 from cluster.ledger.stores import Folder
 from cluster.models.actor import ModelCache
 from cluster.protocol.callers import BootInfo
-from cluster.reconcile.clients import Crew
+from cluster.reconcile.clients import ActorClients
 from cluster.reconcile.loop import Reconciler
 from cluster.runtime.owner import RuntimeOwner
 from serve_app.api.app import App
@@ -62,16 +62,16 @@ class Standalone:
         return os.environ | {"SLOTBOOK_URL": self.url, "SLOTBOOK_KEY": key, "NO_PROXY": "127.0.0.1"}
 
     async def owner(self, name):
-        return next(owner for device, owner in self._crew.owners.items() if device.id == name)
+        return next(owner for device, owner in self._clients.owners.items() if device.id == name)
 
     async def cache(self, owner):
-        return self._crew.caches[next(device.node for device in self._devices if device.id == owner)]
+        return self._clients.caches[next(device.node for device in self._devices if device.id == owner)]
 
     def _staff(self, ledger):
         """The crew and the gateways, of which the first is the public one."""
         node, cache = self._devices[0].node, ModelCache(self._devices, self.paths, self.config.cache)
         owners = {device: RuntimeOwner(device, self.paths, cache, device.id) for device in self._devices}
-        return Crew(owners, {node: cache}), [Gateway(ledger, self.paths, node)]
+        return ActorClients(owners, {node: cache}), [Gateway(ledger, self.paths, node)]
 
     async def _run(self, listener, started):
         try:
@@ -88,8 +88,8 @@ class Standalone:
         paths, node, self.local_key = self.paths, self._devices[0].node, new_id("local")
         boot = BootInfo(new_id("boot"), sha256(OPERATOR_KEY), sha256(self.local_key), node, dashboard=self.dashboard)
         ledger = Ledger(self.config, paths, boot)
-        self._crew, gateways = self._staff(ledger)
-        reconciling = asyncio.create_task(Reconciler(ledger, self._crew).run())
+        self._clients, gateways = self._staff(ledger)
+        reconciling = asyncio.create_task(Reconciler(ledger, self._clients).run())
         gateway = gateways[0]
         app, *_ = [App(one, self, Folder(paths.runs)) for one in gateways]  # each answers its peers' questions
         server = uvicorn.Server(uvicorn.Config(app, lifespan="off", log_level="error", timeout_graceful_shutdown=1))
@@ -102,5 +102,5 @@ class Standalone:
             await serving
             reconciling.cancel()
             await asyncio.gather(*(one.close() for one in gateways))
-            await asyncio.gather(*(owner.close() for owner in self._crew.owners.values()), ledger.close())
+            await asyncio.gather(*(owner.close() for owner in self._clients.owners.values()), ledger.close())
             shutil.rmtree(paths.run, ignore_errors=True)

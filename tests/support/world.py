@@ -70,7 +70,7 @@ class World:
         decided = plan(await self.ledger.desired(), seen, self.clock())
         for step in decided.steps:
             self._obey(step)
-        await self.ledger.observe(seen, decided.outlook)
+        await self.ledger.observe(seen, decided.status)
 
     async def run(self, seconds=0, minutes=0, days=0, step_s=1):
         """Time passes in small steps near anything that happens, and in leaps elsewhere."""

@@ -66,7 +66,7 @@ def recipe(request, tmp_path):
 def test_deploy_finds_nothing_missing_and_warns_of_nothing(recipe):
     config, nodes = recipe
     surveys = [
-        requirements.Survey(f"node-{n}", "1", settings, sees_state_dir=False) for n, settings in enumerate(nodes)
+        requirements.NodeReport(f"node-{n}", "1", settings, sees_state_dir=False) for n, settings in enumerate(nodes)
     ]
     assert requirements.missing(surveys, "1", config) == []
     assert list(requirements.warnings(surveys, config)) == []

@@ -18,7 +18,7 @@ _UNASKED_TOKENS = 16
 _ASSISTANT = token_id("<assistant>")
 
 
-class Message(BaseModel):
+class SimulatedMessage(BaseModel):
     role: str
     content: str | list[Json] | None = None
 
@@ -27,14 +27,14 @@ class Message(BaseModel):
         return [f"<{self.role}>", *(word for part in parts for word in str(part.get("text", "")).split())]
 
 
-class StreamOptions(BaseModel):
+class SimulatedStreamOptions(BaseModel):
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
 
-class Ask(BaseModel):
+class SimulatedRequest(BaseModel):
     model: str
-    messages: list[Message] | None = None
+    messages: list[SimulatedMessage] | None = None
     prompt: str | list[str] | list[int] | list[list[int]] = ""
     max_tokens: int | None = Field(default=None, ge=1)
     max_completion_tokens: int | None = Field(default=None, ge=1)
@@ -47,7 +47,7 @@ class Ask(BaseModel):
     include_stop_str_in_output: bool = False
     return_token_ids: bool = False
     stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
+    stream_options: SimulatedStreamOptions = SimulatedStreamOptions()
 
     def prompts(self) -> list[list[str]]:
         if self.messages is not None:
@@ -59,7 +59,7 @@ class Ask(BaseModel):
 
 
 @dataclass
-class Choice:
+class SimulatedChoice:
     index: int
     prompt: list[str]
     length: int
@@ -75,100 +75,102 @@ class Choice:
 
 
 @dataclass
-class Answer:
-    ask: Ask
-    choices: list[Choice]
+class SimulatedResponse:
+    request: SimulatedRequest
+    choices: list[SimulatedChoice]
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     created: int = field(default_factory=lambda: int(time.time()))
 
     @classmethod
-    def plan(cls, ask: Ask, context: int, weights: str) -> "Answer":
+    def plan(cls, request: SimulatedRequest, context: int, weights: str) -> "SimulatedResponse":
         """Raises ValueError for a request that does not fit the context."""
-        choices: list[Choice] = []
-        for prompt in ask.prompts():
-            asked = ask.max_completion_tokens or ask.max_tokens
+        choices: list[SimulatedChoice] = []
+        for prompt in request.prompts():
+            asked = request.max_completion_tokens or request.max_tokens
             if len(prompt) + (asked or 1) > context:
                 raise ValueError(
                     f"This model's maximum context length is {context} tokens, but the request has "
                     f"{len(prompt)} input tokens and asks for {asked or 1} more."
                 )
-            own_end = _own_end(ask, prompt, asked, context - len(prompt))
+            own_end = _own_end(request, prompt, asked, context - len(prompt))
             length = own_end or asked or 1
-            stop = _first_stop(ask, islice(continuation(prompt, weights), length))
+            stop = _first_stop(request, islice(continuation(prompt, weights), length))
             reason, (length, characters) = "stop" if own_end or stop else "length", stop or (length, sys.maxsize)
-            for _ in range(ask.n):
-                choices.append(Choice(len(choices), prompt, length, reason, continuation(prompt, weights), characters))
-        return cls(ask, choices)
+            for _ in range(request.n):
+                choices.append(
+                    SimulatedChoice(len(choices), prompt, length, reason, continuation(prompt, weights), characters)
+                )
+        return cls(request, choices)
 
     def opening(self) -> list[Json]:
-        if self.ask.messages is None:
+        if self.request.messages is None:
             return []
         role = {"delta": {"role": "assistant", "content": ""}}
         return [self._chunk(choice, role) | self._prompt_ids(choice) for choice in self.choices]
 
-    def next_token(self, choice: Choice) -> Json:
+    def next_token(self, choice: SimulatedChoice) -> Json:
         candidates = next(choice.tokens)
         choice.generated += 1
         last = choice.generated == choice.length
         text = candidates[0][0][: choice.characters_left]
         choice.characters_left -= len(text)
-        part: Json = {"text": text} if self.ask.messages is None else {"delta": {"content": text}}
-        if self.ask.return_token_ids:
+        part: Json = {"text": text} if self.request.messages is None else {"delta": {"content": text}}
+        if self.request.return_token_ids:
             part["token_ids"] = [token_id(candidates[0][0])]
-        if self.ask.messages is None and choice.generated == 1:
+        if self.request.messages is None and choice.generated == 1:
             part |= self._prompt_ids(choice)
-        if self.ask.logprobs:
+        if self.request.logprobs:
             part["logprobs"] = self._logprobs(candidates)
         return self._chunk(choice, part | {"finish_reason": choice.finish_reason if last else None})
 
     def closing(self) -> Json:
-        prompt_tokens = sum(choice.prompt_tokens for choice in self.choices[:: self.ask.n])
+        prompt_tokens = sum(choice.prompt_tokens for choice in self.choices[:: self.request.n])
         usage = _usage(prompt_tokens, sum(choice.generated for choice in self.choices))
         return self._envelope() | {"choices": [], "usage": usage}
 
-    def _prompt_ids(self, choice: Choice) -> Json:
-        return {"prompt_token_ids": list(map(token_id, choice.prompt))} if self.ask.return_token_ids else {}
+    def _prompt_ids(self, choice: SimulatedChoice) -> Json:
+        return {"prompt_token_ids": list(map(token_id, choice.prompt))} if self.request.return_token_ids else {}
 
-    def _chunk(self, choice: Choice, part: Json) -> Json:
+    def _chunk(self, choice: SimulatedChoice, part: Json) -> Json:
         chunk = self._envelope()
         chunk["choices"] = [{"index": choice.index, "logprobs": None, "finish_reason": None, **part}]
-        if self.ask.stream_options.include_usage and self.ask.stream_options.continuous_usage_stats:
+        if self.request.stream_options.include_usage and self.request.stream_options.continuous_usage_stats:
             chunk["usage"] = _usage(choice.prompt_tokens, choice.generated)
         return chunk
 
     def _envelope(self) -> Json:
         prefix, kind = (
-            ("cmpl", "text_completion") if self.ask.messages is None else ("chatcmpl", "chat.completion.chunk")
+            ("cmpl", "text_completion") if self.request.messages is None else ("chatcmpl", "chat.completion.chunk")
         )
-        return {"id": f"{prefix}-{self.id}", "object": kind, "created": self.created, "model": self.ask.model}
+        return {"id": f"{prefix}-{self.id}", "object": kind, "created": self.created, "model": self.request.model}
 
     def _logprobs(self, candidates: Candidates) -> Json:
         token, logprob = candidates[0]
-        if self.ask.messages is None:
-            top = dict(candidates[: self.ask.logprobs])
+        if self.request.messages is None:
+            top = dict(candidates[: self.request.logprobs])
             return {"tokens": [token], "token_logprobs": [logprob], "top_logprobs": [top]}
         entries = [{"token": text, "logprob": value, "bytes": list(text.encode())} for text, value in candidates]
-        return {"content": [entries[0] | {"top_logprobs": entries[: self.ask.top_logprobs or 0]}]}
+        return {"content": [entries[0] | {"top_logprobs": entries[: self.request.top_logprobs or 0]}]}
 
 
-def _own_end(ask: Ask, prompt: list[str], asked: int | None, room: int) -> int | None:
+def _own_end(request: SimulatedRequest, prompt: list[str], asked: int | None, tokens_left: int) -> int | None:
     """An answer with no limit ends by itself. Continued from token ids, it can only name the context as its limit."""
-    if asked not in (None, room):
+    if asked not in (None, tokens_left):
         return None
     said = next((count for count, word in enumerate(reversed(prompt)) if token_id(word) == _ASSISTANT), None)
-    if asked and (ask.messages or not said or said >= _UNASKED_TOKENS):
+    if asked and (request.messages or not said or said >= _UNASKED_TOKENS):
         return None
-    return min(max(1, _UNASKED_TOKENS - (said or 0)), room)
+    return min(max(1, _UNASKED_TOKENS - (said or 0)), tokens_left)
 
 
-def _first_stop(ask: Ask, tokens: Iterator[Candidates]) -> tuple[int, int] | None:
+def _first_stop(request: SimulatedRequest, tokens: Iterator[Candidates]) -> tuple[int, int] | None:
     """How many tokens it takes to meet a stop string, and how many characters are shown."""
-    stops, text = list(filter(None, [ask.stop] if isinstance(ask.stop, str) else ask.stop or [])), ""
+    stops, text = list(filter(None, [request.stop] if isinstance(request.stop, str) else request.stop or [])), ""
     for count, candidates in enumerate(tokens if stops else (), 1):
         searched, text = len(text), text + candidates[0][0]
         for stop in stops:
             if (at := text.find(stop, max(0, searched - len(stop)))) >= 0:
-                return count, at + len(stop) * ask.include_stop_str_in_output
+                return count, at + len(stop) * request.include_stop_str_in_output
     return None
 
 

@@ -10,7 +10,7 @@ from aiohttp import web
 
 from cluster.common.chunks import DONE, ChunkAssembler, event
 from cluster.engines.serving import embeddings_answer, embeddings_input, refusal
-from cluster.engines.simulator.answers import Answer, Ask, Choice, Json
+from cluster.engines.simulator.answers import Json, SimulatedChoice, SimulatedRequest, SimulatedResponse
 from cluster.engines.simulator.batch import Batch, Sequence
 from cluster.engines.simulator.text import embedding
 
@@ -61,15 +61,15 @@ class Simulator:
 
     async def _generate(self, request: web.Request) -> web.StreamResponse:
         try:
-            ask = Ask.model_validate_json(await request.read())
-            answer = Answer.plan(ask, self._context, self._weights)
+            parsed = SimulatedRequest.model_validate_json(await request.read())
+            answer = SimulatedResponse.plan(parsed, self._context, self._weights)
         except ValueError as error:
             return refusal(400, str(error))
-        if ask.model != self._name:
-            return refusal(404, f"The model `{ask.model}` does not exist.")
+        if parsed.model != self._name:
+            return refusal(404, f"The model `{parsed.model}` does not exist.")
 
         async with aclosing(self._chunks(answer)) as chunks:
-            if not ask.stream:
+            if not parsed.stream:
                 whole = ChunkAssembler()
                 async for chunk in chunks:
                     whole.add(chunk)
@@ -79,11 +79,11 @@ class Simulator:
             await response.prepare(request)
             async for chunk in chunks:
                 await response.write(event(chunk))
-            await response.write_eof(event(answer.closing()) + DONE if ask.stream_options.include_usage else DONE)
+            await response.write_eof(event(answer.closing()) + DONE if parsed.stream_options.include_usage else DONE)
             return response
 
-    async def _chunks(self, answer: Answer) -> AsyncGenerator[Json, None]:
-        due: asyncio.Queue[Choice] = asyncio.Queue()
+    async def _chunks(self, answer: SimulatedResponse) -> AsyncGenerator[Json, None]:
+        due: asyncio.Queue[SimulatedChoice] = asyncio.Queue()
         sequences = [Sequence(c.prompt_tokens, c.length, partial(due.put_nowait, c)) for c in answer.choices]
         for sequence in sequences:
             self._batch.add(sequence)

@@ -92,7 +92,7 @@ def test_that_limit_holds_back_loads_on_demand_but_not_min_replicas():
     models = [model("cold", min_replicas=0), model("kept")]
     wanted = desired(*models, waiting_s={"cold": 1}, starts_refusal="No more starts.")
     decided = plan(wanted, observed([gpu("a")], fetched=models), NOW)
-    assert ([str(step) for step in decided.steps], str(decided.outlook.models["cold"])) == (
+    assert ([str(step) for step in decided.steps], str(decided.status.models["cold"])) == (
         ["start kept@a"],
         "cold is not loaded. No more starts.",
     )

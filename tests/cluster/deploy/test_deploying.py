@@ -23,7 +23,7 @@ SETTINGS = dict.fromkeys(requirements.FAST_PATH, "1") | {
     requirements.SILENCE: "1810",
     "RAY_AUTH_MODE": "token",
 }
-FIT = requirements.Survey("head", "1.0", SETTINGS | {"RAY_worker_niceness": "0"}, sees_state_dir=False)
+FIT = requirements.NodeReport("head", "1.0", SETTINGS | {"RAY_worker_niceness": "0"}, sees_state_dir=False)
 IN_BUCKET, IN_FOLDER = Config(ledger={"url": "s3://logs"}), Config(cluster={"state_dir": "/mnt/slotbook"})
 
 
@@ -45,10 +45,10 @@ def test_what_a_cluster_lacks_is_named(config, changes, said):
 
 @pytest.mark.parametrize("name", requirements.SETTINGS)
 def test_a_setting_that_is_missing_is_only_a_warning(name):
-    surveys = [FIT, replace(FIT, host="worker", settings={k: v for k, v in FIT.settings.items() if k != name})]
-    (warning,) = requirements.warnings(surveys, IN_BUCKET)
+    reports = [FIT, replace(FIT, host="worker", settings={k: v for k, v in FIT.settings.items() if k != name})]
+    (warning,) = requirements.warnings(reports, IN_BUCKET)
     assert (f"Start Ray with {name}=" in warning, warning.endswith("on worker.")) == (True, True)
-    assert requirements.missing(surveys, "1.0", IN_BUCKET) == []
+    assert requirements.missing(reports, "1.0", IN_BUCKET) == []
 
 
 async def test_an_earlier_driver_is_refused_even_by_actors_that_have_restarted(world, paths, request):

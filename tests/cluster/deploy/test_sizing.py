@@ -5,17 +5,17 @@ from dataclasses import replace
 import pytest
 
 from cluster.config.schema import AutoscaleConfig, ClusterConfig
-from cluster.deploy.autoscaling import Holding, Scaler, beyond_limits, to_take
+from cluster.deploy.autoscaling import Autoscaler, NodeGpus, gpus_over_limit, gpus_to_take
 from cluster.protocol.demand import GpuDemand, gpu_demand
 from tests.support.builders import after, booking, engine, gpu, model, observed
 
-A, B = Holding("a", ("a0", "a1")), Holding("b", ("b0", "b1"))
+A, B = NodeGpus("a", ("a0", "a1")), NodeGpus("b", ("b0", "b1"))
 BUSY = GpuDemand(busy=frozenset({"a0", "a1", "b0", "b1"}))
 
 
-def decide(scaler, needs, holdings=(A, B), minutes=0, min_gpus=1, **config):
+def decide(scaler, needs, nodes=(A, B), minutes=0, min_gpus=1, **config):
     rules = AutoscaleConfig(min_gpus=min_gpus)
-    return scaler.decide(holdings, needs, ClusterConfig(**config), rules, after(minutes=minutes))
+    return scaler.decide(nodes, needs, ClusterConfig(**config), rules, after(minutes=minutes))
 
 
 @pytest.mark.parametrize(
@@ -28,15 +28,15 @@ def decide(scaler, needs, holdings=(A, B), minutes=0, min_gpus=1, **config):
     ],
 )
 def test_it_takes_only_free_gpus_and_only_as_many_as_allowed(config, taken):
-    holdings = [Holding("empty", free=8), Holding("held", starting=1, free=3), Holding("theirs")]
-    assert to_take(holdings, ClusterConfig(**config)) == taken
+    nodes = [NodeGpus("empty", free=8), NodeGpus("held", starting=1, free=3), NodeGpus("theirs")]
+    assert gpus_to_take(nodes, ClusterConfig(**config)) == taken
 
 
 def test_a_lowered_limit_gives_back_what_is_least_needed():
     needs = GpuDemand(booked=frozenset({"a0"}), busy=frozenset({"a1", "b0"}))
-    assert beyond_limits([A, B], needs, ClusterConfig(gpus_per_node=1)) == {"a1", "b1"}
-    assert beyond_limits([A, B], needs, ClusterConfig(max_gpus=3)) == {"b1"}
-    assert beyond_limits([A, B], needs, ClusterConfig()) == set()
+    assert gpus_over_limit([A, B], needs, ClusterConfig(gpus_per_node=1)) == {"a1", "b1"}
+    assert gpus_over_limit([A, B], needs, ClusterConfig(max_gpus=3)) == {"b1"}
+    assert gpus_over_limit([A, B], needs, ClusterConfig()) == set()
 
 
 def test_bookings_need_gpus_if_theirs_are_gone_or_they_will_turn_out_a_required_engine():
@@ -49,28 +49,28 @@ def test_bookings_need_gpus_if_theirs_are_gone_or_they_will_turn_out_a_required_
 
 
 def test_a_booking_asks_at_once_and_a_queue_only_when_it_lasts():
-    scaler, needs = Scaler(), replace(BUSY, for_bookings=(2,), for_queues={"m": 1})
+    scaler, needs = Autoscaler(), replace(BUSY, for_bookings=(2,), for_queues={"m": 1})
     assert [decide(scaler, needs, minutes=at)[0] for at in (0, 1)] == [[2], [2, 1]]
     assert decide(scaler, needs, minutes=1, max_gpus=5)[0] == [1]
     assert [decide(scaler, one, minutes=2)[0] for one in (BUSY, needs)] == [[], [2]]
 
 
 def test_gpus_that_came_and_did_not_help_are_neither_asked_for_again_nor_given_back():
-    scaler, needs = Scaler(), GpuDemand(for_queues={"huge": 1}, busy=frozenset({"a0", "a1"}))
+    scaler, needs = Autoscaler(), GpuDemand(for_queues={"huge": 1}, busy=frozenset({"a0", "a1"}))
     assert [decide(scaler, needs, minutes=at) for at in (0, 1, 60)] == [([], set())] * 3
 
 
 def test_a_node_is_given_back_when_it_has_long_had_no_work_and_no_booking():
     def leaving(needs, **config):
-        decide(scaler := Scaler(), needs, **config)
+        decide(scaler := Autoscaler(), needs, **config)
         assert decide(scaler, needs, minutes=14, **config)[1] == set()
         return decide(scaler, needs, minutes=15, **config)[1]
 
     assert leaving(GpuDemand(), min_gpus=0) == {"a", "b"}
     assert leaving(GpuDemand(), min_gpus=1) == {"a"}
     assert leaving(GpuDemand(booked=frozenset({"a1"}), busy=frozenset({"b0"})), min_gpus=0) == set()
-    assert leaving(GpuDemand(), min_gpus=0, holdings=[replace(A, is_head=True)]) == set()
-    assert decide(Scaler(), GpuDemand(), holdings=[], min_gpus=2)[0] == [1, 1]
+    assert leaving(GpuDemand(), min_gpus=0, nodes=[replace(A, is_head=True)]) == set()
+    assert decide(Autoscaler(), GpuDemand(), nodes=[], min_gpus=2)[0] == [1, 1]
 
 
 def test_gpus_that_are_drained_meet_no_want_and_their_bookings_need_others():
@@ -78,5 +78,5 @@ def test_gpus_that_are_drained_meet_no_want_and_their_bookings_need_others():
     needs = gpu_demand(
         {"m": m}, [booking(m, a, state="scheduled")], frozenset(), observed([a]), [], frozenset(A.devices)
     )
-    assert decide(Scaler(), needs, holdings=[A])[0] == [1]
-    assert decide(Scaler(), GpuDemand(unusable=frozenset(A.devices)), min_gpus=3)[0] == [1]
+    assert decide(Autoscaler(), needs, nodes=[A])[0] == [1]
+    assert decide(Autoscaler(), GpuDemand(unusable=frozenset(A.devices)), min_gpus=3)[0] == [1]

@@ -10,8 +10,8 @@ from cluster.config.engine_args import flag_value
 from cluster.config.file import load_config
 from cluster.config.schema import ModelConfig
 from cluster.devices.placement_map import PlacementMap
-from cluster.engines.adapter import Launch, Program, gpu_environment
-from cluster.engines.adapters import ADAPTERS
+from cluster.engines.adapter import EngineLaunch, EngineProgram, gpu_environment
+from cluster.engines.registry import ADAPTERS
 from cluster.protocol.engine_choice import devices_for, engine_for
 from cluster.protocol.engines import DeviceStatus
 from cluster.protocol.weights import Weights
@@ -25,7 +25,9 @@ GPU, CPU = gpu("GPU-0", kind="gpu"), gpu("cpu", kind="cpu")
 
 def command(paths, model, facts, devices):
     spec = PlacementMap(map(DeviceStatus, devices)).place(model, facts, devices).spec
-    launch = Launch(spec, Program(Path("engine"), "1"), Weights(Path("/weights"), "file", "d"), Path("/e.sock"), paths)
+    launch = EngineLaunch(
+        spec, EngineProgram(Path("engine"), "1"), Weights(Path("/weights"), "file", "d"), Path("/e.sock"), paths
+    )
     return ADAPTERS[spec.engine].command(launch)
 
 
@@ -103,7 +105,7 @@ def test_the_users_llama_server_wins_but_must_list_the_gpu(paths, tmp_path, monk
     own = tmp_path / "llama-server"
     monkeypatch.setenv("PATH", str(tmp_path))
     install("  BLAS: MKL (0 MiB, 0 MiB free)")
-    assert ADAPTERS["llamacpp"].find(paths, CPU) == Program(own, "llama.cpp 42 (abc)")
+    assert ADAPTERS["llamacpp"].find(paths, CPU) == EngineProgram(own, "llama.cpp 42 (abc)")
     with pytest.raises(SlotbookError, match="does not list the GPU GPU-0"):
         ADAPTERS["llamacpp"].find(paths, GPU)
     install("  CUDA0: NVIDIA L4 (22478 MiB, 22000 MiB free)")

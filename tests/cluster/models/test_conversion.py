@@ -32,7 +32,7 @@ async def llama_server(paths, **keys):
     owner = RuntimeOwner(cpu, paths, cache)
     try:
         await owner.start(
-            PlacementMap([DeviceStatus(cpu)]).place(model, (await cache.report())[cache_key(model)].facts, [cpu]).spec
+            PlacementMap([DeviceStatus(cpu)]).lock(model, (await cache.report())[cache_key(model)].facts, [cpu]).spec
         )
         while (engine := (await owner.report()).engines[0]).state == "loading":
             await asyncio.sleep(0.02)

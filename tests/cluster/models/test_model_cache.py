@@ -11,11 +11,11 @@ import pytest
 from cluster.common.errors import SlotbookError
 from cluster.common.units import MIB
 from cluster.config.schema import CacheConfig, ModelConfig
-from cluster.models.actor import Cancelled, ModelCache
-from cluster.models.space import Space
+from cluster.models.actor import FetchCancelled, ModelCache
+from cluster.models.cache_disk import CacheDisk
 from cluster.protocol.reconcile import ActualState
 from cluster.protocol.weights import cache_key
-from cluster.reconcile.upkeep import upkeep
+from cluster.reconcile.housekeeping import housekeeping_steps
 from tests.support.builders import booking, desired, engine, gpu, observed
 from tests.support.waiting import eventually
 
@@ -50,7 +50,7 @@ async def test_a_download_shows_progress_stops_when_cancelled_and_resumes(hub, p
     await eventually(half_done)
     await cache.cancel("a")  # while the hub is silent
     hub.go_on.set()
-    with pytest.raises(Cancelled):
+    with pytest.raises(FetchCancelled):
         await fetching
     (partial,) = paths.models.glob("*/*.partial")
     kept = partial.stat().st_size
@@ -66,7 +66,7 @@ async def test_the_least_recently_used_model_is_evicted_and_one_in_use_never(hub
 
     async def book(*booked):
         wanted = desired(*models, bookings=[booking(model, GPU) for model in booked])
-        for step in upkeep(wanted, ActualState((), {"node": await cache.report()})):
+        for step in housekeeping_steps(wanted, ActualState((), {"node": await cache.report()})):
             await cache.retain(step.in_use, step.known)
 
     for model in (a, b, c):
@@ -89,7 +89,7 @@ async def test_the_least_recently_used_model_is_evicted_and_one_in_use_never(hub
 def test_two_downloads_cannot_count_on_the_same_room(tmp_path, monkeypatch):
     usage = shutil.disk_usage(tmp_path)._replace(free=15 * MIB)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
-    space, one, two = Space(tmp_path, CacheConfig(min_free=2 * MIB)), tmp_path / "one", tmp_path / "two"
+    space, one, two = CacheDisk(tmp_path, CacheConfig(min_free=2 * MIB)), tmp_path / "one", tmp_path / "two"
     with (
         space.hold(one),
         space.hold(two),
@@ -117,7 +117,7 @@ async def test_an_engine_keeps_its_files_when_its_models_name_is_given_to_other_
     for model in (old, new):
         await cache.inspect(model)
     running = replace(observed([GPU], [engine(old, GPU)]), caches={"node": await cache.report()})
-    (step,) = upkeep(desired(new, other), running)
+    (step,) = housekeeping_steps(desired(new, other), running)
     await cache.retain(step.in_use, step.known)
     weights, _ = await asyncio.gather(cache.fetch(old), cache.fetch(new))
     with pytest.raises(SlotbookError, match="quota"):

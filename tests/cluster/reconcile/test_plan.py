@@ -31,7 +31,7 @@ def test_a_model_is_inspected_then_fetched_then_started():
         decided = plan(
             desired(M), ActualState((DeviceStatus(A),), {"node": {cache_key(M): CacheStatus(M, **status)}}), NOW
         )
-        return [str(step) for step in decided.steps], decided.outlook.settled
+        return [str(step) for step in decided.steps], decided.status.settled
 
     assert step_with() == (["inspect m on node"], False)
     assert step_with(inspected=True) == (["fetch m to node"], False)
@@ -42,14 +42,14 @@ def test_a_model_is_inspected_then_fetched_then_started():
 @pytest.mark.parametrize(("state", "settled"), [("loading", False), ("ready", True), ("failed", True)])
 def test_nothing_is_done_twice(state, settled):
     decided = decide(desired(M), [A, B], [engine(M, A, state=state)])
-    assert (decided.steps, decided.outlook.settled) == ((), settled)
-    assert ("m" in decided.outlook.models) == (state == "failed")
+    assert (decided.steps, decided.status.settled) == ((), settled)
+    assert ("m" in decided.status.models) == (state == "failed")
 
 
 def test_small_models_share_a_gpu_and_one_that_does_not_fit_is_told_why():
     decided = decide(desired(BIG, M, model("huge", gib=10)), [A])
     assert [str(step) for step in decided.steps] == ["start big@a", "start m@a"]
-    assert "needs 10.0 GiB, and the most room is 2.0 GiB" in str(decided.outlook.models["huge"])
+    assert "needs 10.0 GiB, and the most room is 2.0 GiB" in str(decided.status.models["huge"])
 
 
 def test_memory_that_others_use_counts_as_taken():
@@ -60,7 +60,7 @@ def test_a_set_of_gpus_is_granted_whole_or_not_at_all():
     other = model("other", gpus=2)
     decided = decide(desired(M, PAIR, other), [A, B, C])
     assert [step.spec.device_ids for step in decided.steps] == [("a", "b"), ("c",)]
-    assert list(decided.outlook.models) == ["other"]
+    assert list(decided.status.models) == ["other"]
     assert steps(desired(PAIR, other), [A, B, C, D], [engine(PAIR, A, B)]) == ["start other@c"]
 
 
@@ -79,7 +79,7 @@ def test_a_booking_outranks_min_replicas_and_waits_for_the_memory_to_be_free():
 
     decided = decide(wanted, [A])
     assert [str(step) for step in decided.steps] == ["start rival@a"]
-    assert "is booked" in decided.outlook.models["big"].summary
+    assert "is booked" in decided.status.models["big"].summary
 
 
 def test_a_booked_engine_is_reused_and_spot_gets_another():
@@ -90,13 +90,13 @@ def test_a_booked_engine_is_reused_and_spot_gets_another():
 def test_a_booking_whose_device_is_gone_has_a_problem(devices):
     assert (
         "out of service"
-        in decide(desired(M, bookings=[booking(M, A)]), devices).outlook.bookings["bk-a", ("a",)].summary
+        in decide(desired(M, bookings=[booking(M, A)]), devices).status.bookings["bk-a", ("a",)].summary
     )
 
 
 def test_a_silent_owner_fails_nothing():
     decided = decide(desired(M, bookings=[booking(M, A)]), [DeviceStatus(A, "unreachable")])
-    assert (decided.steps, decided.outlook.bookings, decided.outlook.settled) == ((), {}, False)
+    assert (decided.steps, decided.status.bookings, decided.status.settled) == ((), {}, False)
 
 
 def test_a_model_on_demand_loads_for_a_request_and_unloads_when_idle():
@@ -137,7 +137,7 @@ def test_the_least_recently_used_model_gives_way(idle_s, expected):
     x, y, new = map(on_demand, ("x", "y", "new"))
     loads = {"x@a": ReplicaLoad(1, idle_s=idle_s[0]), "y@b": ReplicaLoad(1, idle_s=idle_s[1])}
     decided = decide(desired(x, y, new, loads=loads, waiting_s={"new": 1}), [A, B], [engine(x, A), engine(y, B)])
-    assert ([str(step) for step in decided.steps], decided.outlook.models) == (expected, {})
+    assert ([str(step) for step in decided.steps], decided.status.models) == (expected, {})
 
 
 def test_one_eviction_is_enough_and_min_replicas_never_give_way():
@@ -147,7 +147,7 @@ def test_one_eviction_is_enough_and_min_replicas_never_give_way():
 
     wanted = desired(BIG, new, loads={"big@a": ReplicaLoad(1, idle_s=999)}, waiting_s={"new": 1})
     decided = decide(wanted, [A], [engine(BIG, A)])
-    assert (decided.steps, list(decided.outlook.models)) == ((), ["new"])
+    assert (decided.steps, list(decided.status.models)) == ((), ["new"])
 
 
 @pytest.mark.parametrize(
@@ -186,7 +186,7 @@ def test_an_engine_that_keeps_failing_its_model_check_is_out_of_service_and_late
         M, loads={"m@a": ReplicaLoad(1, checks=CheckResults(model_check="failed", detail="Wrong.", rejected=True))}
     )
     decided = decide(wanted, [A], [engine(M, A)])
-    assert (decided.steps, "keeps failing its model check" in str(decided.outlook.models["m"])) == ((), True)
+    assert (decided.steps, "keeps failing its model check" in str(decided.status.models["m"])) == ((), True)
     assert steps(wanted, [A], [engine(M, A)], after(seconds=60)) == ["drain m@a"]
 
 
@@ -197,7 +197,7 @@ def test_a_request_is_refused_only_for_a_fetch_that_failed_after_it_came(waited_
     decided = plan(
         desired(cold, waiting_s={"cold": waited_s}), ActualState((DeviceStatus(A),), {"node": cache}), after(seconds=10)
     )
-    assert ([str(step) for step in decided.steps], "cold" in decided.outlook.models) == (
+    assert ([str(step) for step in decided.steps], "cold" in decided.status.models) == (
         ["fetch cold to node"],
         refused,
     )
@@ -219,6 +219,6 @@ def test_the_files_of_a_booking_to_come_are_fetched_and_nothing_is_started():
 def test_a_model_that_finds_no_room_for_a_spot_engine_is_lacking():
     cold, twice = on_demand("cold"), model("big", gib=20, min_replicas=2)
     wanted = desired(twice, cold, waiting_s={"cold": 7})
-    assert decide(wanted, [A]).outlook.lacking == {"big": 0.0, "cold": 7}
-    assert decide(wanted, []).outlook.lacking == {"big": 0.0, "cold": 7}
-    assert decide(wanted, [A, B, C]).outlook.lacking == {}
+    assert decide(wanted, [A]).status.lacking == {"big": 0.0, "cold": 7}
+    assert decide(wanted, []).status.lacking == {"big": 0.0, "cold": 7}
+    assert decide(wanted, [A, B, C]).status.lacking == {}

@@ -12,9 +12,9 @@ from cluster.ledger.state import LedgerState
 from cluster.protocol.engines import DeviceStatus
 from cluster.protocol.reconcile import SILENT_FOR_S, ReconcileStatus, ReplicaLoad
 from cluster.protocol.weights import CacheStatus, cache_key
+from cluster.reconcile.housekeeping import housekeeping_steps
 from cluster.reconcile.plan import plan
 from cluster.reconcile.steps import Retain
-from cluster.reconcile.upkeep import upkeep
 from tests.support.builders import NOW, after, booking, desired, engine, gpu, model, observed
 
 X1, X2, Y1, Y2, Z1 = (gpu(name, node=name[0]) for name in ("x1", "x2", "y1", "y2", "z1"))
@@ -59,13 +59,13 @@ def silent(looked, device, for_s):
 )
 def test_an_engine_goes_where_its_weights_are_nearest_and_one_nodes_failure_is_no_problem(x, y, expected):
     decided = plan(desired(M), seen([X1, Y1], x=x, y=y), NOW)
-    assert (list(map(str, decided.steps)), decided.outlook.models, decided.outlook.settled) == (expected, {}, False)
+    assert (list(map(str, decided.steps)), decided.status.models, decided.status.settled) == (expected, {}, False)
 
 
 @pytest.mark.parametrize("failure", [FULL, UNREADABLE])
 def test_files_that_fail_on_every_node_are_a_problem(failure):
-    outlook = plan(desired(M), seen([X1, Y1], x=failure, y=failure), NOW).outlook
-    assert (outlook.models["m"].detail, outlook.settled, outlook.lacking) == (failure["error"], True, {})
+    status = plan(desired(M), seen([X1, Y1], x=failure, y=failure), NOW).status
+    assert (status.models["m"].detail, status.settled, status.lacking) == (failure["error"], True, {})
 
 
 def test_nodes_that_failed_take_turns_one_at_a_time():
@@ -77,7 +77,7 @@ def test_nodes_that_failed_take_turns_one_at_a_time():
 
 def test_a_request_waits_for_a_busy_node_rather_than_fail_with_a_broken_one():
     wanted, looked = desired(COLD, OTHER, waiting_s={"cold": 9}), seen([X1, Y1], [engine(OTHER, Y1)], x=FULL, y=FETCHED)
-    assert plan(wanted, looked, NOW).outlook.models == {}
+    assert plan(wanted, looked, NOW).status.models == {}
     assert steps(replace(wanted, loads={"other@y1": ReplicaLoad(1, idle_s=9)}), looked) == ["drain other@y1"]
 
 
@@ -113,7 +113,7 @@ def test_a_set_of_gpus_is_of_one_node_and_one_type_that_is_large_enough():
     pair, small = model(gib=20, gpus=2), [gpu(name, "z", type="Small", gib=8) for name in ("z1", "z2")]
     mixed = [*small, X1, gpu("x2", "x", type="Other"), Y1]
     caches = {"models": [pair], "x": FETCHED, "y": ABSENT, "z": FETCHED}
-    assert plan(desired(pair), seen(mixed, **caches), NOW).outlook.lacking == {"m": 0}
+    assert plan(desired(pair), seen(mixed, **caches), NOW).status.lacking == {"m": 0}
     assert steps(desired(pair), seen([*mixed, Y2], **caches)) == ["fetch m to y"]
 
 
@@ -139,15 +139,15 @@ def test_a_booking_waits_for_its_own_nodes_files():
     wanted = desired(COLD, bookings=[booking(COLD, Y1)])
     assert steps(wanted, seen([X1, Y1], x=FETCHED)) == ["inspect cold on y"]
     assert steps(wanted, seen([X1, Y1], x=FETCHED, y=ABSENT)) == ["fetch cold to y"]
-    assert plan(wanted, seen([X1, Y1], x=FULL, y=FETCHED), NOW).outlook.bookings == {}
+    assert plan(wanted, seen([X1, Y1], x=FULL, y=FETCHED), NOW).status.bookings == {}
 
 
 @pytest.mark.parametrize("for_s", [0, SILENT_FOR_S])
 def test_a_silent_owner_delays_problems_and_readiness_only_for_a_while(for_s):
     huge = model("huge", gib=99)
     looked = silent(seen([X1, Y1], [engine(M, Y1)], [M, huge], x=FETCHED, y=FETCHED), X1, for_s)
-    outlook = plan(desired(M, huge), looked, NOW).outlook
-    assert ("huge" in outlook.models, outlook.settled) == (for_s > 0, for_s > 0)
+    status = plan(desired(M, huge), looked, NOW).status
+    assert ("huge" in status.models, status.settled) == (for_s > 0, for_s > 0)
 
 
 @pytest.mark.parametrize(
@@ -166,7 +166,7 @@ def test_the_engine_of_a_silent_owner_is_replaced_unless_a_gateway_vouches_for_i
 
 def test_a_node_keeps_only_the_weights_that_it_needs():
     def kept(wanted, engines):
-        retained = upkeep(wanted, seen([X1, Y1, Z1], engines, x=FETCHED, y=FETCHED, z=FETCHED))
+        retained = housekeeping_steps(wanted, seen([X1, Y1, Z1], engines, x=FETCHED, y=FETCHED, z=FETCHED))
         return {s.node: {key.split()[0] for key in s.in_use} for s in retained if isinstance(s, Retain)}
 
     wanted = desired(M, COLD, OTHER, upcoming=frozenset([("cold", "y1")]))

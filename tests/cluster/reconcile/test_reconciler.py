@@ -7,7 +7,7 @@ from cluster.config.schema import CacheConfig, Config
 from cluster.ledger.actor import Ledger
 from cluster.models.actor import ModelCache
 from cluster.protocol.callers import BootInfo
-from cluster.reconcile.clients import Crew
+from cluster.reconcile.clients import ActorClients
 from cluster.reconcile.loop import Reconciler
 from cluster.runtime.owner import RuntimeOwner
 from tests.support.builders import gpu, model
@@ -25,7 +25,7 @@ async def test_a_failed_step_is_logged_and_retried_with_backoff(paths, caplog):
     cache = ModelCache([gpu("a")], paths, CacheConfig())
     owner = Unlucky(gpu("a"), paths, cache)
     reconciler = Reconciler(
-        Ledger(Config(models=[model()]), paths, BootInfo("boot")), Crew({gpu("a"): owner}, {"node": cache})
+        Ledger(Config(models=[model()]), paths, BootInfo("boot")), ActorClients({gpu("a"): owner}, {"node": cache})
     )
 
     async def tried_twice():
@@ -42,4 +42,4 @@ async def test_a_failed_step_is_logged_and_retried_with_backoff(paths, caplog):
 
 def test_a_step_for_a_node_that_has_just_left_fails_with_a_reason():
     with pytest.raises(Unavailable, match="has left the cluster"):
-        Crew().owners[gpu("a")]
+        ActorClients().owners[gpu("a")]

@@ -5,8 +5,8 @@ import pytest
 from cluster.common.errors import Conflict, SlotbookError
 from cluster.deploy import state_dir
 from cluster.ledger import location
+from cluster.runtime.local_device import LocalDevice
 from cluster.runtime.owner import RuntimeOwner
-from cluster.runtime.site import Site
 from tests.support.builders import gpu, model, spec
 
 pytestmark = pytest.mark.parametrize("content", [b"", b"\0\0\0", b'{"cau', b"\xff"])
@@ -15,8 +15,8 @@ pytestmark = pytest.mark.parametrize("content", [b"", b"\0\0\0", b'{"cau', b"\xf
 def test_a_damaged_generation_keeps_no_engine_from_starting(paths, content):
     paths.devices.mkdir()
     (paths.devices / "a.generation").write_bytes(content)
-    site = Site(gpu("a"), paths)
-    assert [site.next_generation(4), site.next_generation(0)] == [5, 6]
+    local = LocalDevice(gpu("a"), paths)
+    assert [local.next_generation(4), local.next_generation(0)] == [5, 6]
 
 
 async def test_a_damaged_quarantine_stands_until_it_is_cleared(paths, content):

@@ -8,29 +8,29 @@ import wakepy
 from cluster.common.errors import Conflict
 from cluster.common.units import GIB
 from cluster.protocol.devices import DeviceLost, DeviceTelemetry
-from cluster.reconcile.upkeep import upkeep
-from cluster.runtime.memory import Share
+from cluster.reconcile.housekeeping import housekeeping_steps
+from cluster.runtime.device_lock import DeviceClosed, DeviceLock
+from cluster.runtime.engine_registry import EngineRecord, EngineRegistry
+from cluster.runtime.local_device import LocalDevice
+from cluster.runtime.memory import MemoryUsage
 from cluster.runtime.owner import RuntimeOwner
-from cluster.runtime.place import Place, PlaceClosed
-from cluster.runtime.restarts import Restarts
-from cluster.runtime.roster import Entry, Roster
-from cluster.runtime.site import Site
+from cluster.runtime.restarts import RestartBudget
 from tests.support.builders import after, booking, desired, engine, gpu, model, observed
 from tests.support.waiting import eventually
 
 A, B, C = map(gpu, "abc")
 
 
-async def queued(place, count):
-    waiters = [asyncio.create_task(place.acquire()) for _ in range(count)]
+async def queued(lock, count):
+    waiters = [asyncio.create_task(lock.acquire()) for _ in range(count)]
     await asyncio.sleep(0)
     return waiters
 
 
 async def test_waiters_are_served_in_order_and_releasing_twice_does_nothing():
-    place = Place()
-    first = await place.acquire()
-    second, cancelled, third = await queued(place, 3)
+    lock = DeviceLock()
+    first = await lock.acquire()
+    second, cancelled, third = await queued(lock, 3)
     cancelled.cancel()
     first.release()
     first.release()
@@ -38,26 +38,26 @@ async def test_waiters_are_served_in_order_and_releasing_twice_does_nothing():
     assert not third.done()
     token.release()
     (await third).release()
-    assert not place.is_held
+    assert not lock.is_held
 
 
 async def test_a_waiter_cancelled_as_its_turn_comes_passes_it_on():
-    place = Place()
-    first = await place.acquire()
-    unlucky, next_one = await queued(place, 2)
+    lock = DeviceLock()
+    first = await lock.acquire()
+    unlucky, next_one = await queued(lock, 2)
     first.release()
     unlucky.cancel()
     (await next_one).release()
-    assert not place.is_held
+    assert not lock.is_held
 
 
 async def test_closing_wakes_the_waiters_and_refuses_newcomers():
-    place = Place()
-    await place.acquire()
-    (waiter,) = await queued(place, 1)
-    place.close("It is quarantined.")
-    for attempt in (waiter, place.acquire()):
-        with pytest.raises(PlaceClosed, match="quarantined"):
+    lock = DeviceLock()
+    await lock.acquire()
+    (waiter,) = await queued(lock, 1)
+    lock.close("It is quarantined.")
+    for attempt in (waiter, lock.acquire()):
+        with pytest.raises(DeviceClosed, match="quarantined"):
             await attempt
 
 
@@ -67,7 +67,7 @@ async def test_closing_wakes_the_waiters_and_refuses_newcomers():
     ids=["quick crashes", "rare crashes", "slow loads that all fail"],
 )
 def test_at_most_five_restarts_in_two_minutes(seconds, loads, allowed):
-    restarts, outcomes = Restarts(), []
+    restarts, outcomes = RestartBudget(), []
     for crash in range(10):
         outcomes.append(restarts.allow(after(seconds=crash * seconds)))
         if loads:
@@ -104,27 +104,27 @@ def reading(used_gib, **processes):
 )
 def test_whether_an_engines_memory_came_back(loaded, after_stop, missing_gib):
     before = reading(1, p1=1)
-    share = Share(before, before).loaded(loaded, {7})
+    share = MemoryUsage(before, before).loaded(loaded, {7})
     assert (share.size_bytes, share.missing_bytes(after_stop)) == (8 * GIB, missing_gib * GIB)
 
 
 def test_two_sets_never_share_a_gpu(tmp_path):
-    roster = Roster(tmp_path)
-    roster.enrol(first := Entry(engine(model("x", gpus=2), A, B), None, {}))
+    registry = EngineRegistry(tmp_path)
+    registry.register(first := EngineRecord(engine(model("x", gpus=2), A, B), None, {}))
     for rival in (engine(model("y", gpus=2), C, B), engine(model("z"), B)):
         with pytest.raises(Conflict, match="b is taken"):
-            roster.enrol(Entry(rival, None, {}))
-    roster.enrol(Entry(engine(model("z"), C), None, {}))  # the refused set took nothing
-    roster.remove(first)
-    assert [entry.status.spec.id for entry in roster.entries()] == ["z@c"]
+            registry.register(EngineRecord(rival, None, {}))
+    registry.register(EngineRecord(engine(model("z"), C), None, {}))  # the refused set took nothing
+    registry.remove(first)
+    assert [entry.status.spec.id for entry in registry.records()] == ["z@c"]
 
 
 async def test_a_device_is_lost_only_when_its_readings_keep_failing(paths, monkeypatch):
-    async def fails(site):
+    async def fails(local):
         raise DeviceLost("It does not answer.")
 
     owner = RuntimeOwner(A, paths, None)
-    monkeypatch.setattr(Site, "read", fails)
+    monkeypatch.setattr(LocalDevice, "read", fails)
     assert [(await owner.report()).state for _ in range(5)] == ["ready"] * 4 + ["lost"]
 
 
@@ -140,7 +140,7 @@ async def test_the_node_stays_awake_for_a_booking(paths, monkeypatch):
     monkeypatch.setattr(wakepy.keep, "running", running)
     owner = RuntimeOwner(A, paths, None)
     for bookings, condition in [([booking(model(), A)], awake.is_set), ([], lambda: not awake.is_set())]:
-        (step,) = upkeep(desired(model(), bookings=bookings), observed([await owner.report()]))
+        (step,) = housekeeping_steps(desired(model(), bookings=bookings), observed([await owner.report()]))
         await owner.note_booking(step.booked)
         await owner.report()
         await eventually(condition)

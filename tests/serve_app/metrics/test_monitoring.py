@@ -16,7 +16,7 @@ from ray import cloudpickle
 
 from cluster.common import logs
 from cluster.common.fence import Fenced
-from cluster.devices.simulated import SimulatedGauge
+from cluster.devices.simulated import SimulatedMonitor
 from cluster.protocol.gateway import LEASE_S
 from cluster.reconcile import loop
 from serve_app.metrics.names import ALL
@@ -99,8 +99,8 @@ def test_every_metric_and_alert_is_described():
 
 
 async def test_any_gateway_gives_the_whole_clusters_figures_and_all_that_the_rules_name(nodes, monkeypatch):
-    read, readings = SimulatedGauge.read, {"utilization_percent": 50, "temperature_c": 60, "power_w": 70.5}
-    monkeypatch.setattr(SimulatedGauge, "read", lambda gauge: replace(read(gauge), **readings))
+    read, readings = SimulatedMonitor.read, {"utilization_percent": 50, "temperature_c": 60, "power_w": 70.5}
+    monkeypatch.setattr(SimulatedMonitor, "read", lambda gauge: replace(read(gauge), **readings))
     async with nodes(model(args=["--step-ms", "2"], context=100_000, prices=PRICES, slots=1, max_replicas=1)) as n:
         key = await n.key("acme")
         reader = (await n.call("head", "POST", "/api/v1/keys", json={"role": "reader"})).json()["key"]

@@ -91,7 +91,7 @@ def test_when_a_worker_dies_its_booking_and_its_stream_move_and_the_gap_is_credi
 
     holder, earlier = holder_of(deployed, booking), downtime()
     with stream_through(tenant, "head".__eq__) as stream:
-        # Its raylet alone, so that it is the node's janitor that must end the engine.
+        # Its raylet alone, so that it is the node's reaper that must end the engine.
         deployed.node(holder).processes("raylet/raylet ").pop().kill()
         until(lambda: not deployed.node(holder).processes("cluster.engines.simulator"))
         deployed.node(holder).kill()

@@ -7,7 +7,7 @@ import openai
 import pytest
 
 from cluster.common.paths import Paths
-from cluster.runtime.roster import Roster
+from cluster.runtime.engine_registry import EngineRegistry
 from tests.support.server import HI
 from tests.support.waiting import until
 
@@ -15,7 +15,7 @@ LONG = 90_000  # tokens: longer than any test
 
 
 def engine_metric(server, name):
-    entries = Roster(Paths.find(server.state).run / "engines").entries()
+    entries = EngineRegistry(Paths.find(server.state).run / "engines").records()
     (path,) = {e.status.socket for e in entries if e.status.spec.id == server.engines("sim")[0]["id"]}
     with httpx.Client(transport=httpx.HTTPTransport(uds=path)) as engine:
         return int(dict(line.split() for line in engine.get("http://engine/metrics").text.splitlines())[name])

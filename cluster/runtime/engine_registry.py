@@ -11,51 +11,51 @@ from cluster.common import files
 from cluster.common.errors import Conflict
 from cluster.engines.process import EngineProcess
 from cluster.protocol.engines import EngineStatus
-from cluster.runtime.memory import Share
+from cluster.runtime.memory import MemoryUsage
 
 
 @dataclass
-class Entry:
+class EngineRecord:
     status: EngineStatus
     process: EngineProcess | None
-    shares: dict[str, Share]
+    shares: dict[str, MemoryUsage]
     """By device."""
 
 
-_ENTRY = TypeAdapter(Entry)
+_RECORD = TypeAdapter(EngineRecord)
 
 
 def short_name(engine_id: str) -> str:
     return hashlib.sha256(engine_id.encode()).hexdigest()[:12]
 
 
-class Roster:
+class EngineRegistry:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
-    def entries(self) -> list[Entry]:
+    def records(self) -> list[EngineRecord]:
         with self._lock():
-            return [_ENTRY.validate_json(path.read_bytes()) for path in self._folder.glob("*.json")]
+            return [_RECORD.validate_json(path.read_bytes()) for path in self._folder.glob("*.json")]
 
-    def enrol(self, entry: Entry) -> None:
+    def register(self, record: EngineRecord) -> None:
         """Takes all of the engine's devices or none. It never waits, so two sets cannot deadlock."""
-        spec = entry.status.spec
+        spec = record.status.spec
         with self._lock():
-            for other in (other.status for other in self.entries() if other.status.state != "failed"):
+            for other in (other.status for other in self.records() if other.status.state != "failed"):
                 shared = set(spec.device_ids) & set(other.spec.device_ids)
                 if shared and max(len(spec.devices), len(other.spec.devices)) > 1:
                     raise Conflict("device_taken", f"{min(shared)} is taken by the engine {other.spec.id}.")
-            self.save(entry)
+            self.save(record)
 
-    def save(self, entry: Entry) -> None:
-        files.replace(self._path(entry), _ENTRY.dump_json(entry, exclude_unset=True))
+    def save(self, record: EngineRecord) -> None:
+        files.replace(self._path(record), _RECORD.dump_json(record, exclude_unset=True))
 
-    def remove(self, entry: Entry) -> None:
+    def remove(self, record: EngineRecord) -> None:
         with self._lock():
-            self._path(entry).unlink(missing_ok=True)
+            self._path(record).unlink(missing_ok=True)
 
-    def _path(self, entry: Entry) -> Path:
-        return self._folder / f"{short_name(entry.status.spec.id)}.json"
+    def _path(self, record: EngineRecord) -> Path:
+        return self._folder / f"{short_name(record.status.spec.id)}.json"
 
     def _lock(self) -> FileLock:
         return FileLock(self._folder / "lock", is_singleton=True)

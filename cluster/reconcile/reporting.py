@@ -8,26 +8,28 @@ from cluster.protocol.verification import CheckResults
 logger = logging.getLogger(__name__)
 
 
-def log_changes(earlier: ActualState, observed: ActualState) -> None:
+def log_changes(earlier: ActualState, actual: ActualState) -> None:
     known = {(engine.spec.id, engine.state) for engine in earlier.engines}
-    for engine in observed.engines:
+    for engine in actual.engines:
         if (engine.spec.id, engine.state) in known:
             continue
         if engine.state == "ready":
             logger.info("Engine %s is ready", engine.spec.id)
         elif engine.state in ("restarting", "failed"):
             logger.warning("%s", engine.failure if engine.state == "failed" else f"{engine.error} Restarting it.")
-    known_news = {(status.device.id, news) for status in earlier.devices for news in (status.cause, *status.warnings)}
-    for status in observed.devices:
-        for news in filter(None, (status.cause, *status.warnings)):
-            if (status.device.id, news) not in known_news:
-                logger.warning("%s is %s. %s", status.device.id, status.state, news)
+    known_messages = {
+        (status.device.id, message) for status in earlier.devices for message in (status.cause, *status.warnings)
+    }
+    for status in actual.devices:
+        for message in filter(None, (status.cause, *status.warnings)):
+            if (status.device.id, message) not in known_messages:
+                logger.warning("%s is %s. %s", status.device.id, status.state, message)
 
 
-def log_faults(earlier: TargetState, desired: TargetState) -> None:
-    for fault in set(desired.faults) - set(earlier.faults):
+def log_faults(earlier: TargetState, target: TargetState) -> None:
+    for fault in set(target.faults) - set(earlier.faults):
         logger.warning("%s", fault)
-    for replica, load in desired.loads.items():
+    for replica, load in target.loads.items():
         checks, before = load.checks, earlier.loads[replica].checks if replica in earlier.loads else CheckResults()
         if checks.self_check == "differs" != before.self_check:
             logger.warning("%s answered its self-check differently from the first time.", replica)

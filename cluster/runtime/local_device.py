@@ -11,9 +11,9 @@ from cluster.common import files, processes
 from cluster.common.errors import Conflict
 from cluster.common.paths import Paths
 from cluster.common.units import format_size
-from cluster.devices.node import gauge_for
+from cluster.devices.node import monitor_for
 from cluster.protocol.devices import Device, DeviceTelemetry
-from cluster.runtime.memory import Share
+from cluster.runtime.memory import MemoryUsage
 
 logger = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 class Quarantine:
     cause: str
     engine_mark: str
-    share: Share | None
+    share: MemoryUsage | None
 
 
 _QUARANTINE = TypeAdapter(Quarantine)
@@ -30,15 +30,15 @@ _NO_ENGINE = "unknown"
 """No process has this mark."""
 
 
-class Site:
+class LocalDevice:
     def __init__(self, device: Device, paths: Paths) -> None:
         self.device = device
-        self._gauge = gauge_for(device, paths.run)
+        self._monitor = monitor_for(device, paths.run)
         self._generation_file = paths.devices / f"{device.id}.generation"
         self._quarantine_file = paths.devices / f"{device.id}.quarantine.json"
 
     async def read(self) -> DeviceTelemetry:
-        return await asyncio.to_thread(self._gauge.read)  # a sick driver can block for seconds
+        return await asyncio.to_thread(self._monitor.read)  # a sick driver can block for seconds
 
     def next_generation(self, after: int) -> int:
         try:
@@ -61,7 +61,7 @@ class Site:
             cause = f"Its cause is unknown, since {self._quarantine_file} is damaged. Check the device, then clear it."
             return Quarantine(cause, _NO_ENGINE, None)
 
-    def put_in_quarantine(self, quarantine: Quarantine) -> None:
+    def save_quarantine(self, quarantine: Quarantine) -> None:
         files.replace(self._quarantine_file, _QUARANTINE.dump_json(quarantine))
 
     async def clear_quarantine(self) -> None:

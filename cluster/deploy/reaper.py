@@ -18,7 +18,7 @@ from cluster.common import files, processes
 
 
 @contextmanager
-def janitor() -> Iterator[None]:
+def reaping_processes() -> Iterator[None]:
     """Marks every process that starts within it."""
     mark = secrets.token_hex(16)
     with subprocess.Popen([sys.executable, "-P", "-m", __name__, mark], stdin=subprocess.PIPE, start_new_session=True):
@@ -26,13 +26,13 @@ def janitor() -> Iterator[None]:
         yield
 
 
-def watch(raylet_pid: int, mark: str, run: Path) -> None:
+def start_node_reaper(raylet_pid: int, mark: str, run: Path) -> None:
     """It goes with the node's run folder, too."""
     command = [sys.executable, "-P", "-m", __name__, mark, str(raylet_pid), str(run)]
     subprocess.run(command, stdin=subprocess.DEVNULL, start_new_session=True, check=True)
 
 
-def _outwait(raylet_pid: int, run: Path) -> None:
+def _wait_for_raylet(raylet_pid: int, run: Path) -> None:
     raylet = psutil.Process(raylet_pid)
     files.keep_from_cleaners(run)
     if os.fork():  # Ray ends a worker's children with it
@@ -42,5 +42,5 @@ def _outwait(raylet_pid: int, run: Path) -> None:
 
 
 if __name__ == "__main__":
-    _outwait(int(sys.argv[2]), Path(sys.argv[3])) if sys.argv[2:] else sys.stdin.read()
+    _wait_for_raylet(int(sys.argv[2]), Path(sys.argv[3])) if sys.argv[2:] else sys.stdin.read()
     processes.end_marked(processes.RUN_MARK, sys.argv[1], grace_s=0)

@@ -9,20 +9,20 @@ from collections import deque
 from cluster.common.errors import SlotbookError
 
 
-class PlaceClosed(SlotbookError):
+class DeviceClosed(SlotbookError):
     """The device takes no more engines."""
 
 
 class Token:
-    def __init__(self, place: "Place") -> None:
-        self._place = place
+    def __init__(self, lock: "DeviceLock") -> None:
+        self._place = lock
 
     def release(self) -> None:
         """Does nothing the second time."""
         self._place._pass_on(self)
 
 
-class Place:
+class DeviceLock:
     def __init__(self) -> None:
         self._holder: Token | None = None
         self._waiters: deque[tuple[Token, asyncio.Future[None]]] = deque()
@@ -34,7 +34,7 @@ class Place:
 
     async def acquire(self) -> Token:
         if self._closed_because:
-            raise PlaceClosed(self._closed_because)
+            raise DeviceClosed(self._closed_because)
         token = Token(self)
         if self._holder is None:
             self._holder = token
@@ -53,7 +53,7 @@ class Place:
         while self._waiters:
             _, turn = self._waiters.popleft()
             if not turn.done():
-                turn.set_exception(PlaceClosed(cause))
+                turn.set_exception(DeviceClosed(cause))
 
     def reopen(self) -> None:
         self._closed_because = None

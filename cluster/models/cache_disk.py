@@ -17,7 +17,7 @@ from cluster.common.units import format_size
 from cluster.config.schema import CacheConfig
 
 
-class Space:
+class CacheDisk:
     def __init__(self, root: Path, limits: CacheConfig) -> None:
         self._root = root
         self.limits = limits
@@ -37,7 +37,7 @@ class Space:
         """Room for a held folder to grow by so much, which no other download can also count on."""
         promise = self._locks / f"{folder.name}.promised"
         with FileLock(self._locks / "space"):
-            self._make_room(folder, need_bytes, purpose)
+            self._free_space(folder, need_bytes, purpose)
             folder.mkdir(exist_ok=True)
             promise.write_text(str(_size(folder) + need_bytes))
         try:
@@ -45,7 +45,7 @@ class Space:
         finally:
             promise.unlink(missing_ok=True)
 
-    def _make_room(self, growing: Path, need_bytes: int, purpose: str) -> None:
+    def _free_space(self, growing: Path, need_bytes: int, purpose: str) -> None:
         folders = [path for path in self._root.glob("[!.]*") if path != growing]
         unused = sorted(filter(self._is_unused, folders), key=lambda folder: self._hold_file(folder).stat().st_mtime_ns)
         promised = {folder: self._promised(folder) for folder in folders if folder not in unused}
@@ -53,15 +53,15 @@ class Space:
         to_come = need_bytes + sum(max(0, size - sizes[folder]) for folder, size in promised.items())
         stored, free = sum(sizes.values()), shutil.disk_usage(self._root).free
         over_quota = 0 if self.limits.quota is None else stored + to_come - self.limits.quota
-        under_floor = self.limits.min_free + to_come - free
+        under_min_free = self.limits.min_free + to_come - free
 
-        short, evictable = max(over_quota, under_floor), sum(sizes[folder] for folder in unused)
+        short, evictable = max(over_quota, under_min_free), sum(sizes[folder] for folder in unused)
         if short <= evictable:  # else evicting would be in vain
             while short > 0 and unused:
                 short -= self._evict(unused.pop(0))
         if short <= 0:
             return
-        if over_quota > under_floor:
+        if over_quota > under_min_free:
             raise SlotbookError(
                 f"The cache's quota of {format_size(self.limits.quota or 0)} has no room for {purpose}: it needs "
                 f"{format_size(need_bytes)} more, and {format_size(stored - evictable)} is in use. Raise "

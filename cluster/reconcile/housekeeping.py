@@ -8,32 +8,32 @@ from cluster.protocol.weights import cache_key
 from cluster.reconcile.steps import NoteBooking, Retain
 
 
-def upkeep(desired: TargetState, observed: ActualState) -> Iterator[Retain | NoteBooking]:
-    sites = {(booking.model, booking.devices) for booking in desired.bookings}
-    yield from _retain(desired, observed, {(name, site[0]) for name, site in sites} | desired.upcoming)
-    booked = {device for _, site in sites for device in site}
-    for status in observed.devices:
+def housekeeping_steps(target: TargetState, actual: ActualState) -> Iterator[Retain | NoteBooking]:
+    device_sets = {(booking.model, booking.devices) for booking in target.bookings}
+    yield from _retain(target, actual, {(name, device_set[0]) for name, device_set in device_sets} | target.upcoming)
+    booked = {device for _, device_set in device_sets for device in device_set}
+    for status in actual.devices:
         if status.state != "unreachable" and status.booked != (status.device.id in booked):
             yield NoteBooking(status.device, not status.booked)
 
 
-def _retain(desired: TargetState, observed: ActualState, booked: set[tuple[str, str]]) -> Iterator[Retain]:
+def _retain(target: TargetState, actual: ActualState, booked: set[tuple[str, str]]) -> Iterator[Retain]:
     """A node keeps what runs or is booked there, and what still looks for a place."""
-    keys = {name: cache_key(model) for name, model in desired.models.items()}
-    nodes = {status.device.id: status.device.node for status in observed.devices if status.state == "ready"}
+    keys = {name: cache_key(model) for name, model in target.models.items()}
+    nodes = {status.device.id: status.device.node for status in actual.devices if status.state == "ready"}
     used: dict[str | None, set[str]] = defaultdict(set)
     running: Counter[str] = Counter()
-    for engine in observed.engines:
+    for engine in actual.engines:
         used[engine.spec.devices[0].node].add(key := cache_key(engine.spec.model))
         running[key] += engine.state == "ready"
     for name, device in booked:
         if name in keys:
             used[nodes.get(device)].add(keys[name])  # one whose device is away may move to any node
-    short = {name for name, model in desired.models.items() if running[keys[name]] < model.min_replicas}
-    wanted = short | desired.waiting_s.keys() | desired.to_profile.keys()
+    short = {name for name, model in target.models.items() if running[keys[name]] < model.min_replicas}
+    wanted = short | target.waiting_s.keys() | target.to_profile.keys()
     known, anywhere = frozenset(keys.values()), frozenset(used[None] | {keys[name] for name in wanted & keys.keys()})
-    for node, cache in observed.caches.items():
+    for node, cache in actual.caches.items():
         in_use = anywhere | used[node]
-        misheld = any(status.held != (key in in_use and status.inspected) for key, status in cache.items())
-        if misheld or cache.keys() - known - in_use:
+        wrongly_held = any(status.held != (key in in_use and status.inspected) for key, status in cache.items())
+        if wrongly_held or cache.keys() - known - in_use:
             yield Retain(node, in_use, known)
