@@ -1,4 +1,4 @@
-"""slotbook availability, book, bookings, extend, cancel"""
+"""The commands for bookings: `availability`, `book`, `bookings`, `extend` and `cancel`."""
 
 import math
 import time
@@ -10,8 +10,8 @@ from zoneinfo import ZoneInfo
 import typer
 
 from cluster.cli import completion, times
-from cluster.cli.client import Client, Refused
-from cluster.cli.confirm import Confirm, DryRun, carry_out, show_dry_run
+from cluster.cli.client import ApiError, Client
+from cluster.cli.confirm import Confirm, DryRun, preview_and_apply
 from cluster.cli.options import HowLong, LiveBooking, ModelName, OnlyTenant, Start, TimeZone, listed
 from cluster.cli.output import AsJson, local_time, note, say, show_json, show_table
 from cluster.common.clock import utc_now
@@ -20,15 +20,18 @@ from cluster.common.units import format_duration, format_nanos, format_time, par
 
 GpuType = Annotated[str | None, typer.Option(help="Only devices with these words in their name, such as H100.")]
 
-_PROFILE_PATIENCE_S = 15 * 60
-_MOST_STEPS = 168
-_PROGRESS = {"scheduled": "Scheduled", "loading": "Loading the model", "verifying": "Checking the model"}
+_PROFILE_TIMEOUT_S = 15 * 60
+_MAX_ROWS = 168
+_STARTING_STATES = {"scheduled": "Scheduled", "loading": "Loading the model", "verifying": "Checking the model"}
+"""The states of a booking that is not active yet, each with the words that `book --wait` shows for it."""
 
 
 def availability(
     model: Annotated[
         str | None,
-        typer.Argument(help="Without one, devices of any kind, and no seats.", autocompletion=completion.models),
+        typer.Argument(
+            help="Without a model, it shows devices of any kind and no seats.", autocompletion=completion.models
+        ),
     ] = None,
     start: Start = None,
     duration: HowLong = "12h",
@@ -44,16 +47,12 @@ def availability(
 
     $ slotbook availability smol --start 'tomorrow 8:00' --duration 10h
     """
-    zone, model, length = times.zone_named(timezone), model or named_model, _duration(duration)
-    each = _duration(step) if step else min(length, timedelta(hours=math.ceil(length / timedelta(days=2))))
-    if (steps := math.ceil(length / each)) > _MOST_STEPS:
-        raise SlotbookError(f"That would be {steps} rows, and the most is {_MOST_STEPS}. Give a longer --step.")
-    window = {
-        "start": times.read_start(start, zone, utc_now()),
-        "duration": f"{length.total_seconds():f}s",
-        "steps": steps,
-    }
-    report = Client().get("availability", model=model, gpu_type=gpu_type, **window)
+    zone, model, length = times.zone_named(timezone), model or named_model, _read_duration(duration)
+    each = _read_duration(step) if step else min(length, timedelta(hours=math.ceil(length / timedelta(days=2))))
+    if (steps := math.ceil(length / each)) > _MAX_ROWS:
+        raise SlotbookError(f"That would be {steps} rows, and the most is {_MAX_ROWS}. Give a longer --step.")
+    window = {"start": times.read_start(start, zone, utc_now()), "duration": f"{length.total_seconds():f}s"}
+    report = Client().get("availability", model=model, gpu_type=gpu_type, steps=steps, **window)
     if as_json:
         show_json(report)
         return
@@ -72,7 +71,8 @@ def book(
     tokens_per_s: Annotated[float | None, typer.Option(help="Book a seat of this speed, not a whole device.")] = None,
     streams: Annotated[int | None, typer.Option(help="Requests that the seat runs at once.", show_default="1")] = None,
     overflow: Annotated[
-        str | None, typer.Option(help="For requests beyond those: spot, or wait.", autocompletion=completion.overflows)
+        str | None,
+        typer.Option(help="What requests beyond those do: spot, or wait.", autocompletion=completion.overflows),
     ] = None,
     lend: Annotated[bool, typer.Option("--lend", help="Let spot work use the device while you do not.")] = False,
     gpu_type: GpuType = None,
@@ -85,14 +85,14 @@ def book(
         typer.Option(help="daily, weekdays, weekly, or days such as mon,thu.", autocompletion=completion.repeats),
     ] = None,
     until: Annotated[str | None, typer.Option(help="The last day of the series.")] = None,
-    count: Annotated[int | None, typer.Option(help="Or its number of bookings.")] = None,
+    count: Annotated[int | None, typer.Option(help="The number of bookings in the series.")] = None,
     timezone: TimeZone = None,
     tenant: Annotated[
         str | None, typer.Option(help="For the operator: whose booking it is.", autocompletion=completion.tenants)
     ] = None,
     dry_run: DryRun = False,
     confirm: Confirm = None,
-    wait: Annotated[bool | None, typer.Option(help="Until it is active.", show_default="if it is for now")] = None,
+    wait: Annotated[bool | None, typer.Option(help="Wait until it is active.", show_default="if it is for now")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Book a device or a seat.
@@ -123,24 +123,20 @@ def book(
         "lend": lend,
     }
     client = Client()
-    quote = partial(_quote, client, body, patiently=wait is not False and not dry_run)
-    describe, pinned = partial(_describe, zone=zone), times.pin_start(start, body["start"])
+    quote = partial(_quote, client, body, wait_for_profile=wait is not False and not dry_run)
+    describe, pinned = partial(_describe_quote, zone=zone), times.pin_start(start, body["start"])
+    create = partial(client.post, "bookings", **body)
     try:
-        if dry_run:
-            show_dry_run(quote(), describe, as_json=as_json, pinned=pinned)
-            return
-        booking = carry_out(
-            quote, describe, lambda code: client.post("bookings", query={"confirmation": code}, **body), confirm, pinned
-        )
-    except Refused as refusal:
+        booking = preview_and_apply(quote, describe, create, dry_run, confirm, as_json, pinned)
+    except ApiError as refusal:
         if refusal.code != "no_capacity" or not refusal.next_available or repeat:
             raise
         opening = format_time(datetime.fromisoformat(refusal.next_available))
         raise SlotbookError(f"{refusal} Here that is {times.show_time(opening, zone)}.") from None
     if wait or (wait is None and body["start"] is None):
         note(f"Booked {booking['id']}. Its paid time starts once it is active.")
-        booking |= _until_started(client, booking)
-    show_json(booking) if as_json else _show([booking, *(booking["occurrences"] or [])[1:]], zone)
+        booking |= _wait_until_started(client, booking)
+    show_json(booking) if as_json else _show_bookings([booking, *(booking["occurrences"] or [])[1:]], zone)
     if booking["state"] in ("failed", "cancelled"):
         raise SlotbookError(f"The booking is {booking['state']}. {booking['reason'] or ''}")
 
@@ -156,13 +152,13 @@ def bookings(
     $ slotbook bookings --live --tenant search
     """
     found = Client().get_all("bookings", tenant=tenant, live=live or None, limit=1000)
-    show_json({"data": found}) if as_json else _show(found, times.zone_named(timezone) if timezone else None)
+    show_json({"data": found}) if as_json else _show_bookings(found, times.zone_named(timezone) if timezone else None)
 
 
 def extend(
     booking_id: LiveBooking,
     by: Annotated[str | None, typer.Argument(help="How much longer.", metavar="DURATION")] = None,
-    duration: Annotated[str | None, typer.Option(help="The same.")] = None,
+    duration: Annotated[str | None, typer.Option(help="The same as DURATION.")] = None,
     dry_run: DryRun = False,
     confirm: Confirm = None,
     as_json: AsJson = False,
@@ -174,18 +170,13 @@ def extend(
     if (by is None) == (duration is None):
         raise SlotbookError("Say once by how much, as in `slotbook extend ID 30m`.")
     post = partial(Client().post, "bookings", booking_id, "extend", duration=by or duration)
-    if dry_run:
-        show_dry_run(post("preview"), _describe_extension, as_json=as_json)
-        return
-    booking = carry_out(
-        partial(post, "preview"), _describe_extension, lambda code: post(query={"confirmation": code}), confirm
-    )
-    show_json(booking) if as_json else _show([booking])
+    booking = preview_and_apply(partial(post, "preview"), _describe_extension, post, dry_run, confirm, as_json)
+    show_json(booking) if as_json else _show_bookings([booking])
 
 
 def cancel(
     booking_id: LiveBooking,
-    series: Annotated[bool, typer.Option("--series", help="Its whole series, earlier bookings too.")] = False,
+    series: Annotated[bool, typer.Option("--series", help="Cancel its whole series, earlier bookings too.")] = False,
     dry_run: DryRun = False,
     confirm: Confirm = None,
     as_json: AsJson = False,
@@ -199,39 +190,43 @@ def cancel(
     """
     client = Client()
     preview = partial(client.post, "bookings", booking_id, "cancel", "preview", query={"series": series})
-    if dry_run:
-        show_dry_run(preview(), _describe_cancellation, as_json=as_json)
-        return
     delete = partial(client.delete, "bookings", booking_id, series=series)
-    booking = carry_out(preview, _describe_cancellation, lambda code: delete(confirmation=code), confirm)
+    booking = preview_and_apply(preview, _describe_cancellation, delete, dry_run, confirm, as_json)
     if as_json:
         show_json(booking)
     else:
-        _show(client.get_all("bookings", series=booking["series"]) if series and booking["series"] else [booking])
+        _show_bookings(
+            client.get_all("bookings", series=booking["series"]) if series and booking["series"] else [booking]
+        )
 
 
-def _duration(text: str) -> timedelta:
+def describe_kind(booking: Any) -> str:
+    return f"seat {booking['streams']} x {booking['tokens_per_s']:g}/s" if booking["kind"] == "seat" else "gpu"
+
+
+def _read_duration(text: str) -> timedelta:
     try:
         return parse_duration(text)
     except ValueError as error:
         raise SlotbookError(f"{error}.") from None
 
 
-def _quote(client: Client, body: dict[str, Any], *, patiently: bool) -> Any:
-    deadline, has_said = time.monotonic() + _PROFILE_PATIENCE_S, False
+def _quote(client: Client, body: dict[str, Any], *, wait_for_profile: bool) -> Any:
+    """Asks for a quote. A seat cannot be quoted until its model's speed is measured, which this may wait for."""
+    deadline, is_reported = time.monotonic() + _PROFILE_TIMEOUT_S, False
     while True:
         try:
             return client.post("quotes", **body)
-        except Refused as refusal:
-            if refusal.code != "not_profiled" or not patiently or time.monotonic() > deadline:
+        except ApiError as refusal:
+            if refusal.code != "not_profiled" or not wait_for_profile or time.monotonic() > deadline:
                 raise
-        if not has_said:
+        if not is_reported:
             note(f"Measuring the speed of {body['model']} first, as soon as its device is quiet. Ctrl+C gives up.")
-        has_said = True
+        is_reported = True
         time.sleep(1)
 
 
-def _describe(quote: Any, zone: ZoneInfo) -> str:
+def _describe_quote(quote: Any, zone: ZoneInfo) -> str:
     windows = quote["occurrences"]
     lines = [f"{'First' if windows[1:] else 'When':<7}{times.show_window(windows[0], zone)}"]
     lines += [f"Last   {times.show_window(windows[-1], zone)}"] if windows[1:] else []
@@ -262,41 +257,31 @@ def _describe_cancellation(cancellation: Any) -> str:
     return f"Ends   {count} booking{'s' * (count > 1)}\nFee    {fee}, beside {used} for the time used so far"
 
 
-def _until_started(client: Client, booking: Any) -> Any:
-    said = None
-    while booking["state"] in _PROGRESS:
-        percent, progress = booking["download_percent"], _PROGRESS[booking["state"]]
+def _wait_until_started(client: Client, booking: Any) -> Any:
+    """Polls a booking until it is active or has ended, and shows each step of its progress once."""
+    last_shown = None
+    while booking["state"] in _STARTING_STATES:
+        percent, progress = booking["download_percent"], _STARTING_STATES[booking["state"]]
         if booking["model_check"] and booking["state"] == "verifying":
             is_early = datetime.fromisoformat(booking["start"]) > utc_now()
             progress = "Warm, and waiting for its time" if is_early else "Waiting for others' requests to finish"
-        if said != (said := progress if percent is None else f"Fetching the model: {percent // 10 * 10}%"):
-            note(said)
+        if last_shown != (last_shown := progress if percent is None else f"Fetching the model: {percent // 10 * 10}%"):
+            note(last_shown)
         time.sleep(0.2)
         booking = client.get("bookings", booking["id"])
     return booking
 
 
-def _show(found: list[Any], zone: ZoneInfo | None = None) -> None:
-    def kind(booking: Any) -> str:
-        return f"seat {booking['streams']} x {booking['tokens_per_s']:g}/s" if booking["kind"] == "seat" else "gpu"
+def _show_bookings(found: list[Any], zone: ZoneInfo | None = None) -> None:
+    def row(b: Any) -> tuple[object, ...]:
+        # A booking that ended before it began is shown with the time that was booked.
+        window = (local_time(b[edge], zone) for edge in ("start", "booked_end" if b["end"] == b["start"] else "end"))
+        amounts = format_nanos(b["price_nanos"]), format_nanos(b["charged_nanos"])
+        devices = ", ".join(b["devices"])
+        return b["id"], b["tenant"], b["model"], describe_kind(b), b["state"], *window, *amounts, devices
 
-    rows = (
-        (
-            *(
-                b["id"],
-                b["tenant"],
-                b["model"],
-                kind(b),
-                b["state"],
-                local_time(b["start"], zone),
-                local_time(b["booked_end" if b["end"] == b["start"] else "end"], zone),
-            ),
-            *(format_nanos(b["price_nanos"]), format_nanos(b["charged_nanos"]), ", ".join(b["devices"])),
-        )
-        for b in found
-    )
     headings = ("booking", "tenant", "model", "kind", "state", "start", "end", "price", "charged", "devices")
-    show_table(headings, rows, empty="No bookings yet.")
+    show_table(headings, map(row, found), empty="No bookings yet.")
     for booking in found:
-        if trouble := booking["at_risk"] or (len(found) > 1 and booking["reason"]):
-            say(f"{booking['id']}: {trouble}")
+        if problem := booking["at_risk"] or (len(found) > 1 and booking["reason"]):
+            say(f"{booking['id']}: {problem}")

@@ -1,4 +1,4 @@
-"""slotbook capacity, slotbook maintenance"""
+"""The commands `capacity`, for the limits on bookings, and `maintenance`, for taking devices out of service."""
 
 from datetime import timedelta
 from functools import partial
@@ -9,7 +9,7 @@ import typer
 
 from cluster.cli import completion, times
 from cluster.cli.client import Client
-from cluster.cli.confirm import Confirm, DryRun, carry_out, show_dry_run
+from cluster.cli.confirm import Confirm, DryRun, preview_and_apply
 from cluster.cli.drain import describe_outcomes
 from cluster.cli.options import HowLong, Start, TimeZone, listed, unless_none
 from cluster.cli.output import AsJson, local_time, say, show_json, show_table
@@ -20,13 +20,13 @@ from cluster.common.units import format_duration
 capacity = typer.Typer(help="The limits on bookings. Each change makes a new version.")
 maintenance = typer.Typer(help="Devices that are out of service for a time.", no_args_is_help=True)
 
-_DURATIONS = ("furthest_start", "longest_booking", "shortest_booking", "cancel_notice")
+_DURATION_LIMITS = ("furthest_start", "longest_booking", "shortest_booking", "cancel_notice")
 
 
 @capacity.callback(invoke_without_command=True)
 def show_capacity(
     context: typer.Context,
-    version: Annotated[int | None, typer.Option(help="An earlier one.")] = None,
+    version: Annotated[int | None, typer.Option(help="Show this earlier version.")] = None,
     as_json: AsJson = False,
 ) -> None:
     if context.invoked_subcommand is None:
@@ -40,8 +40,8 @@ def set_capacity(limits: Annotated[list[str], typer.Argument(metavar="KEY=VALUE.
 
     $ slotbook capacity set gpus_at_once=4 longest_booking=none
     """
-    if odd := [limit for limit in limits if not limit.partition("=")[2]]:
-        raise SlotbookError(f"{odd[0]} has no value. Write KEY=VALUE, as in gpus_at_once=4.")
+    if malformed := [limit for limit in limits if not limit.partition("=")[2]]:
+        raise SlotbookError(f"{malformed[0]} has no value. Write KEY=VALUE, as in gpus_at_once=4.")
     changes = {key.strip(): unless_none(value) for key, _, value in (limit.partition("=") for limit in limits)}
     profile = Client().patch("capacity", **changes)
     show_json(profile) if as_json else _show_capacity(profile)
@@ -68,17 +68,14 @@ def add(
     zone = times.zone_named(timezone)
     window: dict[str, Any] = {"start": times.read_start(start, zone, utc_now()), "duration": duration}
     post = partial(Client().post, "maintenance", devices=listed(devices), reason=reason, **window)
-    preview, describe = partial(post, dry_run=True), partial(_describe_block, zone=zone)
+    preview, describe = partial(post, dry_run=True), partial(_describe_maintenance, zone=zone)
     pinned = times.pin_start(start, window["start"])
-    if dry_run:
-        show_dry_run(preview(), describe, as_json=as_json, pinned=pinned)
-        return
-    block = carry_out(preview, describe, lambda code: post(query={"confirmation": code}), confirm, pinned)
+    block = preview_and_apply(preview, describe, post, dry_run, confirm, as_json, pinned)
     show_json(block) if as_json else say(block["id"])
 
 
 @maintenance.command("list")
-def list_blocks(timezone: TimeZone = None, as_json: AsJson = False) -> None:
+def list_maintenance(timezone: TimeZone = None, as_json: AsJson = False) -> None:
     """List the maintenance to come, with the bookings that it affects.
 
     $ slotbook maintenance list --timezone Europe/Berlin
@@ -88,7 +85,7 @@ def list_blocks(timezone: TimeZone = None, as_json: AsJson = False) -> None:
         show_json({"data": blocks}) if as_json else say("No maintenance is planned.")
         return
     for block in blocks:
-        say(f"{block['id']}: {_describe_block(block, times.zone_named(timezone))}")
+        say(f"{block['id']}: {_describe_maintenance(block, times.zone_named(timezone))}")
 
 
 @maintenance.command()
@@ -107,14 +104,14 @@ def _show_capacity(profile: Any) -> None:
     by = "the configuration" if profile["set_by"] == "ledger" else profile["set_by"]
     say(f"Version {profile['version']}, set by {by} at {local_time(profile['set_at'])}")
     rows = (
-        (key, format_duration(timedelta(seconds=value)) if value and key in _DURATIONS else value)
+        (key, format_duration(timedelta(seconds=value)) if value and key in _DURATION_LIMITS else value)
         for key, value in profile.items()
         if key not in ("version", "set_at", "set_by")
     )
     show_table(("limit", "value"), rows, empty="")
 
 
-def _describe_block(block: Any, zone: ZoneInfo) -> str:
+def _describe_maintenance(block: Any, zone: ZoneInfo) -> str:
     reason = f" ({block['reason']})" if block["reason"] else ""
     outcomes = describe_outcomes(block, lambda booking: "stays; time lost is not charged", zone)
     return f"{', '.join(block['devices'])}{reason}\n{times.show_window(block, zone)}\n{outcomes}"

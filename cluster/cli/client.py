@@ -1,4 +1,4 @@
-"""The HTTP API, for the client commands."""
+"""The HTTP client through which the client commands call Slotbook's API."""
 
 import os
 import sys
@@ -12,7 +12,9 @@ from cluster.cli.output import say
 from cluster.common.errors import SlotbookError
 
 
-class Refused(SlotbookError):
+class ApiError(SlotbookError):
+    """The server answered with one of the API's errors."""
+
     def __init__(self, error: dict[str, Any]) -> None:
         super().__init__(error["message"])
         self.code: str | None = error.get("code")
@@ -20,31 +22,41 @@ class Refused(SlotbookError):
 
 
 class Client:
+    """Calls the server that SLOTBOOK_URL names, or else the one that runs on this machine.
+
+    The `path` of a method is the segments that follow `/api/v1/`. Arguments that are None are left out, except by
+    `patch`, in which null clears a field.
+    """
+
     def __init__(self, url: str | None = None, timeout_s: float = 45) -> None:
         url = (url or os.environ.get("SLOTBOOK_URL", "")).strip().rstrip("/").removesuffix("/v1")
         url = url if "://" in url or not url else f"http://{url}"
-        local = _local_server(url)
+        local = _find_local_server(url)
         self.url = local.url if local else url
         key = os.environ.get("SLOTBOOK_KEY", "").strip() or (local and local.key)
         if not (key and key.isascii() and key.isprintable()):
             raise SlotbookError(f"Set SLOTBOOK_KEY to your key for {self.url}.")
         self._headers = {"authorization": f"Bearer {key}"}
-        self._http = httpx.Client(timeout=timeout_s, trust_env=local is None)  # no proxy to this machine
+        # A server on this machine is reached without any proxy that the environment names.
+        self._http = httpx.Client(timeout=timeout_s, trust_env=local is None)
 
     def get(self, *path: str, **query: object) -> Any:
-        return self._send("GET", path, params=_given(query))
+        return self._call_api("GET", path, params=_without_none(query))
 
-    def post(self, *path: str, query: dict[str, object] | None = None, **body: object) -> Any:
-        return self._send("POST", path, params=query, json=_given(body))
+    def post(self, *path: str, query: dict[str, object] | None = None, confirmation: Any = None, **body: Any) -> Any:
+        """Sends `body` as JSON. `query` and the `confirmation` code of a preview go in the URL."""
+        params = _without_none({"confirmation": confirmation, **(query or {})})
+        return self._call_api("POST", path, params=params, json=_without_none(body))
 
     def patch(self, *path: str, **body: object) -> Any:
-        return self._send("PATCH", path, json=body)
+        return self._call_api("PATCH", path, json=body)
 
     def delete(self, *path: str, **query: object) -> Any:
-        return self._send("DELETE", path, params=_given(query))
+        return self._call_api("DELETE", path, params=_without_none(query))
 
     def print_csv(self, *path: str, **query: object) -> None:
-        text = self._send("GET", path, params=_given(query) | {"format": "csv"})
+        """Prints a report as CSV. A pipe gets the exact bytes, and a terminal gets them without control characters."""
+        text = self._call_api("GET", path, params=_without_none(query) | {"format": "csv"})
         if sys.stdout.isatty():
             say(text.replace("\r\n", "\n").removesuffix("\n"))
         else:
@@ -54,16 +66,17 @@ class Client:
         return str(self._request("GET", "metrics", text_type="text/plain"))
 
     def own_tenant(self) -> str | None:
-        """None unless the key is a tenant's."""
+        """Returns the tenant that the key belongs to, or None for an operator's or a reader's key."""
         if not (caller := self.get("sign-in")["caller"]):
             raise SlotbookError(f"{self.url} does not take this key. It may be revoked or expired; check SLOTBOOK_KEY.")
         return caller["tenant"] and str(caller["tenant"])
 
     def own_models(self) -> list[str]:
-        """Those that a tenant's key may use."""
+        """Returns the names of the models that the key may use. Unlike `get("models")`, it works for a tenant."""
         return [model["id"] for model in self._request("GET", "v1/models")["data"]]
 
     def get_all(self, *path: str, **query: object) -> list[Any]:
+        """Returns the items of every page of a list."""
         page = self.get(*path, **query)
         items: list[Any] = page["data"]
         while page["has_more"]:
@@ -71,37 +84,42 @@ class Client:
             items += page["data"]
         return items
 
-    def _send(self, method: str, path: tuple[str, ...], **content: Any) -> Any:
-        # Dots too, so that a name of ".." stays a name.
+    def _call_api(self, method: str, path: tuple[str, ...], **content: Any) -> Any:
+        # Dots are escaped too, so that a name of ".." stays a name.
         parts = (quote(part, safe="", errors="replace").replace(".", "%2E") for part in path)
         return self._request(method, f"api/v1/{'/'.join(parts)}", **content)
 
     def _request(self, method: str, path: str, text_type: str = "text/csv", **content: Any) -> Any:
+        """Returns the JSON of the response, or its text if its content type is `text_type`."""
         try:
-            answer = self._http.request(method, f"{self.url}/{path}", headers=self._headers, **content)
+            response = self._http.request(method, f"{self.url}/{path}", headers=self._headers, **content)
         except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
             raise SlotbookError(
                 f"Cannot reach Slotbook at {self.url}: {error}. Check that it runs, and SLOTBOOK_URL."
             ) from None
-        if answer.is_success and answer.headers.get("content-type", "").startswith(text_type):
-            return answer.text
+        if response.is_success and response.headers.get("content-type", "").startswith(text_type):
+            return response.text
         try:
-            body: Any = None if answer.is_success and not answer.content else answer.json()
-            if answer.is_success:
+            body: Any = None if response.is_success and not response.content else response.json()
+            if response.is_success:
                 return body
-            raise Refused(body["error"])
+            raise ApiError(body["error"])
         except (ValueError, LookupError, TypeError):
             raise SlotbookError(
-                f"{self.url} answered HTTP {answer.status_code}, but not as Slotbook does. It may be starting; "
+                f"{self.url} answered HTTP {response.status_code}, but not as Slotbook does. It may be starting; "
                 "otherwise check SLOTBOOK_URL."
             ) from None
 
 
-def _given(fields: dict[str, object]) -> dict[str, object]:
+def _without_none(fields: dict[str, object]) -> dict[str, object]:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def _local_server(url: str) -> LocalServer | None:
+def _find_local_server(url: str) -> LocalServer | None:
+    """Returns the server on this machine that has this URL, if there is one.
+
+    Without a URL there must be exactly one server. A read-only one counts only if there is no other.
+    """
     servers = local_servers()
     if url:
         return next((s for s in servers if s.url == url.replace("//localhost:", "//127.0.0.1:")), None)

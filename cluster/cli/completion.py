@@ -1,57 +1,60 @@
-"""What the shell offers for an argument: names from the server, or nothing if it cannot say at once."""
+"""Shell completion for arguments. Names come from the server, and none are offered if it does not answer quickly."""
 
 import re
 from collections.abc import Callable, Iterable
 from typing import get_args
 from zoneinfo import available_timezones
 
-from cluster.cli.client import Client, Refused
+from cluster.cli.client import ApiError, Client
 from cluster.common.errors import SlotbookError
 from cluster.protocol.booking import Overflow
 
-_ANSWER_WITHIN_S = 2
-_WORD = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.:/@+-]*")
-"""A shell puts what is offered on the command line as it is, unquoted."""
+_TIMEOUT_S = 2
+_SAFE_WORD = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.:/@+-]*")
+"""Only names of this form are offered, since a shell puts them on the command line without quoting them."""
 
 
-def _offer(find: Callable[[Client], Iterable[str]]) -> Callable[[], list[str]]:
-    def offered() -> list[str]:
+def _completer(find: Callable[[Client], Iterable[str]]) -> Callable[[], list[str]]:
+    """Turns a function that asks the server for names into a completion callback for Typer."""
+
+    def complete() -> list[str]:
         try:
-            return [name for name in find(Client(timeout_s=_ANSWER_WITHIN_S)) if _WORD.fullmatch(name)]
+            return [name for name in find(Client(timeout_s=_TIMEOUT_S)) if _SAFE_WORD.fullmatch(name)]
         except SlotbookError:
             return []
 
-    return offered
+    return complete
 
 
-def _listed(route: str, field: str, **query: object) -> Callable[[], list[str]]:
-    return _offer(lambda client: (item[field] for item in client.get(route, **query)["data"]))
+def _field_completer(route: str, field: str, **query: object) -> Callable[[], list[str]]:
+    """Makes a callback that offers one field of each item on the first page of a list."""
+    return _completer(lambda client: (item[field] for item in client.get(route, **query)["data"]))
 
 
-@_offer
+@_completer
 def models(client: Client) -> list[str]:
     try:
         return [model["name"] for model in client.get_all("models")]
-    except Refused:
+    except ApiError:
         return client.own_models()
 
 
-@_offer
+@_completer
 def tenants(client: Client) -> list[str]:
     return [own] if (own := client.own_tenant()) else [tenant["name"] for tenant in client.get_all("tenants")]
 
 
-@_offer
+@_completer
 def devices_and_nodes(client: Client) -> list[str]:
     return list(dict.fromkeys(device[field] for device in client.get_all("devices") for field in ("node", "id")))
 
 
-live_bookings = _listed("bookings", "id", live=True, limit=1000)
-recent_bookings = _listed("bookings", "id", newest_first=True)
-keys = _listed("keys", "id")
-nodes = _listed("nodes", "name")
-devices = _listed("devices", "id")
-maintenance = _listed("maintenance", "id")
+live_bookings = _field_completer("bookings", "id", live=True, limit=1000)
+recent_bookings = _field_completer("bookings", "id", newest_first=True)
+keys = _field_completer("keys", "id")
+nodes = _field_completer("nodes", "name")
+devices = _field_completer("devices", "id")
+maintenance = _field_completer("maintenance", "id")
 
 
 def overflows() -> list[str]:

@@ -1,4 +1,8 @@
-"""Shows what a change will do, and makes it only as it was shown."""
+"""Shows what a change will do, and makes the change only if it still does that.
+
+The server's preview of a change has a confirmation code. The server refuses the change if that code is out of date,
+which is when the price, the terms or the affected bookings differ from what was shown.
+"""
 
 import sys
 from collections.abc import Callable
@@ -6,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from cluster.cli.client import Refused
+from cluster.cli.client import ApiError
 from cluster.cli.output import note, say, show_json
 from cluster.common.errors import SlotbookError
 
@@ -16,37 +20,47 @@ Confirm = Annotated[
 ]
 
 
-def show_dry_run(preview: Any, describe: Callable[[Any], str], *, as_json: bool, pinned: str = "") -> None:
-    """`pinned` has the options that must go with the code, since what was typed would mean something else by then."""
-    if as_json:
-        show_json(preview)
-    else:
-        say(describe(preview))
-        note(f"To do just this, give {pinned}--confirm {preview['confirmation']} in place of --dry-run.")
-
-
-def carry_out(
+def preview_and_apply(
     preview: Callable[[], Any],
     describe: Callable[[Any], str],
-    change: Callable[[str], Any],
+    apply: Callable[..., Any],
+    dry_run: bool,
     code: str | None,
-    pinned: str = "",
+    as_json: bool,
+    pinned_options: str = "",
 ) -> Any:
-    """Sends `change` the code of what was shown: by an earlier dry run if there is a `code`, or else just now."""
+    """Calls `apply` with the `confirmation` code of what the user was shown, and returns its result.
+
+    A dry run only prints the preview, and ends the command. `code` is that of an earlier dry run; without one, the
+    preview is shown first. If the code is out of date, a person is shown the new preview and asked, and a script fails.
+
+    `pinned_options` are those that must be given with the code, because what was typed, such as `--start 'in 2 hours'`,
+    would mean something else by then.
+    """
+    if dry_run:
+        shown = preview()
+        if as_json:
+            show_json(shown)
+        else:
+            say(describe(shown))
+            note(f"To do just this, give {pinned_options}--confirm {shown['confirmation']} in place of --dry-run.")
+        raise typer.Exit
     if code is None:
         note(describe(shown := preview()))
         code = shown["confirmation"]
     while True:
         try:
-            return change(code)
-        except Refused as refusal:
+            return apply(confirmation=code)
+        except ApiError as refusal:
             if refusal.code != "confirmation_outdated":
                 raise
             note(f"{refusal} Now it is this:")
         note(describe(shown := preview()))
         code = shown["confirmation"]
         if not (_can_ask() and typer.confirm("Go on?", err=True)):
-            raise SlotbookError(f"Nothing was done. To accept that, run it again with {pinned}--confirm {code}.")
+            raise SlotbookError(
+                f"Nothing was done. To accept that, run it again with {pinned_options}--confirm {code}."
+            )
 
 
 def _can_ask() -> bool:

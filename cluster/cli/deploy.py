@@ -10,7 +10,7 @@ from pathlib import Path
 import ray
 
 from cluster.cli.ledger_work import open_for_serving
-from cluster.cli.local_server import LocalServer, url_of
+from cluster.cli.local_server import LocalServer, client_url
 from cluster.cli.output import log_to_terminal, note, say
 from cluster.common.errors import SlotbookError, Superseded
 from cluster.common.ids import new_id, new_secret, sha256
@@ -61,7 +61,7 @@ async def _deploy(config: Config, dashboard: str | None) -> None:
     for warning in cluster.warnings:
         note(f"Warning: {warning}")
     host, port = await serving.address() or (config.cluster.host, config.cluster.port)
-    paths, url = cluster.identity.paths, url_of(host, port)
+    paths, url = cluster.identity.paths, client_url(host, port)
     if deployed.is_deployed():
         operator_key, key_place = state_dir.operator_key(paths, make=False)
     else:
@@ -74,7 +74,7 @@ async def _deploy(config: Config, dashboard: str | None) -> None:
             preflight.require_free_port(host, port, "cluster.host", "cluster.port")
         has_key = open_for_serving(config, paths).status.operator_key is not None
         operator_key, key_place = state_dir.operator_key(paths, make=not has_key)
-        (server := LocalServer(url, new_secret(), str(paths.state), cluster.identity.raylet_pid)).announce(paths.run)
+        (server := LocalServer(url, new_secret(), str(paths.state), cluster.identity.raylet_pid)).register(paths.run)
         hashes = operator_key and sha256(operator_key), sha256(server.key)
         boot = BootInfo(new_id("boot"), *hashes, cluster.identity.node, dashboard=dashboard)
         deployed.start_ledger(cluster, config, boot)

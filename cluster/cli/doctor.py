@@ -1,12 +1,12 @@
-"""slotbook doctor"""
+"""The command `doctor`, which checks without starting Ray that `up` would work on this machine."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from cluster.cli.fetching import make_ready
+from cluster.cli.fetching import install_and_fetch
 from cluster.cli.local_server import local_servers
 from cluster.cli.output import say, show_json
 from cluster.common.errors import SlotbookError, explain
@@ -29,20 +29,24 @@ from cluster.models.store import ModelStore
 from cluster.protocol.engines import DeviceStatus
 from cluster.runtime.local_device import LocalDevice
 
-Verdict = Literal["ok", "note", "failed"]
-Outcome = tuple[Verdict, str]
+CheckVerdict = Literal["ok", "note", "failed"]
+CheckResult = tuple[CheckVerdict, str]
+"""A check's verdict and the detail to show. A check may also fail by raising a SlotbookError or an OSError."""
 
 
 @dataclass(frozen=True)
 class Finding:
+    """The result of one named check, as `--json` prints it."""
+
     check: str
-    verdict: Verdict
+    verdict: CheckVerdict
     detail: str
 
 
 def run(
     config_file: Path | None, state: Path | None, host: str, port: int, simulate: int, *, fix: bool, as_json: bool
 ) -> None:
+    """Runs and prints every check, and fails at the end if any of them failed."""
     config, paths = load_config(config_file), Paths.find(state)
     findings = []
     for name, check in _checks(config, paths, host, port, simulate, fix):
@@ -60,33 +64,38 @@ def run(
 
 def _checks(
     config: Config, paths: Paths, host: str, port: int, simulate: int, fix: bool
-) -> Iterator[tuple[str, Callable[[], Outcome]]]:
+) -> Iterator[tuple[str, Callable[[], CheckResult]]]:
+    """Yields the name and the function of each check that applies to this configuration."""
     statuses = read_devices(find_devices(state_dir.node_name(paths), simulate), paths)
-    serving = any(server.state == str(paths.state) and not server.read_only for server in local_servers())
+    is_serving = any(server.state == str(paths.state) and not server.read_only for server in local_servers())
     for status in statuses:
-        yield f"device {status.device.id}", partial(_device, status, paths)
-    yield "state directory", partial(_disk, paths.state)
-    yield "cache", partial(_disk, paths.cache)
-    yield "temporary files", partial(_disk, paths.run.parent)
-    yield "ledger", partial(_ledger, config, paths)
-    yield "usage journals", partial(_journals, paths)
-    yield f"port {port}", partial(_port, host, port, serving)
-    yield "hub token", _hub_token
+        yield f"device {status.device.id}", partial(_check_device, status, paths)
+    yield "state directory", partial(_check_disk, paths.state)
+    yield "cache", partial(_check_disk, paths.cache)
+    yield "temporary files", partial(_check_disk, paths.run.parent)
+    yield "ledger", partial(_check_ledger, config, paths)
+    yield "usage journals", partial(_check_journals, paths)
+    yield f"port {port}", partial(_check_port, host, port, is_serving)
+    yield "hub token", _check_hub_token
     if any(provider.api_key_env for model in config.models for provider in model.providers):
-        yield "provider keys", partial(_provider_keys, config)
+        yield "provider keys", partial(_check_secrets, require_provider_keys, config.models)
     if config.oidc:
-        yield "sign-in secret", partial(_oidc_secret, config)
+        yield (
+            "sign-in secret",
+            partial(_check_secrets, require_oidc_secret, config.oidc, "set, or none is needed"),
+        )
     if config.webhooks:
-        yield "webhook secrets", partial(_webhook_secrets, config)
-    if serving:  # the memory in use is then its own engines'
+        yield "webhook secrets", partial(_check_secrets, require_secrets, config.webhooks)
+    if is_serving:  # The memory that is in use belongs to the running server's engines, so it counts as free.
         statuses = [DeviceStatus(status.device, status.state) for status in statuses]
-    store = ModelStore(paths.models, config.cache)  # one, so that no model's fetch evicts another's
+    # The models share one store, so that no model's fetch evicts another's files.
+    store = ModelStore(paths.models, config.cache)
     for model in config.models:
         if model.runs_engines:
-            yield f"model {model.name}", partial(_model, model, store, statuses, paths, fix)
+            yield f"model {model.name}", partial(_check_model, model, store, statuses, paths, fix)
 
 
-def _device(status: DeviceStatus, paths: Paths) -> Outcome:
+def _check_device(status: DeviceStatus, paths: Paths) -> CheckResult:
     device = status.device
     if status.cause:
         return "failed", status.cause
@@ -96,12 +105,12 @@ def _device(status: DeviceStatus, paths: Paths) -> Outcome:
     return "ok", f"{device.type}, {free} free of {format_size(device.memory_bytes)}"
 
 
-def _disk(folder: Path) -> Outcome:
+def _check_disk(folder: Path) -> CheckResult:
     free = preflight.require_free_disk(folder)
     return "ok" if free >= GIB else "note", f"{folder}, {format_size(free)} free"
 
 
-def _ledger(config: Config, paths: Paths) -> Outcome:
+def _check_ledger(config: Config, paths: Paths) -> CheckResult:
     store = open_store(config.ledger, paths.ledger)
     location.require_no_loss(paths, config.ledger)
     if config.ledger.url:
@@ -111,51 +120,45 @@ def _ledger(config: Config, paths: Paths) -> Outcome:
     return "ok", f"{reader.log.position.number} records in {store}"
 
 
-def _journals(paths: Paths) -> Outcome:
+def _check_journals(paths: Paths) -> CheckResult:
     damage = list(journal_file.damage_in(paths))
     return ("failed", " ".join(damage)) if damage else ("ok", "none is damaged")
 
 
-def _port(host: str, port: int, serving: bool) -> Outcome:
-    if serving:
+def _check_port(host: str, port: int, is_serving: bool) -> CheckResult:
+    if is_serving:
         return "ok", "not checked, since this state directory is being served"
     preflight.require_free_port(preflight.listening_address(host), port)
     return "ok", f"free on {host}"
 
 
-def _hub_token() -> Outcome:
+def _check_hub_token() -> CheckResult:
     try:
         owner = hub.token_owner()
     except SlotbookError as error:
-        return "note", str(error)  # public models, and those already fetched, still work
+        return "note", str(error)  # Public models, and those already fetched, still work.
     return "ok", f"accepted, for {owner}" if owner else "none; only gated and private models need HF_TOKEN"
 
 
-def _webhook_secrets(config: Config) -> Outcome:
-    require_secrets(config.webhooks)
-    return "ok", "all set"
+def _check_secrets(require: Callable[[Any], None], section: object, detail: str = "all set") -> CheckResult:
+    """Checks that the secrets which a section of the configuration names are in the environment."""
+    require(section)
+    return "ok", detail
 
 
-def _oidc_secret(config: Config) -> Outcome:
-    require_oidc_secret(config.oidc)
-    return "ok", "set, or none is needed"
-
-
-def _provider_keys(config: Config) -> Outcome:
-    require_provider_keys(config.models)
-    return "ok", "all set"
-
-
-def _model(model: ModelConfig, store: ModelStore, statuses: list[DeviceStatus], paths: Paths, fix: bool) -> Outcome:
+def _check_model(
+    model: ModelConfig, store: ModelStore, statuses: list[DeviceStatus], paths: Paths, fix: bool
+) -> CheckResult:
+    """Checks that a model fits a device, and says whether its engine and files are there. `fix` fetches them."""
     fitting = check_fit(model, store, statuses)
     if isinstance(fitting, str):
         return "failed", fitting
     if fix:
-        make_ready(model, fitting, store, paths)
+        install_and_fetch(model, fitting, store, paths)
     adapter = ADAPTERS[fitting.engine]
     program = adapter.find(paths, fitting.device)
     if program is None and not adapter.installs_itself:
-        adapter.install(paths, fitting.device)  # raises, saying how to install it
+        adapter.install(paths, fitting.device)  # This raises an error that says how to install the engine.
     fetched = is_intact_for(store, model, fitting.device, fitting.facts)
     fits = f"needs about {format_size(fitting.need_bytes)} on {fitting.device.id}"
     if program and fetched:

@@ -1,4 +1,4 @@
-"""slotbook drain"""
+"""The command `drain`, which takes a node off sale and waits for its work to move away."""
 
 import time
 from collections.abc import Callable
@@ -10,11 +10,11 @@ import typer
 
 from cluster.cli import completion
 from cluster.cli.client import Client
-from cluster.cli.confirm import Confirm, DryRun, carry_out, show_dry_run
+from cluster.cli.confirm import Confirm, DryRun, preview_and_apply
 from cluster.cli.output import AsJson, local_time, note, say, show_json
 from cluster.common.errors import SlotbookError
 
-_ASK_EVERY_S = 0.5
+_POLL_INTERVAL_S = 0.5
 
 
 def drain(
@@ -22,7 +22,7 @@ def drain(
         str, typer.Argument(help="Its name, as `slotbook status` shows it.", autocompletion=completion.nodes)
     ],
     undo: Annotated[bool, typer.Option("--undo", help="Put its devices back on sale.")] = False,
-    wait: Annotated[bool, typer.Option(help="Until nothing runs there. Ctrl+C leaves the drain on.")] = True,
+    wait: Annotated[bool, typer.Option(help="Wait until nothing runs there. Ctrl+C leaves the drain on.")] = True,
     dry_run: DryRun = False,
     confirm: Confirm = None,
     as_json: AsJson = False,
@@ -36,21 +36,17 @@ def drain(
     if undo and (dry_run or confirm):
         raise SlotbookError("Undoing a drain moves nothing, so it takes no --dry-run or --confirm.")
     client = Client()
-    post = partial(client.post, "nodes", node, "drain")
-    if dry_run:
-        show_dry_run(post("preview"), _describe_drain, as_json=as_json)
-        return
     if undo:
         found = client.delete("nodes", node, "drain")
     else:
-        found = carry_out(
-            partial(post, "preview"), _describe_drain, lambda code: post(query={"confirmation": code}), confirm
-        )
-        found = _until_drained(client, found) if wait else found
+        post = partial(client.post, "nodes", node, "drain")
+        found = preview_and_apply(partial(post, "preview"), _describe_drain, post, dry_run, confirm, as_json)
+        found = _wait_until_drained(client, found) if wait else found
     show_json(found) if as_json else say(describe_node(found))
 
 
 def describe_node(node: Any) -> str:
+    """Describes a node's state, what its drain waits for, and the bookings that cannot leave it."""
     stranded = (
         f"Booking {b['id']} of {b['tenant']}, from {local_time(b['start'])}, has no equal device to move to."
         for b in node["stranded"]
@@ -58,10 +54,10 @@ def describe_node(node: Any) -> str:
     return "\n    ".join([f"Node {node['name']} is {node['state']}.", *node["waiting_for"], *stranded])
 
 
-def describe_outcomes(preview: Any, if_it_stays: Callable[[Any], str], zone: tzinfo | None = None) -> str:
-    """A line for each booking that maintenance or a drain moves, or leaves where it is."""
+def describe_outcomes(preview: Any, describe_unmoved: Callable[[Any], str], zone: tzinfo | None = None) -> str:
+    """Gives a line for each booking that maintenance or a drain moves, or has to leave where it is."""
     outcomes = [(booking, f"moves to {', '.join(booking['devices'])}") for booking in preview["moved"]]
-    outcomes += [(booking, if_it_stays(booking)) for booking in preview["affected"]]
+    outcomes += [(booking, describe_unmoved(booking)) for booking in preview["affected"]]
     lines = (
         f"Booking {b['id']} of {b['tenant']} for {b['model']}, {local_time(b['start'], zone)} to "
         f"{local_time(b['end'], zone)}, {outcome}."
@@ -71,24 +67,22 @@ def describe_outcomes(preview: Any, if_it_stays: Callable[[Any], str], zone: tzi
 
 
 def _describe_drain(preview: Any) -> str:
-    def if_it_stays(booking: Any) -> str:
-        return (
-            "is served there until it can move, or ends"
-            if booking["state"] == "active"
-            else "has no equal device to move to"
-        )
+    def describe_unmoved(booking: Any) -> str:
+        is_active = booking["state"] == "active"
+        return "is served there until it can move, or ends" if is_active else "has no equal device to move to"
 
-    return describe_outcomes(preview, if_it_stays)
+    return describe_outcomes(preview, describe_unmoved)
 
 
-def _until_drained(client: Client, node: Any) -> Any:
-    said: list[str] = []
+def _wait_until_drained(client: Client, node: Any) -> Any:
+    """Polls a node until it is drained, and shows each thing that it waits for once."""
+    last_shown: list[str] = []
     while node["state"] == "draining":
         for reason in node["waiting_for"]:
-            if reason not in said:
+            if reason not in last_shown:
                 note(reason)
-        said = node["waiting_for"]
-        time.sleep(_ASK_EVERY_S)
+        last_shown = node["waiting_for"]
+        time.sleep(_POLL_INTERVAL_S)
         node = client.get("nodes", node["name"])
     if node["state"] != "drained":
         raise SlotbookError(f"The drain of {node['name']} was undone before it had finished.")

@@ -1,10 +1,10 @@
-"""Installs a model's engine and fetches its files in the foreground, with progress bars."""
+"""Installs a model's engine and fetches its files in the foreground, for `up` and `doctor --fix`."""
 
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, TaskID, TextColumn, TimeRemainingColumn
 from rich.progress import Progress as Bars
 
-from cluster.cli.output import note, plain
+from cluster.cli.output import note, printable
 from cluster.common.paths import Paths
 from cluster.common.units import MIB
 from cluster.config.schema import ModelConfig
@@ -13,25 +13,26 @@ from cluster.models.prepare import ModelFit, fetch_for
 from cluster.models.store import ModelStore
 from cluster.protocol.progress import FetchProgress
 
-_WORTH_A_BAR_BYTES = 8 * MIB
+_MIN_BYTES_FOR_BAR = 8 * MIB
 
 
-def make_ready(model: ModelConfig, fitting: ModelFit, store: ModelStore, paths: Paths) -> None:
+def install_and_fetch(model: ModelConfig, fitting: ModelFit, store: ModelStore, paths: Paths) -> None:
+    """Installs the engine and fetches the files if they are missing, with a progress bar for each large file."""
     adapter = ADAPTERS[fitting.engine]
     if adapter.find(paths, fitting.device) is None:
         if adapter.installs_itself:
             note(f"Installing the engine {fitting.engine}")
         adapter.install(paths, fitting.device)
-        note("")  # its last progress bar ends no line
+        note("")  # The installer's last progress bar does not end its line.
 
     columns = TextColumn("{task.description}", markup=False), BarColumn(), DownloadColumn(True), TimeRemainingColumn()
     bars = Bars(*columns, console=Console(stderr=True))
     tasks: dict[str, TaskID] = {}
 
     def show(progress: FetchProgress) -> None:
-        if progress.total_bytes < _WORTH_A_BAR_BYTES:
+        if progress.total_bytes < _MIN_BYTES_FOR_BAR:
             return
-        label = plain(f"{progress.step.capitalize()} {progress.file}")
+        label = printable(f"{progress.step.capitalize()} {progress.file}")
         if not tasks:
             note(f"Preparing {model.source}")
             bars.start()

@@ -1,4 +1,7 @@
-"""How the client commands find a server on their own machine, with nothing to set."""
+"""Lets the client commands find a server on their own machine without any setting.
+
+A server writes its address and a key to `server.json` in its private run folder, and the commands look for such files.
+"""
 
 import json
 import os
@@ -16,21 +19,22 @@ _FILE = "server.json"
 
 @dataclass(frozen=True)
 class LocalServer:
+    """A server that runs on this machine, as its `server.json` describes it."""
+
     url: str
     key: str
-    """An operator's key that lasts for this run only, so the operator's own need not be on disk."""
+    """An operator's key that lasts only until the server stops, so that the operator's own need not be on disk."""
     state: str
+    """The path of the server's state directory."""
     pid: int
     read_only: bool = False
 
-    def announce(self, folder: Path) -> None:
-        # An older release's commands overlook a server whose file has a field that they do not know.
-        fields = {name: value for name, value in asdict(self).items() if value is not False}
-        files.replace(folder / _FILE, json.dumps(fields).encode())
+    def register(self, folder: Path) -> None:
+        files.replace(folder / _FILE, json.dumps(asdict(self)).encode())
 
 
 def local_servers() -> list[LocalServer]:
-    """This user's only: anyone can write to /tmp."""
+    """Returns the servers that this user runs. Other users' folders are ignored, since anyone can write to /tmp."""
     found = []
     for folder in RUN_FOLDERS.parent.glob(f"{RUN_FOLDERS.name}*"):
         with suppress(OSError, ValueError, TypeError):
@@ -39,6 +43,7 @@ def local_servers() -> list[LocalServer]:
     return [server for server in found if psutil.pid_exists(server.pid)]
 
 
-def url_of(host: str, port: int) -> str:
+def client_url(host: str, port: int) -> str:
+    """Returns the URL at which a client on this machine reaches a server that listens on `host` and `port`."""
     reachable = {"0.0.0.0": "127.0.0.1", "::": "127.0.0.1"}.get(host, host)
     return f"http://[{reachable}]:{port}" if ":" in reachable else f"http://{reachable}:{port}"

@@ -1,5 +1,10 @@
-"""The slotbook command. Those that run a server import it only when called, so the rest start quickly."""
+"""The entry point of the `slotbook` command, which registers every subcommand.
 
+The server commands are declared here but import their work only when they run, so that the client commands start
+quickly.
+"""
+
+import inspect
 import io
 import sys
 from importlib.metadata import version
@@ -8,8 +13,7 @@ from typing import Annotated
 
 import typer
 
-from cluster.cli import audit, bookings, capacity, drain, ledger, models, reports, status, tenants
-from cluster.cli.examples import move_examples_last
+from cluster.cli import bookings, capacity, drain, ledger, models, reports, status, tenants
 from cluster.cli.options import ConfigFile, StateDir
 from cluster.cli.output import AsJson, note, say
 from cluster.common.errors import SlotbookError, explain
@@ -52,9 +56,9 @@ def up(
     $ slotbook up --simulate 4 --state-dir /tmp/try
     """
     if read_only:
-        from cluster.cli import read_only as reports_only
+        from cluster.cli.read_only import serve_read_only
 
-        reports_only.run(config, state_dir, host, port)
+        serve_read_only(config, state_dir, host, port)
     else:
         from cluster.cli.up import run
 
@@ -106,7 +110,7 @@ def doctor(
 
 
 @app.command()
-def top(interval: Annotated[float, typer.Option(min=0.1, max=3600, help="Seconds between looks.")] = 2) -> None:
+def top(interval: Annotated[float, typer.Option(min=0.1, max=3600, help="Seconds between refreshes.")] = 2) -> None:
     """Watch devices, queues, speed, bookings and earnings.
 
     A tenant sees its own bookings and usage. Into a pipe it prints everything once.
@@ -120,29 +124,50 @@ def top(interval: Annotated[float, typer.Option(min=0.1, max=3600, help="Seconds
     run(interval)
 
 
+def _move_examples_to_epilog(group: typer.Typer) -> None:
+    """Moves the `$ ` lines that end each command's docstring to the end of its help.
+
+    They are not wrapped there, so they can be pasted. The group's own help shows the first example of each command.
+    """
+    first_examples = []
+    for command in group.registered_commands:
+        command.help, *examples = (inspect.getdoc(command.callback) or "").split("\n$ ")
+        command.epilog = _examples_section(examples)
+        first_examples += examples[:1]
+    group.info.epilog = _examples_section(first_examples)
+
+
+def _examples_section(examples: list[str]) -> str:
+    return "\n  ".join(["\b\nExamples:", *examples])  # The \b tells Click not to wrap the paragraph.
+
+
 for command in (
     *(bookings.availability, bookings.book, bookings.bookings, bookings.extend, bookings.cancel),
-    *(reports.statement, reports.usage, reports.earnings, reports.accounts, audit.audit),
+    *(reports.statement, reports.usage, reports.earnings, reports.accounts, reports.audit),
     *(status.status, drain.drain),
 ):
     app.command()(command)
-app.add_typer(tenants.tenant, name="tenant")
-app.add_typer(tenants.key, name="key")
-app.add_typer(models.model, name="model")
-app.add_typer(models.device, name="device")
-app.add_typer(capacity.capacity, name="capacity")
-app.add_typer(capacity.maintenance, name="maintenance")
-app.add_typer(ledger.ledger, name="ledger")
-
-move_examples_last(app, "slotbook up", "slotbook book --help", "slotbook --install-completion")
-move_examples_last(capacity.capacity, "slotbook capacity", "slotbook capacity set gpus_at_once=4")
-for group in (tenants.tenant, tenants.key, models.model, models.device, capacity.maintenance, ledger.ledger):
-    move_examples_last(group)
+_move_examples_to_epilog(app)
+for name, group in {
+    "tenant": tenants.tenant,
+    "key": tenants.key,
+    "model": models.model,
+    "device": models.device,
+    "capacity": capacity.capacity,
+    "maintenance": capacity.maintenance,
+    "ledger": ledger.ledger,
+}.items():
+    app.add_typer(group, name=name)
+    _move_examples_to_epilog(group)
+app.info.epilog = _examples_section(["slotbook up", "slotbook book --help", "slotbook --install-completion"])
+capacity.capacity.info.epilog = _examples_section(["slotbook capacity", "slotbook capacity set gpus_at_once=4"])
 
 
 def main() -> None:
+    """Runs the command. An expected failure is printed as one message and exits with status 1."""
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # names and the speed curve, on a terminal without Unicode
+        # Names and the speed curve must not fail on a terminal without Unicode.
+        sys.stdout.reconfigure(errors="replace")
     try:
         app()
     except (SlotbookError, OSError) as error:

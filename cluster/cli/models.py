@@ -1,7 +1,8 @@
-"""slotbook model, slotbook device"""
+"""The commands `model`, which changes the models on offer, and `device`."""
 
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,7 +13,7 @@ from rich.text import Text
 from cluster.cli import completion
 from cluster.cli.client import Client
 from cluster.cli.options import ModelName
-from cluster.cli.output import AsJson, note, plain, say, show_json, show_table
+from cluster.cli.output import AsJson, note, printable, say, show_json, show_table
 from cluster.cli.status import describe_progress, show_models
 from cluster.common.errors import NotFound, SlotbookError
 
@@ -23,7 +24,7 @@ Wait = Annotated[bool, typer.Option(help="Wait until it is done.")]
 
 
 @model.callback(invoke_without_command=True)
-def default(context: typer.Context, as_json: AsJson = False) -> None:
+def list_by_default(context: typer.Context, as_json: AsJson = False) -> None:
     if context.invoked_subcommand is None:
         list_models(as_json)
 
@@ -35,7 +36,7 @@ def list_models(as_json: AsJson = False) -> None:
     $ slotbook model list
     """
     models = Client().get_all("models")
-    show_json({"data": models}) if as_json else _show(models)
+    show_json({"data": models}) if as_json else _show_with_profiles(models)
 
 
 @model.command()
@@ -60,7 +61,7 @@ def add(
     config = model_from_settings(name, source, settings or [], Path.cwd())
     body = config.model_dump(mode="json", exclude_unset=True)
     client.post("models", query={"replace": replace}, **body)
-    _finish(client, name, _is_loaded if wait and config.runs_engines and config.min_replicas else None, as_json)
+    _wait_and_show(client, name, _is_loaded if wait and config.runs_engines and config.min_replicas else None, as_json)
 
 
 @model.command()
@@ -79,7 +80,7 @@ def pull(
     client = Client()
     client.post("models", name, "cancel-pull" if cancel else "pull")
     try:
-        _finish(client, name, _is_fetched if wait and not cancel else None, as_json)
+        _wait_and_show(client, name, _is_fetched if wait and not cancel else None, as_json)
     except KeyboardInterrupt:
         client.post("models", name, "cancel-pull")
         note("Cancelled. Another pull resumes where this one stopped.")
@@ -94,7 +95,7 @@ def load(name: ModelName, wait: Wait = True, as_json: AsJson = False) -> None:
     """
     client = Client()
     client.post("models", name, "load")
-    _finish(client, name, _is_loaded if wait else None, as_json)
+    _wait_and_show(client, name, _is_loaded if wait else None, as_json)
 
 
 @model.command()
@@ -107,16 +108,14 @@ def unload(name: ModelName, wait: Wait = True, as_json: AsJson = False) -> None:
     """
     client = Client()
     pids = {engine["pid"] for engine in client.post("models", name, "unload")["engines"]}
-    _finish(
-        client, name, (lambda found: pids.isdisjoint(e["pid"] for e in found["engines"])) if wait else None, as_json
-    )
+    _wait_and_show(client, name, partial(_has_stopped, pids) if wait else None, as_json)
 
 
 @model.command()
 def remove(name: ModelName, as_json: AsJson = False) -> None:
     """Stop offering a model.
 
-    Its files stay cached until their room is needed.
+    Its files stay cached until their space is needed.
 
     $ slotbook model remove smol
     """
@@ -131,7 +130,7 @@ def reset(name: ModelName, as_json: AsJson = False) -> None:
     $ slotbook model reset smol
     """
     found = Client().post("models", name, "reset")
-    show_json(found) if as_json else _show([found])
+    show_json(found) if as_json else _show_with_profiles([found])
 
 
 @device.command()
@@ -147,6 +146,7 @@ def clear(
 
 
 def _is_loaded(found: Any) -> bool:
+    """Tells whether a model has a ready engine, and raises if it has a problem and nothing is under way."""
     if any(engine["state"] == "ready" for engine in found["engines"]):
         return True
     if found["problem"] and not found["fetching"] and found["state"] != "loading":
@@ -154,13 +154,21 @@ def _is_loaded(found: Any) -> bool:
     return False
 
 
+def _has_stopped(pids: set[int], found: Any) -> bool:
+    """Tells whether the engines with these process ids are gone. New ones may have started on demand since."""
+    return pids.isdisjoint(engine["pid"] for engine in found["engines"])
+
+
 def _is_fetched(found: Any) -> bool:
+    """Tells whether a model's files are there, and raises if the fetch has ended without them."""
     if not found["fetching"] and not found["fetched"]:
         raise SlotbookError(found["problem"] or f"The fetch of {found['name']} was cancelled.")
     return not found["fetching"]
 
 
-def _finish(client: Client, name: str, is_done: Callable[[Any], bool] | None, as_json: bool) -> None:
+def _wait_and_show(client: Client, name: str, is_done: Callable[[Any], bool] | None, as_json: bool) -> None:
+    """Shows a model's progress until `is_done` holds, and then the model. Without `is_done` it does not wait."""
+
     def current() -> Any:
         models = {found["name"]: found for found in client.get_all("models")}
         if name not in models:
@@ -171,16 +179,19 @@ def _finish(client: Client, name: str, is_done: Callable[[Any], bool] | None, as
     with console.status("Waiting") as spinner:
         while is_done and not is_done(found := current()):
             progress = found["progress"]
-            spinner.update(Text(plain(describe_progress(progress) if progress else found["state"])))
+            spinner.update(Text(printable(describe_progress(progress) if progress else found["state"])))
+            # A spinner does not show in a log file, so each step gets a line there.
             if progress and not console.is_terminal and step != (step := (progress["step"], progress["file"])):
                 note(describe_progress(progress))
             time.sleep(0.2)
-    show_json(current()) if as_json else _show([current()])
+    show_json(current()) if as_json else _show_with_profiles([current()])
 
 
-def _show(models: list[Any]) -> None:
+def _show_with_profiles(models: list[Any]) -> None:
+    """Prints the table of models, and then each replica's measured speed at each batch size."""
     show_models(models)
-    for replica in (one for found in models for one in (*found["engines"], *found["providers"]) if one["profile"]):
+    replicas = (replica for found in models for replica in (*found["engines"], *found["providers"]))
+    for replica in (replica for replica in replicas if replica["profile"]):
         speeds = replica["profile"]["decode_tokens_per_s"]
         say(f"\n{replica['id']} reads {replica['profile']['prefill_tokens_per_s']:.0f} prompt tokens/s, and generates:")
         rows = (

@@ -1,4 +1,4 @@
-"""Options that several commands take."""
+"""The options and arguments that several commands take, and helpers that read their values."""
 
 from pathlib import Path
 from typing import Annotated
@@ -8,7 +8,7 @@ import typer
 from cluster.cli import completion
 
 NONE = "none"
-"""Typed in place of a limit, to lift it."""
+"""A user types this word in place of a limit to lift the limit."""
 
 ConfigFile = Annotated[Path | None, typer.Option(help="A YAML file. The default serves one small model.")]
 StateDir = Annotated[
@@ -32,9 +32,10 @@ LiveBooking = Annotated[str, typer.Argument(autocompletion=completion.live_booki
 
 
 def unless_none(text: str) -> str | None:
+    """Returns the text, or None if it is the word `none`."""
     return None if text.strip().lower() == NONE else text
 
 
 def listed(values: list[str] | None) -> list[str] | None:
-    """An option may be repeated, or hold several with commas between."""
+    """Flattens an option that may be repeated and may also hold several values with commas between them."""
     return [item.strip() for value in values for item in value.split(",") if item.strip()] if values else None

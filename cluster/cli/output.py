@@ -1,4 +1,8 @@
-"""Tables for people and JSON for scripts. Whatever a server or a user wrote stays plain text."""
+"""Prints tables for people and JSON for scripts.
+
+Names and messages come from servers and from other users, so all text loses its control characters before it reaches
+the terminal.
+"""
 
 import json
 import logging
@@ -17,23 +21,24 @@ from rich.table import Column, Table
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 
 
-def plain(text: object) -> str:
-    """Without the control characters that a terminal would obey."""
+def printable(text: object) -> str:
+    """Replaces the control characters that a terminal would obey with spaces, but keeps line breaks."""
     return "".join(char if char.isprintable() or char == "\n" else " " for char in str(text))
 
 
 def one_line(text: object) -> str:
-    """For a cell, in which a line break could pass for another row."""
-    return plain(text).replace("\n", " ")
+    """Makes text fit for a table's cell, in which a line break could pass for another row."""
+    return printable(text).replace("\n", " ")
 
 
 def say(text: str) -> None:
-    print(plain(text), flush=True)
+    """Prints a command's result on standard output."""
+    print(printable(text), flush=True)
 
 
 def note(text: str) -> None:
-    """Beside the result, where a script that reads the result does not see it."""
-    print(plain(text), file=sys.stderr, flush=True)
+    """Prints progress or a warning on standard error, where a script that reads the result does not see it."""
+    print(printable(text), file=sys.stderr, flush=True)
 
 
 def show_json(value: object) -> None:
@@ -41,11 +46,12 @@ def show_json(value: object) -> None:
 
 
 def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]], *, empty: str) -> None:
+    """Prints a table, or the message `empty` if there are no rows."""
     table = Table(*(Column(heading.upper(), no_wrap=True) for heading in headings), box=None, pad_edge=False)
     for row in rows:
         table.add_row(*("-" if cell is None or cell == "" else one_line(cell) for cell in row))
     if table.row_count:
-        # Never squeezed to the terminal, since an id that is cut or folded cannot be pasted.
+        # The table is never squeezed to fit the terminal, since an id that is cut or folded cannot be pasted.
         Console(width=10_000, markup=False, highlight=False, emoji=False).print(table)
     else:
         say(empty)
@@ -56,18 +62,20 @@ def local_time(rfc3339: str, zone: tzinfo | None = None) -> str:
 
 
 def log_to_terminal() -> None:
-    class Plain(logging.Formatter):
+    """Shows the log of the `cluster` package on standard error, for the commands that run a server."""
+
+    class PrintableFormatter(logging.Formatter):
         def format(self, record: logging.LogRecord) -> str:
-            return plain(super().format(record))
+            return printable(super().format(record))
 
     handler = logging.StreamHandler()
-    handler.setFormatter(Plain("%(asctime)s %(message)s", "%H:%M:%S"))
+    handler.setFormatter(PrintableFormatter("%(asctime)s %(message)s", "%H:%M:%S"))
     logger = logging.getLogger("cluster")
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
 
 
 def this_command() -> str:
-    """How to run this installation's slotbook from the user's shell."""
+    """Returns what the user must type to run this installation's `slotbook`, which may not be on the PATH."""
     script, on_path = Path(sys.argv[0]).absolute(), shutil.which("slotbook")
     return "slotbook" if on_path and Path(on_path).resolve() == script.resolve() else shlex.quote(str(script))

@@ -1,4 +1,4 @@
-"""slotbook up --read-only"""
+"""The command `up --read-only`, which serves reports from a ledger without Ray."""
 
 import asyncio
 import importlib
@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from cluster.cli.ledger_work import find, require_ledger
-from cluster.cli.local_server import LocalServer, url_of
+from cluster.cli.local_server import LocalServer, client_url
 from cluster.cli.output import log_to_terminal, note, say
 from cluster.common.ids import new_id, new_secret, sha256
 from cluster.common.paths import RUN_FOLDERS, Paths
@@ -19,10 +19,11 @@ from cluster.deploy import preflight, state_dir
 from cluster.protocol.callers import BootInfo
 
 _APPLICATION = "serve_app.read_only"
+"""This module is imported by name, because `cluster` must not depend on `serve_app`."""
 
 
-def run(config_file: Path | None, state: Path | None, host: str, port: int) -> None:
-    """It claims nothing and writes nothing in the state directory, so that may be in use, or a backup."""
+def serve_read_only(config_file: Path | None, state: Path | None, host: str, port: int) -> None:
+    """Serves until Ctrl+C. It neither locks nor writes the state directory, which may be in use or be a backup."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     log_to_terminal()
     paths, host = Paths.find(state), preflight.listening_address(host)
@@ -30,11 +31,11 @@ def run(config_file: Path | None, state: Path | None, host: str, port: int) -> N
     store = require_ledger(config.ledger, paths)
     preflight.require_free_port(host, port)
     operator_key, _ = state_dir.operator_key(paths, make=False)
-    server = LocalServer(url_of(host, port), new_secret(), str(paths.state), os.getpid(), read_only=True)
+    server = LocalServer(client_url(host, port), new_secret(), str(paths.state), os.getpid(), read_only=True)
     boot = BootInfo(new_id("boot"), operator_key and sha256(operator_key), sha256(server.key))
     greeting = f"Slotbook is ready, read-only, at {server.url}, with the ledger in {store}. Ctrl+C stops."
     with tempfile.TemporaryDirectory(prefix=RUN_FOLDERS.name, dir=RUN_FOLDERS.parent) as folder:
-        server.announce(Path(folder))
+        server.register(Path(folder))
         with suppress(KeyboardInterrupt):
             asyncio.run(
                 importlib.import_module(_APPLICATION).serve(config, paths, boot, host, port, lambda: say(greeting))

@@ -1,4 +1,4 @@
-"""slotbook statement, usage, earnings, accounts"""
+"""The commands that print reports: `statement`, `usage`, `earnings`, `accounts` and `audit`."""
 
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -11,7 +11,7 @@ from cluster.booking.statement import INTERRUPTIONS_SUMMARY, SPEED_SUMMARY
 from cluster.cli import completion, times
 from cluster.cli.client import Client
 from cluster.cli.options import OnlyTenant, TimeZone, listed
-from cluster.cli.output import AsJson, say, show_json, show_table
+from cluster.cli.output import AsJson, local_time, note, say, show_json, show_table
 from cluster.common.clock import utc_now
 from cluster.common.units import format_duration, format_nanos
 
@@ -28,7 +28,7 @@ def statement(
 
     $ slotbook statement bk_0123456789abcdef
     """
-    if not (report := _fetch(("bookings", booking_id, "statement"), {}, as_csv, as_json)):
+    if not (report := _fetch_or_export(("bookings", booking_id, "statement"), {}, as_csv, as_json)):
         return
     zone, promised, delivered = times.zone_named(timezone), report["promised"], report["delivered"]
     what = (
@@ -40,17 +40,17 @@ def statement(
     say(f"Promised   {times.show_window(promised, zone)}")
     say(f"Active     {times.show_window(delivered, zone) if delivered['start'] else 'never'}")
     runs = "{requests} requests, {input_tokens} input and {output_tokens} output tokens".format(**delivered)
-    say(f"Delivered  {_time(delivered['seconds'])} of service, {runs}")
+    say(f"Delivered  {_format_seconds(delivered['seconds'])} of service, {runs}")
     if delivered["tokens_per_s"] is not None:
         say(f"Speed      {SPEED_SUMMARY.format(**delivered, promised=promised['tokens_per_s'])}")
-    if delivered.get("interrupted_requests"):
+    if delivered["interrupted_requests"]:
         say(f"Lost       {INTERRUPTIONS_SUMMARY.format(**delivered)}")
     say("")
     rows = [
-        (line["text"], line["seconds"] and _time(line["seconds"]), format_nanos(line["nanos"]))
+        (line["text"], line["seconds"] and _format_seconds(line["seconds"]), format_nanos(line["nanos"]))
         for line in report["lines"]
     ]
-    total = ("Charged", _time(delivered["seconds"]), format_nanos(report["charged_nanos"]))
+    total = ("Charged", _format_seconds(delivered["seconds"]), format_nanos(report["charged_nanos"]))
     show_table(("item", "time", "amount"), [*rows, total], empty="")
     if report["overrun_nanos"]:
         say(f"Requests that ran on after its end cost {format_nanos(report['overrun_nanos'])} more, at spot prices.")
@@ -69,7 +69,7 @@ def usage(
     by: Annotated[
         list[str] | None,
         typer.Option(
-            "--by", "--group-by", help="Of tenant, key, model, tier and day.", show_default="tenant,model,tier"
+            "--by", "--group-by", help="Any of tenant, key, model, tier and day.", show_default="tenant,model,tier"
         ),
     ] = None,
     as_csv: AsCsv = False,
@@ -80,16 +80,16 @@ def usage(
     $ slotbook usage --by key,day --from yesterday --csv
     """
     by = _lowered(by) or ["tenant", "model", "tier"]
-    query = {"tenant": tenant, "model": model, "key": key, "group_by": by, **_days(first, last)}
-    if not (report := _fetch(("usage",), query, as_csv, as_json)):
+    query = {"tenant": tenant, "model": model, "key": key, "group_by": by, **_read_days(first, last)}
+    if not (report := _fetch_or_export(("usage",), query, as_csv, as_json)):
         return
 
-    def figures(part: Any) -> tuple[object, ...]:
+    def columns(part: Any) -> tuple[object, ...]:
         return part["requests"], part["input_tokens"], part["output_tokens"], format_nanos(part["charged_nanos"])
 
     for group in (group for group in report["groups"] if group["key_name"]):
         group["group"]["key"] += f" ({group['key_name']})"
-    _show_groups(report, by, ("requests", "input tokens", "output tokens", "charged"), figures)
+    _show_groups(report, by, ("requests", "input tokens", "output tokens", "charged"), columns)
     if report["balance_nanos"] is not None:
         say(f"Balance: {format_nanos(report['balance_nanos'])}")
 
@@ -100,7 +100,7 @@ def earnings(
     last: LastDay = None,
     by: Annotated[
         list[str] | None,
-        typer.Option("--by", "--group-by", help="Of node, device and day.", show_default="node,device"),
+        typer.Option("--by", "--group-by", help="Any of node, device and day.", show_default="node,device"),
     ] = None,
     as_csv: AsCsv = False,
     as_json: AsJson = False,
@@ -110,14 +110,16 @@ def earnings(
     $ slotbook earnings --by node
     """
 
-    def figures(part: Any) -> tuple[object, ...]:
+    def columns(part: Any) -> tuple[object, ...]:
         amounts = (format_nanos(part[f"{name}_nanos"]) for name in ("booking", "spot", "earned"))
         shares = (f"{part[f'{name}_percent']:.1f}%" if part["known_s"] else None for name in ("booked", "busy"))
         return *shares, part["requests"], *amounts
 
     by = _lowered(by) or ["node", "device"]
-    if report := _fetch(("earnings",), {"node": node, "group_by": by, **_days(first, last)}, as_csv, as_json):
-        _show_groups(report, by, ("booked", "busy", "requests", "bookings", "spot", "earned"), figures)
+    if report := _fetch_or_export(
+        ("earnings",), {"node": node, "group_by": by, **_read_days(first, last)}, as_csv, as_json
+    ):
+        _show_groups(report, by, ("booked", "busy", "requests", "bookings", "spot", "earned"), columns)
 
 
 def accounts(tenant: OnlyTenant = None, as_csv: AsCsv = False, as_json: AsJson = False) -> None:
@@ -127,20 +129,39 @@ def accounts(tenant: OnlyTenant = None, as_csv: AsCsv = False, as_json: AsJson =
 
     $ slotbook accounts --tenant search
     """
-    if report := _fetch(("accounts",), {"tenant": tenant}, as_csv, as_json):
+    if report := _fetch_or_export(("accounts",), {"tenant": tenant}, as_csv, as_json):
         amounts: dict[str, dict[str, str]] = {}
         for account in report["data"]:
             amounts.setdefault(account["tenant"], {})[account["account"]] = format_nanos(account["nanos"])
-        rows = [(name, *its.values()) for name, its in amounts.items()]
+        rows = [(name, *by_account.values()) for name, by_account in amounts.items()]
         show_table(("tenant", *next(iter(amounts.values()), ())), rows, empty="No tenants yet.")
+
+
+def audit(
+    limit: Annotated[int, typer.Option(min=1, max=1000, help="How many entries.")] = 50,
+    before: Annotated[int | None, typer.Option(min=0, help="Only those older than the entry with this id.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show who changed what, newest first.
+
+    $ slotbook audit --limit 20
+    """
+    page = Client().get("audit", limit=limit, before=before)
+    if as_json:
+        show_json(page)
+        return
+    rows = ((e["id"], local_time(e["at"]), e["by_name"], e["by"], e["summary"]) for e in page["data"])
+    show_table(("id", "when", "who", "key", "what"), rows, empty="No entries.")
+    if page["has_more"]:
+        note(f"For older ones, add --before {page['data'][-1]['id']}")
 
 
 def _lowered(names: list[str] | None) -> list[str]:
     return [name.lower() for name in listed(names) or ()]
 
 
-def _fetch(path: Sequence[str], query: dict[str, Any], as_csv: bool, as_json: bool) -> Any:
-    """None if it has been printed already, for a script."""
+def _fetch_or_export(path: Sequence[str], query: dict[str, Any], as_csv: bool, as_json: bool) -> Any:
+    """Returns a report for the caller to print as a table. With --csv or --json it prints it and returns None."""
     if as_csv and as_json:
         raise typer.BadParameter("Choose one of --csv and --json.")
     if as_csv:
@@ -149,19 +170,20 @@ def _fetch(path: Sequence[str], query: dict[str, Any], as_csv: bool, as_json: bo
     return show_json(report) if as_json else report
 
 
-def _days(first: str | None, last: str | None) -> dict[str, object]:
+def _read_days(first: str | None, last: str | None) -> dict[str, object]:
     days = (times.read_day(text, ZoneInfo("UTC"), utc_now(), prefer="past") for text in (first, last))
     return dict(zip(("from", "to"), days, strict=True))
 
 
-def _time(seconds: float) -> str:
+def _format_seconds(seconds: float) -> str:
     return format_duration(timedelta(seconds=seconds))
 
 
 def _show_groups(
-    report: Any, by: Sequence[str], headings: Sequence[str], figures: Callable[[Any], tuple[object, ...]]
+    report: Any, by: Sequence[str], headings: Sequence[str], columns: Callable[[Any], tuple[object, ...]]
 ) -> None:
+    """Prints a row for each of a report's groups, and a total if there are several. `columns` gives the numbers."""
     by = list(dict.fromkeys(by))
-    rows = [(*group["group"].values(), *figures(group)) for group in report["groups"]]
-    total = [("total", *[" "] * (len(by) - 1), *figures(report))] if len(rows) > 1 else []
+    rows = [(*group["group"].values(), *columns(group)) for group in report["groups"]]
+    total = [("total", *[" "] * (len(by) - 1), *columns(report))] if len(rows) > 1 else []
     show_table((*by, *headings), [*rows, *total], empty="Nothing has been used yet.")

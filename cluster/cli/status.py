@@ -1,11 +1,10 @@
-"""slotbook status"""
+"""The command `status`, which shows devices and models and says why anything is not serving."""
 
 from typing import Any
 
 from cluster.cli.client import Client
 from cluster.cli.drain import describe_node
 from cluster.cli.output import AsJson, say, show_json, show_table
-from cluster.cli.top.sight import device_state
 from cluster.common.units import format_size
 
 
@@ -33,27 +32,30 @@ def status(as_json: AsJson = False) -> None:
         state = "down" if booking["state"] == "active" else booking["state"]
         say(f"\nBooking {booking['id']} of {booking['tenant']} is {state}. {booking['waiting_for']}")
     for device in devices:
-        for trouble in filter(None, (device["cause"], *device["warnings"])):
-            say(f"\n{device['id']}: {trouble}")
-    shown = {trouble for model in models for trouble in _troubles(model)}
+        for problem in filter(None, (device["cause"], *device["warnings"])):
+            say(f"\n{device['id']}: {problem}")
+    shown = {problem for model in models for problem in _problems(model)}
     for fault in (fault for fault in faults if fault not in shown):
         say(f"\n{fault}")
 
 
 def show_models(models: list[Any]) -> None:
+    """Prints a table of the models' replicas, and below it each model's problems."""
     rows = (row for model in models for row in _model_rows(model))
-    show_table(
-        ("model", "state", "replica", "engine", "slots", "self-check", "model check", "memory", "pid"),
-        rows,
-        empty="No models.",
-    )
+    headings = ("model", "state", "replica", "engine", "slots", "self-check", "model check", "memory", "pid")
+    show_table(headings, rows, empty="No models.")
     for model in models:
-        for trouble in _troubles(model):
-            say(f"\n{model['name']}: {trouble}")
+        for problem in _problems(model):
+            say(f"\n{model['name']}: {problem}")
 
 
 def describe_progress(progress: Any) -> str:
     return f"{progress['step']} {progress['file']}: {100 * progress['done_bytes'] // max(progress['total_bytes'], 1)}%"
+
+
+def device_state(device: Any) -> str:
+    """Returns the state to show for a device. A drain or maintenance takes the place of its own state."""
+    return "drained" if device["drained"] else "maintenance" if device["maintenance"] else str(device["state"])
 
 
 def _device_row(device: Any) -> tuple[object, ...]:
@@ -67,6 +69,8 @@ def _device_row(device: Any) -> tuple[object, ...]:
 
 
 def _model_rows(model: Any) -> list[tuple[object, ...]]:
+    """Returns a row for each of a model's engines and providers, or a single row if it has none."""
+
     def row(state: str, replica: Any, runs_on: str, *more: object) -> tuple[object, ...]:
         slots, checks = f"{replica['slots_in_use']}/{replica['slots']}", replica["checks"]
         return model["name"], state, replica["id"], runs_on, slots, checks["self_check"], checks["model_check"], *more
@@ -77,9 +81,10 @@ def _model_rows(model: Any) -> list[tuple[object, ...]]:
     return [*engines, *providers] or [(model["name"], "not fetched" if unfetched else model["state"])]
 
 
-def _troubles(model: Any) -> list[str]:
-    troubles = [model["waiting_for"], model["problem"], *(provider["fault"] for provider in model["providers"])]
+def _problems(model: Any) -> list[str]:
+    """Returns what a model waits for, what is wrong with it or its replicas, and the progress of its fetch."""
+    problems = [model["waiting_for"], model["problem"], *(provider["fault"] for provider in model["providers"])]
     for engine in model["engines"]:
         if engine["error"] and engine["error"] not in (model["problem"] or ""):
-            troubles.append("\n    ".join([engine["error"], *engine["last_lines"]]))
-    return list(filter(None, [*troubles, model["progress"] and describe_progress(model["progress"])]))
+            problems.append("\n    ".join([engine["error"], *engine["last_lines"]]))
+    return list(filter(None, [*problems, model["progress"] and describe_progress(model["progress"])]))

@@ -1,5 +1,6 @@
-"""slotbook tenant, slotbook key"""
+"""The commands `tenant` and `key`, which manage tenants, their money and API keys."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Annotated, Any
@@ -8,7 +9,7 @@ import typer
 
 from cluster.cli import completion, times
 from cluster.cli.client import Client
-from cluster.cli.confirm import Confirm, DryRun, carry_out, show_dry_run
+from cluster.cli.confirm import Confirm, DryRun, preview_and_apply
 from cluster.cli.options import NONE, TimeZone, listed, unless_none
 from cluster.cli.output import AsJson, local_time, note, one_line, say, show_json, show_table
 from cluster.common.clock import utc_now
@@ -18,10 +19,11 @@ from cluster.common.units import format_duration, format_nanos, parse_duration
 tenant = typer.Typer(help="Teams that book devices and use models.", no_args_is_help=True)
 key = typer.Typer(help="API keys.", no_args_is_help=True)
 
-_RATES = {"requests_per_minute": "requests/min", "tokens_per_minute": "tokens/min", "concurrency": "at once"}
+_RATE_UNITS = {"requests_per_minute": "requests/min", "tokens_per_minute": "tokens/min", "concurrency": "at once"}
+"""The API's fields for a key's rate limits, each with the unit that the table of keys shows."""
 
-Name = Annotated[str, typer.Argument(autocompletion=completion.tenants)]
-Whose = Annotated[
+TenantName = Annotated[str, typer.Argument(autocompletion=completion.tenants)]
+OwnOrNamedTenant = Annotated[
     str | None, typer.Argument(help="With a tenant's key, its own by default.", autocompletion=completion.tenants)
 ]
 KeyId = Annotated[str, typer.Argument(autocompletion=completion.keys)]
@@ -31,8 +33,8 @@ Models = Annotated[
     list[str] | None,
     typer.Option("--model", help="A model that it may use.", show_default="all", autocompletion=completion.models),
 ]
-Rpm = Annotated[str | None, typer.Option("--requests-per-minute", "--rpm", metavar="N", help="The most requests.")]
-Tpm = Annotated[str | None, typer.Option("--tokens-per-minute", "--tpm", metavar="N", help="Input and output.")]
+Rpm = Annotated[str | None, typer.Option("--requests-per-minute", "--rpm", metavar="N", help="Limit its requests.")]
+Tpm = Annotated[str | None, typer.Option("--tokens-per-minute", "--tpm", metavar="N", help="Counts input and output.")]
 Concurrency = Annotated[str | None, typer.Option(metavar="N", help="The most requests running or waiting at once.")]
 Role = Annotated[
     str,
@@ -53,52 +55,47 @@ def create_tenant(
 
     $ slotbook tenant create search --credit 100
     """
-    created = Client().post("tenants", name=name, credit=credit, monthly_budget=budget)
-    show_json(created) if as_json else _show_tenants([created])
+    _show_tenant(Client().post("tenants", name=name, credit=credit, monthly_budget=budget), as_json)
 
 
 @tenant.command("credit")
-def add_credit(name: Name, amount: str, as_json: AsJson = False) -> None:
+def add_credit(name: TenantName, amount: str, as_json: AsJson = False) -> None:
     """Add to a prepaid tenant's balance.
 
     $ slotbook tenant credit search 25.50
     """
-    credited = Client().post("tenants", name, "credits", amount=amount)
-    show_json(credited) if as_json else _show_tenants([credited])
+    _show_tenant(Client().post("tenants", name, "credits", amount=amount), as_json)
 
 
 @tenant.command("budget")
-def set_budget(name: Name, amount: str, as_json: AsJson = False) -> None:
+def set_budget(name: TenantName, amount: str, as_json: AsJson = False) -> None:
     """Set a monthly budget, or `none`.
 
     $ slotbook tenant budget search 500
     """
-    changed = Client().patch("tenants", name, monthly_budget=unless_none(amount))
-    show_json(changed) if as_json else _show_tenants([changed])
+    _show_tenant(Client().patch("tenants", name, monthly_budget=unless_none(amount)), as_json)
 
 
 @tenant.command("weight")
-def set_weight(name: Name, weight: float, as_json: AsJson = False) -> None:
+def set_weight(name: TenantName, weight: float, as_json: AsJson = False) -> None:
     """Give it a larger or smaller share when spot requests queue.
 
     The default is 1.
 
     $ slotbook tenant weight search 2
     """
-    changed = Client().patch("tenants", name, weight=weight)
-    show_json(changed) if as_json else _show_tenants([changed])
+    _show_tenant(Client().patch("tenants", name, weight=weight), as_json)
 
 
 @tenant.command("show")
-def show_tenant(name: Name, as_json: AsJson = False) -> None:
+def show_tenant(name: TenantName, as_json: AsJson = False) -> None:
     """Show one tenant's balance and budget.
 
     A tenant may see its own.
 
     $ slotbook tenant show search
     """
-    found = Client().get("tenants", name)
-    show_json(found) if as_json else _show_tenants([found])
+    _show_tenant(Client().get("tenants", name), as_json)
 
 
 @tenant.command("list")
@@ -113,7 +110,7 @@ def list_tenants(as_json: AsJson = False) -> None:
 
 @tenant.command()
 def feed(
-    name: Whose = None,
+    name: OwnOrNamedTenant = None,
     revoke: Annotated[bool, typer.Option("--revoke", help="End its address, and make no other.")] = False,
     as_json: AsJson = False,
 ) -> None:
@@ -139,7 +136,7 @@ def feed(
 
 @key.command("create")
 def create_key(
-    tenant: Whose = None,
+    tenant: OwnOrNamedTenant = None,
     name: Annotated[str | None, typer.Option(help="A label, to tell keys apart.")] = None,
     role: Role = "tenant",
     expires: Expires = None,
@@ -162,7 +159,7 @@ def create_key(
         tenant = client.own_tenant()
     if (role == "tenant") != (tenant is not None):
         raise typer.BadParameter("Name a tenant, or give --role operator or --role reader; not both.")
-    limits = _limits(expires, models, budget, timezone) | _rates(rpm, tpm, concurrency)
+    limits = _read_limits(expires, models, budget, (rpm, tpm, concurrency), timezone)
     if tenant is None:
         created = client.post("keys", role=role, name=name, **limits)
     else:
@@ -191,14 +188,12 @@ def limit_key(
 
     $ slotbook key limit key_0123456789abcdef --budget 20 --rpm none
     """
-    changed = Client().patch(
-        "keys", key_id, **_limits(expires, models, budget, timezone) | _rates(rpm, tpm, concurrency)
-    )
+    changed = Client().patch("keys", key_id, **_read_limits(expires, models, budget, (rpm, tpm, concurrency), timezone))
     show_json(changed) if as_json else _show_keys([changed])
 
 
 @key.command("list")
-def list_keys(tenant: Whose = None, role: Role = "tenant", as_json: AsJson = False) -> None:
+def list_keys(tenant: OwnOrNamedTenant = None, role: Role = "tenant", as_json: AsJson = False) -> None:
     """List keys, without their secrets.
 
     $ slotbook key list search
@@ -226,11 +221,8 @@ def revoke_key(
     """
     client = Client()
     preview = partial(client.post, "keys", key_id, "revoke", "preview", query={"keep_made": keep_made})
-    if dry_run:
-        show_dry_run(preview(), _describe_revocation, as_json=as_json)
-        return
     revoke = partial(client.delete, "keys", key_id, keep_made=keep_made)
-    revoked = carry_out(preview, _describe_revocation, lambda code: revoke(confirmation=code), confirm)
+    revoked = preview_and_apply(preview, _describe_revocation, revoke, dry_run, confirm, as_json)
     show_json(revoked) if as_json else _show_keys([revoked])
 
 
@@ -243,9 +235,14 @@ def _describe_revocation(preview: Any) -> str:
     return "\n".join(lines) or "No key that it made is still in use."
 
 
-def _limits(expires: str | None, models: list[str] | None, budget: str | None, timezone: str | None) -> dict[str, Any]:
-    limits: dict[str, Any] = {}
+def _read_limits(
+    expires: str | None, models: list[str] | None, budget: str | None, rates: Sequence[str | None], timezone: str | None
+) -> dict[str, Any]:
+    """Turns a key's options into the API's fields. An option that was not given is left out, and `none` is null."""
+    typed = zip(("monthly_budget", *_RATE_UNITS), (budget, *rates), strict=True)
+    limits: dict[str, Any] = {name: unless_none(text) for name, text in typed if text is not None}
     if expires is not None:
+        # A bare duration, such as 30d, counts from now.
         with suppress(ValueError):
             expires = f"in {format_duration(parse_duration(expires))}"
         at = unless_none(expires) and times.read_time(expires, times.zone_named(timezone), utc_now())
@@ -254,17 +251,16 @@ def _limits(expires: str | None, models: list[str] | None, budget: str | None, t
         limits["expires_at"] = at and at.isoformat()
     if models:
         limits["models"] = None if models == [NONE] else listed(models)
-    if budget is not None:
-        limits["monthly_budget"] = unless_none(budget)
     return limits
 
 
-def _rates(*typed: str | None) -> dict[str, Any]:
-    return {name: unless_none(text) for name, text in zip(_RATES, typed, strict=True) if text is not None}
-
-
-def _amounts(owner: Any, *names: str) -> list[str | None]:
+def _format_amounts(owner: Any, *names: str) -> list[str | None]:
+    """Formats the field `NAME_nanos` of a tenant or a key for each of the names."""
     return [None if owner[f"{name}_nanos"] is None else format_nanos(owner[f"{name}_nanos"]) for name in names]
+
+
+def _show_tenant(found: Any, as_json: bool) -> None:
+    show_json(found) if as_json else _show_tenants([found])
 
 
 def _show_tenants(tenants: list[Any]) -> None:
@@ -272,16 +268,13 @@ def _show_tenants(tenants: list[Any]) -> None:
         (
             t["name"],
             "prepaid" if t["prepaid"] else "metered",
-            *_amounts(t, "balance", "available", "month", "monthly_budget"),
+            *_format_amounts(t, "balance", "available", "month", "monthly_budget"),
             f"{t['weight']:g}",
         )
         for t in tenants
     )
-    show_table(
-        ("tenant", "billing", "balance", "after bookings", "this month", "budget", "weight"),
-        rows,
-        empty="No tenants yet.",
-    )
+    headings = ("tenant", "billing", "balance", "after bookings", "this month", "budget", "weight")
+    show_table(headings, rows, empty="No tenants yet.")
 
 
 def _show_keys(keys: list[Any]) -> None:
@@ -289,8 +282,8 @@ def _show_keys(keys: list[Any]) -> None:
         (
             *(k["id"], k["tenant"] or f"({k['role']})", k["name"], k["state"].replace("_", " "), k["created_by"]),
             *(k[event] and local_time(k[event]) for event in ("created_at", "revoked_at", "expires_at")),
-            *(", ".join(k["models"] or ()), *_amounts(k, "own_month", "month", "monthly_budget")),
-            ", ".join(f"{k[name]} {unit}" for name, unit in _RATES.items() if k[name]),
+            *(", ".join(k["models"] or ()), *_format_amounts(k, "own_month", "month", "monthly_budget")),
+            ", ".join(f"{k[name]} {unit}" for name, unit in _RATE_UNITS.items() if k[name]),
         )
         for k in keys
     )

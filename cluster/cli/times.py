@@ -1,4 +1,7 @@
-"""Times as people type them. Whatever could mean two instants, or none, is refused with the reason."""
+"""Reads times as people type them, and shows them with their zone.
+
+Text that could mean two instants, or none, is refused with the reason, since a booking at the wrong time costs money.
+"""
 
 import re
 from contextlib import suppress
@@ -18,6 +21,7 @@ _ZONE_AT_END = re.compile(r"(.+?)(?:\s+([+-]\d\d:\d\d)|\s+(\w+/[\w/+-]+|(?i:utc|
 
 
 def zone_named(name: str | None) -> ZoneInfo:
+    """Returns the time zone with this name, or this machine's if there is no name."""
     try:
         return ZoneInfo(parse_zone(name)) if name else tzlocal.get_localzone()
     except ValueError as error:
@@ -27,40 +31,41 @@ def zone_named(name: str | None) -> ZoneInfo:
 
 
 def read_time(text: str | None, zone: ZoneInfo, now: datetime) -> datetime | None:
-    """None for now."""
+    """Returns the instant that the text names, or None if it means now. `zone` applies unless it names its own."""
     text = " ".join((text or "now").split())
     if text.lower() == "now":
         return None
-    if ahead := _FROM_NOW.fullmatch(text):  # elapsed time, whatever the clocks do
+    if ahead := _FROM_NOW.fullmatch(text):  # This is elapsed time, even across a change of the clocks.
         with suppress(ValueError):
             return (now + parse_duration(ahead[1])).replace(microsecond=0)
     if re.search(r"(?:^| )\d\d?:\d\d-\d\d?:\d\d$", text):
         raise SlotbookError(
             f"{text!r} could end in a range of times or an offset. Give one time, with a space before any offset."
         )
-    if iso := _iso(text):
+    if iso := _read_iso(text):
         return iso if iso.tzinfo else _in_zone(iso, zone)
     words, offset, name = found.groups() if (found := _ZONE_AT_END.fullmatch(text)) else (text, None, None)
     if name and ("/" in name or name.upper() in ("UTC", "GMT")):
         zone, name = zone_named(name), None
-    local = _iso(words) or _wall_time(words, now.astimezone(zone))
+    local = _read_iso(words) or _read_wall_time(words, now.astimezone(zone))
     if offset:
-        return _iso(f"{local.isoformat()}{offset}") or _unreadable(text)
+        return _read_iso(f"{local.isoformat()}{offset}") or _unreadable(text)
     return _with_abbreviation(local, name, zone) if name else _in_zone(local, zone)
 
 
 def read_start(text: str | None, zone: ZoneInfo, now: datetime) -> str | None:
-    """As the API takes it."""
+    """Reads a time as `read_time` does, and returns it in the form that the API takes."""
     start = read_time(text, zone, now)
     return start.isoformat() if start else None
 
 
 def pin_start(text: str | None, start: str | None) -> str:
-    """The option that gives the same start later, if it was typed as a time from now."""
+    """Returns the option that gives the same start later on, if the start was typed as a time from now."""
     return f"--start {start} " if _FROM_NOW.match((text or "").strip()) else ""
 
 
 def read_day(text: str | None, zone: ZoneInfo, now: datetime, prefer: str = "future") -> date | None:
+    """Returns the day that the text names. `prefer` says whether a weekday is in the "future" or the "past"."""
     if text is None:
         return None
     with suppress(ValueError):
@@ -76,22 +81,25 @@ def show_time(rfc3339: str, zone: ZoneInfo) -> str:
 
 
 def show_window(window: Any, zone: ZoneInfo) -> str:
+    """Describes the `start` and `end` of an object from the API, with its length, zone and offset."""
     start, end = (datetime.fromisoformat(window[edge]) for edge in ("start", "end"))
     offset = start.astimezone(zone).isoformat()[-6:]
     edges = f"{show_time(window['start'], zone)} to {show_time(window['end'], zone)}"
     return f"{edges} ({format_duration(end - start)}; {zone.key}, UTC{offset})"
 
 
-def _iso(text: str) -> datetime | None:
+def _read_iso(text: str) -> datetime | None:
     with suppress(ValueError):
-        if re.search(r"\d[T ]\d", text, re.IGNORECASE):  # a date alone is not midnight
+        if re.search(r"\d[T ]\d", text, re.IGNORECASE):  # A date alone does not mean midnight.
             return datetime.fromisoformat(text.upper())
     return None
 
 
-def _wall_time(text: str, now: datetime) -> datetime:
+def _read_wall_time(text: str, now: datetime) -> datetime:
+    """Reads words such as "tomorrow 14:00" as a time without a zone."""
     found, period = _parse(text, now, "future")
-    # The library fills in from the present what it does not understand, as in "tomorrow 9", fraction and all.
+    # The library fills in what it does not understand, as in "tomorrow 9", from the present. `_parse` gives the present
+    # a microsecond, by which such a guess is recognised.
     if period != "time" or found.microsecond:
         raise SlotbookError(f"{text!r} has no clear time of day. {_EXAMPLES}")
     if found.tzinfo:
@@ -100,7 +108,11 @@ def _wall_time(text: str, now: datetime) -> datetime:
 
 
 def _parse(text: str, now: datetime, prefer: str) -> tuple[datetime, str]:
-    from dateparser.date import DateDataParser  # slow to import
+    """Returns the time that dateparser reads, and how precise it is, such as "day" or "time".
+
+    The text is read both with the day first and with the month first, and is refused if the two differ.
+    """
+    from dateparser.date import DateDataParser  # The import is slow, and most commands do not need it.
 
     base = now.replace(tzinfo=None, microsecond=1)
     settings: Any = {
@@ -119,15 +131,16 @@ def _parse(text: str, now: datetime, prefer: str) -> tuple[datetime, str]:
 
 
 def _in_zone(local: datetime, zone: ZoneInfo) -> datetime:
-    if trouble := clock_change(local, zone):
+    """Gives a local time its zone, unless a change of the clocks skips that time or repeats it."""
+    if problem := clock_change(local, zone):
         either = " or ".join(local.replace(tzinfo=zone, fold=fold).isoformat() for fold in (0, 1))
-        cure = f"Say which: {either}" if trouble == "occurs twice" else "Choose a time before or after the change"
-        raise SlotbookError(f"{local:%Y-%m-%d %H:%M} {trouble} in {zone.key}, where the clocks change then. {cure}.")
+        advice = f"Say which: {either}" if problem == "occurs twice" else "Choose a time before or after the change"
+        raise SlotbookError(f"{local:%Y-%m-%d %H:%M} {problem} in {zone.key}, where the clocks change then. {advice}.")
     return local.replace(tzinfo=zone)
 
 
 def _with_abbreviation(local: datetime, name: str, zone: ZoneInfo) -> datetime:
-    """Only the zone's own, as Slotbook shows it: CST or IST alone could be any of several."""
+    """Accepts an abbreviation only if it is the zone's own, since CST or IST alone could be any of several zones."""
     for at in (local.replace(tzinfo=zone, fold=fold) for fold in (0, 1)):
         if at.tzname() == name and clock_change(local, zone) != "does not exist":
             return at.astimezone(UTC)

@@ -1,4 +1,7 @@
-"""slotbook up"""
+"""The command `up`, which serves in the foreground on a Ray head of its own.
+
+It checks everything that it can and fetches the models before it starts Ray, so that a mistake is reported at once.
+"""
 
 import asyncio
 import os
@@ -7,9 +10,9 @@ from collections.abc import Callable, Coroutine, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from cluster.cli.fetching import make_ready
+from cluster.cli.fetching import install_and_fetch
 from cluster.cli.ledger_work import open_for_serving
-from cluster.cli.local_server import LocalServer, local_servers, url_of
+from cluster.cli.local_server import LocalServer, client_url, local_servers
 from cluster.cli.output import log_to_terminal, note, say, this_command
 from cluster.common.clock import utc_now
 from cluster.common.errors import SlotbookError
@@ -35,42 +38,44 @@ from cluster.protocol.verification import provider_device
 if TYPE_CHECKING:
     from cluster.deploy.embedded import EmbeddedDriver
 
-# A closed terminal stops it too, unless it runs under nohup.
+# Closing the terminal stops the server too, unless it runs under nohup.
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN))
 
 
-def run(config_file: Path | None, state: Path | None, host: str, port: int, simulate: int) -> None:
+def run(config_file: Path | None, state_folder: Path | None, host: str, port: int, simulate: int) -> None:
+    """Locks the state directory and the port, prepares, starts Ray, and serves until a stop signal."""
     for stop_signal in _STOP_SIGNALS:
         signal.signal(stop_signal, signal.default_int_handler)
     log_to_terminal()
-    config, paths, command = load_config(config_file), Paths.find(state), this_command()
+    config, paths, command = load_config(config_file), Paths.find(state_folder), this_command()
     host = preflight.listening_address(host)
     with state_dir.claim(paths), state_dir.run_folder(paths), preflight.claim_port(host, port) as claims:
         preflight.require_free_disk(paths.run)
-        ledger_state = open_for_serving(config, paths)
-        operator_key, key_place = state_dir.operator_key(paths, make=ledger_state.status.operator_key is None)
-        state_dir.keep_node_name(paths, {seen.value.node for seen in ledger_state.devices.values()})
+        state = open_for_serving(config, paths)
+        operator_key, key_place = state_dir.operator_key(paths, make=state.status.operator_key is None)
+        state_dir.keep_node_name(paths, {seen.value.node for seen in state.devices.values()})
         devices = find_devices(state_dir.node_name(paths), simulate)
-        models, is_new = _models_to_serve(config, ledger_state), not ledger_state.tenants
-        _warn(config, ledger_state, devices, operator_key)
-        del ledger_state  # it may be large, and the ledger reads its own
+        models, has_no_tenants = _models_to_serve(config, state), not state.tenants
+        _print_warnings(config, state, devices, operator_key)
+        del state  # The state may be large, and the ledger's actor reads its own copy.
         require_provider_keys(models)
         require_oidc_secret(config.oidc)
         require_secrets(config.webhooks)
         _fetch_required(models, ModelStore(paths.models, config.cache), paths, devices)
 
-        server = LocalServer(url_of(host, port), new_secret(), str(paths.state), os.getpid())
+        server = LocalServer(client_url(host, port), new_secret(), str(paths.state), os.getpid())
         gpus = sum(device.kind != "cpu" for device in devices)
         if not has_fast_path(host):
             note("Serving through Ray Serve's slower proxy. The fast path needs Linux and --host 127.0.0.1 or 0.0.0.0.")
         note("Starting Ray")
         longest_run = config.gateway.run_timeout
         with reaping_processes(), embedded_head(paths, host, port, claims, gpus=gpus, longest_run=longest_run) as head:
+            # This imports Ray, which must not happen before the head's settings are in the environment.
             from cluster.deploy.embedded import EmbeddedDriver
 
-            server.announce(paths.run)
+            server.register(paths.run)
             greeting = _summary(server, head.dashboard, key_place, paths, devices)
-            greeting += _next_commands(command, server, models, is_new)
+            greeting += _next_commands(command, server, models, has_no_tenants)
             hashes = operator_key and sha256(operator_key), sha256(server.key)
             boot = BootInfo(new_id("boot"), *hashes, devices[0].node, dashboard=head.dashboard)
             driver = EmbeddedDriver(config, paths, devices, boot)
@@ -81,26 +86,28 @@ def run(config_file: Path | None, state: Path | None, host: str, port: int, simu
 async def _serve(
     driver: "EmbeddedDriver", head: EmbeddedHead, host: str, port: int, on_ready: Callable[[], None]
 ) -> None:
+    """Starts the driver and waits. A first signal drains running requests, and a second one cuts them short."""
     signalled = asyncio.Event()
     for stop_signal in _STOP_SIGNALS:
         asyncio.get_running_loop().add_signal_handler(stop_signal, signalled.set)
     try:
-        if await _unless(signalled, driver.start(host, port)):
+        if await _run_until_signal(signalled, driver.start(host, port)):
             on_ready()
-            await _unless(signalled, _watch(head, driver))
+            await _run_until_signal(signalled, _raise_on_failure(head, driver))
         note("Draining. Press Ctrl+C again to cut running requests short.")
-        await asyncio.sleep(0.2)  # a terminal and a wrapper such as make may both pass on one signal
+        await asyncio.sleep(0.2)  # A terminal and a wrapper such as make may both pass on the same Ctrl+C.
         signalled.clear()
-        await _unless(signalled, driver.drain())
+        await _run_until_signal(signalled, driver.drain())
     finally:
         if not head.lost():
             await driver.stop()
-        for stop_signal in _STOP_SIGNALS:  # nothing is left to hurry, and the clean-up must finish
+        for stop_signal in _STOP_SIGNALS:  # Nothing is left to cut short, and the clean-up must finish.
             asyncio.get_running_loop().remove_signal_handler(stop_signal)
             signal.signal(stop_signal, signal.SIG_IGN)
 
 
-async def _watch(head: EmbeddedHead, driver: "EmbeddedDriver") -> None:
+async def _raise_on_failure(head: EmbeddedHead, driver: "EmbeddedDriver") -> None:
+    """Runs until one of Ray's processes dies or the driver cannot go on, and then raises."""
     while not (lost := head.lost()):
         if driver.fatal:
             raise SlotbookError(driver.fatal)
@@ -111,8 +118,8 @@ async def _watch(head: EmbeddedHead, driver: "EmbeddedDriver") -> None:
     )
 
 
-async def _unless(signalled: asyncio.Event, work: Coroutine[Any, Any, None]) -> bool:
-    """Whether the work finished before a signal came."""
+async def _run_until_signal(signalled: asyncio.Event, work: Coroutine[Any, Any, None]) -> bool:
+    """Runs `work`, and cancels it if a signal comes first. Returns whether it finished."""
     working, waiting = asyncio.create_task(work), asyncio.create_task(signalled.wait())
     await asyncio.wait([working, waiting], return_when=asyncio.FIRST_COMPLETED)
     waiting.cancel()
@@ -122,17 +129,18 @@ async def _unless(signalled: asyncio.Event, work: Coroutine[Any, Any, None]) -> 
     return True
 
 
-def _models_to_serve(config: Config, ledger_state: LedgerState) -> list[ModelConfig]:
-    """The file's models that no command has replaced or removed."""
-    offered = read_catalog(config.models, ledger_state).models
+def _models_to_serve(config: Config, state: LedgerState) -> list[ModelConfig]:
+    """Returns those of the file's models that no command has replaced or removed."""
+    offered = read_catalog(config.models, state).models
     return [offered[m.name] for m in config.models if m.name in offered and offered[m.name].source == m.source]
 
 
-def _warn(config: Config, ledger_state: LedgerState, devices: Sequence[Device], operator_key: str | None) -> None:
-    models = read_catalog(config.models, ledger_state).models
+def _print_warnings(config: Config, state: LedgerState, devices: Sequence[Device], operator_key: str | None) -> None:
+    """Warns of bookings that this start would fail, of seats that would be free, and of a revoked operator's key."""
+    models = read_catalog(config.models, state).models
     providers = (provider_device(provider) for model in models.values() for provider in model.providers)
     present, now = {*models, *providers, *(device.id for device in devices)}, utc_now()
-    stranded = [b for b in ledger_state.live.values() if b.end > now and not present.issuperset([b.model, *b.devices])]
+    stranded = [b for b in state.live.values() if b.end > now and not present.issuperset([b.model, *b.devices])]
     if stranded:
         first, others = stranded[0], f" and {len(stranded) - 1} more" if stranded[1:] else ""
         note(
@@ -140,26 +148,26 @@ def _warn(config: Config, ledger_state: LedgerState, devices: Sequence[Device], 
             f"{min({first.model, *first.devices} - present)}; each moves to an equal device if it "
             "can. To keep them, press Ctrl+C now, and start as before or with another --state-dir."
         )
-    for model in (
-        m for m in models.values() if m.task == "generate" and "seat_tok_s_hour" not in m.prices.model_fields_set
-    ):
+    for model in models.values():
+        prices = model.prices
         is_bookable = model.runs_engines or any(provider.exclusive for provider in model.providers)
-        has_token_prices = model.prices.input_mtok or model.prices.output_mtok
-        if is_bookable and not has_token_prices and any(config.prices.gpu_hour.values()):
+        has_prices = prices.input_mtok or prices.output_mtok or "seat_tok_s_hour" in prices.model_fields_set
+        if model.task == "generate" and is_bookable and not has_prices and any(config.prices.gpu_hour.values()):
             note(f"Warning: seats on {model.name} are free, since it has no prices. Set its prices.seat_tok_s_hour.")
-    if operator_key and any(
-        key.revoked_at and key.sha256 == sha256(operator_key) for key in ledger_state.keys.values()
-    ):
+    if operator_key and any(key.revoked_at and key.sha256 == sha256(operator_key) for key in state.keys.values()):
         note("Warning: the operator's key that this start was given has been revoked, and stays so.")
 
 
 def _fetch_required(models: Sequence[ModelConfig], store: ModelStore, paths: Paths, devices: Sequence[Device]) -> None:
-    """All are checked before any is downloaded. One that does not fit is reported once serving starts."""
+    """Fetches the models that are always kept loaded.
+
+    All of them are checked before any is downloaded. One that does not fit is reported once serving starts.
+    """
     statuses = read_devices(devices, paths)
     required = [model for model in models if model.runs_engines and model.min_replicas]
     for model, fitting in [(model, check_fit(model, store, statuses)) for model in required]:
         if isinstance(fitting, ModelFit):
-            make_ready(model, fitting, store, paths)
+            install_and_fetch(model, fitting, store, paths)
 
 
 def _summary(server: LocalServer, dashboard: str, key_place: str, paths: Paths, devices: Sequence[Device]) -> str:
@@ -175,9 +183,10 @@ Slotbook is ready.
 """
 
 
-def _next_commands(command: str, server: LocalServer, models: Sequence[ModelConfig], is_new: bool) -> str:
+def _next_commands(command: str, server: LocalServer, models: Sequence[ModelConfig], has_no_tenants: bool) -> str:
+    """Suggests what to type next. On a ledger without tenants, the commands lead to a first request."""
     lines = [f"export SLOTBOOK_URL={server.url}"] if sum(not other.read_only for other in local_servers()) > 1 else []
-    if is_new and (model := next((model for model in models if model.task == "generate"), None)):
+    if has_no_tenants and (model := next((model for model in models if model.task == "generate"), None)):
         body = f'{{"model": "{model.name}", "messages": [{{"role": "user", "content": "Say hello."}}]}}'
         lines += [
             f"{command} tenant create demo",

@@ -1,4 +1,4 @@
-"""One real S3 server for the tests of this folder, and the commands run in this process."""
+"""Fixtures that share one real S3 server among this folder's tests, and run the commands in this process."""
 
 import sys
 
@@ -24,6 +24,8 @@ def config(endpoint, monkeypatch, tmp_path):
 
 @pytest.fixture
 def slotbook(monkeypatch, capsys):
+    """Runs a command, checks whether it succeeded, and returns all that it printed."""
+
     def run(*arguments, ok=True):
         monkeypatch.setattr(sys, "argv", ["slotbook", *map(str, arguments)])
         with pytest.raises(SystemExit) as ended:

@@ -1,4 +1,4 @@
-"""Keys as they are pressed, without Enter and without an echo."""
+"""Reads keys as they are pressed, without Enter and without an echo."""
 
 import os
 import re
@@ -16,11 +16,12 @@ _KEYS = {
     **{b"\x1b[5~": "page up", b"\x1b[6~": "page down"},
 }
 _ONE_KEY = re.compile(rb"\x1b[\[O][0-9;]*[A-Za-z~]|.", re.DOTALL)
+"""This matches one escape sequence or one byte."""
 
 
 @contextmanager
 def keyboard() -> Iterator[Callable[[float], list[str]]]:
-    """Gives a function that waits for keys, for at most so many seconds."""
+    """Yields a function that waits for keys for at most the given seconds, and restores the terminal afterwards."""
     if not sys.stdin.isatty():
         yield _no_keys
         return
@@ -28,21 +29,23 @@ def keyboard() -> Iterator[Callable[[float], list[str]]]:
     try:
         tty.setcbreak(sys.stdin)
         modes = termios.tcgetattr(sys.stdin)
-        modes[tty.CC][termios.VSUSP] = 0  # Ctrl+Z would leave the shell on this screen, with no cursor
+        # Ctrl+Z is disabled, since it would leave the shell on this screen with no cursor.
+        modes[tty.CC][termios.VSUSP] = 0
         termios.tcsetattr(sys.stdin, termios.TCSANOW, modes)
-        yield _keys
+        yield _read_keys
     finally:
-        with suppress(termios.error):  # the terminal may be gone
+        with suppress(termios.error):  # The terminal may be gone.
             termios.tcsetattr(sys.stdin, termios.TCSAFLUSH, before)
 
 
-def _keys(within_s: float) -> list[str]:
-    if not select.select([sys.stdin], [], [], within_s)[0]:
+def _read_keys(timeout_s: float) -> list[str]:
+    """Returns the names of the keys that were pressed. The end of the input counts as "quit"."""
+    if not select.select([sys.stdin], [], [], timeout_s)[0]:
         return []
     typed = os.read(sys.stdin.fileno(), 1024)
     return [_KEYS[key] for key in _ONE_KEY.findall(typed) if key in _KEYS] if typed else ["quit"]
 
 
-def _no_keys(within_s: float) -> list[str]:
-    time.sleep(within_s)
+def _no_keys(timeout_s: float) -> list[str]:
+    time.sleep(timeout_s)
     return []

@@ -26,7 +26,7 @@ COMMANDS = dict(walk(PROGRAM))
 
 
 def parse(arguments):
-    """Gives the name of the command that would run. A wrong flag, value or number of arguments raises."""
+    """Returns the name of the command that would run. A wrong flag, value or number of arguments raises."""
     words = []
     while arguments and " ".join([*words, arguments[0]]) in COMMANDS:
         words.append(arguments.pop(0))
@@ -38,7 +38,7 @@ def parse(arguments):
 
 
 def options_of(command):
-    """Each with all its spellings."""
+    """Returns each visible option as the set of its spellings."""
     options = (p for p in command.params if p.param_type_name == "option" and not p.hidden)
     return [{*option.opts, *option.secondary_opts} for option in options]
 
@@ -66,14 +66,15 @@ def test_its_help_has_an_example_that_parses(name):
 
 
 def test_the_examples_of_the_client_commands_run(paths):
-    others = ("up", "deploy", "undeploy", "doctor", "ledger", "top", "model add", "model pull")  # Ray, a hub, or time
+    # These commands need Ray, a hub or time.
+    others = ("up", "deploy", "undeploy", "doctor", "ledger", "top", "model add", "model pull")
     names = [name for name, c in COMMANDS.items() if not (hasattr(c, "commands") or name.startswith(others))]
     first = ["tenant create", "key create", "model unload", "model load", "book", "maintenance add"]
     last = ["drain", "model reset", "model remove"]
     devices, ids = [gpu(name, node="node-1") for name in ("GPU-1234", "GPU-5678")], {}
     with Standalone(paths, devices, models=[model("smol")]) as server:
         for name in [*first, *(name for name in names if name not in first + last), *last]:
-            if name == "drain":  # which would wait for them to end
+            if name == "drain":  # A drain would wait for the bookings to end.
                 for booking in server.api.get("/api/v1/bookings?live=true").json()["data"]:
                     server.api.delete(f"/api/v1/bookings/{booking['id']}")
             for arguments in examples(help_of(name)):
@@ -90,7 +91,10 @@ def test_a_wrong_example_would_fail(line):
 
 
 def drift(page):
-    """A row of the table speaks for the commands in its first cell, and the text below it for all."""
+    """Lists the differences between the reference page and the commands.
+
+    A row of the table speaks for the commands in its first cell, and the text below the table for all of them.
+    """
     lines = page.partition("## Commands")[2].partition("\n## ")[0].splitlines()
     general = set(re.findall(FLAG, " ".join(line for line in lines if not line.startswith("|"))))
     problems = [f"no command has {flag}" for flag in general - set().union(*map(flags_of, COMMANDS.values()))]

@@ -1,4 +1,4 @@
-"""Completion, as installed into a real bash."""
+"""Completion works once it is installed into a real bash."""
 
 from tests.support.builders import gpu, model
 from tests.support.server import SLOTBOOK
@@ -8,7 +8,7 @@ from tests.support.terminal import Terminal
 
 def test_bash_completes_commands_flags_and_the_servers_names(paths, tmp_path):
     def completes(typed, line):
-        bash.type(f"\x15\x0c{typed}\t")  # on a clear line and screen
+        bash.type(f"\x15\x0c{typed}\t")  # The line and the screen are cleared first.
         bash.until(lambda shown: shown.strip() == f"> {line}")
 
     (tmp_path / ".bashrc").write_text(f"PS1='> '; PATH={SLOTBOOK.parent}:$PATH")
@@ -24,7 +24,7 @@ def test_bash_completes_commands_flags_and_the_servers_names(paths, tmp_path):
         completes("slotbook book m --overflow w", "slotbook book m --overflow wait")
         completes("slotbook book m --repeat d", "slotbook book m --repeat daily")
         completes("slotbook model load t", "slotbook model load team/coder")
-        completes("slotbook device clear g", "slotbook device clear gpu-a")  # the other would run as a command
+        completes("slotbook device clear g", "slotbook device clear gpu-a")  # The other name would run as a command.
 
         tenant = server.tenant()
         ended = tenant.cancel(tenant.ask_to_book("team/coder").json())["id"]

@@ -1,4 +1,4 @@
-"""The commands that show a change before they make it."""
+"""Commands show a change before they make it, and make it only as it was shown."""
 
 import json
 import re
@@ -43,8 +43,8 @@ def test_terms_that_change_between_the_quote_and_the_booking_are_shown_and_not_a
     tenant, note = server.tenant(), confirm.note
     set_fee(server, 10)
     monkeypatch.setattr(confirm, "note", lambda text: (note(text), set_fee(server, 90)))
-    went, said = run(server, "book", "m", "--duration", "1h", "--start", in_days(1), key=tenant.key)
-    assert (went, "costs 10%" in said, "costs 90%" in said, "--confirm" in said) == (False, True, True, True)
+    succeeded, said = run(server, "book", "m", "--duration", "1h", "--start", in_days(1), key=tenant.key)
+    assert (succeeded, "costs 10%" in said, "costs 90%" in said, "--confirm" in said) == (False, True, True, True)
     assert tenant.http.get("/api/v1/bookings").json()["data"] == []
 
 
@@ -60,8 +60,8 @@ def test_a_dry_runs_code_holds_an_extension_and_a_cancellation_to_what_it_showed
     assert "4.00 more, and 12.00 in all" in run(server, *extend, "--dry-run", key=tenant.key)[1]
     assert run(server, *extend, "--confirm", to_extend, key=tenant.key)[0]
     assert not run(server, *extend, "--confirm", to_extend, key=tenant.key)[0]
-    went, said = run(server, *cancel, "--confirm", to_cancel, key=tenant.key)
-    assert (went, "Fee    18.00" in said) == (False, True)
+    succeeded, said = run(server, *cancel, "--confirm", to_cancel, key=tenant.key)
+    assert (succeeded, "Fee    18.00" in said) == (False, True)
     assert run(server, *cancel, "--confirm", said.split()[-1].rstrip("."), key=tenant.key)[0]
     assert sum(one["charged_nanos"] for one in tenant.http.get("/api/v1/bookings").json()["data"]) == 18 * 10**9
 
@@ -72,8 +72,8 @@ def test_a_booking_made_since_the_dry_run_is_named_and_a_person_is_asked_again(s
     booking = tenant.ask_to_book("m", start=in_days(10), prefer_device="a").json()
     monkeypatch.setattr(confirm, "_can_ask", lambda: True)
     for answer, device in (("n", "a"), ("y", "b")):
-        went, said = run(server, *command.split(), "--confirm", code, input=answer)
-        assert (went, f"Booking {booking['id']} of {tenant.name}" in said) == (answer == "y", True)
+        succeeded, said = run(server, *command.split(), "--confirm", code, input=answer)
+        assert (succeeded, f"Booking {booking['id']} of {tenant.name}" in said) == (answer == "y", True)
         assert tenant.http.get(f"/api/v1/bookings/{booking['id']}").json()["devices"] == [device]
     tenant.cancel(booking)
     server.api.delete("/api/v1/nodes/one/drain")

@@ -1,4 +1,4 @@
-"""The real commands and routes, over a ledger on the fake clock."""
+"""This test runs the real commands and routes over a ledger on the fake clock."""
 
 import asyncio
 import json
@@ -24,7 +24,7 @@ async def test_drain_says_what_it_waits_for_and_status_shows_it(paths):
     async def as_operator(scope, receive, send):
         await api(scope | {"caller": OPERATOR}, receive, send)
 
-    async def keep_looking():
+    async def keep_reconciling():
         while not server.should_exit:
             await w.look()
             await asyncio.sleep(0.02)
@@ -38,11 +38,11 @@ async def test_drain_says_what_it_waits_for_and_status_shows_it(paths):
         return b"".join(await process.communicate()).decode(), process.returncode
 
     server = uvicorn.Server(uvicorn.Config(as_operator, lifespan="off", log_level="warning", interface="asgi3"))
-    tasks = asyncio.gather(server.serve([listener]), keep_looking())
+    tasks = asyncio.gather(server.serve([listener]), keep_reconciling())
     try:
         async with asyncio.timeout(60):
             draining = await start("drain", "one", "--json")
-            for said in ("for m,", "is served there"):  # its preview, then what it waits for
+            for said in ("for m,", "is served there"):  # It prints its preview, and then what it waits for.
                 assert f"Booking {booking.id} of acme {said}" in (await draining.stderr.readline()).decode()
             await w.ledger.cancel(ASK, neighbour.id)
             w.clock.advance(seconds=5)

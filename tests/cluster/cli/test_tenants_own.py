@@ -1,4 +1,4 @@
-"""What a tenant does for itself from the command line, and the operator's audit of it."""
+"""A tenant manages its own keys and feed from the command line, and the operator's audit log shows that."""
 
 import json
 
@@ -10,7 +10,7 @@ from tests.support.builders import gpu, model
 from tests.support.standalone import OPERATOR_KEY, Standalone
 
 
-def test_a_tenant_makes_a_key_and_a_feed_and_the_trail_shows_both(paths):
+def test_a_tenant_makes_a_key_and_a_feed_and_the_audit_log_shows_both(paths):
     def run(command, key=OPERATOR_KEY, status=0):
         done = CliRunner().invoke(app, command.split(), env=server.env(key))
         assert done.exit_code == status, (done.output, done.exception)
@@ -33,11 +33,11 @@ def test_a_tenant_makes_a_key_and_a_feed_and_the_trail_shows_both(paths):
         assert httpx.get(url, trust_env=False).status_code == 404
 
         tenant.cancel(booking)
-        trail = json.loads(run("audit --json").stdout)["data"]
-        assert {entry["by"] for entry in trail if "feed" in entry["action"]} >= {first["id"]}
-        older = run(f"audit --limit 2 --before {trail[0]['id']}")
-        assert [int(line.split()[0]) for line in older.stdout.splitlines()[1:]] == [e["id"] for e in trail[1:3]]
-        assert older.stderr == f"For older ones, add --before {trail[2]['id']}\n"
+        audit_log = json.loads(run("audit --json").stdout)["data"]
+        assert {entry["by"] for entry in audit_log if "feed" in entry["action"]} >= {first["id"]}
+        older = run(f"audit --limit 2 --before {audit_log[0]['id']}")
+        assert [int(line.split()[0]) for line in older.stdout.splitlines()[1:]] == [e["id"] for e in audit_log[1:3]]
+        assert older.stderr == f"For older ones, add --before {audit_log[2]['id']}\n"
         print(run("audit").stdout)
         assert run("audit", tenant.key, status=1).exception.code == "operator_key_required"
 

@@ -1,4 +1,4 @@
-"""What people type."""
+"""Times, days and durations are read as people type them, and unclear ones are refused."""
 
 from datetime import UTC, date, datetime, timedelta
 from zoneinfo import ZoneInfo
@@ -63,12 +63,12 @@ def test_a_time_that_names_one_instant(text, utc):
         *((text, "not a time") for text in ("soon", "2030-02-30T10:00", "x" * 999)),
     ],
 )
-def test_one_that_does_not(text, message):
+def test_a_time_that_does_not_name_one_instant_is_refused(text, message):
     with pytest.raises(SlotbookError, match=message):
         read(text)
 
 
-def test_days():
+def test_a_day_is_read_unless_it_is_ambiguous():
     assert times.read_day("friday", BERLIN, EVE_OF_SUMMER_TIME) == date(2030, 4, 5)
     assert times.read_day("yesterday", BERLIN, EVE_OF_SUMMER_TIME, "past") == date(2030, 3, 29)
     for text in ("03/04/2030", "April", "9"):
@@ -83,7 +83,7 @@ def test_the_window_is_echoed_with_its_zone():
 
 
 @pytest.mark.parametrize("text", ["90m", "1h30m", "1.5h", "1.5 hours", "1 hour 30 minutes"])
-def test_durations(text):
+def test_a_duration_can_be_written_in_several_ways(text):
     assert (parse_duration(text), format_duration(parse_duration(text))) == (timedelta(minutes=90), "1h30m")
 
 

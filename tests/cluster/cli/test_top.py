@@ -1,4 +1,4 @@
-"""slotbook top, in a real pseudo-terminal, against a real gateway."""
+"""These tests run `slotbook top` in a real pseudo-terminal, against a real gateway."""
 
 import os
 import re
@@ -12,9 +12,9 @@ import pytest
 from rich.cells import cell_len
 
 from cluster.cli.local_server import LocalServer
-from cluster.cli.top.panes import Pane, Row
+from cluster.cli.top.panes import Pane, PaneRow
 from cluster.cli.top.screen import Screen, heading
-from cluster.cli.top.traffic import Flow, Traffic
+from cluster.cli.top.traffic import ModelTraffic, TrafficTracker
 from cluster.common.metrics import MetricSample
 from cluster.common.paths import RUN_FOLDERS
 from serve_app.metrics.text import as_text
@@ -62,20 +62,20 @@ def test_it_follows_queues_speed_bookings_earnings_and_a_crash(paths):
 
 
 def test_it_outlives_a_restart_that_changes_the_local_key(paths):
-    def announce():
-        LocalServer(server.url, server.local_key, str(paths.state), os.getpid()).announce(Path(folder))
+    def register():
+        LocalServer(server.url, server.local_key, str(paths.state), os.getpid()).register(Path(folder))
 
     with (
         Standalone(paths, [gpu("gpu-a")], models=[]) as server,
         tempfile.TemporaryDirectory(prefix=RUN_FOLDERS.name, dir=RUN_FOLDERS.parent) as folder,
     ):
-        announce()
+        register()
         with Terminal(TOP, server.env(key="")) as top:
             top.shows("gpu-a")
             server.stop()
             assert row(top.shows("Trying again."), "gpu-a")
             server.start()
-            announce()
+            register()
             top.until(lambda shown: "Slotbook answers again." in shown and "Trying again." not in shown)
             top.type("\x03")
             assert (top.exit_status(), top.modes, top.screen.cursor.hidden) == (0, top.modes_before, False)
@@ -117,39 +117,41 @@ def test_names_stay_text_in_every_command_that_shows_them(paths):
         with Terminal(TOP, server.env(), 250) as top:
             shown = top.shows("gpu- [5m[blink]", "type ]0;title  [5m 2J   [/b][blink]:zap:")
             assert row(shown, "gpu-").count(":zap:") == 2
-            assert "node ]0;title  [5m 2J   [/b][blink]:zap:" in shown.partition("LOG")[2]  # from the audit trail
+            # It comes from the audit log.
+            assert "node ]0;title  [5m 2J   [/b][blink]:zap:" in shown.partition("LOG")[2]
             assert (top.screen.title, b"\x1b[5m" in top.raw, "\u202e".encode() in top.raw) == ("", False, False)
         for command in ("status", "status --json", "earnings --csv"):
             with Terminal([SLOTBOOK, *command.split()], server.env(), 250) as terminal:
                 assert terminal.exit_status() == 0
-                written = re.sub(r"\x1b\[[01]m|\r\n", "", terminal.raw.decode())  # its own bold headings
+                # These are the command's own bold headings.
+                written = re.sub(r"\x1b\[[01]m|\r\n", "", terminal.raw.decode())
                 assert (written.isprintable(), "[blink]" in written) == (True, True), command
                 if command == "status":
                     assert re.search(rf":zap: +ready .* {booking['id']} +node", row(terminal.text, "gpu-"))
 
 
-@pytest.mark.parametrize("only", [None, 0, 1, 2])
-def test_it_fits_every_size(only):
-    rows = [Row(("模型" * 30, number, "word " * 50)) for number in range(100)]
+@pytest.mark.parametrize("focused", [None, 0, 1, 2])
+def test_it_fits_every_size(focused):
+    rows = [PaneRow(("模型" * 30, number, "word " * 50)) for number in range(100)]
     panes = [Pane("many", (">n", ""), rows, ""), Pane("none", (), [], "Empty."), Pane("one", (">n", ""), rows[:1], "")]
     for width in (1, 7, 21, 40, 80, 300):
         for height in (1, 2, 3, 5, 8, 9, 15, 60):
-            lines = Screen(only).draw(heading("title " * 99, ["a"], None), panes, width, height).plain.split("\n")
+            lines = Screen(focused).draw(heading("title " * 99, ["a"], None), panes, width, height).plain.split("\n")
             assert (len(lines), max(map(cell_len, lines)) <= width) == (height, True)
 
 
 def test_speed_counts_no_token_twice_across_silence_and_restarts():
     def speed(at_s, **nodes):
-        figures = [MetricSample("gateway_up", (node,), int(tokens is not None)) for node, tokens in nodes.items()]
+        samples = [MetricSample("gateway_up", (node,), int(tokens is not None)) for node, tokens in nodes.items()]
         for node, tokens in nodes.items():
             if tokens is not None:
-                figures += [
+                samples += [
                     MetricSample("tokens_total", (node, "m", "spot", way), tokens) for way in ("input", "output")
                 ]
-        return traffic.read(as_text(figures).decode(), at_s)["m"]
+        return traffic.read(as_text(samples).decode(), at_s)["m"]
 
-    traffic = Traffic()
-    assert speed(0, a=1000, b=9000) == Flow()
+    traffic = TrafficTracker()
+    assert speed(0, a=1000, b=9000) == ModelTraffic()
     assert speed(20, a=1200, b=9400).tokens_per_s == 30
     assert (speed(40, a=1400, b=None).tokens_per_s, traffic.silent_nodes) == (10, ["b"])
     assert speed(60, a=1600, b=9900).tokens_per_s == 10

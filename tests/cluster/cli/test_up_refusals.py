@@ -1,4 +1,4 @@
-"""What `up` refuses before it starts Ray: one paragraph, a failing exit, and nothing left behind."""
+"""What `up` refuses before it starts Ray is one paragraph and a failing exit, and leaves nothing behind."""
 
 import os
 import shutil
