@@ -14,7 +14,8 @@ from pathlib import Path
 from cluster.common.errors import Conflict
 from cluster.common.paths import Paths
 from cluster.common.units import GIB
-from cluster.config.schema import Config, ModelConfig
+from cluster.config.models import ModelConfig
+from cluster.config.schema import Config
 from cluster.devices.fit import footprint
 from cluster.ledger import records
 from cluster.ledger.actor import Ledger
@@ -25,10 +26,10 @@ from cluster.protocol.booking import Seat
 from cluster.protocol.callers import OPERATOR, BootInfo, ChangeContext
 from cluster.protocol.devices import Device
 from cluster.protocol.engines import DeviceStatus, EngineSpec, EngineStatus
+from cluster.protocol.models import CacheStatus, cache_key
 from cluster.protocol.reconcile import ActualState, ReconcileStatus
 from cluster.protocol.records import EngineLoaded, ProfileMeasured
 from cluster.protocol.verification import Profile
-from cluster.protocol.weights import CacheStatus, cache_key
 
 NOW = datetime(2030, 1, 1, tzinfo=UTC)
 TENANTS = [f"tenant-{number}" for number in range(50)]

@@ -7,10 +7,11 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from cluster.common.paths import Paths
-from cluster.config.schema import CacheConfig, ModelConfig
+from cluster.config.cluster import CacheConfig
+from cluster.config.models import ModelConfig
 from cluster.engines.embedder.encoder import Encoder
 from cluster.models.store import ModelStore
-from cluster.protocol.progress import ignore_progress
+from cluster.protocol.models import ignore_progress
 from loadtest.harness import client, slotbook
 
 MODEL = {"name": "minilm", "source": "Xenova/all-MiniLM-L6-v2", "task": "embed"}

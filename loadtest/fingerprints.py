@@ -15,10 +15,11 @@ import numpy as np
 from gguf import GGUFReader
 
 from cluster.common.paths import Paths
-from cluster.config.schema import CacheConfig, ModelConfig
+from cluster.config.cluster import CacheConfig
+from cluster.config.models import ModelConfig
 from cluster.models.store import ModelStore
-from cluster.protocol.gateway import Replica
-from cluster.protocol.progress import ignore_progress
+from cluster.protocol.models import ignore_progress
+from cluster.protocol.snapshot import Replica
 from cluster.protocol.verification import Fingerprint, distance
 from loadtest.harness import Slotbook, slotbook
 from serve_app.health.asking import ask, take_fingerprint

@@ -7,7 +7,7 @@ from typing import Any
 
 from cluster.common.logs import REQUEST_ID
 from cluster.common.metrics import MetricSample
-from cluster.protocol.gateway import Replica, Route
+from cluster.protocol.snapshot import Replica, Route
 from serve_app.metrics.request_metrics import RequestMetrics
 from serve_app.metrics.text import as_text
 from serve_app.pipeline.exchange import Count

@@ -20,7 +20,8 @@ from typing import TypeVar
 
 from cluster.common.paths import Paths
 from cluster.common.units import GIB
-from cluster.config.schema import Config, ModelConfig
+from cluster.config.models import ModelConfig
+from cluster.config.schema import Config
 from cluster.devices.fit import footprint
 from cluster.ledger import records
 from cluster.ledger.actor import Ledger
@@ -31,11 +32,11 @@ from cluster.protocol.booking import Seat
 from cluster.protocol.callers import OPERATOR, BootInfo, ChangeContext
 from cluster.protocol.devices import Device, DeviceTelemetry
 from cluster.protocol.engines import DeviceStatus, EngineSpec, EngineStatus
-from cluster.protocol.gateway import Heartbeat
+from cluster.protocol.heartbeat import Heartbeat
+from cluster.protocol.models import CacheStatus, cache_key
 from cluster.protocol.reconcile import ActualState, ReconcileStatus, ReplicaLoad
 from cluster.protocol.records import UsageRecord, UsageShipped
 from cluster.protocol.verification import CheckResults
-from cluster.protocol.weights import CacheStatus, cache_key
 from cluster.reconcile.housekeeping import housekeeping_steps
 from cluster.reconcile.plan import plan
 from loadtest.decisions import NOW, TENANTS, tenants, write

@@ -11,8 +11,9 @@ import ray
 from filelock import AsyncFileLock
 from ray import serve
 
-from cluster.common import collector, logs
+from cluster.common import logs
 from cluster.common.errors import SlotbookError, Unavailable
+from cluster.common.event_loop import freeze_loaded_objects
 from cluster.common.units import MIB
 from cluster.config.schema import Config
 from cluster.deploy import actors, serving
@@ -53,7 +54,7 @@ class _Ingress:
         listener = _peer_listener(self._config.cluster.peer_port) if self._has_peers else None
         self._gateway = Gateway(ledger, identity.paths, identity.node, listener)
         app = App(self._gateway, actors.NodeActors(), open_run_store(self._config.ledger, identity.paths.runs))
-        collector.freeze_loaded_objects()
+        freeze_loaded_objects()
         return app
 
     async def check_health(self) -> None:

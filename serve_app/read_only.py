@@ -15,7 +15,7 @@ from cluster.config.schema import Config
 from cluster.ledger.read_only import ReadOnlyLedger
 from cluster.ledger.stores import Folder
 from cluster.protocol.callers import BootInfo
-from cluster.protocol.gateway import READ_ONLY
+from cluster.protocol.snapshot import READ_ONLY
 from serve_app.api.app import App
 from serve_app.api.header_deadline import HeaderDeadlineProtocol
 from serve_app.gateway.gateway import Gateway

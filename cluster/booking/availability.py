@@ -1,35 +1,109 @@
-"""What is free for the whole of a window, with nothing moved."""
+"""Says what is free in a window, and when a window that was refused would fit. It never moves a booking.
 
-from collections.abc import Sequence
+To find an opening, arrays of gaps propose a time for each node that is never later than the true one, which stays quick
+even if the calendar is full for months. The draft then confirms or rejects each proposal.
+"""
+
+import heapq
+from collections.abc import Iterator, Sequence
 from datetime import datetime
+from itertools import chain, islice
+
+import numpy as np
 
 from cluster.booking import seats
+from cluster.booking.calendar import EPOCH, microseconds
 from cluster.booking.draft import CalendarDraft, PlacementRequest
 from cluster.booking.offers import Offer
-from cluster.protocol.booking import Seat
+from cluster.common.units import MICROSECOND
+from cluster.protocol.booking import Claim, DeviceSet, Seat
 
 
 def free_devices(draft: CalendarDraft, offers: Sequence[Offer], start: datetime, end: datetime) -> int:
-    """For a model on several, only those that make up whole sites."""
+    """Counts the devices that are free for the whole window. For a model on several, only whole sets count."""
     count = 0
     for offer in (offer for offer in offers if offer.starts_engines):
-        want = PlacementRequest(offer.model, start, end, offer.lead)
+        request = PlacementRequest(offer.model, start, end, offer.lead)
         kept: set[str] = set()
-        for site in draft.known_device_sets(offer) if offer.needed > 1 else ():
-            kept.update(site if kept.isdisjoint(site) and not draft.conflicts(want, site) else ())
-        free = (sum(d not in kept and not draft.conflicts(want, (d,)) for d in node) for node in offer.nodes)
-        count += len(kept) + sum(on_node - on_node % offer.needed for on_node in free)
+        for devices in draft.known_device_sets(offer) if offer.device_count > 1 else ():
+            kept.update(devices if kept.isdisjoint(devices) and not draft.conflicts(request, devices) else ())
+        free = (sum(d not in kept and not draft.conflicts(request, (d,)) for d in node) for node in offer.nodes)
+        count += len(kept) + sum(on_node - on_node % offer.device_count for on_node in free)
     return count
 
 
 def fastest_seat(draft: CalendarDraft, offers: Sequence[Offer], start: datetime, end: datetime) -> float:
-    """Of one stream."""
+    """Returns the highest rate at which a seat of one stream could be sold for the whole window."""
     fastest = 0.0
     for offer in offers:
-        want = PlacementRequest(offer.model, start, end, offer.lead, Seat(0), offer.speeds)
-        for site in draft.sites(want, offer):
-            if not want.speeds or fastest >= want.speeds[0]:
+        request = PlacementRequest(offer.model, start, end, offer.lead, Seat(0), offer.speeds)
+        for devices in draft.device_sets(request, offer):
+            if not request.speeds or fastest >= request.speeds[0]:
                 break
-            blocking, sharing = draft.neighbours(want, site)
-            fastest = max(fastest, 0 if blocking else seats.fastest_seat(want.speeds, sharing, start))
+            blocking, sharing = draft.neighbours(request, devices)
+            fastest = max(fastest, 0 if blocking else seats.fastest_seat(request.speeds, sharing, start))
     return fastest
+
+
+_MAX_SHARED_PROPOSALS = 30
+"""After this many proposals among other seats have failed, a seat settles for empty devices."""
+
+
+def next_opening(draft: CalendarDraft, request: PlacementRequest, offer: Offer) -> datetime:
+    """Returns the earliest start, from the request's own onward, at which it would fit on the offer's devices."""
+    among_seats = islice(
+        _proposals(draft, request, offer, among_seats=True), _MAX_SHARED_PROPOSALS if request.seat else 0
+    )
+    return next(
+        start for start, fits in chain(among_seats, _proposals(draft, request, offer, among_seats=False)) if fits
+    )
+
+
+def _proposals(
+    draft: CalendarDraft, request: PlacementRequest, offer: Offer, *, among_seats: bool
+) -> Iterator[tuple[datetime, bool]]:
+    """Yields possible starts without end, earliest first, each with whether the request really fits then."""
+    nodes = [_NodeGaps(draft, request, node, offer.device_count, among_seats) for node in offer.nodes]
+    heap = sorted((node.propose(request.start), number) for number, node in enumerate(nodes))
+    known = draft.known_device_sets(offer) if offer.device_count > 1 else []
+    while True:
+        start, number = heap[0]
+        conflicts = nodes[number].conflicts(request.at(start), known)
+        yield start, not conflicts
+        ends = (end for claim in conflicts for end in (claim.end, claim.end + request.lead) if end > start)
+        heapq.heapreplace(heap, (nodes[number].propose(min(ends)), number))
+
+
+class _NodeGaps:
+    """The gaps on one node's devices that are long enough for a request."""
+
+    def __init__(
+        self, draft: CalendarDraft, request: PlacementRequest, devices: DeviceSet, device_count: int, among_seats: bool
+    ) -> None:
+        self.devices = devices
+        self._draft = draft
+        self._device_count = device_count
+        timelines, length = draft.calendar.timelines, (request.end - request.start) // MICROSECOND
+        gaps = np.hstack([timelines[device].gaps(request.model if among_seats else None) for device in devices])
+        opens, _, _, starts, _ = gaps
+        wide_enough = starts - np.maximum(opens, microseconds(request.start)) >= length
+        opens, after, taken, starts, before = gaps.compress(wide_enough, axis=1)
+        firsts = np.where(after == hash(request.model), opens, opens + request.lead // MICROSECOND)
+        lasts = np.where(before == hash(request.model), starts, taken) - length
+        # These are the first and the last instant at which the window could start in per_device gap.
+        self._firsts, self._lasts = np.sort(firsts[firsts <= lasts]), np.sort(lasts[firsts <= lasts])
+
+    def propose(self, earliest: datetime) -> datetime:
+        """Returns the first time from `earliest` on at which enough of the node's devices have such a gap."""
+        at = microseconds(earliest)
+        times = np.append(at, self._firsts[self._firsts.searchsorted(at) :])
+        free_devices = self._firsts.searchsorted(times, "right") - self._lasts.searchsorted(times, "left")
+        return EPOCH + int(times[(free_devices >= self._device_count).argmax()]) * MICROSECOND
+
+    def conflicts(self, request: PlacementRequest, known: list[DeviceSet]) -> list[Claim]:
+        """Returns the claims that keep the request off this node, or none if it fits."""
+        per_device = [self._draft.conflicts(request, (device,)) for device in self.devices]
+        is_free = per_device.count([]) >= self._device_count or any(
+            set(devices) <= set(self.devices) and not self._draft.conflicts(request, devices) for devices in known
+        )
+        return [] if is_free else [claim for claims in per_device for claim in claims]

@@ -1,4 +1,7 @@
-"""The bookable devices, sorted into kinds, so that what a model can run on is asked once for each kind."""
+"""Finds the devices on which a model could be booked, in the cluster's actual state.
+
+Identical devices are sorted into kinds, so that whether a model fits is worked out once for each kind.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence, Set
@@ -6,7 +9,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from cluster.common.errors import Conflict, Invalid, Refusal, Unavailable
-from cluster.config.schema import ModelConfig
+from cluster.config.models import ModelConfig
 from cluster.devices.placement_map import PlacementMap, device_groups
 from cluster.protocol.booking import DeviceSet
 from cluster.protocol.devices import Device
@@ -15,72 +18,82 @@ from cluster.protocol.reconcile import ActualState
 
 
 class DeviceGroup(NamedTuple):
-    """Devices of one type that can each serve a model."""
+    """The devices of one type that can each serve a model."""
 
     sample: Device
+    """This one device stands for them all."""
     nodes: tuple[DeviceSet, ...]
+    """These are the ids of the devices, node by node."""
 
 
 class BookableDevices:
-    """Most looks sell nothing, so each index is made when it is first needed."""
+    """Answers questions about the devices in one actual state.
 
-    def __init__(self, observed: ActualState) -> None:
-        self.observed = observed
+    The ledger makes one at every tick, and most ticks sell nothing, so each index is built when it is first needed.
+    """
+
+    def __init__(self, actual: ActualState) -> None:
+        self.actual = actual
         self._nodes: dict[tuple[Device, ...], list[DeviceSet]] = {}
 
     def warm(self, model: str) -> frozenset[DeviceSet]:
+        """Returns the sets of devices on which the model is running."""
         return frozenset(self._running.get(model, ()))
 
     def occupied(self, besides: str) -> frozenset[str]:
+        """Returns the devices on which any other model is running."""
         return frozenset().union(
-            *(site for model, sites in self._running.items() if model != besides for site in sites)
+            *(devices for model, device_sets in self._running.items() if model != besides for devices in device_sets)
         )
 
     def with_weights(self, model: ModelConfig) -> frozenset[str]:
-        """The devices whose node has them, or is fetching them and has not failed to."""
-        caches = self.observed.cached_by_node(model).items()
+        """Returns the devices whose node has the model's weights, or is fetching them and has not failed."""
+        caches = self.actual.cached_by_node(model).items()
         return self._devices_of({node for node, c in caches if c.fetched or (c.fetching and not c.error)})
 
     def failing(self, model: ModelConfig) -> frozenset[str]:
-        caches = self.observed.cached_by_node(model).items()
+        """Returns the devices whose node could not prepare the model's files."""
+        caches = self.actual.cached_by_node(model).items()
         return self._devices_of({node for node, c in caches if c.error and not c.fetched})
 
-    def lots(self, model: ModelConfig) -> list[DeviceGroup]:
-        """Where it could run if nothing were booked. It raises why, rather than give none."""
-        is_inspected = any(cached.inspected for cached in self.observed.cached_by_node(model).values())
-        facts = self.observed.facts(model)
+    def groups_for(self, model: ModelConfig) -> list[DeviceGroup]:
+        """Returns the devices on which the model could run if nothing were booked, or raises why there are none."""
+        is_inspected = any(cached.inspected for cached in self.actual.cached_by_node(model).values())
+        metadata = self.actual.metadata(model)
         by_type: dict[str, list[Device]] = defaultdict(list)
-        for sample in _bookable(model, devices_for(model, self._kinds, facts)):
-            if not is_inspected or self._floor.fits_alone(model, facts, sample):
+        for sample in _bookable(model, devices_for(model, self._kinds, metadata)):
+            if not is_inspected or self._placement_map.fits_alone(model, metadata, sample):
                 by_type[sample.type].append(sample)
-        lots = [
+        groups = [
             DeviceGroup(samples[0], nodes)
             for samples in by_type.values()
             if (nodes := tuple(node for node in self._by_node(tuple(samples)) if len(node) >= devices_needed(model)))
         ]
-        if not lots:
-            raise self._why_not(model)
-        return lots
+        if not groups:
+            raise self._refusal(model)
+        return groups
 
     @cached_property
-    def _floor(self) -> PlacementMap:
-        return PlacementMap(self.observed.devices)
+    def _placement_map(self) -> PlacementMap:
+        return PlacementMap(self.actual.devices)
 
     @cached_property
     def _ready(self) -> list[Device]:
-        return [status.device for status in self.observed.devices if status.state == "ready"]
+        return [status.device for status in self.actual.devices if status.state == "ready"]
 
     @cached_property
     def _kinds(self) -> dict[Device, list[Device]]:
+        """Maps one sample of each kind of device to all the ready devices of that kind."""
         kinds: dict[tuple[str, str, bool, int], list[Device]] = defaultdict(list)
         for device in self._ready:
-            kinds[device.kind, device.type, device.bookable, self._floor.capacity(device)].append(device)
+            kinds[device.kind, device.type, device.bookable, self._placement_map.capacity(device)].append(device)
         return {devices[0]: devices for devices in kinds.values()}
 
     @cached_property
     def _running(self) -> dict[str, set[DeviceSet]]:
+        """Maps each model to the sets of devices on which it runs."""
         running = defaultdict(set)
-        for spec in (engine.spec for engine in self.observed.engines):
+        for spec in (engine.spec for engine in self.actual.engines):
             if not serves_everyone(spec.model, spec.devices[0]):
                 running[spec.model.name].add(spec.device_ids)
         return running
@@ -96,16 +109,17 @@ class BookableDevices:
             self._nodes[samples] = list(map(tuple, nodes.values()))
         return self._nodes[samples]
 
-    def _why_not(self, model: ModelConfig) -> Refusal:
-        observed, needed = self.observed, devices_needed(model)
-        if not device_groups(_bookable(model, observed.devices_for(model, in_service=False)), needed):
+    def _refusal(self, model: ModelConfig) -> Refusal:
+        """Explains why no device can serve the model: none suits it, none is in service, or it does not fit."""
+        actual, needed = self.actual, devices_needed(model)
+        if not device_groups(_bookable(model, actual.devices_for(model, in_service=False)), needed):
             providers = "providers serve it, and only one marked `exclusive` has seats"
             why = "no bookable device can run it" if model.runs_engines else providers
             return Invalid("not_bookable", f"Model {model.name} cannot be booked: {why}.", param="model")
-        if not device_groups(usable := _bookable(model, observed.devices_for(model, in_service=True)), needed):
+        if not device_groups(usable := _bookable(model, actual.devices_for(model, in_service=True)), needed):
             return Unavailable("no_device_in_service", f"No device that can serve {model.name} is in service now.")
-        why = self._floor.explain_no_capacity(
-            model, observed.facts(model), usable, (e.spec.id for e in observed.engines)
+        why = self._placement_map.explain_no_capacity(
+            model, actual.metadata(model), usable, (e.spec.id for e in actual.engines)
         )
         return Conflict("does_not_fit", why, param="model")
 

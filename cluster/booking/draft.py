@@ -1,4 +1,9 @@
-"""The calendar with changes pencilled in, and the one rule for what may stand beside what."""
+"""Tries changes on the calendar without making them, and holds the one rule for which claims may stand together.
+
+The rule is in `CalendarDraft.neighbours`. Claims for different engines must not overlap, counting the changeover before
+each. Bookings of one model on the same devices share an engine, so they may follow each other directly, and seats on it
+may overlap for as long as they fit together.
+"""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -7,145 +12,171 @@ from itertools import chain
 from typing import NamedTuple
 
 from cluster.booking import seats
-from cluster.booking.calendar import Calendar
+from cluster.booking.calendar import Calendar, microseconds
 from cluster.booking.offers import Offer
 from cluster.booking.seats import Speeds
-from cluster.booking.timeline import microseconds
 from cluster.protocol.booking import Booking, Claim, DeviceSet, Seat
 
 
 class PlacementRequest(NamedTuple):
-    """A window that is looking for a site."""
+    """A window of time for a model, for which devices are sought."""
 
     model: str
     start: datetime
     end: datetime
     lead: timedelta
+    """The changeover takes this long before `start`."""
     seat: Seat | None = None
     speeds: Speeds | None = None
-    """For a seat that is being sold, rather than kept."""
+    """A seat that is being sold must fit these speeds. It is None for one that is only being moved."""
 
     @classmethod
     def of(cls, booking: Booking, speeds: Speeds | None = None) -> "PlacementRequest":
         return cls(booking.model, booking.start, booking.end, booking.lead, booking.seat, speeds)
 
     def at(self, start: datetime) -> "PlacementRequest":
+        """Returns the same request with its window moved to that start."""
         return self._replace(start=start, end=start + (self.end - self.start))
 
-    def shares_engine(self, claim: Claim, site: DeviceSet) -> bool:
-        return claim.model == self.model and claim.devices == site
+    def shares_engine(self, claim: Claim, devices: DeviceSet) -> bool:
+        """Says whether the claim would run on the same engine as this request on those devices."""
+        return claim.model == self.model and claim.devices == devices
 
 
 class CalendarDraft:
+    """The calendar with some claims hidden and others added. The calendar itself is never changed."""
+
     def __init__(self, calendar: Calendar, now: datetime, *, cautious: bool = False) -> None:
-        """A booking for now that is still loading keeps room for its end to move, if it might otherwise get no time
-        at all; if `cautious`, always.
+        """Starts from the calendar as it is, apart from bookings that were to start at once and are still loading.
+
+        Such a booking's end moves later as it loads. The draft keeps time free for that if the booking might otherwise
+        get no time at all, or in every case if it is `cautious`.
         """
         self.calendar = calendar
         self.now = now
         self._hidden: frozenset[str] = frozenset()
         self._changed_devices: frozenset[str] = frozenset()
-        self._pencilled: dict[str, tuple[Claim, ...]] = {}
+        self._added: dict[str, tuple[Claim, ...]] = {}
         for booking in calendar.loading_for_now(now):
             ready_at = max(now, booking.start + booking.lead)
             if cautious or booking.end <= ready_at:
-                self.put(replace(booking, end=ready_at + booking.duration))
+                self.add_claim(replace(booking, end=ready_at + booking.duration))
 
     @property
     def is_unchanged(self) -> bool:
         return not self._hidden
 
     def hide(self, claims: Iterable[Claim]) -> None:
+        """Hides the calendar's versions of these claims."""
         for claim in claims:
             self._hidden |= {claim.id}
             self._changed_devices |= set(claim.devices)
 
-    def put(self, claim: Claim) -> None:
+    def add_claim(self, claim: Claim) -> None:
+        """Adds the claim to the draft, in place of the calendar's version of it."""
         self.hide([claim])
         for device in claim.devices:
-            self._pencilled[device] = (*self._pencilled.get(device, ()), claim)
+            self._added[device] = (*self._added.get(device, ()), claim)
 
     def remove_claim(self, claim: Claim) -> None:
+        """Removes the claim, whether it is in the calendar or was added to the draft."""
         self.hide([claim])
         for device in claim.devices:
-            self._pencilled[device] = tuple(c for c in self._pencilled.get(device, ()) if c.id != claim.id)
+            self._added[device] = tuple(c for c in self._added.get(device, ()) if c.id != claim.id)
 
-    def adopt(self, other: "CalendarDraft") -> None:
+    def restore(self, other: "CalendarDraft") -> None:
+        """Takes over the changes of another draft, such as an earlier copy of this one."""
         self._hidden, self._changed_devices = other._hidden, other._changed_devices
-        self._pencilled = dict(other._pencilled)
+        self._added = dict(other._added)
 
     def copy(self) -> "CalendarDraft":
-        twin = object.__new__(CalendarDraft)
-        twin.calendar, twin.now = self.calendar, self.now
-        twin.adopt(self)
-        return twin
+        clone = object.__new__(CalendarDraft)
+        clone.calendar, clone.now = self.calendar, self.now
+        clone.restore(self)
+        return clone
 
-    def between(self, site: DeviceSet, start: datetime, end: datetime) -> list[Claim]:
-        if len(site) > 1:
-            return list({claim.id: claim for d in site for claim in self.between((d,), start, end)}.values())
-        found = self.calendar.timelines[site[0]].between(start, end)
+    def between(self, devices: DeviceSet, start: datetime, end: datetime) -> list[Claim]:
+        """Returns the claims that occupy any of the devices during the window."""
+        if len(devices) > 1:
+            return list({claim.id: claim for d in devices for claim in self.between((d,), start, end)}.values())
+        found = self.calendar.timelines[devices[0]].between(start, end)
         if found and self._hidden:
             found = [claim for claim in found if claim.id not in self._hidden]
-        if pencilled := self._pencilled.get(site[0]):
-            found += [claim for claim in pencilled if claim.taken_at < end and start < claim.end]
+        if added := self._added.get(devices[0]):
+            found += [claim for claim in added if claim.taken_at < end and start < claim.end]
         return found
 
-    def neighbours(self, want: PlacementRequest, site: DeviceSet) -> tuple[list[Claim], list[Booking]]:
-        """The claims that rule the site out, and the seats that a seat would share it with."""
+    def neighbours(self, request: PlacementRequest, devices: DeviceSet) -> tuple[list[Claim], list[Booking]]:
+        """Returns the claims that rule the devices out, and the seats that a new seat would share them with."""
         blocking, sharing = [], []
-        for claim in self.between(site, want.start - want.lead, want.end):
-            if not want.shares_engine(claim, site):
-                blocking.append(claim)  # too near for a changeover
-            elif claim.end <= want.start or want.end <= claim.start:
+        for claim in self.between(devices, request.start - request.lead, request.end):
+            if not request.shares_engine(claim, devices):
+                blocking.append(claim)  # It overlaps, or leaves no time for a changeover.
+            elif claim.end <= request.start or request.end <= claim.start:
                 continue
-            elif claim.seat and want.seat:
+            elif claim.seat and request.seat:
                 sharing.append(claim)
             else:
                 blocking.append(claim)
         return blocking, sharing
 
-    def conflicts(self, want: PlacementRequest, site: DeviceSet) -> list[Claim]:
-        blocking, sharing = self.neighbours(want, site)
-        return [*blocking, *sharing] if sharing and _crowded_at(want, sharing) else blocking
+    def conflicts(self, request: PlacementRequest, devices: DeviceSet) -> list[Claim]:
+        """Returns the claims that keep the request off these devices. If there are none, it fits."""
+        blocking, sharing = self.neighbours(request, devices)
+        return [*blocking, *sharing] if sharing and _overloaded_at(request, sharing) else blocking
 
-    def free_until(self, want: PlacementRequest, site: DeviceSet) -> datetime:
-        """How much of the window there is room for, from its start."""
-        blocking, sharing = self.neighbours(want, site)
-        ends = [claim.start if want.shares_engine(claim, site) else claim.taken_at for claim in blocking]
-        return min(want.end, *ends, _crowded_at(want, sharing) or want.end)
+    def free_until(self, request: PlacementRequest, devices: DeviceSet) -> datetime:
+        """Returns the time up to which the request fits on these devices, which is at most its end."""
+        blocking, sharing = self.neighbours(request, devices)
+        ends = [claim.start if request.shares_engine(claim, devices) else claim.taken_at for claim in blocking]
+        return min(request.end, *ends, _overloaded_at(request, sharing) or request.end)
 
-    def free_device_sets(self, want: PlacementRequest, offer: Offer) -> Iterator[DeviceSet]:
-        window = (microseconds(want.start), microseconds(want.end), want.model if want.seat else None)
+    def free_device_sets(self, request: PlacementRequest, offer: Offer) -> Iterator[DeviceSet]:
+        """Yields the sets of the offer's devices on which the request fits with nothing moved."""
+        window = (microseconds(request.start), microseconds(request.end), request.model if request.seat else None)
         timelines, changed = self.calendar.timelines, self._changed_devices
 
-        def is_free(site: DeviceSet) -> bool:
-            return (site[0] in changed or timelines[site[0]].has_gap(*window)) and not self.conflicts(want, site)
+        def is_free(devices: DeviceSet) -> bool:
+            return (devices[0] in changed or timelines[devices[0]].has_gap(*window)) and not self.conflicts(
+                request, devices
+            )
 
-        if offer.needed == 1:
-            yield from filter(is_free, self.sites(want, offer))
+        if offer.device_count == 1:
+            yield from filter(is_free, self.device_sets(request, offer))
             return
         yield from filter(is_free, self.known_device_sets(offer))
         for node in offer.nodes:
-            if len(free := [device for device in node if is_free((device,))]) >= offer.needed:
-                yield tuple(sorted(sorted(free, key=offer.occupied.__contains__)[: offer.needed]))
+            if len(free := [device for device in node if is_free((device,))]) >= offer.device_count:
+                yield tuple(sorted(sorted(free, key=offer.occupied.__contains__)[: offer.device_count]))
 
-    def sites(self, want: PlacementRequest, offer: Offer) -> Iterator[DeviceSet]:
-        """Each device. For a model on several, the sets that it already has, and each node's freest."""
-        if offer.needed == 1:
+    def device_sets(self, request: PlacementRequest, offer: Offer) -> Iterator[DeviceSet]:
+        """Yields the sets of devices that are worth trying, whether or not they are free.
+
+        For a model on one device that is every device. For a model on several there are too many combinations, so it
+        yields the sets that the model already has, and the least booked devices of each node.
+        """
+        if offer.device_count == 1:
             return zip(chain.from_iterable(offer.nodes), strict=True)
 
-        def crowding(device: str) -> int:
-            return self.calendar.timelines[device].count(want.start - want.lead, want.end)
+        def claim_count(device: str) -> int:
+            return self.calendar.timelines[device].count(request.start - request.lead, request.end)
 
-        freest = (tuple(sorted(sorted(node, key=crowding)[: offer.needed])) for node in offer.nodes)
-        return chain(self.known_device_sets(offer), freest)
+        least_booked = (tuple(sorted(sorted(node, key=claim_count)[: offer.device_count])) for node in offer.nodes)
+        return chain(self.known_device_sets(offer), least_booked)
 
     def known_device_sets(self, offer: Offer) -> list[DeviceSet]:
-        devices = {device for node in offer.nodes for device in node}
-        known = self.calendar.sites_of(offer.model) | offer.warm
-        return sorted(site for site in known if len(site) == offer.needed and devices.issuperset(site))
+        """Returns the sets of the offer's devices on which the model is already booked or running."""
+        in_service = {device for node in offer.nodes for device in node}
+        known = self.calendar.device_sets_of(offer.model) | offer.warm
+        return sorted(
+            devices for devices in known if len(devices) == offer.device_count and in_service.issuperset(devices)
+        )
 
 
-def _crowded_at(want: PlacementRequest, sharing: list[Booking]) -> datetime | None:
-    crowds = seats.concurrent_seats(sharing, want.start)
-    return next((at for at, crowd in crowds if want.seat and not seats.fit([*crowd, want.seat], want.speeds)), None)
+def _overloaded_at(request: PlacementRequest, sharing: list[Booking]) -> datetime | None:
+    """Returns the first time at which the requested seat would not fit beside the others, if there is one."""
+    moments = seats.concurrent_seats(sharing, request.start)
+    overloaded = (
+        at for at, others in moments if request.seat and not seats.fit([*others, request.seat], request.speeds)
+    )
+    return next(overloaded, None)

@@ -1,4 +1,7 @@
-"""What there is to sell of a model: which devices can serve it, at what price, how soon and how fast."""
+"""Works out what there is to sell of a model: which devices can serve it, at what price, how soon and how fast.
+
+An offer takes no account of what is booked. `draft` and `placement` find time on its devices.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -10,48 +13,53 @@ from cluster.booking.bookable_devices import BookableDevices, DeviceGroup
 from cluster.booking.seats import Speeds, input_for_sale, speeds_for_sale
 from cluster.common.errors import Conflict, Invalid, NotFound, Refusal, Unavailable
 from cluster.config.engines import ENGINES
-from cluster.config.schema import Config, ModelConfig
+from cluster.config.models import ModelConfig
+from cluster.config.schema import Config
 from cluster.protocol.booking import Booking, DeviceSet, Seat
 from cluster.protocol.engine_choice import devices_needed, engine_for
-from cluster.protocol.gateway import TokenPrices
+from cluster.protocol.models import cache_key
 from cluster.protocol.records import EngineLoaded, ProfileMeasured
+from cluster.protocol.snapshot import TokenPrices
 from cluster.protocol.verification import Profile, provider_device, provider_profile_key
-from cluster.protocol.weights import cache_key
 
 PROVIDER = "provider"
-"""In place of a type of device."""
+"""An offer of seats on a provider has this in place of a type of device."""
 
 _LOAD_MARGIN = 1.5
+"""A changeover allows this multiple of the slowest load that was measured."""
 _STOP_AND_CHECK_S = 5
-_UNMEASURED = Profile({1: 1000}, 1000)
-"""This speed prices a device that has no profile, since a busy replica may never be quiet enough to be measured."""
+"""A changeover also allows this many seconds to stop the old engine and check the new one."""
+_UNMEASURED_PROFILE = Profile({1: 1000}, 1000)
+"""This speed prices a device that has no profile, since a busy replica may never be quiet enough to measure."""
 
 
 @dataclass(frozen=True)
 class Offer:
-    """One model on devices that are equal for it."""
+    """One model on one type of device, or on one provider. Its devices are interchangeable for a booking."""
 
     model: str
     type: str
     nodes: tuple[DeviceSet, ...]
-    """The devices in service, node by node."""
-    needed: int = 1
+    """These are the ids of the devices in service, node by node."""
+    device_count: int = 1
+    """One replica takes this many devices, all on one node."""
     lead: timedelta = timedelta(0)
+    """The changeover before a booking takes this long."""
     gpu_hour_nanos: int = 0
-    """For a whole site."""
+    """This is the price of an hour of all the devices of one replica."""
     profile: Profile | None = None
     speeds: Speeds | None = None
-    """None until it is profiled."""
+    """Seats are sold at these speeds. It is None until the model has been profiled on this type of device."""
     warm: frozenset[DeviceSet] = frozenset()
-    """Where the model runs now."""
+    """The model is running on these sets of devices."""
     occupied: frozenset[str] = frozenset()
-    """Devices where another model runs now."""
+    """Another model is running on these devices."""
     input_tokens_per_s: float = 0
-    """For all the seats on one replica."""
+    """All the seats on one replica share this allowance of input."""
     with_weights: frozenset[str] = frozenset()
-    """Devices whose node needs no new download."""
+    """These devices are on nodes that need no new download."""
     failing: frozenset[str] = frozenset()
-    """Devices whose node could not prepare the model's files."""
+    """These devices are on nodes that could not prepare the model's files."""
 
     @property
     def starts_engines(self) -> bool:
@@ -60,20 +68,26 @@ class Offer:
 
 @dataclass(frozen=True)
 class OfferCatalog:
+    """Makes the offers of every model from one moment's configuration, devices and measurements, and caches them."""
+
     config: Config
     models: Mapping[str, ModelConfig]
     bookable: BookableDevices
     device_types: Mapping[str, str]
-    """Of every device that was ever seen."""
+    """This maps the id of every device that was ever seen to its type."""
     loads: Sequence[EngineLoaded]
-    """The most recent last."""
+    """These are the recorded loads of engines, with the most recent last."""
     profiles: Mapping[str, ProfileMeasured]
     margin_percent: int
+    """Seats are sold this far below the measured speed."""
     _offers: dict[str, list[Offer]] = field(default_factory=dict)
     _unbookable: set[str] = field(default_factory=set)
 
     def offers(self, name: str, *, seats: bool, gpu_type: str | None = None) -> list[Offer]:
-        """Cheapest first, but GPUs before CPUs, and never none."""
+        """Returns the model's offers, or raises why it has none. With `seats`, exclusive providers count too.
+
+        GPUs come before CPUs, and within each the cheapest comes first. Providers come last.
+        """
         if not (model := self.models.get(name)):
             raise NotFound.model(name, self.models)
         if seats and model.task != "generate":
@@ -92,9 +106,12 @@ class OfferCatalog:
         raise Invalid("not_bookable", f"No {gpu_type!r} can serve {model.name}. These can: {types}.", param="gpu_type")
 
     def all_offers(self, name: str | None, gpu_type: str | None) -> list[Offer]:
-        """Of devices and of seats; none if it cannot be booked now. Without a model, the bare devices."""
+        """Returns the offers of both devices and seats, or none if the model cannot be booked now.
+
+        Without a model's name, it returns one offer that holds every bookable device of that type.
+        """
         if name is None:
-            devices = (status.device for status in self.bookable.observed.devices if status.state == "ready")
+            devices = (status.device for status in self.bookable.actual.devices if status.state == "ready")
             bare = tuple(d.id for d in devices if d.bookable and pricing.matches_device_type(gpu_type or "", d.type))
             return [Offer("", "", (bare,))]
         try:
@@ -105,13 +122,14 @@ class OfferCatalog:
             return []
 
     def types_for_sale(self, name: str, *, seats: bool) -> list[str]:
-        """The types of device on which it can be booked in that way; none if it cannot."""
+        """Returns the types of device on which the model can be booked in that way, which may be none."""
         try:
             return sorted({offer.type for offer in self.offers(name, seats=seats)})
         except Refusal:
             return []
 
     def of_type(self, name: str, device_type: str | None) -> Offer | None:
+        """Returns the model's offer on that type of device, if it has one."""
         if name in self._unbookable or name not in self.models:
             return None
         try:
@@ -121,12 +139,16 @@ class OfferCatalog:
             return None
 
     def alternative_for(self, booking: Booking) -> Offer | None:
-        """Where else the booking could be kept."""
+        """Returns the offer whose devices could take the place of the booking's own."""
         offer = self.of_type(booking.model, self.device_types.get(booking.devices[0]))
-        return offer if offer and offer.needed == len(booking.devices) else None
+        return offer if offer and offer.device_count == len(booking.devices) else None
 
     def hour_nanos(self, offer: Offer, seat: Seat | None) -> int:
-        """A price that the operator left out is that of the tokens, so that a booking cannot undercut spot requests."""
+        """Returns the price of an hour of a booking.
+
+        If the operator set no price, it is the spot price of the tokens that the booking could yield, so that a booking
+        cannot undercut spot requests.
+        """
         if not seat:
             return offer.gpu_hour_nanos
         model = self.models[offer.model]
@@ -136,7 +158,10 @@ class OfferCatalog:
         return pricing.seat_spot_value(TokenPrices.of(model.prices), seat, offer.profile, is_paced=model.pace_seats)
 
     def opening_nanos(self, offer: Offer, seat: Seat | None) -> int:
-        """A seat begins with a full context of input for each stream, which a short one would get almost free."""
+        """Returns the one-off price of the input allowance with which a seat begins.
+
+        That allowance is a full context for each stream, which a short seat would otherwise get almost free.
+        """
         model = self.models[offer.model]
         if not seat or _has_seat_price(model):
             return 0
@@ -144,21 +169,24 @@ class OfferCatalog:
 
     def _device_offers(self, model: ModelConfig) -> list[Offer]:
         if model.name not in self._offers:
-            found = [(lot.sample.kind == "cpu", self._device_offer(model, lot)) for lot in self.bookable.lots(model)]
+            found = [
+                (group.sample.kind == "cpu", self._device_offer(model, group))
+                for group in self.bookable.groups_for(model)
+            ]
             found.sort(key=lambda one: (one[0], one[1].gpu_hour_nanos))
             self._offers[model.name] = [offer for _, offer in found]
         return self._offers[model.name]
 
-    def _device_offer(self, model: ModelConfig, lot: DeviceGroup) -> Offer:
-        device_type, settings = lot.sample.type, cache_key(model)
+    def _device_offer(self, model: ModelConfig, group: DeviceGroup) -> Offer:
+        device_type, settings = group.sample.type, cache_key(model)
         loads = [load for load in self.loads if load.settings == settings and load.device_type == device_type]
-        guess_s = ENGINES[engine_for(model, lot.sample, self.bookable.observed.facts(model))].typical_load_s
+        guess_s = ENGINES[engine_for(model, group.sample, self.bookable.actual.metadata(model))].typical_load_s
         load_s = math.ceil(_LOAD_MARGIN * max((load.slowest_s for load in loads), default=guess_s))
         offer = Offer(
             model.name,
             device_type,
-            lot.nodes,
-            needed=devices_needed(model),
+            group.nodes,
+            device_count=devices_needed(model),
             lead=self.config.gateway.drain_timeout + timedelta(seconds=load_s + _STOP_AND_CHECK_S),
             warm=self.bookable.warm(model.name),
             occupied=self.bookable.occupied(besides=model.name),
@@ -167,23 +195,24 @@ class OfferCatalog:
         )
         if loads and model.task == "generate":
             offer = self._with_seats(offer, loads[-1].profile_key, min(load.most_streams for load in loads))
-        return replace(offer, gpu_hour_nanos=self._site_price(model, offer))
+        return replace(offer, gpu_hour_nanos=self._device_set_price(model, offer))
 
-    def _site_price(self, model: ModelConfig, offer: Offer) -> int:
+    def _device_set_price(self, model: ModelConfig, offer: Offer) -> int:
         if (listed := pricing.hour_price(self.config.prices.gpu_hour, offer.type)) is not None:
-            return offer.needed * listed
-        return pricing.replica_spot_value(TokenPrices.of(model.prices), offer.profile or _UNMEASURED)
+            return offer.device_count * listed
+        return pricing.replica_spot_value(TokenPrices.of(model.prices), offer.profile or _UNMEASURED_PROFILE)
 
     def _provider_offers(self, model: ModelConfig) -> list[Offer]:
         offers = []
         for provider in (provider for provider in model.providers if provider.exclusive):
-            site = (provider_device(provider),)
+            devices = (provider_device(provider),)
             lead = self.config.gateway.drain_timeout + timedelta(seconds=_STOP_AND_CHECK_S)
-            offer = Offer(model.name, PROVIDER, (site,), lead=lead, warm=frozenset([site]))
+            offer = Offer(model.name, PROVIDER, (devices,), lead=lead, warm=frozenset([devices]))
             offers.append(self._with_seats(offer, provider_profile_key(model, provider), provider.slots))
         return offers
 
     def _with_seats(self, offer: Offer, profile_key: str, most_streams: int) -> Offer:
+        """Adds the speeds and the input allowance of seats to the offer, if a profile has been measured."""
         if not (measured := self.profiles.get(profile_key)):
             return offer
         return replace(
@@ -195,4 +224,5 @@ class OfferCatalog:
 
 
 def _has_seat_price(model: ModelConfig) -> bool:
+    """Says whether the operator wrote a price for seats. A written 0 makes them free."""
     return "seat_tok_s_hour" in model.prices.model_fields_set

@@ -1,4 +1,4 @@
-"""Which site a booking gets, and which others move to make room for it."""
+"""Chooses the devices for a booking, and moves other bookings out of its way if none are free."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -10,79 +10,94 @@ from cluster.booking.offers import Offer
 from cluster.protocol.booking import Booking, Claim, DeviceSet
 
 Alternatives = Callable[[Booking], Offer | None]
+"""This returns the offer whose devices are as good as a booking's own, or None if it cannot be moved."""
 
 _LONGEST_CHAIN = 3
-"""Of bookings that each move to make room for the one before."""
-_EFFORT = 640
-"""Sites that one search for moves may look at, so that a full calendar is refused quickly."""
-_QUICK_LOOKS = 2
-"""For a free site, that cost as much as one look at what is in the way."""
+"""At most this many bookings move in a row, each to make way for the one before."""
+_SEARCH_EFFORT = 640
+"""One search for moves may examine this many devices, so that a full calendar is refused quickly."""
+_CLEARING_EFFORT = 8
+"""An attempt to clear one set of devices costs as much as examining this many."""
+_FREE_CHECKS_PER_EFFORT = 2
+"""This many checks of whether a device is free cost as much as examining what is in the way on one."""
 
 
 def best_free_devices(
-    draft: CalendarDraft, want: PlacementRequest, offer: Offer, preferred: str | None = None
+    draft: CalendarDraft, request: PlacementRequest, offer: Offer, preferred: str | None = None
 ) -> DeviceSet | None:
-    """Of the sites that need nothing moved, one with the `preferred` device, or else the one that disturbs least."""
+    """Returns the free devices that disturb other work least, or None if none are free with nothing moved.
 
-    def disturbance(site: DeviceSet) -> tuple[bool, ...]:
-        occupied, warm = not offer.occupied.isdisjoint(site), site in offer.warm
-        failing, to_fetch = site[0] in offer.failing, site[0] not in offer.with_weights
-        if want.seat:  # seats keep together, so that whole devices stay free
-            return failing, not draft.neighbours(want, site)[1], not warm, occupied, to_fetch
-        # An empty device takes nothing from spot work. But a set that is warm is better kept whole.
-        return failing, preferred not in site, occupied, warm if offer.needed == 1 else not warm, to_fetch
+    A booking of whole devices gets the `preferred` one if it can.
+    """
 
-    return min(draft.free_device_sets(want, offer), key=disturbance, default=None)
+    def disturbance(devices: DeviceSet) -> tuple[bool, ...]:
+        occupied, warm = not offer.occupied.isdisjoint(devices), devices in offer.warm
+        failing, to_fetch = devices[0] in offer.failing, devices[0] not in offer.with_weights
+        if request.seat:  # Seats are packed together, so that whole devices stay free.
+            return failing, not draft.neighbours(request, devices)[1], not warm, occupied, to_fetch
+        # An empty device takes nothing from spot requests, but a set of devices that is warm is better kept whole.
+        return failing, preferred not in devices, occupied, warm if offer.device_count == 1 else not warm, to_fetch
+
+    return min(draft.free_device_sets(request, offer), key=disturbance, default=None)
 
 
-def quickest_free_devices(draft: CalendarDraft, want: PlacementRequest, offer: Offer) -> DeviceSet | None:
-    """Of those sites, the one that serves soonest, for a booking that is down until then."""
+def quickest_free_devices(draft: CalendarDraft, request: PlacementRequest, offer: Offer) -> DeviceSet | None:
+    """Returns the free devices that can serve soonest, for a booking that is down until then."""
 
-    def delay(site: DeviceSet) -> tuple[bool, ...]:
-        waits = site not in offer.warm, site[0] in offer.failing, site[0] not in offer.with_weights
-        return *waits, not draft.neighbours(want, site)[1], not offer.occupied.isdisjoint(site)
+    def delay(devices: DeviceSet) -> tuple[bool, ...]:
+        waits = devices not in offer.warm, devices[0] in offer.failing, devices[0] not in offer.with_weights
+        return *waits, not draft.neighbours(request, devices)[1], not offer.occupied.isdisjoint(devices)
 
-    return min(draft.free_device_sets(want, offer), key=delay, default=None)
+    return min(draft.free_device_sets(request, offer), key=delay, default=None)
 
 
 class BookingPlacer:
-    """Pencils bookings in, moving others that have not begun to equal devices."""
+    """Adds bookings to a draft, moving others that have not begun to equivalent devices where that helps.
+
+    The search is depth-first and bounded, so it may miss an arrangement that exists.
+    """
 
     def __init__(self, draft: CalendarDraft, alternatives: Alternatives) -> None:
         self._draft = draft
         self._alternatives = alternatives
-        self._effort = _EFFORT
+        self._effort = _SEARCH_EFFORT
         self.placed: dict[str, DeviceSet] = {}
-        """By booking, for each that was pencilled in."""
+        """This maps the id of each booking that was placed or moved to its devices."""
 
-    def place(self, booking: Booking, want: PlacementRequest, offer: Offer, chain: int = _LONGEST_CHAIN) -> bool:
+    def place(self, booking: Booking, request: PlacementRequest, offer: Offer, chain: int = _LONGEST_CHAIN) -> bool:
+        """Places the booking anywhere in the offer, with at most `chain` moves in a row. Returns whether it did."""
         self._draft.remove_claim(booking)
-        devices = sum(map(len, offer.nodes))
-        self._effort -= devices // _QUICK_LOOKS
-        if site := next(self._draft.free_device_sets(want, offer), None):
-            self._put(booking, site)
+        offered = sum(map(len, offer.nodes))
+        self._effort -= offered // _FREE_CHECKS_PER_EFFORT
+        if devices := next(self._draft.free_device_sets(request, offer), None):
+            self._assign(booking, devices)
             return True
         if not chain or self._effort <= 0:
             return False
-        self._effort -= devices
-        timelines, window = self._draft.calendar.timelines, (want.start - want.lead, want.end)
-        # The least to move first.
-        sites = sorted(self._draft.sites(want, offer), key=lambda site: sum(timelines[d].count(*window) for d in site))
-        attempts = takewhile(lambda _: self._effort > 0, product(sorted({1, chain}), sites))
-        return any(self.clear(booking, want, site, length) for length, site in attempts)
+        self._effort -= offered
+        timelines, window = self._draft.calendar.timelines, (request.start - request.lead, request.end)
+        # The devices with the fewest claims to move are tried first.
+        candidates = sorted(
+            self._draft.device_sets(request, offer),
+            key=lambda devices: sum(timelines[d].count(*window) for d in devices),
+        )
+        attempts = takewhile(lambda _: self._effort > 0, product(sorted({1, chain}), candidates))
+        return any(self.clear(booking, request, devices, length) for length, devices in attempts)
 
-    def clear(self, booking: Booking, want: PlacementRequest, site: DeviceSet, chain: int = _LONGEST_CHAIN) -> bool:
-        """Puts the booking on this site, or changes nothing."""
-        self._effort -= 8
+    def clear(
+        self, booking: Booking, request: PlacementRequest, devices: DeviceSet, chain: int = _LONGEST_CHAIN
+    ) -> bool:
+        """Places the booking on exactly these devices by moving others away, or else changes nothing."""
+        self._effort -= _CLEARING_EFFORT
         before, placed = self._draft.copy(), dict(self.placed)
         self._draft.remove_claim(booking)
-        movers = [c for c in self._draft.conflicts(want, site) if self._can_move(c)]
-        self._draft.hide(movers)
-        if not self._draft.conflicts(want, site):
-            self._put(booking, site)
-            if all(self._move(mover, chain - 1) for mover in movers):
+        displaced = [c for c in self._draft.conflicts(request, devices) if self._can_move(c)]
+        self._draft.hide(displaced)
+        if not self._draft.conflicts(request, devices):
+            self._assign(booking, devices)
+            if all(self._move(other, chain - 1) for other in displaced):
                 return True
-        self._draft.adopt(before)
+        self._draft.restore(before)
         self.placed = placed
         return False
 
@@ -92,9 +107,9 @@ class BookingPlacer:
             offer is not None and self._effort > 0 and self.place(booking, PlacementRequest.of(booking), offer, chain)
         )
 
-    def _put(self, booking: Booking, site: DeviceSet) -> None:
-        self._draft.put(replace(booking, devices=site))
-        self.placed[booking.id] = site
+    def _assign(self, booking: Booking, devices: DeviceSet) -> None:
+        self._draft.add_claim(replace(booking, devices=devices))
+        self.placed[booking.id] = devices
 
     def _can_move(self, claim: Claim) -> TypeGuard[Booking]:
         return isinstance(claim, Booking) and claim.id not in self.placed and claim.can_move(self._draft.now)

@@ -1,40 +1,58 @@
-"""What time and tokens cost, in integer nanos."""
+"""Works out what a booking costs, in integer nanos: its hourly price, its charge so far, and its statement.
+
+A booking pays only for the time in which it was served as promised. A late start, downtime and a seat's missed requests
+are all credited, and the statement shows each step from the price to the charge.
+"""
 
 import math
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from decimal import Decimal
 from fractions import Fraction
+from typing import Literal
 
-from cluster.booking.periods import HOUR_US, MICROSECOND
 from cluster.booking.seats import step_times
-from cluster.common.units import to_nanos
-from cluster.config.schema import ANY_GPU_TYPE, CapacityConfig
+from cluster.common.units import HOUR_US, MICROSECOND, format_duration, to_nanos
+from cluster.config.booking import ANY_GPU_TYPE, CapacityConfig
 from cluster.protocol.booking import Assignment, Booking, Downtime, Seat
-from cluster.protocol.gateway import TokenPrices
+from cluster.protocol.snapshot import TokenPrices
 from cluster.protocol.verification import Profile
+
+StatementItem = Literal[
+    "price", "opening_input", "late_start", "downtime", "misses", "unused", "to_come", "cancellation_fee"
+]
+SPEED_SUMMARY = (
+    "{tokens_per_s:g} tokens/s on average, for {promised:g} promised; {missed_requests} of {requests} requests missed. "
+    "The mean wait was {wait_s:g} s, with any for your own streams or allowance"
+)
+INTERRUPTIONS_SUMMARY = (
+    "{interrupted_requests} of {requests} requests were broken off, and lost {interrupted_s:g} s in all"
+)
 
 
 def matches_device_type(name: str, device_type: str) -> bool:
-    """By whole words, so H100 names an NVIDIA H100 80GB HBM3, and A10 does not name an A100."""
+    """Matches by whole words, so that H100 matches an NVIDIA H100 80GB HBM3, and A10 does not match an A100."""
     return _words(name) <= _words(device_type)
 
 
 def hour_price(table: Mapping[str, Decimal], device_type: str) -> int | None:
-    """None if the table names no price for that type, which is not the same as a price of 0."""
+    """Returns the price of the longest entry that matches the type, or else the default entry's.
+
+    It returns None if the table has no price for the type, which is not the same as a price of 0.
+    """
     entry = max((entry for entry in table if matches_device_type(entry, device_type)), key=len, default=ANY_GPU_TYPE)
     return to_nanos(table[entry]) if entry in table else None
 
 
 def seat_hour_price(tok_s_hour: Decimal, seat: Seat) -> int:
-    """The rate counts as the decimal that was typed, not as the float nearest to it."""
+    """Returns the listed price of an hour of the seat. Its rate counts as the decimal typed, not the nearest float."""
     return math.ceil(to_nanos(tok_s_hour) * Fraction(str(seat.tokens_per_s)) * seat.streams)
 
 
 def seat_spot_value(prices: TokenPrices, seat: Seat, profile: Profile, *, is_paced: bool) -> int:
-    """The spot price of all the tokens that a seat can yield in an hour.
+    """Returns the spot price of all the tokens that a seat can yield in an hour.
 
     A seat that is not paced runs as fast as its replica can, however low a rate it was promised.
     """
@@ -43,7 +61,7 @@ def seat_spot_value(prices: TokenPrices, seat: Seat, profile: Profile, *, is_pac
 
 
 def replica_spot_value(prices: TokenPrices, profile: Profile) -> int:
-    """The spot price of all the tokens that a replica can yield in an hour, by reading prompts or by answering."""
+    """Returns the spot price of the most that a replica can yield in an hour, either by prefill or by decode."""
     output_per_s = max(batch * speed for batch, speed in profile.decode_tokens_per_s.items())
     return max(prices.for_an_hour(profile.prefill_tokens_per_s, 0), prices.for_an_hour(0, output_per_s))
 
@@ -53,27 +71,34 @@ def time_charge(hour_nanos: int, duration: timedelta) -> int:
 
 
 def full_price(booking: Booking) -> int:
+    """Returns what the booking costs if it is served for its whole duration."""
     return booking.opening_nanos + time_charge(booking.hour_nanos, booking.duration)
 
 
 def paid_until(booking: Booking, now: datetime) -> datetime:
+    """Returns the end of the part of the booking's window that has been used so far."""
     if not booking.is_live:
         return booking.end
     return min(max(now, booking.start), booking.end) if booking.is_active else booking.start
 
 
 def billing_window(booking: Booking, until: datetime) -> tuple[datetime, datetime]:
-    """The window over which reports and budgets spread its charge. A fee for one that never ran is of its own day."""
+    """Returns the window over which reports and budgets spread the booking's charge.
+
+    The fee for a booking that was cancelled before its start belongs to the moment of the cancellation.
+    """
     if booking.settled_at and booking.settled_at < booking.start:
         return booking.settled_at, booking.settled_at
     return booking.start, until
 
 
 def lost_to(outage: Downtime, until: datetime) -> timedelta:
+    """Returns the length of the downtime, counting none of it after `until`."""
     return max(timedelta(0), min(outage.end or until, until) - outage.start)
 
 
 def delivered(booking: Booking, now: datetime) -> timedelta:
+    """Returns the time for which the booking has been active so far, less its downtime."""
     return delivered_until(booking, paid_until(booking, now))
 
 
@@ -82,53 +107,120 @@ def delivered_until(booking: Booking, until: datetime) -> timedelta:
 
 
 def lost_to_misses(booking: Booking, now: datetime) -> timedelta:
+    """Converts the stream time of a seat's missed requests into time of the whole seat."""
     return min(booking.missed / booking.seat.streams, delivered(booking, now)) if booking.seat else timedelta(0)
 
 
 def charged(booking: Booking, now: datetime) -> int:
-    """So far. Only time in which it was served as promised is paid for."""
+    """Returns the booking's charge so far, which is its final charge once it has ended."""
     if booking.settled_nanos is not None:
         return booking.settled_nanos
-    return opening_charge(booking, now) + _for_time(booking, now)
+    return opening_charge(booking, now) + _time_charge_so_far(booking, now)
 
 
 def opening_charge(booking: Booking, now: datetime) -> int:
-    """All of it once the seat has been served at all, since its allowance can be used at once."""
+    """Returns the whole opening price once the seat has been served at all, since its allowance is usable at once."""
     return booking.opening_nanos if delivered(booking, now) > timedelta(0) else 0
 
 
 def charge_by_assignment(booking: Booking, now: datetime) -> Iterator[tuple[Assignment, timedelta, int]]:
-    """Each stay so far, with the time served in it and its part of the charge. The parts add up exactly."""
+    """Yields each assignment so far, with the time served in it and its part of the charge.
+
+    The parts add up exactly to the charge.
+    """
     until, served, nanos = paid_until(booking, now), delivered(booking, now), charged(booking, now)
     start, end = billing_window(booking, until)
     counted, given = timedelta(0), 0
-    for stay in booking.left:
-        so_far = delivered_until(booking, left_at := min(stay.end, until))
+    for assignment in booking.left:
+        so_far = delivered_until(booking, left_at := min(assignment.end, until))
         due = nanos * (so_far // MICROSECOND) // max(served // MICROSECOND, 1)
-        yield Assignment(stay.devices, start, left_at), so_far - counted, due - given
+        yield Assignment(assignment.devices, start, left_at), so_far - counted, due - given
         start, counted, given = left_at, so_far, due
     yield Assignment(booking.devices, start, end), served - counted, nanos - given
 
 
 def with_misses(booking: Booking, missed: timedelta, now: datetime) -> Booking:
-    """Usage may arrive after a booking was settled, whose charge then falls."""
+    """Credits the booking for missed stream time. Usage may arrive after it has ended, and its charge then falls."""
     credited = replace(booking, missed=booking.missed + missed)
     if booking.settled_nanos is None:
         return credited
-    return replace(credited, settled_nanos=booking.settled_nanos - _for_time(booking, now) + _for_time(credited, now))
+    return replace(
+        credited,
+        settled_nanos=booking.settled_nanos - _time_charge_so_far(booking, now) + _time_charge_so_far(credited, now),
+    )
 
 
 def cancellation_fee(booking: Booking, terms: CapacityConfig, now: datetime) -> int:
-    """Nothing while Slotbook is the one at fault: the booking is late, or down."""
+    """Returns the fee for cancelling now. There is none while Slotbook is at fault: the booking is late or down."""
     if booking.is_late(now) or booking.is_down or now < booking.start - (terms.cancel_notice or timedelta(0)):
         return 0
     unused = time_charge(booking.hour_nanos, booking.end - paid_until(booking, now))
     return unused * terms.cancel_fee_percent // 100
 
 
-def _for_time(booking: Booking, now: datetime) -> int:
+def _time_charge_so_far(booking: Booking, now: datetime) -> int:
     return time_charge(booking.hour_nanos, delivered(booking, now) - lost_to_misses(booking, now))
 
 
 def _words(text: str) -> set[str]:
     return set(re.findall(r"\w+", text.lower()))
+
+
+@dataclass(frozen=True)
+class StatementLine:
+    """One step from a booking's price to its charge."""
+
+    item: StatementItem
+    text: str
+    seconds: float
+    nanos: int
+    """A credit is negative."""
+    start: datetime | None = None
+
+
+def statement_lines(booking: Booking, now: datetime) -> list[StatementLine]:
+    """Returns the booking's price, followed by each credit and fee. The lines add up to its charge."""
+    until, remaining = paid_until(booking, now), booking.duration
+    for_time = time_charge(booking.hour_nanos, remaining)
+    lines = [StatementLine("price", "Booked", remaining.total_seconds(), for_time, booking.booked_start)]
+    if opening := booking.opening_nanos:
+        lines.append(StatementLine("opening_input", "The allowance of input that it begins with", 0, opening))
+        if not opening_charge(booking, now):
+            lines.append(
+                StatementLine("opening_input", "That allowance is charged only once the seat is served", 0, -opening)
+            )
+
+    def credit(item: StatementItem, text: str, lost: timedelta, start: datetime) -> None:
+        nonlocal remaining
+        # A credit is the difference of two charges, so that rounding cannot make the lines differ from the total.
+        before, after = (time_charge(booking.hour_nanos, time) for time in (remaining, remaining - lost))
+        remaining -= lost
+        if lost:
+            lines.append(StatementLine(item, text, lost.total_seconds(), after - before, start))
+
+    credit("late_start", "Lost to a late start", booking.lost_at_start, booking.booked_start)
+    for outage in booking.outages:
+        credit("downtime", f"Down: {outage.cause}", lost_to(outage, until), outage.start)
+    rest = remaining - delivered(booking, now)
+    credit("misses", "Requests that missed the seat's terms", lost_to_misses(booking, now), booking.start)
+    if booking.is_live:
+        credit("to_come", "Held, and not yet charged", rest, until)
+    else:
+        credit(
+            "unused", f"Not used, since it {'failed' if booking.state == 'failed' else 'was cancelled'}", rest, until
+        )
+    if fee := charged(booking, now) - sum(line.nanos for line in lines):
+        lines.append(StatementLine("cancellation_fee", "Cancellation fee", 0, fee))
+    return lines
+
+
+def statement_notes(booking: Booking) -> list[str]:
+    """Returns what the tenant should know of the booking that is not an amount."""
+    inconclusive = booking.check and booking.check.result == "inconclusive"
+    delay = booking.start - booking.booked_start
+    notes = [
+        inconclusive and "The model check was inconclusive: nothing was wrong, but its answers were not confirmed.",
+        delay and f"It became active {format_duration(delay)} after the time booked; the wait is not charged.",
+        booking.reason,
+    ]
+    return [note for note in notes if isinstance(note, str)]

@@ -13,7 +13,8 @@ from cluster.common.errors import SlotbookError, explain
 from cluster.common.paths import Paths
 from cluster.common.units import GIB, format_size
 from cluster.config.file import load_config
-from cluster.config.schema import Config, ModelConfig
+from cluster.config.models import ModelConfig
+from cluster.config.schema import Config
 from cluster.config.secrets import require_oidc_secret, require_provider_keys
 from cluster.control.webhooks.signing import require_secrets
 from cluster.deploy import preflight, state_dir

@@ -7,11 +7,11 @@ from rich.progress import Progress as Bars
 from cluster.cli.output import note, printable
 from cluster.common.paths import Paths
 from cluster.common.units import MIB
-from cluster.config.schema import ModelConfig
+from cluster.config.models import ModelConfig
 from cluster.engines.registry import ADAPTERS
 from cluster.models.prepare import ModelFit, fetch_for
 from cluster.models.store import ModelStore
-from cluster.protocol.progress import FetchProgress
+from cluster.protocol.models import FetchProgress
 
 _MIN_BYTES_FOR_BAR = 8 * MIB
 

@@ -9,8 +9,9 @@ from pydantic import ValidationError
 from cluster.cli.output import note, say
 from cluster.common.errors import SlotbookError
 from cluster.common.paths import Paths, expanded
+from cluster.config.cluster import LedgerConfig
 from cluster.config.file import load_config
-from cluster.config.schema import Config, LedgerConfig
+from cluster.config.schema import Config
 from cluster.deploy import state_dir
 from cluster.ledger import journal_file, location
 from cluster.ledger.invariants import violations

@@ -7,7 +7,7 @@ from zoneinfo import ZoneInfo
 
 import typer
 
-from cluster.booking.statement import INTERRUPTIONS_SUMMARY, SPEED_SUMMARY
+from cluster.booking.pricing import INTERRUPTIONS_SUMMARY, SPEED_SUMMARY
 from cluster.cli import completion, times
 from cluster.cli.client import Client
 from cluster.cli.options import OnlyTenant, TimeZone, listed

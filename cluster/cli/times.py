@@ -11,7 +11,7 @@ from zoneinfo import ZoneInfo
 
 import tzlocal
 
-from cluster.booking.series import clock_change
+from cluster.booking.recurrence import clock_change
 from cluster.common.errors import SlotbookError
 from cluster.common.units import format_duration, parse_duration, parse_zone
 

@@ -20,7 +20,8 @@ from cluster.common.ids import new_id, new_secret, sha256
 from cluster.common.paths import Paths
 from cluster.common.units import format_size
 from cluster.config.file import load_config
-from cluster.config.schema import Config, ModelConfig
+from cluster.config.models import ModelConfig
+from cluster.config.schema import Config
 from cluster.config.secrets import require_oidc_secret, require_provider_keys
 from cluster.control.webhooks.signing import require_secrets
 from cluster.deploy import preflight, state_dir

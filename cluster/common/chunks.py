@@ -1,4 +1,4 @@
-"""OpenAI's streamed chunks: as server-sent events, and joined into the answer that they add up to."""
+"""Encodes OpenAI's streamed chunks as server-sent events, and joins them into the response that they add up to."""
 
 from typing import Any
 
@@ -8,14 +8,18 @@ Json = dict[str, Any]
 
 DONE = b"data: [DONE]\n\n"
 
-_GROWING_TEXT = {"text", "content", "refusal", "reasoning", "reasoning_content", "arguments"}
+_APPENDED_FIELDS = {"text", "content", "refusal", "reasoning", "reasoning_content", "arguments"}
+"""Each chunk adds to the text of these fields. For any other text, the last value that is not empty wins."""
 
 
 def event(chunk: Json) -> bytes:
+    """Encodes one chunk as a server-sent event."""
     return b"data: %b\n\n" % orjson.dumps(chunk)
 
 
 class ChunkAssembler:
+    """Builds the response that a request without `stream` expects from the chunks of a streamed one."""
+
     def __init__(self) -> None:
         self._whole: Json = {"choices": []}
 
@@ -23,8 +27,9 @@ class ChunkAssembler:
         _merge(self._whole, chunk)
 
     def answer(self, usage: Json) -> Json:
+        """Returns the whole response. Call it once, after the last chunk."""
         whole: Json = self._whole | {"usage": usage}
-        whole.pop("obfuscation", None)  # OpenAI's padding, which only chunks have
+        whole.pop("obfuscation", None)  # OpenAI pads chunks with this field. A whole answer has none.
         whole["choices"].sort(key=lambda choice: choice["index"])
         for choice in whole["choices"]:
             choice.setdefault("logprobs", None)
@@ -35,6 +40,7 @@ class ChunkAssembler:
 
 
 def _message(delta: Json) -> Json:
+    """Turns the merged deltas of one choice into a chat message."""
     calls = delta.pop("tool_calls", None) or []
     for call in calls:
         del call["index"]
@@ -43,6 +49,7 @@ def _message(delta: Json) -> Json:
 
 
 def _merge(whole: Json, part: Json) -> None:
+    """Merges a chunk, or a nested part of one, into `whole` in place."""
     for key, value in part.items():
         known = whole.get(key)
         if key in ("choices", "tool_calls") and value:
@@ -52,13 +59,14 @@ def _merge(whole: Json, part: Json) -> None:
             _merge(whole[key], value)
         elif known is None:
             whole[key] = value
-        elif isinstance(value, list) or (key in _GROWING_TEXT and value):
+        elif isinstance(value, list) or (key in _APPENDED_FIELDS and value):
             whole[key] += value
         elif value:
             whole[key] = value
 
 
 def _merge_by_index(known: list[Json], parts: list[Json]) -> list[Json]:
+    """Merges choices or tool calls, whose fragments say by their `index` which one they belong to."""
     for part in parts:
         index = part.get("index", len(known))
         whole = next((item for item in known if item["index"] == index), None)

@@ -1,4 +1,7 @@
-"""Every error that Slotbook expects. Each message names the cause and the cure."""
+"""Defines every error that Slotbook expects. Each message names the cause and the cure.
+
+The subclass of `Refusal` says what kind of refusal it is, from which the gateway chooses the HTTP status.
+"""
 
 import errno
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,11 +12,15 @@ from typing import Self
 
 
 class SlotbookError(Exception):
-    """Shown to people as it is, with no traceback."""
+    """An expected error, whose message is shown to people as it is, with no traceback."""
 
 
 class Refusal(SlotbookError):
-    """A request that will not be carried out. Programs match on `code`."""
+    """Says that a request will not be carried out. Programs match on `code`, and people read `message`.
+
+    `param` names the field at fault. A refused booking may give `next_available`, the earliest start that would fit,
+    and a refused series gives the days that did not fit as `conflicts`. `headers` go into the HTTP response.
+    """
 
     def __init__(
         self,
@@ -25,7 +32,7 @@ class Refusal(SlotbookError):
         conflicts: Sequence[date] = (),
         headers: Mapping[str, str] | None = None,
     ) -> None:
-        super().__init__(code, message)  # both in args, so that it pickles across actors
+        super().__init__(code, message)  # With both in `args`, it can be pickled between actors.
         self.code = code
         self.message = message
         self.param = param
@@ -37,7 +44,7 @@ class Refusal(SlotbookError):
         return self.message
 
     def with_headers(self, headers: Mapping[str, str]) -> Self:
-        """A copy, since one refusal may end many requests."""
+        """Returns a copy with these headers added, because one refusal may end many requests."""
         copied = copy(self)
         copied.headers = {**headers, **self.headers}
         return copied
@@ -56,10 +63,11 @@ class Forbidden(Refusal):
 
 
 class NotFound(Refusal):
-    """No such thing, or not the caller's."""
+    """The thing does not exist, or does not belong to the caller."""
 
     @classmethod
     def model(cls, name: str, known: Iterable[str]) -> "NotFound":
+        """Makes the error for an unknown model, listing some of those that exist."""
         offered = ", ".join(islice(known, 20)) or "none yet"
         return cls(
             "model_not_found", f"The model {name[:128]!r} does not exist. Models here: {offered}.", param="model"
@@ -67,27 +75,27 @@ class NotFound(Refusal):
 
 
 class Conflict(Refusal):
-    """It clashes with something that exists."""
+    """The request conflicts with something that exists."""
 
 
 class TooLarge(Refusal):
-    """The body is past its limit."""
+    """The request's body is larger than its limit."""
 
 
 class OutOfFunds(Refusal):
-    """A prepaid balance or a monthly budget does not cover it."""
+    """A prepaid balance or a monthly budget does not cover the request."""
 
 
 class Busy(Refusal):
-    """No slot came free within the bounds."""
+    """No slot came free within the queue's limits."""
 
 
 class RateLimited(Refusal):
-    """The key is past one of its limits."""
+    """The key has exceeded one of its rate limits."""
 
 
 class Abandoned(Refusal):
-    """Its own client ended it, and pays for what was generated."""
+    """The request's own client ended it, and pays for what was generated."""
 
 
 class ReplicaFailed(Refusal):
@@ -95,11 +103,11 @@ class ReplicaFailed(Refusal):
 
 
 class Unavailable(Refusal):
-    """It cannot be done now, and may be later."""
+    """The request cannot be carried out now, but may succeed later."""
 
 
 class Moved(Refusal):
-    """A waiting request is to ask another gateway for its slots. Its client never sees this."""
+    """Tells a waiting request to ask another gateway for its slots. Its client never sees this error."""
 
     @classmethod
     def away(cls) -> "Moved":
@@ -107,11 +115,11 @@ class Moved(Refusal):
 
 
 class Superseded(Refusal):
-    """Another driver has taken over."""
+    """A newer driver has taken over, so the caller must stop."""
 
 
 def explain(error: Exception) -> str:
-    """One paragraph for any error, with a cure for the ones that the system raises."""
+    """Describes any error in one paragraph, and adds a cure to those that the operating system raises."""
     if isinstance(error, SlotbookError):
         return str(error)
     if not isinstance(error, OSError) or not error.strerror:

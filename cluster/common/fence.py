@@ -1,4 +1,9 @@
-"""Keeps a driver that has been superseded from acting. Each driver has a term, higher than any before it."""
+"""Keeps a driver that has been superseded from acting, by means of a fencing token.
+
+Each driver has a term, which is higher than that of any driver before it, and sends it with every actor call. Ray's own
+calls take no term, so a driver checks its term just before it removes an actor or scales the gateways. If it is paused
+in that instant, the new driver undoes what it does.
+"""
 
 import time
 from contextlib import suppress
@@ -11,7 +16,10 @@ from cluster.common.paths import Paths
 
 
 class Fenced:
-    """An actor that drivers call through `obey`. The term is on its node's disk too, so a restart forgets nothing."""
+    """The base of actors that refuse calls from old drivers.
+
+    The highest term seen is also saved on the actor's node, so that a restart does not forget it.
+    """
 
     def __init__(self, paths: Paths) -> None:
         self._term_file = paths.run / "term"
@@ -20,18 +28,23 @@ class Fenced:
             self._term = int(self._term_file.read_bytes())
 
     async def obey(self, term: int, method: str, *arguments: object, **keywords: object) -> Any:
+        """Calls `method`, which may be a dotted name, unless a driver with a higher term has called before."""
         if term < self._term:
             raise Superseded("superseded", "A newer driver has taken over.")
         if term > self._term:
-            self._enter_term(term)
+            self._save_term(term)
         return await attrgetter(method)(self)(*arguments, **keywords)
 
     def _begin_term(self) -> int:
-        """By the clock, since a node may remember the term of a deployment that was removed while it was away."""
-        self._enter_term(max(self._term + 1, time.time_ns()))
+        """Issues a term to a new driver.
+
+        It is taken from the clock rather than counted, because a node may remember the term of a deployment that was
+        removed while the node was away.
+        """
+        self._save_term(max(self._term + 1, time.time_ns()))
         return self._term
 
-    def _enter_term(self, term: int) -> None:
+    def _save_term(self, term: int) -> None:
         self._term = term
-        with suppress(OSError):  # on a full disk, memory must do
+        with suppress(OSError):  # On a full disk the term is kept in memory only.
             files.replace(self._term_file, b"%d" % term)

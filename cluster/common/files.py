@@ -1,4 +1,4 @@
-"""Writes that are whole or absent, even across a power cut."""
+"""Writes files so that they are either whole or absent, even after a power cut."""
 
 import fcntl
 import os
@@ -9,29 +9,31 @@ from pathlib import Path
 
 
 def replace(path: Path, content: bytes) -> None:
+    """Writes the file atomically and durably, replacing any that exists."""
     with _staged(path, content) as staged:
         staged.replace(path)
 
 
 def create(path: Path, content: bytes) -> None:
-    """Raises FileExistsError rather than overwrite."""
+    """Writes a new file atomically and durably. It raises FileExistsError rather than overwrite one."""
     with _staged(path, content) as staged:
         path.hardlink_to(staged)
 
 
 def overwrite(path: Path, content: bytes) -> None:
-    """Writes in place, so it needs no sync and no new space. A power cut may leave it stale or torn."""
+    """Writes in place, which needs no sync and no new space. A power cut may leave the file stale or torn."""
     with open(path, "r+b", opener=lambda name, flags: os.open(name, flags | os.O_CREAT, 0o600)) as file:
         file.write(content)
         file.truncate()
 
 
 def keep_from_cleaners(folder: Path) -> None:
-    """While this process lives. systemd-tmpfiles deletes what is old in /tmp, unless its folder is locked."""
+    """Locks the folder until this process ends. systemd-tmpfiles deletes old files in /tmp unless it is locked."""
     fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_SH)
 
 
 def sync(path: Path) -> None:
+    """Flushes a file or a directory to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -41,7 +43,7 @@ def sync(path: Path) -> None:
 
 @contextmanager
 def _staged(path: Path, content: bytes) -> Iterator[Path]:
-    """The content, durable and private to its owner, under a passing name beside `path`."""
+    """Yields a temporary file beside `path` that holds the content durably, and that only its owner can read."""
     path.parent.mkdir(parents=True, exist_ok=True)
     staged = path.with_name(f".{secrets.token_hex(8)}.tmp")
     try:

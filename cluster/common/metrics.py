@@ -1,27 +1,36 @@
-"""Readings for /metrics, as values that travel between processes. `serve_app/metrics/names.py` lists them."""
+"""Holds metrics as plain values, which can travel from any process to the gateway that serves /metrics.
+
+`serve_app.metrics` names and describes each metric.
+"""
 
 from bisect import bisect_left
 from collections.abc import Sequence
 from typing import NamedTuple
 
 WORK_BOUNDS_S = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
+"""These are the histogram buckets for the duration of internal work, such as a write to the ledger."""
 
 
 class HistogramValue(NamedTuple):
+    """The state of a histogram at one moment."""
+
     bounds: Sequence[float]
     counts: Sequence[int]
-    """Up to each bound from the one before it, and then beyond the last."""
+    """The counts are per bucket, not cumulative. The last one counts the values above the highest bound."""
     total: float
+    """This is the sum of all the values observed."""
 
 
 class MetricSample(NamedTuple):
+    """The value of one metric for one combination of label values."""
+
     name: str
     labels: Sequence[str]
     value: float | HistogramValue
 
 
 class Histogram:
-    """Unlike prometheus_client's it takes no lock, and is part of no registry."""
+    """Counts values in buckets. Unlike prometheus_client's histogram, it takes no lock and joins no registry."""
 
     def __init__(self, bounds: Sequence[float]) -> None:
         self._bounds = bounds

@@ -1,30 +1,36 @@
-"""Where Slotbook keeps things."""
+"""Names every folder and file in which Slotbook keeps something."""
 
-import hashlib
 import os
 from dataclasses import dataclass
 from pathlib import Path
 
 import platformdirs
 
+from cluster.common.ids import sha256
+
 RUN_FOLDERS = Path("/tmp/slotbook-")
+"""The path of every run folder begins with this."""
 
 
 def expanded(path: Path | str) -> Path:
-    return Path(os.path.expanduser(path))  # noqa: PTH111  (Path's own raises for ~ before an unknown user)
+    """Expands `~`. Unlike `Path.expanduser`, it does not raise if an unknown user's name follows."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 @dataclass(frozen=True)
 class Paths:
+    """The layout of one installation's state directory and cache."""
+
     state: Path
-    """Everything that one installation must keep."""
+    """The state directory holds everything that one installation must keep."""
     cache: Path
-    """Engines and models, which state directories share and which can be fetched again."""
+    """The cache holds engines and models, which installations share and which can be fetched again."""
     node: str | None = None
-    """In a cluster, whose nodes may all mount the one state directory."""
+    """In a cluster this names the node, which gets a folder of its own since all may mount one state directory."""
 
     @classmethod
     def find(cls, state_dir: Path | None = None) -> "Paths":
+        """Uses the user's standard directories, unless `state_dir` or SLOTBOOK_CACHE_DIR names others."""
         state = state_dir or platformdirs.user_data_path("slotbook")
         cache = Path(os.environ.get("SLOTBOOK_CACHE_DIR") or platformdirs.user_cache_path("slotbook"))
         return cls(expanded(state).resolve(), expanded(cache).resolve())
@@ -35,7 +41,7 @@ class Paths:
 
     @property
     def bucket(self) -> Path:
-        """Says where the log is, if it is not in `ledger`."""
+        """This file says which bucket holds the log, if the log is not in the `ledger` folder."""
         return self.state / "bucket.json"
 
     @property
@@ -44,16 +50,16 @@ class Paths:
 
     @property
     def journals(self) -> Path:
-        return self._own / "journals"
+        return self._node_state / "journals"
 
     @property
     def runs(self) -> Path:
-        """Background runs' requests and results, unless the log is in a bucket."""
+        """This folder holds the requests and results of background runs, unless the log is in a bucket."""
         return self.state / "runs"
 
     @property
     def devices(self) -> Path:
-        return self._own / "devices"
+        return self._node_state / "devices"
 
     @property
     def webhooks(self) -> Path:
@@ -61,7 +67,7 @@ class Paths:
 
     @property
     def logs(self) -> Path:
-        return self._own / "logs"
+        return self._node_state / "logs"
 
     @property
     def operator_key(self) -> Path:
@@ -81,10 +87,13 @@ class Paths:
 
     @property
     def run(self) -> Path:
-        """Sockets and Ray's files. Not under the state directory: a socket's path holds about 100 bytes."""
-        name = hashlib.sha256(f"{os.getuid()}:{self._own}".encode()).hexdigest()[:10]
+        """This folder holds sockets and Ray's files.
+
+        It is not under the state directory, because a socket's path may be only about 100 bytes long.
+        """
+        name = sha256(f"{os.getuid()}:{self._node_state}")[:10]
         return Path(f"{RUN_FOLDERS}{name}")
 
     @property
-    def _own(self) -> Path:
+    def _node_state(self) -> Path:
         return self.state / "nodes" / self.node if self.node else self.state

@@ -1,4 +1,4 @@
-"""Claims on ports, which keep two Slotbooks that start at the same moment from choosing the same one."""
+"""Claims ports, so that two Slotbooks that start at the same moment do not choose the same one."""
 
 import socket
 import sys
@@ -28,7 +28,10 @@ class PortClaims(ExitStack):
         return True
 
     def first_free(self, candidates: range, *, endpoint: int) -> int:
-        """Claims a port for Ray. The system must not pick it, since it would soon hand the same one to a worker."""
+        """Claims a free port for Ray, other than `endpoint`, on which the gateway will listen.
+
+        The system must not pick the port, since it would soon hand the same one to a worker.
+        """
         for port in (port for port in candidates if port != endpoint):
             with suppress(OSError), socket.create_server((_LOOPBACK, port)):
                 if self.claim(_LOOPBACK, port):

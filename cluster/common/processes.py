@@ -1,7 +1,7 @@
-"""Finding and ending processes that Slotbook started, and no others.
+"""Finds and ends the processes that Slotbook started, and no others.
 
-A process is ours if it carries our mark, a random value in its environment that every descendant inherits.
-That still holds once its parent has died, and never holds for a stranger that reuses its id.
+A process is ours if it carries our mark, a random value in its environment that every descendant inherits. That still
+holds once its parent has died, and never holds for an unrelated process that reuses its id.
 """
 
 import os
@@ -11,21 +11,21 @@ from contextlib import suppress
 import psutil
 
 RUN_MARK = "SLOTBOOK_RUN_MARK"
-"""On everything that one `slotbook up` starts, or on the engines of one node of a cluster."""
+"""This variable marks everything that one `slotbook up` starts, or the engines on one node of a cluster."""
 ENGINE_MARK = "SLOTBOOK_ENGINE_MARK"
-"""On one generation of one engine."""
+"""This variable marks the processes of one generation of one engine."""
 
 _KILL_WAIT_S = 10
 
 
 def mark(name: str, value: str) -> dict[str, str]:
-    """The environment that marks a process and its descendants."""
+    """Returns the environment variables that mark a process and its descendants."""
     # Without SPT_NOENV, a process that renames itself, as Ray's and vLLM's do, wipes its environment.
     return {name: value, "SPT_NOENV": "1"}
 
 
 def marked(name: str, value: str) -> set[psutil.Process]:
-    """The living processes with this mark and their descendants, but never the caller."""
+    """Returns the living processes with this mark and their descendants, but never the calling process."""
     found = set()
     for pid in psutil.pids():
         with suppress(psutil.Error):
@@ -47,14 +47,17 @@ def is_alive(process: psutil.Process) -> bool:
 
 
 def end_marked(name: str, value: str, *, grace_s: float) -> set[psutil.Process]:
-    """Ask, then force. Returns those that outlive SIGKILL, as one stuck in a GPU driver can."""
+    """Sends the marked processes SIGTERM, and SIGKILL after `grace_s`.
+
+    It returns those that outlive SIGKILL, as a process that is stuck in a GPU driver can.
+    """
     living = marked(name, value)
     for process in living:
         with suppress(psutil.Error):
             process.terminate()
     living = _wait(living, grace_s)
     deadline = time.monotonic() + _KILL_WAIT_S
-    # Look again each round, since one may have forked meanwhile.
+    # Each round searches again, since a process may have forked meanwhile.
     while (living := living | marked(name, value)) and time.monotonic() < deadline:
         for process in living:
             with suppress(psutil.Error):
@@ -64,7 +67,8 @@ def end_marked(name: str, value: str, *, grace_s: float) -> set[psutil.Process]:
 
 
 def _wait(processes: set[psutil.Process], timeout_s: float) -> set[psutil.Process]:
-    # Not psutil.wait_procs, which would reap a child that asyncio is waiting for.
+    """Waits for the processes to end, and returns those that have not."""
+    # psutil.wait_procs will not do, because it would reap a child that asyncio is waiting for.
     deadline = time.monotonic() + timeout_s
     while (processes := set(filter(is_alive, processes))) and time.monotonic() < deadline:
         time.sleep(0.01)

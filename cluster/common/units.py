@@ -1,9 +1,14 @@
-"""Money, durations and sizes, between what people type and what the code holds."""
+"""Converts money, durations, times and sizes between what people type and what the code holds.
+
+Money is held as integer nanos, which are billionths of the operator's currency, so that sums are exact. The annotated
+types at the end let pydantic models take the same forms.
+"""
 
 import re
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from functools import cache
+from operator import methodcaller
 from typing import Annotated
 from zoneinfo import available_timezones
 
@@ -12,8 +17,10 @@ from pydantic import AfterValidator, BeforeValidator, PlainSerializer, WithJsonS
 
 MIB = 1 << 20
 GIB = 1 << 30
+MICROSECOND = timedelta(microseconds=1)
+HOUR_US = timedelta(hours=1) // MICROSECOND
 LARGEST_NANOS = 10**18
-"""Of any one amount, so that it fits a 64-bit integer."""
+"""No single amount may be larger than this, so that each fits a 64-bit integer."""
 LONGEST_DURATION = timedelta(days=366)
 
 _SECONDS = {"type": "number", "description": "Seconds"}
@@ -21,7 +28,8 @@ _AMOUNT = re.compile(r"[0-9]{0,9}\.[0-9]{1,9}|[0-9]{1,9}\.?")
 
 
 def parse_amount(value: object) -> Decimal:
-    # A float comes from an unquoted 0.10 in YAML or JSON; its shortest form is what was typed.
+    """Reads an amount of money exactly, and refuses anything but a plain decimal."""
+    # A float comes from an unquoted 0.10 in YAML or JSON. Its shortest form is what was typed.
     text = f"{Decimal(str(value)):f}" if isinstance(value, float | Decimal) else str(value).strip()
     if not _AMOUNT.fullmatch(text):
         raise ValueError(
@@ -36,13 +44,13 @@ def to_nanos(amount: Decimal) -> int:
 
 
 def format_nanos(nanos: int) -> str:
-    """Exact, with at least two decimals: 2.00, 0.0000153."""
+    """Writes an amount exactly, with at least two decimals, as in 2.00 or 0.0000153."""
     whole, _, fraction = f"{Decimal(nanos).scaleb(-9):f}".partition(".")
     return f"{whole}.{fraction.rstrip('0'):0<2}"
 
 
 def parse_duration(value: object) -> timedelta:
-    """Text needs a unit, as in 90m, 1h30m or 2 hours. A number is seconds."""
+    """Reads a duration. Text needs a unit, as in 90m, 1h30m or 2 hours, and a number counts as seconds."""
     if isinstance(value, timedelta):
         seconds = value.total_seconds()
     elif isinstance(value, int | float) and not isinstance(value, bool):
@@ -59,7 +67,7 @@ def parse_duration(value: object) -> timedelta:
 
 
 def format_duration(duration: timedelta) -> str:
-    """As it could be typed: 1h30m."""
+    """Writes a duration as it could be typed, as in 1h30m."""
     parts, rest = [], duration
     for unit, size in {"d": timedelta(days=1), "h": timedelta(hours=1), "m": timedelta(minutes=1)}.items():
         count, rest = divmod(rest, size)
@@ -68,6 +76,7 @@ def format_duration(duration: timedelta) -> str:
 
 
 def parse_time(value: object) -> datetime:
+    """Reads an ISO 8601 time, which must have an offset, and returns it in UTC."""
     try:
         # In a query, a plus that was not escaped arrives as a space.
         at = datetime.fromisoformat(re.sub(r"(:\d\d:\d\d[.\d]*) (\d\d:\d\d)$", r"\1+\2", str(value).strip().upper()))
@@ -81,7 +90,7 @@ def parse_time(value: object) -> datetime:
 
 
 def parse_zone(name: str) -> str:
-    """As the time zone database spells it."""
+    """Returns a time zone's name as the time zone database spells it."""
     if not (known := _zones().get(name.strip().lower().replace(" ", "_"))):
         raise ValueError(f"{name!r:.60} is not a time zone. Name one such as Europe/Berlin, America/New_York or UTC")
     return known
@@ -93,7 +102,7 @@ def _zones() -> dict[str, str]:
 
 
 def format_time(at: datetime) -> str:
-    """Rounded up, so that a time at which something comes free can be typed as it is shown."""
+    """Writes a time in UTC. It rounds up, so that the time at which a device comes free can be booked as shown."""
     return f"{(at + timedelta(microseconds=999_999)).astimezone(UTC):%Y-%m-%dT%H:%M:%SZ}"
 
 
@@ -117,7 +126,7 @@ Duration = Annotated[
     WithJsonSchema(_SECONDS, mode="serialization"),
 ]
 Time = Annotated[datetime, BeforeValidator(parse_time)]
-"""As the API takes it."""
-Instant = Annotated[datetime, AfterValidator(lambda at: at.astimezone(UTC))]
-"""As the log holds it."""
+"""The API takes times as this type, which explains what is wrong with one that it cannot read."""
+Instant = Annotated[datetime, AfterValidator(methodcaller("astimezone", UTC))]
+"""Stored records hold times as this type, which is always in UTC."""
 Zone = Annotated[str, AfterValidator(parse_zone)]

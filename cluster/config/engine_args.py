@@ -1,4 +1,4 @@
-"""An operator's `engine_args`: the forms that they take, and the flags that are not theirs to set."""
+"""Reads a model's `engine_args`, in any of the forms in which operators write command-line flags."""
 
 import json
 import shlex
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 
 def to_arguments(written: object) -> list[str]:
-    """From a command line, a list of arguments, or a table of flags as in vLLM's own YAML."""
+    """Returns the arguments given by a command line, a list, or a table of flags as in vLLM's own YAML."""
     if isinstance(written, str):
         return shlex.split(written.replace("\\\n", " "))
     if isinstance(written, dict):
@@ -17,11 +17,12 @@ def to_arguments(written: object) -> list[str]:
 
 
 def flag_name(argument: str) -> str:
+    """Returns the flag of an argument without its value, so that `--max_num_seqs=8` gives `--max-num-seqs`."""
     return argument.partition("=")[0].replace("_", "-")
 
 
 def flag_value(arguments: Sequence[str], *flags: str) -> str | None:
-    """The value last given to any of `flags`; "" for a flag without one, None for no such flag."""
+    """Returns the value last given to any of `flags`. It is "" for a flag without a value, and None if absent."""
     value = None
     for argument, following in zip(arguments, [*arguments[1:], ""], strict=False):
         if flag_name(argument) in flags:

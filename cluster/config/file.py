@@ -1,4 +1,4 @@
-"""Reads the configuration file, and says where it is wrong."""
+"""Reads the configuration file, and reports each mistake in it with its key, its line and a cure."""
 
 import difflib
 import io
@@ -16,19 +16,21 @@ from ruamel.yaml.reader import ReaderError
 from cluster.common.errors import SlotbookError
 from cluster.common.paths import expanded
 from cluster.common.units import MIB
-from cluster.config.schema import Config, ModelConfig
+from cluster.config.models import ModelConfig
+from cluster.config.schema import Config
 
 DEFAULT_CONFIG = Path(__file__).with_name("default.yaml")
 
-_LARGEST_BYTES = MIB
+_MAX_FILE_BYTES = MIB
 _PROBLEMS_SHOWN = 5
 
 
 def load_config(path: Path | None) -> Config:
+    """Reads and validates the file, or the default configuration if `path` is None."""
     path = expanded(path or DEFAULT_CONFIG)
     with path.open("rb") as file:
-        content = file.read(_LARGEST_BYTES + 1)
-    if len(content) > _LARGEST_BYTES:
+        content = file.read(_MAX_FILE_BYTES + 1)
+    if len(content) > _MAX_FILE_BYTES:
         raise SlotbookError(f"{path} is larger than 1 MiB. Check that it is the configuration file.")
     document = _parse(path, content, "safe")
     if not isinstance(document, dict):
@@ -47,7 +49,7 @@ def load_config(path: Path | None) -> Config:
 
 
 def model_from_settings(name: str, source: str | None, settings: Sequence[str], folder: Path) -> ModelConfig:
-    """Each setting is KEY=VALUE, with the value as it would stand in the file."""
+    """Builds a model from the command line. Each setting is KEY=VALUE, with the value written as in the file."""
     keys: dict[str, object] = {"name": name, "source": source}
     for setting in settings:
         key, equals, value = setting.partition("=")
@@ -62,16 +64,17 @@ def model_from_settings(name: str, source: str | None, settings: Sequence[str], 
 
 
 def dotted(location: Sequence[str | int]) -> str:
-    """models[0].slots"""
+    """Writes the location of a validation error as a path, such as `models[0].slots`."""
     return "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in location).lstrip(".")
 
 
 def _parse(path: Path | str, content: bytes, loader: str) -> Any:
+    """Parses YAML. The `safe` loader gives plain values, and `rt` gives values that know their lines."""
     try:
         return YAML(typ=loader, pure=True).load(io.BytesIO(content))
     except ReaderError:
         raise SlotbookError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from None
-    except (ValueError, TypeError, RecursionError) as error:  # such as a date with no such month
+    except (ValueError, TypeError, RecursionError) as error:  # A date with no such month is one cause.
         raise SlotbookError(f"{path} is not valid YAML: {error}. Put the value in quotes.") from None
     except MarkedYAMLError as error:
         line = (error.problem_mark or error.context_mark).line + 1
@@ -82,6 +85,7 @@ def _parse(path: Path | str, content: bytes, loader: str) -> Any:
 
 
 def _describe(problem: ErrorDetails, root: type[BaseModel]) -> str:
+    """Rewords one of pydantic's errors for someone who writes YAML."""
     location = problem["loc"]
     if problem["type"] == "extra_forbidden":
         known = list(_section_at(root, location[:-1]).model_fields)
@@ -107,15 +111,16 @@ _EXPECTED = {
 
 
 def _section_at(root: type[BaseModel], location: Sequence[str | int]) -> type[BaseModel]:
+    """Returns the class of the section at `location`, whose keys can then be suggested."""
     section: Any = root
     for step in location:
         section = get_args(section)[0] if isinstance(step, int) else section.model_fields[step].annotation
-        section = get_args(section)[0] if isinstance(section, UnionType) else section  # a section that may be absent
+        section = get_args(section)[0] if isinstance(section, UnionType) else section  # The section is optional.
     return section  # type: ignore[no-any-return]
 
 
 def _line_of(location: Sequence[str | int], node: Any) -> int:
-    """The line of the deepest part of `location` that the file has."""
+    """Returns the line of the deepest part of `location` that the file has."""
     line = 0
     for step in location:
         positions = getattr(getattr(node, "lc", None), "data", None) or {}

@@ -4,7 +4,8 @@ import os
 from collections.abc import Iterable
 
 from cluster.common.errors import SlotbookError
-from cluster.config.schema import ModelConfig, OidcConfig
+from cluster.config.gateway import OidcConfig
+from cluster.config.models import ModelConfig
 
 
 def require_provider_keys(models: Iterable[ModelConfig]) -> None:

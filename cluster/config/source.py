@@ -1,4 +1,4 @@
-"""What a model's `source` points at: a hub repository, one file in it, or a local path."""
+"""Parses a model's `source`, which names a hub repository, one GGUF file in a repository, or a local path."""
 
 import re
 from dataclasses import dataclass
@@ -11,11 +11,14 @@ _HUB_SOURCE = re.compile(r"(?P<repo>\w[\w.-]*(?:/\w[\w.-]*)?)(?:/(?P<file>(?:\w[
 
 @dataclass(frozen=True)
 class HubSource:
+    """A repository on the Hugging Face hub, or one GGUF file in it."""
+
     repo: str
     file: str | None
 
 
 def parse_source(source: str) -> HubSource | Path:
+    """Parses a source that `normalize_source` has produced."""
     if source.startswith("/"):
         return Path(source)
     match = _HUB_SOURCE.fullmatch(source)
@@ -28,7 +31,10 @@ def parse_source(source: str) -> HubSource | Path:
 
 
 def normalize_source(source: str, *, relative_to: Path | None) -> str:
-    """Local paths become absolute, so that the source means the same in every process."""
+    """Rewrites a source as people paste it into the one form that `parse_source` reads.
+
+    Local paths become absolute, so that the source means the same in every process, and hub URLs become names.
+    """
     path = expanded(source)
     if relative_to and (source.startswith(".") or (source and (relative_to / path).exists())):
         path = relative_to / path

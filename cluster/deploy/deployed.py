@@ -14,7 +14,8 @@ from cluster.common import files
 from cluster.common.errors import SlotbookError, Superseded, Unavailable, explain
 from cluster.common.logs import logged
 from cluster.common.paths import Paths
-from cluster.config.schema import Config, ModelConfig
+from cluster.config.models import ModelConfig
+from cluster.config.schema import Config
 from cluster.config.source import HubSource, parse_source
 from cluster.deploy import actors, node_actors, ray_nodes, requirements, serving
 from cluster.deploy.driver import Driver

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from cluster.common.errors import Unavailable, explain
-from cluster.common.waiting import within
+from cluster.common.event_loop import within
 from cluster.config.schema import Config
 from cluster.ledger.actor import Ledger
-from cluster.protocol.gateway import Heartbeat
+from cluster.protocol.heartbeat import Heartbeat
 from cluster.protocol.reconcile import ActualState
 from cluster.reconcile.clients import ActorClients
 from cluster.reconcile.loop import Reconciler

@@ -12,7 +12,8 @@ import ray
 from cluster.common import processes
 from cluster.common.errors import SlotbookError, Unavailable, explain
 from cluster.common.paths import Paths
-from cluster.config.schema import Config, ModelConfig
+from cluster.config.models import ModelConfig
+from cluster.config.schema import Config
 from cluster.deploy import actors
 from cluster.deploy.node_identity import NodeIdentity
 from cluster.devices.nvidia import find_gpus
@@ -20,7 +21,7 @@ from cluster.devices.simulated import simulated_gpu
 from cluster.ledger import actor as ledger
 from cluster.ledger.reader import Reader
 from cluster.protocol.devices import Device
-from cluster.protocol.weights import Weights
+from cluster.protocol.models import Weights
 from cluster.runtime import owner
 from cluster.runtime.engine import WeightsSource
 

@@ -7,9 +7,10 @@ from contextlib import suppress
 from itertools import count
 
 from cluster.common.errors import SlotbookError, Superseded, explain
+from cluster.common.event_loop import within
 from cluster.common.logs import logged
-from cluster.common.waiting import within
-from cluster.config.schema import ClusterConfig, Config
+from cluster.config.cluster import ClusterConfig
+from cluster.config.schema import Config
 from cluster.deploy import actors, ray_nodes
 from cluster.deploy.autoscaling import NodeGpus
 from cluster.deploy.node_actors import RuntimeOwner

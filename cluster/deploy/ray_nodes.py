@@ -13,7 +13,7 @@ from ray.autoscaler.sdk import request_resources
 from ray.exceptions import RayError, RayTaskError
 
 from cluster.common.errors import SlotbookError
-from cluster.common.waiting import within
+from cluster.common.event_loop import within
 from cluster.deploy import actors
 from cluster.deploy.requirements import SETTINGS, NodeReport
 

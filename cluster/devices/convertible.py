@@ -1,8 +1,8 @@
 """Which safetensors models can be converted for llama.cpp, and to what."""
 
 from cluster.common.errors import SlotbookError
-from cluster.config.schema import ModelConfig
-from cluster.protocol.facts import ModelMetadata
+from cluster.config.models import ModelConfig
+from cluster.protocol.models import ModelMetadata
 
 BYTES_PER_WEIGHT = {"q8_0": 34 / 32, "f16": 2, "bf16": 2, "f32": 4}
 

@@ -12,12 +12,12 @@ from cluster.common.errors import SlotbookError
 from cluster.common.units import GIB, MIB, format_size
 from cluster.config.engine_args import flag_value
 from cluster.config.engines import ENGINES, EngineName
-from cluster.config.schema import ModelConfig
+from cluster.config.models import ModelConfig
 from cluster.devices.convertible import converted_bytes
 from cluster.protocol.devices import Device
 from cluster.protocol.engine_choice import devices_needed, engine_for
 from cluster.protocol.engines import Footprint
-from cluster.protocol.facts import ModelMetadata, context_of
+from cluster.protocol.models import ModelMetadata, context_of
 
 _GGUF_KV_BYTES = {"f32": 4, "q8_0": 34 / 32, "q5_1": 24 / 32, "q5_0": 22 / 32, "q4_1": 20 / 32, "q4_0": 18 / 32}
 _QUANTIZED_WEIGHT_BYTES = {"fp8": 1.0, "bitsandbytes": 0.6}

@@ -11,12 +11,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from cluster.config.schema import ModelConfig
+from cluster.config.models import ModelConfig
 from cluster.devices.fit import explain_misfit, footprint
 from cluster.protocol.devices import Device
 from cluster.protocol.engine_choice import devices_needed, engine_for
 from cluster.protocol.engines import DeviceStatus, EngineSpec, EngineStatus
-from cluster.protocol.facts import ModelMetadata, context_of
+from cluster.protocol.models import ModelMetadata, context_of
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from pathlib import Path
 from cluster.common.paths import Paths
 from cluster.protocol.devices import Device
 from cluster.protocol.engines import EngineSpec
-from cluster.protocol.weights import Weights
+from cluster.protocol.models import Weights
 
 
 @dataclass(frozen=True)

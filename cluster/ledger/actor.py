@@ -12,8 +12,8 @@ from itertools import islice
 
 from cluster.booking.offers import OfferCatalog
 from cluster.common.clock import Clock, utc_now
-from cluster.common.collector import collect_rarely
 from cluster.common.errors import SlotbookError, Unavailable, explain
+from cluster.common.event_loop import collect_rarely
 from cluster.common.metrics import MetricSample
 from cluster.common.paths import Paths
 from cluster.config.schema import Config
@@ -37,8 +37,9 @@ from cluster.ledger.state import LedgerState
 from cluster.ledger.stores import open_store
 from cluster.ledger.views.figures import Happenings
 from cluster.protocol.callers import BootInfo, QuotaKey
-from cluster.protocol.gateway import Heartbeat, HeartbeatReply, Snapshot, SnapshotVersion
+from cluster.protocol.heartbeat import Heartbeat, HeartbeatReply
 from cluster.protocol.reconcile import ActualState, ReconcileStatus, TargetState
+from cluster.protocol.snapshot import Snapshot, SnapshotVersion
 
 logger = logging.getLogger(__name__)
 
@@ -233,7 +234,7 @@ class Ledger(TenantDesk, SignInDesk, FeedDesk, AuditDesk, ReportDesk, FigureDesk
         """Its first look comes before the first write, which forgets bookings that ended long ago."""
         while not self._writer.is_fenced:
             try:
-                self._notifier.look(
+                self._notifier.tick(
                     self._config.webhooks, self._books, self._observed, self._booking_view, self._clock()
                 )
             except Exception:

@@ -13,7 +13,7 @@ from typing import Any, Literal, TextIO
 
 from pydantic_core import to_json
 
-from cluster.common.slices import in_slices
+from cluster.common.event_loop import in_slices
 
 Format = Literal["json", "csv"]
 

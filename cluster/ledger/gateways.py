@@ -5,10 +5,11 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 
-from cluster.booking.tallies import debits_of_runs
+from cluster.booking.usage import debits_of_runs
 from cluster.protocol.callers import QuotaKey
-from cluster.protocol.gateway import LEASE_S, Heartbeat, Peer, SnapshotVersion
+from cluster.protocol.heartbeat import LEASE_S, Heartbeat, Peer
 from cluster.protocol.reconcile import ReplicaLoad
+from cluster.protocol.snapshot import SnapshotVersion
 
 _OVERDUE_AFTER = timedelta(seconds=1)
 _LIVE_FOR = timedelta(seconds=3)

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from pydantic import TypeAdapter
 
-from cluster.booking.timeline import microseconds
-from cluster.booking.trace import SpeedHistory
+from cluster.booking.calendar import microseconds
+from cluster.booking.usage import SpeedHistory
 from cluster.protocol.booking import Assignment, Booking, BookingState
 from cluster.protocol.records import UsageRecord
 

@@ -4,11 +4,12 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime
 
 from cluster.common.units import format_time
-from cluster.config.schema import GatewayConfig, ModelConfig
+from cluster.config.gateway import GatewayConfig
+from cluster.config.models import ModelConfig
 from cluster.ledger.state import LedgerState
 from cluster.protocol.booking import Booking
-from cluster.protocol.gateway import BookingHold, Replica, RouteOutage
 from cluster.protocol.reconcile import ActualState, ReconcileStatus, TargetState
+from cluster.protocol.snapshot import BookingHold, Replica, RouteOutage
 
 _NO_DRIVER = "No engine or booking can start while Slotbook's driver does not answer. Tell the operator."
 

@@ -7,9 +7,9 @@ from dataclasses import replace
 from typing import Any
 
 from cluster.common.clock import Clock
-from cluster.config.schema import GatewayConfig
+from cluster.config.gateway import GatewayConfig
 from cluster.ledger.gateways import Gateways
-from cluster.protocol.gateway import Snapshot, SnapshotVersion
+from cluster.protocol.snapshot import Snapshot, SnapshotVersion
 
 _WATCH_S = 5
 _TELL_WITHIN_S = 1.5

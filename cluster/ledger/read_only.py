@@ -14,8 +14,9 @@ from cluster.ledger.state import LedgerState
 from cluster.ledger.stores import open_store
 from cluster.ledger.writer import Decide
 from cluster.protocol.callers import BootInfo, Caller
-from cluster.protocol.gateway import READ_ONLY, Heartbeat, HeartbeatReply, SnapshotVersion
+from cluster.protocol.heartbeat import Heartbeat, HeartbeatReply
 from cluster.protocol.reconcile import ActualState, ReconcileStatus
+from cluster.protocol.snapshot import READ_ONLY, SnapshotVersion
 
 _FOLLOW_EVERY_S = 1
 

@@ -9,14 +9,15 @@ from typing import NamedTuple
 
 from cluster.booking import preemption
 from cluster.config.engines import DIALECTS
-from cluster.config.schema import GatewayConfig, ModelConfig, ProviderConfig
+from cluster.config.gateway import GatewayConfig
+from cluster.config.models import ModelConfig, ProviderConfig
 from cluster.ledger.outages import Outages
 from cluster.ledger.state import LedgerState
 from cluster.protocol.booking import Booking, DeviceSet
 from cluster.protocol.engine_choice import serves_everyone
 from cluster.protocol.engines import EngineStatus
-from cluster.protocol.gateway import ANY_WEIGHTS, BookingHold, Replica, Route, TokenPrices
 from cluster.protocol.reconcile import ActualState, ReconcileStatus, TargetState
+from cluster.protocol.snapshot import ANY_WEIGHTS, BookingHold, Replica, Route, TokenPrices
 from cluster.protocol.verification import (
     Profile,
     VerificationSpec,

@@ -7,10 +7,11 @@ from datetime import datetime, timedelta
 from itertools import takewhile
 from typing import Any, Generic, TypeVar, assert_never
 
-from cluster.booking import tallies
 from cluster.booking.calendar import Calendar
 from cluster.booking.pricing import charged, with_misses
-from cluster.config.schema import LONGEST_GRACE, CapacityConfig
+from cluster.booking.usage import engine_starts_quota, spend_of_runs, usage_change
+from cluster.config.booking import CapacityConfig
+from cluster.config.gateway import LONGEST_GRACE
 from cluster.ledger import accounts, records
 from cluster.ledger.accounts import Account, Transfer
 from cluster.ledger.tables import Table, Tables
@@ -262,7 +263,7 @@ class LedgerState(Tables):
                 self.quarantines.put(event.device, None)
             case EngineLoaded():
                 if event.replica not in self.loads or self.loads[event.replica].value.generation != event.generation:
-                    self._count({tallies.engine_starts_quota(at): 1})
+                    self._count({engine_starts_quota(at): 1})
                 self.loads.put(event.replica, Stamped(at, actor, event))
             case records.LedgerOpened():
                 self._note(boot=event.boot)
@@ -273,7 +274,7 @@ class LedgerState(Tables):
 
     def _put(self, old: Booking | None, new: Booking) -> None:
         self._post(accounts.for_booking(old, new))
-        self._count(tallies.usage_change(old, new))
+        self._count(usage_change(old, new))
         self.live.put(new.id, new if new.is_live else None)
 
     def _see(self, seen: records.DeviceSeen, at: datetime, actor: str) -> None:
@@ -288,7 +289,7 @@ class LedgerState(Tables):
     def _book_usage(self, batch: UsageShipped) -> None:
         self.shipped.put(batch.journal, batch.first + len(batch.runs))
         self._post(accounts.for_runs(batch.runs))
-        self._count(tallies.spend_of_runs(batch.runs))
+        self._count(spend_of_runs(batch.runs))
 
     def _credit_misses(self, runs: Iterable[UsageRecord], at: datetime) -> None:
         for booking, ms in missed_ms(runs).items():

@@ -9,7 +9,8 @@ from itertools import chain
 from typing import Any
 
 from cluster.booking import pricing
-from cluster.booking.periods import MICROSECOND, prorate
+from cluster.booking.usage import prorate
+from cluster.common.units import MICROSECOND
 from cluster.protocol.booking import Booking
 from cluster.protocol.records import UsageRecord
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from cluster.common.errors import Invalid
-from cluster.common.slices import in_slices
+from cluster.common.event_loop import in_slices
 from cluster.ledger import sums
 from cluster.protocol.booking import Booking
 

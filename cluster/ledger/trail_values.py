@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from cluster.common.ids import stable_hash
-from cluster.config.schema import CapacityConfig, ModelConfig, ModelPrices
+from cluster.config.booking import CapacityConfig
+from cluster.config.models import ModelConfig, ModelPrices
 from cluster.ledger import records
 
 HIDDEN = "hidden"

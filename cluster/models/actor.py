@@ -10,15 +10,14 @@ from cluster.common.clock import LedgerClock
 from cluster.common.errors import Conflict, Invalid, SlotbookError, explain
 from cluster.common.fence import Fenced
 from cluster.common.paths import Paths
-from cluster.config.schema import CacheConfig, ModelConfig
+from cluster.config.cluster import CacheConfig
+from cluster.config.models import ModelConfig
 from cluster.models.prepare import check_fit, fetch_for, inspect_for, is_intact_for
 from cluster.models.store import ModelStore
 from cluster.protocol.devices import Device
 from cluster.protocol.engine_choice import devices_for
 from cluster.protocol.engines import DeviceStatus
-from cluster.protocol.facts import ModelMetadata
-from cluster.protocol.progress import FetchProgress
-from cluster.protocol.weights import CacheStatus, Weights, cache_key
+from cluster.protocol.models import CacheStatus, FetchProgress, ModelMetadata, Weights, cache_key
 
 _STOPPED_WITHIN_S = 2
 
@@ -73,7 +72,7 @@ class ModelCache(Fenced):
         except Exception as error:
             cached.update(error=explain(error), failed_at=self._clock())
             raise
-        cached.update(inspected=True, facts=metadata, fetched=bool(fetched), error=None)
+        cached.update(inspected=True, metadata=metadata, fetched=bool(fetched), error=None)
 
     async def fetch(self, model: ModelConfig) -> Weights | None:
         """Checks the files each time, and fetches again what is damaged. Concurrent calls share the work."""
@@ -94,7 +93,7 @@ class ModelCache(Fenced):
         """Whether the files that an engine loaded are unchanged. None if there is no telling."""
         with suppress(SlotbookError, OSError):
             await self.inspect(model)
-            return await self._is_intact(model, self._cached(model).status.facts, digest)
+            return await self._is_intact(model, self._cached(model).status.metadata, digest)
         return None
 
     async def retain(self, in_use: Collection[str], known: Collection[str]) -> None:
@@ -102,7 +101,7 @@ class ModelCache(Fenced):
         for key in self._models.keys() - {*known, *in_use}:
             self._models.pop(key).cancelled = True
         for key, cached in list(self._models.items()):
-            if key in in_use and not cached.status.held and cached.status.facts:
+            if key in in_use and not cached.status.held and cached.status.metadata:
                 await asyncio.to_thread(self._store.hold, cached.status.model)
             cached.update(held=key in in_use and cached.status.inspected)
         self._release_unused()
@@ -130,7 +129,7 @@ class ModelCache(Fenced):
 
         try:
             await self.inspect(model)
-            metadata = cached.status.facts
+            metadata = cached.status.metadata
             weights = await asyncio.to_thread(
                 fetch_for, self._store, model, self._device(model, metadata), metadata, on_progress
             )
@@ -156,7 +155,7 @@ class ModelCache(Fenced):
             status = cached.status
             if status.fetched and not status.held and not cached.fetching:
                 with suppress(SlotbookError, OSError):
-                    still = await self._is_intact(status.model, status.facts)
+                    still = await self._is_intact(status.model, status.metadata)
                     cached.update(fetched=bool(still))
 
     async def _is_intact(

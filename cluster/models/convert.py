@@ -17,7 +17,7 @@ from safetensors import SafetensorError, safe_open
 from cluster.common.errors import SlotbookError
 from cluster.devices.convertible import NotConvertible
 from cluster.models.convert_vocabulary import add_vocabulary
-from cluster.protocol.progress import FetchProgress, OnProgress
+from cluster.protocol.models import FetchProgress, OnProgress
 
 Floats = NDArray[np.float32]
 

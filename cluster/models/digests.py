@@ -7,7 +7,7 @@ from pathlib import Path
 
 from cluster.common import files
 from cluster.models.listing import ModelFile
-from cluster.protocol.progress import FetchProgress, OnProgress
+from cluster.protocol.models import FetchProgress, OnProgress
 
 _BLOCK_BYTES = 8 << 20
 _TICK_S = 0.02

@@ -7,7 +7,7 @@ from cluster.common.errors import SlotbookError
 from cluster.models import hub
 from cluster.models.digests import DigestCache
 from cluster.models.listing import ModelFile
-from cluster.protocol.progress import FetchProgress, OnProgress
+from cluster.protocol.models import FetchProgress, OnProgress
 
 _PAUSES_S = (0.5, 2, 5)
 

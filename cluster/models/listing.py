@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 from cluster.common.errors import SlotbookError
 from cluster.config.engine_args import flag_value
 from cluster.config.engines import ENGINES, WeightsFormat
-from cluster.config.schema import ModelConfig
+from cluster.config.models import ModelConfig
 
 _PART = re.compile(r"-\d{5}-of-\d{5}(?=\.gguf$)")
 _MODULE_FILE = re.compile(r"\d+_\w+/[\w.]+\.(json|safetensors)")

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from cluster.protocol.facts import ModelMetadata
+from cluster.protocol.models import ModelMetadata
 
 _DTYPE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 

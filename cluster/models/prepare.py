@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from cluster.config.engines import ENGINES, EngineName, WeightsFormat
-from cluster.config.schema import ModelConfig
+from cluster.config.models import ModelConfig
 from cluster.devices.fit import check_servable
 from cluster.devices.placement_map import PlacementMap
 from cluster.models.hub import HubUnreachable
@@ -12,9 +12,7 @@ from cluster.models.store import ModelStore
 from cluster.protocol.devices import Device
 from cluster.protocol.engine_choice import devices_for, engine_for
 from cluster.protocol.engines import DeviceStatus
-from cluster.protocol.facts import ModelMetadata
-from cluster.protocol.progress import OnProgress
-from cluster.protocol.weights import Weights
+from cluster.protocol.models import ModelMetadata, OnProgress, Weights
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,8 @@ from pydantic import TypeAdapter, ValidationError
 from cluster.common import files
 from cluster.common.errors import SlotbookError
 from cluster.common.units import MIB
-from cluster.config.schema import CacheConfig, ModelConfig
+from cluster.config.cluster import CacheConfig
+from cluster.config.models import ModelConfig
 from cluster.config.source import parse_source
 from cluster.devices.convertible import converted_bytes, target_type
 from cluster.models import hub
@@ -26,9 +27,7 @@ from cluster.models.download import download, partial_of
 from cluster.models.gguf_header import read_gguf_settings
 from cluster.models.listing import FileListing, FileSelection, ModelFile, check_sha256, list_folder, select
 from cluster.models.metadata import from_gguf_settings, from_transformers_config
-from cluster.protocol.facts import ModelMetadata
-from cluster.protocol.progress import OnProgress, ignore_progress
-from cluster.protocol.weights import Weights, cache_key
+from cluster.protocol.models import ModelMetadata, OnProgress, Weights, cache_key, ignore_progress
 
 _CONVERTER_VERSION = 1
 """Raise it when a conversion's output changes, so that cached ones are made again."""

@@ -1,4 +1,7 @@
-"""What takes time on a device: a booking, or a block for maintenance."""
+"""Defines the two things that take time on a device: a booking, and a block for maintenance.
+
+The ledger's projection saves these classes by the names of their fields, so the fields cannot be renamed.
+"""
 
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
@@ -7,36 +10,44 @@ from typing import ClassVar, Literal
 
 BookingKind = Literal["gpu", "seat"]
 Overflow = Literal["spot", "wait"]
+"""A request beyond a seat's streams either runs as a spot request or waits for one of the streams."""
 PendingState = Literal["scheduled", "loading", "verifying"]
 FinalState = Literal["completed", "cancelled", "failed"]
 BookingState = Literal[PendingState, "active", FinalState]
 
 DeviceSet = tuple[str, ...]
-"""The ids of the devices that one replica runs on, in order."""
+"""These are the ids of the devices that one replica runs on, in order."""
 
 NEVER = datetime(9000, 1, 1, tzinfo=UTC)
-"""The end of a drain. Windows can still be added to it."""
+"""A drain ends at this time. It is far away, yet a duration can still be added to it."""
 
 
 @dataclass(frozen=True)
 class Seat:
+    """A guaranteed speed, for a number of concurrent streams, on a replica that others share."""
+
     tokens_per_s: float
+    """Each stream is promised this rate of output."""
     streams: int = 1
     overflow: Overflow = "spot"
     batch: int = 0
-    """The most streams with which its replica keeps that rate, by the profile that it was sold from."""
+    """The replica keeps that rate with at most this many streams, according to the profile at the time of sale."""
     input_tokens_per_s: float | None = None
-    """Its allowance, for all its streams together. None for a seat that was sold without one."""
+    """All its streams together may send input at this rate. It is None for a seat sold without an allowance."""
 
 
 @dataclass(frozen=True)
 class StartCheck:
+    """The result of the model check that allowed a booking to start."""
+
     at: datetime
     result: Literal["passed", "inconclusive"]
 
 
 @dataclass(frozen=True)
 class Downtime:
+    """A time for which an active booking was not served, and is not charged. `end` is None while it lasts."""
+
     start: datetime
     end: datetime | None
     cause: str
@@ -44,6 +55,8 @@ class Downtime:
 
 @dataclass(frozen=True)
 class Assignment:
+    """The devices that a booking had for one part of its time. A booking that was moved has several."""
+
     devices: DeviceSet
     start: datetime
     end: datetime
@@ -51,51 +64,62 @@ class Assignment:
 
 @dataclass(frozen=True, kw_only=True)
 class Booking:
+    """A tenant's claim to a model for a window of time, either on whole devices or as a seat.
+
+    It goes from `scheduled` through `loading` and `verifying` to `active`, and ends in one of the final states.
+    """
+
     id: str
     tenant: str
     model: str
     devices: DeviceSet
     seat: Seat | None = None
+    """This is None for a booking of whole devices."""
     keys: tuple[str, ...] = ()
-    """The only keys that use it, if any are named."""
+    """If any keys are named here, only they may use the booking."""
     lend: bool = False
-    """Its tenant agrees that its whole devices serve spot work while it is idle."""
+    """The tenant agrees that its whole devices may serve spot requests while it leaves them idle."""
     hour_nanos: int
-    """For all of it, fixed when it was made."""
+    """This is the price of an hour of the whole booking. It is fixed when the booking is made."""
     opening_nanos: int = 0
-    """Paid once, for the allowance of input with which a seat begins."""
+    """This is paid once, for the allowance of input with which a seat begins."""
     made_at: datetime
     made_by: str
-    """The id of a key."""
+    """This is the id of the key that made the booking."""
     capacity_version: int | None = None
+    """The booking was sold under this version of the capacity limits."""
     series: str | None = None
+    """The occurrences of a repeating booking share this id."""
 
     booked_start: datetime
     duration: timedelta
-    """As booked and extended. This is what its price buys."""
+    """This is the time that was booked, with any extensions, and it is what the price buys."""
     start: datetime
+    """The paid time runs from `start` to `end`. They differ from what was booked if it starts late or ends early."""
     end: datetime
     floats: bool = False
-    """It was booked for now, so its end moves later by as long as it takes to become active."""
+    """The booking was made to start at once, so its end moves later by as long as it takes to become active."""
     lead: timedelta = timedelta(0)
-    """The changeover: how long before its start the devices are cleared and the model is loaded."""
+    """The changeover begins this long before the start: the devices are cleared and the model is loaded."""
     starts_engine: bool = False
+    """The booking needs a new engine, which counts against the limit on engine starts."""
 
     state: BookingState = "scheduled"
     is_prepared: bool = False
-    """Its changeover has begun."""
+    """The changeover has begun."""
     check: StartCheck | None = None
-    """The model check that let it start."""
     lost_at_start: timedelta = timedelta(0)
+    """This much of the booked time was lost to a late start, and is not charged."""
     outages: tuple[Downtime, ...] = ()
     left: tuple[Assignment, ...] = ()
-    """Where it was active before it came to `devices`."""
+    """The booking was active on these devices before it was moved to `devices`."""
     missed: timedelta = timedelta(0)
-    """The time of a seat's streams that went to requests which missed its terms."""
+    """This much stream time went to requests that missed the seat's terms, and is credited."""
     settled_nanos: int | None = None
+    """This is the final charge. It is None until the booking has ended."""
     settled_at: datetime | None = None
     reason: str | None = None
-    """Why it failed."""
+    """This says why the booking failed, if it did."""
 
     @property
     def kind(self) -> BookingKind:
@@ -103,6 +127,7 @@ class Booking:
 
     @property
     def is_live(self) -> bool:
+        """A booking is live from its sale until it ends, whether or not it has started."""
         return self.settled_nanos is None
 
     @property
@@ -115,11 +140,12 @@ class Booking:
 
     @property
     def is_moving(self) -> bool:
-        """It was moved while active, and has not been served since."""
+        """Says whether the booking was moved while active, and has not been served since."""
         return bool(self.left) and self.is_down and self.outages[-1].start <= self.left[-1].end
 
     @property
     def assignments(self) -> tuple[Assignment, ...]:
+        """Returns every assignment in order of time, ending with the current one."""
         return (*self.left, Assignment(self.devices, self.left[-1].end if self.left else self.start, self.end))
 
     @property
@@ -128,15 +154,19 @@ class Booking:
 
     @property
     def taken_at(self) -> datetime:
+        """Returns the time from which the booking occupies its current devices, including the changeover."""
         return self.left[-1].end if self.left else self.start - self.lead
 
     @property
     def share(self) -> Fraction:
-        """Of each of its devices."""
+        """Returns the part of each of its devices that the booking takes."""
         return Fraction(self.seat.streams, self.seat.batch) if self.seat else Fraction(1)
 
     def is_late(self, now: datetime) -> bool:
-        """One that was warm at its start is given a moment, since the ledger looks only a few times a second."""
+        """Says whether the booking should have become active by now, and has not.
+
+        One that was warm at its start is given a second, since the ledger advances bookings only a few times a second.
+        """
         was_warm = self.check is not None and self.check.at <= self.start
         return not self.is_active and now >= self.start + timedelta(seconds=was_warm)
 
@@ -144,17 +174,21 @@ class Booking:
         return replace(self, end=self.end + by, duration=self.duration + by)
 
     def moved(self, devices: DeviceSet, at: datetime) -> "Booking":
-        """While active. Its time until then stays with the devices that it leaves."""
-        here = self.assignments[-1]
-        return replace(self, devices=devices, left=(*self.left, replace(here, end=max(at, here.start))))
+        """Moves an active booking. Its time until `at` stays recorded against the devices that it leaves."""
+        current = self.assignments[-1]
+        return replace(self, devices=devices, left=(*self.left, replace(current, end=max(at, current.start))))
 
     def can_move(self, now: datetime) -> bool:
+        """Says whether the booking can change devices unnoticed, because its changeover has not begun."""
         return self.state == "scheduled" and now < self.taken_at
 
 
 @dataclass(frozen=True)
 class DeviceBlock:
-    """Devices that the operator has taken out of service: for a time, or in a drain until `NEVER`."""
+    """Devices that the operator has taken out of service: for maintenance, or in a drain that lasts until `NEVER`.
+
+    It has `model`, `seat` and `taken_at` so that the calendar can treat it like a booking.
+    """
 
     id: str
     devices: DeviceSet
@@ -171,3 +205,4 @@ class DeviceBlock:
 
 
 Claim = Booking | DeviceBlock
+"""A claim is anything that occupies devices in the calendar."""

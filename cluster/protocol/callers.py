@@ -1,4 +1,8 @@
-"""Who is asking. Keys are random enough that a plain hash keeps them safe, and is quick to check."""
+"""Says who is asking, what they may do, and which quotas and rate limits apply to them.
+
+The ledger builds a `Caller` for each working key and sends them all to the gateways, which can then authenticate and
+authorise a request without calling an actor.
+"""
 
 import secrets
 from collections.abc import Collection, Mapping
@@ -11,33 +15,41 @@ from cluster.common.units import format_time
 from cluster.protocol.records import Role
 
 WRONG_KEY = ("invalid_api_key", "This key is wrong or was revoked. Ask the operator for a new one.")
+"""This is the code and the message of the refusal of an unknown key."""
 NO_FEED = ("feed_not_found", "This address is wrong or was revoked. Make a new one in the console.")
+"""This is the code and the message of the refusal of an unknown calendar feed."""
 
 
 class QuotaKey(NamedTuple):
+    """Names one running total that a limit applies to: a balance, a month's spending, GPU time or engine starts."""
+
     kind: Literal["balance", "spend", "gpu_time", "engine_starts"]
     tenant: str = ""
     key: str = ""
-    """For what one key has spent."""
+    """If this is set, the total is what that one key has spent, rather than its whole tenant."""
     period: str = ""
-    """The month of spending, the Monday of GPU time, or the hour of engine starts."""
+    """This is the month for spending, the week's Monday for GPU time, and the hour for engine starts."""
 
     def describe(self) -> str:
-        """For a balance or a budget."""
+        """Names a balance or a budget for a message to a user."""
         if self.kind == "balance":
             return f"the balance of {self.tenant}"
         return f"the budget of {f'key {self.key}' if self.key else self.tenant} for {self.period}"
 
 
 def month_of(at: datetime) -> str:
+    """Returns the month in UTC, written as a `QuotaKey`'s period."""
     return f"{at.astimezone(UTC):%Y-%m}"
 
 
 def spend_quotas(tenant: str, key: str, month: str) -> tuple[QuotaKey, QuotaKey]:
+    """Returns the two totals that a charge counts toward: the tenant's for the month, and the key's."""
     return QuotaKey("spend", tenant, "", month), QuotaKey("spend", tenant, key, month)
 
 
 class RateLimits(NamedTuple):
+    """The rate limits of one key. None means that there is no limit."""
+
     requests_per_minute: int | None = None
     tokens_per_minute: int | None = None
     concurrency: int | None = None
@@ -45,22 +57,28 @@ class RateLimits(NamedTuple):
 
 @dataclass(frozen=True)
 class Caller:
+    """An authenticated key, with everything that a gateway needs in order to authorise its requests."""
+
     key: str
-    """The key's id."""
+    """This is the key's id, never its secret."""
     tenant: str | None = None
-    """None for an operator or a reader."""
+    """This is None for an operator or a reader."""
     is_reader: bool = False
     expires_at: datetime | None = None
     models: frozenset[str] | None = None
+    """The key may use only these models. None allows all of them."""
     prepaid: bool = False
     tenant_has_budget: bool = False
     has_budget: bool = False
+    """The key has a monthly budget of its own."""
     weight: float = 1
-    """Its tenant's."""
+    """This is the tenant's weight in the fair sharing of spot capacity."""
     rate_limits: Mapping[str, RateLimits] = field(default_factory=dict, hash=False)
-    """By the key that they are of: this one, its maker, or both."""
+    """This maps key ids to rate limits. A request is held to those of its own key and of the parent key."""
     parent: "Caller | None" = None
+    """If a tenant's key made this one, that is its parent. Their limits and budget are shared."""
     is_person: bool = False
+    """The caller signed in through the identity provider."""
     name: str | None = field(default=None, compare=False)
 
     @property
@@ -69,11 +87,12 @@ class Caller:
 
     @property
     def is_restricted(self) -> bool:
-        """Whether it is a tenant's key with any limit, one that a tenant made, or a person's."""
+        """Says whether this is a tenant's key that has any limit, has a parent key, or stands for a person."""
         is_limited = self.expires_at or self.models is not None or self.has_budget or self.rate_limits
         return bool(self.tenant and (is_limited or self.parent or self.is_person))
 
     def may_see(self, tenant: str | None) -> bool:
+        """Says whether the caller may see that tenant's things. Operators and readers see everyone's."""
         return self.tenant in (None, tenant)
 
     def may_use(self, model: str) -> bool:
@@ -87,13 +106,16 @@ class Caller:
         allowed = ", ".join(sorted(self.models or ())) or "models that its maker may not"
         return Forbidden("model_not_allowed", f"This key may use only {allowed}.", param="model")
 
-    def require_own(self, owner_keys: Collection[str], deed: str) -> None:
-        """Keeps a restricted key from spending or spoiling what belongs to other keys of its tenant."""
+    def require_own(self, owner_keys: Collection[str], restriction: str) -> None:
+        """Keeps a restricted key from spending or spoiling what belongs to other keys of its tenant.
+
+        `restriction` completes the refusal's sentence "This key can ...".
+        """
         if self.is_restricted and self.key not in owner_keys:
-            raise Forbidden("wrong_key", f"This key can {deed}. Use the tenant's key that has no limits.")
+            raise Forbidden("wrong_key", f"This key can {restriction}. Use the tenant's key that has no limits.")
 
     def bounds(self, at: datetime) -> list[QuotaKey]:
-        """The balance and budgets that its spot requests must stay within."""
+        """Returns the balance and the budgets that the caller's spot requests must stay within at that time."""
         of_tenant, of_key = spend_quotas(self.tenant or "", self.key, month_of(at))
         bounds = {
             QuotaKey("balance", of_tenant.tenant): self.prepaid,
@@ -102,15 +124,19 @@ class Caller:
         }
         if self.parent:
             bounds[of_key._replace(key=self.parent.key)] = self.parent.has_budget
-        return [tally for tally, applies in bounds.items() if applies]
+        return [quota for quota, applies in bounds.items() if applies]
 
     def scope(self, named: str | None) -> str | None:
-        """Whose things a request covers: a tenant's own, or for the operator those named, or everyone's."""
+        """Returns the tenant whose things a request covers, or None for everyone's.
+
+        A tenant's key covers its own tenant. An operator's covers the tenant that the request names, if any.
+        """
         if named is not None and not self.may_see(named):
             raise Forbidden("wrong_tenant", f"This key belongs to {self.tenant}, not to {named}.", param="tenant")
         return self.tenant or named
 
     def acting_for(self, named: str | None) -> str:
+        """Returns the tenant for which a change is made. An operator must name one."""
         if (tenant := self.scope(named)) is None:
             raise Invalid(
                 "tenant_required",
@@ -121,10 +147,11 @@ class Caller:
 
 
 OPERATOR = Caller("operator")
+"""This caller stands for the operator where no particular key is involved."""
 
 
 class Person(NamedTuple):
-    """As an identity provider vouches for them."""
+    """Someone who signs in, as the identity provider describes them."""
 
     subject: str
     name: str
@@ -132,29 +159,35 @@ class Person(NamedTuple):
 
 
 class SignIn(NamedTuple):
+    """A console session: whom its cookie stands for, and until when."""
+
     caller: Caller
     expires_at: datetime
 
 
 @dataclass(frozen=True)
 class BootInfo:
-    """One start of Slotbook. It outlasts restarts of the ledger alone."""
+    """Identifies one start of Slotbook and holds its secrets. It outlasts restarts of the ledger alone."""
 
     id: str
     operator_sha256: str | None = None
-    """Of the operator's key, if one was given."""
+    """This is the hash of the operator's key, if one was given at the start."""
     local_sha256: str | None = None
-    """Of the key by which commands on this machine act as the operator. It is never recorded."""
+    """This is the hash of the key with which commands on this machine act as the operator. It is never stored."""
     node: str | None = None
-    """The ledger's."""
+    """The ledger runs on this node."""
     secret: bytes = field(default_factory=secrets.token_bytes, repr=False)
+    """The gateways share this secret, which reaches them in the snapshot."""
     dashboard: str | None = None
-    """The URL of Ray's, as the head reaches it."""
+    """This is the URL of Ray's dashboard, as the head node reaches it."""
 
 
 @dataclass(frozen=True)
 class ChangeContext:
-    """A request for a change. Two with one idempotency key are the same request."""
+    """Says who asks the ledger for a change, and lets the ledger recognise a retry.
+
+    Two requests with one idempotency key are the same request, so they must have the same `request_sha256`.
+    """
 
     caller: Caller
     idempotency_sha256: str | None = None

@@ -1,4 +1,4 @@
-"""A device, and what it reads at one moment."""
+"""Describes a device, which is one GPU or one node's CPU, and what can be measured on it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,25 +11,29 @@ DeviceKind = Literal["gpu", "cpu", "simulated"]
 
 @dataclass(frozen=True)
 class Device:
+    """A device's identity and size, which do not change while Slotbook runs."""
+
     id: str
-    """A GPU's UUID. It outlives restarts and the order in which GPUs are found."""
+    """For a GPU this is its UUID, which survives restarts and does not depend on the order of discovery."""
     node: str
     kind: DeviceKind
     type: str
+    """This is the product's name, such as NVIDIA H100 80GB HBM3."""
     memory_bytes: int
     bookable: bool = True
+    """A CPU is bookable only on a node that has no GPU."""
 
 
 @dataclass(frozen=True)
 class DeviceTelemetry:
-    """None wherever the device cannot say."""
+    """A device's measurements at one moment. A field is None if the device cannot report it."""
 
     used_bytes: int | None = None
     utilization_percent: int | None = None
     temperature_c: int | None = None
     power_w: float | None = None
     processes: Mapping[int, int | None] = field(default_factory=dict)
-    """Memory by process id. In a container the ids may be the host's, so none is ever signalled."""
+    """This maps process ids to their memory. In a container they may be the host's ids, so none is signalled."""
 
 
 class DeviceLost(SlotbookError):
@@ -37,4 +41,6 @@ class DeviceLost(SlotbookError):
 
 
 class DeviceMonitor(Protocol):
+    """Measures one device. `cluster.devices` has an implementation for each kind."""
+
     def read(self) -> DeviceTelemetry: ...

@@ -1,23 +1,30 @@
-"""Which devices a model may run on, and which engine serves it there."""
+"""Decides which devices a model may run on, and which engine serves it there.
+
+The ledger sells bookings and the reconciler starts engines by these same rules, so that what is sold can be run.
+"""
 
 from collections.abc import Iterable
 
 from cluster.config.engines import EngineName
-from cluster.config.schema import ModelConfig
+from cluster.config.models import ModelConfig
 from cluster.protocol.devices import Device
-from cluster.protocol.facts import ModelMetadata
+from cluster.protocol.models import ModelMetadata
 
 
-def devices_for(model: ModelConfig, devices: Iterable[Device], facts: ModelMetadata | None) -> list[Device]:
-    """Without `facts`, wherever a model of unknown format would go."""
+def devices_for(model: ModelConfig, devices: Iterable[Device], metadata: ModelMetadata | None) -> list[Device]:
+    """Returns the devices of a kind that suits the model, whether or not it fits in their memory.
+
+    Without `metadata`, it returns the devices on which a model of unknown format would go.
+    """
     if not model.runs_engines:
         return []
-    on_cpu = model.gpus == 0 or _is_onnx(model, facts)
+    on_cpu = model.gpus == 0 or _is_onnx(model, metadata)
     return [device for device in devices if _suits(model, device, on_cpu)]
 
 
-def engine_for(model: ModelConfig, device: Device, facts: ModelMetadata | None) -> EngineName:
-    if _is_onnx(model, facts):
+def engine_for(model: ModelConfig, device: Device, metadata: ModelMetadata | None) -> EngineName:
+    """Returns the engine that serves the model on that device, resolving `engine: auto`."""
+    if _is_onnx(model, metadata):
         return "onnx"
     if device.kind == "simulated":
         return "simulated"
@@ -25,21 +32,22 @@ def engine_for(model: ModelConfig, device: Device, facts: ModelMetadata | None) 
         return model.engine
     if model.task == "embed":
         return "onnx" if device.kind == "cpu" else "vllm"
-    return "llamacpp" if device.kind == "cpu" or (facts and facts.format == "gguf") else "vllm"
+    return "llamacpp" if device.kind == "cpu" or (metadata and metadata.format == "gguf") else "vllm"
 
 
 def devices_needed(model: ModelConfig) -> int:
+    """Returns how many devices one replica takes. A model with `gpus: 0` takes the CPU."""
     return max(model.gpus, 1)
 
 
 def serves_everyone(model: ModelConfig, device: Device) -> bool:
-    """An embedder on a CPU, which a booking of that CPU does not displace."""
+    """Says whether the model is an embedder on a CPU, which a booking of that CPU does not displace."""
     return model.task == "embed" and device.kind == "cpu"
 
 
-def _is_onnx(model: ModelConfig, facts: ModelMetadata | None) -> bool:
+def _is_onnx(model: ModelConfig, metadata: ModelMetadata | None) -> bool:
     if model.engine == "auto" and model.task == "embed":
-        return facts is None or facts.format == "onnx"
+        return metadata is None or metadata.format == "onnx"
     return model.engine == "onnx"
 
 

@@ -2,7 +2,7 @@
 
 from functools import lru_cache
 
-from cluster.config.schema import ModelConfig
+from cluster.config.models import ModelConfig
 from cluster.protocol.engines import EngineSpec
 
 

@@ -1,4 +1,4 @@
-"""What an owner is asked to run, and what it reports."""
+"""Describes the engines that a runtime owner is asked to run, and the status that it reports of them and its device."""
 
 import pickle
 from dataclasses import dataclass, field, fields
@@ -7,7 +7,7 @@ from functools import cached_property, lru_cache
 from typing import Literal
 
 from cluster.config.engines import EngineName
-from cluster.config.schema import ModelConfig
+from cluster.config.models import ModelConfig
 from cluster.protocol.devices import Device, DeviceTelemetry
 
 EngineState = Literal["loading", "ready", "restarting", "draining", "stopping", "failed"]
@@ -38,15 +38,19 @@ class Footprint:
 
 @dataclass(frozen=True)
 class EngineSpec:
+    """Everything that is needed to start one engine."""
+
     model: ModelConfig
     engine: EngineName
     context: int
+    """Each slot holds this many tokens. It may be less than the model's configured default."""
     devices: tuple[Device, ...]
-    """The first one's owner runs the process."""
+    """The owner of the first device runs the process."""
     footprint: Footprint
 
     @cached_property
     def id(self) -> str:
+        """This is the replica's id. It stays the same when the engine restarts."""
         return f"{self.model.name}@{self.devices[0].id}"
 
     @cached_property
@@ -56,32 +60,41 @@ class EngineSpec:
 
 @dataclass(frozen=True)
 class EngineStatus:
+    """The state of one engine, as its runtime owner reports it."""
+
     spec: EngineSpec
     state: EngineState
     since: datetime
-    """When it entered this state."""
+    """The engine entered its current state at this time."""
     created_at: datetime
     memory_bytes: int
-    """On each of its devices: the estimate until it has loaded, then what it really takes."""
+    """The engine takes this much on each of its devices. It is an estimate until the engine has loaded."""
     generation: int = 0
+    """This rises at each start of the process, so that news of an earlier one can be ignored."""
     pid: int | None = None
     socket: str | None = None
     weights_digest: str | None = None
     files_intact: bool | None = None
-    """As of the last look; None where there is no telling."""
+    """The weights were unchanged when they were last checked. It is None if that cannot be known."""
     build: str | None = None
+    """This is the engine's version."""
     start_s: float | None = None
-    """From starting its process until it answered."""
+    """This many seconds passed between starting the process and its first answer."""
     drain_by: datetime | None = None
+    """A draining engine is stopped at this time at the latest."""
     error: str | None = None
     last_lines: tuple[str, ...] = ()
+    """This is the end of the output of an engine that failed."""
 
     def __reduce__(self) -> tuple[object, tuple[bytes]]:
-        """Each round reports every engine again. One that has not changed arrives as the object that it was."""
-        return _shared_status, (self._packed,)
+        """Pickles the status only once, and unpickles an unchanged one as the same object as before.
+
+        Every round of the reconciler reports every engine again, and few of them have changed.
+        """
+        return _unpickle_status, (self._pickled,)
 
     @cached_property
-    def _packed(self) -> bytes:
+    def _pickled(self) -> bytes:
         return pickle.dumps([getattr(self, part.name) for part in fields(self)])
 
     @property
@@ -90,27 +103,31 @@ class EngineStatus:
 
     @property
     def failure(self) -> str:
+        """Describes the error for the operator, with the engine's last lines of output."""
         lines = "".join(f"\n    {line}" for line in self.last_lines)
         return f"{self.error}{' Its last lines were:' if lines else ''}{lines}"
 
 
 @lru_cache(maxsize=8192)
-def _shared_status(packed: bytes) -> EngineStatus:
-    return EngineStatus(*pickle.loads(packed))
+def _unpickle_status(pickled: bytes) -> EngineStatus:
+    return EngineStatus(*pickle.loads(pickled))
 
 
 @dataclass(frozen=True)
 class DeviceStatus:
+    """The state of one device and its engines, as its runtime owner reports it."""
+
     device: Device
     state: DeviceState = "ready"
     cause: str | None = None
+    """This says why the device is not ready."""
     reading: DeviceTelemetry = field(default_factory=DeviceTelemetry)
     foreign_bytes: int = 0
-    """Used by anything but Slotbook's engines, and so not there to be placed."""
+    """This memory is used by something other than Slotbook's engines, so no engine can be placed in it."""
     engines: tuple[EngineStatus, ...] = ()
-    """Those that this device's owner runs."""
+    """This device's owner runs these engines. An engine on several devices appears only on its first."""
     warnings: tuple[str, ...] = ()
     booked: bool = False
-    """Its owner knows of a booking, and so keeps the node awake."""
+    """The owner knows of a booking, and so keeps the node awake."""
     owner: str = ""
-    """The name of its actor."""
+    """This is the name of the owner's actor."""

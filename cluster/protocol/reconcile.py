@@ -1,89 +1,96 @@
-"""The two things that the reconciler compares, and what it concludes."""
+"""Defines the two states that the reconciler compares, and the status that it reports after comparing them.
+
+The ledger works out the `TargetState` from the configuration and the calendar. The driver collects the `ActualState`
+from the runtime owners and model caches, and sends it to the ledger along with a `ReconcileStatus`.
+"""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from datetime import datetime, timedelta
 from functools import cached_property
 
-from cluster.config.schema import ModelConfig
+from cluster.config.models import ModelConfig
 from cluster.protocol.booking import Booking, DeviceSet
 from cluster.protocol.devices import Device
 from cluster.protocol.engine_choice import devices_for
 from cluster.protocol.engines import DeviceStatus, EngineStatus
-from cluster.protocol.facts import ModelMetadata
+from cluster.protocol.models import CacheStatus, ModelMetadata, cache_key
 from cluster.protocol.verification import CheckResults, provider_device, provider_replica
-from cluster.protocol.weights import CacheStatus, cache_key
 
 SILENT_FOR_S = 30
-"""An owner that restarts is back well within this."""
+"""An owner that has not answered for this many seconds is given up. One that restarts is back well before."""
 
 
 @dataclass(frozen=True)
 class ReplicaLoad:
-    """A replica as the gateway that holds it sees it."""
+    """The load on a replica, as the gateway that schedules it reports it."""
 
     generation: int
+    """The report applies to this generation of the engine, and to no later one."""
     running: int = 0
-    """Slots in use."""
+    """This many slots are in use."""
     closed: bool = False
-    """The gateway sends it nothing new."""
+    """The gateway sends the replica no new requests."""
     down: bool = False
-    """It does not answer."""
+    """The replica does not answer."""
     kept_for: frozenset[str] = frozenset()
-    """The bookings that the gateway knows of, and whose room nobody else is using."""
+    """The gateway knows of these bookings, and nobody else's request is using their capacity."""
     gateway: str = ""
     idle_s: float = 0
     silent_s: float = 0
-    """How long requests have waited on it since its last token."""
+    """Requests have waited on the replica for this many seconds since its last token."""
     checks: CheckResults = field(default_factory=CheckResults)
 
 
 @dataclass(frozen=True)
 class TargetState:
+    """What should be running, and all else that the reconciler needs to know from the ledger."""
+
     models: Mapping[str, ModelConfig]
     bookings: tuple[Booking, ...] = ()
-    """Those that have taken their devices, earliest first."""
+    """These bookings have taken their devices. The earliest comes first."""
     upcoming: frozenset[tuple[str, str]] = frozenset()
-    """The models and devices of bookings that will soon."""
+    """Bookings will soon take their devices for these pairs of a model and a device."""
     blocked: frozenset[str] = frozenset()
-    """Devices on which nothing may run: those under maintenance, and drained ones without an active booking."""
+    """Nothing may run on these devices: they are under maintenance, or drained and without an active booking."""
     drained: frozenset[str] = frozenset()
-    """Devices that are being emptied until further notice, by the operator or to give their node back to Ray."""
+    """These devices are being emptied until further notice, by the operator or to give their node back to Ray."""
     to_profile: Mapping[str, str] = field(default_factory=dict)
-    """By model: the type of device on which someone has asked for a booking that needs a profile."""
+    """This maps a model to the type of device on which someone has asked for a booking that needs a profile."""
     starts_refusal: str | None = None
-    """Why no engine may start on demand now."""
+    """If this is set, it says why no engine may start on demand now."""
     draining: bool = False
     autoscales: bool = False
     has_driver: bool = True
-    """Without one no engine starts, and what was last observed grows stale."""
+    """Without a driver no engine starts, and the last actual state grows stale."""
     loads: Mapping[str, ReplicaLoad] = field(default_factory=dict)
-    """By replica."""
+    """This maps each replica's id to its load."""
     waiting_s: Mapping[str, float] = field(default_factory=dict)
-    """By model: how long its oldest spot request has waited for a slot."""
+    """This maps each model to how long its oldest spot request has waited for a slot."""
     unloaded_at: Mapping[str, datetime] = field(default_factory=dict)
-    """By model: its engines from before then are to stop."""
+    """This maps a model to the time at which it was unloaded. Its engines from before then are to stop."""
     changed_at: Mapping[str, datetime] = field(default_factory=dict)
-    """By model: the operator's last command."""
+    """This maps a model to the time of the operator's last command about it."""
     faults: tuple[str, ...] = ()
-    """Of the ledger and of providers, for the operator to hear of."""
+    """These say what is wrong with the ledger or with providers, for the operator to hear of."""
     fatal: str | None = None
-    """Why Slotbook must stop."""
+    """If this is set, it says why Slotbook must stop."""
     drain_timeout: timedelta = timedelta(seconds=30)
     now: datetime | None = None
-    """By the ledger's clock."""
+    """This is the time by the ledger's clock."""
 
     def load_of(self, engine: EngineStatus) -> ReplicaLoad | None:
+        """Returns the engine's load, unless the last report was of an earlier generation."""
         load = self.loads.get(engine.spec.id)
         return load if load and load.generation == engine.generation else None
 
     def why_blocked(self, device_ids: Iterable[str]) -> list[str]:
-        """Each reason for which any of them is blocked, in words that can follow "is"."""
+        """Returns each reason for which any of the devices is blocked, in words that can follow "is"."""
         blocked = self.blocked.intersection(device_ids)
         return ["drained"] * bool(blocked & self.drained) + ["under maintenance"] * bool(blocked - self.drained)
 
     def provider_of(self, booking: Booking) -> str | None:
-        """The replica's id, for a seat on a provider."""
+        """Returns the id of the replica that serves the booking, if it is a seat on a provider."""
         providers = self.models[booking.model].providers if booking.model in self.models else ()
         if not providers:
             return None
@@ -91,7 +98,7 @@ class TargetState:
         return next((provider_replica(booking.model, number) for number in numbers), None)
 
     def failure_of(self, engine: EngineStatus) -> str | None:
-        """Why it is out of service, if it is."""
+        """Says why the engine is out of service, or returns None if it is not."""
         if (load := self.load_of(engine)) and load.checks.rejected and load.checks.model_check:
             return (
                 f"Engine {engine.spec.id} keeps failing its model check. {load.checks.detail} It is loaded afresh "
@@ -104,14 +111,16 @@ class TargetState:
 
 @dataclass(frozen=True)
 class ActualState:
+    """What the runtime owners and the model caches last reported."""
+
     devices: tuple[DeviceStatus, ...] = ()
     caches: Mapping[str, Mapping[str, CacheStatus]] = field(default_factory=dict)
-    """By node, then by cache key."""
+    """This maps a node, and then a cache key, to the state of that model on that node."""
     silent_s: Mapping[str, float] = field(default_factory=dict)
-    """By device that is `unreachable`: for how long its owner has not answered."""
+    """This maps each `unreachable` device to the seconds for which its owner has not answered."""
 
     def __getstate__(self) -> dict[str, object]:
-        """What is worked out from it need not travel with it."""
+        """Leaves the cached properties out of the pickle, since the receiver can work them out."""
         return {part.name: getattr(self, part.name) for part in fields(self)}
 
     @cached_property
@@ -119,11 +128,14 @@ class ActualState:
         return [engine for status in self.devices for engine in status.engines]
 
     def out_of_service(self, device_ids: Iterable[str]) -> frozenset[str]:
-        """Those of them that are gone or quarantined. One whose owner is merely silent may well be serving."""
+        """Returns those of the devices that are gone or quarantined.
+
+        A device whose owner is merely silent is not among them, because its engines may well be serving.
+        """
         return frozenset(device_ids) - self._not_lost
 
     def is_given_up(self, device_id: str) -> bool:
-        """Its owner has been silent for so long that the other devices wait for it no more."""
+        """Says whether the device's owner has been silent for so long that other devices no longer wait for it."""
         return self.silent_s.get(device_id, 0) >= SILENT_FOR_S
 
     @cached_property
@@ -131,26 +143,31 @@ class ActualState:
         return {status.device.id for status in self.devices if status.state in ("ready", "unreachable")}
 
     def cached(self, node: str, model: ModelConfig) -> CacheStatus:
+        """Returns the model's state in that node's cache, which is an empty one if the cache does not know it."""
         return self.caches.get(node, {}).get(cache_key(model)) or CacheStatus(model)
 
     def cached_by_node(self, model: ModelConfig) -> dict[str, CacheStatus]:
         key = cache_key(model)
         return {node: cache[key] for node, cache in self.caches.items() if key in cache}
 
-    def facts(self, model: ModelConfig) -> ModelMetadata | None:
-        return next(filter(None, (cached.facts for cached in self.cached_by_node(model).values())), None)
+    def metadata(self, model: ModelConfig) -> ModelMetadata | None:
+        """Returns the model's metadata from any node that has read it."""
+        return next(filter(None, (cached.metadata for cached in self.cached_by_node(model).values())), None)
 
     def devices_for(self, model: ModelConfig, *, in_service: bool) -> list[Device]:
+        """Returns the devices of a kind that suits the model. With `in_service`, only ready ones count."""
         devices = (status.device for status in self.devices if status.state == "ready" or not in_service)
-        return devices_for(model, devices, self.facts(model))
+        return devices_for(model, devices, self.metadata(model))
 
 
 @dataclass(frozen=True)
 class ServingProblem:
+    """Says why a model or a booking cannot be served, in one form for tenants and one for the operator."""
+
     summary: str
-    """Fit for tenants to read."""
+    """Tenants may read this."""
     detail: str | None = None
-    """For the operator: it may hold paths and an engine's output."""
+    """Only the operator may read this, since it can hold paths and an engine's output."""
 
     def __str__(self) -> str:
         return self.detail or self.summary
@@ -158,11 +175,13 @@ class ServingProblem:
 
 @dataclass(frozen=True)
 class ReconcileStatus:
+    """What the reconciler has concluded that it cannot do, for the ledger to act on and to show."""
+
     models: Mapping[str, ServingProblem] = field(default_factory=dict)
-    """Why no engine will serve a model's spot requests."""
+    """This says, for each model that no engine will serve spot requests for, why not."""
     bookings: Mapping[tuple[str, DeviceSet], ServingProblem] = field(default_factory=dict)
-    """Why a booking cannot be served on a site."""
+    """This says, for a booking's id and its devices, why it cannot be served there."""
     settled: bool = False
-    """Every engine that is required has loaded, failed or does not fit."""
+    """Every engine that is required has loaded, has failed or does not fit."""
     lacking: Mapping[str, float] = field(default_factory=dict)
-    """The models that want one more spot engine and find no room: how long their requests have waited, if any do."""
+    """These models want one more spot engine and find no capacity. Each maps to how long its requests waited."""

@@ -1,4 +1,7 @@
-"""The stored records that also travel between processes. They are kept for ever, so none may change its meaning."""
+"""Defines the records of the ledger's log that also travel between processes.
+
+The log is kept for ever, so no field may change its name or its meaning.
+"""
 
 from datetime import date
 from typing import Literal
@@ -11,16 +14,19 @@ from cluster.protocol.verification import Fingerprint, Profile
 
 Role = Literal["operator", "reader", "tenant"]
 Tier = Literal[BookingKind, "spot"]
+"""A run is served under a booking of whole devices, under a seat, or as a spot request."""
 Outcome = Literal["completed", "abandoned", "failed"]
 
 
 class Stored(BaseModel):
+    """The base of every stored record."""
+
     # An older release must refuse what it does not understand, not skip it.
     model_config = ConfigDict(frozen=True, extra="forbid")
 
 
 class UsageRecord(Stored):
-    """One request's usage. Never its prompt or answer."""
+    """The usage and the charge of one run. It never holds the prompt or the answer."""
 
     id: str
     at: Instant
@@ -35,21 +41,21 @@ class UsageRecord(Stored):
     nanos: int
     outcome: Outcome
     estimated: bool = False
-    """The replica gave no counts."""
+    """The token counts are estimates, because the replica gave none."""
     busy_ms: int = 0
-    """Its part of the time for which its replica had work. The parts of runs that overlap do not."""
+    """This is the run's share of the time for which its replica had work. Concurrent runs divide that time."""
     devices: tuple[str, ...] = ()
-    """Unless the replica's id names its one device."""
+    """This is empty if the replica's id already names its only device."""
     wait_ms: int = 0
-    """For its slots."""
+    """The run waited this long for its slots."""
     tokens_per_s: float | None = None
-    """Under a seat: from its first token to its last, if it had two."""
+    """This is the speed of a seat's run from its first token to its last, if it had at least two."""
     missed_ms: int = 0
-    """The time of the seat's streams that is credited, because it was too slow or had to wait."""
+    """This much of the seat's stream time is credited, because the run was too slow or had to wait."""
     paused_ms: int = 0
-    """Lost between its pieces, if it was paused or broken off."""
+    """This much time was lost between the run's attempts, if it was preempted or its replica failed."""
     result_sha256: str | None = None
-    """Of a background run."""
+    """This is the hash of a background run's stored result."""
 
     @property
     def day(self) -> date:
@@ -57,14 +63,18 @@ class UsageRecord(Stored):
 
 
 class UsageShipped(Stored):
+    """A batch of consecutive usage records from one gateway's journal."""
+
     type: Literal["usage_shipped"] = "usage_shipped"
     journal: str
     first: int
-    """The position of the first run in its journal, by which a repeat is recognised."""
+    """This is the first run's position in the journal, by which the ledger recognises a batch that is sent again."""
     runs: tuple[UsageRecord, ...]
 
 
 class FingerprintRecorded(Stored):
+    """The reference answer that later model checks are compared with, stored under a fingerprint key."""
+
     type: Literal["fingerprint_recorded"] = "fingerprint_recorded"
     key: str
     model: str
@@ -72,6 +82,8 @@ class FingerprintRecorded(Stored):
 
 
 class ProfileMeasured(Stored):
+    """The measured speed of a model on one kind of replica, stored under a profile key."""
+
     type: Literal["profile_measured"] = "profile_measured"
     key: str
     model: str
@@ -79,16 +91,16 @@ class ProfileMeasured(Stored):
 
 
 class EngineLoaded(Stored):
-    """What bookings of a model go by while no engine runs it."""
+    """Records how a model loaded on a type of device, so that it can be booked while no engine runs it."""
 
     type: Literal["engine_loaded"] = "engine_loaded"
     replica: str
     generation: int
     settings: str
-    """The model's cache key."""
+    """This is the model's `cache_key`."""
     device_type: str
     slowest_s: float
-    """Of this replica's recent loads."""
+    """The slowest of this replica's recent loads took this many seconds."""
     profile_key: str
     most_streams: int
-    """With a full context each, in its slots and KV memory."""
+    """This many streams, each with a full context, fit in the engine's slots and KV cache."""

@@ -3,9 +3,9 @@
 from datetime import datetime
 from enum import IntEnum
 
-from cluster.config.schema import ModelConfig
+from cluster.config.models import ModelConfig
+from cluster.protocol.models import CacheStatus
 from cluster.protocol.reconcile import ActualState
-from cluster.protocol.weights import CacheStatus
 from cluster.runtime.restarts import FAILED_FOR
 
 
@@ -31,7 +31,7 @@ class WeightLocations:
         self._model = model
         self._by_node = actual.cached_by_node(model)
         self._locality = {node: _locality(cached, now) for node, cached in self._by_node.items()}
-        self.metadata = actual.facts(model)
+        self.metadata = actual.metadata(model)
         self.inspected = {node for node, cached in self._by_node.items() if cached.inspected}
 
     def on(self, node: str) -> CacheStatus:

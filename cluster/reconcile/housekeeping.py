@@ -3,8 +3,8 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
+from cluster.protocol.models import cache_key
 from cluster.protocol.reconcile import ActualState, TargetState
-from cluster.protocol.weights import cache_key
 from cluster.reconcile.steps import NoteBooking, Retain
 
 

@@ -5,7 +5,7 @@ from datetime import datetime
 from functools import cached_property
 from itertools import repeat
 
-from cluster.config.schema import ModelConfig
+from cluster.config.models import ModelConfig
 from cluster.devices.placement_map import PlacementMap
 from cluster.protocol.booking import Booking, DeviceSet
 from cluster.protocol.devices import Device

@@ -7,8 +7,8 @@ import time
 from dataclasses import dataclass
 
 from cluster.common.clock import LedgerClock
-from cluster.common.collector import collect_rarely
 from cluster.common.errors import SlotbookError, Superseded, explain
+from cluster.common.event_loop import collect_rarely
 from cluster.ledger.actor import Ledger
 from cluster.protocol.reconcile import ActualState, ReconcileStatus, TargetState
 from cluster.reconcile import steps

@@ -8,7 +8,7 @@ from functools import cached_property
 from itertools import islice
 
 from cluster.common.units import format_time
-from cluster.config.schema import ModelConfig
+from cluster.config.models import ModelConfig
 from cluster.devices.placement_map import EnginePlacement, device_groups
 from cluster.protocol.booking import Booking, DeviceSet
 from cluster.protocol.devices import Device

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from cluster.config.schema import ModelConfig
+from cluster.config.models import ModelConfig
 from cluster.devices.placement_map import DeviceCandidate, EnginePlacement, PlacementMap
 from cluster.protocol.devices import Device
 from cluster.protocol.engine_choice import devices_needed

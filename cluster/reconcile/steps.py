@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from datetime import datetime
 
-from cluster.config.schema import ModelConfig
+from cluster.config.models import ModelConfig
 from cluster.protocol.devices import Device
 from cluster.protocol.engines import EngineSpec
 

@@ -15,13 +15,13 @@ from cluster.common.clock import Clock
 from cluster.common.errors import SlotbookError, Unavailable, explain
 from cluster.common.paths import Paths
 from cluster.common.units import format_size
-from cluster.config.schema import ModelConfig
+from cluster.config.models import ModelConfig
 from cluster.engines.adapter import EngineLaunch, EngineProgram
 from cluster.engines.process import EngineProcess
 from cluster.engines.registry import ADAPTERS
 from cluster.protocol.devices import DeviceLost
 from cluster.protocol.engines import EngineState, EngineStatus
-from cluster.protocol.weights import Weights
+from cluster.protocol.models import Weights
 from cluster.runtime.device_lock import DeviceClosed, DeviceLock, Token
 from cluster.runtime.engine_registry import EngineRecord, EngineRegistry, short_name
 from cluster.runtime.local_device import LocalDevice, Quarantine

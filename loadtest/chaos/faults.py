@@ -11,7 +11,7 @@ import psutil
 
 from cluster.common.paths import Paths
 from cluster.common.units import MIB
-from cluster.protocol.gateway import LEASE_S
+from cluster.protocol.heartbeat import LEASE_S
 from loadtest.chaos import checks, network
 from loadtest.chaos.client import Refused
 from loadtest.chaos.plan import Fault

@@ -11,7 +11,7 @@ from cluster.common.errors import Forbidden, Refusal, Unavailable
 from cluster.common.logs import REQUEST_ID
 from cluster.ledger.stores import Store
 from cluster.protocol.callers import Caller
-from cluster.protocol.gateway import READ_ONLY
+from cluster.protocol.snapshot import READ_ONLY
 from serve_app.api.authentication import authenticate
 from serve_app.api.bodies import SMALL_BYTES, Bodies, Body, read_body
 from serve_app.api.control import feeds, scrape

@@ -3,7 +3,7 @@
 from cluster.common.errors import Unauthenticated
 from cluster.common.ids import sha256
 from cluster.protocol.callers import WRONG_KEY, Caller, require_unexpired
-from cluster.protocol.gateway import Snapshot
+from cluster.protocol.snapshot import Snapshot
 from serve_app.api import cookies
 from serve_app.gateway.gateway import Gateway
 

@@ -10,7 +10,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive
 
 from cluster.common.errors import Busy, TooLarge
-from cluster.config.schema import GatewayConfig
+from cluster.config.gateway import GatewayConfig
 
 SMALL_BYTES = 64 * 1024
 """A body up to this size is never refused for memory, since the limit on connections bounds those."""

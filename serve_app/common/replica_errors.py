@@ -7,7 +7,7 @@ import orjson
 
 from cluster.common.errors import Busy, Invalid, Refusal, ReplicaFailed
 from cluster.engines.dialects.registry import DIALECT_ADAPTERS
-from cluster.protocol.gateway import Replica
+from cluster.protocol.snapshot import Replica
 
 CONNECTION_ERRORS = (aiohttp.ClientError, OSError)
 """What a connection raises when it cannot be made or breaks."""

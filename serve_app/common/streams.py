@@ -19,7 +19,7 @@ from cluster.common.units import MIB
 from cluster.config.engines import Dialect
 from cluster.engines.dialects.adapter import RunningCounts
 from cluster.engines.dialects.registry import DIALECT_ADAPTERS
-from cluster.protocol.gateway import Replica
+from cluster.protocol.snapshot import Replica
 from serve_app.common.replica_errors import CONNECTION_ERRORS, broken_off, read_refusal, refusal_for
 
 LONGEST_EVENT_BYTES = 16 * MIB

@@ -18,12 +18,13 @@ from typing import TypeVar
 
 from cluster.common.clock import Clock, LedgerClock, utc_now
 from cluster.common.errors import Refusal, Unavailable
+from cluster.common.event_loop import within
 from cluster.common.ids import new_id
 from cluster.common.paths import Paths
-from cluster.common.waiting import within
 from cluster.ledger.actor import Ledger
 from cluster.protocol.callers import Caller, QuotaKey
-from cluster.protocol.gateway import LEASE_S, Heartbeat, Peer, Snapshot, SnapshotVersion
+from cluster.protocol.heartbeat import LEASE_S, Heartbeat, Peer
+from cluster.protocol.snapshot import Snapshot, SnapshotVersion
 from serve_app.gateway.journal import Journal
 from serve_app.gateway.loops import Loops
 from serve_app.health.inspector import ReplicaVerifier

@@ -15,7 +15,7 @@ from io import FileIO
 from itertools import islice
 from pathlib import Path
 
-from cluster.booking.tallies import debits_of_runs
+from cluster.booking.usage import debits_of_runs
 from cluster.common import files
 from cluster.common.errors import explain
 from cluster.common.ids import new_id

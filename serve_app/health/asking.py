@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass, field
 
 from cluster.common.errors import Refusal
-from cluster.protocol.gateway import Replica
+from cluster.protocol.snapshot import Replica
 from cluster.protocol.verification import Fingerprint
 from serve_app.common.json_output import dump
 from serve_app.pipeline.meter import Meter

@@ -9,8 +9,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from cluster.common.errors import Refusal
-from cluster.protocol.gateway import Replica, VerificationRecord
+from cluster.protocol.heartbeat import VerificationRecord
 from cluster.protocol.records import FingerprintRecorded, ProfileMeasured
+from cluster.protocol.snapshot import Replica
 from cluster.protocol.verification import CheckResults, Fingerprint, VerificationSpec
 from serve_app.health.asking import NoAnswer, take_fingerprint
 from serve_app.health.profiler import Profiler

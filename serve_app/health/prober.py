@@ -3,7 +3,7 @@
 import asyncio
 import time
 
-from cluster.protocol.gateway import Replica
+from cluster.protocol.snapshot import Replica
 from serve_app.routing.dispatcher import Dispatcher
 from serve_app.routing.upstreams import Upstreams
 from serve_app.scheduler.pool import Pool

@@ -5,7 +5,7 @@ import secrets
 import statistics
 from collections.abc import Sequence
 
-from cluster.protocol.gateway import Replica
+from cluster.protocol.snapshot import Replica
 from cluster.protocol.verification import Profile
 from serve_app.health.asking import Heard, ask
 from serve_app.pipeline.fields import HONOURED

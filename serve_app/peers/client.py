@@ -10,7 +10,7 @@ import aiohttp
 
 from cluster.common.errors import Unavailable
 from cluster.common.logs import REQUEST_ID
-from cluster.protocol.gateway import Peer
+from cluster.protocol.heartbeat import Peer
 from serve_app.peers.wire import HEARTBEAT_S, Line, Message, Refused, password
 from serve_app.scheduler.directory import Directory
 

@@ -8,7 +8,8 @@ from contextlib import AbstractAsyncContextManager
 import aiohttp
 
 from cluster.common.errors import Moved, Refusal
-from cluster.protocol.gateway import Peer, Replica
+from cluster.protocol.heartbeat import Peer
+from cluster.protocol.snapshot import Replica
 from serve_app.peers.client import Call, Peers
 from serve_app.peers.wire import Enter, Entered, Granted, Leave, Left, Message, Note, Refused
 from serve_app.routing.cancel_handle import CancelHandle

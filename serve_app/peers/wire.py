@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field, TypeAdapter
 
 from cluster.common import errors
 from cluster.protocol.callers import RateLimits
-from cluster.protocol.gateway import BookingHold, Replica
+from cluster.protocol.snapshot import BookingHold, Replica
 from serve_app.scheduler.request import PreemptionCause, QueueReason
 
 HEARTBEAT_S = 10

@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 
 from cluster.common.errors import ReplicaFailed
-from cluster.protocol.gateway import Replica
+from cluster.protocol.snapshot import Replica
 
 _MOST_UNANSWERED = 3
 _MOST_CRASHES = 4

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
-from cluster.protocol.gateway import TokenPrices
+from cluster.protocol.snapshot import TokenPrices
 from serve_app.pipeline.exchange import Count
 from serve_app.scheduler.request import ScheduledRequest
 from serve_app.scheduler.seat_terms import missed_s

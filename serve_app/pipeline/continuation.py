@@ -3,7 +3,7 @@
 import orjson
 
 from cluster.common.chunks import Json
-from cluster.protocol.gateway import Replica
+from cluster.protocol.snapshot import Replica
 from serve_app.pipeline.fields import DEFINED, Endpoint, is_neutral
 from serve_app.pipeline.relay import broken_off
 from serve_app.pipeline.transcript import Transcript

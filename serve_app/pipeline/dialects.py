@@ -7,7 +7,7 @@ from copy import copy
 from cluster.common.chunks import Json
 from cluster.common.errors import Invalid, Refusal
 from cluster.config.engines import Dialect
-from cluster.protocol.gateway import Replica
+from cluster.protocol.snapshot import Replica
 from serve_app.common.json_input import parse_object
 from serve_app.common.json_output import encode
 from serve_app.pipeline.fields import DEFINED, HONOURED, Endpoint, is_neutral, unsupported

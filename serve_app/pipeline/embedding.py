@@ -12,7 +12,7 @@ from starlette.types import Send
 
 from cluster.common.chunks import Json
 from cluster.common.errors import Invalid, Refusal
-from cluster.protocol.gateway import Route
+from cluster.protocol.snapshot import Route
 from serve_app.common.json_input import Strict, parse_object, validate
 from serve_app.common.json_output import dump
 from serve_app.pipeline.dialects import Translations

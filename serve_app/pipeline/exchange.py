@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 import aiohttp
 
 from cluster.common.errors import Refusal
-from cluster.protocol.gateway import Route
+from cluster.protocol.snapshot import Route
 from serve_app.scheduler.request import ScheduledRequest
 
 Headers = list[tuple[bytes, bytes]]

@@ -10,7 +10,7 @@ import aiohttp
 
 from cluster.common.chunks import Json
 from cluster.common.errors import Refusal, ReplicaFailed
-from cluster.protocol.gateway import Route
+from cluster.protocol.snapshot import Route
 from serve_app.common.json_output import dump
 from serve_app.pipeline import continuation
 from serve_app.pipeline.dialects import completion_logprobs

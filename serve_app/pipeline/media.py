@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 
 from cluster.common.chunks import Json
 from cluster.common.errors import Invalid
-from cluster.config.schema import HOST
+from cluster.config.gateway import HOST
 
 MEDIUM_TOKENS = 1000
 """A guess, for admission. What is billed is the replica's own count."""

@@ -8,7 +8,7 @@ from functools import partial
 import aiohttp
 
 from cluster.common.errors import Busy, Invalid, Refusal, ReplicaFailed
-from cluster.protocol.gateway import Route
+from cluster.protocol.snapshot import Route
 from serve_app.gateway.gateway import Gateway
 from serve_app.pipeline.attempts import Attempts, suspected
 from serve_app.pipeline.bill import Bill

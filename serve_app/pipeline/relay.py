@@ -11,7 +11,7 @@ import orjson
 from cluster.common.chunks import Json
 from cluster.common.errors import Busy, Invalid, Refusal, ReplicaFailed
 from cluster.common.units import MIB
-from cluster.protocol.gateway import Replica
+from cluster.protocol.snapshot import Replica
 from serve_app.pipeline.meter import Meter, estimate_output
 
 BROKEN = (aiohttp.ClientError, OSError)

@@ -11,8 +11,8 @@ import orjson
 
 from cluster.common.chunks import Json
 from cluster.common.errors import Invalid
-from cluster.config.schema import Task
-from cluster.protocol.gateway import Replica, Route
+from cluster.config.models import Task
+from cluster.protocol.snapshot import Replica, Route
 from serve_app.common.json_input import parse_object, validate
 from serve_app.pipeline import continuation
 from serve_app.pipeline.dialects import Translations, metering_fields

@@ -8,7 +8,7 @@ from datetime import datetime
 
 from cluster.common.errors import Moved, Refusal, Unavailable
 from cluster.protocol.callers import Caller
-from cluster.protocol.gateway import ANY_WEIGHTS, Route
+from cluster.protocol.snapshot import ANY_WEIGHTS, Route
 from serve_app.gateway.gateway import Gateway
 from serve_app.limits.lease_pool import BalanceHold
 from serve_app.peers.rate_limiter import RateLimitPermit

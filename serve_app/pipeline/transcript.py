@@ -1,7 +1,7 @@
 """What a generation has said so far, and how the chunks of its pieces become one stream."""
 
 from cluster.common.chunks import Json
-from cluster.protocol.gateway import Replica
+from cluster.protocol.snapshot import Replica
 from serve_app.pipeline.stops import Stops
 
 

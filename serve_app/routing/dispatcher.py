@@ -8,11 +8,12 @@ from dataclasses import replace
 from functools import partial
 
 from cluster.common.errors import Busy, Moved, NotFound, Refusal, Unauthenticated, Unavailable
-from cluster.common.waiting import within
-from cluster.config.schema import GatewayConfig
+from cluster.common.event_loop import within
+from cluster.config.gateway import GatewayConfig
 from cluster.protocol.callers import Caller
-from cluster.protocol.gateway import Replica, Route, RouteOutage, SlotCapacity
+from cluster.protocol.heartbeat import SlotCapacity
 from cluster.protocol.reconcile import ReplicaLoad
+from cluster.protocol.snapshot import Replica, Route, RouteOutage
 from serve_app.routing.entry import Entry
 from serve_app.scheduler.isolation import isolated
 from serve_app.scheduler.pool import Pool

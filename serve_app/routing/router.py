@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from cluster.common.errors import Abandoned
-from cluster.protocol.gateway import Replica, Route
+from cluster.protocol.snapshot import Replica, Route
 from serve_app.peers.client import Peers
 from serve_app.peers.remote_stay import RemoteSlotLease
 from serve_app.routing.dispatcher import Dispatcher, Interrupt

@@ -8,7 +8,7 @@ from typing import Protocol
 
 import aiohttp
 
-from cluster.protocol.gateway import Replica
+from cluster.protocol.snapshot import Replica
 from serve_app.routing.cancel_handle import CancelHandle
 from serve_app.routing.dispatcher import Dispatcher, Interrupt
 from serve_app.routing.upstreams import Upstreams

@@ -11,7 +11,7 @@ import orjson
 
 from cluster.common.units import MIB
 from cluster.engines.dialects.prompt_caches import PromptCaches, SlotPlacement
-from cluster.protocol.gateway import Replica
+from cluster.protocol.snapshot import Replica
 from serve_app.scheduler.request import INTERNAL_TENANT, ScheduledRequest
 
 _KEEP_ALIVE_S = 2

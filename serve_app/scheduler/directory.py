@@ -6,7 +6,8 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 
-from cluster.protocol.gateway import Peer, Replica, Route, SlotCapacity
+from cluster.protocol.heartbeat import Peer, SlotCapacity
+from cluster.protocol.snapshot import Replica, Route
 from serve_app.scheduler.choice import BUSIER_BY
 from serve_app.scheduler.lanes import SPOT, Holds, Lane, is_open_to
 from serve_app.scheduler.request import ScheduledRequest

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from cluster.protocol.gateway import BookingHold, Replica, Route, RouteOutage
+from cluster.protocol.snapshot import BookingHold, Replica, Route, RouteOutage
 from serve_app.scheduler.member import ReplicaState
 from serve_app.scheduler.request import ScheduledRequest
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Set
 from dataclasses import dataclass
 
-from cluster.protocol.gateway import BookingHold, Replica
+from cluster.protocol.snapshot import BookingHold, Replica
 
 _FIRST_GAP_S = 600
 """Expected of a booking that has not come back from a gap yet."""

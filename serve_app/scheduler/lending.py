@@ -6,7 +6,7 @@ bookings leave that are not idle. So pausing borrowers always makes room enough.
 
 from collections.abc import Iterator
 
-from cluster.protocol.gateway import BookingHold, Route
+from cluster.protocol.snapshot import BookingHold, Route
 from serve_app.scheduler.member import ReplicaState
 from serve_app.scheduler.request import ScheduledRequest
 from serve_app.scheduler.spot_room import Obstacle, SpotRoom

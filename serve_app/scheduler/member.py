@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Collection, Set
 
 from cluster.protocol.booking import Seat
-from cluster.protocol.gateway import BookingHold, Replica
 from cluster.protocol.reconcile import ReplicaLoad
+from cluster.protocol.snapshot import BookingHold, Replica
 from serve_app.scheduler.headroom import Headroom
 from serve_app.scheduler.lender import Lender
 from serve_app.scheduler.pulse import Pulse

@@ -3,7 +3,8 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
-from cluster.protocol.gateway import Replica, SlotCapacity
+from cluster.protocol.heartbeat import SlotCapacity
+from cluster.protocol.snapshot import Replica
 from serve_app.scheduler.lanes import SPOT, Lane, serves
 from serve_app.scheduler.member import ReplicaState
 from serve_app.scheduler.request import OPERATOR_TENANT, ScheduledRequest

@@ -5,10 +5,11 @@ from collections import defaultdict, deque
 from collections.abc import Iterator, Set
 from itertools import chain
 
-from cluster.config.schema import GatewayConfig
-from cluster.protocol.gateway import BookingHold, Route, RouteOutage, SlotCapacity
+from cluster.config.gateway import GatewayConfig
+from cluster.protocol.heartbeat import SlotCapacity
 from cluster.protocol.reconcile import ReplicaLoad
 from cluster.protocol.records import Tier
+from cluster.protocol.snapshot import BookingHold, Route, RouteOutage
 from serve_app.scheduler.choice import Chooser
 from serve_app.scheduler.fair_queue import FairQueue, queue_full
 from serve_app.scheduler.isolation import isolated

@@ -1,7 +1,7 @@
 """Which requests are refused rather than kept waiting, since no wait would get them slots."""
 
 from cluster.common.errors import Invalid, Refusal, Unavailable
-from cluster.protocol.gateway import Route
+from cluster.protocol.snapshot import Route
 from serve_app.scheduler.lanes import SPOT, Holds, Lane, serves, streams
 from serve_app.scheduler.members import Members
 from serve_app.scheduler.request import OPERATOR_TENANT, ScheduledRequest

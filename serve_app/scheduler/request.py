@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 from cluster.common.errors import Refusal
 from cluster.protocol.booking import Seat
-from cluster.protocol.gateway import BookingHold, Replica
 from cluster.protocol.records import Tier
+from cluster.protocol.snapshot import BookingHold, Replica
 from serve_app.scheduler.progress import TokenProgress
 from serve_app.scheduler.pulse import Pulse
 from serve_app.scheduler.speedometer import Speedometer

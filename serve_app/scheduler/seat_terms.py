@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from cluster.protocol.gateway import BookingHold
+from cluster.protocol.snapshot import BookingHold
 from serve_app.limits.bucket import Bucket
 from serve_app.scheduler.request import ScheduledRequest
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
-from cluster.protocol.gateway import Route
+from cluster.protocol.snapshot import Route
 from serve_app.scheduler.member import ReplicaState
 from serve_app.scheduler.request import QueueReason, ScheduledRequest
 

@@ -7,7 +7,7 @@ from itertools import count, groupby
 
 from cluster.booking.pricing import time_charge
 from cluster.common.ids import sha256
-from cluster.config.schema import LONGEST_GRACE
+from cluster.config.gateway import LONGEST_GRACE
 from cluster.ledger import records
 from cluster.ledger.log import Log
 from cluster.ledger.stores import Folder

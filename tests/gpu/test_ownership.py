@@ -14,12 +14,12 @@ import pytest
 from cluster.common.errors import Conflict, Unavailable
 from cluster.common.processes import is_alive
 from cluster.common.units import GIB
-from cluster.config.schema import ModelConfig
+from cluster.config.models import ModelConfig
 from cluster.devices.nvidia import NvidiaMonitor, find_gpus
 from cluster.devices.simulated import memory_folder, simulated_gpu
 from cluster.engines.adapter import gpu_environment
 from cluster.protocol.engines import EngineSpec, Footprint
-from cluster.protocol.weights import Weights
+from cluster.protocol.models import Weights
 from cluster.runtime.local_device import LocalDevice
 from cluster.runtime.memory import TOLERANCE_BYTES
 from cluster.runtime.owner import RuntimeOwner

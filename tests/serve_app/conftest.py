@@ -14,7 +14,8 @@ import uvicorn
 from cluster.common.clock import utc_now
 from cluster.common.errors import Unavailable
 from cluster.common.ids import sha256
-from cluster.config.schema import CacheConfig, Config
+from cluster.config.cluster import CacheConfig
+from cluster.config.schema import Config
 from cluster.ledger.actor import Ledger
 from cluster.ledger.stores import Folder
 from cluster.models.actor import ModelCache

@@ -8,7 +8,7 @@ from cluster.ledger.invariants import violations
 from cluster.ledger.log import Log
 from cluster.ledger.state import LedgerState
 from cluster.protocol.callers import QuotaKey
-from cluster.protocol.gateway import LEASE_S
+from cluster.protocol.heartbeat import LEASE_S
 from cluster.protocol.reconcile import ActualState
 from cluster.protocol.records import UsageShipped
 from tests.simulation.loop import now_s, require

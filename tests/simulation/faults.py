@@ -5,7 +5,7 @@ from contextlib import suppress
 from datetime import timedelta
 
 from cluster.common.errors import NotFound
-from cluster.protocol.gateway import LEASE_S
+from cluster.protocol.heartbeat import LEASE_S
 from tests.simulation.deployment import HEAD
 from tests.simulation.loop import pause
 

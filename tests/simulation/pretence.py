@@ -5,7 +5,7 @@ from dataclasses import replace
 from cluster.common.clock import LedgerClock
 from cluster.common.fence import Fenced
 from cluster.protocol.engines import DeviceStatus, EngineStatus
-from cluster.protocol.weights import CacheStatus, cache_key
+from cluster.protocol.models import CacheStatus, cache_key
 from tests.simulation.loop import PROCESS, later
 
 _LOAD_S = 2

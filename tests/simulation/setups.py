@@ -4,7 +4,8 @@ import itertools
 from typing import NamedTuple, get_args
 
 from cluster.config.engines import Dialect
-from cluster.config.schema import Config, ModelConfig
+from cluster.config.models import ModelConfig
+from cluster.config.schema import Config
 from tests.support.builders import model
 
 _PRICES = {"input_mtok": "1", "output_mtok": "2", "seat_tok_s_hour": "0.0001"}

@@ -4,14 +4,14 @@ from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
 from cluster.common.units import GIB
-from cluster.config.schema import ModelConfig
+from cluster.config.models import ModelConfig
 from cluster.devices.fit import footprint
 from cluster.protocol.booking import Booking
 from cluster.protocol.devices import Device
 from cluster.protocol.engines import DeviceStatus, EngineSpec, EngineStatus
+from cluster.protocol.models import CacheStatus, cache_key
 from cluster.protocol.reconcile import ActualState, TargetState
 from cluster.protocol.records import UsageRecord
-from cluster.protocol.weights import CacheStatus, cache_key
 
 NOW = datetime(2030, 1, 1, 12, tzinfo=UTC)
 

@@ -1,8 +1,8 @@
 """Values for tests of admission."""
 
-from cluster.config.schema import GatewayConfig
+from cluster.config.gateway import GatewayConfig
 from cluster.protocol.booking import Seat
-from cluster.protocol.gateway import BookingHold, Replica, Route
+from cluster.protocol.snapshot import BookingHold, Replica, Route
 from serve_app.scheduler.request import ScheduledRequest
 
 

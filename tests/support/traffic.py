@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from cluster.booking import seats
 from cluster.engines.simulator.batch import Batch, Costs, Sequence
 from cluster.protocol.booking import Seat
-from cluster.protocol.gateway import BookingHold
+from cluster.protocol.snapshot import BookingHold
 from cluster.protocol.verification import Profile
 from serve_app.scheduler.pool import Pool
 from serve_app.scheduler.request import ScheduledRequest

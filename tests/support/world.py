@@ -12,7 +12,7 @@ from cluster.ledger.decisions.bookings import BookingRequest
 from cluster.protocol.booking import Seat
 from cluster.protocol.callers import OPERATOR, BootInfo, Caller, ChangeContext
 from cluster.protocol.engines import DeviceStatus, EngineStatus
-from cluster.protocol.gateway import Heartbeat
+from cluster.protocol.heartbeat import Heartbeat
 from cluster.protocol.records import ProfileMeasured, UsageShipped
 from cluster.protocol.verification import CheckResults, Profile
 from cluster.reconcile import steps

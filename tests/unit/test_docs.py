@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from cluster.config import schema
+from cluster.config.section import Section
 from serve_app.api.fastapi_app import build_api
 
 ROOT = Path(__file__).parents[2]
@@ -11,7 +11,7 @@ ROOT = Path(__file__).parents[2]
 
 def test_every_configuration_key_is_described():
     page = (ROOT / "docs/configuration.md").read_text()
-    keys = {key for section in schema.Section.__subclasses__() for key in section.model_fields}
+    keys = {key for section in Section.__subclasses__() for key in section.model_fields}
     assert {key for key in keys if f"`{key}`" not in page and f"## {key}" not in page} == set()
 
 

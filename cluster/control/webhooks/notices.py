@@ -1,4 +1,8 @@
-"""Which notices are due: what is so now, less what a webhook has been told."""
+"""Decides which notices are due: those for whatever is true now and has not yet been told to the webhook.
+
+Each event is a condition that holds for some subjects, such as bookings or devices. A `Mark` remembers since when it
+has held for one subject, and whether that has been told. Marks and notices are saved by field name.
+"""
 
 import hashlib
 from collections.abc import Callable, Iterator, Mapping
@@ -11,22 +15,27 @@ import orjson
 
 from cluster.common.units import Instant, to_nanos
 from cluster.config.schema import WebhookConfig, WebhookEvent
-from cluster.control.webhooks.scene import Scene
+from cluster.control.webhooks.snapshot import WebhookSnapshot
 from cluster.ledger.views.tenants import tenant_view
 from cluster.protocol.booking import Booking
 from cluster.protocol.engines import DeviceStatus
 
-OLD_AFTER = timedelta(hours=24)
+MAX_NOTICE_AGE = timedelta(hours=24)
+"""Nothing older than this is sent."""
 
-_PAST = ("booking.started", "booking.failed")
+_ONE_OFF = ("booking.started", "booking.failed")
 _RECURRING = ("booking.at_risk", "device.quarantined", "balance.low")
+"""These conditions can end and come back, and are then told again."""
 _AT_RISK_FOR = timedelta(seconds=10)
-"""A booking that moves to another device, or whose engine restarts, is at risk for a moment only."""
+"""A risk is told once it has lasted this long. A move or an engine's restart causes one for a moment only."""
 _CLEAR_FOR = timedelta(minutes=1)
+"""A recurring condition counts as new only after it has been absent for this long."""
 
 
 @dataclass(frozen=True)
 class Notice:
+    """One message for a webhook. Its id depends only on what it tells, so a receiver can recognise a repeat."""
+
     id: str
     at: Instant
     body: str
@@ -34,93 +43,114 @@ class Notice:
 
 @dataclass(frozen=True)
 class Mark:
+    """Remembers that a condition has held for one subject."""
+
     since: Instant
     is_told: bool = False
     cleared_at: Instant | None = None
 
 
 Marks = Mapping[WebhookEvent, Mapping[str, Mark]]
-"""By event, then by subject."""
+"""This maps an event, and then a subject, to its mark."""
 
 
-class _Facts(NamedTuple):
-    holding: Mapping[str, Any]
-    """By subject."""
+class _Condition(NamedTuple):
+    """The subjects for which one event's condition holds at this tick."""
+
+    subjects: Mapping[str, Any]
+    """This maps each subject to the value that `describe` takes."""
     describe: Callable[[Any], dict[str, Any] | None]
-    """None where it is too early to tell."""
+    """This returns the notice's data, or None if it is too early to send it."""
     is_clear: Callable[[str], bool] = lambda subject: True
-    """Of a subject that is not among them. False where there is no telling at this look."""
-    terms: object = None
-    """The webhook's own setting. Two webhooks that differ in it may have one receiver."""
+    """This says whether a subject that is not listed is known to be clear, rather than not checked."""
+    setting: object = None
+    """This is the webhook's own threshold. It goes into the id, as two webhooks may share one receiver."""
 
 
-def decide(webhook: WebhookConfig, marks: Marks | None, scene: Scene, room: int) -> tuple[Marks, list[Notice]]:
-    """A new webhook has no marks. What finds no `room` is not marked as told, and so comes up again."""
-    now, notices = scene.now, list[Notice]()
+def due_notices(
+    webhook: WebhookConfig, marks: Marks | None, snapshot: WebhookSnapshot, limit: int
+) -> tuple[Marks, list[Notice]]:
+    """Returns the webhook's new marks, and at most `limit` notices to send.
+
+    A new webhook has no marks, and is not told of earlier starts and failures. Whatever exceeds the limit is not marked
+    as told, and so comes up again.
+    """
+    now, notices = snapshot.now, list[Notice]()
     after: dict[WebhookEvent, dict[str, Mark]] = {}
-    for event, facts in _facts(webhook, scene):
+    for event, condition in _conditions(webhook, snapshot):
         before = (marks or {}).get(event, {})
-        after[event] = dict(_fading(event, before, facts, now))
-        is_silent = event in _PAST and (marks is None or event not in webhook.events)
-        for subject, value in facts.holding.items():
+        after[event] = dict(_lingering(event, before, condition, now))
+        is_silent = event in _ONE_OFF and (marks is None or event not in webhook.events)
+        for subject, value in condition.subjects.items():
             mark = before.get(subject) or Mark(now, is_told=is_silent)
             if mark.cleared_at:
                 mark = replace(mark, cleared_at=None)
             is_due = not mark.is_told and (event != "booking.at_risk" or now - mark.since >= _AT_RISK_FOR)
-            if is_due and event in webhook.events and len(notices) < room and (data := facts.describe(value)):
-                notices.append(_notice(event, (subject, facts.terms, event in _RECURRING and mark.since), data, now))
+            if is_due and event in webhook.events and len(notices) < limit and (data := condition.describe(value)):
+                notices.append(
+                    _notice(event, (subject, condition.setting, event in _RECURRING and mark.since), data, now)
+                )
                 mark = replace(mark, is_told=True)
             after[event][subject] = mark
     return after, notices
 
 
-def _fading(event: WebhookEvent, marks: Mapping[str, Mark], facts: _Facts, now: datetime) -> Iterator[tuple[str, Mark]]:
-    """Those that stay though their subject is not seen to hold, so that a condition which wavers is told once."""
+def _lingering(
+    event: WebhookEvent, marks: Mapping[str, Mark], condition: _Condition, now: datetime
+) -> Iterator[tuple[str, Mark]]:
+    """Yields the marks that are kept although their condition is not seen, so that one which wavers is told once."""
     for subject, mark in marks.items():
-        if subject in facts.holding:
+        if subject in condition.subjects:
             continue
-        if not facts.is_clear(subject):
+        if not condition.is_clear(subject):
             yield subject, mark
         elif event in _RECURRING and mark.is_told and now - (mark.cleared_at or now) < _CLEAR_FOR:
             yield subject, mark if mark.cleared_at else replace(mark, cleared_at=now)
 
 
-def _facts(webhook: WebhookConfig, scene: Scene) -> Iterator[tuple[WebhookEvent, _Facts]]:
-    """Starts and failures are followed even if unwanted, so that asking for them later brings no history."""
-    live, booking, recently = scene.state.live, partial(_booking, scene), scene.now - OLD_AFTER
-    yield "booking.started", _Facts({b.id: b for b in scene.started if b.start > recently}, booking)
-    yield "booking.failed", _Facts({b.id: b for b in scene.failed if (b.settled_at or b.end) > recently}, booking)
+def _conditions(webhook: WebhookConfig, snapshot: WebhookSnapshot) -> Iterator[tuple[WebhookEvent, _Condition]]:
+    """Yields each event with its condition.
+
+    Starts and failures are followed even if the webhook does not want them, so that asking for them later brings no
+    history.
+    """
+    live, booking, recently = snapshot.state.live, partial(_booking_data, snapshot), snapshot.now - MAX_NOTICE_AGE
+    yield "booking.started", _Condition({b.id: b for b in snapshot.started if b.start > recently}, booking)
+    yield (
+        "booking.failed",
+        _Condition({b.id: b for b in snapshot.failed if (b.settled_at or b.end) > recently}, booking),
+    )
     if "booking.ending" in webhook.events:
-        soon = scene.now + webhook.ending_notice
-        ending = {f"{b.id} {b.end.timestamp()}": b for b in scene.active if scene.now < b.end <= soon}
-        yield "booking.ending", _Facts(ending, booking, terms=webhook.ending_notice.total_seconds())
+        soon = snapshot.now + webhook.ending_notice
+        ending = {f"{b.id} {b.end.timestamp()}": b for b in snapshot.active if snapshot.now < b.end <= soon}
+        yield "booking.ending", _Condition(ending, booking, setting=webhook.ending_notice.total_seconds())
     if "device.quarantined" in webhook.events:
-        statuses = scene.observed.devices if scene.observed else ()
+        statuses = snapshot.actual.devices if snapshot.actual else ()
         quarantined = {status.device.id: status for status in statuses if status.state == "restart_required"}
         ready = {status.device.id for status in statuses if status.state == "ready"}
-        yield "device.quarantined", _Facts(quarantined, _device, lambda device: device in ready)
+        yield "device.quarantined", _Condition(quarantined, _device_data, lambda device: device in ready)
     if "balance.low" in webhook.events:
-        least = to_nanos(webhook.low_balance)
-        low = {tenant: tenant for tenant, nanos in scene.available.items() if nanos < least}
-        yield "balance.low", _Facts(low, partial(_tenant, scene, least), terms=least)
-    if "booking.at_risk" in webhook.events:  # last, as there may be thousands
-        at_risk = {name: live[name] for name, is_at_risk in scene.at_risk.items() if is_at_risk}
-        yield "booking.at_risk", _Facts(at_risk, booking, lambda name: name in scene.at_risk or name not in live)
+        threshold = to_nanos(webhook.low_balance)
+        low = {tenant: tenant for tenant, nanos in snapshot.available.items() if nanos < threshold}
+        yield "balance.low", _Condition(low, partial(_tenant_data, snapshot, threshold), setting=threshold)
+    if "booking.at_risk" in webhook.events:  # This comes last, as there may be thousands.
+        at_risk = {name: live[name] for name, is_at_risk in snapshot.at_risk.items() if is_at_risk}
+        yield "booking.at_risk", _Condition(at_risk, booking, lambda name: name in snapshot.at_risk or name not in live)
 
 
-def _booking(scene: Scene, booking: Booking) -> dict[str, Any] | None:
-    """Nothing until the gateways know that it is active: the receiver may send a request at once."""
-    view = scene.view(booking)
+def _booking_data(snapshot: WebhookSnapshot, booking: Booking) -> dict[str, Any] | None:
+    """Returns None until the gateways know that the booking is active, as the receiver may send a request at once."""
+    view = snapshot.view(booking)
     return view.model_dump(mode="json") if view.state == booking.state else None
 
 
-def _device(status: DeviceStatus) -> dict[str, Any]:
+def _device_data(status: DeviceStatus) -> dict[str, Any]:
     return {"id": status.device.id, "node": status.device.node, "type": status.device.type, "cause": status.cause}
 
 
-def _tenant(scene: Scene, least: int, name: str) -> dict[str, Any]:
-    view = tenant_view(scene.state, scene.state.tenants[name], scene.now)
-    return view.model_dump(mode="json") | {"low_balance_nanos": least}
+def _tenant_data(snapshot: WebhookSnapshot, threshold: int, name: str) -> dict[str, Any]:
+    view = tenant_view(snapshot.state, snapshot.state.tenants[name], snapshot.now)
+    return view.model_dump(mode="json") | {"low_balance_nanos": threshold}
 
 
 def _notice(event: WebhookEvent, identity: object, data: dict[str, Any], now: datetime) -> Notice:

@@ -1,21 +1,23 @@
-"""What one webhook has been told, what it is still owed, and when each notice is tried again."""
+"""Keeps what one webhook has been told, the notices that it is still owed, and when each is to be tried again."""
 
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
 from cluster.common.units import Instant
 from cluster.config.schema import WebhookConfig
-from cluster.control.webhooks.notices import OLD_AFTER, Marks, Notice, decide
-from cluster.control.webhooks.scene import Scene
+from cluster.control.webhooks.notices import MAX_NOTICE_AGE, Marks, Notice, due_notices
+from cluster.control.webhooks.snapshot import WebhookSnapshot
 
-MOST_WAITING = 1000
+MAX_WAITING = 1000
 
-_MOST_AT_ONCE = 100
-_PAUSES_S = (5, 30, 120, 600, 1800, 3600, 7200, 14_400, 28_800)
+_MAX_NEW_PER_TICK = 100
+_RETRY_DELAYS_S = (5, 30, 120, 600, 1800, 3600, 7200, 14_400, 28_800)
 
 
 @dataclass(frozen=True)
-class Waiting:
+class PendingNotice:
+    """A notice that has not been delivered, with the time of its next attempt."""
+
     notice: Notice
     try_at: Instant
     attempts: int = 0
@@ -23,27 +25,33 @@ class Waiting:
 
 @dataclass
 class Outbox:
+    """The delivery state of one webhook. It is saved between starts by field name."""
+
     marks: Marks | None = None
-    waiting: dict[str, Waiting] = field(default_factory=dict)
-    """By id, oldest first."""
+    """This is None for a webhook that is new."""
+    waiting: dict[str, PendingNotice] = field(default_factory=dict)
+    """This maps the id of each undelivered notice to it, oldest first."""
     given_up: int = 0
-    """Counted until a day has passed without another."""
+    """This counts the notices that were given up. It is reset once a day has passed without another."""
     given_up_at: Instant | None = None
 
     def copy(self) -> "Outbox":
         return Outbox(self.marks, dict(self.waiting), self.given_up, self.given_up_at)
 
-    def look(self, webhook: WebhookConfig, scene: Scene) -> None:
-        now = scene.now
-        if self.given_up_at and now - self.given_up_at >= OLD_AFTER:
+    def refresh(self, webhook: WebhookConfig, snapshot: WebhookSnapshot) -> None:
+        """Gives up the notices that are too old, and adds those that have become due."""
+        now = snapshot.now
+        if self.given_up_at and now - self.given_up_at >= MAX_NOTICE_AGE:
             self.given_up, self.given_up_at = 0, None
-        for old in [each.notice for each in self.waiting.values() if now - each.notice.at >= OLD_AFTER]:
+        for old in [each.notice for each in self.waiting.values() if now - each.notice.at >= MAX_NOTICE_AGE]:
             self._give_up(old, now)
-        self.marks, notices = decide(webhook, self.marks, scene, min(_MOST_AT_ONCE, MOST_WAITING - len(self.waiting)))
-        self.waiting |= {notice.id: Waiting(notice, now) for notice in notices}
+        self.marks, notices = due_notices(
+            webhook, self.marks, snapshot, min(_MAX_NEW_PER_TICK, MAX_WAITING - len(self.waiting))
+        )
+        self.waiting |= {notice.id: PendingNotice(notice, now) for notice in notices}
 
     def due(self, now: datetime) -> list[Notice]:
-        """First attempts first, so that notices which the receiver keeps refusing hold up no others."""
+        """Returns the notices to send now. New ones come first, so that one which is always refused holds up none."""
         due = (each for each in self.waiting.values() if each.try_at <= now)
         return [each.notice for each in sorted(due, key=lambda each: each.attempts)]
 
@@ -51,13 +59,14 @@ class Outbox:
         self.waiting.pop(notice.id, None)
 
     def failed(self, notice: Notice, now: datetime) -> None:
+        """Schedules the notice's next attempt, or gives it up after the last."""
         if not (waiting := self.waiting.get(notice.id)):
             return
-        if waiting.attempts >= len(_PAUSES_S):
+        if waiting.attempts >= len(_RETRY_DELAYS_S):
             self._give_up(notice, now)
         else:
-            pause = timedelta(seconds=_PAUSES_S[waiting.attempts])
-            self.waiting[notice.id] = Waiting(notice, now + pause, waiting.attempts + 1)
+            delay = timedelta(seconds=_RETRY_DELAYS_S[waiting.attempts])
+            self.waiting[notice.id] = PendingNotice(notice, now + delay, waiting.attempts + 1)
 
     def _give_up(self, notice: Notice, now: datetime) -> None:
         del self.waiting[notice.id]

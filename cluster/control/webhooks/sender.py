@@ -1,32 +1,43 @@
-"""Delivers one webhook's notices, one at a time, on a task that nothing else waits for."""
+"""Delivers one webhook's notices over HTTP, one at a time, on a task that nothing else waits for."""
 
 import asyncio
+import ipaddress
 import logging
-from collections.abc import Iterator, Sequence
+import socket
+import urllib.request
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
+
+import aiohttp
+from aiohttp.abc import AbstractResolver, ResolveResult
 
 from cluster.common.clock import Clock
 from cluster.common.errors import SlotbookError
 from cluster.config.schema import WebhookConfig
 from cluster.control.webhooks.notices import Notice
-from cluster.control.webhooks.outbox import MOST_WAITING, Outbox
-from cluster.control.webhooks.post import Resolver, post
+from cluster.control.webhooks.outbox import MAX_WAITING, Outbox
 from cluster.control.webhooks.signing import read_secret, signed_headers
 
 logger = logging.getLogger(__name__)
 
+_TIMEOUT_S = 10
 
-class Sender:
+
+class WebhookSender:
+    """Sends the notices in one outbox, and records there which were delivered and which failed."""
+
     def __init__(self, webhook: WebhookConfig, outbox: Outbox, clock: Clock) -> None:
         self.webhook = webhook
         self.outbox = outbox
         self._clock = clock
-        self._resolver = Resolver()
+        self._resolver = ThreadResolver()
         self._sending: asyncio.Task[None] | None = None
         self._failure: str | None = None
 
     @property
     def faults(self) -> Iterator[str]:
+        """Yields what the operator should hear of this webhook."""
         name, waiting = f"The webhook at {self._host}", len(self.outbox.waiting)
         try:
             read_secret(self.webhook)
@@ -34,12 +45,13 @@ class Sender:
             yield f"{name} is sent nothing. {error}"
         if self._failure and waiting:
             yield f"{name} fails: {self._failure}. Notices waiting: {waiting}. Check its receiver and its url."
-        if waiting >= MOST_WAITING:
+        if waiting >= MAX_WAITING:
             yield f"{name} has {waiting} notices waiting, and gets no new ones until its receiver takes some."
         if self.outbox.given_up:
             yield f"{name} did not take notices in time. Given up: {self.outbox.given_up}. Check its receiver."
 
     def send(self, notices: Sequence[Notice]) -> None:
+        """Starts to send the notices in the background, unless earlier ones are still being sent."""
         if notices and (self._sending is None or self._sending.done()):
             self._sending = asyncio.create_task(self._send(notices))
 
@@ -51,18 +63,18 @@ class Sender:
 
     @property
     def _host(self) -> str:
-        """The rest of the URL is often a secret."""
+        """Returns the only part of the URL that may be shown. The rest is often a secret."""
         return urlsplit(self.webhook.url).netloc.rpartition("@")[2]
 
     async def _send(self, notices: Sequence[Notice]) -> None:
-        """Until one fails, so that a receiver in trouble gets one request a look."""
+        """Sends the notices until one fails, so that a receiver in trouble gets only one request for each tick."""
         try:
             secret = read_secret(self.webhook)
-        except SlotbookError:  # `faults` says why
+        except SlotbookError:  # `faults` tells the operator why.
             return
         for notice in notices:
             waiting = self.outbox.waiting.get(notice.id)
-            if not waiting or waiting.try_at > self._clock():  # the task before this one got to it
+            if not waiting or waiting.try_at > self._clock():  # The previous task has already tried it.
                 continue
             body = notice.body.encode()
             headers = signed_headers(secret, notice.id, body, self._clock())
@@ -75,3 +87,71 @@ class Sender:
             self.outbox.delivered(notice)
             if not any(each.attempts for each in self.outbox.waiting.values()):
                 self._failure = None
+
+
+class ThreadResolver(AbstractResolver):
+    """Resolves names on a thread of its own.
+
+    aiohttp's resolver uses the event loop's threads, where a name that hangs would hold up the ledger's writes.
+    """
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1, "webhook")
+
+    async def resolve(
+        self, host: str, port: int = 0, family: socket.AddressFamily = socket.AF_INET
+    ) -> list[ResolveResult]:
+        found = await asyncio.wrap_future(
+            self._thread.submit(socket.getaddrinfo, host, port, family, socket.SOCK_STREAM)
+        )
+        return [
+            ResolveResult(hostname=host, host=str(at[0]), port=port, family=kind, proto=proto, flags=0)
+            for kind, _, proto, _, at in found
+        ]
+
+    async def close(self) -> None:
+        self._thread.shutdown(wait=False, cancel_futures=True)
+
+
+async def post(url: str, headers: Mapping[str, str], body: bytes, resolver: ThreadResolver) -> str | None:
+    """Makes one attempt at a delivery. Returns why it failed, or None if it succeeded.
+
+    The response's body is never read. aiohttp's errors quote the URL, so none of their text is passed on.
+    """
+    try:
+        async with (
+            asyncio.timeout(_TIMEOUT_S),
+            aiohttp.ClientSession(connector=aiohttp.TCPConnector(resolver=resolver), auto_decompress=False) as session,
+            session.post(url, data=body, headers=headers, allow_redirects=False, proxy=proxy_for(url)) as answer,
+        ):
+            if 300 <= answer.status < 400:
+                return f"it answered {answer.status}, and redirects are not followed"
+            return None if 200 <= answer.status < 300 else f"it answered {answer.status}"
+    except TimeoutError:
+        return f"it did not answer within {_TIMEOUT_S} s"
+    except aiohttp.ClientSSLError:
+        return "its TLS or its certificate was not accepted"
+    except aiohttp.ClientConnectorDNSError:
+        return "its name was not found"
+    except aiohttp.ClientConnectorError:
+        return "no connection could be made"
+    except Exception as error:
+        return f"the request failed with {type(error).__name__}"
+
+
+def proxy_for(url: str) -> str | None:
+    """Returns the proxy that the environment sets for the URL. Loopback addresses never use one.
+
+    aiohttp's `trust_env` is not used, because it would also send the credentials in ~/.netrc.
+    """
+    parts = urlsplit(url)
+    if _is_loopback(parts.hostname or "") or not (proxy := urllib.request.getproxies_environment().get(parts.scheme)):
+        return None
+    return None if urllib.request.proxy_bypass(parts.netloc) else proxy if "://" in proxy else f"http://{proxy}"
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.rstrip(".").rpartition(".")[2] == "localhost"

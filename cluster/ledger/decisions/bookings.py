@@ -4,10 +4,10 @@ from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 
-from cluster.booking import pricing, seats, series
+from cluster.booking import pricing, recurrence, seats
+from cluster.booking.availability import next_opening
 from cluster.booking.draft import CalendarDraft, PlacementRequest
 from cluster.booking.offers import Offer, OfferCatalog
-from cluster.booking.openings import next_opening
 from cluster.booking.placement import BookingPlacer, best_free_devices
 from cluster.common.errors import Conflict, Invalid, NotFound, Refusal, Unavailable
 from cluster.common.units import format_duration, format_nanos, format_time
@@ -34,7 +34,7 @@ class BookingRequest:
     seat: Seat | None = None
     gpu_type: str | None = None
     keys: tuple[str, ...] = ()
-    repeat: series.Recurrence | None = None
+    repeat: recurrence.Recurrence | None = None
     lend: bool = False
     prefer_device: str | None = None
     max_price_nanos: int | None = None
@@ -72,7 +72,7 @@ class Sale:
     def book(self, booking_id: str, request: BookingRequest) -> Generator[Event, None, list[Booking]]:
         self._require_keys(request)
         first = start_of(request.start, self.now)
-        starts = series.occurrence_starts(request.start or first, request.repeat) if request.repeat else [first]
+        starts = recurrence.occurrence_starts(request.start or first, request.repeat) if request.repeat else [first]
         starts[0] = max(starts[0], first)
         limits.require_window(self.books, starts[-1], request.duration, self.now)
         limits.require_size(self.books, request.duration, request.seat)
@@ -249,7 +249,7 @@ class Sale:
 
 def _lacks_only_a_changeover(draft: CalendarDraft, want: PlacementRequest, offer: Offer) -> bool:
     """Whether some site looks free on the calendar, since nothing there overlaps the window itself."""
-    conflicts = (draft.conflicts(want, site) for site in draft.sites(want, offer))
+    conflicts = (draft.conflicts(want, site) for site in draft.device_sets(want, offer))
     return any(found and all(c.end <= want.start or want.end <= c.start for c in found) for found in conflicts)
 
 

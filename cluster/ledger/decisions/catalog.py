@@ -10,12 +10,12 @@ from typing import Any
 
 from cluster.common.errors import Conflict, NotFound
 from cluster.common.ids import stable_hash
-from cluster.config.schema import ModelConfig
+from cluster.config.models import ModelConfig
 from cluster.ledger.records import Event, EvidenceForgotten, ModelChanged
 from cluster.ledger.state import LedgerState
 from cluster.ledger.trail_values import model_settings
 from cluster.protocol.booking import Booking
-from cluster.protocol.gateway import Route
+from cluster.protocol.snapshot import Route
 
 
 @dataclass(frozen=True)

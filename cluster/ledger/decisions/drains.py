@@ -18,7 +18,7 @@ def drain(books: LedgerState, node: str) -> Iterator[Event]:
 
 def forecast(books: LedgerState, market: OfferCatalog, node: str, now: datetime) -> tuple[list[Booking], list[Booking]]:
     """The bookings that `rescue` will move off a node that is drained, as they will be; and those that will stay."""
-    devices, lost = books.devices_of(node), market.bookable.observed.out_of_service(books.devices)
+    devices, lost = books.devices_of(node), market.bookable.actual.out_of_service(books.devices)
     there = books.calendar.bookings_on(devices)
     with books.trial():
         books.follow(evacuate(books, market, lost, now, thorough=True), now, actor="")

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from datetime import datetime, timedelta
 
-from cluster.booking import tallies
 from cluster.booking.pricing import charged, with_misses
-from cluster.config.schema import LONGEST_GRACE
+from cluster.booking.usage import usage_change
+from cluster.config.gateway import LONGEST_GRACE
 from cluster.ledger.records import Event, MissesCredited
 from cluster.ledger.state import LedgerState, missed_ms
 from cluster.protocol.booking import Booking
@@ -39,7 +39,7 @@ def after(credit: MissesCredited | None, booking: Booking) -> Booking:
 
 def _credit(old: Booking, missed: timedelta, now: datetime) -> MissesCredited:
     new = with_misses(old, missed, now)
-    changes = tallies.usage_change(old, new).items()
+    changes = usage_change(old, new).items()
     return MissesCredited(
         booking=new.id,
         tenant=new.tenant,

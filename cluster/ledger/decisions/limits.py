@@ -5,13 +5,12 @@ from collections.abc import Callable, Iterator
 from datetime import datetime, timedelta
 from decimal import Decimal
 
-from cluster.booking import tallies
-from cluster.booking.periods import HOUR_US
 from cluster.booking.pricing import full_price
+from cluster.booking.usage import engine_starts_quota, usage_change
 from cluster.common.errors import Conflict, Invalid, OutOfFunds
 from cluster.common.ids import stable_hash
-from cluster.common.units import LARGEST_NANOS, LONGEST_DURATION, format_duration, format_nanos, format_time
-from cluster.config.schema import CapacityConfig
+from cluster.common.units import HOUR_US, LARGEST_NANOS, LONGEST_DURATION, format_duration, format_nanos, format_time
+from cluster.config.booking import CapacityConfig
 from cluster.ledger.records import CapacitySet, Event
 from cluster.ledger.state import LedgerState
 from cluster.protocol.booking import Booking, Seat
@@ -61,7 +60,7 @@ def require_allowed(books: LedgerState, old: Booking | None, new: Booking, lease
     capacity = books.current_capacity
     if capacity.gpus_at_once is not None:
         _require_gpus(books, new, old.end if old else new.start, capacity.gpus_at_once)
-    growth = +tallies.usage_change(old, new)
+    growth = +usage_change(old, new)
     growth += books.toward_makers(growth)
     for tally, added in growth.items():
         total = books.tallies.get(tally, 0) + added
@@ -93,7 +92,7 @@ def require_funds(books: LedgerState, tally: QuotaKey, nanos: int, leased: Lease
 
 def starts_refusal(books: LedgerState, at: datetime, loading: int = 0) -> str | None:
     """Why one more engine may not start in that hour."""
-    most, tally = books.current_capacity.engine_starts_per_hour, tallies.engine_starts_quota(at)
+    most, tally = books.current_capacity.engine_starts_per_hour, engine_starts_quota(at)
     if most is None or books.tallies.get(tally, 0) + loading < most:
         return None
     problem = f"That needs an engine to start, and the hour from {tally.period} UTC has its {most} starts already"

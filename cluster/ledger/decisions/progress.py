@@ -15,7 +15,7 @@ from cluster.ledger.decisions.maintenance import relocate
 from cluster.ledger.records import Event
 from cluster.ledger.state import LedgerState
 from cluster.protocol.booking import Booking
-from cluster.protocol.gateway import LEASE_S
+from cluster.protocol.heartbeat import LEASE_S
 from cluster.protocol.reconcile import ReconcileStatus, TargetState
 
 _STILL_SERVING_EVERY = timedelta(seconds=5)
@@ -62,10 +62,10 @@ def follow_news(
     watch: Uptime,
     now: datetime,
 ) -> Iterator[Event]:
-    lost = market.bookable.observed.out_of_service(books.devices)
+    lost = market.bookable.actual.out_of_service(books.devices)
     if lost:
         yield from relocate(books, market, (b for b in books.calendar.due(now) if lost.intersection(b.devices)), now)
-    standings = Standings(desired, market.bookable.observed)
+    standings = Standings(desired, market.bookable.actual)
     due = books.calendar.due(now)
     for booking in due:
         # The plan may be from before the booking moved.
@@ -85,7 +85,7 @@ def _room_until(books: LedgerState, booking: Booking, now: datetime) -> datetime
     draft = CalendarDraft(books.calendar, now)
     for other in books.calendar.loading_for_now(now):  # as they stand: each finds its own room when it is ready
         draft.remove_claim(other)
-        draft.put(other)
+        draft.add_claim(other)
     draft.remove_claim(booking)
     draft.hide([*books.blocks.values(), *books.drains.values()])  # maintenance is downtime, and does not end a booking
     return draft.free_until(PlacementRequest.of(booking)._replace(lead=timedelta(0)).at(now), booking.devices)

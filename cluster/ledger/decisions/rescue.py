@@ -32,7 +32,7 @@ class Rescue:
         self._again_at: datetime | None = None
 
     def step(self, books: LedgerState, market: OfferCatalog, now: datetime) -> Iterator[Event]:
-        lost, drained = market.bookable.observed.out_of_service(books.devices), books.drained
+        lost, drained = market.bookable.actual.out_of_service(books.devices), books.drained
         is_news, self._known = not (lost | drained) <= self._known, lost | drained
         resting = blocked(books, now)
         for booking in _active_on(books, lost, now):

@@ -8,7 +8,7 @@ from datetime import datetime, timedelta
 
 from cluster.common.errors import Forbidden
 from cluster.common.ids import sha256
-from cluster.config.schema import OidcConfig
+from cluster.config.gateway import OidcConfig
 from cluster.ledger.decisions import keys
 from cluster.ledger.decisions.tenants import find_tenant
 from cluster.ledger.records import Event, KeyCreated, SignedIn, SignedOut

@@ -3,16 +3,16 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 
-from cluster.config.schema import ModelConfig
+from cluster.config.models import ModelConfig
 from cluster.ledger import records, salvage
 from cluster.ledger.records import Event
 from cluster.ledger.state import LedgerState
 from cluster.protocol.engine_reuse import changed_settings
-from cluster.protocol.gateway import VerificationRecord
+from cluster.protocol.heartbeat import VerificationRecord
+from cluster.protocol.models import cache_key
 from cluster.protocol.reconcile import ActualState
 from cluster.protocol.records import EngineLoaded, UsageRecord, UsageShipped
 from cluster.protocol.verification import engine_keys
-from cluster.protocol.weights import cache_key
 
 _FADING = 0.9
 """A slow load, as from a cold disk, counts a little less with each quick one after it."""

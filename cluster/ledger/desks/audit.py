@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from cluster.common.errors import Unavailable
-from cluster.common.slices import in_slices
+from cluster.common.event_loop import in_slices
 from cluster.ledger import trail
 from cluster.ledger.desks.desk import Desk
 from cluster.ledger.records import QuarantineCleared

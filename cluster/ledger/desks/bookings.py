@@ -13,7 +13,7 @@ from cluster.booking.draft import CalendarDraft
 from cluster.booking.pricing import charged
 from cluster.common.errors import Conflict, NotFound, OutOfFunds, Refusal, Unavailable
 from cluster.common.ids import new_id
-from cluster.config.schema import CapacityConfig
+from cluster.config.booking import CapacityConfig
 from cluster.ledger.decisions import bookings, limits
 from cluster.ledger.decisions.bookings import BookingRequest, Sale
 from cluster.ledger.decisions.confirmations import Plan, Shown, confirmed, rehearse

@@ -12,9 +12,9 @@ from cluster.booking.bookable_devices import BookableDevices
 from cluster.booking.offers import OfferCatalog
 from cluster.common.clock import Clock
 from cluster.common.errors import NotFound, Unavailable
+from cluster.common.event_loop import within
 from cluster.common.fence import Fenced
 from cluster.common.paths import Paths
-from cluster.common.waiting import within
 from cluster.config.schema import Config
 from cluster.control.bookings import lifecycle
 from cluster.ledger.decisions import catalog, feeds, keys, limits, maintenance, progress, repeats, sign_ins, tenants
@@ -27,9 +27,9 @@ from cluster.ledger.state import LedgerState
 from cluster.ledger.writer import Decide, Writer
 from cluster.protocol.booking import Booking
 from cluster.protocol.callers import OPERATOR, BootInfo, Caller, ChangeContext, SignIn
-from cluster.protocol.gateway import SnapshotVersion
 from cluster.protocol.reconcile import ActualState, ReconcileStatus, TargetState
 from cluster.protocol.records import EngineLoaded
+from cluster.protocol.snapshot import SnapshotVersion
 
 LEDGER = "ledger"
 """The actor of the changes that nobody asked for."""

@@ -7,7 +7,8 @@ from importlib.metadata import version
 from types import MappingProxyType
 
 from cluster.common.errors import SlotbookError
-from cluster.config.schema import Config, ModelConfig
+from cluster.config.models import ModelConfig
+from cluster.config.schema import Config
 from cluster.config.secrets import require_oidc_secret, require_provider_keys
 from cluster.control.webhooks.signing import require_secrets
 from cluster.ledger.decisions import catalog, limits, progress, sign_ins

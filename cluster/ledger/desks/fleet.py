@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 from functools import partial
 
 from cluster.common.ids import new_id
-from cluster.config.schema import ModelConfig
+from cluster.config.models import ModelConfig
 from cluster.ledger.decisions import catalog, drains, maintenance
 from cluster.ledger.decisions.bookings import start_of
 from cluster.ledger.decisions.confirmations import confirmed, rehearse

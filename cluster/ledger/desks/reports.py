@@ -4,7 +4,7 @@ import asyncio
 from contextlib import aclosing
 from dataclasses import replace
 
-from cluster.common.slices import in_slices
+from cluster.common.event_loop import in_slices
 from cluster.ledger import bodies, history, sums, totals
 from cluster.ledger.desks.bookings import BookingDesk
 from cluster.ledger.views import calendar

@@ -6,8 +6,8 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
+from cluster.common.event_loop import in_slices
 from cluster.common.ids import new_id, new_secret, sha256
-from cluster.common.slices import in_slices
 from cluster.ledger import bodies
 from cluster.ledger.decisions import keys, revocation, tenants
 from cluster.ledger.decisions.confirmations import confirmed, rehearse

@@ -7,7 +7,8 @@ from pydantic import BaseModel, Field
 
 from cluster.booking.pricing import cancellation_fee, charged, full_price
 from cluster.common.units import format_time
-from cluster.config.schema import CapacityConfig, ModelConfig, Task
+from cluster.config.booking import CapacityConfig
+from cluster.config.models import ModelConfig, Task
 from cluster.ledger.state import LedgerState
 from cluster.ledger.views import delays
 from cluster.protocol.booking import NEVER, Booking, BookingKind, BookingState, DeviceBlock, Overflow

@@ -9,10 +9,10 @@ from typing import Literal, NamedTuple, NotRequired
 from pydantic import BaseModel, Field
 from typing_extensions import TypedDict
 
+from cluster.booking.calendar import EPOCH
 from cluster.booking.offers import PROVIDER
-from cluster.booking.periods import MICROSECOND
-from cluster.booking.timeline import EPOCH
-from cluster.config.schema import ModelConfig
+from cluster.common.units import MICROSECOND
+from cluster.config.models import ModelConfig
 from cluster.ledger.history import Entry
 from cluster.ledger.state import LedgerState
 from cluster.protocol.booking import NEVER, Booking, BookingState, Claim, DeviceBlock

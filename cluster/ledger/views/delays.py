@@ -6,7 +6,7 @@ from datetime import datetime
 from functools import cached_property
 
 from cluster.common.units import format_time
-from cluster.config.schema import ModelConfig
+from cluster.config.models import ModelConfig
 from cluster.devices.placement_map import device_groups
 from cluster.ledger.state import LedgerState
 from cluster.protocol.booking import Booking, DeviceBlock

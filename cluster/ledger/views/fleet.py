@@ -9,15 +9,15 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, Field
 
 from cluster.config.engines import EngineName
-from cluster.config.schema import ModelConfig, Task
+from cluster.config.models import ModelConfig, Task
 from cluster.ledger.state import LedgerState
 from cluster.ledger.views import delays
 from cluster.protocol.booking import Booking
 from cluster.protocol.devices import DeviceKind
 from cluster.protocol.engines import DeviceState, DeviceStatus, EngineState, EngineStatus
-from cluster.protocol.gateway import Replica, Route
-from cluster.protocol.progress import FetchProgress
+from cluster.protocol.models import FetchProgress
 from cluster.protocol.reconcile import ActualState, ReconcileStatus, TargetState
+from cluster.protocol.snapshot import Replica, Route
 from cluster.protocol.verification import CheckResults, Profile
 
 ModelState = Literal["ready", "loading", "unloaded", "unavailable"]
@@ -132,7 +132,7 @@ class Fleet:
         engines = [self._engine(engine) for engine in self.observed.engines if engine.spec.model.name == model.name]
         providers = [self._provider(replica) for replica in self.routes[model.name].replicas if replica.is_provider]
         caches = [self.observed.cached(node, model) for node in self.observed.caches]
-        facts, fetching = self.observed.facts(model), any(cached.fetching for cached in caches)
+        metadata, fetching = self.observed.metadata(model), any(cached.fetching for cached in caches)
         problem = self.outlook.models.get(model.name) or next(filter(None, (cached.error for cached in caches)), None)
         states = {engine.state for engine in engines}
 
@@ -147,7 +147,7 @@ class Fleet:
             name=model.name,
             task=model.task,
             source=model.source,
-            revision=facts.revision if facts else None,
+            revision=metadata.revision if metadata else None,
             min_replicas=model.min_replicas,
             max_replicas=model.max_replicas,
             state=state,

@@ -6,7 +6,7 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from cluster.config.schema import OidcConfig
+from cluster.config.gateway import OidcConfig
 from cluster.ledger.decisions.confirmations import Preview, code_for
 from cluster.ledger.decisions.keys import reach
 from cluster.ledger.decisions.revocation import Revocation

@@ -8,9 +8,10 @@ from typing import Any, Literal, cast, get_args
 from pydantic import BaseModel, Field
 from typing_extensions import TypedDict
 
-from cluster.booking import pricing, statement
-from cluster.booking.periods import MICROSECOND, midnight, prorate
-from cluster.booking.trace import MAX_BUCKETS, SpeedHistory
+from cluster.booking import pricing
+from cluster.booking.pricing import StatementLine, statement_lines, statement_notes
+from cluster.booking.usage import MAX_BUCKETS, SpeedHistory, midnight, prorate
+from cluster.common.units import MICROSECOND
 from cluster.ledger import accounts, sums
 from cluster.ledger.state import LedgerState
 from cluster.protocol.booking import Booking, BookingKind, BookingState
@@ -64,7 +65,7 @@ class StatementView(BaseModel):
     state: BookingState
     promised: Promised
     delivered: Delivered
-    lines: list[statement.StatementLine] = Field(description="They add up to charged_nanos")
+    lines: list[StatementLine] = Field(description="They add up to charged_nanos")
     price_nanos: int
     credited_nanos: int = Field(description="For a late start, downtime and misses")
     charged_nanos: int
@@ -125,7 +126,7 @@ class AccountView(BaseModel):
 def statement_view(
     booking: Booking, state: BookingState, runs: Mapping[str, int], trace: SpeedHistory, now: datetime
 ) -> StatementView:
-    lines, seat, until = statement.statement_lines(booking, now), booking.seat, pricing.paid_until(booking, now)
+    lines, seat, until = statement_lines(booking, now), booking.seat, pricing.paid_until(booking, now)
     began = booking.is_active or until > booking.start
     return StatementView(
         **vars(booking) | {"state": state},
@@ -158,7 +159,7 @@ def statement_view(
         charged_nanos=pricing.charged(booking, now),
         overrun_nanos=runs["charged_nanos"],
         model_check=booking.check and booking.check.result,
-        notes=statement.statement_notes(booking),
+        notes=statement_notes(booking),
     )
 
 

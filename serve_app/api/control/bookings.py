@@ -8,10 +8,11 @@ from zoneinfo import ZoneInfo
 from fastapi import APIRouter, Query
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from cluster.booking import series
+from cluster.booking import recurrence
 from cluster.common.errors import Invalid
 from cluster.common.units import Duration, Time, Zone
-from cluster.config.schema import ANY_CASE, CapacityConfig, Count
+from cluster.config.booking import CapacityConfig
+from cluster.config.section import ANY_CASE, Count
 from cluster.ledger.decisions.bookings import BookingRequest
 from cluster.ledger.views.bookings import AvailabilityView, BookingView, CapacityView, MadeView, OfferView
 from cluster.ledger.views.previews import CancellationView, ExtensionView, QuoteView
@@ -68,7 +69,7 @@ class Repeat(Body):
     )
     timezone: Zone = Field(description="Each occurrence begins at the time of day that `start` has here")
     until: date | None = Field(default=None, description="The last day")
-    count: Count | None = Field(default=None, ge=1, le=series.MAX_OCCURRENCES)
+    count: Count | None = Field(default=None, ge=1, le=recurrence.MAX_OCCURRENCES)
 
     @model_validator(mode="after")
     def _ends(self) -> Self:
@@ -76,8 +77,8 @@ class Repeat(Body):
             raise ValueError("a series needs an end: give `until` or `count`")
         return self
 
-    def rule(self) -> series.Recurrence:
-        return series.Recurrence(ZoneInfo(self.timezone), set(map(_DAYS.index, self.days)), self.until, self.count)
+    def rule(self) -> recurrence.Recurrence:
+        return recurrence.Recurrence(ZoneInfo(self.timezone), set(map(_DAYS.index, self.days)), self.until, self.count)
 
 
 class NewBooking(Body):
@@ -182,7 +183,7 @@ async def list_bookings(
     ledger: TheLedger,
     caller: AnyCaller,
     tenant: str | None = None,
-    series: str | None = None,
+    recurrence: str | None = None,
     live: Annotated[bool | None, Query(description="Only those that have not ended, or only those that have")] = None,
     starts_before: Annotated[Time | None, Query(description="Only the live ones that do, the soonest first")] = None,
     after: str | None = None,
@@ -191,11 +192,11 @@ async def list_bookings(
 ) -> Page[BookingView]:
     tenant = caller.scope(tenant)
     if not starts_before:
-        bookings = await ledger.bookings(caller, tenant, series, live, after, limit + 1, newest_first)
+        bookings = await ledger.bookings(caller, tenant, recurrence, live, after, limit + 1, newest_first)
     elif live is False or newest_first:
         raise Invalid("invalid_value", "`starts_before` gives live bookings, the soonest first.", param="starts_before")
     else:
-        bookings = await ledger.coming(caller, tenant, series, starts_before, after, limit + 1)
+        bookings = await ledger.coming(caller, tenant, recurrence, starts_before, after, limit + 1)
     return Page(data=bookings[:limit], has_more=len(bookings) > limit)
 
 
@@ -219,17 +220,17 @@ async def extend(
 
 @router.post("/bookings/{id}/cancel/preview")
 async def preview_cancellation(
-    ledger: TheLedger, caller: AnyCaller, id: str, series: WholeSeries = False
+    ledger: TheLedger, caller: AnyCaller, id: str, recurrence: WholeSeries = False
 ) -> CancellationView:
     """Which bookings cancelling it would end, and their fees. It changes nothing."""
-    return await ledger.preview_cancellation(caller, id, series=series)
+    return await ledger.preview_cancellation(caller, id, series=recurrence)
 
 
 @router.delete("/bookings/{id}")
 async def cancel(
-    ledger: TheLedger, ask: TheAsk, id: str, series: WholeSeries = False, confirmation: Confirmation = None
+    ledger: TheLedger, ask: TheAsk, id: str, recurrence: WholeSeries = False, confirmation: Confirmation = None
 ) -> BookingView:
-    return await ledger.cancel(ask, id, confirmation, series=series)
+    return await ledger.cancel(ask, id, confirmation, series=recurrence)
 
 
 @router.get("/capacity")

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Response
 from pydantic import BaseModel, Field
 
 from cluster.common.errors import Conflict, Invalid, NotFound, SlotbookError
-from cluster.config.schema import ModelConfig
+from cluster.config.models import ModelConfig
 from cluster.config.secrets import require_provider_keys
 from cluster.ledger.views.fleet import DeviceView, ModelView
 from cluster.models.actor import ModelCache

@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 
 from icalendar import Calendar, Event
 
-from cluster.common.slices import in_slices
+from cluster.common.event_loop import in_slices
 from cluster.protocol.booking import Booking
 
 _END = b"END:VCALENDAR\r\n"

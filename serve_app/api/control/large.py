@@ -10,7 +10,7 @@ from typing import Any
 from fastapi import Depends, Request, Response
 from fastapi.responses import StreamingResponse
 
-from cluster.common.slices import in_slices
+from cluster.common.event_loop import in_slices
 from cluster.ledger.bodies import Format
 from serve_app.api.control.dependencies import AnyCaller
 

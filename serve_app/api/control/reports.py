@@ -8,9 +8,9 @@ from typing import Annotated
 from fastapi import APIRouter, Depends, Query, Response
 from pydantic import BeforeValidator
 
-from cluster.booking.statement import SPEED_SUMMARY
+from cluster.booking.pricing import SPEED_SUMMARY
 from cluster.common.errors import Invalid
-from cluster.config.schema import ANY_CASE
+from cluster.config.section import ANY_CASE
 from cluster.ledger import bodies, sums
 from cluster.ledger.views import reports as views
 from cluster.protocol.records import Tier

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, Field
 
 from cluster.common.errors import Forbidden
 from cluster.common.units import Amount, Time, to_nanos
-from cluster.config.schema import ANY_CASE, Count
+from cluster.config.section import ANY_CASE, Count
 from cluster.ledger.views.keys import KeyView, RevocationPreview, RevokedKeyView
 from cluster.ledger.views.tenants import TenantView
 from cluster.protocol.records import Role

@@ -10,7 +10,7 @@ import orjson
 
 from cluster.common.errors import Busy, NotFound, Refusal, Unavailable
 from cluster.common.units import GIB, format_duration
-from cluster.protocol.gateway import Peer
+from cluster.protocol.heartbeat import Peer
 from serve_app.api.responses.background_run import LOST, BackgroundRun, store_failed
 from serve_app.api.responses.kept import DAMAGED, KeptRuns, Name
 from serve_app.api.responses.output import failure

@@ -12,7 +12,7 @@ from fastapi.responses import RedirectResponse
 
 from cluster.common.errors import NotFound, Refusal, Unauthenticated
 from cluster.common.ids import sha256
-from cluster.config.schema import OidcConfig
+from cluster.config.gateway import OidcConfig
 from serve_app.api import cookies
 from serve_app.api.control.dependencies import TheGateway, pace
 from serve_app.api.sign_in import routes

@@ -13,8 +13,8 @@ from pydantic import BaseModel, Field
 from cluster.common.errors import Unauthenticated
 from cluster.common.ids import sha256
 from cluster.protocol.callers import Caller
-from cluster.protocol.gateway import Snapshot
 from cluster.protocol.records import Role
+from cluster.protocol.snapshot import Snapshot
 from serve_app.api import cookies
 from serve_app.api.authentication import authenticate, caller_with
 from serve_app.api.control.dependencies import Body, TheGateway, pace_change

@@ -4,10 +4,10 @@ from decimal import Decimal
 import pytest
 
 from cluster.booking import pricing
-from cluster.booking.periods import prorate
+from cluster.booking.usage import prorate
 from cluster.control.bookings import lifecycle
 from cluster.protocol.booking import Seat
-from cluster.protocol.gateway import TokenPrices
+from cluster.protocol.snapshot import TokenPrices
 from tests.support.builders import after, booking, gpu, model
 
 A, M = gpu("a"), model("m")

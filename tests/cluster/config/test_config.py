@@ -8,7 +8,8 @@ import pytest
 from cluster.common.errors import SlotbookError
 from cluster.common.units import format_nanos, parse_amount, parse_duration, to_nanos
 from cluster.config.file import load_config
-from cluster.config.schema import Config, ModelConfig
+from cluster.config.models import ModelConfig
+from cluster.config.schema import Config
 from tests.support.locations import CONFIGS
 
 CLEAN = "# Grüße\nmodels:\n  - name: m\n    source: a/b\n    slots: 2\n"

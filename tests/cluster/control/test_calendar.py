@@ -5,10 +5,10 @@ from datetime import UTC, date, datetime, timedelta
 
 import pytest
 
-from cluster.booking import series
-from cluster.booking.series import Recurrence
+from cluster.booking import recurrence
+from cluster.booking.recurrence import Recurrence
 from cluster.common.errors import Conflict, Invalid, NotFound, Unavailable
-from cluster.config.schema import ModelConfig
+from cluster.config.models import ModelConfig
 from cluster.ledger.decisions.bookings import BookingRequest
 from cluster.protocol.callers import OPERATOR
 from tests.support.builders import after, gpu, model
@@ -228,7 +228,7 @@ async def test_extending_takes_only_free_time_and_moves_what_it_can(world):
 
 
 def test_a_series_keeps_its_time_on_the_wall_across_daylight_saving():
-    starts = series.occurrence_starts(
+    starts = recurrence.occurrence_starts(
         datetime(2030, 3, 28, 8, tzinfo=UTC), Recurrence(BERLIN, range(5), until=date(2030, 4, 2))
     )
     assert [f"{start:%a %d %H:%M}" for start in starts] == [
@@ -250,7 +250,7 @@ def test_a_series_keeps_its_time_on_the_wall_across_daylight_saving():
 )
 def test_a_series_that_is_unclear_is_refused(first, repeat, message):
     with pytest.raises(Invalid, match=message):
-        series.occurrence_starts(datetime.fromisoformat(first), repeat)
+        recurrence.occurrence_starts(datetime.fromisoformat(first), repeat)
 
 
 async def test_a_series_is_booked_whole_or_not_at_all(world):

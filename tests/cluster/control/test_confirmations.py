@@ -5,7 +5,7 @@ from datetime import timedelta
 
 import pytest
 
-from cluster.booking.series import Recurrence
+from cluster.booking.recurrence import Recurrence
 from cluster.common.errors import Conflict
 from cluster.ledger.decisions.bookings import BookingRequest
 from tests.support.builders import after, gpu

@@ -6,7 +6,8 @@ import pytest
 
 from cluster.ledger.gateways import Gateways
 from cluster.protocol.callers import QuotaKey
-from cluster.protocol.gateway import Heartbeat, SnapshotVersion
+from cluster.protocol.heartbeat import Heartbeat
+from cluster.protocol.snapshot import SnapshotVersion
 from tests.support.builders import NOW
 
 BALANCE = QuotaKey("balance", "paid")

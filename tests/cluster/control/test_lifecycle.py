@@ -7,10 +7,10 @@ import pytest
 
 from cluster.common import files
 from cluster.common.errors import Conflict, Unavailable
-from cluster.config.schema import ModelConfig
+from cluster.config.models import ModelConfig
 from cluster.ledger.actor import Ledger
 from cluster.protocol.callers import OPERATOR, BootInfo
-from cluster.protocol.gateway import Heartbeat
+from cluster.protocol.heartbeat import Heartbeat
 from serve_app.scheduler.request import ScheduledRequest
 from tests.support.builders import NOW, after, model
 from tests.support.waiting import eventually

@@ -15,7 +15,7 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from cluster.booking.series import Recurrence
+from cluster.booking.recurrence import Recurrence
 from cluster.common.errors import Conflict, Refusal
 from cluster.common.paths import Paths
 from cluster.ledger import records, sums

@@ -12,8 +12,9 @@ from cluster.common.errors import Conflict, SlotbookError, Superseded
 from cluster.config.schema import Config
 from cluster.deploy import requirements, state_dir
 from cluster.ledger.gateways import Gateways
-from cluster.protocol.gateway import Heartbeat, Peer, SnapshotVersion
+from cluster.protocol.heartbeat import Heartbeat, Peer
 from cluster.protocol.reconcile import ReconcileStatus
+from cluster.protocol.snapshot import SnapshotVersion
 from cluster.runtime.owner import RuntimeOwner
 from tests.support.builders import NOW, FakeClock, after, gpu
 from tests.support.world import MODELS
@@ -125,7 +126,7 @@ def test_a_node_keeps_the_ledgers_time_whatever_its_own_clock_says():
     (own := FakeClock()).advance(days=-3)
     (clock := LedgerClock(own)).follow(NOW)
     own.advance(seconds=5)
-    clock.follow(after(seconds=1), under_way_s=4)
+    clock.follow(after(seconds=1), in_transit_s=4)
     clock.follow(after(seconds=5) - timedelta(milliseconds=100))
     assert clock() == after(seconds=5)
 
@@ -133,7 +134,7 @@ def test_a_node_keeps_the_ledgers_time_whatever_its_own_clock_says():
 @pytest.mark.parametrize("wrong_by_s", [-90, -2, 7, 40 * 86400])
 def test_a_wrong_clock_is_corrected_by_a_ledger_that_only_answers_slowly(wrong_by_s):
     (own := FakeClock()).advance(seconds=wrong_by_s)
-    (clock := LedgerClock(own)).follow(NOW, under_way_s=4)
+    (clock := LedgerClock(own)).follow(NOW, in_transit_s=4)
     assert clock() == NOW
 
 

@@ -3,10 +3,10 @@ from dataclasses import replace
 import pytest
 
 from cluster.common.units import GIB
-from cluster.config.schema import ModelConfig
+from cluster.config.models import ModelConfig
 from cluster.devices.fit import explain_misfit, footprint
 from cluster.models.metadata import from_transformers_config
-from cluster.protocol.facts import context_of
+from cluster.protocol.models import context_of
 from tests.support.builders import gpu
 from tests.support.published import FACTS
 

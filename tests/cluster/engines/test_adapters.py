@@ -8,13 +8,13 @@ import pytest
 from cluster.common.errors import SlotbookError
 from cluster.config.engine_args import flag_value
 from cluster.config.file import load_config
-from cluster.config.schema import ModelConfig
+from cluster.config.models import ModelConfig
 from cluster.devices.placement_map import PlacementMap
 from cluster.engines.adapter import EngineLaunch, EngineProgram, gpu_environment
 from cluster.engines.registry import ADAPTERS
 from cluster.protocol.engine_choice import devices_for, engine_for
 from cluster.protocol.engines import DeviceStatus
-from cluster.protocol.weights import Weights
+from cluster.protocol.models import Weights
 from tests.support.builders import gpu
 from tests.support.locations import CONFIGS
 from tests.support.published import FACTS

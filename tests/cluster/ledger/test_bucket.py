@@ -9,7 +9,7 @@ import pytest
 
 from cluster.common.errors import SlotbookError, Unavailable, explain
 from cluster.common.paths import Paths
-from cluster.config.schema import LedgerConfig
+from cluster.config.cluster import LedgerConfig
 from cluster.ledger import location, stores
 from cluster.ledger.log import DamagedLog
 from cluster.ledger.stores import Bucket, name_of, require_no_overwrites

@@ -5,7 +5,8 @@ import shutil
 import pytest
 
 from cluster.cli.ledger_work import open_for_serving
-from cluster.config.schema import Config, LedgerConfig
+from cluster.config.cluster import LedgerConfig
+from cluster.config.schema import Config
 from cluster.ledger import location, scrubber
 from cluster.ledger.log import DamagedLog, Log
 from cluster.ledger.records import Change, CreditAdded

@@ -9,12 +9,13 @@ import httpx
 import pytest
 
 from cluster.common.paths import Paths
-from cluster.config.schema import CacheConfig, ModelConfig
+from cluster.config.cluster import CacheConfig
+from cluster.config.models import ModelConfig
 from cluster.devices.node import find_devices
 from cluster.devices.placement_map import PlacementMap
 from cluster.models.actor import ModelCache
 from cluster.protocol.engines import DeviceStatus
-from cluster.protocol.weights import cache_key
+from cluster.protocol.models import cache_key
 from cluster.runtime.owner import RuntimeOwner
 from tests.support.smol import ANSWER, ANSWER_TOKENS, QUESTION, SMOL
 from tests.support.tiny_models import CONFIGS, FIXTURES, write_tiny_model
@@ -32,7 +33,7 @@ async def llama_server(paths, **keys):
     owner = RuntimeOwner(cpu, paths, cache)
     try:
         await owner.start(
-            PlacementMap([DeviceStatus(cpu)]).lock(model, (await cache.report())[cache_key(model)].facts, [cpu]).spec
+            PlacementMap([DeviceStatus(cpu)]).lock(model, (await cache.report())[cache_key(model)].metadata, [cpu]).spec
         )
         while (engine := (await owner.report()).engines[0]).state == "loading":
             await asyncio.sleep(0.02)

@@ -10,11 +10,12 @@ import pytest
 
 from cluster.common.errors import SlotbookError
 from cluster.common.units import MIB
-from cluster.config.schema import CacheConfig, ModelConfig
+from cluster.config.cluster import CacheConfig
+from cluster.config.models import ModelConfig
 from cluster.models.actor import FetchCancelled, ModelCache
 from cluster.models.cache_disk import CacheDisk
+from cluster.protocol.models import cache_key
 from cluster.protocol.reconcile import ActualState
-from cluster.protocol.weights import cache_key
 from cluster.reconcile.housekeeping import housekeeping_steps
 from tests.support.builders import booking, desired, engine, gpu, observed
 from tests.support.waiting import eventually

@@ -5,10 +5,11 @@ import shutil
 import pytest
 
 from cluster.common.errors import SlotbookError
-from cluster.config.schema import CacheConfig, ModelConfig
+from cluster.config.cluster import CacheConfig
+from cluster.config.models import ModelConfig
 from cluster.models.prepare import inspect_for
 from cluster.models.store import ModelStore
-from cluster.protocol.progress import ignore_progress
+from cluster.protocol.models import ignore_progress
 from tests.support.builders import gpu
 from tests.support.tiny_models import write_tiny_model
 

@@ -4,9 +4,9 @@ import pytest
 
 from cluster.common.units import GIB
 from cluster.protocol.engines import DeviceStatus
+from cluster.protocol.models import CacheStatus, cache_key
 from cluster.protocol.reconcile import ActualState, ReplicaLoad
 from cluster.protocol.verification import CheckResults
-from cluster.protocol.weights import CacheStatus, cache_key
 from cluster.reconcile.plan import plan
 from tests.support.builders import NOW, after, booking, desired, engine, gpu, model, observed
 

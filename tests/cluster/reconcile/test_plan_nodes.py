@@ -10,8 +10,8 @@ from cluster.config.schema import Config
 from cluster.ledger.routes import Router
 from cluster.ledger.state import LedgerState
 from cluster.protocol.engines import DeviceStatus
+from cluster.protocol.models import CacheStatus, cache_key
 from cluster.protocol.reconcile import SILENT_FOR_S, ReconcileStatus, ReplicaLoad
-from cluster.protocol.weights import CacheStatus, cache_key
 from cluster.reconcile.housekeeping import housekeeping_steps
 from cluster.reconcile.plan import plan
 from cluster.reconcile.steps import Retain

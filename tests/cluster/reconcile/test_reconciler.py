@@ -3,7 +3,8 @@ import logging
 import pytest
 
 from cluster.common.errors import Unavailable
-from cluster.config.schema import CacheConfig, Config
+from cluster.config.cluster import CacheConfig
+from cluster.config.schema import Config
 from cluster.ledger.actor import Ledger
 from cluster.models.actor import ModelCache
 from cluster.protocol.callers import BootInfo

@@ -4,8 +4,8 @@ import time
 import pytest
 
 from cluster.common.ids import stable_hash
-from cluster.config.schema import GatewayConfig
-from cluster.protocol.gateway import Replica, Route
+from cluster.config.gateway import GatewayConfig
+from cluster.protocol.snapshot import Replica, Route
 from cluster.protocol.verification import VerificationSpec, distance
 from serve_app.health.asking import Heard
 from serve_app.health.profiler import decode_speed

@@ -17,7 +17,7 @@ from ray import cloudpickle
 from cluster.common import logs
 from cluster.common.fence import Fenced
 from cluster.devices.simulated import SimulatedMonitor
-from cluster.protocol.gateway import LEASE_S
+from cluster.protocol.heartbeat import LEASE_S
 from cluster.reconcile import loop
 from serve_app.metrics.names import ALL
 from tests.serve_app.conftest import NODES

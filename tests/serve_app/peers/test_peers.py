@@ -4,7 +4,7 @@ import httpx
 import psutil
 
 from cluster.common.clock import utc_now
-from cluster.protocol.gateway import LEASE_S
+from cluster.protocol.heartbeat import LEASE_S
 from serve_app.peers.wire import password
 from tests.serve_app.conftest import NODES
 from tests.support.builders import model

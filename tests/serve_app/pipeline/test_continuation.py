@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cluster.common.errors import ReplicaFailed
-from cluster.protocol.gateway import ANY_WEIGHTS, BookingHold, TokenPrices
+from cluster.protocol.snapshot import ANY_WEIGHTS, BookingHold, TokenPrices
 from serve_app.pipeline.attempts import Attempts, Suspects
 from serve_app.pipeline.bill import Bill
 from serve_app.pipeline.exchange import Count, Delivery

@@ -7,7 +7,7 @@ from openai.types import CompletionCreateParams, EmbeddingCreateParams, chat
 from openai.types.responses import response_create_params
 
 from cluster.common.errors import Invalid
-from cluster.protocol.gateway import Replica
+from cluster.protocol.snapshot import Replica
 from serve_app.api.responses import translation
 from serve_app.common.json_output import dump
 from serve_app.pipeline.dialects import completion_logprobs

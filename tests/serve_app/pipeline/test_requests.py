@@ -4,7 +4,7 @@ import pytest
 
 from cluster.common.chunks import ChunkAssembler
 from cluster.common.errors import Invalid
-from cluster.protocol.gateway import Replica
+from cluster.protocol.snapshot import Replica
 from serve_app.common.json_output import dump
 from serve_app.pipeline.request import parse_request
 from tests.support.fake_provider import chunk

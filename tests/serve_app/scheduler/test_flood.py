@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from cluster.protocol.gateway import BookingHold
+from cluster.protocol.snapshot import BookingHold
 from serve_app.scheduler.comebacks import Comebacks
 from serve_app.scheduler.progress import TokenProgress
 from serve_app.scheduler.request import ScheduledRequest

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from cluster.protocol.booking import Seat
-from cluster.protocol.gateway import BookingHold
+from cluster.protocol.snapshot import BookingHold
 from serve_app.scheduler.pool import Pool
 from serve_app.scheduler.request import INTERNAL_TENANT, ScheduledRequest
 from tests.support.pools import enter, queue, replica, route

@@ -4,7 +4,7 @@ import pytest
 
 from cluster.common.errors import Busy, Unavailable
 from cluster.protocol.booking import Seat
-from cluster.protocol.gateway import BookingHold
+from cluster.protocol.snapshot import BookingHold
 from serve_app.scheduler.pool import Pool
 from serve_app.scheduler.request import INTERNAL_TENANT, OPERATOR_TENANT
 from tests.support.pools import booked, enter, queue, replica, route, seated

@@ -7,7 +7,7 @@ from cluster.ledger.projection import Projection
 from cluster.ledger.reader import Reader
 from cluster.ledger.stores import Folder
 from cluster.protocol.booking import Seat
-from cluster.protocol.gateway import BookingHold
+from cluster.protocol.snapshot import BookingHold
 from cluster.protocol.verification import Profile
 from serve_app.scheduler.pool import Pool
 from serve_app.scheduler.seat_terms import missed_s

@@ -6,9 +6,10 @@ import shutil
 import pytest
 
 from cluster.common.paths import Paths
-from cluster.config.schema import CacheConfig, ModelConfig
+from cluster.config.cluster import CacheConfig
+from cluster.config.models import ModelConfig
 from cluster.models.store import ModelStore
-from cluster.protocol.progress import ignore_progress
+from cluster.protocol.models import ignore_progress
 from tests.support.server import Server
 from tests.support.smol import SMOL
 

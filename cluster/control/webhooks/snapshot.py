@@ -1,4 +1,4 @@
-"""What is so at one look. It is worked out once, for all the webhooks, and only if one of them asks."""
+"""Collects what webhooks need to know of the ledger's state at one moment."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -12,32 +12,42 @@ from cluster.protocol.callers import QuotaKey
 from cluster.protocol.reconcile import ActualState
 
 View = Callable[[Booking], BookingView]
+"""This shows a booking as the API does."""
 
-_VIEWS_AT_ONCE = 100
+_VIEWS_PER_TICK = 100
 
 
-class Rounds:
-    """Only its view says whether a booking is at risk, and views are too dear to make for all at every look."""
+class RiskRotation:
+    """Chooses the bookings that are checked for risk at each tick.
+
+    Only a booking's view says whether it is at risk, and views cost too much to make for all at every tick. A risk must
+    be seen in two rounds, so among 10,000 bookings that of a future one can take 200 s to be sent.
+    """
 
     def __init__(self) -> None:
         self._due: list[str] = []
         self._live: list[str] = []
 
     def take(self, due: Iterable[Booking], live: Iterable[str]) -> Iterator[str]:
-        """Those that have taken their devices have a round of their own, so that a long calendar does not slow it."""
+        """Yields the ids of the next bookings to check.
+
+        Those that have taken their devices have a round of their own, so that a long calendar does not delay them.
+        """
         self._due = self._due or [booking.id for booking in due]
         self._live = self._live or list(live)
         for waiting in (self._due, self._live):
-            yield from waiting[:_VIEWS_AT_ONCE]
-            del waiting[:_VIEWS_AT_ONCE]
+            yield from waiting[:_VIEWS_PER_TICK]
+            del waiting[:_VIEWS_PER_TICK]
 
 
 @dataclass
-class Scene:
+class WebhookSnapshot:
+    """The state at one tick. Each part is worked out only if a webhook needs it, and only once for all of them."""
+
     state: LedgerState
-    observed: ActualState | None
+    actual: ActualState | None
     view: View
-    rounds: Rounds
+    rotation: RiskRotation
     now: datetime
 
     @cached_property
@@ -50,7 +60,7 @@ class Scene:
 
     @cached_property
     def started(self) -> list[Booking]:
-        """With those that are over already, as one may start and end between two looks."""
+        """Returns the bookings that have started, even if they are over: one may start and end between two ticks."""
         return [*self.active, *(s.value for s in self.state.ended.values() if s.value.end > s.value.start)]
 
     @cached_property
@@ -59,14 +69,14 @@ class Scene:
 
     @cached_property
     def at_risk(self) -> dict[str, bool]:
-        """Of those whose turn it is. Until the devices have been seen, there is no telling."""
-        if not self.observed or not self.observed.devices:
+        """Says, for each booking whose turn it is, whether it is at risk. Until devices are seen, none is checked."""
+        if not self.actual or not self.actual.devices:
             return {}
-        live, turn = self.state.live, dict.fromkeys(self.rounds.take(self.due, self.state.live))
+        live, turn = self.state.live, dict.fromkeys(self.rotation.take(self.due, self.state.live))
         return {name: self.view(live[name]).at_risk is not None for name in turn if name in live}
 
     @cached_property
     def available(self) -> dict[str, int]:
-        """By prepaid tenant. Leases are not in the books, so what the gateways hold counts as available."""
+        """Maps each prepaid tenant to its balance. What gateways have leased and not spent counts as available."""
         left = ((name, self.state.left(QuotaKey("balance", name))) for name in self.state.tenants)
         return {name: nanos for name, nanos in left if nanos is not None}

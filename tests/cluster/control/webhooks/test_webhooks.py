@@ -13,14 +13,14 @@ import pytest
 from cluster.common import files
 from cluster.common.errors import SlotbookError
 from cluster.config.schema import WebhookConfig
-from cluster.control.webhooks import outbox, post, scene
+from cluster.control.webhooks import outbox, sender, snapshot
 from cluster.control.webhooks.notifier import Notifier
 from cluster.control.webhooks.outbox import Outbox
-from cluster.control.webhooks.scene import Rounds, Scene
 from cluster.control.webhooks.signing import require_secrets
+from cluster.control.webhooks.snapshot import RiskRotation, WebhookSnapshot
 from cluster.protocol.callers import QuotaKey
 from cluster.protocol.engines import DeviceStatus
-from cluster.protocol.gateway import Heartbeat
+from cluster.protocol.heartbeat import Heartbeat
 from tests.support.builders import after, gpu, observed, run
 from tests.support.local_http import LocalHttp
 from tests.support.world import ASK
@@ -35,18 +35,19 @@ def hook(url="http://127.0.0.1:1", **keys):
 
 
 class Watch:
-    """The decisions alone, with a receiver that takes everything."""
+    """Runs the decisions alone, as if a receiver took every notice."""
 
     def __init__(self, world, **keys):
-        self.world, self.webhook, self.outbox, self.rounds = world, hook(**keys), Outbox(), Rounds()
+        self.world, self.webhook, self.outbox, self.rotation = world, hook(**keys), Outbox(), RiskRotation()
         self.ids, self.data = [], []
 
-    def look(self, seconds=0, seen=True, view=None):
+    def tick(self, seconds=0, seen=True, view=None):
         world = self.world
         world.clock.advance(seconds=seconds)
         seen = world.ledger._observed if seen is True else seen
-        self.outbox.look(
-            self.webhook, Scene(world.state, seen, view or world.ledger._booking_view, self.rounds, world.clock())
+        self.outbox.refresh(
+            self.webhook,
+            WebhookSnapshot(world.state, seen, view or world.ledger._booking_view, self.rotation, world.clock()),
         )
         notices = self.outbox.due(world.clock())
         for notice in notices:
@@ -88,9 +89,9 @@ def notifier_of(world):
     return Notifier(world.paths.state / "webhooks", world.clock)
 
 
-async def look(notifier, world, *webhooks, seconds=0, hanging=()):
+async def tick(notifier, world, *webhooks, seconds=0, hanging=()):
     world.clock.advance(seconds=seconds)
-    notifier.look(webhooks, world.state, world.ledger._observed, world.ledger._booking_view, world.clock())
+    notifier.tick(webhooks, world.state, world.ledger._observed, world.ledger._booking_view, world.clock())
     if notifier._saving:
         await notifier._saving
     await asyncio.gather(*(s._sending for s in notifier._senders.values() if s._sending and s.webhook not in hanging))
@@ -104,37 +105,37 @@ async def with_poor_tenant(world):
 
 async def test_a_booking_is_told_once_as_it_starts_and_before_each_of_its_ends(world):
     watch = Watch(world := await world())
-    assert watch.look() == []
+    assert watch.tick() == []
     booking = await world.active(minutes=6)
-    assert watch.look(view=lambda _: booking.model_copy(update={"state": "verifying"})) == []
-    assert watch.look() == ["booking.started"]
+    assert watch.tick(view=lambda _: booking.model_copy(update={"state": "verifying"})) == []
+    assert watch.tick() == ["booking.started"]
     assert watch.data == [(await world.view(booking)).model_dump(mode="json")]
     await world.run(59)
-    assert watch.look() == []
-    assert (watch.look(1), watch.look(1)) == (["booking.ending"], [])
+    assert watch.tick() == []
+    assert (watch.tick(1), watch.tick(1)) == (["booking.ending"], [])
     await world.ledger.extend(ASK, booking.id, timedelta(minutes=1))
-    assert (watch.look(), watch.look(59)) == ([], ["booking.ending"])
+    assert (watch.tick(), watch.tick(59)) == ([], ["booking.ending"])
     await world.ledger.cancel(ASK, booking.id)
-    assert watch.look() == []
+    assert watch.tick() == []
 
 
-async def test_what_happened_between_two_looks_is_told_but_not_to_a_new_webhook(world):
+async def test_what_happened_between_two_ticks_is_told_but_not_to_a_new_webhook(world):
     world = await world()
     watch, late, choosy = Watch(world), Watch(world), Watch(world, events="balance.low")
-    watch.look(), choosy.look()
+    watch.tick(), choosy.tick()
     await world.book(at=60)
     await world.ledger.cancel(ASK, (await world.book(at=120)).id)
     brief = await world.active()
     await world.run(1)
     await world.ledger.cancel(ASK, brief.id)
-    assert (watch.look(), choosy.look()) == (["booking.started"], [])
+    assert (watch.tick(), choosy.tick()) == (["booking.started"], [])
     world.clock.now = after(minutes=76)
     await world.look()
-    assert watch.look() == ["booking.failed"]
+    assert watch.tick() == ["booking.failed"]
     assert watch.data[-1]["reason"] == "It could not start within 15 minutes."
-    assert choosy.look() == []
+    assert choosy.tick() == []
     choosy.webhook = hook()
-    assert late.look() == late.look(1) == choosy.look() == []
+    assert late.tick() == late.tick(1) == choosy.tick() == []
 
 
 async def test_a_risk_is_told_once_it_lasts_and_again_only_after_it_was_clear_for_a_while(world):
@@ -145,7 +146,7 @@ async def test_a_risk_is_told_once_it_lasts_and_again_only_after_it_was_clear_fo
 
     def at(seconds, seen):
         world.ledger._observed = seen
-        return watch.look(seconds)
+        return watch.tick(seconds)
 
     assert at(0, lost) == at(9, lost) == at(1, well) == at(1, lost) == []
     assert at(10, lost) == ["booking.at_risk"]
@@ -156,12 +157,12 @@ async def test_a_risk_is_told_once_it_lasts_and_again_only_after_it_was_clear_fo
     assert at(10, lost) == ["booking.at_risk"]
 
 
-async def test_a_long_calendar_is_gone_through_a_part_at_each_look(world, monkeypatch):
-    monkeypatch.setattr(scene, "_VIEWS_AT_ONCE", 2)
+async def test_a_long_calendar_is_gone_through_a_part_at_each_tick(world, monkeypatch):
+    monkeypatch.setattr(snapshot, "_VIEWS_PER_TICK", 2)
     watch = Watch(world := await world("a"))
     made = [await world.book(at=600 + 60 * number) for number in range(5)]
     world.ledger._observed = observed([DeviceStatus(gpu("a"), "lost")])
-    assert [len(watch.look(10)) for _ in range(9)] == [0, 0, 0, 2, 2, 1, 0, 0, 0]
+    assert [len(watch.tick(10)) for _ in range(9)] == [0, 0, 0, 2, 2, 1, 0, 0, 0]
     assert [data["id"] for data in watch.data] == [booking.id for booking in made]
 
 
@@ -169,7 +170,7 @@ async def test_a_quarantine_is_over_only_when_the_device_is_seen_ready(world):
     watch = Watch(await world())
 
     def at(seconds, state):
-        return watch.look(seconds, observed([DeviceStatus(gpu("a"), state, "Its memory is held.")]))
+        return watch.tick(seconds, observed([DeviceStatus(gpu("a"), state, "Its memory is held.")]))
 
     assert at(0, "restart_required") == ["device.quarantined"]
     assert watch.data == [{"id": "a", "node": "node", "type": "Simulated GPU", "cause": "Its memory is held."}]
@@ -183,14 +184,14 @@ async def test_a_balance_is_low_by_what_is_spent_and_not_by_leases(world):
     await world.ledger.create_tenant(ASK, "paid", UNIT)
     answer = await world.ledger.report(Heartbeat(world.gateway, wanted={QuotaKey("balance", "paid"): UNIT}))
     assert sum(answer.granted.values()) > 0
-    assert watch.look() == []
+    assert watch.tick() == []
     await world.ship(run("paid", 1), run("acme", 1))
-    assert (watch.look(), watch.look(100)) == (["balance.low"], [])
+    assert (watch.tick(), watch.tick(100)) == (["balance.low"], [])
     assert [watch.data[0][key] for key in ("name", "available_nanos", "low_balance_nanos")] == ["paid", UNIT - 1, UNIT]
     await world.ledger.add_credit(ASK, "paid", 1)
-    assert watch.look() == watch.look(60) == []
+    assert watch.tick() == watch.tick(60) == []
     await world.ship(run("paid", 1))
-    assert watch.look() == ["balance.low"]
+    assert watch.tick() == ["balance.low"]
 
 
 async def test_a_delivery_is_signed_and_passes_no_proxy_on_loopback(world, receivers, monkeypatch):
@@ -198,7 +199,7 @@ async def test_a_delivery_is_signed_and_passes_no_proxy_on_loopback(world, recei
     monkeypatch.setenv("http_proxy", proxy.url)
     monkeypatch.setenv("no_proxy", "inside.test")
     receiver.status, receiver.answer = 200, {"length": 10**12}
-    await look(notifier := notifier_of(world), world, hook(receiver.url))
+    await tick(notifier := notifier_of(world), world, hook(receiver.url))
     [(headers, body)] = receiver.got
     signed = f"{headers['webhook-id']}.{int(world.clock().timestamp())}.".encode() + body
     assert headers["webhook-signature"] == "v1," + base64.b64encode(hmac.digest(KEY, signed, "sha256")).decode()
@@ -206,37 +207,37 @@ async def test_a_delivery_is_signed_and_passes_no_proxy_on_loopback(world, recei
     assert json.loads(body)["timestamp"] == "2030-01-01T12:00:00Z"
     assert notifier.faults == proxy.got == []
     hosts = ("localhost", "[::1]:80", "inside.test", "outside.test")
-    assert [post.proxy_for(f"http://{host}/") for host in hosts] == [None, None, None, proxy.url]
+    assert [sender.proxy_for(f"http://{host}/") for host in hosts] == [None, None, None, proxy.url]
 
 
 async def test_retries_back_off_follow_no_redirect_and_end(world, receivers, caplog):
     world, receiver, elsewhere = await with_poor_tenant(world), receivers(), receivers()
     receiver.status, receiver.answer = 307, {"location": elsewhere.url}
     notifier, webhook = notifier_of(world), hook(receiver.url)
-    await look(notifier, world, webhook)
+    await tick(notifier, world, webhook)
     assert "answered 307" in notifier.faults[0]
     assert "hidden" not in notifier.faults[0] + caplog.text + next(notifier._folder.iterdir()).read_text()
-    for count, pause_s in enumerate(outbox._PAUSES_S, 1):
-        await look(notifier, world, webhook, seconds=pause_s - 1)
+    for count, pause_s in enumerate(outbox._RETRY_DELAYS_S, 1):
+        await tick(notifier, world, webhook, seconds=pause_s - 1)
         assert len(receiver.got) == count
-        await look(notifier, world, webhook, seconds=1)
-    await look(notifier, world, webhook, seconds=86_399)
+        await tick(notifier, world, webhook, seconds=1)
+    await tick(notifier, world, webhook, seconds=86_399)
     assert (len(receiver.got), len(set(receiver.ids)), elsewhere.got) == (10, 1, [])
     assert "Given up: 1" in notifier.faults[0]
-    await look(notifier, world, webhook, seconds=1)
+    await tick(notifier, world, webhook, seconds=1)
     assert notifier.faults == []
 
 
-async def test_a_full_queue_holds_new_notices_back_until_there_is_room(world, receivers, monkeypatch):
-    monkeypatch.setattr(outbox, "MOST_WAITING", 1)
+async def test_a_full_queue_holds_new_notices_back_until_it_has_space(world, receivers, monkeypatch):
+    monkeypatch.setattr(outbox, "MAX_WAITING", 1)
     world, receiver = await with_poor_tenant(world), receivers()
     await world.ledger.create_tenant(ASK, "poorer", 1)
     notifier, webhook, receiver.status = notifier_of(world), hook(receiver.url), 500
-    await look(notifier, world, webhook)
-    await look(notifier, world, webhook)
+    await tick(notifier, world, webhook)
+    await tick(notifier, world, webhook)
     receiver.status = 200
-    await look(notifier, world, webhook, seconds=5)
-    await look(notifier, world, webhook)
+    await tick(notifier, world, webhook, seconds=5)
+    await tick(notifier, world, webhook)
     assert [json.loads(body)["data"]["name"] for _, body in receiver.got] == ["poor", "poor", "poorer"]
     assert notifier.faults == []
 
@@ -248,25 +249,25 @@ async def test_a_receiver_or_a_name_that_hangs_delays_nobody(world, receivers, m
     resolve = socket.getaddrinfo
     monkeypatch.setattr(socket, "getaddrinfo", lambda *asked: slow.release.wait() and resolve(*asked))
     webhooks = hook(slow.url), hook(f"http://localhost:{slow.port}"), hook(quick.url)
-    await look(notifier := notifier_of(world), world, *webhooks, hanging=webhooks[:2])
+    await tick(notifier := notifier_of(world), world, *webhooks, hanging=webhooks[:2])
     await world.ledger.add_credit(ASK, "poor", 1)
     assert len(quick.got) == 1
     await notifier.close()
-    assert [sender._sending.cancelled() for sender in notifier._senders.values()] == [True, True, False]
+    assert [each._sending.cancelled() for each in notifier._senders.values()] == [True, True, False]
 
-    monkeypatch.setattr(post, "_TIMEOUT_S", 0.01)
-    await look(notifier := notifier_of(world), world, *webhooks)
+    monkeypatch.setattr(sender, "_TIMEOUT_S", 0.01)
+    await tick(notifier := notifier_of(world), world, *webhooks)
     assert ["did not answer" in fault for fault in notifier.faults] == [True, True]
 
 
 async def test_a_restart_keeps_what_waits_and_repeats_nothing_that_arrived(world, receivers):
     world, receiver = await with_poor_tenant(world), receivers()
     webhook, receiver.status = hook(receiver.url), 503
-    await look(notifier_of(world), world, webhook)  # never closed, as when it is killed
+    await tick(notifier_of(world), world, webhook)  # It is never closed, as when it is killed.
     receiver.status = 200
-    await look(notifier := notifier_of(world), world, webhook, seconds=5)
+    await tick(notifier := notifier_of(world), world, webhook, seconds=5)
     await notifier.close()
-    await look(notifier_of(world), world, webhook, seconds=5)
+    await tick(notifier_of(world), world, webhook, seconds=5)
     assert [body for _, body in receiver.got] == [receiver.got[0][1]] * 2
     assert len(set(receiver.ids)) == 1
 
@@ -275,13 +276,13 @@ async def test_a_restart_keeps_what_waits_and_repeats_nothing_that_arrived(world
 async def test_a_lost_file_brings_repeats_under_the_same_id(world, receivers, content):
     world, receiver = await world(), receivers()
     world.load_s = 0
-    await look(notifier := notifier_of(world), world, webhook := hook(receiver.url))
+    await tick(notifier := notifier_of(world), world, webhook := hook(receiver.url))
     await world.active()
-    await look(notifier, world, webhook)
+    await tick(notifier, world, webhook)
     await notifier.close()
     [file] = notifier._folder.iterdir()
     file.write_bytes(content) if content else file.unlink()
-    await look(notifier := notifier_of(world), world, webhook, seconds=5)
+    await tick(notifier := notifier_of(world), world, webhook, seconds=5)
     assert receiver.ids == [receiver.ids[0]] * 2
     kept = list(file.parent.glob("*.damaged"))
     assert [path.read_bytes() for path in kept] == [content] * bool(content)
@@ -296,21 +297,21 @@ async def test_a_full_disk_stops_no_delivery(world, receivers, monkeypatch):
     notifier, webhook = notifier_of(world), hook(receiver.url)
     with monkeypatch.context() as patch:
         patch.setattr(files, "replace", full)
-        await look(notifier, world, webhook)
+        await tick(notifier, world, webhook)
         assert "The disk is full" in notifier.faults[0]
-    await look(notifier, world, webhook)
+    await tick(notifier, world, webhook)
     assert (len(receiver.got), notifier.faults) == (1, [])
 
 
-async def test_the_configuration_may_change_between_looks(world, receivers, monkeypatch):
+async def test_the_configuration_may_change_between_ticks(world, receivers, monkeypatch):
     world, receiver = await with_poor_tenant(world), receivers()
-    await look(notifier := notifier_of(world), world)
+    await tick(notifier := notifier_of(world), world)
     assert not notifier._folder.exists()
-    await look(notifier, world, hook(receiver.url, secret_env="UNSET_SECRET"))
+    await tick(notifier, world, hook(receiver.url, secret_env="UNSET_SECRET"))
     assert "UNSET_SECRET, which is not set" in notifier.faults[0]
     receiver.status = 500
-    await look(notifier, world, hook(receiver.url))
-    await look(notifier, world, seconds=5)
+    await tick(notifier, world, hook(receiver.url))
+    await tick(notifier, world, seconds=5)
     assert (len(receiver.got), notifier.faults) == (1, [])
 
 

@@ -1,0 +1,184 @@
+"""Defines the `models` section of the configuration. The manual's configuration reference describes each key."""
+
+import pickle
+import re
+from datetime import timedelta
+from decimal import Decimal
+from functools import lru_cache
+from typing import Annotated, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from cluster.common.units import Amount, Duration
+from cluster.config.engine_args import flag_name, to_arguments
+from cluster.config.engines import ENGINES, RESERVED_FLAGS, Dialect, EngineName
+from cluster.config.section import ANY_CASE, Count, Section, as_text, is_http_url, lowered
+from cluster.config.source import normalize_source
+
+Task = Literal["generate", "embed"]
+_ENGINE_SETTINGS = (
+    *("source", "revision", "sha256", "engine", "task", "slots", "gpus", "quantization", "kv_cache_dtype"),
+    *("tool_parser", "reasoning_parser", "engine_args", "engine_env"),
+)
+"""These keys decide how an engine is started. Cache keys in the ledger are hashed from their values."""
+
+
+def _check_model_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.:/@+-]{0,127}", name):
+        raise ValueError(
+            f"{name!r} cannot name a model. Use up to 128 letters, digits and _ . : / @ + -, "
+            "starting with a letter or digit"
+        )
+    return name
+
+
+class ModelPrices(Section):
+    """The prices of a million spot tokens, and of an hour of each token per second of a seat."""
+
+    input_mtok: Amount = Decimal(0)
+    output_mtok: Amount = Decimal(0)
+    seat_tok_s_hour: Amount = Decimal(0)
+
+
+class ProviderConfig(Section):
+    """A server that someone else runs, and that serves as one replica of a model."""
+
+    url: str
+    served_name: str | None = None
+    slots: Count = Field(default=4, ge=1, le=4096)
+    dialect: Annotated[Dialect, ANY_CASE] = "openai"
+    api_key_env: str | None = None
+    exclusive: bool = False
+    overflow_only: bool = False
+
+    @field_validator("url")
+    @classmethod
+    def _base_url(cls, url: str) -> str:
+        parts = urlsplit(url)
+        if parts.username or parts.query:
+            raise ValueError("must hold no key or query. Name the key's variable in api_key_env")
+        if not is_http_url(url):
+            raise ValueError(f"{url!r} is not a base URL. Write one such as http://127.0.0.1:9000/v1")
+        return url.rstrip("/") if parts.path.strip("/") else f"{url.rstrip('/')}/v1"
+
+
+class ModelConfig(Section):
+    """One model that Slotbook serves, on its own engines, on providers or on both."""
+
+    name: Annotated[str, AfterValidator(_check_model_name)]
+    source: str | None = None
+    revision: str | None = Field(default=None, min_length=1)
+    sha256: Annotated[str, Field(pattern="^[0-9a-fA-F]{64}$"), AfterValidator(str.lower)] | None = None
+    engine: Annotated[Literal["auto", EngineName], ANY_CASE] = "auto"
+    task: Annotated[Task, ANY_CASE] = "generate"
+    context: Count = Field(default=4096, ge=16, le=1 << 24)
+    slots: Count = Field(default=4, ge=1, le=4096)
+    long_input: Count | None = Field(default=None, ge=1, le=1 << 24)
+    long_slots: Count | None = Field(default=None, ge=1, le=4096)
+    pace_seats: bool = False
+    lend_seats: bool = True
+    min_replicas: Count = Field(default=1, ge=0, le=1000)
+    max_replicas: Count = Field(default=1, ge=1, le=1000)
+    idle_timeout: Duration = timedelta(minutes=5)
+    start_timeout: Duration = timedelta(minutes=15)
+    stall_timeout: Duration = timedelta(minutes=5)
+    check_tolerance: float = Field(default=0.25, gt=0, le=1)
+    """The default lies between the measured noise of equal weights and the signal of different ones."""
+    gpus: Count = Field(default=1, ge=0, le=64)
+    quantization: str | None = None
+    kv_cache_dtype: Annotated[str, ANY_CASE] | None = None
+    tool_parser: str | None = None
+    reasoning_parser: str | None = None
+    engine_args: Annotated[tuple[str, ...], BeforeValidator(to_arguments)] = ()
+    engine_env: dict[str, Annotated[str, BeforeValidator(as_text)]] = Field(default={})
+    providers: tuple[ProviderConfig, ...] = ()
+    prices: ModelPrices = ModelPrices()
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    def __reduce__(self) -> tuple[object, tuple[bytes]]:
+        """Pickles the model so that equal ones arrive as one object.
+
+        Every engine's status carries its model, and pickle sends an object that occurs many times only once.
+        """
+        return _unpickle_model, (pickle.dumps(self.__getstate__()),)
+
+    @property
+    def runs_engines(self) -> bool:
+        """This is false for a model that only providers serve."""
+        return self.source is not None or self.engine == "simulated"
+
+    @property
+    def engine_settings(self) -> dict[str, object]:
+        """Returns the keys that an engine is started with, other than its context."""
+        return {key: getattr(self, key) for key in _ENGINE_SETTINGS}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _embedder_defaults(cls, keys: object) -> object:
+        """Gives an embedder its own defaults: its slots are only requests to batch, and no batch takes minutes."""
+        if isinstance(keys, dict) and lowered(keys.get("task")) == "embed":
+            return {"slots": 32, "stall_timeout": "1m", **keys}
+        return keys
+
+    @model_validator(mode="before")
+    @classmethod
+    def _max_follows_min(cls, keys: object) -> object:
+        """Lets `max_replicas` default to `min_replicas`."""
+        if isinstance(keys, dict) and keys.get("max_replicas") is None:
+            minimum = str(keys.get("min_replicas"))
+            if minimum.isdecimal() and 1 < int(minimum) <= 1000:
+                return {**keys, "max_replicas": minimum}
+        return keys
+
+    @field_validator("source")
+    @classmethod
+    def _normalize_source(cls, source: str, info: ValidationInfo) -> str:
+        return normalize_source(source, relative_to=(info.context or {}).get("folder"))
+
+    @field_validator("engine_args")
+    @classmethod
+    def _no_reserved_flags(cls, arguments: tuple[str, ...]) -> tuple[str, ...]:
+        for flag in map(flag_name, arguments):
+            if flag in RESERVED_FLAGS:
+                raise ValueError(f"Slotbook sets {flag} itself. Remove it: {RESERVED_FLAGS[flag]}")
+        return arguments
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if not self.runs_engines and not self.providers:
+            raise ValueError("needs a source, providers, or engine: simulated")
+        engine = None if self.engine == "auto" else ENGINES[self.engine]
+        if engine and (self.task not in engine.tasks or self.gpus > engine.max_gpus):
+            raise ValueError(engine.unsupported_error)
+        if self.max_replicas < self.min_replicas:
+            raise ValueError("max_replicas is below min_replicas. Raise the one or lower the other")
+        if len({(provider.url, provider.served_name) for provider in self.providers}) < len(self.providers):
+            raise ValueError("lists a provider twice, which would double its slots. Remove one")
+        return self
+
+
+@lru_cache(maxsize=4096)
+def _unpickle_model(state: bytes) -> ModelConfig:
+    model = ModelConfig.__new__(ModelConfig)
+    model.__setstate__(pickle.loads(state))
+    return _intern(model, model.model_dump_json(exclude_unset=True))  # Equal models may pickle differently.
+
+
+@lru_cache(maxsize=4096)
+def _intern(model: ModelConfig, as_written: str) -> ModelConfig:
+    """Returns the first model seen that equals this one and has the same keys written out.
+
+    `as_written` is part of the cache's key, because a default and the same value written out are equal but do not mean
+    the same.
+    """
+    return model

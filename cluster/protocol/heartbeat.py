@@ -1,0 +1,95 @@
+"""Defines the heartbeat that each gateway sends the ledger, and the ledger's reply.
+
+A heartbeat ships usage, asks for leases on balances and budgets, and reports the load on the gateway's replicas. A
+gateway sends one at a time, and each states all that it holds. So leases need not be stored, and a lost reply loses
+nothing.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import NamedTuple
+
+from cluster.protocol.callers import QuotaKey
+from cluster.protocol.reconcile import ReplicaLoad
+from cluster.protocol.records import FingerprintRecorded, ProfileMeasured, UsageShipped
+from cluster.protocol.snapshot import SnapshotVersion
+
+VerificationRecord = FingerprintRecorded | ProfileMeasured
+"""This is something that a gateway has measured on a replica, for the ledger to store."""
+LEASE_S = 60
+"""A gateway may work from its snapshot and its leases for this many seconds without reaching the ledger."""
+
+
+class SlotCapacity(NamedTuple):
+    """The free slots on one gateway's replicas, either for a model's spot requests or under one booking."""
+
+    free: int
+    """This is negative when requests are waiting, by the number of slots that they wait for."""
+    slots: int
+    overflow: int = 0
+    """These further slots are free on overflow-only providers, or are lent by idle bookings."""
+
+    @property
+    def fullness(self) -> float:
+        return 1 - self.free / max(self.slots, 1)
+
+
+@dataclass(frozen=True)
+class Peer:
+    """A gateway as the other gateways know it, so that they can send it requests for its replicas."""
+
+    gateway: str
+    node: str
+    url: str
+    capacities: Mapping[str, SlotCapacity] = field(default_factory=dict)
+    overdue: bool = False
+    """The ledger has not heard from the gateway lately. It may be dead, or still be serving within its leases."""
+
+
+@dataclass(frozen=True)
+class Heartbeat:
+    """A gateway's whole state, as far as the ledger needs to know it."""
+
+    gateway: str
+    version: SnapshotVersion | None = None
+    """The gateway is working from the snapshot of this version."""
+    number: int = 0
+    """This rises with each heartbeat, so that the ledger can recognise one that arrives late."""
+    node: str | None = None
+    peer: Peer | None = None
+    usage: UsageShipped | None = None
+    verification_records: tuple[VerificationRecord, ...] = ()
+    leased: Mapping[QuotaKey, int] = field(default_factory=dict)
+    """For each balance and budget, the gateway holds or has spent this many nanos that are not yet recorded."""
+    unspent: Mapping[QuotaKey, int] = field(default_factory=dict)
+    """This part of `leased` has not been spent, and may yet be given back."""
+    wanted: Mapping[QuotaKey, int] = field(default_factory=dict)
+    """The gateway asks to lease this many more nanos."""
+    loads: Mapping[str, ReplicaLoad] = field(default_factory=dict)
+    """This maps the id of each replica that the gateway schedules to its load."""
+    waiting_s: Mapping[str, float] = field(default_factory=dict)
+    """This maps each model to how long its oldest spot request has waited for a slot."""
+    provider_faults: Mapping[str, str] = field(default_factory=dict)
+    unfinished: int = 0
+    """This counts the requests in flight and the runs whose usage has not been shipped."""
+    ready: bool = False
+    faults: tuple[str, ...] = ()
+    """These say what is wrong with the gateway itself, or with its journal."""
+
+
+class HeartbeatReply(NamedTuple):
+    """The ledger's answer to a heartbeat."""
+
+    booked: bool
+    """The heartbeat's usage and verification records have been stored, so the gateway may forget them."""
+    granted: Mapping[QuotaKey, int]
+    """The gateway may add this many nanos to its leases."""
+    is_stalled: bool = False
+    """The ledger grants nothing, because it cannot write or has yet to hear what other gateways hold."""
+    peers: Mapping[str, Peer] | None = None
+    """This maps each node to its gateway. It is None until the ledger has heard from them all."""
+    now: datetime | None = None
+    """This is the ledger's time, which the gateway's clock follows."""
+    elsewhere: Mapping[QuotaKey, int] = {}
+    """For each quota that was wanted, other gateways hold this many nanos that they have not spent."""

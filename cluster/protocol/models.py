@@ -1,0 +1,110 @@
+"""Describes what a node's model cache knows of a model: its metadata, the progress of its download, and its weights."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import datetime
+from functools import lru_cache
+from pathlib import Path
+from typing import Literal
+
+from cluster.common.errors import SlotbookError
+from cluster.common.ids import stable_hash
+from cluster.config.engines import WeightsFormat
+from cluster.config.models import ModelConfig
+
+
+@dataclass(frozen=True)
+class ModelMetadata:
+    """What a model's own configuration says of it. This is known before its weights are downloaded."""
+
+    format: WeightsFormat
+    revision: str | None
+    architecture: str
+    longest_context: int | None
+    weights_bytes: int
+    """This is the size of the weights as they are stored."""
+    bytes_per_weight: int | None
+    """This is None if the stored weights are already quantised."""
+    kv_values_per_token: int
+    """Each token adds this many numbers to the KV cache, counting keys and values in all layers."""
+    kv_heads: int
+
+
+def context_of(model: ModelConfig, metadata: ModelMetadata | None) -> int:
+    """Returns the tokens per slot: what the operator wrote, or else the default cut down to the model's limit."""
+    longest = metadata.longest_context if metadata else None
+    if longest is None or model.context <= longest or _stretches_context(model):
+        return model.context
+    if "context" in model.model_fields_set:
+        raise SlotbookError(
+            f"Model {model.name} asks for a context of {model.context} tokens, but {model.source} supports "
+            f"at most {longest}. Set its context to {longest} or less."
+        )
+    return longest
+
+
+def _stretches_context(model: ModelConfig) -> bool:
+    """An operator who overrides the position encoding knows better than the metadata."""
+    return "VLLM_ALLOW_LONG_MAX_MODEL_LEN" in model.engine_env or any(
+        hint in argument for argument in model.engine_args for hint in ("rope", "max_position_embeddings")
+    )
+
+
+@dataclass(frozen=True)
+class FetchProgress:
+    """Says how far a slow step in the preparation of a model's files has come."""
+
+    step: Literal["downloading", "verifying", "converting"]
+    file: str
+    done_bytes: int
+    total_bytes: int
+
+
+OnProgress = Callable[[FetchProgress], None]
+"""Slow work calls this often. To cancel the work, raise an exception from it."""
+
+
+def ignore_progress(progress: FetchProgress) -> None:
+    """Serves as the `OnProgress` of work that is too brief to show."""
+
+
+@dataclass(frozen=True)
+class Weights:
+    """A model's files on this node, ready for an engine to load."""
+
+    folder: Path
+    first_file: str
+    digest: str
+    """Equal weights have equal digests, wherever they came from."""
+
+    @property
+    def path(self) -> Path:
+        return self.folder / self.first_file
+
+
+@dataclass(frozen=True)
+class CacheStatus:
+    """The state of one model in one node's cache."""
+
+    model: ModelConfig
+    inspected: bool = False
+    """The cache has read the model's metadata."""
+    metadata: ModelMetadata | None = None
+    """After inspection, this is None only for a simulated model that has no source."""
+    fetching: bool = False
+    fetched: bool = False
+    held: bool = False
+    """The files are protected from eviction."""
+    progress: FetchProgress | None = None
+    error: str | None = None
+    failed_at: datetime | None = None
+
+
+@lru_cache(maxsize=4096)
+def cache_key(model: ModelConfig) -> str:
+    """Identifies a model together with the settings that its engines start with.
+
+    The name alone would not do: an engine may still run, and need the files of, what the name meant before the model
+    was replaced. The ledger stores this key, so it must not change between releases.
+    """
+    return f"{model.name} {stable_hash(model.engine_settings, model.context)}"

@@ -1,0 +1,208 @@
+"""Defines the snapshot, which the ledger pushes to every gateway whenever something in it changes.
+
+A snapshot holds all that a gateway needs in order to serve a request without calling an actor: the callers, and for
+each model a `Route` with its replicas, prices and bookings. `heartbeat` defines what the gateways send back.
+"""
+
+import pickle
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from functools import cached_property
+from typing import NamedTuple
+
+from cluster.common.units import to_nanos
+from cluster.config.engines import Dialect
+from cluster.config.gateway import GatewayConfig, OidcConfig
+from cluster.config.models import ModelPrices, Task
+from cluster.protocol.booking import Seat
+from cluster.protocol.callers import Caller, SignIn
+from cluster.protocol.engines import EngineState
+from cluster.protocol.verification import Profile, VerificationSpec
+
+ANY_WEIGHTS = "any"
+"""This stands for a provider's weights, which are taken to be those of the model that it is attached to."""
+
+READ_ONLY = ("read_only", "This Slotbook was started with --read-only, so it serves reports and nothing else.")
+"""This is the code and the message with which a read-only Slotbook refuses everything but reports."""
+
+
+@dataclass(frozen=True)
+class TokenPrices:
+    """The spot prices of a model, in nanos for a million tokens."""
+
+    input_mtok_nanos: int = 0
+    output_mtok_nanos: int = 0
+
+    @classmethod
+    def of(cls, prices: ModelPrices) -> "TokenPrices":
+        return cls(to_nanos(prices.input_mtok), to_nanos(prices.output_mtok))
+
+    def charge(self, input_tokens: int, output_tokens: int) -> int:
+        """Returns the price of these tokens in nanos. It rounds up, so that many tiny requests are not free."""
+        millionths = input_tokens * self.input_mtok_nanos + output_tokens * self.output_mtok_nanos
+        return -(-millionths // 1_000_000)
+
+    def for_an_hour(self, input_tokens_per_s: float, output_tokens_per_s: float) -> int:
+        """Returns the price of an hour of tokens at these rates."""
+        return self.charge(round(3600 * input_tokens_per_s), round(3600 * output_tokens_per_s))
+
+    def output_within(self, nanos: int, input_tokens: int) -> int:
+        """Returns the most output tokens that `nanos` pays for beside the input. Output must not be free."""
+        return (nanos * 1_000_000 - input_tokens * self.input_mtok_nanos) // self.output_mtok_nanos
+
+
+class SnapshotVersion(NamedTuple):
+    """Orders the snapshots. Numbers can be compared only within one epoch."""
+
+    epoch: str
+    """This differs after each restart of the ledger."""
+    number: int
+
+    def covers(self, other: "SnapshotVersion") -> bool:
+        """Says whether this version is the same as `other` or is known to be later."""
+        return self.epoch == other.epoch and self.number >= other.number
+
+
+@dataclass(frozen=True)
+class BookingHold:
+    """What a gateway knows of a booking that holds capacity on a replica."""
+
+    booking: str
+    tenant: str
+    active: bool
+    """This is false while the booking is only about to begin."""
+    keys: frozenset[str] = frozenset()
+    """If any keys are named here, only they may use the booking."""
+    seat: Seat | None = None
+    lends: bool = False
+    """Spot requests that can be preempted may use the booking's capacity while it is idle."""
+
+    def is_for(self, tenant: str, key: str) -> bool:
+        """Says whether a request made with this key runs under the booking."""
+        return tenant == self.tenant and (not self.keys or key in self.keys)
+
+
+@dataclass(frozen=True)
+class Replica:
+    """One engine or provider that serves a model, with all that a gateway needs to schedule and send requests to it."""
+
+    id: str
+    slots: int
+    dialect: Dialect
+    served_name: str
+    node: str | None = None
+    """The gateway on this node schedules the replica. It is an engine's own node, or the ledger's for a provider."""
+    state: EngineState = "ready"
+    generation: int = 0
+    url: str = "http://engine/v1"
+    socket: str | None = None
+    is_provider: bool = False
+    api_key_env: str | None = None
+    overflow_only: bool = False
+    context: int | None = None
+    """This is an engine's context, which may be less than its route's. A provider's is not known."""
+    kv_tokens: int | None = None
+    """The KV cache holds this many tokens in all. It is None if there is a full context for every slot."""
+    profile: Profile | None = None
+    holds: tuple[BookingHold, ...] = ()
+    spot_slots: int | None = None
+    """New spot requests may fill only this many slots. It is None if no booking limits them."""
+    spot_kept: int | None = None
+    """Running spot requests beyond this many slots have had their grace period, and are preempted."""
+    devices: frozenset[str] = frozenset()
+    verification: VerificationSpec | None = None
+    """This is None for a replica that is neither checked nor profiled."""
+    weights: str | None = None
+    """Replicas with the same value can continue each other's answers. With None, it cannot continue any."""
+
+    def continues(self, weights: str) -> bool:
+        """Says whether this replica can continue an answer that was begun with those weights."""
+        return self.weights is not None and (self.weights == weights or ANY_WEIGHTS in (self.weights, weights))
+
+    @property
+    def is_changing(self) -> bool:
+        """Says whether the replica is loading, or a booking is about to begin on it."""
+        return self.state in ("loading", "restarting") or not all(hold.active for hold in self.holds)
+
+
+class RouteOutage(NamedTuple):
+    """Says why a booking or a model has no replica, when the cause is not that one is loading."""
+
+    reason: str
+    """This is a sentence that tenants may read."""
+    wait_s: float = 0
+    """A request waits this long for the outage to end. It is 0 if the end is not expected soon."""
+
+
+@dataclass(frozen=True)
+class Route:
+    """Everything that a gateway knows of one model: its limits, prices, replicas and bookings."""
+
+    model: str
+    context: int
+    slots: int
+    """The model's largest replica has this many slots."""
+    task: Task = "generate"
+    prices: TokenPrices = field(default_factory=TokenPrices)
+    long_input: int | None = None
+    """A request with more input tokens than this is of the long-context class."""
+    long_slots: int | None = None
+    """That class may fill at most this many slots of one replica."""
+    pace_seats: bool = False
+    stall_s: float = 300
+    """A replica that gives no token for this many seconds has stalled."""
+    replicas: tuple[Replica, ...] = ()
+    holds: tuple[BookingHold, ...] = ()
+    """These bookings are active or about to be, whether or not they have a replica now."""
+    covered: frozenset[str] = frozenset()
+    """Running requests of these bookings cost nothing. They are those in `holds` and those that just completed."""
+    problem: str | None = None
+    """This says why no engine will serve spot requests, so that they need not wait for one."""
+    outages: Mapping[str, RouteOutage] = field(default_factory=dict)
+    """This maps a booking's id, or the model's name for spot requests, to the outage that affects it."""
+    removed: bool = False
+    """The operator has removed the model, so it takes no new requests."""
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """The part of the ledger's state that gateways work from. Every gateway is sent the same one."""
+
+    version: SnapshotVersion
+    callers: Mapping[str, Caller]
+    """This maps the SHA-256 of each working key to its caller."""
+    routes: Mapping[str, Route]
+    limits: GatewayConfig
+    secret: bytes = field(default=b"", repr=False)
+    """The gateways share this secret, which protects their peer ports and salts tenants' prompt caches."""
+    ledger_node: str | None = None
+    nodes: frozenset[str] = frozenset()
+    """Slotbook uses these nodes of the cluster."""
+    recalled: frozenset[str] = frozenset()
+    """The gateways are to give back the unspent part of their leases for these tenants."""
+    settled: bool = False
+    """Every engine that is required has loaded, has failed or does not fit."""
+    draining: bool = False
+    """Slotbook is shutting down, so no new request is admitted."""
+    stopping: bool = False
+    """The grace period for running requests is over."""
+    read_only: bool = False
+    handovers: int = 0
+    """Raising this forces a new version, by which the ledger tells a node's new gateway from its old one."""
+    sign_ins: Mapping[str, SignIn] = field(default_factory=dict)
+    """This maps the SHA-256 of each console cookie to its session."""
+    feeds: Mapping[str, str] = field(default_factory=dict)
+    """This maps the SHA-256 of each calendar feed's secret to its tenant."""
+    oidc: OidcConfig | None = None
+
+    def __reduce__(self) -> tuple[object, tuple[bytes]]:
+        """Pickles the snapshot only once, however many gateways it is sent to."""
+        return _unpickle_snapshot, (self._pickled,)
+
+    @cached_property
+    def _pickled(self) -> bytes:
+        return pickle.dumps([getattr(self, part.name) for part in fields(self)])
+
+
+def _unpickle_snapshot(pickled: bytes) -> Snapshot:
+    return Snapshot(*pickle.loads(pickled))
