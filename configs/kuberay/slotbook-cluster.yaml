@@ -1,4 +1,4 @@
-# Slotbook on KubeRay 1.6. docs/recipes.md makes the image and the three Secrets that this names.
+# Slotbook on KubeRay 1.6. docs/clusters.md makes the image and the three Secrets that this names.
 apiVersion: v1
 kind: ConfigMap
 metadata:

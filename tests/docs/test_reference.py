@@ -1,12 +1,10 @@
 """The reference names the whole public surface."""
 
 import re
-from pathlib import Path
 
 from cluster.config.section import Section
 from serve_app.api.fastapi_app import build_api
-
-ROOT = Path(__file__).parents[2]
+from tests.support.locations import ROOT
 
 
 def test_every_configuration_key_is_described():

@@ -1,3 +1,5 @@
+"""The systemd and KubeRay recipes in configs/ give Ray the settings that Slotbook needs."""
+
 import os
 import re
 import subprocess
@@ -9,8 +11,8 @@ from ruamel.yaml import YAML
 
 from cluster.config.file import load_config
 from cluster.deploy import proxy_limits, ray_nodes, requirements
+from tests.support.locations import CONFIGS
 
-CONFIGS = Path(__file__).parents[2] / "configs"
 DOCKERFILE = (CONFIGS / "kuberay/Dockerfile").read_text()
 MANIFEST = {
     (document["kind"], document["metadata"]["name"]): document
