@@ -1,18 +1,18 @@
-# A machine with no GPU: the same as `slotbook up` with no --config.
+# This serves a small model on a machine with no GPU, as `slotbook up` does with no --config.
 #   slotbook up --config configs/cpu.yaml
 
 prices:
-  gpu_hour: "2.00"          # an hour of a whole device; here that is the CPU
+  gpu_hour: "2.00"          # This is the price of an hour of a whole device, which here is the CPU.
 
 models:
-  - name: smol              # the `model` that clients send
+  - name: smol              # Clients send this name as `model`.
     # Llama-family safetensors are converted for llama.cpp once. A GGUF file is served as it is:
     #   source: owner/repository/file.gguf
     #   source: ./models/file.gguf
     source: HuggingFaceTB/SmolLM2-135M-Instruct
-    context: 2048           # tokens per slot
-    slots: 4                # requests at once; more wait in the queue
-    prices:                 # for spot requests; tokens under a booking cost nothing more
+    context: 2048           # Each slot holds this many tokens.
+    slots: 4                # This many requests run at once, and more wait in the queue.
+    prices:                 # Spot requests pay these. Tokens under a booking cost nothing more.
       input_mtok: "0.10"
       output_mtok: "0.20"
       seat_tok_s_hour: "0.01"
@@ -21,4 +21,4 @@ models:
   # - name: minilm
   #   source: Xenova/all-MiniLM-L6-v2
   #   task: embed
-  #   min_replicas: 0       # loaded by the first request, and stopped when idle
+  #   min_replicas: 0       # The first request loads it, and it stops when idle.

@@ -1,30 +1,30 @@
-# A 70B model across four 80 GiB GPUs of one node, with tool calling.
+# This serves a 70B model across four 80 GiB GPUs of one node, with tool calling.
 # The repository is gated: accept its terms on the hub, and set HF_TOKEN.
 #   slotbook up --config configs/four-gpus.yaml
 
 prices:
-  gpu_hour: {H100: "3.00", A100: "1.80"}   # for each GPU, so a booking of this model costs four
+  gpu_hour: {H100: "3.00", A100: "1.80"}   # The price is per GPU, and a booking of this model takes four.
 
 capacity:
   shortest_booking: 15m
   longest_booking: 12h
-  slowest_seat: 10          # tokens/s
-  gpu_hours_per_week: 160   # for each tenant
+  slowest_seat: 10          # This is in tokens per second.
+  gpu_hours_per_week: 160   # Each tenant may book this many.
   cancel_notice: 2h
   cancel_fee_percent: 50
 
 gateway:
   queue_size: 1024
-  drain_timeout: 2m         # for running requests, when Slotbook stops or a booking takes the GPUs
+  drain_timeout: 2m         # Running requests get this long when Slotbook stops or a booking takes the GPUs.
 
 models:
   - name: meta-llama/Llama-3.3-70B-Instruct
     source: meta-llama/Llama-3.3-70B-Instruct
-    gpus: 4                 # all four or none, with tensor parallelism unless engine_args say otherwise
+    gpus: 4                 # It takes all four, with tensor parallelism unless engine_args say otherwise.
     context: 32768
     slots: 64
     tool_parser: llama3_json
-    start_timeout: 30m      # 140 GB takes a while to load
+    start_timeout: 30m      # 140 GB takes a while to load.
     engine_args:
       max-num-batched-tokens: 8192
       # A table is passed as JSON.

@@ -1,4 +1,7 @@
-"""Embedding throughput through the gateway, beside ONNX Runtime called in this process on the same texts."""
+"""Measures embedding throughput through the gateway, and that of ONNX Runtime in this process on the same texts.
+
+Run it with `python -m loadtest.embeddings`. It fetches all-MiniLM-L6-v2 if that is not in the cache.
+"""
 
 import random
 import statistics
@@ -27,13 +30,14 @@ def texts_per_s(work: Callable[[], object]) -> float:
 
 def main() -> None:
     rng = random.Random(0)
-    # All of one length, so that neither side gains by how it pads.
+    # All texts have the same length, so that neither side gains by how it pads.
     batches = [[" ".join(rng.choices(WORDS, k=62)) for _ in range(TEXTS_EACH)] for _ in range(REQUESTS)]
     weights = ModelStore(Paths.find().models, CacheConfig()).fetch(
         ModelConfig.model_validate(MODEL), ignore_progress, as_gguf=False
     )
     encoder = Encoder(weights.folder, weights.path, 512)
-    encoder.session = type(encoder.session)(weights.path)  # with ONNX Runtime's own defaults, not Slotbook's
+    # This session has ONNX Runtime's own defaults, not Slotbook's.
+    encoder.session = type(encoder.session)(weights.path)
 
     with (
         slotbook({"models": [MODEL]}) as server,
@@ -42,11 +46,12 @@ def main() -> None:
     ):
 
         def send(texts: list[str]) -> None:
-            body = {"model": "minilm", "input": texts, "encoding_format": "base64"}  # as the openai client asks
+            # The openai client asks for base64 too.
+            body = {"model": "minilm", "input": texts, "encoding_format": "base64"}
             tenant.post("/embeddings", json=body).raise_for_status().json()
 
         rounds = []
-        for _ in range(ROUNDS + 1):  # in turns; the first warms up
+        for _ in range(ROUNDS + 1):  # The two take turns, and the first round only warms up.
             direct = texts_per_s(lambda: [encoder.embed(encoder.token_ids(texts)) for texts in batches])
             rounds.append((direct, texts_per_s(lambda: list(pool.map(send, batches)))))
     direct, through = (statistics.median(column) for column in zip(*rounds[1:], strict=True))

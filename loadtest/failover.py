@@ -1,4 +1,8 @@
-"""Streams under load, while simulated engines are killed one after another."""
+"""Measures how streams under load survive while simulated engines are killed one after another.
+
+Run it with `python -m loadtest.failover`. It reports how many streams finish unchanged, their longest silences, and
+whether the bill matches what was delivered.
+"""
 
 import argparse
 import asyncio
@@ -9,28 +13,28 @@ import psutil
 import uvloop
 
 from cluster.engines.simulator.text import continuation
-from loadtest.caller import Caller
 from loadtest.harness import Simulated, Slotbook, slotbook, wait_until
-from loadtest.scoring import Heard, percentile
-from loadtest.workload import Shape
+from loadtest.load_client import LoadClient
+from loadtest.scoring import StreamResult, percentile
+from loadtest.workload import RequestShape
 
 _ENGINES, _STREAMS = 10, 48
 _KILL_EVERY_S = 2.6
-"""So that each engine stays within its five restarts in two minutes."""
+"""At this pace each engine stays within its limit of five restarts in two minutes."""
 _MODEL = Simulated("m", 8, "--step-ms 20")
-_SHAPE = Shape(prompt=(50, 500), answer=(50, 250))
+_SHAPE = RequestShape(prompt=(50, 500), answer=(50, 250))
 
 
-async def _strike(server: Slotbook, kills: int) -> list[tuple[Heard, bool]]:
-    """Each stream, and whether its text was right."""
+async def _stream_while_killing(server: Slotbook, kills: int) -> list[tuple[StreamResult, bool]]:
+    """Returns each stream's result, and whether its text and token counts were those of an unbroken run."""
 
-    async def keep_asking(chance: random.Random) -> None:
+    async def keep_sending(rng: random.Random) -> None:
         while not killing.done():
-            heard = await caller.stream(body := _SHAPE.draw(chance))
+            result = await sender.stream(body := _SHAPE.draw(rng))
             prompt = ["<user>", *body["messages"][0]["content"].split(), "<assistant>"]
             words = [candidates[0][0] for candidates in islice(continuation(prompt, ""), body["max_tokens"])]
             streams.append(
-                (heard, heard.texts == words and (heard.input_tokens, heard.tokens) == (len(prompt), len(words)))
+                (result, result.texts == words and (result.input_tokens, result.tokens) == (len(prompt), len(words)))
             )
 
     def kill(replica: str) -> None:
@@ -42,10 +46,10 @@ async def _strike(server: Slotbook, kills: int) -> list[tuple[Heard, bool]]:
             await asyncio.sleep(_KILL_EVERY_S)
             await asyncio.to_thread(kill, replica)
 
-    streams: list[tuple[Heard, bool]] = []
-    async with Caller(server.target(_MODEL.name)) as caller:
+    streams: list[tuple[StreamResult, bool]] = []
+    async with LoadClient(server.target(_MODEL.name)) as sender:
         killing = asyncio.create_task(keep_killing())
-        await asyncio.gather(killing, *(keep_asking(random.Random(number)) for number in range(_STREAMS)))
+        await asyncio.gather(killing, *(keep_sending(random.Random(number)) for number in range(_STREAMS)))
     return streams
 
 
@@ -54,16 +58,16 @@ def main() -> None:
     parser.add_argument("--kills", type=int, default=100)
     kills = parser.parse_args().kills
     with slotbook({"models": [_MODEL.config() | {"min_replicas": _ENGINES}]}, f"--simulate={_ENGINES}") as server:
-        streams = uvloop.run(_strike(server, kills))
+        streams = uvloop.run(_stream_while_killing(server, kills))
         billed = server.operator.get("/usage").raise_for_status().json()
 
-    whole = [heard for heard, is_right in streams if is_right and not heard.error]
-    hit = [heard for heard, _ in streams if heard.was_paused or heard.error]
-    gaps_s = [heard.longest_gap_s for heard in hit]
-    print(f"{kills} kills: {len(whole)} of {len(streams)} streams finished with their text and counts unchanged")
-    print(f"Of the {len(hit)} that were broken off, {sum(not heard.error for heard in hit)} finished")
+    intact = [result for result, is_right in streams if is_right and not result.error]
+    interrupted = [result for result, _ in streams if result.was_paused or result.error]
+    gaps_s = [result.longest_gap_s for result in interrupted]
+    print(f"{kills} kills: {len(intact)} of {len(streams)} streams finished with their text and counts unchanged")
+    print(f"Of the {len(interrupted)} that were broken off, {sum(not result.error for result in interrupted)} finished")
     print(f"Their longest silence: median {percentile(gaps_s, 50):.2f} s, worst {max(gaps_s):.2f} s")
-    delivered = sum(heard.input_tokens for heard, _ in streams), sum(len(heard.texts) for heard, _ in streams)
+    delivered = sum(result.input_tokens for result, _ in streams), sum(len(result.texts) for result, _ in streams)
     charged = 100 * delivered[0] + 200 * delivered[1]
     print(f"Delivered {delivered[0]} input and {delivered[1]} output tokens, worth {charged} nanos")
     print(

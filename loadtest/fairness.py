@@ -1,4 +1,7 @@
-"""The shares of two backlogged tenants, one of which has ten times the connections."""
+"""Measures the shares of two backlogged tenants, one of which has ten times the connections of the other.
+
+Run it with `python -m loadtest.fairness`.
+"""
 
 import argparse
 import asyncio
@@ -9,39 +12,40 @@ from functools import partial
 
 import uvloop
 
-from loadtest.caller import Caller, meanwhile
 from loadtest.harness import Simulated, Target, slotbook
-from loadtest.scoring import Heard
+from loadtest.load_client import LoadClient, in_background
+from loadtest.scoring import StreamResult
 from loadtest.tables import print_table
-from loadtest.workload import Shape
+from loadtest.workload import RequestShape
 
 MODEL = Simulated("shared", 4, "--step-ms 1 --sequence-ms 0.25 --prefill-ms 0.005")
 CONNECTIONS = {"few": 8, "many": 80}
-"""Even the few could fill every slot twice, so both always have a request waiting."""
-SMALL, LARGE = Shape(prompt=(20, 60), answer=(20, 60)), Shape(prompt=(200, 600), answer=(60, 140))
+"""Even the smaller tenant could fill every slot twice, so both always have a request waiting."""
+SMALL, LARGE = RequestShape(prompt=(20, 60), answer=(20, 60)), RequestShape(prompt=(200, 600), answer=(60, 140))
 CASES = {"same size": {"few": SMALL, "many": SMALL}, "many's are larger": {"few": SMALL, "many": LARGE}}
 
 _WARM_UP_S = 3
 
 
 async def compete(case: str, targets: Mapping[str, Target], duration_s: float) -> list[str]:
+    """Runs both tenants for a time, and returns the table's row of their shares."""
     served: Counter[str] = Counter()
 
-    def count(tenant: str, heard: Heard) -> None:
-        served[tenant] += heard.input_tokens + heard.tokens
+    def count(tenant: str, result: StreamResult) -> None:
+        served[tenant] += result.input_tokens + result.tokens
 
     async with AsyncExitStack() as stack:
-        callers = {tenant: await stack.enter_async_context(Caller(target)) for tenant, target in targets.items()}
-        async with meanwhile(
-            caller.keep_asking(CASES[case][tenant].draw, f"{tenant} {number}", partial(count, tenant))
-            for tenant, caller in callers.items()
+        senders = {tenant: await stack.enter_async_context(LoadClient(target)) for tenant, target in targets.items()}
+        async with in_background(
+            sender.keep_sending(CASES[case][tenant].draw, f"{tenant} {number}", partial(count, tenant))
+            for tenant, sender in senders.items()
             for number in range(CONNECTIONS[tenant])
         ):
             await asyncio.sleep(_WARM_UP_S)
             served.clear()
             await asyncio.sleep(duration_s)
     total = served.total() or 1
-    errors = sum((caller.errors for caller in callers.values()), Counter[str]())
+    errors = sum((sender.errors for sender in senders.values()), Counter[str]())
     shares = [f"{served[tenant] / total:.1%}" for tenant in CONNECTIONS]
     gap = abs(served["few"] - served["many"]) / (total / 2)
     return [case, *shares, f"{gap:.1%}", f"{served.total():,}", str(dict(errors) or "none")]
@@ -55,7 +59,7 @@ def main() -> None:
     with slotbook({"models": [MODEL.config()]}) as server:
         server.wait_for_profiles()
         rows = []
-        for number, case in enumerate(CASES):  # with new tenants, so that no debt carries over
+        for number, case in enumerate(CASES):  # Each case has new tenants, so that no debt carries over.
             targets = {name: server.target(MODEL.name, server.tenant(f"{name}-{number}")) for name in CONNECTIONS}
             rows.append(uvloop.run(compete(case, targets, options.duration)))
     shares = [f"share of {count} connections" for count in CONNECTIONS.values()]

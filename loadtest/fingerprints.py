@@ -1,6 +1,6 @@
-"""The noise that the checks' tolerance must forgive, and the signal that it must catch, on real engines.
+"""Measures on real engines the noise that the model check must tolerate, and the difference that it must catch.
 
-With `vllm` on PATH it measures that too.
+Run it with `python -m loadtest.fingerprints`. It uses llama.cpp, and vLLM too if `vllm` is on the PATH.
 """
 
 import asyncio
@@ -31,6 +31,7 @@ SWAPS = {"two feed-forward matrices swapped": "ffn_down", "two attention matrice
 
 
 def with_swapped_layers(original: Path, copy: Path, tensor: str) -> str:
+    """Makes a copy of a GGUF file in which one tensor is swapped between two layers."""
     shutil.copy(original, copy)
     tensors = {tensor.name: tensor.data for tensor in GGUFReader(copy, "r+").tensors}
     one, other = tensors[f"blk.10.{tensor}.weight"], tensors[f"blk.11.{tensor}.weight"]
@@ -39,7 +40,7 @@ def with_swapped_layers(original: Path, copy: Path, tensor: str) -> str:
 
 
 async def under_batching(upstreams: Upstreams, replica: Replica, count: int) -> list[Fingerprint]:
-    """Each beside up to three other requests, of other lengths each time."""
+    """Takes fingerprints, each beside up to three other requests whose lengths vary."""
     rng, answers = random.Random(0), []
     for sample in range(count):
         prompts = [f"{sample} Tell a story.{' Go on.' * rng.randrange(10)}" for _ in range(sample % 4)]

@@ -1,4 +1,4 @@
-"""The processes that a benchmark measures."""
+"""Starts and stops the processes that a benchmark measures: Slotbook, simulated engines and other servers."""
 
 import json
 import os
@@ -18,6 +18,7 @@ import httpx
 import psutil
 
 CREDIT = 1000
+"""Each benchmark tenant starts with this much prepaid credit."""
 PRICES = {"input_mtok": "0.10", "output_mtok": "0.20", "seat_tok_s_hour": "0.01"}
 
 _READY_WITHIN_S = 600
@@ -26,27 +27,29 @@ _Found = TypeVar("_Found")
 
 @dataclass(frozen=True)
 class Target:
-    """Where one tenant sends its requests."""
+    """A server, model and key to which one tenant sends its requests."""
 
     url: str
     model: str
     key: str = "none"
     process: psutil.Process | None = None
-    """What stands between the client and the engine, with its children."""
+    """The root of the processes that stand between the client and the engine, or None if there are none."""
     keeps_connections: bool = True
 
 
 @dataclass(frozen=True)
 class Slotbook:
+    """A running `slotbook up`, with an operator's client for its control API."""
+
     url: str
     key: str
-    """A prepaid tenant's, so that budgets and metering are part of what is measured."""
+    """The key of a prepaid tenant, so that budgets and metering are part of what is measured."""
     operator: httpx.Client
     process: psutil.Process
     state: Path
 
     def tenant(self, name: str, credit: int = CREDIT) -> str:
-        """A new prepaid tenant's key."""
+        """Creates a prepaid tenant, and returns its key."""
         self.operator.post("/tenants", json={"name": name, "credit": credit}).raise_for_status()
         return str(self.operator.post(f"/tenants/{name}/keys", json={}).raise_for_status().json()["key"])
 
@@ -58,17 +61,19 @@ class Slotbook:
         return [engine for one in models if model in (None, one["name"]) for engine in one["engines"]]
 
     def wait_for_profiles(self) -> None:
-        """Until then a seat is refused, and the profiler's own requests would be part of what is measured."""
+        """Waits until every engine is profiled. Before that a seat is refused, and the profiler's requests add load."""
         wait_until(lambda: all(engine["profile"] for engine in self.engines()), every_s=0.5)
 
 
 @contextmanager
 def serving(command: Sequence[str], port: int, ready_path: str, **environment: str) -> Iterator[psutil.Process]:
-    socket.create_server(("127.0.0.1", port)).close()  # so that it is no other program that answers
+    """Starts a server, waits until `ready_path` answers, and stops the server when the block ends."""
+    # This fails if the port is taken, so that no other program is measured by mistake.
+    socket.create_server(("127.0.0.1", port)).close()
     with subprocess.Popen(command, env=os.environ | environment, stdout=subprocess.DEVNULL) as process:
         try:
             deadline = time.monotonic() + _READY_WITHIN_S
-            while not _answers(f"http://127.0.0.1:{port}{ready_path}"):
+            while not _is_ready(f"http://127.0.0.1:{port}{ready_path}"):
                 if process.poll() is not None or time.monotonic() > deadline:
                     raise SystemExit(f"{command[0]} did not start.")
                 time.sleep(0.1)
@@ -79,6 +84,7 @@ def serving(command: Sequence[str], port: int, ready_path: str, **environment: s
 
 @contextmanager
 def slotbook(config: dict[str, Any], *flags: str, port: int = 17_800, state: Path | None = None) -> Iterator[Slotbook]:
+    """Runs `slotbook up` with this configuration, in a temporary state directory unless `state` is given."""
     url, operator_key = f"http://127.0.0.1:{port}", secrets.token_hex(16)
     with tempfile.TemporaryDirectory() as folder:
         file, state = Path(folder) / "slotbook.yaml", state or Path(folder) / "state"
@@ -95,11 +101,12 @@ def slotbook(config: dict[str, Any], *flags: str, port: int = 17_800, state: Pat
 
 @dataclass(frozen=True)
 class Simulated:
-    """One simulated model, the same inside Slotbook and standing alone."""
+    """A simulated model, which behaves the same inside Slotbook as when it runs alone."""
 
     name: str
     slots: int
     costs: str
+    """The simulator's flags that set how long a step takes."""
     context: int = 8192
 
     def config(self) -> dict[str, Any]:
@@ -108,6 +115,7 @@ class Simulated:
 
     @contextmanager
     def alone(self) -> Iterator[Target]:
+        """Runs the simulator with nothing in front of it."""
         port = free_port()
         command = [sys.executable, "-m", "cluster.engines.simulator", f"--port={port}", *self.costs.split()]
         shape = [f"--served-model-name={self.name}", f"--max-num-seqs={self.slots}", f"--max-model-len={self.context}"]
@@ -133,7 +141,7 @@ def client(url: str, key: str) -> httpx.Client:
     return httpx.Client(base_url=f"{url}/v1", headers={"authorization": f"Bearer {key}"}, timeout=120, trust_env=False)
 
 
-def _answers(url: str) -> bool:
+def _is_ready(url: str) -> bool:
     with suppress(httpx.TransportError):
         return httpx.get(url, trust_env=False).is_success
     return False

@@ -1,4 +1,7 @@
-"""What Slotbook and its peers add to a request and to each streamed token; and Slotbook's idle memory."""
+"""Measures what Slotbook and its peers add to a request and to each streamed token, and Slotbook's idle memory.
+
+Run it with `python -m loadtest.latency`. With `--targets slotbook` it needs neither LiteLLM nor vllm-router.
+"""
 
 import argparse
 import asyncio
@@ -12,43 +15,47 @@ import uvloop
 
 from cluster.common.units import format_size
 from loadtest import peers
-from loadtest.caller import Caller
 from loadtest.harness import Simulated, Slotbook, Target, slotbook
+from loadtest.load_client import LoadClient
 from loadtest.scoring import percentile
 from loadtest.tables import print_table
 
 TARGETS = ("slotbook", "litellm", "vllm-router")
 INSTANT = Simulated("instant", 4, "--step-ms 0 --sequence-ms 0 --prefill-ms 0")
 PACED = Simulated("paced", 64, "--step-ms 20 --sequence-ms 0 --prefill-ms 0")
-REQUESTS_A_TURN, STREAMS, TOKENS_A_STREAM = 100, 48, 250
+REQUESTS_PER_TURN, STREAMS, TOKENS_PER_STREAM = 100, 48, 250
 HI = {"messages": [{"role": "user", "content": "Hi"}]}
 
 _IDLE_S = 4
 _SETTLE_S = 1
-"""Work that is put off until after an answer, such as metering, counts too."""
+"""CPU time is read this long after the last token, so that deferred work such as metering counts too."""
 
 
 async def latencies_ms(targets: Mapping[str, Target], turns: int) -> dict[str, list[float]]:
+    """Times one-token requests, one at a time, to each target."""
     samples: dict[str, list[float]] = {name: [] for name in targets}
     async with AsyncExitStack() as stack:
-        callers = {name: await stack.enter_async_context(Caller(target)) for name, target in targets.items()}
-        for turn in range(turns + 1):  # in turns, so that all meet the same noise; the first warms up
-            for name, caller in callers.items():
-                timings = [await _one_token_ms(caller) for _ in range(REQUESTS_A_TURN)]
+        senders = {name: await stack.enter_async_context(LoadClient(target)) for name, target in targets.items()}
+        # The targets take turns, so that all meet the same noise. The first turn only warms up.
+        for turn in range(turns + 1):
+            for name, sender in senders.items():
+                timings = [await _one_token_ms(sender) for _ in range(REQUESTS_PER_TURN)]
                 samples[name] += timings if turn else []
-                await asyncio.sleep(0.1)  # what it put off must not slow the next
+                await asyncio.sleep(0.1)  # One target's deferred work must not slow the next target.
     return samples
 
 
-async def _one_token_ms(caller: Caller) -> float:
+async def _one_token_ms(sender: LoadClient) -> float:
     began = time.perf_counter()
-    async with caller.post(HI | {"max_tokens": 1}) as answer:
+    async with sender.post(HI | {"max_tokens": 1}) as answer:
         answer.raise_for_status()
         await answer.read()
     return 1000 * (time.perf_counter() - began)
 
 
 async def token_costs_us(targets: Mapping[str, Target], engines: Collection[int], turns: int) -> dict[str, list[float]]:
+    """Returns each target's CPU time per streamed token, less what it uses when idle and without its engines."""
+
     def clocks() -> dict[str, float]:
         used_s = {name: _cpu_s(target.process, engines) for name, target in targets.items() if target.process}
         return used_s | {"wall": time.perf_counter()}
@@ -58,12 +65,12 @@ async def token_costs_us(targets: Mapping[str, Target], engines: Collection[int]
 
     measured = {name: target for name, target in targets.items() if target.process}
     for target in measured.values():
-        await _stream(target, 5)  # warms up
+        await _stream(target, 5)  # This warms the target up.
     busy, idle = [], []
     for _ in range(turns):
         for name, target in measured.items():
             before = clocks()
-            tokens = await _stream(target, TOKENS_A_STREAM)
+            tokens = await _stream(target, TOKENS_PER_STREAM)
             busy.append((name, tokens, since(before)))
         before = clocks()
         await asyncio.sleep(_IDLE_S)
@@ -77,29 +84,30 @@ async def token_costs_us(targets: Mapping[str, Target], engines: Collection[int]
 
 
 async def _stream(target: Target, length: int) -> int:
-    async with Caller(target) as caller:
-        await asyncio.gather(*(caller.stream(HI | {"max_tokens": length}) for _ in range(STREAMS)))
-        if caller.tokens != STREAMS * length or caller.errors:
-            raise SystemExit(f"{target.url} gave {caller.tokens} of {STREAMS * length} tokens: {dict(caller.errors)}")
+    async with LoadClient(target) as sender:
+        await asyncio.gather(*(sender.stream(HI | {"max_tokens": length}) for _ in range(STREAMS)))
+        if sender.tokens != STREAMS * length or sender.errors:
+            raise SystemExit(f"{target.url} gave {sender.tokens} of {STREAMS * length} tokens: {dict(sender.errors)}")
         await asyncio.sleep(_SETTLE_S)
-        return caller.tokens
+        return sender.tokens
 
 
 def _cpu_s(root: psutil.Process, engines: Collection[int]) -> float:
     total = 0.0
-    for process in _family(root, engines):
-        with suppress(psutil.NoSuchProcess):  # its time is then among its parent's children's
+    for process in _processes_without_engines(root, engines):
+        # The time of a process that has ended is counted in its parent's `children` times.
+        with suppress(psutil.NoSuchProcess):
             times = process.cpu_times()
             total += times.user + times.system + times.children_user + times.children_system
     return total
 
 
-def _family(root: psutil.Process, engines: Collection[int]) -> list[psutil.Process]:
+def _processes_without_engines(root: psutil.Process, engines: Collection[int]) -> list[psutil.Process]:
     return [process for process in (root, *root.children(recursive=True)) if process.pid not in engines]
 
 
 def report_idle_memory(server: Slotbook, engines: Collection[int]) -> None:
-    usage = [process.memory_full_info() for process in _family(server.process, engines)]
+    usage = [process.memory_full_info() for process in _processes_without_engines(server.process, engines)]
     pss, rss = sum(one.pss for one in usage), sum(one.rss for one in usage)
     print(f"idle, without engines: {format_size(pss)} PSS ({format_size(rss)} RSS) in {len(usage)} processes")
 
@@ -116,7 +124,7 @@ def report(latencies: Mapping[str, list[float]], costs: Mapping[str, list[float]
     print_table(["target", "median, ms", "p99, ms", "added, ms", "CPU per token, µs"], rows)
     for peer in cost:
         if peer != "slotbook" and "slotbook" in cost:
-            latency, cpu = (_ratio(figure["slotbook"], figure[peer]) for figure in (added, cost))
+            latency, cpu = (_ratio(by_target["slotbook"], by_target[peer]) for by_target in (added, cost))
             print(f"Slotbook over {peer}: added latency {latency}, CPU per token {cpu}")
 
 
@@ -127,7 +135,7 @@ def _ratio(ours: float, theirs: float) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--targets", nargs="+", choices=TARGETS, default=TARGETS)
-    parser.add_argument("--latency-turns", type=int, default=8, help=f"of {REQUESTS_A_TURN} requests to each target")
+    parser.add_argument("--latency-turns", type=int, default=8, help=f"of {REQUESTS_PER_TURN} requests to each target")
     parser.add_argument("--cpu-turns", type=int, default=2, help=f"of {STREAMS} streams through each target")
     options = parser.parse_args()
 

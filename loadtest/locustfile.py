@@ -1,4 +1,4 @@
-"""Seat, spot, long-context and embedding users, for any Slotbook.
+"""Loads any Slotbook with seat, spot, long-context and embedding users, and measures their speeds.
 
     export LOCUST_SPOT_KEY=...   # any tenant's key
     export LOCUST_SEAT_KEY=...   # the key of a tenant with a seat on the model
@@ -47,9 +47,10 @@ def add_options(parser: Any) -> None:
 
 
 def choose_users(environment: Environment, **_: object) -> None:
+    """Keeps only the kinds of user for which the options give a key and a model."""
     options: Any = environment.parsed_options
     SeatUser.fixed_count = options.seat_streams
-    if getattr(options, "worker", False):  # its master chooses
+    if getattr(options, "worker", False):  # A worker runs the users that its master chooses.
         return
     environment.user_classes[:] = [
         kind for kind in environment.user_classes if issubclass(kind, Tenant) and kind.can_run(options)
@@ -63,14 +64,17 @@ events.init.add_listener(choose_users)  # type: ignore[no-untyped-call]
 
 
 class Tenant(HttpUser):
+    """The base of every kind of user. It sends streamed chats, and reports their first-token time and speed."""
+
     abstract = True
     wait_time = between(0.02, 0.2)
-    patience_s = 300
+    timeout_s = 300
     ignores_eos = True
-    """So that answers have their full length. A provider of the openai dialect refuses it."""
+    """`ignore_eos` gives answers their full length. It is dropped if a provider of the openai dialect refuses it."""
     kind: str
     key_option = "spot_key"
     needs: tuple[str, ...] = ("model",)
+    """The options that must be set, besides the key, for this kind of user to run."""
 
     @classmethod
     def can_run(cls, options: Namespace) -> bool:
@@ -85,13 +89,13 @@ class Tenant(HttpUser):
         self.client.headers["authorization"] = f"Bearer {getattr(self.options, self.key_option)}"
 
     @task
-    def ask(self) -> None:
+    def send_and_count(self) -> None:
         self.send()
         self.sent += 1
         if self.sent == self.options.requests_each:
             runner = self.environment.runner
             if next(_finished) == runner.target_user_count:
-                runner.greenlet.spawn(runner.quit)  # from outside this user, whom it stops
+                runner.greenlet.spawn(runner.quit)  # Quitting stops this user, so it runs in another greenlet.
             raise StopUser
 
     def send(self) -> None:
@@ -118,7 +122,8 @@ class Tenant(HttpUser):
                 answer.failure(str(error))
                 return
             finally:
-                answer.request_meta["response_time"] = 1000 * (time.perf_counter() - sent_s)  # not only the headers'
+                # Locust would time a stream only until its headers.
+                answer.request_meta["response_time"] = 1000 * (time.perf_counter() - sent_s)
             tier = answer.headers["x-slotbook-tier"]
             self.report("first token, ms", tier, 1000 * (times_s[0] - sent_s))
             speed = (tokens - 1) / (times_s[-1] - times_s[0]) if len(times_s) > 1 else None
@@ -128,15 +133,16 @@ class Tenant(HttpUser):
                 answer.failure(fault)
 
     def fault(self, tier: str, speed: float | None) -> str | None:
+        """Returns why an answer that arrived whole still counts as a failure, or None."""
         return None
 
-    def report(self, figure: str, tier: str, value: float) -> None:
-        # Not as a request, so that it stays out of the totals.
-        self.environment.stats.get(f"{self.kind} as {tier}", figure).log(value, 0)
+    def report(self, measure: str, tier: str, value: float) -> None:
+        # This is not logged as a request, so that it stays out of the totals.
+        self.environment.stats.get(f"{self.kind} as {tier}", measure).log(value, 0)
 
     def _post(self, path: str, body: dict[str, Any], stream: bool = False) -> ResponseContextManager:
         return self.client.post(
-            path, json=body, name=self.kind, stream=stream, timeout=self.patience_s, catch_response=True
+            path, json=body, name=self.kind, stream=stream, timeout=self.timeout_s, catch_response=True
         )
 
 
@@ -177,11 +183,12 @@ class EmbeddingUser(Tenant):
 
 
 def _read_stream(answer: ResponseContextManager) -> tuple[list[float], int]:
-    """When each piece of text came, and how many tokens they were."""
+    """Returns the time at which each chunk of text came, and the number of output tokens."""
     if answer.status_code != 200:
         raise ValueError(_refusal(answer))
     times_s, tokens = [], 0
-    for line in answer.iter_lines(chunk_size=2**16):  # each HTTP chunk still comes at once
+    # Despite the large size, each HTTP chunk is returned as soon as it arrives.
+    for line in answer.iter_lines(chunk_size=2**16):
         if line.startswith(b"data: {"):
             chunk = json.loads(line[6:])
             if "error" in chunk:
@@ -196,7 +203,7 @@ def _read_stream(answer: ResponseContextManager) -> tuple[list[float], int]:
 
 
 def _refusal(answer: ResponseContextManager) -> str:
-    """By its code, since locust groups failures by their text."""
+    """Describes a refusal by its status and code and not by its message, since locust groups failures by text."""
     try:
         return f"{answer.status_code} {answer.json()['error']['code']}"
     except (ValueError, KeyError, TypeError):

@@ -1,4 +1,7 @@
-"""What metrics cost: the counting that each request does, and the text of a large cluster's scrape."""
+"""Measures what metrics cost: the counting that each request does, and rendering a large cluster's scrape.
+
+Run it with `python -m loadtest.metrics`. It starts no server.
+"""
 
 import time
 import timeit

@@ -1,4 +1,4 @@
-"""LiteLLM and vllm-router, from the environment that `make bench` gives them."""
+"""Starts LiteLLM and vllm-router for comparison, from the environment that `make bench` installs them in."""
 
 import json
 import secrets
@@ -13,10 +13,10 @@ from loadtest.harness import Target, free_port, serving
 _PROGRAMS = Path(__file__).parents[1] / ".venv-peers/bin"
 _LISTS = ("MODEL_COST_MAP", "ANTHROPIC_BETA_HEADERS", "AUTOROUTER_PRESETS", "BLOG_POSTS", "POLICY_TEMPLATES")
 _LITELLM_ENVIRONMENT = {
-    **{f"LITELLM_LOCAL_{name}": "True" for name in _LISTS},  # it would otherwise download each
+    **{f"LITELLM_LOCAL_{name}": "True" for name in _LISTS},  # It would otherwise download each list.
     "LITELLM_TELEMETRY_DISABLED": "True",
-    "HF_HUB_OFFLINE": "1",  # for tokenizers
-    # As its guide to production advises. It also keeps it from reading a .env file.
+    "HF_HUB_OFFLINE": "1",  # It would otherwise download tokenizers.
+    # LiteLLM's guide to production advises these two. The first also keeps it from reading a .env file.
     "LITELLM_MODE": "PRODUCTION",
     "LITELLM_LOG": "CRITICAL",
 }
@@ -24,7 +24,7 @@ _LITELLM_ENVIRONMENT = {
 
 @contextmanager
 def litellm(engines: Mapping[str, Target], limits: Mapping[str, int] | None = None) -> Iterator[dict[str, Target]]:
-    """Serves each engine under its name. A request beyond a name's limit gets 429: LiteLLM has no queue for one."""
+    """Serves each engine under its name. A request beyond a name's limit gets 429, since LiteLLM has no queue."""
     port, key = free_port(), f"sk-{secrets.token_hex(16)}"
     models = []
     for name, engine in engines.items():
@@ -33,7 +33,7 @@ def litellm(engines: Mapping[str, Target], limits: Mapping[str, int] | None = No
         models.append({"model_name": name, "litellm_params": upstream | limit})
     config: dict[str, Any] = {"model_list": models, "general_settings": {"master_key": key}}
     if limits:
-        # Its own retries back off for seconds, and a cooldown would shut the name, each while the engine has room.
+        # LiteLLM's retries back off for seconds, and a cooldown shuts the name, both while the engine has free slots.
         config["router_settings"] = {"num_retries": 0, "disable_cooldowns": True}
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder) / "litellm.yaml"
@@ -55,6 +55,7 @@ def vllm_router(engine: Target) -> Iterator[Target]:
 
 
 def program(name: str) -> str:
+    """Returns the path of a peer's program, or exits with advice on how to install it."""
     if not (_PROGRAMS / name).exists():
         raise SystemExit(f"{name} is not installed. Run `make .venv-peers/installed`, or leave it out of --targets.")
     return str(_PROGRAMS / name)

@@ -1,4 +1,7 @@
-"""Real Ray nodes on this machine, with Slotbook deployed on them by the real `ray job submit`."""
+"""Runs real Ray nodes on this machine, and deploys Slotbook on them with the real `ray job submit`.
+
+The chaos run and the tests of several nodes use it.
+"""
 
 import json
 import os
@@ -42,15 +45,17 @@ signal.pause()
 
 @dataclass
 class Node:
+    """One Ray node, whose processes are found by a mark in their environment."""
+
     name: str
     gpus: int
     port: int
-    """Slotbook's endpoint on it."""
+    """The port of Slotbook's endpoint on this node."""
     address: str = "127.0.0.1"
     front: str | None = None
-    """The address at which clients reach it, if not the one that the other nodes use."""
+    """The address at which clients reach the node, if it differs from the one that the other nodes use."""
     enter: Sequence[str] = ()
-    """The command that runs another in its network namespace, which must have no route out."""
+    """The prefix that runs a command in the node's network namespace, which must have no route out."""
     labels: Mapping[str, str] = field(default_factory=dict)
     mark: str = field(default_factory=lambda: secrets.token_hex(8))
 
@@ -59,7 +64,7 @@ class Node:
         return f"http://{self.front or self.address}:{self.port}"
 
     def processes(self, title: str = "") -> set[psutil.Process]:
-        """Those whose command line holds `title`."""
+        """Returns the node's processes whose command line contains `title`."""
         found = set()
         for process in processes.marked(_MARK, self.mark):
             with suppress(psutil.NoSuchProcess):
@@ -67,7 +72,7 @@ class Node:
         return found
 
     def kill(self) -> None:
-        """All at once, as a power cut does."""
+        """Kills all of the node's processes at once, as a power cut does."""
         for process in self.processes():
             with suppress(psutil.NoSuchProcess):
                 process.kill()
@@ -75,7 +80,7 @@ class Node:
 
 
 class RayCluster:
-    """The first node is the head. `ports` are two free ones, for Ray's own use."""
+    """A cluster whose first node is the head. `ports` are two free ports, for Ray's GCS and its dashboard."""
 
     def __init__(
         self,
@@ -114,7 +119,7 @@ class RayCluster:
         return Paths(self.state.resolve(), Paths.find().cache, node.name)
 
     def start(self, node: Node) -> None:
-        """One at a time, since nodes that start together on one machine choose the same sockets."""
+        """Starts a node and waits for it, since nodes that start together on one machine choose the same sockets."""
         (log := self._log(node.name)).touch()
         earlier = log.read_text().count(_STARTED)
         self._starts[node.name] = self._spawn(
@@ -134,7 +139,7 @@ class RayCluster:
         return file
 
     def submit(self, command: str, config: Mapping[str, Any]) -> str:
-        """Gives the job's id."""
+        """Submits a `slotbook` command as a Ray job, and returns the job's id."""
         file = self.config_file(job := next(self._jobs), config)
         self.run(
             "ray", "job", "submit", "--no-wait", "--submission-id", job, "--", "slotbook", command, "--config", file
@@ -142,12 +147,12 @@ class RayCluster:
         return job
 
     def output(self, job: str) -> str:
-        # Not through session_latest, which Ray removes for a moment whenever a driver connects.
+        # This avoids session_latest, which Ray removes for a moment whenever a driver connects.
         logs = self._ray_paths(self.head).run.glob(f"ray/session_2*/logs/job-driver-{job}.log")
         return "".join(log.read_text() for log in logs)
 
     def run(self, program: str, *arguments: str | Path) -> str:
-        """On the head."""
+        """Runs a program on the head, and returns its output."""
         command, environment = [*self.head.enter, BIN / program, *arguments], self._client_environment()
         done = subprocess.run(command, env=environment, cwd=self.folder, capture_output=True, text=True, timeout=300)
         if done.returncode:
@@ -155,17 +160,17 @@ class RayCluster:
         return done.stdout
 
     def spawn(self, name: str, *command: str | Path) -> None:
-        """On the head, until that is killed."""
+        """Starts a command on the head, where it runs until the head is killed."""
         self._spawn(name, [*self.head.enter, *command], self._client_environment())
 
-    def ask(self, path: str) -> Any:
-        """Ray's dashboard."""
+    def get_dashboard(self, path: str) -> Any:
+        """Returns the JSON that Ray's dashboard serves at this path."""
         url = f"http://{self.head.front or '127.0.0.1'}:{self._ports[1]}{path}"
         headers = {"authorization": f"Bearer {self._ray_paths(self.head).ray_token.read_text()}"}
         return httpx.get(url, headers=headers, timeout=60, trust_env=False).raise_for_status().json()
 
     def logs(self) -> list[Path]:
-        """Ray's own folders, one for each start of the head."""
+        """Returns Ray's log folders, of which there is one for each start of the head."""
         return sorted((self._ray_paths(self.head).run / "ray").glob("session_2*/logs"))
 
     @property
@@ -203,7 +208,7 @@ class RayCluster:
     def _environment(self, node: Node) -> dict[str, str]:
         (paths := self._ray_paths(node)).run.mkdir(mode=0o700, exist_ok=True)
         settings = ray_environment(paths, "127.0.0.1", self._longest_run)
-        if node.enter:  # its namespace keeps it in
+        if node.enter:  # The namespace has no route out, so the node need not be kept on loopback.
             del settings["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"]
         elif node is not self.head:
             settings["RAY_SERVE_WORKER_PROXY_HTTP_PORT"] = str(node.port)
@@ -212,7 +217,7 @@ class RayCluster:
         return self._env | settings | processes.mark(_MARK, node.mark) | {"PYTHONUNBUFFERED": "1"}
 
     def _ray_paths(self, node: Node) -> Paths:
-        """One token for all, and sockets for each."""
+        """Returns paths in which all nodes share one token, and each has its own sockets."""
         return Paths(self.folder.resolve() / "ray", Paths.find().cache, node.name)
 
     def _log(self, name: str) -> Path:

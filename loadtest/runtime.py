@@ -1,4 +1,7 @@
-"""How soon a killed engine serves again, and whether loading and unloading leaks anything."""
+"""Measures how soon a killed engine serves again, and whether loading and unloading leaks anything.
+
+Run it with `python -m loadtest.runtime`. It uses the simulator and llama.cpp.
+"""
 
 import statistics
 import time
@@ -11,7 +14,7 @@ from cluster.common.paths import Paths
 from loadtest.harness import Slotbook, client, slotbook, wait_until
 
 KILLS, CYCLES = 5, 100
-ASK = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
+REQUEST = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
 
 
 def engines(server: Slotbook, model: str) -> list[Any]:
@@ -26,7 +29,7 @@ def recovery(server: Slotbook, model: str) -> None:
             wait_until(lambda: [engine for engine in engines(server, model) if engine["profile"]])
             psutil.Process(engines(server, model)[0]["pid"]).kill()
             began = time.monotonic()
-            tenant.post("/chat/completions", json={"model": model, **ASK}).raise_for_status()
+            tenant.post("/chat/completions", json={"model": model, **REQUEST}).raise_for_status()
             served_s.append(time.monotonic() - began)
             beyond_s.append(served_s[-1] - engines(server, model)[0]["start_s"])
     print(
@@ -35,8 +38,9 @@ def recovery(server: Slotbook, model: str) -> None:
     )
 
 
-def census(server: Slotbook) -> Counter[str]:
-    time.sleep(5)  # for idle connections to close
+def count_resources(server: Slotbook) -> Counter[str]:
+    """Counts the processes, file descriptors, sockets, listening ports and socket files that Slotbook has."""
+    time.sleep(5)  # Idle connections need this long to close.
     counts = Counter({"socket files": len(list((Paths.find(server.state).run / "engines").glob("*.sock")))})
     for process in (server.process, *server.process.children(recursive=True)):
         sockets = process.net_connections("all")
@@ -49,14 +53,14 @@ def leaks(server: Slotbook, model: str) -> None:
     def cycle(count: int) -> None:
         with client(server.url, server.key) as tenant:
             for _ in range(count):
-                tenant.post("/chat/completions", json={"model": model, **ASK}).raise_for_status()
+                tenant.post("/chat/completions", json={"model": model, **REQUEST}).raise_for_status()
                 server.operator.post(f"/models/{model}/unload").raise_for_status()
                 wait_until(lambda: not engines(server, model))
 
-    cycle(3)  # what is opened once is no leak
-    before = census(server)
+    cycle(3)  # What is opened once and then kept is not a leak.
+    before = count_resources(server)
     cycle(CYCLES)
-    after = census(server)
+    after = count_resources(server)
     print(
         f"{CYCLES} cycles of load and unload:", ", ".join(f"{name} {before[name]} to {after[name]}" for name in before)
     )

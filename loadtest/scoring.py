@@ -1,4 +1,4 @@
-"""What a client heard, and whether it was what a seat promises."""
+"""Records what a client received, and judges whether that was what a seat promises."""
 
 import math
 from collections import Counter
@@ -9,7 +9,9 @@ FIRST_TOKEN_WITHIN_S = 0.5
 
 
 @dataclass
-class Heard:
+class StreamResult:
+    """What a client saw of one streamed request. The times are readings of `time.perf_counter`."""
+
     sent_s: float
     first_s: float = 0
     last_s: float = 0
@@ -24,39 +26,41 @@ class Heard:
 
     @property
     def wait_s(self) -> float:
-        """For the first token, or else for as long as the client waited."""
+        """The time to the first token, or to the end of the request if no token came."""
         return (self.first_s or self.ended_s) - self.sent_s
 
     @property
     def tokens_per_s(self) -> float:
-        """From the first token to the last. A broken answer has no speed."""
+        """The speed from the first token to the last. A broken answer has a speed of 0."""
         if self.error or not self.tokens:
             return 0
         return (self.tokens - 1) / (self.last_s - self.first_s) if self.last_s > self.first_s else math.inf
 
-    def kept(self, rate: float) -> bool:
+    def meets_promise(self, rate: float) -> bool:
+        """Tells whether the first token came in time and the rest came at `rate` or faster."""
         return self.wait_s <= FIRST_TOKEN_WITHIN_S and self.tokens_per_s >= rate
 
 
 @dataclass(frozen=True)
-class Outcome:
-    """Of one flood. But for `warm_up` and `errors`, all is from after the warm-up."""
+class FloodOutcome:
+    """The result of one flood. Apart from `warm_up` and `errors`, it covers only the time after the warm-up."""
 
-    seat: Sequence[Heard]
-    warm_up: Sequence[Heard]
+    seat: Sequence[StreamResult]
+    warm_up: Sequence[StreamResult]
     tokens_per_s: float
+    """The output of all tenants together."""
     errors: Counter[str]
 
     def kept_share(self, rate: float) -> float:
-        return sum(heard.kept(rate) for heard in self.seat) / len(self.seat)
+        return sum(result.meets_promise(rate) for result in self.seat) / len(self.seat)
 
 
-def too_slow(seat: Iterable[Heard], rate: float, planned: int) -> bool:
-    """Whether 99% of the planned requests can no longer reach the rate."""
-    return sum(heard.tokens_per_s < rate for heard in seat) > planned // 100
+def too_slow(seat: Iterable[StreamResult], rate: float, planned: int) -> bool:
+    """Tells whether so many requests were slow that 99% of the planned ones cannot reach the rate any more."""
+    return sum(result.tokens_per_s < rate for result in seat) > planned // 100
 
 
 def percentile(values: Iterable[float], percent: int) -> float:
-    """By nearest rank, so that it is a value that was seen."""
+    """Returns the percentile by nearest rank, so that it is a value that was really seen."""
     ordered = sorted(values)
     return ordered[max(0, math.ceil(len(ordered) * percent / 100) - 1)]

@@ -1,4 +1,7 @@
-"""How often a real engine answers the same at temperature 0 when it is interrupted, and when it is only asked again."""
+"""Measures how often a real engine gives the same answer at temperature 0 when it is interrupted and continued.
+
+For comparison it also repeats each request without an interruption. Run it with `python -m loadtest.seams`.
+"""
 
 import argparse
 import asyncio
@@ -7,10 +10,10 @@ from itertools import product
 import psutil
 import uvloop
 
-from loadtest.caller import Caller
 from loadtest.flood.curves import LLAMACPP
 from loadtest.harness import Slotbook, slotbook
-from loadtest.scoring import Heard
+from loadtest.load_client import LoadClient
+from loadtest.scoring import StreamResult
 
 _TASKS = ("Explain", "Write a poem about", "Tell a story about", "List some facts about", "Describe to a child")
 _TOPICS = (
@@ -25,16 +28,16 @@ _ENGINES = {
 }
 
 
-async def _answers(server: Slotbook, prompts: list[str], *, interrupted: bool) -> list[Heard]:
-    """All at once, since an engine has only five restarts in two minutes."""
+async def _answers(server: Slotbook, prompts: list[str], *, interrupted: bool) -> list[StreamResult]:
+    """Sends all prompts at once, so that one kill interrupts them all. An engine restarts only five times in 2 min."""
     fields = {"max_tokens": _TOKENS, "temperature": 0, "ignore_eos": True}
-    async with Caller(server.target("m")) as caller:
+    async with LoadClient(server.target("m")) as sender:
         answers = asyncio.gather(
-            *(caller.stream({"messages": [{"role": "user", "content": p}], **fields}) for p in prompts)
+            *(sender.stream({"messages": [{"role": "user", "content": p}], **fields}) for p in prompts)
         )
         if interrupted:
             engine = psutil.Process(server.engines()[0]["pid"])
-            while caller.tokens < _KILL_AFTER_TOKENS * len(prompts):
+            while sender.tokens < _KILL_AFTER_TOKENS * len(prompts):
                 await asyncio.sleep(0.01)
             engine.kill()
         return await answers
@@ -47,9 +50,9 @@ def main() -> None:
     options = parser.parse_args()
     model = LLAMACPP.config() | {"name": "m", "slots": len(_TOPICS), "context": 512} | _ENGINES[options.engine]
     prompts = [f"{task} {topic}." for task, topic in product(_TASKS[: options.rounds], _TOPICS)]
-    first: list[Heard] = []
-    repeated: list[Heard] = []
-    continued: list[Heard] = []
+    first: list[StreamResult] = []
+    repeated: list[StreamResult] = []
+    continued: list[StreamResult] = []
     with slotbook({"models": [model], "gateway": {"resume_timeout": "5m"}}) as server:
         for start in range(0, len(prompts), len(_TOPICS)):
             for answers in (first, repeated, continued):
@@ -58,8 +61,8 @@ def main() -> None:
 
     for name, answers in (("Plain repeats", repeated), ("Interrupted", continued)):
         same = sum("".join(one.texts) == "".join(other.texts) for one, other in zip(first, answers, strict=True))
-        whole = sum(not heard.error and heard.tokens == _TOKENS for heard in answers)
-        paused = sum(heard.was_paused for heard in answers)
+        whole = sum(not result.error and result.tokens == _TOKENS for result in answers)
+        paused = sum(result.was_paused for result in answers)
         print(f"{name}: {same} of {len(first)} equal the first answer; {whole} are whole, {paused} were paused")
 
 

@@ -1,4 +1,4 @@
-"""Tables that can be pasted into the docs."""
+"""Prints Markdown tables, which can be pasted into the docs."""
 
 from collections.abc import Sequence
 

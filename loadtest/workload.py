@@ -1,10 +1,10 @@
-"""Requests that are the same in every run."""
+"""Makes requests from a seeded generator, so that every run of a benchmark sends the same ones."""
 
 import random
 from dataclasses import dataclass
 from typing import Any
 
-# Each is one token to the simulator and to a real tokenizer, and about as long as a token of English.
+# Each word is one token to the simulator and to a real tokenizer, and about as long as a token of English.
 _WORDS = (
     *("the", "and", "for", "you", "was", "are", "not", "but", "all", "can", "had", "her", "one", "our", "out", "day"),
     *("get", "has", "him", "his", "how", "man", "new", "now", "old", "see", "two", "way", "who", "boy", "did", "its"),
@@ -12,18 +12,18 @@ _WORDS = (
 
 
 @dataclass(frozen=True)
-class Shape:
-    """The least and most tokens of a request."""
+class RequestShape:
+    """The least and the most tokens in the prompt and in the answer of a kind of request."""
 
     prompt: tuple[int, int]
     answer: tuple[int, int]
     chat: bool = True
 
-    def draw(self, chance: random.Random) -> dict[str, Any]:
-        text = words(chance, chance.randint(*self.prompt))
+    def draw(self, rng: random.Random) -> dict[str, Any]:
+        text = words(rng, rng.randint(*self.prompt))
         given = {"messages": [{"role": "user", "content": text}]} if self.chat else {"prompt": text}
-        return given | {"max_tokens": chance.randint(*self.answer)}
+        return given | {"max_tokens": rng.randint(*self.answer)}
 
 
-def words(chance: random.Random, count: int) -> str:
-    return " ".join(chance.choices(_WORDS, k=count))
+def words(rng: random.Random, count: int) -> str:
+    return " ".join(rng.choices(_WORDS, k=count))

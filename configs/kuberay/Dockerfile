@@ -1,5 +1,5 @@
 # From the repository's root: docker build -f configs/kuberay/Dockerfile -t slotbook:0.1.0 .
-# Not the slim image: vLLM compiles kernels as it starts, and needs a C compiler. CUDA comes with its wheels.
+# The slim image will not do: vLLM compiles kernels as it starts, and needs a C compiler. CUDA comes with its wheels.
 FROM python:3.11-bookworm
 
 WORKDIR /usr/src/slotbook
@@ -16,7 +16,7 @@ ENV RAY_USAGE_STATS_ENABLED=0
 
 ENV CUDA_DEVICE_ORDER=PCI_BUS_ID
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
-# Where some clusters mount the NVIDIA driver.
+# Some clusters mount the NVIDIA driver here.
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 
 USER 1000

@@ -1,7 +1,7 @@
 #!/bin/bash
 # Keeps a driver running, and submits a new one whenever the ConfigMap changes: sidecar.sh FILE
 # It never ends by itself, since a pod with a finished container is not ready, and leaves its Services.
-set -um # each keeper is a process group, which one signal ends
+set -um # Each keep-driver.sh gets a process group of its own, which one signal ends.
 config=${1:?Name the configuration file.}
 trap 'exit 0' TERM
 
@@ -11,7 +11,7 @@ while true; do
     while [[ $(cksum <"$config") == "$submitted" ]]; do
         sleep 2
     done
-    # The old driver is Ray's, and runs on until the new one has taken over.
+    # The old driver is a Ray job, and runs on until the new one has taken over.
     kill %keep-driver 2>/dev/null
     wait
 done

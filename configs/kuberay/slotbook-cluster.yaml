@@ -1,4 +1,4 @@
-# Slotbook on KubeRay 1.6. docs/clusters.md makes the image and the three Secrets that this names.
+# This runs Slotbook on KubeRay 1.6. docs/clusters.md makes the image and the three Secrets that this names.
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -7,10 +7,10 @@ metadata:
 data:
   slotbook.yaml: |
     ledger:
-      url: s3://your-bucket/slotbook   # for a store other than Amazon's, add its endpoint
+      url: s3://your-bucket/slotbook   # For a store other than Amazon's, add its endpoint.
 
     cluster:
-      max_gpus: 4                      # maxReplicas times a worker's GPUs
+      max_gpus: 4                      # This is maxReplicas times a worker's GPUs.
       autoscale: {min_gpus: 1}
 
     prices:
@@ -36,7 +36,7 @@ data:
   RAY_memory_monitor_refresh_ms: "0"
   RAY_worker_maximum_startup_concurrency: "16"
   RAY_worker_niceness: "0"
-  # The fast path. Both timeouts must be longer than gateway.run_timeout, which is 30m by default.
+  # These turn on the fast path. Both timeouts must be longer than gateway.run_timeout, which is 30m by default.
   RAY_SERVE_THROUGHPUT_OPTIMIZED: "1"
   RAY_SERVE_ENABLE_HA_PROXY: "1"
   RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "1860"
@@ -46,7 +46,7 @@ data:
   RAY_SERVE_HAPROXY_METRICS_ENABLED: "0"
   # `deploy` gives the endpoint a deadline for headers. This gives one to the ports behind it too.
   RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH: serve_app.serve_hook:limit_connections
-  # Its default is UDP, for which HAProxy opens a socket on every interface.
+  # HAProxy logs over UDP by default, for which it opens a socket on every interface.
   RAY_SERVE_HAPROXY_LOG_TARGET: /tmp/haproxy-serve/syslog
 ---
 apiVersion: ray.io/v1
@@ -54,24 +54,25 @@ kind: RayCluster
 metadata:
   name: slotbook
 spec:
-  rayVersion: "2.61.0"   # KubeRay chooses its probes by this, and allows authOptions
-  authOptions:           # for Ray's containers, the autoscaler, and the workers' wait for the head
+  rayVersion: "2.61.0"   # KubeRay chooses its probes by this, and allows authOptions.
+  authOptions:           # These apply to Ray's containers, the autoscaler, and the workers' wait for the head.
     mode: token
     secretName: slotbook-token
   enableInTreeAutoscaling: true
   autoscalerOptions:
     version: v2
-    idleTimeoutSeconds: 60   # from when Slotbook has given the node back
+    idleTimeoutSeconds: 60   # This counts from when Slotbook has given the node back.
   headGroupSpec:
     rayStartParams: {num-cpus: "0", num-gpus: "0"}
     template:
       metadata:
         annotations: {cluster-autoscaler.kubernetes.io/safe-to-evict: "false"}
       spec:
-        restartPolicy: Never   # KubeRay replaces the pod instead, so a new head has a new sidecar
+        restartPolicy: Never   # KubeRay replaces the pod instead, so a new head has a new sidecar.
         terminationGracePeriodSeconds: 60
         containers:
-          # Ray's must come first. It keeps KubeRay's probes, since workers must find it before Slotbook is ready.
+          # Ray's container must come first. It keeps KubeRay's probes, since workers must find it before Slotbook is
+          # ready.
           - name: ray
             image: slotbook:0.1.0
             envFrom:
@@ -104,7 +105,7 @@ spec:
       replicas: 1
       minReplicas: 1
       maxReplicas: 4
-      rayStartParams: {}   # KubeRay counts the GPUs from the limits
+      rayStartParams: {}   # KubeRay counts the GPUs from the limits.
       template:
         metadata:
           annotations: {cluster-autoscaler.kubernetes.io/safe-to-evict: "false"}
@@ -119,7 +120,8 @@ spec:
               envFrom:
                 - configMapRef: {name: slotbook-ray}
                 - secretRef: {name: slotbook-nodes}
-              # KubeRay's own passes as soon as Ray runs, when nothing listens on this port yet. Its liveness probe stays.
+              # KubeRay's own readiness probe passes as soon as Ray runs, when nothing listens on this port yet. Its
+              # liveness probe is kept.
               readinessProbe:
                 httpGet: {path: /readyz, port: 8000}
                 periodSeconds: 2
@@ -138,6 +140,6 @@ kind: Service
 metadata:
   name: slotbook
 spec:
-  selector: {ray.io/cluster: slotbook}   # KubeRay puts this on the head and on every worker
+  selector: {ray.io/cluster: slotbook}   # KubeRay puts this on the head and on every worker.
   ports:
     - {name: http, port: 8000, targetPort: 8000}

@@ -1,7 +1,7 @@
 # /etc/slotbook/slotbook.yaml, on the head. To apply a change: systemctl restart slotbook-driver
 
 ledger:
-  url: s3://your-bucket/slotbook   # for a store other than Amazon's, add its endpoint
+  url: s3://your-bucket/slotbook   # For a store other than Amazon's, add its endpoint.
 
 prices:
   gpu_hour: "1.00"

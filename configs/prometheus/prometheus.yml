@@ -1,4 +1,4 @@
-# Scrapes one Slotbook. docs/monitoring.md describes the metrics and the alerts.
+# This configuration scrapes one Slotbook. docs/monitoring.md describes the metrics and the alerts.
 global:
   scrape_interval: 15s
   evaluation_interval: 15s
@@ -7,9 +7,9 @@ rule_files:
   - alerts.yml
 
 scrape_configs:
-  - job_name: slotbook  # alerts.yml goes by this name
+  - job_name: slotbook  # alerts.yml refers to this name.
     authorization:
-      credentials_file: slotbook.key  # the key that `slotbook key create --role reader` prints
+      credentials_file: slotbook.key  # This file holds what `slotbook key create --role reader` prints.
     static_configs:
-      # One address for each cluster: any gateway gives the figures of them all.
+      # One address for each cluster is enough, since any gateway gives the metrics of them all.
       - targets: ["127.0.0.1:8000"]

@@ -1,4 +1,7 @@
-"""Injects seeded faults into a head and two workers under load, and checks that nothing was lost. It needs root."""
+"""Injects seeded faults into a head and two workers under load, and checks that nothing was lost.
+
+Run it as root with `python -m loadtest.chaos`.
+"""
 
 import argparse
 import shutil
@@ -10,8 +13,8 @@ from pathlib import Path
 
 from cluster.common.units import MIB
 from loadtest.chaos import network, trial
+from loadtest.chaos.deployment import ChaosDeployment
 from loadtest.chaos.plan import WEIGHTS, plan
-from loadtest.chaos.stage import Stage
 
 _DISK_BYTES = 256 * MIB
 
@@ -32,18 +35,21 @@ def parse() -> argparse.Namespace:
 
 
 def outside() -> int:
-    network.require_means()
-    with tempfile.TemporaryDirectory(prefix="chaos-") as folder, Stage(Path(folder)).ray:  # which tidies /tmp
+    """Runs this program again in new namespaces, and returns its exit status."""
+    network.require_support()
+    # Leaving the cluster's context removes its folders in /tmp.
+    with tempfile.TemporaryDirectory(prefix="chaos-") as folder, ChaosDeployment(Path(folder)).ray:
         command = [sys.executable, "-u", "-m", "loadtest.chaos", *sys.argv[1:], f"--inside={folder}"]
         return subprocess.run(network.isolated(command), stdin=subprocess.DEVNULL).returncode
 
 
 def inside(options: argparse.Namespace) -> int:
-    ray = (stage := Stage(options.inside)).ray
+    """Builds the network and a small disk within the namespaces, and runs the trial."""
+    ray = (deployment := ChaosDeployment(options.inside)).ray
     network.wire(ray.nodes, ray.folder)
     network.mount_disk(ray.state, _DISK_BYTES)
     try:
-        return 0 if trial.run(stage, plan(options.seed, options.count, options.kinds), options.seed) else 1
+        return 0 if trial.run(deployment, plan(options.seed, options.count, options.kinds), options.seed) else 1
     finally:
         ray.kill()
         if options.keep:

@@ -1,4 +1,4 @@
-"""What must hold whatever failed. Each yields what does not."""
+"""Checks what must hold whatever failed. Each check yields the violations that it finds."""
 
 import re
 import time
@@ -13,15 +13,15 @@ from cluster.ledger import records
 from cluster.ledger.invariants import violations
 from cluster.ledger.state import LedgerState
 from cluster.protocol.records import UsageShipped
-from loadtest.chaos.client import CLERK, Client
-from loadtest.chaos.heard import HANGING_S, Finding, Heard
-from loadtest.chaos.stage import CREDIT_NANOS, Stage, require
+from loadtest.chaos.client import BOOKER, RecordingClient
+from loadtest.chaos.deployment import CREDIT_NANOS, ChaosDeployment, require
+from loadtest.chaos.history import HANGING_S, Finding, History
 
 _ENGINE = "cluster.engines.simulator"
 
 
 def oversold(log: Sequence[records.Record]) -> Iterator[Finding]:
-    """After every record, since a cancellation would hide it."""
+    """Checks the ledger's invariants after every record, since a later cancellation would hide a device sold twice."""
     state, known = LedgerState(), set[str]()
     for record in log:
         for change in record.changes:
@@ -31,64 +31,70 @@ def oversold(log: Sequence[records.Record]) -> Iterator[Finding]:
             yield Finding(record.changes[-1].at.timestamp(), f"After record {record.number}, {text}.")
 
 
-def lost_or_repeated(heard: Heard, events: Sequence[records.Event]) -> Iterator[Finding]:
+def lost_or_repeated(history: History, events: Sequence[records.Event]) -> Iterator[Finding]:
+    """Checks that whatever was acknowledged is in the log exactly once, and whatever failed at most once."""
     made = Counter(e.booking for e in events if isinstance(e, records.BookingMade))
     cancelled = Counter(e.booking for e in events if isinstance(e, records.BookingEnded) and e.state == "cancelled")
     credits = Counter(e.nanos for e in events if isinstance(e, records.CreditAdded) and e.nanos != CREDIT_NANOS)
     runs = Counter(run.id for e in events if isinstance(e, UsageShipped) for run in e.runs)
-    asked = [*heard.requests, *heard.probes]
-    yield from _once("booking", made, heard.bookings, {})
-    yield from _once("cancellation", cancelled, heard.cancellations, {})
-    yield from _once("credit", credits, heard.credits, {})
-    yield from _once("request", runs, {r.id: r.sent for r in asked if not r.failure}, {r.id: r.sent for r in asked})
+    sent = [*history.requests, *history.probes]
+    yield from _logged_once("booking", made, history.bookings, {})
+    yield from _logged_once("cancellation", cancelled, history.cancellations, {})
+    yield from _logged_once("credit", credits, history.credits, {})
+    yield from _logged_once(
+        "request", runs, {r.id: r.sent for r in sent if not r.failure}, {r.id: r.sent for r in sent}
+    )
 
 
-def _once(
-    what: str, logged: Counter[Any], acknowledged: dict[Any, float], asked: dict[Any, float]
+def _logged_once(
+    what: str, logged: Counter[Any], acknowledged: dict[Any, float], sent_at: dict[Any, float]
 ) -> Iterator[Finding]:
     for name in {*acknowledged, *logged}:
         if logged[name] != 1:
-            at = acknowledged.get(name) or asked.get(name) or time.time()
+            at = acknowledged.get(name) or sent_at.get(name) or time.time()
             yield Finding(at, f"The {what} {name} is in the log {logged[name]} times.")
 
 
-def wrongly_answered(heard: Heard, ledger_down: Sequence[tuple[float, float]]) -> Iterator[Finding]:
-    for request in (*heard.requests, *heard.probes, *heard.calls):
+def wrongly_answered(history: History, ledger_down: Sequence[tuple[float, float]]) -> Iterator[Finding]:
+    """Finds requests that hung, good keys that were refused, and wrong statuses while the ledger was down."""
+    for request in (*history.requests, *history.probes, *history.calls):
         if request.took_s >= HANGING_S:
             yield Finding(request.sent, f"The request {request.id} ({request.kind}) was left hanging.")
         if (request.failure or "").startswith("401"):
             yield Finding(request.sent, f"A good key was refused ({request.kind}).")
-    for call in heard.calls:
+    for call in history.calls:
         is_down = any(began <= call.sent <= ended for began, ended in ledger_down)
-        if is_down and call.failure and not call.failure.startswith(("503", "409")):  # the clerk often finds no room
+        # A 409 is expected, since the booker often finds no capacity.
+        if is_down and call.failure and not call.failure.startswith(("503", "409")):
             yield Finding(call.sent, f"With the ledger down, {call.kind} got {call.failure}.")
 
 
-def forgotten(client: Client) -> Iterator[str]:
-    """By the running ledger. What is acknowledged while this looks is not judged."""
-    heard = client.heard
-    bookings, cancelled, credited = set(heard.bookings), set(heard.cancellations), sum(list(heard.credits))
+def forgotten_by_ledger(client: RecordingClient) -> Iterator[str]:
+    """Asks the running ledger for all that was acknowledged. What is acknowledged meanwhile is not judged."""
+    history = client.history
+    bookings, cancelled, credited = set(history.bookings), set(history.cancellations), sum(list(history.credits))
     states: dict[str, str] = {}
-    while page := client.listed("/bookings?limit=1000" + (f"&after={next(reversed(states))}" if states else "")):
+    while page := client.get_list("/bookings?limit=1000" + (f"&after={next(reversed(states))}" if states else "")):
         states |= {booking["id"]: booking["state"] for booking in page}
     yield from (f"The booking {name} is unknown." for name in bookings - states.keys())
     yield from (f"The cancelled booking {name} is back." for name in cancelled if states.get(name) != "cancelled")
-    accounts = {account["account"]: account["nanos"] for account in client.listed(f"/accounts?tenant={CLERK}")}
+    accounts = {account["account"]: account["nanos"] for account in client.get_list(f"/accounts?tenant={BOOKER}")}
     if -accounts["credit"] < CREDIT_NANOS + credited:
         yield f"{CREDIT_NANOS + credited + accounts['credit']} nanos of credit are missing."
 
 
-def wrong_balance(client: Client, events: Sequence[records.Event]) -> Iterator[str]:
+def wrong_balance(client: RecordingClient, events: Sequence[records.Event]) -> Iterator[str]:
+    """Checks that the spot tenant's balance is its credit less its runs in the log."""
     runs = (run for event in events if isinstance(event, UsageShipped) for run in event.runs)
     left = CREDIT_NANOS - sum(run.nanos for run in runs if run.tenant == "spot")
     if (shown := client.call("GET", "/tenants/spot")["balance_nanos"]) != left:
         yield f"The spot tenant has {shown} nanos, and its runs leave {left}."
 
 
-def census(stage: Stage) -> Counter[str]:
-    """The nodes' processes, by what they are."""
+def count_processes(deployment: ChaosDeployment) -> Counter[str]:
+    """Counts the nodes' processes by their kind."""
     found: Counter[str] = Counter()
-    for process in (process for node in stage.ray.nodes for process in node.processes()):
+    for process in (process for node in deployment.ray.nodes for process in node.processes()):
         with suppress(psutil.NoSuchProcess):
             named = re.search(
                 r"^ray::\w+|(?<= -m )\S+|\w+\.py\b|(?<=bin/)(ray|slotbook) \w+", " ".join(process.cmdline())
@@ -97,12 +103,14 @@ def census(stage: Stage) -> Counter[str]:
     return found
 
 
-def require_no_leaks(stage: Stage, before: Counter[str]) -> None:
-    """With no load."""
-    engines = stage.engines()
+def require_no_leaks(deployment: ChaosDeployment, before: Counter[str]) -> None:
+    """Requires that no slot is held and that no process is left over. The load must have stopped."""
+    engines = deployment.engines()
     require(not (held := {e["id"]: e["slots_in_use"] for e in engines if e["slots_in_use"]}), f"slots are held: {held}")
-    running = {process.pid for node in stage.ray.nodes for process in node.processes(_ENGINE)}
+    running = {process.pid for node in deployment.ray.nodes for process in node.processes(_ENGINE)}
     require(
         running == {engine["pid"] for engine in engines}, f"{len(running)} engines run, and {len(engines)} are known"
     )
-    require(not (more := census(stage) - before), f"there are more processes than at the start: {dict(more)}")
+    require(
+        not (more := count_processes(deployment) - before), f"there are more processes than at the start: {dict(more)}"
+    )

@@ -1,4 +1,4 @@
-"""The harness's own requests. Each is remembered, for the checks."""
+"""The chaos run's own client, which records every request for the checks."""
 
 import itertools
 import secrets
@@ -11,20 +11,22 @@ from typing import Any
 
 import httpx
 
-from loadtest.chaos.heard import HANGING_S, Heard, Request
+from loadtest.chaos.history import HANGING_S, History, SentRequest
 from loadtest.ray_cluster import Node
 
-CLERK = "clerk"
-"""The tenant that gets the credits."""
+BOOKER = "booker"
+"""The tenant whose bookings, cancellations and credits go on throughout the run."""
 
 
-class Refused(Exception):
-    """Or not answered."""
+class CallFailed(Exception):
+    """A request was refused or was not answered."""
 
 
-class Client:
+class RecordingClient:
+    """Calls Slotbook as `who` through the node `via`, which by default are the operator and the head."""
+
     def __init__(self, nodes: Sequence[Node]) -> None:
-        self.heard = Heard()
+        self.history = History()
         self.keys = {"operator": secrets.token_hex(16)}
         self._nodes = nodes
         self._amounts = itertools.count(10**9 + 1)
@@ -39,46 +41,48 @@ class Client:
         *,
         via: Node | None = None,
         who: str = "operator",
-        once: str = "",
+        idempotency_key: str = "",
     ) -> Any:
-        """`once` is its idempotency key."""
-        headers = {"idempotency-key": once} if once else {}
-        answer = self._send(self.heard.calls, method, f"/api/v1{path}", body, via, who, headers)
+        """Calls the control API, and returns the JSON of its answer."""
+        headers = {"idempotency-key": idempotency_key} if idempotency_key else {}
+        answer = self._send(self.history.calls, method, f"/api/v1{path}", body, via, who, headers)
         return answer.json() if answer.content else None
 
-    def listed(self, path: str) -> list[Any]:
+    def get_list(self, path: str) -> list[Any]:
         return list(self.call("GET", path)["data"])
 
     def chat(self, who: str, model: str, via: Node | None = None, replica: str = "") -> httpx.Headers:
+        """Sends a short chat and returns the answer's headers. One that names a `replica` is not recorded."""
         body = {"model": model, "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
-        record, headers = ([], {"x-slotbook-replica": replica}) if replica else (self.heard.probes, {})
+        record, headers = ([], {"x-slotbook-replica": replica}) if replica else (self.history.probes, {})
         return self._send(record, "POST", "/v1/chat/completions", body, via, who, headers).headers
 
     def new_amount(self) -> int:
+        """Returns an amount that no other credit has, by which the credit is found in the log."""
         return next(self._amounts)
 
     def credit(self, nanos: int, via: Node | None = None) -> None:
         self.call(
             "POST",
-            f"/tenants/{CLERK}/credits",
+            f"/tenants/{BOOKER}/credits",
             {"amount": f"{Decimal(nanos) / 10**9}"},
             via=via,
-            once=f"credit-{nanos}",
+            idempotency_key=f"credit-{nanos}",
         )
-        self.heard.credits[nanos] = time.time()
+        self.history.credits[nanos] = time.time()
 
-    def book(self, who: str, body: Mapping[str, object], via: Node | None = None, once: str = "") -> str:
-        booking: str = self.call("POST", "/bookings", body, via=via, who=who, once=once)["id"]
-        self.heard.bookings[booking] = time.time()
+    def book(self, who: str, body: Mapping[str, object], via: Node | None = None, idempotency_key: str = "") -> str:
+        booking: str = self.call("POST", "/bookings", body, via=via, who=who, idempotency_key=idempotency_key)["id"]
+        self.history.bookings[booking] = time.time()
         return booking
 
     def cancel(self, booking: str, via: Node | None = None) -> None:
         self.call("DELETE", f"/bookings/{booking}", via=via)
-        self.heard.cancellations[booking] = time.time()
+        self.history.cancellations[booking] = time.time()
 
     def _send(
         self,
-        record: list[Request],
+        record: list[SentRequest],
         method: str,
         path: str,
         body: object,
@@ -93,9 +97,9 @@ class Client:
             failure = None if answer.is_success else _refusal(answer)
         except httpx.TransportError:
             failure = "no answer"
-        record.append(Request(name, f"{method} {path}", sent, time.time() - sent, failure))
+        record.append(SentRequest(name, f"{method} {path}", sent, time.time() - sent, failure))
         if failure:
-            raise Refused(failure)
+            raise CallFailed(failure)
         return answer
 
 

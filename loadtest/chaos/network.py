@@ -1,7 +1,8 @@
-"""Namespaces with no route out. Nothing changes in the machine's own, and the kernel removes them with their processes.
+"""Builds network namespaces that have no route out.
 
-Each node has a link to two bridges. Clients use the front one and the nodes the back one, so a node that is cut off
-from the others can still be asked.
+Nothing changes in the machine's own namespace, and the kernel removes these with their processes. Each node has a link
+to two bridges. Clients use the front one and the nodes use the back one, so a node that is cut off from the others can
+still be reached by clients.
 """
 
 import os
@@ -19,7 +20,8 @@ _PROGRAMS = ("ip", "mount", "nsenter", "setpriv", "unshare")
 _UNSHARE = ("unshare", "--net", "--mount", "--pid", "--mount-proc", "--kill-child")
 
 
-def require_means() -> None:
+def require_support() -> None:
+    """Exits with advice unless this machine can make namespaces."""
     if missing := [program for program in _PROGRAMS if not shutil.which(program)]:
         raise SystemExit(f"This needs Linux with {', '.join(missing)}. Install iproute2 and util-linux.")
     if os.geteuid():
@@ -29,7 +31,10 @@ def require_means() -> None:
 
 
 def isolated(command: Sequence[str]) -> list[str]:
-    """It sees only its own processes, and they all end with it or with the caller. The shell reaps their orphans."""
+    """Wraps a command so that it sees only its own processes, which all end with it or with the caller.
+
+    The shell is process 1 there, and reaps orphans.
+    """
     return ["setpriv", "--pdeathsig=KILL", *_UNSHARE, "sh", "-c", '"$@"; exit $?', "sh", *command]
 
 
@@ -55,7 +60,7 @@ def mount_disk(folder: Path, size_bytes: int) -> None:
 
 @contextmanager
 def cut_off(node: Node) -> Iterator[None]:
-    """Its packets are dropped without a word, as when a switch fails."""
+    """Silently drops the node's packets to the other nodes during the block, as a failed switch does."""
     _run("ip", "link", "set", f"back-{node.name}", "nomaster")
     try:
         yield
@@ -64,15 +69,15 @@ def cut_off(node: Node) -> Iterator[None]:
 
 
 def _attach(node: Node, number: int) -> None:
-    holder = subprocess.Popen(["unshare", "--net", "--uts", "sleep", "infinity"]).pid
-    wait_until(lambda: Path(f"/proc/{holder}/comm").read_text() == "sleep\n")
-    node.enter = ("nsenter", f"--target={holder}", "--net", "--uts")
+    pid = subprocess.Popen(["unshare", "--net", "--uts", "sleep", "infinity"]).pid
+    wait_until(lambda: Path(f"/proc/{pid}/comm").read_text() == "sleep\n")
+    node.enter = ("nsenter", f"--target={pid}", "--net", "--uts")
     node.address, node.front = (f"{network}.{number}" for network in _BRIDGES.values())
     _run(*node.enter, "sh", "-c", f"echo {node.name} > /proc/sys/kernel/hostname")
     _run(*node.enter, "ip", "link", "set", "lo", "up")
     for bridge, network in _BRIDGES.items():
         link = f"{bridge}-{node.name}"
-        _run("ip", "link", "add", "name", link, "type", "veth", "peer", "name", bridge, "netns", str(holder))
+        _run("ip", "link", "add", "name", link, "type", "veth", "peer", "name", bridge, "netns", str(pid))
         _run("ip", "link", "set", link, "master", bridge, "up")
         _run(*node.enter, "ip", "address", "add", f"{network}.{number}/24", "dev", bridge)
         _run(*node.enter, "ip", "link", "set", bridge, "up")

@@ -1,4 +1,4 @@
-"""Which faults come, in what order. The same seed, count and kinds give the same plan."""
+"""Decides which faults come, and in what order. The same seed, count and kinds give the same plan."""
 
 import random
 from collections.abc import Sequence
@@ -22,21 +22,21 @@ WEIGHTS = {
     "long-partition": 0,
     "lose-cluster": 0,
 }
-"""Every kind comes once, and the rest are drawn by these. The slow ones are rare."""
+"""Every kind comes once, and the other faults are drawn with these weights. The slow kinds are rare."""
 
 
 @dataclass(frozen=True)
 class Fault:
     kind: str
-    victim: float
-    """From 0 to 1: which of those that it could strike."""
+    target: float
+    """A number from 0 to 1 that picks one of the processes or nodes that the fault could hit."""
     length: float
-    """From 0 to 1: how long it lasts, between the least and the most for its kind."""
+    """A number from 0 to 1 that picks how long the fault lasts, between the bounds for its kind."""
 
 
 def plan(seed: int, count: int, kinds: Sequence[str]) -> list[Fault]:
-    chance, weights = random.Random(seed), [WEIGHTS[kind] for kind in kinds]
-    drawn = chance.sample(kinds, min(count, len(kinds)))
-    drawn += chance.choices(kinds, weights if any(weights) else None, k=count - len(drawn))
-    chance.shuffle(drawn)
-    return [Fault(kind, chance.random(), chance.random()) for kind in drawn]
+    rng, weights = random.Random(seed), [WEIGHTS[kind] for kind in kinds]
+    drawn = rng.sample(kinds, min(count, len(kinds)))
+    drawn += rng.choices(kinds, weights if any(weights) else None, k=count - len(drawn))
+    rng.shuffle(drawn)
+    return [Fault(kind, rng.random(), rng.random()) for kind in drawn]

@@ -1,4 +1,7 @@
-"""Locust's users. They note each request as it is sent and as it ends, and shun a node that did not answer."""
+"""Locust's users for the chaos run.
+
+They write down each request when it is sent and again when it ends, and for a while avoid a node that did not answer.
+"""
 
 import json
 import os
@@ -11,20 +14,20 @@ from typing import Any
 from locust import between, events
 
 from loadtest import locustfile
-from loadtest.chaos.heard import HANGING_S
+from loadtest.chaos.history import HANGING_S
 
-_SHUNNED_S = 3
+_AVOID_S = 3
 _URLS = os.environ["CHAOS_URLS"].split()
 _notes = Path(os.environ["CHAOS_NOTES"]).open("a", buffering=1)  # noqa: SIM115
-_shunned_until = dict.fromkeys(_URLS, 0.0)
+_avoid_until = dict.fromkeys(_URLS, 0.0)
 
 
 def note_ending(context: dict[str, Any], exception: Exception | None, **_: object) -> None:
     failure = str(exception) if exception else None
     if failure and not (failure[0].isdigit() or failure.startswith(("broken", "served as", "no "))):
-        failure = "cut off"  # the library's words for it name the connection
+        failure = "cut off"  # The library's own message names the connection, so no two would be counted together.
     if failure == "no answer":
-        _shunned_until[context["url"]] = time.time() + _SHUNNED_S
+        _avoid_until[context["url"]] = time.time() + _AVOID_S
     _note(context, time.time() - context["sent"], failure)
 
 
@@ -35,36 +38,36 @@ def _note(request: dict[str, Any], took_s: float, failure: str | None) -> None:
 events.request.add_listener(note_ending)  # type: ignore[no-untyped-call]
 
 
-class Noted(locustfile.Tenant):
+class RecordedUser(locustfile.Tenant):
     abstract = True
     wait_time = between(0.2, 0.6)
-    patience_s = HANGING_S
+    timeout_s = HANGING_S
 
     def context(self) -> dict[str, Any]:
         return self._request
 
     def chat(self, prompt_tokens: int) -> None:
-        url = random.choice([url for url in _URLS if _shunned_until[url] < time.time()] or _URLS)
+        url = random.choice([url for url in _URLS if _avoid_until[url] < time.time()] or _URLS)
         self._request: dict[str, Any] = {"id": str(uuid.uuid4()), "kind": self.kind, "sent": time.time(), "url": url}
         self.client.base_url = url
         self.client.headers.update({"x-request-id": self._request["id"], "connection": "close"})
         _note(self._request, HANGING_S, "never ended")
         try:
             super().chat(prompt_tokens)
-        except BaseException:  # as locust stops, it may kill a user that has only just woken
+        except BaseException:  # As locust stops, it may kill a user that has only just woken.
             _note(self._request, time.time() - self._request["sent"], "given up")
             raise
 
 
-class Spot(Noted, locustfile.SpotUser):
+class Spot(RecordedUser, locustfile.SpotUser):
     pass
 
 
-class Seat(Noted, locustfile.SeatUser):
+class Seat(RecordedUser, locustfile.SeatUser):
     fixed_count = 1
 
 
-class Booked(Noted):
+class Booked(RecordedUser):
     kind, fixed_count = "gpu", 1
 
     def on_start(self) -> None:

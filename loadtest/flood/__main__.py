@@ -1,4 +1,7 @@
-"""A seat beside 64 spot streams with long prompts: on the engine directly, on Slotbook and on its peers."""
+"""Measures a seat's speed beside 64 spot streams with long prompts: on the bare engine, on Slotbook and on its peers.
+
+Run it with `python -m loadtest.flood`. With `--targets slotbook direct` it needs neither LiteLLM nor vllm-router.
+"""
 
 import argparse
 from collections.abc import Sequence
@@ -9,12 +12,12 @@ from loadtest.flood import lending, targets
 from loadtest.flood.curves import CURVES
 from loadtest.flood.plot import draw
 from loadtest.flood.report import LABELS, off_tier, print_results
-from loadtest.flood.targets import Results
+from loadtest.flood.targets import CurveResults
 
 _TARGETS = [*LABELS, "lending"]
 _PEERS = {"vllm-router": "vllm-router", "litellm": "litellm", "litellm-tuned": "litellm"}
 _AT_ONCE = 3
-"""More floods than this leave two cores so little to spare that the gateway is measured, and not the engine."""
+"""More floods than this would leave two cores so little to spare that the gateway is measured, not the engine."""
 
 
 def parse() -> argparse.Namespace:
@@ -36,13 +39,15 @@ def parse() -> argparse.Namespace:
     return options
 
 
-def side_by_side(every: Sequence[Results]) -> list[list[Results]]:
+def side_by_side(every: Sequence[CurveResults]) -> list[list[CurveResults]]:
+    """Groups the curves that can be flooded at the same time. A real engine always runs alone."""
     simulated = [one for one in every if one.curve.costs]
     groups = [simulated[first : first + _AT_ONCE] for first in range(0, len(simulated), _AT_ONCE)]
     return groups + [[one] for one in every if not one.curve.costs]
 
 
-def measure(group: Sequence[Results], with_peers: Results, options: argparse.Namespace) -> None:
+def measure(group: Sequence[CurveResults], with_peers: CurveResults, options: argparse.Namespace) -> None:
+    """Floods every chosen target for one group of curves. Only the curve `with_peers` is also run on the peers."""
     chosen, real = set(options.targets), not group[0].curve.costs
     if "slotbook" in chosen or real:
         targets.on_slotbook(group, options.requests if "slotbook" in chosen else 0)
@@ -66,8 +71,8 @@ def measure(group: Sequence[Results], with_peers: Results, options: argparse.Nam
 def main() -> None:
     options = parse()
     for name in set(options.targets) & set(_PEERS):
-        peers.program(_PEERS[name])  # one that is missing is better found now than in ten minutes
-    every = [Results(CURVES[name]) for name in dict.fromkeys(options.curves)]
+        peers.program(_PEERS[name])  # A missing program is better found now than in ten minutes.
+    every = [CurveResults(CURVES[name]) for name in dict.fromkeys(options.curves)]
     for group in side_by_side(every):
         measure(group, every[0], options)
         for results in group:

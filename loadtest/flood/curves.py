@@ -1,26 +1,29 @@
-"""The engines that are flooded, and the work that suits each."""
+"""Defines the engines that are flooded, and the requests that suit each."""
 
 from dataclasses import dataclass
 from typing import Any
 
 from loadtest.harness import PRICES, Simulated
-from loadtest.workload import Shape
+from loadtest.workload import RequestShape
 
 SPOT_STREAMS = 64
-SHORT, LONG = Shape(prompt=(10, 30), answer=(30, 90)), Shape(prompt=(1000, 3000), answer=(100, 300))
+SHORT, LONG = RequestShape(prompt=(10, 30), answer=(30, 90)), RequestShape(prompt=(1000, 3000), answer=(100, 300))
 
 
 @dataclass(frozen=True)
 class Curve:
+    """An engine whose speed falls with load in a particular way, with the seat and the flood that are run on it."""
+
     name: str
     costs: str | None
     """The simulator's flags, or None for real llama.cpp."""
     slots: int = 64
     rate: float = 30
-    seat: Shape = SHORT
-    spot: Shape = LONG
+    """The tokens per second that the seat is promised."""
+    seat: RequestShape = SHORT
+    spot: RequestShape = LONG
     litellm_limit: int | None = None
-    """Tuned on two cores. At the reference's limit, LiteLLM's own work makes the seat's first token late."""
+    """LiteLLM's limit on spot streams, tuned on two cores. At the reference's limit its own work delays the seat."""
 
     @property
     def simulated(self) -> Simulated:
@@ -49,7 +52,7 @@ LLAMACPP = Curve(
     None,
     slots=8,
     rate=6,
-    seat=Shape(prompt=(2, 4), answer=(8, 20), chat=False),
-    spot=Shape(prompt=(10, 24), answer=(25, 75), chat=False),
+    seat=RequestShape(prompt=(2, 4), answer=(8, 20), chat=False),
+    spot=RequestShape(prompt=(10, 24), answer=(25, 75), chat=False),
 )
 CURVES = {curve.name: curve for curve in (*SIMULATED, LLAMACPP)}

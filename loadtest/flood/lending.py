@@ -1,4 +1,7 @@
-"""The same flood on equal engines: with no seat, an idle one, and one used in bursts, lent or reserved."""
+"""Measures what lending gains: the same flood runs with no seat, an idle seat, and a seat used in bursts.
+
+The last case runs twice, once with the seat's capacity lent between bursts and once with it reserved.
+"""
 
 import asyncio
 import random
@@ -6,12 +9,12 @@ import time
 from collections import Counter
 from dataclasses import replace
 
-from loadtest.caller import Caller, meanwhile
 from loadtest.flood.curves import SPOT_STREAMS, Curve
-from loadtest.flood.targets import Results, book, together
+from loadtest.flood.targets import CurveResults, book, run_together
 from loadtest.flood.trial import WARM_UP_S
 from loadtest.harness import Target, slotbook
-from loadtest.scoring import Heard, Outcome
+from loadtest.load_client import LoadClient, in_background
+from loadtest.scoring import FloodOutcome, StreamResult
 
 _IDLE, _BUSY = ("no-seat", "idle"), ("reserved", "lent")
 CASES = (*_IDLE, *_BUSY)
@@ -22,7 +25,7 @@ _LAST_REQUEST_S = 1
 """On average a request that begins in a burst runs on for this long."""
 
 
-def measure(results: Results, bursts: int) -> None:
+def measure(results: CurveResults, bursts: int) -> None:
     curves = {case: replace(results.curve, name=case) for case in CASES}
     models = [curve.config() | {"lend_seats": case != "reserved"} for case, curve in curves.items()]
     with slotbook({"models": models}, f"--simulate={len(CASES)}") as server:
@@ -36,26 +39,28 @@ def measure(results: Results, bursts: int) -> None:
                 _flood(curves[case], server.target(case, spot_key), server.target(case, seat_key), minutes)
                 for case in pair
             ]
-            results.outcomes.update(zip(pair, together(" and ".join(pair), floods), strict=True))
+            results.outcomes.update(zip(pair, run_together(" and ".join(pair), floods), strict=True))
 
 
-async def _flood(curve: Curve, spot_target: Target, seat_target: Target, bursts: int) -> Outcome:
-    async def in_bursts(chance: random.Random) -> None:
+async def _flood(curve: Curve, spot_target: Target, seat_target: Target, bursts: int) -> FloodOutcome:
+    """Floods one engine for `bursts` minutes. In the busy cases the seat sends a burst in the middle of each."""
+
+    async def in_bursts(rng: random.Random) -> None:
         for number in range(1, bursts + 1):
             await asyncio.sleep(start_s + (number - 0.5) * _EVERY_S - time.perf_counter())
             until_s = time.perf_counter() + _BURST_S - _LAST_REQUEST_S
             while time.perf_counter() < until_s:
-                heard.append(await seat.stream(curve.seat.draw(chance)))
+                result.append(await seat.stream(curve.seat.draw(rng)))
 
-    heard: list[Heard] = []
+    result: list[StreamResult] = []
     async with (
-        Caller(seat_target) as seat,
-        Caller(spot_target) as spot,
-        meanwhile(spot.keep_asking(curve.spot.draw, f"spot {n}") for n in range(SPOT_STREAMS)),
+        LoadClient(seat_target) as seat,
+        LoadClient(spot_target) as spot,
+        in_background(spot.keep_sending(curve.spot.draw, f"spot {n}") for n in range(SPOT_STREAMS)),
     ):
         await asyncio.sleep(2 * WARM_UP_S)
         start_s, earlier, streams = time.perf_counter(), spot.tokens, STREAMS * (curve.name in _BUSY)
-        async with meanwhile(in_bursts(random.Random(f"seat {n}")) for n in range(streams)):
+        async with in_background(in_bursts(random.Random(f"seat {n}")) for n in range(streams)):
             await asyncio.sleep(bursts * _EVERY_S)
         tokens_per_s = (seat.tokens + spot.tokens - earlier) / (time.perf_counter() - start_s)
-    return Outcome(heard, [], tokens_per_s, Counter(seat.errors + spot.errors))
+    return FloodOutcome(result, [], tokens_per_s, Counter(seat.errors + spot.errors))

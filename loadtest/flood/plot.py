@@ -1,4 +1,4 @@
-"""The README's picture."""
+"""Draws the results of one curve as the README's picture."""
 
 import random
 from pathlib import Path
@@ -9,14 +9,14 @@ from matplotlib.figure import Figure
 from loadtest.flood.curves import SPOT_STREAMS
 from loadtest.flood.lending import STREAMS
 from loadtest.flood.report import LENDING_LABELS, labelled
-from loadtest.flood.targets import Results
+from loadtest.flood.targets import CurveResults
 from loadtest.scoring import FIRST_TOKEN_WITHIN_S
 
 _OUR_ROWS = ("Slotbook", LENDING_LABELS["lent"], LENDING_LABELS["idle"])
 _KEPT, _MISSED, _OURS, _OTHERS, _INK = "#1f6feb", "#d9622b", "#1f6feb", "#b4bcc6", "#24292f"
 
 
-def draw(results: Results, file: Path) -> None:
+def draw(results: CurveResults, file: Path) -> None:
     rate, outcomes, scatter = results.curve.rate, labelled(results), random.Random(0)
     figure = Figure(figsize=(9.5, 1.5 + 0.42 * len(outcomes)), layout="constrained")
     speed, total = figure.subplots(1, 2, sharey=True, width_ratios=(2, 1))
@@ -26,15 +26,19 @@ def draw(results: Results, file: Path) -> None:
     for row, (label, outcome) in zip(rows, outcomes.items(), strict=True):
         weight = "bold" if label in _OUR_ROWS else "normal"
         speed.scatter(
-            [min(heard.tokens_per_s, fastest) for heard in outcome.seat],
+            [min(result.tokens_per_s, fastest) for result in outcome.seat],
             [row + scatter.uniform(-0.22, 0.22) for _ in outcome.seat],
-            c=[_KEPT if heard.kept(rate) else _MISSED for heard in outcome.seat],
+            c=[_KEPT if result.meets_promise(rate) else _MISSED for result in outcome.seat],
             s=16,
             alpha=0.7,
             linewidths=0,
             clip_on=False,
         )
-        kept = f"{sum(heard.kept(rate) for heard in outcome.seat)} of {len(outcome.seat)} kept" if outcome.seat else ""
+        kept = (
+            f"{sum(result.meets_promise(rate) for result in outcome.seat)} of {len(outcome.seat)} kept"
+            if outcome.seat
+            else ""
+        )
         speed.text(1.34 * fastest, row, kept, ha="right", va="center", weight=weight, color=_INK)
         bar = total.barh(row, outcome.tokens_per_s, height=0.55, color=_OURS if label in _OUR_ROWS else _OTHERS)
         total.bar_label(bar, fmt="%.0f", padding=4, weight=weight, color=_INK)
@@ -59,5 +63,5 @@ def draw(results: Results, file: Path) -> None:
     for axes in (speed, total):
         axes.spines[["top", "right", "left"]].set_visible(False)
         axes.tick_params(left=False)
-    with rc_context({"svg.hashsalt": "flood"}):  # or its ids would differ each time
+    with rc_context({"svg.hashsalt": "flood"}):  # Without a fixed salt the file's ids would differ each time.
         figure.savefig(file, dpi=160, facecolor="white")

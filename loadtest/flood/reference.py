@@ -1,23 +1,26 @@
-"""The best that a constant limit can do: the most spot streams, directly on the engine, that leave the seat its rate.
+"""Finds the best that a constant limit can do: the most spot streams on the bare engine that leave the seat its rate.
 
-Too many streams are refuted within seconds, while the right number must stand a whole trial. So short trials narrow
-the range first, and whole ones then go down from there, side by side, each ending as soon as it is refuted.
+Too many streams are refuted within seconds, while the right number must pass a whole trial. So short trials narrow the
+range first, and whole ones then go down from there, side by side, each ending as soon as it is refuted.
 """
 
 import asyncio
 from collections.abc import Sequence
 
-from loadtest.caller import meanwhile
 from loadtest.flood.curves import Curve
 from loadtest.flood.trial import WARM_UP_S, Trial, requests
 from loadtest.harness import Target
-from loadtest.scoring import Outcome, too_slow
+from loadtest.load_client import in_background
+from loadtest.scoring import FloodOutcome, too_slow
 
 _SHORT_WARM_UP_S, _SHORT_TRIAL = 4, 12
 
 
-async def search(curve: Curve, engines: Sequence[Target], planned: int) -> tuple[int, Outcome]:
-    async def attempt(engine: Target, streams: int, warm_up_s: float, count: int) -> Outcome | None:
+async def search(curve: Curve, engines: Sequence[Target], planned: int) -> tuple[int, FloodOutcome]:
+    """Returns the most spot streams that pass a trial of `planned` requests, and that trial's outcome."""
+
+    async def attempt(engine: Target, streams: int, warm_up_s: float, count: int) -> FloodOutcome | None:
+        """Runs one trial, and returns None as soon as the seat is too slow."""
         trial, enough = Trial(curve, engine, engine, streams, warm_up_s), requests(count)
         outcome = await trial.run(
             lambda seat, s: enough(seat, s) or (streams > 0 and too_slow(seat, curve.rate, planned))
@@ -31,14 +34,16 @@ async def search(curve: Curve, engines: Sequence[Target], planned: int) -> tuple
     while (gap := refuted - possible) > 1:
         parts = min(gap, len(engines) + 1)
         tried = [possible + gap * part // parts for part in range(1, parts)]
-        stood = await asyncio.gather(
+        passed = await asyncio.gather(
             *(attempt(engine, n, _SHORT_WARM_UP_S, _SHORT_TRIAL) for engine, n in zip(engines, tried, strict=False))
         )
-        refuted = min((n for n, outcome in zip(tried, stood, strict=True) if not outcome), default=refuted)
+        refuted = min((n for n, outcome in zip(tried, passed, strict=True) if not outcome), default=refuted)
         possible = max((n for n in tried if n < refuted), default=possible)
 
     loop = asyncio.get_running_loop()
-    verdicts: dict[int, asyncio.Future[Outcome | None]] = {n: loop.create_future() for n in range(possible, -1, -1)}
+    verdicts: dict[int, asyncio.Future[FloodOutcome | None]] = {
+        n: loop.create_future() for n in range(possible, -1, -1)
+    }
     untried = iter(verdicts)
 
     async def go_down(engine: Target) -> None:
@@ -47,7 +52,7 @@ async def search(curve: Curve, engines: Sequence[Target], planned: int) -> tuple
             if verdicts[streams].result():
                 return
 
-    async with meanwhile(map(go_down, engines)):
+    async with in_background(map(go_down, engines)):
         for streams, verdict in verdicts.items():
             if outcome := await verdict:
                 return streams, outcome

@@ -1,4 +1,7 @@
-"""Floods each target. Simulators mostly wait for timers, so theirs run side by side; what needs a core runs alone."""
+"""Runs the flood on each kind of target.
+
+Simulators mostly wait for timers, so their floods run side by side. Whatever needs a core runs alone.
+"""
 
 import asyncio
 from collections.abc import Coroutine, Iterator, Mapping, Sequence
@@ -14,29 +17,30 @@ from loadtest.flood.curves import Curve
 from loadtest.flood.reference import search
 from loadtest.flood.trial import WARM_UP_S, Trial, requests, seconds
 from loadtest.harness import Slotbook, Target, client, free_port, serving, slotbook, wait_until
-from loadtest.scoring import Outcome
+from loadtest.scoring import FloodOutcome
 
 _SIMULATORS_FOR_A_SEARCH = 4
 _Result = TypeVar("_Result")
 
 
 @dataclass
-class Results:
-    """Of one curve."""
+class CurveResults:
+    """Everything that has been measured on one curve so far."""
 
     curve: Curve
-    outcomes: dict[str, Outcome] = field(default_factory=dict)
+    outcomes: dict[str, FloodOutcome] = field(default_factory=dict)
+    """The outcome of each flood, by the name of its target or lending case."""
     limit: int | None = None
-    """The reference's number of spot streams."""
+    """The number of spot streams that the search for the best constant limit found."""
     litellm_limit: int | None = None
     delivered: Any = None
-    """By the seat's statement."""
+    """What Slotbook's own statement says that the seat was delivered."""
     command: list[str] = field(default_factory=list)
-    """Of the engine, as Slotbook started it."""
+    """The engine's command line as Slotbook started it, so that the other targets get the same engine."""
 
 
-def on_slotbook(group: Sequence[Results], count: int) -> None:
-    """With a count of 0, only learns how it starts each engine."""
+def on_slotbook(group: Sequence[CurveResults], count: int) -> None:
+    """Floods Slotbook until each seat has sent `count` requests. With 0 it only learns the engines' command lines."""
     config = {"models": [results.curve.config() for results in group]}
     # A replica with seats has its device to itself.
     flags = [f"--simulate={len(group)}"] if group[0].curve.costs else []
@@ -52,13 +56,14 @@ def on_slotbook(group: Sequence[Results], count: int) -> None:
             Trial(one.curve, server.target(one.curve.name, seat_key), server.target(one.curve.name, spot_key))
             for one in group
         ]
-        outcomes = together("slotbook", [trial.run(requests(count)) for trial in trials])
+        outcomes = run_together("slotbook", [trial.run(requests(count)) for trial in trials])
         for results, booking, outcome in zip(group, bookings, outcomes, strict=True):
             results.outcomes["slotbook"] = outcome
             results.delivered = server.operator.get(f"{booking}/statement").raise_for_status().json()["delivered"]
 
 
 def book(server: Slotbook, key: str, curve: Curve, streams: int = 1) -> str:
+    """Books a seat at the curve's rate, waits until it is active, and returns its path in the API."""
     seat = {"kind": "seat", "model": curve.name, "duration": "2h", "tokens_per_s": curve.rate, "streams": streams}
     with client(f"{server.url}/api", key) as tenant:
         answer = tenant.post("/bookings", json=seat)
@@ -69,39 +74,40 @@ def book(server: Slotbook, key: str, curve: Curve, streams: int = 1) -> str:
     return booking
 
 
-def find_references(group: Sequence[Results], count: int) -> None:
+def find_references(group: Sequence[CurveResults], count: int) -> None:
     with ExitStack() as stack:
         searches = []
         for results in group:
             at_once = _SIMULATORS_FOR_A_SEARCH if results.curve.costs else 1
             engines = [stack.enter_context(_engine(results)) for _ in range(at_once)]
             searches.append(search(results.curve, engines, count))
-        for results, (limit, outcome) in zip(group, together("reference", searches), strict=True):
+        for results, (limit, outcome) in zip(group, run_together("reference", searches), strict=True):
             results.limit, results.outcomes["reference"] = limit, outcome
 
 
-def without_limits(rows: Sequence[tuple[Results, str]], duration_s: float) -> None:
-    """Each row is "direct" or "vllm-router"."""
+def without_limits(rows: Sequence[tuple[CurveResults, str]], duration_s: float) -> None:
+    """Floods targets that limit nothing. Each row pairs a curve's results with "direct" or "vllm-router"."""
     with ExitStack() as stack:
         trials = []
         for results, name in rows:
             engine = stack.enter_context(_engine(results))
             target = engine if name == "direct" else stack.enter_context(peers.vllm_router(engine))
             trials.append(Trial(results.curve, target, target).run(seconds(duration_s)))
-        for (results, name), outcome in zip(rows, together("without limits", trials), strict=True):
+        for (results, name), outcome in zip(rows, run_together("without limits", trials), strict=True):
             results.outcomes[name] = outcome
 
 
-def on_litellm(results: Results, name: str, limits: Mapping[str, int], duration_s: float) -> None:
-    """The engine has two names, so that a limit on the flood's leaves the seat's free."""
+def on_litellm(results: CurveResults, name: str, limits: Mapping[str, int], duration_s: float) -> None:
+    """Floods LiteLLM. The engine gets two names there, so that a limit on the flood's name leaves the seat's free."""
     with _engine(results) as engine, peers.litellm({"seat": engine, "spot": engine}, limits) as targets:
-        # It takes longer than the others to settle: its first requests import much of it, and the rest pile up.
+        # LiteLLM takes longer than the others to settle: its first requests import much of it, and the rest pile up.
         trial = Trial(results.curve, targets["seat"], targets["spot"], warm_up_s=2 * WARM_UP_S)
-        (results.outcomes[name],) = together(name, [trial.run(seconds(duration_s))])
+        (results.outcomes[name],) = run_together(name, [trial.run(seconds(duration_s))])
 
 
 @contextmanager
-def _engine(results: Results) -> Iterator[Target]:
+def _engine(results: CurveResults) -> Iterator[Target]:
+    """Runs the curve's engine with nothing in front of it."""
     if results.curve.costs:
         with results.curve.simulated.alone() as target:
             yield target
@@ -109,16 +115,18 @@ def _engine(results: Results) -> Iterator[Target]:
     port, command = free_port(), list(results.command)
     command[command.index("--host") + 1] = "127.0.0.1"
     with serving([*command, "--port", str(port)], port, "/health"):
-        # It closes a connection after a stream without saying so.
+        # llama.cpp closes the connection after a stream without saying so.
         yield Target(f"http://127.0.0.1:{port}", results.curve.name, keeps_connections=False)
 
 
-def together(title: str, work: Sequence[Coroutine[Any, Any, _Result]]) -> list[_Result]:
+def run_together(title: str, work: Sequence[Coroutine[Any, Any, _Result]]) -> list[_Result]:
+    """Runs the coroutines at the same time, and prints how long they took and how busy the cores were."""
+
     async def run() -> list[_Result]:
         loop = asyncio.get_running_loop()
         began_s, _ = loop.time(), psutil.cpu_percent()
         results = await asyncio.gather(*work)
-        # Near 100%, the figures are the machine's as much as the target's.
+        # Near 100%, the results describe the machine as much as the target.
         print(f"{title}: {loop.time() - began_s:.0f} s, cores {psutil.cpu_percent():.0f}% busy", flush=True)
         return results
 

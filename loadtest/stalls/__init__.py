@@ -1,1 +1,4 @@
-"""How long one tenant's largest requests and answers hold up another's stream."""
+"""The stalls benchmark: how long one tenant's largest requests and answers hold up another tenant's stream.
+
+Start with `__main__.py`. `cases` has the requests, and `provider` gives the answers.
+"""

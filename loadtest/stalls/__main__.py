@@ -1,4 +1,8 @@
-"""python -m loadtest.stalls [PATTERN]: every case, or those whose names match."""
+"""Measures the longest gap that each large request or answer causes in another tenant's stream.
+
+Run it with `python -m loadtest.stalls [PATTERN]`, where the pattern selects cases by name. Without one it runs them
+all, and then measures the memory that many large waiting requests take.
+"""
 
 import asyncio
 import re
@@ -32,7 +36,7 @@ _STREAMED = harness.Simulated("streamed", 1, f"--step-ms {_STEP_MS} --sequence-m
 
 @contextmanager
 def _other_tenants_stream(server: harness.Slotbook) -> Iterator[list[float]]:
-    """Yields the times at which its tokens have come so far."""
+    """Keeps a fast stream open, and yields the growing list of the times at which its tokens came."""
 
     def listen() -> None:
         body = {"model": _STREAMED.name, "prompt": "Hi", "max_tokens": 300_000, "stream": True}
@@ -60,7 +64,7 @@ async def _send(session: aiohttp.ClientSession, case: Case) -> tuple[int, int]:
 
 
 async def _measure(session: aiohttp.ClientSession, case: Case | None, times_s: list[float]) -> list[str]:
-    """Without a case it only waits, which shows the machine's own noise."""
+    """Returns the table's row for one case. Without a case it only waits, which shows the machine's own noise."""
     stalls_ms, size = [], 0
     for _ in range(_REPEATS):
         first = len(times_s) - 1
@@ -75,6 +79,8 @@ async def _measure(session: aiohttp.ClientSession, case: Case | None, times_s: l
 
 
 async def _pile_up(session: aiohttp.ClientSession, server: harness.Slotbook) -> None:
+    """Sends many large requests to a provider that never answers, and prints how much memory they take."""
+
     def memory() -> int:
         total = 0
         for process in server.process.children(recursive=True):

@@ -1,4 +1,4 @@
-"""The largest requests that Slotbook takes, those that get its largest answers, and some that it refuses."""
+"""Lists the largest requests that Slotbook takes, those that get its largest answers, and some that it refuses."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -13,6 +13,8 @@ _HI = [{"role": "user", "content": "Hi"}]
 
 
 class Case(NamedTuple):
+    """A request and the status that it must get. One without a body is a GET."""
+
     name: str
     path: str
     body: bytes | None = None

@@ -1,4 +1,4 @@
-"""A provider whose answers are made beforehand, so that it takes little CPU. The path picks the answer."""
+"""A provider whose answers are made beforehand, so that it takes little CPU. The URL's path picks the answer."""
 
 import asyncio
 import base64

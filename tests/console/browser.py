@@ -87,7 +87,7 @@ class Console:
         return self.page.get_by_role("region", name=title, exact=True)
 
     def figure(self, name):
-        return self.page.locator(".figures .card", has=self.page.get_by_text(name, exact=True)).locator("strong")
+        return self.page.locator(".stats .card", has=self.page.get_by_text(name, exact=True)).locator("strong")
 
     def row(self, text):
         return self.page.get_by_role("row").filter(has_text=text)

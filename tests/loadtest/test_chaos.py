@@ -1,4 +1,4 @@
-"""The chaos run's plan, and that its checks find what they are for."""
+"""The chaos run's plan is repeatable, and its checks find what they are meant to."""
 
 from datetime import timedelta
 
@@ -8,9 +8,9 @@ from cluster.common.clock import utc_now
 from cluster.ledger import records
 from cluster.protocol.records import UsageRecord, UsageShipped
 from loadtest.chaos import checks
-from loadtest.chaos.heard import HANGING_S, Finding, Heard, Request
+from loadtest.chaos.history import HANGING_S, Finding, History, SentRequest
 from loadtest.chaos.plan import WEIGHTS, plan
-from loadtest.chaos.report import Outcome, print_report
+from loadtest.chaos.report import FaultOutcome, print_report
 
 KINDS, NOW = list(WEIGHTS), utc_now()
 
@@ -27,7 +27,7 @@ def made(booking):
 
 
 def request(name="a", failure=None, sent=1, took_s=1):
-    return Request(name, "spot", sent, took_s, failure)
+    return SentRequest(name, "spot", sent, took_s, failure)
 
 
 def texts(findings):
@@ -42,10 +42,10 @@ def test_a_seed_repeats_the_plan_and_every_kind_is_in_it():
 
 
 def test_what_was_acknowledged_is_in_the_log_once_and_what_failed_at_most_once():
-    asked = [request("kept"), request("lost"), request("refused", "503"), request("twice", "cut off")]
-    heard = Heard(requests=asked, bookings={"b": 1}, cancellations={"b": 2}, credits={7: 3})
+    sent_requests = [request("kept"), request("lost"), request("refused", "503"), request("twice", "cut off")]
+    history = History(requests=sent_requests, bookings={"b": 1}, cancellations={"b": 2}, credits={7: 3})
     credit = records.CreditAdded(tenant="t", nanos=7)
-    assert texts(checks.lost_or_repeated(heard, [made("b"), credit, credit, shipped("kept", "twice", "twice")])) == [
+    assert texts(checks.lost_or_repeated(history, [made("b"), credit, credit, shipped("kept", "twice", "twice")])) == [
         "The cancellation b is in the log 0 times.",
         "The credit 7 is in the log 2 times.",
         "The request lost is in the log 0 times.",
@@ -68,18 +68,18 @@ def test_a_device_sold_twice_is_found_though_one_booking_was_cancelled_later():
     [
         (request(failure="503 restarting"), False),
         (request(failure="500"), True),
-        (request(failure="500", sent=3), False),  # the ledger is up by then
+        (request(failure="500", sent=3), False),  # The ledger is up by then.
         (request(failure="401 invalid_api_key", sent=3), True),
         (request(failure="no answer", sent=3, took_s=HANGING_S), True),
     ],
 )
 def test_wrong_answers_and_hanging_requests_are_found(call, is_wrong):
-    assert len(list(checks.wrongly_answered(Heard(calls=[call]), [(0, 2)]))) == is_wrong
+    assert len(list(checks.wrongly_answered(History(calls=[call]), [(0, 2)]))) == is_wrong
 
 
 def test_a_finding_counts_against_the_fault_under_way(capsys):
-    outcomes = [Outcome("kill-ledger", 0, 2, 1, 1), Outcome("full-disk", 3, 5, 1, 2)]
-    print_report(outcomes, Heard(requests=[request(), request("b", "503", 4)], findings=[Finding(4, "Lost.")]))
+    outcomes = [FaultOutcome("kill-ledger", 0, 2, 1, 1), FaultOutcome("full-disk", 3, 5, 1, 2)]
+    print_report(outcomes, History(requests=[request(), request("b", "503", 4)], findings=[Finding(4, "Lost.")]))
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
     assert lines[2:4] == [
         "| kill-ledger | 1 of 1 | 0 of 1 | 1.0, 1.0 | 1.0, 1.0 |",

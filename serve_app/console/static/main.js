@@ -1,4 +1,5 @@
-// Finds out who is looking, and shows the page that the address names.
+// This is the console's entry point. It finds out who is signed in, and shows the page that the address names. Each
+// page is a function that returns elements. lib/ has what the pages share.
 
 import { keysPage } from "./account/keys.js";
 import { usagePage } from "./account/usage.js";
@@ -18,13 +19,13 @@ import { modelsPage } from "./operator/models.js";
 import { tenantsPage } from "./operator/tenants.js";
 import { EXPIRED, signInPage } from "./sign-in.js";
 
-const EVERYONES = {
+const COMMON_PAGES = {
   calendar: ["Calendar", calendarPage],
   bookings: ["Bookings", (query, id) => (id ? bookingPage(id) : bookingsPage(query))],
   usage: ["Usage", usagePage],
   keys: ["Keys", keysPage],
 };
-const OPERATORS = {
+const STAFF_PAGES = {
   devices: ["Devices", devicesPage],
   models: ["Models", modelsPage],
   tenants: ["Tenants", tenantsPage],
@@ -36,7 +37,7 @@ const OPERATORS = {
 const ENDED = "Your sign-in has ended. Sign in again.";
 
 const app = document.getElementById("app");
-// Tabs share the cookie, so one must not go on showing a viewer for whom it no longer acts.
+// Tabs share the cookie, so each tells the others who is signed in, and none goes on showing an earlier viewer.
 const tabs = new BroadcastChannel("viewer");
 
 async function start(notice) {
@@ -65,7 +66,7 @@ function route() {
   closeDialogs();
   const [path, query] = location.hash.replace(/^#\/?/, "").split("?");
   const [name, id] = (path || "calendar").split("/");
-  const pages = new Map(Object.entries(viewer.isStaff ? { ...EVERYONES, ...OPERATORS } : EVERYONES));
+  const pages = new Map(Object.entries(viewer.isStaff ? { ...COMMON_PAGES, ...STAFF_PAGES } : COMMON_PAGES));
   const [title, draw] = pages.get(name) ?? ["Not found", notFound];
   const content = main({ tabindex: -1 }, draw(new URLSearchParams(query), id));
   document.title = `${title} · Slotbook`;
@@ -83,7 +84,7 @@ function sidebar(current) {
   return header(
     { class: "sidebar" },
     a({ class: "brand", href: "#/calendar" }, img({ src: "/console/icon.svg", alt: "" }), "Slotbook"),
-    nav(links(EVERYONES), viewer.isStaff && [span("Operator"), links(OPERATORS)]),
+    nav(links(COMMON_PAGES), viewer.isStaff && [span("Operator"), links(STAFF_PAGES)]),
     div(
       { class: "viewer" },
       div(strong(viewer.tenant ?? viewer.role), span(viewer.name && `Key: ${viewer.name}`)),

@@ -1,4 +1,4 @@
-// The key is sent once, and exchanged for a cookie that no script can read.
+// The sign-in page sends the key once, and exchanges it for a cookie that no script can read.
 
 import { api, url } from "./lib/api.js";
 import { a, div, h1, img, main, p } from "./lib/dom.js";
@@ -7,7 +7,7 @@ import { notice as box } from "./lib/widgets.js";
 
 export const EXPIRED = "Your access has expired. Ask the operator to extend it.";
 
-// Anyone can write an address, so its code is looked up and never shown.
+// Anyone can write an address, so the error code in it is only looked up here and is never shown.
 const FAILURES = new Map([
   ["oidc_not_configured", "Single sign-on is not set up here. Sign in with a key."],
   ["oidc_unavailable", "The sign-on provider does not answer. Try again, or sign in with a key."],

@@ -51,7 +51,7 @@ class Deployed(Server):
         return next(node for node in self.ray.nodes if node.name == name)
 
     def gateway_states(self):
-        deployments = self.ray.ask("/api/serve/applications/")["applications"]["slotbook"]["deployments"]
+        deployments = self.ray.get_dashboard("/api/serve/applications/")["applications"]["slotbook"]["deployments"]
         return [replica["state"] for found in deployments.values() for replica in found["replicas"]]
 
     def faults(self):

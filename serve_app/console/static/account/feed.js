@@ -1,7 +1,7 @@
-// The address from which a calendar app follows a tenant's bookings.
+// This card manages the address from which a calendar app follows a tenant's bookings.
 
 import { api, path } from "../lib/api.js";
-import { ask } from "../lib/dialog.js";
+import { formDialog } from "../lib/dialog.js";
 import { p } from "../lib/dom.js";
 import { live } from "../lib/live.js";
 import { viewer } from "../lib/viewer.js";
@@ -14,7 +14,7 @@ export function feed() {
   const address = path`/tenants/${viewer.tenant}/feed`;
 
   const make = (isReplacing) =>
-    ask("New feed address", {
+    formDialog("New feed address", {
       about: isReplacing ? "The present address will stop working." : ABOUT,
       action: "Make the address",
       submit: () => api.post(address),
@@ -22,7 +22,7 @@ export function feed() {
     });
 
   const revoke = () =>
-    ask("Revoke the feed address?", {
+    formDialog("Revoke the feed address?", {
       about: "Calendar apps that use it will get no more changes.",
       action: "Revoke",
       tone: "destroy",

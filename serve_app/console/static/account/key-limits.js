@@ -1,4 +1,4 @@
-// The fields for a key's limits. A blank one sets none.
+// Makes the fields for a key's limits. A blank field sets no limit.
 
 import { amount } from "../lib/format.js";
 import { field, labelled, pair, timeInput } from "../lib/forms.js";

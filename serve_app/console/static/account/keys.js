@@ -1,12 +1,12 @@
-// The Keys page: a tenant's own, or for the operator everyone's.
+// The Keys page shows a tenant its own keys, and the operator everyone's.
 
 import { api, path } from "../lib/api.js";
-import { ask, orToast, toast } from "../lib/dialog.js";
+import { formDialog, orToast, toast } from "../lib/dialog.js";
 import { span } from "../lib/dom.js";
 import { money, number } from "../lib/format.js";
 import { changesOf, choice, field, pair } from "../lib/forms.js";
-import { chosen } from "../lib/query.js";
-import { actions, column, figure, table } from "../lib/table.js";
+import { liveQuery } from "../lib/query.js";
+import { actions, column, numeric, table } from "../lib/table.js";
 import { showDated } from "../lib/time.js";
 import { viewer } from "../lib/viewer.js";
 import { action, badge, card, page, stack, switcher, twoLines } from "../lib/widgets.js";
@@ -18,7 +18,7 @@ import { showOnce } from "./secret.js";
 const ROLES = { tenant: "Tenants", operator: "Operators", reader: "Readers" };
 
 export function keysPage(query) {
-  const list = chosen(query, { role: "tenant", tenant: "" }, (choices) => api.all("/keys", choices), draw, 30_000);
+  const list = liveQuery(query, { role: "tenant", tenant: "" }, (choices) => api.all("/keys", choices), draw, 30_000);
   const tools = [
     viewer.isStaff && switcher("Role", ROLES, list.choices.role, (role) => list.choose({ role, tenant: "" })),
     viewer.mayMakeKeys && action("New key", () => orToast(create(list.choices)), "primary"),
@@ -34,7 +34,7 @@ function draw(keys, { role, tenant }) {
     column("State", (key) => twoLines(badge(key.state.replace("_", " ")), key.state_reason)),
     column("Limits", (key) => limits(key).join(" · ") || "None"),
     column("Made", madeBy),
-    role === "tenant" && figure("This month", spending),
+    role === "tenant" && numeric("This month", spending),
     actions((key) => changes(key, keys)),
   ];
   const sorted = keys.toReversed().sort((one, other) => Boolean(one.revoked_at) - Boolean(other.revoked_at));
@@ -51,7 +51,10 @@ function madeBy({ created_at, created_by_name, subject }) {
   return twoLines(span({ class: "unbroken" }, showDated(created_at)), by);
 }
 
-/** The column adds up to what was spent, and a maker's budget counts the figure below it. */
+/**
+ * Shows a key's own spending, so that the column adds up. Below it is what counts against its budget, which includes
+ * its child keys.
+ */
 function spending({ own_month_nanos: own, month_nanos: all }) {
   return twoLines(money(own), all !== own && `${money(all)} with its keys`);
 }
@@ -83,7 +86,7 @@ async function create({ role, tenant }) {
   const tenants = viewer.isStaff && role === "tenant" && (await api.list("/tenants")).map(({ name }) => name);
   if (tenants.length === 0) return toast("Add a tenant first.");
   const name = field("Name", { name: "name", maxlength: 64, placeholder: "What will use it" });
-  ask(role === "tenant" ? "New key" : `New ${role} key`, {
+  formDialog(role === "tenant" ? "New key" : `New ${role} key`, {
     fields: [
       tenants && choice("Tenant", { name: "tenant", value: tenant }, tenants),
       pair(name, expiryField({})),
@@ -99,7 +102,7 @@ async function create({ role, tenant }) {
 }
 
 function limit(key) {
-  ask(`Limits of ${key.name ?? key.id}`, {
+  formDialog(`Limits of ${key.name ?? key.id}`, {
     fields: [expiryField(key), key.tenant && limitFields(key)],
     action: "Save",
     submit: (_, form) => api.patch(path`/keys/${key.id}`, limitsOf(changesOf(form))),

@@ -1,7 +1,7 @@
-// Revoking a key, with the keys that end with it and those that stay.
+// This dialog revokes a key, and first shows which of the keys that it made end with it.
 
 import { api, path } from "../lib/api.js";
-import { askToConfirm } from "../lib/confirm.js";
+import { confirmDialog } from "../lib/confirm.js";
 import { div, p, strong } from "../lib/dom.js";
 import { checkbox } from "../lib/forms.js";
 import { viewer } from "../lib/viewer.js";
@@ -13,7 +13,7 @@ export function revoke(key) {
     key.id === viewer.key && "You signed in with it, so you will be signed out.",
     key.subject && "The person can sign in again, to a new key, unless you give this one an expiry.",
   ];
-  askToConfirm(`Revoke ${key.name ?? key.id}?`, {
+  confirmDialog(`Revoke ${key.name ?? key.id}?`, {
     about: about.filter(Boolean).join(" "),
     fields: key.role === "operator" && checkbox("Keep the operators' and readers' keys that it made", "keep_made"),
     preview: ({ keep_made = false }) => api.post(path`/keys/${key.id}/revoke/preview?keep_made=${keep_made}`),

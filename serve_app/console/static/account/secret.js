@@ -1,4 +1,4 @@
-// A key or an address that Slotbook keeps only the hash of.
+// Shows a new key or feed address once. Slotbook keeps only its hash, so it cannot be shown again.
 
 import { closer, open } from "../lib/dialog.js";
 import { footer, p } from "../lib/dom.js";

@@ -1,14 +1,14 @@
-// The Usage page: spend and tokens over time, with the balance.
+// The Usage page shows spending and tokens over time, and the balance.
 
 import { api, path, url } from "../lib/api.js";
 import { lastDays, periodSwitcher, showUtcDay } from "../lib/days.js";
 import { a } from "../lib/dom.js";
 import { compact, money, number, palette, percent, sum } from "../lib/format.js";
 import { bars } from "../lib/plots.js";
-import { chosen } from "../lib/query.js";
-import { column, figure, table } from "../lib/table.js";
+import { liveQuery } from "../lib/query.js";
+import { column, numeric, table } from "../lib/table.js";
 import { viewer } from "../lib/viewer.js";
-import { card, columns, empty, figures, meter, page, stack, switcher } from "../lib/widgets.js";
+import { card, columns, empty, meter, page, stack, stats, switcher } from "../lib/widgets.js";
 
 const MOST_SERIES = 6;
 const MOST_ROWS = 100;
@@ -17,7 +17,7 @@ const spend = (group) => group.charged_nanos / 1e9;
 const tokens = (group) => group.input_tokens + group.output_tokens;
 
 export function usagePage(query) {
-  const report = chosen(query, { days: "30", by: "model" }, load, draw, 30_000);
+  const report = liveQuery(query, { days: "30", by: "model" }, load, draw, 30_000);
   const groupings = {
     model: "By model",
     key: "By key",
@@ -43,7 +43,7 @@ async function load({ days: period, by }) {
 }
 
 function draw({ usage, tenant, days, csv }, { by }) {
-  const totals = figures(
+  const totals = stats(
     tenant && balance(tenant),
     tenant && thisMonth(tenant),
     ["Spent", money(usage.charged_nanos), `in ${days.length} days`],
@@ -53,8 +53,8 @@ function draw({ usage, tenant, days, csv }, { by }) {
   if (!usage.groups.length) return stack(totals, card("Spend", {}, empty("Nothing was used in these days.")));
 
   const parts = partsOf(usage.groups, by);
-  const plot = (title, figure, show) => {
-    const series = plotted(parts).map((part) => ({ ...part, values: daily(part.groups, days, figure) }));
+  const plot = (title, valueOf, show) => {
+    const series = plotted(parts).map((part) => ({ ...part, values: daily(part.groups, days, valueOf) }));
     return card(title, {}, bars({ title: `${title} by day`, labels: days.map(showUtcDay), series, show }));
   };
   const total = (part, name) => sum(part.groups, (group) => group[name]);
@@ -73,10 +73,10 @@ function draw({ usage, tenant, days, csv }, { by }) {
       table(parts.slice(0, MOST_ROWS), [
         column("Name", (part) => part.name),
         column("Share of spend", share),
-        figure("Requests", (part) => number(total(part, "requests"))),
-        figure("Input tokens", (part) => number(total(part, "input_tokens"))),
-        figure("Output tokens", (part) => number(total(part, "output_tokens"))),
-        figure("Spent", (part) => money(part.nanos)),
+        numeric("Requests", (part) => number(total(part, "requests"))),
+        numeric("Input tokens", (part) => number(total(part, "input_tokens"))),
+        numeric("Output tokens", (part) => number(total(part, "output_tokens"))),
+        numeric("Spent", (part) => money(part.nanos)),
       ]),
     ),
   );
@@ -95,7 +95,7 @@ function thisMonth({ month_nanos, monthly_budget_nanos: budget }) {
   ];
 }
 
-/** One for each model, key, tier or tenant. Those that spent most come first. */
+/** Returns a part for each model, key, tier or tenant. Those that spent most come first. */
 function partsOf(all, by) {
   const colorOf = palette();
   const parts = [...Map.groupBy(all, (group) => nameOf(group, by))].flatMap(([name, namesakes]) => {
@@ -118,7 +118,7 @@ function plotted(parts) {
   return [...parts.slice(0, MOST_SERIES), ...others];
 }
 
-function daily(groups, days, figure) {
+function daily(groups, days, valueOf) {
   const byDay = Map.groupBy(groups, ({ group }) => group.day);
-  return days.map((day) => sum(byDay.get(day) ?? [], figure));
+  return days.map((day) => sum(byDay.get(day) ?? [], valueOf));
 }

@@ -1,7 +1,7 @@
-// Looking at a booking, extending it and cancelling it, without leaving the page.
+// These dialogs show, extend and cancel a booking without leaving the page.
 
 import { api, path } from "../lib/api.js";
-import { askToConfirm } from "../lib/confirm.js";
+import { confirmDialog } from "../lib/confirm.js";
 import { closer, open, orToast, toast } from "../lib/dialog.js";
 import { a, footer } from "../lib/dom.js";
 import { money, sum } from "../lib/format.js";
@@ -9,7 +9,7 @@ import { checkbox, field } from "../lib/forms.js";
 import { showTime, showWindow } from "../lib/time.js";
 import { viewer } from "../lib/viewer.js";
 import { action, facts } from "../lib/widgets.js";
-import { addressOf, isLive, marks, troubles, whatItHas } from "./describe.js";
+import { addressOf, describeKind, isLive, marks, problemNotices } from "./describe.js";
 import { showCancellation, showExtension } from "./quote.js";
 
 export function openBooking(id) {
@@ -23,11 +23,11 @@ function summarize(booking) {
       State: marks(booking),
       Tenant: viewer.isStaff && booking.tenant,
       When: showWindow(booking.start, booking.end),
-      Has: whatItHas(booking),
+      Has: describeKind(booking),
       Price: money(booking.price_nanos),
       Charged: money(booking.charged_nanos),
     }),
-    troubles(booking),
+    problemNotices(booking),
     footer(closer(), changes(booking), a({ class: "button primary", href: addressOf(booking) }, "Details")),
   );
 }
@@ -41,7 +41,7 @@ export function changes(booking, size = "") {
 }
 
 function extend({ id, model, end }) {
-  askToConfirm(`Extend ${model}`, {
+  confirmDialog(`Extend ${model}`, {
     about: `It ends ${showTime(end)}.`,
     fields: field("Time to add", { name: "duration", value: "30m", required: true }, "Such as 30m or 2h"),
     preview: (body) => api.post(path`/bookings/${id}/extend/preview`, body),
@@ -53,7 +53,7 @@ function extend({ id, model, end }) {
 }
 
 function cancel(booking) {
-  askToConfirm(`Cancel ${booking.model}?`, {
+  confirmDialog(`Cancel ${booking.model}?`, {
     fields: booking.series && checkbox("Cancel its whole series, earlier bookings too", "series"),
     preview: ({ series = false }) => api.post(path`/bookings/${booking.id}/cancel/preview?series=${series}`),
     show: showCancellation,

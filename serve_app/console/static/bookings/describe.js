@@ -1,4 +1,4 @@
-// A booking in words.
+// Describes a booking in words and badges.
 
 import { path } from "../lib/api.js";
 import { number, plural } from "../lib/format.js";
@@ -8,7 +8,7 @@ import { badge, notice } from "../lib/widgets.js";
 export const addressOf = ({ id }) => path`#/bookings/${id}`;
 export const isLive = ({ state }) => !["completed", "cancelled", "failed"].includes(state);
 
-export function whatItHas({ kind, devices, tokens_per_s, streams }) {
+export function describeKind({ kind, devices, tokens_per_s, streams }) {
   if (kind === "seat") return `A seat of ${plural(streams, "stream")} at ${number(tokens_per_s)} tokens/s`;
   return devices.length > 1 ? `${devices.length} whole devices` : "A whole device";
 }
@@ -17,6 +17,6 @@ export function marks({ state, at_risk, series }) {
   return [state, at_risk && "at risk", series && "series"].filter(Boolean).map((mark) => [badge(mark), " "]);
 }
 
-export function troubles({ at_risk, reason }) {
+export function problemNotices({ at_risk, reason }) {
   return [at_risk && notice("warn", localize(at_risk)), reason && notice("bad", localize(reason))];
 }

@@ -1,7 +1,7 @@
-// The form for a new booking. It shows the price of what is typed before it lets anything be booked.
+// This form makes a new booking. It shows the price of what is typed before it lets anything be booked.
 
 import { api } from "../lib/api.js";
-import { askToConfirm } from "../lib/confirm.js";
+import { confirmDialog } from "../lib/confirm.js";
 import { orToast, toast } from "../lib/dialog.js";
 import { a, div } from "../lib/dom.js";
 import { checkbox, choice, field, labelled, offer, pair, timeInput } from "../lib/forms.js";
@@ -28,7 +28,7 @@ const OVERFLOWS = [
 
 let lastModel;
 
-/** `given` may hold a `start`, an `end`, a `device` and its `type`, a `kind` and a `model`. */
+/** Opens the form. `given` may preset a `start`, an `end`, a `device` and its `type`, a `kind` and a `model`. */
 export function openBookingForm(given = {}) {
   orToast(Promise.all([api.list("/offers"), tenants()]).then((lists) => openWith(given, ...lists)));
 }
@@ -42,7 +42,7 @@ function openWith(given, offers, tenants) {
   if (tenants?.length === 0) return toast("A booking is for a tenant. ", a({ href: "#/tenants" }, "Add one first"));
   const start = timeInput("start", given.start);
   const request = (values) => ({ ...requestOf(values), prefer_device: given.device });
-  const form = askToConfirm("New booking", {
+  const form = confirmDialog("New booking", {
     fields: fields(given, offers, tenants, start),
     adjust: (form) => adjust(form, offers),
     preview: (values) => api.post("/quotes", request(values)),
@@ -67,7 +67,7 @@ function adjust(form, offers) {
   }
 }
 
-/** The one that was asked for or last booked, unless the row that was chosen cannot serve it. */
+/** Returns the model that was asked for or last booked, unless the chosen device cannot serve it. */
 function firstModel({ model = lastModel, type }, offers) {
   const fitting = offers.filter(({ gpu, seat }) => !type || [...gpu, ...seat].includes(type));
   return (fitting.find((one) => one.model === model) ?? fitting[0])?.model;
@@ -118,7 +118,7 @@ function requestOf({ tokens_per_s, streams, overflow, lend, repeat, days, count,
   };
 }
 
-/** One for now has progress to watch. */
+/** Opens the page of a booking that starts now, since it has progress to watch. Any other gets a toast. */
 function booked(booking) {
   lastModel = booking.model;
   if (new Date(booking.start) - now() < MINUTE) location.hash = addressOf(booking);

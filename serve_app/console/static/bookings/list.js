@@ -1,15 +1,15 @@
-// The Bookings page.
+// The Bookings page lists the current bookings, or those that have ended.
 
 import { api } from "../lib/api.js";
 import { a, div } from "../lib/dom.js";
 import { money } from "../lib/format.js";
-import { chosen } from "../lib/query.js";
-import { actions, column, figure, pager, table } from "../lib/table.js";
+import { liveQuery } from "../lib/query.js";
+import { actions, column, numeric, pager, table } from "../lib/table.js";
 import { showWindow } from "../lib/time.js";
 import { viewer } from "../lib/viewer.js";
 import { action, page, switcher, twoLines } from "../lib/widgets.js";
 import { changes } from "./actions.js";
-import { addressOf, marks, whatItHas } from "./describe.js";
+import { addressOf, describeKind, marks } from "./describe.js";
 import { openBookingForm } from "./form.js";
 
 const SHOWN = {
@@ -19,7 +19,7 @@ const SHOWN = {
 
 export function bookingsPage(query) {
   const shown = (show) => (show === "ended" ? SHOWN.ended : SHOWN.live);
-  const list = chosen(query, { show: "live", after: "" }, load, draw);
+  const list = liveQuery(query, { show: "live", after: "" }, load, draw);
 
   async function load({ show, after }) {
     const found = await api.get("/bookings", { ...shown(show).query, after, limit: 50 });
@@ -49,12 +49,12 @@ export function bookingsPage(query) {
 
 function columns() {
   return [
-    column("Model", (booking) => twoLines(a({ href: addressOf(booking) }, booking.model), whatItHas(booking))),
+    column("Model", (booking) => twoLines(a({ href: addressOf(booking) }, booking.model), describeKind(booking))),
     viewer.isStaff && column("Tenant", (booking) => booking.tenant),
     column("When", (booking) => showWindow(booking.booked_start, booking.booked_end)),
     column("State", marks),
-    figure("Price", (booking) => money(booking.price_nanos)),
-    figure("Charged", (booking) => money(booking.charged_nanos)),
+    numeric("Price", (booking) => money(booking.price_nanos)),
+    numeric("Charged", (booking) => money(booking.charged_nanos)),
     actions((booking) => changes(booking, "small")),
   ];
 }

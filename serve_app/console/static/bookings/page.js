@@ -1,15 +1,15 @@
-// The page of one booking.
+// This page shows one booking, with its progress, its speed and its charges.
 
 import { api, path, url } from "../lib/api.js";
 import { a, div, h1, header, p, span, strong } from "../lib/dom.js";
 import { compact, money, number, plural, shortId } from "../lib/format.js";
 import { live } from "../lib/live.js";
-import { column, figure, table } from "../lib/table.js";
+import { column, numeric, table } from "../lib/table.js";
 import { localize, now, showDuration, showTime, showWindow } from "../lib/time.js";
 import { viewer } from "../lib/viewer.js";
-import { badge, card, columns, facts, figures, stack } from "../lib/widgets.js";
+import { badge, card, columns, facts, stack, stats } from "../lib/widgets.js";
 import { changes } from "./actions.js";
-import { addressOf, isLive, marks, troubles, whatItHas } from "./describe.js";
+import { addressOf, describeKind, isLive, marks, problemNotices } from "./describe.js";
 import { progress } from "./progress.js";
 import { snippet } from "./snippet.js";
 import { speed } from "./speed.js";
@@ -19,13 +19,13 @@ const STATEMENT_EVERY_MS = 5000;
 const ENDS = { completed: "until its end", cancelled: "until it was cancelled", failed: "until it failed" };
 
 export function bookingPage(id) {
-  // These hold what is typed, so they are made once, and no refresh touches them.
+  // The snippet and the prompt box hold what is typed, so they are made once and no refresh touches them.
   const using = div();
   let [statement, statedAt, stated, trying] = [null, 0, null, null];
 
   async function load() {
     const booking = await api.get(path`/bookings/${id}`);
-    // A statement has every gateway ship its usage, so it is asked for less often.
+    // A statement makes every gateway send its usage to the ledger, so it is fetched less often than the booking.
     if (stated !== booking.state + booking.end || Date.now() - statedAt > STATEMENT_EVERY_MS) {
       statement = await api.get(path`/bookings/${id}/statement`);
       [statedAt, stated] = [Date.now(), booking.state + booking.end];
@@ -53,13 +53,13 @@ function draw({ booking, statement }) {
       { class: "heading" },
       div(
         h1(booking.model, " ", marks(booking)),
-        p({ class: "quiet" }, `${whatItHas(booking)} · ${showWindow(booking.start, booking.end)}`),
+        p({ class: "quiet" }, `${describeKind(booking)} · ${showWindow(booking.start, booking.end)}`),
       ),
       div({ class: "tools" }, changes(booking)),
     ),
-    troubles(booking),
+    problemNotices(booking),
     isLive(booking) && progress(booking),
-    figures(
+    stats(
       timeLeft(booking, delivered),
       ["Charged", money(statement.charged_nanos), `of ${money(booking.price_nanos)} booked`],
       ["Credited", money(statement.credited_nanos), "for delays, downtime and misses"],
@@ -69,7 +69,7 @@ function draw({ booking, statement }) {
         `in ${plural(delivered.requests, "request")}`,
       ],
     ),
-    booking.task !== "embed" && speed(statement), // a speed counts output tokens, of which it has none
+    booking.task !== "embed" && speed(statement), // A speed counts output tokens, and an embedding has none.
     columns(charges(statement), details(booking)),
   );
 }
@@ -95,8 +95,8 @@ function charges({ id, lines, notes, charged_nanos, overrun_nanos }) {
       [...lines, total],
       [
         column("Item", (line) => line.text),
-        figure("Time", (line) => line.seconds > 0 && showDuration(1000 * line.seconds)),
-        figure("Amount", (line) => (line === total ? strong : span)(money(line.nanos))),
+        numeric("Time", (line) => line.seconds > 0 && showDuration(1000 * line.seconds)),
+        numeric("Amount", (line) => (line === total ? strong : span)(money(line.nanos))),
       ],
     ),
     [...notes, overrun].map((note) => note && p({ class: "quiet small" }, localize(note))),

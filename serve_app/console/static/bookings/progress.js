@@ -1,4 +1,4 @@
-// The steps from a booking's sale to its first token, and which it is at.
+// Shows the steps from a booking's sale to its first token, and which one it has reached.
 
 import { li, ol, p, section } from "../lib/dom.js";
 import { localize, showTime } from "../lib/time.js";

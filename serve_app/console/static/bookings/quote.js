@@ -1,11 +1,11 @@
-// What making, extending or cancelling a booking would cost, or why it cannot be had.
+// Shows what making, extending or cancelling a booking would cost, or why it cannot be done.
 
 import { div, p, strong } from "../lib/dom.js";
 import { money, plural } from "../lib/format.js";
 import { MINUTE, now, showDay, showDuration, showTime, showWindow } from "../lib/time.js";
 import { action, longList, notice } from "../lib/widgets.js";
 
-/** Of a quote, or of a booking that was just made. */
+/** Describes the times of a quote, or of a booking that was just made. */
 export function showTimes({ start, end, occurrences }) {
   const [first, more] = [showWindow(start, end), (occurrences?.length ?? 1) - 1];
   return more > 0 ? `${first}, and ${plural(more, "more time")} until ${showDay(occurrences.at(-1).start)}` : first;
@@ -51,7 +51,7 @@ function cancelTerms({ start, cancel_notice_s, cancel_fee_percent }) {
   return `Cancelling is free until ${until}, and then costs ${fee}.`;
 }
 
-/** `take` is given the start of the next free window, if that is wanted. */
+/** Shows a refusal. If there is a later free window, it offers a button that calls `take` with its start. */
 export function showConflict({ code, message, nextAvailable }, take) {
   if (code !== "no_capacity" || !nextAvailable) return notice("bad", message);
   const start = new Date(Math.ceil(nextAvailable / MINUTE) * MINUTE);

@@ -1,4 +1,4 @@
-// Code that uses a booking's model, ready to paste.
+// Shows code that uses a booking's model, ready to paste.
 
 import { div } from "../lib/dom.js";
 import { card, copyable, switcher } from "../lib/widgets.js";

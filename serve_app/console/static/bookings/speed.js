@@ -1,4 +1,4 @@
-// The speed that was delivered over time, beside the one that a seat was promised.
+// Plots the speed that was delivered over time, beside the one that a seat was promised.
 
 import { number, plural } from "../lib/format.js";
 import { lines } from "../lib/plots.js";
@@ -37,7 +37,7 @@ export function speed({ promised, delivered }) {
   return card("Speed", { about }, lines({ title: about, from, to, ticks, series: series.filter(Boolean) }));
 }
 
-/** From a round time on the wall to another, in a few steps. */
+/** Returns a time axis that goes from one round local time to another in a few steps. */
 function axis(first, last) {
   const step = STEPS.find((step) => 4 * step >= last - first) ?? STEPS.at(-1);
   const from = first - ((first - new Date(first).getTimezoneOffset() * MINUTE) % Math.min(step, DAY));

@@ -1,4 +1,4 @@
-// A small box that sends one prompt to a booking's model, and shows the answer as it comes.
+// This box sends one prompt to a booking's model, and shows the answer as it comes.
 
 import { Refusal, send } from "../lib/api.js";
 import { div, p, textarea } from "../lib/dom.js";
@@ -11,7 +11,10 @@ const MOST_TOKENS = 200;
 const TIERS = { gpu: "Served on your device", seat: "Served by your seat", spot: "Served as spot, and paid per token" };
 const ABOUT = "One prompt, under this booking. You can send it once the booking is active.";
 
-/** Where a prompt can be sent, the box has `follow`, which is to be given the booking as it changes. */
+/**
+ * Makes the box. If the viewer can send prompts, it has a method `follow`, to be called with each new state of the
+ * booking.
+ */
 export function tryBox({ id, model, task, keys }, answered) {
   const closed = (why) => card("Try it", {}, empty(why));
   if (viewer.isStaff) return closed("Only a tenant can use a model, since somebody has to be billed.");

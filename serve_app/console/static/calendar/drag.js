@@ -1,4 +1,4 @@
-// Choosing a window by dragging over a row's free time. A click or a tap chooses an hour.
+// Lets the viewer choose a time by dragging over a row's free time. A click or a tap chooses an hour.
 
 import { div, strong } from "../lib/dom.js";
 import { HOUR, now, showClocks, showDuration, showWindow } from "../lib/time.js";
@@ -14,7 +14,7 @@ export function beginDrag(down, window, bars, book) {
   const opens = Math.max(now(), ...bars.map(({ end }) => end).filter((end) => end <= anchor));
   const closes = Math.min(...bars.map(({ start }) => start).filter((start) => start > anchor));
 
-  /** Whole steps, within the free time around where it began. */
+  /** Returns the chosen range in whole steps, kept within the free time around where the drag began. */
   function chosen(event) {
     const [early, late] = [anchor, timeAt(event)].sort((one, other) => one - other);
     const isClick = Math.abs(event.clientX - down.clientX) < CLICK_PX;
@@ -22,7 +22,7 @@ export function beginDrag(down, window, bars, book) {
     return { start: new Date(Math.max(opens, window.floor(early))), end: new Date(Math.min(closes, end)) };
   }
 
-  // It is outside the rows, which a refresh may redraw under the pointer.
+  // The outline is outside the rows, which a refresh may redraw under the pointer.
   const outline = div({ class: "selection" });
   function show(event) {
     const { start, end } = chosen(event);
@@ -53,6 +53,6 @@ export function beginDrag(down, window, bars, book) {
   const on = (name, listener) => addEventListener(name, listener, { signal: listening.signal });
   on("pointermove", show);
   on("pointerup", finish);
-  on("pointercancel", stop); // as when a finger scrolls
+  on("pointercancel", stop); // This happens when a finger scrolls.
   on("keydown", ({ key }) => key === "Escape" && stop());
 }

@@ -1,4 +1,5 @@
-// Devices down the side and time across. Only the rows near those in view are fetched and drawn.
+// The grid has devices down the side and time across. Only the rows near those in view are fetched and drawn, so that
+// it stays quick with hundreds of devices.
 
 import { api } from "../lib/api.js";
 import { div, span, strong } from "../lib/dom.js";
@@ -11,10 +12,10 @@ import { row } from "./row.js";
 
 const ROW_PX = 48;
 const MOST_IN_VIEW = 30;
-/** Rows beyond each edge, and how far it scrolls before it fetches again. */
+/** This many rows are fetched beyond each edge, and scrolling this far fetches again. */
 const SPARE = 5;
 
-/** `showing` is told the tenants whose bookings are drawn. */
+/** Makes the grid. `showing` is called with the tenants whose bookings are drawn. */
 export function grid(window, search, showing) {
   const firstWanted = () => Math.max(0, SPARE * (Math.floor(scroller.scrollTop / ROW_PX / SPARE) - 1));
   let [offset, isPlaced, isFollowing] = [0, false, false];
@@ -66,7 +67,7 @@ export function grid(window, search, showing) {
     if (track && now() < window.end) scroller.scrollLeft = window.place(now()) * track.offsetWidth - 60;
   }
 
-  /** One request at a time, however quickly it scrolls. */
+  /** Fetches the rows that have come into view, with one request at a time however quickly the grid scrolls. */
   async function onscroll() {
     if (isFollowing) return;
     isFollowing = true;

@@ -1,4 +1,4 @@
-// The Calendar page: its controls, around the grid.
+// The Calendar page puts its controls and its legend around the grid.
 
 import { openBookingForm } from "../bookings/form.js";
 import { div, h2, input, p, redraw } from "../lib/dom.js";
@@ -20,7 +20,7 @@ const HOW =
 export function calendarPage(query) {
   const span = Object.hasOwn(SPANS, query.get("span")) ? query.get("span") : "day";
   let shown = new TimeWindow(span, dayOf(query.get("day")) ?? now());
-  const [title, holder, colors] = [h2({ "aria-live": "polite" }), div(), div(key([]))];
+  const [title, container, colors] = [h2({ "aria-live": "polite" }), div(), div(key([]))];
   const search = input({ type: "search", "aria-label": "Find devices", placeholder: "Find devices", maxlength: 200 });
   const day = input({ type: "date", "aria-label": "First day" });
 
@@ -28,7 +28,7 @@ export function calendarPage(query) {
     shown = window;
     title.textContent = shown.title;
     if (!typed) day.value = shown.day;
-    holder.replaceChildren(grid(shown, search.value, (tenants) => redraw(colors, key(tenants))));
+    container.replaceChildren(grid(shown, search.value, (tenants) => redraw(colors, key(tenants))));
   }
 
   function go(window, how) {
@@ -74,7 +74,7 @@ export function calendarPage(query) {
           switcher("Span", spans, span, (span) => go(new TimeWindow(span, shown.start))),
         ),
       ),
-      holder,
+      container,
       div({ class: "key" }, colors, viewer.mayChange && p({ class: "quiet small" }, HOW)),
     ),
   );

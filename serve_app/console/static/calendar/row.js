@@ -1,4 +1,4 @@
-// One device, and what takes its time.
+// A row shows one device, and the bookings and maintenance that take its time.
 
 import { openBooking } from "../bookings/actions.js";
 import { openBookingForm } from "../bookings/form.js";
@@ -12,8 +12,8 @@ import { removeMaintenance } from "../operator/maintenance.js";
 import { beginDrag } from "./drag.js";
 import { seatGroups, seatsBar } from "./seats.js";
 
-/** Of the window. A narrower bar has no room for words. */
-const LEAST_FOR_WORDS = 0.05;
+/** A bar that is narrower than this share of the window has no space for a label. */
+const MIN_SHARE_FOR_LABEL = 0.05;
 
 export const colorOf = palette();
 
@@ -21,14 +21,14 @@ export function row(device, window) {
   const claims = device.claims.map((claim) => ({ ...claim, start: new Date(claim.start), end: new Date(claim.end) }));
   const book = (times) => viewer.mayChange && openBookingForm({ device: device.id, type: device.type, ...times });
 
-  /** Seats are drawn together, so they have several `claims`. */
+  /** Draws one bar. Overlapping seats are drawn together, so their bar has several `claims`. */
   function bar({ start, end, name, note, kind, onclick, marks, claims }) {
     const [known, another] = new Set(claims.flatMap((claim) => claim.tenant ?? []));
     // Formatting a range is slow, and a month has thousands of bars.
     const when = window.days === 1 ? showWindow(start, end) : `${showTime(start)} – ${showTime(end)}`;
     const title = [name, note, when].filter(Boolean).join(", ");
     const style = { ...window.box(start, end), "--color": another ? "var(--mixed)" : known ? colorOf(known) : "" };
-    const isWide = window.place(end) - window.place(start) > LEAST_FOR_WORDS;
+    const isWide = window.place(end) - window.place(start) > MIN_SHARE_FOR_LABEL;
     const classes = `claim ${kind} ${known ? "" : "others"} ${end <= now() ? "ended" : ""}`;
     return button(
       { key: claims[0].id ?? +start, class: classes, tabindex: -1, title, "aria-label": title, style, onclick },
@@ -56,7 +56,7 @@ export function row(device, window) {
     ),
     div(
       { class: "track", onpointerdown: viewer.mayChange ? (event) => beginDrag(event, window, bars, book) : null },
-      window.span !== "month" && device.changeovers.map(changeover), // there they are narrower than a pixel
+      window.span !== "month" && device.changeovers.map(changeover), // In a month they would be narrower than a pixel.
       bars.map(bar),
       device.has_more && span({ class: "more" }, "More are booked than fit. Choose a shorter span."),
     ),

@@ -4,12 +4,12 @@ import { openBooking } from "../bookings/actions.js";
 import { closer, open } from "../lib/dialog.js";
 import { footer, span } from "../lib/dom.js";
 import { percent, plural } from "../lib/format.js";
-import { actions, column, figure, table } from "../lib/table.js";
+import { actions, column, numeric, table } from "../lib/table.js";
 import { now, showWindow } from "../lib/time.js";
 import { viewer } from "../lib/viewer.js";
 import { action, twoLines } from "../lib/widgets.js";
 
-/** `seats` are in the order of their starts. */
+/** Groups the seats that overlap. `seats` must be sorted by their starts. */
 export function seatGroups(seats) {
   const groups = [];
   for (const seat of seats) {
@@ -70,7 +70,7 @@ function openSeats({ claims, start, end }, book) {
     "Seats on this device",
     table(claims, [
       column("Seat", (seat) => twoLines(seat.tenant ?? "Taken", showWindow(seat.start, seat.end))),
-      figure("Share", (seat) => percent(seat.share)),
+      numeric("Share", (seat) => percent(seat.share)),
       actions((seat) => seat.id && action("Open", () => openBooking(seat.id), "small")),
     ]),
     footer(closer(), viewer.mayChange && end > now() && action("Book a seat", () => book(another), "primary")),

@@ -1,4 +1,5 @@
-// The stretch of time that the calendar shows. It is laid out by elapsed time, and labelled by the clock on the wall.
+// A TimeWindow is the stretch of time that the calendar shows. It is laid out by elapsed time, and labelled by local
+// time.
 
 import { HOUR, MINUTE, startOfDay, wallTime } from "../lib/time.js";
 
@@ -36,7 +37,7 @@ export class TimeWindow {
     return new TimeWindow(this.span, startOfDay(this.start, windows * this.days));
   }
 
-  /** From 0 at its start to 1 at its end. */
+  /** Returns the position of a time, from 0 at the window's start to 1 at its end. */
   place(at) {
     return Math.min(1, Math.max(0, (at - this.start) / (this.end - this.start)));
   }
@@ -49,12 +50,12 @@ export class TimeWindow {
     return this.floor(new Date(+at + this.step - 1));
   }
 
-  /** Where to put something that lasts from one time to another. */
+  /** Returns the style that places something which lasts from `start` to `end`. */
   box(start, end) {
     return { left: `${100 * this.place(start)}%`, width: `${100 * (this.place(end) - this.place(start))}%` };
   }
 
-  /** Each hour of a day, however many it has, or each day of a longer span. */
+  /** Returns a tick for each hour of a day, however many it has, or for each day of a longer span. */
   ticks() {
     const nth = (n) => (this.days === 1 ? new Date(+this.start + n * HOUR) : startOfDay(this.start, n));
     const labelOf = (at) => (this.days === 1 && at.getHours() % 2 ? "" : this.label.format(at));

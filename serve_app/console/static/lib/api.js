@@ -1,20 +1,22 @@
-// The public API, as the viewer. The cookie stands for a key only beside the console's own header.
+// Calls the public API as the viewer. The server accepts the cookie for a change only with the console's header.
 
 import { refreshAll } from "./live.js";
 import { followClock, localize } from "./time.js";
 
-const ANSWER_WITHIN_MS = 40_000;
+const TIMEOUT_MS = 40_000;
 
-const IN_DOUBT = ["unreachable", "timeout", "restarting", "ledger_unavailable", "ledger_unwritable"];
+// After one of these errors it is not known whether the request was carried out.
+const UNCERTAIN_CODES = ["unreachable", "timeout", "restarting", "ledger_unavailable", "ledger_unwritable"];
 const SAFE_TO_RETRY = "It may have been done all the same. Try again in this dialog, and it is done only once.";
 const DONE_BEFORE =
   "Your earlier try was done after all, as you sent it then. This one was not. Send it again only if you want both.";
 
+// An error from the API, or a failure to reach it. `isTransient` says whether trying again later may work.
 export class Refusal extends Error {
   constructor({ message, code, next_available }) {
     super(localize(message));
     this.code = code;
-    this.mayPass = [...IN_DOUBT, "starting", "draining", "not_profiled"].includes(code);
+    this.isTransient = [...UNCERTAIN_CODES, "starting", "draining", "not_profiled"].includes(code);
     this.nextAvailable = next_available && new Date(next_available);
   }
 }
@@ -25,14 +27,14 @@ export const api = {
   patch: (path, body) => json("PATCH", url(path), { body }),
   delete: (path, query) => json("DELETE", url(path, query)),
   list: async (path, query) => (await api.get(path, query)).data,
-  /** Every page of a list. */
+  /** Returns the items of every page of a list. */
   async all(path, query) {
     const { data, has_more } = await api.get(path, query);
     return has_more ? data.concat(await api.all(path, { ...query, after: data.at(-1).id })) : data;
   },
 };
 
-/** Escapes what goes into a path: path`/tenants/${name}`. */
+/** Escapes the values that go into a path, as in path`/tenants/${name}`. */
 export function path(parts, ...names) {
   return String.raw({ raw: parts }, ...names.map(encodeURIComponent));
 }
@@ -48,13 +50,13 @@ export function onSignedOut(listener) {
   signedOut = listener;
 }
 
-/** Gives the response, or throws its refusal. */
-export async function send(method, address, { body, headers, signal = AbortSignal.timeout(ANSWER_WITHIN_MS) } = {}) {
+/** Returns the response if it is a success, and otherwise throws a Refusal. */
+export async function send(method, address, { body, headers, signal = AbortSignal.timeout(TIMEOUT_MS) } = {}) {
   headers = { "x-slotbook-console": "1", "content-type": "application/json", ...headers };
   const response = await fetch(address, { method, headers, signal, body: JSON.stringify(body) }).catch(unreachable);
   followClock(response.headers.get("date"));
   if (response.ok) return response;
-  const { error } = await response.json().catch(() => ({})); // a proxy answers in its own words
+  const { error } = await response.json().catch(() => ({})); // A proxy's error may not be JSON.
   if (response.status === 401) signedOut(error?.code);
   throw new Refusal(error ?? { code: "unreachable", message: `Slotbook does not answer (${response.status}).` });
 }
@@ -68,7 +70,7 @@ async function json(...request) {
   return text ? JSON.parse(text) : null;
 }
 
-/** For each dialog, the idempotency keys of its requests that have not succeeded yet, by path. */
+/** This holds, for each dialog and path, the idempotency key of a request that has not succeeded yet. */
 const retryKeys = new WeakMap();
 
 /**
@@ -90,7 +92,7 @@ async function post(address, body) {
     if (error.code === "idempotency_key_reused") {
       keys.delete(target);
       error.message = DONE_BEFORE;
-    } else if (IN_DOUBT.includes(error.code)) {
+    } else if (UNCERTAIN_CODES.includes(error.code)) {
       error.message += ` ${SAFE_TO_RETRY}`;
     } else throw error;
     dialog.addEventListener("close", refreshAll);

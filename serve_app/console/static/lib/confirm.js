@@ -1,8 +1,8 @@
-// A dialog that shows what its change would do, and has the server make the change only as it was shown.
+// This dialog shows what its change would do, and has the server make the change only as it was shown.
 
-import { ask } from "./dialog.js";
+import { formDialog } from "./dialog.js";
 import { div } from "./dom.js";
-import { inWords, requireValid, valuesOf } from "./forms.js";
+import { requireValid, valuesOf, withLabels } from "./forms.js";
 import { refreshAll } from "./live.js";
 import { action, notice } from "./widgets.js";
 
@@ -10,14 +10,14 @@ const PREVIEW_AFTER_MS = 200;
 const CHANGED = "This has changed since it was shown, so nothing was done. Read it again before you confirm.";
 
 /**
- * `preview` asks the API about the form's values, and `show` draws its answer. `submit` is given the values, and the
- * query that holds the change to that answer. `adjust` may fit the form's fields to one another after each edit.
+ * Opens the dialog. `preview` asks the API about the form's values, and `show` draws its answer. `submit` is given the
+ * values, and a query with that answer's confirmation code. `adjust` may fit the fields to each other after an edit.
  *
  * The preview never changes by itself, since somebody could then confirm what they had not read.
  */
-export function askToConfirm(title, { fields, preview, show, submit, adjust, explain = refusal, ...rest }) {
+export function confirmDialog(title, { fields, preview, show, submit, adjust, explain = refusal, ...rest }) {
   const area = div({ class: "preview", "aria-live": "polite" }, notice("", "Working it out…"));
-  const form = ask(title, { ...rest, fields: [fields, area], submit: confirm, explain: explainOrAskAgain });
+  const form = formDialog(title, { ...rest, fields: [fields, area], submit: confirm, explain: explainOrAskAgain });
   const button = form.querySelector("[type=submit]");
   let turn = 0;
   let timer, confirmation;
@@ -33,18 +33,18 @@ export function askToConfirm(title, { fields, preview, show, submit, adjust, exp
     return notice("bad", CHANGED);
   }
 
-  async function look(mine) {
+  async function loadPreview(myTurn) {
     let shown;
     try {
       requireValid(form);
       const fresh = await preview(valuesOf(form));
       shown = div({ class: "stack" }, show(fresh));
-      if (mine === turn) [confirmation, button.disabled] = [fresh.confirmation, false];
+      if (myTurn === turn) [confirmation, button.disabled] = [fresh.confirmation, false];
     } catch (error) {
-      shown = explain(inWords(error, form));
-      if (error.mayPass) shown.append(div(action("Ask again", changed)));
+      shown = explain(withLabels(error, form));
+      if (error.isTransient) shown.append(div(action("Ask again", changed)));
     }
-    if (mine !== turn) return;
+    if (myTurn !== turn) return;
     area.replaceChildren(shown);
     area.ariaBusy = null;
     if (!form.parentNode.contains(document.activeElement)) button.focus();
@@ -54,7 +54,7 @@ export function askToConfirm(title, { fields, preview, show, submit, adjust, exp
     adjust?.(form);
     button.disabled = area.ariaBusy = true;
     clearTimeout(timer);
-    timer = setTimeout(look, turn && PREVIEW_AFTER_MS, ++turn);
+    timer = setTimeout(loadPreview, turn && PREVIEW_AFTER_MS, ++turn);
   }
 
   form.addEventListener("input", changed);

@@ -1,4 +1,4 @@
-// The ledger's reports count in days of UTC.
+// Chooses and shows the days of a report. The ledger's reports count in days of UTC.
 
 import { DAY, now } from "./time.js";
 import { switcher } from "./widgets.js";
@@ -10,7 +10,7 @@ export const showUtcDay = (day) => short.format(new Date(day));
 export const periodSwitcher = ({ choices, choose }) =>
   switcher("Period", PERIODS, choices.days, (days) => choose({ days }));
 
-/** Up to today, each as the API names it. */
+/** Returns the days of a period that ends today, each as YYYY-MM-DD. */
 export function lastDays(period) {
   const count = Object.hasOwn(PERIODS, period) ? Number(period) : 30;
   return Array.from({ length: count }, (_, at) => new Date(now() - (count - 1 - at) * DAY).toISOString().slice(0, 10));

@@ -1,4 +1,5 @@
-// Dialogs, one at a time. The browser keeps the focus inside, closes them on Escape, and gives the focus back.
+// Opens dialogs, one at a time, and toasts. The browser keeps the focus inside a dialog, closes it on Escape, and gives
+// the focus back.
 
 import { dialog, div, h2, p } from "./dom.js";
 import { actionForm } from "./forms.js";
@@ -18,17 +19,17 @@ export function open(title, ...content) {
   return element;
 }
 
-/** Asks for a change, and has the page show it. `done` is given what `submit` returned. */
-export function ask(title, { about, submit, done, ...form }) {
+/** Opens a form that makes a change, and then refreshes the page. `done` is given what `submit` returned. */
+export function formDialog(title, { about, submit, done, ...form }) {
   async function change(...values) {
     const result = await submit(...values);
     element.close();
     refreshAll();
     done?.(result);
   }
-  const asking = actionForm({ ...form, submit: change, beside: closer() });
-  const element = open(title, about && p({ class: "quiet" }, about), asking);
-  return asking;
+  const formElement = actionForm({ ...form, submit: change, beside: closer() });
+  const element = open(title, about && p({ class: "quiet" }, about), formElement);
+  return formElement;
 }
 
 export function toast(...text) {
@@ -37,5 +38,5 @@ export function toast(...text) {
   setTimeout(() => element.remove(), TOAST_MS);
 }
 
-/** For a button that must fetch something before it can open its dialog. */
+/** Shows a failure as a toast. It is for a button that must fetch something before it can open its dialog. */
 export const orToast = (opening) => opening.catch((error) => toast(error.message));

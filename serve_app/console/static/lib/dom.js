@@ -14,7 +14,10 @@ const tags = (create) =>
     },
   );
 
-/** Each takes an optional object of attributes, then children. Lists are flattened; null and false are left out. */
+/**
+ * Each of these takes an optional object of attributes, then children. Lists are flattened, and null and false are left
+ * out.
+ */
 export const {
   a, button, code, dd, dialog, div, dl, dt, footer, form, h1, h2, h3, header, img, input, label, li, main, nav, ol,
   option, p, pre, section, select, span, strong, table, tbody, td, textarea, th, thead, tr, ul,
@@ -51,7 +54,7 @@ export function redraw(parent, ...children) {
     return old ? update(old, node) : node;
   });
   for (const node of [...spare.values()].flat()) {
-    // Or the keyboard would have to start again from the top of the page.
+    // Without this the keyboard's focus would start again from the top of the page.
     if (node.contains(document.activeElement)) parent.closest("[tabindex]")?.focus({ preventScroll: true });
     node.remove();
   }
@@ -72,7 +75,7 @@ function update(old, fresh) {
     if (value === old.getAttribute(name)) continue;
     if (value === null) old.removeAttribute(name);
     else if (name === "style")
-      old.style.cssText = value; // the content security policy forbids the attribute
+      old.style.cssText = value; // The content security policy forbids setting the attribute.
     else old.setAttribute(name, value);
   }
   for (const name of EVENTS) old[name] = fresh[name];

@@ -1,4 +1,4 @@
-// Numbers and names, for reading.
+// Formats numbers and names for people to read.
 
 const numbers = (options) => new Intl.NumberFormat(undefined, options).format;
 const cents = numbers({ minimumFractionDigits: 2, maximumFractionDigits: 2, signDisplay: "negative" });
@@ -8,23 +8,23 @@ export const number = numbers({ maximumFractionDigits: 1 });
 export const compact = numbers({ notation: "compact", maximumSignificantDigits: 3 });
 export const percent = numbers({ style: "percent" });
 
-/** The ledger names no currency. An amount too small for two decimals is not shown as zero. */
+/** Formats money, which has no currency. An amount too small for two decimals is not shown as zero. */
 export const money = (nanos) => (nanos && Math.abs(nanos) < 1e7 ? slight : cents)(nanos / 1e9);
 
-/** As the API takes it. */
+/** Formats money exactly, in the form that the API takes. */
 export const amount = (nanos) => (nanos == null ? "" : (nanos / 1e9).toFixed(9).replace(/\.?0+$/, ""));
 
 export const gib = (bytes) => number(bytes / 2 ** 30);
 export const plural = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 export const listed = (names) => new Intl.ListFormat("en").format(names);
-export const sum = (items, figure) => items.reduce((total, item) => total + figure(item), 0);
+export const sum = (items, valueOf) => items.reduce((total, item) => total + valueOf(item), 0);
 
-/** Enough of a GPU's UUID to tell it from the others on its node. */
+/** Shortens a GPU's UUID to what tells it from the others on its node. */
 export const shortId = (id) => id.replace(/^(GPU-[0-9a-f]{8})-.*/, "$1");
 
 export const COLORS = 7;
 
-/** Gives each name a color, in the order in which they are first asked for. */
+/** Returns a function that gives each name a color, in the order in which the names first come. */
 export function palette() {
   const known = new Map();
   return (name) => {

@@ -1,4 +1,4 @@
-// Fields, and a form that sends one request and shows its refusal.
+// Makes form fields, and a form that sends one request and shows its refusal.
 
 import { button, div, footer, form, input, label, option, redraw, select, span } from "./dom.js";
 import { wallTime } from "./time.js";
@@ -16,7 +16,7 @@ export const field = (text, attributes, hint) => labelled(text, input({ autocomp
 export const checkbox = (text, name) => label({ class: "check" }, input({ type: "checkbox", name }), text);
 export const pair = (...fields) => div({ class: "pair" }, fields);
 
-/** `options` holds values, or pairs of a value and its words. */
+/** Makes a select element. `options` holds values, or pairs of a value and its label. */
 export const menu = ({ value, ...attributes }, options) => select(attributes, optionsOf(options, value));
 
 /** Gives a menu other options, and keeps its choice if that is among them. */
@@ -29,7 +29,10 @@ function optionsOf(options, value) {
 
 export const choice = (text, attributes, options, hint) => labelled(text, menu(attributes, options), hint);
 
-/** It keeps an instant that it was given, since the time on the wall names two of them when the clocks go back. */
+/**
+ * Makes an input for a time. It remembers the instant that it was given, since a local time names two instants when the
+ * clocks go back.
+ */
 export function timeInput(name, at) {
   const element = input({ type: "datetime-local", name, max: "8999-12-31T00:00" });
   element.set = (instant) => ([at, element.value] = [instant, instant ? wallTime(instant) : ""]);
@@ -44,7 +47,7 @@ export function timeInput(name, at) {
   return element;
 }
 
-/** By name. What is blank is null. */
+/** Returns a form's values by their names. A blank field gives null. */
 export function valuesOf(form) {
   const read = (control) => {
     if (control.type === "checkbox") return control.checked;
@@ -55,7 +58,7 @@ export function valuesOf(form) {
   return Object.fromEntries([...form.elements].filter((control) => control.name).map((c) => [c.name, read(c)]));
 }
 
-/** The browser checks fields only on submitting. This is for a form that acts sooner. */
+/** Throws if a field is invalid. The browser checks only on submitting, which is too late for a preview. */
 export function requireValid(form) {
   const control = form.querySelector(":invalid");
   if (control) throw new Error(`${labelOf(control)}: ${control.validationMessage}`);
@@ -64,7 +67,7 @@ export function requireValid(form) {
 const labelOf = (control) => control?.labels?.[0]?.querySelector("span")?.textContent;
 
 /** Rewrites a refusal, which names fields as the API does, with the labels that they have in this form. */
-export function inWords(error, form) {
+export function withLabels(error, form) {
   const label = (name) => labelOf(form.elements.namedItem(name)) ?? name.replaceAll("_", " ");
   const lastOf = (path) => path.match(/[a-z_]+/g).at(-1);
   const capital = (text) => text[0].toUpperCase() + text.slice(1);
@@ -76,13 +79,13 @@ export function inWords(error, form) {
   return error;
 }
 
-/** Only what was edited, so that a change made elsewhere in the meantime is not undone. */
+/** Returns only the values that were edited, so that a change made elsewhere in the meantime is not undone. */
 export function changesOf(form) {
   const isEdited = ([name]) => form.elements[name].value !== form.elements[name].defaultValue;
   return Object.fromEntries(Object.entries(valuesOf(form)).filter(isEdited));
 }
 
-/** `explain` may show a refusal in a way of its own. */
+/** Makes a form that calls `submit` with its values and shows any refusal, which `explain` may draw in its own way. */
 export function actionForm({ fields, action, submit, tone = "primary", beside, explain }) {
   const problem = div({ class: "problem" });
   const send = button({ type: "submit", class: tone }, action);
@@ -95,7 +98,7 @@ export function actionForm({ fields, action, submit, tone = "primary", beside, e
     try {
       await submit(valuesOf(element), element);
     } catch (error) {
-      inWords(error, element);
+      withLabels(error, element);
       redraw(problem, explain ? explain(error) : notice("bad", error.message));
     } finally {
       element.ariaBusy = null;

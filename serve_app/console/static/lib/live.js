@@ -1,12 +1,12 @@
-// A part of a page that loads its data, draws it, and keeps it current for as long as it is shown.
+// A live part of a page loads its data, draws it, and keeps it current for as long as it is shown.
 
 import { div, p, redraw } from "./dom.js";
 import { failure, notice } from "./widgets.js";
 
-const USUALLY_MS = 5000;
+const DEFAULT_INTERVAL_MS = 5000;
 
-/** `everyMs` may be a function of the data. The element can `refresh()` at once, or `redraw()` what it has. */
-export function live(load, draw, everyMs = USUALLY_MS) {
+/** Returns an element that can also `refresh()` or `redraw()` at once. `everyMs` may be a function of the data. */
+export function live(load, draw, everyMs = DEFAULT_INTERVAL_MS) {
   const element = div({ class: "live", "aria-busy": "true" }, p({ class: "loading" }, "Loading…"));
   let turn = 0;
   let data, error, timer;
@@ -18,17 +18,17 @@ export function live(load, draw, everyMs = USUALLY_MS) {
   }
 
   async function refresh() {
-    const mine = ++turn;
+    const myTurn = ++turn;
     clearTimeout(timer);
     const outcome = await load().then(
       (fresh) => [fresh, null],
       (refusal) => [data, refusal],
     );
-    if (mine !== turn) return; // a later question has been asked
+    if (myTurn !== turn) return; // A later refresh has begun, so this answer is stale.
     [data, error] = outcome;
     show();
     element.ariaBusy = null;
-    const wait = error ? USUALLY_MS : typeof everyMs === "number" ? everyMs : everyMs(data);
+    const wait = error ? DEFAULT_INTERVAL_MS : typeof everyMs === "number" ? everyMs : everyMs(data);
     timer = setTimeout(() => element.isConnected && !document.hidden && refresh(), wait);
   }
 

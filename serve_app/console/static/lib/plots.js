@@ -1,4 +1,4 @@
-// Two small plots. Marks are placed in percent, so they fit any width and their labels never stretch.
+// Draws bar and line plots. Marks are placed in percent, so they fit any width and their labels never stretch.
 
 import { div, li, polyline, span, svg, ul } from "./dom.js";
 import { compact, sum } from "./format.js";
@@ -10,7 +10,7 @@ export function legend(series) {
   return ul({ class: "legend" }, series.map(one));
 }
 
-/** Stacked. `series` are {name, color, values}, with a value for each of `labels`. */
+/** Draws stacked bars. `series` are {name, color, values}, with a value for each of `labels`. */
 export function bars({ title, labels, series, show = compact }) {
   const totals = labels.map((_, at) => sum(series, ({ values }) => values[at]));
   const levels = levelsTo(Math.max(...totals));
@@ -25,7 +25,10 @@ export function bars({ title, labels, series, show = compact }) {
   return [frame(title, levels, ticks, div({ class: "bars" }, stacks)), legend(series)];
 }
 
-/** `series` are {name, color, points: [{x, y, tip}], kind}. A kind is "dashed" for only a line, or "dots" for none. */
+/**
+ * Draws lines with dots. `series` are {name, color, points: [{x, y, tip}], kind}. The kind "dashed" has only the line,
+ * and "dots" has only the dots.
+ */
 export function lines({ title, from, to, ticks, series }) {
   const levels = levelsTo(1.1 * Math.max(...series.flatMap(({ points }) => points.map(({ y }) => y))));
   const across = (x) => (to > from ? (x - from) / (to - from) : 0.5);
@@ -64,7 +67,7 @@ function frame(title, levels, ticks, marks) {
   );
 }
 
-/** Round numbers from zero, the last of which is at least `most`. */
+/** Returns round numbers from zero for the vertical axis, the last of which is at least `most`. */
 function levelsTo(most) {
   const rough = (most > 0 ? most : 1) / 4;
   const power = 10 ** Math.floor(Math.log10(rough));

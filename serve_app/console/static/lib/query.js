@@ -8,8 +8,8 @@ export function remember(choices) {
   history.replaceState(null, "", `${location.hash.split("?")[0] || "#/calendar"}?${given}`);
 }
 
-/** A live part that starts afresh at each `choose`, so that an old answer never passes for the new one. */
-export function chosen(query, defaults, load, draw, everyMs) {
+/** Makes a live part that starts afresh at each `choose`, so that an old answer never passes for the new one. */
+export function liveQuery(query, defaults, load, draw, everyMs) {
   const choices = Object.fromEntries(Object.entries(defaults).map(([name, value]) => [name, query.get(name) ?? value]));
   const show = (fixed) =>
     live(

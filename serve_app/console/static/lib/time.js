@@ -1,4 +1,4 @@
-// Times, in the viewer's zone. Days are counted on the calendar, since one may have 23 or 25 hours.
+// Formats times in the viewer's zone. Days are counted on the calendar, since one may have 23 or 25 hours.
 
 export const MINUTE = 60_000;
 export const HOUR = 60 * MINUTE;
@@ -18,17 +18,17 @@ export const showDay = (at) => day.format(new Date(at));
 export const showTime = (at) => moment.format(new Date(at));
 export const showDated = (at) => dated.format(new Date(at));
 
-/** Across a clock change, each end names its zone. */
+/** Formats a time range. Across a change of the clocks, each end names its zone. */
 export function showWindow(start, end) {
   [start, end] = [new Date(start), new Date(end)];
   if (start.getTimezoneOffset() === end.getTimezoneOffset()) return moment.formatRange(start, end);
   return `${zoned.format(start)} – ${zoned.format(end)}`;
 }
 
-/** The API's messages give their times in UTC. */
+/** Rewrites the times in one of the API's messages, which are in UTC, in the viewer's zone. */
 export const localize = (text) => text?.replace(/\d{4}-\d\d-\d\dT\d\d:\d\d:\d\dZ/g, showTime);
 
-/** As it could be typed: 1h 30m. It is rounded down to `most` units. */
+/** Formats a duration as it could be typed, such as 1h 30m. It is rounded down to `most` units. */
 export function showDuration(ms, most = 2) {
   const seconds = Math.max(0, Math.round(ms / 1000));
   const [d, h, m] = [seconds / 86_400, (seconds / 3600) % 24, (seconds / 60) % 60].map(Math.floor);
@@ -38,18 +38,18 @@ export function showDuration(ms, most = 2) {
   return shown.map(([unit, count]) => count + unit).join(" ") || "0s";
 }
 
-/** The first instant of the day that is so many days on. */
+/** Returns the first instant of the day that is `days` after that of `at`. */
 export const startOfDay = (at, days = 0) => new Date(at.getFullYear(), at.getMonth(), at.getDate() + days);
 
-/** As a datetime-local input holds it. Its first ten characters are what a date input holds. */
+/** Formats a time for a datetime-local input. Its first ten characters are what a date input holds. */
 export const wallTime = (at) => new Date(at - at.getTimezoneOffset() * MINUTE).toISOString().slice(0, 16);
 
 let skew = 0;
 
-/** The server's time, even on a machine whose clock is wrong. */
+/** Returns the server's time, even on a machine whose clock is wrong. */
 export const now = () => new Date(Date.now() + skew);
 
 export function followClock(dateHeader) {
   const ahead = Date.parse(dateHeader) - Date.now();
-  skew = Math.abs(ahead) > 3000 ? ahead : 0; // the header has only whole seconds, and is a little old
+  skew = Math.abs(ahead) > 3000 ? ahead : 0; // The header has only whole seconds, and is a little old.
 }

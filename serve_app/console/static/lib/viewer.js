@@ -1,4 +1,4 @@
-// Who is signed in. It only decides what is offered: the API decides what is allowed.
+// Holds who is signed in. This only decides what is offered: the API decides what is allowed.
 
 export const viewer = {
   role: null,
@@ -22,7 +22,7 @@ export const viewer = {
   get isOperator() {
     return this.role === "operator" && this.mayChange;
   },
-  /** Whether the viewer may change a booking, key or feed that belongs to these keys. */
+  /** Tells whether the viewer may change a booking, key or feed that belongs to these keys. */
   mayActOn(ownerKeys) {
     return this.mayChange && (!this.isRestricted || ownerKeys.includes(this.key));
   },

@@ -1,4 +1,4 @@
-// The pieces that pages are made of.
+// Makes the widgets that pages are built from.
 
 import { button, code, dd, div, dl, dt, h1, h2, header, li, p, pre, section, span, strong, ul } from "./dom.js";
 
@@ -19,13 +19,13 @@ export function card(title, { about, tools }, ...content) {
 export const columns = (...parts) => div({ class: "columns" }, parts);
 export const stack = (...parts) => div({ class: "stack" }, parts);
 
-/** Each is [name, value, a note]. */
-export function figures(...all) {
+/** Makes a row of headline numbers. Each argument is [name, value, note]. */
+export function stats(...all) {
   const one = ([name, value, note]) => div({ class: "card" }, dt(name), dd(strong(value), span(note)));
-  return dl({ class: "figures" }, all.filter(Boolean).map(one));
+  return dl({ class: "stats" }, all.filter(Boolean).map(one));
 }
 
-/** Those without a value are left out. */
+/** Makes a list of names and values. Names without a value are left out. */
 export function facts(named) {
   const given = Object.entries(named).filter(([, value]) => value);
   return dl(
@@ -41,7 +41,7 @@ export const empty = (text, next) => div({ class: "empty" }, p(text), next);
 
 const LINES_IN_VIEW = 8;
 
-/** It has every item. If they are many it scrolls, and says so, since a scroll bar may be hidden. */
+/** Makes a list of every item. A long one scrolls and says so, since a scroll bar may be hidden. */
 export function longList(items) {
   const isLong = items.length > LINES_IN_VIEW;
   const style = isLong ? { "max-height": `${LINES_IN_VIEW + 0.5}lh` } : {};
@@ -74,7 +74,7 @@ export function meter(fraction, text, color = "var(--accent)") {
   return div({ class: "meter" }, text && div(text), div({ class: "bar" }, filled));
 }
 
-/** Buttons of which one is pressed. `options` maps values to their words. */
+/** Makes a group of buttons of which one is pressed. `options` maps values to their labels. */
 export function switcher(name, options, current, choose) {
   const buttons = Object.entries(options).map(([value, text]) => {
     const onclick = ({ currentTarget: pressed }) => {

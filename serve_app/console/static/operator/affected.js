@@ -1,4 +1,4 @@
-// The bookings that maintenance or a drain affects, and whose they are.
+// Lists the bookings that maintenance or a drain affects, and whose they are.
 
 import { addressOf } from "../bookings/describe.js";
 import { a } from "../lib/dom.js";
@@ -8,10 +8,10 @@ import { longList, notice } from "../lib/widgets.js";
 
 export const linkTo = (booking) => a({ href: addressOf(booking) }, `${booking.model} for ${booking.tenant}`);
 
-/** `fate` completes "3 bookings of search and vision …". Nothing is drawn for no bookings. */
-export function affected(bookings, fate, tone = "warn") {
+/** Makes the notice, or null for no bookings. `outcome` completes "3 bookings of search and vision …". */
+export function affected(bookings, outcome, tone = "warn") {
   if (!bookings.length) return null;
   const tenants = listed([...new Set(bookings.map(({ tenant }) => tenant))].sort());
   const line = (one) => [linkTo(one), `, ${showWindow(one.start, one.end)}`];
-  return notice(tone, `${plural(bookings.length, "booking")} of ${tenants} ${fate}:`, longList(bookings.map(line)));
+  return notice(tone, `${plural(bookings.length, "booking")} of ${tenants} ${outcome}:`, longList(bookings.map(line)));
 }

@@ -1,9 +1,9 @@
-// The audit trail: who changed what, the newest first.
+// This page shows the audit log: who changed what, with the newest first.
 
 import { addressOf } from "../bookings/describe.js";
 import { api } from "../lib/api.js";
 import { a, div, span } from "../lib/dom.js";
-import { chosen } from "../lib/query.js";
+import { liveQuery } from "../lib/query.js";
 import { column, pager, table } from "../lib/table.js";
 import { localize, showDated } from "../lib/time.js";
 import { page, twoLines } from "../lib/widgets.js";
@@ -17,10 +17,11 @@ const COLUMNS = [
 const subjectOf = ({ action, subject: id }) => (action.includes("booking_") ? a({ href: addressOf({ id }) }, id) : id);
 
 export function auditPage(query) {
-  const trail = chosen(query, { before: "" }, ({ before }) => api.get("/audit", { before, limit: 50 }), draw, 15_000);
+  const load = ({ before }) => api.get("/audit", { before, limit: 50 });
+  const auditLog = liveQuery(query, { before: "" }, load, draw, 15_000);
 
   function draw({ data, has_more }, { before }) {
-    const go = (before) => () => trail.choose({ before });
+    const go = (before) => () => auditLog.choose({ before });
     return div(
       { class: "card" },
       table(data, COLUMNS, { none: "Nothing has been changed yet." }),
@@ -28,5 +29,5 @@ export function auditPage(query) {
     );
   }
 
-  return page("Audit trail", { about: "Who changed what, from the ledger's own log." }, trail.element);
+  return page("Audit trail", { about: "Who changed what, from the ledger's own log." }, auditLog.element);
 }

@@ -1,4 +1,4 @@
-// The Devices page: every node, with its devices' readings, engines and queues.
+// The Devices page shows every node, with its devices' readings, engines and queues.
 
 import { api } from "../lib/api.js";
 import { a, div, input } from "../lib/dom.js";
@@ -7,7 +7,7 @@ import { live } from "../lib/live.js";
 import { remember } from "../lib/query.js";
 import { localize } from "../lib/time.js";
 import { viewer } from "../lib/viewer.js";
-import { action, empty, figures, longList, notice, page, stack } from "../lib/widgets.js";
+import { action, empty, longList, notice, page, stack, stats } from "../lib/widgets.js";
 import { linkTo } from "./affected.js";
 import { maintenanceCard, planMaintenance } from "./maintenance.js";
 import { nodeCard } from "./node.js";
@@ -29,11 +29,12 @@ export function devicesPage(query) {
 
   function draw({ devices, nodes, blocks, faults, delays, queues }) {
     const [devicesOn, queuesOn] = [devices, queues].map((items) => Map.groupBy(items, ({ node }) => node));
-    const found = nodes.filter((node) => matches(node, search.value)).sort((one, other) => isWell(one) - isWell(other));
+    const found = nodes.filter((node) => matches(node, search.value));
+    found.sort((one, other) => isHealthy(one) - isHealthy(other));
     const more = () => ((most += 2 * NODES_AT_FIRST), shown.redraw());
     return stack(
       faults.map((fault) => notice("bad", localize(fault))),
-      heldUp(delays.filter((booking) => booking.at_risk)),
+      delayedBookings(delays.filter((booking) => booking.at_risk)),
       summary(devices, queues),
       blocks.length > 0 && maintenanceCard(blocks),
       found.slice(0, most).map((node) => nodeCard(node, devicesOn.get(node.name) ?? [], queuesOn.get(node.name) ?? [])),
@@ -48,7 +49,7 @@ export function devicesPage(query) {
   return page("Devices", { about: "Nodes that need a look come first.", tools }, shown);
 }
 
-const isWell = (node) => [node, ...node.devices].every(({ state }) => state === "ready");
+const isHealthy = (node) => [node, ...node.devices].every(({ state }) => state === "ready");
 
 function matches({ name, devices, engines }, search) {
   const text = [name, devices.map(({ id, type }) => [id, type]), engines.map(({ model }) => model)]
@@ -60,7 +61,7 @@ function matches({ name, devices, engines }, search) {
     .every((word) => text.includes(word));
 }
 
-function heldUp(bookings) {
+function delayedBookings(bookings) {
   const lines = bookings.map((booking) => [linkTo(booking), ": ", localize(booking.waiting_for ?? booking.at_risk)]);
   return lines.length > 0 && notice("warn", `${plural(lines.length, "booking")} held up:`, longList(lines));
 }
@@ -70,7 +71,7 @@ function summary(devices, queues) {
   const engines = [...new Map(devices.flatMap((device) => device.engines).map((one) => [one.id, one])).values()];
   const ready = engines.filter(({ state }) => state === "ready");
   const inService = bookable.filter(({ state, maintenance, drained }) => state === "ready" && !maintenance && !drained);
-  return figures(
+  return stats(
     ["In service", number(inService.length), `of ${plural(bookable.length, "device")}`],
     ["Booked now", number(bookable.filter((device) => device.booking).length), "the rest are for spot work"],
     [

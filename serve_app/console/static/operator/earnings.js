@@ -1,13 +1,13 @@
-// The Earnings page: what each device earned, and its booked time beside the time that it was used.
+// The Earnings page shows what each device earned, and its booked time beside the time that it was used.
 
 import { api, url } from "../lib/api.js";
 import { lastDays, periodSwitcher, showUtcDay } from "../lib/days.js";
 import { a } from "../lib/dom.js";
 import { money, number, shortId } from "../lib/format.js";
 import { bars } from "../lib/plots.js";
-import { chosen } from "../lib/query.js";
-import { column, figure, pager, table } from "../lib/table.js";
-import { card, empty, figures, meter, page, stack, twoLines } from "../lib/widgets.js";
+import { liveQuery } from "../lib/query.js";
+import { column, numeric, pager, table } from "../lib/table.js";
+import { card, empty, meter, page, stack, stats, twoLines } from "../lib/widgets.js";
 
 const ROWS = 50;
 
@@ -17,7 +17,7 @@ const share = (percent) => (percent == null ? "–" : `${Math.round(percent)}%`)
 export function earningsPage(query) {
   const turn = (first) => () => report.choose({ first });
   const drawPage = (data, { first }) => draw(data, Number(first) || 0, turn);
-  const report = chosen(query, { days: "30", first: "" }, load, drawPage, 120_000);
+  const report = liveQuery(query, { days: "30", first: "" }, load, drawPage, 120_000);
   return page("Earnings", { about: "In days of UTC.", tools: periodSwitcher(report) }, report.element);
 }
 
@@ -34,13 +34,13 @@ function draw({ days, daily, devices }, first, turn) {
   const series = [
     ["Bookings", "booking_nanos"],
     ["Spot", "spot_nanos"],
-  ].map(([name, figure], n) => {
-    return { name, color: `var(--series-${n})`, values: days.map((day) => (byDay.get(day)?.[figure] ?? 0) / 1e9) };
+  ].map(([name, field], n) => {
+    return { name, color: `var(--series-${n})`, values: days.map((day) => (byDay.get(day)?.[field] ?? 0) / 1e9) };
   });
   const plot = { title: "Earnings by day", labels: days.map(showUtcDay), series, show: (value) => money(1e9 * value) };
   const csv = url("/earnings", { from: days[0], group_by: "day,node,device", format: "csv" });
   return stack(
-    figures(
+    stats(
       ["Earned", money(daily.earned_nanos), `${money(daily.spot_nanos)} of it from spot`],
       ["Device time", hours(daily.known_s), `in ${days.length} days`],
       ["Booked", share(daily.booked_percent), hours(daily.booked_s)],
@@ -67,7 +67,7 @@ const COLUMNS = [
   column("Device", ({ group }) => twoLines(shortId(group.device), group.node)),
   column("Booked", (device) => time(device.booked_s, device.booked_percent, "var(--series-0)")),
   column("Used", (device) => time(device.busy_s, device.busy_percent, "var(--series-1)")),
-  figure("Bookings", (device) => money(device.booking_nanos)),
-  figure("Spot", (device) => money(device.spot_nanos)),
-  figure("Earned", (device) => money(device.earned_nanos)),
+  numeric("Bookings", (device) => money(device.booking_nanos)),
+  numeric("Spot", (device) => money(device.spot_nanos)),
+  numeric("Earned", (device) => money(device.earned_nanos)),
 ];

@@ -1,10 +1,10 @@
-// The Limits page: the capacity profile, which bounds every tenant's bookings.
+// The Limits page shows and changes the capacity profile, which bounds every tenant's bookings.
 
 import { api } from "../lib/api.js";
-import { ask } from "../lib/dialog.js";
+import { formDialog } from "../lib/dialog.js";
 import { changesOf, field } from "../lib/forms.js";
 import { live } from "../lib/live.js";
-import { actions, column, figure, table } from "../lib/table.js";
+import { actions, column, numeric, table } from "../lib/table.js";
 import { showDated, showDuration } from "../lib/time.js";
 import { viewer } from "../lib/viewer.js";
 import { action, card, page, twoLines } from "../lib/widgets.js";
@@ -41,7 +41,7 @@ function draw(capacity) {
     { about: `Version ${capacity.version}, set ${showDated(capacity.set_at)}` },
     table(LIMITS, [
       column("Limit", ({ name, about }) => twoLines(name, about)),
-      figure("Value", (limit) => valueOf(limit) ?? "None"),
+      numeric("Value", (limit) => valueOf(limit) ?? "None"),
       actions((limit) => viewer.isOperator && action("Change", () => change(limit, valueOf(limit)), "small")),
     ]),
   );
@@ -49,7 +49,7 @@ function draw(capacity) {
 
 function change({ id, type, name, about }, value) {
   const hint = `${type === DURATION ? "Such as 30m, 8h or 14d. " : ""}Leave it blank for the default`;
-  ask(name, {
+  formDialog(name, {
     about,
     fields: field("Value", { name: id, value, type: type === DURATION ? "text" : type }, hint),
     action: "Save",

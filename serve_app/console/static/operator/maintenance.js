@@ -1,12 +1,12 @@
-// Taking devices out of service for a time. What that would do to bookings is shown before it is done.
+// These dialogs take devices out of service for a time, and first show what that would do to bookings.
 
 import { api, path } from "../lib/api.js";
-import { askToConfirm } from "../lib/confirm.js";
-import { ask, closer, open, toast } from "../lib/dialog.js";
+import { confirmDialog } from "../lib/confirm.js";
+import { closer, formDialog, open, toast } from "../lib/dialog.js";
 import { p } from "../lib/dom.js";
 import { plural, shortId } from "../lib/format.js";
 import { actionForm, field, labelled, pair, timeInput } from "../lib/forms.js";
-import { actions, column, figure, table } from "../lib/table.js";
+import { actions, column, numeric, table } from "../lib/table.js";
 import { showWindow } from "../lib/time.js";
 import { viewer } from "../lib/viewer.js";
 import { action, card } from "../lib/widgets.js";
@@ -24,7 +24,7 @@ export function maintenanceCard(blocks) {
       column("When", (block) => showWindow(block.start, block.end)),
       column("Devices", names),
       column("Reason", (block) => block.reason),
-      figure("Bookings hit", (block) => block.affected.length),
+      numeric("Bookings hit", (block) => block.affected.length),
       actions((block) => viewer.isOperator && action("Remove", () => removeMaintenance(block), "small")),
     ]),
   );
@@ -52,7 +52,7 @@ export function planMaintenance() {
 }
 
 function confirm(request, { devices }) {
-  askToConfirm(`Take ${plural(devices.length, "device")} out of service?`, {
+  confirmDialog(`Take ${plural(devices.length, "device")} out of service?`, {
     preview: () => dryRun(request),
     show: (block) => [
       p(showWindow(block.start, block.end)),
@@ -66,7 +66,7 @@ function confirm(request, { devices }) {
 }
 
 export function removeMaintenance({ id, start, end }) {
-  ask("Remove this maintenance?", {
+  formDialog("Remove this maintenance?", {
     about: `${showWindow(start, end)}. All its devices go on sale again for that time.`,
     action: "Remove",
     tone: "destroy",

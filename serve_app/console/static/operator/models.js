@@ -1,12 +1,12 @@
-// The Models page: each model's replicas, profile and files.
+// The Models page shows each model's replicas, profile and files.
 
 import { api, path } from "../lib/api.js";
-import { ask } from "../lib/dialog.js";
+import { formDialog } from "../lib/dialog.js";
 import { div, p } from "../lib/dom.js";
 import { number, palette, plural, shortId } from "../lib/format.js";
 import { live } from "../lib/live.js";
 import { lines } from "../lib/plots.js";
-import { column, figure, table } from "../lib/table.js";
+import { column, numeric, table } from "../lib/table.js";
 import { localize } from "../lib/time.js";
 import { viewer } from "../lib/viewer.js";
 import {
@@ -65,7 +65,7 @@ const REPLICA = [
   column("Replica", (one) => twoLines(one.url ?? one.devices.map(shortId).join(", "), one.engine ?? "provider")),
   column("State", (one) => badge(one.state)),
   column("Check", (one) => one.checks.model_check && badge(one.checks.model_check)),
-  figure("Slots", (one) => `${one.slots_in_use} of ${one.slots}`),
+  numeric("Slots", (one) => `${one.slots_in_use} of ${one.slots}`),
 ];
 
 function cache({ source, progress, fetching, fetched_on: nodes }) {
@@ -75,7 +75,7 @@ function cache({ source, progress, fetching, fetched_on: nodes }) {
   return source ? "Not fetched" : "It has no files";
 }
 
-/** Equal replicas share one profile, which is drawn once. */
+/** Plots the measured speeds. Equal replicas share one profile, which is drawn once. */
 function profile(replicas) {
   const measured = Map.groupBy(
     replicas.filter((one) => one.profile),
@@ -114,8 +114,7 @@ function commands({ name, source, fetched, fetching, min_replicas, engines, prov
   };
   return Object.entries(COMMANDS).map(([command, [text, about]]) => {
     const submit = () => api.post(path`/models/${name}/${command}`);
-    return (
-      Boolean(offered[command]) && action(text, () => ask(`${text}: ${name}`, { about, action: text, submit }), "small")
-    );
+    const open = () => formDialog(`${text}: ${name}`, { about, action: text, submit });
+    return Boolean(offered[command]) && action(text, open, "small");
   });
 }

@@ -1,12 +1,12 @@
-// One node's devices, with its drain and their quarantine.
+// This card shows one node's devices, and lets the operator drain the node and clear a quarantine.
 
 import { addressOf } from "../bookings/describe.js";
 import { api, path } from "../lib/api.js";
-import { askToConfirm } from "../lib/confirm.js";
-import { ask, toast } from "../lib/dialog.js";
+import { confirmDialog } from "../lib/confirm.js";
+import { formDialog, toast } from "../lib/dialog.js";
 import { a, div, p } from "../lib/dom.js";
 import { gib, number, plural, shortId } from "../lib/format.js";
-import { actions, column, figure, table } from "../lib/table.js";
+import { actions, column, numeric, table } from "../lib/table.js";
 import { localize } from "../lib/time.js";
 import { viewer } from "../lib/viewer.js";
 import { action, badge, card, meter, notice, twoLines } from "../lib/widgets.js";
@@ -40,8 +40,8 @@ const COLUMNS = [
     device.booking && div({ class: "small" }, a({ href: addressOf({ id: device.booking }) }, "booked")),
   ]),
   column("Memory", memory),
-  figure("Temp.", (device) => reading(device.temperature_c, "°C")),
-  figure("Power", (device) => reading(device.power_w, "W")),
+  numeric("Temp.", (device) => reading(device.temperature_c, "°C")),
+  numeric("Power", (device) => reading(device.power_w, "W")),
   column("Engines and slots", (device) => (device.engines.length ? device.engines.map(engine) : UNKNOWN)),
   actions(
     (device) =>
@@ -68,7 +68,7 @@ function engine({ model, state, slots, slots_in_use }) {
 function begin({ name }) {
   const isActive = ({ state }) => state === "active";
   const isComing = (booking) => !isActive(booking);
-  askToConfirm(`Drain ${name}?`, {
+  confirmDialog(`Drain ${name}?`, {
     about: "Its devices go off sale until you undo this, and its engines finish their requests and stop.",
     preview: () => api.post(path`/nodes/${name}/drain/preview`),
     show: ({ moved, affected: staying }) => [
@@ -85,7 +85,7 @@ function begin({ name }) {
 }
 
 function undo({ name }) {
-  ask(`Put ${name} back in service?`, {
+  formDialog(`Put ${name} back in service?`, {
     about: "Its devices go on sale again. Nothing moves back.",
     action: "Undo the drain",
     submit: () => api.delete(path`/nodes/${name}/drain`),
@@ -93,7 +93,7 @@ function undo({ name }) {
 }
 
 function clear({ id }) {
-  ask(`Clear the quarantine of ${shortId(id)}?`, {
+  formDialog(`Clear the quarantine of ${shortId(id)}?`, {
     about: "Slotbook looks again, and refuses if the memory has not come back.",
     action: "Clear quarantine",
     submit: () => api.delete(path`/devices/${id}/quarantine`),

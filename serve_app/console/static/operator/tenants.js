@@ -1,12 +1,12 @@
-// The Tenants page: credit, budgets and weights.
+// The Tenants page shows and changes the tenants' credit, budgets and weights.
 
 import { api, path } from "../lib/api.js";
-import { ask, toast } from "../lib/dialog.js";
+import { formDialog, toast } from "../lib/dialog.js";
 import { a, div } from "../lib/dom.js";
 import { amount, money } from "../lib/format.js";
 import { changesOf, field, pair } from "../lib/forms.js";
 import { live } from "../lib/live.js";
-import { actions, column, figure, table } from "../lib/table.js";
+import { actions, column, numeric, table } from "../lib/table.js";
 import { viewer } from "../lib/viewer.js";
 import { action, meter, page, twoLines } from "../lib/widgets.js";
 
@@ -16,9 +16,9 @@ export function tenantsPage() {
   const columns = [
     column("Tenant", (tenant) => twoLines(tenant.name, tenant.prepaid ? "Prepaid" : "Metered")),
     column("This month", thisMonth),
-    figure("Balance", (tenant) => (tenant.prepaid ? money(tenant.balance_nanos) : "–")),
-    figure("After bookings", (tenant) => (tenant.prepaid ? money(tenant.available_nanos) : "–")),
-    figure("Weight", (tenant) => String(tenant.weight)),
+    numeric("Balance", (tenant) => (tenant.prepaid ? money(tenant.balance_nanos) : "–")),
+    numeric("After bookings", (tenant) => (tenant.prepaid ? money(tenant.available_nanos) : "–")),
+    numeric("Weight", (tenant) => String(tenant.weight)),
     actions(changes),
   ];
   const options = {
@@ -56,7 +56,7 @@ function limitFields({ monthly_budget_nanos: budget, weight = 1 }) {
 }
 
 function create() {
-  ask("New tenant", {
+  formDialog("New tenant", {
     fields: [
       field("Name", { name: "name", required: true, maxlength: 64 }),
       moneyField("Credit", { name: "credit" }, "With credit it is prepaid. Leave it blank to only meter it"),
@@ -69,7 +69,7 @@ function create() {
 }
 
 function credit({ name, balance_nanos }) {
-  ask(`Add credit to ${name}`, {
+  formDialog(`Add credit to ${name}`, {
     about: `Its balance is ${money(balance_nanos)}.`,
     fields: moneyField("Amount", { name: "amount", required: true }),
     action: "Add credit",
@@ -78,7 +78,7 @@ function credit({ name, balance_nanos }) {
 }
 
 function limit(tenant) {
-  ask(`Limits of ${tenant.name}`, {
+  formDialog(`Limits of ${tenant.name}`, {
     fields: limitFields(tenant),
     action: "Save",
     submit: (_, form) => api.patch(path`/tenants/${tenant.name}`, changesOf(form)),

@@ -1,4 +1,4 @@
-"""The deployment that the faults strike, and what it looks like when nothing is wrong."""
+"""The deployment that the faults are injected into, and what it looks like when it is healthy."""
 
 import time
 from collections.abc import Callable
@@ -8,13 +8,13 @@ from typing import Any
 
 import httpx
 
-from loadtest.chaos.client import CLERK, Client, Refused
-from loadtest.chaos.heard import RUN_TIMEOUT_S, Finding
+from loadtest.chaos.client import BOOKER, CallFailed, RecordingClient
+from loadtest.chaos.history import RUN_TIMEOUT_S, Finding
 from loadtest.harness import CREDIT, PRICES
 from loadtest.ray_cluster import Node, RayCluster
 
 SHARED, BOOKED, SPARE = "shared", "booked", "spare"
-KEPT_FOR = timedelta(hours=24)
+LONG_BOOKING = timedelta(hours=24)
 RECOVER_WITHIN_S = 180
 CREDIT_NANOS = CREDIT * 10**9
 
@@ -31,30 +31,35 @@ _CONFIG = {
         {"name": SPARE, "min_replicas": 0, **_MODEL},
     ],
 }
-_KEPT: dict[str, dict[str, Any]] = {
+_LONG_BOOKINGS: dict[str, dict[str, Any]] = {
     "gpu": {"model": BOOKED},
     "seat": {"model": SHARED, "tokens_per_s": 5, "streams": 2},
 }
-"""By their kind, which is also their tenant's name. The seat has a stream for locust, and one for the probes."""
+"""The bookings that must be served throughout, by their kind, which is also their tenant's name.
+
+The seat has one stream for locust and one for the probes.
+"""
 
 
-class Unwell(Exception):
-    """What is not as it should be."""
+class Unhealthy(Exception):
+    """Something in the deployment is not as it should be."""
 
 
 def require(condition: object, otherwise: str) -> None:
     if not condition:
-        raise Unwell(otherwise)
+        raise Unhealthy(otherwise)
 
 
-class Stage:
+class ChaosDeployment:
+    """Slotbook on a head and two workers with simulated GPUs."""
+
     def __init__(self, folder: Path) -> None:
         nodes = [Node(name, gpus, _PORT) for name, gpus in _GPUS.items()]
-        self.client = Client(nodes)
+        self.client = RecordingClient(nodes)
         settings = {"SLOTBOOK_ADMIN_KEY": self.client.keys["operator"], "SLOTBOOK_CACHE_DIR": str(folder / "cache")}
         self.ray = RayCluster(folder, nodes, _RAY_PORTS, settings, timedelta(seconds=RUN_TIMEOUT_S))
         self.workers = nodes[1:]
-        self.kept: dict[str, str] = {}
+        self.long_bookings: dict[str, str] = {}
         self._device_ids: set[str] = set()
 
     def deploy(self) -> None:
@@ -63,80 +68,89 @@ class Stage:
         self.ray.spawn("driver", "sh", _KEEP_DRIVER, self.ray.config_file("slotbook", _CONFIG))
 
     def open(self) -> None:
+        """Deploys Slotbook, creates the tenants and the long bookings, and waits until all is healthy."""
         self.deploy()
         self.until(lambda: require(len(self.engines(SHARED)) == 2, "the engines have not started"))
-        for name in ("spot", CLERK, *_KEPT):
+        for name in ("spot", BOOKER, *_LONG_BOOKINGS):
             self.client.call("POST", "/tenants", {"name": name, "credit": CREDIT})
             self.client.keys[name] = self.client.call("POST", f"/tenants/{name}/keys", {})["key"]
         self.until(lambda: require(all(e["profile"] for e in self.engines(SHARED)), "the model has no profile"))
-        self._device_ids = {device["id"] for device in self.client.listed("/devices")}
-        for kind in _KEPT:
-            self._keep(kind)
-        self.until(self.require_whole)
+        self._device_ids = {device["id"] for device in self.client.get_list("/devices")}
+        for kind in _LONG_BOOKINGS:
+            self._book_long(kind)
+        self.until(self.require_healthy)
 
     def until(self, probe: Callable[[], object], within_s: float = RECOVER_WITHIN_S) -> None:
+        """Repeats a probe until it passes, and raises Unhealthy if it has not within the time."""
         deadline = time.monotonic() + within_s
         while True:
             try:
                 probe()
                 return
-            except (Unwell, Refused, httpx.HTTPError) as error:
+            except (Unhealthy, CallFailed, httpx.HTTPError) as error:
                 require(time.monotonic() < deadline, f"after {within_s} s, {error}")
             self._restart_dead_workers()
             time.sleep(0.2)
 
-    def find(self, text: str) -> None:
-        self.client.heard.findings.append(Finding(time.time(), text))
+    def add_finding(self, text: str) -> None:
+        self.client.history.findings.append(Finding(time.time(), text))
 
     def engines(self, model: str | None = None) -> list[Any]:
-        engines = (engine for device in self.client.listed("/devices") for engine in device["engines"])
+        engines = (engine for device in self.client.get_list("/devices") for engine in device["engines"])
         ready = (engine for engine in engines if engine["state"] == "ready" and model in (None, engine["model"]))
         return sorted(ready, key=lambda engine: engine["id"])
 
-    def holder(self) -> Node:
-        """Of the kept booking of a whole device."""
-        devices = self.client.listed("/devices")
-        name = next(device["node"] for device in devices if self.kept["gpu"] in device["bookings"])
+    def booked_node(self) -> Node:
+        """Returns the node that has the long booking of a whole device."""
+        devices = self.client.get_list("/devices")
+        name = next(device["node"] for device in devices if self.long_bookings["gpu"] in device["bookings"])
         return next(node for node in self.workers if node.name == name)
 
-    def require_whole(self) -> None:
-        devices = self.client.listed("/devices")
+    def require_healthy(self) -> None:
+        """Requires that every device, engine, long booking and gateway works."""
+        devices = self.client.get_list("/devices")
         ready = {device["id"] for device in devices if device["state"] == "ready"}
         require(ready == self._device_ids, f"these devices are missing or new: {sorted(ready ^ self._device_ids)}")
-        require(not (faults := self.client.listed("/faults")), " ".join(faults))
+        require(not (faults := self.client.get_list("/faults")), " ".join(faults))
         engines = sorted((engine["model"], engine["state"]) for device in devices for engine in device["engines"])
         require(engines == [(BOOKED, "ready"), *[(SHARED, "ready")] * 2], f"the engines are {engines}")
-        for kind in _KEPT:
-            self._require_kept(kind)
+        for kind in _LONG_BOOKINGS:
+            self._require_served(kind)
         for node in self.ray.nodes:
             self.require_gateway(node)
         self.require_serve()
 
     def require_gateway(self, node: Node) -> None:
-        """HAProxy picks the gateway, so it takes a few requests to meet this one."""
+        """Requires that a node's gateway answers. HAProxy picks the gateway, so that takes a few requests."""
         answers = (self.client.chat("spot", SHARED, node)["x-slotbook-gateway"] for _ in range(6))
         require(node.name in answers, f"the gateway on {node.name} gets no requests")
 
     def require_serve(self) -> None:
-        gateways = self.ray.ask("/api/serve/applications/")["applications"]["slotbook"]["deployments"]["Gateway"]
+        gateways = self.ray.get_dashboard("/api/serve/applications/")["applications"]["slotbook"]["deployments"][
+            "Gateway"
+        ]
         states = [replica["state"] for replica in gateways["replicas"]]
         require(states == ["RUNNING"] * len(self.ray.nodes), f"Serve's gateways are {states}")
 
-    def _require_kept(self, kind: str) -> None:
-        booking = self.client.call("GET", f"/bookings/{self.kept[kind]}")
+    def _require_served(self, kind: str) -> None:
+        booking = self.client.call("GET", f"/bookings/{self.long_bookings[kind]}")
         if booking["state"] in ("failed", "cancelled", "completed"):
-            self.find(f"The kept {kind} booking is {booking['state']}, though there was room. {booking['reason']}")
-            self._keep(kind)
-        is_well = booking["state"] == "active" and not booking["at_risk"]
-        require(is_well, f"the {kind} booking is {booking['state']}: {booking['at_risk']} {booking['waiting_for']}")
+            self.add_finding(
+                f"The long {kind} booking is {booking['state']}, though there was capacity. {booking['reason']}"
+            )
+            self._book_long(kind)
+        is_healthy = booking["state"] == "active" and not booking["at_risk"]
+        require(is_healthy, f"the {kind} booking is {booking['state']}: {booking['at_risk']} {booking['waiting_for']}")
         tier = self.client.chat(kind, booking["model"])["x-slotbook-tier"]
         require(tier == kind, f"the {kind} booking is served as {tier}")
 
-    def _keep(self, kind: str) -> None:
-        self.kept[kind] = self.client.book(kind, {"kind": kind, "duration": KEPT_FOR.total_seconds(), **_KEPT[kind]})
+    def _book_long(self, kind: str) -> None:
+        self.long_bookings[kind] = self.client.book(
+            kind, {"kind": kind, "duration": LONG_BOOKING.total_seconds(), **_LONG_BOOKINGS[kind]}
+        )
 
     def _restart_dead_workers(self) -> None:
-        """As the recipe's systemd unit does. A raylet ends itself once it learns that Ray has given it up."""
+        """Does what the recipe's systemd unit does. A raylet exits once it learns that Ray has declared it dead."""
         for node in self.workers:
             if not self.ray.is_running(node):
                 node.kill()
