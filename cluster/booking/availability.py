@@ -18,6 +18,9 @@ from cluster.booking.offers import Offer
 from cluster.common.units import MICROSECOND
 from cluster.protocol.booking import Claim, DeviceSet, Seat
 
+_MAX_SHARED_PROPOSALS = 30
+"""After this many proposals among other seats have failed, a seat settles for empty devices."""
+
 
 def free_devices(draft: CalendarDraft, offers: Sequence[Offer], start: datetime, end: datetime) -> int:
     """Counts the devices that are free for the whole window. For a model on several, only whole sets count."""
@@ -45,18 +48,11 @@ def fastest_seat(draft: CalendarDraft, offers: Sequence[Offer], start: datetime,
     return fastest
 
 
-_MAX_SHARED_PROPOSALS = 30
-"""After this many proposals among other seats have failed, a seat settles for empty devices."""
-
-
 def next_opening(draft: CalendarDraft, request: PlacementRequest, offer: Offer) -> datetime:
     """Returns the earliest start, from the request's own onward, at which it would fit on the offer's devices."""
-    among_seats = islice(
-        _proposals(draft, request, offer, among_seats=True), _MAX_SHARED_PROPOSALS if request.seat else 0
-    )
-    return next(
-        start for start, fits in chain(among_seats, _proposals(draft, request, offer, among_seats=False)) if fits
-    )
+    shared = islice(_proposals(draft, request, offer, among_seats=True), _MAX_SHARED_PROPOSALS if request.seat else 0)
+    alone = _proposals(draft, request, offer, among_seats=False)
+    return next(start for start, fits in chain(shared, alone) if fits)
 
 
 def _proposals(
@@ -90,7 +86,7 @@ class _NodeGaps:
         opens, after, taken, starts, before = gaps.compress(wide_enough, axis=1)
         firsts = np.where(after == hash(request.model), opens, opens + request.lead // MICROSECOND)
         lasts = np.where(before == hash(request.model), starts, taken) - length
-        # These are the first and the last instant at which the window could start in per_device gap.
+        # These are the first and the last instant at which the window could start in each gap.
         self._firsts, self._lasts = np.sort(firsts[firsts <= lasts]), np.sort(lasts[firsts <= lasts])
 
     def propose(self, earliest: datetime) -> datetime:

@@ -13,11 +13,11 @@ from cluster.config.models import ModelConfig
 from cluster.devices.placement_map import PlacementMap, device_groups
 from cluster.protocol.booking import DeviceSet
 from cluster.protocol.devices import Device
-from cluster.protocol.engine_choice import devices_for, devices_needed, serves_everyone
+from cluster.protocol.engine_choice import devices_for, devices_needed, is_cpu_embedder
 from cluster.protocol.reconcile import ActualState
 
 
-class DeviceGroup(NamedTuple):
+class EligibleDevices(NamedTuple):
     """The devices of one type that can each serve a model."""
 
     sample: Device
@@ -42,9 +42,7 @@ class BookableDevices:
 
     def occupied(self, besides: str) -> frozenset[str]:
         """Returns the devices on which any other model is running."""
-        return frozenset().union(
-            *(devices for model, device_sets in self._running.items() if model != besides for devices in device_sets)
-        )
+        return frozenset().union(*(ids for model, sets in self._running.items() if model != besides for ids in sets))
 
     def with_weights(self, model: ModelConfig) -> frozenset[str]:
         """Returns the devices whose node has the model's weights, or is fetching them and has not failed."""
@@ -56,7 +54,7 @@ class BookableDevices:
         caches = self.actual.cached_by_node(model).items()
         return self._devices_of({node for node, c in caches if c.error and not c.fetched})
 
-    def groups_for(self, model: ModelConfig) -> list[DeviceGroup]:
+    def eligible_for(self, model: ModelConfig) -> list[EligibleDevices]:
         """Returns the devices on which the model could run if nothing were booked, or raises why there are none."""
         is_inspected = any(cached.inspected for cached in self.actual.cached_by_node(model).values())
         metadata = self.actual.metadata(model)
@@ -64,14 +62,14 @@ class BookableDevices:
         for sample in _bookable(model, devices_for(model, self._kinds, metadata)):
             if not is_inspected or self._placement_map.fits_alone(model, metadata, sample):
                 by_type[sample.type].append(sample)
-        groups = [
-            DeviceGroup(samples[0], nodes)
+        eligible = [
+            EligibleDevices(samples[0], nodes)
             for samples in by_type.values()
             if (nodes := tuple(node for node in self._by_node(tuple(samples)) if len(node) >= devices_needed(model)))
         ]
-        if not groups:
+        if not eligible:
             raise self._refusal(model)
-        return groups
+        return eligible
 
     @cached_property
     def _placement_map(self) -> PlacementMap:
@@ -94,7 +92,7 @@ class BookableDevices:
         """Maps each model to the sets of devices on which it runs."""
         running = defaultdict(set)
         for spec in (engine.spec for engine in self.actual.engines):
-            if not serves_everyone(spec.model, spec.devices[0]):
+            if not is_cpu_embedder(spec.model, spec.devices[0]):
                 running[spec.model.name].add(spec.device_ids)
         return running
 
@@ -118,11 +116,10 @@ class BookableDevices:
             return Invalid("not_bookable", f"Model {model.name} cannot be booked: {why}.", param="model")
         if not device_groups(usable := _bookable(model, actual.devices_for(model, in_service=True)), needed):
             return Unavailable("no_device_in_service", f"No device that can serve {model.name} is in service now.")
-        why = self._placement_map.explain_no_capacity(
-            model, actual.metadata(model), usable, (e.spec.id for e in actual.engines)
-        )
+        engines = (engine.spec.id for engine in actual.engines)
+        why = self._placement_map.explain_no_capacity(model, actual.metadata(model), usable, engines)
         return Conflict("does_not_fit", why, param="model")
 
 
 def _bookable(model: ModelConfig, devices: Sequence[Device]) -> list[Device]:
-    return [device for device in devices if device.bookable and not serves_everyone(model, device)]
+    return [device for device in devices if device.bookable and not is_cpu_embedder(model, device)]

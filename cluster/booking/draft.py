@@ -6,6 +6,7 @@ may overlap for as long as they fit together.
 """
 
 from collections.abc import Iterable, Iterator
+from copy import copy
 from dataclasses import replace
 from datetime import datetime, timedelta
 from itertools import chain
@@ -90,9 +91,8 @@ class CalendarDraft:
         self._added = dict(other._added)
 
     def copy(self) -> "CalendarDraft":
-        clone = object.__new__(CalendarDraft)
-        clone.calendar, clone.now = self.calendar, self.now
-        clone.restore(self)
+        clone = copy(self)
+        clone._added = dict(self._added)
         return clone
 
     def between(self, devices: DeviceSet, start: datetime, end: datetime) -> list[Claim]:
@@ -137,9 +137,8 @@ class CalendarDraft:
         timelines, changed = self.calendar.timelines, self._changed_devices
 
         def is_free(devices: DeviceSet) -> bool:
-            return (devices[0] in changed or timelines[devices[0]].has_gap(*window)) and not self.conflicts(
-                request, devices
-            )
+            may_fit = devices[0] in changed or timelines[devices[0]].has_gap(*window)
+            return may_fit and not self.conflicts(request, devices)
 
         if offer.device_count == 1:
             yield from filter(is_free, self.device_sets(request, offer))
@@ -158,25 +157,22 @@ class CalendarDraft:
         if offer.device_count == 1:
             return zip(chain.from_iterable(offer.nodes), strict=True)
 
-        def claim_count(device: str) -> int:
-            return self.calendar.timelines[device].count(request.start - request.lead, request.end)
-
-        least_booked = (tuple(sorted(sorted(node, key=claim_count)[: offer.device_count])) for node in offer.nodes)
+        ranked = (sorted(node, key=lambda device: self.count_claims(request, (device,))) for node in offer.nodes)
+        least_booked = (tuple(sorted(node[: offer.device_count])) for node in ranked)
         return chain(self.known_device_sets(offer), least_booked)
+
+    def count_claims(self, request: PlacementRequest, devices: DeviceSet) -> int:
+        """Quickly estimates how many of the calendar's claims are in the request's way on these devices."""
+        return sum(self.calendar.timelines[d].count(request.start - request.lead, request.end) for d in devices)
 
     def known_device_sets(self, offer: Offer) -> list[DeviceSet]:
         """Returns the sets of the offer's devices on which the model is already booked or running."""
         in_service = {device for node in offer.nodes for device in node}
         known = self.calendar.device_sets_of(offer.model) | offer.warm
-        return sorted(
-            devices for devices in known if len(devices) == offer.device_count and in_service.issuperset(devices)
-        )
+        return sorted(ids for ids in known if len(ids) == offer.device_count and in_service.issuperset(ids))
 
 
 def _overloaded_at(request: PlacementRequest, sharing: list[Booking]) -> datetime | None:
     """Returns the first time at which the requested seat would not fit beside the others, if there is one."""
-    moments = seats.concurrent_seats(sharing, request.start)
-    overloaded = (
-        at for at, others in moments if request.seat and not seats.fit([*others, request.seat], request.speeds)
-    )
-    return next(overloaded, None)
+    seat, moments = request.seat, seats.concurrent_seats(sharing, request.start)
+    return next((at for at, others in moments if seat and not seats.fit([*others, seat], request.speeds)), None)

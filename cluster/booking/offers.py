@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from datetime import timedelta
 
 from cluster.booking import pricing
-from cluster.booking.bookable_devices import BookableDevices, DeviceGroup
+from cluster.booking.bookable_devices import BookableDevices, EligibleDevices
 from cluster.booking.seats import Speeds, input_for_sale, speeds_for_sale
 from cluster.common.errors import Conflict, Invalid, NotFound, Refusal, Unavailable
 from cluster.config.engines import ENGINES
@@ -98,9 +98,7 @@ class OfferCatalog:
         except Refusal:
             if not (offers := providers):
                 raise
-        if chosen := [
-            offer for offer in offers if gpu_type is None or pricing.matches_device_type(gpu_type, offer.type)
-        ]:
+        if chosen := [offer for offer in offers if pricing.matches_device_type(gpu_type or "", offer.type)]:
             return chosen
         types = ", ".join(sorted({offer.type for offer in offers}))
         raise Invalid("not_bookable", f"No {gpu_type!r} can serve {model.name}. These can: {types}.", param="gpu_type")
@@ -114,10 +112,9 @@ class OfferCatalog:
             devices = (status.device for status in self.bookable.actual.devices if status.state == "ready")
             bare = tuple(d.id for d in devices if d.bookable and pricing.matches_device_type(gpu_type or "", d.type))
             return [Offer("", "", (bare,))]
+        has_seats = name in self.models and self.models[name].task == "generate"
         try:
-            return self.offers(
-                name, seats=name in self.models and self.models[name].task == "generate", gpu_type=gpu_type
-            )
+            return self.offers(name, seats=has_seats, gpu_type=gpu_type)
         except (Invalid, Conflict, Unavailable):
             return []
 
@@ -169,23 +166,21 @@ class OfferCatalog:
 
     def _device_offers(self, model: ModelConfig) -> list[Offer]:
         if model.name not in self._offers:
-            found = [
-                (group.sample.kind == "cpu", self._device_offer(model, group))
-                for group in self.bookable.groups_for(model)
-            ]
+            eligible = self.bookable.eligible_for(model)
+            found = [(devices.sample.kind == "cpu", self._device_offer(model, devices)) for devices in eligible]
             found.sort(key=lambda one: (one[0], one[1].gpu_hour_nanos))
             self._offers[model.name] = [offer for _, offer in found]
         return self._offers[model.name]
 
-    def _device_offer(self, model: ModelConfig, group: DeviceGroup) -> Offer:
-        device_type, settings = group.sample.type, cache_key(model)
+    def _device_offer(self, model: ModelConfig, eligible: EligibleDevices) -> Offer:
+        device_type, settings = eligible.sample.type, cache_key(model)
         loads = [load for load in self.loads if load.settings == settings and load.device_type == device_type]
-        guess_s = ENGINES[engine_for(model, group.sample, self.bookable.actual.metadata(model))].typical_load_s
+        guess_s = ENGINES[engine_for(model, eligible.sample, self.bookable.actual.metadata(model))].typical_load_s
         load_s = math.ceil(_LOAD_MARGIN * max((load.slowest_s for load in loads), default=guess_s))
         offer = Offer(
             model.name,
             device_type,
-            group.nodes,
+            eligible.nodes,
             device_count=devices_needed(model),
             lead=self.config.gateway.drain_timeout + timedelta(seconds=load_s + _STOP_AND_CHECK_S),
             warm=self.bookable.warm(model.name),

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from itertools import product, takewhile
 from typing import TypeGuard
 
@@ -75,12 +76,8 @@ class BookingPlacer:
         if not chain or self._effort <= 0:
             return False
         self._effort -= offered
-        timelines, window = self._draft.calendar.timelines, (request.start - request.lead, request.end)
         # The devices with the fewest claims to move are tried first.
-        candidates = sorted(
-            self._draft.device_sets(request, offer),
-            key=lambda devices: sum(timelines[d].count(*window) for d in devices),
-        )
+        candidates = sorted(self._draft.device_sets(request, offer), key=partial(self._draft.count_claims, request))
         attempts = takewhile(lambda _: self._effort > 0, product(sorted({1, chain}), candidates))
         return any(self.clear(booking, request, devices, length) for length, devices in attempts)
 
@@ -102,10 +99,8 @@ class BookingPlacer:
         return False
 
     def _move(self, booking: Booking, chain: int) -> bool:
-        offer = self._alternatives(booking)
-        return (
-            offer is not None and self._effort > 0 and self.place(booking, PlacementRequest.of(booking), offer, chain)
-        )
+        offer, request = self._alternatives(booking), PlacementRequest.of(booking)
+        return offer is not None and self._effort > 0 and self.place(booking, request, offer, chain)
 
     def _assign(self, booking: Booking, devices: DeviceSet) -> None:
         self._draft.add_claim(replace(booking, devices=devices))

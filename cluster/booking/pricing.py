@@ -33,7 +33,10 @@ INTERRUPTIONS_SUMMARY = (
 
 
 def matches_device_type(name: str, device_type: str) -> bool:
-    """Matches by whole words, so that H100 matches an NVIDIA H100 80GB HBM3, and A10 does not match an A100."""
+    """Matches by whole words, so that H100 matches an NVIDIA H100 80GB HBM3, and A10 does not match an A100.
+
+    An empty name matches every type.
+    """
     return _words(name) <= _words(device_type)
 
 

@@ -17,7 +17,6 @@ from cluster.protocol.records import UsageRecord
 
 Period = Literal["day", "week", "month"]
 
-
 MAX_BUCKETS = 60
 """A `SpeedHistory` never has more buckets than this."""
 
@@ -90,7 +89,7 @@ def _booking_usage(booking: Booking) -> Counter[QuotaKey]:
     gpu_time_us = int((booking.end - booking.start) // MICROSECOND * booking.share * len(booking.devices))
     for monday, part in prorate(gpu_time_us, booking.start, booking.end, "week"):
         totals[QuotaKey("gpu_time", booking.tenant, period=str(monday))] = part
-    # Once the engine has loaded, its own start is counted instead. A load that was abandoned halfway still totals.
+    # Once the engine has loaded, its own start is counted instead. A load that was abandoned halfway still counts.
     if booking.starts_engine and not booking.check and (booking.is_live or booking.is_prepared):
         totals[engine_starts_quota(booking.start)] = 1
     return totals

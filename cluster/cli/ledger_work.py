@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from cluster.cli.output import note, say
 from cluster.common.errors import SlotbookError
-from cluster.common.paths import Paths, expanded
+from cluster.common.paths import Paths, expand_user
 from cluster.config.cluster import LedgerConfig
 from cluster.config.file import load_config
 from cluster.config.schema import Config
@@ -120,7 +120,7 @@ def _require_true_checkpoint(whole: Reader, paths: Paths) -> None:
 
 def _place(text: str, endpoint: str | None, like: LedgerConfig) -> Store:
     if "://" not in text:
-        return Folder(expanded(text).resolve())
+        return Folder(expand_user(text).resolve())
     try:
         config = LedgerConfig.model_validate(dict(like) | {"url": text, "endpoint": endpoint or like.endpoint})
     except ValidationError as error:

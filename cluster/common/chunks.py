@@ -12,7 +12,7 @@ _APPENDED_FIELDS = {"text", "content", "refusal", "reasoning", "reasoning_conten
 """Each chunk adds to the text of these fields. For any other text, the last value that is not empty wins."""
 
 
-def event(chunk: Json) -> bytes:
+def sse_event(chunk: Json) -> bytes:
     """Encodes one chunk as a server-sent event."""
     return b"data: %b\n\n" % orjson.dumps(chunk)
 

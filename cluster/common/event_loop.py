@@ -23,8 +23,8 @@ async def within(seconds: float, work: Awaitable[T]) -> T:
 async def in_slices(items: Iterable[T], size: int = 100) -> AsyncIterator[T]:
     """Yields the items, and lets the loop run after every `size` of them, so that streams and sales go on meanwhile.
 
-    A slice should take a few milliseconds. A thread would not help: it holds the GIL, for which the loop then waits 5
-    ms after each of its system calls.
+    A slice should take a few milliseconds. A thread would not help: it holds the GIL, for which the loop then waits
+    5 ms after each of its system calls.
     """
     for count, item in enumerate(items, 1):
         yield item

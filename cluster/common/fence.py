@@ -27,7 +27,7 @@ class Fenced:
         with suppress(FileNotFoundError):
             self._term = int(self._term_file.read_bytes())
 
-    async def obey(self, term: int, method: str, *arguments: object, **keywords: object) -> Any:
+    async def call_fenced(self, term: int, method: str, *arguments: object, **keywords: object) -> Any:
         """Calls `method`, which may be a dotted name, unless a driver with a higher term has called before."""
         if term < self._term:
             raise Superseded("superseded", "A newer driver has taken over.")

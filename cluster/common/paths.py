@@ -12,7 +12,7 @@ RUN_FOLDERS = Path("/tmp/slotbook-")
 """The path of every run folder begins with this."""
 
 
-def expanded(path: Path | str) -> Path:
+def expand_user(path: Path | str) -> Path:
     """Expands `~`. Unlike `Path.expanduser`, it does not raise if an unknown user's name follows."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
@@ -33,7 +33,7 @@ class Paths:
         """Uses the user's standard directories, unless `state_dir` or SLOTBOOK_CACHE_DIR names others."""
         state = state_dir or platformdirs.user_data_path("slotbook")
         cache = Path(os.environ.get("SLOTBOOK_CACHE_DIR") or platformdirs.user_cache_path("slotbook"))
-        return cls(expanded(state).resolve(), expanded(cache).resolve())
+        return cls(expand_user(state).resolve(), expand_user(cache).resolve())
 
     @property
     def ledger(self) -> Path:

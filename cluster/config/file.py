@@ -14,7 +14,7 @@ from ruamel.yaml.error import MarkedYAMLError
 from ruamel.yaml.reader import ReaderError
 
 from cluster.common.errors import SlotbookError
-from cluster.common.paths import expanded
+from cluster.common.paths import expand_user
 from cluster.common.units import MIB
 from cluster.config.models import ModelConfig
 from cluster.config.schema import Config
@@ -27,7 +27,7 @@ _PROBLEMS_SHOWN = 5
 
 def load_config(path: Path | None) -> Config:
     """Reads and validates the file, or the default configuration if `path` is None."""
-    path = expanded(path or DEFAULT_CONFIG)
+    path = expand_user(path or DEFAULT_CONFIG)
     with path.open("rb") as file:
         content = file.read(_MAX_FILE_BYTES + 1)
     if len(content) > _MAX_FILE_BYTES:

@@ -91,7 +91,7 @@ class ModelConfig(Section):
     start_timeout: Duration = timedelta(minutes=15)
     stall_timeout: Duration = timedelta(minutes=5)
     check_tolerance: float = Field(default=0.25, gt=0, le=1)
-    """The default lies between the measured noise of equal weights and the signal of different ones."""
+    """The default lies between the measured noise and the measured signal, which docs/benchmarks.md gives."""
     gpus: Count = Field(default=1, ge=0, le=64)
     quantization: str | None = None
     kv_cache_dtype: Annotated[str, ANY_CASE] | None = None

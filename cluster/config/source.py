@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from cluster.common.paths import expanded
+from cluster.common.paths import expand_user
 
 _HUB_SOURCE = re.compile(r"(?P<repo>\w[\w.-]*(?:/\w[\w.-]*)?)(?:/(?P<file>(?:\w[^/]*/)*\w[^/]*\.gguf))?", re.A)
 
@@ -35,7 +35,7 @@ def normalize_source(source: str, *, relative_to: Path | None) -> str:
 
     Local paths become absolute, so that the source means the same in every process, and hub URLs become names.
     """
-    path = expanded(source)
+    path = expand_user(source)
     if relative_to and (source.startswith(".") or (source and (relative_to / path).exists())):
         path = relative_to / path
     if path.is_absolute():

@@ -126,7 +126,7 @@ class _ActorProxy:
         return _ActorProxy, (self._name, self._handle, self._term)
 
     def __getattr__(self, method: str) -> Callable[..., Awaitable[Any]]:
-        remote_method = getattr(self._handle, method if self._term is None else "obey")
+        remote_method = getattr(self._handle, method if self._term is None else "call_fenced")
         fence = () if self._term is None else (self._term, method)
 
         async def call(*arguments: object, **keywords: object) -> Any:

@@ -14,7 +14,7 @@ from cluster.config.models import ModelConfig, ProviderConfig
 from cluster.ledger.outages import Outages
 from cluster.ledger.state import LedgerState
 from cluster.protocol.booking import Booking, DeviceSet
-from cluster.protocol.engine_choice import serves_everyone
+from cluster.protocol.engine_choice import is_cpu_embedder
 from cluster.protocol.engines import EngineStatus
 from cluster.protocol.reconcile import ActualState, ReconcileStatus, TargetState
 from cluster.protocol.snapshot import ANY_WEIGHTS, BookingHold, Replica, Route, TokenPrices
@@ -33,7 +33,7 @@ class _Terms(NamedTuple):
 
     holds: tuple[BookingHold, ...] = ()
     spot_slots: int | None = None
-    spot_kept: int | None = None
+    spot_preempt_above: int | None = None
 
 
 class _Booked:
@@ -126,7 +126,7 @@ class Router:
         replicas: dict[str, list[Replica]] = defaultdict(list)
         for engine in sorted(engines, key=attrgetter("created_at")):  # light loads go to the first, so the newest idle
             spec, model = engine.spec, models[engine.spec.model.name]
-            bookings = [] if serves_everyone(spec.model, spec.devices[0]) else booked.on(spec.device_ids)
+            bookings = [] if is_cpu_embedder(spec.model, spec.devices[0]) else booked.on(spec.device_ids)
             if not (made := earlier.get(spec.id)) or (made.engine, made.bookings) != (engine, bookings):
                 terms = booked.terms(model.name, spec.device_ids) if bookings else _Terms()
                 made = _Made(engine, bookings, _engine(engine, model.check_tolerance, terms, books))
@@ -183,7 +183,7 @@ def _engine(engine: EngineStatus, tolerance: float, terms: _Terms, books: Ledger
         profile=_profile(books, profile_key),
         holds=terms.holds,
         spot_slots=terms.spot_slots,
-        spot_kept=terms.spot_kept,
+        spot_preempt_above=terms.spot_preempt_above,
         devices=frozenset(spec.device_ids),
         verification=verification if engine.build else None,
         weights=None if model.reasoning_parser else f"{engine.weights_digest or spec.engine} {model.quantization}",
@@ -208,7 +208,7 @@ def _provider(model: ModelConfig, number: int, provider: ProviderConfig, terms: 
         profile=_profile(books, profile_key),
         holds=terms.holds,
         spot_slots=terms.spot_slots,
-        spot_kept=terms.spot_kept,
+        spot_preempt_above=terms.spot_preempt_above,
         devices=frozenset([provider_device(provider)]),
         verification=verification if provider.exclusive else None,
         weights=None if provider.dialect == "openai" else ANY_WEIGHTS,

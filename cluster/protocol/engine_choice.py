@@ -40,7 +40,7 @@ def devices_needed(model: ModelConfig) -> int:
     return max(model.gpus, 1)
 
 
-def serves_everyone(model: ModelConfig, device: Device) -> bool:
+def is_cpu_embedder(model: ModelConfig, device: Device) -> bool:
     """Says whether the model is an embedder on a CPU, which a booking of that CPU does not displace."""
     return model.task == "embed" and device.kind == "cpu"
 

@@ -33,7 +33,7 @@ class ReplicaLoad:
     """The gateway sends the replica no new requests."""
     down: bool = False
     """The replica does not answer."""
-    kept_for: frozenset[str] = frozenset()
+    cleared_for: frozenset[str] = frozenset()
     """The gateway knows of these bookings, and nobody else's request is using their capacity."""
     gateway: str = ""
     idle_s: float = 0

@@ -107,7 +107,7 @@ class Replica:
     holds: tuple[BookingHold, ...] = ()
     spot_slots: int | None = None
     """New spot requests may fill only this many slots. It is None if no booking limits them."""
-    spot_kept: int | None = None
+    spot_preempt_above: int | None = None
     """Running spot requests beyond this many slots have had their grace period, and are preempted."""
     devices: frozenset[str] = frozenset()
     verification: VerificationSpec | None = None

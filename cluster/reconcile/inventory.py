@@ -9,7 +9,7 @@ from cluster.config.models import ModelConfig
 from cluster.devices.placement_map import PlacementMap
 from cluster.protocol.booking import Booking, DeviceSet
 from cluster.protocol.devices import Device
-from cluster.protocol.engine_choice import serves_everyone
+from cluster.protocol.engine_choice import is_cpu_embedder
 from cluster.protocol.engine_reuse import changed_settings
 from cluster.protocol.engines import EngineStatus
 from cluster.protocol.reconcile import ActualState, TargetState
@@ -58,7 +58,7 @@ class Inventory:
         return self._next_bookings.get(device_id)
 
     def booking_of(self, device: Device, model: ModelConfig) -> Booking | None:
-        return None if serves_everyone(model, device) else self._next_bookings.get(device.id)
+        return None if is_cpu_embedder(model, device) else self._next_bookings.get(device.id)
 
     def is_shared(self, booking: Booking) -> bool:
         """Its site has only seats, which leave room for spot work."""

@@ -9,7 +9,7 @@ from array import array
 import orjson
 from aiohttp import web
 
-from cluster.common.chunks import DONE, Json, event
+from cluster.common.chunks import DONE, Json, sse_event
 from cluster.common.units import GIB
 
 INPUTS, DIMENSIONS = 2048, 4096
@@ -18,7 +18,7 @@ ECHOED_TOKENS = 2375
 
 
 def _chunk(choice: Json) -> bytes:
-    return event({"id": "c", "object": "chunk", "created": 1, "choices": [{"index": 0, **choice}]})
+    return sse_event({"id": "c", "object": "chunk", "created": 1, "choices": [{"index": 0, **choice}]})
 
 
 def _answers() -> dict[str, list[bytes]]:

@@ -4,7 +4,7 @@ from typing import Protocol
 
 from starlette.types import Send
 
-from cluster.common.chunks import DONE, ChunkAssembler, Json, event
+from cluster.common.chunks import DONE, ChunkAssembler, Json, sse_event
 from cluster.common.errors import Refusal
 from serve_app.common.errors import error_body
 from serve_app.common.json_output import EncodedList, dump_in_parts, send_body
@@ -63,7 +63,7 @@ class StreamedReply:
             self.has_delivered = True
             await begin_stream(self._send, self.headers)
         self._last = chunks[-1]
-        await self._send({"type": "http.response.body", "body": b"".join(map(event, chunks)), "more_body": True})
+        await self._send({"type": "http.response.body", "body": b"".join(map(sse_event, chunks)), "more_body": True})
 
     def forget(self) -> bool:
         return not self.has_delivered
@@ -73,13 +73,13 @@ class StreamedReply:
             await send_comment(self._send)
 
     async def finish(self, usage: Json) -> None:
-        closing = event(self._last | {"choices": [], "usage": usage}) if self._wants_usage else b""
+        closing = sse_event(self._last | {"choices": [], "usage": usage}) if self._wants_usage else b""
         await self._send({"type": "http.response.body", "body": closing + DONE})
 
     async def break_off(self, refusal: Refusal) -> None:
         if not self.has_delivered:
             raise refusal
-        await self._send({"type": "http.response.body", "body": event(error_body(refusal))})
+        await self._send({"type": "http.response.body", "body": sse_event(error_body(refusal))})
 
 
 class WholeReply:

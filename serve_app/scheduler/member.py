@@ -191,7 +191,7 @@ class ReplicaState:
             running=self.used,
             closed=replica.state in ("draining", "stopping"),
             down=self.down,
-            kept_for=frozenset(hold.booking for hold in holds),
+            cleared_for=frozenset(hold.booking for hold in holds),
             gateway=gateway,
             idle_s=0 if self.is_busy else now_s - self.idle_since_s,
             silent_s=self.stall_detector.silent_s(now_s),

@@ -159,7 +159,7 @@ class Pool:
         """Requests in a booking's room: spot work after its time, and those in their grace if their slot is needed."""
         found = []
         for member in self.members:
-            found += member.beyond(member.replica.spot_kept, self.route.covered)
+            found += member.beyond(member.replica.spot_preempt_above, self.route.covered)
             for lane, queue in self._booked.items():
                 for hold in (hold for hold in lane if queue and hold in member.replica.holds):
                     found += member.in_the_way_of(hold, sum(request.slots for request in queue))

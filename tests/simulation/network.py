@@ -75,7 +75,7 @@ class Network:
 
     async def _run(self, actor, method, arguments, keywords, reply):
         role = PROCESS.get().node, type(actor), getattr(actor, "device", None)
-        term, newest = arguments[0] if method == "obey" else None, self._terms[role]
+        term, newest = arguments[0] if method == "call_fenced" else None, self._terms[role]
         self._terms[role] = max(newest, term or 0)
         try:
             answer = await getattr(actor, method)(*map(copy, arguments), **keywords)
@@ -106,7 +106,7 @@ class Remote:
         self._network, self._find, self._term = network, find, term
 
     def __getattr__(self, method):
-        name, fence = (method, ()) if self._term is None else ("obey", (self._term, method))
+        name, fence = (method, ()) if self._term is None else ("call_fenced", (self._term, method))
         return lambda *arguments, **keywords: self._network.call(self._find, name, (*fence, *arguments), keywords)
 
 

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 import aiohttp
 import orjson
 
-from cluster.common.chunks import event
+from cluster.common.chunks import sse_event
 from tests.simulation.loop import PROCESS, later, pause, require
 from tests.simulation.peer_wires import Answer
 
@@ -90,6 +90,6 @@ def _events(dialect, field, before, sent, most, wants_logprobs):
     size = sent - before if counts else 1
     for tokens in range(before + size, sent + 1, size):
         choice = {"index": 0, "delta": {field: TOKEN * size}, "finish_reason": "length" if tokens == most else None}
-        yield event({"choices": [choice | {"logprobs": _LOGPROBS if wants_logprobs else None}], **counts})
+        yield sse_event({"choices": [choice | {"logprobs": _LOGPROBS if wants_logprobs else None}], **counts})
     if sent == most:
-        yield event({"choices": [], "usage": usage}) + b"data: [DONE]\n\n"
+        yield sse_event({"choices": [], "usage": usage}) + b"data: [DONE]\n\n"

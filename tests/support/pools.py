@@ -18,7 +18,7 @@ def route(*replicas, graced=(), context=100, **changes):
 
 def booked(tenant="acme", name="a", slots=1, active=True, evict=False, **hold):
     holds = (BookingHold(f"bk-{tenant}", tenant, active, **hold),)
-    return replica(name, slots, holds=holds, spot_slots=0, spot_kept=0 if evict or active else None)
+    return replica(name, slots, holds=holds, spot_slots=0, spot_preempt_above=0 if evict or active else None)
 
 
 def seated(overflow="spot", active=True, **changes):

@@ -41,5 +41,5 @@ def toward_start(
         return
     if not booking.check or booking.check.result != standing.check:
         yield BookingChecked(booking=booking.id, result=standing.check)
-    if now >= booking.start and booking.id in standing.load.kept_for:
+    if now >= booking.start and booking.id in standing.load.cleared_for:
         yield BookingStarted(booking=booking.id, start=now if booking.is_late(now) else booking.start, end=until)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from cluster.protocol.booking import Booking, DeviceSet
-from cluster.protocol.engine_choice import serves_everyone
+from cluster.protocol.engine_choice import is_cpu_embedder
 from cluster.protocol.engines import EngineStatus
 from cluster.protocol.reconcile import ActualState, ReplicaLoad, TargetState
 
@@ -29,7 +29,7 @@ class Standings:
         self._engines: dict[str, list[EngineStatus]] = defaultdict(list)
         self._known: dict[tuple[str, DeviceSet], Standing] = {}
         for engine in observed.engines:
-            if not serves_everyone(engine.spec.model, engine.spec.devices[0]):
+            if not is_cpu_embedder(engine.spec.model, engine.spec.devices[0]):
                 for device in engine.spec.device_ids:
                     self._engines[device].append(engine)
 

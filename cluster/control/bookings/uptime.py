@@ -61,7 +61,7 @@ class Uptime:
                 seen.down("its gateway was not running")
         elif not standing.check:
             seen.down("its engine had not passed the model check")
-        elif not booking.is_moving or booking.id in load.kept_for:  # a warm replica must first make room for it
+        elif not booking.is_moving or booking.id in load.cleared_for:  # a warm replica must first make room for it
             if seen.served_by not in (None, (load.gateway, load.generation)):
                 seen.down("its engine or gateway restarted")
             seen.up(now)

@@ -4,7 +4,6 @@ Each event is a condition that holds for some subjects, such as bookings or devi
 has held for one subject, and whether that has been told. Marks and notices are saved by field name.
 """
 
-import hashlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
@@ -13,6 +12,7 @@ from typing import Any, NamedTuple
 
 import orjson
 
+from cluster.common.ids import sha256
 from cluster.common.units import Instant, to_nanos
 from cluster.config.schema import WebhookConfig, WebhookEvent
 from cluster.control.webhooks.snapshot import WebhookSnapshot
@@ -87,9 +87,8 @@ def due_notices(
                 mark = replace(mark, cleared_at=None)
             is_due = not mark.is_told and (event != "booking.at_risk" or now - mark.since >= _AT_RISK_FOR)
             if is_due and event in webhook.events and len(notices) < limit and (data := condition.describe(value)):
-                notices.append(
-                    _notice(event, (subject, condition.setting, event in _RECURRING and mark.since), data, now)
-                )
+                identity = (subject, condition.setting, event in _RECURRING and mark.since)
+                notices.append(_notice(event, identity, data, now))
                 mark = replace(mark, is_told=True)
             after[event][subject] = mark
     return after, notices
@@ -116,10 +115,8 @@ def _conditions(webhook: WebhookConfig, snapshot: WebhookSnapshot) -> Iterator[t
     """
     live, booking, recently = snapshot.state.live, partial(_booking_data, snapshot), snapshot.now - MAX_NOTICE_AGE
     yield "booking.started", _Condition({b.id: b for b in snapshot.started if b.start > recently}, booking)
-    yield (
-        "booking.failed",
-        _Condition({b.id: b for b in snapshot.failed if (b.settled_at or b.end) > recently}, booking),
-    )
+    failed = {b.id: b for b in snapshot.failed if (b.settled_at or b.end) > recently}
+    yield "booking.failed", _Condition(failed, booking)
     if "booking.ending" in webhook.events:
         soon = snapshot.now + webhook.ending_notice
         ending = {f"{b.id} {b.end.timestamp()}": b for b in snapshot.active if snapshot.now < b.end <= soon}
@@ -154,6 +151,6 @@ def _tenant_data(snapshot: WebhookSnapshot, threshold: int, name: str) -> dict[s
 
 
 def _notice(event: WebhookEvent, identity: object, data: dict[str, Any], now: datetime) -> Notice:
-    digest = hashlib.sha256(orjson.dumps([event, identity])).hexdigest()
+    digest = sha256(orjson.dumps([event, identity]).decode())
     body = orjson.dumps({"type": event, "timestamp": now, "data": data}, option=orjson.OPT_UTC_Z)
     return Notice(f"msg_{digest[:32]}", now, body.decode())

@@ -25,8 +25,8 @@ from cluster.protocol.reconcile import ActualState
 if TYPE_CHECKING:
     from cluster.control.webhooks.sender import WebhookSender
 
-
 logger = logging.getLogger(__name__)
+
 _FILE_NAME = "outboxes.json"
 
 

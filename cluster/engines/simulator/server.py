@@ -8,7 +8,7 @@ from functools import partial
 import orjson
 from aiohttp import web
 
-from cluster.common.chunks import DONE, ChunkAssembler, event
+from cluster.common.chunks import DONE, ChunkAssembler, sse_event
 from cluster.engines.serving import embeddings_answer, embeddings_input, refusal
 from cluster.engines.simulator.answers import Json, SimulatedChoice, SimulatedRequest, SimulatedResponse
 from cluster.engines.simulator.batch import Batch, Sequence
@@ -78,8 +78,10 @@ class Simulator:
             response = web.StreamResponse(headers={"content-type": "text/event-stream"})
             await response.prepare(request)
             async for chunk in chunks:
-                await response.write(event(chunk))
-            await response.write_eof(event(answer.closing()) + DONE if parsed.stream_options.include_usage else DONE)
+                await response.write(sse_event(chunk))
+            await response.write_eof(
+                sse_event(answer.closing()) + DONE if parsed.stream_options.include_usage else DONE
+            )
             return response
 
     async def _chunks(self, answer: SimulatedResponse) -> AsyncGenerator[Json, None]:

@@ -10,7 +10,7 @@ from cluster.config.models import ModelConfig
 from cluster.devices.placement_map import device_groups
 from cluster.ledger.state import LedgerState
 from cluster.protocol.booking import Booking, DeviceBlock
-from cluster.protocol.engine_choice import devices_needed, serves_everyone
+from cluster.protocol.engine_choice import devices_needed, is_cpu_embedder
 from cluster.protocol.engines import EngineStatus
 from cluster.protocol.reconcile import ActualState, ReconcileStatus, TargetState
 
@@ -37,7 +37,7 @@ class Scene:
         found = defaultdict(list)
         for engine in self.observed.engines:
             for device in engine.spec.devices:
-                if not serves_everyone(engine.spec.model, device):
+                if not is_cpu_embedder(engine.spec.model, device):
                     found[device.id].append(engine)
         return found
 
@@ -68,7 +68,7 @@ def of_model(model: ModelConfig, desired: TargetState, observed: ActualState, ou
     """For the operator. None once it has its min_replicas, or one replica if it is wanted on demand."""
     engines = [engine for engine in observed.engines if engine.spec.model.name == model.name]
     kept = {device for booking in desired.bookings if not booking.seat for device in booking.devices}
-    shared = [e for e in engines if serves_everyone(model, e.spec.devices[0]) or kept.isdisjoint(e.spec.device_ids)]
+    shared = [e for e in engines if is_cpu_embedder(model, e.spec.devices[0]) or kept.isdisjoint(e.spec.device_ids)]
     ready = sum(engine.state == "ready" and not desired.failure_of(engine) for engine in shared)
     if not model.runs_engines:
         return None
@@ -127,7 +127,7 @@ def _of_replica(
         return "No device that can run it is in service."
     own = {device for engine in engines if not engine.leaving for device in engine.spec.device_ids}
     booked = {device for booking in desired.bookings for device in booking.devices}
-    booked &= {device.id for device in devices if not serves_everyone(model, device)}
+    booked &= {device.id for device in devices if not is_cpu_embedder(model, device)}
     taken = own | booked | desired.blocked
     free = [device for device in devices if device.id not in taken]
     if not device_groups(free, needed):

@@ -10,7 +10,7 @@ from typing import Annotated
 from fastapi import APIRouter, Depends, Request, Response
 from starlette.types import Receive, Send
 
-from cluster.common.chunks import Json, event
+from cluster.common.chunks import Json, sse_event
 from cluster.common.errors import Abandoned, Forbidden, Invalid, Refusal
 from cluster.protocol.callers import Caller
 from serve_app.api.bodies import Body
@@ -105,7 +105,7 @@ async def _follow(run: BackgroundRun, receive: Receive, send: Send) -> None:
     finally:
         leaving.cancel()
     stopped = Abandoned("cancelled", "The run was cancelled, or its result could not be stored.")
-    await send({"type": "http.response.body", "body": b"" if run.has_told_the_end else event(error_body(stopped))})
+    await send({"type": "http.response.body", "body": b"" if run.has_told_the_end else sse_event(error_body(stopped))})
 
 
 async def _background(request: Request) -> Background:

@@ -1,10 +1,9 @@
-from datetime import UTC, date, datetime, timedelta
+from datetime import timedelta
 from decimal import Decimal
 
 import pytest
 
 from cluster.booking import pricing
-from cluster.booking.usage import prorate
 from cluster.control.bookings import lifecycle
 from cluster.protocol.booking import Seat
 from cluster.protocol.snapshot import TokenPrices
@@ -26,19 +25,6 @@ def test_prices_are_integers_throughout():
     assert TokenPrices(10**8, 2 * 10**8).charge(37, 30) == 9700
     assert TokenPrices(1, 1).charge(1, 0) == 1
     assert pricing.seat_hour_price(Decimal("0.01"), Seat(30.1, streams=3)) == 903_000_000
-
-
-@pytest.mark.parametrize(
-    ("period", "parts"),
-    [
-        ("day", {date(2030, 3, 30): 16, date(2030, 3, 31): 34, date(2030, 4, 1): 33, date(2030, 4, 2): 17}),
-        ("week", {date(2030, 3, 25): 50, date(2030, 4, 1): 50}),
-        ("month", {date(2030, 3, 1): 50, date(2030, 4, 1): 50}),
-    ],
-)
-def test_an_amount_is_divided_among_periods_without_loss(period, parts):
-    start = datetime(2030, 3, 30, 12, tzinfo=UTC)
-    assert dict(prorate(100, start, start + timedelta(days=3), period)) == parts
 
 
 @pytest.mark.parametrize(

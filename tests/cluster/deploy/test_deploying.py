@@ -55,13 +55,13 @@ def test_a_setting_that_is_missing_is_only_a_warning(name):
 async def test_an_earlier_driver_is_refused_even_by_actors_that_have_restarted(world, paths, request):
     w = await world()
     first, second = [(await w.ledger.take_over(w.config, None)).term for _ in range(2)]
-    await RuntimeOwner(gpu("a"), own := replace(paths, node="worker"), None).obey(second, "report")
+    await RuntimeOwner(gpu("a"), own := replace(paths, node="worker"), None).call_fenced(second, "report")
     request.addfinalizer(lambda: shutil.rmtree(own.run))
     await w.open(w.boot)
     for actor, method in ((w.ledger, "desired"), (RuntimeOwner(gpu("a"), own, None), "report")):
         with pytest.raises(Superseded):
-            await actor.obey(first, method)
-        assert await actor.obey(second, method)
+            await actor.call_fenced(first, method)
+        assert await actor.call_fenced(second, method)
 
 
 async def test_a_configuration_that_is_refused_changes_nothing(world):
@@ -75,7 +75,7 @@ async def test_a_configuration_that_is_refused_changes_nothing(world):
     ]:
         with pytest.raises(kind, match=said):
             await w.ledger.take_over(Config(**{"models": MODELS, "capacity": {"gpus_at_once": 1}} | changes), None)
-    assert list((await w.ledger.obey(term, "desired")).models) == ["m", "other", "pair"]
+    assert list((await w.ledger.call_fenced(term, "desired")).models) == ["m", "other", "pair"]
     assert (await w.ledger.capacity()).gpus_at_once is None
 
 
@@ -156,7 +156,7 @@ async def test_no_driver_takes_over_what_is_being_removed(world):
     with pytest.raises(SlotbookError, match="Let `slotbook undeploy` finish"):
         await w.ledger.take_over(w.config, None)
     with pytest.raises(Superseded):
-        await w.ledger.obey(term, "confirm")
+        await w.ledger.call_fenced(term, "confirm")
 
 
 def test_a_gateway_that_is_overdue_stays_a_peer_while_its_lease_lasts_and_its_node_is_in_use():

@@ -97,18 +97,18 @@ def test_a_provider_that_is_down_does_not_hide_that_an_engine_is_loading():
 def test_only_the_newest_spot_work_is_cut_to_make_room_for_a_seat():
     pool = Pool(route(replica(slots=4)), queue(5), 0)
     _, *newer = (enter(pool) for _ in range(3))
-    pool.update(route(seated(active=False, spot_kept=1)), queue(5), 1)
-    assert (pool.trespassers(), pool.loads("g", 1)["a"].kept_for) == (newer, set())
+    pool.update(route(seated(active=False, spot_preempt_above=1)), queue(5), 1)
+    assert (pool.trespassers(), pool.loads("g", 1)["a"].cleared_for) == (newer, set())
     for ticket in newer:
         pool.leave(ticket, 2)
-    assert pool.loads("g", 2)["a"].kept_for == {"seat"}
+    assert pool.loads("g", 2)["a"].cleared_for == {"seat"}
 
 
 def test_a_request_is_neither_charged_nor_cut_during_the_grace_after_its_booking():
     pool = Pool(route(booked()), queue(5), 0)
     ticket, successor = enter(pool, "acme"), booked("next")
     pool.update(route(successor, graced=["bk-acme"]), queue(5), 1)
-    assert (pool.unbooked(), pool.trespassers(), pool.loads("g", 1)["a"].kept_for) == ([], [], {"bk-next"})
+    assert (pool.unbooked(), pool.trespassers(), pool.loads("g", 1)["a"].cleared_for) == ([], [], {"bk-next"})
     pool.update(route(successor), queue(5), 11)
     assert (pool.unbooked(), pool.trespassers()) == ([ticket], [ticket])
 

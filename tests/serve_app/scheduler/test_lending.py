@@ -12,7 +12,7 @@ from tests.support.pools import enter, queue, replica, route
 from tests.support.traffic import Client, Traffic, costs
 
 SEAT = BookingHold("seat", "acme", True, seat=Seat(30, 1, "wait", batch=3), lends=True)
-SEATED = replica(slots=4, holds=(SEAT,), spot_slots=2, spot_kept=2, weights="w")
+SEATED = replica(slots=4, holds=(SEAT,), spot_slots=2, spot_preempt_above=2, weights="w")
 CURVES = {"default": costs(10, 0.5, 0.05), "by context": costs(6, 1, 0.03, 0.0004)}
 
 
@@ -28,7 +28,7 @@ def test_only_what_can_be_paused_borrows_up_to_the_full_slots_and_the_rest_does_
     pool = Pool(route(SEATED), queue(), 0)
     assert have_slots(*(enter(pool, at=2) for _ in range(3))) == [True, True, False]
     assert have_slots(*(borrow(pool) for _ in range(3))) == [True, True, False]
-    assert (pool.trespassers(), pool.loads("g", 2)["a"].kept_for) == ([], {"seat"})
+    assert (pool.trespassers(), pool.loads("g", 2)["a"].cleared_for) == ([], {"seat"})
 
 
 def test_just_enough_are_paused_the_cheapest_first_and_they_resume_ahead_of_new_work_past_a_full_queue():
@@ -52,7 +52,7 @@ def test_a_seat_keeps_its_room_for_a_while_after_each_request():
 
 def test_a_seat_that_stays_idle_goes_on_lending_beside_one_that_wakes():
     other = BookingHold("other", "other", True, seat=Seat(10, 2, "wait", batch=8), lends=True)
-    pool = Pool(route(replace(SEATED, slots=8, holds=(SEAT, other), spot_slots=0, spot_kept=0)), queue(), 0)
+    pool = Pool(route(replace(SEATED, slots=8, holds=(SEAT, other), spot_slots=0, spot_preempt_above=0)), queue(), 0)
     running = [borrow(pool) for _ in range(8)]
     counts = [(enter(pool, tenant, at=3), sum(have_slots(*running)))[1] for tenant in ("other", "acme")]
     assert counts == [6, 0]
@@ -73,7 +73,7 @@ def test_a_request_that_was_paused_too_often_gets_only_room_that_it_can_keep():
 
 
 def test_unless_there_is_no_such_room():
-    whole = replace(SEATED, holds=(BookingHold("whole", "acme", True, lends=True),), spot_slots=0, spot_kept=0)
+    whole = replace(SEATED, holds=(BookingHold("whole", "acme", True, lends=True),), spot_slots=0, spot_preempt_above=0)
     pool = Pool(route(whole), queue(max_pauses=1), 0)
     assert have_slots(tired := borrow(pool, preemptions=1)) == [True]
     assert have_slots(enter(pool, "acme", at=3), tired) == [True, False]
@@ -100,7 +100,9 @@ def test_borrowers_make_way_for_a_booking_that_is_about_to_begin_before_those_th
 
 @pytest.mark.parametrize("lends", [False, True])
 def test_a_whole_device_is_lent_only_if_its_tenant_agrees_and_comes_back_whole(lends):
-    whole = replace(SEATED, holds=(BookingHold("whole", "acme", True, lends=lends),), spot_slots=0, spot_kept=0)
+    whole = replace(
+        SEATED, holds=(BookingHold("whole", "acme", True, lends=lends),), spot_slots=0, spot_preempt_above=0
+    )
     pool = Pool(route(whole), queue(), 0)
     tickets = [enter(pool, at=2), borrow(pool), borrow(pool)]
     assert have_slots(*tickets) == [False, lends, lends]
