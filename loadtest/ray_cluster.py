@@ -23,8 +23,9 @@ import psutil
 from cluster.common import processes
 from cluster.common.paths import Paths
 from cluster.common.units import MIB
+from cluster.deploy import ray_internals
 from cluster.deploy.node_identity import NAME_LABEL
-from cluster.deploy.ray_head import ray_environment
+from cluster.deploy.ray_internals import ray_environment
 from loadtest.harness import wait_until
 
 BIN = Path(sys.executable).parent
@@ -32,15 +33,6 @@ BIN = Path(sys.executable).parent
 _MARK = "SLOTBOOK_NODE_MARK"
 _STARTED = "Ray runtime started"
 _OBJECT_STORE_BYTES = 80 * MIB
-# `ray start` starts no worker under the setting that keeps Ray on loopback. Ray's own tests start theirs this way.
-_LOOPBACK_WORKER = """
-import json, signal, sys
-from ray._private.node import Node
-from ray._private.parameter import RayParams
-node = Node(RayParams(**json.loads(sys.argv[1])), head=False)
-print("Ray runtime started", flush=True)
-signal.pause()
-"""
 
 
 @dataclass
@@ -193,7 +185,12 @@ class RayCluster:
         if node is not self.head and not node.enter:
             sizes = {"num_cpus": 0, "num_gpus": node.gpus, "object_store_memory": _OBJECT_STORE_BYTES}
             place = {"gcs_address": self._gcs, "node_ip_address": node.address, "dashboard_agent_listen_port": 0}
-            return [sys.executable, "-c", _LOOPBACK_WORKER, json.dumps({**sizes, **place, "labels": labels})]
+            return [
+                sys.executable,
+                "-c",
+                ray_internals.LOOPBACK_WORKER,
+                json.dumps({**sizes, **place, "labels": labels}),
+            ]
         role = [f"--address={self._gcs}"]
         if node is self.head:
             role = ["--head", f"--port={self._ports[0]}", f"--dashboard-port={self._ports[1]}", f"--temp-dir={temp}"]
@@ -209,11 +206,11 @@ class RayCluster:
         (paths := self._ray_paths(node)).run.mkdir(mode=0o700, exist_ok=True)
         settings = ray_environment(paths, "127.0.0.1", self._longest_run)
         if node.enter:  # The namespace has no route out, so the node need not be kept on loopback.
-            del settings["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"]
+            del settings[ray_internals.LOOPBACK_ONLY]
         elif node is not self.head:
-            settings["RAY_SERVE_WORKER_PROXY_HTTP_PORT"] = str(node.port)
-        settings["RAY_SERVE_HAPROXY_METRICS_PORT"] = str(node.port + 1000)
-        settings["RAY_SERVE_FALLBACK_PROXY_HTTP_PORT"] = str(self.head.port + 3000)
+            settings[ray_internals.WORKER_PROXY_PORT] = str(node.port)
+        settings[ray_internals.METRICS_PORT] = str(node.port + 1000)
+        settings[ray_internals.FALLBACK_PROXY_PORT] = str(self.head.port + 3000)
         return self._env | settings | processes.mark(_MARK, node.mark) | {"PYTHONUNBUFFERED": "1"}
 
     def _ray_paths(self, node: Node) -> Paths:

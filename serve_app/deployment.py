@@ -14,20 +14,16 @@ from ray import serve
 from cluster.common import logs
 from cluster.common.errors import SlotbookError, Unavailable
 from cluster.common.event_loop import freeze_loaded_objects
-from cluster.common.units import MIB
 from cluster.config.schema import Config
-from cluster.deploy import actors, serving
+from cluster.deploy import actors, ray_internals, serving
 from cluster.deploy.node_identity import NodeIdentity
 from cluster.ledger.stores import open_run_store
 
 _JOIN_WITHIN_S = 20
 _STOP_WITHIN_S = 60
-_INLINE_REPLIES = {"RAY_max_direct_call_object_size": str(MIB)}
-"""A replica's first reply to Serve is over Ray's 100 KB, and so would lie in its node's object store until the
-controller next collects garbage. Ray's autoscaler ends no node that holds an object."""
 
 
-class _Ingress:
+class _Ingress(ray_internals.BuildsAppInReplica):
     def __init__(self, find_identity: Callable[[], NodeIdentity], config: Config, has_peers: bool) -> None:
         self._find_identity = find_identity
         self._config = config
@@ -37,8 +33,7 @@ class _Ingress:
         self._is_stopping = False
         self._failure: str | None = None
 
-    async def __serve_build_asgi_app__(self) -> Any:
-        # Built inside the replica, since an application with live state cannot be pickled.
+    async def build_app(self) -> Any:
         from serve_app.api.app import App
         from serve_app.gateway.gateway import Gateway
 
@@ -97,7 +92,7 @@ def _peer_listener(first_port: int) -> socket.socket:
 def application(find_identity: Callable[[], NodeIdentity], config: Config, gateways: int | None) -> Any:
     options: dict[str, Any] = {"num_cpus": 0}
     if gateways:
-        options["runtime_env"] = {"env_vars": _INLINE_REPLIES}
+        options["runtime_env"] = {"env_vars": ray_internals.INLINE_REPLIES}
         if config.cluster.node_labels:
             options["label_selector"] = config.cluster.node_labels
     deployment: Any = serve.deployment(

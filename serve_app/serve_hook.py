@@ -7,9 +7,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.config import HTTP_PROTOCOLS
 
 from cluster.deploy.proxy_limits import OPEN_FILES
+from cluster.deploy.ray_internals import NO_DISCONNECT_WATCH
 from serve_app.api.header_deadline import HeaderDeadlineProtocol
-
-_UNWATCHED = (b"x-request-disconnect-disabled", b"?1")
 
 
 def limit_connections() -> list[Middleware]:
@@ -22,13 +21,13 @@ def limit_connections() -> list[Middleware]:
 
 def middlewares() -> list[Middleware]:
     """This is the hook for the fast path, where Slotbook is Serve's only application."""
-    return [*limit_connections(), Middleware(_unwatched)]
+    return [*limit_connections(), Middleware(_without_disconnect_watch)]
 
 
-def _unwatched(app: ASGIApp) -> ASGIApp:
+def _without_disconnect_watch(app: ASGIApp) -> ASGIApp:
     """The gateway watches for a disconnect itself. Serve's watch would cost each request two tasks and a queue."""
 
     async def call(scope: Scope, receive: Receive, send: Send) -> None:
-        await app({**scope, "headers": [*scope["headers"], _UNWATCHED]}, receive, send)
+        await app({**scope, "headers": [*scope["headers"], NO_DISCONNECT_WATCH]}, receive, send)
 
     return call

@@ -1,30 +1,25 @@
 """slotbook deploy, slotbook undeploy"""
 
 import asyncio
-import logging
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-
-import ray
 
 from cluster.cli.ledger_work import open_for_serving
 from cluster.cli.local_server import LocalServer, client_url
 from cluster.cli.output import log_to_terminal, note, say
-from cluster.common.errors import SlotbookError, Superseded
+from cluster.common.errors import Superseded
 from cluster.common.ids import new_id, new_secret, sha256
 from cluster.config.file import load_config
 from cluster.config.schema import Config
 from cluster.config.secrets import require_oidc_secret, require_provider_keys
 from cluster.control.webhooks.signing import require_secrets
-from cluster.deploy import actors, deployed, preflight, serving, state_dir
+from cluster.deploy import deployed, preflight, serving, state_dir
 from cluster.protocol.callers import BootInfo
 
 
 def deploy(config_file: Path) -> None:
     config = load_config(config_file)
-    with _connected() as dashboard:
+    log_to_terminal()
+    with deployed.connect() as dashboard:
         try:
             asyncio.run(_deploy(config, dashboard))
         except Superseded:
@@ -33,27 +28,10 @@ def deploy(config_file: Path) -> None:
 
 def undeploy(config_file: Path) -> None:
     config = load_config(config_file)
-    with _connected():
+    log_to_terminal()
+    with deployed.connect():
         asyncio.run(deployed.remove(config))
     say("Slotbook is removed from this cluster. Its log and its cached models are kept.")
-
-
-@contextmanager
-def _connected() -> Iterator[str | None]:
-    """Gives the address of Ray's dashboard, if it has one."""
-    log_to_terminal()
-    serving.quiet_logs()
-    try:  # with an address, Ray starts no cluster of its own
-        address = os.environ.get("RAY_ADDRESS") or "auto"
-        context = ray.init(address, namespace=actors.NAMESPACE, log_to_driver=False, logging_level=logging.ERROR)
-    except ConnectionError:
-        raise SlotbookError(
-            "There is no Ray cluster here. Submit this command to one with `ray job submit --`, or use `slotbook up`."
-        ) from None
-    try:
-        yield f"http://{context.dashboard_url}" if context.dashboard_url else None
-    finally:
-        ray.shutdown()
 
 
 async def _deploy(config: Config, dashboard: str | None) -> None:

@@ -25,7 +25,8 @@ from cluster.config.schema import Config
 from cluster.config.secrets import require_oidc_secret, require_provider_keys
 from cluster.control.webhooks.signing import require_secrets
 from cluster.deploy import preflight, state_dir
-from cluster.deploy.ray_head import EmbeddedHead, embedded_head, has_fast_path
+from cluster.deploy.ray_head import EmbeddedHead, embedded_head
+from cluster.deploy.ray_internals import has_fast_path
 from cluster.deploy.reaper import reaping_processes
 from cluster.devices.node import find_devices, read_devices
 from cluster.ledger.decisions.catalog import read_catalog

@@ -2,8 +2,9 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
+import os
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -47,6 +48,23 @@ class InspectedCluster:
     warnings: list[str]
 
 
+@contextmanager
+def connect() -> Iterator[str | None]:
+    """Gives the address of Ray's dashboard, if it has one."""
+    serving.quiet_logs()
+    try:  # with an address, Ray starts no cluster of its own
+        address = os.environ.get("RAY_ADDRESS") or "auto"
+        context = ray.init(address, namespace=actors.NAMESPACE, log_to_driver=False, logging_level=logging.ERROR)
+    except ConnectionError:
+        raise SlotbookError(
+            "There is no Ray cluster here. Submit this command to one with `ray job submit --`, or use `slotbook up`."
+        ) from None
+    try:
+        yield f"http://{context.dashboard_url}" if context.dashboard_url else None
+    finally:
+        ray.shutdown()
+
+
 async def inspect(config: Config) -> InspectedCluster:
     """Raises all that is missing, before anything changes."""
     nodes, labels = await ray_nodes.alive_nodes(), config.cluster.node_labels
@@ -58,9 +76,8 @@ async def inspect(config: Config) -> InspectedCluster:
         raise SlotbookError(
             f"The head lacks cluster.node_labels, and the ledger runs there. Give it --labels {wanted}."
         )
-    if rival := next(
-        (name for name, at in (await serving.applications()).items() if at == "/" and name != serving.NAME), None
-    ):
+    prefixes = await serving.applications()
+    if rival := next((name for name, prefix in prefixes.items() if prefix == "/" and name != serving.NAME), None):
         raise SlotbookError(f"The Serve application {rival!r} has the route prefix /, which Slotbook needs. Move it.")
     known = await (await _ledger_of_this_release()).models_before(config) if is_deployed() else ()
     probe = _write_probe(config) if config.cluster.state_dir and not config.ledger.url else None
@@ -74,18 +91,16 @@ async def inspect(config: Config) -> InspectedCluster:
     identity = await ray_nodes.run_on(head, register_node, config.cluster)
     has_gpus = bool(config.cluster.autoscale) or any(node.gpus for node in nodes if node.has(labels))
     _inspect_models([model for model in config.models if model not in known], config, identity, has_gpus=has_gpus)
-    return InspectedCluster(head, identity, probe, list(requirements.warnings(answered, config)))
+    return InspectedCluster(head, identity, probe, list(ray_nodes.cluster_warnings(answered, config)))
 
 
 def _inspect_models(models: Sequence[ModelConfig], config: Config, identity: NodeIdentity, *, has_gpus: bool) -> None:
     """Their metadata alone. A local source is left to the nodes, since the head may well not have it."""
-    store, kinds = (
-        ModelStore(identity.paths.models, config.cache),
-        sample_devices(identity.node, config.cluster, has_gpus=has_gpus),
-    )
+    store = ModelStore(identity.paths.models, config.cache)
+    devices = sample_devices(identity.node, config.cluster, has_gpus=has_gpus)
     for model in models:
         if model.min_replicas and model.source and isinstance(parse_source(model.source), HubSource):
-            inspect_for(store, model, kinds)
+            inspect_for(store, model, devices)
 
 
 def _write_probe(config: Config) -> Path:
@@ -110,18 +125,18 @@ async def drive(
     """Until it raises Superseded, or why Slotbook must stop."""
     handover = await (await _ledger()).take_over(config, operator_sha256)
     ledger: Ledger = actors.find(actors.LEDGER, handover.term)
-    node_manager = NodeManager(ledger, handover, config, cluster.probe)
-    await node_manager.adopt()
+    manager = NodeManager(ledger, handover, config, cluster.probe)
+    await manager.adopt()
     if handover.was_autoscaling and not config.cluster.autoscale:
         await ray_nodes.request_gpus([], {})
-    driver = Driver(config, ledger, node_manager.clients, handover.observed)
+    driver = Driver(config, ledger, manager.clients, handover.observed)
 
     async def serve() -> None:
-        while not (node_manager.size and node_manager.is_settled):
+        while not (manager.size and manager.is_settled):
             await asyncio.sleep(0.1)
         if serving.NAME not in await serving.applications():
-            await _start_gateways(ledger, config, node_manager.size, wait=True)
-        tasks.create_task(_repeat(partial(_keep_gateways, ledger, config, node_manager), _GATEWAYS_EVERY_S))
+            await _start_gateways(ledger, config, manager.size, wait=True)
+        tasks.create_task(_repeat(partial(_keep_gateways, ledger, config, manager), _GATEWAYS_EVERY_S))
         await driver.until_ready()
         on_ready()
         while not driver.fatal:
@@ -130,16 +145,16 @@ async def drive(
 
     try:
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(_repeat(node_manager.step, _NODES_EVERY_S))
-            tasks.create_task(_reconcile(driver, node_manager, at_once=bool(node_manager.size)))
+            tasks.create_task(_repeat(manager.step, _NODES_EVERY_S))
+            tasks.create_task(_reconcile(driver, manager, at_once=bool(manager.size)))
             tasks.create_task(serve())
     except* SlotbookError as errors:
         raise errors.exceptions[0] from None
 
 
-async def _reconcile(driver: Driver, node_manager: NodeManager, *, at_once: bool) -> None:
+async def _reconcile(driver: Driver, manager: NodeManager, *, at_once: bool) -> None:
     """In a new cluster it waits for the nodes that are there, or the first to answer would get every engine."""
-    while not (at_once or (node_manager.size and node_manager.is_settled)):
+    while not (at_once or (manager.size and manager.is_settled)):
         await asyncio.sleep(0.1)
     await driver.reconciler.run()
 
@@ -150,15 +165,15 @@ async def _start_gateways(ledger: Ledger, config: Config, count: int, *, wait: b
     await serving.start(partial(register_node, cluster), config, cluster.host, cluster.port, count, wait=wait)
 
 
-async def _keep_gateways(ledger: Ledger, config: Config, node_manager: NodeManager) -> None:
+async def _keep_gateways(ledger: Ledger, config: Config, manager: NodeManager) -> None:
     # Not fewer while more run than are wanted: Serve would pick which to stop. One that is dismissed is replaced at
     # once, and then it picks the replacement, which the autoscaler must not get to see.
-    while (gateways := await serving.gateways()) and node_manager.size < min(gateways.wanted, gateways.running):
+    while (gateways := await serving.gateways()) and manager.size < min(gateways.wanted, gateways.running):
         await asyncio.sleep(_SCALE_DOWN_POLL_S)
     if not gateways:
         logger.warning("Ray Serve runs no gateway, so they are deployed again")
-        await _start_gateways(ledger, config, node_manager.size, wait=False)
-    elif gateways.wanted != (size := node_manager.size):
+        await _start_gateways(ledger, config, manager.size, wait=False)
+    elif gateways.wanted != (size := manager.size):
         await ledger.confirm()
         await serving.scale(size)
         await serving.kill_unplaced(gateways.unplaced if size < gateways.wanted else [])
@@ -196,9 +211,9 @@ async def remove(config: Config) -> None:
 
 async def _wind_down(config: Config) -> None:
     handover = await (await _ledger()).begin_removal()
-    node_manager = NodeManager(ledger := actors.find(actors.LEDGER, handover.term), handover, config, None)
-    await node_manager.adopt()
-    driver = Driver(config, ledger, node_manager.clients, handover.observed)
+    manager = NodeManager(ledger := actors.find(actors.LEDGER, handover.term), handover, config, None)
+    await manager.adopt()
+    driver = Driver(config, ledger, manager.clients, handover.observed)
     await driver.drain()
     await driver.stop()
 

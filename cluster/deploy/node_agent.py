@@ -87,9 +87,8 @@ class NodeAgent:
         for name in self.devices.keys() - existing - self._starting.keys():
             self._start(name)  # in the placement group that still keeps its GPU
         known = self.devices.keys() | self._starting.keys()
-        wanted = (
-            {self._cpu_owner, *filter(actors.is_owner, existing)} if time.monotonic() >= self._paused_until_s else set()
-        )
+        is_paused = time.monotonic() < self._paused_until_s
+        wanted = set() if is_paused else {self._cpu_owner, *filter(actors.is_owner, existing)}
         unused = (name for n in count() if (name := actors.owner_name(self.node.id, f"gpu-{n}")) not in known | wanted)
         for name in [*(wanted - known), *(next(unused) for _ in range(more_gpus))]:
             self._start(name)
@@ -148,10 +147,8 @@ class NodeAgent:
             self.fault = None
         except (SlotbookError, TimeoutError) as error:
             cause = str(error.__cause__ or "").strip().rpartition("\n")[2] or explain(error)
-            self.fault, self._paused_until_s = (
-                f"An owner did not start on {self.name}. {cause}",
-                time.monotonic() + _PAUSE_S,
-            )
+            self.fault = f"An owner did not start on {self.name}. {cause}"
+            self._paused_until_s = time.monotonic() + _PAUSE_S
             if not isinstance(error, Superseded):
                 self._drop_owner(name)
                 await asyncio.to_thread(actors.remove, name)

@@ -1,6 +1,5 @@
 """A Ray node as Slotbook's home: its name and its folders. This runs on the node, in any of Ray's workers."""
 
-import os
 import shutil
 import socket
 from contextlib import suppress
@@ -16,7 +15,7 @@ from pydantic import TypeAdapter
 from cluster.common import files, processes
 from cluster.common.paths import Paths
 from cluster.config.cluster import ClusterConfig
-from cluster.deploy import reaper, state_dir
+from cluster.deploy import ray_internals, reaper, state_dir
 
 NAME_LABEL = "slotbook/node"
 
@@ -46,7 +45,7 @@ _IDENTITY = TypeAdapter(NodeIdentity)
 
 def register_node(config: ClusterConfig) -> NodeIdentity:
     """The same for every caller under one raylet. Another raylet on the same machine gets the next number."""
-    context, raylet = ray.get_runtime_context(), psutil.Process(int(os.environ["RAY_RAYLET_PID"]))
+    context, raylet = ray.get_runtime_context(), psutil.Process(ray_internals.raylet_pid())
     name = state_dir.as_node_name(str(context.get_node_labels().get(NAME_LABEL) or socket.gethostname().split(".")[0]))
     shared = Paths.find(Path(config.state_dir) if config.state_dir else None)
     for node in (name if number == 1 else f"{name}-{number}" for number in count(1)):

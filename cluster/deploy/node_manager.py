@@ -51,13 +51,11 @@ class NodeManager:
     @property
     def is_settled(self) -> bool:
         agents = self._agents.values()
-        return all(s.fault or (s.is_open and not s.is_starting) for s in agents) and not self._to_take()
+        return all(agent.fault or (agent.is_open and not agent.is_starting) for agent in agents) and not self._to_take()
 
     async def adopt(self) -> None:
-        nodes, existing = (
-            {node.id: node for node in await ray_nodes.alive_nodes()},
-            await asyncio.to_thread(actors.names),
-        )
+        nodes = {node.id: node for node in await ray_nodes.alive_nodes()}
+        existing = await asyncio.to_thread(actors.names)
         for status in self._handover.observed.devices:
             if not status.owner:
                 self.clients.awaited[status.device.id] = status
@@ -70,9 +68,9 @@ class NodeManager:
         if self._requested and time.monotonic() - self._requested_s > _SUPPLIED_WITHIN_S:
             faults += (_NOT_SUPPLIED,)
         demand = await self._ledger.needs(frozenset(self._surplus), faults)  # a superseded driver gets no further
-        living = await ray_nodes.alive_nodes()
-        self._sync_nodes({node.id: node for node in living if node.has(self._config.cluster.node_labels)})
-        await self._resize(demand, living)
+        alive = await ray_nodes.alive_nodes()
+        self._sync_nodes({node.id: node for node in alive if node.has(self._config.cluster.node_labels)})
+        await self._resize(demand, alive)
         existing = defaultdict(set)
         for name in await asyncio.to_thread(actors.names):
             existing[actors.node_of(name)].add(name)
@@ -127,13 +125,13 @@ class NodeManager:
             self._released.add(other.node.id)
         agent.name = name
 
-    async def _resize(self, demand: GpuDemand, living: list[RayNode]) -> None:
+    async def _resize(self, demand: GpuDemand, alive: list[RayNode]) -> None:
         """What was surplus at the last step has been off sale since, unless it was booked."""
         config, nodes = self._config.cluster, [agent.gpu_counts for agent in self._agents.values()]
         leaving: set[str] = set()
         if config.autoscale:
             wanted, leaving = self._autoscaler.decide(nodes, demand, config, config.autoscale, utc_now())
-            await self._request_gpus(wanted, living)
+            await self._request_gpus(wanted, alive)
         ready = self._surplus - demand.booked - demand.busy
         self._surplus = autoscaling.gpus_over_limit(nodes, demand, config)
         for node, agent in list(self._agents.items()):
@@ -146,15 +144,15 @@ class NodeManager:
             else:
                 await agent.give_back(ready & self._surplus)
 
-    async def _request_gpus(self, wanted: list[int], living: list[RayNode]) -> None:
+    async def _request_gpus(self, wanted: list[int], alive: list[RayNode]) -> None:
         """A node that was given back and is still there comes first."""
         labels = self._config.cluster.node_labels
         if wanted and not self.is_settled:
             return
-        if wanted and (spare := next((node for node in living if node.id in self._released and node.free_gpus), None)):
+        if wanted and (spare := next((node for node in alive if node.id in self._released and node.free_gpus), None)):
             self._released.discard(spare.id)
             return
-        bundles = [*(node.gpus for node in living if node.gpus and node.has(labels)), *wanted] if wanted else []
+        bundles = [*(node.gpus for node in alive if node.gpus and node.has(labels)), *wanted] if wanted else []
         if bundles != self._requested:
             if wanted:
                 logger.info("Asking Ray's autoscaler for %d more GPUs", sum(wanted))

@@ -1,21 +1,21 @@
 """What Ray says of its nodes, and running things on one of them."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import ray
-from ray._private.state import available_resources_per_node
 from ray.autoscaler.sdk import request_resources
 from ray.exceptions import RayError, RayTaskError
 
 from cluster.common.errors import SlotbookError
 from cluster.common.event_loop import within
-from cluster.deploy import actors
-from cluster.deploy.requirements import SETTINGS, NodeReport
+from cluster.config.schema import Config
+from cluster.deploy import actors, ray_internals
+from cluster.deploy.requirements import NodeReport
 
 T = TypeVar("T")
 
@@ -36,7 +36,7 @@ class RayNode:
 
 
 async def alive_nodes() -> list[RayNode]:
-    nodes, free = await asyncio.to_thread(ray.nodes), await asyncio.to_thread(available_resources_per_node)
+    nodes, free = await asyncio.to_thread(ray.nodes), await asyncio.to_thread(ray_internals.free_resources)
     return [
         RayNode(
             node["NodeID"],
@@ -44,7 +44,7 @@ async def alive_nodes() -> list[RayNode]:
             node["Labels"],
             int(node["Resources"].get("GPU", 0)),
             int(free.get(node["NodeID"], {}).get("GPU", 0)),
-            "node:__internal_head__" in node["Resources"],
+            ray_internals.HEAD_RESOURCE in node["Resources"],
         )
         for node in nodes
         if node["Alive"]
@@ -64,9 +64,9 @@ async def run_on(node: RayNode, function: Callable[..., T], *arguments: object) 
 
 
 async def inspect_node(node: RayNode, probe: Path | None) -> NodeReport:
-    names = SETTINGS
+    names = ray_internals.ADVISED_SETTINGS
 
-    def look() -> tuple[str, str | None, dict[str, str], bool]:
+    def read_node() -> tuple[str, str | None, dict[str, str], bool]:
         """Ray sends a function such as this whole, so it runs where Slotbook is not installed."""
         import importlib.metadata
         import os
@@ -76,8 +76,20 @@ async def inspect_node(node: RayNode, probe: Path | None) -> NodeReport:
         settings = {name: os.environ[name] for name in names if name in os.environ}
         return socket.gethostname(), found.version if found else None, settings, bool(probe and probe.exists())
 
-    host, installed, settings, sees_probe = await run_on(node, look)
+    host, installed, settings, sees_probe = await run_on(node, read_node)
     return NodeReport(f"{host} ({node.address})", installed, settings, sees_probe)
+
+
+def cluster_warnings(reports: Sequence[NodeReport], config: Config) -> Iterator[str]:
+    """Yields what the operator should change about the nodes, though Slotbook can run on them as they are."""
+    longest_run = config.gateway.run_timeout
+    advice = [(report.host, ray_internals.settings_advice(report.settings, longest_run)) for report in reports]
+    for text in advice[0][1] if advice else ():
+        if hosts := sorted({host for host, needed in advice if needed[text]}):
+            more = f" and {len(hosts) - 5} more" if hosts[5:] else ""
+            yield f"{text} on {', '.join(hosts[:5])}{more}."
+    if not config.ledger.url and len({report.host for report in reports}) == 1:
+        yield f"The log is in {config.cluster.state_dir}, and lasts only as long as that folder does."
 
 
 def release() -> str:

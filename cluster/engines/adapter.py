@@ -40,19 +40,26 @@ class EngineCommand:
 
 
 class EngineAdapter(ABC):
-    """Every engine listens on the socket that it is given, and answers GET /health with 200 once it serves."""
+    """Finds, installs and starts one kind of engine.
 
-    installs_itself: bool
+    The engine must listen on the unix socket that it is given, answer GET /health with 200 once it serves, and speak
+    the dialect that its row in `cluster.config.engines` names.
+    """
+
+    installs_itself = True
+    """If this is False, `install` only raises an error that tells the operator how to install the engine."""
 
     @abstractmethod
     def find(self, paths: Paths, device: Device) -> EngineProgram | None:
-        """None if it is not installed. Never uses the network."""
+        """Returns the engine's program for this device, or None if it is not installed. It never uses the network."""
+
+    def install(self, paths: Paths, device: Device) -> EngineProgram:
+        """Installs the program. An engine that is part of Slotbook, and so is always found, need not override this."""
+        raise NotImplementedError
 
     @abstractmethod
-    def install(self, paths: Paths, device: Device) -> EngineProgram: ...
-
-    @abstractmethod
-    def command(self, launch: EngineLaunch) -> EngineCommand: ...
+    def command(self, launch: EngineLaunch) -> EngineCommand:
+        """Returns the command that starts the engine. The operator's `engine_args` come last, so that they win."""
 
     def ensure_installed(self, paths: Paths, device: Device) -> EngineProgram:
         return self.find(paths, device) or self.install(paths, device)

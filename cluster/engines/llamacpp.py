@@ -28,8 +28,6 @@ _ANSWER_WITHIN_S = 60
 
 
 class LlamaCppAdapter(EngineAdapter):
-    installs_itself = True
-
     def find(self, paths: Paths, device: Device) -> EngineProgram | None:
         own = on_path("llama-server")
         path = own or conda.find(_package(device), paths.engines, "llama-server")

@@ -10,12 +10,8 @@ from cluster.protocol.devices import Device
 
 
 class OnnxAdapter(EngineAdapter):
-    installs_itself = True
-
     def find(self, paths: Paths, device: Device) -> EngineProgram:
         return EngineProgram(Path(sys.executable), f"onnxruntime {version('onnxruntime')}")
-
-    install = find
 
     def command(self, launch: EngineLaunch) -> EngineCommand:
         spec, weights = launch.spec, launch.fetched

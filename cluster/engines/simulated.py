@@ -10,12 +10,8 @@ from cluster.protocol.devices import Device
 
 
 class SimulatorAdapter(EngineAdapter):
-    installs_itself = True
-
     def find(self, paths: Paths, device: Device) -> EngineProgram:
         return EngineProgram(Path(sys.executable), "simulator 2")
-
-    install = find
 
     def command(self, launch: EngineLaunch) -> EngineCommand:
         spec, model = launch.spec, launch.spec.model

@@ -112,9 +112,8 @@ class ModelCache(Fenced):
             cached.cancelled = False
             cached.update(fetching=True)
             cached.fetching = asyncio.create_task(self._fetch(cached))
-            cached.fetching.add_done_callback(
-                lambda task: task.cancelled() or task.exception()
-            )  # the report carries it
+            # The report carries any error, so it is retrieved here only to keep asyncio from logging it.
+            cached.fetching.add_done_callback(lambda task: task.cancelled() or task.exception())
         return cached.fetching
 
     async def _fetch(self, cached: _CachedModel) -> Weights | None:
@@ -130,15 +129,11 @@ class ModelCache(Fenced):
         try:
             await self.inspect(model)
             metadata = cached.status.metadata
-            weights = await asyncio.to_thread(
-                fetch_for, self._store, model, self._device(model, metadata), metadata, on_progress
-            )
+            device = self._device(model, metadata)
+            weights = await asyncio.to_thread(fetch_for, self._store, model, device, metadata, on_progress)
         except Exception as error:
-            cached.update(
-                fetched=False,
-                error=None if isinstance(error, FetchCancelled) else explain(error),
-                failed_at=self._clock(),
-            )
+            cause = None if isinstance(error, FetchCancelled) else explain(error)
+            cached.update(fetched=False, error=cause, failed_at=self._clock())
             raise
         else:
             cached.update(fetched=True, error=None)

@@ -24,9 +24,8 @@ from cluster.models import hub
 from cluster.models.cache_disk import CacheDisk
 from cluster.models.digests import DigestCache
 from cluster.models.download import download, partial_of
-from cluster.models.gguf_header import read_gguf_settings
 from cluster.models.listing import FileListing, FileSelection, ModelFile, check_sha256, list_folder, select
-from cluster.models.metadata import from_gguf_settings, from_transformers_config
+from cluster.models.metadata import from_gguf_settings, from_transformers_config, read_gguf_settings
 from cluster.protocol.models import ModelMetadata, OnProgress, Weights, cache_key, ignore_progress
 
 _CONVERTER_VERSION = 1

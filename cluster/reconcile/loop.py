@@ -4,25 +4,36 @@ import asyncio
 import logging
 import math
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 from cluster.common.clock import LedgerClock
 from cluster.common.errors import SlotbookError, Superseded, explain
 from cluster.common.event_loop import collect_rarely
-from cluster.ledger.actor import Ledger
+from cluster.common.metrics import MetricSample
 from cluster.protocol.reconcile import ActualState, ReconcileStatus, TargetState
 from cluster.reconcile import steps
 from cluster.reconcile.clients import ANSWER_WITHIN_S, ActorClients
 from cluster.reconcile.housekeeping import housekeeping_steps
 from cluster.reconcile.plan import plan
-from cluster.reconcile.reporting import log_changes, log_faults
-from cluster.reconcile.rounds import ReconcilerMetrics
+from cluster.reconcile.reporting import ReconcilerMetrics, log_changes, log_faults
 
 logger = logging.getLogger(__name__)
 
 _TICK_S = 0.2
 _METRICS_EVERY_S = 1
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.5, 60.0
+
+
+class LedgerClient(Protocol):
+    """The calls that the reconciler makes to the ledger."""
+
+    async def desired(self) -> TargetState: ...
+
+    async def observe(self, actual: ActualState, status: ReconcileStatus, /) -> None: ...
+
+    async def note_figures(self, samples: Sequence[MetricSample], /) -> None: ...
 
 
 @dataclass
@@ -39,7 +50,7 @@ class _Backoff:
 class Reconciler:
     """Its memory is a convenience only: a new one reaches the same conclusions."""
 
-    def __init__(self, ledger: Ledger, clients: ActorClients, actual: ActualState | None = None) -> None:
+    def __init__(self, ledger: LedgerClient, clients: ActorClients, actual: ActualState | None = None) -> None:
         self._ledger = ledger
         self._clients = clients
         self._clock = LedgerClock()
@@ -75,10 +86,8 @@ class Reconciler:
                 task.cancel()
 
     async def step(self) -> None:
-        earlier, self.actual = (
-            self.actual,
-            await self._clients.observe(self.actual, self.target.now and self._clock()),
-        )
+        earlier = self.actual
+        self.actual = await self._clients.observe(earlier, self.target.now and self._clock())
         log_changes(earlier, self.actual)
         asked_s, target = time.monotonic(), await self._ledger.desired()
         self._clock.follow(target.now, time.monotonic() - asked_s)
@@ -120,30 +129,26 @@ class Reconciler:
             del self._running[name]
 
     async def _apply(self, step: steps.Step) -> None:
+        caches, owners = self._clients.caches, self._clients.owners
+        if isinstance(step, steps.EngineStep):
+            logger.info("%s %s: %s", type(step).__name__, step.spec.id, step.reason)
         match step:
             case steps.Inspect():
-                await self._clients.caches[step.node].inspect(step.model)
+                await caches[step.node].inspect(step.model)
             case steps.Fetch():
-                await self._clients.caches[step.node].fetch(step.model)
+                await caches[step.node].fetch(step.model)
             case steps.Retain():
-                await self._clients.caches[step.node].retain(step.in_use, step.known)
+                await caches[step.node].retain(step.in_use, step.known)
             case steps.NoteBooking():
-                await self._clients.owners[step.device].note_booking(step.booked)
-            case _:
-                await self._apply_to_engine(step)
-
-    async def _apply_to_engine(self, step: steps.EngineStep) -> None:
-        logger.info("%s %s: %s", type(step).__name__, step.spec.id, step.reason)
-        owner = self._clients.owners[step.spec.devices[0]]
-        match step:
-            case steps.Start():
-                await owner.start(step.spec)
-            case steps.Drain():
-                await owner.drain(step.spec.id, step.by)
-            case steps.Restart():
-                await owner.restart(step.spec.id, step.generation)
-            case steps.Stop():
-                await owner.stop(step.spec.id)
+                await owners[step.device].note_booking(step.booked)
+            case steps.Start(spec):
+                await owners[spec.devices[0]].start(spec)
+            case steps.Drain(spec):
+                await owners[spec.devices[0]].drain(spec.id, step.by)
+            case steps.Restart(spec):
+                await owners[spec.devices[0]].restart(spec.id, step.generation)
+            case steps.Stop(spec):
+                await owners[spec.devices[0]].stop(spec.id)
 
 
 def _log_failure(what: str, error: Exception, pause_s: float) -> None:

@@ -15,9 +15,8 @@ from cluster.protocol.devices import Device
 from cluster.protocol.engine_choice import devices_for, devices_needed
 from cluster.protocol.engines import EngineStatus
 from cluster.protocol.reconcile import ActualState, ReconcileStatus, ServingProblem, TargetState
-from cluster.reconcile.copies import WeightLocations
 from cluster.reconcile.inventory import Inventory
-from cluster.reconcile.search import placements
+from cluster.reconcile.search import WeightLocations, placements
 from cluster.reconcile.steps import Fetch, Inspect, Start, Step
 
 GROW_AFTER_S = 1

@@ -46,43 +46,37 @@ class NoteBooking:
 
 
 @dataclass(frozen=True)
-class Start:
+class EngineStep:
+    """A step that asks an owner to change one engine. Its `reason` is for the operator's log."""
+
     spec: EngineSpec
     reason: str
 
     def __str__(self) -> str:
-        return f"start {self.spec.id}"
+        return f"{type(self).__name__.lower()} {self.spec.id}"
+
+
+class Start(EngineStep):
+    """Starts an engine whose weights are fetched and whose memory is free."""
 
 
 @dataclass(frozen=True)
-class Drain:
-    spec: EngineSpec
-    reason: str
+class Drain(EngineStep):
+    """Closes an engine to new requests, so that it can be stopped without cutting any short."""
+
     by: datetime | None
-    """None lets its running requests finish, however long they take."""
-
-    def __str__(self) -> str:
-        return f"drain {self.spec.id}"
+    """Requests that still run at this time are cancelled. With None they may finish, however long they take."""
 
 
 @dataclass(frozen=True)
-class Restart:
-    spec: EngineSpec
-    reason: str
+class Restart(EngineStep):
+    """Restarts a stalled engine, unless its `generation` shows that it has been restarted since."""
+
     generation: int
 
-    def __str__(self) -> str:
-        return f"restart {self.spec.id}"
+
+class Stop(EngineStep):
+    """Ends an engine's processes and frees its memory."""
 
 
-@dataclass(frozen=True)
-class Stop:
-    spec: EngineSpec
-    reason: str
-
-    def __str__(self) -> str:
-        return f"stop {self.spec.id}"
-
-
-EngineStep = Start | Drain | Restart | Stop
 Step = Inspect | Fetch | Retain | NoteBooking | EngineStep

@@ -1,6 +1,6 @@
-"""The right to change what runs on a device: one holder at a time, and waiters in order.
+"""The lock under which engines take turns to load and stop on one device.
 
-Engines take turns to load and stop, so that each rise and fall of the device's memory has one cause.
+It gives each rise and fall of the device's memory a single cause, so that the memory can be attributed to an engine.
 """
 
 import asyncio
@@ -10,45 +10,44 @@ from cluster.common.errors import SlotbookError
 
 
 class DeviceClosed(SlotbookError):
-    """The device takes no more engines."""
-
-
-class Token:
-    def __init__(self, lock: "DeviceLock") -> None:
-        self._place = lock
-
-    def release(self) -> None:
-        """Does nothing the second time."""
-        self._place._pass_on(self)
+    """The device takes no more engines, because it is quarantined or Slotbook is stopping."""
 
 
 class DeviceLock:
+    """A first-come, first-served lock. Unlike `asyncio.Lock` it knows its holder, and closing it fails its waiters."""
+
     def __init__(self) -> None:
-        self._holder: Token | None = None
-        self._waiters: deque[tuple[Token, asyncio.Future[None]]] = deque()
+        self.holder: object = None
+        self._waiters: deque[tuple[object, asyncio.Future[None]]] = deque()
         self._closed_because: str | None = None
 
-    @property
-    def is_held(self) -> bool:
-        return self._holder is not None
-
-    async def acquire(self) -> Token:
+    async def acquire(self, holder: object) -> None:
         if self._closed_because:
             raise DeviceClosed(self._closed_because)
-        token = Token(self)
-        if self._holder is None:
-            self._holder = token
-            return token
+        if self.holder is None:
+            self.holder = holder
+            return
         turn = asyncio.get_running_loop().create_future()
-        self._waiters.append((token, turn))
+        self._waiters.append((holder, turn))
         try:
             await turn
         except asyncio.CancelledError:
-            token.release()  # its turn may have come in the same instant
+            self.release(holder)  # Its turn may have come in the same instant.
             raise
-        return token
+
+    def release(self, holder: object) -> None:
+        """Passes the lock to the next waiter. It does nothing unless `holder` has the lock."""
+        if self.holder is not holder:
+            return
+        self.holder = None
+        while self._waiters and self.holder is None:
+            waiter, turn = self._waiters.popleft()
+            if not turn.done():
+                self.holder = waiter
+                turn.set_result(None)
 
     def close(self, cause: str) -> None:
+        """Raises DeviceClosed in every waiter, and in whoever tries to acquire the lock until it is reopened."""
         self._closed_because = cause
         while self._waiters:
             _, turn = self._waiters.popleft()
@@ -57,13 +56,3 @@ class DeviceLock:
 
     def reopen(self) -> None:
         self._closed_because = None
-
-    def _pass_on(self, token: Token) -> None:
-        if self._holder is not token:
-            return
-        self._holder = None
-        while self._waiters and self._holder is None:
-            waiting, turn = self._waiters.popleft()
-            if not turn.done():
-                self._holder = waiting
-                turn.set_result(None)

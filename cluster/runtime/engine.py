@@ -22,7 +22,7 @@ from cluster.engines.registry import ADAPTERS
 from cluster.protocol.devices import DeviceLost
 from cluster.protocol.engines import EngineState, EngineStatus
 from cluster.protocol.models import Weights
-from cluster.runtime.device_lock import DeviceClosed, DeviceLock, Token
+from cluster.runtime.device_lock import DeviceClosed, DeviceLock
 from cluster.runtime.engine_registry import EngineRecord, EngineRegistry, short_name
 from cluster.runtime.local_device import LocalDevice, Quarantine
 from cluster.runtime.memory import MemoryUsage
@@ -66,7 +66,7 @@ class EngineSupervisor:
         self._spec = record.status.spec
         self._devices = [LocalDevice(device, context.paths) for device in self._spec.devices]
         self._program: EngineProgram | None = None
-        self._token: Token | None = None
+        self._lock = context.lock
         self._restarts = RestartBudget()
         self._tasks = [asyncio.create_task(self._run()), asyncio.create_task(self._watch_files())]
 
@@ -113,9 +113,8 @@ class EngineSupervisor:
 
     async def _load(self) -> None:
         spec, paths = self._spec, self._context.paths
-        self._program = self._program or await asyncio.to_thread(
-            ADAPTERS[spec.engine].ensure_installed, paths, spec.devices[0]
-        )
+        adapter = ADAPTERS[spec.engine]
+        self._program = self._program or await asyncio.to_thread(adapter.ensure_installed, paths, spec.devices[0])
         weights = await self._fetch()
         await self._acquire_lock()
 
@@ -129,7 +128,7 @@ class EngineSupervisor:
         process = self._record.process = EngineProcess(socket, log)
         self._context.registry.save(self._record)  # the mark is on disk before any process bears it
         launch = EngineLaunch(spec, self._program, weights, socket, paths)
-        process.start(launch, ADAPTERS[spec.engine].command(launch))
+        process.start(launch, adapter.command(launch))
         self._enter(self.status.state, generation=generation, pid=process.pid)
 
         start_s = await self._until_healthy(process)
@@ -145,19 +144,14 @@ class EngineSupervisor:
             last_lines=(),
         )
         self._restarts.became_ready()
-        self._release_lock()
+        self._lock.release(self)
 
     async def _acquire_lock(self) -> None:
         """Waits for a neighbour's load or stop only if their memory could not be told apart from ours."""
         usages = self._record.shares.values()
         distinct = all(usage.by_process for usage in usages) if usages else self._spec.devices[0].kind == "cpu"
-        if self._token is None and not (distinct and self._context.lock.is_held):
-            self._token = await self._context.lock.acquire()
-
-    def _release_lock(self) -> None:
-        if self._token:
-            self._token.release()
-        self._token = None
+        if self._lock.holder is not self and not (distinct and self._lock.holder):
+            await self._lock.acquire(self)
 
     async def _until_healthy(self, process: EngineProcess) -> float:
         limit_s, began_s = self._spec.model.start_timeout.total_seconds(), time.monotonic()
@@ -248,12 +242,12 @@ class EngineSupervisor:
     async def _unload(self, *, gently: bool) -> None:
         """Ends the processes and sees the memory come back, or else quarantines the device."""
         if process := self._record.process:
-            contended = self._token is None and self._context.lock.is_held
+            contended = self._lock.holder not in (None, self)
             with suppress(DeviceClosed):
                 await self._acquire_lock()
             # A neighbour has moved the needle since the last reading. If the engine is past giving another,
             # there is no telling whose memory is left; it still counts as taken.
-            if contended and self._token and not await self._check_health(process):
+            if contended and self._lock.holder is self and not await self._check_health(process):
                 self._record.shares = {}
             survivors = await process.end(gently=gently)
             for local in self._devices:
@@ -261,7 +255,7 @@ class EngineSupervisor:
                 if cause := await self._find_leak(local, usage, survivors):
                     self._quarantine(local, Quarantine(cause, process.mark, usage))
             self._record.process = None
-        self._release_lock()
+        self._lock.release(self)
 
     async def _find_leak(self, local: LocalDevice, usage: MemoryUsage | None, survivors: list[int]) -> str | None:
         if survivors:
@@ -279,7 +273,7 @@ class EngineSupervisor:
     def _quarantine(self, local: LocalDevice, quarantine: Quarantine) -> None:
         logger.error("%s is quarantined. %s", local.device.id, quarantine.cause)
         if local is self._devices[0]:
-            self._context.lock.close(f"{local.device.id} is quarantined. {quarantine.cause}")
+            self._lock.close(f"{local.device.id} is quarantined. {quarantine.cause}")
         try:
             local.save_quarantine(quarantine)
         except OSError as error:  # the memory still counts as taken

@@ -1,6 +1,7 @@
 """The actor that alone starts and stops engines on one device."""
 
 import asyncio
+import threading
 from dataclasses import replace
 from datetime import datetime
 
@@ -15,7 +16,6 @@ from cluster.runtime.device_lock import DeviceLock
 from cluster.runtime.engine import EngineContext, EngineSupervisor, WeightsSource
 from cluster.runtime.engine_registry import EngineRecord, EngineRegistry
 from cluster.runtime.local_device import LocalDevice
-from cluster.runtime.wake_lock import WakeLock
 
 _LOST_AFTER_READINGS = 5
 """One that fails is no reason to end a booking."""
@@ -125,9 +125,8 @@ class RuntimeOwner(Fenced):
     def _own_bytes(self) -> int | None:
         """None while an engine is loading or stopping."""
         engines = [engine.status for engine in self._engines.values()]
-        if self._context.lock.is_held or any(
-            engine.pid and engine.state not in ("ready", "draining") for engine in engines
-        ):
+        is_changing = any(engine.pid and engine.state not in ("ready", "draining") for engine in engines)
+        if self._context.lock.holder or is_changing:
             return None
         return sum(engine.memory_bytes for engine in engines if engine.socket)
 
@@ -142,3 +141,24 @@ class RuntimeOwner(Fenced):
             for pid, size in reading.processes.items()
             if pid not in ours
         )
+
+
+class WakeLock:
+    def __init__(self) -> None:
+        self._release: threading.Event | None = None
+
+    def set(self, wanted: bool) -> None:
+        if wanted and self._release is None:
+            self._release = threading.Event()
+            threading.Thread(target=_stay_awake, args=(self._release,), daemon=True).start()
+        elif not wanted and self._release:
+            self._release.set()
+            self._release = None
+
+
+def _stay_awake(release: threading.Event) -> None:
+    # In a thread of its own: wakepy talks to D-Bus, and must leave in the thread in which it entered.
+    from wakepy import keep
+
+    with keep.running(on_fail="pass"):
+        release.wait()

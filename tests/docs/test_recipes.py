@@ -10,7 +10,9 @@ import pytest
 from ruamel.yaml import YAML
 
 from cluster.config.file import load_config
-from cluster.deploy import proxy_limits, ray_nodes, requirements
+from cluster.deploy import ray_nodes, requirements
+from cluster.deploy.ray_internals import HOOK, PROXY_HOOK
+from cluster.deploy.ray_nodes import cluster_warnings
 from tests.support.locations import CONFIGS
 
 DOCKERFILE = (CONFIGS / "kuberay/Dockerfile").read_text()
@@ -71,7 +73,7 @@ def test_deploy_finds_nothing_missing_and_warns_of_nothing(recipe):
         requirements.NodeReport(f"node-{n}", "1", settings, sees_state_dir=False) for n, settings in enumerate(nodes)
     ]
     assert requirements.missing(surveys, "1", config) == []
-    assert list(requirements.warnings(surveys, config)) == []
+    assert list(cluster_warnings(surveys, config)) == []
 
 
 def test_every_node_reports_no_usage_and_numbers_gpus_as_nvml_does(recipe):
@@ -80,7 +82,7 @@ def test_every_node_reports_no_usage_and_numbers_gpus_as_nvml_does(recipe):
 
 
 def test_every_node_gives_the_ports_behind_haproxy_a_deadline_for_headers(recipe):
-    assert {settings[proxy_limits.HOOK] for settings in recipe[1]} == {proxy_limits.PROXY_HOOK}
+    assert {settings[HOOK] for settings in recipe[1]} == {PROXY_HOOK}
 
 
 @pytest.mark.parametrize("name", ["head", "worker"])

@@ -219,7 +219,7 @@ async def test_a_neighbours_load_neither_holds_up_a_restart_nor_is_taken_for_a_l
         if by_process and holder.pid not in (await bench.owner.report()).reading.processes:
             pytest.skip("this driver does not show our process ids")
         await bench.owner.start(bench.spec("neighbour", NEVER_READY="1" * by_process))
-        await eventually(lambda: bench.owner._context.lock.is_held)
+        await eventually(lambda: bench.owner._context.lock.holder)
         if by_process:
             psutil.Process(first.pid).kill()
 

@@ -10,9 +10,8 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
+from cluster.common.chunks import Json
 from cluster.engines.simulator.text import Candidates, continuation, token_id
-
-Json = dict[str, Any]
 
 _UNASKED_TOKENS = 16
 _ASSISTANT = token_id("<assistant>")
@@ -139,9 +138,8 @@ class SimulatedResponse:
         return chunk
 
     def _envelope(self) -> Json:
-        prefix, kind = (
-            ("cmpl", "text_completion") if self.request.messages is None else ("chatcmpl", "chat.completion.chunk")
-        )
+        is_chat = self.request.messages is not None
+        prefix, kind = ("chatcmpl", "chat.completion.chunk") if is_chat else ("cmpl", "text_completion")
         return {"id": f"{prefix}-{self.id}", "object": kind, "created": self.created, "model": self.request.model}
 
     def _logprobs(self, candidates: Candidates) -> Json:

@@ -8,9 +8,9 @@ from functools import partial
 import orjson
 from aiohttp import web
 
-from cluster.common.chunks import DONE, ChunkAssembler, sse_event
+from cluster.common.chunks import DONE, ChunkAssembler, Json, sse_event
 from cluster.engines.serving import embeddings_answer, embeddings_input, refusal
-from cluster.engines.simulator.answers import Json, SimulatedChoice, SimulatedRequest, SimulatedResponse
+from cluster.engines.simulator.answers import SimulatedChoice, SimulatedRequest, SimulatedResponse
 from cluster.engines.simulator.batch import Batch, Sequence
 from cluster.engines.simulator.text import embedding
 

@@ -10,7 +10,7 @@ import pytest
 from cluster.common.clock import LedgerClock
 from cluster.common.errors import Conflict, SlotbookError, Superseded
 from cluster.config.schema import Config
-from cluster.deploy import requirements, state_dir
+from cluster.deploy import ray_internals, ray_nodes, requirements, state_dir
 from cluster.ledger.gateways import Gateways
 from cluster.protocol.heartbeat import Heartbeat, Peer
 from cluster.protocol.reconcile import ReconcileStatus
@@ -19,9 +19,11 @@ from cluster.runtime.owner import RuntimeOwner
 from tests.support.builders import NOW, FakeClock, after, gpu
 from tests.support.world import MODELS
 
-SETTINGS = dict.fromkeys(requirements.FAST_PATH, "1") | {
-    requirements.HARD_STOP: "1860",
-    requirements.SILENCE: "1810",
+SETTINGS = {
+    "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
+    "RAY_SERVE_ENABLE_HA_PROXY": "1",
+    "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": "1860",
+    "RAY_SERVE_HAPROXY_TIMEOUT_SERVER_S": "1810",
     "RAY_AUTH_MODE": "token",
 }
 FIT = requirements.NodeReport("head", "1.0", SETTINGS | {"RAY_worker_niceness": "0"}, sees_state_dir=False)
@@ -44,10 +46,10 @@ def test_what_a_cluster_lacks_is_named(config, changes, said):
     assert said in missing
 
 
-@pytest.mark.parametrize("name", requirements.SETTINGS)
+@pytest.mark.parametrize("name", ray_internals.ADVISED_SETTINGS)
 def test_a_setting_that_is_missing_is_only_a_warning(name):
     reports = [FIT, replace(FIT, host="worker", settings={k: v for k, v in FIT.settings.items() if k != name})]
-    (warning,) = requirements.warnings(reports, IN_BUCKET)
+    (warning,) = ray_nodes.cluster_warnings(reports, IN_BUCKET)
     assert (f"Start Ray with {name}=" in warning, warning.endswith("on worker.")) == (True, True)
     assert requirements.missing(reports, "1.0", IN_BUCKET) == []
 

@@ -24,7 +24,7 @@ GPU, CPU = gpu("GPU-0", kind="gpu"), gpu("cpu", kind="cpu")
 
 
 def command(paths, model, facts, devices):
-    spec = PlacementMap(map(DeviceStatus, devices)).place(model, facts, devices).spec
+    spec = PlacementMap(map(DeviceStatus, devices)).find_placement(model, facts, devices).spec
     launch = EngineLaunch(
         spec, EngineProgram(Path("engine"), "1"), Weights(Path("/weights"), "file", "d"), Path("/e.sock"), paths
     )

@@ -21,42 +21,44 @@ from tests.support.waiting import eventually
 A, B, C = map(gpu, "abc")
 
 
-async def queued(lock, count):
-    waiters = [asyncio.create_task(lock.acquire()) for _ in range(count)]
+async def queued(lock, *holders):
+    waiters = [asyncio.create_task(lock.acquire(holder)) for holder in holders]
     await asyncio.sleep(0)
     return waiters
 
 
 async def test_waiters_are_served_in_order_and_releasing_twice_does_nothing():
     lock = DeviceLock()
-    first = await lock.acquire()
-    second, cancelled, third = await queued(lock, 3)
+    await lock.acquire("first")
+    second, cancelled, third = await queued(lock, "second", "cancelled", "third")
     cancelled.cancel()
-    first.release()
-    first.release()
-    token = await second
+    lock.release("first")
+    lock.release("first")
+    await second
     assert not third.done()
-    token.release()
-    (await third).release()
-    assert not lock.is_held
+    lock.release("second")
+    await third
+    lock.release("third")
+    assert lock.holder is None
 
 
 async def test_a_waiter_cancelled_as_its_turn_comes_passes_it_on():
     lock = DeviceLock()
-    first = await lock.acquire()
-    unlucky, next_one = await queued(lock, 2)
-    first.release()
+    await lock.acquire("first")
+    unlucky, next_one = await queued(lock, "unlucky", "next")
+    lock.release("first")
     unlucky.cancel()
-    (await next_one).release()
-    assert not lock.is_held
+    await next_one
+    lock.release("next")
+    assert lock.holder is None
 
 
 async def test_closing_wakes_the_waiters_and_refuses_newcomers():
     lock = DeviceLock()
-    await lock.acquire()
-    (waiter,) = await queued(lock, 1)
+    await lock.acquire("first")
+    (waiter,) = await queued(lock, "waiter")
     lock.close("It is quarantined.")
-    for attempt in (waiter, lock.acquire()):
+    for attempt in (waiter, lock.acquire("newcomer")):
         with pytest.raises(DeviceClosed, match="quarantined"):
             await attempt
 

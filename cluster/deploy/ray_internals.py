@@ -1,0 +1,263 @@
+"""Everything that Slotbook uses of Ray and that is not Ray's public API, gathered to make an upgrade of Ray safe.
+
+That covers private modules and attributes, undocumented hooks, environment variables, and the text of Serve's HAProxy
+template. tests/cluster/deploy/test_ray_internals.py checks each against the installed Ray, and that no other source
+file names one.
+
+Importing this module does not import Ray, because Ray reads its environment once, when it is first imported.
+"""
+
+import os
+import secrets
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from cluster.common import files
+from cluster.common.paths import Paths
+from cluster.common.ports import PortClaims
+from cluster.deploy.proxy_limits import HEADERS_WITHIN_S, OPEN_FILES
+
+HEAD_RESOURCE = "node:__internal_head__"
+"""Only the head node has this resource."""
+VITAL_PROCESSES = ("gcs_server", "raylet")
+"""Ray restarts no actor once one of its processes with these names has died."""
+NO_DISCONNECT_WATCH = (b"x-request-disconnect-disabled", b"?1")
+"""Serve does not watch for the disconnect of a request that has this header."""
+INLINE_REPLIES = {"RAY_max_direct_call_object_size": str(1 << 20)}
+"""This setting of a gateway keeps its replies out of the object store.
+
+A replica's first reply to Serve is over Ray's limit of 100 KB, so it would lie in its node's store until the controller
+next collects garbage, and Ray's autoscaler ends no node that holds an object.
+"""
+LOOPBACK_WORKER = """
+import json, signal, sys
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+node = Node(RayParams(**json.loads(sys.argv[1])), head=False)
+print("Ray runtime started", flush=True)
+signal.pause()
+"""
+"""The load tests start a worker node with this program, because `ray start` starts none under `LOOPBACK_ONLY`."""
+
+LOOPBACK_ONLY = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
+HOOK = "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH"
+PROXY_HOOK = "serve_app.serve_hook:limit_connections"
+METRICS_PORT = "RAY_SERVE_HAPROXY_METRICS_PORT"
+FALLBACK_PROXY_PORT = "RAY_SERVE_FALLBACK_PROXY_HTTP_PORT"
+WORKER_PROXY_PORT = "RAY_SERVE_WORKER_PROXY_HTTP_PORT"
+
+_THROUGHPUT = "RAY_SERVE_THROUGHPUT_OPTIMIZED"
+_HAPROXY = "RAY_SERVE_ENABLE_HA_PROXY"
+_HARD_STOP = "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S"
+_SERVER_TIMEOUT = "RAY_SERVE_HAPROXY_TIMEOUT_SERVER_S"
+_BALANCE = "RAY_SERVE_HAPROXY_BALANCE_ALGORITHM"
+_MAXCONN = "RAY_SERVE_HAPROXY_MAXCONN"
+_NICENESS = "RAY_worker_niceness"
+_GATEWAY_PORTS = 100
+
+ADVISED_SETTINGS = (_THROUGHPUT, _HAPROXY, _HARD_STOP, _SERVER_TIMEOUT, "RAY_AUTH_MODE", _NICENESS)
+"""`settings_advice` looks at these variables of a node."""
+
+
+def has_fast_path(host: str) -> bool:
+    """Says whether HAProxy can be used. Ray ships it for Linux only, and it reaches gateways at 127.0.0.1 alone."""
+    return sys.platform == "linux" and host in ("127.0.0.1", "0.0.0.0")
+
+
+def ray_environment(paths: Paths, host: str, longest_run: timedelta) -> dict[str, str]:
+    """Returns the environment under which Slotbook and its tests start Ray, and writes the files that it names.
+
+    Never start Ray without the first three settings. By default it calls addresses outside this machine.
+    """
+    home = paths.run / "home"
+    files.replace(home / "ray_bootstrap_config.yaml", b"{}\n")
+    if not paths.ray_token.exists():
+        files.replace(paths.ray_token, secrets.token_hex(32).encode())
+    longest_s, is_fast = int(longest_run.total_seconds()), has_fast_path(host)
+    return {
+        # Without that file in its HOME, Ray asks cloud metadata addresses where it is, even with statistics off.
+        "HOME": str(home),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        # Despite the variable's name, this keeps a Linux node on loopback.
+        LOOPBACK_ONLY: "0",
+        # Two of Serve's listeners bind every interface all the same, so they need a token.
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN_PATH": str(paths.ray_token),
+        "GRPC_VERBOSITY": "ERROR",
+        # Under `uv run`, Ray would ship the working directory to its workers.
+        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+        # Ray would kill the ledger or the gateway when an engine fills the node's memory, which is not their fault.
+        "RAY_memory_monitor_refresh_ms": "0",
+        # The head offers Ray no CPUs, and would otherwise start only one actor a second.
+        "RAY_worker_maximum_startup_concurrency": "16",
+        # By default workers, and so the gateway and the engines, yield to every other program on the machine.
+        _NICENESS: "0",
+        # By default Serve kills a proxy that takes 15 s to start, as one does on a busy machine, and the start fails.
+        "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",
+        # These turn on the fast path. Without HAProxy, Serve's own proxy takes the public port.
+        _THROUGHPUT: "1",
+        _HAPROXY: str(int(is_fast)),
+        "RAY_SERVE_ENABLE_DIRECT_INGRESS": str(int(is_fast)),
+        HOOK: "serve_app.serve_hook:middlewares" if is_fast else PROXY_HOOK,
+        # One thread outruns the gateway. For metrics of its own, HAProxy would have Python parse a line per request.
+        "RAY_SERVE_HAPROXY_NBTHREAD": "1",
+        "RAY_SERVE_HAPROXY_METRICS_ENABLED": "0",
+        # HAProxy must outwait the longest request, also when a change of replicas reloads it.
+        _HARD_STOP: str(longest_s + 60),
+        "RAY_SERVE_HAPROXY_TIMEOUT_CLIENT_S": str(longest_s + 3600),
+        _SERVER_TIMEOUT: str(_server_timeout_s(longest_s)),
+        # Two installations on one machine would share the defaults of these paths, and so mix their traffic. They lie
+        # directly in the run folder because a socket's path must be short.
+        "RAY_SERVE_HAPROXY_CONFIG_FILE_LOC": str(paths.run / "haproxy.cfg"),
+        "RAY_SERVE_HAPROXY_SERVER_STATE_BASE": str(paths.run),
+        "RAY_SERVE_HAPROXY_SERVER_STATE_FILE": str(paths.run / "state"),
+        "RAY_SERVE_HAPROXY_SOCKET_PATH": str(paths.run / "admin"),
+        "RAY_SERVE_HAPROXY_EXPORTER_SOCKET_PATH": str(paths.run / "export"),
+        "RAY_SERVE_HAPROXY_METRICS_SOCKET_PATH": str(paths.run / "metrics"),
+        # The default target is UDP, for which HAProxy opens a socket on every interface.
+        "RAY_SERVE_HAPROXY_LOG_TARGET": str(paths.run / "syslog"),
+    }
+
+
+def port_environment(claims: PortClaims, endpoint: int) -> dict[str, str]:
+    """Claims a port for each listener of Ray's whose default two installations on one machine would share."""
+    first_free = partial(claims.first_free, endpoint=endpoint)
+    # A gateway that is replaced gets the next port of a range. In a shared range, HAProxy could pass requests to
+    # another installation's gateway, which had taken the port of one that died.
+    gateways = first_free(range(30_000, 32_700, _GATEWAY_PORTS))
+    ports = {
+        "RAY_SERVE_DIRECT_INGRESS_MIN_HTTP_PORT": gateways,
+        "RAY_SERVE_DIRECT_INGRESS_MAX_HTTP_PORT": gateways + _GATEWAY_PORTS,
+        FALLBACK_PROXY_PORT: first_free(range(20_000, 20_100)),
+        METRICS_PORT: first_free(range(9101, 9201)),
+        "AUTOSCALER_METRIC_PORT": first_free(range(44_217, 44_317)),
+        "DASHBOARD_METRIC_PORT": first_free(range(44_227, 44_327)),
+    }
+    # By default a port rests for longer than the longest run, and a gateway that kept failing would use the range up.
+    return {name: str(port) for name, port in ports.items()} | {"RAY_SERVE_PORT_QUARANTINE_S": "60"}
+
+
+def controller_environment(*, on_every_node: bool) -> dict[str, str]:
+    """Returns the settings for Serve's controller, which its proxies inherit however Ray was started on their nodes.
+
+    The operator's own settings are kept. `on_every_node` says that Slotbook is installed on all of Ray's nodes.
+    """
+    from ray.serve._private.constants import RAY_SERVE_ENABLE_DIRECT_INGRESS
+
+    # Ray has no setting for these lines. Its template ends `defaults` with the algorithm, so they can follow that.
+    lines = [
+        os.environ.get(_BALANCE, "leastconn"),
+        f"    timeout http-request {HEADERS_WITHIN_S}s",
+        # A browser that opened a connection ahead of time would take a 408 on it for the answer to its next request.
+        "    option http-ignore-probes",
+        "global",
+        f"    fd-hard-limit {OPEN_FILES}",
+    ]
+    # With 0, HAProxy takes as many connections as it has descriptors for. With Ray's 4096 it needs over 8,000 to start.
+    settings = {_BALANCE: "\n".join(lines), _MAXCONN: os.environ.get(_MAXCONN, "0")}
+    # The hook imports Slotbook. A node without Slotbook's labels may lack that, and so may another application's
+    # replica, which calls the hook when it has a port of its own.
+    if on_every_node and not (RAY_SERVE_ENABLE_DIRECT_INGRESS or HOOK in os.environ):
+        settings[HOOK] = PROXY_HOOK
+    return settings
+
+
+def settings_advice(settings: Mapping[str, str], longest_run: timedelta) -> dict[str, bool]:
+    """Maps each piece of advice on how to start Ray to whether a node with these `settings` needs it."""
+    longest_s, has_haproxy = int(longest_run.total_seconds()), settings.get(_HAPROXY) == "1"
+    slow = "The fast path is off, so tokens cost more CPU."
+    cuts = "HAProxy will cut long streams when a node joins or leaves."
+    waits = "HAProxy must outwait a long request, and not wait for ever for a node that is cut off."
+    advice = [
+        (slow, f"{_THROUGHPUT}=1", settings.get(_THROUGHPUT) != "1"),
+        (slow, f"{_HAPROXY}=1", not has_haproxy),
+        (cuts, f"{_HARD_STOP}={longest_s + 60}", has_haproxy and float(settings.get(_HARD_STOP, 120)) < longest_s),
+        (
+            waits,
+            f"{_SERVER_TIMEOUT}={_server_timeout_s(longest_s)}",
+            has_haproxy and float(settings.get(_SERVER_TIMEOUT) or 0) < longest_s,
+        ),
+        ("Engines yield the CPU to other programs.", f"{_NICENESS}=0", settings.get(_NICENESS) != "0"),
+        ("Whoever reaches Ray's ports can run code.", "RAY_AUTH_MODE=token", settings.get("RAY_AUTH_MODE") != "token"),
+    ]
+    return {f"{problem} Start Ray with {setting}": is_needed for problem, setting, is_needed in advice}
+
+
+def _server_timeout_s(longest_run_s: int) -> int:
+    """Returns how long HAProxy waits for a silent gateway. A control call has 30 s, however short runs are."""
+    return max(longest_run_s, 30) + 10
+
+
+def init_head(temp_dir: Path, **options: Any) -> Any:
+    """Calls `ray.init` with Ray's files in `temp_dir`, and with any free port for the dashboard's agent."""
+    import ray
+    from ray._private import parameter
+
+    # `ray.init` has no argument for that port, which is otherwise always 52365.
+    parameter.RayParams = partial(parameter.RayParams, dashboard_agent_listen_port=0)  # type: ignore[misc, assignment]
+    return ray.init(_temp_dir=str(temp_dir), **options)
+
+
+def raylet_pid() -> int:
+    """Returns the process id of the raylet that started this worker."""
+    return int(os.environ["RAY_RAYLET_PID"])
+
+
+def free_resources() -> Mapping[str, Mapping[str, float]]:
+    """Returns the resources that nothing has reserved, by node id."""
+    from ray._private.state import available_resources_per_node
+
+    return dict(available_resources_per_node())  # type: ignore[no-untyped-call]
+
+
+def serve_address() -> tuple[str, int] | None:
+    """Returns the host and port of Serve's proxies, or None if Serve does not run."""
+    client = _serve_client()
+    return (client.http_config.host, client.http_config.port) if client else None
+
+
+def serve_applications() -> Any:
+    """Returns Serve's details of each application by name, as plain dicts that leave out whatever is not set."""
+    client = _serve_client()
+    return client.get_serve_details()["applications"] if client else {}
+
+
+async def scale_deployment(application: str, deployment: str, count: int) -> None:
+    """Sets the number of a deployment's replicas. It does nothing if the application is gone or is being deleted."""
+    from ray.serve._private.common import DeploymentID
+    from ray.serve._private.exceptions import DeploymentIsBeingDeletedError
+
+    with suppress(ValueError, DeploymentIsBeingDeletedError):
+        controller = _serve_client()._controller
+        await controller.update_deployment_replicas.remote(DeploymentID(deployment, application), count)
+
+
+def kill_replica(actor_name: str) -> None:
+    """Kills the actor of one of Serve's replicas, if it still exists."""
+    import ray
+    from ray.serve._private.constants import SERVE_NAMESPACE
+
+    with suppress(ValueError):
+        ray.kill(ray.get_actor(actor_name, SERVE_NAMESPACE))
+
+
+def _serve_client() -> Any:
+    from ray.serve.context import _get_global_client
+
+    return _get_global_client(raise_if_no_controller_running=False)
+
+
+class BuildsAppInReplica:
+    """The base of an ingress class whose ASGI application has live state, and so cannot be pickled and sent to it."""
+
+    async def build_app(self) -> Any:
+        """Returns the application. Serve calls this inside the replica, after the constructor."""
+        raise NotImplementedError
+
+    async def __serve_build_asgi_app__(self) -> Any:
+        return await self.build_app()
