@@ -22,7 +22,7 @@ from cluster.protocol.models import ignore_progress
 from cluster.protocol.snapshot import Replica
 from cluster.protocol.verification import Fingerprint, distance
 from loadtest.harness import Slotbook, slotbook
-from serve_app.health.asking import ask, take_fingerprint
+from serve_app.health.canary import send_canary, take_fingerprint
 from serve_app.routing.upstreams import Upstreams
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -44,7 +44,7 @@ async def under_batching(upstreams: Upstreams, replica: Replica, count: int) -> 
     rng, answers = random.Random(0), []
     for sample in range(count):
         prompts = [f"{sample} Tell a story.{' Go on.' * rng.randrange(10)}" for _ in range(sample % 4)]
-        others = asyncio.gather(*(ask(upstreams, replica, prompt, 8) for prompt in prompts))
+        others = asyncio.gather(*(send_canary(upstreams, replica, prompt, 8) for prompt in prompts))
         await asyncio.sleep(rng.random() / 10)
         answers.append(await take_fingerprint(upstreams, replica))
         await others

@@ -11,9 +11,9 @@ from typing import Any
 from cluster.common.logs import REQUEST_ID
 from cluster.common.metrics import MetricSample
 from cluster.protocol.snapshot import Replica, Route
+from serve_app.common.streams import TokenCount
+from serve_app.metrics.catalog import as_text
 from serve_app.metrics.request_metrics import RequestMetrics
-from serve_app.metrics.text import as_text
-from serve_app.pipeline.exchange import Count
 from serve_app.pipeline.run import Run
 from serve_app.scheduler.request import ScheduledRequest
 
@@ -25,7 +25,7 @@ def main() -> None:
     ticket = ScheduledRequest("tenant", 1, 1.0, granted_s=1.2, replica=Replica("replica", 1, "vllm", "model"))
     ticket.progress.advance(1, 1.5)
     ticket.progress.advance(100, 3.5)
-    count, counts = Count(10, 100, estimated=False, delivered=True), RequestMetrics()
+    count, counts = TokenCount(10, 100, estimated=False, delivered=True), RequestMetrics()
     run: Any = Run.__new__(Run)
     run.outcome, run._error, run._gateway = "completed", None, SimpleNamespace(counts=counts)
     run._route = Route(_MODELS[0], 1, 1)
@@ -39,7 +39,7 @@ def main() -> None:
 
     for model in _MODELS:
         counts.note_run(model, "spot", "completed", ticket, count)
-    own = list(counts.figures(_MODELS))
+    own = list(counts.samples(_MODELS))
     for nodes in (3, 60):
         figures = [
             MetricSample(name, (str(node), *labels), value) for node in range(nodes) for name, labels, value in own

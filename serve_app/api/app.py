@@ -46,7 +46,7 @@ class App:
         self._background = Background(gateway, KeptRuns(run_store))
         self._bodies = Bodies()
         self._api = build_api(gateway, nodes, self._background)
-        gateway.peer_methods["figures"] = partial(scrape.answer_peer, gateway)
+        gateway.peer_methods["metrics"] = partial(scrape.answer_peer, gateway)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or not scope["path"].startswith(("/v1/", "/api/", scrape.PATH)):

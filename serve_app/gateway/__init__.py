@@ -1,1 +1,5 @@
-"""One gateway's state, and the loops that keep it in step with the ledger."""
+"""One gateway's state, and the loops that keep it in step with the ledger.
+
+Start with `gateway.py`, which builds the gateway's parts and is what the API and the pipeline are given. `journal.py`
+keeps usage on disk until the ledger has it, and `supervisor.py` keeps the gateway's loops running.
+"""

@@ -1,6 +1,8 @@
 """One gateway's state, and the two loops that keep it in step with the ledger.
 
-Requests read only what is here, so a warm one waits for no actor.
+One loop receives snapshots, which hold the keys, routes and bookings. The other sends heartbeats, which carry usage and
+load, and whose replies top up the leases on money. Requests read only what is here, so a warm request waits for no
+actor. The gateway may go on serving from what it has for `LEASE_S` without contact.
 """
 
 import asyncio
@@ -13,7 +15,7 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import TypeVar
 
 from cluster.common.clock import Clock, LedgerClock, utc_now
@@ -23,36 +25,36 @@ from cluster.common.ids import new_id
 from cluster.common.paths import Paths
 from cluster.ledger.actor import Ledger
 from cluster.protocol.callers import Caller, QuotaKey
-from cluster.protocol.heartbeat import LEASE_S, Heartbeat, Peer
+from cluster.protocol.heartbeat import LEASE_S, Heartbeat, HeartbeatReply, Peer
 from cluster.protocol.snapshot import Snapshot, SnapshotVersion
+from serve_app.common.poison_list import PoisonList
 from serve_app.gateway.journal import Journal
-from serve_app.gateway.loops import Loops
-from serve_app.health.inspector import ReplicaVerifier
+from serve_app.gateway.supervisor import LoopBody, LoopSupervisor
 from serve_app.health.prober import Prober
+from serve_app.health.verifier import ReplicaVerifier
 from serve_app.limits.lease_pool import BalanceHold, HoldRequest, LeasePool
 from serve_app.metrics.request_metrics import RequestMetrics
-from serve_app.peers.client import Peers
-from serve_app.peers.guests import Guests
-from serve_app.peers.port import PeerPort, Question
+from serve_app.peers.client import PeerClient
+from serve_app.peers.handler import PeerHandler
+from serve_app.peers.messages import peer_password
 from serve_app.peers.rate_limiter import ClusterRateLimiter
-from serve_app.peers.wire import password
-from serve_app.pipeline.attempts import Suspects
+from serve_app.peers.remote_lease import RemoteSlotLease
+from serve_app.peers.server import PeerMethod, PeerServer
 from serve_app.routing.dispatcher import Dispatcher
-from serve_app.routing.read_batcher import ReadBatcher
 from serve_app.routing.router import Router
-from serve_app.routing.upstreams import Upstreams
-from serve_app.scheduler.directory import Directory
+from serve_app.routing.upstreams import ReadBatcher, Upstreams
+from serve_app.scheduler.node_directory import NodeDirectory
 
 logger = logging.getLogger(__name__)
 
-_REPORT_EVERY_S = 0.25
-_REPORT_AT_MOST_EVERY_S = 0.02
-_SHIP_EVERY_S = 5
-"""Each batch is a record of the log, for ever. A report has what is newer shipped first."""
+_HEARTBEAT_EVERY_S = 0.25
+_HEARTBEAT_AT_MOST_EVERY_S = 0.02
+_SHIP_USAGE_EVERY_S = 5
+"""Usage is shipped rarely, since each batch stays in the log for ever. A usage report first flushes what is newer."""
 _ANSWER_WITHIN_S = 10
-_ASK_AGAIN_S = 0.25
+_RETRY_AFTER_S = 0.25
 _IN_CONTACT_S = 2
-_FLUSH_WITHIN_S = 1.5
+_PEERS_WITHIN_S = 1.5
 
 _NO_LEDGER = ("ledger_unavailable", "The ledger is not answering. Try again shortly.")
 _STALLED = ("ledger_unwritable", "The ledger cannot be written, so no money can be set aside. Try again later.")
@@ -63,6 +65,8 @@ T = TypeVar("T")
 
 
 class Gateway:
+    """Builds one gateway's parts and starts its loops. In a cluster it serves other gateways on `peer_listener`."""
+
     def __init__(
         self,
         ledger: Ledger,
@@ -72,121 +76,83 @@ class Gateway:
         own_clock: Clock = utc_now,
     ) -> None:
         self.id = new_id("gateway")
+        self.started_s = time.monotonic()
         self.ledger = ledger
         self.clock = LedgerClock(own_clock)
-        self._report_now = asyncio.Event()
-        self.dispatcher = Dispatcher(self.id, self._report_now.set)
-        self.lease_pool = LeasePool(self._report_now.set)
-        self.journal = Journal(paths.journals)
-        self.upstreams = Upstreams()
-        self.directory = Directory(node)
-        self.peers = Peers(self.directory)
+        self._heartbeat_now = asyncio.Event()
+
+        # A request passes through these.
+        self.directory = NodeDirectory(node)
+        self.peers = PeerClient(self.directory)
+        self.poison_list = PoisonList()
         self.rate_limiter = ClusterRateLimiter(self.peers)
-        self.router = Router(self.dispatcher, self.upstreams, self.peers)
-        self.peer_methods: dict[str, Question] = {"flush": self._flush_for_peer, "suspect": self._note_suspect}
-        """What other gateways may ask of this one."""
-        self._guests = Guests(self.dispatcher, self.upstreams)
-        topics = {"stays": self._guests.host, "gates": self.rate_limiter.host}
-        self._port = (
-            PeerPort(peer_listener, self._password, self._guests, topics, self.peer_methods) if peer_listener else None
-        )
+        self.lease_pool = LeasePool(self._heartbeat_now.set)
+        self.dispatcher = Dispatcher(self.id, self._heartbeat_now.set)
+        self.upstreams = Upstreams()
+        self.router = Router(self.dispatcher, self.upstreams, self.directory, partial(RemoteSlotLease, self.peers))
         self.read_batcher = ReadBatcher()
-        self.prober = Prober(self.dispatcher, self.upstreams)
-        self._inspector = ReplicaVerifier(self.dispatcher, self.upstreams, self._report_now.set)
-        self.runs_in_flight = 0
+        self.journal = Journal(paths.journals)
         self.metrics = RequestMetrics()
-        self.poison_list = Suspects()
-        self.born_s = time.monotonic()
+        self.runs_in_flight = 0
+
+        # These serve the other gateways.
+        self.peer_methods: dict[str, PeerMethod] = {"flush": self._flush_for_peer, "poison": self._note_poison}
+        """Other gateways may call these by name. The API adds its own."""
+        handler = self._peer_handler = PeerHandler(self.dispatcher, self.upstreams)
+        topics = {"slots": handler.serve_lease, "permits": self.rate_limiter.serve_permit}
+        self._server = None
+        if peer_listener:
+            self._server = PeerServer(peer_listener, self._password, handler.relay, topics, self.peer_methods)
+
+        # These watch the replicas.
+        self.prober = Prober(self.dispatcher, self.upstreams)
+        self._verifier = ReplicaVerifier(self.dispatcher, self.upstreams, self._heartbeat_now.set)
+
+        # These follow the ledger.
         self._snapshot: Snapshot | None = None
         self._applied: SnapshotVersion | None = None
-        """The version of the last snapshot that was applied in full."""
-        self._heard_s = -math.inf
+        """This is the version of the last snapshot that was applied in full."""
+        self._answered_s = -math.inf
+        """The last heartbeat that the ledger answered was sent at this time, from which the leases last."""
         self._shipped_s = 0.0
-        self._numbers = itertools.count(1)
+        self._heartbeat_numbers = itertools.count(1)
         self._in_contact = self._was_ready = False
         self._flushes: list[asyncio.Event] = []
-        self.loops = Loops()
+
+        self.loops = LoopSupervisor()
         # A replacement would get no snapshot from an absent ledger either, so only time in contact counts.
-        self.loops.repeat("applying snapshots", self._watch, is_due=lambda: self.silence_s < _IN_CONTACT_S)
-        self.loops.repeat("reporting to the ledger", self._report)
+        self.loops.repeat("applying snapshots", self._watch, is_due=lambda: self.ledger_silence_s < _IN_CONTACT_S)
+        self.loops.repeat("reporting to the ledger", self._send_heartbeat)
         self.loops.run("syncing the journal", self.journal.sync_forever)
-        self.loops.repeat("moving requests", self.router.look_after)
+        self.loops.repeat("moving requests", self.router.rebalance)
         self.loops.run("probing replicas", self.prober.probe_forever)
-        self.loops.run("checking replicas", self._inspector.inspect_forever)
-        if self._port:
-            self.loops.run("serving its peers", self._port.serve_forever)
+        self.loops.run("checking replicas", self._verifier.verify_forever)
+        if self._server:
+            self.loops.run("serving its peers", self._server.serve_forever)
 
-    def run_housekeeping(self, turn: Callable[[], Awaitable[None]]) -> None:
-        """For work that may fail for as long as a disk or a bucket does, which no replacement would cure."""
-        self.loops.repeat("housekeeping", turn, is_due=lambda: False)
-
-    def abort_requests(self) -> None:
-        """Ends every request at once. The node's next gateway cannot start while this one waits for them."""
-        self.dispatcher.turn_away(Unavailable(*_BROKEN), running_too=True)
-
-    async def close(self) -> None:
-        await self.loops.close()
-        await self.upstreams.close()
-        await self.peers.close()
-        self.journal.close()
-
-    @property
-    def unfinished(self) -> int:
-        """Requests under way, and runs not yet shipped."""
-        return self.runs_in_flight + len(self._guests) + self.journal.unshipped
+    # These methods serve requests.
 
     @property
     def snapshot(self) -> Snapshot:
+        """Returns the latest snapshot, or refuses the request if the gateway has been cut off for too long."""
         if self._snapshot is None or self._is_cut_off:
             raise Unavailable(*_NO_LEDGER)
         return self._snapshot
 
     @property
     def last_snapshot(self) -> Snapshot:
-        """However old. Only for /metrics, which matters most while the ledger is away."""
+        """Returns the snapshot however old it is. It is for /metrics, which matters most while the ledger is away."""
         if self._snapshot is None:
             raise Unavailable(*_NO_LEDGER)
         return self._snapshot
 
-    @property
-    def silence_s(self) -> float:
-        return time.monotonic() - self._heard_s
-
-    @property
-    def fault(self) -> str | None:
-        """Why this gateway must be replaced. An absent ledger is no reason."""
-        node = f" on {self.directory.node}" if self.directory.node else ""
-        return self.loops.fault and f"The gateway{node} {self.loops.fault}. Its gateway.jsonl has the cause."
-
-    @property
-    def is_ready(self) -> bool:
-        """Once ready it stays so, until it drains, fails or is cut off."""
-        if (snapshot := self._snapshot) is None or self._is_cut_off or self.loops.fault:
-            return False
-        self._was_ready |= snapshot.settled and self.journal.is_replayed and self.prober.has_probed_providers
-        return self._was_ready and not snapshot.draining
-
-    @property
-    def is_node_released(self) -> bool:
-        """Its node has been given back."""
-        return self._snapshot is not None and self.directory.node not in self._snapshot.nodes
-
     def require_contact(self) -> None:
-        """Before a secret is called wrong: it may be one that this gateway has not heard of yet."""
+        """Call this before refusing a secret as wrong, since it may be one that this gateway has not heard of yet."""
         if not self._in_contact:
             raise Unavailable(*_NO_LEDGER)
 
-    def find_peer(self, is_it: Callable[[str], bool]) -> Peer | None:
-        """By its gateway's id. None only if there is known to be no such other gateway."""
-        if self._port and not (self.directory.has_heard or is_it(self.id)):
-            raise Unavailable(*_NO_LEDGER)
-        return next((peer for peer in self.directory.peers.values() if is_it(peer.gateway)), None)
-
-    def cache_salt(self, caller: Caller) -> str:
-        """Keeps one tenant from learning another's prompts by the speed of an engine's prefix cache."""
-        return _salt(self.snapshot.secret, caller.tenant)
-
     def require_accepting(self, *, booked: bool) -> None:
+        """Refuses a new run if the gateway is stopping or broken, or if the journal has no space for its usage."""
         if self.snapshot.draining:
             raise Unavailable(*_DRAINING)
         if self.loops.fault:
@@ -195,6 +161,10 @@ class Gateway:
             raise Unavailable("usage_unrecorded", "Usage cannot be recorded; the server's disk may be full.")
 
     async def hold_balance(self, bounds: Sequence[QuotaKey], least: int, most: int) -> BalanceHold:
+        """Sets aside `most` nanos, or else all that there is, if that is at least `least`.
+
+        It waits for the ledger only if the leases in hand are too small. `lease_pool.settle` ends the hold.
+        """
         if hold := self.lease_pool.reserve(bounds, most):
             return hold
         outcome: asyncio.Future[BalanceHold] = asyncio.get_running_loop().create_future()
@@ -202,116 +172,166 @@ class Gateway:
         try:
             return await outcome
         except asyncio.CancelledError:
-            if not outcome.cancelled() and not outcome.exception():
+            if not outcome.cancelled() and not outcome.exception():  # The hold was granted in the same instant.
                 self.lease_pool.settle(outcome.result(), 0)
             raise
 
+    def cache_salt(self, caller: Caller) -> str:
+        """The salt keeps one tenant from learning another's prompts by the speed of an engine's prefix cache."""
+        return _salt(self.snapshot.secret, caller.tenant)
+
+    def find_peer(self, matches: Callable[[str], bool]) -> Peer | None:
+        """Returns the other gateway whose id matches. It returns None only if there is known to be no such gateway."""
+        if self._server and not (self.directory.knows_peers or matches(self.id)):
+            raise Unavailable(*_NO_LEDGER)
+        return next((peer for peer in self.directory.peers.values() if matches(peer.gateway)), None)
+
     async def flush_usage(self) -> None:
-        """So that a report asked for here includes the runs that have just ended, at any gateway."""
-        await asyncio.gather(self.flush_own_usage(), self.peers.call_all("flush", _FLUSH_WITHIN_S))
+        """Has every gateway ship its usage, so that a report asked for here includes the runs that have just ended."""
+        await asyncio.gather(self.flush_own_usage(), self.peers.call_all("flush", _PEERS_WITHIN_S))
 
     async def flush_own_usage(self) -> None:
         if self.journal.unshipped:
             self._flushes.append(flushed := asyncio.Event())
-            self._report_now.set()
+            self._heartbeat_now.set()
             await flushed.wait()
 
     async def add_to_poison_list(self, identity: bytes) -> None:
-        """At every gateway, or its client's retries would cost each of them four crashes."""
-        await self._note_suspect(identity)
-        await self.peers.call_all("suspect", _FLUSH_WITHIN_S, identity)
+        """Has every gateway refuse this request, since its client's retries would cost each of them four crashes."""
+        await self._note_poison(identity)
+        await self.peers.call_all("poison", _PEERS_WITHIN_S, identity)
+
+    # These methods concern the gateway's own health and life.
+
+    @property
+    def ledger_silence_s(self) -> float:
+        return time.monotonic() - self._answered_s
+
+    @property
+    def is_ready(self) -> bool:
+        """Once the gateway is ready it stays so, until it drains, fails or is cut off."""
+        if (snapshot := self._snapshot) is None or self._is_cut_off or self.loops.fault:
+            return False
+        self._was_ready |= snapshot.settled and self.journal.is_replayed and self.prober.has_probed_providers
+        return self._was_ready and not snapshot.draining
+
+    @property
+    def fault(self) -> str | None:
+        """This says why the gateway must be replaced, if it must. An absent ledger is no reason."""
+        node = f" on {self.directory.node}" if self.directory.node else ""
+        return self.loops.fault and f"The gateway{node} {self.loops.fault}. Its gateway.jsonl has the cause."
+
+    @property
+    def is_node_released(self) -> bool:
+        """Slotbook has given this gateway's node back to the cluster."""
+        return self._snapshot is not None and self.directory.node not in self._snapshot.nodes
+
+    @property
+    def unfinished(self) -> int:
+        """This counts what a stop must wait for: requests in flight, including peers', and usage not yet shipped."""
+        return self.runs_in_flight + len(self._peer_handler.leases) + self.journal.unshipped
+
+    def run_housekeeping(self, body: LoopBody) -> None:
+        """Repeats work that may fail for as long as a disk or a bucket does, which no new gateway would cure."""
+        self.loops.repeat("housekeeping", body, is_due=lambda: False)
+
+    def abort_requests(self) -> None:
+        """Ends every request at once, because the node's next gateway cannot start while this one waits for them."""
+        self.dispatcher.drain(Unavailable(*_BROKEN), running_too=True)
+
+    async def close(self) -> None:
+        await self.loops.close()
+        await self.upstreams.close()
+        await self.peers.close()
+        self.journal.close()
+
+    @property
+    def _is_cut_off(self) -> bool:
+        return self.ledger_silence_s > LEASE_S
+
+    # These methods answer the other gateways.
+
+    def _password(self, even_cut_off: bool) -> str:
+        return peer_password((self.last_snapshot if even_cut_off else self.snapshot).secret, self.id)
 
     async def _flush_for_peer(self, _: bytes) -> bytes:
         await self.flush_own_usage()
         return b""
 
-    async def _note_suspect(self, identity: bytes) -> bytes:
+    async def _note_poison(self, identity: bytes) -> bytes:
         self.poison_list.add(identity, time.monotonic())
         return b""
 
-    @property
-    def _is_cut_off(self) -> bool:
-        return self.silence_s > LEASE_S
-
-    def _password(self, even_cut_off: bool) -> str:
-        return password((self.last_snapshot if even_cut_off else self.snapshot).secret, self.id)
+    # These methods are the two loops.
 
     async def _watch(self) -> None:
+        """Waits for the ledger to have a newer snapshot, or to say that it has none, and applies it."""
         while True:
-            with suppress(_NoAnswer):
-                if snapshot := await _ask(self.ledger.watch(self._applied)):
-                    await self._apply(snapshot)
+            with suppress(_LedgerUnreachable):
+                if snapshot := await _call_ledger(self.ledger.watch(self._applied)):
+                    await self._apply_snapshot(snapshot)
                 return
-            await asyncio.sleep(_ASK_AGAIN_S)
+            await asyncio.sleep(_RETRY_AFTER_S)
 
-    async def _apply(self, snapshot: Snapshot) -> None:
+    async def _apply_snapshot(self, snapshot: Snapshot) -> None:
         self._snapshot, self.router.routes, self.peers.secret = snapshot, snapshot.routes, snapshot.secret
         self.directory.ledger_node = snapshot.ledger_node or self.directory.node
-        own = {model: self.directory.own_part(route) for model, route in snapshot.routes.items()}
-        self.dispatcher.update(own, snapshot.limits, snapshot.callers.values())
+        local = {model: self.directory.local_route(route) for model, route in snapshot.routes.items()}
+        self.dispatcher.update(local, snapshot.limits, snapshot.callers.values())
         if snapshot.draining:
-            self.dispatcher.turn_away(Unavailable(*_DRAINING), running_too=snapshot.stopping)
+            self.dispatcher.drain(Unavailable(*_DRAINING), running_too=snapshot.stopping)
         self._applied = snapshot.version
-        self._report_now.set()
-        await self.upstreams.keep_only(replica for route in own.values() for replica in route.replicas)
+        self._heartbeat_now.set()
+        await self.upstreams.keep_only(replica for route in local.values() for replica in route.replicas)
 
-    async def _report(self) -> None:
-        """One at a time, so that each can state the whole of what this gateway holds."""
-        await asyncio.sleep(_REPORT_AT_MOST_EVERY_S)
+    async def _send_heartbeat(self) -> None:
+        """Heartbeats go one at a time, and each states all that this gateway holds.
+
+        So the ledger need not store leases, and a lost reply loses nothing.
+        """
+        await asyncio.sleep(_HEARTBEAT_AT_MOST_EVERY_S)
         with suppress(TimeoutError):
-            await within(_REPORT_EVERY_S, self._report_now.wait())
-        self._report_now.clear()
+            await within(_HEARTBEAT_EVERY_S, self._heartbeat_now.wait())
+        self._heartbeat_now.clear()
         flushes, self._flushes = self._flushes, []
-        report, sent_s = self._compose(ship=bool(flushes)), time.monotonic()
+        heartbeat, sent_s = self._compose_heartbeat(flush=bool(flushes)), time.monotonic()
         try:
-            answer = await _ask(self.ledger.report(report))
-        except _NoAnswer:
-            answer = None
+            reply = await _call_ledger(self.ledger.report(heartbeat))
+        except _LedgerUnreachable:
+            reply = None
         finally:
             for flushed in flushes:
                 flushed.set()
-        if answer is None:
+        if reply is None:
             self._in_contact = False
             self.lease_pool.top_up({}, time.monotonic(), Unavailable(*_NO_LEDGER))
-            await asyncio.sleep(_ASK_AGAIN_S)
-            return
-        # A slow answer excuses a clock that seems ahead, but only if it has been compared before.
-        self.clock.follow(answer.now, time.monotonic() - sent_s if math.isfinite(self._heard_s) else 0)
-        self._in_contact, self._heard_s = True, sent_s
-        if answer.peers is not None:
-            self.directory.hear(answer.peers)
-        if answer.booked:
-            del self._inspector.verification_records[: len(report.verification_records)]
-        if answer.booked and report.usage:
-            self.journal.booked(report.usage)
-        self.lease_pool.held_elsewhere = answer.elsewhere
-        self.lease_pool.top_up(answer.granted, time.monotonic(), Unavailable(*_STALLED) if answer.is_stalled else None)
+            await asyncio.sleep(_RETRY_AFTER_S)
+        else:
+            self._apply_reply(heartbeat, reply, sent_s)
 
-    def _compose(self, *, ship: bool) -> Heartbeat:
-        snapshot, now_s = self._snapshot, time.monotonic()
-        if self._is_cut_off:  # its leases have expired, and may be another's by now
+    def _compose_heartbeat(self, *, flush: bool) -> Heartbeat:
+        now_s, node = time.monotonic(), self.directory.node
+        if self._is_cut_off:  # The leases have expired, and may be another gateway's by now.
             self.lease_pool.give_back_all()
-            self.dispatcher.refuse_unserved(Unavailable(*_NO_LEDGER))
-        elif snapshot:
-            self.lease_pool.give_back(snapshot.recalled)
-        usage, held = None, self.lease_pool.unspent()
-        if ship or now_s - self._shipped_s >= _SHIP_EVERY_S or self.journal.is_behind or not self.is_ready:
+            self.dispatcher.refuse_awaiting_load(Unavailable(*_NO_LEDGER))
+        elif self._snapshot:
+            self.lease_pool.give_back(self._snapshot.recalled)
+        usage, unspent = None, self.lease_pool.unspent()
+        if flush or now_s - self._shipped_s >= _SHIP_USAGE_EVERY_S or self.journal.is_behind or not self.is_ready:
             usage, self._shipped_s = self.journal.next_batch(), now_s
         return Heartbeat(
             gateway=self.id,
             version=self._applied,
-            number=next(self._numbers),
-            node=self.directory.node or None,
-            peer=Peer(self.id, self.directory.node, self._port.url, self.dispatcher.capacities())
-            if self._port
-            else None,
+            number=next(self._heartbeat_numbers),
+            node=node or None,
+            peer=Peer(self.id, node, self._server.url, self.dispatcher.capacities()) if self._server else None,
             usage=usage,
-            leased=held + self.journal.charges(),
-            unspent=held,
+            leased=unspent + self.journal.charges(),
+            unspent=unspent,
             wanted=self.lease_pool.wanted(),
-            verification_records=tuple(self._inspector.verification_records),
+            verification_records=tuple(self._verifier.unsent_records),
             loads={
-                replica: replace(load, checks=self._inspector.checks(replica, load.generation))
+                replica: replace(load, checks=self._verifier.results(replica, load.generation))
                 for replica, load in self.dispatcher.loads().items()
             },
             waiting_s=self.dispatcher.waiting_s(),
@@ -321,17 +341,30 @@ class Gateway:
             faults=(*self.journal.faults(), *filter(None, [self.fault])),
         )
 
+    def _apply_reply(self, heartbeat: Heartbeat, reply: HeartbeatReply, sent_s: float) -> None:
+        # A slow reply excuses a clock that seems ahead, but only if the clocks have been compared before.
+        self.clock.follow(reply.now, time.monotonic() - sent_s if math.isfinite(self._answered_s) else 0)
+        self._in_contact, self._answered_s = True, sent_s
+        if reply.peers is not None:
+            self.directory.update(reply.peers)
+        if reply.booked:
+            del self._verifier.unsent_records[: len(heartbeat.verification_records)]
+            if heartbeat.usage:
+                self.journal.acknowledge(heartbeat.usage)
+        self.lease_pool.held_elsewhere = reply.elsewhere
+        self.lease_pool.top_up(reply.granted, time.monotonic(), Unavailable(*_STALLED) if reply.is_stalled else None)
 
-class _NoAnswer(Exception):
+
+class _LedgerUnreachable(Exception):
     """The ledger is away or has failed, which says nothing of this gateway's health."""
 
 
-async def _ask(call: Awaitable[T]) -> T:
+async def _call_ledger(call: Awaitable[T]) -> T:
     try:
         return await within(_ANSWER_WITHIN_S, call)
     except Exception as error:
         logger.warning("The ledger did not answer: %r", error, exc_info=not isinstance(error, Refusal | TimeoutError))
-        raise _NoAnswer from None
+        raise _LedgerUnreachable from None
 
 
 @lru_cache(maxsize=4096)

@@ -1,6 +1,9 @@
-"""Usage on the gateway's own disk, from a run's end until the ledger has booked it.
+"""Keeps usage on the gateway's own disk, from a run's end until the ledger has recorded it.
 
-The space for a run's line is written before the run is admitted, so a disk that fills up loses nothing that was served.
+A run's line is appended before the last byte of its answer, synced within 100 ms, and shipped with a later heartbeat.
+The space for the line is written before the run is admitted, so a disk that fills up loses nothing that was served.
+Each line states its position, by which the ledger recognises a repeat, so shipping a line twice does no harm. A new
+gateway takes over and ships the files that an earlier one left.
 """
 
 import asyncio
@@ -31,7 +34,7 @@ _RUNS_PER_FILE = 100_000
 _RUNS_PER_BATCH = 5_000
 _MOST_UNSHIPPED = 500_000
 _BYTES_PER_RUN = 2048
-"""A line usually takes 400, and more with long names and many devices."""
+"""A line usually takes 400 bytes, and more with long names and many devices."""
 _SPARE_BYTES = MIB
 """Bookings are paid for by time, so on a full disk their requests go on until they have used this much."""
 _GROW_BY_BYTES = 64 * 1024
@@ -39,22 +42,25 @@ _GROW_BY_BYTES = 64 * 1024
 
 @dataclass
 class _Segment:
-    """One file, locked for as long as a gateway has it. Its name is the journal's name in the ledger."""
+    """One of the journal's files, which is locked for as long as a gateway has it. The ledger knows it by its name."""
 
     path: Path
     file: FileIO | None = None
     unshipped: dict[int, UsageRecord] = field(default_factory=dict)
-    """By position. Damage leaves gaps."""
+    """The runs are keyed by their lines' positions. Damage leaves gaps between these."""
     lines: int = 0
     used_bytes: int = 0
     size_bytes: int = 0
+    """This includes the padding that reserves space beyond the used bytes."""
     adopted: bool = False
+    """An earlier gateway wrote the file."""
     is_damaged: bool = False
     on_disk: bool = True
+    """This is False once a write has failed, so that some of the runs are only in memory."""
     since_s: float = field(default_factory=time.monotonic)
-    """None of the unshipped runs was added before this."""
+    """None of the unshipped runs was added before this time."""
     rest_since_s: float = 0
-    """The same of those that the batch under way leaves."""
+    """This becomes `since_s` once the ledger has acknowledged the batch that is being shipped."""
 
     @property
     def free_bytes(self) -> int:
@@ -78,12 +84,12 @@ class Journal:
         self._damage = {
             path: journal_file.damage_message(path) for path in folder.glob(f"*{journal_file.DAMAGED_SUFFIX}")
         }
-        """What is wrong with each file, which is reported until the operator takes the file away."""
+        """This says what is wrong with each damaged file. It is reported until the operator takes the file away."""
         for path in sorted(folder.glob(f"*{journal_file.SUFFIX}")):
             self._adopt(path)
         self._charges = debits_of_runs(run for segment in self._segments for run in segment.unshipped.values())
         self._unsummed: list[UsageRecord] = []
-        """Not yet among the charges: adding them up together takes that work off each request."""
+        """These runs are not yet among the charges. Adding them up together takes that work off each request."""
         self._current: _Segment | None = None
         self._unsynced: set[Path] = set()
         self._disk_fault: str | None = None
@@ -95,19 +101,22 @@ class Journal:
 
     @property
     def waited_s(self) -> float:
+        """No unshipped run has waited longer than this."""
         return max((time.monotonic() - segment.since_s for segment in self._segments if segment.unshipped), default=0)
 
     @property
     def is_replayed(self) -> bool:
+        """All the usage that earlier gateways left has been shipped."""
         return not any(segment.adopted for segment in self._segments)
 
     @property
     def is_on_disk(self) -> bool:
-        """False while some usage is only in memory."""
+        """This is False while some usage is only in memory."""
         return all(segment.on_disk for segment in self._segments)
 
     @property
     def is_behind(self) -> bool:
+        """A full batch or several files are waiting, so the next heartbeat should ship without delay."""
         return self.unshipped >= _RUNS_PER_BATCH or sum(bool(segment.unshipped) for segment in self._segments) > 1
 
     @property
@@ -123,7 +132,7 @@ class Journal:
         return tuple(filter(None, (self._disk_fault, *damage)))
 
     def reserve(self, runs: int, *, booked: bool) -> bool:
-        """Makes room on the disk for the lines of that many runs, and says whether they may be served."""
+        """Reserves disk space for the lines of that many runs, and returns whether they may be served."""
         if self.is_full or not self.is_on_disk:
             return False
         needed_bytes = runs * _BYTES_PER_RUN
@@ -131,13 +140,13 @@ class Journal:
         return segment.free_bytes >= needed_bytes + (0 if booked else _SPARE_BYTES)
 
     def charges(self) -> Counter[QuotaKey]:
-        """Of all the runs that the ledger has not booked."""
+        """Returns what the runs that the ledger has not yet recorded have spent of each balance and budget."""
         self._charges += debits_of_runs(self._unsummed)
         self._unsummed.clear()
         return self._charges.copy()
 
     def append(self, run: UsageRecord) -> None:
-        """Never raises. If the disk fails in spite of the reserved space, the run is kept in memory."""
+        """Adds a run, and never raises. If the disk fails in spite of the reserved space, the run is kept in memory."""
         segment = self._current or self._begin_segment()
         if not segment.unshipped:
             segment.since_s = time.monotonic()
@@ -155,6 +164,7 @@ class Journal:
             segment.used_bytes += len(line)
 
     def next_batch(self) -> UsageShipped | None:
+        """Returns the oldest unshipped runs that have consecutive positions. They stay until `acknowledge`."""
         for segment in self._segments:
             if (first := next(iter(segment.unshipped), None)) is not None:
                 numbered = enumerate(islice(segment.unshipped.items(), _RUNS_PER_BATCH), first)
@@ -163,31 +173,32 @@ class Journal:
                 return UsageShipped(journal=segment.path.stem, first=first, runs=runs)
         return None
 
-    def booked(self, batch: UsageShipped) -> None:
+    def acknowledge(self, batch: UsageShipped) -> None:
+        """Forgets a batch that the ledger has recorded."""
         segment = next(segment for segment in self._segments if segment.path.stem == batch.journal)
         segment.since_s = segment.rest_since_s
         self._charges = self.charges() - debits_of_runs(batch.runs)
         for position in range(batch.first, batch.first + len(batch.runs)):
             del segment.unshipped[position]
         if segment is self._current and not segment.on_disk:
-            self._current = None  # the ledger can write, so a new file is worth a try
+            self._current = None  # The ledger can write, so a new file is worth a try.
         self._discard_finished()
 
     async def sync_forever(self) -> None:
         while True:
             await asyncio.sleep(_SYNC_EVERY_S)
-            if self._disk_fault and self._current:  # It must clear even if no request comes.
+            if self._disk_fault and self._current:  # The fault must clear even if no request comes.
                 self._grow(max(_SPARE_BYTES, self._current.free_bytes + 1))
             while self._unsynced:
                 try:
                     await asyncio.to_thread(files.sync, self._unsynced.pop())
                 except FileNotFoundError:
-                    pass  # booked and discarded meanwhile
+                    pass  # The file was shipped and discarded meanwhile.
                 except OSError as error:
                     logger.error("The usage journal could not be synced. %s", explain(error))
 
     def close(self) -> None:
-        """Leaves its files to the next gateway."""
+        """Unlocks the files, so that the next gateway can take them over."""
         for file in filter(None, (segment.file for segment in self._segments)):
             file.close()
 
@@ -206,7 +217,7 @@ class Journal:
         return segment
 
     def _rotate(self, free_bytes: int) -> _Segment:
-        """The old file stays in use unless the new one has room for the runs that are under way."""
+        """Starts a new file. The old one stays in use unless the new one has space for the runs in flight."""
         old, new = self._current, self._begin_segment()
         try:
             new.write(0, journal_file.PADDING * free_bytes)
@@ -228,7 +239,7 @@ class Journal:
             file = _open_locked(path)
             runs, is_damaged = journal_file.decode(path.read_bytes())
         except BlockingIOError:
-            return  # Its gateway lives.
+            return  # The file's gateway is still alive.
         except OSError as error:
             self._damage[path] = journal_file.unreadable_message(error)
             return
@@ -238,10 +249,11 @@ class Journal:
             self._damage |= dict.fromkeys((path, path.with_suffix(journal_file.DAMAGED_SUFFIX)), message)
 
     def _discard_finished(self) -> None:
+        """Deletes the files that have been shipped. A damaged one is renamed instead, so that its bytes are kept."""
         for segment in [s for s in self._segments if not s.unshipped and s is not self._current]:
             self._segments.remove(segment)
             if segment.file:
-                with suppress(OSError), segment.file:  # one that stays is shipped again, and counted once
+                with suppress(OSError), segment.file:  # A file that stays is shipped again, and counted once.
                     if segment.is_damaged:
                         segment.path.rename(segment.path.with_suffix(journal_file.DAMAGED_SUFFIX))
                     else:

@@ -1,6 +1,11 @@
-"""Takes replicas that do not answer out of their pools, and puts them back when they do."""
+"""Probes replicas, to take those that do not answer out of their pools and to put them back when they do.
+
+An engine is probed only once a request has found it unreachable, since its RuntimeOwner watches its process. Nothing
+else watches a provider, so providers are probed all the time.
+"""
 
 import asyncio
+import math
 import time
 
 from cluster.protocol.snapshot import Replica
@@ -8,19 +13,22 @@ from serve_app.routing.dispatcher import Dispatcher
 from serve_app.routing.upstreams import Upstreams
 from serve_app.scheduler.pool import Pool
 
+_POLL_EVERY_S = 0.1
 _DOWN_EVERY_S = 0.5
 _PROVIDERS_EVERY_S = 5
 _DEAD_AFTER_S = 30
+"""A provider that has failed every probe for this long is taken to be dead."""
 
 
 class Prober:
     def __init__(self, dispatcher: Dispatcher, upstreams: Upstreams) -> None:
+        self.provider_faults: dict[str, str] = {}
+        """This says, for the operator, why each provider that is down failed its last probe."""
         self._dispatcher = dispatcher
         self._upstreams = upstreams
         self._probed_s: dict[str, float] = {}
-        self._under_way: set[str] = set()
+        self._in_flight: set[str] = set()
         self._failing_since_s: dict[str, float] = {}
-        self.provider_faults: dict[str, str] = {}
 
     @property
     def has_probed_providers(self) -> bool:
@@ -28,43 +36,47 @@ class Prober:
         return all(replica.id in self._probed_s for replica in replicas if replica.is_provider)
 
     async def probe_forever(self) -> None:
-        self._under_way.clear()  # A failure of this loop cancels the probes that it had begun.
+        self._in_flight.clear()  # A failure of this loop cancels the probes that it had begun.
         async with asyncio.TaskGroup() as probes:
             while True:
                 for pool in self._dispatcher.pools.values():
                     for replica in self._due(pool):
-                        self._under_way.add(replica.id)
+                        self._in_flight.add(replica.id)
                         probes.create_task(self._probe(pool, replica))
-                await asyncio.sleep(0.1)
+                await asyncio.sleep(_POLL_EVERY_S)
 
     def _due(self, pool: Pool) -> list[Replica]:
         def is_due(replica: Replica, every_s: float) -> bool:
-            last_s = self._probed_s.get(replica.id)
-            return replica.id not in self._under_way and (last_s is None or time.monotonic() - last_s >= every_s)
+            last_s = self._probed_s.get(replica.id, -math.inf)
+            return replica.id not in self._in_flight and time.monotonic() - last_s >= every_s
 
-        down = [replica for replica in pool.members.down() if replica.state == "ready"]
-        well = [replica for replica in pool.route.replicas if replica.is_provider and replica not in down]
-        return [r for r in down if is_due(r, _DOWN_EVERY_S)] + [r for r in well if is_due(r, _PROVIDERS_EVERY_S)]
+        down = [replica for replica in pool.replicas.down() if replica.state == "ready"]
+        up = [replica for replica in pool.route.replicas if replica.is_provider and replica not in down]
+        return [r for r in down if is_due(r, _DOWN_EVERY_S)] + [r for r in up if is_due(r, _PROVIDERS_EVERY_S)]
 
     async def _probe(self, pool: Pool, replica: Replica) -> None:
         failing_since_s = self._failing_since_s.pop(replica.id, time.monotonic())
         try:
-            fault = await self._upstreams.fault(replica)
+            fault = await self._upstreams.probe(replica)
         except Exception as error:  # Another gateway would do no better with this replica, so the loop goes on.
             fault = f"{replica.url} cannot be probed ({type(error).__name__}). Check its url and its key."
         self._probed_s[replica.id] = time.monotonic()
-        self._under_way.discard(replica.id)
+        self._in_flight.discard(replica.id)
         self._dispatcher.set_down(pool, replica, fault is not None)
         self.provider_faults.pop(replica.id, None)
         if fault and replica.is_provider:
             self.provider_faults[replica.id], self._failing_since_s[replica.id] = fault, failing_since_s
         if replica.is_provider:
-            self._break_off_silent(pool, replica, time.monotonic())
+            self._abort_stalled_requests(pool, replica, time.monotonic())
 
-    def _break_off_silent(self, pool: Pool, provider: Replica, now_s: float) -> None:
-        """A host that dies closes no connection. One that lives may queue a request, or think, before it begins."""
+    def _abort_stalled_requests(self, pool: Pool, provider: Replica, now_s: float) -> None:
+        """Breaks off the requests on which a provider has fallen silent, since a host that dies closes no connection.
+
+        A provider that lives may queue a request, or think, before it begins. So only answers that have begun are
+        broken off there.
+        """
         dead_after_s = min(_DEAD_AFTER_S, stall_s := pool.route.stall_s)
         is_dead = now_s - self._failing_since_s.get(provider.id, now_s) >= dead_after_s
-        if member := pool.members.get(provider.id):
-            for request in member.unheard(dead_after_s if is_dead else stall_s, now_s, begun_only=not is_dead):
-                self._dispatcher.break_off(request)
+        if state := pool.replicas.get(provider.id):
+            for request in state.silent_requests(dead_after_s if is_dead else stall_s, now_s, begun_only=not is_dead):
+                self._dispatcher.abort_upstream(request)

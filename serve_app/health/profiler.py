@@ -1,14 +1,17 @@
-"""Measures a replica's speed, in short pieces that can each be dropped for a tenant."""
+"""Measures a replica's profile: its decode speed at several batch sizes, and then its prefill speed.
+
+Each measurement is short and separate, so that little is lost when it has to give way to a tenant.
+"""
 
 import asyncio
 import secrets
 import statistics
 from collections.abc import Sequence
 
+from cluster.engines.dialects.registry import DIALECT_ADAPTERS
 from cluster.protocol.snapshot import Replica
 from cluster.protocol.verification import Profile
-from serve_app.health.asking import Heard, ask
-from serve_app.pipeline.fields import HONOURED
+from serve_app.health.canary import CanaryResult, send_canary
 from serve_app.routing.upstreams import Upstreams
 
 _LONG_ENOUGH_S = 0.25
@@ -21,59 +24,59 @@ class Profiler:
         self._upstreams = upstreams
         self._context = context
         self._batches = [*(1 << power for power in range((slots - 1).bit_length())), slots]
-        self._decode: dict[int, float] = {}
+        """These are the powers of two below the replica's slots, and then all of its slots."""
+        self._decode_speeds: dict[int, float] = {}
 
     @property
     def slots_needed(self) -> int:
-        """By the next piece."""
-        return next((batch for batch in self._batches if batch not in self._decode), 1)
+        """The caller must hold this many slots for the next measurement."""
+        return next((batch for batch in self._batches if batch not in self._decode_speeds), 1)
 
     async def measure_next(self, replica: Replica) -> Profile | None:
-        """The profile, once the last piece is done."""
-        if len(self._decode) < len(self._batches):
+        """Takes one measurement, and returns the profile if that was the last."""
+        if len(self._decode_speeds) < len(self._batches):
             batch = self.slots_needed
-            self._decode[batch] = round(await self._decode_speed(replica, batch), 2)
+            self._decode_speeds[batch] = round(await self._measure_decode(replica, batch), 2)
             return None
-        return Profile(self._decode, round(await self._prefill_speed(replica), 2))
+        return Profile(self._decode_speeds, round(await self._measure_prefill(replica), 2))
 
-    async def _decode_speed(self, replica: Replica, batch: int) -> float:
+    async def _measure_decode(self, replica: Replica, batch: int) -> float:
         most = min(512, self._context // 2)
-        tokens = min(16, most)
-        endless = {"ignore_eos": True} if "ignore_eos" in HONOURED["chat/completions"][replica.dialect] else {}
+        tokens, endless = min(16, most), DIALECT_ADAPTERS[replica.dialect].endless_fields
         while True:
-            asks = [
-                asyncio.create_task(ask(self._upstreams, replica, _ENDLESS_PROMPT, tokens, **endless))
+            tasks = [
+                asyncio.create_task(send_canary(self._upstreams, replica, _ENDLESS_PROMPT, tokens, **endless))
                 for _ in range(batch)
             ]
             try:
-                streams = await asyncio.gather(*asks)
+                streams = await asyncio.gather(*tasks)
             finally:
-                for task in asks:
+                for task in tasks:
                     task.cancel()
-                await asyncio.wait(asks)  # their connections are closed before the slots are given back
+                await asyncio.wait(tasks)  # Their connections must be closed before the slots are given back.
             speed, duration_s = decode_speed(streams)
             if duration_s >= _LONG_ENOUGH_S or tokens == most:
                 return speed
             tokens = min(tokens * 4, most)
 
-    async def _prefill_speed(self, replica: Replica) -> float:
+    async def _measure_prefill(self, replica: Replica) -> float:
         most = min(8192, self._context // 2)
         words = min(32, most)
         while True:
-            prompt = f"{secrets.randbelow(10**6)}{' word' * words}"  # a new start, which no prefix cache has
-            heard = await ask(self._upstreams, replica, prompt, 1)
-            duration_s = heard.counts[0][0] - heard.sent_s
+            prompt = f"{secrets.randbelow(10**6)}{' word' * words}"  # No prefix cache has this random start.
+            result = await send_canary(self._upstreams, replica, prompt, 1)
+            duration_s = result.counts[0][0] - result.sent_s
             if duration_s >= _LONG_ENOUGH_S or words == most:
-                return heard.input_tokens / duration_s
+                return result.input_tokens / duration_s
             words = min(words * 4, most)
 
 
-def decode_speed(streams: Sequence[Heard]) -> tuple[float, float]:
-    """Tokens a second for each stream while all of them were decoding, and for how long that was."""
+def decode_speed(streams: Sequence[CanaryResult]) -> tuple[float, float]:
+    """Returns the tokens a second of each stream while all of them were decoding, and for how long that was."""
     start = max(stream.counts[0][0] for stream in streams)
     end = min(stream.counts[-1][0] for stream in streams)
     windows = [[count for count in stream.counts if start <= count[0] <= end] for stream in streams]
     if all(len(window) > 1 for window in windows):
         return statistics.median((w[-1][1] - w[0][1]) / (w[-1][0] - w[0][0]) for w in windows), end - start
-    # They never ran together, as on a provider with fewer slots than it is said to have: take the slowest.
+    # They never ran together, as on a provider with fewer slots than it is said to have, so the slowest counts.
     return min(stream.counts[-1][1] / (stream.counts[-1][0] - stream.sent_s) for stream in streams), 0

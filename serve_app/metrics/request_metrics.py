@@ -1,4 +1,4 @@
-"""What a gateway counts of the requests that came through it: once for each, at its end."""
+"""Counts the requests that came through one gateway. Each is counted once, at its end, and never per token."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
@@ -8,19 +8,20 @@ from cluster.common.metrics import Histogram, MetricSample
 from cluster.protocol import records
 from cluster.protocol.records import Tier
 from serve_app.common.errors import STATUSES
-from serve_app.pipeline.exchange import Count
+from serve_app.common.streams import TokenCount
 from serve_app.scheduler.request import PreemptionCause, ScheduledRequest
 
 Ending = Literal[records.Outcome, "busy", "refused"]
-Cause = Literal[PreemptionCause, "failure"]
+"""These are the values of the label `outcome`."""
+InterruptionCause = Literal[PreemptionCause, "failure"]
 TIERS: tuple[Tier, ...] = get_args(Tier)
 
 _WAIT_BOUNDS_S = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 _SPEED_BOUNDS = (1, 5, 10, 15, 20, 30, 50, 75, 100, 150, 250, 500)
 
 
-class _Runs:
-    """Of one model and tier."""
+class _TierMetrics:
+    """Counts the runs of one model and tier."""
 
     def __init__(self) -> None:
         self.endings = dict.fromkeys(get_args(Ending), 0)
@@ -28,16 +29,15 @@ class _Runs:
         self.waits, self.first_tokens = Histogram(_WAIT_BOUNDS_S), Histogram(_WAIT_BOUNDS_S)
         self.speeds = Histogram(_SPEED_BOUNDS)
 
-    def figures(self, model: str, tier: str) -> Iterator[MetricSample]:
-        yield from (
-            MetricSample("requests_total", (model, tier, ending), count) for ending, count in self.endings.items()
-        )
+    def samples(self, model: str, tier: str) -> Iterator[MetricSample]:
+        for ending, count in self.endings.items():
+            yield MetricSample("requests_total", (model, tier, ending), count)
         yield MetricSample("tokens_total", (model, tier, "input"), self.input_tokens)
         yield MetricSample("tokens_total", (model, tier, "output"), self.output_tokens)
         if tier == "seat":
             yield MetricSample("seat_requests_total", (model, "met"), self.met)
             yield MetricSample("seat_requests_total", (model, "missed"), self.missed)
-        if any(self.endings.values()):  # these are many series, and most models see one tier
+        if any(self.endings.values()):  # A histogram is many series, and most models see only one tier.
             yield MetricSample("queue_wait_seconds", (model, tier), self.waits.value())
             yield MetricSample("time_to_first_token_seconds", (model, tier), self.first_tokens.value())
             yield MetricSample("tokens_per_second", (model, tier), self.speeds.value())
@@ -46,13 +46,15 @@ class _Runs:
 class RequestMetrics:
     def __init__(self) -> None:
         self.errors: Counter[int] = Counter()
-        """By status: a code may be a provider's own."""
-        self._interruptions: Counter[tuple[str, Cause]] = Counter()
+        """Errors are counted by HTTP status and not by code, since a code may be a provider's own."""
+        self._interruptions: Counter[tuple[str, InterruptionCause]] = Counter()
         self._repeated_tokens: Counter[str] = Counter()
-        self._runs: defaultdict[tuple[str, Tier], _Runs] = defaultdict(_Runs)
+        self._by_tier: defaultdict[tuple[str, Tier], _TierMetrics] = defaultdict(_TierMetrics)
 
-    def note_run(self, model: str, tier: Tier, ending: Ending, request: ScheduledRequest, count: Count | None) -> None:
-        runs, progress = self._runs[model, tier], request.progress
+    def note_run(
+        self, model: str, tier: Tier, ending: Ending, request: ScheduledRequest, count: TokenCount | None
+    ) -> None:
+        runs, progress = self._by_tier[model, tier], request.progress
         runs.endings[ending] += 1
         if request.replica:
             runs.waits.observe(request.granted_s - request.arrived_s)
@@ -65,22 +67,26 @@ class RequestMetrics:
         if speed := progress.tokens_per_s:
             runs.speeds.observe(speed)
 
-    def note_interruption(self, model: str, cause: Cause) -> None:
+    def note_interruption(self, model: str, cause: InterruptionCause) -> None:
         self._interruptions[model, cause] += 1
 
     def note_seat(self, model: str, *, missed: bool) -> None:
-        runs = self._runs[model, "seat"]
+        """Counts a run under a seat as having met or missed the seat's terms."""
+        runs = self._by_tier[model, "seat"]
         runs.missed += missed
         runs.met += not missed
 
-    def figures(self, models: Collection[str]) -> Iterator[MetricSample]:
-        """It forgets other models. Zeros are given: Prometheus sees no increase in a series that begins at one."""
-        kept = {(model, tier): self._runs[model, tier] for model in models for tier in TIERS}
-        self._runs = defaultdict(_Runs, kept)
+    def samples(self, models: Collection[str]) -> Iterator[MetricSample]:
+        """Yields the samples of these models, and forgets the runs of all others.
+
+        Zeros are included, because Prometheus sees no increase in a series that begins at one.
+        """
+        kept = {(model, tier): self._by_tier[model, tier] for model in models for tier in TIERS}
+        self._by_tier = defaultdict(_TierMetrics, kept)
         for (model, tier), runs in kept.items():
-            yield from runs.figures(model, tier)
+            yield from runs.samples(model, tier)
         for model in models:
             yield MetricSample("repeated_prefill_tokens_total", (model,), self._repeated_tokens[model])
-            for cause in get_args(Cause):
+            for cause in get_args(InterruptionCause):
                 yield MetricSample("interruptions_total", (model, cause), self._interruptions[model, cause])
         yield from (MetricSample("request_errors_total", (str(status),), self.errors[status]) for status in STATUSES)

@@ -1,1 +1,8 @@
-"""What gateways ask of each other: slots on a replica that another holds, a key's limits, and background runs."""
+"""What the gateways of a cluster ask of each other.
+
+`messages.py` describes the protocol, which `client.py` and `server.py` carry. There are three uses:
+
+- Slots on a replica that another gateway holds. `remote_lease.py` asks for them, and `handler.py` grants them.
+- A key's rate limits, which one gateway counts for all. Both sides are in `rate_limiter.py`.
+- Single calls to the methods in `Gateway.peer_methods`, such as those that read metrics or background runs.
+"""

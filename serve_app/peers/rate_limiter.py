@@ -1,4 +1,4 @@
-"""Each key's limits are counted by one gateway, which the others ask."""
+"""Enforces keys' rate limits across the cluster. Each key is counted by one gateway, its home, which the others ask."""
 
 import asyncio
 import time
@@ -8,83 +8,85 @@ from typing import NamedTuple
 
 from cluster.common.errors import RateLimited
 from cluster.protocol.callers import RateLimits
-from serve_app.limits.rate_limits import KeyRateLimiter
-from serve_app.peers.client import Peers
-from serve_app.peers.wire import Knock, Line, Message, Passed, Refused, Spent
+from serve_app.limits.rate_limiter import KeyRateLimiter
+from serve_app.peers.client import PeerClient, PeerSession
+from serve_app.peers.messages import AcquirePermit, PeerChannel, PeerMessage, PeerRefusal, PermitGranted, ReleasePermit
 
 
 class RateLimitPermit(NamedTuple):
+    """A request's place within its key's limits."""
+
     headers: dict[str, str]
     release: Callable[[int | None], asyncio.Task[None] | None]
-    """With the tokens that it came to. The task, if any, ends when the key's gateway knows."""
+    """Takes the tokens used, or None if the request never had a slot. A task ends once the key's home knows."""
 
 
 class ClusterRateLimiter:
-    def __init__(self, peers: Peers) -> None:
-        self._peers = peers
-        self._gates: defaultdict[str, KeyRateLimiter] = defaultdict(KeyRateLimiter)
+    def __init__(self, client: PeerClient) -> None:
+        self._client = client
+        self._by_key: defaultdict[str, KeyRateLimiter] = defaultdict(KeyRateLimiter)
 
     async def acquire(self, key: str, limits: Mapping[str, RateLimits], tokens: int) -> RateLimitPermit:
-        """Through the gate of each key whose limits hold for `key`, or through none."""
-        passes: list[RateLimitPermit] = []
+        """Counts a request against its key's limits and those of the key's parents: against all of them, or none."""
+        permits: list[RateLimitPermit] = []
 
-        def leave(used: int | None) -> asyncio.Task[None] | None:
-            leaving = [task for passed in passes if (task := passed.release(used))]
-            return asyncio.create_task(_all_of(leaving)) if leaving else None
+        def release(used: int | None) -> asyncio.Task[None] | None:
+            releasing = [task for permit in permits if (task := permit.release(used))]
+            return asyncio.create_task(_wait_for_all(releasing)) if releasing else None
 
         try:
             for owner, its_limits in limits.items():
-                passes.append(await self.acquire_one(owner, its_limits, tokens))
+                permits.append(await self.acquire_one(owner, its_limits, tokens))
         except BaseException as error:
-            leave(None)
+            release(None)
             if isinstance(error, RateLimited) and owner != key:
                 message = f"{error.message} It shares that limit with {owner}, which made it."
                 raise RateLimited(error.code, message, headers=error.headers) from None
             raise
-        if len(passes) == 1:
-            return passes[0]
-        return RateLimitPermit({name: value for passed in passes for name, value in passed.headers.items()}, leave)
+        if len(permits) == 1:
+            return permits[0]
+        return RateLimitPermit({name: value for permit in permits for name, value in permit.headers.items()}, release)
 
     async def acquire_one(self, key: str, limits: RateLimits, tokens: int) -> RateLimitPermit:
-        """If the key's gateway does not answer, it is counted here: a limit is no reason for an outage."""
-        directory = self._peers.directory
+        """If the key's home does not answer, the request is counted here, since a limit is no reason for an outage."""
+        directory = self._client.directory
         if not (home := directory.peers.get(directory.home_of(key, time.monotonic()))):
-            return self._enter_here(key, limits, tokens)
-        heard: asyncio.Queue[Message | None] = asyncio.Queue()
-        call = self._peers.open_session(home, "gates", Knock(key=key, limits=limits, tokens=tokens), heard.put_nowait)
+            return self._acquire_here(key, limits, tokens)
+        replies: asyncio.Queue[PeerMessage | None] = asyncio.Queue()
+        opening = AcquirePermit(key=key, limits=limits, tokens=tokens)
+        session = PeerSession(self._client, home, "permits", opening, replies.put_nowait)
         try:
-            answer = await heard.get()
+            reply = await replies.get()
         except asyncio.CancelledError:
-            call.hang_up(Spent(tokens=None))
+            session.close(ReleasePermit(tokens=None))
             raise
-        if isinstance(answer, Refused):
-            raise answer.refusal
-        if isinstance(answer, Passed):
-            return RateLimitPermit(answer.headers, lambda used: call.hang_up(Spent(tokens=used)))
-        return self._enter_here(key, limits, tokens)
+        if isinstance(reply, PeerRefusal):
+            raise reply.refusal
+        if isinstance(reply, PermitGranted):
+            return RateLimitPermit(reply.headers, lambda used: session.close(ReleasePermit(tokens=used)))
+        return self._acquire_here(key, limits, tokens)
 
-    async def host(self, line: Line) -> None:
-        """For another gateway's request, as long as the line lasts."""
-        if not isinstance(knock := await anext(messages := aiter(line), None), Knock):
-            return None
+    async def serve_permit(self, channel: PeerChannel) -> None:
+        """Holds a permit for another gateway's request. If the channel breaks, the expected tokens stay counted."""
+        if not isinstance(opening := await anext(messages := aiter(channel), None), AcquirePermit):
+            return
         try:
-            passed = self._enter_here(knock.key, knock.limits, knock.tokens)
+            permit = self._acquire_here(opening.key, opening.limits, opening.tokens)
         except RateLimited as refusal:
-            return line.say(Refused.of(refusal))
-        spent = None
+            channel.send(PeerRefusal.of(refusal))
+            return
+        last = None
         try:
-            line.say(Passed(headers=passed.headers))
-            spent = await anext(messages, None)
+            channel.send(PermitGranted(headers=permit.headers))
+            last = await anext(messages, None)
         finally:
-            passed.release(spent.tokens if isinstance(spent, Spent) else knock.tokens)
-        return None
+            permit.release(last.tokens if isinstance(last, ReleasePermit) else opening.tokens)
 
-    def _enter_here(self, key: str, limits: RateLimits, tokens: int) -> RateLimitPermit:
-        gate = self._gates[key]
-        return RateLimitPermit(
-            gate.enter(limits, tokens, time.monotonic()), lambda used: gate.leave(tokens, used, time.monotonic())
-        )
+    def _acquire_here(self, key: str, limits: RateLimits, tokens: int) -> RateLimitPermit:
+        limiter = self._by_key[key]
+        headers = limiter.acquire(limits, tokens, time.monotonic())
+        return RateLimitPermit(headers, lambda used: limiter.release(tokens, used, time.monotonic()))
 
 
-async def _all_of(tasks: list[asyncio.Task[None]]) -> None:
+async def _wait_for_all(tasks: list[asyncio.Task[None]]) -> None:
     await asyncio.wait(tasks)

@@ -22,8 +22,7 @@ from serve_app.pipeline.replies import Reply
 from serve_app.pipeline.request import Request
 from serve_app.pipeline.tool_calls import ToolCallIndexes
 from serve_app.pipeline.transcript import Transcript
-from serve_app.scheduler.progress import TokenProgress
-from serve_app.scheduler.request import ScheduledRequest
+from serve_app.scheduler.request import ScheduledRequest, TokenProgress
 
 _Write = Callable[[list[Json]], Awaitable[None]]
 

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 
 from cluster.common.chunks import Json
-from serve_app.scheduler.progress import TokenProgress
+from serve_app.scheduler.request import TokenProgress
 
 Write = Callable[[list[Json]], Awaitable[None]]
 

@@ -17,7 +17,7 @@ from serve_app.pipeline.gaps import Gaps
 from serve_app.pipeline.relay import BROKEN, MALFORMED, NotReady, broken_off
 from serve_app.pipeline.reservation import Reservation
 from serve_app.routing.dispatcher import device_booked
-from serve_app.routing.slot_lease import SlotLease
+from serve_app.routing.router import SlotLease
 from serve_app.scheduler.request import ScheduledRequest
 
 _BUSY_RUNS = 16

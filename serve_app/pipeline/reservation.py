@@ -14,8 +14,9 @@ from serve_app.limits.lease_pool import BalanceHold
 from serve_app.peers.rate_limiter import RateLimitPermit
 from serve_app.pipeline.exchange import Count, Demand, Headers
 from serve_app.pipeline.options import Options
-from serve_app.routing.dispatcher import Interrupt, resume_timeout
-from serve_app.routing.slot_lease import SlotLease
+from serve_app.routing.dispatcher import resume_timeout
+from serve_app.routing.request_handle import Interrupt
+from serve_app.routing.router import SlotLease
 from serve_app.scheduler.request import OPERATOR_TENANT, QueueReason, ScheduledRequest
 
 _NOTICEABLE_S = 0.1

@@ -37,7 +37,7 @@ class Run:
         if options.booking and options.booking not in usable:
             message = f"That is not a booking of {route.model} that is active now and that this key may use."
             raise Conflict("booking_not_active", message, param="x-slotbook-booking")
-        if gateway.poison_list.include(self._identity, time.monotonic()):
+        if gateway.poison_list and gateway.poison_list.includes(self._identity(), time.monotonic()):
             raise suspected()
         self._reservation = Reservation(gateway, caller, route, exchange.demand(route), self._admitted_at, options)
         self._pieces = Pieces(gateway, route, exchange, self._reservation)
@@ -104,7 +104,7 @@ class Run:
     def _note_ending(self, count: Count | None, ticket: ScheduledRequest) -> None:
         model, ending = self._route.model, ending_of(self.outcome, self._error)
         pool = None if ticket.replica else self._gateway.dispatcher.pools.get(model)
-        self._gateway.metrics.note_run(model, pool.tier_of(ticket) if pool else ticket.tier, ending, ticket, count)
+        self._gateway.metrics.note_run(model, pool.tier_of(ticket) if pool else ticket.tier, ending, ticket, count)  # type: ignore[arg-type]
         if ending == "failed":
             response = {"response_id": self._options.run_id} if self._options.in_background else {}
             fields = {"tenant": self._caller.tenant, "model": model, "replica": self._pieces.last_replica, **response}

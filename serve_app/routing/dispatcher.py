@@ -1,4 +1,8 @@
-"""The pools of every model, with the waiting and waking that their decisions call for."""
+"""Runs this gateway's scheduler: it keeps a pool for each model, and does the waiting and waking that they call for.
+
+The pools are pure, so the clock, the timeouts and the callbacks into runs are all here. A request goes through `enter`,
+`granted` and `release`, by way of a `LocalSlotLease`.
+"""
 
 import asyncio
 import time
@@ -14,22 +18,20 @@ from cluster.protocol.callers import Caller
 from cluster.protocol.heartbeat import SlotCapacity
 from cluster.protocol.reconcile import ReplicaLoad
 from cluster.protocol.snapshot import Replica, Route, RouteOutage
-from serve_app.routing.entry import Entry
-from serve_app.scheduler.isolation import isolated
+from serve_app.routing.request_handle import Interrupt, RequestHandle
 from serve_app.scheduler.pool import Pool
-from serve_app.scheduler.request import INTERNAL_TENANT, PreemptionCause, QueueReason, ScheduledRequest
+from serve_app.scheduler.request import INTERNAL_TENANT, PreemptionCause, QueueReason, ScheduledRequest, isolated
 
-Interrupt = Callable[[Refusal], None]
-
-_LOOK_AGAIN_S = 0.01
+_RESCHEDULE_EVERY_S = 0.01
+"""A pool whose capacity can come free by time alone is scheduled this often while requests wait in it."""
 _CHECK_OUTAGE_EVERY_S = 1
 _NO_REPLICA = ("loading", "restarting")
 _MAY_LOAD = ("loading", "unavailable")
-_CAUSES = {"loading": "was not yet loaded", "restarting": "was still restarting or not answering"}
+_TIMEOUT_CAUSES = {"loading": "was not yet loaded", "restarting": "was still restarting or not answering"}
 
 
-class Yielded(Refusal):
-    """Slotbook's own request gave way."""
+class GaveWay(Refusal):
+    """One of Slotbook's own requests was ended, because a tenant wanted the device."""
 
     def __init__(self) -> None:
         super().__init__("yielded", "It gave way to a tenant.")
@@ -45,18 +47,19 @@ def resume_timeout(model: str, bound_s: float) -> Unavailable:
 
 
 class Dispatcher:
-    def __init__(self, gateway: str, report_soon: Callable[[], None]) -> None:
-        self._gateway = gateway
+    def __init__(self, gateway: str, heartbeat_soon: Callable[[], None]) -> None:
         self.pools: dict[str, Pool] = {}
         self.limits = GatewayConfig()
         self.is_out_of_reach: Callable[[str, ScheduledRequest], bool] = lambda model, request: False
-        """Its pools know only this gateway's replicas, so whoever knows the other nodes sets this."""
-        self._report_soon = report_soon
-        self._entries: dict[ScheduledRequest, Entry] = {}
+        """The pools know only this gateway's replicas, so the router, which knows the other nodes, sets this."""
+        self._gateway = gateway
+        self._heartbeat_soon = heartbeat_soon
+        self._handles: dict[ScheduledRequest, RequestHandle] = {}
         self._unapplied: dict[Pool, Route] = {}
-        """The routes that their pools failed to take. Such a pool might give away booked room, so it admits nobody."""
-        self._spare_work: dict[ScheduledRequest, tuple[Replica, asyncio.Event]] = {}
-        self._timed: set[Pool] = set()
+        """These pools failed to take their routes. Such a pool might give away booked capacity, so it admits nobody."""
+        self._best_effort: dict[ScheduledRequest, tuple[Replica, asyncio.Event]] = {}
+        """These are Slotbook's own requests that give way to tenants. Each one's event is set once it has ended."""
+        self._has_timer: set[Pool] = set()
         self._is_draining = False
 
     def models(self) -> list[str]:
@@ -67,22 +70,7 @@ class Dispatcher:
             raise NotFound.model(model, self.models())
         return self.pools[model]
 
-    def update(self, routes: Mapping[str, Route], limits: GatewayConfig, callers: Iterable[Caller]) -> None:
-        self.limits, now_s = limits, time.monotonic()
-        by_key = {caller.key: caller for caller in callers}
-        for model, pool in self.pools.items():
-            with self._isolated(pool):
-                self._review_waiting(pool, model in routes and not routes[model].removed, by_key)
-        self.pools = {
-            model: self.pools.get(model) or Pool(replace(route, replicas=(), holds=()), limits, now_s)
-            for model, route in routes.items()
-        }
-        self._unapplied.clear()
-        for model, pool in self.pools.items():
-            self._apply(pool, routes[model])
-        for request, (replica, _) in self._spare_work.items():
-            if not all(_lets_be(other, replica) for route in routes.values() for other in route.replicas):
-                self._entries[request].interrupt(Yielded())
+    # These methods follow one request.
 
     async def enter(
         self,
@@ -90,161 +78,188 @@ class Dispatcher:
         request: ScheduledRequest,
         interrupt: Interrupt,
         on_booking_end: Callable[[], None] | None = None,
-        hang_up: Callable[[], None] = lambda: None,
+        abort_upstream: Callable[[], None] = lambda: None,
     ) -> None:
-        """Into slots or a queue. Whatever comes of it, the ticket must then be released."""
-        self._entries[request] = Entry(pool, request, interrupt, on_booking_end, hang_up)
-        if self._spare_work and request.tenant != INTERNAL_TENANT:
-            await self._end_spare_work(pool.devices_for(request))
+        """Puts the request into slots or a queue. Whatever comes of it, the request must then be released."""
+        self._handles[request] = RequestHandle(pool, request, interrupt, on_booking_end, abort_upstream)
+        if self._best_effort and request.tenant != INTERNAL_TENANT:
+            await self._end_best_effort_work({d for r in pool.replicas_for(request) for d in r.info.devices})
         if route := self._unapplied.get(pool):
-            self._apply(pool, route)  # failing again refuses this ticket too
+            self._apply(pool, route)  # If this fails again, it refuses this request too.
         if not request.refusal:
             with self._isolated(pool):
                 self._wake(pool, pool.enter(request, time.monotonic()))
                 if not request.is_decided:
-                    self._clear_room(pool)
+                    self._evict_victims(pool)
         if request.refusal:
             raise request.refusal
         if request.reason in _NO_REPLICA and self._outage(pool, request):
             request.reason = "unavailable"
 
     async def granted(self, request: ScheduledRequest, *, in_background: bool = False) -> Replica:
+        """Waits until the request has slots, or raises its refusal."""
         if not request.is_decided:
             await self._wait(request, in_background=in_background)
         if request.refusal:
             raise request.refusal
         return request.granted
 
+    def release(self, request: ScheduledRequest) -> None:
+        if handle := self._handles.pop(request, None):
+            handle.pool.leave(request, time.monotonic())
+            self._schedule(handle.pool)
+
+    def withdraw(self, request: ScheduledRequest) -> None:
+        """Ends the request's wait with Moved, so that it can try another node. One that has slots keeps them."""
+        if (handle := self._handles.get(request)) and not request.is_decided:
+            handle.refuse(Moved.away())
+
+    def preempt(self, request: ScheduledRequest, cause: PreemptionCause) -> None:
+        """Frees the request's slots and closes its connection in one instant. To its run, that looks like a crash."""
+        handle = self._handles[request]
+        handle.pool.preempt(request, cause, time.monotonic())
+        handle.abort_upstream()
+        self._schedule(handle.pool)
+
+    def abort_upstream(self, request: ScheduledRequest) -> None:
+        self._handles[request].abort_upstream()
+
     def longest_wait_s(self, request: ScheduledRequest, reason: QueueReason, *, in_background: bool) -> float:
+        """Returns how long the request may wait for this reason. A background run may wait for all of its time."""
         if request.is_resumed and not in_background:
             return self.limits.resume_timeout.total_seconds()
         bound = self.limits.run_timeout if in_background else self.limits.queue_timeout
         return (max(bound, self.limits.load_timeout) if reason in _MAY_LOAD else bound).total_seconds()
 
-    def recall(self, request: ScheduledRequest) -> None:
-        if (entry := self._entries.get(request)) and not request.is_decided:
-            entry.refuse(Moved.away())
-
-    def pause(self, request: ScheduledRequest, cause: PreemptionCause) -> None:
-        entry = self._entries[request]
-        entry.pool.pause(request, cause, time.monotonic())
-        entry.hang_up()
-        self._schedule(entry.pool)
-
-    def break_off(self, request: ScheduledRequest) -> None:
-        """Its run goes on as if the replica had."""
-        self._entries[request].hang_up()
-
-    def release(self, request: ScheduledRequest) -> None:
-        if entry := self._entries.pop(request, None):
-            entry.pool.leave(request, time.monotonic())
-            self._schedule(entry.pool)
+    # These methods serve the probes and checks in `health`.
 
     @asynccontextmanager
-    async def own_slots(self, pool: Pool, replica: Replica, slots: int, *, yields: bool) -> AsyncIterator[None]:
-        """For Slotbook's own requests. Work that `yields` ends with Yielded once a tenant wants the device."""
+    async def internal_slots(
+        self, pool: Pool, replica: Replica, slots: int, *, best_effort: bool
+    ) -> AsyncIterator[None]:
+        """Holds slots for Slotbook's own requests. Best-effort work gets GaveWay once a tenant wants the device."""
         request = ScheduledRequest(INTERNAL_TENANT, slots, time.monotonic(), only_replica=replica.id)
-        if self._is_draining or (yields and self.quiet_s(replica) is None):
-            raise Yielded
+        if self._is_draining or (best_effort and self.idle_s(replica) is None):
+            raise GaveWay
         try:
             async with asyncio.timeout(self.limits.run_timeout.total_seconds()) as deadline:
                 await self.enter(pool, request, lambda refusal: None if deadline.expired() else deadline.reschedule(0))
                 await self.granted(request)
-                if yields:
-                    self._spare_work[request] = (replica, asyncio.Event())
-                else:  # a check that gets no answer shows a stall; a profile may just be long
+                if best_effort:
+                    self._best_effort[request] = (replica, asyncio.Event())
+                else:  # A check that gets no answer shows a stall, whereas a profile may just be long.
                     request.stall_detector.expect_output(request, time.monotonic())
                 yield
                 request.stall_detector.note_output(request, time.monotonic())
         except TimeoutError:
-            raise Yielded from None
+            raise GaveWay from None
         finally:
             self.release(request)
-            if yields and request in self._spare_work:
-                self._spare_work.pop(request)[1].set()
+            if request in self._best_effort:
+                self._best_effort.pop(request)[1].set()
 
-    def quiet_s(self, replica: Replica) -> float | None:
-        """How long no model has needed this replica's devices; None while one does."""
-        times = [pool.quiet_s(replica.devices, time.monotonic()) for pool in self.pools.values()]
+    def idle_s(self, replica: Replica) -> float | None:
+        """Returns how long no model has needed this replica's devices, or None while one does."""
+        times = [pool.idle_s(replica.devices, time.monotonic()) for pool in self.pools.values()]
         return None if None in times else min(filter(None, times), default=0)
 
-    def set_rejected(self, pool: Pool, replica: Replica, rejected: bool) -> None:
-        pool.members.set_rejected(replica, rejected)
+    def set_rejected(self, pool: Pool, replica: Replica, is_rejected: bool) -> None:
+        pool.replicas.set_rejected(replica, is_rejected)
         self._schedule(pool)
 
-    def set_down(self, pool: Pool, replica: Replica, down: bool) -> None:
-        pool.members.set_down(replica, down)
+    def set_down(self, pool: Pool, replica: Replica, is_down: bool) -> None:
+        pool.replicas.set_down(replica, is_down)
         self._schedule(pool)
 
-    def turn_away(self, refusal: Refusal, *, running_too: bool) -> None:
+    # These methods serve the gateway's snapshots and heartbeats.
+
+    def update(self, routes: Mapping[str, Route], limits: GatewayConfig, callers: Iterable[Caller]) -> None:
+        """Applies a snapshot, whose routes must have only this gateway's replicas."""
+        self.limits, now_s = limits, time.monotonic()
+        by_key = {caller.key: caller for caller in callers}
+        for model, pool in self.pools.items():
+            with self._isolated(pool):
+                self._recheck_waiting(pool, model in routes and not routes[model].removed, by_key)
+        # A new pool starts empty, so that a route which cannot be applied fails in `_apply`, for its model alone.
+        self.pools = {
+            model: self.pools.get(model) or Pool(replace(route, replicas=(), holds=()), limits, now_s)
+            for model, route in routes.items()
+        }
+        self._unapplied.clear()
+        for model, pool in self.pools.items():
+            self._apply(pool, routes[model])
+        for request, (replica, _) in self._best_effort.items():
+            if any(_disturbs(other, replica) for route in routes.values() for other in route.replicas):
+                self._handles[request].interrupt(GaveWay())
+
+    def drain(self, refusal: Refusal, *, running_too: bool) -> None:
+        """Ends the waiting requests and Slotbook's own, and starts no more of the latter."""
         self._is_draining = True
-        for request, entry in self._entries.items():
+        for request, handle in self._handles.items():
             if running_too or request.replica is None or request.tenant == INTERNAL_TENANT:
-                entry.interrupt(refusal)
+                handle.interrupt(refusal)
 
-    def refuse_unserved(self, refusal: Refusal) -> None:
-        """Ends the requests that wait for a replica rather than for its slots, when no news of one can come."""
-        for entry in self._entries.values():
-            with isolated(entry.interrupt):
-                if not entry.request.is_decided and entry.pool.reason(entry.request, time.monotonic()) == "loading":
-                    entry.refuse(refusal)
+    def refuse_awaiting_load(self, refusal: Refusal) -> None:
+        """Ends the requests that wait for a replica to load, for when no snapshot can come to announce one."""
+        for request, handle in self._handles.items():
+            with isolated(handle.interrupt):
+                if not request.is_decided and handle.pool.reason(request, time.monotonic()) == "loading":
+                    handle.refuse(refusal)
 
     def loads(self) -> dict[str, ReplicaLoad]:
         now_s = time.monotonic()
-        return {
-            replica: load for pool in self.pools.values() for replica, load in pool.loads(self._gateway, now_s).items()
-        }
+        return {name: load for pool in self.pools.values() for name, load in pool.loads(self._gateway, now_s).items()}
 
     def capacities(self) -> dict[str, SlotCapacity]:
-        return {name: room for pool in self.pools.values() for name, room in pool.capacities(time.monotonic()).items()}
+        return {name: free for pool in self.pools.values() for name, free in pool.capacities(time.monotonic()).items()}
 
     def waiting_s(self) -> dict[str, float]:
+        """Returns how long each model's oldest spot request has lacked an engine."""
         waits = {model: pool.spot_wait_s(time.monotonic()) for model, pool in self.pools.items()}
         return {model: waited_s for model, waited_s in waits.items() if waited_s is not None}
 
-    def _review_waiting(self, pool: Pool, is_served: bool, callers: Mapping[str, Caller]) -> None:
+    def _recheck_waiting(self, pool: Pool, is_served: bool, callers: Mapping[str, Caller]) -> None:
+        """Ends the waiting requests whose model or key has gone, and gives the others their tenants' new weights."""
         for request in pool.waiting():
-            entry, caller, model = self._entries[request], callers.get(request.key), pool.route.model
-            with isolated(entry.refuse):
+            handle, caller, model = self._handles[request], callers.get(request.key), pool.route.model
+            with isolated(handle.refuse):
                 if not is_served:
-                    entry.interrupt(NotFound.model(model, ()))
+                    handle.interrupt(NotFound.model(model, ()))
                 elif caller and caller.may_use(model):
                     request.weight = caller.weight
                 elif caller:
-                    entry.interrupt(caller.wrong_model())
+                    handle.interrupt(caller.wrong_model())
                 elif request.tenant != INTERNAL_TENANT:
                     message = "This key was revoked while the request waited."
-                    entry.interrupt(Unauthenticated("invalid_api_key", message))
+                    handle.interrupt(Unauthenticated("invalid_api_key", message))
 
     def _apply(self, pool: Pool, route: Route) -> None:
         self._unapplied[pool] = route
         with self._isolated(pool):
             pool.update(route, self.limits, time.monotonic())
             del self._unapplied[pool]
-            self._clear_room(pool)
-            for request in pool.unbooked():
-                self._entries[request].note_booking_end()
+            self._evict_victims(pool)
+            for request in pool.past_their_booking():
+                self._handles[request].note_booking_end()
         self._schedule(pool)
 
-    async def _end_spare_work(self, devices: set[str]) -> None:
-        """Returns once its connections are closed and its slots free, which takes no round trip."""
-        while work := next((item for item in self._spare_work.items() if item[1][0].devices & devices), None):
+    async def _end_best_effort_work(self, devices: set[str]) -> None:
+        """Returns once that work's connections are closed and its slots are free, which takes no round trip."""
+        while work := next((item for item in self._best_effort.items() if item[1][0].devices & devices), None):
             request, (_, ended) = work
-            self._entries[request].interrupt(Yielded())
+            self._handles[request].interrupt(GaveWay())
             await ended.wait()
 
     async def _wait(self, request: ScheduledRequest, *, in_background: bool) -> None:
         """Past `queue_timeout` it keeps checking for an outage. A timeout names the cause as it is by then."""
-        entry, bound_s = (
-            self._entries[request],
-            self.longest_wait_s(request, request.reason, in_background=in_background),
-        )
-        pool, until_s = entry.pool, self.longest_wait_s(request, "slots", in_background=in_background)
+        handle = self._handles[request]
+        bound_s = self.longest_wait_s(request, request.reason, in_background=in_background)
+        pool, until_s = handle.pool, self.longest_wait_s(request, "slots", in_background=in_background)
         if request.reason in _MAY_LOAD:
-            self._report_soon()
+            self._heartbeat_soon()
         while True:
             with suppress(TimeoutError):
-                await within(request.arrived_s + until_s - time.monotonic(), entry.turn.wait())
+                await within(request.arrived_s + until_s - time.monotonic(), handle.decided.wait())
             if request.is_decided:
                 return
             reason = pool.reason(request, now_s := time.monotonic())
@@ -254,44 +269,45 @@ class Dispatcher:
             until_s = min(bound_s, round(now_s - request.arrived_s) + _CHECK_OUTAGE_EVERY_S)
 
     def _outage(self, pool: Pool, request: ScheduledRequest) -> RouteOutage | None:
-        if (outage := pool.outage(request)) or not self.is_out_of_reach(pool.route.model, request):
+        if (outage := pool.bookings.outage(request)) or not self.is_out_of_reach(pool.route.model, request):
             return outage
         return RouteOutage("The node that serves it does not answer.", self.limits.queue_timeout.total_seconds())
 
-    def _clear_room(self, pool: Pool) -> None:
-        for request in pool.trespassers():
+    def _evict_victims(self, pool: Pool) -> None:
+        """Preempts the requests that are in a booking's way, and ends those that could not be continued."""
+        for request in pool.victims():
             if request.is_preemptible:
-                self.pause(request, "booking")
+                self.preempt(request, "booking")
             elif not request.preempted_for:
-                self._entries[request].interrupt(device_booked())
+                self._handles[request].interrupt(device_booked())
 
     def _schedule(self, pool: Pool) -> None:
         with self._isolated(pool):
             self._wake(pool, pool.schedule(time.monotonic()))
 
     def _isolated(self, pool: Pool) -> AbstractContextManager[None]:
-        """For a failure that the pool could not put down to one ticket. It ends the pool's waiting requests."""
+        """Catches a failure that the pool could not put down to one request, and ends the pool's waiting requests."""
         return isolated(partial(self._refuse_waiting, pool))
 
     def _refuse_waiting(self, pool: Pool, refusal: Refusal) -> None:
         """Whatever the pool decided before it failed has been told to nobody, so that is done here as well."""
-        entries = [entry for entry in self._entries.values() if entry.pool is pool]
-        for entry in entries:
-            if not entry.request.replica:
-                entry.refuse(refusal)
-        self._wake(pool, (entry.request for entry in entries))
+        handles = [handle for handle in self._handles.values() if handle.pool is pool]
+        for handle in handles:
+            if not handle.request.replica:
+                handle.refuse(refusal)
+        self._wake(pool, (handle.request for handle in handles))
 
     def _wake(self, pool: Pool, decided: Iterable[ScheduledRequest]) -> None:
         for request in decided:
-            (entry := self._entries[request]).turn.set()
+            (handle := self._handles[request]).decided.set()
             if request.preempted_for:
-                entry.hang_up()
-        if pool.waits_on_time and pool not in self._timed:
-            self._timed.add(pool)
-            asyncio.get_running_loop().call_later(_LOOK_AGAIN_S, self._look_again, pool)
+                handle.abort_upstream()
+        if pool.needs_timer and pool not in self._has_timer:
+            self._has_timer.add(pool)
+            asyncio.get_running_loop().call_later(_RESCHEDULE_EVERY_S, self._on_timer, pool)
 
-    def _look_again(self, pool: Pool) -> None:
-        self._timed.remove(pool)
+    def _on_timer(self, pool: Pool) -> None:
+        self._has_timer.remove(pool)
         self._schedule(pool)
 
 
@@ -300,15 +316,15 @@ def _timed_out(
 ) -> Refusal:
     if request.is_resumed:
         return resume_timeout(model, waited_s)
-    cause = "had no replica for this request" if outage else _CAUSES.get(reason, "had no room for this request")
+    cause = "had no replica for this request" if outage else _TIMEOUT_CAUSES.get(reason, "had no room for this request")
     return Busy(
         "queue_timeout",
-        f"{model} {cause} after {waited_s:g} s. {outage.reason if outage else 'Try fresh_copy shortly.'}",
+        f"{model} {cause} after {waited_s:g} s. {outage.reason if outage else 'Try again shortly.'}",
         headers={"x-slotbook-queue-reason": "unavailable" if outage else reason},
     )
 
 
-def _lets_be(other: Replica, measured: Replica) -> bool:
-    """Whether spare work on one replica can go on beside another, or beside itself as it now is."""
-    settled = other.state in ("ready", "failed") and not other.is_changing
-    return settled or not other.devices & measured.devices
+def _disturbs(other: Replica, measured: Replica) -> bool:
+    """Tells whether a replica on the same devices is changing, which ends best-effort work. It may be the same one."""
+    is_settled = other.state in ("ready", "failed") and not other.is_changing
+    return not is_settled and bool(other.devices & measured.devices)

@@ -1,137 +1,246 @@
-"""Takes each ticket to the gateway that holds a replica for it, and on to another if it waits or must make way."""
+"""Takes each request to the gateway that holds a replica for it, and on to another if it waits or must make way.
+
+The gateway that a request came through owns it from end to end: its rate limits, its money, its metering and its reply.
+The replica's holder only gives it slots and passes bytes on, so a holder's death loses no usage. The pipeline sees a
+`SlotLease`, which behaves the same whether the holder is this gateway or another.
+"""
 
 import asyncio
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
+
+import aiohttp
 
 from cluster.common.errors import Abandoned
+from cluster.protocol.heartbeat import Peer
 from cluster.protocol.snapshot import Replica, Route
-from serve_app.peers.client import Peers
-from serve_app.peers.remote_stay import RemoteSlotLease
-from serve_app.routing.dispatcher import Dispatcher, Interrupt
-from serve_app.routing.slot_lease import LocalSlotLease, SlotLease
-from serve_app.routing.upstreams import Upstreams
-from serve_app.scheduler.isolation import isolated
-from serve_app.scheduler.lanes import SPOT, is_open_to
-from serve_app.scheduler.request import PreemptionCause, ScheduledRequest
+from serve_app.routing.dispatcher import Dispatcher
+from serve_app.routing.request_handle import Interrupt
+from serve_app.routing.upstreams import CancelHandle, Upstreams
+from serve_app.scheduler.node_directory import NodeDirectory
+from serve_app.scheduler.pool import Pool
+from serve_app.scheduler.queues import SPOT_QUEUE, is_open_to
+from serve_app.scheduler.request import PreemptionCause, ScheduledRequest, isolated
 
-_LOOK_EVERY_S = 0.1
+_REBALANCE_EVERY_S = 0.1
 
 
-class _Visit(NamedTuple):
+class SlotLease(Protocol):
+    """One request's place in one gateway's pool. The pipeline calls `enter`, `granted` and `post`, in that order."""
+
+    request: ScheduledRequest
+
+    async def enter(self, interrupt: Interrupt, on_booking_end: Callable[[], None], *, in_background: bool) -> bool:
+        """Puts the request into slots or a queue, or returns False if it does not pay and no booking covers it."""
+
+    async def granted(self) -> Replica:
+        """Waits until the request has slots, or raises its refusal."""
+
+    @property
+    def is_current(self) -> bool:
+        """The replica has not restarted or gone since the slots were granted, so the request may be sent."""
+
+    def post(self, path: str, body: bytes) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
+        """Sends the request to its replica."""
+
+    def withdraw(self) -> None:
+        """Makes `granted` raise Moved, if the request still waits."""
+
+    def preempt(self, cause: PreemptionCause) -> None:
+        """Takes the slots back, and breaks off what was posted."""
+
+    def note_unreachable(self) -> None:
+        """Takes the replica out of its pool until a probe succeeds."""
+
+    def note_failure(self) -> None:
+        """Has the replica chosen last for a while, since it answered with a failure."""
+
+    def note_cannot_continue(self) -> None:
+        """Records that the answer holds more than text, so that the request is not preempted."""
+
+    def release(self) -> asyncio.Task[None] | None:
+        """Ends the lease, whatever came of entering. If it returns a task, the slots are free once that has ended."""
+
+
+class LocalSlotLease:
+    """A `SlotLease` on one of this gateway's own pools."""
+
+    def __init__(self, dispatcher: Dispatcher, upstreams: Upstreams, pool: Pool, request: ScheduledRequest) -> None:
+        self.request = request
+        self._dispatcher = dispatcher
+        self._upstreams = upstreams
+        self._pool = pool
+        self._in_background = False
+        self._cancel_handle = CancelHandle()
+
+    async def enter(self, interrupt: Interrupt, on_booking_end: Callable[[], None], *, in_background: bool) -> bool:
+        if not (self.request.pays_per_token or self._pool.covers(self.request, time.monotonic())):
+            return False
+        self._in_background = in_background
+        await self._dispatcher.enter(self._pool, self.request, interrupt, on_booking_end, self._cancel_handle.abort)
+        return True
+
+    async def granted(self) -> Replica:
+        return await self._dispatcher.granted(self.request, in_background=self._in_background)
+
+    @property
+    def is_current(self) -> bool:
+        return self.request.replica is not None and self._pool.replicas.is_current(self.request.replica)
+
+    def post(self, path: str, body: bytes) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
+        if not self.request.preempted_for:
+            self.request.stall_detector.expect_output(self.request, time.monotonic())
+        return self._cancel_handle.attach(self._upstreams.post(self.request.granted, path, body, self.request))
+
+    def withdraw(self) -> None:
+        self._dispatcher.withdraw(self.request)
+
+    def preempt(self, cause: PreemptionCause) -> None:
+        self._dispatcher.preempt(self.request, cause)
+
+    def note_unreachable(self) -> None:
+        if not self.request.preempted_for:
+            self._dispatcher.set_down(self._pool, self.request.granted, True)
+
+    def note_failure(self) -> None:
+        self._pool.replicas.note_failure(self.request.granted, time.monotonic())
+
+    def note_cannot_continue(self) -> None:
+        self.request.can_continue = False
+        self._pool.replicas.note_more_than_text(self.request.granted)
+
+    def release(self) -> None:
+        self._dispatcher.release(self.request)
+
+
+class _OpenLease(NamedTuple):
     node: str
     model: str
     interrupt: Interrupt
 
 
 class Router:
-    def __init__(self, dispatcher: Dispatcher, upstreams: Upstreams, peers: Peers) -> None:
+    """Opens slot leases for the requests that came through this gateway, and watches over them until they close."""
+
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        upstreams: Upstreams,
+        directory: NodeDirectory,
+        remote_lease: Callable[[Peer, str, ScheduledRequest], SlotLease],
+    ) -> None:
+        """`remote_lease` makes a lease on a model's pool at another gateway, as `peers.remote_lease` does."""
         self.routes: Mapping[str, Route] = {}
-        """With every node's replicas."""
+        """These have every node's replicas, whereas the dispatcher's routes have only this node's."""
         self._dispatcher = dispatcher
         self._upstreams = upstreams
-        self._peers = peers
-        self._directory = peers.directory
-        self._visits: dict[SlotLease, _Visit] = {}
+        self._directory = directory
+        self._remote_lease = remote_lease
+        self._leases: dict[SlotLease, _OpenLease] = {}
         dispatcher.is_out_of_reach = self._is_out_of_reach
 
     def route(self, model: str) -> Route:
+        """Returns the model's route, or raises NotFound."""
         return self.routes[self._dispatcher.pool(model).route.model]
 
     def is_booked(self, model: str, request: ScheduledRequest) -> bool:
         return self._dispatcher.pool(model).is_booked(request)
 
     def has_another_replica(self, model: str, failed: ScheduledRequest) -> bool:
-        """One that answers now."""
-        pool, request = self._dispatcher.pool(model), failed.fresh_copy(avoid=failed.avoid | {failed.granted.id})
-        elsewhere = self._directory.better_than(self._directory.node, request, self.routes[model], {}, time.monotonic())
-        return elsewhere is not None or pool.has_replica_for(request)
+        """Tells whether a replica that answers now could take a request that its own replica has failed."""
+        pool, retry = self._dispatcher.pool(model), failed.fresh_copy(avoid=failed.avoid | {failed.granted.id})
+        elsewhere = self._directory.better_than(self._directory.node, retry, self.routes[model], {}, time.monotonic())
+        return elsewhere is not None or bool(pool.replicas_for(retry))
 
     def is_draining(self, model: str, replica: Replica) -> bool:
         replicas = self.routes[model].replicas if model in self.routes else ()
-        return any(now.id == replica.id and now.state in ("draining", "stopping") for now in replicas)
+        return any(latest.id == replica.id and latest.state in ("draining", "stopping") for latest in replicas)
 
     def nodes_for(self, model: str, request: ScheduledRequest) -> list[str]:
-        """The best first."""
+        """Returns the nodes at which the request could get slots, the best first."""
         pool = self._dispatcher.pool(model)
         if not self._directory.peers:
             return [self._directory.node]
         return self._directory.ranked(request, self.routes[model], pool.capacities(now_s := time.monotonic()), now_s)
 
     def open(self, node: str, model: str, request: ScheduledRequest, interrupt: Interrupt) -> SlotLease:
-        """It must then be closed."""
-        lease: SlotLease
+        """Returns a lease at that node, which has not yet entered its pool. The caller must `close` it."""
         request.entered_s = time.monotonic()
         if peer := self._directory.peers.get(node):
-            lease = RemoteSlotLease(self._peers, peer, model, request)
-            self._directory.count(node, model, request.slots)
+            lease = self._remote_lease(peer, model, request)
+            self._directory.note_requested(node, model, request.slots)
         else:
             lease = LocalSlotLease(self._dispatcher, self._upstreams, self._dispatcher.pool(model), request)
-        self._visits[lease] = _Visit(node if peer else self._directory.node, model, interrupt)
+        self._leases[lease] = _OpenLease(node if peer else self._directory.node, model, interrupt)
         return lease
 
     def close(self, lease: SlotLease) -> asyncio.Task[None] | None:
-        if (visit := self._visits.pop(lease, None)) and visit.node != self._directory.node:
-            self._directory.count(visit.node, visit.model, -lease.request.slots)
+        """Releases the lease. If it returns a task, the slots are free once that has ended."""
+        if (opened := self._leases.pop(lease, None)) and opened.node != self._directory.node:
+            self._directory.note_requested(opened.node, opened.model, -lease.request.slots)
         return lease.release()
 
-    async def look_after(self) -> None:
-        await asyncio.sleep(_LOOK_EVERY_S)
+    async def rebalance(self) -> None:
+        """Runs one turn of the loop that ends slow readers, and moves requests to where they are better off."""
+        await asyncio.sleep(_REBALANCE_EVERY_S)
         now_s, limit_s = time.monotonic(), self._dispatcher.limits.slow_reader_timeout.total_seconds()
-        for lease, visit in self._visits.items():
-            with isolated(visit.interrupt):
+        for lease, (_, _, interrupt) in self._leases.items():
+            with isolated(interrupt):
                 if lease.request.progress.held_up_s(now_s) > limit_s:
-                    visit.interrupt(Abandoned("slow_reader", f"The answer has waited {limit_s:g} s in all to be read."))
+                    interrupt(Abandoned("slow_reader", f"The answer has waited {limit_s:g} s in all to be read."))
         if self._directory.peers:
             self._move_waiting(now_s)
-        for model in {visit.model for visit in self._visits.values()} & self.routes.keys():
+        for model in {opened.model for opened in self._leases.values()} & self.routes.keys():
             self._move_running(self.routes[model], now_s)
 
     def _is_out_of_reach(self, model: str, request: ScheduledRequest) -> bool:
         return model in self.routes and self._directory.is_out_of_reach(request, self.routes[model], time.monotonic())
 
     def _move_waiting(self, now_s: float) -> None:
-        """The longest waiting first, and no more of them than there is room for."""
-        waiting = [
-            lease for lease in self._visits if not lease.request.replica and self._visits[lease].model in self.routes
-        ]
-        capacities = {
-            model: self._dispatcher.pools[model].capacities(now_s) for model in {self._visits[s].model for s in waiting}
+        """Sends waiting requests to better nodes: the longest waiting first, and no more than there is capacity for."""
+        waiting = {
+            lease: o for lease, o in self._leases.items() if not lease.request.replica and o.model in self.routes
         }
+        own = {model: self._dispatcher.pools[model].capacities(now_s) for model in {o.model for o in waiting.values()}}
         promised: list[tuple[str, str, int]] = []
         for lease in sorted(waiting, key=lambda lease: lease.request.arrived_s):
-            (node, model, interrupt), slots = self._visits[lease], lease.request.slots
+            (node, model, interrupt), slots = waiting[lease], lease.request.slots
             with isolated(interrupt):
-                if better := self._directory.better_than(
-                    node, lease.request, self.routes[model], capacities[model], now_s
-                ):
-                    self._directory.count(better, model, slots)
+                if better := self._directory.better_than(node, lease.request, self.routes[model], own[model], now_s):
+                    self._directory.note_requested(better, model, slots)
                     promised.append((better, model, slots))
-                    lease.recall()
-        for node, model, slots in promised:  # each is counted again when it gets there
-            self._directory.count(node, model, -slots)
+                    lease.withdraw()
+        for node, model, slots in promised:  # Each is counted again when it opens its lease there.
+            self._directory.note_requested(node, model, -slots)
 
     def _move_running(self, route: Route, now_s: float) -> None:
-        """Off replicas that are being cleared, as far as others have room. The rest may yet finish where they are."""
+        """Preempts spot work on replicas that are being cleared, as far as others have capacity for it.
+
+        The rest may yet finish where it is.
+        """
         if not (clearing := {replica.id: cause for replica in route.replicas if (cause := _cleared_for(replica))}):
             return
-        staying = replace(
-            route, replicas=tuple(r for r in route.replicas if r.id not in clearing and r.state == "ready")
+        others = tuple(replica for replica in route.replicas if replica.id not in clearing and replica.state == "ready")
+        remaining, own, moved = (
+            replace(route, replicas=others),
+            self._dispatcher.pools[route.model].capacities(now_s),
+            0,
         )
-        capacities, moved = self._dispatcher.pools[route.model].capacities(now_s), 0
-        for lease in [lease for lease in self._visits if lease.request.is_preemptible and not lease.request.hold]:
+        for lease in [lease for lease in self._leases if lease.request.is_preemptible and not lease.request.hold]:
             if (replica := lease.request.granted).id in clearing:
-                with isolated(self._visits[lease].interrupt):
-                    rest = lease.request.fresh_copy(weights=replica.weights)
-                    if self._directory.free_for(rest, staying, capacities, now_s) > moved:
+                with isolated(self._leases[lease].interrupt):
+                    continuation = lease.request.fresh_copy(weights=replica.weights)
+                    if self._directory.free_slots(continuation, remaining, own, now_s) > moved:
                         moved += 1
-                        lease.pause(clearing[replica.id])
+                        lease.preempt(clearing[replica.id])
 
 
 def _cleared_for(replica: Replica) -> PreemptionCause | None:
+    """Returns why spot work must leave this replica, if it must."""
     if replica.state == "draining":
         return "drain"
     is_about_to_begin = not replica.holds or replica.is_changing
-    return "booking" if is_about_to_begin and not is_open_to(replica, SPOT) else None
+    return "booking" if is_about_to_begin and not is_open_to(replica, SPOT_QUEUE) else None

@@ -1,9 +1,16 @@
-"""Connections to engines and providers."""
+"""The HTTP connections to engines and providers: how they are opened, aborted and read in batches."""
 
+import asyncio
 import os
 from collections import Counter
 from collections.abc import AsyncIterator, Iterable
-from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
+from contextlib import (
+    AbstractAsyncContextManager,
+    AbstractContextManager,
+    AsyncExitStack,
+    asynccontextmanager,
+    nullcontext,
+)
 from io import BytesIO
 
 import aiohttp
@@ -11,47 +18,52 @@ import orjson
 
 from cluster.common.units import MIB
 from cluster.engines.dialects.prompt_caches import PromptCaches, SlotPlacement
+from cluster.engines.dialects.registry import DIALECT_ADAPTERS
 from cluster.protocol.snapshot import Replica
+from serve_app.common.replica_errors import CONNECTION_ERRORS
 from serve_app.scheduler.request import INTERNAL_TENANT, ScheduledRequest
 
 _KEEP_ALIVE_S = 2
-"""vLLM closes an idle connection after 5 s."""
+"""This is well within the 5 s after which vLLM closes an idle connection."""
 _CONNECT_WITHIN_S = 5
 _PROBE_WITHIN_S = 5
-_LARGE_BYTES = MIB
+_LARGE_BODY_BYTES = MIB
 
 
 class Upstreams:
+    """Keeps a client session for each engine's socket, and one, under None, for all providers.
+
+    An engine's socket has its generation in its name, so nothing meant for an earlier engine can reach it.
+    """
+
     def __init__(self) -> None:
         self._sessions: dict[str | None, aiohttp.ClientSession] = {}
-        self._answers: Counter[str | None] = Counter()
-        """Under way, by socket."""
+        self._in_flight: Counter[str | None] = Counter()
         self._prompt_caches: dict[str | None, PromptCaches] = {}
 
     @asynccontextmanager
     async def post(
         self, replica: Replica, path: str, body: bytes, request: ScheduledRequest | None = None
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        """Without a ticket it is one of Slotbook's own requests."""
-        headers = {"content-type": "application/json", **_credentials(replica)}
-        if replica.dialect == "llamacpp":  # it closes the connection after a stream, without saying so
-            headers["connection"] = "close"
+        """Sends a JSON body to the replica. Without a `request`, it is one of Slotbook's own."""
+        dialect_headers = DIALECT_ADAPTERS[replica.dialect].headers
+        headers = {"content-type": "application/json", **_credentials(replica), **dialect_headers}
         session, url = self._session(replica), f"{replica.url}/{path}"
-        self._answers[replica.socket] += 1
+        self._in_flight[replica.socket] += 1
         try:
             with self._place(replica, request) as placement:
                 if placement.fields:
                     body = b"%b,%b" % (body[:-1], orjson.dumps(placement.fields)[1:])
-                # aiohttp writes a file in parts, and bytes all at once.
-                data = BytesIO(body) if len(body) > _LARGE_BYTES else body
+                # aiohttp writes a file in parts, but bytes all at once, which would stall other streams.
+                data = BytesIO(body) if len(body) > _LARGE_BODY_BYTES else body
                 async with session.post(url, data=data, headers=headers, allow_redirects=False) as answer:
                     placement.is_answered = answer.ok
                     yield answer
         finally:
-            self._answers[replica.socket] -= 1
+            self._in_flight[replica.socket] -= 1
 
-    async def fault(self, replica: Replica) -> str | None:
-        """Why it cannot serve, if it cannot."""
+    async def probe(self, replica: Replica) -> str | None:
+        """Asks the replica for its models, and returns a message for the operator if it cannot serve."""
         try:
             async with self._session(replica).get(
                 f"{replica.url}/models",
@@ -60,18 +72,19 @@ class Upstreams:
                 allow_redirects=False,
             ) as answer:
                 await answer.read()
-        except (aiohttp.ClientError, OSError) as error:
+        except CONNECTION_ERRORS as error:
             return f"{replica.url} does not answer ({type(error).__name__}). Check that it runs, and its url."
         if answer.status == 200:
             return None
-        cure = "api_key_env" if answer.status in (401, 403) else "url"
-        return f"{replica.url}/models answers HTTP {answer.status}. Check the provider and its {cure}."
+        setting = "api_key_env" if answer.status in (401, 403) else "url"
+        return f"{replica.url}/models answers HTTP {answer.status}. Check the provider and its {setting}."
 
     async def keep_only(self, replicas: Iterable[Replica]) -> None:
-        """Closes the connections to engines that have gone."""
+        """Closes the sessions of engines that have gone."""
         for socket in self._sessions.keys() - {None, *(replica.socket for replica in replicas)}:
-            if not self._answers[socket]:  # aiohttp would not tell their readers, who would wait for ever
-                del self._answers[socket]
+            # aiohttp would not tell the readers of answers that are in flight, and they would wait for ever.
+            if not self._in_flight[socket]:
+                del self._in_flight[socket]
                 self._prompt_caches.pop(socket, None)
                 await self._sessions.pop(socket).close()
 
@@ -80,13 +93,16 @@ class Upstreams:
             await self._sessions.popitem()[1].close()
 
     def _place(self, replica: Replica, request: ScheduledRequest | None) -> AbstractContextManager[SlotPlacement]:
-        """Others may use a provider's slots, so nothing is known of what those hold."""
-        if replica.dialect != "llamacpp" or replica.is_provider:
+        """Picks the engine's own slot, for a dialect that keeps tenants' prompt caches apart in that way.
+
+        Others may use a provider's slots, so nothing is known of what those hold.
+        """
+        if replica.is_provider or not (make_caches := DIALECT_ADAPTERS[replica.dialect].prompt_caches):
             return nullcontext(SlotPlacement({}))
-        caches = self._prompt_caches.setdefault(replica.socket, PromptCaches(replica.slots))
-        return caches.place(
-            *(request.tenant, request.conversation, request.slots) if request else (INTERNAL_TENANT, None, 1)
-        )
+        caches = self._prompt_caches.setdefault(replica.socket, make_caches(replica.slots))
+        if request:
+            return caches.place(request.tenant, request.conversation, request.slots)
+        return caches.place(INTERNAL_TENANT, None, 1)
 
     def _session(self, replica: Replica) -> aiohttp.ClientSession:
         if replica.socket not in self._sessions:
@@ -98,7 +114,7 @@ class Upstreams:
             self._sessions[replica.socket] = aiohttp.ClientSession(
                 connector=connector,
                 timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_WITHIN_S),
-                cookie_jar=aiohttp.DummyCookieJar(),  # tenants share these connections
+                cookie_jar=aiohttp.DummyCookieJar(),  # Tenants share these connections, so no cookie may be kept.
                 skip_auto_headers=["Accept-Encoding"],
             )
         return self._sessions[replica.socket]
@@ -108,3 +124,60 @@ def _credentials(replica: Replica) -> dict[str, str]:
     if replica.api_key_env is None:
         return {}
     return {"authorization": f"Bearer {os.environ.get(replica.api_key_env, '').strip()}"}
+
+
+class CancelHandle:
+    """Aborts an upstream request, whether it has yet to be sent, is waiting for its status, or is being read.
+
+    It closes the connection instead of cancelling the reading task, which may be in the middle of writing to a client.
+    """
+
+    def __init__(self) -> None:
+        self._is_aborted = False
+        self._opening: asyncio.Timeout | None = None
+        self._answer: aiohttp.ClientResponse | None = None
+
+    @asynccontextmanager
+    async def attach(
+        self, posting: AbstractAsyncContextManager[aiohttp.ClientResponse]
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """Enters `posting` in such a way that `abort` can end it."""
+        async with AsyncExitStack() as stack:
+            try:
+                async with asyncio.timeout(0 if self._is_aborted else None) as self._opening:
+                    self._answer = await stack.enter_async_context(posting)
+            finally:
+                self._opening = None
+            if self._is_aborted:
+                self.abort()
+            yield self._answer
+
+    def abort(self) -> None:
+        """Gives the reader a connection error, unless the whole answer has already come."""
+        self._is_aborted = True
+        if self._opening and not self._opening.expired():
+            self._opening.reschedule(0)
+        elif self._answer and not self._answer.content.is_eof():
+            self._answer.close()
+
+
+class ReadBatcher:
+    """Lets a busy gateway read streams a few tokens at a time, since a token mostly costs its own read and write."""
+
+    def __init__(self) -> None:
+        self._paused: list[asyncio.Transport] = []
+
+    def pause(self, answer: aiohttp.ClientResponse, at_most_s: float) -> None:
+        """Stops reading the answer until one timer resumes all the paused streams together."""
+        transport = answer.connection and answer.connection.transport
+        if transport and transport.is_reading():  # Otherwise aiohttp has paused it, for a client that reads slowly.
+            if not self._paused:
+                asyncio.get_running_loop().call_later(at_most_s, self._resume)
+            transport.pause_reading()
+            self._paused.append(transport)
+
+    def _resume(self) -> None:
+        paused, self._paused = self._paused, []
+        for transport in paused:
+            if not transport.is_closing():
+                transport.resume_reading()

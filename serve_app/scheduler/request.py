@@ -1,15 +1,18 @@
-"""One request's claim on a pool, from when it enters until it leaves."""
+"""A request as the scheduler sees it, and what is measured while its tokens arrive."""
 
+import logging
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 from cluster.common.errors import Refusal
 from cluster.protocol.booking import Seat
 from cluster.protocol.records import Tier
 from cluster.protocol.snapshot import BookingHold, Replica
-from serve_app.scheduler.progress import TokenProgress
-from serve_app.scheduler.pulse import Pulse
-from serve_app.scheduler.speedometer import Speedometer
+
+logger = logging.getLogger(__name__)
 
 QueueReason = Literal[
     "none",
@@ -23,88 +26,187 @@ QueueReason = Literal[
     "kv_memory",
     "balance",
 ]
+"""Says why a request had to wait. Clients see it in the header `x-slotbook-queue-reason`."""
+
 PreemptionCause = Literal["lending", "booking", "drain"]
+"""A request is preempted when an idle booking takes back what it lent, a booking begins, or its replica drains."""
 
 INTERNAL_TENANT = ""
-"""The tenant of Slotbook's own requests. They go to one replica, ahead of every lane."""
+"""Slotbook's own checks and profiles run as this tenant. Each goes to one replica, ahead of every queue."""
 OPERATOR_TENANT = "(operator)"
-"""The tenant of the operator's requests. They go to one replica, as spot work."""
+"""The operator's requests run as this tenant. Each goes to one replica, as spot work."""
 
-_TERMS = (
-    *(
-        "tenant",
-        "slots",
-        "arrived_s",
-        "key",
-        "weight",
-        "input_tokens",
-        "max_tokens",
-        "conversation",
-        "only_replica",
-        "avoid",
-    ),
-    *("booking", "can_continue", "weights", "is_resumed", "preemptions", "moves"),
+_BLOCKED_WRITE_S = 0.005
+"""A write that takes longer than this has waited for the client to read."""
+_COPIED_FIELDS = (
+    *("tenant", "slots", "arrived_s", "key", "weight", "input_tokens", "max_tokens", "conversation", "only_replica"),
+    *("avoid", "booking", "can_continue", "weights", "is_resumed", "preemptions", "moves"),
 )
+
+
+@dataclass(eq=False, slots=True)
+class TokenProgress:
+    """Measures how fast one request's tokens come, leaving out the time for which its own client holds it up."""
+
+    tokens: int = 0
+    """The request's longest choice has this many tokens so far."""
+    first_tokens: int = 0
+    """This many tokens came in the first chunk. They do not count toward the speed."""
+    first_s: float = 0
+    last_s: float = 0
+    is_done: bool = False
+    writing_since_s: float | None = None
+    """The relay sets this when it begins a write to the client, and `written` clears it."""
+    held_s: float = 0
+    """Finished writes have waited this long for the client."""
+    pace: float = math.inf
+    """The client is given at most this many tokens a second."""
+
+    def advance(self, tokens: int, now_s: float) -> None:
+        if not self.tokens:
+            self.first_tokens, self.first_s = tokens, now_s
+        self.tokens, self.last_s = tokens, now_s
+
+    def finish(self, counted: int) -> None:
+        """Takes the final count, since a replica without running counts may have put several tokens in a chunk."""
+        self.tokens, self.is_done = max(self.tokens, counted), True
+
+    def stop(self, tokens_per_s: float, now_s: float) -> None:
+        """Ends the measurement. A request that leaves while its next token is overdue was slow until then."""
+        if self.tokens and not self.is_done and self.due_in_s(tokens_per_s, now_s) < 0:
+            self.last_s = now_s
+
+    def written(self, now_s: float) -> None:
+        self.held_s, self.writing_since_s = self.held_up_s(now_s), None
+
+    def held_up_s(self, now_s: float) -> float:
+        """Returns how long writes have waited for the client, including one that is still waiting."""
+        writing_s = 0 if self.writing_since_s is None else now_s - self.writing_since_s
+        return self.held_s + (writing_s if writing_s > _BLOCKED_WRITE_S else 0)
+
+    def due_in_s(self, tokens_per_s: float, now_s: float) -> float:
+        """Returns how soon the next token must come for the request to have had this speed so far."""
+        spent_s = now_s - self.first_s - self.held_up_s(now_s) if self.tokens else 0
+        return (self.tokens - self.first_tokens + 1) / tokens_per_s - spent_s
+
+    @property
+    def tokens_per_s(self) -> float | None:
+        """The speed is measured from the first token to the last, so it is None until two chunks have come."""
+        spent_s = self.last_s - self.first_s - self.held_s
+        return min(self.pace, (self.tokens - self.first_tokens) / spent_s) if spent_s > 0 else None
+
+
+@dataclass
+class StallDetector:
+    """Measures how long one replica has been asked for tokens without giving any, over however many requests."""
+
+    _waiting_since_s: dict[object, float] = field(default_factory=dict)
+    _since_s: float = 0
+    _earlier_s: float = 0
+    """Requests that have since left waited this long. Clients often give up long before a stall is declared."""
+
+    def expect_output(self, request: object, now_s: float) -> None:
+        if not self._waiting_since_s:
+            self._since_s = now_s
+        self._waiting_since_s[request] = now_s
+
+    def note_output(self, request: object, now_s: float) -> None:
+        """Ends the silence. Until it expects output again, the request waits for its client and not the replica."""
+        self._waiting_since_s.pop(request, None)
+        self._since_s, self._earlier_s = now_s, 0
+
+    def note_left(self, request: object, now_s: float) -> None:
+        self._since_s, self._earlier_s = now_s, self.silent_s(now_s)
+        self._waiting_since_s.pop(request, None)
+
+    def waited_s(self, request: object, now_s: float) -> float:
+        return now_s - self._waiting_since_s.get(request, now_s)
+
+    def silent_s(self, now_s: float) -> float:
+        return self._earlier_s + (now_s - self._since_s if self._waiting_since_s else 0)
+
+
+class TokenObserver(Protocol):
+    """A running request reports to this part of its replica's `LatencyEstimator`."""
+
+    def note_output(self, progress: TokenProgress, tokens: int, now_s: float) -> None: ...
+    def note_left(self, progress: TokenProgress, now_s: float, *, refused: bool) -> None: ...
 
 
 @dataclass(eq=False)
 class ScheduledRequest:
+    """One request's claim on a pool's slots, from when it enters the pool until it leaves.
+
+    It is waiting until the scheduler sets either `replica` or `refusal`. A run that is preempted, broken off or moved
+    to another node enters again as a `fresh_copy`, so each attempt of a run has its own ScheduledRequest.
+    """
+
+    # The pipeline sets these before the request enters a pool.
     tenant: str
     slots: int
     arrived_s: float
     key: str = ""
     weight: float = 1
+    """A tenant's share of spot tokens is in proportion to this."""
     input_tokens: int = 0
-    """An estimate."""
+    """This is an estimate, since the gateway has no tokenizer."""
     max_tokens: int | None = None
-    """For each of its slots."""
+    """Each of the request's slots generates at most this many tokens."""
     conversation: int | None = None
-    """The same for requests that begin alike."""
+    """Requests that begin alike have the same hash here, so that they can go where their prefix is cached."""
     only_replica: str | None = None
-    """The one replica that it may use."""
+    """If this is set, the request may use no other replica."""
     booking: str | None = None
-    """The one booking that it may use."""
+    """If this is set, the request may use no other booking."""
     avoid: frozenset[str] = frozenset()
-    """Replicas that have failed it."""
+    """The request must not use these replicas, because they have failed it or cannot honour one of its fields."""
     pays_per_token: bool = False
-    """It came with no booking to cover it, so it takes a spot slot as gladly as a seat's."""
+    """No booking covered the request when it came, so it takes a spot slot as gladly as a seat's."""
     can_continue: bool = False
-    """It can be stopped, and continued faithfully."""
+    """The answer can be stopped, and continued faithfully by a later attempt."""
     weights: str | None = None
-    """Those that began its answer, if it continues one."""
+    """If the request continues an answer, these are the model weights that began it."""
     is_resumed: bool = False
-    """It was paused or broken off, and goes first. It counts as having arrived as long ago as it has waited since."""
-    preemptions: int = 0
-    """How often it has given back room that was lent."""
+    """An earlier attempt was preempted or broken off, so this one goes first.
 
+    It counts as having arrived as long ago as the run has waited since the first interruption.
+    """
+    preemptions: int = 0
+    """The run has given back borrowed capacity this many times."""
+
+    # The router and the scheduler set these while it waits.
     entered_s: float = 0
-    """Into the pool that it is now in."""
+    """The request entered its present pool at this time."""
     moves: int = 0
-    """How often it has left one gateway's queue for another's."""
+    """The request has left one gateway's queue for another's this many times."""
     is_long: bool = False
-    is_owed: bool = False
-    """It was within a seat's terms, and still had to wait."""
+    """The prompt is in the model's long-context class."""
+    waited_within_terms: bool = False
+    """The request was within its seat's terms and still had to wait, which may be credited as a miss."""
     reason: QueueReason = "none"
     refusal: Refusal | None = None
 
+    # These are set once it has slots.
     granted_s: float = 0
     replica: Replica | None = None
-    """As it was when the slots were granted."""
+    """This describes the replica as it was when the slots were granted."""
     hold: BookingHold | None = None
-    """The booking under which they were."""
+    """The slots were granted under this booking. It is None for spot work."""
     may_borrow: bool = False
-    """It may be paused for a booking that had lent its room."""
+    """The request may use an idle booking's capacity, and be preempted when the booking wants that back."""
     preempted_for: PreemptionCause | None = None
-    """Its slots were taken back."""
+    """This is set when the scheduler has taken the slots back."""
     progress: TokenProgress = field(default_factory=TokenProgress)
-    stall_detector: Pulse = field(default_factory=Pulse)
-    """Its replica's once it has one, as is the speedometer."""
-    latency_estimator: Speedometer | None = None
+    stall_detector: StallDetector = field(default_factory=StallDetector)
+    """The replica's detector replaces this one when the slots are granted."""
+    latency_estimator: TokenObserver | None = None
+    """Only a replica with seats has one."""
 
+    # These are set as it leaves.
     used: tuple[int, int] | None = None
-    """Before it leaves: the tokens that the replica prefilled and generated for it, if that is known."""
+    """The caller sets the tokens that the replica prefilled and generated for this attempt, if it knows them."""
     busy_s: float = 0
-    """Once it has left: its part of the time for which its replica had tenants' work."""
+    """The pool sets the request's part of the time for which its replica had tenants' work."""
 
     @property
     def seat(self) -> Seat | None:
@@ -116,6 +218,7 @@ class ScheduledRequest:
 
     @property
     def granted(self) -> Replica:
+        """Returns the replica, for callers which know that the request has one."""
         assert self.replica is not None
         return self.replica
 
@@ -125,17 +228,13 @@ class ScheduledRequest:
 
     @property
     def is_preemptible(self) -> bool:
-        """It is running, and could be paused and continued elsewhere."""
-        return (
-            self.can_continue
-            and not self.preempted_for
-            and self.replica is not None
-            and self.replica.weights is not None
-        )
+        """The request is running, and could be stopped and continued elsewhere."""
+        is_running = not self.preempted_for and self.replica is not None
+        return self.can_continue and is_running and self.granted.weights is not None
 
     @property
-    def own_input(self) -> int:
-        """What counts against its tenant's share or allowance."""
+    def counted_input(self) -> int:
+        """This much input counts against the tenant's fair share or seat allowance. A repeated prefill does not."""
         return 0 if self.is_resumed else self.input_tokens
 
     @property
@@ -144,18 +243,16 @@ class ScheduledRequest:
 
     @property
     def used_so_far(self) -> tuple[int, int]:
-        return (
-            (self.own_input, self.slots * self.progress.tokens)
-            if self.progress.tokens or self.preempted_for
-            else (0, 0)
-        )
+        """Estimates `used` for an attempt that ends before its answer does."""
+        has_begun = self.progress.tokens or self.preempted_for
+        return (self.counted_input, self.slots * self.progress.tokens) if has_begun else (0, 0)
 
     def fresh_copy(self, **changes: Any) -> "ScheduledRequest":
-        """To enter a pool afresh."""
-        return ScheduledRequest(**{name: getattr(self, name) for name in _TERMS} | changes)
+        """Returns a request that asks for the same as this one, and has not entered a pool."""
+        return ScheduledRequest(**{name: getattr(self, name) for name in _COPIED_FIELDS} | changes)
 
     def refuse(self, refusal: Refusal | None) -> None:
-        """The first refusal stands."""
+        """Records the refusal, unless there is an earlier one."""
         self.refusal = self.refusal or refusal
 
     def may_use(self, replica: Replica) -> bool:
@@ -163,9 +260,26 @@ class ScheduledRequest:
         return is_allowed and (self.weights is None or replica.continues(self.weights))
 
     def note_output(self, tokens: int, now_s: float) -> None:
-        """The replica has sent something, and by now so many tokens of the longest choice."""
+        """Records that the replica has sent something, and that the longest choice has this many tokens by now."""
         self.stall_detector.note_output(self, now_s)
         if tokens > self.progress.tokens:
             if self.latency_estimator:
                 self.latency_estimator.note_output(self.progress, tokens, now_s)
             self.progress.advance(tokens, now_s)
+
+
+@contextmanager
+def isolated(end: Callable[[Refusal], None]) -> Iterator[None]:
+    """Keeps a bug in scheduling from spreading beyond the requests that met it: it logs the exception and calls `end`.
+
+    Whoever runs the scheduler does so for everyone, so the exception would otherwise reach another request or a loop.
+    `end` releases nothing: a request that is ended gives back its own slots and holds, as after any refusal.
+    """
+    try:
+        yield
+    except Exception:
+        logger.exception("Scheduling failed")
+        try:
+            end(Refusal("internal_error", "Slotbook failed to schedule this request. The gateway's log has the cause."))
+        except Exception:
+            logger.exception("What failed to be scheduled could not be ended")

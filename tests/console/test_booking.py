@@ -10,7 +10,7 @@ from playwright.sync_api import expect
 from cluster.common.units import MIB
 from cluster.models import prepare
 from cluster.protocol.verification import CheckResults
-from serve_app.health.inspector import ReplicaVerifier
+from serve_app.health.verifier import ReplicaVerifier
 from tests.console.browser import HOST
 from tests.support.fake_provider import USAGE, chunk
 from tests.support.waiting import until
@@ -67,7 +67,7 @@ def test_it_follows_a_download_and_a_load(console, tenant, hub, monkeypatch, add
 
 
 def test_it_shows_the_check_of_a_model_that_has_loaded(console, tenant, add_model, monkeypatch):
-    monkeypatch.setattr(ReplicaVerifier, "checks", lambda *_: CheckResults())  # as before its verdict
+    monkeypatch.setattr(ReplicaVerifier, "results", lambda *_: CheckResults())  # as before its verdict
     add_model(engine="simulated")
     booking = tenant.ask_to_book("new").raise_for_status().json()
     expect(step(console.sign_in(tenant.key, f"bookings/{booking['id']}"))).to_have_text("Check")

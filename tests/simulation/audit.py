@@ -187,13 +187,13 @@ class Audit:
 def _of_gateway(gateway):
     held = {
         "slots": sum(load.running for load in gateway.dispatcher.loads().values()),
-        "tickets": len(gateway.dispatcher._entries) + len(gateway.router._visits),
+        "requests": len(gateway.dispatcher._handles) + len(gateway.router._leases),
         "unfinished runs": gateway.unfinished,
         "nanos in holds": gateway.lease_pool._reserved[BALANCE],
-        "places in keys' limits": sum(gate.running for gate in gateway.rate_limiter._gates.values()),
+        "places in keys' limits": sum(limiter.running for limiter in gateway.rate_limiter._by_key.values()),
     }
     yield from (f"leaked: {count} {what}" for what, count in held.items() if count)
     for pool in gateway.dispatcher.pools.values():
-        yield from (f"{replica.id} is taken to be down" for replica in pool.members.down())
-    if not gateway.is_ready or len(gateway.directory.punctual) != 2:
+        yield from (f"{replica.id} is taken to be down" for replica in pool.replicas.down())
+    if not gateway.is_ready or len(gateway.directory.live_peers) != 2:
         yield "the gateway is not ready, or lacks peers"

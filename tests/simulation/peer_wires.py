@@ -7,18 +7,18 @@ from types import SimpleNamespace
 import aiohttp
 
 from cluster.common.errors import Refusal
-from serve_app.peers.wire import HEARTBEAT_S, Line
+from serve_app.peers.messages import PING_AFTER_S, PeerChannel
 from tests.simulation.loop import PROCESS
 from tests.simulation.network import End
 
 
-class Port:
-    """In place of PeerPort. Its listener enters it in the table in which sessions find ports."""
+class Server:
+    """In place of PeerServer. Its listener enters it in the table in which sessions find ports."""
 
-    def __init__(self, listener, password, guests, topics, peer_methods):
+    def __init__(self, listener, password, relay, topics, peer_methods):
         self.process = PROCESS.get()
         self.url = f"peer://{self.process.node}"
-        self._password, self._guests, self._topics, self._questions = password, guests, topics, peer_methods
+        self._password, self._relay_body, self._topics, self._methods = password, relay, topics, peer_methods
         listener(self.url, self)
 
     async def serve_forever(self):
@@ -31,11 +31,11 @@ class Port:
                 end.write(401)
             elif body is None:
                 end.write(101)
-                await self._topics[path](line := Line(_WebSocket(end)))
-                await line.close()
-            elif path.startswith("questions/"):
+                await self._topics[path](channel := PeerChannel(_WebSocket(end)))
+                await channel.close()
+            elif path.startswith("methods/"):
                 end.write(200)
-                end.write(await self._questions[path.removeprefix("questions/")](body))
+                end.write(await self._methods[path.removeprefix("methods/")](body))
             else:
                 end.on_close = asyncio.current_task().cancel
                 await self._relay(end, path, body)
@@ -47,8 +47,8 @@ class Port:
         async def read():
             return body
 
-        match_info = dict(zip(("stay", "path"), path.split("/", 2)[1:], strict=True))
-        await self._guests.relay(SimpleNamespace(read=read, match_info=match_info, transport=end))
+        match_info = dict(zip(("lease", "path"), path.split("/", 2)[1:], strict=True))
+        await self._relay_body(SimpleNamespace(read=read, match_info=match_info, transport=end))
         end.write(b"")
 
     def _admits(self, headers):
@@ -131,7 +131,7 @@ class Answer:
 class _WebSocket:
     def __init__(self, end):
         self._end = end
-        end.keep_alive(1.5 * HEARTBEAT_S)
+        end.keep_alive(1.5 * PING_AFTER_S)
 
     async def receive(self):
         data = await self._end.read()

@@ -28,7 +28,7 @@ class Replicas:
         """By a provider's URL."""
 
     @asynccontextmanager
-    async def post(self, replica, path, body, ticket=None):
+    async def post(self, replica, path, body, request=None):
         process, asked, sent = PROCESS.get(), orjson.loads(body), 0
         most = asked.get("max_tokens") or 4 * _STEP_TOKENS
 
@@ -57,7 +57,7 @@ class Replicas:
         finally:
             close()
 
-    async def fault(self, replica):
+    async def probe(self, replica):
         return None if self._is_running(replica) else "It does not answer."
 
     async def keep_only(self, replicas):

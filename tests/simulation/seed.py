@@ -161,8 +161,8 @@ def _surroundings(d, loop, folder):
         "time.time_ns": lambda: int(1e9 * (NOW.timestamp() + loop.time())),
         "cluster.common.clock.datetime": Clock,
         "asyncio.sleep": lambda delay_s: sleep(_POLL_S if 0.05 <= delay_s <= 0.2 else delay_s),
-        "serve_app.gateway.gateway._REPORT_EVERY_S": _POLL_S,
-        "serve_app.routing.dispatcher._LOOK_AGAIN_S": _POLL_S / 4,
+        "serve_app.gateway.gateway._HEARTBEAT_EVERY_S": _POLL_S,
+        "serve_app.routing.dispatcher._RESCHEDULE_EVERY_S": _POLL_S / 4,
         "secrets.token_hex": lambda size: luck.randbytes(size).hex(),
         "secrets.randbelow": luck.randrange,
         "random.uniform": luck.uniform,
@@ -172,8 +172,8 @@ def _surroundings(d, loop, folder):
         "serve_app.gateway.journal._open_locked": open_journal,
         "serve_app.gateway.gateway.Upstreams": lambda: d.replicas,
         "cluster.ledger.routes.DIALECTS": {"simulated": "vllm" if d.setup.has_providers else d.setup.dialect},
-        "serve_app.gateway.gateway.PeerPort": peer_wires.Port,
-        "serve_app.peers.guests.web": SimpleNamespace(StreamResponse=peer_wires.StreamResponse),
+        "serve_app.gateway.gateway.PeerServer": peer_wires.Server,
+        "serve_app.peers.handler.web": SimpleNamespace(StreamResponse=peer_wires.StreamResponse),
         "serve_app.peers.client.aiohttp": SimpleNamespace(
             **vars(aiohttp) | {"ClientSession": lambda **_: session, "TCPConnector": dict}
         ),

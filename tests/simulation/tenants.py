@@ -22,7 +22,7 @@ _CREDIT = 1_500_000
 SEAT = Seat(5, 1)
 
 
-class Heard(NamedTuple):
+class CanaryResult(NamedTuple):
     ending: str
     """It is "completed", "gateway died", or an error's code."""
     tier: str | None = None
@@ -90,7 +90,7 @@ class Tenants:
     async def ask(self, node, tenant, model, *, may_leave=False, max_tokens=None):
         process, luck, run_id = node.serving, self._luck, str(uuid.UUID(int=self._luck.getrandbits(128)))
         if process.is_dead:
-            return Heard("gateway died")
+            return CanaryResult("gateway died")
         body = {"model": model, "messages": [{"role": "user", "content": tenant}], "stream": luck.random() < 0.5}
         body |= {"max_tokens": max_tokens or luck.choice([8, 16, 24, 64]), "stream_options": {"include_usage": True}}
         if not self._d.setup.is_continuable and luck.random() < 0.5:
@@ -115,7 +115,7 @@ class Tenants:
             require(waited_s < self.answered_within_s, f"hanging: the request {run_id} at {node.name}")
         if answering.done():
             answering.result()
-        heard = self._read(run_id, body["max_tokens"], sent) if answering.done() else Heard("gateway died")
+        heard = self._read(run_id, body["max_tokens"], sent) if answering.done() else CanaryResult("gateway died")
         self.outcomes[heard.ending] += 1
         return heard
 
@@ -124,11 +124,11 @@ class Tenants:
         if '"error"' in content:
             error = orjson.loads(content.rpartition("data:")[2])["error"]
             require(error["code"] != "internal_error", f"failed unexpectedly: {run_id}")
-            return Heard(error["code"], message=error["message"])
+            return CanaryResult(error["code"], message=error["message"])
         require(content.count(TOKEN) == tokens, f"garbled: {content.count(TOKEN)} of {tokens} tokens came in {run_id}")
         self._audit.note_answer(run_id, tokens)
         headers = {name.decode(): value.decode() for name, value in sent[0]["headers"]}
-        return Heard("completed", headers["x-slotbook-tier"], headers["x-slotbook-queue-reason"])
+        return CanaryResult("completed", headers["x-slotbook-tier"], headers["x-slotbook-queue-reason"])
 
     def _begin(self, process, deed):
         def end(task):

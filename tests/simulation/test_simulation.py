@@ -13,8 +13,8 @@ import pytest
 from cluster.ledger.decisions import usage
 from cluster.ledger.gateways import Gateways
 from serve_app.routing.router import Router
-from serve_app.scheduler.fair_queue import FairQueue
-from serve_app.scheduler.member import ReplicaState
+from serve_app.scheduler.queues import FairQueue
+from serve_app.scheduler.replica_state import ReplicaState
 from tests.simulation.loop import Broken
 from tests.simulation.seed import run
 from tests.simulation.setups import ROUND, Setup
@@ -83,12 +83,12 @@ def test_a_planted_bug_is_caught(monkeypatch, owner, name, bug, complaint):
 
 
 @pytest.mark.parametrize(("dialect", "is_continuable"), [("openai", True), ("vllm", False)])
-def test_a_queue_that_looks_for_a_ticket_under_a_changed_key_is_caught(monkeypatch, dialect, is_continuable):
+def test_a_queue_that_looks_for_a_request_under_a_changed_key_is_caught(monkeypatch, dialect, is_continuable):
     """A provider at its defaults, and an engine with a reasoning parser, both change `may_borrow` with a grant."""
 
-    def remove_unless_changed(queue, ticket, remove=FairQueue.remove):
-        if (line := queue._line_of.get(ticket)) and line.may_borrow == ticket.may_borrow:
-            remove(queue, ticket)
+    def remove_unless_changed(queue, request, remove=FairQueue.remove):
+        if (key := queue._key_of.get(request)) and key.may_borrow == request.may_borrow:
+            remove(queue, request)
 
     monkeypatch.setattr(FairQueue, "remove", remove_unless_changed)
     plainest = Setup(dialect, is_continuable, False, True, True, has_providers=dialect == "openai")

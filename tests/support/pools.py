@@ -28,12 +28,12 @@ def seated(overflow="spot", active=True, **changes):
 
 
 def enter(pool, tenant="spot", slots=1, at=0, key="", **fields):
-    ticket = ScheduledRequest(tenant, slots, at, key, **fields)
-    ticket.pays_per_token = not pool.covers(ticket, at)
-    pool.enter(ticket, at)
-    if ticket.refusal:
-        raise ticket.refusal
-    return ticket
+    request = ScheduledRequest(tenant, slots, at, key, **fields)
+    request.pays_per_token = not pool.covers(request, at)
+    pool.enter(request, at)
+    if request.refusal:
+        raise request.refusal
+    return request
 
 
 def queue(size=256, **limits):

@@ -44,7 +44,7 @@ class Client:
 
     @property
     def tokens(self):
-        return sum(sum(ticket.used) for ticket in self.done)
+        return sum(sum(request.used) for request in self.done)
 
 
 class Traffic:
@@ -62,7 +62,7 @@ class Traffic:
         self.pool = Pool(route(served, context=8192, long_input=4096), queue(1000), 0)
         self.batch, self.now_s, self.generated = Batch(slots, engine), 0, 0
         self._events, self._order, self._random = [], itertools.count(), random.Random(1)
-        self._clients, self._sequences, self._is_stepping, self.preempted_for = {}, {}, False, []
+        self._clients, self._sequences, self._is_stepping, self.preempted = {}, {}, False, []
         self._after(0, self._look)
 
     def run(self, seconds, *clients):
@@ -80,40 +80,38 @@ class Traffic:
         heapq.heappush(self._events, (self.now_s + seconds, next(self._order), action, arguments))
 
     def _look(self):
-        self._send(self.pool.schedule(self.now_s) if self.pool.waits_on_time else ())
+        self._send(self.pool.schedule(self.now_s) if self.pool.needs_timer else ())
         self._after(_LOOK_S, self._look)
 
     def _ask(self, client):
         prompt, answer = self._random.randint(*client.prompt), self._random.randint(*client.answer)
-        ticket = ScheduledRequest(
+        request = ScheduledRequest(
             client.tenant, 1, self.now_s, weight=client.weight, input_tokens=prompt, max_tokens=answer
         )
-        ticket.can_continue = client.can_continue
-        self._enter(ticket, client)
+        request.can_continue = client.can_continue
+        self._enter(request, client)
 
-    def _enter(self, ticket, client):
-        self._clients[ticket], ticket.pays_per_token = client, not self.pool.covers(ticket, self.now_s)
-        self._send(self.pool.enter(ticket, self.now_s))
+    def _enter(self, request, client):
+        self._clients[request], request.pays_per_token = client, not self.pool.covers(request, self.now_s)
+        self._send(self.pool.enter(request, self.now_s))
 
-    def _send(self, tickets):
-        for ticket in tickets:
-            self._after(_NETWORK_S, self._resume if ticket.preempted_for else self._receive, ticket)
+    def _send(self, requests):
+        for request in requests:
+            self._after(_NETWORK_S, self._resume if request.preempted_for else self._receive, request)
 
-    def _resume(self, ticket):
-        self.preempted_for.append(ticket)
-        self.batch.abort(self._sequences.pop(ticket, None))
-        rest = {"input_tokens": ticket.context_tokens, "max_tokens": ticket.max_tokens - ticket.progress.tokens}
-        fresh_copy = ticket.fresh_copy(
-            arrived_s=self.now_s, is_resumed=True, preemptions=ticket.preemptions + 1, **rest
+    def _resume(self, request):
+        self.preempted.append(request)
+        self.batch.abort(self._sequences.pop(request, None))
+        rest = {"input_tokens": request.context_tokens, "max_tokens": request.max_tokens - request.progress.tokens}
+        resumed = request.fresh_copy(arrived_s=self.now_s, is_resumed=True, preemptions=request.preemptions + 1, **rest)
+        self._enter(resumed, self._clients.pop(request))
+
+    def _receive(self, request):
+        prompt = request.input_tokens * self._clients[request].density
+        self._sequences[request] = Sequence(
+            prompt, request.max_tokens, lambda: request.preempted_for or self._token(request)
         )
-        self._enter(fresh_copy, self._clients.pop(ticket))
-
-    def _receive(self, ticket):
-        prompt = ticket.input_tokens * self._clients[ticket].density
-        self._sequences[ticket] = Sequence(
-            prompt, ticket.max_tokens, lambda: ticket.preempted_for or self._token(ticket)
-        )
-        self.batch.add(self._sequences[ticket])
+        self.batch.add(self._sequences[request])
         if not self._is_stepping:
             self._begin_step()
 
@@ -126,13 +124,13 @@ class Traffic:
         self.batch.finish_step()
         self._begin_step()
 
-    def _token(self, ticket):
+    def _token(self, request):
         self.generated += 1
-        ticket.note_output(ticket.progress.tokens + 1, self.now_s)
-        if ticket.progress.tokens == ticket.max_tokens:
-            ticket.used, client = (ticket.own_input, ticket.max_tokens), self._clients.pop(ticket)
-            client.done.append(ticket)
-            del self._sequences[ticket]
-            self.pool.leave(ticket, self.now_s)
+        request.note_output(request.progress.tokens + 1, self.now_s)
+        if request.progress.tokens == request.max_tokens:
+            request.used, client = (request.counted_input, request.max_tokens), self._clients.pop(request)
+            client.done.append(request)
+            del self._sequences[request]
+            self.pool.leave(request, self.now_s)
             self._send(self.pool.schedule(self.now_s))
             self._after(_NETWORK_S + self._random.uniform(*client.pause_s), self._ask, client)

@@ -41,7 +41,7 @@ class ClusterView(BaseModel):
 @router.get("/cluster")
 async def get_cluster(gateway: TheGateway) -> ClusterView:
     waiting: Counter[tuple[str, str]] = Counter()
-    for name, labels, value in await scrape.of_gateways(gateway):
+    for name, labels, value in await scrape.gateway_samples(gateway):
         if name == "queue_depth" and isinstance(value, int | float):
             waiting[labels[0], labels[1]] += int(value)
     queues = [QueueView(node=node, model=model, waiting=count) for (node, model), count in sorted((+waiting).items())]

@@ -17,7 +17,7 @@ from cluster.cli.top.screen import Screen, heading
 from cluster.cli.top.traffic import ModelTraffic, TrafficTracker
 from cluster.common.metrics import MetricSample
 from cluster.common.paths import RUN_FOLDERS
-from serve_app.metrics.text import as_text
+from serve_app.metrics.catalog import as_text
 from tests.support.builders import gpu, model
 from tests.support.server import SLOTBOOK
 from tests.support.standalone import Standalone

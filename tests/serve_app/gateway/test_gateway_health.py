@@ -8,7 +8,7 @@ import pytest
 
 from cluster.common.errors import Unavailable
 from serve_app.gateway import gateway as gateway_module
-from serve_app.gateway import loops
+from serve_app.gateway import supervisor
 from serve_app.gateway.gateway import Gateway
 from tests.support.waiting import eventually
 
@@ -34,9 +34,9 @@ class Ticks:
 
 @asynccontextmanager
 async def serving(w, monkeypatch):
-    monkeypatch.setattr(loops, "asyncio", ticks := Ticks())
-    monkeypatch.setattr(gateway_module, "_ASK_AGAIN_S", 0.001)
-    monkeypatch.setattr(gateway_module, "_REPORT_EVERY_S", 0.001)
+    monkeypatch.setattr(supervisor, "asyncio", ticks := Ticks())
+    monkeypatch.setattr(gateway_module, "_RETRY_AFTER_S", 0.001)
+    monkeypatch.setattr(gateway_module, "_HEARTBEAT_EVERY_S", 0.001)
     gateway = Gateway(SimpleNamespace(watch=w.ledger.watch, report=w.ledger.report), w.paths, "node")
     try:
         await eventually(lambda: gateway.is_ready)
@@ -92,7 +92,7 @@ async def test_a_gateway_whose_loop_does_not_work_is_not_ready_and_asks_to_be_re
         await eventually(has_the_fault)
         assert not gateway.is_ready
         with pytest.raises(Unavailable, match="being replaced"):
-            gateway.require_open(booked=True)
+            gateway.require_accepting(booked=True)
 
 
 async def test_a_snapshot_that_could_not_be_applied_is_applied_again(world, monkeypatch):
@@ -117,5 +117,5 @@ async def test_an_absent_ledger_does_not_get_a_gateway_replaced(world, monkeypat
             asked.clear()
             await asked.wait()
             await ticks.advance(1)
-        gateway.require_open(booked=False)
+        gateway.require_accepting(booked=False)
         assert (gateway.fault, gateway.is_ready) == (None, True)

@@ -18,7 +18,7 @@ from serve_app.limits import lease_pool
 from serve_app.pipeline.exchange import Demand
 from serve_app.pipeline.options import Options
 from serve_app.pipeline.reservation import Reservation
-from serve_app.routing.slot_lease import LocalSlotLease
+from serve_app.routing.router import LocalSlotLease
 from tests.support.builders import NOW, run
 from tests.support.world import ASK
 

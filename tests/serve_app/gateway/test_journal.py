@@ -26,7 +26,7 @@ def test_a_dead_gateways_journal_is_taken_over(tmp_path):
     del living
     heir = Journal(tmp_path)
     assert (heir.next_batch(), heir.is_replayed, heir.charges()[BALANCE]) == (expected, False, 3)
-    heir.booked(expected)
+    heir.acknowledge(expected)
     assert (heir.is_replayed, heir.faults(), list(tmp_path.iterdir())) == (True, (), [])
 
 
@@ -46,7 +46,7 @@ def billed_from(folder, already):
     while batch := journal.next_batch():
         for event in state.follow(usage.ship(state, batch), NOW, "test"):
             billed += map(RUNS.index, event.runs)
-        journal.booked(batch)
+        journal.acknowledge(batch)
     return billed, journal
 
 
@@ -112,7 +112,7 @@ def test_later_batches_carry_their_position(tmp_path):
     journal.append(run())
     batch = journal.next_batch()
     journal.append(run(nanos=7))
-    journal.booked(batch)
+    journal.acknowledge(batch)
     assert (journal.next_batch().first, journal.charges()[BALANCE]) == (1, 7)
 
 
@@ -121,5 +121,5 @@ def test_usage_that_cannot_be_written_is_kept_and_stops_admission_until_it_is_bo
     journal = Journal(tmp_path / "journals")
     journal.append(run())
     assert not journal.is_on_disk
-    journal.booked(journal.next_batch())
+    journal.acknowledge(journal.next_batch())
     assert journal.is_on_disk

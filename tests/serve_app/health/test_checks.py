@@ -7,10 +7,10 @@ from cluster.common.ids import stable_hash
 from cluster.config.gateway import GatewayConfig
 from cluster.protocol.snapshot import Replica, Route
 from cluster.protocol.verification import VerificationSpec, distance
-from serve_app.health.asking import Heard
+from serve_app.health.canary import CanaryResult
+from serve_app.health.check_history import CheckHistory
 from serve_app.health.profiler import decode_speed
-from serve_app.health.verdicts import Verdicts
-from serve_app.routing.dispatcher import Dispatcher, Yielded
+from serve_app.routing.dispatcher import Dispatcher, GaveWay
 from serve_app.scheduler.request import ScheduledRequest
 
 RIGHT = ({"a": 0.6, "b": 0.3}, {"c": 0.9, "d": 0.05})
@@ -44,11 +44,11 @@ def test_stored_keys_never_change():
     ],
 )
 def test_the_self_check_compares_with_the_first_answer_and_only_warns(rounds, verdict):
-    verdicts = Verdicts()
+    history = CheckHistory()
     for answers in rounds:
-        verdicts.restarted()
-        verdicts.self_checked(verification(), answers)
-    assert (verdicts.checks.self_check, verdicts.checks.rejected) == (verdict, False)
+        history.note_restart()
+        history.note_self_check(verification(), answers)
+    assert (history.results.self_check, history.results.rejected) == (verdict, False)
 
 
 @pytest.mark.parametrize(
@@ -62,21 +62,21 @@ def test_the_self_check_compares_with_the_first_answer_and_only_warns(rounds, ve
     ],
 )
 def test_the_model_check(known, answer, verdict):
-    (verdicts := Verdicts()).model_checked(known, answer)
-    assert (verdicts.checks.model_check, verdicts.checks.rejected) == (verdict, False)
+    (history := CheckHistory()).note_model_check(known, answer)
+    assert (history.results.model_check, history.results.rejected) == (verdict, False)
 
 
 def test_only_repeated_failure_rejects_and_only_a_pass_restores():
-    verdicts, rejected = Verdicts(), []
+    history, rejected = CheckHistory(), []
     for answer in (WRONG, WRONG, RIGHT, WRONG, WRONG, WRONG, None, "restart", RIGHT):
-        verdicts.restarted() if answer == "restart" else verdicts.model_checked(verification(), answer)
-        rejected.append(verdicts.checks.rejected)
+        history.note_restart() if answer == "restart" else history.note_model_check(verification(), answer)
+        rejected.append(history.results.rejected)
     assert rejected == [False] * 5 + [True] * 3 + [False]
 
 
 def test_decode_speed_counts_only_while_the_whole_batch_runs():
-    early = Heard(0, counts=[(1, 1), (1.5, 50), (2, 60), (4, 100)])
-    late = Heard(0, counts=[(2, 1), (4, 41), (4.5, 100)])
+    early = CanaryResult(0, counts=[(1, 1), (1.5, 50), (2, 60), (4, 100)])
+    late = CanaryResult(0, counts=[(2, 1), (4, 41), (4.5, 100)])
     assert decode_speed([early, late]) == (20, 2)
 
 
@@ -89,32 +89,32 @@ def dispatcher_with(**devices):
 
 
 @pytest.mark.parametrize(("asked", "gives_way"), [("measured", True), ("neighbour", True), ("elsewhere", False)])
-async def test_spare_work_gives_way_before_a_tenant_on_its_device_would_have_to_queue(asked, gives_way):
+async def test_best_effort_work_gives_way_before_a_tenant_on_its_device_would_have_to_queue(asked, gives_way):
     dispatcher, replicas = dispatcher_with(measured="a", neighbour="a", elsewhere="b")
 
     async def profile():
-        async with dispatcher.own_slots(dispatcher.pool("measured"), replicas["measured"], 2, yields=True):
+        async with dispatcher.internal_slots(dispatcher.pool("measured"), replicas["measured"], 2, best_effort=True):
             await asyncio.Event().wait()
 
     profiling = asyncio.create_task(profile())
     await asyncio.sleep(0)
-    await dispatcher.enter(dispatcher.pool(asked), ticket := ScheduledRequest("acme", 2, time.monotonic()), print)
-    assert (ticket.reason, profiling.done()) == ("none", gives_way)
-    assert not gives_way or isinstance(profiling.exception(), Yielded)
+    await dispatcher.enter(dispatcher.pool(asked), request := ScheduledRequest("acme", 2, time.monotonic()), print)
+    assert (request.reason, profiling.done()) == ("none", gives_way)
+    assert not gives_way or isinstance(profiling.exception(), GaveWay)
 
 
 async def test_a_model_check_waits_for_a_slot_like_any_request_and_leaves_the_replica_idle():
     dispatcher, replicas = dispatcher_with(m="a")
-    pool, ticket = dispatcher.pool("m"), ScheduledRequest("acme", 2, time.monotonic())
-    await dispatcher.enter(pool, ticket, print)
+    pool, request = dispatcher.pool("m"), ScheduledRequest("acme", 2, time.monotonic())
+    await dispatcher.enter(pool, request, print)
 
     async def check():
-        async with dispatcher.own_slots(pool, replicas["m"], 1, yields=False):
+        async with dispatcher.internal_slots(pool, replicas["m"], 1, best_effort=False):
             return dispatcher.loads()["m"]
 
     checking = asyncio.create_task(check())
     await asyncio.sleep(0)
     assert not checking.done()
-    dispatcher.release(ticket)
+    dispatcher.release(request)
     load = await checking
     assert (load.running, load.idle_s > 0) == (1, True)

@@ -10,14 +10,14 @@ from tests.support.waiting import until
 
 
 def test_it_takes_only_its_own_provider_out_and_is_made_again(paths, monkeypatch):
-    real, broken = Upstreams.fault, {"odd"}
+    real, broken = Upstreams.probe, {"odd"}
 
-    async def fault(self, replica):
+    async def probe(self, replica):
         if replica.served_name in broken:
             raise UnicodeError("label empty or too long")
         return await real(self, replica)
 
-    monkeypatch.setattr(Upstreams, "fault", fault)
+    monkeypatch.setattr(Upstreams, "probe", probe)
     with closing(FakeProvider()) as provider:
         models = [{"name": name, "providers": [{"url": provider.url, "served_name": name}]} for name in ("odd", "m")]
         with Standalone(paths, [gpu("a")], models=models) as server:

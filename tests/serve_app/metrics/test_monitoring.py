@@ -19,12 +19,12 @@ from cluster.common.fence import Fenced
 from cluster.devices.simulated import SimulatedMonitor
 from cluster.protocol.heartbeat import LEASE_S
 from cluster.reconcile import loop
-from serve_app.metrics.names import ALL
-from tests.serve_app.conftest import NODES
-from tests.serve_app.crashes import kill_engine
+from serve_app.metrics.catalog import ALL_METRICS
 from tests.support.builders import model
+from tests.support.crashes import kill_engine
 from tests.support.fake_provider import FakeProvider
 from tests.support.locations import ROOT
+from tests.support.nodes import NODES
 from tests.support.promtool import promtool
 from tests.support.waiting import eventually
 from tests.support.world import PRICES, World
@@ -94,7 +94,7 @@ def test_promtool_accepts_the_rules_the_scrape_example_and_the_dashboards_querie
 
 def test_every_metric_and_alert_is_described():
     page = (ROOT / "docs/monitoring.md").read_text()
-    names = [*ALL, *re.findall(r"alert: (\w+)", ALERTS.read_text())]
+    names = [*ALL_METRICS, *re.findall(r"alert: (\w+)", ALERTS.read_text())]
     assert [name for name in names if f"`{name}`" not in page] == []
 
 
@@ -143,14 +143,14 @@ async def test_any_gateway_gives_the_whole_clusters_figures_and_all_that_the_rul
         await eventually(book)
         await scrape_until(n, lambda s: s("bookings", tier="seat", state="served"))
         await eventually(is_seated)
-        monkeypatch.setattr("serve_app.pipeline.bill.missed_s", lambda ticket: 1)
+        monkeypatch.setattr("serve_app.pipeline.bill.missed_s", lambda request: 1)
         assert await is_seated()
         seen = await scrape_until(n, lambda s: s("gateway_up") == 3 and s("ledger_up"))
         assert [seen("seat_requests_total", terms=terms) for terms in ("met", "missed")] == [1, 1]
 
         named = set(re.findall(r"slotbook_\w+", ALERTS.read_text() + DASHBOARD.read_text()))
         assert named - {sample.name for sample in seen.samples} == set()
-        assert [name for name in ALL if seen(name) is None and seen(f"{name}_count") is None] == []
+        assert [name for name in ALL_METRICS if seen(name) is None and seen(f"{name}_count") is None] == []
         assert not re.search("acme|made-up", seen.text)
         promtool("check", "metrics", given=seen.text)
 
@@ -172,7 +172,7 @@ async def test_a_scrape_gives_what_it_has_while_the_ledger_or_a_peer_is_away(nod
             gateway.ledger.is_cut = True
         assert (await n.chat("one", key)).is_success
         for gateway in n.gateways.values():
-            gateway._heard_s -= LEASE_S
+            gateway._answered_s -= LEASE_S
         seen = await scrape_until(n, lambda s: s("gateway_up") == 3)
         assert (seen("ledger_up"), seen("driver_up"), seen("usage_unshipped_runs", node="one")) == (0, None, 1)
         assert seen("usage_unshipped_seconds", node="one") > seen("usage_unshipped_seconds", node="two") == 0
@@ -180,7 +180,7 @@ async def test_a_scrape_gives_what_it_has_while_the_ledger_or_a_peer_is_away(nod
         async def paused(*_):
             await asyncio.Event().wait()
 
-        n.gateways["head"].ledger.figures = n.gateways["one"].peer_methods["figures"] = paused
+        n.gateways["head"].ledger.figures = n.gateways["one"].peer_methods["metrics"] = paused
         await n.stop("two")
         monkeypatch.setattr("serve_app.api.control.scrape._ANSWER_WITHIN_S", 0.1)
         seen = await scrape(n)

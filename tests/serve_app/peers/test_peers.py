@@ -5,10 +5,10 @@ import psutil
 
 from cluster.common.clock import utc_now
 from cluster.protocol.heartbeat import LEASE_S
-from serve_app.peers.wire import password
-from tests.serve_app.conftest import NODES
+from serve_app.peers.messages import peer_password
 from tests.support.builders import model
 from tests.support.fake_provider import FakeProvider
+from tests.support.nodes import NODES
 from tests.support.waiting import eventually
 
 PRICES = {"input_mtok": "1", "output_mtok": "2", "seat_tok_s_hour": "0.01"}
@@ -129,10 +129,8 @@ async def test_what_dies_at_the_holder_ends_a_seeded_stream_with_an_error_and_th
         assert (await n.usage("acme"))["requests"] == 3
 
         url = n.gateways["head"].directory.peers[holder].url
-        for given in ("", "Bearer é", password(earlier.snapshot.secret, earlier.id)):
-            answer = await n.http.post(
-                f"{url}/questions/flush", headers=httpx.Headers({"authorization": given.encode()})
-            )
+        for given in ("", "Bearer é", peer_password(earlier.snapshot.secret, earlier.id)):
+            answer = await n.http.post(f"{url}/methods/flush", headers=httpx.Headers({"authorization": given.encode()}))
             assert answer.status_code == 401
 
 
@@ -143,7 +141,7 @@ async def test_a_gateway_that_is_cut_off_stops_admitting_when_its_lease_expires(
         (cut := n.gateways["one"]).ledger.is_cut = True
         assert (await n.chat("one", key)).is_success
 
-        monkeypatch.setattr(cut, "_heard_s", cut._heard_s - LEASE_S)
+        monkeypatch.setattr(cut, "_answered_s", cut._answered_s - LEASE_S)
         assert (await n.chat("one", key)).json()["error"]["code"] == "ledger_unavailable"
         assert (await n.call("one", "GET", "/readyz")).status_code == 503
         assert {node_of(await n.chat("head", key)) for _ in range(4)} == {"two"}
@@ -167,6 +165,6 @@ async def test_a_gateway_that_only_the_ledger_cannot_hear_keeps_its_engine_and_i
 
         (head := n.gateways["head"]).ledger.is_cut = True
         await eventually(lambda: not head._in_contact)
-        head.directory.has_heard = False  # as in a gateway that has just started
+        head.directory.knows_peers = False  # as in a gateway that has just started
         assert (await n.call("head", "GET", path, key)).status_code == 503
         assert (await n.call(holder, "POST", f"{path}/cancel", key)).json()["status"] == "cancelled"

@@ -18,7 +18,7 @@ async def test_the_tokens_after_it_are_paid_for_though_the_request_ends_before_t
             return await n.ledger.report(report)
 
         def generated():
-            return sum(lease.request.progress.tokens for lease in gateway.router._visits)
+            return sum(lease.request.progress.tokens for lease in gateway.router._leases)
 
         stream = await n.chat("head", key, max_tokens=ENDLESS, stream=True)
         await eventually(generated)
@@ -28,7 +28,7 @@ async def test_the_tokens_after_it_are_paid_for_though_the_request_ends_before_t
         at_the_end = generated()
         await eventually(lambda: generated() >= at_the_end + 10)
         await stream.aclose()
-        await eventually(lambda: not gateway.router._visits)
+        await eventually(lambda: not gateway.router._leases)
         answering.set()
         await eventually(lambda: not gateway.runs_in_flight)
         spent = (await n.call("head", "GET", f"{path}/statement", key)).json()["overrun_nanos"]

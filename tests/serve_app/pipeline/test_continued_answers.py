@@ -5,9 +5,9 @@ import asyncio
 import openai
 import pytest
 
-from tests.serve_app.conftest import NODES
-from tests.serve_app.crashes import kill, kill_engine, running
 from tests.support.builders import model
+from tests.support.crashes import kill, kill_engine, running
+from tests.support.nodes import NODES
 from tests.support.server import HI
 from tests.support.waiting import PATIENCE_S, eventually
 

@@ -4,7 +4,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
-from serve_app.scheduler.fair_queue import FairQueue
+from serve_app.scheduler.queues import FairQueue
 from tests.support.builders import gpu
 from tests.support.fake_provider import FakeProvider
 from tests.support.standalone import Standalone
@@ -63,11 +63,11 @@ def test_an_engine_with_a_reasoning_parser_answers_a_chat_that_had_to_wait(paths
 
 
 def test_a_bug_in_one_requests_scheduling_fails_only_it_and_gives_back_all_that_it_held(paths, monkeypatch):
-    def began(queue, ticket, began=FairQueue.began):
-        began(queue, ticket)
-        assert ticket.max_tokens != 999  # by now it has been given a slot
+    def note_start(queue, request, note_start=FairQueue.note_start):
+        note_start(queue, request)
+        assert request.max_tokens != 999  # by now it has been given a slot
 
-    monkeypatch.setattr(FairQueue, "began", began)
+    monkeypatch.setattr(FairQueue, "note_start", note_start)
     with closing(HeldProvider()) as provider:
         models = [{"name": "m", "providers": [{"url": provider.url}], "prices": {"output_mtok": "1000"}}]
         with Standalone(paths, [gpu("gpu-0")], models=models) as server, ThreadPoolExecutor(6) as clients:

@@ -1,7 +1,7 @@
 """x-slotbook-booking, when a tenant's bookings of one model are on different nodes."""
 
-from tests.serve_app.conftest import NODES
 from tests.serve_app.pipeline.test_continued_answers import QUICK, book, chat, client, simulated
+from tests.support.nodes import NODES
 
 
 async def test_a_request_runs_under_the_booking_that_it_names_through_any_gateway(nodes):

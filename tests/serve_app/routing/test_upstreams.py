@@ -17,7 +17,9 @@ async def test_a_reader_hears_of_an_engines_death_even_if_the_snapshot_told_of_i
 
     paths.run.mkdir()
     killed, upstreams = asyncio.Event(), Upstreams()
-    engine = SimpleNamespace(socket=str(paths.run / "e.sock"), url="http://e/v1", dialect="vllm", api_key_env=None)
+    engine = SimpleNamespace(
+        socket=str(paths.run / "e.sock"), url="http://e/v1", dialect="vllm", api_key_env=None, is_provider=False
+    )
     async with asyncio.timeout(PATIENCE_S), await asyncio.start_unix_server(answer_until_killed, engine.socket):
         async with upstreams.post(engine, "completions", b"{}") as answer:
             assert await answer.content.readany() == b"a"

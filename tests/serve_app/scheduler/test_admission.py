@@ -38,11 +38,11 @@ def test_when_a_booking_begins_others_are_turned_away_and_later_cut_off():
         pool.update(route(booked(**hold), problem="It is booked."), queue(5), 3)
 
     book(active=False)
-    assert (pool.schedule(0), str(waiting.refusal), pool.trespassers()) == ([waiting], "It is booked.", [])
+    assert (pool.schedule(0), str(waiting.refusal), pool.victims()) == ([waiting], "It is booked.", [])
     with pytest.raises(Unavailable):
         enter(pool)
     book(active=False, evict=True)
-    assert pool.trespassers() == [running]
+    assert pool.victims() == [running]
     pool.leave(running, 4)
     assert pool.schedule(0) == []
     book(active=True)
@@ -90,7 +90,7 @@ def test_a_request_too_wide_for_its_booked_replica_is_refused_though_a_provider_
 
 def test_a_provider_that_is_down_does_not_hide_that_an_engine_is_loading():
     pool = Pool(route(provider := replica("provider", is_provider=True), replica(state="loading")), queue(5), 0)
-    pool.members.set_down(provider, True)
+    pool.replicas.set_down(provider, True)
     assert enter(pool).reason == "loading"
 
 
@@ -98,27 +98,27 @@ def test_only_the_newest_spot_work_is_cut_to_make_room_for_a_seat():
     pool = Pool(route(replica(slots=4)), queue(5), 0)
     _, *newer = (enter(pool) for _ in range(3))
     pool.update(route(seated(active=False, spot_preempt_above=1)), queue(5), 1)
-    assert (pool.trespassers(), pool.loads("g", 1)["a"].cleared_for) == (newer, set())
-    for ticket in newer:
-        pool.leave(ticket, 2)
+    assert (pool.victims(), pool.loads("g", 1)["a"].cleared_for) == (newer, set())
+    for request in newer:
+        pool.leave(request, 2)
     assert pool.loads("g", 2)["a"].cleared_for == {"seat"}
 
 
 def test_a_request_is_neither_charged_nor_cut_during_the_grace_after_its_booking():
     pool = Pool(route(booked()), queue(5), 0)
-    ticket, successor = enter(pool, "acme"), booked("next")
+    request, successor = enter(pool, "acme"), booked("next")
     pool.update(route(successor, graced=["bk-acme"]), queue(5), 1)
-    assert (pool.unbooked(), pool.trespassers(), pool.loads("g", 1)["a"].cleared_for) == ([], [], {"bk-next"})
+    assert (pool.past_their_booking(), pool.victims(), pool.loads("g", 1)["a"].cleared_for) == ([], [], {"bk-next"})
     pool.update(route(successor), queue(5), 11)
-    assert (pool.unbooked(), pool.trespassers()) == ([ticket], [ticket])
+    assert (pool.past_their_booking(), pool.victims()) == ([request], [request])
 
 
 def test_unless_the_next_booking_needs_its_slot():
     pool = Pool(route(booked(slots=3)), queue(5), 0)
     _, newer = enter(pool, "acme"), enter(pool, "acme")
     pool.update(route(booked("next", slots=3), graced=["bk-acme"]), queue(5), 1)
-    assert (bool(enter(pool, "next").replica), pool.trespassers()) == (True, [])
-    assert (enter(pool, "next").replica, pool.trespassers()) == (None, [newer])
+    assert (bool(enter(pool, "next").replica), pool.victims()) == (True, [])
+    assert (enter(pool, "next").replica, pool.victims()) == (None, [newer])
 
 
 def test_the_busy_time_of_overlapping_requests_is_counted_once():
@@ -133,18 +133,18 @@ def test_the_busy_time_of_overlapping_requests_is_counted_once():
 def test_a_replica_that_was_down_returns_with_its_next_generation():
     old = replica(generation=1)
     pool = Pool(route(old), queue(5), 0)
-    pool.members.set_down(old, True)
-    ticket = enter(pool)
+    pool.replicas.set_down(old, True)
+    request = enter(pool)
     pool.update(route(replace(old, generation=2)), queue(5), 1)
-    pool.members.set_down(old, True)  # stale news
-    assert (pool.schedule(0), ticket.reason, ticket.replica.generation) == ([ticket], "restarting", 2)
+    pool.replicas.set_down(old, True)  # stale news
+    assert (pool.schedule(0), request.reason, request.replica.generation) == ([request], "restarting", 2)
 
 
 def test_idle_time_counts_from_the_last_completion():
     pool = Pool(route(replica()), queue(5), 0)
-    ticket = enter(pool)
+    request = enter(pool)
     assert pool.loads("g", 50)["a"].idle_s == 0
-    pool.leave(ticket, 60)
+    pool.leave(request, 60)
     assert pool.loads("g", 70)["a"].idle_s == 10
 
 
@@ -159,23 +159,23 @@ STEPS = st.one_of(
 @settings(max_examples=100, derandomize=True, deadline=None, database=None)
 @given(st.lists(STEPS, min_size=10, max_size=40))
 def test_no_order_of_events_oversells_or_leaks_a_slot(steps):
-    pool, tickets, left = Pool(route(replica("a"), replica("b")), queue(99), 0), [], set()
+    pool, requests, left = Pool(route(replica("a"), replica("b")), queue(99), 0), [], set()
     for step in steps:
         match step:
             case "enter", tenant, slots:
-                tickets.append(enter(pool, tenant, slots))
-            case "leave", which if tickets:
-                left.add(ticket := tickets[which % len(tickets)])
-                pool.leave(ticket, 0)
+                requests.append(enter(pool, tenant, slots))
+            case "leave", which if requests:
+                left.add(request := requests[which % len(requests)])
+                pool.leave(request, 0)
             case "update", booker, listed:
                 held = booked(booker, slots=2) if booker else replica("a")
                 pool.update(route(held, *[replica("b")] * listed), queue(99), 0)
         pool.schedule(0)
-        running = [ticket for ticket in tickets if ticket.replica and ticket not in left]
+        running = [request for request in requests if request.replica and request not in left]
         assert all(sum(t.slots for t in running if t.replica.id == name) <= 2 for name in "ab")
         assert all(hold.tenant == t.tenant for t in running for hold in t.replica.holds)
-    for ticket in tickets:
-        pool.leave(ticket, 0)
+    for request in requests:
+        pool.leave(request, 0)
     assert pool.waiting() == []
     assert all(load.running == 0 for load in pool.loads("g", 0).values())
 
@@ -218,12 +218,12 @@ def test_a_check_of_one_replica_never_waits_for_another():
 def test_silence_adds_up_over_requests_that_give_up_until_a_token_comes():
     pool = Pool(route(replica()), queue(5), 0)
     for start in (0, 100, 200):
-        ticket = enter(pool)
-        ticket.stall_detector.expect_output(ticket, start)
-        pool.leave(ticket, start + 30)
+        request = enter(pool)
+        request.stall_detector.expect_output(request, start)
+        pool.leave(request, start + 30)
     assert pool.loads("g", 999)["a"].silent_s == 90
-    ticket = enter(pool)
-    ticket.stall_detector.note_output(ticket, 1000)
+    request = enter(pool)
+    request.stall_detector.note_output(request, 1000)
     assert pool.loads("g", 2000)["a"].silent_s == 0  # it waits for its client
 
 

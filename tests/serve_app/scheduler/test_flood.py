@@ -5,9 +5,8 @@ from dataclasses import replace
 import pytest
 
 from cluster.protocol.snapshot import BookingHold
-from serve_app.scheduler.comebacks import Comebacks
-from serve_app.scheduler.progress import TokenProgress
-from serve_app.scheduler.request import ScheduledRequest
+from serve_app.scheduler.request import ScheduledRequest, TokenProgress
+from serve_app.scheduler.seat_guard import ArrivalEstimator
 from tests.support.traffic import Client, Traffic, costs
 
 CURVES = {"default": costs(10, 0.5, 0.05), "flat": costs(24, 0.15, 0.05), "by context": costs(6, 1, 0.03, 0.0004)}
@@ -61,7 +60,7 @@ def test_a_slow_prompt_that_waits_for_a_seat_keeps_no_quick_one_waiting():
     traffic.run(0.15, Client("seat", 1, (10, 10), (5, 5), pause_s=(60, 60)))
     traffic.run(0.1, Client("slow", 1, (3000, 3000), (2, 2)))
     traffic.run(0.2, quick := Client("quick", 1, (5, 5), (2, 2), pause_s=(60, 60)))
-    assert [ticket.granted_s - ticket.arrived_s for ticket in quick.done] == [0]
+    assert [request.granted_s - request.arrived_s for request in quick.done] == [0]
 
 
 @pytest.mark.parametrize(("tokens", "is_held"), [(76, False), (77, True), (80, True)])
@@ -69,7 +68,7 @@ def test_a_seat_is_due_back_once_its_last_tokens_may_have_been_made(tokens, is_h
     stream = ScheduledRequest(
         "seat", 1, 0, max_tokens=80, hold=BookingHold("seat", "seat", True), progress=TokenProgress(tokens)
     )
-    assert Comebacks().holds_back(ScheduledRequest("spot", 1, 0), 0.6, [stream], 0) is is_held
+    assert ArrivalEstimator().should_delay(ScheduledRequest("spot", 1, 0), 0.6, [stream], 0) is is_held
 
 
 def test_slow_prompts_that_rarely_find_a_slot_wait_for_the_seat_too():
@@ -87,8 +86,8 @@ def test_a_slow_prompt_waits_for_a_seat_that_never_gets_far_ahead_only_so_long(p
     traffic = Traffic(SLOW_PREFILL, seat=(30, 1))
     traffic.run(0.15, Client("seat", 1, (10, 10), (5, 5), pause_s=(pause_s, pause_s)))
     traffic.run(15, spot := Client("spot", 1, (3000, 3000), (2, 2), pause_s=(60, 60)))
-    (ticket,) = spot.done
-    assert ticket.granted_s - ticket.arrived_s == pytest.approx(longest_wait_s, abs=0.2)
+    (request,) = spot.done
+    assert request.granted_s - request.arrived_s == pytest.approx(longest_wait_s, abs=0.2)
 
 
 def test_seats_that_arrive_during_a_flood_hold_beside_each_other():
@@ -127,7 +126,7 @@ def test_prompts_that_seats_never_get_far_enough_ahead_for_do_not_stop_short_one
 def test_a_seat_with_a_backlog_of_short_answers_still_lets_long_prompts_in():
     traffic, seated = Traffic(CURVES["default"], seat=(30, 1)), Client("seat", 3, (10, 20), (5, 8))
     traffic.run(20, seated, spot := flood())
-    assert (len(spot.done) > 30, min(ticket.progress.tokens_per_s for ticket in seated.done) >= 30) == (True, True)
+    assert (len(spot.done) > 30, min(request.progress.tokens_per_s for request in seated.done) >= 30) == (True, True)
 
 
 def test_text_with_far_more_tokens_than_its_estimate_soon_stops_surprising():

@@ -11,13 +11,11 @@ from cluster.config.gateway import GatewayConfig
 from cluster.protocol.callers import Caller
 from serve_app.routing.dispatcher import Dispatcher
 from serve_app.scheduler import pool as pool_module
-from serve_app.scheduler.choice import Chooser
-from serve_app.scheduler.fair_queue import FairQueue
-from serve_app.scheduler.member import ReplicaState
-from serve_app.scheduler.members import Members
+from serve_app.scheduler.admission import ReplicaPicker
 from serve_app.scheduler.pool import Pool
-from serve_app.scheduler.pulse import Pulse
-from serve_app.scheduler.request import ScheduledRequest
+from serve_app.scheduler.queues import FairQueue
+from serve_app.scheduler.replica_state import ReplicaSet, ReplicaState
+from serve_app.scheduler.request import ScheduledRequest, StallDetector
 from tests.support.pools import booked, replica, route
 
 CALLERS = [Caller(key, "acme") for key in ("sound", "cursed")]
@@ -36,21 +34,21 @@ class Scheduling:
         self.dispatcher.update({name: replace(r, model=name) for name, r in routes.items()}, GatewayConfig(), CALLERS)
 
     async def ask(self, key="sound", model="m", tenant="acme", fields=(), **callbacks):
-        """Gives the ticket, and a task whose result is its replica's id or its refusal's code."""
-        ticket = ScheduledRequest(tenant, 1, time.monotonic(), key, **dict(fields))
-        callbacks = {"interrupt": lambda refusal: self.interrupted.update({ticket: refusal.code})} | callbacks
+        """Gives the request, and a task whose result is its replica's id or its refusal's code."""
+        request = ScheduledRequest(tenant, 1, time.monotonic(), key, **dict(fields))
+        callbacks = {"interrupt": lambda refusal: self.interrupted.update({request: refusal.code})} | callbacks
 
         async def wait():
             try:
-                await self.dispatcher.enter(self.dispatcher.pool(model), ticket, **callbacks)
-                return (await self.dispatcher.granted(ticket)).id
+                await self.dispatcher.enter(self.dispatcher.pool(model), request, **callbacks)
+                return (await self.dispatcher.granted(request)).id
             except Refusal as refusal:
-                self.dispatcher.release(ticket)
+                self.dispatcher.release(request)
                 return refusal.code
 
         task = asyncio.create_task(wait())
         await asyncio.sleep(0)
-        return ticket, task
+        return request, task
 
     @property
     def slots_in_use(self):
@@ -68,14 +66,14 @@ def plant(monkeypatch, owner, name, *, afterwards=False):
     monkeypatch.setattr(owner, name, buggy)
 
 
-def test_a_ticket_leaves_the_fair_queue_whatever_has_changed_in_it():
-    queue, ticket = FairQueue(), ScheduledRequest("acme", 1, 0)
-    queue.add(ticket)
-    vars(ticket).update(
+def test_a_request_leaves_the_fair_queue_whatever_has_changed_in_it():
+    queue, request = FairQueue(), ScheduledRequest("acme", 1, 0)
+    queue.add(request)
+    vars(request).update(
         tenant="x", is_long=True, only_replica="a", avoid={"b"}, is_resumed=True, may_borrow=True, weights="w"
     )
-    queue.remove(ticket)
-    assert (list(queue), queue.excess(ScheduledRequest("acme", 1, 0), 0, 0, "m")) == ([], None)
+    queue.remove(request)
+    assert (list(queue), queue.refuse_excess(ScheduledRequest("acme", 1, 0), 0, 0, "m")) == ([], None)
 
 
 @pytest.mark.parametrize("served", [replica(slots=1), booked()], ids=["spot", "booked"])
@@ -84,9 +82,9 @@ def test_a_ticket_leaves_the_fair_queue_whatever_has_changed_in_it():
     ("owner", "name", "afterwards"),
     [
         (Pool, "_classify", False),
-        (Chooser, "choose", False),
-        (ReplicaState, "can_pause", False),
-        (ReplicaState, "take", True),
+        (ReplicaPicker, "pick", False),
+        (ReplicaState, "can_preempt", False),
+        (ReplicaState, "grant", True),
     ],
 )
 async def test_a_bug_that_one_request_meets_ends_only_it(monkeypatch, served, has_to_wait, owner, name, afterwards):
@@ -100,7 +98,7 @@ async def test_a_bug_that_one_request_meets_ends_only_it(monkeypatch, served, ha
     assert (s.slots_in_use, s.dispatcher.pool("m").waiting()) == (0, [])
 
 
-@pytest.mark.parametrize(("owner", "name"), [(Pool, "_classify"), (pool_module, "hopeless")])
+@pytest.mark.parametrize(("owner", "name"), [(Pool, "_classify"), (pool_module, "refusal_if_unschedulable")])
 async def test_and_so_does_one_that_it_meets_when_a_new_route_comes(monkeypatch, owner, name):
     s = Scheduling(m=route())
     (_, cursed), (_, sound) = await s.ask("cursed"), await s.ask()
@@ -112,7 +110,7 @@ async def test_and_so_does_one_that_it_meets_when_a_new_route_comes(monkeypatch,
 
 
 async def test_a_bug_that_a_request_meets_as_it_leaves_still_frees_its_slot_once(monkeypatch):
-    plant(monkeypatch, Pulse, "gave_up")
+    plant(monkeypatch, StallDetector, "note_left")
     s = Scheduling(m=route(replica(slots=1)))
     (cursed, _), (_, second), (_, third) = await s.ask("cursed"), await s.ask(), await s.ask()
     s.dispatcher.release(cursed)
@@ -125,8 +123,8 @@ async def test_a_route_that_cannot_be_applied_stops_only_new_work_of_its_model_a
     s = Scheduling(m=route(replica(slots=1)), other=route())
     (running, _), (_, waiting), (_, of_other) = await s.ask(), await s.ask(), await s.ask(model="other")
     with monkeypatch.context() as bug:
-        sound = Members.update
-        bug.setattr(Members, "update", lambda *given: fail() if any(r.holds for r in given[1]) else sound(*given))
+        sound = ReplicaSet.update
+        bug.setattr(ReplicaSet, "update", lambda *given: fail() if any(r.holds for r in given[1]) else sound(*given))
         s.update(m=route(booked("rival")), new=route(booked(name="c")), other=route(replica("b")))
         assert (await waiting, await of_other, s.interrupted) == ("internal_error", "b", {})
         s.dispatcher.release(running)
@@ -152,17 +150,17 @@ async def test_a_request_that_cannot_be_told_of_its_bookings_end_is_ended_rather
     assert (s.interrupted, told) == ({cursed: "internal_error"}, ["sound"])
 
 
-async def test_a_request_that_cannot_be_hung_up_on_is_ended_and_the_booking_gets_its_room():
+async def test_a_request_that_cannot_be_aborted_is_ended_and_the_booking_gets_its_room():
     s = Scheduling(m=route(replica(slots=1, weights="w")))
-    cursed, _ = await s.ask(tenant="spot", fields={"can_continue": True}, hang_up=fail)
+    cursed, _ = await s.ask(tenant="spot", fields={"can_continue": True}, abort_upstream=fail)
     s.update(m=route(replace(booked(), weights="w")))
     assert (s.interrupted, await (await s.ask())[1]) == ({cursed: "internal_error"}, "a")
 
 
 async def test_requests_that_cannot_be_interrupted_are_ended_in_another_way_and_keep_no_other_from_being_told():
-    s, hung_up = Scheduling(m=route(replica(slots=1))), []
-    await s.ask(interrupt=fail, hang_up=lambda: hung_up.append("running"))
+    s, aborted = Scheduling(m=route(replica(slots=1))), []
+    await s.ask(interrupt=fail, abort_upstream=lambda: aborted.append("running"))
     (_, waiting), (sound, task) = await s.ask(interrupt=fail), await s.ask()
-    s.dispatcher.turn_away(Unavailable("draining", "Slotbook is stopping."), running_too=True)
-    assert (hung_up, await waiting, s.interrupted) == (["running"], "draining", {sound: "draining"})
+    s.dispatcher.drain(Unavailable("draining", "Slotbook is stopping."), running_too=True)
+    assert (aborted, await waiting, s.interrupted) == (["running"], "draining", {sound: "draining"})
     task.cancel()

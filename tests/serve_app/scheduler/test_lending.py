@@ -20,15 +20,15 @@ def borrow(pool, at=2, **fields):
     return enter(pool, at=at, can_continue=True, **fields)
 
 
-def have_slots(*tickets):
-    return [bool(ticket.replica and not ticket.preempted_for) for ticket in tickets]
+def have_slots(*requests):
+    return [bool(request.replica and not request.preempted_for) for request in requests]
 
 
 def test_only_what_can_be_paused_borrows_up_to_the_full_slots_and_the_rest_does_not_hold_it_up():
     pool = Pool(route(SEATED), queue(), 0)
     assert have_slots(*(enter(pool, at=2) for _ in range(3))) == [True, True, False]
     assert have_slots(*(borrow(pool) for _ in range(3))) == [True, True, False]
-    assert (pool.trespassers(), pool.loads("g", 2)["a"].cleared_for) == ([], {"seat"})
+    assert (pool.victims(), pool.loads("g", 2)["a"].cleared_for) == ([], {"seat"})
 
 
 def test_just_enough_are_paused_the_cheapest_first_and_they_resume_ahead_of_new_work_past_a_full_queue():
@@ -47,7 +47,7 @@ def test_a_seat_keeps_its_room_for_a_while_after_each_request():
     pool = Pool(route(SEATED), queue(), 0)
     pool.leave(enter(pool, "acme", at=5), 6)
     *_, third = (borrow(pool, 6) for _ in range(3))
-    assert (pool.waits_on_time, pool.schedule(7.9), pool.schedule(8)) == (True, [], [third])
+    assert (pool.needs_timer, pool.schedule(7.9), pool.schedule(8)) == (True, [], [third])
 
 
 def test_a_seat_that_stays_idle_goes_on_lending_beside_one_that_wakes():
@@ -87,15 +87,15 @@ def test_nothing_is_lent_where_it_cannot_be_continued_or_the_operator_says_so(ch
 
 def test_nor_once_the_engine_is_seen_to_reason():
     pool = Pool(route(SEATED), queue(), 0)
-    pool.members.note_more_than_text(SEATED)
+    pool.replicas.note_more_than_text(SEATED)
     assert have_slots(*(borrow(pool) for _ in range(3))) == [True, True, False]
 
 
 def test_borrowers_make_way_for_a_booking_that_is_about_to_begin_before_those_that_cannot_move():
     pool = Pool(route(SEATED), queue(), 0)
-    tickets = [borrow(pool), borrow(pool), enter(pool, at=2), enter(pool, at=2)]
+    requests = [borrow(pool), borrow(pool), enter(pool, at=2), enter(pool, at=2)]
     pool.update(route(replace(SEATED, holds=(SEAT, replace(SEAT, booking="next", active=False)))), queue(), 3)
-    assert pool.trespassers() == tickets[:2]
+    assert pool.victims() == requests[:2]
 
 
 @pytest.mark.parametrize("lends", [False, True])
@@ -104,9 +104,9 @@ def test_a_whole_device_is_lent_only_if_its_tenant_agrees_and_comes_back_whole(l
         SEATED, holds=(BookingHold("whole", "acme", True, lends=lends),), spot_slots=0, spot_preempt_above=0
     )
     pool = Pool(route(whole), queue(), 0)
-    tickets = [enter(pool, at=2), borrow(pool), borrow(pool)]
-    assert have_slots(*tickets) == [False, lends, lends]
-    assert have_slots(enter(pool, "acme", at=3), *tickets) == [True, False, False, False]
+    requests = [enter(pool, at=2), borrow(pool), borrow(pool)]
+    assert have_slots(*requests) == [False, lends, lends]
+    assert have_slots(enter(pool, "acme", at=3), *requests) == [True, False, False, False]
 
 
 def test_checks_get_a_slot_under_a_flood_of_borrowers():
@@ -145,4 +145,4 @@ def test_a_seat_that_comes_and_goes_keeps_its_terms_and_no_throughput_is_lost(pa
     variants = {"seat": (30, 2), "lends": True}, {"seat": (30, 2)}
     (lent, (seated, _), traffic), (reserved, *_) = totals("default", 90, clients, *variants)
     assert (seated.kept(30), lent >= gain * reserved) == (1, True)
-    assert max(ticket.preemptions for ticket in traffic.preempted_for) < 3
+    assert max(request.preemptions for request in traffic.preempted) < 3

@@ -10,8 +10,8 @@ from serve_app.scheduler.request import INTERNAL_TENANT, OPERATOR_TENANT
 from tests.support.pools import booked, enter, queue, replica, route, seated
 
 
-def where(*tickets):
-    return [ticket.replica.id if ticket.replica else ticket.reason for ticket in tickets]
+def where(*requests):
+    return [request.replica.id if request.replica else request.reason for request in requests]
 
 
 def test_one_tenant_cannot_fill_the_queue():
@@ -20,7 +20,7 @@ def test_one_tenant_cannot_fill_the_queue():
     with pytest.raises(Busy, match="queue of 4 is full"):
         enter(pool, "greedy", at=5)
     modest = [enter(pool, "modest", at=6) for _ in range(2)]
-    assert [ticket.refusal.code for ticket in greedy[3:]] == ["queue_full"] * 2
+    assert [request.refusal.code for request in greedy[3:]] == ["queue_full"] * 2
     assert set(pool.waiting()) == {*greedy[1:3], *modest}
     with pytest.raises(Busy):
         enter(pool, "modest", at=7)
@@ -79,10 +79,10 @@ def test_an_overflow_provider_gets_only_what_finds_no_other_room_and_that_counts
 
 def test_a_replica_that_has_just_failed_a_request_is_chosen_last_for_a_while():
     pool = Pool(route(a := replica("a", 9), replica("b", 2)), queue(), 0)
-    pool.members.note_failure(a, 0)
+    pool.replicas.note_failure(a, 0)
     assert where(enter(pool, at=1), enter(pool, at=1), enter(pool, at=1)) == ["b", "b", "a"]
     pool = Pool(route(a, replica("b", 2)), queue(), 0)
-    pool.members.note_failure(a, 0)
+    pool.replicas.note_failure(a, 0)
     assert where(enter(pool, at=6), enter(pool, at=6, avoid=frozenset("b"))) == ["a", "a"]
 
 
@@ -97,7 +97,7 @@ def test_waiting_requests_see_a_new_replica_and_a_new_policy():
 
 def test_the_operator_addresses_one_replica_within_its_slots_even_if_it_was_rejected():
     pool = Pool(route(replica("a"), b := replica("b", 1), booked(name="c")), queue(), 0)
-    pool.members.set_rejected(b, True)
+    pool.replicas.set_rejected(b, True)
     assert where(*(enter(pool, OPERATOR_TENANT, only_replica="b") for _ in range(2)), enter(pool, at=1)) == [
         "b",
         "slots",
@@ -109,11 +109,11 @@ def test_the_operator_addresses_one_replica_within_its_slots_even_if_it_was_reje
 
 def test_what_was_granted_on_an_earlier_generation_is_not_sent():
     pool = Pool(route(replica(generation=1)), queue(), 0)
-    ticket = enter(pool)
-    assert pool.members.is_current(ticket.replica)
+    request = enter(pool)
+    assert pool.replicas.is_current(request.replica)
     for later in (replica(generation=1, state="restarting"), replica(generation=2), replica("b")):
         pool.update(route(later), queue(), 1)
-        assert not pool.members.is_current(ticket.replica)
+        assert not pool.replicas.is_current(request.replica)
 
 
 def test_a_check_takes_spot_works_room_rather_than_a_seats():

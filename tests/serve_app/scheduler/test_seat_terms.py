@@ -22,10 +22,10 @@ def pool_with(overflow="spot", streams=1, **changes):
     return Pool(route(replica(slots=4, holds=holds, spot_slots=4 - streams, **changes)), queue(), 0)
 
 
-def generate(ticket, *times):
+def generate(request, *times):
     for at in times:
-        ticket.note_output(ticket.progress.tokens + 1, at)
-    return ticket
+        request.note_output(request.progress.tokens + 1, at)
+    return request
 
 
 def test_a_full_context_is_included_and_input_beyond_the_allowance_runs_as_spot():
@@ -42,27 +42,27 @@ def test_a_full_context_is_included_and_input_beyond_the_allowance_runs_as_spot(
 def test_or_waits_for_it_which_is_no_miss():
     pool = pool_with("wait")
     pool.leave(enter(pool, "acme", input_tokens=100), 0)
-    ticket = enter(pool, "acme", input_tokens=50)
-    assert (ticket.reason, pool.waits_on_time, pool.schedule(4.9), pool.schedule(5)) == (
+    request = enter(pool, "acme", input_tokens=50)
+    assert (request.reason, pool.needs_timer, pool.schedule(4.9), pool.schedule(5)) == (
         "seat_input",
         True,
         [],
-        [ticket],
+        [request],
     )
-    assert missed_s(generate(ticket, 5.1, 5.15)) == 0
+    assert missed_s(generate(request, 5.1, 5.15)) == 0
 
 
 def test_nor_is_waiting_behind_ones_own_request_that_does():
     pool = pool_with("wait", streams=2)
     pool.leave(enter(pool, "acme", input_tokens=190), 0)
     _, behind = enter(pool, "acme", input_tokens=100), enter(pool, "acme", input_tokens=1)
-    assert (behind.reason, behind.is_owed) == ("seat_input", False)
+    assert (behind.reason, behind.waited_within_terms) == ("seat_input", False)
 
 
 def test_a_stall_is_a_miss_though_its_client_gives_up():
     pool = pool_with()
-    pool.leave(ticket := generate(enter(pool, "acme"), 1, 1.01, 1.02), 26)
-    assert missed_s(ticket) == 26
+    pool.leave(request := generate(enter(pool, "acme"), 1, 1.01, 1.02), 26)
+    assert missed_s(request) == 26
 
 
 def test_only_what_was_really_prefilled_counts_toward_it():
@@ -76,8 +76,8 @@ def test_only_what_was_really_prefilled_counts_toward_it():
 def test_a_seat_that_was_sold_without_an_allowance_keeps_those_terms():
     pool = Pool(route(booked(seat=Seat(10, batch=1))), queue(), 0)
     for _ in range(3):
-        pool.leave(ticket := enter(pool, "acme", input_tokens=100), 0)
-        assert ticket.seat
+        pool.leave(request := enter(pool, "acme", input_tokens=100), 0)
+        assert request.seat
 
 
 @pytest.mark.parametrize(("times", "missed"), [((1, 1.5, 2), 2), ((1, 1.05, 1.1), 0), ((1,), 0)])
@@ -90,26 +90,26 @@ def test_so_is_one_that_was_kept_from_a_free_stream_but_not_one_beyond_its_strea
     in_the_way = enter(pool)
     pool.update(route(booked(seat=Seat(10, 1, "wait", batch=1))), queue(), 0)
     owed, beyond = enter(pool, "acme"), enter(pool, "acme")
-    for ticket, at in ((in_the_way, 2), (owed, 4)):
-        pool.leave(ticket, at)
+    for request, at in ((in_the_way, 2), (owed, 4)):
+        pool.leave(request, at)
         pool.schedule(at)
     assert [missed_s(generate(owed, 3)), missed_s(generate(beyond, 5))] == [3, 0]
 
 
 def test_a_client_that_reads_slowly_is_no_miss_and_keeps_no_spot_work_out():
     pool = pool_with(profile=Profile({1: 100, 4: 100}, 1000))
-    ticket = generate(enter(pool, "acme"), *(step / 100 for step in range(1, 11)))
-    ticket.progress.writing_since_s = 0.1
+    request = generate(enter(pool, "acme"), *(step / 100 for step in range(1, 11)))
+    request.progress.writing_since_s = 0.1
     assert enter(pool, at=20, input_tokens=100).replica
-    ticket.progress.written(30)
-    assert missed_s(generate(ticket, 30.01)) == 0
+    request.progress.written(30)
+    assert missed_s(generate(request, 30.01)) == 0
 
 
 def test_spot_prefill_waits_until_the_seat_is_far_enough_ahead():
     pool = pool_with(profile=Profile({1: 100, 4: 100}, 100))
-    ticket, spot = enter(pool, "acme"), enter(pool, input_tokens=25)
+    request, spot = enter(pool, "acme"), enter(pool, input_tokens=25)
     assert (spot.reason, pool.schedule(0.02)) == ("seat_speed", [])
-    generate(ticket, *(step / 100 for step in range(1, 11)))
+    generate(request, *(step / 100 for step in range(1, 11)))
     assert pool.schedule(0.1) == [spot]
 
 

@@ -120,7 +120,7 @@ async def test_keys_share_the_rates_of_their_maker_besides_having_their_own(node
         answers = [await n.chat(node, key) for node, key in asked]
         assert [answer.status_code for answer in answers] == [200, 429, 200, 200, 429, 429]
         assert ["which made it" in answer.text for answer in answers] == [False, False, False, False, True, False]
-        assert not any(gate.running for gateway in n.gateways.values() for gate in gateway.rate_limiter._gates.values())
+        assert not any(key.running for gateway in n.gateways.values() for key in gateway.rate_limiter._by_key.values())
 
         rival = await n.key("vision")
         assert code(await n.call("head", "POST", "/api/v1/tenants/search/keys", rival)) == (403, "wrong_tenant")

@@ -6,15 +6,17 @@ from tests.support.waiting import eventually
 
 
 def running(n):
-    return [t for g in n.gateways.values() for member in g.dispatcher.pools["m"].members for t in member.spot]
+    return [
+        t for g in n.gateways.values() for replica in g.dispatcher.pools["m"].replicas for t in replica.spot_requests
+    ]
 
 
 async def kill_engine(n, requests=1):
     """The one that has them, once each piece has five tokens."""
-    await eventually(lambda: sum(ticket.progress.tokens >= 5 for ticket in running(n)) == requests)
-    ticket = running(n)[0]
-    await kill(n, ticket.replica.id)
-    await eventually(lambda: ticket not in running(n))
+    await eventually(lambda: sum(request.progress.tokens >= 5 for request in running(n)) == requests)
+    request = running(n)[0]
+    await kill(n, request.replica.id)
+    await eventually(lambda: request not in running(n))
 
 
 async def kill(n, replica):

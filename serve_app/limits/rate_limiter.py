@@ -1,22 +1,43 @@
-"""Each key's limits on requests, tokens and concurrency, with OpenAI's headers for them."""
+"""Enforces one key's limits on requests, tokens and concurrency, and gives OpenAI's headers for them.
+
+A request counts as its estimated input plus `max_tokens` until it ends, and then as what it used. In a cluster,
+`peers.rate_limiter` has one gateway do this for each key.
+"""
 
 import math
-from dataclasses import dataclass, field
 
 from cluster.common.errors import RateLimited
 from cluster.protocol.callers import RateLimits
-from serve_app.limits.bucket import Bucket
 
 
-@dataclass
+class TokenBucket:
+    """An amount that refills at a steady rate, up to its size. It starts full."""
+
+    def __init__(self, size: float, per_s: float, now_s: float) -> None:
+        self.size = size
+        self._per_s = per_s
+        self._level = size
+        self._at_s = now_s
+
+    def level(self, now_s: float) -> float:
+        return min(self.size, self._level + self._per_s * (now_s - self._at_s))
+
+    def take(self, amount: float, now_s: float) -> None:
+        """The level may fall below zero. A negative amount is given back."""
+        self._level, self._at_s = min(self.size, self.level(now_s) - amount), now_s
+
+    def wait_s(self, amount: float, now_s: float) -> float:
+        """Returns how long it takes until the bucket holds this amount."""
+        return max(0, (amount - self.level(now_s)) / self._per_s)
+
+
 class KeyRateLimiter:
-    """One key's."""
+    def __init__(self) -> None:
+        self.running = 0
+        self._buckets: dict[str, TokenBucket] = {}
 
-    running: int = 0
-    _buckets: dict[str, Bucket] = field(default_factory=dict)
-
-    def enter(self, limits: RateLimits, tokens: int, now_s: float) -> dict[str, str]:
-        """The answer's headers. A request that is refused uses up nothing."""
+    def acquire(self, limits: RateLimits, tokens: int, now_s: float) -> dict[str, str]:
+        """Counts a request and returns the headers for its answer. A request that is refused uses up nothing."""
         sizes = {"requests": limits.requests_per_minute, "tokens": limits.tokens_per_minute}
         self._buckets = {unit: self._bucket(unit, size, now_s) for unit, size in sizes.items() if size}
         if limits.concurrency and self.running >= limits.concurrency:
@@ -35,16 +56,17 @@ class KeyRateLimiter:
         self.running += 1
         return self._headers(now_s)
 
-    def leave(self, expected_tokens: int, tokens: int | None, now_s: float) -> None:
-        """With no tokens, it never had a slot, and does not count."""
+    def release(self, expected_tokens: int, tokens: int | None, now_s: float) -> None:
+        """Corrects the count to the tokens used. None means that the request never had a slot, and does not count."""
         self.running -= 1
         changes = {"requests": -1 if tokens is None else 0, "tokens": (tokens or 0) - expected_tokens}
         for unit, bucket in self._buckets.items():
             bucket.take(changes[unit], now_s)
 
-    def _bucket(self, unit: str, size: int, now_s: float) -> Bucket:
+    def _bucket(self, unit: str, size: int, now_s: float) -> TokenBucket:
+        """Returns the unit's bucket, or a full new one if the limit has been changed."""
         known = self._buckets.get(unit)
-        return known if known and known.size == size else Bucket(size, size / 60, now_s)
+        return known if known and known.size == size else TokenBucket(size, size / 60, now_s)
 
     def _refusal(self, message: str, wait_s: float | None, now_s: float) -> RateLimited:
         advice = (

@@ -1,0 +1,167 @@
+"""Decides when each replica that this gateway holds is checked or profiled, and runs that work in the replica's slots.
+
+The model check is repeated for as long as the replica runs, and waits for a slot ahead of every queue. The self-check
+and the profile are best-effort: they run only on an idle device, and give way to any tenant. `check_history.py` says
+what the two checks mean.
+"""
+
+import asyncio
+import logging
+import random
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+
+from cluster.common.errors import Refusal
+from cluster.protocol.heartbeat import VerificationRecord
+from cluster.protocol.records import FingerprintRecorded, ProfileMeasured
+from cluster.protocol.snapshot import Replica
+from cluster.protocol.verification import CheckResults, Fingerprint, VerificationSpec
+from serve_app.health.canary import CanaryFailed, take_fingerprint
+from serve_app.health.check_history import CheckHistory
+from serve_app.health.profiler import Profiler
+from serve_app.routing.dispatcher import Dispatcher, GaveWay
+from serve_app.routing.upstreams import Upstreams
+from serve_app.scheduler.pool import Pool
+
+logger = logging.getLogger(__name__)
+
+_POLL_EVERY_S = 0.05
+_IDLE_S = 1
+"""A device must have been without tenants for this long before it is profiled."""
+_RETRY_FAILED_S, _RETRY_REJECTED_S = 1, 10
+"""A failed model check is repeated after this long, and less often once the replica has been rejected."""
+_RETRY_PROFILE_S = 60
+"""A profile that the replica refused or broke off is tried again after this long."""
+
+
+@dataclass
+class _VerificationState:
+    """What has been done for one generation of one replica, and when its next work is due."""
+
+    keys: tuple[str | None, str]
+    """These are its fingerprint key and its profile key. If either changes, its history starts afresh."""
+    generation: int
+    history: CheckHistory = field(default_factory=CheckHistory)
+    profiler: Profiler | None = None
+    is_self_checked: bool = False
+    model_check_at_s: float = 0
+    checked_against: tuple[bool, bool | None] | None = None
+    """At the last model check, this was whether a fingerprint was recorded and whether the files were intact."""
+    best_effort_at_s: float = 0
+    task: asyncio.Task[None] | None = None
+
+
+class ReplicaVerifier:
+    def __init__(self, dispatcher: Dispatcher, upstreams: Upstreams, heartbeat_soon: Callable[[], None]) -> None:
+        self.unsent_records: list[VerificationRecord] = []
+        """Heartbeats carry these new fingerprints and profiles until the ledger has recorded them."""
+        self._dispatcher = dispatcher
+        self._upstreams = upstreams
+        self._heartbeat_soon = heartbeat_soon
+        self._states: dict[str, _VerificationState] = {}
+
+    def results(self, replica_id: str, generation: int) -> CheckResults:
+        state = self._states.get(replica_id)
+        return state.history.results if state and state.generation == generation else CheckResults()
+
+    async def verify_forever(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            while True:
+                for pool in self._dispatcher.pools.values():
+                    for replica in pool.route.replicas:
+                        if replica.verification and (work := self._next_work(pool, replica, replica.verification)):
+                            self._states[replica.id].task = tasks.create_task(self._run(work))
+                await asyncio.sleep(_POLL_EVERY_S)
+
+    async def _run(self, work: Awaitable[None]) -> None:
+        with suppress(Refusal):  # Work that got no slots is tried again when it is next due.
+            await work
+        self._heartbeat_soon()
+
+    def _next_work(self, pool: Pool, replica: Replica, spec: VerificationSpec) -> Awaitable[None] | None:
+        """Returns the work that is due, if any. A replica has one piece of work at a time."""
+        if not pool.replicas.can_answer(replica):
+            return None
+        state, now_s = self._update_state(pool, replica, spec), time.monotonic()
+        if state.task and not state.task.done():
+            return None
+        against = (spec.fingerprint is not None, spec.files_intact)
+        if spec.fingerprint_key and (now_s >= state.model_check_at_s or against != state.checked_against):
+            state.checked_against = against
+            return self._model_check(pool, replica, spec, state)
+        if pool.route.task != "generate" or now_s < state.best_effort_at_s or state.history.failures:
+            return None
+        idle_s = self._dispatcher.idle_s(replica)
+        if not state.is_self_checked and idle_s is not None:
+            return self._self_check(pool, replica, spec, state)
+        is_profiled = spec.profiled or any(record.key == spec.profile_key for record in self.unsent_records)
+        if not is_profiled and (idle_s or 0) >= _IDLE_S:
+            return self._profile(pool, replica, spec, state)
+        return None
+
+    def _update_state(self, pool: Pool, replica: Replica, spec: VerificationSpec) -> _VerificationState:
+        keys, state = (spec.fingerprint_key, spec.profile_key), self._states.get(replica.id)
+        if state is None or state.keys != keys:
+            state = _VerificationState(keys, replica.generation)
+        elif state.generation != replica.generation:
+            state.history.note_restart()
+            state = _VerificationState(keys, replica.generation, state.history)
+        elif state.checked_against and state.checked_against[0] and spec.fingerprint is None:
+            # The operator has reset the recorded fingerprint.
+            state = _VerificationState(keys, replica.generation, task=state.task)
+        self._states[replica.id] = state
+        self._dispatcher.set_rejected(pool, replica, state.history.results.rejected)
+        return state
+
+    async def _model_check(
+        self, pool: Pool, replica: Replica, spec: VerificationSpec, state: _VerificationState
+    ) -> None:
+        state.model_check_at_s = time.monotonic() + _RETRY_FAILED_S
+        answer, history = None, state.history
+        if spec.fingerprint and spec.files_intact is not False:
+            with suppress(CanaryFailed):
+                async with self._dispatcher.internal_slots(pool, replica, 1, best_effort=False):
+                    answer = await take_fingerprint(self._upstreams, replica)
+        history.note_model_check(spec, answer)
+        if history.failures:
+            wait_s: float = _RETRY_REJECTED_S if history.results.rejected else _RETRY_FAILED_S
+        else:
+            wait_s = self._dispatcher.limits.check_interval.total_seconds() * random.uniform(0.5, 1.5)
+        state.model_check_at_s = time.monotonic() + wait_s
+        self._dispatcher.set_rejected(pool, replica, history.results.rejected)
+
+    async def _self_check(
+        self, pool: Pool, replica: Replica, spec: VerificationSpec, state: _VerificationState
+    ) -> None:
+        history = state.history
+        answers: list[Fingerprint] = []
+        try:
+            async with self._dispatcher.internal_slots(pool, replica, 1, best_effort=True):
+                with suppress(CanaryFailed):
+                    for _ in range(1 if history.first_answer else 2):
+                        answers.append(await take_fingerprint(self._upstreams, replica))
+        except GaveWay:
+            history.results = replace(history.results, self_check="inconclusive")
+            state.best_effort_at_s = time.monotonic() + _IDLE_S
+            return
+        state.is_self_checked = True
+        history.note_self_check(spec, answers)
+        if history.results.self_check == "passed" and spec.fingerprint_key and not spec.fingerprint:
+            model = pool.route.model
+            self.unsent_records.append(FingerprintRecorded(key=spec.fingerprint_key, model=model, steps=answers[-1]))
+
+    async def _profile(self, pool: Pool, replica: Replica, spec: VerificationSpec, state: _VerificationState) -> None:
+        """Takes the profile's next measurement."""
+        profiler = state.profiler = state.profiler or Profiler(self._upstreams, replica.slots, spec.context)
+        try:
+            async with self._dispatcher.internal_slots(pool, replica, profiler.slots_needed, best_effort=True):
+                profile = await profiler.measure_next(replica)
+        except CanaryFailed as error:
+            logger.warning("%s could not be profiled: %s", replica.id, error)
+            state.best_effort_at_s = time.monotonic() + _RETRY_PROFILE_S
+            return
+        if profile:
+            state.profiler, state.best_effort_at_s = None, time.monotonic() + _IDLE_S
+            self.unsent_records.append(ProfileMeasured(key=spec.profile_key, model=pool.route.model, profile=profile))

@@ -1,0 +1,159 @@
+"""Serves requests that came through another gateway, for a replica that this one holds.
+
+This gateway gives them slots and passes the replica's bytes on. The other one meters them and answers the client, with
+a `RemoteSlotLease`. A lease lasts as long as its channel, and the request's body comes in a separate HTTP request.
+"""
+
+import asyncio
+import secrets
+import time
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import aiohttp
+from aiohttp import web
+
+from cluster.common.errors import Refusal
+from serve_app.common.replica_errors import CONNECTION_ERRORS, FORMAT_ERRORS
+from serve_app.common.streams import EventReader, TokenBounds, TokenCounter
+from serve_app.peers.messages import (
+    AcquireSlots,
+    LeaseEvent,
+    PeerChannel,
+    PeerRefusal,
+    ReleaseSlots,
+    SlotsGranted,
+    SlotsQueued,
+    SlotsReleased,
+)
+from serve_app.routing.dispatcher import Dispatcher
+from serve_app.routing.router import LocalSlotLease
+from serve_app.routing.upstreams import Upstreams
+from serve_app.scheduler.request import ScheduledRequest
+
+_RELEASE_WITHIN_S = 1
+"""The other gateway has this long to end an interrupted run with the right error, before its lease is cut off."""
+
+
+@dataclass
+class _PeerLease:
+    lease: LocalSlotLease
+    relaying: asyncio.Task[object] | None = None
+
+
+class PeerHandler:
+    def __init__(self, dispatcher: Dispatcher, upstreams: Upstreams) -> None:
+        self.leases: dict[str, _PeerLease] = {}
+        self._dispatcher = dispatcher
+        self._upstreams = upstreams
+
+    async def serve_lease(self, channel: PeerChannel) -> None:
+        """Holds a place in a pool for the peer's request, until the peer releases it or the channel breaks."""
+        opening = await anext(messages := aiter(channel), None)
+        if not isinstance(opening, AcquireSlots) or opening.model not in self._dispatcher.models():
+            return
+        fields = opening.model_dump(exclude={"type", "model", "waited_s", "in_background"})
+        request = ScheduledRequest(arrived_s=time.monotonic() - opening.waited_s, **fields)
+        lease = LocalSlotLease(self._dispatcher, self._upstreams, self._dispatcher.pool(opening.model), request)
+        held = self.leases[lease_id := secrets.token_hex(16)] = _PeerLease(lease)
+        events = {
+            "withdraw": lease.withdraw,
+            "replica_failed": lease.note_failure,
+            "cannot_continue": lease.note_cannot_continue,
+        }
+        admitting = None
+        try:
+            async with asyncio.timeout(None) as deadline:
+                admitting = asyncio.create_task(_admit(channel, lease_id, lease, deadline, opening))
+                async for message in messages:
+                    if isinstance(message, ReleaseSlots):
+                        request.used = message.used
+                        break
+                    events[message.type]()
+        except TimeoutError:
+            pass
+        finally:
+            del self.leases[lease_id]
+            for task in filter(None, (admitting, held.relaying)):
+                task.cancel()
+            lease.release()
+        channel.send(SlotsReleased(hold=request.hold, busy_s=request.busy_s, preempted_for=request.preempted_for))
+
+    async def relay(self, http: web.Request) -> web.StreamResponse:
+        """Posts a leased request's body to its replica, and streams the answer back.
+
+        Whatever goes wrong with the replica happens to this connection too, so that the other gateway sees the same.
+        """
+        body, response = await http.read(), web.StreamResponse()
+        if (held := self.leases.get(http.match_info["lease"])) and held.lease.is_current:
+            held.relaying, request, is_answered = asyncio.current_task(), held.lease.request, False
+            try:
+                async with held.lease.post(http.match_info["path"], body) as answer:
+                    response.set_status(answer.status)
+                    is_answered = True
+                    return await _copy_answer(answer, request, http, response)
+            except CONNECTION_ERRORS:
+                # An error in the middle of a write is of the connection to the peer, and not of the replica.
+                has_crashed = not request.granted.is_provider and request.progress.writing_since_s is None
+                if has_crashed or not is_answered:
+                    held.lease.note_unreachable()
+            finally:
+                held.relaying = None
+        if http.transport:
+            http.transport.close()
+        return response
+
+
+async def _admit(
+    channel: PeerChannel, lease_id: str, lease: LocalSlotLease, deadline: asyncio.Timeout, opening: AcquireSlots
+) -> None:
+    """Enters the pool, and tells the peer what the scheduler decides."""
+
+    def interrupt(refusal: Refusal) -> None:
+        if deadline.when() is None:
+            channel.send(PeerRefusal.of(refusal))
+            deadline.reschedule(asyncio.get_running_loop().time() + _RELEASE_WITHIN_S)
+
+    def on_booking_end() -> None:
+        channel.send(LeaseEvent(type="booking_ended"))
+
+    request = lease.request
+    try:
+        is_accepted = await lease.enter(interrupt, on_booking_end, in_background=opening.in_background)
+        channel.send(SlotsQueued(is_accepted=is_accepted, reason=request.reason))
+        if is_accepted:
+            replica = replace(await lease.granted(), profile=None, verification=None, holds=())
+            channel.send(
+                SlotsGranted(
+                    lease_id=lease_id,
+                    replica=replica,
+                    hold=request.hold,
+                    waited_within_terms=request.waited_within_terms,
+                )
+            )
+    except Refusal as refusal:
+        channel.send(PeerRefusal.of(refusal))
+
+
+async def _copy_answer(
+    answer: aiohttp.ClientResponse, request: ScheduledRequest, http: web.Request, response: web.StreamResponse
+) -> web.StreamResponse:
+    """Passes the bytes on unchanged. It also counts their tokens, since the scheduler must know how fast they come."""
+    bounds = TokenBounds(request.slots, request.slots, request.input_tokens, max_tokens=request.max_tokens)
+    events, counter, progress = EventReader(answer), TokenCounter(bounds, request.granted.dialect), request.progress
+    is_stream = answer.content_type == "text/event-stream"
+    progress.writing_since_s = time.monotonic()
+    await response.prepare(http)
+    progress.written(time.monotonic())
+    while data := await events.receive(is_finished=counter.is_finished):
+        with suppress(*FORMAT_ERRORS, Refusal):  # The other gateway refuses a malformed answer.
+            for chunk in events.parse(data) if is_stream else ():
+                counter.read(chunk)
+        request.note_output(counter.longest, time.monotonic())
+        progress.writing_since_s = time.monotonic()
+        await response.write(data)
+        progress.written(time.monotonic())
+        request.stall_detector.expect_output(request, time.monotonic())
+    request.stall_detector.note_output(request, time.monotonic())
+    progress.finish(counter.longest)
+    return response

@@ -1,0 +1,170 @@
+"""The messages that two gateways send each other over a channel.
+
+A channel is one WebSocket, which stands for one slot lease or one rate limit permit. What it stands for is given up
+when it closes, so nothing stays held if either gateway dies. The asking gateway speaks first:
+
+    AcquireSlots  ->  SlotsQueued, then SlotsGranted
+    ReleaseSlots  ->  SlotsReleased
+    AcquirePermit ->  PermitGranted
+    ReleasePermit
+
+The other gateway may send a PeerRefusal at any point, and either may send a LeaseEvent while a lease lasts.
+"""
+
+import asyncio
+import hmac
+from collections.abc import AsyncIterator, Mapping
+from contextlib import suppress
+from typing import Annotated, ClassVar, Literal, Self
+
+import aiohttp
+from aiohttp import web
+from pydantic import BaseModel, Field, TypeAdapter
+
+from cluster.common import errors
+from cluster.protocol.callers import RateLimits
+from cluster.protocol.snapshot import BookingHold, Replica
+from serve_app.scheduler.request import PreemptionCause, QueueReason
+
+PING_AFTER_S = 10
+"""A channel is pinged after this long a silence, and given up if no answer comes within half as long."""
+
+
+def peer_password(secret: bytes, gateway: str) -> str:
+    """Returns the password of one gateway's port. Each has its own, so nothing meant for an earlier one is let in."""
+    return f"Bearer {hmac.digest(secret, f'peer {gateway}'.encode(), 'sha256').hex()}"
+
+
+class AcquireSlots(BaseModel):
+    """Asks to enter a model's pool. The fields from `tenant` on are those of the ScheduledRequest."""
+
+    type: Literal["acquire_slots"] = "acquire_slots"
+    model: str
+    waited_s: float
+    """This stands in for the time of arrival, since the two gateways' clocks cannot be compared."""
+    in_background: bool
+    tenant: str
+    key: str
+    slots: int
+    weight: float
+    input_tokens: int
+    max_tokens: int | None
+    conversation: int | None
+    only_replica: str | None
+    booking: str | None
+    avoid: frozenset[str]
+    pays_per_token: bool
+    can_continue: bool
+    weights: str | None
+    is_resumed: bool
+    preemptions: int
+
+
+class SlotsQueued(BaseModel):
+    type: Literal["slots_queued"] = "slots_queued"
+    is_accepted: bool
+    """This is False if the request does not pay per token, and no booking at the holder covers it."""
+    reason: QueueReason
+
+
+class SlotsGranted(BaseModel):
+    type: Literal["slots_granted"] = "slots_granted"
+    lease_id: str
+    """The request's body is then posted to a path with this id."""
+    replica: Replica
+    hold: BookingHold | None
+    waited_within_terms: bool
+
+
+class LeaseEvent(BaseModel):
+    """The holder sends `booking_ended`. The asking gateway sends the others, for the SlotLease's methods."""
+
+    type: Literal["withdraw", "replica_failed", "cannot_continue", "booking_ended"]
+
+
+class ReleaseSlots(BaseModel):
+    type: Literal["release_slots"] = "release_slots"
+    used: tuple[int, int] | None
+
+
+class SlotsReleased(BaseModel):
+    """Gives what only the holder knows about the request, and its bill needs."""
+
+    type: Literal["slots_released"] = "slots_released"
+    hold: BookingHold | None
+    busy_s: float
+    preempted_for: PreemptionCause | None
+
+
+class AcquirePermit(BaseModel):
+    type: Literal["acquire_permit"] = "acquire_permit"
+    key: str
+    limits: RateLimits
+    tokens: int
+
+
+class PermitGranted(BaseModel):
+    type: Literal["permit_granted"] = "permit_granted"
+    headers: dict[str, str]
+
+
+class ReleasePermit(BaseModel):
+    type: Literal["release_permit"] = "release_permit"
+    tokens: int | None
+
+
+class PeerRefusal(BaseModel):
+    """Carries a Refusal to the other gateway, which raises it as its own."""
+
+    STATUS: ClassVar[int] = 409
+    """An answer to a method call has this status if its body is a PeerRefusal."""
+
+    type: Literal["refused"] = "refused"
+    kind: str
+    code: str
+    message: str
+    param: str | None
+    headers: Mapping[str, str]
+
+    @classmethod
+    def of(cls, refusal: errors.Refusal) -> Self:
+        return cls(kind=refusal.__class__.__name__, **vars(refusal))
+
+    @property
+    def refusal(self) -> errors.Refusal:
+        refusal: errors.Refusal = getattr(errors, self.kind)(
+            self.code, self.message, param=self.param, headers=self.headers
+        )
+        return refusal
+
+
+_LeaseMessage = AcquireSlots | SlotsQueued | SlotsGranted | LeaseEvent | ReleaseSlots | SlotsReleased
+PeerMessage = _LeaseMessage | AcquirePermit | PermitGranted | ReleasePermit | PeerRefusal
+
+_PARSER: TypeAdapter[PeerMessage] = TypeAdapter(Annotated[PeerMessage, Field(discriminator="type")])
+
+
+class PeerChannel:
+    """Wraps either end of the WebSocket."""
+
+    def __init__(self, socket: aiohttp.ClientWebSocketResponse | web.WebSocketResponse) -> None:
+        self._socket = socket
+        self._sending: set[asyncio.Task[None]] = set()
+
+    async def __aiter__(self) -> AsyncIterator[PeerMessage]:
+        """Yields messages until the channel is closed or broken. Pings are answered only while this is being read."""
+        while (frame := await self._socket.receive()).type == aiohttp.WSMsgType.BINARY:
+            yield _PARSER.validate_json(frame.data)
+
+    def send(self, message: PeerMessage) -> None:
+        """Sends in the background, so that the scheduler's callbacks, which cannot wait, may call it."""
+        self._sending.add(task := asyncio.create_task(self._send(message)))
+        task.add_done_callback(self._sending.discard)
+
+    async def close(self) -> None:
+        await asyncio.gather(*self._sending)
+        await self._socket.close()
+
+    async def _send(self, message: PeerMessage) -> None:
+        with suppress(ConnectionError):  # The channel's reader sees the broken connection too, and acts on it.
+            await self._socket.send_bytes(message.model_dump_json().encode())

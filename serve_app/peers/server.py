@@ -1,0 +1,81 @@
+"""Serves a gateway's peer port. Only the other gateways know its password."""
+
+import asyncio
+import hmac
+import socket
+from collections.abc import Awaitable, Callable, Mapping
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from yarl import URL
+
+from cluster.common.errors import Refusal
+from cluster.common.logs import REQUEST_ID
+from cluster.deploy.proxy_limits import IDLE_WITHIN_S
+from serve_app.peers.messages import PING_AFTER_S, PeerChannel, PeerRefusal
+
+PeerMethod = Callable[[bytes], Awaitable[bytes]]
+ChannelHandler = Callable[[PeerChannel], Awaitable[None]]
+
+
+class PeerServer:
+    def __init__(
+        self,
+        listener: socket.socket,
+        password: Callable[[bool], str],
+        relay: Handler,
+        topics: Mapping[str, ChannelHandler],
+        methods: Mapping[str, PeerMethod],
+    ) -> None:
+        """`relay` passes a leased request's body to its replica, and `topics` serve the channels that peers open.
+
+        `password` raises a Refusal while the gateway is cut off from the ledger and so may admit nothing. Its argument
+        is True for a scrape of metrics, which admits nothing and is answered even then.
+        """
+        host, port = listener.getsockname()[:2]
+        self.url = str(URL.build(scheme="http", host=host, port=port))
+        self._listener = listener
+        self._password = password
+        self._topics = topics
+        self._methods = methods
+        # Bodies have no limit here, since the gateway that a request came through has applied the operator's.
+        app = web.Application(middlewares=[self._authenticate], client_max_size=0)
+        app.router.add_post("/slots/{lease}/{path:chat/completions|completions|embeddings}", relay)
+        app.router.add_post("/methods/{method}", self._call_method)
+        app.router.add_get("/{topic}", self._serve_channel)
+        # The keep-alive timeout, an hour by default, is also aiohttp's deadline for a request's headers.
+        self._runner = web.AppRunner(
+            app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1, keepalive_timeout=IDLE_WITHIN_S
+        )
+
+    async def serve_forever(self) -> None:
+        await self._runner.setup()
+        try:
+            await web.SockSite(self._runner, self._listener, backlog=1024).start()
+            await asyncio.Event().wait()
+        finally:
+            await self._runner.cleanup()
+
+    @web.middleware
+    async def _authenticate(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            expected = self._password(request.match_info.get("method") == "metrics")
+        except Refusal:
+            raise web.HTTPServiceUnavailable from None
+        given = request.headers.get("authorization", "")
+        if not (given.isascii() and hmac.compare_digest(given, expected)):
+            raise web.HTTPUnauthorized
+        REQUEST_ID.set(request.headers.get("x-request-id", ""))
+        return await handler(request)
+
+    async def _call_method(self, request: web.Request) -> web.Response:
+        try:
+            return web.Response(body=await self._methods[request.match_info["method"]](await request.read()))
+        except Refusal as refusal:
+            return web.Response(status=PeerRefusal.STATUS, text=PeerRefusal.of(refusal).model_dump_json())
+
+    async def _serve_channel(self, request: web.Request) -> web.WebSocketResponse:
+        await (websocket := web.WebSocketResponse(heartbeat=PING_AFTER_S, compress=False)).prepare(request)
+        await self._topics[request.match_info["topic"]](channel := PeerChannel(websocket))
+        await channel.close()
+        return websocket

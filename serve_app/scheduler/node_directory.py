@@ -1,0 +1,160 @@
+"""Decides which node's gateway a request should ask for slots, by the capacity that the gateways last reported.
+
+Only the gateway on a replica's node, its holder, grants the replica's slots. What the others know of its capacity is up
+to a heartbeat old, so it guides their choice and promises nothing.
+"""
+
+import hashlib
+import math
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+
+from cluster.protocol.heartbeat import Peer, SlotCapacity
+from cluster.protocol.snapshot import Replica, Route
+from serve_app.scheduler.admission import AFFINITY_MARGIN
+from serve_app.scheduler.queues import SPOT_QUEUE, BookingIndex, QueueId, is_open_to
+from serve_app.scheduler.request import ScheduledRequest
+
+Capacities = Mapping[str, SlotCapacity]
+
+_AVOID_FAILED_S = 1
+_FIRST_MOVE_AFTER_S, _LAST_MOVES_AFTER_S = 0.2, 8
+"""A request waits twice as long before each move to another node.
+
+Free slots may be of no use to it, as beside a seat, and a move costs it its place in a queue.
+"""
+
+
+class NodeDirectory:
+    """Knows the other gateways. Wherever a method takes `own`, that is this gateway's capacity at this moment."""
+
+    def __init__(self, node: str | None) -> None:
+        """A gateway that is given no node is the only one, and holds every replica."""
+        self.node = node or ""
+        self.ledger_node = self.node
+        self.peers: Mapping[str, Peer] = {}
+        """This has the other gateways by their nodes."""
+        self.knows_peers = False
+        self._requested: Counter[tuple[str, str]] = Counter()
+        """This gateway has asked each node for this many slots of each model since the last update."""
+        self._failed_s: dict[str, float] = {}
+
+    def update(self, peers: Mapping[str, Peer]) -> None:
+        self.peers = {node: peer for node, peer in peers.items() if node != self.node}
+        self._failed_s = {node: at_s for node, at_s in self._failed_s.items() if node in peers}
+        self._requested.clear()
+        self.knows_peers = True
+
+    @property
+    def live_peers(self) -> list[Peer]:
+        """These peers' heartbeats reach the ledger in time."""
+        return [peer for peer in self.peers.values() if not peer.overdue]
+
+    def note_requested(self, node: str, model: str, slots: int) -> None:
+        self._requested[node, model] += slots
+
+    def note_unreachable(self, node: str, now_s: float) -> None:
+        self._failed_s[node] = now_s
+
+    def local_route(self, route: Route) -> Route:
+        """Returns the route with only the replicas that this gateway holds.
+
+        A booking that is served elsewhere stays in it, so that its requests wait here rather than pay. It is left out
+        if they have another booking here, whose streams would otherwise seem to be more than they are.
+        """
+        replicas = tuple(replica for replica in route.replicas if not self.node or self._holder(replica) == self.node)
+        if len(replicas) == len(route.replicas):
+            return route
+        here = {hold for replica in replicas for hold in replica.holds}
+        served = {(hold.tenant, hold.keys) for hold in here if hold.active and hold.booking not in route.outages}
+        holds = tuple(hold for hold in route.holds if hold in here or (hold.tenant, hold.keys) not in served)
+        problem = route.problem
+        if problem and self.node != self.ledger_node and any(replica.is_provider for replica in route.replicas):
+            # The model's requests go to the providers' node, and come here only if they cannot reach it.
+            problem = f"The node that serves the providers of {route.model} does not answer."
+        return replace(route, replicas=replicas, holds=holds, problem=problem)
+
+    def is_out_of_reach(self, request: ScheduledRequest, route: Route, now_s: float) -> bool:
+        """Tells whether one of its replicas is on a node whose gateway does not answer, and no other is loading."""
+        queue_ids, reachable = BookingIndex(route).queues_for(request), {self.node, *self._reachable_peers(now_s)}
+        usable = [r for r in route.replicas if any(is_open_to(r, queue_id, request) for queue_id in queue_ids)]
+        near = [r for r in usable if not self.node or self._holder(r) in reachable]
+        return len(near) < len(usable) and not any(replica.state == "loading" for replica in near)
+
+    def home_of(self, key: str, now_s: float) -> str:
+        """Returns the one node that counts a key's requests against its rate limits."""
+        nodes = (node for node in self._reachable_peers(now_s) if not self.peers[node].overdue)
+        return max([self.node, *nodes], key=lambda node: _rendezvous_hash(key, node))
+
+    def ranked(self, request: ScheduledRequest, route: Route, own: Capacities, now_s: float) -> list[str]:
+        """Returns the nodes that have a replica for the request, the best first, or this node if none has."""
+        capacities = self._by_node(request, route, own, now_s)
+        least = min((c.fullness for c in capacities.values() if c and c.free > 0), default=0)
+
+        def score(node: str) -> tuple[float, ...]:
+            if not (capacity := capacities[node]):
+                return (-1,)
+            if capacity.free < request.slots:
+                return (0, capacity.overflow >= request.slots, capacity.free, node == self.node)
+            if capacity.fullness - least > AFFINITY_MARGIN:
+                return (1, -capacity.fullness)
+            if request.conversation is None:
+                return (2, node == self.node)
+            # Every gateway picks the same node for a conversation, whose prefix is then cached there.
+            return (2, _rendezvous_hash(str(request.conversation), node))
+
+        return sorted(capacities, key=score, reverse=True) or [self.node]
+
+    def better_than(
+        self, node: str, request: ScheduledRequest, route: Route, own: Capacities, now_s: float
+    ) -> str | None:
+        """Finds a waiting request a node with capacity, or any node that can serve it if its present one cannot."""
+        by_node = self._by_node(request, route, own, now_s)
+        free = {other: max(capacity.free, capacity.overflow) for other, capacity in by_node.items() if capacity}
+        is_stuck = free.pop(node, None) is None
+        best = max(free, key=free.__getitem__, default=None)
+        fits = best is not None and free[best] >= request.slots
+        move_after_s = min(_FIRST_MOVE_AFTER_S * 2 ** min(request.moves, 10), _LAST_MOVES_AFTER_S)
+        return best if is_stuck or (fits and now_s - request.entered_s >= move_after_s) else None
+
+    def free_slots(self, request: ScheduledRequest, route: Route, own: Capacities, now_s: float) -> int:
+        """Returns how many slots are free for the request, on all nodes together."""
+        return sum(max(0, capacity.free) for capacity in self._by_node(request, route, own, now_s).values() if capacity)
+
+    def _by_node(
+        self, request: ScheduledRequest, route: Route, own: Capacities, now_s: float
+    ) -> dict[str, SlotCapacity | None]:
+        """Returns each node's capacity for the request, which is None if the node's replicas do not answer yet.
+
+        A node whose heartbeat is overdue counts only if no other answers.
+        """
+        found: dict[str, SlotCapacity | None] = {}
+        queue_ids = [SPOT_QUEUE] if request.only_replica else BookingIndex(route).queues_for(request)
+        reachable = {self.node, *self._reachable_peers(now_s)}
+        for replica in filter(request.may_use, route.replicas):
+            if (node := self._holder(replica)) in reachable:
+                for queue_id in (q for q in queue_ids if request.only_replica or is_open_to(replica, q, request)):
+                    capacity = self._capacity(node, route.model, replica, queue_id, own)
+                    found[node] = max(filter(None, (found.get(node), capacity)), default=None)
+        live = {node: capacity for node, capacity in found.items() if node == self.node or not self.peers[node].overdue}
+        return live if any(live.values()) else found
+
+    def _capacity(
+        self, node: str, model: str, replica: Replica, queue_id: QueueId, own: Capacities
+    ) -> SlotCapacity | None:
+        reported = own if node == self.node else self.peers[node].capacities
+        names = [hold.booking for hold in queue_id if hold in replica.holds] or [model]
+        capacity = max((reported[name] for name in names if name in reported), default=None)
+        return capacity and capacity._replace(free=capacity.free - self._requested[node, model])
+
+    def _holder(self, replica: Replica) -> str:
+        return replica.node or self.ledger_node
+
+    def _reachable_peers(self, now_s: float) -> list[str]:
+        return [node for node in self.peers if now_s - self._failed_s.get(node, -math.inf) >= _AVOID_FAILED_S]
+
+
+def _rendezvous_hash(name: str, node: str) -> int:
+    """Scores a node for a name. Unlike Python's own hash, the score is the same in every process."""
+    return int.from_bytes(hashlib.blake2s(f"{name}\n{node}".encode(), digest_size=4).digest())

@@ -1,0 +1,191 @@
+"""The queues in which requests wait for slots.
+
+Requests that may use the same bookings share a queue, which is first come, first served. All spot work shares one
+fair queue, in which tenants take turns.
+"""
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from cluster.common.errors import Busy
+from cluster.protocol.snapshot import BookingHold, Replica, Route, RouteOutage
+from serve_app.scheduler.request import ScheduledRequest
+
+QueueId = tuple[BookingHold, ...]
+"""A queue is identified by the active bookings that its requests may use."""
+
+SPOT_QUEUE: QueueId = ()
+
+_ROUNDS_SAVED = 2
+"""A tenant that is using less than its share saves up no more than this many turns of every running request."""
+
+
+def seat_streams(queue_id: QueueId) -> list[int]:
+    """Returns the streams of each of the queue's seats, or nothing if one of its bookings is of a whole device."""
+    counts = [hold.seat.streams for hold in queue_id if hold.seat]
+    return counts if len(counts) == len(queue_id) else []
+
+
+def overflows_to_spot(queue_id: QueueId) -> bool:
+    """Tells whether a request beyond the terms of the queue's seats pays for a spot slot instead of only waiting."""
+    return bool(seat_streams(queue_id)) and any(hold.seat and hold.seat.overflow == "spot" for hold in queue_id)
+
+
+def is_open_to(replica: Replica, queue_id: QueueId, request: ScheduledRequest | None = None) -> bool:
+    """Tells whether the replica serves the queue. A device that is booked whole takes spot work only as a borrower."""
+    if queue_id != SPOT_QUEUE:
+        return any(hold in replica.holds for hold in queue_id)
+    may_borrow = request is not None and request.can_continue and replica.weights is not None
+    shares = (hold.seat or (may_borrow and hold.lends and hold.active) for hold in replica.holds)
+    return replica.spot_slots != 0 or (bool(replica.holds) and all(shares))
+
+
+def queue_full(model: str, cause: str) -> Busy:
+    return Busy("queue_full", f"No slot of {model} is free, and {cause}. Try again shortly.")
+
+
+class BookingIndex:
+    """Looks up which of a model's bookings a request may use, and so which queues it waits in."""
+
+    def __init__(self, route: Route) -> None:
+        self._route = route
+        self._by_tenant: dict[str, list[BookingHold]] = defaultdict(list)
+        for hold in route.holds:
+            self._by_tenant[hold.tenant].append(hold)
+
+    def booked_queue(self, request: ScheduledRequest) -> QueueId:
+        """Returns the queue of the request's active bookings, which is the spot queue if it has none.
+
+        Bookings that are down are left out, unless the request would then pay without having agreed to.
+        """
+        active = tuple(hold for hold in self._holds_of(request) if hold.active)
+        working = tuple(hold for hold in active if not self.is_down(hold))
+        return working if working or (overflows_to_spot(active) and not request.booking) else active
+
+    def queues_for(self, request: ScheduledRequest) -> list[QueueId]:
+        """Returns one queue, or two: a request beyond its seat's terms waits for the seat and a spot slot at once."""
+        queue_id = self.booked_queue(request)
+        if not (request.pays_per_token and overflows_to_spot(queue_id)):
+            return [queue_id]
+        return [queue_id, SPOT_QUEUE] if request.slots <= max(seat_streams(queue_id)) else [SPOT_QUEUE]
+
+    def upcoming(self, request: ScheduledRequest) -> list[BookingHold]:
+        """Returns the request's bookings that are about to begin."""
+        return [hold for hold in self._holds_of(request) if not (hold.active or self.is_down(hold))]
+
+    def is_down(self, hold: BookingHold) -> bool:
+        """Tells whether the booking has an outage that is not worth waiting for."""
+        return (outage := self._route.outages.get(hold.booking)) is not None and not outage.wait_s
+
+    def why_down(self, request: ScheduledRequest) -> list[str]:
+        return [self._route.outages[hold.booking].reason for hold in self._holds_of(request) if self.is_down(hold)]
+
+    def outage(self, request: ScheduledRequest) -> RouteOutage | None:
+        """Returns an outage if all that the request waits for has one. Of several, it picks the longest wait."""
+        holds = self.queues_for(request)[0] or self.upcoming(request)
+        names = [hold.booking for hold in holds] or [self._route.model]
+        outages = [self._route.outages[name] for name in names if name in self._route.outages]
+        return max(outages, key=lambda outage: outage.wait_s) if len(outages) == len(names) else None
+
+    def _holds_of(self, request: ScheduledRequest) -> list[BookingHold]:
+        own = (hold for hold in self._by_tenant.get(request.tenant, ()) if hold.is_for(request.tenant, request.key))
+        return [hold for hold in own if request.booking in (None, hold.booking)]
+
+
+class _SubqueueKey(NamedTuple):
+    """A subqueue holds one tenant's requests that can wait for the same things, in the order in which they came.
+
+    Only the head of each subqueue is tried, so a request that is stuck holds up only those that would be stuck too.
+    """
+
+    tenant: str
+    is_long: bool
+    only_replica: str | None
+    avoid: frozenset[str]
+    is_resumed: bool
+    may_borrow: bool
+    weights: str | None
+
+
+class FairQueue:
+    """Holds waiting spot work. The tenant that has been served the fewest tokens, for its weight, goes next."""
+
+    def __init__(self) -> None:
+        self._subqueues: dict[_SubqueueKey, deque[ScheduledRequest]] = {}
+        self._key_of: dict[ScheduledRequest, _SubqueueKey] = {}
+        """Each request's key is copied when it is added, so that no change to the request can lose it in the queue."""
+        self._waiting: Counter[str] = Counter()
+        """This counts each tenant's waiting requests. Resumed ones have no place to lose, and are not counted."""
+        self._running: dict[str, set[ScheduledRequest]] = defaultdict(set)
+        self._served: dict[str, float] = defaultdict(float)
+        """Each tenant has been served this many tokens, divided by its weight."""
+        self._virtual_time = 0.0
+        """This is the most that any tenant had been served when its turn came."""
+        self._average_tokens = 0.0
+
+    def __bool__(self) -> bool:
+        return bool(self._subqueues)
+
+    def __iter__(self) -> Iterator[ScheduledRequest]:
+        return (request for subqueue in self._subqueues.values() for request in subqueue)
+
+    def heads(self) -> list[ScheduledRequest]:
+        """Returns the first request of each subqueue in the order of their turns, with resumed ones first."""
+        heads = [subqueue[0] for subqueue in self._subqueues.values()]
+        served = {name: self._served_so_far(name) for name in self._waiting} if len(self._waiting) > 1 else {}
+        return sorted(heads, key=lambda head: (not head.is_resumed, served.get(head.tenant, 0), head.arrived_s))
+
+    def note_arrival(self, request: ScheduledRequest) -> None:
+        """Brings the tenant's count up to date. Time away earns nothing, or it could save up and keep others out."""
+        saved = 0.0
+        if self._running[request.tenant] or request.tenant in self._waiting:
+            saved = _ROUNDS_SAVED * self._average_tokens * sum(map(len, self._running.values())) / request.weight
+        self._served[request.tenant] = max(self._served[request.tenant], self._virtual_time - saved)
+
+    def add(self, request: ScheduledRequest) -> None:
+        key = self._key_of[request] = _SubqueueKey._make(getattr(request, field) for field in _SubqueueKey._fields)
+        self._subqueues.setdefault(key, deque()).append(request)
+        if not key.is_resumed:
+            self._waiting[key.tenant] += 1
+
+    def remove(self, request: ScheduledRequest) -> None:
+        if key := self._key_of.pop(request, None):
+            self._subqueues[key].remove(request)
+            self._waiting -= Counter({key.tenant: not key.is_resumed})
+            if not self._subqueues[key]:
+                del self._subqueues[key]
+
+    def refuse_excess(
+        self, newest: ScheduledRequest, most: int, most_per_tenant: int | None, model: str
+    ) -> ScheduledRequest | None:
+        """Refuses and returns a request if `newest` has taken the queue past a bound.
+
+        A full queue loses the newest request of the tenant that has the most in it, so that no tenant can fill it.
+        """
+        if most_per_tenant is not None and self._waiting[newest.tenant] > most_per_tenant:
+            newest.refusal = queue_full(model, f"your {most_per_tenant} places in its queue are taken")
+            return newest
+        if self._waiting.total() <= most:
+            return None
+        heaviest = max(self._waiting, key=lambda tenant: (self._waiting[tenant], tenant == newest.tenant))
+        tails = (queue[-1] for key, queue in self._subqueues.items() if key.tenant == heaviest and not key.is_resumed)
+        dropped = newest if heaviest == newest.tenant else max(tails, key=lambda request: request.arrived_s)
+        dropped.refusal = queue_full(model, f"its queue of {most} is full")
+        return dropped
+
+    def note_start(self, request: ScheduledRequest) -> None:
+        """Counts the request's estimated input against its tenant. `note_end` corrects that to what it used."""
+        self._virtual_time = max(self._virtual_time, self._served[request.tenant])
+        self._served[request.tenant] += request.counted_input / request.weight
+        self._running[request.tenant].add(request)
+
+    def note_end(self, request: ScheduledRequest) -> None:
+        if request in self._running.get(request.tenant, ()):
+            self._running[request.tenant].remove(request)
+            tokens = sum(request.used) if request.used else request.counted_input
+            self._served[request.tenant] += (tokens - request.counted_input) / request.weight
+            self._average_tokens += (tokens - self._average_tokens) / 8
+
+    def _served_so_far(self, tenant: str) -> float:
+        return self._served[tenant] + sum(r.progress.tokens * r.slots / r.weight for r in self._running[tenant])

@@ -1,0 +1,324 @@
+"""What the scheduler knows about a pool's replicas: which requests are in their slots, and whether they are healthy."""
+
+import math
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence, Set
+
+from cluster.protocol.booking import Seat
+from cluster.protocol.heartbeat import SlotCapacity
+from cluster.protocol.reconcile import ReplicaLoad
+from cluster.protocol.snapshot import BookingHold, Replica
+from serve_app.scheduler.idle_bookings import IdleBookings
+from serve_app.scheduler.latency_estimator import LatencyEstimator
+from serve_app.scheduler.queues import SPOT_QUEUE, QueueId, is_open_to
+from serve_app.scheduler.request import INTERNAL_TENANT, OPERATOR_TENANT, ScheduledRequest, StallDetector
+from serve_app.scheduler.seat_guard import SeatGuard
+
+_ANY_BORROWER = ScheduledRequest("anyone", 1, 0, can_continue=True)
+
+
+class ReplicaState:
+    """Counts one replica's slots. Wherever a method takes `lent`, those bookings count as if they were not there."""
+
+    def __init__(self, info: Replica, now_s: float) -> None:
+        self.info = info
+        """The latest snapshot describes the replica so."""
+        self.running: dict[ScheduledRequest, None] = {}
+        """This is a set of the requests in its slots, in the order in which they were granted."""
+        self.used_slots = 0
+        self.idle_since_s = now_s
+        self.stall_detector = StallDetector()
+        self.seat_guard: SeatGuard | None = None
+        self.idle_bookings = IdleBookings()
+        self.answers_in_text = True
+        """No answer of this replica has held more than text, so its answers can probably be continued."""
+        self.is_listed = True
+        """The latest snapshot has this replica."""
+        self.is_down = False
+        """The replica could not be reached, and gets no requests until a probe succeeds."""
+        self.is_rejected = False
+        """The replica has failed its model check, and serves only the operator."""
+        self.failed_s = -math.inf
+        """The replica last answered a request with a failure at this time."""
+        self._slots_by_booking: Counter[str | None] = Counter()
+        """This counts tenants' slots, with spot work under None. Slotbook's own requests are left out."""
+        self._busy_counted_until_s = now_s
+        self.update(info, now_s)
+
+    def update(self, info: Replica, now_s: float) -> None:
+        if self.info.generation != info.generation:
+            self.is_down, self.stall_detector, self.seat_guard = False, StallDetector(), None
+        if (self.info.state, self.info.holds) != (info.state, info.holds):
+            self.idle_since_s = now_s
+        self.info = info
+        self._active = {hold.booking: hold for hold in info.holds if hold.active}
+        self._move_to_next_bookings()
+        self.idle_bookings.update(info, {hold.booking for hold in info.holds if self.used_under(hold)}, now_s)
+        self._update_seat_guard(now_s)
+
+    @property
+    def can_answer(self) -> bool:
+        return self.is_listed and self.info.state == "ready" and not self.is_down
+
+    def serves(self, queue_id: QueueId, request: ScheduledRequest | None = None) -> bool:
+        return self.is_listed and is_open_to(self.info, queue_id, request)
+
+    # These methods say who is running.
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._slots_by_booking)
+
+    @property
+    def fullness(self) -> float:
+        return self.used_slots / self.info.slots
+
+    @property
+    def spot_requests(self) -> list[ScheduledRequest]:
+        """Requests whose booking has ended are among these."""
+        return [r for r in self.running if r.tenant != INTERNAL_TENANT and not self._is_active(r.hold)]
+
+    @property
+    def seat_requests(self) -> list[ScheduledRequest]:
+        return [request for request in self.running if request.seat and self._is_active(request.hold)]
+
+    @property
+    def borrowers(self) -> list[ScheduledRequest]:
+        """These spot requests may be preempted for an idle booking here. The cheapest to resume comes first."""
+        found = (request for request in self.spot_requests if request.may_borrow) if self.idle_bookings.may_lend else ()
+        return sorted(found, key=lambda request: (not request.can_continue, request.context_tokens))
+
+    def silent_requests(self, silent_s: float, now_s: float, *, begun_only: bool) -> list[ScheduledRequest]:
+        """Returns the requests that have waited at least this long for the replica's next output."""
+        silent = (request for request in self.running if self.stall_detector.waited_s(request, now_s) >= silent_s)
+        return [request for request in silent if request.progress.tokens or not begun_only]
+
+    # These methods count slots.
+
+    def used_under(self, hold: BookingHold) -> int:
+        return self._slots_by_booking[hold.booking]
+
+    def kept_seats(self, lent: Collection[str]) -> list[Seat]:
+        return [hold.seat for hold in self.info.holds if hold.seat and hold.booking not in lent]
+
+    def spot_slots(self, lent: Collection[str] = ()) -> int:
+        """Returns how many slots the bookings leave to spot work."""
+        if not lent:
+            return self.info.slots if self.info.spot_slots is None else self.info.spot_slots
+        seats = self.kept_seats(lent)
+        return min((seat.batch for seat in seats), default=self.info.slots) - sum(seat.streams for seat in seats)
+
+    @property
+    def spot_slots_used(self) -> int:
+        return self._slots_by_booking.total() - sum(self.used_under(hold) for hold in self._active.values())
+
+    def spot_slots_free(self, lent: Collection[str] = ()) -> int:
+        return min(self._unclaimed_slots(lent), self.spot_slots(lent) - self.spot_slots_used)
+
+    def fits_booked(self, slots: int, hold: BookingHold) -> bool:
+        """Tells whether a request of this booking could start, if need be by preempting borrowers."""
+        allowed = not hold.seat or self.used_under(hold) + slots <= hold.seat.streams
+        lacking = self.used_slots + slots - self.info.slots
+        return allowed and (lacking <= 0 or lacking <= sum(request.slots for request in self.borrowers))
+
+    def fits_internal(self, slots: int, now_s: float) -> bool:
+        """Slotbook's own request takes a seat's slots only if they are lent, or there is no spot work to wait for."""
+        if self.spot_slots_used:
+            return slots <= self._unclaimed_slots(self.idle_bookings.lent(now_s))
+        return slots <= self.info.slots - self.used_slots
+
+    def can_preempt(self, request: ScheduledRequest) -> bool:
+        return request.may_borrow and self.answers_in_text and self.info.weights is not None
+
+    # These methods start and end requests.
+
+    def grant(self, request: ScheduledRequest, hold: BookingHold | None, now_s: float) -> None:
+        if not self.is_busy:
+            self._busy_counted_until_s = now_s
+        self.running[request] = None
+        request.replica, request.hold, request.granted_s = self.info, hold, now_s
+        request.stall_detector = self.stall_detector
+        # The slots are counted before anything that could fail, since `release` takes them off again.
+        self._count(request, request.slots)
+        request.may_borrow = self.can_preempt(request)
+        if self.seat_guard:
+            self.seat_guard.latency.follow(request)
+            if request.tenant != INTERNAL_TENANT:
+                self.seat_guard.note_prompt(request, now_s)
+
+    def release(self, request: ScheduledRequest, now_s: float) -> None:
+        del self.running[request]
+        self._count(request, -request.slots)
+        request.stall_detector.note_left(request, now_s)
+        if request.hold and not self.used_under(request.hold):
+            self.idle_bookings.note_idle(request.hold, now_s)
+        if request.latency_estimator:
+            request.latency_estimator.note_left(request.progress, now_s, refused=request.used == (0, 0))
+        if request.seat:
+            request.progress.stop(request.seat.tokens_per_s, now_s)
+        if request.hold and self.seat_guard:
+            self.seat_guard.arrivals.note_answered(request.hold.booking, now_s)
+        if request.tenant != INTERNAL_TENANT:
+            request.busy_s = now_s - self._busy_counted_until_s
+            self.idle_since_s = self._busy_counted_until_s = now_s
+
+    def victims_beyond(self, spot_slots: int | None, covered: Set[str]) -> list[ScheduledRequest]:
+        """Returns the newest spot requests, until the rest fit in `spot_slots`.
+
+        Borrowers are spared, since they are preempted on demand, and so is a tenant that has booked the whole device.
+        """
+        if spot_slots is None:
+            return []
+        owners = [hold for hold in self.info.holds if not hold.seat]
+        victims, used, borrowers = [], 0, set(self.borrowers)
+        # A request that cannot be continued keeps its place, whatever its age.
+        for request in sorted((r for r in self.running if r not in borrowers), key=lambda r: r.can_continue):
+            is_booked = request.hold is not None and request.hold.booking in covered
+            is_owner = any(hold.is_for(request.tenant, request.key) for hold in owners)
+            if not (request.tenant == INTERNAL_TENANT or is_booked or is_owner):
+                used += request.slots
+                if used > spot_slots:
+                    victims.append(request)
+        return victims
+
+    def victims_for(self, hold: BookingHold, waiting_slots: int) -> list[ScheduledRequest]:
+        """Returns the newest requests of bookings that have ended, until this booking's waiting slots would fit."""
+        wanted = min(waiting_slots, hold.seat.streams - self.used_under(hold)) if hold.seat else waiting_slots
+        lacking, victims = self.used_slots + wanted - self.info.slots, []
+        for request in self._of_ended_bookings()[::-1]:
+            if lacking > 0:
+                victims.append(request)
+            lacking -= request.slots
+        return victims
+
+    def load(self, gateway: str, covered: Set[str], now_s: float) -> ReplicaLoad:
+        """Describes the replica to the ledger, which starts a booking only once its capacity is reported clear."""
+        holds = () if self.victims_beyond(self.info.spot_slots, covered) else self.info.holds
+        return ReplicaLoad(
+            generation=self.info.generation,
+            running=self.used_slots,
+            closed=self.info.state in ("draining", "stopping"),
+            down=self.is_down,
+            cleared_for=frozenset(hold.booking for hold in holds),
+            gateway=gateway,
+            idle_s=0 if self.is_busy else now_s - self.idle_since_s,
+            silent_s=self.stall_detector.silent_s(now_s),
+        )
+
+    def _is_active(self, hold: BookingHold | None) -> bool:
+        return hold is not None and hold.booking in self._active
+
+    def _unclaimed_slots(self, lent: Collection[str]) -> int:
+        """Returns the slots that are neither in use nor kept for a seat's idle streams."""
+        holds = (hold for hold in self._active.values() if hold.booking not in lent)
+        kept = sum(hold.seat.streams - self.used_under(hold) for hold in holds if hold.seat)
+        return self.info.slots - self.used_slots - kept
+
+    def _of_ended_bookings(self) -> list[ScheduledRequest]:
+        return [request for request in self.running if request.hold and not self._is_active(request.hold)]
+
+    def _move_to_next_bookings(self) -> None:
+        """A request whose booking has ended goes on under its tenant's next booking, if that has capacity."""
+        for request in self._of_ended_bookings():
+            self._count(request, -request.slots)
+            theirs = (hold for hold in self._active.values() if hold.is_for(request.tenant, request.key))
+            request.hold = next((hold for hold in theirs if self.fits_booked(request.slots, hold)), request.hold)
+            self._count(request, request.slots)
+
+    def _update_seat_guard(self, now_s: float) -> None:
+        """The replica's speed is followed only while it has seats, since that costs time with every token."""
+        if not (self.kept_seats(()) and (profile := self.info.profile)):
+            self.seat_guard = None
+        elif not self.seat_guard or self.seat_guard.latency.profile != profile:
+            self.seat_guard = SeatGuard(LatencyEstimator(profile, now_s))
+            for request in self.running:
+                self.seat_guard.latency.follow(request)
+
+    def _count(self, request: ScheduledRequest, slots: int) -> None:
+        self.used_slots += slots
+        if request.tenant != INTERNAL_TENANT:
+            self._slots_by_booking[booking := request.hold.booking if request.hold else None] += slots
+            if not self._slots_by_booking[booking]:
+                del self._slots_by_booking[booking]
+
+
+class ReplicaSet:
+    """Holds the state of each of a pool's replicas. News about an earlier generation of a replica changes nothing."""
+
+    def __init__(self) -> None:
+        self._by_id: dict[str, ReplicaState] = {}
+
+    def __iter__(self) -> Iterator[ReplicaState]:
+        return iter(self._by_id.values())
+
+    def get(self, replica_id: str) -> ReplicaState | None:
+        return self._by_id.get(replica_id)
+
+    def update(self, infos: Sequence[Replica], lend_after_s: float, now_s: float) -> None:
+        listed = {info.id for info in infos}
+        # A replica that is no longer listed keeps its count while its requests run, in case it comes back.
+        self._by_id = {name: replica for name, replica in self._by_id.items() if replica.running or name in listed}
+        for info in infos:
+            if info.id in self._by_id:
+                self._by_id[info.id].update(info, now_s)
+            else:
+                self._by_id[info.id] = ReplicaState(info, now_s)
+        for name, replica in self._by_id.items():
+            replica.is_listed, replica.idle_bookings.lend_after_s = name in listed, lend_after_s
+
+    def open_to(self, queue_id: QueueId, request: ScheduledRequest | None = None) -> list[ReplicaState]:
+        """Returns the healthy replicas that serve the queue. The operator may also look into a rejected one."""
+        is_operators = request is not None and request.tenant == OPERATOR_TENANT
+        usable = (replica for replica in self if replica.can_answer and (is_operators or not replica.is_rejected))
+        return [r for r in usable if r.serves(queue_id, request) and (request is None or request.may_use(r.info))]
+
+    def capacities(self, model: str, waiting_slots: Mapping[QueueId, int], now_s: float) -> dict[str, SlotCapacity]:
+        """Returns what is free, for other gateways to route by: spot under the model's name, and each booking's."""
+        capacities = {}
+        if replicas := self.open_to(SPOT_QUEUE, _ANY_BORROWER):
+            free = Counter[bool]()  # The key says whether the slots are only for overflow, as lent slots are.
+            for replica in replicas if not waiting_slots[SPOT_QUEUE] else ():
+                free[replica.info.overflow_only] += (unborrowed := max(0, replica.spot_slots_free()))
+                free[True] += max(0, replica.spot_slots_free(replica.idle_bookings.lent(now_s)) - unborrowed)
+            slots = sum(replica.info.slots for replica in replicas if not replica.info.overflow_only)
+            capacities[model] = SlotCapacity(free[False] - waiting_slots[SPOT_QUEUE], slots, overflow=free[True])
+        for replica in (replica for replica in self if replica.can_answer and not replica.is_rejected):
+            for hold in replica.info.holds:
+                slots = hold.seat.streams if hold.seat else replica.info.slots
+                waiting = sum(count for queue_id, count in waiting_slots.items() if hold in queue_id)
+                capacities[hold.booking] = SlotCapacity(slots - replica.used_under(hold) - waiting, slots)
+        return capacities
+
+    def can_answer(self, info: Replica) -> bool:
+        return self._by_id[info.id].can_answer
+
+    def is_current(self, info: Replica) -> bool:
+        """Tells whether a request that was granted slots on this generation of the replica may still be sent."""
+        replica = self._same_generation(info)
+        return replica is not None and replica.is_listed and replica.info.state in ("ready", "draining")
+
+    def down(self) -> list[Replica]:
+        return [replica.info for replica in self if replica.is_down and replica.is_listed]
+
+    def set_down(self, info: Replica, is_down: bool) -> None:
+        if replica := self._same_generation(info):
+            replica.is_down = is_down
+
+    def set_rejected(self, info: Replica, is_rejected: bool) -> None:
+        """A rejection outlasts a restart, so it applies to any generation."""
+        if replica := self.get(info.id):
+            replica.is_rejected = is_rejected
+
+    def note_failure(self, info: Replica, now_s: float) -> None:
+        """Has the replica chosen last for a while. It stays in the pool, since the request may be what failed."""
+        if replica := self._same_generation(info):
+            replica.failed_s = now_s
+
+    def note_more_than_text(self, info: Replica) -> None:
+        """Records an answer that held reasoning or the like. The replica's others are no easier to continue."""
+        if replica := self._same_generation(info):
+            replica.answers_in_text = False
+
+    def _same_generation(self, info: Replica) -> ReplicaState | None:
+        replica = self.get(info.id)
+        return replica if replica and replica.info.generation == info.generation else None

@@ -1,0 +1,121 @@
+"""Three nodes' gateways with their peer ports, on a real ledger, reconciler and simulators, without Ray."""
+
+import asyncio
+import shutil
+import socket
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from datetime import timedelta
+
+import httpx
+import uvicorn
+
+from cluster.common.clock import utc_now
+from cluster.common.errors import Unavailable
+from cluster.common.ids import sha256
+from cluster.config.cluster import CacheConfig
+from cluster.config.schema import Config
+from cluster.ledger.actor import Ledger
+from cluster.ledger.stores import Folder
+from cluster.models.actor import ModelCache
+from cluster.protocol.callers import BootInfo
+from cluster.reconcile.clients import ActorClients
+from cluster.reconcile.loop import Reconciler
+from cluster.runtime.owner import RuntimeOwner
+from serve_app.api.app import App
+from serve_app.gateway.gateway import Gateway
+from tests.support.builders import gpu
+from tests.support.server import HI
+from tests.support.waiting import PATIENCE_S, eventually
+
+NODES = ("head", "one", "two")
+
+
+class Link:
+    """A gateway's way to the ledger."""
+
+    def __init__(self, ledger):
+        self.ledger, self.is_cut = ledger, False
+
+    def __getattr__(self, method):
+        async def call(*arguments, **keywords):
+            if self.is_cut:
+                raise Unavailable("restarting", "It is cut off.")
+            return await getattr(self.ledger, method)(*arguments, **keywords)
+
+        return call
+
+
+class Nodes:
+    """`one` and `two` have a GPU each. The clock of `two` is forty days ahead."""
+
+    def __init__(self, paths, config):
+        self.paths = {node: replace(paths, node=node) for node in NODES}
+        self.ledger = Ledger(config, paths, BootInfo("boot", sha256("operator"), node="head"))
+        self.clients, self.gateways, self.servers, self.urls = ActorClients(), {}, {}, {}
+        for node in NODES[1:]:
+            device = gpu(f"gpu-{node}", node)
+            self.clients.caches[node] = ModelCache([device], self.paths[node], CacheConfig())
+            self.clients.owners[device] = RuntimeOwner(device, self.paths[node], self.clients.caches[node])
+        self.reconciling = asyncio.create_task(Reconciler(self.ledger, self.clients).run())
+        self.http = httpx.AsyncClient(timeout=PATIENCE_S, trust_env=False, limits=httpx.Limits(max_connections=None))
+
+    def start(self, node):
+        public, peer = (socket.create_server(("127.0.0.1", 0)) for _ in range(2))
+        ahead = timedelta(days=40 * (node == "two"))
+        gateway = Gateway(Link(self.ledger), self.paths[node], node, peer, lambda: utc_now() + ahead)
+        settings = uvicorn.Config(App(gateway, None, Folder(self.paths[node].runs)), lifespan="off", log_level="error")
+        server = uvicorn.Server(settings)
+        self.gateways[node], self.urls[node] = gateway, f"http://127.0.0.1:{public.getsockname()[1]}"
+        self.servers[node] = server, asyncio.create_task(server._serve([public]))
+
+    async def stop(self, node):
+        await self.gateways.pop(node).close()
+        server, serving = self.servers.pop(node)
+        server.should_exit = server.force_exit = True
+        await serving
+
+    async def until_acquainted(self):
+        await eventually(
+            lambda: all(g.is_ready and len(g.directory.live_peers) == len(NODES) - 1 for g in self.gateways.values())
+        )
+
+    def request(self, node, method, path, key="operator", **keywords):
+        headers = {"authorization": f"Bearer {key}"}
+        return self.http.build_request(method, self.urls[node] + path, headers=headers, **keywords)
+
+    async def call(self, *arguments, **keywords):
+        return await self.http.send(self.request(*arguments, **keywords))
+
+    async def key(self, tenant, credit=None, **limits):
+        await self.call("head", "POST", "/api/v1/tenants", json={"name": tenant, "credit": credit})
+        return (await self.call("head", "POST", f"/api/v1/tenants/{tenant}/keys", json=limits)).json()["key"]
+
+    async def chat(self, node, key, max_tokens=3, model="m", stream=False, **fields):
+        """A stream is returned once it is generating."""
+        body = {"model": model, "messages": HI, "max_tokens": max_tokens, "stream": stream, **fields}
+        return await self.http.send(self.request(node, "POST", "/v1/chat/completions", key, json=body), stream=stream)
+
+    async def usage(self, tenant, **query):
+        return (await self.call("head", "GET", "/api/v1/usage", params={"tenant": tenant, **query})).json()
+
+    def slots_in_use(self):
+        return {node: sum(load.running for load in g.dispatcher.loads().values()) for node, g in self.gateways.items()}
+
+
+@asynccontextmanager
+async def running_nodes(paths, *models, **config):
+    """Starts the three nodes with these models, and yields them once their gateways know each other."""
+    nodes = Nodes(paths, Config(models=models, **config))
+    try:
+        for node in NODES:
+            nodes.start(node)
+        await nodes.until_acquainted()
+        yield nodes
+    finally:
+        await nodes.http.aclose()
+        nodes.reconciling.cancel()
+        await asyncio.gather(*map(nodes.stop, list(nodes.gateways)))
+        await asyncio.gather(*(owner.close() for owner in nodes.clients.owners.values()), nodes.ledger.close())
+        for own in nodes.paths.values():
+            shutil.rmtree(own.run, ignore_errors=True)
