@@ -1,4 +1,4 @@
-"""The gateway as a Ray Serve deployment."""
+"""The gateway as a Ray Serve deployment. This is the only module of `serve_app` that imports Ray."""
 
 import asyncio
 import socket
@@ -24,6 +24,8 @@ _STOP_WITHIN_S = 60
 
 
 class _Ingress(ray_internals.BuildsAppInReplica):
+    """One replica. It builds the node's gateway, and ties that to Serve's health checks and shutdown."""
+
     def __init__(self, find_identity: Callable[[], NodeIdentity], config: Config, has_peers: bool) -> None:
         self._find_identity = find_identity
         self._config = config
@@ -34,6 +36,7 @@ class _Ingress(ray_internals.BuildsAppInReplica):
         self._failure: str | None = None
 
     async def build_app(self) -> Any:
+        """Waits until this node may have a gateway, and builds it. Only replicas need the imports below."""
         from serve_app.api.app import App
         from serve_app.gateway.gateway import Gateway
 
@@ -45,7 +48,7 @@ class _Ingress(ray_internals.BuildsAppInReplica):
             # Slots are exact because a node has one gateway at a time, even if the last is not quite dead.
             self._lock = AsyncFileLock(identity.paths.run / "gateway.lock")
             await self._lock.acquire()
-        logs.write_to(identity.paths, "gateway")  # only now, since two processes cannot rotate one file
+        logs.write_to(identity.paths, "gateway")  # This waits for the lock, since two processes cannot rotate one file.
         listener = _peer_listener(self._config.cluster.peer_port) if self._has_peers else None
         self._gateway = Gateway(ledger, identity.paths, identity.node, listener)
         app = App(self._gateway, actors.NodeActors(), open_run_store(self._config.ledger, identity.paths.runs))
@@ -53,12 +56,15 @@ class _Ingress(ray_internals.BuildsAppInReplica):
         return app
 
     async def check_health(self) -> None:
-        """Fails to have Serve stop this gateway and no other. Serve acts on three failures in a row."""
+        """Raises if the gateway has failed or its node was given back. Serve stops it after three failures in a row.
+
+        That is the only way to have Serve stop this very gateway, since Serve picks one itself when their number falls.
+        """
         if self._gateway and (fault := self._failure or self._gateway.fault):
             self._failure = fault
             self._gateway.abort_requests()
             raise SlotbookError(fault)
-        # A gateway that is only unwanted waits for a moment with nothing to cut short.
+        # A gateway whose node was given back waits for a moment when it would cut no run short.
         gateway, now_s = self._gateway, time.monotonic()
         self._unwanted_since_s = (self._unwanted_since_s or now_s) if gateway and gateway.is_node_released else None
         if self._unwanted_since_s:
@@ -75,13 +81,14 @@ class _Ingress(ray_internals.BuildsAppInReplica):
 
 
 async def _is_used(ledger: Any, identity: NodeIdentity) -> bool:
-    """By Ray's id, since a node that was started again has the name of one that may still be listed."""
+    """Says whether Slotbook uses this node. It goes by Ray's id, since a restarted node keeps its name."""
     with suppress(Unavailable):
         return bool(await ledger.has_owner(actors.owner_name(identity.ray_id, "cpu")))
     return False
 
 
 def _peer_listener(first_port: int) -> socket.socket:
+    """Listens for other gateways on the first free port from `first_port`, since nodes may share a machine."""
     address: str = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
     for port in range(first_port, first_port + 100):
         with suppress(OSError):
@@ -90,6 +97,7 @@ def _peer_listener(first_port: int) -> socket.socket:
 
 
 def application(find_identity: Callable[[], NodeIdentity], config: Config, gateways: int | None) -> Any:
+    """Returns the application for Serve to run. With no count of `gateways` there is one, which has no peers."""
     options: dict[str, Any] = {"num_cpus": 0}
     if gateways:
         options["runtime_env"] = {"env_vars": ray_internals.INLINE_REPLIES}
@@ -100,7 +108,7 @@ def application(find_identity: Callable[[], NodeIdentity], config: Config, gatew
         name=serving.DEPLOYMENT,
         num_replicas=gateways or 1,
         max_replicas_per_node=1,
-        max_ongoing_requests=100_000,  # the gateway's own slots and queues are the bounds
+        max_ongoing_requests=100_000,  # The gateway's own slots and queues are the bounds.
         ray_actor_options=options,
         health_check_period_s=1,
         graceful_shutdown_timeout_s=_STOP_WITHIN_S,

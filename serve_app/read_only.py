@@ -1,4 +1,4 @@
-"""The API over a ledger that is only read, in one process and without Ray."""
+"""Serves the API over a ledger that is only read, in one process and without Ray."""
 
 import asyncio
 import tempfile
@@ -22,6 +22,8 @@ from serve_app.gateway.gateway import Gateway
 
 
 class _NoNodes:
+    """Stands in for the nodes' actors, which do not run, and refuses whatever needs them."""
+
     async def owner(self, name: str) -> NoReturn:
         raise Forbidden(*READ_ONLY)
 
@@ -32,8 +34,10 @@ class _NoNodes:
 async def serve(
     config: Config, paths: Paths, boot: BootInfo, host: str, port: int, on_ready: Callable[[], None]
 ) -> None:
+    """Serves until it is stopped, and calls `on_ready` once requests can be answered."""
     ledger = ReadOnlyLedger(config, paths, boot)
-    with tempfile.TemporaryDirectory() as empty:  # the state directory's journals are for a ledger that can book them
+    # The gateway gets an empty folder, which leaves the real usage journals to a ledger that can book them.
+    with tempfile.TemporaryDirectory() as empty:
         gateway = Gateway(ledger, replace(paths, state=Path(empty)))
         app = App(gateway, _NoNodes(), Folder(Path(empty)))
         settings = uvicorn.Config(app, host, port, http=HeaderDeadlineProtocol, lifespan="off", log_level="warning")

@@ -1,4 +1,8 @@
-"""What Ray Serve calls in a proxy or a gateway before it starts uvicorn there. Each hook returns middleware."""
+"""The hooks that Ray Serve calls in a proxy or a gateway before it starts uvicorn there. Each returns middleware.
+
+Operators name `limit_connections` in Ray's environment, so its path is public. Every proxy imports this module, which
+must therefore import little.
+"""
 
 import resource
 
@@ -20,12 +24,15 @@ def limit_connections() -> list[Middleware]:
 
 
 def middlewares() -> list[Middleware]:
-    """This is the hook for the fast path, where Slotbook is Serve's only application."""
+    """Sets up a gateway on the fast path of `slotbook up`, where Slotbook is Serve's only application."""
     return [*limit_connections(), Middleware(_without_disconnect_watch)]
 
 
 def _without_disconnect_watch(app: ASGIApp) -> ASGIApp:
-    """The gateway watches for a disconnect itself. Serve's watch would cost each request two tasks and a queue."""
+    """Turns off Serve's watch for a disconnect, which costs each request two tasks and a queue.
+
+    The gateway watches for a disconnect itself.
+    """
 
     async def call(scope: Scope, receive: Receive, send: Send) -> None:
         await app({**scope, "headers": [*scope["headers"], NO_DISCONNECT_WATCH]}, receive, send)

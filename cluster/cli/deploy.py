@@ -1,4 +1,4 @@
-"""slotbook deploy, slotbook undeploy"""
+"""The commands `slotbook deploy` and `slotbook undeploy`, which run as jobs on an existing Ray cluster."""
 
 import asyncio
 from pathlib import Path
@@ -35,13 +35,14 @@ def undeploy(config_file: Path) -> None:
 
 
 async def _deploy(config: Config, dashboard: str | None) -> None:
+    """Checks the cluster, starts the ledger unless an earlier driver has, and drives until it is superseded."""
     cluster = await deployed.inspect(config)
     for warning in cluster.warnings:
         note(f"Warning: {warning}")
     host, port = await serving.address() or (config.cluster.host, config.cluster.port)
     paths, url = cluster.identity.paths, client_url(host, port)
     if deployed.is_deployed():
-        operator_key, key_place = state_dir.operator_key(paths, make=False)
+        operator_key, key_source = state_dir.operator_key(paths, make=False)
     else:
         require_provider_keys(config.models)
         require_oidc_secret(config.oidc)
@@ -51,14 +52,14 @@ async def _deploy(config: Config, dashboard: str | None) -> None:
         else:
             preflight.require_free_port(host, port, "cluster.host", "cluster.port")
         has_key = open_for_serving(config, paths).status.operator_key is not None
-        operator_key, key_place = state_dir.operator_key(paths, make=not has_key)
+        operator_key, key_source = state_dir.operator_key(paths, make=not has_key)
         (server := LocalServer(url, new_secret(), str(paths.state), cluster.identity.raylet_pid)).register(paths.run)
         hashes = operator_key and sha256(operator_key), sha256(server.key)
         boot = BootInfo(new_id("boot"), *hashes, cluster.identity.node, dashboard=dashboard)
         deployed.start_ledger(cluster, config, boot)
     greeting = (
         f"Slotbook is ready.\n\n  Endpoint        {url}/v1, and that port on each of its nodes\n"
-        f"  Console         {url}/console\n  Operator's key  {key_place}\n\n"
+        f"  Console         {url}/console\n  Operator's key  {key_source}\n\n"
         "If this job stops, serving goes on, but no booking starts. `slotbook undeploy` removes everything."
     )
     await deployed.drive(cluster, config, operator_key and sha256(operator_key), lambda: say(greeting))

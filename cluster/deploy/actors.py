@@ -1,4 +1,8 @@
-"""Every actor call goes through here, so that the rest of the code sees plain async objects."""
+"""Names, starts, finds and removes Slotbook's actors.
+
+Every actor call goes through the proxy here, so that the rest of the code sees plain async objects and Slotbook's own
+errors. An actor's name says which node it is on, so that any driver can find or remove it.
+"""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -12,7 +16,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from cluster.common.errors import Unavailable
 
-if TYPE_CHECKING:  # every actor imports this module, and should not load the others' code with it
+if TYPE_CHECKING:  # Every actor imports this module, and should not load the other actors' code with it.
     from cluster.models.actor import ModelCache
     from cluster.runtime.owner import RuntimeOwner
 
@@ -24,15 +28,17 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class ActorPlacement:
-    """Where on an existing cluster an actor runs, and the term of the driver that calls it."""
+    """Says where on an existing cluster an actor runs."""
 
     node_id: str
     term: int | None = None
+    """The calls of the driver with this term are refused once a newer driver has called the actor."""
     reserves_gpu: bool = False
-    """In a placement group, which keeps that very GPU for it while it restarts and its engines run on."""
+    """A placement group keeps the actor's GPU for it while it restarts, since its engines run on meanwhile."""
 
 
 def owner_name(node_id: str, key: str) -> str:
+    """Returns the name of an owner's actor. `key` tells the owners of one node apart."""
     return f"owner:{node_id}:{key}"
 
 
@@ -41,24 +47,27 @@ def is_owner(name: str) -> bool:
 
 
 def node_of(name: str) -> str:
-    """Empty for the ledger."""
+    """Returns the id of the node in an actor's name, which is empty for the ledger."""
     return name.partition(":")[2].partition(":")[0]
 
 
 def cache_name(owner: str) -> str:
+    """Returns the name of the model cache on the same node as this owner."""
     return f"model-cache:{node_of(owner)}"
 
 
 def on_node(node_id: str) -> dict[str, str]:
+    """Returns the label selector that pins an actor or a task to one node."""
     return {"ray.io/node-id": node_id}
 
 
 def start(
     actor_class: type[T], name: str, *arguments: object, num_gpus: int = 0, at: ActorPlacement | None = None
 ) -> T:
-    """Unless it exists. Ray restarts it whenever it dies, by running its constructor again."""
+    """Starts a named actor, unless it exists. Whenever it dies, Ray restarts it by running its constructor again."""
     options: dict[str, Any] = {"num_cpus": 0, "num_gpus": num_gpus, "max_restarts": -1, "max_concurrency": 10_000}
-    options["enable_task_events"] = False  # or Ray keeps a record of every poll, at a cost in three processes
+    # Ray would otherwise keep a record of every poll, at a cost in three processes.
+    options["enable_task_events"] = False
     if at and at.reserves_gpu:
         options |= {
             "num_gpus": 1,
@@ -72,6 +81,7 @@ def start(
 
 
 def find(name: str, term: int | None = None) -> Any:
+    """Returns a proxy of the named actor, or raises ValueError. With a `term`, its calls are fenced by that term."""
     return _ActorProxy(name, ray.get_actor(name, namespace=NAMESPACE), term)
 
 
@@ -80,12 +90,14 @@ def names() -> set[str]:
 
 
 def reservations() -> set[str]:
+    """Returns the names of the placement groups that keep GPUs for owners. Each has its owner's name."""
     groups = ray.util.placement_group_table().values()
     return {group["name"] for group in groups if is_owner(group["name"]) and group["state"] != "REMOVED"}
 
 
 def remove(name: str) -> None:
-    with suppress(ValueError):  # there is none
+    """Kills the named actor and frees its GPU, if it has either."""
+    with suppress(ValueError):  # There is no such actor.
         ray.kill(ray.get_actor(name, namespace=NAMESPACE))
     with suppress(ValueError):
         ray.util.remove_placement_group(ray.util.get_placement_group(name))
@@ -100,7 +112,7 @@ def _reserve_gpu(name: str, node_id: str) -> Any:
 
 
 class NodeActors:
-    """Finds a node's actors, by the name of one of its owners."""
+    """Lets a gateway or an owner reach a node's actors, given the name of one of that node's owners."""
 
     async def owner(self, name: str) -> "RuntimeOwner":
         return cast("RuntimeOwner", await _find_on_node(name))
@@ -117,6 +129,12 @@ async def _find_on_node(name: str) -> Any:
 
 
 class _ActorProxy:
+    """Makes an actor look like the plain async object that it wraps.
+
+    An error that the method raises arrives as itself, and the actor's death arrives as Unavailable. With a term, each
+    call goes through the actor's `call_fenced`, which refuses a driver that has been superseded.
+    """
+
     def __init__(self, name: str, handle: Any, term: int | None) -> None:
         self._name = name
         self._handle = handle
@@ -134,7 +152,7 @@ class _ActorProxy:
                 return await remote_method.remote(*fence, *arguments, **keywords)
             except RayTaskError as error:
                 raise error.cause from error
-            except RayError as error:  # it may or may not have run
+            except RayError as error:  # The call may or may not have run.
                 what = self._name.partition(":")[0]
                 raise Unavailable("restarting", f"Slotbook's {what} is restarting. Try again shortly.") from error
 

@@ -1,4 +1,7 @@
-"""How many GPUs Slotbook takes on each node, how many more it asks for, and which nodes it gives back."""
+"""Decides how many GPUs Slotbook takes on each node, how many more it asks for, and which nodes it gives back.
+
+These decisions are pure, and the node manager carries them out.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,15 +13,15 @@ from cluster.protocol.demand import GpuDemand
 
 @dataclass(frozen=True)
 class NodeGpus:
-    """One node's GPUs."""
+    """Counts one node's GPUs by who has them."""
 
     node_id: str
     devices: tuple[str, ...] = ()
-    """Slotbook's."""
+    """These are the ids of the GPUs that Slotbook holds."""
     starting: int = 0
-    """Slotbook's too, but not yet heard from."""
+    """Slotbook holds this many more, whose owners have not answered yet."""
     free: int = 0
-    """Nobody's."""
+    """Nobody has reserved this many."""
     is_head: bool = False
 
     @property
@@ -27,7 +30,7 @@ class NodeGpus:
 
 
 def gpus_to_take(nodes: Sequence[NodeGpus], config: ClusterConfig) -> dict[str, int]:
-    """By node. Nodes are filled one by one, since a model on several GPUs needs them together."""
+    """Returns how many free GPUs to take on each node. It fills nodes in turn, as a model may need several together."""
     left, taken = _limit(config.max_gpus) - sum(node.held for node in nodes), {}
     for node in sorted(nodes, key=lambda node: (-node.held, -node.free, node.node_id)):
         if (count := min(node.free, _limit(config.gpus_per_node) - node.held, left)) > 0:
@@ -36,7 +39,7 @@ def gpus_to_take(nodes: Sequence[NodeGpus], config: ClusterConfig) -> dict[str, 
 
 
 def gpus_over_limit(nodes: Sequence[NodeGpus], demand: GpuDemand, config: ClusterConfig) -> set[str]:
-    """The devices to give back, once a limit has been lowered: the free ones first, then those with no booking."""
+    """Returns the GPUs to give back after a limit was lowered. Idle ones go first, then those with no booking."""
 
     def keep_rank(device: str) -> tuple[bool, bool]:
         return device in demand.booked, device in demand.busy
@@ -49,6 +52,8 @@ def gpus_over_limit(nodes: Sequence[NodeGpus], demand: GpuDemand, config: Cluste
 
 
 class Autoscaler:
+    """Remembers how long queues have lasted and nodes have been idle, so that a brief spell resizes nothing."""
+
     def __init__(self) -> None:
         self._queued_since: dict[str, datetime] = {}
         self._idle_since: dict[str, datetime] = {}
@@ -61,13 +66,14 @@ class Autoscaler:
         rules: AutoscaleConfig,
         now: datetime,
     ) -> tuple[list[int], set[str]]:
-        """The GPUs to ask for beyond those held, and the nodes to give back."""
+        """Returns the groups of GPUs to ask for beyond those held, and the nodes to give back."""
         self._queued_since = {model: self._queued_since.get(model, now) for model in demand.for_queues}
         queued = [demand.for_queues[m] for m, since in self._queued_since.items() if now - since >= rules.queued_for]
         wants, held = [*demand.for_bookings, *queued], sum(node.held for node in nodes)
         in_use = demand.booked | demand.busy
         idle = [h for h in nodes if h.devices and not (h.is_head or h.starting or in_use.intersection(h.devices))]
-        # While anything is wanted none is idle, or a node of no use to it would be given back and asked for in turn.
+        # No node counts as idle while GPUs are wanted. Otherwise a node that cannot meet the want would be given back
+        # and asked for again, for ever.
         self._idle_since = {h.node_id: self._idle_since.get(h.node_id, now) for h in idle if not wants}
         usable = {h.node_id: h.held - len(demand.unusable.intersection(h.devices)) for h in nodes}
         leaving, on_sale = set(), sum(usable.values())
@@ -82,7 +88,7 @@ class Autoscaler:
 
 
 def _unmet(wants: list[int], unused: list[int]) -> list[int]:
-    """A want that unused GPUs would meet, and do not, is not for more of the same."""
+    """Drops the wants that a node's unused GPUs could meet. If those GPUs do not help, more of the same will not."""
     unmet = []
     for want in sorted(wants, reverse=True):
         if fitting := [count for count in unused if count >= want]:
@@ -93,6 +99,7 @@ def _unmet(wants: list[int], unused: list[int]) -> list[int]:
 
 
 def _within(wants: list[int], in_all: int, per_node: int) -> list[int]:
+    """Keeps the wants, in order, that stay within the limits for the whole cluster and for one node."""
     kept: list[int] = []
     for want in wants:
         if want <= min(per_node, in_all - sum(kept)):

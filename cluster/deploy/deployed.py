@@ -1,4 +1,8 @@
-"""The driver on an existing Ray cluster. All that it starts outlives it, and the next one carries on."""
+"""The driver of `slotbook deploy`, which runs as a job on an existing Ray cluster.
+
+The command calls `connect`, `inspect`, `start_ledger` and `drive`, in that order. Everything that the driver starts
+outlives it, so serving goes on without it and the next driver takes over where it stopped.
+"""
 
 import asyncio
 import logging
@@ -39,20 +43,21 @@ _LEDGER_WITHIN_S = 120
 
 @dataclass(frozen=True)
 class InspectedCluster:
-    """One that has what Slotbook needs."""
+    """A Ray cluster that was found to have what Slotbook needs."""
 
     head: RayNode
     identity: NodeIdentity
+    """This is the head's name and folders."""
     probe: Path | None
-    """A file in the state directory, which every node must see unless the log is in a bucket."""
+    """Every node must see this file in the state directory. It is None if the log is in a bucket."""
     warnings: list[str]
 
 
 @contextmanager
 def connect() -> Iterator[str | None]:
-    """Gives the address of Ray's dashboard, if it has one."""
+    """Connects to the running cluster, and gives the address of Ray's dashboard if it has one."""
     serving.quiet_logs()
-    try:  # with an address, Ray starts no cluster of its own
+    try:  # Given an address, Ray starts no cluster of its own.
         address = os.environ.get("RAY_ADDRESS") or "auto"
         context = ray.init(address, namespace=actors.NAMESPACE, log_to_driver=False, logging_level=logging.ERROR)
     except ConnectionError:
@@ -66,7 +71,10 @@ def connect() -> Iterator[str | None]:
 
 
 async def inspect(config: Config) -> InspectedCluster:
-    """Raises all that is missing, before anything changes."""
+    """Checks the cluster and the configuration, and raises an error that names all that is missing.
+
+    A refusal leaves a running deployment as it was.
+    """
     nodes, labels = await ray_nodes.alive_nodes(), config.cluster.node_labels
     head = next(node for node in nodes if node.is_head)
     if head.id != ray.get_runtime_context().get_node_id():
@@ -84,7 +92,7 @@ async def inspect(config: Config) -> InspectedCluster:
     reports = await asyncio.gather(
         *(ray_nodes.inspect_node(n, probe) for n in nodes if n.has(labels)), return_exceptions=True
     )
-    # One that does not answer may be dying, and is looked at again when it joins.
+    # A node that does not answer may be dying. It is inspected again when it joins.
     answered = [report for report in reports if isinstance(report, requirements.NodeReport)]
     if missing := requirements.missing(answered, ray_nodes.release(), config):
         raise SlotbookError(" ".join(["The cluster lacks what Slotbook needs.", *missing]))
@@ -95,7 +103,7 @@ async def inspect(config: Config) -> InspectedCluster:
 
 
 def _inspect_models(models: Sequence[ModelConfig], config: Config, identity: NodeIdentity, *, has_gpus: bool) -> None:
-    """Their metadata alone. A local source is left to the nodes, since the head may well not have it."""
+    """Checks the metadata of hub models. A local source is left to the nodes, since the head may not have it."""
     store = ModelStore(identity.paths.models, config.cache)
     devices = sample_devices(identity.node, config.cluster, has_gpus=has_gpus)
     for model in models:
@@ -104,6 +112,7 @@ def _inspect_models(models: Sequence[ModelConfig], config: Config, identity: Nod
 
 
 def _write_probe(config: Config) -> Path:
+    """Writes a file in the state directory. A node that sees it has mounted the same folder as the head."""
     probe = Paths.find(Path(config.cluster.state_dir or "")).state / "probes" / ray.get_runtime_context().get_node_id()
     probe.parent.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
     files.replace(probe, b"")
@@ -122,7 +131,10 @@ def start_ledger(cluster: InspectedCluster, config: Config, boot: BootInfo) -> N
 async def drive(
     cluster: InspectedCluster, config: Config, operator_sha256: str | None, on_ready: Callable[[], None]
 ) -> None:
-    """Until it raises Superseded, or why Slotbook must stop."""
+    """Takes over from any earlier driver, and then runs the nodes, the gateways and the reconciler.
+
+    It ends only by raising Superseded, or the reason why Slotbook must stop.
+    """
     handover = await (await _ledger()).take_over(config, operator_sha256)
     ledger: Ledger = actors.find(actors.LEDGER, handover.term)
     manager = NodeManager(ledger, handover, config, cluster.probe)
@@ -153,7 +165,7 @@ async def drive(
 
 
 async def _reconcile(driver: Driver, manager: NodeManager, *, at_once: bool) -> None:
-    """In a new cluster it waits for the nodes that are there, or the first to answer would get every engine."""
+    """Runs the reconciler. In a new cluster it first waits for all nodes, or the quickest would get every engine."""
     while not (at_once or (manager.size and manager.is_settled)):
         await asyncio.sleep(0.1)
     await driver.reconciler.run()
@@ -166,8 +178,10 @@ async def _start_gateways(ledger: Ledger, config: Config, count: int, *, wait: b
 
 
 async def _keep_gateways(ledger: Ledger, config: Config, manager: NodeManager) -> None:
-    # Not fewer while more run than are wanted: Serve would pick which to stop. One that is dismissed is replaced at
-    # once, and then it picks the replacement, which the autoscaler must not get to see.
+    """Keeps one gateway for each node in use, and deploys them again if Serve has lost them."""
+    # The number is not lowered while too many run, because Serve would pick which to stop. The gateway on a node that
+    # was given back stops itself instead. Serve replaces it at once, and when the number falls it picks that
+    # replacement. An autoscaler that sees the replacement launches a node for it, so this polls quickly.
     while (gateways := await serving.gateways()) and manager.size < min(gateways.wanted, gateways.running):
         await asyncio.sleep(_SCALE_DOWN_POLL_S)
     if not gateways:
@@ -180,6 +194,7 @@ async def _keep_gateways(ledger: Ledger, config: Config, manager: NodeManager) -
 
 
 async def _repeat(step: Callable[[], Awaitable[None]], every_s: float) -> None:
+    """Runs `step` for ever. It logs errors and carries on, unless a newer driver has taken over."""
     while True:
         try:
             await step()
@@ -191,7 +206,7 @@ async def _repeat(step: Callable[[], Awaitable[None]], every_s: float) -> None:
 
 
 async def remove(config: Config) -> None:
-    """Drains first, so that running requests finish and all usage is booked."""
+    """Removes Slotbook from the cluster. It drains first, so that running requests finish and all usage is booked."""
     if is_deployed():
         try:
             await _wind_down(config)
@@ -210,6 +225,7 @@ async def remove(config: Config) -> None:
 
 
 async def _wind_down(config: Config) -> None:
+    """Supersedes the running driver, drains the gateways and stops the engines."""
     handover = await (await _ledger()).begin_removal()
     manager = NodeManager(ledger := actors.find(actors.LEDGER, handover.term), handover, config, None)
     await manager.adopt()
@@ -219,13 +235,14 @@ async def _wind_down(config: Config) -> None:
 
 
 async def _ledger_of_this_release() -> Ledger:
+    """Returns the ledger, or raises if another release of Slotbook deployed it."""
     if (running := await (ledger := await _ledger()).release()) != ray_nodes.release():
         raise SlotbookError(f"Slotbook {running} is deployed here. To upgrade, first run its `slotbook undeploy`.")
     return ledger
 
 
 async def _ledger() -> Ledger:
-    """Once it answers."""
+    """Returns the ledger once it answers, since Ray may be restarting it."""
     ledger: Ledger = actors.find(actors.LEDGER)
     with suppress(TimeoutError):
         async with asyncio.timeout(_LEDGER_WITHIN_S):

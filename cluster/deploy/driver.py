@@ -1,4 +1,4 @@
-"""What `up` and `deploy` both do once the actors run: reconcile, wait until ready, and wind down."""
+"""What `slotbook up` and `slotbook deploy` both do once the actors run."""
 
 import asyncio
 import logging
@@ -21,6 +21,8 @@ _STOP_ENGINES_WITHIN_S = 45
 
 
 class Driver:
+    """Holds the reconciler, waits until the gateways are ready, and shuts Slotbook down in order."""
+
     def __init__(
         self, config: Config, ledger: Ledger, clients: ActorClients, actual: ActualState | None = None
     ) -> None:
@@ -31,18 +33,19 @@ class Driver:
 
     @property
     def fatal(self) -> str | None:
+        """This is the ledger's reason why Slotbook must stop, if it has one."""
         return self.reconciler.target.fatal
 
     async def until_ready(self) -> None:
-        """Or until it never will be."""
+        """Waits until every gateway is ready, or until `fatal` says that none will be."""
         await self._until(lambda reports: bool(self.fatal or (reports and all(report.ready for report in reports))))
 
     async def drain(self) -> None:
-        """Refuses new work, and gives running work its grace."""
+        """Has the gateways refuse new requests, and waits for running ones up to the drain timeout."""
         await self._drain_gateways(self._config.gateway.drain_timeout.total_seconds(), stopping=False)
 
     async def stop(self) -> None:
-        """Ends what still runs, has its usage booked, and stops the engines."""
+        """Ends the requests that still run, waits for their usage to be booked, and stops the engines."""
         await self._drain_gateways(_FLUSH_WITHIN_S, stopping=True)
         self._stop_reconciling()
         closing = (within(_STOP_ENGINES_WITHIN_S, owner.close()) for owner in self._clients.owners.values())
@@ -51,17 +54,18 @@ class Driver:
                 logger.warning("An owner did not stop its engines; they will be killed. %s", explain(outcome))
 
     def _stop_reconciling(self) -> None:
-        """For a driver that has begun to."""
+        """Lets a subclass that runs the reconciler cancel it, so that it does not restart the engines."""
 
     async def _drain_gateways(self, limit_s: float, *, stopping: bool) -> None:
-        with suppress(TimeoutError, Unavailable):  # what was not shipped stays in the journals
+        with suppress(TimeoutError, Unavailable):  # Usage that was not shipped stays in the journals.
             async with asyncio.timeout(limit_s):
                 await self._ledger.drain(stopping=stopping)
                 await self._until(lambda reports: not any(report.unfinished for report in reports))
 
     async def _until(self, condition: Callable[[list[Heartbeat]], bool]) -> None:
+        """Polls the gateways' latest heartbeats until they meet `condition`."""
         while True:
-            with suppress(Unavailable):  # Ray restarts the ledger
+            with suppress(Unavailable):  # Ray is restarting the ledger.
                 if condition(await self._ledger.gateway_reports()):
                     return
             await asyncio.sleep(0.05)

@@ -23,6 +23,8 @@ logger = logging.getLogger(__name__)
 
 
 class EmbeddedDriver(Driver):
+    """Starts the ledger, the model cache and one owner for each device as it is constructed."""
+
     def __init__(self, config: Config, paths: Paths, devices: Sequence[Device], boot: BootInfo) -> None:
         node = devices[0].node
         ledger = actors.start(logged(Ledger, paths, "ledger"), actors.LEDGER, config, paths, boot)
@@ -38,7 +40,10 @@ class EmbeddedDriver(Driver):
         self._reconciling: asyncio.Task[None] | None = None
 
     async def start(self, host: str, port: int) -> None:
-        """Returns once the endpoint is ready."""
+        """Starts the gateway and the reconciler, and returns once the endpoint is ready.
+
+        It raises if no model at all could be started, and only logs the problems of some.
+        """
         await asyncio.gather(
             serving.start(self._find_identity, self._config, host, port, None), self._begin_reconciling()
         )
@@ -47,7 +52,8 @@ class EmbeddedDriver(Driver):
             raise SlotbookError(self.fatal)
         failed = {engine.spec.model.name for engine in self.reconciler.actual.engines if engine.state == "failed"}
         problems = self.reconciler.status.models
-        # A model that was added by command can be removed only while Slotbook serves.
+        # Only the file's models can fail the start, since a model that a command added can be removed only while
+        # Slotbook serves.
         unstartable = {m.name for m in self._config.models if m.name in failed & problems.keys() and not m.providers}
         if unstartable and unstartable == self.reconciler.target.models.keys():
             raise SlotbookError(f"No model could be started. {next(iter(problems.values()))}")
@@ -55,6 +61,7 @@ class EmbeddedDriver(Driver):
             logger.warning("%s", problem.summary)
 
     async def _begin_reconciling(self) -> None:
+        """Starts the reconciler once the actors answer, so that it does not take a slow start for a failure."""
         await asyncio.gather(self._ledger.desired(), *(owner.report() for owner in self._clients.owners.values()))
         self._reconciling = asyncio.create_task(self.reconciler.run())
 

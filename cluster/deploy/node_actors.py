@@ -1,4 +1,7 @@
-"""The actors as they start on a node of an existing cluster. They keep their names, which Ray's dashboard shows."""
+"""The ledger and the owner as they start on a node of an existing cluster.
+
+Each subclass has the name of its base class, because Ray's dashboard shows that name.
+"""
 
 import logging
 import os
@@ -33,8 +36,10 @@ TYPE_LABEL = "ray.io/accelerator-type"
 
 
 class Ledger(ledger.Ledger):
+    """A ledger that waits for its log, since Ray never restarts an actor whose constructor has failed."""
+
     def _read(self, config: Config, paths: Paths) -> Reader:
-        """Ray never restarts an actor whose constructor has failed, and the bucket may be away just now."""
+        """Reads the log, and tries again for as long as its bucket or folder is away."""
         while True:
             try:
                 return super()._read(config, paths)
@@ -44,14 +49,16 @@ class Ledger(ledger.Ledger):
 
 
 class RuntimeOwner(owner.RuntimeOwner):
+    """An owner that learns its device only once Ray has placed it."""
+
     def __init__(self, name: str, identity: NodeIdentity, cpu: Device | None, simulate: bool) -> None:
-        """Of the CPU, or else of whichever GPU Ray has given it."""
-        os.environ.update(processes.mark(processes.RUN_MARK, identity.ray_id))  # for the node's janitor
+        """Owns `cpu` if that is given, and otherwise whichever GPU Ray has assigned to the actor."""
+        os.environ.update(processes.mark(processes.RUN_MARK, identity.ray_id))  # The node's reaper goes by this mark.
         super().__init__(cpu or _assigned_gpu(identity.node, simulate), identity.paths, _NodeCache(name), name=name)
 
 
 class _NodeCache:
-    """Found by its name, since a driver replaces a cache that Ray has given up."""
+    """Reaches the node's model cache by its name, since a driver replaces a cache that Ray has given up on."""
 
     def __init__(self, owner: str) -> None:
         self._owner = owner
@@ -73,6 +80,7 @@ class _NodeCache:
 
 
 def _assigned_gpu(node: str, simulate: bool) -> Device:
+    """Describes the one GPU that Ray has assigned to this actor."""
     context = ray.get_runtime_context()
     (number,) = context.get_accelerator_ids()["GPU"]
     if simulate:

@@ -1,4 +1,4 @@
-"""Slotbook's actors on one node. Their names say whose they are, so that any driver can find or remove them."""
+"""Starts, replaces and removes Slotbook's actors on one node of an existing cluster."""
 
 import asyncio
 import logging
@@ -25,22 +25,28 @@ logger = logging.getLogger(__name__)
 
 _START_WITHIN_S = 120
 _PAUSE_S = 30
-"""After an owner did not start, and between starts of the cache."""
+"""The agent waits this long after an owner failed to start, and between two starts of the cache."""
 
 
 def sample_devices(node: str, config: ClusterConfig, *, has_gpus: bool) -> list[Device]:
-    """A device of each kind, which is all that the choice of a model's engine and files depends on."""
+    """Returns one made-up device of each kind on a node. The choice of a model's engine and files needs no more."""
     cpu = Device("", node, "cpu", "", 0, bookable=not has_gpus)
     return [Device("", node, "simulated" if config.simulate else "gpu", "", 0), cpu] if has_gpus else [cpu]
 
 
 class NodeAgent:
+    """Keeps one node's model cache, the owner of its CPU, and an owner for each GPU that Slotbook takes there.
+
+    It runs in the driver, not on the node. Each actor that answers is added to the reconciler's clients.
+    """
+
     def __init__(self, node: RayNode, clients: ActorClients, term: int, config: Config) -> None:
         self.node = node
         self.name: str | None = None
         self.devices: dict[str, Device] = {}
-        """By their owners' names."""
+        """This maps the name of each owner that has answered to its device."""
         self.fault: str | None = None
+        """This tells the operator why the node, or one of its GPUs, is not used."""
         self._clients = clients
         self._term = term
         self._config = config
@@ -58,23 +64,24 @@ class NodeAgent:
     def gpu_counts(self) -> NodeGpus:
         gpus = tuple(device.id for device in self.devices.values() if device.kind != "cpu")
         starting = sum(name not in self.devices and name != self._cpu_owner for name in self._starting)
-        # What Ray says is free lags behind what has just been asked for.
+        # Ray's count of free GPUs lags behind the owners that are starting, so it is not trusted meanwhile.
         may_take = self.is_open and not self._starting and time.monotonic() >= self._paused_until_s
         return NodeGpus(self.node.id, gpus, starting, self.node.free_gpus * may_take, self.node.is_head)
 
     def adopt(self, owner: str, device: Device) -> None:
-        """As the last driver knew it, so that it is not taken for lost if it is slow to answer this one."""
+        """Takes over an owner as the last driver knew it, so that its device is not lost if it is slow to answer."""
         self.name = device.node
         self._add_owner(owner, device, actors.find(owner, self._term))
-        with suppress(ValueError):  # there is none, until this opens
+        with suppress(ValueError):  # There may be no cache until `open` starts one.
             self._clients.caches[device.node] = actors.find(self._cache_name, self._term)
 
     async def register(self) -> str:
-        """Gives the node's name."""
+        """Gives the node its name and folders, and returns the name."""
         self._identity = await ray_nodes.run_on(self.node, register_node, self._config.cluster)
         return self._identity.node
 
     async def open(self, *, book_cpu: bool) -> None:
+        """Starts the node's cache and the owner of its CPU. From then on its GPUs may be taken."""
         assert self._identity is not None
         self._cpu = await ray_nodes.run_on(self.node, cpu_of, self._identity.node, book_cpu and not self.node.gpus)
         await self._start_cache()
@@ -83,9 +90,12 @@ class NodeAgent:
             self._start(self._cpu_owner)
 
     async def start_missing(self, existing: set[str], more_gpus: int) -> None:
-        """`existing` are the names of its actors that Ray has. One whose constructor failed is not among them."""
+        """Starts the actors that the node lacks, and owners for `more_gpus` further GPUs.
+
+        `existing` has the names of the node's actors that Ray knows. One whose constructor failed is not among them.
+        """
         for name in self.devices.keys() - existing - self._starting.keys():
-            self._start(name)  # in the placement group that still keeps its GPU
+            self._start(name)  # Its placement group still keeps its GPU.
         known = self.devices.keys() | self._starting.keys()
         is_paused = time.monotonic() < self._paused_until_s
         wanted = set() if is_paused else {self._cpu_owner, *filter(actors.is_owner, existing)}
@@ -96,13 +106,14 @@ class NodeAgent:
             await self._start_cache()
 
     async def give_back(self, device_ids: set[str]) -> None:
+        """Removes the owners of those of these devices that are on this node, which frees the GPUs for others."""
         for name in [name for name, device in self.devices.items() if device.id in device_ids]:
             logger.info("Giving %s back to Ray", self.devices[name].id)
             self._drop_owner(name)
             await asyncio.to_thread(actors.remove, name)
 
     def close(self) -> None:
-        """Its actors are then nobody's, and are removed as such."""
+        """Stops using the node. The node manager then removes its actors, as it does all that have no agent."""
         for task in self._starting.values():
             task.cancel()
         for device in self.devices.values():
@@ -128,21 +139,22 @@ class NodeAgent:
             identity.paths,
             self._config.cache,
         )
-        place = actors.ActorPlacement(self.node.id, self._term)
-        self._clients.caches[identity.node] = await asyncio.to_thread(lambda: actors.start(*arguments, at=place))
+        placement = actors.ActorPlacement(self.node.id, self._term)
+        self._clients.caches[identity.node] = await asyncio.to_thread(lambda: actors.start(*arguments, at=placement))
 
     def _start(self, name: str) -> None:
         self._starting[name] = asyncio.create_task(self._start_owner(name))
         self._starting[name].add_done_callback(lambda _: self._starting.pop(name))
 
     async def _start_owner(self, name: str) -> None:
+        """Starts or finds the named owner, and waits until it reports its device. One that does not is removed."""
         assert self._identity is not None
         owner_class = logged(RuntimeOwner, self._identity.paths, f"owner-{name.rpartition(':')[2]}")
         cpu = self._cpu if name == self._cpu_owner else None
         arguments = (name, self._identity, cpu, self._config.cluster.simulate)
         try:
-            place = actors.ActorPlacement(self.node.id, self._term, reserves_gpu=not cpu)
-            owner = await asyncio.to_thread(lambda: actors.start(owner_class, name, *arguments, at=place))
+            placement = actors.ActorPlacement(self.node.id, self._term, reserves_gpu=not cpu)
+            owner = await asyncio.to_thread(lambda: actors.start(owner_class, name, *arguments, at=placement))
             self._add_owner(name, (await within(_START_WITHIN_S, owner.report())).device, owner)
             self.fault = None
         except (SlotbookError, TimeoutError) as error:

@@ -1,4 +1,4 @@
-"""A Ray node as Slotbook's home: its name and its folders. This runs on the node, in any of Ray's workers."""
+"""Gives a Ray node a lasting name and its own folders. This code runs on the node, in any of Ray's workers."""
 
 import shutil
 import socket
@@ -18,14 +18,17 @@ from cluster.config.cluster import ClusterConfig
 from cluster.deploy import ray_internals, reaper, state_dir
 
 NAME_LABEL = "slotbook/node"
+"""An operator names a node with this label of Ray's. Without it the node has its host's name."""
 
 _FILE = "raylet.json"
 
 
 @dataclass(frozen=True)
 class NodeIdentity:
+    """A node's name and folders, and the raylet that has them. It is saved in the node's run folder."""
+
     node: str
-    """Unlike Ray's id for it, this is the same when it returns."""
+    """Unlike Ray's id, this name stays the same when the node is started again."""
     paths: Paths
     ray_id: str = ""
     raylet_pid: int = 0
@@ -44,7 +47,10 @@ _IDENTITY = TypeAdapter(NodeIdentity)
 
 
 def register_node(config: ClusterConfig) -> NodeIdentity:
-    """The same for every caller under one raylet. Another raylet on the same machine gets the next number."""
+    """Returns the identity of the caller's node, which the first caller under each raylet creates.
+
+    A second raylet on the same machine gets the same name with the next number after it.
+    """
     context, raylet = ray.get_runtime_context(), psutil.Process(ray_internals.raylet_pid())
     name = state_dir.as_node_name(str(context.get_node_labels().get(NAME_LABEL) or socket.gethostname().split(".")[0]))
     shared = Paths.find(Path(config.state_dir) if config.state_dir else None)
@@ -63,6 +69,7 @@ def register_node(config: ClusterConfig) -> NodeIdentity:
 
 
 def unregister_node(config: ClusterConfig) -> None:
+    """Kills what Slotbook started on the caller's node, and removes the node's run folder."""
     identity = register_node(config)
     processes.end_marked(processes.RUN_MARK, identity.ray_id, grace_s=0)
     shutil.rmtree(identity.paths.run)
@@ -70,6 +77,7 @@ def unregister_node(config: ClusterConfig) -> None:
 
 
 def _registered(paths: Paths) -> NodeIdentity | None:
+    """Returns the identity that is saved in this run folder, if there is one and the folder is this user's."""
     with suppress(FileNotFoundError):
         if state_dir.is_ours(paths.run):
             return _IDENTITY.validate_json((paths.run / _FILE).read_bytes())
@@ -77,6 +85,7 @@ def _registered(paths: Paths) -> NodeIdentity | None:
 
 
 def _register(identity: NodeIdentity) -> None:
+    """Clears the run folder, saves the identity in it, and starts the node's reaper."""
     identity.paths.state.mkdir(parents=True, exist_ok=True, mode=0o700)
     state_dir.renew_run_folder(identity.paths)
     files.replace(identity.paths.run / _FILE, _IDENTITY.dump_json(identity))

@@ -1,4 +1,4 @@
-"""Keeps Slotbook's stations in step with Ray's nodes, as they join, die and fall idle."""
+"""Keeps Slotbook in step with Ray's nodes as they join, die and fall idle."""
 
 import asyncio
 import logging
@@ -20,13 +20,15 @@ from cluster.reconcile.clients import ActorClients
 logger = logging.getLogger(__name__)
 
 _AWAITED_S = 300
-"""For a new cluster's nodes to join, before their bookings move or fail."""
+"""A new cluster's nodes have this long to join before their bookings move or fail."""
 _JOIN_AGAIN_S = 30
 _SUPPLIED_WITHIN_S = 600
 _NOT_SUPPLIED = "Ray's autoscaler has not added the GPUs that were asked for ten minutes ago. See `ray status`."
 
 
 class NodeManager:
+    """Keeps a node agent for each usable node, and carries out the decisions of `autoscaling`."""
+
     def __init__(self, ledger: Ledger, handover: Handover, config: Config, probe: Path | None) -> None:
         self.clients = ActorClients(limits=config.cache)
         self._ledger = ledger
@@ -36,8 +38,9 @@ class NodeManager:
         self._agents: dict[str, NodeAgent] = {}
         self._joining: dict[str, asyncio.Task[None]] = {}
         self._released: set[str] = set()
-        """Nodes that Ray still has, though Slotbook is done with them."""
+        """Ray still has these nodes, though Slotbook is done with them. A new driver takes them again."""
         self._surplus: set[str] = set()
+        """These devices are to be given back once they are off sale and empty."""
         self._autoscaler = autoscaling.Autoscaler()
         self._requested: list[int] | None = None
         self._requested_s = 0.0
@@ -45,15 +48,17 @@ class NodeManager:
 
     @property
     def size(self) -> int:
-        """The nodes that are to have a gateway."""
+        """This is the number of nodes in use, each of which is to have a gateway."""
         return len(self.clients.caches)
 
     @property
     def is_settled(self) -> bool:
+        """This is true once every node has either joined or failed to, and no free GPU is left to take."""
         agents = self._agents.values()
         return all(agent.fault or (agent.is_open and not agent.is_starting) for agent in agents) and not self._to_take()
 
     async def adopt(self) -> None:
+        """Takes over the owners that the last driver left, and awaits the booked devices that have none yet."""
         nodes = {node.id: node for node in await ray_nodes.alive_nodes()}
         existing = await asyncio.to_thread(actors.names)
         for status in self._handover.observed.devices:
@@ -61,13 +66,16 @@ class NodeManager:
                 self.clients.awaited[status.device.id] = status
             elif status.owner in existing and (node := nodes.get(actors.node_of(status.owner))):
                 self._agent_for(node).adopt(status.owner, status.device)
-        await self._remove(await asyncio.to_thread(actors.reservations) - existing)  # their owners never started
+        # The owners of these reservations never started.
+        await self._remove(await asyncio.to_thread(actors.reservations) - existing)
 
     async def step(self) -> None:
+        """Follows Ray's list of nodes, resizes the cluster, removes stray actors and starts missing ones."""
         faults = tuple(filter(None, (agent.fault for agent in self._agents.values())))
         if self._requested and time.monotonic() - self._requested_s > _SUPPLIED_WITHIN_S:
             faults += (_NOT_SUPPLIED,)
-        demand = await self._ledger.needs(frozenset(self._surplus), faults)  # a superseded driver gets no further
+        # A superseded driver gets no further than this call.
+        demand = await self._ledger.needs(frozenset(self._surplus), faults)
         alive = await ray_nodes.alive_nodes()
         self._sync_nodes({node.id: node for node in alive if node.has(self._config.cluster.node_labels)})
         await self._resize(demand, alive)
@@ -83,11 +91,17 @@ class NodeManager:
             self.clients.awaited.clear()
 
     async def _remove(self, names: set[str]) -> None:
+        """Removes actors, checking before each that this driver has not been superseded.
+
+        Ray's own calls take no term. If the driver is paused between the check and the call, the new driver undoes what
+        it does.
+        """
         for name in names:
             await self._ledger.confirm()
             await asyncio.to_thread(actors.remove, name)
 
     def _sync_nodes(self, nodes: dict[str, RayNode]) -> None:
+        """Closes the agents of nodes that have gone, and begins to join the new ones."""
         for gone in self._agents.keys() - nodes.keys():
             self._close(gone, "has died or left")
         self._released &= nodes.keys()
@@ -99,6 +113,7 @@ class NodeManager:
                 self._joining[node.id] = asyncio.create_task(self._join(agent, book_cpu))
 
     async def _join(self, agent: NodeAgent, book_cpu: bool) -> None:
+        """Inspects, registers and opens a node, and tries again for as long as that fails."""
         chosen = self._config.cluster.book_cpus
         while True:
             try:
@@ -115,18 +130,23 @@ class NodeManager:
                 return logger.info("Node %s has joined", agent.name)
 
     def _claim_name(self, agent: NodeAgent, name: str) -> None:
+        """Gives the agent its node's name, which an earlier run of that same node may still have."""
         for other in [other for other in self._agents.values() if other.name == name and other is not agent]:
             if other.node.address != agent.node.address:
                 raise SlotbookError(
                     f"{other.node.address} is named {name} too. Start Ray there with a name of its own, as in "
                     "`--labels slotbook/node=NAME`."
                 )
-            self._close(other.node.id, "has been started again")  # its raylet is dead, though Ray has yet to notice
+            self._close(other.node.id, "has been started again")  # Its raylet is dead, though Ray has yet to notice.
             self._released.add(other.node.id)
         agent.name = name
 
     async def _resize(self, demand: GpuDemand, alive: list[RayNode]) -> None:
-        """What was surplus at the last step has been off sale since, unless it was booked."""
+        """Asks for more GPUs, and gives back surplus ones.
+
+        Giving back takes two steps. A device that was surplus at the last step has been off sale since, so it is safe
+        to give back now unless it was booked before that or still runs an engine.
+        """
         config, nodes = self._config.cluster, [agent.gpu_counts for agent in self._agents.values()]
         leaving: set[str] = set()
         if config.autoscale:
@@ -136,7 +156,8 @@ class NodeManager:
         self._surplus = autoscaling.gpus_over_limit(nodes, demand, config)
         for node, agent in list(self._agents.items()):
             devices = {device.id for device in agent.devices.values()}
-            if node in leaving and devices.isdisjoint(demand.booked | demand.busy):  # an embedder may be on its CPU
+            # The node's CPU counts too, since an embedder may be running there.
+            if node in leaving and devices.isdisjoint(demand.booked | demand.busy):
                 self._surplus |= devices
                 if devices <= ready:
                     self._close(node, "is idle, and is given back")
@@ -145,7 +166,7 @@ class NodeManager:
                 await agent.give_back(ready & self._surplus)
 
     async def _request_gpus(self, wanted: list[int], alive: list[RayNode]) -> None:
-        """A node that was given back and is still there comes first."""
+        """Asks Ray's autoscaler for the `wanted` GPUs, unless a node that was given back is still there to be taken."""
         labels = self._config.cluster.node_labels
         if wanted and not self.is_settled:
             return

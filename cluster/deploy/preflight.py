@@ -1,4 +1,4 @@
-"""What `up` and `doctor` establish before Ray starts, so that a refusal is quick and leaves nothing running."""
+"""Checks ports and disks before Ray starts, so that a refusal is quick and leaves nothing running."""
 
 import errno
 import shutil
@@ -19,6 +19,7 @@ def listening_address(host: str) -> str:
 
 
 def require_free_port(host: str, port: int, host_key: str = "--host", port_key: str = "--port") -> None:
+    """Raises unless the address can be listened on. The error names the flags or keys that set it."""
     try:
         socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
     except OSError as error:
@@ -34,7 +35,7 @@ def require_free_port(host: str, port: int, host_key: str = "--host", port_key: 
 
 @contextmanager
 def claim_port(host: str, port: int) -> Iterator[PortClaims]:
-    """Claims the endpoint's port. Ray's own ports join the claims that it gives."""
+    """Claims the endpoint's port against other starting Slotbooks, and gives the claims for Ray's ports to join."""
     require_free_port(host, port)
     with PortClaims() as claims:
         if not claims.claim(host, port):
@@ -43,7 +44,7 @@ def claim_port(host: str, port: int) -> Iterator[PortClaims]:
 
 
 def require_free_disk(folder: Path) -> int:
-    """Returns the free bytes. On a full disk Ray hangs for a minute, and then does not say why."""
+    """Returns the free bytes, or raises. On a full disk Ray hangs for a minute, and then does not say why."""
     free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
     if free < _LEAST_FREE_BYTES:
         raise SlotbookError(f"The disk of {folder} is full, with {format_size(free)} free. Free some space.")

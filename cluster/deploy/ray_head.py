@@ -1,4 +1,4 @@
-"""The embedded Ray head. Nothing else starts Ray, and `ray_environment` holds every setting that it needs."""
+"""Starts the Ray head of `slotbook up` inside this process. Nothing else in the product starts Ray."""
 
 import logging
 import os
@@ -21,11 +21,14 @@ from cluster.deploy import ray_internals
 
 @dataclass(frozen=True)
 class EmbeddedHead:
+    """A running head, with the address of its dashboard."""
+
     dashboard: str
     vital: dict[str, psutil.Process]
-    """Ray's processes without which no actor comes back."""
+    """Ray restarts no actor once one of these processes has died."""
 
     def lost(self) -> str | None:
+        """Returns the name of a vital process that has died, if one has."""
         return next((name for name, process in self.vital.items() if not is_alive(process)), None)
 
 
@@ -33,13 +36,17 @@ class EmbeddedHead:
 def embedded_head(
     paths: Paths, host: str, port: int, claims: PortClaims, *, gpus: int, longest_run: timedelta
 ) -> Iterator[EmbeddedHead]:
+    """Runs a head for the length of the block, under the settings of `ray_internals.ray_environment`.
+
+    Those settings move HOME, so the workers are given the real one back.
+    """
     assert "ray" not in sys.modules, "Ray was imported before its settings were in place"
     real_home = str(Path.home())
     for name in ("RAY_ADDRESS", "RAY_AUTH_TOKEN", "CUDA_VISIBLE_DEVICES"):
-        os.environ.pop(name, None)  # engines are given their GPUs by UUID
+        os.environ.pop(name, None)  # Engines are given their GPUs by UUID.
     os.environ.update(ray_internals.ray_environment(paths, host, longest_run))
     os.environ.update(ray_internals.port_environment(claims, port))
-    os.chdir(paths.run)  # Ray puts this folder on its workers' import path
+    os.chdir(paths.run)  # Ray puts the working directory on its workers' import path.
     import ray
 
     from cluster.deploy import serving
@@ -51,7 +58,7 @@ def embedded_head(
             address="local",
             num_cpus=0,
             num_gpus=gpus,
-            object_store_memory=80 * MIB,  # the least that Ray takes: no token passes through it
+            object_store_memory=80 * MIB,  # This is Ray's minimum, and no token passes through it.
             include_dashboard=True,
             dashboard_host="127.0.0.1",
             dashboard_port=claims.first_free(range(8265, 8365), endpoint=port),

@@ -1,4 +1,4 @@
-"""What Ray says of its nodes, and running things on one of them."""
+"""Lists and inspects the nodes of an existing Ray cluster, runs functions on them, and asks for more."""
 
 import asyncio
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -24,6 +24,8 @@ _RUN_WITHIN_S = 120
 
 @dataclass(frozen=True)
 class RayNode:
+    """A node as Ray describes it. Its GPUs include those that other programs have reserved."""
+
     id: str
     address: str
     labels: Mapping[str, str]
@@ -52,6 +54,7 @@ async def alive_nodes() -> list[RayNode]:
 
 
 async def run_on(node: RayNode, function: Callable[..., T], *arguments: object) -> T:
+    """Runs a function once in one of the node's workers, and returns its result or raises its error."""
     remote: Any = ray.remote(function)
     task = remote.options(num_cpus=0, max_retries=0, label_selector=actors.on_node(node.id)).remote(*arguments)
     try:
@@ -64,10 +67,11 @@ async def run_on(node: RayNode, function: Callable[..., T], *arguments: object) 
 
 
 async def inspect_node(node: RayNode, probe: Path | None) -> NodeReport:
+    """Finds out what is installed and set on a node, and whether it sees the head's `probe` file."""
     names = ray_internals.ADVISED_SETTINGS
 
     def read_node() -> tuple[str, str | None, dict[str, str], bool]:
-        """Ray sends a function such as this whole, so it runs where Slotbook is not installed."""
+        """Ray sends a nested function whole, so this one runs even where Slotbook is not installed."""
         import importlib.metadata
         import os
         import socket
@@ -93,10 +97,11 @@ def cluster_warnings(reports: Sequence[NodeReport], config: Config) -> Iterator[
 
 
 def release() -> str:
+    """Returns the version of Slotbook that this process runs."""
     return version("slotbook")
 
 
 async def request_gpus(bundles: list[int], labels: Mapping[str, str]) -> None:
-    """That the cluster have nodes for these numbers of GPUs, in use or not. It replaces the last such request."""
+    """Asks the autoscaler for nodes with these numbers of GPUs, in use or not. It replaces the last such request."""
     selectors = [dict(labels)] * len(bundles) if labels else None
     await asyncio.to_thread(request_resources, None, [{"GPU": count} for count in bundles], selectors)

@@ -1,4 +1,4 @@
-"""What Slotbook needs of a cluster, and exactly what is missing."""
+"""Decides whether an existing cluster has what Slotbook needs, and says exactly what is missing."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -8,18 +8,19 @@ from cluster.config.schema import Config
 
 @dataclass(frozen=True)
 class NodeReport:
-    """Of one node, as a worker of Ray's finds it."""
+    """What one of Ray's workers finds on its node."""
 
     host: str
     release: str | None
-    """Slotbook's, if it is installed."""
+    """This is the version of Slotbook there, or None if it is not installed."""
     settings: Mapping[str, str]
+    """These are the environment variables that Slotbook has advice about."""
     sees_state_dir: bool
-    """What the head has just written in its own."""
+    """The node sees the file that the head has just written in its state directory."""
 
 
 def why_unusable(report: NodeReport, release: str, config: Config) -> str | None:
-    """Why Slotbook cannot use the node."""
+    """Returns the reason why Slotbook cannot use the node, if there is one."""
     if report.release != release:
         has = f"Slotbook {report.release}" if report.release else "no Slotbook"
         return f"{report.host} has {has} in the environment that Ray runs in. Install {release} there."
@@ -32,6 +33,7 @@ def why_unusable(report: NodeReport, release: str, config: Config) -> str | None
 
 
 def missing(reports: Sequence[NodeReport], release: str, config: Config) -> list[str]:
+    """Returns every reason why Slotbook cannot be deployed on these nodes, each once."""
     if not (config.ledger.url or config.cluster.state_dir):
         return [
             "The log needs a place that outlives a node. Name a bucket in ledger.url, or, in cluster.state_dir, a "

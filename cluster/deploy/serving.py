@@ -1,4 +1,4 @@
-"""The gateways, as one Ray Serve application beside any others."""
+"""Deploys, scales and removes the gateways, which are one Ray Serve application beside any others."""
 
 import asyncio
 import importlib
@@ -18,33 +18,37 @@ NAME = "slotbook"
 DEPLOYMENT = "Gateway"
 
 _APPLICATION = "serve_app.deployment"
+"""This module is imported by its name, because `cluster` lies below `serve_app` and may not depend on it."""
 _QUIET = {"log_level": "WARNING", "enable_access_log": False}
 
 
 class GatewayReplicas(NamedTuple):
+    """How many gateways Serve is to run, and how many it does."""
+
     wanted: int
     running: int
     unplaced: list[str]
-    """The actors of those that have no process yet."""
+    """These are the actors of the gateways that have no process yet."""
 
 
 def quiet_logs() -> None:
+    """Keeps Serve's routine messages off the operator's terminal."""
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.WARNING)
 
 
 async def address() -> tuple[str, int] | None:
-    """Serve's, if it runs."""
+    """Returns the host and port of Serve's proxies, or None if Serve does not run."""
     return await asyncio.to_thread(ray_internals.serve_address)
 
 
 async def applications() -> dict[str, str | None]:
-    """Their route prefixes, by name."""
+    """Returns the route prefix of each Serve application, by its name."""
     details = await asyncio.to_thread(ray_internals.serve_applications)
     return {name: application["route_prefix"] for name, application in details.items()}
 
 
 async def gateways() -> GatewayReplicas | None:
-    """None if Serve has none, or has given up starting them."""
+    """Counts the gateways. It returns None if Serve has none, or has given up starting them."""
     application = (await asyncio.to_thread(ray_internals.serve_applications)).get(NAME)
     if not application:
         return None
@@ -65,7 +69,10 @@ async def start(
     *,
     wait: bool = True,
 ) -> None:
-    """With no count of gateways there is one, for good."""
+    """Deploys `count` gateways, and starts Serve if needed. With no count there is one, which has no peers.
+
+    Each gateway calls `find_identity` on its own node to learn that node's name and folders.
+    """
     application = importlib.import_module(_APPLICATION).application(find_identity, config, count)
     target = serve.RunTarget(application, NAME, logging_config=_QUIET, external_scaler_enabled=count is not None)
 
@@ -93,13 +100,16 @@ async def scale(count: int) -> None:
 
 
 async def kill_unplaced(unplaced: list[str]) -> None:
-    """Serve would wait a minute for each to stop gracefully, and Ray's autoscaler launch a node for it meanwhile."""
+    """Kills surplus gateways that never started.
+
+    Serve would wait a minute for each to stop gracefully, and Ray's autoscaler would launch a node for it meanwhile.
+    """
     for name in unplaced:
         await asyncio.to_thread(ray_internals.kill_replica, name)
 
 
 async def remove() -> None:
-    """Serve itself too, if nothing else uses it."""
+    """Deletes the gateways, and shuts Serve down too if no other application uses it."""
     if NAME in (found := await applications()):
         await asyncio.to_thread(serve.delete, NAME)
         if len(found) == 1:

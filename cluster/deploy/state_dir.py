@@ -1,4 +1,4 @@
-"""Claiming a state directory, and the few things in it that are not the ledger's."""
+"""Claims a state directory, and manages its run folder, the node's name and the operator's key."""
 
 import os
 import re
@@ -19,7 +19,7 @@ from cluster.runtime.engine_registry import EngineRegistry
 
 @contextmanager
 def claim(paths: Paths) -> Iterator[None]:
-    """For one `up` at a time. The system releases the lock however its holder ends."""
+    """Locks the state directory for one `up` at a time. The system releases the lock however its holder ends."""
     paths.state.mkdir(parents=True, exist_ok=True, mode=0o700)
     holder = paths.state / "up.pid"
     try:
@@ -36,16 +36,17 @@ def claim(paths: Paths) -> Iterator[None]:
 
 
 def is_ours(folder: Path) -> bool:
-    """Anyone can write to /tmp."""
+    """Says whether this user made the folder. It lies in /tmp, where anyone could have."""
     return not folder.is_symlink() and folder.stat().st_uid == os.getuid()
 
 
 def renew_run_folder(paths: Paths) -> None:
-    """Empty and private."""
+    """Makes the run folder empty and private, after killing any engines that are recorded in it."""
     if paths.run.exists():
         if not is_ours(paths.run):
             raise SlotbookError(f"{paths.run} belongs to another user. Have it removed, or use another --state-dir.")
-        for record in EngineRegistry(paths.run / "engines").records():  # of a run whose janitor was killed with it
+        # Engines are left only if the last run's reaper was killed with it.
+        for record in EngineRegistry(paths.run / "engines").records():
             if record.process:
                 processes.end_marked(processes.ENGINE_MARK, record.process.mark, grace_s=0)
         shutil.rmtree(paths.run)
@@ -54,7 +55,7 @@ def renew_run_folder(paths: Paths) -> None:
 
 @contextmanager
 def run_folder(paths: Paths) -> Iterator[None]:
-    """It stays after an unexpected error, since Ray's logs are in it."""
+    """Provides a fresh run folder for the block. It is kept after an unexpected error, since Ray's logs are in it."""
     renew_run_folder(paths)
     files.keep_from_cleaners(paths.run)
     try:
@@ -66,7 +67,7 @@ def run_folder(paths: Paths) -> Iterator[None]:
 
 
 def node_name(paths: Paths) -> str:
-    """The host's name at the first start. Bookings name devices by it, and a container's name changes."""
+    """Returns the host's name as of the first start. Bookings name devices by it, and a container's name changes."""
     path = paths.state / "node"
     if not path.exists():
         return as_node_name(socket.gethostname().split(".")[0])
@@ -80,20 +81,23 @@ def as_node_name(text: str) -> str:
 
 
 def keep_node_name(paths: Paths, in_ledger: Set[str]) -> None:
-    """A ledger that was restored here brings its node's name, and so the names of its devices."""
+    """Saves the node's name, once. A ledger that was restored here brings its own, and so keeps its devices' names."""
     if not (path := paths.state / "node").exists():
         files.replace(path, (min(in_ledger) if len(in_ledger) == 1 else node_name(paths)).encode())
 
 
 def operator_key(paths: Paths, *, make: bool) -> tuple[str | None, str]:
-    """The key, and where to find it. It leaves the environment, which Ray and the engines would inherit."""
-    key, place = os.environ.pop("SLOTBOOK_ADMIN_KEY", "").strip(), "in SLOTBOOK_ADMIN_KEY"
+    """Returns the operator's key, and words that say where to find it. With `make`, a missing key is created.
+
+    The key is taken out of the environment, which Ray and the engines would inherit.
+    """
+    key, source = os.environ.pop("SLOTBOOK_ADMIN_KEY", "").strip(), "in SLOTBOOK_ADMIN_KEY"
     if not key:
         if not paths.operator_key.exists():
             if not make:
                 return None, "as before; the ledger knows it"
             files.create(paths.operator_key, f"{new_secret()}\n".encode())
-        key, place = paths.operator_key.read_text("utf-8-sig", "replace").strip(), f"in {paths.operator_key}"
+        key, source = paths.operator_key.read_text("utf-8-sig", "replace").strip(), f"in {paths.operator_key}"
     if not re.fullmatch(r"[!-~]+", key):
-        raise SlotbookError(f"The operator's key {place} must be ASCII with no spaces. Change or remove it.")
-    return key, place
+        raise SlotbookError(f"The operator's key {source} must be ASCII with no spaces. Change or remove it.")
+    return key, source

@@ -1,4 +1,7 @@
-"""Which safetensors models can be converted for llama.cpp, and to what."""
+"""Decides which safetensors models can be converted to GGUF for llama.cpp, and how large they become.
+
+The estimate of an engine's memory needs this before any conversion, which `cluster.models.convert` carries out.
+"""
 
 from cluster.common.errors import SlotbookError
 from cluster.config.models import ModelConfig
@@ -10,6 +13,8 @@ _ARCHITECTURES = ("LlamaForCausalLM", "MistralForCausalLM")
 
 
 class NotConvertible(SlotbookError):
+    """The model cannot be converted. Its argument completes the words "cannot convert"."""
+
     def __init__(self, what: str) -> None:
         super().__init__(what)
 
@@ -21,7 +26,7 @@ class NotConvertible(SlotbookError):
 
 
 def target_type(model: ModelConfig) -> str:
-    """The GGUF type that this model's weights become."""
+    """Returns the GGUF type that the model's weights become."""
     target = (model.quantization or "q8_0").lower()
     if target not in BYTES_PER_WEIGHT:
         raise NotConvertible(f"to {model.quantization}, only to {', '.join(BYTES_PER_WEIGHT)}")
@@ -29,7 +34,7 @@ def target_type(model: ModelConfig) -> str:
 
 
 def converted_bytes(model: ModelConfig, metadata: ModelMetadata) -> int:
-    """Raises for a model that cannot be converted."""
+    """Returns the size of the converted weights, or raises for a model that cannot be converted."""
     if metadata.architecture not in _ARCHITECTURES:
         raise NotConvertible(f"{model.source}, which is a {metadata.architecture}")
     if metadata.bytes_per_weight is None:

@@ -1,4 +1,4 @@
-"""NVIDIA GPUs, through NVML."""
+"""Finds and reads NVIDIA GPUs, through NVML."""
 
 import os
 from collections.abc import Callable
@@ -11,15 +11,17 @@ from cluster.common.errors import SlotbookError
 from cluster.protocol.devices import Device, DeviceLost, DeviceTelemetry
 
 _NO_GPU_HERE = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
+"""These errors mean that the machine has no GPU. Any other means that it has a broken one."""
 _UNSUPPORTED = (
     pynvml.NVML_ERROR_NOT_SUPPORTED,
     pynvml.NVML_ERROR_NO_PERMISSION,
     pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
 )
+"""These errors mean that the GPU works, but cannot answer this one query."""
 
 
 def find_gpus(node: str) -> list[Device]:
-    """Those that CUDA_VISIBLE_DEVICES allows, by UUID or by number as nvidia-smi shows them."""
+    """Returns the GPUs that CUDA_VISIBLE_DEVICES allows, which names them by UUID or by nvidia-smi's numbers."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible is not None and not visible.strip():
         return []
@@ -42,6 +44,8 @@ def find_gpus(node: str) -> list[Device]:
 
 
 class NvidiaMonitor:
+    """Reads one GPU. It raises DeviceLost if the GPU no longer answers."""
+
     def __init__(self, uuid: str) -> None:
         self._uuid = uuid
         pynvml.nvmlInit()
@@ -68,15 +72,16 @@ class NvidiaMonitor:
 def _describe(handle: object, node: str) -> Device:
     try:
         memory_bytes = pynvml.nvmlDeviceGetMemoryInfo(handle).total
-    except pynvml.NVMLError_NotSupported:  # unified memory: the GPU uses the node's own
+    except pynvml.NVMLError_NotSupported:  # With unified memory, the GPU uses the node's own.
         memory_bytes = psutil.virtual_memory().total
-    except pynvml.NVMLError_NoPermission:  # split by MIG: listed, but nothing fits on it
+    except pynvml.NVMLError_NoPermission:  # A GPU that MIG has split is listed, but nothing fits on it.
         memory_bytes = 0
     uuid, name = pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)
     return Device(uuid, node, "gpu", name, memory_bytes, bookable=memory_bytes > 0)
 
 
 def _query(query: Callable[..., Any], *arguments: object) -> Any:
+    """Returns the result of an NVML query, or None if this GPU does not support it."""
     try:
         return query(*arguments)
     except pynvml.NVMLError as error:

@@ -1,4 +1,4 @@
-"""Simulated GPUs. Their memory is a folder, in which each process notes what it takes."""
+"""Simulated GPUs. The memory of each is a folder, in which each process writes a file with the size that it takes."""
 
 import os
 from contextlib import suppress
@@ -22,27 +22,29 @@ def memory_folder(run: Path, device_id: str) -> Path:
 
 
 def take_memory(folder: Path, size_bytes: int, *, leak: bool = False) -> None:
-    """Taken until this process ends, or, with `leak`, until the note is removed."""
+    """Takes memory until this process ends or, with `leak`, until its file is removed."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / f"{os.getpid()}{_LEAKED if leak else ''}").write_text(str(size_bytes))
 
 
 class SimulatedMonitor:
+    """Reads a simulated GPU, and frees the memory of processes that have ended."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
     def read(self) -> DeviceTelemetry:
         processes: dict[int, int] = {}
         leaked = 0
-        for note in self._folder.glob("*"):
+        for file in self._folder.glob("*"):
             with suppress(FileNotFoundError):
-                size = int(note.read_text() or 0)
-                if _is_running(int(note.stem)):
-                    processes[int(note.stem)] = size
-                elif note.suffix == _LEAKED:
+                size = int(file.read_text() or 0)
+                if _is_running(int(file.stem)):
+                    processes[int(file.stem)] = size
+                elif file.suffix == _LEAKED:
                     leaked += size
                 else:
-                    note.unlink()
+                    file.unlink()
         return DeviceTelemetry(used_bytes=sum(processes.values()) + leaked, processes=processes)
 
 

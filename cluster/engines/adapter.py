@@ -1,4 +1,4 @@
-"""The one small interface behind which engines differ."""
+"""The interface behind which engines differ, and a few helpers for writing an adapter."""
 
 import shutil
 import sysconfig
@@ -14,13 +14,17 @@ from cluster.protocol.models import Weights
 
 @dataclass(frozen=True)
 class EngineProgram:
+    """An engine's installed executable."""
+
     path: Path
     build: str
-    """Changes whenever the engine's answers or speed might."""
+    """This text changes whenever the engine's answers or speed might, so that it is measured and checked anew."""
 
 
 @dataclass(frozen=True)
 class EngineLaunch:
+    """All that an adapter needs to build the command for one start of an engine."""
+
     spec: EngineSpec
     program: EngineProgram
     weights: Weights | None
@@ -29,12 +33,15 @@ class EngineLaunch:
 
     @property
     def fetched(self) -> Weights:
+        """These are the weights, for an engine that cannot run without any."""
         assert self.weights is not None
         return self.weights
 
 
 @dataclass(frozen=True)
 class EngineCommand:
+    """A command line, with the variables to add to the engine's environment."""
+
     arguments: list[str]
     environment: dict[str, str] = field(default_factory=dict)
 
@@ -66,15 +73,17 @@ class EngineAdapter(ABC):
 
 
 def on_path(name: str) -> Path | None:
-    """On PATH or else beside this Python, whose environment need not be activated."""
+    """Finds a program on PATH, or else beside this Python, whose environment need not be activated."""
     found = shutil.which(name) or shutil.which(name, path=sysconfig.get_path("scripts"))
     return Path(found).absolute() if found else None
 
 
 def optional(flag: str, value: str | None) -> list[str]:
+    """Returns a flag with its value, or nothing if the value is not set."""
     return [flag, value] if value else []
 
 
 def gpu_environment(devices: tuple[Device, ...]) -> dict[str, str]:
+    """Returns the variables under which a process sees only these GPUs, numbered as NVML numbers them."""
     visible = ",".join(device.id for device in devices if device.kind == "gpu")
     return {"CUDA_VISIBLE_DEVICES": visible, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}

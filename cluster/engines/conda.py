@@ -17,6 +17,8 @@ _COMPLETE = ".complete"
 
 @dataclass(frozen=True)
 class Package:
+    """One build of a conda-forge package. Its `flavour` is the start of the build string, such as `cpu`."""
+
     name: str
     version: str
     flavour: str
@@ -26,19 +28,20 @@ class Package:
 
 
 def find(package: Package, root: Path, program: str) -> Path | None:
+    """Returns the path of one of the package's programs, or None unless the package is completely installed."""
     prefix = package.prefix(root)
     path = prefix / "bin" / program
     return path if (prefix / _COMPLETE).exists() and path.exists() else None
 
 
 def install(package: Package, root: Path, *, otherwise: str) -> None:
-    """`otherwise` is the cure to offer where conda-forge cannot help."""
+    """Installs the package under `root`. If that fails, the error ends with the advice in `otherwise`."""
     prefix = package.prefix(root)
     with FileLock(root / f"{prefix.name}.lock"):
         shutil.rmtree(prefix, ignore_errors=True)
         try:
             asyncio.run(_install(package, prefix, root / "packages"))
-        except Exception as error:  # rattler's errors share no base class
+        except Exception as error:  # The errors of rattler share no base class.
             if os.strerror(errno.ENOSPC) in str(error):
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(root)) from error
             raise SlotbookError(
@@ -50,7 +53,7 @@ def install(package: Package, root: Path, *, otherwise: str) -> None:
 
 
 async def _install(package: Package, prefix: Path, downloads: Path) -> None:
-    import rattler  # large, and needed once
+    import rattler  # It is large, and is needed only once.
 
     records = await rattler.solve(
         ["conda-forge"],

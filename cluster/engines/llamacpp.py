@@ -1,4 +1,4 @@
-"""`llama-server`, the default engine on a CPU and for GGUF files."""
+"""The adapter of llama.cpp's `llama-server`, which is the default engine on a CPU and for GGUF files."""
 
 import os
 import re
@@ -28,6 +28,8 @@ _ANSWER_WITHIN_S = 60
 
 
 class LlamaCppAdapter(EngineAdapter):
+    """Prefers the operator's own `llama-server` on PATH, and otherwise installs a build from conda-forge."""
+
     def find(self, paths: Paths, device: Device) -> EngineProgram | None:
         own = on_path("llama-server")
         path = own or conda.find(_package(device), paths.engines, "llama-server")
@@ -35,7 +37,7 @@ class LlamaCppAdapter(EngineAdapter):
             return None
         if device.kind == "gpu":
             _require_listed(path, device)
-        if not own:  # conda-forge's builds all call themselves version 1
+        if not own:  # All of conda-forge's builds call themselves version 1.
             return EngineProgram(path, f"llama.cpp b{_package(device).version} {_package(device).flavour}")
         version = re.search(r"^version: (.+)", _output(path, "--version", device), re.MULTILINE)
         return EngineProgram(path, f"llama.cpp {version[1] if version else 'of unknown version'}")
@@ -56,11 +58,11 @@ class LlamaCppAdapter(EngineAdapter):
             *("--host", str(launch.socket)),
             *("--alias", model.name),
             *("--parallel", str(model.slots)),
-            *("--ctx-size", str(model.slots * spec.context)),  # it divides this among the slots
+            *("--ctx-size", str(model.slots * spec.context)),  # It divides this among the slots.
             *(("--device", "none", "--threads", str(_threads())) if on_cpu else ("--device", gpus)),
             *("--n-gpu-layers", "0" if on_cpu else "999", "--fit", "off"),
-            *("--cache-ram", "0"),  # by default it takes up to 8 GiB more
-            *("--log-verbosity", "1"),  # errors only: its warnings quote requests
+            *("--cache-ram", "0"),  # By default it takes up to 8 GiB more.
+            *("--log-verbosity", "1"),  # This logs errors only, since its warnings quote requests.
             *("--jinja", "--no-webui", "--no-slots", "--offline"),
             *optional("--cache-type-k", model.kv_cache_dtype),
             *optional("--cache-type-v", model.kv_cache_dtype),
@@ -74,12 +76,13 @@ def _package(device: Device) -> conda.Package:
 
 
 def _threads() -> int:
-    """Its threads wait for each other, so one that shares a core with the gateway slows them all."""
+    """Leaves a core for the gateway. The engine's threads wait for each other, so one on a busy core slows them all."""
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(1, min(usable - 1, psutil.cpu_count(logical=False) or usable))
 
 
 def _require_listed(path: Path, device: Device) -> None:
+    """Raises unless this build of the server can see the GPU."""
     listed = _output(path, "--list-devices", device)
     if not re.search(r"^\s*CUDA0:", listed, re.MULTILINE):
         raise SlotbookError(
@@ -89,6 +92,7 @@ def _require_listed(path: Path, device: Device) -> None:
 
 
 def _output(path: Path, flag: str, device: Device) -> str:
+    """Runs the server with a flag that only prints something, and returns what it prints."""
     try:
         return subprocess.run(
             [path, flag],

@@ -1,4 +1,4 @@
-"""The ONNX embedder as an engine."""
+"""The adapter of Slotbook's own embedder, which runs ONNX models on a CPU."""
 
 import sys
 from importlib.metadata import version

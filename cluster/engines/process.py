@@ -1,4 +1,4 @@
-"""One generation of an engine as a child process, with everything that it starts."""
+"""Runs one generation of an engine as a child process, and ends it with everything that it has started."""
 
 import asyncio
 import os
@@ -23,11 +23,12 @@ _LAST_LINES = 12
 
 @dataclass
 class EngineProcess:
-    """All that is needed to find it again after its owner restarts."""
+    """An engine's process. Its fields are saved in the engine's record, so that a restarted owner can find it again."""
 
     socket: Path
     log: Path
     mark: str = field(default_factory=lambda: secrets.token_hex(16))
+    """The process and all its descendants have this value in their environment."""
     pid: int | None = None
     start_time: float | None = None
 
@@ -35,7 +36,9 @@ class EngineProcess:
         self._child: subprocess.Popen[bytes] | None = None
 
     def start(self, launch: EngineLaunch, command: EngineCommand) -> None:
-        # Ray gives its workers one OpenMP thread, which is no setting for an engine. Nor is it to have the keys.
+        """Starts the process with its output in the log, and keeps the last generation's log beside that."""
+        # Ray gives its workers one OpenMP thread, which is too few for an engine. An engine must not have Ray's token,
+        # the bucket's keys or the operator's key either.
         inherited = {
             name: value
             for name, value in os.environ.items()
@@ -62,6 +65,7 @@ class EngineProcess:
         self.start_time = psutil.Process(self.pid).create_time()
 
     def is_alive(self) -> bool:
+        """Says whether the process runs. An adopted one must match by start time and mark too, as ids are reused."""
         if self._child:
             return self._child.poll() is None
         if self.pid is None:
@@ -78,10 +82,11 @@ class EngineProcess:
 
     @property
     def exit_code(self) -> int | None:
-        """Negative for a signal. Only its own parent learns it."""
+        """This is negative for a signal. It is None for an adopted process, since only the parent learns it."""
         return self._child.poll() if self._child else None
 
     def how_it_ended(self) -> str:
+        """Returns words that can follow the engine's name in a message."""
         code = self.exit_code
         if code is None:
             return "ended"
@@ -99,18 +104,20 @@ class EngineProcess:
             return False
 
     def tree(self) -> set[psutil.Process]:
+        """Returns the living processes of this generation."""
         return processes.marked(processes.ENGINE_MARK, self.mark)
 
     async def end(self, *, gently: bool) -> list[int]:
-        """Ends the whole tree. Returns the ids of any that cannot be killed."""
+        """Ends all the engine's processes, `gently` by asking first, and returns the ids of any that survive."""
         grace_s = _TERMINATE_GRACE_S if gently else 0
         left = await asyncio.to_thread(processes.end_marked, processes.ENGINE_MARK, self.mark, grace_s=grace_s)
         if self._child:
-            self._child.poll()  # reaps it
+            self._child.poll()  # This reaps the child.
         self.socket.unlink(missing_ok=True)
         return sorted(process.pid for process in left)
 
     def last_lines(self) -> tuple[str, ...]:
+        """Returns the end of the log, which usually says why the engine failed."""
         with suppress(OSError), self.log.open("rb") as log:
             log.seek(max(0, self.log.stat().st_size - 32_768))
             lines = [line.rstrip()[:300] for line in log.read().decode(errors="replace").splitlines()]
@@ -118,6 +125,7 @@ class EngineProcess:
         return ()
 
     def trim_log(self) -> None:
+        """Empties the log once it is too large."""
         with suppress(OSError):
             if self.log.stat().st_size > _LONGEST_LOG_BYTES:
-                os.truncate(self.log, 0)  # the engine appends, so it carries on from the new end
+                os.truncate(self.log, 0)  # The engine appends, so it carries on from the new end.

@@ -1,4 +1,4 @@
-"""What Slotbook's own two engines, the simulator and the embedder, share as HTTP servers."""
+"""The HTTP server that Slotbook's own two engines, the simulator and the embedder, have in common."""
 
 import base64
 from collections.abc import Sequence
@@ -13,13 +13,16 @@ from cluster.common.units import GIB
 
 
 async def listen(routes: Sequence[web.RouteDef], model: str, *, uds: str | None, port: int | None = None) -> None:
+    """Starts to serve `routes`, /health and /v1/models on a unix socket, or else on a port of 127.0.0.1."""
+
     async def health(request: web.Request) -> web.Response:
         return web.Response()
 
     async def models(request: web.Request) -> web.Response:
         return web.json_response({"object": "list", "data": [{"id": model, "object": "model"}]})
 
-    application = web.Application(client_max_size=GIB, middlewares=[_let_clients_leave])  # the gateway limits size
+    # The gateway limits the size of a request.
+    application = web.Application(client_max_size=GIB, middlewares=[_let_clients_leave])
     application.add_routes([web.get("/health", health), web.get("/v1/models", models), *routes])
     runner = web.AppRunner(application, access_log=None, handler_cancellation=True)
     await runner.setup()
@@ -29,7 +32,7 @@ async def listen(routes: Sequence[web.RouteDef], model: str, *, uds: str | None,
 
 @web.middleware
 async def _let_clients_leave(request: web.Request, handler: Handler) -> web.StreamResponse:
-    """A write may come before the handler is cancelled, and would put a traceback in the engine's log."""
+    """Ignores a client that has left. A write may come before the handler is cancelled, and would log a traceback."""
     try:
         return await handler(request)
     except ConnectionResetError:
@@ -37,7 +40,7 @@ async def _let_clients_leave(request: web.Request, handler: Handler) -> web.Stre
 
 
 def refusal(status: int, message: str) -> web.Response:
-    """As vLLM words one."""
+    """Returns an error in the shape of vLLM's."""
     kind = "NotFoundError" if status == 404 else "BadRequestError"
     return web.json_response(
         {"error": {"message": message, "type": kind, "param": None, "code": status}}, status=status
@@ -45,13 +48,13 @@ def refusal(status: int, message: str) -> web.Response:
 
 
 def embeddings_input(body: Json) -> list[Any]:
-    """Each text or list of token ids."""
+    """Returns a request's inputs as a list, in which each is a text or a list of token ids."""
     given = body["input"]
     return [given] if isinstance(given, str) or isinstance(given[0], int) else given
 
 
 def embeddings_answer(body: Json, vectors: Sequence[Any], tokens: int) -> bytes:
-    """The vectors are arrays of float32, from numpy or the standard library."""
+    """Encodes the answer to an embeddings request. Each vector is a float32 array, of numpy or of `array`."""
     as_text = body.get("encoding_format") == "base64"
     data = [
         {"object": "embedding", "index": index, "embedding": base64.b64encode(vector).decode() if as_text else vector}

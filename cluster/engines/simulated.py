@@ -1,4 +1,4 @@
-"""The simulator as an engine."""
+"""The adapter of the simulator, which serves `engine: simulated` and stands in for any engine on a simulated GPU."""
 
 import sys
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`vllm serve`, the default engine on a GPU."""
+"""The adapter of `vllm serve`, which is the default engine on a GPU."""
 
 import importlib.metadata
 from pathlib import Path
@@ -13,16 +13,19 @@ from cluster.protocol.engines import EngineSpec
 _NO_CALLS_OUT = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
-    "VLLM_HOST_IP": "127.0.0.1",  # else it opens a socket toward a public address to learn its own
+    "VLLM_HOST_IP": "127.0.0.1",  # It would otherwise open a socket toward a public address to learn its own.
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
     "HF_HUB_OFFLINE": "1",
-    "VLLM_MEDIA_URL_ALLOW_REDIRECTS": "0",  # an allowed host must not send it on to any other
+    "VLLM_MEDIA_URL_ALLOW_REDIRECTS": "0",  # An allowed host must not send it on to any other.
 }
+"""These variables keep vLLM from contacting anything outside this machine by itself."""
 _PARALLEL_FLAGS = ("--tensor-parallel-size", "-tp", "--pipeline-parallel-size", "-pp", "--data-parallel-size", "-dp")
 
 
 class VllmAdapter(EngineAdapter):
+    """Starts the `vllm` command that the operator has installed."""
+
     installs_itself = False
 
     def find(self, paths: Paths, device: Device) -> EngineProgram | None:
@@ -44,7 +47,7 @@ class VllmAdapter(EngineAdapter):
             *("--max-model-len", str(spec.context)),
             *("--max-num-seqs", str(model.slots)),
             "--disable-uvicorn-access-log",
-            "--enable-prompt-tokens-details",  # cached input does not count toward a seat's allowance
+            "--enable-prompt-tokens-details",  # Cached input does not count toward a seat's allowance.
             *(("--runner", "pooling") if model.task == "embed" else ()),
             *_memory(spec),
             *_parallelism(spec),
@@ -59,23 +62,27 @@ class VllmAdapter(EngineAdapter):
 
 
 def _memory(spec: EngineSpec) -> list[str]:
-    """Left alone, vLLM takes nine tenths of the GPU whatever the model needs."""
+    """Returns the flags that hold vLLM to its footprint. Left alone, it takes nine tenths of the GPU for any model."""
     need = spec.footprint
     if flag_value(spec.model.engine_args, "--gpu-memory-utilization"):
         return []
-    # With the pool's size given, this share serves only vLLM's check that so much is free.
-    share = (need.weights_bytes + need.kv_bytes if need.kv_bytes else need.total_bytes) / spec.devices[0].memory_bytes
+    # With the pool's size given, this fraction serves only vLLM's check that so much memory is free.
+    fraction = (need.weights_bytes + need.kv_bytes if need.kv_bytes else need.total_bytes) / spec.devices[
+        0
+    ].memory_bytes
     pool = ["--kv-cache-memory-bytes", str(need.kv_bytes)] if need.kv_bytes else []
-    return [*pool, "--gpu-memory-utilization", f"{max(share, 0.01):.3f}"]
+    return [*pool, "--gpu-memory-utilization", f"{max(fraction, 0.01):.3f}"]
 
 
 def _parallelism(spec: EngineSpec) -> list[str]:
+    """Returns the flags that split the model across its GPUs, unless the operator has chosen a way."""
     if len(spec.devices) == 1 or flag_value(spec.model.engine_args, *_PARALLEL_FLAGS):
         return []
     return ["--tensor-parallel-size", str(len(spec.devices))]
 
 
 def _version(script: Path) -> str:
+    """Reads the version of the package that this `vllm` script belongs to."""
     # `vllm --version` imports torch, which takes many seconds.
     libraries = [str(folder) for folder in script.parent.parent.glob("lib/python*/*-packages")]
     found = importlib.metadata.distributions(name="vllm", path=libraries)

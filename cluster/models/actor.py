@@ -23,11 +23,13 @@ _STOPPED_WITHIN_S = 2
 
 
 class FetchCancelled(SlotbookError):
-    """The operator stopped the work. What was downloaded is kept, to be resumed."""
+    """The operator stopped a fetch. What was downloaded is kept, so that it can be resumed."""
 
 
 @dataclass
 class _CachedModel:
+    """What the cache reports of one model, with the fetch that is running for it."""
+
     status: CacheStatus
     fetching: asyncio.Task[Weights | None] | None = None
     cancelled: bool = False
@@ -37,6 +39,8 @@ class _CachedModel:
 
 
 class ModelCache(Fenced):
+    """Runs the node's blocking store in threads, and reports each model's state by its cache key."""
+
     def __init__(self, devices: Sequence[Device], paths: Paths, limits: CacheConfig) -> None:
         super().__init__(paths)
         self._devices = devices
@@ -48,6 +52,7 @@ class ModelCache(Fenced):
         return f"ModelCache({self._devices[0].node})"
 
     async def report(self, now: datetime | None = None, limits: CacheConfig | None = None) -> dict[str, CacheStatus]:
+        """Returns every model's status. The cache takes on the ledger's time `now` and the current `limits`."""
         self._clock.follow(now)
         if limits:
             self._store.set_limits(limits)
@@ -63,6 +68,7 @@ class ModelCache(Fenced):
             raise Conflict("does_not_fit", fitting)
 
     async def inspect(self, model: ModelConfig) -> None:
+        """Reads the model's metadata and looks whether its weights are here, unless that has been done."""
         cached = self._cached(model)
         if cached.status.inspected:
             return
@@ -75,29 +81,32 @@ class ModelCache(Fenced):
         cached.update(inspected=True, metadata=metadata, fetched=bool(fetched), error=None)
 
     async def fetch(self, model: ModelConfig) -> Weights | None:
-        """Checks the files each time, and fetches again what is damaged. Concurrent calls share the work."""
+        """Returns the model's weights, checking them each time and fetching again whatever is damaged.
+
+        Concurrent calls wait for the same fetch, which goes on if a caller is cancelled.
+        """
         return await asyncio.shield(self._begin_fetch(model))
 
     async def pull(self, model: ModelConfig) -> None:
-        """Returns at once; the report shows how it goes."""
+        """Begins a fetch and returns at once. `report` shows how it goes."""
         self._begin_fetch(model)
 
     async def cancel(self, name: str) -> None:
-        """A download that has stalled notices only when its read times out, and is not waited for."""
+        """Cancels the model's fetches. It waits only briefly, as a stalled download notices when its read times out."""
         for cached in list(self._models.values()):
             if cached.status.model.name == name and cached.fetching:
                 cached.cancelled = True
                 await asyncio.wait([cached.fetching], timeout=_STOPPED_WITHIN_S)
 
     async def verify(self, model: ModelConfig, digest: str) -> bool | None:
-        """Whether the files that an engine loaded are unchanged. None if there is no telling."""
+        """Says whether the files that an engine loaded are unchanged, or None if there is no telling."""
         with suppress(SlotbookError, OSError):
             await self.inspect(model)
             return await self._is_intact(model, self._cached(model).status.metadata, digest)
         return None
 
     async def retain(self, in_use: Collection[str], known: Collection[str]) -> None:
-        """By cache key. Only models in use are kept from eviction, and those not even known are forgotten."""
+        """Keeps the models `in_use` from eviction, and forgets those not even `known`. Both hold cache keys."""
         for key in self._models.keys() - {*known, *in_use}:
             self._models.pop(key).cancelled = True
         for key, cached in list(self._models.items()):
@@ -146,6 +155,7 @@ class ModelCache(Fenced):
             self._release_unused()
 
     async def _notice_evictions(self) -> None:
+        """Finds the models whose files were evicted to free space for a download, and reports them as not fetched."""
         for cached in list(self._models.values()):
             status = cached.status
             if status.fetched and not status.held and not cached.fetching:
@@ -161,7 +171,7 @@ class ModelCache(Fenced):
         )
 
     def _device(self, model: ModelConfig, metadata: ModelMetadata | None) -> Device:
-        """The kind of device decides the engine, and so the form in which the files are needed."""
+        """Returns a device for the model. Its kind decides the engine, and so the format that the files must have."""
         return (devices_for(model, self._devices, metadata) or self._devices)[0]
 
     def _release_unused(self) -> None:

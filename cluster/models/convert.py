@@ -1,4 +1,4 @@
-"""Llama-family safetensors to GGUF, one tensor at a time and without torch."""
+"""Converts Llama-family safetensors to GGUF, one tensor at a time and without torch."""
 
 import json
 import math
@@ -24,20 +24,23 @@ Floats = NDArray[np.float32]
 
 @dataclass(frozen=True)
 class _Tensor:
+    """One tensor of the output. It is loaded only when it is written, so that a whole model never is in memory."""
+
     name: str
     shape: tuple[int, ...]
     load: Callable[[], Floats]
 
     def stored_as(self, target: gguf.GGMLQuantizationType) -> gguf.GGMLQuantizationType:
+        """Returns the type that this tensor gets, since not every shape can be quantised to `target`."""
         if len(self.shape) == 1:
-            return gguf.GGMLQuantizationType.F32  # llama.cpp takes norms in nothing else
+            return gguf.GGMLQuantizationType.F32  # llama.cpp takes norms in no other type.
         block, _ = gguf.GGML_QUANT_SIZES[target]
         return target if self.shape[-1] % block == 0 else gguf.GGMLQuantizationType.F16
 
 
 @dataclass(frozen=True)
 class _Llama:
-    """config.json, with the defaults that transformers would fill in."""
+    """A model's config.json, with the defaults that transformers would fill in."""
 
     config: Mapping[str, Any]
 
@@ -61,6 +64,7 @@ class _Llama:
 
 
 def convert(folder: Path, shards: Sequence[str], output: Path, target: str, on_progress: OnProgress) -> None:
+    """Writes the model in `folder`, whose weights are the files `shards`, as one GGUF file of the type `target`."""
     llama = _Llama(json.loads((folder / "config.json").read_bytes()))
     kind = gguf.GGMLQuantizationType[target.upper()]
     writer = gguf.GGUFWriter(output, "llama")
@@ -98,7 +102,7 @@ def _add_dimensions(writer: gguf.GGUFWriter, llama: _Llama) -> None:
 
 
 def _rope_factors(llama: _Llama) -> Iterator[_Tensor]:
-    """Llama 3.1 slows its long wavelengths; llama.cpp takes that as one divisor per frequency."""
+    """Yields the tensor by which Llama 3.1 slows its long wavelengths. llama.cpp takes one divisor per frequency."""
     rope = llama.rope
     if rope["rope_type"] == "default":
         return
@@ -111,6 +115,7 @@ def _rope_factors(llama: _Llama) -> Iterator[_Tensor]:
 
 
 def _weights(llama: _Llama, shards: Sequence[Path]) -> Iterator[_Tensor]:
+    """Yields the model's tensors under the names that llama.cpp knows them by."""
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, llama.config["num_hidden_layers"])
     for shard in shards:
         with safe_open(shard, framework="numpy") as file:
@@ -141,6 +146,7 @@ def _write(
     target: gguf.GGMLQuantizationType,
     report: Callable[[int, int], None],
 ) -> None:
+    """Writes the file. GGUF lists every tensor's size before any data, so this takes two passes."""
     sizes = []
     for tensor in tensors:
         kind = tensor.stored_as(target)

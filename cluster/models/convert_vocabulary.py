@@ -1,4 +1,4 @@
-"""A model's tokenizer.json as llama.cpp's vocabulary."""
+"""Converts a model's tokenizer.json to llama.cpp's vocabulary."""
 
 import json
 import re
@@ -23,6 +23,7 @@ _SPLITTERS = {
 
 
 def add_vocabulary(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
+    """Adds the tokenizer in `folder` to a GGUF file, padded to `size` tokens."""
     if not (folder / "tokenizer.json").is_file():
         raise NotConvertible("a model without a tokenizer.json")
     tokenizer = json.loads((folder / "tokenizer.json").read_bytes())
@@ -46,11 +47,12 @@ def add_vocabulary(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
     if sentencepiece:
         writer.add_token_scores(_scores(texts, tokenizer["model"]["merges"]))
     special = gguf.SpecialVocab(folder, load_merges=not sentencepiece, n_vocab=size)
-    special.add_special_token.setdefault("bos", False)  # llama.cpp would otherwise guess
+    special.add_special_token.setdefault("bos", False)  # llama.cpp would otherwise guess.
     special.add_to_gguf(writer, quiet=True)
 
 
 def _splitter(pre_tokenizer: Mapping[str, Any]) -> str:
+    """Returns llama.cpp's name for the way in which this tokenizer splits text."""
     steps = pre_tokenizer.get("pretokenizers", [pre_tokenizer])
     signature = tuple(step.get("pattern", {}).get("Regex", step.get("type")) for step in steps)
     if signature not in _SPLITTERS:
@@ -59,7 +61,7 @@ def _splitter(pre_tokenizer: Mapping[str, Any]) -> str:
 
 
 def _scores(texts: tuple[str, ...], merges: list[str | list[str]]) -> list[float]:
-    """llama.cpp joins the pair that scores highest, so an earlier merge gets a higher score."""
+    """Returns a score for each token. llama.cpp joins the pair that scores highest, so earlier merges score higher."""
     ranks: dict[str, int] = {}
     for rank, merge in enumerate(merges):
         ranks.setdefault("".join(merge.split(" ") if isinstance(merge, str) else merge), rank)

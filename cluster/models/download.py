@@ -1,4 +1,4 @@
-"""One hub file onto disk: resumed where it stopped, and under its name only once its hash matches."""
+"""Downloads one file from the hub, resuming where an earlier attempt stopped."""
 
 import time
 from pathlib import Path
@@ -13,15 +13,17 @@ _PAUSES_S = (0.5, 2, 5)
 
 
 def partial_of(path: Path) -> Path:
+    """Returns the name that a file has until it is whole and checked."""
     return path.with_name(f"{path.name}.partial")
 
 
 def download(
     repo: str, commit: str, file: ModelFile, path: Path, digests: DigestCache, on_progress: OnProgress
 ) -> None:
+    """Downloads a file, which appears at `path` only once its hash matches."""
     partial = partial_of(path)
     path.parent.mkdir(parents=True, exist_ok=True)
-    for _ in range(2):  # what was resumed may have been damaged, so once more from the start
+    for _ in range(2):  # The part that was resumed may have been damaged, so there is one more try from the start.
         _complete(repo, commit, file, partial, on_progress)
         if digests.matches(partial, file, on_progress):
             digests.publish(partial, path, file.sha256)
@@ -35,6 +37,7 @@ def download(
 
 
 def _complete(repo: str, commit: str, file: ModelFile, partial: Path, on_progress: OnProgress) -> None:
+    """Appends the rest of the file. It gives up only after several failures in a row that brought no bytes."""
     failures = 0
     with partial.open("ab") as output:
         while (start := output.tell()) < file.size:
@@ -51,5 +54,5 @@ def _complete(repo: str, commit: str, file: ModelFile, partial: Path, on_progres
                     raise
                 on_progress(
                     FetchProgress("downloading", file.name, output.tell(), file.size)
-                )  # where it can be cancelled
+                )  # This call lets a cancellation end the retries.
                 time.sleep(_PAUSES_S[failures])

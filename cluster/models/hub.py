@@ -15,11 +15,11 @@ _CHUNK_BYTES = 1 << 16
 
 
 class HubUnreachable(SlotbookError):
-    """Trying again may work."""
+    """The hub did not answer, or failed, so trying again may work."""
 
 
 def list_repo(repo: str, revision: str) -> FileListing:
-    """Pins `revision` to a commit, and gives that commit's files with their hashes."""
+    """Resolves `revision` to a commit, and returns that commit's files with their hashes."""
     api = HfApi()
     with _explained(repo, revision):
         commit = api.model_info(repo, revision=revision, timeout=_TIMEOUT_S).sha
@@ -34,7 +34,7 @@ def list_repo(repo: str, revision: str) -> FileListing:
 
 
 def token_owner() -> str | None:
-    """None if no token is set."""
+    """Returns the name of the account whose token is set, or None if none is."""
     if get_token() is None:
         return None
     try:
@@ -46,7 +46,7 @@ def token_owner() -> str | None:
 
 
 def read(repo: str, commit: str, name: str, *, start: int = 0) -> Iterator[bytes]:
-    """A file's bytes from `start` on. The hub's own download can neither resume nor be cancelled."""
+    """Yields a file's bytes from `start` on. The hub library's own download can neither resume nor be cancelled."""
     headers = build_hf_headers() | ({"Range": f"bytes={start}-"} if start else {})
     url = hf_hub_url(repo, name, revision=commit)
     with (
@@ -54,7 +54,8 @@ def read(repo: str, commit: str, name: str, *, start: int = 0) -> Iterator[bytes
         get_session().stream("GET", url, headers=headers, timeout=_TIMEOUT_S, follow_redirects=True) as answer,
     ):
         hf_raise_for_status(answer)
-        unwanted = 0 if answer.status_code == httpx.codes.PARTIAL_CONTENT else start  # a mirror may send it all
+        # A mirror may ignore the range and send the whole file.
+        unwanted = 0 if answer.status_code == httpx.codes.PARTIAL_CONTENT else start
         for chunk in answer.iter_bytes(_CHUNK_BYTES):
             yield chunk[unwanted:]
             unwanted = max(0, unwanted - len(chunk))
@@ -62,6 +63,7 @@ def read(repo: str, commit: str, name: str, *, start: int = 0) -> Iterator[bytes
 
 @contextmanager
 def _explained(repo: str, revision: str) -> Iterator[None]:
+    """Turns the hub's errors into ones that tell the operator what to do."""
     try:
         yield
     except errors.GatedRepoError:
@@ -82,7 +84,7 @@ def _explained(repo: str, revision: str) -> Iterator[None]:
     except errors.HFValidationError as error:
         raise SlotbookError(f"{repo} cannot name a hub repository: {error}") from None
     except (httpx.TransportError, errors.OfflineModeIsEnabled) as error:
-        # Only the kind of error: its text can quote the request's headers, and so the token.
+        # This names only the kind of error, since its text can quote the request's headers and so the token.
         raise HubUnreachable(
             f"Cannot reach {constants.ENDPOINT} to fetch {repo} ({type(error).__name__}). The first start "
             "needs the network: connect and try again, or point the source at a local copy."

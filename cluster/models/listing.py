@@ -1,4 +1,4 @@
-"""The files that a source offers, and which of them a model needs."""
+"""Lists the files that a source offers, and selects those that a model needs."""
 
 import hashlib
 import re
@@ -11,8 +11,9 @@ from cluster.config.engines import ENGINES, WeightsFormat
 from cluster.config.models import ModelConfig
 
 _PART = re.compile(r"-\d{5}-of-\d{5}(?=\.gguf$)")
+"""This matches the part number in the name of a GGUF file that was split."""
 _MODULE_FILE = re.compile(r"\d+_\w+/[\w.]+\.(json|safetensors)")
-"""Of sentence-transformers' layers after the model itself, such as 1_Pooling."""
+"""This matches the files of the layers that sentence-transformers adds after the model, such as 1_Pooling."""
 _COMPANIONS = {".json", ".txt", ".model", ".jinja", ".tiktoken"}
 
 
@@ -22,18 +23,22 @@ class ModelFile:
     size: int
     sha256: str | None = None
     git_sha1: str | None = None
-    """The hub gives small files this in place of a SHA-256."""
+    """The hub gives a small file this hash in place of a SHA-256."""
 
 
 @dataclass(frozen=True)
 class FileListing:
+    """All the files of a source. A hub repository's listing is stored in the cache, to pin its revision."""
+
     revision: str | None
-    """A commit on the hub; None for a local path."""
+    """This is a commit on the hub, or None for a local path."""
     files: tuple[ModelFile, ...]
 
 
 @dataclass(frozen=True)
 class FileSelection:
+    """The files that one model needs. Its `companions` are those beside the weights, such as the tokenizer."""
+
     format: WeightsFormat
     weights: tuple[ModelFile, ...]
     companions: tuple[ModelFile, ...] = ()
@@ -44,7 +49,7 @@ class FileSelection:
 
     @property
     def digest(self) -> str:
-        """Names these exact files, once each has its hash."""
+        """This hash identifies these exact files, provided that each has its own hash."""
         lines = sorted(f"{file.name} {file.sha256 or file.git_sha1}\n" for file in self.files)
         return hashlib.sha256("".join(lines).encode()).hexdigest()
 
@@ -57,13 +62,16 @@ def list_folder(folder: Path) -> FileListing:
 
 
 def select(model: ModelConfig, listing: FileListing, named: str | None) -> FileSelection:
-    """`named` is the one file that the source points at, if it does."""
+    """Chooses an ONNX graph if the model can use one, or else safetensors, or else a GGUF file.
+
+    `named` is the one GGUF file that the source points at, if it does.
+    """
     format: WeightsFormat = "onnx"
     weights = _onnx_graph(model, listing)
     if not weights:
         format = "safetensors"
         weights = [file for file in listing.files if re.fullmatch(r"[^/]+\.safetensors", file.name)]
-        # Some repositories hold the same weights twice, once under their maker's own names.
+        # Some repositories hold the same weights twice, once under their publisher's own names.
         weights = [file for file in weights if file.name.startswith("model")] or weights
     if named or not weights:
         return _select_gguf(model, listing, named)
@@ -80,6 +88,7 @@ def select(model: ModelConfig, listing: FileListing, named: str | None) -> FileS
 
 
 def check_sha256(model: ModelConfig, selection: FileSelection) -> None:
+    """Raises unless the weights have the hash that the model's `sha256` key demands, if it has one."""
     if model.sha256 is None:
         return
     if len(selection.weights) > 1:
@@ -94,7 +103,7 @@ def check_sha256(model: ModelConfig, selection: FileSelection) -> None:
 
 
 def _onnx_graph(model: ModelConfig, listing: FileListing) -> list[ModelFile]:
-    """The graph, then the file that a large one keeps its weights in."""
+    """Returns the ONNX graph and then the file in which a large one keeps its weights, or nothing."""
     may_be_onnx = model.engine == "auto" or ENGINES[model.engine].weights_format == "onnx"
     if model.task != "embed" or not may_be_onnx or model.gpus > 1:
         return []
@@ -106,6 +115,7 @@ def _onnx_graph(model: ModelConfig, listing: FileListing) -> list[ModelFile]:
 
 
 def _select_gguf(model: ModelConfig, listing: FileListing, named: str | None) -> FileSelection:
+    """Chooses the one GGUF file, with all its parts, that is `named` or that has the model's quantization."""
     choices: dict[str, list[ModelFile]] = {}
     for file in sorted(listing.files, key=lambda file: file.name):
         if file.name.endswith(".gguf") and "mmproj" not in file.name:

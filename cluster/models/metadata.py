@@ -1,4 +1,4 @@
-"""Reads what a model's metadata says."""
+"""Reads a model's dimensions from its config.json or from its GGUF header, without any of its weights."""
 
 import struct
 from collections.abc import Iterable, Mapping
@@ -13,7 +13,8 @@ _LONGEST_HEADER_BYTES = 128 << 20
 
 
 def from_transformers_config(config: Mapping[str, Any], weights_bytes: int, revision: str | None) -> ModelMetadata:
-    text = {**config, **config.get("text_config", {})}  # models that also see images nest their dimensions
+    """Reads a config.json, in which each family of models has its own names for the same dimensions."""
+    text = {**config, **config.get("text_config", {})}  # Models that also see images nest their dimensions.
 
     def dimension(*names: str) -> int:
         return next((int(text[name]) for name in names if text.get(name)), 0)
@@ -22,7 +23,7 @@ def from_transformers_config(config: Mapping[str, Any], weights_bytes: int, revi
     kv_heads = dimension("num_key_value_heads") or heads
     head_size = dimension("head_dim") or dimension("hidden_size", "n_embd", "d_model") // heads
     per_layer = 2 * kv_heads * head_size
-    if latent := dimension("kv_lora_rank"):  # latent attention stores one compressed vector
+    if latent := dimension("kv_lora_rank"):  # Latent attention stores one compressed vector.
         kv_heads, per_layer = 1, latent + dimension("qk_rope_head_dim")
 
     longest = dimension("max_position_embeddings", "n_positions")
@@ -45,11 +46,12 @@ def from_transformers_config(config: Mapping[str, Any], weights_bytes: int, revi
 
 
 def from_gguf_settings(settings: Mapping[str, Any], weights_bytes: int, revision: str | None) -> ModelMetadata:
+    """Reads the settings that `read_gguf_settings` found."""
     architecture = settings.get("general.architecture", "unknown")
 
     def dimension(name: str) -> int:
         value = settings.get(f"{architecture}.{name}", 0)
-        return int(max(value) if isinstance(value, list) else value)  # a list has one for each layer
+        return int(max(value) if isinstance(value, list) else value)  # A list has one value for each layer.
 
     heads = dimension("attention.head_count") or 1
     kv_heads = dimension("attention.head_count_kv") or heads
@@ -68,21 +70,26 @@ def from_gguf_settings(settings: Mapping[str, Any], weights_bytes: int, revision
 
 
 def read_gguf_settings(chunks: Iterable[bytes]) -> dict[str, Any]:
-    """Raises ValueError for anything but a GGUF file."""
+    """Reads a GGUF file's settings from its first bytes, or raises ValueError if it is no GGUF file.
+
+    The gguf library's own reader needs the whole file on disk.
+    """
     cursor = _GgufCursor(chunks)
     if cursor.take(4) != b"GGUF" or cursor.unpack("I") not in (2, 3):
         raise ValueError("it does not start as a GGUF file does")
-    cursor.unpack("Q")  # tensors
+    cursor.unpack("Q")  # This skips the number of tensors.
     settings: dict[str, Any] = {}
     for _ in range(cursor.unpack("Q")):
         key = cursor.value(_STRING)
         if key == "tokenizer.ggml.tokens" and any(name.endswith(".block_count") for name in settings):
-            break  # megabytes of vocabulary follow the dimensions
+            break  # Megabytes of vocabulary follow the dimensions.
         settings[key] = cursor.value(cursor.unpack("I"))
     return settings
 
 
 class _GgufCursor:
+    """Reads values from a stream of bytes, and takes no more chunks than it needs."""
+
     def __init__(self, chunks: Iterable[bytes]) -> None:
         self._chunks = iter(chunks)
         self._buffer = bytearray()

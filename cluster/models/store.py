@@ -1,4 +1,4 @@
-"""The model files on one node's disk. The ModelCache actor and `slotbook doctor` both work through this."""
+"""Provides the files of models on one node's disk. The ModelCache actor, `up` and `doctor` all work through this."""
 
 import hashlib
 import json
@@ -29,23 +29,28 @@ from cluster.models.metadata import from_gguf_settings, from_transformers_config
 from cluster.protocol.models import ModelMetadata, OnProgress, Weights, cache_key, ignore_progress
 
 _CONVERTER_VERSION = 1
-"""Raise it when a conversion's output changes, so that cached ones are made again."""
+"""Raise this when a conversion's output changes, so that cached conversions are made again."""
 _LISTING = TypeAdapter(FileListing)
 
 
 @dataclass(frozen=True)
 class _Origin:
+    """Where one model's files come from. Its `repo` and `commit` are None for a local source."""
+
     selection: FileSelection
     folder: Path
-    """Where its files are, or will be."""
+    """The files are in this folder, or will be once they are downloaded."""
     cached_in: Path
-    """Its folder in the cache, which for a local source holds only conversions."""
+    """This is the source's folder in the cache, which for a local source holds only conversions."""
     repo: str | None = None
     commit: str | None = None
 
 
 class ModelStore:
-    """Safe to call from several threads. What it has fetched stays out of eviction until it is released."""
+    """Inspects, fetches and checks models. Its methods block, and are safe to call from several threads.
+
+    What it has fetched is kept from eviction until it is released.
+    """
 
     def __init__(self, root: Path, limits: CacheConfig) -> None:
         self._root = root
@@ -60,33 +65,36 @@ class ModelStore:
     def inspect(self, model: ModelConfig) -> ModelMetadata:
         """Reads the model's metadata, and none of its weights."""
         origin = self._locate(model)
-        chosen = origin.selection
-        size = sum(file.size for file in chosen.weights)
+        selection = origin.selection
+        size = sum(file.size for file in selection.weights)
         try:
-            if chosen.format == "gguf":
+            if selection.format == "gguf":
                 return from_gguf_settings(read_gguf_settings(self._first_bytes(origin)), size, origin.commit)
-            with self._disk.hold(origin.cached_in):  # which is no use of it, as far as eviction goes
-                self._obtain(origin, [file for file in chosen.files if file.name == "config.json"], ignore_progress)
+            with self._disk.hold(origin.cached_in):  # This hold does not count as a use for eviction.
+                self._obtain(origin, [file for file in selection.files if file.name == "config.json"], ignore_progress)
                 config = json.loads((origin.folder / "config.json").read_bytes())
-            return replace(from_transformers_config(config, size, origin.commit), format=chosen.format)
+            return replace(from_transformers_config(config, size, origin.commit), format=selection.format)
         except (ValueError, TypeError, AttributeError) as error:
             raise SlotbookError(
                 f"The metadata of {model.source} cannot be read: {error}. Check that the source is a whole model."
             ) from error
 
     def fetch(self, model: ModelConfig, on_progress: OnProgress, *, as_gguf: bool) -> Weights:
-        """The model's files, checked against their hashes. Needs no network once they are here."""
+        """Returns the model's files, checked against their hashes. It needs no network once they are here.
+
+        With `as_gguf`, safetensors are converted.
+        """
         self.hold(model)
         origin = self._hashed(self._locate(model), on_progress)
-        chosen = origin.selection
-        check_sha256(model, chosen)
-        if as_gguf and chosen.format != "gguf":
+        selection = origin.selection
+        check_sha256(model, selection)
+        if as_gguf and selection.format != "gguf":
             return self._converted(model, origin, on_progress)
-        self._obtain(origin, chosen.files, on_progress)
-        return Weights(origin.folder, chosen.weights[0].name, chosen.digest)
+        self._obtain(origin, selection.files, on_progress)
+        return Weights(origin.folder, selection.weights[0].name, selection.digest)
 
     def is_intact(self, model: ModelConfig, *, as_gguf: bool, digest: str | None = None) -> bool | None:
-        """Whether its files have the right hashes, and if given that digest. None if some are not here."""
+        """Says whether the model's files have the right hashes, and `digest` if given, or None if some are missing."""
         origin = self._locate(model)
         if as_gguf and origin.selection.format != "gguf":
             converted = self._conversion(model, self._hashed(origin, ignore_progress))
@@ -100,6 +108,7 @@ class ModelStore:
         return digest is None or digest == self._hashed(origin, ignore_progress).selection.digest
 
     def hold(self, model: ModelConfig) -> None:
+        """Keeps the model's files from eviction until `release_all_but` leaves out its cache key."""
         folder = self._locate(model).cached_in
         with self._holds_lock:
             self._holds[cache_key(model)] = (folder, self._disk.hold(folder))
@@ -113,6 +122,7 @@ class ModelStore:
                 self._disk.note_use(folder)
 
     def _locate(self, model: ModelConfig) -> _Origin:
+        """Resolves the model's source to its files and folders. It downloads nothing but a listing."""
         assert model.source is not None
         source = parse_source(model.source)
         if not isinstance(source, Path):
@@ -128,7 +138,7 @@ class ModelStore:
         return _Origin(select(model, list_folder(folder), named), folder, cached_in)
 
     def _pinned(self, repo: str, revision: str) -> FileListing:
-        """A branch stays at the commit that it had when first fetched, so a restart changes no weights."""
+        """Lists a repository. A branch stays at the commit that it had at first, so a restart changes no weights."""
         pin = self._root / ".pins" / quote(f"{repo}@{revision}", safe="")
         with suppress(FileNotFoundError, ValidationError):
             return _LISTING.validate_json(pin.read_bytes())
@@ -137,6 +147,7 @@ class ModelStore:
         return listing
 
     def _first_bytes(self, origin: _Origin) -> Iterator[bytes]:
+        """Yields the start of the first weights file, from the hub if it is not here yet."""
         file = origin.selection.weights[0]
         if origin.repo and origin.commit and self._missing(origin, [file], ignore_progress):
             yield from hub.read(origin.repo, origin.commit, file.name)
@@ -145,16 +156,16 @@ class ModelStore:
             yield from iter(lambda: local.read(MIB), b"")
 
     def _hashed(self, origin: _Origin, on_progress: OnProgress) -> _Origin:
-        """Local files come with no hashes, so they are read."""
+        """Returns the origin with a hash for each file. Local files come with none, so they are read."""
         if origin.repo:
             return origin
 
         def hashed(local: Sequence[ModelFile]) -> tuple[ModelFile, ...]:
             return tuple(replace(f, sha256=self._digests.sha256(origin.folder / f.name, on_progress)) for f in local)
 
-        chosen = origin.selection
+        selection = origin.selection
         return replace(
-            origin, selection=FileSelection(chosen.format, hashed(chosen.weights), hashed(chosen.companions))
+            origin, selection=FileSelection(selection.format, hashed(selection.weights), hashed(selection.companions))
         )
 
     def _missing(self, origin: _Origin, wanted: Sequence[ModelFile], on_progress: OnProgress) -> list[ModelFile]:
@@ -163,11 +174,14 @@ class ModelStore:
     def _obtain(
         self, origin: _Origin, wanted: Sequence[ModelFile], on_progress: OnProgress, then_bytes: int = 0
     ) -> None:
-        """`then_bytes` will be needed next; without room for those too, nothing is downloaded."""
+        """Downloads those of the `wanted` files that are missing or damaged.
+
+        `then_bytes` more will be needed next, and nothing is downloaded unless there is space for those too.
+        """
         if not (origin.repo and origin.commit and self._missing(origin, wanted, on_progress)):
             return
         with self._writing(origin):
-            missing = self._missing(origin, wanted, on_progress)  # another process may have fetched them
+            missing = self._missing(origin, wanted, on_progress)  # Another process may have fetched them meanwhile.
             for file in missing:
                 (origin.folder / file.name).unlink(missing_ok=True)
             begun = [partial_of(origin.folder / file.name) for file in missing]
@@ -177,7 +191,7 @@ class ModelStore:
                     download(origin.repo, origin.commit, file, origin.folder / file.name, self._digests, on_progress)
 
     def _conversion(self, model: ModelConfig, origin: _Origin) -> Weights:
-        """Named after its recipe, so that it is made once whichever model asks for it."""
+        """Names a conversion after all that goes into it, so that it is made once whichever model asks for it."""
         target = target_type(model)
         recipe = hashlib.sha256(f"{origin.selection.digest} {target} {_CONVERTER_VERSION}".encode()).hexdigest()
         return Weights(origin.cached_in / ".converted" / recipe[:16], f"{target}.gguf", recipe)
@@ -189,6 +203,7 @@ class ModelStore:
         return False
 
     def _converted(self, model: ModelConfig, origin: _Origin, on_progress: OnProgress) -> Weights:
+        """Returns the model as GGUF, and first downloads and converts it if that has not been done."""
         converted = self._conversion(model, origin)
         with self._writing(origin):
             if not self._is_converted(converted, on_progress):
@@ -199,7 +214,7 @@ class ModelStore:
         return converted
 
     def _convert(self, origin: _Origin, converted: Weights, on_progress: OnProgress) -> None:
-        from cluster.models.convert import convert  # numpy, which an idle cache need not hold
+        from cluster.models.convert import convert  # It imports numpy, which an idle cache need not hold.
 
         path, partial = converted.path, partial_of(converted.path)
         converted.folder.mkdir(parents=True, exist_ok=True)
@@ -213,5 +228,6 @@ class ModelStore:
 
     @contextmanager
     def _writing(self, origin: _Origin) -> Iterator[None]:
+        """Locks the source's folder against other threads and processes that would write to it."""
         with FileLock(self._root / ".locks" / f"{origin.cached_in.name}.write", is_singleton=True):
             yield

@@ -1,4 +1,4 @@
-"""The owners and caches that the reconciler directs, and a look at them all that waits for none that is silent."""
+"""The reconciler's clients of the owners and model caches, and the poll that gathers their reports."""
 
 import asyncio
 import time
@@ -24,7 +24,7 @@ V = TypeVar("V")
 
 
 class _ClientMap(dict[K, V]):
-    """One may leave between a look and the steps that follow from it."""
+    """A dict that explains a missing key, since a node may leave between a poll and the steps that follow from it."""
 
     def __missing__(self, key: K) -> V:
         raise Unavailable("node_unreachable", "Its node has left the cluster, or was given back.")
@@ -32,16 +32,22 @@ class _ClientMap(dict[K, V]):
 
 @dataclass
 class ActorClients:
+    """Holds the owner of each device and the cache of each node. The node manager changes them as nodes come and go."""
+
     owners: dict[Device, RuntimeOwner] = field(default_factory=_ClientMap)
     caches: dict[str, ModelCache] = field(default_factory=_ClientMap)
     awaited: dict[str, DeviceStatus] = field(default_factory=dict)
-    """Booked devices whose nodes may be about to join a new cluster, so that it is too soon to call them lost."""
+    """These booked devices' nodes may be about to join a new cluster, so it is too soon to call them lost."""
     limits: CacheConfig | None = None
+    """Each poll passes these limits to the caches, so that a new configuration reaches them without a restart."""
     _silent_since_s: dict[str, float] = field(default_factory=dict)
     _overdue: dict[Hashable, asyncio.Future[Any]] = field(default_factory=dict)
 
     async def observe(self, earlier: ActualState, now: datetime | None) -> ActualState:
-        """`now` is by the ledger's clock, which they then follow."""
+        """Polls every actor, and keeps the `earlier` report of one that does not answer in time.
+
+        `now` is by the ledger's clock, which the actors then follow.
+        """
         owners, caches, awaited = dict(self.owners), dict(self.caches), tuple(self.awaited.values())
         calls: dict[Hashable, Callable[[], Awaitable[Any]]] = {
             **{device: partial(owner.report, now) for device, owner in owners.items()},
@@ -52,7 +58,7 @@ class ActorClients:
         def status(device: Device) -> DeviceStatus:
             if isinstance(answer := answers[device], DeviceStatus):
                 return answer
-            # Its engines outlive it, and go on serving until it is back.
+            # An owner's engines outlive it, and go on serving until it is back.
             cause = f"Its owner does not answer. {explain(answer)}"
             return replace(last.get(device) or DeviceStatus(device), state="unreachable", cause=cause)
 
@@ -65,11 +71,12 @@ class ActorClients:
         )
 
     async def _call_all(self, calls: Mapping[Hashable, Callable[[], Awaitable[Any]]]) -> dict[Hashable, Any]:
-        """An answer or an error for each. One that has yet to answer an earlier question is not asked again."""
+        """Returns a result or an error for each call. An actor that owes an earlier answer is not called again."""
         overdue = {name: asked for name, asked in self._overdue.items() if name in calls and not asked.done()}
         asked = {name: asyncio.ensure_future(call()) for name, call in calls.items() if name not in overdue}
         for task in asked.values():
-            task.add_done_callback(lambda task: task.cancelled() or task.exception())  # if it comes late, unread
+            # An error that comes late is never read, and asyncio would log that.
+            task.add_done_callback(lambda task: task.cancelled() or task.exception())
         if asked:
             await asyncio.wait(asked.values(), timeout=ANSWER_WITHIN_S)
         self._overdue = overdue | {name: task for name, task in asked.items() if not task.done()}

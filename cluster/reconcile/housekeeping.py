@@ -1,4 +1,4 @@
-"""What caches and owners are to be told, apart from engines: which files to keep, and when to stay awake."""
+"""Plans the steps that change no engine: which weights each cache keeps, and which owners keep their node awake."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -9,6 +9,7 @@ from cluster.reconcile.steps import NoteBooking, Retain
 
 
 def housekeeping_steps(target: TargetState, actual: ActualState) -> Iterator[Retain | NoteBooking]:
+    """Yields a step for each cache or owner whose report differs from what it should have been told."""
     device_sets = {(booking.model, booking.devices) for booking in target.bookings}
     yield from _retain(target, actual, {(name, device_set[0]) for name, device_set in device_sets} | target.upcoming)
     booked = {device for _, device_set in device_sets for device in device_set}
@@ -18,7 +19,7 @@ def housekeeping_steps(target: TargetState, actual: ActualState) -> Iterator[Ret
 
 
 def _retain(target: TargetState, actual: ActualState, booked: set[tuple[str, str]]) -> Iterator[Retain]:
-    """A node keeps what runs or is booked there, and what still looks for a place."""
+    """Has each node keep the weights of what runs or is booked there, and of the models that still need a device."""
     keys = {name: cache_key(model) for name, model in target.models.items()}
     nodes = {status.device.id: status.device.node for status in actual.devices if status.state == "ready"}
     used: dict[str | None, set[str]] = defaultdict(set)
@@ -28,7 +29,8 @@ def _retain(target: TargetState, actual: ActualState, booked: set[tuple[str, str
         running[key] += engine.state == "ready"
     for name, device in booked:
         if name in keys:
-            used[nodes.get(device)].add(keys[name])  # one whose device is away may move to any node
+            # A booking whose device is away may move to any node, so it is filed under None.
+            used[nodes.get(device)].add(keys[name])
     short = {name for name, model in target.models.items() if running[keys[name]] < model.min_replicas}
     wanted = short | target.waiting_s.keys() | target.to_profile.keys()
     known, anywhere = frozenset(keys.values()), frozenset(used[None] | {keys[name] for name in wanted & keys.keys()})

@@ -1,4 +1,4 @@
-"""The engines that run already: which must go, which are a booking's, and which serve spot work."""
+"""Sorts the engines that already run into those that must go, those of bookings, and those that serve spot requests."""
 
 from collections import defaultdict
 from datetime import datetime
@@ -17,10 +17,12 @@ from cluster.reconcile.steps import Drain, Fetch, Restart, Step, Stop
 from cluster.runtime.restarts import FAILED_FOR
 
 EVICT_AFTER_IDLE_S = 5
-"""Two models whose requests alternate would otherwise do nothing but load."""
+"""An engine must be idle this long to be evicted. Two models whose requests alternate would otherwise only load."""
 
 
 class Inventory:
+    """The first half of a plan. Its constructor classifies every engine, and it collects the plan's steps."""
+
     def __init__(self, target: TargetState, actual: ActualState, now: datetime) -> None:
         self._target = target
         self._actual = actual
@@ -35,16 +37,22 @@ class Inventory:
         self.placement_map = PlacementMap(actual.devices)
         self.steps: dict[str, Step] = {}
         self.booked_engines: dict[tuple[str, DeviceSet], EngineStatus] = {}
+        """This maps a model and its booked devices to the engine that serves the bookings there."""
         self.spot_engines: dict[str, list[EngineStatus]] = defaultdict(list)
+        """This lists each model's engines for spot requests, failed ones included."""
         self._failed = {engine.spec.id for engine in actual.engines if target.failure_of(engine)}
         for engine in actual.engines:
             self._classify(engine)
 
     def add(self, step: Step) -> None:
+        """Adds a step to the plan, unless one of the same name is in it."""
         self.steps.setdefault(str(step), step)
 
     def retire(self, engine: EngineStatus, reason: str, *, urgently: bool = False) -> None:
-        """Work on it may finish; `urgently`, only for the drain timeout."""
+        """Takes the next step toward stopping an engine, which is to drain it and then to stop it.
+
+        Its running requests may finish. If it is retired `urgently`, they have only the drain timeout.
+        """
         self.placement_map.mark_leaving(engine)
         load = self._target.load_of(engine)
         drained = load is not None and load.closed and not load.running
@@ -55,30 +63,37 @@ class Inventory:
             self.add(Drain(engine.spec, reason, self._now + self._target.drain_timeout if urgently else None))
 
     def next_booking(self, device_id: str) -> Booking | None:
+        """Returns the booking that has the device now, or else the first that is about to."""
         return self._next_bookings.get(device_id)
 
     def booking_of(self, device: Device, model: ModelConfig) -> Booking | None:
+        """Returns the booking that decides whether this model may use the device. A CPU's embedder is exempt."""
         return None if is_cpu_embedder(model, device) else self._next_bookings.get(device.id)
 
     def is_shared(self, booking: Booking) -> bool:
-        """Its site has only seats, which leave room for spot work."""
+        """Says whether the booking's devices have only seats, which leave capacity for spot requests."""
         return booking.devices[0] not in self._booked_whole
 
     def has_failed(self, engine: EngineStatus) -> bool:
         return engine.spec.id in self._failed
 
     def idle_s(self, engine: EngineStatus) -> float:
+        """Returns how long the engine has had no work, which is zero while requests wait for its model."""
         load = self._target.load_of(engine)
         wanted = engine.spec.model.name in self._target.waiting_s
         return load.idle_s if load and engine.state == "ready" and not wanted else 0
 
     def working(self, model: ModelConfig) -> list[EngineStatus]:
+        """Returns the model's spot engines that have not failed and are not leaving."""
         return [
             e for e in self.spot_engines[model.name] if not self.has_failed(e) and not self.placement_map.is_leaving(e)
         ]
 
     def surplus(self, model: ModelConfig) -> list[EngineStatus]:
-        """Its spot engines beyond min_replicas: first those not serving yet, then the longest idle or the newest."""
+        """Returns the model's spot engines beyond `min_replicas`, in the order in which they should go.
+
+        Those that do not serve yet come first, and then the longest idle. With an autoscaler the newest come first.
+        """
         working, to_profile = self.working(model), self._target.to_profile.get(model.name)
         if len(working) <= model.min_replicas:
             return []
@@ -88,7 +103,7 @@ class Inventory:
             if (model.name, engine.spec.device_ids) not in self.booked_engines
             and engine.spec.devices[0].type != to_profile
         ]
-        if self._target.autoscales:  # else the engine that stays may keep a node that was added for a queue
+        if self._target.autoscales:  # Otherwise the engine that stays may keep a node that was added only for a queue.
             free.sort(key=lambda engine: (engine.state != "ready", engine.created_at), reverse=True)
         else:
             free.sort(key=lambda engine: (engine.state == "ready", -self.idle_s(engine)))
@@ -96,16 +111,20 @@ class Inventory:
 
     @cached_property
     def spare(self) -> dict[str, float]:
-        """The engines that give way to another model once they are idle, and for how long they have been."""
+        """This maps the engines that may be evicted once they are idle to how long they have been."""
         return {e.spec.id: self.idle_s(e) for model in self._target.models.values() for e in self.surplus(model)}
 
     @cached_property
     def evictable(self) -> dict[str, float]:
-        """Those of them that give way now."""
+        """These are the spare engines that have been idle long enough to be evicted now."""
         return {engine: idle_s for engine, idle_s in self.spare.items() if idle_s >= EVICT_AFTER_IDLE_S}
 
     def _classify(self, engine: EngineStatus) -> None:
-        """Retires the engine, or counts it as a booking's, as a spot replica, or, where there are seats, as both."""
+        """Retires the engine, or counts it as a booking's, as a spot replica or, where there are seats, as both.
+
+        The engines of an owner that falls silent still count for 30 s. After that they count only while a gateway finds
+        them serving.
+        """
         spec, device_set, load = engine.spec, engine.spec.device_ids, self._target.load_of(engine)
         model = self._target.models.get(spec.model.name)
         booking = next(filter(None, map(self.booking_of, spec.devices, repeat(spec.model))), None)
@@ -127,7 +146,7 @@ class Inventory:
         elif model is not spec.model and (reason := self._why_replace(model, engine, booking)):
             self.retire(engine, reason)
         elif self._actual.is_given_up(device_set[0]) and not (engine.state == "ready" and load and not load.down):
-            return  # neither its owner nor a gateway vouches for it, so another takes its place
+            return  # Neither its owner nor a gateway vouches for it, so another takes its place.
         else:
             if booking:
                 self.booked_engines[model.name, device_set] = engine
@@ -137,16 +156,21 @@ class Inventory:
                 self.add(Restart(spec, "it stopped making progress", engine.generation))
 
     def _why_replace(self, model: ModelConfig, engine: EngineStatus, booking: Booking | None) -> str | None:
+        """Returns why the engine must restart with its model's new settings, or None if it stays for now.
+
+        An engine that is in use is never replaced, so its new settings wait.
+        """
         load, node = self._target.load_of(engine), engine.spec.devices[0].node
         in_use = bool(booking and booking.is_active) or bool(load and load.running)
         if in_use or not (changed := changed_settings(model, engine.spec)):
             return None
         if engine.state == "ready" and not self._actual.cached(node, model).fetched:
-            self.add(Fetch(model, node))  # it serves until its successor's weights are here
+            self.add(Fetch(model, node))  # The engine serves until its successor's weights are here.
             return None
         return f"its {' and '.join(changed)} changed"
 
     def _should_retry(self, engine: EngineStatus, booking: Booking | None) -> bool:
+        """Says whether a failed engine is due another try, because of a new booking, a command, or the time passed."""
         newly_booked = (
             booking is not None and max(booking.made_at, booking.taken_at) > engine.since and engine.state == "failed"
         )

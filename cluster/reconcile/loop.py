@@ -1,4 +1,4 @@
-"""Asks, plans, acts, and tells the ledger what it saw; again and again."""
+"""The loop that polls the actors, plans, applies the plan's steps and tells the ledger, five times a second."""
 
 import asyncio
 import logging
@@ -38,17 +38,20 @@ class LedgerClient(Protocol):
 
 @dataclass
 class _Backoff:
+    """The pause before a failed action is tried again, which doubles with each failure."""
+
     pause_s: float = _FIRST_PAUSE_S / 2
     until: float = 0
 
     def failed(self) -> float:
+        """Notes a failure, and returns the new pause."""
         self.pause_s = min(2 * self.pause_s, _LONGEST_PAUSE_S)
         self.until = time.monotonic() + self.pause_s
         return self.pause_s
 
 
 class Reconciler:
-    """Its memory is a convenience only: a new one reaches the same conclusions."""
+    """Runs in the driver and applies each plan. Its state is only a convenience: a new one decides the same."""
 
     def __init__(self, ledger: LedgerClient, clients: ActorClients, actual: ActualState | None = None) -> None:
         self._ledger = ledger
@@ -63,12 +66,14 @@ class Reconciler:
         self.status = ReconcileStatus()
 
     async def run(self) -> None:
+        """Reconciles until it is cancelled or a newer driver takes over."""
         collect_rarely()
         backoff = _Backoff()
         try:
             while True:
                 try:
-                    await self._send_metrics()  # first, or rounds that always fail would never be heard of
+                    # This comes first, or iterations that always fail would never be reported.
+                    await self._send_metrics()
                     began_s = time.monotonic()
                     await self.step()
                     self._metrics.times.observe(time.monotonic() - began_s)
@@ -86,6 +91,7 @@ class Reconciler:
                 task.cancel()
 
     async def step(self) -> None:
+        """Reconciles once. The plan's steps go on in the background, so that a slow one delays no other."""
         earlier = self.actual
         self.actual = await self._clients.observe(earlier, self.target.now and self._clock())
         log_changes(earlier, self.actual)
@@ -102,7 +108,7 @@ class Reconciler:
         names = set(map(str, due))
         self._backoffs = {name: backoff for name, backoff in self._backoffs.items() if name in names}
         begun = [(step, task) for step in due if (task := self._begin(step))]
-        # The next observation must show these engines, or their room would be given out again.
+        # The next poll must show these engines, or their memory would be given out again.
         if starts := [task for step, task in begun if isinstance(step, steps.Start)]:
             await asyncio.wait(starts, timeout=ANSWER_WITHIN_S)
         await self._ledger.observe(self.actual, decided.status)
@@ -113,6 +119,7 @@ class Reconciler:
             await self._ledger.note_figures(self._metrics.samples())
 
     def _begin(self, step: steps.Step) -> asyncio.Task[None] | None:
+        """Starts a task for the step, unless it is still running or is pausing after a failure."""
         name = str(step)
         if name in self._running or time.monotonic() < self._backoffs.get(name, _Backoff()).until:
             return None
@@ -152,5 +159,6 @@ class Reconciler:
 
 
 def _log_failure(what: str, error: Exception, pause_s: float) -> None:
+    """Logs a warning, with a traceback only if the error is of a kind that points to a bug."""
     unexpected = None if isinstance(error, SlotbookError | OSError) else error
     logger.warning("Could not %s; trying again in %g s. %s", what, pause_s, explain(error), exc_info=unexpected)

@@ -1,4 +1,8 @@
-"""One reconcile step: desired and observed state in, steps and an outlook out."""
+"""The pure decision of the reconciler: it compares the target state with the actual one, and returns the next steps.
+
+A plan never waits. It takes one step toward each engine (inspect, fetch, evict, start), and the next plan takes the
+step after that.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -20,18 +24,21 @@ from cluster.reconcile.search import WeightLocations, placements
 from cluster.reconcile.steps import Fetch, Inspect, Start, Step
 
 GROW_AFTER_S = 1
-"""A queue that clears sooner is no reason to load a model again."""
+"""A queue must last this long to get another replica, since a briefer one is no reason to load a model again."""
 
 
 @dataclass(frozen=True)
 class Plan:
+    """The steps to apply now, and what the ledger should know about what cannot be served."""
+
     steps: tuple[Step, ...]
     status: ReconcileStatus
 
 
 def plan(target: TargetState, actual: ActualState, now: datetime) -> Plan:
+    """Returns the plan for this moment. What is planned first has the first claim on memory."""
     planner = _Planner(target, actual, now)
-    # In order of rank: bookings, then min_replicas, then waiting requests, then what can wait.
+    # Bookings rank first, then min_replicas, then waiting requests, and then what can wait.
     planner.serve_bookings()
     models = sorted((m for m in target.models.values() if m.runs_engines), key=lambda model: -model.gpus)
     for model in models:
@@ -46,6 +53,12 @@ def plan(target: TargetState, actual: ActualState, now: datetime) -> Plan:
 
 
 class _Planner:
+    """Builds one plan. Its public methods are the stages, which `plan` calls in order.
+
+    The private methods that return a ServingProblem return None when the engine runs or is on its way. An engine is
+    `required` if a booking or `min_replicas` needs it, and the plan is not settled while such a one is on its way.
+    """
+
     def __init__(self, target: TargetState, actual: ActualState, now: datetime) -> None:
         self._target = target
         self._actual = actual
@@ -59,33 +72,38 @@ class _Planner:
             self._nodes[device.node].append(device)
         silent = (status.device for status in actual.devices if status.state == "unreachable")
         self._awaited = [device for device in silent if not actual.is_given_up(device.id)]
+        """These devices' owners fell silent under 30 s ago, so no request is refused for want of their memory yet."""
         self._coming_for_seats: Counter[str] = Counter()
+        """This counts each model's engines that are on their way for seats, and will serve spot requests too."""
         self._started: set[str] = set()
         self._model_problems: dict[str, ServingProblem] = {}
         self._booking_problems: dict[tuple[str, DeviceSet], ServingProblem] = {}
         self._lacking: dict[str, float] = {}
-        self._settled = not self._awaited  # a silent owner may have engines that nobody can see
+        self._settled = not self._awaited  # A silent owner may have engines that nobody can see.
 
     def finish(self) -> Plan:
         status = ReconcileStatus(self._model_problems, self._booking_problems, self._settled, self._lacking)
         return Plan(tuple(self._inventory.steps.values()), status)
 
     def serve_bookings(self) -> None:
+        """Gives each booking an engine on its devices, or a problem that says why it has none."""
         problems: dict[tuple[str, DeviceSet], ServingProblem | None] = {}
         for booking in self._target.bookings:
             if (device_set := (booking.model, booking.devices)) not in problems:
-                problems[device_set] = self._serve_devices(booking)  # seats, and bookings in a row, share an engine
+                # Seats share an engine, and so do bookings in a row.
+                problems[device_set] = self._serve_devices(booking)
             if problem := problems[device_set]:
                 self._booking_problems[booking.id, booking.devices] = problem
 
     def inspect_everywhere(self, model: ModelConfig) -> None:
-        """To learn which nodes have its weights, and so that a booking can be refused for what would not fit."""
+        """Has every node inspect the model, to learn which have its weights and to refuse bookings that cannot fit."""
         locations = self._locations[model.name]
         for node, devices in self._nodes.items():
             if node not in locations.inspected and devices_for(model, devices, locations.metadata):
                 self._inventory.add(Inspect(model, node))
 
     def keep_minimum(self, model: ModelConfig) -> None:
+        """Starts the engines that `min_replicas` lacks, and notes a problem if none of the model's engines works."""
         engines = self._inventory.spot_engines[model.name]
         problem = self._outcome(engines[: max(model.min_replicas, 1)], required=model.min_replicas > 0)
         if (missing := model.min_replicas - len(engines) - self._coming_for_seats[model.name]) > 0:
@@ -94,10 +112,11 @@ class _Planner:
             self._model_problems[model.name] = problem
 
     def follow_demand(self, model: ModelConfig) -> None:
+        """Adds an engine when the model's requests wait, and retires surplus engines that have been idle."""
         inventory, waited_s = self._inventory, self._target.waiting_s.get(model.name)
         engines, surplus = inventory.spot_engines[model.name], inventory.surplus(model)
         for engine in surplus[: max(0, len(inventory.working(model)) - model.max_replicas)] if surplus else ():
-            inventory.retire(engine, "max_replicas")  # a booking that ends leaves its engine behind
+            inventory.retire(engine, "max_replicas")  # A booking that ends leaves its engine behind.
         if waited_s is None:
             for engine in surplus:
                 if inventory.idle_s(engine) >= model.idle_timeout.total_seconds():
@@ -116,6 +135,7 @@ class _Planner:
             self._start_spot(model, "its queue is growing", required=False)
 
     def load_to_profile(self, name: str, device_type: str) -> None:
+        """Starts an engine on a type of device where a booking was asked for and the model has not been measured."""
         model = self._target.models.get(name)
         device_sets = (engine.spec.devices for engine in self._actual.engines if engine.spec.model.name == name)
         types = {device_set[0].type for device_set in device_sets if not self._actual.is_given_up(device_set[0].id)}
@@ -123,6 +143,7 @@ class _Planner:
             self._start_spot(model, "a booking needs its profile", required=False, device_type=device_type)
 
     def fetch_ahead(self) -> None:
+        """Fetches the weights of the bookings that will start soon."""
         wanted = {(name, self._ready[device].node) for name, device in self._target.upcoming if device in self._ready}
         for name, node in sorted(wanted):
             if (
@@ -133,6 +154,7 @@ class _Planner:
                 self._inventory.add(Fetch(self._target.models[name], node))
 
     def _serve_devices(self, booking: Booking) -> ServingProblem | None:
+        """Takes the next step toward an engine on the booking's devices, if no earlier booking has them."""
         model, device_set = self._target.models.get(booking.model), booking.devices
         if engine := self._inventory.booked_engines.get((booking.model, device_set)):
             return self._outcome([engine])
@@ -159,7 +181,7 @@ class _Planner:
     def _start_spot(
         self, model: ModelConfig, reason: str, *, required: bool, count: int = 1, device_type: str | None = None
     ) -> ServingProblem | None:
-        """The problem, if not even one of them is on its way."""
+        """Takes the next step toward `count` more spot engines. It returns a problem only if none is on its way."""
         if self._target.starts_refusal and not required:
             return ServingProblem(f"{model.name} is not loaded. {self._target.starts_refusal}")
         locations, free = self._locations[model.name], self._free_for(model, device_type)
@@ -169,7 +191,8 @@ class _Planner:
         problems = [self._start(placement, reason, required=required) for placement in found]
         if len(problems) < count and device_type is None:
             self._lacking[model.name] = self._target.waiting_s.get(model.name, 0.0)
-        # Nobody need hear why while it has engines, or while a silent owner may be back with room at any moment.
+        # There is no problem to report while the model has engines, or while a silent owner may be back with free
+        # memory at any moment.
         if not all(problems) or self._inventory.working(model) or devices_for(model, self._awaited, locations.metadata):
             return None
         if problems:
@@ -182,6 +205,7 @@ class _Planner:
         return self._why_taken(model, free, device_type) or self._why_no_capacity(model, free)
 
     def _free_for(self, model: ModelConfig, device_type: str | None) -> list[Device]:
+        """Returns the devices that a new spot engine of the model may use, however full they are."""
         inventory = self._inventory
         failed = {
             engine.spec.devices[0].id for engine in inventory.spot_engines[model.name] if inventory.has_failed(engine)
@@ -196,17 +220,17 @@ class _Planner:
 
     @cached_property
     def _open_devices(self) -> list[Device]:
-        """Those that some model's spot engine could have. A CPU takes embedders even while it is booked."""
+        """Some model's spot engine may use these devices. A CPU takes embedders even while it is booked."""
         unblocked = (device for device in self._ready.values() if device.id not in self._target.blocked)
         return [device for device in unblocked if device.kind == "cpu" or not self._inventory.next_booking(device.id)]
 
     def _start(self, placement: EnginePlacement, reason: str, *, required: bool) -> ServingProblem | None:
-        """Takes the next step toward that engine."""
+        """Reserves the placement's memory, and takes the next step toward its engine."""
         model, node = placement.spec.model, placement.spec.devices[0].node
         self._placement_map.reserve(placement)
         if node not in (locations := self._locations[model.name]).inspected:
             return self._inspect(model, [node], required=required)
-        if not locations.on(node).fetched:  # nobody gives way until the weights are here
+        if not locations.on(node).fetched:  # Nothing is evicted until the weights are here.
             locations.expect(node)
             self._inventory.add(Fetch(model, node))
             return self._wait_for_cache(model, node, required=required)
@@ -219,7 +243,7 @@ class _Planner:
         return None
 
     def _inspect(self, model: ModelConfig, nodes: Iterable[str], *, required: bool) -> ServingProblem | None:
-        """It is a problem only once it has failed on them all."""
+        """Has the nodes inspect the model. That is a problem only once it has failed on them all."""
         problems = []
         for node in nodes:
             self._inventory.add(Inspect(model, node))
@@ -227,6 +251,7 @@ class _Planner:
         return problems[0] if all(problems) else None
 
     def _wait_for_cache(self, model: ModelConfig, node: str, *, required: bool) -> ServingProblem | None:
+        """Returns the cache's error as a problem, or notes that the plan is waiting for the cache."""
         cached = self._locations[model.name].on(node)
         # Whoever has asked since the failure gets another attempt first: the cause may be gone.
         if cached.error and not (cached.failed_at and self._is_asked_since(model.name, cached.failed_at)):
@@ -235,6 +260,7 @@ class _Planner:
         return None
 
     def _is_asked_since(self, name: str, at: datetime) -> bool:
+        """Says whether the model was booked after `at`, or its oldest waiting request came after it."""
         waited_s = self._target.waiting_s.get(name)
         is_waiting = waited_s is not None and self._now - timedelta(seconds=waited_s) > at
         return is_waiting or self._last_booked.get(name, at) > at
@@ -245,6 +271,7 @@ class _Planner:
         return {name: at for at, name in asked}
 
     def _why_taken(self, model: ModelConfig, free: Sequence[Device], device_type: str | None) -> ServingProblem | None:
+        """Explains that too few devices are free because they are booked, blocked or lost, if that is the reason."""
         if device_groups(free, devices_needed(model)):
             return None
         usable = [d for d in self._actual.devices_for(model, in_service=True) if device_type in (None, d.type)]
@@ -252,7 +279,7 @@ class _Planner:
         ends = [booking.end for device in unblocked if (booking := self._inventory.booking_of(device, model))]
         causes = self._target.why_blocked(device.id for device in usable)
         causes += [f"booked; the first booking ends at {format_time(min(ends))}"] if ends else []
-        if not usable and device_type is None:  # the devices of a lost node are not even listed
+        if not usable and device_type is None:  # The devices of a lost node are not even listed.
             causes.append("out of service")
         if not causes:
             return None
@@ -261,13 +288,14 @@ class _Planner:
         )
 
     def _why_no_capacity(self, model: ModelConfig, devices: Sequence[Device]) -> ServingProblem | None:
-        """None if it will fit once engines that are now in use fall idle."""
+        """Explains that the model does not fit. It returns None if it will fit once busy engines fall idle."""
         metadata, spare = self._locations[model.name].metadata, self._inventory.spare
         if self._placement_map.find_placement(model, metadata, devices, spare):
             return None
         return ServingProblem(self._placement_map.explain_no_capacity(model, metadata, devices, spare))
 
     def _outcome(self, engines: Sequence[EngineStatus], *, required: bool = True) -> ServingProblem | None:
+        """Returns the first failure among engines that exist, and unsettles the plan if a required one is loading."""
         problem = None
         for engine in engines:
             self._settled &= not (required and engine.state in ("loading", "restarting"))

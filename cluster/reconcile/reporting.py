@@ -1,4 +1,4 @@
-"""Tells the operator's terminal what has changed since the last look."""
+"""Tells the operator how reconciling goes, through metrics and through a log line for each change."""
 
 import logging
 
@@ -10,6 +10,8 @@ logger = logging.getLogger(__name__)
 
 
 class ReconcilerMetrics:
+    """Counts the reconciler's iterations and failures since its driver started."""
+
     def __init__(self) -> None:
         self.times = Histogram(WORK_BOUNDS_S)
         self.failed = 0
@@ -24,6 +26,7 @@ class ReconcilerMetrics:
 
 
 def log_changes(earlier: ActualState, actual: ActualState) -> None:
+    """Logs the engines that have changed state, and each new cause or warning of a device."""
     known = {(engine.spec.id, engine.state) for engine in earlier.engines}
     for engine in actual.engines:
         if (engine.spec.id, engine.state) in known:
@@ -42,6 +45,7 @@ def log_changes(earlier: ActualState, actual: ActualState) -> None:
 
 
 def log_faults(earlier: TargetState, target: TargetState) -> None:
+    """Logs the ledger's new faults, and the replicas that have just failed a check."""
     for fault in set(target.faults) - set(earlier.faults):
         logger.warning("%s", fault)
     for replica, load in target.loads.items():

@@ -1,4 +1,4 @@
-"""Where a model's next engine goes, of all the places that have room for it."""
+"""Chooses where a model's next engines go, among all the devices that have the memory for them."""
 
 import heapq
 from collections import defaultdict
@@ -17,7 +17,7 @@ from cluster.runtime.restarts import FAILED_FOR
 
 
 class WeightLocality(IntEnum):
-    """Of the weights to one node, the best first."""
+    """How close one node is to having a model's weights. A lower value is better."""
 
     FETCHED = 0
     FETCHING = 1
@@ -25,7 +25,7 @@ class WeightLocality(IntEnum):
     UNKNOWN = 3
     RETRYING = 4
     FAILED_EARLIER = 5
-    """Before one that has just failed, so that a node which always fails does not take every attempt."""
+    """This ranks before a fresh failure, so that a node which always fails does not take every attempt."""
     FAILED = 6
 
     @property
@@ -34,6 +34,12 @@ class WeightLocality(IntEnum):
 
 
 class WeightLocations:
+    """Says what each node's cache has of one model.
+
+    Spot requests are refused for a model's files only once every node with the memory has failed, and those nodes are
+    then retried one at a time. A booking needs the files on its own node.
+    """
+
     def __init__(self, model: ModelConfig, actual: ActualState, now: datetime) -> None:
         self._model = model
         self._by_node = actual.cached_by_node(model)
@@ -48,7 +54,7 @@ class WeightLocations:
         return self._locality.get(node, WeightLocality.UNKNOWN)
 
     def expect(self, node: str) -> None:
-        """A fetch is planned, which the model's other engines should share."""
+        """Notes that this plan has a fetch to the node, so that the model's other engines share that download."""
         if self.locality(node) in (WeightLocality.ABSENT, WeightLocality.UNKNOWN):
             self._locality[node] = WeightLocality.FETCHING
 
@@ -74,20 +80,25 @@ def _locality(cached: CacheStatus, now: datetime) -> WeightLocality:
 
 
 class _Cost(NamedTuple):
-    """What matters most comes first."""
+    """Ranks the devices of one node and type. The fields are compared in order, and lower is better.
+
+    Locality ranks before `siblings`, so replicas share one download for as long as that node has the memory.
+    """
 
     is_failing: bool
+    """The node has failed to inspect or fetch the model."""
     on_cpu: bool
     is_unknown: bool
-    """Its node's cache has not answered, and may never."""
+    """The node's cache has not inspected the model, and may never answer."""
     evicts: bool
-    """Before the weights, or two models would take turns on one node while others stood empty."""
+    """This ranks before locality, or two models would take turns on one node while others stood empty."""
     locality: WeightLocality
     disturbance: tuple[float, bool]
+    """It is best to evict the engine that has been idle longest, and to wait for none that is draining."""
     siblings: int
-    """Engines of the same model, which would be lost with the node."""
+    """The node has this many engines of the same model, which would all be lost with it."""
     crowding: int
-    """Spreading out shares the compute too."""
+    """This is the free memory, negated. Spreading engines out divides the compute too."""
 
 
 def placements(
@@ -97,27 +108,30 @@ def placements(
     devices: Iterable[Device],
     evictable: Mapping[str, float],
 ) -> Iterator[EnginePlacement]:
-    """The best first. The caller takes each before it asks for the next, which changes only that node's offer."""
+    """Yields placements for the model's new engines, the best first.
+
+    The caller must reserve each before it asks for the next. That changes only the cost of that one node, so the others
+    are not ranked again.
+    """
     needed, nodes = devices_needed(model), defaultdict[tuple[str, str], list[DeviceCandidate]](list)
     for candidate in placement_map.candidates(model, locations.metadata, devices, evictable):
         nodes[candidate.device.node, candidate.device.type].append(candidate)
 
-    def offer(number: int, candidates: list[DeviceCandidate]) -> tuple[_Cost, int, list[DeviceCandidate]]:
+    def rank(number: int, candidates: list[DeviceCandidate]) -> tuple[_Cost, int, list[DeviceCandidate]]:
         candidates = sorted(candidates, key=DeviceCandidate.cost)
         return _cost(candidates[needed - 1], placement_map, model, locations), number, candidates
 
-    offers = [
-        offer(number, candidates) for number, candidates in enumerate(nodes.values()) if len(candidates) >= needed
-    ]
-    heapq.heapify(offers)
-    while offers:
-        _, number, candidates = heapq.heappop(offers)
+    ranked = [rank(number, candidates) for number, candidates in enumerate(nodes.values()) if len(candidates) >= needed]
+    heapq.heapify(ranked)
+    while ranked:
+        _, number, candidates = heapq.heappop(ranked)
         yield placement_map.placement_on(model, locations.metadata, candidates[:needed])
         if len(rest := candidates[needed:]) >= needed:
-            heapq.heappush(offers, offer(number, rest))
+            heapq.heappush(ranked, rank(number, rest))
 
 
 def _cost(worst: DeviceCandidate, placement_map: PlacementMap, model: ModelConfig, locations: WeightLocations) -> _Cost:
+    """Returns the cost of a group of devices, which is that of its `worst`."""
     locality = locations.locality(worst.device.node)
     return _Cost(
         is_failing=locality.is_failing,

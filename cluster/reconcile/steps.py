@@ -1,4 +1,7 @@
-"""What a plan asks of the actors. Each step is safe to repeat, and has one name while it is retried."""
+"""The steps that a plan asks of the actors.
+
+Each is safe to repeat. Its `str` names it, so that the loop can tell that it is already running or has just failed.
+"""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -10,6 +13,8 @@ from cluster.protocol.engines import EngineSpec
 
 @dataclass(frozen=True)
 class Inspect:
+    """Has a node's cache read a model's metadata, and look whether it has the weights."""
+
     model: ModelConfig
     node: str
 
@@ -19,6 +24,8 @@ class Inspect:
 
 @dataclass(frozen=True)
 class Fetch:
+    """Has a node's cache download, verify and if need be convert a model's weights."""
+
     model: ModelConfig
     node: str
 
@@ -28,6 +35,8 @@ class Fetch:
 
 @dataclass(frozen=True)
 class Retain:
+    """Tells a node's cache, by cache key, which models to keep from eviction and which still exist."""
+
     node: str
     in_use: frozenset[str]
     known: frozenset[str]
@@ -38,6 +47,8 @@ class Retain:
 
 @dataclass(frozen=True)
 class NoteBooking:
+    """Tells an owner whether its device is booked, so that it keeps the node awake."""
+
     device: Device
     booked: bool
 

@@ -1,4 +1,4 @@
-"""One engine's life: load, serve, restart after a crash, and stop without leaving anything behind."""
+"""Supervises one engine: loads it, watches it, restarts it after a crash, and stops it without leaving anything."""
 
 import asyncio
 import logging
@@ -34,9 +34,12 @@ _POLL_S = 0.05
 _HEALTH_EVERY_S = 1
 _FILES_EVERY_S = 10
 _LONGEST_SILENCE_S = 30
+"""An engine that fails its health checks for this long, or for its `stall_timeout` if shorter, has crashed."""
 
 
 class WeightsSource(Protocol):
+    """The calls that an engine makes to its node's model cache."""
+
     async def fetch(self, model: ModelConfig) -> Weights | None: ...
 
     async def verify(self, model: ModelConfig, digest: str) -> bool | None: ...
@@ -44,23 +47,30 @@ class WeightsSource(Protocol):
 
 @dataclass(frozen=True)
 class EngineContext:
-    """What an owner lends to each of its engines."""
+    """What all the engines of one owner have in common."""
 
     paths: Paths
     lock: DeviceLock
     registry: EngineRegistry
     cache: WeightsSource
     memory_returns_within_s: float
+    """A device is quarantined if an engine's memory is not free this long after the engine ended."""
     clock: Clock
 
 
 class EngineCrashed(SlotbookError):
-    """Starting it again may help."""
+    """The engine failed in a way that a restart may cure."""
 
 
 class EngineSupervisor:
+    """Takes one engine through its states, and records each change on disk.
+
+    An engine goes from `loading` to `ready`, and leaves through `draining` and `stopping`. A crash puts it in
+    `restarting` until it is ready again. It is `failed` once its restarts are used up, or if a restart would not help.
+    """
+
     def __init__(self, record: EngineRecord, context: EngineContext) -> None:
-        """Carries on from wherever the entry stands, be it new or left by an earlier owner."""
+        """Carries on from the record's state, whether the record is new or was left by an earlier owner."""
         self._record = record
         self._context = context
         self._spec = record.status.spec
@@ -76,12 +86,14 @@ class EngineSupervisor:
 
     @property
     def driver_pids(self) -> set[int]:
+        """These are the ids by which the GPU driver knows the engine's processes."""
         return {pid for usage in self._record.shares.values() for pid in usage.pids}
 
     def drain(self, by: datetime | None) -> None:
         self._enter("draining", drain_by=by)
 
     def declare_stalled(self) -> None:
+        """Has a ready engine restarted as if it had crashed."""
         if self._record.process and self.status.state == "ready":
             self._enter("restarting", error=f"Engine {self._spec.id} stopped making progress.")
 
@@ -95,7 +107,7 @@ class EngineSupervisor:
 
     async def _run(self) -> None:
         if self.status.state in ("loading", "restarting"):
-            await self._unload(gently=False)  # whatever an earlier owner had half started
+            await self._unload(gently=False)  # This ends whatever an earlier owner had half started.
         while self.status.state not in ("failed", "stopping"):
             try:
                 if self._record.process is None:
@@ -105,13 +117,14 @@ class EngineSupervisor:
                 await self._recover(error)
 
     async def _fetch(self) -> Weights | None:
-        """A cache that is being restarted is no fault of the engine's, and uses up none of its restarts."""
+        """Fetches the weights. It waits out a restart of the cache, which must not use up the engine's restarts."""
         while True:
             with suppress(Unavailable):
                 return await self._context.cache.fetch(self._spec.model)
             await asyncio.sleep(RESTART_AFTER.total_seconds())
 
     async def _load(self) -> None:
+        """Starts a new generation of the engine, and returns once it is ready and its memory has been measured."""
         spec, paths = self._spec, self._context.paths
         adapter = ADAPTERS[spec.engine]
         self._program = self._program or await asyncio.to_thread(adapter.ensure_installed, paths, spec.devices[0])
@@ -126,7 +139,7 @@ class EngineSupervisor:
         socket = paths.run / "engines" / f"{short_name(spec.id)}.{generation}.sock"
         log = paths.logs / f"{quote(spec.id, safe='@')[-200:]}.log"
         process = self._record.process = EngineProcess(socket, log)
-        self._context.registry.save(self._record)  # the mark is on disk before any process bears it
+        self._context.registry.save(self._record)  # The mark must be on disk before any process bears it.
         launch = EngineLaunch(spec, self._program, weights, socket, paths)
         process.start(launch, adapter.command(launch))
         self._enter(self.status.state, generation=generation, pid=process.pid)
@@ -147,18 +160,19 @@ class EngineSupervisor:
         self._lock.release(self)
 
     async def _acquire_lock(self) -> None:
-        """Waits for a neighbour's load or stop only if their memory could not be told apart from ours."""
+        """Takes the device's lock. If a neighbour has it, this waits only if their memory could not be told apart."""
         usages = self._record.shares.values()
         distinct = all(usage.by_process for usage in usages) if usages else self._spec.devices[0].kind == "cpu"
         if self._lock.holder is not self and not (distinct and self._lock.holder):
             await self._lock.acquire(self)
 
     async def _until_healthy(self, process: EngineProcess) -> float:
+        """Waits until the new process answers, and returns how many seconds that took."""
         limit_s, began_s = self._spec.model.start_timeout.total_seconds(), time.monotonic()
         advice = "Correct its source, engine_args or size in the configuration."
         while not await process.is_healthy(_HEALTH_EVERY_S):
             if not process.is_alive():
-                # One that refuses its very first start will refuse the next; one that was killed may not.
+                # An engine that refuses its very first start will refuse the next, but one that was killed may not.
                 refused = self.status.state == "loading" and (process.exit_code or 0) >= 0
                 raise (SlotbookError if refused else EngineCrashed)(
                     f"Engine {self._spec.id} ({self._spec.engine}) {process.how_it_ended()} while starting. {advice}"
@@ -172,6 +186,7 @@ class EngineSupervisor:
         return round(time.monotonic() - began_s, 3)
 
     async def _measure(self, process: EngineProcess) -> int:
+        """Returns the most memory that the engine takes on one device, or the estimate if that cannot be measured."""
         tree = await asyncio.to_thread(process.tree)
         usages = self._record.shares
         for local in self._devices:
@@ -184,6 +199,7 @@ class EngineSupervisor:
         return measured or self._spec.footprint.total_bytes
 
     async def _watch(self) -> None:
+        """Watches the running engine, and ends only by raising EngineCrashed."""
         process = self._record.process
         assert process is not None
         limit_s = min(_LONGEST_SILENCE_S, self._spec.model.stall_timeout.total_seconds())
@@ -201,28 +217,31 @@ class EngineSupervisor:
         raise EngineCrashed(f"Engine {self._spec.id} ({self._spec.engine}) {process.how_it_ended()}.")
 
     async def _check_health(self, process: EngineProcess) -> bool:
+        """Says whether the engine answers, and if so keeps a fresh reading of its devices' memory."""
         usages = self._record.shares
         readings = {device: usage.latest for device, usage in usages.items()}
-        with suppress(DeviceLost):  # if it lasts, the owner reports it
+        with suppress(DeviceLost):  # If that lasts, the owner reports it.
             readings = {local.device.id: await local.read() for local in self._devices if local.device.id in usages}
         if not await process.is_healthy(2 * _HEALTH_EVERY_S):
             return False
-        # Only now is it known that they were taken while the engine still held its memory.
+        # Only now is it known that the readings were taken while the engine still held its memory.
         self._record.shares = {device: replace(usages[device], latest=now) for device, now in readings.items()}
         process.trim_log()
         return True
 
     async def _watch_files(self) -> None:
+        """Has the cache check the engine's weights now and then, and reports it if they have changed on disk."""
         while True:
             await asyncio.sleep(_FILES_EVERY_S)
             before = self.status
             if before.state == "ready" and before.weights_digest:
-                with suppress(Unavailable):  # the cache is restarting
+                with suppress(Unavailable):  # The cache is restarting.
                     intact = await self._context.cache.verify(self._spec.model, before.weights_digest)
                     if self.status is before and intact != before.files_intact:
                         self._enter("ready", files_intact=intact)
 
     async def _recover(self, error: Exception) -> None:
+        """Cleans up after a failure, and decides whether the engine restarts, fails or, if it was draining, stops."""
         cause = explain(error)
         logger.warning("%s", cause, exc_info=None if isinstance(error, SlotbookError | OSError) else error)
         process = self._record.process
@@ -240,13 +259,13 @@ class EngineSupervisor:
         await asyncio.sleep(RESTART_AFTER.total_seconds())
 
     async def _unload(self, *, gently: bool) -> None:
-        """Ends the processes and sees the memory come back, or else quarantines the device."""
+        """Ends the engine's processes, and quarantines the device unless their memory is then freed."""
         if process := self._record.process:
             contended = self._lock.holder not in (None, self)
             with suppress(DeviceClosed):
                 await self._acquire_lock()
-            # A neighbour has moved the needle since the last reading. If the engine is past giving another,
-            # there is no telling whose memory is left; it still counts as taken.
+            # A neighbour has loaded or stopped since the last reading. If the engine is too ill to give another, there
+            # is no telling whose memory is left. The device is then not quarantined, but that memory counts as taken.
             if contended and self._lock.holder is self and not await self._check_health(process):
                 self._record.shares = {}
             survivors = await process.end(gently=gently)
@@ -258,6 +277,7 @@ class EngineSupervisor:
         self._lock.release(self)
 
     async def _find_leak(self, local: LocalDevice, usage: MemoryUsage | None, survivors: list[int]) -> str | None:
+        """Waits for the engine's memory to be freed. It returns what the engine left behind, if anything."""
         if survivors:
             return f"Engine {self._spec.id} left processes that cannot be killed: {survivors}."
         deadline = time.monotonic() + self._context.memory_returns_within_s
@@ -276,13 +296,14 @@ class EngineSupervisor:
             self._lock.close(f"{local.device.id} is quarantined. {quarantine.cause}")
         try:
             local.save_quarantine(quarantine)
-        except OSError as error:  # the memory still counts as taken
+        except OSError as error:  # The memory still counts as taken.
             logger.error("The quarantine of %s was not saved. %s", local.device.id, explain(error))
 
     def _enter(self, state: EngineState, **changes: Any) -> None:
+        """Changes the engine's state and status, and saves its record."""
         since = self.status.since if state == self.status.state else self._context.clock()
         self._record.status = replace(self.status, state=state, since=since, **changes)
         try:
             self._context.registry.save(self._record)
-        except OSError as error:  # a full disk must not keep an engine from stopping
+        except OSError as error:  # A full disk must not keep an engine from stopping.
             logger.error("Engine %s was not recorded. %s", self._spec.id, explain(error))

@@ -1,4 +1,4 @@
-"""The engines of one node, on disk, so that an owner that restarts can find its own."""
+"""Records one node's engines in its run folder, so that an owner that restarts can find its own."""
 
 import hashlib
 from dataclasses import dataclass
@@ -16,20 +16,25 @@ from cluster.runtime.memory import MemoryUsage
 
 @dataclass
 class EngineRecord:
+    """All that an owner needs to adopt an engine. Its fields' names are those in the file."""
+
     status: EngineStatus
     process: EngineProcess | None
     shares: dict[str, MemoryUsage]
-    """By device."""
+    """This maps the id of each of the engine's GPUs to the memory that it takes there."""
 
 
 _RECORD = TypeAdapter(EngineRecord)
 
 
 def short_name(engine_id: str) -> str:
+    """Returns a name for the engine's files that is short enough for a socket's path."""
     return hashlib.sha256(engine_id.encode()).hexdigest()[:12]
 
 
 class EngineRegistry:
+    """A folder with one file for each engine, which all the node's owners use under one file lock."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
@@ -38,7 +43,10 @@ class EngineRegistry:
             return [_RECORD.validate_json(path.read_bytes()) for path in self._folder.glob("*.json")]
 
     def register(self, record: EngineRecord) -> None:
-        """Takes all of the engine's devices or none. It never waits, so two sets cannot deadlock."""
+        """Records a new engine, or raises Conflict if it and another would overlap and either spans several GPUs.
+
+        It takes all of the engine's devices or none, and never waits for one, so two engines cannot deadlock.
+        """
         spec = record.status.spec
         with self._lock():
             for other in (other.status for other in self.records() if other.status.state != "failed"):

@@ -1,4 +1,4 @@
-"""One device as its node knows it: its gauge, and what about it must outlive any actor."""
+"""One device of this node, with the facts about it that must outlive any actor."""
 
 import asyncio
 import logging
@@ -20,17 +20,23 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Quarantine:
+    """Why a device takes no engines until the operator clears it. It is stored in the state directory."""
+
     cause: str
     engine_mark: str
+    """The processes of the engine that did not go away have this mark."""
     share: MemoryUsage | None
+    """This is the memory that the engine took, from which a later check can tell whether it was freed."""
 
 
 _QUARANTINE = TypeAdapter(Quarantine)
 _NO_ENGINE = "unknown"
-"""No process has this mark."""
+"""No process has this mark, so it stands in for one that is not known."""
 
 
 class LocalDevice:
+    """Reads one device, and keeps its count of generations and its quarantine in files."""
+
     def __init__(self, device: Device, paths: Paths) -> None:
         self.device = device
         self._monitor = monitor_for(device, paths.run)
@@ -38,16 +44,17 @@ class LocalDevice:
         self._quarantine_file = paths.devices / f"{device.id}.quarantine.json"
 
     async def read(self) -> DeviceTelemetry:
-        return await asyncio.to_thread(self._monitor.read)  # a sick driver can block for seconds
+        return await asyncio.to_thread(self._monitor.read)  # A sick driver can block for seconds.
 
     def next_generation(self, after: int) -> int:
+        """Returns a number for an engine's next start, above `after` and above every earlier start's on this device."""
         try:
             after = max(after, int(self._generation_file.read_bytes()))
         except FileNotFoundError:
             pass
         except ValueError:  # Only a change of the number matters, so the count can go on from the engine's own.
             logger.warning("%s is damaged, and is written anew.", self._generation_file)
-        with suppress(OSError):  # a full disk must not keep a crashed engine from coming back
+        with suppress(OSError):  # A full disk must not keep a crashed engine from coming back.
             files.replace(self._generation_file, b"%d" % (after + 1))
         return after + 1
 
@@ -57,7 +64,7 @@ class LocalDevice:
             return _QUARANTINE.validate_json(self._quarantine_file.read_bytes())
         except FileNotFoundError:
             return None
-        except ValidationError:  # The file exists only for a quarantine, so that stands.
+        except ValidationError:  # The file exists only during a quarantine, so the quarantine stands.
             cause = f"Its cause is unknown, since {self._quarantine_file} is damaged. Check the device, then clear it."
             return Quarantine(cause, _NO_ENGINE, None)
 
@@ -65,7 +72,7 @@ class LocalDevice:
         files.replace(self._quarantine_file, _QUARANTINE.dump_json(quarantine))
 
     async def clear_quarantine(self) -> None:
-        """Checks again, and refuses while the cause is still there."""
+        """Ends the quarantine, or raises Conflict if the engine's processes or memory are still there."""
         if (quarantine := self.quarantine) is None:
             return
         left = await asyncio.to_thread(processes.end_marked, processes.ENGINE_MARK, quarantine.engine_mark, grace_s=0)

@@ -1,4 +1,4 @@
-"""An engine's share of a GPU's memory, and whether it came back, from readings alone."""
+"""Works out from a GPU's readings how much memory an engine takes, and whether it was freed when the engine ended."""
 
 from collections.abc import Set
 from dataclasses import dataclass, replace
@@ -7,23 +7,26 @@ from cluster.common.units import MIB
 from cluster.protocol.devices import DeviceTelemetry
 
 TOLERANCE_BYTES = 128 * MIB
-"""A driver's own use moves by about this much."""
+"""Less than this is no leak, since a driver's own use moves by about this much."""
 
 
 @dataclass(frozen=True)
 class MemoryUsage:
+    """One engine's use of one GPU's memory. It is stored in the engine's record, and in a quarantine."""
+
     before: DeviceTelemetry
-    """Just before the engine started."""
+    """This reading was taken just before the engine started."""
     latest: DeviceTelemetry
-    """The last one at which the engine was well."""
+    """This is the last reading after which the engine passed a health check."""
     size_bytes: int = 0
     pids: frozenset[int] = frozenset()
-    """The engine's processes, as the driver numbers them."""
+    """These are the engine's processes, as the driver numbers them."""
     by_process: bool = False
-    """The driver says what our own processes use, so the share can be told from any neighbour's."""
+    """The driver says what the engine's own processes use, so its memory can be told from any neighbour's."""
 
     def loaded(self, reading: DeviceTelemetry, engine_pids: Set[int]) -> "MemoryUsage":
-        # In a container the driver's ids match none of ours; then they are those that came with the load.
+        """Returns the usage once the engine has loaded, going by its processes or else by the total's rise."""
+        # In a container the driver's ids match none of ours, so the engine's are those that appeared during the load.
         seen = reading.processes.keys()
         pids = frozenset(seen & engine_pids or seen - self.before.processes.keys())
         attributed = sum(reading.processes[pid] or 0 for pid in pids)
@@ -32,12 +35,14 @@ class MemoryUsage:
         return replace(self, latest=reading, size_bytes=attributed or max(rise, 0), pids=pids, by_process=by_process)
 
     def missing_bytes(self, reading: DeviceTelemetry) -> int:
-        """How much has not come back, allowing for what other processes have taken or freed meanwhile."""
-        # Either may have to serve: a crash can free the memory before the last reading that looked well.
+        """Returns the memory that is not freed, allowing for what other processes have taken or freed meanwhile."""
+        # Either reading may be the right baseline, since a crash can free the memory before the last one that looked
+        # healthy.
         rest = max(self._unexplained(self.before), self._unexplained(self.latest) - self.size_bytes)
         missing = self._unexplained(reading) - rest
         return missing if missing > TOLERANCE_BYTES else 0
 
     def _unexplained(self, reading: DeviceTelemetry) -> int:
+        """Returns the memory in use that the driver does not attribute to any other process."""
         others = sum(size or 0 for pid, size in reading.processes.items() if pid not in self.pids)
         return (reading.used_bytes or 0) - others

@@ -18,10 +18,16 @@ from cluster.runtime.engine_registry import EngineRecord, EngineRegistry
 from cluster.runtime.local_device import LocalDevice
 
 _LOST_AFTER_READINGS = 5
-"""One that fails is no reason to end a booking."""
+"""A device is lost after this many failed readings in a row. A single one is no reason to end a booking."""
 
 
 class RuntimeOwner(Fenced):
+    """Carries out the reconciler's steps on one device, and reports what runs there.
+
+    Its engines outlive it. When it restarts it adopts them from the node's registry, and knows each process by its id,
+    its start time and its mark. An engine on several GPUs belongs to the owner of the first.
+    """
+
     def __init__(
         self, device: Device, paths: Paths, cache: WeightsSource, name: str = "", memory_returns_within_s: float = 10
     ) -> None:
@@ -48,6 +54,10 @@ class RuntimeOwner(Fenced):
         return f"RuntimeOwner({self._device.id})"
 
     async def report(self, now: datetime | None = None) -> DeviceStatus:
+        """Returns the device's status, and keeps the node awake while the device is booked or loads an engine.
+
+        `now` is by the ledger's clock, which the owner then follows.
+        """
         self._clock.follow(now)
         self._wake_lock.set(self._booked or any(engine.status.state == "loading" for engine in self._engines.values()))
         status = DeviceStatus(self._device, owner=self._name)
@@ -68,7 +78,7 @@ class RuntimeOwner(Fenced):
         )
 
     async def start(self, spec: EngineSpec) -> None:
-        """Returns at once; the report shows how the load goes. Starting it twice starts it once."""
+        """Begins to load an engine, unless it exists. It returns at once, and `report` shows how the load goes."""
         if spec.id in self._engines:
             return
         for device in spec.devices:
@@ -80,16 +90,17 @@ class RuntimeOwner(Fenced):
         self._engines[spec.id] = EngineSupervisor(record, self._context)
 
     async def drain(self, engine_id: str, by: datetime | None) -> None:
-        """Closes the engine to new work. `by` is when its running work is to be cancelled, if ever."""
+        """Closes the engine to new requests. Those that still run at the time `by`, if it is given, are cancelled."""
         if (engine := self._engines.get(engine_id)) and engine.status.state in ("ready", "draining"):
             engine.drain(by)
 
     async def restart(self, engine_id: str, generation: int) -> None:
-        """For an engine that looks healthy but generates nothing. It counts as a crash."""
+        """Restarts this generation of an engine that looks healthy but generates nothing. That counts as a crash."""
         if (engine := self._engines.get(engine_id)) and engine.status.generation == generation:
             engine.declare_stalled()
 
     async def stop(self, engine_id: str) -> None:
+        """Stops the engine and waits until it is gone. The stop goes on even if the caller is cancelled."""
         if engine_id not in self._engines:
             return
         if engine_id not in self._stops:
@@ -104,6 +115,7 @@ class RuntimeOwner(Fenced):
         self._context.lock.reopen()
 
     async def close(self) -> None:
+        """Stops every engine, and lets no other load."""
         self._context.lock.close("Slotbook is stopping.")
         await asyncio.gather(*map(self.stop, list(self._engines)))
 
@@ -115,7 +127,7 @@ class RuntimeOwner(Fenced):
             del self._stops[engine_id]
 
     async def _read(self) -> DeviceTelemetry:
-        """Also notes what others use, unless an engine of ours is moving the needle."""
+        """Reads the device, and notes what other programs use unless an engine's memory was changing meanwhile."""
         before = self._own_bytes()
         reading = await self._local.read()
         if before is not None and before == self._own_bytes():
@@ -123,7 +135,7 @@ class RuntimeOwner(Fenced):
         return reading
 
     def _own_bytes(self) -> int | None:
-        """None while an engine is loading or stopping."""
+        """Returns the memory that this owner's engines take, or None while one is loading or stopping."""
         engines = [engine.status for engine in self._engines.values()]
         is_changing = any(engine.pid and engine.state not in ("ready", "draining") for engine in engines)
         if self._context.lock.holder or is_changing:
@@ -131,6 +143,7 @@ class RuntimeOwner(Fenced):
         return sum(engine.memory_bytes for engine in engines if engine.socket)
 
     def _warnings(self, reading: DeviceTelemetry) -> tuple[str, ...]:
+        """Names the other programs that use the device while an engine serves on it."""
         own = [engine for engine in self._engines.values() if engine.status.socket]
         if not own or self._own_bytes() is None:
             return ()
@@ -144,6 +157,8 @@ class RuntimeOwner(Fenced):
 
 
 class WakeLock:
+    """Keeps the node from going to sleep, where the system offers a way. Servers do not sleep, but laptops do."""
+
     def __init__(self) -> None:
         self._release: threading.Event | None = None
 
@@ -157,7 +172,7 @@ class WakeLock:
 
 
 def _stay_awake(release: threading.Event) -> None:
-    # In a thread of its own: wakepy talks to D-Bus, and must leave in the thread in which it entered.
+    # This has a thread of its own because wakepy talks to D-Bus, and must leave in the thread in which it entered.
     from wakepy import keep
 
     with keep.running(on_fail="pass"):

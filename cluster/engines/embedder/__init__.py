@@ -1,1 +1,4 @@
-"""The ONNX embedder: an engine that serves /v1/embeddings on a CPU."""
+"""Slotbook's own engine for embeddings, which runs an ONNX model on a CPU.
+
+`__main__` serves /v1/embeddings, `batcher` groups the inputs of concurrent requests, and `encoder` runs the model.
+"""

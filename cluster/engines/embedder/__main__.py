@@ -1,4 +1,4 @@
-"""python -m cluster.engines.embedder --help"""
+"""The embedder's command line and server. `python -m cluster.engines.embedder --help` lists its options."""
 
 import argparse
 import asyncio
@@ -42,7 +42,7 @@ async def serve(options: argparse.Namespace) -> None:
         try:
             while not (await asyncio.wait([embedding], timeout=0.5))[0]:
                 if seen != (seen := batcher.batches_done):
-                    await response.write(b" ")  # JSON ignores it; the gateway sees that this is no stall
+                    await response.write(b" ")  # JSON ignores a space, and the gateway sees that this is no stall.
         finally:
             embedding.cancel()
         await response.write_eof(embeddings_answer(body, embedding.result(), sum(map(len, ids))))

@@ -7,18 +7,22 @@ from dataclasses import dataclass, field
 from typing import Any
 
 BATCH_TOKENS = 2048
-"""Padding included. Larger batches are no faster on a CPU, and keep short requests waiting."""
+"""A batch holds this many tokens, with padding. Larger ones are no faster on a CPU, and keep short requests waiting."""
 
 
 @dataclass(eq=False)
 class _Job:
+    """The inputs of one request, and their vectors so far."""
+
     done: asyncio.Future[list[Any]]
     vectors: list[Any]
     pending: deque[tuple[int, list[int]]] = field(default_factory=deque)
-    """Position and token ids, the shortest first, so that neighbours need little padding."""
+    """These are the position and token ids of each input, shortest first, so that neighbours need little padding."""
 
 
 class Batcher:
+    """Runs one batch at a time, and takes the inputs for it from all waiting requests."""
+
     def __init__(self, embed: Callable[[Sequence[list[int]]], Any]) -> None:
         self._embed = embed
         self._jobs: deque[_Job] = deque()
@@ -26,6 +30,7 @@ class Batcher:
         self.batches_done = 0
 
     async def embed(self, inputs: Sequence[list[int]]) -> list[Any]:
+        """Returns a vector for each list of token ids. `run_forever` must be running."""
         pending = deque(sorted(enumerate(inputs), key=lambda item: len(item[1])))
         job = _Job(asyncio.get_running_loop().create_future(), [None] * len(inputs), pending)
         self._jobs.append(job)
@@ -45,7 +50,10 @@ class Batcher:
                         job.done.set_result(job.vectors)
 
     def _next_batch(self) -> list[tuple[_Job, int, list[int]]]:
-        """Starts with the request whose turn it is, so that a huge one does not hold up the rest."""
+        """Fills a batch with inputs of similar length.
+
+        Requests take turns to go first, so that a huge one does not hold up the rest.
+        """
         self._jobs = deque(job for job in self._jobs if job.pending and not job.done.cancelled())
         batch: list[tuple[_Job, int, list[int]]] = []
         longest = tokens = 0

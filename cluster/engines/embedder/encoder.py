@@ -1,4 +1,4 @@
-"""Text to token ids, and token ids to vectors, as the model's own files prescribe."""
+"""Turns text into token ids and token ids into vectors, as the model's own files prescribe."""
 
 import json
 from collections.abc import Sequence
@@ -17,6 +17,8 @@ _MODULES = {"Transformer", "Pooling", "Normalize"}
 
 
 class Encoder:
+    """One model's tokenizer and ONNX graph."""
+
     def __init__(self, folder: Path, graph: Path, context: int, threads: int = 0) -> None:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads
@@ -27,10 +29,10 @@ class Encoder:
         self.context = min(context, _read(folder / "tokenizer_config.json", {}).get("model_max_length", context))
         self._vocabulary = self.tokenizer.get_vocab_size()
         self._padding = _read(folder / "config.json", {}).get("pad_token_id") or 0
-        self._pooling, self._normalizes = read_recipe(folder)
+        self._pooling, self._normalizes = read_pooling(folder)
 
     def token_ids(self, inputs: Sequence[str | list[int]]) -> list[list[int]]:
-        """Raises ValueError for an input that the model cannot take."""
+        """Returns each input as token ids, or raises ValueError for one that the model cannot take."""
         encoded = iter(self.tokenizer.encode_batch([one for one in inputs if isinstance(one, str)]))
         ids = [next(encoded).ids if isinstance(one, str) else one for one in inputs]
         for index, one in enumerate(ids):
@@ -44,6 +46,7 @@ class Encoder:
         return ids
 
     def embed(self, batch: Sequence[list[int]]) -> Vectors:
+        """Pads the inputs to one length, runs the graph, and returns one vector for each."""
         lengths = np.array([len(one) for one in batch])
         mask = np.arange(lengths.max()) < lengths[:, None]
         ids = np.full(mask.shape, self._padding, np.int64)
@@ -62,6 +65,7 @@ class Encoder:
 
 
 def pool(states: Vectors, mask: NDArray[np.bool_], mode: str) -> Any:
+    """Reduces the states of each input's tokens to one vector. Padding, which `mask` leaves out, does not count."""
     lengths = mask.sum(axis=1)
     match mode:
         case "cls":
@@ -82,8 +86,11 @@ def read_tokenizer(folder: Path) -> Any:
     return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
 
 
-def read_recipe(folder: Path) -> tuple[str, bool]:
-    """Its pooling, and whether it normalises: from sentence-transformers' files, or else mean and yes."""
+def read_pooling(folder: Path) -> tuple[str, bool]:
+    """Returns the model's pooling mode and whether it normalises, from the files of sentence-transformers.
+
+    A model without those files pools by the mean, and normalises.
+    """
     modules = {module["type"].rpartition(".")[2]: module["path"] for module in _read(folder / "modules.json", [])}
     if unknown := modules.keys() - _MODULES:
         raise SystemExit(f"The model has a {min(unknown)} layer after its graph. Serve it with engine: vllm.")

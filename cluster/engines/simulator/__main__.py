@@ -1,4 +1,4 @@
-"""python -m cluster.engines.simulator --help"""
+"""The simulator's command line. `python -m cluster.engines.simulator --help` lists its options."""
 
 import argparse
 import asyncio
@@ -39,7 +39,7 @@ async def serve(options: argparse.Namespace) -> None:
     costs = Costs(*(ms / 1000 for ms in (options.step_ms, options.sequence_ms, options.prefill_ms, options.context_ms)))
     batch = Batch(options.max_num_seqs, costs)
     simulator = Simulator(options.served_model_name, options.max_model_len, options.weights, batch)
-    # As a real engine does whose GPU hangs, it then stays healthy and generates nothing.
+    # After this signal it stays healthy and generates nothing, as a real engine does whose GPU hangs.
     asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, setattr, simulator, "stuck", True)
 
     await listen(simulator.routes(), options.served_model_name, uds=options.uds, port=options.port)

@@ -1,4 +1,4 @@
-"""A request in vLLM's dialect, and the chunks that answer it."""
+"""Parses a request in vLLM's dialect, and builds the chunks that answer it."""
 
 import sys
 import time
@@ -13,7 +13,7 @@ from pydantic import BaseModel, Field
 from cluster.common.chunks import Json
 from cluster.engines.simulator.text import Candidates, continuation, token_id
 
-_UNASKED_TOKENS = 16
+_DEFAULT_ANSWER_TOKENS = 16
 _ASSISTANT = token_id("<assistant>")
 
 
@@ -32,6 +32,8 @@ class SimulatedStreamOptions(BaseModel):
 
 
 class SimulatedRequest(BaseModel):
+    """The fields of a chat or completion request that the simulator honours."""
+
     model: str
     messages: list[SimulatedMessage] | None = None
     prompt: str | list[str] | list[int] | list[list[int]] = ""
@@ -49,6 +51,7 @@ class SimulatedRequest(BaseModel):
     stream_options: SimulatedStreamOptions = SimulatedStreamOptions()
 
     def prompts(self) -> list[list[str]]:
+        """Returns each prompt as a list of words, which are the simulator's tokens."""
         if self.messages is not None:
             words = [word for message in self.messages for word in message.words()]
             return [words if self.continue_final_message else [*words, "<assistant>"]]
@@ -59,13 +62,15 @@ class SimulatedRequest(BaseModel):
 
 @dataclass
 class SimulatedChoice:
+    """One sequence of a response. Its length and finish reason are known before it starts."""
+
     index: int
     prompt: list[str]
     length: int
     finish_reason: str
     tokens: Iterator[Candidates]
     characters_left: int
-    """Before its text is cut at a stop string."""
+    """This many more characters are shown before the text is cut at a stop string."""
     generated: int = 0
 
     @property
@@ -75,6 +80,8 @@ class SimulatedChoice:
 
 @dataclass
 class SimulatedResponse:
+    """Builds a response's chunks, one token at a time."""
+
     request: SimulatedRequest
     choices: list[SimulatedChoice]
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
@@ -82,19 +89,19 @@ class SimulatedResponse:
 
     @classmethod
     def plan(cls, request: SimulatedRequest, context: int, weights: str) -> "SimulatedResponse":
-        """Raises ValueError for a request that does not fit the context."""
+        """Works out how each choice will end, or raises ValueError for a request that does not fit the context."""
         choices: list[SimulatedChoice] = []
         for prompt in request.prompts():
-            asked = request.max_completion_tokens or request.max_tokens
-            if len(prompt) + (asked or 1) > context:
+            max_tokens = request.max_completion_tokens or request.max_tokens
+            if len(prompt) + (max_tokens or 1) > context:
                 raise ValueError(
                     f"This model's maximum context length is {context} tokens, but the request has "
-                    f"{len(prompt)} input tokens and asks for {asked or 1} more."
+                    f"{len(prompt)} input tokens and asks for {max_tokens or 1} more."
                 )
-            own_end = _own_end(request, prompt, asked, context - len(prompt))
-            length = own_end or asked or 1
+            natural_length = _natural_length(request, prompt, max_tokens, context - len(prompt))
+            length = natural_length or max_tokens or 1
             stop = _first_stop(request, islice(continuation(prompt, weights), length))
-            reason, (length, characters) = "stop" if own_end or stop else "length", stop or (length, sys.maxsize)
+            reason, (length, characters) = "stop" if natural_length or stop else "length", stop or (length, sys.maxsize)
             for _ in range(request.n):
                 choices.append(
                     SimulatedChoice(len(choices), prompt, length, reason, continuation(prompt, weights), characters)
@@ -102,12 +109,14 @@ class SimulatedResponse:
         return cls(request, choices)
 
     def opening(self) -> list[Json]:
+        """Returns the chunks that come before the first token, which only a chat has."""
         if self.request.messages is None:
             return []
         role = {"delta": {"role": "assistant", "content": ""}}
         return [self._chunk(choice, role) | self._prompt_ids(choice) for choice in self.choices]
 
     def next_token(self, choice: SimulatedChoice) -> Json:
+        """Advances the choice by one token, and returns its chunk."""
         candidates = next(choice.tokens)
         choice.generated += 1
         last = choice.generated == choice.length
@@ -123,6 +132,7 @@ class SimulatedResponse:
         return self._chunk(choice, part | {"finish_reason": choice.finish_reason if last else None})
 
     def closing(self) -> Json:
+        """Returns the last chunk, which has the usage."""
         prompt_tokens = sum(choice.prompt_tokens for choice in self.choices[:: self.request.n])
         usage = _usage(prompt_tokens, sum(choice.generated for choice in self.choices))
         return self._envelope() | {"choices": [], "usage": usage}
@@ -151,18 +161,24 @@ class SimulatedResponse:
         return {"content": [entries[0] | {"top_logprobs": entries[: self.request.top_logprobs or 0]}]}
 
 
-def _own_end(request: SimulatedRequest, prompt: list[str], asked: int | None, tokens_left: int) -> int | None:
-    """An answer with no limit ends by itself. Continued from token ids, it can only name the context as its limit."""
-    if asked not in (None, tokens_left):
+def _natural_length(
+    request: SimulatedRequest, prompt: list[str], max_tokens: int | None, tokens_left: int
+) -> int | None:
+    """Returns the length at which an answer with no limit ends by itself, or None if it runs to its limit.
+
+    An answer that is continued from token ids can name only the rest of the context as its limit, so that counts as
+    none.
+    """
+    if max_tokens not in (None, tokens_left):
         return None
     said = next((count for count, word in enumerate(reversed(prompt)) if token_id(word) == _ASSISTANT), None)
-    if asked and (request.messages or not said or said >= _UNASKED_TOKENS):
+    if max_tokens and (request.messages or not said or said >= _DEFAULT_ANSWER_TOKENS):
         return None
-    return min(max(1, _UNASKED_TOKENS - (said or 0)), tokens_left)
+    return min(max(1, _DEFAULT_ANSWER_TOKENS - (said or 0)), tokens_left)
 
 
 def _first_stop(request: SimulatedRequest, tokens: Iterator[Candidates]) -> tuple[int, int] | None:
-    """How many tokens it takes to meet a stop string, and how many characters are shown."""
+    """Returns how many tokens it takes to meet a stop string and how many characters are shown, if one is met."""
     stops, text = list(filter(None, [request.stop] if isinstance(request.stop, str) else request.stop or [])), ""
     for count, candidates in enumerate(tokens if stops else (), 1):
         searched, text = len(text), text + candidates[0][0]

@@ -1,4 +1,4 @@
-"""Continuous batching: every step gives each running sequence one token."""
+"""Simulates continuous batching, in which every step gives each running sequence one token. It has no clock."""
 
 from collections import deque
 from collections.abc import Callable
@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Costs:
+    """The seconds that a step takes by itself, and for each sequence, new prompt token and token of context in it."""
+
     step_s: float
     sequence_s: float
     prefill_token_s: float
@@ -15,6 +17,8 @@ class Costs:
 
 @dataclass(eq=False)
 class Sequence:
+    """One choice in the batch, which ends after `length` tokens."""
+
     prompt_tokens: int
     length: int
     on_token: Callable[[], None]
@@ -22,6 +26,8 @@ class Sequence:
 
 
 class Batch:
+    """The running and waiting sequences. Its user calls `schedule`, waits that long, and calls `finish_step`."""
+
     def __init__(self, slots: int, costs: Costs) -> None:
         self._slots = slots
         self._costs = costs
@@ -34,9 +40,9 @@ class Batch:
         self.most_at_once = max(self.most_at_once, len(self.running) + len(self.waiting))
 
     def abort(self, sequence: Sequence) -> None:
-        for holder in (self.running, self.waiting):
-            if sequence in holder:
-                holder.remove(sequence)
+        for queue in (self.running, self.waiting):
+            if sequence in queue:
+                queue.remove(sequence)
 
     def schedule(self) -> float:
         """Fills the free slots, and returns how long the step takes."""

@@ -16,6 +16,8 @@ from cluster.engines.simulator.text import embedding
 
 
 class Simulator:
+    """Serves one simulated model."""
+
     def __init__(self, name: str, context: int, weights: str, batch: Batch) -> None:
         self._name = name
         self._context = context
@@ -23,6 +25,7 @@ class Simulator:
         self._batch = batch
         self._work = asyncio.Event()
         self.stuck = False
+        """While this is set the simulator answers health checks, but generates nothing."""
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -38,13 +41,14 @@ class Simulator:
             await self._work.wait()
             due = loop.time()
             while (self._batch.running or self._batch.waiting) and not self.stuck:
-                due += self._batch.schedule()  # from when the last step was due, so that timers do not drift
+                # A step is timed from when the last was due, so that timers do not drift.
+                due += self._batch.schedule()
                 await asyncio.sleep(due - loop.time())
                 self._batch.finish_step()
             self._work.clear()
 
     async def _metrics(self, request: web.Request) -> web.Response:
-        most, self._batch.most_at_once = self._batch.most_at_once, 0  # since the last look
+        most, self._batch.most_at_once = self._batch.most_at_once, 0  # Each scrape starts the peak afresh.
         return web.Response(
             text=f"vllm:num_requests_running {len(self._batch.running)}\n"
             f"vllm:num_requests_waiting {len(self._batch.waiting)}\n"
@@ -85,6 +89,7 @@ class Simulator:
             return response
 
     async def _chunks(self, answer: SimulatedResponse) -> AsyncGenerator[Json, None]:
+        """Yields the chunks as the batch generates their tokens, and frees the slots however the request ends."""
         due: asyncio.Queue[SimulatedChoice] = asyncio.Queue()
         sequences = [Sequence(c.prompt_tokens, c.length, partial(due.put_nowait, c)) for c in answer.choices]
         for sequence in sequences:

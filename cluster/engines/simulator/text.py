@@ -1,4 +1,4 @@
-"""The simulator's language: a word is a token, and each follows from all those before it."""
+"""The simulator's language, in which a word is a token and each follows from all those before it."""
 
 import math
 import zlib
@@ -14,16 +14,16 @@ _WORDS = (
 _DIMENSIONS = 64
 
 Candidates = list[tuple[str, float]]
-"""The likeliest tokens with their log probabilities, the chosen one first."""
+"""These are the likeliest tokens with their log probabilities, and the chosen one is first."""
 
 
 def token_id(word: str) -> int:
-    """A number is its own id, so that a prompt of ids reads as the words that they stand for."""
+    """Returns a word's id. A number is its own id, so that a prompt of ids reads as the words that they stand for."""
     return int(word) if word.isdecimal() and len(word) <= 10 else zlib.crc32(word.strip().encode(errors="replace"))
 
 
 def continuation(prompt: Sequence[str], weights: str) -> Iterator[Candidates]:
-    """Endless. A prompt that includes the first tokens continues with the same later ones."""
+    """Yields tokens without end. A prompt that includes the first of them continues with the same later ones."""
     state = zlib.crc32(array("q", map(token_id, prompt)), zlib.crc32(weights.encode()))
     while True:
         best = -0.2 - state % 100 / 200
@@ -33,7 +33,7 @@ def continuation(prompt: Sequence[str], weights: str) -> Iterator[Candidates]:
 
 
 def embedding(words: Sequence[str], weights: str) -> "array[float]":
-    """Of length 1. Texts that share words lie close together."""
+    """Returns a vector of length 1, so made that texts with words in common lie close together."""
     counts = [0.0] * _DIMENSIONS
     for word in words or [""]:
         counts[zlib.crc32(f"{weights} {word}".encode(errors="replace")) % _DIMENSIONS] += 1

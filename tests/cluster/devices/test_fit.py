@@ -53,7 +53,7 @@ def test_vllm_gets_the_pool_that_fits_and_llama_cpp_every_slots_whole_context():
     assert footprint(config, replace(LLAMA, format="gguf"), GPU, GIB).kv_bytes == 64 * GIB
 
 
-def test_a_refusal_states_need_room_and_what_would_fit():
+def test_a_refusal_states_the_need_the_free_memory_and_what_would_fit():
     assert explain_misfit(model(slots=16, context=8192), replace(LLAMA, format="gguf"), GPU, 24 * GIB) == (
         "Model m does not fit: it needs 32.2 GiB (15.0 GiB of weights, 16.0 GiB of KV cache and 1.2 GiB of overhead), "
         "and the most room is 24.0 GiB, on GPU-0. It would fit with slots: 7 or context: 2048 or gpus: 2."
@@ -61,12 +61,12 @@ def test_a_refusal_states_need_room_and_what_would_fit():
 
 
 def test_other_ways_of_stating_dimensions():
-    def facts(**config):
+    def metadata(**config):
         return from_transformers_config(config, 0, None)
 
-    gpt2 = facts(n_layer=12, n_head=12, n_embd=768, n_positions=1024)
+    gpt2 = metadata(n_layer=12, n_head=12, n_embd=768, n_positions=1024)
     assert (gpt2.kv_values_per_token, context_of(model(), gpt2)) == (2 * 12 * 768, 1024)
-    latent = facts(text_config={"num_hidden_layers": 61, "kv_lora_rank": 512, "qk_rope_head_dim": 64})
+    latent = metadata(text_config={"num_hidden_layers": 61, "kv_lora_rank": 512, "qk_rope_head_dim": 64})
     assert latent.kv_values_per_token == 61 * 576
     yarn = {"type": "yarn", "factor": 4, "original_max_position_embeddings": 32768}
-    assert facts(max_position_embeddings=32768, rope_scaling=yarn).longest_context == 131072
+    assert metadata(max_position_embeddings=32768, rope_scaling=yarn).longest_context == 131072

@@ -23,8 +23,8 @@ GGUF = replace(FACTS["Qwen3-8B-AWQ"], format="gguf")
 GPU, CPU = gpu("GPU-0", kind="gpu"), gpu("cpu", kind="cpu")
 
 
-def command(paths, model, facts, devices):
-    spec = PlacementMap(map(DeviceStatus, devices)).find_placement(model, facts, devices).spec
+def command(paths, model, metadata, devices):
+    spec = PlacementMap(map(DeviceStatus, devices)).find_placement(model, metadata, devices).spec
     launch = EngineLaunch(
         spec, EngineProgram(Path("engine"), "1"), Weights(Path("/weights"), "file", "d"), Path("/e.sock"), paths
     )
@@ -87,8 +87,8 @@ def test_llama_cpp_gives_each_slot_the_whole_context_and_names_its_gpu(paths):
         (gpu("simulated"), GGUF, "simulated"),
     ],
 )
-def test_auto_picks_by_device_and_format(device, facts, engine):
-    assert engine_for(ModelConfig(name="m", source="a/b"), device, facts) == engine
+def test_auto_picks_by_device_and_format(device, metadata, engine):
+    assert engine_for(ModelConfig(name="m", source="a/b"), device, metadata) == engine
 
 
 def test_a_cpu_beside_gpus_generates_only_when_asked():

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from cluster.engines.embedder.batcher import BATCH_TOKENS, Batcher
-from cluster.engines.embedder.encoder import pool, read_recipe, read_tokenizer
+from cluster.engines.embedder.encoder import pool, read_pooling, read_tokenizer
 from tests.support.locations import FIXTURES
 
 
@@ -25,16 +25,16 @@ def test_pooling_and_normalisation_come_from_the_models_files(tmp_path):
         ]
         (tmp_path / "modules.json").write_text(json.dumps(listed))
 
-    assert read_recipe(tmp_path) == ("mean", True)
+    assert read_pooling(tmp_path) == ("mean", True)
     (tmp_path / "1_Pooling").mkdir()
     (tmp_path / "1_Pooling/config.json").write_text(
         '{"pooling_mode_cls_token": true, "pooling_mode_mean_tokens": false}'
     )
     write("Transformer", "Pooling")
-    assert read_recipe(tmp_path) == ("cls", False)
+    assert read_pooling(tmp_path) == ("cls", False)
     write("Transformer", "Pooling", "Dense", "Normalize")
     with pytest.raises(SystemExit, match="Dense layer"):
-        read_recipe(tmp_path)
+        read_pooling(tmp_path)
 
 
 async def test_requests_share_batches_and_a_huge_one_does_not_hold_up_the_rest():

@@ -33,7 +33,9 @@ async def llama_server(paths, **keys):
     owner = RuntimeOwner(cpu, paths, cache)
     try:
         await owner.start(
-            PlacementMap([DeviceStatus(cpu)]).lock(model, (await cache.report())[cache_key(model)].metadata, [cpu]).spec
+            PlacementMap([DeviceStatus(cpu)])
+            .find_placement(model, (await cache.report())[cache_key(model)].metadata, [cpu])
+            .spec
         )
         while (engine := (await owner.report()).engines[0]).state == "loading":
             await asyncio.sleep(0.02)

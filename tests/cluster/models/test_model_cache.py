@@ -87,7 +87,7 @@ async def test_the_least_recently_used_model_is_evicted_and_one_in_use_never(hub
     assert sum(path.stat().st_size for path in paths.models.rglob("*") if path.is_file()) < 3.1 * MIB
 
 
-def test_two_downloads_cannot_count_on_the_same_room(tmp_path, monkeypatch):
+def test_two_downloads_cannot_count_on_the_same_disk_space(tmp_path, monkeypatch):
     usage = shutil.disk_usage(tmp_path)._replace(free=15 * MIB)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
     space, one, two = CacheDisk(tmp_path, CacheConfig(min_free=2 * MIB)), tmp_path / "one", tmp_path / "two"

@@ -50,8 +50,8 @@ def test_once_fetched_a_model_needs_no_network_and_stays_at_its_revision(hub, st
 
 def test_metadata_is_read_without_the_weights(hub, store, tiny):
     hub.publish("acme/tiny", tiny)
-    facts = store.inspect(model())
-    assert (facts.longest_context, facts.kv_values_per_token, weights_downloads(hub)) == (512, 2 * 2 * 2 * 32, [])
+    metadata = store.inspect(model())
+    assert (metadata.longest_context, metadata.kv_values_per_token, weights_downloads(hub)) == (512, 2 * 2 * 2 * 32, [])
 
 
 def test_a_single_gguf_file_with_its_parts(hub, store, tiny):
@@ -147,7 +147,7 @@ def test_a_model_that_cannot_run_is_refused_before_its_weights_are_fetched(hub, 
     assert "model.safetensors" not in dict(hub.downloads)
 
 
-def test_room_for_the_conversion_is_demanded_before_the_download(hub, paths, tiny):
+def test_space_for_the_conversion_is_demanded_before_the_download(hub, paths, tiny):
     hub.publish("acme/tiny", tiny)
     store = ModelStore(paths.models, CacheConfig(quota=sum(file.stat().st_size for file in tiny.iterdir()) + 1000))
     with pytest.raises(SlotbookError, match="quota"):

@@ -216,7 +216,7 @@ def test_the_files_of_a_booking_to_come_are_fetched_and_nothing_is_started():
     assert [str(step) for step in decided.steps] == ["fetch cold to node"]
 
 
-def test_a_model_that_finds_no_room_for_a_spot_engine_is_lacking():
+def test_a_model_that_finds_no_capacity_for_a_spot_engine_is_lacking():
     cold, twice = on_demand("cold"), model("big", gib=20, min_replicas=2)
     wanted = desired(twice, cold, waiting_s={"cold": 7})
     assert decide(wanted, [A]).status.lacking == {"big": 0.0, "cold": 7}

@@ -124,7 +124,7 @@ def test_the_cpu_of_a_node_without_gpus_is_the_last_resort():
     assert steps(desired(M), seen([cpu], z=FETCHED)) == ["start m@z-cpu"]
 
 
-def test_a_node_that_joins_is_inspected_and_then_takes_what_had_no_room():
+def test_a_node_that_joins_is_inspected_and_then_takes_what_had_no_capacity():
     engines = [engine(TWICE, X1)]
     assert steps(desired(TWICE), seen([X1, Y1], engines, x=FETCHED)) == ["inspect m on y"]
     assert steps(desired(TWICE), seen([X1, Y1], engines, x=FETCHED, y=FETCHED)) == ["start m@y1"]

@@ -106,8 +106,8 @@ def reading(used_gib, **processes):
 )
 def test_whether_an_engines_memory_came_back(loaded, after_stop, missing_gib):
     before = reading(1, p1=1)
-    share = MemoryUsage(before, before).loaded(loaded, {7})
-    assert (share.size_bytes, share.missing_bytes(after_stop)) == (8 * GIB, missing_gib * GIB)
+    usage = MemoryUsage(before, before).loaded(loaded, {7})
+    assert (usage.size_bytes, usage.missing_bytes(after_stop)) == (8 * GIB, missing_gib * GIB)
 
 
 def test_two_sets_never_share_a_gpu(tmp_path):
