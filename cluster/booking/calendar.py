@@ -78,8 +78,8 @@ class Timeline:
             table = np.array([*self._rows.values(), (_NEVER, _NEVER, _NEVER, 0, 0)], np.int64)
             self._table = table[table[:, 2].argsort(kind="stable")].T
         if among_seats_of not in self._gaps:
-            _, _, _, model, has_room = self._table
-            end, taken, start, model, _ = self._table[:, (model != hash(among_seats_of)) | (has_room == 0)]
+            _, _, _, model, is_shareable = self._table
+            end, taken, start, model, _ = self._table[:, (model != hash(among_seats_of)) | (is_shareable == 0)]
             opens, after = np.maximum.accumulate(np.append(0, end[:-1])), np.append(0, model[:-1])
             self._gaps[among_seats_of] = np.stack([opens, after, taken, start, model]).compress(opens < start, axis=1)
         return self._gaps[among_seats_of]

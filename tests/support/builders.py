@@ -1,4 +1,4 @@
-"""Values for tests of decisions."""
+"""Builds the values that tests of pure decisions take, each with defaults for whatever a test does not care about."""
 
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
@@ -17,10 +17,13 @@ NOW = datetime(2030, 1, 1, 12, tzinfo=UTC)
 
 
 def after(**delta):
+    """Returns the time so long after NOW."""
     return NOW + timedelta(**delta)
 
 
 class FakeClock:
+    """A clock that starts at NOW and moves only when the test advances it."""
+
     def __init__(self):
         self.now = NOW
 
@@ -49,7 +52,7 @@ def engine(config, *devices, state="ready", **changes):
 
 
 def booking(config, *devices, tenant="acme", state="active", at=0, minutes=30, **changes):
-    """From `at` minutes after NOW."""
+    """Returns a booking that starts `at` minutes after NOW."""
     ids, start = tuple(device.id for device in devices), after(minutes=at)
     made = Booking(
         **{"id": f"bk-{ids[0]}", "tenant": tenant, "model": config.name, "devices": ids, "hour_nanos": 2 * 10**9},
@@ -60,11 +63,11 @@ def booking(config, *devices, tenant="acme", state="active", at=0, minutes=30, *
     return replace(made, **changes)
 
 
-def desired(*models, bookings=(), **keys):
+def target_state(*models, bookings=(), **keys):
     return TargetState({config.name: config for config in models}, tuple(bookings), **keys)
 
 
-def observed(devices, engines=(), fetched=()):
+def actual_state(devices, engines=(), fetched=()):
     """`devices` may hold whole statuses. The models in `fetched` are in every node's cache."""
     statuses = [device if isinstance(device, DeviceStatus) else DeviceStatus(device) for device in devices]
     cache = {cache_key(config): CacheStatus(config, inspected=True, fetched=True) for config in fetched}
@@ -75,5 +78,6 @@ def observed(devices, engines=(), fetched=()):
 
 
 def run(tenant="acme", nanos=100, **changes):
+    """Returns the usage record of a completed spot request."""
     fields = {"id": "r", "at": NOW, "key": "k", "model": "m", "replica": "m@a", "tier": "spot", "outcome": "completed"}
     return UsageRecord(**fields | {"tenant": tenant, "input_tokens": 3, "output_tokens": 5, "nanos": nanos} | changes)

@@ -18,7 +18,7 @@ from cluster.protocol.verification import CheckResults, Profile
 from cluster.reconcile import steps
 from cluster.reconcile.plan import plan
 from serve_app.scheduler.pool import Pool
-from tests.support.builders import NOW, FakeClock, after, gpu, model, observed
+from tests.support.builders import NOW, FakeClock, actual_state, after, gpu, model
 
 BERLIN = ZoneInfo("Europe/Berlin")
 ASK = ChangeContext(OPERATOR)
@@ -66,7 +66,7 @@ class World:
         statuses = [
             DeviceStatus(device, self._state(device)) for device in self.devices if device.node not in self.dead
         ]
-        seen = observed(statuses, self.engines.values(), self.config.models)
+        seen = actual_state(statuses, self.engines.values(), self.config.models)
         decided = plan(await self.ledger.desired(), seen, self.clock())
         for step in decided.steps:
             self._obey(step)

@@ -1,4 +1,4 @@
-"""Limits on bookings that no booking could meet."""
+"""Limits that no booking could meet are refused when they are set, but a log that holds them still opens."""
 
 from datetime import timedelta
 

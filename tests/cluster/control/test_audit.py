@@ -16,7 +16,7 @@ from cluster.ledger.views.audit import audit_view
 from cluster.protocol.callers import BootInfo, ChangeContext
 from cluster.protocol.engines import DeviceStatus
 from cluster.protocol.reconcile import ReconcileStatus
-from tests.support.builders import NOW, model, observed, run
+from tests.support.builders import NOW, actual_state, model, run
 from tests.support.locations import FIXTURES
 from tests.support.world import ASK, MINUTE
 
@@ -120,7 +120,7 @@ async def test_a_start_opens_the_ledger_once_however_many_changes_come_first(wor
 async def test_a_quarantine_is_recorded_once_and_ends_only_when_its_device_is_seen_ready(world):
     w = await world()
     for state in ("restart_required", "unreachable", "restart_required", "ready", "ready"):
-        await w.ledger.observe(observed([DeviceStatus(w.devices[0], state, "It leaked.")]), ReconcileStatus())
+        await w.ledger.observe(actual_state([DeviceStatus(w.devices[0], state, "It leaked.")]), ReconcileStatus())
     entries, _ = await w.ledger.audit_trail(100)
     assert [(entry.action, entry.subject) for entry in entries if "quarantine" in entry.action] == [
         ("quarantine_ended", "a"),

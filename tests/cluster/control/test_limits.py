@@ -8,7 +8,7 @@ from cluster.common.errors import Refusal, SlotbookError
 from cluster.config.booking import CapacityConfig
 from cluster.config.file import load_config
 from cluster.reconcile.plan import plan
-from tests.support.builders import NOW, desired, gpu, model, observed
+from tests.support.builders import NOW, actual_state, gpu, model, target_state
 from tests.support.world import ASK
 
 WEEK = 7 * 1440
@@ -90,8 +90,8 @@ async def test_engine_starts_are_counted_by_the_hour(world):
 
 def test_that_limit_holds_back_loads_on_demand_but_not_min_replicas():
     models = [model("cold", min_replicas=0), model("kept")]
-    wanted = desired(*models, waiting_s={"cold": 1}, starts_refusal="No more starts.")
-    decided = plan(wanted, observed([gpu("a")], fetched=models), NOW)
+    wanted = target_state(*models, waiting_s={"cold": 1}, starts_refusal="No more starts.")
+    decided = plan(wanted, actual_state([gpu("a")], fetched=models), NOW)
     assert ([str(step) for step in decided.steps], str(decided.status.models["cold"])) == (
         ["start kept@a"],
         "cold is not loaded. No more starts.",

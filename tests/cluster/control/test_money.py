@@ -16,7 +16,7 @@ from cluster.protocol.callers import ChangeContext, QuotaKey
 from cluster.protocol.heartbeat import Heartbeat
 from cluster.protocol.reconcile import ReconcileStatus
 from cluster.protocol.records import UsageShipped
-from tests.support.builders import NOW, after, gpu, observed, run
+from tests.support.builders import NOW, actual_state, after, gpu, run
 from tests.support.world import ASK, BERLIN, MINUTE
 
 BALANCE = QuotaKey("balance", "paid")
@@ -162,7 +162,7 @@ async def test_a_ledger_that_has_restarted_sells_nothing_until_it_knows_the_leas
     w = await world()
     await w.ledger.create_tenant(ASK, "paid", 10 * MINUTE)
     w.ledger = Ledger(w.config, w.paths, w.boot, w.clock)
-    await w.ledger.observe(observed(w.devices), ReconcileStatus())
+    await w.ledger.observe(actual_state(w.devices), ReconcileStatus())
     booking = asyncio.create_task(w.book(tenant="paid"))
     await w.ledger.add_credit(ASK, "paid", 1)
     await w.ledger.report(Heartbeat("gateway", leased={BALANCE: MINUTE}))

@@ -10,7 +10,7 @@ from cluster.ledger.views import calendar
 from cluster.ledger.views.delays import of_model
 from cluster.protocol.callers import OPERATOR, Caller
 from cluster.protocol.reconcile import ReconcileStatus
-from tests.support.builders import after, desired, engine, gpu, model, observed
+from tests.support.builders import actual_state, after, engine, gpu, model, target_state
 from tests.support.world import ASK, MODELS
 
 A, COLD, BUSY = gpu("a"), model("cold", gib=20, min_replicas=0), model("busy", gib=20, min_replicas=0)
@@ -28,7 +28,9 @@ A, COLD, BUSY = gpu("a"), model("cold", gib=20, min_replicas=0), model("busy", g
 )
 def test_a_model_that_is_to_load_on_demand_says_what_it_waits_for(engines, keys, reason):
     def why(**demand):
-        return of_model(COLD, desired(COLD, BUSY, **keys, **demand), observed([A], engines, [COLD]), ReconcileStatus())
+        return of_model(
+            COLD, target_state(COLD, BUSY, **keys, **demand), actual_state([A], engines, [COLD]), ReconcileStatus()
+        )
 
     assert (why(), why(waiting_s={"cold": 3})) == (None, f"Requests are waiting for it to load. {reason}")
 

@@ -7,7 +7,7 @@ import pytest
 from cluster.config.cluster import AutoscaleConfig, ClusterConfig
 from cluster.deploy.autoscaling import Autoscaler, NodeGpus, gpus_over_limit, gpus_to_take
 from cluster.protocol.demand import GpuDemand, gpu_demand
-from tests.support.builders import after, booking, engine, gpu, model, observed
+from tests.support.builders import actual_state, after, booking, engine, gpu, model
 
 A, B = NodeGpus("a", ("a0", "a1")), NodeGpus("b", ("b0", "b1"))
 BUSY = GpuDemand(busy=frozenset({"a0", "a1", "b0", "b1"}))
@@ -43,7 +43,7 @@ def test_bookings_need_gpus_if_theirs_are_gone_or_they_will_turn_out_a_required_
     kept, spare, pair = model("kept"), model("spare", min_replicas=0), model("pair", gpus=2, min_replicas=0)
     a, b, gone = gpu("a"), gpu("b"), [gpu("x"), gpu("y")]
     coming = [booking(spare, a, state="scheduled"), booking(kept, b, state="scheduled"), booking(pair, *gone)]
-    seen = observed([a, b], [engine(kept, a), engine(spare, b)])
+    seen = actual_state([a, b], [engine(kept, a), engine(spare, b)])
     demand = gpu_demand({m.name: m for m in (kept, spare, pair)}, coming, frozenset(), seen, ["pair"], frozenset())
     assert (demand.for_bookings, demand.for_queues, demand.busy) == ((2, 1), {"pair": 2}, {"a", "b"})
 
@@ -76,7 +76,7 @@ def test_a_node_is_given_back_when_it_has_long_had_no_work_and_no_booking():
 def test_gpus_that_are_drained_meet_no_want_and_their_bookings_need_others():
     m, a = model("m", min_replicas=0), gpu("a0")
     demand = gpu_demand(
-        {"m": m}, [booking(m, a, state="scheduled")], frozenset(), observed([a]), [], frozenset(A.devices)
+        {"m": m}, [booking(m, a, state="scheduled")], frozenset(), actual_state([a]), [], frozenset(A.devices)
     )
     assert decide(Autoscaler(), demand, nodes=[A])[0] == [1]
     assert decide(Autoscaler(), GpuDemand(unusable=frozenset(A.devices)), min_gpus=3)[0] == [1]

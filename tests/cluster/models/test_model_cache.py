@@ -17,7 +17,7 @@ from cluster.models.cache_disk import CacheDisk
 from cluster.protocol.models import cache_key
 from cluster.protocol.reconcile import ActualState
 from cluster.reconcile.housekeeping import housekeeping_steps
-from tests.support.builders import booking, desired, engine, gpu, observed
+from tests.support.builders import actual_state, booking, engine, gpu, target_state
 from tests.support.waiting import eventually
 
 GPU = gpu("GPU-0", kind="gpu")
@@ -66,7 +66,7 @@ async def test_the_least_recently_used_model_is_evicted_and_one_in_use_never(hub
     a, b, c, d, e = models = [publish(hub, name) for name in "abcde"]
 
     async def book(*booked):
-        wanted = desired(*models, bookings=[booking(model, GPU) for model in booked])
+        wanted = target_state(*models, bookings=[booking(model, GPU) for model in booked])
         for step in housekeeping_steps(wanted, ActualState((), {"node": await cache.report()})):
             await cache.retain(step.in_use, step.known)
 
@@ -117,8 +117,8 @@ async def test_an_engine_keeps_its_files_when_its_models_name_is_given_to_other_
     new = publish(hub, "b").model_copy(update={"name": "a", "min_replicas": 1})
     for model in (old, new):
         await cache.inspect(model)
-    running = replace(observed([GPU], [engine(old, GPU)]), caches={"node": await cache.report()})
-    (step,) = housekeeping_steps(desired(new, other), running)
+    running = replace(actual_state([GPU], [engine(old, GPU)]), caches={"node": await cache.report()})
+    (step,) = housekeeping_steps(target_state(new, other), running)
     await cache.retain(step.in_use, step.known)
     weights, _ = await asyncio.gather(cache.fetch(old), cache.fetch(new))
     with pytest.raises(SlotbookError, match="quota"):

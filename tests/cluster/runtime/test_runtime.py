@@ -15,7 +15,7 @@ from cluster.runtime.local_device import LocalDevice
 from cluster.runtime.memory import MemoryUsage
 from cluster.runtime.owner import RuntimeOwner
 from cluster.runtime.restarts import RestartBudget
-from tests.support.builders import after, booking, desired, engine, gpu, model, observed
+from tests.support.builders import actual_state, after, booking, engine, gpu, model, target_state
 from tests.support.waiting import eventually
 
 A, B, C = map(gpu, "abc")
@@ -142,7 +142,7 @@ async def test_the_node_stays_awake_for_a_booking(paths, monkeypatch):
     monkeypatch.setattr(wakepy.keep, "running", running)
     owner = RuntimeOwner(A, paths, None)
     for bookings, condition in [([booking(model(), A)], awake.is_set), ([], lambda: not awake.is_set())]:
-        (step,) = housekeeping_steps(desired(model(), bookings=bookings), observed([await owner.report()]))
+        (step,) = housekeeping_steps(target_state(model(), bookings=bookings), actual_state([await owner.report()]))
         await owner.note_booking(step.booked)
         await owner.report()
         await eventually(condition)

@@ -21,7 +21,7 @@ from cluster.control.webhooks.snapshot import RiskRotation, WebhookSnapshot
 from cluster.protocol.callers import QuotaKey
 from cluster.protocol.engines import DeviceStatus
 from cluster.protocol.heartbeat import Heartbeat
-from tests.support.builders import after, gpu, observed, run
+from tests.support.builders import actual_state, after, gpu, run
 from tests.support.local_http import LocalHttp
 from tests.support.world import ASK
 
@@ -141,7 +141,7 @@ async def test_what_happened_between_two_ticks_is_told_but_not_to_a_new_webhook(
 async def test_a_risk_is_told_once_it_lasts_and_again_only_after_it_was_clear_for_a_while(world):
     watch = Watch(world := await world("a"))
     await world.book(at=600)
-    lost = observed([DeviceStatus(gpu("a"), "lost")])
+    lost = actual_state([DeviceStatus(gpu("a"), "lost")])
     well = world.ledger._observed
 
     def at(seconds, seen):
@@ -161,7 +161,7 @@ async def test_a_long_calendar_is_gone_through_a_part_at_each_tick(world, monkey
     monkeypatch.setattr(snapshot, "_VIEWS_PER_TICK", 2)
     watch = Watch(world := await world("a"))
     made = [await world.book(at=600 + 60 * number) for number in range(5)]
-    world.ledger._observed = observed([DeviceStatus(gpu("a"), "lost")])
+    world.ledger._observed = actual_state([DeviceStatus(gpu("a"), "lost")])
     assert [len(watch.tick(10)) for _ in range(9)] == [0, 0, 0, 2, 2, 1, 0, 0, 0]
     assert [data["id"] for data in watch.data] == [booking.id for booking in made]
 
@@ -170,7 +170,7 @@ async def test_a_quarantine_is_over_only_when_the_device_is_seen_ready(world):
     watch = Watch(await world())
 
     def at(seconds, state):
-        return watch.tick(seconds, observed([DeviceStatus(gpu("a"), state, "Its memory is held.")]))
+        return watch.tick(seconds, actual_state([DeviceStatus(gpu("a"), state, "Its memory is held.")]))
 
     assert at(0, "restart_required") == ["device.quarantined"]
     assert watch.data == [{"id": "a", "node": "node", "type": "Simulated GPU", "cause": "Its memory is held."}]
