@@ -9,7 +9,7 @@ export PYTHONUNBUFFERED=1 # `ray job submit` does not flush the job's output.
 while true; do
     job=slotbook-$(date -u +%Y%m%d-%H%M%S)-$$
     ray job submit --submission-id "$job" -- slotbook deploy --config "$config"
-    # The exit status does not say whether the job has ended: it is also 0 when the stream of output ends while the job still runs.
+    # The exit status is not used, since it is also 0 when the stream of output ends while the job still runs.
     if ray job status "$job" 2>&1 | grep -Eq "Job '$job' (succeeded|was stopped)"; then
         exit 0
     fi

@@ -1,4 +1,4 @@
-"""OpenID Connect, between real gateways and a provider in another process."""
+"""These tests sign in by OpenID Connect, between real gateways and a provider in another process."""
 
 import socket
 from contextlib import asynccontextmanager
@@ -50,13 +50,14 @@ async def configure(n, **changes):
     await eventually(lambda: all(gateway.snapshot.oidc == config.oidc for gateway in n.gateways.values()))
 
 
-async def ask(b, person, **changes):
+async def authorize(b, person, **changes):
+    """Begins a sign-in, consents at the provider as `person`, and returns the URL of the callback."""
     url = httpx.URL((await b.get(f"{SIGN_IN}/oidc")).headers["location"])
     return await consent(url.copy_merge_params(changes), **person)
 
 
 async def outcome(b, url):
-    """An error's code, or the role."""
+    """Follows the URL, and returns the role that was signed in or else the error's code."""
     location = (await b.get(url)).headers["location"]
     caller = (await b.get(SIGN_IN)).json()["caller"]
     if location == "/console":
@@ -68,7 +69,8 @@ async def outcome(b, url):
 async def test_people_get_the_first_role_that_names_them_and_lose_it_with_the_mapping(signing_in):
     people = [
         {"sub": "auditor", "groups": ["platform team"]},
-        {"sub": "admin", "fault": {"groups": ["platform team"]}},  # in the ID token, and the others' in the userinfo
+        # This person's groups are in the ID token, and the others' are in the userinfo.
+        {"sub": "admin", "fault": {"groups": ["platform team"]}},
         {"sub": "member", "groups": ["lunch", "ranking"], "email": "rank@example.org"},
     ]
     async with (
@@ -79,7 +81,7 @@ async def test_people_get_the_first_role_that_names_them_and_lose_it_with_the_ma
     ):
         assert (await member.get(SIGN_IN)).json() == {"oidc": True, "caller": None}
         browsers = (reader, admin, member)
-        roles = [await outcome(b, await ask(b, person)) for b, person in zip(browsers, people, strict=True)]
+        roles = [await outcome(b, await authorize(b, person)) for b, person in zip(browsers, people, strict=True)]
         assert (roles, list(member.cookies)) == (["reader", "operator", "tenant"], ["slotbook_sign_in"])
 
         entries = (await reader.get("/api/v1/audit")).json()["data"]
@@ -99,16 +101,16 @@ async def test_whatever_does_not_hold_signs_nobody_in(signing_in):
     faults = [{"forged": True}, {"iss": "http://127.0.0.1:1"}, {"aud": "another"}, {"exp": 10**9}, {"nonce": None}]
     async with signing_in() as n, browser(n.urls["head"]) as b, browser(n.urls["head"]) as other:
         for fault in faults:
-            assert await outcome(b, await ask(b, ADMIN | {"fault": fault})) == "oidc_failed", fault
+            assert await outcome(b, await authorize(b, ADMIN | {"fault": fault})) == "oidc_failed", fault
         for changed in ({"nonce": "another"}, {"code_challenge": "a" * 43}):
-            assert await outcome(b, await ask(b, ADMIN, **changed)) == "oidc_failed"
-        assert await outcome(b, await ask(b, ADMIN, state="änother")) == "oidc_expired"
-        assert await outcome(other, await ask(b, ADMIN)) == "oidc_expired"
-        assert await outcome(b, await ask(b, {})) == "oidc_refused"
+            assert await outcome(b, await authorize(b, ADMIN, **changed)) == "oidc_failed"
+        assert await outcome(b, await authorize(b, ADMIN, state="änother")) == "oidc_expired"
+        assert await outcome(other, await authorize(b, ADMIN)) == "oidc_expired"
+        assert await outcome(b, await authorize(b, {})) == "oidc_refused"
         for groups, expected in [(["lunch", 7], "no_role"), ({"search": 1}, "no_role"), ("vision", "tenant_not_found")]:
-            assert await outcome(b, await ask(b, {"sub": "outsider", "groups": groups})) == expected
+            assert await outcome(b, await authorize(b, {"sub": "outsider", "groups": groups})) == expected
 
-        back = await ask(b, ADMIN)
+        back = await authorize(b, ADMIN)
         other.cookies.update(b.cookies)
         assert [await outcome(b, back), await outcome(other, back)] == ["operator", "oidc_failed"]
 
@@ -129,7 +131,7 @@ async def test_the_page_that_was_asked_for_is_kept_and_never_leads_off_the_conso
 async def test_a_public_client_works_and_a_wrong_setting_is_logged(signing_in, issuer, monkeypatch, caplog):
     async with signing_in() as n, browser(n.urls["head"]) as b:
         monkeypatch.setenv("CLIENT_SECRET", "a-wrong-secret")
-        assert await outcome(b, await ask(b, ADMIN)) == "oidc_failed"
+        assert await outcome(b, await authorize(b, ADMIN)) == "oidc_failed"
         assert ("invalid_client" in caplog.text, "a-wrong-secret" in caplog.text) == (True, False)
         with socket.socket() as closed:
             closed.bind(("127.0.0.1", 0))
@@ -139,7 +141,7 @@ async def test_a_public_client_works_and_a_wrong_setting_is_logged(signing_in, i
 
         public = register(issuer, n.urls["head"], token_endpoint_auth_method="none")
         await configure(n, client_id=public["client_id"], client_secret_env=None)
-        assert await outcome(b, await ask(b, ADMIN)) == "operator"
+        assert await outcome(b, await authorize(b, ADMIN)) == "operator"
 
 
 async def test_without_a_provider_the_console_is_told_so(nodes):

@@ -1,4 +1,4 @@
-"""Sign-ins with a key, and the keys that tenants make, through real gateways."""
+"""These tests cover sign-ins with a key, and the keys that tenants make, through real gateways."""
 
 import asyncio
 from datetime import timedelta
@@ -112,11 +112,11 @@ async def made_by(n, key, **limits):
     return answer.raise_for_status().json()["key"]
 
 
-async def test_keys_share_the_rates_of_their_maker_besides_having_their_own(nodes):
+async def test_keys_share_the_rates_of_their_parent_besides_having_their_own(nodes):
     async with nodes(model("m")) as n:
-        maker = await n.key("search", requests_per_minute=3)
-        slow, fast = await made_by(n, maker, requests_per_minute=1), await made_by(n, maker, requests_per_minute=999)
-        asked = [("one", slow), ("two", slow), ("two", fast), ("head", maker), ("one", fast), ("head", maker)]
+        parent = await n.key("search", requests_per_minute=3)
+        slow, fast = await made_by(n, parent, requests_per_minute=1), await made_by(n, parent, requests_per_minute=999)
+        asked = [("one", slow), ("two", slow), ("two", fast), ("head", parent), ("one", fast), ("head", parent)]
         answers = [await n.chat(node, key) for node, key in asked]
         assert [answer.status_code for answer in answers] == [200, 429, 200, 200, 429, 429]
         assert ["which made it" in answer.text for answer in answers] == [False, False, False, False, True, False]
@@ -126,10 +126,10 @@ async def test_keys_share_the_rates_of_their_maker_besides_having_their_own(node
         assert code(await n.call("head", "POST", "/api/v1/tenants/search/keys", rival)) == (403, "wrong_tenant")
 
 
-async def test_keys_together_never_spend_more_than_the_budget_of_their_maker(nodes):
+async def test_keys_together_never_spend_more_than_the_budget_of_their_parent(nodes):
     async with nodes(model("m", prices={"output_mtok": "1000"})) as n:
-        maker = await n.key("search", monthly_budget="0.05")
-        keys = [maker, await made_by(n, maker), await made_by(n, maker, monthly_budget="100")]
+        parent = await n.key("search", monthly_budget="0.05")
+        keys = [parent, await made_by(n, parent), await made_by(n, parent, monthly_budget="100")]
 
         async def spend(node, key):
             while (answer := await n.chat(node, key, max_tokens=5)).status_code == 200:
