@@ -160,7 +160,7 @@ def _check_model(
     program = adapter.find(paths, fitting.device)
     if program is None and not adapter.installs_itself:
         adapter.install(paths, fitting.device)  # This raises an error that says how to install the engine.
-    fetched = is_intact_for(store, model, fitting.device, fitting.facts)
+    fetched = is_intact_for(store, model, fitting.device, fitting.metadata)
     fits = f"needs about {format_size(fitting.need_bytes)} on {fitting.device.id}"
     if program and fetched:
         return "ok", f"{program.build}, files ready, {fits}"

@@ -41,7 +41,7 @@ def install_and_fetch(model: ModelConfig, fitting: ModelFit, store: ModelStore, 
         bars.update(tasks[label], completed=progress.done_bytes)
 
     try:
-        fetch_for(store, model, fitting.device, fitting.facts, show)
+        fetch_for(store, model, fitting.device, fitting.metadata, show)
     finally:
         if tasks:
             bars.stop()

@@ -38,7 +38,7 @@ from cluster.protocol.devices import Device
 from cluster.protocol.verification import provider_device
 
 if TYPE_CHECKING:
-    from cluster.deploy.embedded import EmbeddedDriver
+    from cluster.deploy.driver import EmbeddedDriver
 
 # Closing the terminal stops the server too, unless it runs under nohup.
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN))
@@ -73,7 +73,7 @@ def run(config_file: Path | None, state_folder: Path | None, host: str, port: in
         longest_run = config.gateway.run_timeout
         with reaping_processes(), embedded_head(paths, host, port, claims, gpus=gpus, longest_run=longest_run) as head:
             # This imports Ray, which must not happen before the head's settings are in the environment.
-            from cluster.deploy.embedded import EmbeddedDriver
+            from cluster.deploy.driver import EmbeddedDriver
 
             server.register(paths.run)
             greeting = _summary(server, head.dashboard, key_place, paths, devices)

@@ -22,7 +22,7 @@ from cluster.common.paths import Paths
 from cluster.config.models import ModelConfig
 from cluster.config.schema import Config
 from cluster.config.source import HubSource, parse_source
-from cluster.deploy import actors, node_actors, ray_nodes, requirements, serving
+from cluster.deploy import actors, node_actors, ray_internals, ray_nodes, requirements, serving
 from cluster.deploy.driver import Driver
 from cluster.deploy.node_agent import sample_devices
 from cluster.deploy.node_identity import NodeIdentity, register_node, unregister_node
@@ -144,8 +144,7 @@ async def drive(
     driver = Driver(config, ledger, manager.clients, handover.observed)
 
     async def serve() -> None:
-        while not (manager.size and manager.is_settled):
-            await asyncio.sleep(0.1)
+        await manager.until_settled()
         if serving.NAME not in await serving.applications():
             await _start_gateways(ledger, config, manager.size, wait=True)
         tasks.create_task(_repeat(partial(_keep_gateways, ledger, config, manager), _GATEWAYS_EVERY_S))
@@ -166,8 +165,8 @@ async def drive(
 
 async def _reconcile(driver: Driver, manager: NodeManager, *, at_once: bool) -> None:
     """Runs the reconciler. In a new cluster it first waits for all nodes, or the quickest would get every engine."""
-    while not (at_once or (manager.size and manager.is_settled)):
-        await asyncio.sleep(0.1)
+    if not at_once:
+        await manager.until_settled()
     await driver.reconciler.run()
 
 
@@ -189,7 +188,7 @@ async def _keep_gateways(ledger: Ledger, config: Config, manager: NodeManager) -
         await _start_gateways(ledger, config, manager.size, wait=False)
     elif gateways.wanted != (size := manager.size):
         await ledger.confirm()
-        await serving.scale(size)
+        await ray_internals.scale_deployment(serving.NAME, serving.DEPLOYMENT, size)
         await serving.kill_unplaced(gateways.unplaced if size < gateways.wanted else [])
 
 

@@ -1,18 +1,30 @@
-"""What `slotbook up` and `slotbook deploy` both do once the actors run."""
+"""The driver, which is the process that reconciles, waits until Slotbook is ready, and shuts it down.
+
+`slotbook up` uses EmbeddedDriver. `slotbook deploy` uses Driver itself, and leaves the actors to the node manager.
+"""
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 
-from cluster.common.errors import Unavailable, explain
+from cluster.common.errors import SlotbookError, Unavailable, explain
 from cluster.common.event_loop import within
+from cluster.common.logs import logged
+from cluster.common.paths import Paths
 from cluster.config.schema import Config
+from cluster.deploy import actors, serving
+from cluster.deploy.node_identity import NodeIdentity
 from cluster.ledger.actor import Ledger
+from cluster.models.actor import ModelCache
+from cluster.protocol.callers import BootInfo
+from cluster.protocol.devices import Device
 from cluster.protocol.heartbeat import Heartbeat
 from cluster.protocol.reconcile import ActualState
 from cluster.reconcile.clients import ActorClients
 from cluster.reconcile.loop import Reconciler
+from cluster.runtime.owner import RuntimeOwner
 
 logger = logging.getLogger(__name__)
 
@@ -30,6 +42,7 @@ class Driver:
         self._ledger = ledger
         self._clients = clients
         self.reconciler = Reconciler(ledger, clients, actual)
+        self._reconciling: asyncio.Task[None] | None = None
 
     @property
     def fatal(self) -> str | None:
@@ -47,14 +60,12 @@ class Driver:
     async def stop(self) -> None:
         """Ends the requests that still run, waits for their usage to be booked, and stops the engines."""
         await self._drain_gateways(_FLUSH_WITHIN_S, stopping=True)
-        self._stop_reconciling()
+        if self._reconciling:  # It would start the engines again.
+            self._reconciling.cancel()
         closing = (within(_STOP_ENGINES_WITHIN_S, owner.close()) for owner in self._clients.owners.values())
         for outcome in await asyncio.gather(*closing, return_exceptions=True):
             if isinstance(outcome, Exception):
                 logger.warning("An owner did not stop its engines; they will be killed. %s", explain(outcome))
-
-    def _stop_reconciling(self) -> None:
-        """Lets a subclass that runs the reconciler cancel it, so that it does not restart the engines."""
 
     async def _drain_gateways(self, limit_s: float, *, stopping: bool) -> None:
         with suppress(TimeoutError, Unavailable):  # Usage that was not shipped stays in the journals.
@@ -69,3 +80,46 @@ class Driver:
                 if condition(await self._ledger.gateway_reports()):
                     return
             await asyncio.sleep(0.05)
+
+
+class EmbeddedDriver(Driver):
+    """The driver of `slotbook up`, whose one node is the embedded head. Its constructor starts all the actors."""
+
+    def __init__(self, config: Config, paths: Paths, devices: Sequence[Device], boot: BootInfo) -> None:
+        node = devices[0].node
+        ledger = actors.start(logged(Ledger, paths, "ledger"), actors.LEDGER, config, paths, boot)
+        names = {device: actors.owner_name(node, device.id) for device in devices}
+        cache_name = actors.cache_name(names[devices[0]])
+        cache = actors.start(logged(ModelCache, paths, "cache"), cache_name, devices, paths, config.cache)
+        owners = {}
+        for device, name in names.items():
+            owner = logged(RuntimeOwner, paths, f"owner-{device.id}")
+            owners[device] = actors.start(owner, name, device, paths, cache, name, num_gpus=int(device.kind != "cpu"))
+        super().__init__(config, ledger, ActorClients(owners, {node: cache}))
+        self._find_identity = partial(NodeIdentity, node, paths)
+
+    async def start(self, host: str, port: int) -> None:
+        """Starts the gateway and the reconciler, and returns once the endpoint is ready.
+
+        It raises if no model at all could be started, and only logs the problems of some.
+        """
+        await asyncio.gather(
+            serving.start(self._find_identity, self._config, host, port, None), self._begin_reconciling()
+        )
+        await self.until_ready()
+        if self.fatal:
+            raise SlotbookError(self.fatal)
+        failed = {engine.spec.model.name for engine in self.reconciler.actual.engines if engine.state == "failed"}
+        problems = self.reconciler.status.models
+        # Only the file's models can fail the start, since a model that a command added can be removed only while
+        # Slotbook serves.
+        unstartable = {m.name for m in self._config.models if m.name in failed & problems.keys() and not m.providers}
+        if unstartable and unstartable == self.reconciler.target.models.keys():
+            raise SlotbookError(f"No model could be started. {next(iter(problems.values()))}")
+        for problem in problems.values():
+            logger.warning("%s", problem.summary)
+
+    async def _begin_reconciling(self) -> None:
+        """Starts the reconciler once the actors answer, so that it does not take a slow start for a failure."""
+        await asyncio.gather(self._ledger.desired(), *(owner.report() for owner in self._clients.owners.values()))
+        self._reconciling = asyncio.create_task(self.reconciler.run())

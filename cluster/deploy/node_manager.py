@@ -57,6 +57,11 @@ class NodeManager:
         agents = self._agents.values()
         return all(agent.fault or (agent.is_open and not agent.is_starting) for agent in agents) and not self._to_take()
 
+    async def until_settled(self) -> None:
+        """Waits until the nodes are settled, and at least one is in use."""
+        while not (self.size and self.is_settled):
+            await asyncio.sleep(0.1)
+
     async def adopt(self) -> None:
         """Takes over the owners that the last driver left, and awaits the booked devices that have none yet."""
         nodes = {node.id: node for node in await ray_nodes.alive_nodes()}

@@ -95,10 +95,6 @@ async def start(
         ) from error
 
 
-async def scale(count: int) -> None:
-    await ray_internals.scale_deployment(NAME, DEPLOYMENT, count)
-
-
 async def kill_unplaced(unplaced: list[str]) -> None:
     """Kills surplus gateways that never started.
 

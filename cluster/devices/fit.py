@@ -3,6 +3,9 @@
 There is one estimate for each layout of KV cache that `cluster.config.engines` names. All take every layer to attend
 to the whole context, which overestimates a model with sliding windows. Once an engine has loaded, what it really takes
 replaces the estimate.
+
+The last part of this file says which safetensors can be converted to GGUF and how large they become, which the estimate
+needs before `cluster.models.convert` has run.
 """
 
 import math
@@ -13,7 +16,6 @@ from cluster.common.units import GIB, MIB, format_size
 from cluster.config.engine_args import flag_value
 from cluster.config.engines import ENGINES, EngineName
 from cluster.config.models import ModelConfig
-from cluster.devices.convertible import converted_bytes
 from cluster.protocol.devices import Device
 from cluster.protocol.engine_choice import devices_needed, engine_for
 from cluster.protocol.engines import Footprint
@@ -23,6 +25,8 @@ _GGUF_KV_BYTES = {"f32": 4, "q8_0": 34 / 32, "q5_1": 24 / 32, "q5_0": 22 / 32, "
 _QUANTIZED_WEIGHT_BYTES = {"fp8": 1.0, "bitsandbytes": 0.6}
 _PAGED_SPARE_TOKENS = 256
 """A paged pool needs this many extra tokens, because vLLM rounds it down to whole blocks and keeps one back."""
+_GGUF_WEIGHT_BYTES = {"q8_0": 34 / 32, "f16": 2, "bf16": 2, "f32": 4}
+_CONVERTIBLE = ("LlamaForCausalLM", "MistralForCausalLM")
 
 
 def footprint(model: ModelConfig, metadata: ModelMetadata | None, device: Device, free_bytes: int) -> Footprint:
@@ -34,10 +38,8 @@ def footprint(model: ModelConfig, metadata: ModelMetadata | None, device: Device
         return Footprint(stated, 0, 0, tokens)
     assert metadata is not None
     layout = ENGINES[engine].kv_cache
-    if layout == "none":
-        return Footprint(
-            2 * metadata.weights_bytes, 384 * MIB, 0, 0
-        )  # ONNX Runtime keeps a repacked copy of the weights.
+    if layout == "none":  # ONNX Runtime keeps a repacked copy of the weights.
+        return Footprint(2 * metadata.weights_bytes, 384 * MIB, 0, 0)
     if layout == "per_slot" or metadata.format == "gguf":
         return _per_slot_footprint(model, metadata, device, tokens)
     # All slots share a paged pool, so it may shrink until it holds just one whole context.
@@ -127,3 +129,33 @@ def _paged_footprint(model: ModelConfig, metadata: ModelMetadata, tokens: int) -
         per_token = 0  # An encoder keeps no KV cache.
     # With more GPUs than KV heads, each GPU still holds a whole head.
     return Footprint(weights, 2 * GIB + weights * 4 // 100, per_token // min(count, metadata.kv_heads), tokens)
+
+
+class NotConvertible(SlotbookError):
+    """The model cannot be converted. Its argument completes the words "cannot convert"."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__(what)
+
+    def __str__(self) -> str:
+        return (
+            f"Slotbook converts only Llama-family safetensors for llama.cpp, and cannot convert {self.args[0]}. "
+            "Use a GGUF file as the source, or serve the model with vLLM."
+        )
+
+
+def target_type(model: ModelConfig) -> str:
+    """Returns the GGUF type that the model's weights become."""
+    target = (model.quantization or "q8_0").lower()
+    if target not in _GGUF_WEIGHT_BYTES:
+        raise NotConvertible(f"to {model.quantization}, only to {', '.join(_GGUF_WEIGHT_BYTES)}")
+    return target
+
+
+def converted_bytes(model: ModelConfig, metadata: ModelMetadata) -> int:
+    """Returns the size of the converted weights, or raises for a model that cannot be converted."""
+    if metadata.architecture not in _CONVERTIBLE:
+        raise NotConvertible(f"{model.source}, which is a {metadata.architecture}")
+    if metadata.bytes_per_weight is None:
+        raise NotConvertible(f"{model.source}, which is already quantised")
+    return int(metadata.weights_bytes / metadata.bytes_per_weight * _GGUF_WEIGHT_BYTES[target_type(model)])

@@ -1,7 +1,8 @@
-"""Converts Llama-family safetensors to GGUF, one tensor at a time and without torch."""
+"""Converts a Llama-family model's safetensors and tokenizer to GGUF, one tensor at a time and without torch."""
 
 import json
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -15,11 +16,20 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from cluster.common.errors import SlotbookError
-from cluster.devices.convertible import NotConvertible
-from cluster.models.convert_vocabulary import add_vocabulary
+from cluster.devices.fit import NotConvertible
 from cluster.protocol.models import FetchProgress, OnProgress
 
 Floats = NDArray[np.float32]
+_LLAMA_3_SPLIT = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+# llama.cpp knows ways of splitting text by name. A wrong one still runs, and answers worse.
+_SPLITTERS = {
+    ("ByteLevel",): "gpt-2",
+    ("Digits", "ByteLevel"): "smollm",
+    (_LLAMA_3_SPLIT, "ByteLevel"): "llama-bpe",
+}
 
 
 @dataclass(frozen=True)
@@ -38,40 +48,27 @@ class _Tensor:
         return target if self.shape[-1] % block == 0 else gguf.GGMLQuantizationType.F16
 
 
-@dataclass(frozen=True)
 class _Llama:
     """A model's config.json, with the defaults that transformers would fill in."""
 
-    config: Mapping[str, Any]
-
-    @property
-    def heads(self) -> int:
-        return int(self.config["num_attention_heads"])
-
-    @property
-    def kv_heads(self) -> int:
-        return int(self.config.get("num_key_value_heads") or self.heads)
-
-    @property
-    def head_size(self) -> int:
-        return int(self.config.get("head_dim") or self.config["hidden_size"] // self.heads)
-
-    @property
-    def rope(self) -> dict[str, Any]:
-        given = self.config.get("rope_parameters") or self.config.get("rope_scaling") or {}
-        theta = self.config.get("rope_theta", 10_000.0)
-        return {"rope_type": given.get("type", "default"), "rope_theta": theta, **given}
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        self.config = config
+        self.heads = int(config["num_attention_heads"])
+        self.kv_heads = int(config.get("num_key_value_heads") or self.heads)
+        self.head_size = int(config.get("head_dim") or config["hidden_size"] // self.heads)
+        rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+        self.rope = {"rope_type": rope.get("type", "default"), "rope_theta": config.get("rope_theta", 10_000.0), **rope}
 
 
 def convert(folder: Path, shards: Sequence[str], output: Path, target: str, on_progress: OnProgress) -> None:
     """Writes the model in `folder`, whose weights are the files `shards`, as one GGUF file of the type `target`."""
-    llama = _Llama(json.loads((folder / "config.json").read_bytes()))
+    config = json.loads((folder / "config.json").read_bytes())
     kind = gguf.GGMLQuantizationType[target.upper()]
     writer = gguf.GGUFWriter(output, "llama")
     try:
-        _add_dimensions(writer, llama)
+        _add_dimensions(writer, llama := _Llama(config))
         writer.add_file_type(gguf.LlamaFileType["ALL_F32" if target == "f32" else f"MOSTLY_{kind.name}"])
-        add_vocabulary(writer, folder, llama.config["vocab_size"])
+        _add_vocabulary(writer, folder, config["vocab_size"])
         tensors = [*_rope_factors(llama), *_weights(llama, [folder / shard for shard in shards])]
         _write(writer, tensors, kind, lambda done, total: on_progress(FetchProgress("converting", "GGUF", done, total)))
     except (SafetensorError, KeyError, ValueError) as error:
@@ -158,3 +155,49 @@ def _write(
     for count, tensor in enumerate(tensors, start=1):
         writer.write_tensor_data(gguf.quantize(tensor.load(), tensor.stored_as(target)))
         report(sum(sizes[:count]), sum(sizes))
+
+
+def _add_vocabulary(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
+    """Adds the tokenizer in `folder` to a GGUF file, padded to `size` tokens."""
+    if not (folder / "tokenizer.json").is_file():
+        raise NotConvertible("a model without a tokenizer.json")
+    tokenizer = json.loads((folder / "tokenizer.json").read_bytes())
+    if tokenizer["model"]["type"] != "BPE":
+        raise NotConvertible(f"a model with a {tokenizer['model']['type']} tokenizer")
+    sentencepiece = bool(tokenizer["model"].get("byte_fallback"))
+
+    tokens = {number: (f"[PAD{number}]", gguf.TokenType.UNUSED) for number in range(size)}
+    for text, number in tokenizer["model"]["vocab"].items():
+        is_byte = sentencepiece and re.fullmatch("<0x[0-9A-F]{2}>", text)
+        tokens[number] = (text, gguf.TokenType.BYTE if is_byte else gguf.TokenType.NORMAL)
+    for added in tokenizer["added_tokens"]:
+        kind = gguf.TokenType.CONTROL if added["special"] else gguf.TokenType.USER_DEFINED
+        tokens[added["id"]] = (added["content"], kind)
+    texts, kinds = zip(*(tokens[number] for number in range(size)), strict=True)
+
+    writer.add_tokenizer_model("llama" if sentencepiece else "gpt2")
+    writer.add_tokenizer_pre("default" if sentencepiece else _splitter(tokenizer["pre_tokenizer"] or {}))
+    writer.add_token_list(texts)
+    writer.add_token_types(kinds)
+    if sentencepiece:
+        writer.add_token_scores(_scores(texts, tokenizer["model"]["merges"]))
+    special = gguf.SpecialVocab(folder, load_merges=not sentencepiece, n_vocab=size)
+    special.add_special_token.setdefault("bos", False)  # llama.cpp would otherwise guess.
+    special.add_to_gguf(writer, quiet=True)
+
+
+def _splitter(pre_tokenizer: Mapping[str, Any]) -> str:
+    """Returns llama.cpp's name for the way in which this tokenizer splits text."""
+    steps = pre_tokenizer.get("pretokenizers", [pre_tokenizer])
+    signature = tuple(step.get("pattern", {}).get("Regex", step.get("type")) for step in steps)
+    if signature not in _SPLITTERS:
+        raise NotConvertible("a model whose tokenizer splits text in a way of its own")
+    return _SPLITTERS[signature]
+
+
+def _scores(texts: tuple[str, ...], merges: list[str | list[str]]) -> list[float]:
+    """Returns a score for each token. llama.cpp joins the pair that scores highest, so earlier merges score higher."""
+    ranks: dict[str, int] = {}
+    for rank, merge in enumerate(merges):
+        ranks.setdefault("".join(merge.split(" ") if isinstance(merge, str) else merge), rank)
+    return [-float(ranks.get(text, len(merges))) for text in texts]

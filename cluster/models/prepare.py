@@ -21,7 +21,7 @@ class ModelFit:
 
     device: Device
     engine: EngineName
-    facts: ModelMetadata | None
+    metadata: ModelMetadata | None
     need_bytes: int
 
 

@@ -19,11 +19,10 @@ from cluster.common.units import MIB
 from cluster.config.cluster import CacheConfig
 from cluster.config.models import ModelConfig
 from cluster.config.source import parse_source
-from cluster.devices.convertible import converted_bytes, target_type
+from cluster.devices.fit import converted_bytes, target_type
 from cluster.models import hub
 from cluster.models.cache_disk import CacheDisk
-from cluster.models.digests import DigestCache
-from cluster.models.download import download, partial_of
+from cluster.models.download import DigestCache, download, partial_of
 from cluster.models.listing import FileListing, FileSelection, ModelFile, check_sha256, list_folder, select
 from cluster.models.metadata import from_gguf_settings, from_transformers_config, read_gguf_settings
 from cluster.protocol.models import ModelMetadata, OnProgress, Weights, cache_key, ignore_progress

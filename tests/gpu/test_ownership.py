@@ -6,6 +6,7 @@ import subprocess
 import sys
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
+from datetime import timedelta
 from pathlib import Path
 
 import psutil
@@ -132,7 +133,8 @@ async def test_a_killed_engines_orphans_are_ended_before_the_next_generation_sta
         assert second.socket != first.socket
 
 
-async def test_an_engine_waits_for_a_cache_that_is_restarting_however_often_it_has_to_ask(bench):
+async def test_an_engine_waits_for_a_cache_that_is_restarting_however_often_it_has_to_ask(bench, monkeypatch):
+    monkeypatch.setattr("cluster.runtime.engine.RESTART_AFTER", timedelta(milliseconds=10))
     async with bench.owned():
         bench.files.away_for = 7
         assert (await bench.start()).error is None
