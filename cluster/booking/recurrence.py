@@ -38,11 +38,8 @@ def occurrence_starts(first: datetime, recurrence: Recurrence) -> list[datetime]
         how_many = f"more than {MAX_OCCURRENCES} bookings" if times else "no booking"
         raise Invalid("invalid_repeat", f"That series would have {how_many}. Change `until`.", param="repeat")
     if unclear := [f"{at:%Y-%m-%d %H:%M} {problem}" for at in times if (problem := clock_change(at, recurrence.zone))]:
-        raise Invalid(
-            "invalid_repeat",
-            f"The clocks change in {recurrence.zone.key}: {'; '.join(unclear)}. Choose another time or other days.",
-            param="repeat",
-        )
+        message = f"The clocks change in {recurrence.zone.key}: {'; '.join(unclear)}."
+        raise Invalid("invalid_repeat", f"{message} Choose another time or other days.", param="repeat")
     return [at.replace(tzinfo=recurrence.zone).astimezone(UTC) for at in times]
 
 

@@ -69,9 +69,8 @@ class NotFound(Refusal):
     def model(cls, name: str, known: Iterable[str]) -> "NotFound":
         """Makes the error for an unknown model, listing some of those that exist."""
         offered = ", ".join(islice(known, 20)) or "none yet"
-        return cls(
-            "model_not_found", f"The model {name[:128]!r} does not exist. Models here: {offered}.", param="model"
-        )
+        message = f"The model {name[:128]!r} does not exist. Models here: {offered}."
+        return cls("model_not_found", message, param="model")
 
 
 class Conflict(Refusal):

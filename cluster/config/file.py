@@ -91,15 +91,13 @@ def _describe(problem: ErrorDetails, root: type[BaseModel]) -> str:
         known = list(_section_at(root, location[:-1]).model_fields)
         close = difflib.get_close_matches(str(location[-1]).lower(), known, n=1)
         cure = f"Did you mean {close[0]}?" if close else f"The keys here are {', '.join(known)}."
-        text = f"unknown key. {cure}"
-    elif problem["type"] == "value_error":
-        text = f"{problem['ctx']['error']}."
-    elif problem["type"] == "missing":
-        text = "this key is required. Add it."
-    else:
-        expected = _EXPECTED.get(problem["type"]) or problem["msg"].removeprefix("Input ")
-        text = f"{expected}, but is {problem['input']!r:.60}."
-    return text
+        return f"unknown key. {cure}"
+    if problem["type"] == "value_error":
+        return f"{problem['ctx']['error']}."
+    if problem["type"] == "missing":
+        return "this key is required. Add it."
+    expected = _EXPECTED.get(problem["type"]) or problem["msg"].removeprefix("Input ")
+    return f"{expected}, but is {problem['input']!r:.60}."
 
 
 _EXPECTED = {

@@ -138,11 +138,8 @@ class Caller:
     def acting_for(self, named: str | None) -> str:
         """Returns the tenant for which a change is made. An operator must name one."""
         if (tenant := self.scope(named)) is None:
-            raise Invalid(
-                "tenant_required",
-                "The operator acts for a tenant: say which, with --tenant or `tenant`.",
-                param="tenant",
-            )
+            message = "The operator acts for a tenant: say which, with --tenant or `tenant`."
+            raise Invalid("tenant_required", message, param="tenant")
         return tenant
 
 

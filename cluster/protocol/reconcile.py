@@ -92,8 +92,6 @@ class TargetState:
     def provider_of(self, booking: Booking) -> str | None:
         """Returns the id of the replica that serves the booking, if it is a seat on a provider."""
         providers = self.models[booking.model].providers if booking.model in self.models else ()
-        if not providers:
-            return None
         numbers = (n for n, p in enumerate(providers) if p.exclusive and (provider_device(p),) == booking.devices)
         return next((provider_replica(booking.model, number) for number in numbers), None)
 

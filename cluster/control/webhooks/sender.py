@@ -101,12 +101,10 @@ class ThreadResolver(AbstractResolver):
     async def resolve(
         self, host: str, port: int = 0, family: socket.AddressFamily = socket.AF_INET
     ) -> list[ResolveResult]:
-        found = await asyncio.wrap_future(
-            self._thread.submit(socket.getaddrinfo, host, port, family, socket.SOCK_STREAM)
-        )
+        lookup = self._thread.submit(socket.getaddrinfo, host, port, family, socket.SOCK_STREAM)
         return [
             ResolveResult(hostname=host, host=str(at[0]), port=port, family=kind, proto=proto, flags=0)
-            for kind, _, proto, _, at in found
+            for kind, _, proto, _, at in await asyncio.wrap_future(lookup)
         ]
 
     async def close(self) -> None:
