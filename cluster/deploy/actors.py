@@ -106,9 +106,8 @@ def remove(name: str) -> None:
 def _reserve_gpu(name: str, node_id: str) -> Any:
     with suppress(ValueError):
         return ray.util.get_placement_group(name)
-    return ray.util.placement_group(
-        [{"GPU": 1}], name=name, lifetime="detached", bundle_label_selector=[on_node(node_id)]
-    )
+    selectors = [on_node(node_id)]
+    return ray.util.placement_group([{"GPU": 1}], name=name, lifetime="detached", bundle_label_selector=selectors)
 
 
 class NodeActors:

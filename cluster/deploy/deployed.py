@@ -89,15 +89,14 @@ async def inspect(config: Config) -> InspectedCluster:
         raise SlotbookError(f"The Serve application {rival!r} has the route prefix /, which Slotbook needs. Move it.")
     known = await (await _ledger_of_this_release()).models_before(config) if is_deployed() else ()
     probe = _write_probe(config) if config.cluster.state_dir and not config.ledger.url else None
-    reports = await asyncio.gather(
-        *(ray_nodes.inspect_node(n, probe) for n in nodes if n.has(labels)), return_exceptions=True
-    )
+    usable = [node for node in nodes if node.has(labels)]
+    reports = await asyncio.gather(*(ray_nodes.inspect_node(node, probe) for node in usable), return_exceptions=True)
     # A node that does not answer may be dying. It is inspected again when it joins.
     answered = [report for report in reports if isinstance(report, requirements.NodeReport)]
     if missing := requirements.missing(answered, ray_nodes.release(), config):
         raise SlotbookError(" ".join(["The cluster lacks what Slotbook needs.", *missing]))
     identity = await ray_nodes.run_on(head, register_node, config.cluster)
-    has_gpus = bool(config.cluster.autoscale) or any(node.gpus for node in nodes if node.has(labels))
+    has_gpus = bool(config.cluster.autoscale) or any(node.gpus for node in usable)
     _inspect_models([model for model in config.models if model not in known], config, identity, has_gpus=has_gpus)
     return InspectedCluster(head, identity, probe, list(ray_nodes.cluster_warnings(answered, config)))
 
@@ -218,9 +217,8 @@ async def remove(config: Config) -> None:
     if config.cluster.autoscale:
         await ray_nodes.request_gpus([], {})
     nodes = [node for node in await ray_nodes.alive_nodes() if node.id in used or node.has(config.cluster.node_labels)]
-    await asyncio.gather(
-        *(ray_nodes.run_on(node, unregister_node, config.cluster) for node in nodes), return_exceptions=True
-    )
+    cleanups = (ray_nodes.run_on(node, unregister_node, config.cluster) for node in nodes)
+    await asyncio.gather(*cleanups, return_exceptions=True)
 
 
 async def _wind_down(config: Config) -> None:

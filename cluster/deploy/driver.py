@@ -103,9 +103,8 @@ class EmbeddedDriver(Driver):
 
         It raises if no model at all could be started, and only logs the problems of some.
         """
-        await asyncio.gather(
-            serving.start(self._find_identity, self._config, host, port, None), self._begin_reconciling()
-        )
+        gateway = serving.start(self._find_identity, self._config, host, port, None)
+        await asyncio.gather(gateway, self._begin_reconciling())
         await self.until_ready()
         if self.fatal:
             raise SlotbookError(self.fatal)

@@ -131,14 +131,9 @@ class NodeAgent:
     async def _start_cache(self) -> None:
         assert self._identity is not None
         identity, self._cache_again_s = self._identity, time.monotonic() + _PAUSE_S
-        kinds = sample_devices(identity.node, self._config.cluster, has_gpus=bool(self.node.gpus))
-        arguments = (
-            logged(ModelCache, identity.paths, "cache"),
-            self._cache_name,
-            kinds,
-            identity.paths,
-            self._config.cache,
-        )
+        devices = sample_devices(identity.node, self._config.cluster, has_gpus=bool(self.node.gpus))
+        cache_class = logged(ModelCache, identity.paths, "cache")
+        arguments = (cache_class, self._cache_name, devices, identity.paths, self._config.cache)
         placement = actors.ActorPlacement(self.node.id, self._term)
         self._clients.caches[identity.node] = await asyncio.to_thread(lambda: actors.start(*arguments, at=placement))
 

@@ -36,11 +36,10 @@ class NodeIdentity:
 
     @property
     def raylet_is_alive(self) -> bool:
-        try:
+        with suppress(psutil.Error):
             raylet = psutil.Process(self.raylet_pid)
             return raylet.create_time() == self.raylet_start and processes.is_alive(raylet)
-        except psutil.Error:
-            return False
+        return False
 
 
 _IDENTITY = TypeAdapter(NodeIdentity)
@@ -55,11 +54,10 @@ def register_node(config: ClusterConfig) -> NodeIdentity:
     name = state_dir.as_node_name(str(context.get_node_labels().get(NAME_LABEL) or socket.gethostname().split(".")[0]))
     shared = Paths.find(Path(config.state_dir) if config.state_dir else None)
     for node in (name if number == 1 else f"{name}-{number}" for number in count(1)):
-        identity = NodeIdentity(
-            node, replace(shared, node=node), context.get_node_id(), raylet.pid, raylet.create_time()
-        )
-        with FileLock(f"{identity.paths.run}.lock"):
-            earlier = _registered(identity.paths)
+        paths = replace(shared, node=node)
+        identity = NodeIdentity(node, paths, context.get_node_id(), raylet.pid, raylet.create_time())
+        with FileLock(f"{paths.run}.lock"):
+            earlier = _registered(paths)
             if earlier and earlier.ray_id == identity.ray_id:
                 return earlier
             if not (earlier and earlier.raylet_is_alive):

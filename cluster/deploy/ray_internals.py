@@ -7,6 +7,7 @@ file names one.
 Importing this module does not import Ray, because Ray reads its environment once, when it is first imported.
 """
 
+import math
 import os
 import secrets
 import sys
@@ -170,6 +171,7 @@ def controller_environment(*, on_every_node: bool) -> dict[str, str]:
 def settings_advice(settings: Mapping[str, str], longest_run: timedelta) -> dict[str, bool]:
     """Maps each piece of advice on how to start Ray to whether a node with these `settings` needs it."""
     longest_s, has_haproxy = int(longest_run.total_seconds()), settings.get(_HAPROXY) == "1"
+    server_timeout_s = float(settings.get(_SERVER_TIMEOUT) or 0) if has_haproxy else math.inf
     slow = "The fast path is off, so tokens cost more CPU."
     cuts = "HAProxy will cut long streams when a node joins or leaves."
     waits = "HAProxy must outwait a long request, and not wait for ever for a node that is cut off."
@@ -177,11 +179,7 @@ def settings_advice(settings: Mapping[str, str], longest_run: timedelta) -> dict
         (slow, f"{_THROUGHPUT}=1", settings.get(_THROUGHPUT) != "1"),
         (slow, f"{_HAPROXY}=1", not has_haproxy),
         (cuts, f"{_HARD_STOP}={longest_s + 60}", has_haproxy and float(settings.get(_HARD_STOP, 120)) < longest_s),
-        (
-            waits,
-            f"{_SERVER_TIMEOUT}={_server_timeout_s(longest_s)}",
-            has_haproxy and float(settings.get(_SERVER_TIMEOUT) or 0) < longest_s,
-        ),
+        (waits, f"{_SERVER_TIMEOUT}={_server_timeout_s(longest_s)}", server_timeout_s < longest_s),
         ("Engines yield the CPU to other programs.", f"{_NICENESS}=0", settings.get(_NICENESS) != "0"),
         ("Whoever reaches Ray's ports can run code.", "RAY_AUTH_MODE=token", settings.get("RAY_AUTH_MODE") != "token"),
     ]

@@ -50,6 +50,5 @@ class CpuMonitor:
 
     def read(self) -> DeviceTelemetry:
         memory = psutil.virtual_memory()
-        return DeviceTelemetry(
-            used_bytes=memory.total - memory.available, utilization_percent=round(psutil.cpu_percent())
-        )
+        used_bytes = memory.total - memory.available
+        return DeviceTelemetry(used_bytes, utilization_percent=round(psutil.cpu_percent()))

@@ -49,7 +49,6 @@ class SimulatedMonitor:
 
 
 def _is_running(pid: int) -> bool:
-    try:
+    with suppress(psutil.NoSuchProcess):
         return is_alive(psutil.Process(pid))
-    except psutil.NoSuchProcess:
-        return False
+    return False

@@ -68,17 +68,12 @@ class EngineProcess:
         """Says whether the process runs. An adopted one must match by start time and mark too, as ids are reused."""
         if self._child:
             return self._child.poll() is None
-        if self.pid is None:
-            return False
-        try:
-            process = psutil.Process(self.pid)
-            return (
-                process.create_time() == self.start_time
-                and process.environ().get(processes.ENGINE_MARK) == self.mark
-                and processes.is_alive(process)
-            )
-        except psutil.Error:
-            return False
+        if self.pid is not None:
+            with suppress(psutil.Error):
+                process = psutil.Process(self.pid)
+                is_marked = process.environ().get(processes.ENGINE_MARK) == self.mark
+                return is_marked and process.create_time() == self.start_time and processes.is_alive(process)
+        return False
 
     @property
     def exit_code(self) -> int | None:

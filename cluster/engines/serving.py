@@ -42,9 +42,8 @@ async def _let_clients_leave(request: web.Request, handler: Handler) -> web.Stre
 def refusal(status: int, message: str) -> web.Response:
     """Returns an error in the shape of vLLM's."""
     kind = "NotFoundError" if status == 404 else "BadRequestError"
-    return web.json_response(
-        {"error": {"message": message, "type": kind, "param": None, "code": status}}, status=status
-    )
+    error = {"message": message, "type": kind, "param": None, "code": status}
+    return web.json_response({"error": error}, status=status)
 
 
 def embeddings_input(body: Json) -> list[Any]:
@@ -60,10 +59,6 @@ def embeddings_answer(body: Json, vectors: Sequence[Any], tokens: int) -> bytes:
         {"object": "embedding", "index": index, "embedding": base64.b64encode(vector).decode() if as_text else vector}
         for index, vector in enumerate(vectors)
     ]
-    answer = {
-        "object": "list",
-        "data": data,
-        "model": body["model"],
-        "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
-    }
+    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+    answer = {"object": "list", "data": data, "model": body["model"], "usage": usage}
     return orjson.dumps(answer, list, orjson.OPT_SERIALIZE_NUMPY)

@@ -66,12 +66,10 @@ def _memory(spec: EngineSpec) -> list[str]:
     need = spec.footprint
     if flag_value(spec.model.engine_args, "--gpu-memory-utilization"):
         return []
-    # With the pool's size given, this fraction serves only vLLM's check that so much memory is free.
-    fraction = (need.weights_bytes + need.kv_bytes if need.kv_bytes else need.total_bytes) / spec.devices[
-        0
-    ].memory_bytes
+    # With the pool's size given, the utilization serves only vLLM's check that so much memory is free.
+    checked_bytes = need.weights_bytes + need.kv_bytes if need.kv_bytes else need.total_bytes
     pool = ["--kv-cache-memory-bytes", str(need.kv_bytes)] if need.kv_bytes else []
-    return [*pool, "--gpu-memory-utilization", f"{max(fraction, 0.01):.3f}"]
+    return [*pool, "--gpu-memory-utilization", f"{max(checked_bytes / spec.devices[0].memory_bytes, 0.01):.3f}"]
 
 
 def _parallelism(spec: EngineSpec) -> list[str]:

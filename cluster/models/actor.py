@@ -160,15 +160,13 @@ class ModelCache(Fenced):
             status = cached.status
             if status.fetched and not status.held and not cached.fetching:
                 with suppress(SlotbookError, OSError):
-                    still = await self._is_intact(status.model, status.metadata)
-                    cached.update(fetched=bool(still))
+                    cached.update(fetched=bool(await self._is_intact(status.model, status.metadata)))
 
     async def _is_intact(
         self, model: ModelConfig, metadata: ModelMetadata | None, digest: str | None = None
     ) -> bool | None:
-        return await asyncio.to_thread(
-            is_intact_for, self._store, model, self._device(model, metadata), metadata, digest
-        )
+        device = self._device(model, metadata)
+        return await asyncio.to_thread(is_intact_for, self._store, model, device, metadata, digest)
 
     def _device(self, model: ModelConfig, metadata: ModelMetadata | None) -> Device:
         """Returns a device for the model. Its kind decides the engine, and so the format that the files must have."""

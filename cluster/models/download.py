@@ -113,7 +113,6 @@ def _complete(repo: str, commit: str, file: ModelFile, partial: Path, on_progres
                 failures = 0 if output.tell() > start else failures + 1
                 if failures == len(_PAUSES_S):
                     raise
-                on_progress(
-                    FetchProgress("downloading", file.name, output.tell(), file.size)
-                )  # This call lets a cancellation end the retries.
+                # This call lets a cancellation end the retries.
+                on_progress(FetchProgress("downloading", file.name, output.tell(), file.size))
                 time.sleep(_PAUSES_S[failures])

@@ -56,9 +56,8 @@ class FileSelection:
 
 def list_folder(folder: Path) -> FileListing:
     paths = sorted([*folder.glob("*"), *folder.glob("onnx/*"), *folder.glob("[0-9]*_*/*")])
-    return FileListing(
-        None, tuple(ModelFile(str(p.relative_to(folder)), p.stat().st_size) for p in paths if p.is_file())
-    )
+    files = (ModelFile(str(path.relative_to(folder)), path.stat().st_size) for path in paths if path.is_file())
+    return FileListing(None, tuple(files))
 
 
 def select(model: ModelConfig, listing: FileListing, named: str | None) -> FileSelection:

@@ -162,10 +162,8 @@ class ModelStore:
         def hashed(local: Sequence[ModelFile]) -> tuple[ModelFile, ...]:
             return tuple(replace(f, sha256=self._digests.sha256(origin.folder / f.name, on_progress)) for f in local)
 
-        selection = origin.selection
-        return replace(
-            origin, selection=FileSelection(selection.format, hashed(selection.weights), hashed(selection.companions))
-        )
+        weights, companions = hashed(origin.selection.weights), hashed(origin.selection.companions)
+        return replace(origin, selection=FileSelection(origin.selection.format, weights, companions))
 
     def _missing(self, origin: _Origin, wanted: Sequence[ModelFile], on_progress: OnProgress) -> list[ModelFile]:
         return [file for file in wanted if not self._digests.matches(origin.folder / file.name, file, on_progress)]

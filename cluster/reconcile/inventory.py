@@ -85,9 +85,8 @@ class Inventory:
 
     def working(self, model: ModelConfig) -> list[EngineStatus]:
         """Returns the model's spot engines that have not failed and are not leaving."""
-        return [
-            e for e in self.spot_engines[model.name] if not self.has_failed(e) and not self.placement_map.is_leaving(e)
-        ]
+        engines = self.spot_engines[model.name]
+        return [engine for engine in engines if not (self.has_failed(engine) or self.placement_map.is_leaving(engine))]
 
     def surplus(self, model: ModelConfig) -> list[EngineStatus]:
         """Returns the model's spot engines beyond `min_replicas`, in the order in which they should go.
@@ -171,8 +170,7 @@ class Inventory:
 
     def _should_retry(self, engine: EngineStatus, booking: Booking | None) -> bool:
         """Says whether a failed engine is due another try, because of a new booking, a command, or the time passed."""
-        newly_booked = (
-            booking is not None and max(booking.made_at, booking.taken_at) > engine.since and engine.state == "failed"
-        )
+        booked_at = max(booking.made_at, booking.taken_at) if booking else engine.since
+        newly_booked = booked_at > engine.since and engine.state == "failed"
         changed = self._target.changed_at.get(engine.spec.model.name, engine.since) > engine.since
         return newly_booked or changed or self._now - engine.since >= FAILED_FOR

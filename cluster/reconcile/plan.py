@@ -89,10 +89,10 @@ class _Planner:
         """Gives each booking an engine on its devices, or a problem that says why it has none."""
         problems: dict[tuple[str, DeviceSet], ServingProblem | None] = {}
         for booking in self._target.bookings:
-            if (device_set := (booking.model, booking.devices)) not in problems:
+            if (key := (booking.model, booking.devices)) not in problems:
                 # Seats share an engine, and so do bookings in a row.
-                problems[device_set] = self._serve_devices(booking)
-            if problem := problems[device_set]:
+                problems[key] = self._serve_devices(booking)
+            if problem := problems[key]:
                 self._booking_problems[booking.id, booking.devices] = problem
 
     def inspect_everywhere(self, model: ModelConfig) -> None:
@@ -146,11 +146,8 @@ class _Planner:
         """Fetches the weights of the bookings that will start soon."""
         wanted = {(name, self._ready[device].node) for name, device in self._target.upcoming if device in self._ready}
         for name, node in sorted(wanted):
-            if (
-                (locations := self._locations.get(name))
-                and node in locations.inspected
-                and not locations.on(node).fetched
-            ):
+            locations = self._locations.get(name)
+            if locations and node in locations.inspected and not locations.on(node).fetched:
                 self._inventory.add(Fetch(self._target.models[name], node))
 
     def _serve_devices(self, booking: Booking) -> ServingProblem | None:
@@ -172,9 +169,8 @@ class _Planner:
         devices = [self._ready[device] for device in device_set]
         if devices[0].node not in (locations := self._locations[model.name]).inspected:
             return self._inspect(model, [devices[0].node], required=True)
-        if placement := next(
-            placements(self._placement_map, model, locations, devices, self._inventory.evictable), None
-        ):
+        found = placements(self._placement_map, model, locations, devices, self._inventory.evictable)
+        if placement := next(found, None):
             return self._start(placement, f"booking {booking.id}", required=True)
         return self._why_no_capacity(model, devices)
 
@@ -195,28 +191,20 @@ class _Planner:
         # memory at any moment.
         if not all(problems) or self._inventory.working(model) or devices_for(model, self._awaited, locations.metadata):
             return None
-        if problems:
+        if problems:  # The files failed on the chosen nodes, but a sound node may have memory once it falls idle.
             sound = [device for device in free if not locations.locality(device.node).is_failing]
-            return (
-                None
-                if self._placement_map.find_placement(model, locations.metadata, sound, self._inventory.spare)
-                else problems[0]
-            )
+            can_wait = self._placement_map.find_placement(model, locations.metadata, sound, self._inventory.spare)
+            return None if can_wait else problems[0]
         return self._why_taken(model, free, device_type) or self._why_no_capacity(model, free)
 
     def _free_for(self, model: ModelConfig, device_type: str | None) -> list[Device]:
         """Returns the devices that a new spot engine of the model may use, however full they are."""
         inventory = self._inventory
-        failed = {
-            engine.spec.devices[0].id for engine in inventory.spot_engines[model.name] if inventory.has_failed(engine)
-        }
-        return [
-            device
-            for device in devices_for(model, self._open_devices, self._locations[model.name].metadata)
-            if device_type in (None, device.type)
-            and device.id not in failed
-            and not inventory.booking_of(device, model)
-        ]
+        engines = inventory.spot_engines[model.name]
+        failed = {engine.spec.devices[0].id for engine in engines if inventory.has_failed(engine)}
+        usable = devices_for(model, self._open_devices, self._locations[model.name].metadata)
+        typed = (device for device in usable if device_type in (None, device.type))
+        return [device for device in typed if device.id not in failed and not inventory.booking_of(device, model)]
 
     @cached_property
     def _open_devices(self) -> list[Device]:
@@ -283,9 +271,8 @@ class _Planner:
             causes.append("out of service")
         if not causes:
             return None
-        return ServingProblem(
-            f"{model.name} takes no spot requests while every device for it is {' or '.join(causes)}."
-        )
+        reasons = " or ".join(causes)
+        return ServingProblem(f"{model.name} takes no spot requests while every device for it is {reasons}.")
 
     def _why_no_capacity(self, model: ModelConfig, devices: Sequence[Device]) -> ServingProblem | None:
         """Explains that the model does not fit. It returns None if it will fit once busy engines fall idle."""

@@ -35,13 +35,11 @@ def log_changes(earlier: ActualState, actual: ActualState) -> None:
             logger.info("Engine %s is ready", engine.spec.id)
         elif engine.state in ("restarting", "failed"):
             logger.warning("%s", engine.failure if engine.state == "failed" else f"{engine.error} Restarting it.")
-    known_messages = {
-        (status.device.id, message) for status in earlier.devices for message in (status.cause, *status.warnings)
-    }
+    logged = {(status.device.id, text) for status in earlier.devices for text in (status.cause, *status.warnings)}
     for status in actual.devices:
-        for message in filter(None, (status.cause, *status.warnings)):
-            if (status.device.id, message) not in known_messages:
-                logger.warning("%s is %s. %s", status.device.id, status.state, message)
+        for text in filter(None, (status.cause, *status.warnings)):
+            if (status.device.id, text) not in logged:
+                logger.warning("%s is %s. %s", status.device.id, status.state, text)
 
 
 def log_faults(earlier: TargetState, target: TargetState) -> None:

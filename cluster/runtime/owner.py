@@ -36,19 +36,15 @@ class RuntimeOwner(Fenced):
         self._clock = LedgerClock()
         self._device = device
         self._local = LocalDevice(device, paths)
-        self._context = EngineContext(
-            paths, DeviceLock(), EngineRegistry(paths.run / "engines"), cache, memory_returns_within_s, self._clock
-        )
+        registry = EngineRegistry(paths.run / "engines")
+        self._context = EngineContext(paths, DeviceLock(), registry, cache, memory_returns_within_s, self._clock)
         self._foreign_bytes = 0
         self._failed_readings = 0
         self._booked = False
         self._wake_lock = WakeLock()
         self._stops: dict[str, asyncio.Task[None]] = {}
-        self._engines = {
-            record.status.spec.id: EngineSupervisor(record, self._context)
-            for record in self._context.registry.records()
-            if record.status.spec.devices[0] == device
-        }
+        own = (record for record in registry.records() if record.status.spec.devices[0] == device)
+        self._engines = {record.status.spec.id: EngineSupervisor(record, self._context) for record in own}
 
     def __repr__(self) -> str:
         return f"RuntimeOwner({self._device.id})"

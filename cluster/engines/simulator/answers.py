@@ -103,9 +103,8 @@ class SimulatedResponse:
             stop = _first_stop(request, islice(continuation(prompt, weights), length))
             reason, (length, characters) = "stop" if natural_length or stop else "length", stop or (length, sys.maxsize)
             for _ in range(request.n):
-                choices.append(
-                    SimulatedChoice(len(choices), prompt, length, reason, continuation(prompt, weights), characters)
-                )
+                tokens = continuation(prompt, weights)
+                choices.append(SimulatedChoice(len(choices), prompt, length, reason, tokens, characters))
         return cls(request, choices)
 
     def opening(self) -> list[Json]:

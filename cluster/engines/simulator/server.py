@@ -83,9 +83,8 @@ class Simulator:
             await response.prepare(request)
             async for chunk in chunks:
                 await response.write(sse_event(chunk))
-            await response.write_eof(
-                sse_event(answer.closing()) + DONE if parsed.stream_options.include_usage else DONE
-            )
+            usage = sse_event(answer.closing()) if parsed.stream_options.include_usage else b""
+            await response.write_eof(usage + DONE)
             return response
 
     async def _chunks(self, answer: SimulatedResponse) -> AsyncGenerator[Json, None]:
