@@ -16,16 +16,7 @@ from aiohttp import web
 from cluster.common.errors import Refusal
 from serve_app.common.replica_errors import CONNECTION_ERRORS, FORMAT_ERRORS
 from serve_app.common.streams import EventReader, TokenBounds, TokenCounter
-from serve_app.peers.messages import (
-    AcquireSlots,
-    LeaseEvent,
-    PeerChannel,
-    PeerRefusal,
-    ReleaseSlots,
-    SlotsGranted,
-    SlotsQueued,
-    SlotsReleased,
-)
+from serve_app.peers import messages
 from serve_app.routing.dispatcher import Dispatcher
 from serve_app.routing.router import LocalSlotLease
 from serve_app.routing.upstreams import Upstreams
@@ -47,10 +38,10 @@ class PeerHandler:
         self._dispatcher = dispatcher
         self._upstreams = upstreams
 
-    async def serve_lease(self, channel: PeerChannel) -> None:
+    async def serve_lease(self, channel: messages.PeerChannel) -> None:
         """Holds a place in a pool for the peer's request, until the peer releases it or the channel breaks."""
-        opening = await anext(messages := aiter(channel), None)
-        if not isinstance(opening, AcquireSlots) or opening.model not in self._dispatcher.models():
+        opening = await anext(incoming := aiter(channel), None)
+        if not isinstance(opening, messages.AcquireSlots) or opening.model not in self._dispatcher.models():
             return
         fields = opening.model_dump(exclude={"type", "model", "waited_s", "in_background"})
         request = ScheduledRequest(arrived_s=time.monotonic() - opening.waited_s, **fields)
@@ -64,9 +55,9 @@ class PeerHandler:
         admitting = None
         try:
             async with asyncio.timeout(None) as deadline:
-                admitting = asyncio.create_task(_admit(channel, lease_id, lease, deadline, opening))
-                async for message in messages:
-                    if isinstance(message, ReleaseSlots):
+                admitting = asyncio.create_task(_admit(channel, lease_id, lease, deadline, opening.in_background))
+                async for message in incoming:
+                    if isinstance(message, messages.ReleaseSlots):
                         request.used = message.used
                         break
                     events[message.type]()
@@ -77,7 +68,8 @@ class PeerHandler:
             for task in filter(None, (admitting, held.relaying)):
                 task.cancel()
             lease.release()
-        channel.send(SlotsReleased(hold=request.hold, busy_s=request.busy_s, preempted_for=request.preempted_for))
+        released = messages.SlotsReleased(hold=request.hold, busy_s=request.busy_s, preempted_for=request.preempted_for)
+        channel.send(released)
 
     async def relay(self, http: web.Request) -> web.StreamResponse:
         """Posts a leased request's body to its replica, and streams the answer back.
@@ -105,34 +97,29 @@ class PeerHandler:
 
 
 async def _admit(
-    channel: PeerChannel, lease_id: str, lease: LocalSlotLease, deadline: asyncio.Timeout, opening: AcquireSlots
+    channel: messages.PeerChannel, lease_id: str, lease: LocalSlotLease, deadline: asyncio.Timeout, in_background: bool
 ) -> None:
     """Enters the pool, and tells the peer what the scheduler decides."""
 
     def interrupt(refusal: Refusal) -> None:
         if deadline.when() is None:
-            channel.send(PeerRefusal.of(refusal))
+            channel.send(messages.PeerRefusal.of(refusal))
             deadline.reschedule(asyncio.get_running_loop().time() + _RELEASE_WITHIN_S)
 
     def on_booking_end() -> None:
-        channel.send(LeaseEvent(type="booking_ended"))
+        channel.send(messages.LeaseEvent(type="booking_ended"))
 
     request = lease.request
     try:
-        is_accepted = await lease.enter(interrupt, on_booking_end, in_background=opening.in_background)
-        channel.send(SlotsQueued(is_accepted=is_accepted, reason=request.reason))
+        is_accepted = await lease.enter(interrupt, on_booking_end, in_background=in_background)
+        channel.send(messages.SlotsQueued(is_accepted=is_accepted, reason=request.reason))
         if is_accepted:
             replica = replace(await lease.granted(), profile=None, verification=None, holds=())
-            channel.send(
-                SlotsGranted(
-                    lease_id=lease_id,
-                    replica=replica,
-                    hold=request.hold,
-                    waited_within_terms=request.waited_within_terms,
-                )
-            )
+            hold, waited = request.hold, request.waited_within_terms
+            granted = messages.SlotsGranted(lease_id=lease_id, replica=replica, hold=hold, waited_within_terms=waited)
+            channel.send(granted)
     except Refusal as refusal:
-        channel.send(PeerRefusal.of(refusal))
+        channel.send(messages.PeerRefusal.of(refusal))
 
 
 async def _copy_answer(

@@ -13,7 +13,7 @@ The other gateway may send a PeerRefusal at any point, and either may send a Lea
 
 import asyncio
 import hmac
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import suppress
 from typing import Annotated, ClassVar, Literal, Self
 
@@ -132,10 +132,8 @@ class PeerRefusal(BaseModel):
 
     @property
     def refusal(self) -> errors.Refusal:
-        refusal: errors.Refusal = getattr(errors, self.kind)(
-            self.code, self.message, param=self.param, headers=self.headers
-        )
-        return refusal
+        kind: Callable[..., errors.Refusal] = getattr(errors, self.kind)
+        return kind(self.code, self.message, param=self.param, headers=self.headers)
 
 
 _LeaseMessage = AcquireSlots | SlotsQueued | SlotsGranted | LeaseEvent | ReleaseSlots | SlotsReleased

@@ -3,26 +3,14 @@
 import asyncio
 import time
 from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager
-
-import aiohttp
 
 from cluster.common.errors import Moved, Refusal
 from cluster.protocol.heartbeat import Peer
 from cluster.protocol.snapshot import Replica
+from serve_app.peers import messages
 from serve_app.peers.client import PeerClient, PeerSession
-from serve_app.peers.messages import (
-    AcquireSlots,
-    LeaseEvent,
-    PeerMessage,
-    PeerRefusal,
-    ReleaseSlots,
-    SlotsGranted,
-    SlotsQueued,
-    SlotsReleased,
-)
 from serve_app.routing.request_handle import Interrupt
-from serve_app.routing.upstreams import CancelHandle
+from serve_app.routing.upstreams import CancelHandle, PendingResponse
 from serve_app.scheduler.request import PreemptionCause, ScheduledRequest
 
 
@@ -46,7 +34,8 @@ class RemoteSlotLease:
     async def enter(self, interrupt: Interrupt, on_booking_end: Callable[[], None], *, in_background: bool) -> bool:
         self._interrupt, self._on_booking_end = interrupt, on_booking_end
         waited_s = time.monotonic() - self.request.arrived_s
-        opening = AcquireSlots(model=self._model, waited_s=waited_s, in_background=in_background, **vars(self.request))
+        fields = vars(self.request)
+        opening = messages.AcquireSlots(model=self._model, waited_s=waited_s, in_background=in_background, **fields)
         self._session = PeerSession(self._client, self._peer, "slots", opening, self._on_message)
         await self._queued.wait()
         if self.request.refusal:
@@ -59,11 +48,11 @@ class RemoteSlotLease:
             raise self.request.refusal
         return self.request.granted
 
-    def post(self, path: str, body: bytes) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
+    def post(self, path: str, body: bytes) -> PendingResponse:
         return self._cancel_handle.attach(self._client.post(self._peer, f"slots/{self._lease_id}/{path}", body))
 
     def withdraw(self) -> None:
-        self._send(LeaseEvent(type="withdraw"))
+        self._send(messages.LeaseEvent(type="withdraw"))
 
     def preempt(self, cause: PreemptionCause) -> None:
         self.request.preempted_for = cause
@@ -73,11 +62,11 @@ class RemoteSlotLease:
         """This does nothing, since the holder has seen the failure for itself."""
 
     def note_failure(self) -> None:
-        self._send(LeaseEvent(type="replica_failed"))
+        self._send(messages.LeaseEvent(type="replica_failed"))
 
     def note_cannot_continue(self) -> None:
         self.request.can_continue = False
-        self._send(LeaseEvent(type="cannot_continue"))
+        self._send(messages.LeaseEvent(type="cannot_continue"))
 
     def release(self) -> asyncio.Task[None] | None:
         if self._is_released or not self._session:
@@ -85,28 +74,28 @@ class RemoteSlotLease:
         self._is_released = True
         if seat := self.request.seat:
             self.request.progress.stop(seat.tokens_per_s, time.monotonic())
-        return self._session.close(ReleaseSlots(used=self.request.used))
+        return self._session.close(messages.ReleaseSlots(used=self.request.used))
 
-    def _send(self, event: LeaseEvent) -> None:
+    def _send(self, event: messages.LeaseEvent) -> None:
         if self._session:
             self._session.send(event)
 
-    def _on_message(self, message: PeerMessage | None) -> None:
+    def _on_message(self, message: messages.PeerMessage | None) -> None:
         request = self.request
         match message:
-            case SlotsQueued():
+            case messages.SlotsQueued():
                 self._is_accepted, request.reason = message.is_accepted, message.reason
                 self._queued.set()
-            case SlotsGranted() if not request.refusal:
+            case messages.SlotsGranted() if not request.refusal:
                 request.replica, request.hold, request.granted_s = message.replica, message.hold, time.monotonic()
                 self._lease_id, request.waited_within_terms = message.lease_id, message.waited_within_terms
                 self._decided.set()
-            case LeaseEvent() if not self._is_released:
+            case messages.LeaseEvent() if not self._is_released:
                 self._on_booking_end()
-            case SlotsReleased() if self._lease_id:
+            case messages.SlotsReleased() if self._lease_id:
                 request.hold, request.busy_s = message.hold, message.busy_s
                 request.preempted_for = request.preempted_for or message.preempted_for
-            case PeerRefusal():
+            case messages.PeerRefusal():
                 self._end(message.refusal)
             case None if not self._is_released and request.replica:
                 self._cancel_handle.abort()  # A peer that only falls silent would keep the answer waiting.

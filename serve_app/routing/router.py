@@ -8,18 +8,15 @@ The replica's holder only gives it slots and passes bytes on, so a holder's deat
 import asyncio
 import time
 from collections.abc import Callable, Mapping
-from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
 from typing import NamedTuple, Protocol
-
-import aiohttp
 
 from cluster.common.errors import Abandoned
 from cluster.protocol.heartbeat import Peer
 from cluster.protocol.snapshot import Replica, Route
 from serve_app.routing.dispatcher import Dispatcher
 from serve_app.routing.request_handle import Interrupt
-from serve_app.routing.upstreams import CancelHandle, Upstreams
+from serve_app.routing.upstreams import CancelHandle, PendingResponse, Upstreams
 from serve_app.scheduler.node_directory import NodeDirectory
 from serve_app.scheduler.pool import Pool
 from serve_app.scheduler.queues import SPOT_QUEUE, is_open_to
@@ -43,7 +40,7 @@ class SlotLease(Protocol):
     def is_current(self) -> bool:
         """The replica has not restarted or gone since the slots were granted, so the request may be sent."""
 
-    def post(self, path: str, body: bytes) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
+    def post(self, path: str, body: bytes) -> PendingResponse:
         """Sends the request to its replica."""
 
     def withdraw(self) -> None:
@@ -90,7 +87,7 @@ class LocalSlotLease:
     def is_current(self) -> bool:
         return self.request.replica is not None and self._pool.replicas.is_current(self.request.replica)
 
-    def post(self, path: str, body: bytes) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
+    def post(self, path: str, body: bytes) -> PendingResponse:
         if not self.request.preempted_for:
             self.request.stall_detector.expect_output(self.request, time.monotonic())
         return self._cancel_handle.attach(self._upstreams.post(self.request.granted, path, body, self.request))
@@ -147,7 +144,8 @@ class Router:
         return self.routes[self._dispatcher.pool(model).route.model]
 
     def is_booked(self, model: str, request: ScheduledRequest) -> bool:
-        return self._dispatcher.pool(model).is_booked(request)
+        """Tells whether the request has an active booking, on any node."""
+        return bool(self._dispatcher.pool(model).bookings.booked_queue(request))
 
     def has_another_replica(self, model: str, failed: ScheduledRequest) -> bool:
         """Tells whether a replica that answers now could take a request that its own replica has failed."""

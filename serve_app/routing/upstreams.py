@@ -23,6 +23,9 @@ from cluster.protocol.snapshot import Replica
 from serve_app.common.replica_errors import CONNECTION_ERRORS
 from serve_app.scheduler.request import INTERNAL_TENANT, ScheduledRequest
 
+PendingResponse = AbstractAsyncContextManager[aiohttp.ClientResponse]
+"""Entering this sends a request and waits for its status."""
+
 _KEEP_ALIVE_S = 2
 """This is well within the 5 s after which vLLM closes an idle connection."""
 _CONNECT_WITHIN_S = 5
@@ -138,9 +141,7 @@ class CancelHandle:
         self._answer: aiohttp.ClientResponse | None = None
 
     @asynccontextmanager
-    async def attach(
-        self, posting: AbstractAsyncContextManager[aiohttp.ClientResponse]
-    ) -> AsyncIterator[aiohttp.ClientResponse]:
+    async def attach(self, posting: PendingResponse) -> AsyncIterator[aiohttp.ClientResponse]:
         """Enters `posting` in such a way that `abort` can end it."""
         async with AsyncExitStack() as stack:
             try:

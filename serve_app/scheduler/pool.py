@@ -118,10 +118,6 @@ class Pool:
 
     # These methods answer questions about one request.
 
-    def is_booked(self, request: ScheduledRequest) -> bool:
-        """Tells whether the request has an active booking, on any node."""
-        return bool(self.bookings.booked_queue(request))
-
     def covers(self, request: ScheduledRequest, now_s: float) -> bool:
         """Tells whether the request would wait for a booking's slot, rather than pay for a spot one."""
         queue_id = self.bookings.booked_queue(request)

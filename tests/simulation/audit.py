@@ -1,4 +1,4 @@
-"""The promises. They are judged by the log itself and by what clients were told, never by the ledger's memory."""
+"""Checks the product's promises against the log and what clients were told, and never against the ledger's memory."""
 
 from collections import Counter
 from datetime import timedelta
@@ -29,15 +29,15 @@ class Audit:
     def __init__(self, deployment):
         self.state, self.log = LedgerState(), Log(deployment.store)
         self.credits, self.bookings = [], []
-        """Those that were acknowledged."""
+        """These are the credits and the bookings that were acknowledged."""
         self._d = deployment
         self._made, self._ended = {}, {}
         self._runs, self._unbooked, self._billed = {}, {}, set()
-        """By id: as journalled; the nodes of those that must yet be billed; those that were."""
+        """These hold, by id, each run as it was journalled, the node of each unbilled run, and the billed runs."""
         self._due_s = dict.fromkeys(deployment.nodes, LEASE_S)
-        """By node: when the ledger may give its leases to others, unless it hears from it."""
+        """At these times the ledger may give each node's leases to others, unless it hears from the node."""
         self._unheard = set()
-        """By this ledger, which waits for no node that Ray has given up."""
+        """The present ledger has not heard from these nodes. It waits for none that Ray has given up."""
         self._at_stake = Counter()
         self._forgiven = self._forgivable = 0
 
@@ -57,8 +57,8 @@ class Audit:
         """A tenant's prompt is its name."""
         for b in self.state.live.values() if prompt in self.state.tenants else ():
             is_theirs = b.is_active and not (b.seat or b.is_down) and ledger_time() < b.end
-            is_trespass = is_theirs and b.tenant != prompt and replica.devices & set(b.devices)
-            require(not is_trespass, f"oversold: {prompt} was let onto {replica.id} during {b.id}")
+            is_intrusion = is_theirs and b.tenant != prompt and replica.devices & set(b.devices)
+            require(not is_intrusion, f"oversold: {prompt} was let onto {replica.id} during {b.id}")
 
     def note_answer(self, run_id, tokens):
         require(run := self._runs.get(run_id), f"unbilled: {run_id} was answered, and is in no journal")
@@ -68,7 +68,7 @@ class Audit:
         require(is_right, f"mischarged: {tokens} tokens were answered, and journalled as {run}")
 
     def _was_booked(self, run):
-        """Then a later piece of it may have run under the booking."""
+        """If its tenant had a booking meanwhile, a later attempt of the run may have been free."""
         self.read_on()
         theirs = (b for b in (*self.state.live.values(), *self._ended.values()) if b.tenant == run.tenant)
         return any(b.model == run.model and b.start <= ledger_time() and run.at < b.end for b in theirs)
@@ -77,7 +77,7 @@ class Audit:
         """Usage is forgiven only with its disk."""
         for run in [self._runs[name] for name, at in self._unbooked.items() if at is node]:
             del self._unbooked[run.id]
-            self._forgivable += run.nanos * (run.tenant == PREPAID)  # a report under way may bring it after all
+            self._forgivable += run.nanos * (run.tenant == PREPAID)  # A heartbeat in flight may yet bring it.
 
     def note_booking(self, booking):
         self.read_on()
@@ -88,7 +88,7 @@ class Audit:
         self.read_on()
         require(booking in self._ended, f"lost: the cancellation of {booking} was acknowledged")
 
-    def note_report(self, report):
+    def note_heartbeat(self, report):
         if report.gateway == self._d.nodes[report.node].gateway.id:
             self._due_s[report.node] = now_s() + LEASE_S
             self._unheard.discard(report.node)
@@ -140,7 +140,7 @@ class Audit:
 
     # Once the faults have stopped
 
-    def loose_ends(self):
+    def unresolved(self):
         yield from self._of_the_ledger()
         for node in self._d.nodes.values():
             yield from (f"{what} at {node.name}" for what in _of_gateway(node.gateway))

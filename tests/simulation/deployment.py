@@ -1,4 +1,4 @@
-"""Three nodes with the real ledger, drivers and gateways. What Ray, Serve and systemd do is done here."""
+"""Runs three nodes with the real ledger, drivers and gateways. What Ray, Serve and systemd do is done here."""
 
 import asyncio
 import itertools
@@ -19,9 +19,9 @@ from serve_app.api.app import App
 from serve_app.gateway.gateway import Gateway
 from tests.simulation.audit import Audit
 from tests.simulation.disks import Store
+from tests.simulation.fake_actors import Cache, Owner
 from tests.simulation.loop import PROCESS, Broken, Process, now_s, pause
 from tests.simulation.network import Network, Remote
-from tests.simulation.pretence import Cache, Owner
 from tests.simulation.replicas import Replicas
 from tests.support.builders import gpu
 
@@ -38,7 +38,7 @@ class Node:
         self.is_disk_full = 0
         self.is_up = False
         self.is_listed = False
-        """By Ray, which takes a while to notice that a node has gone."""
+        """Ray lists the node. It takes a while to notice that one has gone."""
         self.owners = {}
         self.actors = self.cache = self.serving = self.gateway = self.app = None
 
@@ -52,16 +52,16 @@ class _Ledger(Ledger):
         return Reader(self._deployment.store, self._projection)
 
     async def report(self, report):
-        self._deployment.audit.note_report(report)
+        self._deployment.audit.note_heartbeat(report)
         return await super().report(report)
 
 
 class Deployment:
-    def __init__(self, setup, luck, folder):
-        self.setup, self.config, self.luck = setup, setup.config, luck
-        self.network = Network(luck)
+    def __init__(self, setup, rng, folder):
+        self.setup, self.config, self.rng = setup, setup.config, rng
+        self.network = Network(rng)
         self.nodes = {name: Node(name, folder) for name in GPUS}
-        self.store = Store(luck, lambda: self.audit.read_on())
+        self.store = Store(rng, lambda: self.audit.read_on())
         self.audit = Audit(self)
         self.replicas = Replicas(self.nodes, self.audit, reasons=not setup.is_continuable)
         self.boot = BootInfo("boot", node=HEAD, secret=b"secret")
@@ -92,15 +92,15 @@ class Deployment:
         return await self.operator.spawn(until_answered())
 
     def start_ledger(self):
-        """From its checkpoint, or from the first record."""
+        """The ledger starts from its checkpoint, or else replays the log from the first record."""
         self.store.land()
-        projection = self.ledger._projection if self.ledger and self.luck.random() < 0.7 else Projection()
+        projection = self.ledger._projection if self.ledger and self.rng.random() < 0.7 else Projection()
         self.ledger_process = Process(HEAD)
         self.ledger = self.ledger_process.call(_Ledger, self, projection)
         self.audit.note_new_ledger()
 
     def start_node(self, node):
-        node.clock_ahead = timedelta(seconds=self.luck.choice([0, 7, -90, 40 * 86400]) * (node.name != HEAD))
+        node.clock_ahead = timedelta(seconds=self.rng.choice([0, 7, -90, 40 * 86400]) * (node.name != HEAD))
         node.is_up = node.is_listed = True
         node.actors, node.cache = Process(node.name), Cache(node.paths)
         node.owners = {device: Owner(device, node.paths, node.generations) for device in node.devices}
@@ -135,7 +135,7 @@ class Deployment:
     async def _drive(self):
         with suppress(Superseded, Unavailable):
             handover = await self.remote_ledger().take_over(self.config, None)
-            self._call_roll(clients := ActorClients(), handover.term)
+            self._refresh_clients(clients := ActorClients(), handover.term)
             following = asyncio.create_task(self._follow_nodes(clients, handover.term))
             await Reconciler(self.remote_ledger(handover.term), clients, handover.observed).run()
             following.cancel()
@@ -144,9 +144,9 @@ class Deployment:
     async def _follow_nodes(self, clients, term):
         while True:
             await pause(1)
-            self._call_roll(clients, term)
+            self._refresh_clients(clients, term)
 
-    def _call_roll(self, clients, term):
+    def _refresh_clients(self, clients, term):
         def owner(node, device):
             return node.actors, node.owners.get(device)
 

@@ -10,26 +10,26 @@ from tests.simulation.loop import later
 
 
 class Store:
-    def __init__(self, luck, on_record):
+    def __init__(self, rng, on_record):
         self.files, self._replaceable = {}, {}
         self.is_full = self.is_flaky = 0
-        self._luck, self._on_record = luck, on_record
-        self._under_way = []
+        self._rng, self._on_record = rng, on_record
+        self._in_flight = []
 
     def create(self, name, content):
         if self.is_full:
             raise OSError(errno.ENOSPC, "No space left on device")
-        if self.is_flaky and self._luck.random() < 0.5:
-            if self._luck.random() < 0.7:  # it arrives all the same
-                self._under_way.append((name, content))
-                later(self._luck.choice([0, 0.1, 3]), self.land)
+        if self.is_flaky and self._rng.random() < 0.5:
+            if self._rng.random() < 0.7:  # it arrives all the same
+                self._in_flight.append((name, content))
+                later(self._rng.choice([0, 0.1, 3]), self.land)
             raise OSError(errno.EIO, "The bucket did not answer")
         self._put(name, content)
 
     def land(self):
-        while self._under_way:
+        while self._in_flight:
             with suppress(FileExistsError):
-                self._put(*self._under_way.pop(0))
+                self._put(*self._in_flight.pop(0))
 
     def overwrite(self, name, content):
         self._replaceable[name] = content

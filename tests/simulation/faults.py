@@ -30,7 +30,7 @@ async def engine_crash(d, node, duration_s):
 
 
 async def provider_outage(d, node, duration_s):
-    url = d.luck.choice(d.config.models[0].providers).url
+    url = d.rng.choice(d.config.models[0].providers).url
     d.replicas.outages[url] += 1
     await pause(duration_s)
     d.replicas.outages[url] -= 1
@@ -65,7 +65,7 @@ async def node_death(d, node, duration_s, *, with_disk=False):
         if with_disk:
             d.audit.note_lost(node)
             shutil.rmtree(node.paths.journals, ignore_errors=True)
-        await pause(noticed_s := min(duration_s, d.luck.uniform(1, 10)))
+        await pause(noticed_s := min(duration_s, d.rng.uniform(1, 10)))
         node.is_listed = False
         await pause(duration_s - noticed_s)
         d.network.mend(node.name, others)
@@ -77,14 +77,14 @@ async def disk_loss(d, node, duration_s):
 
 
 async def partition(d, node, duration_s):
-    """From all the others, or from one of them."""
-    d.network.cut(node.name, others := _others(d, node)[: d.luck.choice([1, 2, 2])])
+    """Cuts the node off from all the others, or from one of them."""
+    d.network.cut(node.name, others := _others(d, node)[: d.rng.choice([1, 2, 2])])
     await pause(duration_s)
     d.network.mend(node.name, others)
 
 
 async def long_partition(d, node, duration_s):
-    """Longer than a lease. Ray gives the node up, though all on it runs on."""
+    """This partition lasts longer than a lease. Ray gives the node up, though all on it runs on."""
     d.network.cut(node.name, others := _others(d, node))
     await pause(30)
     node.is_listed = False
@@ -107,7 +107,7 @@ async def drain(d, node, duration_s):
 
 async def quarantine(d, node, duration_s):
     if node.is_up:
-        await _while_raised(d.luck.choice(list(node.owners.values())), "is_quarantined", duration_s)
+        await _while_raised(d.rng.choice(list(node.owners.values())), "is_quarantined", duration_s)
 
 
 async def full_log_disk(d, node, duration_s):
@@ -129,20 +129,20 @@ WEIGHTS = {
     **dict.fromkeys([full_log_disk, full_journal_disk, maintenance, drain, quarantine], 1),
 }
 _OF_WORKERS = (node_death, disk_loss, long_partition)
-"""Ray does not outlive its head."""
+"""These faults strike only worker nodes, since Ray does not outlive its head."""
 
 
 def draw(d, within_s):
-    """When, what, where and for how long."""
-    drawn, luck, weights = [], d.luck, WEIGHTS | {provider_outage: 3 * d.setup.has_providers}
-    for fault in luck.choices(list(weights), list(weights.values()), k=luck.randint(3, 8)):
-        node = luck.choice([name for name in d.nodes if name != HEAD or fault not in _OF_WORKERS])
-        drawn.append((round(luck.uniform(0, within_s), 2), fault, node, luck.choice([0.1, 0.5, 2, 5, 12, 20])))
+    """Draws a seed's faults. Each is a time, a fault, a node and a duration."""
+    drawn, rng, weights = [], d.rng, WEIGHTS | {provider_outage: 3 * d.setup.has_providers}
+    for fault in rng.choices(list(weights), list(weights.values()), k=rng.randint(3, 8)):
+        node = rng.choice([name for name in d.nodes if name != HEAD or fault not in _OF_WORKERS])
+        drawn.append((round(rng.uniform(0, within_s), 2), fault, node, rng.choice([0.1, 0.5, 2, 5, 12, 20])))
     return sorted(drawn, key=lambda fault: fault[0])
 
 
 def _others(d, node):
-    return d.luck.sample([name for name in d.nodes if name != node.name], len(d.nodes) - 1)
+    return d.rng.sample([name for name in d.nodes if name != node.name], len(d.nodes) - 1)
 
 
 async def _pause_all(processes, duration_s):

@@ -24,7 +24,7 @@ def now_s():
 
 
 async def pause(duration_s):
-    """For exactly so long, unlike the product's polls."""
+    """Sleeps for exactly this long. The simulation stretches the product's short sleeps, but not these."""
     loop = asyncio.get_running_loop()
     over = loop.create_future()
     loop.call_later(duration_s, lambda: over.done() or over.set_result(None))
@@ -32,12 +32,12 @@ async def pause(duration_s):
 
 
 def later(delay_s, callback, *arguments):
-    """Outside every process, so it happens whoever dies."""
+    """Schedules a callback outside every process, so that it runs whichever of them dies."""
     asyncio.get_running_loop().call_later(delay_s, callback, *arguments, context=Context())
 
 
 class Process:
-    """One that is killed never runs again, not even its `finally` blocks."""
+    """A process that is killed never runs again, not even its `finally` blocks."""
 
     def __init__(self, node):
         self.node = node
@@ -72,7 +72,7 @@ class Loop(asyncio.BaseEventLoop):
         self._now_s, self._turns = 0.0, 0
         self._timers, self._order = [], itertools.count()
         self._tasks = {}
-        """Held, or the garbage collector would run a dead process's `finally` blocks whenever it liked."""
+        """Tasks are held here, or the garbage collector would run a dead process's `finally` blocks at any time."""
         self._with_parked = {}
         self._is_over = False
 
@@ -94,8 +94,8 @@ class Loop(asyncio.BaseEventLoop):
         if "future" not in context:  # that an error was never read is told by the garbage collector, at no set time
             self.errors.append(context.get("exception") or Broken(context["message"]))
 
-    def wind_up(self):
-        """The dead rise, to be cancelled with the rest."""
+    def shut_down(self):
+        """Cancels every task. Those of dead processes are allowed to run again for that."""
         self._is_over = True
         self._ready.extend(handle for process in self._with_parked for handle in process.parked)
         while self._tasks:

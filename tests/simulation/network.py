@@ -1,4 +1,4 @@
-"""What lies between processes. Actor calls are delayed, dropped and repeated; connections keep order, or break."""
+"""The simulated network. Actor calls are delayed, dropped and repeated, while connections keep order or break."""
 
 import asyncio
 from collections import Counter, deque
@@ -12,15 +12,15 @@ _GIVES_UP_WITHIN_S = 12
 
 
 class Network:
-    def __init__(self, luck):
-        self.luck = luck
+    def __init__(self, rng):
+        self.rng = rng
         self.mishaps = Counter()
-        self.badness = 0
-        """The chance of each mishap, for each actor call."""
+        self.mishap_rate = 0
+        """Each actor call meets each kind of mishap with this probability."""
         self._cuts = Counter()
         self._held = []
         self._terms = Counter()
-        """The highest that each actor has seen, in any of its lives."""
+        """This is the highest driver term that each actor has seen, across its restarts."""
 
     def reaches(self, one, other):
         return not self._cuts[frozenset((one, other))]
@@ -32,10 +32,10 @@ class Network:
         self._cuts.subtract(frozenset((node, other)) for other in others)
         held, self._held = self._held, []
         for message in held:
-            later(self.luck.random(), self._arrive, *message)
+            later(self.rng.random(), self._arrive, *message)
 
     def send(self, source, target, deliver, delay_s=0):
-        later(delay_s + self.luck.uniform(0.0005, 0.01), self._arrive, source, target, deliver)
+        later(delay_s + self.rng.uniform(0.0005, 0.01), self._arrive, source, target, deliver)
 
     async def call(self, find, method, arguments, keywords):
         """`find` gives the actor's process and the actor, as they are when the call arrives."""
@@ -46,10 +46,10 @@ class Network:
                 outcome.set_exception(error) if error else outcome.set_result(value)
 
         def fail(within_s=_GIVES_UP_WITHIN_S):
-            later(within_s * self.luck.random() ** 3, answer, None, Unavailable("restarting", "It does not answer."))
+            later(within_s * self.rng.random() ** 3, answer, None, Unavailable("restarting", "It does not answer."))
 
         def reply(value, error):
-            if self._befalls("answer dropped"):
+            if self._happens("answer dropped"):
                 return fail()
             return self.send(there, here, partial(answer, value, error), self._delay_s())
 
@@ -65,11 +65,11 @@ class Network:
             process.on_death.pop(run, None)
             task.cancelled() or task.result()
 
-        if self._befalls("call dropped") or (not self.reaches(here, there) and self.luck.random() < 0.5):
+        if self._happens("call dropped") or (not self.reaches(here, there) and self.rng.random() < 0.5):
             fail()
         else:
             self.send(here, there, partial(arrive, reply), self._delay_s())
-            if self._befalls("call repeated"):
+            if self._happens("call repeated"):
                 self.send(here, there, partial(arrive, lambda value, error: None), self._lateness_s())
         return await outcome
 
@@ -87,20 +87,20 @@ class Network:
     def _arrive(self, source, target, deliver):
         deliver() if self.reaches(source, target) else self._held.append((source, target, deliver))
 
-    def _befalls(self, mishap):
-        if happens := self.luck.random() < self.badness:
+    def _happens(self, mishap):
+        if happens := self.rng.random() < self.mishap_rate:
             self.mishaps[mishap] += 1
         return happens
 
     def _delay_s(self):
-        return self._lateness_s() if self._befalls("message delayed") else 0
+        return self._lateness_s() if self._happens("message delayed") else 0
 
     def _lateness_s(self):
-        return 20 * self.luck.random() ** 4
+        return 20 * self.rng.random() ** 4
 
 
 class Remote:
-    """In place of a handle from `cluster.actors`."""
+    """Stands in for an actor's handle."""
 
     def __init__(self, network, find, term=None):
         self._network, self._find, self._term = network, find, term
@@ -111,7 +111,7 @@ class Remote:
 
 
 class End:
-    """Of a connection. It reads None once the other end has closed, or is known to have gone."""
+    """One end of a connection. It reads None once the other end has closed, or is known to have gone."""
 
     def __init__(self, network, process):
         self.process, self.other = process, None
@@ -144,7 +144,7 @@ class End:
         self._take(None)
 
     def keep_alive(self, within_s, heard_s=None):
-        """As a WebSocket's pings do."""
+        """Closes the connection once the other end has been silent for this long, as a WebSocket's pings do."""
         if not self._has_ended and not self.process.is_dead:
             is_heard = self._network.reaches(self.process.node, self.other.process.node)
             heard_s = now_s() if heard_s is None or (is_heard and not self.other.process.is_paused) else heard_s

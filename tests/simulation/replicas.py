@@ -7,8 +7,8 @@ import aiohttp
 import orjson
 
 from cluster.common.chunks import sse_event
+from tests.simulation.fake_peers import Answer
 from tests.simulation.loop import PROCESS, later, pause, require
-from tests.simulation.peer_wires import Answer
 
 INPUT_TOKENS = 10
 TOKEN = "~"
@@ -19,13 +19,13 @@ _LOGPROBS = {"content": [{"top_logprobs": [{"token": TOKEN, "logprob": 0}]}]}
 
 
 class Replicas:
-    """In place of every gateway's Upstreams, so that it sees all that is asked of a replica."""
+    """Stands in for every gateway's Upstreams, so that it sees all that is asked of a replica."""
 
     def __init__(self, nodes, audit, *, reasons):
         self._nodes, self._audit, self._reasons = nodes, audit, reasons
         self.streams = []
         self.outages = Counter()
-        """By a provider's URL."""
+        """This counts the outages that are in progress at each provider's URL."""
 
     @asynccontextmanager
     async def post(self, replica, path, body, request=None):
@@ -51,7 +51,7 @@ class Replicas:
         self._require_running(replica)
         self._audit.note_prompt(replica, asked["messages"][0]["content"])
         self.streams.append(stream := (_address(replica), process, object()))
-        later(0, self._require_room, replica)  # once whatever was cancelled in this instant has let go
+        later(0, self._require_within_slots, replica)  # once whatever was cancelled in this instant has let go
         try:
             yield Answer(200, readany, close)
         finally:
@@ -63,7 +63,7 @@ class Replicas:
     async def keep_only(self, replicas):
         """It has no connections to close."""
 
-    def _require_room(self, replica):
+    def _require_within_slots(self, replica):
         used = sum(address == _address(replica) and not process.is_dead for address, process, _ in self.streams)
         require(used <= replica.slots, f"oversold: {replica.id} has {used} streams in {replica.slots} slots")
 
@@ -83,7 +83,7 @@ def _address(replica):
 
 
 def _events(dialect, field, before, sent, most, wants_logprobs):
-    """One step's tokens. OpenAI's dialect has no running counts, so there each token comes in a chunk of its own."""
+    """Yields one step's tokens. OpenAI's dialect has no running counts, so there each token has its own chunk."""
     usage = {"prompt_tokens": INPUT_TOKENS, "completion_tokens": sent}
     timings = {"prompt_n": INPUT_TOKENS, "cache_n": 0, "predicted_n": sent}
     counts = {"vllm": {"usage": usage}, "llamacpp": {"timings": timings}, "openai": {}}[dialect]

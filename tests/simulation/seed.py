@@ -1,4 +1,4 @@
-"""One seed's run: start, serve a few chats, do harm under load, stop, and see everything come right."""
+"""Runs one seed: it starts a deployment, serves a few chats, injects faults under load, and checks the recovery."""
 
 import asyncio
 import logging
@@ -15,7 +15,7 @@ from unittest import mock
 import aiohttp
 
 from serve_app.gateway import journal
-from tests.simulation import faults, peer_wires
+from tests.simulation import fake_peers, faults
 from tests.simulation.deployment import Deployment
 from tests.simulation.disks import JournalFile
 from tests.simulation.loop import PROCESS, Broken, Loop, now_s, pause, require
@@ -24,7 +24,7 @@ from tests.simulation.tenants import Tenants
 from tests.support.builders import NOW
 
 _FAULTS_BEGIN_WITHIN_S = 30
-_COMES_RIGHT_WITHIN_S = 150
+_RECOVERS_WITHIN_S = 150
 _POLL_S = 1
 """What the product does several times a second, it does here once. That is most of a run's cost."""
 
@@ -37,7 +37,7 @@ class Outcome:
     requests: Counter
     bookings: Counter
     checksum: str
-    """Of the log's last record, and so of them all."""
+    """This is the checksum of the log's last record, which covers all the earlier ones."""
 
 
 def run(seed):
@@ -60,14 +60,14 @@ def play(setup, story, seed=0):
     """Starts a deployment, and awaits `story(deployment, tenants)` once its gateways are ready."""
     with tempfile.TemporaryDirectory() as folder:
         deployment, loop = Deployment(setup, random.Random(seed), Path(folder)), Loop()
-        with _surroundings(deployment, loop, Path(folder)):
+        with _simulated_machine(deployment, loop, Path(folder)):
             try:
                 return loop.run_until_complete(_watched(deployment, loop, story))
             except Exception as error:
                 error.add_note(f"At {loop.time():.2f} s, in {setup}")
                 raise
             finally:
-                loop.wind_up()
+                loop.shut_down()
 
 
 async def _watched(deployment, loop, tell):
@@ -94,39 +94,39 @@ async def _story(d, tenants, drawn):
         await fault(d, d.nodes[node], duration_s)
 
     await tenants.chat_at_once()
-    d.network.badness = d.luck.choice([0, 0.01, 0.03, 0.1])
+    d.network.mishap_rate = d.rng.choice([0, 0.01, 0.03, 0.1])
     load = asyncio.create_task(tenants.keep_busy())
     await asyncio.gather(*(inflict(*fault) for fault in drawn), pause(_FAULTS_BEGIN_WITHIN_S))
-    d.network.badness = 0
+    d.network.mishap_rate = 0
     load.cancel()
 
-    def loose_ends():
-        return [f"hanging: {tenants.under_way} calls"] if tenants.under_way else list(d.audit.loose_ends())
+    def unresolved():
+        return [f"hanging: {tenants.in_flight} calls"] if tenants.in_flight else list(d.audit.unresolved())
 
-    await _until_none(loose_ends, tenants.answered_within_s + _COMES_RIGHT_WITHIN_S)
+    await _until_none(unresolved, tenants.answered_within_s + _RECOVERS_WITHIN_S)
     for node in d.nodes.values():
         is_full = len({b.devices for b in d.audit.state.live.values()}) > 2
         answer = await tenants.ask(node, "acme", "m")
         require(answer.ending == "completed" or is_full, f"after the faults, {node.name} answers {answer}")
-    await _until_none(loose_ends)
+    await _until_none(unresolved)
     kinds = Counter(fault.__name__ for _, fault, _, _ in drawn)
     return Outcome(
         now_s(), kinds, d.network.mishaps, tenants.outcomes, d.audit.booking_states(), d.audit.log.position.checksum
     )
 
 
-async def _until_none(loose_ends, within_s=_COMES_RIGHT_WITHIN_S):
+async def _until_none(unresolved, within_s=_RECOVERS_WITHIN_S):
     for _ in range(within_s):
-        if not (found := loose_ends()):
+        if not (found := unresolved()):
             return
         await pause(1)
     raise Broken(f"it has not come right after {within_s} s: {'; '.join(found)}")
 
 
 @contextmanager
-def _surroundings(d, loop, folder):
-    """All that the product would take from the machine: time, chance, threads, disks and sockets."""
-    luck, sleep, open_locked = d.luck, asyncio.sleep, journal._open_locked
+def _simulated_machine(d, loop, folder):
+    """Replaces all that the product would take from the machine: time, chance, threads, disks and sockets."""
+    rng, sleep, open_locked = d.rng, asyncio.sleep, journal._open_locked
 
     class Clock(datetime):
         @staticmethod
@@ -137,11 +137,11 @@ def _surroundings(d, loop, folder):
             )
 
     async def to_thread(function, *arguments):
-        await pause(luck.uniform(0, 0.02))
+        await pause(rng.uniform(0, 0.02))
         try:
             return function(*arguments)
         finally:
-            await pause(luck.uniform(0, 0.02))
+            await pause(rng.uniform(0, 0.02))
 
     def open_journal(path):
         process, file = PROCESS.get(), open_locked(path)
@@ -155,7 +155,7 @@ def _surroundings(d, loop, folder):
             if record.exc_info:
                 loop.errors.append(record.exc_info[1])
 
-    session = peer_wires.Session(d.network, d.ports)
+    session = fake_peers.Session(d.network, d.ports)
     replaced = {
         "time.monotonic": loop.time,
         "time.time_ns": lambda: int(1e9 * (NOW.timestamp() + loop.time())),
@@ -163,17 +163,17 @@ def _surroundings(d, loop, folder):
         "asyncio.sleep": lambda delay_s: sleep(_POLL_S if 0.05 <= delay_s <= 0.2 else delay_s),
         "serve_app.gateway.gateway._HEARTBEAT_EVERY_S": _POLL_S,
         "serve_app.routing.dispatcher._RESCHEDULE_EVERY_S": _POLL_S / 4,
-        "secrets.token_hex": lambda size: luck.randbytes(size).hex(),
-        "secrets.randbelow": luck.randrange,
-        "random.uniform": luck.uniform,
+        "secrets.token_hex": lambda size: rng.randbytes(size).hex(),
+        "secrets.randbelow": rng.randrange,
+        "random.uniform": rng.uniform,
         "asyncio.to_thread": to_thread,
         "cluster.common.paths.RUN_FOLDERS": folder / "run-",
         "cluster.common.files.sync": lambda path: None,
         "serve_app.gateway.journal._open_locked": open_journal,
         "serve_app.gateway.gateway.Upstreams": lambda: d.replicas,
         "cluster.ledger.routes.DIALECTS": {"simulated": "vllm" if d.setup.has_providers else d.setup.dialect},
-        "serve_app.gateway.gateway.PeerServer": peer_wires.Server,
-        "serve_app.peers.handler.web": SimpleNamespace(StreamResponse=peer_wires.StreamResponse),
+        "serve_app.gateway.gateway.PeerServer": fake_peers.Server,
+        "serve_app.peers.handler.web": SimpleNamespace(StreamResponse=fake_peers.StreamResponse),
         "serve_app.peers.client.aiohttp": SimpleNamespace(
             **vars(aiohttp) | {"ClientSession": lambda **_: session, "TCPConnector": dict}
         ),

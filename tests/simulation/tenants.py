@@ -1,4 +1,4 @@
-"""Those who use the deployment. They tell the audit what they were told."""
+"""The tenants who use the deployment. They pass what they are told on to the audit."""
 
 import asyncio
 import itertools
@@ -18,11 +18,11 @@ from tests.simulation.loop import Broken, pause, require
 from tests.simulation.replicas import TOKEN
 
 _CREDIT = 1_500_000
-"""About twenty requests, so that the balance is often at its end."""
+"""This pays for about twenty requests, so that the balance is often at its end."""
 SEAT = Seat(5, 1)
 
 
-class CanaryResult(NamedTuple):
+class Reply(NamedTuple):
     ending: str
     """It is "completed", "gateway died", or an error's code."""
     tier: str | None = None
@@ -33,8 +33,8 @@ class CanaryResult(NamedTuple):
 class Tenants:
     def __init__(self, deployment):
         self.outcomes = Counter()
-        self.under_way = 0
-        self._d, self._luck, self._audit = deployment, deployment.luck, deployment.audit
+        self.in_flight = 0
+        self._d, self._rng, self._audit = deployment, deployment.rng, deployment.audit
         self._keys, self._numbers = {}, itertools.count()
         limits = deployment.config.gateway
         longest = min(limits.run_timeout - timedelta(seconds=5), limits.load_timeout + 2 * limits.resume_timeout)
@@ -53,14 +53,14 @@ class Tenants:
         if setup.has_seats:
             await self.start_booking(BookingRequest("acme", "m", timedelta(seconds=45), None, SEAT))
         tenants = ["acme", PREPAID] * 3 + ["acme"] if setup.is_above_capacity else ["acme", PREPAID]
-        asks = (self.ask(self._luck.choice(nodes), tenant, "m", max_tokens=16) for tenant in tenants)
-        heard = await asyncio.gather(*map(self._d.operator.spawn, asks))
-        require(all(one.ending == "completed" for one in heard), f"unanswered, with no fault: {heard}")
-        require(any(one.tier == "seat" for one in heard) == setup.has_seats, f"not as set up: {heard}")
+        asks = (self.ask(self._rng.choice(nodes), tenant, "m", max_tokens=16) for tenant in tenants)
+        replies = await asyncio.gather(*map(self._d.operator.spawn, asks))
+        require(all(one.ending == "completed" for one in replies), f"unanswered, with no fault: {replies}")
+        require(any(one.tier == "seat" for one in replies) == setup.has_seats, f"not as set up: {replies}")
         # A seat's replica can be full for spot work while it still has slots.
         when_full = ("slots", "seat_speed") if setup.is_above_capacity else ("slots",)
-        has_waited = any(one.queue_reason in when_full for one in heard)
-        require(has_waited == setup.is_above_capacity, f"not as set up: {heard}")
+        has_waited = any(one.queue_reason in when_full for one in replies)
+        require(has_waited == setup.is_above_capacity, f"not as set up: {replies}")
 
     async def start_booking(self, request):
         """Returns once it is active. A seat is sold only when a replica has been profiled."""
@@ -71,7 +71,7 @@ class Tenants:
             self._audit.read_on()
             if booking and self._audit.state.live[booking.id].is_active:
                 self._audit.note_booking(booking.id)
-                await pause(0.1)  # for the gateways to hear of it
+                await pause(0.1)  # This gives the gateways time to hear of it.
                 return self._audit.state.live[booking.id]
             await pause(1)
         raise Broken(f"hanging: {request} did not start")
@@ -79,24 +79,24 @@ class Tenants:
     async def keep_busy(self):
         at_once = [1, 1, 1, 2, 6] if self._d.setup.is_above_capacity else [1]
         while True:
-            await pause(self._luck.expovariate(0.4))
-            tenant, model = self._luck.choice([PREPAID, PREPAID, "acme"]), self._luck.choice(["m"] * 4 + ["other"])
-            if self._luck.random() < 0.3:
-                deed = self._luck.choice([self._book, self._book, self._cancel, self._add_credit, self._add_credit])
-                self._begin(self._d.operator, deed(tenant, model))
-            for node in self._luck.choices(list(self._d.nodes.values()), k=self._luck.choice(at_once)):
+            await pause(self._rng.expovariate(0.4))
+            tenant, model = self._rng.choice([PREPAID, PREPAID, "acme"]), self._rng.choice(["m"] * 4 + ["other"])
+            if self._rng.random() < 0.3:
+                action = self._rng.choice([self._book, self._book, self._cancel, self._add_credit, self._add_credit])
+                self._begin(self._d.operator, action(tenant, model))
+            for node in self._rng.choices(list(self._d.nodes.values()), k=self._rng.choice(at_once)):
                 self._begin(self._d.operator, self.ask(node, tenant, model, may_leave=True))
 
     async def ask(self, node, tenant, model, *, may_leave=False, max_tokens=None):
-        process, luck, run_id = node.serving, self._luck, str(uuid.UUID(int=self._luck.getrandbits(128)))
+        process, rng, run_id = node.serving, self._rng, str(uuid.UUID(int=self._rng.getrandbits(128)))
         if process.is_dead:
-            return CanaryResult("gateway died")
-        body = {"model": model, "messages": [{"role": "user", "content": tenant}], "stream": luck.random() < 0.5}
-        body |= {"max_tokens": max_tokens or luck.choice([8, 16, 24, 64]), "stream_options": {"include_usage": True}}
-        if not self._d.setup.is_continuable and luck.random() < 0.5:
+            return Reply("gateway died")
+        body = {"model": model, "messages": [{"role": "user", "content": tenant}], "stream": rng.random() < 0.5}
+        body |= {"max_tokens": max_tokens or rng.choice([8, 16, 24, 64]), "stream_options": {"include_usage": True}}
+        if not self._d.setup.is_continuable and rng.random() < 0.5:
             body["presence_penalty"] = 0.5
         unread, sent = [{"type": "http.request", "body": orjson.dumps(body)}], []
-        leaves_after_s = luck.uniform(0, 3) if may_leave and luck.random() < 0.1 else 1e6
+        leaves_after_s = rng.uniform(0, 3) if may_leave and rng.random() < 0.1 else 1e6
 
         async def receive():
             if not unread:
@@ -115,41 +115,41 @@ class Tenants:
             require(waited_s < self.answered_within_s, f"hanging: the request {run_id} at {node.name}")
         if answering.done():
             answering.result()
-        heard = self._read(run_id, body["max_tokens"], sent) if answering.done() else CanaryResult("gateway died")
-        self.outcomes[heard.ending] += 1
-        return heard
+        reply = self._read(run_id, body["max_tokens"], sent) if answering.done() else Reply("gateway died")
+        self.outcomes[reply.ending] += 1
+        return reply
 
     def _read(self, run_id, tokens, sent):
         content = b"".join(message.get("body", b"") for message in sent).decode()
         if '"error"' in content:
             error = orjson.loads(content.rpartition("data:")[2])["error"]
             require(error["code"] != "internal_error", f"failed unexpectedly: {run_id}")
-            return CanaryResult(error["code"], message=error["message"])
+            return Reply(error["code"], message=error["message"])
         require(content.count(TOKEN) == tokens, f"garbled: {content.count(TOKEN)} of {tokens} tokens came in {run_id}")
         self._audit.note_answer(run_id, tokens)
         headers = {name.decode(): value.decode() for name, value in sent[0]["headers"]}
-        return CanaryResult("completed", headers["x-slotbook-tier"], headers["x-slotbook-queue-reason"])
+        return Reply("completed", headers["x-slotbook-tier"], headers["x-slotbook-queue-reason"])
 
-    def _begin(self, process, deed):
+    def _begin(self, process, action):
         def end(task):
-            self.under_way -= 1
+            self.in_flight -= 1
             task.cancelled() or task.result()
 
-        self.under_way += 1
-        process.spawn(deed).add_done_callback(end)
+        self.in_flight += 1
+        process.spawn(action).add_done_callback(end)
 
     async def _book(self, tenant, model):
-        start = self._luck.choice([None, None, ledger_time() + timedelta(seconds=self._luck.randint(5, 40))])
-        seat = SEAT if self._d.setup.has_seats and model == "m" and self._luck.random() < 0.6 else None
+        start = self._rng.choice([None, None, ledger_time() + timedelta(seconds=self._rng.randint(5, 40))])
+        seat = SEAT if self._d.setup.has_seats and model == "m" and self._rng.random() < 0.6 else None
         # No two are equally long, so that the audit can tell a request that was carried out twice.
-        duration = timedelta(seconds=self._luck.choice([10, 30, 120]), milliseconds=next(self._numbers))
+        duration = timedelta(seconds=self._rng.choice([10, 30, 120]), milliseconds=next(self._numbers))
         request = BookingRequest(tenant, model, duration, start, seat)
         with suppress(Refusal):
             self._audit.note_booking((await self._d.change("book", request)).id)
 
     async def _cancel(self, tenant, model):
         if self._audit.bookings:
-            await self._d.change("cancel", booking := self._luck.choice(self._audit.bookings))
+            await self._d.change("cancel", booking := self._rng.choice(self._audit.bookings))
             self._audit.note_cancellation(booking)
 
     async def _add_credit(self, tenant, model):

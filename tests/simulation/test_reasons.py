@@ -12,8 +12,8 @@ import pytest
 from cluster.ledger.decisions.bookings import BookingRequest
 from tests.simulation.audit import PREPAID, ledger_time
 from tests.simulation.deployment import HEAD
+from tests.simulation.fake_actors import Owner
 from tests.simulation.loop import now_s, pause
-from tests.simulation.pretence import Owner
 from tests.simulation.seed import play
 from tests.simulation.setups import Setup
 from tests.simulation.tenants import SEAT
@@ -41,15 +41,15 @@ def played_on(setup):
 
 
 async def ask(d, tenants, model="m", *, at=HEAD, tenant="acme", max_tokens=8):
-    """Gives what was heard, and after how many seconds."""
+    """Returns the reply, and how many seconds it took."""
     asked_s = now_s()
-    heard = await tenants.ask(d.nodes[at], tenant, model, max_tokens=max_tokens)
-    return heard, now_s() - asked_s
+    reply = await tenants.ask(d.nodes[at], tenant, model, max_tokens=max_tokens)
+    return reply, now_s() - asked_s
 
 
 async def assert_told(d, tenants, words, model="m", *, within_s=1, **keywords):
-    heard, waited_s = await ask(d, tenants, model, **keywords)
-    assert words in (heard.message or "") and waited_s < within_s, (heard, waited_s)
+    reply, waited_s = await ask(d, tenants, model, **keywords)
+    assert words in (reply.message or "") and waited_s < within_s, (reply, waited_s)
 
 
 async def maintain(d, *names, duration=HOUR):
@@ -78,13 +78,13 @@ async def test_a_booking_under_maintenance_says_so_at_every_gateway_and_is_serve
 
 
 @played_on(ENGINES)
-async def test_and_so_are_its_requests_that_were_waiting_or_are_cut_off(d, tenants):
+async def test_requests_that_were_waiting_or_are_cut_off_are_told_of_the_maintenance(d, tenants):
     booking = await tenants.start_booking(BookingRequest("acme", "m", HOUR, None, None))
     asks = asyncio.gather(*(ask(d, tenants, max_tokens=800) for _ in range(5)))
     await pause(1)
     await maintain(d, *booking.devices)
     answers = sorted(await asks, key=lambda answer: answer[1])
-    assert all("under maintenance" in heard.message for heard, _ in answers), answers
+    assert all("under maintenance" in reply.message for reply, _ in answers), answers
     assert answers[0][1] < 5 < 30 < answers[1][1] <= answers[-1][1] < 40  # the running ones get drain_timeout
 
 
@@ -92,8 +92,8 @@ async def test_and_so_are_its_requests_that_were_waiting_or_are_cut_off(d, tenan
 async def test_a_seat_that_overflows_to_spot_is_served_there_during_maintenance(d, tenants):
     booking = await tenants.start_booking(BookingRequest("acme", "m", HOUR, None, replace(SEAT, overflow="spot")))
     await maintain(d, *booking.devices)
-    heard, waited_s = await ask(d, tenants)
-    assert (heard.tier, waited_s < 10) == ("spot", True)
+    reply, waited_s = await ask(d, tenants)
+    assert (reply.tier, waited_s < 10) == ("spot", True)
 
 
 @played_on(ENGINES)
@@ -130,13 +130,13 @@ async def test_a_booking_that_cannot_start_is_not_waited_for(d, tenants, take_al
     booking = await d.change("book", BookingRequest("acme", "other", HOUR, ledger_time() + timedelta(seconds=60), None))
     await take_all_devices(d)
     await pause(60)
-    heard, waited_s = await ask(d, tenants, "other")
-    assert f"{booking.id} cannot start" in heard.message and words in heard.message and waited_s < 5, heard
+    reply, waited_s = await ask(d, tenants, "other")
+    assert f"{booking.id} cannot start" in reply.message and words in reply.message and waited_s < 5, reply
 
 
 @_EACH_WAY_TO_LOSE_DEVICES
 @played_on(ENGINES)
-async def test_nor_is_a_spot_replica_for_which_there_is_no_device(d, tenants, take_all_devices, words):
+async def test_a_spot_replica_for_which_there_is_no_device_is_not_waited_for(d, tenants, take_all_devices, words):
     await take_all_devices(d)
     await pause(5)
     await assert_told(d, tenants, words)
@@ -170,7 +170,7 @@ async def test_a_replica_whose_gateway_does_not_answer_is_not_called_loading(d, 
 
 
 @played_on(PROVIDER)
-async def test_nor_is_a_provider_blamed_for_it(d, tenants):
+async def test_a_provider_is_not_blamed_when_its_gateway_does_not_answer(d, tenants):
     d.kill_gateway(d.nodes[HEAD])
     await assert_told(d, tenants, "The node that serves the providers of m does not answer", at="one")
 
@@ -189,7 +189,7 @@ async def test_a_model_is_not_called_loading_while_no_driver_runs(d, tenants):
 
 
 @played_on(ENGINES)
-async def test_nor_by_a_gateway_that_is_cut_off_from_the_ledger(d, tenants):
+async def test_a_model_is_not_called_loading_by_a_gateway_that_is_cut_off_from_the_ledger(d, tenants):
     d.network.cut("one", [HEAD])
     await assert_told(d, tenants, "The ledger is not answering", "other", at="one", within_s=75)
 
@@ -208,7 +208,7 @@ async def test_a_model_that_fails_to_load_says_so_to_those_that_waited_and_to_la
 async def test_a_request_that_came_while_its_model_loaded_and_then_found_no_slot_is_told_that(d, tenants):
     answers = await asyncio.gather(*(ask(d, tenants, "other", at="one", max_tokens=400) for _ in range(3)))
     assert node_of(d, "other").name == "one"  # a request that moved to another gateway would get a new reason anyway
-    (message,) = filter(None, (heard.message for heard, _ in answers))
+    (message,) = filter(None, (reply.message for reply, _ in answers))
     assert "had no room for this request" in message
 
 

@@ -1,4 +1,4 @@
-"""Killing the engines of `Nodes` at a known point of an answer."""
+"""Kills the engines of `Nodes` at a known point of an answer."""
 
 import psutil
 
@@ -12,7 +12,7 @@ def running(n):
 
 
 async def kill_engine(n, requests=1):
-    """The one that has them, once each piece has five tokens."""
+    """Kills the engine that runs the spot requests, once each of their present attempts has five tokens."""
     await eventually(lambda: sum(request.progress.tokens >= 5 for request in running(n)) == requests)
     request = running(n)[0]
     await kill(n, request.replica.id)

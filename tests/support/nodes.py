@@ -1,4 +1,4 @@
-"""Three nodes' gateways with their peer ports, on a real ledger, reconciler and simulators, without Ray."""
+"""Runs three nodes' gateways with their peer ports, on a real ledger, reconciler and simulators, without Ray."""
 
 import asyncio
 import shutil
@@ -31,8 +31,8 @@ from tests.support.waiting import PATIENCE_S, eventually
 NODES = ("head", "one", "two")
 
 
-class Link:
-    """A gateway's way to the ledger."""
+class LedgerLink:
+    """Passes a gateway's calls on to the ledger, until a test cuts it."""
 
     def __init__(self, ledger):
         self.ledger, self.is_cut = ledger, False
@@ -47,7 +47,7 @@ class Link:
 
 
 class Nodes:
-    """`one` and `two` have a GPU each. The clock of `two` is forty days ahead."""
+    """The nodes `one` and `two` have a GPU each. The clock of `two` is forty days ahead."""
 
     def __init__(self, paths, config):
         self.paths = {node: replace(paths, node=node) for node in NODES}
@@ -63,7 +63,7 @@ class Nodes:
     def start(self, node):
         public, peer = (socket.create_server(("127.0.0.1", 0)) for _ in range(2))
         ahead = timedelta(days=40 * (node == "two"))
-        gateway = Gateway(Link(self.ledger), self.paths[node], node, peer, lambda: utc_now() + ahead)
+        gateway = Gateway(LedgerLink(self.ledger), self.paths[node], node, peer, lambda: utc_now() + ahead)
         settings = uvicorn.Config(App(gateway, None, Folder(self.paths[node].runs)), lifespan="off", log_level="error")
         server = uvicorn.Server(settings)
         self.gateways[node], self.urls[node] = gateway, f"http://127.0.0.1:{public.getsockname()[1]}"
@@ -99,6 +99,14 @@ class Nodes:
     async def usage(self, tenant, **query):
         return (await self.call("head", "GET", "/api/v1/usage", params={"tenant": tenant, **query})).json()
 
+    def metric(self, name, *labels):
+        """Sums the gateways' samples of a counter that have these label values.
+
+        It asks each gateway directly, since a scrape leaves out a peer that is slow, as any may be on a busy machine.
+        """
+        samples = (sample for g in self.gateways.values() for sample in g.metrics.samples(g.dispatcher.models()))
+        return sum(sample.value for sample in samples if sample.name == name and set(labels) <= set(sample.labels))
+
     def slots_in_use(self):
         return {node: sum(load.running for load in g.dispatcher.loads().values()) for node, g in self.gateways.items()}
 
@@ -119,3 +127,16 @@ async def running_nodes(paths, *models, **config):
         await asyncio.gather(*(owner.close() for owner in nodes.clients.owners.values()), nodes.ledger.close())
         for own in nodes.paths.values():
             shutil.rmtree(own.run, ignore_errors=True)
+
+
+@asynccontextmanager
+async def gateways(w, count):
+    """Yields this many gateways on a `World`'s ledger once they are ready. They have no ports."""
+    started = [Gateway(w.ledger, w.paths) for _ in range(count)]
+    try:
+        while not all(gateway.is_ready for gateway in started):
+            await asyncio.sleep(0.01)
+        yield started
+    finally:
+        for gateway in started:
+            await gateway.close()

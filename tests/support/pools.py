@@ -1,4 +1,4 @@
-"""Values for tests of admission."""
+"""Builds the routes, replicas and requests for tests of the scheduler."""
 
 from cluster.config.gateway import GatewayConfig
 from cluster.protocol.booking import Seat
@@ -22,7 +22,7 @@ def booked(tenant="acme", name="a", slots=1, active=True, evict=False, **hold):
 
 
 def seated(overflow="spot", active=True, **changes):
-    """Four slots, of which a batch of three keeps the seat's rate."""
+    """The replica has four slots, of which a batch of three keeps the seat's rate."""
     holds = (BookingHold("seat", "acme", active, seat=Seat(30, 2, overflow, batch=3)),)
     return replica(slots=4, holds=holds, spot_slots=1, **changes)
 

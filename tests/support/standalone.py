@@ -1,4 +1,4 @@
-"""One real gateway, with its ledger, reconciler and engines, without Ray. It has a thread, so tests may block."""
+"""Runs one real gateway, with its ledger, reconciler and engines, without Ray. It has a thread, so tests may block."""
 
 import asyncio
 import os

@@ -1,4 +1,4 @@
-"""Clients, a real pool and the simulator's batch, on a fake clock."""
+"""Runs clients against a real pool and the simulator's batch, on a fake clock."""
 
 import heapq
 import itertools
@@ -14,7 +14,7 @@ from serve_app.scheduler.pool import Pool
 from serve_app.scheduler.request import ScheduledRequest
 from tests.support.pools import queue, replica, route
 
-_LOOK_S = 0.01
+_RESCHEDULE_S = 0.01
 _NETWORK_S = 0.001
 
 
@@ -24,7 +24,7 @@ def costs(step_ms, sequence_ms, prefill_ms, context_ms=0):
 
 @dataclass
 class Client:
-    """Connections that each send one request after another. Lengths and pauses are ranges."""
+    """Each of its connections sends one request after another. Lengths and pauses are ranges."""
 
     tenant: str
     connections: int
@@ -38,7 +38,7 @@ class Client:
     done: list = field(default_factory=list)
 
     def kept(self, rate):
-        """The share of its requests that had the rate, and their first token within half a second."""
+        """Returns the share of its requests that had the rate, and their first token within half a second."""
         good = [t.progress.tokens_per_s >= rate and t.progress.first_s - t.arrived_s <= 0.5 for t in self.done]
         return sum(good) / len(good)
 
@@ -63,7 +63,7 @@ class Traffic:
         self.batch, self.now_s, self.generated = Batch(slots, engine), 0, 0
         self._events, self._order, self._random = [], itertools.count(), random.Random(1)
         self._clients, self._sequences, self._is_stepping, self.preempted = {}, {}, False, []
-        self._after(0, self._look)
+        self._after(0, self._reschedule)
 
     def run(self, seconds, *clients):
         """Returns the tokens generated in a second."""
@@ -79,9 +79,9 @@ class Traffic:
     def _after(self, seconds, action, *arguments):
         heapq.heappush(self._events, (self.now_s + seconds, next(self._order), action, arguments))
 
-    def _look(self):
+    def _reschedule(self):
         self._send(self.pool.schedule(self.now_s) if self.pool.needs_timer else ())
-        self._after(_LOOK_S, self._look)
+        self._after(_RESCHEDULE_S, self._reschedule)
 
     def _ask(self, client):
         prompt, answer = self._random.randint(*client.prompt), self._random.randint(*client.answer)

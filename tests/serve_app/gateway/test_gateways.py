@@ -2,7 +2,6 @@
 
 import asyncio
 import random
-from contextlib import asynccontextmanager
 
 import pytest
 
@@ -13,42 +12,28 @@ from cluster.protocol.callers import Caller, QuotaKey
 from serve_app.api.responses.background import Background
 from serve_app.api.responses.kept import KeptRuns, Name, new_response_id
 from serve_app.common.errors import error_response
-from serve_app.gateway.gateway import Gateway
 from serve_app.limits import lease_pool
 from serve_app.pipeline.exchange import Demand
 from serve_app.pipeline.options import Options
 from serve_app.pipeline.reservation import Reservation
 from serve_app.routing.router import LocalSlotLease
 from tests.support.builders import NOW, run
+from tests.support.nodes import gateways
 from tests.support.world import ASK
 
 BALANCE = [QuotaKey("balance", "paid")]
 
 
-@asynccontextmanager
-async def gateways(w, count):
-    started = [Gateway(w.ledger, w.paths) for _ in range(count)]
-    try:
-        while not all(gateway.is_ready for gateway in started):
-            await asyncio.sleep(0.01)
-        yield started
-    finally:
-        for gateway in started:
-            await gateway.close()
-
-
 async def test_requests_racing_on_three_gateways_spend_a_balance_to_its_end_and_no_further(world):
-    w, luck = await world(), random.Random(1)
+    w, rng = await world(), random.Random(1)
     await w.ledger.create_tenant(ASK, "paid", 10_000)
 
     async def spend(gateway):
         with pytest.raises(OutOfFunds):
             while True:
                 hold = await gateway.hold_balance(BALANCE, 100, 300)
-                await asyncio.sleep(luck.random() / 200)
-                gateway.journal.append(
-                    run("paid", gateway.lease_pool.settle(hold, luck.randint(20, 300)), at=utc_now())
-                )
+                await asyncio.sleep(rng.random() / 200)
+                gateway.journal.append(run("paid", gateway.lease_pool.settle(hold, rng.randint(20, 300)), at=utc_now()))
 
     async with gateways(w, 3) as racing:
         await asyncio.gather(*(spend(gateway) for gateway in racing * 8))
@@ -70,7 +55,7 @@ async def test_a_request_waits_for_money_that_a_running_one_gives_back(world):
 
 
 @pytest.mark.parametrize("count", [1, 2])
-async def test_and_may_be_sent_again_if_that_takes_too_long_at_whichever_gateway(world, monkeypatch, count):
+async def test_a_request_that_waited_too_long_for_held_money_may_retry_at_any_gateway(world, monkeypatch, count):
     monkeypatch.setattr(lease_pool, "_WAIT_FOR_REFUNDS_S", 0)
     w = await world()
     await w.ledger.create_tenant(ASK, "paid", 100)
@@ -82,7 +67,7 @@ async def test_and_may_be_sent_again_if_that_takes_too_long_at_whichever_gateway
     assert [error_response(refusal).headers["x-should-retry"] for refusal in refusals] == ["true", "false"]
 
 
-async def test_a_request_gives_up_on_holders_that_it_cannot_reach_after_the_queue_timeout(world, monkeypatch):
+async def test_a_request_gives_up_on_nodes_that_it_cannot_reach_after_the_queue_timeout(world, monkeypatch):
     attempts = []
 
     async def enter(lease, *_, **__):

@@ -34,7 +34,7 @@ def test_stored_keys_never_change():
 
 
 @pytest.mark.parametrize(
-    ("rounds", "verdict"),
+    ("rounds", "expected"),
     [
         ([[RIGHT, NOISY]], "passed"),
         ([[RIGHT, WRONG]], "differs"),
@@ -43,16 +43,16 @@ def test_stored_keys_never_change():
         ([[RIGHT, RIGHT], []], "inconclusive"),
     ],
 )
-def test_the_self_check_compares_with_the_first_answer_and_only_warns(rounds, verdict):
+def test_the_self_check_compares_with_the_first_answer_and_only_warns(rounds, expected):
     history = CheckHistory()
     for answers in rounds:
         history.note_restart()
         history.note_self_check(verification(), answers)
-    assert (history.results.self_check, history.results.rejected) == (verdict, False)
+    assert (history.results.self_check, history.results.rejected) == (expected, False)
 
 
 @pytest.mark.parametrize(
-    ("known", "answer", "verdict"),
+    ("known", "answer", "expected"),
     [
         (verification(), NOISY, "passed"),
         (verification(), WRONG, "failed"),
@@ -61,9 +61,9 @@ def test_the_self_check_compares_with_the_first_answer_and_only_warns(rounds, ve
         (verification(), None, "inconclusive"),
     ],
 )
-def test_the_model_check(known, answer, verdict):
+def test_the_model_check(known, answer, expected):
     (history := CheckHistory()).note_model_check(known, answer)
-    assert (history.results.model_check, history.results.rejected) == (verdict, False)
+    assert (history.results.model_check, history.results.rejected) == (expected, False)
 
 
 def test_only_repeated_failure_rejects_and_only_a_pass_restores():

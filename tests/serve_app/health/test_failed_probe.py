@@ -9,7 +9,7 @@ from tests.support.standalone import Standalone
 from tests.support.waiting import until
 
 
-def test_it_takes_only_its_own_provider_out_and_is_made_again(paths, monkeypatch):
+def test_a_probe_that_raises_takes_only_its_own_provider_out_and_is_made_again(paths, monkeypatch):
     real, broken = Upstreams.probe, {"odd"}
 
     async def probe(self, replica):

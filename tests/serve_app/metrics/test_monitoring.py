@@ -40,7 +40,7 @@ class Scrape:
         self.samples = [sample for family in text_string_to_metric_families(text) for sample in family.samples]
 
     def __call__(self, name, **labels):
-        """The sum of the series that match, or None if none does."""
+        """Returns the sum of the series that match, or None if none does."""
         found = [s.value for s in self.samples if s.name == f"slotbook_{name}" and labels.items() <= s.labels.items()]
         return sum(found) if found else None
 
@@ -98,7 +98,7 @@ def test_every_metric_and_alert_is_described():
     assert [name for name in names if f"`{name}`" not in page] == []
 
 
-async def test_any_gateway_gives_the_whole_clusters_figures_and_all_that_the_rules_name(nodes, monkeypatch):
+async def test_any_gateway_gives_the_whole_clusters_metrics_and_all_that_the_rules_name(nodes, monkeypatch):
     read, readings = SimulatedMonitor.read, {"utilization_percent": 50, "temperature_c": 60, "power_w": 70.5}
     monkeypatch.setattr(SimulatedMonitor, "read", lambda gauge: replace(read(gauge), **readings))
     async with nodes(model(args=["--step-ms", "2"], context=100_000, prices=PRICES, slots=1, max_replicas=1)) as n:
@@ -190,29 +190,29 @@ async def test_a_scrape_gives_what_it_has_while_the_ledger_or_a_peer_is_away(nod
 async def test_bookings_are_counted_as_they_start_and_fail_and_a_driver_is_missed(paths):
     w = await World(paths, devices="a").open()
 
-    async def figure(name, *labels):
+    async def metric(name, *labels):
         return {(f.name, *f.labels): f.value for f in await w.ledger.figures()}[name, *labels]
 
     await w.active(minutes=2)
-    assert (await figure("bookings_started_total", "m", "gpu", "on_time"), await figure("driver_up")) == (1, 1)
+    assert (await metric("bookings_started_total", "m", "gpu", "on_time"), await metric("driver_up")) == (1, 1)
     w.crash_engines()
     await w.run(2)
-    assert (await figure("bookings", "m", "gpu", "down"), await figure("engine_restarts_total", "m", "node")) == (1, 1)
+    assert (await metric("bookings", "m", "gpu", "down"), await metric("engine_restarts_total", "m", "node")) == (1, 1)
 
     await w.book("other", at=30)
     await w.book("m", at=60, minutes=5)
     w.check = None
     await w.run(minutes=31, step_s=20)
-    assert await figure("bookings", "other", "gpu", "late") == 1
+    assert await metric("bookings", "other", "gpu", "late") == 1
     w.check = "passed"
     await w.run(minutes=2, step_s=20)
-    assert await figure("bookings_started_total", "other", "gpu", "late") == 1
+    assert await metric("bookings_started_total", "other", "gpu", "late") == 1
     w.check = None
     await w.run(minutes=40, step_s=20)
-    assert [await figure("bookings_failed_total", name, "gpu") for name in ("m", "other")] == [1, 0]
+    assert [await metric("bookings_failed_total", name, "gpu") for name in ("m", "other")] == [1, 0]
 
     w.clock.advance(seconds=11)
-    assert await figure("driver_up") == 0
+    assert await metric("driver_up") == 0
 
 
 async def test_a_failed_run_logs_one_line_with_its_request_id_and_nothing_private(nodes, provider, log_lines):

@@ -28,7 +28,7 @@ class HeldProvider(FakeProvider):
         super().close()
 
 
-def figure(server, name):
+def metric(server, name):
     lines = server.api.get("/metrics").text.splitlines()
     return sum(float(line.split()[-1]) for line in lines if line.startswith(f"slotbook_{name}{{"))
 
@@ -43,7 +43,7 @@ def test_a_provider_answers_five_streamed_chats_at_once_and_a_sixth_later(paths)
         with Standalone(paths, [gpu("gpu-0")], models=models) as server, ThreadPoolExecutor(5) as clients:
             tenant = server.tenant()
             chats = [clients.submit(lambda: text_of(tenant.stream("m"))) for _ in range(5)]
-            until(lambda: figure(server, "queue_depth") == 1)
+            until(lambda: metric(server, "queue_depth") == 1)
             provider.may_answer.set()
             assert [chat.result() for chat in chats] == ["Hello"] * 5
             assert text_of(tenant.stream("m")) == "Hello"
@@ -55,7 +55,7 @@ def test_an_engine_with_a_reasoning_parser_answers_a_chat_that_had_to_wait(paths
         tenant = server.tenant()
         running = [tenant.stream("m") for _ in range(4)]
         fifth = clients.submit(lambda: text_of(tenant.stream("m", 3)))
-        until(lambda: figure(server, "queue_depth") == 1)
+        until(lambda: metric(server, "queue_depth") == 1)
         for stream in running:
             stream.close()
         assert fifth.result()
@@ -73,15 +73,15 @@ def test_a_bug_in_one_requests_scheduling_fails_only_it_and_gives_back_all_that_
         with Standalone(paths, [gpu("gpu-0")], models=models) as server, ThreadPoolExecutor(6) as clients:
             other, unlucky = server.tenant(), server.tenant(credit="1")
             chats = [clients.submit(other.chat, "m") for _ in range(4)]
-            until(lambda: figure(server, "slots_in_use") == 4)
+            until(lambda: metric(server, "slots_in_use") == 4)
             failing = clients.submit(unlucky.chat, "m", 999)
-            until(lambda: figure(server, "queue_depth") == 1)
+            until(lambda: metric(server, "queue_depth") == 1)
             chats.append(clients.submit(other.chat, "m"))
-            until(lambda: figure(server, "queue_depth") == 2)
+            until(lambda: metric(server, "queue_depth") == 2)
             provider.may_answer.set()
             assert (failing.result().status_code, failing.result().json()["error"]["code"]) == (500, "internal_error")
             assert [chat.result().status_code for chat in chats] == [200] * 5
-            until(lambda: figure(server, "slots_in_use") == 0)
+            until(lambda: metric(server, "slots_in_use") == 0)
             assert unlucky.chat("m", 1000).status_code == 200  # which takes a hold of its whole balance
             assert server.api.get("/readyz").status_code == 200
 

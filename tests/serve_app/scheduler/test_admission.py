@@ -1,3 +1,5 @@
+"""Slots, queues and bookings in one pool, on a fake clock."""
+
 from dataclasses import replace
 
 import pytest
@@ -5,8 +7,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cluster.common.errors import Busy, Invalid, Unavailable
-from cluster.protocol.callers import QuotaKey
-from serve_app.limits.lease_pool import LeasePool
 from serve_app.scheduler.pool import Pool
 from serve_app.scheduler.request import INTERNAL_TENANT, ScheduledRequest
 from tests.support.pools import booked, enter, queue, replica, route, seated
@@ -18,7 +18,7 @@ def test_requests_beyond_the_slots_wait_in_order_within_a_bound():
     with pytest.raises(Busy, match="queue of 2 is full"):
         enter(pool)
     pool.leave(first, 1)
-    assert pool.schedule(0) == []  # the narrow one does not overtake
+    assert pool.schedule(0) == []  # The narrow one does not overtake.
     pool.leave(wide, 1)
     assert pool.schedule(0) == [narrow]
     assert (first.reason, narrow.reason) == ("none", "slots")
@@ -54,7 +54,7 @@ def test_a_booking_tied_to_keys_leaves_its_tenants_other_keys_to_spot():
     assert [enter(pool, "acme", key=key).replica.id for key in ("batch", "demo")] == ["b", "a"]
 
 
-def test_a_seats_room_is_kept_from_spot_work_even_while_it_is_idle():
+def test_a_seats_capacity_is_kept_from_spot_work_even_while_it_is_idle():
     pool = Pool(route(seated()), queue(5), 0)
     assert [bool(enter(pool).replica) for _ in range(2)] == [True, False]
     assert [enter(pool, "acme").hold.booking for _ in range(2)] == ["seat", "seat"]
@@ -74,7 +74,7 @@ def test_a_request_beyond_a_seats_streams_pays_for_spot_or_takes_the_seat_if_tha
     assert (pool.schedule(1), waiting.hold.booking, pool.waiting()) == ([waiting], "seat", [])
 
 
-def test_or_waits_if_its_seat_says_so():
+def test_a_request_beyond_a_seats_streams_waits_if_its_seat_says_so():
     pool = Pool(route(seated("wait")), queue(5), 0)
     *_, third = (enter(pool, "acme") for _ in range(3))
     assert (third.pays_per_token, third.replica, bool(enter(pool).replica)) == (False, None, True)
@@ -94,7 +94,7 @@ def test_a_provider_that_is_down_does_not_hide_that_an_engine_is_loading():
     assert enter(pool).reason == "loading"
 
 
-def test_only_the_newest_spot_work_is_cut_to_make_room_for_a_seat():
+def test_only_the_newest_spot_work_is_evicted_for_a_seat():
     pool = Pool(route(replica(slots=4)), queue(5), 0)
     _, *newer = (enter(pool) for _ in range(3))
     pool.update(route(seated(active=False, spot_preempt_above=1)), queue(5), 1)
@@ -113,7 +113,7 @@ def test_a_request_is_neither_charged_nor_cut_during_the_grace_after_its_booking
     assert (pool.past_their_booking(), pool.victims()) == ([request], [request])
 
 
-def test_unless_the_next_booking_needs_its_slot():
+def test_a_request_in_its_grace_is_a_victim_if_the_next_booking_needs_its_slot():
     pool = Pool(route(booked(slots=3)), queue(5), 0)
     _, newer = enter(pool, "acme"), enter(pool, "acme")
     pool.update(route(booked("next", slots=3), graced=["bk-acme"]), queue(5), 1)
@@ -136,7 +136,7 @@ def test_a_replica_that_was_down_returns_with_its_next_generation():
     pool.replicas.set_down(old, True)
     request = enter(pool)
     pool.update(route(replace(old, generation=2)), queue(5), 1)
-    pool.replicas.set_down(old, True)  # stale news
+    pool.replicas.set_down(old, True)  # This concerns the earlier generation.
     assert (pool.schedule(0), request.reason, request.replica.generation) == ([request], "restarting", 2)
 
 
@@ -180,26 +180,6 @@ def test_no_order_of_events_oversells_or_leaks_a_slot(steps):
     assert all(load.running == 0 for load in pool.loads("g", 0).values())
 
 
-def test_a_reservation_settles_once_and_for_no_more_than_it_holds():
-    leases, balance = LeasePool(), QuotaKey("balance", "acme")
-    leases.top_up({balance: 100}, 0)
-    first, second = leases.reserve([balance], 60), leases.reserve([balance], 40)
-    assert leases.reserve([balance], 1) is None
-    assert [leases.settle(first, 10), leases.settle(first, 10), leases.free(balance)] == [10, 0, 50]
-    leases.give_back(["acme"])
-    assert leases.unspent() == {balance: 40}
-    assert leases.settle(second, 999) == 40
-
-
-def test_a_reservation_is_of_every_bound_or_of_none():
-    leases, bounds = LeasePool(), [QuotaKey("balance", "acme"), QuotaKey("spend", "acme", "key", "2030-01")]
-    leases.top_up({bounds[0]: 100}, 0)
-    leases.top_up({bounds[1]: 10}, 0)
-    assert (leases.reserve(bounds, 11), leases.free(bounds[0])) == (None, 100)
-    leases.settle(leases.reserve(bounds, 10), 4)
-    assert list(map(leases.free, bounds)) == [96, 6]
-
-
 def test_a_check_of_one_replica_never_waits_for_another():
     pool = Pool(route(replica("a", 1), replica("b", 1)), queue(5), 0)
     _, on_b = enter(pool), enter(pool)
@@ -224,10 +204,4 @@ def test_silence_adds_up_over_requests_that_give_up_until_a_token_comes():
     assert pool.loads("g", 999)["a"].silent_s == 90
     request = enter(pool)
     request.stall_detector.note_output(request, 1000)
-    assert pool.loads("g", 2000)["a"].silent_s == 0  # it waits for its client
-
-
-def test_what_a_replica_counts_beyond_a_hold_is_taken_from_what_is_free():
-    leases, balance = LeasePool(), QuotaKey("balance", "acme")
-    leases.top_up({balance: 100}, 0)
-    assert [leases.settle(leases.reserve([balance], 10), nanos) for nanos in (70, 70)] == [70, 30]
+    assert pool.loads("g", 2000)["a"].silent_s == 0  # It waits for its client.

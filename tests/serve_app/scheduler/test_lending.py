@@ -1,4 +1,4 @@
-"""Idle bookings' room, on a fake clock. It is lent from 2 s after their last request."""
+"""Spot work borrows an idle booking's capacity from 2 s after its last request. The clock is fake."""
 
 from dataclasses import replace
 
@@ -24,14 +24,14 @@ def have_slots(*requests):
     return [bool(request.replica and not request.preempted_for) for request in requests]
 
 
-def test_only_what_can_be_paused_borrows_up_to_the_full_slots_and_the_rest_does_not_hold_it_up():
+def test_only_what_can_be_preempted_borrows_up_to_the_full_slots_and_the_rest_does_not_hold_it_up():
     pool = Pool(route(SEATED), queue(), 0)
     assert have_slots(*(enter(pool, at=2) for _ in range(3))) == [True, True, False]
     assert have_slots(*(borrow(pool) for _ in range(3))) == [True, True, False]
     assert (pool.victims(), pool.loads("g", 2)["a"].cleared_for) == ([], {"seat"})
 
 
-def test_just_enough_are_paused_the_cheapest_first_and_they_resume_ahead_of_new_work_past_a_full_queue():
+def test_just_enough_are_preempted_the_cheapest_first_and_they_resume_ahead_of_new_work_past_a_full_queue():
     pool = Pool(route(SEATED), queue(1), 0)
     running = [borrow(pool, input_tokens=tokens) for tokens in (40, 10, 20, 30)]
     running[1].note_output(25, 2.5)
@@ -43,7 +43,7 @@ def test_just_enough_are_paused_the_cheapest_first_and_they_resume_ahead_of_new_
     assert (pool.schedule(4), newer.refusal) == ([resumed], None)
 
 
-def test_a_seat_keeps_its_room_for_a_while_after_each_request():
+def test_a_seat_keeps_its_capacity_for_a_while_after_each_request():
     pool = Pool(route(SEATED), queue(), 0)
     pool.leave(enter(pool, "acme", at=5), 6)
     *_, third = (borrow(pool, 6) for _ in range(3))
@@ -65,18 +65,18 @@ def test_kv_memory_is_given_back_too():
     assert have_slots(enter(pool, "acme", at=3), *running) == [True, False, True]
 
 
-def test_a_request_that_was_paused_too_often_gets_only_room_that_it_can_keep():
+def test_a_request_that_was_preempted_too_often_gets_only_capacity_that_it_can_keep():
     pool = Pool(route(SEATED), queue(max_pauses=1), 0)
-    tired = [borrow(pool, preemptions=1) for _ in range(3)]
+    often_preempted = [borrow(pool, preemptions=1) for _ in range(3)]
     fresh = borrow(pool, input_tokens=50)
-    assert have_slots(enter(pool, "acme", at=3), *tired, fresh) == [True, True, True, False, False]
+    assert have_slots(enter(pool, "acme", at=3), *often_preempted, fresh) == [True, True, True, False, False]
 
 
-def test_unless_there_is_no_such_room():
+def test_a_request_that_was_preempted_too_often_still_borrows_if_nothing_else_is_to_be_had():
     whole = replace(SEATED, holds=(BookingHold("whole", "acme", True, lends=True),), spot_slots=0, spot_preempt_above=0)
     pool = Pool(route(whole), queue(max_pauses=1), 0)
-    assert have_slots(tired := borrow(pool, preemptions=1)) == [True]
-    assert have_slots(enter(pool, "acme", at=3), tired) == [True, False]
+    assert have_slots(often_preempted := borrow(pool, preemptions=1)) == [True]
+    assert have_slots(enter(pool, "acme", at=3), often_preempted) == [True, False]
 
 
 @pytest.mark.parametrize("changes", [{"weights": None}, {"holds": (replace(SEAT, lends=False),)}])
@@ -85,7 +85,7 @@ def test_nothing_is_lent_where_it_cannot_be_continued_or_the_operator_says_so(ch
     assert have_slots(*(borrow(pool) for _ in range(3))) == [True, True, False]
 
 
-def test_nor_once_the_engine_is_seen_to_reason():
+def test_nothing_is_lent_once_the_engine_is_seen_to_reason():
     pool = Pool(route(SEATED), queue(), 0)
     pool.replicas.note_more_than_text(SEATED)
     assert have_slots(*(borrow(pool) for _ in range(3))) == [True, True, False]
@@ -122,7 +122,7 @@ def flood(prompt=(100, 300)):
 
 
 def totals(curve, seconds, make_clients, *variants):
-    """Without the start, at which all connections ask at once."""
+    """Runs each variant, and leaves out its start, at which all connections ask at once."""
     found = []
     for variant in variants:
         (traffic := Traffic(CURVES[curve], **variant)).run(10, *(clients := make_clients()))

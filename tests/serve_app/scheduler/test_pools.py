@@ -1,4 +1,4 @@
-"""Spot work among tenants, classes and replicas."""
+"""How spot work is shared among tenants, classes and replicas."""
 
 import pytest
 
@@ -26,7 +26,7 @@ def test_one_tenant_cannot_fill_the_queue():
         enter(pool, "modest", at=7)
 
 
-def test_or_have_more_places_in_it_than_the_operator_allows():
+def test_a_tenant_has_no_more_places_in_the_queue_than_the_operator_allows():
     pool = Pool(route(replica(slots=1)), queue(9, tenant_queue_size=1), 0)
     assert where(enter(pool), enter(pool), enter(pool, "other")) == ["a", "slots", "slots"]
     with pytest.raises(Busy, match="your 1 places"):
@@ -40,7 +40,7 @@ def test_long_requests_have_a_smaller_limit_and_short_ones_pass_them(served):
     assert where(*long, enter(pool, at=1, input_tokens=50)) == ["a", "a", "a", "long_context", "a"]
 
 
-def test_but_do_not_starve_them():
+def test_short_requests_do_not_starve_long_ones():
     pool = Pool(route(replica(slots=2), long_input=50), queue(), 0)
     first, _, long, _ = enter(pool), enter(pool), enter(pool, at=1, input_tokens=60), enter(pool, at=2)
     pool.leave(first, 3)
@@ -71,7 +71,7 @@ def test_a_conversation_returns_to_its_replica_unless_that_is_busy():
     assert where(first, *(enter(pool, conversation=2) for _ in range(3))) == ["b", "b", "b", "a"]
 
 
-def test_an_overflow_provider_gets_only_what_finds_no_other_room_and_that_counts_as_demand():
+def test_an_overflow_provider_gets_only_what_finds_no_other_capacity_and_that_counts_as_demand():
     pool = Pool(route(replica("spare", overflow_only=True), replica("a")), queue(), 0)
     assert (where(enter(pool), enter(pool)), pool.spot_wait_s(5)) == (["a", "a"], None)
     assert (where(enter(pool)), pool.spot_wait_s(5)) == (["spare"], 5)
@@ -116,7 +116,7 @@ def test_what_was_granted_on_an_earlier_generation_is_not_sent():
         assert not pool.replicas.is_current(request.replica)
 
 
-def test_a_check_takes_spot_works_room_rather_than_a_seats():
+def test_a_check_takes_spot_works_slots_rather_than_a_seats():
     holds = seated().holds
     pool = Pool(route(replica(slots=3, holds=holds, spot_slots=1)), queue(), 0)
     spot, check, later = enter(pool), enter(pool, INTERNAL_TENANT, only_replica="a"), enter(pool)

@@ -17,7 +17,7 @@ from tests.support.world import ASK
 
 
 def pool_with(overflow="spot", streams=1, **changes):
-    """Ten input tokens a second, and a context of 100."""
+    """The seat may send ten input tokens a second, and the context is 100."""
     holds = (BookingHold("seat", "acme", True, seat=Seat(10, streams, overflow, batch=4, input_tokens_per_s=10)),)
     return Pool(route(replica(slots=4, holds=holds, spot_slots=4 - streams, **changes)), queue(), 0)
 
@@ -39,7 +39,7 @@ def test_a_full_context_is_included_and_input_beyond_the_allowance_runs_as_spot(
     ]
 
 
-def test_or_waits_for_it_which_is_no_miss():
+def test_waiting_for_the_input_allowance_is_no_miss():
     pool = pool_with("wait")
     pool.leave(enter(pool, "acme", input_tokens=100), 0)
     request = enter(pool, "acme", input_tokens=50)
@@ -52,7 +52,7 @@ def test_or_waits_for_it_which_is_no_miss():
     assert missed_s(generate(request, 5.1, 5.15)) == 0
 
 
-def test_nor_is_waiting_behind_ones_own_request_that_does():
+def test_waiting_behind_ones_own_request_that_lacks_allowance_is_no_miss():
     pool = pool_with("wait", streams=2)
     pool.leave(enter(pool, "acme", input_tokens=190), 0)
     _, behind = enter(pool, "acme", input_tokens=100), enter(pool, "acme", input_tokens=1)
@@ -65,7 +65,7 @@ def test_a_stall_is_a_miss_though_its_client_gives_up():
     assert missed_s(request) == 26
 
 
-def test_only_what_was_really_prefilled_counts_toward_it():
+def test_only_what_was_really_prefilled_counts_toward_the_allowance():
     pool = pool_with()
     cached = enter(pool, "acme", input_tokens=100)
     cached.used = (20, 5)
@@ -85,7 +85,7 @@ def test_a_request_that_is_too_slow_from_its_first_token_to_its_last_is_credited
     assert missed_s(generate(enter(pool_with(), "acme"), *times)) == missed
 
 
-def test_so_is_one_that_was_kept_from_a_free_stream_but_not_one_beyond_its_streams():
+def test_a_request_that_was_kept_from_a_free_stream_is_credited_but_not_one_beyond_its_streams():
     pool = Pool(route(replica(slots=1)), queue(), 0)
     in_the_way = enter(pool)
     pool.update(route(booked(seat=Seat(10, 1, "wait", batch=1))), queue(), 0)
@@ -113,7 +113,7 @@ def test_spot_prefill_waits_until_the_seat_is_far_enough_ahead():
     assert pool.schedule(0.1) == [spot]
 
 
-def test_leaving_during_prefill_does_not_make_room_for_more():
+def test_leaving_during_prefill_does_not_let_more_prompts_in():
     pool = pool_with(profile=Profile({1: 100, 4: 100}, 100))
     pool.leave(enter(pool, input_tokens=50), 0.01)
     second = enter(pool, at=0.02, input_tokens=100)

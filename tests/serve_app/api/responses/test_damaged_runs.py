@@ -7,8 +7,8 @@ from cluster.ledger.stores import Folder
 from cluster.protocol.callers import Caller
 from serve_app.api.responses.background import Background
 from serve_app.api.responses.kept import KeptRuns, Name, new_response_id
-from tests.serve_app.gateway.test_gateways import gateways
 from tests.support.builders import NOW
+from tests.support.nodes import gateways
 
 
 @pytest.mark.parametrize("harm", [lambda it: it[:-5], lambda it: b"", lambda it: it.replace(b"yes", b"no!")])

@@ -18,7 +18,7 @@ from serve_app.scheduler.replica_state import ReplicaSet, ReplicaState
 from serve_app.scheduler.request import ScheduledRequest, StallDetector
 from tests.support.pools import booked, replica, route
 
-CALLERS = [Caller(key, "acme") for key in ("sound", "cursed")]
+CALLERS = [Caller(key, "acme") for key in ("sound", "unlucky")]
 
 
 def fail(*_):
@@ -34,7 +34,7 @@ class Scheduling:
         self.dispatcher.update({name: replace(r, model=name) for name, r in routes.items()}, GatewayConfig(), CALLERS)
 
     async def ask(self, key="sound", model="m", tenant="acme", fields=(), **callbacks):
-        """Gives the request, and a task whose result is its replica's id or its refusal's code."""
+        """Returns the request, and a task whose result is its replica's id or its refusal's code."""
         request = ScheduledRequest(tenant, 1, time.monotonic(), key, **dict(fields))
         callbacks = {"interrupt": lambda refusal: self.interrupted.update({request: refusal.code})} | callbacks
 
@@ -59,9 +59,9 @@ def plant(monkeypatch, owner, name, *, afterwards=False):
     sound = getattr(owner, name)
 
     def buggy(*arguments, **keywords):
-        is_cursed = any(isinstance(argument, ScheduledRequest) and argument.key == "cursed" for argument in arguments)
-        result = sound(*arguments, **keywords) if afterwards or not is_cursed else None
-        return fail() if is_cursed else result
+        is_unlucky = any(isinstance(argument, ScheduledRequest) and argument.key == "unlucky" for argument in arguments)
+        result = sound(*arguments, **keywords) if afterwards or not is_unlucky else None
+        return fail() if is_unlucky else result
 
     monkeypatch.setattr(owner, name, buggy)
 
@@ -91,20 +91,20 @@ async def test_a_bug_that_one_request_meets_ends_only_it(monkeypatch, served, ha
     plant(monkeypatch, owner, name, afterwards=afterwards)
     s = Scheduling(m=route(served))
     first = (await s.ask())[0] if has_to_wait else None
-    (_, cursed), (last, sound) = await s.ask("cursed"), await s.ask()
+    (_, unlucky), (last, sound) = await s.ask("unlucky"), await s.ask()
     s.dispatcher.release(first)
-    assert (await cursed, await sound, s.slots_in_use) == ("internal_error", "a", 1)
+    assert (await unlucky, await sound, s.slots_in_use) == ("internal_error", "a", 1)
     s.dispatcher.release(last)
     assert (s.slots_in_use, s.dispatcher.pool("m").waiting()) == (0, [])
 
 
 @pytest.mark.parametrize(("owner", "name"), [(Pool, "_classify"), (pool_module, "refusal_if_unschedulable")])
-async def test_and_so_does_one_that_it_meets_when_a_new_route_comes(monkeypatch, owner, name):
+async def test_a_bug_that_one_request_meets_when_a_new_route_comes_ends_only_it(monkeypatch, owner, name):
     s = Scheduling(m=route())
-    (_, cursed), (_, sound) = await s.ask("cursed"), await s.ask()
+    (_, unlucky), (_, sound) = await s.ask("unlucky"), await s.ask()
     plant(monkeypatch, owner, name)
     s.update(m=route(replica(state="loading")))
-    assert await cursed == "internal_error"
+    assert await unlucky == "internal_error"
     s.update(m=route(replica()))
     assert await sound == "a"
 
@@ -112,9 +112,9 @@ async def test_and_so_does_one_that_it_meets_when_a_new_route_comes(monkeypatch,
 async def test_a_bug_that_a_request_meets_as_it_leaves_still_frees_its_slot_once(monkeypatch):
     plant(monkeypatch, StallDetector, "note_left")
     s = Scheduling(m=route(replica(slots=1)))
-    (cursed, _), (_, second), (_, third) = await s.ask("cursed"), await s.ask(), await s.ask()
-    s.dispatcher.release(cursed)
-    s.dispatcher.release(cursed)
+    (unlucky, _), (_, second), (_, third) = await s.ask("unlucky"), await s.ask(), await s.ask()
+    s.dispatcher.release(unlucky)
+    s.dispatcher.release(unlucky)
     assert (await second, third.done(), s.slots_in_use) == ("a", False, 1)
     third.cancel()
 
@@ -128,7 +128,7 @@ async def test_a_route_that_cannot_be_applied_stops_only_new_work_of_its_model_a
         s.update(m=route(booked("rival")), new=route(booked(name="c")), other=route(replica("b")))
         assert (await waiting, await of_other, s.interrupted) == ("internal_error", "b", {})
         s.dispatcher.release(running)
-        assert await (await s.ask())[1] == "internal_error"  # rather than let onto the booked device
+        assert await (await s.ask())[1] == "internal_error"  # It is not let onto the booked device.
     assert await (await s.ask(tenant="rival"))[1] == "a"
 
 
@@ -144,17 +144,17 @@ async def test_a_bug_that_is_no_one_requests_leaves_none_waiting_and_tells_those
 
 async def test_a_request_that_cannot_be_told_of_its_bookings_end_is_ended_rather_than_served_for_free():
     s, told = Scheduling(m=route(booked(slots=2))), []
-    cursed, _ = await s.ask(on_booking_end=fail)
+    unlucky, _ = await s.ask(on_booking_end=fail)
     await s.ask(on_booking_end=lambda: told.append("sound"))
     s.update(m=route(replica()))
-    assert (s.interrupted, told) == ({cursed: "internal_error"}, ["sound"])
+    assert (s.interrupted, told) == ({unlucky: "internal_error"}, ["sound"])
 
 
-async def test_a_request_that_cannot_be_aborted_is_ended_and_the_booking_gets_its_room():
+async def test_a_request_that_cannot_be_aborted_is_ended_and_the_booking_gets_its_slots():
     s = Scheduling(m=route(replica(slots=1, weights="w")))
-    cursed, _ = await s.ask(tenant="spot", fields={"can_continue": True}, abort_upstream=fail)
+    unlucky, _ = await s.ask(tenant="spot", fields={"can_continue": True}, abort_upstream=fail)
     s.update(m=route(replace(booked(), weights="w")))
-    assert (s.interrupted, await (await s.ask())[1]) == ({cursed: "internal_error"}, "a")
+    assert (s.interrupted, await (await s.ask())[1]) == ({unlucky: "internal_error"}, "a")
 
 
 async def test_requests_that_cannot_be_interrupted_are_ended_in_another_way_and_keep_no_other_from_being_told():

@@ -1,4 +1,4 @@
-"""In place of aiohttp between gateways. The lines, calls, stays, guests and gates on either side are the real ones."""
+"""Stands in for aiohttp between gateways. The channels, leases and rate limiters on either side are the real ones."""
 
 import asyncio
 from contextlib import asynccontextmanager
@@ -13,7 +13,7 @@ from tests.simulation.network import End
 
 
 class Server:
-    """In place of PeerServer. Its listener enters it in the table in which sessions find ports."""
+    """Stands in for PeerServer. Its listener enters it in the table in which sessions find ports."""
 
     def __init__(self, listener, password, relay, topics, peer_methods):
         self.process = PROCESS.get()
@@ -106,7 +106,7 @@ class Session:
 
 
 class Answer:
-    """As much of aiohttp's as the gateway reads."""
+    """Has as much of aiohttp's response as the gateway reads."""
 
     content_type, connection = "text/event-stream", None
 

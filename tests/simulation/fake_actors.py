@@ -1,4 +1,4 @@
-"""Owners and caches that only pretend. The fence around them is the real one."""
+"""Stand-ins for RuntimeOwner and ModelCache. The fence around them is the real one."""
 
 from dataclasses import replace
 
