@@ -14,17 +14,22 @@ BENCHMARKS := latency stalls flood failover seams fairness soak runtime embeddin
 up: $(VENV)/$(RUNTIME).installed  ## Serve. Pass flags as ARGS="--simulate 2"
 	@exec $(BIN)/slotbook up $(ARGS)
 
-test: $(VENV)/dev.installed programs  ## Every test. They start hundreds of processes, which may be set to write no bytecode
-	$(BIN)/python -m compileall -q cluster serve_app
-	$(BIN)/pytest $(ARGS)
+# The tests wait for much of their time, so two cores keep four workers going. WORKERS=0 runs them in one process.
+# They start hundreds of processes, which may be set to write no bytecode, so it is compiled first.
+WORKERS ?= 4
+test: $(VENV)/dev.installed programs  ## Every test
+	$(BIN)/python -m compileall -q cluster serve_app loadtest
+	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 programs:  ## Those that some tests run. The others pass without them
 	@[ -z "$(LACKING)" ] || { [ "$$(id -u)" = 0 ] && echo "Installing $(LACKING)" && apt-get -qq update && \
 		DEBIAN_FRONTEND=noninteractive apt-get -qq install --no-install-recommends $(LACKING) >/dev/null; } || \
 		echo "Some tests will fail. On Debian, first run: sudo apt-get install $(LACKING)" >&2
 
-test-fast: $(VENV)/dev.installed  ## The tests that need no Ray and no downloads
-	$(BIN)/pytest tests/unit $(ARGS)
+# Only importing these folders would take several seconds.
+SLOW_FOLDERS := system console clients simulation gpu
+test-fast: $(VENV)/dev.installed  ## The tests that start no server and download nothing
+	$(BIN)/pytest --numprocesses 2 -m "not slow" $(addprefix --ignore tests/,$(SLOW_FOLDERS)) $(ARGS)
 
 test-vllm: $(VENV)/dev.installed .venv-vllm/installed  ## The conformance suite with real vLLM too, on the CPU
 	PATH="$$PATH:$(CURDIR)/.venv-vllm/bin" SLOTBOOK_TEST_VLLM=1 $(BIN)/pytest --timeout=1800 tests/system/real_engines $(ARGS)

@@ -1,3 +1,5 @@
+"""Fixtures that tests in any folder may use, and the support for `async def` tests."""
+
 import asyncio
 import inspect
 import shutil
@@ -9,6 +11,8 @@ from cluster.common.paths import Paths
 from cluster.models import download
 from tests.support.fake_hub import FakeHub
 from tests.support.world import World
+
+pytest_plugins = ["tests.support.scheduling"]
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -23,6 +27,7 @@ def pytest_pyfunc_call(pyfuncitem):
 
 @pytest.fixture
 def hub(monkeypatch):
+    """Stands a fake in for the Hugging Face hub, in this process."""
     hub = FakeHub()
     monkeypatch.setattr(constants, "ENDPOINT", hub.url)
     monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", hub.url + "/{repo_id}/resolve/{revision}/{filename}")
@@ -34,11 +39,13 @@ def hub(monkeypatch):
 
 @pytest.fixture
 def world(paths):
+    """Returns a function that opens a ledger on a fake clock."""
     return lambda *arguments, **keywords: World(paths, *arguments, **keywords).open()
 
 
 @pytest.fixture
 def paths(tmp_path):
+    """Gives the test a state directory and a cache of its own."""
     paths = Paths(tmp_path / "state", tmp_path / "cache")
     paths.state.mkdir()
     yield paths

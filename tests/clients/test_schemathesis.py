@@ -1,4 +1,4 @@
-"""Requests generated from /openapi.json, valid and not: none gives a 500, or an answer that the schema lacks."""
+"""No request generated from /openapi.json, valid or not, gets a 500 or an answer that the schema lacks."""
 
 import json
 import os
@@ -63,7 +63,7 @@ def server(paths, loopback_only):
 
 
 def known_values(server, tenant):
-    """By a field's name, or by the part of the path before a parameter. Random ones would find only refusals."""
+    """Returns values that exist, by field name or by the path before a parameter. Random ones are only refused."""
 
     def post(path, **body):
         return server.api.post(f"/api/v1/{path}", json=body).raise_for_status().json()
@@ -86,7 +86,7 @@ def known_values(server, tenant):
 
 
 def steer(schema, known):
-    """Only what is sent changes. Invalid requests are still made from it."""
+    """Puts the known values into the schema that requests, invalid ones too, are generated from."""
 
     def chosen(name, original):
         return {"enum": known[name]} if name in known else original
@@ -104,7 +104,7 @@ def steer(schema, known):
 
 
 def generate(server, key, folder, *filters):
-    """Gives the method, path and status of each request."""
+    """Runs schemathesis, and returns the method, path and status of each request."""
     command = [
         *(Path(sys.executable).with_name("schemathesis"), "run", "openapi.json", "--url", server.url, *filters),
         *("--header", f"Authorization: Bearer {key}", "--checks", ",".join(CHECKS), "--max-redirects", "0"),

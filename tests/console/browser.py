@@ -1,4 +1,4 @@
-"""Real Chromium, which can reach nothing but loopback."""
+"""Drives real Chromium, which can reach nothing but loopback."""
 
 import os
 import shutil
@@ -33,7 +33,7 @@ def launch(playwright):
 
 
 class Console:
-    """One person's browser. It notes whatever a page must never do."""
+    """Acts as one person's browser, and notes in `faults` whatever a page must never do."""
 
     def __init__(self, browser, server, **options):
         self.origin = f"http://{HOST}:{server.port}"
@@ -64,14 +64,14 @@ class Console:
         return self
 
     def refresh(self):
-        """As on coming back to its tab, which spares the wait for the next turn."""
+        """Makes the page refresh at once, as it does when its tab is shown again."""
         self.page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
 
     def press(self, name, within=None):
         (within or self.page).get_by_role("button", name=name, exact=True).click()
 
     def fill(self, **fields):
-        """The dialog's, by their names in the request."""
+        """Fills in the open dialog's fields, by their names in the request."""
         for name, value in fields.items():
             control = self.dialog.locator(f"[name={name}]")
             is_menu = control.evaluate("control => control.matches('select')")

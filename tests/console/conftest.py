@@ -1,4 +1,4 @@
-"""One browser and one deployment for all these tests. Each has a tenant of its own, and cancels what it booked.
+"""The tests in this folder share a browser and a server. Each has its own tenant, and its bookings are cancelled.
 
 Playwright keeps an event loop running in this thread, so it must not outlast the package.
 """

@@ -1,4 +1,4 @@
-"""Standalone, for several nodes."""
+"""Runs Slotbook with several nodes inside this process, for the console to show."""
 
 import shutil
 import socket
@@ -13,7 +13,7 @@ from tests.support.standalone import Standalone
 
 
 class Owner(RuntimeOwner):
-    """A simulated GPU has no sensors. These follow its memory."""
+    """Makes up a temperature and a power draw from the memory in use, since a simulated GPU has no sensors."""
 
     async def _read(self):
         reading = await super()._read()
@@ -22,6 +22,8 @@ class Owner(RuntimeOwner):
 
 
 class Fleet(Standalone):
+    """Gives each node its own model cache and gateway."""
+
     dashboard = "http://127.0.0.1:8265"
 
     def paths_of(self, node):

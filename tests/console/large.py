@@ -24,6 +24,8 @@ TURNS = 5
 
 
 class IdleOwner:
+    """Reports a device that is ready and runs no engine."""
+
     def __init__(self, device):
         self._status = DeviceStatus(device)
 
@@ -35,6 +37,8 @@ class IdleOwner:
 
 
 class LargeFleet(Fleet):
+    """Has one gateway and only idle devices, so that hundreds of them fit in one process."""
+
     def _owner(self, device, paths, cache):
         return IdleOwner(device)
 
@@ -44,7 +48,7 @@ class LargeFleet(Fleet):
 
 @contextmanager
 def large_fleet(days):
-    """`days` count from today. That and tomorrow are left free, so that no booking starts."""
+    """Yields a server with bookings on these days from today. Today and tomorrow stay free, so that none starts."""
     with tempfile.TemporaryDirectory() as folder:
         paths, sample = Paths(Path(folder), Path(folder) / "cache"), month.Month(DEVICES, datetime.now(UTC))
         sample.book((day for day in days if day not in (0, 1)), traffic=False).write(paths)
@@ -54,14 +58,14 @@ def large_fleet(days):
 
 
 def scroll_to(console, row):
-    """Returns once the device is drawn."""
+    """Scrolls the calendar to a row, and returns once its device is drawn."""
     console.page.locator(".grid").evaluate("(grid, row) => grid.scrollTo(0, 48 * row)", row)
     node = sorted(device.node for device in DEVICES)[row]
     console.page.locator(f".row[aria-label^={node}]").first.wait_for()
 
 
 def report(console, name, act):
-    """From the act until the frame after its result."""
+    """Prints the time from an action until the frame after its result."""
     times_s, tools = [], console.context.new_cdp_session(console.page)
     tools.send("Performance.enable", {"timeDomain": "threadTicks"})
     for turn in range(TURNS):

@@ -1,4 +1,4 @@
-"""Sample data: a fleet's last month and its coming one, written as the ledger would have written them."""
+"""Writes a fleet's last month and its coming one as sample data, in the form that the ledger would have."""
 
 import random
 import uuid
@@ -51,7 +51,7 @@ def config(*, warm):
 
 
 class Month:
-    """`now` is in the zone whose hours the teams keep."""
+    """Collects the sample's changes. `now` is in the time zone whose working hours the teams keep."""
 
     def __init__(self, devices, now):
         self.devices, self.now, self.bookings = devices, now, 0
@@ -64,7 +64,7 @@ class Month:
             self._add_team(team, len(devices) * NANOS * (1500 - 200 * number) if number < 4 else None)
 
     def book(self, days, *, traffic):
-        """`days` count from today. One device in twelve has the seats."""
+        """Fills these days, counted from today, with bookings. One device in twelve gets seats."""
         for day in days:
             for number, device in enumerate(self.devices):
                 (self._seats if number % 12 == 4 else self._whole)(device, self._midnight + day * DAY, traffic)
@@ -81,7 +81,7 @@ class Month:
 
     def write(self, paths):
         log, changes = Log(Folder(paths.ledger)), sorted(self._changes, key=lambda change: change.at)
-        # A record holds only changes of about one moment, since the books forget what ended a while ago.
+        # A record holds only changes of about one moment, since the ledger forgets what ended a while ago.
         for _, together in groupby(changes, lambda change: (change.at - self._began) // LONGEST_GRACE):
             log.append(list(together))
 

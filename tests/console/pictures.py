@@ -28,7 +28,7 @@ OPERATORS_PAGES = ["calendar", "calendar?span=month", "devices", "models", "tena
 
 
 def early_afternoon():
-    """Now, wherever it is that."""
+    """Returns the present moment in a time zone where it is early afternoon."""
     return min((datetime.now(ZoneInfo(zone)) for zone in ZONES), key=lambda now: abs(now.hour - 13))
 
 
@@ -50,7 +50,7 @@ def sample_fleet(now):
 
 
 def drag_over_free_time(console):
-    """Toward the end of the row that has most of the evening free. The button stays down."""
+    """Drags toward the end of the row that has most of the evening free, and keeps the button down."""
     tracks = console.page.locator(".row .track").all()[:8]
     taken_to = [max(b["x"] + b["width"] for b in (c.bounding_box() for c in t.locator(".claim").all())) for t in tracks]
     box, left = tracks[taken_to.index(min(taken_to))].bounding_box(), min(taken_to)

@@ -1,3 +1,5 @@
+"""A tenant sees its usage and manages its keys and its calendar feed."""
+
 import csv
 import re
 

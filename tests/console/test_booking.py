@@ -1,3 +1,5 @@
+"""A booking's page shows its progress, speed and charges, and lets its tenant try the model."""
+
 import json
 import re
 import subprocess
@@ -39,7 +41,7 @@ def ask(console, prompt):
 
 
 def ask_the_provider(console, prompt):
-    """The simulator says only plain words."""
+    """Diverts the request to the fake provider, because the simulator says only plain words."""
 
     def divert(route):
         headers = {name: value for name, value in route.request.headers.items() if name != "x-slotbook-booking"}

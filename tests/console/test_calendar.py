@@ -1,3 +1,5 @@
+"""A tenant books, extends and cancels in the calendar, by mouse or by keyboard, in its own time zone."""
+
 import re
 from datetime import UTC, datetime, timedelta
 from zoneinfo import ZoneInfo
@@ -25,7 +27,7 @@ def track(console):
 
 
 def drag(console, begin, end, hours=24):
-    """In hours from the left."""
+    """Drags along the row, between two positions that are given in hours from its left edge."""
     box, mouse = track(console).bounding_box(), console.page.mouse
     for hour, then in ((begin, mouse.down), (end, mouse.up)):
         mouse.move(box["x"] + box["width"] * hour / hours, box["y"] + box["height"] / 2, steps=2)

@@ -1,3 +1,5 @@
+"""The console's files are served under a strict content security policy, and no other file is."""
+
 import pytest
 from playwright.sync_api import Error
 

@@ -1,4 +1,4 @@
-"""500 devices. What keeps the pages quick is counted here, and timed by large.py."""
+"""The pages stay small with 500 devices. These tests count what keeps them quick, and large.py times them."""
 
 import re
 from datetime import UTC, datetime

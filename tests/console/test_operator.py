@@ -1,3 +1,5 @@
+"""An operator watches and manages devices, models, tenants and limits, and a reader only watches."""
+
 import os
 import re
 import signal

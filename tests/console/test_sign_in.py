@@ -1,3 +1,5 @@
+"""People sign in with a key or by single sign-on, and a sign-in ends when it should."""
+
 import json
 from datetime import UTC, datetime, timedelta
 

@@ -1,4 +1,4 @@
-"""A client that keeps cookies, for the gateways of tests/peers."""
+"""Makes HTTP clients that keep cookies as a browser does, for the tests of sign-in."""
 
 import httpx
 

@@ -1,4 +1,4 @@
-"""The routes of the Hugging Face hub that Slotbook uses, with faults on demand."""
+"""Serves the routes of the Hugging Face hub that Slotbook uses, with faults on demand."""
 
 import hashlib
 import json
@@ -9,6 +9,8 @@ from tests.support.local_http import LocalHttp
 
 
 class FakeHub(LocalHttp):
+    """Serves the repositories that a test publishes. Its attributes switch the faults on."""
+
     def __init__(self):
         self.branches = {}
         self.commits = {}
@@ -22,7 +24,7 @@ class FakeHub(LocalHttp):
         super().__init__()
 
     def publish(self, repo, files):
-        """`files` is a folder, or contents by name."""
+        """Adds a commit and returns its hash. `files` is a folder, or contents by name."""
         files = files if isinstance(files, dict) else {path.name: path.read_bytes() for path in files.iterdir()}
         commit = hashlib.sha1(repr(sorted(files.items())).encode()).hexdigest()
         self.branches[repo], self.commits[commit] = commit, files
@@ -34,7 +36,10 @@ class FakeHub(LocalHttp):
             request.answer(401)
             return
         pattern = r"(?:/api/models)?/([^/]+/[^/]+)/(revision|tree|resolve)/([^/]+)/?(.*)"
-        repo, route, revision, name = re.fullmatch(pattern, unquote(urlsplit(request.path).path)).groups()
+        if not (known := re.fullmatch(pattern, unquote(urlsplit(request.path).path))):
+            request.answer(404)
+            return
+        repo, route, revision, name = known.groups()
         commit = self.branches.get(repo) if revision == "main" else revision
         if repo not in self.branches:
             request.answer(401, x_error_code="RepoNotFound")

@@ -1,4 +1,4 @@
-"""An OpenAI-compatible server that records what it is sent, and says what it is told to."""
+"""Stands in for an OpenAI-compatible server that somebody else runs."""
 
 import json
 import time
@@ -16,6 +16,8 @@ HELLO = [chunk({"role": "assistant", "content": "Hel"}), chunk({"content": "lo"}
 
 
 class FakeProvider(LocalHttp):
+    """Records the requests that it is sent, and answers with the status and events that a test has set."""
+
     def __init__(self):
         self.reset()
         super().__init__()

@@ -1,4 +1,4 @@
-"""Connections that send no request, held open against a server that the test has started."""
+"""Holds connections that send no request open against a server that the test has started."""
 
 import resource
 import selectors
@@ -19,7 +19,7 @@ _CHAT = b'{"model": "sim", "messages": [{"role": "user", "content": "Hi"}], "max
 
 
 class Idle(ExitStack):
-    """Most send nothing. One never finishes the headers of its first request, and one those of its second."""
+    """Opens many connections, most of which send nothing. Two never finish the headers of a first or second request."""
 
     def __init__(self, url, count):
         super().__init__()

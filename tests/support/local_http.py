@@ -1,30 +1,29 @@
-"""Small servers on loopback, for the parts of the world that tests cannot have: the hub, and a provider."""
+"""Runs small servers on loopback, in place of what tests cannot reach, such as the hub and providers."""
 
-import os
 import socket
 import threading
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from cluster.common.ports import PortClaims
+
+_PORTS = range(18_000, 19_000)
+"""The system hands out none of these, and the Ray nodes of the tests derive other ports by adding thousands."""
+_untried, _claims = iter(_PORTS), PortClaims()
+
 
 def free_port():
-    """Below the range that the system hands out, where another process could take it meanwhile.
-
-    Each run of the tests begins at another place, so that two at once do not take each other's.
-    """
-    for port in (18_000 + (os.getpid() * 389 + step) % 2000 for step in range(2000)):
-        if port not in _given:
+    """Returns a port that no other test is given, in this process or another, for as long as this process lives."""
+    for port in _untried:
+        # The claim is under a name of its own, so that `slotbook up` can still claim the port for its address.
+        if _claims.claim("tests", port):
             with suppress(OSError), socket.create_server(("127.0.0.1", port)):
-                _given.add(port)
                 return port
     raise AssertionError("no free port")
 
 
-_given = set()
-
-
 class LocalHttp:
-    """Subclasses define `handle(request)`."""
+    """An HTTP server on a thread of its own. Subclasses define `handle(request)`."""
 
     def __init__(self):
         self.port = free_port()

@@ -1,4 +1,4 @@
-"""A real OpenID Connect provider on loopback: npm's oidc-provider, which needs Node.js."""
+"""Runs a real OpenID Connect provider on loopback. It is npm's oidc-provider, which needs Node.js."""
 
 import subprocess
 from contextlib import contextmanager
@@ -13,7 +13,7 @@ SOURCE = Path(__file__).with_name("oidc")
 
 @contextmanager
 def running_provider():
-    """Gives its issuer."""
+    """Runs the provider, and yields its issuer URL."""
     folder = npm.installed(SOURCE)
     with subprocess.Popen(["node", "provider.mjs"], cwd=folder, stdout=subprocess.PIPE, text=True) as process:
         try:
@@ -28,7 +28,7 @@ def register(issuer, slotbook_url, **metadata):
 
 
 async def consent(url, **claims):
-    """Where the provider sends a browser back to, which came to `url` as that person. With no claims they refuse."""
+    """Follows `url` as the person with these claims, or refuses with none, and returns the provider's redirect."""
     async with httpx.AsyncClient(trust_env=False) as browser:
         login = (await browser.get(url)).next_request.url
         return (await browser.send((await browser.post(login, json=claims)).next_request)).next_request.url

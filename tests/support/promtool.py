@@ -1,4 +1,4 @@
-"""The real promtool: the one on PATH, or else Debian's, unpacked into the cache. conda-forge's Prometheus lacks it."""
+"""Runs the real promtool, from PATH or else from Debian's package. conda-forge's Prometheus lacks it."""
 
 import shutil
 import subprocess
@@ -13,7 +13,7 @@ _PACKAGES = ("promtool", "prometheus")
 
 
 def promtool(*arguments, given=None):
-    """Its commands for files, which connect to nothing."""
+    """Runs one of its commands for files, which connect to nothing, and returns the output."""
     done = subprocess.run([_find(), *arguments], input=given, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
@@ -31,7 +31,7 @@ def _find():
 
 
 def _unpack(folder):
-    """With lists of its own, it needs no root. Nothing is installed, and so no server is started."""
+    """Fetches the package with apt lists of its own, so it needs no root, installs nothing and starts no server."""
     (folder / "lists/partial").mkdir(parents=True)
     apt = ["apt-get", "-qq", "-o", f"Dir::State::Lists={folder}/lists", "-o", f"Dir::Cache={folder}"]
     subprocess.run([*apt, "update"], check=True)

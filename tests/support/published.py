@@ -1,4 +1,4 @@
-"""Dimensions of well-known models, as their config.json files and model cards give them."""
+"""Lists the dimensions of well-known models, as their config.json files and model cards give them."""
 
 from cluster.models.metadata import from_transformers_config
 

@@ -1,4 +1,4 @@
-"""A real S3 server on loopback: conda-forge's SeaweedFS."""
+"""Runs a real S3 server on loopback, which is conda-forge's SeaweedFS."""
 
 import json
 import subprocess
@@ -6,8 +6,8 @@ from contextlib import contextmanager, suppress
 
 import httpx
 
-from cluster.common.paths import Paths
 from cluster.engines import conda
+from tests.support import conda_programs
 from tests.support.local_http import free_port
 from tests.support.waiting import until
 
@@ -18,12 +18,8 @@ CREDENTIALS = {"AWS_ACCESS_KEY_ID": "test-key", "AWS_SECRET_ACCESS_KEY": "test-s
 
 @contextmanager
 def seaweed(folder):
-    """Gives its endpoint."""
-    root = Paths.find().engines
-    if not conda.find(PACKAGE, root, "weed"):
-        root.mkdir(parents=True, exist_ok=True)
-        conda.install(PACKAGE, root, otherwise="run these tests where conda-forge can be reached")
-    weed = conda.find(PACKAGE, root, "weed")
+    """Runs the server with its data in `folder`, and yields its endpoint."""
+    weed = conda_programs.installed(PACKAGE, "weed")
     identity = {"name": "test", "credentials": [{"accessKey": "test-key", "secretKey": "test-secret"}]}
     (folder / "s3.json").write_text(
         json.dumps({"identities": [identity | {"actions": ["Admin", "Read", "Write", "List"]}]})
@@ -45,7 +41,8 @@ def seaweed(folder):
         def answers(port, path, **request):
             assert server.poll() is None, (folder / "weed.log").read_text()
             with suppress(httpx.TransportError):
-                return httpx.request(url=f"http://127.0.0.1:{ports[port]}{path}", trust_env=False, **request).is_success
+                url = f"http://127.0.0.1:{ports[port]}{path}"
+                return httpx.request(url=url, trust_env=False, verify=False, **request).is_success
 
         try:
             until(lambda: answers("master.port", "/dir/assign", method="GET"))  # its volume server has joined

@@ -1,4 +1,4 @@
-"""A real `slotbook up`, driven as its users drive it. Tests start Ray in no other way."""
+"""Runs a real `slotbook up`, and drives it as its users do. Tests start Ray in no other way."""
 
 import itertools
 import json
@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
 import httpx
@@ -15,6 +16,7 @@ import openai
 import psutil
 
 from cluster.common import processes
+from tests.support.commands import run_forked
 from tests.support.local_http import free_port
 from tests.support.waiting import PATIENCE_S, until
 
@@ -22,10 +24,35 @@ SLOTBOOK = Path(sys.executable).with_name("slotbook")
 HI = [{"role": "user", "content": "Hi there"}]
 
 _MARK = "SLOTBOOK_TEST_MARK"
+_PLAIN_HTTP = {"trust_env": False, "verify": False}
+"""Every server here speaks plain HTTP on loopback, and loading the certificates would take 30 ms for each client."""
 _numbers = itertools.count()
 
 
+def with_title(processes, title):
+    """Returns the processes whose command line holds `title`."""
+    found = set()
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):  # It may be ending just now.
+            found |= {process} if title in " ".join(process.cmdline()) else set()
+    return found
+
+
+def run_cli(executable, arguments, env, cwd, check):
+    """Runs a command that must succeed, or without `check` must fail, and returns its JSON or else all its output."""
+    command = [executable, *arguments]
+    if executable == SLOTBOOK:
+        done = run_forked(command, env, cwd)
+    else:
+        done = subprocess.run(command, env=env, cwd=cwd, capture_output=True, text=True)
+    assert "Traceback" not in done.stderr, done.stderr
+    assert (done.returncode == 0) == check, done.stdout + done.stderr
+    return json.loads(done.stdout) if "--json" in arguments and check else done.stdout + done.stderr
+
+
 class Server:
+    """Runs one installation on a port of its own. Leaving the `with` ends every process that it started."""
+
     def __init__(self, folder, config=None, *flags, command=SLOTBOOK, env=None, host="127.0.0.1", state=None):
         self.folder, self.state, self.command = folder, state or folder / "state", command
         self.port = free_port()
@@ -65,7 +92,7 @@ class Server:
         return self.launch(*command).wait_until_ready()
 
     def wait_until_ready(self):
-        while "Slotbook is ready" not in self.output:  # downloads take as long as they take
+        while "Slotbook is ready" not in self.output:  # There is no bound, since it may be downloading.
             try:
                 self.process.wait(0.1)
                 raise AssertionError(f"slotbook up ended:\n{self.output}")
@@ -86,12 +113,8 @@ class Server:
         return (self.folder / "output").read_text() if self.process else ""
 
     def processes(self, title=""):
-        """Those whose command line holds `title`."""
-        found = set()
-        for process in processes.marked(_MARK, self.env[_MARK]):
-            with suppress(psutil.NoSuchProcess):  # it may be ending just now
-                found |= {process} if title in " ".join(process.cmdline()) else set()
-        return found
+        """Returns this installation's processes whose command line holds `title`."""
+        return with_title(processes.marked(_MARK, self.env[_MARK]), title)
 
     def actor(self, name):
         (process,) = self.processes(f"ray::{name}")
@@ -99,14 +122,11 @@ class Server:
 
     def http(self, key, **options):
         headers = {"authorization": f"Bearer {key}"}
-        return httpx.Client(base_url=self.url, headers=headers, timeout=PATIENCE_S, trust_env=False, **options)
+        return httpx.Client(base_url=self.url, headers=headers, timeout=PATIENCE_S, **_PLAIN_HTTP, **options)
 
     def cli(self, *arguments, key=None, check=True):
         env = self.env | {"SLOTBOOK_URL": self.url} | ({"SLOTBOOK_KEY": key} if key else {})
-        done = subprocess.run([self.command, *arguments], env=env, cwd=self.folder, capture_output=True, text=True)
-        assert "Traceback" not in done.stderr, done.stderr
-        assert (done.returncode == 0) == check, done.stdout + done.stderr
-        return json.loads(done.stdout) if "--json" in arguments and check else done.stdout + done.stderr
+        return run_cli(self.command, arguments, env, self.folder, check)
 
     def tenant(self, **fields):
         name = f"tenant-{next(_numbers)}"
@@ -124,10 +144,16 @@ class Server:
 
 
 class Tenant:
+    """Holds a tenant's clients, and makes the calls that many tests need."""
+
     def __init__(self, server, name, key):
         self.name, self.key = name, key
         self.http = server.http(key)
-        self.openai = openai.OpenAI(base_url=f"{server.url}/v1", api_key=key, max_retries=0, timeout=PATIENCE_S)
+
+    @cached_property
+    def openai(self):
+        url = str(self.http.base_url.join("/v1"))
+        return openai.OpenAI(base_url=url, api_key=self.key, max_retries=0, timeout=PATIENCE_S)
 
     def chat(self, model, max_tokens=3, **fields):
         return self.http.post(
@@ -135,7 +161,7 @@ class Tenant:
         )
 
     def stream(self, model, max_tokens=3000, **fields):
-        """Returns once it is generating."""
+        """Opens a chat stream, and returns once it is generating."""
         return self.openai.chat.completions.create(
             model=model, messages=HI, max_tokens=max_tokens, stream=True, **fields
         )

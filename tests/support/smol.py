@@ -1,4 +1,4 @@
-"""The small real model, and the one answer of its that a test may rely on."""
+"""Names the small real model, and the one answer of its that a test may rely on."""
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = "What is the capital of France?"

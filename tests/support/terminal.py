@@ -1,4 +1,4 @@
-"""A program in a real pseudo-terminal, whose screen is read through a terminal emulator."""
+"""Runs a program in a real pseudo-terminal, and reads its screen through a terminal emulator."""
 
 import fcntl
 import os
@@ -53,7 +53,7 @@ class Terminal:
         os.write(self._master, keys.encode())
 
     def until(self, condition):
-        """Gives the screen's text once it passes the test."""
+        """Returns the screen's text once the condition holds for it."""
         deadline = time.monotonic() + PATIENCE_S
         while True:
             self._read()

@@ -1,4 +1,4 @@
-"""Llama models of a few kilobytes, with seeded weights, in the layouts that real ones have."""
+"""Writes Llama models of a few kilobytes, with seeded weights, in the layouts that real ones have."""
 
 import json
 import shutil

@@ -1,6 +1,7 @@
-"""The README's path, with an empty cache and real models.
+"""Follows the README from an empty cache, with real models.
 
-The wheel is installed outside the checkout with no pins, as `pip install` gives it to users.
+The wheel is installed outside the checkout with no pins, so it gets the newest dependencies, as a user does. uv does
+that in a tenth of pip's time.
 """
 
 import json
@@ -9,17 +10,16 @@ import shlex
 import subprocess
 import sys
 import zipfile
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 from tests.support.local_http import LocalHttp
+from tests.support.locations import FIXTURES, ROOT
 from tests.support.server import Server
 from tests.support.smol import ANSWER, ANSWER_TOKENS, QUESTION
 
-ROOT = Path(__file__).parents[2]
-EMBEDDINGS = json.loads((ROOT / "tests/fixtures/embeddings/expected.json").read_text())["cases"]
+EMBEDDINGS = json.loads((FIXTURES / "embeddings/expected.json").read_text())["cases"]
 CHAT = {
     "model": "smol",
     "messages": [{"role": "user", "content": QUESTION}],
@@ -29,7 +29,7 @@ CHAT = {
 
 
 class NoNetwork(LocalHttp):
-    """A proxy that lets nothing through."""
+    """This proxy lets nothing through, and records what was asked of it."""
 
     attempts = ()
 
@@ -41,14 +41,15 @@ class NoNetwork(LocalHttp):
 @pytest.fixture(scope="module")
 def installed(tmp_path_factory):
     folder = tmp_path_factory.mktemp("installed") / ".venv"  # It has the name that the README activates.
-    subprocess.run([sys.executable, "-m", "build", "--wheel", "--outdir", folder, ROOT], check=True)
-    subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-    subprocess.run([folder / "bin/pip", "install", "--quiet", *folder.glob("*.whl")], check=True)
+    uv = [sys.executable, "-m", "uv", "--quiet", "--no-cache"]
+    subprocess.run([*uv, "venv", "--python", sys.executable, folder], check=True)
+    subprocess.run([*uv, "build", "--wheel", "--python", folder, "--out-dir", folder, ROOT], check=True)
+    subprocess.run([*uv, "pip", "install", "--python", folder, *folder.glob("*.whl")], check=True)
     return folder / "bin/slotbook"
 
 
 def in_the_readme(server):
-    """Its first three blocks of code, for this server's port."""
+    """Returns the README's first three blocks of code, for this server's port."""
     text = (ROOT / "README.md").read_text().replace(":8000", f":{server.port}")
     return re.findall(r"```\w+\n(.*?)```", text, re.DOTALL)[:3]
 
@@ -83,6 +84,7 @@ def test_a_real_chat_under_a_booking_and_an_embedding_and_again_without_the_netw
     no_network = NoNetwork()
     offline = {f"{scheme}_proxy": no_network.url for scheme in ("http", "https")} | {"no_proxy": "127.0.0.1"}
     own = {"SLOTBOOK_CACHE_DIR": str(tmp_path / "cache"), "PYTHONPATH": ""}
+    own["PYTHONDONTWRITEBYTECODE"] = ""  # uv compiles nothing, so each of Ray's processes would compile all it imports.
     with Server(tmp_path, command=installed, env=own) as server:
         online = server.env
         server.env = online | offline

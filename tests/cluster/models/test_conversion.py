@@ -13,10 +13,12 @@ from cluster.config.cluster import CacheConfig
 from cluster.config.models import ModelConfig
 from cluster.devices.node import find_devices
 from cluster.devices.placement_map import PlacementMap
+from cluster.engines.llamacpp import CPU_BUILD
 from cluster.models.actor import ModelCache
 from cluster.protocol.engines import DeviceStatus
 from cluster.protocol.models import cache_key
 from cluster.runtime.owner import RuntimeOwner
+from tests.support import conda_programs
 from tests.support.smol import ANSWER, ANSWER_TOKENS, QUESTION, SMOL
 from tests.support.tiny_models import CONFIGS, FIXTURES, write_tiny_model
 from tests.support.waiting import PATIENCE_S
@@ -26,6 +28,7 @@ EXPECTED = json.loads((FIXTURES / "expected.json").read_text())
 
 @asynccontextmanager
 async def llama_server(paths, **keys):
+    conda_programs.installed(CPU_BUILD, "llama-server")
     paths = replace(paths, cache=Paths.find().cache)  # the user's, so that llama.cpp is installed once
     cpu, model = find_devices("node")[-1], ModelConfig(name="m", context=256, slots=1, gpus=0, **keys)
     cache = ModelCache([cpu], paths, CacheConfig())

@@ -1,4 +1,4 @@
-"""Ray's real autoscaler, over a cloud whose machines are Ray nodes on this one."""
+"""Runs Ray's real autoscaler over a cloud whose machines are Ray nodes on this one."""
 
 import json
 import subprocess
@@ -14,7 +14,7 @@ _STEPS = ("initialization", "setup", "head_setup", "worker_setup", "head_start_r
 
 
 class AutoscaledCluster(RayCluster):
-    """Only the head is started. The others are what the cloud has to offer, each once."""
+    """Starts only the head. The other nodes are the machines that the cloud can launch, each once."""
 
     def _start_command(self, node):
         command = super()._start_command(node)
@@ -46,7 +46,7 @@ class AutoscaledCluster(RayCluster):
 
 
 class Cloud(FakeMultiNodeProvider):
-    """Runs in the autoscaler's process."""
+    """Launches and ends those machines, from inside the autoscaler's process."""
 
     def __init__(self, provider_config, cluster_name):
         super().__init__(provider_config, cluster_name)

@@ -1,4 +1,4 @@
-"""One deployment that starts with a head alone. The tests here follow it, in order."""
+"""These tests follow one deployment, in order, from a head with no workers."""
 
 import os
 

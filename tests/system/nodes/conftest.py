@@ -1,4 +1,4 @@
-"""A head and two workers, as real Ray nodes. The tests here follow one deployment, in order."""
+"""The tests in this folder follow one deployment, in order, on three real Ray nodes: a head and two workers."""
 
 import json
 from contextlib import suppress
@@ -27,7 +27,7 @@ class _ReadsAgain(httpx.HTTPTransport):
 
 
 class Deployed(Server):
-    """Seen from outside, it is driven as `up` is."""
+    """Gives Slotbook on an existing Ray cluster the methods that tests use on `slotbook up`."""
 
     def __init__(self, folder, ray):
         super().__init__(folder)

@@ -1,3 +1,5 @@
+"""A deployment serves from every node, and outlives the loss of its driver, its actors and a worker."""
+
 import json
 
 from tests.support.waiting import until
@@ -33,7 +35,7 @@ def stream_through(tenant, is_entry):
     return until(attempt)
 
 
-def holder_of(deployed, booking):
+def booked_node(deployed, booking):
     (device,) = deployed.api.get(f"/api/v1/bookings/{booking['id']}").json()["devices"]
     return device.split("-")[1]
 
@@ -41,11 +43,11 @@ def holder_of(deployed, booking):
 def test_it_takes_only_the_gpus_allowed_and_a_request_reaches_its_replica_from_any_node(deployed, tenant, booking):
     assert [device["node"] for device in deployed.devices() if device["bookable"]] == ["one", "two"]
     assert "Start Ray with" not in deployed.ray.output(deployed.job)
-    holder = holder_of(deployed, booking)
+    booked = booked_node(deployed, booking)
     for node in deployed.ray.nodes:
         with stream_through(tenant, node.name.__eq__) as stream:
             assert stream.response.headers["x-slotbook-tier"] == "gpu"
-            assert holder in stream.response.headers["x-slotbook-replica"]
+            assert booked in stream.response.headers["x-slotbook-replica"]
             assert next(stream).model == "sim"
     until(lambda: deployed.engines("sim")[0]["slots_in_use"] == 0)
 
@@ -67,19 +69,19 @@ def test_a_new_driver_takes_over_and_cuts_no_stream_and_a_bad_one_changes_nothin
 
 
 def test_the_driver_replaces_what_ray_will_not_restart(deployed, tenant, booking):
-    holder = holder_of(deployed, booking)
+    booked = booked_node(deployed, booking)
     titles = ("ray::ModelCache", "ray::RuntimeOwner", "ray::ServeReplica")
 
-    def residents():
-        return {process for title in titles for process in deployed.node(holder).processes(title)}
+    def actors():
+        return {process for title in titles for process in deployed.node(booked).processes(title)}
 
-    before = residents()
-    deployed.ray.run("python", "-c", KILL_FOR_GOOD, holder)
-    until(lambda: len(now := residents()) == len(before) and len(now - before) == len(titles))
+    before = actors()
+    deployed.ray.run("python", "-c", KILL_FOR_GOOD, booked)
+    until(lambda: len(now := actors()) == len(before) and len(now - before) == len(titles))
     until(lambda: deployed.gateway_states() == ["RUNNING"] * 3 and deployed.faults() == "")
     until(lambda: tenant.chat("sim").headers.get("x-slotbook-tier") == "gpu")
     until(lambda: not tenant.booking_in("active", booking)["at_risk"])
-    assert holder_of(deployed, booking) == holder
+    assert booked_node(deployed, booking) == booked
 
 
 def test_when_a_worker_dies_its_booking_and_its_stream_move_and_the_gap_is_credited(deployed, tenant, booking):
@@ -89,21 +91,21 @@ def test_when_a_worker_dies_its_booking_and_its_stream_move_and_the_gap_is_credi
     def downtime():
         return [line["nanos"] for line in statement()["lines"] if line["item"] == "downtime"]
 
-    holder, earlier = holder_of(deployed, booking), downtime()
+    booked, earlier = booked_node(deployed, booking), downtime()
     with stream_through(tenant, "head".__eq__) as stream:
         # Its raylet alone, so that it is the node's reaper that must end the engine.
-        deployed.node(holder).processes("raylet/raylet ").pop().kill()
-        until(lambda: not deployed.node(holder).processes("cluster.engines.simulator"))
-        deployed.node(holder).kill()
+        deployed.node(booked).processes("raylet/raylet ").pop().kill()
+        until(lambda: not deployed.node(booked).processes("cluster.engines.simulator"))
+        deployed.node(booked).kill()
         until(lambda: deployed.gateway_states().count("RUNNING") == 2)
 
-        until(lambda: holder_of(deployed, booking) != holder and not tenant.booking_in("active", booking)["at_risk"])
-        until(lambda: [e["slots_in_use"] for e in deployed.engines("sim") if holder not in e["id"]] == [1])
+        until(lambda: booked_node(deployed, booking) != booked and not tenant.booking_in("active", booking)["at_risk"])
+        until(lambda: [e["slots_in_use"] for e in deployed.engines("sim") if booked not in e["id"]] == [1])
         assert next(stream).model == "sim"
     until(lambda: statement()["delivered"]["interrupted_requests"] == 1)
     assert tenant.chat("sim").headers["x-slotbook-tier"] == "gpu"
     assert [nanos < 0 for nanos in downtime()[len(earlier) :]] == [True]
-    assert deployed.nodes()[holder] == "lost"
+    assert deployed.nodes()[booked] == "lost"
     assert deployed.engines("new") == []
     until(lambda: deployed.gateway_states() == ["RUNNING"] * 2)  # a third, waiting for a node, is demand for one
 

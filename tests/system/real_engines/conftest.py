@@ -1,4 +1,7 @@
-"""One cluster on the CPU for every test in this folder. `make test-vllm` adds real vLLM to it."""
+"""The tests in this folder share one server with real engines on the CPU. `make test-vllm` adds real vLLM to it.
+
+It runs without Ray, which stands between no engine and its gateway. The quick start's test has real engines on Ray.
+"""
 
 import os
 import shutil
@@ -10,34 +13,38 @@ from cluster.config.cluster import CacheConfig
 from cluster.config.models import ModelConfig
 from cluster.models.store import ModelStore
 from cluster.protocol.models import ignore_progress
-from tests.support.server import Server
+from tests.support.clients import CHAT_MODEL, EMBED, EMBEDDING_MODEL, SHAPE
 from tests.support.smol import SMOL
+from tests.support.waiting import DOWNLOAD_PATIENCE_S, until
+from tests.support.without_ray import WithoutRay
 
 WITH_VLLM = bool(os.environ.get("SLOTBOOK_TEST_VLLM"))
 needs_vllm = pytest.mark.skipif(not WITH_VLLM, reason="`make test-vllm` runs it")
 
-_SHAPE = {"context": 1024, "slots": 3, "prices": {"input_mtok": "1", "output_mtok": "2"}}
 _ON_CPU = {"engine": "vllm", "engine_args": "--dtype float32 --enforce-eager"}
-_EMBED = {"task": "embed", "min_replicas": 0, "prices": {"input_mtok": "1"}}
+_EMBEDDER_SETTINGS = {"idle_timeout": "3s", "stall_timeout": "10s", "engine_args": "--threads 1"}
+"""On one thread a batch takes about a second, and is slowed least by the tests that run beside it."""
 _MODELS = [
-    {"name": "simulated", "engine": "simulated", **_SHAPE},
-    {"name": "llamacpp", "source": SMOL, "engine_args": "--log-verbosity 4", **_SHAPE},
-    {"name": "embed-simulated", "engine": "simulated", "context": 512, **_EMBED},
-    {"name": "embed-onnx", "source": "Xenova/all-MiniLM-L6-v2", "idle_timeout": "3s", "stall_timeout": "5s", **_EMBED},
+    {"name": "simulated", "engine": "simulated", **SHAPE},
+    CHAT_MODEL | {"engine_args": "--log-verbosity 4"},
+    {"name": "embed-simulated", "engine": "simulated", "context": 512, **EMBED},
+    EMBEDDING_MODEL | _EMBEDDER_SETTINGS,
 ]
 _VLLM_MODELS = [
-    {"name": "vllm", "source": SMOL, **_ON_CPU, **_SHAPE},
-    {"name": "embed-vllm", "source": "sentence-transformers/all-MiniLM-L6-v2", "context": 256, **_ON_CPU, **_EMBED},
+    {"name": "vllm", "source": SMOL, **_ON_CPU, **SHAPE},
+    {"name": "embed-vllm", "source": "sentence-transformers/all-MiniLM-L6-v2", "context": 256, **_ON_CPU, **EMBED},
 ]
 
 
 @pytest.fixture(scope="package")
-def server(tmp_path_factory):
+def server(tmp_path_factory, llama_server):
     models = _MODELS + (_VLLM_MODELS if WITH_VLLM else [])
     config = {"gateway": {"load_timeout": "10m"}, "models": models}
-    with Server(tmp_path_factory.mktemp("cluster"), config, env={"CUDA_VISIBLE_DEVICES": ""}) as server:
-        yield server.start()
-        assert (server.stop(), server.processes()) == (0, set())
+    with WithoutRay(tmp_path_factory.mktemp("cluster"), config) as server:
+        for name in (model["name"] for model in models if "min_replicas" not in model):
+            until(lambda name=name: server.engines(name), DOWNLOAD_PATIENCE_S)
+        yield server
+    assert server.processes(str(server.paths.run)) == set()  # Each engine is given a socket in that folder.
 
 
 @pytest.fixture
@@ -47,7 +54,7 @@ def tenant(server):
 
 @pytest.fixture
 def own_gguf(tmp_path):
-    """A copy of the small model, which a test may damage."""
+    """Copies the small model, so that a test may damage it."""
     store = ModelStore(Paths.find().models, CacheConfig())
     converted = store.fetch(ModelConfig(name="m", source=SMOL), ignore_progress, as_gguf=True)
     return shutil.copy(converted.path, tmp_path / "own.gguf")

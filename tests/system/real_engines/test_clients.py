@@ -1,11 +1,10 @@
-"""Other people's clients against the real model, given little but an address and a key. See docs/clients.md."""
+"""Other people's clients work against a real model, given little but an address and a key. See docs/clients.md.
 
-import json
-import os
+tests/system/shared_cluster/test_third_party_clients.py has the cases that also depend on Ray Serve and HAProxy.
+"""
+
 import re
-import subprocess
 import sys
-from pathlib import Path
 
 import openai
 import pytest
@@ -13,58 +12,21 @@ from langchain_openai import ChatOpenAI, OpenAI, OpenAIEmbeddings
 from pydantic import BaseModel, Field
 
 from serve_app.api.openai import shapes
-from tests.support import npm
+from tests.support.clients import CHAT, COUNTING, GREEDY, RESPONSE, run
+from tests.support.locations import ROOT
 from tests.support.smol import ANSWER_TOKENS, QUESTION
-from tests.support.waiting import PATIENCE_S, until
+from tests.support.waiting import until
 
-NODE = Path(__file__).with_name("node")
-PAGE = (Path(__file__).parents[3] / "docs/clients.md").read_text()
+PAGE = (ROOT / "docs/clients.md").read_text()
 
-GREEDY = {"model": "llamacpp", "temperature": 0}
-CHAT = GREEDY | {"messages": [{"role": "user", "content": QUESTION}], "max_completion_tokens": ANSWER_TOKENS}
-RESPONSE = GREEDY | {"input": QUESTION, "max_output_tokens": ANSWER_TOKENS}
-COUNTING = GREEDY | {"prompt": "1, 2, 3, 4, 5,", "max_tokens": 3}
-
-
-pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # openai's, at /v1/completions
+pytestmark = [
+    pytest.mark.usefixtures("environment"),
+    pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning"),  # openai gives it for /v1/completions.
+]
 
 
 class Capital(BaseModel):
     city: str = Field(pattern="^(Paris|Rome)$")
-
-
-@pytest.fixture(autouse=True)
-def environment(server, tenant, monkeypatch):
-    for name in [name for name in os.environ if name.startswith(("OPENAI_", "LANGCHAIN_", "LANGSMITH_"))]:
-        monkeypatch.delenv(name)  # another server, or tracing
-    monkeypatch.setenv("OPENAI_BASE_URL", f"{server.url}/v1")
-    monkeypatch.setenv("OPENAI_API_KEY", tenant.key)
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-
-
-@pytest.fixture
-def client():
-    """It checks each answer against its own types, which by default it takes on trust."""
-    return openai.OpenAI(_strict_response_validation=True)
-
-
-@pytest.fixture
-def key_for_one_at_once(tenant):
-    made = tenant.http.post(f"/api/v1/tenants/{tenant.name}/keys", json={"concurrency": 1})
-    return made.raise_for_status().json()["key"]
-
-
-@pytest.fixture(scope="module")
-def node_folder():
-    return npm.installed(NODE)
-
-
-def run(*command, cwd=None, **env):
-    done = subprocess.run(
-        command, cwd=cwd, env=os.environ | env, capture_output=True, text=True, timeout=3 * PATIENCE_S
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
 
 
 def watched(key, after_answer=lambda: None):
@@ -77,16 +39,6 @@ def watched(key, after_answer=lambda: None):
 
 def test_python_models(client):
     assert client.models.retrieve("llamacpp") in list(client.models.list())
-
-
-def test_python_chat(client):
-    whole = client.chat.completions.create(**CHAT, logprobs=True)
-    ended = CHAT | {"max_completion_tokens": 60, "stop": "."}  # this helper raises at the limit
-    with client.chat.completions.stream(**ended, stream_options={"include_usage": True}) as stream:
-        streamed = stream.get_final_completion()
-    assert all("Paris" in answer.choices[0].message.content for answer in (whole, streamed))
-    assert (streamed.usage.prompt_tokens, bool(whole._request_id)) == (whole.usage.prompt_tokens, True)
-    shapes.ChatCompletion.model_validate(whole.to_dict())
 
 
 def test_python_structured_output(client):
@@ -150,11 +102,6 @@ def test_python_retries_a_rate_limit(key_for_one_at_once):
     assert list(dict.fromkeys(statuses)) == [429, 200]
 
 
-def test_node(server, node_folder, key_for_one_at_once):
-    keys = {"KEY_WITHOUT_CREDIT": server.tenant(credit="0").key, "KEY_FOR_ONE_AT_ONCE": key_for_one_at_once}
-    assert "# pass 8\n# fail 0\n" in run("node", "--test-reporter=tap", "client.mjs", cwd=node_folder, **keys)
-
-
 @pytest.mark.parametrize("use_responses_api", [False, True])
 async def test_langchain_chat(tenant, use_responses_api):
     def model(max_tokens=ANSWER_TOKENS):
@@ -179,21 +126,6 @@ def test_langchain_completions_and_embeddings():
     assert embeddings.embed_documents(["a form", "a cat"])[1] == pytest.approx(
         embeddings.embed_query("a cat"), abs=1e-5
     )
-
-
-def test_curl(server, tenant):
-    def curl(path, body, *flags):
-        key = f"Authorization: Bearer {tenant.key}"
-        return run("curl", "--silent", f"{server.url}/v1/{path}", "-H", key, "-d", json.dumps(body), *flags)
-
-    *events, done, _ = curl("completions", COUNTING | {"stream": True}, "--no-buffer").split("\n\n")
-    assert "".join(json.loads(event.removeprefix("data: "))["choices"][0]["text"] for event in events) == " 6,"
-    assert done == "data: [DONE]"
-    # curl adds this itself to a large body.
-    answer = curl("embeddings", {"model": "embed-onnx", "input": "a cat"}, "-H", "Expect: 100-continue")
-    assert len(shapes.Embeddings.model_validate_json(answer).data[0].embedding) == 384
-    assert shapes.Response.model_validate_json(curl("responses", RESPONSE)).usage.output_tokens > 0
-    assert json.loads(curl("chat/completions", RESPONSE))["error"]["param"] == "messages"
 
 
 @pytest.mark.parametrize("section", ["Python", "Node", "LangChain", "curl"])

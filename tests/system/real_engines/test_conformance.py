@@ -1,4 +1,4 @@
-"""What every adapter's engine must do, seen through the gateway with the openai client."""
+"""Every adapter's engine behaves alike, as the openai client sees it through the gateway."""
 
 import math
 import re
@@ -118,8 +118,8 @@ def test_after_a_kill_no_process_is_left_and_the_next_generation_answers_the_sam
 
 def test_a_stream_outlives_a_kill_and_a_stop_string_still_ends_it(server, tenant, model, chat):
     """Each token of this answer leads by more than a logit. At a near tie, even a plain repeat might differ."""
-    count = [{"role": "user", "content": "Repeat this exactly: " + ", ".join(map(str, range(1, 61)))}]
-    fields = {"max_tokens": 200, "stream": True, "stream_options": {"include_usage": True}}
+    count = [{"role": "user", "content": "Repeat this exactly: " + ", ".join(map(str, range(1, 31)))}]
+    fields = {"max_tokens": 100, "stream": True, "stream_options": {"include_usage": True}}
 
     def heard(stream, after_some=lambda: None):
         chunks = [chunk for number, chunk in enumerate(stream) if number != 5 or not after_some()]

@@ -1,3 +1,5 @@
+"""Embedding engines give the reference's vectors, refuse bad input, and load and stop as needed."""
+
 import json
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -85,4 +87,4 @@ def test_a_wedged_embedder_is_killed_and_its_call_is_answered_by_the_next(server
 
 
 def test_a_long_job_is_no_stall(tenant):
-    assert len(embed(tenant, "embed-onnx", ["word " * 500] * 64)[0]) == 64  # on two cores, twice its stall_timeout
+    assert len(embed(tenant, "embed-onnx", ["word " * 500] * 64)[0]) == 64  # That takes twice its stall_timeout.

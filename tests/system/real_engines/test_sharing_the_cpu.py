@@ -1,4 +1,4 @@
-"""These come last: a booking unloads the other models."""
+"""Several models share the CPU. These tests come last, because a booking unloads the other models."""
 
 import numpy as np
 from gguf import GGUFReader

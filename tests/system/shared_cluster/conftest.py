@@ -1,10 +1,14 @@
-"""One cluster for every test in this folder: two simulated GPUs, a provider and a model that does not fit."""
+"""The tests in this folder share one `slotbook up`, with two simulated GPUs, a provider and a model that does not fit.
+
+Those marked `without_ray` mostly wait for engines or for the clock. They share the same configuration without Ray.
+"""
 
 import pytest
 
 from tests.support.fake_provider import FakeProvider
 from tests.support.server import Server
 from tests.support.waiting import until
+from tests.support.without_ray import WithoutRay
 
 PRICES = {"input_mtok": "1", "output_mtok": "2", "seat_tok_s_hour": "0.01"}  # 1,000 and 2,000 nanos a token
 
@@ -28,9 +32,9 @@ def provider(running_provider):
 
 
 @pytest.fixture(scope="package")
-def cluster(tmp_path_factory, running_provider):
+def config(running_provider):
     attached = {"url": running_provider.url, "served_name": "theirs", "slots": 2, "api_key_env": "THEIR_KEY"}
-    config = {
+    return {
         "prices": {"gpu_hour": "3.60"},
         "gateway": {
             "queue_size": 8,
@@ -49,6 +53,10 @@ def cluster(tmp_path_factory, running_provider):
             {"name": "team/big:1.5", "providers": [attached], "prices": PRICES},
         ],
     }
+
+
+@pytest.fixture(scope="package")
+def on_ray(tmp_path_factory, config):
     env = {"THEIR_KEY": "their-secret", "SLOTBOOK_ADMIN_KEY": "operator-secret"}
     with Server(tmp_path_factory.mktemp("cluster"), config, "--simulate", "2", env=env) as server:
         yield server.start()
@@ -58,9 +66,18 @@ def cluster(tmp_path_factory, running_provider):
         assert "Traceback" not in server.output
 
 
+@pytest.fixture(scope="package")
+def without_ray(tmp_path_factory, config):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("THEIR_KEY", "their-secret")
+        with WithoutRay(tmp_path_factory.mktemp("cluster"), config, simulate=2) as server:
+            yield server
+
+
 @pytest.fixture
-def server(cluster):
-    """With no booking and no request under way."""
+def server(request):
+    """Each test finds the server with no booking and no request under way."""
+    cluster = request.getfixturevalue("without_ray" if request.node.get_closest_marker("without_ray") else "on_ray")
     yield cluster
     for booking in cluster.api.get("/api/v1/bookings", params={"limit": 1000, "live": True}).json()["data"]:
         cluster.api.delete(f"/api/v1/bookings/{booking['id']}")

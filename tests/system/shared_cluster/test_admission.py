@@ -1,4 +1,4 @@
-"""Seats, limits, budgets, pools and deadlines, as a client meets them."""
+"""A client meets seats, limits, budgets, pools and deadlines."""
 
 import itertools
 import json
@@ -43,6 +43,7 @@ def statement(tenant, booking):
     return tenant.http.get(f"/api/v1/bookings/{booking['id']}/statement").json()
 
 
+@pytest.mark.without_ray
 def test_a_paced_seat_gets_no_more_than_its_rate_and_input_beyond_its_allowance_is_spot(server, tenant):
     model = simulated("", slots=2, context=64, min_replicas=0, pace_seats=True, engine_args={"prefill-ms": 5})
     with added(server, model) as name:
@@ -54,6 +55,7 @@ def test_a_paced_seat_gets_no_more_than_its_rate_and_input_beyond_its_allowance_
         assert tenant.usage()["charged_nanos"] >= 57 * 1000
 
 
+@pytest.mark.without_ray
 def test_a_request_that_misses_the_seats_rate_is_credited(server, tenant, provider):
     provider.pause_s = 0.005
     provider.events = [HELLO[0]] * 60 + HELLO[1:2]

@@ -1,3 +1,5 @@
+"""A tenant books whole GPUs, uses them alone, and pays for the time."""
+
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime, timedelta
 from itertools import islice
@@ -41,6 +43,7 @@ def test_with_every_device_booked_others_are_told_when_to_return(server, tenant)
     assert (refused.status_code, "is booked" in refused.text, "retry-after" in refused.headers) == (503, True, True)
 
 
+@pytest.mark.without_ray
 def test_a_booking_of_several_gpus_takes_them_from_spot_work_after_its_grace(server, tenant):
     with server.tenant().stream("sim", 90_000) as spot:
         booking = tenant.book("pair")
@@ -50,12 +53,14 @@ def test_a_booking_of_several_gpus_takes_them_from_spot_work_after_its_grace(ser
     assert [[e["model"] for e in device["engines"]] for device in server.devices()] == [["pair"], ["pair"], []]
 
 
+@pytest.mark.without_ray
 def test_a_booking_ends_by_itself_and_costs_its_price(tenant):
     booking = tenant.booking_in("completed", tenant.ask_to_book("sim", "1s").json())
     assert booking["charged_nanos"] == tenant.usage()["charged_nanos"] == 1_000_000
     until(lambda: tier(tenant.chat("sim")) == "spot")
 
 
+@pytest.mark.without_ray
 def test_a_booking_whose_engine_will_not_start_fails_and_costs_nothing(server, tenant):
     assert "The engine for broken failed" in server.cli(
         "book", "broken", "--duration", "1h", key=tenant.key, check=False
@@ -99,6 +104,7 @@ def test_bookings_are_paged(tenant):
     assert ([b["id"] for b in first["data"] + rest["data"]], first["has_more"], rest["has_more"]) == (made, True, False)
 
 
+@pytest.mark.without_ray
 def test_a_request_that_outlives_its_booking_pays_for_the_rest_as_spot(server, tenant):
     booking = tenant.book("sim")
     with tenant.stream("sim", 90_000) as stream:

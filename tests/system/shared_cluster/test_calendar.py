@@ -1,8 +1,10 @@
-"""Bookings for later, seats, series and maintenance, as users meet them."""
+"""Users make bookings for later, seats, series and maintenance windows."""
 
 import csv
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
+
+import pytest
 
 from tests.support.waiting import until
 
@@ -27,6 +29,7 @@ def test_of_200_requests_for_one_window_on_two_gpus_exactly_two_succeed(server, 
     )
 
 
+@pytest.mark.without_ray
 def test_a_booking_for_later_is_loaded_ahead_and_only_its_keys_use_it(server, tenant):
     (key,) = tenant.http.get("/api/v1/keys").json()["data"]
     other_key = server.http(server.api.post(f"/api/v1/tenants/{tenant.name}/keys", json={}).json()["key"])
@@ -64,6 +67,7 @@ def test_a_seat_has_its_stream_while_spot_work_fills_the_rest(server, tenant):
             assert (tier(queued.result()), tier(tenant.chat("sim"))) == ("spot", "spot")
 
 
+@pytest.mark.without_ray
 def test_a_series_is_typed_in_a_zone_and_refused_whole(server, tenant):
     def book(model, *more, check=True):
         window = ("--start", "tomorrow 9:00", "--duration", "1.5h", "--timezone", "America/New_York")
@@ -77,6 +81,7 @@ def test_a_series_is_typed_in_a_zone_and_refused_whole(server, tenant):
     assert server.cli("cancel", first["id"], "--series", key=tenant.key).count("cancelled") == 3
 
 
+@pytest.mark.without_ray
 def test_maintenance_empties_a_device_and_a_booking_on_it_is_credited(server, tenant):
     booking = tenant.book("sim")
     (device,) = booking["devices"]

@@ -1,3 +1,5 @@
+"""Idle connections cannot keep clients from HAProxy, and slow requests are not taken for idle ones."""
+
 from tests.support.idle_connections import assert_it_answers_beside_idle_connections_and_closes_them, slow_requests
 
 

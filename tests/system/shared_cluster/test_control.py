@@ -1,3 +1,5 @@
+"""The operator manages tenants and keys, sees the cluster, and finds only the documented ports open."""
+
 from contextlib import suppress
 
 import httpx

@@ -1,3 +1,5 @@
+"""Answers and usage outlive the death of an engine, the ledger or the gateway."""
+
 import openai
 import psutil
 import pytest
@@ -5,6 +7,7 @@ import pytest
 from tests.support.waiting import until
 
 
+@pytest.mark.without_ray
 def test_a_stream_outlives_its_engine_unless_it_cannot_be_continued(server, tenant):
     with tenant.stream("sim", 600) as stream, tenant.stream("sim", 90_000, seed=1) as seeded:
         before = next(e for e in server.engines("sim") if e["id"] == stream.response.headers["x-slotbook-replica"])

@@ -1,3 +1,5 @@
+"""Chat and completion requests are answered, queued, refused and billed as documented."""
+
 import json
 import socket
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -130,6 +132,7 @@ def test_unknown_routes_and_methods_do_too(tenant):
     assert tenant.http.get("/v1/chat/completions").status_code in (404, 405)
 
 
+@pytest.mark.without_ray
 def test_a_prepaid_tenant_spends_its_credit_and_no_more(server):
     tenant = server.tenant(credit="0.005")
 

@@ -1,3 +1,5 @@
+"""The locustfile runs against a real server, and reports each kind of user by tier."""
+
 import json
 import os
 import subprocess
@@ -12,7 +14,7 @@ LOCUSTFILE = Path(__file__).parents[3] / "loadtest/locustfile.py"
 
 
 def locust(server, folder, users, *options, **keys):
-    """The number of entries in each row of its statistics. It exits 1 if any request fails."""
+    """Runs locust, which exits 1 if any request fails, and returns the count in each row of its statistics."""
     env = {name: value for name, value in os.environ.items() if not name.startswith("LOCUST_")}
     env |= {f"LOCUST_{name.upper()}": key for name, key in keys.items()}
     command = [sys.executable, "-m", "locust", "-f", LOCUSTFILE, "--host", server.url, "--headless", "--json"]
@@ -31,6 +33,7 @@ def embedder(server):
     until(lambda: all(engine["model"] != model["name"] for device in server.devices() for engine in device["engines"]))
 
 
+@pytest.mark.without_ray
 def test_every_kind_of_user_reports_by_tier(server, tenant, embedder, tmp_path):
     until(lambda: any(engine["profile"] for engine in server.engines("sim")))
     seat = tenant.ask_to_book("sim", kind="seat", tokens_per_s=1, overflow="wait").raise_for_status().json()
@@ -46,6 +49,7 @@ def test_every_kind_of_user_reports_by_tier(server, tenant, embedder, tmp_path):
     assert rows == expected
 
 
+@pytest.mark.without_ray
 def test_users_without_a_key_or_a_model_are_left_out(server, tenant, tmp_path):
     rows = locust(server, tmp_path, 2, "--model=sim", "--long-tokens=0", spot_key=tenant.key)
     assert {name for name, _ in rows} == {"spot", "spot as spot"}

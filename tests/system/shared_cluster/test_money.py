@@ -1,4 +1,4 @@
-"""Budgets, keys with limits, and reports."""
+"""Budgets and keys' limits bind, and the reports show what was charged."""
 
 import csv
 from concurrent.futures import ThreadPoolExecutor
@@ -38,6 +38,7 @@ def test_a_lowered_budget_binds_at_once(server):
     assert tenant.chat("sim").is_success
 
 
+@pytest.mark.without_ray
 def test_a_key_is_limited_to_its_models_until_it_expires(server, tenant):
     key, client = with_key(server, tenant, models=["sim"])
     assert [model.id for model in client.openai.models.list()] == ["sim"]
@@ -62,6 +63,7 @@ def test_usage_and_earnings_export_as_csv(server, tenant):
     assert min(float(devices[replica.removeprefix("sim@")][name]) for name in ("spot_nanos", "busy_s")) > 0
 
 
+@pytest.mark.without_ray
 def test_a_read_only_server_follows_the_log_and_changes_nothing(server, tenant, tmp_path):
     with Server(tmp_path, None, "--read-only", state=server.state, env={"SLOTBOOK_ADMIN_KEY": "only-here"}) as follower:
         client = Tenant(follower.start(), tenant.name, tenant.key)

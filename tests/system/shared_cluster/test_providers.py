@@ -1,3 +1,5 @@
+"""A server that somebody else runs is served under Slotbook's keys and metering."""
+
 import openai
 import pytest
 

@@ -1,4 +1,4 @@
-"""/v1/responses, with and without a client that waits."""
+"""/v1/responses works both for a client that waits and in the background."""
 
 import hashlib
 

@@ -1,4 +1,4 @@
-"""Every route, with every role, and with another tenant's ids."""
+"""Every route allows each role what the table here says, and hides one tenant's ids from another."""
 
 from datetime import UTC, datetime, timedelta
 

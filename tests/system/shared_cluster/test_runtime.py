@@ -1,4 +1,4 @@
-"""Models that come and go, and engines that misbehave, through the operator's commands."""
+"""The operator adds and removes models, and engines that misbehave are restarted or quarantined."""
 
 import json
 import signal
@@ -42,6 +42,7 @@ def test_a_model_is_added_unloaded_loaded_and_removed_without_a_restart(server, 
     until(lambda: all(e["model"] != name for device in server.devices() for e in device["engines"]))
 
 
+@pytest.mark.without_ray
 def test_concurrent_cold_requests_share_one_start_and_the_engine_stops_when_idle(server, tenant):
     def starts():
         return sum(int(path.read_text()) for path in (server.state / "devices").glob("*.generation"))
@@ -53,6 +54,7 @@ def test_concurrent_cold_requests_share_one_start_and_the_engine_stops_when_idle
     until(lambda: not server.engines("cold", None))
 
 
+@pytest.mark.without_ray
 def test_replicas_grow_with_the_queue_and_shrink_when_idle(server, tenant, add):
     add(slots=1, max_replicas=2, idle_timeout="1s")
     with tenant.stream("new", 90_000) as first:
@@ -61,6 +63,7 @@ def test_replicas_grow_with_the_queue_and_shrink_when_idle(server, tenant, add):
         until(lambda: [e["id"] for e in server.engines("new", None)] == [first.response.headers["x-slotbook-replica"]])
 
 
+@pytest.mark.without_ray
 def test_an_idle_model_gives_way_and_a_busy_one_does_not(server, tenant, add):
     add(min_replicas=0, engine_args={"memory-gib": 23})
     server.api.post(
@@ -77,6 +80,7 @@ def test_an_idle_model_gives_way_and_a_busy_one_does_not(server, tenant, add):
     until(lambda: all(e["model"] != "other" for device in server.devices() for e in device["engines"]))
 
 
+@pytest.mark.without_ray
 def test_an_engine_that_keeps_crashing_fails_with_its_last_lines(server, tenant, add):
     engine = add()
     for _ in range(5):
@@ -125,6 +129,7 @@ def test_a_leak_quarantines_the_device_until_the_operator_clears_it(server, tena
     until(lambda: {d["state"] for d in server.devices()} == {"ready"})
 
 
+@pytest.mark.without_ray
 def test_an_exclusive_provider_is_profiled_and_no_other_is_sent_anything(server, add, provider):
     port = free_port()
     command = [

@@ -1,4 +1,4 @@
-// Run by test_clients.py, which gives the address and keys in the environment.
+// tests/system/shared_cluster/test_third_party_clients.py runs this, and gives it the address and keys in the environment.
 import assert from "node:assert/strict";
 import { test } from "node:test";
 import OpenAI from "openai";
