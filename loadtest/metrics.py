@@ -14,7 +14,7 @@ from cluster.protocol.snapshot import Replica, Route
 from serve_app.common.streams import TokenCount
 from serve_app.metrics.catalog import as_text
 from serve_app.metrics.request_metrics import RequestMetrics
-from serve_app.pipeline.run import Run
+from serve_app.pipeline.settle import note_ending
 from serve_app.scheduler.request import ScheduledRequest
 
 _CALLS = 20_000
@@ -26,14 +26,13 @@ def main() -> None:
     ticket.progress.advance(1, 1.5)
     ticket.progress.advance(100, 3.5)
     count, counts = TokenCount(10, 100, estimated=False, delivered=True), RequestMetrics()
-    run: Any = Run.__new__(Run)
-    run.outcome, run._error, run._gateway = "completed", None, SimpleNamespace(counts=counts)
-    run._route = Route(_MODELS[0], 1, 1)
+    run: Any = SimpleNamespace(outcome="completed", gateway=SimpleNamespace(metrics=counts))
+    run.route = Route(_MODELS[0], 1, 1)
 
     def request() -> None:
         REQUEST_ID.set("id")
         counts.note_seat(_MODELS[0], missed=False)
-        run._note_ending(count, ticket)
+        note_ending(run, count, ticket)
 
     print(f"A request: {1e6 * min(timeit.repeat(request, number=_CALLS, repeat=9)) / _CALLS:.1f} µs")
 

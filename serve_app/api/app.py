@@ -1,51 +1,59 @@
-"""The ASGI application. Generation goes straight to its handler; FastAPI serves everything else."""
+"""The ASGI application, which checks each request's key and hands the request on.
+
+A request that runs a model goes straight to its protocol, since FastAPI would add to its latency. FastAPI serves
+everything else.
+"""
 
 import asyncio
 import logging
+import re
+from collections.abc import Mapping
 from functools import partial
 
 from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Scope, Send
 
-from cluster.common.errors import Forbidden, Refusal, Unavailable
+from cluster.common.errors import Forbidden, Invalid, Refusal, Unavailable
+from cluster.common.ids import new_id
 from cluster.common.logs import REQUEST_ID
+from cluster.common.units import parse_duration
 from cluster.ledger.stores import Store
 from cluster.protocol.callers import Caller
 from cluster.protocol.snapshot import READ_ONLY
-from serve_app.api.authentication import authenticate
-from serve_app.api.bodies import SMALL_BYTES, Bodies, Body, read_body
+from serve_app.api import cookies
 from serve_app.api.control import feeds, scrape
 from serve_app.api.control.dependencies import Nodes
 from serve_app.api.fastapi_app import build_api
-from serve_app.api.openai import routes as inference
-from serve_app.api.responses import routes as responses
-from serve_app.api.responses.background import Background
-from serve_app.api.responses.kept import KeptRuns
+from serve_app.api.protocol import ClientCall
+from serve_app.api.protocols import PROTOCOLS, RUN_PATHS
 from serve_app.api.sign_in import routes as sign_in
+from serve_app.common.bodies import SMALL_BYTES, BodyLimiter, RunBody, read_body, require_within_limits, send_body
 from serve_app.common.errors import error_response, status_of
-from serve_app.common.json_input import require_within_limits
-from serve_app.common.json_output import send_body
 from serve_app.gateway.gateway import Gateway
-from serve_app.pipeline.options import Options, request_id_of
+from serve_app.pipeline.authorise import authenticate, require_payer
+from serve_app.pipeline.context import RunOptions
 
 logger = logging.getLogger(__name__)
 
-RUN_PATHS = {*inference.ENDPOINTS, responses.PATH}
 _KEYLESS_PATHS = (sign_in.PATH, feeds.PATH)
-"""What lies under these checks a secret of its own."""
+"""The routes under these check a secret of their own."""
 _PRIVATE = [(b"cache-control", b"no-store"), (b"x-content-type-options", b"nosniff")]
 _CONTROL_VALUES = 4096
-"""FastAPI describes every wrong value of a body before the first is refused."""
+"""A control request may hold few values, since FastAPI describes every wrong one before the first is refused."""
 _CONTROL_WITHIN_S = 30
 _DOWNLOAD_WITHIN_S = 600
+_UUID = re.compile(rb"[0-9a-f-]{36}")
+_SECONDS = re.compile(r"[0-9]{0,9}\.?[0-9]{1,20}")
 
 
 class App:
+    """One gateway's HTTP interface. It turns a refusal that is raised anywhere below it into the answer."""
+
     def __init__(self, gateway: Gateway, nodes: Nodes, run_store: Store) -> None:
         self._gateway = gateway
-        self._background = Background(gateway, KeptRuns(run_store))
-        self._bodies = Bodies()
-        self._api = build_api(gateway, nodes, self._background)
+        self._protocols = {protocol: protocol(gateway, run_store) for protocol in PROTOCOLS}
+        self._body_limiter = BodyLimiter()
+        self._api = build_api(gateway, nodes, self._protocols)
         gateway.peer_methods["metrics"] = partial(scrape.answer_peer, gateway)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -62,27 +70,42 @@ class App:
         except Exception:
             logger.exception("A request failed")
             raise
-        if scope["path"] in RUN_PATHS:
+        if protocol := RUN_PATHS.get(scope["path"]):
             self._gateway.metrics.errors[status_of(refusal)] += 1
+            return await self._protocols[protocol].error_response(refusal)(scope, receive, send)
         return await error_response(refusal)(scope, receive, send)
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers = dict(scope["headers"])
-        REQUEST_ID.set(request_id := request_id_of(headers))
-        if scope["path"].startswith(_KEYLESS_PATHS):
-            return await self._control(scope, receive, send)
-        # The key comes first, so that a stranger's body is not read.
-        caller = authenticate(self._gateway, scope["method"], headers, even_cut_off=scope["path"] == scrape.PATH)
-        if scope["method"] != "GET" and self._gateway.snapshot.read_only:
-            raise Forbidden(*READ_ONLY)
-        if scope["method"] != "GET" and caller.is_reader:
-            raise Forbidden("reader_key", "A reader's key may look at everything, and change nothing.")
-        if scope["method"] == "POST" and scope["path"] in RUN_PATHS:
-            options, size = Options.of(request_id, headers), int(headers.get(b"content-length", 0))
-            return await self._run(caller, scope["path"], options, size, receive, send)
-        return await self._control({**scope, "caller": caller}, receive, send)
+        path, headers = scope["path"], dict(scope["headers"])
+        REQUEST_ID.set(request_id := _request_id(headers))
+        if path.startswith(_KEYLESS_PATHS):
+            return await self._serve_with_fastapi(scope, receive, send)
+        caller = self._caller(scope["method"], path, headers)  # The key comes first, so no stranger's body is read.
+        if scope["method"] != "POST" or path not in RUN_PATHS:
+            return await self._serve_with_fastapi({**scope, "caller": caller}, receive, send)
+        options, size = _run_options(request_id, headers), int(headers.get(b"content-length", 0))
+        require_payer(caller, options)
+        body = RunBody(self._body_limiter, caller.tenant, self._gateway.snapshot.limits, receive, size)
+        try:
+            return await self._protocols[RUN_PATHS[path]].serve(ClientCall(path, caller, options, body, receive, send))
+        finally:
+            body.release()
 
-    async def _control(self, scope: Scope, receive: Receive, send: Send) -> None:
+    def _caller(self, method: str, path: str, headers: Mapping[bytes, bytes]) -> Caller:
+        """Returns who is calling, and refuses any method but GET if they or this gateway may only read."""
+        secret = cookies.sign_in_secret(headers) if b"cookie" in headers else None
+        if secret and method != "GET":
+            cookies.require_same_origin(headers)
+        authorization = headers.get(b"authorization", b"").decode("latin-1")
+        caller = authenticate(self._gateway, authorization, secret, even_cut_off=path == scrape.PATH)
+        if method != "GET" and self._gateway.snapshot.read_only:
+            raise Forbidden(*READ_ONLY)
+        if method != "GET" and caller.is_reader:
+            raise Forbidden("reader_key", "A reader's key may look at everything, and change nothing.")
+        return caller
+
+    async def _serve_with_fastapi(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Bounds the body and the time, which FastAPI does not."""
         require_within_limits(body := await read_body(receive, SMALL_BYTES), _CONTROL_VALUES)
         unread: list[Message] = [{"type": "http.request", "body": body}]
 
@@ -99,13 +122,29 @@ class App:
         async with asyncio.timeout(_CONTROL_WITHIN_S) as deadline:
             return await self._api(scope, replay, send_privately)
 
-    async def _run(
-        self, caller: Caller, path: str, options: Options, declared_size: int, receive: Receive, send: Send
-    ) -> None:
-        gateway = self._gateway
-        await inference.require_payer(caller, options)
-        with Body(self._bodies, caller.tenant, gateway.snapshot.limits, receive, declared_size) as body:
-            if path == responses.PATH:
-                await responses.create_response(gateway, self._background, caller, options, body, receive, send)
-            else:
-                await inference.create(gateway, caller, path, options, body, receive, send)
+
+def _request_id(headers: Mapping[bytes, bytes]) -> str:
+    """Serve makes a UUID unless the client sent an id. A client's own text is not fit for the ledger or a log."""
+    given = headers.get(b"x-request-id", b"")
+    return given.decode() if _UUID.fullmatch(given) else new_id("req")
+
+
+def _run_options(request_id: str, headers: Mapping[bytes, bytes]) -> RunOptions:
+    timeout = headers.get(b"x-slotbook-timeout")
+    timeout_s = _seconds(timeout.decode("latin-1")) if timeout else None
+    if (continuation := headers.get(b"x-slotbook-continuation", b"on").strip().lower()) not in (b"on", b"off"):
+        raise Invalid("invalid_value", "x-slotbook-continuation: give on or off.", param="x-slotbook-continuation")
+    return RunOptions(
+        request_id,
+        timeout_s,
+        replica=headers.get(b"x-slotbook-replica", b"").decode("latin-1") or None,
+        may_continue=continuation == b"on",
+        booking=headers.get(b"x-slotbook-booking", b"").decode("latin-1") or None,
+    )
+
+
+def _seconds(text: str) -> float:
+    try:
+        return parse_duration(float(text) if _SECONDS.fullmatch(text) else text[:41]).total_seconds()
+    except ValueError as error:
+        raise Invalid("invalid_value", f"x-slotbook-timeout: {error}.", param="x-slotbook-timeout") from None

@@ -1,5 +1,6 @@
-"""The FastAPI application: health, metrics, the model list, the console and /api/v1."""
+"""Builds the FastAPI application, which serves all but runs: health, metrics, the console and the control API."""
 
+from collections.abc import Mapping
 from importlib.metadata import version
 
 from fastapi import FastAPI, Request, Response
@@ -10,9 +11,8 @@ from cluster.common.errors import Invalid, Refusal, Unavailable
 from serve_app.api import openapi
 from serve_app.api.control import audit, bookings, feeds, fleet, maintenance, reports, scrape, tenants
 from serve_app.api.control.dependencies import Nodes, TheGateway
-from serve_app.api.openai import routes as inference
-from serve_app.api.responses import routes as responses
-from serve_app.api.responses.background import Background
+from serve_app.api.protocol import ApiProtocol
+from serve_app.api.protocols import PROTOCOLS
 from serve_app.api.sign_in import oidc_routes
 from serve_app.api.sign_in import routes as sign_in
 from serve_app.api.sign_in.oidc import IdentityProvider
@@ -21,17 +21,17 @@ from serve_app.console import routes as console
 from serve_app.gateway.gateway import Gateway
 
 
-def build_api(gateway: Gateway, nodes: Nodes, background: Background) -> FastAPI:
-    # No documentation pages: they load their scripts from another host.
+def build_api(gateway: Gateway, nodes: Nodes, protocols: Mapping[type[ApiProtocol], ApiProtocol]) -> FastAPI:
+    # There are no documentation pages, since they load their scripts from another host.
     api = FastAPI(title="Slotbook", version=version("slotbook"), docs_url=None, redoc_url=None)
-    api.state.gateway, api.state.nodes, api.state.background = gateway, nodes, background
+    api.state.gateway, api.state.nodes, api.state.protocols = gateway, nodes, protocols
     api.state.identity_provider, api.state.report_turns = IdentityProvider(), {}
     api.get("/healthz")(healthz)
     api.get("/readyz")(readyz)
     for router in (scrape.router, console.router, sign_in.router, oidc_routes.router):
         api.include_router(router)
-    api.include_router(inference.router, prefix="/v1")
-    api.include_router(responses.router, prefix="/v1")
+    for protocol in PROTOCOLS:
+        api.include_router(protocol.router)
     for part in (tenants, feeds, bookings, reports, audit, fleet, maintenance):
         api.include_router(part.router, prefix="/api/v1")
     api.exception_handler(Refusal)(_refused)
@@ -59,6 +59,7 @@ async def _refused(request: Request, refusal: Refusal) -> Response:
 
 
 async def _invalid(request: Request, error: RequestValidationError) -> Response:
+    """Gives the first of FastAPI's complaints as a refusal in Slotbook's own form."""
     problem = error.errors()[0]
     if problem["type"] == "json_invalid":
         return error_response(invalid_json(problem["ctx"]["error"]))
@@ -68,6 +69,7 @@ async def _invalid(request: Request, error: RequestValidationError) -> Response:
 
 
 async def _unrouted(request: Request, error: HTTPException) -> Response:
+    """Starlette raises this for a path or method that has no route, and FastAPI for a body that it cannot read."""
     code = {404: "unknown_route", 405: "method_not_allowed"}.get(error.status_code, "invalid_json")
     message = f"{request.method} {request.url.path[:200]}: {error.detail}."
     return error_response(Invalid(code, message), error.status_code)

@@ -1,4 +1,4 @@
-"""Refusals over HTTP, in OpenAI's shape, so that its clients raise their usual exceptions."""
+"""Turns refusals into HTTP answers in OpenAI's shape, so that its clients raise their usual exceptions."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -35,16 +35,22 @@ _HEADERS: dict[type[errors.Refusal], dict[str, str]] = {
     errors.OutOfFunds: {"x-should-retry": "false"},
 }
 _PLAINER = {"tuple_type": "should be a list"}
+"""These replace pydantic's messages where those speak of Python's types."""
 
 STATUSES = sorted({status for status, _ in _STATUS_AND_TYPE.values()})
 
 
 def status_of(refusal: errors.Refusal) -> int:
-    return _STATUS_AND_TYPE.get(type(refusal), _STATUS_AND_TYPE[errors.Refusal])[0]
+    return _status_and_type(refusal)[0]
+
+
+def _status_and_type(refusal: errors.Refusal) -> tuple[int, str]:
+    """A kind of refusal that is not listed is answered as its nearest base class is."""
+    return next(_STATUS_AND_TYPE[kind] for kind in type(refusal).__mro__ if kind in _STATUS_AND_TYPE)
 
 
 def error_body(refusal: errors.Refusal) -> Json:
-    _, kind = _STATUS_AND_TYPE[type(refusal)]
+    _, kind = _status_and_type(refusal)
     error: Json = {"message": refusal.message, "type": kind, "param": refusal.param, "code": refusal.code}
     details = {"next_available": refusal.next_available, "conflicts": refusal.conflicts}
     return {"error": error | {name: detail for name, detail in details.items() if detail}}
@@ -60,7 +66,7 @@ def error_response(refusal: errors.Refusal, status: int | None = None) -> Respon
 
 
 def invalid_field(problem: Mapping[str, Any], *, skip: int = 0) -> errors.Invalid:
-    """From one of pydantic's errors. `skip` drops leading parts of its location."""
+    """Makes a refusal of one of pydantic's errors. `skip` drops that many leading parts of its location."""
     param = dotted(problem["loc"][skip:]).encode(errors="replace").decode()[:200] or None
     message = _PLAINER.get(problem["type"]) or problem["msg"].removeprefix("Value error, ")
     message = message.replace("Tuple", "It").replace(" after validation", "").encode(errors="replace").decode()[:500]

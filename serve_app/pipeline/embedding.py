@@ -1,62 +1,50 @@
-"""A request for embeddings, as an exchange."""
+"""Parses a request for embeddings, and is the handler for it."""
 
+import base64
 import hashlib
+import re
 import time
+from array import array
 from dataclasses import dataclass
-from typing import Literal
 
 import aiohttp
 import orjson
-from pydantic import Field
-from starlette.types import Send
 
 from cluster.common.chunks import Json
-from cluster.common.errors import Invalid, Refusal
+from cluster.common.errors import Invalid
 from cluster.protocol.snapshot import Route
-from serve_app.common.json_input import Strict, parse_object, validate
-from serve_app.common.json_output import dump
-from serve_app.pipeline.dialects import Translations
-from serve_app.pipeline.exchange import Count, Delivery, Demand, Headers
-from serve_app.pipeline.meter import as_count
-from serve_app.pipeline.relay import require_success
-from serve_app.pipeline.replies import send_json
-from serve_app.pipeline.request import list_inputs, require_task
-from serve_app.pipeline.request_schema import Inputs
-from serve_app.pipeline.sizing import estimate_input
-from serve_app.pipeline.vectors import Vectors
+from serve_app.common.bodies import dump, encode, parse_object, validate
+from serve_app.common.replica_errors import read_refusal
+from serve_app.common.streams import LONGEST_EVENT_BYTES, TokenCount, as_count
+from serve_app.pipeline.handler import Attempt, Demand, Reply
+from serve_app.pipeline.request import DialectFields, estimate_input, list_inputs, require_task
+from serve_app.pipeline.request_schema import EmbeddingRequest
 from serve_app.scheduler.request import ScheduledRequest
 
 _MOST_INPUTS = 2048
 _SPECIAL_TOKENS = 4
-"""Held from a balance for what a tokenizer adds to each input."""
+"""These are held from a balance for what a tokenizer adds to each input."""
 _MOST_ADDED_TOKENS = 256
-"""The most that a replica is believed to add to each input, as an instruction before it."""
+"""The most tokens that a replica is believed to add to each input, as an instruction before it."""
 _FOREIGN_IDS = (
     "input: token ids mean something only to the tokenizer that made them, and LangChain's are OpenAI's. Send text, "
     "which OpenAIEmbeddings does with check_embedding_ctx_length=False. If the ids are this model's own, add "
     '"own_token_ids": true.'
 )
-
-
-class EmbeddingRequest(Strict):
-    model: str = Field(max_length=1024)
-    input: Inputs
-    encoding_format: Literal["float", "base64"] | None = None
-    dimensions: int | None = Field(default=None, ge=1)
-    own_token_ids: bool | None = Field(default=None, description="The token ids in `input` are this model's own")
+_VECTOR = re.compile(rb'"embedding"\s*:\s*(\[[^\]]*+\]|"[^"]*+")')
 
 
 @dataclass(frozen=True)
 class ParsedEmbedding:
-    """It holds no parsed part of the input, so a worker process can return it cheaply."""
+    """A request for embeddings. It holds no parsed part of the input, so a worker process can return it cheaply."""
 
     model: str
-    translations: Translations
+    fields: DialectFields
     identity: bytes
     inputs: int
     input_bytes: int
     input_tokens: int
-    """An estimate."""
+    """This is an estimate, since the gateway has no tokenizer."""
     dimensions: int | None
     in_base64: bool
 
@@ -70,7 +58,7 @@ def parse_embedding(content: bytes) -> ParsedEmbedding:
         raise Invalid("invalid_value", _FOREIGN_IDS, param="input")
     return ParsedEmbedding(
         fields.model,
-        Translations("embeddings", body),
+        DialectFields("embeddings", body),
         identity=hashlib.sha256(content).digest(),
         inputs=len(inputs),
         input_bytes=len(orjson.dumps(fields.input)),
@@ -80,54 +68,94 @@ def parse_embedding(content: bytes) -> ParsedEmbedding:
     )
 
 
-class Embedding:
-    def __init__(self, request: ParsedEmbedding, send: Send) -> None:
-        self.model = request.model
+class EmbeddingHandler:
+    """Implements `Handler`. The reply gets the whole answer as one chunk, so a run can always begin again."""
+
+    def __init__(self, request: ParsedEmbedding, reply: Reply) -> None:
+        self.model, self.identity, self.reply = request.model, request.identity, reply
         self._request = request
-        self._send = send
-        self._count: Count | None = None
-        self._answer: tuple[Json, Headers] = {}, []
+        self._count: TokenCount | None = None
 
     def demand(self, route: Route) -> Demand:
         require_task(route, "embed")
         request = self._request
         most = min(request.input_bytes + _SPECIAL_TOKENS * request.inputs, route.context * request.inputs)
-        unsuitable = request.translations.unsuitable(route.replicas)
+        unsuitable = request.fields.unsuitable(route.replicas)
         return Demand(1, min(request.input_tokens, most), most, most, max_tokens=0, unsuitable=unsuitable)
 
-    def identity(self) -> bytes:
-        return self._request.identity
+    def upstream_request(self, scheduled: ScheduledRequest, cap: int | None) -> tuple[str, bytes]:
+        return "embeddings", dump(self._request.fields.for_replica(scheduled.granted))
 
-    def ask(self, ticket: ScheduledRequest, cap: int | None) -> tuple[str, bytes]:
-        return "embeddings", dump(self._request.translations.fields_for(ticket.granted))
-
-    async def relay(self, answer: aiohttp.ClientResponse, ticket: ScheduledRequest, delivery: Delivery) -> None:
-        await require_success(answer, ticket.granted)
-        request = self._request
-        vectors = Vectors(request.inputs, request.dimensions, in_base64=request.in_base64)
-        async for data in answer.content.iter_any():  # the embedder sends a space for each batch of a long job
+    async def relay(self, answer: aiohttp.ClientResponse, attempt: Attempt) -> None:
+        request, scheduled = self._request, attempt.request
+        if answer.status != 200:
+            raise await read_refusal(answer, scheduled.granted)
+        vectors = _VectorReader(request)
+        async for data in answer.content.iter_any():  # Slotbook's embedder sends a space for each batch of a long job.
             vectors.read(data)
-            ticket.stall_detector.note_output(ticket, now_s := time.monotonic())
-            ticket.stall_detector.expect_output(ticket, now_s)
+            scheduled.stall_detector.note_output(scheduled, now_s := time.monotonic())
+            scheduled.stall_detector.expect_output(scheduled, now_s)
         items, claimed = vectors.finish()
         most = request.input_bytes + _MOST_ADDED_TOKENS * request.inputs
         counted = as_count(claimed.get("prompt_tokens") or claimed.get("total_tokens"), most)
-        tokens = counted or request.input_tokens
-        usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-        self._answer = {"object": "list", "data": items, "model": self.model, "usage": usage}, delivery.headers
-        self._count = Count(tokens, 0, estimated=not counted, delivered=False)
+        self._count = TokenCount(counted or request.input_tokens, 0, estimated=not counted, delivered=False)
+        self.reply.headers = attempt.headers
+        await self.reply.add([{"object": "list", "data": items, "model": self.model}])
 
-    def rewind(self, ticket: ScheduledRequest) -> bool:
+    def rewind(self, scheduled: ScheduledRequest) -> bool:
         return True
 
-    def count(self) -> Count | None:
+    def count(self) -> TokenCount | None:
         return self._count
 
-    async def keep_alive(self) -> None:
-        """Nothing can be sent before the status."""
+    def usage(self) -> Json:
+        return dict.fromkeys(("prompt_tokens", "total_tokens"), self._count.input_tokens) if self._count else {}
 
-    async def finish(self) -> None:
-        await send_json(self._send, *self._answer)
 
-    async def break_off(self, refusal: Refusal) -> None:
-        raise refusal
+class _VectorReader:
+    """Reads an answer one vector at a time, since parsing a whole one at once can take a second.
+
+    It checks each vector against the request, and raises ValueError for an answer that is not in OpenAI's form.
+    """
+
+    def __init__(self, request: ParsedEmbedding) -> None:
+        self._request = request
+        self._length = 0
+        self._vectors: list[bytes] = []
+        self._outline = bytearray()
+        """The answer so far, with each vector's number in its place."""
+        self._unread = b""
+
+    def read(self, data: bytes) -> None:
+        unread, end = self._unread + data, 0
+        for found in _VECTOR.finditer(unread):
+            self._outline += b"%b%d" % (unread[end : found.start(1)], len(self._vectors))
+            self._vectors.append(self._checked(orjson.loads(found[1])))
+            end = found.end()
+        self._unread = unread[end:]
+        if len(self._vectors) > self._request.inputs or len(self._outline) + len(self._unread) > LONGEST_EVENT_BYTES:
+            raise ValueError("The answer is too long.")
+
+    def finish(self) -> tuple[list[Json], Json]:
+        """Returns the items of the answer's `data`, in the order of the inputs, and its usage."""
+        outline, inputs = orjson.loads(self._outline + self._unread), range(self._request.inputs)
+        indexes = [item.get("index") or 0 for item in outline["data"]]
+        places = indexes if any(indexes) else range(len(indexes))  # Some servers do not number their vectors.
+        numbers = {place: item["embedding"] for place, item in zip(places, outline["data"], strict=True)}
+        if numbers.keys() != set(inputs):
+            raise ValueError("The answer has not one vector for each input.")
+        items = [{"object": "embedding", "index": at, "embedding": self._vectors[numbers[at]]} for at in inputs]
+        return items, usage if isinstance(usage := outline.get("usage"), dict) else {}
+
+    def _checked(self, vector: str | list[float]) -> bytes:
+        """Encodes the vector as it was asked for, since many servers know only one form."""
+        numbers = array("f", base64.b64decode(vector) if isinstance(vector, str) else vector)
+        self._length = self._length or len(numbers)
+        if not numbers or len(numbers) != self._length:
+            raise ValueError("A vector is empty, or of another length than the first.")
+        if self._request.dimensions not in (None, len(numbers)):
+            message = f"dimensions: this model's vectors have {len(numbers)}, and it cannot change that. Leave it out."
+            raise Invalid("unsupported_parameter", message, param="dimensions")
+        if self._request.in_base64:
+            return encode(base64.b64encode(numbers).decode())
+        return encode(numbers.tolist() if isinstance(vector, str) else vector)

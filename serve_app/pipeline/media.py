@@ -1,4 +1,4 @@
-"""Images, sound and video in messages. An engine would fetch any address that it is given, from inside the cluster."""
+"""Checks the images, sound and video in a chat. An engine would fetch any URL in them, from inside the cluster."""
 
 import re
 from collections.abc import Collection, Iterable
@@ -8,31 +8,34 @@ from cluster.common.errors import Invalid
 from cluster.config.gateway import HOST
 
 MEDIUM_TOKENS = 1000
-"""A guess, for admission. What is billed is the replica's own count."""
+"""Admission guesses that one image, sound or video has this many tokens. What is billed is the replica's own count."""
+MOST_MEDIUM_TOKENS = 65_536
+"""The most tokens that a replica is believed to make of one, unless its context is longer."""
 
-# Stricter than any parser of URLs, since the engine's must not read another host into it.
+# This is stricter than any parser of URLs, since the engine's parser must not read another host into it.
 _WEB_URL = re.compile(rf"https?://({HOST})/[^\s\\]*", re.IGNORECASE | re.ASCII)
 _TEXT_PARTS = ("text", "refusal", "thinking", "input_text", "output_text")
 
 
-def checked_media(messages: Iterable[Json], hosts: Collection[str]) -> list[Json]:
-    """The parts that are not text."""
-    parts = [part for message in messages for part in _parts(message.get("content"))]
+def checked_media(contents: Iterable[object], hosts: Collection[str]) -> list[Json]:
+    """Takes the contents of messages that are not plain text, and returns their parts that are not text.
+
+    It refuses a medium that is neither inline nor on one of the allowed `hosts`.
+    """
+    parts = [part for content in contents for part in _parts(content)]
     for part in parts:
-        part.pop("uuid", None)  # vLLM's key to a cache of media that all tenants share
+        part.pop("uuid", None)  # To vLLM this is the key to a cache of media that all tenants share.
         for name, medium in part.items():
             if name.endswith("_url"):
                 _require_allowed(medium.get("url") if isinstance(medium, dict) else medium, hosts)
-            elif name.startswith("input_") and isinstance(medium, dict):  # llama.cpp fetches these too
+            elif name.startswith("input_") and isinstance(medium, dict):  # llama.cpp fetches these too.
                 for source in (medium.get("url"), medium.get("data")):
-                    if isinstance(source, str) and ":" in source:  # base64 has none
+                    if isinstance(source, str) and ":" in source:  # Base64 has no colon.
                         _require_allowed(source, hosts)
     return [part for part in parts if part.get("type") not in _TEXT_PARTS]
 
 
 def _parts(content: object) -> list[Json]:
-    if content is None or isinstance(content, str):
-        return []
     if not isinstance(content, list) or not all(isinstance(part, dict) for part in content):
         raise Invalid("invalid_value", "messages: content must be text or a list of parts.", param="messages")
     return content

@@ -1,4 +1,4 @@
-"""Holds a seat's answer down to its rate. The replica is read at full speed, so its lead is still known."""
+"""Holds a seat's answer down to its rate. The replica is read at full speed, so admission knows its lead."""
 
 import asyncio
 import time
@@ -8,16 +8,19 @@ from contextlib import asynccontextmanager
 from cluster.common.chunks import Json
 from serve_app.scheduler.request import TokenProgress
 
-Write = Callable[[list[Json]], Awaitable[None]]
+WriteChunks = Callable[[list[Json]], Awaitable[None]]
 
 _ABOVE_RATE = 1.03
 _EARLY_S = 0.01
-"""With these, a timer that fires late still keeps the promise."""
+"""Tokens go out a little fast and a little early, so that a timer that fires late still keeps the promise."""
 
 
 @asynccontextmanager
-async def pacing(write: Write, progress: TokenProgress, tokens_per_s: float) -> AsyncIterator[Write]:
-    """Ends once all is written, even if the replica broke off. What waits here is bounded by the model's context."""
+async def pacing(write: WriteChunks, progress: TokenProgress, tokens_per_s: float) -> AsyncIterator[WriteChunks]:
+    """Gives a function that queues chunks, and writes each when it is due.
+
+    The block ends once all are written, even if the replica broke off. The model's context bounds what can wait here.
+    """
     progress.pace = pace = tokens_per_s * _ABOVE_RATE
     backlog: asyncio.Queue[tuple[float, list[Json]] | None] = asyncio.Queue()
 

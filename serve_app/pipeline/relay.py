@@ -1,163 +1,206 @@
-"""Reads a replica's answer: its status, then its events."""
+"""Step 4: sends a request to the replica that it was given, and passes the answer on to the client.
+
+Most runs need one attempt. If one is preempted or breaks off, this module decides whether another follows.
+"""
 
 import asyncio
-import re
-from collections.abc import AsyncGenerator
-from contextlib import suppress
+import time
+from functools import partial
 
 import aiohttp
-import orjson
 
-from cluster.common.chunks import Json
 from cluster.common.errors import Busy, Invalid, Refusal, ReplicaFailed
-from cluster.common.units import MIB
 from cluster.protocol.snapshot import Replica
-from serve_app.pipeline.meter import Meter, estimate_output
+from serve_app.common.replica_errors import CONNECTION_ERRORS, FORMAT_ERRORS, ReplicaNotReady, broken_off
+from serve_app.pipeline.authorise import poisoned
+from serve_app.pipeline.context import RunContext
+from serve_app.pipeline.handler import Attempt
+from serve_app.pipeline.meter import Meter
+from serve_app.pipeline.reserve import Reservation
+from serve_app.pipeline.schedule import RunScheduler
+from serve_app.routing.router import SlotLease
+from serve_app.scheduler.request import ScheduledRequest
 
-BROKEN = (aiohttp.ClientError, OSError)
-"""What a connection raises."""
-MALFORMED = (ValueError, TypeError, LookupError, AttributeError)
-"""What reading an answer that is not in OpenAI's form raises."""
-
-# It gives these mistakes in a request the status 500, which clients would retry.
-_LLAMACPP_CLIENT_ERROR = re.compile(
-    r"^Failed to parse (tools|messages)|is not supported|json\.exception|Jinja Exception"
-)
-_GIVEN_UP = ("abort", "error", "cancelled", "timeout", "network_error", "insufficient_system_resource")
-"""The finish reasons with which servers report that they dropped a request."""
-_BYTES_PER_TURN = 64 * 1024
-_USAGE_WITHIN_S = 3
-_CLOSE_WITHIN_S = 0.05
-"""A stream that ends this soon after [DONE] leaves a connection that can be used again."""
-LONGEST_EVENT_BYTES = 16 * MIB
-_LONGEST_ERROR_BYTES = 64 * 1024
-
-
-class NotReady(ReplicaFailed):
-    """It has answered 503, as a server does that is starting."""
-
-
-def broken_off() -> ReplicaFailed:
-    return ReplicaFailed("replica_failed", "The replica broke off its answer. Send the request again.")
+_MOST_UNANSWERED = 3
+"""The most failed attempts of a request that has produced nothing."""
+_MOST_CRASHES = 4
+"""A stream gets one more, so that it outlasts another prompt that crashes its engine. An engine restarts five times."""
+_MOST_FAILURES = 10
+_UNTOUCHED_S = 1
+"""A connection that fails this soon may have been closed before the request came."""
+_BACK_OFF_S, _LONGEST_BACK_OFF_S = 0.5, 4
+"""The wait grows with each failure in a row, since a dying engine answers with failures for a few seconds."""
+_KEEP_ALIVE_EVERY_S = 5
+_BUSY_RUNS, _LONG_ANSWER_S = 16, 0.5
+"""With this many runs in flight, an answer that has streamed for this long is read a few tokens at a time."""
 
 
-async def require_success(answer: aiohttp.ClientResponse, replica: Replica) -> None:
-    if answer.status != 200:
-        raise _refusal(answer.status, await _error_of(answer), replica)
+class RetryBudget:
+    """Bounds how often a run is tried again, since the run may itself be what crashes the engines."""
+
+    def __init__(self) -> None:
+        self._failures = 0
+        self._crashed: set[tuple[str, int]] = set()
+        self._has_answered = False
+
+    def note_failure(self, crashed: Replica | None, *, answered: bool) -> None:
+        self._failures += 1
+        self._has_answered |= answered
+        if crashed:
+            self._crashed.add((crashed.id, crashed.generation))
+
+    @property
+    def is_poison(self) -> bool:
+        """So many engines crashed under the request that it is taken to be the cause."""
+        return len(self._crashed) >= (_MOST_CRASHES if self._has_answered else _MOST_UNANSWERED)
+
+    @property
+    def is_used_up(self) -> bool:
+        return self.is_poison or self._failures >= (_MOST_FAILURES if self._has_answered else _MOST_UNANSWERED)
 
 
-class Events:
-    """Reads a stream of server-sent events, and knows when nothing more is worth waiting for."""
+class Relay:
+    """Makes the attempts of one run, and keeps its client's connection alive between them."""
 
-    def __init__(self, answer: aiohttp.ClientResponse) -> None:
-        self._content = answer.content
-        self._backlog = b""
-        self._unfinished = bytearray()
-        self.is_done = False
-        self._last_by: float | None = None
+    def __init__(self, run: RunContext, reservation: Reservation, scheduler: RunScheduler, meter: Meter) -> None:
+        self._run = run
+        self._reservation = reservation
+        self._scheduler = scheduler
+        self._meter = meter
+        self.retries = RetryBudget()
+        self._answered: ScheduledRequest | None = None
+        """The request of the last attempt that got a status from its replica."""
+        self._failures_in_a_row = 0
+        self._keeping_alive: asyncio.Task[None] | None = None
+        """This task runs for as long as the answer is paused."""
+        self._paused_since_s = 0.0
 
-    async def receive(self, *, is_finished: bool) -> bytes:
-        """Returns the next bytes, or none at the end. A backlog comes in parts, with other requests' turns between."""
-        if self._backlog:
-            await asyncio.sleep(0)
-        data = self._backlog or await self._next(is_finished=is_finished)
-        self._backlog = data[_BYTES_PER_TURN:]
-        return data[:_BYTES_PER_TURN]
-
-    async def _next(self, *, is_finished: bool) -> bytes:
-        """Once every choice has finished, a failure is only the end."""
-        if not (is_finished or self.is_done):
-            return await _read(self._content)
-        now = asyncio.get_running_loop().time()
-        self._last_by = self._last_by or now + _USAGE_WITHIN_S
-        with suppress(*BROKEN):
-            async with asyncio.timeout_at(now + _CLOSE_WITHIN_S if self.is_done else self._last_by):
-                data = await _read(self._content)
-            return b"" if self.is_done else data
-        return b""
-
-    def parse(self, data: bytes) -> list[Json]:
-        if self.is_done:
-            return []
-        *lines, rest = data.split(b"\n")
-        if lines and self._unfinished:
-            lines[0], self._unfinished = bytes(self._unfinished + lines[0]), bytearray()
-        self._unfinished += rest
-        if len(self._unfinished) > LONGEST_EVENT_BYTES:
-            raise broken_off()
-        payloads = [payload for line in lines if line.startswith(b"data:") and (payload := line[5:].strip())]
-        if b"[DONE]" in payloads:
-            self.is_done, payloads = True, payloads[: payloads.index(b"[DONE]")]
-        return list(map(orjson.loads, payloads))
-
-
-async def chunks_of(answer: aiohttp.ClientResponse, replica: Replica, meter: Meter) -> AsyncGenerator[list[Json], None]:
-    """Yields together the chunks that arrived together, so that they cost the client one write.
-
-    The caller gives them to the meter.
-    """
-    await require_success(answer, replica)
-    events = Events(answer)
-    while data := await events.receive(is_finished=meter.is_finished):
-        for number, chunk in enumerate(chunks := events.parse(data)):
-            if error := chunk.get("error"):  # vLLM reports these under status 200
-                yield chunks[:number]
-                if meter.is_finished:
-                    return
-                raise _refusal(error.get("code") if isinstance(error, dict) else None, error, replica)
-            for choice in chunk.get("choices") or ():
-                if choice.get("finish_reason") in _GIVEN_UP:
-                    choice["finish_reason"] = None
-                    yield chunks[: number + bool(estimate_output(choice))]
-                    raise broken_off()
-        yield chunks
-    if events.is_done and (param := meter.ignored_param):
-        message = f"{param}: this model's server gave fewer choices than were asked for. Send a request for each."
-        raise Invalid("unsupported_parameter", message, param=param)
-
-
-async def _read(content: aiohttp.StreamReader) -> bytes:
-    try:
-        return await content.readany()
-    except aiohttp.ClientPayloadError as error:
-        # aiohttp reports a dropped connection ahead of the bytes that came before it, which may end the answer.
-        content.set_exception(None)  # type: ignore[arg-type]
-        data = content.read_nowait()
-        content.set_exception(error)
-        if not data:
+    async def attempt(self, lease: SlotLease) -> bool:
+        """Returns True if the answer is whole, and False if another attempt is to follow. Otherwise it raises."""
+        if not lease.is_current:
+            await self._after_lost_connection(lease, was_sent=False)
+            return False
+        try:
+            await self._relay_within_balance(lease)
+        except CONNECTION_ERRORS as error:
+            await self._after_lost_connection(lease, was_sent=not isinstance(error, aiohttp.ClientConnectorError))
+        except Invalid as refusal:
+            if lease.request.weights:  # It is the continuation that was refused, not what the client sent.
+                raise broken_off() from refusal
             raise
-        return data
+        except (ReplicaFailed, Busy) as failure:
+            await self._after_failure(lease, failure)
+        except FORMAT_ERRORS as error:
+            malformed = ReplicaFailed("replica_failed", "The replica's answer is not in OpenAI's form.")
+            if self._run.handler.count():  # Nobody can say how much of the answer went out.
+                raise malformed from error
+            await self._after_failure(lease, malformed)
+        else:
+            return True
+        return False
 
+    def end_pause(self) -> None:
+        """Ends the time in which the client hears nothing, because tokens have come or the run is over."""
+        if self._keeping_alive:
+            self._keeping_alive.cancel()
+            self._keeping_alive = None
+            self._meter.paused_s += time.monotonic() - self._paused_since_s
 
-async def _error_of(answer: aiohttp.ClientResponse) -> object:
-    content = b""
-    while len(content) < _LONGEST_ERROR_BYTES and (data := await answer.content.readany()):
-        content += data
-    with suppress(orjson.JSONDecodeError, AttributeError):
-        body = orjson.loads(content)
-        return body.get("error", body)
-    return None
+    async def _relay_within_balance(self, lease: SlotLease) -> None:
+        handler = self._run.handler
+        earlier = handler.count() if lease.request.is_resumed else None
+        cap = None if lease.request.hold else self._reservation.token_cap(self._meter.free_output_tokens)
+        try:
+            await self._relay(lease, cap)
+        except Invalid as refusal:
+            if not cap or refusal.code != "context_length_exceeded" or handler.count() != earlier:
+                raise
+            await self._relay(lease, None)  # The cap does not fit beside the prompt, so the context is a tighter one.
 
+    async def _relay(self, lease: SlotLease, cap: int | None) -> None:
+        run, request = self._run, lease.request
+        run.last_replica = request.granted.id
+        async with lease.post(*run.handler.upstream_request(request, cap)) as answer:
+            self._answered = request
+            if not answer.ok:  # A refusal is a sign of life too.
+                request.stall_detector.note_output(request, time.monotonic())
+            headers = {
+                "x-slotbook-tier": request.tier,
+                "x-slotbook-replica": run.last_replica,
+                "x-slotbook-queue-reason": self._scheduler.queue_reason,
+                "x-slotbook-gateway": run.gateway.directory.node,
+                **run.limit_headers,
+            }
+            after_write = partial(self._after_write, request, answer)
+            attempt = Attempt(request, headers, run.route.pace_seats, after_write, lease.note_cannot_continue)
+            await run.handler.relay(answer, attempt)
 
-def _refusal(status: object, error: object, replica: Replica) -> Refusal:
-    details = error if isinstance(error, dict) else {"message": error}
-    cause = f"HTTP {status}" if isinstance(status, int) else "it reported an error during its answer."
-    message = str(details.get("message") or cause)[:2000]
-    if status in (400, 413, 422) or (replica.dialect == "llamacpp" and _LLAMACPP_CLIENT_ERROR.search(message)):
-        too_long = "context length" in message or "context size" in message
-        code, param = details.get("code"), details.get("param")
-        return Invalid(
-            "context_length_exceeded" if too_long else code if isinstance(code, str) else "invalid_request",
-            message,
-            param=param if isinstance(param, str) else None,
+    def _after_write(self, request: ScheduledRequest, answer: aiohttp.ClientResponse) -> None:
+        gateway, progress = self._run.gateway, request.progress
+        self.end_pause()
+        # Reads are not batched where tokens are promised or timed, nor for a short answer, which would hold its slot.
+        is_long = progress.last_s - progress.first_s > _LONG_ANSWER_S
+        if gateway.runs_in_flight >= _BUSY_RUNS and is_long and not (request.hold or request.latency_estimator):
+            gateway.read_batcher.pause(answer, gateway.dispatcher.limits.stream_interval.total_seconds())
+
+    async def _after_lost_connection(self, lease: SlotLease, *, was_sent: bool) -> None:
+        """The cause is a crash or a preemption. The gateway that holds the replica says which when the lease ends."""
+        run, request, replica = self._run, lease.request, lease.request.granted
+        is_untouched = request is not self._answered and (
+            not was_sent or time.monotonic() - request.granted_s < _UNTOUCHED_S
         )
-    if status == 429:
-        return Busy("provider_busy", "The provider is over its rate limit. Try again shortly.")
-    if status == 404 and replica.is_provider:
-        return ReplicaFailed(
-            "replica_failed", "The provider has no such model or route. The operator should check its served_name."
-        )
-    # What a provider says of other failures can quote the operator's key or account.
-    return (NotReady if status == 503 else ReplicaFailed)(
-        "replica_failed", f"The replica failed: {cause if replica.is_provider else message}"
-    )
+        if is_untouched or not replica.is_provider:
+            lease.note_unreachable()
+        was_drained = not is_untouched and run.gateway.router.is_draining(run.route.model, replica)
+        await self._scheduler.release_early()
+        if was_drained:  # The replica's time was up, which is no crash.
+            request.preempted_for = request.preempted_for or "drain"
+        if not request.preempted_for:
+            crashed = replica if was_sent and not replica.is_provider else None
+            self.retries.note_failure(crashed, answered=run.handler.count() is not None)
+        is_resumed = bool(request.preempted_for or request.is_resumed or not is_untouched)
+        self._retry(request, broken_off(), is_resumed=is_resumed)
+
+    async def _after_failure(self, lease: SlotLease, failure: Refusal) -> None:
+        """The replica reported an error, so it is alive, or was a moment ago."""
+        run, request = self._run, lease.request
+        awaits_continuation = request.is_resumed and not request.progress.tokens
+        lease.note_failure()
+        # A 503 or 429 while a request waits to be continued uses up no attempt. Only the time bounds those.
+        if not (awaits_continuation and isinstance(failure, ReplicaNotReady | Busy)):
+            self.retries.note_failure(None, answered=run.handler.count() is not None)
+        await self._scheduler.release_early()
+        if awaits_continuation or (request.is_preemptible and run.handler.count()):
+            self._retry(request, failure, is_resumed=True)
+            self._failures_in_a_row = self._failures_in_a_row + 1 if awaits_continuation else 0
+            await asyncio.sleep(min(_BACK_OFF_S * self._failures_in_a_row, _LONGEST_BACK_OFF_S))
+            self._scheduler.require_time_left()
+        elif self._scheduler.has_changed_replica or not run.gateway.router.has_another_replica(
+            run.route.model, request
+        ):
+            raise failure  # A request moves to another replica only once, since it may be what breaks them.
+        else:
+            is_resumed = request.is_resumed or request.progress.tokens > 0
+            self._retry(request, failure, is_resumed=is_resumed, avoid_replica=True)
+
+    def _retry(
+        self, request: ScheduledRequest, failure: Refusal, *, is_resumed: bool, avoid_replica: bool = False
+    ) -> None:
+        """Prepares the next attempt, or raises `failure` if there can be none."""
+        run = self._run
+        if self.retries.is_used_up:
+            raise poisoned() if self.retries.is_poison else failure
+        if not run.handler.rewind(request):
+            raise failure
+        self._meter.add_attempt(request, count := run.handler.count())
+        if is_resumed and (request.preempted_for or not self._keeping_alive):
+            run.gateway.metrics.note_interruption(run.route.model, request.preempted_for or "failure")
+        if is_resumed and not self._keeping_alive:
+            self._paused_since_s = request.progress.last_s if count and request.progress.tokens else request.granted_s
+            self._keeping_alive = asyncio.create_task(self._keep_alive())
+        self._scheduler.prepare_next_attempt(count, is_resumed=is_resumed, avoid_replica=avoid_replica)
+
+    async def _keep_alive(self) -> None:
+        while True:
+            await self._run.handler.reply.keep_alive()
+            await asyncio.sleep(_KEEP_ALIVE_EVERY_S)

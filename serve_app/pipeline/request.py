@@ -1,9 +1,13 @@
-"""A tenant's request, checked as far as slots, money and safety depend on it. The replica checks the rest."""
+"""Parses a request for generation, and checks it as far as slots, money and safety depend on it.
+
+The replica checks the rest. A large body is parsed in a worker process, so what comes out holds no parsed part of it.
+"""
 
 import hashlib
 import sys
 import zlib
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,48 +15,87 @@ import orjson
 
 from cluster.common.chunks import Json
 from cluster.common.errors import Invalid
+from cluster.config.engines import Dialect
 from cluster.config.models import Task
+from cluster.engines.dialects.adapter import Endpoint
+from cluster.engines.dialects.registry import DEFINED_FIELDS, DIALECT_ADAPTERS, RICHEST_DIALECT, translate_fields
 from cluster.protocol.snapshot import Replica, Route
-from serve_app.common.json_input import parse_object, validate
-from serve_app.pipeline import continuation
-from serve_app.pipeline.dialects import Translations, metering_fields
-from serve_app.pipeline.exchange import Demand
-from serve_app.pipeline.fields import Endpoint
-from serve_app.pipeline.media import MEDIUM_TOKENS, checked_media
-from serve_app.pipeline.meter import Shape
+from serve_app.common.bodies import encode, parse_object, validate
+from serve_app.common.streams import MOST_TEMPLATE_TOKENS, TokenBounds, estimate_tokens
+from serve_app.pipeline.continuation import can_continue
+from serve_app.pipeline.handler import Demand
+from serve_app.pipeline.media import MEDIUM_TOKENS, MOST_MEDIUM_TOKENS, checked_media
 from serve_app.pipeline.request_schema import ChatRequest, CompletionRequest
-from serve_app.pipeline.sizing import estimate_input, estimate_tokens
 
 _READ_BY_THE_MODEL: dict[Endpoint, tuple[str, ...]] = {
     "chat/completions": ("messages", "tools", "response_format", "chat_template_kwargs", "documents"),
     "completions": ("prompt", "suffix"),
 }
 _COMPLETION_TOKENS = 16
-"""OpenAI's default; llama.cpp's is no limit."""
+"""A completion gets OpenAI's default limit, since llama.cpp's own is none."""
 _TEMPLATE_TOKENS = 512
-"""Held from a balance for what a chat template adds to the prompt."""
-_MOST_TEMPLATE_TOKENS, _MOST_MEDIUM_TOKENS = 4096, 65_536
-"""The most that a replica is believed to add to a prompt, and to make of one image, sound or video."""
+"""These are held from a balance for what a chat template adds to the prompt."""
 _MOST_ECHOED_LOGPROBS = 50_000
 """A prompt's log probabilities all come in one event, which is parsed at once."""
 _OPENING_BYTES = 256
 
 
-@dataclass(frozen=True)
-class Request:
-    """A request for generation. It holds no parsed part of the body, so a worker process can return it cheaply."""
+class DialectFields:
+    """A request's fields as each dialect takes them, since its replica is chosen later.
+
+    Text, lists and objects are kept as JSON bytes, so a waiting request takes no more memory than its body did.
+    """
+
+    def __init__(self, endpoint: Endpoint, body: Json) -> None:
+        given = {name: value for name, value in body.items() if name in DEFINED_FIELDS[endpoint] and value is not None}
+        encoded = {name: _encoded(value) for name, value in given.items()}
+        self._fields: dict[Dialect, Json] = {}
+        self._refusals: dict[Dialect, Invalid] = {}
+        for dialect, adapter in DIALECT_ADAPTERS.items():
+            if adapter.honoured[endpoint].issuperset(given) and adapter.rewritten.isdisjoint(given):
+                self._fields[dialect] = encoded
+                continue
+            try:
+                fields = translate_fields(endpoint, dialect, given, parse_object)
+            except Invalid as refusal:
+                self._refusals[dialect] = copy(refusal)  # A copy has no traceback, which would hold the whole body.
+            else:
+                self._fields[dialect] = {
+                    name: encoded[name] if value is given.get(name) else _encoded(value)
+                    for name, value in fields.items()
+                }
+        if not self._fields:
+            raise self._refusals[RICHEST_DIALECT]
+
+    def for_replica(self, replica: Replica) -> Json:
+        if replica.dialect in self._refusals:
+            raise copy(self._refusals[replica.dialect])
+        return self._fields[replica.dialect] | {"model": replica.served_name}
+
+    def unsuitable(self, replicas: Sequence[Replica]) -> frozenset[str]:
+        """Returns the ids of the replicas that cannot honour the request, and refuses it if that is all of them."""
+        ids = frozenset(replica.id for replica in replicas if replica.dialect in self._refusals)
+        if ids and len(ids) == len(replicas):
+            raise copy(self._refusals[replicas[0].dialect])
+        return ids
+
+
+@dataclass
+class GenerationRequest:
+    """A chat or a text completion, reduced to what the pipeline needs of it."""
 
     endpoint: Endpoint
-    translations: Translations
+    fields: DialectFields
     identity: bytes
     """A digest of the body."""
     opening: bytes
-    """A digest of what every later turn of its conversation repeats."""
+    """A digest of what every later turn repeats: the messages up to the user's first, or the start of a prompt."""
     input_bytes: int
-    """Without those of media."""
+    """The size of what the model reads, without its media."""
     input_tokens: int
-    """An estimate."""
+    """This is an estimate, since the gateway has no tokenizer."""
     media: int
+    """The number of images, sounds and videos."""
     media_bytes: int
     model: str
     stream: bool
@@ -63,46 +106,45 @@ class Request:
     prompts: int
     can_continue: bool
     stops: list[str]
-    """The stop strings of a request that can be continued."""
+    """The stop strings, if the request can be continued."""
 
     @property
     def sequences(self) -> int:
         return self.n * self.prompts
 
     def demand(self, route: Route, salt: str) -> Demand:
-        """`salt` keeps apart the conversations of different tenants."""
+        """Refuses the request if this model cannot take it. `salt` keeps apart different tenants' conversations."""
         self._check_against(route)
-        room = route.context * self.prompts
+        capacity = route.context * self.prompts
         # A provider may take a longer prompt than the configuration says, and it is billed all the same.
-        billable = sys.maxsize if any(replica.is_provider for replica in route.replicas) else room
+        billable = sys.maxsize if any(replica.is_provider for replica in route.replicas) else capacity
         template = _TEMPLATE_TOKENS if self.endpoint == "chat/completions" else self.prompts
+        most_input_tokens = max(self.input_bytes + template, self.input_tokens, capacity if self.media else 0)
         return Demand(
             self.sequences,
-            input_tokens=min(self.input_tokens, room),
+            input_tokens=min(self.input_tokens, capacity),
             input_bytes=min(max(self.input_bytes, self.input_tokens), billable),
-            most_input_tokens=min(
-                max(self.input_bytes + template, self.input_tokens, room if self.media else 0), billable
-            ),
+            most_input_tokens=min(most_input_tokens, billable),
             max_tokens=self.max_tokens,
             conversation=zlib.crc32(salt.encode() + self.opening),
             can_continue=self.can_continue,
-            unsuitable=self.translations.unsuitable(route.replicas),
+            unsuitable=self.fields.unsuitable(route.replicas),
         )
 
-    def shape(self, context: int = 0) -> Shape:
-        """A token is at least a byte, so only a template and media can make more tokens than the request has bytes."""
-        added = self.prompts * _MOST_TEMPLATE_TOKENS + self.media * max(context, _MOST_MEDIUM_TOKENS)
-        most_input = self.input_bytes + self.media_bytes + added
-        return Shape(self.sequences, self.n, self.input_tokens, most_input, self.max_tokens, context)
+    def token_bounds(self, context: int = 0, earlier_output_tokens: int = 0) -> TokenBounds:
+        """A token is at least a byte, so only a template, media and a continued answer can add to the prompt's size."""
+        added = self.prompts * MOST_TEMPLATE_TOKENS + self.media * max(context, MOST_MEDIUM_TOKENS)
+        most_input = self.input_bytes + self.media_bytes + added + earlier_output_tokens
+        return TokenBounds(self.sequences, self.n, self.input_tokens, most_input, self.max_tokens, context)
 
-    def fields_for(self, replica: Replica, cache_salt: str, cap: int | None = None) -> Json:
-        """`cap` stands in for a missing max_tokens."""
-        fields = self.translations.fields_for(replica) | metering_fields(replica.dialect, cache_salt)
+    def body_for(self, replica: Replica, cache_salt: str, cap: int | None = None) -> Json:
+        """Returns the body that asks `replica` for the whole answer. `cap` stands in for a missing max_tokens."""
+        adapter = DIALECT_ADAPTERS[replica.dialect]
+        body = self.fields.for_replica(replica) | adapter.metering_fields(cache_salt)
         if max_tokens := self.max_tokens or cap:
-            # OpenAI's newer models know only the newer name, and most other servers only the older.
-            newer = replica.dialect == "openai" and self.uses_max_completion_tokens
-            fields["max_completion_tokens" if newer else "max_tokens"] = max_tokens
-        return fields
+            has_newer_name = self.uses_max_completion_tokens and adapter.knows_max_completion_tokens
+            body["max_completion_tokens" if has_newer_name else "max_tokens"] = max_tokens
+        return body
 
     def _check_against(self, route: Route) -> None:
         require_task(route, "generate")
@@ -121,21 +163,18 @@ class Request:
             )
 
 
-def require_task(route: Route, task: Task) -> None:
-    if route.task != task:
-        use = "/v1/embeddings" if route.task == "embed" else "/v1/chat/completions or /v1/completions"
-        raise Invalid("wrong_endpoint", f"The model {route.model} is served at {use}.", param="model")
-
-
-def parse_request(endpoint: Endpoint, content: bytes, media_hosts: Collection[str] = ()) -> Request:
+def parse_request(endpoint: Endpoint, content: bytes, media_hosts: Collection[str] = ()) -> GenerationRequest:
     return request_of(endpoint, parse_object(content), media_hosts)
 
 
-def request_of(endpoint: Endpoint, body: Json, media_hosts: Collection[str] = ()) -> Request:
+def request_of(endpoint: Endpoint, body: Json, media_hosts: Collection[str] = ()) -> GenerationRequest:
+    """Checks a body in OpenAI's form. Another protocol calls this with its translation of what its client sent."""
     fields = validate(body, ChatRequest) if endpoint == "chat/completions" else validate(body, CompletionRequest)
     stops, max_tokens = _list_stops(fields.stop), fields.max_completion_tokens or fields.max_tokens
-    media = checked_media(body["messages"], media_hosts) if isinstance(fields, ChatRequest) else []
-    text = b"".join(orjson.dumps(body[name]) for name in _READ_BY_THE_MODEL[endpoint] if body.get(name))
+    contents = [message.content for message in fields.messages] if isinstance(fields, ChatRequest) else []
+    in_parts = [content for content in contents if not isinstance(content, str | None)]
+    media = checked_media(in_parts, media_hosts) if in_parts else []
+    text = b"".join([orjson.dumps(body[name]) for name in _READ_BY_THE_MODEL[endpoint] if body.get(name)])
     in_media = orjson.dumps(media) if media else b""
     if isinstance(fields, ChatRequest):
         prompts, opening = 1, _opening_of(body["messages"])
@@ -147,10 +186,10 @@ def request_of(endpoint: Endpoint, body: Json, media_hosts: Collection[str] = ()
             _require_few_logprobs(max(sizes) * (fields.logprobs + 1))
         prompts, opening, input_tokens = len(inputs), text[:_OPENING_BYTES], sum(sizes)
         max_tokens, body["prompt"] = max_tokens or _COMPLETION_TOKENS, inputs if prompts > 1 else inputs[0]
-    can_continue = (fields.n or 1) * prompts == 1 and continuation.can_continue(endpoint, body, stops)
-    return Request(
+    is_continuable = (fields.n or 1) * prompts == 1 and can_continue(endpoint, body, stops)
+    return GenerationRequest(
         endpoint=endpoint,
-        translations=Translations(endpoint, body),
+        fields=DialectFields(endpoint, body),
         identity=hashlib.sha256(orjson.dumps(body)).digest(),
         opening=hashlib.sha256(opening).digest(),
         input_bytes=len(text) - len(in_media),
@@ -164,14 +203,22 @@ def request_of(endpoint: Endpoint, body: Json, media_hosts: Collection[str] = ()
         uses_max_completion_tokens=isinstance(fields, ChatRequest) and bool(fields.max_completion_tokens),
         n=fields.n or 1,
         prompts=prompts,
-        can_continue=can_continue,
-        stops=stops if can_continue else [],
+        can_continue=is_continuable,
+        stops=stops if is_continuable else [],
     )
 
 
+def require_task(route: Route, task: Task) -> None:
+    if route.task != task:
+        use = "/v1/embeddings" if route.task == "embed" else "/v1/chat/completions or /v1/completions"
+        raise Invalid("wrong_endpoint", f"The model {route.model} is served at {use}.", param="model")
+
+
 def list_inputs(given: Any, param: str) -> list[str | list[int]]:
+    """Takes text, token ids or a list of either, and returns a list."""
+
     def is_one(value: object) -> bool:
-        # Never empty: llama.cpp answers that with the token counts of whoever had the slot before.
+        # None may be empty: llama.cpp answers that with the token counts of whoever had the slot before.
         is_tokens = isinstance(value, list) and all(type(token) is int for token in value)
         return bool(value) and (isinstance(value, str) or is_tokens)
 
@@ -180,6 +227,14 @@ def list_inputs(given: Any, param: str) -> list[str | list[int]]:
     if isinstance(given, list) and given and all(map(is_one, given)):
         return given
     raise Invalid("invalid_value", f"{param}: give text, token ids, or a list of either; none empty.", param=param)
+
+
+def estimate_input(given: str | list[int]) -> int:
+    return estimate_tokens(given.encode()) if isinstance(given, str) else len(given)
+
+
+def _encoded(value: object) -> object:
+    return value if isinstance(value, int | float) else encode(value)
 
 
 def _list_stops(stop: Any) -> list[str]:

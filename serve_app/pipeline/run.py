@@ -1,166 +1,127 @@
-"""One run: make its reservation, get the answer in time, and settle exactly once."""
+"""One run, from top to bottom. Read `Run.execute` first: it names each step, and each step has a module beside this."""
 
 import asyncio
-import hashlib
-import math
-import time
-from collections.abc import Callable
-from functools import partial
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
 
-from cluster.common.errors import Abandoned, Conflict, NotFound, Refusal, Unavailable
-from cluster.protocol import records
+from cluster.common.errors import Abandoned, Refusal, Unavailable
 from cluster.protocol.callers import Caller
-from cluster.protocol.records import UsageRecord
+from serve_app.common.errors import unexpected
 from serve_app.gateway.gateway import Gateway
-from serve_app.pipeline.attempts import suspected
-from serve_app.pipeline.endings import ending_of, log_failure
-from serve_app.pipeline.exchange import Count, Exchange, Headers
-from serve_app.pipeline.options import Options
-from serve_app.pipeline.pieces import Pieces
-from serve_app.pipeline.reservation import Reservation
-from serve_app.scheduler.request import ScheduledRequest
+from serve_app.pipeline.authorise import authorise, poison_list_key
+from serve_app.pipeline.context import RunContext, RunOptions
+from serve_app.pipeline.handler import Handler
+from serve_app.pipeline.meter import Meter
+from serve_app.pipeline.relay import Relay
+from serve_app.pipeline.reserve import Reservation
+from serve_app.pipeline.schedule import RunScheduler
+from serve_app.pipeline.settle import settle
 
 
 class Run:
-    def __init__(self, gateway: Gateway, caller: Caller, exchange: Exchange, options: Options) -> None:
+    """One request to a model. A protocol calls `serve` if its client waits, and `execute` for a background run."""
+
+    def __init__(self, gateway: Gateway, caller: Caller, handler: Handler, options: RunOptions) -> None:
         self._gateway = gateway
         self._caller = caller
-        self._exchange = exchange
+        self._handler = handler
         self._options = options
-        self._admitted_at = gateway.clock()
-        route = self._route = gateway.router.route(exchange.model)
-        caller.require_model(exchange.model)
-        if options.replica and options.replica not in (known := [replica.id for replica in route.replicas]):
-            message = f"{route.model} has no such replica. It has: {', '.join(known[:20]) or 'none now'}."
-            raise NotFound("replica_not_found", message, param="x-slotbook-replica")
-        usable = (hold.booking for hold in route.holds if hold.active and hold.is_for(caller.tenant or "", caller.key))
-        if options.booking and options.booking not in usable:
-            message = f"That is not a booking of {route.model} that is active now and that this key may use."
-            raise Conflict("booking_not_active", message, param="x-slotbook-booking")
-        if gateway.poison_list and gateway.poison_list.includes(self._identity(), time.monotonic()):
-            raise suspected()
-        self._reservation = Reservation(gateway, caller, route, exchange.demand(route), self._admitted_at, options)
-        self._pieces = Pieces(gateway, route, exchange, self._reservation)
+        self._context: RunContext | None = None
         self._deadline: asyncio.Timeout | None = None
         self._interruption: Refusal | None = None
-        self._holding: asyncio.Task[None] | None = None
-        self._error: Exception | None = None
-        self.outcome: records.Outcome = "abandoned"
+        self.refusal: Refusal | None = None
+        """Why the answer is not whole, if it is not."""
 
-    @property
-    def limit_headers(self) -> Headers:
-        return self._reservation.limit_header_bytes
+    async def execute(
+        self, on_queued: Callable[[], None] = lambda: None, before_settling: Callable[[], Awaitable[None]] | None = None
+    ) -> None:
+        """Takes the run through all of its steps, and writes all of the answer but its end to the handler's reply.
 
-    async def answer(self, on_accepted: Callable[[], None] = lambda: None) -> None:
-        """All but the last byte. Whatever comes of it, the run must then be settled."""
+        Only the first step raises a refusal. A later failure is left in `self.refusal`, and the run is still settled.
+        """
+        # 1. Authorise: may this caller send this request to this model?
+        run = self.authorise()
+
+        reservation, meter = Reservation(run), Meter()
+        scheduler = RunScheduler(run, reservation, meter, self.interrupt, on_queued)
+        relay = Relay(run, reservation, scheduler, meter)
         self._gateway.runs_in_flight += 1
         try:
-            await self._answer_in_time(on_accepted)
-        except Exception as error:
-            self.fail(error)
-            if self._pieces.attempts.is_suspect:
-                await self._gateway.add_to_poison_list(self._identity())
-            if isinstance(error, Refusal) and (headers := self._reservation.limit_headers):
-                raise error.with_headers(headers) from None
-            raise
-        else:
-            self.outcome = "completed"
-        finally:
-            await self._leave()
+            async with self._answering(run, scheduler, relay):
+                # 2. Reserve: take a share of the key's rate limits, and hold the money that the run could cost.
+                await reservation.reserve(is_booked=scheduler.is_booked)
 
-    def fail(self, error: Exception) -> None:
-        self.outcome, self._error = "abandoned" if isinstance(error, Abandoned) else "failed", error
+                while run.outcome != "completed":  # An attempt that is preempted or breaks off is followed by another.
+                    # 3. Schedule: wait for slots on a replica.
+                    lease = await scheduler.schedule()
+
+                    # 4. Relay: send the request there, and pass its answer on.
+                    if await relay.attempt(lease):
+                        run.outcome = "completed"
+            if before_settling:
+                await before_settling()
+        finally:
+            # 5. Meter: add up the tokens, and set aside those that a booking covered.
+            meter.add_attempt(scheduler.request, self._handler.count())
+
+            # 6. Settle: charge for the rest, and record the run.
+            await settle(run, reservation, meter, scheduler.request)
+
+    async def serve(self, wait_for_disconnect: Callable[[], Awaitable[object]]) -> None:
+        """Executes the run for a client that waits for it, and then ends the answer.
+
+        The end is sent only once the run is settled, so that no whole answer goes unrecorded.
+        """
+        # Serve notices a disconnect too, but any client can switch that off with a header.
+        disconnect = asyncio.ensure_future(wait_for_disconnect())
+        disconnect.add_done_callback(self._note_disconnect)
+        try:
+            await self.execute()
+        finally:
+            disconnect.remove_done_callback(self._note_disconnect)
+            disconnect.cancel()
+        reply = self._handler.reply
+        with suppress(TimeoutError):  # The client may not be reading.
+            async with asyncio.timeout(self._gateway.dispatcher.limits.slow_reader_timeout.total_seconds()):
+                await (reply.fail(self.refusal) if self.refusal else reply.finish(self._handler.usage()))
+
+    def authorise(self) -> RunContext:
+        """Takes the first step, once. A background run takes it ahead of the others, before it stores anything."""
+        self._context = self._context or authorise(self._gateway, self._caller, self._handler, self._options)
+        return self._context
 
     def interrupt(self, refusal: Refusal) -> None:
+        """Ends the answer from outside, whichever step it is in. The first reason that is given stands."""
         self._interruption = self._interruption or refusal
         if self._deadline and not self._deadline.expired():
             self._deadline.reschedule(0)
 
-    async def settle(self, result_sha256: str | None = None) -> None:
-        count, bill, reservation = self._exchange.count(), self._pieces.bill, self._reservation
-        if self._holding:
-            self._holding.cancel()
-        bill.add_piece(reservation.ticket, count)
-        is_payable = count and (self.outcome != "failed" or (count.delivered and count.output_tokens))
-        owed = bill.nanos(reservation.prices) if is_payable else 0
-        try:
-            await reservation.hold_shortfall(owed)
-        finally:
-            self._close(count, reservation.settle(owed), result_sha256)
+    def fail(self, error: Exception) -> None:
+        """Marks the run as failed, or as abandoned if its own client ended it. This decides what it is charged."""
+        run = self.authorise()
+        run.outcome, run.error = "abandoned" if isinstance(error, Abandoned) else "failed", error
+        self.refusal = error.with_headers(run.limit_headers) if isinstance(error, Refusal) else unexpected()
 
-    def _close(self, count: Count | None, nanos: int, result_sha256: str | None) -> None:
-        bill, reservation = self._pieces.bill, self._reservation
-        self._gateway.runs_in_flight -= 1
-        if count and bill.first and self._caller.tenant:
-            self._gateway.journal.append(record := self._record(count, bill.first, nanos, result_sha256))
-            if bill.first.seat and not bill.has_outlived_booking:
-                self._gateway.metrics.note_seat(record.model, missed=record.missed_ms > 0)
-        self._note_ending(count, bill.first or reservation.ticket)
-
-    def _identity(self) -> bytes:
-        """The same at every gateway, unlike Python's own hash."""
-        return hashlib.blake2s(f"{self._caller.tenant}\n".encode() + self._exchange.identity()).digest()
-
-    def _note_ending(self, count: Count | None, ticket: ScheduledRequest) -> None:
-        model, ending = self._route.model, ending_of(self.outcome, self._error)
-        pool = None if ticket.replica else self._gateway.dispatcher.pools.get(model)
-        self._gateway.metrics.note_run(model, pool.tier_of(ticket) if pool else ticket.tier, ending, ticket, count)  # type: ignore[arg-type]
-        if ending == "failed":
-            response = {"response_id": self._options.run_id} if self._options.in_background else {}
-            fields = {"tenant": self._caller.tenant, "model": model, "replica": self._pieces.last_replica, **response}
-            log_failure(self._error, fields)
-        self._error = None  # its traceback holds this run, and so the prompt, until the cycle is collected
-
-    async def _leave(self) -> None:
-        await self._reservation.leave(self._exchange.count(), refused=self.outcome == "failed")
-
-    async def _answer_in_time(self, on_accepted: Callable[[], None]) -> None:
+    @asynccontextmanager
+    async def _answering(self, run: RunContext, scheduler: RunScheduler, relay: Relay) -> AsyncIterator[None]:
+        """Gives the block its deadline, takes any error in it for the run's failure, and frees the slots after it."""
         limit_s, own_s = self._gateway.dispatcher.limits.run_timeout.total_seconds(), self._options.timeout_s
-        take_slots = partial(self._reservation.take_slots, self.interrupt, self._become_spot, on_accepted)
         try:
             async with asyncio.timeout(0 if self._interruption else min(limit_s, own_s or limit_s)) as self._deadline:
-                await self._pieces.relay(take_slots)
+                yield
         except TimeoutError:
-            raise self._interruption or _too_late(limit_s, own_s) from None
+            self.fail(self._interruption or _too_late(limit_s, own_s))
+        except Exception as error:
+            self.fail(error)
         finally:
             self._deadline = None
+            relay.end_pause()
+            await scheduler.release()
+        if relay.retries.is_poison:
+            await self._gateway.add_to_poison_list(poison_list_key(run.caller, run.handler))
 
-    def _become_spot(self) -> None:
-        """Its booking has ended, so the rest is paid for, or else cut off."""
-
-        async def hold_or_stop() -> None:
-            try:
-                await self._reservation.hold_in_full()
-            except Refusal as refusal:
-                self.interrupt(refusal)
-
-        self._pieces.bill.note_booking_end(self._reservation.ticket, self._exchange.count())
-        self._holding = asyncio.create_task(hold_or_stop())
-
-    def _record(self, count: Count, ticket: ScheduledRequest, nanos: int, digest: str | None) -> UsageRecord:
-        speed, replica, bill = ticket.progress.tokens_per_s if ticket.seat else None, ticket.granted, self._pieces.bill
-        return UsageRecord(
-            id=self._options.run_id,
-            at=self._admitted_at,
-            tenant=ticket.tenant,
-            key=ticket.key,
-            model=self._exchange.model,
-            replica=replica.id,
-            tier=ticket.tier,
-            booking=ticket.hold.booking if ticket.hold else None,
-            input_tokens=count.input_tokens,
-            output_tokens=count.output_tokens,
-            nanos=nanos,
-            outcome=self.outcome,
-            estimated=count.estimated,
-            busy_ms=round(1000 * bill.busy_s),
-            devices=tuple(sorted(replica.devices)) if replica.is_provider or len(replica.devices) > 1 else (),
-            wait_ms=round(1000 * (ticket.granted_s - ticket.arrived_s)),
-            tokens_per_s=speed and round(speed, 2),
-            missed_ms=bill.missed_ms,
-            paused_ms=math.ceil(1000 * self._pieces.gaps.total_s),
-            result_sha256=digest,
-        )
+    def _note_disconnect(self, _: object) -> None:
+        self.interrupt(Abandoned("disconnected", "The client has left."))
 
 
 def _too_late(limit_s: float, own_s: float | None) -> Refusal:

@@ -1,4 +1,4 @@
-"""Numbers the tool calls in a stream, since some providers give them no index, or the same one."""
+"""Numbers the tool calls in a stream, since some providers give them no index, or give them all the same one."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -7,37 +7,38 @@ from cluster.common.chunks import Json
 
 
 @dataclass
-class _Call:
+class _NumberedCall:
     index: int
     id: str | None
     last_character: str = ""
+    """The last character of its arguments so far, apart from white space."""
 
 
 class ToolCallIndexes:
-    """Pieces are joined by their index, so without it two calls would become one, or one call two."""
+    """Clients join the deltas of a call by their index, so with a wrong one two calls would become one, or one two."""
 
     def __init__(self) -> None:
-        self._latest: dict[tuple[int, int | None], _Call] = {}
-        """By choice, and by the index that the replica gave."""
-        self._counts: Counter[int] = Counter()
+        self._latest: dict[tuple[int, int | None], _NumberedCall] = {}
+        """The latest call of each choice, under each index that the replica gave."""
+        self._calls_by_choice: Counter[int] = Counter()
 
-    def assign(self, choice: Json) -> None:
-        for piece in (choice.get("delta") or {}).get("tool_calls") or ():
-            number, given = choice.get("index", 0), piece.get("index")
-            call = self._latest.get((number, given))
-            if call is None or _begins_another(piece, call):
-                call = self._latest[number, given] = _Call(self._counts[number], piece.get("id"))
-                self._counts[number] += 1
-            call.last_character = _arguments(piece).rstrip()[-1:] or call.last_character
-            piece["index"] = call.index
+    def assign(self, choice: int, deltas: list[Json]) -> None:
+        """Sets the `index` of each tool-call delta in one chunk of a choice."""
+        for delta in deltas:
+            call = self._latest.get(key := (choice, delta.get("index")))
+            if call is None or _begins_another(delta, call):
+                call = self._latest[key] = _NumberedCall(self._calls_by_choice[choice], delta.get("id"))
+                self._calls_by_choice[choice] += 1
+            call.last_character = _arguments(delta).rstrip()[-1:] or call.last_character
+            delta["index"] = call.index
 
 
-def _begins_another(piece: Json, call: _Call) -> bool:
-    """Some servers repeat the name, with a new id, in every piece of one call, so the arguments must agree."""
-    if not (piece.get("function") or {}).get("name") or (call.id and piece.get("id") == call.id):
+def _begins_another(delta: Json, call: _NumberedCall) -> bool:
+    """Some servers repeat the name, with a new id, in every delta of one call, so the arguments must agree."""
+    if not (delta.get("function") or {}).get("name") or (call.id and delta.get("id") == call.id):
         return False
-    return piece.get("index") is None or (call.last_character == "}" and _arguments(piece).startswith("{"))
+    return delta.get("index") is None or (call.last_character == "}" and _arguments(delta).startswith("{"))
 
 
-def _arguments(piece: Json) -> str:
-    return str((piece.get("function") or {}).get("arguments") or "")
+def _arguments(delta: Json) -> str:
+    return str((delta.get("function") or {}).get("arguments") or "")

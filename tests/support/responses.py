@@ -5,9 +5,9 @@ import json
 from openai.types import responses as types
 from pydantic import TypeAdapter
 
-from serve_app.api.responses.output import Output
+from serve_app.api.responses.output import ResponseBuilder
 from serve_app.api.responses.translation import translate
-from serve_app.common.json_output import dump
+from serve_app.common.bodies import dump
 
 EVENT = TypeAdapter(types.ResponseStreamEvent)
 WEATHER = {"type": "function", "name": "weather", "parameters": {"type": "object"}, "strict": True}
@@ -19,7 +19,7 @@ def translated(**fields):
 
 
 def begun(*chunks, **fields):
-    output = Output("resp_1", 100, translated(**fields).echo)
+    output = ResponseBuilder("resp_1", 100, translated(**fields).echo)
     return output, output.opening() + output.add(list(chunks))
 
 

@@ -1,46 +1,149 @@
-"""The /v1 routes."""
+"""Serves /v1/chat/completions, /v1/completions, /v1/embeddings and /v1/models."""
 
-import asyncio
-from contextlib import suppress
+from collections.abc import Mapping
 from functools import partial
+from typing import ClassVar
 
+import orjson
 from fastapi import APIRouter, Depends
-from starlette.types import Receive, Send
+from pydantic import BaseModel
+from starlette.types import Send
 
-from cluster.common.chunks import Json
-from cluster.common.errors import Abandoned, Forbidden, Refusal
-from cluster.protocol.callers import Caller
-from serve_app.api.bodies import Body
+from cluster.common.chunks import DONE, ChunkAssembler, Json
+from cluster.common.errors import Refusal
+from cluster.engines.dialects.adapter import Endpoint
 from serve_app.api.control.dependencies import AnyCaller, TheGateway
-from serve_app.common.errors import unexpected
+from serve_app.api.openai import shapes
+from serve_app.api.protocol import ApiProtocol, ClientCall, RunRoute
+from serve_app.common.bodies import EncodedList, begin_stream, send_json, send_keep_alive
+from serve_app.common.errors import error_body
 from serve_app.gateway.gateway import Gateway
-from serve_app.pipeline.embedding import Embedding, parse_embedding
-from serve_app.pipeline.exchange import Exchange
-from serve_app.pipeline.fields import Endpoint
-from serve_app.pipeline.generation import Generation
-from serve_app.pipeline.options import Options
-from serve_app.pipeline.replies import StreamedReply, WholeReply
+from serve_app.pipeline.authorise import require_tenant
+from serve_app.pipeline.embedding import EmbeddingHandler, parse_embedding
+from serve_app.pipeline.generation import GenerationHandler
+from serve_app.pipeline.handler import Handler, Reply
 from serve_app.pipeline.request import parse_request
+from serve_app.pipeline.request_schema import ChatRequest, CompletionRequest, EmbeddingRequest
 from serve_app.pipeline.run import Run
 
-ENDPOINTS: dict[str, Endpoint] = {
-    "/v1/chat/completions": "chat/completions",
-    "/v1/completions": "completions",
-    "/v1/embeddings": "embeddings",
-}
+_CHAT = RunRoute(
+    "/v1/chat/completions",
+    "create_chat_completion",
+    ChatRequest,
+    {"model": "smol", "max_tokens": 16, "messages": [{"role": "user", "content": "Hi"}]},
+    shapes.ChatCompletion,
+    shapes.ChatChunk,
+)
+_COMPLETIONS = RunRoute(
+    "/v1/completions",
+    "create_completion",
+    CompletionRequest,
+    {"model": "smol", "max_tokens": 16, "prompt": "Hi"},
+    shapes.Completion,
+    shapes.CompletionChunk,
+)
+_EMBEDDINGS = RunRoute(
+    "/v1/embeddings", "create_embeddings", EmbeddingRequest, {"model": "minilm", "input": "Hi"}, shapes.Embeddings
+)
 
 
-async def require_tenant(caller: AnyCaller) -> str:
-    if caller.tenant is None:
-        raise Forbidden(
-            "tenant_key_required",
-            "Only a tenant's key can use models, since otherwise nobody would be billed. Make a tenant's key with "
-            "`slotbook key create TENANT`.",
-        )
-    return caller.tenant
+async def _only_tenants(caller: AnyCaller) -> None:
+    require_tenant(caller)
 
 
-router = APIRouter(dependencies=[Depends(require_tenant)], tags=["models"])
+router = APIRouter(prefix="/v1", dependencies=[Depends(_only_tenants)], tags=["models"])
+
+
+class OpenAiProtocol(ApiProtocol):
+    run_routes = (_CHAT, _COMPLETIONS, _EMBEDDINGS)
+    router = router
+    answers: ClassVar[Mapping[tuple[str, str], type[BaseModel]]] = {
+        ("get", "/v1/models"): shapes.ModelList,
+        ("get", "/v1/models/{model}"): shapes.Model,
+    }
+
+    async def serve(self, call: ClientCall) -> None:
+        await Run(self.gateway, call.caller, await self._handler_for(call), call.options).serve(call.receive)
+
+    async def _handler_for(self, call: ClientCall) -> Handler:
+        if call.path == _EMBEDDINGS.path:
+            embedding = await call.body.parse(parse_embedding, await call.body.read())
+            return EmbeddingHandler(embedding, EmbeddingsReply(call.send))
+        endpoint: Endpoint = "chat/completions" if call.path == _CHAT.path else "completions"
+        parser = partial(parse_request, endpoint, media_hosts=self.gateway.snapshot.limits.media_hosts)
+        request = await call.body.parse(parser, await call.body.read())
+        reply = StreamedReply(call.send, wants_usage=request.wants_usage) if request.stream else WholeReply(call.send)
+        return GenerationHandler(request, self.gateway.cache_salt(call.caller), reply)
+
+
+class StreamedReply(Reply):
+    """Sends each chunk as a server-sent event. The status waits for the first, so that it can still be a refusal."""
+
+    def __init__(self, send: Send, *, wants_usage: bool) -> None:
+        self._send = send
+        self._wants_usage = wants_usage
+        self._last_chunk: Json = {}
+
+    async def add(self, chunks: list[Json]) -> None:
+        if not self.has_delivered:
+            self.has_delivered = True
+            await begin_stream(self._send, self.headers)
+        self._last_chunk = chunks[-1]
+        await self._send({"type": "http.response.body", "body": _events(chunks), "more_body": True})
+
+    async def finish(self, usage: Json) -> None:
+        closing = [self._last_chunk | {"choices": [], "usage": usage}] if self._wants_usage else []
+        await self._send({"type": "http.response.body", "body": _events(closing) + DONE})
+
+    async def keep_alive(self) -> None:
+        if self.has_delivered:
+            await send_keep_alive(self._send)
+
+    async def fail(self, refusal: Refusal) -> None:
+        if not self.has_delivered:
+            raise refusal
+        await self._send({"type": "http.response.body", "body": _events([error_body(refusal)])})
+
+
+def _events(chunks: list[Json]) -> bytes:
+    return b"".join([b"data: %b\n\n" % orjson.dumps(chunk) for chunk in chunks])
+
+
+class WholeReply(Reply):
+    """Joins the chunks into one answer, and sends that at the end."""
+
+    def __init__(self, send: Send) -> None:
+        self._send = send
+        self._assembler = ChunkAssembler()
+
+    async def add(self, chunks: list[Json]) -> None:
+        for chunk in chunks:
+            # Log probabilities are a hundred times the text, so they are encoded as they come and not at the end.
+            for logprobs in filter(None, (choice.get("logprobs") for choice in chunk["choices"])):
+                for name in [name for name, steps in logprobs.items() if isinstance(steps, list)]:
+                    logprobs[name] = EncodedList.of(logprobs[name])
+            self._assembler.add(chunk)
+
+    async def finish(self, usage: Json) -> None:
+        await send_json(self._send, self._assembler.answer(usage), self.headers)
+
+    def reset(self) -> bool:
+        self._assembler = ChunkAssembler()
+        return True
+
+
+class EmbeddingsReply(Reply):
+    """Keeps the one chunk that holds all vectors, and sends it at the end."""
+
+    def __init__(self, send: Send) -> None:
+        self._send = send
+        self._answer: Json = {}
+
+    async def add(self, chunks: list[Json]) -> None:
+        (self._answer,) = chunks
+
+    async def finish(self, usage: Json) -> None:
+        await send_json(self._send, self._answer | {"usage": usage}, self.headers)
 
 
 @router.get("/models")
@@ -58,46 +161,3 @@ async def get_model(gateway: TheGateway, caller: AnyCaller, model: str) -> Json:
 def _describe(gateway: Gateway, model: str) -> Json:
     context = gateway.dispatcher.pool(model).route.context
     return {"id": model, "object": "model", "created": 0, "owned_by": "slotbook", "max_model_len": context}
-
-
-async def require_payer(caller: Caller, options: Options) -> None:
-    """The operator may try one replica, at nobody's cost."""
-    if options.replica is None:
-        await require_tenant(caller)
-    elif caller.tenant is not None:
-        raise Forbidden("operator_key_required", "Only the operator may choose a replica with x-slotbook-replica.")
-
-
-async def create(
-    gateway: Gateway, caller: Caller, path: str, options: Options, body: Body, receive: Receive, send: Send
-) -> None:
-    exchange: Exchange
-    if (endpoint := ENDPOINTS[path]) == "embeddings":
-        exchange = Embedding(await body.parse(parse_embedding, await body.read()), send)
-    else:
-        parser = partial(parse_request, endpoint, media_hosts=gateway.snapshot.limits.media_hosts)
-        request = await body.parse(parser, await body.read())
-        reply = StreamedReply(send, wants_usage=request.wants_usage) if request.stream else WholeReply(send)
-        exchange = Generation(request, gateway.cache_salt(caller), reply)
-    await serve(gateway, caller, exchange, options, receive)
-
-
-async def serve(gateway: Gateway, caller: Caller, exchange: Exchange, options: Options, receive: Receive) -> None:
-    """A run whose client waits for it."""
-    run = Run(gateway, caller, exchange, options)
-    # Serve notices a disconnect too, but any client can switch that off with a header.
-    leaving = asyncio.ensure_future(receive())
-    leaving.add_done_callback(lambda _: run.interrupt(Abandoned("disconnected", "The client has left.")))
-    refusal = None
-    try:
-        await run.answer()
-    except Refusal as error:
-        refusal = error
-    except Exception:  # the run logs it
-        refusal = unexpected()
-    finally:
-        leaving.cancel()
-        await run.settle()  # before the last byte, so that no whole answer goes unrecorded
-    with suppress(TimeoutError):  # it may not be reading
-        async with asyncio.timeout(gateway.dispatcher.limits.slow_reader_timeout.total_seconds()):
-            await (exchange.break_off(refusal) if refusal else exchange.finish())

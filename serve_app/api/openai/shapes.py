@@ -1,4 +1,4 @@
-"""The answers under /v1, for the schema alone. Replicas may add fields, and nothing is validated on its way out."""
+"""Describes OpenAI's answers for /openapi.json. Replicas may add fields, and nothing is validated on its way out."""
 
 from typing import Literal
 
@@ -29,7 +29,7 @@ class Usage(InputUsage):
     completion_tokens: int
 
 
-class _Choice(BaseModel):
+class _WholeChoice(BaseModel):
     index: int
     finish_reason: str | None
     logprobs: Json | None
@@ -41,11 +41,11 @@ class AssistantMessage(BaseModel):
     tool_calls: list[Json] = []
 
 
-class ChatChoice(_Choice):
+class ChatChoice(_WholeChoice):
     message: AssistantMessage
 
 
-class CompletionChoice(_Choice):
+class CompletionChoice(_WholeChoice):
     text: str
 
 
@@ -66,17 +66,17 @@ class Completion(_Generated):
     choices: list[CompletionChoice]
 
 
-class _Piece(BaseModel):
+class _StreamedChoice(BaseModel):
     index: int
     finish_reason: str | None = None
     logprobs: Json | None = None
 
 
-class ChatPiece(_Piece):
+class ChatChunkChoice(_StreamedChoice):
     delta: Json
 
 
-class CompletionPiece(_Piece):
+class CompletionChunkChoice(_StreamedChoice):
     text: str
 
 
@@ -89,12 +89,12 @@ class _Chunk(BaseModel):
 
 class ChatChunk(_Chunk):
     object: Literal["chat.completion.chunk"]
-    choices: list[ChatPiece]
+    choices: list[ChatChunkChoice]
 
 
 class CompletionChunk(_Chunk):
     object: Literal["text_completion"]
-    choices: list[CompletionPiece]
+    choices: list[CompletionChunkChoice]
 
 
 class Vector(BaseModel):
@@ -108,44 +108,3 @@ class Embeddings(BaseModel):
     model: str
     data: list[Vector]
     usage: InputUsage
-
-
-class OutputItem(BaseModel):
-    id: str
-    type: Literal["message", "reasoning", "function_call"]
-
-
-class ResponseUsage(BaseModel):
-    input_tokens: int
-    output_tokens: int
-    total_tokens: int
-
-
-class ResponseFailure(BaseModel):
-    code: str
-    message: str
-    slotbook_code: str
-
-
-class Response(BaseModel):
-    id: str
-    object: Literal["response"]
-    created_at: int
-    model: str
-    status: Literal["queued", "in_progress", "completed", "incomplete", "cancelled", "failed"]
-    output: list[OutputItem]
-    usage: ResponseUsage | None
-    error: ResponseFailure | None
-    incomplete_details: Json | None
-
-
-class ResponseEvent(BaseModel):
-    type: str
-    sequence_number: int
-    response: Response | None = None
-
-
-class DeletedResponse(BaseModel):
-    id: str
-    object: Literal["response"]
-    deleted: Literal[True]

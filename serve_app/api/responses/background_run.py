@@ -1,136 +1,131 @@
-"""One run with no client waiting for it. Its result is published first, and only then charged."""
+"""One run that no client waits for. Its result is published first, and only then is the run charged."""
 
 import asyncio
 import hashlib
-import logging
 import time
 
 from cluster.common.chunks import Json
-from cluster.common.errors import Abandoned, Refusal, Unavailable, explain
+from cluster.common.errors import Abandoned, Refusal
 from cluster.protocol.callers import Caller
-from serve_app.api.responses.kept import KeptRuns, Name
-from serve_app.api.responses.output import Output, sse
-from serve_app.common.errors import unexpected
-from serve_app.common.json_output import dump_in_parts
+from serve_app.api.responses.output import ResponseBuilder, encode_events
+from serve_app.api.responses.store import RunKey, RunStore, run_lost, store_failed
+from serve_app.common.bodies import dump_in_parts
 from serve_app.gateway.gateway import Gateway
-from serve_app.pipeline.exchange import Headers
-from serve_app.pipeline.generation import Generation
-from serve_app.pipeline.options import Options
-from serve_app.pipeline.request import Request
+from serve_app.pipeline.context import RunOptions
+from serve_app.pipeline.generation import GenerationHandler
+from serve_app.pipeline.handler import Reply
+from serve_app.pipeline.request import GenerationRequest
 from serve_app.pipeline.run import Run
 
-logger = logging.getLogger(__name__)
-
-LOST = ("run_lost", "Slotbook restarted, or could not store the result. Nothing was charged; send the request again.")
+EventQueue = asyncio.Queue[list[bytes] | None]
+"""It holds encoded events, which are no burden on the garbage collector. [] is a keep-alive, and None is the end."""
 
 _CANCELLED = "cancelled"
 
 
-def store_failed(error: OSError) -> Unavailable:
-    logger.error("The store of background runs failed. %s", explain(error))
-    return Unavailable("run_store_unavailable", "Background runs cannot be stored or read now. Try again later.")
+class BackgroundRun(Reply):
+    """Executes a run, and is its reply too: it builds the Response in memory, and stores it at the end."""
 
-
-class BackgroundRun:
-    """It is its own generation's reply."""
-
-    def __init__(self, gateway: Gateway, caller: Caller, request: Request, options: Options, output: Output) -> None:
-        self.headers: Headers = []
-        self.has_delivered = False
-        self.listener: asyncio.Queue[list[bytes] | None] | None = None
-        """It gets the stream's bytes, since events that nobody reads would be a burden on the garbage collector."""
-        self.has_told_the_end = False
+    def __init__(
+        self,
+        gateway: Gateway,
+        caller: Caller,
+        request: GenerationRequest,
+        options: RunOptions,
+        builder: ResponseBuilder,
+    ) -> None:
+        self.builder = builder
+        self._handler = GenerationHandler(request, gateway.cache_salt(caller), self)
+        self._run = Run(gateway, caller, self._handler, options)
+        self._closing_events: list[Json] = []
+        """These are held back until the result is stored."""
+        self.context = self._run.authorise()
+        self.listener = EventQueue() if request.stream else None
+        """The stream of the client that started the run, for as long as it stays."""
+        self.has_streamed_the_end = False
         self.accepted: asyncio.Future[Refusal | None] = asyncio.get_running_loop().create_future()
-        """Done once it is stored and has its place, or else with the reason why not."""
-        self._output = output
-        self._generation = Generation(request, gateway.cache_salt(caller), self)
-        self.run = Run(gateway, caller, self._generation, options)
-        self._closing: list[Json] = []
+        """This is done once the run is stored and queued, or else with the reason why it is not."""
 
     @property
-    def progress(self) -> Json | None:
-        """None from its end on, when only the published result counts."""
-        response = self._output.response
+    def response_so_far(self) -> Json | None:
+        """This is None from the run's end on, when only the published result counts."""
+        response = self.builder.response
         return response if response["status"] in ("queued", "in_progress") else None
 
     def cancel(self) -> None:
-        self.run.interrupt(Abandoned(_CANCELLED, "The run was cancelled."))
+        self._run.interrupt(Abandoned(_CANCELLED, "The run was cancelled."))
 
-    async def carry_out(self, kept: KeptRuns, name: Name, request: bytes) -> None:
+    async def execute(self, store: RunStore, key: RunKey, request: bytes) -> None:
+        """Stores the request and runs it. Nothing is kept of a run that is refused before it has a place in a queue."""
         try:
-            await asyncio.to_thread(kept.accept, name, request, self._output.response)
+            await asyncio.to_thread(store.accept, key, request, self.builder.response)
         except OSError as error:
             return self.accepted.set_result(store_failed(error))
-        digest = None
         try:
-            refusal = await self._answer()
-            if self.accepted.done():
-                digest = await self._publish(kept, name)
+            await self._run.execute(self._accept, lambda: self._conclude(store, key))
         finally:
-            await self.run.settle(digest)
-            self._tell(None)
+            self._stream(None)
         if not self.accepted.done():
             try:
-                await asyncio.to_thread(kept.delete, name)
+                await asyncio.to_thread(store.delete, key)
             finally:
-                self.accepted.set_result(refusal)
+                self.accepted.set_result(self._run.refusal)
         return None
 
     async def add(self, chunks: list[Json]) -> None:
-        self._tell(self._output.add(chunks))
+        self._stream(self.builder.add(chunks))
 
-    def forget(self) -> bool:
+    async def finish(self, usage: Json) -> None:
+        self._closing_events = self.builder.finish(usage, int(time.time()))
+
+    def reset(self) -> bool:
         if self.listener is None:
-            self._output.forget()
+            self.builder.reset()
         return self.listener is None
 
     async def keep_alive(self) -> None:
         if self.listener:
             self.listener.put_nowait([])
 
-    async def finish(self, usage: Json) -> None:
-        self._closing = self._output.finish(usage, int(time.time()))
-
-    async def break_off(self, refusal: Refusal) -> None:
+    async def fail(self, refusal: Refusal) -> None:
         if refusal.code == _CANCELLED:
-            self._output.cancel(self._generation.usage())
+            self.builder.cancel(self._handler.usage())
         else:
-            self._closing = self._output.fail(refusal, self._generation.usage())
-
-    async def _answer(self) -> Refusal | None:
-        try:
-            await self.run.answer(self._accept)
-            await self._generation.finish()
-            return None
-        except Refusal as error:
-            refusal = error
-        except Exception as error:
-            self.run.fail(error)
-            refusal = unexpected()
-        await self.break_off(refusal)
-        return refusal
+            self._closing_events = self.builder.fail(refusal, self._handler.usage())
 
     def _accept(self) -> None:
         if not self.accepted.done():
             self.accepted.set_result(None)
-            self._tell(self._output.opening())
+            self._stream(self.builder.opening())
 
-    async def _publish(self, kept: KeptRuns, name: Name) -> str | None:
-        # Joining and hashing let go of the GIL, and a result may be tens of megabytes.
-        result = await asyncio.to_thread(b"".join, dump_in_parts(self._output.response))
-        digest = await asyncio.to_thread(hashlib.sha256, result)
-        failure = Unavailable(*LOST)  # if another gateway has published that first
+    async def _conclude(self, store: RunStore, key: RunKey) -> None:
+        """Ends the Response and publishes it, once the answer has ended and before the run is charged."""
         try:
-            if await asyncio.to_thread(kept.publish, name, result) == result:
-                self._tell(self._closing)
-                self.has_told_the_end = bool(self._closing)
-                self.has_delivered = bool(self._output.response["output"])  # what can be read is paid for
-                return digest.hexdigest()
+            if not self._run.refusal:
+                await self.finish(self._handler.usage())
+        except Exception as error:
+            self._run.fail(error)
+        if self._run.refusal:
+            await self.fail(self._run.refusal)
+        if self.accepted.done():
+            await self._publish(store, key)
+
+    async def _publish(self, store: RunStore, key: RunKey) -> None:
+        # Joining and hashing let go of the GIL, and a result may be tens of megabytes.
+        result = await asyncio.to_thread(b"".join, dump_in_parts(self.builder.response))
+        digest = await asyncio.to_thread(hashlib.sha256, result)
+        try:
+            published = await asyncio.to_thread(store.publish, key, result)
         except OSError as error:
-            failure = store_failed(error)
-        self.run.fail(failure)
+            return self._run.fail(store_failed(error))
+        if published != result:  # Another gateway took the run for lost, and published that first.
+            return self._run.fail(run_lost())
+        self._stream(self._closing_events)
+        self.has_streamed_the_end = bool(self._closing_events)
+        self.has_delivered = bool(self.builder.response["output"])  # What can be read is paid for.
+        self.context.result_sha256 = digest.hexdigest()
         return None
 
-    def _tell(self, events: list[Json] | None) -> None:
+    def _stream(self, events: list[Json] | None) -> None:
         if self.listener and events != []:
-            self.listener.put_nowait(None if events is None else sse(events))
+            self.listener.put_nowait(None if events is None else encode_events(events))

@@ -3,15 +3,16 @@
 from pydantic import ValidationError
 
 from cluster.common.errors import Invalid
+from serve_app.common.bodies import StrictModel, Validated
 from serve_app.common.errors import invalid_field
-from serve_app.common.json_input import Fields, Strict
 
 
-class _Typed(Strict):
+class _TypedObject(StrictModel):
     type: str
 
 
-def read(fields: type[Fields], value: object, at: str) -> Fields:
+def read(fields: type[Validated], value: object, at: str) -> Validated:
+    """Checks the object that is at the place `at` in the body."""
     if not isinstance(value, dict):
         raise invalid(at, "give an object.")
     try:
@@ -22,8 +23,8 @@ def read(fields: type[Fields], value: object, at: str) -> Fields:
 
 
 def type_of(value: object, at: str) -> str:
-    """Cut short, since refusals quote it."""
-    return read(_Typed, value, at).type[:64]
+    """Returns the object's `type`, cut short since refusals quote it."""
+    return read(_TypedObject, value, at).type[:64]
 
 
 def invalid(at: str, cure: str) -> Invalid:

@@ -1,14 +1,16 @@
-"""The items of a Response's output. Each grows piece by piece, and tells of every step in events."""
+"""The items of a Response's output. Each grows with the stream, and returns the events that tell of each step."""
 
 from abc import ABC, abstractmethod
 from io import StringIO
 from typing import ClassVar, Literal
 
 from cluster.common.chunks import Json
-from serve_app.common.json_output import EncodedList
+from serve_app.common.bodies import EncodedList
 
 
-class Item(ABC):
+class ResponseItem(ABC):
+    """One item, whose id is made of its kind's prefix, the Response's own id and its place in the output."""
+
     prefix: ClassVar[str]
 
     def __init__(self, stem: str, index: int) -> None:
@@ -19,7 +21,7 @@ class Item(ABC):
 
     @abstractmethod
     def as_json(self) -> Json:
-        """A copy, which later pieces do not change."""
+        """Returns a copy, which later deltas do not change."""
 
     def open(self) -> list[Json]:
         return [{"type": "response.output_item.added", "output_index": self._index, "item": self.as_json()}]
@@ -32,7 +34,7 @@ class Item(ABC):
         return {"type": f"response.{kind}", "item_id": self.id, "output_index": self._index, **fields}
 
 
-class FunctionCall(Item):
+class FunctionCallItem(ResponseItem):
     prefix = "fc"
 
     def __init__(self, stem: str, index: int, name: str, call_id: str | None) -> None:
@@ -44,9 +46,9 @@ class FunctionCall(Item):
         call = {"call_id": self.call_id, "name": self._name, "arguments": self._text.getvalue()}
         return {"id": self.id, "type": "function_call", "status": self.status, **call}
 
-    def write(self, piece: str) -> Json:
-        self._text.write(piece)
-        return self._event("function_call_arguments.delta", delta=piece)
+    def write(self, delta: str) -> Json:
+        self._text.write(delta)
+        return self._event("function_call_arguments.delta", delta=delta)
 
     def close(self, status: Literal["completed", "incomplete"]) -> list[Json]:
         # Clients parse the arguments, and some engines send none for a function that takes none.
@@ -55,8 +57,8 @@ class FunctionCall(Item):
         return [*filler, done, *super().close(status)]
 
 
-class Prose(Item):
-    """An item with one part: an assistant's message, unless a subclass says otherwise."""
+class ProseItem(ResponseItem):
+    """An item with one part, which is text. It is an assistant's message, unless a subclass says otherwise."""
 
     prefix = "msg"
     part_type: ClassVar[str]
@@ -67,12 +69,12 @@ class Prose(Item):
 
     def open(self) -> list[Json]:
         (added,) = super().open()
-        part = added["item"]["content"].pop()  # an item is announced empty
+        part = added["item"]["content"].pop()  # An item is added empty, and its part in an event of its own.
         return [added, self._event("content_part.added", content_index=0, part=part)]
 
-    def write(self, piece: str, logprobs: list[Json]) -> Json:
-        self._text.write(piece)
-        return self._event(f"{self.part_type}.delta", content_index=0, delta=piece)
+    def write(self, delta: str, logprobs: list[Json]) -> Json:
+        self._text.write(delta)
+        return self._event(f"{self.part_type}.delta", content_index=0, delta=delta)
 
     def close(self, status: Literal["completed", "incomplete"]) -> list[Json]:
         return [
@@ -88,18 +90,18 @@ class Prose(Item):
         return {"type": self.part_type, **self._whole()}
 
 
-class Text(Prose):
+class MessageItem(ProseItem):
     part_type = "output_text"
 
     def __init__(self, stem: str, index: int) -> None:
         super().__init__(stem, index)
         self._logprobs = EncodedList()
 
-    def write(self, piece: str, logprobs: list[Json]) -> Json:
+    def write(self, delta: str, logprobs: list[Json]) -> Json:
         tokens = [
             _token(token) | {"top_logprobs": [*map(_token, token.get("top_logprobs") or ())]} for token in logprobs
         ]
-        event = super().write(piece, logprobs)
+        event = super().write(delta, logprobs)
         self._logprobs += EncodedList.of(tokens)
         return event | {"logprobs": tokens}
 
@@ -110,13 +112,13 @@ class Text(Prose):
         return super()._part() | {"annotations": []}
 
 
-class Declined(Prose):
+class RefusalItem(ProseItem):
     """The model's own refusal to answer."""
 
     part_type = text_field = "refusal"
 
 
-class Reasoning(Prose):
+class ReasoningItem(ProseItem):
     prefix = "rs"
     part_type = "reasoning_text"
 
@@ -125,6 +127,6 @@ class Reasoning(Prose):
 
 
 def _token(token: Json) -> Json:
-    """Chat may leave out the bytes, and Responses may not."""
+    """Converts one token's log probability. A chat may leave out its bytes, and a Response may not."""
     text = token["token"]
     return {"token": text, "logprob": token["logprob"], "bytes": token.get("bytes") or list(text.encode())}

@@ -1,4 +1,4 @@
-"""A request's instructions and input items, as chat messages."""
+"""Translates a request's instructions and input items into chat messages."""
 
 from collections.abc import Iterator
 from itertools import groupby
@@ -6,34 +6,34 @@ from typing import Any, Literal
 
 from cluster.common.chunks import Json
 from serve_app.api.responses.fields import invalid, read, type_of, unsupported
-from serve_app.common.json_input import Strict
+from serve_app.common.bodies import StrictModel
 
 
-class _Message(Strict):
+class _InputMessage(StrictModel):
     role: Literal["user", "assistant", "system", "developer"]
     content: Any
 
 
-class _Call(Strict):
+class _InputCall(StrictModel):
     call_id: str
     name: str
     arguments: str
 
 
-class _CallOutput(Strict):
+class _InputToolOutput(StrictModel):
     call_id: str
     output: Any
 
 
-class _Text(Strict):
+class _InputText(StrictModel):
     text: str
 
 
-class _Refusal(Strict):
+class _InputRefusal(StrictModel):
     refusal: str
 
 
-class _Image(Strict):
+class _InputImage(StrictModel):
     image_url: str
     detail: str | None = None
 
@@ -53,22 +53,22 @@ def chat_messages(instructions: str | None, items: object) -> list[Json]:
 def _message(item: object, at: str) -> Json | None:
     match _item_type(item, at):
         case "message":
-            message = read(_Message, item, at)
-            role = "system" if message.role == "developer" else message.role  # open models' templates lack it
+            message = read(_InputMessage, item, at)
+            role = "system" if message.role == "developer" else message.role  # Open models lack that role.
             content = _content(message.content, f"{at}.content")
             if role != "user" and not isinstance(content, str):
                 raise invalid(f"{at}.content", "send images in a user message or a function's output.")
             return {"role": role, "content": content}
         case "function_call":
-            call = read(_Call, item, at)
-            function = {"name": call.name, "arguments": call.arguments or "{}"}  # templates parse them
+            call = read(_InputCall, item, at)
+            function = {"name": call.name, "arguments": call.arguments or "{}"}  # Templates parse the arguments.
             tool_call = {"id": call.call_id, "type": "function", "function": function}
             return {"role": "assistant", "content": None, "tool_calls": [tool_call]}
         case "function_call_output":
-            result = read(_CallOutput, item, at)
+            result = read(_InputToolOutput, item, at)
             return {"role": "tool", "tool_call_id": result.call_id, "content": _content(result.output, f"{at}.output")}
         case "reasoning":
-            return None  # chat has no standard place for it
+            return None  # A chat has no standard place for it.
         case "item_reference":
             raise unsupported(at, "Slotbook keeps no items to refer to. Send the item itself.")
         case other:
@@ -78,13 +78,13 @@ def _message(item: object, at: str) -> Json | None:
 
 
 def _item_type(item: object, at: str) -> str:
-    if isinstance(item, dict) and item.get("type") is None:  # these two may leave it out
+    if isinstance(item, dict) and item.get("type") is None:  # These two kinds may leave their type out.
         return "item_reference" if item.keys() - {"type"} == {"id"} else "message"
     return type_of(item, at)
 
 
 def _content(content: object, at: str) -> str | list[Json]:
-    """Plain text where possible, since every template takes that."""
+    """Returns plain text where that is possible, since every template takes it."""
     if isinstance(content, str):
         return content
     if not isinstance(content, list):
@@ -96,14 +96,14 @@ def _content(content: object, at: str) -> str | list[Json]:
 def _part(part: Any, at: str) -> Json:
     match type_of(part, at):
         case "input_text" | "output_text":
-            return {"type": "text", "text": read(_Text, part, at).text}
+            return {"type": "text", "text": read(_InputText, part, at).text}
         case "refusal":
-            return {"type": "text", "text": read(_Refusal, part, at).refusal}
+            return {"type": "text", "text": read(_InputRefusal, part, at).refusal}
         case "input_image" if part.get("file_id"):
             raise unsupported(f"{at}.file_id", "Slotbook keeps no files. Send the image as a data: URL in image_url.")
         case "input_image":
-            image = read(_Image, part, at)
-            detail = {"detail": image.detail} if image.detail in ("low", "high") else {}  # all that chat knows
+            image = read(_InputImage, part, at)
+            detail = {"detail": image.detail} if image.detail in ("low", "high") else {}  # A chat has no other levels.
             return {"type": "image_url", "image_url": {"url": image.image_url, **detail}}
         case "input_file":
             raise unsupported(f"{at}.type", "Slotbook reads no files. Send the file's text as input_text.")

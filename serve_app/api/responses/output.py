@@ -1,21 +1,29 @@
-"""A chat completion's chunks, as a Response and as the events that stream it."""
+"""Turns a chat completion's chunks into a Response, and into the events that stream it."""
 
 from dataclasses import dataclass, field
 from typing import Literal
 
 from cluster.common.chunks import Json
 from cluster.common.errors import Busy, Invalid, Refusal, ReplicaFailed
-from serve_app.api.responses.items import Declined, FunctionCall, Item, Prose, Reasoning, Text
+from serve_app.api.responses.items import (
+    FunctionCallItem,
+    MessageItem,
+    ProseItem,
+    ReasoningItem,
+    RefusalItem,
+    ResponseItem,
+)
+from serve_app.common.bodies import dump_in_parts
 from serve_app.common.errors import error_body
-from serve_app.common.json_output import dump_in_parts
-from serve_app.pipeline.meter import as_count
+from serve_app.common.streams import as_count
 
 _CUT_SHORT = {"length": "max_output_tokens", "content_filter": "content_filter"}
+"""A Response's reason for being incomplete, for each finish reason of a chat that gives one."""
 _ERROR_CODES: dict[type[Refusal], str] = {Invalid: "invalid_prompt", Busy: "rate_limit_exceeded"}
 
 
-def sse(events: list[Json]) -> list[bytes]:
-    """Encodes them as server-sent events, in parts."""
+def encode_events(events: list[Json]) -> list[bytes]:
+    """Encodes server-sent events in parts, without copying what is already encoded."""
     parts: list[bytes] = []
     for event in events:
         first, *rest = dump_in_parts(event)
@@ -23,23 +31,26 @@ def sse(events: list[Json]) -> list[bytes]:
     return parts
 
 
-def failure(refusal: Refusal) -> Json:
+def response_error(refusal: Refusal) -> Json:
     """A Response's error codes are a closed list, so Slotbook's own goes beside it."""
     code = _ERROR_CODES.get(type(refusal), "server_error")
     return {"code": code, "message": refusal.message, "param": refusal.param, "slotbook_code": refusal.code}
 
 
 @dataclass
-class _Call:
+class _PendingCall:
     """A tool call. It becomes an item once it has a name, since clients let neither name nor id change after that."""
 
     id: str | None = None
     unsent: list[str] = field(default_factory=list)
-    item: FunctionCall | None = None
+    item: FunctionCallItem | None = None
 
 
-class Output:
-    """The first of finish, fail and cancel ends it, and nothing changes it afterwards."""
+class ResponseBuilder:
+    """Builds one Response. Each method that changes it returns the events that tell a client of the change.
+
+    The first call of `finish`, `fail` or `cancel` ends it, and nothing changes it afterwards.
+    """
 
     def __init__(self, response_id: str, created_at: int, echo: Json) -> None:
         self._stem = response_id.removeprefix("resp_")
@@ -51,7 +62,7 @@ class Output:
             **dict.fromkeys(("completed_at", "error", "incomplete_details", "usage")),
             **echo,
         }
-        self.forget()
+        self.reset()
         self._has_begun = False
         self._has_ended = False
         # Events wait here, so that those before a malformed chunk still go out with the failure.
@@ -62,19 +73,20 @@ class Output:
     def response(self) -> Json:
         return self._head | {"output": [item.as_json() for item in self._items]}
 
-    def forget(self) -> None:
-        """What the model has said."""
-        self._items: list[Item] = []
-        self._prose: Prose | None = None
-        self._calls: dict[int, _Call] = {}
+    def reset(self) -> None:
+        """Forgets what the model has said, so that the answer can begin again."""
+        self._items: list[ResponseItem] = []
+        self._prose: ProseItem | None = None
+        self._calls: dict[int, _PendingCall] = {}
         self._call_ids: set[str] = set()
         self._logprobs: list[Json] = []
         self._finish_reason = ""
 
     def opening(self) -> list[Json]:
-        self._announce("created")
+        """Returns the events with which a stream begins."""
+        self._add_status_event("created")
         if self._head["status"] == "queued":
-            self._announce("queued")
+            self._add_status_event("queued")
         return self._flush()
 
     def add(self, chunks: list[Json]) -> list[Json]:
@@ -83,7 +95,7 @@ class Output:
         if not self._has_begun:
             self._has_begun = True
             self._head["status"] = "in_progress"
-            self._announce("in_progress")
+            self._add_status_event("in_progress")
         for chunk in chunks:
             for choice in chunk["choices"]:
                 self._read(choice)
@@ -97,22 +109,22 @@ class Output:
             if call.item is None:
                 self._send_call(call, name="")
         if not self._items:
-            self._open(Text(self._stem, 0))
+            self._open(MessageItem(self._stem, 0))
         reason = _CUT_SHORT.get(self._finish_reason)
         status: Literal["completed", "incomplete"] = "incomplete" if reason else "completed"
         for item in self._open_items():
             self._outbox += item.close(status)
         self._head |= {"incomplete_details": {"reason": reason}} if reason else {"completed_at": now}
         self._end(status, usage)
-        self._announce(status)
+        self._add_status_event(status)
         return self._flush()
 
     def fail(self, refusal: Refusal, usage: Json | None) -> list[Json]:
         if self._has_ended:
             return []
-        self._head["error"] = failure(refusal)
+        self._head["error"] = response_error(refusal)
         self._end("failed", usage)
-        self._announce("failed")
+        self._add_status_event("failed")
         # OpenAI's client passes response.failed on like any event, and raises only at one with an "error" key.
         error = error_body(refusal)["error"]
         self._outbox.append({**error, "type": "error", "error": error})
@@ -124,20 +136,20 @@ class Output:
 
     def _read(self, choice: Json) -> None:
         delta = choice.get("delta") or {}
-        if logprobs := choice.get("logprobs"):  # they wait for text: a token may be only part of a character
+        if logprobs := choice.get("logprobs"):  # These wait for text, as a token may be only part of a character.
             self._logprobs += logprobs.get("content") or ()
         if text := delta.get("reasoning") or delta.get("reasoning_content"):
-            self._write(Reasoning, text)
+            self._write(ReasoningItem, text)
         if text := delta.get("content"):
-            self._write(Text, text)
+            self._write(MessageItem, text)
         if text := delta.get("refusal"):
-            self._write(Declined, text)
-        for piece in delta.get("tool_calls") or ():
-            self._read_call(piece)
+            self._write(RefusalItem, text)
+        for call_delta in delta.get("tool_calls") or ():
+            self._read_call(call_delta)
         if reason := choice.get("finish_reason"):
             self._finish_reason = str(reason)
 
-    def _write(self, kind: type[Prose], text: str) -> None:
+    def _write(self, kind: type[ProseItem], text: str) -> None:
         prose = self._prose
         if not isinstance(prose, kind):
             self._open(prose := kind(self._stem, len(self._items)))
@@ -145,43 +157,44 @@ class Output:
         self._outbox.append(prose.write(text, self._logprobs))
         self._logprobs = []
 
-    def _read_call(self, piece: Json) -> None:
-        function = piece.get("function") or {}
-        name, call = function.get("name"), self._calls.setdefault(piece["index"], _Call())
-        call.id = call.id or piece.get("id")
+    def _read_call(self, call_delta: Json) -> None:
+        function = call_delta.get("function") or {}
+        name, call = function.get("name"), self._calls.setdefault(call_delta["index"], _PendingCall())
+        call.id = call.id or call_delta.get("id")
         if arguments := function.get("arguments"):
             call.unsent.append(arguments)
         if call.item or name:
             self._send_call(call, name)
         self._logprobs = []
 
-    def _send_call(self, call: _Call, name: str | None) -> None:
+    def _send_call(self, call: _PendingCall, name: str | None) -> None:
+        """Opens the call's item if it has none, and streams its arguments so far. A repeated id is replaced."""
         if call.item is None:
             call_id = None if call.id in self._call_ids else call.id
-            call.item = FunctionCall(self._stem, len(self._items), name or "", call_id)
+            call.item = FunctionCallItem(self._stem, len(self._items), name or "", call_id)
             self._call_ids.add(call.item.call_id)
             self._open(call.item)
         self._outbox += map(call.item.write, call.unsent)
         call.unsent.clear()
 
-    def _open(self, item: Item) -> None:
-        """Prose ends where the next item begins. Calls stay open to the end, since their pieces may interleave."""
+    def _open(self, item: ResponseItem) -> None:
+        """Prose ends where the next item begins. Calls stay open to the end, since their deltas may interleave."""
         if self._prose:
             self._outbox += self._prose.close("completed")
             self._prose = None
         self._items.append(item)
         self._outbox += item.open()
 
-    def _open_items(self) -> list[Item]:
+    def _open_items(self) -> list[ResponseItem]:
         return [item for item in self._items if item.status == "in_progress"]
 
     def _end(self, status: str, usage: Json | None) -> None:
         self._has_ended = True
         self._head |= {"status": status, "usage": _usage(usage) if usage else None}
         for item in self._open_items():
-            item.status = "incomplete"  # with no .done event, which a client would take for the whole text
+            item.status = "incomplete"  # It gets no .done event, which a client would take for the whole text.
 
-    def _announce(self, stage: str) -> None:
+    def _add_status_event(self, stage: str) -> None:
         self._outbox.append({"type": f"response.{stage}", "response": self.response})
 
     def _flush(self) -> list[Json]:

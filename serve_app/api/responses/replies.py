@@ -1,4 +1,4 @@
-"""A Response for a client that waits for it: event by event, or all at once."""
+"""The replies for a client that waits for its Response: event by event, or all at once."""
 
 import time
 
@@ -6,67 +6,53 @@ from starlette.types import Send
 
 from cluster.common.chunks import Json
 from cluster.common.errors import Refusal
-from serve_app.api.responses.output import Output, sse
-from serve_app.common.json_output import send_body
-from serve_app.pipeline.exchange import Headers
-from serve_app.pipeline.replies import begin_stream, send_comment, send_json
+from serve_app.api.responses.output import ResponseBuilder, encode_events
+from serve_app.common.bodies import begin_stream, send_body, send_json, send_keep_alive
+from serve_app.pipeline.handler import Reply
 
 
-async def send_events(send: Send, events: list[Json], *, more: bool) -> None:
-    await send_body(send, sse(events), more=more)
+class StreamedResponse(Reply):
+    """Sends the events that each chunk causes. The status waits for the first, so that it can still be a refusal."""
 
-
-class StreamedResponse:
-    def __init__(self, send: Send, output: Output) -> None:
-        self.headers: Headers = []
-        self.has_delivered = False
+    def __init__(self, send: Send, builder: ResponseBuilder) -> None:
         self._send = send
-        self._output = output
+        self._builder = builder
 
     async def add(self, chunks: list[Json]) -> None:
         if not self.has_delivered:
             self.has_delivered = True
             await begin_stream(self._send, self.headers)
-            await send_events(self._send, self._output.opening(), more=True)
-        if events := self._output.add(chunks):
-            await send_events(self._send, events, more=True)
+            await send_body(self._send, encode_events(self._builder.opening()), more=True)
+        if events := self._builder.add(chunks):
+            await send_body(self._send, encode_events(events), more=True)
 
-    def forget(self) -> bool:
-        return not self.has_delivered
+    async def finish(self, usage: Json) -> None:
+        await send_body(self._send, encode_events(self._builder.finish(usage, int(time.time()))))
 
     async def keep_alive(self) -> None:
         if self.has_delivered:
-            await send_comment(self._send)
+            await send_keep_alive(self._send)
 
-    async def finish(self, usage: Json) -> None:
-        await send_events(self._send, self._output.finish(usage, int(time.time())), more=False)
-
-    async def break_off(self, refusal: Refusal) -> None:
+    async def fail(self, refusal: Refusal) -> None:
         if not self.has_delivered:
             raise refusal
-        await send_events(self._send, self._output.fail(refusal, None), more=False)
+        await send_body(self._send, encode_events(self._builder.fail(refusal, None)))
 
 
-class WholeResponse:
-    def __init__(self, send: Send, output: Output) -> None:
-        self.headers: Headers = []
-        self.has_delivered = False
+class WholeResponse(Reply):
+    """Sends the Response once it is whole."""
+
+    def __init__(self, send: Send, builder: ResponseBuilder) -> None:
         self._send = send
-        self._output = output
+        self._builder = builder
 
     async def add(self, chunks: list[Json]) -> None:
-        self._output.add(chunks)
-
-    def forget(self) -> bool:
-        self._output.forget()
-        return True
-
-    async def keep_alive(self) -> None:
-        """Nothing can be sent before the status."""
+        self._builder.add(chunks)
 
     async def finish(self, usage: Json) -> None:
-        self._output.finish(usage, int(time.time()))
-        await send_json(self._send, self._output.response, self.headers)
+        self._builder.finish(usage, int(time.time()))
+        await send_json(self._send, self._builder.response, self.headers)
 
-    async def break_off(self, refusal: Refusal) -> None:
-        raise refusal
+    def reset(self) -> bool:
+        self._builder.reset()
+        return True

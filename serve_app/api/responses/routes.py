@@ -1,53 +1,107 @@
-"""The routes under /v1/responses."""
+"""Serves /v1/responses, and the routes that read, cancel and delete a background run."""
 
 import asyncio
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 from fastapi import APIRouter, Depends, Request, Response
-from starlette.types import Receive, Send
+from pydantic import BaseModel
 
 from cluster.common.chunks import Json, sse_event
 from cluster.common.errors import Abandoned, Forbidden, Invalid, Refusal
-from cluster.protocol.callers import Caller
-from serve_app.api.bodies import Body
+from cluster.ledger.stores import Store
 from serve_app.api.control.dependencies import AnyCaller
-from serve_app.api.openai import routes as inference
-from serve_app.api.responses.background import Background
-from serve_app.api.responses.background_run import BackgroundRun
-from serve_app.api.responses.kept import Name, new_response_id
-from serve_app.api.responses.output import Output
+from serve_app.api.protocol import ApiProtocol, ClientCall, RunRoute
+from serve_app.api.responses import shapes
+from serve_app.api.responses.background import BackgroundRuns
+from serve_app.api.responses.background_run import BackgroundRun, EventQueue
+from serve_app.api.responses.output import ResponseBuilder
 from serve_app.api.responses.replies import StreamedResponse, WholeResponse
-from serve_app.api.responses.translation import translate
+from serve_app.api.responses.store import RunKey, RunStore, new_response_id
+from serve_app.api.responses.translation import ResponseRequest, translate
+from serve_app.common.bodies import begin_stream, encode, send_body, send_json, send_keep_alive
 from serve_app.common.errors import error_body
-from serve_app.common.json_output import encode, send_body
 from serve_app.gateway.gateway import Gateway
-from serve_app.pipeline.generation import Generation
-from serve_app.pipeline.options import Options
-from serve_app.pipeline.replies import begin_stream, send_comment, send_json
-from serve_app.pipeline.request import Request as GenerationRequest
-from serve_app.pipeline.request import request_of
-
-PATH = "/v1/responses"
+from serve_app.pipeline.authorise import require_tenant
+from serve_app.pipeline.generation import GenerationHandler
+from serve_app.pipeline.request import GenerationRequest, request_of
+from serve_app.pipeline.run import Run
 
 _OWN_NAMES = {"messages": "input", "max_tokens": "max_output_tokens", "verbosity": "text.verbosity"}
+"""The name in this protocol of each field that has another in a chat."""
 
-router = APIRouter(tags=["responses"])
+router = APIRouter(prefix="/v1", tags=["responses"])
+
+
+class ResponsesProtocol(ApiProtocol):
+    run_routes = (
+        RunRoute(
+            "/v1/responses",
+            "create_response",
+            ResponseRequest,
+            {"model": "smol", "input": "Hi"},
+            shapes.Response,
+            shapes.ResponseEvent,
+        ),
+    )
+    router = router
+    answers: ClassVar[Mapping[tuple[str, str], type[BaseModel]]] = {
+        ("get", "/v1/responses/{id}"): shapes.Response,
+        ("post", "/v1/responses/{id}/cancel"): shapes.Response,
+        ("delete", "/v1/responses/{id}"): shapes.DeletedResponse,
+    }
+
+    def __init__(self, gateway: Gateway, run_store: Store) -> None:
+        super().__init__(gateway, run_store)
+        self.background = BackgroundRuns(gateway, RunStore(run_store))
+
+    async def serve(self, call: ClientCall) -> None:
+        gateway, caller, content = self.gateway, call.caller, await call.body.read()
+        request, echo = await call.body.parse(partial(_parse, media_hosts=gateway.snapshot.limits.media_hosts), content)
+        response_id = new_response_id(now := int(gateway.clock().timestamp()), caller, gateway.id)
+        builder = ResponseBuilder(response_id, now, echo)
+        with _in_own_names():
+            if echo["background"]:
+                key = RunKey.of(response_id, require_tenant(caller))
+                options = replace(call.options, run_id=response_id, in_background=True)
+                await self._start(call, key, BackgroundRun(gateway, caller, request, options, builder), content)
+            else:
+                del content  # Only a background run stores it, and this one may wait for minutes.
+                reply = (StreamedResponse if request.stream else WholeResponse)(call.send, builder)
+                handler = GenerationHandler(request, gateway.cache_salt(caller), reply)
+                await Run(gateway, caller, handler, call.options).serve(call.receive)
+
+    async def _start(self, call: ClientCall, key: RunKey, run: BackgroundRun, content: bytes) -> None:
+        """Answers once a background run is stored and queued: with its Response so far, or with its stream."""
+        queued = run.builder.response
+        call.body.keep_until(self.background.start(key, run, content))
+        if refusal := await asyncio.shield(run.accepted):
+            raise refusal
+        if not run.listener:
+            return await send_json(call.send, queued, run.context.limit_headers)
+        try:
+            with suppress(TimeoutError):  # The client is not reading.
+                async with asyncio.timeout(self.gateway.snapshot.limits.run_timeout.total_seconds()):
+                    await _follow(call, run, run.listener)
+        finally:
+            run.listener = None
+        return None
 
 
 def _parse(content: bytes, media_hosts: Collection[str]) -> tuple[GenerationRequest, Json]:
     """Returns the chat request and the settings to echo, with every large part as JSON bytes."""
-    asked = translate(content)
-    echo = {name: value if isinstance(value, bool) else encode(value) for name, value in asked.echo.items()}
+    translated = translate(content)
+    echo = {name: value if isinstance(value, bool) else encode(value) for name, value in translated.echo.items()}
     with _in_own_names():
-        return request_of("chat/completions", asked.chat | {"stream": asked.stream}, media_hosts), echo
+        return request_of("chat/completions", translated.chat | {"stream": translated.stream}, media_hosts), echo
 
 
 @contextmanager
 def _in_own_names() -> Iterator[None]:
+    """Makes a refusal name the field that the client sent, and not the chat's field that it was translated into."""
     try:
         yield
     except Refusal as refusal:
@@ -55,87 +109,49 @@ def _in_own_names() -> Iterator[None]:
         raise
 
 
-async def create_response(
-    gateway: Gateway,
-    background: Background,
-    caller: Caller,
-    options: Options,
-    body: Body,
-    receive: Receive,
-    send: Send,
-) -> None:
-    content = await body.read()
-    request, echo = await body.parse(partial(_parse, media_hosts=gateway.snapshot.limits.media_hosts), content)
-    response_id = new_response_id(now := int(gateway.clock().timestamp()), caller, gateway.id)
-    output = Output(response_id, now, echo)
-    with _in_own_names():
-        if not echo["background"]:
-            del content  # Only a background run stores it, and this one may wait for minutes.
-            reply = StreamedResponse(send, output) if request.stream else WholeResponse(send, output)
-            generation = Generation(request, gateway.cache_salt(caller), reply)
-            return await inference.serve(gateway, caller, generation, options, receive)
-        name = Name.of(response_id, await inference.require_tenant(caller))
-        run = BackgroundRun(gateway, caller, request, replace(options, run_id=name.id, in_background=True), output)
-        run.listener, queued = asyncio.Queue() if request.stream else None, output.response
-        body.count_until(background.start(name, run, content))
-        if refusal := await asyncio.shield(run.accepted):
-            raise refusal
-    if not run.listener:
-        return await send_json(send, queued, run.run.limit_headers)
-    try:
-        async with asyncio.timeout(gateway.snapshot.limits.run_timeout.total_seconds()):
-            await begin_stream(send, run.run.limit_headers)
-            return await _follow(run, receive, send)
-    except TimeoutError:  # it is not reading
-        return None
-    finally:
-        run.listener = None
-
-
-async def _follow(run: BackgroundRun, receive: Receive, send: Send) -> None:
-    """The run goes on if the client leaves."""
-    listener = run.listener
-    assert listener is not None
-    leaving = asyncio.ensure_future(receive())
-    leaving.add_done_callback(lambda _: listener.put_nowait(None))
+async def _follow(call: ClientCall, run: BackgroundRun, listener: EventQueue) -> None:
+    """Streams a background run's events to the client that started it. The run goes on if the client leaves."""
+    await begin_stream(call.send, run.context.limit_headers)
+    disconnect = asyncio.ensure_future(call.receive())
+    disconnect.add_done_callback(lambda _: listener.put_nowait(None))
     try:
         while (parts := await listener.get()) is not None:
-            await (send_body(send, parts, more=True) if parts else send_comment(send))
+            await (send_body(call.send, parts, more=True) if parts else send_keep_alive(call.send))
             await asyncio.sleep(0)  # Neither call above yields while there is a backlog.
     finally:
-        leaving.cancel()
+        disconnect.cancel()
     stopped = Abandoned("cancelled", "The run was cancelled, or its result could not be stored.")
-    await send({"type": "http.response.body", "body": b"" if run.has_told_the_end else sse_event(error_body(stopped))})
+    await send_body(call.send, [] if run.has_streamed_the_end else [sse_event(error_body(stopped))])
 
 
-async def _background(request: Request) -> Background:
-    background: Background = request.app.state.background
-    return background
+async def _background_runs(request: Request) -> BackgroundRuns:
+    protocol: ResponsesProtocol = request.app.state.protocols[ResponsesProtocol]
+    return protocol.background
 
 
-async def _name(id: str, caller: AnyCaller) -> Name:
-    name = Name.of(id, await inference.require_tenant(caller))
-    if not name.is_open_to(caller):
+async def _run_key(id: str, caller: AnyCaller) -> RunKey:
+    key = RunKey.of(id, require_tenant(caller))
+    if not key.is_open_to(caller):
         raise Forbidden("wrong_key", "This key can use only the runs that it, or a key that it made, began.")
-    return name
+    return key
 
 
-TheBackground = Annotated[Background, Depends(_background)]
-TheName = Annotated[Name, Depends(_name)]
+TheRuns = Annotated[BackgroundRuns, Depends(_background_runs)]
+TheRunKey = Annotated[RunKey, Depends(_run_key)]
 
 
 @router.get("/responses/{id}")
-async def get_response(background: TheBackground, name: TheName, stream: bool = False) -> Response:
+async def get_response(runs: TheRuns, key: TheRunKey, stream: bool = False) -> Response:
     if stream:
         raise Invalid("unsupported_parameter", "A stream cannot be resumed. Poll without it.", param="stream")
-    return Response(await background.read(name), media_type="application/json")
+    return Response(await runs.read(key), media_type="application/json")
 
 
 @router.post("/responses/{id}/cancel")
-async def cancel_response(background: TheBackground, name: TheName) -> Response:
-    return Response(await background.cancel(name), media_type="application/json")
+async def cancel_response(runs: TheRuns, key: TheRunKey) -> Response:
+    return Response(await runs.cancel(key), media_type="application/json")
 
 
 @router.delete("/responses/{id}")
-async def delete_response(background: TheBackground, name: TheName) -> Response:
-    return Response(await background.delete(name), media_type="application/json")
+async def delete_response(runs: TheRuns, key: TheRunKey) -> Response:
+    return Response(await runs.delete(key), media_type="application/json")

@@ -1,13 +1,13 @@
-"""A request's tools and its choice among them, in chat's form."""
+"""Translates a request's tools, and its choice among them, into a chat's."""
 
 from typing import Any, Literal
 
 from cluster.common.chunks import Json
 from serve_app.api.responses.fields import invalid, read, type_of, unsupported
-from serve_app.common.json_input import Strict
+from serve_app.common.bodies import StrictModel
 
 
-class _Function(Strict):
+class _FunctionTool(StrictModel):
     type: Literal["function"]
     name: str
     description: str | None = None
@@ -15,32 +15,34 @@ class _Function(Strict):
     strict: bool | None = None
 
 
-class _AllowedTools(Strict):
+class _AllowedTools(StrictModel):
     mode: Literal["auto", "required"]
     tools: list[Any]
 
 
 def read_functions(tools: list[Any], at: str) -> list[Json]:
-    """As a Response repeats them."""
+    """Checks the tools, and returns them in the form in which a Response repeats them."""
     return [_function(tool, f"{at}[{index}]").model_dump() for index, tool in enumerate(tools)]
 
 
 def chat_tools(functions: list[Json], choice: object, parallel: bool | None) -> Json:
+    """Returns the chat's fields `tools`, `tool_choice` and `parallel_tool_calls`."""
     functions, choice = _chosen(functions, choice)
     if functions:
         return {"tools": list(map(_chat_tool, functions)), "tool_choice": choice, "parallel_tool_calls": parallel}
     if choice == "required":
         raise invalid("tool_choice", "a call is required, but there is no tool to call. Add one, or choose auto.")
-    return {}  # chat refuses the other two fields without tools
+    return {}  # A chat is refused if it has the other two fields without tools.
 
 
-def _function(tool: object, at: str) -> _Function:
+def _function(tool: object, at: str) -> _FunctionTool:
     if (kind := type_of(tool, at)) != "function":
         raise unsupported(f"{at}.type", f"Slotbook has no {kind!r} tools. Offer it as a function, and run it yourself.")
-    return read(_Function, tool, at)
+    return read(_FunctionTool, tool, at)
 
 
 def _chosen(functions: list[Json], choice: object) -> tuple[list[Json], object]:
+    """Returns the functions to show the model, and the chat's `tool_choice`."""
     if not isinstance(choice, dict):
         if choice not in (None, "none", "auto", "required"):
             raise invalid("tool_choice", "give none, auto, required or a function.")
@@ -63,5 +65,5 @@ def _name(choice: object, offered: set[str], at: str) -> str:
 
 def _chat_tool(function: Json) -> Json:
     given = {key: value for key, value in function.items() if key != "type" and value is not None}
-    given.setdefault("parameters", {"type": "object", "properties": {}})  # templates expect them
+    given.setdefault("parameters", {"type": "object", "properties": {}})  # Templates expect parameters.
     return {"type": "function", "function": given}

@@ -1,4 +1,4 @@
-"""A request to /v1/responses, as the chat request that means the same."""
+"""Translates a request to /v1/responses into the chat request that means the same."""
 
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
@@ -6,13 +6,13 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, SkipValidation, field_validator
 
 from cluster.common.chunks import Json
+from cluster.engines.dialects.registry import DEFINED_FIELDS
 from serve_app.api.responses.fields import invalid, read, unsupported
 from serve_app.api.responses.messages import chat_messages
 from serve_app.api.responses.tools import chat_tools, read_functions
-from serve_app.common.json_input import Strict, parse_object, validate
-from serve_app.pipeline.fields import DEFINED
+from serve_app.common.bodies import StrictModel, parse_object, validate
 
-_CARRIED_OVER = DEFINED["chat/completions"] - {"messages", "logprobs"}
+_CARRIED_OVER = DEFINED_FIELDS["chat/completions"] - {"messages", "logprobs"}
 """A tenant may add chat's fields, which are then honoured or refused as they are there."""
 
 _NO_HISTORY = "Slotbook keeps no conversations. Send the earlier input and output again in input."
@@ -30,9 +30,10 @@ _UNSUPPORTED = {
     "max_completion_tokens": "that is chat's name. Use max_output_tokens.",
     "response_format": "that is chat's name. Use text.format.",
 }
+"""The cause and the cure that the refusal of each of these fields gives."""
 
 
-class ResponseRequest(Strict):
+class ResponseRequest(StrictModel):
     model: str
     input: SkipValidation[str | list[Json] | None] = None
     instructions: str | None = None
@@ -62,20 +63,20 @@ class ResponseRequest(Strict):
         return pairs
 
 
-class _Reasoning(Strict):
+class _ReasoningOptions(StrictModel):
     effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
 
 
-class _Text(Strict):
+class _TextOptions(StrictModel):
     format: Json | None = None
     verbosity: Literal["low", "medium", "high"] | None = None
 
 
-class _Format(Strict):
+class _TextFormat(StrictModel):
     type: Literal["text", "json_object", "json_schema"]
 
 
-class _Schema(Strict):
+class _JsonSchemaFormat(StrictModel):
     name: str
     definition: Json = Field(alias="schema")
     description: str | None = None
@@ -84,10 +85,11 @@ class _Schema(Strict):
 
 @dataclass(frozen=True)
 class Translated:
+    """A request to /v1/responses, after translation."""
+
     chat: Json
     """The body for /v1/chat/completions, without `stream`."""
     stream: bool
-    background: bool
     echo: Json
     """The request's settings, as a Response repeats them."""
 
@@ -96,8 +98,8 @@ def translate(content: bytes) -> Translated:
     fields = validate(body := parse_object(content), ResponseRequest)
     _refuse_what_cannot_be_honoured(body, fields)
     functions = read_functions(fields.tools or [], "tools")
-    text = read(_Text, fields.text or {}, "text")
-    reasoning = read(_Reasoning, fields.reasoning or {}, "reasoning")
+    text = read(_TextOptions, fields.text or {}, "text")
+    reasoning = read(_ReasoningOptions, fields.reasoning or {}, "reasoning")
     background = bool(fields.background)
     chat = {
         "model": fields.model,
@@ -121,13 +123,13 @@ def translate(content: bytes) -> Translated:
         "top_logprobs": fields.top_logprobs or 0,
         "metadata": fields.metadata or {},
         "background": background,
-        "store": background,  # only background runs are kept
+        "store": background,  # Only background runs are kept.
         "previous_response_id": None,
         "truncation": "disabled",
     }
     carried = {name: body[name] for name in body.keys() & _CARRIED_OVER - ResponseRequest.model_fields.keys()}
     chat = {name: value for part in (carried, chat) for name, value in part.items() if value is not None}
-    return Translated(chat, bool(fields.stream), background, echo)
+    return Translated(chat, bool(fields.stream), echo)
 
 
 def _refuse_what_cannot_be_honoured(body: Json, fields: ResponseRequest) -> None:
@@ -145,9 +147,9 @@ def _refuse_what_cannot_be_honoured(body: Json, fields: ResponseRequest) -> None
 
 
 def _response_format(given: Json) -> Json | None:
-    kind = read(_Format, given, "text.format").type
+    kind = read(_TextFormat, given, "text.format").type
     if kind == "json_schema":
-        schema = read(_Schema, given, "text.format")
+        schema = read(_JsonSchemaFormat, given, "text.format")
         return {"type": kind, "json_schema": schema.model_dump(by_alias=True, exclude_none=True)}
     return {"type": kind} if kind == "json_object" else None
 

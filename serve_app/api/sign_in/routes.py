@@ -16,9 +16,9 @@ from cluster.protocol.callers import Caller
 from cluster.protocol.records import Role
 from cluster.protocol.snapshot import Snapshot
 from serve_app.api import cookies
-from serve_app.api.authentication import authenticate, caller_with
 from serve_app.api.control.dependencies import Body, TheGateway, pace_change
 from serve_app.gateway.gateway import Gateway
+from serve_app.pipeline.authorise import authenticate, caller_with
 
 PATH = "/api/v1/sign-in"
 
@@ -65,7 +65,12 @@ class SignInView(BaseModel):
 @router.get("")
 async def who_is_asking(gateway: TheGateway, request: Request) -> SignInView:
     with suppress(Unauthenticated):
-        return SignInView.of(gateway, authenticate(gateway, "GET", dict(request.headers.raw)))
+        return SignInView.of(
+            gateway,
+            authenticate(
+                gateway, request.headers.get("authorization", ""), cookies.sign_in_secret(dict(request.headers.raw))
+            ),
+        )
     return SignInView.of(gateway, None)
 
 

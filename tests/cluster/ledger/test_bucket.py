@@ -14,14 +14,16 @@ from cluster.ledger import location, stores
 from cluster.ledger.log import DamagedLog
 from cluster.ledger.stores import Bucket, name_of, require_no_overwrites
 from cluster.protocol.callers import OPERATOR
-from serve_app.api.responses.kept import KeptRuns, Name, new_response_id
+from serve_app.api.responses.store import RunKey, RunStore, new_response_id
 from tests.support.local_http import LocalHttp, free_port
 from tests.support.world import ASK, World
 
 
 async def test_background_runs_are_kept_beside_the_log_and_published_once(paths, config):
-    world, kept = await World(paths, ledger=config).open(), KeptRuns(stores.open_run_store(config, paths.runs))
-    kept.accept(name := Name.of(new_response_id(1, OPERATOR, "gateway_0123abcd"), "acme"), b"{}", {"status": "queued"})
+    world, kept = await World(paths, ledger=config).open(), RunStore(stores.open_run_store(config, paths.runs))
+    kept.accept(
+        name := RunKey.of(new_response_id(1, OPERATOR, "gateway_0123abcd"), "acme"), b"{}", {"status": "queued"}
+    )
     assert [kept.publish(name, b"first"), kept.publish(name, b"second")] == [b"first"] * 2
     assert ({found for found, _ in kept.files()}, kept.accepted(name)) == ({name}, {"status": "queued"})
     assert (await World(elsewhere(paths), ledger=config).open()).state.tenants == world.state.tenants

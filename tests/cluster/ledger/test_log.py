@@ -20,7 +20,7 @@ from cluster.ledger.reader import Reader
 from cluster.ledger.stores import Folder, require_no_overwrites
 from cluster.ledger.writer import Writer
 from cluster.protocol.records import UsageShipped
-from serve_app.api.responses.kept import KeptRuns, Name
+from serve_app.api.responses.store import RunKey, RunStore
 from tests.support.builders import NOW, FakeClock, run
 from tests.support.locations import FIXTURES
 from tests.support.waiting import eventually
@@ -376,7 +376,7 @@ def test_a_log_that_was_repaired_opens_whole():
 
 @pytest.mark.parametrize("version", [1, 2])
 def test_background_runs_of_format_1_open(version):
-    kept = KeptRuns(Folder(FIXTURES / f"runs-format-{version}"))
+    kept = RunStore(Folder(FIXTURES / f"runs-format-{version}"))
     (name,) = {name for name, _ in kept.files()}
-    assert (name, name.created_at) == (Name.of(name.id, "acme"), kept.accepted(name)["created_at"])
+    assert (name, name.created_at) == (RunKey.of(name.id, "acme"), kept.accepted(name)["created_at"])
     assert json.loads(kept.result(name))["output"][0]["content"][0]["text"] == "Hello"

@@ -6,7 +6,7 @@ from contextlib import closing
 
 import orjson
 
-from tests.serve_app.pipeline.test_provider_answers import Provider
+from tests.support.scripted_provider import ScriptedProvider
 from tests.support.waiting import eventually
 
 MIB = 1 << 20
@@ -26,7 +26,7 @@ async def test_a_large_body_is_never_parsed_in_the_gateway_and_arrives_whole_or_
 
     monkeypatch.setattr(orjson, "loads", loads)
     turn = [{"role": "user", "content": 'Read {"a": [1, 2]} 😀 ' * 40}, {"role": "assistant", "content": "Done."}]
-    with closing(Provider()) as provider:
+    with closing(ScriptedProvider()) as provider:
         async with nodes({"name": "m", "providers": [{"url": provider.url}]}) as n:
             key, talk = await n.key("acme"), turn * 2500
             for path, field in (("/v1/chat/completions", "messages"), ("/v1/responses", "input")):
@@ -49,7 +49,7 @@ async def test_pending_bytes_are_bounded_for_each_tenant_and_in_all_and_come_bac
         return (await n.call("head", "POST", "/v1/responses", key, json=body)).raise_for_status().json()["id"]
 
     limits = {"max_body": 2 * MIB, "tenant_pending_bytes": 2.5 * MIB, "pending_bytes": 3.5 * MIB}
-    with closing(Provider()) as provider, closing(Provider()) as stuck:
+    with closing(ScriptedProvider()) as provider, closing(ScriptedProvider()) as stuck:
         stuck.answer, stuck.ending = stuck.answer[:1], "hold"
         models = [{"name": name, "providers": [{"url": one.url}]} for name, one in (("m", provider), ("stuck", stuck))]
         async with nodes(*models, gateway=limits) as n:

@@ -9,13 +9,14 @@ from cluster.common.clock import utc_now
 from cluster.common.errors import Moved, NotFound, OutOfFunds, Unavailable
 from cluster.ledger.stores import Folder
 from cluster.protocol.callers import Caller, QuotaKey
-from serve_app.api.responses.background import Background
-from serve_app.api.responses.kept import KeptRuns, Name, new_response_id
+from serve_app.api.responses.background import BackgroundRuns
+from serve_app.api.responses.store import RunKey, RunStore, new_response_id
 from serve_app.common.errors import error_response
 from serve_app.limits import lease_pool
-from serve_app.pipeline.exchange import Demand
-from serve_app.pipeline.options import Options
-from serve_app.pipeline.reservation import Reservation
+from serve_app.pipeline.context import RunContext, RunOptions
+from serve_app.pipeline.handler import Demand
+from serve_app.pipeline.reserve import Reservation
+from serve_app.pipeline.schedule import RunScheduler
 from serve_app.routing.router import LocalSlotLease
 from tests.support.builders import NOW, run
 from tests.support.nodes import gateways
@@ -73,22 +74,22 @@ async def test_a_request_gives_up_on_nodes_that_it_cannot_reach_after_the_queue_
     async def enter(lease, *_, **__):
         attempts.append(lease)
         assert len(attempts) <= 3
-        reservation.ticket.arrived_s -= 25
+        lease.request.arrived_s -= 25
         raise Moved.away()
 
     monkeypatch.setattr(LocalSlotLease, "enter", enter)
     async with gateways(await world(), 1) as (gateway,):
         route, demand = gateway.router.route("m"), Demand(1, 1, 1, 1, 1)
-        reservation = Reservation(gateway, Caller("key", "acme"), route, demand, NOW, Options("run"))
+        context = RunContext(gateway, Caller("key", "acme"), None, RunOptions("run"), route, demand, NOW)
         with pytest.raises(Unavailable, match="took this request in 60 s"):
-            await reservation.take_slots(None, None, None)
+            await RunScheduler(context, Reservation(context), None, None, None).schedule()
     assert len(attempts) == 3
 
 
 async def test_background_runs_expire_and_one_that_nobody_runs_reads_failed(world, paths):
-    w, kept = await world(), KeptRuns(Folder(paths.runs))
+    w, kept = await world(), RunStore(Folder(paths.runs))
     old, recent = (
-        Name.of(new_response_id(int(NOW.timestamp()) - hours * 3600, Caller("key"), "gateway_0123abcd"), "acme")
+        RunKey.of(new_response_id(int(NOW.timestamp()) - hours * 3600, Caller("key"), "gateway_0123abcd"), "acme")
         for hours in (25, 23)
     )
     for name in (old, recent):
@@ -96,7 +97,7 @@ async def test_background_runs_expire_and_one_that_nobody_runs_reads_failed(worl
     (paths.runs / ".torn.tmp").write_text("A prompt")
     assert len(list(kept.files())) == 2
     async with gateways(w, 1) as (gateway,):
-        background = Background(gateway, kept)
+        background = BackgroundRuns(gateway, kept)
         with pytest.raises(NotFound, match="for 1d"):
             await background.read(old)
         assert b'"status":"failed"' in await background.read(recent)

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from tests.serve_app.pipeline.test_continued_answers import ENDLESS, book, simulated
+from tests.support.chats import ENDLESS, book, simulated
 from tests.support.waiting import eventually
 
 

@@ -8,14 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cluster.common.errors import ReplicaFailed
-from cluster.protocol.snapshot import ANY_WEIGHTS, BookingHold, TokenPrices
-from serve_app.pipeline.attempts import Attempts, Suspects
-from serve_app.pipeline.bill import Bill
-from serve_app.pipeline.exchange import Count, Delivery
-from serve_app.pipeline.generation import Generation
-from serve_app.pipeline.replies import StreamedReply
+from cluster.protocol.snapshot import ANY_WEIGHTS
+from serve_app.api.openai.routes import StreamedReply
+from serve_app.pipeline.continuation import StopMatcher
+from serve_app.pipeline.generation import GenerationHandler
+from serve_app.pipeline.handler import Attempt
 from serve_app.pipeline.request import parse_request
-from serve_app.pipeline.stops import Stops
 from serve_app.scheduler.request import ScheduledRequest
 from tests.support.pools import replica, route
 
@@ -37,13 +35,13 @@ class Script:
 
     def __init__(self, **fields):
         self.sent, self.content, self.asked = b"", self, []
-        self.generation = Generation(request(**fields), "salt", StreamedReply(self._send, wants_usage=False))
-        self.generation.demand(route())
+        self.handler = GenerationHandler(request(**fields), "salt", StreamedReply(self._send, wants_usage=False))
+        self.handler.demand(route())
 
-    async def piece(self, *tokens, on=VLLM, finish=None, delta=None):
+    async def attempt(self, *tokens, on=VLLM, finish=None, delta=None):
         """Returns whether the answer is whole."""
-        ticket = ScheduledRequest("acme", 1, 0, can_continue=True, replica=on)
-        path, body = self.generation.ask(ticket, None)
+        scheduled = ScheduledRequest("acme", 1, 0, can_continue=True, replica=on)
+        path, body = self.handler.upstream_request(scheduled, None)
         self.asked.append((path, json.loads(body)))
         self._events, count = [], 0
         for text, ids in (token if isinstance(token, tuple) else (token, [9]) for token in tokens):
@@ -55,9 +53,9 @@ class Script:
             self._events.append(chunk | {"timings": {"prompt_n": 2, "predicted_n": count}})
         self._events[-1]["choices"][0]["finish_reason"] = finish
         try:
-            await self.generation.relay(self, ticket, Delivery([], False, lambda: None, lambda: None))
+            await self.handler.relay(self, Attempt(scheduled, {}, False, lambda: None, lambda: None))
         except ReplicaFailed:
-            self.can_go_on = self.generation.rewind(ticket)
+            self.can_retry = self.handler.rewind(scheduled)
             return False
         return True
 
@@ -68,10 +66,10 @@ class Script:
         self.sent += message.get("body", b"")
 
     @property
-    def heard(self):
+    def received(self):
         choices = [json.loads(line[6:])["choices"][0] for line in self.sent.split(b"\n\n") if line]
         text = "".join(choice["delta"]["content"] if "delta" in choice else choice["text"] for choice in choices)
-        return text, [c["finish_reason"] for c in choices if c["finish_reason"]], self.generation.count().output_tokens
+        return text, [c["finish_reason"] for c in choices if c["finish_reason"]], self.handler.count().output_tokens
 
 
 @pytest.mark.parametrize(
@@ -101,24 +99,24 @@ def test_the_defaults_that_clients_write_out_do_not_prevent_it(fields):
 
 async def test_ids_are_used_and_the_tokens_of_an_unfinished_character_are_generated_again_and_paid_once():
     script = Script(max_tokens=10, chat_template_kwargs={"a": 1})
-    await script.piece(("a", [3]), ("", [4]))
-    assert await script.piece(("", [4]), ("é", [5]), finish="stop")
+    await script.attempt(("a", [3]), ("", [4]))
+    assert await script.attempt(("", [4]), ("é", [5]), finish="stop")
     path, rest = script.asked[1]
     assert (path, rest["prompt"], rest["max_tokens"], rest["cache_salt"]) == ("completions", [1, 2, 3], 9, "salt")
-    assert (script.heard, rest.keys() & {"messages", "chat_template_kwargs"}) == (("aé", ["stop"], 3), set())
+    assert (script.received, rest.keys() & {"messages", "chat_template_kwargs"}) == (("aé", ["stop"], 3), set())
 
 
 async def test_with_no_limit_it_asks_for_the_rest_of_the_context_since_completions_default_to_sixteen():
-    await (script := Script()).piece("a")
-    await script.piece("b")
+    await (script := Script()).attempt("a")
+    await script.attempt("b")
     assert script.asked[1][1]["max_tokens"] == 97
 
 
 @pytest.mark.parametrize(("limit", "rest"), [(100, ("completions", 99)), (None, ("chat/completions", None))])
 async def test_a_provider_is_not_held_to_the_context_that_its_route_was_given(limit, rest):
     script, provider = Script(max_tokens=limit), replace(VLLM, is_provider=True, context=None)
-    await script.piece("a", on=provider)
-    await script.piece("b", on=provider)
+    await script.attempt("a", on=provider)
+    await script.attempt("b", on=provider)
     path, body = script.asked[1]
     assert (path, body.get("max_tokens")) == rest
 
@@ -129,10 +127,10 @@ async def test_a_provider_is_not_held_to_the_context_that_its_route_was_given(li
     ids=["the last id may be part of a character", "another dialect", "another tokenizer"],
 )
 async def test_else_the_final_message_is_continued(tokens, then):
-    await (script := Script()).piece(*tokens)
-    await script.piece("b", on=then, finish="stop")
+    await (script := Script()).attempt(*tokens)
+    await script.attempt("b", on=then, finish="stop")
     path, rest = script.asked[1]
-    assert (path, rest["messages"][-1], script.heard[0]) == (
+    assert (path, rest["messages"][-1], script.received[0]) == (
         "chat/completions",
         {"role": "assistant", "content": "a"},
         "ab",
@@ -142,40 +140,40 @@ async def test_else_the_final_message_is_continued(tokens, then):
 
 @pytest.mark.parametrize(("prompt", "rest"), [("Hi", "Hia"), (["Hi"], "Hia"), ([7], [7, "a"]), ([[7]], [7, "a"])])
 async def test_or_the_text_is_added_to_the_prompt(prompt, rest):
-    await (script := Script(prompt=prompt)).piece("a", on=LLAMACPP)
-    await script.piece("b", on=LLAMACPP)
+    await (script := Script(prompt=prompt)).attempt("a", on=LLAMACPP)
+    await script.attempt("b", on=LLAMACPP)
     assert (script.asked[1][1]["prompt"], script.asked[1][1]["max_tokens"]) == (rest, 15)
 
 
 @pytest.mark.parametrize(
-    ("rest", "heard"),
+    ("rest", "received"),
     [
         ((" ", "\n", "b"), ("a \nb", ["stop"], 4)),
         ((" \n\n", "b"), ("a \n\nb", ["stop"], 5)),
         (("b", " "), ("a \nb ", ["stop"], 5)),
     ],
 )
-async def test_white_space_before_the_seam_is_said_and_paid_for_once_whatever_the_template_trims(rest, heard):
-    await (script := Script()).piece("a", (" \n", [3, 4]))
-    await script.piece(*rest, finish="stop")
-    assert (script.asked[1][1]["messages"][-1]["content"], script.heard) == ("a", heard)
+async def test_white_space_before_the_seam_is_said_and_paid_for_once_whatever_the_template_trims(rest, received):
+    await (script := Script()).attempt("a", (" \n", [3, 4]))
+    await script.attempt(*rest, finish="stop")
+    assert (script.asked[1][1]["messages"][-1]["content"], script.received) == ("a", received)
 
 
 async def test_tokens_that_llama_cpp_held_back_for_a_stop_string_are_paid_for_once():
-    await (script := Script(prompt="Hi", stop="bx")).piece("a", "", on=LLAMACPP)
-    await script.piece("", "bc", on=LLAMACPP, finish="stop")
-    assert script.heard == ("abc", ["stop"], 3)
+    await (script := Script(prompt="Hi", stop="bx")).attempt("a", "", on=LLAMACPP)
+    await script.attempt("", "bc", on=LLAMACPP, finish="stop")
+    assert script.received == ("abc", ["stop"], 3)
 
 
 async def test_a_stop_string_that_spans_the_seam_ends_the_answer():
-    await (script := Script(stop="END")).piece("a", "E")
-    assert await script.piece("N", "Db", "c", "d")
-    assert (script.heard, script.asked[0][1]["include_stop_str_in_output"]) == (("a", ["stop"], 4), True)
+    await (script := Script(stop="END")).attempt("a", "E")
+    assert await script.attempt("N", "Db", "c", "d")
+    assert (script.received, script.asked[0][1]["include_stop_str_in_output"]) == (("a", ["stop"], 4), True)
 
 
 @given(st.lists(st.text("ab", max_size=3)), st.lists(st.text("ab", min_size=1, max_size=4), min_size=1, max_size=3))
 def test_stops_show_the_text_up_to_the_first_however_it_is_cut(texts, stops):
-    matcher, shown, read = Stops(stops), "", ""
+    matcher, shown, read = StopMatcher(stops), "", ""
     for number, text in enumerate(texts, 1):
         if not matcher.is_met:
             read += text
@@ -183,56 +181,26 @@ def test_stops_show_the_text_up_to_the_first_however_it_is_cut(texts, stops):
     assert shown == min((read.partition(stop)[0] for stop in stops), key=len)
 
 
-async def test_an_answer_with_all_its_tokens_needs_no_other_piece():
-    assert await (script := Script(max_tokens=2, stop="b!")).piece("a", "b", on=LLAMACPP)
-    assert script.heard == ("ab", ["length"], 2)
+async def test_an_answer_with_all_its_tokens_needs_no_other_attempt():
+    assert await (script := Script(max_tokens=2, stop="b!")).attempt("a", "b", on=LLAMACPP)
+    assert script.received == ("ab", ["length"], 2)
 
 
 async def test_an_engine_that_drops_a_request_has_not_finished_it():
-    assert not await (script := Script()).piece("a", finish="abort")
-    assert (script.can_go_on, script.heard) == (True, ("a", [], 1))
+    assert not await (script := Script()).attempt("a", finish="abort")
+    assert (script.can_retry, script.received) == (True, ("a", [], 1))
 
 
 async def test_reasoning_that_was_sent_cannot_be_continued():
-    await (script := Script()).piece("", delta={"reasoning_content": "Hm"})
-    assert not script.can_go_on
+    await (script := Script()).attempt("", delta={"reasoning_content": "Hm"})
+    assert not script.can_retry
 
 
 def test_only_the_same_weights_continue_an_answer_and_a_provider_is_taken_at_its_word():
-    ticket = ScheduledRequest("acme", 1, 0, weights="w")
-    assert [ticket.may_use(replica(weights=w)) for w in ("w", ANY_WEIGHTS, "other", None)] == [True, True, False, False]
-
-
-@pytest.mark.parametrize(
-    ("booked", "nanos"),
-    [((False, False), 10 + 9000), ((True, False), 5000), ((False, True), 10 + 4000), ((True, True), 0)],
-)
-def test_each_token_is_paid_for_as_the_piece_that_it_came_in(booked, nanos):
-    bill = Bill()
-    for is_booked, tokens in zip(booked, (4, 9), strict=True):
-        hold = BookingHold("b", "acme", True) if is_booked else None
-        bill.add_piece(ScheduledRequest("acme", 1, 0, hold=hold), Count(10, tokens, False, True))
-    assert (bill.nanos(TokenPrices(10**6, 10**9)), bool(bill.first.hold)) == (nanos, booked[0])
-
-
-def test_what_a_booking_covered_of_an_answer_that_began_again_is_not_taken_off_the_next():
-    bill, ticket = Bill(), ScheduledRequest("acme", 1, 0, hold=BookingHold("b", "acme", True))
-    bill.note_booking_end(ticket, Count(10, 4, False, False))
-    bill.add_piece(ticket, None)
-    bill.add_piece(ScheduledRequest("acme", 1, 0), Count(10, 9, False, True))
-    assert (bill.nanos(TokenPrices(10**6, 10**9)), bill.first.hold) == (9010, None)
-
-
-def test_a_stream_outlasts_the_crashes_that_a_poisoned_prompt_is_allowed_and_neither_uses_up_the_restarts():
-    poison, bystander, used_up = Attempts(), Attempts(), []
-    for generation in range(4):
-        poison.note_break(replica(generation=generation), answered=False)
-        bystander.note_break(replica(generation=generation), answered=True)
-        used_up.append((poison.are_used_up, bystander.are_used_up))
-    assert used_up == [(False, False), (False, False), (True, False), (True, True)]
-
-
-def test_a_suspect_is_refused_for_ten_minutes():
-    (poison_list := Suspects()).add(b"a", 0)
-    asked = (b"b", 1), (b"a", 599), (b"a", 600)
-    assert [poison_list.include(lambda n=n: n, at) for n, at in asked] == [False, True, False]
+    scheduled = ScheduledRequest("acme", 1, 0, weights="w")
+    assert [scheduled.may_use(replica(weights=w)) for w in ("w", ANY_WEIGHTS, "other", None)] == [
+        True,
+        True,
+        False,
+        False,
+    ]

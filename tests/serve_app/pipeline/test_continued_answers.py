@@ -1,62 +1,14 @@
-"""Answers that are paused or broken off, as the `openai` client sees them."""
+"""Answers that are preempted or broken off, as the `openai` client sees them."""
 
 import asyncio
 
 import openai
 import pytest
 
-from tests.support.builders import model
+from tests.support.chats import ENDLESS, LONG, QUICK, book, chat, client, metric, simulated, whole
 from tests.support.crashes import kill, kill_engine, running
 from tests.support.nodes import NODES
-from tests.support.server import HI
-from tests.support.waiting import PATIENCE_S, eventually
-
-PRICES = {"input_mtok": "1", "output_mtok": "2", "seat_tok_s_hour": "0.01"}
-LONG, ENDLESS = 600, 90_000
-QUICK = {"lend_after": "200ms", "drain_timeout": "1s"}
-
-
-def simulated(**keys):
-    return model("m", args=["--step-ms", "4", "--sequence-ms", "0"], context=100_000, prices=PRICES, **keys)
-
-
-def client(n, key, node="head", **keywords):
-    url, http = f"{n.urls[node]}/v1", n.http
-    return openai.AsyncOpenAI(
-        base_url=url, api_key=key, max_retries=0, timeout=PATIENCE_S, http_client=http, **keywords
-    )
-
-
-def chat(client, **fields):
-    return client.chat.completions.create(**{"model": "m", "messages": HI, "max_tokens": LONG} | fields)
-
-
-async def whole(stream):
-    chunks = [chunk async for chunk in stream]
-    choices = [choice for chunk in chunks for choice in chunk.choices]
-    assert len({(chunk.id, chunk.created, chunk.object) for chunk in chunks}) == 1
-    assert [choice.delta.role for choice in choices if choice.delta.role] == ["assistant"]
-    assert [bool(choice.finish_reason) for choice in choices] == [False] * (len(choices) - 1) + [True]
-    assert not any("token_ids" in chunk.to_json() for chunk in chunks)
-    return "".join(choice.delta.content or "" for choice in choices), [c.usage for c in chunks if c.usage]
-
-
-async def book(n, key, **terms):
-    async def made():
-        body = {"model": "m", "duration": "10m", **terms}
-        return (await n.call("head", "POST", "/api/v1/bookings", key, json=body)).json().get("id")
-
-    async def is_active():
-        return (await n.call("head", "GET", path, key)).json()["state"] == "active"
-
-    path = f"/api/v1/bookings/{await eventually(made)}"
-    await eventually(is_active)
-    return path
-
-
-async def figure(n, name, label=""):
-    lines = (await n.call("head", "GET", "/metrics")).text.splitlines()
-    return sum(float(line.split()[-1]) for line in lines if line.startswith(f"slotbook_{name}{{") and label in line)
+from tests.support.waiting import eventually
 
 
 @pytest.mark.parametrize("replicas", [1, 2])
@@ -72,8 +24,8 @@ async def test_a_stream_outlives_its_engine_twice_and_is_billed_once(nodes, repl
 
         assert (text, usage) == (plain.choices[0].message.content, plain.usage)
         assert (billed["requests"], billed["charged_nanos"]) == (1, 1000 * usage.prompt_tokens + 2000 * LONG)
-        assert await figure(n, "interruptions_total", "failure") == 2
-        assert await figure(n, "repeated_prefill_tokens_total") >= 2 * usage.prompt_tokens + 15
+        assert await metric(n, "interruptions_total", "failure") == 2
+        assert await metric(n, "repeated_prefill_tokens_total") >= 2 * usage.prompt_tokens + 15
         assert not running(n)
 
 
@@ -121,20 +73,20 @@ async def test_a_stream_that_cannot_be_continued_ends_with_an_error(nodes):
                 await whole(stream)
 
 
-async def test_comments_hold_the_connection_until_the_holder_is_back_or_the_wait_is_over(nodes):
+async def test_comments_hold_the_connection_until_the_replicas_gateway_is_back_or_the_wait_is_over(nodes):
     async with nodes(simulated(), gateway={"resume_timeout": "6s"}) as n:
         key = await n.key("acme")
         stream = await n.chat("head", key, ENDLESS, stream=True)
-        holder, lines = stream.headers["x-slotbook-replica"].removeprefix("m@gpu-"), stream.aiter_lines()
+        node, lines = stream.headers["x-slotbook-replica"].removeprefix("m@gpu-"), stream.aiter_lines()
 
         async def until(start):
             return await anext(line async for line in lines if line.startswith(start))
 
-        await n.stop(holder)
+        await n.stop(node)
         await until(": paused")
-        n.start(holder)
+        n.start(node)
         assert "content" in await until("data")
-        await n.stop(holder)
+        await n.stop(node)
         assert "resume_timeout" in await until('data: {"error')
         assert (await n.usage("acme"))["requests"] == 1
 
@@ -173,9 +125,9 @@ async def test_time_lost_under_a_booking_is_on_its_statement(nodes):
 
 
 @pytest.mark.parametrize(
-    ("terms", "paused"), [({"kind": "seat", "tokens_per_s": 1, "streams": 2}, 2), ({"lend": True}, 3)]
+    ("terms", "preempted"), [({"kind": "seat", "tokens_per_s": 1, "streams": 2}, 2), ({"lend": True}, 3)]
 )
-async def test_an_idle_booking_is_lent_and_has_its_room_back_at_once(nodes, terms, paused):
+async def test_an_idle_booking_is_lent_and_has_its_capacity_back_at_once(nodes, terms, preempted):
     async with nodes(simulated(slots=3), gateway=QUICK) as n:
         await n.call("head", "POST", "/api/v1/nodes/two/drain", json={})
         await book(n, owner := await n.key("owner"), **terms)
@@ -191,7 +143,7 @@ async def test_an_idle_booking_is_lent_and_has_its_room_back_at_once(nodes, term
         texts = {text for text, _ in await reading}
         assert (await n.usage("acme"))["output_tokens"] == 3 * LONG
         assert texts == {(await chat(client(n, key))).choices[0].message.content}
-        assert await figure(n, "interruptions_total", "lending") == paused
+        assert await metric(n, "interruptions_total", "lending") == preempted
 
 
 @pytest.mark.parametrize("cause", ["booking", "drain"])
@@ -209,8 +161,8 @@ async def test_streams_move_off_a_device_that_is_being_cleared(nodes, cause):
         else:
             (await n.call("head", "POST", "/api/v1/nodes/two/drain", json={})).raise_for_status()
         await eventually(lambda: [t for t in running(n) if t.is_resumed and t.progress.tokens])
-        assert (len(running(n)), len({ticket.replica.id for ticket in running(n)})) == (2, 1)
-        assert ([reader.done() for reader in readers], await figure(n, "interruptions_total", cause)) == (
+        assert (len(running(n)), len({request.replica.id for request in running(n)})) == (2, 1)
+        assert ([reader.done() for reader in readers], await metric(n, "interruptions_total", cause)) == (
             [False] * 2,
             1,
         )
@@ -223,8 +175,8 @@ async def test_a_stream_that_outlasts_a_drain_waits_for_the_next_replica_and_has
     async with nodes(simulated(), gateway=QUICK) as n:
         await n.call("head", "POST", "/api/v1/nodes/two/drain", json={})
         reader = asyncio.create_task(chat(client(n, await n.key("acme")), max_tokens=ENDLESS))
-        await eventually(lambda: [ticket for ticket in running(n) if ticket.progress.tokens])
+        await eventually(lambda: [request for request in running(n) if request.progress.tokens])
         (await n.call("head", "POST", "/api/v1/models/m/unload")).raise_for_status()
         await eventually(lambda: [t for t in running(n) if t.is_resumed and t.progress.tokens])
-        assert [await figure(n, "interruptions_total", cause) for cause in ("drain", "failure")] == [1, 0]
+        assert [await metric(n, "interruptions_total", cause) for cause in ("drain", "failure")] == [1, 0]
         reader.cancel()

@@ -7,12 +7,12 @@ from openai.types import CompletionCreateParams, EmbeddingCreateParams, chat
 from openai.types.responses import response_create_params
 
 from cluster.common.errors import Invalid
+from cluster.engines.dialects.llamacpp import completion_logprobs
+from cluster.engines.dialects.registry import DEFINED_FIELDS
 from cluster.protocol.snapshot import Replica
 from serve_app.api.responses import translation
-from serve_app.common.json_output import dump
-from serve_app.pipeline.dialects import completion_logprobs
+from serve_app.common.bodies import dump
 from serve_app.pipeline.embedding import parse_embedding
-from serve_app.pipeline.fields import DEFINED
 from serve_app.pipeline.request import parse_request, request_of
 from tests.support.pools import route
 from tests.support.responses import translated
@@ -34,7 +34,7 @@ def request(**fields):
 def added(dialect, **fields):
     """What the fields add to the body that a replica is sent."""
     plain = {"prompt": fields["prompt"]} if "prompt" in fields else {}
-    before, after = (json.loads(dump(request(**one).fields_for(replica(dialect), "salt"))) for one in (plain, fields))
+    before, after = (json.loads(dump(request(**one).body_for(replica(dialect), "salt"))) for one in (plain, fields))
     return {name: value for name, value in after.items() if before.get(name) != value}
 
 
@@ -140,6 +140,11 @@ def test_a_completion_on_llama_cpp_is_constrained_and_gives_log_probabilities_as
     }
 
 
+def test_llama_cpp_is_given_a_schema_for_any_json_object():
+    shaped = {"type": "json_object", "schema": {"type": "object"}}
+    assert added("llamacpp", response_format={"type": "json_object"}) == {"response_format": shaped}
+
+
 def test_values_that_ask_for_nothing_pass_on_any_dialect():
     neutral = {"top_k": -1, "repetition_penalty": 1.0, "bad_words": [], "use_beam_search": False, "best_of": 1}
     assert added("openai", **neutral, functions=None, modalities=["text"], skip_special_tokens=True) == {}
@@ -161,11 +166,11 @@ def test_a_value_that_llama_cpp_would_ignore_or_choke_on_is_refused(field):
 
 def test_responses_and_embeddings_follow_the_same_rule():
     asked = request_of("chat/completions", translated(logit_bias={"5": 1}, thinking_token_budget=9).chat)
-    assert asked.fields_for(replica("vllm"), "").keys() >= {"logit_bias", "thinking_token_budget"}
-    cut = parse_embedding(b'{"model": "m", "input": "a", "truncate_prompt_tokens": 5}').translations
-    assert cut.fields_for(replica("vllm"))["truncate_prompt_tokens"] == 5
+    assert asked.body_for(replica("vllm"), "").keys() >= {"logit_bias", "thinking_token_budget"}
+    cut = parse_embedding(b'{"model": "m", "input": "a", "truncate_prompt_tokens": 5}').fields
+    assert cut.for_replica(replica("vllm"))["truncate_prompt_tokens"] == 5
     with pytest.raises(Invalid, match="truncate_prompt_tokens"):
-        cut.fields_for(replica("openai"))
+        cut.for_replica(replica("openai"))
 
 
 def test_every_field_of_openais_client_is_accounted_for():
@@ -176,9 +181,9 @@ def test_every_field_of_openais_client_is_accounted_for():
     no_effect |= {"access_programs", "background_options", "storage_routing"}
     responses = translation.ResponseRequest.model_fields.keys() | translation._UNSUPPORTED.keys()
     for params, known in (
-        (chat.CompletionCreateParams.__args__[0], DEFINED["chat/completions"]),
-        (CompletionCreateParams.__args__[0], DEFINED["completions"]),
-        (EmbeddingCreateParams, DEFINED["embeddings"]),
+        (chat.CompletionCreateParams.__args__[0], DEFINED_FIELDS["chat/completions"]),
+        (CompletionCreateParams.__args__[0], DEFINED_FIELDS["completions"]),
+        (EmbeddingCreateParams, DEFINED_FIELDS["embeddings"]),
         (response_create_params.ResponseCreateParamsBase, responses),
     ):
         assert params.__annotations__.keys() - known - read_here - no_effect == set()
@@ -189,7 +194,7 @@ def test_token_ids_are_embedded_only_if_they_are_said_to_be_the_models_own(ids):
     body = b'{"model": "m", "input": %b' % ids.encode()
     with pytest.raises(Invalid, match="check_embedding_ctx_length=False"):
         parse_embedding(body + b"}")
-    sent = parse_embedding(body + b', "own_token_ids": true}').translations.fields_for(replica("openai"))
+    sent = parse_embedding(body + b', "own_token_ids": true}').fields.for_replica(replica("openai"))
     assert json.loads(dump(sent)) == {"model": "theirs", "input": json.loads(ids)}
 
 

@@ -1,128 +1,28 @@
-"""What is billed of the counts that a replica claims."""
-
-import json
+"""What a run pays for when a booking covers only some of its attempts."""
 
 import pytest
 
+from cluster.protocol.snapshot import BookingHold, TokenPrices
+from serve_app.common.streams import TokenCount
 from serve_app.pipeline.meter import Meter
-from serve_app.pipeline.request import parse_request
-from tests.support.fake_provider import chunk
-
-SAID = [{"content": "a"}, {"content": "b"}]
-IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AA=="}}
-
-
-def chat(content="Hi", **fields):
-    body = {"model": "m", "messages": [{"role": "user", "content": content}]} | fields
-    return parse_request("chat/completions", json.dumps(body).encode())
-
-
-def metered(request, usage=None, said=SAID, dialect="openai"):
-    meter = Meter(request.shape(4096), dialect)
-    for delta in said:
-        meter.read(chunk(delta))
-    meter.read(chunk({}, "stop"))
-    meter.read({"choices": [], "usage": usage})
-    return meter
-
-
-def usage(prompt, completion, **details):
-    return {"prompt_tokens": prompt, "completion_tokens": completion, **details}
-
-
-@pytest.mark.parametrize("dialect", ["openai", "vllm", "llamacpp"])
-@pytest.mark.parametrize("claim", [None, 0, -5, "many", True, [], 2_000_000_000, 2e9, 1e300])
-def test_a_count_that_cannot_be_true_gives_way_to_the_estimate(claim, dialect):
-    meter = metered(request := chat(), usage(claim, claim), dialect=dialect)
-    assert (meter.is_estimate, meter.tokens()) == (True, (request.input_tokens, 2))
-
-
-def test_so_does_no_count_at_all():
-    meter = metered(request := chat())
-    assert (meter.is_estimate, meter.tokens()) == (True, (request.input_tokens, 2))
-
-
-@pytest.mark.parametrize("dialect", ["openai", "vllm", "llamacpp"])
-def test_a_count_may_be_written_as_a_float(dialect):
-    meter = metered(chat(), usage(7.0, 5.0), dialect=dialect)
-    assert (meter.is_estimate, meter.tokens()) == (False, (7, 5))
-
-
-def test_one_wrong_count_leaves_the_other_standing():
-    assert metered(chat(max_tokens=5), usage(7, 6000)).tokens() == (7, 2)
-    assert metered(chat(), usage(7, 50, total_tokens=2_000_000_000)).tokens() == (7, 50)
-
-
-def test_no_more_than_max_tokens_is_billed_if_the_provider_ignores_it():
-    assert metered(chat(max_tokens=3), usage(7, 10), SAID * 5).tokens() == (7, 3)
+from serve_app.scheduler.request import ScheduledRequest
 
 
 @pytest.mark.parametrize(
-    ("request_", "claim"),
-    [
-        pytest.param(chat("x" * 300_000), usage(300_000, 2), id="a prompt beyond the configured context"),
-        pytest.param(chat(), usage(3000, 2), id="a long template"),
-        pytest.param(chat([IMAGE, IMAGE]), usage(90_000, 2), id="images"),
-        pytest.param(chat(), usage(7, 120_000), id="hidden reasoning"),
-        pytest.param(chat(max_tokens=100, n=3), usage(7, 300), id="several choices"),
-        pytest.param(
-            chat(max_tokens=5),
-            usage(7, 902, completion_tokens_details={"reasoning_tokens": 900}),
-            id="reasoning beyond max_tokens",
-        ),
-    ],
+    ("booked", "nanos"),
+    [((False, False), 10 + 9000), ((True, False), 5000), ((False, True), 10 + 4000), ((True, True), 0)],
 )
-def test_honest_large_counts_are_billed_in_full(request_, claim):
-    assert metered(request_, claim).tokens() == (claim["prompt_tokens"], claim["completion_tokens"])
+def test_each_token_is_paid_for_as_the_attempt_that_it_came_in(booked, nanos):
+    meter = Meter()
+    for is_booked, tokens in zip(booked, (4, 9), strict=True):
+        hold = BookingHold("b", "acme", True) if is_booked else None
+        meter.add_attempt(ScheduledRequest("acme", 1, 0, hold=hold), TokenCount(10, tokens, False, True))
+    assert (meter.owed(TokenPrices(10**6, 10**9)), bool(meter.first_request.hold)) == (nanos, booked[0])
 
 
-def test_an_answer_in_one_chunk_is_not_estimated_at_one_token():
-    assert metered(chat(), said=[{"content": "word " * 200}]).tokens()[1] == 200
-
-
-def test_token_ids_are_not_estimated_by_their_digits():
-    assert parse_request("completions", b'{"model": "m", "prompt": [15339, 1917]}').input_tokens == 2
-
-
-def test_tokens_after_the_last_believable_running_count_are_estimated():
-    meter = Meter(chat().shape(), "vllm")
-    for claim in (5, None, 2_000_000_000):
-        meter.read(chunk({"content": "a"}) | {"usage": usage(7, claim)})
-    assert (meter.is_estimate, meter.tokens(), meter.longest) == (True, (7, 7), 7)
-
-
-def test_a_role_is_not_the_first_token():
-    meter = Meter(chat().shape(), "openai")
-    meter.read(chunk({"role": "assistant", "content": ""}))
-    assert (meter.has_begun, meter.longest) == (True, 0)
-
-
-def test_a_finish_reason_that_is_repeated_does_not_finish_another_choice():
-    meter = metered(chat(n=2))
-    meter.read(chunk({}, "stop"))
-    assert not meter.is_finished
-
-
-@pytest.mark.parametrize(("dialect", "shown"), [("vllm", {"cached_tokens": 6}), ("openai", {})])
-def test_cached_tokens_are_shown_only_where_tenants_caches_are_apart(dialect, shown):
-    claim = usage(7, 2, prompt_tokens_details={"cached_tokens": 6, "audio_tokens": 1})
-    assert metered(chat(), claim, dialect=dialect).details() == {"prompt_tokens_details": {"audio_tokens": 1, **shown}}
-
-
-@pytest.mark.parametrize(
-    ("beside", "billed"),
-    [({}, 302), ({"completion_tokens_details": {"reasoning_tokens": 300}}, 302), ({"cache_read_input_tokens": 300}, 2)],
-)
-def test_hidden_reasoning_that_only_the_total_holds_is_billed(beside, billed):
-    assert metered(chat(), usage(7, 2, total_tokens=309, **beside)).tokens() == (7, billed)
-
-
-def test_hidden_reasoning_that_passes_max_tokens_by_a_little_is_billed_up_to_it():
-    assert metered(chat(max_tokens=100), usage(7, 101), said=[]).tokens() == (7, 100)
-
-
-@pytest.mark.parametrize("later", ["n/a", usage(0, 0), usage(7, 50, prompt_tokens_details=[1])], ids=str)
-def test_an_odd_usage_block_spoils_neither_the_answer_nor_the_counts_before_it(later):
-    meter = metered(chat(), usage(7, 50))
-    meter.read({"choices": [], "usage": later})
-    assert (meter.tokens(), meter.details()) == ((7, 50), {})
+def test_what_a_booking_covered_of_an_answer_that_began_again_is_not_taken_off_the_next():
+    meter, request = Meter(), ScheduledRequest("acme", 1, 0, hold=BookingHold("b", "acme", True))
+    meter.note_booking_end(request, TokenCount(10, 4, False, False))
+    meter.add_attempt(request, None)
+    meter.add_attempt(ScheduledRequest("acme", 1, 0), TokenCount(10, 9, False, True))
+    assert (meter.owed(TokenPrices(10**6, 10**9)), meter.first_request.hold) == (9010, None)

@@ -2,52 +2,24 @@
 
 import asyncio
 import base64
-import json
-import threading
 from array import array
 from contextlib import asynccontextmanager, closing
 
 import pytest
 
-from serve_app.pipeline.replies import WholeReply
+from serve_app.api.openai.routes import WholeReply
 from tests.support.fake_provider import HELLO, USAGE, chunk
-from tests.support.local_http import LocalHttp
+from tests.support.scripted_provider import ScriptedProvider
 
 PRICES = {"input_mtok": "1", "output_mtok": "2"}
-NODES = pytest.mark.parametrize("node", ["head", "one"], ids=["its holder", "a peer"])
-
-
-class Provider(LocalHttp):
-    """Sends `answer`, which is events or a whole body, and then closes, drops or holds its connection."""
-
-    def __init__(self):
-        self.answer, self.ending, self.asked, self.closed = HELLO, "close", [], threading.Event()
-        super().__init__()
-
-    def handle(self, request):
-        if request.command == "GET":
-            return request.answer(200, b'{"data": []}')
-        self.asked.append(json.loads(request.rfile.read(int(request.headers["content-length"]))))
-        if isinstance(self.answer, dict):
-            return request.answer(200, json.dumps(self.answer).encode(), content_type="application/json")
-        for_each = (event if isinstance(event, str) else json.dumps(event) for event in self.answer)
-        first, *rest = (f"data: {text}\n\n".encode() for text in for_each)
-        length = len(first) + sum(map(len, rest)) + (self.ending != "close")
-        request.answer(200, first, length, content_type="text/event-stream")
-        self.closed.wait(0.02)  # The gateway is then busy with the first event when the rest and the end come.
-        request.wfile.write(b"".join(rest))
-        return self.ending == "hold" and self.closed.wait()
-
-    def close(self):
-        self.closed.set()
-        super().close()
+NODES = pytest.mark.parametrize("node", ["head", "one"], ids=["its own gateway", "a peer"])
 
 
 @pytest.fixture
 def served(nodes):
     @asynccontextmanager
     async def serving(credit=None, **keys):
-        with closing(Provider()) as provider:
+        with closing(ScriptedProvider()) as provider:
             async with nodes({"name": "m", "providers": [{"url": provider.url}], "prices": PRICES, **keys}) as n:
                 yield n, await n.key("acme", credit), provider
 
@@ -78,7 +50,7 @@ async def test_a_whole_answer_stands_however_its_connection_ends(served, node, m
         await add(reply, chunks)
 
     monkeypatch.setattr(WholeReply, "add", add_slowly)
-    monkeypatch.setattr("serve_app.pipeline.relay._USAGE_WITHIN_S", 0.5)
+    monkeypatch.setattr("serve_app.common.streams._USAGE_WITHIN_S", 0.5)
     async with served() as (n, key, provider):
         for provider.answer in (HELLO, HELLO[:-1]):
             for provider.ending in ("drop", "hold"):
@@ -114,7 +86,7 @@ async def test_a_field_that_the_provider_would_ignore_is_refused_before_it_is_as
 
 
 async def test_in_a_mixed_pool_it_goes_to_the_replica_that_honours_it(nodes):
-    with closing(Provider()) as plain, closing(Provider()) as vllm:
+    with closing(ScriptedProvider()) as plain, closing(ScriptedProvider()) as vllm:
         async with nodes({"name": "m", "providers": [{"url": plain.url}, {"url": vllm.url, "dialect": "vllm"}]}) as n:
             key = await n.key("acme")
             answers = await asyncio.gather(*(n.chat(node, key, bad_words=["a"]) for node in ("head", "one") * 5))
@@ -153,17 +125,17 @@ async def test_how_an_answer_ended_is_told_truly(served):
 
 
 async def test_tool_calls_stay_whole_and_apart_however_they_are_numbered(served):
-    def piece(id, name, arguments, **index):
+    def delta(id, name, arguments, **index):
         return chunk({"tool_calls": [{"id": id, "function": {"name": name, "arguments": arguments}, **index}]})
 
     first, rest, second = ("1", "f", '{"a":'), (None, None, "{}}"), ("2", "g", "{}")
     async with served() as (n, key, provider):
-        for pieces in (
-            [piece(*first), piece(*rest), piece(*second)],
-            [piece(*first, index=0), piece(*rest, index=0), piece(*second, index=0)],
-            [piece(*first, index=1), piece(*second, index=2), piece("3", "f", "{}}", index=1)],
+        for deltas in (
+            [delta(*first), delta(*rest), delta(*second)],
+            [delta(*first, index=0), delta(*rest, index=0), delta(*second, index=0)],
+            [delta(*first, index=1), delta(*second, index=2), delta("3", "f", "{}}", index=1)],
         ):
-            provider.answer = [*pieces, chunk({}, "tool_calls"), "[DONE]"]
+            provider.answer = [*deltas, chunk({}, "tool_calls"), "[DONE]"]
             calls = (await n.chat("head", key)).json()["choices"][0]["message"]["tool_calls"]
             response = await n.call("head", "POST", "/v1/responses", key, json={"model": "m", "input": "Hi"})
             for made in ([call["function"] for call in calls], response.json()["output"]):

@@ -7,7 +7,7 @@ from contextlib import closing
 import openai
 import pytest
 
-from tests.serve_app.pipeline.test_continued_answers import PRICES, chat, client, figure, whole
+from tests.support.chats import PRICES, chat, client, metric, whole
 from tests.support.fake_provider import chunk
 from tests.support.local_http import LocalHttp
 
@@ -47,7 +47,7 @@ async def heard(n, node="head", credit=None, **fields):
     return (await whole(await chat(client(n, await n.key("acme", credit), node), stream=True, **fields)))[0]
 
 
-@pytest.mark.parametrize("node", ["head", "one"], ids=["its holder", "a peer"])
+@pytest.mark.parametrize("node", ["head", "one"], ids=["its own gateway", "a peer"])
 @pytest.mark.parametrize(
     "answers",
     [
@@ -60,11 +60,19 @@ async def test_an_answer_is_continued_if_its_provider(nodes, answers, node):
     with closing(Provider(list(answers))) as provider:
         async with nodes(served_by(provider, stall_timeout="2s")) as n:
             assert await heard(n, node) == "Hello"
-            assert await figure(n, "interruptions_total", "failure") == 1
+            assert await metric(n, "interruptions_total", "failure") == 1
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_provider_that_is_starting_fails_a_new_request_as_any_other_failure_does(nodes, stream):
+    with closing(Provider([503])) as provider:
+        async with nodes(served_by(provider)) as n:
+            answer = await n.chat("head", await n.key("acme"), stream=stream)
+            assert (answer.status_code, json.loads(await answer.aread())["error"]["code"]) == (502, "replica_failed")
 
 
 async def test_being_told_to_try_later_uses_up_no_tries(nodes, monkeypatch):
-    monkeypatch.setattr("serve_app.pipeline.pieces._LONGEST_BACK_OFF_S", 0.01)
+    monkeypatch.setattr("serve_app.pipeline.relay._LONGEST_BACK_OFF_S", 0.01)
     with closing(Provider([[*START, CUT], *[503, 429] * 10, REST])) as provider:
         async with nodes(served_by(provider)) as n:
             assert await heard(n) == "Hello"
@@ -78,7 +86,7 @@ async def test_but_it_uses_up_the_time(nodes):
             assert failed.value.code == "resume_timeout"
 
 
-async def test_every_piece_is_sent_again_without_a_balance_cap_that_does_not_fit_the_context(nodes):
+async def test_every_attempt_is_sent_again_without_a_balance_cap_that_does_not_fit_the_context(nodes):
     with closing(provider := Provider([400, [*START, CUT], 400, REST])):
         async with nodes(served_by(provider, prices=PRICES)) as n:
             assert (await heard(n, credit="0.004", max_tokens=None), provider.answers) == ("Hello", [])

@@ -5,7 +5,7 @@ import pytest
 from cluster.common.chunks import ChunkAssembler
 from cluster.common.errors import Invalid
 from cluster.protocol.snapshot import Replica
-from serve_app.common.json_output import dump
+from serve_app.common.bodies import dump
 from serve_app.pipeline.request import parse_request
 from tests.support.fake_provider import chunk
 from tests.support.pools import replica, route
@@ -25,7 +25,7 @@ def image(url, **fields):
 
 
 def sent(request, dialect):
-    return json.loads(dump(request.fields_for(Replica("r", 4, dialect, "theirs"), "salt")))
+    return json.loads(dump(request.body_for(Replica("r", 4, dialect, "theirs"), "salt")))
 
 
 @pytest.mark.parametrize(
@@ -84,11 +84,11 @@ def test_tool_calls_and_logprobs_add_up_across_chunks():
         return chunk({"tool_calls": [{"index": index, **first, "function": function}]})
 
     whole = ChunkAssembler()
-    pieces = [chunk({"role": "assistant", "content": "", "reasoning": "Hm"}), chunk({"reasoning": "m."})]
-    pieces += [call(0, name="f", arguments=""), call(1, name="g", arguments="{}"), call(0, arguments='{"a"')]
-    for number, piece in enumerate([*pieces, call(0, arguments=": 1}"), chunk({}, "tool_calls")]):
-        piece["choices"][0]["logprobs"] = {"content": [number]} if number < 2 else None
-        whole.add(piece)
+    chunks = [chunk({"role": "assistant", "content": "", "reasoning": "Hm"}), chunk({"reasoning": "m."})]
+    chunks += [call(0, name="f", arguments=""), call(1, name="g", arguments="{}"), call(0, arguments='{"a"')]
+    for number, one in enumerate([*chunks, call(0, arguments=": 1}"), chunk({}, "tool_calls")]):
+        one["choices"][0]["logprobs"] = {"content": [number]} if number < 2 else None
+        whole.add(one)
     calls = [
         {"id": "call-0", "type": "function", "function": {"name": "f", "arguments": '{"a": 1}'}},
         {"id": "call-1", "type": "function", "function": {"name": "g", "arguments": "{}"}},

@@ -1,6 +1,6 @@
 """x-slotbook-booking, when a tenant's bookings of one model are on different nodes."""
 
-from tests.serve_app.pipeline.test_continued_answers import QUICK, book, chat, client, simulated
+from tests.support.chats import QUICK, book, chat, client, simulated
 from tests.support.nodes import NODES
 
 

@@ -9,6 +9,7 @@ import json
 import pytest
 
 from serve_app.api.openai import shapes
+from serve_app.api.responses.shapes import Response
 from tests.support.clients import CHAT, CHAT_MODEL, COUNTING, EMBEDDING_MODEL, RESPONSE, run
 from tests.support.waiting import DOWNLOAD_PATIENCE_S, until
 
@@ -53,5 +54,5 @@ def test_curl(server, tenant):
     # curl adds this itself to a large body.
     answer = curl("embeddings", {"model": "embed-onnx", "input": "a cat"}, "-H", "Expect: 100-continue")
     assert len(shapes.Embeddings.model_validate_json(answer).data[0].embedding) == 384
-    assert shapes.Response.model_validate_json(curl("responses", RESPONSE)).usage.output_tokens > 0
+    assert Response.model_validate_json(curl("responses", RESPONSE)).usage.output_tokens > 0
     assert json.loads(curl("chat/completions", RESPONSE))["error"]["param"] == "messages"

@@ -5,21 +5,21 @@ import pytest
 from cluster.common.errors import Refusal
 from cluster.ledger.stores import Folder
 from cluster.protocol.callers import Caller
-from serve_app.api.responses.background import Background
-from serve_app.api.responses.kept import KeptRuns, Name, new_response_id
+from serve_app.api.responses.background import BackgroundRuns
+from serve_app.api.responses.store import RunKey, RunStore, new_response_id
 from tests.support.builders import NOW
 from tests.support.nodes import gateways
 
 
 @pytest.mark.parametrize("harm", [lambda it: it[:-5], lambda it: b"", lambda it: it.replace(b"yes", b"no!")])
 async def test_a_damaged_result_is_named_as_such_and_can_be_deleted(world, paths, harm):
-    kept = KeptRuns(Folder(paths.runs))
-    name = Name.of(new_response_id(int(NOW.timestamp()), Caller("key", "acme"), "gateway_0123abcd"), "acme")
+    kept = RunStore(Folder(paths.runs))
+    name = RunKey.of(new_response_id(int(NOW.timestamp()), Caller("key", "acme"), "gateway_0123abcd"), "acme")
     kept.accept(name, b"{}", {"status": "queued"})
     kept.publish(name, b'{"status":"completed","output":"yes"}')
     (file := paths.runs / name.file("result")).write_bytes(damaged := harm(file.read_bytes()))
     async with gateways(await world(), 1) as (gateway,):
-        background = Background(gateway, kept)
+        background = BackgroundRuns(gateway, kept)
         with pytest.raises(Refusal, match="was damaged"):
             await background.read(name)
         assert file.read_bytes() == damaged

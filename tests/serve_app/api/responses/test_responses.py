@@ -8,10 +8,10 @@ from openai.types import responses as types
 from pydantic import BaseModel
 
 from cluster.common.errors import Busy, ReplicaFailed
-from serve_app.api.responses.output import Output, sse
+from serve_app.api.responses.output import ResponseBuilder, encode_events
 from serve_app.api.responses.translation import translate
-from serve_app.common.json_output import dump
-from serve_app.pipeline.relay import MALFORMED
+from serve_app.common.bodies import dump
+from serve_app.common.replica_errors import FORMAT_ERRORS
 from serve_app.pipeline.request import parse_request
 from tests.support.fake_provider import chunk
 from tests.support.responses import CLOCK, WEATHER, begun, check, translated
@@ -56,7 +56,7 @@ class Server:
         asked = translate(request.content)
         self.chat = asked.chat
         parse_request("chat/completions", orjson.dumps(asked.chat))
-        output = Output("resp_1", 100, asked.echo)
+        output = ResponseBuilder("resp_1", 100, asked.echo)
         events = output.opening()
         for step in self.script:
             events += output.add([step]) if isinstance(step, dict) else output.fail(step, USAGE)
@@ -65,7 +65,7 @@ class Server:
         check(self.events)
         if not asked.stream:
             return httpx2.Response(200, json=self.response)
-        content = b"".join(sse(self.events))
+        content = b"".join(encode_events(self.events))
         return httpx2.Response(200, content=content, headers={"content-type": "text/event-stream"})
 
 
@@ -202,14 +202,14 @@ def test_a_broken_stream_raises_in_the_client(server, ending):
 @pytest.mark.parametrize("bad", [text(5), text("b", content=[{}]), call(0, name="f", arguments={"a": 1}), {}])
 def test_a_malformed_chunk_leaves_an_output_that_can_fail(bad):
     output, events = begun()
-    with pytest.raises(MALFORMED):
+    with pytest.raises(FORMAT_ERRORS):
         output.add([text("a"), bad])
     check(events + output.fail(BROKEN, None))
     assert summary(output.response)[0][2] == "a"
 
 
 def test_a_background_run_is_queued_until_its_first_chunk():
-    output = Output("resp_1", 100, translated(background=True).echo)
+    output = ResponseBuilder("resp_1", 100, translated(background=True).echo)
     events = output.opening()
     assert [event["type"] for event in events] == ["response.created", "response.queued"]
     assert (output.response["status"], output.response["store"]) == ("queued", True)
@@ -221,7 +221,7 @@ def test_a_background_run_is_queued_until_its_first_chunk():
 
 
 def test_a_failure_keeps_slotbooks_code():
-    output = Output("resp_1", 100, translated(background=True).echo)
+    output = ResponseBuilder("resp_1", 100, translated(background=True).echo)
     check(output.opening() + output.fail(Busy("queue_full", "Wait."), None))
     error = {"code": "rate_limit_exceeded", "slotbook_code": "queue_full", "message": "Wait.", "param": None}
     assert (output.response["status"], output.response["error"], output.response["usage"]) == ("failed", error, None)

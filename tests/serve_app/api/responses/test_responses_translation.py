@@ -3,7 +3,7 @@ import pytest
 from openai.types import responses as types
 
 from cluster.common.errors import Invalid
-from serve_app.api.responses.output import Output
+from serve_app.api.responses.output import ResponseBuilder
 from serve_app.api.responses.translation import translate
 from serve_app.pipeline.request import parse_request
 from tests.support.responses import CLOCK, WEATHER, begun, check, translated
@@ -160,4 +160,4 @@ def test_any_spoiled_body_is_refused_or_gives_a_valid_response():
         except Invalid as refusal:
             assert refusal.param or refusal.code == "invalid_json"
         else:
-            types.Response.model_validate(Output("resp_1", 100, echo).response, strict=True)
+            types.Response.model_validate(ResponseBuilder("resp_1", 100, echo).response, strict=True)

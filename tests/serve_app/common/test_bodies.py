@@ -7,8 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cluster.common.errors import Invalid, TooLarge
-from serve_app.common.json_input import parse_object, require_within_limits
-from serve_app.common.json_output import EncodedList, dump, encode, send_body
+from serve_app.common.bodies import EncodedList, dump, encode, parse_object, require_within_limits, send_body
 
 TEXT = st.text('a\\",[]{}\0')
 VALUES = st.recursive(st.none() | TEXT, lambda inner: st.lists(inner) | st.dictionaries(TEXT, inner))

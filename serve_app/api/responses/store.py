@@ -1,7 +1,7 @@
-"""Background runs' requests and results, in a store beside the log. Every method blocks.
+"""Stores background runs' requests and results, in a folder or a bucket beside the log.
 
 A run is two files, each written once: ID.OWNER.request, and then ID.OWNER.result. The id holds its time, a random
-part, a digest each of its key and of that key's maker, and the end of its gateway's id. So no file is read to learn
+part, a digest each of its key and of that key's parent, and the end of its gateway's id. So no file is read to learn
 whose it is. In format 2 a file begins with a line that holds the SHA-256 of the rest. In format 1 it is only JSON.
 """
 
@@ -16,11 +16,11 @@ from typing import NamedTuple
 import orjson
 
 from cluster.common.chunks import Json
-from cluster.common.errors import Refusal
+from cluster.common.errors import Refusal, Unavailable, explain
 from cluster.common.ids import sha256
 from cluster.ledger.stores import Store
 from cluster.protocol.callers import Caller
-from serve_app.common.json_output import dump
+from serve_app.common.bodies import dump
 
 logger = logging.getLogger(__name__)
 
@@ -31,18 +31,31 @@ _FORMAT = 2
 _GATEWAY_DIGITS = 8
 
 
-class Name(NamedTuple):
+def run_lost() -> Unavailable:
+    message = "Slotbook restarted, or could not store the result. Nothing was charged; send the request again."
+    return Unavailable("run_lost", message)
+
+
+def store_failed(error: OSError) -> Unavailable:
+    """Logs the cause for the operator, and returns the refusal for the tenant."""
+    logger.error("The store of background runs failed. %s", explain(error))
+    return Unavailable("run_store_unavailable", "Background runs cannot be stored or read now. Try again later.")
+
+
+class RunKey(NamedTuple):
+    """Identifies a stored run. It includes the tenant, so no tenant can name another's run."""
+
     id: str
     owner: str
-    """Of the tenant, whose own name a file system might confuse with another's by its case."""
+    """A digest of the tenant's name, since a file system might confuse two names that differ only in case."""
 
     @classmethod
-    def of(cls, response_id: str, tenant: str) -> "Name":
+    def of(cls, response_id: str, tenant: str) -> "RunKey":
         return cls(response_id, sha256(tenant)[:16])
 
     @property
     def created_at(self) -> int:
-        """Long ago for what is no id of Slotbook's."""
+        """The Unix time in the id. It is 0 if the id is none of Slotbook's, which therefore counts as expired."""
         return int(found[1], 16) if (found := _ID.fullmatch(self.id)) else 0
 
     def is_open_to(self, caller: Caller) -> bool:
@@ -66,45 +79,49 @@ def _digest(caller: Caller) -> str:
     return sha256(caller.key)[:8]
 
 
-class KeptRuns:
+class RunStore:
+    """Reads and writes the files of background runs. Every method blocks."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
         self._staged: set[str] = set()
+        """The half-written files that the last listing found."""
 
-    def accept(self, name: Name, request: bytes, response: Json) -> None:
-        """`response` is as it stands before the run."""
+    def accept(self, key: RunKey, request: bytes, response: Json) -> None:
+        """Stores a run before it begins, with its Response as that then stands."""
         content = {"format": _FORMAT, "request": request, "response": response}
-        self._create(name.file("request"), dump(content))
+        self._create(key.file("request"), dump(content))
 
-    def accepted(self, name: Name) -> Json | None:
-        content = self._read(name.file("request"))
+    def accepted(self, key: RunKey) -> Json | None:
+        """Returns the Response that was stored with the request."""
+        content = self._read(key.file("request"))
         return orjson.loads(content)["response"] if content else None
 
-    def publish(self, name: Name, result: bytes) -> bytes:
-        """Returns the result that stands, which is the first."""
+    def publish(self, key: RunKey, result: bytes) -> bytes:
+        """Stores the result unless the run has one, and returns the result that stands."""
         try:
-            self._create(name.file("result"), result)
+            self._create(key.file("result"), result)
         except FileExistsError:
-            return self.result(name) or b""
+            return self.result(key) or b""
         return result
 
-    def result(self, name: Name) -> bytes | None:
-        return self._read(name.file("result"))
+    def result(self, key: RunKey) -> bytes | None:
+        return self._read(key.file("result"))
 
-    def delete(self, name: Name) -> None:
-        for kind in ("request", "result"):  # a request without its result would read as failed
+    def delete(self, key: RunKey) -> None:
+        for kind in ("request", "result"):  # In the other order, a crash between them would leave a failed run.
             with suppress(FileNotFoundError):
-                self._store.delete(name.file(kind))
+                self._store.delete(key.file(kind))
 
-    def files(self) -> Iterator[tuple[Name, int]]:
-        """With their sizes. What is still half-written since the last look was left by a crash, and is deleted."""
+    def files(self) -> Iterator[tuple[RunKey, int]]:
+        """Yields each file's run and size. A file that stays half-written was left by a crash, and is deleted."""
         sizes = self._store.sizes()
         for file in self._staged & sizes.keys():
             self._store.delete(file)
         self._staged = {file for file in sizes if file.endswith(".tmp")} - self._staged
         for file, size in sizes.items():
             if len(parts := file.split(".")) == 3 and _ID.fullmatch(parts[0]):
-                yield Name(*parts[:2]), size
+                yield RunKey(*parts[:2]), size
 
     def _create(self, file: str, content: bytes) -> None:
         self._store.create(file, b"\n".join([hashlib.sha256(content).hexdigest().encode(), content]))
@@ -115,7 +132,7 @@ class KeptRuns:
         checksum, _, content = stored.partition(b"\n")
         if checksum == hashlib.sha256(content).hexdigest().encode():
             return content
-        with suppress(orjson.JSONDecodeError):
+        with suppress(orjson.JSONDecodeError):  # A file of format 1 has no checksum.
             if isinstance(orjson.loads(stored), dict):
                 return stored
         logger.error("%s/%s, of a background run, is damaged. It is kept until it expires.", self._store, file)

@@ -1,0 +1,258 @@
+"""Reads, parses and writes JSON bodies, so that one tenant's large ones cost the others neither time nor memory.
+
+All requests of a gateway share one event loop. So a large body is parsed in a worker process, its large parts stay
+encoded as bytes from then on, and a large answer is written in parts with other requests' turns between them.
+"""
+
+import asyncio
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from itertools import accumulate
+from typing import Any, Self, TypeVar
+
+import orjson
+from anyio import CapacityLimiter, to_process
+from pydantic import BaseModel, ConfigDict, ValidationError
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Send
+
+from cluster.common.chunks import Json
+from cluster.common.errors import Busy, Invalid, TooLarge
+from cluster.common.units import MIB
+from cluster.config.gateway import GatewayConfig
+from serve_app.common.errors import invalid_field, invalid_json
+
+SMALL_BYTES = 64 * 1024
+"""A body up to this size is never refused for memory, since the limit on connections bounds those."""
+_READ_WITHIN_S = 120
+_INLINE_BYTES, _INLINE_VALUES = 256 * 1024, 4096
+"""A body within both is parsed in a few milliseconds, whatever it holds."""
+_WORKERS = 2
+
+_MOST_VALUES = 1_000_000
+"""This is so high because a prompt may be a whole context of token ids."""
+_MOST_CONTAINERS, _MOST_DEPTH = 100_000, 128
+_NOT_PUNCTUATION = bytes(set(range(256)) - set(b'",[]{}'))
+_STRING = re.compile(rb'"[^"]*"')
+_BRACKETS = bytes.maketrans(b"{}", b"[]")
+
+_WRITE_BYTES = MIB // 4
+_GAP = orjson.Fragment(b"\0")
+"""It marks where an encoded part belongs. JSON never holds this byte."""
+_STREAM_HEADERS = {
+    "content-type": "text/event-stream; charset=utf-8",
+    "cache-control": "no-cache",
+    "x-accel-buffering": "no",  # An nginx in front would otherwise hold tokens back.
+}
+
+
+class StrictModel(BaseModel):
+    model_config = ConfigDict(strict=True)
+
+
+Validated = TypeVar("Validated", bound=StrictModel)
+Parsed = TypeVar("Parsed")
+
+# Reading
+
+
+async def read_body(receive: Receive, limit_bytes: int, on_growth: Callable[[int], None] = lambda size: None) -> bytes:
+    body = bytearray()
+    async with asyncio.timeout(_READ_WITHIN_S):
+        while True:
+            message = await receive()
+            if message["type"] == "http.disconnect":
+                raise ClientDisconnect
+            body += message.get("body", b"")
+            if len(body) > limit_bytes:
+                raise TooLarge("body_too_large", f"The body is larger than the limit of {limit_bytes} bytes.")
+            on_growth(len(body))
+            if not message.get("more_body"):
+                return bytes(body)
+
+
+class BodyLimiter:
+    """What the bodies of one gateway's runs share: a bound on their bytes, and the processes that parse large ones."""
+
+    def __init__(self) -> None:
+        self.workers = CapacityLimiter(_WORKERS)
+        self.worker_turns: defaultdict[str | None, asyncio.Lock] = defaultdict(asyncio.Lock)
+        """Each tenant has one body parsed at a time, so that none can keep every worker busy."""
+        self._bytes_by_tenant: Counter[str | None] = Counter()
+
+    def reserve(self, tenant: str | None, size: int, limits: GatewayConfig) -> None:
+        for whose, pending, limit in (
+            ("Your tenant's", self._bytes_by_tenant[tenant], limits.tenant_pending_bytes),
+            ("All tenants'", self._bytes_by_tenant.total(), limits.pending_bytes),
+        ):
+            if pending + size > (limit := max(limit, limits.max_body)):
+                raise Busy(
+                    "too_many_pending_bytes",
+                    f"{whose} waiting and running requests would pass the limit of {limit} bytes. "
+                    "Try again when some have ended.",
+                )
+        self._bytes_by_tenant[tenant] += size
+
+    def release(self, tenant: str | None, size: int) -> None:
+        self._bytes_by_tenant -= Counter({tenant: size})
+
+
+class RunBody:
+    """The body of one run, which counts among its tenant's pending bytes until it is released."""
+
+    def __init__(
+        self, limiter: BodyLimiter, tenant: str | None, limits: GatewayConfig, receive: Receive, declared_size: int
+    ) -> None:
+        self._limiter = limiter
+        self._tenant = tenant
+        self._limits = limits
+        self._receive = receive
+        self._declared_size = declared_size
+        self._reserved = 0
+
+    async def read(self) -> bytes:
+        self._grow_to(min(self._declared_size, self._limits.max_body))
+        return await read_body(self._receive, self._limits.max_body, self._grow_to)
+
+    async def parse(self, parser: Callable[[bytes], Parsed], content: bytes) -> Parsed:
+        """Calls `parser`, in a worker process if the body is large. A thread would not do: parsing holds the GIL.
+
+        The parser must return bytes in place of large values, or receiving them would cost as much as parsing.
+        """
+        if len(content) <= _INLINE_BYTES and sum(map(content.count, b",[{")) <= _INLINE_VALUES:
+            return parser(content)
+        async with self._limiter.worker_turns[self._tenant]:
+            return await to_process.run_sync(parser, content, limiter=self._limiter.workers)
+
+    def release(self) -> None:
+        if self._reserved:
+            self._limiter.release(self._tenant, self._reserved)
+
+    def keep_until(self, task: asyncio.Task[None]) -> None:
+        """Puts off the release, for a run that goes on after its request has been answered."""
+        size, self._reserved = self._reserved, 0
+        task.add_done_callback(lambda _: self._limiter.release(self._tenant, size))
+
+    def _grow_to(self, size: int) -> None:
+        if size > max(self._reserved, SMALL_BYTES):
+            self._limiter.reserve(self._tenant, size - self._reserved, self._limits)
+            self._reserved = size
+
+
+# Parsing
+
+
+def parse_object(content: bytes) -> Json:
+    require_within_limits(content)
+    try:
+        body = orjson.loads(content)
+    except orjson.JSONDecodeError as error:
+        raise invalid_json(error) from None
+    if not isinstance(body, dict):
+        raise Invalid("invalid_json", "The body must be a JSON object.")
+    return body
+
+
+def validate(body: Json, model: type[Validated]) -> Validated:
+    try:
+        return model.model_validate(body)
+    except ValidationError as error:
+        raise invalid_field(error.errors()[0]) from None
+
+
+def require_within_limits(content: bytes, most_values: int = _MOST_VALUES) -> None:
+    """Bounds a body's values and depth by its punctuation, because parsing it first could already take a gigabyte."""
+    unescaped = content.replace(b"\\\\", b"").replace(b'\\"', b"")
+    punctuation = _STRING.sub(b"", unescaped.translate(_BRACKETS, _NOT_PUNCTUATION).replace(b'""', b""))
+    containers = punctuation.count(b"[")
+    if containers > _MOST_CONTAINERS:
+        raise TooLarge("body_too_large", f"The body has more than the limit of {_MOST_CONTAINERS} objects and lists.")
+    if containers > _MOST_DEPTH:
+        steps = (1 if bracket == ord("[") else -1 for bracket in punctuation.translate(None, b',"'))
+        if max(accumulate(steps)) > _MOST_DEPTH:
+            raise Invalid("invalid_json", f"The body is nested too deeply. The limit is {_MOST_DEPTH} levels.")
+    if containers + punctuation.count(b",") > most_values:
+        raise TooLarge("body_too_large", f"The body has more than the limit of {most_values} values.")
+
+
+# Encoding
+
+
+class EncodedList(list[bytes]):
+    """A JSON array that was encoded as it grew. Each entry holds one or more of its items."""
+
+    @classmethod
+    def of(cls, items: list[Any]) -> Self:
+        return cls([orjson.dumps(items)[1:-1]] if items else [])
+
+
+def encode(value: object) -> bytes:
+    """Encodes JSON that is to be kept. orjson's own result may take several times its length in memory."""
+    return bytes(memoryview(orjson.dumps(value)))
+
+
+def dump(value: object) -> bytes:
+    """Encodes a value in which any `bytes` are taken to be JSON already."""
+    return b"".join(dump_in_parts(value))
+
+
+def dump_in_parts(value: object) -> list[bytes]:
+    """Gives the same bytes as `dump`, without copying what was already encoded."""
+    fillings: list[list[bytes]] = []
+
+    def leave_gap(encoded: object) -> orjson.Fragment:
+        if isinstance(encoded, bytes):
+            fillings.append([encoded])
+        elif isinstance(encoded, EncodedList):
+            separated = [b","] * (2 * len(encoded) - 1)
+            separated[::2] = encoded
+            fillings.append([b"[", *separated, b"]"])
+        else:
+            raise TypeError
+        return _GAP
+
+    first, *rest = orjson.dumps(value, leave_gap, orjson.OPT_PASSTHROUGH_SUBCLASS | orjson.OPT_UTC_Z).split(b"\0")
+    parts = [first]
+    for filling, after in zip(fillings, rest, strict=True):
+        parts += filling
+        parts.append(after)
+    return parts
+
+
+# Writing
+
+
+async def send_json(send: Send, value: Json, headers: Mapping[str, str]) -> None:
+    parts = dump_in_parts(value)
+    await _send_status(
+        send, {"content-type": "application/json", "content-length": str(sum(map(len, parts))), **headers}
+    )
+    await send_body(send, parts)
+
+
+async def begin_stream(send: Send, headers: Mapping[str, str]) -> None:
+    await _send_status(send, {**_STREAM_HEADERS, **headers})
+
+
+async def send_keep_alive(send: Send) -> None:
+    """Sends a comment, which clients of server-sent events ignore."""
+    await send_body(send, [b": paused\n\n"], more=True)
+
+
+async def send_body(send: Send, parts: Iterable[bytes], *, more: bool = False) -> None:
+    """Lets other requests run between the writes of a large body. Unless there is `more`, this ends the answer."""
+    unsent = bytearray()
+    for part in parts:
+        for start in range(0, len(part), _WRITE_BYTES):
+            if len(unsent) >= _WRITE_BYTES:
+                await send({"type": "http.response.body", "body": bytes(unsent), "more_body": True})
+                unsent.clear()
+                await asyncio.sleep(0)
+            unsent += part[start : start + _WRITE_BYTES]
+    await send({"type": "http.response.body", "body": bytes(unsent), "more_body": more})
+
+
+async def _send_status(send: Send, headers: Mapping[str, str]) -> None:
+    encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
+    await send({"type": "http.response.start", "status": 200, "headers": encoded})

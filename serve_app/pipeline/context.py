@@ -1,0 +1,49 @@
+"""What the steps of one run share."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from cluster.protocol import records
+from cluster.protocol.callers import Caller
+from cluster.protocol.snapshot import Route
+from serve_app.gateway.gateway import Gateway
+from serve_app.pipeline.handler import Demand, Handler
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    """How the client wants its request to be run. Most of this comes from the x-slotbook headers."""
+
+    run_id: str
+    timeout_s: float | None = None
+    replica: str | None = None
+    """The one replica to use, which only the operator may choose."""
+    may_continue: bool = True
+    """The answer may be preempted or interrupted, and then continued on any replica with the same weights."""
+    booking: str | None = None
+    """The one booking to run under."""
+    in_background: bool = False
+    """No client is waiting, so the request may stay in a queue for longer."""
+
+
+@dataclass
+class RunContext:
+    """A run that has been authorised. The fields that have defaults are filled in as it goes on."""
+
+    gateway: Gateway
+    caller: Caller
+    handler: Handler
+    options: RunOptions
+    route: Route
+    """The model's replicas, bookings and prices, as they were when the run was authorised."""
+    demand: Demand
+    admitted_at: datetime
+
+    limit_headers: dict[str, str] = field(default_factory=dict)
+    """These tell the client what is left of its key's rate limits."""
+    last_replica: str | None = None
+    outcome: records.Outcome = "abandoned"
+    """It stays "abandoned" if the run's task is cancelled."""
+    error: Exception | None = None
+    result_sha256: str | None = None
+    """The digest of a background run's stored result."""

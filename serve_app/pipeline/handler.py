@@ -1,0 +1,101 @@
+"""The two things that a protocol gives the pipeline: a handler for its kind of request, and a reply to write to."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, Protocol
+
+import aiohttp
+
+from cluster.common.chunks import Json
+from cluster.common.errors import Refusal
+from cluster.protocol.snapshot import Route
+from serve_app.common.streams import TokenCount
+from serve_app.scheduler.request import ScheduledRequest
+
+
+class Reply(ABC):
+    """Takes an answer in the pipeline's form, and gives it to the client in a protocol's own."""
+
+    headers: Mapping[str, str] = {}
+    """The pipeline sets these before the first chunk, to say where and under which tier the request runs."""
+    has_delivered = False
+    """Some of the answer has gone to the client, so it cannot begin again and its HTTP status cannot change."""
+
+    @abstractmethod
+    async def add(self, chunks: list[Json]) -> None:
+        """Takes the next chunks of the answer."""
+
+    @abstractmethod
+    async def finish(self, usage: Json) -> None:
+        """Ends an answer that is whole."""
+
+    def reset(self) -> bool:
+        """Forgets all that was added, so that the answer can begin again. Returns False if it is too late for that."""
+        return not self.has_delivered
+
+    async def keep_alive(self) -> None:
+        """Keeps the client's connection open while the answer is paused. Nothing can be sent before the status."""
+        return
+
+    async def fail(self, refusal: Refusal) -> None:
+        """Ends an answer that is not whole. It raises the refusal if that can still be the HTTP status."""
+        raise refusal
+
+
+class Demand(NamedTuple):
+    """What a request asks of a replica and of a balance, as far as that can be known beforehand."""
+
+    slots: int
+    input_tokens: int
+    """This is an estimate, since the gateway has no tokenizer."""
+    input_bytes: int
+    """A token is at least a byte, so only a template can make more tokens than this."""
+    most_input_tokens: int
+    max_tokens: int | None
+    """The limit on the output of each slot, if the request gave one."""
+    conversation: int | None = None
+    """A number that the turns of one conversation share, so that they can find their cached prefix."""
+    can_continue: bool = False
+    unsuitable: frozenset[str] = frozenset()
+    """The ids of the replicas whose dialect cannot honour one of the request's fields."""
+
+
+class Attempt(NamedTuple):
+    """One try at getting the answer, or the rest of it, from a replica."""
+
+    request: ScheduledRequest
+    headers: Mapping[str, str]
+    """The client gets these if this attempt begins the answer."""
+    is_paced: bool
+    """A seat gets its tokens no faster than its rate."""
+    after_write: Callable[[], None]
+    """The handler calls this after each write to the client."""
+    note_cannot_continue: Callable[[], None]
+    """The handler calls this if the answer turns out to hold more than text."""
+
+
+class Handler(Protocol):
+    """Knows what to send to a replica for one kind of request, and how to read and count the answer."""
+
+    model: str
+    identity: bytes
+    """A digest of the request, which is the same whenever it is sent again."""
+    reply: Reply
+
+    def demand(self, route: Route) -> Demand:
+        """Returns what the request needs, or refuses it if this model cannot take it."""
+
+    def upstream_request(self, scheduled: ScheduledRequest, cap: int | None) -> tuple[str, bytes]:
+        """Returns the path and the body to send in the next attempt. `cap` stands in for a missing max_tokens."""
+
+    async def relay(self, answer: aiohttp.ClientResponse, attempt: Attempt) -> None:
+        """Reads the replica's answer into the reply, without finishing that."""
+
+    def rewind(self, scheduled: ScheduledRequest) -> bool:
+        """After an attempt that ended early, goes back to where another can begin. Returns False if none can."""
+
+    def count(self) -> TokenCount | None:
+        """Returns the tokens of all attempts so far, or None if no replica has produced anything."""
+
+    def usage(self) -> Json:
+        """Returns the `usage` that the client is shown, which is empty if no replica has produced anything."""

@@ -1,0 +1,186 @@
+"""Step 3: gets slots on a replica for each attempt of a run, and gives them back.
+
+The decisions are made in `serve_app/scheduler`, by the gateway that holds the replica, which may be a peer. This module
+asks the right gateways in turn, and waits.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+from cluster.common.errors import Moved, Refusal, Unavailable
+from cluster.protocol.snapshot import ANY_WEIGHTS
+from serve_app.common.streams import TokenCount
+from serve_app.pipeline.context import RunContext
+from serve_app.pipeline.meter import Meter
+from serve_app.pipeline.reserve import Reservation
+from serve_app.routing.dispatcher import device_booked, resume_timeout
+from serve_app.routing.request_handle import Interrupt
+from serve_app.routing.router import SlotLease
+from serve_app.scheduler.request import OPERATOR_TENANT, QueueReason, ScheduledRequest
+
+
+class RunScheduler:
+    """Keeps one run's place in a queue, or its lease on slots."""
+
+    def __init__(
+        self,
+        run: RunContext,
+        reservation: Reservation,
+        meter: Meter,
+        interrupt: Interrupt,
+        on_queued: Callable[[], None],
+    ) -> None:
+        self._run = run
+        self._reservation = reservation
+        self._meter = meter
+        self._interrupt = interrupt
+        self._on_queued = on_queued
+        self._lease: SlotLease | None = None
+        self._earlier_reason: QueueReason = "none"
+        self._earlier_output_tokens = 0
+        self._was_preempted_by_booking = False
+        caller, demand, options = run.caller, run.demand, run.options
+        self.request = ScheduledRequest(
+            caller.tenant or OPERATOR_TENANT,
+            demand.slots,
+            time.monotonic(),
+            caller.key,
+            weight=caller.weight,
+            input_tokens=demand.input_tokens,
+            max_tokens=demand.max_tokens,
+            conversation=demand.conversation,
+            only_replica=options.replica,
+            booking=options.booking,
+            avoid=frozenset() if options.replica else demand.unsuitable,
+            can_continue=demand.can_continue and options.may_continue and not options.replica,
+        )
+        """The scheduler's view of the present attempt. Each attempt has its own."""
+
+    @property
+    def is_booked(self) -> bool:
+        """A booking may cover the request. Only the gateway that holds the booked replica can say for sure."""
+        return bool(self.request.booking) or self._run.gateway.router.is_booked(self._run.route.model, self.request)
+
+    @property
+    def queue_reason(self) -> QueueReason:
+        """The latest reason for which the run had to wait."""
+        if self.request.reason != "none":
+            return self.request.reason
+        return "balance" if self._reservation.has_waited else self._earlier_reason
+
+    @property
+    def has_changed_replica(self) -> bool:
+        """A replica has failed the run, which was then sent to another."""
+        return bool(self.request.avoid - self._run.demand.unsuitable)
+
+    async def schedule(self) -> SlotLease:
+        """Waits until the present attempt has its slots. It raises a refusal if it cannot have them."""
+        try:
+            while not (lease := await self._wait_for_slots()):
+                await self.release_early()
+                self.request = self.request.fresh_copy(moves=self.request.moves + 1)
+                self.require_time_left()
+        except Refusal as refusal:
+            if self._was_preempted_by_booking and refusal.code == "model_unavailable":
+                raise device_booked() from None
+            raise
+        if self.request.hold is None:
+            await self._reservation.hold_balance()  # Its booking may have ended while it waited.
+        return lease
+
+    def prepare_next_attempt(self, count: TokenCount | None, *, is_resumed: bool, avoid_replica: bool) -> None:
+        """Makes the request for the attempt that follows the tokens in `count`, which become part of its prompt."""
+        last, demand, generated = self.request, self._run.demand, count.output_tokens if count else 0
+        self._earlier_output_tokens, self._was_preempted_by_booking = generated, last.preempted_for == "booking"
+        waited_s = last.granted_s - last.arrived_s if last.is_resumed else 0
+        # A replica that failed a resumed request earlier may be all that is left.
+        avoided = demand.unsuitable if is_resumed else last.avoid
+        weights = last.granted.weights if last.weights in (None, ANY_WEIGHTS) else last.weights
+        self.request = last.fresh_copy(
+            arrived_s=time.monotonic() - waited_s if is_resumed else last.arrived_s,
+            input_tokens=count.input_tokens + generated if count else demand.input_tokens,
+            max_tokens=demand.max_tokens and demand.max_tokens - generated,
+            avoid=last.avoid | {last.granted.id} if avoid_replica else avoided,
+            weights=weights if count else None,
+            is_resumed=is_resumed,
+            preemptions=last.preemptions + (last.preempted_for == "lending"),
+        )
+
+    def require_time_left(self) -> None:
+        """Bounds the wait where no queue does: when a peer is out of reach, or a replica says to try later."""
+        run, request = self._run, self.request
+        bound_s = run.gateway.dispatcher.longest_wait_s(
+            request, self.queue_reason, in_background=run.options.in_background
+        )
+        if time.monotonic() - request.arrived_s > bound_s:
+            if request.is_resumed:
+                raise resume_timeout(run.route.model, bound_s)
+            message = f"No node that serves {run.route.model} took this request in {bound_s:g} s. Try again shortly."
+            raise Unavailable("node_unreachable", message)
+
+    async def release_early(self) -> None:
+        """Gives back the slots, or the place in a queue, of an attempt that did not end the answer."""
+        self._earlier_reason, self._reservation.has_waited = self.queue_reason, False
+        self.request.used = self.request.used_so_far
+        if releasing := self._close_lease():
+            await asyncio.wait([releasing])
+
+    async def release(self) -> None:
+        """Gives back the slots and the rate limits when the answer has ended, however it ended.
+
+        Other gateways know before this returns, and so before the client's next request.
+        """
+        request, count, has_failed = self.request, self._run.handler.count(), self._run.outcome == "failed"
+        used_tokens = None
+        if count:
+            prefilled = 0 if request.is_resumed else count.input_tokens - count.cached_tokens
+            request.used = (prefilled, count.output_tokens - self._earlier_output_tokens)
+            used_tokens = count.input_tokens + count.output_tokens
+        else:
+            request.used = (0, 0) if has_failed else request.used
+            if request.replica:
+                used_tokens = 0 if has_failed else request.input_tokens
+        releasing = (self._close_lease(), self._reservation.release_rate_limits(used_tokens))
+        if any(releasing):
+            await asyncio.wait(filter(None, releasing))
+
+    async def _wait_for_slots(self) -> SlotLease | None:
+        """Returns None if the request is to move to the queue of another gateway, which has capacity."""
+        try:
+            lease = await self._enter_a_queue()
+            self._on_queued()
+            await lease.granted()
+        except Moved:
+            return None
+        return lease
+
+    async def _enter_a_queue(self) -> SlotLease:
+        """Enters under a booking if some gateway agrees that one covers it, and otherwise as spot work."""
+        router, model, request = self._run.gateway.router, self._run.route.model, self.request
+        for node in router.nodes_for(model, request) if self.is_booked else ():
+            if lease := await self._enter_at(node):
+                return lease
+        request.pays_per_token = True
+        await self._reservation.hold_balance()
+        lease = await self._enter_at(router.nodes_for(model, request)[0])
+        assert lease is not None
+        return lease
+
+    async def _enter_at(self, node: str) -> SlotLease | None:
+        run = self._run
+        run.gateway.require_accepting(booked=not self.request.pays_per_token)
+        lease = self._lease = run.gateway.router.open(node, run.route.model, self.request, self._interrupt)
+        if await lease.enter(self._interrupt, self._become_spot, in_background=run.options.in_background):
+            return lease
+        self._close_lease()
+        return None
+
+    def _become_spot(self) -> None:
+        """The booking has ended under the running request, so the rest of it is paid for, or else cut off."""
+        self._meter.note_booking_end(self.request, self._run.handler.count())
+        self._reservation.hold_after_booking(self._interrupt)
+
+    def _close_lease(self) -> asyncio.Task[None] | None:
+        lease, self._lease = self._lease, None
+        return self._run.gateway.router.close(lease) if lease else None
