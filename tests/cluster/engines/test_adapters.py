@@ -79,7 +79,7 @@ def test_llama_cpp_gives_each_slot_the_whole_context_and_names_its_gpu(paths):
 
 
 @pytest.mark.parametrize(
-    ("device", "facts", "engine"),
+    ("device", "metadata", "engine"),
     [
         (GPU, FACTS["Qwen2.5-7B"], "vllm"),
         (GPU, GGUF, "llamacpp"),
