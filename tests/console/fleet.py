@@ -34,7 +34,7 @@ class Fleet(Standalone):
         for node in self._clients.caches:
             shutil.rmtree(self.paths_of(node).run, ignore_errors=True)
 
-    def _staff(self, ledger):
+    def _build_nodes(self, ledger):
         clients = ActorClients()
         for node, its_devices in groupby(self._devices, lambda device: device.node):
             devices, paths = list(its_devices), self.paths_of(node)

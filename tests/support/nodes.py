@@ -16,16 +16,15 @@ from cluster.common.ids import sha256
 from cluster.config.cluster import CacheConfig
 from cluster.config.schema import Config
 from cluster.ledger.actor import Ledger
-from cluster.ledger.stores import Folder
 from cluster.models.actor import ModelCache
 from cluster.protocol.callers import BootInfo
 from cluster.reconcile.clients import ActorClients
 from cluster.reconcile.loop import Reconciler
 from cluster.runtime.owner import RuntimeOwner
-from serve_app.api.app import App
 from serve_app.gateway.gateway import Gateway
 from tests.support.builders import gpu
 from tests.support.server import HI
+from tests.support.standalone import build_app
 from tests.support.waiting import PATIENCE_S, eventually
 
 NODES = ("head", "one", "two")
@@ -64,7 +63,7 @@ class Nodes:
         public, peer = (socket.create_server(("127.0.0.1", 0)) for _ in range(2))
         ahead = timedelta(days=40 * (node == "two"))
         gateway = Gateway(LedgerLink(self.ledger), self.paths[node], node, peer, lambda: utc_now() + ahead)
-        settings = uvicorn.Config(App(gateway, None, Folder(self.paths[node].runs)), lifespan="off", log_level="error")
+        settings = uvicorn.Config(build_app(gateway, None, self.paths[node]), lifespan="off", log_level="error")
         server = uvicorn.Server(settings)
         self.gateways[node], self.urls[node] = gateway, f"http://127.0.0.1:{public.getsockname()[1]}"
         self.servers[node] = server, asyncio.create_task(server._serve([public]))

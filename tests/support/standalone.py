@@ -7,8 +7,10 @@ import socket
 import threading
 from concurrent.futures import Future
 from contextlib import asynccontextmanager
+from unittest import mock
 
 import uvicorn
+from fastapi import APIRouter, FastAPI
 
 from cluster.common.ids import new_id, sha256
 from cluster.config.schema import Config
@@ -25,6 +27,24 @@ from tests.support.server import Server
 from tests.support.waiting import PATIENCE_S, eventually
 
 OPERATOR_KEY = "operator"
+
+_ROUTES = {}
+
+
+def build_app(gateway, nodes, paths):
+    """Builds a gateway's App from routes that FastAPI has analysed only once, which saves most of a test's start.
+
+    Gateways can share routes, because a route finds its gateway through the request.
+    """
+
+    def include_router(api, router, prefix=""):
+        if (key := (id(router), prefix)) not in _ROUTES:
+            (analysed := APIRouter()).include_router(router, prefix=prefix)
+            _ROUTES[key] = analysed.routes
+        api.router.routes.extend(_ROUTES[key])
+
+    with mock.patch.object(FastAPI, "include_router", include_router):
+        return App(gateway, nodes, Folder(paths.runs))
 
 
 class Standalone:
@@ -67,8 +87,8 @@ class Standalone:
     async def cache(self, owner):
         return self._clients.caches[next(device.node for device in self._devices if device.id == owner)]
 
-    def _staff(self, ledger):
-        """The crew and the gateways, of which the first is the public one."""
+    def _build_nodes(self, ledger):
+        """Returns the actors and the gateways, of which the first is the public one."""
         node, cache = self._devices[0].node, ModelCache(self._devices, self.paths, self.config.cache)
         owners = {device: RuntimeOwner(device, self.paths, cache, device.id) for device in self._devices}
         return ActorClients(owners, {node: cache}), [Gateway(ledger, self.paths, node)]
@@ -88,10 +108,10 @@ class Standalone:
         paths, node, self.local_key = self.paths, self._devices[0].node, new_id("local")
         boot = BootInfo(new_id("boot"), sha256(OPERATOR_KEY), sha256(self.local_key), node, dashboard=self.dashboard)
         ledger = Ledger(self.config, paths, boot)
-        self._clients, gateways = self._staff(ledger)
+        self._clients, gateways = self._build_nodes(ledger)
         reconciling = asyncio.create_task(Reconciler(ledger, self._clients).run())
         gateway = gateways[0]
-        app, *_ = [App(one, self, Folder(paths.runs)) for one in gateways]  # each answers its peers' questions
+        app, *_ = [build_app(one, self, paths) for one in gateways]  # Each App adds its peer methods.
         server = uvicorn.Server(uvicorn.Config(app, lifespan="off", log_level="error", timeout_graceful_shutdown=1))
         serving = asyncio.create_task(server.serve([listener]))
         try:

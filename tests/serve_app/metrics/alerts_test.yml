@@ -1,6 +1,6 @@
 # For `promtool test rules`.
 rule_files:
-  - ../../configs/prometheus/alerts.yml
+  - ../../../configs/prometheus/alerts.yml
 
 tests:
   - name: A driver that is replaced at once wakes nobody, and one that stays away does
