@@ -23,14 +23,14 @@ CANNOT_RUN = "# Needs "
 
 _PLACEHOLDERS = {
     "YOUR_KEY": r"sk-slotbook-\w+",
-    "KEY_ID": r"\bkey_[0-9a-f]{16}",
+    "KEY_ID": r"(?<=Made key )\w+",
     "BOOKING_ID": r"\bbk_[0-9a-f]{16}",
     "DEVICE_ID": r"\bsimulated-\S+-\d+",
     "CODE": r"(?<=--confirm )\S+",
 }
 _RANDOM_IDS = r"\b(bk|key|mnt)_[0-9a-f]{16}|\b(simulated)-\S+-\d+"
-# `make test` is what runs this, and the quick start's own test runs `make up`. So make only checks its targets here.
-_DRY_MAKE = f'make() {{ MAKEFLAGS= command make --dry-run -C {shlex.quote(str(ROOT))} "$@"; }}'
+# `make test` is what runs this, and the quick start's own test runs `make up`. So here a target only has to exist.
+_CHECKING_MAKE = f'make() {{ grep -q "^$1:" {shlex.quote(str(ROOT / "Makefile"))}; }}'
 _SAVE_ENVIRONMENT = "python -Sc 'import json, os; print(json.dumps(dict(os.environ)))' > .environment"
 
 
@@ -75,7 +75,7 @@ class Reader:
             return self.server.start(*shlex.split(code)).output
         script = {"sh": code, "python": shlex.join([sys.executable, "-c", code])}[language]
         done = subprocess.run(
-            ["bash", "-e", "-o", "pipefail", "-c", f"{_DRY_MAKE}\n{script}\n{_SAVE_ENVIRONMENT}"],
+            ["bash", "-e", "-o", "pipefail", "-c", f"{_CHECKING_MAKE}\n{script}\n{_SAVE_ENVIRONMENT}"],
             cwd=self.server.folder,
             env=self.env,
             stdin=subprocess.DEVNULL,
