@@ -20,7 +20,7 @@ class Store:
         if self.is_full:
             raise OSError(errno.ENOSPC, "No space left on device")
         if self.is_flaky and self._rng.random() < 0.5:
-            if self._rng.random() < 0.7:  # it arrives all the same
+            if self._rng.random() < 0.7:  # The write arrives all the same.
                 self._in_flight.append((name, content))
                 later(self._rng.choice([0, 0.1, 3]), self.land)
             raise OSError(errno.EIO, "The bucket did not answer")

@@ -94,7 +94,7 @@ async def long_partition(d, node, duration_s):
 
 
 async def maintenance(d, node, duration_s):
-    with suppress(NotFound):  # it may be over before the answer is made
+    with suppress(NotFound):  # It may be over before the answer is made.
         await d.change("block", (node.name,), None, timedelta(seconds=duration_s), None)
     await pause(duration_s)
 

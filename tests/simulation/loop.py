@@ -91,7 +91,7 @@ class Loop(asyncio.BaseEventLoop):
         return task
 
     def call_exception_handler(self, context):
-        if "future" not in context:  # that an error was never read is told by the garbage collector, at no set time
+        if "future" not in context:  # The garbage collector reports unread errors, and at no set time.
             self.errors.append(context.get("exception") or Broken(context["message"]))
 
     def shut_down(self):

@@ -51,7 +51,7 @@ class Replicas:
         self._require_running(replica)
         self._audit.note_prompt(replica, asked["messages"][0]["content"])
         self.streams.append(stream := (_address(replica), process, object()))
-        later(0, self._require_within_slots, replica)  # once whatever was cancelled in this instant has let go
+        later(0, self._require_within_slots, replica)  # Whatever was cancelled in this instant lets go first.
         try:
             yield Answer(200, readany, close)
         finally:
@@ -74,7 +74,7 @@ class Replicas:
     def _is_running(self, replica):
         if replica.is_provider:
             return not self.outages[replica.url]
-        owners = self._nodes[PROCESS.get().node].owners.values()  # a socket is reached only from its own node
+        owners = self._nodes[PROCESS.get().node].owners.values()  # A socket is reached only from its own node.
         return any(e.socket and e.socket == replica.socket for owner in owners for e in owner.engines.values())
 
 

@@ -84,7 +84,7 @@ async def _watched(deployment, loop, tell):
             raise loop.errors[0]
         deployment.audit.check_money()
         if deployment.drivers[-1].is_dead and not deployment.live_drivers and int(2 * now_s()) % 20 == 0:
-            deployment.start_driver()  # as systemd does
+            deployment.start_driver()  # This is what systemd does.
     return story.result()
 
 

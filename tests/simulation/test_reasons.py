@@ -85,7 +85,7 @@ async def test_requests_that_were_waiting_or_are_cut_off_are_told_of_the_mainten
     await maintain(d, *booking.devices)
     answers = sorted(await asks, key=lambda answer: answer[1])
     assert all("under maintenance" in reply.message for reply, _ in answers), answers
-    assert answers[0][1] < 5 < 30 < answers[1][1] <= answers[-1][1] < 40  # the running ones get drain_timeout
+    assert answers[0][1] < 5 < 30 < answers[1][1] <= answers[-1][1] < 40  # The running ones get drain_timeout.
 
 
 @played_on(ENGINES)
@@ -207,7 +207,7 @@ async def test_a_model_that_fails_to_load_says_so_to_those_that_waited_and_to_la
 @played_on(IMPATIENT)
 async def test_a_request_that_came_while_its_model_loaded_and_then_found_no_slot_is_told_that(d, tenants):
     answers = await asyncio.gather(*(ask(d, tenants, "other", at="one", max_tokens=400) for _ in range(3)))
-    assert node_of(d, "other").name == "one"  # a request that moved to another gateway would get a new reason anyway
+    assert node_of(d, "other").name == "one"  # A request that moved to another gateway would get a new reason.
     (message,) = filter(None, (reply.message for reply, _ in answers))
     assert "had no room for this request" in message
 
@@ -216,6 +216,6 @@ async def test_a_request_that_came_while_its_model_loaded_and_then_found_no_slot
 async def test_a_model_that_waits_for_another_to_leave_its_device_says_so(d, tenants):
     await tenants.start_booking(BookingRequest("acme", "other", HOUR, None, None))
     busy = [asyncio.create_task(ask(d, tenants, max_tokens=700)) for _ in range(6)]
-    await pause(8)  # m has grown onto the last free device
+    await pause(8)  # By then m has grown onto the last free device.
     await assert_told(d, tenants, "Other models are using every device", "other", tenant=PREPAID, within_s=22)
     await asyncio.gather(*busy)

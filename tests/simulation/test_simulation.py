@@ -32,7 +32,7 @@ def test_every_promise_is_kept(capsys):
             outcomes.append(run(seed))
         except Exception as error:
             failures.append(error)
-            with capsys.disabled():  # a long run need not be waited for
+            with capsys.disabled():  # A failure is shown at once, since a run can be long.
                 print(f"\nSeed {seed}: {error!r:.300}", flush=True)
     with capsys.disabled():
         hours, wall_s = sum(outcome.virtual_s for outcome in outcomes) / 3600, time.monotonic() - began_s

@@ -108,7 +108,7 @@ async def test_any_gateway_gives_the_whole_clusters_metrics_and_all_that_the_rul
 
         answers = [(await n.chat(node, key, 5)).json() for node in NODES]
         assert (await n.chat("one", key, model="made-up")).status_code == 404
-        stream = await n.chat("head", key, ENDLESS, stream=True, seed=1)  # which cannot be continued
+        stream = await n.chat("head", key, ENDLESS, stream=True, seed=1)  # A seeded answer cannot be continued.
         waiting = asyncio.create_task(n.chat("head", key))
         (engine,) = (await n.ledger.observed()).engines
         holder = engine.spec.devices[0].node
@@ -164,7 +164,7 @@ async def test_a_scrape_gives_what_it_has_while_the_ledger_or_a_peer_is_away(nod
         assert (await n.call("head", "DELETE", "/api/v1/models/gone")).is_success
         await scrape_until(n, lambda s: s("gateway_up") == 3 and s("ledger_up") and "gone" not in s.text)
 
-        monkeypatch.setattr(loop, "plan", None)  # no round gets as far as telling what it saw
+        monkeypatch.setattr(loop, "plan", None)  # No round gets as far as telling what it saw.
         await scrape_until(n, lambda s: s("reconcile_errors_total", what="round"))
 
         await n.usage("acme")

@@ -38,7 +38,7 @@ async def test_slots_and_money_are_exact_whichever_gateway_a_request_comes_throu
         await eventually(lambda: sum(len(g.dispatcher.pools["m"].waiting()) for g in n.gateways.values()) == 9)
         assert n.slots_in_use() == {"head": 0, "one": 2, "two": 2}
         await running[0].aclose()
-        answers = await asyncio.gather(*waiting)  # even those that waited at the node which is still full
+        answers = await asyncio.gather(*waiting)  # Some of them waited at the node which is still full.
         assert {(a.status_code, node_of(a), a.headers["x-slotbook-queue-reason"]) for a in answers} == {
             (200, node_of(running[0]), "slots")
         }
@@ -165,6 +165,6 @@ async def test_a_gateway_that_only_the_ledger_cannot_hear_keeps_its_engine_and_i
 
         (head := n.gateways["head"]).ledger.is_cut = True
         await eventually(lambda: not head._in_contact)
-        head.directory.knows_peers = False  # as in a gateway that has just started
+        head.directory.knows_peers = False  # A gateway that has just started is in this state.
         assert (await n.call("head", "GET", path, key)).status_code == 503
         assert (await n.call(holder, "POST", f"{path}/cancel", key)).json()["status"] == "cancelled"

@@ -65,7 +65,7 @@ def test_an_engine_with_a_reasoning_parser_answers_a_chat_that_had_to_wait(paths
 def test_a_bug_in_one_requests_scheduling_fails_only_it_and_gives_back_all_that_it_held(paths, monkeypatch):
     def note_start(queue, request, note_start=FairQueue.note_start):
         note_start(queue, request)
-        assert request.max_tokens != 999  # by now it has been given a slot
+        assert request.max_tokens != 999  # By now it has been given a slot.
 
     monkeypatch.setattr(FairQueue, "note_start", note_start)
     with closing(HeldProvider()) as provider:
@@ -82,7 +82,7 @@ def test_a_bug_in_one_requests_scheduling_fails_only_it_and_gives_back_all_that_
             assert (failing.result().status_code, failing.result().json()["error"]["code"]) == (500, "internal_error")
             assert [chat.result().status_code for chat in chats] == [200] * 5
             until(lambda: metric(server, "slots_in_use") == 0)
-            assert unlucky.chat("m", 1000).status_code == 200  # which takes a hold of its whole balance
+            assert unlucky.chat("m", 1000).status_code == 200  # This holds its whole balance.
             assert server.api.get("/readyz").status_code == 200
 
 

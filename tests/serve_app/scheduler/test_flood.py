@@ -47,8 +47,8 @@ def test_slow_prompts_start_while_a_seat_is_answered_and_not_as_it_asks_again(st
 @pytest.mark.parametrize("pause_s", [0.8, 1.05, 1.3])
 def test_slow_prompts_run_in_the_pauses_of_a_seat_that_asks_at_a_steady_pace(pause_s):
     traffic = Traffic(SLOW_PREFILL, seat=(30, 1))
-    traffic.run(15, spot := Client("spot", 8, (2500, 2500), (8, 8)))  # its prompts are timed
-    traffic.run(15, seated := Client("seat", 1, (10, 10), (8, 8), pause_s=(pause_s, pause_s)))  # and the seat's pace
+    traffic.run(15, spot := Client("spot", 8, (2500, 2500), (8, 8)))  # This times its prompts.
+    traffic.run(15, seated := Client("seat", 1, (10, 10), (8, 8), pause_s=(pause_s, pause_s)))  # This shows its pace.
     seated.done.clear()
     spot.done.clear()
     traffic.run(60)
@@ -74,7 +74,7 @@ def test_a_seat_is_due_back_once_its_last_tokens_may_have_been_made(tokens, is_h
 def test_slow_prompts_that_rarely_find_a_slot_wait_for_the_seat_too():
     traffic = Traffic(SLOW_PREFILL, slots=3, seat=(30, 1))
     traffic.run(2, seated := seat())
-    traffic.run(60, spot := Client("flood", 4, (2000, 3000), (2000, 3000)))  # untimed, they may find no safe moment
+    traffic.run(60, spot := Client("flood", 4, (2000, 3000), (2000, 3000)))  # Its prompts get timed.
     seated.done.clear()
     spot.done.clear()
     traffic.run(200)
@@ -106,7 +106,7 @@ def test_spot_work_is_cut_back_while_a_neighbour_slows_the_engine_and_returns_af
     traffic, seated = Traffic(usual := CURVES["default"], seat=(30, 1)), seat()
     before = traffic.run(10, seated, flood(prompt=(10, 40)))
     traffic.batch._costs = replace(usual, step_s=2 * usual.step_s, sequence_s=2 * usual.sequence_s)
-    traffic.run(20)  # what was running has to end first
+    traffic.run(20)  # What was running has to end first.
     seated.done.clear()
     assert (traffic.run(20) > 200, seated.kept(30)) == (True, 1)
     traffic.batch._costs = usual
@@ -155,7 +155,7 @@ def test_the_context_that_long_answers_will_add_is_allowed_for_once_its_cost_is_
 )
 def test_backlogged_tenants_share_tokens_whatever_their_connections(few, many, share):
     traffic = Traffic(CURVES["default"], slots=8)
-    traffic.run(10, many)  # being first, or away, earns nothing
+    traffic.run(10, many)  # Being first, or away, earns nothing.
     many.done.clear()
     traffic.run(60, few)
     assert few.tokens / (few.tokens + many.tokens) == pytest.approx(share, abs=0.015)

@@ -159,4 +159,4 @@ async def test_misses_never_credit_more_than_the_time_cost(world):
     await w.run(minutes=4)
     await w.ledger.cancel(replace(ASK, caller=replace(ASK.caller, tenant="acme")), booking.id)
     await w.ship(run(nanos=0, tier="seat", booking=booking.id, missed_ms=10**9))
-    assert (await w.statement(booking)).charged_nanos == 30_000_000  # the fee for six minutes
+    assert (await w.statement(booking)).charged_nanos == 30_000_000  # This is the fee for six minutes.
