@@ -7,13 +7,13 @@ from cluster.cli.ledger_work import open_for_serving
 from cluster.cli.local_server import LocalServer, client_url
 from cluster.cli.output import log_to_terminal, note, say
 from cluster.common.errors import Superseded
-from cluster.common.ids import new_id, new_secret, sha256
+from cluster.common.ids import new_id, new_secret
 from cluster.config.file import load_config
 from cluster.config.schema import Config
 from cluster.config.secrets import require_oidc_secret, require_provider_keys
 from cluster.control.webhooks.signing import require_secrets
 from cluster.deploy import deployed, preflight, serving, state_dir
-from cluster.protocol.callers import BootInfo
+from cluster.protocol.callers import BootInfo, sha256
 
 
 def deploy(config_file: Path) -> None:

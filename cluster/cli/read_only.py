@@ -11,12 +11,12 @@ from pathlib import Path
 from cluster.cli.ledger_work import find, require_ledger
 from cluster.cli.local_server import LocalServer, client_url
 from cluster.cli.output import log_to_terminal, note, say
-from cluster.common.ids import new_id, new_secret, sha256
+from cluster.common.ids import new_id, new_secret
 from cluster.common.paths import RUN_FOLDERS, Paths
 from cluster.config.file import load_config
 from cluster.config.schema import Config
 from cluster.deploy import preflight, state_dir
-from cluster.protocol.callers import BootInfo
+from cluster.protocol.callers import BootInfo, sha256
 
 _APPLICATION = "serve_app.read_only"
 """This module is imported by name, because `cluster` must not depend on `serve_app`."""

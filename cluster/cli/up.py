@@ -16,7 +16,7 @@ from cluster.cli.local_server import LocalServer, client_url, local_servers
 from cluster.cli.output import log_to_terminal, note, say, this_command
 from cluster.common.clock import utc_now
 from cluster.common.errors import SlotbookError
-from cluster.common.ids import new_id, new_secret, sha256
+from cluster.common.ids import new_id, new_secret
 from cluster.common.paths import Paths
 from cluster.common.units import format_size
 from cluster.config.file import load_config
@@ -33,7 +33,7 @@ from cluster.ledger.decisions.catalog import read_catalog
 from cluster.ledger.state import LedgerState
 from cluster.models.prepare import ModelFit, check_fit
 from cluster.models.store import ModelStore
-from cluster.protocol.callers import BootInfo
+from cluster.protocol.callers import BootInfo, sha256
 from cluster.protocol.devices import Device
 from cluster.protocol.verification import provider_device
 

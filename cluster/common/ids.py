@@ -1,7 +1,4 @@
-"""Makes ids, API keys and hashes.
-
-API keys are random enough that a plain SHA-256 keeps them safe, and a plain hash is quick to check on every request.
-"""
+"""Makes ids, API keys and stable hashes."""
 
 import hashlib
 import json
@@ -15,11 +12,6 @@ def new_id(prefix: str) -> str:
 def new_secret() -> str:
     """Returns the secret of a new API key."""
     return f"sk-slotbook-{secrets.token_hex(24)}"
-
-
-def sha256(secret: str) -> str:
-    """Returns the hexadecimal digest under which a secret is stored and looked up."""
-    return hashlib.sha256(secret.encode(errors="surrogateescape")).hexdigest()
 
 
 def stable_hash(*parts: object) -> str:

@@ -1,12 +1,11 @@
 """Names every folder and file in which Slotbook keeps something."""
 
+import hashlib
 import os
 from dataclasses import dataclass
 from pathlib import Path
 
 import platformdirs
-
-from cluster.common.ids import sha256
 
 RUN_FOLDERS = Path("/tmp/slotbook-")
 """The path of every run folder begins with this."""
@@ -91,7 +90,7 @@ class Paths:
 
         It is not under the state directory, because a socket's path may be only about 100 bytes long.
         """
-        name = sha256(f"{os.getuid()}:{self._node_state}")[:10]
+        name = hashlib.sha256(os.fsencode(f"{os.getuid()}:{self._node_state}")).hexdigest()[:10]
         return Path(f"{RUN_FOLDERS}{name}")
 
     @property

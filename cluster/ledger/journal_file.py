@@ -33,11 +33,6 @@ class Contents(NamedTuple):
     is_damaged: bool
 
 
-def encode(position: int, run: UsageRecord) -> bytes:
-    fields = b'%b,"position":%d' % (run.model_dump_json(exclude_defaults=True).encode()[:-1], position)
-    return b'%b,"crc32":%d}\n' % (fields, zlib.crc32(fields))
-
-
 def decode(content: bytes) -> Contents:
     runs: dict[int, UsageRecord] = {}
     following, damaged, is_damaged = 0, bytearray(), False

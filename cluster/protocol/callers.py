@@ -4,6 +4,7 @@ The ledger builds a `Caller` for each working key and sends them all to the gate
 authorise a request without calling an actor.
 """
 
+import hashlib
 import secrets
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -18,6 +19,14 @@ WRONG_KEY = ("invalid_api_key", "This key is wrong or was revoked. Ask the opera
 """This is the code and the message of the refusal of an unknown key."""
 NO_FEED = ("feed_not_found", "This address is wrong or was revoked. Make a new one in the console.")
 """This is the code and the message of the refusal of an unknown calendar feed."""
+
+
+def sha256(secret: str) -> str:
+    """Returns the hexadecimal digest under which a secret is stored and looked up.
+
+    Keys are random enough that a plain SHA-256 keeps them safe, and a plain hash is quick to check on every request.
+    """
+    return hashlib.sha256(secret.encode(errors="surrogateescape")).hexdigest()
 
 
 class QuotaKey(NamedTuple):

@@ -4,11 +4,11 @@ from collections.abc import Iterable
 from datetime import datetime, timedelta
 from typing import Any
 
-from cluster.common.ids import sha256
 from cluster.common.paths import Paths
 from cluster.ledger import records
 from cluster.ledger.log import Log
 from cluster.ledger.stores import Folder
+from cluster.protocol.callers import sha256
 from cluster.protocol.records import UsageRecord, UsageShipped
 
 TENANT, FEED = "large", "large"

@@ -11,6 +11,7 @@ import fcntl
 import logging
 import os
 import time
+import zlib
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -38,6 +39,12 @@ _BYTES_PER_RUN = 2048
 _SPARE_BYTES = MIB
 """Bookings are paid for by time, so on a full disk their requests go on until they have used this much."""
 _GROW_BY_BYTES = 64 * 1024
+
+
+def encode_line(position: int, run: UsageRecord) -> bytes:
+    """Encodes a run in the format that `cluster.ledger.journal_file` describes and reads."""
+    fields = b'%b,"position":%d' % (run.model_dump_json(exclude_defaults=True).encode()[:-1], position)
+    return b'%b,"crc32":%d}\n' % (fields, zlib.crc32(fields))
 
 
 @dataclass
@@ -150,7 +157,7 @@ class Journal:
         segment = self._current or self._begin_segment()
         if not segment.unshipped:
             segment.since_s = time.monotonic()
-        line = journal_file.encode(segment.lines, run)
+        line = encode_line(segment.lines, run)
         segment.unshipped[segment.lines] = run
         segment.lines += 1
         self._unsummed.append(run)

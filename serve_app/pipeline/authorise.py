@@ -8,8 +8,7 @@ import hashlib
 import time
 
 from cluster.common.errors import Conflict, Forbidden, NotFound, ReplicaFailed, Unauthenticated
-from cluster.common.ids import sha256
-from cluster.protocol.callers import WRONG_KEY, Caller, require_unexpired
+from cluster.protocol.callers import WRONG_KEY, Caller, require_unexpired, sha256
 from cluster.protocol.snapshot import Snapshot
 from serve_app.gateway.gateway import Gateway
 from serve_app.pipeline.context import RunContext, RunOptions

@@ -18,11 +18,16 @@ from cluster.common.errors import Invalid
 from cluster.config.engines import Dialect
 from cluster.config.models import Task
 from cluster.engines.dialects.adapter import Endpoint
-from cluster.engines.dialects.registry import DEFINED_FIELDS, DIALECT_ADAPTERS, RICHEST_DIALECT, translate_fields
+from cluster.engines.dialects.registry import (
+    DEFINED_FIELDS,
+    DIALECT_ADAPTERS,
+    RICHEST_DIALECT,
+    is_neutral,
+    translate_fields,
+)
 from cluster.protocol.snapshot import Replica, Route
 from serve_app.common.bodies import encode, parse_object, validate
 from serve_app.common.streams import MOST_TEMPLATE_TOKENS, TokenBounds, estimate_tokens
-from serve_app.pipeline.continuation import can_continue
 from serve_app.pipeline.handler import Demand
 from serve_app.pipeline.media import MEDIUM_TOKENS, MOST_MEDIUM_TOKENS, checked_media
 from serve_app.pipeline.request_schema import ChatRequest, CompletionRequest
@@ -38,6 +43,18 @@ _TEMPLATE_TOKENS = 512
 _MOST_ECHOED_LOGPROBS = 50_000
 """A prompt's log probabilities all come in one event, which is parsed at once."""
 _OPENING_BYTES = 256
+_STATELESS = {
+    *("temperature", "top_p", "top_k", "min_p", "typical_p", "repetition_penalty", "repeat_penalty", "logit_bias"),
+    *("allowed_token_ids", "ignore_eos", "stop_token_ids", "skip_special_tokens", "chat_template_kwargs"),
+    *("reasoning_effort", "include_reasoning", "verbosity", "tool_choice", "parallel_tool_calls", "top_logprobs"),
+    *("messages", "prompt", "n", "seed", "tools", "stop", "logprobs"),  # `_can_continue` looks at these more closely.
+}
+"""Any other field may treat generated tokens differently from the prompt, of which they would become a part.
+
+A constraint would start over, a penalty or a sampler with state looks only at generated tokens, and a field that
+shapes the prompt, such as `echo` or `suffix`, would take the answer for prompt.
+"""
+_MOST_STOPS, _LONGEST_STOP = 16, 256
 
 
 class DialectFields:
@@ -186,7 +203,7 @@ def request_of(endpoint: Endpoint, body: Json, media_hosts: Collection[str] = ()
             _require_few_logprobs(max(sizes) * (fields.logprobs + 1))
         prompts, opening, input_tokens = len(inputs), text[:_OPENING_BYTES], sum(sizes)
         max_tokens, body["prompt"] = max_tokens or _COMPLETION_TOKENS, inputs if prompts > 1 else inputs[0]
-    is_continuable = (fields.n or 1) * prompts == 1 and can_continue(endpoint, body, stops)
+    is_continuable = (fields.n or 1) * prompts == 1 and _can_continue(endpoint, body, stops)
     return GenerationRequest(
         endpoint=endpoint,
         fields=DialectFields(endpoint, body),
@@ -231,6 +248,30 @@ def list_inputs(given: Any, param: str) -> list[str | list[int]]:
 
 def estimate_input(given: str | list[int]) -> int:
     return estimate_tokens(given.encode()) if isinstance(given, str) else len(given)
+
+
+def _can_continue(endpoint: Endpoint, body: Json, stops: list[str]) -> bool:
+    """Says whether a request for one sequence can be continued without changing its answer."""
+    others = (body.keys() & DEFINED_FIELDS[endpoint]) - _STATELESS
+    return not (
+        any(body[name] is not None and not is_neutral(name, body[name]) for name in others)
+        # The random state that follows from a seed would be lost.
+        or (body.get("seed") is not None and body.get("temperature") != 0)
+        # The answer may stop inside a tool call.
+        or (body.get("tools") and body.get("tool_choice") != "none")
+        # Log probabilities would differ at the seam.
+        or (body.get("logprobs") is not None and body["logprobs"] is not False)
+        # Engines disagree on where an answer begins after a last message of the assistant.
+        or (endpoint == "chat/completions" and body["messages"][-1]["role"] == "assistant")
+        or (stops and not _can_match(stops, body))
+    )
+
+
+def _can_match(stops: list[str], body: Json) -> bool:
+    """Says whether the gateway can match these stop strings as the engine does. They must be few and short."""
+    # Asked to keep a stop string in its text, vLLM keeps a stop token too, unless that is special and skipped.
+    shows_stop_token = body.get("stop_token_ids") or body.get("skip_special_tokens") is False
+    return len(stops) <= _MOST_STOPS and all(0 < len(stop) <= _LONGEST_STOP for stop in stops) and not shows_stop_token
 
 
 def _encoded(value: object) -> object:

@@ -6,12 +6,12 @@ from datetime import timedelta
 from itertools import count, groupby
 
 from cluster.booking.pricing import time_charge
-from cluster.common.ids import sha256
 from cluster.config.gateway import LONGEST_GRACE
 from cluster.ledger import records
 from cluster.ledger.log import Log
 from cluster.ledger.stores import Folder
 from cluster.protocol.booking import Seat
+from cluster.protocol.callers import sha256
 from cluster.protocol.records import UsageRecord, UsageShipped
 from tests.support.builders import gpu, model
 

@@ -47,8 +47,3 @@ async def book(n, key, **terms):
     path = f"/api/v1/bookings/{await eventually(made)}"
     await eventually(is_active)
     return path
-
-
-async def metric(n, name, label=""):
-    lines = (await n.call("head", "GET", "/metrics")).text.splitlines()
-    return sum(float(line.split()[-1]) for line in lines if line.startswith(f"slotbook_{name}{{") and label in line)

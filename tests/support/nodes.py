@@ -12,12 +12,11 @@ import uvicorn
 
 from cluster.common.clock import utc_now
 from cluster.common.errors import Unavailable
-from cluster.common.ids import sha256
 from cluster.config.cluster import CacheConfig
 from cluster.config.schema import Config
 from cluster.ledger.actor import Ledger
 from cluster.models.actor import ModelCache
-from cluster.protocol.callers import BootInfo
+from cluster.protocol.callers import BootInfo, sha256
 from cluster.reconcile.clients import ActorClients
 from cluster.reconcile.loop import Reconciler
 from cluster.runtime.owner import RuntimeOwner

@@ -12,12 +12,12 @@ from unittest import mock
 import uvicorn
 from fastapi import APIRouter, FastAPI
 
-from cluster.common.ids import new_id, sha256
+from cluster.common.ids import new_id
 from cluster.config.schema import Config
 from cluster.ledger.actor import Ledger
 from cluster.ledger.stores import Folder
 from cluster.models.actor import ModelCache
-from cluster.protocol.callers import BootInfo
+from cluster.protocol.callers import BootInfo, sha256
 from cluster.reconcile.clients import ActorClients
 from cluster.reconcile.loop import Reconciler
 from cluster.runtime.owner import RuntimeOwner

@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from cluster.common.ids import sha256
 from cluster.common.units import Instant, to_nanos
 from cluster.config.schema import WebhookConfig, WebhookEvent
 from cluster.control.webhooks.snapshot import WebhookSnapshot
 from cluster.ledger.views.tenants import tenant_view
 from cluster.protocol.booking import Booking
+from cluster.protocol.callers import sha256
 from cluster.protocol.engines import DeviceStatus
 
 MAX_NOTICE_AGE = timedelta(hours=24)

@@ -15,11 +15,11 @@ from pydantic import BaseModel, ValidationError
 from cluster.common import files
 from cluster.common.clock import Clock
 from cluster.common.errors import explain
-from cluster.common.ids import sha256
 from cluster.config.schema import WebhookConfig
 from cluster.control.webhooks.outbox import Outbox
 from cluster.control.webhooks.snapshot import RiskRotation, View, WebhookSnapshot
 from cluster.ledger.state import LedgerState
+from cluster.protocol.callers import sha256
 from cluster.protocol.reconcile import ActualState
 
 if TYPE_CHECKING:

@@ -7,13 +7,12 @@ from collections.abc import Iterator, Mapping
 from datetime import datetime, timedelta
 
 from cluster.common.errors import Forbidden
-from cluster.common.ids import sha256
 from cluster.config.gateway import OidcConfig
 from cluster.ledger.decisions import keys
 from cluster.ledger.decisions.tenants import find_tenant
 from cluster.ledger.records import Event, KeyCreated, SignedIn, SignedOut
 from cluster.ledger.state import Key, LedgerState
-from cluster.protocol.callers import Caller, Person, SignIn, require_unexpired
+from cluster.protocol.callers import Caller, Person, SignIn, require_unexpired, sha256
 
 LASTS = timedelta(hours=12)
 MOST_FOR_A_KEY = 100

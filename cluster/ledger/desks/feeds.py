@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from datetime import datetime
 
 from cluster.common.errors import NotFound
-from cluster.common.ids import new_id, sha256
+from cluster.common.ids import new_id
 from cluster.ledger.decisions import feeds
 from cluster.ledger.desks.desk import Desk
 from cluster.ledger.records import Event
 from cluster.ledger.state import LedgerState
 from cluster.protocol.booking import Booking
-from cluster.protocol.callers import NO_FEED, ChangeContext
+from cluster.protocol.callers import NO_FEED, ChangeContext, sha256
 
 _MOST_LIVE = 500
 _MOST_ENDED = 200

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from datetime import datetime
 
 from cluster.common.errors import Unauthenticated
-from cluster.common.ids import new_secret, sha256
+from cluster.common.ids import new_secret
 from cluster.ledger.decisions import sign_ins
 from cluster.ledger.desks.desk import Desk
 from cluster.ledger.records import Event, SignedIn
 from cluster.ledger.state import LedgerState
 from cluster.ledger.writer import Decide
-from cluster.protocol.callers import OPERATOR, WRONG_KEY, Caller, ChangeContext, Person
+from cluster.protocol.callers import OPERATOR, WRONG_KEY, Caller, ChangeContext, Person, sha256
 
 
 class SignInDesk(Desk):

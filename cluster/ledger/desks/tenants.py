@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any
 
 from cluster.common.event_loop import in_slices
-from cluster.common.ids import new_id, new_secret, sha256
+from cluster.common.ids import new_id, new_secret
 from cluster.ledger import bodies
 from cluster.ledger.decisions import keys, revocation, tenants
 from cluster.ledger.decisions.confirmations import confirmed, rehearse
@@ -16,7 +16,7 @@ from cluster.ledger.records import Event, KeyCreated
 from cluster.ledger.state import LedgerState
 from cluster.ledger.views.keys import KeyView, KeyViews, MadeKeys, RevocationPreview, RevokedKeyView
 from cluster.ledger.views.tenants import TenantView, tenant_view
-from cluster.protocol.callers import OPERATOR, Caller, ChangeContext
+from cluster.protocol.callers import OPERATOR, Caller, ChangeContext, sha256
 from cluster.protocol.records import Role
 
 KEYS_IN_A_PAGE = 10_000

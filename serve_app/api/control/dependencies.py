@@ -8,10 +8,9 @@ from fastapi.security import HTTPBearer
 from pydantic import AfterValidator, BaseModel, ConfigDict
 
 from cluster.common.errors import Forbidden, RateLimited
-from cluster.common.ids import sha256
 from cluster.ledger.actor import Ledger
 from cluster.models.actor import ModelCache
-from cluster.protocol.callers import Caller, ChangeContext, RateLimits
+from cluster.protocol.callers import Caller, ChangeContext, RateLimits, sha256
 from cluster.runtime.owner import RuntimeOwner
 from serve_app.gateway.gateway import Gateway
 

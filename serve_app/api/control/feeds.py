@@ -4,9 +4,8 @@ from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field
 
 from cluster.common.errors import NotFound
-from cluster.common.ids import sha256
 from cluster.ledger.views.tenants import TenantView
-from cluster.protocol.callers import NO_FEED
+from cluster.protocol.callers import NO_FEED, sha256
 from serve_app.api.control.dependencies import TheAsk, TheGateway, pace, pace_change
 from serve_app.api.control.ical import as_icalendar
 from serve_app.api.cookies import public_url

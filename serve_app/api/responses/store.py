@@ -17,9 +17,8 @@ import orjson
 
 from cluster.common.chunks import Json
 from cluster.common.errors import Refusal, Unavailable, explain
-from cluster.common.ids import sha256
 from cluster.ledger.stores import Store
-from cluster.protocol.callers import Caller
+from cluster.protocol.callers import Caller, sha256
 from serve_app.common.bodies import dump
 
 logger = logging.getLogger(__name__)

@@ -11,8 +11,8 @@ from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import RedirectResponse
 
 from cluster.common.errors import NotFound, Refusal, Unauthenticated
-from cluster.common.ids import sha256
 from cluster.config.gateway import OidcConfig
+from cluster.protocol.callers import sha256
 from serve_app.api import cookies
 from serve_app.api.control.dependencies import TheGateway, pace
 from serve_app.api.sign_in import routes

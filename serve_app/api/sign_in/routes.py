@@ -11,8 +11,7 @@ from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field
 
 from cluster.common.errors import Unauthenticated
-from cluster.common.ids import sha256
-from cluster.protocol.callers import Caller
+from cluster.protocol.callers import Caller, sha256
 from cluster.protocol.records import Role
 from cluster.protocol.snapshot import Snapshot
 from serve_app.api import cookies

@@ -6,14 +6,13 @@ import shutil
 from datetime import timedelta
 from typing import get_args
 
-from cluster.common.ids import sha256
 from cluster.ledger import records, trail
 from cluster.ledger.actor import Ledger
 from cluster.ledger.projection import Projection
 from cluster.ledger.reader import Reader
 from cluster.ledger.stores import Folder
 from cluster.ledger.views.audit import audit_view
-from cluster.protocol.callers import BootInfo, ChangeContext
+from cluster.protocol.callers import BootInfo, ChangeContext, sha256
 from cluster.protocol.engines import DeviceStatus
 from cluster.protocol.reconcile import ReconcileStatus
 from tests.support.builders import NOW, actual_state, model, run

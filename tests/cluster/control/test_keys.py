@@ -5,8 +5,7 @@ import asyncio
 import pytest
 
 from cluster.common.errors import Conflict, Forbidden, Invalid, NotFound, OutOfFunds, Unauthenticated
-from cluster.common.ids import sha256
-from cluster.protocol.callers import OPERATOR, Caller, ChangeContext, QuotaKey
+from cluster.protocol.callers import OPERATOR, Caller, ChangeContext, QuotaKey, sha256
 from cluster.protocol.heartbeat import Heartbeat
 from tests.support.builders import after
 from tests.support.world import ASK, MINUTE

@@ -8,11 +8,10 @@ import pytest
 
 from cluster.booking.recurrence import Recurrence
 from cluster.common.errors import Forbidden, OutOfFunds
-from cluster.common.ids import sha256
 from cluster.ledger import sums
 from cluster.ledger.actor import Ledger
 from cluster.ledger.bodies import as_csv
-from cluster.protocol.callers import ChangeContext, QuotaKey
+from cluster.protocol.callers import ChangeContext, QuotaKey, sha256
 from cluster.protocol.heartbeat import Heartbeat
 from cluster.protocol.reconcile import ReconcileStatus
 from cluster.protocol.records import UsageShipped

@@ -6,12 +6,11 @@ import pytest
 from pydantic import ValidationError
 
 from cluster.common.errors import Forbidden, SlotbookError, Unauthenticated
-from cluster.common.ids import sha256
 from cluster.config.gateway import OidcConfig
 from cluster.config.schema import Config
 from cluster.config.secrets import require_oidc_secret
 from cluster.ledger.decisions import sign_ins
-from cluster.protocol.callers import BootInfo, ChangeContext, Person
+from cluster.protocol.callers import BootInfo, ChangeContext, Person, sha256
 from tests.support.builders import after
 from tests.support.world import ASK
 

@@ -7,7 +7,7 @@ from cluster.ledger.state import LedgerState
 from cluster.protocol.callers import QuotaKey
 from cluster.protocol.records import UsageShipped
 from serve_app.gateway import journal as journal_module
-from serve_app.gateway.journal import Journal
+from serve_app.gateway.journal import Journal, encode_line
 from tests.support.builders import NOW, run
 from tests.support.locations import FIXTURES
 
@@ -35,7 +35,7 @@ def lines_of_the_first_release():
 
 
 def lines_of_today():
-    return [journal_file.encode(position, one) for position, one in enumerate(RUNS)]
+    return [encode_line(position, one) for position, one in enumerate(RUNS)]
 
 
 def billed_from(folder, already):

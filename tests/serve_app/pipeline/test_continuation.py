@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 from cluster.common.errors import ReplicaFailed
 from cluster.protocol.snapshot import ANY_WEIGHTS
 from serve_app.api.openai.routes import StreamedReply
-from serve_app.pipeline.continuation import StopMatcher
-from serve_app.pipeline.generation import GenerationHandler
+from serve_app.pipeline.generation import GenerationHandler, StopMatcher
 from serve_app.pipeline.handler import Attempt
 from serve_app.pipeline.request import parse_request
 from serve_app.scheduler.request import ScheduledRequest

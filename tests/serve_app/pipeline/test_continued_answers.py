@@ -5,7 +5,7 @@ import asyncio
 import openai
 import pytest
 
-from tests.support.chats import ENDLESS, LONG, QUICK, book, chat, client, metric, simulated, whole
+from tests.support.chats import ENDLESS, LONG, QUICK, book, chat, client, simulated, whole
 from tests.support.crashes import kill, kill_engine, running
 from tests.support.nodes import NODES
 from tests.support.waiting import eventually
@@ -24,8 +24,8 @@ async def test_a_stream_outlives_its_engine_twice_and_is_billed_once(nodes, repl
 
         assert (text, usage) == (plain.choices[0].message.content, plain.usage)
         assert (billed["requests"], billed["charged_nanos"]) == (1, 1000 * usage.prompt_tokens + 2000 * LONG)
-        assert await metric(n, "interruptions_total", "failure") == 2
-        assert await metric(n, "repeated_prefill_tokens_total") >= 2 * usage.prompt_tokens + 15
+        assert n.metric("interruptions_total", "failure") == 2
+        assert n.metric("repeated_prefill_tokens_total") >= 2 * usage.prompt_tokens + 15
         assert not running(n)
 
 
@@ -143,14 +143,25 @@ async def test_an_idle_booking_is_lent_and_has_its_capacity_back_at_once(nodes, 
         texts = {text for text, _ in await reading}
         assert (await n.usage("acme"))["output_tokens"] == 3 * LONG
         assert texts == {(await chat(client(n, key))).choices[0].message.content}
-        assert await metric(n, "interruptions_total", "lending") == preempted
+        assert n.metric("interruptions_total", "lending") == preempted
+
+
+async def streams_on_two_replicas(n, key):
+    """Returns None if both went to one replica, as they do while the other is still loading."""
+    streams = [await n.chat("head", key, ENDLESS, stream=True) for _ in range(2)]
+    if len({stream.headers["x-slotbook-replica"] for stream in streams}) == 2:
+        return streams
+    for stream in streams:
+        await stream.aclose()
+    await eventually(lambda: not running(n))
+    return None
 
 
 @pytest.mark.parametrize("cause", ["booking", "drain"])
 async def test_streams_move_off_a_device_that_is_being_cleared(nodes, cause):
     async with nodes(simulated(slots=2, min_replicas=2), gateway=QUICK) as n:
         key = await n.key("acme")
-        streams = [await n.chat("head", key, ENDLESS, stream=True) for _ in range(2)]
+        streams = await eventually(lambda: streams_on_two_replicas(n, key))
 
         async def read(stream):
             return [line async for line in stream.aiter_lines() if "error" in line]
@@ -162,7 +173,7 @@ async def test_streams_move_off_a_device_that_is_being_cleared(nodes, cause):
             (await n.call("head", "POST", "/api/v1/nodes/two/drain", json={})).raise_for_status()
         await eventually(lambda: [t for t in running(n) if t.is_resumed and t.progress.tokens])
         assert (len(running(n)), len({request.replica.id for request in running(n)})) == (2, 1)
-        assert ([reader.done() for reader in readers], await metric(n, "interruptions_total", cause)) == (
+        assert ([reader.done() for reader in readers], n.metric("interruptions_total", cause)) == (
             [False] * 2,
             1,
         )
@@ -178,5 +189,5 @@ async def test_a_stream_that_outlasts_a_drain_waits_for_the_next_replica_and_has
         await eventually(lambda: [request for request in running(n) if request.progress.tokens])
         (await n.call("head", "POST", "/api/v1/models/m/unload")).raise_for_status()
         await eventually(lambda: [t for t in running(n) if t.is_resumed and t.progress.tokens])
-        assert [await metric(n, "interruptions_total", cause) for cause in ("drain", "failure")] == [1, 0]
+        assert [n.metric("interruptions_total", cause) for cause in ("drain", "failure")] == [1, 0]
         reader.cancel()

@@ -7,7 +7,7 @@ from contextlib import closing
 import openai
 import pytest
 
-from tests.support.chats import PRICES, chat, client, metric, whole
+from tests.support.chats import PRICES, chat, client, whole
 from tests.support.fake_provider import chunk
 from tests.support.local_http import LocalHttp
 
@@ -56,11 +56,12 @@ async def heard(n, node="head", credit=None, **fields):
         pytest.param([[*START, SILENCE], REST], id="falls silent"),
     ],
 )
-async def test_an_answer_is_continued_if_its_provider(nodes, answers, node):
+async def test_an_answer_is_continued_if_its_provider(nodes, answers, node, monkeypatch):
+    monkeypatch.setattr("serve_app.health.prober._PROVIDERS_EVERY_S", 0.2)
     with closing(Provider(list(answers))) as provider:
         async with nodes(served_by(provider, stall_timeout="2s")) as n:
             assert await heard(n, node) == "Hello"
-            assert await metric(n, "interruptions_total", "failure") == 1
+            assert n.metric("interruptions_total", "failure") == 1
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -101,6 +102,7 @@ async def test_an_answer_returns_to_the_provider_that_failed_it_when_the_other_d
 
 async def test_a_provider_that_also_fails_its_probes_is_not_waited_for_so_long(nodes, monkeypatch):
     monkeypatch.setattr("serve_app.health.prober._DEAD_AFTER_S", 1)
+    monkeypatch.setattr("serve_app.health.prober._PROVIDERS_EVERY_S", 0.2)
     answers = [[*START, DEATH, SILENCE], REST]
     with closing(Provider(answers)) as one, closing(Provider(answers)) as other:
         async with nodes(served_by(one, other, stall_timeout="1h")) as n:

@@ -8,10 +8,10 @@ import httpx
 import pytest
 
 from cluster.common.errors import Invalid
-from cluster.common.ids import sha256
 from cluster.ledger import totals
 from cluster.ledger.desks import tenants
 from cluster.ledger.stores import Folder
+from cluster.protocol.callers import sha256
 from loadtest.stalls import large_ledger
 from serve_app.api.app import App
 from serve_app.gateway.gateway import Gateway
