@@ -22,29 +22,29 @@ _MODELS = [f"model-{number}" for number in range(10)]
 
 
 def main() -> None:
-    ticket = ScheduledRequest("tenant", 1, 1.0, granted_s=1.2, replica=Replica("replica", 1, "vllm", "model"))
-    ticket.progress.advance(1, 1.5)
-    ticket.progress.advance(100, 3.5)
-    count, counts = TokenCount(10, 100, estimated=False, delivered=True), RequestMetrics()
-    run: Any = SimpleNamespace(outcome="completed", gateway=SimpleNamespace(metrics=counts))
+    request = ScheduledRequest("tenant", 1, 1.0, granted_s=1.2, replica=Replica("replica", 1, "vllm", "model"))
+    request.progress.advance(1, 1.5)
+    request.progress.advance(100, 3.5)
+    count, metrics = TokenCount(10, 100, estimated=False, delivered=True), RequestMetrics()
+    run: Any = SimpleNamespace(outcome="completed", gateway=SimpleNamespace(metrics=metrics))
     run.route = Route(_MODELS[0], 1, 1)
 
-    def request() -> None:
+    def count_request() -> None:
         REQUEST_ID.set("id")
-        counts.note_seat(_MODELS[0], missed=False)
-        note_ending(run, count, ticket)
+        metrics.note_seat(_MODELS[0], missed=False)
+        note_ending(run, count, request)
 
-    print(f"A request: {1e6 * min(timeit.repeat(request, number=_CALLS, repeat=9)) / _CALLS:.1f} µs")
+    print(f"A request: {1e6 * min(timeit.repeat(count_request, number=_CALLS, repeat=9)) / _CALLS:.1f} µs")
 
     for model in _MODELS:
-        counts.note_run(model, "spot", "completed", ticket, count)
-    own = list(counts.samples(_MODELS))
+        metrics.note_run(model, "spot", "completed", request, count)
+    own = list(metrics.samples(_MODELS))
     for nodes in (3, 60):
-        figures = [
+        samples = [
             MetricSample(name, (str(node), *labels), value) for node in range(nodes) for name, labels, value in own
         ]
         began_s = time.process_time()
-        lines = as_text(figures).count(b"\n")
+        lines = as_text(samples).count(b"\n")
         print(f"{nodes} gateways' counts: {lines} lines in {1000 * (time.process_time() - began_s):.0f} ms")
 
 

@@ -29,7 +29,7 @@ _UNIT_NANOS = 1_000_000
 _PRICES = {"prices": PRICES | {"input_mtok": "1000", "output_mtok": "1000"}}
 _DEVICE_PRICES = {"gpu_hour": "3.60"}
 _WIDE_STEP_MS, _LONG, _HOLD_S = 250, 240, 5
-"""The open streams are slow, so that a thousand leave the cores some room, and have a minute's tokens."""
+"""The open streams are slow, so that a thousand leave the cores time to spare, and last a minute."""
 _SETTLE_S = 60
 _MAX_RSS_GROWTH, _MAX_DESCRIPTOR_GROWTH = 8 * 2**20, 16
 """The gateway may gain this much between midway and the end, as its allocator and its pool of connections vary."""
