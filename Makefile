@@ -28,8 +28,8 @@ programs:  ## Those that some tests run. The others pass without them
 
 # Only importing these folders would take several seconds.
 SLOW_FOLDERS := system console clients simulation gpu
-test-fast: $(VENV)/dev.installed  ## The tests that start no server and download nothing
-	$(BIN)/pytest --numprocesses 2 -m "not slow" $(addprefix --ignore tests/,$(SLOW_FOLDERS)) $(ARGS)
+test-fast: $(VENV)/dev.installed  ## The quick tests, which start no Ray and download nothing
+	$(BIN)/pytest --numprocesses 3 -m "not slow" $(addprefix --ignore tests/,$(SLOW_FOLDERS)) $(ARGS)
 
 test-vllm: $(VENV)/dev.installed .venv-vllm/installed  ## The conformance suite with real vLLM too, on the CPU
 	PATH="$$PATH:$(CURDIR)/.venv-vllm/bin" SLOTBOOK_TEST_VLLM=1 $(BIN)/pytest --timeout=1800 tests/system/real_engines $(ARGS)

@@ -9,21 +9,38 @@ import gc
 import pytest
 
 _GROUPS = {
-    "ray": ("tests/system/", "tests/docs/test_examples.py"),
+    "ray": (
+        # Those that mostly wait come first. Those that need both cores come last, when the other groups have ended.
+        "tests/system/shared_cluster/",
+        "tests/docs/test_examples.py",
+        "tests/system/",
+        "tests/system/nodes/",
+        "tests/system/test_two_on_one_machine.py",
+    ),
     "console": ("tests/console/",),
     "real-engines": ("tests/system/real_engines/", "tests/cluster/models/test_conversion.py"),
-    "without-ray": (),
+    "without-ray": (),  # A mark puts tests into it.
     "simulation": ("tests/simulation/",),
-    "bucket": (),
+    "bucket": ("tests/cluster/ledger/test_bucket.py", "tests/cluster/ledger/test_damage.py"),
 }
-"""The groups start in this order, the longest first, and the longest matching path decides a test's group.
+"""The groups start in this order, the longest first. The longest path that matches a test gives its group and place.
 
 Two cores hold one Ray cluster at a time, so all the tests that start one are in one group. Each other group shares a
 server or a download.
 """
-_SLOW_FIXTURES = {"nodes"}
-_SLOW_SUPPORT = {"tests.support.standalone", "tests.support.terminal"}
-"""These start servers. A test is slow if it uses such a fixture, or its module imports a class from such a module."""
+_SLOW_FIXTURES = {"nodes", "endpoint"}
+"""A test that uses one of these starts servers."""
+_SLOW_SUPPORT = {"tests.support.standalone", "tests.support.terminal", "tests.support.promtool"}
+"""A test whose module imports a class or function from one of these starts servers, or downloads a program."""
+_SLOW_FILES = {
+    "test_drain_command.py",
+    "test_flood.py",
+    "test_full_disk.py",
+    "test_large_answers.py",
+    "test_sigkill.py",
+    "test_state_machine.py",
+}
+"""These take several seconds each."""
 
 
 def pytest_configure(config):
@@ -33,14 +50,19 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)  # xdist and `-m` read the marks in their own implementations of this hook.
 def pytest_collection_modifyitems(items):
-    groups = {item: _group_of(item) for item in items}
-    for item, group in groups.items():
+    places = {item: _place_of(item) for item in items}
+    for item, (group, _) in places.items():
         if group:
             item.add_marker(pytest.mark.xdist_group(group))
-        if group or _starts_a_server(item):
+        if group or _is_slow(item):
             item.add_marker(pytest.mark.slow)
-    # The quick tests come last, where they fill whichever worker is free.
-    items.sort(key=lambda item: ([*_GROUPS, None].index(groups[item]), not item.get_closest_marker("slow")))
+
+    def order(item):
+        """The quick tests come last, where they fill whichever worker is free."""
+        group, position = places[item]
+        return [*_GROUPS, None].index(group), position, not item.get_closest_marker("slow")
+
+    items.sort(key=order)
 
 
 def pytest_collection_finish():
@@ -49,15 +71,14 @@ def pytest_collection_finish():
     gc.freeze()
 
 
-def _group_of(item):
+def _place_of(item):
+    """Returns the test's group, if it has one, and its position there."""
     if item.get_closest_marker("without_ray"):
-        return "without-ray"
-    if "endpoint" in item.fixturenames:
-        return "bucket"
-    matches = [(len(path), group) for group, paths in _GROUPS.items() for path in paths if item.nodeid.startswith(path)]
-    return max(matches)[1] if matches else None
+        return "without-ray", 0
+    places = {path: (group, paths.index(path)) for group, paths in _GROUPS.items() for path in paths}
+    return places.get(max(filter(item.nodeid.startswith, places), key=len, default=None), (None, 0))
 
 
-def _starts_a_server(item):
-    imported = {value.__module__ for value in vars(item.module).values() if isinstance(value, type)}
-    return bool(_SLOW_FIXTURES.intersection(item.fixturenames) or _SLOW_SUPPORT & imported)
+def _is_slow(item):
+    imported = {getattr(value, "__module__", None) for value in vars(item.module).values() if callable(value)}
+    return item.path.name in _SLOW_FILES or _SLOW_FIXTURES.intersection(item.fixturenames) or _SLOW_SUPPORT & imported

@@ -118,7 +118,7 @@ def test_after_a_kill_no_process_is_left_and_the_next_generation_answers_the_sam
 
 def test_a_stream_outlives_a_kill_and_a_stop_string_still_ends_it(server, tenant, model, chat):
     """Each token of this answer leads by more than a logit. At a near tie, even a plain repeat might differ."""
-    count = [{"role": "user", "content": "Repeat this exactly: " + ", ".join(map(str, range(1, 31)))}]
+    count = [{"role": "user", "content": "Repeat this exactly: " + ", ".join(map(str, range(1, 61)))}]
     fields = {"max_tokens": 100, "stream": True, "stream_options": {"include_usage": True}}
 
     def heard(stream, after_some=lambda: None):
