@@ -16,11 +16,14 @@ from cluster.common.paths import Paths
 from cluster.common.units import GIB
 from cluster.config.models import ModelConfig
 from cluster.config.schema import Config
+from cluster.control.actor import Ledger
+from cluster.control.bookings.records import BookingMade
+from cluster.control.bookings.sale import BookingRequest
+from cluster.control.registry import SCHEMA
+from cluster.control.tenants import CreditAdded, TenantCreated
 from cluster.devices.fit import footprint
-from cluster.ledger import records
-from cluster.ledger.actor import Ledger
-from cluster.ledger.decisions.bookings import BookingRequest
 from cluster.ledger.log import Log
+from cluster.ledger.records import Change, Event
 from cluster.ledger.stores import Folder
 from cluster.protocol.booking import Seat
 from cluster.protocol.callers import OPERATOR, BootInfo, ChangeContext
@@ -41,23 +44,23 @@ _LEAD = timedelta(seconds=50)
 _DECISIONS = 2000
 
 
-def write(log: Log, events: list[records.Event], at: datetime = NOW) -> None:
-    log.append([records.Change(at=at, actor="benchmark", events=tuple(events))])
+def write(log: Log, events: list[Event], at: datetime = NOW) -> None:
+    log.append([Change(at=at, actor="benchmark", events=tuple(events))])
 
 
-def tenants() -> Iterator[records.Event]:
+def tenants() -> Iterator[Event]:
     for name in TENANTS:
-        yield records.TenantCreated(tenant=name, prepaid=True)
-        yield records.CreditAdded(tenant=name, nanos=10**17)
+        yield TenantCreated(tenant=name, prepaid=True)
+        yield CreditAdded(tenant=name, nanos=10**17)
 
 
-def bookings(device: Device, count: int, fill: float, chance: random.Random) -> Iterator[records.Event]:
+def bookings(device: Device, count: int, fill: float, chance: random.Random) -> Iterator[Event]:
     """One after another, of mixed lengths and models; a fifth of them are seats that leave no room."""
     shares = [chance.uniform(0.2, 1.8) for _ in range(count)]
     start, unit = NOW + timedelta(hours=1), timedelta(days=_DAYS) / sum(shares)
     for number, share in enumerate(shares):
         seat = Seat(80, batch=1) if chance.random() < 0.2 else None
-        yield records.BookingMade(
+        yield BookingMade(
             booking=f"{device.id}-{number}",
             tenant=chance.choice(TENANTS),
             kind="seat" if seat else "gpu",
@@ -78,7 +81,7 @@ def busy(device: Device, model: ModelConfig) -> DeviceStatus:
     return DeviceStatus(device, engines=(EngineStatus(spec, "ready", NOW, NOW, spec.footprint.total_bytes),))
 
 
-def profiles() -> Iterator[records.Event]:
+def profiles() -> Iterator[Event]:
     for model in MODELS:
         yield ProfileMeasured(key=model.name, model=model.name, profile=Profile({1: 100, 4: 50}, 1000))
         yield EngineLoaded(
@@ -102,7 +105,7 @@ async def decisions(device_count: int, booking_count: int, fill: float) -> str:
     )
     with tempfile.TemporaryDirectory() as folder:
         paths = Paths(Path(folder), Path(folder))
-        write(log := Log(Folder(paths.ledger)), [*tenants(), *profiles()])
+        write(log := Log(Folder(paths.ledger), SCHEMA), [*tenants(), *profiles()])
         for device in devices:
             write(log, list(bookings(device, -(-booking_count // device_count), fill, chance)))
         ledger = Ledger(CONFIG, paths, BootInfo("benchmark"), lambda: NOW)
@@ -119,11 +122,11 @@ async def decisions(device_count: int, booking_count: int, fill: float) -> str:
             )
             began_s, outcome = time.perf_counter(), "refused"
             with suppress(Conflict):
-                await ledger.quote(OPERATOR, request)
+                await ledger.plane.services.bookings.quote(OPERATOR, request)
                 outcome = "booked"
             times_ms[outcome].append(1000 * (time.perf_counter() - began_s))
             if outcome == "booked":  # so that the next finds the calendar changed
-                await ledger.book(ChangeContext(OPERATOR), request)
+                await ledger.plane.services.bookings.book(ChangeContext(OPERATOR), request)
     every = [*times_ms["booked"], *times_ms["refused"]]
     return (
         f"{device_count} devices, {booking_count} bookings, {fill:.0%} full: median {statistics.median(every):.1f} ms, "

@@ -9,9 +9,11 @@ from pathlib import Path
 
 from cluster.common.clock import utc_now
 from cluster.common.paths import Paths
-from cluster.ledger import records
+from cluster.control.registry import SCHEMA
+from cluster.control.tenants import TenantCreated
 from cluster.ledger.projection import Projection
 from cluster.ledger.reader import Reader
+from cluster.ledger.records import Change, Event
 from cluster.ledger.stores import Folder
 from cluster.protocol.records import UsageRecord, UsageShipped
 from loadtest import harness
@@ -25,10 +27,14 @@ _CONFIG = {"models": [{"name": "sim", "engine": "simulated"}]}
 
 def fill(paths: Paths) -> None:
     """As the ledger would have, in the largest batches that a gateway ships. It takes 3.3 GB."""
-    reader, chance, now = Reader(Folder(paths.ledger), Projection(paths.projection)), random.Random(1), utc_now()
+    reader, chance, now = (
+        Reader(Folder(paths.ledger), Projection(SCHEMA, paths.projection)),
+        random.Random(1),
+        utc_now(),
+    )
 
-    def commit(*events: records.Event) -> None:
-        reader.take(reader.log.append([records.Change(at=now, actor="benchmark", events=events)]))
+    def commit(*events: Event) -> None:
+        reader.take(reader.log.append([Change(at=now, actor="benchmark", events=events)]))
 
     def run(day: int) -> UsageRecord:
         tenant, model = f"tenant-{chance.randrange(_TENANTS)}", f"model-{chance.randrange(_MODELS)}"
@@ -46,7 +52,7 @@ def fill(paths: Paths) -> None:
             outcome="completed",
         )
 
-    commit(*(records.TenantCreated(tenant=f"tenant-{number}", prepaid=False) for number in range(_TENANTS)))
+    commit(*(TenantCreated(tenant=f"tenant-{number}", prepaid=False) for number in range(_TENANTS)))
     batches = [tuple(run(day) for _ in range(_BATCH)) for day in range(_DAYS)]
     for first in range(0, _REQUESTS, _BATCH):
         commit(UsageShipped(journal="benchmark", first=first, runs=batches[first * _DAYS // _REQUESTS]))

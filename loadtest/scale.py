@@ -22,11 +22,13 @@ from cluster.common.paths import Paths
 from cluster.common.units import GIB
 from cluster.config.models import ModelConfig
 from cluster.config.schema import Config
+from cluster.control.actor import Ledger
+from cluster.control.bookings.records import BookingMade, BookingStarted
+from cluster.control.bookings.sale import BookingRequest
+from cluster.control.registry import SCHEMA
 from cluster.devices.fit import footprint
-from cluster.ledger import records
-from cluster.ledger.actor import Ledger
-from cluster.ledger.decisions.bookings import BookingRequest
 from cluster.ledger.log import Log
+from cluster.ledger.records import Event
 from cluster.ledger.stores import Folder
 from cluster.protocol.booking import Seat
 from cluster.protocol.callers import OPERATOR, BootInfo, ChangeContext
@@ -108,14 +110,14 @@ class Cluster:
         waiting_s = {model.name: 5.0 for model in self.models if self.case.queues}
         return [Heartbeat(node, loads=loads, waiting_s=waiting_s) for node, loads in self.loads.items()]
 
-    def bookings(self) -> Iterator[records.Event]:
+    def bookings(self) -> Iterator[Event]:
         """Those that are not active come one a day."""
         for number, device in enumerate(self.devices):
             seats = self.case.seats[number % 10]
             active = 1 if seats is None else seats
             for turn in range(_BOOKINGS_A_DEVICE):
                 name, start = f"{device.id}-{turn}", NOW + timedelta(days=max(0, turn + 1 - active), hours=-1)
-                yield records.BookingMade(
+                yield BookingMade(
                     booking=name,
                     tenant=TENANTS[(number + turn) % len(TENANTS)],
                     kind="seat" if seats else "gpu",
@@ -129,13 +131,13 @@ class Cluster:
                     seat=Seat(20, batch=16) if seats else None,
                 )
                 if turn < active:
-                    yield records.BookingStarted(booking=name, start=start, end=end)
+                    yield BookingStarted(booking=name, start=start, end=end)
 
     @asynccontextmanager
     async def ledger(self) -> AsyncIterator[Ledger]:
         with tempfile.TemporaryDirectory() as folder:
             paths = Paths(Path(folder), Path(folder))
-            write(Log(Folder(paths.ledger)), [*tenants(), *self.bookings()])
+            write(Log(Folder(paths.ledger), SCHEMA), [*tenants(), *self.bookings()])
             config = Config.model_validate({"prices": {"gpu_hour": "2"}, "models": self.models})
             ledger = Ledger(config, paths, BootInfo("benchmark"), lambda: NOW)
             await ledger.close()  # its own timer is on real time
@@ -262,7 +264,7 @@ async def booking_row(size: int, callers: int) -> list[str]:
         async def book(number: int) -> None:
             start = NOW + timedelta(days=11, minutes=chance.randrange(70 * 1440))
             model = cluster.models[number % _MODELS].name
-            await ledger.book(
+            await ledger.plane.services.bookings.book(
                 ChangeContext(OPERATOR), BookingRequest(chance.choice(TENANTS), model, timedelta(hours=1), start)
             )
 

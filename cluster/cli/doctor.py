@@ -16,6 +16,7 @@ from cluster.config.file import load_config
 from cluster.config.models import ModelConfig
 from cluster.config.schema import Config
 from cluster.config.secrets import require_oidc_secret, require_provider_keys
+from cluster.control.registry import SCHEMA
 from cluster.control.webhooks.signing import require_secrets
 from cluster.deploy import preflight, state_dir
 from cluster.devices.node import find_devices, read_devices
@@ -116,7 +117,7 @@ def _check_ledger(config: Config, paths: Paths) -> CheckResult:
     location.require_no_loss(paths, config.ledger)
     if config.ledger.url:
         require_no_overwrites(store)
-    reader = Reader(store, Projection(paths.projection, read_only=True))
+    reader = Reader(store, Projection(SCHEMA, paths.projection, read_only=True))
     reader.check_skipped()
     return "ok", f"{reader.log.position.number} records in {store}"
 

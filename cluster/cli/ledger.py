@@ -1,4 +1,7 @@
-"""slotbook ledger. The work is imported only when called, so that other commands start quickly."""
+"""These are the `slotbook ledger` commands.
+
+Each imports its work only when run, so that other commands start quickly.
+"""
 
 from pathlib import Path
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""What slotbook ledger does."""
+"""These functions do the work of the `slotbook ledger` commands, and open the ledger before a start."""
 
 from collections import deque
 from contextlib import suppress
@@ -12,18 +12,23 @@ from cluster.common.paths import Paths, expand_user
 from cluster.config.cluster import LedgerConfig
 from cluster.config.file import load_config
 from cluster.config.schema import Config
+from cluster.control.accounts import TENANTS
+from cluster.control.bookings.history import booking_ids, look_up_booking
+from cluster.control.bookings.records import LIVE_BOOKINGS
+from cluster.control.integrity import LedgerRepair, violations
+from cluster.control.registry import SCHEMA
 from cluster.deploy import state_dir
 from cluster.ledger import journal_file, location
-from cluster.ledger.invariants import violations
 from cluster.ledger.log import DAMAGED_SUFFIX, Log
+from cluster.ledger.migrations import TORN_SUFFIX
 from cluster.ledger.projection import Projection
 from cluster.ledger.reader import Reader
-from cluster.ledger.repair import Repair
 from cluster.ledger.state import LedgerState
 from cluster.ledger.stores import Folder, Store, open_store, require_no_overwrites
 
 
 def find(config_file: Path | None, paths: Paths) -> LedgerConfig:
+    """Returns where the log is: as the configuration file says, or else as it was at the last start."""
     return load_config(config_file).ledger if config_file else location.remembered(paths)
 
 
@@ -40,15 +45,14 @@ def verify(config_file: Path | None, state: Path | None) -> None:
     for damage in (journals := list(journal_file.damage_in(paths))):
         note(damage)
     known = _last_known(store, paths)
-    whole = Reader(store, Projection())
+    whole = Reader(store, Projection(SCHEMA))
     whole.catch_up(known)
-    ended = whole.projection.booking_ids(live=False)
-    if wrong := violations(whole.state, filter(None, map(whole.booking, ended))):
+    ended = booking_ids(db := whole.projection.db, live=False)
+    if wrong := violations(whole.state, filter(None, (look_up_booking(whole.state, db, name) for name in ended))):
         raise SlotbookError(f"The ledger is not sound: {'; '.join(wrong[:10])}.")
     _require_true_checkpoint(whole, paths)
-    counts = f"{len(whole.state.tenants)} tenants, {len(ended) + len(whole.state.live)} bookings"
-    # The first release set aside a last record that was cut short as NUMBER.torn.
-    if kept := sorted(name for name in store.sizes() if name.endswith((DAMAGED_SUFFIX, ".torn"))):
+    counts = f"{len(whole.state[TENANTS])} tenants, {len(ended) + len(whole.state[LIVE_BOOKINGS])} bookings"
+    if kept := sorted(name for name in store.sizes() if name.endswith((DAMAGED_SUFFIX, TORN_SUFFIX))):
         note(f"{store} keeps {len(kept)} records that were damaged, and have been replaced: {', '.join(kept[:10])}.")
     if journals:
         raise SlotbookError(f"The log is whole, but {len(journals)} of the usage journals are not.")
@@ -61,7 +65,7 @@ def backup(config_file: Path | None, state: Path | None, to: str, endpoint: str 
     store = require_ledger(config, paths)
     known = _last_known(store, paths)
     _copy(store, _place(to, endpoint, config))
-    Log(store).require_whole(known)
+    Log(store, SCHEMA).require_whole(known)
 
 
 def restore(config_file: Path | None, state: Path | None, source: str, endpoint: str | None) -> None:
@@ -70,13 +74,15 @@ def restore(config_file: Path | None, state: Path | None, source: str, endpoint:
     origin = _place(source, endpoint, earlier if earlier.url == source.rstrip("/") else config)
     if not origin.has_later(0, thorough=True):
         raise SlotbookError(f"There is no ledger at {origin}. Name the folder or prefix that holds the records.")
-    deque(Log(origin).replay(), maxlen=0)  # the first part of a damaged backup would pass for a whole ledger
+    deque(
+        Log(origin, SCHEMA).replay(), maxlen=0
+    )  # Or the first part of a damaged backup would pass for a whole ledger.
     with state_dir.claim(paths):
         _copy(origin, store := open_store(config, paths.ledger))
         location.remember(paths, config)
         if (known := _last_known(store, paths)) > location.length(store):
             note(f"This ledger once had {known} records. Run `slotbook ledger repair` to go on without the last ones.")
-        elif (known := Log(origin).last_acknowledged().number) > location.length(store):
+        elif (known := Log(origin, SCHEMA).last_acknowledged().number) > location.length(store):
             note(f"{origin} once had {known} records. Its last ones were deleted, or were not copied there.")
 
 
@@ -86,7 +92,7 @@ def repair(config_file: Path | None, state: Path | None, *, dry_run: bool) -> No
     store = require_ledger(config, paths)
     location.require_no_loss(paths, config)
     with state_dir.claim(paths):
-        planned = Repair(store, Projection(paths.projection, read_only=True))
+        planned = LedgerRepair(store, Projection(SCHEMA, paths.projection, read_only=True))
         if not planned.is_needed:
             return say("No record is damaged, so there is nothing to repair.")
         say("\n".join(planned.report))
@@ -98,17 +104,18 @@ def repair(config_file: Path | None, state: Path | None, *, dry_run: bool) -> No
 
 
 def _last_known(store: Store, paths: Paths) -> int:
-    """The number of the last record that is known to have been acknowledged."""
-    return max(Log(store).last_acknowledged().number, Projection(paths.projection, read_only=True).last_known)
+    """Returns the number of the last record that is known to have been acknowledged."""
+    return max(Log(store, SCHEMA).last_acknowledged().number, location.last_projected(paths))
 
 
 def _require_true_checkpoint(whole: Reader, paths: Paths) -> None:
-    if not (saved := Projection(paths.projection, read_only=True)).position.number:
+    """Raises if a start from the projection's checkpoint would reach another state than a replay of the whole log."""
+    if not (saved := Projection(SCHEMA, paths.projection, read_only=True)).position.number:
         return
     if saved.restore() is None:
         note(f"The checkpoint in {paths.projection} is damaged. The next start makes it again from the log.")
     quick = Reader(whole.log.store, saved)
-    with suppress(SlotbookError):  # a server may be writing, and what it adds now is not being judged
+    with suppress(SlotbookError):  # A server may be writing, and what it adds now is not being judged.
         whole.catch_up()
         quick.catch_up()
     if quick.log.position == whole.log.position and (tables := whole.state.differences(quick.state)):
@@ -119,6 +126,7 @@ def _require_true_checkpoint(whole: Reader, paths: Paths) -> None:
 
 
 def _place(text: str, endpoint: str | None, like: LedgerConfig) -> Store:
+    """Opens a backup's folder or bucket. A bucket takes the settings that it is not given from `like`."""
     if "://" not in text:
         return Folder(expand_user(text).resolve())
     try:
@@ -131,17 +139,20 @@ def _place(text: str, endpoint: str | None, like: LedgerConfig) -> Store:
 
 def _copy(source: Store, target: Store) -> None:
     require_no_overwrites(target)
-    copied = (log := Log(source)).copy_to(target)
+    copied = (log := Log(source, SCHEMA)).copy_to(target)
     more = ", and later ones of its own" if target.has_later(log.position.number, thorough=False) else ""
     say(f"Copied {copied} records. {target} now has all {log.position.number} of {source}{more}.")
 
 
 def open_for_serving(config: Config, paths: Paths) -> LedgerState:
-    """Ahead of the actor, so that whatever is wrong is said at once. It leaves the checkpoint up to date."""
+    """Opens and checks the ledger before the actor does, so that whatever is wrong is said at once.
+
+    It leaves the projection's checkpoint up to date, so the actor has nothing to replay.
+    """
     store = open_store(config.ledger, paths.ledger)
     location.require_no_loss(paths, config.ledger)
     require_no_overwrites(store)
-    reader = Reader(store, Projection(paths.projection))
+    reader = Reader(store, Projection(SCHEMA, paths.projection))
     reader.check_skipped()
     reader.projection.db.close()
     location.remember(paths, config.ledger)

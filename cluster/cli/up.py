@@ -23,13 +23,17 @@ from cluster.config.file import load_config
 from cluster.config.models import ModelConfig
 from cluster.config.schema import Config
 from cluster.config.secrets import require_oidc_secret, require_provider_keys
+from cluster.control.accounts import TENANTS
+from cluster.control.bookings.records import LIVE_BOOKINGS
+from cluster.control.devices.records import DEVICES
+from cluster.control.keys.records import KEYS
+from cluster.control.models.catalog import read_catalog
 from cluster.control.webhooks.signing import require_secrets
 from cluster.deploy import preflight, state_dir
 from cluster.deploy.ray_head import EmbeddedHead, embedded_head
 from cluster.deploy.ray_internals import has_fast_path
 from cluster.deploy.reaper import reaping_processes
 from cluster.devices.node import find_devices, read_devices
-from cluster.ledger.decisions.catalog import read_catalog
 from cluster.ledger.state import LedgerState
 from cluster.models.prepare import ModelFit, check_fit
 from cluster.models.store import ModelStore
@@ -55,9 +59,9 @@ def run(config_file: Path | None, state_folder: Path | None, host: str, port: in
         preflight.require_free_disk(paths.run)
         state = open_for_serving(config, paths)
         operator_key, key_place = state_dir.operator_key(paths, make=state.status.operator_key is None)
-        state_dir.keep_node_name(paths, {seen.value.node for seen in state.devices.values()})
+        state_dir.keep_node_name(paths, {seen.value.node for seen in state[DEVICES].values()})
         devices = find_devices(state_dir.node_name(paths), simulate)
-        models, has_no_tenants = _models_to_serve(config, state), not state.tenants
+        models, has_no_tenants = _models_to_serve(config, state), not state[TENANTS]
         _print_warnings(config, state, devices, operator_key)
         del state  # The state may be large, and the ledger's actor reads its own copy.
         require_provider_keys(models)
@@ -142,7 +146,9 @@ def _print_warnings(config: Config, state: LedgerState, devices: Sequence[Device
     models = read_catalog(config.models, state).models
     providers = (provider_device(provider) for model in models.values() for provider in model.providers)
     present, now = {*models, *providers, *(device.id for device in devices)}, utc_now()
-    stranded = [b for b in state.live.values() if b.end > now and not present.issuperset([b.model, *b.devices])]
+    stranded = [
+        b for b in state[LIVE_BOOKINGS].values() if b.end > now and not present.issuperset([b.model, *b.devices])
+    ]
     if stranded:
         first, others = stranded[0], f" and {len(stranded) - 1} more" if stranded[1:] else ""
         note(
@@ -156,7 +162,7 @@ def _print_warnings(config: Config, state: LedgerState, devices: Sequence[Device
         has_prices = prices.input_mtok or prices.output_mtok or "seat_tok_s_hour" in prices.model_fields_set
         if model.task == "generate" and is_bookable and not has_prices and any(config.prices.gpu_hour.values()):
             note(f"Warning: seats on {model.name} are free, since it has no prices. Set its prices.seat_tok_s_hour.")
-    if operator_key and any(key.revoked_at and key.sha256 == sha256(operator_key) for key in state.keys.values()):
+    if operator_key and any(key.revoked_at and key.sha256 == sha256(operator_key) for key in state[KEYS].values()):
         note("Warning: the operator's key that this start was given has been revoked, and stays so.")
 
 

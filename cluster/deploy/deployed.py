@@ -22,13 +22,13 @@ from cluster.common.paths import Paths
 from cluster.config.models import ModelConfig
 from cluster.config.schema import Config
 from cluster.config.source import HubSource, parse_source
+from cluster.control.actor import Ledger
 from cluster.deploy import actors, node_actors, ray_internals, ray_nodes, requirements, serving
 from cluster.deploy.driver import Driver
 from cluster.deploy.node_agent import sample_devices
 from cluster.deploy.node_identity import NodeIdentity, register_node, unregister_node
 from cluster.deploy.node_manager import NodeManager
 from cluster.deploy.ray_nodes import RayNode
-from cluster.ledger.actor import Ledger
 from cluster.models.prepare import inspect_for
 from cluster.models.store import ModelStore
 from cluster.protocol.callers import BootInfo

@@ -17,11 +17,11 @@ from cluster.common.errors import SlotbookError, Unavailable, explain
 from cluster.common.paths import Paths
 from cluster.config.models import ModelConfig
 from cluster.config.schema import Config
+from cluster.control import actor as ledger
 from cluster.deploy import actors
 from cluster.deploy.node_identity import NodeIdentity
 from cluster.devices.nvidia import find_gpus
 from cluster.devices.simulated import simulated_gpu
-from cluster.ledger import actor as ledger
 from cluster.ledger.reader import Reader
 from cluster.protocol.devices import Device
 from cluster.protocol.models import Weights

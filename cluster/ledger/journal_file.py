@@ -1,8 +1,8 @@
-"""The format of a gateway's usage journal, and what can be read from a damaged one.
+"""This module defines the format of a gateway's usage journal, and reads what it can from a damaged one.
 
-A line is a run in JSON, with its position in the journal and a checksum as its last fields. The ledger recognises a
-repeat by that position, so damage to one line must not move the others. The spaces after the last line reserve disk
-space for the runs that are under way.
+Each line is a usage record in JSON, whose last fields are its position in the journal and a checksum. The ledger
+recognises a repeat by that position, so damage to one line must not move the others. The spaces after the last line
+reserve disk space for the runs that are under way.
 """
 
 import re
@@ -16,24 +16,24 @@ from pydantic import ValidationError
 
 from cluster.common.errors import explain
 from cluster.common.paths import Paths
+from cluster.ledger import migrations
 from cluster.protocol.records import UsageRecord
 
 SUFFIX = ".jsonl"
 DAMAGED_SUFFIX = ".damaged"
 """A damaged journal is kept under this suffix once its whole lines are booked."""
 PADDING = b" "
-
 _START = b'{"id":'
 _CHECKED_LINE = re.compile(rb'((.*),"position":(\d+)),"crc32":(\d+)\}')
 
 
-class Contents(NamedTuple):
+class JournalContents(NamedTuple):
     runs: dict[int, UsageRecord]
-    """The runs that are whole, by position."""
+    """These are the usage records that are whole, by position."""
     is_damaged: bool
 
 
-def decode(content: bytes) -> Contents:
+def decode(content: bytes) -> JournalContents:
     runs: dict[int, UsageRecord] = {}
     following, damaged, is_damaged = 0, bytearray(), False
     # Splitting before each run too finds both of two lines whose newline was destroyed.
@@ -41,12 +41,14 @@ def decode(content: bytes) -> Contents:
         end = line.rfind(b"}") + 1
         position, run = _decode_line(line[:end])
         if run:
-            position = following + _runs_in(damaged, len(line)) if position is None else position
+            position = (
+                following + migrations.count_unnumbered_lines(damaged, len(line)) if position is None else position
+            )
             is_damaged |= bool(damaged) or position != following or end < len(line)
             runs[position], following, damaged = run, position + 1, bytearray()
         else:
             damaged += line
-    return Contents(dict(sorted(runs.items())), is_damaged or bool(damaged))
+    return JournalContents(dict(sorted(runs.items())), is_damaged or bool(damaged))
 
 
 def damage_message(path: Path) -> str:
@@ -76,16 +78,10 @@ def damage_in(paths: Paths) -> Iterator[str]:
 
 
 def _decode_line(line: bytes) -> tuple[int | None, UsageRecord | None]:
-    """The lines of the first release have neither a position nor a checksum."""
+    """Returns a line's position and usage record. The record is None if the line is damaged."""
     with suppress(ValidationError):
         if not (found := _CHECKED_LINE.fullmatch(line)):
-            return None, UsageRecord.model_validate_json(line)
+            return None, migrations.read_unnumbered_line(line)
         if b"%d" % zlib.crc32(found[1]) == found[4]:
             return int(found[3]), UsageRecord.model_validate_json(found[2] + b"}")
     return None, None
-
-
-def _runs_in(damaged: bytearray, line_bytes: int) -> int:
-    """How many lines without a position these bytes were. Counting too many could bill a later run twice."""
-    by_fields = max(damaged.count(field) for field in (b'"id":', b'"tenant":', b'"outcome":'))
-    return max(by_fields, round(len(damaged) / line_bytes))

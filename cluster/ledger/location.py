@@ -1,4 +1,4 @@
-"""Which log a state directory goes with, so that a slip in the configuration cannot start an empty one."""
+"""A state directory remembers which log it goes with, so that a slip in the configuration cannot start an empty one."""
 
 from pydantic import ValidationError
 
@@ -7,10 +7,12 @@ from cluster.common.errors import SlotbookError
 from cluster.common.paths import Paths
 from cluster.config.cluster import LedgerConfig
 from cluster.ledger.projection import Projection
+from cluster.ledger.schema import Schema
 from cluster.ledger.stores import Folder, Store, name_of, open_store
 
 
 def remembered(paths: Paths) -> LedgerConfig:
+    """Returns where the log was at the last start."""
     try:
         return LedgerConfig.model_validate_json(paths.bucket.read_bytes()) if paths.bucket.exists() else LedgerConfig()
     except ValidationError:
@@ -26,11 +28,12 @@ def remember(paths: Paths, config: LedgerConfig) -> None:
 
 
 def require_no_loss(paths: Paths, config: LedgerConfig) -> None:
+    """Refuses a configuration that moves the log to a place which lacks its records."""
     if (earlier := remembered(paths)).url == config.url:
         return
     new = open_store(config, paths.ledger)
     # The bucket that was left may be out of reach; the projection knows how long its log was.
-    known = Projection(paths.projection, read_only=True).last_known if earlier.url else length(Folder(paths.ledger))
+    known = last_projected(paths) if earlier.url else length(Folder(paths.ledger))
     if length(new) < max(known, bool(earlier.url)):
         raise SlotbookError(
             f"This state directory's ledger is in {earlier.url or paths.ledger}, and the configuration names {new}, "
@@ -40,7 +43,7 @@ def require_no_loss(paths: Paths, config: LedgerConfig) -> None:
 
 
 def length(store: Store) -> int:
-    """The number of its last record, found without listing them."""
+    """Returns the number of the store's last record, which it finds by bisection instead of listing them all."""
     present, absent = 0, 1
     while store.read(name_of(absent)) is not None:
         present, absent = absent, 2 * absent
@@ -48,3 +51,8 @@ def length(store: Store) -> int:
         middle = (present + absent) // 2
         present, absent = (present, middle) if store.read(name_of(middle)) is None else (middle, absent)
     return present
+
+
+def last_projected(paths: Paths) -> int:
+    """Returns the number of the last record that a projection in this state directory has seen."""
+    return Projection(Schema(), paths.projection, read_only=True).last_known

@@ -1,7 +1,7 @@
-"""The append-only log: one immutable file per record, under consecutive numbers.
+"""The log is append-only: it has one immutable file for each record, under consecutive numbers.
 
-A file is two lines of JSON: a header with the format and the SHA-256 of the second line, then the record.
-A store shows a file only once it is whole, so one that is cut short was damaged later, and never by a crash.
+A file is two lines of JSON: a header with the format and the SHA-256 of the second line, and then the record. A store
+shows a file only once it is whole, so one that is cut short was damaged later, and never by a crash.
 """
 
 import hashlib
@@ -17,13 +17,12 @@ from pydantic import ValidationError
 
 from cluster.common.errors import SlotbookError, explain
 from cluster.ledger.records import Change, Record
+from cluster.ledger.schema import Schema
 from cluster.ledger.stores import Store, name_of
 
 logger = logging.getLogger(__name__)
-
 FORMAT = 1
 DAMAGED_SUFFIX = ".damaged"
-
 _LAST = ".last"
 """This file names the last record that was acknowledged, whose deletion would otherwise leave no trace."""
 _PREVIOUS = re.compile(rb'"previous": ?(?:"(\w+)"|null)')
@@ -34,24 +33,27 @@ class DamagedLog(SlotbookError):
 
 
 class AnotherWriter(SlotbookError):
-    """Someone else took the next number."""
+    """Another process has written the record with the next number."""
 
 
 class Position(NamedTuple):
-    """Of the last record read or written."""
+    """A position is the number and checksum of the last record that was read or written."""
 
     number: int = 0
     checksum: str | None = None
 
 
 class Log:
-    def __init__(self, store: Store) -> None:
+    """A log reads and appends records in a store, and checks that each is whole and follows the one before."""
+
+    def __init__(self, store: Store, schema: Schema) -> None:
         self.store = store
+        self._schema = schema
         self.position = Position()
         self._writer = secrets.token_hex(8)
 
     def resume(self, position: Position) -> bool:
-        """Whether this log has that very record. If so, `replay` continues after it."""
+        """Returns whether this log has exactly that record. If it has, `replay` continues after it."""
         try:
             _, checksum = self.unwrap(position.number, self.store.read(name_of(position.number)))
         except DamagedLog:
@@ -61,7 +63,7 @@ class Log:
         return checksum == position.checksum
 
     def last_acknowledged(self) -> Position:
-        """As far as the store knows. It may lag behind the records, and is never ahead of what was written."""
+        """Returns the position that the store has noted. It may lag behind the records, but is never ahead."""
         with suppress(SlotbookError):
             return Position(*orjson.loads(self.unwrap(0, self.store.read(_LAST))[0]))
         return Position()
@@ -70,16 +72,16 @@ class Log:
         self.store.overwrite(_LAST, wrap(orjson.dumps(tuple(position)))[0])
 
     def require_whole(self, number: int) -> None:
-        """For a record that is known to have been written."""
+        """Raises if a record that is known to have been written is missing or damaged."""
         if number:
             self.unwrap(number, self.store.read(name_of(number)))
 
     def replay(self, acknowledged: int = 0) -> Iterator[Record]:
-        """Every record after `position`, each checked. They must reach the number `acknowledged`."""
+        """Yields and checks every record after `position`. The records must reach the number `acknowledged`."""
         return (record for record, _ in self._files(acknowledged))
 
     def copy_to(self, target: Store) -> int:
-        """Gives `target` each record that it lacks or has in damaged form. Returns how many."""
+        """Gives `target` each record that it lacks or has in damaged form, and returns how many those were."""
         copied = 0
         for record, content in self._files():
             name = name_of(record.number)
@@ -96,12 +98,12 @@ class Log:
                     )
                 replace_record(target, record.number, content)
             copied += 1
-        if (copy := Log(target)).last_acknowledged().number < self.position.number:
+        if (copy := Log(target, self._schema)).last_acknowledged().number < self.position.number:
             copy.note_acknowledged(self.position)
         return copied
 
     def check(self, first: int, last: int) -> Iterator[None]:
-        """Checks that these records are whole and follow each other, one for each step, without reading events."""
+        """Checks that these records are whole and follow each other. It yields after each, and parses no event."""
         contents, previous = self.store.read_from(first), None
         for number in range(first, last + 1):
             body, checksum = self.unwrap(number, next(contents, None))
@@ -111,7 +113,11 @@ class Log:
             yield
 
     def append(self, changes: Sequence[Change]) -> Record:
-        """The next record, now durable. It has other changes if an earlier append that failed had in fact arrived."""
+        """Writes the next record and returns it once it is durable.
+
+        If an earlier append seemed to fail but had in fact arrived, that record is returned instead, with its own
+        changes.
+        """
         number, previous = self.position.number + 1, self.position.checksum
         record = Record(number=number, previous=previous, writer=self._writer, changes=tuple(changes))
         content, checksum = wrap(record.model_dump_json().encode())
@@ -119,7 +125,7 @@ class Log:
             self.store.create(name_of(number), content)
         except FileExistsError:
             if (found := self.store.read(name_of(number))) is None:
-                raise  # a bucket says so too while another write of that name is under way
+                raise  # A bucket also says so while another write of that name is under way.
             if found != content:
                 record = self._take_own(found)
                 checksum = self.unwrap(number, found)[1]
@@ -132,12 +138,12 @@ class Log:
 
     def parse(self, number: int, body: bytes) -> Record:
         try:
-            return Record.model_validate_json(body)
+            return self._schema.record.model_validate_json(body)
         except ValidationError:
-            raise self._too_new(number) from None  # it is whole, so it is as some release wrote it
+            raise self._too_new(number) from None  # The record is whole, so some release wrote it like this.
 
     def unwrap(self, number: int, content: bytes | None) -> tuple[bytes, str]:
-        """Returns the body, and the checksum by which the next record knows it."""
+        """Returns a file's body, and the checksum by which the next record knows it."""
         if content is None:
             raise self._damaged(number, "is missing")
         first_line, _, body = content.partition(b"\n")
@@ -160,7 +166,7 @@ class Log:
             following = self.position.number + 1
             if following > acknowledged and not self.store.has_later(following, thorough=from_first):
                 return
-            if self.store.read(name_of(following)) is None:  # else a writer has just gone on
+            if self.store.read(name_of(following)) is None:  # Otherwise a writer has just added it.
                 raise self._damaged(following, "is missing")
 
     def _take_own(self, content: bytes) -> Record:
@@ -199,12 +205,13 @@ def wrap(body: bytes, known_as: str | None = None) -> tuple[bytes, str]:
 
 
 def previous_of(body: bytes) -> str | None:
+    """Finds the `previous` field of a record without parsing the rest."""
     found = _PREVIOUS.search(body)
     return found[1].decode() if found and found[1] else None
 
 
 def replace_record(store: Store, number: int, content: bytes) -> str:
-    """Returns the name under which the old bytes are kept. The record is never absent meanwhile."""
+    """Replaces a record so that it is never absent, and returns the name under which its old bytes are kept."""
     name = name_of(number)
     unique = f"{name}.{secrets.token_hex(4)}"
     store.create(kept := f"{unique}{DAMAGED_SUFFIX}", store.read(name) or b"")

@@ -1,22 +1,25 @@
-"""Makes a damaged log whole again, from what is left of its records and from the projection's copies.
+"""A repair makes a damaged log whole again, from what is left of its records and from the projection's copies.
 
-A record that is written anew keeps the checksum by which the next one knows it, so the whole ones stay untouched.
+A record that is written anew keeps the checksum by which the next one knows it, so the whole records stay untouched.
 """
 
+import hashlib
+import json
 import secrets
-from collections.abc import Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
+from typing import Any
 
 from cluster.common.errors import SlotbookError
-from cluster.common.units import format_nanos, format_time
-from cluster.ledger import salvage
-from cluster.ledger.invariants import violations
+from cluster.common.units import format_time
 from cluster.ledger.log import DamagedLog, Log, Position, previous_of, replace_record, wrap
-from cluster.ledger.old_projection import OldProjection
+from cluster.ledger.migrations import OldProjection
 from cluster.ledger.projection import Projection
-from cluster.ledger.records import Change, Record
+from cluster.ledger.records import Change, Event, Events, Record
+from cluster.ledger.schema import Schema
 from cluster.ledger.state import LedgerState
 from cluster.ledger.stores import Store, name_of
 
@@ -26,43 +29,51 @@ _UNKNOWN = (
 )
 
 
-class Repair:
-    """Making one reads the log and plans the repair. Only `carry_out` changes anything."""
+class Repair(ABC):
+    """Constructing a repair reads the log and plans what to do. Only `carry_out` changes anything.
+
+    A subclass supplies the abstract methods, which need to know what the events mean.
+    """
 
     def __init__(self, store: Store, saved: Projection) -> None:
         self.report: list[str] = []
-        self._store, self._log, self._books = store, Log(store), LedgerState()
+        """These lines tell the operator what is recovered and what is lost."""
+        self._schema = schema = saved.schema
+        self._store, self._log, self.state = store, Log(store, schema), schema.new_state()
         self._acknowledged = self._log.last_acknowledged()
         self._position = Position()
         self._new: dict[int, bytes] = {}
         self._lost: list[int] = []
-        """The records, since the last whole one, of which there is no copy."""
+        """These are the records, since the last whole one, of which there is no copy."""
         self._lost_after: datetime | None = None
         self._has_lost = False
         self._last_present = max((number for number, _ in store.stamps()), default=0)
         found = saved.old if saved.old and not saved.position.number else saved
         self._saved: Projection | OldProjection = found
         if not self._is_of_this_log(found):
-            self._saved = Projection()
+            self._saved = Projection(schema)
         last = max(self._last_present, self._acknowledged.number, self._saved.position.number)
         for number, content in enumerate(self._contents(last), 1):
             self._take(number, content)
-            self._books.take_changes()
+            self.state.take_changes()
             if number == self._saved.position.number and self.report:
-                self._report_lost_usage()
+                self.report += self.losses(self._saved.restore() or schema.new_state())
         self._report_lost(None)
         if self._saved is not found and found.position.number > self._position.number:
             self.report.append("The projection is of another, longer log. It is set aside.")
         if self.report:
             self.report += [_UNKNOWN] * self._has_lost
-            self.report += [f"To put right after the start: {wrong}." for wrong in violations(self._books)]
+            self.report += [f"To put right after the start: {wrong}." for wrong in self.violations()]
 
     @property
     def is_needed(self) -> bool:
         return bool(self.report)
 
     def carry_out(self, projection: Path) -> list[str]:
-        """Returns where the old files are kept. If it is interrupted, a new repair goes on from there."""
+        """Writes the repaired records, and returns where the old files are kept.
+
+        If it is interrupted, a new repair goes on from where it stopped.
+        """
         kept = []
         for number, content in self._new.items():
             if self._store.read(name_of(number)) is None:
@@ -76,6 +87,7 @@ class Repair:
         return kept
 
     def _contents(self, last: int) -> Iterator[bytes | None]:
+        """Yields the content of each record up to `last`, or None for one that is missing."""
         number = 1
         while number <= last:
             for content in self._store.read_from(number) if number <= self._last_present else ():
@@ -86,6 +98,7 @@ class Repair:
                 number += 1
 
     def _take(self, number: int, content: bytes | None) -> None:
+        """Applies one record, and plans to write it anew if it is damaged or must change."""
         body, checksum = self._body(number, content)
         record = self._log.parse(number, body) if body else None
         if record and (record.number, record.previous) != (number, self._position.checksum):
@@ -115,28 +128,33 @@ class Repair:
         return Position(number, checksum)
 
     def _body(self, number: int, content: bytes | None) -> tuple[bytes | None, str | None]:
-        """The body if that is whole, and its checksum if the whole file is."""
+        """Returns a record's body if that is whole, and its checksum if the whole file is."""
         with suppress(DamagedLog):
             body, checksum = self._log.unwrap(number, content)
             return body[:-1], checksum
         if not content:
             return None, None
         known = f"{self._acknowledged.checksum} {self._saved.position.checksum}".encode()
-        return salvage.whole_body(content, (content, self._store.read(name_of(number + 1)) or b"", known)), None
+        return _whole_body(content, (content, self._store.read(name_of(number + 1)) or b"", known)), None
 
     def _known_as(self, number: int) -> str | None:
+        """Returns the checksum by which the next record knows this one."""
         body, _ = self._body(number + 1, self._store.read(name_of(number + 1)))
         return previous_of(body) if body else None
 
     def _recover(self, number: int, content: bytes | None) -> list[Change]:
-        readable, changes = list(salvage.readable_changes(content or b"")), salvage.usable_changes(content)
+        """Returns the changes that can be recovered for a damaged record, and reports them."""
+        readable, changes = (
+            list(_readable_changes(self._schema, content or b"")),
+            _usable_changes(self._schema, content),
+        )
         if (copy := self._saved.copy_of(number)) is not None:
             changes = changes + [change for change in copy if change not in changes]
             if changes or content is not None or not self.report:
                 self.report.append(f"Record {number} is recovered from the projection, except for any usage in it.")
         else:
             if not self._lost:
-                self._lost_after = self._books.status.changed_at
+                self._lost_after = self.state.status.changed_at
             self._lost.append(number)
             if readable and not changes:
                 self._list(f"Not used from record {number}, since it may have been altered", readable)
@@ -144,21 +162,21 @@ class Repair:
         return changes
 
     def _fit(self, number: int, change: Change) -> Change:
-        """Applies a change, with what it needs and without what can no longer stand."""
+        """Applies a change, and returns it with the events that it needs and without those that can no longer stand."""
         events = []
         for event in change.events:
-            for needed in list(salvage.prerequisites(self._books, event)):
-                salvage.apply(self._books, change, needed)
+            for needed in list(self.prerequisites(event)):
+                self._apply(change, needed)
                 events.append(needed)
-                self.report.append(f"Made again, since record {number} needs it: {salvage.describe(needed)}.")
-            if salvage.apply(self._books, change, event):
+                self.report.append(f"Made again, since record {number} needs it: {self.describe(needed)}.")
+            if not self.is_orphan(event) and self._apply(change, event):
                 events.append(event)
             else:
-                self.report.append(f"Lost from record {number}, with what it refers to: {salvage.describe(event)}.")
+                self.report.append(f"Lost from record {number}, with what it refers to: {self.describe(event)}.")
         return change.model_copy(update={"events": tuple(events)})
 
     def _list(self, heading: str, changes: Sequence[Change]) -> None:
-        self.report += [f"{heading}: {salvage.describe(event)}." for change in changes for event in change.events]
+        self.report += [f"{heading}: {self.describe(event)}." for change in changes for event in change.events]
 
     def _report_lost(self, before: datetime | None) -> None:
         if not self._lost:
@@ -170,18 +188,12 @@ class Repair:
         self.report.append(f"Lost: {which}{written}, except for what is listed as recovered.")
         self._lost, self._has_lost = [], True
 
-    def _report_lost_usage(self) -> None:
-        true = self._saved.restore() or LedgerState()
-        for tenant in true.tenants:
-            if (nanos := true.amount(tenant, "spot") - self._books.amount(tenant, "spot")) > 0:
-                self.report.append(f"Lost: usage of {tenant} that had been charged {format_nanos(nanos)}.")
-
     def _remains(self, last: int) -> Iterator[tuple[int, Sequence[Change], bool]]:
         """Yields each record's number, the changes that are left of it, and whether those are all."""
         for number, content in zip(range(1, last + 1), self._contents(last), strict=False):
             body, _ = self._body(number, content)
             if not body:
-                yield number, salvage.usable_changes(content), False
+                yield number, _usable_changes(self._schema, content), False
             elif (record := self._log.parse(number, body)).number == number:
                 yield number, record.changes, True
             else:
@@ -194,3 +206,57 @@ class Repair:
             with suppress(DamagedLog):
                 return self._log.unwrap(number, self._store.read(name_of(number)))[1] == checksum
         return True
+
+    def _apply(self, change: Change, event: Event) -> bool:
+        """Applies one event of a change, and returns False if it refers to something that was lost."""
+        with suppress(LookupError), self.state.trial(keep=True):
+            self.state.apply(change.model_copy(update={"events": (event,)}))
+            return True
+        return False
+
+    @abstractmethod
+    def prerequisites(self, event: Event) -> Events:
+        """Yields events that make again what this event relies on, so that its loss takes no whole event with it."""
+
+    @abstractmethod
+    def is_orphan(self, event: Event) -> bool:
+        """Says whether an event must be dropped, although it would apply, because what it belongs to is lost."""
+
+    @abstractmethod
+    def describe(self, event: Any) -> str:
+        """Returns a few words about an event for the report."""
+
+    @abstractmethod
+    def losses(self, checkpoint: LedgerState) -> Iterator[str]:
+        """Yields a line of the report for each thing that the projection's checkpoint has and `state` lacks."""
+
+    @abstractmethod
+    def violations(self) -> list[str]:
+        """Returns the invariants that the repaired state breaks."""
+
+
+def _whole_body(content: bytes, witnesses: Collection[bytes]) -> bytes | None:
+    """Returns the body of a file whose damage is all around it, provided that one of the witnesses has its checksum."""
+    body = content[content.find(b'{"number":') : content.rfind(b"}") + 1]
+    checksum = hashlib.sha256(body).hexdigest().encode()
+    return body if any(checksum in witness for witness in witnesses) else None
+
+
+def _usable_changes(schema: Schema, content: bytes | None) -> list[Change]:
+    """Returns the complete changes of a file that was cut short, since what is left of it is as it was written.
+
+    A file with any other damage gives none, because a digit in it may have changed.
+    """
+    if not content or b"\n" in content.partition(b'"changes":[')[2] or content.rstrip(b"\0").endswith(b"]}]}"):
+        return []
+    return list(_readable_changes(schema, content))
+
+
+def _readable_changes(schema: Schema, content: bytes) -> Iterator[Change]:
+    """Yields the changes at the start of a damaged file that are complete."""
+    text, decoder = content.partition(b'"changes":[')[2].decode(errors="replace"), json.JSONDecoder()
+    with suppress(ValueError):
+        while True:
+            end = decoder.raw_decode(text)[1]
+            yield schema.change.model_validate_json(text[:end])
+            text = text[end + 1 :]

@@ -1,6 +1,6 @@
-"""Checks the records that a start does not replay.
+"""The scrubber checks the records that a start does not replay.
 
-Reading years of records at every start would take hours. So a block of records that has been read is noted with a
+Reading years of records at every start would take hours. So each block of records that has been read is noted with a
 digest of its files' sizes and times, and a start reads only the blocks whose digest is new.
 """
 
@@ -26,7 +26,7 @@ class Scrubber:
         self._log = log
         self._projection = projection
         self._checked: dict[int, int] = {}
-        """The digest of each block when it was last found whole, by the number of its first record."""
+        """This maps the number of a block's first record to the digest that it had when it was last found whole."""
         if projection.source:
             with suppress(OSError, ValidationError):
                 self._checked = _DIGESTS.validate_json((projection.source / _FILE).read_bytes())

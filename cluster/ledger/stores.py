@@ -1,4 +1,4 @@
-"""Where the log's files are kept: a folder, or a bucket. Failures of either are OSError."""
+"""A store keeps the log's files, in a folder or in an S3 bucket. Both kinds raise OSError when they fail."""
 
 import errno
 import os
@@ -24,37 +24,40 @@ _PROBED = 1000
 
 
 def name_of(number: int) -> str:
+    """Returns the file name of the record with this number."""
     return f"{number:012}{_SUFFIX}"
 
 
 def _number_of(name: str) -> int:
+    """Returns the number of the record in this file, or 0 if the file is no record."""
     stem = name.removesuffix(_SUFFIX)
     return int(stem) if stem != name and stem.isascii() and stem.isdecimal() else 0
 
 
 class Store(Protocol):
     def create(self, name: str, content: bytes) -> None:
-        """Durable once it returns. Raises FileExistsError rather than overwrite."""
+        """Writes a file that is durable once this returns. It raises FileExistsError rather than overwrite one."""
 
     def overwrite(self, name: str, content: bytes) -> None:
-        """Cheap, and not certain to outlast a power cut."""
+        """Writes a file cheaply, with no promise that it outlasts a power cut."""
 
     def read(self, name: str) -> bytes | None: ...
 
     def read_from(self, number: int) -> Iterator[bytes]:
-        """Records, until one is not there."""
+        """Yields the contents of the records from this number on, until one is absent."""
 
-    def has_later(self, number: int, *, thorough: bool) -> bool: ...
+    def has_later(self, number: int, *, thorough: bool) -> bool:
+        """Says whether a record with a higher number exists. Unless `thorough`, it may look only a little ahead."""
 
     def stamps(self) -> Iterator[tuple[int, str]]:
-        """Each record's number, in any order, with a text that changes whenever its file is changed."""
+        """Yields each record's number, in any order, with a text that changes whenever its file is changed."""
 
     def rename(self, name: str, to: str) -> None: ...
 
     def delete(self, name: str) -> None: ...
 
     def sizes(self) -> dict[str, int]:
-        """Of all its files, by name."""
+        """Returns the size of every file in the store, by name."""
 
 
 def open_store(config: LedgerConfig, folder: Path) -> Store:
@@ -62,12 +65,15 @@ def open_store(config: LedgerConfig, folder: Path) -> Store:
 
 
 def open_run_store(config: LedgerConfig, folder: Path) -> Store:
-    """In a bucket its name sorts before every record, so that a search for later records never lists it."""
+    """Opens the store of background runs.
+
+    In a bucket its prefix sorts before every record, so that a search for later records never lists it.
+    """
     return open_store(config.model_copy(update={"url": config.url and f"{config.url}/.runs"}), folder)
 
 
 def require_no_overwrites(store: Store) -> None:
-    """Some servers accept a conditional write and ignore its condition. Two writers would then both succeed."""
+    """Raises if the store ignores the condition of a conditional write, so that two writers could both succeed."""
     name = f".probe-{secrets.token_hex(8)}"
     try:
         store.create(name, b"first")
@@ -79,7 +85,7 @@ def require_no_overwrites(store: Store) -> None:
                 "Use a server that honours `If-None-Match: *`."
             )
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):  # on a full disk, what is there can still be served
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):  # A ledger on a full disk can still serve.
             raise
     finally:
         with suppress(OSError):
@@ -87,6 +93,8 @@ def require_no_overwrites(store: Store) -> None:
 
 
 class Folder:
+    """This store is a folder on a local or shared filesystem."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
 
@@ -114,7 +122,7 @@ class Folder:
             number += 1
 
     def has_later(self, number: int, *, thorough: bool) -> bool:
-        if not thorough or not self._path.is_dir():  # listing millions of files takes seconds
+        if not thorough or not self._path.is_dir():  # Listing millions of files takes seconds.
             return any((self._path / name_of(number + ahead)).exists() for ahead in range(1, _PROBED))
         with os.scandir(self._path) as entries:
             return any(_number_of(entry.name) > number for entry in entries)
@@ -142,6 +150,8 @@ class Folder:
 
 
 class Bucket:
+    """This store is a prefix in an S3 bucket, whose server must honour conditional writes."""
+
     def __init__(self, config: LedgerConfig) -> None:
         assert config.url is not None
         self._url = config.url
@@ -174,6 +184,7 @@ class Bucket:
         return None
 
     def read_from(self, number: int) -> Iterator[bytes]:
+        """Reads ahead in parallel. It begins with one read, since most calls find few records or none."""
         with ThreadPoolExecutor(_READS_AT_ONCE) as pool:
             for size in (min(2**doublings, _READS_AT_ONCE) for doublings in count()):
                 contents = pool.map(self.read, map(name_of, range(number, number := number + size)))
@@ -222,7 +233,10 @@ class BucketFailed(OSError, SlotbookError):
 
 
 def _credentials(config: LedgerConfig) -> dict[str, str]:
-    """Given none, the library would ask a cloud's metadata address for the instance's own."""
+    """Returns the credentials in the environment, and refuses to go on without any unless that is configured.
+
+    Given none, the library would ask a cloud's metadata address for those of the instance.
+    """
     names = ("access_key_id", "secret_access_key", "session_token")
     found = {name: os.environ.get(f"AWS_{name.upper()}", "").strip() for name in names}
     if found["access_key_id"] and found["secret_access_key"]:

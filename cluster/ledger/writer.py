@@ -1,28 +1,24 @@
-"""The one path by which the books change: decide, make it durable, and only then believe it.
+"""The writer is the one path by which the ledger state changes: decide, make it durable, and only then apply it.
 
-Decisions that arrive during a write go into the next record together, so that one sync serves many. Each sees those
-before it, in a trial that is taken back before anything else can look.
+Decisions that arrive during a write go into the next record together, so that one sync serves many. Each sees the
+effect of those before it, in a trial that is taken back before anything else can look at the state.
 """
 
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from datetime import datetime
 
 from cluster.common.clock import Clock
 from cluster.common.errors import Unavailable, explain
 from cluster.common.metrics import WORK_BOUNDS_S, Histogram
 from cluster.ledger.log import AnotherWriter
 from cluster.ledger.reader import Reader
-from cluster.ledger.records import Change, Event
-from cluster.ledger.state import LedgerState
+from cluster.ledger.records import Change
+from cluster.ledger.state import Decide
 
 logger = logging.getLogger(__name__)
-
-Decide = Callable[[LedgerState, datetime], Iterable[Event]]
-
 _LARGEST_GROUP = 64
 
 
@@ -35,22 +31,27 @@ class _Proposal:
 
 
 class Writer:
-    def __init__(self, reader: Reader, clock: Clock, on_change: Callable[[], None] = lambda: None) -> None:
+    def __init__(
+        self, reader: Reader, clock: Clock, on_applied: Callable[[Sequence[Change]], None] = lambda changes: None
+    ) -> None:
         self._reader = reader
         self._clock = clock
-        self._on_change = on_change
+        self._on_applied = on_applied
         self._waiting: list[_Proposal] = []
         self._writing: asyncio.Task[None] | None = None
         self.fault: str | None = None
-        """Why the last write failed. It may have arrived all the same; the next write finds out."""
+        """This says why the last write failed.
+
+        That write may have arrived all the same, which the next one finds out.
+        """
         self.is_fenced = False
-        """Another writer has the log, and this one never writes again."""
-        self.turn = asyncio.Lock()
-        """Held from a decision until it is applied. Whoever promises money by other means takes it too."""
+        """Once another writer has taken the log, this one never writes again."""
+        self.lock = asyncio.Lock()
+        """The lock is held from a decision until it is applied. Whoever promises money by other means takes it too."""
         self.times = Histogram(WORK_BOUNDS_S)
-        self.on_applied: Callable[[Sequence[Change]], None] = lambda changes: None
 
     async def commit(self, actor: str, decide: Decide) -> None:
+        """Runs a decision, and returns once its events are durable and applied. It raises the decision's refusal."""
         proposal = _Proposal(actor, decide, asyncio.get_running_loop().create_future())
         self._waiting.append(proposal)
         if self._writing is None or self._writing.done():
@@ -60,14 +61,15 @@ class Writer:
 
     async def _write_all(self) -> None:
         while self._waiting:
-            async with self.turn:
+            async with self.lock:
                 group, self._waiting = self._waiting[:_LARGEST_GROUP], self._waiting[_LARGEST_GROUP:]
                 failure = await self._attempt(group)
-            for proposal in group:  # a refusal may rest on a change before it, so it too waits for the write
+            for proposal in group:  # A refusal may rest on a change before it, so it too waits for the write.
                 proposal.outcome.set_result(failure or proposal.refusal)
             await asyncio.sleep(0)
 
     async def _attempt(self, group: Sequence[_Proposal]) -> Exception | None:
+        """Writes a group, and returns the error for all of its proposals if that fails."""
         try:
             await self._write(group)
         except (OSError, AnotherWriter) as error:
@@ -83,6 +85,7 @@ class Writer:
         return None
 
     async def _write(self, group: Sequence[_Proposal]) -> None:
+        """Decides again whenever the log turns out to hold an earlier write that had seemed to fail."""
         if self.is_fenced:
             raise AnotherWriter(self.fault)
         while changes := self._decide(group):
@@ -91,19 +94,18 @@ class Writer:
             self.times.observe(time.monotonic() - began_s)
             self.fault = None
             self._reader.take(record)
-            self.on_applied(record.changes)
-            self._on_change()
+            self._on_applied(record.changes)
             if record.changes == changes:
                 return
 
     def _decide(self, group: Sequence[_Proposal]) -> tuple[Change, ...]:
-        books, changes = self._reader.state, []
-        with books.trial():
+        state, changes = self._reader.state, []
+        with state.trial():
             for proposal in group:
                 now, proposal.refusal = self._clock(), None
                 try:
-                    with books.trial(keep=True):
-                        if events := books.follow(proposal.decide(books, now), now, proposal.actor):
+                    with state.trial(keep=True):
+                        if events := state.follow(proposal.decide(state, now), now, proposal.actor):
                             changes.append(Change(at=now, actor=proposal.actor, events=events))
                 except Exception as refusal:
                     proposal.refusal = refusal

@@ -9,9 +9,11 @@ from typing import Any
 
 import psutil
 
+from cluster.control.bookings.records import BookingEnded, BookingMade
+from cluster.control.integrity import violations
+from cluster.control.registry import SCHEMA
+from cluster.control.tenants import CreditAdded
 from cluster.ledger import records
-from cluster.ledger.invariants import violations
-from cluster.ledger.state import LedgerState
 from cluster.protocol.records import UsageShipped
 from loadtest.chaos.client import BOOKER, RecordingClient
 from loadtest.chaos.deployment import CREDIT_NANOS, ChaosDeployment, require
@@ -22,7 +24,7 @@ _ENGINE = "cluster.engines.simulator"
 
 def oversold(log: Sequence[records.Record]) -> Iterator[Finding]:
     """Checks the ledger's invariants after every record, since a later cancellation would hide a device sold twice."""
-    state, known = LedgerState(), set[str]()
+    state, known = SCHEMA.new_state(), set[str]()
     for record in log:
         for change in record.changes:
             state.apply(change)
@@ -33,9 +35,9 @@ def oversold(log: Sequence[records.Record]) -> Iterator[Finding]:
 
 def lost_or_repeated(history: History, events: Sequence[records.Event]) -> Iterator[Finding]:
     """Checks that whatever was acknowledged is in the log exactly once, and whatever failed at most once."""
-    made = Counter(e.booking for e in events if isinstance(e, records.BookingMade))
-    cancelled = Counter(e.booking for e in events if isinstance(e, records.BookingEnded) and e.state == "cancelled")
-    credits = Counter(e.nanos for e in events if isinstance(e, records.CreditAdded) and e.nanos != CREDIT_NANOS)
+    made = Counter(e.booking for e in events if isinstance(e, BookingMade))
+    cancelled = Counter(e.booking for e in events if isinstance(e, BookingEnded) and e.state == "cancelled")
+    credits = Counter(e.nanos for e in events if isinstance(e, CreditAdded) and e.nanos != CREDIT_NANOS)
     runs = Counter(run.id for e in events if isinstance(e, UsageShipped) for run in e.runs)
     sent = [*history.requests, *history.probes]
     yield from _logged_once("booking", made, history.bookings, {})

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from cluster.common.paths import Paths
+from cluster.control.registry import SCHEMA
 from cluster.ledger.log import Log
 from cluster.ledger.stores import Folder
 from loadtest.chaos import checks, load
@@ -64,7 +65,7 @@ def _check(deployment: ChaosDeployment, outcomes: Sequence[FaultOutcome], before
         deployment.ray.run("slotbook", "ledger", "verify", "--state-dir", deployment.ray.state)
     except (CallFailed, RuntimeError) as error:
         texts.append(f"The ledger could not be verified: {error}")
-    log = list(Log(Folder(Paths.find(deployment.ray.state).ledger)).replay())
+    log = list(Log(Folder(Paths.find(deployment.ray.state).ledger), SCHEMA).replay())
     events = [event for record in log for change in record.changes for event in change.events]
     for text in texts or checks.wrong_balance(client, events):
         deployment.add_finding(text)

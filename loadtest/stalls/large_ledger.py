@@ -5,8 +5,14 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from cluster.common.paths import Paths
-from cluster.ledger import records
+from cluster.control.bookings.records import BookingEnded, BookingMade
+from cluster.control.devices.records import DeviceSeen
+from cluster.control.feeds import FeedSet
+from cluster.control.keys.records import KeyCreated, KeyRevoked
+from cluster.control.registry import SCHEMA
+from cluster.control.tenants import TenantCreated
 from cluster.ledger.log import Log
+from cluster.ledger.records import Change, Event
 from cluster.ledger.stores import Folder
 from cluster.protocol.callers import sha256
 from cluster.protocol.records import UsageRecord, UsageShipped
@@ -34,19 +40,17 @@ def fill(paths: Paths, now: datetime, model: str = "m", share: float = 1) -> Non
     All but 500 of the keys are revoked. With a `share` below 1 there is that much of each.
     """
     tenants, key_count, devices, bookings = (round(share * most) for most in (5000, 10_000, 500, 1000))
-    log, began = Log(Folder(paths.ledger)), now - timedelta(days=_DAYS)
+    log, began = Log(Folder(paths.ledger), SCHEMA), now - timedelta(days=_DAYS)
 
-    def write(at: datetime, events: Iterable[records.Event]) -> None:
-        log.append([records.Change(at=at, actor="operator", events=tuple(events))])
+    def write(at: datetime, events: Iterable[Event]) -> None:
+        log.append([Change(at=at, actor="operator", events=tuple(events))])
 
-    write(
-        began, (records.TenantCreated(tenant=name, prepaid=False) for name in (TENANT, *map(str, range(tenants - 1))))
-    )
-    write(began, (records.DeviceSeen(device=f"d{n}", node=f"n{n // 8}", device_type="H100") for n in range(devices)))
+    write(began, (TenantCreated(tenant=name, prepaid=False) for name in (TENANT, *map(str, range(tenants - 1)))))
+    write(began, (DeviceSeen(device=f"d{n}", node=f"n{n // 8}", device_type="H100") for n in range(devices)))
     keys = [f"key_{n:016x}" for n in range(key_count)]
-    write(began, (records.KeyCreated(key=key, tenant=TENANT, sha256=sha256(key), name="n" * 64) for key in keys))
-    write(began, (records.KeyRevoked(key=key) for key in keys[devices:]))
-    write(began, [records.FeedSet(tenant=TENANT, sha256=sha256(FEED))])
+    write(began, (KeyCreated(key=key, tenant=TENANT, sha256=sha256(key), name="n" * 64) for key in keys))
+    write(began, (KeyRevoked(key=key) for key in keys[devices:]))
+    write(began, [FeedSet(tenant=TENANT, sha256=sha256(FEED))])
     used: Any = {
         "input_tokens": 20_000,
         "output_tokens": 500,
@@ -67,6 +71,6 @@ def fill(paths: Paths, now: datetime, model: str = "m", share: float = 1) -> Non
             "devices": (f"d{n % devices}",),
             "hour_nanos": 10**9,
         }
-        made = records.BookingMade(booking=booking, start=start, end=start + timedelta(hours=1), **terms)
-        ended = records.BookingEnded(booking=booking, state="cancelled", end=start, nanos=0)
+        made = BookingMade(booking=booking, start=start, end=start + timedelta(hours=1), **terms)
+        ended = BookingEnded(booking=booking, state="cancelled", end=start, nanos=0)
         write(now, [made, ended] if n < bookings // 5 else [made])

@@ -10,7 +10,7 @@ from starlette.requests import Request, cookie_parser
 from starlette.responses import Response
 
 from cluster.common.errors import Forbidden
-from cluster.ledger.decisions.sign_ins import LASTS
+from cluster.control.sign_ins import SIGN_IN_LASTS
 
 NAME = "slotbook_sign_in"
 
@@ -52,7 +52,7 @@ def is_behind_tls(request: Request) -> bool:
 
 
 def set_sign_in(request: Request, response: Response, secret: str) -> None:
-    max_age_s = int(LASTS.total_seconds())
+    max_age_s = int(SIGN_IN_LASTS.total_seconds())
     response.set_cookie(NAME, secret, max_age_s, secure=is_behind_tls(request), httponly=True, samesite="strict")
 
 

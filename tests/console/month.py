@@ -7,6 +7,11 @@ from itertools import count, groupby
 
 from cluster.booking.pricing import time_charge
 from cluster.config.gateway import LONGEST_GRACE
+from cluster.control.bookings.records import BookingChecked, BookingEnded, BookingMade, BookingStarted
+from cluster.control.devices.records import DeviceSeen
+from cluster.control.keys.records import KeyCreated
+from cluster.control.registry import SCHEMA
+from cluster.control.tenants import CreditAdded, TenantCreated
 from cluster.ledger import records
 from cluster.ledger.log import Log
 from cluster.ledger.stores import Folder
@@ -58,7 +63,7 @@ class Month:
         self._midnight = now.replace(hour=0, minute=0, second=0, microsecond=0)
         self._chance, self._changes, self._journals = random.Random(8), [], count()
         self._began = self._midnight - 30 * DAY
-        seen = (records.DeviceSeen(device=d.id, node=d.node, device_type=d.type) for d in devices)
+        seen = (DeviceSeen(device=d.id, node=d.node, device_type=d.type) for d in devices)
         self._note(self._began, "ledger", *seen)
         for number, team in enumerate(TEAMS):
             self._add_team(team, len(devices) * NANOS * (1500 - 200 * number) if number < 4 else None)
@@ -80,7 +85,7 @@ class Month:
         return self
 
     def write(self, paths):
-        log, changes = Log(Folder(paths.ledger)), sorted(self._changes, key=lambda change: change.at)
+        log, changes = Log(Folder(paths.ledger), SCHEMA), sorted(self._changes, key=lambda change: change.at)
         # A record holds only changes of about one moment, since the ledger forgets what ended a while ago.
         for _, together in groupby(changes, lambda change: (change.at - self._began) // LONGEST_GRACE):
             log.append(list(together))
@@ -89,12 +94,12 @@ class Month:
         self._changes.append(records.Change(at=at, actor=actor, events=events))
 
     def _add_team(self, team, credit):
-        events = [records.TenantCreated(tenant=team, prepaid=bool(credit))]
+        events = [TenantCreated(tenant=team, prepaid=bool(credit))]
         if credit:
-            events.append(records.CreditAdded(tenant=team, nanos=credit))
+            events.append(CreditAdded(tenant=team, nanos=credit))
         for name in TEAMS[team]:
             secret = sha256(f"sample-{team}-{name}")
-            events.append(records.KeyCreated(key=_key_id(team, name), tenant=team, sha256=secret, name=name))
+            events.append(KeyCreated(key=_key_id(team, name), tenant=team, sha256=secret, name=name))
         self._note(self._began, "operator", *events)
 
     def _fits(self, name, device):
@@ -118,18 +123,18 @@ class Month:
         booking, end = f"bk_{self._chance.getrandbits(64):016x}", start + hours * HOUR
         kind, key = "seat" if seat else "gpu", _key_id(team, self._chance.choice(TEAMS[team]))
         terms = {"model": name, "devices": (device.id,), "hour_nanos": hour_nanos, "seat": seat, "floats": False}
-        made = records.BookingMade(booking=booking, tenant=team, kind=kind, start=start, end=end, lead_s=60, **terms)
+        made = BookingMade(booking=booking, tenant=team, kind=kind, start=start, end=end, lead_s=60, **terms)
         self._note(max(self._began, min(start, self._midnight) - self._chance.randrange(1, 72) * HOUR), key, made)
         self.bookings += 1
         if start < self.now:
-            checked = records.BookingChecked(booking=booking, result="passed")
-            self._note(start, "ledger", checked, records.BookingStarted(booking=booking, start=start, end=end))
+            checked = BookingChecked(booking=booking, result="passed")
+            self._note(start, "ledger", checked, BookingStarted(booking=booking, start=start, end=end))
             if traffic:
                 requests = round(hours * (120 if end > self.now else 8))
                 self._ship(team, name, device, start, end, requests, 0.2 if seat else 0.65, tier=kind, booking=booking)
         if end < self.now:
             nanos = time_charge(hour_nanos, end - start)
-            self._note(end, "ledger", records.BookingEnded(booking=booking, state="completed", end=end, nanos=nanos))
+            self._note(end, "ledger", BookingEnded(booking=booking, state="completed", end=end, nanos=nanos))
 
     def _ship(self, team, name, device, start, end, requests, busy, tier="spot", booking=None):
         chance, runs = self._chance, []

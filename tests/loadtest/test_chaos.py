@@ -5,6 +5,8 @@ from datetime import timedelta
 import pytest
 
 from cluster.common.clock import utc_now
+from cluster.control.bookings.records import BookingEnded, BookingMade
+from cluster.control.tenants import CreditAdded, TenantCreated
 from cluster.ledger import records
 from cluster.protocol.records import UsageRecord, UsageShipped
 from loadtest.chaos import checks
@@ -23,7 +25,7 @@ def shipped(*ids):
 
 def made(booking):
     terms = {"kind": "gpu", "model": "m", "devices": ["d"], "hour_nanos": 0}
-    return records.BookingMade(booking=booking, tenant="t", start=NOW, end=NOW + timedelta(hours=1), **terms)
+    return BookingMade(booking=booking, tenant="t", start=NOW, end=NOW + timedelta(hours=1), **terms)
 
 
 def request(name="a", failure=None, sent=1, took_s=1):
@@ -44,7 +46,7 @@ def test_a_seed_repeats_the_plan_and_every_kind_is_in_it():
 def test_what_was_acknowledged_is_in_the_log_once_and_what_failed_at_most_once():
     sent_requests = [request("kept"), request("lost"), request("refused", "503"), request("twice", "cut off")]
     history = History(requests=sent_requests, bookings={"b": 1}, cancellations={"b": 2}, credits={7: 3})
-    credit = records.CreditAdded(tenant="t", nanos=7)
+    credit = CreditAdded(tenant="t", nanos=7)
     assert texts(checks.lost_or_repeated(history, [made("b"), credit, credit, shipped("kept", "twice", "twice")])) == [
         "The cancellation b is in the log 0 times.",
         "The credit 7 is in the log 2 times.",
@@ -54,10 +56,10 @@ def test_what_was_acknowledged_is_in_the_log_once_and_what_failed_at_most_once()
 
 
 def test_a_device_sold_twice_is_found_though_one_booking_was_cancelled_later():
-    ended = records.BookingEnded(booking="b", state="cancelled", end=NOW, nanos=0)
+    ended = BookingEnded(booking="b", state="cancelled", end=NOW, nanos=0)
     log = [
         records.Record(number=number, previous=None, changes=[records.Change(at=NOW, actor="ledger", events=[event])])
-        for number, event in enumerate([records.TenantCreated(tenant="t", prepaid=False), made("a"), made("b"), ended])
+        for number, event in enumerate([TenantCreated(tenant="t", prepaid=False), made("a"), made("b"), ended])
     ]
     (text,) = texts(checks.oversold(log))
     assert "record 2, device d is oversold" in text

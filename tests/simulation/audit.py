@@ -3,10 +3,12 @@
 from collections import Counter
 from datetime import timedelta
 
-from cluster.ledger import records
-from cluster.ledger.invariants import violations
+from cluster.booking.calendar import Calendar
+from cluster.control.accounts import TENANTS, account_nanos
+from cluster.control.bookings.records import ENDED_BOOKINGS, LIVE_BOOKINGS, BookingEnded, BookingMade
+from cluster.control.integrity import violations
+from cluster.control.registry import SCHEMA
 from cluster.ledger.log import Log
-from cluster.ledger.state import LedgerState
 from cluster.protocol.callers import QuotaKey
 from cluster.protocol.heartbeat import LEASE_S
 from cluster.protocol.reconcile import ActualState
@@ -27,7 +29,7 @@ def ledger_time():
 
 class Audit:
     def __init__(self, deployment):
-        self.state, self.log = LedgerState(), Log(deployment.store)
+        self.state, self.log = SCHEMA.new_state(), Log(deployment.store, SCHEMA)
         self.credits, self.bookings = [], []
         """These are the credits and the bookings that were acknowledged."""
         self._d = deployment
@@ -55,7 +57,7 @@ class Audit:
 
     def note_prompt(self, replica, prompt):
         """A tenant's prompt is its name."""
-        for b in self.state.live.values() if prompt in self.state.tenants else ():
+        for b in self.state[LIVE_BOOKINGS].values() if prompt in self.state[TENANTS] else ():
             is_theirs = b.is_active and not (b.seat or b.is_down) and ledger_time() < b.end
             is_intrusion = is_theirs and b.tenant != prompt and replica.devices & set(b.devices)
             require(not is_intrusion, f"oversold: {prompt} was let onto {replica.id} during {b.id}")
@@ -70,7 +72,7 @@ class Audit:
     def _was_booked(self, run):
         """If its tenant had a booking meanwhile, a later attempt of the run may have been free."""
         self.read_on()
-        theirs = (b for b in (*self.state.live.values(), *self._ended.values()) if b.tenant == run.tenant)
+        theirs = (b for b in (*self.state[LIVE_BOOKINGS].values(), *self._ended.values()) if b.tenant == run.tenant)
         return any(b.model == run.model and b.start <= ledger_time() and run.at < b.end for b in theirs)
 
     def note_lost(self, node):
@@ -118,17 +120,17 @@ class Audit:
             promised[node.name] += 0 if node.serving.is_dead else node.gateway.lease_pool.unspent()[BALANCE]
             if now_s() > self._due_s[node.name] or (node.name in self._unheard and not node.is_listed):
                 self._at_stake[node.name] = max(self._at_stake[node.name], promised[node.name])
-        excess = promised.total() + self._forgiven - self.state.amount(PREPAID, "available")
+        excess = promised.total() + self._forgiven - account_nanos(self.state, PREPAID, "available")
         allowed = self._forgivable + self._at_stake.total()
         require(excess <= allowed, f"overdrawn: gateways hold or have spent {excess - allowed} nanos too many")
 
     def _note(self, event):
         match event:
-            case records.BookingMade():
+            case BookingMade():
                 require(event.end - event.start not in self._made.values(), f"charged twice: {event}")
                 self._made[event.booking] = event.end - event.start
-            case records.BookingEnded():
-                self._ended[event.booking] = self.state.ended[event.booking].value
+            case BookingEnded():
+                self._ended[event.booking] = self.state[ENDED_BOOKINGS][event.booking].value
             case UsageShipped():
                 for run in event.runs:
                     require(run.id not in self._billed, f"charged twice: {run.id}")
@@ -149,31 +151,33 @@ class Audit:
             yield f"{len(self._d.live_drivers)} drivers run"
 
     def booking_states(self):
-        return Counter(booking.state for booking in (*self.state.live.values(), *self._ended.values()))
+        return Counter(booking.state for booking in (*self.state[LIVE_BOOKINGS].values(), *self._ended.values()))
 
     def _of_the_ledger(self):
         ledger, now = self._d.ledger, ledger_time()
         if self._unbooked:
             yield f"unbilled: {list(self._unbooked)}"
-        if differences := self.state.differences(ledger._books):
+        if differences := self.state.differences(ledger.plane.state):
             yield f"lost: the ledger's books differ from its log: {differences}"
-        if (credit := -self.state.amount(PREPAID, "credit")) != sum(self.credits):
+        if (credit := -account_nanos(self.state, PREPAID, "credit")) != sum(self.credits):
             yield f"lost or doubled: the credit is {credit}, and {sum(self.credits)} was acknowledged"
         in_service = {
-            status.device.id for status in (ledger._observed or ActualState()).devices if status.state == "ready"
+            status.device.id
+            for status in (ledger.plane.cluster.actual or ActualState()).devices
+            if status.state == "ready"
         }
         if away := {device.id for node in self._d.nodes.values() for device in node.devices} - in_service:
             yield f"not back in service: {sorted(away)}"
         held = sum(node.gateway.lease_pool.unspent()[BALANCE] for node in self._d.nodes.values())
-        if (leased := ledger._gateways.leased(BALANCE)) != held:
+        if (leased := ledger.plane.gateways.leased(BALANCE)) != held:
             yield f"leaked: the ledger has leased {leased} nanos, and the gateways hold {held}"
-        for booking in self.state.live.values():
+        for booking in self.state[LIVE_BOOKINGS].values():
             if booking.start <= now and (not booking.is_active or booking.is_down or booking.end < now):
                 yield f"the booking {booking} is neither served nor ended"
 
     def _of_engines(self):
         engines = [e for n in self._d.nodes.values() for owner in n.owners.values() for e in owner.engines.values()]
-        booked = {device for b in self.state.calendar.due(ledger_time()) for device in b.devices}
+        booked = {device for b in self.state[Calendar].due(ledger_time()) for device in b.devices}
         free = sum(len(node.devices) for node in self._d.nodes.values()) - len(booked)
         for model in (model for model in self._d.config.models if model.runs_engines):
             running = sum(engine.state == "ready" and engine.spec.model == model for engine in engines)

@@ -9,7 +9,8 @@ from functools import partial
 from cluster.common.errors import Superseded, Unavailable
 from cluster.common.ids import new_id
 from cluster.common.paths import Paths
-from cluster.ledger.actor import Ledger
+from cluster.control.actor import Ledger
+from cluster.control.registry import SCHEMA
 from cluster.ledger.projection import Projection
 from cluster.ledger.reader import Reader
 from cluster.protocol.callers import OPERATOR, BootInfo, ChangeContext
@@ -85,7 +86,7 @@ class Deployment:
             ask, since_s = ChangeContext(OPERATOR, new_id("idempotency")), now_s()
             while now_s() - since_s < 300:
                 with suppress(Unavailable):
-                    return await getattr(self.remote_ledger(), method)(ask, *arguments, **keywords)
+                    return await self.remote_ledger().call(method, ask, *arguments, **keywords)
                 await pause(1)
             raise Broken(f"hanging: {method} was never answered")
 
@@ -94,7 +95,7 @@ class Deployment:
     def start_ledger(self):
         """The ledger starts from its checkpoint, or else replays the log from the first record."""
         self.store.land()
-        projection = self.ledger._projection if self.ledger and self.rng.random() < 0.7 else Projection()
+        projection = self.ledger._projection if self.ledger and self.rng.random() < 0.7 else Projection(SCHEMA)
         self.ledger_process = Process(HEAD)
         self.ledger = self.ledger_process.call(_Ledger, self, projection)
         self.audit.note_new_ledger()

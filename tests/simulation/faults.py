@@ -95,14 +95,14 @@ async def long_partition(d, node, duration_s):
 
 async def maintenance(d, node, duration_s):
     with suppress(NotFound):  # It may be over before the answer is made.
-        await d.change("block", (node.name,), None, timedelta(seconds=duration_s), None)
+        await d.change("maintenance.schedule", (node.name,), None, timedelta(seconds=duration_s), None)
     await pause(duration_s)
 
 
 async def drain(d, node, duration_s):
-    await d.change("set_drained", node.name, drained=True)
+    await d.change("nodes.drain", node.name)
     await pause(duration_s)
-    await d.change("set_drained", node.name, drained=False)
+    await d.change("nodes.undo_drain", node.name)
 
 
 async def quarantine(d, node, duration_s):

@@ -14,6 +14,7 @@ from unittest import mock
 
 import aiohttp
 
+from cluster.control.bookings.records import LIVE_BOOKINGS
 from serve_app.gateway import journal
 from tests.simulation import fake_peers, faults
 from tests.simulation.deployment import Deployment
@@ -105,7 +106,7 @@ async def _story(d, tenants, drawn):
 
     await _until_none(unresolved, tenants.answered_within_s + _RECOVERS_WITHIN_S)
     for node in d.nodes.values():
-        is_full = len({b.devices for b in d.audit.state.live.values()}) > 2
+        is_full = len({b.devices for b in d.audit.state[LIVE_BOOKINGS].values()}) > 2
         answer = await tenants.ask(node, "acme", "m")
         require(answer.ending == "completed" or is_full, f"after the faults, {node.name} answers {answer}")
     await _until_none(unresolved)
@@ -171,7 +172,9 @@ def _simulated_machine(d, loop, folder):
         "cluster.common.files.sync": lambda path: None,
         "serve_app.gateway.journal._open_locked": open_journal,
         "serve_app.gateway.gateway.Upstreams": lambda: d.replicas,
-        "cluster.ledger.routes.DIALECTS": {"simulated": "vllm" if d.setup.has_providers else d.setup.dialect},
+        "cluster.control.snapshots.routes.DIALECTS": {
+            "simulated": "vllm" if d.setup.has_providers else d.setup.dialect
+        },
         "serve_app.gateway.gateway.PeerServer": fake_peers.Server,
         "serve_app.peers.handler.web": SimpleNamespace(StreamResponse=fake_peers.StreamResponse),
         "serve_app.peers.client.aiohttp": SimpleNamespace(

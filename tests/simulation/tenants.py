@@ -11,7 +11,8 @@ from typing import NamedTuple
 import orjson
 
 from cluster.common.errors import Refusal
-from cluster.ledger.decisions.bookings import BookingRequest
+from cluster.control.bookings.records import LIVE_BOOKINGS
+from cluster.control.bookings.sale import BookingRequest
 from cluster.protocol.booking import Seat
 from tests.simulation.audit import PREPAID, ledger_time
 from tests.simulation.loop import Broken, pause, require
@@ -43,8 +44,8 @@ class Tenants:
 
     async def enrol(self):
         for name, credit, limits in ((PREPAID, _CREDIT, {}), ("acme", None, {"concurrency": 6})):
-            await self._d.change("create_tenant", name, credit)
-            self._keys[name] = (await self._d.change("create_key", name, None, **limits)).key
+            await self._d.change("tenants.create", name, credit)
+            self._keys[name] = (await self._d.change("keys.create", name, None, **limits)).key
         self._audit.credits.append(_CREDIT)
 
     async def chat_at_once(self):
@@ -67,12 +68,12 @@ class Tenants:
         booking = None
         for _ in range(60):
             with suppress(Refusal):
-                booking = booking or await self._d.change("book", request)
+                booking = booking or await self._d.change("bookings.book", request)
             self._audit.read_on()
-            if booking and self._audit.state.live[booking.id].is_active:
+            if booking and self._audit.state[LIVE_BOOKINGS][booking.id].is_active:
                 self._audit.note_booking(booking.id)
                 await pause(0.1)  # This gives the gateways time to hear of it.
-                return self._audit.state.live[booking.id]
+                return self._audit.state[LIVE_BOOKINGS][booking.id]
             await pause(1)
         raise Broken(f"hanging: {request} did not start")
 
@@ -145,13 +146,13 @@ class Tenants:
         duration = timedelta(seconds=self._rng.choice([10, 30, 120]), milliseconds=next(self._numbers))
         request = BookingRequest(tenant, model, duration, start, seat)
         with suppress(Refusal):
-            self._audit.note_booking((await self._d.change("book", request)).id)
+            self._audit.note_booking((await self._d.change("bookings.book", request)).id)
 
     async def _cancel(self, tenant, model):
         if self._audit.bookings:
-            await self._d.change("cancel", booking := self._rng.choice(self._audit.bookings))
+            await self._d.change("bookings.cancel", booking := self._rng.choice(self._audit.bookings))
             self._audit.note_cancellation(booking)
 
     async def _add_credit(self, tenant, model):
-        await self._d.change("add_credit", PREPAID, _CREDIT // 2)
+        await self._d.change("tenants.add_credit", PREPAID, _CREDIT // 2)
         self._audit.credits.append(_CREDIT // 2)

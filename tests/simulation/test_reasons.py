@@ -9,7 +9,7 @@ from unittest import mock
 
 import pytest
 
-from cluster.ledger.decisions.bookings import BookingRequest
+from cluster.control.bookings.sale import BookingRequest
 from tests.simulation.audit import PREPAID, ledger_time
 from tests.simulation.deployment import HEAD
 from tests.simulation.fake_actors import Owner
@@ -53,7 +53,7 @@ async def assert_told(d, tenants, words, model="m", *, within_s=1, **keywords):
 
 
 async def maintain(d, *names, duration=HOUR):
-    await d.change("block", names, None, duration, None)
+    await d.change("maintenance.schedule", names, None, duration, None)
     await pause(3)
 
 
@@ -105,12 +105,12 @@ async def test_a_tenant_with_two_bookings_is_served_by_the_other(d, tenants):
 
 
 async def put_under_maintenance(d):
-    await d.change("block", tuple(d.nodes), None, HOUR, None)
+    await d.change("maintenance.schedule", tuple(d.nodes), None, HOUR, None)
 
 
 async def drain(d):
     for node in d.nodes:
-        await d.change("set_drained", node, drained=True)
+        await d.change("nodes.drain", node)
 
 
 async def quarantine(d):
@@ -127,7 +127,9 @@ _EACH_WAY_TO_LOSE_DEVICES = pytest.mark.parametrize(
 @_EACH_WAY_TO_LOSE_DEVICES
 @played_on(ENGINES)
 async def test_a_booking_that_cannot_start_is_not_waited_for(d, tenants, take_all_devices, words):
-    booking = await d.change("book", BookingRequest("acme", "other", HOUR, ledger_time() + timedelta(seconds=60), None))
+    booking = await d.change(
+        "bookings.book", BookingRequest("acme", "other", HOUR, ledger_time() + timedelta(seconds=60), None)
+    )
     await take_all_devices(d)
     await pause(60)
     reply, waited_s = await ask(d, tenants, "other")

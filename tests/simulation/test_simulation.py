@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from cluster.ledger.decisions import usage
-from cluster.ledger.gateways import Gateways
+from cluster.control import actor
+from cluster.control.common.gateways import GatewayRegistry
 from serve_app.routing.router import Router
 from serve_app.scheduler.queues import FairQueue
 from serve_app.scheduler.replica_state import ReplicaState
@@ -68,8 +68,8 @@ def book_every_batch(state, batch):
 @pytest.mark.parametrize(
     ("owner", "name", "bug", "complaint"),
     [
-        pytest.param(usage, "ship", book_every_batch, "charged twice", id="a repeated batch is booked again"),
-        pytest.param(Gateways, "leased", lambda *_, **__: 0, "overdrawn", id="leases ignore other gateways"),
+        pytest.param(actor, "record_usage", book_every_batch, "charged twice", id="a repeated batch is booked again"),
+        pytest.param(GatewayRegistry, "leased", lambda *_, **__: 0, "overdrawn", id="leases ignore other gateways"),
         pytest.param(
             ReplicaState, "spot_slots_free", lambda *_: 1, "oversold", id="a replica always seems to have a slot"
         ),

@@ -20,5 +20,7 @@ async def kill_engine(n, requests=1):
 
 
 async def kill(n, replica):
-    (engine,) = (engine for engine in (await n.ledger.observed()).engines if engine.spec.id == replica)
+    (engine,) = (
+        engine for engine in (await n.ledger.plane.services.devices.actual_state()).engines if engine.spec.id == replica
+    )
     psutil.Process(engine.pid).kill()

@@ -14,7 +14,7 @@ from cluster.common.clock import utc_now
 from cluster.common.errors import Unavailable
 from cluster.config.cluster import CacheConfig
 from cluster.config.schema import Config
-from cluster.ledger.actor import Ledger
+from cluster.control.actor import Ledger
 from cluster.models.actor import ModelCache
 from cluster.protocol.callers import BootInfo, sha256
 from cluster.reconcile.clients import ActorClients

@@ -4,11 +4,17 @@ from dataclasses import replace
 from datetime import timedelta
 from zoneinfo import ZoneInfo
 
+from cluster.booking.calendar import Calendar
 from cluster.common.ids import new_id
 from cluster.config.schema import Config
-from cluster.ledger import sums
-from cluster.ledger.actor import Ledger
-from cluster.ledger.decisions.bookings import BookingRequest
+from cluster.control import sums
+from cluster.control.accounts import TENANTS
+from cluster.control.actor import Ledger
+from cluster.control.bookings.history import booking_ids, look_up_booking
+from cluster.control.bookings.records import LIVE_BOOKINGS
+from cluster.control.bookings.sale import BookingRequest
+from cluster.control.devices.records import BLOCKS
+from cluster.control.models.records import PROFILES
 from cluster.protocol.booking import Seat
 from cluster.protocol.callers import OPERATOR, BootInfo, Caller, ChangeContext
 from cluster.protocol.engines import DeviceStatus, EngineStatus
@@ -32,6 +38,15 @@ MINUTE = 60_000_000
 """In nanos, at 3.60 an hour."""
 
 
+def booking_in(reader, booking_id):
+    return look_up_booking(reader.state, reader.projection.db, booking_id)
+
+
+def all_bookings(reader):
+    """Returns every booking in a reader's log, in the order in which they were made."""
+    return [booking_in(reader, booking_id) for booking_id in booking_ids(reader.projection.db)]
+
+
 class World:
     def __init__(self, paths, devices="ab", models=(*MODELS, PAIR), **config):
         self.paths, self.clock = paths, FakeClock()
@@ -50,10 +65,10 @@ class World:
         self.boot = boot or BootInfo(new_id("boot"), operator_sha256)
         self.ledger = Ledger(self.config, self.paths, self.boot, self.clock)
         await self.ledger.close()  # its own timer is on real time
-        self.state = self.ledger._books
+        self.state, self.services = self.ledger.plane.state, self.ledger.plane.services
         await self.look()
-        if "acme" not in self.state.tenants:
-            await self.ledger.create_tenant(ASK, "acme", None)
+        if "acme" not in self.state[TENANTS]:
+            await self.services.tenants.create(ASK, "acme", None)
         return self
 
     async def look(self):
@@ -76,10 +91,10 @@ class World:
         """Time passes in small steps near anything that happens, and in leaps elsewhere."""
         until = self.clock() + timedelta(days, seconds, minutes=minutes)
         while self.clock() < until:
-            now, live = self.clock(), self.state.live.values()
-            claims = (*live, *self.state.blocks.values())
+            now, live = self.clock(), self.state[LIVE_BOOKINGS].values()
+            claims = (*live, *self.state[BLOCKS].values())
             moments = [at for claim in claims for at in (claim.taken_at, claim.start, claim.end) if at > now]
-            due = self.state.calendar.due(now)
+            due = self.state[Calendar].due(now)
             is_changing = any(not b.is_active or b.is_down for b in due) or any(
                 engine.state != "ready" for engine in self.engines.values()
             )
@@ -91,7 +106,7 @@ class World:
     async def book(self, name="m", at=None, minutes=10, rate=None, streams=1, ask=ASK, tenant="acme", **fields):
         """`at` is in minutes after NOW."""
         start, seat = None if at is None else after(minutes=at), rate and Seat(rate, streams)
-        return await self.ledger.book(
+        return await self.services.bookings.book(
             ask, BookingRequest(tenant, name, timedelta(minutes=minutes), start, seat, **fields)
         )
 
@@ -103,14 +118,14 @@ class World:
         return booking
 
     async def profile(self, name="m"):
-        await self.ledger.cancel(ASK, (await self.active(name)).id)
-        assert self.state.profiles
+        await self.services.bookings.cancel(ASK, (await self.active(name)).id)
+        assert self.state[PROFILES]
 
     async def view(self, booking):
-        return await self.ledger.booking(OPERATOR, booking.id)
+        return await self.services.bookings.get(OPERATOR, booking.id)
 
     async def statement(self, booking):
-        statement = await self.ledger.statement(OPERATOR, booking.id)
+        statement = await self.services.reports.statement(OPERATOR, booking.id)
         assert sum(line.nanos for line in statement.lines) == statement.charged_nanos
         return statement
 
@@ -118,7 +133,7 @@ class World:
         return [(line.item, line.seconds) for line in (await self.statement(booking)).lines]
 
     async def usage(self, *by, first=None, last=None, **only):
-        return await self.ledger.usage(sums.Query(only, by, first, last))
+        return await self.services.reports.usage(sums.ReportQuery(only, by, first, last))
 
     async def ship(self, *runs):
         await self.ledger.report(Heartbeat(self.gateway, usage=UsageShipped(journal=new_id("j"), first=0, runs=runs)))
@@ -132,7 +147,7 @@ class World:
         return "unreachable" if device.node in self.silent else "lost" if device.id in self.lost else "ready"
 
     async def _report(self):
-        routes, now_s = self.ledger._publisher.snapshot.routes, (self.clock() - NOW).total_seconds()
+        routes, now_s = self.ledger.plane.publisher.snapshot.routes, (self.clock() - NOW).total_seconds()
         for name, route in routes.items():
             self.pools.setdefault(name, Pool(route, self.config.gateway, now_s)).update(
                 route, self.config.gateway, now_s

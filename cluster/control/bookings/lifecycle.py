@@ -1,23 +1,25 @@
-"""How a booking moves on: scheduled, loading, verifying, active, and then one end."""
+"""A booking goes from `scheduled` through `loading` and `verifying` to `active`, and then ends exactly once."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from datetime import datetime, timedelta
 
 from cluster.booking.pricing import charged, paid_until
-from cluster.control.bookings.standing import Standing
-from cluster.ledger.records import BookingAdvanced, BookingChecked, BookingEnded, BookingStarted, Event
+from cluster.control.bookings.health import ReplicaHealth
+from cluster.control.bookings.records import BookingAdvanced, BookingChecked, BookingEnded, BookingStarted
+from cluster.ledger.records import Events
 from cluster.protocol.booking import Booking, FinalState
 
 MUST_START_WITHIN = timedelta(minutes=15)
 
 
 def end(booking: Booking, state: FinalState, now: datetime, reason: str | None = None, fee: int = 0) -> BookingEnded:
+    """Returns the event that ends a booking now, with the charge for its time so far and any fee."""
     nanos = charged(booking, now) + fee
     return BookingEnded(booking=booking.id, state=state, end=paid_until(booking, now), nanos=nanos, reason=reason)
 
 
 def on_time(booking: Booking, now: datetime) -> BookingEnded | None:
-    """What the clock alone decides."""
+    """Returns the event that ends a booking because of the time alone, or None if it goes on."""
     if booking.is_active:
         return end(booking, "completed", now) if now >= booking.end else None
     if now - booking.start >= MUST_START_WITHIN:
@@ -27,19 +29,20 @@ def on_time(booking: Booking, now: datetime) -> BookingEnded | None:
     return None
 
 
-def toward_start(
-    booking: Booking, standing: Standing, free_until: Callable[[], datetime], now: datetime
-) -> Iterator[Event]:
-    """`room_until` gives the end that the calendar allows, were a booking for now to begin at this instant."""
+def toward_start(booking: Booking, health: ReplicaHealth, free_until: Callable[[], datetime], now: datetime) -> Events:
+    """Moves a booking that is due through its states, and starts it once its replica is checked and has room.
+
+    `room_until` gives the latest end that the calendar allows, if a booking for now were to begin at this instant.
+    """
     until = free_until() if booking.floats else booking.end
     if until <= now:
         yield end(booking, "failed", now, "It could not start before the next booking needed its device.")
         return
-    if booking.state != (state := "loading" if standing.trouble else "verifying"):
+    if booking.state != (state := "loading" if health.trouble else "verifying"):
         yield BookingAdvanced(booking=booking.id, state=state)
-    if standing.trouble or not standing.check or not standing.load:
+    if health.trouble or not health.check or not health.load:
         return
-    if not booking.check or booking.check.result != standing.check:
-        yield BookingChecked(booking=booking.id, result=standing.check)
-    if now >= booking.start and booking.id in standing.load.cleared_for:
+    if not booking.check or booking.check.result != health.check:
+        yield BookingChecked(booking=booking.id, result=health.check)
+    if now >= booking.start and booking.id in health.load.cleared_for:
         yield BookingStarted(booking=booking.id, start=now if booking.is_late(now) else booking.start, end=until)

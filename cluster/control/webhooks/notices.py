@@ -14,8 +14,10 @@ import orjson
 
 from cluster.common.units import Instant, to_nanos
 from cluster.config.schema import WebhookConfig, WebhookEvent
+from cluster.control.accounts import TENANTS
+from cluster.control.bookings.records import LIVE_BOOKINGS
+from cluster.control.tenants import tenant_view
 from cluster.control.webhooks.snapshot import WebhookSnapshot
-from cluster.ledger.views.tenants import tenant_view
 from cluster.protocol.booking import Booking
 from cluster.protocol.callers import sha256
 from cluster.protocol.engines import DeviceStatus
@@ -113,7 +115,11 @@ def _conditions(webhook: WebhookConfig, snapshot: WebhookSnapshot) -> Iterator[t
     Starts and failures are followed even if the webhook does not want them, so that asking for them later brings no
     history.
     """
-    live, booking, recently = snapshot.state.live, partial(_booking_data, snapshot), snapshot.now - MAX_NOTICE_AGE
+    live, booking, recently = (
+        snapshot.state[LIVE_BOOKINGS],
+        partial(_booking_data, snapshot),
+        snapshot.now - MAX_NOTICE_AGE,
+    )
     yield "booking.started", _Condition({b.id: b for b in snapshot.started if b.start > recently}, booking)
     failed = {b.id: b for b in snapshot.failed if (b.settled_at or b.end) > recently}
     yield "booking.failed", _Condition(failed, booking)
@@ -146,7 +152,7 @@ def _device_data(status: DeviceStatus) -> dict[str, Any]:
 
 
 def _tenant_data(snapshot: WebhookSnapshot, threshold: int, name: str) -> dict[str, Any]:
-    view = tenant_view(snapshot.state, snapshot.state.tenants[name], snapshot.now)
+    view = tenant_view(snapshot.state, snapshot.state[TENANTS][name], snapshot.now)
     return view.model_dump(mode="json") | {"low_balance_nanos": threshold}
 
 

@@ -5,8 +5,12 @@ from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
 
+from cluster.booking.calendar import Calendar
+from cluster.control.accounts import TENANTS
+from cluster.control.bookings.records import ENDED_BOOKINGS, LIVE_BOOKINGS
+from cluster.control.bookings.views import BookingView
+from cluster.control.keys.budgets import funds_left
 from cluster.ledger.state import LedgerState
-from cluster.ledger.views.bookings import BookingView
 from cluster.protocol.booking import Booking
 from cluster.protocol.callers import QuotaKey
 from cluster.protocol.reconcile import ActualState
@@ -52,7 +56,7 @@ class WebhookSnapshot:
 
     @cached_property
     def due(self) -> list[Booking]:
-        return self.state.calendar.due(self.now)
+        return self.state[Calendar].due(self.now)
 
     @cached_property
     def active(self) -> list[Booking]:
@@ -61,22 +65,22 @@ class WebhookSnapshot:
     @cached_property
     def started(self) -> list[Booking]:
         """Returns the bookings that have started, even if they are over: one may start and end between two ticks."""
-        return [*self.active, *(s.value for s in self.state.ended.values() if s.value.end > s.value.start)]
+        return [*self.active, *(s.value for s in self.state[ENDED_BOOKINGS].values() if s.value.end > s.value.start)]
 
     @cached_property
     def failed(self) -> list[Booking]:
-        return [stamp.value for stamp in self.state.ended.values() if stamp.value.state == "failed"]
+        return [stamp.value for stamp in self.state[ENDED_BOOKINGS].values() if stamp.value.state == "failed"]
 
     @cached_property
     def at_risk(self) -> dict[str, bool]:
         """Says, for each booking whose turn it is, whether it is at risk. Until devices are seen, none is checked."""
         if not self.actual or not self.actual.devices:
             return {}
-        live, turn = self.state.live, dict.fromkeys(self.rotation.take(self.due, self.state.live))
+        live, turn = self.state[LIVE_BOOKINGS], dict.fromkeys(self.rotation.take(self.due, self.state[LIVE_BOOKINGS]))
         return {name: self.view(live[name]).at_risk is not None for name in turn if name in live}
 
     @cached_property
     def available(self) -> dict[str, int]:
         """Maps each prepaid tenant to its balance. What gateways have leased and not spent counts as available."""
-        left = ((name, self.state.left(QuotaKey("balance", name))) for name in self.state.tenants)
+        left = ((name, funds_left(self.state, QuotaKey("balance", name))) for name in self.state[TENANTS])
         return {name: nanos for name, nanos in left if nanos is not None}

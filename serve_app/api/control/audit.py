@@ -4,8 +4,8 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query
 
-from cluster.ledger.views.audit import AuditView
-from serve_app.api.control.dependencies import STAFF_ONLY, Page, TheLedger
+from cluster.control.audit import AuditView
+from serve_app.api.control.dependencies import STAFF_ONLY, Page, TheServices
 
 router = APIRouter(tags=["reports"], dependencies=STAFF_ONLY)
 
@@ -14,8 +14,11 @@ EntryId = Annotated[int | None, Query(ge=0, lt=2**63)]
 
 @router.get("/audit")
 async def audit_trail(
-    ledger: TheLedger, limit: Annotated[int, Query(ge=1, le=1000)] = 100, before: EntryId = None, after: EntryId = None
+    services: TheServices,
+    limit: Annotated[int, Query(ge=1, le=1000)] = 100,
+    before: EntryId = None,
+    after: EntryId = None,
 ) -> Page[AuditView]:
     """Newest first. `before` pages back in time. `after` gives the entries that came next after that one."""
-    entries, has_more = await ledger.audit_trail(limit, before, after)
+    entries, has_more = await services.audit.page(limit, before, after)
     return Page(data=entries, has_more=has_more)

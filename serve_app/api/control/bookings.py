@@ -13,14 +13,22 @@ from cluster.common.errors import Invalid
 from cluster.common.units import Duration, Time, Zone
 from cluster.config.booking import CapacityConfig
 from cluster.config.section import ANY_CASE, Count
-from cluster.ledger.decisions.bookings import BookingRequest
-from cluster.ledger.views.bookings import AvailabilityView, BookingView, CapacityView, MadeView, OfferView
-from cluster.ledger.views.previews import CancellationView, ExtensionView, QuoteView
+from cluster.control.bookings.sale import BookingRequest
+from cluster.control.bookings.views import (
+    AvailabilityView,
+    BookingView,
+    CancellationView,
+    ExtensionView,
+    NewBookingView,
+    OfferView,
+    QuoteView,
+)
+from cluster.control.capacity import CapacityView
 from cluster.protocol.booking import BookingKind, Overflow, Seat
 from cluster.protocol.callers import Caller
 from serve_app.api.control import calendar
 from serve_app.api.control.confirmation import Confirmation
-from serve_app.api.control.dependencies import STAFF_ONLY, AnyCaller, Body, Page, TheAsk, TheLedger
+from serve_app.api.control.dependencies import STAFF_ONLY, AnyCaller, Body, Origin, Page, TheServices
 
 router = APIRouter(tags=["bookings"])
 router.include_router(calendar.router)
@@ -148,7 +156,7 @@ class CapacityChange(CapacityConfig):
 
 @router.get("/availability")
 async def availability(
-    ledger: TheLedger,
+    services: TheServices,
     caller: AnyCaller,
     model: str | None = None,
     gpu_type: GpuType | None = None,
@@ -158,32 +166,34 @@ async def availability(
 ) -> AvailabilityView:
     if model:
         caller.require_model(model)
-    return await ledger.availability(model or None, gpu_type, start, duration, steps)
+    return await services.bookings.availability(model or None, gpu_type, start, duration, steps)
 
 
 @router.get("/offers")
-async def list_offers(ledger: TheLedger, caller: AnyCaller) -> Page[OfferView]:
+async def list_offers(services: TheServices, caller: AnyCaller) -> Page[OfferView]:
     """The models that this key can book, and on which types of device."""
-    return Page(data=await ledger.offers(caller))
+    return Page(data=await services.bookings.offers(caller))
 
 
 @router.post("/quotes")
-async def quote(ledger: TheLedger, ask: TheAsk, body: NewBooking) -> QuoteView:
+async def quote(services: TheServices, origin: Origin, body: NewBooking) -> QuoteView:
     """What booking this would give and cost, or its refusal. It holds nothing."""
-    return await ledger.quote(ask.caller, body.request(ask.caller))
+    return await services.bookings.quote(origin.caller, body.request(origin.caller))
 
 
 @router.post("/bookings", status_code=201)
-async def book(ledger: TheLedger, ask: TheAsk, body: NewBooking, confirmation: Confirmation = None) -> MadeView:
-    return await ledger.book(ask, body.request(ask.caller), confirmation)
+async def book(
+    services: TheServices, origin: Origin, body: NewBooking, confirmation: Confirmation = None
+) -> NewBookingView:
+    return await services.bookings.book(origin, body.request(origin.caller), confirmation)
 
 
 @router.get("/bookings")
 async def list_bookings(
-    ledger: TheLedger,
+    services: TheServices,
     caller: AnyCaller,
     tenant: str | None = None,
-    recurrence: str | None = None,
+    series: str | None = None,
     live: Annotated[bool | None, Query(description="Only those that have not ended, or only those that have")] = None,
     starts_before: Annotated[Time | None, Query(description="Only the live ones that do, the soonest first")] = None,
     after: str | None = None,
@@ -192,54 +202,54 @@ async def list_bookings(
 ) -> Page[BookingView]:
     tenant = caller.scope(tenant)
     if not starts_before:
-        bookings = await ledger.bookings(caller, tenant, recurrence, live, after, limit + 1, newest_first)
+        bookings = await services.bookings.find(caller, tenant, series, live, after, limit + 1, newest_first)
     elif live is False or newest_first:
         raise Invalid("invalid_value", "`starts_before` gives live bookings, the soonest first.", param="starts_before")
     else:
-        bookings = await ledger.coming(caller, tenant, recurrence, starts_before, after, limit + 1)
+        bookings = await services.bookings.upcoming(caller, tenant, series, starts_before, after, limit + 1)
     return Page(data=bookings[:limit], has_more=len(bookings) > limit)
 
 
 @router.get("/bookings/{id}")
-async def get_booking(ledger: TheLedger, caller: AnyCaller, id: str) -> BookingView:
-    return await ledger.booking(caller, id)
+async def get_booking(services: TheServices, caller: AnyCaller, id: str) -> BookingView:
+    return await services.bookings.get(caller, id)
 
 
 @router.post("/bookings/{id}/extend/preview")
-async def preview_extension(ledger: TheLedger, caller: AnyCaller, id: str, body: Extension) -> ExtensionView:
+async def preview_extension(services: TheServices, caller: AnyCaller, id: str, body: Extension) -> ExtensionView:
     """What extending it would cost, or the refusal. It holds nothing."""
-    return await ledger.preview_extension(caller, id, body.duration)
+    return await services.bookings.preview_extension(caller, id, body.duration)
 
 
 @router.post("/bookings/{id}/extend")
 async def extend(
-    ledger: TheLedger, ask: TheAsk, id: str, body: Extension, confirmation: Confirmation = None
+    services: TheServices, origin: Origin, id: str, body: Extension, confirmation: Confirmation = None
 ) -> BookingView:
-    return await ledger.extend(ask, id, body.duration, confirmation)
+    return await services.bookings.extend(origin, id, body.duration, confirmation)
 
 
 @router.post("/bookings/{id}/cancel/preview")
 async def preview_cancellation(
-    ledger: TheLedger, caller: AnyCaller, id: str, recurrence: WholeSeries = False
+    services: TheServices, caller: AnyCaller, id: str, series: WholeSeries = False
 ) -> CancellationView:
     """Which bookings cancelling it would end, and their fees. It changes nothing."""
-    return await ledger.preview_cancellation(caller, id, series=recurrence)
+    return await services.bookings.preview_cancellation(caller, id, series=series)
 
 
 @router.delete("/bookings/{id}")
 async def cancel(
-    ledger: TheLedger, ask: TheAsk, id: str, recurrence: WholeSeries = False, confirmation: Confirmation = None
+    services: TheServices, origin: Origin, id: str, series: WholeSeries = False, confirmation: Confirmation = None
 ) -> BookingView:
-    return await ledger.cancel(ask, id, confirmation, series=recurrence)
+    return await services.bookings.cancel(origin, id, confirmation, series=series)
 
 
 @router.get("/capacity")
 async def get_capacity(
-    ledger: TheLedger, caller: AnyCaller, version: Annotated[int | None, Query(ge=1)] = None
+    services: TheServices, caller: AnyCaller, version: Annotated[int | None, Query(ge=1)] = None
 ) -> CapacityView:
-    return await ledger.capacity(version)
+    return await services.capacity.get(version)
 
 
 @router.patch("/capacity", dependencies=STAFF_ONLY)
-async def change_capacity(ledger: TheLedger, ask: TheAsk, body: CapacityChange) -> CapacityView:
-    return await ledger.change_capacity(ask, {name: getattr(body, name) for name in body.model_fields_set})
+async def change_capacity(services: TheServices, origin: Origin, body: CapacityChange) -> CapacityView:
+    return await services.capacity.change(origin, {name: getattr(body, name) for name in body.model_fields_set})

@@ -7,17 +7,17 @@ from fastapi import APIRouter, Query, Response
 
 from cluster.common.errors import Invalid
 from cluster.common.units import Time
-from cluster.ledger.views import calendar as views
-from serve_app.api.control.dependencies import AnyCaller, TheLedger
+from cluster.control.calendar import CalendarQuery, CalendarView
+from serve_app.api.control.dependencies import AnyCaller, TheServices
 
 router = APIRouter()
 
 _LONGEST = timedelta(days=32)
 
 
-@router.get("/calendar", response_model=views.CalendarView)
+@router.get("/calendar", response_model=CalendarView)
 async def calendar(
-    ledger: TheLedger,
+    services: TheServices,
     caller: AnyCaller,
     start: Time,
     end: Time,
@@ -27,5 +27,5 @@ async def calendar(
 ) -> Response:
     if not start < end <= start + _LONGEST:
         raise Invalid("invalid_value", f"The end must follow the start, by at most {_LONGEST.days} days.", param="end")
-    page = await ledger.calendar(caller, views.Query(start, end, search, offset, limit))
+    page = await services.calendar.page(caller, CalendarQuery(start, end, search, offset, limit))
     return Response(page, media_type="application/json")

@@ -8,7 +8,8 @@ from fastapi.security import HTTPBearer
 from pydantic import AfterValidator, BaseModel, ConfigDict
 
 from cluster.common.errors import Forbidden, RateLimited
-from cluster.ledger.actor import Ledger
+from cluster.control.actor import services_of
+from cluster.control.registry import Services
 from cluster.models.actor import ModelCache
 from cluster.protocol.callers import Caller, ChangeContext, RateLimits, sha256
 from cluster.runtime.owner import RuntimeOwner
@@ -57,8 +58,8 @@ TheNodes = Annotated[Nodes, Depends(_nodes)]
 TheGateway = Annotated[Gateway, Depends(_gateway)]
 
 
-async def _ledger(gateway: TheGateway) -> Ledger:
-    return gateway.ledger
+async def _services(gateway: TheGateway) -> Services:
+    return services_of(gateway.ledger)
 
 
 async def _caller(
@@ -68,7 +69,7 @@ async def _caller(
     return caller
 
 
-TheLedger = Annotated[Ledger, Depends(_ledger)]
+TheServices = Annotated[Services, Depends(_services)]
 AnyCaller = Annotated[Caller, Depends(_caller)]
 
 
@@ -99,7 +100,7 @@ async def pace_change(gateway: Gateway, caller: Caller) -> None:
     await pace(gateway, f"changes by {(caller.parent or caller).key}")
 
 
-async def _ask(
+async def _origin(
     request: Request, caller: AnyCaller, idempotency_key: Annotated[str | None, Header(max_length=255)] = None
 ) -> ChangeContext:
     if not idempotency_key:
@@ -110,4 +111,4 @@ async def _ask(
     return ChangeContext(caller, sha256(f"{caller.tenant or ''}\n{idempotency_key}"), content.hexdigest())
 
 
-TheAsk = Annotated[ChangeContext, Depends(_ask)]
+Origin = Annotated[ChangeContext, Depends(_origin)]

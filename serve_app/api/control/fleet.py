@@ -9,7 +9,8 @@ from pydantic import BaseModel, Field
 from cluster.common.errors import Conflict, Invalid, NotFound, SlotbookError
 from cluster.config.models import ModelConfig
 from cluster.config.secrets import require_provider_keys
-from cluster.ledger.views.fleet import DeviceView, ModelView
+from cluster.control.devices.views import DeviceView
+from cluster.control.models.views import ModelView
 from cluster.models.actor import ModelCache
 from cluster.protocol.reconcile import ActualState
 from serve_app.api.control import scrape
@@ -17,11 +18,11 @@ from serve_app.api.control.dependencies import (
     STAFF_ONLY,
     AnyCaller,
     Nodes,
+    Origin,
     Page,
-    TheAsk,
     TheGateway,
-    TheLedger,
     TheNodes,
+    TheServices,
 )
 
 router = APIRouter(tags=["fleet"], dependencies=STAFF_ONLY)
@@ -39,95 +40,97 @@ class ClusterView(BaseModel):
 
 
 @router.get("/cluster")
-async def get_cluster(gateway: TheGateway) -> ClusterView:
+async def get_cluster(gateway: TheGateway, services: TheServices) -> ClusterView:
     waiting: Counter[tuple[str, str]] = Counter()
     for name, labels, value in await scrape.gateway_samples(gateway):
         if name == "queue_depth" and isinstance(value, int | float):
             waiting[labels[0], labels[1]] += int(value)
     queues = [QueueView(node=node, model=model, waiting=count) for (node, model), count in sorted((+waiting).items())]
-    return ClusterView(ray_dashboard=await gateway.ledger.ray_dashboard(), queues=queues)
+    return ClusterView(ray_dashboard=await services.devices.ray_dashboard(), queues=queues)
 
 
 @router.get("/faults")
-async def list_faults(ledger: TheLedger) -> Page[str]:
-    return Page(data=await ledger.faults())
+async def list_faults(services: TheServices) -> Page[str]:
+    return Page(data=await services.devices.faults())
 
 
 @router.get("/devices")
-async def list_devices(ledger: TheLedger) -> Page[DeviceView]:
-    return Page(data=await ledger.devices())
+async def list_devices(services: TheServices) -> Page[DeviceView]:
+    return Page(data=await services.devices.all())
 
 
 @router.delete("/devices/{id}/quarantine", status_code=204)
-async def clear_quarantine(ledger: TheLedger, nodes: TheNodes, caller: AnyCaller, id: str) -> None:
-    if not (status := next((one for one in (await ledger.observed()).devices if one.device.id == id), None)):
+async def clear_quarantine(services: TheServices, nodes: TheNodes, caller: AnyCaller, id: str) -> None:
+    if not (
+        status := next((one for one in (await services.devices.actual_state()).devices if one.device.id == id), None)
+    ):
         raise NotFound("device_not_found", f"There is no device {id[:128]!r}. `slotbook status` lists them.")
     await (await nodes.owner(status.owner)).clear_quarantine()
     if status.state == "restart_required":
-        await ledger.record_cleared_quarantine(caller, id)
+        await services.devices.record_cleared_quarantine(caller, id)
 
 
 @router.get("/models")
-async def list_models(ledger: TheLedger) -> Page[ModelView]:
-    return Page(data=await ledger.models())
+async def list_models(services: TheServices) -> Page[ModelView]:
+    return Page(data=await services.models.all())
 
 
 @router.post("/models", status_code=201)
 async def add_model(
-    ledger: TheLedger, nodes: TheNodes, ask: TheAsk, body: ModelConfig, replace: bool = False
+    services: TheServices, nodes: TheNodes, origin: Origin, body: ModelConfig, replace: bool = False
 ) -> ModelView:
     try:
         require_provider_keys([body])
     except SlotbookError as error:
         raise Invalid("invalid_model", str(error), param="providers") from None
     if body.runs_engines:
-        observed = await ledger.observed()
+        observed = await services.devices.actual_state()
         for cache in (await _caches(nodes, observed))[:1]:
             await cache.check(body, observed.devices)
-    return await ledger.add_model(ask, body, replace=replace)
+    return await services.models.add(origin, body, replace=replace)
 
 
 @router.post("/models/{name:path}/pull", status_code=202)
-async def pull_model(ledger: TheLedger, nodes: TheNodes, name: str) -> Response:
-    model, observed = await ledger.model_config(name), await ledger.observed()
+async def pull_model(services: TheServices, nodes: TheNodes, name: str) -> Response:
+    model, observed = await services.models.config(name), await services.devices.actual_state()
     if model.source is None:
         raise Conflict("no_source", f"Model {name} has no source, so there is nothing to fetch.")
     serving = {device.node for device in observed.devices_for(model, in_service=True)}
     for cache in await _caches(nodes, observed, serving):
         await cache.pull(model)
-    await ledger.until_observed()
+    await services.devices.until_observed()
     return Response(status_code=202)
 
 
 @router.post("/models/{name:path}/cancel-pull", status_code=204)
-async def cancel_pull(ledger: TheLedger, nodes: TheNodes, name: str) -> None:
-    if (await ledger.model_config(name)).min_replicas:
+async def cancel_pull(services: TheServices, nodes: TheNodes, name: str) -> None:
+    if (await services.models.config(name)).min_replicas:
         raise Conflict(
             "model_wanted", f"Model {name} is to be kept loaded, so it would be fetched again. Unload it first."
         )
-    for cache in await _caches(nodes, await ledger.observed()):
+    for cache in await _caches(nodes, await services.devices.actual_state()):
         await cache.cancel(name)
-    await ledger.until_observed()
+    await services.devices.until_observed()
 
 
 @router.post("/models/{name:path}/load")
-async def load_model(ledger: TheLedger, ask: TheAsk, name: str) -> ModelView:
-    return await ledger.set_loaded(ask, name, loaded=True)
+async def load_model(services: TheServices, origin: Origin, name: str) -> ModelView:
+    return await services.models.set_loaded(origin, name, loaded=True)
 
 
 @router.post("/models/{name:path}/unload")
-async def unload_model(ledger: TheLedger, ask: TheAsk, name: str) -> ModelView:
-    return await ledger.set_loaded(ask, name, loaded=False)
+async def unload_model(services: TheServices, origin: Origin, name: str) -> ModelView:
+    return await services.models.set_loaded(origin, name, loaded=False)
 
 
 @router.post("/models/{name:path}/reset")
-async def reset_model(ledger: TheLedger, ask: TheAsk, name: str) -> ModelView:
-    return await ledger.forget_evidence(ask, name)
+async def reset_model(services: TheServices, origin: Origin, name: str) -> ModelView:
+    return await services.models.reset(origin, name)
 
 
 @router.delete("/models/{name:path}", status_code=204)
-async def remove_model(ledger: TheLedger, ask: TheAsk, name: str) -> None:
-    await ledger.remove_model(ask, name)
+async def remove_model(services: TheServices, origin: Origin, name: str) -> None:
+    await services.models.remove(origin, name)
 
 
 async def _caches(nodes: Nodes, observed: ActualState, only: Set[str] = frozenset()) -> list[ModelCache]:

@@ -11,7 +11,7 @@ from fastapi import Depends, Request, Response
 from fastapi.responses import StreamingResponse
 
 from cluster.common.event_loop import in_slices
-from cluster.ledger.bodies import Format
+from cluster.control.common.bodies import BodyFormat
 from serve_app.api.control.dependencies import AnyCaller
 
 OR_CSV: dict[int | str, dict[str, Any]] = {200: {"content": {"text/csv": {}}}}
@@ -20,7 +20,7 @@ _CHUNK_BYTES = 256 * 1024
 _AT_ONCE = 2
 
 
-def large_response(body: bytes, format: Format = "json", name: str = "") -> Response:
+def large_response(body: bytes, format: BodyFormat = "json", name: str = "") -> Response:
     """Decompresses a body as it is sent. `name` is that of the file as which a browser saves CSV."""
     chunks = in_slices(iter(partial(gzip.GzipFile(fileobj=io.BytesIO(body)).read, _CHUNK_BYTES), b""), 1)
     headers = {"content-disposition": f'attachment; filename="{name}.csv"'} if format == "csv" else {}

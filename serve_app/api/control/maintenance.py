@@ -6,11 +6,11 @@ from fastapi import APIRouter, Response
 from pydantic import Field
 
 from cluster.common.units import Duration, Time
-from cluster.ledger.views.bookings import BookingView
-from cluster.ledger.views.maintenance import DrainPreview, MaintenancePreview, MaintenanceView
-from cluster.ledger.views.nodes import NodeView
+from cluster.control.bookings.views import BookingView
+from cluster.control.maintenance import MaintenancePreview, MaintenanceView
+from cluster.control.nodes import DrainPreview, NodeView
 from serve_app.api.control.confirmation import Confirmation
-from serve_app.api.control.dependencies import STAFF_ONLY, AnyCaller, Body, Label, Page, TheAsk, TheLedger
+from serve_app.api.control.dependencies import STAFF_ONLY, AnyCaller, Body, Label, Origin, Page, TheServices
 
 router = APIRouter(tags=["fleet"], dependencies=STAFF_ONLY)
 
@@ -27,54 +27,55 @@ class NewMaintenance(Body):
     "/maintenance", status_code=201, responses={200: {"model": MaintenancePreview, "description": "A dry run"}}
 )
 async def block(
-    ledger: TheLedger, ask: TheAsk, body: NewMaintenance, response: Response, confirmation: Confirmation = None
+    services: TheServices, origin: Origin, body: NewMaintenance, response: Response, confirmation: Confirmation = None
 ) -> MaintenancePreview | MaintenanceView:
     response.status_code = 200 if body.dry_run else 201
-    return await ledger.block(
-        ask, body.devices, body.start, body.duration, body.reason, confirmation, dry_run=body.dry_run
+    return await services.maintenance.schedule(
+        origin, body.devices, body.start, body.duration, body.reason, confirmation, dry_run=body.dry_run
     )
 
 
 @router.get("/maintenance")
-async def list_blocks(ledger: TheLedger) -> Page[MaintenanceView]:
-    return Page(data=await ledger.blocks())
+async def list_blocks(services: TheServices) -> Page[MaintenanceView]:
+    return Page(data=await services.maintenance.all())
 
 
 @router.delete("/maintenance/{id}", status_code=204)
-async def unblock(ledger: TheLedger, ask: TheAsk, id: str) -> None:
-    await ledger.unblock(ask, id)
+async def unblock(services: TheServices, origin: Origin, id: str) -> None:
+    await services.maintenance.end(origin, id)
 
 
 @router.get("/nodes")
-async def list_nodes(ledger: TheLedger) -> Page[NodeView]:
-    return Page(data=await ledger.nodes())
+async def list_nodes(services: TheServices) -> Page[NodeView]:
+    return Page(data=await services.nodes.all())
 
 
 @router.get("/nodes/{name}")
-async def get_node(ledger: TheLedger, name: str) -> NodeView:
-    return await ledger.node(name)
+async def get_node(services: TheServices, name: str) -> NodeView:
+    return await services.nodes.get(name)
 
 
 @router.post("/nodes/{name}/drain/preview")
-async def preview_drain(ledger: TheLedger, caller: AnyCaller, name: str) -> DrainPreview:
+async def preview_drain(services: TheServices, caller: AnyCaller, name: str) -> DrainPreview:
     """Which bookings draining it would move, and which would stay. It changes nothing."""
-    return await ledger.preview_drain(caller, name)
+    return await services.nodes.preview_drain(caller, name)
 
 
 @router.post("/nodes/{name}/drain")
-async def drain_node(ledger: TheLedger, ask: TheAsk, name: str, confirmation: Confirmation = None) -> NodeView:
-    await ledger.set_drained(ask, name, confirmation, drained=True)
-    await ledger.until_observed()  # by then what can move has moved, and an engine that was just starting shows
-    return await ledger.node(name)
+async def drain_node(services: TheServices, origin: Origin, name: str, confirmation: Confirmation = None) -> NodeView:
+    await services.nodes.drain(origin, name, confirmation)
+    # After this wait, what can move has moved, and an engine that was just starting shows.
+    await services.devices.until_observed()
+    return await services.nodes.get(name)
 
 
 @router.delete("/nodes/{name}/drain")
-async def undo_drain(ledger: TheLedger, ask: TheAsk, name: str) -> NodeView:
-    await ledger.set_drained(ask, name, drained=False)
-    return await ledger.node(name)
+async def undo_drain(services: TheServices, origin: Origin, name: str) -> NodeView:
+    await services.nodes.undo_drain(origin, name)
+    return await services.nodes.get(name)
 
 
 @router.get("/delays")
-async def list_delays(ledger: TheLedger) -> Page[BookingView]:
+async def list_delays(services: TheServices) -> Page[BookingView]:
     """The bookings that have taken their devices and are not being served."""
-    return Page(data=await ledger.delays())
+    return Page(data=await services.bookings.delayed())

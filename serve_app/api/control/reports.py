@@ -11,15 +11,16 @@ from pydantic import BeforeValidator
 from cluster.booking.pricing import SPEED_SUMMARY
 from cluster.common.errors import Invalid
 from cluster.config.section import ANY_CASE
-from cluster.ledger import bodies, sums
-from cluster.ledger.views import reports as views
+from cluster.control import sums
+from cluster.control.common import bodies
+from cluster.control.reports import views
 from cluster.protocol.records import Tier
-from serve_app.api.control.dependencies import STAFF_ONLY, AnyCaller, Page, TheLedger, flush_usage
+from serve_app.api.control.dependencies import STAFF_ONLY, AnyCaller, Page, TheServices, flush_usage
 from serve_app.api.control.large import IN_TURN, OR_CSV, large_response
 
 router = APIRouter(tags=["reports"], dependencies=[Depends(flush_usage)], responses=OR_CSV)
 
-Format = Annotated[bodies.Format, ANY_CASE]
+Format = Annotated[bodies.BodyFormat, ANY_CASE]
 
 _COMMAS = BeforeValidator(lambda values: [part.strip().lower() for value in values for part in value.split(",")])
 
@@ -38,9 +39,9 @@ Days = Annotated[tuple[date | None, date | None], Depends(_days)]
 
 @router.get("/bookings/{id}/statement", response_model=views.StatementView)
 async def statement(
-    ledger: TheLedger, caller: AnyCaller, id: str, format: Format = "json"
+    services: TheServices, caller: AnyCaller, id: str, format: Format = "json"
 ) -> views.StatementView | Response:
-    report = await ledger.statement(caller, id)
+    report = await services.reports.statement(caller, id)
     if format == "json":
         return report
     heading = {"booking": report.id, "tenant": report.tenant, "model": report.model}
@@ -62,7 +63,7 @@ def _speed(report: views.StatementView) -> list[str]:
 
 @router.get("/usage", response_model=views.UsageView, dependencies=[IN_TURN])
 async def usage(
-    ledger: TheLedger,
+    services: TheServices,
     caller: AnyCaller,
     days: Days,
     tenant: str | None = None,
@@ -73,12 +74,12 @@ async def usage(
     format: Format = "json",
 ) -> Response:
     query = _query(group_by, days, tenant=caller.scope(tenant), key=key, model=model, tier=tier)
-    return large_response(await ledger.usage_body(query, format), format, "usage")
+    return large_response(await services.reports.usage_body(query, format), format, "usage")
 
 
 @router.get("/earnings", response_model=views.EarningsView, dependencies=[*STAFF_ONLY, IN_TURN])
 async def earnings(
-    ledger: TheLedger,
+    services: TheServices,
     days: Days,
     node: str | None = None,
     device: str | None = None,
@@ -86,17 +87,17 @@ async def earnings(
     format: Format = "json",
 ) -> Response:
     query = _query(group_by, days, node=node, device=device)
-    return large_response(await ledger.earnings_body(query, format), format, "earnings")
+    return large_response(await services.reports.earnings_body(query, format), format, "earnings")
 
 
 @router.get("/accounts", response_model=Page[views.AccountView], dependencies=[IN_TURN])
 async def accounts(
-    ledger: TheLedger, caller: AnyCaller, tenant: str | None = None, format: Format = "json"
+    services: TheServices, caller: AnyCaller, tenant: str | None = None, format: Format = "json"
 ) -> Response:
-    return large_response(await ledger.accounts_body(caller.scope(tenant), format), format, "accounts")
+    return large_response(await services.reports.accounts_body(caller.scope(tenant), format), format, "accounts")
 
 
-def _query(by: Sequence[str], days: tuple[date | None, date | None], **only: str | None) -> sums.Query:
-    return sums.Query(
+def _query(by: Sequence[str], days: tuple[date | None, date | None], **only: str | None) -> sums.ReportQuery:
+    return sums.ReportQuery(
         {name: value for name, value in only.items() if value is not None}, tuple(dict.fromkeys(by)), *days
     )

@@ -10,11 +10,20 @@ from pydantic import AfterValidator, Field
 from cluster.common.errors import Forbidden
 from cluster.common.units import Amount, Time, to_nanos
 from cluster.config.section import ANY_CASE, Count
-from cluster.ledger.views.keys import KeyView, RevocationPreview, RevokedKeyView
-from cluster.ledger.views.tenants import TenantView
+from cluster.control.keys.views import KeyView, RevocationPreview, RevokedKeyView
+from cluster.control.tenants import TenantView
 from cluster.protocol.records import Role
 from serve_app.api.control.confirmation import Confirmation
-from serve_app.api.control.dependencies import STAFF_ONLY, AnyCaller, Body, Label, Page, TheAsk, TheLedger, flush_usage
+from serve_app.api.control.dependencies import (
+    STAFF_ONLY,
+    AnyCaller,
+    Body,
+    Label,
+    Origin,
+    Page,
+    TheServices,
+    flush_usage,
+)
 from serve_app.api.control.large import IN_TURN, large_response
 
 router = APIRouter(tags=["tenants"])
@@ -79,44 +88,44 @@ class NewStaffKey(Body):
 
 
 @router.post("/tenants", status_code=201, dependencies=STAFF_ONLY)
-async def create_tenant(ledger: TheLedger, ask: TheAsk, body: NewTenant) -> TenantView:
-    return await ledger.create_tenant(ask, body.name, _nanos(body.credit), **body.given())
+async def create_tenant(services: TheServices, origin: Origin, body: NewTenant) -> TenantView:
+    return await services.tenants.create(origin, body.name, _nanos(body.credit), **body.given())
 
 
 @router.get("/tenants", response_model=Page[TenantView], dependencies=[*STAFF_ONLY, Depends(flush_usage), IN_TURN])
-async def list_tenants(ledger: TheLedger) -> Response:
-    return large_response(await ledger.tenants_body())
+async def list_tenants(services: TheServices) -> Response:
+    return large_response(await services.reports.tenants_body())
 
 
 @router.get("/tenants/{name}", dependencies=[Depends(flush_usage)])
-async def get_tenant(ledger: TheLedger, caller: AnyCaller, name: str) -> TenantView:
-    return await ledger.tenant(caller.acting_for(name))
+async def get_tenant(services: TheServices, caller: AnyCaller, name: str) -> TenantView:
+    return await services.tenants.get(caller.acting_for(name))
 
 
 @router.patch("/tenants/{name}", dependencies=[*STAFF_ONLY, Depends(flush_usage)])
-async def change_tenant(ledger: TheLedger, ask: TheAsk, name: str, body: TenantTerms) -> TenantView:
-    return await ledger.change_tenant(ask, name, **body.given())
+async def change_tenant(services: TheServices, origin: Origin, name: str, body: TenantTerms) -> TenantView:
+    return await services.tenants.change(origin, name, **body.given())
 
 
 @router.post("/tenants/{name}/credits", status_code=201, dependencies=[*STAFF_ONLY, Depends(flush_usage)])
-async def add_credit(ledger: TheLedger, ask: TheAsk, name: str, body: NewCredit) -> TenantView:
-    return await ledger.add_credit(ask, name, to_nanos(body.amount))
+async def add_credit(services: TheServices, origin: Origin, name: str, body: NewCredit) -> TenantView:
+    return await services.tenants.add_credit(origin, name, to_nanos(body.amount))
 
 
 @router.post("/tenants/{name}/keys", status_code=201)
-async def create_key(ledger: TheLedger, ask: TheAsk, name: str, body: NewKey | None = None) -> KeyView:
+async def create_key(services: TheServices, origin: Origin, name: str, body: NewKey | None = None) -> KeyView:
     body = body or NewKey()
-    return await ledger.create_key(ask, ask.caller.acting_for(name), body.name, **body.given())
+    return await services.keys.create(origin, origin.caller.acting_for(name), body.name, **body.given())
 
 
 @router.post("/keys", status_code=201, dependencies=STAFF_ONLY)
-async def create_staff_key(ledger: TheLedger, ask: TheAsk, body: NewStaffKey) -> KeyView:
-    return await ledger.create_key(ask, None, body.name, body.role, expires_at=body.expires_at)
+async def create_staff_key(services: TheServices, origin: Origin, body: NewStaffKey) -> KeyView:
+    return await services.keys.create(origin, None, body.name, body.role, expires_at=body.expires_at)
 
 
 @router.get("/keys", response_model=Page[KeyView], dependencies=[Depends(flush_usage), IN_TURN])
 async def list_keys(
-    ledger: TheLedger,
+    services: TheServices,
     caller: AnyCaller,
     tenant: str | None = None,
     role: Annotated[Role, ANY_CASE] = "tenant",
@@ -124,24 +133,24 @@ async def list_keys(
 ) -> Response:
     if caller.tenant and role != "tenant":
         raise Forbidden("operator_key_required", "A tenant sees only its own keys.")
-    return large_response(await ledger.keys_body(caller.scope(tenant), role, caller, after))
+    return large_response(await services.keys.page_body(caller.scope(tenant), role, caller, after))
 
 
 @router.patch("/keys/{id}", dependencies=STAFF_ONLY)
-async def limit_key(ledger: TheLedger, ask: TheAsk, id: str, body: KeyLimits) -> KeyView:
-    return await ledger.limit_key(ask, id, body.given())
+async def limit_key(services: TheServices, origin: Origin, id: str, body: KeyLimits) -> KeyView:
+    return await services.keys.set_limits(origin, id, body.given())
 
 
 @router.post("/keys/{id}/revoke/preview")
 async def preview_revocation(
-    ledger: TheLedger, caller: AnyCaller, id: str, keep_made: KeepMade = False
+    services: TheServices, caller: AnyCaller, id: str, keep_made: KeepMade = False
 ) -> RevocationPreview:
     """Which of the keys that it made would end with it, and which would stay. It changes nothing."""
-    return await ledger.preview_revocation(caller, id, keep_made=keep_made)
+    return await services.keys.preview_revocation(caller, id, keep_made=keep_made)
 
 
 @router.delete("/keys/{id}")
 async def revoke_key(
-    ledger: TheLedger, ask: TheAsk, id: str, keep_made: KeepMade = False, confirmation: Confirmation = None
+    services: TheServices, origin: Origin, id: str, keep_made: KeepMade = False, confirmation: Confirmation = None
 ) -> RevokedKeyView:
-    return await ledger.revoke_key(ask, id, confirmation, keep_made=keep_made)
+    return await services.keys.revoke(origin, id, confirmation, keep_made=keep_made)

@@ -12,6 +12,7 @@ from fastapi.responses import RedirectResponse
 
 from cluster.common.errors import NotFound, Refusal, Unauthenticated
 from cluster.config.gateway import OidcConfig
+from cluster.control.actor import services_of
 from cluster.protocol.callers import sha256
 from serve_app.api import cookies
 from serve_app.api.control.dependencies import TheGateway, pace
@@ -61,7 +62,9 @@ async def finish_oidc(gateway: TheGateway, request: Request, state: str = "", co
             raise Unauthenticated("oidc_refused", "The identity provider did not sign you in.")
         person = await _provider(request).fetch_person(config, attempt, _redirect_uri(request), code)
         await pace(gateway, f"changes by {sha256(person.subject)}")
-        await gateway.ledger.sign_in_person(config.issuer, person, sha256(secret := secrets.token_urlsafe()))
+        await services_of(gateway.ledger).sign_ins.with_oidc(
+            config.issuer, person, sha256(secret := secrets.token_urlsafe())
+        )
     except Refusal as refusal:
         return _to_console(page, refusal)
     response = _to_console(page)

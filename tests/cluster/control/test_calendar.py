@@ -9,7 +9,10 @@ from cluster.booking import recurrence
 from cluster.booking.recurrence import Recurrence
 from cluster.common.errors import Conflict, Invalid, NotFound, Unavailable
 from cluster.config.models import ModelConfig
-from cluster.ledger.decisions.bookings import BookingRequest
+from cluster.control.accounts import account_nanos
+from cluster.control.bookings.records import LIVE_BOOKINGS
+from cluster.control.bookings.sale import BookingRequest
+from cluster.control.devices.records import BLOCKS
 from cluster.protocol.callers import OPERATOR
 from tests.support.builders import after, gpu, model
 from tests.support.world import ASK, BERLIN, MINUTE, MODELS
@@ -29,7 +32,7 @@ async def devices(w, *bookings):
 
 
 async def free(w, at, minutes=10, name="m"):
-    found = await w.ledger.availability(name, None, after(minutes=at), timedelta(minutes=minutes), 0)
+    found = await w.services.bookings.availability(name, None, after(minutes=at), timedelta(minutes=minutes), 0)
     return found.gpus, found.seat_tokens_per_s
 
 
@@ -48,7 +51,7 @@ async def test_bookings_of_one_model_may_touch_and_other_models_leave_a_changeov
     assert opening == after(minutes=80) + UNMEASURED
     await refusal(w.book("other", at=50))
     await w.book("other", at=49)
-    await w.ledger.book(ASK, BookingRequest("acme", "other", timedelta(minutes=5), opening))
+    await w.services.bookings.book(ASK, BookingRequest("acme", "other", timedelta(minutes=5), opening))
 
 
 async def test_the_changeover_follows_the_measured_load_time(world):
@@ -74,7 +77,7 @@ async def test_next_available_leaves_a_booking_that_is_still_loading_its_full_ti
     await w.book()
     opening = (await refusal(w.book())).next_available
     await w.run(minutes=1)
-    await w.ledger.book(ASK, BookingRequest("acme", "m", timedelta(minutes=5), opening))
+    await w.services.bookings.book(ASK, BookingRequest("acme", "m", timedelta(minutes=5), opening))
 
 
 async def test_a_booking_takes_the_cheapest_type_and_the_device_that_disturbs_least(world):
@@ -90,7 +93,7 @@ async def test_a_series_that_would_cost_more_than_was_quoted_is_refused_whole(wo
     await w.book(at=60 + 24 * 60)
     twice = {"at": 60, "repeat": Recurrence(BERLIN, set(range(7)), count=2)}
     refused = await refusal(w.book(**twice, max_price_nanos=30 * MINUTE - 1))
-    assert (refused.code, "to 1.80" in str(refused), len(w.state.live)) == ("price_too_high", True, 1)
+    assert (refused.code, "to 1.80" in str(refused), len(w.state[LIVE_BOOKINGS])) == ("price_too_high", True, 1)
     assert await devices(w, *(await w.book(**twice, max_price_nanos=30 * MINUTE)).occurrences) == ["a", "dear"]
 
 
@@ -123,7 +126,7 @@ async def test_what_cannot_be_served_cannot_be_booked(world):
 async def test_a_booking_that_has_not_started_moves_to_make_room(world):
     w = await world()
     early, filler, late = await w.book(at=60), await w.book(at=70), await w.book(at=70)
-    await w.ledger.cancel(ASK, filler.id)
+    await w.services.bookings.cancel(ASK, filler.id)
     assert await devices(w, early, late) == ["a", "b"]
     long = await w.book(at=60, minutes=20)
     assert await devices(w, long, early, late) == ["a", "b", "b"]
@@ -179,7 +182,7 @@ async def test_seats_move_together_to_free_a_device(world):
     w = await world()
     await w.profile()
     fast, filler, slow = await w.book(at=60, rate=70), await w.book(at=60, rate=70), await w.book(at=60, rate=10)
-    await w.ledger.cancel(ASK, filler.id)
+    await w.services.bookings.cancel(ASK, filler.id)
     assert len(set(await devices(w, fast, slow))) == 2
     assert sorted(await devices(w, await w.book("other", at=60), fast, slow)) in (list("abb"), list("aab"))
     assert len(set(await devices(w, fast, slow))) == 1
@@ -202,7 +205,7 @@ async def test_availability_over_time(world):
     w = await world("abc")
     await w.book(at=30, minutes=30)
     await w.book("pair", at=45, minutes=30)
-    found = await w.ledger.availability(None, None, None, timedelta(hours=2), 4)
+    found = await w.services.bookings.availability(None, None, None, timedelta(hours=2), 4)
     assert (found.gpus, [period.gpus for period in found.periods]) == (0, [2, 0, 1, 3])
     assert [(await free(w, at, name="pair"))[0] for at in (0, 50, 75)] == [2, 0, 2]
 
@@ -212,19 +215,19 @@ async def test_extending_takes_only_free_time_and_moves_what_it_can(world):
     running, next_up = await w.active(), await w.book("other", at=30)
     blocker = await w.book(at=30)
     assert {*await devices(w, next_up, blocker)} == {"a", "b"}
-    refused = await refusal(w.ledger.extend(ASK, running.id, timedelta(hours=1)))
+    refused = await refusal(w.services.bookings.extend(ASK, running.id, timedelta(hours=1)))
     assert "can be extended by at most 19m" in str(refused)
 
     elsewhere = next(booking for booking in (next_up, blocker) if booking.devices != running.devices)
-    await w.ledger.cancel(ASK, elsewhere.id)
-    longer = await w.ledger.extend(ASK, running.id, timedelta(hours=1))
+    await w.services.bookings.cancel(ASK, elsewhere.id)
+    longer = await w.services.bookings.extend(ASK, running.id, timedelta(hours=1))
     assert (longer.end - running.end, longer.price_nanos, longer.devices) == (
         timedelta(hours=1),
         70 * MINUTE,
         running.devices,
     )
-    await w.ledger.cancel(ASK, running.id)
-    assert (await refusal(w.ledger.extend(ASK, running.id, timedelta(hours=1)))).code == "booking_ended"
+    await w.services.bookings.cancel(ASK, running.id)
+    assert (await refusal(w.services.bookings.extend(ASK, running.id, timedelta(hours=1)))).code == "booking_ended"
 
 
 def test_a_series_keeps_its_time_on_the_wall_across_daylight_saving():
@@ -257,25 +260,25 @@ async def test_a_series_is_booked_whole_or_not_at_all(world):
     w = await world("a")
     taken = [await w.book(at=60 + 1440 * day) for day in (1, 3)]
     refused = await refusal(w.book(at=60, repeat=Recurrence(BERLIN, range(7), count=5)))
-    assert (refused.conflicts, len(w.state.live)) == ([date(2030, 1, 2), date(2030, 1, 4)], 2)
+    assert (refused.conflicts, len(w.state[LIVE_BOOKINGS])) == ([date(2030, 1, 2), date(2030, 1, 4)], 2)
     assert "2030-01-02, 2030-01-04" in str(refused)
 
     for booking in taken:
-        await w.ledger.cancel(ASK, booking.id)
+        await w.services.bookings.cancel(ASK, booking.id)
     first = await w.book(at=60, repeat=Recurrence(BERLIN, range(7), count=5))
-    await w.ledger.cancel(ASK, first.occurrences[1].id)
-    assert len(await w.ledger.bookings(OPERATOR, series=first.series, live=True)) == 4
-    await w.ledger.cancel(ASK, first.occurrences[3].id, series=True)
-    assert (w.state.live, w.state.amount("acme", "held")) == ({}, 0)
+    await w.services.bookings.cancel(ASK, first.occurrences[1].id)
+    assert len(await w.services.bookings.find(OPERATOR, series=first.series, live=True)) == 4
+    await w.services.bookings.cancel(ASK, first.occurrences[3].id, series=True)
+    assert (w.state[LIVE_BOOKINGS], account_nanos(w.state, "acme", "held")) == ({}, 0)
 
 
 async def test_a_quote_is_the_booking_that_would_be_made_and_holds_nothing(world):
     w = await world("a")
     request = BookingRequest("acme", "m", timedelta(minutes=10), after(hours=1), repeat=Recurrence(BERLIN, count=3))
-    quote = await w.ledger.quote(OPERATOR, request)
-    assert (quote.price_nanos, len(quote.occurrences), w.state.live) == (30 * MINUTE, 3, {})
-    await w.ledger.book(ASK, request)
-    await refusal(w.ledger.quote(OPERATOR, request))
+    quote = await w.services.bookings.quote(OPERATOR, request)
+    assert (quote.price_nanos, len(quote.occurrences), w.state[LIVE_BOOKINGS]) == (30 * MINUTE, 3, {})
+    await w.services.bookings.book(ASK, request)
+    await refusal(w.services.bookings.quote(OPERATOR, request))
 
 
 async def test_maintenance_moves_what_it_can_and_names_the_rest(world):
@@ -283,8 +286,8 @@ async def test_maintenance_moves_what_it_can_and_names_the_rest(world):
     movable, stuck, _ = await w.book(at=60), await w.book(at=90), await w.book(at=90)
     window = (("a",), after(minutes=50), timedelta(hours=1), "firmware")
     for dry_run in (True, False):
-        assert w.state.blocks == {}
-        block = await w.ledger.block(ASK, *window, dry_run=dry_run)
+        assert w.state[BLOCKS] == {}
+        block = await w.services.maintenance.schedule(ASK, *window, dry_run=dry_run)
         assert ([(b.id, b.devices) for b in block.moved], [b.id for b in block.affected]) == (
             [(movable.id, ["b"])],
             [stuck.id],
@@ -292,10 +295,10 @@ async def test_maintenance_moves_what_it_can_and_names_the_rest(world):
     assert "has maintenance" in (await w.view(stuck)).at_risk
     assert (await refusal(w.book(at=60))).next_available == after(minutes=70)
 
-    await w.ledger.unblock(ASK, block.id)
+    await w.services.maintenance.end(ASK, block.id)
     assert ((await w.view(stuck)).at_risk, (await w.book(at=60)).devices) == (None, ["a"])
-    assert (await w.ledger.block(ASK, ("node",), *window[1:])).devices == ["a", "b"]
-    await refusal(w.ledger.block(ASK, ("nowhere",), *window[1:]), NotFound)
+    assert (await w.services.maintenance.schedule(ASK, ("node",), *window[1:])).devices == ["a", "b"]
+    await refusal(w.services.maintenance.schedule(ASK, ("nowhere",), *window[1:]), NotFound)
 
 
 async def test_a_series_that_is_asked_for_a_moment_late_keeps_its_time_of_day(world):

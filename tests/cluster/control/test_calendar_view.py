@@ -3,7 +3,8 @@
 import json
 from datetime import datetime, timedelta
 
-from cluster.ledger.views import calendar
+from cluster.control import calendar
+from cluster.control.calendar import CalendarView
 from cluster.protocol.callers import OPERATOR, Caller
 from tests.support.builders import NOW, after, gpu
 from tests.support.world import AS_ACME, ASK
@@ -14,9 +15,11 @@ RIVAL = Caller("rival-key", "rival")
 async def page(w, caller=OPERATOR, start=0, end=600, **query):
     """Times are in minutes after NOW, here and in the claims."""
     found = json.loads(
-        await w.ledger.calendar(caller, calendar.Query(after(minutes=start), after(minutes=end), **query))
+        await w.services.calendar.page(
+            caller, calendar.CalendarQuery(after(minutes=start), after(minutes=end), **query)
+        )
     )
-    calendar.CalendarView.model_validate(found)
+    CalendarView.model_validate(found)
     for claim in (claim for row in found["devices"] for claim in row["claims"]):
         for edge in ("start", "end"):
             claim[edge] = round((datetime.fromisoformat(claim[edge]) - NOW) / timedelta(minutes=1))
@@ -71,7 +74,7 @@ async def test_a_cancelled_booking_shows_only_the_time_that_it_ran(world):
     begun, unbegun = await w.book(at=10, minutes=30), await w.book(at=60)
     await w.run(minutes=15)
     for booking in (begun, unbegun):
-        await w.ledger.cancel(ASK, booking.id)
+        await w.services.bookings.cancel(ASK, booking.id)
     assert await windows(w) == {"a": [(10, 15)]}
 
 
@@ -99,8 +102,8 @@ async def test_a_booking_that_moved_shows_its_time_on_each_device(world):
 
 async def test_the_reason_for_maintenance_is_the_operators_and_a_drain_fills_the_window(world):
     w = await world([gpu("a", "one"), gpu("b", "two")])
-    block = await w.ledger.block(ASK, ("a",), after(minutes=60), timedelta(hours=1), "New driver")
-    await w.ledger.set_drained(ASK, "two", drained=True)
+    block = await w.services.maintenance.schedule(ASK, ("a",), after(minutes=60), timedelta(hours=1), "New driver")
+    await w.services.nodes.drain(ASK, "two")
     maintenance, drain = {"kind": "maintenance", "start": 60, "end": 120}, {"kind": "drain", "start": 0, "end": 600}
     assert await claims(w, RIVAL) == {"a": [maintenance], "b": [drain]}
     assert await claims(w) == {"a": [maintenance | {"id": block.id, "reason": "New driver"}], "b": [drain]}

@@ -6,6 +6,8 @@ import pytest
 
 from cluster.common.units import to_nanos
 from cluster.config.schema import Config
+from cluster.control.accounts import account_nanos
+from cluster.control.registry import SCHEMA
 from cluster.ledger.projection import Projection
 from cluster.ledger.reader import Reader
 from cluster.ledger.stores import Folder
@@ -46,19 +48,19 @@ async def test_a_seat(world, keys, streams, nanos):
 async def test_a_seat_pays_for_the_input_that_it_begins_with_however_soon_it_is_cancelled(world):
     w = await world(models=[model(min_replicas=0, prices=TOKENS)])
     await w.profile()
-    await w.ledger.create_tenant(ASK, "prepaid", 10**10)
+    await w.services.tenants.create(ASK, "prepaid", 10**10)
     used, unused = await w.active(minutes=600, rate=5, tenant="prepaid"), await w.book(at=60, rate=5, tenant="prepaid")
     await w.run(2)
     assert (await w.statement(unused)).charged_nanos == 0
     for seat in (used, unused):
-        await w.ledger.cancel(ASK, seat.id)
+        await w.services.bookings.cancel(ASK, seat.id)
 
     statement = await w.statement(used)
     due = OPENING + int(an_hour_of(ALLOWANCE, 100) * statement.delivered.seconds / 3600)
     assert (statement.charged_nanos, (await w.statement(unused)).charged_nanos) == (due, 0)
     assert [item for item, _ in await w.lines(used)] == ["price", "opening_input", "unused"]
     assert "cancellation_fee" not in dict(await w.lines(unused))
-    assert (await w.ledger.tenant("prepaid")).balance_nanos == 10**10 - due
+    assert (await w.services.tenants.get("prepaid")).balance_nanos == 10**10 - due
 
 
 async def test_a_seat_that_is_booked_keeps_its_price(world):
@@ -101,5 +103,5 @@ async def test_one_that_has_not_been_measured_is_sold_at_once_and_not_for_nothin
 
 def test_a_log_with_such_a_seat_opens():
     """It also has the replacement of a model from the configuration file, with that model's old settings."""
-    reader = Reader(Folder(FIXTURES / "ledger-format-1-derived-prices"), Projection())
-    assert reader.state.amount("prepaid", "bookings") == OPENING + an_hour_of(ALLOWANCE, 100) * 2 // 3600
+    reader = Reader(Folder(FIXTURES / "ledger-format-1-derived-prices"), Projection(SCHEMA))
+    assert account_nanos(reader.state, "prepaid", "bookings") == OPENING + an_hour_of(ALLOWANCE, 100) * 2 // 3600

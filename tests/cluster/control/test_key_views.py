@@ -12,17 +12,17 @@ from tests.support.world import ASK, MINUTE
 
 async def test_spending_adds_up_and_a_tenant_sees_makers_but_not_which_operator(world):
     w = await world()
-    operator = await w.ledger.create_key(ASK, None, "admin@example.org", "operator")
+    operator = await w.services.keys.create(ASK, None, "admin@example.org", "operator")
     main = await key_from(w, ChangeContext(Caller(operator.id)))
     for ask, at in ((main, 60), (await key_from(w, main), 120), (ChangeContext(Caller(operator.id)), 180)):
         await w.book(at=at, ask=ask)
-    seen = await w.ledger.keys("acme", caller=main.caller)
+    seen = await w.services.keys.find("acme", caller=main.caller)
     assert [(key.own_month_nanos // MINUTE, key.month_nanos // MINUTE) for key in seen] == [(10, 20), (10, 10)]
     assert [(key.created_by, key.created_by_name) for key in seen] == [
         ("operator", "the operator"),
         (main.caller.key,) * 2,
     ]
-    assert (await w.ledger.keys("acme"))[0].created_by_name == "admin@example.org"
+    assert (await w.services.keys.find("acme"))[0].created_by_name == "admin@example.org"
     w.clock.advance(minutes=175)
     await w.run(minutes=10)
     assert [group["key_name"] for group in (await w.usage("key", key=operator.id)).groups] == ["the operator"]
@@ -34,15 +34,15 @@ async def test_a_key_that_cannot_be_used_does_not_read_active(world):
     narrow, _ = await key_from(w, maker, models=("m",)), await key_from(w, maker)
     await key_from(w, ASK, expires_at=after(minutes=1))
     await key_from(w, ASK, models=("pair",))
-    await w.ledger.sign_in_person(ISSUER, MEMBER, "cookie")
-    assert {key.state for key in await w.ledger.keys("acme")} == {"active"}
+    await w.services.sign_ins.with_oidc(ISSUER, MEMBER, "cookie")
+    assert {key.state for key in await w.services.keys.find("acme")} == {"active"}
 
-    await w.ledger.limit_key(ASK, maker.caller.key, {"models": ("other",)})
+    await w.services.keys.set_limits(ASK, maker.caller.key, {"models": ("other",)})
     with pytest.raises(Invalid, match="may use only other"):
-        await w.ledger.limit_key(ASK, narrow.caller.key, {"models": ("pair",)})
+        await w.services.keys.set_limits(ASK, narrow.caller.key, {"models": ("pair",)})
     await w.ship(run("acme", key=maker.caller.key, nanos=100))
-    await w.ledger.remove_model(ASK, "pair")
+    await w.services.models.remove(ASK, "pair")
     w = await world()
     w.clock.advance(minutes=1)
     states = ["no_funds", "no_models", "no_funds", "expired", "no_models", "no_role"]
-    assert [key.state for key in await w.ledger.keys("acme")] == states
+    assert [key.state for key in await w.services.keys.find("acme")] == states

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from cluster.common.errors import Conflict, Forbidden, Invalid, NotFound, OutOfFunds, Unauthenticated
+from cluster.control.bookings.records import LIVE_BOOKINGS
 from cluster.protocol.callers import OPERATOR, Caller, ChangeContext, QuotaKey, sha256
 from cluster.protocol.heartbeat import Heartbeat
 from tests.support.builders import after
@@ -16,7 +17,7 @@ async def callers(w):
 
 
 async def key_from(w, ask, **limits):
-    made = await w.ledger.create_key(ask, "acme", None, **limits)
+    made = await w.services.keys.create(ask, "acme", None, **limits)
     return ChangeContext((await callers(w))[sha256(made.key)])
 
 
@@ -27,35 +28,35 @@ async def now_known(w, ask):
 async def test_a_repeated_request_changes_nothing_even_after_a_restart(world):
     w = await world()
     for_key, for_booking = ChangeContext(OPERATOR, "one", "body"), ChangeContext(OPERATOR, "two", "body")
-    key = await w.ledger.create_key(for_key, "acme", None)
+    key = await w.services.keys.create(for_key, "acme", None)
     racing = await asyncio.gather(*(w.book(at=60, ask=for_booking) for _ in range(5)))
 
-    again = await (await w.open()).ledger.create_key(for_key, "acme", None)
-    assert (again.id, again.key, len(await w.ledger.keys("acme"))) == (key.id, None, 1)
-    assert {booking.id for booking in (*racing, await w.book(at=60, ask=for_booking))} == w.state.live.keys()
+    again = await (await w.open()).services.keys.create(for_key, "acme", None)
+    assert (again.id, again.key, len(await w.services.keys.find("acme"))) == (key.id, None, 1)
+    assert {booking.id for booking in (*racing, await w.book(at=60, ask=for_booking))} == w.state[LIVE_BOOKINGS].keys()
     with pytest.raises(Conflict, match="different request"):
-        await w.ledger.create_key(ChangeContext(OPERATOR, "one", "another body"), "acme", None)
+        await w.services.keys.create(ChangeContext(OPERATOR, "one", "another body"), "acme", None)
 
 
 async def test_keys_are_stored_hashed(world, paths):
     w = await world()
-    key = await w.ledger.create_key(ASK, "acme", None)
+    key = await w.services.keys.create(ASK, "acme", None)
     stored = b"".join(path.read_bytes() for path in paths.state.rglob("*") if path.is_file())
     assert (sha256(key.key).encode() in stored, key.key.encode() in stored) == (True, False)
     with pytest.raises(NotFound):
-        await w.ledger.revoke_key(ChangeContext(Caller("k", "rival")), key.id)
+        await w.services.keys.revoke(ChangeContext(Caller("k", "rival")), key.id)
 
 
 async def test_a_change_of_limits_leaves_the_others_alone(world):
     w = await world()
-    key = await w.ledger.create_key(ASK, "acme", None, models=("m",), expires_at=after(days=1))
-    changed = await w.ledger.limit_key(ASK, key.id, {"monthly_nanos": 5, "expires_at": None})
+    key = await w.services.keys.create(ASK, "acme", None, models=("m",), expires_at=after(days=1))
+    changed = await w.services.keys.set_limits(ASK, key.id, {"monthly_nanos": 5, "expires_at": None})
     assert (changed.models, changed.expires_at, changed.monthly_budget_nanos) == (["m"], None, 5)
     with pytest.raises(Invalid, match="expired already"):
-        await w.ledger.create_key(ASK, "acme", None, expires_at=after(days=-1))
+        await w.services.keys.create(ASK, "acme", None, expires_at=after(days=-1))
     with pytest.raises(NotFound):
-        await w.ledger.limit_key(ASK, key.id, {"models": ("typo",)})
-    assert len(await w.ledger.keys("acme")) == 1
+        await w.services.keys.set_limits(ASK, key.id, {"models": ("typo",)})
+    assert len(await w.services.keys.find("acme")) == 1
 
 
 async def test_the_operators_key_is_recorded_once_replaced_by_a_new_one_and_never_revived(world):
@@ -63,9 +64,9 @@ async def test_the_operators_key_is_recorded_once_replaced_by_a_new_one_and_neve
     for given, known in [("first", "first"), ("first", "first"), (None, "first"), ("second", "second")]:
         await w.open(operator_sha256=given)
         assert list(await callers(w)) == [known]
-    (key,) = await w.ledger.keys(None, "operator")
-    reader = await w.ledger.create_key(ASK, None, "auditor", "reader")
-    await w.ledger.revoke_key(ASK, key.id)
+    (key,) = await w.services.keys.find(None, "operator")
+    reader = await w.services.keys.create(ASK, None, "auditor", "reader")
+    await w.services.keys.revoke(ASK, key.id)
     assert await callers(await w.open(operator_sha256="second")) == {
         sha256(reader.key): Caller(reader.id, is_reader=True)
     }
@@ -79,15 +80,15 @@ async def test_a_key_that_a_tenant_made_stays_within_what_the_operator_later_doe
     with pytest.raises(Forbidden, match="may use only m, other"):
         await key_from(w, maker, models=("pair",))
 
-    await w.ledger.limit_key(ASK, maker.caller.key, {"models": ("other",), "expires_at": None})
+    await w.services.keys.set_limits(ASK, maker.caller.key, {"models": ("other",), "expires_at": None})
     assert not any(map((await now_known(w, narrow)).may_use, ("m", "other", "pair")))
-    assert [(key.models, key.expires_at) for key in await w.ledger.keys("acme")] == [
+    assert [(key.models, key.expires_at) for key in await w.services.keys.find("acme")] == [
         (["other"], None),
         (["other"], None),
         ([], after(days=9)),
     ]
 
-    await w.ledger.revoke_key(ASK, maker.caller.key)
+    await w.services.keys.revoke(ASK, maker.caller.key)
     assert await callers(await w.open()) == {}
     with pytest.raises(Unauthenticated):  # as from a gateway that has not heard yet
         await key_from(w, maker)
@@ -102,8 +103,8 @@ async def test_a_makers_budget_covers_the_bookings_and_unshipped_usage_of_its_ke
     with pytest.raises(OutOfFunds, match=f"key {maker.caller.key} for 2030-01 has 0.54 left"):
         await w.book(at=120, ask=second)
     with pytest.raises(Forbidden):
-        await w.ledger.cancel(second, booking.id)
-    await w.ledger.cancel(ChangeContext(await now_known(w, maker)), booking.id)
+        await w.services.bookings.cancel(second, booking.id)
+    await w.services.bookings.cancel(ChangeContext(await now_known(w, maker)), booking.id)
     assert (await w.book(at=120, ask=second)).state == "scheduled"
 
 
@@ -115,12 +116,12 @@ async def test_who_may_make_and_revoke_keys_and_how_many(world):
         await key_from(w, made)
     for ask, key in [(made, other), (maker, made)]:
         with pytest.raises(Forbidden, match="revoke only itself"):
-            await w.ledger.revoke_key(ask, key.caller.key)
+            await w.services.keys.revoke(ask, key.caller.key)
     with pytest.raises(Conflict, match="Revoke one"):
         await key_from(w, other)
 
     for _ in range(4):
-        await w.ledger.revoke_key(maker, (await key_from(w, maker)).caller.key)
+        await w.services.keys.revoke(maker, (await key_from(w, maker)).caller.key)
     with pytest.raises(Conflict, match="4 keys in a day"):
         await key_from(w, maker)
     w.clock.advance(days=1)

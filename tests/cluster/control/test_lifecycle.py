@@ -8,7 +8,10 @@ import pytest
 from cluster.common import files
 from cluster.common.errors import Conflict, Unavailable
 from cluster.config.models import ModelConfig
-from cluster.ledger.actor import Ledger
+from cluster.control.accounts import account_nanos
+from cluster.control.actor import Ledger
+from cluster.control.bookings.records import LIVE_BOOKINGS
+from cluster.control.devices.records import BLOCKS
 from cluster.protocol.callers import OPERATOR, BootInfo
 from cluster.protocol.heartbeat import Heartbeat
 from serve_app.scheduler.request import ScheduledRequest
@@ -57,9 +60,9 @@ async def test_spot_work_of_the_same_model_runs_until_the_drain_and_is_then_cut(
     await w.run(600 - 110 - 33)
     running = start_request(w, "rival")
     await w.run(3)
-    assert (running.replica.id, w.pools["m"].route.replicas[0].spot_slots, w.pools["m"].trespassers()) == ("m@a", 0, [])
+    assert (running.replica.id, w.pools["m"].route.replicas[0].spot_slots, w.pools["m"].victims()) == ("m@a", 0, [])
     await w.run(29)
-    assert w.pools["m"].trespassers() == [running]
+    assert w.pools["m"].victims() == [running]
     w.pools["m"].leave(running, 0)
     await w.run(2)
     assert ((await w.view(booking)).start, w.steps.count("start m@a")) == (booking.start, 1)
@@ -88,7 +91,7 @@ async def test_one_that_is_still_loading_keeps_its_device_and_fails_when_the_nex
     await w.book("other", at=5)
     booking = await w.book(minutes=1)
     await w.run(minutes=2)
-    assert (await w.ledger.availability("m", None, None, timedelta(seconds=5), 0)).gpus == 0
+    assert (await w.services.bookings.availability("m", None, None, timedelta(seconds=5), 0)).gpus == 0
     await w.run(minutes=3)
     assert await outcome(w, booking) == ("failed", 0)
 
@@ -111,7 +114,7 @@ async def test_without_a_model_check_it_fails_after_15_minutes_and_costs_nothing
     await w.run(899, step_s=30)
     assert await outcome(w, booking) == ("verifying", 0)
     await w.run(1)
-    assert (await outcome(w, booking), w.state.amount("acme", "available")) == (("failed", 0), 0)
+    assert (await outcome(w, booking), account_nanos(w.state, "acme", "available")) == (("failed", 0), 0)
 
 
 async def test_an_inconclusive_check_is_noted(world):
@@ -123,7 +126,7 @@ async def test_an_inconclusive_check_is_noted(world):
 async def test_a_booking_reads_active_only_once_the_gateways_know(world):
     w = await world()
     booking = await w.book()
-    while not w.state.live[booking.id].is_active:
+    while not w.state[LIVE_BOOKINGS][booking.id].is_active:
         await w.ledger.report(Heartbeat("behind", (await w.ledger.watch(None)).version))
         await w.run(1)
     assert (await w.view(booking)).state == "verifying"
@@ -133,17 +136,21 @@ async def test_a_booking_reads_active_only_once_the_gateways_know(world):
 
 async def test_the_next_tenant_starts_on_time_while_the_last_ones_request_has_its_grace(world):
     w = await world("a")
-    await w.ledger.create_tenant(ASK, "next", None)
+    await w.services.tenants.create(ASK, "next", None)
     await w.book(at=1)
     second = await w.book(at=11, tenant="next")
     await w.run(minutes=10)
     running = start_request(w, "acme")
     await w.run(40)
     await w.run(29)
-    assert ((await w.view(second)).state, w.pools["m"].unbooked(), w.pools["m"].trespassers()) == ("active", [], [])
+    assert ((await w.view(second)).state, w.pools["m"].past_their_booking(), w.pools["m"].victims()) == (
+        "active",
+        [],
+        [],
+    )
     await w.run(2)
     await w.look()
-    assert (w.pools["m"].trespassers(), (await w.view(second)).start) == ([running], second.start)
+    assert (w.pools["m"].victims(), (await w.view(second)).start) == ([running], second.start)
 
 
 async def test_cancelling_gives_no_grace(world):
@@ -151,9 +158,9 @@ async def test_cancelling_gives_no_grace(world):
     booking = await w.active()
     await w.look()
     running = start_request(w, "acme")
-    await w.ledger.cancel(ASK, booking.id)
+    await w.services.bookings.cancel(ASK, booking.id)
     await w.look()
-    assert w.pools["m"].unbooked() == [running]
+    assert w.pools["m"].past_their_booking() == [running]
 
 
 async def test_ending_one_seat_disturbs_no_other(world):
@@ -191,12 +198,12 @@ async def test_so_is_a_restart_of_the_gateway_that_fell_between_two_looks(world)
 async def test_and_maintenance(world):
     w = await world("a")
     booking = await w.active()
-    await w.ledger.block(ASK, ("a",), booking.start + timedelta(minutes=2), timedelta(minutes=3), None)
+    await w.services.maintenance.schedule(ASK, ("a",), booking.start + timedelta(minutes=2), timedelta(minutes=3), None)
     await w.run(minutes=4)
     assert w.engines == {}
     await w.run(minutes=7)
     (_, (item, lost_s)) = await w.lines(booking)
-    assert (item, lost_s >= 190, (await w.view(booking)).state, w.state.blocks) == ("downtime", True, "completed", {})
+    assert (item, lost_s >= 190, (await w.view(booking)).state, w.state[BLOCKS]) == ("downtime", True, "completed", {})
 
 
 async def test_after_a_crash_a_live_booking_resumes_with_its_end_and_the_gap_is_credited(world):
@@ -215,7 +222,7 @@ async def test_one_that_ended_meanwhile_is_settled_once_and_one_that_never_began
     w.clock.advance(days=2)
     for _ in range(2):
         await w.open()
-        await w.ledger.cancel(ASK, served.id)
+        await w.services.bookings.cancel(ASK, served.id)
         assert [await outcome(w, b) for b in (served, missed)] == [("completed", 100 * SECOND), ("failed", 0)]
         assert ((await w.usage()).charged_nanos, w.engines) == (100 * SECOND, {})
 
@@ -238,7 +245,7 @@ async def test_bookings_end_with_no_reconciler(world):
     w.clock.advance(seconds=30)
 
     async def has_ended():
-        return (await ledger.booking(OPERATOR, booking.id)).state == "completed"
+        return (await ledger.plane.services.bookings.get(OPERATOR, booking.id)).state == "completed"
 
     assert await eventually(has_ended)
 
@@ -248,7 +255,9 @@ async def test_when_a_device_is_lost_what_has_room_moves_and_what_has_none_pays_
     running, _ = await w.active(), await w.book(at=5)
     movable, stuck, _ = await w.book(at=60), await w.book(at=90), await w.book(at=90)
     lost = set(running.devices)
-    stuck = next(b for b in await w.ledger.bookings(OPERATOR) if b.start == stuck.start and set(b.devices) == lost)
+    stuck = next(
+        b for b in await w.services.bookings.find(OPERATOR) if b.start == stuck.start and set(b.devices) == lost
+    )
     await w.run(60)
     w.lost = lost
     await w.run(1)
@@ -268,17 +277,17 @@ async def test_cancellation_is_on_the_terms_under_which_it_was_booked(world, min
     w = await world(capacity={"cancel_notice": "30m", "cancel_fee_percent": 50})
     w.load_s = 3
     booking = await w.book(at=60)
-    await w.ledger.change_capacity(ASK, {"cancel_fee_percent": 100})
+    await w.services.capacity.change(ASK, {"cancel_fee_percent": 100})
     await w.run(minutes=minutes)
-    assert (await w.ledger.cancel(ask, booking.id)).charged_nanos == charged * MINUTE
-    assert (await w.statement(booking)).charged_nanos == -w.state.amount("acme", "available")
+    assert (await w.services.bookings.cancel(ask, booking.id)).charged_nanos == charged * MINUTE
+    assert (await w.statement(booking)).charged_nanos == -account_nanos(w.state, "acme", "available")
 
 
 async def test_a_booking_shows_the_fee_for_cancelling_it_now(world):
     w = await world(capacity={"cancel_notice": "30m", "cancel_fee_percent": 50})
     booking = await w.book(at=60)
     await w.run(minutes=31)
-    late, cancelled = await w.view(booking), await w.ledger.cancel(AS_ACME, booking.id)
+    late, cancelled = await w.view(booking), await w.services.bookings.cancel(AS_ACME, booking.id)
     assert [view.cancel_fee_nanos for view in (booking, late, cancelled)] == [0, 5 * MINUTE, 0]
     assert cancelled.charged_nanos == late.cancel_fee_nanos
 
@@ -286,7 +295,7 @@ async def test_a_booking_shows_the_fee_for_cancelling_it_now(world):
 async def test_there_is_no_fee_for_giving_up_on_a_booking_that_is_late(world):
     w = await world(capacity={"cancel_fee_percent": 100})
     booking = await w.book()
-    assert ((await w.ledger.cancel(AS_ACME, booking.id)).charged_nanos, w.clock()) == (0, NOW)
+    assert ((await w.services.bookings.cancel(AS_ACME, booking.id)).charged_nanos, w.clock()) == (0, NOW)
 
 
 @pytest.mark.parametrize(("under_maintenance", "charged"), [(False, 10), (True, 0)])
@@ -296,9 +305,9 @@ async def test_nor_for_one_at_risk_but_the_moment_before_it_turns_active_is_not_
     booking = await w.book(at=5)
     await w.run(299)
     if under_maintenance:
-        await w.ledger.block(ASK, ("a",), after(minutes=6), timedelta(hours=1), None)
+        await w.services.maintenance.schedule(ASK, ("a",), after(minutes=6), timedelta(hours=1), None)
     w.clock.advance(seconds=1.05)
-    assert (await w.ledger.cancel(AS_ACME, booking.id)).charged_nanos == charged * MINUTE
+    assert (await w.services.bookings.cancel(AS_ACME, booking.id)).charged_nanos == charged * MINUTE
 
 
 async def test_a_booking_for_later_outlasts_a_brief_loss_of_its_device_at_its_start(world):
@@ -317,7 +326,7 @@ async def test_a_stranded_booking_moves_when_room_comes_free(world):
     stranded, neighbour = await w.book(at=600), await w.book(at=600)
     w.lost = set(stranded.devices)
     await w.run(10)
-    await w.ledger.cancel(ASK, neighbour.id)
+    await w.services.bookings.cancel(ASK, neighbour.id)
     await w.run(5)
     assert (await w.view(stranded)).devices == neighbour.devices
 
@@ -327,7 +336,7 @@ async def test_a_short_booking_that_is_still_loading_is_neither_crowded_out_nor_
     w.load_s = 100
     short = await w.book(minutes=0.1)
     await w.run(30)
-    block = await w.ledger.block(ASK, tuple(short.devices), None, timedelta(hours=1), None)
+    block = await w.services.maintenance.schedule(ASK, tuple(short.devices), None, timedelta(hours=1), None)
     assert [moved.id for moved in block.moved] == [short.id]
     with pytest.raises(Conflict):
         await w.book(at=0.6)
@@ -362,7 +371,7 @@ async def test_a_request_goes_on_under_its_tenants_next_booking(world):
     await w.run(minutes=10)
     running = start_request(w, "acme")
     await w.run(minutes=2)
-    assert (running.hold.booking, w.pools["m"].unbooked(), (await w.view(second)).start) == (
+    assert (running.hold.booking, w.pools["m"].past_their_booking(), (await w.view(second)).start) == (
         second.id,
         [],
         second.start,
@@ -374,11 +383,15 @@ async def test_seats_of_different_speeds_on_a_provider_start_and_extend(world):
     w = await world("a", [attached])
     await w.look()
     fast, slow = await w.active("p", rate=60), await w.active("p", rate=20, minutes=5)
-    assert (await w.ledger.extend(ASK, slow.id, timedelta(minutes=1))).devices == fast.devices
+    assert (await w.services.bookings.extend(ASK, slow.id, timedelta(minutes=1))).devices == fast.devices
 
 
 async def test_a_fee_is_dated_when_it_is_charged(world):
     w = await world(capacity={"cancel_notice": "60d", "cancel_fee_percent": 100})
-    cancelled = await w.ledger.cancel(AS_ACME, (await w.book(at=40 * 1440)).id)
-    assert (await w.usage(last=NOW.date())).charged_nanos == (await w.ledger.tenant("acme")).month_nanos == 10 * MINUTE
+    cancelled = await w.services.bookings.cancel(AS_ACME, (await w.book(at=40 * 1440)).id)
+    assert (
+        (await w.usage(last=NOW.date())).charged_nanos
+        == (await w.services.tenants.get("acme")).month_nanos
+        == 10 * MINUTE
+    )
     assert cancelled.booked_end == after(days=40, minutes=10)

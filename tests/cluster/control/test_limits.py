@@ -29,13 +29,15 @@ async def test_the_furthest_start_is_90_days_unless_set(world):
 async def test_the_longest_booking_counts_its_extensions(world):
     w = await world(capacity={"longest_booking": "1h"})
     await refused_by("longest_booking", w.book(minutes=61))
-    await refused_by("longest_booking", w.ledger.extend(ASK, (await w.book(minutes=50)).id, timedelta(minutes=11)))
+    await refused_by(
+        "longest_booking", w.services.bookings.extend(ASK, (await w.book(minutes=50)).id, timedelta(minutes=11))
+    )
 
 
 async def test_gpus_at_once_are_counted_for_each_tenant_with_seats_as_their_device(world):
     w = await world("abcd", capacity={"gpus_at_once": 2})
     await w.profile()
-    await w.ledger.create_tenant(ASK, "rival", None)
+    await w.services.tenants.create(ASK, "rival", None)
     await w.book("pair", at=60)
     await refused_by("gpus_at_once", w.book(at=65))
     await w.book(at=65, tenant="rival")
@@ -57,7 +59,7 @@ async def test_a_load_that_was_given_up_counts_as_a_start(world):
     w = await world(capacity={"engine_starts_per_hour": 1})
     booking = await w.book()
     await w.run(2)
-    await w.ledger.cancel(ASK, booking.id)
+    await w.services.bookings.cancel(ASK, booking.id)
     await refused_by("engine_starts_per_hour", w.book("other"))
 
 
@@ -65,7 +67,7 @@ async def test_seats_that_were_sold_are_kept_when_the_margin_grows(world):
     w = await world("a")
     await w.profile()
     seats = [await w.book(rate=70), await w.book(rate=70)]
-    await w.ledger.change_capacity(ASK, {"seat_margin_percent": 20})
+    await w.services.capacity.change(ASK, {"seat_margin_percent": 20})
     await w.run(5)
     assert [(await w.view(seat)).state for seat in seats] == ["active", "active"]
 
@@ -76,7 +78,7 @@ async def test_gpu_hours_are_counted_by_week_and_come_back_on_cancelling(world):
     await refused_by("gpu_hours_per_week", w.book(at=600, minutes=31))
     await w.book(at=600, minutes=30)
     await w.book(at=WEEK, minutes=150)
-    await w.ledger.cancel(ASK, pair.id)
+    await w.services.bookings.cancel(ASK, pair.id)
     await w.book(at=1200, minutes=120)
 
 
@@ -103,20 +105,23 @@ async def test_lowering_a_limit_breaks_no_booking_and_each_records_its_version(w
     w.load_s = 3
     early = await w.book("pair", at=60)
     lowered = {"gpus_at_once": 1, "longest_booking": "5m", "engine_starts_per_hour": 0, "furthest_start": "10m"}
-    assert (await w.ledger.change_capacity(ASK, lowered)).version == 2
+    assert (await w.services.capacity.change(ASK, lowered)).version == 2
     await w.run(minutes=71)
     assert ((await w.view(early)).state, early.capacity_version) == ("completed", 1)
-    await w.ledger.change_capacity(ASK, {"engine_starts_per_hour": None})
-    assert ((await w.book(minutes=5)).capacity_version, (await w.ledger.capacity(2)).engine_starts_per_hour) == (3, 0)
+    await w.services.capacity.change(ASK, {"engine_starts_per_hour": None})
+    assert ((await w.book(minutes=5)).capacity_version, (await w.services.capacity.get(2)).engine_starts_per_hour) == (
+        3,
+        0,
+    )
 
 
 async def test_a_command_holds_until_the_file_says_something_new(world):
     w = await world(capacity={"gpus_at_once": 4})
-    await w.ledger.change_capacity(ASK, {"gpus_at_once": 1})
-    profile = await (await w.open()).ledger.capacity()
+    await w.services.capacity.change(ASK, {"gpus_at_once": 1})
+    profile = await (await w.open()).services.capacity.get()
     assert (profile.version, profile.gpus_at_once) == (2, 1)
     w.config = w.config.model_copy(update={"capacity": CapacityConfig(gpus_at_once=8)})
-    profile = await (await w.open()).ledger.capacity()
+    profile = await (await w.open()).services.capacity.get()
     assert (profile.version, profile.gpus_at_once) == (3, 8)
 
 

@@ -8,9 +8,9 @@ import pytest
 
 from cluster.booking.recurrence import Recurrence
 from cluster.common.errors import Forbidden, OutOfFunds
-from cluster.ledger import sums
-from cluster.ledger.actor import Ledger
-from cluster.ledger.bodies import as_csv
+from cluster.control import sums
+from cluster.control.actor import Ledger
+from cluster.control.common.bodies import as_csv
 from cluster.protocol.callers import ChangeContext, QuotaKey, sha256
 from cluster.protocol.heartbeat import Heartbeat
 from cluster.protocol.reconcile import ReconcileStatus
@@ -23,50 +23,54 @@ END_OF_MONTH = (30 * 24 + 12) * 60
 
 
 async def accounts(w, tenant):
-    return {account.account: account.nanos // MINUTE for account in await w.ledger.accounts(tenant) if account.nanos}
+    return {
+        account.account: account.nanos // MINUTE
+        for account in await w.services.reports.accounts(tenant)
+        if account.nanos
+    }
 
 
 async def key_of(w, tenant, **limits):
-    made = await w.ledger.create_key(ASK, tenant, None, **limits)
+    made = await w.services.keys.create(ASK, tenant, None, **limits)
     return ChangeContext((await w.ledger.watch(None)).callers[sha256(made.key)])
 
 
 async def test_a_booking_holds_its_price_accrues_it_and_settles_once(world):
     w = await world()
-    await w.ledger.create_tenant(ASK, "paid", 100 * MINUTE)
+    await w.services.tenants.create(ASK, "paid", 100 * MINUTE)
     booking = await w.active(tenant="paid")
     await w.run(minutes=4)
-    tenant = await w.ledger.tenant("paid")
+    tenant = await w.services.tenants.get("paid")
     assert (tenant.balance_nanos, tenant.available_nanos) == (96 * MINUTE, 90 * MINUTE)
     assert await accounts(w, "paid") == {"credit": -100, "available": 90, "held": 10}
     for _ in range(2):
-        await w.ledger.cancel(ASK, booking.id)
+        await w.services.bookings.cancel(ASK, booking.id)
         await w.run(minutes=1)
         assert await accounts(w, "paid") == {"credit": -100, "available": 96, "bookings": 4}
 
 
 async def test_a_prepaid_tenant_cannot_book_extend_or_repeat_beyond_its_balance(world):
     w = await world()
-    await w.ledger.create_tenant(ASK, "paid", 25 * MINUTE)
+    await w.services.tenants.create(ASK, "paid", 25 * MINUTE)
     with pytest.raises(OutOfFunds, match=r"costs 1\.80, and the balance of paid has 1\.50 left"):
         await w.book(at=60, tenant="paid", repeat=Recurrence(BERLIN, count=3))
     booking = await w.book(at=60, minutes=20, tenant="paid")
     with pytest.raises(OutOfFunds):
-        await w.ledger.extend(ASK, booking.id, timedelta(minutes=6))
-    await w.ledger.extend(ASK, booking.id, timedelta(minutes=5))
+        await w.services.bookings.extend(ASK, booking.id, timedelta(minutes=6))
+    await w.services.bookings.extend(ASK, booking.id, timedelta(minutes=5))
     assert await accounts(w, "paid") == {"credit": -25, "held": 25}
 
 
 async def test_a_budget_is_for_each_month_and_counts_bookings_and_tokens(world):
     w = await world()
-    await w.ledger.change_tenant(ASK, "acme", monthly_nanos=30 * MINUTE)
+    await w.services.tenants.change(ASK, "acme", monthly_nanos=30 * MINUTE)
     await w.ship(run(nanos=10 * MINUTE))
     await w.book(at=END_OF_MONTH - 20, minutes=45)
     with pytest.raises(OutOfFunds, match=r"the budget of acme for 2030-01 has 0\.00 left"):
         await w.book(at=60, minutes=1)
     with pytest.raises(OutOfFunds, match=r"2030-02 has 0\.30 left"):
         await w.book(at=END_OF_MONTH + 600, minutes=6)
-    await w.ledger.change_tenant(ASK, "acme", monthly_nanos=None)
+    await w.services.tenants.change(ASK, "acme", monthly_nanos=None)
     await w.book(at=60)
 
 
@@ -79,11 +83,11 @@ async def test_a_keys_budget_and_models_bind_its_bookings(world):
     with pytest.raises(Forbidden, match="may use only m"):
         await w.book("other", at=600, minutes=1, ask=limited)
     with pytest.raises(Forbidden, match="only the bookings that it made"):
-        await w.ledger.extend(limited, (await w.book(at=600, ask=free)).id, timedelta(hours=1))
+        await w.services.bookings.extend(limited, (await w.book(at=600, ask=free)).id, timedelta(hours=1))
     with pytest.raises(Forbidden, match="cancel only"):
-        await w.ledger.cancel(limited, (await w.book(at=900, ask=free)).id)
+        await w.services.bookings.cancel(limited, (await w.book(at=900, ask=free)).id)
     with pytest.raises(Forbidden, match="only itself"):
-        await w.ledger.revoke_key(limited, free.caller.key)
+        await w.services.keys.revoke(limited, free.caller.key)
 
 
 @pytest.mark.parametrize("bound", [BALANCE, QuotaKey("spend", "paid", "", "2030-01")])
@@ -91,7 +95,7 @@ async def test_leases_and_bookings_never_promise_the_same_money(world, bound):
     w = await world()
     amount = 10 * MINUTE + 1000
     credit, budget = (amount, None) if bound == BALANCE else (None, amount)
-    await w.ledger.create_tenant(ASK, "paid", credit, monthly_nanos=budget)
+    await w.services.tenants.create(ASK, "paid", credit, monthly_nanos=budget)
     await w.book(tenant="paid")
     first, second = [
         (await w.ledger.report(Heartbeat(name, wanted={bound: 600}))).granted[bound] for name in ("one", "two")
@@ -137,7 +141,7 @@ async def test_earnings_and_utilisation_go_to_the_devices_that_did_the_work(worl
     await w.book("pair", at=10, minutes=15)
     await w.ship(run(replica="m@c", busy_ms=360_000), run(model="pair", replica="pair@a", devices=("a", "b"), nanos=7))
     await w.run(minutes=60)
-    report = await w.ledger.earnings(sums.Query({}, ("node", "device")))
+    report = await w.services.reports.earnings(sums.ReportQuery({}, ("node", "device")))
     assert [
         (*g.group.values(), g.booking_nanos, g.spot_nanos, g.booked_percent, g.busy_percent) for g in report.groups
     ] == [
@@ -146,7 +150,7 @@ async def test_earnings_and_utilisation_go_to_the_devices_that_did_the_work(worl
         ("node", "b", 15 * MINUTE, 3, 25, 0),
     ]
     assert report.earned_nanos == (await w.usage()).charged_nanos
-    assert (await w.ledger.earnings(sums.Query({"node": "far"}))).known_s == 3600
+    assert (await w.services.reports.earnings(sums.ReportQuery({"node": "far"}))).known_s == 3600
 
 
 async def test_in_csv_a_name_that_looks_like_a_formula_stays_text_and_a_credit_stays_a_number():
@@ -159,11 +163,11 @@ async def test_in_csv_a_name_that_looks_like_a_formula_stays_text_and_a_credit_s
 
 async def test_a_ledger_that_has_restarted_sells_nothing_until_it_knows_the_leases(world):
     w = await world()
-    await w.ledger.create_tenant(ASK, "paid", 10 * MINUTE)
+    await w.services.tenants.create(ASK, "paid", 10 * MINUTE)
     w.ledger = Ledger(w.config, w.paths, w.boot, w.clock)
     await w.ledger.observe(actual_state(w.devices), ReconcileStatus())
     booking = asyncio.create_task(w.book(tenant="paid"))
-    await w.ledger.add_credit(ASK, "paid", 1)
+    await w.services.tenants.add_credit(ASK, "paid", 1)
     await w.ledger.report(Heartbeat("gateway", leased={BALANCE: MINUTE}))
     with pytest.raises(OutOfFunds):
         await booking

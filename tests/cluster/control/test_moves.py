@@ -6,11 +6,12 @@ from datetime import timedelta
 import pytest
 
 from cluster.common.errors import Conflict, NotFound, Unavailable
-from cluster.ledger import sums
-from cluster.ledger.invariants import violations
+from cluster.control import sums
+from cluster.control.accounts import account_nanos
+from cluster.control.integrity import violations
 from cluster.protocol.callers import OPERATOR, ChangeContext
 from tests.support.builders import gpu, model, run
-from tests.support.world import ASK, MINUTE, World
+from tests.support.world import ASK, MINUTE, World, booking_in
 
 SECOND = MINUTE // 60
 GAP = "Down: its device was out of service"
@@ -54,10 +55,13 @@ async def test_a_booking_leaves_a_dead_node_and_each_device_earns_for_its_own_ti
     )
     assert (list(w.engines), cause, gap_s > w.load_s) == (["m@b"], GAP, True)
 
-    charged = (await w.ledger.cancel(ASK, booking.id)).charged_nanos
-    earned = {g.group["device"]: g.booking_nanos for g in (await w.ledger.earnings(sums.Query({}, ("device",)))).groups}
+    charged = (await w.services.bookings.cancel(ASK, booking.id)).charged_nanos
+    earned = {
+        g.group["device"]: g.booking_nanos
+        for g in (await w.services.reports.earnings(sums.ReportQuery({}, ("device",)))).groups
+    }
     assert (earned, charged) == ({"a": served, "b": MINUTE + charged - served}, served + (60 - gap_s) * SECOND)
-    ended = [w.ledger._reader.booking(b.id) for b in (booking, earlier)]
+    ended = [booking_in(w.ledger.plane.reader, b.id) for b in (booking, earlier)]
     assert violations(w.state, ended) == []
     assert "oversold" in violations(w.state, [replace(ended[0], left=()), ended[1]])[0]
 
@@ -81,7 +85,7 @@ async def test_a_set_moves_whole_and_a_booking_for_later_makes_way(nodes):
     w.dead.add("ab")
     await w.look()
     await w.run(6)
-    assert (await places(w, pair, later), await w.ledger.delays()) == (["cd", "e"], [])
+    assert (await places(w, pair, later), await w.services.bookings.delayed()) == (["cd", "e"], [])
 
 
 async def test_seats_go_to_a_warm_replica_as_far_as_they_fit(nodes):
@@ -89,12 +93,16 @@ async def test_seats_go_to_a_warm_replica_as_far_as_they_fit(nodes):
     await w.profile()
     small, large = await w.active(rate=40), await w.active(rate=40, streams=3)
     filler, host = await w.book("other"), await w.active(rate=40, streams=2)
-    await w.ledger.cancel(ASK, filler.id)
+    await w.services.bookings.cancel(ASK, filler.id)
     assert await places(w, small, large, host) == ["a", "a", "c"]
     w.dead.add("a")
     await w.look()
     await w.run(8)
-    assert (await places(w, small, large), await w.ledger.delays(), violations(w.state)) == (["c", "b"], [], [])
+    assert (await places(w, small, large), await w.services.bookings.delayed(), violations(w.state)) == (
+        ["c", "b"],
+        [],
+        [],
+    )
     assert (await downtime(w, small))[0][1] < (await downtime(w, large))[0][1]
 
 
@@ -108,15 +116,15 @@ async def test_with_only_a_silent_or_unequal_device_left_it_fails_and_pays_for_w
     w.dead.add("a")
     await w.run(5)
     view = await w.view(booking)
-    assert (view.state, view.charged_nanos, w.state.amount("acme", "held")) == ("failed", 30 * SECOND, 0)
+    assert (view.state, view.charged_nanos, account_nanos(w.state, "acme", "held")) == ("failed", 30 * SECOND, 0)
     assert "no equal one was free" in view.reason
-    assert [node.state for node in await w.ledger.nodes()] == ["lost", "unreachable", "ready"]
+    assert [node.state for node in await w.services.nodes.all()] == ["lost", "unreachable", "ready"]
 
 
 async def test_a_node_that_is_switched_off_for_its_maintenance_ends_no_booking(nodes):
     w = await nodes("a")
     booking = await w.active()
-    await w.ledger.block(ASK, ("a",), None, timedelta(minutes=5), None)
+    await w.services.maintenance.schedule(ASK, ("a",), None, timedelta(minutes=5), None)
     w.lost.add("a")
     await w.run(2)
     view = await w.view(booking)
@@ -128,7 +136,7 @@ async def test_a_node_that_returns_finds_what_could_not_be_placed_again(nodes):
     first, second = await w.book(at=60), await w.book(at=60)
     w.dead.add("ab")
     await w.look()
-    lost = await w.ledger.node("ab")
+    lost = await w.services.nodes.get("ab")
     assert ([d.state for d in lost.devices], [b.id for b in lost.stranded]) == (["lost", "lost"], [second.id])
     assert "out of service" in (await w.view(second)).at_risk
     w.dead.clear()
@@ -141,48 +149,48 @@ async def test_a_drain_moves_bookings_and_spot_engines(nodes):
     active, later = await w.active(), await w.book(at=60)
     assert sorted(w.engines) == ["m@a", "spot@b"]
     w.devices += [gpu("c", "cd"), gpu("d", "cd")]
-    await w.ledger.set_drained(ASK, "ab", drained=True)
+    await w.services.nodes.drain(ASK, "ab")
     await w.look()
-    assert [reason.split()[:2] for reason in (await w.ledger.node("ab")).waiting_for] == [
+    assert [reason.split()[:2] for reason in (await w.services.nodes.get("ab")).waiting_for] == [
         ["Engine", "m@a"],
         ["Engine", "spot@b"],
     ]
     await w.run(8)
     assert (await places(w, active, later), sorted(w.engines)) == (["c", "c"], ["m@c", "spot@d"])
-    assert ((await w.ledger.node("ab")).state, await w.ledger.delays()) == ("drained", [])
+    assert ((await w.services.nodes.get("ab")).state, await w.services.bookings.delayed()) == ("drained", [])
     assert [cause for cause, _ in await downtime(w, active)] == ["Down: it was moved off a node that was being drained"]
 
 
 async def test_a_drain_waits_for_a_booking_that_has_nowhere_to_go(nodes):
     w = await nodes("a", "b")
     booking, neighbour = await w.active(), await w.book("other")
-    await w.ledger.set_drained(ASK, "a", drained=True)
+    await w.services.nodes.drain(ASK, "a")
     await w.run(6)
-    node, view = await w.ledger.node("a"), await w.view(booking)
+    node, view = await w.services.nodes.get("a"), await w.view(booking)
     assert (node.state, [booking.id in reason for reason in node.waiting_for]) == ("draining", [True])
     assert (w.engines["m@a"].state, view.at_risk, await downtime(w, booking)) == ("ready", None, [])
     with pytest.raises(Conflict, match="being taken out of service"):
-        await w.ledger.extend(ASK, booking.id, timedelta(minutes=1))
-    await w.ledger.cancel(ASK, neighbour.id)
+        await w.services.bookings.extend(ASK, booking.id, timedelta(minutes=1))
+    await w.services.bookings.cancel(ASK, neighbour.id)
     await w.run(5)
     await w.run(5)
-    assert (await places(w, booking), (await w.ledger.node("a")).state) == (["b"], "drained")
+    assert (await places(w, booking), (await w.services.nodes.get("a")).state) == (["b"], "drained")
 
 
 async def test_a_drain_outlives_a_restart_covers_new_devices_and_is_undone(nodes):
     w = await nodes("a")
     booking, once = await w.book(at=60), ChangeContext(OPERATOR, "idempotency", "request")
-    await w.ledger.set_drained(once, "a", drained=True)
+    await w.services.nodes.drain(once, "a")
     w.devices.append(gpu("new", "a"))
     await w.open()
-    assert ((await w.ledger.desired()).blocked, await w.ledger.blocks()) == ({"a", "new"}, [])
+    assert ((await w.ledger.desired()).blocked, await w.services.maintenance.all()) == ({"a", "new"}, [])
     assert "until further notice" in (await w.view(booking)).at_risk
     with pytest.raises(Unavailable, match="until further notice"):
         await w.book(at=600)
     with pytest.raises(NotFound):
-        await w.ledger.set_drained(ASK, "new", drained=True)
-    await w.ledger.set_drained(ASK, "a", drained=False)
-    await w.ledger.set_drained(once, "a", drained=True)
+        await w.services.nodes.drain(ASK, "new")
+    await w.services.nodes.undo_drain(ASK, "a")
+    await w.services.nodes.drain(once, "a")
     assert ((await w.view(booking)).at_risk, (await w.book(at=60)).devices) == (None, ["new"])
 
 
@@ -190,14 +198,14 @@ async def test_it_is_said_why_a_booking_or_a_replica_is_not_running(nodes):
     w = await nodes("a", models=[model(gib=20, min_replicas=0), model("spot", gib=20, min_replicas=1)])
 
     async def why():
-        return (await w.ledger.models())[1].waiting_for
+        return (await w.services.models.all())[1].waiting_for
 
     await w.look()
     assert await why() == "It has 0 of its 1 min_replicas. Loading spot@a."
     await w.run(2)
     assert await why() is None
     booking, reasons = await w.book(), []
-    while delayed := await w.ledger.delays():
+    while delayed := await w.services.bookings.delayed():
         reasons.append(delayed[0].waiting_for)
         await w.run(1)
     assert list(dict.fromkeys(reasons))[:4] == [
@@ -214,9 +222,9 @@ async def test_it_is_said_why_a_booking_or_a_replica_is_not_running(nodes):
 
 async def test_late_usage_takes_no_more_than_the_balance_and_its_tokens_count(nodes):
     w = await nodes("a")
-    await w.ledger.create_tenant(ASK, "paid", MINUTE + 250)
+    await w.services.tenants.create(ASK, "paid", MINUTE + 250)
     await w.book(at=60, minutes=1, tenant="paid")
     await w.ship(*[run("paid", nanos=100)] * 4, run(nanos=1000))
     used = await w.usage(tenant="paid")
     assert (used.requests, used.output_tokens, used.charged_nanos, violations(w.state)) == (4, 20, 250, [])
-    assert w.state.amount("acme", "spot") == 1000
+    assert account_nanos(w.state, "acme", "spot") == 1000

@@ -6,8 +6,8 @@ from datetime import timedelta
 import pytest
 
 from cluster.common.errors import Conflict
-from cluster.ledger.views import calendar
-from cluster.ledger.views.delays import of_model
+from cluster.control import calendar
+from cluster.control.models.views import model_waiting_for
 from cluster.protocol.callers import OPERATOR, Caller
 from cluster.protocol.reconcile import ReconcileStatus
 from tests.support.builders import actual_state, after, engine, gpu, model, target_state
@@ -28,7 +28,7 @@ A, COLD, BUSY = gpu("a"), model("cold", gib=20, min_replicas=0), model("busy", g
 )
 def test_a_model_that_is_to_load_on_demand_says_what_it_waits_for(engines, keys, reason):
     def why(**demand):
-        return of_model(
+        return model_waiting_for(
             COLD, target_state(COLD, BUSY, **keys, **demand), actual_state([A], engines, [COLD]), ReconcileStatus()
         )
 
@@ -38,10 +38,10 @@ def test_a_model_that_is_to_load_on_demand_says_what_it_waits_for(engines, keys,
 async def test_a_drain_is_not_called_maintenance(world):
     w = await world("a", [model()])
     await w.run(15)
-    await w.ledger.set_drained(ASK, "node", drained=True)
+    await w.services.nodes.drain(ASK, "node")
     for _ in range(4):
         await w.run(20)
-    (view,), (device,) = await w.ledger.models(), await w.ledger.devices()
+    (view,), (device,) = await w.services.models.all(), await w.services.devices.all()
     assert view.problem == "m takes no spot requests while every device for it is drained."
     assert (view.waiting_for.endswith("Every device for it is drained."), device.drained) == (True, True)
     assert [step for step in w.steps if "maintenance" in step] == []
@@ -50,18 +50,18 @@ async def test_a_drain_is_not_called_maintenance(world):
 async def test_the_end_of_a_booking_is_not_held_out_for_a_device_that_is_under_maintenance(world):
     w = await world("a", [model()])
     await w.active()
-    await w.ledger.block(ASK, ("a",), None, timedelta(days=5), None)
+    await w.services.maintenance.schedule(ASK, ("a",), None, timedelta(days=5), None)
     await w.run(60)
-    (view,) = await w.ledger.models()
+    (view,) = await w.services.models.all()
     assert view.problem == "m takes no spot requests while every device for it is under maintenance."
 
 
 async def test_a_changeover_shows_on_the_calendar_on_its_device_and_in_a_refusal(world):
     w = await world("a")
     first, _ = await w.book(at=60), await w.book(at=70)
-    (row,) = json.loads(await w.ledger.calendar(Caller("k", "rival"), calendar.Query(after(), after(hours=2))))[
-        "devices"
-    ]
+    (row,) = json.loads(
+        await w.services.calendar.page(Caller("k", "rival"), calendar.CalendarQuery(after(), after(hours=2)))
+    )["devices"]
     assert first.changeover_start == after(minutes=60, seconds=-40)
     assert row["changeovers"] == [{"start": "2030-01-01T12:59:20Z", "end": "2030-01-01T13:00:00Z"}]
 
@@ -72,16 +72,18 @@ async def test_a_changeover_shows_on_the_calendar_on_its_device_and_in_a_refusal
 
     for seconds, is_changeover in ((59 * 60, False), (30, True), (60, False)):
         await w.run(seconds)
-        assert [device.changeover for device in await w.ledger.devices()] == [is_changeover]
+        assert [device.changeover for device in await w.services.devices.all()] == [is_changeover]
 
 
 async def test_only_what_can_be_booked_is_offered(world):
     theirs = {"name": "theirs", "providers": [{"url": "http://127.0.0.1:1"}]}
     ours = {"name": "ours", "providers": [{"url": "http://127.0.0.1:2", "exclusive": True}]}
     w = await world("a", [MODELS[0], model("embeds", task="embed", min_replicas=0), theirs, ours])
-    offers = {offer.model: (offer.gpu, offer.seat) for offer in await w.ledger.offers(OPERATOR)}
+    offers = {offer.model: (offer.gpu, offer.seat) for offer in await w.services.bookings.offers(OPERATOR)}
     assert offers == {"m": ([A.type], [A.type]), "embeds": ([A.type], []), "ours": ([], ["provider"])}
-    assert [offer.model for offer in await w.ledger.offers(Caller("k", "acme", models=frozenset("m")))] == ["m"]
+    assert [offer.model for offer in await w.services.bookings.offers(Caller("k", "acme", models=frozenset("m")))] == [
+        "m"
+    ]
 
 
 async def test_a_page_of_bookings_goes_on_after_its_last_even_if_that_has_moved(world):
@@ -90,5 +92,5 @@ async def test_a_page_of_bookings_goes_on_after_its_last_even_if_that_has_moved(
     await w.run(minutes=3)
     w.dead.add("one")
     await w.look()
-    page = await w.ledger.coming(OPERATOR, None, None, after(days=1), first.id, 50)
+    page = await w.services.bookings.upcoming(OPERATOR, None, None, after(days=1), first.id, 50)
     assert ((await w.view(first)).devices, [booking.id for booking in page]) == (["c"], [second.id])

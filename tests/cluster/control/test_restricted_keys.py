@@ -23,7 +23,7 @@ LIMITS = {
 
 async def restricted(w, kind, main):
     if kind == "person":
-        await w.ledger.sign_in_person(ISSUER, MEMBER, "cookie")
+        await w.services.sign_ins.with_oidc(ISSUER, MEMBER, "cookie")
         return ChangeContext((await w.ledger.watch(None)).sign_ins["cookie"].caller)
     return await (key_from(w, main) if kind == "application" else key_from(w, ASK, **{kind: LIMITS[kind]}))
 
@@ -33,27 +33,27 @@ async def test_a_restricted_key_leaves_others_keys_bookings_and_feed_alone(world
     w = await world(oidc=OIDC)
     main = await key_from(w, ASK)
     ask, booking = await restricted(w, kind, main), await w.book(at=60, ask=main)
-    await w.ledger.create_feed(main, "acme")
+    await w.services.feeds.create(main, "acme")
     for deed in (
-        lambda: w.ledger.revoke_key(ask, main.caller.key),
-        lambda: w.ledger.create_feed(ask, "acme"),
-        lambda: w.ledger.revoke_feed(ask, "acme"),
-        lambda: w.ledger.cancel(ask, booking.id),
-        lambda: w.ledger.extend(ask, booking.id, timedelta(minutes=1)),
+        lambda: w.services.keys.revoke(ask, main.caller.key),
+        lambda: w.services.feeds.create(ask, "acme"),
+        lambda: w.services.feeds.revoke(ask, "acme"),
+        lambda: w.services.bookings.cancel(ask, booking.id),
+        lambda: w.services.bookings.extend(ask, booking.id, timedelta(minutes=1)),
     ):
         with pytest.raises(Forbidden) as refusal:
             await deed()
         assert refusal.value.code == "wrong_key"
 
-    await w.ledger.revoke_feed(main, "acme")
-    assert all([await w.ledger.create_feed(one, "acme") for one in (ask, ask, main)])
+    await w.services.feeds.revoke(main, "acme")
+    assert all([await w.services.feeds.create(one, "acme") for one in (ask, ask, main)])
     for one in (ask, main):
-        assert (await w.ledger.cancel(one, (await w.book(at=120, ask=ask)).id)).state == "cancelled"
+        assert (await w.services.bookings.cancel(one, (await w.book(at=120, ask=ask)).id)).state == "cancelled"
 
 
 async def test_a_maker_can_cancel_what_a_key_that_it_has_revoked_booked(world):
     w = await world()
     maker = await key_from(w, ASK, models=("m",))
     booking = await w.book(at=60, ask=(leaked := await key_from(w, maker)))
-    await w.ledger.revoke_key(maker, leaked.caller.key)
-    assert (await w.ledger.cancel(maker, booking.id)).state == "cancelled"
+    await w.services.keys.revoke(maker, leaked.caller.key)
+    assert (await w.services.bookings.cancel(maker, booking.id)).state == "cancelled"

@@ -13,7 +13,7 @@ from tests.support.world import ASK
 
 async def make(w, ask, name, role="operator"):
     tenant = "acme" if role == "tenant" else None
-    return ChangeContext(Caller((await w.ledger.create_key(ask, tenant, name, role)).id, tenant))
+    return ChangeContext(Caller((await w.services.keys.create(ask, tenant, name, role)).id, tenant))
 
 
 async def working(w):
@@ -35,7 +35,7 @@ async def family(world):
 
 async def test_operators_and_readers_that_came_of_it_end_and_tenants_keys_are_shown(world):
     w, leaver, _ = await family(world)
-    revoked = await w.ledger.revoke_key(ASK, leaver.caller.key)
+    revoked = await w.services.keys.revoke(ASK, leaver.caller.key)
     assert await working(w) == {"colleague", "production", "application"}
     assert names(revoked) == (["deputy", "dashboard"], ["production", "application"])
     with pytest.raises(Unauthenticated):  # as from a gateway that has not heard yet
@@ -44,42 +44,42 @@ async def test_operators_and_readers_that_came_of_it_end_and_tenants_keys_are_sh
 
 async def test_they_can_be_kept_and_ended_later(world):
     w, leaver, _ = await family(world)
-    kept = (await w.ledger.revoke_key(ASK, leaver.caller.key, keep_made=True)).kept
+    kept = (await w.services.keys.revoke(ASK, leaver.caller.key, keep_made=True)).kept
     assert await working(w) == {"colleague", *(key.name for key in kept)} > {"deputy", "dashboard"}
-    assert names(await w.ledger.revoke_key(ASK, leaver.caller.key))[0] == ["deputy", "dashboard"]
+    assert names(await w.services.keys.revoke(ASK, leaver.caller.key))[0] == ["deputy", "dashboard"]
     with pytest.raises(Invalid, match="cannot be kept"):
-        await w.ledger.revoke_key(ASK, next(key.id for key in kept if key.tenant), keep_made=True)
+        await w.services.keys.revoke(ASK, next(key.id for key in kept if key.tenant), keep_made=True)
 
 
 async def test_a_key_that_revokes_its_own_maker_keeps_itself_and_what_it_made(world):
     w, leaver, deputy = await family(world)
     await make(w, leaver, "spare")
-    assert names(await w.ledger.revoke_key(deputy, leaver.caller.key))[0] == ["spare"]
+    assert names(await w.services.keys.revoke(deputy, leaver.caller.key))[0] == ["spare"]
 
 
 async def test_a_key_that_was_made_since_the_preview_has_it_asked_again(world):
     w, leaver, deputy = await family(world)
-    before, shown = await working(w), await w.ledger.preview_revocation(ASK.caller, leaver.caller.key)
+    before, shown = await working(w), await w.services.keys.preview_revocation(ASK.caller, leaver.caller.key)
     await make(w, deputy, "late")
     with pytest.raises(Conflict, match="changed since it was shown"):
-        await w.ledger.revoke_key(ASK, leaver.caller.key, shown.confirmation)
+        await w.services.keys.revoke(ASK, leaver.caller.key, shown.confirmation)
     assert await working(w) == before | {"late"}
 
 
 async def test_what_a_person_made_with_an_earlier_key_ends_with_their_present_one(world):
     w = await world(oidc=OIDC | {"grants": [{"subjects": "admin", "role": "operator"}]})
     for name, keep_made in (("first", True), ("second", False)):
-        await w.ledger.sign_in_person(ISSUER, Person("admin", "admin@example.org", ()), name)
+        await w.services.sign_ins.with_oidc(ISSUER, Person("admin", "admin@example.org", ()), name)
         person = (await w.ledger.watch(None)).sign_ins[name].caller
         await make(w, ChangeContext(person), name)
-        await w.ledger.revoke_key(ASK, person.key, keep_made=keep_made)
+        await w.services.keys.revoke(ASK, person.key, keep_made=keep_made)
     assert await working(w) == set()
 
 
 async def test_a_log_in_which_only_the_operator_was_revoked_shows_and_ends_the_rest(world, paths):
     shutil.copytree(FIXTURES / "ledger-format-1-operators", paths.ledger, dirs_exist_ok=True)
     w = await world()
-    leaver, deputy = await w.ledger.keys(None, "operator")
+    leaver, deputy = await w.services.keys.find(None, "operator")
     assert await working(w) == {"deputy", "dashboard", "production"}
-    await w.ledger.revoke_key(ASK, leaver.id)
+    await w.services.keys.revoke(ASK, leaver.id)
     assert (await working(w), deputy.created_by_name) == ({"production"}, "leaver (revoked)")

@@ -9,7 +9,8 @@ from cluster.common.errors import Forbidden, SlotbookError, Unauthenticated
 from cluster.config.gateway import OidcConfig
 from cluster.config.schema import Config
 from cluster.config.secrets import require_oidc_secret
-from cluster.ledger.decisions import sign_ins
+from cluster.control import sign_ins
+from cluster.control.sign_ins import SIGN_INS
 from cluster.protocol.callers import BootInfo, ChangeContext, Person, sha256
 from tests.support.builders import after
 from tests.support.world import ASK
@@ -26,10 +27,10 @@ async def standing(w):
 async def test_sign_ins_outlast_a_restart_unless_their_key_does_not(world):
     w = await world()
     await w.open(boot := BootInfo("one", sha256("first"), sha256("local")))
-    key = await w.ledger.create_key(ASK, "acme", None)
+    key = await w.services.keys.create(ASK, "acme", None)
     for secret, cookie in [(key.key, "kept"), (key.key, "ended"), ("first", "operator's"), ("local", "local")]:
-        caller = await w.ledger.sign_in(sha256(secret), cookie)
-    await w.ledger.sign_out(caller, "ended")
+        caller = await w.services.sign_ins.with_key(sha256(secret), cookie)
+    await w.services.sign_ins.sign_out(caller, "ended")
     assert list(await standing(await w.open(boot))) == ["kept", "operator's", "local"]
     assert await standing(await w.open(BootInfo("two", sha256("second"), sha256("local again")))) == {"kept": key.id}
 
@@ -37,37 +38,37 @@ async def test_sign_ins_outlast_a_restart_unless_their_key_does_not(world):
 async def test_a_key_has_only_so_many_and_expired_ones_are_forgotten(world, monkeypatch):
     monkeypatch.setattr(sign_ins, "MOST_FOR_A_KEY", 2)
     w = await world()
-    one, other = [sha256((await w.ledger.create_key(ASK, "acme", None)).key) for _ in range(2)]
+    one, other = [sha256((await w.services.keys.create(ASK, "acme", None)).key) for _ in range(2)]
     for key, cookie in [(other, "a"), (one, "b"), (one, "c"), (one, "d")]:
-        await w.ledger.sign_in(key, cookie)
+        await w.services.sign_ins.with_key(key, cookie)
         w.clock.advance(hours=1)
     assert list(await standing(w)) == ["a", "c", "d"]
     w.clock.advance(hours=10)
-    await w.ledger.sign_in(other, "e")
-    assert list(w.state.sign_ins) == ["d", "e"]
+    await w.services.sign_ins.with_key(other, "e")
+    assert list(w.state[SIGN_INS]) == ["d", "e"]
 
 
 async def test_a_person_has_one_key_whose_limits_they_cannot_shed(world):
     w = await world(oidc=OIDC)
-    await asyncio.gather(*(w.ledger.sign_in_person(ISSUER, MEMBER, cookie) for cookie in "ab"))
-    (key,) = await w.ledger.keys("acme")
+    await asyncio.gather(*(w.services.sign_ins.with_oidc(ISSUER, MEMBER, cookie) for cookie in "ab"))
+    (key,) = await w.services.keys.find("acme")
     assert (key.subject, await standing(w)) == ("subject", {"a": key.id, "b": key.id})
-    await w.ledger.limit_key(ASK, key.id, {"concurrency": 2, "expires_at": after(hours=1)})
+    await w.services.keys.set_limits(ASK, key.id, {"concurrency": 2, "expires_at": after(hours=1)})
     with pytest.raises(Forbidden, match="Only the operator"):
-        await w.ledger.revoke_key(ChangeContext((await w.ledger.watch(None)).sign_ins["a"].caller), key.id)
+        await w.services.keys.revoke(ChangeContext((await w.ledger.watch(None)).sign_ins["a"].caller), key.id)
 
-    await w.ledger.revoke_key(ASK, key.id)
-    await w.ledger.sign_in_person(ISSUER, MEMBER, "c")
-    _, next_key = await w.ledger.keys("acme")
+    await w.services.keys.revoke(ASK, key.id)
+    await w.services.sign_ins.with_oidc(ISSUER, MEMBER, "c")
+    _, next_key = await w.services.keys.find("acme")
     assert (next_key.concurrency, await standing(w)) == (2, {"c": next_key.id})
 
     w.clock.advance(hours=1)
     for _ in range(2):
         with pytest.raises(Unauthenticated, match="expired"):
-            await w.ledger.sign_in_person(ISSUER, MEMBER, "d")
-        await w.ledger.revoke_key(ASK, next_key.id)
-    await w.ledger.limit_key(ASK, next_key.id, {"expires_at": None})
-    await w.ledger.sign_in_person(ISSUER, MEMBER, "d")
+            await w.services.sign_ins.with_oidc(ISSUER, MEMBER, "d")
+        await w.services.keys.revoke(ASK, next_key.id)
+    await w.services.keys.set_limits(ASK, next_key.id, {"expires_at": None})
+    await w.services.sign_ins.with_oidc(ISSUER, MEMBER, "d")
     assert list(await standing(w)) == ["d"]
 
 
@@ -81,7 +82,7 @@ async def test_a_person_has_one_key_whose_limits_they_cannot_shed(world):
     ],
 )
 async def test_a_start_with_another_mapping_ends_a_sign_in_for_good(world, oidc):
-    await (await world(oidc=OIDC)).ledger.sign_in_person(ISSUER, MEMBER, "a")
+    await (await world(oidc=OIDC)).services.sign_ins.with_oidc(ISSUER, MEMBER, "a")
     assert [list(await standing(await world(oidc=one))) for one in (OIDC, oidc, OIDC)] == [["a"], [], []]
 
 

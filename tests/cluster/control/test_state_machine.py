@@ -18,9 +18,13 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from cluster.booking.recurrence import Recurrence
 from cluster.common.errors import Conflict, Refusal
 from cluster.common.paths import Paths
-from cluster.ledger import records, sums
-from cluster.ledger.decisions.bookings import BookingRequest
-from cluster.ledger.invariants import violations
+from cluster.control import sums
+from cluster.control.accounts import ACCOUNTS, account_nanos
+from cluster.control.bookings.records import LIVE_BOOKINGS, BookingEnded
+from cluster.control.bookings.sale import BookingRequest
+from cluster.control.devices.records import DEVICES, DRAINS, drained_devices
+from cluster.control.integrity import violations
+from cluster.control.registry import SCHEMA
 from cluster.ledger.log import Log
 from cluster.ledger.projection import Projection
 from cluster.ledger.reader import Reader
@@ -28,12 +32,12 @@ from cluster.ledger.stores import Folder
 from cluster.protocol.booking import Seat
 from cluster.protocol.callers import OPERATOR, Caller, ChangeContext
 from tests.support.builders import gpu, run
-from tests.support.world import ASK, BERLIN, MINUTE, World
+from tests.support.world import ASK, BERLIN, MINUTE, World, all_bookings
 
 SPEEDS = [90, 72, 55.38, 45]
 SOON = st.sampled_from([None, 0.5, 2, 3, 5, 6, 10, 12, 20])
 LENGTHS = st.sampled_from([0.1, 1, 2, 3, 5, 8])
-DEVICES = [gpu("a", "one"), gpu("b", "one"), gpu("c", "two"), gpu("d", "two")]
+GPUS = [gpu("a", "one"), gpu("b", "one"), gpu("c", "two"), gpu("d", "two")]
 NODES = st.sampled_from(["one", "two"])
 WHICH = st.integers(0, 50)
 
@@ -48,9 +52,9 @@ class Ledgers(RuleBasedStateMachine):
     @initialize()
     def open(self):
         paths, capacity = Paths(self.folder, self.folder), {"cancel_notice": "2m", "cancel_fee_percent": 33}
-        self.w = self.do(World(paths, DEVICES, capacity=capacity, gateway={"drain_timeout": "5s"}).open())
+        self.w = self.do(World(paths, GPUS, capacity=capacity, gateway={"drain_timeout": "5s"}).open())
         self.w.load_s = 2
-        self.do(self.w.ledger.create_tenant(ASK, "paid", 40 * MINUTE))
+        self.do(self.w.services.tenants.create(ASK, "paid", 40 * MINUTE))
         self.do(self.w.profile())
 
     @rule(
@@ -64,24 +68,24 @@ class Ledgers(RuleBasedStateMachine):
         name, seat = ("m", what) if isinstance(what, Seat) else (what, None)
         start = ahead and self.w.clock() + timedelta(minutes=ahead)
         repeat = Recurrence(BERLIN, range(7), count=times) if times and start else None
-        before = dict(self.w.state.live)
+        before = dict(self.w.state[LIVE_BOOKINGS])
         try:
             self.do(
-                self.w.ledger.book(
+                self.w.services.bookings.book(
                     ASK, BookingRequest(tenant, name, timedelta(minutes=minutes), start, seat, repeat=repeat)
                 )
             )
         except Refusal as refusal:
-            assert self.w.state.live == before
+            assert self.w.state[LIVE_BOOKINGS] == before
             if refusal.code == "no_capacity" and not repeat:
                 again = BookingRequest("acme", name, timedelta(minutes=minutes), refusal.next_available, seat)
-                assert self.do(self.w.ledger.quote(OPERATOR, again)).start == refusal.next_available
+                assert self.do(self.w.services.bookings.quote(OPERATOR, again)).start == refusal.next_available
         for booking in before.values():
-            now = self.w.state.live[booking.id]
+            now = self.w.state[LIVE_BOOKINGS][booking.id]
             assert (now.start, now.end) == (booking.start, booking.end)
             assert now.devices == booking.devices or booking.state == "scheduled"
-        for booking in self.w.state.live.values():
-            assert booking.id in before or self.w.state.drained.isdisjoint(booking.devices)
+        for booking in self.w.state[LIVE_BOOKINGS].values():
+            assert booking.id in before or drained_devices(self.w.state).isdisjoint(booking.devices)
 
     @rule(what=st.sampled_from(["m", "pair", Seat(80)]), load_s=st.sampled_from([2, 40]))
     def book_back_to_back(self, what, load_s):
@@ -90,17 +94,21 @@ class Ledgers(RuleBasedStateMachine):
         for ahead in (None, 1):
             self.book("acme", what, ahead, 1, None)
 
-    @precondition(lambda self: self.w.state.live)
+    @precondition(lambda self: self.w.state[LIVE_BOOKINGS])
     @rule(which=WHICH, minutes=LENGTHS)
     def extend(self, which, minutes):
         with suppress(Refusal):
-            self.do(self.w.ledger.extend(ASK, self._pick(self.w.state.live, which).id, timedelta(minutes=minutes)))
+            self.do(
+                self.w.services.bookings.extend(
+                    ASK, self._pick(self.w.state[LIVE_BOOKINGS], which).id, timedelta(minutes=minutes)
+                )
+            )
 
-    @precondition(lambda self: self.w.state.live)
+    @precondition(lambda self: self.w.state[LIVE_BOOKINGS])
     @rule(which=WHICH, even_if_ended=st.booleans())
     def cancel(self, which, even_if_ended):
-        booking = self._pick(self.w.state.live | (self.ended if even_if_ended else {}), which)
-        self.do(self.w.ledger.cancel(ChangeContext(Caller("key", booking.tenant)), booking.id))
+        booking = self._pick(self.w.state[LIVE_BOOKINGS] | (self.ended if even_if_ended else {}), which)
+        self.do(self.w.services.bookings.cancel(ChangeContext(Caller("key", booking.tenant)), booking.id))
 
     @rule(seconds=st.sampled_from([1, 5, 20, 61, 200]))
     def time_passes(self, seconds):
@@ -119,16 +127,16 @@ class Ledgers(RuleBasedStateMachine):
         self.book("acme", what, None, 8, None)
         self.time_passes(20)
         for booking in [booking for booking in self._all() if booking.is_active][-1:]:
-            node = self.w.state.devices[booking.devices[0]].value.node
+            node = self.w.state[DEVICES][booking.devices[0]].value.node
             self.a_node_dies_or_returns(node) if how == "dead" else self.a_drain_begins_or_is_undone(node)
 
     @rule(node=NODES)
     def a_node_dies_or_returns(self, node):
         self.w.dead ^= {node}
         self.do(self.w.look())
-        gone = {device.id for device in DEVICES if device.node in self.w.dead}
+        gone = {device.id for device in GPUS if device.node in self.w.dead}
         resting = self.do(self.w.ledger.desired()).blocked
-        active = [booking for booking in self.w.state.live.values() if booking.is_active]
+        active = [booking for booking in self.w.state[LIVE_BOOKINGS].values() if booking.is_active]
         assert all(gone.isdisjoint(b.devices) or (b.is_down and resting & set(b.devices)) for b in active)
 
     @rule(node=NODES)
@@ -139,16 +147,17 @@ class Ledgers(RuleBasedStateMachine):
     @rule(node=NODES)
     def a_drain_begins_or_is_undone(self, node):
         self.do(self.w.look())
-        active = {booking.id for booking in self.w.state.live.values() if booking.is_active}
-        self.do(self.w.ledger.set_drained(ASK, node, drained=node not in self.w.state.drains))
+        active = {booking.id for booking in self.w.state[LIVE_BOOKINGS].values() if booking.is_active}
+        nodes = self.w.services.nodes
+        self.do((nodes.undo_drain if node in self.w.state[DRAINS] else nodes.drain)(ASK, node))
         self.do(self.w.look())
-        assert active <= self.w.state.live.keys()
+        assert active <= self.w.state[LIVE_BOOKINGS].keys()
 
     @rule()
     def every_node_is_back(self):
         self.w.dead, self.w.silent, self.w.lost = set(), set(), set()
-        for node in list(self.w.state.drains):
-            self.do(self.w.ledger.set_drained(ASK, node, drained=False))
+        for node in list(self.w.state[DRAINS]):
+            self.do(self.w.services.nodes.undo_drain(ASK, node))
         self.do(self.w.look())
 
     @rule(device=st.sampled_from("abc"))
@@ -160,13 +169,13 @@ class Ledgers(RuleBasedStateMachine):
     def maintenance(self, device, ahead, minutes):
         start = ahead and self.w.clock() + timedelta(minutes=ahead)
         with suppress(Conflict):
-            self.do(self.w.ledger.block(ASK, (device,), start, timedelta(minutes=minutes), None))
+            self.do(self.w.services.maintenance.schedule(ASK, (device,), start, timedelta(minutes=minutes), None))
 
     @rule(what=st.sampled_from(["engines", "ledger", "all", "projection"]), away_s=st.sampled_from([0, 30, 400]))
     def crash(self, what, away_s):
         if what == "engines":
             return self.w.crash_engines()
-        self.w.ledger._reader.projection.db.close()
+        self.w.ledger.plane.reader.projection.db.close()
         if what == "projection":
             shutil.rmtree(self.w.paths.projection)
         self.w.clock.advance(seconds=away_s)
@@ -198,14 +207,14 @@ class Ledgers(RuleBasedStateMachine):
     @invariant()
     def the_accounts_add_up(self):
         state, bookings = self.w.state, self._all()
-        assert (sum(state.accounts.values()), violations(state, (b for b in bookings if not b.is_live))) == (0, [])
+        assert (sum(state[ACCOUNTS].values()), violations(state, (b for b in bookings if not b.is_live))) == (0, [])
         settled = sum(booking.settled_nanos or 0 for booking in bookings)
-        assert settled == state.amount("acme", "bookings") + state.amount("paid", "bookings")
+        assert settled == account_nanos(state, "acme", "bookings") + account_nanos(state, "paid", "bookings")
         statements = [self.do(self.w.statement(booking)) for booking in bookings]
         assert all(0 <= statement.charged_nanos <= statement.price_nanos for statement in statements)
         charged = sum(statement.charged_nanos for statement in statements)
-        charged += state.amount("acme", "spot") + state.amount("paid", "spot")
-        earned = self.do(self.w.ledger.earnings(sums.Query({}))).earned_nanos
+        charged += account_nanos(state, "acme", "spot") + account_nanos(state, "paid", "spot")
+        earned = self.do(self.w.services.reports.earnings(sums.ReportQuery({}))).earned_nanos
         assert self.do(self.w.usage()).charged_nanos == charged == earned
 
     @invariant()
@@ -224,20 +233,21 @@ class Ledgers(RuleBasedStateMachine):
 
     def _replay_equals_the_live_state_and_nothing_settled_twice(self):
         store = Folder(self.w.paths.ledger)
-        for projection in (Projection(), Projection(self.w.paths.projection, read_only=True)):
+        for projection in (Projection(SCHEMA), Projection(self.w.paths.projection, read_only=True)):
             replayed = Reader(store, projection)
             assert replayed.state.differences(self.w.state) == []
-            assert list(map(replayed.booking, projection.booking_ids())) == self._all()
-        events = [event for record in Log(store).replay() for change in record.changes for event in change.events]
-        assert Counter(e.booking for e in events if isinstance(e, records.BookingEnded)) == Counter(self.ended.keys())
+            assert all_bookings(replayed) == self._all()
+        events = [
+            event for record in Log(store, SCHEMA).replay() for change in record.changes for event in change.events
+        ]
+        assert Counter(e.booking for e in events if isinstance(e, BookingEnded)) == Counter(self.ended.keys())
 
     def _all(self):
-        reader = self.w.ledger._reader
-        return list(map(reader.booking, reader.projection.booking_ids()))
+        return all_bookings(self.w.ledger.plane.reader)
 
     def _promised(self):
         """Each live booking, from when it came to its devices."""
-        return [replace(booking, **vars(booking.assignments[-1])) for booking in self.w.state.live.values()]
+        return [replace(booking, **vars(booking.assignments[-1])) for booking in self.w.state[LIVE_BOOKINGS].values()]
 
     def _pick(self, bookings, which):
         """By an order that does not depend on ids, which are random."""

@@ -10,8 +10,9 @@ import pytest
 from cluster.common.clock import LedgerClock
 from cluster.common.errors import Conflict, SlotbookError, Superseded
 from cluster.config.schema import Config
+from cluster.control.bookings.records import LIVE_BOOKINGS
+from cluster.control.common.gateways import GatewayRegistry
 from cluster.deploy import ray_internals, ray_nodes, requirements, state_dir
-from cluster.ledger.gateways import Gateways
 from cluster.protocol.heartbeat import Heartbeat, Peer
 from cluster.protocol.reconcile import ReconcileStatus
 from cluster.protocol.snapshot import SnapshotVersion
@@ -78,7 +79,7 @@ async def test_a_configuration_that_is_refused_changes_nothing(world):
         with pytest.raises(kind, match=said):
             await w.ledger.take_over(Config(**{"models": MODELS, "capacity": {"gpus_at_once": 1}} | changes), None)
     assert list((await w.ledger.call_fenced(term, "desired")).models) == ["m", "other", "pair"]
-    assert (await w.ledger.capacity()).gpus_at_once is None
+    assert (await w.services.capacity.get()).gpus_at_once is None
 
 
 async def test_a_ledger_that_restarts_with_no_driver_has_the_last_configuration_and_routes_and_says_so(world):
@@ -89,9 +90,9 @@ async def test_a_ledger_that_restarts_with_no_driver_has_the_last_configuration_
     await ledger.close()
     routes = (await ledger.watch(None)).routes
     assert {name: [replica.state for replica in route.replicas] for name, route in routes.items()} == {"m": ["ready"]}
-    assert await ledger.faults() == []
+    assert await ledger.plane.services.devices.faults() == []
     w.clock.advance(seconds=11)
-    assert "No driver is running" in (await ledger.faults())[0]
+    assert "No driver is running" in (await ledger.plane.services.devices.faults())[0]
 
 
 async def test_a_new_cluster_awaits_the_devices_that_are_booked(world):
@@ -116,7 +117,7 @@ async def test_devices_that_are_being_given_back_go_off_sale_unless_they_are_boo
 async def test_a_model_stops_wanting_gpus_as_soon_as_it_has_been_given_one(world):
     w = await world()
     await w.active("m")
-    seen, wanted = await w.ledger.observed(), []
+    seen, wanted = await w.services.devices.actual_state(), []
     loading = tuple(replace(d, engines=tuple(replace(e, state="loading") for e in d.engines)) for d in seen.devices)
     for observed, lacking in ((seen, {"m": 1}), (seen, {}), (replace(seen, devices=loading), {})):
         await w.ledger.observe(observed, ReconcileStatus(lacking=lacking))
@@ -142,13 +143,13 @@ def test_a_wrong_clock_is_corrected_by_a_ledger_that_only_answers_slowly(wrong_b
 
 async def test_the_gap_of_a_booking_runs_from_its_gateways_last_report(world):
     w = await world()
-    booking, seen = await w.active("m"), await w.ledger.observed()
+    booking, seen = await w.active("m"), await w.services.devices.actual_state()
     await w.run(5)
     last_heard = w.clock()
     for _ in range(20):
         w.clock.advance(seconds=1)
         await w.ledger.observe(seen, ReconcileStatus())
-    assert [outage.start for outage in w.state.live[booking.id].outages] == [last_heard]
+    assert [outage.start for outage in w.state[LIVE_BOOKINGS][booking.id].outages] == [last_heard]
 
 
 async def test_no_driver_takes_over_what_is_being_removed(world):
@@ -162,8 +163,10 @@ async def test_no_driver_takes_over_what_is_being_removed(world):
 
 
 def test_a_gateway_that_is_overdue_stays_a_peer_while_its_lease_lasts_and_its_node_is_in_use():
-    gateways = Gateways("life")
-    gateways.hear(Heartbeat("g", SnapshotVersion("life", 1), node="one", peer=Peer("g", "one", "http://one")), NOW)
+    gateways = GatewayRegistry("life")
+    gateways.record_heartbeat(
+        Heartbeat("g", SnapshotVersion("life", 1), node="one", peer=Peer("g", "one", "http://one")), NOW
+    )
 
     def overdue(seconds, in_use=("one",)):
         return [peer.overdue for peer in gateways.peers(after(seconds=seconds), in_use).values()]

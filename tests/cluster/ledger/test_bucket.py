@@ -10,6 +10,8 @@ import pytest
 from cluster.common.errors import SlotbookError, Unavailable, explain
 from cluster.common.paths import Paths
 from cluster.config.cluster import LedgerConfig
+from cluster.control.accounts import TENANTS
+from cluster.control.bookings.records import LIVE_BOOKINGS
 from cluster.ledger import location, stores
 from cluster.ledger.log import DamagedLog
 from cluster.ledger.stores import Bucket, name_of, require_no_overwrites
@@ -26,7 +28,7 @@ async def test_background_runs_are_kept_beside_the_log_and_published_once(paths,
     )
     assert [kept.publish(name, b"first"), kept.publish(name, b"second")] == [b"first"] * 2
     assert ({found for found, _ in kept.files()}, kept.accepted(name)) == ({name}, {"status": "queued"})
-    assert (await World(elsewhere(paths), ledger=config).open()).state.tenants == world.state.tenants
+    assert (await World(elsewhere(paths), ledger=config).open()).state[TENANTS] == world.state[TENANTS]
     kept.delete(name)
     assert (list(kept.files()), kept.result(name), paths.runs.exists()) == ([], None, False)
 
@@ -40,12 +42,16 @@ async def test_a_new_machine_starts_from_the_bucket_and_fences_out_the_old(paths
     for number in range(40):
         booking = await old.book(at=60 * (number + 1))
     new = await World(elsewhere(paths), ledger=config).open()
-    assert (len(new.state.live), (await new.view(booking)).start, paths.ledger.exists()) == (40, booking.start, False)
+    assert (len(new.state[LIVE_BOOKINGS]), (await new.view(booking)).start, paths.ledger.exists()) == (
+        40,
+        booking.start,
+        False,
+    )
 
     with pytest.raises(Unavailable, match="another writer"):
         await old.book(at=5)
     assert "Another writer" in (await old.ledger.desired()).fatal
-    await new.ledger.cancel(ASK, booking.id)
+    await new.services.bookings.cancel(ASK, booking.id)
 
 
 def test_of_racing_writes_exactly_one_is_created(config):
@@ -144,8 +150,8 @@ async def test_a_ledger_moves_to_a_bucket_only_with_its_records(paths, config, s
 
 async def test_verify_finds_a_checkpoint_that_was_altered(paths, slotbook):
     w = await World(paths).open()
-    await w.ledger.create_tenant(ASK, "paid", 777)
-    with w.ledger._reader.projection.db as db:
+    await w.services.tenants.create(ASK, "paid", 777)
+    with w.ledger.plane.reader.projection.db as db:
         db.execute("UPDATE books SET row = CAST(replace(row, '777', '999') AS BLOB)")
     assert "is damaged. The next start makes it again" in slotbook("ledger", "verify", "--state-dir", paths.state)
     with db:

@@ -7,9 +7,12 @@ import pytest
 from cluster.cli.ledger_work import open_for_serving
 from cluster.config.cluster import LedgerConfig
 from cluster.config.schema import Config
+from cluster.control.accounts import account_nanos
+from cluster.control.registry import SCHEMA
+from cluster.control.tenants import CreditAdded
 from cluster.ledger import location, scrubber
 from cluster.ledger.log import DamagedLog, Log
-from cluster.ledger.records import Change, CreditAdded
+from cluster.ledger.records import Change
 from cluster.ledger.stores import Folder, name_of, open_store
 from cluster.protocol.callers import OPERATOR, ChangeContext
 from tests.support.builders import NOW, run
@@ -34,7 +37,7 @@ class Installation:
 
     async def set_up(self):
         self.world = await self.start()
-        await self.world.ledger.create_tenant(ASK, "paid", 1000)
+        await self.world.services.tenants.create(ASK, "paid", 1000)
         await self.credit()
         self.last = location.length(self.store)
         return self
@@ -45,7 +48,7 @@ class Installation:
         return self.world
 
     async def credit(self):
-        await self.world.ledger.add_credit(ChangeContext(OPERATOR, "idempotency", "request"), "paid", CREDIT)
+        await self.world.services.tenants.add_credit(ChangeContext(OPERATOR, "idempotency", "request"), "paid", CREDIT)
 
     async def balance(self):
         return (await self.start()).state.amount("paid", "available")
@@ -121,7 +124,7 @@ async def test_a_record_whose_body_is_whole_is_put_back_as_it_was(in_folder, pat
 
 async def test_the_whole_changes_of_a_record_that_was_cut_short_are_recovered(in_folder, paths):
     it = await in_folder()
-    list((log := Log(it.store)).replay())
+    list((log := Log(it.store, SCHEMA)).replay())
     log.append([Change(at=NOW, actor="operator", events=(CreditAdded(tenant="paid", nanos=n),)) for n in (7, 5000)])
     it.damage(it.last + 1, lambda content: content[: content.rindex(b"5000") + 2])
     assert "Lost: record" in it.ledger("repair")
@@ -153,7 +156,7 @@ async def test_a_ledger_that_is_older_than_its_projection_does_not_start_as_if_i
     it = await in_folder()
     it.ledger("backup", tmp_path / "copy")
     await it.world.ship(run("paid", nanos=0))
-    await it.world.ledger.add_credit(ASK, "paid", 5)
+    await it.world.services.tenants.add_credit(ASK, "paid", 5)
     shutil.rmtree(it.paths.ledger)
     with pytest.raises(DamagedLog, match="is missing"):
         await it.start()
@@ -180,8 +183,8 @@ async def test_whichever_record_is_lost_the_repaired_ledger_serves(paths, slotbo
         (paths.ledger / name_of(number)).unlink()
         assert f"Lost: record {number}," in slotbook("ledger", "repair", "--state-dir", paths.state)
         w = await World(paths).open()
-        await w.ledger.create_tenant(ASK, "new", 5)
-        assert w.state.amount("new", "available") == 5
+        await w.services.tenants.create(ASK, "new", 5)
+        assert account_nanos(w.state, "new", "available") == 5
 
 
 async def test_a_damaged_journal_shows_in_doctor_and_verify_until_it_is_moved_away(
@@ -202,8 +205,8 @@ async def test_a_damaged_journal_shows_in_doctor_and_verify_until_it_is_moved_aw
 
 async def test_a_damaged_checkpoint_keeps_its_copies_until_the_log_is_seen_to_be_whole(in_folder):
     it = await in_folder()
-    await it.world.ledger.add_credit(ASK, "paid", 5)
-    with (db := it.world.ledger._reader.projection.db):
+    await it.world.services.tenants.add_credit(ASK, "paid", 5)
+    with (db := it.world.ledger.plane.reader.projection.db):
         db.execute("UPDATE books SET crc32 = 0")
     it.damage(it.last, HARMS["emptied"])
     with pytest.raises(DamagedLog):
@@ -222,7 +225,7 @@ async def test_an_amount_that_an_editor_altered_is_not_credited_beside_its_copy(
 
 async def test_a_record_whose_copy_is_damaged_too_is_reported_as_lost(in_folder):
     it = await in_folder()
-    with (db := it.world.ledger._reader.projection.db):
+    with (db := it.world.ledger.plane.reader.projection.db):
         db.execute("UPDATE copies SET changes = 'x'")
     it.damage(it.last, HARMS["emptied"])
     assert f"Lost: record {it.last}," in it.ledger("repair")

@@ -10,13 +10,25 @@ import pytest
 
 from cluster.common import files
 from cluster.common.errors import SlotbookError, Unavailable
-from cluster.ledger import records, scrubber, sums
-from cluster.ledger.decisions import tenants, usage
-from cluster.ledger.decisions.catalog import read_catalog
-from cluster.ledger.invariants import violations
+from cluster.control import tenants
+from cluster.control.accounts import ACCOUNTS, TALLIES, TENANTS, account_nanos, balance_of
+from cluster.control.capacity import capacity_at
+from cluster.control.devices.records import BLOCKS, DRAINS, drained_devices
+from cluster.control.feeds import FEEDS
+from cluster.control.integrity import violations
+from cluster.control.keys.records import KEYS
+from cluster.control.models.catalog import read_catalog
+from cluster.control.models.records import FINGERPRINTS, PROFILES
+from cluster.control.registry import SCHEMA
+from cluster.control.sign_ins import SIGN_INS
+from cluster.control.sums import EARNINGS, USAGE, ReportQuery, total
+from cluster.control.tenants import TenantCreated
+from cluster.control.usage import record_usage
+from cluster.ledger import scrubber
 from cluster.ledger.log import AnotherWriter, DamagedLog, Log
 from cluster.ledger.projection import Projection
 from cluster.ledger.reader import Reader
+from cluster.ledger.records import Change
 from cluster.ledger.stores import Folder, require_no_overwrites
 from cluster.ledger.writer import Writer
 from cluster.protocol.records import UsageShipped
@@ -24,25 +36,26 @@ from serve_app.api.responses.store import RunKey, RunStore
 from tests.support.builders import NOW, FakeClock, run
 from tests.support.locations import FIXTURES
 from tests.support.waiting import eventually
+from tests.support.world import all_bookings, booking_in
 
 
 def change(name):
-    return records.Change(at=NOW, actor="operator", events=(records.TenantCreated(tenant=name, prepaid=False),))
+    return Change(at=NOW, actor="operator", events=(TenantCreated(tenant=name, prepaid=False),))
 
 
 def write(folder, *names):
-    log = Log(Folder(folder))
+    log = Log(Folder(folder), SCHEMA)
     for name in names:
         log.append([change(name)])
     return sorted(folder.glob("*.record"))
 
 
 def replayed(folder):
-    return list(Reader(Folder(folder), Projection()).state.tenants)
+    return list(Reader(Folder(folder), Projection(SCHEMA)).state[TENANTS])
 
 
 def start(paths, store=None):
-    reader = Reader(store or Folder(paths.ledger), Projection(paths.projection))
+    reader = Reader(store or Folder(paths.ledger), Projection(SCHEMA, paths.projection))
     reader.check_skipped()
     return reader, Writer(reader, FakeClock())
 
@@ -52,11 +65,14 @@ def create(writer, name):
 
 
 def totals(reader, *by):
-    return sums.total(reader.projection.db, sums.USAGE, sums.Query({}, by), {})
+    return total(reader.projection.db, USAGE, ReportQuery({}, by), {})
 
 
 async def test_a_second_writer_is_fenced_out_for_good(paths):
-    (_, first), (_, second) = start(paths), (None, Writer(Reader(Folder(paths.ledger), Projection()), FakeClock()))
+    (_, first), (_, second) = (
+        start(paths),
+        (None, Writer(Reader(Folder(paths.ledger), Projection(SCHEMA)), FakeClock())),
+    )
     await create(second, "theirs")
     for _ in range(2):
         with pytest.raises(Unavailable, match="another writer"):
@@ -65,12 +81,12 @@ async def test_a_second_writer_is_fenced_out_for_good(paths):
 
 
 def test_repeating_identical_bytes_is_a_successful_retry(tmp_path):
-    log = Log(Folder(tmp_path))
+    log = Log(Folder(tmp_path), SCHEMA)
     before, record = log.position, log.append([change("a")])
     log.position = before
     assert (log.append([change("a")]), replayed(tmp_path)) == (record, ["a"])
     with pytest.raises(AnotherWriter):
-        Log(Folder(tmp_path)).append([change("b")])
+        Log(Folder(tmp_path), SCHEMA).append([change("b")])
 
 
 async def test_a_write_that_seemed_to_fail_but_arrived_is_taken_up(paths):
@@ -86,9 +102,9 @@ async def test_a_write_that_seemed_to_fail_but_arrived_is_taken_up(paths):
     reader, writer = start(paths, LosesOneAnswer(paths.ledger))
     with pytest.raises(Unavailable):
         await create(writer, "a")
-    assert reader.state.tenants == {}
+    assert reader.state[TENANTS] == {}
     await create(writer, "b")
-    assert list(reader.state.tenants) == replayed(paths.ledger) == ["a", "b"]
+    assert list(reader.state[TENANTS]) == replayed(paths.ledger) == ["a", "b"]
 
 
 def test_a_store_that_overwrites_is_refused(tmp_path):
@@ -112,12 +128,12 @@ async def test_changes_that_arrive_together_share_a_record_and_each_sees_those_b
 async def test_nothing_is_believed_before_it_is_durable(paths):
     class Watched(Folder):
         def create(self, name, content):
-            believed.append(list(reader.state.tenants))
+            believed.append(list(reader.state[TENANTS]))
             super().create(name, content)
 
     believed, (reader, writer) = [], start(paths, Watched(paths.ledger))
     await asyncio.gather(create(writer, "a"), create(writer, "b"))
-    assert (believed, list(reader.state.tenants)) == ([[]], ["a", "b"])
+    assert (believed, list(reader.state[TENANTS])) == ([[]], ["a", "b"])
 
 
 def test_any_altered_byte_is_found_and_its_record_named(tmp_path):
@@ -126,7 +142,7 @@ def test_any_altered_byte_is_found_and_its_record_named(tmp_path):
     for at in range(len(whole)):
         last.write_bytes(whole[:at] + b"~" + whole[at + 1 :])
         with pytest.raises(DamagedLog, match="Record 2"):
-            list(Log(Folder(tmp_path)).replay())
+            list(Log(Folder(tmp_path), SCHEMA).replay())
 
 
 def test_a_missing_or_foreign_record_stops_the_replay(tmp_path):
@@ -152,7 +168,7 @@ async def test_damage_that_comes_after_the_start_is_a_fault(world, paths):
     w = await world()
     (paths.ledger / "000000000001.record").write_text("what\never\n")
     ledger = type(w.ledger)(w.config, paths, w.boot, w.clock)
-    assert "Record 1 of the ledger" in (await eventually(ledger.faults))[0]
+    assert "Record 1 of the ledger" in (await eventually(ledger.plane.services.devices.faults))[0]
 
 
 @pytest.fixture
@@ -173,7 +189,7 @@ def test_a_start_does_not_read_again_what_it_has_checked(paths, long_log):
 
     read = set()
     after, _ = start(paths, Counted(paths.ledger))
-    assert (len(after.state.tenants), min(read - {".last"})) == (65, "000000000060.record")
+    assert (len(after.state[TENANTS]), min(read - {".last"})) == (65, "000000000060.record")
 
 
 def alter_but_keep_its_size_and_time(path):
@@ -210,7 +226,7 @@ async def test_a_crash_in_the_middle_of_a_write_does_not_stop_the_start(paths, n
     (paths.ledger / ".last").write_bytes(note)
     reader, writer = start(paths)
     await create(writer, "c")
-    assert list(reader.state.tenants) == replayed(paths.ledger) == ["a", "c"]
+    assert list(reader.state[TENANTS]) == replayed(paths.ledger) == ["a", "c"]
 
 
 def test_a_newer_format_is_refused(paths):
@@ -233,7 +249,7 @@ async def test_a_full_disk_refuses_the_change_and_keeps_the_rest(paths, monkeypa
             await create(writer, "b")
     assert "The disk is full" in writer.fault
     await create(writer, "c")
-    assert list(reader.state.tenants) == replayed(paths.ledger) == ["a", "c"]
+    assert list(reader.state[TENANTS]) == replayed(paths.ledger) == ["a", "c"]
     assert sorted(path.suffix or path.name for path in paths.ledger.iterdir()) == [".last", ".record", ".record"]
 
 
@@ -243,7 +259,7 @@ async def test_a_projection_that_cannot_grow_goes_on_in_memory(paths):
     batch = UsageShipped(journal="j", first=0, runs=tuple(run("a", key=f"key {n}") for n in range(500)))
     await writer.commit("gateway", lambda state, now: [*change("a").events, batch])
     assert totals(reader)[()]["requests"] == 500
-    assert (Projection(paths.projection).position.number, totals(start(paths)[0])[()]["requests"]) == (0, 500)
+    assert (Projection(SCHEMA, paths.projection).position.number, totals(start(paths)[0])[()]["requests"]) == (0, 500)
 
 
 def scribble(folder):
@@ -278,8 +294,8 @@ async def test_a_run_that_is_shipped_again_is_counted_once(paths):
     await create(writer, "a")
     for first, count in [(0, 2), (0, 2), (1, 2), (0, 4)]:
         batch = UsageShipped(journal="j", first=first, runs=(run("a", nanos=1),) * count)
-        await writer.commit("gateway", lambda state, now, batch=batch: usage.ship(state, batch))
-    assert reader.state.amount("a", "spot") == 4
+        await writer.commit("gateway", lambda state, now, batch=batch: record_usage(state, batch))
+    assert account_nanos(reader.state, "a", "spot") == 4
 
 
 async def test_the_runs_of_a_tenant_that_a_restored_ledger_lacks_still_count(paths):
@@ -287,7 +303,7 @@ async def test_the_runs_of_a_tenant_that_a_restored_ledger_lacks_still_count(pat
     await create(writer, "a")
     batch = UsageShipped(journal="j", first=0, runs=(run("lost"), run("a"), run("lost")))
     for _ in range(2):
-        await writer.commit("gateway", lambda state, now: usage.ship(state, batch))
+        await writer.commit("gateway", lambda state, now: record_usage(state, batch))
     counted = {name: (row["requests"], row["charged_nanos"]) for (name,), row in totals(reader, "tenant").items()}
     assert (counted, violations(reader.state)) == ({"a": (1, 100), "lost": (2, 0)}, [])
     assert replayed(paths.ledger) == ["a", "lost"]
@@ -295,43 +311,47 @@ async def test_the_runs_of_a_tenant_that_a_restored_ledger_lacks_still_count(pat
 
 def test_a_log_of_format_1_opens_whole():
     """The fixtures are never made again: they are what users have stored."""
-    reader = Reader(Folder(FIXTURES / "ledger-format-1"), Projection())
+    reader = Reader(Folder(FIXTURES / "ledger-format-1"), Projection(SCHEMA))
     state = reader.state
-    assert (state.balance("acme", NOW), reader.booking("bk_1").state) == (4 * 10**9 - 100, "completed")
-    assert ([key.revoked_at for key in state.keys.values()], violations(state)) == ([None, NOW], [])
+    assert (balance_of(state, "acme", NOW), booking_in(reader, "bk_1").state) == (4 * 10**9 - 100, "completed")
+    assert ([key.revoked_at for key in state[KEYS].values()], violations(state)) == ([None, NOW], [])
     assert [(*tier, sums["requests"], sums["charged_nanos"]) for tier, sums in totals(reader, "tier").items()] == [
         ("gpu", 1, 10**9),
         ("spot", 1, 100),
     ]
     assert read_catalog([], state).models["added"].min_replicas == 0
-    assert (state.fingerprints, state.profiles["p"].profile.decode_tokens_per_s) == ({}, {1: 50, 2: 40})
+    assert (state[FINGERPRINTS], state[PROFILES]["p"].profile.decode_tokens_per_s) == ({}, {1: 50, 2: 40})
 
 
 def test_a_log_with_the_calendars_events_opens_whole():
-    reader = Reader(Folder(FIXTURES / "ledger-format-1-calendar"), Projection())
-    state, bookings = reader.state, list(map(reader.booking, reader.projection.booking_ids()))
+    reader = Reader(Folder(FIXTURES / "ledger-format-1-calendar"), Projection(SCHEMA))
+    state, bookings = reader.state, all_bookings(reader)
     assert [(b.kind, b.state, b.devices, b.settled_nanos, len(b.outages)) for b in bookings] == [
         ("gpu", "cancelled", ("a",), 62500000, 1),
         ("seat", "scheduled", ("b",), None, 0),
         ("seat", "scheduled", ("a",), None, 0),
     ]
-    assert (violations(state), sorted(state.accounts.values())) == (
+    assert (violations(state), sorted(state[ACCOUNTS].values())) == (
         [],
         [-10000000000, -62500000, 0, 100, 62500000, 200000000, 9799999900],
     )
-    assert [(key.role, key.models, key.monthly_nanos) for key in state.keys.values()] == [
+    assert [(key.role, key.models, key.monthly_nanos) for key in state[KEYS].values()] == [
         ("operator", None, None),
         ("tenant", ("m",), 5 * 10**9),
         ("reader", None, None),
     ]
-    assert (state.capacity(2).gpus_at_once, len(state.blocks), state.tenants["paid"].monthly_nanos) == (3, 1, 10**11)
+    assert (capacity_at(state, 2).gpus_at_once, len(state[BLOCKS]), state[TENANTS]["paid"].monthly_nanos) == (
+        3,
+        1,
+        10**11,
+    )
 
 
 def test_a_log_with_weights_rates_and_misses_opens_whole():
-    reader = Reader(Folder(FIXTURES / "ledger-format-1-seats"), Projection())
-    state, seat = reader.state, reader.booking(reader.projection.booking_ids()[-1])
-    (key,) = state.keys.values()
-    assert (state.tenants["acme"].weight, key.requests_per_minute, key.tokens_per_minute, key.concurrency) == (
+    reader = Reader(Folder(FIXTURES / "ledger-format-1-seats"), Projection(SCHEMA))
+    state, seat = reader.state, all_bookings(reader)[-1]
+    (key,) = state[KEYS].values()
+    assert (state[TENANTS]["acme"].weight, key.requests_per_minute, key.tokens_per_minute, key.concurrency) == (
         2.5,
         60,
         1000,
@@ -341,37 +361,40 @@ def test_a_log_with_weights_rates_and_misses_opens_whole():
 
 
 def test_a_log_of_format_1_with_moves_and_drains_opens():
-    reader = Reader(Folder(FIXTURES / "ledger-format-1-moves"), Projection())
-    state, (booking,) = reader.state, map(reader.booking, reader.projection.booking_ids())
-    earned = sums.total(reader.projection.db, sums.EARNINGS, sums.Query({}, ("device",)), {})
+    reader = Reader(Folder(FIXTURES / "ledger-format-1-moves"), Projection(SCHEMA))
+    state, (booking,) = reader.state, all_bookings(reader)
+    earned = total(reader.projection.db, EARNINGS, ReportQuery({}, ("device",)), {})
     assert {device: row["booking_nanos"] for (device,), row in earned.items()} == {"a": 30_000_000, "b": 11_000_000}
-    assert (list(state.drains), state.drained, violations(state, [booking])) == (["two"], {"b"}, [])
+    assert (list(state[DRAINS]), drained_devices(state), violations(state, [booking])) == (["two"], {"b"}, [])
 
 
 def test_a_log_with_sign_ins_feeds_and_keys_that_a_tenant_made_opens():
-    state = Reader(Folder(FIXTURES / "ledger-format-1-sign-ins"), Projection()).state
-    maker, made, person = state.keys.values()
-    assert (made.maker, state.feeds["acme"].maker, person.subject) == (maker.id, made.id, "subject")
-    assert [(one.key, one.boot, one.groups) for one in state.sign_ins.values()] == [
+    state = Reader(Folder(FIXTURES / "ledger-format-1-sign-ins"), Projection(SCHEMA)).state
+    maker, made, person = state[KEYS].values()
+    assert (made.maker, state[FEEDS]["acme"].maker, person.subject) == (maker.id, made.id, "subject")
+    assert [(one.key, one.boot, one.groups) for one in state[SIGN_INS].values()] == [
         (made.id, None, ()),
         ("operator", "boot", ()),
         (person.id, None, ("search",)),
     ]
-    spent = {tally.key: nanos for tally, nanos in state.tallies.items() if tally.kind == "spend"}
+    spent = {tally.key: nanos for tally, nanos in state[TALLIES].items() if tally.kind == "spend"}
     assert (spent, violations(state)) == (dict.fromkeys(("", made.id, maker.id), 600_000_000), [])
 
 
 def test_a_log_with_a_lent_device_and_an_interrupted_run_opens_whole():
-    reader = Reader(Folder(FIXTURES / "ledger-format-1-lending"), Projection())
-    (booking,) = map(reader.booking, reader.projection.booking_ids())
+    reader = Reader(Folder(FIXTURES / "ledger-format-1-lending"), Projection(SCHEMA))
+    (booking,) = all_bookings(reader)
     lost = reader.projection.db.execute("SELECT sum(interrupted), sum(paused_ms) FROM delivered").fetchone()
     assert (booking.lend, *lost) == (True, 1, 1500)
     assert violations(reader.state, [booking]) == []
 
 
 def test_a_log_that_was_repaired_opens_whole():
-    reader = Reader(Folder(FIXTURES / "ledger-format-1-repaired"), Projection())
-    assert (reader.log.last_acknowledged(), reader.state.amount("acme", "available")) == (reader.log.position, 7)
+    reader = Reader(Folder(FIXTURES / "ledger-format-1-repaired"), Projection(SCHEMA))
+    assert (reader.log.last_acknowledged(), account_nanos(reader.state, "acme", "available")) == (
+        reader.log.position,
+        7,
+    )
 
 
 @pytest.mark.parametrize("version", [1, 2])

@@ -9,12 +9,14 @@ from contextlib import suppress
 from datetime import timedelta
 
 from cluster.common.errors import Conflict
-from cluster.ledger.invariants import violations
+from cluster.control.accounts import account_nanos
+from cluster.control.integrity import violations
+from cluster.control.registry import SCHEMA
 from cluster.ledger.projection import Projection
 from cluster.ledger.reader import Reader
 from cluster.ledger.stores import Folder
 from tests.support.builders import run
-from tests.support.world import ASK, World
+from tests.support.world import ASK, World, booking_in
 
 KILLS = 50
 
@@ -23,7 +25,7 @@ def serve(paths, life, acknowledged):
     async def client(w, number):
         for turn in itertools.count():
             name = f"t-{life}-{number}-{turn}"
-            await w.ledger.create_tenant(ASK, name, 10**12)
+            await w.services.tenants.create(ASK, name, 10**12)
             acknowledged.send(("tenant", name))
             await w.ship(run(name, nanos=7))
             acknowledged.send(("usage", name))
@@ -33,8 +35,8 @@ def serve(paths, life, acknowledged):
                 continue
             acknowledged.send(("booking", booking.id))
             if turn % 2:
-                await w.ledger.extend(ASK, booking.id, timedelta(minutes=1))
-                await w.ledger.cancel(ASK, booking.id)
+                await w.services.bookings.extend(ASK, booking.id, timedelta(minutes=1))
+                await w.services.bookings.cancel(ASK, booking.id)
                 acknowledged.send(("cancelled", booking.id))
 
     async def main():
@@ -60,13 +62,15 @@ def test_nothing_acknowledged_is_lost(paths):
             while True:
                 heard.append(ours.recv())
 
-    resumed, replayed = (Reader(Folder(paths.ledger), p) for p in (Projection(paths.projection), Projection()))
+    resumed, replayed = (
+        Reader(Folder(paths.ledger), p) for p in (Projection(SCHEMA, paths.projection), Projection(SCHEMA))
+    )
     assert (resumed.state.differences(replayed.state), violations(replayed.state)) == ([], [])
     is_kept = {
-        "tenant": lambda name: resumed.state.amount(name, "credit") == -(10**12),
-        "usage": lambda name: resumed.state.amount(name, "spot") == 7,
-        "booking": resumed.booking,
-        "cancelled": lambda name: resumed.booking(name).state == "cancelled",
+        "tenant": lambda name: account_nanos(resumed.state, name, "credit") == -(10**12),
+        "usage": lambda name: account_nanos(resumed.state, name, "spot") == 7,
+        "booking": lambda name: booking_in(resumed, name),
+        "cancelled": lambda name: booking_in(resumed, name).state == "cancelled",
     }
     assert {kind for kind, _ in heard} == is_kept.keys()
     assert [(kind, name) for kind, name in heard if not is_kept[kind](name)] == []

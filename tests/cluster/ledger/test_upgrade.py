@@ -9,6 +9,9 @@ import pytest
 
 from cluster.cli.ledger_work import open_for_serving
 from cluster.config.schema import Config
+from cluster.control.accounts import ACCOUNTS, TENANTS, account_nanos
+from cluster.control.bookings.records import LIVE_BOOKINGS
+from cluster.control.keys.records import KEYS
 from cluster.ledger.log import DamagedLog
 from cluster.ledger.stores import name_of
 from tests.support.locations import FIXTURES
@@ -32,7 +35,11 @@ def cut_short(file):
 def test_it_opens_whole_and_its_old_projection_goes(paths):
     lay_out(paths)
     state = open_for_serving(Config(), paths)
-    assert (state.amount("tenant-0", "credit"), len(state.keys), len(state.live)) == (-600 * 10**9, 5, 2)
+    assert (account_nanos(state, "tenant-0", "credit"), len(state[KEYS]), len(state[LIVE_BOOKINGS])) == (
+        -600 * 10**9,
+        5,
+        2,
+    )
     assert not list(paths.projection.glob("projection-7*"))
 
 
@@ -50,7 +57,8 @@ def test_damage_before_the_first_start_stops_it_and_is_repaired(paths, slotbook,
             open_for_serving(Config(), paths)
     assert "Lost" not in slotbook("ledger", "repair", "--state-dir", paths.state)
     repaired = open_for_serving(Config(), paths)
-    assert (repaired.accounts, repaired.keys, repaired.live.keys()) == (whole.accounts, whole.keys, whole.live.keys())
+    assert (repaired[ACCOUNTS], repaired[KEYS]) == (whole[ACCOUNTS], whole[KEYS])
+    assert repaired[LIVE_BOOKINGS].keys() == whole[LIVE_BOOKINGS].keys()
 
 
 def test_the_repair_says_what_usage_is_lost(paths, slotbook):
@@ -64,4 +72,4 @@ def test_nothing_is_taken_from_the_old_projection_of_another_log(paths, slotbook
     shutil.rmtree(paths.ledger)
     shutil.copytree(FIXTURES / "ledger-format-1", paths.ledger)
     assert "of another, longer log" in slotbook("ledger", "repair", "--state-dir", paths.state)
-    assert "tenant-0" not in open_for_serving(Config(), paths).tenants
+    assert "tenant-0" not in open_for_serving(Config(), paths)[TENANTS]

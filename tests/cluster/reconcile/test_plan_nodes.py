@@ -7,8 +7,8 @@ import pytest
 from cluster.booking.bookable_devices import BookableDevices
 from cluster.booking.offers import OfferCatalog
 from cluster.config.schema import Config
-from cluster.ledger.routes import Router
-from cluster.ledger.state import LedgerState
+from cluster.control.registry import SCHEMA
+from cluster.control.snapshots.routes import RouteBuilder
 from cluster.protocol.engines import DeviceStatus
 from cluster.protocol.models import CacheStatus, cache_key
 from cluster.protocol.reconcile import SILENT_FOR_S, ReconcileStatus, ReplicaLoad
@@ -199,5 +199,7 @@ def test_types_are_offered_cheapest_first_where_the_model_fits_and_cpus_last():
 
 def test_a_route_lists_its_oldest_engine_first_since_light_loads_go_there():
     looked = seen([X1, Y1], [engine(TWICE, X1, created_at=after(minutes=1)), engine(TWICE, Y1)])
-    routes = Router().routes(target_state(TWICE), looked, ReconcileStatus(), LedgerState(), Config().gateway, NOW)
+    routes = RouteBuilder().routes(
+        target_state(TWICE), looked, ReconcileStatus(), SCHEMA.new_state(), Config().gateway, NOW
+    )
     assert [replica.id for replica in routes["m"].replicas] == ["m@y1", "m@x1"]

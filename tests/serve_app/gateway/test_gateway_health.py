@@ -83,7 +83,7 @@ async def test_a_gateway_whose_loop_does_not_work_is_not_ready_and_asks_to_be_re
     async with serving(w, monkeypatch) as (gateway, ticks):
 
         async def has_the_fault():
-            w.ledger._publisher.publish(handovers=w.ledger._publisher.snapshot.handovers + 1)
+            w.ledger.plane.publisher.publish(handovers=w.ledger.plane.publisher.snapshot.handovers + 1)
             await ticks.advance(5)
             return fault in (gateway.fault or "")
 
@@ -99,7 +99,7 @@ async def test_a_snapshot_that_could_not_be_applied_is_applied_again(world, monk
     w = await world()
     async with serving(w, monkeypatch) as (gateway, ticks):
         gateway.dispatcher.update = fail
-        version = w.ledger._publisher.publish(routes={})
+        version = w.ledger.plane.publisher.publish(routes={})
         await eventually(lambda: gateway.snapshot.version == version)
         del gateway.dispatcher.update
         await ticks.advance(1)

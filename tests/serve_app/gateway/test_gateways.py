@@ -7,6 +7,8 @@ import pytest
 
 from cluster.common.clock import utc_now
 from cluster.common.errors import Moved, NotFound, OutOfFunds, Unavailable
+from cluster.control.accounts import account_nanos
+from cluster.control.keys.budgets import funds_left
 from cluster.ledger.stores import Folder
 from cluster.protocol.callers import Caller, QuotaKey
 from serve_app.api.responses.background import BackgroundRuns
@@ -27,7 +29,7 @@ BALANCE = [QuotaKey("balance", "paid")]
 
 async def test_requests_racing_on_three_gateways_spend_a_balance_to_its_end_and_no_further(world):
     w, rng = await world(), random.Random(1)
-    await w.ledger.create_tenant(ASK, "paid", 10_000)
+    await w.services.tenants.create(ASK, "paid", 10_000)
 
     async def spend(gateway):
         with pytest.raises(OutOfFunds):
@@ -40,12 +42,12 @@ async def test_requests_racing_on_three_gateways_spend_a_balance_to_its_end_and_
         await asyncio.gather(*(spend(gateway) for gateway in racing * 8))
         await spend(racing[0])
         await asyncio.gather(*(gateway.flush_usage() for gateway in racing))
-    assert 0 <= w.state.left(BALANCE[0]) < 100
+    assert 0 <= funds_left(w.state, BALANCE[0]) < 100
 
 
 async def test_a_request_waits_for_money_that_a_running_one_gives_back(world):
     w = await world()
-    await w.ledger.create_tenant(ASK, "paid", 100)
+    await w.services.tenants.create(ASK, "paid", 100)
     async with gateways(w, 1) as (gateway,):
         first = await gateway.hold_balance(BALANCE, 10, 500)
         second = asyncio.create_task(gateway.hold_balance(BALANCE, 60, 60))
@@ -59,7 +61,7 @@ async def test_a_request_waits_for_money_that_a_running_one_gives_back(world):
 async def test_a_request_that_waited_too_long_for_held_money_may_retry_at_any_gateway(world, monkeypatch, count):
     monkeypatch.setattr(lease_pool, "_WAIT_FOR_REFUNDS_S", 0)
     w = await world()
-    await w.ledger.create_tenant(ASK, "paid", 100)
+    await w.services.tenants.create(ASK, "paid", 100)
     async with gateways(w, count) as started:
         await started[0].hold_balance(BALANCE, 10, 500)
         refusals = await asyncio.gather(
@@ -111,5 +113,5 @@ async def test_a_damaged_journal_is_among_the_faults(world, paths):
     paths.journals.mkdir()
     (paths.journals / "journal_1.jsonl").write_bytes(b"noise\n" + run().model_dump_json().encode() + b"\n")
     async with gateways(w, 1):
-        assert (w.state.amount("acme", "spot"), len(faults := await w.ledger.faults())) == (100, 1)
+        assert (account_nanos(w.state, "acme", "spot"), len(faults := await w.services.devices.faults())) == (100, 1)
     assert "journal_1.* is damaged" in faults[0]

@@ -1,9 +1,9 @@
 import pytest
 
+from cluster.control.registry import SCHEMA
+from cluster.control.tenants import TenantCreated
+from cluster.control.usage import record_usage
 from cluster.ledger import journal_file
-from cluster.ledger.decisions import usage
-from cluster.ledger.records import TenantCreated
-from cluster.ledger.state import LedgerState
 from cluster.protocol.callers import QuotaKey
 from cluster.protocol.records import UsageShipped
 from serve_app.gateway import journal as journal_module
@@ -40,11 +40,11 @@ def lines_of_today():
 
 def billed_from(folder, already):
     """The numbers of the runs that a new gateway has billed, when the ledger had the first few already."""
-    state, journal, billed = LedgerState(), Journal(folder), []
+    state, journal, billed = SCHEMA.new_state(), Journal(folder), []
     first = UsageShipped(journal="j", first=0, runs=tuple(RUNS[:already]))
     state.follow([TenantCreated(tenant="acme", prepaid=False), first], NOW, "test")
     while batch := journal.next_batch():
-        for event in state.follow(usage.ship(state, batch), NOW, "test"):
+        for event in state.follow(record_usage(state, batch), NOW, "test"):
             billed += map(RUNS.index, event.runs)
         journal.acknowledge(batch)
     return billed, journal

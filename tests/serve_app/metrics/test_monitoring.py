@@ -110,7 +110,7 @@ async def test_any_gateway_gives_the_whole_clusters_metrics_and_all_that_the_rul
         assert (await n.chat("one", key, model="made-up")).status_code == 404
         stream = await n.chat("head", key, ENDLESS, stream=True, seed=1)  # A seeded answer cannot be continued.
         waiting = asyncio.create_task(n.chat("head", key))
-        (engine,) = (await n.ledger.observed()).engines
+        (engine,) = (await n.ledger.plane.services.devices.actual_state()).engines
         holder = engine.spec.devices[0].node
         for node in NODES:
             seen = await scrape_until(n, lambda s: s("gateway_up") == 3 and s("queue_depth") and s("ledger_up"), node)

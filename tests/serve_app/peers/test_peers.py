@@ -115,7 +115,7 @@ async def test_what_dies_at_the_holder_ends_a_seeded_stream_with_an_error_and_th
     async with nodes(simulated()) as n:
         key = await n.key("acme")
         stream = await n.chat("head", key, ENDLESS, stream=True, seed=1)
-        (engine,) = (await n.ledger.observed()).engines
+        (engine,) = (await n.ledger.plane.services.devices.actual_state()).engines
         psutil.Process(engine.pid).kill()
         assert "replica_failed" in await last_event(stream)
 

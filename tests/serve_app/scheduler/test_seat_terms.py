@@ -2,7 +2,8 @@ from dataclasses import replace
 
 import pytest
 
-from cluster.ledger import invariants
+from cluster.control.integrity import violations
+from cluster.control.registry import SCHEMA
 from cluster.ledger.projection import Projection
 from cluster.ledger.reader import Reader
 from cluster.ledger.stores import Folder
@@ -130,7 +131,7 @@ async def test_the_allowance_is_the_seats_share_of_the_margin_and_is_quoted(worl
 async def test_misses_are_credited_on_the_statement_in_reports_and_in_the_balance(world, paths, after_its_end):
     w = await world()
     await w.profile()
-    await w.ledger.create_tenant(ASK, "paid", 10**9)
+    await w.services.tenants.create(ASK, "paid", 10**9)
     booking = await w.active(rate=30, streams=2, tenant="paid")  # 0.60 an hour
     await w.run(minutes=11 if after_its_end else 5)
     seated = {"tenant": "paid", "nanos": 0, "tier": "seat", "booking": booking.id}
@@ -147,9 +148,9 @@ async def test_misses_are_credited_on_the_statement_in_reports_and_in_the_balanc
     )
     usage = await w.usage(tenant="paid")
     assert (usage.charged_nanos, usage.balance_nanos) == (charge, 10**9 - charge)
-    assert (await w.ledger.tenant("paid")).month_nanos == charge
-    replayed = Reader(Folder(paths.ledger), Projection())
-    assert (replayed.state.differences(w.state), invariants.violations(w.state)) == ([], [])
+    assert (await w.services.tenants.get("paid")).month_nanos == charge
+    replayed = Reader(Folder(paths.ledger), Projection(SCHEMA))
+    assert (replayed.state.differences(w.state), violations(w.state)) == ([], [])
 
 
 async def test_misses_never_credit_more_than_the_time_cost(world):
@@ -157,6 +158,6 @@ async def test_misses_never_credit_more_than_the_time_cost(world):
     await w.profile()
     booking = await w.active(rate=30)
     await w.run(minutes=4)
-    await w.ledger.cancel(replace(ASK, caller=replace(ASK.caller, tenant="acme")), booking.id)
+    await w.services.bookings.cancel(replace(ASK, caller=replace(ASK.caller, tenant="acme")), booking.id)
     await w.ship(run(nanos=0, tier="seat", booking=booking.id, missed_ms=10**9))
     assert (await w.statement(booking)).charged_nanos == 30_000_000  # This is the fee for six minutes.

@@ -44,10 +44,12 @@ class Watch:
     def tick(self, seconds=0, seen=True, view=None):
         world = self.world
         world.clock.advance(seconds=seconds)
-        seen = world.ledger._observed if seen is True else seen
+        seen = world.ledger.plane.cluster.actual if seen is True else seen
         self.outbox.refresh(
             self.webhook,
-            WebhookSnapshot(world.state, seen, view or world.ledger._booking_view, self.rotation, world.clock()),
+            WebhookSnapshot(
+                world.state, seen, view or world.ledger.plane.services.bookings.view, self.rotation, world.clock()
+            ),
         )
         notices = self.outbox.due(world.clock())
         for notice in notices:
@@ -91,7 +93,13 @@ def notifier_of(world):
 
 async def tick(notifier, world, *webhooks, seconds=0, hanging=()):
     world.clock.advance(seconds=seconds)
-    notifier.tick(webhooks, world.state, world.ledger._observed, world.ledger._booking_view, world.clock())
+    notifier.tick(
+        webhooks,
+        world.state,
+        world.ledger.plane.cluster.actual,
+        world.ledger.plane.services.bookings.view,
+        world.clock(),
+    )
     if notifier._saving:
         await notifier._saving
     await asyncio.gather(*(s._sending for s in notifier._senders.values() if s._sending and s.webhook not in hanging))
@@ -99,7 +107,7 @@ async def tick(notifier, world, *webhooks, seconds=0, hanging=()):
 
 async def with_poor_tenant(world):
     world = await world()
-    await world.ledger.create_tenant(ASK, "poor", UNIT // 2)
+    await world.services.tenants.create(ASK, "poor", UNIT // 2)
     return world
 
 
@@ -113,9 +121,9 @@ async def test_a_booking_is_told_once_as_it_starts_and_before_each_of_its_ends(w
     await world.run(59)
     assert watch.tick() == []
     assert (watch.tick(1), watch.tick(1)) == (["booking.ending"], [])
-    await world.ledger.extend(ASK, booking.id, timedelta(minutes=1))
+    await world.services.bookings.extend(ASK, booking.id, timedelta(minutes=1))
     assert (watch.tick(), watch.tick(59)) == ([], ["booking.ending"])
-    await world.ledger.cancel(ASK, booking.id)
+    await world.services.bookings.cancel(ASK, booking.id)
     assert watch.tick() == []
 
 
@@ -124,10 +132,10 @@ async def test_what_happened_between_two_ticks_is_told_but_not_to_a_new_webhook(
     watch, late, choosy = Watch(world), Watch(world), Watch(world, events="balance.low")
     watch.tick(), choosy.tick()
     await world.book(at=60)
-    await world.ledger.cancel(ASK, (await world.book(at=120)).id)
+    await world.services.bookings.cancel(ASK, (await world.book(at=120)).id)
     brief = await world.active()
     await world.run(1)
-    await world.ledger.cancel(ASK, brief.id)
+    await world.services.bookings.cancel(ASK, brief.id)
     assert (watch.tick(), choosy.tick()) == (["booking.started"], [])
     world.clock.now = after(minutes=76)
     await world.look()
@@ -142,10 +150,10 @@ async def test_a_risk_is_told_once_it_lasts_and_again_only_after_it_was_clear_fo
     watch = Watch(world := await world("a"))
     await world.book(at=600)
     lost = actual_state([DeviceStatus(gpu("a"), "lost")])
-    well = world.ledger._observed
+    well = world.ledger.plane.cluster.actual
 
     def at(seconds, seen):
-        world.ledger._observed = seen
+        world.ledger.plane.cluster.actual = seen
         return watch.tick(seconds)
 
     assert at(0, lost) == at(9, lost) == at(1, well) == at(1, lost) == []
@@ -161,7 +169,7 @@ async def test_a_long_calendar_is_gone_through_a_part_at_each_tick(world, monkey
     monkeypatch.setattr(snapshot, "_VIEWS_PER_TICK", 2)
     watch = Watch(world := await world("a"))
     made = [await world.book(at=600 + 60 * number) for number in range(5)]
-    world.ledger._observed = actual_state([DeviceStatus(gpu("a"), "lost")])
+    world.ledger.plane.cluster.actual = actual_state([DeviceStatus(gpu("a"), "lost")])
     assert [len(watch.tick(10)) for _ in range(9)] == [0, 0, 0, 2, 2, 1, 0, 0, 0]
     assert [data["id"] for data in watch.data] == [booking.id for booking in made]
 
@@ -181,14 +189,14 @@ async def test_a_quarantine_is_over_only_when_the_device_is_seen_ready(world):
 
 async def test_a_balance_is_low_by_what_is_spent_and_not_by_leases(world):
     watch = Watch(world := await world())
-    await world.ledger.create_tenant(ASK, "paid", UNIT)
+    await world.services.tenants.create(ASK, "paid", UNIT)
     answer = await world.ledger.report(Heartbeat(world.gateway, wanted={QuotaKey("balance", "paid"): UNIT}))
     assert sum(answer.granted.values()) > 0
     assert watch.tick() == []
     await world.ship(run("paid", 1), run("acme", 1))
     assert (watch.tick(), watch.tick(100)) == (["balance.low"], [])
     assert [watch.data[0][key] for key in ("name", "available_nanos", "low_balance_nanos")] == ["paid", UNIT - 1, UNIT]
-    await world.ledger.add_credit(ASK, "paid", 1)
+    await world.services.tenants.add_credit(ASK, "paid", 1)
     assert watch.tick() == watch.tick(60) == []
     await world.ship(run("paid", 1))
     assert watch.tick() == ["balance.low"]
@@ -231,7 +239,7 @@ async def test_retries_back_off_follow_no_redirect_and_end(world, receivers, cap
 async def test_a_full_queue_holds_new_notices_back_until_it_has_space(world, receivers, monkeypatch):
     monkeypatch.setattr(outbox, "MAX_WAITING", 1)
     world, receiver = await with_poor_tenant(world), receivers()
-    await world.ledger.create_tenant(ASK, "poorer", 1)
+    await world.services.tenants.create(ASK, "poorer", 1)
     notifier, webhook, receiver.status = notifier_of(world), hook(receiver.url), 500
     await tick(notifier, world, webhook)
     await tick(notifier, world, webhook)
@@ -250,7 +258,7 @@ async def test_a_receiver_or_a_name_that_hangs_delays_nobody(world, receivers, m
     monkeypatch.setattr(socket, "getaddrinfo", lambda *asked: slow.release.wait() and resolve(*asked))
     webhooks = hook(slow.url), hook(f"http://localhost:{slow.port}"), hook(quick.url)
     await tick(notifier := notifier_of(world), world, *webhooks, hanging=webhooks[:2])
-    await world.ledger.add_credit(ASK, "poor", 1)
+    await world.services.tenants.add_credit(ASK, "poor", 1)
     assert len(quick.got) == 1
     await notifier.close()
     assert [each._sending.cancelled() for each in notifier._senders.values()] == [True, True, False]

@@ -8,8 +8,8 @@ import httpx
 import pytest
 
 from cluster.common.errors import Invalid
-from cluster.ledger import totals
-from cluster.ledger.desks import tenants
+from cluster.control.keys import service as key_service
+from cluster.control.reports import totals
 from cluster.ledger.stores import Folder
 from cluster.protocol.callers import sha256
 from loadtest.stalls import large_ledger
@@ -67,15 +67,15 @@ async def test_a_booking_that_ends_while_a_report_is_read_counts_once(world):
     await w.run(minutes=2)
     report = asyncio.ensure_future(w.usage())
     await asyncio.sleep(0)
-    await w.ledger.cancel(ASK, booking.id)
+    await w.services.bookings.cancel(ASK, booking.id)
     assert (await report).charged_nanos == (await w.usage()).charged_nanos == 2 * MINUTE
 
 
 async def test_a_report_past_its_bound_is_refused_and_keys_come_in_pages(world, monkeypatch):
     monkeypatch.setattr(totals, "MOST_GROUPS", 2)
-    monkeypatch.setattr(tenants, "KEYS_IN_A_PAGE", 2)
+    monkeypatch.setattr(key_service, "KEYS_IN_A_PAGE", 2)
     w = await world()
-    ids = [(await w.ledger.create_key(ASK, "acme", None)).id for _ in range(3)]
+    ids = [(await w.services.keys.create(ASK, "acme", None)).id for _ in range(3)]
     await w.ship(*(run("acme", key=key) for key in ids))
     with pytest.raises(Invalid, match="may have 2 rows"):
         await w.usage("key")

@@ -5,7 +5,7 @@ from datetime import timedelta
 
 from cluster.common.clock import utc_now
 from cluster.config.schema import Config
-from cluster.ledger.read_only import ReadOnlyLedger
+from cluster.control.read_only import ReadOnlyLedger
 from cluster.protocol.callers import BootInfo
 from tests.support.browser import OWN_PAGE, SIGN_IN, browser, code
 from tests.support.builders import model
@@ -80,15 +80,15 @@ async def test_a_sign_in_ends_with_its_time_its_keys_time_and_the_next_sign_in(n
         await b.post(SIGN_IN, json={"key": key})
         assert code(await b.get("/api/v1/keys", headers={"cookie": first})) == (401, "signed_out")
         for hours, expected in [(2, "expired_api_key"), (12, "signed_out")]:
-            n.ledger._clock = lambda hours=hours: utc_now() + timedelta(hours=hours)
-            await eventually(lambda: abs(n.gateways["head"].clock() - n.ledger._clock()) < timedelta(minutes=1))
+            n.ledger.plane.clock = lambda hours=hours: utc_now() + timedelta(hours=hours)
+            await eventually(lambda: abs(n.gateways["head"].clock() - n.ledger.plane.clock()) < timedelta(minutes=1))
             assert code(await b.get("/api/v1/keys")) == (401, expected)
 
 
 async def test_a_read_only_server_has_sign_ins_of_its_own_that_expire_by_the_real_time(nodes, paths):
     async with nodes() as n:
         key = await n.key("search")
-        n.ledger._writer._clock = lambda: utc_now() - timedelta(days=2)
+        n.ledger.plane.writer._clock = lambda: utc_now() - timedelta(days=2)
         expired = await n.key("vision", expires_at=(utc_now() - timedelta(days=1)).isoformat())
         await n.stop("one")
         writer, n.ledger = n.ledger, ReadOnlyLedger(Config(), paths, BootInfo("reading"))

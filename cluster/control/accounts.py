@@ -1,0 +1,78 @@
+"""Tenants' money is kept by double entry. Every feature that charges or credits a tenant goes through here.
+
+Money only ever moves from one of a tenant's accounts to another, so they sum to zero:
+
+    credit --> available --> held --> bookings
+                   |   ^-------'
+                   '--> spot
+
+A metered tenant has no `credit`, so its `available` falls below zero by what it owes and holds. `tenants.py` has the
+events that create and change tenants.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Literal, NamedTuple
+
+from cluster.booking.calendar import Calendar
+from cluster.booking.pricing import charged
+from cluster.common.errors import NotFound
+from cluster.ledger.state import LedgerState, TableSpec
+from cluster.protocol.callers import QuotaKey
+
+AccountKind = Literal["credit", "available", "held", "bookings", "spot"]
+
+
+@dataclass(frozen=True)
+class Tenant:
+    name: str
+    prepaid: bool
+    created_at: datetime
+    monthly_nanos: int | None = None
+    weight: float = 1
+
+
+class Account(NamedTuple):
+    tenant: str
+    kind: AccountKind
+
+
+TENANTS = TableSpec("tenants", str, Tenant)
+ACCOUNTS = TableSpec("accounts", Account, int, in_snapshot=False)
+TALLIES = TableSpec("tallies", QuotaKey, int, in_snapshot=False)
+"""Tallies are the running totals that budgets and limits are held against."""
+
+
+def find_tenant(state: LedgerState, name: str) -> Tenant:
+    if name not in state[TENANTS]:
+        raise NotFound("tenant_not_found", f"There is no tenant named {name[:80]!r}. Create it first.")
+    return state[TENANTS][name]
+
+
+def require_tenant(state: LedgerState, name: str | None) -> None:
+    """Refuses a filter that names an unknown tenant. None stands for all tenants."""
+    if name is not None:
+        find_tenant(state, name)
+
+
+def account_nanos(state: LedgerState, tenant: str, kind: AccountKind) -> int:
+    return state[ACCOUNTS].get(Account(tenant, kind), 0)
+
+
+def balance_of(state: LedgerState, tenant: str, now: datetime) -> int:
+    """Returns a tenant's credit less its charges so far. What is held for time that is yet to come still counts."""
+    accrued = sum(charged(booking, now) for booking in state[Calendar].due(now) if booking.tenant == tenant)
+    return account_nanos(state, tenant, "available") + account_nanos(state, tenant, "held") - accrued
+
+
+def transfer(state: LedgerState, tenant: str, source: AccountKind, target: AccountKind, nanos: int) -> None:
+    name = state[TENANTS][tenant].name  # This raises for an unknown tenant, which is how a damaged log is noticed.
+    for kind, change in ((source, -nanos), (target, nanos)) if nanos else ():
+        state[ACCOUNTS].put(Account(name, kind), account_nanos(state, name, kind) + change)
+
+
+def add_to_tallies(state: LedgerState, changes: Mapping[QuotaKey, int]) -> None:
+    for quota, change in changes.items():
+        if change:
+            state[TALLIES].put(quota, (state[TALLIES].get(quota, 0) + change) or None)

@@ -1,0 +1,271 @@
+"""The Ledger actor is the only writer of tenants, keys, bookings and money.
+
+It is a thin shell. The API's routes reach the features' services through `call`, and the other methods are for the
+gateways and the driver.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from datetime import datetime, timedelta
+from importlib.metadata import version
+from itertools import islice
+from operator import attrgetter
+from typing import Any, cast
+
+from cluster.booking.calendar import Calendar
+from cluster.common.clock import Clock, utc_now
+from cluster.common.errors import SlotbookError, Unavailable, explain
+from cluster.common.event_loop import collect_rarely
+from cluster.common.fence import Fenced
+from cluster.common.metrics import MetricSample
+from cluster.common.paths import Paths
+from cluster.config.models import ModelConfig
+from cluster.config.schema import Config
+from cluster.control.bookings import late_misses, progress
+from cluster.control.bookings.records import LIVE_BOOKINGS
+from cluster.control.common.service import LEDGER
+from cluster.control.control_plane import DRIVER_HEARD_WITHIN, ControlPlane
+from cluster.control.deployment import DriverSession, Handover, RestartCheckpoint
+from cluster.control.models.catalog import record_findings
+from cluster.control.registry import SCHEMA, Services
+from cluster.control.timekeeper import Timekeeper
+from cluster.control.usage import record_usage
+from cluster.ledger.projection import Projection
+from cluster.ledger.reader import Reader
+from cluster.ledger.records import Events
+from cluster.ledger.state import LedgerState
+from cluster.ledger.stores import open_store
+from cluster.protocol.callers import BootInfo
+from cluster.protocol.demand import GpuDemand
+from cluster.protocol.heartbeat import Heartbeat, HeartbeatReply
+from cluster.protocol.reconcile import ActualState, ReconcileStatus, TargetState
+from cluster.protocol.snapshot import Snapshot, SnapshotVersion
+
+logger = logging.getLogger(__name__)
+_TICK_S = 0.2
+_WAIT_TO_GRANT_S = 5
+_REPORTED_WITHIN = timedelta(seconds=15)
+"""A restarted ledger waits this long to hear what gateways hold. What a silent one spends is then forgiven."""
+_FETCH_AHEAD = timedelta(hours=24)
+"""A booking's model is fetched to its node this long before its changeover."""
+_SCRUB_IDLE = 30
+"""The scrubber rests this many times as long as it works."""
+_SCRUB_EVERY_S = 6 * 3600
+
+
+class Ledger(Fenced):
+    _plane_class = ControlPlane
+
+    def __init__(self, config: Config, paths: Paths, boot: BootInfo, clock: Clock = utc_now) -> None:
+        super().__init__(paths)
+        collect_rarely()
+        if checkpoint := RestartCheckpoint.find(paths, boot):
+            config, boot = checkpoint.config, checkpoint.boot
+        self.plane = plane = self._plane_class(config, paths, self._read(config, paths), boot, clock)
+        self._timekeeper = Timekeeper(plane)
+        self._driver = DriverSession(plane, paths, self._begin_term)
+        self._started_at = clock()
+        if checkpoint:
+            plane.is_deployed, plane.cluster.actual, plane.cluster.reconcile_status = (
+                True,
+                checkpoint.actual,
+                checkpoint.reconcile_status,
+            )
+            plane.publish()
+        self._tasks = list(map(asyncio.create_task, (self._notify(), self._keep_time(), self._scrub())))
+
+    def __repr__(self) -> str:
+        return "Ledger"
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        async with self.plane.writer.lock:
+            await asyncio.wait(self._tasks)
+        await self.plane.notifier.close()
+
+    # The API's routes call this, through `services_of`.
+
+    async def call(self, operation: str, *arguments: object, **keywords: object) -> Any:
+        """Runs an operation of a feature's service, which is named like `tenants.create`."""
+        return await attrgetter(operation)(self.plane.services)(*arguments, **keywords)
+
+    # The gateways call these.
+
+    async def watch(self, seen: SnapshotVersion | None) -> Snapshot | None:
+        """Answers a gateway's long poll for the next snapshot."""
+        return await self.plane.publisher.next_after(seen)
+
+    async def report(self, heartbeat: Heartbeat) -> HeartbeatReply:
+        """Takes a gateway's heartbeat: it records the usage and findings in it, and grants the leases that it wants."""
+        plane, gateways, leases = self.plane, self.plane.gateways, self.plane.leases
+        if not gateways.record_heartbeat(heartbeat, plane.clock()):
+            return HeartbeatReply(False, {}, is_stalled=True, now=plane.clock())
+        if gateways.nodes >= set(plane.cluster.actual.caches if plane.is_deployed and plane.cluster.actual else ()):
+            leases.known.set()
+        plane.publisher.note_heartbeat()
+
+        def record(state: LedgerState, now: datetime) -> Events:
+            shipped = record_usage(state, heartbeat.usage) if heartbeat.usage else ()
+            yield from late_misses.credit_before(state, plane.db, shipped, now)
+            yield from record_findings(state, heartbeat.verification_records)
+
+        booked = False
+        if heartbeat.usage or heartbeat.verification_records:
+            with suppress(Unavailable):  # The gateway keeps them, and the ledger's faults say why.
+                await plane.commit(heartbeat.gateway, record)
+                gateways.release_booked(heartbeat)
+                booked = True
+        may_grant = leases.known.is_set() or not heartbeat.wanted or await leases.until_known(_WAIT_TO_GRANT_S)
+        granted = await leases.grant(heartbeat.gateway, heartbeat.wanted if may_grant else {})
+        elsewhere = {quota: gateways.unspent(quota, besides=heartbeat.gateway) for quota in granted}
+        now = plane.clock()
+        peers = gateways.peers(now, plane.snapshot.nodes) if heartbeat.peer and leases.known.is_set() else None
+        return HeartbeatReply(booked, granted, plane.writer.fault is not None or not may_grant, peers, now, elsewhere)
+
+    async def figures(self) -> list[MetricSample]:
+        """Returns the ledger's part of /metrics.
+
+        That includes the driver's part, since no gateway can reach the driver.
+        """
+        now, observed_at, writer = self.plane.clock(), self._timekeeper.observed_at, self.plane.writer
+        return [
+            MetricSample("ledger_uptime_seconds", (), max(0, (now - self._started_at).total_seconds())),
+            MetricSample("driver_up", (), observed_at is not None and now - observed_at <= DRIVER_HEARD_WITHIN),
+            MetricSample("ledger_writable", (), writer.fault is None),
+            MetricSample("ledger_write_seconds", (), writer.times.value()),
+            *self.plane.services.metrics.collect(),
+        ]
+
+    async def has_owner(self, name: str) -> bool:
+        return any(status.owner == name for status in (self.plane.cluster.actual or ActualState()).devices)
+
+    # The driver and its reconciler call these.
+
+    async def desired(self) -> TargetState:
+        """Returns the target state for the reconciler."""
+        soon = self.plane.state[Calendar].due(self.plane.clock() + _FETCH_AHEAD)
+        return replace(
+            self.plane.target_state(), upcoming=frozenset((booking.model, booking.devices[0]) for booking in soon)
+        )
+
+    async def observe(self, actual: ActualState, reconcile_status: ReconcileStatus) -> None:
+        """Takes what the reconciler saw and concluded, publishes the routes, and moves the bookings on."""
+        plane, cluster = self.plane, self.plane.cluster
+        plane.services.metrics.count_restarts(cluster.actual or actual, actual)
+        cluster.actual, cluster.reconcile_status, self._timekeeper.observed_at = actual, reconcile_status, plane.clock()
+        self._timekeeper.uptime.forget_recorded(plane.state[LIVE_BOOKINGS])
+        plane.publish()
+        plane.has_observed.set()
+        self._driver.note_observed(actual, reconcile_status)
+        with suppress(Unavailable):  # The ledger's faults say why.
+            await plane.commit(LEDGER, self._advance)
+
+    async def note_figures(self, metrics: Sequence[MetricSample]) -> None:
+        """Keeps the driver's metrics, which it sends in full each time."""
+        self.plane.services.metrics.of_driver = metrics
+
+    async def drain(self, *, stopping: bool) -> None:
+        """Tells the gateways to admit nothing new, and with `stopping` to end what still runs."""
+        self.plane.cluster.draining = True
+        if self.plane.cluster.actual:
+            self.plane.publisher.publish(draining=True, stopping=stopping)
+        with suppress(Unavailable):
+            await self.plane.commit(LEDGER, lambda state, now: progress.stop_serving(state, now, now))
+        await self.plane.publisher.until_known()
+
+    async def gateway_reports(self) -> list[Heartbeat]:
+        return self.plane.gateways.live(self.plane.clock())
+
+    # Only a deployed driver calls these. `DriverSession` documents them.
+
+    async def release(self) -> str:
+        return version("slotbook")
+
+    async def confirm(self) -> None:
+        """Does nothing, but is refused to a superseded driver like every call. Ray's own calls have no such fence."""
+
+    async def models_before(self, config: Config) -> tuple[ModelConfig, ...]:
+        return self._driver.models_before(config)
+
+    async def take_over(self, config: Config, operator_sha256: str | None) -> Handover:
+        return await self._driver.take_over(config, operator_sha256)
+
+    async def begin_removal(self) -> Handover:
+        return self._driver.begin_removal()
+
+    async def needs(self, surplus: frozenset[str], faults: tuple[str, ...]) -> GpuDemand:
+        return await self._driver.needs(surplus, faults)
+
+    # The ledger does these by itself.
+
+    def _read(self, config: Config, paths: Paths) -> Reader:
+        return Reader(open_store(config.ledger, paths.ledger), Projection(SCHEMA, paths.projection))
+
+    def _advance(self, state: LedgerState, now: datetime) -> Events:
+        return self._timekeeper.advance(state, now, last_write_failed=self.plane.writer.fault is not None)
+
+    async def _keep_time(self) -> None:
+        plane = self.plane
+        while True:
+            plane.gateways.expire(plane.clock())
+            if plane.clock() - self._started_at > _REPORTED_WITHIN:
+                plane.leases.known.set()
+            if plane.is_driverless:  # Nothing else would tell the gateways of a booking's end and its grace.
+                plane.publish()
+            try:
+                await plane.commit(LEDGER, self._advance)
+            except Unavailable:  # The ledger's faults say why.
+                self._timekeeper.awake_at = plane.clock()
+                plane.cluster.draining |= plane.writer.is_fenced
+            except Exception:
+                logger.exception("The ledger could not move its bookings on")
+            await asyncio.sleep(_TICK_S)
+
+    async def _notify(self) -> None:
+        """Works out the webhooks' notices. Its first look precedes the first write, which drops old ended bookings."""
+        plane = self.plane
+        while not plane.writer.is_fenced:
+            try:
+                view = plane.services.bookings.view
+                plane.notifier.tick(plane.config.webhooks, plane.state, plane.cluster.actual, view, plane.clock())
+            except Exception:
+                logger.exception("The ledger could not work out its webhooks' notices")
+            await asyncio.sleep(1)
+
+    async def _scrub(self) -> None:
+        """Reads every record once, to find a disk's own decay, and after that only those that are new or changed."""
+        everything = True
+        while True:
+            steps = self.plane.reader.scrubber.check(self.plane.reader.log.position.number, everything=everything)
+            try:
+                began_s = time.monotonic()
+                while await asyncio.to_thread(list, islice(steps, 10)):
+                    await asyncio.sleep(_SCRUB_IDLE * (time.monotonic() - began_s))
+                    began_s = time.monotonic()
+                self.plane.damage, everything = None, False
+            except (SlotbookError, OSError) as error:
+                self.plane.damage = explain(error)
+            await asyncio.sleep(_SCRUB_EVERY_S)
+
+
+def services_of(ledger: Ledger) -> Services:
+    """Returns the services of a ledger that may be in another process. Each call of a method is one actor call."""
+    return cast(Services, _RemoteServices(ledger))
+
+
+class _RemoteServices:
+    """This proxy turns `services.tenants.create(...)` into `ledger.call("tenants.create", ...)`."""
+
+    def __init__(self, ledger: Ledger, *path: str) -> None:
+        self._ledger, self._path = ledger, path
+
+    def __getattr__(self, name: str) -> "_RemoteServices":
+        return _RemoteServices(self._ledger, *self._path, name)
+
+    async def __call__(self, *arguments: object, **keywords: object) -> Any:
+        return await self._ledger.call(".".join(self._path), *arguments, **keywords)

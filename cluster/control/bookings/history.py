@@ -1,0 +1,121 @@
+"""The projection lists every booking ever made, keeps those that have ended, and knows on which devices they ran."""
+
+import sqlite3
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import datetime, timedelta
+from typing import NamedTuple
+
+from pydantic import TypeAdapter
+
+from cluster.booking.calendar import microseconds
+from cluster.control import sums
+from cluster.control.bookings.records import ENDED_BOOKINGS, LATE_MISSES, BookingMade, MissesCredited, recent_booking
+from cluster.ledger.records import Event
+from cluster.ledger.state import ChangedRows, LedgerState
+from cluster.protocol.booking import Assignment, Booking, BookingState
+
+SQL = """
+    CREATE TABLE IF NOT EXISTS bookings (
+        made INTEGER PRIMARY KEY, id TEXT UNIQUE, tenant TEXT, series TEXT, ended BLOB
+    );
+    CREATE INDEX IF NOT EXISTS bookings_by_tenant ON bookings (tenant);
+    CREATE INDEX IF NOT EXISTS bookings_by_series ON bookings (series) WHERE series IS NOT NULL;
+    CREATE TABLE IF NOT EXISTS stays (
+        device, end_us, start_us, booking, tenant, model, state, share, PRIMARY KEY (device, end_us, booking)
+    ) WITHOUT ROWID;
+"""
+
+_BOOKING = TypeAdapter(Booking)
+
+
+class DeviceTime(NamedTuple):
+    """This is the time that one booking had on one device."""
+
+    end_us: int
+    start_us: int
+    booking: str
+    tenant: str
+    model: str
+    state: BookingState
+    share: float | None
+    """This is the part of the device that a seat has. It is None for a whole device."""
+
+    @classmethod
+    def of(cls, booking: Booking, assignment: Assignment) -> "DeviceTime":
+        share = round(booking.seat.streams / booking.seat.batch, 4) if booking.seat else None
+        times = microseconds(assignment.end), microseconds(assignment.start)
+        return cls(*times, booking.id, booking.tenant, booking.model, booking.state, share)
+
+
+def look_up_booking(state: LedgerState, db: sqlite3.Connection, booking_id: str) -> Booking | None:
+    """Returns any booking. The state comes first, as it shows a change that is still being decided."""
+    return recent_booking(state, booking_id) or _ended_booking(db, booking_id)
+
+
+def booking_ids(
+    db: sqlite3.Connection,
+    tenant: str | None = None,
+    series: str | None = None,
+    live: bool | None = None,
+    after: str | None = None,
+    limit: int = -1,
+    newest_first: bool = False,
+) -> list[str]:
+    """Returns the ids of the bookings that match, in the order in which they were made or its reverse."""
+    beyond, order = ("<", "DESC") if newest_first else (">", "ASC")
+    conditions = {
+        "tenant = ?": tenant,
+        "series = ?": series,
+        "(ended IS NULL) = ?": live,
+        f"made {beyond} (SELECT made FROM bookings WHERE id = ?)": after,
+    }
+    given = {condition: value for condition, value in conditions.items() if value is not None}
+    query = f"SELECT id FROM bookings WHERE {' AND '.join(['true', *given])} ORDER BY made {order} LIMIT ?"
+    return [booking for (booking,) in db.execute(query, (*given.values(), limit))]
+
+
+def ended_on(db: sqlite3.Connection, device: str, start: datetime, end: datetime, limit: int) -> list[DeviceTime]:
+    """Returns the time that ended bookings had on a device within a window, earliest first."""
+    query = f"""SELECT {", ".join(DeviceTime._fields)} FROM stays
+        WHERE device = ? AND end_us > ? AND start_us < ? ORDER BY end_us LIMIT ?"""
+    return list(map(DeviceTime._make, db.execute(query, (device, microseconds(start), microseconds(end), limit))))
+
+
+def with_credit(credit: MissesCredited | None, booking: Booking) -> Booking:
+    """Returns a booking as a late credit leaves it, whether or not it shows that credit already."""
+    if not credit:
+        return booking
+    return replace(booking, missed=timedelta(milliseconds=credit.missed_ms), settled_nanos=credit.settled_nanos)
+
+
+def project(db: sqlite3.Connection, events: Sequence[Event], changed: ChangedRows) -> None:
+    """Adds one record's new and ended bookings to the projection."""
+    made = [(event.booking, event.tenant, event.series) for event in events if isinstance(event, BookingMade)]
+    db.executemany("INSERT INTO bookings (id, tenant, series) VALUES (?, ?, ?)", made)
+    for table, key in changed:
+        if table.spec is ENDED_BOOKINGS and key in table:
+            _save_ended(db, table[key].value)
+        elif table.spec is LATE_MISSES and (booking := _ended_booking(db, key)):
+            _save_ended(db, with_credit(table[key], booking))
+
+
+def _save_ended(db: sqlite3.Connection, booking: Booking) -> None:
+    rows = sums.of_bookings([booking], booking.end)
+    if earlier := _ended_booking(
+        db, booking.id
+    ):  # Misses were credited after its end, so only the difference is added.
+        for row, measures in sums.of_bookings([earlier], earlier.end).items():
+            rows[row].subtract(measures)
+    sums.add(db, rows)
+    db.execute("UPDATE bookings SET ended = ? WHERE id = ?", (_BOOKING.dump_json(booking), booking.id))
+    assignments = (assignment for assignment in booking.assignments if assignment.start < assignment.end)
+    times = [
+        (device, *DeviceTime.of(booking, assignment)) for assignment in assignments for device in assignment.devices
+    ]
+    db.executemany("REPLACE INTO stays VALUES (?, ?, ?, ?, ?, ?, ?, ?)", times)
+
+
+def _ended_booking(db: sqlite3.Connection, booking_id: str) -> Booking | None:
+    found = db.execute("SELECT ended FROM bookings WHERE id = ? AND ended NOT NULL", (booking_id,)).fetchone()
+    return _BOOKING.validate_json(found[0]) if found else None

@@ -1,0 +1,283 @@
+"""A sale prices a booking, finds it a place on the calendar, and holds it to the limits. It also extends one."""
+
+from collections.abc import Generator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime, timedelta
+
+from cluster.booking import pricing, recurrence, seats
+from cluster.booking.availability import next_opening
+from cluster.booking.calendar import Calendar
+from cluster.booking.draft import CalendarDraft, PlacementRequest
+from cluster.booking.offers import Offer, OfferCatalog
+from cluster.booking.placement import BookingPlacer, best_free_devices
+from cluster.common.errors import Conflict, Invalid, NotFound, Refusal, Unavailable
+from cluster.common.units import format_duration, format_nanos, format_time
+from cluster.control import capacity
+from cluster.control.accounts import find_tenant
+from cluster.control.bookings import lifecycle
+from cluster.control.bookings.records import LIVE_BOOKINGS, BookingExtended, BookingMade, BookingMoved, booking_of
+from cluster.control.capacity import capacity_version
+from cluster.control.devices.records import drained_devices
+from cluster.control.keys.records import KEYS, owner_keys
+from cluster.ledger.records import Event, Events
+from cluster.ledger.state import LedgerState
+from cluster.protocol.booking import NEVER, Booking, DeviceSet, Seat
+from cluster.protocol.callers import Caller, QuotaKey
+
+_JUST_NOW = timedelta(minutes=1)
+"""A start that is at most this far in the past means now, since people are slow and clocks differ."""
+_TO_PROFILE = timedelta(seconds=30)
+"""Measuring a loaded model's speed takes about this long."""
+
+
+@dataclass(frozen=True)
+class BookingRequest:
+    """A request has no `start` if it is for now, and no `seat` if it is for whole devices."""
+
+    tenant: str
+    model: str
+    duration: timedelta
+    start: datetime | None = None
+    seat: Seat | None = None
+    gpu_type: str | None = None
+    keys: tuple[str, ...] = ()
+    repeat: recurrence.Recurrence | None = None
+    lend: bool = False
+    prefer_device: str | None = None
+    max_price_nanos: int | None = None
+
+
+def start_of(start: datetime | None, now: datetime) -> datetime:
+    """Returns when something that was asked for at `start` really starts, or refuses a time in the past."""
+    if start is not None and start < now - _JUST_NOW:
+        message = f"{format_time(start)} is in the past; it is now {format_time(now)}. Leave the start out for now."
+        raise Invalid("in_the_past", message, param="start")
+    return max(start or now, now)
+
+
+def moves(state: LedgerState, placed: Mapping[str, DeviceSet]) -> Events:
+    """Yields an event for each existing booking that a placement puts on other devices."""
+    for booking, device_set in placed.items():
+        if booking in state[LIVE_BOOKINGS] and state[LIVE_BOOKINGS][booking].devices != device_set:
+            yield BookingMoved(booking=booking, devices=device_set)
+
+
+def cancel_booking(booking: Booking, now: datetime, fee: int) -> Generator[Event, None, bool]:
+    """Cancels a booking, and returns whether it did. One whose time is up ends as it would have anyway."""
+    if not booking.is_live:
+        return False
+    yield (ended := lifecycle.on_time(booking, now) or lifecycle.end(booking, "cancelled", now, fee=fee))
+    return ended.state == "cancelled"
+
+
+@dataclass(frozen=True)
+class Sale:
+    """A sale decides one caller's request, at one moment."""
+
+    state: LedgerState
+    offer_catalog: OfferCatalog
+    leased: capacity.Leased
+    caller: Caller
+    now: datetime
+
+    def book(self, booking_id: str, request: BookingRequest) -> Generator[Event, None, list[Booking]]:
+        """Makes a booking, or every booking of a series, and returns them. If any finds no room, none is made."""
+        self._require_keys(request)
+        first = start_of(request.start, self.now)
+        starts = recurrence.occurrence_starts(request.start or first, request.repeat) if request.repeat else [first]
+        starts[0] = max(starts[0], first)
+        capacity.require_window(self.state, starts[-1], request.duration, self.now)
+        capacity.require_size(self.state, request.duration, request.seat)
+        offers = self._offers(request)
+        if request.repeat:  # This early check lets a refusal give the price of the whole series.
+            least = pricing.time_charge(self._hour_nanos(request, offers[0]), request.duration)
+            least += self.offer_catalog.opening_nanos(offers[0], request.seat)
+            capacity.require_funds(self.state, QuotaKey("balance", request.tenant), least * len(starts), self.leased)
+        conflicts, made = [], []
+        for number, start in enumerate(starts, 1):
+            name = booking_id if number == 1 else f"{booking_id}-{number}"
+            proposals = [(self._propose(name, request, start, offer, booking_id), offer) for offer in offers]
+            if events := self._place(proposals, request.prefer_device):
+                yield from events
+                made.append(self.state[LIVE_BOOKINGS][name])
+            else:
+                conflicts.append(start)
+        if conflicts:
+            raise self._no_capacity(request, offers, conflicts)
+        if (most := request.max_price_nanos) is not None and (price := sum(map(pricing.full_price, made))) > most:
+            message = f"The price has risen from {format_nanos(most)} to {format_nanos(price)}. Nothing was booked."
+            raise Conflict("price_too_high", message, param="max_price_nanos")
+        return made
+
+    def extend(self, booking: Booking, by: timedelta) -> Events:
+        if not booking.is_live or lifecycle.on_time(booking, self.now):
+            raise Conflict("booking_ended", f"Booking {booking.id} has ended. Make a new one.")
+        self.caller.require_model(booking.model)
+        self.caller.require_own(owner_keys(self.state, booking.made_by), "extend only the bookings that it made")
+        longer = booking.extended(by)
+        capacity.require_window(self.state, self.now, longer.duration, self.now)
+        placed = self._make_room(booking, longer)
+        capacity.require_allowed(self.state, booking, replace(longer, devices=placed[booking.id]), self.leased)
+        yield from moves(self.state, placed)
+        yield BookingExtended(booking=booking.id, end=longer.end, capacity_version=capacity_version(self.state))
+
+    def _make_room(self, booking: Booking, longer: Booking) -> Mapping[str, DeviceSet]:
+        """Returns the placement that lets a booking be extended.
+
+        The booking stays where it is, if need be by moving others. Failing that it moves elsewhere, if it has not
+        begun.
+        """
+        offer = self.offer_catalog.alternative_for(booking)
+        whole = PlacementRequest.of(longer, offer.speeds if offer else None)
+        added = whole._replace(start=booking.end, lead=timedelta(0))
+        if (placer := self._placer()).clear(longer, added, booking.devices):
+            return placer.placed
+        if offer and booking.can_move(self.now) and (placer := self._placer()).place(longer, whole, offer):
+            return placer.placed
+
+        if not drained_devices(self.state).isdisjoint(booking.devices):
+            message = f"Its device is being taken out of service, so booking {booking.id} cannot be extended there."
+            raise Conflict("no_capacity", message)
+        (others := CalendarDraft(self.state[Calendar], self.now)).remove_claim(booking)
+        room = others.free_until(added, booking.devices) - booking.end
+        most = f"at most {format_duration(room)}" if room > timedelta(0) else "nothing"
+        its_own = Offer(booking.model, "", (booking.devices,), len(booking.devices))
+        raise Conflict(
+            "no_capacity",
+            f"Its device is needed after it, so booking {booking.id} can be extended by {most}.",
+            next_available=next_opening(others, added._replace(speeds=None), its_own),
+        )
+
+    def _placer(self) -> BookingPlacer:
+        return BookingPlacer(CalendarDraft(self.state[Calendar], self.now), self.offer_catalog.alternative_for)
+
+    def _require_keys(self, request: BookingRequest) -> None:
+        find_tenant(self.state, request.tenant)
+        self.caller.require_model(request.model)
+        for key_id in request.keys:
+            key = self.state[KEYS].get(key_id)
+            if key is None or key.tenant != request.tenant or key.revoked_at:
+                message = f"{request.tenant} has no key with the id {key_id[:20]!r}. `slotbook key list` shows the ids."
+                raise NotFound("key_not_found", message, param="keys")
+
+    def _offers(self, request: BookingRequest) -> list[Offer]:
+        """Returns the types of device that can serve a request. For a seat, the cheapest comes first."""
+        offers = self.offer_catalog.offers(request.model, seats=request.seat is not None, gpu_type=request.gpu_type)
+        if not (seat := request.seat):
+            return offers
+        if not (profiled := [offer for offer in offers if offer.speeds]):
+            raise self._not_profiled(offers[0])
+        if fast_enough := [offer for offer in profiled if seats.fit([seats.with_batch(seat, offer.speeds or ())])]:
+            return sorted(fast_enough, key=lambda offer: self._hour_nanos(request, offer))
+        speeds = [speed for offer in profiled for speed in (offer.speeds or ())[seat.streams - 1 : seat.streams]]
+        each = f" to each of {seat.streams} streams" if seat.streams > 1 else ""
+        most_streams = max(len(offer.speeds or ()) for offer in profiled)
+        most = f"{max(speeds):g} tokens/s{each}" if speeds else f"{most_streams} streams"
+        message = f"Even with nothing else booked, a replica of {request.model} can promise at most {most}."
+        raise Conflict("seat_too_large", message, param="tokens_per_s" if speeds else "streams")
+
+    def _not_profiled(self, offer: Offer) -> Conflict:
+        again = self.now + _TO_PROFILE + (timedelta(0) if offer.warm else offer.lead)
+        return Conflict(
+            "not_profiled",
+            f"The speed of {offer.model} has not been measured, so no seat can be promised yet. That is done as soon "
+            f"as its device is quiet; ask again at {format_time(again)}.",
+            next_available=again,
+        )
+
+    def _hour_nanos(self, request: BookingRequest, offer: Offer) -> int:
+        return self.offer_catalog.hour_nanos(offer, _sized(request.seat, offer))
+
+    def _propose(self, name: str, request: BookingRequest, start: datetime, offer: Offer, first: str) -> BookingMade:
+        """Returns the booking as it would be on one offer, without its devices."""
+        seat = request.seat
+        return BookingMade(
+            booking=name,
+            tenant=request.tenant,
+            kind="seat" if seat else "gpu",
+            model=request.model,
+            devices=(),
+            hour_nanos=self._hour_nanos(request, offer),
+            opening_nanos=self.offer_catalog.opening_nanos(offer, seat),
+            start=start,
+            end=start + request.duration,
+            floats=start == self.now,
+            lead_s=offer.lead.total_seconds(),
+            seat=_sized(seat, offer),
+            keys=request.keys,
+            lend=request.lend,
+            series=first if request.repeat else None,
+            capacity_version=capacity_version(self.state),
+        )
+
+    def _place(self, proposals: Sequence[tuple[BookingMade, Offer]], preferred: str | None) -> list[Event]:
+        """Returns the events that place a booking, or none if it has no room.
+
+        It prefers a place for which nothing must move, and after that the lowest price.
+        """
+        draft, cautious = (
+            CalendarDraft(self.state[Calendar], self.now),
+            CalendarDraft(self.state[Calendar], self.now, cautious=True),
+        )
+        for made, offer in proposals:
+            wanted = PlacementRequest.of(self._booking(made), offer.speeds)
+            with_load_time = wanted._replace(end=wanted.end + wanted.lead) if made.floats else wanted
+            device = None if made.floats else preferred  # For a booking for now, it could evict a serving model.
+            device_set = (
+                best_free_devices(cautious, with_load_time, offer, device)
+                if made.floats or not cautious.is_unchanged
+                else None
+            )
+            if device_set := device_set or best_free_devices(draft, wanted, offer, device):
+                return self._accept(made, offer, {made.booking: device_set})
+        for made, offer in proposals:
+            booking, placer = self._booking(made), self._placer()
+            if placer.place(booking, PlacementRequest.of(booking, offer.speeds), offer):
+                return self._accept(made, offer, placer.placed)
+        return []
+
+    def _accept(self, made: BookingMade, offer: Offer, placed: Mapping[str, DeviceSet]) -> list[Event]:
+        """Checks a placed booking against the limits, and returns its event after those of the moves it needs."""
+        device_set, calendar = placed[made.booking], self.state[Calendar]
+        before = calendar.bookings_between(made.start - offer.lead, made.start + timedelta.resolution, device_set)
+        is_warm = (made.floats and device_set in offer.warm) or any(
+            (b.model, b.devices) == (made.model, device_set) for b in before
+        )
+        made = made.model_copy(update={"devices": device_set, "starts_engine": offer.starts_engines and not is_warm})
+        capacity.require_allowed(self.state, None, self._booking(made), self.leased)
+        return [*moves(self.state, placed), made]
+
+    def _booking(self, made: BookingMade) -> Booking:
+        return booking_of(made, self.now, self.caller.key)
+
+    def _no_capacity(self, request: BookingRequest, offers: Sequence[Offer], starts: Sequence[datetime]) -> Refusal:
+        """Returns the refusal for a request that has no room, with the next time at which it would have."""
+        draft, start = CalendarDraft(self.state[Calendar], self.now, cautious=True), starts[0]
+        wants = [
+            (PlacementRequest(o.model, start, start + request.duration, o.lead, _sized(request.seat, o), o.speeds), o)
+            for o in offers
+        ]
+        opening = min(next_opening(draft, wanted, offer) for wanted, offer in wants)
+        if opening >= NEVER:
+            message = f"The devices that can serve {request.model} are out of service until further notice."
+            return Unavailable("no_device_in_service", message)
+        lacking = f"no room for that seat on {request.model}" if request.seat else f"no free device for {request.model}"
+        if not request.repeat:
+            is_near_miss = any(_lacks_only_a_changeover(draft, wanted, offer) for wanted, offer in wants)
+            why = ", with the changeover that is needed between models" if is_near_miss else ""
+            message = f"There is {lacking} then{why}. The next opening is at {format_time(opening)}."
+            return Conflict("no_capacity", message, next_available=opening)
+        days = [start.astimezone(request.repeat.zone).date() for start in starts]
+        message = f"Nothing was booked, since there is {lacking} on {', '.join(map(str, days))}."
+        return Conflict("no_capacity", message, next_available=opening, conflicts=days)
+
+
+def _lacks_only_a_changeover(draft: CalendarDraft, wanted: PlacementRequest, offer: Offer) -> bool:
+    """Says whether some place looks free on the calendar, because nothing there overlaps the window itself."""
+    conflicts = (draft.conflicts(wanted, device_set) for device_set in draft.device_sets(wanted, offer))
+    return any(found and all(c.end <= wanted.start or wanted.end <= c.start for c in found) for found in conflicts)
+
+
+def _sized(seat: Seat | None, offer: Offer) -> Seat | None:
+    """Returns a seat with the batch size and the allowance of input that it would have on this offer."""
+    return seats.with_allowance(seats.with_batch(seat, offer.speeds or ()), offer.input_tokens_per_s) if seat else None

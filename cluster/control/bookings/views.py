@@ -1,0 +1,210 @@
+"""These views show bookings and availability, and what making, extending or cancelling a booking would do and cost.
+
+Each preview carries the code that confirms it.
+"""
+
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+from cluster.booking.calendar import Calendar
+from cluster.booking.pricing import cancellation_fee, charged, full_price
+from cluster.common.units import format_time
+from cluster.config.models import ModelConfig, Task
+from cluster.control.bookings.delays import ObservedIndex, booking_waiting_for
+from cluster.control.capacity import capacity_at, capacity_version, current_capacity
+from cluster.control.common.confirmations import Preview, code_for
+from cluster.control.devices.records import DEVICES
+from cluster.control.keys.records import owner_keys
+from cluster.ledger.state import LedgerState
+from cluster.protocol.booking import NEVER, Booking, BookingKind, BookingState, DeviceBlock, Overflow
+from cluster.protocol.reconcile import ActualState
+
+_ALLOWANCE = "A seat's allowance of input, for all its streams together. Up to a full context for each is saved up"
+
+
+class BookingView(BaseModel):
+    id: str
+    tenant: str
+    kind: BookingKind
+    model: str
+    task: Task | None = Field(description="Its model's, while that is served")
+    devices: list[str] = Field(description="They may change to equal ones")
+    gpu_type: str | None
+    tokens_per_s: float | None
+    streams: int | None
+    overflow: Overflow | None
+    input_tokens_per_s: float | None = Field(description=_ALLOWANCE)
+    keys: list[str] = Field(description="The only keys that use it, if any are named")
+    owner_keys: list[str] = Field(description="The key that made it, and that key's maker")
+    lend: bool = Field(description="Its tenant lets spot work use its whole devices while it is idle")
+    series: str | None = Field(description="The id of the first booking of its series")
+    state: BookingState
+    start: datetime
+    end: datetime = Field(description="Once it has ended, the end of the time that it was active")
+    booked_start: datetime
+    booked_end: datetime
+    changeover_start: datetime = Field(description="When its devices are cleared and its model begins to load")
+    price_nanos: int = Field(description="Of the whole window, as booked and extended")
+    charged_nanos: int = Field(description="So far")
+    cancel_fee_nanos: int = Field(description="If its tenant cancelled it now, beside the time used")
+    capacity_version: int | None
+    model_check: Literal["passed", "inconclusive"] | None
+    download_percent: int | None = Field(description="While its model's files are fetched and prepared")
+    waiting_for: str | None = Field(description="Why it is not being served, once its changeover has begun")
+    at_risk: str | None = Field(description="Why it may not be served in full")
+    reason: str | None = Field(description="Why it failed")
+
+
+class NewBookingView(BookingView):
+    occurrences: list[BookingView] | None = Field(description="Every booking of the series, this one first")
+
+
+class Window(BaseModel):
+    start: datetime
+    end: datetime
+
+
+class FreeCapacity(Window):
+    gpus: int = Field(description="Devices that are free for the whole window")
+    seat_tokens_per_s: float = Field(description="The fastest seat of one stream; 0 until the model is profiled")
+
+
+class AvailabilityView(FreeCapacity):
+    model: str | None
+    periods: list[FreeCapacity] = Field(description="The window in `steps` equal parts")
+
+
+class OfferView(BaseModel):
+    model: str
+    gpu: list[str] = Field(description="The types of device that it can have whole")
+    seat: list[str] = Field(description="The types of device on which it has seats, and `provider` for a provider's")
+
+
+class QuoteView(Preview, Window):
+    price_nanos: int = Field(description="Of all the occurrences")
+    opening_nanos: int = Field(description="Of each one's price, what is charged whole once a seat has been served")
+    gpu_type: str | None
+    input_tokens_per_s: float | None = Field(description=_ALLOWANCE)
+    occurrences: list[Window]
+    cancel_notice_s: float = Field(description="Cancelling is free until this long before the start")
+    cancel_fee_percent: int = Field(description="Of the time not used, after that")
+    capacity_version: int | None
+
+
+class ExtensionView(Preview):
+    end: datetime
+    added_nanos: int
+    price_nanos: int = Field(description="Of the whole booking, with the time added")
+
+
+class CancelledBooking(Window):
+    id: str
+    fee_nanos: int
+
+
+class CancellationView(Preview):
+    bookings: list[CancelledBooking] = Field(description="Those that it ends. One that has ended already is left out")
+    fee_nanos: int = Field(description="Of them all, at most: an active booking's fee falls as its time is used")
+    used_nanos: int = Field(description="For their time that has been used so far")
+
+
+def booking_view(
+    state: LedgerState,
+    booking: Booking,
+    index: ObservedIndex,
+    model: ModelConfig | None,
+    now: datetime,
+    *,
+    gateways_serve: bool,
+) -> BookingView:
+    """Shows a booking. It reads as active only once the gateways serve it, since its tenant may then send at once."""
+    seat, seen, actual = booking.seat, state[DEVICES].get(booking.devices[0]), index.actual
+    is_loading = booking.state == "loading"
+    progress = actual.cached(seen.value.node, model).progress if is_loading and model and seen else None
+    risk = _risk(state, booking, actual, model) if booking.is_live else None
+    has_fee = booking.is_live and not risk
+    return BookingView(
+        **vars(booking) | {"state": "verifying" if booking.is_active and not gateways_serve else booking.state},
+        kind=booking.kind,
+        owner_keys=list(owner_keys(state, booking.made_by)),
+        task=model.task if model else None,
+        booked_end=booking.booked_end,
+        changeover_start=max(booking.booked_start - booking.lead, booking.made_at),
+        gpu_type=_gpu_type_of(state, booking),
+        tokens_per_s=seat and seat.tokens_per_s,
+        streams=seat and seat.streams,
+        overflow=seat and seat.overflow,
+        input_tokens_per_s=seat and seat.input_tokens_per_s,
+        price_nanos=full_price(booking),
+        charged_nanos=charged(booking, now),
+        cancel_fee_nanos=cancellation_fee(booking, capacity_at(state, booking.capacity_version), now) if has_fee else 0,
+        model_check=booking.check and booking.check.result,
+        download_percent=progress and 100 * progress.done_bytes // max(progress.total_bytes, 1),
+        waiting_for=booking_waiting_for(state, booking, index, model, now),
+        at_risk=risk,
+    )
+
+
+def quote_view(state: LedgerState, made: Sequence[Booking]) -> QuoteView:
+    first, terms = made[0], current_capacity(state)
+    product = first.tenant, first.model, first.seat, _gpu_type_of(state, first)
+    windows = [(None if booking.floats else booking.start.timestamp(), booking.duration) for booking in made]
+    price = sum(map(full_price, made))
+    return QuoteView(
+        start=first.start,
+        end=first.end,
+        price_nanos=price,
+        opening_nanos=first.opening_nanos,
+        gpu_type=_gpu_type_of(state, first),
+        input_tokens_per_s=first.seat and first.seat.input_tokens_per_s,
+        occurrences=[Window(start=booking.start, end=booking.end) for booking in made],
+        cancel_notice_s=terms.cancel_notice.total_seconds() if terms.cancel_notice else 0,
+        cancel_fee_percent=terms.cancel_fee_percent,
+        capacity_version=capacity_version(state),
+        confirmation=code_for("book", product, windows, price, terms.cancel_notice, terms.cancel_fee_percent),
+    )
+
+
+def extension_view(before: Booking, after: Booking) -> ExtensionView:
+    return ExtensionView(
+        end=after.end,
+        added_nanos=full_price(after) - full_price(before),
+        price_nanos=full_price(after),
+        confirmation=code_for("extend", after.id, before.duration, after.duration),  # Its hourly price is fixed.
+    )
+
+
+def cancellation_view(ending: Sequence[Booking], fees: Mapping[str, int], used_nanos: int) -> CancellationView:
+    # A fee that applies only falls with time, unless its booking is extended. So the amount is not among the terms.
+    terms = [(booking.id, booking.duration, fees[booking.id] > 0) for booking in ending]
+    return CancellationView(
+        bookings=[CancelledBooking(id=b.id, start=b.start, end=b.end, fee_nanos=fees[b.id]) for b in ending],
+        fee_nanos=sum(fees[booking.id] for booking in ending),
+        used_nanos=used_nanos,
+        confirmation=code_for("cancel", terms),
+    )
+
+
+def _gpu_type_of(state: LedgerState, booking: Booking) -> str | None:
+    seen = state[DEVICES].get(booking.devices[0])
+    return seen.value.device_type if seen else None
+
+
+def _risk(state: LedgerState, booking: Booking, actual: ActualState, model: ModelConfig | None) -> str | None:
+    """Returns why a live booking may not be served in full. Such a booking can be cancelled without a fee."""
+    if booking.is_down:
+        return f"It has been down since {format_time(booking.outages[-1].start)}: {booking.outages[-1].cause}."
+    for device in booking.devices:
+        for claim in state[Calendar].timelines[device].between(booking.taken_at, booking.end):
+            if isinstance(claim, DeviceBlock) and claim.end < NEVER:
+                return f"Its device has maintenance from {format_time(claim.start)} to {format_time(claim.end)}."
+            if isinstance(claim, DeviceBlock) and not booking.is_active:  # A drain cuts no active booking.
+                return "Its device is out of service until further notice, and no equal one is free."
+    if not actual.devices:
+        return None
+    if actual.out_of_service(device for device in booking.devices if device in state[DEVICES]):
+        return "Its device is out of service, and no equal one is free."
+    return None if model else f"Model {booking.model} is no longer served here."

@@ -1,0 +1,131 @@
+"""A service is the part of a feature that can wait. It reaches the rest of the ledger only through a `ServiceContext`.
+
+The context is a protocol, which `ControlPlane` implements. So a feature imports no event loop, clock or writer, and its
+decisions stay pure even when they share a module with its service.
+"""
+
+import sqlite3
+from collections.abc import Callable, Mapping
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Generic, Protocol, TypeVar
+
+from cluster.booking.offers import OfferCatalog
+from cluster.common.errors import Unavailable
+from cluster.config.models import ModelConfig
+from cluster.config.schema import Config
+from cluster.control.common.confirmations import Plan, Shown, rehearse
+from cluster.control.common.gateways import GatewayRegistry
+from cluster.ledger.state import Decide, LedgerState
+from cluster.protocol.callers import BootInfo, Caller, ChangeContext
+from cluster.protocol.reconcile import ActualState, ReconcileStatus, TargetState
+from cluster.protocol.snapshot import Snapshot
+
+T = TypeVar("T")
+
+LEDGER = "ledger"
+"""This is the actor of the changes that nobody asked for."""
+
+
+@dataclass
+class ClusterState:
+    """This is what the ledger knows of the running cluster. None of it is in the log."""
+
+    actual: ActualState | None = None
+    """This is what the reconciler last saw, or None before its first look."""
+    reconcile_status: ReconcileStatus = field(default_factory=ReconcileStatus)
+    draining: bool = False
+    """Slotbook is stopping, so it admits and sells nothing new."""
+    withheld: frozenset[str] = frozenset()
+    """These devices are being given back to Ray, and are off sale."""
+    to_profile: dict[str, tuple[str, datetime]] = field(default_factory=dict)
+    """For each model that needs a profile to sell a seat, this has the type of device and when to give up."""
+
+    def require_actual(self) -> ActualState:
+        if self.actual is None:
+            raise Unavailable("starting", "Slotbook is starting. Try again shortly.")
+        return self.actual
+
+
+class LeaseControl(Protocol):
+    """Gateways hold leases on tenants' money, which a service must allow for before it spends or limits that money."""
+
+    async def until_known(self) -> bool:
+        """Waits until the ledger has heard what every gateway holds, and returns False if that takes too long."""
+
+    def recalled(self, *tenants: str) -> AbstractAsyncContextManager[None]:
+        """Has the gateways give back their idle leases of these tenants' money, for the length of the block."""
+
+
+class ServiceContext(Protocol):
+    """The context lists everything that a service may use."""
+
+    state: LedgerState
+    config: Config
+    boot: BootInfo
+    clock: Callable[[], datetime]
+    cluster: ClusterState
+    gateways: GatewayRegistry
+
+    @property
+    def leases(self) -> LeaseControl: ...
+
+    @property
+    def db(self) -> sqlite3.Connection:
+        """Returns the projection's database. Do not keep it, since it is replaced if its disk fails."""
+
+    @property
+    def snapshot(self) -> Snapshot:
+        """Returns the snapshot that was last published to the gateways."""
+
+    @property
+    def models(self) -> Mapping[str, ModelConfig]:
+        """Returns the models on offer, by name."""
+
+    def offer_catalog(self) -> OfferCatalog:
+        """Returns what can be booked now, and at what price."""
+
+    def target_state(self) -> TargetState:
+        """Returns the target state, as the reconciler is told it."""
+
+    def gateways_serve(self, booking_id: str) -> bool:
+        """Says whether every live gateway knows that this booking is active."""
+
+    async def commit(self, actor: str, decide: Decide) -> None:
+        """Runs a decision, and returns once its events are durable."""
+
+    async def change(self, origin: ChangeContext, subject: str, decide: Decide) -> str:
+        """Commits a caller's decision, and returns once the gateways know of it.
+
+        `subject` is the id of what the decision makes or changes, and is returned. A request that repeats an
+        `Idempotency-Key` decides nothing, and gets the subject of the first request instead.
+        """
+
+    async def until_observed(self) -> None:
+        """Waits until the reconciler has looked at the cluster again, so that the views show a change's effect."""
+
+
+class Service:
+    """Every feature's service derives from this class. Routes may call any of its public async methods."""
+
+    def __init__(self, context: ServiceContext) -> None:
+        self.context = context
+        self.state = context.state
+
+    def _preview(self, caller: Caller, plan: Plan[Shown]) -> Shown:
+        """Returns what a plan would do, and changes nothing."""
+        return rehearse(plan, self.state, self.context.clock(), caller.key)
+
+
+class Cached(Generic[T]):
+    """A cached value is computed again only when its basis changes."""
+
+    _basis: object = None
+
+    def get(self, basis: tuple[object, ...], compute: Callable[[], T]) -> T:
+        """Returns the value. The basis must hold all that the value depends on, such as the versions of tables."""
+        if basis != self._basis:
+            self._value = compute()
+        self._basis = basis
+        return self._value

@@ -1,0 +1,165 @@
+"""Under `slotbook deploy` the ledger outlives its drivers. This module hands it from one driver to the next.
+
+It also tells the driver how many GPUs the cluster needs.
+"""
+
+import logging
+import pickle
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from datetime import datetime, timedelta
+
+from cluster.booking.calendar import Calendar
+from cluster.common import files
+from cluster.common.errors import SlotbookError, explain
+from cluster.common.paths import Paths
+from cluster.config.models import ModelConfig
+from cluster.config.schema import Config
+from cluster.config.secrets import require_oidc_secret, require_provider_keys
+from cluster.control.common.service import LEDGER
+from cluster.control.control_plane import ControlPlane, adopt_configuration
+from cluster.control.devices.records import DEVICES, drained_devices
+from cluster.control.models.catalog import require_models_kept
+from cluster.control.webhooks.signing import require_secrets
+from cluster.ledger.records import Events
+from cluster.ledger.state import LedgerState
+from cluster.protocol.callers import BootInfo
+from cluster.protocol.demand import GpuDemand, gpu_demand
+from cluster.protocol.devices import Device
+from cluster.protocol.engines import DeviceStatus
+from cluster.protocol.reconcile import ActualState, ReconcileStatus
+
+logger = logging.getLogger(__name__)
+_CHECKPOINT_FILE = "ledger.memo"
+_FIXED = ("host", "port", "peer_port", "state_dir", "node_labels", "book_cpus", "simulate")
+"""These settings of `cluster` cannot change while Slotbook is deployed."""
+_LACKING_FOR = timedelta(seconds=10)
+"""A request that finds no device is refused at once, so its demand comes and goes. It is remembered this long."""
+
+
+@dataclass(frozen=True)
+class Handover:
+    """A handover is what a new driver starts from."""
+
+    term: int
+    observed: ActualState
+    """This is what the last driver saw. In a new cluster it is the booked devices, none of which has an owner yet."""
+    was_autoscaling: bool = False
+
+
+@dataclass(frozen=True)
+class RestartCheckpoint:
+    """This is what a deployed ledger must know again when Ray restarts it, and what does not belong in the log.
+
+    Ray would hand the new ledger the first driver's configuration, and there may be no driver to say what runs.
+    """
+
+    boot: BootInfo
+    config: Config
+    actual: ActualState | None
+    reconcile_status: ReconcileStatus
+
+    @classmethod
+    def find(cls, paths: Paths, boot: BootInfo) -> "RestartCheckpoint | None":
+        with suppress(FileNotFoundError):  # Pickle is safe here: the run folder is private, and outlasts no release.
+            found: RestartCheckpoint = pickle.loads((paths.run / _CHECKPOINT_FILE).read_bytes())
+            return found if found.boot.id == boot.id else None
+        return None
+
+
+class DriverSession:
+    """A session is the ledger's side of its dealings with deployed drivers."""
+
+    def __init__(self, plane: ControlPlane, paths: Paths, begin_term: Callable[[], int]) -> None:
+        self._plane, self._paths, self._begin_term = plane, paths, begin_term
+        self._is_being_removed = False
+        self._saved: object = None
+        self._lacked_at: dict[str, datetime] = {}
+        """For each model that wants another engine and finds no room, this has when that was last so."""
+
+    def models_before(self, config: Config) -> tuple[ModelConfig, ...]:
+        """Returns the models that are deployed now, or refuses a configuration that cannot follow the present one."""
+        _require_changeable(self._plane.config, config)
+        return self._plane.config.models if self._plane.is_deployed else ()
+
+    async def take_over(self, config: Config, operator_sha256: str | None) -> Handover:
+        """Adopts a new driver's configuration and begins its term, which fences out every earlier driver.
+
+        A refusal changes nothing. If there is nothing to change it writes nothing, so a full disk is no obstacle.
+        """
+        plane = self._plane
+        if self._is_being_removed:
+            raise SlotbookError("Slotbook is being removed. Let `slotbook undeploy` finish, or run it again, first.")
+        _require_changeable(plane.config, config)
+        require_provider_keys(config.models)
+        require_oidc_secret(config.oidc)
+        require_secrets(config.webhooks)
+        boot = replace(plane.boot, operator_sha256=operator_sha256)
+
+        def adopt(state: LedgerState, now: datetime) -> Events:
+            require_models_kept(plane.config.models, config.models, state)
+            yield from adopt_configuration(state, config, boot)
+
+        await plane.commit(LEDGER, adopt)
+        if not plane.is_deployed or (boot, config) != (plane.boot, plane.config):
+            self._save_checkpoint(boot, config)
+        was_autoscaling = plane.config.cluster.autoscale is not None
+        plane.config, plane.boot, plane.is_deployed = config, boot, True
+        return Handover(self._begin_term(), plane.cluster.actual or _booked_devices(plane.state), was_autoscaling)
+
+    def begin_removal(self) -> Handover:
+        self._is_being_removed = True
+        return Handover(self._begin_term(), self._plane.cluster.actual or ActualState())
+
+    async def needs(self, surplus: frozenset[str], faults: tuple[str, ...]) -> GpuDemand:
+        """Returns the demand for GPUs.
+
+        The `surplus` devices that have no booking go off sale, and their engines stop.
+        """
+        plane, calendar = self._plane, self._plane.state[Calendar]
+        plane.driver_heard_at = plane.clock()
+        async with plane.writer.lock:  # Without it, a sale that is being written could have one of the devices.
+            booked = frozenset(device for device, timeline in calendar.timelines.items() if timeline.claims)
+            plane.cluster.withheld, plane.driver_faults = surplus - booked, faults
+        ahead = plane.config.cluster.autoscale.ahead if plane.config.cluster.autoscale else timedelta(0)
+        coming, actual = calendar.due(plane.clock() + ahead), plane.cluster.actual or ActualState()
+        return gpu_demand(plane.models, coming, booked, actual, self._lacked_at, drained_devices(plane.state))
+
+    def note_observed(self, actual: ActualState, reconcile_status: ReconcileStatus) -> None:
+        """Notes which models lack room, and saves a checkpoint if a device or an engine has changed state."""
+        now = self._plane.driver_heard_at = self._plane.clock()
+        engines = actual.engines if self._lacked_at else ()
+        placed = {engine.spec.model.name for engine in engines if engine.state == "loading"}
+        recent = {model: at for model, at in self._lacked_at.items() if now - at < _LACKING_FOR and model not in placed}
+        self._lacked_at = recent | dict.fromkeys(reconcile_status.lacking, now)
+        if not self._plane.is_deployed:
+            return
+        running = [
+            (s.device.id, s.state, [(e.spec.id, e.state, e.generation) for e in s.engines]) for s in actual.devices
+        ]
+        if (running, reconcile_status.settled) != self._saved:
+            self._saved = (running, reconcile_status.settled)
+            try:
+                self._save_checkpoint(self._plane.boot, self._plane.config)
+            except OSError as error:
+                logger.error("The ledger could not note what runs. %s", explain(error))
+
+    def _save_checkpoint(self, boot: BootInfo, config: Config) -> None:
+        checkpoint = RestartCheckpoint(boot, config, self._plane.cluster.actual, self._plane.cluster.reconcile_status)
+        files.replace(self._paths.run / _CHECKPOINT_FILE, pickle.dumps(checkpoint))
+
+
+def _booked_devices(state: LedgerState) -> ActualState:
+    seen = (stamp.value for name, stamp in state[DEVICES].items() if state[Calendar].timelines[name].claims)
+    devices = (Device(one.device, one.node, "gpu", one.device_type, 0, one.bookable) for one in seen)
+    return ActualState(tuple(DeviceStatus(device, "unreachable", "Its node has not joined yet.") for device in devices))
+
+
+def _require_changeable(old: Config, new: Config) -> None:
+    changed = [f"cluster.{key}" for key in _FIXED if getattr(old.cluster, key) != getattr(new.cluster, key)]
+    if changed := changed + ["ledger"] * (old.ledger != new.ledger):
+        raise SlotbookError(
+            f"{' and '.join(changed)} cannot change while Slotbook is deployed. Change it back, or run "
+            "`slotbook undeploy` first."
+        )

@@ -1,0 +1,109 @@
+"""A feed is a secret address at which calendar applications read a tenant's bookings. A tenant has at most one."""
+
+import heapq
+import secrets
+from datetime import datetime
+from typing import Literal
+
+from cluster.common.errors import NotFound
+from cluster.common.ids import new_id
+from cluster.control.accounts import find_tenant
+from cluster.control.bookings.history import booking_ids, look_up_booking
+from cluster.control.bookings.records import LIVE_BOOKINGS
+from cluster.control.common.service import Service
+from cluster.control.keys.decisions import effective_scope
+from cluster.control.keys.records import KEYS, owner_keys
+from cluster.ledger.records import Events
+from cluster.ledger.schema import Feature, Summary
+from cluster.ledger.state import LedgerState, TableSpec
+from cluster.protocol.booking import Booking
+from cluster.protocol.callers import NO_FEED, Caller, ChangeContext, sha256
+from cluster.protocol.records import Stored
+
+_MOST_LIVE = 500
+_MOST_ENDED = 200
+
+# Records
+
+
+class FeedSet(Stored):
+    """This event takes the place of the tenant's last feed."""
+
+    type: Literal["feed_set"] = "feed_set"
+    tenant: str
+    sha256: str | None
+    """This is the SHA-256 of the secret in the address. None only revokes the last feed."""
+    maker: str | None = None
+    """This is the tenant's key that made the feed, if it was not the operator."""
+
+
+FEEDS = TableSpec("feeds", str, FeedSet)
+"""This table has each tenant's feed, under the tenant's name."""
+
+
+def _apply(state: LedgerState, event: FeedSet, at: datetime, actor: str) -> None:
+    state[FEEDS].put(event.tenant, event if event.sha256 else None)
+
+
+def _summarize(event: FeedSet, *_: object) -> Summary:
+    action = "Made a new address for" if event.sha256 else "Revoked"
+    return event.tenant, f"{action} the calendar feed of {event.tenant}"
+
+
+FEATURE = Feature(FeedSet, _apply, [FEEDS], _summarize)
+
+# Decisions
+
+
+def working_feed(state: LedgerState, tenant: str, now: datetime) -> FeedSet | None:
+    """Returns a tenant's feed. One that a tenant's key made ends with that key, or it would outlast a revocation."""
+    feed = state[FEEDS].get(tenant)
+    if feed and feed.maker:
+        expires_at, _ = effective_scope(state, parent := state[KEYS][feed.maker])
+        if parent.revoked_at or (expires_at and expires_at <= now):
+            return None
+    return feed
+
+
+def feed_owner_keys(state: LedgerState, tenant: str) -> tuple[str, ...]:
+    feed = state[FEEDS].get(tenant)
+    return owner_keys(state, feed.maker) if feed and feed.maker else ()
+
+
+def set_feed(state: LedgerState, caller: Caller, tenant: str, sha256: str | None, now: datetime) -> Events:
+    """Replaces a tenant's feed, or only revokes it if `sha256` is None."""
+    find_tenant(state, tenant)
+    if working_feed(state, tenant, now):
+        caller.require_own(feed_owner_keys(state, tenant), "replace or revoke only a feed that it made")
+    if sha256 or tenant in state[FEEDS]:
+        yield FeedSet(tenant=tenant, sha256=sha256, maker=caller.key if caller.tenant else None)
+
+
+class FeedService(Service):
+    async def create(self, origin: ChangeContext, tenant: str) -> str | None:
+        """Makes a feed and returns its secret, or None for a repeated request."""
+        secret, attempt = secrets.token_urlsafe(), new_id("feed")
+        made = await self.context.change(
+            origin, attempt, lambda state, now: set_feed(state, origin.caller, tenant, sha256(secret), now)
+        )
+        return secret if made == attempt else None
+
+    async def revoke(self, origin: ChangeContext, tenant: str) -> None:
+        await self.context.change(origin, tenant, lambda state, now: set_feed(state, origin.caller, tenant, None, now))
+
+    async def read(self, tenant: str, secret_sha256: str, now: datetime) -> list[Booking]:
+        """Returns the ended bookings that were made last, and the live ones that start first."""
+        if not (feed := working_feed(self.state, tenant, now)) or feed.sha256 != secret_sha256:
+            raise NotFound(*NO_FEED)
+        db, live = (
+            self.context.db,
+            (booking for booking in self.state[LIVE_BOOKINGS].values() if booking.tenant == tenant),
+        )
+        ended = booking_ids(db, tenant, live=False, limit=_MOST_ENDED, newest_first=True)
+        first = heapq.nsmallest(_MOST_LIVE, live, key=lambda booking: booking.start)
+        return [*filter(None, (look_up_booking(self.state, db, name) for name in reversed(ended))), *first]
+
+    def tenants_by_secret(self) -> dict[str | None, str]:
+        """Returns the tenants of the working feeds, by the SHA-256 of the secret, for the snapshot."""
+        now = self.context.clock()
+        return {feed.sha256: tenant for tenant in self.state[FEEDS] if (feed := working_feed(self.state, tenant, now))}

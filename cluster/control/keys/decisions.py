@@ -1,0 +1,135 @@
+"""These decisions make keys and set their limits.
+
+A key that a tenant makes is a part of its parent. So making one gains nothing that lending one's own key would not, and
+whatever the operator does to a key holds for all the keys that it made.
+"""
+
+from collections.abc import Collection, Mapping
+from datetime import datetime, timedelta
+from typing import Any
+
+from cluster.common.errors import Conflict, Forbidden, Invalid, NotFound, Unauthenticated
+from cluster.common.ids import new_id
+from cluster.control.accounts import TENANTS, find_tenant
+from cluster.control.keys.records import KEYS, Key, KeyCreated, KeyLimited, OperatorKeySet
+from cluster.ledger.records import Events
+from cluster.ledger.state import LedgerState
+from cluster.protocol.callers import OPERATOR, WRONG_KEY, Caller, RateLimits
+
+_LIMITS_ON_USE = ("models", "monthly_nanos", *RateLimits._fields)
+_TURNOVER = 4
+"""Revoked keys are kept for ever, so in one day a key may make only this many times as many as it may have."""
+
+
+def find_key(state: LedgerState, caller: Caller, key_id: str) -> Key:
+    key = state[KEYS].get(key_id)
+    if key is None or not caller.may_see(key.tenant):
+        raise NotFound("key_not_found", f"There is no key with the id {key_id[:24]!r}.")
+    return key
+
+
+def create_key(state: LedgerState, caller: Caller, key: KeyCreated, most_made: int, now: datetime) -> Events:
+    """Creates a key. `most_made` is how many working keys one parent may have made."""
+    if caller.key != OPERATOR.key:
+        require_working(state, caller.key)
+    if key.tenant is not None:
+        find_tenant(state, key.tenant)
+    if key.maker:
+        _require_may_make(state, key.maker, most_made, now)
+    yield key
+
+
+def limit_key(
+    state: LedgerState, key: Key, changes: Mapping[str, Any], models: Collection[str], now: datetime
+) -> Events:
+    """Changes a key's limits. Those that `changes` does not name stay as they are."""
+    if (expires_at := changes.get("expires_at")) and expires_at <= now:
+        raise Invalid("in_the_past", "The key would have expired already. Give a later time.", param="expires_at")
+    for name in changes.get("models") or ():
+        if name not in models:
+            raise NotFound.model(name, models)
+        if key.maker and (allowed := state[KEYS][key.maker].models) is not None and name not in allowed:
+            message = f"The key that made it may use only {', '.join(allowed)}, so it could not use {name}."
+            raise Invalid("invalid_value", message, param="models")
+    if key.tenant is None and any(changes.get(name) is not None for name in _LIMITS_ON_USE):
+        raise Invalid("invalid_value", "Only a tenant's key uses models, so the only limit of others is an expiry.")
+    yield from _set_limits(key, changes)
+
+
+def copy_limits(source: Key, key: Key) -> Events:
+    return _set_limits(key, _limits_of(source))
+
+
+def adopt_operator_key(state: LedgerState, sha256: str | None) -> Events:
+    """Records the key that Slotbook was started with, only once, so that a revoked one does not come back."""
+    if sha256 and all(key.sha256 != sha256 for key in state[KEYS].values()):
+        yield OperatorKeySet(key=new_id("key"), sha256=sha256)
+
+
+def require_working(state: LedgerState, key_id: str) -> Key:
+    """Refuses a revoked key, whose request a gateway may have let in just before the revocation.
+
+    It is needed only for a change that would outlast the key.
+    """
+    if not (key := state[KEYS].get(key_id)) or key.revoked_at:
+        raise Unauthenticated(*WRONG_KEY)
+    return key
+
+
+def effective_scope(state: LedgerState, key: Key) -> tuple[datetime | None, tuple[str, ...] | None]:
+    """Returns until when a key works and on which models, neither of which goes beyond its parent's."""
+    parent = state[KEYS][key.maker] if key.maker else key
+    expires_at = min(filter(None, (key.expires_at, parent.expires_at)), default=None)
+    if key.models is None or parent.models is None:
+        return expires_at, key.models or parent.models
+    return expires_at, tuple(model for model in key.models if model in parent.models)
+
+
+def callers_by_secret(state: LedgerState) -> dict[str, Caller]:
+    """Returns every key that is not revoked as the gateways know it, by the SHA-256 of its secret."""
+    working = [key for key in state[KEYS].values() if not key.revoked_at]
+    by_id: dict[str, Caller] = {}
+    for key in sorted(working, key=lambda key: key.maker is not None):
+        by_id[key.id] = _caller(state, key, by_id[key.maker] if key.maker else None)
+    return {key.sha256: by_id[key.id] for key in working}
+
+
+def _caller(state: LedgerState, key: Key, parent: Caller | None) -> Caller:
+    tenant, (expires_at, models) = state[TENANTS].get(key.tenant or ""), effective_scope(state, key)
+    own_limits = RateLimits(key.requests_per_minute, key.tokens_per_minute, key.concurrency)
+    return Caller(
+        key.id,
+        key.tenant,
+        is_reader=key.role == "reader",
+        expires_at=expires_at,
+        models=None if models is None else frozenset(models),
+        prepaid=bool(tenant and tenant.prepaid),
+        tenant_has_budget=bool(tenant and tenant.monthly_nanos is not None),
+        has_budget=key.monthly_nanos is not None,
+        weight=tenant.weight if tenant else 1,
+        rate_limits={**(parent.rate_limits if parent else {}), **({key.id: own_limits} if any(own_limits) else {})},
+        parent=parent,
+        is_person=key.subject is not None,
+        name=key.name,
+    )
+
+
+def _limits_of(key: Key) -> dict[str, Any]:
+    return {name: getattr(key, name) for name in ("expires_at", *_LIMITS_ON_USE)}
+
+
+def _set_limits(key: Key, changes: Mapping[str, Any]) -> Events:
+    if (changed := _limits_of(key) | dict(changes)) != _limits_of(key):
+        yield KeyLimited.model_validate({"key": key.id, **changed})
+
+
+def _require_may_make(state: LedgerState, parent: str, most: int, now: datetime) -> None:
+    if not most:
+        raise Forbidden("operator_key_required", "Here only the operator makes keys.")
+    if state[KEYS][parent].maker:
+        raise Forbidden("wrong_key", "A key that a tenant made cannot make others. Use the key that made it.")
+    made = [key for key in state[KEYS].values() if key.maker == parent]
+    if sum(not key.revoked_at for key in made) >= most:
+        raise Conflict("too_many_keys", f"This key may have made {most} keys at a time. Revoke one of them first.")
+    if sum(now - key.created_at < timedelta(days=1) for key in made) >= _TURNOVER * most:
+        raise Conflict("too_many_keys", f"This key may make {_TURNOVER * most} keys in a day. Try again tomorrow.")

@@ -1,0 +1,138 @@
+"""These are the events and the table of keys. Only the SHA-256 of a key's secret is ever stored."""
+
+from dataclasses import dataclass, replace
+from datetime import datetime
+from typing import Literal
+
+from cluster.common.units import Instant
+from cluster.ledger.schema import AuditedValues, Feature, Summary
+from cluster.ledger.state import LedgerState, TableSpec
+from cluster.protocol.records import Role, Stored
+
+
+class KeyCreated(Stored):
+    type: Literal["key_created"] = "key_created"
+    key: str
+    tenant: str | None
+    sha256: str
+    name: str | None = None
+    role: Role = "tenant"
+    maker: str | None = None
+    """This is the parent key, if a tenant's key made this one."""
+    issuer: str | None = None
+    subject: str | None = None
+    """With `issuer`, this names the person who acts as the key by OpenID Connect. Nobody has its secret."""
+
+
+class KeyLimited(Stored):
+    """This event gives all of a key's limits, and replaces the last such event."""
+
+    type: Literal["key_limited"] = "key_limited"
+    key: str
+    expires_at: Instant | None = None
+    models: tuple[str, ...] | None = None
+    monthly_nanos: int | None = None
+    requests_per_minute: int | None = None
+    tokens_per_minute: int | None = None
+    concurrency: int | None = None
+
+
+class OperatorKeySet(Stored):
+    """This event records the key that Slotbook was started with, which takes the place of the last such key."""
+
+    type: Literal["operator_key_set"] = "operator_key_set"
+    key: str
+    sha256: str
+
+
+class KeyRevoked(Stored):
+    type: Literal["key_revoked"] = "key_revoked"
+    key: str
+
+
+KeyEvent = KeyCreated | KeyLimited | OperatorKeySet | KeyRevoked
+
+
+@dataclass(frozen=True)
+class Key:
+    id: str
+    tenant: str | None
+    role: Role
+    sha256: str
+    name: str | None
+    created_at: datetime
+    revoked_at: datetime | None = None
+    expires_at: datetime | None = None
+    models: tuple[str, ...] | None = None
+    monthly_nanos: int | None = None
+    requests_per_minute: int | None = None
+    tokens_per_minute: int | None = None
+    concurrency: int | None = None
+    maker: str | None = None
+    """This is the parent: the tenant's key that made this one.
+
+    It counts toward its parent's limits, and ends with it.
+    """
+    issuer: str | None = None
+    subject: str | None = None
+    created_by: str | None = None
+    """This is the key that asked for this one. Unlike a parent, it may be an operator's."""
+
+
+KEYS = TableSpec("keys", str, Key)
+
+
+def owner_keys(state: LedgerState, key_id: str) -> tuple[str, ...]:
+    """Returns the keys that own whatever this key made: itself and its parent, even after a revocation."""
+    key = state[KEYS].get(key_id)
+    return (key_id, key.maker) if key and key.maker else (key_id,)
+
+
+def holder_of(key: Key) -> str:
+    """Says whose key this is. The tenant or role comes first, since a tenant may give its keys any name."""
+    return ": ".join(filter(None, (key.tenant or key.role, key.name)))
+
+
+def describe_key(state: LedgerState, key_id: str) -> str:
+    return f"{key_id} ({holder_of(state[KEYS][key_id])})" if key_id in state[KEYS] else key_id
+
+
+def _apply(state: LedgerState, event: KeyEvent, at: datetime, actor: str) -> None:
+    keys, fields = state[KEYS], event.model_dump(exclude={"type", "key"})
+    match event:
+        case KeyCreated():
+            creator = None if actor == event.key else actor  # A person's key is made by their own sign-in.
+            keys.put(event.key, Key(event.key, **fields, created_at=at, created_by=creator))
+        case KeyLimited():
+            keys.put(event.key, replace(keys[event.key], **fields))
+        case KeyRevoked():
+            keys.put(event.key, replace(keys[event.key], revoked_at=at))
+        case OperatorKeySet():
+            if (earlier := keys.get(state.status.operator_key or "")) and not earlier.revoked_at:
+                keys.put(earlier.id, None)
+            keys.put(event.key, Key(event.key, None, "operator", event.sha256, "given at start", at))
+            state.update_status(operator_key=event.key)
+
+
+def _summarize(event: KeyEvent, state: LedgerState, *_: object) -> Summary:
+    key = describe_key(state, event.key)
+    match event:
+        case KeyCreated():
+            person = f" for the subject {event.subject} of {event.issuer}" if event.subject else ""
+            return event.key, f"Created {key}{person}"
+        case KeyLimited():
+            return event.key, f"Changed the limits of {key}"
+        case KeyRevoked():
+            return event.key, f"Revoked {key}"
+        case OperatorKeySet():
+            return event.key, "Took the operator's key that it was started with, in place of any earlier one"
+
+
+def _audited_values(event: KeyEvent) -> AuditedValues | None:
+    if not isinstance(event, KeyLimited):
+        return None
+    limits = event.model_dump(mode="json", exclude={"type", "key", "monthly_nanos"})
+    return AuditedValues(event.key, {"monthly_budget_nanos": event.monthly_nanos, **limits})
+
+
+FEATURE = Feature(KeyEvent, _apply, [KEYS], _summarize, audited_values=_audited_values)

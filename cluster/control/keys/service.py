@@ -1,0 +1,111 @@
+"""The key service makes, limits, revokes and lists keys, and gives the snapshot its callers."""
+
+from collections.abc import Generator, Mapping
+from datetime import datetime
+from functools import partial
+from itertools import islice
+from typing import Any
+
+from cluster.common.event_loop import in_slices
+from cluster.common.ids import new_id, new_secret
+from cluster.control.accounts import TENANTS, require_tenant
+from cluster.control.common import bodies
+from cluster.control.common.confirmations import confirmed
+from cluster.control.common.service import Cached, Service, ServiceContext
+from cluster.control.keys.decisions import callers_by_secret, create_key, find_key, limit_key
+from cluster.control.keys.records import KEYS, KeyCreated
+from cluster.control.keys.revocation import plan_revocation, revoke
+from cluster.control.keys.views import KeyView, KeyViews, MadeKeys, RevocationPreview, RevokedKeyView
+from cluster.ledger.records import Event, Events
+from cluster.ledger.state import LedgerState
+from cluster.protocol.callers import OPERATOR, Caller, ChangeContext, sha256
+from cluster.protocol.records import Role
+
+KEYS_IN_A_PAGE = 10_000
+"""Revoked keys are kept for ever, so only paging bounds the size of an answer."""
+
+
+class KeyService(Service):
+    def __init__(self, context: ServiceContext) -> None:
+        super().__init__(context)
+        self._callers = Cached[Mapping[str, Caller]]()
+
+    async def create(
+        self, origin: ChangeContext, tenant: str | None, name: str | None, role: Role = "tenant", **limits: Any
+    ) -> KeyView:
+        """Makes a key. Its secret is in the answer only the first time, and not for a repeated request."""
+        secret, parent = new_secret(), origin.caller.key if origin.caller.tenant else None
+        key = KeyCreated(key=new_id("key"), tenant=tenant, sha256=sha256(secret), name=name, role=role, maker=parent)
+        for model in limits.get("models") or ():
+            origin.caller.require_model(model)
+
+        def decide(state: LedgerState, now: datetime) -> Events:
+            yield from create_key(state, origin.caller, key, self.context.config.gateway.made_keys, now)
+            yield from limit_key(state, state[KEYS][key.key], limits, self.context.models, now)
+
+        key_id = await self.context.change(origin, key.key, decide)
+        return self._views(origin.caller).of(self.state[KEYS][key_id], secret if key_id == key.key else None)
+
+    async def set_limits(self, origin: ChangeContext, key_id: str, limits: Mapping[str, Any]) -> KeyView:
+        def decide(state: LedgerState, now: datetime) -> Events:
+            return limit_key(state, find_key(state, origin.caller, key_id), limits, self.context.models, now)
+
+        await self.context.change(origin, key_id, decide)
+        async with self.context.leases.recalled(self.state[KEYS][key_id].tenant or ""):
+            return self._views(origin.caller).of(self.state[KEYS][key_id])
+
+    async def preview_revocation(self, caller: Caller, key_id: str, *, keep_made: bool = False) -> RevocationPreview:
+        return self._preview(caller, partial(self._revoke, caller, key_id, keep_made))
+
+    async def revoke(
+        self, origin: ChangeContext, key_id: str, confirmation: str | None = None, *, keep_made: bool = False
+    ) -> RevokedKeyView:
+        done = MadeKeys(ended=[], kept=[])  # This is what a repeated request is told.
+
+        def plan(state: LedgerState, now: datetime) -> Generator[Event, None, RevocationPreview]:
+            nonlocal done
+            done = yield from self._revoke(origin.caller, key_id, keep_made, state, now)
+            return done
+
+        await self.context.change(origin, key_id, confirmed(plan, confirmation))
+        key = self._views(origin.caller).of(self.state[KEYS][key_id])
+        return RevokedKeyView(**vars(key), ended=done.ended, kept=done.kept)
+
+    async def find(
+        self, tenant: str | None, role: Role = "tenant", caller: Caller = OPERATOR, after: str | None = None
+    ) -> list[KeyView]:
+        """Returns a page of keys, with one more than a page holds if there are more."""
+        require_tenant(self.state, tenant)
+        known = self.state[KEYS]
+        first = list(known).index(find_key(self.state, caller, after).id) + 1 if after else 0
+        found = [
+            key for key in islice(known.values(), first, None) if key.role == role and tenant in (None, key.tenant)
+        ]
+        views = self._views(caller)
+        return [views.of(key) async for key in in_slices(found[: KEYS_IN_A_PAGE + 1])]
+
+    async def page_body(self, tenant: str | None, role: Role, caller: Caller, after: str | None) -> bytes:
+        found = await self.find(tenant, role, caller, after)
+        return await bodies.as_page(found[:KEYS_IN_A_PAGE], has_more=len(found) > KEYS_IN_A_PAGE)
+
+    def callers(self) -> Mapping[str, Caller]:
+        """Returns the keys that work, by the SHA-256 of their secrets."""
+        keys, boot = self.state[KEYS], self.context.boot
+
+        def compute() -> dict[str, Caller]:
+            # The operator's key from the start works even before it is recorded, as on a full disk.
+            given = {boot.local_sha256, boot.operator_sha256} - {key.sha256 for key in keys.values()}
+            return callers_by_secret(self.state) | {secret: OPERATOR for secret in given if secret}
+
+        return self._callers.get((keys.version, self.state[TENANTS].version, boot), compute)
+
+    def _revoke(
+        self, caller: Caller, key_id: str, keep_made: bool, state: LedgerState, now: datetime
+    ) -> Generator[Event, None, RevocationPreview]:
+        planned = plan_revocation(state, caller, key_id, keep_made=keep_made)
+        shown = self._views(caller).preview(key_id, planned)
+        yield from revoke(state[KEYS][key_id], planned)
+        return shown
+
+    def _views(self, caller: Caller) -> KeyViews:
+        return KeyViews(self.state, caller, self.context.models, self.context.config.oidc, self.context.clock())

@@ -1,0 +1,149 @@
+"""These views show keys, and what revoking one does."""
+
+from collections.abc import Collection
+from datetime import datetime
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+from cluster.config.gateway import OidcConfig
+from cluster.control.accounts import TALLIES
+from cluster.control.common.confirmations import Preview, code_for
+from cluster.control.keys.budgets import THIS_MONTH, funds_left, toward_parents
+from cluster.control.keys.decisions import effective_scope
+from cluster.control.keys.records import KEYS, Key
+from cluster.control.keys.revocation import Revocation
+from cluster.ledger.state import LedgerState
+from cluster.protocol.callers import OPERATOR, Caller, QuotaKey, month_of
+from cluster.protocol.records import Role
+
+KeyState = Literal["active", "revoked", "expired", "no_role", "no_models", "no_funds"]
+
+
+class KeyView(BaseModel):
+    id: str
+    tenant: str | None
+    role: Role
+    name: str | None
+    state: KeyState
+    state_reason: str | None = Field(description="Why it cannot be used, where its state alone does not say")
+    created_by: str | None = Field(
+        description="The key that made it. A tenant is told only `operator` for an operator's"
+    )
+    created_by_name: str | None
+    maker: str | None = Field(description="The tenant's key that made it. It shares its limits, and ends with it")
+    subject: str | None = Field(description="Of the person who acts as it, by OpenID Connect")
+    created_at: datetime
+    revoked_at: datetime | None
+    expires_at: datetime | None
+    models: list[str] | None = Field(description="Null for all")
+    monthly_budget_nanos: int | None
+    month_nanos: int = Field(description=f"{THIS_MONTH}, by it and the keys that it made")
+    own_month_nanos: int = Field(description="Without the keys that it made, so that these add up")
+    requests_per_minute: int | None
+    tokens_per_minute: int | None
+    concurrency: int | None
+    key: str | None = Field(default=None, description="Shown once, when it is made", exclude_if=lambda key: not key)
+
+
+class MadeKey(BaseModel):
+    id: str
+    tenant: str | None
+    role: Role
+    name: str | None
+    created_by_name: str | None
+
+
+class MadeKeys(BaseModel):
+    """The keys that came of a revoked key, directly or through others."""
+
+    ended: list[MadeKey] = Field(description="Those that end with it")
+    kept: list[MadeKey] = Field(description="Those that go on working")
+
+
+class RevocationPreview(MadeKeys, Preview):
+    pass
+
+
+class RevokedKeyView(MadeKeys, KeyView):
+    pass
+
+
+class KeyViews:
+    """This class shows keys to one caller, at one moment."""
+
+    def __init__(
+        self, state: LedgerState, caller: Caller, models: Collection[str], oidc: OidcConfig | None, now: datetime
+    ) -> None:
+        self._state, self._caller, self._models, self._oidc, self._now = state, caller, models, oidc, now
+        self._month = month_of(now)
+        spent = {quota: nanos for quota, nanos in state[TALLIES].items() if quota.period == self._month}
+        self._spent_by_made_keys = toward_parents(state, spent)
+
+    def of(self, key: Key, secret: str | None = None) -> KeyView:
+        quota = self._spending(key.tenant, key.id)
+        month_nanos = self._state[TALLIES].get(quota, 0)
+        expires_at, models = effective_scope(self._state, key)
+        state, reason = self._usability(key)
+        creator = OPERATOR.key if self._caller.tenant and key.created_by and not key.maker else key.created_by
+        return KeyView(
+            **vars(key) | {"expires_at": expires_at, "models": models, "created_by": creator},
+            state=state,
+            state_reason=reason,
+            created_by_name=creator and self._name(creator),
+            monthly_budget_nanos=key.monthly_nanos,
+            month_nanos=month_nanos,
+            own_month_nanos=month_nanos - self._spent_by_made_keys[quota],
+            key=secret,
+        )
+
+    def preview(self, key_id: str, outcome: Revocation) -> RevocationPreview:
+        code = code_for(key_id, *([key.id for key in keys] for keys in outcome))
+        ended, kept = (list(map(self._made_key, keys)) for keys in outcome)
+        return RevocationPreview(confirmation=code, ended=ended, kept=kept)
+
+    def _made_key(self, key: Key) -> MadeKey:
+        return MadeKey(**vars(key), created_by_name=key.created_by and self._name(key.created_by))
+
+    def _name(self, key_id: str) -> str | None:
+        if key_id == OPERATOR.key:
+            return "the operator"
+        if not (key := self._state[KEYS].get(key_id)):
+            return "an earlier first key"
+        return f"{key.name or key.id}{' (revoked)' if key.revoked_at else ''}"
+
+    def _usability(self, key: Key) -> tuple[KeyState, str | None]:
+        """Returns whether a key can be used, and the reason where the state alone does not give it."""
+        expires_at, models = effective_scope(self._state, key)
+        if key.revoked_at:
+            return "revoked", None
+        if expires_at and expires_at <= self._now:
+            return "expired", None
+        if key.subject and not self._is_granted(key):
+            return "no_role", "No grant gives this person this role any more."
+        if models is not None and not any(model in self._models for model in models):
+            return "no_models", "None of its models is served." if models else "Its maker may use none of its models."
+        bounds = {
+            "Its budget": self._spending(key.tenant, key.id),
+            "Its maker's budget": self._spending(key.tenant, key.maker or key.id),
+            "Its tenant's budget": self._spending(key.tenant, ""),
+            "Its tenant's credit": QuotaKey("balance", key.tenant or ""),
+        }
+        for name, quota in bounds.items() if key.tenant else ():
+            if (left := funds_left(self._state, quota)) is not None and left <= 0:
+                return "no_funds", f"{name} is used up. Only bookings and free models work."
+        return "active", None
+
+    def _is_granted(self, key: Key) -> bool:
+        """Says whether a person may still have this role.
+
+        Only the identity provider knows a person's groups, so any grant to a group may be theirs.
+        """
+        grants = self._oidc.grants if self._oidc and self._oidc.issuer == key.issuer else ()
+        return any(
+            (one.role, one.tenant) == (key.role, key.tenant) and (one.groups or key.subject in one.subjects)
+            for one in grants
+        )
+
+    def _spending(self, tenant: str | None, key_id: str) -> QuotaKey:
+        return QuotaKey("spend", tenant or "", key_id, self._month)

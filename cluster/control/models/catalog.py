@@ -1,0 +1,161 @@
+"""The catalog is the models on offer: those in the configuration file, as the operator's commands have changed them.
+
+A command holds for as long as the file says of that model what it said then, so editing the file always works.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from cluster.booking.calendar import Calendar
+from cluster.common.errors import Conflict, NotFound
+from cluster.common.ids import stable_hash
+from cluster.config.models import ModelConfig
+from cluster.control.bookings.records import LIVE_BOOKINGS
+from cluster.control.models.records import (
+    ENGINE_LOADS,
+    FINGERPRINTS,
+    MODEL_CHANGES,
+    PROFILES,
+    EvidenceForgotten,
+    ModelChanged,
+    audited_settings,
+)
+from cluster.ledger.records import Event, Events
+from cluster.ledger.state import LedgerState
+from cluster.protocol.booking import Booking
+from cluster.protocol.engine_reuse import changed_settings
+from cluster.protocol.heartbeat import VerificationRecord
+from cluster.protocol.models import cache_key
+from cluster.protocol.reconcile import ActualState
+from cluster.protocol.records import EngineLoaded
+from cluster.protocol.snapshot import Route
+from cluster.protocol.verification import engine_keys
+
+_FADING = 0.9
+"""A slow load, such as one from a cold disk, counts for this much less with each quick load after it."""
+
+
+@dataclass(frozen=True)
+class Catalog:
+    models: Mapping[str, ModelConfig]
+    unloaded_at: Mapping[str, datetime]
+    """This has the time at which the operator unloaded a model. Its engines from before then must stop."""
+
+
+def find_model(models: Mapping[str, ModelConfig], name: str) -> ModelConfig:
+    if name not in models:
+        raise NotFound.model(name, models)
+    return models[name]
+
+
+def read_catalog(configured: Sequence[ModelConfig], state: LedgerState) -> Catalog:
+    models, unloaded_at = {model.name: model for model in configured}, {}
+    for name, stamp in state[MODEL_CHANGES].items():
+        change = stamp.value
+        if change.in_file != _in_file(configured, name):
+            continue
+        if change.removed:
+            models.pop(name, None)
+            continue
+        if change.config is not None:
+            models[name] = ModelConfig.model_validate(change.config)
+        if change.loaded is not None:
+            least = max(1, models[name].min_replicas) if change.loaded else 0
+            models[name] = models[name].model_copy(update={"min_replicas": least})
+        if change.loaded is False:
+            unloaded_at[name] = stamp.at
+    return Catalog(models, unloaded_at)
+
+
+def add(configured: Sequence[ModelConfig], state: LedgerState, model: ModelConfig, *, replace: bool) -> list[Event]:
+    if model.name in read_catalog(configured, state).models:
+        if not replace:
+            raise Conflict("model_exists", f"A model named {model.name} exists. Replace it, or choose another name.")
+        _require_unbooked(state[LIVE_BOOKINGS].values(), model.name, "replaced")
+    config = model.model_dump(mode="json", exclude_unset=True)
+    return [_in_place_of_file(configured, model.name, config=config)]
+
+
+def remove(configured: Sequence[ModelConfig], state: LedgerState, name: str) -> list[Event]:
+    find_model(read_catalog(configured, state).models, name)
+    _require_unbooked(state[LIVE_BOOKINGS].values(), name, "removed")
+    return [_in_place_of_file(configured, name, removed=True)]
+
+
+def require_models_kept(old: Sequence[ModelConfig], new: Sequence[ModelConfig], state: LedgerState) -> None:
+    """Refuses a new configuration that would take a model from under its bookings."""
+    for name in read_catalog(old, state).models.keys() - read_catalog(new, state).models.keys():
+        _require_unbooked(state[LIVE_BOOKINGS].values(), name, "removed")
+
+
+def set_loaded(
+    configured: Sequence[ModelConfig], state: LedgerState, name: str, now: datetime, *, loaded: bool
+) -> list[Event]:
+    """Keeps at least one replica of a model loaded, or unloads it until it is next wanted."""
+    if not find_model(read_catalog(configured, state).models, name).runs_engines:
+        raise Conflict("no_engines", f"Providers serve {name}, so Slotbook has nothing to load or unload.")
+    if not loaded:
+        _require_unbooked(state[Calendar].due(now), name, "unloaded")  # A later booking loads it again.
+    in_file = _in_file(configured, name)
+    earlier = state[MODEL_CHANGES][name].value if name in state[MODEL_CHANGES] else None
+    config = earlier.config if earlier and earlier.in_file == in_file else None
+    return [ModelChanged(model=name, in_file=in_file, config=config, loaded=loaded)]
+
+
+def forget_measurements(state: LedgerState, name: str, routes: Mapping[str, Route]) -> list[Event]:
+    """Drops a model's fingerprints and profiles, including those it shares with models of the same weights."""
+    if name not in routes:
+        raise NotFound.model(name, routes)
+    keys = {key for kept in (state[FINGERPRINTS], state[PROFILES]) for key in kept if kept[key].model == name}
+    for verification in filter(None, (replica.verification for replica in routes[name].replicas)):
+        keys |= set(filter(None, (verification.fingerprint_key, verification.profile_key)))
+    return [EvidenceForgotten(keys=tuple(sorted(keys)))]
+
+
+def record_findings(state: LedgerState, verification_records: Iterable[VerificationRecord]) -> Events:
+    """Records the fingerprints and profiles that a gateway measured. The first for each key stands."""
+    return (f for f in verification_records if f.key not in state[FINGERPRINTS] and f.key not in state[PROFILES])
+
+
+def record_loads(state: LedgerState, models: Mapping[str, ModelConfig], actual: ActualState) -> Events:
+    """Records how long each new engine took to load, from which a booking's changeover is worked out."""
+    keys = {name: cache_key(model) for name, model in models.items()}
+    for engine in actual.engines:
+        spec, name = engine.spec, engine.spec.model.name
+        earlier = state[ENGINE_LOADS][spec.id].value if spec.id in state[ENGINE_LOADS] else None
+        if engine.start_s is None or engine.state != "ready" or name not in models:
+            continue
+        if earlier and (earlier.generation, earlier.settings) == (engine.generation, keys[name]):
+            continue
+        if not changed_settings(models[name], spec):
+            remembered_s = earlier.slowest_s * _FADING if earlier and earlier.settings == keys[name] else 0
+            yield EngineLoaded(
+                replica=spec.id,
+                generation=engine.generation,
+                settings=keys[name],
+                device_type=spec.devices[0].type,
+                slowest_s=round(max(engine.start_s, remembered_s), 3),
+                profile_key=engine_keys(engine)[1],
+                most_streams=min(spec.model.slots, spec.footprint.kv_tokens // spec.context),
+            )
+
+
+def _in_place_of_file(configured: Sequence[ModelConfig], name: str, **change: Any) -> ModelChanged:
+    settings = next(map(audited_settings, _written(configured, name)), None)
+    return ModelChanged(model=name, in_file=_in_file(configured, name), file_settings=settings, **change)
+
+
+def _in_file(configured: Sequence[ModelConfig], name: str) -> str | None:
+    """Returns a hash of what the configuration file says of a model, or None if it does not name it."""
+    return next(map(stable_hash, _written(configured, name)), None)
+
+
+def _written(configured: Sequence[ModelConfig], name: str) -> list[dict[str, Any]]:
+    return [model.model_dump(mode="json", exclude_unset=True) for model in configured if model.name == name]
+
+
+def _require_unbooked(bookings: Iterable[Booking], name: str, verb: str) -> None:
+    if booking := next((booking for booking in bookings if booking.model == name), None):
+        raise Conflict("model_booked", f"Model {name} cannot be {verb} under booking {booking.id}. Cancel that first.")

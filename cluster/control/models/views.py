@@ -1,0 +1,161 @@
+"""These views show the operator each model, its replicas, and why it lacks any."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+from cluster.config.models import ModelConfig, Task
+from cluster.control.devices.views import DeviceViews, EngineView
+from cluster.devices.placement_map import device_groups
+from cluster.protocol.engine_choice import devices_needed, is_cpu_embedder
+from cluster.protocol.engines import EngineStatus
+from cluster.protocol.models import FetchProgress
+from cluster.protocol.reconcile import ActualState, ReconcileStatus, TargetState
+from cluster.protocol.snapshot import Replica
+from cluster.protocol.verification import CheckResults, Profile
+
+ModelState = Literal["ready", "loading", "unloaded", "unavailable"]
+
+
+class ProviderView(BaseModel):
+    id: str
+    url: str
+    slots: int
+    slots_in_use: int
+    fault: str | None
+    checks: CheckResults
+    profile: Profile | None
+
+
+class ModelView(BaseModel):
+    name: str
+    task: Task
+    source: str | None
+    revision: str | None
+    min_replicas: int
+    max_replicas: int
+    state: ModelState
+    problem: str | None
+    waiting_for: str | None = Field(description="Why it lacks its min_replicas, or a replica that is wanted on demand")
+    fetched: bool
+    fetched_on: list[str] = Field(description="The nodes whose cache has its files")
+    fetching: bool
+    progress: FetchProgress | None
+    engines: list[EngineView]
+    providers: list[ProviderView]
+
+
+@dataclass(frozen=True)
+class ModelViews(DeviceViews):
+    reconcile_status: ReconcileStatus
+    provider_faults: Mapping[str, str]
+
+    def model(self, model: ModelConfig) -> ModelView:
+        engines = [self.engine(engine) for engine in self.actual.engines if engine.spec.model.name == model.name]
+        providers = [self._provider(replica) for replica in self.routes[model.name].replicas if replica.is_provider]
+        caches = [self.actual.cached(node, model) for node in self.actual.caches]
+        metadata, fetching = self.actual.metadata(model), any(cached.fetching for cached in caches)
+        problem = self.reconcile_status.models.get(model.name) or next(
+            filter(None, (cached.error for cached in caches)), None
+        )
+        states = {engine.state for engine in engines}
+
+        state: ModelState = "unloaded"
+        if "ready" in states or any(provider.fault is None for provider in providers):
+            state = "ready"
+        elif states & {"loading", "restarting"} or fetching:
+            state = "loading"
+        elif problem or not model.runs_engines:
+            state = "unavailable"
+        return ModelView(
+            name=model.name,
+            task=model.task,
+            source=model.source,
+            revision=metadata.revision if metadata else None,
+            min_replicas=model.min_replicas,
+            max_replicas=model.max_replicas,
+            state=state,
+            problem=str(problem) if problem else None,
+            waiting_for=model_waiting_for(model, self.target, self.actual, self.reconcile_status),
+            fetched=any(cached.fetched for cached in caches),
+            fetched_on=sorted(node for node, cached in self.actual.cached_by_node(model).items() if cached.fetched),
+            fetching=fetching,
+            progress=next(filter(None, (cached.progress for cached in caches)), None),
+            engines=engines,
+            providers=providers,
+        )
+
+    def _provider(self, replica: Replica) -> ProviderView:
+        load = self.target.loads.get(replica.id)
+        return ProviderView(
+            id=replica.id,
+            url=replica.url,
+            slots=replica.slots,
+            slots_in_use=load.running if load else 0,
+            fault=self.provider_faults.get(replica.id),
+            checks=load.checks if load else CheckResults(),
+            profile=replica.profile if replica.verification else None,
+        )
+
+
+def model_waiting_for(
+    model: ModelConfig, target: TargetState, actual: ActualState, reconcile_status: ReconcileStatus
+) -> str | None:
+    """Tells the operator why a model lacks its `min_replicas`, or a replica that is wanted on demand.
+
+    It returns None if the model lacks nothing.
+    """
+    engines = [engine for engine in actual.engines if engine.spec.model.name == model.name]
+    kept = {device for booking in target.bookings if not booking.seat for device in booking.devices}
+    shared = [e for e in engines if is_cpu_embedder(model, e.spec.devices[0]) or kept.isdisjoint(e.spec.device_ids)]
+    ready = sum(engine.state == "ready" and not target.failure_of(engine) for engine in shared)
+    if not model.runs_engines:
+        return None
+    if ready < model.min_replicas:
+        lack = f"It has {ready} of its {model.min_replicas} min_replicas."
+    elif not ready and model.name in target.waiting_s:
+        lack = "Requests are waiting for it to load."
+    elif not ready and model.name in target.to_profile:
+        lack = "A booking needs its speed to be measured."
+    else:
+        return None
+    return f"{lack} {_why_no_replica(model, shared, target, actual, reconcile_status)}"
+
+
+def _why_no_replica(
+    model: ModelConfig,
+    engines: Sequence[EngineStatus],
+    target: TargetState,
+    actual: ActualState,
+    reconcile_status: ReconcileStatus,
+) -> str:
+    if coming := [engine.spec.id for engine in engines if engine.state in ("loading", "restarting")]:
+        return f"Loading {', '.join(coming)}."
+    if failed := [engine.spec.id for engine in engines if target.failure_of(engine)]:
+        return f"Failed, and to be tried again: {', '.join(failed)}."
+    caches = actual.cached_by_node(model)
+    if fetching := [node for node, cached in caches.items() if cached.fetching]:
+        return f"Its files are being fetched to {', '.join(fetching)}."
+    if failed := [node for node, cached in caches.items() if cached.error]:
+        return f"Its files could not be prepared on {', '.join(failed)}."
+    devices, needed = actual.devices_for(model, in_service=True), devices_needed(model)
+    if not device_groups(devices, needed):
+        return "No device that can run it is in service."
+    own = {device for engine in engines if not engine.leaving for device in engine.spec.device_ids}
+    booked = {device for booking in target.bookings for device in booking.devices}
+    booked &= {device.id for device in devices if not is_cpu_embedder(model, device)}
+    taken = own | booked | target.blocked
+    free = [device for device in devices if device.id not in taken]
+    if not device_groups(free, needed):
+        causes = ["booked"] * bool(booked) + target.why_blocked(device.id for device in devices)
+        return f"Every device for it is {' or '.join(causes + ['running it already'] * bool(own))}."
+    if target.starts_refusal and not model.min_replicas:
+        return target.starts_refusal
+    if model.name in reconcile_status.models:
+        return "No free device has room for it."
+    free_ids = {device.id for device in free}
+    if others := sorted({e.spec.model.name for e in actual.engines if free_ids.intersection(e.spec.device_ids)}):
+        return f"It is waiting for room on a device, beside or in place of {', '.join(others)}."
+    return "Its engine is about to start."

@@ -1,0 +1,54 @@
+"""Every control feature is registered here: its records in `SCHEMA`, and its service in `Services`."""
+
+from cluster.control import capacity, feeds, maintenance, nodes, sign_ins, tenants, usage
+from cluster.control.audit import AuditService
+from cluster.control.bookings import feature as bookings
+from cluster.control.bookings.service import BookingService
+from cluster.control.calendar import CalendarService
+from cluster.control.common import idempotency
+from cluster.control.common.service import ServiceContext
+from cluster.control.devices.records import FEATURE
+from cluster.control.devices.views import DeviceService
+from cluster.control.keys import records as keys
+from cluster.control.keys.service import KeyService
+from cluster.control.metrics import MetricsService
+from cluster.control.models import records as models
+from cluster.control.models.service import ModelService
+from cluster.control.reports.service import ReportService
+from cluster.ledger.schema import Schema
+
+SCHEMA = Schema(
+    tenants.FEATURE,
+    keys.FEATURE,
+    sign_ins.FEATURE,
+    feeds.FEATURE,
+    capacity.FEATURE,
+    FEATURE,
+    models.FEATURE,
+    usage.FEATURE,
+    bookings.FEATURE,
+    maintenance.FEATURE,
+    nodes.FEATURE,
+    idempotency.FEATURE,
+)
+"""The schema tells the ledger of every event and table. A feature that stores nothing is absent from it."""
+
+
+class Services:
+    """These are the operations that the API offers. A route calls them as `services.tenants.create(...)`."""
+
+    def __init__(self, context: ServiceContext) -> None:
+        self.tenants = tenants.TenantService(context)
+        self.keys = KeyService(context)
+        self.sign_ins = sign_ins.SignInService(context, self.keys.callers)
+        self.feeds = feeds.FeedService(context)
+        self.capacity = capacity.CapacityService(context)
+        self.devices = DeviceService(context)
+        self.models = ModelService(context)
+        self.bookings = BookingService(context)
+        self.maintenance = maintenance.MaintenanceService(context)
+        self.nodes = nodes.NodeService(context)
+        self.calendar = CalendarService(context)
+        self.reports = ReportService(context, self.bookings)
+        self.audit = AuditService(context, SCHEMA)
+        self.metrics = MetricsService(context)

@@ -1,0 +1,1 @@
+"""This feature makes statements, and reports of usage, earnings and accounts. Start with `service.py`."""

@@ -1,0 +1,239 @@
+"""A route tells the gateways where a model's requests may go. It follows from what is booked and what is running."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from datetime import datetime, timedelta
+from operator import attrgetter
+from typing import NamedTuple
+
+from cluster.booking import preemption
+from cluster.config.engines import DIALECTS
+from cluster.config.gateway import GatewayConfig
+from cluster.config.models import ModelConfig, ProviderConfig
+from cluster.control.bookings.records import ended_since
+from cluster.control.models.records import FINGERPRINTS, PROFILES
+from cluster.control.snapshots.outages import OutageFinder
+from cluster.engines.dialects.registry import DIALECT_ADAPTERS
+from cluster.ledger.state import LedgerState
+from cluster.protocol.booking import Booking, DeviceSet
+from cluster.protocol.engine_choice import is_cpu_embedder
+from cluster.protocol.engines import EngineStatus
+from cluster.protocol.reconcile import ActualState, ReconcileStatus, TargetState
+from cluster.protocol.snapshot import ANY_WEIGHTS, BookingHold, Replica, Route, TokenPrices
+from cluster.protocol.verification import (
+    Profile,
+    VerificationSpec,
+    engine_keys,
+    provider_device,
+    provider_profile_key,
+    provider_replica,
+)
+
+
+class _BookingTerms(NamedTuple):
+    """These are the fields of a `Replica` that its bookings determine."""
+
+    holds: tuple[BookingHold, ...] = ()
+    spot_slots: int | None = None
+    spot_preempt_above: int | None = None
+
+
+class _BookingIndex:
+    """This indexes the bookings that have taken their devices, by device and by model."""
+
+    def __init__(self, target: TargetState, drain_timeout: timedelta, now: datetime) -> None:
+        self._drain_timeout = drain_timeout
+        self._now = now
+        self._on_device: dict[str, list[Booking]] = defaultdict(list)
+        self._holds: dict[str, BookingHold] = {}
+        self.holds_of: dict[str, list[BookingHold]] = defaultdict(list)
+        """This maps a model to the holds of its bookings that are active or about to be."""
+        keeping = {name for name, model in target.models.items() if not model.lend_seats}
+        for booking in target.bookings:
+            for device in booking.devices:
+                self._on_device[device].append(booking)
+            if booking.is_active or preemption.closes_to_spot(booking, drain_timeout, now):
+                keys, lends = frozenset(booking.keys), booking.model not in keeping if booking.seat else booking.lend
+                hold = BookingHold(booking.id, booking.tenant, booking.is_active, keys, booking.seat, lends)
+                self._holds[booking.id] = hold
+                self.holds_of[booking.model].append(hold)
+
+    def on(self, device_set: DeviceSet) -> list[Booking]:
+        return [booking for device in device_set for booking in self._on_device.get(device, ())]
+
+    def terms(self, model: str, device_set: DeviceSet) -> _BookingTerms:
+        drain_timeout, now = self._drain_timeout, self._now
+        bookings = {booking.id: booking for booking in self.on(device_set)}.values()
+        if not bookings:
+            return _BookingTerms()
+        if others := [
+            b for b in bookings if b.model != model or (b.devices != device_set and set(b.devices) != set(device_set))
+        ]:
+            is_overdue = any(now >= max(b.taken_at, b.made_at) + drain_timeout for b in others)
+            return _BookingTerms((), 0, 0 if is_overdue else None)  # This engine must make way for another.
+        closing = [booking for booking in bookings if booking.id in self._holds]
+        evicting = [booking for booking in closing if preemption.preempts_spot(booking, drain_timeout, now)]
+        slots = preemption.slots_left_for_spot(closing, now)
+        kept = slots if len(evicting) == len(closing) else preemption.slots_left_for_spot(evicting, now)
+        return _BookingTerms(tuple(self._holds[booking.id] for booking in closing), slots, kept)
+
+
+class _BuiltReplica(NamedTuple):
+    engine: EngineStatus
+    bookings: list[Booking]
+    replica: Replica
+
+
+class RouteBuilder:
+    """The builder makes every model's route, and reuses the replicas that have not changed since the last call.
+
+    Few replicas change between two calls. Reusing the rest also makes two snapshots quick to compare.
+    """
+
+    def __init__(self) -> None:
+        self._built: dict[str, _BuiltReplica] = {}
+        self._basis: object = None
+
+    def routes(
+        self,
+        target: TargetState,
+        actual: ActualState,
+        reconcile_status: ReconcileStatus,
+        state: LedgerState,
+        limits: GatewayConfig,
+        now: datetime,
+    ) -> dict[str, Route]:
+        booked = _BookingIndex(target, limits.drain_timeout, now)
+        # A model that was removed keeps a route while its engines drain, so that their load is still reported.
+        models = {engine.spec.model.name: engine.spec.model for engine in actual.engines} | dict(target.models)
+        replicas = self._engines(actual.engines, models, booked, state)
+        for name, model in models.items():
+            for number, provider in enumerate(model.providers):
+                terms = booked.terms(name, (provider_device(provider),))
+                replicas[name].append(_provider(model, number, provider, terms, state))
+
+        in_grace: dict[str, list[str]] = defaultdict(list)
+        for ended in ended_since(state, now - limits.booking_grace):
+            if preemption.is_in_grace(ended, limits.booking_grace, now):
+                in_grace[ended.model].append(ended.id)
+        outages = OutageFinder(target, actual, reconcile_status, state, limits, now)
+        return {
+            name: replace(
+                _route(model, replicas[name], target, reconcile_status),
+                holds=tuple(booked.holds_of[name]),
+                covered=frozenset([hold.booking for hold in booked.holds_of[name]] + in_grace[name]),
+                outages=outages.of(model, booked.holds_of[name], replicas[name]),
+            )
+            for name, model in models.items()
+        }
+
+    def _engines(
+        self,
+        engines: Iterable[EngineStatus],
+        models: Mapping[str, ModelConfig],
+        booked: _BookingIndex,
+        state: LedgerState,
+    ) -> dict[str, list[Replica]]:
+        basis = (models, state[FINGERPRINTS].version, state[PROFILES].version)
+        earlier, self._built, self._basis = self._built if basis == self._basis else {}, {}, basis
+        replicas: dict[str, list[Replica]] = defaultdict(list)
+        # A light load goes to the first replicas, so with the oldest first the newest engines fall idle and stop.
+        for engine in sorted(engines, key=attrgetter("created_at")):
+            spec, model = engine.spec, models[engine.spec.model.name]
+            bookings = [] if is_cpu_embedder(spec.model, spec.devices[0]) else booked.on(spec.device_ids)
+            if not (built := earlier.get(spec.id)) or (built.engine, built.bookings) != (engine, bookings):
+                terms = booked.terms(model.name, spec.device_ids) if bookings else _BookingTerms()
+                built = _BuiltReplica(engine, bookings, _engine(engine, model.check_tolerance, terms, state))
+            # Any other replica changes as time passes, and cannot be kept.
+            if len(built.replica.holds) == len(bookings) and not built.replica.is_changing:
+                self._built[spec.id] = built
+            replicas[model.name].append(built.replica)
+        return replicas
+
+
+def _route(
+    model: ModelConfig, replicas: list[Replica], target: TargetState, reconcile_status: ReconcileStatus
+) -> Route:
+    problem = reconcile_status.models.get(model.name)
+    no_engine = None if model.runs_engines else f"No provider of {model.name} is answering."
+    return Route(
+        model=model.name,
+        context=model.context,
+        slots=max([model.slots if model.runs_engines else 0, *(provider.slots for provider in model.providers)]),
+        task=model.task,
+        prices=TokenPrices.of(model.prices),
+        long_input=(model.long_input or model.context // 2) if model.task == "generate" else None,
+        long_slots=model.long_slots,
+        pace_seats=model.pace_seats,
+        stall_s=model.stall_timeout.total_seconds(),
+        replicas=tuple(replicas),
+        problem=problem.summary if problem else no_engine,
+        removed=model.name not in target.models,
+    )
+
+
+def _engine(engine: EngineStatus, tolerance: float, terms: _BookingTerms, state: LedgerState) -> Replica:
+    spec, model, kv_tokens = engine.spec, engine.spec.model, engine.spec.footprint.kv_tokens
+    fingerprint_key, profile_key = engine_keys(engine)
+    recorded = state[FINGERPRINTS].get(fingerprint_key)
+    verification = VerificationSpec(
+        fingerprint_key,
+        profile_key,
+        spec.context,
+        tolerance,
+        fingerprint=recorded.steps if recorded else None,
+        profiled=profile_key in state[PROFILES],
+        files_intact=engine.files_intact,
+        hashes_suffice=model.task == "embed",
+    )
+    return Replica(
+        id=spec.id,
+        slots=model.slots,
+        dialect=DIALECTS[spec.engine],
+        served_name=model.name,
+        node=spec.devices[0].node,
+        state=engine.state,
+        generation=engine.generation,
+        socket=engine.socket,
+        context=spec.context,
+        kv_tokens=kv_tokens if model.task == "generate" and kv_tokens < model.slots * spec.context else None,
+        profile=_profile(state, profile_key),
+        holds=terms.holds,
+        spot_slots=terms.spot_slots,
+        spot_preempt_above=terms.spot_preempt_above,
+        devices=frozenset(spec.device_ids),
+        verification=verification if engine.build else None,
+        weights=None if model.reasoning_parser else f"{engine.weights_digest or spec.engine} {model.quantization}",
+    )
+
+
+def _provider(
+    model: ModelConfig, number: int, provider: ProviderConfig, terms: _BookingTerms, state: LedgerState
+) -> Replica:
+    profile_key = provider_profile_key(model, provider)
+    # On a server that others use a profile means nothing, and its requests may cost money.
+    verification = VerificationSpec(
+        None, profile_key, model.context, model.check_tolerance, profiled=profile_key in state[PROFILES]
+    )
+    return Replica(
+        id=provider_replica(model.name, number),
+        slots=provider.slots,
+        dialect=provider.dialect,
+        served_name=provider.served_name or model.name,
+        url=provider.url,
+        is_provider=True,
+        api_key_env=provider.api_key_env,
+        overflow_only=provider.overflow_only,
+        profile=_profile(state, profile_key),
+        holds=terms.holds,
+        spot_slots=terms.spot_slots,
+        spot_preempt_above=terms.spot_preempt_above,
+        devices=frozenset([provider_device(provider)]),
+        verification=verification if provider.exclusive else None,
+        weights=ANY_WEIGHTS if DIALECT_ADAPTERS[provider.dialect].can_continue else None,
+    )
+
+
+def _profile(state: LedgerState, key: str) -> Profile | None:
+    return state[PROFILES][key].profile if key in state[PROFILES] else None

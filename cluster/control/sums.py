@@ -1,0 +1,181 @@
+"""The projection keeps running sums of usage, earnings and delivered service, so that a report never reads the log.
+
+Usage records add to the sums when they are booked, and bookings when they end. A report adds what the live bookings
+have come to so far.
+"""
+
+import sqlite3
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import date, datetime
+from itertools import chain
+from typing import Any
+
+from cluster.booking import pricing
+from cluster.booking.usage import prorate
+from cluster.common.units import MICROSECOND
+from cluster.protocol.booking import Booking
+from cluster.protocol.records import UsageRecord
+
+_TOKENS = ("requests", "input_tokens", "output_tokens")
+
+
+@dataclass(frozen=True)
+class SumTable:
+    """A sum table has one row for each combination of its dimensions, and adds up its measures in that row."""
+
+    name: str
+    dimensions: tuple[str, ...]
+    measures: tuple[str, ...]
+
+    @property
+    def nanos(self) -> list[str]:
+        return [name for name in self.measures if name.endswith("nanos")]
+
+
+USAGE = SumTable("usage", ("tenant", "day", "key", "model", "tier"), (*_TOKENS, "charged_nanos"))
+EARNINGS = SumTable("earnings", ("day", "device"), (*_TOKENS, "booking_nanos", "spot_nanos", "booked_us", "busy_us"))
+_TERMS = ("wait_ms", "timed", "tokens_per_ks", "missed", "interrupted", "paused_ms")
+DELIVERED = SumTable("delivered", ("booking",), (*_TOKENS, "charged_nanos", *_TERMS))
+"""This is what each booking delivered. `tokens_per_ks` adds up the speeds of the requests that were `timed`."""
+SQL = "".join(
+    f"""CREATE TABLE IF NOT EXISTS {sums.name} (
+        {", ".join((*sums.dimensions, *sums.measures))}, PRIMARY KEY ({", ".join(sums.dimensions)})
+    ) WITHOUT ROWID;"""
+    for sums in (USAGE, EARNINGS, DELIVERED)
+)
+Group = tuple[str, ...]
+"""A group is the values of some dimensions."""
+Totals = dict[Group, dict[str, int]]
+Part = tuple[Group, Mapping[str, int]]
+"""A part is a group, and amounts to add to that group's totals."""
+SumRows = dict[tuple[SumTable, Group], Counter[str]]
+
+
+def of_runs(runs: Iterable[UsageRecord]) -> SumRows:
+    """Returns what these usage records add to the sums."""
+    alike: dict[tuple[object, ...], list[UsageRecord]] = defaultdict(list)
+    for run in runs:
+        alike[run.day, run.tenant, run.key, run.model, run.tier, run.booking, run.replica, run.devices].append(run)
+    rows: SumRows = defaultdict(Counter)
+    for batch in alike.values():
+        run, day = batch[0], str(batch[0].day)
+        tokens = {
+            "requests": len(batch),
+            "input_tokens": sum(run.input_tokens for run in batch),
+            "output_tokens": sum(run.output_tokens for run in batch),
+        }
+        nanos, busy_us = sum(run.nanos for run in batch), 1000 * sum(run.busy_ms for run in batch)
+        rows[USAGE, (run.tenant, day, run.key, run.model, run.tier)].update(tokens, charged_nanos=nanos)
+        if run.booking:
+            rows[DELIVERED, (run.booking,)].update(tokens | _terms_kept(batch), charged_nanos=nanos)
+        devices = run.devices or (run.replica.removeprefix(f"{run.model}@"),)
+        for device, parts in _divide(tokens | {"spot_nanos": nanos}, devices):
+            rows[EARNINGS, (day, device)].update(parts, busy_us=busy_us)
+    return rows
+
+
+def of_bookings(bookings: Iterable[Booking], now: datetime) -> SumRows:
+    """Returns what these bookings have come to so far, spread over the days and devices on which they ran."""
+    rows: SumRows = defaultdict(Counter)
+    for booking, (assignment, served, charged) in (
+        (b, part) for b in bookings for part in pricing.charge_by_assignment(b, now)
+    ):
+        window, booked_us = (assignment.start, assignment.end), int(served // MICROSECOND * booking.share)
+        days = zip(prorate(charged, *window, "day"), prorate(booked_us, *window, "day"), strict=True)
+        for (day, nanos), (_, time_us) in days:
+            if nanos or time_us:
+                group = (booking.tenant, str(day), booking.made_by, booking.model, booking.kind)
+                rows[USAGE, group].update(charged_nanos=nanos)
+                for device, parts in _divide({"booking_nanos": nanos}, assignment.devices):
+                    rows[EARNINGS, (str(day), device)].update(parts, booked_us=time_us)
+    return rows
+
+
+def add(db: sqlite3.Connection, rows: SumRows) -> None:
+    for (sums, group), measures in rows.items():
+        values = (*group, *(measures[name] for name in sums.measures))
+        additions = ", ".join(f"{name} = {name} + excluded.{name}" for name in sums.measures)
+        places = ", ".join("?" * len(values))
+        db.execute(f"INSERT INTO {sums.name} VALUES ({places}) ON CONFLICT DO UPDATE SET {additions}", values)
+
+
+@dataclass(frozen=True)
+class ReportQuery:
+    """A query keeps the rows whose dimensions have the values in `only`, and groups them by the dimensions in `by`."""
+
+    only: Mapping[str, str]
+    by: Sequence[str] = ()
+    first_day: date | None = None
+    last_day: date | None = None
+
+    @property
+    def days(self) -> tuple[str, str]:
+        return str(self.first_day or date.min), str(self.last_day or date.max)
+
+
+def total(db: sqlite3.Connection, sums: SumTable, query: ReportQuery, accruing: SumRows) -> Totals:
+    """Adds up the stored rows that match a query, together with the matching rows that are still `accruing`."""
+    found: Totals = {}
+    for part in chain(stored(sums, query, db.execute(*select(sums, query))), matching(sums, query, accruing)):
+        add_part(found, sums.measures, part)
+    return found
+
+
+def select(sums: SumTable, query: ReportQuery) -> tuple[str, tuple[str, ...]]:
+    """Returns the SQL whose rows `stored` reads, and its parameters."""
+    assert {*query.only, *query.by} <= set(sums.dimensions), "these names go into the SQL"
+    days = query.days if "day" in sums.dimensions else ()
+    conditions = ["day BETWEEN ? AND ?" if days else "true", *(f"{name} = ?" for name in query.only)]
+    # Nanos are summed in two halves, since their sum can pass 64 bits.
+    lows = [f"sum({name} & 4294967295)" if name in sums.nanos else f"sum({name})" for name in sums.measures]
+    highs = [f"sum({name} >> 32)" for name in sums.nanos]
+    columns = [*query.by, *(f"coalesce({term}, 0)" for term in (*lows, *highs))]
+    grouping = f"GROUP BY {', '.join(query.by)}" if query.by else ""
+    sql = f"SELECT {', '.join(columns)} FROM {sums.name} WHERE {' AND '.join(conditions)} {grouping}"
+    return sql, (*days, *query.only.values())
+
+
+def stored(sums: SumTable, query: ReportQuery, rows: Iterable[tuple[Any, ...]]) -> Iterator[Part]:
+    """Turns the rows of `select` into parts, joining the two halves of each sum of nanos."""
+    nanos = sums.nanos
+    for row in rows:
+        measures = dict(zip(sums.measures, row[len(query.by) :], strict=False))
+        for name, high in zip(nanos, row[-len(nanos) :], strict=True):
+            measures[name] += high << 32
+        yield row[: len(query.by)], measures
+
+
+def matching(sums: SumTable, query: ReportQuery, rows: SumRows) -> Iterator[Part]:
+    """Yields the parts of those rows in memory that a query asks for."""
+    first, last = query.days
+    for (table, dimensions), measures in rows.items():
+        named = dict(zip(table.dimensions, dimensions, strict=True))
+        if table == sums and query.only.items() <= named.items() and first <= named["day"] <= last:
+            yield tuple(named[name] for name in query.by), measures
+
+
+def add_part(totals: Totals, names: Sequence[str], part: Part) -> None:
+    group, measures = part
+    found = totals.get(group) or totals.setdefault(group, dict.fromkeys(names, 0))
+    for name, value in measures.items():
+        found[name] += value
+
+
+def _terms_kept(runs: Sequence[UsageRecord]) -> dict[str, int]:
+    speeds = [round(1000 * run.tokens_per_s) for run in runs if run.tokens_per_s is not None]
+    return {
+        "wait_ms": sum(run.wait_ms for run in runs),
+        "timed": len(speeds),
+        "tokens_per_ks": sum(speeds),
+        "missed": sum(run.missed_ms > 0 for run in runs),
+        "interrupted": sum(run.paused_ms > 0 for run in runs),
+        "paused_ms": sum(run.paused_ms for run in runs),
+    }
+
+
+def _divide(measures: Mapping[str, int], devices: Sequence[str]) -> Iterable[tuple[str, dict[str, int]]]:
+    """Splits whole numbers evenly among devices, so that the shares add up exactly."""
+    for rank, device in enumerate(devices):
+        yield device, {name: (value + len(devices) - 1 - rank) // len(devices) for name, value in measures.items()}

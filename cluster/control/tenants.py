@@ -1,0 +1,177 @@
+"""A tenant is a team that books and pays. It is prepaid or metered, and may have a monthly budget and a weight."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, replace
+from datetime import datetime
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+from cluster.common.errors import Conflict, Invalid
+from cluster.common.units import LARGEST_NANOS, format_nanos
+from cluster.control import feeds
+from cluster.control.accounts import (
+    ACCOUNTS,
+    TALLIES,
+    TENANTS,
+    Tenant,
+    account_nanos,
+    balance_of,
+    find_tenant,
+    transfer,
+)
+from cluster.control.common.service import Service
+from cluster.control.keys.budgets import THIS_MONTH, funds_left
+from cluster.ledger.records import Events
+from cluster.ledger.schema import AuditedValues, Feature, Summary
+from cluster.ledger.state import LedgerState
+from cluster.protocol.callers import ChangeContext, QuotaKey, month_of
+from cluster.protocol.records import Stored
+
+# Records
+
+
+class TenantCreated(Stored):
+    type: Literal["tenant_created"] = "tenant_created"
+    tenant: str
+    prepaid: bool
+
+
+class CreditAdded(Stored):
+    type: Literal["credit_added"] = "credit_added"
+    tenant: str
+    nanos: int
+
+
+class BudgetSet(Stored):
+    type: Literal["budget_set"] = "budget_set"
+    tenant: str
+    monthly_nanos: int | None
+
+
+class WeightSet(Stored):
+    type: Literal["weight_set"] = "weight_set"
+    tenant: str
+    weight: float
+
+
+TenantEvent = TenantCreated | CreditAdded | BudgetSet | WeightSet
+
+
+def _apply(state: LedgerState, event: TenantEvent, at: datetime, actor: str) -> None:
+    tenants, name = state[TENANTS], event.tenant
+    match event:
+        case TenantCreated():
+            tenants.put(name, Tenant(name, event.prepaid, at))
+        case CreditAdded():
+            transfer(state, name, "credit", "available", event.nanos)
+        case BudgetSet():
+            tenants.put(name, replace(tenants[name], monthly_nanos=event.monthly_nanos))
+        case WeightSet():
+            tenants.put(name, replace(tenants[name], weight=event.weight))
+
+
+def _summarize(event: TenantEvent, *_: object) -> Summary:
+    match event:
+        case TenantCreated():
+            return event.tenant, f"Created the {'prepaid' if event.prepaid else 'metered'} tenant {event.tenant}"
+        case CreditAdded():
+            return event.tenant, f"Added {format_nanos(event.nanos)} to the credit of {event.tenant}"
+        case BudgetSet() | WeightSet():
+            return event.tenant, f"Changed the tenant {event.tenant}"
+
+
+def _audited_values(event: TenantEvent) -> AuditedValues | None:
+    if isinstance(event, BudgetSet):
+        return AuditedValues(f"tenant {event.tenant}", {"monthly_budget_nanos": event.monthly_nanos})
+    if isinstance(event, WeightSet):
+        return AuditedValues(f"tenant {event.tenant}", {"weight": event.weight}, {"weight": 1})
+    return None
+
+
+FEATURE = Feature(TenantEvent, _apply, [TENANTS, ACCOUNTS, TALLIES], _summarize, audited_values=_audited_values)
+
+# Decisions
+
+
+def create_tenant(state: LedgerState, name: str, credit_nanos: int | None, terms: Mapping[str, Any]) -> Events:
+    """Creates a tenant, which is prepaid if it is given any credit, even 0, and metered otherwise."""
+    if name in state[TENANTS]:
+        raise Conflict("tenant_exists", f"A tenant named {name!r} exists already.", param="name")
+    yield TenantCreated(tenant=name, prepaid=credit_nanos is not None)
+    if credit_nanos:
+        yield CreditAdded(tenant=name, nanos=credit_nanos)
+    yield from change_tenant(state, name, terms)
+
+
+def add_credit(state: LedgerState, name: str, nanos: int) -> Events:
+    if not find_tenant(state, name).prepaid:
+        raise Conflict("not_prepaid", f"Tenant {name} is metered, so it has no balance to add to.")
+    if not 0 < nanos <= LARGEST_NANOS + account_nanos(state, name, "credit"):
+        raise Invalid(
+            "invalid_amount",
+            f"Add more than 0, and in all no more than {format_nanos(LARGEST_NANOS)}.",
+            param="amount",
+        )
+    yield CreditAdded(tenant=name, nanos=nanos)
+
+
+def change_tenant(state: LedgerState, name: str, changes: Mapping[str, Any]) -> Events:
+    """Sets the monthly budget and the weight. Whichever `changes` does not name stays as it is."""
+    tenant = find_tenant(state, name)
+    if (monthly_nanos := changes.get("monthly_nanos", tenant.monthly_nanos)) != tenant.monthly_nanos:
+        yield BudgetSet(tenant=name, monthly_nanos=monthly_nanos)
+    if (weight := changes.get("weight", tenant.weight)) != tenant.weight:
+        yield WeightSet(tenant=name, weight=weight)
+
+
+def recreate_missing(state: LedgerState, names: Iterable[str]) -> Events:
+    """Creates those of these tenants that a restored or repaired ledger lacks."""
+    for name in sorted(set(names) - state[TENANTS].keys()):
+        yield TenantCreated(tenant=name, prepaid=True)  # A prepaid tenant cannot run up a bill.
+
+
+# Views
+
+
+class TenantView(BaseModel):
+    name: str
+    prepaid: bool
+    balance_nanos: int | None = Field(description="Credit less charges so far; null for a metered tenant")
+    available_nanos: int | None = Field(description="What will be left once its bookings have run")
+    monthly_budget_nanos: int | None
+    month_nanos: int = Field(description=THIS_MONTH)
+    weight: float = Field(description="Its share of the tokens when spot requests queue, beside other tenants' weights")
+    has_feed: bool = Field(description="Whether an address gives its bookings to calendar applications")
+    feed_owner_keys: list[str] = Field(description="The tenant's key that made that address, and that key's maker")
+    created_at: datetime
+
+
+def tenant_view(state: LedgerState, tenant: Tenant, now: datetime) -> TenantView:
+    return TenantView(
+        **asdict(tenant),
+        balance_nanos=balance_of(state, tenant.name, now) if tenant.prepaid else None,
+        available_nanos=funds_left(state, QuotaKey("balance", tenant.name)),
+        has_feed=feeds.working_feed(state, tenant.name, now) is not None,
+        feed_owner_keys=list(feeds.feed_owner_keys(state, tenant.name)),
+        monthly_budget_nanos=tenant.monthly_nanos,
+        month_nanos=state[TALLIES].get(QuotaKey("spend", tenant.name, "", month_of(now)), 0),
+    )
+
+
+class TenantService(Service):
+    async def create(self, origin: ChangeContext, name: str, credit_nanos: int | None, **terms: Any) -> TenantView:
+        await self.context.change(origin, name, lambda state, now: create_tenant(state, name, credit_nanos, terms))
+        return await self.get(name)
+
+    async def add_credit(self, origin: ChangeContext, name: str, nanos: int) -> TenantView:
+        await self.context.change(origin, name, lambda state, now: add_credit(state, name, nanos))
+        return await self.get(name)
+
+    async def change(self, origin: ChangeContext, name: str, **changes: Any) -> TenantView:
+        await self.context.change(origin, name, lambda state, now: change_tenant(state, name, changes))
+        async with self.context.leases.recalled(name):  # The gateways' leases were cut from the old budget.
+            return await self.get(name)
+
+    async def get(self, name: str) -> TenantView:
+        return tenant_view(self.state, find_tenant(self.state, name), self.context.clock())

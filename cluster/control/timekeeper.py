@@ -1,0 +1,61 @@
+"""The timekeeper decides the changes that nobody asks for: those that follow from time, and from what is observed."""
+
+from datetime import datetime, timedelta
+
+from cluster.booking.calendar import Calendar
+from cluster.control import maintenance
+from cluster.control.bookings import progress
+from cluster.control.bookings.relocation import Rescue
+from cluster.control.bookings.uptime import Uptime
+from cluster.control.common.service import ServiceContext
+from cluster.control.devices.records import record_devices
+from cluster.control.models.catalog import record_loads
+from cluster.ledger.records import Events, StillServing
+from cluster.ledger.state import LedgerState
+
+_FRESH_FOR = timedelta(seconds=1)
+
+
+class Timekeeper:
+    def __init__(self, context: ServiceContext) -> None:
+        self._context = context
+        self.uptime = Uptime()
+        self._rescue = Rescue(self.uptime)
+        self.awake_at = context.clock()
+        """This is when the ledger last ran. A long gap since then counts as downtime for the active bookings."""
+        self.observed_at: datetime | None = None
+
+    def advance(self, state: LedgerState, now: datetime, *, last_write_failed: bool) -> Events:
+        """Decides what has become due. It runs several times a second, and after each look of the reconciler.
+
+        Bookings end on time even while no reconciler runs, but they start only on a fresh observation. The write of
+        these events may fail, so whatever is noted in memory here must make a later call do the same again.
+        """
+        context, cluster = self._context, self._context.cluster
+        if last_write_failed:
+            self._rescue = Rescue(self.uptime)
+            yield StillServing()  # There may be nothing else to write, and only a write shows that writes work again.
+        for booking in state[Calendar].due(now):
+            yield from self.uptime.unrecorded(booking)
+        yield from progress.after_silence(state, self.awake_at, now, alone=True)  # The machine may have slept.
+        self.awake_at = now
+        yield from keep_time(state, now)
+        if cluster.actual and self.observed_at and now - self.observed_at <= _FRESH_FOR:
+            yield from record_devices(state, cluster.actual)
+            yield from record_loads(state, context.models, cluster.actual)
+            yield from self._rescue.step(state, offer_catalog := context.offer_catalog(), now)
+            yield from progress.follow_replicas(
+                state, offer_catalog, context.target_state(), cluster.reconcile_status, self.uptime, now
+            )
+            cluster.to_profile = {
+                model: (device_type, until)
+                for model, (device_type, until) in cluster.to_profile.items()
+                if now < until and (offer := offer_catalog.of_type(model, device_type)) and not offer.speeds
+            }
+
+
+def keep_time(state: LedgerState, now: datetime) -> Events:
+    """Yields what the clock alone decides."""
+    yield from progress.end_overdue(state, now)
+    yield from maintenance.end_expired(state, now)
+    yield from progress.note_still_serving(state, now)

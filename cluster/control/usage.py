@@ -1,0 +1,81 @@
+"""Gateways ship their usage records in batches, which the ledger charges to tenants exactly once.
+
+The ledger state keeps only the money. Everything else about usage goes into the projection.
+"""
+
+import sqlite3
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import datetime
+
+from pydantic import TypeAdapter
+
+from cluster.booking.usage import SpeedHistory, spend_of_runs
+from cluster.control import sums
+from cluster.control.accounts import TENANTS, account_nanos, transfer
+from cluster.control.keys.budgets import count_spending
+from cluster.control.tenants import recreate_missing
+from cluster.ledger.records import Event, Events
+from cluster.ledger.schema import Feature
+from cluster.ledger.state import ChangedRows, LedgerState, TableSpec
+from cluster.protocol.records import UsageRecord, UsageShipped
+
+SHIPPED = TableSpec("shipped", str, int, in_snapshot=False)
+"""For each gateway's journal, this table has how many of its usage records are booked."""
+
+_SQL = "CREATE TABLE IF NOT EXISTS traces (booking TEXT PRIMARY KEY, trace BLOB);"
+_HISTORY = TypeAdapter(SpeedHistory)
+
+
+def record_usage(state: LedgerState, batch: UsageShipped) -> Events:
+    """Records those of a batch's usage records that no earlier batch carried."""
+    booked = max(state[SHIPPED].get(batch.journal, 0), batch.first)
+    if runs := batch.runs[booked - batch.first :]:
+        # A journal may be newer than a restored or repaired ledger, and name a tenant that the ledger lacks.
+        yield from recreate_missing(state, (run.tenant for run in runs))
+        yield UsageShipped(journal=batch.journal, first=booked, runs=tuple(_within_balances(state, runs)))
+
+
+def _within_balances(state: LedgerState, runs: Iterable[UsageRecord]) -> Iterator[UsageRecord]:
+    """Lowers each charge to what a prepaid tenant has left, and so forgives the excess.
+
+    A gateway that was cut off spent from a lease that other gateways may have been given since.
+    """
+    spent: Counter[str] = Counter()
+    for run in runs:
+        if state[TENANTS][run.tenant].prepaid:
+            if run.nanos > (left := max(0, account_nanos(state, run.tenant, "available") - spent[run.tenant])):
+                run = run.model_copy(update={"nanos": left})
+            spent[run.tenant] += run.nanos
+        yield run
+
+
+def speed_history_of(db: sqlite3.Connection, booking: str) -> SpeedHistory:
+    """Returns how fast a booking's requests were over time."""
+    found = db.execute("SELECT trace FROM traces WHERE booking = ?", (booking,)).fetchone()
+    return _HISTORY.validate_json(found[0]) if found else SpeedHistory()
+
+
+def _apply(state: LedgerState, batch: UsageShipped, at: datetime, actor: str) -> None:
+    state[SHIPPED].put(batch.journal, batch.first + len(batch.runs))
+    charges: Counter[str] = Counter()
+    for run in batch.runs:
+        charges[run.tenant] += run.nanos
+    for tenant, nanos in charges.items():
+        transfer(state, tenant, "available", "spot", nanos)
+    count_spending(state, spend_of_runs(batch.runs))
+
+
+def _project(db: sqlite3.Connection, events: Sequence[Event], changed: ChangedRows) -> None:
+    for batch in (event for event in events if isinstance(event, UsageShipped)):
+        sums.add(db, sums.of_runs(batch.runs))
+        by_booking = defaultdict(list)
+        for run in batch.runs:
+            if run.booking:
+                by_booking[run.booking].append(run)
+        for booking, runs in by_booking.items():
+            history = speed_history_of(db, booking).with_runs(runs)
+            db.execute("REPLACE INTO traces VALUES (?, ?)", (booking, _HISTORY.dump_json(history)))
+
+
+FEATURE = Feature(UsageShipped, _apply, [SHIPPED], sql=sums.SQL + _SQL, project=_project, not_copied=UsageShipped)

@@ -1,1 +1,0 @@
-"""The books as the API shows them."""
