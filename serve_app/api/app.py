@@ -13,7 +13,7 @@ from functools import partial
 from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Scope, Send
 
-from cluster.common.errors import Forbidden, Invalid, Refusal, Unavailable
+from cluster.common.errors import Forbidden, Refusal, Unavailable
 from cluster.common.ids import new_id
 from cluster.common.logs import REQUEST_ID
 from cluster.common.units import parse_duration
@@ -28,7 +28,7 @@ from serve_app.api.protocol import ClientCall
 from serve_app.api.protocols import PROTOCOLS, RUN_PATHS
 from serve_app.api.sign_in import routes as sign_in
 from serve_app.common.bodies import SMALL_BYTES, BodyLimiter, RunBody, read_body, require_within_limits, send_body
-from serve_app.common.errors import error_response, status_of
+from serve_app.common.errors import error_response, invalid_value, status_of
 from serve_app.gateway.gateway import Gateway
 from serve_app.pipeline.authorise import authenticate, require_payer
 from serve_app.pipeline.context import RunOptions
@@ -133,7 +133,7 @@ def _run_options(request_id: str, headers: Mapping[bytes, bytes]) -> RunOptions:
     timeout = headers.get(b"x-slotbook-timeout")
     timeout_s = _seconds(timeout.decode("latin-1")) if timeout else None
     if (continuation := headers.get(b"x-slotbook-continuation", b"on").strip().lower()) not in (b"on", b"off"):
-        raise Invalid("invalid_value", "x-slotbook-continuation: give on or off.", param="x-slotbook-continuation")
+        raise invalid_value("x-slotbook-continuation", "give on or off.")
     return RunOptions(
         request_id,
         timeout_s,
@@ -147,4 +147,4 @@ def _seconds(text: str) -> float:
     try:
         return parse_duration(float(text) if _SECONDS.fullmatch(text) else text[:41]).total_seconds()
     except ValueError as error:
-        raise Invalid("invalid_value", f"x-slotbook-timeout: {error}.", param="x-slotbook-timeout") from None
+        raise invalid_value("x-slotbook-timeout", f"{error}.") from None

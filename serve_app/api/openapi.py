@@ -76,18 +76,15 @@ def _completed(schema: Json) -> Json:
         for route in protocol.run_routes:
             paths[route.path] = {"post": _run_operation(route)}
             models += filter(None, (route.request, route.answer, route.event))
-        for (method, path), answer in protocol.answers.items():
-            paths[path][method]["responses"]["200"]["content"] = _json(answer)
-            models.append(answer)
     for path, operations in paths.items():
         for method, operation in operations.items():
             operation["responses"].pop("422", None)  # FastAPI's own refusal is sent as a 400.
             for status, meaning in sorted(_refusals(method, path).items()):
                 operation["responses"].setdefault(str(status), {"description": meaning, "content": _json(ErrorAnswer)})
     _, added = models_json_schema([(model, "validation") for model in models], ref_template=_PLACE)
-    if clashes := components.keys() & added["$defs"].keys():
-        raise TypeError(f"Two schemas are named {min(clashes)}.")
-    components |= added["$defs"]
+    for name, definition in added["$defs"].items():
+        if components.setdefault(name, definition) != definition:
+            raise TypeError(f"Two schemas are named {name}.")
     del components["HTTPValidationError"], components["ValidationError"]
     return schema
 

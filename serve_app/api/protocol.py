@@ -1,7 +1,7 @@
 """What a protocol is: some routes, and a translation between their requests and answers and the pipeline's."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import ClassVar, NamedTuple
 
 from fastapi import APIRouter
@@ -49,8 +49,6 @@ class ApiProtocol(ABC):
     run_routes: ClassVar[Sequence[RunRoute]]
     router: ClassVar[APIRouter]
     """The protocol's other routes, which FastAPI serves."""
-    answers: ClassVar[Mapping[tuple[str, str], type[BaseModel]]] = {}
-    """For /openapi.json, the answer to each method and path of `router` whose function does not declare it."""
 
     def __init__(self, gateway: Gateway, run_store: Store) -> None:
         self.gateway = gateway

@@ -21,7 +21,7 @@ from cluster.common.chunks import Json
 from cluster.common.errors import Busy, Invalid, TooLarge
 from cluster.common.units import MIB
 from cluster.config.gateway import GatewayConfig
-from serve_app.common.errors import invalid_field, invalid_json
+from serve_app.common.errors import invalid_field, invalid_json, invalid_value
 
 SMALL_BYTES = 64 * 1024
 """A body up to this size is never refused for memory, since the limit on connections bounds those."""
@@ -154,11 +154,15 @@ def parse_object(content: bytes) -> Json:
     return body
 
 
-def validate(body: Json, model: type[Validated]) -> Validated:
+def validate(value: object, model: type[Validated], *at: str) -> Validated:
+    """Checks a body, or the object `at` one place in it, which a refusal then names: input[2].content[0]."""
+    if at and not isinstance(value, dict):
+        raise invalid_value(at[0], "give an object.")
     try:
-        return model.model_validate(body)
+        return model.model_validate(value)
     except ValidationError as error:
-        raise invalid_field(error.errors()[0]) from None
+        problem = error.errors()[0]
+        raise invalid_field({**problem, "loc": (*at, *problem["loc"])}) from None
 
 
 def require_within_limits(content: bytes, most_values: int = _MOST_VALUES) -> None:

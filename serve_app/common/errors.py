@@ -73,6 +73,14 @@ def invalid_field(problem: Mapping[str, Any], *, skip: int = 0) -> errors.Invali
     return errors.Invalid("invalid_value", f"{param or 'The body'}: {message}.", param=param)
 
 
+def invalid_value(param: str, cure: str) -> errors.Invalid:
+    return errors.Invalid("invalid_value", f"{param}: {cure}", param=param)
+
+
+def unsupported(param: str, cause_and_cure: str) -> errors.Invalid:
+    return errors.Invalid("unsupported_parameter", f"{param}: {cause_and_cure}", param=param)
+
+
 def invalid_json(detail: object) -> errors.Invalid:
     return errors.Invalid("invalid_json", f"The body is not valid JSON: {detail}.")
 

@@ -14,12 +14,12 @@ import aiohttp
 import orjson
 
 from cluster.common.chunks import Json
-from cluster.common.errors import Invalid
 from cluster.common.units import MIB
 from cluster.config.engines import Dialect
 from cluster.engines.dialects.adapter import RunningCounts
 from cluster.engines.dialects.registry import DIALECT_ADAPTERS
 from cluster.protocol.snapshot import Replica
+from serve_app.common.errors import unsupported
 from serve_app.common.replica_errors import CONNECTION_ERRORS, broken_off, read_refusal, refusal_for
 
 LONGEST_EVENT_BYTES = 16 * MIB
@@ -84,13 +84,15 @@ class TokenCounter:
         self._finished_choices: set[int] = set()
         self._usage: Json = {}
         """The replica's counts for the whole answer. Those of its output are dropped if more tokens follow."""
+        self._count: TokenCount | None = None
+        """The result of `count`, which is asked for several times after the last chunk."""
         self.has_begun = False
         self.longest = 0
         """The tokens of the longest choice so far."""
 
     def read(self, chunk: Json) -> None:
         """Counts a chunk, and takes the counts out of it, since some show what other tenants left in a cache."""
-        choices = chunk.get("choices") or ()
+        self._count, choices = None, chunk.get("choices") or ()
         first_choice = choices[0].get("index", 0) if choices else None
         running = self._adapter.take_running_counts(chunk, first_choice, self._bounds.sequences)
         is_counted = running is not None and self._believe(running)
@@ -121,6 +123,8 @@ class TokenCounter:
 
     def count(self, *, delivered: bool = False) -> TokenCount:
         """Returns the tokens so far. A prompt counts once, however many choices it has."""
+        if self._count and self._count.delivered == delivered:
+            return self._count
         bounds, usage = self._bounds, self._usage
         counted_input = as_count(usage.get("prompt_tokens"), bounds.most_input_tokens) or as_count(
             sum(self._input_by_prompt.values()), bounds.most_input_tokens
@@ -128,13 +132,14 @@ class TokenCounter:
         most_output = self._most_generated * bounds.sequences
         counted_output = _claimed_output(usage, most_output)
         input_tokens = counted_input or bounds.input_tokens
-        return TokenCount(
+        self._count = TokenCount(
             input_tokens,
             counted_output or min(sum(self._output_by_choice.values()), most_output),
             estimated=not counted_input or bool(self._estimated_choices and not counted_output),
             delivered=delivered,
             cached_tokens=min(input_tokens, sum(self._cached_by_prompt.values())),
         )
+        return self._count
 
     def details(self, count: TokenCount) -> Json:
         """Returns the parts of the usage that a tenant may see, which leaves out a cache that tenants may share."""
@@ -200,6 +205,8 @@ class EventReader:
 
     async def _read_tail(self) -> bytes:
         """Reads what follows the last token. The answer is whole by then, so a failure only ends the stream."""
+        if self._content.at_eof():
+            return b""
         now = asyncio.get_running_loop().time()
         self._usage_by = self._usage_by or now + _USAGE_WITHIN_S
         with suppress(*CONNECTION_ERRORS):
@@ -245,8 +252,7 @@ async def read_chunks(
                     raise broken_off()
         yield chunks
     if events.is_done and (param := counter.ignored_param):
-        message = f"{param}: this model's server gave fewer choices than were asked for. Send a request for each."
-        raise Invalid("unsupported_parameter", message, param=param)
+        raise unsupported(param, "this model's server gave fewer choices than were asked for. Send a request for each.")
 
 
 def as_count(reported: object, most: int = 1 << 31) -> int:

@@ -11,9 +11,9 @@ import aiohttp
 import orjson
 
 from cluster.common.chunks import Json
-from cluster.common.errors import Invalid
 from cluster.protocol.snapshot import Route
 from serve_app.common.bodies import dump, encode, parse_object, validate
+from serve_app.common.errors import invalid_value, unsupported
 from serve_app.common.replica_errors import read_refusal
 from serve_app.common.streams import LONGEST_EVENT_BYTES, TokenCount, as_count
 from serve_app.pipeline.handler import Attempt, Demand, Reply
@@ -27,7 +27,7 @@ _SPECIAL_TOKENS = 4
 _MOST_ADDED_TOKENS = 256
 """The most tokens that a replica is believed to add to each input, as an instruction before it."""
 _FOREIGN_IDS = (
-    "input: token ids mean something only to the tokenizer that made them, and LangChain's are OpenAI's. Send text, "
+    "token ids mean something only to the tokenizer that made them, and LangChain's are OpenAI's. Send text, "
     "which OpenAIEmbeddings does with check_embedding_ctx_length=False. If the ids are this model's own, add "
     '"own_token_ids": true.'
 )
@@ -53,9 +53,9 @@ def parse_embedding(content: bytes) -> ParsedEmbedding:
     fields = validate(body := parse_object(content), EmbeddingRequest)
     inputs = list_inputs(fields.input, "input")
     if len(inputs) > _MOST_INPUTS:
-        raise Invalid("invalid_value", f"input: at most {_MOST_INPUTS} in one request.", param="input")
+        raise invalid_value("input", f"at most {_MOST_INPUTS} in one request.")
     if not fields.own_token_ids and any(isinstance(one, list) for one in inputs):
-        raise Invalid("invalid_value", _FOREIGN_IDS, param="input")
+        raise invalid_value("input", _FOREIGN_IDS)
     return ParsedEmbedding(
         fields.model,
         DialectFields("embeddings", body),
@@ -154,8 +154,9 @@ class _VectorReader:
         if not numbers or len(numbers) != self._length:
             raise ValueError("A vector is empty, or of another length than the first.")
         if self._request.dimensions not in (None, len(numbers)):
-            message = f"dimensions: this model's vectors have {len(numbers)}, and it cannot change that. Leave it out."
-            raise Invalid("unsupported_parameter", message, param="dimensions")
+            raise unsupported(
+                "dimensions", f"this model's vectors have {len(numbers)}, and it cannot change that. Leave it out."
+            )
         if self._request.in_base64:
             return encode(base64.b64encode(numbers).decode())
         return encode(numbers.tolist() if isinstance(vector, str) else vector)

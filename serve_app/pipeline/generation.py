@@ -127,7 +127,7 @@ class GenerationHandler:
             if not transcript.is_finished:
                 await write([transcript.last_chunk()])
         scheduled.stall_detector.note_output(scheduled, time.monotonic())
-        scheduled.progress.finish(counter.count().output_tokens // scheduled.slots)
+        scheduled.progress.finish(counter.count(delivered=self.reply.has_delivered).output_tokens // scheduled.slots)
 
     async def _read_stream(
         self, answer: aiohttp.ClientResponse, attempt: Attempt, counter: TokenCounter, write: WriteChunks
@@ -235,18 +235,18 @@ class Transcript:
         if prompt_ids := chunk.pop("prompt_token_ids", None) or choice.pop("prompt_token_ids", None):
             self._ids, self._prompt_length = prompt_ids, len(prompt_ids)
         self._ids += (ids := choice.pop("token_ids", None) or ())
-        holder, name = (choice["delta"], "content") if "delta" in choice else (choice, "text")
-        if (text := holder.get(name) or "") and self._trimmed:
-            text = holder[name] = self._without_repeat(text, attempt_tokens)
+        part, name = (choice["delta"], "content") if "delta" in choice else (choice, "text")
+        if (text := part.get(name) or "") and self._trimmed:
+            text = part[name] = self._without_repeat(text, attempt_tokens)
         if text:
             self._texts.append(text)
             self.tokens = self._earlier_tokens + attempt_tokens - self.repeated
             self._ends_on_a_character = len(ids) == 1  # The last of several tokens may be part of the next character.
-        if holder is not choice and (len(holder) > 1 or not text):
-            self.is_plain &= not any(value for key, value in holder.items() if key not in ("role", "content"))
+        if part is not choice and (len(part) > 1 or not text):
+            self.is_plain &= not any(value for key, value in part.items() if key not in ("role", "content"))
         reason = choice.get("finish_reason")
         if self._stops:
-            text = holder[name] = self._stops.read(text, is_last=bool(reason))
+            text = part[name] = self._stops.read(text, is_last=bool(reason))
             if self._stops.is_met:
                 self.has_met_stop = True
                 reason = choice["finish_reason"] = "stop"

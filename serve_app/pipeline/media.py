@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable
 from cluster.common.chunks import Json
 from cluster.common.errors import Invalid
 from cluster.config.gateway import HOST
+from serve_app.common.errors import invalid_value
 
 MEDIUM_TOKENS = 1000
 """Admission guesses that one image, sound or video has this many tokens. What is billed is the replica's own count."""
@@ -37,7 +38,7 @@ def checked_media(contents: Iterable[object], hosts: Collection[str]) -> list[Js
 
 def _parts(content: object) -> list[Json]:
     if not isinstance(content, list) or not all(isinstance(part, dict) for part in content):
-        raise Invalid("invalid_value", "messages: content must be text or a list of parts.", param="messages")
+        raise invalid_value("messages", "content must be text or a list of parts.")
     return content
 
 

@@ -27,6 +27,7 @@ from cluster.engines.dialects.registry import (
 )
 from cluster.protocol.snapshot import Replica, Route
 from serve_app.common.bodies import encode, parse_object, validate
+from serve_app.common.errors import invalid_value
 from serve_app.common.streams import MOST_TEMPLATE_TOKENS, TokenBounds, estimate_tokens
 from serve_app.pipeline.handler import Demand
 from serve_app.pipeline.media import MEDIUM_TOKENS, MOST_MEDIUM_TOKENS, checked_media
@@ -243,7 +244,7 @@ def list_inputs(given: Any, param: str) -> list[str | list[int]]:
         return [given]
     if isinstance(given, list) and given and all(map(is_one, given)):
         return given
-    raise Invalid("invalid_value", f"{param}: give text, token ids, or a list of either; none empty.", param=param)
+    raise invalid_value(param, "give text, token ids, or a list of either; none empty.")
 
 
 def estimate_input(given: str | list[int]) -> int:
@@ -281,7 +282,7 @@ def _encoded(value: object) -> object:
 def _list_stops(stop: Any) -> list[str]:
     stops = stop if isinstance(stop, list) else [] if stop in (None, "") else [stop]
     if not all(isinstance(one, str) for one in stops):
-        raise Invalid("invalid_value", "stop: give text or a list of texts.", param="stop")
+        raise invalid_value("stop", "give text or a list of texts.")
     return stops
 
 
@@ -292,5 +293,6 @@ def _opening_of(messages: list[Json]) -> bytes:
 
 def _require_few_logprobs(echoed: int) -> None:
     if echoed > _MOST_ECHOED_LOGPROBS:
-        message = f"logprobs: with echo, a prompt may have about {_MOST_ECHOED_LOGPROBS} in all. Ask for fewer."
-        raise Invalid("invalid_value", message, param="logprobs")
+        raise invalid_value(
+            "logprobs", f"with echo, a prompt may have about {_MOST_ECHOED_LOGPROBS} in all. Ask for fewer."
+        )

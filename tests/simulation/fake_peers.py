@@ -120,6 +120,9 @@ class Answer:
     async def read(self):
         return await self.readany()
 
+    def at_eof(self):
+        return False
+
     def is_eof(self):
         return False
 

@@ -1,7 +1,7 @@
 """What the gateway must know of a dialect, and the request fields that several dialects share."""
 
 from collections.abc import Callable, Mapping
-from typing import ClassVar, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from cluster.common.chunks import Json
 from cluster.engines.dialects.prompt_caches import PromptCaches
@@ -22,7 +22,7 @@ CHAT_FIELDS = SAMPLING_FIELDS | field_names(
 )
 EMBEDDING_FIELDS = field_names("input encoding_format dimensions")
 ENGINE_SAMPLING_FIELDS = field_names("top_k min_p ignore_eos")
-TEMPLATE_FIELDS = field_names("chat_template_kwargs add_generation_prompt continue_final_message")
+ENGINE_CHAT_FIELDS = CHAT_FIELDS | field_names("chat_template_kwargs add_generation_prompt continue_final_message")
 
 
 class RunningCounts(NamedTuple):
@@ -40,41 +40,41 @@ class DialectAdapter:
 
     # These say what becomes of a request's fields.
 
-    honoured: ClassVar[Mapping[Endpoint, frozenset[str]]]
+    honoured: Mapping[Endpoint, frozenset[str]]
     """The only fields that reach a replica. Engines have many others, which escape slots, budgets or caches."""
-    rewritten: ClassVar[frozenset[str]] = frozenset()
+    rewritten: frozenset[str] = frozenset()
     """Honoured fields that `translate` may change. It is skipped for a request that has only other honoured ones."""
-    translated: ClassVar[frozenset[str]] = frozenset()
+    translated: frozenset[str] = frozenset()
     """Fields of a generation that no replica is sent, but that `translate` turns into honoured ones."""
-    refused: ClassVar[frozenset[str]] = frozenset()
+    refused: frozenset[str] = frozenset()
     """Fields of a generation that Slotbook cannot meter or stream, or that would change the engine for all tenants."""
-    refused_in_embeddings: ClassVar[frozenset[str]] = frozenset()
-    alternatives: ClassVar[Mapping[str, str]] = {}
+    refused_in_embeddings: frozenset[str] = frozenset()
+    alternatives: Mapping[str, str] = {}
     """What a client should send in place of a refused field."""
-    neutral_values: ClassVar[Mapping[str, tuple[object, ...]]] = {}
+    neutral_values: Mapping[str, tuple[object, ...]] = {}
     """The values with which a field asks for nothing, for each field where those are not simply the empty ones."""
-    inert: ClassVar[frozenset[str]] = frozenset()
+    inert: frozenset[str] = frozenset()
     """Fields that ask for nothing whatever their value, since they only tune what another field turns on."""
-    knows_max_completion_tokens: ClassVar[bool] = False
+    knows_max_completion_tokens = False
 
     # These say how a replica is called, and how tenants are kept apart on it.
 
-    headers: ClassVar[Mapping[str, str]] = {}
-    has_cache_salt: ClassVar[bool] = False
+    headers: Mapping[str, str] = {}
+    has_cache_salt = False
     """The replica is sure to keep tenants' caches apart, so its counts of cached tokens may be shown to them."""
-    prompt_caches: ClassVar[type[PromptCaches] | None] = None
+    prompt_caches: type[PromptCaches] | None = None
     """Keeps tenants' caches apart on an engine that Slotbook started, if the dialect has no cache salt."""
-    endless_fields: ClassVar[Json] = {}
+    endless_fields: Mapping[str, object] = {}
     """The fields that make a model generate until max_tokens, which the profiler needs."""
 
     # These say how an answer that was interrupted is continued.
 
-    can_continue: ClassVar[bool] = False
-    streams_token_ids: ClassVar[bool] = False
+    can_continue = False
+    streams_token_ids = False
     """The replica gives the ids of its tokens and takes them back as a prompt, which continues an answer exactly."""
-    trims_continued_message: ClassVar[bool] = False
+    trims_continued_message = False
     """Many templates trim a message, and the model then says its closing white space again."""
-    takes_mixed_prompt: ClassVar[bool] = False
+    takes_mixed_prompt = False
     """A prompt may be a list of token ids followed by text."""
 
     def translate(self, endpoint: Endpoint, fields: Json, parse_json: JsonParser) -> None:

@@ -1,6 +1,6 @@
 """The dialect of llama.cpp's server."""
 
-# ruff: noqa: RUF012 (DialectAdapter declares these attributes as ClassVar.)
+# ruff: noqa: RUF012 (DialectAdapter declares these attributes as read-only mappings.)
 
 import re
 from contextlib import suppress
@@ -11,11 +11,10 @@ from pydantic import BaseModel, Field
 from cluster.common.chunks import Json
 from cluster.common.errors import Invalid, Refusal
 from cluster.engines.dialects.adapter import (
-    CHAT_FIELDS,
     EMBEDDING_FIELDS,
+    ENGINE_CHAT_FIELDS,
     ENGINE_SAMPLING_FIELDS,
     SAMPLING_FIELDS,
-    TEMPLATE_FIELDS,
     DialectAdapter,
     Endpoint,
     JsonParser,
@@ -69,7 +68,7 @@ class LlamaCppDialect(DialectAdapter):
     """Counts tokens in its `timings`, has no cache salt, and continues an answer from its text."""
 
     honoured = {
-        "chat/completions": CHAT_FIELDS | TEMPLATE_FIELDS | _GENERATION_FIELDS | {"reasoning_format"},
+        "chat/completions": ENGINE_CHAT_FIELDS | _GENERATION_FIELDS | {"reasoning_format"},
         "completions": SAMPLING_FIELDS | _GENERATION_FIELDS | {"prompt"},
         "embeddings": EMBEDDING_FIELDS,
     }

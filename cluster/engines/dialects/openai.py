@@ -1,6 +1,6 @@
 """The dialect of OpenAI's own API, which is also assumed for any provider that is not known to do more."""
 
-# ruff: noqa: RUF012 (DialectAdapter declares these attributes as ClassVar.)
+# ruff: noqa: RUF012 (DialectAdapter declares these attributes as read-only mappings.)
 
 from cluster.engines.dialects.adapter import CHAT_FIELDS, EMBEDDING_FIELDS, SAMPLING_FIELDS, DialectAdapter, field_names
 

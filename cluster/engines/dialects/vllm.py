@@ -1,14 +1,13 @@
 """vLLM's dialect, which the simulated engine speaks too."""
 
-# ruff: noqa: RUF012 (DialectAdapter declares these attributes as ClassVar.)
+# ruff: noqa: RUF012 (DialectAdapter declares these attributes as read-only mappings.)
 
 from cluster.common.chunks import Json
 from cluster.engines.dialects.adapter import (
-    CHAT_FIELDS,
     EMBEDDING_FIELDS,
+    ENGINE_CHAT_FIELDS,
     ENGINE_SAMPLING_FIELDS,
     SAMPLING_FIELDS,
-    TEMPLATE_FIELDS,
     DialectAdapter,
     Endpoint,
     JsonParser,
@@ -33,9 +32,9 @@ class VllmDialect(DialectAdapter):
     """Counts tokens in every chunk, salts its prefix cache, and continues an answer from its token ids."""
 
     honoured = {
-        "chat/completions": CHAT_FIELDS.union(
-            TEMPLATE_FIELDS, _GENERATION_FIELDS, field_names("reasoning_effort include_reasoning documents")
-        ),
+        "chat/completions": ENGINE_CHAT_FIELDS
+        | _GENERATION_FIELDS
+        | {"reasoning_effort", "include_reasoning", "documents"},
         "completions": SAMPLING_FIELDS | _GENERATION_FIELDS | field_names("prompt suffix response_format"),
         "embeddings": EMBEDDING_FIELDS | _TOKENIZER_FIELDS | {"use_activation"},
     }

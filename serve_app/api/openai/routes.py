@@ -1,12 +1,9 @@
 """Serves /v1/chat/completions, /v1/completions, /v1/embeddings and /v1/models."""
 
-from collections.abc import Mapping
 from functools import partial
-from typing import ClassVar
 
 import orjson
 from fastapi import APIRouter, Depends
-from pydantic import BaseModel
 from starlette.types import Send
 
 from cluster.common.chunks import DONE, ChunkAssembler, Json
@@ -57,10 +54,6 @@ router = APIRouter(prefix="/v1", dependencies=[Depends(_only_tenants)], tags=["m
 class OpenAiProtocol(ApiProtocol):
     run_routes = (_CHAT, _COMPLETIONS, _EMBEDDINGS)
     router = router
-    answers: ClassVar[Mapping[tuple[str, str], type[BaseModel]]] = {
-        ("get", "/v1/models"): shapes.ModelList,
-        ("get", "/v1/models/{model}"): shapes.Model,
-    }
 
     async def serve(self, call: ClientCall) -> None:
         await Run(self.gateway, call.caller, await self._handler_for(call), call.options).serve(call.receive)
@@ -147,17 +140,17 @@ class EmbeddingsReply(Reply):
 
 
 @router.get("/models")
-async def list_models(gateway: TheGateway, caller: AnyCaller) -> Json:
+async def list_models(gateway: TheGateway, caller: AnyCaller) -> shapes.ModelList:
     models = filter(caller.may_use, gateway.dispatcher.models())
-    return {"object": "list", "data": [_describe(gateway, model) for model in models]}
+    return shapes.ModelList(object="list", data=[_describe(gateway, model) for model in models])
 
 
 @router.get("/models/{model:path}")
-async def get_model(gateway: TheGateway, caller: AnyCaller, model: str) -> Json:
+async def get_model(gateway: TheGateway, caller: AnyCaller, model: str) -> shapes.Model:
     caller.require_model(model)
     return _describe(gateway, model)
 
 
-def _describe(gateway: Gateway, model: str) -> Json:
+def _describe(gateway: Gateway, model: str) -> shapes.Model:
     context = gateway.dispatcher.pool(model).route.context
-    return {"id": model, "object": "model", "created": 0, "owned_by": "slotbook", "max_model_len": context}
+    return shapes.Model(id=model, object="model", created=0, owned_by="slotbook", max_model_len=context)

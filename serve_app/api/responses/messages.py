@@ -5,8 +5,12 @@ from itertools import groupby
 from typing import Any, Literal
 
 from cluster.common.chunks import Json
-from serve_app.api.responses.fields import invalid, read, type_of, unsupported
-from serve_app.common.bodies import StrictModel
+from serve_app.common.bodies import StrictModel, validate
+from serve_app.common.errors import invalid_value, unsupported
+
+
+class _TypedObject(StrictModel):
+    type: str
 
 
 class _InputMessage(StrictModel):
@@ -42,30 +46,35 @@ def chat_messages(instructions: str | None, items: object) -> list[Json]:
     if isinstance(items, str):
         items = [{"role": "user", "content": items}]
     if not isinstance(items, list):
-        raise invalid("input", "give text or a list of items.")
+        raise invalid_value("input", "give text or a list of items.")
     messages: list[Json] = [{"role": "system", "content": instructions}] if instructions else []
     messages += filter(None, (_message(item, f"input[{index}]") for index, item in enumerate(items)))
     if not messages:
-        raise invalid("input", "give at least one message.")
+        raise invalid_value("input", "give at least one message.")
     return list(_merge_neighbours(messages))
+
+
+def type_of(value: object, at: str) -> str:
+    """Returns the `type` of the object at a place in the body, cut short since refusals quote it."""
+    return validate(value, _TypedObject, at).type[:64]
 
 
 def _message(item: object, at: str) -> Json | None:
     match _item_type(item, at):
         case "message":
-            message = read(_InputMessage, item, at)
+            message = validate(item, _InputMessage, at)
             role = "system" if message.role == "developer" else message.role  # Open models lack that role.
             content = _content(message.content, f"{at}.content")
             if role != "user" and not isinstance(content, str):
-                raise invalid(f"{at}.content", "send images in a user message or a function's output.")
+                raise invalid_value(f"{at}.content", "send images in a user message or a function's output.")
             return {"role": role, "content": content}
         case "function_call":
-            call = read(_InputCall, item, at)
+            call = validate(item, _InputCall, at)
             function = {"name": call.name, "arguments": call.arguments or "{}"}  # Templates parse the arguments.
             tool_call = {"id": call.call_id, "type": "function", "function": function}
             return {"role": "assistant", "content": None, "tool_calls": [tool_call]}
         case "function_call_output":
-            result = read(_InputToolOutput, item, at)
+            result = validate(item, _InputToolOutput, at)
             return {"role": "tool", "tool_call_id": result.call_id, "content": _content(result.output, f"{at}.output")}
         case "reasoning":
             return None  # A chat has no standard place for it.
@@ -88,7 +97,7 @@ def _content(content: object, at: str) -> str | list[Json]:
     if isinstance(content, str):
         return content
     if not isinstance(content, list):
-        raise invalid(at, "give text or a list of parts.")
+        raise invalid_value(at, "give text or a list of parts.")
     parts = [_part(part, f"{at}[{index}]") for index, part in enumerate(content)]
     return "\n".join(part["text"] for part in parts) if all("text" in part for part in parts) else parts
 
@@ -96,13 +105,13 @@ def _content(content: object, at: str) -> str | list[Json]:
 def _part(part: Any, at: str) -> Json:
     match type_of(part, at):
         case "input_text" | "output_text":
-            return {"type": "text", "text": read(_InputText, part, at).text}
+            return {"type": "text", "text": validate(part, _InputText, at).text}
         case "refusal":
-            return {"type": "text", "text": read(_InputRefusal, part, at).refusal}
+            return {"type": "text", "text": validate(part, _InputRefusal, at).refusal}
         case "input_image" if part.get("file_id"):
             raise unsupported(f"{at}.file_id", "Slotbook keeps no files. Send the image as a data: URL in image_url.")
         case "input_image":
-            image = read(_InputImage, part, at)
+            image = validate(part, _InputImage, at)
             detail = {"detail": image.detail} if image.detail in ("low", "high") else {}  # A chat has no other levels.
             return {"type": "image_url", "image_url": {"url": image.image_url, **detail}}
         case "input_file":

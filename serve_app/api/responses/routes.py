@@ -1,14 +1,13 @@
 """Serves /v1/responses, and the routes that read, cancel and delete a background run."""
 
 import asyncio
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
-from typing import Annotated, ClassVar
+from typing import Annotated
 
 from fastapi import APIRouter, Depends, Request, Response
-from pydantic import BaseModel
 
 from cluster.common.chunks import Json, sse_event
 from cluster.common.errors import Abandoned, Forbidden, Invalid, Refusal
@@ -16,8 +15,7 @@ from cluster.ledger.stores import Store
 from serve_app.api.control.dependencies import AnyCaller
 from serve_app.api.protocol import ApiProtocol, ClientCall, RunRoute
 from serve_app.api.responses import shapes
-from serve_app.api.responses.background import BackgroundRuns
-from serve_app.api.responses.background_run import BackgroundRun, EventQueue
+from serve_app.api.responses.background import BackgroundRun, BackgroundRuns, EventQueue
 from serve_app.api.responses.output import ResponseBuilder
 from serve_app.api.responses.replies import StreamedResponse, WholeResponse
 from serve_app.api.responses.store import RunKey, RunStore, new_response_id
@@ -48,11 +46,6 @@ class ResponsesProtocol(ApiProtocol):
         ),
     )
     router = router
-    answers: ClassVar[Mapping[tuple[str, str], type[BaseModel]]] = {
-        ("get", "/v1/responses/{id}"): shapes.Response,
-        ("post", "/v1/responses/{id}/cancel"): shapes.Response,
-        ("delete", "/v1/responses/{id}"): shapes.DeletedResponse,
-    }
 
     def __init__(self, gateway: Gateway, run_store: Store) -> None:
         super().__init__(gateway, run_store)
@@ -140,18 +133,18 @@ TheRuns = Annotated[BackgroundRuns, Depends(_background_runs)]
 TheRunKey = Annotated[RunKey, Depends(_run_key)]
 
 
-@router.get("/responses/{id}")
+@router.get("/responses/{id}", response_model=shapes.Response)
 async def get_response(runs: TheRuns, key: TheRunKey, stream: bool = False) -> Response:
     if stream:
         raise Invalid("unsupported_parameter", "A stream cannot be resumed. Poll without it.", param="stream")
     return Response(await runs.read(key), media_type="application/json")
 
 
-@router.post("/responses/{id}/cancel")
+@router.post("/responses/{id}/cancel", response_model=shapes.Response)
 async def cancel_response(runs: TheRuns, key: TheRunKey) -> Response:
     return Response(await runs.cancel(key), media_type="application/json")
 
 
-@router.delete("/responses/{id}")
+@router.delete("/responses/{id}", response_model=shapes.DeletedResponse)
 async def delete_response(runs: TheRuns, key: TheRunKey) -> Response:
     return Response(await runs.delete(key), media_type="application/json")

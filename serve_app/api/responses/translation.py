@@ -7,10 +7,10 @@ from pydantic import Field, SkipValidation, field_validator
 
 from cluster.common.chunks import Json
 from cluster.engines.dialects.registry import DEFINED_FIELDS
-from serve_app.api.responses.fields import invalid, read, unsupported
 from serve_app.api.responses.messages import chat_messages
 from serve_app.api.responses.tools import chat_tools, read_functions
 from serve_app.common.bodies import StrictModel, parse_object, validate
+from serve_app.common.errors import invalid_value, unsupported
 
 _CARRIED_OVER = DEFINED_FIELDS["chat/completions"] - {"messages", "logprobs"}
 """A tenant may add chat's fields, which are then honoured or refused as they are there."""
@@ -98,8 +98,8 @@ def translate(content: bytes) -> Translated:
     fields = validate(body := parse_object(content), ResponseRequest)
     _refuse_what_cannot_be_honoured(body, fields)
     functions = read_functions(fields.tools or [], "tools")
-    text = read(_TextOptions, fields.text or {}, "text")
-    reasoning = read(_ReasoningOptions, fields.reasoning or {}, "reasoning")
+    text = validate(fields.text or {}, _TextOptions, "text")
+    reasoning = validate(fields.reasoning or {}, _ReasoningOptions, "reasoning")
     background = bool(fields.background)
     chat = {
         "model": fields.model,
@@ -143,13 +143,13 @@ def _refuse_what_cannot_be_honoured(body: Json, fields: ResponseRequest) -> None
     if fields.truncation == "auto":
         raise unsupported("truncation", "Slotbook never drops input. Leave this out, and shorten input yourself.")
     if fields.background and fields.store is False:
-        raise invalid("store", "a background run must be stored until it is fetched. Leave store out.")
+        raise invalid_value("store", "a background run must be stored until it is fetched. Leave store out.")
 
 
 def _response_format(given: Json) -> Json | None:
-    kind = read(_TextFormat, given, "text.format").type
+    kind = validate(given, _TextFormat, "text.format").type
     if kind == "json_schema":
-        schema = read(_JsonSchemaFormat, given, "text.format")
+        schema = validate(given, _JsonSchemaFormat, "text.format")
         return {"type": kind, "json_schema": schema.model_dump(by_alias=True, exclude_none=True)}
     return {"type": kind} if kind == "json_object" else None
 

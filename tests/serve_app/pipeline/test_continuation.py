@@ -61,6 +61,9 @@ class Script:
     async def readany(self):
         return b"data: %b\n\n" % json.dumps(self._events.pop(0)).encode() if self._events else b""
 
+    def at_eof(self):
+        return not self._events
+
     async def _send(self, message):
         self.sent += message.get("body", b"")
 

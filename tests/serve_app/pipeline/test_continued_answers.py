@@ -121,7 +121,7 @@ async def test_time_lost_under_a_booking_is_on_its_statement(nodes):
             LONG,
             0,
         )
-        assert delivered["interrupted_s"] >= 0.5  # the least that a restart takes
+        assert delivered["interrupted_s"] >= 0.5  # A restart takes at least this long.
 
 
 @pytest.mark.parametrize(

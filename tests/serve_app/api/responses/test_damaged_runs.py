@@ -13,15 +13,15 @@ from tests.support.nodes import gateways
 
 @pytest.mark.parametrize("harm", [lambda it: it[:-5], lambda it: b"", lambda it: it.replace(b"yes", b"no!")])
 async def test_a_damaged_result_is_named_as_such_and_can_be_deleted(world, paths, harm):
-    kept = RunStore(Folder(paths.runs))
-    name = RunKey.of(new_response_id(int(NOW.timestamp()), Caller("key", "acme"), "gateway_0123abcd"), "acme")
-    kept.accept(name, b"{}", {"status": "queued"})
-    kept.publish(name, b'{"status":"completed","output":"yes"}')
-    (file := paths.runs / name.file("result")).write_bytes(damaged := harm(file.read_bytes()))
+    store = RunStore(Folder(paths.runs))
+    key = RunKey.of(new_response_id(int(NOW.timestamp()), Caller("key", "acme"), "gateway_0123abcd"), "acme")
+    store.accept(key, b"{}", {"status": "queued"})
+    store.publish(key, b'{"status":"completed","output":"yes"}')
+    (file := paths.runs / key.file("result")).write_bytes(damaged := harm(file.read_bytes()))
     async with gateways(await world(), 1) as (gateway,):
-        background = BackgroundRuns(gateway, kept)
+        background = BackgroundRuns(gateway, store)
         with pytest.raises(Refusal, match="was damaged"):
-            await background.read(name)
+            await background.read(key)
         assert file.read_bytes() == damaged
-        await background.delete(name)
+        await background.delete(key)
     assert list(paths.runs.iterdir()) == []

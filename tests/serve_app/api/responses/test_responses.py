@@ -21,8 +21,8 @@ BROKEN = ReplicaFailed("replica_failed", "It broke.")
 STOP = chunk({}, "stop")
 
 
-def text(piece, **logprobs):
-    made = chunk({"content": piece})
+def text(said, **logprobs):
+    made = chunk({"content": said})
     made["choices"][0]["logprobs"] = logprobs or None
     return made
 
@@ -248,10 +248,10 @@ def test_the_first_ending_stands(end):
 
 
 def test_what_was_handed_out_never_changes():
-    pieces = [call(0, "a", name="f", arguments="1"), text("a", content=[{"token": "a", "logprob": 0.0}])]
-    output, events = begun(*pieces)
+    chunks = [call(0, "a", name="f", arguments="1"), text("a", content=[{"token": "a", "logprob": 0.0}])]
+    output, events = begun(*chunks)
     handed_out = [events, output.response]
     before = copy.deepcopy(handed_out)
-    output.add([*pieces, STOP])
+    output.add([*chunks, STOP])
     output.finish(USAGE, 101)
     assert handed_out == before
