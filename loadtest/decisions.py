@@ -1,4 +1,4 @@
-"""How long a booking decision takes on a large calendar, in this process and without Ray."""
+"""This benchmark measures how long a booking decision takes on a large calendar, in this process and without Ray."""
 
 import asyncio
 import random
@@ -55,7 +55,7 @@ def tenants() -> Iterator[Event]:
 
 
 def bookings(device: Device, count: int, fill: float, chance: random.Random) -> Iterator[Event]:
-    """One after another, of mixed lengths and models; a fifth of them are seats that leave no room."""
+    """Yields bookings of mixed lengths and models, one after another. A fifth of them are seats that leave no room."""
     shares = [chance.uniform(0.2, 1.8) for _ in range(count)]
     start, unit = NOW + timedelta(hours=1), timedelta(days=_DAYS) / sum(shares)
     for number, share in enumerate(shares):
@@ -96,7 +96,7 @@ def profiles() -> Iterator[Event]:
 
 
 async def decisions(device_count: int, booking_count: int, fill: float) -> str:
-    """Each is the whole of a quote: limits, placement, moves, and for a refusal the next opening. Not the sync."""
+    """Times whole quotes: limits, placement, moves, and for a refusal the next opening. No write is timed."""
     chance = random.Random(1)
     devices = [Device(f"gpu-{n:03}", f"node-{n // 8}", "simulated", "GPU", 24 * GIB) for n in range(device_count)]
     cache = {cache_key(model): CacheStatus(model, inspected=True, fetched=True) for model in MODELS}
@@ -125,7 +125,7 @@ async def decisions(device_count: int, booking_count: int, fill: float) -> str:
                 await ledger.plane.services.bookings.quote(OPERATOR, request)
                 outcome = "booked"
             times_ms[outcome].append(1000 * (time.perf_counter() - began_s))
-            if outcome == "booked":  # so that the next finds the calendar changed
+            if outcome == "booked":  # The next quote then finds the calendar changed.
                 await ledger.plane.services.bookings.book(ChangeContext(OPERATOR), request)
     every = [*times_ms["booked"], *times_ms["refused"]]
     return (

@@ -1,4 +1,4 @@
-"""A start and a month's report with 10 million requests in the ledger, beside a start with none."""
+"""This benchmark times a start and a month's report with 10 million requests in the ledger, and a start with none."""
 
 import random
 import statistics
@@ -26,7 +26,7 @@ _CONFIG = {"models": [{"name": "sim", "engine": "simulated"}]}
 
 
 def fill(paths: Paths) -> None:
-    """As the ledger would have, in the largest batches that a gateway ships. It takes 3.3 GB."""
+    """Writes the requests as the ledger would have, in the largest batches that a gateway ships. They take 3.3 GB."""
     reader, chance, now = (
         Reader(Folder(paths.ledger), Projection(SCHEMA, paths.projection)),
         random.Random(1),

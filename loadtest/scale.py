@@ -1,6 +1,6 @@
-"""What a reconcile step costs on a large cluster, and how much the one ledger can take. In this process, without Ray.
+"""This benchmark measures a reconcile step on a large cluster, and how many calls the one ledger can take.
 
-A step is given in CPU time, so that other work on the machine does not count.
+It runs in this process, without Ray. A step is given in CPU time, so that other work on the machine does not count.
 """
 
 import asyncio
@@ -62,7 +62,7 @@ _CROSSING = ("Desired", "Observed", "Snapshot")
 class Case:
     name: str
     seats: tuple[int | None, ...] = (None, None, None, None, 2, 2, 2, 0, 0, 0)
-    """The active seats on each of ten devices. None is a booking of the whole device."""
+    """This is the number of active seats on each of ten devices. None stands for a booking of the whole device."""
     engines: bool = True
     queues: bool = False
 
@@ -78,7 +78,7 @@ CASES = (
 
 
 class Cluster:
-    """Nodes of two types, with one engine's room on each GPU."""
+    """The cluster has nodes of two types, with room for one engine on each GPU."""
 
     def __init__(self, case: Case, size: int) -> None:
         self.case = case
@@ -99,7 +99,10 @@ class Cluster:
             self.loads[device.node][f"{model.name}@{device.id}"] = load
 
     def observed(self) -> ActualState:
-        """Each part crosses by itself, as from its own actor, so that no two share an object by chance."""
+        """Returns what the reconciler sees.
+
+        Each part is pickled apart, as by its own actor, so that none share objects.
+        """
         cache = {cache_key(model): CacheStatus(model, inspected=True, fetched=True) for model in self.models}
         nodes = dict.fromkeys(device.node for device in self.devices)
         return ActualState(
@@ -111,7 +114,7 @@ class Cluster:
         return [Heartbeat(node, loads=loads, waiting_s=waiting_s) for node, loads in self.loads.items()]
 
     def bookings(self) -> Iterator[Event]:
-        """Those that are not active come one a day."""
+        """Yields every device's bookings. Those that are not active come one a day."""
         for number, device in enumerate(self.devices):
             seats = self.case.seats[number % 10]
             active = 1 if seats is None else seats
@@ -140,7 +143,7 @@ class Cluster:
             write(Log(Folder(paths.ledger), SCHEMA), [*tenants(), *self.bookings()])
             config = Config.model_validate({"prices": {"gpu_hour": "2"}, "models": self.models})
             ledger = Ledger(config, paths, BootInfo("benchmark"), lambda: NOW)
-            await ledger.close()  # its own timer is on real time
+            await ledger.close()  # Its own timer runs on real time.
             for report in self.reports():
                 await ledger.report(report)
             await ledger.observe(self.observed(), ReconcileStatus())
@@ -155,12 +158,13 @@ class Cluster:
 
 
 def crossed(value: T) -> T:
+    """Returns a value as it would arrive in another process."""
     copy: T = pickle.loads(pickle.dumps(value))
     return copy
 
 
 async def step_ms(cluster: Cluster) -> dict[str, list[float]]:
-    """By part. Nobody obeys the plan, so each step has the same to do."""
+    """Returns the times of each part of a step. Nobody obeys the plan, so every step has the same work to do."""
     spent: dict[str, list[float]] = defaultdict(list)
 
     @contextmanager
@@ -185,7 +189,7 @@ async def step_ms(cluster: Cluster) -> dict[str, list[float]]:
                 await ledger.observe(observed, outlook)
             snapshot = await ledger.watch(None)
             with timed("Snapshot"):
-                crossed(snapshot and replace(snapshot))  # as if it were new
+                crossed(snapshot and replace(snapshot))  # The copy is pickled afresh, like a new snapshot.
     return spent
 
 
@@ -204,8 +208,8 @@ async def step_row(case: Case, size: int) -> list[str]:
 
 
 async def rate(call: Callable[[int], Awaitable[object]], callers: int) -> list[str]:
-    """Each caller calls again as soon as it is answered."""
-    await call(0)  # the first builds the indexes
+    """Measures calls a second, while each caller calls again as soon as it is answered."""
+    await call(0)  # The first call builds the indexes.
     numbers, began_s, began_cpu_s = count(), time.monotonic(), time.process_time()
 
     async def keep_calling() -> None:
@@ -219,7 +223,10 @@ async def rate(call: Callable[[int], Awaitable[object]], callers: int) -> list[s
 
 
 async def report_row(size: int) -> list[str]:
-    """A gateway for each node, which also waits for snapshots. A report's pickling is counted, on both sides."""
+    """Measures heartbeats from a gateway on each node, which also waits for snapshots.
+
+    Pickling counts on both sides.
+    """
     cluster, shipped = Cluster(USUAL, size), count(0, _RUNS_A_SHIPMENT)
     reports = cluster.reports()
     fields = {"id": "r", "at": NOW, "key": "k", "model": "model-0", "replica": "r", "tier": "spot", "nanos": 100}
@@ -248,7 +255,7 @@ async def report_row(size: int) -> list[str]:
 
 
 async def snapshot_row(size: int) -> list[str]:
-    """Each change of the routes costs one of these for each gateway."""
+    """Measures handing out a snapshot, which each change of the routes costs once for each gateway."""
     async with Cluster(USUAL, size).ledger() as ledger:
 
         async def hand_out(_: int) -> None:

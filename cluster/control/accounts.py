@@ -39,9 +39,9 @@ class Account(NamedTuple):
 
 
 TENANTS = TableSpec("tenants", str, Tenant)
-ACCOUNTS = TableSpec("accounts", Account, int, in_snapshot=False)
-TALLIES = TableSpec("tallies", QuotaKey, int, in_snapshot=False)
-"""Tallies are the running totals that budgets and limits are held against."""
+ACCOUNTS = TableSpec("accounts", Account, int, key_label="Account", in_snapshot=False)
+QUOTA_USAGE = TableSpec("tallies", QuotaKey, int, key_label="Tally", in_snapshot=False)
+"""This table has the running totals that budgets and limits are held against."""
 
 
 def find_tenant(state: LedgerState, name: str) -> Tenant:
@@ -72,7 +72,7 @@ def transfer(state: LedgerState, tenant: str, source: AccountKind, target: Accou
         state[ACCOUNTS].put(Account(name, kind), account_nanos(state, name, kind) + change)
 
 
-def add_to_tallies(state: LedgerState, changes: Mapping[QuotaKey, int]) -> None:
+def add_quota_usage(state: LedgerState, changes: Mapping[QuotaKey, int]) -> None:
     for quota, change in changes.items():
         if change:
-            state[TALLIES].put(quota, (state[TALLIES].get(quota, 0) + change) or None)
+            state[QUOTA_USAGE].put(quota, (state[QUOTA_USAGE].get(quota, 0) + change) or None)

@@ -25,19 +25,19 @@ from cluster.common.metrics import MetricSample
 from cluster.common.paths import Paths
 from cluster.config.models import ModelConfig
 from cluster.config.schema import Config
-from cluster.control.bookings import late_misses, progress
+from cluster.control.bookings import progress
+from cluster.control.bookings.history import with_late_credits
 from cluster.control.bookings.records import LIVE_BOOKINGS
 from cluster.control.common.service import LEDGER
 from cluster.control.control_plane import DRIVER_HEARD_WITHIN, ControlPlane
 from cluster.control.deployment import DriverSession, Handover, RestartCheckpoint
-from cluster.control.models.catalog import record_findings
+from cluster.control.models.catalog import record_measurements
 from cluster.control.registry import SCHEMA, Services
 from cluster.control.timekeeper import Timekeeper
 from cluster.control.usage import record_usage
 from cluster.ledger.projection import Projection
 from cluster.ledger.reader import Reader
-from cluster.ledger.records import Events
-from cluster.ledger.state import LedgerState
+from cluster.ledger.state import Events, LedgerState
 from cluster.ledger.stores import open_store
 from cluster.protocol.callers import BootInfo
 from cluster.protocol.demand import GpuDemand
@@ -70,11 +70,7 @@ class Ledger(Fenced):
         self._driver = DriverSession(plane, paths, self._begin_term)
         self._started_at = clock()
         if checkpoint:
-            plane.is_deployed, plane.cluster.actual, plane.cluster.reconcile_status = (
-                True,
-                checkpoint.actual,
-                checkpoint.reconcile_status,
-            )
+            plane.is_deployed, plane.cluster.actual, plane.cluster.status = (True, checkpoint.actual, checkpoint.status)
             plane.publish()
         self._tasks = list(map(asyncio.create_task, (self._notify(), self._keep_time(), self._scrub())))
 
@@ -101,7 +97,7 @@ class Ledger(Fenced):
         return await self.plane.publisher.next_after(seen)
 
     async def report(self, heartbeat: Heartbeat) -> HeartbeatReply:
-        """Takes a gateway's heartbeat: it records the usage and findings in it, and grants the leases that it wants."""
+        """Records the usage and measurements in a gateway's heartbeat, and grants the leases that it wants."""
         plane, gateways, leases = self.plane, self.plane.gateways, self.plane.leases
         if not gateways.record_heartbeat(heartbeat, plane.clock()):
             return HeartbeatReply(False, {}, is_stalled=True, now=plane.clock())
@@ -111,8 +107,8 @@ class Ledger(Fenced):
 
         def record(state: LedgerState, now: datetime) -> Events:
             shipped = record_usage(state, heartbeat.usage) if heartbeat.usage else ()
-            yield from late_misses.credit_before(state, plane.db, shipped, now)
-            yield from record_findings(state, heartbeat.verification_records)
+            yield from with_late_credits(state, plane.db, shipped, now)
+            yield from record_measurements(state, heartbeat.verification_records)
 
         booked = False
         if heartbeat.usage or heartbeat.verification_records:
@@ -127,7 +123,7 @@ class Ledger(Fenced):
         peers = gateways.peers(now, plane.snapshot.nodes) if heartbeat.peer and leases.known.is_set() else None
         return HeartbeatReply(booked, granted, plane.writer.fault is not None or not may_grant, peers, now, elsewhere)
 
-    async def figures(self) -> list[MetricSample]:
+    async def metrics(self) -> list[MetricSample]:
         """Returns the ledger's part of /metrics.
 
         That includes the driver's part, since no gateway can reach the driver.
@@ -142,30 +138,30 @@ class Ledger(Fenced):
         ]
 
     async def has_owner(self, name: str) -> bool:
-        return any(status.owner == name for status in (self.plane.cluster.actual or ActualState()).devices)
+        """Says whether the reconciler has seen the `RuntimeOwner` with this name."""
+        return any(device.owner == name for device in (self.plane.cluster.actual or ActualState()).devices)
 
     # The driver and its reconciler call these.
 
     async def desired(self) -> TargetState:
         """Returns the target state for the reconciler."""
         soon = self.plane.state[Calendar].due(self.plane.clock() + _FETCH_AHEAD)
-        return replace(
-            self.plane.target_state(), upcoming=frozenset((booking.model, booking.devices[0]) for booking in soon)
-        )
+        upcoming = frozenset((booking.model, booking.devices[0]) for booking in soon)
+        return replace(self.plane.target_state(), upcoming=upcoming)
 
-    async def observe(self, actual: ActualState, reconcile_status: ReconcileStatus) -> None:
+    async def observe(self, actual: ActualState, status: ReconcileStatus) -> None:
         """Takes what the reconciler saw and concluded, publishes the routes, and moves the bookings on."""
         plane, cluster = self.plane, self.plane.cluster
         plane.services.metrics.count_restarts(cluster.actual or actual, actual)
-        cluster.actual, cluster.reconcile_status, self._timekeeper.observed_at = actual, reconcile_status, plane.clock()
+        cluster.actual, cluster.status, self._timekeeper.observed_at = actual, status, plane.clock()
         self._timekeeper.uptime.forget_recorded(plane.state[LIVE_BOOKINGS])
         plane.publish()
         plane.has_observed.set()
-        self._driver.note_observed(actual, reconcile_status)
+        self._driver.note_observed(actual, status)
         with suppress(Unavailable):  # The ledger's faults say why.
             await plane.commit(LEDGER, self._advance)
 
-    async def note_figures(self, metrics: Sequence[MetricSample]) -> None:
+    async def report_metrics(self, metrics: Sequence[MetricSample]) -> None:
         """Keeps the driver's metrics, which it sends in full each time."""
         self.plane.services.metrics.of_driver = metrics
 
@@ -178,12 +174,13 @@ class Ledger(Fenced):
             await self.plane.commit(LEDGER, lambda state, now: progress.stop_serving(state, now, now))
         await self.plane.publisher.until_known()
 
-    async def gateway_reports(self) -> list[Heartbeat]:
+    async def gateway_heartbeats(self) -> list[Heartbeat]:
         return self.plane.gateways.live(self.plane.clock())
 
     # Only a deployed driver calls these. `DriverSession` documents them.
 
     async def release(self) -> str:
+        """Returns the version of Slotbook that this ledger runs, which a driver must match."""
         return version("slotbook")
 
     async def confirm(self) -> None:
@@ -204,6 +201,7 @@ class Ledger(Fenced):
     # The ledger does these by itself.
 
     def _read(self, config: Config, paths: Paths) -> Reader:
+        """Opens the log and the projection. Subclasses open them in other ways."""
         return Reader(open_store(config.ledger, paths.ledger), Projection(SCHEMA, paths.projection))
 
     def _advance(self, state: LedgerState, now: datetime) -> Events:

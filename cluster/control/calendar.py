@@ -17,7 +17,7 @@ from cluster.config.models import ModelConfig
 from cluster.control.bookings.history import DeviceTime, ended_on
 from cluster.control.bookings.records import LIVE_BOOKINGS
 from cluster.control.common.service import Service
-from cluster.control.devices.records import DEVICES
+from cluster.control.devices import DEVICES
 from cluster.ledger.state import LedgerState
 from cluster.protocol.booking import NEVER, Booking, BookingState, Claim, DeviceBlock
 from cluster.protocol.callers import Caller

@@ -18,12 +18,11 @@ from cluster.common.errors import Conflict, Invalid, NotFound, OutOfFunds
 from cluster.common.ids import stable_hash
 from cluster.common.units import HOUR_US, LARGEST_NANOS, LONGEST_DURATION, format_duration, format_nanos, format_time
 from cluster.config.booking import CapacityConfig
-from cluster.control.accounts import TALLIES
+from cluster.control.accounts import QUOTA_USAGE
 from cluster.control.common.service import Service
-from cluster.control.keys.budgets import funds_left, toward_parents
-from cluster.ledger.records import Events
+from cluster.control.keys.records import funds_left, toward_parents
 from cluster.ledger.schema import AuditedValues, Feature
-from cluster.ledger.state import LedgerState, Stamped, TableSpec
+from cluster.ledger.state import Events, LedgerState, Stamped, TableSpec
 from cluster.protocol.booking import Booking, Seat
 from cluster.protocol.callers import ChangeContext, QuotaKey
 from cluster.protocol.records import Stored
@@ -122,7 +121,7 @@ def require_allowed(state: LedgerState, old: Booking | None, new: Booking, lease
     growth = +usage_change(old, new)
     growth += toward_parents(state, growth)
     for quota, added in growth.items():
-        total = state[TALLIES].get(quota, 0) + added
+        total = state[QUOTA_USAGE].get(quota, 0) + added
         weekly = capacity.gpu_hours_per_week
         if quota.kind == "gpu_time" and weekly is not None and total > weekly * HOUR_US:
             problem = (
@@ -153,7 +152,7 @@ def require_funds(state: LedgerState, quota: QuotaKey, nanos: int, leased: Lease
 def starts_refusal(state: LedgerState, at: datetime, loading: int = 0) -> str | None:
     """Returns why one more engine may not start in that hour, or None if it may."""
     most, quota = current_capacity(state).engine_starts_per_hour, engine_starts_quota(at)
-    if most is None or state[TALLIES].get(quota, 0) + loading < most:
+    if most is None or state[QUOTA_USAGE].get(quota, 0) + loading < most:
         return None
     problem = f"That needs an engine to start, and the hour from {quota.period} UTC has its {most} starts already"
     return _refusal(state, "engine_starts_per_hour", problem)

@@ -27,20 +27,19 @@ from cluster.control.capacity import current_capacity, starts_refusal
 from cluster.control.common import idempotency
 from cluster.control.common.gateways import GatewayRegistry
 from cluster.control.common.service import LEDGER, Cached, ClusterState
-from cluster.control.devices.records import DEVICES, blocked_devices, drained_devices
-from cluster.control.keys.budgets import toward_parents
+from cluster.control.devices import DEVICES, blocked_devices, drained_devices
 from cluster.control.keys.decisions import adopt_operator_key
+from cluster.control.keys.records import toward_parents
 from cluster.control.models.catalog import Catalog, read_catalog
 from cluster.control.models.records import ENGINE_LOADS, MODEL_CHANGES, PROFILES
 from cluster.control.registry import Services
-from cluster.control.snapshots.leases import LeaseManager
-from cluster.control.snapshots.publisher import Publisher
+from cluster.control.snapshots.publisher import LeaseManager, Publisher
 from cluster.control.snapshots.routes import RouteBuilder
 from cluster.control.timekeeper import keep_time
 from cluster.control.webhooks.notifier import Notifier
 from cluster.ledger.reader import Reader
-from cluster.ledger.records import Change, Events
-from cluster.ledger.state import Decide, LedgerState
+from cluster.ledger.records import Change
+from cluster.ledger.state import Decide, Events, LedgerState
 from cluster.ledger.writer import Writer
 from cluster.protocol.callers import BootInfo, ChangeContext
 from cluster.protocol.reconcile import ActualState, TargetState
@@ -141,14 +140,14 @@ class ControlPlane:
             sign_ins=self.services.sign_ins.by_cookie(),
             feeds=self.services.feeds.tenants_by_secret(),
             oidc=None if self.snapshot.read_only else self.config.oidc,
-            routes=self._routes.routes(target, actual, self.cluster.reconcile_status, self.state, limits, now),
+            routes=self._routes.routes(target, actual, self.cluster.status, self.state, limits, now),
             limits=limits,
             secret=self.boot.secret,
             ledger_node=self.boot.node,
             nodes=frozenset(actual.caches),
             handovers=self.gateways.handovers,
             recalled=frozenset(+self.leases.recalls),
-            settled=self.cluster.reconcile_status.settled,
+            settled=self.cluster.status.settled,
             draining=self.cluster.draining,
         )
         active = (booking.id for booking in target.bookings if booking.is_active)
@@ -215,7 +214,7 @@ class ControlPlane:
     def models(self) -> Mapping[str, ModelConfig]:
         return self.catalog.models
 
-    def offer_catalog(self) -> OfferCatalog:
+    def offers(self) -> OfferCatalog:
         actual, withheld = self.cluster.require_actual(), self.cluster.withheld
         devices, loads = self.state[DEVICES], self.state[ENGINE_LOADS]
         return OfferCatalog(

@@ -19,11 +19,10 @@ from cluster.config.schema import Config
 from cluster.config.secrets import require_oidc_secret, require_provider_keys
 from cluster.control.common.service import LEDGER
 from cluster.control.control_plane import ControlPlane, adopt_configuration
-from cluster.control.devices.records import DEVICES, drained_devices
+from cluster.control.devices import DEVICES, drained_devices
 from cluster.control.models.catalog import require_models_kept
 from cluster.control.webhooks.signing import require_secrets
-from cluster.ledger.records import Events
-from cluster.ledger.state import LedgerState
+from cluster.ledger.state import Events, LedgerState
 from cluster.protocol.callers import BootInfo
 from cluster.protocol.demand import GpuDemand, gpu_demand
 from cluster.protocol.devices import Device
@@ -58,7 +57,7 @@ class RestartCheckpoint:
     boot: BootInfo
     config: Config
     actual: ActualState | None
-    reconcile_status: ReconcileStatus
+    status: ReconcileStatus
 
     @classmethod
     def find(cls, paths: Paths, boot: BootInfo) -> "RestartCheckpoint | None":
@@ -126,27 +125,27 @@ class DriverSession:
         coming, actual = calendar.due(plane.clock() + ahead), plane.cluster.actual or ActualState()
         return gpu_demand(plane.models, coming, booked, actual, self._lacked_at, drained_devices(plane.state))
 
-    def note_observed(self, actual: ActualState, reconcile_status: ReconcileStatus) -> None:
+    def note_observed(self, actual: ActualState, status: ReconcileStatus) -> None:
         """Notes which models lack room, and saves a checkpoint if a device or an engine has changed state."""
         now = self._plane.driver_heard_at = self._plane.clock()
         engines = actual.engines if self._lacked_at else ()
         placed = {engine.spec.model.name for engine in engines if engine.state == "loading"}
         recent = {model: at for model, at in self._lacked_at.items() if now - at < _LACKING_FOR and model not in placed}
-        self._lacked_at = recent | dict.fromkeys(reconcile_status.lacking, now)
+        self._lacked_at = recent | dict.fromkeys(status.lacking, now)
         if not self._plane.is_deployed:
             return
         running = [
             (s.device.id, s.state, [(e.spec.id, e.state, e.generation) for e in s.engines]) for s in actual.devices
         ]
-        if (running, reconcile_status.settled) != self._saved:
-            self._saved = (running, reconcile_status.settled)
+        if (running, status.settled) != self._saved:
+            self._saved = (running, status.settled)
             try:
                 self._save_checkpoint(self._plane.boot, self._plane.config)
             except OSError as error:
                 logger.error("The ledger could not note what runs. %s", explain(error))
 
     def _save_checkpoint(self, boot: BootInfo, config: Config) -> None:
-        checkpoint = RestartCheckpoint(boot, config, self._plane.cluster.actual, self._plane.cluster.reconcile_status)
+        checkpoint = RestartCheckpoint(boot, config, self._plane.cluster.actual, self._plane.cluster.status)
         files.replace(self._paths.run / _CHECKPOINT_FILE, pickle.dumps(checkpoint))
 
 

@@ -13,9 +13,8 @@ from cluster.control.bookings.records import LIVE_BOOKINGS
 from cluster.control.common.service import Service
 from cluster.control.keys.decisions import effective_scope
 from cluster.control.keys.records import KEYS, owner_keys
-from cluster.ledger.records import Events
 from cluster.ledger.schema import Feature, Summary
-from cluster.ledger.state import LedgerState, TableSpec
+from cluster.ledger.state import Events, LedgerState, TableSpec
 from cluster.protocol.booking import Booking
 from cluster.protocol.callers import NO_FEED, Caller, ChangeContext, sha256
 from cluster.protocol.records import Stored

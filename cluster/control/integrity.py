@@ -15,9 +15,9 @@ from cluster.control.bookings.records import LIVE_BOOKINGS
 from cluster.control.capacity import CAPACITIES, CapacitySet
 from cluster.control.keys.records import KEYS
 from cluster.control.tenants import TenantCreated, recreate_missing
-from cluster.ledger.records import Event, Events
+from cluster.ledger.records import Event
 from cluster.ledger.repair import Repair
-from cluster.ledger.state import LedgerState
+from cluster.ledger.state import Events, LedgerState
 from cluster.protocol.booking import Booking
 from cluster.protocol.records import UsageShipped
 

@@ -3,7 +3,7 @@
 A booking that cannot move stays where it is, and is not charged for the time that it loses.
 """
 
-from collections.abc import Generator, Iterable
+from collections.abc import Iterable
 from dataclasses import asdict
 from datetime import datetime, timedelta
 from typing import Literal
@@ -17,12 +17,11 @@ from cluster.common.units import Instant, format_time
 from cluster.control.bookings.records import LIVE_BOOKINGS, BookingMoved
 from cluster.control.bookings.relocation import affected_by, relocate
 from cluster.control.bookings.sale import start_of
-from cluster.control.common.confirmations import Preview, code_for, confirmed
+from cluster.control.common.confirmations import Planned, Preview, code_for, confirmed
 from cluster.control.common.service import Service
-from cluster.control.devices.records import BLOCKS, DEVICES
-from cluster.ledger.records import Event, Events
+from cluster.control.devices import BLOCKS, DEVICES
 from cluster.ledger.schema import Feature, Summary
-from cluster.ledger.state import LedgerState
+from cluster.ledger.state import Events, LedgerState
 from cluster.protocol.booking import BookingState, DeviceBlock
 from cluster.protocol.callers import ChangeContext
 from cluster.protocol.records import Stored
@@ -64,7 +63,7 @@ FEATURE = Feature(BlockSet | BlockEnded, _apply, [], _summarize)
 # Decisions
 
 
-def set_block(state: LedgerState, offer_catalog: OfferCatalog, wanted: DeviceBlock, now: datetime) -> Events:
+def set_block(state: LedgerState, catalog: OfferCatalog, wanted: DeviceBlock, now: datetime) -> Events:
     """Blocks devices, and moves the bookings that have not begun. `wanted` may name nodes as well as devices."""
     known = {seen.value.device: seen.value.node for seen in state[DEVICES].values()}
     for name in wanted.devices:
@@ -72,7 +71,7 @@ def set_block(state: LedgerState, offer_catalog: OfferCatalog, wanted: DeviceBlo
             raise NotFound("device_not_found", f"There is no device or node {name[:128]!r}. See `slotbook status`.")
     devices = tuple(device for device, node in known.items() if device in wanted.devices or node in wanted.devices)
     yield BlockSet(block=wanted.id, devices=devices, start=wanted.start, end=wanted.end, reason=wanted.reason)
-    yield from relocate(state, offer_catalog, affected_by(state, state[BLOCKS][wanted.id], now), now)
+    yield from relocate(state, catalog, affected_by(state, state[BLOCKS][wanted.id], now), now)
 
 
 def find_block(state: LedgerState, block_id: str) -> DeviceBlock:
@@ -156,10 +155,10 @@ class MaintenanceService(Service):
     ) -> MaintenanceView:
         name, moved = new_id("mnt"), list[str]()
 
-        def plan(state: LedgerState, now: datetime) -> Generator[Event, None, MaintenancePreview]:
+        def plan(state: LedgerState, now: datetime) -> Planned[MaintenancePreview]:
             wanted = DeviceBlock(name, devices, begins := start_of(start, now), begins + duration, reason)
             moved.clear()
-            for event in set_block(state, self.context.offer_catalog(), wanted, now):
+            for event in set_block(state, self.context.offers(), wanted, now):
                 moved.extend([event.booking] if isinstance(event, BookingMoved) else [])
                 yield event
             view = maintenance_view(state, state[BLOCKS][name], now, moved)

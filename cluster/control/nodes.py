@@ -4,7 +4,7 @@ A drain only takes the node's devices off sale. `bookings/relocation.py` then mo
 """
 
 from collections import defaultdict
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
 from functools import partial
@@ -18,11 +18,10 @@ from cluster.common.errors import NotFound
 from cluster.common.units import format_time
 from cluster.control.bookings.records import LIVE_BOOKINGS
 from cluster.control.bookings.relocation import evacuate
-from cluster.control.common.confirmations import Preview, code_for, confirmed
+from cluster.control.common.confirmations import Planned, Preview, code_for, confirmed
 from cluster.control.common.service import Service
-from cluster.control.devices.records import DEVICES, DRAINS, DeviceSeen, devices_of
+from cluster.control.devices import DEVICES, DRAINS, DeviceSeen, devices_of
 from cluster.control.maintenance import AffectedBooking, confirmed_terms
-from cluster.ledger.records import Event
 from cluster.ledger.schema import Feature, Summary
 from cluster.ledger.state import LedgerState
 from cluster.protocol.booking import NEVER, Booking, DeviceBlock
@@ -72,13 +71,13 @@ FEATURE = Feature(DrainBegun | DrainUndone, _apply, [], _summarize, also_applies
 
 
 def _forecast(
-    state: LedgerState, offer_catalog: OfferCatalog, node: str, now: datetime
+    state: LedgerState, catalog: OfferCatalog, node: str, now: datetime
 ) -> tuple[list[Booking], list[Booking]]:
     """Returns the bookings that will move off a drained node, as they will then be, and those that will stay."""
-    devices, lost = devices_of(state, node), offer_catalog.bookable.actual.out_of_service(state[DEVICES])
+    devices, lost = devices_of(state, node), catalog.bookable.actual.out_of_service(state[DEVICES])
     there = state[Calendar].bookings_on(devices)
     with state.trial():
-        state.follow(evacuate(state, offer_catalog, lost, now, thorough=True), now, actor="")
+        state.follow(evacuate(state, catalog, lost, now, thorough=True), now, actor="")
         moved = [
             state[LIVE_BOOKINGS][booking.id]
             for booking in there
@@ -188,10 +187,7 @@ def _holding_up(bookings: Sequence[Booking], engines: Sequence[NodeEngine], *, i
 
 class NodeService(Service):
     async def all(self) -> list[NodeView]:
-        actual, autoscales = (
-            self.context.cluster.require_actual(),
-            self.context.config.cluster.autoscale is not None,
-        )
+        actual, autoscales = (self.context.cluster.require_actual(), self.context.config.cluster.autoscale is not None)
         return [] if self.context.snapshot.read_only else node_views(self.state, actual, autoscales=autoscales)
 
     async def get(self, name: str) -> NodeView:
@@ -210,12 +206,12 @@ class NodeService(Service):
             origin, node, lambda state, now: [DrainUndone(node=node)] if _is_drained(state, node) else []
         )
 
-    def _drain(self, node: str, state: LedgerState, now: datetime) -> Generator[Event, None, DrainPreview]:
+    def _drain(self, node: str, state: LedgerState, now: datetime) -> Planned[DrainPreview]:
         if not _is_drained(state, node):
             yield DrainBegun(node=node)
         moved, staying = (
             [AffectedBooking(**vars(b)) for b in bookings]
-            for bookings in _forecast(state, self.context.offer_catalog(), node, now)
+            for bookings in _forecast(state, self.context.offers(), node, now)
         )
         code = code_for("drain", node, confirmed_terms(moved), confirmed_terms(staying))
         return DrainPreview(moved=moved, affected=staying, confirmation=code)

@@ -52,7 +52,7 @@ class ReadOnlyLedger(Ledger):
         plane = self.plane
         # Reports are as of the last record, since what has happened after it is not known here.
         plane.clock = lambda: plane.state.status.changed_at or utc_now()
-        plane.cluster.actual, plane.cluster.reconcile_status = ActualState(), ReconcileStatus(settled=True)
+        plane.cluster.actual, plane.cluster.status = ActualState(), ReconcileStatus(settled=True)
         plane.services.sign_ins = _TemporarySignIns(plane)
         plane.publisher.publish(read_only=True)
         plane.publish()

@@ -7,13 +7,12 @@ from cluster.control.bookings.service import BookingService
 from cluster.control.calendar import CalendarService
 from cluster.control.common import idempotency
 from cluster.control.common.service import ServiceContext
-from cluster.control.devices.records import FEATURE
-from cluster.control.devices.views import DeviceService
+from cluster.control.devices import FEATURE, DeviceService
 from cluster.control.keys import records as keys
 from cluster.control.keys.service import KeyService
 from cluster.control.metrics import MetricsService
 from cluster.control.models import records as models
-from cluster.control.models.service import ModelService
+from cluster.control.models.views import ModelService
 from cluster.control.reports.service import ReportService
 from cluster.ledger.schema import Schema
 

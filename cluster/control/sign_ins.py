@@ -16,9 +16,8 @@ from cluster.control.accounts import find_tenant
 from cluster.control.common.service import Cached, Service, ServiceContext
 from cluster.control.keys.decisions import copy_limits, require_working
 from cluster.control.keys.records import KEYS, Key, KeyCreated, describe_key
-from cluster.ledger.records import Events
 from cluster.ledger.schema import Feature, Summary
-from cluster.ledger.state import Decide, LedgerState, TableSpec
+from cluster.ledger.state import Decide, Events, LedgerState, TableSpec
 from cluster.protocol.callers import (
     OPERATOR,
     WRONG_KEY,

@@ -12,7 +12,7 @@ from cluster.common.units import LARGEST_NANOS, format_nanos
 from cluster.control import feeds
 from cluster.control.accounts import (
     ACCOUNTS,
-    TALLIES,
+    QUOTA_USAGE,
     TENANTS,
     Tenant,
     account_nanos,
@@ -21,10 +21,9 @@ from cluster.control.accounts import (
     transfer,
 )
 from cluster.control.common.service import Service
-from cluster.control.keys.budgets import THIS_MONTH, funds_left
-from cluster.ledger.records import Events
+from cluster.control.keys.records import THIS_MONTH, funds_left
 from cluster.ledger.schema import AuditedValues, Feature, Summary
-from cluster.ledger.state import LedgerState
+from cluster.ledger.state import Events, LedgerState
 from cluster.protocol.callers import ChangeContext, QuotaKey, month_of
 from cluster.protocol.records import Stored
 
@@ -89,7 +88,7 @@ def _audited_values(event: TenantEvent) -> AuditedValues | None:
     return None
 
 
-FEATURE = Feature(TenantEvent, _apply, [TENANTS, ACCOUNTS, TALLIES], _summarize, audited_values=_audited_values)
+FEATURE = Feature(TenantEvent, _apply, [TENANTS, ACCOUNTS, QUOTA_USAGE], _summarize, audited_values=_audited_values)
 
 # Decisions
 
@@ -109,9 +108,7 @@ def add_credit(state: LedgerState, name: str, nanos: int) -> Events:
         raise Conflict("not_prepaid", f"Tenant {name} is metered, so it has no balance to add to.")
     if not 0 < nanos <= LARGEST_NANOS + account_nanos(state, name, "credit"):
         raise Invalid(
-            "invalid_amount",
-            f"Add more than 0, and in all no more than {format_nanos(LARGEST_NANOS)}.",
-            param="amount",
+            "invalid_amount", f"Add more than 0, and in all no more than {format_nanos(LARGEST_NANOS)}.", param="amount"
         )
     yield CreditAdded(tenant=name, nanos=nanos)
 
@@ -155,7 +152,7 @@ def tenant_view(state: LedgerState, tenant: Tenant, now: datetime) -> TenantView
         has_feed=feeds.working_feed(state, tenant.name, now) is not None,
         feed_owner_keys=list(feeds.feed_owner_keys(state, tenant.name)),
         monthly_budget_nanos=tenant.monthly_nanos,
-        month_nanos=state[TALLIES].get(QuotaKey("spend", tenant.name, "", month_of(now)), 0),
+        month_nanos=state[QUOTA_USAGE].get(QuotaKey("spend", tenant.name, "", month_of(now)), 0),
     )
 
 

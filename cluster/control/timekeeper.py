@@ -5,13 +5,13 @@ from datetime import datetime, timedelta
 from cluster.booking.calendar import Calendar
 from cluster.control import maintenance
 from cluster.control.bookings import progress
-from cluster.control.bookings.relocation import Rescue
+from cluster.control.bookings.relocation import Relocator
 from cluster.control.bookings.uptime import Uptime
 from cluster.control.common.service import ServiceContext
-from cluster.control.devices.records import record_devices
+from cluster.control.devices import record_devices
 from cluster.control.models.catalog import record_loads
-from cluster.ledger.records import Events, StillServing
-from cluster.ledger.state import LedgerState
+from cluster.ledger.records import StillServing
+from cluster.ledger.state import Events, LedgerState
 
 _FRESH_FOR = timedelta(seconds=1)
 
@@ -20,7 +20,7 @@ class Timekeeper:
     def __init__(self, context: ServiceContext) -> None:
         self._context = context
         self.uptime = Uptime()
-        self._rescue = Rescue(self.uptime)
+        self._relocator = Relocator(self.uptime)
         self.awake_at = context.clock()
         """This is when the ledger last ran. A long gap since then counts as downtime for the active bookings."""
         self.observed_at: datetime | None = None
@@ -33,7 +33,7 @@ class Timekeeper:
         """
         context, cluster = self._context, self._context.cluster
         if last_write_failed:
-            self._rescue = Rescue(self.uptime)
+            self._relocator = Relocator(self.uptime)
             yield StillServing()  # There may be nothing else to write, and only a write shows that writes work again.
         for booking in state[Calendar].due(now):
             yield from self.uptime.unrecorded(booking)
@@ -43,14 +43,14 @@ class Timekeeper:
         if cluster.actual and self.observed_at and now - self.observed_at <= _FRESH_FOR:
             yield from record_devices(state, cluster.actual)
             yield from record_loads(state, context.models, cluster.actual)
-            yield from self._rescue.step(state, offer_catalog := context.offer_catalog(), now)
+            yield from self._relocator.step(state, catalog := context.offers(), now)
             yield from progress.follow_replicas(
-                state, offer_catalog, context.target_state(), cluster.reconcile_status, self.uptime, now
+                state, catalog, context.target_state(), cluster.status, self.uptime, now
             )
             cluster.to_profile = {
                 model: (device_type, until)
                 for model, (device_type, until) in cluster.to_profile.items()
-                if now < until and (offer := offer_catalog.of_type(model, device_type)) and not offer.speeds
+                if now < until and (offer := catalog.of_type(model, device_type)) and not offer.speeds
             }
 
 

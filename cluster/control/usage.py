@@ -13,11 +13,11 @@ from pydantic import TypeAdapter
 from cluster.booking.usage import SpeedHistory, spend_of_runs
 from cluster.control import sums
 from cluster.control.accounts import TENANTS, account_nanos, transfer
-from cluster.control.keys.budgets import count_spending
+from cluster.control.keys.records import count_spending
 from cluster.control.tenants import recreate_missing
-from cluster.ledger.records import Event, Events
+from cluster.ledger.records import Event
 from cluster.ledger.schema import Feature
-from cluster.ledger.state import ChangedRows, LedgerState, TableSpec
+from cluster.ledger.state import ChangedRows, Events, LedgerState, TableSpec
 from cluster.protocol.records import UsageRecord, UsageShipped
 
 SHIPPED = TableSpec("shipped", str, int, in_snapshot=False)

@@ -77,7 +77,7 @@ class Driver:
         """Polls the gateways' latest heartbeats until they meet `condition`."""
         while True:
             with suppress(Unavailable):  # Ray is restarting the ledger.
-                if condition(await self._ledger.gateway_reports()):
+                if condition(await self._ledger.gateway_heartbeats()):
                     return
             await asyncio.sleep(0.05)
 

@@ -44,7 +44,7 @@ def count_unnumbered_lines(damaged: bytearray, line_bytes: int) -> int:
 
 @dataclass
 class OldProjection:
-    """Reads the projection that another release left, which may be the only sign of a record that was since lost.
+    """This is the projection that another release left, which may be the only sign of a record that was lost.
 
     It keeps no copies of records, so a repair works from its audit log. That recovers everything except usage,
     `Idempotency-Key`s, fingerprints and profiles.

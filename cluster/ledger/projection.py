@@ -144,11 +144,11 @@ class Projection:
 
     def _save(self, table: Table[Any, Any], key: Any) -> None:
         if key not in table:
-            self.db.execute("DELETE FROM books WHERE name = ? AND key = ?", (table.spec.name, repr(key)))
+            self.db.execute("DELETE FROM books WHERE name = ? AND key = ?", (table.spec.name, table.spec.key_text(key)))
             return
         row = table.spec.row.dump_json((key, table[key]))
         self.db.execute(
             "INSERT INTO books VALUES (?, ?, ?, ?) "
             "ON CONFLICT DO UPDATE SET row = excluded.row, crc32 = excluded.crc32",
-            (table.spec.name, repr(key), row, zlib.crc32(row)),
+            (table.spec.name, table.spec.key_text(key), row, zlib.crc32(row)),
         )

@@ -4,7 +4,6 @@ All three are stored for ever. Add events and optional fields, but never change 
 defines its own events; the two here are about the log itself.
 """
 
-from collections.abc import Iterator
 from typing import Any, Generic, Literal
 
 from typing_extensions import TypeVar
@@ -14,7 +13,6 @@ from cluster.protocol.records import Stored
 
 Event = Stored
 """An event is a frozen model whose `type` field names its kind in the log."""
-Events = Iterator[Event]
 
 E = TypeVar("E", default=Any)
 

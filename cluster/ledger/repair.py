@@ -18,9 +18,9 @@ from cluster.common.units import format_time
 from cluster.ledger.log import DamagedLog, Log, Position, previous_of, replace_record, wrap
 from cluster.ledger.migrations import OldProjection
 from cluster.ledger.projection import Projection
-from cluster.ledger.records import Change, Event, Events, Record
+from cluster.ledger.records import Change, Event, Record
 from cluster.ledger.schema import Schema
-from cluster.ledger.state import LedgerState
+from cluster.ledger.state import Events, LedgerState
 from cluster.ledger.stores import Store, name_of
 
 _UNKNOWN = (

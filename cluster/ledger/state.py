@@ -19,6 +19,7 @@ from cluster.ledger.records import Change, Event
 K = TypeVar("K")
 V = TypeVar("V")
 
+Events = Iterator[Event]
 Apply = Callable[["LedgerState", Any, datetime, str], None]
 """A function of this type changes the state for one event, given the time and the actor of its change."""
 Decide = Callable[["LedgerState", datetime], Iterable[Event]]
@@ -58,8 +59,14 @@ class TableSpec(Generic[K, V]):
     """Tables that name the same class share one instance of it, which is read as `state[TheClass]`."""
     keep_for: timedelta | None = None
     """Rows are dropped once they are this old. The values must be `Stamped`, and be added in order of time."""
+    key_label: str = ""
+    """If the key is a named tuple, the projection's text for it begins with this label, which is stored data too."""
     in_snapshot: bool = True
     """A change to the table makes the ledger build a new snapshot for the gateways, unless this is false."""
+
+    def key_text(self, key: K) -> str:
+        """Returns the text by which the projection finds a row. It does not depend on the name of the key's class."""
+        return self.key_label + repr(key).removeprefix(self.key.__name__)
 
     @cached_property
     def row(self) -> TypeAdapter[tuple[K, V]]:

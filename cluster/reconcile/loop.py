@@ -33,7 +33,7 @@ class LedgerClient(Protocol):
 
     async def observe(self, actual: ActualState, status: ReconcileStatus, /) -> None: ...
 
-    async def note_figures(self, samples: Sequence[MetricSample], /) -> None: ...
+    async def report_metrics(self, samples: Sequence[MetricSample], /) -> None: ...
 
 
 @dataclass
@@ -116,7 +116,7 @@ class Reconciler:
     async def _send_metrics(self) -> None:
         if time.monotonic() - self._metrics_sent_s >= _METRICS_EVERY_S:
             self._metrics_sent_s = time.monotonic()
-            await self._ledger.note_figures(self._metrics.samples())
+            await self._ledger.report_metrics(self._metrics.samples())
 
     def _begin(self, step: steps.Step) -> asyncio.Task[None] | None:
         """Starts a task for the step, unless it is still running or is pausing after a failure."""

@@ -1,4 +1,4 @@
-"""A ledger from which the control routes return their largest bodies."""
+"""This module writes a ledger from which the control routes return their largest bodies."""
 
 from collections.abc import Iterable
 from datetime import datetime, timedelta
@@ -6,7 +6,7 @@ from typing import Any
 
 from cluster.common.paths import Paths
 from cluster.control.bookings.records import BookingEnded, BookingMade
-from cluster.control.devices.records import DeviceSeen
+from cluster.control.devices import DeviceSeen
 from cluster.control.feeds import FeedSet
 from cluster.control.keys.records import KeyCreated, KeyRevoked
 from cluster.control.registry import SCHEMA
@@ -22,7 +22,7 @@ _DAYS = 199
 
 
 def routes(now: datetime) -> list[str]:
-    """For an operator's key. The feed needs none."""
+    """Returns the routes with large bodies. All need an operator's key, except for the feed."""
     reports = [
         f"usage?tenant={TENANT}&group_by=tenant,day,key,model,tier",
         f"earnings?group_by=node,device,day&from={(now - timedelta(days=_DAYS - 2)).date()}",

@@ -22,7 +22,7 @@ from cluster.protocol.callers import Caller
 from cluster.protocol.snapshot import READ_ONLY
 from serve_app.api import cookies
 from serve_app.api.control import feeds, scrape
-from serve_app.api.control.dependencies import Nodes
+from serve_app.api.control.dependencies import NodeFinder
 from serve_app.api.fastapi_app import build_api
 from serve_app.api.protocol import ClientCall
 from serve_app.api.protocols import PROTOCOLS, RUN_PATHS
@@ -49,7 +49,7 @@ _SECONDS = re.compile(r"[0-9]{0,9}\.?[0-9]{1,20}")
 class App:
     """One gateway's HTTP interface. It turns a refusal that is raised anywhere below it into the answer."""
 
-    def __init__(self, gateway: Gateway, nodes: Nodes, run_store: Store) -> None:
+    def __init__(self, gateway: Gateway, nodes: NodeFinder, run_store: Store) -> None:
         self._gateway = gateway
         self._protocols = {protocol: protocol(gateway, run_store) for protocol in PROTOCOLS}
         self._body_limiter = BodyLimiter()

@@ -10,7 +10,7 @@ from starlette.exceptions import HTTPException
 from cluster.common.errors import Invalid, Refusal, Unavailable
 from serve_app.api import openapi
 from serve_app.api.control import audit, bookings, feeds, fleet, maintenance, reports, scrape, tenants
-from serve_app.api.control.dependencies import Nodes, TheGateway
+from serve_app.api.control.dependencies import NodeFinder, TheGateway
 from serve_app.api.protocol import ApiProtocol
 from serve_app.api.protocols import PROTOCOLS
 from serve_app.api.sign_in import oidc_routes
@@ -21,7 +21,7 @@ from serve_app.console import routes as console
 from serve_app.gateway.gateway import Gateway
 
 
-def build_api(gateway: Gateway, nodes: Nodes, protocols: Mapping[type[ApiProtocol], ApiProtocol]) -> FastAPI:
+def build_api(gateway: Gateway, nodes: NodeFinder, protocols: Mapping[type[ApiProtocol], ApiProtocol]) -> FastAPI:
     # There are no documentation pages, since they load their scripts from another host.
     api = FastAPI(title="Slotbook", version=version("slotbook"), docs_url=None, redoc_url=None)
     api.state.gateway, api.state.nodes, api.state.protocols = gateway, nodes, protocols

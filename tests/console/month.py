@@ -8,7 +8,7 @@ from itertools import count, groupby
 from cluster.booking.pricing import time_charge
 from cluster.config.gateway import LONGEST_GRACE
 from cluster.control.bookings.records import BookingChecked, BookingEnded, BookingMade, BookingStarted
-from cluster.control.devices.records import DeviceSeen
+from cluster.control.devices import DeviceSeen
 from cluster.control.keys.records import KeyCreated
 from cluster.control.registry import SCHEMA
 from cluster.control.tenants import CreditAdded, TenantCreated

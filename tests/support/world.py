@@ -1,4 +1,4 @@
-"""A real ledger, plan and admission on a fake clock, around devices whose engines only pretend to load."""
+"""A world is a real ledger, plan and scheduler on a fake clock, around devices whose engines only pretend to load."""
 
 from dataclasses import replace
 from datetime import timedelta
@@ -13,7 +13,7 @@ from cluster.control.actor import Ledger
 from cluster.control.bookings.history import booking_ids, look_up_booking
 from cluster.control.bookings.records import LIVE_BOOKINGS
 from cluster.control.bookings.sale import BookingRequest
-from cluster.control.devices.records import BLOCKS
+from cluster.control.devices import BLOCKS
 from cluster.control.models.records import PROFILES
 from cluster.protocol.booking import Seat
 from cluster.protocol.callers import OPERATOR, BootInfo, Caller, ChangeContext
@@ -27,15 +27,15 @@ from serve_app.scheduler.pool import Pool
 from tests.support.builders import NOW, FakeClock, actual_state, after, gpu, model
 
 BERLIN = ZoneInfo("Europe/Berlin")
-ASK = ChangeContext(OPERATOR)
+AS_OPERATOR = ChangeContext(OPERATOR)
 AS_ACME = ChangeContext(Caller("acme-key", "acme"))
 PROFILE = Profile({1: 100, 2: 80, 4: 50}, 1000)
-"""For sale, less the margin: 90, 72, 55.38 and 45."""
+"""Less the margin, this sells 90, 72, 55.38 and 45 tokens/s to each of 1 to 4 streams."""
 PRICES = {"input_mtok": "1", "output_mtok": "2", "seat_tok_s_hour": "0.01"}
 MODELS = [model(name, gib=20, min_replicas=0, prices=PRICES) for name in ("m", "other")]
 PAIR = model("pair", gpus=2, min_replicas=0, prices=PRICES)
 MINUTE = 60_000_000
-"""In nanos, at 3.60 an hour."""
+"""This is the price of a minute in nanos, at 3.60 an hour."""
 
 
 def booking_in(reader, booking_id):
@@ -56,23 +56,27 @@ class World:
         self.load_s, self.check, self.generation, self.gateway = 10, "passed", 0, "gateway"
         self.steps = []
         self.dead, self.silent = set(), set()
-        """Nodes: those that are absent from what is observed, and those whose owners do not answer."""
+        """Dead nodes are absent from what is observed, and the owners on silent nodes do not answer."""
+
+    @property
+    def services(self):
+        return self.ledger.plane.services
 
     async def open(self, boot=None, operator_sha256=None):
-        """As a start of Slotbook, unless `boot` is the last one's: then only the ledger restarts."""
+        """Starts Slotbook. If `boot` is that of the last start, only the ledger restarts."""
         if boot is None:
             self.engines, self.pools = {}, {}
         self.boot = boot or BootInfo(new_id("boot"), operator_sha256)
         self.ledger = Ledger(self.config, self.paths, self.boot, self.clock)
-        await self.ledger.close()  # its own timer is on real time
-        self.state, self.services = self.ledger.plane.state, self.ledger.plane.services
+        await self.ledger.close()  # Its own timer runs on real time.
+        self.state = self.ledger.plane.state
         await self.look()
         if "acme" not in self.state[TENANTS]:
-            await self.services.tenants.create(ASK, "acme", None)
+            await self.services.tenants.create(AS_OPERATOR, "acme", None)
         return self
 
     async def look(self):
-        """One turn of the gateway and the reconciler."""
+        """Runs one turn of the gateway and of the reconciler."""
         self.engines = {name: e for name, e in self.engines.items() if e.spec.devices[0].node not in self.dead}
         await self._report()
         for name, engine in self.engines.items():
@@ -88,7 +92,7 @@ class World:
         await self.ledger.observe(seen, decided.status)
 
     async def run(self, seconds=0, minutes=0, days=0, step_s=1):
-        """Time passes in small steps near anything that happens, and in leaps elsewhere."""
+        """Lets time pass, in small steps near anything that happens and in leaps elsewhere."""
         until = self.clock() + timedelta(days, seconds, minutes=minutes)
         while self.clock() < until:
             now, live = self.clock(), self.state[LIVE_BOOKINGS].values()
@@ -103,11 +107,13 @@ class World:
             for _ in range(1 + (self.clock() in moments)):
                 await self.look()
 
-    async def book(self, name="m", at=None, minutes=10, rate=None, streams=1, ask=ASK, tenant="acme", **fields):
-        """`at` is in minutes after NOW."""
+    async def book(
+        self, name="m", at=None, minutes=10, rate=None, streams=1, origin=AS_OPERATOR, tenant="acme", **fields
+    ):
+        """Books a model. `at` is in minutes after NOW."""
         start, seat = None if at is None else after(minutes=at), rate and Seat(rate, streams)
         return await self.services.bookings.book(
-            ask, BookingRequest(tenant, name, timedelta(minutes=minutes), start, seat, **fields)
+            origin, BookingRequest(tenant, name, timedelta(minutes=minutes), start, seat, **fields)
         )
 
     async def active(self, *arguments, **keywords):
@@ -118,7 +124,7 @@ class World:
         return booking
 
     async def profile(self, name="m"):
-        await self.services.bookings.cancel(ASK, (await self.active(name)).id)
+        await self.services.bookings.cancel(AS_OPERATOR, (await self.active(name)).id)
         assert self.state[PROFILES]
 
     async def view(self, booking):

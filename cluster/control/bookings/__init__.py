@@ -4,7 +4,7 @@ A booking travels through these modules in order:
 
 - `service.py` takes the request, and `sale.py` prices it and finds it a place;
 - `records.py` applies the events, and holds the price;
-- `progress.py` and `lifecycle.py` start and end it, going by `health.py`, while `uptime.py` notes its outages;
+- `progress.py` and `lifecycle.py` start and end it, going by its replica's health in `uptime.py`;
 - `relocation.py` moves it when its device leaves service;
 - `history.py` keeps it in the projection once it has ended.
 """

@@ -1,7 +1,7 @@
 """The projection lists every booking ever made, keeps those that have ended, and knows on which devices they ran."""
 
 import sqlite3
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from datetime import datetime, timedelta
 from typing import NamedTuple
@@ -9,11 +9,23 @@ from typing import NamedTuple
 from pydantic import TypeAdapter
 
 from cluster.booking.calendar import microseconds
+from cluster.booking.pricing import charged, with_misses
+from cluster.booking.usage import usage_change
+from cluster.config.gateway import LONGEST_GRACE
 from cluster.control import sums
-from cluster.control.bookings.records import ENDED_BOOKINGS, LATE_MISSES, BookingMade, MissesCredited, recent_booking
+from cluster.control.bookings.records import (
+    ENDED_BOOKINGS,
+    LATE_MISSES,
+    LIVE_BOOKINGS,
+    BookingMade,
+    MissesCredited,
+    missed_ms,
+    recent_booking,
+)
 from cluster.ledger.records import Event
-from cluster.ledger.state import ChangedRows, LedgerState
+from cluster.ledger.state import ChangedRows, Events, LedgerState
 from cluster.protocol.booking import Assignment, Booking, BookingState
+from cluster.protocol.records import UsageShipped
 
 SQL = """
     CREATE TABLE IF NOT EXISTS bookings (
@@ -27,6 +39,7 @@ SQL = """
 """
 
 _BOOKING = TypeAdapter(Booking)
+_MILLISECOND = timedelta(milliseconds=1)
 
 
 class DeviceTime(NamedTuple):
@@ -82,11 +95,11 @@ def ended_on(db: sqlite3.Connection, device: str, start: datetime, end: datetime
     return list(map(DeviceTime._make, db.execute(query, (device, microseconds(start), microseconds(end), limit))))
 
 
-def with_credit(credit: MissesCredited | None, booking: Booking) -> Booking:
+def _after_credit(credit: MissesCredited | None, booking: Booking) -> Booking:
     """Returns a booking as a late credit leaves it, whether or not it shows that credit already."""
     if not credit:
         return booking
-    return replace(booking, missed=timedelta(milliseconds=credit.missed_ms), settled_nanos=credit.settled_nanos)
+    return replace(booking, missed=credit.missed_ms * _MILLISECOND, settled_nanos=credit.settled_nanos)
 
 
 def project(db: sqlite3.Connection, events: Sequence[Event], changed: ChangedRows) -> None:
@@ -97,7 +110,7 @@ def project(db: sqlite3.Connection, events: Sequence[Event], changed: ChangedRow
         if table.spec is ENDED_BOOKINGS and key in table:
             _save_ended(db, table[key].value)
         elif table.spec is LATE_MISSES and (booking := _ended_booking(db, key)):
-            _save_ended(db, with_credit(table[key], booking))
+            _save_ended(db, _after_credit(table[key], booking))
 
 
 def _save_ended(db: sqlite3.Connection, booking: Booking) -> None:
@@ -119,3 +132,33 @@ def _save_ended(db: sqlite3.Connection, booking: Booking) -> None:
 def _ended_booking(db: sqlite3.Connection, booking_id: str) -> Booking | None:
     found = db.execute("SELECT ended FROM bookings WHERE id = ? AND ended NOT NULL", (booking_id,)).fetchone()
     return _BOOKING.validate_json(found[0]) if found else None
+
+
+def with_late_credits(state: LedgerState, db: sqlite3.Connection, events: Iterable[Event], now: datetime) -> Events:
+    """Passes the events on, and puts before each batch of usage the late credits that it calls for.
+
+    A seat's misses are credited however late they arrive, as they may from a gateway's journal after a crash. While the
+    ledger state has a booking, applying its usage credits them. After that only the projection has the booking, so the
+    credit is worked out here and recorded as an event.
+    """
+    for event in events:
+        for name, ms in (missed_ms(event.runs) if isinstance(event, UsageShipped) else {}).items():
+            is_kept = name in state[LIVE_BOOKINGS] or (
+                name in state[ENDED_BOOKINGS] and state[ENDED_BOOKINGS][name].at >= now - LONGEST_GRACE
+            )
+            if not is_kept and (booking := look_up_booking(state, db, name)):
+                yield _credit(_after_credit(state[LATE_MISSES].get(name), booking), ms * _MILLISECOND, now)
+        yield event
+
+
+def _credit(old: Booking, missed: timedelta, now: datetime) -> MissesCredited:
+    new = with_misses(old, missed, now)
+    changes = usage_change(old, new).items()
+    return MissesCredited(
+        booking=new.id,
+        tenant=new.tenant,
+        key=new.made_by,
+        credit_nanos={quota.period: -nanos for quota, nanos in changes if quota.kind == "spend" and quota.key},
+        missed_ms=new.missed // _MILLISECOND,
+        settled_nanos=charged(new, now),
+    )

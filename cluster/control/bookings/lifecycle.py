@@ -4,9 +4,9 @@ from collections.abc import Callable
 from datetime import datetime, timedelta
 
 from cluster.booking.pricing import charged, paid_until
-from cluster.control.bookings.health import ReplicaHealth
 from cluster.control.bookings.records import BookingAdvanced, BookingChecked, BookingEnded, BookingStarted
-from cluster.ledger.records import Events
+from cluster.control.bookings.uptime import ReplicaHealth
+from cluster.ledger.state import Events
 from cluster.protocol.booking import Booking, FinalState
 
 MUST_START_WITHIN = timedelta(minutes=15)

@@ -7,14 +7,13 @@ from cluster.booking.calendar import Calendar
 from cluster.booking.draft import CalendarDraft, PlacementRequest
 from cluster.booking.offers import OfferCatalog
 from cluster.control.bookings import lifecycle
-from cluster.control.bookings.health import STOPPED, HealthIndex
 from cluster.control.bookings.records import LIVE_BOOKINGS
 from cluster.control.bookings.relocation import relocate
-from cluster.control.bookings.uptime import Uptime, interrupt
-from cluster.control.devices.records import BLOCKS, DEVICES, DRAINS
+from cluster.control.bookings.uptime import STOPPED, HealthIndex, Uptime, interrupt
+from cluster.control.devices import BLOCKS, DEVICES, DRAINS
 from cluster.ledger import migrations
-from cluster.ledger.records import Events, LedgerOpened, StillServing
-from cluster.ledger.state import LedgerState
+from cluster.ledger.records import LedgerOpened, StillServing
+from cluster.ledger.state import Events, LedgerState
 from cluster.protocol.booking import Booking
 from cluster.protocol.heartbeat import LEASE_S
 from cluster.protocol.reconcile import ReconcileStatus, TargetState
@@ -57,23 +56,21 @@ def note_still_serving(state: LedgerState, now: datetime) -> Events:
 
 def follow_replicas(
     state: LedgerState,
-    offer_catalog: OfferCatalog,
+    catalog: OfferCatalog,
     target: TargetState,
-    reconcile_status: ReconcileStatus,
+    status: ReconcileStatus,
     uptime: Uptime,
     now: datetime,
 ) -> Events:
     """Starts, interrupts, resumes or fails each booking that is due, according to how its replica is doing."""
-    lost = offer_catalog.bookable.actual.out_of_service(state[DEVICES])
+    lost = catalog.bookable.actual.out_of_service(state[DEVICES])
     if lost:
-        yield from relocate(
-            state, offer_catalog, (b for b in state[Calendar].due(now) if lost.intersection(b.devices)), now
-        )
-    health = HealthIndex(target, offer_catalog.bookable.actual)
+        yield from relocate(state, catalog, (b for b in state[Calendar].due(now) if lost.intersection(b.devices)), now)
+    health = HealthIndex(target, catalog.bookable.actual)
     due = state[Calendar].due(now)
     for booking in due:
         # The plan may be from before the booking moved.
-        problem = reconcile_status.bookings.get((booking.id, booking.devices))
+        problem = status.bookings.get((booking.id, booking.devices))
         if booking.is_active:
             uptime.observe(booking, health.of(booking), now)
             yield from uptime.unrecorded(booking)

@@ -13,7 +13,7 @@ from cluster.booking.usage import usage_change
 from cluster.common.units import Instant
 from cluster.config.gateway import LONGEST_GRACE
 from cluster.control.accounts import transfer
-from cluster.control.keys.budgets import count_spending
+from cluster.control.keys.records import count_spending
 from cluster.ledger.state import LedgerState, Stamped, TableSpec
 from cluster.protocol.booking import Booking, BookingKind, Downtime, FinalState, PendingState, Seat, StartCheck
 from cluster.protocol.callers import spend_quotas

@@ -12,13 +12,12 @@ from cluster.booking.draft import CalendarDraft, PlacementRequest
 from cluster.booking.offers import OfferCatalog
 from cluster.booking.placement import BookingPlacer, quickest_free_devices
 from cluster.control.bookings import lifecycle
-from cluster.control.bookings.health import ReplicaHealth
 from cluster.control.bookings.records import LIVE_BOOKINGS, ActiveBookingMoved
 from cluster.control.bookings.sale import moves
-from cluster.control.bookings.uptime import Uptime, interrupt
-from cluster.control.devices.records import BLOCKS, DEVICES, blocked_devices, drained_devices
-from cluster.ledger.records import Event, Events
-from cluster.ledger.state import LedgerState
+from cluster.control.bookings.uptime import ReplicaHealth, Uptime, interrupt
+from cluster.control.devices import BLOCKS, DEVICES, blocked_devices, drained_devices
+from cluster.ledger.records import Event
+from cluster.ledger.state import Events, LedgerState
 from cluster.protocol.booking import Booking, DeviceBlock
 
 _THOROUGH_MOVES = 50
@@ -31,8 +30,8 @@ _NO_ROOM = (
 )
 
 
-class Rescue:
-    """The rescue tries to move every booking when a device leaves service.
+class Relocator:
+    """The relocator tries to move every booking when a device leaves service.
 
     After that it tries the soonest ones again now and then, since room may come free.
     """
@@ -42,9 +41,9 @@ class Rescue:
         self._known: frozenset[str] = frozenset()
         self._again_at: datetime | None = None
 
-    def step(self, state: LedgerState, offer_catalog: OfferCatalog, now: datetime) -> Events:
+    def step(self, state: LedgerState, catalog: OfferCatalog, now: datetime) -> Events:
         """Moves the bookings that must move. An active one on a lost device fails if it has nowhere to go."""
-        lost, drained = offer_catalog.bookable.actual.out_of_service(state[DEVICES]), drained_devices(state)
+        lost, drained = catalog.bookable.actual.out_of_service(state[DEVICES]), drained_devices(state)
         is_new, self._known = not (lost | drained) <= self._known, lost | drained
         blocked = blocked_devices(state, now)
         for booking in _active_on(state, lost, now):
@@ -54,29 +53,29 @@ class Rescue:
             booking = state[LIVE_BOOKINGS][booking.id]
             # A node may well be switched off for its maintenance, which is downtime and ends no booking.
             is_planned = not blocked.isdisjoint(booking.devices)
-            if events := _move(state, offer_catalog, booking, now, thorough=is_new or not is_planned):
+            if events := _move(state, catalog, booking, now, thorough=is_new or not is_planned):
                 yield from events
             elif not is_planned:
                 yield lifecycle.end(booking, "failed", now, _NO_ROOM)
         if not is_new and self._again_at and now < self._again_at:
             return
         self._again_at = now + _AGAIN_EVERY
-        yield from evacuate(state, offer_catalog, lost, now, thorough=is_new)
+        yield from evacuate(state, catalog, lost, now, thorough=is_new)
 
 
 def evacuate(
-    state: LedgerState, offer_catalog: OfferCatalog, lost: frozenset[str], now: datetime, *, thorough: bool
+    state: LedgerState, catalog: OfferCatalog, lost: frozenset[str], now: datetime, *, thorough: bool
 ) -> Events:
     """Moves bookings that have not begun off devices that will not serve them, and active ones off drained nodes."""
     # These choose first, since an active booking on a drained node can stay and they cannot.
     waiting = _stranded(state, lost | drained_devices(state), now)
     if thorough:
-        yield from relocate(state, offer_catalog, waiting, now)
+        yield from relocate(state, catalog, waiting, now)
     else:
-        yield from relocate(state, offer_catalog, waiting[:_SOONEST], now, thorough=3)
+        yield from relocate(state, catalog, waiting[:_SOONEST], now, thorough=3)
     for count, booking in enumerate(_active_on(state, drained_devices(state), now)):
         is_worth_it = booking.end - now > booking.lead  # Otherwise it would end before its model had loaded.
-        if is_worth_it and (events := _move(state, offer_catalog, booking, now, thorough=thorough or count < 3)):
+        if is_worth_it and (events := _move(state, catalog, booking, now, thorough=thorough or count < 3)):
             yield from interrupt(booking, now, "it was moved off a node that was being drained")
             yield from events
 
@@ -101,16 +100,16 @@ def _stranded(state: LedgerState, devices: Collection[str], now: datetime) -> li
 
 def relocate(
     state: LedgerState,
-    offer_catalog: OfferCatalog,
+    catalog: OfferCatalog,
     bookings: Iterable[Booking],
     now: datetime,
     thorough: int = _THOROUGH_MOVES,
 ) -> Events:
     """Moves those of these bookings that have not begun, wherever an equal device has room."""
     for count, booking in enumerate(state[LIVE_BOOKINGS][booking.id] for booking in bookings):
-        if not booking.is_active and (offer := offer_catalog.alternative_for(booking)):
+        if not booking.is_active and (offer := catalog.alternative_for(booking)):
             wanted = PlacementRequest.of(booking).at(now) if booking.floats else PlacementRequest.of(booking)
-            placer = BookingPlacer(CalendarDraft(state[Calendar], now), offer_catalog.alternative_for)
+            placer = BookingPlacer(CalendarDraft(state[Calendar], now), catalog.alternative_for)
             if placer.place(booking, wanted, offer, chain=2 if count < thorough else 0):
                 yield from moves(state, placer.placed)
 
@@ -122,16 +121,16 @@ def _active_on(state: LedgerState, devices: frozenset[str], now: datetime) -> li
 
 
 def _move(
-    state: LedgerState, offer_catalog: OfferCatalog, booking: Booking, now: datetime, *, thorough: bool = True
+    state: LedgerState, catalog: OfferCatalog, booking: Booking, now: datetime, *, thorough: bool = True
 ) -> list[Event]:
     """Returns the events that move an active booking, or none. Bookings that have not begun may make way for it."""
-    if not (offer := offer_catalog.alternative_for(booking)):
+    if not (offer := catalog.alternative_for(booking)):
         return []
     wanted = PlacementRequest.of(booking)._replace(start=now, lead=timedelta(0))
     (draft := CalendarDraft(state[Calendar], now)).remove_claim(booking)
     if device_set := quickest_free_devices(draft, wanted, offer):
         return [ActiveBookingMoved(booking=booking.id, devices=device_set)]
-    placer = BookingPlacer(draft, offer_catalog.alternative_for)
+    placer = BookingPlacer(draft, catalog.alternative_for)
     if not thorough or not placer.place(booking.moved(booking.devices, now), wanted, offer):
         return []
     device_set = placer.placed.pop(booking.id)

@@ -17,10 +17,10 @@ from cluster.control.accounts import find_tenant
 from cluster.control.bookings import lifecycle
 from cluster.control.bookings.records import LIVE_BOOKINGS, BookingExtended, BookingMade, BookingMoved, booking_of
 from cluster.control.capacity import capacity_version
-from cluster.control.devices.records import drained_devices
+from cluster.control.devices import drained_devices
 from cluster.control.keys.records import KEYS, owner_keys
-from cluster.ledger.records import Event, Events
-from cluster.ledger.state import LedgerState
+from cluster.ledger.records import Event
+from cluster.ledger.state import Events, LedgerState
 from cluster.protocol.booking import NEVER, Booking, DeviceSet, Seat
 from cluster.protocol.callers import Caller, QuotaKey
 
@@ -57,9 +57,9 @@ def start_of(start: datetime | None, now: datetime) -> datetime:
 
 def moves(state: LedgerState, placed: Mapping[str, DeviceSet]) -> Events:
     """Yields an event for each existing booking that a placement puts on other devices."""
-    for booking, device_set in placed.items():
-        if booking in state[LIVE_BOOKINGS] and state[LIVE_BOOKINGS][booking].devices != device_set:
-            yield BookingMoved(booking=booking, devices=device_set)
+    for booking, devices in placed.items():
+        if booking in state[LIVE_BOOKINGS] and state[LIVE_BOOKINGS][booking].devices != devices:
+            yield BookingMoved(booking=booking, devices=devices)
 
 
 def cancel_booking(booking: Booking, now: datetime, fee: int) -> Generator[Event, None, bool]:
@@ -75,7 +75,7 @@ class Sale:
     """A sale decides one caller's request, at one moment."""
 
     state: LedgerState
-    offer_catalog: OfferCatalog
+    catalog: OfferCatalog
     leased: capacity.Leased
     caller: Caller
     now: datetime
@@ -91,7 +91,7 @@ class Sale:
         offers = self._offers(request)
         if request.repeat:  # This early check lets a refusal give the price of the whole series.
             least = pricing.time_charge(self._hour_nanos(request, offers[0]), request.duration)
-            least += self.offer_catalog.opening_nanos(offers[0], request.seat)
+            least += self.catalog.opening_nanos(offers[0], request.seat)
             capacity.require_funds(self.state, QuotaKey("balance", request.tenant), least * len(starts), self.leased)
         conflicts, made = [], []
         for number, start in enumerate(starts, 1):
@@ -127,7 +127,7 @@ class Sale:
         The booking stays where it is, if need be by moving others. Failing that it moves elsewhere, if it has not
         begun.
         """
-        offer = self.offer_catalog.alternative_for(booking)
+        offer = self.catalog.alternative_for(booking)
         whole = PlacementRequest.of(longer, offer.speeds if offer else None)
         added = whole._replace(start=booking.end, lead=timedelta(0))
         if (placer := self._placer()).clear(longer, added, booking.devices):
@@ -149,7 +149,7 @@ class Sale:
         )
 
     def _placer(self) -> BookingPlacer:
-        return BookingPlacer(CalendarDraft(self.state[Calendar], self.now), self.offer_catalog.alternative_for)
+        return BookingPlacer(CalendarDraft(self.state[Calendar], self.now), self.catalog.alternative_for)
 
     def _require_keys(self, request: BookingRequest) -> None:
         find_tenant(self.state, request.tenant)
@@ -162,7 +162,7 @@ class Sale:
 
     def _offers(self, request: BookingRequest) -> list[Offer]:
         """Returns the types of device that can serve a request. For a seat, the cheapest comes first."""
-        offers = self.offer_catalog.offers(request.model, seats=request.seat is not None, gpu_type=request.gpu_type)
+        offers = self.catalog.offers(request.model, seats=request.seat is not None, gpu_type=request.gpu_type)
         if not (seat := request.seat):
             return offers
         if not (profiled := [offer for offer in offers if offer.speeds]):
@@ -186,7 +186,7 @@ class Sale:
         )
 
     def _hour_nanos(self, request: BookingRequest, offer: Offer) -> int:
-        return self.offer_catalog.hour_nanos(offer, _sized(request.seat, offer))
+        return self.catalog.hour_nanos(offer, _sized(request.seat, offer))
 
     def _propose(self, name: str, request: BookingRequest, start: datetime, offer: Offer, first: str) -> BookingMade:
         """Returns the booking as it would be on one offer, without its devices."""
@@ -198,7 +198,7 @@ class Sale:
             model=request.model,
             devices=(),
             hour_nanos=self._hour_nanos(request, offer),
-            opening_nanos=self.offer_catalog.opening_nanos(offer, seat),
+            opening_nanos=self.catalog.opening_nanos(offer, seat),
             start=start,
             end=start + request.duration,
             floats=start == self.now,
@@ -223,13 +223,13 @@ class Sale:
             wanted = PlacementRequest.of(self._booking(made), offer.speeds)
             with_load_time = wanted._replace(end=wanted.end + wanted.lead) if made.floats else wanted
             device = None if made.floats else preferred  # For a booking for now, it could evict a serving model.
-            device_set = (
+            devices = (
                 best_free_devices(cautious, with_load_time, offer, device)
                 if made.floats or not cautious.is_unchanged
                 else None
             )
-            if device_set := device_set or best_free_devices(draft, wanted, offer, device):
-                return self._accept(made, offer, {made.booking: device_set})
+            if devices := devices or best_free_devices(draft, wanted, offer, device):
+                return self._accept(made, offer, {made.booking: devices})
         for made, offer in proposals:
             booking, placer = self._booking(made), self._placer()
             if placer.place(booking, PlacementRequest.of(booking, offer.speeds), offer):
@@ -238,12 +238,12 @@ class Sale:
 
     def _accept(self, made: BookingMade, offer: Offer, placed: Mapping[str, DeviceSet]) -> list[Event]:
         """Checks a placed booking against the limits, and returns its event after those of the moves it needs."""
-        device_set, calendar = placed[made.booking], self.state[Calendar]
-        before = calendar.bookings_between(made.start - offer.lead, made.start + timedelta.resolution, device_set)
-        is_warm = (made.floats and device_set in offer.warm) or any(
-            (b.model, b.devices) == (made.model, device_set) for b in before
+        devices, calendar = placed[made.booking], self.state[Calendar]
+        before = calendar.bookings_between(made.start - offer.lead, made.start + timedelta.resolution, devices)
+        is_warm = (made.floats and devices in offer.warm) or any(
+            (b.model, b.devices) == (made.model, devices) for b in before
         )
-        made = made.model_copy(update={"devices": device_set, "starts_engine": offer.starts_engines and not is_warm})
+        made = made.model_copy(update={"devices": devices, "starts_engine": offer.starts_engines and not is_warm})
         capacity.require_allowed(self.state, None, self._booking(made), self.leased)
         return [*moves(self.state, placed), made]
 
@@ -274,7 +274,7 @@ class Sale:
 
 def _lacks_only_a_changeover(draft: CalendarDraft, wanted: PlacementRequest, offer: Offer) -> bool:
     """Says whether some place looks free on the calendar, because nothing there overlaps the window itself."""
-    conflicts = (draft.conflicts(wanted, device_set) for device_set in draft.device_sets(wanted, offer))
+    conflicts = (draft.conflicts(wanted, devices) for devices in draft.device_sets(wanted, offer))
     return any(found and all(c.end <= wanted.start or wanted.end <= c.start for c in found) for found in conflicts)
 
 

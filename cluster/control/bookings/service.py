@@ -1,6 +1,5 @@
 """The booking service quotes, makes, extends, cancels and lists bookings."""
 
-from collections.abc import Generator
 from contextlib import suppress
 from datetime import datetime, timedelta
 from functools import partial
@@ -15,14 +14,13 @@ from cluster.common.errors import Conflict, NotFound, OutOfFunds, Refusal, Unava
 from cluster.common.ids import new_id
 from cluster.control.accounts import require_tenant
 from cluster.control.bookings import views
-from cluster.control.bookings.delays import ObservedIndex
 from cluster.control.bookings.history import booking_ids, look_up_booking
 from cluster.control.bookings.records import LIVE_BOOKINGS
 from cluster.control.bookings.sale import BookingRequest, Sale, cancel_booking, start_of
-from cluster.control.common.confirmations import Plan, Shown, confirmed
+from cluster.control.bookings.views import ObservedIndex
+from cluster.control.common.confirmations import Plan, Planned, Shown, confirmed
 from cluster.control.common.service import Cached, Service, ServiceContext
 from cluster.control.keys.records import owner_keys
-from cluster.ledger.records import Event
 from cluster.ledger.state import Decide, LedgerState
 from cluster.protocol.booking import Booking
 from cluster.protocol.callers import Caller, ChangeContext
@@ -119,9 +117,9 @@ class BookingService(Service):
         self, model: str | None, gpu_type: str | None, start: datetime | None, duration: timedelta, steps: int
     ) -> views.AvailabilityView:
         """Returns what is free for a whole window, and in each of `steps` equal parts of it."""
-        now, offer_catalog = self.context.clock(), self.context.offer_catalog()
+        now, catalog = self.context.clock(), self.context.offers()
         draft, first = CalendarDraft(self.state[Calendar], now), start_of(start, now)
-        offers = offer_catalog.all_offers(model, gpu_type)
+        offers = catalog.all_offers(model, gpu_type)
 
         def free(start: datetime, end: datetime) -> views.FreeCapacity:
             gpus = availability.free_devices(draft, offers, start, end)
@@ -133,7 +131,7 @@ class BookingService(Service):
         return views.AvailabilityView(**dict(free(first, first + duration)), model=model, periods=periods)
 
     async def offers(self, caller: Caller) -> list[views.OfferView]:
-        types = self.context.offer_catalog().types_for_sale
+        types = self.context.offers().types_for_sale
         names = filter(caller.may_use, self.context.models)
         found = (views.OfferView(model=n, gpu=types(n, seats=False), seat=types(n, seats=True)) for n in names)
         return [offer for offer in found if offer.gpu or offer.seat]
@@ -147,9 +145,9 @@ class BookingService(Service):
 
     def view(self, booking: Booking) -> views.BookingView:
         context = self.context
-        actual, reconcile_status = context.cluster.actual or _NOTHING_SEEN, context.cluster.reconcile_status
+        actual, status = context.cluster.actual or _NOTHING_SEEN, context.cluster.status
         # The index keeps both objects alive, so their ids cannot be reused.
-        index = self._index.get((id(actual), id(reconcile_status)), lambda: ObservedIndex(actual, reconcile_status))
+        index = self._index.get((id(actual), id(status)), lambda: ObservedIndex(actual, status))
         model, is_served = context.models.get(booking.model), context.gateways_serve(booking.id)
         return views.booking_view(self.state, booking, index, model, context.clock(), gateways_serve=is_served)
 
@@ -173,11 +171,11 @@ class BookingService(Service):
     def _sale(self, caller: Caller, now: datetime) -> Sale:
         if self.context.cluster.draining:
             raise Unavailable("draining", "Slotbook is stopping. Book again once it is back.")
-        return Sale(self.state, self.context.offer_catalog(), self.context.gateways.leased, caller, now)
+        return Sale(self.state, self.context.offers(), self.context.gateways.leased, caller, now)
 
     def _sell(
         self, caller: Caller, name: str, request: BookingRequest, state: LedgerState, now: datetime
-    ) -> Generator[Event, None, views.QuoteView]:
+    ) -> Planned[views.QuoteView]:
         sale = self._sale(caller, now)
         try:
             made = yield from sale.book(name, request)
@@ -189,14 +187,14 @@ class BookingService(Service):
 
     def _extend(
         self, caller: Caller, booking_id: str, by: timedelta, state: LedgerState, now: datetime
-    ) -> Generator[Event, None, views.ExtensionView]:
+    ) -> Planned[views.ExtensionView]:
         before = self.visible_to(caller, booking_id)
         yield from self._sale(caller, now).extend(before, by)
         return views.extension_view(before, state[LIVE_BOOKINGS][booking_id])
 
     def _cancel(
         self, caller: Caller, booking_id: str, series: bool, state: LedgerState, now: datetime
-    ) -> Generator[Event, None, views.CancellationView]:
+    ) -> Planned[views.CancellationView]:
         named = self.visible_to(caller, booking_id)
         others = booking_ids(self.context.db, series=named.series) if series and named.series else ()
         ending, fees = [], {}
@@ -209,10 +207,8 @@ class BookingService(Service):
         return views.cancellation_view(ending, fees, sum(charged(booking, now) for booking in ending))
 
     def _ask_for_profile(self, sale: Sale, request: BookingRequest) -> None:
-        """Has an engine started and profiled on a type of device that has no profile, since a refused seat may fit
-        there.
-        """
+        """Asks for a profile on a type of device that has none, since a seat that was refused may fit there."""
         with suppress(Refusal):
-            for offer in sale.offer_catalog.offers(request.model, seats=True, gpu_type=request.gpu_type):
+            for offer in sale.catalog.offers(request.model, seats=True, gpu_type=request.gpu_type):
                 if not offer.speeds and offer.starts_engines:
                     self.context.cluster.to_profile.setdefault(request.model, (offer.type, sale.now + _PROFILE_WITHIN))

@@ -1,16 +1,81 @@
-"""This module tracks when an active booking was not served, which is time that its tenant does not pay for.
+"""This module works out whether a booking's replica can serve it, and tracks when an active booking was not served.
 
-An outage runs from the last moment at which the booking is known to have been served.
+Its tenant does not pay for that time. An outage runs from the last moment at which the booking is known to have been
+served.
 """
 
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
+from typing import Literal
 
-from cluster.control.bookings.health import ReplicaHealth
 from cluster.control.bookings.records import BookingInterrupted, BookingResumed
-from cluster.ledger.records import Events
-from cluster.protocol.booking import Booking, Downtime
+from cluster.ledger.state import Events
+from cluster.protocol.booking import Booking, DeviceSet, Downtime
+from cluster.protocol.engine_choice import is_cpu_embedder
+from cluster.protocol.engines import EngineStatus
+from cluster.protocol.reconcile import ActualState, ReplicaLoad, TargetState
+
+STOPPED = "Slotbook was stopped"
+
+
+@dataclass(frozen=True)
+class ReplicaHealth:
+    trouble: str | None = None
+    """This says why there is no replica to serve the booking, in words that its statement shows."""
+    load: ReplicaLoad | None = None
+    """This is None until a gateway has reported on the replica."""
+    check: Literal["passed", "inconclusive"] | None = None
+    """This is the result of the model check. It is None if there has been none, or if it failed."""
+
+
+class HealthIndex:
+    """The index answers for many bookings from one observation."""
+
+    def __init__(self, target: TargetState, actual: ActualState) -> None:
+        self._desired = target
+        self._observed = actual
+        self._engines: dict[str, list[EngineStatus]] = defaultdict(list)
+        self._known: dict[tuple[str, DeviceSet], ReplicaHealth] = {}
+        for engine in actual.engines:
+            if not is_cpu_embedder(engine.spec.model, engine.spec.devices[0]):
+                for device in engine.spec.device_ids:
+                    self._engines[device].append(engine)
+
+    def of(self, booking: Booking) -> ReplicaHealth:
+        if (devices := (booking.model, booking.devices)) not in self._known:  # Seats share a replica.
+            self._known[devices] = self._look_up(booking)
+        return self._known[devices]
+
+    def _look_up(self, booking: Booking) -> ReplicaHealth:
+        if self._desired.draining:
+            return ReplicaHealth(STOPPED)
+        if self._desired.blocked.intersection(booking.devices):
+            return ReplicaHealth("its device was under maintenance")
+        if provider := self._desired.provider_of(booking):
+            load = self._desired.loads.get(provider)
+            if load and load.down:
+                return ReplicaHealth("its provider was down")
+            return ReplicaHealth(None, load, "inconclusive" if load else None)  # A provider's weights are unknown.
+        if self._observed.out_of_service(booking.devices):
+            return ReplicaHealth("its device was out of service")
+
+        engine = self._only_engine(booking)
+        load = self._desired.load_of(engine) if engine else None
+        if not engine or engine.state != "ready" or (load and load.down):
+            return ReplicaHealth("its engine was not running")
+        check = load.checks.model_check if load else None
+        return ReplicaHealth(None, load, None if check == "failed" else check)
+
+    def _only_engine(self, booking: Booking) -> EngineStatus | None:
+        """Returns the booking's own engine, provided that no other engine is on its devices."""
+        engines = [engine for device in booking.devices for engine in self._engines[device]]
+        for engine in engines:
+            if engine.spec.model.name != booking.model or engine.spec.device_ids != booking.devices:
+                return None
+        return engines[0] if engines else None
+
 
 _SILENT_FOR = timedelta(seconds=15)
 """A gateway counts as down only after this long, because one that is merely busy may miss some heartbeats."""
@@ -51,7 +116,7 @@ class Uptime:
         self._seen: dict[str, _Observations] = {}
 
     def forget_recorded(self, live: Mapping[str, Booking]) -> None:
-        """Drops what the state shows. Never call it within a decision, whose events may yet not be written."""
+        """Drops the outages that are recorded. Never call it within a decision, whose write may yet fail."""
         self._seen = {booking: seen for booking, seen in self._seen.items() if booking in live}
         for booking, seen in self._seen.items():
             if seen.outages:

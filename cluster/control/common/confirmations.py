@@ -12,8 +12,8 @@ from pydantic import BaseModel, Field
 
 from cluster.common.errors import Conflict
 from cluster.common.ids import stable_hash
-from cluster.ledger.records import Event, Events
-from cluster.ledger.state import Decide, LedgerState
+from cluster.ledger.records import Event
+from cluster.ledger.state import Decide, Events, LedgerState
 
 
 class Preview(BaseModel):
@@ -21,8 +21,9 @@ class Preview(BaseModel):
 
 
 Shown = TypeVar("Shown", bound=Preview)
-Plan = Callable[[LedgerState, datetime], Generator[Event, None, Shown]]
-"""A plan is a decision that also returns a view of what it did."""
+Planned = Generator[Event, None, Shown]
+"""A plan yields events like any decision, and then returns a view of what it did."""
+Plan = Callable[[LedgerState, datetime], Planned[Shown]]
 
 
 def code_for(*terms: object) -> str:

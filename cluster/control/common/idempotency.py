@@ -4,9 +4,8 @@ from datetime import datetime, timedelta
 from typing import Literal
 
 from cluster.common.errors import Conflict
-from cluster.ledger.records import Events
 from cluster.ledger.schema import Feature
-from cluster.ledger.state import LedgerState, Stamped, TableSpec
+from cluster.ledger.state import Events, LedgerState, Stamped, TableSpec
 from cluster.protocol.callers import ChangeContext
 from cluster.protocol.records import Stored
 

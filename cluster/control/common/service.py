@@ -34,7 +34,7 @@ class ClusterState:
 
     actual: ActualState | None = None
     """This is what the reconciler last saw, or None before its first look."""
-    reconcile_status: ReconcileStatus = field(default_factory=ReconcileStatus)
+    status: ReconcileStatus = field(default_factory=ReconcileStatus)
     draining: bool = False
     """Slotbook is stopping, so it admits and sells nothing new."""
     withheld: frozenset[str] = frozenset()
@@ -83,7 +83,7 @@ class ServiceContext(Protocol):
     def models(self) -> Mapping[str, ModelConfig]:
         """Returns the models on offer, by name."""
 
-    def offer_catalog(self) -> OfferCatalog:
+    def offers(self) -> OfferCatalog:
         """Returns what can be booked now, and at what price."""
 
     def target_state(self) -> TargetState:

@@ -1,12 +1,20 @@
-"""These are the events and the table of keys. Only the SHA-256 of a key's secret is ever stored."""
+"""These are the events and the table of keys, and the budgets that bound what a key spends.
 
+Only the SHA-256 of a key's secret is ever stored. Spending is bounded by the tenant's balance and monthly budget, and
+by the budgets of the key and its parent.
+"""
+
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Literal
 
 from cluster.common.units import Instant
+from cluster.control.accounts import QUOTA_USAGE, TENANTS, account_nanos, add_quota_usage
 from cluster.ledger.schema import AuditedValues, Feature, Summary
 from cluster.ledger.state import LedgerState, TableSpec
+from cluster.protocol.callers import QuotaKey
 from cluster.protocol.records import Role, Stored
 
 
@@ -136,3 +144,31 @@ def _audited_values(event: KeyEvent) -> AuditedValues | None:
 
 
 FEATURE = Feature(KeyEvent, _apply, [KEYS], _summarize, audited_values=_audited_values)
+
+
+THIS_MONTH = "Spent in this UTC month, and held for the bookings in it"
+
+
+def funds_left(state: LedgerState, quota: QuotaKey) -> int | None:
+    """Returns what is left of a balance or budget once every live booking has run, or None if there is no bound."""
+    tenant = state[TENANTS][quota.tenant]
+    if quota.kind == "balance":
+        return account_nanos(state, tenant.name, "available") if tenant.prepaid else None
+    bounded = state[KEYS].get(quota.key) if quota.key else tenant
+    budget = bounded.monthly_nanos if bounded else None
+    return None if budget is None else budget - state[QUOTA_USAGE].get(quota, 0)
+
+
+def toward_parents(state: LedgerState, counts: Mapping[QuotaKey, int]) -> Counter[QuotaKey]:
+    """Returns what these amounts add to the quotas of parent keys, since what a key spends, its parent spends too."""
+    added: Counter[QuotaKey] = Counter()
+    for quota, nanos in counts.items():
+        if (key := state[KEYS].get(quota.key)) and key.maker:
+            added[quota._replace(key=key.maker)] += nanos
+    return added
+
+
+def count_spending(state: LedgerState, changes: Mapping[QuotaKey, int]) -> None:
+    """Adds these amounts to what their quotas have used, and to the quotas of the parent keys."""
+    add_quota_usage(state, changes)
+    add_quota_usage(state, toward_parents(state, changes))

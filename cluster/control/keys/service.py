@@ -1,6 +1,6 @@
 """The key service makes, limits, revokes and lists keys, and gives the snapshot its callers."""
 
-from collections.abc import Generator, Mapping
+from collections.abc import Mapping
 from datetime import datetime
 from functools import partial
 from itertools import islice
@@ -10,14 +10,12 @@ from cluster.common.event_loop import in_slices
 from cluster.common.ids import new_id, new_secret
 from cluster.control.accounts import TENANTS, require_tenant
 from cluster.control.common import bodies
-from cluster.control.common.confirmations import confirmed
+from cluster.control.common.confirmations import Planned, confirmed
 from cluster.control.common.service import Cached, Service, ServiceContext
-from cluster.control.keys.decisions import callers_by_secret, create_key, find_key, limit_key
+from cluster.control.keys.decisions import callers_by_secret, create_key, find_key, limit_key, plan_revocation, revoke
 from cluster.control.keys.records import KEYS, KeyCreated
-from cluster.control.keys.revocation import plan_revocation, revoke
 from cluster.control.keys.views import KeyView, KeyViews, MadeKeys, RevocationPreview, RevokedKeyView
-from cluster.ledger.records import Event, Events
-from cluster.ledger.state import LedgerState
+from cluster.ledger.state import Events, LedgerState
 from cluster.protocol.callers import OPERATOR, Caller, ChangeContext, sha256
 from cluster.protocol.records import Role
 
@@ -62,7 +60,7 @@ class KeyService(Service):
     ) -> RevokedKeyView:
         done = MadeKeys(ended=[], kept=[])  # This is what a repeated request is told.
 
-        def plan(state: LedgerState, now: datetime) -> Generator[Event, None, RevocationPreview]:
+        def plan(state: LedgerState, now: datetime) -> Planned[RevocationPreview]:
             nonlocal done
             done = yield from self._revoke(origin.caller, key_id, keep_made, state, now)
             return done
@@ -101,7 +99,7 @@ class KeyService(Service):
 
     def _revoke(
         self, caller: Caller, key_id: str, keep_made: bool, state: LedgerState, now: datetime
-    ) -> Generator[Event, None, RevocationPreview]:
+    ) -> Planned[RevocationPreview]:
         planned = plan_revocation(state, caller, key_id, keep_made=keep_made)
         shown = self._views(caller).preview(key_id, planned)
         yield from revoke(state[KEYS][key_id], planned)

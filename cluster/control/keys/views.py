@@ -7,12 +7,10 @@ from typing import Literal
 from pydantic import BaseModel, Field
 
 from cluster.config.gateway import OidcConfig
-from cluster.control.accounts import TALLIES
+from cluster.control.accounts import QUOTA_USAGE
 from cluster.control.common.confirmations import Preview, code_for
-from cluster.control.keys.budgets import THIS_MONTH, funds_left, toward_parents
-from cluster.control.keys.decisions import effective_scope
-from cluster.control.keys.records import KEYS, Key
-from cluster.control.keys.revocation import Revocation
+from cluster.control.keys.decisions import Revocation, effective_scope
+from cluster.control.keys.records import KEYS, THIS_MONTH, Key, funds_left, toward_parents
 from cluster.ledger.state import LedgerState
 from cluster.protocol.callers import OPERATOR, Caller, QuotaKey, month_of
 from cluster.protocol.records import Role
@@ -55,7 +53,7 @@ class MadeKey(BaseModel):
 
 
 class MadeKeys(BaseModel):
-    """The keys that came of a revoked key, directly or through others."""
+    """These are the keys that a revoked key made, directly or through others."""
 
     ended: list[MadeKey] = Field(description="Those that end with it")
     kept: list[MadeKey] = Field(description="Those that go on working")
@@ -77,12 +75,12 @@ class KeyViews:
     ) -> None:
         self._state, self._caller, self._models, self._oidc, self._now = state, caller, models, oidc, now
         self._month = month_of(now)
-        spent = {quota: nanos for quota, nanos in state[TALLIES].items() if quota.period == self._month}
+        spent = {quota: nanos for quota, nanos in state[QUOTA_USAGE].items() if quota.period == self._month}
         self._spent_by_made_keys = toward_parents(state, spent)
 
     def of(self, key: Key, secret: str | None = None) -> KeyView:
         quota = self._spending(key.tenant, key.id)
-        month_nanos = self._state[TALLIES].get(quota, 0)
+        month_nanos = self._state[QUOTA_USAGE].get(quota, 0)
         expires_at, models = effective_scope(self._state, key)
         state, reason = self._usability(key)
         creator = OPERATOR.key if self._caller.tenant and key.created_by and not key.maker else key.created_by

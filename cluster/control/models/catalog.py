@@ -22,8 +22,8 @@ from cluster.control.models.records import (
     ModelChanged,
     audited_settings,
 )
-from cluster.ledger.records import Event, Events
-from cluster.ledger.state import LedgerState
+from cluster.ledger.records import Event
+from cluster.ledger.state import Events, LedgerState
 from cluster.protocol.booking import Booking
 from cluster.protocol.engine_reuse import changed_settings
 from cluster.protocol.heartbeat import VerificationRecord
@@ -114,7 +114,7 @@ def forget_measurements(state: LedgerState, name: str, routes: Mapping[str, Rout
     return [EvidenceForgotten(keys=tuple(sorted(keys)))]
 
 
-def record_findings(state: LedgerState, verification_records: Iterable[VerificationRecord]) -> Events:
+def record_measurements(state: LedgerState, verification_records: Iterable[VerificationRecord]) -> Events:
     """Records the fingerprints and profiles that a gateway measured. The first for each key stands."""
     return (f for f in verification_records if f.key not in state[FINGERPRINTS] and f.key not in state[PROFILES])
 

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from cluster.booking.usage import engine_starts_quota
 from cluster.common.ids import stable_hash
 from cluster.config.models import ModelConfig, ModelPrices
-from cluster.control.accounts import add_to_tallies
+from cluster.control.accounts import add_quota_usage
 from cluster.ledger.schema import AuditedValues, Feature, Summary
 from cluster.ledger.state import LedgerState, Stamped, TableSpec
 from cluster.protocol.records import EngineLoaded, FingerprintRecorded, ProfileMeasured, Stored
@@ -66,7 +66,7 @@ def _apply(state: LedgerState, event: ModelEvent, at: datetime, actor: str) -> N
         case EngineLoaded():
             earlier = state[ENGINE_LOADS].get(event.replica)
             if not earlier or earlier.value.generation != event.generation:
-                add_to_tallies(state, {engine_starts_quota(at): 1})
+                add_quota_usage(state, {engine_starts_quota(at): 1})
             state[ENGINE_LOADS].put(event.replica, Stamped(at, actor, event))
 
 

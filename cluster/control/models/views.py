@@ -1,4 +1,4 @@
-"""These views show the operator each model, its replicas, and why it lacks any."""
+"""These views show the operator each model, its replicas, and why it lacks any. The service below changes models."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -7,8 +7,13 @@ from typing import Literal
 from pydantic import BaseModel, Field
 
 from cluster.config.models import ModelConfig, Task
-from cluster.control.devices.views import DeviceViews, EngineView
+from cluster.control.common.service import Service
+from cluster.control.devices import DeviceViews, EngineView
+from cluster.control.models import catalog
+from cluster.control.models.catalog import find_model, forget_measurements
 from cluster.devices.placement_map import device_groups
+from cluster.ledger.state import Decide
+from cluster.protocol.callers import ChangeContext
 from cluster.protocol.engine_choice import devices_needed, is_cpu_embedder
 from cluster.protocol.engines import EngineStatus
 from cluster.protocol.models import FetchProgress
@@ -49,7 +54,7 @@ class ModelView(BaseModel):
 
 @dataclass(frozen=True)
 class ModelViews(DeviceViews):
-    reconcile_status: ReconcileStatus
+    status: ReconcileStatus
     provider_faults: Mapping[str, str]
 
     def model(self, model: ModelConfig) -> ModelView:
@@ -57,9 +62,7 @@ class ModelViews(DeviceViews):
         providers = [self._provider(replica) for replica in self.routes[model.name].replicas if replica.is_provider]
         caches = [self.actual.cached(node, model) for node in self.actual.caches]
         metadata, fetching = self.actual.metadata(model), any(cached.fetching for cached in caches)
-        problem = self.reconcile_status.models.get(model.name) or next(
-            filter(None, (cached.error for cached in caches)), None
-        )
+        problem = self.status.models.get(model.name) or next(filter(None, (cached.error for cached in caches)), None)
         states = {engine.state for engine in engines}
 
         state: ModelState = "unloaded"
@@ -78,7 +81,7 @@ class ModelViews(DeviceViews):
             max_replicas=model.max_replicas,
             state=state,
             problem=str(problem) if problem else None,
-            waiting_for=model_waiting_for(model, self.target, self.actual, self.reconcile_status),
+            waiting_for=model_waiting_for(model, self.target, self.actual, self.status),
             fetched=any(cached.fetched for cached in caches),
             fetched_on=sorted(node for node, cached in self.actual.cached_by_node(model).items() if cached.fetched),
             fetching=fetching,
@@ -101,7 +104,7 @@ class ModelViews(DeviceViews):
 
 
 def model_waiting_for(
-    model: ModelConfig, target: TargetState, actual: ActualState, reconcile_status: ReconcileStatus
+    model: ModelConfig, target: TargetState, actual: ActualState, status: ReconcileStatus
 ) -> str | None:
     """Tells the operator why a model lacks its `min_replicas`, or a replica that is wanted on demand.
 
@@ -121,7 +124,7 @@ def model_waiting_for(
         lack = "A booking needs its speed to be measured."
     else:
         return None
-    return f"{lack} {_why_no_replica(model, shared, target, actual, reconcile_status)}"
+    return f"{lack} {_why_no_replica(model, shared, target, actual, status)}"
 
 
 def _why_no_replica(
@@ -129,7 +132,7 @@ def _why_no_replica(
     engines: Sequence[EngineStatus],
     target: TargetState,
     actual: ActualState,
-    reconcile_status: ReconcileStatus,
+    status: ReconcileStatus,
 ) -> str:
     if coming := [engine.spec.id for engine in engines if engine.state in ("loading", "restarting")]:
         return f"Loading {', '.join(coming)}."
@@ -153,9 +156,53 @@ def _why_no_replica(
         return f"Every device for it is {' or '.join(causes + ['running it already'] * bool(own))}."
     if target.starts_refusal and not model.min_replicas:
         return target.starts_refusal
-    if model.name in reconcile_status.models:
+    if model.name in status.models:
         return "No free device has room for it."
     free_ids = {device.id for device in free}
     if others := sorted({e.spec.model.name for e in actual.engines if free_ids.intersection(e.spec.device_ids)}):
         return f"It is waiting for room on a device, beside or in place of {', '.join(others)}."
     return "Its engine is about to start."
+
+
+class ModelService(Service):
+    async def all(self) -> list[ModelView]:
+        return list(map(self._views().model, self.context.models.values()))
+
+    async def config(self, name: str) -> ModelConfig:
+        return find_model(self.context.models, name)
+
+    async def add(self, origin: ChangeContext, model: ModelConfig, *, replace: bool) -> ModelView:
+        configured = self.context.config.models
+        return await self._change(
+            origin, model.name, lambda state, now: catalog.add(configured, state, model, replace=replace)
+        )
+
+    async def set_loaded(self, origin: ChangeContext, name: str, *, loaded: bool) -> ModelView:
+        configured = self.context.config.models
+        return await self._change(
+            origin, name, lambda state, now: catalog.set_loaded(configured, state, name, now, loaded=loaded)
+        )
+
+    async def reset(self, origin: ChangeContext, name: str) -> ModelView:
+        """Forgets a model's fingerprints and profiles, so that they are measured again."""
+        return await self._change(
+            origin, name, lambda state, now: forget_measurements(state, name, self._views().routes)
+        )
+
+    async def remove(self, origin: ChangeContext, name: str) -> None:
+        await self.context.change(
+            origin, name, lambda state, now: catalog.remove(self.context.config.models, state, name)
+        )
+
+    async def _change(self, origin: ChangeContext, name: str, decide: Decide) -> ModelView:
+        """Makes a change, and shows the model once the reconciler has seen that change."""
+        await self.context.change(origin, name, decide)
+        await self.context.until_observed()
+        return self._views().model(await self.config(name))
+
+    def _views(self) -> ModelViews:
+        context, cluster = self.context, self.context.cluster
+        faults = context.gateways.provider_faults(context.clock())
+        return ModelViews(
+            context.target_state(), cluster.require_actual(), context.snapshot.routes, cluster.status, faults
+        )

@@ -3,20 +3,32 @@
 Each method whose name ends in `_body` returns its report as compressed JSON or CSV, ready to be sent.
 """
 
-from contextlib import aclosing
+import asyncio
+import sqlite3
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Sequence
+from contextlib import aclosing, asynccontextmanager
 from dataclasses import replace
+from datetime import datetime
+from pathlib import Path
+from typing import Any
 
 from cluster.booking.calendar import Calendar
+from cluster.common.errors import Invalid
 from cluster.common.event_loop import in_slices
 from cluster.control import sums
 from cluster.control.accounts import TENANTS, balance_of, require_tenant
 from cluster.control.bookings.service import BookingService
 from cluster.control.common import bodies
 from cluster.control.common.service import Service, ServiceContext
-from cluster.control.reports import totals, views
+from cluster.control.reports import views
 from cluster.control.tenants import tenant_view
 from cluster.control.usage import speed_history_of
+from cluster.protocol.booking import Booking
 from cluster.protocol.callers import Caller
+
+MOST_GROUPS = 100_000
+
+_Parts = AsyncGenerator[sums.Part, None]
 
 
 class ReportService(Service):
@@ -34,7 +46,7 @@ class ReportService(Service):
         state, now = self.state, self.context.clock()
         require_tenant(self.state, name := query.only.get("tenant"))
         balance = balance_of(state, name, now) if name and state[TENANTS][name].prepaid else None
-        whole, parts = await totals.add_up(self._parts(sums.USAGE, query), sums.USAGE.measures)
+        whole, parts = await _add_up(self._parts(sums.USAGE, query), sums.USAGE.measures)
         groups = [views.usage_group(state, query, part) async for part in in_slices(parts)]
         return views.UsageView.model_construct(None, **whole, balance_nanos=balance, groups=groups)
 
@@ -47,7 +59,7 @@ class ReportService(Service):
         return await bodies.as_csv(columns, rows if query.by else [dict(report)])
 
     async def earnings(self, query: sums.ReportQuery) -> views.EarningsView:
-        whole, parts = await totals.add_up(self._earnings(query), (*sums.EARNINGS.measures, "known_us"))
+        whole, parts = await _add_up(self._earnings(query), (*sums.EARNINGS.measures, "known_us"))
         groups = [views.earnings_group(query, part) async for part in in_slices(parts)]
         return views.EarningsView.model_construct(**views.earnings(whole), groups=groups)
 
@@ -74,13 +86,13 @@ class ReportService(Service):
         state, now = self.state, self.context.clock()
         return await bodies.as_page(tenant_view(state, state[TENANTS][name], now) for name in list(state[TENANTS]))
 
-    def _parts(self, table: sums.SumTable, query: sums.ReportQuery) -> totals.Parts:
+    def _parts(self, table: sums.SumTable, query: sums.ReportQuery) -> _Parts:
         """Yields the stored sums that match a query, and then what the live bookings add to them."""
         now = self.context.clock()
         due = [b for b in self.state[Calendar].due(now) if query.only.get("tenant", b.tenant) == b.tenant]
-        return totals.read(self.context.db, table, query, due, now)
+        return _read(self.context.db, table, query, due, now)
 
-    async def _earnings(self, query: sums.ReportQuery) -> totals.Parts:
+    async def _earnings(self, query: sums.ReportQuery) -> _Parts:
         """Yields what each device earned, and then the time in which it could have, grouped as the query asks."""
         state, now, used = self.state, self.context.clock(), set[str]()
         by_device = replace(query, only={}, by=("device", "day") if "day" in query.by else ("device",))
@@ -92,3 +104,59 @@ class ReportService(Service):
         async for part in in_slices(views.known_time(state, query, used, now)):
             if regrouped := views.earnings_part(state, query, part):
                 yield regrouped
+
+
+async def _read(
+    db: sqlite3.Connection, table: sums.SumTable, query: sums.ReportQuery, accruing: Sequence[Booking], now: datetime
+) -> _Parts:
+    """Yields what is stored now, and what these live bookings have come to.
+
+    One that ends meanwhile still counts once.
+    """
+    async with _rows_as_of_now(db, *sums.select(table, query)) as rows:
+        async for part in in_slices(sums.stored(table, query, rows)):
+            yield part
+    async for booking in in_slices(accruing, 1):  # A long booking has a part for each day.
+        for part in sums.matching(table, query, sums.of_bookings([booking], now)):
+            yield part
+
+
+async def _add_up(parts: _Parts, names: Sequence[str]) -> tuple[dict[str, int], list[sums.Part]]:
+    """Returns the sum of all the parts, and the sum of each group in order."""
+    whole: sums.Totals = {(): dict.fromkeys(names, 0)}
+    groups: sums.Totals = {}
+    async with aclosing(parts):
+        async for group, measures in parts:
+            sums.add_part(whole, names, ((), measures))
+            sums.add_part(groups, names, (group, measures))
+            if len(groups) > MOST_GROUPS:
+                message = f"A report may have {MOST_GROUPS} rows. Ask for fewer days, or group by less."
+                raise Invalid("report_too_large", message, param="group_by")
+    return whole[()], [(group, groups[group]) async for group in in_slices(sorted(groups), 1000) if group]
+
+
+@asynccontextmanager
+async def _rows_as_of_now(
+    db: sqlite3.Connection, sql: str, parameters: Sequence[str]
+) -> AsyncIterator[Iterable[tuple[Any, ...]]]:
+    """Runs a query in a thread, where SQLite works without the GIL, on a connection that sees no later write."""
+    if not (own := _begin_reading(db)):
+        yield db.execute(sql, parameters).fetchall()
+        return
+    work = asyncio.ensure_future(asyncio.to_thread(own.execute, f"CREATE TEMP TABLE found AS {sql}", parameters))
+    try:
+        await asyncio.shield(work)
+        yield own.execute("SELECT * FROM found")
+    finally:
+        work.add_done_callback(lambda _: own.close())  # The thread cannot be cancelled, so it ends first.
+
+
+def _begin_reading(db: sqlite3.Connection) -> sqlite3.Connection | None:
+    """Opens a second connection. It returns None if the projection has no file, as when read-only or on a full disk."""
+    file = Path(db.execute("PRAGMA database_list").fetchone()[2])
+    if not file.is_file():
+        return None
+    own = sqlite3.connect(f"{file.as_uri()}?mode=ro", uri=True, check_same_thread=False)
+    own.execute("BEGIN")
+    own.execute("SELECT * FROM position").fetchall()  # A transaction's view is fixed by its first read.
+    return own

@@ -14,7 +14,7 @@ from cluster.booking.usage import MAX_BUCKETS, SpeedHistory, midnight, prorate
 from cluster.common.units import MICROSECOND
 from cluster.control import sums
 from cluster.control.accounts import AccountKind, account_nanos
-from cluster.control.devices.records import DEVICES
+from cluster.control.devices import DEVICES
 from cluster.control.keys.records import KEYS
 from cluster.ledger.state import LedgerState
 from cluster.protocol.booking import Booking, BookingKind, BookingState

@@ -6,7 +6,7 @@ from datetime import datetime
 from cluster.common.units import format_time
 from cluster.config.gateway import GatewayConfig
 from cluster.config.models import ModelConfig
-from cluster.control.devices.records import BLOCKS
+from cluster.control.devices import BLOCKS
 from cluster.ledger.state import LedgerState
 from cluster.protocol.booking import Booking
 from cluster.protocol.reconcile import ActualState, ReconcileStatus, TargetState
@@ -27,7 +27,7 @@ class OutageFinder:
     ) -> None:
         self._desired = target
         self._observed = actual
-        self._outlook = reconcile_status
+        self._status = reconcile_status
         self._maintenance = [block for block in state[BLOCKS].values() if block.start <= now < block.end]
         self._bookings = {booking.id: booking for booking in target.bookings}
         self._silent = {status.device.id for status in actual.devices if status.state == "unreachable"}
@@ -63,7 +63,7 @@ class OutageFinder:
             return RouteOutage(f"{it}: its node is drained until further notice.")
         if self._observed.out_of_service(devices):
             return RouteOutage(f"{it}: its device is out of service.", trouble_s)
-        if problem := self._outlook.bookings.get((booking.id, booking.devices)):
+        if problem := self._status.bookings.get((booking.id, booking.devices)):
             return RouteOutage(f"{it}. {problem.summary}", trouble_s)
         if not target.has_driver:
             return RouteOutage(_NO_DRIVER, self._queue_timeout_s)
@@ -83,7 +83,7 @@ class OutageFinder:
             return None
         if any((load := self._desired.loads.get(engine.id)) and load.running for engine in engines):
             return RouteOutage("Its last engine is finishing its requests before it stops.", self._load_timeout_s)
-        if model.name not in self._outlook.lacking:
+        if model.name not in self._status.lacking:
             return None
         if any(device.id in self._silent for device in self._observed.devices_for(model, in_service=False)):
             return RouteOutage("A node that could run it does not answer.", self._queue_timeout_s)

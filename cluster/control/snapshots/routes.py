@@ -39,7 +39,7 @@ class _BookingTerms(NamedTuple):
     spot_preempt_above: int | None = None
 
 
-class _BookingIndex:
+class _DueBookings:
     """This indexes the bookings that have taken their devices, by device and by model."""
 
     def __init__(self, target: TargetState, drain_timeout: timedelta, now: datetime) -> None:
@@ -59,16 +59,16 @@ class _BookingIndex:
                 self._holds[booking.id] = hold
                 self.holds_of[booking.model].append(hold)
 
-    def on(self, device_set: DeviceSet) -> list[Booking]:
-        return [booking for device in device_set for booking in self._on_device.get(device, ())]
+    def on(self, devices: DeviceSet) -> list[Booking]:
+        return [booking for device in devices for booking in self._on_device.get(device, ())]
 
-    def terms(self, model: str, device_set: DeviceSet) -> _BookingTerms:
+    def terms(self, model: str, devices: DeviceSet) -> _BookingTerms:
         drain_timeout, now = self._drain_timeout, self._now
-        bookings = {booking.id: booking for booking in self.on(device_set)}.values()
+        bookings = {booking.id: booking for booking in self.on(devices)}.values()
         if not bookings:
             return _BookingTerms()
         if others := [
-            b for b in bookings if b.model != model or (b.devices != device_set and set(b.devices) != set(device_set))
+            b for b in bookings if b.model != model or (b.devices != devices and set(b.devices) != set(devices))
         ]:
             is_overdue = any(now >= max(b.taken_at, b.made_at) + drain_timeout for b in others)
             return _BookingTerms((), 0, 0 if is_overdue else None)  # This engine must make way for another.
@@ -99,12 +99,12 @@ class RouteBuilder:
         self,
         target: TargetState,
         actual: ActualState,
-        reconcile_status: ReconcileStatus,
+        status: ReconcileStatus,
         state: LedgerState,
         limits: GatewayConfig,
         now: datetime,
     ) -> dict[str, Route]:
-        booked = _BookingIndex(target, limits.drain_timeout, now)
+        booked = _DueBookings(target, limits.drain_timeout, now)
         # A model that was removed keeps a route while its engines drain, so that their load is still reported.
         models = {engine.spec.model.name: engine.spec.model for engine in actual.engines} | dict(target.models)
         replicas = self._engines(actual.engines, models, booked, state)
@@ -117,10 +117,10 @@ class RouteBuilder:
         for ended in ended_since(state, now - limits.booking_grace):
             if preemption.is_in_grace(ended, limits.booking_grace, now):
                 in_grace[ended.model].append(ended.id)
-        outages = OutageFinder(target, actual, reconcile_status, state, limits, now)
+        outages = OutageFinder(target, actual, status, state, limits, now)
         return {
             name: replace(
-                _route(model, replicas[name], target, reconcile_status),
+                _route(model, replicas[name], target, status),
                 holds=tuple(booked.holds_of[name]),
                 covered=frozenset([hold.booking for hold in booked.holds_of[name]] + in_grace[name]),
                 outages=outages.of(model, booked.holds_of[name], replicas[name]),
@@ -132,7 +132,7 @@ class RouteBuilder:
         self,
         engines: Iterable[EngineStatus],
         models: Mapping[str, ModelConfig],
-        booked: _BookingIndex,
+        booked: _DueBookings,
         state: LedgerState,
     ) -> dict[str, list[Replica]]:
         basis = (models, state[FINGERPRINTS].version, state[PROFILES].version)
@@ -152,10 +152,8 @@ class RouteBuilder:
         return replicas
 
 
-def _route(
-    model: ModelConfig, replicas: list[Replica], target: TargetState, reconcile_status: ReconcileStatus
-) -> Route:
-    problem = reconcile_status.models.get(model.name)
+def _route(model: ModelConfig, replicas: list[Replica], target: TargetState, status: ReconcileStatus) -> Route:
+    problem = status.models.get(model.name)
     no_engine = None if model.runs_engines else f"No provider of {model.name} is answering."
     return Route(
         model=model.name,

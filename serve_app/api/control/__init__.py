@@ -1,1 +1,5 @@
-"""The /api/v1 routes: tenants, keys, bookings, reports and the fleet."""
+"""These are the routes under /api/v1. Each checks its input and its caller, and calls a service of `cluster.control`.
+
+A new feature's routes go in the module that fits, or in a new one whose router `fastapi_app.py` includes.
+`dependencies.py` has what they share.
+"""

@@ -1,4 +1,4 @@
-"""The audit trail."""
+"""This route pages through the audit log."""
 
 from typing import Annotated
 

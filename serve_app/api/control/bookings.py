@@ -1,11 +1,11 @@
-"""Bookings, availability and the capacity profile."""
+"""These routes quote, make, change and list bookings, and show availability, the calendar and the capacity profile."""
 
 import re
 from datetime import date, timedelta
 from typing import Annotated, Literal, Self, get_args
 from zoneinfo import ZoneInfo
 
-from fastapi import APIRouter, Query
+from fastapi import APIRouter, Query, Response
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from cluster.booking import recurrence
@@ -23,15 +23,13 @@ from cluster.control.bookings.views import (
     OfferView,
     QuoteView,
 )
+from cluster.control.calendar import CalendarQuery, CalendarView
 from cluster.control.capacity import CapacityView
 from cluster.protocol.booking import BookingKind, Overflow, Seat
 from cluster.protocol.callers import Caller
-from serve_app.api.control import calendar
-from serve_app.api.control.confirmation import Confirmation
-from serve_app.api.control.dependencies import STAFF_ONLY, AnyCaller, Body, Origin, Page, TheServices
+from serve_app.api.control.dependencies import STAFF_ONLY, AnyCaller, Body, Confirmation, Origin, Page, TheServices
 
 router = APIRouter(tags=["bookings"])
-router.include_router(calendar.router)
 
 Day = Literal["mon", "tue", "wed", "thu", "fri", "sat", "sun"]
 
@@ -42,6 +40,7 @@ _DASH = re.compile(r" ?[-\N{EN DASH}] ?")
 
 
 def _days(value: object) -> object:
+    """Turns days as people type them, such as `mon-wed,fri` or `weekdays`, into a list."""
     words = _DASH.sub("-", value).replace(",", " ").split() if isinstance(value, str) else value
     if not isinstance(words, list):
         return value
@@ -52,7 +51,7 @@ def _days(value: object) -> object:
 
 
 def _span(word: str) -> tuple[Day, ...]:
-    """One day, or those from one to another, which may be in the next week."""
+    """Returns one day, or the days from one to another, which may be in the next week."""
     ends = word.split("-", 1)
     if not all(len(end) >= 3 and any(name.startswith(end) for name in _DAY_NAMES) for end in ends):
         others = ", ".join(_SETS_OF_DAYS)
@@ -71,7 +70,7 @@ GpuType = Annotated[str, Field(max_length=128), AfterValidator(_has_words)]
 WholeSeries = Annotated[bool, Query(description="All of its series")]
 
 
-class Repeat(Body):
+class RepeatRule(Body):
     days: Annotated[tuple[Day, ...], BeforeValidator(_days)] = Field(
         default=(), description="Or `daily`, `weekdays` or `weekends`. Without it, weekly"
     )
@@ -103,7 +102,7 @@ class NewBooking(Body):
     overflow: Annotated[Overflow, ANY_CASE] | None = None
     keys: tuple[str, ...] | None = Field(default=None, min_length=1, max_length=100, description="Their ids")
     lend: bool = Field(default=False, strict=True, description="Spot work may use its devices while it is idle")
-    repeat: Repeat | None = None
+    repeat: RepeatRule | None = None
     max_price_nanos: Count | None = Field(default=None, ge=0, description="A quote's price, so as to pay no more")
     tenant: str | None = Field(default=None, description="For the operator, who books on a tenant's behalf")
 
@@ -253,3 +252,23 @@ async def get_capacity(
 @router.patch("/capacity", dependencies=STAFF_ONLY)
 async def change_capacity(services: TheServices, origin: Origin, body: CapacityChange) -> CapacityView:
     return await services.capacity.change(origin, {name: getattr(body, name) for name in body.model_fields_set})
+
+
+_LONGEST_CALENDAR = timedelta(days=32)
+
+
+@router.get("/calendar", response_model=CalendarView)
+async def calendar(
+    services: TheServices,
+    caller: AnyCaller,
+    start: Time,
+    end: Time,
+    search: Annotated[str, Query(max_length=200, description="Words of a device's node, id or type")] = "",
+    offset: Annotated[int, Query(ge=0, le=1_000_000)] = 0,
+    limit: Annotated[int, Query(ge=1, le=50)] = 25,
+) -> Response:
+    if not start < end <= start + _LONGEST_CALENDAR:
+        message = f"The end must follow the start, by at most {_LONGEST_CALENDAR.days} days."
+        raise Invalid("invalid_value", message, param="end")
+    page = await services.calendar.page(caller, CalendarQuery(start, end, search, offset, limit))
+    return Response(page, media_type="application/json")

@@ -1,14 +1,22 @@
-"""What routes are handed: the gateway, the ledger and the caller."""
+"""These dependencies hand a route its gateway, the ledger's services and the caller, and hold what routes share."""
 
+import asyncio
+import gzip
 import hashlib
-from typing import Annotated, Generic, Protocol, TypeVar
+import io
+from collections.abc import AsyncIterator
+from functools import partial
+from typing import Annotated, Any, Generic, Protocol, TypeVar
 
-from fastapi import Depends, Header, Request
+from fastapi import Depends, Header, Query, Request, Response
+from fastapi.responses import StreamingResponse
 from fastapi.security import HTTPBearer
 from pydantic import AfterValidator, BaseModel, ConfigDict
 
 from cluster.common.errors import Forbidden, RateLimited
+from cluster.common.event_loop import in_slices
 from cluster.control.actor import services_of
+from cluster.control.common.bodies import BodyFormat
 from cluster.control.registry import Services
 from cluster.models.actor import ModelCache
 from cluster.protocol.callers import Caller, ChangeContext, RateLimits, sha256
@@ -24,6 +32,8 @@ class Page(BaseModel, Generic[Item]):
 
 
 class Body(BaseModel):
+    """Every request body derives from this model, so that a field which is not known is refused."""
+
     model_config = ConfigDict(extra="forbid", str_strip_whitespace=True)
 
 
@@ -34,18 +44,19 @@ def _printable(text: str) -> str:
 
 
 Label = Annotated[str, AfterValidator(_printable)]
+"""A label is a name or a reason that people will read."""
 
 
-class Nodes(Protocol):
-    """The actors that the operator's commands reach without the ledger."""
+class NodeFinder(Protocol):
+    """This finds the actors on a node, which some of the operator's commands reach without the ledger."""
 
     async def owner(self, name: str) -> RuntimeOwner: ...
 
     async def cache(self, owner: str) -> ModelCache: ...
 
 
-async def _nodes(request: Request) -> Nodes:
-    nodes: Nodes = request.app.state.nodes
+async def _nodes(request: Request) -> NodeFinder:
+    nodes: NodeFinder = request.app.state.nodes
     return nodes
 
 
@@ -54,7 +65,7 @@ async def _gateway(request: Request) -> Gateway:
     return gateway
 
 
-TheNodes = Annotated[Nodes, Depends(_nodes)]
+TheNodes = Annotated[NodeFinder, Depends(_nodes)]
 TheGateway = Annotated[Gateway, Depends(_gateway)]
 
 
@@ -79,16 +90,16 @@ async def _staff(caller: AnyCaller) -> None:
 
 
 STAFF_ONLY = [Depends(_staff)]
-"""The operator, and readers. The application itself keeps a reader from every method but GET."""
+"""This admits the operator and readers. The application itself keeps a reader from every method but GET."""
 
 
 async def flush_usage(gateway: TheGateway) -> None:
-    """For a route that shows money, so that it counts the runs that have just ended."""
+    """Ships this gateway's usage first, so that a route which shows money counts the runs that have just ended."""
     await gateway.flush_usage()
 
 
 async def pace(gateway: Gateway, what: str, per_minute: int = 120) -> None:
-    """For what costs its caller nothing, and the ledger time or a record."""
+    """Limits the rate of something that costs its caller nothing, but costs the ledger time or a record."""
     try:
         (await gateway.rate_limiter.acquire_one(what, RateLimits(per_minute), 0)).release(0)
     except RateLimited as refusal:
@@ -103,6 +114,7 @@ async def pace_change(gateway: Gateway, caller: Caller) -> None:
 async def _origin(
     request: Request, caller: AnyCaller, idempotency_key: Annotated[str | None, Header(max_length=255)] = None
 ) -> ChangeContext:
+    """Returns who asks for a change, with the hashes by which a repeat of its `Idempotency-Key` is known."""
     if not idempotency_key:
         return ChangeContext(caller)
     content = hashlib.sha256(
@@ -112,3 +124,39 @@ async def _origin(
 
 
 Origin = Annotated[ChangeContext, Depends(_origin)]
+
+
+Confirmation = Annotated[
+    str | None,
+    Query(max_length=64, description="From its preview. If that has changed, the code is `confirmation_outdated`"),
+]
+"""This parameter holds a change to what its preview showed."""
+
+
+OR_CSV: dict[int | str, dict[str, Any]] = {200: {"content": {"text/csv": {}}}}
+
+_CHUNK_BYTES = 256 * 1024
+_AT_ONCE = 2
+
+
+def large_response(body: bytes, format: BodyFormat = "json", name: str = "") -> Response:
+    """Sends a body that the ledger compressed, decompressing it in chunks so that this gateway's streams go on.
+
+    `name` is that of the file as which a browser saves CSV.
+    """
+    chunks = in_slices(iter(partial(gzip.GzipFile(fileobj=io.BytesIO(body)).read, _CHUNK_BYTES), b""), 1)
+    headers = {"content-disposition": f'attachment; filename="{name}.csv"'} if format == "csv" else {}
+    return StreamingResponse(chunks, media_type="text/csv" if format == "csv" else "application/json", headers=headers)
+
+
+async def _in_turn(request: Request, caller: AnyCaller) -> AsyncIterator[None]:
+    """Lets each tenant have two large answers made at a time, while its further requests wait.
+
+    That bounds the memory that a tenant holds, and its share of the ledger's time.
+    """
+    turns: dict[str | None, asyncio.Semaphore] = request.app.state.report_turns
+    async with turns.setdefault(caller.tenant, asyncio.Semaphore(_AT_ONCE)):
+        yield
+
+
+IN_TURN = Depends(_in_turn, scope="function")  # A turn ends before the body is sent, however slowly it is read.

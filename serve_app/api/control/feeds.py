@@ -1,4 +1,7 @@
-"""A tenant's bookings for calendar applications, which can send no key. So the address itself is the secret."""
+"""These routes give a tenant's bookings to calendar applications.
+
+Those can send no key, so the address is the secret.
+"""
 
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field
@@ -39,10 +42,10 @@ async def revoke_feed(services: TheServices, origin: Origin, name: str) -> Tenan
     return await services.tenants.get(name)
 
 
-@router.head("/feeds/{secret}.ics", include_in_schema=False)  # to check an address without reading it
+@router.head("/feeds/{secret}.ics", include_in_schema=False)  # This checks an address without reading it.
 @router.get("/feeds/{secret}.ics", response_class=CalendarResponse)
 async def read_feed(gateway: TheGateway, services: TheServices, request: Request, secret: str) -> CalendarResponse:
-    if not (tenant := gateway.snapshot.feeds.get(hashed := sha256(secret))):  # so no stranger reaches the ledger
+    if not (tenant := gateway.snapshot.feeds.get(hashed := sha256(secret))):  # No stranger reaches the ledger.
         gateway.require_contact()
         raise NotFound(*NO_FEED)
     await pace(gateway, f"feed of {tenant}", per_minute=30)

@@ -1,4 +1,4 @@
-"""Devices and models, for the operator."""
+"""These routes show the operator the cluster's devices and models, and change the models."""
 
 from collections import Counter
 from collections.abc import Set
@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field
 from cluster.common.errors import Conflict, Invalid, NotFound, SlotbookError
 from cluster.config.models import ModelConfig
 from cluster.config.secrets import require_provider_keys
-from cluster.control.devices.views import DeviceView
+from cluster.control.devices import DeviceView
 from cluster.control.models.views import ModelView
 from cluster.models.actor import ModelCache
 from cluster.protocol.reconcile import ActualState
@@ -17,7 +17,7 @@ from serve_app.api.control import scrape
 from serve_app.api.control.dependencies import (
     STAFF_ONLY,
     AnyCaller,
-    Nodes,
+    NodeFinder,
     Origin,
     Page,
     TheGateway,
@@ -133,8 +133,8 @@ async def remove_model(services: TheServices, origin: Origin, name: str) -> None
     await services.models.remove(origin, name)
 
 
-async def _caches(nodes: Nodes, observed: ActualState, only: Set[str] = frozenset()) -> list[ModelCache]:
-    """Of the nodes that answer, those with GPUs first."""
+async def _caches(nodes: NodeFinder, observed: ActualState, only: Set[str] = frozenset()) -> list[ModelCache]:
+    """Returns the model caches of the nodes that answer, with those of nodes that have GPUs first."""
     statuses = sorted(observed.devices, key=lambda status: status.device.kind == "cpu")
     owners = {status.device.node: status.owner for status in statuses if status.state != "unreachable"}
     return [await nodes.cache(owner) for node, owner in owners.items() if not only or node in only]

@@ -1,4 +1,4 @@
-"""Bookings as iCalendar (RFC 5545). It shows no money, since calendar services keep copies."""
+"""This module writes bookings as iCalendar (RFC 5545). It shows no money, since calendar services keep copies."""
 
 from collections.abc import Iterable
 from datetime import datetime, timedelta
@@ -10,14 +10,14 @@ from cluster.protocol.booking import Booking
 
 _END = b"END:VCALENDAR\r\n"
 _SHORTEST = timedelta(seconds=1)
-"""The format has no fractions, and an event must end after it starts."""
+"""The format has no fractions of a second, and an event must end after it starts."""
 
 
 async def as_icalendar(tenant: str, bookings: Iterable[Booking], console_url: str, now: datetime) -> bytes:
     calendar = Calendar()
     calendar.add("version", "2.0")
     calendar.add("prodid", "-//Slotbook//Bookings//EN")
-    # Each as the standard has it, and as most applications read it.
+    # The name and the interval are each given twice: as the standard has them, and as most applications read them.
     for name in ("name", "x-wr-calname"):
         calendar.add(name, f"Slotbook: {tenant}")
     calendar.add("refresh-interval", timedelta(minutes=15), parameters={"value": "DURATION"})
@@ -42,7 +42,7 @@ def _event(booking: Booking, console_url: str, now: datetime) -> Event:
         "location": ", ".join(booking.devices),
         "url": f"{console_url}#/bookings/{booking.id}",
         "status": "CANCELLED" if never_ran else "CONFIRMED",
-        "transp": "TRANSPARENT",  # it is the device that is busy, not whoever subscribes
+        "transp": "TRANSPARENT",  # It is the device that is busy, and not whoever subscribes.
     }
     event = Event()
     for name, value in properties.items():

@@ -1,4 +1,4 @@
-"""Taking devices out of service for a time, draining nodes, and what is held up."""
+"""These routes take devices out of service for a time, drain nodes, and list the bookings that are held up."""
 
 from typing import Annotated
 
@@ -9,8 +9,16 @@ from cluster.common.units import Duration, Time
 from cluster.control.bookings.views import BookingView
 from cluster.control.maintenance import MaintenancePreview, MaintenanceView
 from cluster.control.nodes import DrainPreview, NodeView
-from serve_app.api.control.confirmation import Confirmation
-from serve_app.api.control.dependencies import STAFF_ONLY, AnyCaller, Body, Label, Origin, Page, TheServices
+from serve_app.api.control.dependencies import (
+    STAFF_ONLY,
+    AnyCaller,
+    Body,
+    Confirmation,
+    Label,
+    Origin,
+    Page,
+    TheServices,
+)
 
 router = APIRouter(tags=["fleet"], dependencies=STAFF_ONLY)
 

@@ -1,4 +1,4 @@
-"""Statements, usage, earnings and accounts, as JSON or CSV."""
+"""These routes give statements, usage, earnings and accounts, as JSON or CSV."""
 
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -15,8 +15,16 @@ from cluster.control import sums
 from cluster.control.common import bodies
 from cluster.control.reports import views
 from cluster.protocol.records import Tier
-from serve_app.api.control.dependencies import STAFF_ONLY, AnyCaller, Page, TheServices, flush_usage
-from serve_app.api.control.large import IN_TURN, OR_CSV, large_response
+from serve_app.api.control.dependencies import (
+    IN_TURN,
+    OR_CSV,
+    STAFF_ONLY,
+    AnyCaller,
+    Page,
+    TheServices,
+    flush_usage,
+    large_response,
+)
 
 router = APIRouter(tags=["reports"], dependencies=[Depends(flush_usage)], responses=OR_CSV)
 
@@ -55,6 +63,7 @@ async def statement(
 
 
 def _speed(report: views.StatementView) -> list[str]:
+    """Returns the note on a seat's measured speed for the CSV form, which has no column for it."""
     delivered = report.delivered
     if delivered.tokens_per_s is None:
         return []

@@ -64,7 +64,7 @@ def _parse(answers: Iterable[bytes]) -> list[MetricSample]:
 async def _ledger_samples(gateway: Gateway) -> list[MetricSample]:
     try:
         async with asyncio.timeout(_ANSWER_WITHIN_S):
-            return [MetricSample("ledger_up", (), 1), *await gateway.ledger.figures()]
+            return [MetricSample("ledger_up", (), 1), *await gateway.ledger.metrics()]
     except (Unavailable, TimeoutError):
         pass
     except Exception:

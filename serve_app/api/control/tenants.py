@@ -1,4 +1,4 @@
-"""Tenants, their credit and budgets, and keys."""
+"""These routes manage tenants, their credit and budgets, and keys."""
 
 import re
 from decimal import Decimal
@@ -13,18 +13,19 @@ from cluster.config.section import ANY_CASE, Count
 from cluster.control.keys.views import KeyView, RevocationPreview, RevokedKeyView
 from cluster.control.tenants import TenantView
 from cluster.protocol.records import Role
-from serve_app.api.control.confirmation import Confirmation
 from serve_app.api.control.dependencies import (
+    IN_TURN,
     STAFF_ONLY,
     AnyCaller,
     Body,
+    Confirmation,
     Label,
     Origin,
     Page,
     TheServices,
     flush_usage,
+    large_response,
 )
-from serve_app.api.control.large import IN_TURN, large_response
 
 router = APIRouter(tags=["tenants"])
 
@@ -47,7 +48,7 @@ class _Terms(Body):
     monthly_budget: Amount | None = Field(default=None, description="For each calendar month, in UTC; null for none")
 
     def given(self) -> dict[str, Any]:
-        """Those that the request names, in the ledger's words."""
+        """Returns the terms that the request names, under the names that the ledger has for them."""
         terms = {name: getattr(self, name) for name in self.model_fields_set - {"name", "credit"}}
         if "monthly_budget" in terms:
             terms["monthly_nanos"] = _nanos(terms.pop("monthly_budget"))

@@ -12,7 +12,7 @@ import uvicorn
 from cluster.protocol.callers import OPERATOR
 from serve_app.api.fastapi_app import build_api
 from tests.support.builders import gpu
-from tests.support.world import ASK, World
+from tests.support.world import AS_OPERATOR, World
 
 
 async def test_drain_says_what_it_waits_for_and_status_shows_it(paths):
@@ -44,7 +44,7 @@ async def test_drain_says_what_it_waits_for_and_status_shows_it(paths):
             draining = await start("drain", "one", "--json")
             for said in ("for m,", "is served there"):  # It prints its preview, and then what it waits for.
                 assert f"Booking {booking.id} of acme {said}" in (await draining.stderr.readline()).decode()
-            await w.services.bookings.cancel(ASK, neighbour.id)
+            await w.services.bookings.cancel(AS_OPERATOR, neighbour.id)
             w.clock.advance(seconds=5)
             assert (json.loads(await draining.stdout.read())["state"], (await finish(draining))[1]) == ("drained", 0)
 

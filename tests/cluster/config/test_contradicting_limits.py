@@ -8,7 +8,7 @@ from cluster.common.errors import Invalid, SlotbookError
 from cluster.config.booking import CapacityConfig
 from cluster.config.file import load_config
 from cluster.control.capacity import CAPACITIES, CapacitySet
-from tests.support.world import ASK
+from tests.support.world import AS_OPERATOR
 
 HOUR = timedelta(hours=1)
 REFUSAL = "the shortest booking, 2h, would be longer than the longest, 1h"
@@ -21,8 +21,8 @@ async def test_a_change_that_contradicts_another_limit_is_refused(world, written
     limits = {"longest_booking": HOUR, "shortest_booking": 2 * HOUR}
     w = await world(capacity={written: limits[written]})
     with pytest.raises(Invalid, match=REFUSAL):
-        await w.services.capacity.change(ASK, {change: limits[change]})
-    assert (await w.services.capacity.change(ASK, {change: limits[written]})).version == 2
+        await w.services.capacity.change(AS_OPERATOR, {change: limits[change]})
+    assert (await w.services.capacity.change(AS_OPERATOR, {change: limits[written]})).version == 2
 
 
 def test_a_file_with_such_limits_is_refused(tmp_path):
@@ -37,5 +37,5 @@ async def test_a_log_that_holds_such_limits_opens_and_they_can_be_mended(world):
     stored = CapacitySet(version=2, limits=limits, in_file=w.state[CAPACITIES][1].value.in_file)
     await w.ledger.plane.commit("operator", lambda state, now: [stored])
     assert (await (await w.open()).services.capacity.get()).shortest_booking == 2 * HOUR
-    await w.services.capacity.change(ASK, {"shortest_booking": None})
+    await w.services.capacity.change(AS_OPERATOR, {"shortest_booking": None})
     assert (await w.book(at=60)).state == "scheduled"

@@ -7,7 +7,7 @@ from datetime import timedelta
 
 from cluster.control.actor import Ledger
 from cluster.control.audit import audit_view
-from cluster.control.devices.records import QUARANTINES
+from cluster.control.devices import QUARANTINES
 from cluster.control.maintenance import BlockEnded, BlockSet
 from cluster.control.registry import SCHEMA
 from cluster.ledger.audit_log import AuditEntry, page
@@ -20,19 +20,19 @@ from cluster.protocol.engines import DeviceStatus
 from cluster.protocol.reconcile import ReconcileStatus
 from tests.support.builders import NOW, actual_state, model, run
 from tests.support.locations import FIXTURES
-from tests.support.world import ASK, MINUTE
+from tests.support.world import AS_OPERATOR, MINUTE
 
 
 async def test_it_says_who_did_what_and_shows_no_secret(world):
     w = await world()
     ((last,), _) = await w.services.audit.page(1)
-    key = await w.services.keys.create(ASK, "acme", "ci", monthly_nanos=100 * MINUTE, concurrency=2)
-    ask = ChangeContext(await w.services.sign_ins.with_key(sha256(key.key), sha256("cookie")))
-    booking = await w.book(at=60, ask=ask)
+    key = await w.services.keys.create(AS_OPERATOR, "acme", "ci", monthly_nanos=100 * MINUTE, concurrency=2)
+    origin = ChangeContext(await w.services.sign_ins.with_key(sha256(key.key), sha256("cookie")))
+    booking = await w.book(at=60, origin=origin)
     await w.ship(run())
-    await w.services.bookings.cancel(ask, booking.id)
-    await w.services.feeds.create(ask, "acme")
-    await w.services.models.add(ASK, model("new", engine_env={"TOKEN": "hush"}), replace=False)
+    await w.services.bookings.cancel(origin, booking.id)
+    await w.services.feeds.create(origin, "acme")
+    await w.services.models.add(AS_OPERATOR, model("new", engine_env={"TOKEN": "hush"}), replace=False)
 
     entries, _ = await w.services.audit.page(100, after=last.id)
     assert [(entry.by_name, entry.summary.replace(key.id, "KEY")) for entry in reversed(entries[1:])] == [
@@ -68,21 +68,21 @@ async def test_an_entry_has_the_old_and_new_values_of_what_it_changed(world):
         await change
         return [(one.field, one.old, one.new) for one in (await last()).changes]
 
-    await w.services.tenants.change(ASK, "acme", monthly_nanos=10**12)
-    assert await changed(w.services.tenants.change(ASK, "acme", weight=2.5)) == [("weight", 1, 2.5)]
-    lifted = w.services.tenants.change(ASK, "acme", monthly_nanos=None)
+    await w.services.tenants.change(AS_OPERATOR, "acme", monthly_nanos=10**12)
+    assert await changed(w.services.tenants.change(AS_OPERATOR, "acme", weight=2.5)) == [("weight", 1, 2.5)]
+    lifted = w.services.tenants.change(AS_OPERATOR, "acme", monthly_nanos=None)
     assert await changed(lifted) == [("monthly_budget_nanos", 10**12, None)]
-    key = await w.services.keys.create(ASK, "acme", None, concurrency=2, models=("m",))
-    assert await changed(w.services.keys.set_limits(ASK, key.id, {"concurrency": 3})) == [("concurrency", 2, 3)]
-    await w.services.capacity.change(ASK, {"furthest_start": timedelta(days=7)})
+    key = await w.services.keys.create(AS_OPERATOR, "acme", None, concurrency=2, models=("m",))
+    assert await changed(w.services.keys.set_limits(AS_OPERATOR, key.id, {"concurrency": 3})) == [("concurrency", 2, 3)]
+    await w.services.capacity.change(AS_OPERATOR, {"furthest_start": timedelta(days=7)})
     assert (await last()).summary == "Set version 2 of the limits on bookings: furthest start 90d → 7d"
 
-    extension = w.services.bookings.extend(ASK, (await w.book(at=60)).id, timedelta(minutes=5))
+    extension = w.services.bookings.extend(AS_OPERATOR, (await w.book(at=60)).id, timedelta(minutes=5))
     assert await changed(extension) == [("end", "2030-01-01T13:10:00Z", "2030-01-01T13:15:00Z")]
 
     def priced(price, token):
         other = model("other", prices={"input_mtok": price}, engine_env={"TOKEN": token})
-        return w.services.models.add(ASK, other, replace=True)
+        return w.services.models.add(AS_OPERATOR, other, replace=True)
 
     w.ledger.plane.until_observed = lambda: asyncio.sleep(0)  # No reconciler runs here.
     from_the_file = {("prices.input_mtok", "1", "3"), ("prices.output_mtok", "2", None)}
@@ -93,7 +93,7 @@ async def test_an_entry_has_the_old_and_new_values_of_what_it_changed(world):
 async def test_pages_miss_nothing_in_either_direction_and_are_the_same_from_a_new_projection(world, paths):
     w = await world()
     for number in range(7):
-        await w.services.tenants.create(ASK, f"team{number}", None)
+        await w.services.tenants.create(AS_OPERATOR, f"team{number}", None)
     everything, has_more = await w.services.audit.page(1000)
     assert ([entry.id for entry in everything], has_more) == (list(range(len(everything), 0, -1)), False)
 
@@ -113,7 +113,7 @@ async def test_a_start_opens_the_ledger_once_however_many_changes_come_first(wor
     w = await world()
     ((last,), _) = await w.services.audit.page(1)
     ledger = Ledger(w.config, paths, BootInfo("another", None), w.clock)
-    await asyncio.gather(*(ledger.plane.services.tenants.create(ASK, name, None) for name in "xyz"))
+    await asyncio.gather(*(ledger.plane.services.tenants.create(AS_OPERATOR, name, None) for name in "xyz"))
     await ledger.close()
     entries, _ = await ledger.plane.services.audit.page(100, after=last.id)
     assert [entry.action for entry in entries].count("ledger_opened") == 1

@@ -12,10 +12,10 @@ from cluster.config.models import ModelConfig
 from cluster.control.accounts import account_nanos
 from cluster.control.bookings.records import LIVE_BOOKINGS
 from cluster.control.bookings.sale import BookingRequest
-from cluster.control.devices.records import BLOCKS
+from cluster.control.devices import BLOCKS
 from cluster.protocol.callers import OPERATOR
 from tests.support.builders import after, gpu, model
-from tests.support.world import ASK, BERLIN, MINUTE, MODELS
+from tests.support.world import AS_OPERATOR, BERLIN, MINUTE, MODELS
 
 UNMEASURED = timedelta(seconds=40)
 """The changeover of a simulated model that has never loaded: 30 s to drain, 5 to load and 5 to stop and check."""
@@ -51,7 +51,7 @@ async def test_bookings_of_one_model_may_touch_and_other_models_leave_a_changeov
     assert opening == after(minutes=80) + UNMEASURED
     await refusal(w.book("other", at=50))
     await w.book("other", at=49)
-    await w.services.bookings.book(ASK, BookingRequest("acme", "other", timedelta(minutes=5), opening))
+    await w.services.bookings.book(AS_OPERATOR, BookingRequest("acme", "other", timedelta(minutes=5), opening))
 
 
 async def test_the_changeover_follows_the_measured_load_time(world):
@@ -77,7 +77,7 @@ async def test_next_available_leaves_a_booking_that_is_still_loading_its_full_ti
     await w.book()
     opening = (await refusal(w.book())).next_available
     await w.run(minutes=1)
-    await w.services.bookings.book(ASK, BookingRequest("acme", "m", timedelta(minutes=5), opening))
+    await w.services.bookings.book(AS_OPERATOR, BookingRequest("acme", "m", timedelta(minutes=5), opening))
 
 
 async def test_a_booking_takes_the_cheapest_type_and_the_device_that_disturbs_least(world):
@@ -126,7 +126,7 @@ async def test_what_cannot_be_served_cannot_be_booked(world):
 async def test_a_booking_that_has_not_started_moves_to_make_room(world):
     w = await world()
     early, filler, late = await w.book(at=60), await w.book(at=70), await w.book(at=70)
-    await w.services.bookings.cancel(ASK, filler.id)
+    await w.services.bookings.cancel(AS_OPERATOR, filler.id)
     assert await devices(w, early, late) == ["a", "b"]
     long = await w.book(at=60, minutes=20)
     assert await devices(w, long, early, late) == ["a", "b", "b"]
@@ -182,7 +182,7 @@ async def test_seats_move_together_to_free_a_device(world):
     w = await world()
     await w.profile()
     fast, filler, slow = await w.book(at=60, rate=70), await w.book(at=60, rate=70), await w.book(at=60, rate=10)
-    await w.services.bookings.cancel(ASK, filler.id)
+    await w.services.bookings.cancel(AS_OPERATOR, filler.id)
     assert len(set(await devices(w, fast, slow))) == 2
     assert sorted(await devices(w, await w.book("other", at=60), fast, slow)) in (list("abb"), list("aab"))
     assert len(set(await devices(w, fast, slow))) == 1
@@ -215,19 +215,21 @@ async def test_extending_takes_only_free_time_and_moves_what_it_can(world):
     running, next_up = await w.active(), await w.book("other", at=30)
     blocker = await w.book(at=30)
     assert {*await devices(w, next_up, blocker)} == {"a", "b"}
-    refused = await refusal(w.services.bookings.extend(ASK, running.id, timedelta(hours=1)))
+    refused = await refusal(w.services.bookings.extend(AS_OPERATOR, running.id, timedelta(hours=1)))
     assert "can be extended by at most 19m" in str(refused)
 
     elsewhere = next(booking for booking in (next_up, blocker) if booking.devices != running.devices)
-    await w.services.bookings.cancel(ASK, elsewhere.id)
-    longer = await w.services.bookings.extend(ASK, running.id, timedelta(hours=1))
+    await w.services.bookings.cancel(AS_OPERATOR, elsewhere.id)
+    longer = await w.services.bookings.extend(AS_OPERATOR, running.id, timedelta(hours=1))
     assert (longer.end - running.end, longer.price_nanos, longer.devices) == (
         timedelta(hours=1),
         70 * MINUTE,
         running.devices,
     )
-    await w.services.bookings.cancel(ASK, running.id)
-    assert (await refusal(w.services.bookings.extend(ASK, running.id, timedelta(hours=1)))).code == "booking_ended"
+    await w.services.bookings.cancel(AS_OPERATOR, running.id)
+    assert (
+        await refusal(w.services.bookings.extend(AS_OPERATOR, running.id, timedelta(hours=1)))
+    ).code == "booking_ended"
 
 
 def test_a_series_keeps_its_time_on_the_wall_across_daylight_saving():
@@ -264,11 +266,11 @@ async def test_a_series_is_booked_whole_or_not_at_all(world):
     assert "2030-01-02, 2030-01-04" in str(refused)
 
     for booking in taken:
-        await w.services.bookings.cancel(ASK, booking.id)
+        await w.services.bookings.cancel(AS_OPERATOR, booking.id)
     first = await w.book(at=60, repeat=Recurrence(BERLIN, range(7), count=5))
-    await w.services.bookings.cancel(ASK, first.occurrences[1].id)
+    await w.services.bookings.cancel(AS_OPERATOR, first.occurrences[1].id)
     assert len(await w.services.bookings.find(OPERATOR, series=first.series, live=True)) == 4
-    await w.services.bookings.cancel(ASK, first.occurrences[3].id, series=True)
+    await w.services.bookings.cancel(AS_OPERATOR, first.occurrences[3].id, series=True)
     assert (w.state[LIVE_BOOKINGS], account_nanos(w.state, "acme", "held")) == ({}, 0)
 
 
@@ -277,7 +279,7 @@ async def test_a_quote_is_the_booking_that_would_be_made_and_holds_nothing(world
     request = BookingRequest("acme", "m", timedelta(minutes=10), after(hours=1), repeat=Recurrence(BERLIN, count=3))
     quote = await w.services.bookings.quote(OPERATOR, request)
     assert (quote.price_nanos, len(quote.occurrences), w.state[LIVE_BOOKINGS]) == (30 * MINUTE, 3, {})
-    await w.services.bookings.book(ASK, request)
+    await w.services.bookings.book(AS_OPERATOR, request)
     await refusal(w.services.bookings.quote(OPERATOR, request))
 
 
@@ -287,7 +289,7 @@ async def test_maintenance_moves_what_it_can_and_names_the_rest(world):
     window = (("a",), after(minutes=50), timedelta(hours=1), "firmware")
     for dry_run in (True, False):
         assert w.state[BLOCKS] == {}
-        block = await w.services.maintenance.schedule(ASK, *window, dry_run=dry_run)
+        block = await w.services.maintenance.schedule(AS_OPERATOR, *window, dry_run=dry_run)
         assert ([(b.id, b.devices) for b in block.moved], [b.id for b in block.affected]) == (
             [(movable.id, ["b"])],
             [stuck.id],
@@ -295,10 +297,10 @@ async def test_maintenance_moves_what_it_can_and_names_the_rest(world):
     assert "has maintenance" in (await w.view(stuck)).at_risk
     assert (await refusal(w.book(at=60))).next_available == after(minutes=70)
 
-    await w.services.maintenance.end(ASK, block.id)
+    await w.services.maintenance.end(AS_OPERATOR, block.id)
     assert ((await w.view(stuck)).at_risk, (await w.book(at=60)).devices) == (None, ["a"])
-    assert (await w.services.maintenance.schedule(ASK, ("node",), *window[1:])).devices == ["a", "b"]
-    await refusal(w.services.maintenance.schedule(ASK, ("nowhere",), *window[1:]), NotFound)
+    assert (await w.services.maintenance.schedule(AS_OPERATOR, ("node",), *window[1:])).devices == ["a", "b"]
+    await refusal(w.services.maintenance.schedule(AS_OPERATOR, ("nowhere",), *window[1:]), NotFound)
 
 
 async def test_a_series_that_is_asked_for_a_moment_late_keeps_its_time_of_day(world):

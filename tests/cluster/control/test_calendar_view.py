@@ -7,7 +7,7 @@ from cluster.control import calendar
 from cluster.control.calendar import CalendarView
 from cluster.protocol.callers import OPERATOR, Caller
 from tests.support.builders import NOW, after, gpu
-from tests.support.world import AS_ACME, ASK
+from tests.support.world import AS_ACME, AS_OPERATOR
 
 RIVAL = Caller("rival-key", "rival")
 
@@ -74,7 +74,7 @@ async def test_a_cancelled_booking_shows_only_the_time_that_it_ran(world):
     begun, unbegun = await w.book(at=10, minutes=30), await w.book(at=60)
     await w.run(minutes=15)
     for booking in (begun, unbegun):
-        await w.services.bookings.cancel(ASK, booking.id)
+        await w.services.bookings.cancel(AS_OPERATOR, booking.id)
     assert await windows(w) == {"a": [(10, 15)]}
 
 
@@ -102,8 +102,10 @@ async def test_a_booking_that_moved_shows_its_time_on_each_device(world):
 
 async def test_the_reason_for_maintenance_is_the_operators_and_a_drain_fills_the_window(world):
     w = await world([gpu("a", "one"), gpu("b", "two")])
-    block = await w.services.maintenance.schedule(ASK, ("a",), after(minutes=60), timedelta(hours=1), "New driver")
-    await w.services.nodes.drain(ASK, "two")
+    block = await w.services.maintenance.schedule(
+        AS_OPERATOR, ("a",), after(minutes=60), timedelta(hours=1), "New driver"
+    )
+    await w.services.nodes.drain(AS_OPERATOR, "two")
     maintenance, drain = {"kind": "maintenance", "start": 60, "end": 120}, {"kind": "drain", "start": 0, "end": 600}
     assert await claims(w, RIVAL) == {"a": [maintenance], "b": [drain]}
     assert await claims(w) == {"a": [maintenance | {"id": block.id, "reason": "New driver"}], "b": [drain]}

@@ -10,9 +10,9 @@ from cluster.common.errors import Conflict
 from cluster.control.accounts import ACCOUNTS
 from cluster.control.bookings.records import LIVE_BOOKINGS
 from cluster.control.bookings.sale import BookingRequest
-from cluster.control.devices.records import BLOCKS, DRAINS
+from cluster.control.devices import BLOCKS, DRAINS
 from tests.support.builders import after, gpu
-from tests.support.world import AS_ACME, ASK, BERLIN, MINUTE
+from tests.support.world import AS_ACME, AS_OPERATOR, BERLIN, MINUTE
 
 ACME = AS_ACME.caller
 FEES = {"cancel_notice": "2d", "cancel_fee_percent": 50}
@@ -38,10 +38,10 @@ async def test_a_quote_holds_while_time_passes_but_not_once_its_terms_have_chang
     request = BookingRequest("acme", "m", TEN_MINUTES, start)
     quote = await w.services.bookings.quote(ACME, request)
     await w.run(minutes=5)
-    await w.services.capacity.change(ASK, {"gpus_at_once": 7})  # which the quote does not show
+    await w.services.capacity.change(AS_OPERATOR, {"gpus_at_once": 7})  # which the quote does not show
     assert (await w.services.bookings.book(AS_ACME, request, quote.confirmation)).price_nanos == quote.price_nanos
 
-    await w.services.capacity.change(ASK, change)
+    await w.services.capacity.change(AS_OPERATOR, change)
     with outdated(w):
         await w.services.bookings.book(AS_ACME, request, quote.confirmation)
 
@@ -51,7 +51,7 @@ async def test_the_preview_of_cancelling_a_series_has_the_fee_of_every_booking(w
     first = await w.book(at=60, repeat=Recurrence(BERLIN, range(7), count=4))
     last = first.occurrences[-1]
     assert (await w.services.bookings.preview_cancellation(ACME, last.id)).fee_nanos == 0
-    assert (await w.services.bookings.preview_cancellation(ASK.caller, last.id, series=True)).fee_nanos == 0
+    assert (await w.services.bookings.preview_cancellation(AS_OPERATOR.caller, last.id, series=True)).fee_nanos == 0
     shown = await w.services.bookings.preview_cancellation(ACME, last.id, series=True)
     assert [booking.fee_nanos for booking in shown.bookings] == [5 * MINUTE, 5 * MINUTE, 0, 0]
     assert len(w.state[LIVE_BOOKINGS]) == 4
@@ -113,14 +113,14 @@ async def test_an_extension_shows_the_new_total_and_is_made_once(world):
 async def test_maintenance_is_checked_again_for_bookings_made_since_its_review(world, start):
     w = await world(NODES)
     window = ("one",), start, timedelta(hours=3), None
-    shown = await w.services.maintenance.schedule(ASK, *window, dry_run=True)
+    shown = await w.services.maintenance.schedule(AS_OPERATOR, *window, dry_run=True)
     booking = await w.book(at=60, prefer_device="a")
     with outdated(w):
-        await w.services.maintenance.schedule(ASK, *window, shown.confirmation)
+        await w.services.maintenance.schedule(AS_OPERATOR, *window, shown.confirmation)
 
-    shown = await w.services.maintenance.schedule(ASK, *window, dry_run=True)
+    shown = await w.services.maintenance.schedule(AS_OPERATOR, *window, dry_run=True)
     await w.run(minutes=1)
-    made = await w.services.maintenance.schedule(ASK, *window, shown.confirmation)
+    made = await w.services.maintenance.schedule(AS_OPERATOR, *window, shown.confirmation)
     assert [one.id for one in shown.moved] == [one.id for one in made.moved] == [booking.id]
 
 
@@ -129,14 +129,14 @@ async def test_a_drain_does_what_its_preview_says(world):
     active = await w.active(minutes=30)
     (here,) = active.devices
     node, elsewhere = ("one", "b") if here == "a" else ("two", "a")
-    early = await w.services.nodes.preview_drain(ASK.caller, node)
+    early = await w.services.nodes.preview_drain(AS_OPERATOR.caller, node)
     movable, stuck = [await w.book(at=at, prefer_device=here) for at in (60, 120)]
     await w.book(at=120, prefer_device=elsewhere)
     with outdated(w):
-        await w.services.nodes.drain(ASK, node, early.confirmation)
+        await w.services.nodes.drain(AS_OPERATOR, node, early.confirmation)
 
-    shown = await w.services.nodes.preview_drain(ASK.caller, node)
+    shown = await w.services.nodes.preview_drain(AS_OPERATOR.caller, node)
     assert [[one.id for one in part] for part in (shown.moved, shown.affected)] == [[active.id, movable.id], [stuck.id]]
-    await w.services.nodes.drain(ASK, node, shown.confirmation)
+    await w.services.nodes.drain(AS_OPERATOR, node, shown.confirmation)
     await w.look()
     assert [(await w.view(one)).devices for one in (active, movable, stuck)] == [[elsewhere], [elsewhere], [here]]

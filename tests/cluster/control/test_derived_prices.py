@@ -13,7 +13,7 @@ from cluster.ledger.reader import Reader
 from cluster.ledger.stores import Folder
 from tests.support.builders import model
 from tests.support.locations import FIXTURES
-from tests.support.world import ASK
+from tests.support.world import AS_OPERATOR
 
 TOKENS = {"input_mtok": "1", "output_mtok": "2"}
 ALLOWANCE = 25
@@ -48,12 +48,12 @@ async def test_a_seat(world, keys, streams, nanos):
 async def test_a_seat_pays_for_the_input_that_it_begins_with_however_soon_it_is_cancelled(world):
     w = await world(models=[model(min_replicas=0, prices=TOKENS)])
     await w.profile()
-    await w.services.tenants.create(ASK, "prepaid", 10**10)
+    await w.services.tenants.create(AS_OPERATOR, "prepaid", 10**10)
     used, unused = await w.active(minutes=600, rate=5, tenant="prepaid"), await w.book(at=60, rate=5, tenant="prepaid")
     await w.run(2)
     assert (await w.statement(unused)).charged_nanos == 0
     for seat in (used, unused):
-        await w.services.bookings.cancel(ASK, seat.id)
+        await w.services.bookings.cancel(AS_OPERATOR, seat.id)
 
     statement = await w.statement(used)
     due = OPENING + int(an_hour_of(ALLOWANCE, 100) * statement.delivered.seconds / 3600)

@@ -13,7 +13,7 @@ from cluster.ledger.reader import Reader
 from cluster.ledger.stores import Folder
 from tests.support.builders import run
 from tests.support.locations import FIXTURES
-from tests.support.world import ASK, booking_in
+from tests.support.world import AS_OPERATOR, booking_in
 
 
 @pytest.mark.parametrize("is_forgotten", [False, True])
@@ -21,12 +21,12 @@ from tests.support.world import ASK, booking_in
 async def test_misses_that_come_a_day_after_the_end_are_credited_once(world, paths, is_forgotten, missed_s, charge):
     w = await world()
     await w.profile()
-    await w.services.tenants.create(ASK, "paid", 10**9)
+    await w.services.tenants.create(AS_OPERATOR, "paid", 10**9)
     booking = await w.active(rate=60, tenant="paid")  # 0.10 for its ten minutes
     await w.run(minutes=11)
     w.clock.advance(days=1)
     if is_forgotten:
-        await w.services.tenants.create(ASK, "other", None)
+        await w.services.tenants.create(AS_OPERATOR, "other", None)
     late = run(tenant="paid", nanos=0, tier="seat", booking=booking.id, missed_ms=1000 * missed_s)
     await asyncio.gather(w.ship(late), w.ship(late))
 

@@ -11,13 +11,13 @@ from cluster.config.models import ModelConfig
 from cluster.control.accounts import account_nanos
 from cluster.control.actor import Ledger
 from cluster.control.bookings.records import LIVE_BOOKINGS
-from cluster.control.devices.records import BLOCKS
+from cluster.control.devices import BLOCKS
 from cluster.protocol.callers import OPERATOR, BootInfo
 from cluster.protocol.heartbeat import Heartbeat
 from serve_app.scheduler.request import ScheduledRequest
 from tests.support.builders import NOW, after, model
 from tests.support.waiting import eventually
-from tests.support.world import AS_ACME, ASK, MINUTE, PRICES
+from tests.support.world import AS_ACME, AS_OPERATOR, MINUTE, PRICES
 
 SECOND = MINUTE // 60
 
@@ -136,7 +136,7 @@ async def test_a_booking_reads_active_only_once_the_gateways_know(world):
 
 async def test_the_next_tenant_starts_on_time_while_the_last_ones_request_has_its_grace(world):
     w = await world("a")
-    await w.services.tenants.create(ASK, "next", None)
+    await w.services.tenants.create(AS_OPERATOR, "next", None)
     await w.book(at=1)
     second = await w.book(at=11, tenant="next")
     await w.run(minutes=10)
@@ -158,7 +158,7 @@ async def test_cancelling_gives_no_grace(world):
     booking = await w.active()
     await w.look()
     running = start_request(w, "acme")
-    await w.services.bookings.cancel(ASK, booking.id)
+    await w.services.bookings.cancel(AS_OPERATOR, booking.id)
     await w.look()
     assert w.pools["m"].past_their_booking() == [running]
 
@@ -198,7 +198,9 @@ async def test_so_is_a_restart_of_the_gateway_that_fell_between_two_looks(world)
 async def test_and_maintenance(world):
     w = await world("a")
     booking = await w.active()
-    await w.services.maintenance.schedule(ASK, ("a",), booking.start + timedelta(minutes=2), timedelta(minutes=3), None)
+    await w.services.maintenance.schedule(
+        AS_OPERATOR, ("a",), booking.start + timedelta(minutes=2), timedelta(minutes=3), None
+    )
     await w.run(minutes=4)
     assert w.engines == {}
     await w.run(minutes=7)
@@ -222,7 +224,7 @@ async def test_one_that_ended_meanwhile_is_settled_once_and_one_that_never_began
     w.clock.advance(days=2)
     for _ in range(2):
         await w.open()
-        await w.services.bookings.cancel(ASK, served.id)
+        await w.services.bookings.cancel(AS_OPERATOR, served.id)
         assert [await outcome(w, b) for b in (served, missed)] == [("completed", 100 * SECOND), ("failed", 0)]
         assert ((await w.usage()).charged_nanos, w.engines) == (100 * SECOND, {})
 
@@ -271,15 +273,15 @@ async def test_when_a_device_is_lost_what_has_room_moves_and_what_has_none_pays_
 
 
 @pytest.mark.parametrize(
-    ("minutes", "ask", "charged"), [(29, AS_ACME, 0), (31, AS_ACME, 5), (64, AS_ACME, 4 + 3), (64, ASK, 4)]
+    ("minutes", "origin", "charged"), [(29, AS_ACME, 0), (31, AS_ACME, 5), (64, AS_ACME, 4 + 3), (64, AS_OPERATOR, 4)]
 )
-async def test_cancellation_is_on_the_terms_under_which_it_was_booked(world, minutes, ask, charged):
+async def test_cancellation_is_on_the_terms_under_which_it_was_booked(world, minutes, origin, charged):
     w = await world(capacity={"cancel_notice": "30m", "cancel_fee_percent": 50})
     w.load_s = 3
     booking = await w.book(at=60)
-    await w.services.capacity.change(ASK, {"cancel_fee_percent": 100})
+    await w.services.capacity.change(AS_OPERATOR, {"cancel_fee_percent": 100})
     await w.run(minutes=minutes)
-    assert (await w.services.bookings.cancel(ask, booking.id)).charged_nanos == charged * MINUTE
+    assert (await w.services.bookings.cancel(origin, booking.id)).charged_nanos == charged * MINUTE
     assert (await w.statement(booking)).charged_nanos == -account_nanos(w.state, "acme", "available")
 
 
@@ -305,7 +307,7 @@ async def test_nor_for_one_at_risk_but_the_moment_before_it_turns_active_is_not_
     booking = await w.book(at=5)
     await w.run(299)
     if under_maintenance:
-        await w.services.maintenance.schedule(ASK, ("a",), after(minutes=6), timedelta(hours=1), None)
+        await w.services.maintenance.schedule(AS_OPERATOR, ("a",), after(minutes=6), timedelta(hours=1), None)
     w.clock.advance(seconds=1.05)
     assert (await w.services.bookings.cancel(AS_ACME, booking.id)).charged_nanos == charged * MINUTE
 
@@ -326,7 +328,7 @@ async def test_a_stranded_booking_moves_when_room_comes_free(world):
     stranded, neighbour = await w.book(at=600), await w.book(at=600)
     w.lost = set(stranded.devices)
     await w.run(10)
-    await w.services.bookings.cancel(ASK, neighbour.id)
+    await w.services.bookings.cancel(AS_OPERATOR, neighbour.id)
     await w.run(5)
     assert (await w.view(stranded)).devices == neighbour.devices
 
@@ -336,7 +338,7 @@ async def test_a_short_booking_that_is_still_loading_is_neither_crowded_out_nor_
     w.load_s = 100
     short = await w.book(minutes=0.1)
     await w.run(30)
-    block = await w.services.maintenance.schedule(ASK, tuple(short.devices), None, timedelta(hours=1), None)
+    block = await w.services.maintenance.schedule(AS_OPERATOR, tuple(short.devices), None, timedelta(hours=1), None)
     assert [moved.id for moved in block.moved] == [short.id]
     with pytest.raises(Conflict):
         await w.book(at=0.6)
@@ -383,7 +385,7 @@ async def test_seats_of_different_speeds_on_a_provider_start_and_extend(world):
     w = await world("a", [attached])
     await w.look()
     fast, slow = await w.active("p", rate=60), await w.active("p", rate=20, minutes=5)
-    assert (await w.services.bookings.extend(ASK, slow.id, timedelta(minutes=1))).devices == fast.devices
+    assert (await w.services.bookings.extend(AS_OPERATOR, slow.id, timedelta(minutes=1))).devices == fast.devices
 
 
 async def test_a_fee_is_dated_when_it_is_charged(world):

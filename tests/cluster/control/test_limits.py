@@ -9,7 +9,7 @@ from cluster.config.booking import CapacityConfig
 from cluster.config.file import load_config
 from cluster.reconcile.plan import plan
 from tests.support.builders import NOW, actual_state, gpu, model, target_state
-from tests.support.world import ASK
+from tests.support.world import AS_OPERATOR
 
 WEEK = 7 * 1440
 
@@ -30,14 +30,14 @@ async def test_the_longest_booking_counts_its_extensions(world):
     w = await world(capacity={"longest_booking": "1h"})
     await refused_by("longest_booking", w.book(minutes=61))
     await refused_by(
-        "longest_booking", w.services.bookings.extend(ASK, (await w.book(minutes=50)).id, timedelta(minutes=11))
+        "longest_booking", w.services.bookings.extend(AS_OPERATOR, (await w.book(minutes=50)).id, timedelta(minutes=11))
     )
 
 
 async def test_gpus_at_once_are_counted_for_each_tenant_with_seats_as_their_device(world):
     w = await world("abcd", capacity={"gpus_at_once": 2})
     await w.profile()
-    await w.services.tenants.create(ASK, "rival", None)
+    await w.services.tenants.create(AS_OPERATOR, "rival", None)
     await w.book("pair", at=60)
     await refused_by("gpus_at_once", w.book(at=65))
     await w.book(at=65, tenant="rival")
@@ -59,7 +59,7 @@ async def test_a_load_that_was_given_up_counts_as_a_start(world):
     w = await world(capacity={"engine_starts_per_hour": 1})
     booking = await w.book()
     await w.run(2)
-    await w.services.bookings.cancel(ASK, booking.id)
+    await w.services.bookings.cancel(AS_OPERATOR, booking.id)
     await refused_by("engine_starts_per_hour", w.book("other"))
 
 
@@ -67,7 +67,7 @@ async def test_seats_that_were_sold_are_kept_when_the_margin_grows(world):
     w = await world("a")
     await w.profile()
     seats = [await w.book(rate=70), await w.book(rate=70)]
-    await w.services.capacity.change(ASK, {"seat_margin_percent": 20})
+    await w.services.capacity.change(AS_OPERATOR, {"seat_margin_percent": 20})
     await w.run(5)
     assert [(await w.view(seat)).state for seat in seats] == ["active", "active"]
 
@@ -78,7 +78,7 @@ async def test_gpu_hours_are_counted_by_week_and_come_back_on_cancelling(world):
     await refused_by("gpu_hours_per_week", w.book(at=600, minutes=31))
     await w.book(at=600, minutes=30)
     await w.book(at=WEEK, minutes=150)
-    await w.services.bookings.cancel(ASK, pair.id)
+    await w.services.bookings.cancel(AS_OPERATOR, pair.id)
     await w.book(at=1200, minutes=120)
 
 
@@ -105,10 +105,10 @@ async def test_lowering_a_limit_breaks_no_booking_and_each_records_its_version(w
     w.load_s = 3
     early = await w.book("pair", at=60)
     lowered = {"gpus_at_once": 1, "longest_booking": "5m", "engine_starts_per_hour": 0, "furthest_start": "10m"}
-    assert (await w.services.capacity.change(ASK, lowered)).version == 2
+    assert (await w.services.capacity.change(AS_OPERATOR, lowered)).version == 2
     await w.run(minutes=71)
     assert ((await w.view(early)).state, early.capacity_version) == ("completed", 1)
-    await w.services.capacity.change(ASK, {"engine_starts_per_hour": None})
+    await w.services.capacity.change(AS_OPERATOR, {"engine_starts_per_hour": None})
     assert ((await w.book(minutes=5)).capacity_version, (await w.services.capacity.get(2)).engine_starts_per_hour) == (
         3,
         0,
@@ -117,7 +117,7 @@ async def test_lowering_a_limit_breaks_no_booking_and_each_records_its_version(w
 
 async def test_a_command_holds_until_the_file_says_something_new(world):
     w = await world(capacity={"gpus_at_once": 4})
-    await w.services.capacity.change(ASK, {"gpus_at_once": 1})
+    await w.services.capacity.change(AS_OPERATOR, {"gpus_at_once": 1})
     profile = await (await w.open()).services.capacity.get()
     assert (profile.version, profile.gpus_at_once) == (2, 1)
     w.config = w.config.model_copy(update={"capacity": CapacityConfig(gpus_at_once=8)})

@@ -16,7 +16,7 @@ from cluster.protocol.heartbeat import Heartbeat
 from cluster.protocol.reconcile import ReconcileStatus
 from cluster.protocol.records import UsageShipped
 from tests.support.builders import NOW, actual_state, after, gpu, run
-from tests.support.world import ASK, BERLIN, MINUTE
+from tests.support.world import AS_OPERATOR, BERLIN, MINUTE
 
 BALANCE = QuotaKey("balance", "paid")
 END_OF_MONTH = (30 * 24 + 12) * 60
@@ -31,61 +31,61 @@ async def accounts(w, tenant):
 
 
 async def key_of(w, tenant, **limits):
-    made = await w.services.keys.create(ASK, tenant, None, **limits)
+    made = await w.services.keys.create(AS_OPERATOR, tenant, None, **limits)
     return ChangeContext((await w.ledger.watch(None)).callers[sha256(made.key)])
 
 
 async def test_a_booking_holds_its_price_accrues_it_and_settles_once(world):
     w = await world()
-    await w.services.tenants.create(ASK, "paid", 100 * MINUTE)
+    await w.services.tenants.create(AS_OPERATOR, "paid", 100 * MINUTE)
     booking = await w.active(tenant="paid")
     await w.run(minutes=4)
     tenant = await w.services.tenants.get("paid")
     assert (tenant.balance_nanos, tenant.available_nanos) == (96 * MINUTE, 90 * MINUTE)
     assert await accounts(w, "paid") == {"credit": -100, "available": 90, "held": 10}
     for _ in range(2):
-        await w.services.bookings.cancel(ASK, booking.id)
+        await w.services.bookings.cancel(AS_OPERATOR, booking.id)
         await w.run(minutes=1)
         assert await accounts(w, "paid") == {"credit": -100, "available": 96, "bookings": 4}
 
 
 async def test_a_prepaid_tenant_cannot_book_extend_or_repeat_beyond_its_balance(world):
     w = await world()
-    await w.services.tenants.create(ASK, "paid", 25 * MINUTE)
+    await w.services.tenants.create(AS_OPERATOR, "paid", 25 * MINUTE)
     with pytest.raises(OutOfFunds, match=r"costs 1\.80, and the balance of paid has 1\.50 left"):
         await w.book(at=60, tenant="paid", repeat=Recurrence(BERLIN, count=3))
     booking = await w.book(at=60, minutes=20, tenant="paid")
     with pytest.raises(OutOfFunds):
-        await w.services.bookings.extend(ASK, booking.id, timedelta(minutes=6))
-    await w.services.bookings.extend(ASK, booking.id, timedelta(minutes=5))
+        await w.services.bookings.extend(AS_OPERATOR, booking.id, timedelta(minutes=6))
+    await w.services.bookings.extend(AS_OPERATOR, booking.id, timedelta(minutes=5))
     assert await accounts(w, "paid") == {"credit": -25, "held": 25}
 
 
 async def test_a_budget_is_for_each_month_and_counts_bookings_and_tokens(world):
     w = await world()
-    await w.services.tenants.change(ASK, "acme", monthly_nanos=30 * MINUTE)
+    await w.services.tenants.change(AS_OPERATOR, "acme", monthly_nanos=30 * MINUTE)
     await w.ship(run(nanos=10 * MINUTE))
     await w.book(at=END_OF_MONTH - 20, minutes=45)
     with pytest.raises(OutOfFunds, match=r"the budget of acme for 2030-01 has 0\.00 left"):
         await w.book(at=60, minutes=1)
     with pytest.raises(OutOfFunds, match=r"2030-02 has 0\.30 left"):
         await w.book(at=END_OF_MONTH + 600, minutes=6)
-    await w.services.tenants.change(ASK, "acme", monthly_nanos=None)
+    await w.services.tenants.change(AS_OPERATOR, "acme", monthly_nanos=None)
     await w.book(at=60)
 
 
 async def test_a_keys_budget_and_models_bind_its_bookings(world):
     w = await world()
     limited, free = await key_of(w, "acme", monthly_nanos=15 * MINUTE, models=("m",)), await key_of(w, "acme")
-    await w.book(at=60, ask=limited)
+    await w.book(at=60, origin=limited)
     with pytest.raises(OutOfFunds, match=f"budget of key {limited.caller.key}"):
-        await w.book(at=600, ask=limited)
+        await w.book(at=600, origin=limited)
     with pytest.raises(Forbidden, match="may use only m"):
-        await w.book("other", at=600, minutes=1, ask=limited)
+        await w.book("other", at=600, minutes=1, origin=limited)
     with pytest.raises(Forbidden, match="only the bookings that it made"):
-        await w.services.bookings.extend(limited, (await w.book(at=600, ask=free)).id, timedelta(hours=1))
+        await w.services.bookings.extend(limited, (await w.book(at=600, origin=free)).id, timedelta(hours=1))
     with pytest.raises(Forbidden, match="cancel only"):
-        await w.services.bookings.cancel(limited, (await w.book(at=900, ask=free)).id)
+        await w.services.bookings.cancel(limited, (await w.book(at=900, origin=free)).id)
     with pytest.raises(Forbidden, match="only itself"):
         await w.services.keys.revoke(limited, free.caller.key)
 
@@ -95,7 +95,7 @@ async def test_leases_and_bookings_never_promise_the_same_money(world, bound):
     w = await world()
     amount = 10 * MINUTE + 1000
     credit, budget = (amount, None) if bound == BALANCE else (None, amount)
-    await w.services.tenants.create(ASK, "paid", credit, monthly_nanos=budget)
+    await w.services.tenants.create(AS_OPERATOR, "paid", credit, monthly_nanos=budget)
     await w.book(tenant="paid")
     first, second = [
         (await w.ledger.report(Heartbeat(name, wanted={bound: 600}))).granted[bound] for name in ("one", "two")
@@ -163,11 +163,11 @@ async def test_in_csv_a_name_that_looks_like_a_formula_stays_text_and_a_credit_s
 
 async def test_a_ledger_that_has_restarted_sells_nothing_until_it_knows_the_leases(world):
     w = await world()
-    await w.services.tenants.create(ASK, "paid", 10 * MINUTE)
+    await w.services.tenants.create(AS_OPERATOR, "paid", 10 * MINUTE)
     w.ledger = Ledger(w.config, w.paths, w.boot, w.clock)
     await w.ledger.observe(actual_state(w.devices), ReconcileStatus())
     booking = asyncio.create_task(w.book(tenant="paid"))
-    await w.services.tenants.add_credit(ASK, "paid", 1)
+    await w.services.tenants.add_credit(AS_OPERATOR, "paid", 1)
     await w.ledger.report(Heartbeat("gateway", leased={BALANCE: MINUTE}))
     with pytest.raises(OutOfFunds):
         await booking

@@ -11,7 +11,7 @@ from cluster.control.accounts import account_nanos
 from cluster.control.integrity import violations
 from cluster.protocol.callers import OPERATOR, ChangeContext
 from tests.support.builders import gpu, model, run
-from tests.support.world import ASK, MINUTE, World, booking_in
+from tests.support.world import AS_OPERATOR, MINUTE, World, booking_in
 
 SECOND = MINUTE // 60
 GAP = "Down: its device was out of service"
@@ -55,7 +55,7 @@ async def test_a_booking_leaves_a_dead_node_and_each_device_earns_for_its_own_ti
     )
     assert (list(w.engines), cause, gap_s > w.load_s) == (["m@b"], GAP, True)
 
-    charged = (await w.services.bookings.cancel(ASK, booking.id)).charged_nanos
+    charged = (await w.services.bookings.cancel(AS_OPERATOR, booking.id)).charged_nanos
     earned = {
         g.group["device"]: g.booking_nanos
         for g in (await w.services.reports.earnings(sums.ReportQuery({}, ("device",)))).groups
@@ -93,7 +93,7 @@ async def test_seats_go_to_a_warm_replica_as_far_as_they_fit(nodes):
     await w.profile()
     small, large = await w.active(rate=40), await w.active(rate=40, streams=3)
     filler, host = await w.book("other"), await w.active(rate=40, streams=2)
-    await w.services.bookings.cancel(ASK, filler.id)
+    await w.services.bookings.cancel(AS_OPERATOR, filler.id)
     assert await places(w, small, large, host) == ["a", "a", "c"]
     w.dead.add("a")
     await w.look()
@@ -124,7 +124,7 @@ async def test_with_only_a_silent_or_unequal_device_left_it_fails_and_pays_for_w
 async def test_a_node_that_is_switched_off_for_its_maintenance_ends_no_booking(nodes):
     w = await nodes("a")
     booking = await w.active()
-    await w.services.maintenance.schedule(ASK, ("a",), None, timedelta(minutes=5), None)
+    await w.services.maintenance.schedule(AS_OPERATOR, ("a",), None, timedelta(minutes=5), None)
     w.lost.add("a")
     await w.run(2)
     view = await w.view(booking)
@@ -149,7 +149,7 @@ async def test_a_drain_moves_bookings_and_spot_engines(nodes):
     active, later = await w.active(), await w.book(at=60)
     assert sorted(w.engines) == ["m@a", "spot@b"]
     w.devices += [gpu("c", "cd"), gpu("d", "cd")]
-    await w.services.nodes.drain(ASK, "ab")
+    await w.services.nodes.drain(AS_OPERATOR, "ab")
     await w.look()
     assert [reason.split()[:2] for reason in (await w.services.nodes.get("ab")).waiting_for] == [
         ["Engine", "m@a"],
@@ -164,14 +164,14 @@ async def test_a_drain_moves_bookings_and_spot_engines(nodes):
 async def test_a_drain_waits_for_a_booking_that_has_nowhere_to_go(nodes):
     w = await nodes("a", "b")
     booking, neighbour = await w.active(), await w.book("other")
-    await w.services.nodes.drain(ASK, "a")
+    await w.services.nodes.drain(AS_OPERATOR, "a")
     await w.run(6)
     node, view = await w.services.nodes.get("a"), await w.view(booking)
     assert (node.state, [booking.id in reason for reason in node.waiting_for]) == ("draining", [True])
     assert (w.engines["m@a"].state, view.at_risk, await downtime(w, booking)) == ("ready", None, [])
     with pytest.raises(Conflict, match="being taken out of service"):
-        await w.services.bookings.extend(ASK, booking.id, timedelta(minutes=1))
-    await w.services.bookings.cancel(ASK, neighbour.id)
+        await w.services.bookings.extend(AS_OPERATOR, booking.id, timedelta(minutes=1))
+    await w.services.bookings.cancel(AS_OPERATOR, neighbour.id)
     await w.run(5)
     await w.run(5)
     assert (await places(w, booking), (await w.services.nodes.get("a")).state) == (["b"], "drained")
@@ -188,8 +188,8 @@ async def test_a_drain_outlives_a_restart_covers_new_devices_and_is_undone(nodes
     with pytest.raises(Unavailable, match="until further notice"):
         await w.book(at=600)
     with pytest.raises(NotFound):
-        await w.services.nodes.drain(ASK, "new")
-    await w.services.nodes.undo_drain(ASK, "a")
+        await w.services.nodes.drain(AS_OPERATOR, "new")
+    await w.services.nodes.undo_drain(AS_OPERATOR, "a")
     await w.services.nodes.drain(once, "a")
     assert ((await w.view(booking)).at_risk, (await w.book(at=60)).devices) == (None, ["new"])
 
@@ -222,7 +222,7 @@ async def test_it_is_said_why_a_booking_or_a_replica_is_not_running(nodes):
 
 async def test_late_usage_takes_no_more_than_the_balance_and_its_tokens_count(nodes):
     w = await nodes("a")
-    await w.services.tenants.create(ASK, "paid", MINUTE + 250)
+    await w.services.tenants.create(AS_OPERATOR, "paid", MINUTE + 250)
     await w.book(at=60, minutes=1, tenant="paid")
     await w.ship(*[run("paid", nanos=100)] * 4, run(nanos=1000))
     used = await w.usage(tenant="paid")

@@ -11,7 +11,7 @@ from cluster.control.models.views import model_waiting_for
 from cluster.protocol.callers import OPERATOR, Caller
 from cluster.protocol.reconcile import ReconcileStatus
 from tests.support.builders import actual_state, after, engine, gpu, model, target_state
-from tests.support.world import ASK, MODELS
+from tests.support.world import AS_OPERATOR, MODELS
 
 A, COLD, BUSY = gpu("a"), model("cold", gib=20, min_replicas=0), model("busy", gib=20, min_replicas=0)
 
@@ -38,7 +38,7 @@ def test_a_model_that_is_to_load_on_demand_says_what_it_waits_for(engines, keys,
 async def test_a_drain_is_not_called_maintenance(world):
     w = await world("a", [model()])
     await w.run(15)
-    await w.services.nodes.drain(ASK, "node")
+    await w.services.nodes.drain(AS_OPERATOR, "node")
     for _ in range(4):
         await w.run(20)
     (view,), (device,) = await w.services.models.all(), await w.services.devices.all()
@@ -50,7 +50,7 @@ async def test_a_drain_is_not_called_maintenance(world):
 async def test_the_end_of_a_booking_is_not_held_out_for_a_device_that_is_under_maintenance(world):
     w = await world("a", [model()])
     await w.active()
-    await w.services.maintenance.schedule(ASK, ("a",), None, timedelta(days=5), None)
+    await w.services.maintenance.schedule(AS_OPERATOR, ("a",), None, timedelta(days=5), None)
     await w.run(60)
     (view,) = await w.services.models.all()
     assert view.problem == "m takes no spot requests while every device for it is under maintenance."

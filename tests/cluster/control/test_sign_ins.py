@@ -13,7 +13,7 @@ from cluster.control import sign_ins
 from cluster.control.sign_ins import SIGN_INS
 from cluster.protocol.callers import BootInfo, ChangeContext, Person, sha256
 from tests.support.builders import after
-from tests.support.world import ASK
+from tests.support.world import AS_OPERATOR
 
 ISSUER = "https://id.example.org"
 OIDC = {"issuer": ISSUER, "client_id": "slotbook", "grants": [{"groups": "search", "tenant": "acme"}]}
@@ -27,7 +27,7 @@ async def standing(w):
 async def test_sign_ins_outlast_a_restart_unless_their_key_does_not(world):
     w = await world()
     await w.open(boot := BootInfo("one", sha256("first"), sha256("local")))
-    key = await w.services.keys.create(ASK, "acme", None)
+    key = await w.services.keys.create(AS_OPERATOR, "acme", None)
     for secret, cookie in [(key.key, "kept"), (key.key, "ended"), ("first", "operator's"), ("local", "local")]:
         caller = await w.services.sign_ins.with_key(sha256(secret), cookie)
     await w.services.sign_ins.sign_out(caller, "ended")
@@ -38,7 +38,7 @@ async def test_sign_ins_outlast_a_restart_unless_their_key_does_not(world):
 async def test_a_key_has_only_so_many_and_expired_ones_are_forgotten(world, monkeypatch):
     monkeypatch.setattr(sign_ins, "MOST_FOR_A_KEY", 2)
     w = await world()
-    one, other = [sha256((await w.services.keys.create(ASK, "acme", None)).key) for _ in range(2)]
+    one, other = [sha256((await w.services.keys.create(AS_OPERATOR, "acme", None)).key) for _ in range(2)]
     for key, cookie in [(other, "a"), (one, "b"), (one, "c"), (one, "d")]:
         await w.services.sign_ins.with_key(key, cookie)
         w.clock.advance(hours=1)
@@ -53,11 +53,11 @@ async def test_a_person_has_one_key_whose_limits_they_cannot_shed(world):
     await asyncio.gather(*(w.services.sign_ins.with_oidc(ISSUER, MEMBER, cookie) for cookie in "ab"))
     (key,) = await w.services.keys.find("acme")
     assert (key.subject, await standing(w)) == ("subject", {"a": key.id, "b": key.id})
-    await w.services.keys.set_limits(ASK, key.id, {"concurrency": 2, "expires_at": after(hours=1)})
+    await w.services.keys.set_limits(AS_OPERATOR, key.id, {"concurrency": 2, "expires_at": after(hours=1)})
     with pytest.raises(Forbidden, match="Only the operator"):
         await w.services.keys.revoke(ChangeContext((await w.ledger.watch(None)).sign_ins["a"].caller), key.id)
 
-    await w.services.keys.revoke(ASK, key.id)
+    await w.services.keys.revoke(AS_OPERATOR, key.id)
     await w.services.sign_ins.with_oidc(ISSUER, MEMBER, "c")
     _, next_key = await w.services.keys.find("acme")
     assert (next_key.concurrency, await standing(w)) == (2, {"c": next_key.id})
@@ -66,8 +66,8 @@ async def test_a_person_has_one_key_whose_limits_they_cannot_shed(world):
     for _ in range(2):
         with pytest.raises(Unauthenticated, match="expired"):
             await w.services.sign_ins.with_oidc(ISSUER, MEMBER, "d")
-        await w.services.keys.revoke(ASK, next_key.id)
-    await w.services.keys.set_limits(ASK, next_key.id, {"expires_at": None})
+        await w.services.keys.revoke(AS_OPERATOR, next_key.id)
+    await w.services.keys.set_limits(AS_OPERATOR, next_key.id, {"expires_at": None})
     await w.services.sign_ins.with_oidc(ISSUER, MEMBER, "d")
     assert list(await standing(w)) == ["d"]
 

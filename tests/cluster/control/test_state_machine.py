@@ -22,7 +22,7 @@ from cluster.control import sums
 from cluster.control.accounts import ACCOUNTS, account_nanos
 from cluster.control.bookings.records import LIVE_BOOKINGS, BookingEnded
 from cluster.control.bookings.sale import BookingRequest
-from cluster.control.devices.records import DEVICES, DRAINS, drained_devices
+from cluster.control.devices import DEVICES, DRAINS, drained_devices
 from cluster.control.integrity import violations
 from cluster.control.registry import SCHEMA
 from cluster.ledger.log import Log
@@ -32,7 +32,7 @@ from cluster.ledger.stores import Folder
 from cluster.protocol.booking import Seat
 from cluster.protocol.callers import OPERATOR, Caller, ChangeContext
 from tests.support.builders import gpu, run
-from tests.support.world import ASK, BERLIN, MINUTE, World, all_bookings
+from tests.support.world import AS_OPERATOR, BERLIN, MINUTE, World, all_bookings
 
 SPEEDS = [90, 72, 55.38, 45]
 SOON = st.sampled_from([None, 0.5, 2, 3, 5, 6, 10, 12, 20])
@@ -54,7 +54,7 @@ class Ledgers(RuleBasedStateMachine):
         paths, capacity = Paths(self.folder, self.folder), {"cancel_notice": "2m", "cancel_fee_percent": 33}
         self.w = self.do(World(paths, GPUS, capacity=capacity, gateway={"drain_timeout": "5s"}).open())
         self.w.load_s = 2
-        self.do(self.w.services.tenants.create(ASK, "paid", 40 * MINUTE))
+        self.do(self.w.services.tenants.create(AS_OPERATOR, "paid", 40 * MINUTE))
         self.do(self.w.profile())
 
     @rule(
@@ -72,7 +72,7 @@ class Ledgers(RuleBasedStateMachine):
         try:
             self.do(
                 self.w.services.bookings.book(
-                    ASK, BookingRequest(tenant, name, timedelta(minutes=minutes), start, seat, repeat=repeat)
+                    AS_OPERATOR, BookingRequest(tenant, name, timedelta(minutes=minutes), start, seat, repeat=repeat)
                 )
             )
         except Refusal as refusal:
@@ -100,7 +100,7 @@ class Ledgers(RuleBasedStateMachine):
         with suppress(Refusal):
             self.do(
                 self.w.services.bookings.extend(
-                    ASK, self._pick(self.w.state[LIVE_BOOKINGS], which).id, timedelta(minutes=minutes)
+                    AS_OPERATOR, self._pick(self.w.state[LIVE_BOOKINGS], which).id, timedelta(minutes=minutes)
                 )
             )
 
@@ -149,7 +149,7 @@ class Ledgers(RuleBasedStateMachine):
         self.do(self.w.look())
         active = {booking.id for booking in self.w.state[LIVE_BOOKINGS].values() if booking.is_active}
         nodes = self.w.services.nodes
-        self.do((nodes.undo_drain if node in self.w.state[DRAINS] else nodes.drain)(ASK, node))
+        self.do((nodes.undo_drain if node in self.w.state[DRAINS] else nodes.drain)(AS_OPERATOR, node))
         self.do(self.w.look())
         assert active <= self.w.state[LIVE_BOOKINGS].keys()
 
@@ -157,7 +157,7 @@ class Ledgers(RuleBasedStateMachine):
     def every_node_is_back(self):
         self.w.dead, self.w.silent, self.w.lost = set(), set(), set()
         for node in list(self.w.state[DRAINS]):
-            self.do(self.w.services.nodes.undo_drain(ASK, node))
+            self.do(self.w.services.nodes.undo_drain(AS_OPERATOR, node))
         self.do(self.w.look())
 
     @rule(device=st.sampled_from("abc"))
@@ -169,7 +169,9 @@ class Ledgers(RuleBasedStateMachine):
     def maintenance(self, device, ahead, minutes):
         start = ahead and self.w.clock() + timedelta(minutes=ahead)
         with suppress(Conflict):
-            self.do(self.w.services.maintenance.schedule(ASK, (device,), start, timedelta(minutes=minutes), None))
+            self.do(
+                self.w.services.maintenance.schedule(AS_OPERATOR, (device,), start, timedelta(minutes=minutes), None)
+            )
 
     @rule(what=st.sampled_from(["engines", "ledger", "all", "projection"]), away_s=st.sampled_from([0, 30, 400]))
     def crash(self, what, away_s):
@@ -233,7 +235,7 @@ class Ledgers(RuleBasedStateMachine):
 
     def _replay_equals_the_live_state_and_nothing_settled_twice(self):
         store = Folder(self.w.paths.ledger)
-        for projection in (Projection(SCHEMA), Projection(self.w.paths.projection, read_only=True)):
+        for projection in (Projection(SCHEMA), Projection(SCHEMA, self.w.paths.projection, read_only=True)):
             replayed = Reader(store, projection)
             assert replayed.state.differences(self.w.state) == []
             assert all_bookings(replayed) == self._all()

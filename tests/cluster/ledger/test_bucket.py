@@ -18,7 +18,7 @@ from cluster.ledger.stores import Bucket, name_of, require_no_overwrites
 from cluster.protocol.callers import OPERATOR
 from serve_app.api.responses.store import RunKey, RunStore, new_response_id
 from tests.support.local_http import LocalHttp, free_port
-from tests.support.world import ASK, World
+from tests.support.world import AS_OPERATOR, World
 
 
 async def test_background_runs_are_kept_beside_the_log_and_published_once(paths, config):
@@ -51,7 +51,7 @@ async def test_a_new_machine_starts_from_the_bucket_and_fences_out_the_old(paths
     with pytest.raises(Unavailable, match="another writer"):
         await old.book(at=5)
     assert "Another writer" in (await old.ledger.desired()).fatal
-    await new.services.bookings.cancel(ASK, booking.id)
+    await new.services.bookings.cancel(AS_OPERATOR, booking.id)
 
 
 def test_of_racing_writes_exactly_one_is_created(config):
@@ -150,7 +150,7 @@ async def test_a_ledger_moves_to_a_bucket_only_with_its_records(paths, config, s
 
 async def test_verify_finds_a_checkpoint_that_was_altered(paths, slotbook):
     w = await World(paths).open()
-    await w.services.tenants.create(ASK, "paid", 777)
+    await w.services.tenants.create(AS_OPERATOR, "paid", 777)
     with w.ledger.plane.reader.projection.db as db:
         db.execute("UPDATE books SET row = CAST(replace(row, '777', '999') AS BLOB)")
     assert "is damaged. The next start makes it again" in slotbook("ledger", "verify", "--state-dir", paths.state)

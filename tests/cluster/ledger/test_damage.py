@@ -17,7 +17,7 @@ from cluster.ledger.stores import Folder, name_of, open_store
 from cluster.protocol.callers import OPERATOR, ChangeContext
 from tests.support.builders import NOW, run
 from tests.support.locations import FIXTURES
-from tests.support.world import ASK, World
+from tests.support.world import AS_OPERATOR, World
 
 CREDIT = 500 * 10**9
 HARMS = {
@@ -37,7 +37,7 @@ class Installation:
 
     async def set_up(self):
         self.world = await self.start()
-        await self.world.services.tenants.create(ASK, "paid", 1000)
+        await self.world.services.tenants.create(AS_OPERATOR, "paid", 1000)
         await self.credit()
         self.last = location.length(self.store)
         return self
@@ -51,7 +51,7 @@ class Installation:
         await self.world.services.tenants.add_credit(ChangeContext(OPERATOR, "idempotency", "request"), "paid", CREDIT)
 
     async def balance(self):
-        return (await self.start()).state.amount("paid", "available")
+        return account_nanos((await self.start()).state, "paid", "available")
 
     def damage(self, number, harm):
         content = harm(self.store.read(name_of(number)))
@@ -156,7 +156,7 @@ async def test_a_ledger_that_is_older_than_its_projection_does_not_start_as_if_i
     it = await in_folder()
     it.ledger("backup", tmp_path / "copy")
     await it.world.ship(run("paid", nanos=0))
-    await it.world.services.tenants.add_credit(ASK, "paid", 5)
+    await it.world.services.tenants.add_credit(AS_OPERATOR, "paid", 5)
     shutil.rmtree(it.paths.ledger)
     with pytest.raises(DamagedLog, match="is missing"):
         await it.start()
@@ -183,7 +183,7 @@ async def test_whichever_record_is_lost_the_repaired_ledger_serves(paths, slotbo
         (paths.ledger / name_of(number)).unlink()
         assert f"Lost: record {number}," in slotbook("ledger", "repair", "--state-dir", paths.state)
         w = await World(paths).open()
-        await w.services.tenants.create(ASK, "new", 5)
+        await w.services.tenants.create(AS_OPERATOR, "new", 5)
         assert account_nanos(w.state, "new", "available") == 5
 
 
@@ -205,7 +205,7 @@ async def test_a_damaged_journal_shows_in_doctor_and_verify_until_it_is_moved_aw
 
 async def test_a_damaged_checkpoint_keeps_its_copies_until_the_log_is_seen_to_be_whole(in_folder):
     it = await in_folder()
-    await it.world.services.tenants.add_credit(ASK, "paid", 5)
+    await it.world.services.tenants.add_credit(AS_OPERATOR, "paid", 5)
     with (db := it.world.ledger.plane.reader.projection.db):
         db.execute("UPDATE books SET crc32 = 0")
     it.damage(it.last, HARMS["emptied"])

@@ -11,9 +11,9 @@ import pytest
 from cluster.common import files
 from cluster.common.errors import SlotbookError, Unavailable
 from cluster.control import tenants
-from cluster.control.accounts import ACCOUNTS, TALLIES, TENANTS, account_nanos, balance_of
+from cluster.control.accounts import ACCOUNTS, QUOTA_USAGE, TENANTS, account_nanos, balance_of
 from cluster.control.capacity import capacity_at
-from cluster.control.devices.records import BLOCKS, DRAINS, drained_devices
+from cluster.control.devices import BLOCKS, DRAINS, drained_devices
 from cluster.control.feeds import FEEDS
 from cluster.control.integrity import violations
 from cluster.control.keys.records import KEYS
@@ -377,7 +377,7 @@ def test_a_log_with_sign_ins_feeds_and_keys_that_a_tenant_made_opens():
         ("operator", "boot", ()),
         (person.id, None, ("search",)),
     ]
-    spent = {tally.key: nanos for tally, nanos in state[TALLIES].items() if tally.kind == "spend"}
+    spent = {tally.key: nanos for tally, nanos in state[QUOTA_USAGE].items() if tally.kind == "spend"}
     assert (spent, violations(state)) == (dict.fromkeys(("", made.id, maker.id), 600_000_000), [])
 
 

@@ -16,7 +16,7 @@ from cluster.ledger.projection import Projection
 from cluster.ledger.reader import Reader
 from cluster.ledger.stores import Folder
 from tests.support.builders import run
-from tests.support.world import ASK, World, booking_in
+from tests.support.world import AS_OPERATOR, World, booking_in
 
 KILLS = 50
 
@@ -25,7 +25,7 @@ def serve(paths, life, acknowledged):
     async def client(w, number):
         for turn in itertools.count():
             name = f"t-{life}-{number}-{turn}"
-            await w.services.tenants.create(ASK, name, 10**12)
+            await w.services.tenants.create(AS_OPERATOR, name, 10**12)
             acknowledged.send(("tenant", name))
             await w.ship(run(name, nanos=7))
             acknowledged.send(("usage", name))
@@ -35,8 +35,8 @@ def serve(paths, life, acknowledged):
                 continue
             acknowledged.send(("booking", booking.id))
             if turn % 2:
-                await w.services.bookings.extend(ASK, booking.id, timedelta(minutes=1))
-                await w.services.bookings.cancel(ASK, booking.id)
+                await w.services.bookings.extend(AS_OPERATOR, booking.id, timedelta(minutes=1))
+                await w.services.bookings.cancel(AS_OPERATOR, booking.id)
                 acknowledged.send(("cancelled", booking.id))
 
     async def main():

@@ -8,7 +8,7 @@ import pytest
 from cluster.common.clock import utc_now
 from cluster.common.errors import Moved, NotFound, OutOfFunds, Unavailable
 from cluster.control.accounts import account_nanos
-from cluster.control.keys.budgets import funds_left
+from cluster.control.keys.records import funds_left
 from cluster.ledger.stores import Folder
 from cluster.protocol.callers import Caller, QuotaKey
 from serve_app.api.responses.background import BackgroundRuns
@@ -22,14 +22,14 @@ from serve_app.pipeline.schedule import RunScheduler
 from serve_app.routing.router import LocalSlotLease
 from tests.support.builders import NOW, run
 from tests.support.nodes import gateways
-from tests.support.world import ASK
+from tests.support.world import AS_OPERATOR
 
 BALANCE = [QuotaKey("balance", "paid")]
 
 
 async def test_requests_racing_on_three_gateways_spend_a_balance_to_its_end_and_no_further(world):
     w, rng = await world(), random.Random(1)
-    await w.services.tenants.create(ASK, "paid", 10_000)
+    await w.services.tenants.create(AS_OPERATOR, "paid", 10_000)
 
     async def spend(gateway):
         with pytest.raises(OutOfFunds):
@@ -47,7 +47,7 @@ async def test_requests_racing_on_three_gateways_spend_a_balance_to_its_end_and_
 
 async def test_a_request_waits_for_money_that_a_running_one_gives_back(world):
     w = await world()
-    await w.services.tenants.create(ASK, "paid", 100)
+    await w.services.tenants.create(AS_OPERATOR, "paid", 100)
     async with gateways(w, 1) as (gateway,):
         first = await gateway.hold_balance(BALANCE, 10, 500)
         second = asyncio.create_task(gateway.hold_balance(BALANCE, 60, 60))
@@ -61,7 +61,7 @@ async def test_a_request_waits_for_money_that_a_running_one_gives_back(world):
 async def test_a_request_that_waited_too_long_for_held_money_may_retry_at_any_gateway(world, monkeypatch, count):
     monkeypatch.setattr(lease_pool, "_WAIT_FOR_REFUNDS_S", 0)
     w = await world()
-    await w.services.tenants.create(ASK, "paid", 100)
+    await w.services.tenants.create(AS_OPERATOR, "paid", 100)
     async with gateways(w, count) as started:
         await started[0].hold_balance(BALANCE, 10, 500)
         refusals = await asyncio.gather(

@@ -180,7 +180,7 @@ async def test_a_scrape_gives_what_it_has_while_the_ledger_or_a_peer_is_away(nod
         async def paused(*_):
             await asyncio.Event().wait()
 
-        n.gateways["head"].ledger.figures = n.gateways["one"].peer_methods["metrics"] = paused
+        n.gateways["head"].ledger.metrics = n.gateways["one"].peer_methods["metrics"] = paused
         await n.stop("two")
         monkeypatch.setattr("serve_app.api.control.scrape._ANSWER_WITHIN_S", 0.1)
         seen = await scrape(n)
@@ -191,7 +191,7 @@ async def test_bookings_are_counted_as_they_start_and_fail_and_a_driver_is_misse
     w = await World(paths, devices="a").open()
 
     async def metric(name, *labels):
-        return {(f.name, *f.labels): f.value for f in await w.ledger.figures()}[name, *labels]
+        return {(f.name, *f.labels): f.value for f in await w.ledger.metrics()}[name, *labels]
 
     await w.active(minutes=2)
     assert (await metric("bookings_started_total", "m", "gpu", "on_time"), await metric("driver_up")) == (1, 1)

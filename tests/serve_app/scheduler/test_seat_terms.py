@@ -14,7 +14,7 @@ from serve_app.scheduler.pool import Pool
 from serve_app.scheduler.seat_terms import missed_s
 from tests.support.builders import run
 from tests.support.pools import booked, enter, queue, replica, route
-from tests.support.world import ASK
+from tests.support.world import AS_OPERATOR
 
 
 def pool_with(overflow="spot", streams=1, **changes):
@@ -131,7 +131,7 @@ async def test_the_allowance_is_the_seats_share_of_the_margin_and_is_quoted(worl
 async def test_misses_are_credited_on_the_statement_in_reports_and_in_the_balance(world, paths, after_its_end):
     w = await world()
     await w.profile()
-    await w.services.tenants.create(ASK, "paid", 10**9)
+    await w.services.tenants.create(AS_OPERATOR, "paid", 10**9)
     booking = await w.active(rate=30, streams=2, tenant="paid")  # 0.60 an hour
     await w.run(minutes=11 if after_its_end else 5)
     seated = {"tenant": "paid", "nanos": 0, "tier": "seat", "booking": booking.id}
@@ -158,6 +158,8 @@ async def test_misses_never_credit_more_than_the_time_cost(world):
     await w.profile()
     booking = await w.active(rate=30)
     await w.run(minutes=4)
-    await w.services.bookings.cancel(replace(ASK, caller=replace(ASK.caller, tenant="acme")), booking.id)
+    await w.services.bookings.cancel(
+        replace(AS_OPERATOR, caller=replace(AS_OPERATOR.caller, tenant="acme")), booking.id
+    )
     await w.ship(run(nanos=0, tier="seat", booking=booking.id, missed_ms=10**9))
     assert (await w.statement(booking)).charged_nanos == 30_000_000  # This is the fee for six minutes.

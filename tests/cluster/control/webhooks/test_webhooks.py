@@ -23,7 +23,7 @@ from cluster.protocol.engines import DeviceStatus
 from cluster.protocol.heartbeat import Heartbeat
 from tests.support.builders import actual_state, after, gpu, run
 from tests.support.local_http import LocalHttp
-from tests.support.world import ASK
+from tests.support.world import AS_OPERATOR
 
 KEY = bytes(range(32))
 SECRET = "whsec_" + base64.b64encode(KEY).decode()
@@ -107,7 +107,7 @@ async def tick(notifier, world, *webhooks, seconds=0, hanging=()):
 
 async def with_poor_tenant(world):
     world = await world()
-    await world.services.tenants.create(ASK, "poor", UNIT // 2)
+    await world.services.tenants.create(AS_OPERATOR, "poor", UNIT // 2)
     return world
 
 
@@ -121,9 +121,9 @@ async def test_a_booking_is_told_once_as_it_starts_and_before_each_of_its_ends(w
     await world.run(59)
     assert watch.tick() == []
     assert (watch.tick(1), watch.tick(1)) == (["booking.ending"], [])
-    await world.services.bookings.extend(ASK, booking.id, timedelta(minutes=1))
+    await world.services.bookings.extend(AS_OPERATOR, booking.id, timedelta(minutes=1))
     assert (watch.tick(), watch.tick(59)) == ([], ["booking.ending"])
-    await world.services.bookings.cancel(ASK, booking.id)
+    await world.services.bookings.cancel(AS_OPERATOR, booking.id)
     assert watch.tick() == []
 
 
@@ -132,10 +132,10 @@ async def test_what_happened_between_two_ticks_is_told_but_not_to_a_new_webhook(
     watch, late, choosy = Watch(world), Watch(world), Watch(world, events="balance.low")
     watch.tick(), choosy.tick()
     await world.book(at=60)
-    await world.services.bookings.cancel(ASK, (await world.book(at=120)).id)
+    await world.services.bookings.cancel(AS_OPERATOR, (await world.book(at=120)).id)
     brief = await world.active()
     await world.run(1)
-    await world.services.bookings.cancel(ASK, brief.id)
+    await world.services.bookings.cancel(AS_OPERATOR, brief.id)
     assert (watch.tick(), choosy.tick()) == (["booking.started"], [])
     world.clock.now = after(minutes=76)
     await world.look()
@@ -189,14 +189,14 @@ async def test_a_quarantine_is_over_only_when_the_device_is_seen_ready(world):
 
 async def test_a_balance_is_low_by_what_is_spent_and_not_by_leases(world):
     watch = Watch(world := await world())
-    await world.services.tenants.create(ASK, "paid", UNIT)
+    await world.services.tenants.create(AS_OPERATOR, "paid", UNIT)
     answer = await world.ledger.report(Heartbeat(world.gateway, wanted={QuotaKey("balance", "paid"): UNIT}))
     assert sum(answer.granted.values()) > 0
     assert watch.tick() == []
     await world.ship(run("paid", 1), run("acme", 1))
     assert (watch.tick(), watch.tick(100)) == (["balance.low"], [])
     assert [watch.data[0][key] for key in ("name", "available_nanos", "low_balance_nanos")] == ["paid", UNIT - 1, UNIT]
-    await world.services.tenants.add_credit(ASK, "paid", 1)
+    await world.services.tenants.add_credit(AS_OPERATOR, "paid", 1)
     assert watch.tick() == watch.tick(60) == []
     await world.ship(run("paid", 1))
     assert watch.tick() == ["balance.low"]
@@ -239,7 +239,7 @@ async def test_retries_back_off_follow_no_redirect_and_end(world, receivers, cap
 async def test_a_full_queue_holds_new_notices_back_until_it_has_space(world, receivers, monkeypatch):
     monkeypatch.setattr(outbox, "MAX_WAITING", 1)
     world, receiver = await with_poor_tenant(world), receivers()
-    await world.services.tenants.create(ASK, "poorer", 1)
+    await world.services.tenants.create(AS_OPERATOR, "poorer", 1)
     notifier, webhook, receiver.status = notifier_of(world), hook(receiver.url), 500
     await tick(notifier, world, webhook)
     await tick(notifier, world, webhook)
@@ -258,7 +258,7 @@ async def test_a_receiver_or_a_name_that_hangs_delays_nobody(world, receivers, m
     monkeypatch.setattr(socket, "getaddrinfo", lambda *asked: slow.release.wait() and resolve(*asked))
     webhooks = hook(slow.url), hook(f"http://localhost:{slow.port}"), hook(quick.url)
     await tick(notifier := notifier_of(world), world, *webhooks, hanging=webhooks[:2])
-    await world.services.tenants.add_credit(ASK, "poor", 1)
+    await world.services.tenants.add_credit(AS_OPERATOR, "poor", 1)
     assert len(quick.got) == 1
     await notifier.close()
     assert [each._sending.cancelled() for each in notifier._senders.values()] == [True, True, False]

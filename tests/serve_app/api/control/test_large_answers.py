@@ -9,7 +9,7 @@ import pytest
 
 from cluster.common.errors import Invalid
 from cluster.control.keys import service as key_service
-from cluster.control.reports import totals
+from cluster.control.reports import service as report_service
 from cluster.ledger.stores import Folder
 from cluster.protocol.callers import sha256
 from loadtest.stalls import large_ledger
@@ -17,7 +17,7 @@ from serve_app.api.app import App
 from serve_app.gateway.gateway import Gateway
 from tests.support.builders import NOW, run
 from tests.support.waiting import eventually
-from tests.support.world import ASK, MINUTE
+from tests.support.world import AS_OPERATOR, MINUTE
 
 MOST_CALLS_IN_A_TURN = 60_000
 
@@ -67,15 +67,15 @@ async def test_a_booking_that_ends_while_a_report_is_read_counts_once(world):
     await w.run(minutes=2)
     report = asyncio.ensure_future(w.usage())
     await asyncio.sleep(0)
-    await w.services.bookings.cancel(ASK, booking.id)
+    await w.services.bookings.cancel(AS_OPERATOR, booking.id)
     assert (await report).charged_nanos == (await w.usage()).charged_nanos == 2 * MINUTE
 
 
 async def test_a_report_past_its_bound_is_refused_and_keys_come_in_pages(world, monkeypatch):
-    monkeypatch.setattr(totals, "MOST_GROUPS", 2)
+    monkeypatch.setattr(report_service, "MOST_GROUPS", 2)
     monkeypatch.setattr(key_service, "KEYS_IN_A_PAGE", 2)
     w = await world()
-    ids = [(await w.services.keys.create(ASK, "acme", None)).id for _ in range(3)]
+    ids = [(await w.services.keys.create(AS_OPERATOR, "acme", None)).id for _ in range(3)]
     await w.ship(*(run("acme", key=key) for key in ids))
     with pytest.raises(Invalid, match="may have 2 rows"):
         await w.usage("key")

@@ -2,11 +2,11 @@
 
 import pytest
 
-from serve_app.api.control.bookings import Repeat
+from serve_app.api.control.bookings import RepeatRule
 
 
 def days(typed):
-    return " ".join(Repeat(days=typed, timezone="UTC", count=2).days)
+    return " ".join(RepeatRule(days=typed, timezone="UTC", count=2).days)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,7 @@
-"""A state directory as the first release left it when it was killed. Its last record is a credit of 500."""
+"""Old forms of stored data still open.
+
+`STATE` is a state directory as the first release left it when it was killed. Its last record is a credit of 500.
+"""
 
 import shutil
 import sqlite3
@@ -12,8 +15,13 @@ from cluster.config.schema import Config
 from cluster.control.accounts import ACCOUNTS, TENANTS, account_nanos
 from cluster.control.bookings.records import LIVE_BOOKINGS
 from cluster.control.keys.records import KEYS
+from cluster.control.registry import SCHEMA
+from cluster.ledger import journal_file
 from cluster.ledger.log import DamagedLog
-from cluster.ledger.stores import name_of
+from cluster.ledger.migrations import last_served_at
+from cluster.ledger.projection import Projection
+from cluster.ledger.reader import Reader
+from cluster.ledger.stores import Folder, name_of
 from tests.support.locations import FIXTURES
 
 STATE = FIXTURES / "state-projection-7"
@@ -73,3 +81,42 @@ def test_nothing_is_taken_from_the_old_projection_of_another_log(paths, slotbook
     shutil.copytree(FIXTURES / "ledger-format-1", paths.ledger)
     assert "of another, longer log" in slotbook("ledger", "repair", "--state-dir", paths.state)
     assert "tenant-0" not in open_for_serving(Config(), paths)[TENANTS]
+
+
+def test_a_stored_projection_of_this_version_is_what_its_log_gives_today():
+    """A start goes on from such a file. If this fails, undo the change or raise the projection's version."""
+
+    def rows(db):
+        tables = [name for (name,) in db.execute("SELECT name FROM sqlite_master WHERE type = 'table'")]
+        return {table: set(db.execute(f"SELECT * FROM {table}")) for table in tables}
+
+    with closing(sqlite3.connect(":memory:")) as stored:
+        stored.executescript((FIXTURES / "projection-8" / "of-ledger-format-1-calendar.sql").read_text())
+        fresh = rows(Reader(Folder(FIXTURES / "ledger-format-1-calendar"), Projection(SCHEMA)).projection.db)
+        assert rows(stored).items() <= fresh.items()
+
+
+def test_the_lines_of_a_journal_without_positions_keep_their_places_around_damage():
+    first, second, *rest = lines = (FIXTURES / "journals" / "plain.jsonl").read_bytes().splitlines(keepends=True)
+    whole = journal_file.decode(b"".join(lines))
+    damaged = journal_file.decode(b"".join([first, second.replace(b'"tenant"', b'"te~ant"'), *rest]))
+    assert (list(whole.runs), whole.is_damaged) == (list(range(len(lines))), False)
+    assert (damaged.runs | {1: whole.runs[1]}, len(damaged.runs), damaged.is_damaged) == (
+        whole.runs,
+        len(lines) - 1,
+        True,
+    )
+
+
+def test_only_a_log_that_records_its_openings_says_until_when_it_served():
+    old, new = (
+        Reader(Folder(FIXTURES / name), Projection(SCHEMA)).state.status
+        for name in ("ledger-format-1", "ledger-format-1-calendar")
+    )
+    assert (old.changed_at is not None, last_served_at(old), last_served_at(new)) == (True, None, new.changed_at)
+
+
+def test_verify_names_a_record_that_the_first_release_set_aside(paths, slotbook):
+    lay_out(paths)
+    (paths.ledger / "000000000020.torn").write_bytes(b"{")
+    assert "000000000020.torn" in slotbook("ledger", "verify", "--state-dir", paths.state)
