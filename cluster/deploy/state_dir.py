@@ -21,17 +21,17 @@ from cluster.runtime.engine_registry import EngineRegistry
 def claim(paths: Paths) -> Iterator[None]:
     """Locks the state directory for one `up` at a time. The system releases the lock however its holder ends."""
     paths.state.mkdir(parents=True, exist_ok=True, mode=0o700)
-    holder = paths.state / "up.pid"
+    pid_file = paths.state / "up.pid"
     try:
         lock = FileLock(paths.state / "up.lock").acquire(timeout=0)
     except Timeout:
-        who = f" (process {holder.read_text()})" if holder.exists() else ""
+        who = f" (process {pid_file.read_text()})" if pid_file.exists() else ""
         raise SlotbookError(
             f"Another `slotbook up`{who} is using {paths.state}. Stop that one, or give this one its own "
             "--state-dir and --port."
         ) from None
     with lock:
-        files.replace(holder, b"%d" % os.getpid())
+        files.replace(pid_file, b"%d" % os.getpid())
         yield
 
 

@@ -33,13 +33,13 @@ needs_gpu = pytest.mark.skipif(not GPUS, reason="NVML finds no NVIDIA GPU on thi
 
 class NoFiles:
     def __init__(self):
-        self.gate, self.away_for = asyncio.Lock(), 0
+        self.fetch_lock, self.away_for = asyncio.Lock(), 0
 
     async def fetch(self, model):
         if self.away_for:
             self.away_for -= 1
             raise Unavailable("restarting", "The cache is restarting.")
-        async with self.gate:
+        async with self.fetch_lock:
             return Weights(Path("/"), "none", "digest")
 
     async def verify(self, model, digest):
@@ -144,7 +144,7 @@ async def test_memory_that_stays_taken_quarantines_the_device_until_it_is_seen_t
     async with bench.owned():
         engine = await bench.start(ESCAPE="1")
         bench.strays.append(stray := bench.holder())
-        async with bench.files.gate:  # so that the waiter comes second
+        async with bench.files.fetch_lock:  # so that the waiter comes second
             await bench.owner.start(bench.spec("waiter"))
             process, stopping = psutil.Process(engine.pid), asyncio.create_task(bench.owner.stop(engine.spec.id))
             await eventually(lambda: not is_alive(process))
