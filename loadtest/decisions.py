@@ -1,4 +1,7 @@
-"""This benchmark measures how long a booking decision takes on a large calendar, in this process and without Ray."""
+"""This benchmark measures how long a booking decision takes on a large calendar, in this process and without Ray.
+
+Run it with `python -m loadtest.decisions`.
+"""
 
 import asyncio
 import random

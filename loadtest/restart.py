@@ -1,4 +1,7 @@
-"""This benchmark times a start and a month's report with 10 million requests in the ledger, and a start with none."""
+"""This benchmark times a start and a month's report with 10 million requests in the ledger, and a start with none.
+
+Run it with `python -m loadtest.restart`.
+"""
 
 import random
 import statistics

@@ -1,6 +1,8 @@
 """This benchmark measures a reconcile step on a large cluster, and how many calls the one ledger can take.
 
 It runs in this process, without Ray. A step is given in CPU time, so that other work on the machine does not count.
+
+Run it with `python -m loadtest.scale`.
 """
 
 import asyncio
@@ -181,12 +183,12 @@ async def step_ms(cluster: Cluster) -> dict[str, list[float]]:
             with timed("Desired"):
                 desired = crossed(desired)
             with timed("plan and upkeep"):
-                outlook = plan(desired, observed, NOW).status
+                status = plan(desired, observed, NOW).status
                 list(housekeeping_steps(desired, observed))
             with timed("Observed"):
-                observed, outlook = crossed((observed, outlook))
+                observed, status = crossed((observed, status))
             with timed("observe"):
-                await ledger.observe(observed, outlook)
+                await ledger.observe(observed, status)
             snapshot = await ledger.watch(None)
             with timed("Snapshot"):
                 crossed(snapshot and replace(snapshot))  # The copy is pickled afresh, like a new snapshot.

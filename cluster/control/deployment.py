@@ -75,7 +75,7 @@ class DriverSession:
         self._is_being_removed = False
         self._saved: object = None
         self._lacked_at: dict[str, datetime] = {}
-        """For each model that wants another engine and finds no room, this has when that was last so."""
+        """For each model that wants another engine and finds no capacity, this has when that was last so."""
 
     def models_before(self, config: Config) -> tuple[ModelConfig, ...]:
         """Returns the models that are deployed now, or refuses a configuration that cannot follow the present one."""
@@ -126,7 +126,7 @@ class DriverSession:
         return gpu_demand(plane.models, coming, booked, actual, self._lacked_at, drained_devices(plane.state))
 
     def note_observed(self, actual: ActualState, status: ReconcileStatus) -> None:
-        """Notes which models lack room, and saves a checkpoint if a device or an engine has changed state."""
+        """Notes which models lack capacity, and saves a checkpoint if a device or an engine has changed state."""
         now = self._plane.driver_heard_at = self._plane.clock()
         engines = actual.engines if self._lacked_at else ()
         placed = {engine.spec.model.name for engine in engines if engine.state == "loading"}

@@ -30,9 +30,9 @@ def on_time(booking: Booking, now: datetime) -> BookingEnded | None:
 
 
 def toward_start(booking: Booking, health: ReplicaHealth, free_until: Callable[[], datetime], now: datetime) -> Events:
-    """Moves a booking that is due through its states, and starts it once its replica is checked and has room.
+    """Moves a booking that is due through its states, and starts it once its replica is checked and has capacity.
 
-    `room_until` gives the latest end that the calendar allows, if a booking for now were to begin at this instant.
+    `free_until` gives the latest end that the calendar allows, if a booking for now were to begin at this instant.
     """
     until = free_until() if booking.floats else booking.end
     if until <= now:

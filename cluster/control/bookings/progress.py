@@ -78,14 +78,14 @@ def follow_replicas(
         if problem and (booking.is_active or booking.floats):
             yield lifecycle.end(state[LIVE_BOOKINGS][booking.id], "failed", now, problem.summary)
         elif not booking.is_active:
-            free_until = partial(_room_until, state, booking, now)
+            free_until = partial(_free_until, state, booking, now)
             yield from lifecycle.toward_start(booking, health.of(booking), free_until, now)
 
 
-def _room_until(state: LedgerState, booking: Booking, now: datetime) -> datetime:
+def _free_until(state: LedgerState, booking: Booking, now: datetime) -> datetime:
     """Returns how long a booking for now could keep its devices if it began at this instant."""
     draft = CalendarDraft(state[Calendar], now)
-    for other in state[Calendar].loading_for_now(now):  # Each counts as it stands, and finds its own room later.
+    for other in state[Calendar].loading_for_now(now):  # Each counts as it stands, and finds its own place later.
         draft.remove_claim(other)
         draft.add_claim(other)
     draft.remove_claim(booking)

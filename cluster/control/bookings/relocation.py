@@ -1,7 +1,7 @@
 """Bookings are moved off devices that are lost, quarantined, drained or due for maintenance.
 
-A booking moves only if one equal device or set has room for all the rest of its time. A warm replica is preferred, and
-a seat must fit beside the seats that are there.
+A booking moves only if one equal device or set is free for all the rest of its time. A warm replica is preferred, and a
+seat must fit beside the seats that are there.
 """
 
 from collections.abc import Collection, Iterable
@@ -24,7 +24,7 @@ _THOROUGH_MOVES = 50
 """After this many moves in one decision, a booking moves only to a place for which no other must make way."""
 _AGAIN_EVERY = timedelta(seconds=5)
 _SOONEST = 50
-_NO_ROOM = (
+_NO_CAPACITY = (
     "Its device went out of service, and no equal one was free for the rest of its time. "
     "Only the time served is charged."
 )
@@ -33,7 +33,7 @@ _NO_ROOM = (
 class Relocator:
     """The relocator tries to move every booking when a device leaves service.
 
-    After that it tries the soonest ones again now and then, since room may come free.
+    After that it tries the soonest ones again now and then, since capacity may come free.
     """
 
     def __init__(self, uptime: Uptime) -> None:
@@ -56,7 +56,7 @@ class Relocator:
             if events := _move(state, catalog, booking, now, thorough=is_new or not is_planned):
                 yield from events
             elif not is_planned:
-                yield lifecycle.end(booking, "failed", now, _NO_ROOM)
+                yield lifecycle.end(booking, "failed", now, _NO_CAPACITY)
         if not is_new and self._again_at and now < self._again_at:
             return
         self._again_at = now + _AGAIN_EVERY
@@ -105,7 +105,7 @@ def relocate(
     now: datetime,
     thorough: int = _THOROUGH_MOVES,
 ) -> Events:
-    """Moves those of these bookings that have not begun, wherever an equal device has room."""
+    """Moves those of these bookings that have not begun, wherever an equal device has capacity."""
     for count, booking in enumerate(state[LIVE_BOOKINGS][booking.id] for booking in bookings):
         if not booking.is_active and (offer := catalog.alternative_for(booking)):
             wanted = PlacementRequest.of(booking).at(now) if booking.floats else PlacementRequest.of(booking)

@@ -81,7 +81,7 @@ class Sale:
     now: datetime
 
     def book(self, booking_id: str, request: BookingRequest) -> Generator[Event, None, list[Booking]]:
-        """Makes a booking, or every booking of a series, and returns them. If any finds no room, none is made."""
+        """Makes a booking, or every booking of a series, and returns them. If any finds no capacity, none is made."""
         self._require_keys(request)
         first = start_of(request.start, self.now)
         starts = recurrence.occurrence_starts(request.start or first, request.repeat) if request.repeat else [first]
@@ -116,12 +116,12 @@ class Sale:
         self.caller.require_own(owner_keys(self.state, booking.made_by), "extend only the bookings that it made")
         longer = booking.extended(by)
         capacity.require_window(self.state, self.now, longer.duration, self.now)
-        placed = self._make_room(booking, longer)
+        placed = self._place_extension(booking, longer)
         capacity.require_allowed(self.state, booking, replace(longer, devices=placed[booking.id]), self.leased)
         yield from moves(self.state, placed)
         yield BookingExtended(booking=booking.id, end=longer.end, capacity_version=capacity_version(self.state))
 
-    def _make_room(self, booking: Booking, longer: Booking) -> Mapping[str, DeviceSet]:
+    def _place_extension(self, booking: Booking, longer: Booking) -> Mapping[str, DeviceSet]:
         """Returns the placement that lets a booking be extended.
 
         The booking stays where it is, if need be by moving others. Failing that it moves elsewhere, if it has not
@@ -139,8 +139,8 @@ class Sale:
             message = f"Its device is being taken out of service, so booking {booking.id} cannot be extended there."
             raise Conflict("no_capacity", message)
         (others := CalendarDraft(self.state[Calendar], self.now)).remove_claim(booking)
-        room = others.free_until(added, booking.devices) - booking.end
-        most = f"at most {format_duration(room)}" if room > timedelta(0) else "nothing"
+        free_for = others.free_until(added, booking.devices) - booking.end
+        most = f"at most {format_duration(free_for)}" if free_for > timedelta(0) else "nothing"
         its_own = Offer(booking.model, "", (booking.devices,), len(booking.devices))
         raise Conflict(
             "no_capacity",
@@ -211,7 +211,7 @@ class Sale:
         )
 
     def _place(self, proposals: Sequence[tuple[BookingMade, Offer]], preferred: str | None) -> list[Event]:
-        """Returns the events that place a booking, or none if it has no room.
+        """Returns the events that place a booking, or none if it has no capacity.
 
         It prefers a place for which nothing must move, and after that the lowest price.
         """
@@ -251,7 +251,7 @@ class Sale:
         return booking_of(made, self.now, self.caller.key)
 
     def _no_capacity(self, request: BookingRequest, offers: Sequence[Offer], starts: Sequence[datetime]) -> Refusal:
-        """Returns the refusal for a request that has no room, with the next time at which it would have."""
+        """Returns the refusal for a request that has no capacity, with the next time at which it would have."""
         draft, start = CalendarDraft(self.state[Calendar], self.now, cautious=True), starts[0]
         wants = [
             (PlacementRequest(o.model, start, start + request.duration, o.lead, _sized(request.seat, o), o.speeds), o)

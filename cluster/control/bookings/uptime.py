@@ -134,7 +134,7 @@ class Uptime:
                 seen.down("its gateway was not running")
         elif not health.check:
             seen.down("its engine had not passed the model check")
-        # After a move, a replica that is warm already must still make room for the booking.
+        # After a move, a replica that is warm already must still free capacity for the booking.
         elif not booking.is_moving or booking.id in load.cleared_for:
             if seen.served_by not in (None, (load.gateway, load.generation)):
                 seen.down("its engine or gateway restarted")

@@ -18,7 +18,7 @@ from cluster.control.models.records import (
     FINGERPRINTS,
     MODEL_CHANGES,
     PROFILES,
-    EvidenceForgotten,
+    MeasurementsForgotten,
     ModelChanged,
     audited_settings,
 )
@@ -111,7 +111,7 @@ def forget_measurements(state: LedgerState, name: str, routes: Mapping[str, Rout
     keys = {key for kept in (state[FINGERPRINTS], state[PROFILES]) for key in kept if kept[key].model == name}
     for verification in filter(None, (replica.verification for replica in routes[name].replicas)):
         keys |= set(filter(None, (verification.fingerprint_key, verification.profile_key)))
-    return [EvidenceForgotten(keys=tuple(sorted(keys)))]
+    return [MeasurementsForgotten(keys=tuple(sorted(keys)))]
 
 
 def record_measurements(state: LedgerState, verification_records: Iterable[VerificationRecord]) -> Events:

@@ -35,14 +35,14 @@ class ModelChanged(Stored):
     """This is what the file said, as `audited_settings` gives it, so that the audit log has the old values."""
 
 
-class EvidenceForgotten(Stored):
+class MeasurementsForgotten(Stored):
     """This event drops fingerprints and profiles, so that they are measured again."""
 
     type: Literal["evidence_forgotten"] = "evidence_forgotten"
     keys: tuple[str, ...]
 
 
-ModelEvent = ModelChanged | FingerprintRecorded | ProfileMeasured | EvidenceForgotten | EngineLoaded
+ModelEvent = ModelChanged | FingerprintRecorded | ProfileMeasured | MeasurementsForgotten | EngineLoaded
 
 MODEL_CHANGES = TableSpec("model_changes", str, Stamped[ModelChanged])
 FINGERPRINTS = TableSpec("fingerprints", str, FingerprintRecorded)
@@ -59,7 +59,7 @@ def _apply(state: LedgerState, event: ModelEvent, at: datetime, actor: str) -> N
             state[FINGERPRINTS].put(event.key, event)
         case ProfileMeasured():
             state[PROFILES].put(event.key, event)
-        case EvidenceForgotten():
+        case MeasurementsForgotten():
             for key in event.keys:
                 state[FINGERPRINTS].put(key, None)
                 state[PROFILES].put(key, None)
@@ -70,12 +70,12 @@ def _apply(state: LedgerState, event: ModelEvent, at: datetime, actor: str) -> N
             state[ENGINE_LOADS].put(event.replica, Stamped(at, actor, event))
 
 
-def _summarize(event: ModelChanged | EvidenceForgotten | EngineLoaded, *_: object) -> Summary:
+def _summarize(event: ModelChanged | MeasurementsForgotten | EngineLoaded, *_: object) -> Summary:
     match event:
         case ModelChanged():
             actions = {True: "Asked to load", False: "Unloaded", None: "Added or replaced"}
             return event.model, f"{'Removed' if event.removed else actions[event.loaded]} the model {event.model}"
-        case EvidenceForgotten():
+        case MeasurementsForgotten():
             return "models", "Forgot a model's fingerprints and profiles"
         case EngineLoaded():
             return event.replica, f"Loaded the engine {event.replica}"

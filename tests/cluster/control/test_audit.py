@@ -1,4 +1,4 @@
-"""The audit trail."""
+"""The audit log says who did what, and shows no secret."""
 
 import asyncio
 import re

@@ -1,4 +1,4 @@
-"""Where bookings go, and when they are refused."""
+"""These tests check where bookings go, and when they are refused."""
 
 import asyncio
 from datetime import UTC, date, datetime, timedelta

@@ -1,4 +1,4 @@
-"""What the calendar shows of devices and their time, and to whom."""
+"""These tests check what the calendar shows of devices and their time, and to whom."""
 
 import json
 from datetime import datetime, timedelta

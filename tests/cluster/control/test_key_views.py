@@ -1,4 +1,4 @@
-"""What a list of keys says of each."""
+"""These tests check what a list of keys says of each."""
 
 import pytest
 
@@ -10,7 +10,7 @@ from tests.support.builders import after, run
 from tests.support.world import AS_OPERATOR, MINUTE
 
 
-async def test_spending_adds_up_and_a_tenant_sees_makers_but_not_which_operator(world):
+async def test_spending_adds_up_and_a_tenant_sees_parents_but_not_which_operator(world):
     w = await world()
     operator = await w.services.keys.create(AS_OPERATOR, None, "admin@example.org", "operator")
     main = await key_from(w, ChangeContext(Caller(operator.id)))
@@ -30,17 +30,17 @@ async def test_spending_adds_up_and_a_tenant_sees_makers_but_not_which_operator(
 
 async def test_a_key_that_cannot_be_used_does_not_read_active(world):
     w = await world(oidc=OIDC)
-    maker = await key_from(w, AS_OPERATOR, monthly_nanos=100)
-    narrow, _ = await key_from(w, maker, models=("m",)), await key_from(w, maker)
+    parent = await key_from(w, AS_OPERATOR, monthly_nanos=100)
+    narrow, _ = await key_from(w, parent, models=("m",)), await key_from(w, parent)
     await key_from(w, AS_OPERATOR, expires_at=after(minutes=1))
     await key_from(w, AS_OPERATOR, models=("pair",))
     await w.services.sign_ins.with_oidc(ISSUER, MEMBER, "cookie")
     assert {key.state for key in await w.services.keys.find("acme")} == {"active"}
 
-    await w.services.keys.set_limits(AS_OPERATOR, maker.caller.key, {"models": ("other",)})
+    await w.services.keys.set_limits(AS_OPERATOR, parent.caller.key, {"models": ("other",)})
     with pytest.raises(Invalid, match="may use only other"):
         await w.services.keys.set_limits(AS_OPERATOR, narrow.caller.key, {"models": ("pair",)})
-    await w.ship(run("acme", key=maker.caller.key, nanos=100))
+    await w.ship(run("acme", key=parent.caller.key, nanos=100))
     await w.services.models.remove(AS_OPERATOR, "pair")
     w = await world()
     w.clock.advance(minutes=1)

@@ -1,4 +1,4 @@
-"""Keys, roles, and requests that are repeated."""
+"""These tests cover keys, roles, and requests that are repeated."""
 
 import asyncio
 
@@ -74,15 +74,15 @@ async def test_the_operators_key_is_recorded_once_replaced_by_a_new_one_and_neve
     }
 
 
-async def test_a_key_that_a_tenant_made_stays_within_what_the_operator_later_does_to_its_maker(world):
+async def test_a_key_that_a_tenant_made_stays_within_what_the_operator_later_does_to_its_parent(world):
     w = await world()
-    maker = await key_from(w, AS_OPERATOR, models=("m", "other"), expires_at=after(days=2))
-    plain, narrow = await key_from(w, maker), await key_from(w, maker, models=("m",), expires_at=after(days=9))
+    parent = await key_from(w, AS_OPERATOR, models=("m", "other"), expires_at=after(days=2))
+    plain, narrow = await key_from(w, parent), await key_from(w, parent, models=("m",), expires_at=after(days=9))
     assert (plain.caller.models, narrow.caller.expires_at) == ({"m", "other"}, after(days=2))
     with pytest.raises(Forbidden, match="may use only m, other"):
-        await key_from(w, maker, models=("pair",))
+        await key_from(w, parent, models=("pair",))
 
-    await w.services.keys.set_limits(AS_OPERATOR, maker.caller.key, {"models": ("other",), "expires_at": None})
+    await w.services.keys.set_limits(AS_OPERATOR, parent.caller.key, {"models": ("other",), "expires_at": None})
     assert not any(map((await now_known(w, narrow)).may_use, ("m", "other", "pair")))
     assert [(key.models, key.expires_at) for key in await w.services.keys.find("acme")] == [
         (["other"], None),
@@ -90,44 +90,44 @@ async def test_a_key_that_a_tenant_made_stays_within_what_the_operator_later_doe
         ([], after(days=9)),
     ]
 
-    await w.services.keys.revoke(AS_OPERATOR, maker.caller.key)
+    await w.services.keys.revoke(AS_OPERATOR, parent.caller.key)
     assert await callers(await w.open()) == {}
     with pytest.raises(Unauthenticated):  # as from a gateway that has not heard yet
-        await key_from(w, maker)
+        await key_from(w, parent)
 
 
-async def test_a_makers_budget_covers_the_bookings_and_unshipped_usage_of_its_keys(world):
+async def test_a_parents_budget_covers_the_bookings_and_unshipped_usage_of_its_keys(world):
     w = await world()
-    maker = await key_from(w, AS_OPERATOR, monthly_nanos=25 * MINUTE)
-    first, second = await key_from(w, maker), await key_from(w, maker, monthly_nanos=99 * MINUTE)
+    parent = await key_from(w, AS_OPERATOR, monthly_nanos=25 * MINUTE)
+    first, second = await key_from(w, parent), await key_from(w, parent, monthly_nanos=99 * MINUTE)
     booking = await w.book(at=60, origin=first)
     await w.ledger.report(Heartbeat("far", leased={QuotaKey("spend", "acme", first.caller.key, "2030-01"): 6 * MINUTE}))
-    with pytest.raises(OutOfFunds, match=f"key {maker.caller.key} for 2030-01 has 0.54 left"):
+    with pytest.raises(OutOfFunds, match=f"key {parent.caller.key} for 2030-01 has 0.54 left"):
         await w.book(at=120, origin=second)
     with pytest.raises(Forbidden):
         await w.services.bookings.cancel(second, booking.id)
-    await w.services.bookings.cancel(ChangeContext(await now_known(w, maker)), booking.id)
+    await w.services.bookings.cancel(ChangeContext(await now_known(w, parent)), booking.id)
     assert (await w.book(at=120, origin=second)).state == "scheduled"
 
 
 async def test_who_may_make_and_revoke_keys_and_how_many(world):
     w = await world(gateway={"made_keys": 1})
-    maker, other = await key_from(w, AS_OPERATOR, models=("m",)), await key_from(w, AS_OPERATOR)
+    parent, other = await key_from(w, AS_OPERATOR, models=("m",)), await key_from(w, AS_OPERATOR)
     made = await key_from(w, other)
     with pytest.raises(Forbidden, match="cannot make others"):
         await key_from(w, made)
-    for origin, key in [(made, other), (maker, made)]:
+    for origin, key in [(made, other), (parent, made)]:
         with pytest.raises(Forbidden, match="revoke only itself"):
             await w.services.keys.revoke(origin, key.caller.key)
     with pytest.raises(Conflict, match="Revoke one"):
         await key_from(w, other)
 
     for _ in range(4):
-        await w.services.keys.revoke(maker, (await key_from(w, maker)).caller.key)
+        await w.services.keys.revoke(parent, (await key_from(w, parent)).caller.key)
     with pytest.raises(Conflict, match="4 keys in a day"):
-        await key_from(w, maker)
+        await key_from(w, parent)
     w.clock.advance(days=1)
-    assert (await key_from(w, maker)).caller.parent.key == maker.caller.key
+    assert (await key_from(w, parent)).caller.parent.key == parent.caller.key
 
     with pytest.raises(Forbidden, match="only the operator"):
         await key_from(await world(gateway={"made_keys": 0}), other)

@@ -1,4 +1,4 @@
-"""A booking from its changeover to its statement."""
+"""These tests follow a booking from its changeover to its statement."""
 
 import errno
 from datetime import timedelta
@@ -23,8 +23,8 @@ SECOND = MINUTE // 60
 
 
 def start_request(w, tenant, name="m"):
-    w.pools[name].enter(ticket := ScheduledRequest(tenant, 1, 0), 0)
-    return ticket
+    w.pools[name].enter(scheduled := ScheduledRequest(tenant, 1, 0), 0)
+    return scheduled
 
 
 async def outcome(w, booking):

@@ -1,4 +1,4 @@
-"""The capacity profile."""
+"""Bookings are held to the limits of the capacity profile."""
 
 from datetime import timedelta
 

@@ -1,4 +1,4 @@
-"""Balances, budgets, leases and reports."""
+"""These tests cover balances, budgets, leases and reports."""
 
 import asyncio
 import gzip

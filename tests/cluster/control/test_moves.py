@@ -1,4 +1,4 @@
-"""Nodes that die or are drained, and what becomes of their bookings."""
+"""These tests check what becomes of bookings when their nodes die or are drained."""
 
 from dataclasses import replace
 from datetime import timedelta

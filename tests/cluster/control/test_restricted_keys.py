@@ -34,7 +34,7 @@ async def test_a_restricted_key_leaves_others_keys_bookings_and_feed_alone(world
     main = await key_from(w, AS_OPERATOR)
     origin, booking = await restricted(w, kind, main), await w.book(at=60, origin=main)
     await w.services.feeds.create(main, "acme")
-    for deed in (
+    for action in (
         lambda: w.services.keys.revoke(origin, main.caller.key),
         lambda: w.services.feeds.create(origin, "acme"),
         lambda: w.services.feeds.revoke(origin, "acme"),
@@ -42,7 +42,7 @@ async def test_a_restricted_key_leaves_others_keys_bookings_and_feed_alone(world
         lambda: w.services.bookings.extend(origin, booking.id, timedelta(minutes=1)),
     ):
         with pytest.raises(Forbidden) as refusal:
-            await deed()
+            await action()
         assert refusal.value.code == "wrong_key"
 
     await w.services.feeds.revoke(main, "acme")
@@ -51,9 +51,9 @@ async def test_a_restricted_key_leaves_others_keys_bookings_and_feed_alone(world
         assert (await w.services.bookings.cancel(one, (await w.book(at=120, origin=origin)).id)).state == "cancelled"
 
 
-async def test_a_maker_can_cancel_what_a_key_that_it_has_revoked_booked(world):
+async def test_a_parent_can_cancel_what_a_key_that_it_has_revoked_booked(world):
     w = await world()
-    maker = await key_from(w, AS_OPERATOR, models=("m",))
-    booking = await w.book(at=60, origin=(leaked := await key_from(w, maker)))
-    await w.services.keys.revoke(maker, leaked.caller.key)
-    assert (await w.services.bookings.cancel(maker, booking.id)).state == "cancelled"
+    parent = await key_from(w, AS_OPERATOR, models=("m",))
+    booking = await w.book(at=60, origin=(leaked := await key_from(w, parent)))
+    await w.services.keys.revoke(parent, leaked.caller.key)
+    assert (await w.services.bookings.cancel(parent, booking.id)).state == "cancelled"

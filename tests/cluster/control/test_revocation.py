@@ -1,4 +1,4 @@
-"""Revoking an operator's key, and the keys that came of it."""
+"""These tests check which other keys end when an operator's key is revoked."""
 
 import shutil
 
@@ -51,7 +51,7 @@ async def test_they_can_be_kept_and_ended_later(world):
         await w.services.keys.revoke(AS_OPERATOR, next(key.id for key in kept if key.tenant), keep_made=True)
 
 
-async def test_a_key_that_revokes_its_own_maker_keeps_itself_and_what_it_made(world):
+async def test_a_key_that_revokes_its_own_parent_keeps_itself_and_what_it_made(world):
     w, leaver, deputy = await family(world)
     await make(w, leaver, "spare")
     assert names(await w.services.keys.revoke(deputy, leaver.caller.key))[0] == ["spare"]

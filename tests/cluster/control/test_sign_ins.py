@@ -1,4 +1,4 @@
-"""What the ledger keeps of sign-ins, and the keys of people."""
+"""These tests check what the ledger keeps of sign-ins, and of the keys of people."""
 
 import asyncio
 
@@ -20,7 +20,7 @@ OIDC = {"issuer": ISSUER, "client_id": "slotbook", "grants": [{"groups": "search
 MEMBER = Person("subject", "search@example.org", ("search",))
 
 
-async def standing(w):
+async def signed_in(w):
     return {cookie: sign_in.caller.key for cookie, sign_in in (await w.ledger.watch(None)).sign_ins.items()}
 
 
@@ -31,8 +31,8 @@ async def test_sign_ins_outlast_a_restart_unless_their_key_does_not(world):
     for secret, cookie in [(key.key, "kept"), (key.key, "ended"), ("first", "operator's"), ("local", "local")]:
         caller = await w.services.sign_ins.with_key(sha256(secret), cookie)
     await w.services.sign_ins.sign_out(caller, "ended")
-    assert list(await standing(await w.open(boot))) == ["kept", "operator's", "local"]
-    assert await standing(await w.open(BootInfo("two", sha256("second"), sha256("local again")))) == {"kept": key.id}
+    assert list(await signed_in(await w.open(boot))) == ["kept", "operator's", "local"]
+    assert await signed_in(await w.open(BootInfo("two", sha256("second"), sha256("local again")))) == {"kept": key.id}
 
 
 async def test_a_key_has_only_so_many_and_expired_ones_are_forgotten(world, monkeypatch):
@@ -42,7 +42,7 @@ async def test_a_key_has_only_so_many_and_expired_ones_are_forgotten(world, monk
     for key, cookie in [(other, "a"), (one, "b"), (one, "c"), (one, "d")]:
         await w.services.sign_ins.with_key(key, cookie)
         w.clock.advance(hours=1)
-    assert list(await standing(w)) == ["a", "c", "d"]
+    assert list(await signed_in(w)) == ["a", "c", "d"]
     w.clock.advance(hours=10)
     await w.services.sign_ins.with_key(other, "e")
     assert list(w.state[SIGN_INS]) == ["d", "e"]
@@ -52,7 +52,7 @@ async def test_a_person_has_one_key_whose_limits_they_cannot_shed(world):
     w = await world(oidc=OIDC)
     await asyncio.gather(*(w.services.sign_ins.with_oidc(ISSUER, MEMBER, cookie) for cookie in "ab"))
     (key,) = await w.services.keys.find("acme")
-    assert (key.subject, await standing(w)) == ("subject", {"a": key.id, "b": key.id})
+    assert (key.subject, await signed_in(w)) == ("subject", {"a": key.id, "b": key.id})
     await w.services.keys.set_limits(AS_OPERATOR, key.id, {"concurrency": 2, "expires_at": after(hours=1)})
     with pytest.raises(Forbidden, match="Only the operator"):
         await w.services.keys.revoke(ChangeContext((await w.ledger.watch(None)).sign_ins["a"].caller), key.id)
@@ -60,7 +60,7 @@ async def test_a_person_has_one_key_whose_limits_they_cannot_shed(world):
     await w.services.keys.revoke(AS_OPERATOR, key.id)
     await w.services.sign_ins.with_oidc(ISSUER, MEMBER, "c")
     _, next_key = await w.services.keys.find("acme")
-    assert (next_key.concurrency, await standing(w)) == (2, {"c": next_key.id})
+    assert (next_key.concurrency, await signed_in(w)) == (2, {"c": next_key.id})
 
     w.clock.advance(hours=1)
     for _ in range(2):
@@ -69,7 +69,7 @@ async def test_a_person_has_one_key_whose_limits_they_cannot_shed(world):
         await w.services.keys.revoke(AS_OPERATOR, next_key.id)
     await w.services.keys.set_limits(AS_OPERATOR, next_key.id, {"expires_at": None})
     await w.services.sign_ins.with_oidc(ISSUER, MEMBER, "d")
-    assert list(await standing(w)) == ["d"]
+    assert list(await signed_in(w)) == ["d"]
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,7 @@ async def test_a_person_has_one_key_whose_limits_they_cannot_shed(world):
 )
 async def test_a_start_with_another_mapping_ends_a_sign_in_for_good(world, oidc):
     await (await world(oidc=OIDC)).services.sign_ins.with_oidc(ISSUER, MEMBER, "a")
-    assert [list(await standing(await world(oidc=one))) for one in (OIDC, oidc, OIDC)] == [["a"], [], []]
+    assert [list(await signed_in(await world(oidc=one))) for one in (OIDC, oidc, OIDC)] == [["a"], [], []]
 
 
 @pytest.mark.parametrize(

@@ -186,7 +186,10 @@ class Ledgers(RuleBasedStateMachine):
     @invariant()
     def nothing_is_oversold(self):
         parts = [
-            replace(b, **vars(stay)) for b in self._all() if b.is_active or not b.is_live for stay in b.assignments
+            replace(b, **vars(assignment))
+            for b in self._all()
+            if b.is_active or not b.is_live
+            for assignment in b.assignments
         ]
         for bookings in (self._promised(), [part for part in parts if part.end > part.start]):
             for booking in bookings:

@@ -1,4 +1,4 @@
-"""The log in a real S3 server, and the commands that move it about."""
+"""These tests keep the log in a real S3 server, and run the commands that move it about."""
 
 import shutil
 import zlib

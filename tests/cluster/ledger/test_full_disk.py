@@ -1,4 +1,4 @@
-"""A state directory on a filesystem that really fills up."""
+"""These tests put a state directory on a filesystem that really fills up."""
 
 import subprocess
 from contextlib import suppress

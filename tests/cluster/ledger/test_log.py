@@ -370,15 +370,15 @@ def test_a_log_of_format_1_with_moves_and_drains_opens():
 
 def test_a_log_with_sign_ins_feeds_and_keys_that_a_tenant_made_opens():
     state = Reader(Folder(FIXTURES / "ledger-format-1-sign-ins"), Projection(SCHEMA)).state
-    maker, made, person = state[KEYS].values()
-    assert (made.maker, state[FEEDS]["acme"].maker, person.subject) == (maker.id, made.id, "subject")
+    parent, made, person = state[KEYS].values()
+    assert (made.maker, state[FEEDS]["acme"].maker, person.subject) == (parent.id, made.id, "subject")
     assert [(one.key, one.boot, one.groups) for one in state[SIGN_INS].values()] == [
         (made.id, None, ()),
         ("operator", "boot", ()),
         (person.id, None, ("search",)),
     ]
     spent = {tally.key: nanos for tally, nanos in state[QUOTA_USAGE].items() if tally.kind == "spend"}
-    assert (spent, violations(state)) == (dict.fromkeys(("", made.id, maker.id), 600_000_000), [])
+    assert (spent, violations(state)) == (dict.fromkeys(("", made.id, parent.id), 600_000_000), [])
 
 
 def test_a_log_with_a_lent_device_and_an_interrupted_run_opens_whole():

@@ -1,4 +1,4 @@
-"""The calendar feed, read by another library than the one that writes it."""
+"""These tests read the calendar feed with another library than the one that writes it."""
 
 from dataclasses import replace
 from datetime import timedelta

@@ -1,4 +1,4 @@
-"""The days of a series, as people type them."""
+"""The days of a series are taken as people type them."""
 
 import pytest
 
