@@ -86,7 +86,7 @@ class Console:
     def card(self, title):
         return self.page.get_by_role("region", name=title, exact=True)
 
-    def figure(self, name):
+    def stat(self, name):
         return self.page.locator(".stats .card", has=self.page.get_by_text(name, exact=True)).locator("strong")
 
     def row(self, text):

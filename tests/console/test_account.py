@@ -8,17 +8,17 @@ from playwright.sync_api import expect
 from tests.support.waiting import until
 
 
-def test_usage_shows_the_ledgers_figures_by_model_and_key_and_as_csv(console, server, tenant, provider):
+def test_usage_shows_the_ledgers_totals_by_model_and_key_and_as_csv(console, server, tenant, provider):
     provider.reset()
     expect(console.sign_in(tenant.key, "usage").card("Spend")).to_contain_text("Nothing was used")
-    expect(console.figure("Balance")).to_have_text("100.00")
+    expect(console.stat("Balance")).to_have_text("100.00")
 
     tenant.chat("chat", max_tokens=40).raise_for_status()
     tenant.chat("theirs").raise_for_status()
     usage = tenant.usage()
     console.refresh()
-    expect(console.figure("Spent")).to_have_text(f"{usage['charged_nanos'] / 1e9:.2f}")
-    expect(console.figure("Balance")).to_have_text(f"{usage['balance_nanos'] / 1e9:.2f}")
+    expect(console.stat("Spent")).to_have_text(f"{usage['charged_nanos'] / 1e9:.2f}")
+    expect(console.stat("Balance")).to_have_text(f"{usage['balance_nanos'] / 1e9:.2f}")
     expect(console.row("theirs").get_by_role("cell")).to_contain_text(["theirs", "%", "1", "7", "2", "0.01"])
     expect(console.card("Tokens").locator("[title*='theirs: 9']")).to_have_count(1)
     rows = list(csv.DictReader(console.download(console.card("By model")).splitlines()))

@@ -65,7 +65,7 @@ def test_it_follows_a_download_and_a_load(console, tenant, hub, monkeypatch, add
     finally:
         hub.go_on.set()
     expect(step(console)).to_have_text("Load")
-    expect(console.figure("Charged")).to_have_text("0.00")
+    expect(console.stat("Charged")).to_have_text("0.00")
 
 
 def test_it_shows_the_check_of_a_model_that_has_loaded(console, tenant, add_model, monkeypatch):
@@ -80,7 +80,7 @@ def test_a_seat_shows_its_time_left_its_speed_beside_the_promise_and_its_charges
     booking = tenant.ask_to_book("chat", "2h", kind="seat", tokens_per_s=5).raise_for_status().json()
     console.sign_in(tenant.key, f"bookings/{booking['id']}")
     expect(step(console)).to_have_text("Active")
-    expect(console.figure("Time left")).to_have_text(re.compile(r"1h 5\dm"))
+    expect(console.stat("Time left")).to_have_text(re.compile(r"1h 5\dm"))
     expect(console.card("Speed")).to_contain_text("It has served no requests")
 
     ask(console, "Hello")
@@ -96,14 +96,14 @@ def test_a_seat_shows_its_time_left_its_speed_beside_the_promise_and_its_charges
 
     console.press("Extend")
     console.submit("Extend", duration="1h")
-    expect(console.figure("Time left")).to_have_text(re.compile(r"2h 5\dm"))
+    expect(console.stat("Time left")).to_have_text(re.compile(r"2h 5\dm"))
     console.press("Cancel")
     console.submit("Cancel the booking")
     expect(console.card("Try it")).to_have_count(0)
     statement = tenant.http.get(f"/api/v1/bookings/{booking['id']}/statement").json()
     charges = console.card("Charges and credits")
     expect(charges.locator("td:first-child")).to_have_text([*(line["text"] for line in statement["lines"]), "Charged"])
-    assert float(console.figure("Charged").inner_text()) == pytest.approx(statement["charged_nanos"] / 1e9, rel=0.06)
+    assert float(console.stat("Charged").inner_text()) == pytest.approx(statement["charged_nanos"] / 1e9, rel=0.06)
     assert statement["lines"][0]["text"] in console.download(charges)
 
     console.go("bookings").press("Ended")

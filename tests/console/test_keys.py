@@ -5,7 +5,7 @@ from playwright.sync_api import expect
 from tests.support.waiting import until
 
 
-def test_a_key_shows_its_maker_and_own_spending_and_is_offered_only_what_it_may_do(console, server, tenant):
+def test_a_key_shows_its_parent_and_own_spending_and_is_offered_only_what_it_may_do(console, server, tenant):
     def make(client, name, **limits):
         return client.post(f"/api/v1/tenants/{tenant.name}/keys", json={"name": name, **limits}).json()["key"]
 

@@ -40,7 +40,7 @@ def test_long_lists_come_a_part_at_a_time(visit, large):
         expect(console.go(at).page.locator("tbody tr")).to_have_count(shown)
     first = console.go("earnings").page.locator("tbody tr").first.inner_text()
     report = large.api.get("/api/v1/earnings").json()
-    expect(console.figure("Earned")).to_have_text(f"{report['earned_nanos'] / 1e9:,.2f}")
+    expect(console.stat("Earned")).to_have_text(f"{report['earned_nanos'] / 1e9:,.2f}")
     assert first.split()[-1] == f"{report['groups'][0]['earned_nanos'] / 1e9:.2f}"
     console.press("Next page")
     expect(console.page.locator("tbody tr").first).not_to_have_text(first, use_inner_text=True)

@@ -29,7 +29,7 @@ def test_devices_show_their_readings_slots_and_queue(operator, server, tenant):
             comes_to_show(
                 console, console.page.get_by_role("region"), re.compile("2 requests waiting for chat.*4 of 4")
             )
-            expect(console.figure("Waiting")).to_have_text("2")
+            expect(console.stat("Waiting")).to_have_text("2")
         finally:
             os.kill(engine["pid"], signal.SIGCONT)
     assert [answer.result().status_code for answer in answers] == [200] * 6
@@ -82,7 +82,7 @@ def test_a_drain_takes_a_node_off_sale_until_it_is_undone(operator, server):
 
     console.go("devices").press("Undo the drain")
     console.submit("Undo the drain")
-    expect(console.figure("In service")).to_have_text("2")
+    expect(console.stat("In service")).to_have_text("2")
     assert server.api.get("/api/v1/nodes/spare").json()["state"] == "ready"
 
 
@@ -101,7 +101,7 @@ def test_a_quarantine_is_cleared_only_once_the_memory_is_back(operator, server):
     node = next(device["node"] for device in server.devices() if device["id"] == name)
     next(server.paths_of(node).run.glob("memory/*/*.leaked")).unlink()
     console.submit("Clear quarantine")
-    comes_to_show(console, console.figure("In service"), "2")
+    comes_to_show(console, console.stat("In service"), "2")
 
 
 def test_maintenance_shows_whom_it_hits_and_tenants_do_not_see_its_reason(operator, console, tenant):

@@ -34,11 +34,11 @@ def chat(tenant, model):
 
 def test_a_stream_and_a_whole_answer_agree_and_are_counted_alike(tenant, model, chat):
     whole = chat()
-    *pieces, last = chat(stream=True, stream_options={"include_usage": True})
-    assert "".join(piece.choices[0].delta.content or "" for piece in pieces) == whole.choices[0].message.content != ""
-    assert [piece.choices[0].delta.role for piece in pieces if piece.choices[0].delta.role] == ["assistant"]
-    assert [piece.choices[0].finish_reason for piece in pieces if piece.choices[0].finish_reason] == ["length"]
-    assert (len({piece.id for piece in pieces}), whole.model, last.model) == (1, model, model)
+    *chunks, last = chat(stream=True, stream_options={"include_usage": True})
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == whole.choices[0].message.content != ""
+    assert [chunk.choices[0].delta.role for chunk in chunks if chunk.choices[0].delta.role] == ["assistant"]
+    assert [chunk.choices[0].finish_reason for chunk in chunks if chunk.choices[0].finish_reason] == ["length"]
+    assert (len({chunk.id for chunk in chunks}), whole.model, last.model) == (1, model, model)
     assert (last.usage.prompt_tokens, last.usage.completion_tokens) == (whole.usage.prompt_tokens, 6)
     assert (tenant.usage()["input_tokens"], tenant.usage()["output_tokens"]) == (2 * whole.usage.prompt_tokens, 12)
 

@@ -44,7 +44,7 @@ def test_every_kind_of_user_reports_by_tier(server, tenant, embedder, tmp_path):
 
     expected = {("embedding", "POST"): 2, ("embedding as spot", "tokens/s"): 2}
     for kind, tier, count in [("seat", "seat", 2), ("spot", "spot", 12), ("long-context", "spot", 2)]:
-        expected |= {(f"{kind} as {tier}", figure): count for figure in ("first token, ms", "tokens/s")}
+        expected |= {(f"{kind} as {tier}", metric): count for metric in ("first token, ms", "tokens/s")}
         expected[kind, "POST"] = count
     assert rows == expected
 

@@ -20,7 +20,8 @@ pytestmark = pytest.mark.usefixtures("real_models", "environment")
 def real_models(on_ray, llama_server):
     models = [CHAT_MODEL, EMBEDDING_MODEL | {"min_replicas": 1}]
     for model in models:
-        on_ray.api.post("/api/v1/models", json=model).raise_for_status()
+        # On a simulated GPU the simulator would stand in for the model.
+        on_ray.api.post("/api/v1/models", json=model | {"gpus": 0}).raise_for_status()
     until(lambda: all(on_ray.engines(model["name"]) for model in models), DOWNLOAD_PATIENCE_S)
     yield
     for model in models:
