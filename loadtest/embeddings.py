@@ -10,8 +10,8 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from cluster.common.paths import Paths
-from cluster.config.cluster import CacheConfig
 from cluster.config.models import ModelConfig
+from cluster.config.schema import CacheConfig
 from cluster.engines.embedder.encoder import Encoder
 from cluster.models.store import ModelStore
 from cluster.protocol.models import ignore_progress

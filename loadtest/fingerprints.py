@@ -15,8 +15,8 @@ import numpy as np
 from gguf import GGUFReader
 
 from cluster.common.paths import Paths
-from cluster.config.cluster import CacheConfig
 from cluster.config.models import ModelConfig
+from cluster.config.schema import CacheConfig
 from cluster.models.store import ModelStore
 from cluster.protocol.models import ignore_progress
 from cluster.protocol.snapshot import Replica

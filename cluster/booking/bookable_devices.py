@@ -21,9 +21,9 @@ class EligibleDevices(NamedTuple):
     """The devices of one type that can each serve a model."""
 
     sample: Device
-    """This one device stands for them all."""
+    """One device that stands for them all."""
     nodes: tuple[DeviceSet, ...]
-    """These are the ids of the devices, node by node."""
+    """The ids of the devices, node by node."""
 
 
 class BookableDevices:

@@ -18,7 +18,7 @@ from cluster.protocol.booking import Booking, Claim, DeviceSet
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 Gaps = NDArray[np.int64]
-"""This array has a column for each gap between claims, and five rows.
+"""An array with a column for each gap between claims, and five rows.
 
 They are when the gap opens, the model before it, when the next claim takes the device, when that claim starts, and its
 model. Times are in microseconds, and models are hashes.

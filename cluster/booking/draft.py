@@ -5,8 +5,7 @@ each. Bookings of one model on the same devices share an engine, so they may fol
 may overlap for as long as they fit together.
 """
 
-from collections.abc import Iterable, Iterator
-from copy import copy
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from datetime import datetime, timedelta
 from itertools import chain
@@ -85,15 +84,14 @@ class CalendarDraft:
         for device in claim.devices:
             self._added[device] = tuple(c for c in self._added.get(device, ()) if c.id != claim.id)
 
-    def restore(self, other: "CalendarDraft") -> None:
-        """Takes over the changes of another draft, such as an earlier copy of this one."""
-        self._hidden, self._changed_devices = other._hidden, other._changed_devices
-        self._added = dict(other._added)
+    def savepoint(self) -> Callable[[], None]:
+        """Returns a function that undoes every change made after this call. It may be called once."""
+        saved = self._hidden, self._changed_devices, dict(self._added)
 
-    def copy(self) -> "CalendarDraft":
-        clone = copy(self)
-        clone._added = dict(self._added)
-        return clone
+        def undo() -> None:
+            self._hidden, self._changed_devices, self._added = saved
+
+        return undo
 
     def between(self, devices: DeviceSet, start: datetime, end: datetime) -> list[Claim]:
         """Returns the claims that occupy any of the devices during the window."""

@@ -30,7 +30,7 @@ _LOAD_MARGIN = 1.5
 _STOP_AND_CHECK_S = 5
 """A changeover also allows this many seconds to stop the old engine and check the new one."""
 _UNMEASURED_PROFILE = Profile({1: 1000}, 1000)
-"""This speed prices a device that has no profile, since a busy replica may never be quiet enough to measure."""
+"""The speed that prices a device that has no profile, since a busy replica may never be quiet enough to measure."""
 
 
 @dataclass(frozen=True)
@@ -40,13 +40,13 @@ class Offer:
     model: str
     type: str
     nodes: tuple[DeviceSet, ...]
-    """These are the ids of the devices in service, node by node."""
+    """The ids of the devices in service, node by node."""
     device_count: int = 1
     """One replica takes this many devices, all on one node."""
     lead: timedelta = timedelta(0)
     """The changeover before a booking takes this long."""
     gpu_hour_nanos: int = 0
-    """This is the price of an hour of all the devices of one replica."""
+    """The price of an hour of all the devices of one replica."""
     profile: Profile | None = None
     speeds: Speeds | None = None
     """Seats are sold at these speeds. It is None until the model has been profiled on this type of device."""
@@ -57,9 +57,9 @@ class Offer:
     input_tokens_per_s: float = 0
     """All the seats on one replica share this allowance of input."""
     with_weights: frozenset[str] = frozenset()
-    """These devices are on nodes that need no new download."""
+    """The devices whose nodes need no new download."""
     failing: frozenset[str] = frozenset()
-    """These devices are on nodes that could not prepare the model's files."""
+    """The devices whose nodes could not prepare the model's files."""
 
     @property
     def starts_engines(self) -> bool:
@@ -74,9 +74,9 @@ class OfferCatalog:
     models: Mapping[str, ModelConfig]
     bookable: BookableDevices
     device_types: Mapping[str, str]
-    """This maps the id of every device that was ever seen to its type."""
+    """Maps the id of every device that was ever seen to its type."""
     loads: Sequence[EngineLoaded]
-    """These are the recorded loads of engines, with the most recent last."""
+    """The recorded loads of engines, with the most recent last."""
     profiles: Mapping[str, ProfileMeasured]
     margin_percent: int
     """Seats are sold this far below the measured speed."""
@@ -167,9 +167,9 @@ class OfferCatalog:
     def _device_offers(self, model: ModelConfig) -> list[Offer]:
         if model.name not in self._offers:
             eligible = self.bookable.eligible_for(model)
-            found = [(devices.sample.kind == "cpu", self._device_offer(model, devices)) for devices in eligible]
-            found.sort(key=lambda one: (one[0], one[1].gpu_hour_nanos))
-            self._offers[model.name] = [offer for _, offer in found]
+            offers = [self._device_offer(model, devices) for devices in eligible]
+            cpus = {devices.sample.type for devices in eligible if devices.sample.kind == "cpu"}
+            self._offers[model.name] = sorted(offers, key=lambda offer: (offer.type in cpus, offer.gpu_hour_nanos))
         return self._offers[model.name]
 
     def _device_offer(self, model: ModelConfig, eligible: EligibleDevices) -> Offer:

@@ -11,7 +11,7 @@ from cluster.booking.offers import Offer
 from cluster.protocol.booking import Booking, Claim, DeviceSet
 
 Alternatives = Callable[[Booking], Offer | None]
-"""This returns the offer whose devices are as good as a booking's own, or None if it cannot be moved."""
+"""Returns the offer whose devices are as good as a booking's own, or None if it cannot be moved."""
 
 _LONGEST_CHAIN = 3
 """At most this many bookings move in a row, each to make way for the one before."""
@@ -20,7 +20,7 @@ _SEARCH_EFFORT = 640
 _CLEARING_EFFORT = 8
 """An attempt to clear one set of devices costs as much as examining this many."""
 _FREE_CHECKS_PER_EFFORT = 2
-"""This many checks of whether a device is free cost as much as examining what is in the way on one."""
+"""Examining what is in the way on one device costs as much as this many checks of whether one is free."""
 
 
 def best_free_devices(
@@ -63,7 +63,7 @@ class BookingPlacer:
         self._alternatives = alternatives
         self._effort = _SEARCH_EFFORT
         self.placed: dict[str, DeviceSet] = {}
-        """This maps the id of each booking that was placed or moved to its devices."""
+        """Maps the id of each booking that was placed or moved to its devices."""
 
     def place(self, booking: Booking, request: PlacementRequest, offer: Offer, chain: int = _LONGEST_CHAIN) -> bool:
         """Places the booking anywhere in the offer, with at most `chain` moves in a row. Returns whether it did."""
@@ -86,7 +86,7 @@ class BookingPlacer:
     ) -> bool:
         """Places the booking on exactly these devices by moving others away, or else changes nothing."""
         self._effort -= _CLEARING_EFFORT
-        before, placed = self._draft.copy(), dict(self.placed)
+        undo, placed = self._draft.savepoint(), dict(self.placed)
         self._draft.remove_claim(booking)
         displaced = [c for c in self._draft.conflicts(request, devices) if self._can_move(c)]
         self._draft.hide(displaced)
@@ -94,7 +94,7 @@ class BookingPlacer:
             self._assign(booking, devices)
             if all(self._move(other, chain - 1) for other in displaced):
                 return True
-        self._draft.restore(before)
+        undo()
         self.placed = placed
         return False
 

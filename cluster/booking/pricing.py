@@ -15,7 +15,7 @@ from typing import Literal
 
 from cluster.booking.seats import step_times
 from cluster.common.units import HOUR_US, MICROSECOND, format_duration, to_nanos
-from cluster.config.booking import ANY_GPU_TYPE, CapacityConfig
+from cluster.config.schema import ANY_GPU_TYPE, CapacityConfig
 from cluster.protocol.booking import Assignment, Booking, Downtime, Seat
 from cluster.protocol.snapshot import TokenPrices
 from cluster.protocol.verification import Profile
@@ -147,10 +147,8 @@ def with_misses(booking: Booking, missed: timedelta, now: datetime) -> Booking:
     credited = replace(booking, missed=booking.missed + missed)
     if booking.settled_nanos is None:
         return credited
-    return replace(
-        credited,
-        settled_nanos=booking.settled_nanos - _time_charge_so_far(booking, now) + _time_charge_so_far(credited, now),
-    )
+    refund = _time_charge_so_far(booking, now) - _time_charge_so_far(credited, now)
+    return replace(credited, settled_nanos=booking.settled_nanos - refund)
 
 
 def cancellation_fee(booking: Booking, terms: CapacityConfig, now: datetime) -> int:
@@ -189,9 +187,8 @@ def statement_lines(booking: Booking, now: datetime) -> list[StatementLine]:
     if opening := booking.opening_nanos:
         lines.append(StatementLine("opening_input", "The allowance of input that it begins with", 0, opening))
         if not opening_charge(booking, now):
-            lines.append(
-                StatementLine("opening_input", "That allowance is charged only once the seat is served", 0, -opening)
-            )
+            text = "That allowance is charged only once the seat is served"
+            lines.append(StatementLine("opening_input", text, 0, -opening))
 
     def credit(item: StatementItem, text: str, lost: timedelta, start: datetime) -> None:
         nonlocal remaining
@@ -209,9 +206,8 @@ def statement_lines(booking: Booking, now: datetime) -> list[StatementLine]:
     if booking.is_live:
         credit("to_come", "Held, and not yet charged", rest, until)
     else:
-        credit(
-            "unused", f"Not used, since it {'failed' if booking.state == 'failed' else 'was cancelled'}", rest, until
-        )
+        why = "failed" if booking.state == "failed" else "was cancelled"
+        credit("unused", f"Not used, since it {why}", rest, until)
     if fee := charged(booking, now) - sum(line.nanos for line in lines):
         lines.append(StatementLine("cancellation_fee", "Cancellation fee", 0, fee))
     return lines
@@ -219,11 +215,9 @@ def statement_lines(booking: Booking, now: datetime) -> list[StatementLine]:
 
 def statement_notes(booking: Booking) -> list[str]:
     """Returns what the tenant should know of the booking that is not an amount."""
-    inconclusive = booking.check and booking.check.result == "inconclusive"
-    delay = booking.start - booking.booked_start
-    notes = [
-        inconclusive and "The model check was inconclusive: nothing was wrong, but its answers were not confirmed.",
-        delay and f"It became active {format_duration(delay)} after the time booked; the wait is not charged.",
-        booking.reason,
-    ]
-    return [note for note in notes if isinstance(note, str)]
+    notes = []
+    if booking.check and booking.check.result == "inconclusive":
+        notes.append("The model check was inconclusive: nothing was wrong, but its answers were not confirmed.")
+    if delay := booking.start - booking.booked_start:
+        notes.append(f"It became active {format_duration(delay)} after the time booked; the wait is not charged.")
+    return notes if booking.reason is None else [*notes, booking.reason]

@@ -19,7 +19,7 @@ class Recurrence:
     weekdays: Collection[int] = ()
     """Monday is 0. If this is empty, the booking repeats on the weekday of its first start."""
     until: date | None = None
-    """This is the last day on which it may start, in `zone`."""
+    """The last day on which it may start, in `zone`."""
     count: int | None = None
 
 
@@ -29,9 +29,8 @@ def occurrence_starts(first: datetime, recurrence: Recurrence) -> list[datetime]
     It refuses a series that is empty or too long, or one with a start that a change of the clocks makes unclear.
     """
     local = first.astimezone(recurrence.zone).replace(tzinfo=None, fold=0)
-    days = takewhile(
-        lambda at: not recurrence.until or at.date() <= recurrence.until, (local + timedelta(n) for n in count())
-    )
+    every_day = (local + timedelta(days=n) for n in count())
+    days = takewhile(lambda at: at.date() <= (recurrence.until or date.max), every_day)
     chosen = (at for at in days if at.weekday() in (recurrence.weekdays or [local.weekday()]))
     times = list(islice(chosen, recurrence.count or MAX_OCCURRENCES + 1))
     if not 0 < len(times) <= MAX_OCCURRENCES:

@@ -15,7 +15,7 @@ from cluster.protocol.booking import Booking, Seat
 from cluster.protocol.verification import Profile
 
 Speeds = tuple[float, ...]
-"""These are the rates that may be promised to each stream in a batch of 1, of 2, and so on, up to the largest."""
+"""The rates that may be promised to each stream in a batch of 1, of 2, and so on, up to the largest."""
 
 
 def step_times(profile: Profile) -> list[float]:

@@ -102,9 +102,9 @@ class SpeedBucket(NamedTuple):
     output_tokens: int = 0
     busy_ms: int = 0
     timed: int = 0
-    """This many of the requests had a measured speed."""
+    """The number of requests that had a measured speed."""
     tokens_per_ks: int = 0
-    """This is the sum of those speeds, in tokens per 1,000 seconds so that it is an integer."""
+    """The sum of those speeds, in tokens per 1,000 seconds so that it is an integer."""
     missed: int = 0
 
     def plus(self, other: "SpeedBucket") -> "SpeedBucket":

@@ -9,9 +9,8 @@ from pydantic import ValidationError
 from cluster.cli.output import note, say
 from cluster.common.errors import SlotbookError
 from cluster.common.paths import Paths, expand_user
-from cluster.config.cluster import LedgerConfig
 from cluster.config.file import load_config
-from cluster.config.schema import Config
+from cluster.config.schema import Config, LedgerConfig
 from cluster.control.accounts import TENANTS
 from cluster.control.bookings.history import booking_ids, look_up_booking
 from cluster.control.bookings.records import LIVE_BOOKINGS

@@ -21,7 +21,7 @@ from cluster.common.units import MIB
 T = TypeVar("T")
 
 REQUEST_ID: ContextVar[str] = ContextVar("request_id", default="")
-"""This holds the id of the request that the current task serves, which is added to each line that it logs."""
+"""The id of the request that the current task serves, which is added to each line that it logs."""
 
 _OUR_PACKAGES = ("cluster", "serve_app")
 _MAX_FILE_BYTES = 16 * MIB

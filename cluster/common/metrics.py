@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 WORK_BOUNDS_S = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
-"""These are the histogram buckets for the duration of internal work, such as a write to the ledger."""
+"""The histogram buckets for the duration of internal work, such as a write to the ledger."""
 
 
 class HistogramValue(NamedTuple):
@@ -18,7 +18,7 @@ class HistogramValue(NamedTuple):
     counts: Sequence[int]
     """The counts are per bucket, not cumulative. The last one counts the values above the highest bound."""
     total: float
-    """This is the sum of all the values observed."""
+    """The sum of all the values observed."""
 
 
 class MetricSample(NamedTuple):

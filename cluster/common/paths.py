@@ -16,7 +16,7 @@ def expand_user(path: Path | str) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
-@dataclass(frozen=True)
+@dataclass
 class Paths:
     """The layout of one installation's state directory and cache."""
 
@@ -25,7 +25,26 @@ class Paths:
     cache: Path
     """The cache holds engines and models, which installations share and which can be fetched again."""
     node: str | None = None
-    """In a cluster this names the node, which gets a folder of its own since all may mount one state directory."""
+    """In a cluster each node has a folder under its own name, since all of them may mount one state directory."""
+
+    def __post_init__(self) -> None:
+        self.ledger = self.state / "ledger"
+        self.bucket = self.state / "bucket.json"
+        """The file that says which bucket holds the log, if the log is not in the `ledger` folder."""
+        self.projection = self.state / "projection"
+        self.runs = self.state / "runs"
+        """The folder of the requests and results of background runs, unless the log is in a bucket."""
+        self.webhooks = self.state / "webhooks"
+        self.operator_key = self.state / "operator.key"
+        self.ray_token = self.state / "ray.token"
+
+        self._node_state = self.state / "nodes" / self.node if self.node else self.state
+        self.journals = self._node_state / "journals"
+        self.devices = self._node_state / "devices"
+        self.logs = self._node_state / "logs"
+
+        self.models = self.cache / "models"
+        self.engines = self.cache / "engines"
 
     @classmethod
     def find(cls, state_dir: Path | None = None) -> "Paths":
@@ -35,64 +54,10 @@ class Paths:
         return cls(expand_user(state).resolve(), expand_user(cache).resolve())
 
     @property
-    def ledger(self) -> Path:
-        return self.state / "ledger"
-
-    @property
-    def bucket(self) -> Path:
-        """This file says which bucket holds the log, if the log is not in the `ledger` folder."""
-        return self.state / "bucket.json"
-
-    @property
-    def projection(self) -> Path:
-        return self.state / "projection"
-
-    @property
-    def journals(self) -> Path:
-        return self._node_state / "journals"
-
-    @property
-    def runs(self) -> Path:
-        """This folder holds the requests and results of background runs, unless the log is in a bucket."""
-        return self.state / "runs"
-
-    @property
-    def devices(self) -> Path:
-        return self._node_state / "devices"
-
-    @property
-    def webhooks(self) -> Path:
-        return self.state / "webhooks"
-
-    @property
-    def logs(self) -> Path:
-        return self._node_state / "logs"
-
-    @property
-    def operator_key(self) -> Path:
-        return self.state / "operator.key"
-
-    @property
-    def ray_token(self) -> Path:
-        return self.state / "ray.token"
-
-    @property
-    def models(self) -> Path:
-        return self.cache / "models"
-
-    @property
-    def engines(self) -> Path:
-        return self.cache / "engines"
-
-    @property
     def run(self) -> Path:
-        """This folder holds sockets and Ray's files.
+        """Returns the folder of sockets and Ray's files, whose name depends on the user that this process runs as.
 
         It is not under the state directory, because a socket's path may be only about 100 bytes long.
         """
         name = hashlib.sha256(os.fsencode(f"{os.getuid()}:{self._node_state}")).hexdigest()[:10]
         return Path(f"{RUN_FOLDERS}{name}")
-
-    @property
-    def _node_state(self) -> Path:
-        return self.state / "nodes" / self.node if self.node else self.state

@@ -11,9 +11,9 @@ from contextlib import suppress
 import psutil
 
 RUN_MARK = "SLOTBOOK_RUN_MARK"
-"""This variable marks everything that one `slotbook up` starts, or the engines on one node of a cluster."""
+"""The variable that marks everything that one `slotbook up` starts, or the engines on one node of a cluster."""
 ENGINE_MARK = "SLOTBOOK_ENGINE_MARK"
-"""This variable marks the processes of one generation of one engine."""
+"""The variable that marks the processes of one generation of one engine."""
 
 _KILL_WAIT_S = 10
 

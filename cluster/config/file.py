@@ -23,6 +23,13 @@ DEFAULT_CONFIG = Path(__file__).with_name("default.yaml")
 
 _MAX_FILE_BYTES = MIB
 _PROBLEMS_SHOWN = 5
+_EXPECTED = {
+    "string_type": "should be text (put it in quotes)",
+    "int_parsing": "should be a whole number, in digits only",
+    "tuple_type": "should be a list, each item starting with a dash",
+    "model_type": "should be a table of keys",
+}
+"""Replaces the wording of these types of pydantic error, which speaks of Python's types."""
 
 
 def load_config(path: Path | None) -> Config:
@@ -98,14 +105,6 @@ def _describe(problem: ErrorDetails, root: type[BaseModel]) -> str:
         return "this key is required. Add it."
     expected = _EXPECTED.get(problem["type"]) or problem["msg"].removeprefix("Input ")
     return f"{expected}, but is {problem['input']!r:.60}."
-
-
-_EXPECTED = {
-    "string_type": "should be text (put it in quotes)",
-    "int_parsing": "should be a whole number, in digits only",
-    "tuple_type": "should be a list, each item starting with a dash",
-    "model_type": "should be a table of keys",
-}
 
 
 def _section_at(root: type[BaseModel], location: Sequence[str | int]) -> type[BaseModel]:

@@ -8,14 +8,7 @@ from functools import lru_cache
 from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    Field,
-    ValidationInfo,
-    field_validator,
-    model_validator,
-)
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from cluster.common.units import Amount, Duration
 from cluster.config.engine_args import flag_name, to_arguments
@@ -28,7 +21,7 @@ _ENGINE_SETTINGS = (
     *("source", "revision", "sha256", "engine", "task", "slots", "gpus", "quantization", "kv_cache_dtype"),
     *("tool_parser", "reasoning_parser", "engine_args", "engine_env"),
 )
-"""These keys decide how an engine is started. Cache keys in the ledger are hashed from their values."""
+"""The keys that decide how an engine is started. Cache keys in the ledger are hashed from their values."""
 
 
 def _check_model_name(name: str) -> str:
@@ -114,7 +107,7 @@ class ModelConfig(Section):
 
     @property
     def runs_engines(self) -> bool:
-        """This is false for a model that only providers serve."""
+        """Says whether Slotbook starts engines for the model. It does not for one that only providers serve."""
         return self.source is not None or self.engine == "simulated"
 
     @property
@@ -124,20 +117,15 @@ class ModelConfig(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _embedder_defaults(cls, keys: object) -> object:
-        """Gives an embedder its own defaults: its slots are only requests to batch, and no batch takes minutes."""
-        if isinstance(keys, dict) and lowered(keys.get("task")) == "embed":
-            return {"slots": 32, "stall_timeout": "1m", **keys}
-        return keys
-
-    @model_validator(mode="before")
-    @classmethod
-    def _max_follows_min(cls, keys: object) -> object:
-        """Lets `max_replicas` default to `min_replicas`."""
-        if isinstance(keys, dict) and keys.get("max_replicas") is None:
-            minimum = str(keys.get("min_replicas"))
-            if minimum.isdecimal() and 1 < int(minimum) <= 1000:
-                return {**keys, "max_replicas": minimum}
+    def _dependent_defaults(cls, keys: object) -> object:
+        """Fills in the defaults that depend on other keys."""
+        if not isinstance(keys, dict):
+            return keys
+        if lowered(keys.get("task")) == "embed":  # Its slots are only requests to batch, and no batch takes minutes.
+            keys = {"slots": 32, "stall_timeout": "1m", **keys}
+        minimum = str(keys.get("min_replicas"))
+        if keys.get("max_replicas") is None and minimum.isdecimal() and 1 < int(minimum) <= 1000:
+            return {**keys, "max_replicas": minimum}
         return keys
 
     @field_validator("source")

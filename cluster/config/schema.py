@@ -1,26 +1,236 @@
-"""Puts the sections together into `Config`, the whole configuration file. The manual describes every key."""
+"""Defines `Config`, the whole configuration file, and each of its sections but `models`.
 
+The manual's configuration reference describes every key.
+"""
+
+import re
+from collections.abc import Collection
 from datetime import timedelta
 from decimal import Decimal
-from typing import Annotated, Literal, get_args
+from typing import Annotated, Literal, Self, get_args
+from urllib.parse import urlsplit
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    Field,
-    field_validator,
-)
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, ValidationInfo, field_validator, model_validator
 
-from cluster.common.units import Amount, Duration
-from cluster.config.booking import CapacityConfig, PricesConfig
-from cluster.config.cluster import CacheConfig, ClusterConfig, LedgerConfig
-from cluster.config.gateway import GatewayConfig, OidcConfig
+from cluster.common.units import MIB, Amount, Duration, format_duration
 from cluster.config.models import ModelConfig
-from cluster.config.section import ANY_CASE, Section, as_list, is_http_url
+from cluster.config.section import ANY_CASE, Count, Section, as_list, as_text, is_http_url
+
+ANY_GPU_TYPE = "default"
+"""The entry of a price table that applies to the types of GPU that no other entry matches."""
+HOST = r"[a-z0-9][a-z0-9._-]*(?::[0-9]{1,5})?"
+"""Matches a host name or an IPv4 address, with an optional port."""
+LONGEST_GRACE = timedelta(minutes=10)
 
 WebhookEvent = Literal[
     "booking.started", "booking.ending", "booking.failed", "booking.at_risk", "device.quarantined", "balance.low"
 ]
+_Label = Annotated[str, BeforeValidator(as_text), Field(pattern=r"^[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?$")]
+"""The value of a Ray node label."""
+_Names = Annotated[
+    tuple[Annotated[str, Field(min_length=1)], ...],
+    BeforeValidator(lambda names: [names] if isinstance(names, str) else names),
+]
+"""Names are never split or made from numbers: a group's may hold spaces, and YAML drops leading zeros."""
+
+
+class PricesConfig(Section):
+    """The prices of whole devices."""
+
+    gpu_hour: dict[str, Amount] = Field(default={})
+    """Maps each type of GPU to the price of an hour. A single amount is the price of every type."""
+
+    @field_validator("gpu_hour", mode="before")
+    @classmethod
+    def _price_table(cls, price: object) -> object:
+        if isinstance(price, dict):
+            return {as_text(gpu_type): amount for gpu_type, amount in price.items()}
+        return {ANY_GPU_TYPE: price}
+
+
+class CapacityConfig(Section):
+    """The limits on bookings. The ledger keeps every version."""
+
+    furthest_start: Duration = timedelta(days=90)
+    longest_booking: Duration | None = None
+    shortest_booking: Duration | None = None
+    slowest_seat: Amount | None = None
+    cancel_notice: Duration | None = None
+    cancel_fee_percent: Count = Field(default=0, ge=0, le=100)
+    gpus_at_once: Count | None = Field(default=None, ge=0, le=1_000_000)
+    gpu_hours_per_week: Amount | None = None
+    engine_starts_per_hour: Count | None = Field(default=None, ge=0, le=1_000_000)
+    seat_margin_percent: Count = Field(default=10, ge=0, le=90)
+
+    def require_consistent(self) -> Self:
+        """Refuses limits that no booking could meet. Call it on limits that are being set.
+
+        It is not a validator, because the log may hold an old version that would fail it.
+        """
+        if self.shortest_booking and self.longest_booking and self.shortest_booking > self.longest_booking:
+            shortest, longest = format_duration(self.shortest_booking), format_duration(self.longest_booking)
+            raise ValueError(
+                f"the shortest booking, {shortest}, would be longer than the longest, {longest}, so nothing could be "
+                "booked. Change one of them"
+            )
+        return self
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _read_limit(cls, value: object, info: ValidationInfo) -> object:
+        """Reads "none" as the default, and requires a unit on durations that come from a file."""
+        field, text = cls.model_fields[info.field_name or ""], str(value).strip().lower()
+        if text == "none" or (info.field_name == "cancel_notice" and re.fullmatch(r"0\s*[a-z]*", text)):
+            return field.default
+        is_duration = info.field_name in ("furthest_start", "longest_booking", "shortest_booking", "cancel_notice")
+        if is_duration and info.context and isinstance(value, int | float):  # In a file, 90 hardly means seconds.
+            raise ValueError(f"{value} has no unit. Write one, as in {value}d or {value}h")
+        return value
+
+
+class LedgerConfig(Section):
+    """Says where the ledger's log is stored."""
+
+    url: str | None = None
+    """The URL of a bucket. Without one, the log is in the state directory."""
+    endpoint: str | None = None
+    region: str | None = None
+    instance_credentials: bool = False
+
+    @field_validator("url")
+    @classmethod
+    def _bucket_url(cls, url: str) -> str:
+        if not re.fullmatch(r"s3://[a-z0-9][a-z0-9.-]+(/[\w.=-]+)*/?", url, re.ASCII) or "/." in url:
+            raise ValueError(f"{url!r} is not a bucket's URL. Write one such as s3://my-bucket/slotbook")
+        return url.rstrip("/")
+
+    @field_validator("endpoint")
+    @classmethod
+    def _endpoint_url(cls, url: str) -> str:
+        if not is_http_url(url):
+            raise ValueError("should be a URL with no key in it, such as https://s3.example.org")
+        return url.rstrip("/")
+
+    @model_validator(mode="after")
+    def _names_its_bucket(self) -> Self:
+        if self.url is None and (self.endpoint or self.region or self.instance_credentials):
+            raise ValueError("needs a url, such as s3://my-bucket/slotbook")
+        return self
+
+
+class CacheConfig(Section):
+    """Limits the disk space that downloaded models may take."""
+
+    quota: ByteSize | None = None
+    min_free: ByteSize = ByteSize(256 * MIB)
+
+
+class AutoscaleConfig(Section):
+    """Says when to ask Ray's autoscaler for GPUs, and when to give idle nodes back."""
+
+    min_gpus: Count = Field(default=1, ge=0, le=1_000_000)
+    ahead: Duration = timedelta(minutes=30)
+    queued_for: Duration = timedelta(seconds=30)
+    idle_for: Duration = timedelta(minutes=15)
+
+
+class ClusterConfig(Section):
+    """Says which part of an existing Ray cluster to use. Only `slotbook deploy` reads it."""
+
+    host: str = "0.0.0.0"
+    port: Count = Field(default=8000, ge=1, le=65535)
+    peer_port: Count = Field(default=8470, ge=1024, le=65000)
+    state_dir: str | None = None
+    node_labels: dict[str, _Label] = Field(default={})
+    gpus_per_node: Count | None = Field(default=None, ge=0, le=1024)
+    max_gpus: Count | None = Field(default=None, ge=0, le=1_000_000)
+    book_cpus: bool | None = None
+    simulate: bool = False
+    autoscale: AutoscaleConfig | None = None
+
+
+def _check_host(host: str) -> str:
+    if not re.fullmatch(HOST, host := host.lower()):
+        raise ValueError(f"{host!r} is not a host. Write one such as images.example.org or 10.0.0.5:8080, with no *")
+    return host
+
+
+def _check_origin(url: str) -> str:
+    if not re.fullmatch(rf"https?://({HOST}|\[[0-9a-f:]+\](:[0-9]{{1,5}})?)", url := url.lower().rstrip("/")):
+        raise ValueError("should be a URL with no path, such as https://slotbook.example.org")
+    return url
+
+
+class GatewayConfig(Section):
+    """The gateways' limits and timeouts."""
+
+    public_url: Annotated[str, AfterValidator(_check_origin)] | None = None
+    queue_size: Count = Field(default=256, ge=0, le=10_000)
+    tenant_queue_size: Count | None = Field(default=None, ge=0, le=10_000)
+    queue_timeout: Duration = timedelta(seconds=60)
+    load_timeout: Duration = timedelta(minutes=5)
+    run_timeout: Duration = timedelta(minutes=30)
+    resume_timeout: Duration = timedelta(minutes=2)
+    lend_after: Duration = timedelta(seconds=2)
+    max_pauses: Count = Field(default=3, ge=0, le=100)
+    stream_interval: Duration = Field(default=timedelta(milliseconds=50), le=timedelta(seconds=1))
+    slow_reader_timeout: Duration = timedelta(seconds=60)
+    drain_timeout: Duration = timedelta(seconds=30)
+    booking_grace: Duration = Field(default=timedelta(seconds=10), le=LONGEST_GRACE)
+    check_interval: Duration = timedelta(minutes=10)
+    max_body: ByteSize = Field(default=ByteSize(8 * MIB), ge=1024)
+    pending_bytes: ByteSize = ByteSize(512 * MIB)
+    tenant_pending_bytes: ByteSize = ByteSize(128 * MIB)
+    media_hosts: Annotated[tuple[Annotated[str, AfterValidator(_check_host)], ...], BeforeValidator(as_list)] = ()
+    background_runs: Count = Field(default=1000, ge=0, le=10_000)
+    keep_runs_for: Duration = timedelta(hours=24)
+    made_keys: Count = Field(default=25, ge=0, le=1000)
+
+
+class OidcGrant(Section):
+    """Gives a role, or a tenant to act for, to the people with any of these subjects or groups."""
+
+    subjects: _Names = ()
+    groups: _Names = ()
+    role: Annotated[Literal["operator", "reader", "tenant"], ANY_CASE] = "tenant"
+    tenant: str | None = Field(default=None, min_length=1)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if not (self.subjects or self.groups):
+            raise ValueError("needs subjects or groups")
+        if (self.role == "tenant") != (self.tenant is not None):
+            raise ValueError("needs either a tenant, or role: operator or reader")
+        return self
+
+
+class OidcConfig(Section):
+    """The OpenID Connect provider with which people sign in to the console."""
+
+    issuer: str
+    client_id: str = Field(min_length=1)
+    client_secret_env: str | None = None
+    scopes: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ("profile", "email")
+    groups_claim: str = "groups"
+    grants: tuple[OidcGrant, ...] = Field(min_length=1, max_length=10_000)
+
+    @property
+    def groups(self) -> frozenset[str]:
+        """Returns every group that some grant names."""
+        return frozenset(group for grant in self.grants for group in grant.groups)
+
+    def grant_for(self, subject: str, groups: Collection[str]) -> OidcGrant | None:
+        """Returns the first grant that names the person or one of their groups."""
+        return next((g for g in self.grants if subject in g.subjects or any(one in g.groups for one in groups)), None)
+
+    @field_validator("issuer")
+    @classmethod
+    def _issuer_url(cls, url: str) -> str:
+        parts = urlsplit(url)
+        is_local = parts.scheme == "http" and parts.hostname in ("127.0.0.1", "::1", "localhost")
+        if not (parts.scheme == "https" or is_local) or not parts.hostname or parts.username or parts.query:
+            raise ValueError("should be an https URL, such as https://id.example.org/realms/main")
+        return url.rstrip("/").removesuffix("/.well-known/openid-configuration")
 
 
 class WebhookConfig(Section):

@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterable
 
 from cluster.common.errors import SlotbookError
-from cluster.config.gateway import OidcConfig
 from cluster.config.models import ModelConfig
+from cluster.config.schema import OidcConfig
 
 
 def require_provider_keys(models: Iterable[ModelConfig]) -> None:

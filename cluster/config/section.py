@@ -52,6 +52,6 @@ def is_http_url(url: str) -> bool:
 
 
 Count = Annotated[int, BeforeValidator(_refuse_boolean)]
-"""This is an integer that refuses true and false, which pydantic would read as 1 and 0."""
+"""An integer that refuses true and false, which pydantic would read as 1 and 0."""
 ANY_CASE = BeforeValidator(lowered)
 """Annotates an enumerated value, so that people may type it in any letter case."""

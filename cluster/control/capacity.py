@@ -17,7 +17,7 @@ from cluster.booking.usage import engine_starts_quota, usage_change
 from cluster.common.errors import Conflict, Invalid, NotFound, OutOfFunds
 from cluster.common.ids import stable_hash
 from cluster.common.units import HOUR_US, LARGEST_NANOS, LONGEST_DURATION, format_duration, format_nanos, format_time
-from cluster.config.booking import CapacityConfig
+from cluster.config.schema import CapacityConfig
 from cluster.control.accounts import QUOTA_USAGE
 from cluster.control.common.service import Service
 from cluster.control.keys.records import funds_left, toward_parents

@@ -11,7 +11,7 @@ from typing import Any, Literal
 from cluster.common.errors import Forbidden, Unauthenticated
 from cluster.common.ids import new_secret
 from cluster.common.units import Instant
-from cluster.config.gateway import OidcConfig
+from cluster.config.schema import OidcConfig
 from cluster.control.accounts import find_tenant
 from cluster.control.common.service import Cached, Service, ServiceContext
 from cluster.control.keys.decisions import copy_limits, require_working

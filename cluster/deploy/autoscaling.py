@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
-from cluster.config.cluster import AutoscaleConfig, ClusterConfig
+from cluster.config.schema import AutoscaleConfig, ClusterConfig
 from cluster.protocol.demand import GpuDemand
 
 

@@ -9,8 +9,7 @@ from itertools import count
 from cluster.common.errors import SlotbookError, Superseded, explain
 from cluster.common.event_loop import within
 from cluster.common.logs import logged
-from cluster.config.cluster import ClusterConfig
-from cluster.config.schema import Config
+from cluster.config.schema import ClusterConfig, Config
 from cluster.deploy import actors, ray_nodes
 from cluster.deploy.autoscaling import NodeGpus
 from cluster.deploy.node_actors import RuntimeOwner

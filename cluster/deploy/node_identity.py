@@ -14,7 +14,7 @@ from pydantic import TypeAdapter
 
 from cluster.common import files, processes
 from cluster.common.paths import Paths
-from cluster.config.cluster import ClusterConfig
+from cluster.config.schema import ClusterConfig
 from cluster.deploy import ray_internals, reaper, state_dir
 
 NAME_LABEL = "slotbook/node"

@@ -5,7 +5,7 @@ from pydantic import ValidationError
 from cluster.common import files
 from cluster.common.errors import SlotbookError
 from cluster.common.paths import Paths
-from cluster.config.cluster import LedgerConfig
+from cluster.config.schema import LedgerConfig
 from cluster.ledger.projection import Projection
 from cluster.ledger.schema import Schema
 from cluster.ledger.stores import Folder, Store, name_of, open_store

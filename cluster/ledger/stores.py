@@ -16,7 +16,7 @@ from obstore.store import S3Store
 
 from cluster.common import files
 from cluster.common.errors import SlotbookError
-from cluster.config.cluster import LedgerConfig
+from cluster.config.schema import LedgerConfig
 
 _SUFFIX = ".record"
 _READS_AT_ONCE = 16

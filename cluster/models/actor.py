@@ -10,8 +10,8 @@ from cluster.common.clock import LedgerClock
 from cluster.common.errors import Conflict, Invalid, SlotbookError, explain
 from cluster.common.fence import Fenced
 from cluster.common.paths import Paths
-from cluster.config.cluster import CacheConfig
 from cluster.config.models import ModelConfig
+from cluster.config.schema import CacheConfig
 from cluster.models.prepare import check_fit, fetch_for, inspect_for, is_intact_for
 from cluster.models.store import ModelStore
 from cluster.protocol.devices import Device

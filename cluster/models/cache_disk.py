@@ -15,7 +15,7 @@ from filelock import FileLock
 
 from cluster.common.errors import SlotbookError
 from cluster.common.units import format_size
-from cluster.config.cluster import CacheConfig
+from cluster.config.schema import CacheConfig
 
 
 class CacheDisk:

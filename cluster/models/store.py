@@ -16,8 +16,8 @@ from pydantic import TypeAdapter, ValidationError
 from cluster.common import files
 from cluster.common.errors import SlotbookError
 from cluster.common.units import MIB
-from cluster.config.cluster import CacheConfig
 from cluster.config.models import ModelConfig
+from cluster.config.schema import CacheConfig
 from cluster.config.source import parse_source
 from cluster.devices.fit import converted_bytes, target_type
 from cluster.models import hub

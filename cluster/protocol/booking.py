@@ -16,7 +16,7 @@ FinalState = Literal["completed", "cancelled", "failed"]
 BookingState = Literal[PendingState, "active", FinalState]
 
 DeviceSet = tuple[str, ...]
-"""These are the ids of the devices that one replica runs on, in order."""
+"""The ids of the devices that one replica runs on, in order."""
 
 NEVER = datetime(9000, 1, 1, tzinfo=UTC)
 """A drain ends at this time. It is far away, yet a duration can still be added to it."""
@@ -74,18 +74,18 @@ class Booking:
     model: str
     devices: DeviceSet
     seat: Seat | None = None
-    """This is None for a booking of whole devices."""
+    """The terms of the seat, or None for a booking of whole devices."""
     keys: tuple[str, ...] = ()
     """If any keys are named here, only they may use the booking."""
     lend: bool = False
     """The tenant agrees that its whole devices may serve spot requests while it leaves them idle."""
     hour_nanos: int
-    """This is the price of an hour of the whole booking. It is fixed when the booking is made."""
+    """The price of an hour of the whole booking. It is fixed when the booking is made."""
     opening_nanos: int = 0
-    """This is paid once, for the allowance of input with which a seat begins."""
+    """The one-off price of the allowance of input with which a seat begins."""
     made_at: datetime
     made_by: str
-    """This is the id of the key that made the booking."""
+    """The id of the key that made the booking."""
     capacity_version: int | None = None
     """The booking was sold under this version of the capacity limits."""
     series: str | None = None
@@ -93,7 +93,7 @@ class Booking:
 
     booked_start: datetime
     duration: timedelta
-    """This is the time that was booked, with any extensions, and it is what the price buys."""
+    """The time that was booked, with any extensions. It is what the price buys."""
     start: datetime
     """The paid time runs from `start` to `end`. They differ from what was booked if it starts late or ends early."""
     end: datetime
@@ -109,17 +109,17 @@ class Booking:
     """The changeover has begun."""
     check: StartCheck | None = None
     lost_at_start: timedelta = timedelta(0)
-    """This much of the booked time was lost to a late start, and is not charged."""
+    """The booked time that was lost to a late start. It is not charged."""
     outages: tuple[Downtime, ...] = ()
     left: tuple[Assignment, ...] = ()
     """The booking was active on these devices before it was moved to `devices`."""
     missed: timedelta = timedelta(0)
-    """This much stream time went to requests that missed the seat's terms, and is credited."""
+    """The stream time of requests that missed the seat's terms. It is credited."""
     settled_nanos: int | None = None
-    """This is the final charge. It is None until the booking has ended."""
+    """The final charge. It is None until the booking has ended."""
     settled_at: datetime | None = None
     reason: str | None = None
-    """This says why the booking failed, if it did."""
+    """Says why the booking failed, if it did."""
 
     @property
     def kind(self) -> BookingKind:

@@ -16,9 +16,9 @@ from cluster.common.units import format_time
 from cluster.protocol.records import Role
 
 WRONG_KEY = ("invalid_api_key", "This key is wrong or was revoked. Ask the operator for a new one.")
-"""This is the code and the message of the refusal of an unknown key."""
+"""The code and the message of the refusal of an unknown key."""
 NO_FEED = ("feed_not_found", "This address is wrong or was revoked. Make a new one in the console.")
-"""This is the code and the message of the refusal of an unknown calendar feed."""
+"""The code and the message of the refusal of an unknown calendar feed."""
 
 
 def sha256(secret: str) -> str:
@@ -35,9 +35,9 @@ class QuotaKey(NamedTuple):
     kind: Literal["balance", "spend", "gpu_time", "engine_starts"]
     tenant: str = ""
     key: str = ""
-    """If this is set, the total is what that one key has spent, rather than its whole tenant."""
+    """With a key, the total is what that one key has spent, rather than its whole tenant."""
     period: str = ""
-    """This is the month for spending, the week's Monday for GPU time, and the hour for engine starts."""
+    """The month for spending, the week's Monday for GPU time, and the hour for engine starts."""
 
     def describe(self) -> str:
         """Names a balance or a budget for a message to a user."""
@@ -69,9 +69,9 @@ class Caller:
     """An authenticated key, with everything that a gateway needs in order to authorise its requests."""
 
     key: str
-    """This is the key's id, never its secret."""
+    """The key's id, never its secret."""
     tenant: str | None = None
-    """This is None for an operator or a reader."""
+    """The tenant that owns the key, or None for an operator or a reader."""
     is_reader: bool = False
     expires_at: datetime | None = None
     models: frozenset[str] | None = None
@@ -81,9 +81,9 @@ class Caller:
     has_budget: bool = False
     """The key has a monthly budget of its own."""
     weight: float = 1
-    """This is the tenant's weight in the fair sharing of spot capacity."""
+    """The tenant's weight in the fair sharing of spot capacity."""
     rate_limits: Mapping[str, RateLimits] = field(default_factory=dict, hash=False)
-    """This maps key ids to rate limits. A request is held to those of its own key and of the parent key."""
+    """Maps key ids to rate limits. A request is held to those of its own key and of the parent key."""
     parent: "Caller | None" = None
     """If a tenant's key made this one, that is its parent. Their limits and budget are shared."""
     is_person: bool = False
@@ -153,7 +153,7 @@ class Caller:
 
 
 OPERATOR = Caller("operator")
-"""This caller stands for the operator where no particular key is involved."""
+"""Stands for the operator where no particular key is involved."""
 
 
 class Person(NamedTuple):
@@ -177,15 +177,15 @@ class BootInfo:
 
     id: str
     operator_sha256: str | None = None
-    """This is the hash of the operator's key, if one was given at the start."""
+    """The hash of the operator's key, if one was given at the start."""
     local_sha256: str | None = None
-    """This is the hash of the key with which commands on this machine act as the operator. It is never stored."""
+    """The hash of the key with which commands on this machine act as the operator. It is never stored."""
     node: str | None = None
     """The ledger runs on this node."""
     secret: bytes = field(default_factory=secrets.token_bytes, repr=False)
     """The gateways share this secret, which reaches them in the snapshot."""
     dashboard: str | None = None
-    """This is the URL of Ray's dashboard, as the head node reaches it."""
+    """The URL of Ray's dashboard, as the head node reaches it."""
 
 
 @dataclass(frozen=True)

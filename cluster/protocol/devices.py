@@ -18,7 +18,7 @@ class Device:
     node: str
     kind: DeviceKind
     type: str
-    """This is the product's name, such as NVIDIA H100 80GB HBM3."""
+    """The product's name, such as NVIDIA H100 80GB HBM3."""
     memory_bytes: int
     bookable: bool = True
     """A CPU is bookable only on a node that has no GPU."""
@@ -33,7 +33,7 @@ class DeviceTelemetry:
     temperature_c: int | None = None
     power_w: float | None = None
     processes: Mapping[int, int | None] = field(default_factory=dict)
-    """This maps process ids to their memory. In a container they may be the host's ids, so none is signalled."""
+    """Maps process ids to their memory. In a container they may be the host's ids, so none is signalled."""
 
 
 class DeviceLost(SlotbookError):

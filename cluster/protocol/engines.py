@@ -50,7 +50,7 @@ class EngineSpec:
 
     @cached_property
     def id(self) -> str:
-        """This is the replica's id. It stays the same when the engine restarts."""
+        """Returns the replica's id, which stays the same when the engine restarts."""
         return f"{self.model.name}@{self.devices[0].id}"
 
     @cached_property
@@ -70,21 +70,21 @@ class EngineStatus:
     memory_bytes: int
     """The engine takes this much on each of its devices. It is an estimate until the engine has loaded."""
     generation: int = 0
-    """This rises at each start of the process, so that news of an earlier one can be ignored."""
+    """Counts the starts of the process, so that a report about an earlier one can be ignored."""
     pid: int | None = None
     socket: str | None = None
     weights_digest: str | None = None
     files_intact: bool | None = None
     """The weights were unchanged when they were last checked. It is None if that cannot be known."""
     build: str | None = None
-    """This is the engine's version."""
+    """The engine's version."""
     start_s: float | None = None
-    """This many seconds passed between starting the process and its first answer."""
+    """The seconds that passed between starting the process and its first answer."""
     drain_by: datetime | None = None
     """A draining engine is stopped at this time at the latest."""
     error: str | None = None
     last_lines: tuple[str, ...] = ()
-    """This is the end of the output of an engine that failed."""
+    """The end of the output of an engine that failed."""
 
     def __reduce__(self) -> tuple[object, tuple[bytes]]:
         """Pickles the status only once, and unpickles an unchanged one as the same object as before.
@@ -120,14 +120,14 @@ class DeviceStatus:
     device: Device
     state: DeviceState = "ready"
     cause: str | None = None
-    """This says why the device is not ready."""
+    """Says why the device is not ready."""
     reading: DeviceTelemetry = field(default_factory=DeviceTelemetry)
     foreign_bytes: int = 0
-    """This memory is used by something other than Slotbook's engines, so no engine can be placed in it."""
+    """The memory that something other than Slotbook's engines uses. No engine can be placed in it."""
     engines: tuple[EngineStatus, ...] = ()
-    """This device's owner runs these engines. An engine on several devices appears only on its first."""
+    """The engines that this device's owner runs. An engine on several devices appears only on its first."""
     warnings: tuple[str, ...] = ()
     booked: bool = False
     """The owner knows of a booking, and so keeps the node awake."""
     owner: str = ""
-    """This is the name of the owner's actor."""
+    """The name of the owner's actor."""

@@ -16,7 +16,7 @@ from cluster.protocol.records import FingerprintRecorded, ProfileMeasured, Usage
 from cluster.protocol.snapshot import SnapshotVersion
 
 VerificationRecord = FingerprintRecorded | ProfileMeasured
-"""This is something that a gateway has measured on a replica, for the ledger to store."""
+"""Something that a gateway has measured on a replica, for the ledger to store."""
 LEASE_S = 60
 """A gateway may work from its snapshot and its leases for this many seconds without reaching the ledger."""
 
@@ -25,10 +25,10 @@ class SlotCapacity(NamedTuple):
     """The free slots on one gateway's replicas, either for a model's spot requests or under one booking."""
 
     free: int
-    """This is negative when requests are waiting, by the number of slots that they wait for."""
+    """The number of free slots. When requests are waiting it is negative, by the slots that they wait for."""
     slots: int
     overflow: int = 0
-    """These further slots are free on overflow-only providers, or are lent by idle bookings."""
+    """The further slots that are free on overflow-only providers, or are lent by idle bookings."""
 
     @property
     def fullness(self) -> float:
@@ -55,7 +55,7 @@ class Heartbeat:
     version: SnapshotVersion | None = None
     """The gateway is working from the snapshot of this version."""
     number: int = 0
-    """This rises with each heartbeat, so that the ledger can recognise one that arrives late."""
+    """Numbers the gateway's heartbeats, so that the ledger can recognise one that arrives late."""
     node: str | None = None
     peer: Peer | None = None
     usage: UsageShipped | None = None
@@ -63,19 +63,19 @@ class Heartbeat:
     leased: Mapping[QuotaKey, int] = field(default_factory=dict)
     """For each balance and budget, the gateway holds or has spent this many nanos that are not yet recorded."""
     unspent: Mapping[QuotaKey, int] = field(default_factory=dict)
-    """This part of `leased` has not been spent, and may yet be given back."""
+    """The part of `leased` that has not been spent, and may yet be given back."""
     wanted: Mapping[QuotaKey, int] = field(default_factory=dict)
     """The gateway asks to lease this many more nanos."""
     loads: Mapping[str, ReplicaLoad] = field(default_factory=dict)
-    """This maps the id of each replica that the gateway schedules to its load."""
+    """Maps the id of each replica that the gateway schedules to its load."""
     waiting_s: Mapping[str, float] = field(default_factory=dict)
-    """This maps each model to how long its oldest spot request has waited for a slot."""
+    """Maps each model to how long its oldest spot request has waited for a slot."""
     provider_faults: Mapping[str, str] = field(default_factory=dict)
     unfinished: int = 0
-    """This counts the requests in flight and the runs whose usage has not been shipped."""
+    """Counts the requests in flight and the runs whose usage has not been shipped."""
     ready: bool = False
     faults: tuple[str, ...] = ()
-    """These say what is wrong with the gateway itself, or with its journal."""
+    """Messages that say what is wrong with the gateway itself, or with its journal."""
 
 
 class HeartbeatReply(NamedTuple):
@@ -88,8 +88,8 @@ class HeartbeatReply(NamedTuple):
     is_stalled: bool = False
     """The ledger grants nothing, because it cannot write or has yet to hear what other gateways hold."""
     peers: Mapping[str, Peer] | None = None
-    """This maps each node to its gateway. It is None until the ledger has heard from them all."""
+    """Maps each node to its gateway. It is None until the ledger has heard from them all."""
     now: datetime | None = None
-    """This is the ledger's time, which the gateway's clock follows."""
+    """The ledger's time, which the gateway's clock follows."""
     elsewhere: Mapping[QuotaKey, int] = {}
     """For each quota that was wanted, other gateways hold this many nanos that they have not spent."""

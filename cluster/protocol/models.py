@@ -22,9 +22,9 @@ class ModelMetadata:
     architecture: str
     longest_context: int | None
     weights_bytes: int
-    """This is the size of the weights as they are stored."""
+    """The size of the weights as they are stored."""
     bytes_per_weight: int | None
-    """This is None if the stored weights are already quantised."""
+    """The size of one stored weight, or None if the weights are already quantised."""
     kv_values_per_token: int
     """Each token adds this many numbers to the KV cache, counting keys and values in all layers."""
     kv_heads: int

@@ -28,7 +28,7 @@ class ReplicaLoad:
     generation: int
     """The report applies to this generation of the engine, and to no later one."""
     running: int = 0
-    """This many slots are in use."""
+    """The number of slots that are in use."""
     closed: bool = False
     """The gateway sends the replica no new requests."""
     down: bool = False
@@ -48,36 +48,36 @@ class TargetState:
 
     models: Mapping[str, ModelConfig]
     bookings: tuple[Booking, ...] = ()
-    """These bookings have taken their devices. The earliest comes first."""
+    """The bookings that have taken their devices. The earliest comes first."""
     upcoming: frozenset[tuple[str, str]] = frozenset()
     """Bookings will soon take their devices for these pairs of a model and a device."""
     blocked: frozenset[str] = frozenset()
     """Nothing may run on these devices: they are under maintenance, or drained and without an active booking."""
     drained: frozenset[str] = frozenset()
-    """These devices are being emptied until further notice, by the operator or to give their node back to Ray."""
+    """The devices that are being emptied until further notice, by the operator or to give their node back to Ray."""
     to_profile: Mapping[str, str] = field(default_factory=dict)
-    """This maps a model to the type of device on which someone has asked for a booking that needs a profile."""
+    """Maps a model to the type of device on which someone has asked for a booking that needs a profile."""
     starts_refusal: str | None = None
-    """If this is set, it says why no engine may start on demand now."""
+    """Says why no engine may start on demand now, or is None if engines may."""
     draining: bool = False
     autoscales: bool = False
     has_driver: bool = True
     """Without a driver no engine starts, and the last actual state grows stale."""
     loads: Mapping[str, ReplicaLoad] = field(default_factory=dict)
-    """This maps each replica's id to its load."""
+    """Maps each replica's id to its load."""
     waiting_s: Mapping[str, float] = field(default_factory=dict)
-    """This maps each model to how long its oldest spot request has waited for a slot."""
+    """Maps each model to how long its oldest spot request has waited for a slot."""
     unloaded_at: Mapping[str, datetime] = field(default_factory=dict)
-    """This maps a model to the time at which it was unloaded. Its engines from before then are to stop."""
+    """Maps a model to the time at which it was unloaded. Its engines from before then are to stop."""
     changed_at: Mapping[str, datetime] = field(default_factory=dict)
-    """This maps a model to the time of the operator's last command about it."""
+    """Maps a model to the time of the operator's last command about it."""
     faults: tuple[str, ...] = ()
-    """These say what is wrong with the ledger or with providers, for the operator to hear of."""
+    """Messages that say what is wrong with the ledger or with providers, for the operator to hear of."""
     fatal: str | None = None
-    """If this is set, it says why Slotbook must stop."""
+    """Says why Slotbook must stop, if it must."""
     drain_timeout: timedelta = timedelta(seconds=30)
     now: datetime | None = None
-    """This is the time by the ledger's clock."""
+    """The time by the ledger's clock."""
 
     def load_of(self, engine: EngineStatus) -> ReplicaLoad | None:
         """Returns the engine's load, unless the last report was of an earlier generation."""
@@ -113,9 +113,9 @@ class ActualState:
 
     devices: tuple[DeviceStatus, ...] = ()
     caches: Mapping[str, Mapping[str, CacheStatus]] = field(default_factory=dict)
-    """This maps a node, and then a cache key, to the state of that model on that node."""
+    """Maps a node, and then a cache key, to the state of that model on that node."""
     silent_s: Mapping[str, float] = field(default_factory=dict)
-    """This maps each `unreachable` device to the seconds for which its owner has not answered."""
+    """Maps each `unreachable` device to the seconds for which its owner has not answered."""
 
     def __getstate__(self) -> dict[str, object]:
         """Leaves the cached properties out of the pickle, since the receiver can work them out."""
@@ -163,9 +163,9 @@ class ServingProblem:
     """Says why a model or a booking cannot be served, in one form for tenants and one for the operator."""
 
     summary: str
-    """Tenants may read this."""
+    """The form that tenants may read."""
     detail: str | None = None
-    """Only the operator may read this, since it can hold paths and an engine's output."""
+    """The form that only the operator may read, since it can hold paths and an engine's output."""
 
     def __str__(self) -> str:
         return self.detail or self.summary
@@ -176,10 +176,10 @@ class ReconcileStatus:
     """What the reconciler has concluded that it cannot do, for the ledger to act on and to show."""
 
     models: Mapping[str, ServingProblem] = field(default_factory=dict)
-    """This says, for each model that no engine will serve spot requests for, why not."""
+    """Says, for each model that no engine will serve spot requests for, why not."""
     bookings: Mapping[tuple[str, DeviceSet], ServingProblem] = field(default_factory=dict)
-    """This says, for a booking's id and its devices, why it cannot be served there."""
+    """Says, for a booking's id and its devices, why it cannot be served there."""
     settled: bool = False
     """Every engine that is required has loaded, has failed or does not fit."""
     lacking: Mapping[str, float] = field(default_factory=dict)
-    """These models want one more spot engine and find no capacity. Each maps to how long its requests waited."""
+    """Maps each model that wants one more spot engine and finds no capacity to how long its requests waited."""

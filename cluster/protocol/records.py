@@ -43,19 +43,19 @@ class UsageRecord(Stored):
     estimated: bool = False
     """The token counts are estimates, because the replica gave none."""
     busy_ms: int = 0
-    """This is the run's share of the time for which its replica had work. Concurrent runs divide that time."""
+    """The run's share of the time for which its replica had work. Concurrent runs divide that time."""
     devices: tuple[str, ...] = ()
-    """This is empty if the replica's id already names its only device."""
+    """The ids of the replica's devices. They are left out if the replica's id already names its only one."""
     wait_ms: int = 0
     """The run waited this long for its slots."""
     tokens_per_s: float | None = None
-    """This is the speed of a seat's run from its first token to its last, if it had at least two."""
+    """The speed of a seat's run from its first token to its last, if it had at least two."""
     missed_ms: int = 0
-    """This much of the seat's stream time is credited, because the run was too slow or had to wait."""
+    """The seat's stream time that is credited, because the run was too slow or had to wait."""
     paused_ms: int = 0
-    """This much time was lost between the run's attempts, if it was preempted or its replica failed."""
+    """The time that was lost between the run's attempts, if it was preempted or its replica failed."""
     result_sha256: str | None = None
-    """This is the hash of a background run's stored result."""
+    """The hash of a background run's stored result."""
 
     @property
     def day(self) -> date:
@@ -68,7 +68,7 @@ class UsageShipped(Stored):
     type: Literal["usage_shipped"] = "usage_shipped"
     journal: str
     first: int
-    """This is the first run's position in the journal, by which the ledger recognises a batch that is sent again."""
+    """The first run's position in the journal, by which the ledger recognises a batch that is sent again."""
     runs: tuple[UsageRecord, ...]
 
 
@@ -97,10 +97,10 @@ class EngineLoaded(Stored):
     replica: str
     generation: int
     settings: str
-    """This is the model's `cache_key`."""
+    """The model's `cache_key`."""
     device_type: str
     slowest_s: float
     """The slowest of this replica's recent loads took this many seconds."""
     profile_key: str
     most_streams: int
-    """This many streams, each with a full context, fit in the engine's slots and KV cache."""
+    """The number of streams, each with a full context, that fit in the engine's slots and KV cache."""

@@ -12,18 +12,18 @@ from typing import NamedTuple
 
 from cluster.common.units import to_nanos
 from cluster.config.engines import Dialect
-from cluster.config.gateway import GatewayConfig, OidcConfig
 from cluster.config.models import ModelPrices, Task
+from cluster.config.schema import GatewayConfig, OidcConfig
 from cluster.protocol.booking import Seat
 from cluster.protocol.callers import Caller, SignIn
 from cluster.protocol.engines import EngineState
 from cluster.protocol.verification import Profile, VerificationSpec
 
 ANY_WEIGHTS = "any"
-"""This stands for a provider's weights, which are taken to be those of the model that it is attached to."""
+"""Stands for a provider's weights, which are taken to be those of the model that it is attached to."""
 
 READ_ONLY = ("read_only", "This Slotbook was started with --read-only, so it serves reports and nothing else.")
-"""This is the code and the message with which a read-only Slotbook refuses everything but reports."""
+"""The code and the message with which a read-only Slotbook refuses everything but reports."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class SnapshotVersion(NamedTuple):
     """Orders the snapshots. Numbers can be compared only within one epoch."""
 
     epoch: str
-    """This differs after each restart of the ledger."""
+    """Identifies one start of the ledger."""
     number: int
 
     def covers(self, other: "SnapshotVersion") -> bool:
@@ -70,7 +70,7 @@ class BookingHold:
     booking: str
     tenant: str
     active: bool
-    """This is false while the booking is only about to begin."""
+    """The booking has begun, rather than being about to."""
     keys: frozenset[str] = frozenset()
     """If any keys are named here, only they may use the booking."""
     seat: Seat | None = None
@@ -100,7 +100,7 @@ class Replica:
     api_key_env: str | None = None
     overflow_only: bool = False
     context: int | None = None
-    """This is an engine's context, which may be less than its route's. A provider's is not known."""
+    """An engine's context, which may be less than its route's. A provider's is not known."""
     kv_tokens: int | None = None
     """The KV cache holds this many tokens in all. It is None if there is a full context for every slot."""
     profile: Profile | None = None
@@ -111,7 +111,7 @@ class Replica:
     """Running spot requests beyond this many slots have had their grace period, and are preempted."""
     devices: frozenset[str] = frozenset()
     verification: VerificationSpec | None = None
-    """This is None for a replica that is neither checked nor profiled."""
+    """Says how to check and profile the replica. It is None for one that gets neither."""
     weights: str | None = None
     """Replicas with the same value can continue each other's answers. With None, it cannot continue any."""
 
@@ -129,7 +129,7 @@ class RouteOutage(NamedTuple):
     """Says why a booking or a model has no replica, when the cause is not that one is loading."""
 
     reason: str
-    """This is a sentence that tenants may read."""
+    """A sentence that tenants may read."""
     wait_s: float = 0
     """A request waits this long for the outage to end. It is 0 if the end is not expected soon."""
 
@@ -147,19 +147,19 @@ class Route:
     long_input: int | None = None
     """A request with more input tokens than this is of the long-context class."""
     long_slots: int | None = None
-    """That class may fill at most this many slots of one replica."""
+    """Long-context requests may fill at most this many slots of one replica."""
     pace_seats: bool = False
     stall_s: float = 300
     """A replica that gives no token for this many seconds has stalled."""
     replicas: tuple[Replica, ...] = ()
     holds: tuple[BookingHold, ...] = ()
-    """These bookings are active or about to be, whether or not they have a replica now."""
+    """The bookings that are active or about to be, whether or not they have a replica now."""
     covered: frozenset[str] = frozenset()
     """Running requests of these bookings cost nothing. They are those in `holds` and those that just completed."""
     problem: str | None = None
-    """This says why no engine will serve spot requests, so that they need not wait for one."""
+    """Says why no engine will serve spot requests, so that they need not wait for one."""
     outages: Mapping[str, RouteOutage] = field(default_factory=dict)
-    """This maps a booking's id, or the model's name for spot requests, to the outage that affects it."""
+    """Maps a booking's id, or the model's name for spot requests, to the outage that affects it."""
     removed: bool = False
     """The operator has removed the model, so it takes no new requests."""
 
@@ -170,7 +170,7 @@ class Snapshot:
 
     version: SnapshotVersion
     callers: Mapping[str, Caller]
-    """This maps the SHA-256 of each working key to its caller."""
+    """Maps the SHA-256 of each working key to its caller."""
     routes: Mapping[str, Route]
     limits: GatewayConfig
     secret: bytes = field(default=b"", repr=False)
@@ -190,9 +190,9 @@ class Snapshot:
     handovers: int = 0
     """Raising this forces a new version, by which the ledger tells a node's new gateway from its old one."""
     sign_ins: Mapping[str, SignIn] = field(default_factory=dict)
-    """This maps the SHA-256 of each console cookie to its session."""
+    """Maps the SHA-256 of each console cookie to its session."""
     feeds: Mapping[str, str] = field(default_factory=dict)
-    """This maps the SHA-256 of each calendar feed's secret to its tenant."""
+    """Maps the SHA-256 of each calendar feed's secret to its tenant."""
     oidc: OidcConfig | None = None
 
     def __reduce__(self) -> tuple[object, tuple[bytes]]:

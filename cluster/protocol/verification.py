@@ -15,7 +15,7 @@ from cluster.config.models import ModelConfig, ProviderConfig
 from cluster.protocol.engines import EngineStatus
 
 Fingerprint = tuple[Mapping[str, float], ...]
-"""This holds, for each token of the answer to one fixed prompt, the probabilities of the likeliest candidates."""
+"""Holds, for each token of the answer to one fixed prompt, the probabilities of the likeliest candidates."""
 
 SelfCheck = Literal["passed", "differs", "inconclusive"]
 ModelCheck = Literal["passed", "failed", "inconclusive"]
@@ -26,7 +26,7 @@ class Profile:
     """The measured speed of a replica."""
 
     decode_tokens_per_s: Mapping[int, float]
-    """This maps a batch size to the speed of each stream in such a batch."""
+    """Maps a batch size to the speed of each stream in such a batch."""
     prefill_tokens_per_s: float
 
 
@@ -35,13 +35,13 @@ class VerificationSpec:
     """What a gateway needs in order to check and profile one replica."""
 
     fingerprint_key: str | None
-    """This is None for a provider, whose weights are not known."""
+    """The key under which the fingerprint is stored, or None for a provider, whose weights are not known."""
     profile_key: str
     context: int
     tolerance: float
     """A check objects if the `distance` between two answers is greater than this."""
     fingerprint: Fingerprint | None = None
-    """This is the stored fingerprint, or None if none has been recorded yet."""
+    """The stored fingerprint, or None if none has been recorded yet."""
     profiled: bool = False
     files_intact: bool | None = None
     hashes_suffice: bool = False

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from cluster.common.errors import SlotbookError, Superseded, Unavailable, explain
-from cluster.config.cluster import CacheConfig
+from cluster.config.schema import CacheConfig
 from cluster.models.actor import ModelCache
 from cluster.protocol.devices import Device
 from cluster.protocol.engines import DeviceStatus

@@ -20,7 +20,7 @@ from starlette.types import Receive, Send
 from cluster.common.chunks import Json
 from cluster.common.errors import Busy, Invalid, TooLarge
 from cluster.common.units import MIB
-from cluster.config.gateway import GatewayConfig
+from cluster.config.schema import GatewayConfig
 from serve_app.common.errors import invalid_field, invalid_json, invalid_value
 
 SMALL_BYTES = 64 * 1024

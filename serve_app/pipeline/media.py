@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 
 from cluster.common.chunks import Json
 from cluster.common.errors import Invalid
-from cluster.config.gateway import HOST
+from cluster.config.schema import HOST
 from serve_app.common.errors import invalid_value
 
 MEDIUM_TOKENS = 1000

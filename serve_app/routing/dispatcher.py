@@ -13,7 +13,7 @@ from functools import partial
 
 from cluster.common.errors import Busy, Moved, NotFound, Refusal, Unauthenticated, Unavailable
 from cluster.common.event_loop import within
-from cluster.config.gateway import GatewayConfig
+from cluster.config.schema import GatewayConfig
 from cluster.protocol.callers import Caller
 from cluster.protocol.heartbeat import SlotCapacity
 from cluster.protocol.reconcile import ReplicaLoad

@@ -10,7 +10,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterator, Set
 from itertools import chain
 
-from cluster.config.gateway import GatewayConfig
+from cluster.config.schema import GatewayConfig
 from cluster.protocol.heartbeat import SlotCapacity
 from cluster.protocol.reconcile import ReplicaLoad
 from cluster.protocol.records import Tier

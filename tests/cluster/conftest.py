@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from cluster.cli import main
-from cluster.config.cluster import LedgerConfig
+from cluster.config.schema import LedgerConfig
 from tests.support.seaweed import BUCKET, CREDENTIALS, seaweed
 
 

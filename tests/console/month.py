@@ -6,7 +6,7 @@ from datetime import timedelta
 from itertools import count, groupby
 
 from cluster.booking.pricing import time_charge
-from cluster.config.gateway import LONGEST_GRACE
+from cluster.config.schema import LONGEST_GRACE
 from cluster.control.bookings.records import BookingChecked, BookingEnded, BookingMade, BookingStarted
 from cluster.control.devices import DeviceSeen
 from cluster.control.keys.records import KeyCreated

@@ -12,8 +12,7 @@ import uvicorn
 
 from cluster.common.clock import utc_now
 from cluster.common.errors import Unavailable
-from cluster.config.cluster import CacheConfig
-from cluster.config.schema import Config
+from cluster.config.schema import CacheConfig, Config
 from cluster.control.actor import Ledger
 from cluster.models.actor import ModelCache
 from cluster.protocol.callers import BootInfo, sha256

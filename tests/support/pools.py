@@ -1,6 +1,6 @@
 """Builds the routes, replicas and requests for tests of the scheduler."""
 
-from cluster.config.gateway import GatewayConfig
+from cluster.config.schema import GatewayConfig
 from cluster.protocol.booking import Seat
 from cluster.protocol.snapshot import BookingHold, Replica, Route
 from serve_app.scheduler.request import ScheduledRequest

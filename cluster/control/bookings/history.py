@@ -11,7 +11,7 @@ from pydantic import TypeAdapter
 from cluster.booking.calendar import microseconds
 from cluster.booking.pricing import charged, with_misses
 from cluster.booking.usage import usage_change
-from cluster.config.gateway import LONGEST_GRACE
+from cluster.config.schema import LONGEST_GRACE
 from cluster.control import sums
 from cluster.control.bookings.records import (
     ENDED_BOOKINGS,

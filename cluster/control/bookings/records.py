@@ -11,7 +11,7 @@ from cluster.booking.calendar import Calendar
 from cluster.booking.pricing import full_price, with_misses
 from cluster.booking.usage import usage_change
 from cluster.common.units import Instant
-from cluster.config.gateway import LONGEST_GRACE
+from cluster.config.schema import LONGEST_GRACE
 from cluster.control.accounts import transfer
 from cluster.control.keys.records import count_spending
 from cluster.ledger.state import LedgerState, Stamped, TableSpec

@@ -6,7 +6,7 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from cluster.config.gateway import OidcConfig
+from cluster.config.schema import OidcConfig
 from cluster.control.accounts import QUOTA_USAGE
 from cluster.control.common.confirmations import Preview, code_for
 from cluster.control.keys.decisions import Revocation, effective_scope

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime
 
 from cluster.common.units import format_time
-from cluster.config.gateway import GatewayConfig
 from cluster.config.models import ModelConfig
+from cluster.config.schema import GatewayConfig
 from cluster.control.devices import BLOCKS
 from cluster.ledger.state import LedgerState
 from cluster.protocol.booking import Booking

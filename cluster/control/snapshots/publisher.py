@@ -12,7 +12,7 @@ from typing import Any
 
 from cluster.common.clock import Clock
 from cluster.common.event_loop import within
-from cluster.config.gateway import GatewayConfig
+from cluster.config.schema import GatewayConfig
 from cluster.control.common.gateways import GatewayRegistry
 from cluster.control.keys.records import funds_left
 from cluster.ledger.state import LedgerState

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from cluster.booking import preemption
 from cluster.config.engines import DIALECTS
-from cluster.config.gateway import GatewayConfig
 from cluster.config.models import ModelConfig, ProviderConfig
+from cluster.config.schema import GatewayConfig
 from cluster.control.bookings.records import ended_since
 from cluster.control.models.records import FINGERPRINTS, PROFILES
 from cluster.control.snapshots.outages import OutageFinder

@@ -27,7 +27,7 @@ MAX_NOTICE_AGE = timedelta(hours=24)
 
 _ONE_OFF = ("booking.started", "booking.failed")
 _RECURRING = ("booking.at_risk", "device.quarantined", "balance.low")
-"""These conditions can end and come back, and are then told again."""
+"""The conditions that can end and come back. They are then told again."""
 _AT_RISK_FOR = timedelta(seconds=10)
 """A risk is told once it has lasted this long. A move or an engine's restart causes one for a moment only."""
 _CLEAR_FOR = timedelta(minutes=1)
@@ -53,20 +53,20 @@ class Mark:
 
 
 Marks = Mapping[WebhookEvent, Mapping[str, Mark]]
-"""This maps an event, and then a subject, to its mark."""
+"""Maps an event, and then a subject, to its mark."""
 
 
 class _Condition(NamedTuple):
     """The subjects for which one event's condition holds at this tick."""
 
     subjects: Mapping[str, Any]
-    """This maps each subject to the value that `describe` takes."""
+    """Maps each subject to the value that `describe` takes."""
     describe: Callable[[Any], dict[str, Any] | None]
-    """This returns the notice's data, or None if it is too early to send it."""
+    """Returns the notice's data, or None if it is too early to send it."""
     is_clear: Callable[[str], bool] = lambda subject: True
-    """This says whether a subject that is not listed is known to be clear, rather than not checked."""
+    """Says whether a subject that is not listed is known to be clear, rather than not checked."""
     setting: object = None
-    """This is the webhook's own threshold. It goes into the id, as two webhooks may share one receiver."""
+    """The webhook's own threshold. It goes into the id, as two webhooks may share one receiver."""
 
 
 def due_notices(
@@ -115,11 +115,8 @@ def _conditions(webhook: WebhookConfig, snapshot: WebhookSnapshot) -> Iterator[t
     Starts and failures are followed even if the webhook does not want them, so that asking for them later brings no
     history.
     """
-    live, booking, recently = (
-        snapshot.state[LIVE_BOOKINGS],
-        partial(_booking_data, snapshot),
-        snapshot.now - MAX_NOTICE_AGE,
-    )
+    booking = partial(_booking_data, snapshot)
+    recently = snapshot.now - MAX_NOTICE_AGE
     yield "booking.started", _Condition({b.id: b for b in snapshot.started if b.start > recently}, booking)
     failed = {b.id: b for b in snapshot.failed if (b.settled_at or b.end) > recently}
     yield "booking.failed", _Condition(failed, booking)
@@ -137,6 +134,7 @@ def _conditions(webhook: WebhookConfig, snapshot: WebhookSnapshot) -> Iterator[t
         low = {tenant: tenant for tenant, nanos in snapshot.available.items() if nanos < threshold}
         yield "balance.low", _Condition(low, partial(_tenant_data, snapshot, threshold), setting=threshold)
     if "booking.at_risk" in webhook.events:  # This comes last, as there may be thousands.
+        live = snapshot.state[LIVE_BOOKINGS]
         at_risk = {name: live[name] for name, is_at_risk in snapshot.at_risk.items() if is_at_risk}
         yield "booking.at_risk", _Condition(at_risk, booking, lambda name: name in snapshot.at_risk or name not in live)
 

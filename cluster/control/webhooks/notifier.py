@@ -147,10 +147,11 @@ def _save_outboxes(folder: Path, outboxes: dict[str, Outbox]) -> None:
 
 def _load_outboxes(folder: Path) -> dict[str, Outbox] | None:
     """Returns the saved outboxes, or None if they are lost. If none were ever saved, there is no folder."""
+    file = folder / _FILE_NAME
     try:
-        return _OutboxFile.model_validate_json((folder / _FILE_NAME).read_bytes()).outboxes if folder.is_dir() else {}
+        return _OutboxFile.model_validate_json(file.read_bytes()).outboxes if folder.is_dir() else {}
     except (OSError, ValidationError):
-        logger.warning("%s is missing or damaged, so webhooks may get recent notices again.", folder / _FILE_NAME)
+        logger.warning("%s is missing or damaged, so webhooks may get recent notices again.", file)
         with suppress(OSError):  # The damaged file is kept aside, or the next save would replace it.
-            (folder / _FILE_NAME).rename(folder / f"{_FILE_NAME}.{secrets.token_hex(4)}.damaged")
+            file.rename(f"{file}.{secrets.token_hex(4)}.damaged")
         return None

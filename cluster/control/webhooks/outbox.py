@@ -1,6 +1,6 @@
 """Keeps what one webhook has been told, the notices that it is still owed, and when each is to be tried again."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 
 from cluster.common.units import Instant
@@ -28,15 +28,15 @@ class Outbox:
     """The delivery state of one webhook. It is saved between starts by field name."""
 
     marks: Marks | None = None
-    """This is None for a webhook that is new."""
+    """What the webhook has been told so far, or None if it is new."""
     waiting: dict[str, PendingNotice] = field(default_factory=dict)
-    """This maps the id of each undelivered notice to it, oldest first."""
+    """The undelivered notices by their ids, oldest first."""
     given_up: int = 0
-    """This counts the notices that were given up. It is reset once a day has passed without another."""
+    """Counts the notices that were given up. It is reset once a day has passed without another."""
     given_up_at: Instant | None = None
 
     def copy(self) -> "Outbox":
-        return Outbox(self.marks, dict(self.waiting), self.given_up, self.given_up_at)
+        return replace(self, waiting=dict(self.waiting))
 
     def refresh(self, webhook: WebhookConfig, snapshot: WebhookSnapshot) -> None:
         """Gives up the notices that are too old, and adds those that have become due."""
@@ -45,9 +45,8 @@ class Outbox:
             self.given_up, self.given_up_at = 0, None
         for old in [each.notice for each in self.waiting.values() if now - each.notice.at >= MAX_NOTICE_AGE]:
             self._give_up(old, now)
-        self.marks, notices = due_notices(
-            webhook, self.marks, snapshot, min(_MAX_NEW_PER_TICK, MAX_WAITING - len(self.waiting))
-        )
+        limit = min(_MAX_NEW_PER_TICK, MAX_WAITING - len(self.waiting))
+        self.marks, notices = due_notices(webhook, self.marks, snapshot, limit)
         self.waiting |= {notice.id: PendingNotice(notice, now) for notice in notices}
 
     def due(self, now: datetime) -> list[Notice]:

@@ -143,9 +143,10 @@ def proxy_for(url: str) -> str | None:
     aiohttp's `trust_env` is not used, because it would also send the credentials in ~/.netrc.
     """
     parts = urlsplit(url)
-    if _is_loopback(parts.hostname or "") or not (proxy := urllib.request.getproxies_environment().get(parts.scheme)):
+    proxy = urllib.request.getproxies_environment().get(parts.scheme)
+    if not proxy or _is_loopback(parts.hostname or "") or urllib.request.proxy_bypass(parts.netloc):
         return None
-    return None if urllib.request.proxy_bypass(parts.netloc) else proxy if "://" in proxy else f"http://{proxy}"
+    return proxy if "://" in proxy else f"http://{proxy}"
 
 
 def _is_loopback(host: str) -> bool:

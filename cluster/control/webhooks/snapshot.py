@@ -16,7 +16,7 @@ from cluster.protocol.callers import QuotaKey
 from cluster.protocol.reconcile import ActualState
 
 View = Callable[[Booking], BookingView]
-"""This shows a booking as the API does."""
+"""Shows a booking as the API does."""
 
 _VIEWS_PER_TICK = 100
 
@@ -76,7 +76,8 @@ class WebhookSnapshot:
         """Says, for each booking whose turn it is, whether it is at risk. Until devices are seen, none is checked."""
         if not self.actual or not self.actual.devices:
             return {}
-        live, turn = self.state[LIVE_BOOKINGS], dict.fromkeys(self.rotation.take(self.due, self.state[LIVE_BOOKINGS]))
+        live = self.state[LIVE_BOOKINGS]
+        turn = dict.fromkeys(self.rotation.take(self.due, live))
         return {name: self.view(live[name]).at_risk is not None for name in turn if name in live}
 
     @cached_property

@@ -11,7 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from cluster.booking import recurrence
 from cluster.common.errors import Invalid
 from cluster.common.units import Duration, Time, Zone
-from cluster.config.booking import CapacityConfig
+from cluster.config.schema import CapacityConfig
 from cluster.config.section import ANY_CASE, Count
 from cluster.control.bookings.sale import BookingRequest
 from cluster.control.bookings.views import (

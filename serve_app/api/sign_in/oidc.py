@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from authlib.common.errors import AuthlibBaseError
 
 from cluster.common.errors import SlotbookError, Unauthenticated, Unavailable
-from cluster.config.gateway import OidcConfig
+from cluster.config.schema import OidcConfig
 from cluster.protocol.callers import Person
 
 logger = logging.getLogger(__name__)

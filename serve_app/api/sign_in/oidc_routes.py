@@ -11,7 +11,7 @@ from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import RedirectResponse
 
 from cluster.common.errors import NotFound, Refusal, Unauthenticated
-from cluster.config.gateway import OidcConfig
+from cluster.config.schema import OidcConfig
 from cluster.control.actor import services_of
 from cluster.protocol.callers import sha256
 from serve_app.api import cookies

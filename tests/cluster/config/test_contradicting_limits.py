@@ -5,8 +5,8 @@ from datetime import timedelta
 import pytest
 
 from cluster.common.errors import Invalid, SlotbookError
-from cluster.config.booking import CapacityConfig
 from cluster.config.file import load_config
+from cluster.config.schema import CapacityConfig
 from cluster.control.capacity import CAPACITIES, CapacitySet
 from tests.support.world import AS_OPERATOR
 

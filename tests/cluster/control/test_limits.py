@@ -5,8 +5,8 @@ from datetime import timedelta
 import pytest
 
 from cluster.common.errors import Refusal, SlotbookError
-from cluster.config.booking import CapacityConfig
 from cluster.config.file import load_config
+from cluster.config.schema import CapacityConfig
 from cluster.reconcile.plan import plan
 from tests.support.builders import NOW, actual_state, gpu, model, target_state
 from tests.support.world import AS_OPERATOR

@@ -6,8 +6,7 @@ import pytest
 from pydantic import ValidationError
 
 from cluster.common.errors import Forbidden, SlotbookError, Unauthenticated
-from cluster.config.gateway import OidcConfig
-from cluster.config.schema import Config
+from cluster.config.schema import Config, OidcConfig
 from cluster.config.secrets import require_oidc_secret
 from cluster.control import sign_ins
 from cluster.control.sign_ins import SIGN_INS

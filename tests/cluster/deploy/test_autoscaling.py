@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from cluster.config.cluster import AutoscaleConfig, ClusterConfig
+from cluster.config.schema import AutoscaleConfig, ClusterConfig
 from cluster.deploy.autoscaling import Autoscaler, NodeGpus, gpus_over_limit, gpus_to_take
 from cluster.protocol.demand import GpuDemand, gpu_demand
 from tests.support.builders import actual_state, after, booking, engine, gpu, model

@@ -9,7 +9,7 @@ import pytest
 
 from cluster.common.errors import SlotbookError, Unavailable, explain
 from cluster.common.paths import Paths
-from cluster.config.cluster import LedgerConfig
+from cluster.config.schema import LedgerConfig
 from cluster.control.accounts import TENANTS
 from cluster.control.bookings.records import LIVE_BOOKINGS
 from cluster.ledger import location, stores

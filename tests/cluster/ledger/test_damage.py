@@ -5,8 +5,7 @@ import shutil
 import pytest
 
 from cluster.cli.ledger_work import open_for_serving
-from cluster.config.cluster import LedgerConfig
-from cluster.config.schema import Config
+from cluster.config.schema import Config, LedgerConfig
 from cluster.control.accounts import account_nanos
 from cluster.control.registry import SCHEMA
 from cluster.control.tenants import CreditAdded

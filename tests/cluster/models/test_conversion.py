@@ -9,8 +9,8 @@ import httpx
 import pytest
 
 from cluster.common.paths import Paths
-from cluster.config.cluster import CacheConfig
 from cluster.config.models import ModelConfig
+from cluster.config.schema import CacheConfig
 from cluster.devices.node import find_devices
 from cluster.devices.placement_map import PlacementMap
 from cluster.engines.llamacpp import CPU_BUILD

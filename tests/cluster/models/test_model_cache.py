@@ -10,8 +10,8 @@ import pytest
 
 from cluster.common.errors import SlotbookError
 from cluster.common.units import MIB
-from cluster.config.cluster import CacheConfig
 from cluster.config.models import ModelConfig
+from cluster.config.schema import CacheConfig
 from cluster.models.actor import FetchCancelled, ModelCache
 from cluster.models.cache_disk import CacheDisk
 from cluster.protocol.models import cache_key

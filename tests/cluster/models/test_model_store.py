@@ -5,8 +5,8 @@ import shutil
 import pytest
 
 from cluster.common.errors import SlotbookError
-from cluster.config.cluster import CacheConfig
 from cluster.config.models import ModelConfig
+from cluster.config.schema import CacheConfig
 from cluster.models.prepare import inspect_for
 from cluster.models.store import ModelStore
 from cluster.protocol.models import ignore_progress

@@ -3,8 +3,7 @@ import logging
 import pytest
 
 from cluster.common.errors import Unavailable
-from cluster.config.cluster import CacheConfig
-from cluster.config.schema import Config
+from cluster.config.schema import CacheConfig, Config
 from cluster.control.actor import Ledger
 from cluster.models.actor import ModelCache
 from cluster.protocol.callers import BootInfo

@@ -4,7 +4,7 @@ import time
 import pytest
 
 from cluster.common.ids import stable_hash
-from cluster.config.gateway import GatewayConfig
+from cluster.config.schema import GatewayConfig
 from cluster.protocol.snapshot import Replica, Route
 from cluster.protocol.verification import VerificationSpec, distance
 from serve_app.health.canary import CanaryResult

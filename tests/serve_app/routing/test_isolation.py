@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from cluster.common.errors import Refusal, Unavailable
-from cluster.config.gateway import GatewayConfig
+from cluster.config.schema import GatewayConfig
 from cluster.protocol.callers import Caller
 from serve_app.routing.dispatcher import Dispatcher
 from serve_app.scheduler import pool as pool_module

@@ -9,8 +9,8 @@ import shutil
 import pytest
 
 from cluster.common.paths import Paths
-from cluster.config.cluster import CacheConfig
 from cluster.config.models import ModelConfig
+from cluster.config.schema import CacheConfig
 from cluster.models.store import ModelStore
 from cluster.protocol.models import ignore_progress
 from tests.support.clients import CHAT_MODEL, EMBED, EMBEDDING_MODEL, SHAPE
