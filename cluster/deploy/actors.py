@@ -7,7 +7,6 @@ errors. An actor's name says which node it is on, so that any driver can find or
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import ray
@@ -24,17 +23,6 @@ NAMESPACE = "slotbook"
 LEDGER = "ledger"
 
 T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class ActorPlacement:
-    """Says where on an existing cluster an actor runs."""
-
-    node_id: str
-    term: int | None = None
-    """The calls of the driver with this term are refused once a newer driver has called the actor."""
-    reserves_gpu: bool = False
-    """A placement group keeps the actor's GPU for it while it restarts, since its engines run on meanwhile."""
 
 
 def owner_name(node_id: str, key: str) -> str:
@@ -62,22 +50,23 @@ def on_node(node_id: str) -> dict[str, str]:
 
 
 def start(
-    actor_class: type[T], name: str, *arguments: object, num_gpus: int = 0, at: ActorPlacement | None = None
+    actor_class: type[T], name: str, *arguments: object, num_gpus: int = 0, node_id: str = "", term: int | None = None
 ) -> T:
-    """Starts a named actor, unless it exists. Whenever it dies, Ray restarts it by running its constructor again."""
+    """Starts a named actor, unless it exists. Whenever it dies, Ray restarts it by running its constructor again.
+
+    On an existing cluster, `node_id` says where it runs. A placement group there keeps the actor's GPU for it while it
+    restarts, since its engines run on meanwhile. With a `term`, the proxy's calls are fenced by that term.
+    """
     options: dict[str, Any] = {"num_cpus": 0, "num_gpus": num_gpus, "max_restarts": -1, "max_concurrency": 10_000}
     # Ray would otherwise keep a record of every poll, at a cost in three processes.
     options["enable_task_events"] = False
-    if at and at.reserves_gpu:
-        options |= {
-            "num_gpus": 1,
-            "scheduling_strategy": PlacementGroupSchedulingStrategy(_reserve_gpu(name, at.node_id)),
-        }
-    elif at:
-        options["label_selector"] = on_node(at.node_id)
+    if node_id and num_gpus:
+        options["scheduling_strategy"] = PlacementGroupSchedulingStrategy(_reserve_gpu(name, node_id))
+    elif node_id:
+        options["label_selector"] = on_node(node_id)
     remote: Any = ray.remote(actor_class)
     remote = remote.options(name=name, namespace=NAMESPACE, lifetime="detached", get_if_exists=True, **options)
-    return cast(T, _ActorProxy(name, remote.remote(*arguments), at.term if at else None))
+    return cast(T, _ActorProxy(name, remote.remote(*arguments), term))
 
 
 def find(name: str, term: int | None = None) -> Any:

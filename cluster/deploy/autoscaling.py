@@ -17,7 +17,7 @@ class NodeGpus:
 
     node_id: str
     devices: tuple[str, ...] = ()
-    """These are the ids of the GPUs that Slotbook holds."""
+    """Slotbook holds the GPUs with these ids."""
     starting: int = 0
     """Slotbook holds this many more, whose owners have not answered yet."""
     free: int = 0
@@ -71,18 +71,19 @@ class Autoscaler:
         queued = [demand.for_queues[m] for m, since in self._queued_since.items() if now - since >= rules.queued_for]
         wants, held = [*demand.for_bookings, *queued], sum(node.held for node in nodes)
         in_use = demand.booked | demand.busy
-        idle = [h for h in nodes if h.devices and not (h.is_head or h.starting or in_use.intersection(h.devices))]
+        idle = [n for n in nodes if n.devices and not (n.is_head or n.starting or in_use.intersection(n.devices))]
         # No node counts as idle while GPUs are wanted. Otherwise a node that cannot meet the want would be given back
         # and asked for again, for ever.
-        self._idle_since = {h.node_id: self._idle_since.get(h.node_id, now) for h in idle if not wants}
-        usable = {h.node_id: h.held - len(demand.unusable.intersection(h.devices)) for h in nodes}
+        idle = [] if wants else idle
+        self._idle_since = {node.node_id: self._idle_since.get(node.node_id, now) for node in idle}
+        usable = {node.node_id: node.held - len(demand.unusable.intersection(node.devices)) for node in nodes}
         leaving, on_sale = set(), sum(usable.values())
-        for node in idle if not wants else ():
+        for node in idle:
             is_spare = on_sale - usable[node.node_id] >= rules.min_gpus
             if is_spare and now - self._idle_since[node.node_id] >= rules.idle_for:
                 leaving.add(node.node_id)
                 held, on_sale = held - node.held, on_sale - usable[node.node_id]
-        asked = _unmet(wants, [h.starting + len(set(h.devices) - in_use - demand.unusable) for h in nodes])
+        asked = _unmet(wants, [node.starting + len(set(node.devices) - in_use - demand.unusable) for node in nodes])
         asked += [1] * (rules.min_gpus - on_sale - sum(asked))
         return _within(asked, _limit(config.max_gpus) - held, _limit(config.gpus_per_node)), leaving
 

@@ -47,7 +47,7 @@ class InspectedCluster:
 
     head: RayNode
     identity: NodeIdentity
-    """This is the head's name and folders."""
+    """The ledger runs under the head's name, and in its folders."""
     probe: Path | None
     """Every node must see this file in the state directory. It is None if the log is in a bucket."""
     warnings: list[str]
@@ -124,7 +124,7 @@ def is_deployed() -> bool:
 
 def start_ledger(cluster: InspectedCluster, config: Config, boot: BootInfo) -> None:
     ledger = logged(node_actors.Ledger, cluster.identity.paths, "ledger")
-    actors.start(ledger, actors.LEDGER, config, cluster.identity.paths, boot, at=actors.ActorPlacement(cluster.head.id))
+    actors.start(ledger, actors.LEDGER, config, cluster.identity.paths, boot, node_id=cluster.head.id)
 
 
 async def drive(

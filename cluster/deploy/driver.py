@@ -46,7 +46,7 @@ class Driver:
 
     @property
     def fatal(self) -> str | None:
-        """This is the ledger's reason why Slotbook must stop, if it has one."""
+        """Returns the ledger's reason why Slotbook must stop, if it has one."""
         return self.reconciler.target.fatal
 
     async def until_ready(self) -> None:

@@ -12,13 +12,12 @@ from typing import TypeVar
 
 import ray
 
-from cluster.common import processes
 from cluster.common.errors import SlotbookError, Unavailable, explain
 from cluster.common.paths import Paths
 from cluster.config.models import ModelConfig
 from cluster.config.schema import Config
 from cluster.control import actor as ledger
-from cluster.deploy import actors
+from cluster.deploy import actors, reaper
 from cluster.deploy.node_identity import NodeIdentity
 from cluster.devices.nvidia import find_gpus
 from cluster.devices.simulated import simulated_gpu
@@ -53,7 +52,7 @@ class RuntimeOwner(owner.RuntimeOwner):
 
     def __init__(self, name: str, identity: NodeIdentity, cpu: Device | None, simulate: bool) -> None:
         """Owns `cpu` if that is given, and otherwise whichever GPU Ray has assigned to the actor."""
-        os.environ.update(processes.mark(processes.RUN_MARK, identity.ray_id))  # The node's reaper goes by this mark.
+        reaper.register_owner(identity.raylet_pid, identity.ray_id, identity.paths.run)
         super().__init__(cpu or _assigned_gpu(identity.node, simulate), identity.paths, _NodeCache(name), name=name)
 
 

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from contextlib import suppress
+from functools import partial
 from itertools import count
 
 from cluster.common.errors import SlotbookError, Superseded, explain
@@ -39,19 +40,23 @@ class NodeAgent:
     It runs in the driver, not on the node. Each actor that answers is added to the reconciler's clients.
     """
 
+    _identity: NodeIdentity
+    """`register` sets this, and comes before `open`."""
+
     def __init__(self, node: RayNode, clients: ActorClients, term: int, config: Config) -> None:
         self.node = node
         self.name: str | None = None
         self.devices: dict[str, Device] = {}
-        """This maps the name of each owner that has answered to its device."""
+        """Each owner that has answered has its device here, under the owner's name."""
         self.fault: str | None = None
-        """This tells the operator why the node, or one of its GPUs, is not used."""
+        """A fault tells the operator why the node, or one of its GPUs, is not used."""
         self._clients = clients
         self._term = term
         self._config = config
-        self._identity: NodeIdentity | None = None
         self.is_open = False
         self._cpu: Device | None = None
+        self._cpu_owner = actors.owner_name(node.id, "cpu")
+        self._cache_name = actors.cache_name(self._cpu_owner)
         self._starting: dict[str, asyncio.Task[None]] = {}
         self._paused_until_s = self._cache_again_s = 0.0
 
@@ -81,7 +86,6 @@ class NodeAgent:
 
     async def open(self, *, book_cpu: bool) -> None:
         """Starts the node's cache and the owner of its CPU. From then on its GPUs may be taken."""
-        assert self._identity is not None
         self._cpu = await ray_nodes.run_on(self.node, cpu_of, self._identity.node, book_cpu and not self.node.gpus)
         await self._start_cache()
         self.is_open = True
@@ -119,22 +123,13 @@ class NodeAgent:
             self._clients.owners.pop(device, None)
         self._clients.caches.pop(self.name or "", None)
 
-    @property
-    def _cpu_owner(self) -> str:
-        return actors.owner_name(self.node.id, "cpu")
-
-    @property
-    def _cache_name(self) -> str:
-        return actors.cache_name(self._cpu_owner)
-
     async def _start_cache(self) -> None:
-        assert self._identity is not None
         identity, self._cache_again_s = self._identity, time.monotonic() + _PAUSE_S
         devices = sample_devices(identity.node, self._config.cluster, has_gpus=bool(self.node.gpus))
         cache_class = logged(ModelCache, identity.paths, "cache")
-        arguments = (cache_class, self._cache_name, devices, identity.paths, self._config.cache)
-        placement = actors.ActorPlacement(self.node.id, self._term)
-        self._clients.caches[identity.node] = await asyncio.to_thread(lambda: actors.start(*arguments, at=placement))
+        start = partial(actors.start, cache_class, self._cache_name, node_id=self.node.id, term=self._term)
+        cache = await asyncio.to_thread(start, devices, identity.paths, self._config.cache)
+        self._clients.caches[identity.node] = cache
 
     def _start(self, name: str) -> None:
         self._starting[name] = asyncio.create_task(self._start_owner(name))
@@ -142,13 +137,12 @@ class NodeAgent:
 
     async def _start_owner(self, name: str) -> None:
         """Starts or finds the named owner, and waits until it reports its device. One that does not is removed."""
-        assert self._identity is not None
         owner_class = logged(RuntimeOwner, self._identity.paths, f"owner-{name.rpartition(':')[2]}")
         cpu = self._cpu if name == self._cpu_owner else None
         arguments = (name, self._identity, cpu, self._config.cluster.simulate)
         try:
-            placement = actors.ActorPlacement(self.node.id, self._term, reserves_gpu=not cpu)
-            owner = await asyncio.to_thread(lambda: actors.start(owner_class, name, *arguments, at=placement))
+            start = partial(actors.start, num_gpus=0 if cpu else 1, node_id=self.node.id, term=self._term)
+            owner = await asyncio.to_thread(start, owner_class, name, *arguments)
             self._add_owner(name, (await within(_START_WITHIN_S, owner.report())).device, owner)
             self.fault = None
         except (SlotbookError, TimeoutError) as error:

@@ -48,12 +48,12 @@ class NodeManager:
 
     @property
     def size(self) -> int:
-        """This is the number of nodes in use, each of which is to have a gateway."""
+        """Counts the nodes in use, each of which is to have a gateway."""
         return len(self.clients.caches)
 
     @property
     def is_settled(self) -> bool:
-        """This is true once every node has either joined or failed to, and no free GPU is left to take."""
+        """Says whether every node has either joined or failed to, and no free GPU is left to take."""
         agents = self._agents.values()
         return all(agent.fault or (agent.is_open and not agent.is_starting) for agent in agents) and not self._to_take()
 

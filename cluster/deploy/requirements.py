@@ -12,9 +12,9 @@ class NodeReport:
 
     host: str
     release: str | None
-    """This is the version of Slotbook there, or None if it is not installed."""
+    """The node has this version of Slotbook, or None if it has none."""
     settings: Mapping[str, str]
-    """These are the environment variables that Slotbook has advice about."""
+    """Slotbook has advice about these environment variables."""
     sees_state_dir: bool
     """The node sees the file that the head has just written in its state directory."""
 

@@ -28,7 +28,7 @@ class GatewayReplicas(NamedTuple):
     wanted: int
     running: int
     unplaced: list[str]
-    """These are the actors of the gateways that have no process yet."""
+    """The gateways with these actor names have no process yet."""
 
 
 def quiet_logs() -> None:

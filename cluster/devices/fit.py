@@ -134,9 +134,6 @@ def _paged_footprint(model: ModelConfig, metadata: ModelMetadata, tokens: int) -
 class NotConvertible(SlotbookError):
     """The model cannot be converted. Its argument completes the words "cannot convert"."""
 
-    def __init__(self, what: str) -> None:
-        super().__init__(what)
-
     def __str__(self) -> str:
         return (
             f"Slotbook converts only Llama-family safetensors for llama.cpp, and cannot convert {self.args[0]}. "

@@ -24,15 +24,14 @@ def cpu_of(node: str, bookable: bool) -> Device:
 
 def read_devices(devices: Sequence[Device], paths: Paths) -> list[DeviceStatus]:
     """Reads each device without its owner, so all memory in use counts as other programs'."""
-
-    def status(device: Device) -> DeviceStatus:
+    statuses = []
+    for device in devices:
         try:
             reading = monitor_for(device, paths.run).read()
+            statuses.append(DeviceStatus(device, reading=reading, foreign_bytes=reading.used_bytes or 0))
         except DeviceLost as error:
-            return DeviceStatus(device, "lost", str(error))
-        return DeviceStatus(device, reading=reading, foreign_bytes=reading.used_bytes or 0)
-
-    return list(map(status, devices))
+            statuses.append(DeviceStatus(device, "lost", str(error)))
+    return statuses
 
 
 def monitor_for(device: Device, run_folder: Path) -> DeviceMonitor:

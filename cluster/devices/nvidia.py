@@ -10,15 +10,6 @@ import pynvml
 from cluster.common.errors import SlotbookError
 from cluster.protocol.devices import Device, DeviceLost, DeviceTelemetry
 
-_NO_GPU_HERE = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
-"""These errors mean that the machine has no GPU. Any other means that it has a broken one."""
-_UNSUPPORTED = (
-    pynvml.NVML_ERROR_NOT_SUPPORTED,
-    pynvml.NVML_ERROR_NO_PERMISSION,
-    pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
-)
-"""These errors mean that the GPU works, but cannot answer this one query."""
-
 
 def find_gpus(node: str) -> list[Device]:
     """Returns the GPUs that CUDA_VISIBLE_DEVICES allows, which names them by UUID or by nvidia-smi's numbers."""
@@ -29,9 +20,9 @@ def find_gpus(node: str) -> list[Device]:
         pynvml.nvmlInit()
         handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
         gpus = [_describe(handle, node) for handle in handles]
+    except (pynvml.NVMLError_LibraryNotFound, pynvml.NVMLError_DriverNotLoaded):
+        return []  # The machine has no GPU. Any other error means that it has a broken one.
     except pynvml.NVMLError as error:
-        if error.value in _NO_GPU_HERE:
-            return []
         raise SlotbookError(
             f"The NVIDIA driver does not work: {error}. Repair it until nvidia-smi runs, or set "
             "CUDA_VISIBLE_DEVICES to nothing to serve on the CPU."
@@ -81,10 +72,8 @@ def _describe(handle: object, node: str) -> Device:
 
 
 def _query(query: Callable[..., Any], *arguments: object) -> Any:
-    """Returns the result of an NVML query, or None if this GPU does not support it."""
+    """Returns the result of an NVML query, or None if the GPU works but cannot answer this one query."""
     try:
         return query(*arguments)
-    except pynvml.NVMLError as error:
-        if error.value in _UNSUPPORTED:
-            return None
-        raise
+    except (pynvml.NVMLError_NotSupported, pynvml.NVMLError_NoPermission, pynvml.NVMLError_FunctionNotFound):
+        return None

@@ -48,11 +48,10 @@ class DeviceCandidate(NamedTuple):
 class _Allocation(NamedTuple):
     """The memory that one engine holds on one device."""
 
-    engine_id: str
     memory_bytes: int
     spec: EngineSpec
     engine: EngineStatus | None = None
-    """This is None for an engine that the current plan has only just placed."""
+    """An engine that the current plan has only just placed has no status."""
 
 
 class PlacementMap:
@@ -75,11 +74,11 @@ class PlacementMap:
         spec = placement.spec
         self._replica_counts[spec.model.name, spec.devices[0].node] += 1
         for device in spec.devices:
-            self._allocations[device.id].append(_Allocation(spec.id, spec.footprint.total_bytes, spec))
+            self._allocations[device.id].append(_Allocation(spec.footprint.total_bytes, spec))
 
     def replicas_on(self, model: ModelConfig, node: str) -> int:
         """Counts the model's engines on a node. Failed ones count too, so that the next attempt goes elsewhere."""
-        return self._replica_counts.get((model.name, node), 0)
+        return self._replica_counts[model.name, node]
 
     def capacity(self, device: Device) -> int:
         """Returns the bytes of the device that other programs leave for Slotbook's engines."""
@@ -144,7 +143,7 @@ class PlacementMap:
                 "and no node has that many in service. Lower its gpus, or add devices."
             )
         tightest = max((group[-1] for group in groups), key=lambda device: free[device.id])
-        staying = [held.spec.model.name for held in self._allocations[tightest.id] if held.engine_id not in absent]
+        staying = [held.spec.model.name for held in self._allocations[tightest.id] if held.spec.id not in absent]
         beside = f" {tightest.id} also runs {', '.join(staying)}, which could be unloaded." if staying else ""
         return explain_misfit(model, metadata, tightest, free[tightest.id]) + beside
 
@@ -153,7 +152,7 @@ class PlacementMap:
         allocations = defaultdict(list)
         for engine in self._engines:
             for device in engine.spec.device_ids if engine.state != "failed" else ():
-                allocations[device].append(_Allocation(engine.spec.id, engine.memory_bytes, engine.spec, engine))
+                allocations[device].append(_Allocation(engine.memory_bytes, engine.spec, engine))
         return allocations
 
     @cached_property
@@ -179,9 +178,9 @@ class PlacementMap:
         """Frees `need` bytes from the engines that are leaving anyway, then the fewest others, longest idle first."""
         gone, movable = set(), []
         for held in self._allocations[device.id]:
-            if held.engine_id in self._leaving:
-                gone.add(held.engine_id)
-            elif held.engine and held.engine_id in evictable and held.spec.model.name != model.name:
+            if held.spec.id in self._leaving:
+                gone.add(held.spec.id)
+            elif held.engine and held.spec.id in evictable and held.spec.model.name != model.name:
                 movable.append(held.engine)
         if gone and (free := self._free_bytes(model, device, gone)) >= need:
             return DeviceCandidate(device, free, blocked=True)
@@ -196,7 +195,7 @@ class PlacementMap:
         """Returns the memory that this model could use on the device if the engines in `without` were gone."""
         free = self._capacity[device.id]
         for held in self._allocations[device.id]:
-            if held.engine and held.engine_id in without:
+            if held.engine and held.spec.id in without:
                 continue
             # An engine on several GPUs has them to itself, and a device has at most one engine of each model.
             if model.gpus > 1 or len(held.spec.devices) > 1 or held.spec.model.name == model.name:

@@ -3,7 +3,8 @@
 import shutil
 import sysconfig
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 from cluster.common.paths import Paths
@@ -33,17 +34,9 @@ class EngineLaunch:
 
     @property
     def fetched(self) -> Weights:
-        """These are the weights, for an engine that cannot run without any."""
+        """Returns the weights, for an engine that cannot run without any."""
         assert self.weights is not None
         return self.weights
-
-
-@dataclass(frozen=True)
-class EngineCommand:
-    """A command line, with the variables to add to the engine's environment."""
-
-    arguments: list[str]
-    environment: dict[str, str] = field(default_factory=dict)
 
 
 class EngineAdapter(ABC):
@@ -55,6 +48,8 @@ class EngineAdapter(ABC):
 
     installs_itself = True
     """If this is False, `install` only raises an error that tells the operator how to install the engine."""
+    environment: Mapping[str, str] = {}
+    """These variables are added to the engine's environment."""
 
     @abstractmethod
     def find(self, paths: Paths, device: Device) -> EngineProgram | None:
@@ -65,7 +60,7 @@ class EngineAdapter(ABC):
         raise NotImplementedError
 
     @abstractmethod
-    def command(self, launch: EngineLaunch) -> EngineCommand:
+    def command(self, launch: EngineLaunch) -> list[str]:
         """Returns the command that starts the engine. The operator's `engine_args` come last, so that they win."""
 
     def ensure_installed(self, paths: Paths, device: Device) -> EngineProgram:

@@ -34,10 +34,12 @@ def find(package: Package, root: Path, program: str) -> Path | None:
     return path if (prefix / _COMPLETE).exists() and path.exists() else None
 
 
-def install(package: Package, root: Path, *, otherwise: str) -> None:
-    """Installs the package under `root`. If that fails, the error ends with the advice in `otherwise`."""
+def install(package: Package, root: Path, program: str, *, otherwise: str) -> None:
+    """Installs the package under `root`, unless `program` is there. An error ends with the advice in `otherwise`."""
     prefix = package.prefix(root)
     with FileLock(root / f"{prefix.name}.lock"):
+        if find(package, root, program):  # Whoever had the lock first has installed it, and may be running it.
+            return
         shutil.rmtree(prefix, ignore_errors=True)
         try:
             asyncio.run(_install(package, prefix, root / "packages"))

@@ -10,15 +10,7 @@ import psutil
 from cluster.common.errors import SlotbookError
 from cluster.common.paths import Paths
 from cluster.engines import conda
-from cluster.engines.adapter import (
-    EngineAdapter,
-    EngineCommand,
-    EngineLaunch,
-    EngineProgram,
-    gpu_environment,
-    on_path,
-    optional,
-)
+from cluster.engines.adapter import EngineAdapter, EngineLaunch, EngineProgram, gpu_environment, on_path, optional
 from cluster.protocol.devices import Device
 
 CPU_BUILD = conda.Package("llama.cpp", "9222", "cpu")
@@ -43,17 +35,17 @@ class LlamaCppAdapter(EngineAdapter):
         return EngineProgram(path, f"llama.cpp {version[1] if version else 'of unknown version'}")
 
     def install(self, paths: Paths, device: Device) -> EngineProgram:
-        conda.install(_package(device), paths.engines, otherwise="put your own llama-server on PATH")
+        conda.install(_package(device), paths.engines, "llama-server", otherwise="put your own llama-server on PATH")
         program = self.find(paths, device)
         assert program is not None
         return program
 
-    def command(self, launch: EngineLaunch) -> EngineCommand:
+    def command(self, launch: EngineLaunch) -> list[str]:
         spec, model = launch.spec, launch.spec.model
         on_cpu = spec.devices[0].kind == "cpu"
         # Naming the GPUs makes a start without them fail, where it would otherwise use the CPU.
         gpus = ",".join(f"CUDA{number}" for number in range(len(spec.devices)))
-        arguments = [
+        return [
             *(str(launch.program.path), "--model", str(launch.fetched.path)),
             *("--host", str(launch.socket)),
             *("--alias", model.name),
@@ -68,7 +60,6 @@ class LlamaCppAdapter(EngineAdapter):
             *optional("--cache-type-v", model.kv_cache_dtype),
             *model.engine_args,
         ]
-        return EngineCommand(arguments)
 
 
 def _package(device: Device) -> conda.Package:

@@ -5,7 +5,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from cluster.common.paths import Paths
-from cluster.engines.adapter import EngineAdapter, EngineCommand, EngineLaunch, EngineProgram
+from cluster.engines.adapter import EngineAdapter, EngineLaunch, EngineProgram
 from cluster.protocol.devices import Device
 
 
@@ -13,9 +13,9 @@ class OnnxAdapter(EngineAdapter):
     def find(self, paths: Paths, device: Device) -> EngineProgram:
         return EngineProgram(Path(sys.executable), f"onnxruntime {version('onnxruntime')}")
 
-    def command(self, launch: EngineLaunch) -> EngineCommand:
+    def command(self, launch: EngineLaunch) -> list[str]:
         spec, weights = launch.spec, launch.fetched
-        arguments = [
+        return [
             *(str(launch.program.path), "-P", "-m", "cluster.engines.embedder"),
             *("--uds", str(launch.socket)),
             *("--folder", str(weights.folder), "--graph", str(weights.path)),
@@ -23,4 +23,3 @@ class OnnxAdapter(EngineAdapter):
             *("--max-model-len", str(spec.context)),
             *spec.model.engine_args,
         ]
-        return EngineCommand(arguments)

@@ -14,7 +14,7 @@ import psutil
 
 from cluster.common import processes
 from cluster.common.units import MIB
-from cluster.engines.adapter import EngineCommand, EngineLaunch, gpu_environment
+from cluster.engines.adapter import EngineAdapter, EngineLaunch, gpu_environment
 
 _TERMINATE_GRACE_S = 5
 _LONGEST_LOG_BYTES = 16 * MIB
@@ -35,7 +35,7 @@ class EngineProcess:
     def __post_init__(self) -> None:
         self._child: subprocess.Popen[bytes] | None = None
 
-    def start(self, launch: EngineLaunch, command: EngineCommand) -> None:
+    def start(self, adapter: EngineAdapter, launch: EngineLaunch) -> None:
         """Starts the process with its output in the log, and keeps the last generation's log beside that."""
         # Ray gives its workers one OpenMP thread, which is too few for an engine. An engine must not have Ray's token,
         # the bucket's keys or the operator's key either.
@@ -44,7 +44,7 @@ class EngineProcess:
             for name, value in os.environ.items()
             if not name.startswith(("RAY_", "AWS_", "SLOTBOOK_ADMIN_KEY")) and name != "OMP_NUM_THREADS"
         }
-        environment = inherited | command.environment | launch.spec.model.engine_env
+        environment = inherited | dict(adapter.environment) | launch.spec.model.engine_env
         environment |= gpu_environment(launch.spec.devices) | processes.mark(processes.ENGINE_MARK, self.mark)
         self.socket.parent.mkdir(parents=True, exist_ok=True)
         self.socket.unlink(missing_ok=True)
@@ -54,7 +54,7 @@ class EngineProcess:
         with self.log.open("ab") as log:
             # In a session of its own it outlives a crash of its owner, which then adopts it.
             self._child = subprocess.Popen(
-                command.arguments,
+                adapter.command(launch),
                 env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
@@ -77,7 +77,7 @@ class EngineProcess:
 
     @property
     def exit_code(self) -> int | None:
-        """This is negative for a signal. It is None for an adopted process, since only the parent learns it."""
+        """The code is negative for a signal. It is None for an adopted process, since only the parent learns it."""
         return self._child.poll() if self._child else None
 
     def how_it_ended(self) -> str:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from cluster.common.paths import Paths
 from cluster.devices.simulated import memory_folder
-from cluster.engines.adapter import EngineAdapter, EngineCommand, EngineLaunch, EngineProgram
+from cluster.engines.adapter import EngineAdapter, EngineLaunch, EngineProgram
 from cluster.protocol.devices import Device
 
 
@@ -13,10 +13,10 @@ class SimulatorAdapter(EngineAdapter):
     def find(self, paths: Paths, device: Device) -> EngineProgram:
         return EngineProgram(Path(sys.executable), "simulator 2")
 
-    def command(self, launch: EngineLaunch) -> EngineCommand:
+    def command(self, launch: EngineLaunch) -> list[str]:
         spec, model = launch.spec, launch.spec.model
         gpus = [device for device in spec.devices if device.kind == "simulated"]
-        arguments = [
+        return [
             *(str(launch.program.path), "-P", "-m", "cluster.engines.simulator"),
             *("--uds", str(launch.socket)),
             *("--served-model-name", model.name),
@@ -27,4 +27,3 @@ class SimulatorAdapter(EngineAdapter):
             # Where it stands in for a real engine, the arguments are that engine's.
             *(model.engine_args if model.engine == "simulated" else ()),
         ]
-        return EngineCommand(arguments)

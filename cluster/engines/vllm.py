@@ -6,7 +6,7 @@ from pathlib import Path
 from cluster.common.errors import SlotbookError
 from cluster.common.paths import Paths
 from cluster.config.engine_args import flag_value
-from cluster.engines.adapter import EngineAdapter, EngineCommand, EngineLaunch, EngineProgram, on_path, optional
+from cluster.engines.adapter import EngineAdapter, EngineLaunch, EngineProgram, on_path, optional
 from cluster.protocol.devices import Device
 from cluster.protocol.engines import EngineSpec
 
@@ -27,6 +27,7 @@ class VllmAdapter(EngineAdapter):
     """Starts the `vllm` command that the operator has installed."""
 
     installs_itself = False
+    environment = _NO_CALLS_OUT
 
     def find(self, paths: Paths, device: Device) -> EngineProgram | None:
         path = on_path("vllm")
@@ -38,9 +39,9 @@ class VllmAdapter(EngineAdapter):
             "on PATH, or give the model engine: llamacpp."
         )
 
-    def command(self, launch: EngineLaunch) -> EngineCommand:
+    def command(self, launch: EngineLaunch) -> list[str]:
         spec, model = launch.spec, launch.spec.model
-        arguments = [
+        return [
             *(str(launch.program.path), "serve", str(launch.fetched.folder)),
             *("--uds", str(launch.socket)),
             *("--served-model-name", model.name),
@@ -58,7 +59,6 @@ class VllmAdapter(EngineAdapter):
             *(["--enable-auto-tool-choice"] if model.tool_parser else []),
             *model.engine_args,
         ]
-        return EngineCommand(arguments, _NO_CALLS_OUT)
 
 
 def _memory(spec: EngineSpec) -> list[str]:

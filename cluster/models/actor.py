@@ -55,7 +55,7 @@ class ModelCache(Fenced):
         """Returns every model's status. The cache takes on the ledger's time `now` and the current `limits`."""
         self._clock.follow(now)
         if limits:
-            self._store.set_limits(limits)
+            self._store.disk.limits = limits
         return {name: cached.status for name, cached in self._models.items()}
 
     async def check(self, model: ModelConfig, devices: Sequence[DeviceStatus]) -> None:

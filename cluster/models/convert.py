@@ -12,6 +12,7 @@ from typing import Any
 import gguf
 import ml_dtypes  # noqa: F401  (importing it teaches numpy bfloat16)
 import numpy as np
+from gguf import GGMLQuantizationType
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
@@ -40,12 +41,12 @@ class _Tensor:
     shape: tuple[int, ...]
     load: Callable[[], Floats]
 
-    def stored_as(self, target: gguf.GGMLQuantizationType) -> gguf.GGMLQuantizationType:
+    def stored_as(self, target: GGMLQuantizationType) -> GGMLQuantizationType:
         """Returns the type that this tensor gets, since not every shape can be quantised to `target`."""
         if len(self.shape) == 1:
-            return gguf.GGMLQuantizationType.F32  # llama.cpp takes norms in no other type.
+            return GGMLQuantizationType.F32  # llama.cpp takes norms in no other type.
         block, _ = gguf.GGML_QUANT_SIZES[target]
-        return target if self.shape[-1] % block == 0 else gguf.GGMLQuantizationType.F16
+        return target if self.shape[-1] % block == 0 else GGMLQuantizationType.F16
 
 
 class _Llama:
@@ -63,14 +64,14 @@ class _Llama:
 def convert(folder: Path, shards: Sequence[str], output: Path, target: str, on_progress: OnProgress) -> None:
     """Writes the model in `folder`, whose weights are the files `shards`, as one GGUF file of the type `target`."""
     config = json.loads((folder / "config.json").read_bytes())
-    kind = gguf.GGMLQuantizationType[target.upper()]
+    kind = GGMLQuantizationType[target.upper()]
     writer = gguf.GGUFWriter(output, "llama")
     try:
         _add_dimensions(writer, llama := _Llama(config))
         writer.add_file_type(gguf.LlamaFileType["ALL_F32" if target == "f32" else f"MOSTLY_{kind.name}"])
         _add_vocabulary(writer, folder, config["vocab_size"])
         tensors = [*_rope_factors(llama), *_weights(llama, [folder / shard for shard in shards])]
-        _write(writer, tensors, kind, lambda done, total: on_progress(FetchProgress("converting", "GGUF", done, total)))
+        _write(writer, tensors, kind, on_progress)
     except (SafetensorError, KeyError, ValueError) as error:
         raise SlotbookError(
             f"The model in {folder} is damaged or incomplete ({error!r}). Copy it again, or use a GGUF file."
@@ -138,10 +139,7 @@ def _load(shard: Path, key: str, rotated_heads: int | None) -> Floats:
 
 
 def _write(
-    writer: gguf.GGUFWriter,
-    tensors: Sequence[_Tensor],
-    target: gguf.GGMLQuantizationType,
-    report: Callable[[int, int], None],
+    writer: gguf.GGUFWriter, tensors: Sequence[_Tensor], target: GGMLQuantizationType, on_progress: OnProgress
 ) -> None:
     """Writes the file. GGUF lists every tensor's size before any data, so this takes two passes."""
     sizes = []
@@ -154,7 +152,7 @@ def _write(
     writer.write_ti_data_to_file()
     for count, tensor in enumerate(tensors, start=1):
         writer.write_tensor_data(gguf.quantize(tensor.load(), tensor.stored_as(target)))
-        report(sum(sizes[:count]), sum(sizes))
+        on_progress(FetchProgress("converting", "GGUF", sum(sizes[:count]), sum(sizes)))
 
 
 def _add_vocabulary(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:

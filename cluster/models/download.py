@@ -3,6 +3,7 @@
 import hashlib
 import time
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from cluster.common import files
@@ -16,14 +17,14 @@ _BLOCK_BYTES = 8 << 20
 _TICK_S = 0.02
 
 
+@dataclass(frozen=True)
 class DigestCache:
     """Remembers each file's hash for as long as the file is untouched, since weights take minutes to read.
 
     The hashes are small files in one folder, so they last across processes and restarts.
     """
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    folder: Path
 
     def matches(self, path: Path, expected: ModelFile, on_progress: OnProgress) -> bool:
         """Says whether the file exists with the size and hash that the hub lists."""
@@ -60,7 +61,7 @@ class DigestCache:
         self._cache_file(path).unlink(missing_ok=True)
 
     def _cache_file(self, path: Path) -> Path:
-        return self._folder / hashlib.sha256(bytes(path)).hexdigest()
+        return self.folder / hashlib.sha256(bytes(path)).hexdigest()
 
 
 def _stamp(path: Path) -> str:

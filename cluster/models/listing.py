@@ -31,7 +31,7 @@ class FileListing:
     """All the files of a source. A hub repository's listing is stored in the cache, to pin its revision."""
 
     revision: str | None
-    """This is a commit on the hub, or None for a local path."""
+    """A hub repository has a commit here, and a local path has None."""
     files: tuple[ModelFile, ...]
 
 
@@ -49,7 +49,7 @@ class FileSelection:
 
     @property
     def digest(self) -> str:
-        """This hash identifies these exact files, provided that each has its own hash."""
+        """Returns a hash that identifies these exact files, provided that each has its own hash."""
         lines = sorted(f"{file.name} {file.sha256 or file.git_sha1}\n" for file in self.files)
         return hashlib.sha256("".join(lines).encode()).hexdigest()
 

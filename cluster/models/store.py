@@ -4,7 +4,7 @@ import hashlib
 import json
 import threading
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from io import FileIO
 from pathlib import Path
@@ -40,7 +40,7 @@ class _Origin:
     folder: Path
     """The files are in this folder, or will be once they are downloaded."""
     cached_in: Path
-    """This is the source's folder in the cache, which for a local source holds only conversions."""
+    """The source has this folder in the cache, which for a local source holds only conversions."""
     repo: str | None = None
     commit: str | None = None
 
@@ -54,12 +54,9 @@ class ModelStore:
     def __init__(self, root: Path, limits: CacheConfig) -> None:
         self._root = root
         self._digests = DigestCache(root / ".digests")
-        self._disk = CacheDisk(root, limits)
+        self.disk = CacheDisk(root, limits)
         self._holds: dict[str, tuple[Path, FileIO]] = {}
         self._holds_lock = threading.Lock()
-
-    def set_limits(self, limits: CacheConfig) -> None:
-        self._disk.limits = limits
 
     def inspect(self, model: ModelConfig) -> ModelMetadata:
         """Reads the model's metadata, and none of its weights."""
@@ -69,7 +66,7 @@ class ModelStore:
         try:
             if selection.format == "gguf":
                 return from_gguf_settings(read_gguf_settings(self._first_bytes(origin)), size, origin.commit)
-            with self._disk.hold(origin.cached_in):  # This hold does not count as a use for eviction.
+            with self.disk.hold(origin.cached_in):  # This hold does not count as a use for eviction.
                 self._obtain(origin, [file for file in selection.files if file.name == "config.json"], ignore_progress)
                 config = json.loads((origin.folder / "config.json").read_bytes())
             return replace(from_transformers_config(config, size, origin.commit), format=selection.format)
@@ -110,15 +107,15 @@ class ModelStore:
         """Keeps the model's files from eviction until `release_all_but` leaves out its cache key."""
         folder = self._locate(model).cached_in
         with self._holds_lock:
-            self._holds[cache_key(model)] = (folder, self._disk.hold(folder))
-            self._disk.note_use(folder)
+            self._holds[cache_key(model)] = (folder, self.disk.hold(folder))
+            self.disk.note_use(folder)
 
     def release_all_but(self, keys: Collection[str]) -> None:
         with self._holds_lock:
             for key in self._holds.keys() - set(keys):
                 folder, hold = self._holds.pop(key)
                 hold.close()
-                self._disk.note_use(folder)
+                self.disk.note_use(folder)
 
     def _locate(self, model: ModelConfig) -> _Origin:
         """Resolves the model's source to its files and folders. It downloads nothing but a listing."""
@@ -139,10 +136,13 @@ class ModelStore:
     def _pinned(self, repo: str, revision: str) -> FileListing:
         """Lists a repository. A branch stays at the commit that it had at first, so a restart changes no weights."""
         pin = self._root / ".pins" / quote(f"{repo}@{revision}", safe="")
-        with suppress(FileNotFoundError, ValidationError):
-            return _LISTING.validate_json(pin.read_bytes())
+        if listing := _read_pin(pin):
+            return listing
         listing = hub.list_repo(repo, revision)
-        files.replace(pin, _LISTING.dump_json(listing))
+        with FileLock(self._root / ".locks" / "pins"):
+            if earlier := _read_pin(pin):  # Another process has pinned it meanwhile, and may be serving that commit.
+                return earlier
+            files.replace(pin, _LISTING.dump_json(listing))
         return listing
 
     def _first_bytes(self, origin: _Origin) -> Iterator[bytes]:
@@ -177,13 +177,13 @@ class ModelStore:
         """
         if not (origin.repo and origin.commit and self._missing(origin, wanted, on_progress)):
             return
-        with self._writing(origin):
+        with self._write_lock(origin):
             missing = self._missing(origin, wanted, on_progress)  # Another process may have fetched them meanwhile.
             for file in missing:
                 (origin.folder / file.name).unlink(missing_ok=True)
             begun = [partial_of(origin.folder / file.name) for file in missing]
             need = sum(file.size for file in missing) - sum(path.stat().st_size for path in begun if path.exists())
-            with self._disk.reserved(origin.cached_in, need + then_bytes, origin.repo):
+            with self.disk.reserved(origin.cached_in, need + then_bytes, origin.repo):
                 for file in missing:
                     download(origin.repo, origin.commit, file, origin.folder / file.name, self._digests, on_progress)
 
@@ -202,11 +202,11 @@ class ModelStore:
     def _converted(self, model: ModelConfig, origin: _Origin, on_progress: OnProgress) -> Weights:
         """Returns the model as GGUF, and first downloads and converts it if that has not been done."""
         converted = self._conversion(model, origin)
-        with self._writing(origin):
+        with self._write_lock(origin):
             if not self._is_converted(converted, on_progress):
                 size = converted_bytes(model, self.inspect(model))
                 self._obtain(origin, origin.selection.files, on_progress, then_bytes=size)
-                with self._disk.reserved(origin.cached_in, size, f"the GGUF form of {model.source}"):
+                with self.disk.reserved(origin.cached_in, size, f"the GGUF form of {model.source}"):
                     self._convert(origin, converted, on_progress)
         return converted
 
@@ -223,8 +223,12 @@ class ModelStore:
             partial.unlink(missing_ok=True)
         files.replace(converted.folder / "sha256", digest.encode())
 
-    @contextmanager
-    def _writing(self, origin: _Origin) -> Iterator[None]:
-        """Locks the source's folder against other threads and processes that would write to it."""
-        with FileLock(self._root / ".locks" / f"{origin.cached_in.name}.write", is_singleton=True):
-            yield
+    def _write_lock(self, origin: _Origin) -> FileLock:
+        """Returns the lock that threads and processes take to write to the source's folder."""
+        return FileLock(self._root / ".locks" / f"{origin.cached_in.name}.write", is_singleton=True)
+
+
+def _read_pin(pin: Path) -> FileListing | None:
+    with suppress(FileNotFoundError, ValidationError):
+        return _LISTING.validate_json(pin.read_bytes())
+    return None

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from datetime import datetime
 from functools import cached_property
-from itertools import repeat
 
 from cluster.config.models import ModelConfig
 from cluster.devices.placement_map import PlacementMap
@@ -27,19 +26,20 @@ class Inventory:
         self._target = target
         self._actual = actual
         self._now = now
-        self._next_bookings: dict[str, Booking] = {}
+        self.next_bookings: dict[str, Booking] = {}
+        """Each device has the booking that holds it now, or else the first that is about to."""
         self._booked_whole: set[str] = set()
         for booking in sorted(target.bookings, key=lambda booking: not booking.is_active):
             for device in booking.devices:
-                self._next_bookings.setdefault(device, booking)
+                self.next_bookings.setdefault(device, booking)
                 if not booking.seat:
                     self._booked_whole.add(device)
         self.placement_map = PlacementMap(actual.devices)
         self.steps: dict[str, Step] = {}
         self.booked_engines: dict[tuple[str, DeviceSet], EngineStatus] = {}
-        """This maps a model and its booked devices to the engine that serves the bookings there."""
+        """These engines serve bookings, and are listed by their model and devices."""
         self.spot_engines: dict[str, list[EngineStatus]] = defaultdict(list)
-        """This lists each model's engines for spot requests, failed ones included."""
+        """Each model has these engines for spot requests, failed ones included."""
         self._failed = {engine.spec.id for engine in actual.engines if target.failure_of(engine)}
         for engine in actual.engines:
             self._classify(engine)
@@ -62,13 +62,9 @@ class Inventory:
         elif engine.state == "ready" or (urgently and engine.drain_by is None):
             self.add(Drain(engine.spec, reason, self._now + self._target.drain_timeout if urgently else None))
 
-    def next_booking(self, device_id: str) -> Booking | None:
-        """Returns the booking that has the device now, or else the first that is about to."""
-        return self._next_bookings.get(device_id)
-
     def booking_of(self, device: Device, model: ModelConfig) -> Booking | None:
         """Returns the booking that decides whether this model may use the device. A CPU's embedder is exempt."""
-        return None if is_cpu_embedder(model, device) else self._next_bookings.get(device.id)
+        return None if is_cpu_embedder(model, device) else self.next_bookings.get(device.id)
 
     def is_shared(self, booking: Booking) -> bool:
         """Says whether the booking's devices have only seats, which leave capacity for spot requests."""
@@ -110,12 +106,12 @@ class Inventory:
 
     @cached_property
     def spare(self) -> dict[str, float]:
-        """This maps the engines that may be evicted once they are idle to how long they have been."""
+        """Maps the engines that may be evicted once they are idle to how long they have been."""
         return {e.spec.id: self.idle_s(e) for model in self._target.models.values() for e in self.surplus(model)}
 
     @cached_property
     def evictable(self) -> dict[str, float]:
-        """These are the spare engines that have been idle long enough to be evicted now."""
+        """Returns the spare engines that have been idle long enough to be evicted now."""
         return {engine: idle_s for engine, idle_s in self.spare.items() if idle_s >= EVICT_AFTER_IDLE_S}
 
     def _classify(self, engine: EngineStatus) -> None:
@@ -126,7 +122,7 @@ class Inventory:
         """
         spec, device_set, load = engine.spec, engine.spec.device_ids, self._target.load_of(engine)
         model = self._target.models.get(spec.model.name)
-        booking = next(filter(None, map(self.booking_of, spec.devices, repeat(spec.model))), None)
+        booking = next(filter(None, (self.booking_of(device, spec.model) for device in spec.devices)), None)
         unloaded_at = self._target.unloaded_at.get(spec.model.name)
         if model is None:
             self.retire(engine, "its model was removed", urgently=True)

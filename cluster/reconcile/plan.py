@@ -74,7 +74,7 @@ class _Planner:
         self._awaited = [device for device in silent if not actual.is_given_up(device.id)]
         """These devices' owners fell silent under 30 s ago, so no request is refused for want of their memory yet."""
         self._coming_for_seats: Counter[str] = Counter()
-        """This counts each model's engines that are on their way for seats, and will serve spot requests too."""
+        """Each model has this many engines on their way for seats, which will serve spot requests too."""
         self._started: set[str] = set()
         self._model_problems: dict[str, ServingProblem] = {}
         self._booking_problems: dict[tuple[str, DeviceSet], ServingProblem] = {}
@@ -161,7 +161,7 @@ class _Planner:
             return ServingProblem(f"Model {booking.model} is no longer served here.")
         if self._actual.out_of_service(device_set):
             return ServingProblem("Its device went out of service.")
-        firsts = map(self._inventory.next_booking, device_set)
+        firsts = map(self._inventory.next_bookings.get, device_set)
         is_next = all(first and (first.model, first.devices) == (booking.model, device_set) for first in firsts)
         if not is_next or not all(device in self._ready for device in device_set):
             return None
@@ -210,7 +210,7 @@ class _Planner:
     def _open_devices(self) -> list[Device]:
         """Some model's spot engine may use these devices. A CPU takes embedders even while it is booked."""
         unblocked = (device for device in self._ready.values() if device.id not in self._target.blocked)
-        return [device for device in unblocked if device.kind == "cpu" or not self._inventory.next_booking(device.id)]
+        return [d for d in unblocked if d.kind == "cpu" or d.id not in self._inventory.next_bookings]
 
     def _start(self, placement: EnginePlacement, reason: str, *, required: bool) -> ServingProblem | None:
         """Reserves the placement's memory, and takes the next step toward its engine."""

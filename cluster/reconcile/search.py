@@ -62,21 +62,13 @@ class WeightLocations:
 def _locality(cached: CacheStatus, now: datetime) -> WeightLocality:
     if cached.fetched:
         return WeightLocality.FETCHED
-    if not cached.error:
-        return (
-            WeightLocality.FETCHING
-            if cached.fetching
-            else WeightLocality.ABSENT
-            if cached.inspected
-            else WeightLocality.UNKNOWN
-        )
     if cached.fetching:
-        return WeightLocality.RETRYING
-    return (
-        WeightLocality.FAILED_EARLIER
-        if cached.failed_at and now - cached.failed_at >= FAILED_FOR
-        else WeightLocality.FAILED
-    )
+        return WeightLocality.RETRYING if cached.error else WeightLocality.FETCHING
+    if not cached.error:
+        return WeightLocality.ABSENT if cached.inspected else WeightLocality.UNKNOWN
+    if cached.failed_at and now - cached.failed_at >= FAILED_FOR:
+        return WeightLocality.FAILED_EARLIER
+    return WeightLocality.FAILED
 
 
 class _Cost(NamedTuple):
@@ -98,7 +90,7 @@ class _Cost(NamedTuple):
     siblings: int
     """The node has this many engines of the same model, which would all be lost with it."""
     crowding: int
-    """This is the free memory, negated. Spreading engines out divides the compute too."""
+    """More free memory makes this lower. Spreading engines out divides the compute too."""
 
 
 def placements(

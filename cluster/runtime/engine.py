@@ -86,7 +86,7 @@ class EngineSupervisor:
 
     @property
     def driver_pids(self) -> set[int]:
-        """These are the ids by which the GPU driver knows the engine's processes."""
+        """Returns the ids by which the GPU driver knows the engine's processes."""
         return {pid for usage in self._record.shares.values() for pid in usage.pids}
 
     def drain(self, by: datetime | None) -> None:
@@ -140,8 +140,7 @@ class EngineSupervisor:
         log = paths.logs / f"{quote(spec.id, safe='@')[-200:]}.log"
         process = self._record.process = EngineProcess(socket, log)
         self._context.registry.save(self._record)  # The mark must be on disk before any process bears it.
-        launch = EngineLaunch(spec, self._program, weights, socket, paths)
-        process.start(launch, adapter.command(launch))
+        process.start(adapter, EngineLaunch(spec, self._program, weights, socket, paths))
         self._enter(self.status.state, generation=generation, pid=process.pid)
 
         start_s = await self._until_healthy(process)

@@ -21,7 +21,7 @@ class EngineRecord:
     status: EngineStatus
     process: EngineProcess | None
     shares: dict[str, MemoryUsage]
-    """This maps the id of each of the engine's GPUs to the memory that it takes there."""
+    """The engine takes this memory on each of its GPUs, by the GPU's id."""
 
 
 _RECORD = TypeAdapter(EngineRecord)
@@ -32,15 +32,15 @@ def short_name(engine_id: str) -> str:
     return hashlib.sha256(engine_id.encode()).hexdigest()[:12]
 
 
+@dataclass(frozen=True)
 class EngineRegistry:
     """A folder with one file for each engine, which all the node's owners use under one file lock."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    folder: Path
 
     def records(self) -> list[EngineRecord]:
         with self._lock():
-            return [_RECORD.validate_json(path.read_bytes()) for path in self._folder.glob("*.json")]
+            return [_RECORD.validate_json(path.read_bytes()) for path in self.folder.glob("*.json")]
 
     def register(self, record: EngineRecord) -> None:
         """Records a new engine, or raises Conflict if it and another would overlap and either spans several GPUs.
@@ -63,7 +63,7 @@ class EngineRegistry:
             self._path(record).unlink(missing_ok=True)
 
     def _path(self, record: EngineRecord) -> Path:
-        return self._folder / f"{short_name(record.status.spec.id)}.json"
+        return self.folder / f"{short_name(record.status.spec.id)}.json"
 
     def _lock(self) -> FileLock:
-        return FileLock(self._folder / "lock", is_singleton=True)
+        return FileLock(self.folder / "lock", is_singleton=True)

@@ -26,7 +26,7 @@ class Quarantine:
     engine_mark: str
     """The processes of the engine that did not go away have this mark."""
     share: MemoryUsage | None
-    """This is the memory that the engine took, from which a later check can tell whether it was freed."""
+    """The engine took this memory, from which a later check can tell whether it was freed."""
 
 
 _QUARANTINE = TypeAdapter(Quarantine)
@@ -84,4 +84,7 @@ class LocalDevice:
                 f"{self.device.id} stays in quarantine: {still}. Reset the device or restart the node, then "
                 "clear it again.",
             )
-        self._quarantine_file.unlink()
+        if self.quarantine == quarantine:
+            self._quarantine_file.unlink()
+        else:  # It was cleared meanwhile, or another engine has leaked, which needs a check of its own.
+            await self.clear_quarantine()

@@ -17,10 +17,10 @@ class MemoryUsage:
     before: DeviceTelemetry
     """This reading was taken just before the engine started."""
     latest: DeviceTelemetry
-    """This is the last reading after which the engine passed a health check."""
+    """The engine last passed a health check after this reading."""
     size_bytes: int = 0
     pids: frozenset[int] = frozenset()
-    """These are the engine's processes, as the driver numbers them."""
+    """The GPU driver knows the engine's processes by these ids."""
     by_process: bool = False
     """The driver says what the engine's own processes use, so its memory can be told from any neighbour's."""
 

@@ -155,8 +155,7 @@ class RuntimeOwner(Fenced):
 class WakeLock:
     """Keeps the node from going to sleep, where the system offers a way. Servers do not sleep, but laptops do."""
 
-    def __init__(self) -> None:
-        self._release: threading.Event | None = None
+    _release: threading.Event | None = None
 
     def set(self, wanted: bool) -> None:
         if wanted and self._release is None:

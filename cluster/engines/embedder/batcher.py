@@ -3,7 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 BATCH_TOKENS = 2048
@@ -16,8 +16,8 @@ class _Job:
 
     done: asyncio.Future[list[Any]]
     vectors: list[Any]
-    pending: deque[tuple[int, list[int]]] = field(default_factory=deque)
-    """These are the position and token ids of each input, shortest first, so that neighbours need little padding."""
+    pending: deque[tuple[int, list[int]]]
+    """Each input waits with its position and token ids, shortest first, so that neighbours need little padding."""
 
 
 class Batcher:

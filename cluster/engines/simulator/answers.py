@@ -73,10 +73,6 @@ class SimulatedChoice:
     """This many more characters are shown before the text is cut at a stop string."""
     generated: int = 0
 
-    @property
-    def prompt_tokens(self) -> int:
-        return len(self.prompt)
-
 
 @dataclass
 class SimulatedResponse:
@@ -132,7 +128,7 @@ class SimulatedResponse:
 
     def closing(self) -> Json:
         """Returns the last chunk, which has the usage."""
-        prompt_tokens = sum(choice.prompt_tokens for choice in self.choices[:: self.request.n])
+        prompt_tokens = sum(len(choice.prompt) for choice in self.choices[:: self.request.n])
         usage = _usage(prompt_tokens, sum(choice.generated for choice in self.choices))
         return self._envelope() | {"choices": [], "usage": usage}
 
@@ -143,7 +139,7 @@ class SimulatedResponse:
         chunk = self._envelope()
         chunk["choices"] = [{"index": choice.index, "logprobs": None, "finish_reason": None, **part}]
         if self.request.stream_options.include_usage and self.request.stream_options.continuous_usage_stats:
-            chunk["usage"] = _usage(choice.prompt_tokens, choice.generated)
+            chunk["usage"] = _usage(len(choice.prompt), choice.generated)
         return chunk
 
     def _envelope(self) -> Json:

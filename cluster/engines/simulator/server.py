@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from dataclasses import dataclass, field
 from functools import partial
 
 import orjson
@@ -15,17 +16,17 @@ from cluster.engines.simulator.batch import Batch, Sequence
 from cluster.engines.simulator.text import embedding
 
 
+@dataclass
 class Simulator:
     """Serves one simulated model."""
 
-    def __init__(self, name: str, context: int, weights: str, batch: Batch) -> None:
-        self._name = name
-        self._context = context
-        self._weights = weights
-        self._batch = batch
-        self._work = asyncio.Event()
-        self.stuck = False
-        """While this is set the simulator answers health checks, but generates nothing."""
+    name: str
+    context: int
+    weights: str
+    batch: Batch
+    stuck: bool = False
+    """While this is set the simulator answers health checks, but generates nothing."""
+    _work: asyncio.Event = field(default_factory=asyncio.Event)
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -40,36 +41,36 @@ class Simulator:
         while True:
             await self._work.wait()
             due = loop.time()
-            while (self._batch.running or self._batch.waiting) and not self.stuck:
+            while (self.batch.running or self.batch.waiting) and not self.stuck:
                 # A step is timed from when the last was due, so that timers do not drift.
-                due += self._batch.schedule()
+                due += self.batch.schedule()
                 await asyncio.sleep(due - loop.time())
-                self._batch.finish_step()
+                self.batch.finish_step()
             self._work.clear()
 
     async def _metrics(self, request: web.Request) -> web.Response:
-        most, self._batch.most_at_once = self._batch.most_at_once, 0  # Each scrape starts the peak afresh.
+        most, self.batch.most_at_once = self.batch.most_at_once, 0  # Each scrape starts the peak afresh.
         return web.Response(
-            text=f"vllm:num_requests_running {len(self._batch.running)}\n"
-            f"vllm:num_requests_waiting {len(self._batch.waiting)}\n"
+            text=f"vllm:num_requests_running {len(self.batch.running)}\n"
+            f"vllm:num_requests_waiting {len(self.batch.waiting)}\n"
             f"simulator:most_requests_at_once {most}\n"
         )
 
     async def _embed(self, request: web.Request) -> web.Response:
         body = orjson.loads(await request.read())
         inputs = [one.split() if isinstance(one, str) else list(map(str, one)) for one in embeddings_input(body)]
-        if max(map(len, inputs)) > self._context:
-            return refusal(400, f"This model's maximum context length is {self._context} tokens.")
-        answer = embeddings_answer(body, [embedding(words, self._weights) for words in inputs], sum(map(len, inputs)))
+        if max(map(len, inputs)) > self.context:
+            return refusal(400, f"This model's maximum context length is {self.context} tokens.")
+        answer = embeddings_answer(body, [embedding(words, self.weights) for words in inputs], sum(map(len, inputs)))
         return web.Response(body=answer, content_type="application/json")
 
     async def _generate(self, request: web.Request) -> web.StreamResponse:
         try:
             parsed = SimulatedRequest.model_validate_json(await request.read())
-            answer = SimulatedResponse.plan(parsed, self._context, self._weights)
+            answer = SimulatedResponse.plan(parsed, self.context, self.weights)
         except ValueError as error:
             return refusal(400, str(error))
-        if parsed.model != self._name:
+        if parsed.model != self.name:
             return refusal(404, f"The model `{parsed.model}` does not exist.")
 
         async with aclosing(self._chunks(answer)) as chunks:
@@ -90,9 +91,9 @@ class Simulator:
     async def _chunks(self, answer: SimulatedResponse) -> AsyncGenerator[Json, None]:
         """Yields the chunks as the batch generates their tokens, and frees the slots however the request ends."""
         due: asyncio.Queue[SimulatedChoice] = asyncio.Queue()
-        sequences = [Sequence(c.prompt_tokens, c.length, partial(due.put_nowait, c)) for c in answer.choices]
+        sequences = [Sequence(len(c.prompt), c.length, partial(due.put_nowait, c)) for c in answer.choices]
         for sequence in sequences:
-            self._batch.add(sequence)
+            self.batch.add(sequence)
         self._work.set()
         try:
             for count in range(sum(choice.length for choice in answer.choices)):
@@ -102,4 +103,4 @@ class Simulator:
                 yield answer.next_token(choice)
         finally:
             for sequence in sequences:
-                self._batch.abort(sequence)
+                self.batch.abort(sequence)

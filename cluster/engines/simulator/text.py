@@ -14,7 +14,7 @@ _WORDS = (
 _DIMENSIONS = 64
 
 Candidates = list[tuple[str, float]]
-"""These are the likeliest tokens with their log probabilities, and the chosen one is first."""
+"""The likeliest tokens are listed with their log probabilities, and the chosen one is first."""
 
 
 def token_id(word: str) -> int:

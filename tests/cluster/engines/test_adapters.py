@@ -32,17 +32,18 @@ def command(paths, model, metadata, devices):
 
 
 def flags(command, *names):
-    return [flag_value(command.arguments, name) for name in names]
+    return [flag_value(command, name) for name in names]
 
 
 def test_the_single_gpu_example_fits_24_gib(paths):
     (model,) = load_config(CONFIGS / "single-gpu.yaml").models
     vllm = command(paths, model, FACTS["Qwen3-8B-AWQ"], [GPU])
-    assert vllm.arguments[:5] == ["engine", "serve", "/weights", "--uds", "/e.sock"]
+    assert vllm[:5] == ["engine", "serve", "/weights", "--uds", "/e.sock"]
     assert flags(vllm, "--max-model-len", "--max-num-seqs", "--kv-cache-dtype") == ["16384", "32", "fp8"]
-    assert vllm.arguments[-3:] == ["--max-num-batched-tokens", "4096", "--enable-prefix-caching"]
-    assert 15 < int(flag_value(vllm.arguments, "--kv-cache-memory-bytes")) / 2**30 < 17
-    assert (vllm.environment["VLLM_NO_USAGE_STATS"], vllm.environment["VLLM_HOST_IP"]) == ("1", "127.0.0.1")
+    assert vllm[-3:] == ["--max-num-batched-tokens", "4096", "--enable-prefix-caching"]
+    assert 15 < int(flag_value(vllm, "--kv-cache-memory-bytes")) / 2**30 < 17
+    environment = ADAPTERS["vllm"].environment
+    assert (environment["VLLM_NO_USAGE_STATS"], environment["VLLM_HOST_IP"]) == ("1", "127.0.0.1")
 
 
 def test_the_four_gpu_example_spans_them_and_calls_tools(paths):
@@ -54,7 +55,7 @@ def test_the_four_gpu_example_spans_them_and_calls_tools(paths):
         "llama3_json",
         "",
     ]
-    assert flag_value(vllm.arguments, "--speculative-config").startswith('{"method": "ngram"')
+    assert flag_value(vllm, "--speculative-config").startswith('{"method": "ngram"')
     assert gpu_environment(tuple(devices))["CUDA_VISIBLE_DEVICES"] == "GPU-0,GPU-1,GPU-2,GPU-3"
 
 

@@ -7,6 +7,7 @@ import pytest
 from cluster.common.errors import SlotbookError
 from cluster.config.models import ModelConfig
 from cluster.config.schema import CacheConfig
+from cluster.models.hub import list_repo
 from cluster.models.prepare import inspect_for
 from cluster.models.store import ModelStore
 from cluster.protocol.models import ignore_progress
@@ -46,6 +47,19 @@ def test_once_fetched_a_model_needs_no_network_and_stays_at_its_revision(hub, st
     hub.authorizations.clear()
     assert (fetch(store, as_gguf=True), store.inspect(model()).revision) == (first, commit)
     assert (first.path.stat().st_mtime_ns, hub.authorizations) == (made_at, [])
+
+
+def test_two_first_starts_agree_on_a_revision_though_the_branch_moves(hub, store, tiny, paths, monkeypatch):
+    def overtaken(repo, revision):
+        monkeypatch.setattr("cluster.models.hub.list_repo", list_repo)
+        ModelStore(paths.models, CacheConfig()).inspect(model())
+        (tiny / "notes.txt").write_text("moved on")
+        assert hub.publish("acme/tiny", tiny) != commit
+        return list_repo(repo, revision)
+
+    commit = hub.publish("acme/tiny", tiny)
+    monkeypatch.setattr("cluster.models.hub.list_repo", overtaken)
+    assert [store.inspect(model()).revision for _ in range(2)] == [commit] * 2
 
 
 def test_metadata_is_read_without_the_weights(hub, store, tiny):

@@ -11,7 +11,7 @@ from cluster.protocol.devices import DeviceLost, DeviceTelemetry
 from cluster.reconcile.housekeeping import housekeeping_steps
 from cluster.runtime.device_lock import DeviceClosed, DeviceLock
 from cluster.runtime.engine_registry import EngineRecord, EngineRegistry
-from cluster.runtime.local_device import LocalDevice
+from cluster.runtime.local_device import LocalDevice, Quarantine
 from cluster.runtime.memory import MemoryUsage
 from cluster.runtime.owner import RuntimeOwner
 from cluster.runtime.restarts import RestartBudget
@@ -128,6 +128,20 @@ async def test_a_device_is_lost_only_when_its_readings_keep_failing(paths, monke
     owner = RuntimeOwner(A, paths, None)
     monkeypatch.setattr(LocalDevice, "read", fails)
     assert [(await owner.report()).state for _ in range(5)] == ["ready"] * 4 + ["lost"]
+
+
+async def test_clearing_a_quarantine_does_not_clear_one_that_began_meanwhile(paths, monkeypatch):
+    async def read(local):
+        local.save_quarantine(second)
+        return reading(9)
+
+    first = Quarantine("It leaked.", "first", MemoryUsage(reading(9), reading(9)))
+    second = Quarantine("It leaked again.", "second", MemoryUsage(reading(1), reading(1)))
+    (local := LocalDevice(A, paths)).save_quarantine(first)
+    monkeypatch.setattr(LocalDevice, "read", read)
+    with pytest.raises(Conflict, match="stays in quarantine"):
+        await local.clear_quarantine()
+    assert local.quarantine == second
 
 
 async def test_the_node_stays_awake_for_a_booking(paths, monkeypatch):
