@@ -65,7 +65,7 @@ async def _invalid(request: Request, error: RequestValidationError) -> Response:
         return error_response(invalid_json(problem["ctx"]["error"]))
     if isinstance(problem.get("input"), bytes):
         return error_response(Invalid("invalid_json", "Send JSON, with `Content-Type: application/json`."))
-    return error_response(invalid_field(problem, skip=1))
+    return error_response(invalid_field(problem, problem["loc"][1:]))
 
 
 async def _unrouted(request: Request, error: HTTPException) -> Response:

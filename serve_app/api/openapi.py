@@ -92,9 +92,9 @@ def _completed(schema: Json) -> Json:
 def _refusals(method: str, path: str) -> dict[int, str]:
     if path in ("/healthz", "/readyz"):
         return {503: _REFUSALS_OF_ANY[503]}
-    return _REFUSALS_OF_ANY | (
-        _REFUSALS_OF_RUNS if path in RUN_PATHS else {} if method == "get" else _REFUSALS_OF_CHANGES
-    )
+    if path in RUN_PATHS:
+        return _REFUSALS_OF_ANY | _REFUSALS_OF_RUNS
+    return _REFUSALS_OF_ANY if method == "get" else _REFUSALS_OF_ANY | _REFUSALS_OF_CHANGES
 
 
 def _run_operation(route: RunRoute) -> Json:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 from fastapi import APIRouter
@@ -13,10 +14,11 @@ from cluster.common.chunks import Json
 from cluster.common.errors import Refusal
 from cluster.ledger.stores import Store
 from cluster.protocol.callers import Caller
-from serve_app.common.bodies import RunBody
+from serve_app.common.bodies import KEEP_ALIVE, RunBody, send_body
 from serve_app.common.errors import error_response
 from serve_app.gateway.gateway import Gateway
 from serve_app.pipeline.context import RunOptions
+from serve_app.pipeline.handler import Reply
 
 
 class RunRoute(NamedTuple):
@@ -43,6 +45,18 @@ class ClientCall(NamedTuple):
     send: Send
 
 
+@dataclass
+class ClientReply(Reply):
+    """A reply to a client that waits for it on its connection. Each protocol derives its replies from this."""
+
+    send: Send
+
+    async def keep_alive(self) -> None:
+        """Only a stream can be kept alive, and only once its status has been sent."""
+        if self.has_delivered:
+            await send_body(self.send, [KEEP_ALIVE], more=True)
+
+
 class ApiProtocol(ABC):
     """Each gateway has one instance of each protocol. Routes find it in `request.app.state.protocols`, by its class."""
 
@@ -55,7 +69,7 @@ class ApiProtocol(ABC):
 
     @abstractmethod
     async def serve(self, call: ClientCall) -> None:
-        """Parses the body, and gives a `Run` a handler for it, with a `Reply` that answers in this protocol."""
+        """Parses the body, and gives a `Run` a handler for it, with a `ClientReply` that answers in this protocol."""
 
     def error_response(self, refusal: Refusal) -> Response:
         """Answers a request to a run route that was refused before any of its answer was sent."""

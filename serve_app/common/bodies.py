@@ -8,6 +8,7 @@ import asyncio
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, Self, TypeVar
 
@@ -31,7 +32,7 @@ _INLINE_BYTES, _INLINE_VALUES = 256 * 1024, 4096
 _WORKERS = 2
 
 _MOST_VALUES = 1_000_000
-"""This is so high because a prompt may be a whole context of token ids."""
+"""The limit is so high because a prompt may be a whole context of token ids."""
 _MOST_CONTAINERS, _MOST_DEPTH = 100_000, 128
 _NOT_PUNCTUATION = bytes(set(range(256)) - set(b'",[]{}'))
 _STRING = re.compile(rb'"[^"]*"')
@@ -39,7 +40,9 @@ _BRACKETS = bytes.maketrans(b"{}", b"[]")
 
 _WRITE_BYTES = MIB // 4
 _GAP = orjson.Fragment(b"\0")
-"""It marks where an encoded part belongs. JSON never holds this byte."""
+"""A gap marks where an encoded part belongs. JSON never holds this byte."""
+KEEP_ALIVE = b": paused\n\n"
+"""A comment keeps a stream open, and clients of server-sent events ignore it."""
 _STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
     "cache-control": "no-cache",
@@ -98,18 +101,16 @@ class BodyLimiter:
         self._bytes_by_tenant -= Counter({tenant: size})
 
 
+@dataclass
 class RunBody:
     """The body of one run, which counts among its tenant's pending bytes until it is released."""
 
-    def __init__(
-        self, limiter: BodyLimiter, tenant: str | None, limits: GatewayConfig, receive: Receive, declared_size: int
-    ) -> None:
-        self._limiter = limiter
-        self._tenant = tenant
-        self._limits = limits
-        self._receive = receive
-        self._declared_size = declared_size
-        self._reserved = 0
+    _limiter: BodyLimiter
+    _tenant: str | None
+    _limits: GatewayConfig
+    _receive: Receive
+    _declared_size: int
+    _reserved = 0
 
     async def read(self) -> bytes:
         self._grow_to(min(self._declared_size, self._limits.max_body))
@@ -162,7 +163,7 @@ def validate(value: object, model: type[Validated], *at: str) -> Validated:
         return model.model_validate(value)
     except ValidationError as error:
         problem = error.errors()[0]
-        raise invalid_field({**problem, "loc": (*at, *problem["loc"])}) from None
+        raise invalid_field(problem, (*at, *problem["loc"])) from None
 
 
 def require_within_limits(content: bytes, most_values: int = _MOST_VALUES) -> None:
@@ -229,19 +230,13 @@ def dump_in_parts(value: object) -> list[bytes]:
 
 async def send_json(send: Send, value: Json, headers: Mapping[str, str]) -> None:
     parts = dump_in_parts(value)
-    await _send_status(
-        send, {"content-type": "application/json", "content-length": str(sum(map(len, parts))), **headers}
-    )
+    size = sum(map(len, parts))
+    await _send_status(send, {"content-type": "application/json", "content-length": str(size), **headers})
     await send_body(send, parts)
 
 
 async def begin_stream(send: Send, headers: Mapping[str, str]) -> None:
     await _send_status(send, {**_STREAM_HEADERS, **headers})
-
-
-async def send_keep_alive(send: Send) -> None:
-    """Sends a comment, which clients of server-sent events ignore."""
-    await send_body(send, [b": paused\n\n"], more=True)
 
 
 async def send_body(send: Send, parts: Iterable[bytes], *, more: bool = False) -> None:

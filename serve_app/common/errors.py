@@ -1,6 +1,6 @@
 """Turns refusals into HTTP answers in OpenAI's shape, so that its clients raise their usual exceptions."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import orjson
@@ -35,7 +35,7 @@ _HEADERS: dict[type[errors.Refusal], dict[str, str]] = {
     errors.OutOfFunds: {"x-should-retry": "false"},
 }
 _PLAINER = {"tuple_type": "should be a list"}
-"""These replace pydantic's messages where those speak of Python's types."""
+"""Plainer words replace pydantic's messages where those speak of Python's types."""
 
 STATUSES = sorted({status for status, _ in _STATUS_AND_TYPE.values()})
 
@@ -65,9 +65,9 @@ def error_response(refusal: errors.Refusal, status: int | None = None) -> Respon
     )
 
 
-def invalid_field(problem: Mapping[str, Any], *, skip: int = 0) -> errors.Invalid:
-    """Makes a refusal of one of pydantic's errors. `skip` drops that many leading parts of its location."""
-    param = dotted(problem["loc"][skip:]).encode(errors="replace").decode()[:200] or None
+def invalid_field(problem: Mapping[str, Any], location: Sequence[str | int]) -> errors.Invalid:
+    """Makes a refusal of one of pydantic's errors, and names the field at `location` in it."""
+    param = dotted(location).encode(errors="replace").decode()[:200] or None
     message = _PLAINER.get(problem["type"]) or problem["msg"].removeprefix("Value error, ")
     message = message.replace("Tuple", "It").replace(" after validation", "").encode(errors="replace").decode()[:500]
     return errors.Invalid("invalid_value", f"{param or 'The body'}: {message}.", param=param)

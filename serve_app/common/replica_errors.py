@@ -10,9 +10,9 @@ from cluster.engines.dialects.registry import DIALECT_ADAPTERS
 from cluster.protocol.snapshot import Replica
 
 CONNECTION_ERRORS = (aiohttp.ClientError, OSError)
-"""What a connection raises when it cannot be made or breaks."""
+"""A connection raises these when it cannot be made or breaks."""
 FORMAT_ERRORS = (ValueError, TypeError, LookupError, AttributeError)
-"""What reading an answer raises when it is not in OpenAI's form."""
+"""Reading an answer raises these when it is not in OpenAI's form."""
 
 _LONGEST_ERROR_BYTES = 64 * 1024
 

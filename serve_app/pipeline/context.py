@@ -1,7 +1,8 @@
-"""What the steps of one run share."""
+"""Holds what the steps of one run share: the client's options, and what is known of the run so far."""
 
 from dataclasses import dataclass, field
 from datetime import datetime
+from typing import NamedTuple
 
 from cluster.protocol import records
 from cluster.protocol.callers import Caller
@@ -10,8 +11,7 @@ from serve_app.gateway.gateway import Gateway
 from serve_app.pipeline.handler import Demand, Handler
 
 
-@dataclass(frozen=True)
-class RunOptions:
+class RunOptions(NamedTuple):
     """How the client wants its request to be run. Most of this comes from the x-slotbook headers."""
 
     run_id: str
@@ -40,10 +40,10 @@ class RunContext:
     admitted_at: datetime
 
     limit_headers: dict[str, str] = field(default_factory=dict)
-    """These tell the client what is left of its key's rate limits."""
+    """The headers tell the client what is left of its key's rate limits."""
     last_replica: str | None = None
     outcome: records.Outcome = "abandoned"
-    """It stays "abandoned" if the run's task is cancelled."""
+    """The outcome stays "abandoned" if the run's task is cancelled."""
     error: Exception | None = None
     result_sha256: str | None = None
     """The digest of a background run's stored result."""

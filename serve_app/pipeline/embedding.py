@@ -1,11 +1,11 @@
-"""Parses a request for embeddings, and is the handler for it."""
+"""Parses a request for embeddings, sends it to a replica, and checks the vectors that come back."""
 
 import base64
 import hashlib
 import re
 import time
 from array import array
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import aiohttp
 import orjson
@@ -23,7 +23,7 @@ from serve_app.scheduler.request import ScheduledRequest
 
 _MOST_INPUTS = 2048
 _SPECIAL_TOKENS = 4
-"""These are held from a balance for what a tokenizer adds to each input."""
+"""Money is held for this many tokens more in each input, which a tokenizer may add."""
 _MOST_ADDED_TOKENS = 256
 """The most tokens that a replica is believed to add to each input, as an instruction before it."""
 _FOREIGN_IDS = (
@@ -34,8 +34,7 @@ _FOREIGN_IDS = (
 _VECTOR = re.compile(rb'"embedding"\s*:\s*(\[[^\]]*+\]|"[^"]*+")')
 
 
-@dataclass(frozen=True)
-class ParsedEmbedding:
+class ParsedEmbedding(NamedTuple):
     """A request for embeddings. It holds no parsed part of the input, so a worker process can return it cheaply."""
 
     model: str
@@ -44,7 +43,7 @@ class ParsedEmbedding:
     inputs: int
     input_bytes: int
     input_tokens: int
-    """This is an estimate, since the gateway has no tokenizer."""
+    """The count is an estimate, since the gateway has no tokenizer."""
     dimensions: int | None
     in_base64: bool
 

@@ -47,11 +47,11 @@ class GenerationHandler:
         self._context = 0
         self._most_tokens = math.inf
         self._counter: TokenCounter | None = None
-        """It counts the attempt that is under way."""
+        """The counter counts only the attempt that is under way."""
         self._earlier: TokenCount | None = None
         """The tokens of the attempts before this one, if they are part of the answer."""
         self._transcript: Transcript | None = None
-        """Only an answer that can be continued has one."""
+        """Only an answer that can be continued has a transcript."""
         self._tool_calls: ToolCallIndexes | None = None
 
     def demand(self, route: Route) -> Demand:
@@ -287,7 +287,10 @@ class Transcript:
     def _without_repeat(self, text: str, attempt_tokens: int) -> str:
         """Leaves out the white space that was trimmed from the prompt, if the model says it again."""
         rest = text[: self._trimmed].lstrip() + text[self._trimmed :]
-        self._trimmed, self.repeated = (0, self.repeated) if rest else (self._trimmed - len(text), attempt_tokens)
+        if rest:
+            self._trimmed = 0
+        else:
+            self._trimmed, self.repeated = self._trimmed - len(text), attempt_tokens
         return rest
 
     def _chunk(self, text: str, finish_reason: str | None) -> Json:

@@ -33,9 +33,9 @@ class Reply(ABC):
         """Forgets all that was added, so that the answer can begin again. Returns False if it is too late for that."""
         return not self.has_delivered
 
+    @abstractmethod
     async def keep_alive(self) -> None:
-        """Keeps the client's connection open while the answer is paused. Nothing can be sent before the status."""
-        return
+        """Keeps the client's connection open while the answer is paused."""
 
     async def fail(self, refusal: Refusal) -> None:
         """Ends an answer that is not whole. It raises the refusal if that can still be the HTTP status."""
@@ -47,7 +47,7 @@ class Demand(NamedTuple):
 
     slots: int
     input_tokens: int
-    """This is an estimate, since the gateway has no tokenizer."""
+    """The count is an estimate, since the gateway has no tokenizer."""
     input_bytes: int
     """A token is at least a byte, so only a template can make more tokens than this."""
     most_input_tokens: int

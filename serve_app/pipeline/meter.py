@@ -18,7 +18,7 @@ class Meter:
         self.first_request: ScheduledRequest | None = None
         """The first attempt that is part of the answer. The run is recorded under its tier, booking and replica."""
         self.free_input_tokens = self.free_output_tokens = 0
-        """A booking covered these."""
+        """Tokens are free if a booking covered them."""
         self.busy_s = 0.0
         """The run's share of the time for which its replicas had tenants' work."""
         self.missed_s = 0.0

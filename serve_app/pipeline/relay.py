@@ -5,6 +5,7 @@ Most runs need one attempt. If one is preempted or breaks off, this module decid
 
 import asyncio
 import time
+from dataclasses import dataclass, field
 from functools import partial
 
 import aiohttp
@@ -59,21 +60,22 @@ class RetryBudget:
         return self.is_poison or self._failures >= (_MOST_FAILURES if self._has_answered else _MOST_UNANSWERED)
 
 
+@dataclass
 class Relay:
     """Makes the attempts of one run, and keeps its client's connection alive between them."""
 
-    def __init__(self, run: RunContext, reservation: Reservation, scheduler: RunScheduler, meter: Meter) -> None:
-        self._run = run
-        self._reservation = reservation
-        self._scheduler = scheduler
-        self._meter = meter
-        self.retries = RetryBudget()
-        self._answered: ScheduledRequest | None = None
-        """The request of the last attempt that got a status from its replica."""
-        self._failures_in_a_row = 0
-        self._keeping_alive: asyncio.Task[None] | None = None
-        """This task runs for as long as the answer is paused."""
-        self._paused_since_s = 0.0
+    _run: RunContext
+    _reservation: Reservation
+    _scheduler: RunScheduler
+    _meter: Meter
+
+    retries: RetryBudget = field(default_factory=RetryBudget)
+    _answered: ScheduledRequest | None = None
+    """The request of the last attempt that got a status from its replica."""
+    _failures_in_a_row = 0
+    _keeping_alive: asyncio.Task[None] | None = None
+    """The task runs for as long as the answer is paused."""
+    _paused_since_s = 0.0
 
     async def attempt(self, lease: SlotLease) -> bool:
         """Returns True if the answer is whole, and False if another attempt is to follow. Otherwise it raises."""
@@ -163,7 +165,7 @@ class Relay:
 
     async def _after_failure(self, lease: SlotLease, failure: Refusal) -> None:
         """The replica reported an error, so it is alive, or was a moment ago."""
-        run, request = self._run, lease.request
+        run, router, request = self._run, self._run.gateway.router, lease.request
         awaits_continuation = request.is_resumed and not request.progress.tokens
         lease.note_failure()
         # A 503 or 429 while a request waits to be continued uses up no attempt. Only the time bounds those.
@@ -175,9 +177,7 @@ class Relay:
             self._failures_in_a_row = self._failures_in_a_row + 1 if awaits_continuation else 0
             await asyncio.sleep(min(_BACK_OFF_S * self._failures_in_a_row, _LONGEST_BACK_OFF_S))
             self._scheduler.require_time_left()
-        elif self._scheduler.has_changed_replica or not run.gateway.router.has_another_replica(
-            run.route.model, request
-        ):
+        elif self._scheduler.has_changed_replica or not router.has_another_replica(run.route.model, request):
             raise failure  # A request moves to another replica only once, since it may be what breaks them.
         else:
             is_resumed = request.is_resumed or request.progress.tokens > 0

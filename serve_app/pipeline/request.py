@@ -40,7 +40,7 @@ _READ_BY_THE_MODEL: dict[Endpoint, tuple[str, ...]] = {
 _COMPLETION_TOKENS = 16
 """A completion gets OpenAI's default limit, since llama.cpp's own is none."""
 _TEMPLATE_TOKENS = 512
-"""These are held from a balance for what a chat template adds to the prompt."""
+"""Money is held for this many tokens more, which a chat template may add to the prompt."""
 _MOST_ECHOED_LOGPROBS = 50_000
 """A prompt's log probabilities all come in one event, which is parsed at once."""
 _OPENING_BYTES = 256
@@ -111,7 +111,7 @@ class GenerationRequest:
     input_bytes: int
     """The size of what the model reads, without its media."""
     input_tokens: int
-    """This is an estimate, since the gateway has no tokenizer."""
+    """The count is an estimate, since the gateway has no tokenizer."""
     media: int
     """The number of images, sounds and videos."""
     media_bytes: int
@@ -200,8 +200,10 @@ def request_of(endpoint: Endpoint, body: Json, media_hosts: Collection[str] = ()
     else:
         inputs = list_inputs(fields.prompt, "prompt")
         sizes = list(map(estimate_input, inputs))
-        if body.get("echo") and fields.logprobs is not None:
-            _require_few_logprobs(max(sizes) * (fields.logprobs + 1))
+        echoed = max(sizes) * (fields.logprobs + 1) if body.get("echo") and fields.logprobs is not None else 0
+        if echoed > _MOST_ECHOED_LOGPROBS:
+            cure = f"with echo, a prompt may have about {_MOST_ECHOED_LOGPROBS} in all. Ask for fewer."
+            raise invalid_value("logprobs", cure)
         prompts, opening, input_tokens = len(inputs), text[:_OPENING_BYTES], sum(sizes)
         max_tokens, body["prompt"] = max_tokens or _COMPLETION_TOKENS, inputs if prompts > 1 else inputs[0]
     is_continuable = (fields.n or 1) * prompts == 1 and _can_continue(endpoint, body, stops)
@@ -289,10 +291,3 @@ def _list_stops(stop: Any) -> list[str]:
 def _opening_of(messages: list[Json]) -> bytes:
     roles = [message["role"] for message in messages]
     return orjson.dumps(messages[: roles.index("user") + 1 if "user" in roles else 1])
-
-
-def _require_few_logprobs(echoed: int) -> None:
-    if echoed > _MOST_ECHOED_LOGPROBS:
-        raise invalid_value(
-            "logprobs", f"with echo, a prompt may have about {_MOST_ECHOED_LOGPROBS} in all. Ask for fewer."
-        )

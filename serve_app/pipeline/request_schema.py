@@ -9,7 +9,7 @@ from cluster.engines.dialects.llamacpp import LlamaCppSampling
 from serve_app.common.bodies import StrictModel
 
 Inputs = Annotated[str | list[int] | list[str | list[int]], SkipValidation]
-"""This type is only for the schema. `list_inputs` checks the value, and gives a plainer refusal."""
+"""The type only describes the field in the schema. `list_inputs` checks the value, and gives a plainer refusal."""
 
 
 class ChatStreamOptions(StrictModel):

@@ -27,7 +27,7 @@ class Reservation:
         self._lock = asyncio.Lock()
         self._holding_after_booking: asyncio.Task[None] | None = None
         self.has_waited = False
-        """Money was slow to come."""
+        """The run had to wait noticeably for its money to be held."""
 
     async def reserve(self, *, is_booked: bool) -> None:
         """A booked request needs no money yet. Any other does, so that a tenant who cannot pay takes no place."""

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
 
 from cluster.common.errors import Abandoned, Refusal, Unavailable
 from cluster.protocol.callers import Caller
@@ -18,19 +19,20 @@ from serve_app.pipeline.schedule import RunScheduler
 from serve_app.pipeline.settle import settle
 
 
+@dataclass
 class Run:
     """One request to a model. A protocol calls `serve` if its client waits, and `execute` for a background run."""
 
-    def __init__(self, gateway: Gateway, caller: Caller, handler: Handler, options: RunOptions) -> None:
-        self._gateway = gateway
-        self._caller = caller
-        self._handler = handler
-        self._options = options
-        self._context: RunContext | None = None
-        self._deadline: asyncio.Timeout | None = None
-        self._interruption: Refusal | None = None
-        self.refusal: Refusal | None = None
-        """Why the answer is not whole, if it is not."""
+    _gateway: Gateway
+    _caller: Caller
+    _handler: Handler
+    _options: RunOptions
+
+    _context: RunContext | None = None
+    _deadline: asyncio.Timeout | None = None
+    _interruption: Refusal | None = None
+    refusal: Refusal | None = None
+    """The refusal says why the answer is not whole, if it is not."""
 
     async def execute(
         self, on_queued: Callable[[], None] = lambda: None, before_settling: Callable[[], Awaitable[None]] | None = None

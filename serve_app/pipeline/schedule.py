@@ -7,6 +7,7 @@ asks the right gateways in turn, and waits.
 import asyncio
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from cluster.common.errors import Moved, Refusal, Unavailable
 from cluster.protocol.snapshot import ANY_WEIGHTS
@@ -20,27 +21,23 @@ from serve_app.routing.router import SlotLease
 from serve_app.scheduler.request import OPERATOR_TENANT, QueueReason, ScheduledRequest
 
 
+@dataclass
 class RunScheduler:
     """Keeps one run's place in a queue, or its lease on slots."""
 
-    def __init__(
-        self,
-        run: RunContext,
-        reservation: Reservation,
-        meter: Meter,
-        interrupt: Interrupt,
-        on_queued: Callable[[], None],
-    ) -> None:
-        self._run = run
-        self._reservation = reservation
-        self._meter = meter
-        self._interrupt = interrupt
-        self._on_queued = on_queued
-        self._lease: SlotLease | None = None
-        self._earlier_reason: QueueReason = "none"
-        self._earlier_output_tokens = 0
-        self._was_preempted_by_booking = False
-        caller, demand, options = run.caller, run.demand, run.options
+    _run: RunContext
+    _reservation: Reservation
+    _meter: Meter
+    _interrupt: Interrupt
+    _on_queued: Callable[[], None]
+
+    _lease: SlotLease | None = None
+    _earlier_reason: QueueReason = "none"
+    _earlier_output_tokens = 0
+    _was_preempted_by_booking = False
+
+    def __post_init__(self) -> None:
+        caller, demand, options = self._run.caller, self._run.demand, self._run.options
         self.request = ScheduledRequest(
             caller.tenant or OPERATOR_TENANT,
             demand.slots,
@@ -77,10 +74,7 @@ class RunScheduler:
     async def schedule(self) -> SlotLease:
         """Waits until the present attempt has its slots. It raises a refusal if it cannot have them."""
         try:
-            while not (lease := await self._wait_for_slots()):
-                await self.release_early()
-                self.request = self.request.fresh_copy(moves=self.request.moves + 1)
-                self.require_time_left()
+            lease = await self._wait_for_slots()
         except Refusal as refusal:
             if self._was_preempted_by_booking and refusal.code == "model_unavailable":
                 raise device_booked() from None
@@ -109,10 +103,8 @@ class RunScheduler:
 
     def require_time_left(self) -> None:
         """Bounds the wait where no queue does: when a peer is out of reach, or a replica says to try later."""
-        run, request = self._run, self.request
-        bound_s = run.gateway.dispatcher.longest_wait_s(
-            request, self.queue_reason, in_background=run.options.in_background
-        )
+        run, dispatcher, request = self._run, self._run.gateway.dispatcher, self.request
+        bound_s = dispatcher.longest_wait_s(request, self.queue_reason, in_background=run.options.in_background)
         if time.monotonic() - request.arrived_s > bound_s:
             if request.is_resumed:
                 raise resume_timeout(run.route.model, bound_s)
@@ -145,15 +137,17 @@ class RunScheduler:
         if any(releasing):
             await asyncio.wait(filter(None, releasing))
 
-    async def _wait_for_slots(self) -> SlotLease | None:
-        """Returns None if the request is to move to the queue of another gateway, which has capacity."""
-        try:
-            lease = await self._enter_a_queue()
-            self._on_queued()
-            await lease.granted()
-        except Moved:
-            return None
-        return lease
+    async def _wait_for_slots(self) -> SlotLease:
+        while True:
+            try:
+                lease = await self._enter_a_queue()
+                self._on_queued()
+                await lease.granted()
+                return lease
+            except Moved:  # Another gateway has capacity, so the request goes to its queue.
+                await self.release_early()
+                self.request = self.request.fresh_copy(moves=self.request.moves + 1)
+                self.require_time_left()
 
     async def _enter_a_queue(self) -> SlotLease:
         """Enters under a booking if some gateway agrees that one covers it, and otherwise as spot work."""

@@ -1,4 +1,4 @@
-"""What the gateway must know of a dialect, and the request fields that several dialects share."""
+"""Lists what the gateway must know of a dialect, and the request fields that all dialects share."""
 
 from collections.abc import Callable, Mapping
 from typing import Literal, NamedTuple
@@ -16,13 +16,9 @@ def field_names(words: str) -> frozenset[str]:
     return frozenset(words.split())
 
 
-SAMPLING_FIELDS = field_names("n stop seed temperature top_p logit_bias frequency_penalty presence_penalty logprobs")
-CHAT_FIELDS = SAMPLING_FIELDS | field_names(
-    "messages top_logprobs response_format tools tool_choice parallel_tool_calls"
-)
-EMBEDDING_FIELDS = field_names("input encoding_format dimensions")
-ENGINE_SAMPLING_FIELDS = field_names("top_k min_p ignore_eos")
-ENGINE_CHAT_FIELDS = CHAT_FIELDS | field_names("chat_template_kwargs add_generation_prompt continue_final_message")
+_GENERATION_FIELDS = field_names("n stop seed temperature top_p logit_bias frequency_penalty presence_penalty logprobs")
+_CHAT_FIELDS = field_names("messages top_logprobs response_format tools tool_choice parallel_tool_calls")
+"""Every dialect honours these two sets, so an adapter names only its others."""
 
 
 class RunningCounts(NamedTuple):
@@ -40,8 +36,8 @@ class DialectAdapter:
 
     # These say what becomes of a request's fields.
 
-    honoured: Mapping[Endpoint, frozenset[str]]
-    """The only fields that reach a replica. Engines have many others, which escape slots, budgets or caches."""
+    generation_fields = chat_fields = completion_fields = embedding_fields = frozenset[str]()
+    """The fields that it honours beyond those of every dialect. The first set is for both chats and completions."""
     rewritten: frozenset[str] = frozenset()
     """Honoured fields that `translate` may change. It is skipped for a request that has only other honoured ones."""
     translated: frozenset[str] = frozenset()
@@ -76,6 +72,15 @@ class DialectAdapter:
     """Many templates trim a message, and the model then says its closing white space again."""
     takes_mixed_prompt = False
     """A prompt may be a list of token ids followed by text."""
+
+    def __init__(self) -> None:
+        generation = _GENERATION_FIELDS | self.generation_fields
+        self.honoured: Mapping[Endpoint, frozenset[str]] = {
+            "chat/completions": generation | _CHAT_FIELDS | self.chat_fields,
+            "completions": generation | {"prompt"} | self.completion_fields,
+            "embeddings": field_names("input encoding_format dimensions") | self.embedding_fields,
+        }
+        """The only fields that reach a replica. Engines have many others, which escape slots, budgets or caches."""
 
     def translate(self, endpoint: Endpoint, fields: Json, parse_json: JsonParser) -> None:
         """Changes `fields` in place, putting what other dialects' fields ask for into this dialect's own."""

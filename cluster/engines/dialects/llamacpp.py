@@ -10,17 +10,7 @@ from pydantic import BaseModel, Field
 
 from cluster.common.chunks import Json
 from cluster.common.errors import Invalid, Refusal
-from cluster.engines.dialects.adapter import (
-    EMBEDDING_FIELDS,
-    ENGINE_CHAT_FIELDS,
-    ENGINE_SAMPLING_FIELDS,
-    SAMPLING_FIELDS,
-    DialectAdapter,
-    Endpoint,
-    JsonParser,
-    RunningCounts,
-    field_names,
-)
+from cluster.engines.dialects.adapter import DialectAdapter, Endpoint, JsonParser, RunningCounts, field_names
 from cluster.engines.dialects.prompt_caches import PromptCaches
 
 _Window = Annotated[int, Field(ge=-1, le=1 << 20)]
@@ -57,7 +47,6 @@ class LlamaCppSampling(BaseModel):
     thinking_budget_tokens: int | None = None
 
 
-_GENERATION_FIELDS = ENGINE_SAMPLING_FIELDS.union(LlamaCppSampling.model_fields)
 _OWN_NAMES = {"repetition_penalty": "repeat_penalty", "thinking_token_budget": "thinking_budget_tokens"}
 _ANY_OBJECT = {"type": "object"}
 _CLIENT_ERROR = re.compile(r"^Failed to parse (tools|messages)|is not supported|json\.exception|Jinja Exception")
@@ -67,11 +56,8 @@ _CLIENT_ERROR = re.compile(r"^Failed to parse (tools|messages)|is not supported|
 class LlamaCppDialect(DialectAdapter):
     """Counts tokens in its `timings`, has no cache salt, and continues an answer from its text."""
 
-    honoured = {
-        "chat/completions": ENGINE_CHAT_FIELDS | _GENERATION_FIELDS | {"reasoning_format"},
-        "completions": SAMPLING_FIELDS | _GENERATION_FIELDS | {"prompt"},
-        "embeddings": EMBEDDING_FIELDS,
-    }
+    generation_fields = field_names("top_k min_p ignore_eos").union(LlamaCppSampling.model_fields)
+    chat_fields = field_names("chat_template_kwargs add_generation_prompt continue_final_message reasoning_format")
     rewritten = field_names("logprobs response_format tool_choice")
     refused = field_names(
         "n_predict n_cmpl n_probs lora n_keep n_discard post_sampling_probs return_tokens response_fields "

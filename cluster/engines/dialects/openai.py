@@ -2,17 +2,14 @@
 
 # ruff: noqa: RUF012 (DialectAdapter declares these attributes as read-only mappings.)
 
-from cluster.engines.dialects.adapter import CHAT_FIELDS, EMBEDDING_FIELDS, SAMPLING_FIELDS, DialectAdapter, field_names
+from cluster.engines.dialects.adapter import DialectAdapter, field_names
 
 
 class OpenAiDialect(DialectAdapter):
     """Gives its counts only at the end of an answer, and cannot continue an assistant's message."""
 
-    honoured = {
-        "chat/completions": CHAT_FIELDS | field_names("reasoning_effort verbosity"),
-        "completions": SAMPLING_FIELDS | field_names("prompt suffix echo response_format"),
-        "embeddings": EMBEDDING_FIELDS,
-    }
+    chat_fields = field_names("reasoning_effort verbosity")
+    completion_fields = field_names("suffix echo response_format")
     refused = field_names("functions function_call audio modalities moderation web_search_options best_of")
     alternatives = {"functions": "Send them as tools.", "function_call": "Use tool_choice."}
     neutral_values = {

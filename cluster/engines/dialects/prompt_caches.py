@@ -38,8 +38,13 @@ class PromptCaches:
     def place(self, tenant: str, conversation: int | None, sequences: int) -> Iterator[SlotPlacement]:
         """Chooses a slot for a request, and keeps it from other requests until the block ends."""
         if sequences > 1 or self._unplaced or not self._free:
-            with self._anywhere():
+            # Only one sequence of a request can be given a slot, so afterwards any slot may hold its prompt.
+            self._unplaced += 1
+            try:
                 yield SlotPlacement({"cache_prompt": False})
+            finally:
+                self._unplaced -= 1
+                self._free = dict.fromkeys(self._free, _UNKNOWN)
             return
         prompt = (tenant, conversation)
         # A slot of which nothing can be reused goes before any other conversation's.
@@ -49,13 +54,3 @@ class PromptCaches:
             yield placement
         finally:
             self._free[slot] = prompt if placement.is_answered else _UNKNOWN
-
-    @contextmanager
-    def _anywhere(self) -> Iterator[None]:
-        """Only one sequence of a request can be given a slot, so afterwards any slot may hold its prompt."""
-        self._unplaced += 1
-        try:
-            yield
-        finally:
-            self._unplaced -= 1
-            self._free = dict.fromkeys(self._free, _UNKNOWN)

@@ -3,25 +3,9 @@
 # ruff: noqa: RUF012 (DialectAdapter declares these attributes as read-only mappings.)
 
 from cluster.common.chunks import Json
-from cluster.engines.dialects.adapter import (
-    EMBEDDING_FIELDS,
-    ENGINE_CHAT_FIELDS,
-    ENGINE_SAMPLING_FIELDS,
-    SAMPLING_FIELDS,
-    DialectAdapter,
-    Endpoint,
-    JsonParser,
-    RunningCounts,
-    field_names,
-)
+from cluster.engines.dialects.adapter import DialectAdapter, Endpoint, JsonParser, RunningCounts, field_names
 
 _TOKENIZER_FIELDS = field_names("truncate_prompt_tokens truncation_side add_special_tokens")
-_GENERATION_FIELDS = ENGINE_SAMPLING_FIELDS.union(
-    _TOKENIZER_FIELDS,
-    field_names("repetition_penalty min_tokens stop_token_ids allowed_token_ids bad_words structured_outputs"),
-    field_names("skip_special_tokens spaces_between_special_tokens include_stop_str_in_output thinking_token_budget"),
-    field_names("repetition_detection logprob_token_ids return_token_ids return_tokens_as_token_ids echo"),
-)
 _OWN_NAMES = {"repeat_penalty": "repetition_penalty", "thinking_budget_tokens": "thinking_token_budget"}
 _GUIDED = {f"guided_{kind}": kind for kind in ("json", "regex", "choice", "grammar", "whitespace_pattern")}
 _STRUCTURED_OUTPUTS = _GUIDED | {"json_schema": "json", "grammar": "grammar", "structural_tag": "structural_tag"}
@@ -31,13 +15,16 @@ _STRUCTURED_OUTPUTS = _GUIDED | {"json_schema": "json", "grammar": "grammar", "s
 class VllmDialect(DialectAdapter):
     """Counts tokens in every chunk, salts its prefix cache, and continues an answer from its token ids."""
 
-    honoured = {
-        "chat/completions": ENGINE_CHAT_FIELDS
-        | _GENERATION_FIELDS
-        | {"reasoning_effort", "include_reasoning", "documents"},
-        "completions": SAMPLING_FIELDS | _GENERATION_FIELDS | field_names("prompt suffix response_format"),
-        "embeddings": EMBEDDING_FIELDS | _TOKENIZER_FIELDS | {"use_activation"},
-    }
+    generation_fields = _TOKENIZER_FIELDS | field_names(
+        "top_k min_p ignore_eos repetition_penalty min_tokens stop_token_ids allowed_token_ids bad_words echo "
+        "structured_outputs skip_special_tokens spaces_between_special_tokens include_stop_str_in_output "
+        "thinking_token_budget repetition_detection logprob_token_ids return_token_ids return_tokens_as_token_ids"
+    )
+    chat_fields = field_names(
+        "chat_template_kwargs add_generation_prompt continue_final_message reasoning_effort include_reasoning documents"
+    )
+    completion_fields = field_names("suffix response_format")
+    embedding_fields = _TOKENIZER_FIELDS | {"use_activation"}
     translated = frozenset({*_GUIDED, "structural_tag"})
     refused = field_names(
         "prompt_logprobs use_beam_search length_penalty watermarking chat_template prompt_embeds vllm_xargs "
@@ -48,10 +35,8 @@ class VllmDialect(DialectAdapter):
     alternatives = {"prompt_logprobs": "Use /v1/completions with echo and logprobs."}
     neutral_values = {
         **dict.fromkeys(field_names("repetition_penalty length_penalty"), (1,)),
-        **dict.fromkeys(
-            field_names("skip_special_tokens spaces_between_special_tokens add_generation_prompt"), (True,)
-        ),
-        **dict.fromkeys(field_names("include_reasoning use_activation normalize"), (True,)),
+        **dict.fromkeys(field_names("skip_special_tokens spaces_between_special_tokens"), (True,)),
+        **dict.fromkeys(field_names("add_generation_prompt include_reasoning use_activation normalize"), (True,)),
         **dict.fromkeys(field_names("prompt_logprobs add_special_tokens watermarking"), ()),
         "thinking_token_budget": (-1,),
         "top_k": (0, -1),

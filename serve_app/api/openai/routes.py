@@ -1,24 +1,24 @@
 """Serves /v1/chat/completions, /v1/completions, /v1/embeddings and /v1/models."""
 
+from dataclasses import dataclass, field
 from functools import partial
 
 import orjson
 from fastapi import APIRouter, Depends
-from starlette.types import Send
 
 from cluster.common.chunks import DONE, ChunkAssembler, Json
 from cluster.common.errors import Refusal
 from cluster.engines.dialects.adapter import Endpoint
 from serve_app.api.control.dependencies import AnyCaller, TheGateway
 from serve_app.api.openai import shapes
-from serve_app.api.protocol import ApiProtocol, ClientCall, RunRoute
-from serve_app.common.bodies import EncodedList, begin_stream, send_json, send_keep_alive
+from serve_app.api.protocol import ApiProtocol, ClientCall, ClientReply, RunRoute
+from serve_app.common.bodies import EncodedList, begin_stream, send_json
 from serve_app.common.errors import error_body
 from serve_app.gateway.gateway import Gateway
 from serve_app.pipeline.authorise import require_tenant
 from serve_app.pipeline.embedding import EmbeddingHandler, parse_embedding
 from serve_app.pipeline.generation import GenerationHandler
-from serve_app.pipeline.handler import Handler, Reply
+from serve_app.pipeline.handler import Handler
 from serve_app.pipeline.request import parse_request
 from serve_app.pipeline.request_schema import ChatRequest, CompletionRequest, EmbeddingRequest
 from serve_app.pipeline.run import Run
@@ -69,45 +69,40 @@ class OpenAiProtocol(ApiProtocol):
         return GenerationHandler(request, self.gateway.cache_salt(call.caller), reply)
 
 
-class StreamedReply(Reply):
+@dataclass
+class StreamedReply(ClientReply):
     """Sends each chunk as a server-sent event. The status waits for the first, so that it can still be a refusal."""
 
-    def __init__(self, send: Send, *, wants_usage: bool) -> None:
-        self._send = send
-        self._wants_usage = wants_usage
-        self._last_chunk: Json = {}
+    wants_usage: bool
+    _last_chunk: Json = field(default_factory=dict, repr=False)
 
     async def add(self, chunks: list[Json]) -> None:
         if not self.has_delivered:
             self.has_delivered = True
-            await begin_stream(self._send, self.headers)
+            await begin_stream(self.send, self.headers)
         self._last_chunk = chunks[-1]
-        await self._send({"type": "http.response.body", "body": _events(chunks), "more_body": True})
+        await self.send({"type": "http.response.body", "body": _events(chunks), "more_body": True})
 
     async def finish(self, usage: Json) -> None:
-        closing = [self._last_chunk | {"choices": [], "usage": usage}] if self._wants_usage else []
-        await self._send({"type": "http.response.body", "body": _events(closing) + DONE})
-
-    async def keep_alive(self) -> None:
-        if self.has_delivered:
-            await send_keep_alive(self._send)
+        closing = [self._last_chunk | {"choices": [], "usage": usage}] if self.wants_usage else []
+        await self.send({"type": "http.response.body", "body": _events(closing) + DONE})
 
     async def fail(self, refusal: Refusal) -> None:
         if not self.has_delivered:
             raise refusal
-        await self._send({"type": "http.response.body", "body": _events([error_body(refusal)])})
+        await self.send({"type": "http.response.body", "body": _events([error_body(refusal)])})
 
 
 def _events(chunks: list[Json]) -> bytes:
+    """Does what `sse_event` does, without a call for each token."""
     return b"".join([b"data: %b\n\n" % orjson.dumps(chunk) for chunk in chunks])
 
 
-class WholeReply(Reply):
+@dataclass
+class WholeReply(ClientReply):
     """Joins the chunks into one answer, and sends that at the end."""
 
-    def __init__(self, send: Send) -> None:
-        self._send = send
-        self._assembler = ChunkAssembler()
+    _assembler: ChunkAssembler = field(default_factory=ChunkAssembler)
 
     async def add(self, chunks: list[Json]) -> None:
         for chunk in chunks:
@@ -118,25 +113,23 @@ class WholeReply(Reply):
             self._assembler.add(chunk)
 
     async def finish(self, usage: Json) -> None:
-        await send_json(self._send, self._assembler.answer(usage), self.headers)
+        await send_json(self.send, self._assembler.answer(usage), self.headers)
 
     def reset(self) -> bool:
         self._assembler = ChunkAssembler()
         return True
 
 
-class EmbeddingsReply(Reply):
+class EmbeddingsReply(ClientReply):
     """Keeps the one chunk that holds all vectors, and sends it at the end."""
 
-    def __init__(self, send: Send) -> None:
-        self._send = send
-        self._answer: Json = {}
+    _answer: Json
 
     async def add(self, chunks: list[Json]) -> None:
         (self._answer,) = chunks
 
     async def finish(self, usage: Json) -> None:
-        await send_json(self._send, self._answer | {"usage": usage}, self.headers)
+        await send_json(self.send, self._answer | {"usage": usage}, self.headers)
 
 
 @router.get("/models")

@@ -53,15 +53,18 @@ class _Generated(BaseModel):
     id: str
     created: int
     model: str
+
+
+class _Whole(_Generated):
     usage: Usage
 
 
-class ChatCompletion(_Generated):
+class ChatCompletion(_Whole):
     object: Literal["chat.completion"]
     choices: list[ChatChoice]
 
 
-class Completion(_Generated):
+class Completion(_Whole):
     object: Literal["text_completion"]
     choices: list[CompletionChoice]
 
@@ -80,10 +83,7 @@ class CompletionChunkChoice(_StreamedChoice):
     text: str
 
 
-class _Chunk(BaseModel):
-    id: str
-    created: int
-    model: str
+class _Chunk(_Generated):
     usage: Usage | None = Field(default=None, description="In a last chunk with no choices, with `include_usage`")
 
 

@@ -21,7 +21,7 @@ from cluster.protocol.callers import Caller
 from cluster.protocol.heartbeat import Peer
 from serve_app.api.responses.output import ResponseBuilder, encode_events, response_error
 from serve_app.api.responses.store import DAMAGED, RunKey, RunStore, run_lost, store_failed
-from serve_app.common.bodies import dump_in_parts
+from serve_app.common.bodies import KEEP_ALIVE, dump_in_parts
 from serve_app.gateway.gateway import Gateway
 from serve_app.pipeline.context import RunOptions
 from serve_app.pipeline.generation import GenerationHandler
@@ -36,7 +36,7 @@ _SWEEP_EVERY_S = 60
 _PEER_WITHIN_S = 20
 
 EventQueue = asyncio.Queue[list[bytes] | None]
-"""It holds encoded events, which are no burden on the garbage collector. [] is a keep-alive, and None is the end."""
+"""The queue holds encoded events, which are no burden on the garbage collector. None marks their end."""
 
 _CANCELLED = "cancelled"
 
@@ -59,19 +59,13 @@ class BackgroundRun(Reply):
         self._handler = GenerationHandler(request, gateway.cache_salt(caller), self)
         self._run = Run(gateway, caller, self._handler, options)
         self._closing_events: list[Json] = []
-        """These are held back until the result is stored."""
+        """The last events are held back until the result is stored."""
         self.context = self._run.authorise()
         self.listener = EventQueue() if request.stream else None
         """The stream of the client that started the run, for as long as it stays."""
         self.has_streamed_the_end = False
         self.accepted: asyncio.Future[Refusal | None] = asyncio.get_running_loop().create_future()
-        """This is done once the run is stored and queued, or else with the reason why it is not."""
-
-    @property
-    def response_so_far(self) -> Json | None:
-        """This is None from the run's end on, when only the published result counts."""
-        response = self.builder.response
-        return response if response["status"] in ("queued", "in_progress") else None
+        """The future is done once the run is stored and queued, or else with the reason why it is not."""
 
     def cancel(self) -> None:
         self._run.interrupt(Abandoned(_CANCELLED, "The run was cancelled."))
@@ -85,7 +79,8 @@ class BackgroundRun(Reply):
         try:
             await self._run.execute(self._accept, lambda: self._conclude(store, key))
         finally:
-            self._stream(None)
+            if self.listener:
+                self.listener.put_nowait(None)
         if not self.accepted.done():
             try:
                 await asyncio.to_thread(store.delete, key)
@@ -106,7 +101,7 @@ class BackgroundRun(Reply):
 
     async def keep_alive(self) -> None:
         if self.listener:
-            self.listener.put_nowait([])
+            self.listener.put_nowait([KEEP_ALIVE])
 
     async def fail(self, refusal: Refusal) -> None:
         if refusal.code == _CANCELLED:
@@ -147,9 +142,9 @@ class BackgroundRun(Reply):
         self.context.result_sha256 = digest.hexdigest()
         return None
 
-    def _stream(self, events: list[Json] | None) -> None:
-        if self.listener and events != []:
-            self.listener.put_nowait(None if events is None else encode_events(events))
+    def _stream(self, events: list[Json]) -> None:
+        if self.listener and events:
+            self.listener.put_nowait(encode_events(events))
 
 
 class BackgroundRuns:
@@ -167,15 +162,22 @@ class BackgroundRuns:
         gateway.peer_methods["delete"] = lambda key: self.delete(RunKey(*orjson.loads(key)))
 
     def start(self, key: RunKey, run: BackgroundRun, request: bytes) -> asyncio.Task[None]:
-        self._require_capacity(key, len(request))
-        self._sizes[key.owner][key] = len(request)
+        """Starts a run, and refuses it if its tenant already keeps as many runs or bytes as it may."""
+        sizes, most = self._sizes[key.owner], self._gateway.dispatcher.limits.background_runs
+        if len(sizes) >= most or sizes.total() + len(request) > _BYTES_PER_TENANT:
+            raise Busy(
+                "too_many_background_runs",
+                f"A tenant may keep {most} background runs, of 1 GiB in all. Delete some, or wait for them to expire.",
+                headers={"x-should-retry": "false"},
+            )
+        sizes[key] = len(request)
         self._under_way[key] = run, (task := asyncio.create_task(self._execute(key, run, request)))
         return task
 
     async def read(self, key: RunKey) -> bytes:
-        if key in self._under_way and (response := self._under_way[key][0].response_so_far):
-            return await asyncio.to_thread(b"".join, dump_in_parts(response))
-        await self._until_ended(key)
+        if key in self._under_way and not (builder := self._under_way[key][0].builder).has_ended:
+            return await asyncio.to_thread(b"".join, dump_in_parts(builder.response))
+        await self._until_ended(key)  # From the end of its answer on, only a run's published result counts.
         if not self._has_expired(key):
             if result := await _in_store(self._store.result, key):
                 return result
@@ -212,15 +214,6 @@ class BackgroundRuns:
 
     async def _call_peer(self, peer: Peer, method: str, key: RunKey) -> bytes:
         return await self._gateway.peers.call(peer, method, orjson.dumps(list(key)), _PEER_WITHIN_S)
-
-    def _require_capacity(self, key: RunKey, size: int) -> None:
-        theirs, most = self._sizes[key.owner], self._gateway.dispatcher.limits.background_runs
-        if len(theirs) >= most or theirs.total() + size > _BYTES_PER_TENANT:
-            raise Busy(
-                "too_many_background_runs",
-                f"A tenant may keep {most} background runs, of 1 GiB in all. Delete some, or wait for them to expire.",
-                headers={"x-should-retry": "false"},
-            )
 
     async def _execute(self, key: RunKey, run: BackgroundRun, request: bytes) -> None:
         try:

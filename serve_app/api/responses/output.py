@@ -1,6 +1,7 @@
 """Turns a chat completion's chunks into a Response, and into the events that stream it."""
 
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Literal
 
 from cluster.common.chunks import Json
@@ -64,10 +65,10 @@ class ResponseBuilder:
         }
         self.reset()
         self._has_begun = False
-        self._has_ended = False
+        self.has_ended = False
         # Events wait here, so that those before a malformed chunk still go out with the failure.
         self._outbox: list[Json] = []
-        self._sent = 0
+        self._sequence_numbers = count()
 
     @property
     def response(self) -> Json:
@@ -90,7 +91,7 @@ class ResponseBuilder:
         return self._flush()
 
     def add(self, chunks: list[Json]) -> list[Json]:
-        if self._has_ended:
+        if self.has_ended:
             return []
         if not self._has_begun:
             self._has_begun = True
@@ -102,7 +103,7 @@ class ResponseBuilder:
         return self._flush()
 
     def finish(self, usage: Json, now: int) -> list[Json]:
-        if self._has_ended or not self._finish_reason:
+        if self.has_ended or not self._finish_reason:
             cause = ReplicaFailed("replica_failed", "The replica did not finish its answer. Send the request again.")
             return self.fail(cause, usage)
         for call in self._calls.values():
@@ -120,7 +121,7 @@ class ResponseBuilder:
         return self._flush()
 
     def fail(self, refusal: Refusal, usage: Json | None) -> list[Json]:
-        if self._has_ended:
+        if self.has_ended:
             return []
         self._head["error"] = response_error(refusal)
         self._end("failed", usage)
@@ -131,7 +132,7 @@ class ResponseBuilder:
         return self._flush()
 
     def cancel(self, usage: Json | None) -> None:
-        if not self._has_ended:
+        if not self.has_ended:
             self._end("cancelled", usage)
 
     def _read(self, choice: Json) -> None:
@@ -189,7 +190,7 @@ class ResponseBuilder:
         return [item for item in self._items if item.status == "in_progress"]
 
     def _end(self, status: str, usage: Json | None) -> None:
-        self._has_ended = True
+        self.has_ended = True
         self._head |= {"status": status, "usage": _usage(usage) if usage else None}
         for item in self._open_items():
             item.status = "incomplete"  # It gets no .done event, which a client would take for the whole text.
@@ -199,9 +200,8 @@ class ResponseBuilder:
 
     def _flush(self) -> list[Json]:
         events, self._outbox = self._outbox, []
-        for number, event in enumerate(events, self._sent):
-            event["sequence_number"] = number
-        self._sent += len(events)
+        for event in events:
+            event["sequence_number"] = next(self._sequence_numbers)
         return events
 
 

@@ -1,9 +1,10 @@
 """Serves /v1/responses, and the routes that read, cancel and delete a background run."""
 
 import asyncio
+import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Annotated
 
@@ -13,14 +14,13 @@ from cluster.common.chunks import Json, sse_event
 from cluster.common.errors import Abandoned, Forbidden, Invalid, Refusal
 from cluster.ledger.stores import Store
 from serve_app.api.control.dependencies import AnyCaller
-from serve_app.api.protocol import ApiProtocol, ClientCall, RunRoute
+from serve_app.api.protocol import ApiProtocol, ClientCall, ClientReply, RunRoute
 from serve_app.api.responses import shapes
 from serve_app.api.responses.background import BackgroundRun, BackgroundRuns, EventQueue
-from serve_app.api.responses.output import ResponseBuilder
-from serve_app.api.responses.replies import StreamedResponse, WholeResponse
+from serve_app.api.responses.output import ResponseBuilder, encode_events
 from serve_app.api.responses.store import RunKey, RunStore, new_response_id
 from serve_app.api.responses.translation import ResponseRequest, translate
-from serve_app.common.bodies import begin_stream, encode, send_body, send_json, send_keep_alive
+from serve_app.common.bodies import begin_stream, encode, send_body, send_json
 from serve_app.common.errors import error_body
 from serve_app.gateway.gateway import Gateway
 from serve_app.pipeline.authorise import require_tenant
@@ -29,22 +29,16 @@ from serve_app.pipeline.request import GenerationRequest, request_of
 from serve_app.pipeline.run import Run
 
 _OWN_NAMES = {"messages": "input", "max_tokens": "max_output_tokens", "verbosity": "text.verbosity"}
-"""The name in this protocol of each field that has another in a chat."""
+"""Maps each field of a chat that this protocol calls something else to its name here."""
+
+_EXAMPLE = {"model": "smol", "input": "Hi"}
+_CREATE = RunRoute("/v1/responses", "create_response", ResponseRequest, _EXAMPLE, shapes.Response, shapes.ResponseEvent)
 
 router = APIRouter(prefix="/v1", tags=["responses"])
 
 
 class ResponsesProtocol(ApiProtocol):
-    run_routes = (
-        RunRoute(
-            "/v1/responses",
-            "create_response",
-            ResponseRequest,
-            {"model": "smol", "input": "Hi"},
-            shapes.Response,
-            shapes.ResponseEvent,
-        ),
-    )
+    run_routes = (_CREATE,)
     router = router
 
     def __init__(self, gateway: Gateway, run_store: Store) -> None:
@@ -59,7 +53,7 @@ class ResponsesProtocol(ApiProtocol):
         with _in_own_names():
             if echo["background"]:
                 key = RunKey.of(response_id, require_tenant(caller))
-                options = replace(call.options, run_id=response_id, in_background=True)
+                options = call.options._replace(run_id=response_id, in_background=True)
                 await self._start(call, key, BackgroundRun(gateway, caller, request, options, builder), content)
             else:
                 del content  # Only a background run stores it, and this one may wait for minutes.
@@ -84,12 +78,53 @@ class ResponsesProtocol(ApiProtocol):
         return None
 
 
+@dataclass
+class StreamedResponse(ClientReply):
+    """Sends the events that each chunk causes. The status waits for the first, so that it can still be a refusal."""
+
+    builder: ResponseBuilder
+
+    async def add(self, chunks: list[Json]) -> None:
+        if not self.has_delivered:
+            self.has_delivered = True
+            await begin_stream(self.send, self.headers)
+            await send_body(self.send, encode_events(self.builder.opening()), more=True)
+        if events := self.builder.add(chunks):
+            await send_body(self.send, encode_events(events), more=True)
+
+    async def finish(self, usage: Json) -> None:
+        await send_body(self.send, encode_events(self.builder.finish(usage, int(time.time()))))
+
+    async def fail(self, refusal: Refusal) -> None:
+        if not self.has_delivered:
+            raise refusal
+        await send_body(self.send, encode_events(self.builder.fail(refusal, None)))
+
+
+@dataclass
+class WholeResponse(ClientReply):
+    """Sends the Response once it is whole."""
+
+    builder: ResponseBuilder
+
+    async def add(self, chunks: list[Json]) -> None:
+        self.builder.add(chunks)
+
+    async def finish(self, usage: Json) -> None:
+        self.builder.finish(usage, int(time.time()))
+        await send_json(self.send, self.builder.response, self.headers)
+
+    def reset(self) -> bool:
+        self.builder.reset()
+        return True
+
+
 def _parse(content: bytes, media_hosts: Collection[str]) -> tuple[GenerationRequest, Json]:
     """Returns the chat request and the settings to echo, with every large part as JSON bytes."""
-    translated = translate(content)
-    echo = {name: value if isinstance(value, bool) else encode(value) for name, value in translated.echo.items()}
+    chat, settings = translate(content)
+    echo = {name: value if isinstance(value, bool) else encode(value) for name, value in settings.items()}
     with _in_own_names():
-        return request_of("chat/completions", translated.chat | {"stream": translated.stream}, media_hosts), echo
+        return request_of("chat/completions", chat, media_hosts), echo
 
 
 @contextmanager
@@ -109,7 +144,7 @@ async def _follow(call: ClientCall, run: BackgroundRun, listener: EventQueue) ->
     disconnect.add_done_callback(lambda _: listener.put_nowait(None))
     try:
         while (parts := await listener.get()) is not None:
-            await (send_body(call.send, parts, more=True) if parts else send_keep_alive(call.send))
+            await send_body(call.send, parts, more=True)
             await asyncio.sleep(0)  # Neither call above yields while there is a backlog.
     finally:
         disconnect.cancel()

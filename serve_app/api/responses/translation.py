@@ -1,19 +1,14 @@
 """Translates a request to /v1/responses into the chat request that means the same."""
 
-from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field, SkipValidation, field_validator
 
 from cluster.common.chunks import Json
 from cluster.engines.dialects.registry import DEFINED_FIELDS
-from serve_app.api.responses.messages import chat_messages
-from serve_app.api.responses.tools import chat_tools, read_functions
+from serve_app.api.responses.messages import chat_messages, type_of
 from serve_app.common.bodies import StrictModel, parse_object, validate
 from serve_app.common.errors import invalid_value, unsupported
-
-_CARRIED_OVER = DEFINED_FIELDS["chat/completions"] - {"messages", "logprobs"}
-"""A tenant may add chat's fields, which are then honoured or refused as they are there."""
 
 _NO_HISTORY = "Slotbook keeps no conversations. Send the earlier input and output again in input."
 _UNSUPPORTED = {
@@ -63,6 +58,10 @@ class ResponseRequest(StrictModel):
         return pairs
 
 
+_CARRIED_OVER = DEFINED_FIELDS["chat/completions"] - {"messages", "logprobs", *ResponseRequest.model_fields}
+"""A tenant may add chat's fields, which are then honoured or refused as they are there."""
+
+
 class _ReasoningOptions(StrictModel):
     effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
 
@@ -83,13 +82,22 @@ class _JsonSchemaFormat(StrictModel):
     strict: bool | None = None
 
 
-@dataclass(frozen=True)
-class Translated:
-    """A request to /v1/responses, after translation."""
+class _FunctionTool(StrictModel):
+    type: Literal["function"]
+    name: str
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool | None = None
 
+
+class _AllowedTools(StrictModel):
+    mode: Literal["auto", "required"]
+    tools: list[Any]
+
+
+class Translated(NamedTuple):
     chat: Json
-    """The body for /v1/chat/completions, without `stream`."""
-    stream: bool
+    """The body for /v1/chat/completions."""
     echo: Json
     """The request's settings, as a Response repeats them."""
 
@@ -97,20 +105,18 @@ class Translated:
 def translate(content: bytes) -> Translated:
     fields = validate(body := parse_object(content), ResponseRequest)
     _refuse_what_cannot_be_honoured(body, fields)
-    functions = read_functions(fields.tools or [], "tools")
+    functions = [_function(tool, f"tools[{index}]").model_dump() for index, tool in enumerate(fields.tools or ())]
     text = validate(fields.text or {}, _TextOptions, "text")
     reasoning = validate(fields.reasoning or {}, _ReasoningOptions, "reasoning")
     background = bool(fields.background)
     chat = {
-        "model": fields.model,
+        **fields.model_dump(include={"model", "stream", "temperature", "top_p"}),
         "messages": chat_messages(fields.instructions, fields.input),
-        **chat_tools(functions, fields.tool_choice, fields.parallel_tool_calls),
+        **_chat_tools(functions, fields.tool_choice, fields.parallel_tool_calls),
         "response_format": _response_format(text.format) if text.format else None,
         "verbosity": text.verbosity,
         "reasoning_effort": reasoning.effort,
         "max_completion_tokens": fields.max_output_tokens,
-        "temperature": fields.temperature,
-        "top_p": fields.top_p,
         **_logprobs(fields),
     }
     echo = {
@@ -127,9 +133,10 @@ def translate(content: bytes) -> Translated:
         "previous_response_id": None,
         "truncation": "disabled",
     }
-    carried = {name: body[name] for name in body.keys() & _CARRIED_OVER - ResponseRequest.model_fields.keys()}
+    # The fields keep their order, so that the request has the same digest at every gateway.
+    carried = {name: value for name, value in body.items() if name in _CARRIED_OVER}
     chat = {name: value for part in (carried, chat) for name, value in part.items() if value is not None}
-    return Translated(chat, bool(fields.stream), echo)
+    return Translated(chat, echo)
 
 
 def _refuse_what_cannot_be_honoured(body: Json, fields: ResponseRequest) -> None:
@@ -157,3 +164,47 @@ def _response_format(given: Json) -> Json | None:
 def _logprobs(fields: ResponseRequest) -> Json:
     wanted = fields.top_logprobs or "message.output_text.logprobs" in (fields.include or ())
     return {"logprobs": True, "top_logprobs": fields.top_logprobs} if wanted else {}
+
+
+def _chat_tools(functions: list[Json], choice: object, parallel: bool | None) -> Json:
+    """Returns the chat's fields `tools`, `tool_choice` and `parallel_tool_calls`."""
+    functions, choice = _chosen(functions, choice)
+    if functions:
+        return {"tools": list(map(_chat_tool, functions)), "tool_choice": choice, "parallel_tool_calls": parallel}
+    if choice == "required":
+        raise invalid_value("tool_choice", "a call is required, but there is no tool to call. Add one, or choose auto.")
+    return {}  # A chat is refused if it has the other two fields without tools.
+
+
+def _function(tool: object, at: str) -> _FunctionTool:
+    if (kind := type_of(tool, at)) != "function":
+        raise unsupported(f"{at}.type", f"Slotbook has no {kind!r} tools. Offer it as a function, and run it yourself.")
+    return validate(tool, _FunctionTool, at)
+
+
+def _chosen(functions: list[Json], choice: object) -> tuple[list[Json], object]:
+    """Returns the functions to show the model, and the chat's `tool_choice`."""
+    if not isinstance(choice, dict):
+        if choice not in (None, "none", "auto", "required"):
+            raise invalid_value("tool_choice", "give none, auto, required or a function.")
+        return functions, choice
+    offered = {function["name"] for function in functions}
+    if choice.get("type") != "allowed_tools":
+        return functions, {"type": "function", "function": {"name": _name(choice, offered, "tool_choice")}}
+    # Engines lack allowed_tools, so the model is shown only those.
+    allowed = validate(choice, _AllowedTools, "tool_choice")
+    names = {_name(tool, offered, f"tool_choice.tools[{index}]") for index, tool in enumerate(allowed.tools)}
+    return [function for function in functions if function["name"] in names], allowed.mode
+
+
+def _name(choice: object, offered: set[str], at: str) -> str:
+    name = _function(choice, at).name
+    if name not in offered:
+        raise invalid_value(f"{at}.name", "name one of the functions in tools.")
+    return name
+
+
+def _chat_tool(function: Json) -> Json:
+    given = {key: value for key, value in function.items() if key != "type" and value is not None}
+    given.setdefault("parameters", {"type": "object", "properties": {}})  # Templates expect parameters.
+    return {"type": "function", "function": given}

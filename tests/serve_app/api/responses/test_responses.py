@@ -63,7 +63,7 @@ class Server:
         self.events = events + output.finish(USAGE, 101)
         self.response = orjson.loads(dump(output.response))
         check(self.events)
-        if not asked.stream:
+        if not asked.chat.get("stream"):
             return httpx2.Response(200, json=self.response)
         content = b"".join(encode_events(self.events))
         return httpx2.Response(200, content=content, headers={"content-type": "text/event-stream"})

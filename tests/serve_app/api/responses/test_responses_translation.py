@@ -161,3 +161,10 @@ def test_any_spoiled_body_is_refused_or_gives_a_valid_response():
             assert refusal.param or refusal.code == "invalid_json"
         else:
             types.Response.model_validate(ResponseBuilder("resp_1", 100, echo).response, strict=True)
+
+
+def test_chats_fields_keep_their_order_so_that_every_gateway_knows_a_poisoned_request_by_the_same_digest():
+    fields = {"seed": 1, "top_k": 5, "min_p": 0.1, "stop": "a", "presence_penalty": 1, "min_tokens": 2}
+    for names in (list(fields), list(fields)[::-1]):
+        chat = translated(**{name: fields[name] for name in names}).chat
+        assert [name for name in chat if name in fields] == names
