@@ -12,11 +12,10 @@ import logging
 import math
 import socket
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache, partial
-from typing import TypeVar
 
 from cluster.common.clock import Clock, LedgerClock, utc_now
 from cluster.common.errors import Refusal, Unavailable
@@ -61,8 +60,6 @@ _STALLED = ("ledger_unwritable", "The ledger cannot be written, so no money can 
 _DRAINING = ("draining", "Slotbook is stopping.")
 _BROKEN = ("restarting", "This gateway has failed, and is being replaced. Try again shortly.")
 
-T = TypeVar("T")
-
 
 class Gateway:
     """Builds one gateway's parts and starts its loops. In a cluster it serves other gateways on `peer_listener`."""
@@ -96,10 +93,13 @@ class Gateway:
         self.runs_in_flight = 0
 
         # These serve the other gateways.
-        self.peer_methods: dict[str, PeerMethod] = {"flush": self._flush_for_peer, "poison": self._note_poison}
+        self.peer_methods: dict[str, PeerMethod] = {
+            "flush": lambda _: self.flush_own_usage(),
+            "poison": self._note_poison,
+        }
         """Other gateways may call these by name. The API adds its own."""
         handler = self._peer_handler = PeerHandler(self.dispatcher, self.upstreams)
-        topics = {"slots": handler.serve_lease, "permits": self.rate_limiter.serve_permit}
+        topics = {"acquire_slots": handler.serve_lease, "acquire_permit": self.rate_limiter.serve_permit}
         self._server = None
         if peer_listener:
             self._server = PeerServer(peer_listener, self._password, handler.relay, topics, self.peer_methods)
@@ -111,9 +111,9 @@ class Gateway:
         # These follow the ledger.
         self._snapshot: Snapshot | None = None
         self._applied: SnapshotVersion | None = None
-        """This is the version of the last snapshot that was applied in full."""
+        """The version of the last snapshot that was applied in full."""
         self._answered_s = -math.inf
-        """The last heartbeat that the ledger answered was sent at this time, from which the leases last."""
+        """When the last heartbeat that the ledger answered was sent. The leases last for `LEASE_S` from then."""
         self._shipped_s = 0.0
         self._heartbeat_numbers = itertools.count(1)
         self._in_contact = self._was_ready = False
@@ -121,14 +121,14 @@ class Gateway:
 
         self.loops = LoopSupervisor()
         # A replacement would get no snapshot from an absent ledger either, so only time in contact counts.
-        self.loops.repeat("applying snapshots", self._watch, is_due=lambda: self.ledger_silence_s < _IN_CONTACT_S)
-        self.loops.repeat("reporting to the ledger", self._send_heartbeat)
-        self.loops.run("syncing the journal", self.journal.sync_forever)
-        self.loops.repeat("moving requests", self.router.rebalance)
-        self.loops.run("probing replicas", self.prober.probe_forever)
-        self.loops.run("checking replicas", self._verifier.verify_forever)
+        self.loops.start("applying snapshots", self._watch, is_due=lambda: self.ledger_silence_s < _IN_CONTACT_S)
+        self.loops.start("reporting to the ledger", self._send_heartbeat)
+        self.loops.start("syncing the journal", self.journal.sync_forever, is_endless=True)
+        self.loops.start("moving requests", self.router.rebalance)
+        self.loops.start("probing replicas", self.prober.probe_forever, is_endless=True)
+        self.loops.start("checking replicas", self._verifier.verify_forever, is_endless=True)
         if self._server:
-            self.loops.run("serving its peers", self._server.serve_forever)
+            self.loops.start("serving its peers", self._server.serve_forever, is_endless=True)
 
     # These methods serve requests.
 
@@ -177,7 +177,7 @@ class Gateway:
             raise
 
     def cache_salt(self, caller: Caller) -> str:
-        """The salt keeps one tenant from learning another's prompts by the speed of an engine's prefix cache."""
+        """Returns the salt that keeps a tenant from learning another's prompts by the speed of a prefix cache."""
         return _salt(self.snapshot.secret, caller.tenant)
 
     def find_peer(self, matches: Callable[[str], bool]) -> Peer | None:
@@ -191,6 +191,7 @@ class Gateway:
         await asyncio.gather(self.flush_own_usage(), self.peers.call_all("flush", _PEERS_WITHIN_S))
 
     async def flush_own_usage(self) -> None:
+        """Returns once a heartbeat has shipped the next batch of this gateway's usage, or has failed to."""
         if self.journal.unshipped:
             self._flushes.append(flushed := asyncio.Event())
             self._heartbeat_now.set()
@@ -217,7 +218,7 @@ class Gateway:
 
     @property
     def fault(self) -> str | None:
-        """This says why the gateway must be replaced, if it must. An absent ledger is no reason."""
+        """Says why the gateway must be replaced, if it must. An absent ledger is no reason."""
         node = f" on {self.directory.node}" if self.directory.node else ""
         return self.loops.fault and f"The gateway{node} {self.loops.fault}. Its gateway.jsonl has the cause."
 
@@ -228,12 +229,12 @@ class Gateway:
 
     @property
     def unfinished(self) -> int:
-        """This counts what a stop must wait for: requests in flight, including peers', and usage not yet shipped."""
+        """Counts what a stop must wait for: requests in flight, including peers', and usage not yet shipped."""
         return self.runs_in_flight + len(self._peer_handler.leases) + self.journal.unshipped
 
     def run_housekeeping(self, body: LoopBody) -> None:
         """Repeats work that may fail for as long as a disk or a bucket does, which no new gateway would cure."""
-        self.loops.repeat("housekeeping", body, is_due=lambda: False)
+        self.loops.start("housekeeping", body, is_due=lambda: False)
 
     def abort_requests(self) -> None:
         """Ends every request at once, because the node's next gateway cannot start while this one waits for them."""
@@ -254,24 +255,22 @@ class Gateway:
     def _password(self, even_cut_off: bool) -> str:
         return peer_password((self.last_snapshot if even_cut_off else self.snapshot).secret, self.id)
 
-    async def _flush_for_peer(self, _: bytes) -> bytes:
-        await self.flush_own_usage()
-        return b""
-
-    async def _note_poison(self, identity: bytes) -> bytes:
+    async def _note_poison(self, identity: bytes) -> None:
         self.poison_list.add(identity, time.monotonic())
-        return b""
 
     # These methods are the two loops.
 
     async def _watch(self) -> None:
         """Waits for the ledger to have a newer snapshot, or to say that it has none, and applies it."""
         while True:
-            with suppress(_LedgerUnreachable):
-                if snapshot := await _call_ledger(self.ledger.watch(self._applied)):
-                    await self._apply_snapshot(snapshot)
-                return
+            try:
+                snapshot = await within(_ANSWER_WITHIN_S, self.ledger.watch(self._applied))
+                break
+            except Exception as error:
+                _log_ledger_failure(error)
             await asyncio.sleep(_RETRY_AFTER_S)
+        if snapshot:
+            await self._apply_snapshot(snapshot)
 
     async def _apply_snapshot(self, snapshot: Snapshot) -> None:
         self._snapshot, self.router.routes, self.peers.secret = snapshot, snapshot.routes, snapshot.secret
@@ -285,9 +284,10 @@ class Gateway:
         await self.upstreams.keep_only(replica for route in local.values() for replica in route.replicas)
 
     async def _send_heartbeat(self) -> None:
-        """Heartbeats go one at a time, and each states all that this gateway holds.
+        """Sends the next heartbeat when it is due, and applies the reply.
 
-        So the ledger need not store leases, and a lost reply loses nothing.
+        Heartbeats go one at a time, and each states all that this gateway holds. So the ledger need not store leases,
+        and a lost reply loses nothing.
         """
         await asyncio.sleep(_HEARTBEAT_AT_MOST_EVERY_S)
         with suppress(TimeoutError):
@@ -296,8 +296,9 @@ class Gateway:
         flushes, self._flushes = self._flushes, []
         heartbeat, sent_s = self._compose_heartbeat(flush=bool(flushes)), time.monotonic()
         try:
-            reply = await _call_ledger(self.ledger.report(heartbeat))
-        except _LedgerUnreachable:
+            reply = await within(_ANSWER_WITHIN_S, self.ledger.report(heartbeat))
+        except Exception as error:
+            _log_ledger_failure(error)
             reply = None
         finally:
             for flushed in flushes:
@@ -355,16 +356,9 @@ class Gateway:
         self.lease_pool.top_up(reply.granted, time.monotonic(), Unavailable(*_STALLED) if reply.is_stalled else None)
 
 
-class _LedgerUnreachable(Exception):
-    """The ledger is away or has failed, which says nothing of this gateway's health."""
-
-
-async def _call_ledger(call: Awaitable[T]) -> T:
-    try:
-        return await within(_ANSWER_WITHIN_S, call)
-    except Exception as error:
-        logger.warning("The ledger did not answer: %r", error, exc_info=not isinstance(error, Refusal | TimeoutError))
-        raise _LedgerUnreachable from None
+def _log_ledger_failure(error: Exception) -> None:
+    """The error is only logged, since a ledger that is away or has failed says nothing of this gateway's health."""
+    logger.warning("The ledger did not answer: %r", error, exc_info=not isinstance(error, Refusal | TimeoutError))
 
 
 @lru_cache(maxsize=4096)

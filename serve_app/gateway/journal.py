@@ -58,16 +58,15 @@ class _Segment:
     lines: int = 0
     used_bytes: int = 0
     size_bytes: int = 0
-    """This includes the padding that reserves space beyond the used bytes."""
+    """The file's size, with the padding that reserves space beyond the used bytes."""
     adopted: bool = False
     """An earlier gateway wrote the file."""
-    is_damaged: bool = False
     on_disk: bool = True
-    """This is False once a write has failed, so that some of the runs are only in memory."""
+    """No write to the file has failed. After one has, some of its runs are only in memory."""
     since_s: float = field(default_factory=time.monotonic)
     """None of the unshipped runs was added before this time."""
     rest_since_s: float = 0
-    """This becomes `since_s` once the ledger has acknowledged the batch that is being shipped."""
+    """The value that `since_s` takes once the ledger has acknowledged the batch that is being shipped."""
 
     @property
     def free_bytes(self) -> int:
@@ -85,13 +84,15 @@ class _Segment:
 
 
 class Journal:
+    """Keeps the files in one folder: the one that is being written, and those that still have runs to ship."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._segments: list[_Segment] = []
         self._damage = {
             path: journal_file.damage_message(path) for path in folder.glob(f"*{journal_file.DAMAGED_SUFFIX}")
         }
-        """This says what is wrong with each damaged file. It is reported until the operator takes the file away."""
+        """What is wrong with each damaged file. It is reported until the operator takes the file away."""
         for path in sorted(folder.glob(f"*{journal_file.SUFFIX}")):
             self._adopt(path)
         self._charges = debits_of_runs(run for segment in self._segments for run in segment.unshipped.values())
@@ -118,7 +119,7 @@ class Journal:
 
     @property
     def is_on_disk(self) -> bool:
-        """This is False while some usage is only in memory."""
+        """No usage is kept only in memory."""
         return all(segment.on_disk for segment in self._segments)
 
     @property
@@ -135,6 +136,7 @@ class Journal:
         return self.is_on_disk and not (self.is_full or self._disk_fault)
 
     def faults(self) -> tuple[str, ...]:
+        """Returns the messages for the operator about a disk that fails, and about damaged files."""
         damage = (fault for path, fault in self._damage.items() if os.path.lexists(path))
         return tuple(filter(None, (self._disk_fault, *damage)))
 
@@ -250,7 +252,7 @@ class Journal:
         except OSError as error:
             self._damage[path] = journal_file.unreadable_message(error)
             return
-        self._segments.append(_Segment(path, file, runs, adopted=True, is_damaged=is_damaged))
+        self._segments.append(_Segment(path, file, runs, adopted=True))
         if is_damaged:
             logger.error("%s", message := journal_file.damage_message(path))
             self._damage |= dict.fromkeys((path, path.with_suffix(journal_file.DAMAGED_SUFFIX)), message)
@@ -261,7 +263,7 @@ class Journal:
             self._segments.remove(segment)
             if segment.file:
                 with suppress(OSError), segment.file:  # A file that stays is shipped again, and counted once.
-                    if segment.is_damaged:
+                    if segment.path in self._damage:
                         segment.path.rename(segment.path.with_suffix(journal_file.DAMAGED_SUFFIX))
                     else:
                         segment.path.unlink()

@@ -16,7 +16,7 @@ LoopBody = Callable[[], Awaitable[None]]
 
 _TICK_S = 1
 _BROKEN_AFTER_TICKS = 20
-"""This is twice the longest wait for the ledger. Ticks are counted, not timed, so a paused process blames no loop."""
+"""A loop gets twice the longest wait for the ledger. Ticks are counted, not timed, so a paused process blames none."""
 _RECOVERED_AFTER_TICKS = 5
 """An endless loop that has run for this long since its last failure is taken to work again."""
 
@@ -24,7 +24,7 @@ _RECOVERED_AFTER_TICKS = 5
 @dataclass
 class _SupervisedLoop:
     job: str
-    """This completes the sentences that report on the loop, as "probing replicas" does."""
+    """The words that complete a sentence about the loop, such as "probing replicas"."""
     body: LoopBody
     is_due: Callable[[], bool]
     is_endless: bool
@@ -35,25 +35,24 @@ class _SupervisedLoop:
 class LoopSupervisor:
     def __init__(self) -> None:
         self.fault: str | None = None
-        """This says what is wrong with the first loop that does not work, such as "has stopped probing replicas"."""
+        """What is wrong with the first loop that does not work, such as "has stopped probing replicas"."""
         self._loops: dict[asyncio.Task[None], _SupervisedLoop] = {}
         self._watchdog = asyncio.create_task(self._watch())
 
-    def repeat(self, job: str, body: LoopBody, is_due: Callable[[], bool] = lambda: True) -> None:
-        """Calls `body` again and again. While `is_due` holds, it is expected to return every few seconds."""
-        self._start(_SupervisedLoop(job, body, is_due, is_endless=False))
+    def start(
+        self, job: str, body: LoopBody, *, is_due: Callable[[], bool] = lambda: True, is_endless: bool = False
+    ) -> None:
+        """Calls `body` again and again. While `is_due` holds, it is expected to return every few seconds.
 
-    def run(self, job: str, endless: LoopBody) -> None:
-        """Runs a function that ends only by failing, and then starts it again."""
-        self._start(_SupervisedLoop(job, endless, lambda: True, is_endless=True))
+        A body that `is_endless` ends only by failing, so it counts as working once it has run for a while.
+        """
+        loop = _SupervisedLoop(job, body, is_due, is_endless)
+        self._loops[asyncio.create_task(_keep_running(loop), name=job)] = loop
 
     async def close(self) -> None:
         for task in (tasks := [self._watchdog, *self._loops]):
             task.cancel()
         await asyncio.wait(tasks)
-
-    def _start(self, loop: _SupervisedLoop) -> None:
-        self._loops[asyncio.create_task(_keep_running(loop), name=loop.job)] = loop
 
     async def _watch(self) -> None:
         while True:

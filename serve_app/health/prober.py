@@ -23,7 +23,7 @@ _DEAD_AFTER_S = 30
 class Prober:
     def __init__(self, dispatcher: Dispatcher, upstreams: Upstreams) -> None:
         self.provider_faults: dict[str, str] = {}
-        """This says, for the operator, why each provider that is down failed its last probe."""
+        """The message for the operator about each provider that failed its last probe."""
         self._dispatcher = dispatcher
         self._upstreams = upstreams
         self._probed_s: dict[str, float] = {}

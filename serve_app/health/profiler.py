@@ -20,11 +20,13 @@ _ENDLESS_PROMPT = "Count from 1 to 1000."
 
 
 class Profiler:
+    """Keeps the measurements that have been taken of one replica, until they make up a profile."""
+
     def __init__(self, upstreams: Upstreams, slots: int, context: int) -> None:
         self._upstreams = upstreams
         self._context = context
         self._batches = [*(1 << power for power in range((slots - 1).bit_length())), slots]
-        """These are the powers of two below the replica's slots, and then all of its slots."""
+        """The batch sizes are the powers of two below the replica's slots, and then all of its slots."""
         self._decode_speeds: dict[int, float] = {}
 
     @property

@@ -41,14 +41,14 @@ class _VerificationState:
     """What has been done for one generation of one replica, and when its next work is due."""
 
     keys: tuple[str | None, str]
-    """These are its fingerprint key and its profile key. If either changes, its history starts afresh."""
+    """The replica's fingerprint key and profile key. If either changes, its history starts afresh."""
     generation: int
     history: CheckHistory = field(default_factory=CheckHistory)
     profiler: Profiler | None = None
     is_self_checked: bool = False
     model_check_at_s: float = 0
     checked_against: tuple[bool, bool | None] | None = None
-    """At the last model check, this was whether a fingerprint was recorded and whether the files were intact."""
+    """Whether a fingerprint was recorded, and whether the files were intact, at the last model check."""
     best_effort_at_s: float = 0
     task: asyncio.Task[None] | None = None
 
@@ -81,7 +81,7 @@ class ReplicaVerifier:
         self._heartbeat_soon()
 
     def _next_work(self, pool: Pool, replica: Replica, spec: VerificationSpec) -> Awaitable[None] | None:
-        """Returns the work that is due, if any. A replica has one piece of work at a time."""
+        """Returns the work that is due, if any. A replica has only one task at a time."""
         if not pool.replicas.can_answer(replica):
             return None
         state, now_s = self._update_state(pool, replica, spec), time.monotonic()
@@ -102,6 +102,7 @@ class ReplicaVerifier:
         return None
 
     def _update_state(self, pool: Pool, replica: Replica, spec: VerificationSpec) -> _VerificationState:
+        """Returns the replica's state, which starts again after a restart or a change in what it is checked against."""
         keys, state = (spec.fingerprint_key, spec.profile_key), self._states.get(replica.id)
         if state is None or state.keys != keys:
             state = _VerificationState(keys, replica.generation)

@@ -23,7 +23,7 @@ class BalanceHold:
     """Money that is set aside for one request. The same amount is reserved from each of its bounds."""
 
     bounds: Sequence[QuotaKey]
-    """These are the balance and the budgets that pay for the request."""
+    """The balance and the budgets that pay for the request."""
     nanos: int
     settled: bool = False
 
@@ -52,7 +52,7 @@ class HoldRequest:
 class LeasePool:
     """Keeps one gateway's leases, and the requests that wait for more of them. All amounts are in nanos."""
 
-    def __init__(self, heartbeat_soon: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, heartbeat_soon: Callable[[], None]) -> None:
         self.held_elsewhere: Mapping[QuotaKey, int] = {}
         """Other gateways hold this much of the bounds that were last asked for, and may yet give it back."""
         self._heartbeat_soon = heartbeat_soon
@@ -98,6 +98,7 @@ class LeasePool:
     # These methods serve the heartbeat.
 
     def unspent(self) -> Counter[QuotaKey]:
+        """Returns what is left of each lease, including what running requests hold."""
         return self._free + self._reserved
 
     def give_back(self, tenants: Collection[str]) -> None:
@@ -139,6 +140,7 @@ class LeasePool:
             request.outcome.set_exception(failure or self._out_of_funds(request.least, tightest, may_come_back))
 
     def _tied_up(self, bound: QuotaKey) -> int:
+        """Returns how much of the bound may yet come back, from running requests and from other gateways."""
         return self._reserved[bound] + self.held_elsewhere.get(bound, 0)
 
     def _out_of_funds(self, nanos: int, bound: QuotaKey, may_come_back: bool) -> OutOfFunds:

@@ -23,7 +23,7 @@ class TokenBucket:
         return min(self.size, self._level + self._per_s * (now_s - self._at_s))
 
     def take(self, amount: float, now_s: float) -> None:
-        """The level may fall below zero. A negative amount is given back."""
+        """Lowers the level, even below zero. A negative amount raises it."""
         self._level, self._at_s = min(self.size, self.level(now_s) - amount), now_s
 
     def wait_s(self, amount: float, now_s: float) -> float:
@@ -32,6 +32,8 @@ class TokenBucket:
 
 
 class KeyRateLimiter:
+    """Counts one key's running requests, and keeps a bucket for each of its limits per minute."""
+
     def __init__(self) -> None:
         self.running = 0
         self._buckets: dict[str, TokenBucket] = {}
@@ -69,21 +71,20 @@ class KeyRateLimiter:
         return known if known and known.size == size else TokenBucket(size, size / 60, now_s)
 
     def _refusal(self, message: str, wait_s: float | None, now_s: float) -> RateLimited:
-        advice = (
-            {"x-should-retry": "false"} if wait_s is None else {"retry-after": str(math.ceil(max(1, round(wait_s, 3))))}
-        )
+        """A `wait_s` of None says that no wait would help."""
+        if wait_s is None:
+            advice = {"x-should-retry": "false"}
+        else:
+            advice = {"retry-after": str(math.ceil(max(1, round(wait_s, 3))))}
         return RateLimited("rate_limit_exceeded", message, headers=self._headers(now_s) | advice)
 
     def _headers(self, now_s: float) -> dict[str, str]:
-        return {
-            f"x-ratelimit-{name}-{unit}": value
-            for unit, bucket in self._buckets.items()
-            for name, value in (
-                ("limit", f"{bucket.size:.0f}"),
-                ("remaining", str(max(0, math.floor(bucket.level(now_s))))),
-                ("reset", _duration(bucket.wait_s(bucket.size, now_s))),
-            )
-        }
+        headers = {}
+        for unit, bucket in self._buckets.items():
+            headers[f"x-ratelimit-limit-{unit}"] = f"{bucket.size:.0f}"
+            headers[f"x-ratelimit-remaining-{unit}"] = str(max(0, math.floor(bucket.level(now_s))))
+            headers[f"x-ratelimit-reset-{unit}"] = _duration(bucket.wait_s(bucket.size, now_s))
+        return headers
 
 
 def _duration(seconds: float) -> str:

@@ -12,7 +12,7 @@ from serve_app.common.streams import TokenCount
 from serve_app.scheduler.request import PreemptionCause, ScheduledRequest
 
 Ending = Literal[records.Outcome, "busy", "refused"]
-"""These are the values of the label `outcome`."""
+"""The values of the label `outcome`."""
 InterruptionCause = Literal[PreemptionCause, "failure"]
 TIERS: tuple[Tier, ...] = get_args(Tier)
 

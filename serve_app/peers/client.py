@@ -21,7 +21,7 @@ _ANSWER_WITHIN_S = 3
 _CLOSE_WITHIN_S = 1
 
 OnMessage = Callable[[PeerMessage | None], None]
-"""Is called with each message from the peer, and at last with None, however the channel ends."""
+"""A function that is called with each message from the peer, and at last with None, however the channel ends."""
 
 
 class PeerClient:
@@ -53,6 +53,7 @@ class PeerClient:
         return [answer for answer in await asyncio.gather(*calls, return_exceptions=True) if isinstance(answer, bytes)]
 
     async def open_channel(self, peer: Peer, topic: str) -> PeerChannel:
+        """A channel's topic is the type of its first message, and picks the function that serves it."""
         url, headers = f"{peer.url}/{topic}", self._headers(peer)
         async with asyncio.timeout(_ANSWER_WITHIN_S):
             return PeerChannel(await self._session.ws_connect(url, headers=headers, heartbeat=PING_AFTER_S))
@@ -70,10 +71,10 @@ class PeerSession:
     If the channel ends before either side has ended it, the directory avoids the peer for a moment.
     """
 
-    def __init__(self, client: PeerClient, peer: Peer, topic: str, opening: PeerMessage, on_message: OnMessage) -> None:
+    def __init__(self, client: PeerClient, peer: Peer, opening: PeerMessage, on_message: OnMessage) -> None:
         self._channel: PeerChannel | None = None
         self._is_ended = False
-        self._task = asyncio.create_task(self._run(client, peer, topic, opening, on_message))
+        self._task = asyncio.create_task(self._run(client, peer, opening, on_message))
 
     def send(self, message: PeerMessage) -> None:
         if self._channel:
@@ -86,11 +87,9 @@ class PeerSession:
         asyncio.get_running_loop().call_later(_CLOSE_WITHIN_S if self._channel else 0, self._task.cancel)
         return self._task
 
-    async def _run(
-        self, client: PeerClient, peer: Peer, topic: str, opening: PeerMessage, on_message: OnMessage
-    ) -> None:
+    async def _run(self, client: PeerClient, peer: Peer, opening: PeerMessage, on_message: OnMessage) -> None:
         try:
-            self._channel = await client.open_channel(peer, topic)
+            self._channel = await client.open_channel(peer, opening.type)
             self.send(opening)
             async for message in self._channel:
                 self._is_ended |= isinstance(message, PeerRefusal)

@@ -30,6 +30,7 @@ _RELEASE_WITHIN_S = 1
 class _PeerLease:
     lease: LocalSlotLease
     relaying: asyncio.Task[object] | None = None
+    """The task that passes the replica's answer on, which is cancelled when the lease ends."""
 
 
 class PeerHandler:
@@ -68,8 +69,7 @@ class PeerHandler:
             for task in filter(None, (admitting, held.relaying)):
                 task.cancel()
             lease.release()
-        released = messages.SlotsReleased(hold=request.hold, busy_s=request.busy_s, preempted_for=request.preempted_for)
-        channel.send(released)
+        channel.send(messages.SlotsReleased.model_validate(request, from_attributes=True))
 
     async def relay(self, http: web.Request) -> web.StreamResponse:
         """Posts a leased request's body to its replica, and streams the answer back.
@@ -114,7 +114,8 @@ async def _admit(
         is_accepted = await lease.enter(interrupt, on_booking_end, in_background=in_background)
         channel.send(messages.SlotsQueued(is_accepted=is_accepted, reason=request.reason))
         if is_accepted:
-            replica = replace(await lease.granted(), profile=None, verification=None, holds=())
+            await lease.granted()
+            replica = replace(request.granted, profile=None, verification=None, holds=())
             hold, waited = request.hold, request.waited_within_terms
             granted = messages.SlotsGranted(lease_id=lease_id, replica=replica, hold=hold, waited_within_terms=waited)
             channel.send(granted)

@@ -41,7 +41,7 @@ class AcquireSlots(BaseModel):
     type: Literal["acquire_slots"] = "acquire_slots"
     model: str
     waited_s: float
-    """This stands in for the time of arrival, since the two gateways' clocks cannot be compared."""
+    """The wait so far is sent in place of the time of arrival, since two gateways' clocks cannot be compared."""
     in_background: bool
     tenant: str
     key: str
@@ -63,7 +63,7 @@ class AcquireSlots(BaseModel):
 class SlotsQueued(BaseModel):
     type: Literal["slots_queued"] = "slots_queued"
     is_accepted: bool
-    """This is False if the request does not pay per token, and no booking at the holder covers it."""
+    """A request is accepted if it pays per token, or if a booking at the replica's gateway covers it."""
     reason: QueueReason
 
 
@@ -77,7 +77,7 @@ class SlotsGranted(BaseModel):
 
 
 class LeaseEvent(BaseModel):
-    """The holder sends `booking_ended`. The asking gateway sends the others, for the SlotLease's methods."""
+    """The replica's gateway sends `booking_ended`. The asking gateway sends the others, for a SlotLease's methods."""
 
     type: Literal["withdraw", "replica_failed", "cannot_continue", "booking_ended"]
 
@@ -88,7 +88,7 @@ class ReleaseSlots(BaseModel):
 
 
 class SlotsReleased(BaseModel):
-    """Gives what only the holder knows about the request, and its bill needs."""
+    """Gives the facts that the request's bill needs, and that only the replica's gateway knows."""
 
     type: Literal["slots_released"] = "slots_released"
     hold: BookingHold | None
@@ -143,7 +143,7 @@ _PARSER: TypeAdapter[PeerMessage] = TypeAdapter(Annotated[PeerMessage, Field(dis
 
 
 class PeerChannel:
-    """Wraps either end of the WebSocket."""
+    """Sends and receives messages at either end of the WebSocket."""
 
     def __init__(self, socket: aiohttp.ClientWebSocketResponse | web.WebSocketResponse) -> None:
         self._socket = socket

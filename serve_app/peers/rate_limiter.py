@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cluster.common.errors import RateLimited
 from cluster.protocol.callers import RateLimits
@@ -30,9 +30,9 @@ class ClusterRateLimiter:
         """Counts a request against its key's limits and those of the key's parents: against all of them, or none."""
         permits: list[RateLimitPermit] = []
 
-        def release(used: int | None) -> asyncio.Task[None] | None:
+        def release(used: int | None) -> asyncio.Task[Any] | None:
             releasing = [task for permit in permits if (task := permit.release(used))]
-            return asyncio.create_task(_wait_for_all(releasing)) if releasing else None
+            return asyncio.create_task(asyncio.wait(releasing)) if releasing else None
 
         try:
             for owner, its_limits in limits.items():
@@ -48,13 +48,13 @@ class ClusterRateLimiter:
         return RateLimitPermit({name: value for permit in permits for name, value in permit.headers.items()}, release)
 
     async def acquire_one(self, key: str, limits: RateLimits, tokens: int) -> RateLimitPermit:
-        """If the key's home does not answer, the request is counted here, since a limit is no reason for an outage."""
+        """Counts a request at the key's home, or here if that does not answer: a limit is no reason for an outage."""
         directory = self._client.directory
         if not (home := directory.peers.get(directory.home_of(key, time.monotonic()))):
             return self._acquire_here(key, limits, tokens)
         replies: asyncio.Queue[PeerMessage | None] = asyncio.Queue()
         opening = AcquirePermit(key=key, limits=limits, tokens=tokens)
-        session = PeerSession(self._client, home, "permits", opening, replies.put_nowait)
+        session = PeerSession(self._client, home, opening, replies.put_nowait)
         try:
             reply = await replies.get()
         except asyncio.CancelledError:
@@ -86,7 +86,3 @@ class ClusterRateLimiter:
         limiter = self._by_key[key]
         headers = limiter.acquire(limits, tokens, time.monotonic())
         return RateLimitPermit(headers, lambda used: limiter.release(tokens, used, time.monotonic()))
-
-
-async def _wait_for_all(tasks: list[asyncio.Task[None]]) -> None:
-    await asyncio.wait(tasks)

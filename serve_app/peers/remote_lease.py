@@ -6,7 +6,6 @@ from collections.abc import Callable
 
 from cluster.common.errors import Moved, Refusal
 from cluster.protocol.heartbeat import Peer
-from cluster.protocol.snapshot import Replica
 from serve_app.peers import messages
 from serve_app.peers.client import PeerClient, PeerSession
 from serve_app.routing.request_handle import Interrupt
@@ -15,10 +14,10 @@ from serve_app.scheduler.request import PreemptionCause, ScheduledRequest
 
 
 class RemoteSlotLease:
-    """Implements `SlotLease`. The holder schedules a copy of the request, and its messages update the one here."""
+    """Implements `SlotLease`. The peer schedules a copy of the request, and its messages update the one here."""
 
     is_current = True
-    """The holder checks this for itself, just before it sends."""
+    """The peer checks this for itself, just before it sends."""
 
     def __init__(self, client: PeerClient, peer: Peer, model: str, request: ScheduledRequest) -> None:
         self.request = request
@@ -36,17 +35,16 @@ class RemoteSlotLease:
         waited_s = time.monotonic() - self.request.arrived_s
         fields = vars(self.request)
         opening = messages.AcquireSlots(model=self._model, waited_s=waited_s, in_background=in_background, **fields)
-        self._session = PeerSession(self._client, self._peer, "slots", opening, self._on_message)
+        self._session = PeerSession(self._client, self._peer, opening, self._on_message)
         await self._queued.wait()
         if self.request.refusal:
             raise self.request.refusal
         return self._is_accepted
 
-    async def granted(self) -> Replica:
+    async def granted(self) -> None:
         await self._decided.wait()
         if self.request.refusal:
             raise self.request.refusal
-        return self.request.granted
 
     def post(self, path: str, body: bytes) -> PendingResponse:
         return self._cancel_handle.attach(self._client.post(self._peer, f"slots/{self._lease_id}/{path}", body))
@@ -59,7 +57,7 @@ class RemoteSlotLease:
         self._cancel_handle.abort()
 
     def note_unreachable(self) -> None:
-        """This does nothing, since the holder has seen the failure for itself."""
+        """Does nothing, since the peer has seen the failure for itself."""
 
     def note_failure(self) -> None:
         self._send(messages.LeaseEvent(type="replica_failed"))

@@ -4,6 +4,8 @@ import asyncio
 import hmac
 import socket
 from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -14,47 +16,45 @@ from cluster.common.logs import REQUEST_ID
 from cluster.deploy.proxy_limits import IDLE_WITHIN_S
 from serve_app.peers.messages import PING_AFTER_S, PeerChannel, PeerRefusal
 
-PeerMethod = Callable[[bytes], Awaitable[bytes]]
-ChannelHandler = Callable[[PeerChannel], Awaitable[None]]
+PeerMethod = Callable[[bytes], Awaitable[bytes | None]]
+"""Takes the body of a peer's call, and returns the body of the answer, if it has one."""
 
 
+@dataclass
 class PeerServer:
-    def __init__(
-        self,
-        listener: socket.socket,
-        password: Callable[[bool], str],
-        relay: Handler,
-        topics: Mapping[str, ChannelHandler],
-        methods: Mapping[str, PeerMethod],
-    ) -> None:
-        """`relay` passes a leased request's body to its replica, and `topics` serve the channels that peers open.
+    _listener: socket.socket
+    _password: Callable[[bool], str]
+    """Raises a Refusal while the gateway is cut off from the ledger, and so may admit nothing.
 
-        `password` raises a Refusal while the gateway is cut off from the ledger and so may admit nothing. Its argument
-        is True for a scrape of metrics, which admits nothing and is answered even then.
-        """
-        host, port = listener.getsockname()[:2]
-        self.url = str(URL.build(scheme="http", host=host, port=port))
-        self._listener = listener
-        self._password = password
-        self._topics = topics
-        self._methods = methods
+    Its argument is True for a scrape of metrics, which admits nothing and is answered even then.
+    """
+    _relay: Handler
+    """Passes a leased request's body to its replica."""
+    _topics: Mapping[str, Callable[[PeerChannel], Awaitable[None]]]
+    """These functions serve the channels that peers open."""
+    _methods: Mapping[str, PeerMethod]
+
+    @cached_property
+    def url(self) -> str:
+        host, port = self._listener.getsockname()[:2]
+        return str(URL.build(scheme="http", host=host, port=port))
+
+    async def serve_forever(self) -> None:
         # Bodies have no limit here, since the gateway that a request came through has applied the operator's.
         app = web.Application(middlewares=[self._authenticate], client_max_size=0)
-        app.router.add_post("/slots/{lease}/{path:chat/completions|completions|embeddings}", relay)
+        app.router.add_post("/slots/{lease}/{path:chat/completions|completions|embeddings}", self._relay)
         app.router.add_post("/methods/{method}", self._call_method)
         app.router.add_get("/{topic}", self._serve_channel)
         # The keep-alive timeout, an hour by default, is also aiohttp's deadline for a request's headers.
-        self._runner = web.AppRunner(
+        runner = web.AppRunner(
             app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1, keepalive_timeout=IDLE_WITHIN_S
         )
-
-    async def serve_forever(self) -> None:
-        await self._runner.setup()
+        await runner.setup()
         try:
-            await web.SockSite(self._runner, self._listener, backlog=1024).start()
+            await web.SockSite(runner, self._listener, backlog=1024).start()
             await asyncio.Event().wait()
         finally:
-            await self._runner.cleanup()
+            await runner.cleanup()
 
     @web.middleware
     async def _authenticate(self, request: web.Request, handler: Handler) -> web.StreamResponse:

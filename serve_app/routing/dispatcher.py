@@ -18,7 +18,7 @@ from cluster.protocol.callers import Caller
 from cluster.protocol.heartbeat import SlotCapacity
 from cluster.protocol.reconcile import ReplicaLoad
 from cluster.protocol.snapshot import Replica, Route, RouteOutage
-from serve_app.routing.request_handle import Interrupt, RequestHandle
+from serve_app.routing.request_handle import RequestHandle
 from serve_app.scheduler.pool import Pool
 from serve_app.scheduler.request import INTERNAL_TENANT, PreemptionCause, QueueReason, ScheduledRequest, isolated
 
@@ -47,6 +47,8 @@ def resume_timeout(model: str, bound_s: float) -> Unavailable:
 
 
 class Dispatcher:
+    """Keeps the pools, and a handle on each request that has entered one of them."""
+
     def __init__(self, gateway: str, heartbeat_soon: Callable[[], None]) -> None:
         self.pools: dict[str, Pool] = {}
         self.limits = GatewayConfig()
@@ -57,8 +59,8 @@ class Dispatcher:
         self._handles: dict[ScheduledRequest, RequestHandle] = {}
         self._unapplied: dict[Pool, Route] = {}
         """These pools failed to take their routes. Such a pool might give away booked capacity, so it admits nobody."""
-        self._best_effort: dict[ScheduledRequest, tuple[Replica, asyncio.Event]] = {}
-        """These are Slotbook's own requests that give way to tenants. Each one's event is set once it has ended."""
+        self._best_effort: dict[ScheduledRequest, asyncio.Event] = {}
+        """Slotbook's own running requests that give way to tenants. Each one's event is set once it has ended."""
         self._has_timer: set[Pool] = set()
         self._is_draining = False
 
@@ -66,22 +68,17 @@ class Dispatcher:
         return [name for name, pool in self.pools.items() if not pool.route.removed]
 
     def pool(self, model: str) -> Pool:
+        """Returns the model's pool, or raises NotFound."""
         if model not in self.pools or self.pools[model].route.removed:
             raise NotFound.model(model, self.models())
         return self.pools[model]
 
     # These methods follow one request.
 
-    async def enter(
-        self,
-        pool: Pool,
-        request: ScheduledRequest,
-        interrupt: Interrupt,
-        on_booking_end: Callable[[], None] | None = None,
-        abort_upstream: Callable[[], None] = lambda: None,
-    ) -> None:
+    async def enter(self, handle: RequestHandle) -> None:
         """Puts the request into slots or a queue. Whatever comes of it, the request must then be released."""
-        self._handles[request] = RequestHandle(pool, request, interrupt, on_booking_end, abort_upstream)
+        pool, request = handle.pool, handle.request
+        self._handles[request] = handle
         if self._best_effort and request.tenant != INTERNAL_TENANT:
             await self._end_best_effort_work({d for r in pool.replicas_for(request) for d in r.info.devices})
         if route := self._unapplied.get(pool):
@@ -96,13 +93,12 @@ class Dispatcher:
         if request.reason in _NO_REPLICA and self._outage(pool, request):
             request.reason = "unavailable"
 
-    async def granted(self, request: ScheduledRequest, *, in_background: bool = False) -> Replica:
+    async def granted(self, request: ScheduledRequest, *, in_background: bool = False) -> None:
         """Waits until the request has slots, or raises its refusal."""
         if not request.is_decided:
             await self._wait(request, in_background=in_background)
         if request.refusal:
             raise request.refusal
-        return request.granted
 
     def release(self, request: ScheduledRequest) -> None:
         if handle := self._handles.pop(request, None):
@@ -122,6 +118,7 @@ class Dispatcher:
         self._schedule(handle.pool)
 
     def abort_upstream(self, request: ScheduledRequest) -> None:
+        """Closes the request's connection, and leaves it to the run to give back the slots."""
         self._handles[request].abort_upstream()
 
     def longest_wait_s(self, request: ScheduledRequest, reason: QueueReason, *, in_background: bool) -> float:
@@ -143,10 +140,11 @@ class Dispatcher:
             raise GaveWay
         try:
             async with asyncio.timeout(self.limits.run_timeout.total_seconds()) as deadline:
-                await self.enter(pool, request, lambda refusal: None if deadline.expired() else deadline.reschedule(0))
+                handle = RequestHandle(pool, request, lambda _: None if deadline.expired() else deadline.reschedule(0))
+                await self.enter(handle)
                 await self.granted(request)
                 if best_effort:
-                    self._best_effort[request] = (replica, asyncio.Event())
+                    self._best_effort[request] = asyncio.Event()
                 else:  # A check that gets no answer shows a stall, whereas a profile may just be long.
                     request.stall_detector.expect_output(request, time.monotonic())
                 yield
@@ -155,8 +153,8 @@ class Dispatcher:
             raise GaveWay from None
         finally:
             self.release(request)
-            if request in self._best_effort:
-                self._best_effort.pop(request)[1].set()
+            if ended := self._best_effort.pop(request, None):
+                ended.set()
 
     def idle_s(self, replica: Replica) -> float | None:
         """Returns how long no model has needed this replica's devices, or None while one does."""
@@ -188,8 +186,8 @@ class Dispatcher:
         self._unapplied.clear()
         for model, pool in self.pools.items():
             self._apply(pool, routes[model])
-        for request, (replica, _) in self._best_effort.items():
-            if any(_disturbs(other, replica) for route in routes.values() for other in route.replicas):
+        for request in self._best_effort:
+            if any(_disturbs(other, request.granted) for route in routes.values() for other in route.replicas):
                 self._handles[request].interrupt(GaveWay())
 
     def drain(self, refusal: Refusal, *, running_too: bool) -> None:
@@ -244,14 +242,16 @@ class Dispatcher:
         self._schedule(pool)
 
     async def _end_best_effort_work(self, devices: set[str]) -> None:
-        """Returns once that work's connections are closed and its slots are free, which takes no round trip."""
-        while work := next((item for item in self._best_effort.items() if item[1][0].devices & devices), None):
-            request, (_, ended) = work
+        """Ends the best-effort work on these devices, and waits for its slots, which takes no round trip."""
+        while request := next((r for r in self._best_effort if r.granted.devices & devices), None):
             self._handles[request].interrupt(GaveWay())
-            await ended.wait()
+            await self._best_effort[request].wait()
 
     async def _wait(self, request: ScheduledRequest, *, in_background: bool) -> None:
-        """Past `queue_timeout` it keeps checking for an outage. A timeout names the cause as it is by then."""
+        """Waits until the request is decided, or raises a timeout that names the cause as it is by then.
+
+        A request that may wait beyond `queue_timeout` is checked for an outage every second from then on.
+        """
         handle = self._handles[request]
         bound_s = self.longest_wait_s(request, request.reason, in_background=in_background)
         pool, until_s = handle.pool, self.longest_wait_s(request, "slots", in_background=in_background)
@@ -290,7 +290,7 @@ class Dispatcher:
         return isolated(partial(self._refuse_waiting, pool))
 
     def _refuse_waiting(self, pool: Pool, refusal: Refusal) -> None:
-        """Whatever the pool decided before it failed has been told to nobody, so that is done here as well."""
+        """Refuses a failed pool's waiting requests, and wakes those that it had decided before it failed."""
         handles = [handle for handle in self._handles.values() if handle.pool is pool]
         for handle in handles:
             if not handle.request.replica:
@@ -298,6 +298,7 @@ class Dispatcher:
         self._wake(pool, (handle.request for handle in handles))
 
     def _wake(self, pool: Pool, decided: Iterable[ScheduledRequest]) -> None:
+        """Tells these requests' runs what the pool has decided, and sets the pool's timer if it needs one."""
         for request in decided:
             (handle := self._handles[request]).decided.set()
             if request.preempted_for:

@@ -15,15 +15,15 @@ Interrupt = Callable[[Refusal], None]
 
 @dataclass
 class RequestHandle:
-    """If one of the callbacks raises, that request alone is ended, by whichever other means is left."""
+    """Guards a request's callbacks: if one raises, that request alone is ended, by whichever other means is left."""
 
     pool: Pool
     request: ScheduledRequest
     _interrupt: Interrupt
-    _on_booking_end: Callable[[], None] | None
-    _abort_upstream: Callable[[], None]
+    _on_booking_end: Callable[[], None] | None = None
+    _abort_upstream: Callable[[], None] = lambda: None
     decided: asyncio.Event = field(default_factory=asyncio.Event)
-    """This is set once the request has slots or a refusal."""
+    """The dispatcher sets this once the request has slots or a refusal."""
 
     def refuse(self, refusal: Refusal) -> None:
         """Takes a waiting request out of its queue, and wakes it."""

@@ -1,21 +1,21 @@
 """Takes each request to the gateway that holds a replica for it, and on to another if it waits or must make way.
 
 The gateway that a request came through owns it from end to end: its rate limits, its money, its metering and its reply.
-The replica's holder only gives it slots and passes bytes on, so a holder's death loses no usage. The pipeline sees a
-`SlotLease`, which behaves the same whether the holder is this gateway or another.
+The replica's gateway only gives it slots and passes bytes on, so that gateway's death loses no usage. The pipeline sees
+a `SlotLease`, which behaves the same whether the replica is on this node or another.
 """
 
 import asyncio
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol
 
 from cluster.common.errors import Abandoned
 from cluster.protocol.heartbeat import Peer
 from cluster.protocol.snapshot import Replica, Route
 from serve_app.routing.dispatcher import Dispatcher
-from serve_app.routing.request_handle import Interrupt
+from serve_app.routing.request_handle import Interrupt, RequestHandle
 from serve_app.routing.upstreams import CancelHandle, PendingResponse, Upstreams
 from serve_app.scheduler.node_directory import NodeDirectory
 from serve_app.scheduler.pool import Pool
@@ -33,8 +33,8 @@ class SlotLease(Protocol):
     async def enter(self, interrupt: Interrupt, on_booking_end: Callable[[], None], *, in_background: bool) -> bool:
         """Puts the request into slots or a queue, or returns False if it does not pay and no booking covers it."""
 
-    async def granted(self) -> Replica:
-        """Waits until the request has slots, or raises its refusal."""
+    async def granted(self) -> None:
+        """Waits until the request has slots on a replica, which is then `request.granted`, or raises its refusal."""
 
     @property
     def is_current(self) -> bool:
@@ -62,26 +62,27 @@ class SlotLease(Protocol):
         """Ends the lease, whatever came of entering. If it returns a task, the slots are free once that has ended."""
 
 
+@dataclass(eq=False)
 class LocalSlotLease:
     """A `SlotLease` on one of this gateway's own pools."""
 
-    def __init__(self, dispatcher: Dispatcher, upstreams: Upstreams, pool: Pool, request: ScheduledRequest) -> None:
-        self.request = request
-        self._dispatcher = dispatcher
-        self._upstreams = upstreams
-        self._pool = pool
-        self._in_background = False
-        self._cancel_handle = CancelHandle()
+    _dispatcher: Dispatcher
+    _upstreams: Upstreams
+    _pool: Pool
+    request: ScheduledRequest
+    _in_background: bool = False
+    _cancel_handle: CancelHandle = field(default_factory=CancelHandle)
 
     async def enter(self, interrupt: Interrupt, on_booking_end: Callable[[], None], *, in_background: bool) -> bool:
         if not (self.request.pays_per_token or self._pool.covers(self.request, time.monotonic())):
             return False
         self._in_background = in_background
-        await self._dispatcher.enter(self._pool, self.request, interrupt, on_booking_end, self._cancel_handle.abort)
+        handle = RequestHandle(self._pool, self.request, interrupt, on_booking_end, self._cancel_handle.abort)
+        await self._dispatcher.enter(handle)
         return True
 
-    async def granted(self) -> Replica:
-        return await self._dispatcher.granted(self.request, in_background=self._in_background)
+    async def granted(self) -> None:
+        await self._dispatcher.granted(self.request, in_background=self._in_background)
 
     @property
     def is_current(self) -> bool:
@@ -119,25 +120,21 @@ class _OpenLease(NamedTuple):
     interrupt: Interrupt
 
 
+@dataclass
 class Router:
     """Opens slot leases for the requests that came through this gateway, and watches over them until they close."""
 
-    def __init__(
-        self,
-        dispatcher: Dispatcher,
-        upstreams: Upstreams,
-        directory: NodeDirectory,
-        remote_lease: Callable[[Peer, str, ScheduledRequest], SlotLease],
-    ) -> None:
-        """`remote_lease` makes a lease on a model's pool at another gateway, as `peers.remote_lease` does."""
-        self.routes: Mapping[str, Route] = {}
-        """These have every node's replicas, whereas the dispatcher's routes have only this node's."""
-        self._dispatcher = dispatcher
-        self._upstreams = upstreams
-        self._directory = directory
-        self._remote_lease = remote_lease
-        self._leases: dict[SlotLease, _OpenLease] = {}
-        dispatcher.is_out_of_reach = self._is_out_of_reach
+    _dispatcher: Dispatcher
+    _upstreams: Upstreams
+    _directory: NodeDirectory
+    _remote_lease: Callable[[Peer, str, ScheduledRequest], SlotLease]
+    """Makes a lease on a model's pool at another gateway, as `peers.remote_lease` does."""
+    routes: Mapping[str, Route] = field(default_factory=dict)
+    """These routes have every node's replicas, whereas the dispatcher's have only this node's."""
+    _leases: dict[SlotLease, _OpenLease] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._dispatcher.is_out_of_reach = self._is_out_of_reach
 
     def route(self, model: str) -> Route:
         """Returns the model's route, or raises NotFound."""
@@ -154,6 +151,7 @@ class Router:
         return elsewhere is not None or bool(pool.replicas_for(retry))
 
     def is_draining(self, model: str, replica: Replica) -> bool:
+        """Tells whether the latest snapshot has this replica draining or stopping."""
         replicas = self.routes[model].replicas if model in self.routes else ()
         return any(latest.id == replica.id and latest.state in ("draining", "stopping") for latest in replicas)
 
@@ -199,13 +197,13 @@ class Router:
 
     def _move_waiting(self, now_s: float) -> None:
         """Sends waiting requests to better nodes: the longest waiting first, and no more than there is capacity for."""
-        waiting = {
-            lease: o for lease, o in self._leases.items() if not lease.request.replica and o.model in self.routes
-        }
-        own = {model: self._dispatcher.pools[model].capacities(now_s) for model in {o.model for o in waiting.values()}}
+        served = (lease for lease, opened in self._leases.items() if opened.model in self.routes)
+        waiting = [lease for lease in served if not lease.request.replica]
+        models = {self._leases[lease].model for lease in waiting}
+        own = {model: self._dispatcher.pools[model].capacities(now_s) for model in models}
         promised: list[tuple[str, str, int]] = []
         for lease in sorted(waiting, key=lambda lease: lease.request.arrived_s):
-            (node, model, interrupt), slots = waiting[lease], lease.request.slots
+            (node, model, interrupt), slots = self._leases[lease], lease.request.slots
             with isolated(interrupt):
                 if better := self._directory.better_than(node, lease.request, self.routes[model], own[model], now_s):
                     self._directory.note_requested(better, model, slots)
@@ -222,11 +220,8 @@ class Router:
         if not (clearing := {replica.id: cause for replica in route.replicas if (cause := _cleared_for(replica))}):
             return
         others = tuple(replica for replica in route.replicas if replica.id not in clearing and replica.state == "ready")
-        remaining, own, moved = (
-            replace(route, replicas=others),
-            self._dispatcher.pools[route.model].capacities(now_s),
-            0,
-        )
+        remaining = replace(route, replicas=others)
+        own, moved = self._dispatcher.pools[route.model].capacities(now_s), 0
         for lease in [lease for lease in self._leases if lease.request.is_preemptible and not lease.request.hold]:
             if (replica := lease.request.granted).id in clearing:
                 with isolated(self._leases[lease].interrupt):

@@ -27,7 +27,7 @@ PendingResponse = AbstractAsyncContextManager[aiohttp.ClientResponse]
 """Entering this sends a request and waits for its status."""
 
 _KEEP_ALIVE_S = 2
-"""This is well within the 5 s after which vLLM closes an idle connection."""
+"""An idle connection is closed well within the 5 s after which vLLM would close it."""
 _CONNECT_WITHIN_S = 5
 _PROBE_WITHIN_S = 5
 _LARGE_BODY_BYTES = MIB

@@ -1,8 +1,12 @@
 """Decides whether a request may start on a replica now, which replica it gets, and when it should not even wait.
 
-Spot work may borrow the capacity of a booking that is idle. Work that cannot be preempted stays within what all the
-bookings leave. All spot work together stays within what the bookings leave that are not idle. So preempting borrowers
-always frees enough. Those with the least context go first, and they resume ahead of new spot work. The limit on waiting
+Spot work may borrow the capacity of a booking that is idle. A request that may be preempted when the booking wants its
+capacity back is a borrower. Two rules make sure that preempting borrowers always frees enough:
+
+- Spot work that cannot be preempted stays within the capacity that no booking has.
+- All spot work together stays within that capacity plus the idle bookings'.
+
+The borrowers with the least context are preempted first, and they resume ahead of new spot work. The limit on waiting
 prefill holds while a seat's capacity is lent too, so that the seat's first token is not late when it comes back.
 """
 
@@ -19,10 +23,11 @@ from serve_app.scheduler.request import OPERATOR_TENANT, QueueReason, ScheduledR
 _KV_OUTPUT_TOKENS = 512
 """A request with no max_tokens counts this many tokens of KV memory beyond what it has generated."""
 _BLOCK_FOR_CAPACITY_S, _BLOCK_FOR_SPEED_S = (15, 20), (2, 4)
-"""A large request could wait for ever behind small ones, so they may not pass it for so many seconds in so many.
+"""A large request could wait for ever behind small ones, so for part of each period they may not pass it.
 
-The first pair is for a request that needs several slots or much KV memory, and the second for a long prompt beside
-seats. Others pass for the rest of the time, since what the large one needs may never come.
+Each pair is that part and the period, in seconds. The first is for a request that needs several slots or much KV
+memory, and the second for a long prompt beside seats. Others pass for the rest of the period, since what the large one
+needs may never come.
 """
 _BORROWER_OUTPUT_TOKENS = 256
 """A borrower with no max_tokens is expected to generate this many."""

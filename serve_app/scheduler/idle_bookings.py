@@ -19,7 +19,7 @@ _SMOOTHING = 0.5
 @dataclass
 class _IdleHistory:
     idle_since_s: float | None
-    """This is None while the booking has a request running."""
+    """When the booking fell idle, or None while it has a request running."""
     usual_gap_s: float | None = None
 
 

@@ -15,7 +15,7 @@ from serve_app.scheduler.request import ScheduledRequest, TokenProgress
 _TIMEABLE_S = 0.02
 """A prefill that is quicker than this cannot be timed."""
 _UNTIMED_FACTOR = 2.0
-"""This holds until a tenant's prompts have been timed. Some text has several times its estimated tokens."""
+"""A tenant has this factor until its prompts have been timed. Some text has several times its estimated tokens."""
 _LARGEST_FACTOR = 8
 """One stall must not make a tenant's prompts seem too long ever to be admitted, and so timed, again."""
 _FACTOR_RISE, _FACTOR_FALL = 0.8, 0.2
@@ -28,6 +28,7 @@ _STALE_S = 5
 _SLOWDOWN_RISE, _SLOWDOWN_FALL = 0.6, 0.2
 """The slowdown moves this part of the way toward a reading. A slower reading is believed sooner."""
 _DECAY = 0.99
+"""What is remembered of earlier readings or answers keeps this share of its weight with each new one."""
 _SIGNIFICANT_TOKENS = 4000
 """Readings with much less context than this say little about the cost of context."""
 
@@ -108,9 +109,9 @@ class LatencyEstimator:
         self._running: dict[TokenProgress, ScheduledRequest] = {}
         self._batch = 0
         self._longest_answer = 0.0
-        """This is the length of the longest answer that has ended lately. It decays with each that ends."""
+        """The length of the longest answer that has ended lately. It decays with each that ends."""
         self._seen_s = self._profiled_s = 0.0
-        """These add up the real and the profiled time of the steps since the last reading."""
+        """The real and the profiled time of the steps since the last reading."""
         self._slowdown, self._read_s, self._read_tokens = 1.0, -math.inf, 0
         self._excess_by_tokens = self._tokens_squared = 0.0
         """These sums fit a least-squares line to the readings: the time beyond the profile, against the context."""

@@ -1,7 +1,7 @@
 """Decides which node's gateway a request should ask for slots, by the capacity that the gateways last reported.
 
-Only the gateway on a replica's node, its holder, grants the replica's slots. What the others know of its capacity is up
-to a heartbeat old, so it guides their choice and promises nothing.
+Only the gateway on a replica's node grants the replica's slots. What the others know of its capacity is up to a
+heartbeat old, so it guides their choice and promises nothing.
 """
 
 import hashlib
@@ -34,8 +34,9 @@ class NodeDirectory:
         self.node = node or ""
         self.ledger_node = self.node
         self.peers: Mapping[str, Peer] = {}
-        """This has the other gateways by their nodes."""
+        """The other gateways, keyed by their nodes."""
         self.knows_peers = False
+        """The ledger has listed the other gateways at least once."""
         self._requested: Counter[tuple[str, str]] = Counter()
         """This gateway has asked each node for this many slots of each model since the last update."""
         self._failed_s: dict[str, float] = {}
@@ -63,7 +64,7 @@ class NodeDirectory:
         A booking that is served elsewhere stays in it, so that its requests wait here rather than pay. It is left out
         if they have another booking here, whose streams would otherwise seem to be more than they are.
         """
-        replicas = tuple(replica for replica in route.replicas if not self.node or self._holder(replica) == self.node)
+        replicas = tuple(replica for replica in route.replicas if not self.node or self._node_of(replica) == self.node)
         if len(replicas) == len(route.replicas):
             return route
         here = {hold for replica in replicas for hold in replica.holds}
@@ -76,10 +77,10 @@ class NodeDirectory:
         return replace(route, replicas=replicas, holds=holds, problem=problem)
 
     def is_out_of_reach(self, request: ScheduledRequest, route: Route, now_s: float) -> bool:
-        """Tells whether one of its replicas is on a node whose gateway does not answer, and no other is loading."""
+        """Tells whether a replica for the request is on a node that does not answer, and no other is loading."""
         queue_ids, reachable = BookingIndex(route).queues_for(request), {self.node, *self._reachable_peers(now_s)}
         usable = [r for r in route.replicas if any(is_open_to(r, queue_id, request) for queue_id in queue_ids)]
-        near = [r for r in usable if not self.node or self._holder(r) in reachable]
+        near = [r for r in usable if not self.node or self._node_of(r) in reachable]
         return len(near) < len(usable) and not any(replica.state == "loading" for replica in near)
 
     def home_of(self, key: str, now_s: float) -> str:
@@ -133,7 +134,7 @@ class NodeDirectory:
         queue_ids = [SPOT_QUEUE] if request.only_replica else BookingIndex(route).queues_for(request)
         reachable = {self.node, *self._reachable_peers(now_s)}
         for replica in filter(request.may_use, route.replicas):
-            if (node := self._holder(replica)) in reachable:
+            if (node := self._node_of(replica)) in reachable:
                 for queue_id in (q for q in queue_ids if request.only_replica or is_open_to(replica, q, request)):
                     capacity = self._capacity(node, route.model, replica, queue_id, own)
                     found[node] = max(filter(None, (found.get(node), capacity)), default=None)
@@ -148,7 +149,8 @@ class NodeDirectory:
         capacity = max((reported[name] for name in names if name in reported), default=None)
         return capacity and capacity._replace(free=capacity.free - self._requested[node, model])
 
-    def _holder(self, replica: Replica) -> str:
+    def _node_of(self, replica: Replica) -> str:
+        """A provider is on no node, so the gateway on the ledger's node grants its slots."""
         return replica.node or self.ledger_node
 
     def _reachable_peers(self, now_s: float) -> list[str]:

@@ -30,7 +30,7 @@ from serve_app.scheduler.request import INTERNAL_TENANT, PreemptionCause, QueueR
 from serve_app.scheduler.seat_terms import InputAllowances
 
 _Blocked = set[tuple[ReplicaState, bool]]
-"""An earlier request blocks each of these replicas: to borrowers if it is paired with True, and else to the others."""
+"""The replicas that an earlier request blocks. True means blocked to borrowers, and False to all other requests."""
 
 
 class Pool:
@@ -281,6 +281,7 @@ class Pool:
         return list(dict.fromkeys(chain(*self._booked.values(), self._spot)))
 
     def _classify(self, request: ScheduledRequest) -> None:
+        """Decides whether the request is in the long-context class, and whether it may borrow."""
         request.is_long = self.route.long_input is not None and request.input_tokens > self.route.long_input
         request.may_borrow = request.can_continue and (
             request.preemptions < self._limits.max_pauses

@@ -116,12 +116,12 @@ class FairQueue:
         self._key_of: dict[ScheduledRequest, _SubqueueKey] = {}
         """Each request's key is copied when it is added, so that no change to the request can lose it in the queue."""
         self._waiting: Counter[str] = Counter()
-        """This counts each tenant's waiting requests. Resumed ones have no place to lose, and are not counted."""
+        """The number of each tenant's waiting requests. Resumed ones have no place to lose, and are not counted."""
         self._running: dict[str, set[ScheduledRequest]] = defaultdict(set)
         self._served: dict[str, float] = defaultdict(float)
         """Each tenant has been served this many tokens, divided by its weight."""
         self._virtual_time = 0.0
-        """This is the most that any tenant had been served when its turn came."""
+        """The most that any tenant had been served when its turn came."""
         self._average_tokens = 0.0
 
     def __bool__(self) -> bool:

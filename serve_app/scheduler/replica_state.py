@@ -22,9 +22,9 @@ class ReplicaState:
 
     def __init__(self, info: Replica, now_s: float) -> None:
         self.info = info
-        """The latest snapshot describes the replica so."""
+        """The replica as the latest snapshot describes it."""
         self.running: dict[ScheduledRequest, None] = {}
-        """This is a set of the requests in its slots, in the order in which they were granted."""
+        """The requests in its slots, as a set that keeps the order in which they were granted."""
         self.used_slots = 0
         self.idle_since_s = now_s
         self.stall_detector = StallDetector()
@@ -41,7 +41,7 @@ class ReplicaState:
         self.failed_s = -math.inf
         """The replica last answered a request with a failure at this time."""
         self._slots_by_booking: Counter[str | None] = Counter()
-        """This counts tenants' slots, with spot work under None. Slotbook's own requests are left out."""
+        """The slots that tenants use, with spot work under None. Slotbook's own requests are left out."""
         self._busy_counted_until_s = now_s
         self.update(info, now_s)
 
@@ -75,7 +75,7 @@ class ReplicaState:
 
     @property
     def spot_requests(self) -> list[ScheduledRequest]:
-        """Requests whose booking has ended are among these."""
+        """The running requests that no active booking covers, including those whose booking has ended."""
         return [r for r in self.running if r.tenant != INTERNAL_TENANT and not self._is_active(r.hold)]
 
     @property
@@ -243,7 +243,7 @@ class ReplicaState:
 
 
 class ReplicaSet:
-    """Holds the state of each of a pool's replicas. News about an earlier generation of a replica changes nothing."""
+    """Holds the state of each of a pool's replicas. A report about an earlier generation changes nothing."""
 
     def __init__(self) -> None:
         self._by_id: dict[str, ReplicaState] = {}
@@ -315,7 +315,7 @@ class ReplicaSet:
             replica.failed_s = now_s
 
     def note_more_than_text(self, info: Replica) -> None:
-        """Records an answer that held reasoning or the like. The replica's others are no easier to continue."""
+        """Records an answer that held reasoning or the like. The replica's other answers will be no different."""
         if replica := self._same_generation(info):
             replica.answers_in_text = False
 

@@ -56,7 +56,7 @@ class TokenProgress:
     last_s: float = 0
     is_done: bool = False
     writing_since_s: float | None = None
-    """The relay sets this when it begins a write to the client, and `written` clears it."""
+    """When the current write to the client began. The relay sets it, and `written` clears it."""
     held_s: float = 0
     """Finished writes have waited this long for the client."""
     pace: float = math.inf
@@ -77,6 +77,7 @@ class TokenProgress:
             self.last_s = now_s
 
     def written(self, now_s: float) -> None:
+        """Records that a write to the client has ended."""
         self.held_s, self.writing_since_s = self.held_up_s(now_s), None
 
     def held_up_s(self, now_s: float) -> float:
@@ -147,9 +148,9 @@ class ScheduledRequest:
     arrived_s: float
     key: str = ""
     weight: float = 1
-    """A tenant's share of spot tokens is in proportion to this."""
+    """A tenant's share of spot tokens is in proportion to its weight."""
     input_tokens: int = 0
-    """This is an estimate, since the gateway has no tokenizer."""
+    """The count is an estimate, since the gateway has no tokenizer."""
     max_tokens: int | None = None
     """Each of the request's slots generates at most this many tokens."""
     conversation: int | None = None
@@ -189,13 +190,13 @@ class ScheduledRequest:
     # These are set once it has slots.
     granted_s: float = 0
     replica: Replica | None = None
-    """This describes the replica as it was when the slots were granted."""
+    """The replica as it was when the slots were granted."""
     hold: BookingHold | None = None
     """The slots were granted under this booking. It is None for spot work."""
     may_borrow: bool = False
     """The request may use an idle booking's capacity, and be preempted when the booking wants that back."""
     preempted_for: PreemptionCause | None = None
-    """This is set when the scheduler has taken the slots back."""
+    """Why the scheduler has taken the slots back, if it has."""
     progress: TokenProgress = field(default_factory=TokenProgress)
     stall_detector: StallDetector = field(default_factory=StallDetector)
     """The replica's detector replaces this one when the slots are granted."""

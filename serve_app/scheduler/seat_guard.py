@@ -62,7 +62,7 @@ class SeatGuard:
         self.latency = latency
         self.arrivals = ArrivalEstimator()
         self._longest_prompts: dict[str, _RecentPrompt] = {}
-        """This keeps each booking's longest recent prompt."""
+        """Each booking's longest recent prompt."""
 
     def note_prompt(self, request: ScheduledRequest, now_s: float) -> None:
         """Records a prompt that was admitted.
@@ -137,7 +137,7 @@ class _ArrivalHistory:
     answered_s: float = -math.inf
     is_between_requests: bool = False
     gaps_s: deque[float] = field(default_factory=lambda: deque([0], maxlen=8))
-    """These are the last gaps from an answer's end to the next request. A new seat is taken to ask again at once."""
+    """The last gaps from an answer's end to the next request. A new seat is taken to ask again at once."""
 
     def is_due(self, idle_s: float, within_s: float) -> bool:
         return any(-_OVERDUE_S < gap_s - idle_s < within_s for gap_s in self.gaps_s)
@@ -169,7 +169,7 @@ class ArrivalEstimator:
     def should_delay(
         self, request: ScheduledRequest, prefill_s: float, seat_requests: Iterable[ScheduledRequest], now_s: float
     ) -> bool:
-        """Call this after every other test has passed, since its first yes starts the bounded delay."""
+        """Tells whether to keep a slow prompt waiting. Call it last, since its first yes starts the bounded delay."""
         if prefill_s <= _SLOW_PREFILL_S:
             return False
         idle_s = {name: now_s - h.answered_s for name, h in self._by_booking.items() if h.is_between_requests}

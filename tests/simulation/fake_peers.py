@@ -35,7 +35,7 @@ class Server:
                 await channel.close()
             elif path.startswith("methods/"):
                 end.write(200)
-                end.write(await self._methods[path.removeprefix("methods/")](body))
+                end.write(await self._methods[path.removeprefix("methods/")](body) or b"")
             else:
                 end.on_close = asyncio.current_task().cancel
                 await self._relay(end, path, body)

@@ -68,7 +68,7 @@ async def _ledger_samples(gateway: Gateway) -> list[MetricSample]:
     except (Unavailable, TimeoutError):
         pass
     except Exception:
-        logger.exception("The ledger could not work out its figures")
+        logger.exception("The ledger could not work out its metrics")
     return [MetricSample("ledger_up", (), 0)]
 
 

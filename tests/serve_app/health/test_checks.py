@@ -11,6 +11,7 @@ from serve_app.health.canary import CanaryResult
 from serve_app.health.check_history import CheckHistory
 from serve_app.health.profiler import decode_speed
 from serve_app.routing.dispatcher import Dispatcher, GaveWay
+from serve_app.routing.request_handle import RequestHandle
 from serve_app.scheduler.request import ScheduledRequest
 
 RIGHT = ({"a": 0.6, "b": 0.3}, {"c": 0.9, "d": 0.05})
@@ -98,7 +99,8 @@ async def test_best_effort_work_gives_way_before_a_tenant_on_its_device_would_ha
 
     profiling = asyncio.create_task(profile())
     await asyncio.sleep(0)
-    await dispatcher.enter(dispatcher.pool(asked), request := ScheduledRequest("acme", 2, time.monotonic()), print)
+    request = ScheduledRequest("acme", 2, time.monotonic())
+    await dispatcher.enter(RequestHandle(dispatcher.pool(asked), request, print))
     assert (request.reason, profiling.done()) == ("none", gives_way)
     assert not gives_way or isinstance(profiling.exception(), GaveWay)
 
@@ -106,7 +108,7 @@ async def test_best_effort_work_gives_way_before_a_tenant_on_its_device_would_ha
 async def test_a_model_check_waits_for_a_slot_like_any_request_and_leaves_the_replica_idle():
     dispatcher, replicas = dispatcher_with(m="a")
     pool, request = dispatcher.pool("m"), ScheduledRequest("acme", 2, time.monotonic())
-    await dispatcher.enter(pool, request, print)
+    await dispatcher.enter(RequestHandle(pool, request, print))
 
     async def check():
         async with dispatcher.internal_slots(pool, replicas["m"], 1, best_effort=False):

@@ -3,7 +3,7 @@ from serve_app.limits.lease_pool import LeasePool
 
 
 def test_a_hold_settles_once_and_for_no_more_than_it_holds():
-    leases, balance = LeasePool(), QuotaKey("balance", "acme")
+    leases, balance = LeasePool(lambda: None), QuotaKey("balance", "acme")
     leases.top_up({balance: 100}, 0)
     first, second = leases.reserve([balance], 60), leases.reserve([balance], 40)
     assert leases.reserve([balance], 1) is None
@@ -14,7 +14,7 @@ def test_a_hold_settles_once_and_for_no_more_than_it_holds():
 
 
 def test_a_hold_is_of_every_bound_or_of_none():
-    leases, bounds = LeasePool(), [QuotaKey("balance", "acme"), QuotaKey("spend", "acme", "key", "2030-01")]
+    leases, bounds = LeasePool(lambda: None), [QuotaKey("balance", "acme"), QuotaKey("spend", "acme", "key", "2030-01")]
     leases.top_up({bounds[0]: 100}, 0)
     leases.top_up({bounds[1]: 10}, 0)
     assert (leases.reserve(bounds, 11), leases.free(bounds[0])) == (None, 100)
@@ -23,6 +23,6 @@ def test_a_hold_is_of_every_bound_or_of_none():
 
 
 def test_what_a_replica_counts_beyond_a_hold_is_taken_from_what_is_free():
-    leases, balance = LeasePool(), QuotaKey("balance", "acme")
+    leases, balance = LeasePool(lambda: None), QuotaKey("balance", "acme")
     leases.top_up({balance: 100}, 0)
     assert [leases.settle(leases.reserve([balance], 10), nanos) for nanos in (70, 70)] == [70, 30]

@@ -111,22 +111,22 @@ async def test_any_gateway_gives_the_whole_clusters_metrics_and_all_that_the_rul
         stream = await n.chat("head", key, ENDLESS, stream=True, seed=1)  # A seeded answer cannot be continued.
         waiting = asyncio.create_task(n.chat("head", key))
         (engine,) = (await n.ledger.plane.services.devices.actual_state()).engines
-        holder = engine.spec.devices[0].node
+        engine_node = engine.spec.devices[0].node
         for node in NODES:
             seen = await scrape_until(n, lambda s: s("gateway_up") == 3 and s("queue_depth") and s("ledger_up"), node)
             assert [seen("requests_total", node=node, tier="spot", outcome="completed") for node in NODES] == [1] * 3
-            assert [seen(name, node=holder) for name in ("slots", "slots_in_use", "queue_depth")] == [1, 1, 1]
+            assert [seen(name, node=engine_node) for name in ("slots", "slots_in_use", "queue_depth")] == [1, 1, 1]
         assert seen("tokens_total", direction="output") == sum(a["usage"]["completion_tokens"] for a in answers)
         assert seen("time_to_first_token_seconds_count") == seen("queue_wait_seconds_bucket", le="+Inf") == 3
         assert seen("request_errors_total", node="one", status="404") == seen("request_errors_total") == 1
         assert (seen("driver_up"), seen("nodes", state="ready"), seen("replicas", state="ready")) == (1, 2, 1)
-        assert seen("device_utilization_ratio", node=holder) == 0.5
+        assert seen("device_utilization_ratio", node=engine_node) == 0.5
 
         psutil.Process(engine.pid).kill()
         await stream.aread()
         await waiting
         seen = await scrape_until(n, lambda s: s("engine_restarts_total") and s("reconcile_seconds_count"))
-        assert (seen("engine_restarts_total", node=holder), seen("requests_total", outcome="failed")) == (1, 1)
+        assert (seen("engine_restarts_total", node=engine_node), seen("requests_total", outcome="failed")) == (1, 1)
 
         stream = await n.chat("head", key, ENDLESS, stream=True)
         await kill_engine(n)
@@ -240,9 +240,9 @@ async def test_a_failed_run_logs_one_line_with_its_request_id_and_nothing_privat
             raise RuntimeError(SECRET)
 
         n.gateways["head"].upstreams.post = quoting
-        status, (at_holder, at_entry) = await ask()
+        status, (at_engine_node, at_entry) = await ask()
         assert (status, at_entry["message"]) == (502, "A run failed")
-        assert "RuntimeError" in at_holder["traceback"]
+        assert "RuntimeError" in at_engine_node["traceback"]
 
         n.gateways["one"].router.open = quoting
         status, (line,) = await ask()

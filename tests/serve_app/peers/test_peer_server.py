@@ -10,7 +10,7 @@ async def test_a_connection_that_sends_no_whole_request_is_closed(nodes, monkeyp
     monkeypatch.setattr(server, "IDLE_WITHIN_S", 0.2)
     async with nodes() as n, asyncio.timeout(PATIENCE_S):
         url = URL(n.gateways["head"].directory.peers["one"].url)
-        for sent in (b"", b"GET /slots HTTP/1.1\r\n"):
+        for sent in (b"", b"GET /acquire_slots HTTP/1.1\r\n"):
             reader, writer = await asyncio.open_connection(url.host, url.port)
             writer.write(sent)
             assert await reader.read() == b""

@@ -111,7 +111,7 @@ async def test_a_request_follows_a_model_that_loads_elsewhere_and_providers_are_
         provider.close()
 
 
-async def test_what_dies_at_the_holder_ends_a_seeded_stream_with_an_error_and_the_next_request_waits(nodes):
+async def test_what_dies_on_its_node_ends_a_seeded_stream_with_an_error_and_the_next_request_waits(nodes):
     async with nodes(simulated()) as n:
         key = await n.key("acme")
         stream = await n.chat("head", key, ENDLESS, stream=True, seed=1)
@@ -120,15 +120,15 @@ async def test_what_dies_at_the_holder_ends_a_seeded_stream_with_an_error_and_th
         assert "replica_failed" in await last_event(stream)
 
         stream = await n.chat("head", key, ENDLESS, stream=True, seed=1)
-        earlier = n.gateways[holder := node_of(stream)]
-        await n.stop(holder)
+        earlier = n.gateways[engine_node := node_of(stream)]
+        await n.stop(engine_node)
         assert "replica_failed" in await last_event(stream)
         waiting = asyncio.create_task(n.chat("head", key))
-        n.start(holder)
+        n.start(engine_node)
         assert (await waiting).status_code == 200
         assert (await n.usage("acme"))["requests"] == 3
 
-        url = n.gateways["head"].directory.peers[holder].url
+        url = n.gateways["head"].directory.peers[engine_node].url
         for given in ("", "Bearer é", peer_password(earlier.snapshot.secret, earlier.id)):
             answer = await n.http.post(f"{url}/methods/flush", headers=httpx.Headers({"authorization": given.encode()}))
             assert answer.status_code == 401
@@ -154,17 +154,17 @@ async def test_a_gateway_that_is_cut_off_stops_admitting_when_its_lease_expires(
 async def test_a_gateway_that_only_the_ledger_cannot_hear_keeps_its_engine_and_its_background_runs(nodes):
     async with nodes(simulated(slots=2)) as n:
         key = await n.key("acme")
-        holder = node_of(await n.chat("head", key))
+        engine_node = node_of(await n.chat("head", key))
         asked = {"model": "m", "input": "Hi", "max_output_tokens": ENDLESS, "background": True}
-        path = "/v1/responses/" + (await n.call(holder, "POST", "/v1/responses", key, json=asked)).json()["id"]
+        path = "/v1/responses/" + (await n.call(engine_node, "POST", "/v1/responses", key, json=asked)).json()["id"]
 
-        n.gateways[holder].ledger.is_cut = True
-        await eventually(lambda: n.gateways["head"].directory.peers[holder].overdue)
-        assert node_of(await n.chat("head", key)) == holder
+        n.gateways[engine_node].ledger.is_cut = True
+        await eventually(lambda: n.gateways["head"].directory.peers[engine_node].overdue)
+        assert node_of(await n.chat("head", key)) == engine_node
         assert (await n.call("head", "GET", path, key)).json()["status"] == "in_progress"
 
         (head := n.gateways["head"]).ledger.is_cut = True
         await eventually(lambda: not head._in_contact)
         head.directory.knows_peers = False  # A gateway that has just started is in this state.
         assert (await n.call("head", "GET", path, key)).status_code == 503
-        assert (await n.call(holder, "POST", f"{path}/cancel", key)).json()["status"] == "cancelled"
+        assert (await n.call(engine_node, "POST", f"{path}/cancel", key)).json()["status"] == "cancelled"

@@ -10,6 +10,7 @@ from cluster.common.errors import Refusal, Unavailable
 from cluster.config.schema import GatewayConfig
 from cluster.protocol.callers import Caller
 from serve_app.routing.dispatcher import Dispatcher
+from serve_app.routing.request_handle import RequestHandle
 from serve_app.scheduler import pool as pool_module
 from serve_app.scheduler.admission import ReplicaPicker
 from serve_app.scheduler.pool import Pool
@@ -36,12 +37,17 @@ class Scheduling:
     async def ask(self, key="sound", model="m", tenant="acme", fields=(), **callbacks):
         """Returns the request, and a task whose result is its replica's id or its refusal's code."""
         request = ScheduledRequest(tenant, 1, time.monotonic(), key, **dict(fields))
-        callbacks = {"interrupt": lambda refusal: self.interrupted.update({request: refusal.code})} | callbacks
+        interrupt = callbacks.pop("interrupt", lambda refusal: self.interrupted.update({request: refusal.code}))
+        on_booking_end = callbacks.pop("on_booking_end", None)
+        abort_upstream = callbacks.pop("abort_upstream", lambda: None)
+        assert not callbacks
 
         async def wait():
             try:
-                await self.dispatcher.enter(self.dispatcher.pool(model), request, **callbacks)
-                return (await self.dispatcher.granted(request)).id
+                pool = self.dispatcher.pool(model)
+                await self.dispatcher.enter(RequestHandle(pool, request, interrupt, on_booking_end, abort_upstream))
+                await self.dispatcher.granted(request)
+                return request.granted.id
             except Refusal as refusal:
                 self.dispatcher.release(request)
                 return refusal.code
