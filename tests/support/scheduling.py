@@ -33,10 +33,12 @@ _SLOW_FIXTURES = {"nodes", "endpoint"}
 _SLOW_SUPPORT = {"tests.support.standalone", "tests.support.terminal", "tests.support.promtool"}
 """A test whose module imports a class or function from one of these starts servers, or downloads a program."""
 _SLOW_FILES = {
+    "test_bodies.py",
     "test_drain_command.py",
     "test_flood.py",
     "test_full_disk.py",
     "test_large_answers.py",
+    "test_lending.py",
     "test_sigkill.py",
     "test_state_machine.py",
 }
