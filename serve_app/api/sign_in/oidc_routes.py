@@ -46,10 +46,9 @@ async def begin_oidc(
     response, is_secure = RedirectResponse(url, 303), cookies.is_behind_tls(request)
     response.set_cookie(_ATTEMPT_COOKIE, ".".join(attempt), _ATTEMPT_TTL_S, secure=is_secure, **_COOKIE_OPTIONS)
     escaped = quote(page, safe="")
+    kept_page = escaped if len(escaped) <= _MAX_PAGE_LENGTH else ""
     # This cookie outlasts the attempt, so that starting again after `oidc_expired` still leads to the page.
-    response.set_cookie(
-        _PAGE_COOKIE, escaped if len(escaped) <= _MAX_PAGE_LENGTH else "", secure=is_secure, **_COOKIE_OPTIONS
-    )
+    response.set_cookie(_PAGE_COOKIE, kept_page, secure=is_secure, **_COOKIE_OPTIONS)
     return response
 
 
@@ -62,9 +61,8 @@ async def finish_oidc(gateway: TheGateway, request: Request, state: str = "", co
             raise Unauthenticated("oidc_refused", "The identity provider did not sign you in.")
         person = await _provider(request).fetch_person(config, attempt, _redirect_uri(request), code)
         await pace(gateway, f"changes by {sha256(person.subject)}")
-        await services_of(gateway.ledger).sign_ins.with_oidc(
-            config.issuer, person, sha256(secret := secrets.token_urlsafe())
-        )
+        secret = secrets.token_urlsafe()
+        await services_of(gateway.ledger).sign_ins.with_oidc(config.issuer, person, sha256(secret))
     except Refusal as refusal:
         return _to_console(page, refusal)
     response = _to_console(page)

@@ -64,13 +64,9 @@ class SignInView(BaseModel):
 
 @router.get("")
 async def who_is_asking(gateway: TheGateway, request: Request) -> SignInView:
+    secret = cookies.sign_in_secret(dict(request.headers.raw))
     with suppress(Unauthenticated):
-        return SignInView.of(
-            gateway,
-            authenticate(
-                gateway, request.headers.get("authorization", ""), cookies.sign_in_secret(dict(request.headers.raw))
-            ),
-        )
+        return SignInView.of(gateway, authenticate(gateway, request.headers.get("authorization", ""), secret))
     return SignInView.of(gateway, None)
 
 
@@ -82,9 +78,8 @@ async def sign_in(gateway: TheGateway, request: Request, response: Response, bod
     account of its own.
     """
     await pace_change(gateway, caller_with(gateway, gateway.snapshot, body.key))
-    caller = await services_of(gateway.ledger).sign_ins.with_key(
-        sha256(body.key), sha256(secret := secrets.token_urlsafe())
-    )
+    secret = secrets.token_urlsafe()
+    caller = await services_of(gateway.ledger).sign_ins.with_key(sha256(body.key), sha256(secret))
     await _end_current_sign_in(gateway, request)
     cookies.set_sign_in(request, response, secret)
     return SignInView.of(gateway, caller)
