@@ -69,7 +69,8 @@ class PeerHandler:
             for task in filter(None, (admitting, held.relaying)):
                 task.cancel()
             lease.release()
-        channel.send(messages.SlotsReleased.model_validate(request, from_attributes=True))
+        released = messages.SlotsReleased(hold=request.hold, busy_s=request.busy_s, preempted_for=request.preempted_for)
+        channel.send(released)
 
     async def relay(self, http: web.Request) -> web.StreamResponse:
         """Posts a leased request's body to its replica, and streams the answer back.
