@@ -19,9 +19,9 @@ from cluster.common.paths import Paths
 from cluster.common.units import GIB
 from cluster.config.models import ModelConfig
 from cluster.config.schema import Config
-from cluster.control.actor import Ledger
 from cluster.control.bookings.records import BookingMade
 from cluster.control.bookings.sale import BookingRequest
+from cluster.control.plane.actor import Ledger
 from cluster.control.registry import SCHEMA
 from cluster.control.tenants import CreditAdded, TenantCreated
 from cluster.devices.fit import footprint

@@ -24,9 +24,9 @@ from cluster.common.paths import Paths
 from cluster.common.units import GIB
 from cluster.config.models import ModelConfig
 from cluster.config.schema import Config
-from cluster.control.actor import Ledger
 from cluster.control.bookings.records import BookingMade, BookingStarted
 from cluster.control.bookings.sale import BookingRequest
+from cluster.control.plane.actor import Ledger
 from cluster.control.registry import SCHEMA
 from cluster.devices.fit import footprint
 from cluster.ledger.log import Log

@@ -12,7 +12,7 @@ import uvicorn
 from cluster.common.errors import Forbidden
 from cluster.common.paths import Paths
 from cluster.config.schema import Config
-from cluster.control.read_only import ReadOnlyLedger
+from cluster.control.plane.read_only import ReadOnlyLedger
 from cluster.ledger.stores import Folder
 from cluster.protocol.callers import BootInfo
 from cluster.protocol.snapshot import READ_ONLY

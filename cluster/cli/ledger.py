@@ -1,4 +1,4 @@
-"""These are the `slotbook ledger` commands.
+"""The `slotbook ledger` commands verify, back up, restore and repair the log.
 
 Each imports its work only when run, so that other commands start quickly.
 """

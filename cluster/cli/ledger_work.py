@@ -11,10 +11,10 @@ from cluster.common.errors import SlotbookError
 from cluster.common.paths import Paths, expand_user
 from cluster.config.file import load_config
 from cluster.config.schema import Config, LedgerConfig
-from cluster.control.accounts import TENANTS
 from cluster.control.bookings.history import booking_ids, look_up_booking
 from cluster.control.bookings.records import LIVE_BOOKINGS
-from cluster.control.integrity import LedgerRepair, violations
+from cluster.control.common.accounts import TENANTS
+from cluster.control.plane.integrity import LedgerRepair, violations
 from cluster.control.registry import SCHEMA
 from cluster.deploy import state_dir
 from cluster.ledger import journal_file, location
@@ -73,9 +73,8 @@ def restore(config_file: Path | None, state: Path | None, source: str, endpoint:
     origin = _place(source, endpoint, earlier if earlier.url == source.rstrip("/") else config)
     if not origin.has_later(0, thorough=True):
         raise SlotbookError(f"There is no ledger at {origin}. Name the folder or prefix that holds the records.")
-    deque(
-        Log(origin, SCHEMA).replay(), maxlen=0
-    )  # Or the first part of a damaged backup would pass for a whole ledger.
+    # Reading it all first keeps the beginning of a damaged backup from passing for a whole ledger.
+    deque(Log(origin, SCHEMA).replay(), maxlen=0)
     with state_dir.claim(paths):
         _copy(origin, store := open_store(config, paths.ledger))
         location.remember(paths, config)
@@ -92,7 +91,7 @@ def repair(config_file: Path | None, state: Path | None, *, dry_run: bool) -> No
     location.require_no_loss(paths, config)
     with state_dir.claim(paths):
         planned = LedgerRepair(store, Projection(SCHEMA, paths.projection, read_only=True))
-        if not planned.is_needed:
+        if not planned.report:
             return say("No record is damaged, so there is nothing to repair.")
         say("\n".join(planned.report))
         if dry_run:

@@ -23,8 +23,8 @@ from cluster.config.file import load_config
 from cluster.config.models import ModelConfig
 from cluster.config.schema import Config
 from cluster.config.secrets import require_oidc_secret, require_provider_keys
-from cluster.control.accounts import TENANTS
 from cluster.control.bookings.records import LIVE_BOOKINGS
+from cluster.control.common.accounts import TENANTS
 from cluster.control.devices import DEVICES
 from cluster.control.keys.records import KEYS
 from cluster.control.models.catalog import read_catalog

@@ -1,6 +1,10 @@
-"""This package holds the control features, and the Ledger actor that serves them.
+"""Every module or folder here is one control feature, except for these three:
 
-Each feature is one module, or one folder if it is large, and has up to four parts:
+- `registry.py` lists the features;
+- `common/` is what features build on, such as the tenants' accounts and the base class of services;
+- `plane/` runs them. It has the Ledger actor, which commits their changes and tells the gateways.
+
+A feature has up to four parts, which are sections of its module or, if it is large, modules of its folder:
 
 - its *records*: events, tables, and a `FEATURE` that says how each event applies and what the audit log says of it;
 - its *decisions*: pure functions that take the ledger state and a time, and yield events or raise a refusal;
@@ -9,7 +13,4 @@ Each feature is one module, or one folder if it is large, and has up to four par
 
 `feeds.py` is a short example. To add a feature, write its module, register it in `registry.py`, and give it routes in
 `serve_app/api/control/`.
-
-`actor.py` is what gateways and the driver call. `control_plane.py` commits changes and publishes snapshots, and
-`timekeeper.py` makes the changes that nobody asks for. `common/` has what all features share.
 """

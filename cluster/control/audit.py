@@ -17,9 +17,12 @@ from cluster.protocol.callers import OPERATOR
 
 _LONGEST_SUMMARY = 400
 _NO_KEY = {"ledger": "Slotbook", OPERATOR.key: "operator: on the server"}
-"""These are the names of the actors that have no key."""
+"""The audit log gives these names to the actors that have no key."""
 _IN_SECONDS = ("furthest_start", "longest_booking", "shortest_booking", "cancel_notice", "idle_timeout")
 """These fields hold a duration."""
+
+
+# Views
 
 
 class FieldChangeView(BaseModel):
@@ -81,6 +84,9 @@ def _one_line(text: str) -> str:
     """Makes text safe to print on one line, since names and reasons in it come from callers."""
     line = "".join(letter if letter.isprintable() else " " for letter in text[: _LONGEST_SUMMARY + 1])
     return line if len(line) <= _LONGEST_SUMMARY else f"{line[: _LONGEST_SUMMARY - 1]}…"
+
+
+# Service
 
 
 class AuditService(Service):

@@ -44,6 +44,9 @@ class _CalendarDevice(NamedTuple):
     in_service: bool
 
 
+# Views
+
+
 class ClaimView(TypedDict):
     """`id`, `tenant`, `model` and `state` are absent from another tenant's booking, and `reason` is the operator's."""
 
@@ -116,10 +119,8 @@ def _row(
     `earlier` has the time on this device of bookings that have ended or have moved away.
     """
     live = state[Calendar].timelines[device.id].between(query.start, query.end)
-    entries = [
-        *earlier,
-        *(DeviceTime.of(b, b.assignments[-1]) for b in live[: MOST_CLAIMS + 1] if isinstance(b, Booking)),
-    ]
+    bookings = (claim for claim in live[: MOST_CLAIMS + 1] if isinstance(claim, Booking))
+    entries = [*earlier, *(DeviceTime.of(booking, booking.assignments[-1]) for booking in bookings)]
     claims = [
         *(_of_block(block, caller, query) for block in live if isinstance(block, DeviceBlock)),
         *(claim for entry in entries if (claim := _of_entry(entry, caller))["start"] < query.end),
@@ -173,6 +174,9 @@ def _of_block(block: DeviceBlock, caller: Caller, query: CalendarQuery) -> Claim
     if caller.tenant is None:
         claim["id"], claim["reason"] = block.id, block.reason
     return claim
+
+
+# Service
 
 
 class CalendarService(Service):

@@ -1,6 +1,6 @@
 """The capacity profile holds the operator's limits on bookings. Each change to it makes a new version.
 
-This module also checks a booking against those limits, and against its tenant's money.
+Every sale is checked here against those limits, and against its tenant's money.
 """
 
 from collections import Counter
@@ -18,7 +18,7 @@ from cluster.common.errors import Conflict, Invalid, NotFound, OutOfFunds
 from cluster.common.ids import stable_hash
 from cluster.common.units import HOUR_US, LARGEST_NANOS, LONGEST_DURATION, format_duration, format_nanos, format_time
 from cluster.config.schema import CapacityConfig
-from cluster.control.accounts import QUOTA_USAGE
+from cluster.control.common.accounts import QUOTA_USAGE
 from cluster.control.common.service import Service
 from cluster.control.keys.records import funds_left, toward_parents
 from cluster.ledger.schema import AuditedValues, Feature
@@ -38,7 +38,7 @@ class CapacitySet(Stored):
     version: int
     limits: dict[str, Any]
     in_file: str
-    """This is a hash of what the configuration file said at the time."""
+    """The hash stands for what the configuration file said at the time."""
 
 
 CAPACITIES = TableSpec("capacities", int, Stamped[CapacitySet])
@@ -182,9 +182,8 @@ def _refusal(state: LedgerState, limit: str, problem: str) -> str:
 
 
 def _next_version(state: LedgerState, written: CapacityConfig, capacity: CapacityConfig) -> CapacitySet:
-    return CapacitySet(
-        version=len(state[CAPACITIES]) + 1, limits=capacity.model_dump(mode="json"), in_file=_hash(written)
-    )
+    version = len(state[CAPACITIES]) + 1
+    return CapacitySet(version=version, limits=capacity.model_dump(mode="json"), in_file=_hash(written))
 
 
 def _hash(written: CapacityConfig) -> str:
@@ -200,13 +199,15 @@ class CapacityView(CapacityConfig):
     set_by: str = Field(description="The id of a key, or `ledger` for the configuration file")
 
 
+# Service
+
+
 class CapacityService(Service):
     async def get(self, version: int | None = None) -> CapacityView:
         if not (stamp := self.state[CAPACITIES].get(version := version or len(self.state[CAPACITIES]))):
             raise NotFound("capacity_not_found", f"The capacity profile has no version {version}.")
-        return CapacityView(
-            **dict(capacity_at(self.state, version)), version=version, set_at=stamp.at, set_by=stamp.actor
-        )
+        limits = capacity_at(self.state, version)
+        return CapacityView(**dict(limits), version=version, set_at=stamp.at, set_by=stamp.actor)
 
     async def change(self, origin: ChangeContext, changes: Mapping[str, Any]) -> CapacityView:
         await self.context.change(

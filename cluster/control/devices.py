@@ -4,7 +4,6 @@ The tables of maintenance blocks and drains are here because bookings must read 
 which move bookings, have the events that write them.
 """
 
-from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from pydantic import BaseModel, Field
 from cluster.booking.calendar import Calendar
 from cluster.common.errors import Unavailable
 from cluster.config.engines import EngineName
+from cluster.control.common.indexes import by_device, grouped
 from cluster.control.common.service import Service
 from cluster.ledger.schema import Feature, Summary
 from cluster.ledger.state import Events, LedgerState, Stamped, TableSpec
@@ -28,6 +28,8 @@ from cluster.protocol.reconcile import ActualState, TargetState
 from cluster.protocol.records import Stored
 from cluster.protocol.snapshot import Replica, Route
 from cluster.protocol.verification import CheckResults, Profile
+
+# Records
 
 
 class DeviceSeen(Stored):
@@ -45,7 +47,7 @@ class QuarantineBegun(Stored):
 
 
 class QuarantineCleared(Stored):
-    """This event says who asked the device's owner to end a quarantine. `QuarantineEnded` follows once it has."""
+    """Someone has asked the device's owner to end a quarantine. `QuarantineEnded` follows once it has."""
 
     type: Literal["quarantine_cleared"] = "quarantine_cleared"
     device: str
@@ -61,44 +63,11 @@ DeviceEvent = DeviceSeen | QuarantineBegun | QuarantineCleared | QuarantineEnded
 DEVICES = TableSpec("devices", str, Stamped[DeviceSeen])
 """Each device is stamped with when it was first seen, from which its earnings count its time."""
 QUARANTINES = TableSpec("quarantines", str, QuarantineBegun)
-"""This table only keeps a quarantine from being recorded twice. The device's owner is what enforces it."""
+"""The table only keeps a quarantine from being recorded twice. The device's owner is what enforces it."""
 BLOCKS = TableSpec("blocks", str, DeviceBlock, index=Calendar)
-"""This table has the blocks for maintenance that have not ended, by id."""
+"""A block for maintenance is kept under its id until it ends."""
 DRAINS = TableSpec("drains", str, DeviceBlock, index=Calendar)
 """A drain is a block on all of a node's devices that never ends. It is kept under the node's name."""
-
-
-def devices_of(state: LedgerState, node: str) -> DeviceSet:
-    return tuple(sorted(device for device, seen in state[DEVICES].items() if seen.value.node == node))
-
-
-def drained_devices(state: LedgerState) -> frozenset[str]:
-    return frozenset(device for drain in state[DRAINS].values() for device in drain.devices)
-
-
-def blocked_devices(state: LedgerState, now: datetime) -> frozenset[str]:
-    """Returns the devices on which nothing may run. A drain spares those of active bookings until they move or end."""
-    drained = drained_devices(state)
-    spared = (
-        (d for booking in state[Calendar].due(now) if booking.is_active for d in booking.devices) if drained else ()
-    )
-    return drained.difference(spared).union(*(b.devices for b in state[BLOCKS].values() if b.start <= now < b.end))
-
-
-def record_devices(state: LedgerState, actual: ActualState) -> Events:
-    """Records devices that are new or have changed, and the quarantines that their owners report.
-
-    A quarantine ends only when its device is seen ready, since one that is lost or silent may still be in it.
-    """
-    for device in (status.device for status in actual.devices):
-        seen = state[DEVICES][device.id].value if device.id in state[DEVICES] else None
-        if not seen or (seen.node, seen.device_type, seen.bookable) != (device.node, device.type, device.bookable):
-            yield DeviceSeen(device=device.id, node=device.node, device_type=device.type, bookable=device.bookable)
-    for status in actual.devices:
-        if status.state == "restart_required" and status.device.id not in state[QUARANTINES]:
-            yield QuarantineBegun(device=status.device.id, cause=status.cause)
-        elif status.state == "ready" and status.device.id in state[QUARANTINES]:
-            yield QuarantineEnded(device=status.device.id)
 
 
 def _apply(state: LedgerState, event: DeviceEvent, at: datetime, actor: str) -> None:
@@ -128,6 +97,42 @@ def _summarize(event: DeviceEvent, *_: object) -> Summary:
 
 FEATURE = Feature(DeviceEvent, _apply, [DEVICES, QUARANTINES, BLOCKS, DRAINS], _summarize)
 
+
+# Decisions
+
+
+def devices_of(state: LedgerState, node: str) -> DeviceSet:
+    return tuple(sorted(device for device, seen in state[DEVICES].items() if seen.value.node == node))
+
+
+def drained_devices(state: LedgerState) -> frozenset[str]:
+    return frozenset(device for drain in state[DRAINS].values() for device in drain.devices)
+
+
+def blocked_devices(state: LedgerState, now: datetime) -> frozenset[str]:
+    """Returns the devices on which nothing may run. A drain spares those of active bookings until they move or end."""
+    if drained := drained_devices(state):
+        drained -= {device for booking in state[Calendar].due(now) if booking.is_active for device in booking.devices}
+    return drained.union(*(block.devices for block in state[BLOCKS].values() if block.start <= now < block.end))
+
+
+def record_devices(state: LedgerState, actual: ActualState) -> Events:
+    """Records devices that are new or have changed, and the quarantines that their owners report.
+
+    A quarantine ends only when its device is seen ready, since one that is lost or silent may still be in it.
+    """
+    for device in (status.device for status in actual.devices):
+        seen = state[DEVICES][device.id].value if device.id in state[DEVICES] else None
+        if not seen or (seen.node, seen.device_type, seen.bookable) != (device.node, device.type, device.bookable):
+            yield DeviceSeen(device=device.id, node=device.node, device_type=device.type, bookable=device.bookable)
+    for status in actual.devices:
+        if status.state == "restart_required" and status.device.id not in state[QUARANTINES]:
+            yield QuarantineBegun(device=status.device.id, cause=status.cause)
+        elif status.state == "ready" and status.device.id in state[QUARANTINES]:
+            yield QuarantineEnded(device=status.device.id)
+
+
+# Views
 
 _ABSENT_IF_UNKNOWN = Field(exclude_if=lambda value: value is None)
 
@@ -179,7 +184,7 @@ class DeviceView(BaseModel):
 
 @dataclass(frozen=True)
 class DeviceViews:
-    """This class shows devices and engines as of one moment. It builds its indexes when they are first needed."""
+    """The views show devices and engines as of one moment. Their indexes are built when they are first needed."""
 
     target: TargetState
     actual: ActualState
@@ -187,7 +192,7 @@ class DeviceViews:
 
     def device(self, status: DeviceStatus) -> DeviceView:
         device, reading = status.device, status.reading
-        bookings = self._bookings_on.get(device.id, [])
+        bookings = self._bookings_on[device.id]
         return DeviceView(
             **vars(device),
             simulated=device.kind == "simulated",
@@ -203,7 +208,7 @@ class DeviceViews:
             temperature_c=reading.temperature_c,
             power_w=reading.power_w,
             warnings=list(status.warnings),
-            engines=list(map(self.engine, self._engines_on.get(device.id, ()))),
+            engines=list(map(self.engine, self._engines_on[device.id])),
         )
 
     def engine(self, engine: EngineStatus) -> EngineView:
@@ -234,23 +239,18 @@ class DeviceViews:
 
     @cached_property
     def _bookings_on(self) -> Mapping[str, list[Booking]]:
-        found = defaultdict(list)
-        for booking in self.target.bookings:
-            for device in booking.devices:
-                found[device].append(booking)
-        return found
+        return by_device(self.target.bookings)
 
     @cached_property
     def _engines_on(self) -> Mapping[str, list[EngineStatus]]:
-        found = defaultdict(list)
-        for engine in self.actual.engines:
-            for device in engine.spec.device_ids:
-                found[device].append(engine)
-        return found
+        return grouped((device, engine) for engine in self.actual.engines for device in engine.spec.device_ids)
 
     @cached_property
     def _replicas(self) -> Mapping[str, Replica]:
         return {replica.id: replica for route in self.routes.values() for replica in route.replicas}
+
+
+# Service
 
 
 class DeviceService(Service):

@@ -7,9 +7,9 @@ from typing import Literal
 
 from cluster.common.errors import NotFound
 from cluster.common.ids import new_id
-from cluster.control.accounts import find_tenant
 from cluster.control.bookings.history import booking_ids, look_up_booking
 from cluster.control.bookings.records import LIVE_BOOKINGS
+from cluster.control.common.accounts import find_tenant
 from cluster.control.common.service import Service
 from cluster.control.keys.decisions import effective_scope
 from cluster.control.keys.records import KEYS, owner_keys
@@ -26,18 +26,18 @@ _MOST_ENDED = 200
 
 
 class FeedSet(Stored):
-    """This event takes the place of the tenant's last feed."""
+    """A new feed takes the place of the tenant's last one."""
 
     type: Literal["feed_set"] = "feed_set"
     tenant: str
     sha256: str | None
-    """This is the SHA-256 of the secret in the address. None only revokes the last feed."""
+    """The secret in the address is stored as its SHA-256. None only revokes the last feed."""
     maker: str | None = None
-    """This is the tenant's key that made the feed, if it was not the operator."""
+    """The tenant made the feed with this key. It is None if the operator made it."""
 
 
 FEEDS = TableSpec("feeds", str, FeedSet)
-"""This table has each tenant's feed, under the tenant's name."""
+"""Each tenant's feed is kept under the tenant's name."""
 
 
 def _apply(state: LedgerState, event: FeedSet, at: datetime, actor: str) -> None:
@@ -78,6 +78,9 @@ def set_feed(state: LedgerState, caller: Caller, tenant: str, sha256: str | None
         yield FeedSet(tenant=tenant, sha256=sha256, maker=caller.key if caller.tenant else None)
 
 
+# Service
+
+
 class FeedService(Service):
     async def create(self, origin: ChangeContext, tenant: str) -> str | None:
         """Makes a feed and returns its secret, or None for a repeated request."""
@@ -94,10 +97,8 @@ class FeedService(Service):
         """Returns the ended bookings that were made last, and the live ones that start first."""
         if not (feed := working_feed(self.state, tenant, now)) or feed.sha256 != secret_sha256:
             raise NotFound(*NO_FEED)
-        db, live = (
-            self.context.db,
-            (booking for booking in self.state[LIVE_BOOKINGS].values() if booking.tenant == tenant),
-        )
+        db = self.context.db
+        live = (booking for booking in self.state[LIVE_BOOKINGS].values() if booking.tenant == tenant)
         ended = booking_ids(db, tenant, live=False, limit=_MOST_ENDED, newest_first=True)
         first = heapq.nsmallest(_MOST_LIVE, live, key=lambda booking: booking.start)
         return [*filter(None, (look_up_booking(self.state, db, name) for name in reversed(ended))), *first]

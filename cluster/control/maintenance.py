@@ -22,7 +22,7 @@ from cluster.control.common.service import Service
 from cluster.control.devices import BLOCKS, DEVICES
 from cluster.ledger.schema import Feature, Summary
 from cluster.ledger.state import Events, LedgerState
-from cluster.protocol.booking import BookingState, DeviceBlock
+from cluster.protocol.booking import Booking, BookingState, DeviceBlock
 from cluster.protocol.callers import ChangeContext
 from cluster.protocol.records import Stored
 
@@ -113,17 +113,17 @@ class MaintenancePreview(Preview, MaintenanceView):
     pass
 
 
+def as_affected(bookings: Iterable[Booking]) -> list[AffectedBooking]:
+    return [AffectedBooking(**vars(booking)) for booking in bookings]
+
+
 def maintenance_view(
     state: LedgerState, block: DeviceBlock, now: datetime, moved: Iterable[str] = ()
 ) -> MaintenanceView:
     return MaintenanceView(
         **asdict(block),
-        affected=[AffectedBooking(**vars(booking)) for booking in affected_by(state, block, now)],
-        moved=[
-            AffectedBooking(**vars(state[LIVE_BOOKINGS][name]))
-            for name in dict.fromkeys(moved)
-            if name in state[LIVE_BOOKINGS]
-        ],
+        affected=as_affected(affected_by(state, block, now)),
+        moved=as_affected(filter(None, map(state[LIVE_BOOKINGS].get, dict.fromkeys(moved)))),
     )
 
 
@@ -139,6 +139,9 @@ def confirmed_terms(bookings: Iterable[AffectedBooking]) -> list[tuple[str, bool
     It leaves out which equal device a booking moves to, since that makes no difference to anyone.
     """
     return sorted((booking.id, booking.state == "active", booking.end.timestamp()) for booking in bookings)
+
+
+# Service
 
 
 class MaintenanceService(Service):
@@ -159,7 +162,8 @@ class MaintenanceService(Service):
             wanted = DeviceBlock(name, devices, begins := start_of(start, now), begins + duration, reason)
             moved.clear()
             for event in set_block(state, self.context.offers(), wanted, now):
-                moved.extend([event.booking] if isinstance(event, BookingMoved) else [])
+                if isinstance(event, BookingMoved):
+                    moved.append(event.booking)
                 yield event
             view = maintenance_view(state, state[BLOCKS][name], now, moved)
             return maintenance_preview(view, starts_now=begins == now)

@@ -1,4 +1,4 @@
-"""This feature gives /metrics its bookings, replicas, devices and nodes.
+"""The metrics service tells /metrics of bookings, replicas, devices and nodes.
 
 Every count is given even while it is zero, since Prometheus sees no increase in a series that begins at one.
 """

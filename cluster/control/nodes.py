@@ -19,9 +19,10 @@ from cluster.common.units import format_time
 from cluster.control.bookings.records import LIVE_BOOKINGS
 from cluster.control.bookings.relocation import evacuate
 from cluster.control.common.confirmations import Planned, Preview, code_for, confirmed
+from cluster.control.common.indexes import grouped
 from cluster.control.common.service import Service
 from cluster.control.devices import DEVICES, DRAINS, DeviceSeen, devices_of
-from cluster.control.maintenance import AffectedBooking, confirmed_terms
+from cluster.control.maintenance import AffectedBooking, as_affected, confirmed_terms
 from cluster.ledger.schema import Feature, Summary
 from cluster.ledger.state import LedgerState
 from cluster.protocol.booking import NEVER, Booking, DeviceBlock
@@ -78,11 +79,8 @@ def _forecast(
     there = state[Calendar].bookings_on(devices)
     with state.trial():
         state.follow(evacuate(state, catalog, lost, now, thorough=True), now, actor="")
-        moved = [
-            state[LIVE_BOOKINGS][booking.id]
-            for booking in there
-            if state[LIVE_BOOKINGS][booking.id].devices != booking.devices
-        ]
+        live = state[LIVE_BOOKINGS]
+        moved = [live[booking.id] for booking in there if live[booking.id].devices != booking.devices]
         return moved, state[Calendar].bookings_on(devices)
 
 
@@ -134,9 +132,7 @@ class DrainPreview(Preview):
 
 def node_views(state: LedgerState, actual: ActualState, *, autoscales: bool) -> list[NodeView]:
     """Shows every node. In a cluster that `autoscales`, a node that is gone is shown only while it has bookings."""
-    statuses: dict[str, list[DeviceStatus]] = defaultdict(list)
-    for status in actual.devices:
-        statuses[status.device.node].append(status)
+    statuses = grouped((status.device.node, status) for status in actual.devices)
     gone: dict[str, dict[str, str]] = defaultdict(dict)
     for device in state[DEVICES].keys() - {status.device.id for status in actual.devices}:
         seen = state[DEVICES][device].value
@@ -166,7 +162,7 @@ def _node(state: LedgerState, name: str, statuses: Sequence[DeviceStatus], gone:
         engines=engines,
         drain_since=drain.start if drain else None,
         waiting_for=waiting_for,
-        stranded=[AffectedBooking(**vars(booking)) for booking in bookings if not booking.is_active],
+        stranded=as_affected(booking for booking in bookings if not booking.is_active),
     )
 
 
@@ -185,9 +181,12 @@ def _holding_up(bookings: Sequence[Booking], engines: Sequence[NodeEngine], *, i
         yield "The node does not answer, so what runs there is not known."
 
 
+# Service
+
+
 class NodeService(Service):
     async def all(self) -> list[NodeView]:
-        actual, autoscales = (self.context.cluster.require_actual(), self.context.config.cluster.autoscale is not None)
+        actual, autoscales = self.context.cluster.require_actual(), self.context.config.cluster.autoscale is not None
         return [] if self.context.snapshot.read_only else node_views(self.state, actual, autoscales=autoscales)
 
     async def get(self, name: str) -> NodeView:
@@ -209,9 +208,6 @@ class NodeService(Service):
     def _drain(self, node: str, state: LedgerState, now: datetime) -> Planned[DrainPreview]:
         if not _is_drained(state, node):
             yield DrainBegun(node=node)
-        moved, staying = (
-            [AffectedBooking(**vars(b)) for b in bookings]
-            for bookings in _forecast(state, self.context.offers(), node, now)
-        )
+        moved, staying = map(as_affected, _forecast(state, self.context.offers(), node, now))
         code = code_for("drain", node, confirmed_terms(moved), confirmed_terms(staying))
         return DrainPreview(moved=moved, affected=staying, confirmation=code)

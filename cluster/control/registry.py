@@ -1,18 +1,26 @@
 """Every control feature is registered here: its records in `SCHEMA`, and its service in `Services`."""
 
-from cluster.control import capacity, feeds, maintenance, nodes, sign_ins, tenants, usage
-from cluster.control.audit import AuditService
+from cluster.control import (
+    audit,
+    calendar,
+    capacity,
+    devices,
+    feeds,
+    maintenance,
+    metrics,
+    nodes,
+    sign_ins,
+    tenants,
+    usage,
+)
 from cluster.control.bookings import feature as bookings
 from cluster.control.bookings.service import BookingService
-from cluster.control.calendar import CalendarService
 from cluster.control.common import idempotency
 from cluster.control.common.service import ServiceContext
-from cluster.control.devices import FEATURE, DeviceService
 from cluster.control.keys import records as keys
 from cluster.control.keys.service import KeyService
-from cluster.control.metrics import MetricsService
 from cluster.control.models import records as models
-from cluster.control.models.views import ModelService
+from cluster.control.models.service import ModelService
 from cluster.control.reports.service import ReportService
 from cluster.ledger.schema import Schema
 
@@ -22,7 +30,7 @@ SCHEMA = Schema(
     sign_ins.FEATURE,
     feeds.FEATURE,
     capacity.FEATURE,
-    FEATURE,
+    devices.FEATURE,
     models.FEATURE,
     usage.FEATURE,
     bookings.FEATURE,
@@ -34,7 +42,7 @@ SCHEMA = Schema(
 
 
 class Services:
-    """These are the operations that the API offers. A route calls them as `services.tenants.create(...)`."""
+    """The services offer the API's operations. A route calls them as `services.tenants.create(...)`."""
 
     def __init__(self, context: ServiceContext) -> None:
         self.tenants = tenants.TenantService(context)
@@ -42,12 +50,12 @@ class Services:
         self.sign_ins = sign_ins.SignInService(context, self.keys.callers)
         self.feeds = feeds.FeedService(context)
         self.capacity = capacity.CapacityService(context)
-        self.devices = DeviceService(context)
+        self.devices = devices.DeviceService(context)
         self.models = ModelService(context)
         self.bookings = BookingService(context)
         self.maintenance = maintenance.MaintenanceService(context)
         self.nodes = nodes.NodeService(context)
-        self.calendar = CalendarService(context)
+        self.calendar = calendar.CalendarService(context)
         self.reports = ReportService(context, self.bookings)
-        self.audit = AuditService(context, SCHEMA)
-        self.metrics = MetricsService(context)
+        self.audit = audit.AuditService(context, SCHEMA)
+        self.metrics = metrics.MetricsService(context)

@@ -12,7 +12,7 @@ from cluster.common.errors import Forbidden, Unauthenticated
 from cluster.common.ids import new_secret
 from cluster.common.units import Instant
 from cluster.config.schema import OidcConfig
-from cluster.control.accounts import find_tenant
+from cluster.control.common.accounts import find_tenant
 from cluster.control.common.service import Cached, Service, ServiceContext
 from cluster.control.keys.decisions import copy_limits, require_working
 from cluster.control.keys.records import KEYS, Key, KeyCreated, describe_key
@@ -39,13 +39,13 @@ MOST_FOR_A_KEY = 100
 class SignedIn(Stored):
     type: Literal["signed_in"] = "signed_in"
     sha256: str
-    """This is the SHA-256 of the cookie."""
+    """The cookie is stored only as its SHA-256."""
     key: str
     expires_at: Instant
     boot: str | None = None
-    """This is set for a key that lasts only as long as that start of Slotbook."""
+    """If the key lasts only as long as one start of Slotbook, that start is named here."""
     groups: tuple[str, ...] = ()
-    """These are those of the person's groups that the configuration named."""
+    """Only those of the person's groups that the configuration named are kept."""
 
 
 class SignedOut(Stored):
@@ -132,6 +132,9 @@ def _is_mapped(state: LedgerState, sign_in: SignedIn, oidc: OidcConfig | None) -
 
 def _keys_of(state: LedgerState, identity: Mapping[str, object]) -> list[Key]:
     return [key for key in state[KEYS].values() if all(getattr(key, name) == value for name, value in identity.items())]
+
+
+# Service
 
 
 class SignInService(Service):

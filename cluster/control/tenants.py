@@ -10,16 +10,8 @@ from pydantic import BaseModel, Field
 from cluster.common.errors import Conflict, Invalid
 from cluster.common.units import LARGEST_NANOS, format_nanos
 from cluster.control import feeds
-from cluster.control.accounts import (
-    ACCOUNTS,
-    QUOTA_USAGE,
-    TENANTS,
-    Tenant,
-    account_nanos,
-    balance_of,
-    find_tenant,
-    transfer,
-)
+from cluster.control.common import accounts
+from cluster.control.common.accounts import ACCOUNTS, QUOTA_USAGE, TENANTS, Tenant, find_tenant
 from cluster.control.common.service import Service
 from cluster.control.keys.records import THIS_MONTH, funds_left
 from cluster.ledger.schema import AuditedValues, Feature, Summary
@@ -63,7 +55,7 @@ def _apply(state: LedgerState, event: TenantEvent, at: datetime, actor: str) -> 
         case TenantCreated():
             tenants.put(name, Tenant(name, event.prepaid, at))
         case CreditAdded():
-            transfer(state, name, "credit", "available", event.nanos)
+            accounts.transfer(state, name, "credit", "available", event.nanos)
         case BudgetSet():
             tenants.put(name, replace(tenants[name], monthly_nanos=event.monthly_nanos))
         case WeightSet():
@@ -106,10 +98,9 @@ def create_tenant(state: LedgerState, name: str, credit_nanos: int | None, terms
 def add_credit(state: LedgerState, name: str, nanos: int) -> Events:
     if not find_tenant(state, name).prepaid:
         raise Conflict("not_prepaid", f"Tenant {name} is metered, so it has no balance to add to.")
-    if not 0 < nanos <= LARGEST_NANOS + account_nanos(state, name, "credit"):
-        raise Invalid(
-            "invalid_amount", f"Add more than 0, and in all no more than {format_nanos(LARGEST_NANOS)}.", param="amount"
-        )
+    if not 0 < nanos <= LARGEST_NANOS + accounts.account_nanos(state, name, "credit"):
+        message = f"Add more than 0, and in all no more than {format_nanos(LARGEST_NANOS)}."
+        raise Invalid("invalid_amount", message, param="amount")
     yield CreditAdded(tenant=name, nanos=nanos)
 
 
@@ -147,13 +138,16 @@ class TenantView(BaseModel):
 def tenant_view(state: LedgerState, tenant: Tenant, now: datetime) -> TenantView:
     return TenantView(
         **asdict(tenant),
-        balance_nanos=balance_of(state, tenant.name, now) if tenant.prepaid else None,
+        balance_nanos=accounts.balance_of(state, tenant.name, now) if tenant.prepaid else None,
         available_nanos=funds_left(state, QuotaKey("balance", tenant.name)),
         has_feed=feeds.working_feed(state, tenant.name, now) is not None,
         feed_owner_keys=list(feeds.feed_owner_keys(state, tenant.name)),
         monthly_budget_nanos=tenant.monthly_nanos,
         month_nanos=state[QUOTA_USAGE].get(QuotaKey("spend", tenant.name, "", month_of(now)), 0),
     )
+
+
+# Service
 
 
 class TenantService(Service):

@@ -4,15 +4,16 @@ The ledger state keeps only the money. Everything else about usage goes into the
 """
 
 import sqlite3
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
 
 from pydantic import TypeAdapter
 
 from cluster.booking.usage import SpeedHistory, spend_of_runs
-from cluster.control import sums
-from cluster.control.accounts import TENANTS, account_nanos, transfer
+from cluster.control.common import sums
+from cluster.control.common.accounts import TENANTS, account_nanos, transfer
+from cluster.control.common.indexes import grouped, summed
 from cluster.control.keys.records import count_spending
 from cluster.control.tenants import recreate_missing
 from cluster.ledger.records import Event
@@ -21,7 +22,7 @@ from cluster.ledger.state import ChangedRows, Events, LedgerState, TableSpec
 from cluster.protocol.records import UsageRecord, UsageShipped
 
 SHIPPED = TableSpec("shipped", str, int, in_snapshot=False)
-"""For each gateway's journal, this table has how many of its usage records are booked."""
+"""The ledger has booked this many usage records of each gateway's journal."""
 
 _SQL = "CREATE TABLE IF NOT EXISTS traces (booking TEXT PRIMARY KEY, trace BLOB);"
 _HISTORY = TypeAdapter(SpeedHistory)
@@ -58,10 +59,7 @@ def speed_history_of(db: sqlite3.Connection, booking: str) -> SpeedHistory:
 
 def _apply(state: LedgerState, batch: UsageShipped, at: datetime, actor: str) -> None:
     state[SHIPPED].put(batch.journal, batch.first + len(batch.runs))
-    charges: Counter[str] = Counter()
-    for run in batch.runs:
-        charges[run.tenant] += run.nanos
-    for tenant, nanos in charges.items():
+    for tenant, nanos in summed((run.tenant, run.nanos) for run in batch.runs).items():
         transfer(state, tenant, "available", "spot", nanos)
     count_spending(state, spend_of_runs(batch.runs))
 
@@ -69,11 +67,7 @@ def _apply(state: LedgerState, batch: UsageShipped, at: datetime, actor: str) ->
 def _project(db: sqlite3.Connection, events: Sequence[Event], changed: ChangedRows) -> None:
     for batch in (event for event in events if isinstance(event, UsageShipped)):
         sums.add(db, sums.of_runs(batch.runs))
-        by_booking = defaultdict(list)
-        for run in batch.runs:
-            if run.booking:
-                by_booking[run.booking].append(run)
-        for booking, runs in by_booking.items():
+        for booking, runs in grouped((run.booking, run) for run in batch.runs if run.booking).items():
             history = speed_history_of(db, booking).with_runs(runs)
             db.execute("REPLACE INTO traces VALUES (?, ?)", (booking, _HISTORY.dump_json(history)))
 

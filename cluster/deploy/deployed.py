@@ -22,7 +22,7 @@ from cluster.common.paths import Paths
 from cluster.config.models import ModelConfig
 from cluster.config.schema import Config
 from cluster.config.source import HubSource, parse_source
-from cluster.control.actor import Ledger
+from cluster.control.plane.actor import Ledger
 from cluster.deploy import actors, node_actors, ray_internals, ray_nodes, requirements, serving
 from cluster.deploy.driver import Driver
 from cluster.deploy.node_agent import sample_devices

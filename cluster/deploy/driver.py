@@ -14,7 +14,7 @@ from cluster.common.event_loop import within
 from cluster.common.logs import logged
 from cluster.common.paths import Paths
 from cluster.config.schema import Config
-from cluster.control.actor import Ledger
+from cluster.control.plane.actor import Ledger
 from cluster.deploy import actors, serving
 from cluster.deploy.node_identity import NodeIdentity
 from cluster.models.actor import ModelCache

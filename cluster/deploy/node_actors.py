@@ -16,7 +16,7 @@ from cluster.common.errors import SlotbookError, Unavailable, explain
 from cluster.common.paths import Paths
 from cluster.config.models import ModelConfig
 from cluster.config.schema import Config
-from cluster.control import actor as ledger
+from cluster.control.plane import actor as ledger
 from cluster.deploy import actors, reaper
 from cluster.deploy.node_identity import NodeIdentity
 from cluster.devices.nvidia import find_gpus

@@ -9,8 +9,8 @@ from pathlib import Path
 from cluster.common.clock import utc_now
 from cluster.common.errors import SlotbookError, explain
 from cluster.config.schema import Config
-from cluster.control.actor import Ledger
-from cluster.control.deployment import Handover
+from cluster.control.plane.actor import Ledger
+from cluster.control.plane.deployment import Handover
 from cluster.deploy import actors, autoscaling, ray_nodes, requirements
 from cluster.deploy.node_agent import NodeAgent
 from cluster.deploy.ray_nodes import RayNode

@@ -1,4 +1,4 @@
-"""This package keeps an append-only log, the state that the log adds up to, and a SQLite projection of both.
+"""The ledger is an append-only log, the state that the log adds up to, and a SQLite projection of both.
 
 It knows nothing of tenants or bookings. The features in `cluster.control` hand it a `Schema`, which names their events
 and tables and says how each event applies.

@@ -1,4 +1,4 @@
-"""This module defines the format of a gateway's usage journal, and reads what it can from a damaged one.
+"""A gateway's usage journal is a file of lines, and whatever is whole can be read from a damaged one.
 
 Each line is a usage record in JSON, whose last fields are its position in the journal and a checksum. The ledger
 recognises a repeat by that position, so damage to one line must not move the others. The spaces after the last line
@@ -29,7 +29,7 @@ _CHECKED_LINE = re.compile(rb'((.*),"position":(\d+)),"crc32":(\d+)\}')
 
 class JournalContents(NamedTuple):
     runs: dict[int, UsageRecord]
-    """These are the usage records that are whole, by position."""
+    """Each usage record that is whole is kept under its position."""
     is_damaged: bool
 
 
@@ -41,9 +41,8 @@ def decode(content: bytes) -> JournalContents:
         end = line.rfind(b"}") + 1
         position, run = _decode_line(line[:end])
         if run:
-            position = (
-                following + migrations.count_unnumbered_lines(damaged, len(line)) if position is None else position
-            )
+            if position is None:
+                position = following + migrations.count_unnumbered_lines(damaged, len(line))
             is_damaged |= bool(damaged) or position != following or end < len(line)
             runs[position], following, damaged = run, position + 1, bytearray()
         else:

@@ -1,4 +1,4 @@
-"""This module reads the forms of stored data that only earlier releases wrote.
+"""Every form of stored data that only earlier releases wrote is read here.
 
 Nothing is rewritten in place. Events need no migration, since they only ever gain optional fields, and a projection of
 another version is rebuilt from the log. `tests/fixtures/` has a sample of each old form, which is never made again.
@@ -44,7 +44,7 @@ def count_unnumbered_lines(damaged: bytearray, line_bytes: int) -> int:
 
 @dataclass
 class OldProjection:
-    """This is the projection that another release left, which may be the only sign of a record that was lost.
+    """The projection that another release left may be the only sign of a record that was lost.
 
     It keeps no copies of records, so a repair works from its audit log. That recovers everything except usage,
     `Idempotency-Key`s, fingerprints and profiles.

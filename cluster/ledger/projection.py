@@ -12,9 +12,8 @@ import zlib
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
-from pydantic import TypeAdapter
 from pydantic_core import to_json
 
 from cluster.ledger import audit_log
@@ -115,8 +114,7 @@ class Projection:
         found = self.db.execute("SELECT changes FROM copies WHERE number = ?", (number,)).fetchone()
         with suppress(ValueError):
             if number <= self.position.number:
-                changes = TypeAdapter[list[Change]](cast(Any, list)[self.schema.change])
-                return changes.validate_json(found[0]) if found else []
+                return self.schema.changes.validate_json(found[0]) if found else []
         return None
 
     def _open(self) -> None:

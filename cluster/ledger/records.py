@@ -22,7 +22,7 @@ class Change(Stored, Generic[E]):
 
     at: Instant
     actor: str
-    """This is the id of the key or gateway that asked for the change, or `ledger` if nobody did."""
+    """The actor is the id of the key or gateway that asked for the change, or `ledger` if nobody did."""
     events: tuple[E, ...]
 
 

@@ -37,14 +37,14 @@ class Repair(ABC):
 
     def __init__(self, store: Store, saved: Projection) -> None:
         self.report: list[str] = []
-        """These lines tell the operator what is recovered and what is lost."""
+        """The report tells the operator what is recovered and what is lost. It is empty if nothing is damaged."""
         self._schema = schema = saved.schema
         self._store, self._log, self.state = store, Log(store, schema), schema.new_state()
         self._acknowledged = self._log.last_acknowledged()
         self._position = Position()
         self._new: dict[int, bytes] = {}
         self._lost: list[int] = []
-        """These are the records, since the last whole one, of which there is no copy."""
+        """No copy is left of these records, which follow the last whole one."""
         self._lost_after: datetime | None = None
         self._has_lost = False
         self._last_present = max((number for number, _ in store.stamps()), default=0)
@@ -64,10 +64,6 @@ class Repair(ABC):
         if self.report:
             self.report += [_UNKNOWN] * self._has_lost
             self.report += [f"To put right after the start: {wrong}." for wrong in self.violations()]
-
-    @property
-    def is_needed(self) -> bool:
-        return bool(self.report)
 
     def carry_out(self, projection: Path) -> list[str]:
         """Writes the repaired records, and returns where the old files are kept.
@@ -144,10 +140,8 @@ class Repair(ABC):
 
     def _recover(self, number: int, content: bytes | None) -> list[Change]:
         """Returns the changes that can be recovered for a damaged record, and reports them."""
-        readable, changes = (
-            list(_readable_changes(self._schema, content or b"")),
-            _usable_changes(self._schema, content),
-        )
+        readable = list(_readable_changes(self._schema, content or b""))
+        changes = _usable_changes(self._schema, content)
         if (copy := self._saved.copy_of(number)) is not None:
             changes = changes + [change for change in copy if change not in changes]
             if changes or content is not None or not self.report:

@@ -8,7 +8,7 @@ from operator import or_
 from sqlite3 import Connection
 from typing import Annotated, Any, NamedTuple, cast, get_args
 
-from pydantic import Field
+from pydantic import Field, TypeAdapter
 
 from cluster.ledger.records import Change, Event, LedgerOpened, Record, StillServing
 from cluster.ledger.state import STATUS, Apply, ChangedRows, LedgerState, TableSpec
@@ -18,10 +18,10 @@ Summary = tuple[str, str]
 
 
 class AuditedValues(NamedTuple):
-    """These are the values that an event sets, from which the audit log works out what it changed."""
+    """The audit log works out what an event changed from the values that the event sets."""
 
     of: str
-    """This names what has the values. An event is compared with the earlier events that name the same thing."""
+    """An event's values are compared with those of the earlier events that give the same name here."""
     new: Mapping[str, Any]
     initial: Mapping[str, Any] = {}
     """A value is null before any event sets it, unless it is given here."""
@@ -35,7 +35,7 @@ class Feature:
     apply: Apply
     tables: Sequence[TableSpec[Any, Any]]
     summarize: Callable[[Any, LedgerState, Connection], Summary] | None = None
-    """This describes an event for the audit log. Without it, the log shows none of the feature's events.
+    """The function describes an event for the audit log. Without it, the log shows none of the feature's events.
 
     It must name each field that it shows, so that no hash or engine's environment can slip in.
     """
@@ -45,9 +45,9 @@ class Feature:
     also_applies: Any = ()
     """`apply` is also called for these events of other features, after their own feature has applied them."""
     sql: str = ""
-    """These statements create the feature's own tables in the projection, if they do not exist."""
+    """The SQL creates the feature's own tables in the projection, if they do not exist."""
     project: Callable[[Connection, Sequence[Event], ChangedRows], None] | None = None
-    """This updates those tables from one record's events, and from the rows of the state that they changed."""
+    """The function updates those tables from one record's events, and from the rows of the state that they changed."""
     not_copied: Any = ()
     """The projection keeps no copy of a change that has only these events, so a repair cannot recover it."""
 
@@ -74,7 +74,7 @@ class Schema:
         self.features = (_OWN, *features)
         self.feature_of = {kind: feature for feature in self.features for kind in _classes(feature.events)}
         self.audited = tuple(k for k, f in self.feature_of.items() if f.summarize and not issubclass(k, f.routine))
-        """These are the classes of the events that the audit log shows."""
+        """The audit log shows the events of these classes."""
         self.not_copied = tuple(feature.not_copied for feature in self.features)
 
     def new_state(self) -> LedgerState:
@@ -88,6 +88,10 @@ class Schema:
     def change(self) -> type[Change]:
         """Returns the model that parses a change. It refuses an event that no feature declares."""
         return cast(type[Change], Change.__class_getitem__(self._event))
+
+    @cached_property
+    def changes(self) -> TypeAdapter[list[Change]]:
+        return TypeAdapter(cast(Any, list)[self.change])
 
     @cached_property
     def record(self) -> type[Record]:

@@ -26,7 +26,7 @@ class Scrubber:
         self._log = log
         self._projection = projection
         self._checked: dict[int, int] = {}
-        """This maps the number of a block's first record to the digest that it had when it was last found whole."""
+        """Each block's digest from when it was last found whole is kept under the number of its first record."""
         if projection.source:
             with suppress(OSError, ValidationError):
                 self._checked = _DIGESTS.validate_json((projection.source / _FILE).read_bytes())

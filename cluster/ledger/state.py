@@ -107,7 +107,7 @@ class Status:
     changed_at: datetime | None = None
     boot: str | None = None
     operator_key: str | None = None
-    """This is the id of the key that Slotbook was last started with."""
+    """Slotbook was last started with the operator's key that has this id."""
 
 
 STATUS = TableSpec("status", str, Status, in_snapshot=False)

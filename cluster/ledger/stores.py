@@ -93,7 +93,7 @@ def require_no_overwrites(store: Store) -> None:
 
 
 class Folder:
-    """This store is a folder on a local or shared filesystem."""
+    """A folder keeps the files on a local or shared filesystem."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -150,7 +150,7 @@ class Folder:
 
 
 class Bucket:
-    """This store is a prefix in an S3 bucket, whose server must honour conditional writes."""
+    """A bucket keeps the files under a prefix in S3. Its server must honour conditional writes."""
 
     def __init__(self, config: LedgerConfig) -> None:
         assert config.url is not None

@@ -40,7 +40,7 @@ class Writer:
         self._waiting: list[_Proposal] = []
         self._writing: asyncio.Task[None] | None = None
         self.fault: str | None = None
-        """This says why the last write failed.
+        """The fault says why the last write failed.
 
         That write may have arrived all the same, which the next one finds out.
         """

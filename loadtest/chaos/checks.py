@@ -10,7 +10,7 @@ from typing import Any
 import psutil
 
 from cluster.control.bookings.records import BookingEnded, BookingMade
-from cluster.control.integrity import violations
+from cluster.control.plane.integrity import violations
 from cluster.control.registry import SCHEMA
 from cluster.control.tenants import CreditAdded
 from cluster.ledger import records

@@ -22,7 +22,7 @@ from cluster.common.errors import Refusal, Unavailable
 from cluster.common.event_loop import within
 from cluster.common.ids import new_id
 from cluster.common.paths import Paths
-from cluster.control.actor import Ledger
+from cluster.control.plane.actor import Ledger
 from cluster.protocol.callers import Caller, QuotaKey
 from cluster.protocol.heartbeat import LEASE_S, Heartbeat, HeartbeatReply, Peer
 from cluster.protocol.snapshot import Snapshot, SnapshotVersion

@@ -4,9 +4,9 @@ from collections import Counter
 from datetime import timedelta
 
 from cluster.booking.calendar import Calendar
-from cluster.control.accounts import TENANTS, account_nanos
 from cluster.control.bookings.records import ENDED_BOOKINGS, LIVE_BOOKINGS, BookingEnded, BookingMade
-from cluster.control.integrity import violations
+from cluster.control.common.accounts import TENANTS, account_nanos
+from cluster.control.plane.integrity import violations
 from cluster.control.registry import SCHEMA
 from cluster.ledger.log import Log
 from cluster.protocol.callers import QuotaKey

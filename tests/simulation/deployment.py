@@ -9,7 +9,7 @@ from functools import partial
 from cluster.common.errors import Superseded, Unavailable
 from cluster.common.ids import new_id
 from cluster.common.paths import Paths
-from cluster.control.actor import Ledger
+from cluster.control.plane.actor import Ledger
 from cluster.control.registry import SCHEMA
 from cluster.ledger.projection import Projection
 from cluster.ledger.reader import Reader

@@ -172,9 +172,7 @@ def _simulated_machine(d, loop, folder):
         "cluster.common.files.sync": lambda path: None,
         "serve_app.gateway.journal._open_locked": open_journal,
         "serve_app.gateway.gateway.Upstreams": lambda: d.replicas,
-        "cluster.control.snapshots.routes.DIALECTS": {
-            "simulated": "vllm" if d.setup.has_providers else d.setup.dialect
-        },
+        "cluster.control.plane.routes.DIALECTS": {"simulated": "vllm" if d.setup.has_providers else d.setup.dialect},
         "serve_app.gateway.gateway.PeerServer": fake_peers.Server,
         "serve_app.peers.handler.web": SimpleNamespace(StreamResponse=fake_peers.StreamResponse),
         "serve_app.peers.client.aiohttp": SimpleNamespace(

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from cluster.control import actor
 from cluster.control.common.gateways import GatewayRegistry
+from cluster.control.plane import actor
 from serve_app.routing.router import Router
 from serve_app.scheduler.queues import FairQueue
 from serve_app.scheduler.replica_state import ReplicaState

@@ -13,7 +13,7 @@ import uvicorn
 from cluster.common.clock import utc_now
 from cluster.common.errors import Unavailable
 from cluster.config.schema import CacheConfig, Config
-from cluster.control.actor import Ledger
+from cluster.control.plane.actor import Ledger
 from cluster.models.actor import ModelCache
 from cluster.protocol.callers import BootInfo, sha256
 from cluster.reconcile.clients import ActorClients

@@ -14,7 +14,7 @@ from fastapi import APIRouter, FastAPI
 
 from cluster.common.ids import new_id
 from cluster.config.schema import Config
-from cluster.control.actor import Ledger
+from cluster.control.plane.actor import Ledger
 from cluster.ledger.stores import Folder
 from cluster.models.actor import ModelCache
 from cluster.protocol.callers import BootInfo, sha256

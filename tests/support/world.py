@@ -7,14 +7,14 @@ from zoneinfo import ZoneInfo
 from cluster.booking.calendar import Calendar
 from cluster.common.ids import new_id
 from cluster.config.schema import Config
-from cluster.control import sums
-from cluster.control.accounts import TENANTS
-from cluster.control.actor import Ledger
 from cluster.control.bookings.history import booking_ids, look_up_booking
 from cluster.control.bookings.records import LIVE_BOOKINGS
 from cluster.control.bookings.sale import BookingRequest
+from cluster.control.common import sums
+from cluster.control.common.accounts import TENANTS
 from cluster.control.devices import BLOCKS
 from cluster.control.models.records import PROFILES
+from cluster.control.plane.actor import Ledger
 from cluster.protocol.booking import Seat
 from cluster.protocol.callers import OPERATOR, BootInfo, Caller, ChangeContext
 from cluster.protocol.engines import DeviceStatus, EngineStatus

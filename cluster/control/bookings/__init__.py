@@ -1,4 +1,4 @@
-"""This feature makes, moves and ends bookings. The calendar's arithmetic that it uses is in `cluster.booking`.
+"""Bookings are made, moved and ended here, with the calendar's arithmetic from `cluster.booking`.
 
 A booking travels through these modules in order:
 

@@ -1,4 +1,4 @@
-"""This module declares the bookings feature to the ledger, with what the audit log says of each of its events."""
+"""`FEATURE` declares the bookings' events and tables to the ledger, with what the audit log says of each event."""
 
 import sqlite3
 

@@ -12,16 +12,9 @@ from cluster.booking.calendar import microseconds
 from cluster.booking.pricing import charged, with_misses
 from cluster.booking.usage import usage_change
 from cluster.config.schema import LONGEST_GRACE
-from cluster.control import sums
-from cluster.control.bookings.records import (
-    ENDED_BOOKINGS,
-    LATE_MISSES,
-    LIVE_BOOKINGS,
-    BookingMade,
-    MissesCredited,
-    missed_ms,
-    recent_booking,
-)
+from cluster.control.bookings import records
+from cluster.control.bookings.records import ENDED_BOOKINGS, LATE_MISSES, LIVE_BOOKINGS, BookingMade, MissesCredited
+from cluster.control.common import sums
 from cluster.ledger.records import Event
 from cluster.ledger.state import ChangedRows, Events, LedgerState
 from cluster.protocol.booking import Assignment, Booking, BookingState
@@ -43,7 +36,7 @@ _MILLISECOND = timedelta(milliseconds=1)
 
 
 class DeviceTime(NamedTuple):
-    """This is the time that one booking had on one device."""
+    """One booking had one device for this time."""
 
     end_us: int
     start_us: int
@@ -52,7 +45,7 @@ class DeviceTime(NamedTuple):
     model: str
     state: BookingState
     share: float | None
-    """This is the part of the device that a seat has. It is None for a whole device."""
+    """A seat has this fraction of the device. It is None for a whole device."""
 
     @classmethod
     def of(cls, booking: Booking, assignment: Assignment) -> "DeviceTime":
@@ -63,7 +56,7 @@ class DeviceTime(NamedTuple):
 
 def look_up_booking(state: LedgerState, db: sqlite3.Connection, booking_id: str) -> Booking | None:
     """Returns any booking. The state comes first, as it shows a change that is still being decided."""
-    return recent_booking(state, booking_id) or _ended_booking(db, booking_id)
+    return records.recent_booking(state, booking_id) or _ended_booking(db, booking_id)
 
 
 def booking_ids(
@@ -114,19 +107,17 @@ def project(db: sqlite3.Connection, events: Sequence[Event], changed: ChangedRow
 
 
 def _save_ended(db: sqlite3.Connection, booking: Booking) -> None:
-    rows = sums.of_bookings([booking], booking.end)
-    if earlier := _ended_booking(
-        db, booking.id
-    ):  # Misses were credited after its end, so only the difference is added.
-        for row, measures in sums.of_bookings([earlier], earlier.end).items():
+    rows = sums.of_booking(booking, booking.end)
+    # If misses were credited after its end, it has been saved before, and only the difference is added.
+    if earlier := _ended_booking(db, booking.id):
+        for row, measures in sums.of_booking(earlier, earlier.end).items():
             rows[row].subtract(measures)
     sums.add(db, rows)
     db.execute("UPDATE bookings SET ended = ? WHERE id = ?", (_BOOKING.dump_json(booking), booking.id))
-    assignments = (assignment for assignment in booking.assignments if assignment.start < assignment.end)
-    times = [
-        (device, *DeviceTime.of(booking, assignment)) for assignment in assignments for device in assignment.devices
-    ]
-    db.executemany("REPLACE INTO stays VALUES (?, ?, ?, ?, ?, ?, ?, ?)", times)
+    for assignment in booking.assignments:
+        if assignment.start < assignment.end:
+            times = [(device, *DeviceTime.of(booking, assignment)) for device in assignment.devices]
+            db.executemany("REPLACE INTO stays VALUES (?, ?, ?, ?, ?, ?, ?, ?)", times)
 
 
 def _ended_booking(db: sqlite3.Connection, booking_id: str) -> Booking | None:
@@ -142,7 +133,7 @@ def with_late_credits(state: LedgerState, db: sqlite3.Connection, events: Iterab
     credit is worked out here and recorded as an event.
     """
     for event in events:
-        for name, ms in (missed_ms(event.runs) if isinstance(event, UsageShipped) else {}).items():
+        for name, ms in (records.missed_ms(event.runs) if isinstance(event, UsageShipped) else {}).items():
             is_kept = name in state[LIVE_BOOKINGS] or (
                 name in state[ENDED_BOOKINGS] and state[ENDED_BOOKINGS][name].at >= now - LONGEST_GRACE
             )

@@ -9,12 +9,13 @@ from cluster.booking.offers import OfferCatalog
 from cluster.control.bookings import lifecycle
 from cluster.control.bookings.records import LIVE_BOOKINGS
 from cluster.control.bookings.relocation import relocate
-from cluster.control.bookings.uptime import STOPPED, HealthIndex, Uptime, interrupt
+from cluster.control.bookings.uptime import STOPPED, ReplicaHealth, Uptime, interrupt, replica_health
+from cluster.control.common.indexes import ObservedIndex
 from cluster.control.devices import BLOCKS, DEVICES, DRAINS
 from cluster.ledger import migrations
 from cluster.ledger.records import LedgerOpened, StillServing
 from cluster.ledger.state import Events, LedgerState
-from cluster.protocol.booking import Booking
+from cluster.protocol.booking import Booking, DeviceSet
 from cluster.protocol.heartbeat import LEASE_S
 from cluster.protocol.reconcile import ReconcileStatus, TargetState
 
@@ -66,20 +67,22 @@ def follow_replicas(
     lost = catalog.bookable.actual.out_of_service(state[DEVICES])
     if lost:
         yield from relocate(state, catalog, (b for b in state[Calendar].due(now) if lost.intersection(b.devices)), now)
-    health = HealthIndex(target, catalog.bookable.actual)
-    due = state[Calendar].due(now)
-    for booking in due:
+    observed = ObservedIndex(catalog.bookable.actual, status)
+    health: dict[tuple[str, DeviceSet], ReplicaHealth] = {}
+    for booking in state[Calendar].due(now):
+        if (replica := (booking.model, booking.devices)) not in health:  # Seats share a replica.
+            health[replica] = replica_health(booking, target, observed)
         # The plan may be from before the booking moved.
         problem = status.bookings.get((booking.id, booking.devices))
         if booking.is_active:
-            uptime.observe(booking, health.of(booking), now)
+            uptime.observe(booking, health[replica], now)
             yield from uptime.unrecorded(booking)
         # A booking for later is given its 15 minutes: the engine is tried again, and the device may come back.
         if problem and (booking.is_active or booking.floats):
             yield lifecycle.end(state[LIVE_BOOKINGS][booking.id], "failed", now, problem.summary)
         elif not booking.is_active:
             free_until = partial(_free_until, state, booking, now)
-            yield from lifecycle.toward_start(booking, health.of(booking), free_until, now)
+            yield from lifecycle.toward_start(booking, health[replica], free_until, now)
 
 
 def _free_until(state: LedgerState, booking: Booking, now: datetime) -> datetime:

@@ -1,4 +1,4 @@
-"""These are the events in a booking's life, and what each does to the booking and to its tenant's money."""
+"""Each event in a booking's life changes the booking, and may move its tenant's money."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -12,7 +12,8 @@ from cluster.booking.pricing import full_price, with_misses
 from cluster.booking.usage import usage_change
 from cluster.common.units import Instant
 from cluster.config.schema import LONGEST_GRACE
-from cluster.control.accounts import transfer
+from cluster.control.common.accounts import transfer
+from cluster.control.common.indexes import summed
 from cluster.control.keys.records import count_spending
 from cluster.ledger.state import LedgerState, Stamped, TableSpec
 from cluster.protocol.booking import Booking, BookingKind, Downtime, FinalState, PendingState, Seat, StartCheck
@@ -100,7 +101,7 @@ class BookingResumed(Stored):
     type: Literal["booking_resumed"] = "booking_resumed"
     booking: str
     at: Instant | None = None
-    """This is when it resumed, if that is not when the event was recorded."""
+    """The time is given only if the booking did not resume when the event was recorded."""
 
 
 class BookingEnded(Stored):
@@ -109,18 +110,18 @@ class BookingEnded(Stored):
     state: FinalState
     end: Instant
     nanos: int
-    """This is the whole charge. The rest of what was held goes back to the tenant."""
+    """The tenant is charged this much in all. The rest of what was held goes back to the tenant."""
     reason: str | None = None
 
 
 class MissesCredited(Stored):
-    """This event credits misses that arrive after the state has dropped their booking. It precedes their usage."""
+    """Misses that arrive after the state has dropped their booking are credited, just before their usage is booked."""
 
     type: Literal["misses_credited"] = "misses_credited"
     booking: str
     tenant: str
     key: str
-    """This is the key that made the booking."""
+    """The booking was made with this key."""
     credit_nanos: dict[str, int]
     """The credit is split by the months whose spending it lowers."""
     missed_ms: int
@@ -145,7 +146,7 @@ LIVE_BOOKINGS = TableSpec("live", str, Booking, index=Calendar, in_snapshot=Fals
 ENDED_BOOKINGS = TableSpec("ended", str, Stamped[Booking], keep_for=LONGEST_GRACE)
 """A booking stays here for as long as its requests may still be running. After that only the projection has it."""
 LATE_MISSES = TableSpec("late_misses", str, MissesCredited)
-"""This table has the last late credit of each booking."""
+"""Only the last late credit of each booking is kept."""
 
 
 def recent_booking(state: LedgerState, booking_id: str) -> Booking | None:
@@ -160,10 +161,7 @@ def ended_since(state: LedgerState, at: datetime) -> list[Booking]:
 
 def missed_ms(runs: Iterable[UsageRecord]) -> Counter[str]:
     """Returns, for each booking, the time for which these requests missed its terms."""
-    missed: Counter[str] = Counter()
-    for run in runs:
-        missed[run.booking or ""] += run.missed_ms
-    return +missed
+    return +summed((run.booking or "", run.missed_ms) for run in runs)
 
 
 def booking_of(made: BookingMade, at: datetime, actor: str) -> Booking:

@@ -86,9 +86,8 @@ def affected_by(state: LedgerState, block: DeviceBlock, now: datetime) -> list[B
     A changeover counts too, since a model cannot load ahead on a device that is out of service.
     """
     claims = CalendarDraft(state[Calendar], now, cautious=True).between(block.devices, block.start, block.end)
-    return sorted(
-        (state[LIVE_BOOKINGS][c.id] for c in claims if isinstance(c, Booking)), key=lambda booking: booking.start
-    )
+    bookings = (state[LIVE_BOOKINGS][claim.id] for claim in claims if isinstance(claim, Booking))
+    return sorted(bookings, key=lambda booking: booking.start)
 
 
 def _stranded(state: LedgerState, devices: Collection[str], now: datetime) -> list[Booking]:
@@ -120,9 +119,7 @@ def _active_on(state: LedgerState, devices: frozenset[str], now: datetime) -> li
     return sorted(found, key=lambda booking: (-len(booking.devices), -booking.share)) if devices else []
 
 
-def _move(
-    state: LedgerState, catalog: OfferCatalog, booking: Booking, now: datetime, *, thorough: bool = True
-) -> list[Event]:
+def _move(state: LedgerState, catalog: OfferCatalog, booking: Booking, now: datetime, *, thorough: bool) -> list[Event]:
     """Returns the events that move an active booking, or none. Bookings that have not begun may make way for it."""
     if not (offer := catalog.alternative_for(booking)):
         return []

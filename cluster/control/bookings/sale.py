@@ -13,10 +13,10 @@ from cluster.booking.placement import BookingPlacer, best_free_devices
 from cluster.common.errors import Conflict, Invalid, NotFound, Refusal, Unavailable
 from cluster.common.units import format_duration, format_nanos, format_time
 from cluster.control import capacity
-from cluster.control.accounts import find_tenant
 from cluster.control.bookings import lifecycle
 from cluster.control.bookings.records import LIVE_BOOKINGS, BookingExtended, BookingMade, BookingMoved, booking_of
 from cluster.control.capacity import capacity_version
+from cluster.control.common.accounts import find_tenant
 from cluster.control.devices import drained_devices
 from cluster.control.keys.records import KEYS, owner_keys
 from cluster.ledger.records import Event
@@ -138,7 +138,7 @@ class Sale:
         if not drained_devices(self.state).isdisjoint(booking.devices):
             message = f"Its device is being taken out of service, so booking {booking.id} cannot be extended there."
             raise Conflict("no_capacity", message)
-        (others := CalendarDraft(self.state[Calendar], self.now)).remove_claim(booking)
+        (others := self._draft()).remove_claim(booking)
         free_for = others.free_until(added, booking.devices) - booking.end
         most = f"at most {format_duration(free_for)}" if free_for > timedelta(0) else "nothing"
         its_own = Offer(booking.model, "", (booking.devices,), len(booking.devices))
@@ -148,8 +148,11 @@ class Sale:
             next_available=next_opening(others, added._replace(speeds=None), its_own),
         )
 
+    def _draft(self, *, cautious: bool = False) -> CalendarDraft:
+        return CalendarDraft(self.state[Calendar], self.now, cautious=cautious)
+
     def _placer(self) -> BookingPlacer:
-        return BookingPlacer(CalendarDraft(self.state[Calendar], self.now), self.catalog.alternative_for)
+        return BookingPlacer(self._draft(), self.catalog.alternative_for)
 
     def _require_keys(self, request: BookingRequest) -> None:
         find_tenant(self.state, request.tenant)
@@ -215,19 +218,13 @@ class Sale:
 
         It prefers a place for which nothing must move, and after that the lowest price.
         """
-        draft, cautious = (
-            CalendarDraft(self.state[Calendar], self.now),
-            CalendarDraft(self.state[Calendar], self.now, cautious=True),
-        )
+        draft, cautious = self._draft(), self._draft(cautious=True)
         for made, offer in proposals:
             wanted = PlacementRequest.of(self._booking(made), offer.speeds)
             with_load_time = wanted._replace(end=wanted.end + wanted.lead) if made.floats else wanted
             device = None if made.floats else preferred  # For a booking for now, it could evict a serving model.
-            devices = (
-                best_free_devices(cautious, with_load_time, offer, device)
-                if made.floats or not cautious.is_unchanged
-                else None
-            )
+            may_differ = made.floats or not cautious.is_unchanged
+            devices = best_free_devices(cautious, with_load_time, offer, device) if may_differ else None
             if devices := devices or best_free_devices(draft, wanted, offer, device):
                 return self._accept(made, offer, {made.booking: devices})
         for made, offer in proposals:
@@ -240,9 +237,8 @@ class Sale:
         """Checks a placed booking against the limits, and returns its event after those of the moves it needs."""
         devices, calendar = placed[made.booking], self.state[Calendar]
         before = calendar.bookings_between(made.start - offer.lead, made.start + timedelta.resolution, devices)
-        is_warm = (made.floats and devices in offer.warm) or any(
-            (b.model, b.devices) == (made.model, devices) for b in before
-        )
+        follows_its_model = any((booking.model, booking.devices) == (made.model, devices) for booking in before)
+        is_warm = follows_its_model or (made.floats and devices in offer.warm)
         made = made.model_copy(update={"devices": devices, "starts_engine": offer.starts_engines and not is_warm})
         capacity.require_allowed(self.state, None, self._booking(made), self.leased)
         return [*moves(self.state, placed), made]
@@ -252,7 +248,7 @@ class Sale:
 
     def _no_capacity(self, request: BookingRequest, offers: Sequence[Offer], starts: Sequence[datetime]) -> Refusal:
         """Returns the refusal for a request that has no capacity, with the next time at which it would have."""
-        draft, start = CalendarDraft(self.state[Calendar], self.now, cautious=True), starts[0]
+        draft, start = self._draft(cautious=True), starts[0]
         wants = [
             (PlacementRequest(o.model, start, start + request.duration, o.lead, _sized(request.seat, o), o.speeds), o)
             for o in offers

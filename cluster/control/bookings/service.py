@@ -12,13 +12,13 @@ from cluster.booking.draft import CalendarDraft
 from cluster.booking.pricing import charged
 from cluster.common.errors import Conflict, NotFound, OutOfFunds, Refusal, Unavailable
 from cluster.common.ids import new_id
-from cluster.control.accounts import require_tenant
 from cluster.control.bookings import views
 from cluster.control.bookings.history import booking_ids, look_up_booking
 from cluster.control.bookings.records import LIVE_BOOKINGS
 from cluster.control.bookings.sale import BookingRequest, Sale, cancel_booking, start_of
-from cluster.control.bookings.views import ObservedIndex
+from cluster.control.common.accounts import require_tenant
 from cluster.control.common.confirmations import Plan, Planned, Shown, confirmed
+from cluster.control.common.indexes import ObservedIndex
 from cluster.control.common.service import Cached, Service, ServiceContext
 from cluster.control.keys.records import owner_keys
 from cluster.ledger.state import Decide, LedgerState

@@ -1,21 +1,19 @@
-"""This module works out whether a booking's replica can serve it, and tracks when an active booking was not served.
+"""A booking is served only while its replica is healthy, and the ledger tracks when an active one was not.
 
 Its tenant does not pay for that time. An outage runs from the last moment at which the booking is known to have been
 served.
 """
 
-from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from typing import Literal
 
 from cluster.control.bookings.records import BookingInterrupted, BookingResumed
+from cluster.control.common.indexes import ObservedIndex
 from cluster.ledger.state import Events
-from cluster.protocol.booking import Booking, DeviceSet, Downtime
-from cluster.protocol.engine_choice import is_cpu_embedder
-from cluster.protocol.engines import EngineStatus
-from cluster.protocol.reconcile import ActualState, ReplicaLoad, TargetState
+from cluster.protocol.booking import Booking, Downtime
+from cluster.protocol.reconcile import ReplicaLoad, TargetState
 
 STOPPED = "Slotbook was stopped"
 
@@ -23,58 +21,35 @@ STOPPED = "Slotbook was stopped"
 @dataclass(frozen=True)
 class ReplicaHealth:
     trouble: str | None = None
-    """This says why there is no replica to serve the booking, in words that its statement shows."""
+    """The trouble says why no replica serves the booking, in words that its statement shows."""
     load: ReplicaLoad | None = None
-    """This is None until a gateway has reported on the replica."""
+    """The load is None until a gateway has reported on the replica."""
     check: Literal["passed", "inconclusive"] | None = None
-    """This is the result of the model check. It is None if there has been none, or if it failed."""
+    """The result of the model check is None if there has been no check, or if it failed."""
 
 
-class HealthIndex:
-    """The index answers for many bookings from one observation."""
+def replica_health(booking: Booking, target: TargetState, observed: ObservedIndex) -> ReplicaHealth:
+    """Returns how the replica of a booking's model on its devices is doing."""
+    if target.draining:
+        return ReplicaHealth(STOPPED)
+    if target.blocked.intersection(booking.devices):
+        return ReplicaHealth("its device was under maintenance")
+    if provider := target.provider_of(booking):
+        load = target.loads.get(provider)
+        if load and load.down:
+            return ReplicaHealth("its provider was down")
+        return ReplicaHealth(None, load, "inconclusive" if load else None)  # A provider's weights are unknown.
+    if observed.actual.out_of_service(booking.devices):
+        return ReplicaHealth("its device was out of service")
 
-    def __init__(self, target: TargetState, actual: ActualState) -> None:
-        self._desired = target
-        self._observed = actual
-        self._engines: dict[str, list[EngineStatus]] = defaultdict(list)
-        self._known: dict[tuple[str, DeviceSet], ReplicaHealth] = {}
-        for engine in actual.engines:
-            if not is_cpu_embedder(engine.spec.model, engine.spec.devices[0]):
-                for device in engine.spec.device_ids:
-                    self._engines[device].append(engine)
-
-    def of(self, booking: Booking) -> ReplicaHealth:
-        if (devices := (booking.model, booking.devices)) not in self._known:  # Seats share a replica.
-            self._known[devices] = self._look_up(booking)
-        return self._known[devices]
-
-    def _look_up(self, booking: Booking) -> ReplicaHealth:
-        if self._desired.draining:
-            return ReplicaHealth(STOPPED)
-        if self._desired.blocked.intersection(booking.devices):
-            return ReplicaHealth("its device was under maintenance")
-        if provider := self._desired.provider_of(booking):
-            load = self._desired.loads.get(provider)
-            if load and load.down:
-                return ReplicaHealth("its provider was down")
-            return ReplicaHealth(None, load, "inconclusive" if load else None)  # A provider's weights are unknown.
-        if self._observed.out_of_service(booking.devices):
-            return ReplicaHealth("its device was out of service")
-
-        engine = self._only_engine(booking)
-        load = self._desired.load_of(engine) if engine else None
-        if not engine or engine.state != "ready" or (load and load.down):
-            return ReplicaHealth("its engine was not running")
-        check = load.checks.model_check if load else None
-        return ReplicaHealth(None, load, None if check == "failed" else check)
-
-    def _only_engine(self, booking: Booking) -> EngineStatus | None:
-        """Returns the booking's own engine, provided that no other engine is on its devices."""
-        engines = [engine for device in booking.devices for engine in self._engines[device]]
-        for engine in engines:
-            if engine.spec.model.name != booking.model or engine.spec.device_ids != booking.devices:
-                return None
-        return engines[0] if engines else None
+    engines = observed.engines_on(booking.devices)
+    is_alone = all((e.spec.model.name, e.spec.device_ids) == (booking.model, booking.devices) for e in engines)
+    engine = engines[0] if engines and is_alone else None
+    load = target.load_of(engine) if engine else None
+    if not engine or engine.state != "ready" or (load and load.down):
+        return ReplicaHealth("its engine was not running")
+    check = load.checks.model_check if load else None
+    return ReplicaHealth(None, load, None if check == "failed" else check)
 
 
 _SILENT_FOR = timedelta(seconds=15)
@@ -89,11 +64,11 @@ def interrupt(booking: Booking, since: datetime, cause: str) -> Events:
 
 @dataclass
 class _Observations:
-    """This is what has been seen of one booking."""
+    """The observations of one booking say when it was last served, and which outages it has had."""
 
     served_at: datetime
     served_by: tuple[str, int] | None = None
-    """This is the gateway, and the generation of the engine. A change in either means a restart."""
+    """It was last served by this gateway and this engine generation. A change in either means a restart."""
     outages: list[Downtime] = field(default_factory=list)
 
     def down(self, cause: str) -> None:
@@ -110,7 +85,7 @@ class _Observations:
 
 
 class Uptime:
-    """This class keeps each outage until the ledger state shows it, so that it outlasts a failed write."""
+    """Uptime keeps each outage in memory until the ledger state shows it, so that it outlasts a failed write."""
 
     def __init__(self) -> None:
         self._seen: dict[str, _Observations] = {}

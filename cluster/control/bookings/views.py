@@ -3,11 +3,8 @@
 They also preview what making, extending or cancelling a booking would do and cost, each with the code that confirms it.
 """
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from datetime import datetime
-from functools import cached_property
 from typing import Literal
 
 from pydantic import BaseModel, Field
@@ -18,36 +15,12 @@ from cluster.common.units import format_time
 from cluster.config.models import ModelConfig, Task
 from cluster.control.capacity import capacity_at, capacity_version, current_capacity
 from cluster.control.common.confirmations import Preview, code_for
+from cluster.control.common.indexes import ObservedIndex
 from cluster.control.devices import BLOCKS, DEVICES, drained_devices
 from cluster.control.keys.records import owner_keys
 from cluster.ledger.state import LedgerState
 from cluster.protocol.booking import NEVER, Booking, BookingKind, BookingState, DeviceBlock, Overflow
-from cluster.protocol.engine_choice import is_cpu_embedder
-from cluster.protocol.engines import EngineStatus
-from cluster.protocol.reconcile import ActualState, ReconcileStatus
-
-
-@dataclass
-class ObservedIndex:
-    """This indexes what the reconciler last saw, when first needed, so that explaining many bookings costs little."""
-
-    actual: ActualState
-    status: ReconcileStatus
-
-    @cached_property
-    def silent(self) -> frozenset[str]:
-        """Returns the devices whose owners do not answer."""
-        return frozenset(status.device.id for status in self.actual.devices if status.state == "unreachable")
-
-    @cached_property
-    def engines(self) -> Mapping[str, list[EngineStatus]]:
-        """Returns the engines on each device, without those that may stay beside a booking."""
-        found = defaultdict(list)
-        for engine in self.actual.engines:
-            for device in engine.spec.devices:
-                if not is_cpu_embedder(engine.spec.model, device):
-                    found[device.id].append(engine)
-        return found
+from cluster.protocol.reconcile import ActualState
 
 
 def _waiting_for(
@@ -89,7 +62,7 @@ def _of_devices(state: LedgerState, booking: Booking, index: ObservedIndex, now:
 
 
 def _of_engine(state: LedgerState, booking: Booking, index: ObservedIndex, model: ModelConfig) -> str | None:
-    here = [engine for device in booking.devices for engine in index.engines.get(device, ())]
+    here = index.engines_on(booking.devices)
     if any(e.leaving or (e.spec.model.name, e.spec.device_ids) != (model.name, booking.devices) for e in here):
         return "Other work is leaving its device."
     if not here:

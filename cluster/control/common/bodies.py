@@ -1,4 +1,4 @@
-"""This module writes large answers as JSON or CSV, compressed with gzip.
+"""Large answers are written as JSON or CSV, and compressed with gzip.
 
 The ledger writes them, because unpickling their rows would stall a gateway's streams. So would copying tens of
 megabytes at once, which is why they are compressed.

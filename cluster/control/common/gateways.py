@@ -34,11 +34,11 @@ class GatewayRegistry:
     ) -> None:
         self._toward_parents = toward_parents
         self.epoch = epoch
-        """This id is part of every snapshot's version, and differs after each restart of the ledger."""
+        """The epoch is part of every snapshot's version, and differs after each restart of the ledger."""
         self._known: dict[str, _KnownGateway] = {}
         self._on_node: dict[str | None, set[str]] = {}
         self.handovers = 0
-        """This count rises when a node seems to have two gateways, which makes for a new snapshot.
+        """The count rises when a node seems to have two gateways, which makes for a new snapshot.
 
         Only the gateway that is alive can then report that snapshot's version.
         """

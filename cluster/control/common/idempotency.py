@@ -15,7 +15,7 @@ class RequestRemembered(Stored):
     idempotency_sha256: str
     request_sha256: str
     subject: str
-    """This is the id of what the request made or changed."""
+    """The subject is the id of what the request made or changed."""
 
 
 REMEMBERED = TableSpec("remembered", str, Stamped[RequestRemembered], keep_for=timedelta(hours=24), in_snapshot=False)

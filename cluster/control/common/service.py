@@ -25,22 +25,22 @@ from cluster.protocol.snapshot import Snapshot
 T = TypeVar("T")
 
 LEDGER = "ledger"
-"""This is the actor of the changes that nobody asked for."""
+"""A change that nobody asked for is recorded under this actor."""
 
 
 @dataclass
 class ClusterState:
-    """This is what the ledger knows of the running cluster. None of it is in the log."""
+    """The ledger keeps what it knows of the running cluster in memory only, and none of it is in the log."""
 
     actual: ActualState | None = None
-    """This is what the reconciler last saw, or None before its first look."""
+    """The reconciler last saw this state. It is None before the first observation."""
     status: ReconcileStatus = field(default_factory=ReconcileStatus)
     draining: bool = False
     """Slotbook is stopping, so it admits and sells nothing new."""
     withheld: frozenset[str] = frozenset()
     """These devices are being given back to Ray, and are off sale."""
     to_profile: dict[str, tuple[str, datetime]] = field(default_factory=dict)
-    """For each model that needs a profile to sell a seat, this has the type of device and when to give up."""
+    """Each model that needs a profile to sell a seat has the type of device, and the time at which to give up."""
 
     def require_actual(self) -> ActualState:
         if self.actual is None:

@@ -4,7 +4,6 @@ A key that a tenant makes is a part of its parent. So making one gains nothing t
 whatever the operator does to a key holds for all the keys that it made.
 """
 
-from collections import defaultdict
 from collections.abc import Collection, Mapping
 from datetime import datetime, timedelta
 from operator import attrgetter
@@ -12,7 +11,8 @@ from typing import Any, NamedTuple
 
 from cluster.common.errors import Conflict, Forbidden, Invalid, NotFound, Unauthenticated
 from cluster.common.ids import new_id
-from cluster.control.accounts import TENANTS, find_tenant
+from cluster.control.common.accounts import TENANTS, find_tenant
+from cluster.control.common.indexes import grouped
 from cluster.control.keys.records import KEYS, Key, KeyCreated, KeyLimited, KeyRevoked, OperatorKeySet, owner_keys
 from cluster.ledger.records import Event
 from cluster.ledger.state import Events, LedgerState
@@ -179,9 +179,7 @@ def _descendants(state: LedgerState, key: Key) -> list[Key]:
     A person gets a new key after each revocation, so for them it counts what any of their keys for that role made.
     """
     identity = attrgetter("issuer", "subject", "role", "tenant")
-    made: defaultdict[str | None, list[Key]] = defaultdict(list)
-    for one in state[KEYS].values():
-        made[one.created_by].append(one)
+    made = grouped((one.created_by, one) for one in state[KEYS].values())
     own = [one for one in state[KEYS].values() if identity(one) == identity(key)] if key.subject else [key]
     found = [child for one in own for child in made[one.id]]
     for one in found:  # The list grows while it is read.

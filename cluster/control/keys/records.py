@@ -1,4 +1,4 @@
-"""These are the events and the table of keys, and the budgets that bound what a key spends.
+"""The ledger records each key with its limits, and counts what it spends against the budgets that bound it.
 
 Only the SHA-256 of a key's secret is ever stored. Spending is bounded by the tenant's balance and monthly budget, and
 by the budgets of the key and its parent.
@@ -11,7 +11,7 @@ from datetime import datetime
 from typing import Literal
 
 from cluster.common.units import Instant
-from cluster.control.accounts import QUOTA_USAGE, TENANTS, account_nanos, add_quota_usage
+from cluster.control.common.accounts import QUOTA_USAGE, TENANTS, account_nanos, add_quota_usage
 from cluster.ledger.schema import AuditedValues, Feature, Summary
 from cluster.ledger.state import LedgerState, TableSpec
 from cluster.protocol.callers import QuotaKey
@@ -26,14 +26,14 @@ class KeyCreated(Stored):
     name: str | None = None
     role: Role = "tenant"
     maker: str | None = None
-    """This is the parent key, if a tenant's key made this one."""
+    """If a tenant's key made this one, that key is its parent and is named here."""
     issuer: str | None = None
     subject: str | None = None
     """With `issuer`, this names the person who acts as the key by OpenID Connect. Nobody has its secret."""
 
 
 class KeyLimited(Stored):
-    """This event gives all of a key's limits, and replaces the last such event."""
+    """All of a key's limits are given each time, and replace the earlier ones."""
 
     type: Literal["key_limited"] = "key_limited"
     key: str
@@ -46,7 +46,7 @@ class KeyLimited(Stored):
 
 
 class OperatorKeySet(Stored):
-    """This event records the key that Slotbook was started with, which takes the place of the last such key."""
+    """The key that Slotbook was started with takes the place of the last such key."""
 
     type: Literal["operator_key_set"] = "operator_key_set"
     key: str
@@ -77,14 +77,14 @@ class Key:
     tokens_per_minute: int | None = None
     concurrency: int | None = None
     maker: str | None = None
-    """This is the parent: the tenant's key that made this one.
+    """The parent is the tenant's key that made this one.
 
-    It counts toward its parent's limits, and ends with it.
+    A key counts toward its parent's limits, and ends with its parent.
     """
     issuer: str | None = None
     subject: str | None = None
     created_by: str | None = None
-    """This is the key that asked for this one. Unlike a parent, it may be an operator's."""
+    """The key that asked for this one may be an operator's, unlike a parent."""
 
 
 KEYS = TableSpec("keys", str, Key)

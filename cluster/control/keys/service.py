@@ -8,8 +8,8 @@ from typing import Any
 
 from cluster.common.event_loop import in_slices
 from cluster.common.ids import new_id, new_secret
-from cluster.control.accounts import TENANTS, require_tenant
 from cluster.control.common import bodies
+from cluster.control.common.accounts import TENANTS, require_tenant
 from cluster.control.common.confirmations import Planned, confirmed
 from cluster.control.common.service import Cached, Service, ServiceContext
 from cluster.control.keys.decisions import callers_by_secret, create_key, find_key, limit_key, plan_revocation, revoke
@@ -76,9 +76,8 @@ class KeyService(Service):
         require_tenant(self.state, tenant)
         known = self.state[KEYS]
         first = list(known).index(find_key(self.state, caller, after).id) + 1 if after else 0
-        found = [
-            key for key in islice(known.values(), first, None) if key.role == role and tenant in (None, key.tenant)
-        ]
+        later = islice(known.values(), first, None)
+        found = [key for key in later if key.role == role and tenant in (None, key.tenant)]
         views = self._views(caller)
         return [views.of(key) async for key in in_slices(found[: KEYS_IN_A_PAGE + 1])]
 

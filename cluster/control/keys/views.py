@@ -7,7 +7,7 @@ from typing import Literal
 from pydantic import BaseModel, Field
 
 from cluster.config.schema import OidcConfig
-from cluster.control.accounts import QUOTA_USAGE
+from cluster.control.common.accounts import QUOTA_USAGE
 from cluster.control.common.confirmations import Preview, code_for
 from cluster.control.keys.decisions import Revocation, effective_scope
 from cluster.control.keys.records import KEYS, THIS_MONTH, Key, funds_left, toward_parents
@@ -68,7 +68,7 @@ class RevokedKeyView(MadeKeys, KeyView):
 
 
 class KeyViews:
-    """This class shows keys to one caller, at one moment."""
+    """The views show keys as one caller may see them, at one moment."""
 
     def __init__(
         self, state: LedgerState, caller: Caller, models: Collection[str], oidc: OidcConfig | None, now: datetime

@@ -13,15 +13,8 @@ from cluster.common.errors import Conflict, NotFound
 from cluster.common.ids import stable_hash
 from cluster.config.models import ModelConfig
 from cluster.control.bookings.records import LIVE_BOOKINGS
-from cluster.control.models.records import (
-    ENGINE_LOADS,
-    FINGERPRINTS,
-    MODEL_CHANGES,
-    PROFILES,
-    MeasurementsForgotten,
-    ModelChanged,
-    audited_settings,
-)
+from cluster.control.models import records
+from cluster.control.models.records import ENGINE_LOADS, FINGERPRINTS, MODEL_CHANGES, PROFILES, ModelChanged
 from cluster.ledger.records import Event
 from cluster.ledger.state import Events, LedgerState
 from cluster.protocol.booking import Booking
@@ -41,7 +34,7 @@ _FADING = 0.9
 class Catalog:
     models: Mapping[str, ModelConfig]
     unloaded_at: Mapping[str, datetime]
-    """This has the time at which the operator unloaded a model. Its engines from before then must stop."""
+    """The operator unloaded each of these models at that time. Its engines from before then must stop."""
 
 
 def find_model(models: Mapping[str, ModelConfig], name: str) -> ModelConfig:
@@ -111,7 +104,7 @@ def forget_measurements(state: LedgerState, name: str, routes: Mapping[str, Rout
     keys = {key for kept in (state[FINGERPRINTS], state[PROFILES]) for key in kept if kept[key].model == name}
     for verification in filter(None, (replica.verification for replica in routes[name].replicas)):
         keys |= set(filter(None, (verification.fingerprint_key, verification.profile_key)))
-    return [MeasurementsForgotten(keys=tuple(sorted(keys)))]
+    return [records.MeasurementsForgotten(keys=tuple(sorted(keys)))]
 
 
 def record_measurements(state: LedgerState, verification_records: Iterable[VerificationRecord]) -> Events:
@@ -143,7 +136,7 @@ def record_loads(state: LedgerState, models: Mapping[str, ModelConfig], actual: 
 
 
 def _in_place_of_file(configured: Sequence[ModelConfig], name: str, **change: Any) -> ModelChanged:
-    settings = next(map(audited_settings, _written(configured, name)), None)
+    settings = next(map(records.audited_settings, _written(configured, name)), None)
     return ModelChanged(model=name, in_file=_in_file(configured, name), file_settings=settings, **change)
 
 

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from cluster.booking.usage import engine_starts_quota
 from cluster.common.ids import stable_hash
 from cluster.config.models import ModelConfig, ModelPrices
-from cluster.control.accounts import add_quota_usage
+from cluster.control.common.accounts import add_quota_usage
 from cluster.ledger.schema import AuditedValues, Feature, Summary
 from cluster.ledger.state import LedgerState, Stamped, TableSpec
 from cluster.protocol.records import EngineLoaded, FingerprintRecorded, ProfileMeasured, Stored
@@ -22,21 +22,21 @@ _SHOWN_OF_A_MODEL = (
 
 
 class ModelChanged(Stored):
-    """This event holds all that the operator's commands say of one model, and replaces the last such event."""
+    """The event holds all that the operator's commands say of one model, and replaces the last such event."""
 
     type: Literal["model_changed"] = "model_changed"
     model: str
     in_file: str | None
-    """This is a hash of what the configuration file said of the model at the time, if it named the model."""
+    """The hash stands for what the configuration file said of the model at the time, if it named the model."""
     config: dict[str, Any] | None = None
     loaded: bool | None = None
     removed: bool = False
     file_settings: dict[str, Any] | None = None
-    """This is what the file said, as `audited_settings` gives it, so that the audit log has the old values."""
+    """The file's settings are kept as `audited_settings` gives them, so that the audit log has the old values."""
 
 
 class MeasurementsForgotten(Stored):
-    """This event drops fingerprints and profiles, so that they are measured again."""
+    """The fingerprints and profiles under these keys are dropped, so that they are measured again."""
 
     type: Literal["evidence_forgotten"] = "evidence_forgotten"
     keys: tuple[str, ...]
@@ -48,7 +48,7 @@ MODEL_CHANGES = TableSpec("model_changes", str, Stamped[ModelChanged])
 FINGERPRINTS = TableSpec("fingerprints", str, FingerprintRecorded)
 PROFILES = TableSpec("profiles", str, ProfileMeasured)
 ENGINE_LOADS = TableSpec("loads", str, Stamped[EngineLoaded])
-"""This table has each replica's last load, by the replica's id."""
+"""Each replica's last load is kept under the replica's id."""
 
 
 def _apply(state: LedgerState, event: ModelEvent, at: datetime, actor: str) -> None:
@@ -92,13 +92,9 @@ def _audited_values(event: ModelEvent) -> AuditedValues | None:
 
 def audited_settings(config: Mapping[str, Any]) -> dict[str, Any]:
     """Returns a model's settings for the audit log, with a hash in place of each that may be secret."""
-    settings = {
-        name: config.get(name)
-        if name in _SHOWN_OF_A_MODEL or name not in config
-        else {"hash": stable_hash(config[name])}
-        for name in ModelConfig.model_fields
-        if name not in ("name", "prices")
-    }
+    settings = {name: config.get(name) for name in ModelConfig.model_fields if name not in ("name", "prices")}
+    for name in (settings.keys() & config.keys()) - set(_SHOWN_OF_A_MODEL):
+        settings[name] = {"hash": stable_hash(config[name])}
     return settings | {f"prices.{name}": config.get("prices", {}).get(name) for name in ModelPrices.model_fields}
 
 

@@ -1,4 +1,4 @@
-"""These views show the operator each model, its replicas, and why it lacks any. The service below changes models."""
+"""These views show the operator each model, its replicas, and why it lacks any."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -7,13 +7,8 @@ from typing import Literal
 from pydantic import BaseModel, Field
 
 from cluster.config.models import ModelConfig, Task
-from cluster.control.common.service import Service
 from cluster.control.devices import DeviceViews, EngineView
-from cluster.control.models import catalog
-from cluster.control.models.catalog import find_model, forget_measurements
 from cluster.devices.placement_map import device_groups
-from cluster.ledger.state import Decide
-from cluster.protocol.callers import ChangeContext
 from cluster.protocol.engine_choice import devices_needed, is_cpu_embedder
 from cluster.protocol.engines import EngineStatus
 from cluster.protocol.models import FetchProgress
@@ -162,47 +157,3 @@ def _why_no_replica(
     if others := sorted({e.spec.model.name for e in actual.engines if free_ids.intersection(e.spec.device_ids)}):
         return f"It is waiting for room on a device, beside or in place of {', '.join(others)}."
     return "Its engine is about to start."
-
-
-class ModelService(Service):
-    async def all(self) -> list[ModelView]:
-        return list(map(self._views().model, self.context.models.values()))
-
-    async def config(self, name: str) -> ModelConfig:
-        return find_model(self.context.models, name)
-
-    async def add(self, origin: ChangeContext, model: ModelConfig, *, replace: bool) -> ModelView:
-        configured = self.context.config.models
-        return await self._change(
-            origin, model.name, lambda state, now: catalog.add(configured, state, model, replace=replace)
-        )
-
-    async def set_loaded(self, origin: ChangeContext, name: str, *, loaded: bool) -> ModelView:
-        configured = self.context.config.models
-        return await self._change(
-            origin, name, lambda state, now: catalog.set_loaded(configured, state, name, now, loaded=loaded)
-        )
-
-    async def reset(self, origin: ChangeContext, name: str) -> ModelView:
-        """Forgets a model's fingerprints and profiles, so that they are measured again."""
-        return await self._change(
-            origin, name, lambda state, now: forget_measurements(state, name, self._views().routes)
-        )
-
-    async def remove(self, origin: ChangeContext, name: str) -> None:
-        await self.context.change(
-            origin, name, lambda state, now: catalog.remove(self.context.config.models, state, name)
-        )
-
-    async def _change(self, origin: ChangeContext, name: str, decide: Decide) -> ModelView:
-        """Makes a change, and shows the model once the reconciler has seen that change."""
-        await self.context.change(origin, name, decide)
-        await self.context.until_observed()
-        return self._views().model(await self.config(name))
-
-    def _views(self) -> ModelViews:
-        context, cluster = self.context, self.context.cluster
-        faults = context.gateways.provider_faults(context.clock())
-        return ModelViews(
-            context.target_state(), cluster.require_actual(), context.snapshot.routes, cluster.status, faults
-        )

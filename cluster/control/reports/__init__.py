@@ -1,1 +1,1 @@
-"""This feature makes statements, and reports of usage, earnings and accounts. Start with `service.py`."""
+"""Reports show bookings' statements, usage, earnings and accounts. They store nothing. Start with `service.py`."""

@@ -8,22 +8,19 @@ import sqlite3
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Sequence
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import replace
-from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from cluster.booking.calendar import Calendar
 from cluster.common.errors import Invalid
 from cluster.common.event_loop import in_slices
-from cluster.control import sums
-from cluster.control.accounts import TENANTS, balance_of, require_tenant
 from cluster.control.bookings.service import BookingService
-from cluster.control.common import bodies
+from cluster.control.common import bodies, sums
+from cluster.control.common.accounts import TENANTS, balance_of, require_tenant
 from cluster.control.common.service import Service, ServiceContext
 from cluster.control.reports import views
 from cluster.control.tenants import tenant_view
 from cluster.control.usage import speed_history_of
-from cluster.protocol.booking import Booking
 from cluster.protocol.callers import Caller
 
 MOST_GROUPS = 100_000
@@ -38,7 +35,7 @@ class ReportService(Service):
 
     async def statement(self, caller: Caller, booking_id: str) -> views.StatementView:
         booking = self._bookings.visible_to(caller, booking_id)
-        runs = sums.total(self.context.db, sums.DELIVERED, sums.ReportQuery({"booking": booking_id}), {})[()]
+        runs = sums.total(self.context.db, sums.DELIVERED, sums.ReportQuery({"booking": booking_id}))[()]
         history = speed_history_of(self.context.db, booking_id)
         return views.statement_view(booking, self._bookings.view(booking).state, runs, history, self.context.clock())
 
@@ -86,11 +83,19 @@ class ReportService(Service):
         state, now = self.state, self.context.clock()
         return await bodies.as_page(tenant_view(state, state[TENANTS][name], now) for name in list(state[TENANTS]))
 
-    def _parts(self, table: sums.SumTable, query: sums.ReportQuery) -> _Parts:
-        """Yields the stored sums that match a query, and then what the live bookings add to them."""
+    async def _parts(self, table: sums.SumTable, query: sums.ReportQuery) -> _Parts:
+        """Yields the stored sums that match a query, and then what the live bookings add to them.
+
+        Both are taken as of one moment, so a booking that ends meanwhile still counts once.
+        """
         now = self.context.clock()
         due = [b for b in self.state[Calendar].due(now) if query.only.get("tenant", b.tenant) == b.tenant]
-        return _read(self.context.db, table, query, due, now)
+        async with _rows_as_of_now(self.context.db, *sums.select(table, query)) as rows:
+            async for part in in_slices(sums.stored(table, query, rows)):
+                yield part
+        async for booking in in_slices(due, 1):  # A long booking has a part for each day.
+            for part in sums.matching(table, query, sums.of_booking(booking, now)):
+                yield part
 
     async def _earnings(self, query: sums.ReportQuery) -> _Parts:
         """Yields what each device earned, and then the time in which it could have, grouped as the query asks."""
@@ -104,21 +109,6 @@ class ReportService(Service):
         async for part in in_slices(views.known_time(state, query, used, now)):
             if regrouped := views.earnings_part(state, query, part):
                 yield regrouped
-
-
-async def _read(
-    db: sqlite3.Connection, table: sums.SumTable, query: sums.ReportQuery, accruing: Sequence[Booking], now: datetime
-) -> _Parts:
-    """Yields what is stored now, and what these live bookings have come to.
-
-    One that ends meanwhile still counts once.
-    """
-    async with _rows_as_of_now(db, *sums.select(table, query)) as rows:
-        async for part in in_slices(sums.stored(table, query, rows)):
-            yield part
-    async for booking in in_slices(accruing, 1):  # A long booking has a part for each day.
-        for part in sums.matching(table, query, sums.of_bookings([booking], now)):
-            yield part
 
 
 async def _add_up(parts: _Parts, names: Sequence[str]) -> tuple[dict[str, int], list[sums.Part]]:

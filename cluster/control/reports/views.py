@@ -12,8 +12,8 @@ from cluster.booking import pricing
 from cluster.booking.pricing import StatementLine, statement_lines, statement_notes
 from cluster.booking.usage import MAX_BUCKETS, SpeedHistory, midnight, prorate
 from cluster.common.units import MICROSECOND
-from cluster.control import sums
-from cluster.control.accounts import AccountKind, account_nanos
+from cluster.control.common import sums
+from cluster.control.common.accounts import AccountKind, account_nanos
 from cluster.control.devices import DEVICES
 from cluster.control.keys.records import KEYS
 from cluster.ledger.state import LedgerState
@@ -172,7 +172,7 @@ def usage_group(state: LedgerState, query: sums.ReportQuery, part: sums.Part) ->
     values, measures = part
     group = dict(zip(query.by, values, strict=True))
     key = state[KEYS].get(group.get("key", ""))
-    # An operator's key state for a tenant and makes no requests. It may since have been replaced, and so be unknown.
+    # An operator's key books for a tenant and makes no requests. It may since have been replaced, and so be unknown.
     name = key.name if key and key.tenant else "the operator" if "key" in group and not measures["requests"] else None
     return cast(UsageGroup, {**measures, "group": group, "key_name": name})
 
@@ -238,10 +238,7 @@ def earnings(measures: Mapping[str, int]) -> dict[str, Any]:
         return min(100, round(100 * measures[name] / measures["known_us"], 2)) if measures["known_us"] else None
 
     return {
-        **{
-            name: measures[name]
-            for name in ("booking_nanos", "spot_nanos", "requests", "input_tokens", "output_tokens")
-        },
+        **{name: measures[name] for name in sums.EARNINGS.measures if not name.endswith("_us")},
         **{f"{name}_s": measures[f"{name}_us"] / 1e6 for name in ("known", "booked", "busy")},
         **{f"{name}_percent": percent(f"{name}_us") for name in ("booked", "busy")},
         "earned_nanos": measures["booking_nanos"] + measures["spot_nanos"],

@@ -14,8 +14,8 @@ import orjson
 
 from cluster.common.units import Instant, to_nanos
 from cluster.config.schema import WebhookConfig, WebhookEvent
-from cluster.control.accounts import TENANTS
 from cluster.control.bookings.records import LIVE_BOOKINGS
+from cluster.control.common.accounts import TENANTS
 from cluster.control.tenants import tenant_view
 from cluster.control.webhooks.snapshot import WebhookSnapshot
 from cluster.protocol.booking import Booking

@@ -6,9 +6,9 @@ from datetime import datetime
 from functools import cached_property
 
 from cluster.booking.calendar import Calendar
-from cluster.control.accounts import TENANTS
 from cluster.control.bookings.records import ENDED_BOOKINGS, LIVE_BOOKINGS
 from cluster.control.bookings.views import BookingView
+from cluster.control.common.accounts import TENANTS
 from cluster.control.keys.records import funds_left
 from cluster.ledger.state import LedgerState
 from cluster.protocol.booking import Booking

@@ -1,4 +1,4 @@
-"""These are the routes under /api/v1. Each checks its input and its caller, and calls a service of `cluster.control`.
+"""Each route under /api/v1 checks its input and its caller, and calls a service of `cluster.control`.
 
 A new feature's routes go in the module that fits, or in a new one whose router `fastapi_app.py` includes.
 `dependencies.py` has what they share.

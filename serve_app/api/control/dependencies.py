@@ -15,8 +15,8 @@ from pydantic import AfterValidator, BaseModel, ConfigDict
 
 from cluster.common.errors import Forbidden, RateLimited
 from cluster.common.event_loop import in_slices
-from cluster.control.actor import services_of
 from cluster.control.common.bodies import BodyFormat
+from cluster.control.plane.actor import services_of
 from cluster.control.registry import Services
 from cluster.models.actor import ModelCache
 from cluster.protocol.callers import Caller, ChangeContext, RateLimits, sha256
@@ -48,7 +48,7 @@ Label = Annotated[str, AfterValidator(_printable)]
 
 
 class NodeFinder(Protocol):
-    """This finds the actors on a node, which some of the operator's commands reach without the ledger."""
+    """Some of the operator's commands reach the actors on a node without the ledger, and find them here."""
 
     async def owner(self, name: str) -> RuntimeOwner: ...
 
@@ -90,7 +90,7 @@ async def _staff(caller: AnyCaller) -> None:
 
 
 STAFF_ONLY = [Depends(_staff)]
-"""This admits the operator and readers. The application itself keeps a reader from every method but GET."""
+"""The guard admits the operator and readers. The application itself keeps a reader from every method but GET."""
 
 
 async def flush_usage(gateway: TheGateway) -> None:
@@ -117,10 +117,9 @@ async def _origin(
     """Returns who asks for a change, with the hashes by which a repeat of its `Idempotency-Key` is known."""
     if not idempotency_key:
         return ChangeContext(caller)
-    content = hashlib.sha256(
-        f"{request.method} {request.url.path}?{request.url.query}\n".encode() + await request.body()
-    )
-    return ChangeContext(caller, sha256(f"{caller.tenant or ''}\n{idempotency_key}"), content.hexdigest())
+    content = f"{request.method} {request.url.path}?{request.url.query}\n".encode() + await request.body()
+    key_sha256 = sha256(f"{caller.tenant or ''}\n{idempotency_key}")
+    return ChangeContext(caller, key_sha256, hashlib.sha256(content).hexdigest())
 
 
 Origin = Annotated[ChangeContext, Depends(_origin)]
@@ -130,7 +129,7 @@ Confirmation = Annotated[
     str | None,
     Query(max_length=64, description="From its preview. If that has changed, the code is `confirmation_outdated`"),
 ]
-"""This parameter holds a change to what its preview showed."""
+"""The parameter holds a change to what its preview showed."""
 
 
 OR_CSV: dict[int | str, dict[str, Any]] = {200: {"content": {"text/csv": {}}}}

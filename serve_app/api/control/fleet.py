@@ -61,9 +61,8 @@ async def list_devices(services: TheServices) -> Page[DeviceView]:
 
 @router.delete("/devices/{id}/quarantine", status_code=204)
 async def clear_quarantine(services: TheServices, nodes: TheNodes, caller: AnyCaller, id: str) -> None:
-    if not (
-        status := next((one for one in (await services.devices.actual_state()).devices if one.device.id == id), None)
-    ):
+    observed = await services.devices.actual_state()
+    if not (status := next((one for one in observed.devices if one.device.id == id), None)):
         raise NotFound("device_not_found", f"There is no device {id[:128]!r}. `slotbook status` lists them.")
     await (await nodes.owner(status.owner)).clear_quarantine()
     if status.state == "restart_required":
@@ -105,9 +104,8 @@ async def pull_model(services: TheServices, nodes: TheNodes, name: str) -> Respo
 @router.post("/models/{name:path}/cancel-pull", status_code=204)
 async def cancel_pull(services: TheServices, nodes: TheNodes, name: str) -> None:
     if (await services.models.config(name)).min_replicas:
-        raise Conflict(
-            "model_wanted", f"Model {name} is to be kept loaded, so it would be fetched again. Unload it first."
-        )
+        message = f"Model {name} is to be kept loaded, so it would be fetched again. Unload it first."
+        raise Conflict("model_wanted", message)
     for cache in await _caches(nodes, await services.devices.actual_state()):
         await cache.cancel(name)
     await services.devices.until_observed()

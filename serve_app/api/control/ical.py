@@ -1,4 +1,4 @@
-"""This module writes bookings as iCalendar (RFC 5545). It shows no money, since calendar services keep copies."""
+"""A feed shows bookings as iCalendar (RFC 5545). It shows no money, since calendar services keep copies."""
 
 from collections.abc import Iterable
 from datetime import datetime, timedelta

@@ -11,8 +11,7 @@ from pydantic import BeforeValidator
 from cluster.booking.pricing import SPEED_SUMMARY
 from cluster.common.errors import Invalid
 from cluster.config.section import ANY_CASE
-from cluster.control import sums
-from cluster.control.common import bodies
+from cluster.control.common import bodies, sums
 from cluster.control.reports import views
 from cluster.protocol.records import Tier
 from serve_app.api.control.dependencies import (
@@ -107,6 +106,5 @@ async def accounts(
 
 
 def _query(by: Sequence[str], days: tuple[date | None, date | None], **only: str | None) -> sums.ReportQuery:
-    return sums.ReportQuery(
-        {name: value for name, value in only.items() if value is not None}, tuple(dict.fromkeys(by)), *days
-    )
+    given = {name: value for name, value in only.items() if value is not None}
+    return sums.ReportQuery(given, tuple(dict.fromkeys(by)), *days)

@@ -12,7 +12,7 @@ from fastapi.responses import RedirectResponse
 
 from cluster.common.errors import NotFound, Refusal, Unauthenticated
 from cluster.config.schema import OidcConfig
-from cluster.control.actor import services_of
+from cluster.control.plane.actor import services_of
 from cluster.protocol.callers import sha256
 from serve_app.api import cookies
 from serve_app.api.control.dependencies import TheGateway, pace

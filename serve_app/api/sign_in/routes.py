@@ -11,7 +11,7 @@ from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field
 
 from cluster.common.errors import Unauthenticated
-from cluster.control.actor import services_of
+from cluster.control.plane.actor import services_of
 from cluster.protocol.callers import Caller, sha256
 from cluster.protocol.records import Role
 from cluster.protocol.snapshot import Snapshot

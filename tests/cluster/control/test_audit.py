@@ -5,10 +5,10 @@ import re
 import shutil
 from datetime import timedelta
 
-from cluster.control.actor import Ledger
 from cluster.control.audit import audit_view
 from cluster.control.devices import QUARANTINES
 from cluster.control.maintenance import BlockEnded, BlockSet
+from cluster.control.plane.actor import Ledger
 from cluster.control.registry import SCHEMA
 from cluster.ledger.audit_log import AuditEntry, page
 from cluster.ledger.projection import Projection

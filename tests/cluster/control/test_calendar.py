@@ -9,9 +9,9 @@ from cluster.booking import recurrence
 from cluster.booking.recurrence import Recurrence
 from cluster.common.errors import Conflict, Invalid, NotFound, Unavailable
 from cluster.config.models import ModelConfig
-from cluster.control.accounts import account_nanos
 from cluster.control.bookings.records import LIVE_BOOKINGS
 from cluster.control.bookings.sale import BookingRequest
+from cluster.control.common.accounts import account_nanos
 from cluster.control.devices import BLOCKS
 from cluster.protocol.callers import OPERATOR
 from tests.support.builders import after, gpu, model

@@ -7,9 +7,9 @@ import pytest
 
 from cluster.booking.recurrence import Recurrence
 from cluster.common.errors import Conflict
-from cluster.control.accounts import ACCOUNTS
 from cluster.control.bookings.records import LIVE_BOOKINGS
 from cluster.control.bookings.sale import BookingRequest
+from cluster.control.common.accounts import ACCOUNTS
 from cluster.control.devices import BLOCKS, DRAINS
 from tests.support.builders import after, gpu
 from tests.support.world import AS_ACME, AS_OPERATOR, BERLIN, MINUTE

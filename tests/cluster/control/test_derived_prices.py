@@ -6,7 +6,7 @@ import pytest
 
 from cluster.common.units import to_nanos
 from cluster.config.schema import Config
-from cluster.control.accounts import account_nanos
+from cluster.control.common.accounts import account_nanos
 from cluster.control.registry import SCHEMA
 from cluster.ledger.projection import Projection
 from cluster.ledger.reader import Reader

@@ -4,9 +4,9 @@ import asyncio
 
 import pytest
 
-from cluster.control.accounts import account_nanos
 from cluster.control.bookings.records import LATE_MISSES
-from cluster.control.integrity import violations
+from cluster.control.common.accounts import account_nanos
+from cluster.control.plane.integrity import violations
 from cluster.control.registry import SCHEMA
 from cluster.ledger.projection import Projection
 from cluster.ledger.reader import Reader

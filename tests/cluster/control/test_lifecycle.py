@@ -8,10 +8,10 @@ import pytest
 from cluster.common import files
 from cluster.common.errors import Conflict, Unavailable
 from cluster.config.models import ModelConfig
-from cluster.control.accounts import account_nanos
-from cluster.control.actor import Ledger
 from cluster.control.bookings.records import LIVE_BOOKINGS
+from cluster.control.common.accounts import account_nanos
 from cluster.control.devices import BLOCKS
+from cluster.control.plane.actor import Ledger
 from cluster.protocol.callers import OPERATOR, BootInfo
 from cluster.protocol.heartbeat import Heartbeat
 from serve_app.scheduler.request import ScheduledRequest

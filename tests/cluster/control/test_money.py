@@ -8,9 +8,9 @@ import pytest
 
 from cluster.booking.recurrence import Recurrence
 from cluster.common.errors import Forbidden, OutOfFunds
-from cluster.control import sums
-from cluster.control.actor import Ledger
+from cluster.control.common import sums
 from cluster.control.common.bodies import as_csv
+from cluster.control.plane.actor import Ledger
 from cluster.protocol.callers import ChangeContext, QuotaKey, sha256
 from cluster.protocol.heartbeat import Heartbeat
 from cluster.protocol.reconcile import ReconcileStatus

@@ -6,9 +6,9 @@ from datetime import timedelta
 import pytest
 
 from cluster.common.errors import Conflict, NotFound, Unavailable
-from cluster.control import sums
-from cluster.control.accounts import account_nanos
-from cluster.control.integrity import violations
+from cluster.control.common import sums
+from cluster.control.common.accounts import account_nanos
+from cluster.control.plane.integrity import violations
 from cluster.protocol.callers import OPERATOR, ChangeContext
 from tests.support.builders import gpu, model, run
 from tests.support.world import AS_OPERATOR, MINUTE, World, booking_in

@@ -8,7 +8,7 @@ import pytest
 
 import cluster.control
 from cluster.common.errors import SlotbookError
-from cluster.control.actor import services_of
+from cluster.control.plane.actor import services_of
 from cluster.control.registry import SCHEMA
 from cluster.ledger import audit_log
 from cluster.ledger.log import Log

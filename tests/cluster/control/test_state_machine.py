@@ -18,12 +18,12 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from cluster.booking.recurrence import Recurrence
 from cluster.common.errors import Conflict, Refusal
 from cluster.common.paths import Paths
-from cluster.control import sums
-from cluster.control.accounts import ACCOUNTS, account_nanos
 from cluster.control.bookings.records import LIVE_BOOKINGS, BookingEnded
 from cluster.control.bookings.sale import BookingRequest
+from cluster.control.common import sums
+from cluster.control.common.accounts import ACCOUNTS, account_nanos
 from cluster.control.devices import DEVICES, DRAINS, drained_devices
-from cluster.control.integrity import violations
+from cluster.control.plane.integrity import violations
 from cluster.control.registry import SCHEMA
 from cluster.ledger.log import Log
 from cluster.ledger.projection import Projection

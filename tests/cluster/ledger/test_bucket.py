@@ -10,8 +10,8 @@ import pytest
 from cluster.common.errors import SlotbookError, Unavailable, explain
 from cluster.common.paths import Paths
 from cluster.config.schema import LedgerConfig
-from cluster.control.accounts import TENANTS
 from cluster.control.bookings.records import LIVE_BOOKINGS
+from cluster.control.common.accounts import TENANTS
 from cluster.ledger import location, stores
 from cluster.ledger.log import DamagedLog
 from cluster.ledger.stores import Bucket, name_of, require_no_overwrites

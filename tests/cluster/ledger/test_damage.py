@@ -6,7 +6,7 @@ import pytest
 
 from cluster.cli.ledger_work import open_for_serving
 from cluster.config.schema import Config, LedgerConfig
-from cluster.control.accounts import account_nanos
+from cluster.control.common.accounts import account_nanos
 from cluster.control.registry import SCHEMA
 from cluster.control.tenants import CreditAdded
 from cluster.ledger import location, scrubber

@@ -11,17 +11,17 @@ import pytest
 from cluster.common import files
 from cluster.common.errors import SlotbookError, Unavailable
 from cluster.control import tenants
-from cluster.control.accounts import ACCOUNTS, QUOTA_USAGE, TENANTS, account_nanos, balance_of
 from cluster.control.capacity import capacity_at
+from cluster.control.common.accounts import ACCOUNTS, QUOTA_USAGE, TENANTS, account_nanos, balance_of
+from cluster.control.common.sums import EARNINGS, USAGE, ReportQuery, total
 from cluster.control.devices import BLOCKS, DRAINS, drained_devices
 from cluster.control.feeds import FEEDS
-from cluster.control.integrity import violations
 from cluster.control.keys.records import KEYS
 from cluster.control.models.catalog import read_catalog
 from cluster.control.models.records import FINGERPRINTS, PROFILES
+from cluster.control.plane.integrity import violations
 from cluster.control.registry import SCHEMA
 from cluster.control.sign_ins import SIGN_INS
-from cluster.control.sums import EARNINGS, USAGE, ReportQuery, total
 from cluster.control.tenants import TenantCreated
 from cluster.control.usage import record_usage
 from cluster.ledger import scrubber
@@ -65,7 +65,7 @@ def create(writer, name):
 
 
 def totals(reader, *by):
-    return total(reader.projection.db, USAGE, ReportQuery({}, by), {})
+    return total(reader.projection.db, USAGE, ReportQuery({}, by))
 
 
 async def test_a_second_writer_is_fenced_out_for_good(paths):
@@ -363,7 +363,7 @@ def test_a_log_with_weights_rates_and_misses_opens_whole():
 def test_a_log_of_format_1_with_moves_and_drains_opens():
     reader = Reader(Folder(FIXTURES / "ledger-format-1-moves"), Projection(SCHEMA))
     state, (booking,) = reader.state, all_bookings(reader)
-    earned = total(reader.projection.db, EARNINGS, ReportQuery({}, ("device",)), {})
+    earned = total(reader.projection.db, EARNINGS, ReportQuery({}, ("device",)))
     assert {device: row["booking_nanos"] for (device,), row in earned.items()} == {"a": 30_000_000, "b": 11_000_000}
     assert (list(state[DRAINS]), drained_devices(state), violations(state, [booking])) == (["two"], {"b"}, [])
 

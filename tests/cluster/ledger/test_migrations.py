@@ -12,8 +12,8 @@ import pytest
 
 from cluster.cli.ledger_work import open_for_serving
 from cluster.config.schema import Config
-from cluster.control.accounts import ACCOUNTS, TENANTS, account_nanos
 from cluster.control.bookings.records import LIVE_BOOKINGS
+from cluster.control.common.accounts import ACCOUNTS, TENANTS, account_nanos
 from cluster.control.keys.records import KEYS
 from cluster.control.registry import SCHEMA
 from cluster.ledger import journal_file

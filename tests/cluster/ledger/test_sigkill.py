@@ -9,8 +9,8 @@ from contextlib import suppress
 from datetime import timedelta
 
 from cluster.common.errors import Conflict
-from cluster.control.accounts import account_nanos
-from cluster.control.integrity import violations
+from cluster.control.common.accounts import account_nanos
+from cluster.control.plane.integrity import violations
 from cluster.control.registry import SCHEMA
 from cluster.ledger.projection import Projection
 from cluster.ledger.reader import Reader

@@ -7,8 +7,8 @@ import pytest
 from cluster.booking.bookable_devices import BookableDevices
 from cluster.booking.offers import OfferCatalog
 from cluster.config.schema import Config
+from cluster.control.plane.routes import RouteBuilder
 from cluster.control.registry import SCHEMA
-from cluster.control.snapshots.routes import RouteBuilder
 from cluster.protocol.engines import DeviceStatus
 from cluster.protocol.models import CacheStatus, cache_key
 from cluster.protocol.reconcile import SILENT_FOR_S, ReconcileStatus, ReplicaLoad

@@ -4,7 +4,7 @@ import pytest
 
 from cluster.common.errors import Unavailable
 from cluster.config.schema import CacheConfig, Config
-from cluster.control.actor import Ledger
+from cluster.control.plane.actor import Ledger
 from cluster.models.actor import ModelCache
 from cluster.protocol.callers import BootInfo
 from cluster.reconcile.clients import ActorClients

@@ -7,7 +7,7 @@ import pytest
 
 from cluster.common.clock import utc_now
 from cluster.common.errors import Moved, NotFound, OutOfFunds, Unavailable
-from cluster.control.accounts import account_nanos
+from cluster.control.common.accounts import account_nanos
 from cluster.control.keys.records import funds_left
 from cluster.ledger.stores import Folder
 from cluster.protocol.callers import Caller, QuotaKey

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from cluster.control.integrity import violations
+from cluster.control.plane.integrity import violations
 from cluster.control.registry import SCHEMA
 from cluster.ledger.projection import Projection
 from cluster.ledger.reader import Reader

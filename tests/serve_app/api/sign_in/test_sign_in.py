@@ -5,7 +5,7 @@ from datetime import timedelta
 
 from cluster.common.clock import utc_now
 from cluster.config.schema import Config
-from cluster.control.read_only import ReadOnlyLedger
+from cluster.control.plane.read_only import ReadOnlyLedger
 from cluster.protocol.callers import BootInfo
 from tests.support.browser import OWN_PAGE, SIGN_IN, browser, code
 from tests.support.builders import model

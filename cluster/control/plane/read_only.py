@@ -6,8 +6,8 @@ from cluster.common.clock import utc_now
 from cluster.common.errors import Forbidden, SlotbookError, explain
 from cluster.common.paths import Paths
 from cluster.config.schema import Config
-from cluster.control.actor import Ledger
-from cluster.control.control_plane import ControlPlane
+from cluster.control.plane.actor import Ledger
+from cluster.control.plane.control_plane import ControlPlane
 from cluster.control.registry import SCHEMA
 from cluster.control.sign_ins import SignInService
 from cluster.ledger.projection import Projection

@@ -22,11 +22,11 @@ class Timekeeper:
         self.uptime = Uptime()
         self._relocator = Relocator(self.uptime)
         self.awake_at = context.clock()
-        """This is when the ledger last ran. A long gap since then counts as downtime for the active bookings."""
+        """The ledger last ran at this time. A long gap since then counts as downtime for the active bookings."""
         self.observed_at: datetime | None = None
 
     def advance(self, state: LedgerState, now: datetime, *, last_write_failed: bool) -> Events:
-        """Decides what has become due. It runs several times a second, and after each look of the reconciler.
+        """Decides what has become due. It runs several times a second, and after each observation by the reconciler.
 
         Bookings end on time even while no reconciler runs, but they start only on a fresh observation. The write of
         these events may fail, so whatever is noted in memory here must make a later call do the same again.
@@ -43,10 +43,10 @@ class Timekeeper:
         if cluster.actual and self.observed_at and now - self.observed_at <= _FRESH_FOR:
             yield from record_devices(state, cluster.actual)
             yield from record_loads(state, context.models, cluster.actual)
-            yield from self._relocator.step(state, catalog := context.offers(), now)
-            yield from progress.follow_replicas(
-                state, catalog, context.target_state(), cluster.status, self.uptime, now
-            )
+            catalog = context.offers()
+            yield from self._relocator.step(state, catalog, now)
+            target = context.target_state()
+            yield from progress.follow_replicas(state, catalog, target, cluster.status, self.uptime, now)
             cluster.to_profile = {
                 model: (device_type, until)
                 for model, (device_type, until) in cluster.to_profile.items()

@@ -32,10 +32,10 @@ from cluster.control.keys.decisions import adopt_operator_key
 from cluster.control.keys.records import toward_parents
 from cluster.control.models.catalog import Catalog, read_catalog
 from cluster.control.models.records import ENGINE_LOADS, MODEL_CHANGES, PROFILES
+from cluster.control.plane.publisher import LeaseManager, Publisher
+from cluster.control.plane.routes import RouteBuilder
+from cluster.control.plane.timekeeper import keep_time
 from cluster.control.registry import Services
-from cluster.control.snapshots.publisher import LeaseManager, Publisher
-from cluster.control.snapshots.routes import RouteBuilder
-from cluster.control.timekeeper import keep_time
 from cluster.control.webhooks.notifier import Notifier
 from cluster.ledger.reader import Reader
 from cluster.ledger.records import Change
@@ -73,19 +73,19 @@ class ControlPlane:
         self.services = Services(self)
 
         self.is_deployed = False
-        """This is true under `slotbook deploy`, where the ledger goes on when its driver stops."""
+        """Under `slotbook deploy` the ledger goes on when its driver stops."""
         self.driver_heard_at = clock()
         self.driver_faults: tuple[str, ...] = ()
         self.damage: str | None = None
-        """This describes any damage that was found in the log after the start."""
+        """Damage that is found in the log after the start is described here."""
         self.has_observed = asyncio.Event()
         self._is_open = False
         self._opening = asyncio.Lock()
         self._routes = RouteBuilder()
         self._published: tuple[datetime, object] | None = None
-        """This is when the last snapshot was built, and the basis that it was built from."""
+        """The last snapshot was built at this time, and from this basis."""
         self._activated_in: dict[str, SnapshotVersion] = {}
-        """For each active booking, this has the version of the first snapshot that showed it as active."""
+        """Each active booking has the version of the first snapshot that showed it as active."""
         self._catalog, self._bookable = Cached[Catalog](), Cached[BookableDevices]()
         self._device_types, self._loads = Cached[dict[str, str]](), Cached[list[EngineLoaded]]()
 
@@ -235,7 +235,7 @@ class ControlPlane:
     async def until_observed(self) -> None:
         with suppress(TimeoutError):
             async with asyncio.timeout(_OBSERVED_WITHIN_S):
-                for _ in range(2):  # The look that is under way may have begun before the change.
+                for _ in range(2):  # The observation that is under way may have begun before the change.
                     self.has_observed.clear()
                     await self.has_observed.wait()
 

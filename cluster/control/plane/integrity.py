@@ -1,18 +1,18 @@
-"""This module checks what must never be true of the ledger state, and tells a repair what the events mean.
+"""The invariants span several features, and so does what a repair must know about their events.
 
 The checks work everything out afresh, without the calendar's index or its rules, so that they catch a fault in either.
 """
 
-from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
 from cluster.booking.pricing import full_price
 from cluster.common.units import format_nanos
-from cluster.control.accounts import ACCOUNTS, TENANTS, account_nanos
 from cluster.control.bookings.records import LIVE_BOOKINGS
 from cluster.control.capacity import CAPACITIES, CapacitySet
+from cluster.control.common.accounts import ACCOUNTS, TENANTS, account_nanos
+from cluster.control.common.indexes import by_device, summed
 from cluster.control.keys.records import KEYS
 from cluster.control.tenants import TenantCreated, recreate_missing
 from cluster.ledger.records import Event
@@ -39,12 +39,8 @@ def _parts(booking: Booking) -> list[Booking]:
 
 
 def _of_money(state: LedgerState) -> Iterator[str]:
-    sums: Counter[str] = Counter()
-    prices: Counter[str] = Counter()
-    for account, nanos in state[ACCOUNTS].items():
-        sums[account.tenant] += nanos
-    for booking in state[LIVE_BOOKINGS].values():
-        prices[booking.tenant] += full_price(booking)
+    sums = summed((account.tenant, nanos) for account, nanos in state[ACCOUNTS].items())
+    prices = summed((booking.tenant, full_price(booking)) for booking in state[LIVE_BOOKINGS].values())
     for name, tenant in state[TENANTS].items():
         if sums[name]:
             yield f"the accounts of {name} do not sum to zero"
@@ -55,11 +51,7 @@ def _of_money(state: LedgerState) -> Iterator[str]:
 
 
 def _of_devices(booked: Iterable[Booking]) -> Iterator[str]:
-    by_device: dict[str, list[Booking]] = defaultdict(list)
-    for booking in sorted(booked, key=lambda booking: booking.start):
-        for device in booking.devices:
-            by_device[device].append(booking)
-    for device, bookings in by_device.items():
+    for device, bookings in by_device(sorted(booked, key=lambda booking: booking.start)).items():
         present: list[Booking] = []
         for booking in bookings:
             present = [*(other for other in present if other.end > booking.start), booking]
@@ -71,13 +63,12 @@ def _can_share(bookings: list[Booking]) -> bool:
     """Says whether these overlapping bookings are all seats on one replica, and fit in its batch."""
     seats = [booking.seat for booking in bookings if booking.seat]
     is_one_replica = len({(booking.model, booking.devices) for booking in bookings}) == 1
-    return (
-        is_one_replica and len(seats) == len(bookings) and sum(s.streams for s in seats) <= min(s.batch for s in seats)
-    )
+    are_all_seats = len(seats) == len(bookings)
+    return is_one_replica and are_all_seats and sum(seat.streams for seat in seats) <= min(seat.batch for seat in seats)
 
 
 class LedgerRepair(Repair):
-    """This repair makes lost tenants and capacity profiles again, and drops what belongs to a lost key or booking."""
+    """The repair makes lost tenants and capacity profiles again, and drops what belongs to a lost key or booking."""
 
     def prerequisites(self, event: Event) -> Events:
         named = [run.tenant for run in event.runs] if isinstance(event, UsageShipped) else []
@@ -102,7 +93,8 @@ class LedgerRepair(Repair):
             fields.append(f"amount {format_nanos(nanos)}")
         if isinstance(event, TenantCreated):
             fields.append("prepaid" if event.prepaid else "metered")
-        return f"{event.type.replace('_', ' ')}" + (f" ({', '.join(fields)})" if fields else "")
+        kind: str = event.type.replace("_", " ")
+        return f"{kind} ({', '.join(fields)})" if fields else kind
 
     def losses(self, checkpoint: LedgerState) -> Iterator[str]:
         for tenant in checkpoint[TENANTS]:

@@ -1,4 +1,4 @@
-"""Under `slotbook deploy` the ledger outlives its drivers. This module hands it from one driver to the next.
+"""Under `slotbook deploy` the ledger outlives its drivers. A session hands it from one driver to the next.
 
 It also tells the driver how many GPUs the cluster needs.
 """
@@ -18,9 +18,9 @@ from cluster.config.models import ModelConfig
 from cluster.config.schema import Config
 from cluster.config.secrets import require_oidc_secret, require_provider_keys
 from cluster.control.common.service import LEDGER
-from cluster.control.control_plane import ControlPlane, adopt_configuration
 from cluster.control.devices import DEVICES, drained_devices
 from cluster.control.models.catalog import require_models_kept
+from cluster.control.plane.control_plane import ControlPlane, adopt_configuration
 from cluster.control.webhooks.signing import require_secrets
 from cluster.ledger.state import Events, LedgerState
 from cluster.protocol.callers import BootInfo
@@ -43,13 +43,13 @@ class Handover:
 
     term: int
     observed: ActualState
-    """This is what the last driver saw. In a new cluster it is the booked devices, none of which has an owner yet."""
+    """The last driver saw this state. In a new cluster it has the booked devices, none of which has an owner yet."""
     was_autoscaling: bool = False
 
 
 @dataclass(frozen=True)
 class RestartCheckpoint:
-    """This is what a deployed ledger must know again when Ray restarts it, and what does not belong in the log.
+    """A checkpoint has what a deployed ledger must know again when Ray restarts it, but is not for the log.
 
     Ray would hand the new ledger the first driver's configuration, and there may be no driver to say what runs.
     """
@@ -75,7 +75,7 @@ class DriverSession:
         self._is_being_removed = False
         self._saved: object = None
         self._lacked_at: dict[str, datetime] = {}
-        """For each model that wants another engine and finds no capacity, this has when that was last so."""
+        """Each of these models wanted another engine and found no capacity, most recently at that time."""
 
     def models_before(self, config: Config) -> tuple[ModelConfig, ...]:
         """Returns the models that are deployed now, or refuses a configuration that cannot follow the present one."""

@@ -6,31 +6,26 @@ from datetime import datetime
 from cluster.common.units import format_time
 from cluster.config.models import ModelConfig
 from cluster.config.schema import GatewayConfig
+from cluster.control.common.indexes import ObservedIndex
 from cluster.control.devices import BLOCKS
 from cluster.ledger.state import LedgerState
 from cluster.protocol.booking import Booking
-from cluster.protocol.reconcile import ActualState, ReconcileStatus, TargetState
+from cluster.protocol.reconcile import TargetState
 from cluster.protocol.snapshot import BookingHold, Replica, RouteOutage
 
 _NO_DRIVER = "No engine or booking can start while Slotbook's driver does not answer. Tell the operator."
 
 
 class OutageFinder:
+    """The finder explains the outages of every model, as of one moment."""
+
     def __init__(
-        self,
-        target: TargetState,
-        actual: ActualState,
-        reconcile_status: ReconcileStatus,
-        state: LedgerState,
-        limits: GatewayConfig,
-        now: datetime,
+        self, target: TargetState, observed: ObservedIndex, state: LedgerState, limits: GatewayConfig, now: datetime
     ) -> None:
-        self._desired = target
-        self._observed = actual
-        self._status = reconcile_status
+        self._target = target
+        self._observed = observed
         self._maintenance = [block for block in state[BLOCKS].values() if block.start <= now < block.end]
         self._bookings = {booking.id: booking for booking in target.bookings}
-        self._silent = {status.device.id for status in actual.devices if status.state == "unreachable"}
         self._queue_timeout_s = limits.queue_timeout.total_seconds()
         self._load_timeout_s = limits.load_timeout.total_seconds()
 
@@ -45,12 +40,12 @@ class OutageFinder:
 
     def _answering(self, replicas: Sequence[Replica]) -> Iterator[Replica]:
         for replica in replicas:
-            load = self._desired.loads.get(replica.id) if replica.is_provider else None
+            load = self._target.loads.get(replica.id) if replica.is_provider else None
             if replica.state == "ready" and not (load and load.down):
                 yield replica
 
     def _of_booking(self, booking: Booking) -> RouteOutage | None:
-        target, devices = self._desired, frozenset(booking.devices)
+        target, devices = self._target, frozenset(booking.devices)
         it = f"Your booking {booking.id} {'is down' if booking.is_active else 'cannot start'}"
         # The ledger moves or ends an active booking that is in such trouble, unless it cannot write.
         trouble_s = self._queue_timeout_s if booking.is_active else 0
@@ -61,13 +56,13 @@ class OutageFinder:
             return RouteOutage(f"{it}: its device is under maintenance until {format_time(max(ends))}.")
         if devices & target.blocked:
             return RouteOutage(f"{it}: its node is drained until further notice.")
-        if self._observed.out_of_service(devices):
+        if self._observed.actual.out_of_service(devices):
             return RouteOutage(f"{it}: its device is out of service.", trouble_s)
-        if problem := self._status.bookings.get((booking.id, booking.devices)):
+        if problem := self._observed.status.bookings.get((booking.id, booking.devices)):
             return RouteOutage(f"{it}. {problem.summary}", trouble_s)
         if not target.has_driver:
             return RouteOutage(_NO_DRIVER, self._queue_timeout_s)
-        if devices & self._silent:
+        if devices & self._observed.silent:
             return RouteOutage(f"{it}: the node of its device does not answer.", self._queue_timeout_s)
         return None
 
@@ -76,15 +71,16 @@ class OutageFinder:
 
         One that will not end is the route's `problem` instead, for which requests are refused at once.
         """
-        if not self._desired.has_driver and model.runs_engines:
+        if not self._target.has_driver and model.runs_engines:
             return RouteOutage(_NO_DRIVER, self._queue_timeout_s)
         engines = [replica for replica in replicas if not replica.is_provider and replica.spot_slots != 0]
         if any(engine.state in ("ready", "loading", "restarting") for engine in engines):
             return None
-        if any((load := self._desired.loads.get(engine.id)) and load.running for engine in engines):
+        if any((load := self._target.loads.get(engine.id)) and load.running for engine in engines):
             return RouteOutage("Its last engine is finishing its requests before it stops.", self._load_timeout_s)
-        if model.name not in self._status.lacking:
+        if model.name not in self._observed.status.lacking:
             return None
-        if any(device.id in self._silent for device in self._observed.devices_for(model, in_service=False)):
+        devices = self._observed.actual.devices_for(model, in_service=False)
+        if any(device.id in self._observed.silent for device in devices):
             return RouteOutage("A node that could run it does not answer.", self._queue_timeout_s)
         return RouteOutage("Other models are using every device that could run it.", self._load_timeout_s)

@@ -12,8 +12,9 @@ from cluster.config.engines import DIALECTS
 from cluster.config.models import ModelConfig, ProviderConfig
 from cluster.config.schema import GatewayConfig
 from cluster.control.bookings.records import ended_since
+from cluster.control.common.indexes import ObservedIndex, by_device, grouped
 from cluster.control.models.records import FINGERPRINTS, PROFILES
-from cluster.control.snapshots.outages import OutageFinder
+from cluster.control.plane.outages import OutageFinder
 from cluster.engines.dialects.registry import DIALECT_ADAPTERS
 from cluster.ledger.state import LedgerState
 from cluster.protocol.booking import Booking, DeviceSet
@@ -32,7 +33,7 @@ from cluster.protocol.verification import (
 
 
 class _BookingTerms(NamedTuple):
-    """These are the fields of a `Replica` that its bookings determine."""
+    """A replica's bookings determine these of its fields, which `Replica` documents."""
 
     holds: tuple[BookingHold, ...] = ()
     spot_slots: int | None = None
@@ -40,19 +41,17 @@ class _BookingTerms(NamedTuple):
 
 
 class _DueBookings:
-    """This indexes the bookings that have taken their devices, by device and by model."""
+    """The bookings that have taken their devices are indexed by device and by model."""
 
     def __init__(self, target: TargetState, drain_timeout: timedelta, now: datetime) -> None:
         self._drain_timeout = drain_timeout
         self._now = now
-        self._on_device: dict[str, list[Booking]] = defaultdict(list)
+        self._on_device = by_device(target.bookings)
         self._holds: dict[str, BookingHold] = {}
         self.holds_of: dict[str, list[BookingHold]] = defaultdict(list)
-        """This maps a model to the holds of its bookings that are active or about to be."""
+        """Each model has the holds of its bookings that are active or about to be."""
         keeping = {name for name, model in target.models.items() if not model.lend_seats}
         for booking in target.bookings:
-            for device in booking.devices:
-                self._on_device[device].append(booking)
             if booking.is_active or preemption.closes_to_spot(booking, drain_timeout, now):
                 keys, lends = frozenset(booking.keys), booking.model not in keeping if booking.seat else booking.lend
                 hold = BookingHold(booking.id, booking.tenant, booking.is_active, keys, booking.seat, lends)
@@ -67,9 +66,7 @@ class _DueBookings:
         bookings = {booking.id: booking for booking in self.on(devices)}.values()
         if not bookings:
             return _BookingTerms()
-        if others := [
-            b for b in bookings if b.model != model or (b.devices != devices and set(b.devices) != set(devices))
-        ]:
+        if others := [b for b in bookings if b.model != model or set(b.devices) != set(devices)]:
             is_overdue = any(now >= max(b.taken_at, b.made_at) + drain_timeout for b in others)
             return _BookingTerms((), 0, 0 if is_overdue else None)  # This engine must make way for another.
         closing = [booking for booking in bookings if booking.id in self._holds]
@@ -113,11 +110,10 @@ class RouteBuilder:
                 terms = booked.terms(name, (provider_device(provider),))
                 replicas[name].append(_provider(model, number, provider, terms, state))
 
-        in_grace: dict[str, list[str]] = defaultdict(list)
-        for ended in ended_since(state, now - limits.booking_grace):
-            if preemption.is_in_grace(ended, limits.booking_grace, now):
-                in_grace[ended.model].append(ended.id)
-        outages = OutageFinder(target, actual, status, state, limits, now)
+        grace = limits.booking_grace
+        ended = ended_since(state, now - grace)
+        in_grace = grouped((b.model, b.id) for b in ended if preemption.is_in_grace(b, grace, now))
+        outages = OutageFinder(target, ObservedIndex(actual, status), state, limits, now)
         return {
             name: replace(
                 _route(model, replicas[name], target, status),
@@ -197,9 +193,7 @@ def _engine(engine: EngineStatus, tolerance: float, terms: _BookingTerms, state:
         context=spec.context,
         kv_tokens=kv_tokens if model.task == "generate" and kv_tokens < model.slots * spec.context else None,
         profile=_profile(state, profile_key),
-        holds=terms.holds,
-        spot_slots=terms.spot_slots,
-        spot_preempt_above=terms.spot_preempt_above,
+        **terms._asdict(),
         devices=frozenset(spec.device_ids),
         verification=verification if engine.build else None,
         weights=None if model.reasoning_parser else f"{engine.weights_digest or spec.engine} {model.quantization}",
@@ -224,9 +218,7 @@ def _provider(
         api_key_env=provider.api_key_env,
         overflow_only=provider.overflow_only,
         profile=_profile(state, profile_key),
-        holds=terms.holds,
-        spot_slots=terms.spot_slots,
-        spot_preempt_above=terms.spot_preempt_above,
+        **terms._asdict(),
         devices=frozenset([provider_device(provider)]),
         verification=verification if provider.exclusive else None,
         weights=ANY_WEIGHTS if DIALECT_ADAPTERS[provider.dialect].can_continue else None,

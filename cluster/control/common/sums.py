@@ -9,12 +9,13 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date, datetime
-from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 from cluster.booking import pricing
 from cluster.booking.usage import prorate
 from cluster.common.units import MICROSECOND
+from cluster.control.common.indexes import grouped
 from cluster.protocol.booking import Booking
 from cluster.protocol.records import UsageRecord
 
@@ -38,7 +39,7 @@ USAGE = SumTable("usage", ("tenant", "day", "key", "model", "tier"), (*_TOKENS, 
 EARNINGS = SumTable("earnings", ("day", "device"), (*_TOKENS, "booking_nanos", "spot_nanos", "booked_us", "busy_us"))
 _TERMS = ("wait_ms", "timed", "tokens_per_ks", "missed", "interrupted", "paused_ms")
 DELIVERED = SumTable("delivered", ("booking",), (*_TOKENS, "charged_nanos", *_TERMS))
-"""This is what each booking delivered. `tokens_per_ks` adds up the speeds of the requests that were `timed`."""
+"""Each booking has a row of what it delivered. `tokens_per_ks` adds up the speeds of the requests that were `timed`."""
 SQL = "".join(
     f"""CREATE TABLE IF NOT EXISTS {sums.name} (
         {", ".join((*sums.dimensions, *sums.measures))}, PRIMARY KEY ({", ".join(sums.dimensions)})
@@ -55,11 +56,9 @@ SumRows = dict[tuple[SumTable, Group], Counter[str]]
 
 def of_runs(runs: Iterable[UsageRecord]) -> SumRows:
     """Returns what these usage records add to the sums."""
-    alike: dict[tuple[object, ...], list[UsageRecord]] = defaultdict(list)
-    for run in runs:
-        alike[run.day, run.tenant, run.key, run.model, run.tier, run.booking, run.replica, run.devices].append(run)
+    dimensions = attrgetter("day", "tenant", "key", "model", "tier", "booking", "replica", "devices")
     rows: SumRows = defaultdict(Counter)
-    for batch in alike.values():
+    for batch in grouped((dimensions(run), run) for run in runs).values():
         run, day = batch[0], str(batch[0].day)
         tokens = {
             "requests": len(batch),
@@ -76,12 +75,10 @@ def of_runs(runs: Iterable[UsageRecord]) -> SumRows:
     return rows
 
 
-def of_bookings(bookings: Iterable[Booking], now: datetime) -> SumRows:
-    """Returns what these bookings have come to so far, spread over the days and devices on which they ran."""
+def of_booking(booking: Booking, now: datetime) -> SumRows:
+    """Returns what a booking has come to so far, spread over the days and devices on which it ran."""
     rows: SumRows = defaultdict(Counter)
-    for booking, (assignment, served, charged) in (
-        (b, part) for b in bookings for part in pricing.charge_by_assignment(b, now)
-    ):
+    for assignment, served, charged in pricing.charge_by_assignment(booking, now):
         window, booked_us = (assignment.start, assignment.end), int(served // MICROSECOND * booking.share)
         days = zip(prorate(charged, *window, "day"), prorate(booked_us, *window, "day"), strict=True)
         for (day, nanos), (_, time_us) in days:
@@ -115,10 +112,10 @@ class ReportQuery:
         return str(self.first_day or date.min), str(self.last_day or date.max)
 
 
-def total(db: sqlite3.Connection, sums: SumTable, query: ReportQuery, accruing: SumRows) -> Totals:
-    """Adds up the stored rows that match a query, together with the matching rows that are still `accruing`."""
+def total(db: sqlite3.Connection, sums: SumTable, query: ReportQuery) -> Totals:
+    """Adds up the stored rows that match a query, all at once. It suits only a query that matches few rows."""
     found: Totals = {}
-    for part in chain(stored(sums, query, db.execute(*select(sums, query))), matching(sums, query, accruing)):
+    for part in stored(sums, query, db.execute(*select(sums, query))):
         add_part(found, sums.measures, part)
     return found
 

@@ -29,11 +29,11 @@ from cluster.control.bookings import progress
 from cluster.control.bookings.history import with_late_credits
 from cluster.control.bookings.records import LIVE_BOOKINGS
 from cluster.control.common.service import LEDGER
-from cluster.control.control_plane import DRIVER_HEARD_WITHIN, ControlPlane
-from cluster.control.deployment import DriverSession, Handover, RestartCheckpoint
 from cluster.control.models.catalog import record_measurements
+from cluster.control.plane.control_plane import DRIVER_HEARD_WITHIN, ControlPlane
+from cluster.control.plane.deployment import DriverSession, Handover, RestartCheckpoint
+from cluster.control.plane.timekeeper import Timekeeper
 from cluster.control.registry import SCHEMA, Services
-from cluster.control.timekeeper import Timekeeper
 from cluster.control.usage import record_usage
 from cluster.ledger.projection import Projection
 from cluster.ledger.reader import Reader
@@ -70,7 +70,7 @@ class Ledger(Fenced):
         self._driver = DriverSession(plane, paths, self._begin_term)
         self._started_at = clock()
         if checkpoint:
-            plane.is_deployed, plane.cluster.actual, plane.cluster.status = (True, checkpoint.actual, checkpoint.status)
+            plane.is_deployed, plane.cluster.actual, plane.cluster.status = True, checkpoint.actual, checkpoint.status
             plane.publish()
         self._tasks = list(map(asyncio.create_task, (self._notify(), self._keep_time(), self._scrub())))
 
@@ -225,7 +225,7 @@ class Ledger(Fenced):
             await asyncio.sleep(_TICK_S)
 
     async def _notify(self) -> None:
-        """Works out the webhooks' notices. Its first look precedes the first write, which drops old ended bookings."""
+        """Works out the webhooks' notices. Its first turn precedes the first write, which drops old ended bookings."""
         plane = self.plane
         while not plane.writer.is_fenced:
             try:
@@ -257,7 +257,7 @@ def services_of(ledger: Ledger) -> Services:
 
 
 class _RemoteServices:
-    """This proxy turns `services.tenants.create(...)` into `ledger.call("tenants.create", ...)`."""
+    """The proxy turns `services.tenants.create(...)` into `ledger.call("tenants.create", ...)`."""
 
     def __init__(self, ledger: Ledger, *path: str) -> None:
         self._ledger, self._path = ledger, path

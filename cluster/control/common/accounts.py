@@ -6,8 +6,8 @@ Money only ever moves from one of a tenant's accounts to another, so they sum to
                    |   ^-------'
                    '--> spot
 
-A metered tenant has no `credit`, so its `available` falls below zero by what it owes and holds. `tenants.py` has the
-events that create and change tenants.
+A metered tenant has no `credit`, so its `available` falls below zero by what it owes and holds. The feature
+`tenants.py` has the events that create and change tenants.
 """
 
 from collections.abc import Mapping
@@ -41,7 +41,7 @@ class Account(NamedTuple):
 TENANTS = TableSpec("tenants", str, Tenant)
 ACCOUNTS = TableSpec("accounts", Account, int, key_label="Account", in_snapshot=False)
 QUOTA_USAGE = TableSpec("tallies", QuotaKey, int, key_label="Tally", in_snapshot=False)
-"""This table has the running totals that budgets and limits are held against."""
+"""Budgets and limits are held against these running totals."""
 
 
 def find_tenant(state: LedgerState, name: str) -> Tenant:

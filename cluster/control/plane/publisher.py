@@ -7,7 +7,7 @@ import asyncio
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from cluster.common.clock import Clock
@@ -22,6 +22,7 @@ from cluster.protocol.snapshot import Snapshot, SnapshotVersion
 
 _WATCH_S = 5
 _TELL_WITHIN_S = 1.5
+_FIRST_HEARTBEAT_WITHIN_S = 15
 
 
 class Publisher:
@@ -31,7 +32,7 @@ class Publisher:
         self._clock = clock
         self._published = _Signal()
         self._heard = _Signal()
-        """This is a signal of its own, or each gateway's heartbeat would wake the long poll of every other."""
+        """Heartbeats have a signal of their own, or each gateway's would wake the long poll of every other."""
 
     def publish(self, **changes: Any) -> SnapshotVersion:
         """Changes fields of the snapshot, and returns its version. The version rises only if a field differs."""
@@ -78,26 +79,19 @@ class _Signal:
                     await self._event.wait()
 
 
-_FIRST_HEARTBEAT_WITHIN_S = 15
-
-
+@dataclass
 class LeaseManager:
     """The lease manager grants leases, and recalls the idle ones when someone else needs the money."""
 
-    def __init__(
-        self,
-        state: LedgerState,
-        writer: Writer,
-        gateways: GatewayRegistry,
-        publisher: Publisher,
-        publish: Callable[[], None],
-    ) -> None:
-        self._state, self._writer, self._gateways = state, writer, gateways
-        self._publisher, self._publish = publisher, publish
-        self.known = asyncio.Event()
-        """This is set once the ledger knows what every gateway holds. After a restart it must hear from them first."""
-        self.recalls: Counter[str] = Counter()
-        """This counts the recalls under way for each tenant. The snapshot names those tenants."""
+    state: LedgerState
+    writer: Writer
+    gateways: GatewayRegistry
+    publisher: Publisher
+    publish: Callable[[], None]
+    known: asyncio.Event = field(default_factory=asyncio.Event)
+    """The event is set once the ledger knows what every gateway holds, which after a restart it must first hear."""
+    recalls: Counter[str] = field(default_factory=Counter)
+    """Each tenant's recalls under way are counted here, and the snapshot names those tenants."""
 
     async def until_known(self, within_s: float = _FIRST_HEARTBEAT_WITHIN_S) -> bool:
         with suppress(TimeoutError):
@@ -109,12 +103,12 @@ class LeaseManager:
         """Has the gateways give back their idle leases of these tenants' money, for the length of the block."""
         self.recalls.update(tenants)
         try:
-            self._publish()
-            await self._publisher.until_known(besides=besides)
+            self.publish()
+            await self.publisher.until_known(besides=besides)
             yield
         finally:
             self.recalls.subtract(tenants)
-            self._publish()
+            self.publish()
 
     async def grant(self, gateway: str, wanted: Mapping[QuotaKey, int]) -> dict[QuotaKey, int]:
         """Leases a gateway as much as it can of what it wants.
@@ -122,15 +116,15 @@ class LeaseManager:
         All that is short is recalled at once, because each recall may wait for a gateway that has just died.
         """
         granted = {quota: await self._grant_one(gateway, quota, nanos) for quota, nanos in wanted.items()}
-        if short := [t for t in wanted if granted[t] < wanted[t] and self._gateways.leased(t, besides=gateway)]:
+        if short := [t for t in wanted if granted[t] < wanted[t] and self.gateways.leased(t, besides=gateway)]:
             async with self.recalled(*{quota.tenant for quota in short}, besides=gateway):
                 for quota in short:
                     granted[quota] += await self._grant_one(gateway, quota, wanted[quota] - granted[quota])
         return granted
 
     async def _grant_one(self, gateway: str, quota: QuotaKey, nanos: int) -> int:
-        async with self._writer.lock:
-            if self._writer.fault:  # The write that failed may yet turn out to have spent this money.
+        async with self.writer.lock:
+            if self.writer.fault:  # The write that failed may yet turn out to have spent this money.
                 return 0
-            left, sparingly = funds_left(self._state, quota), self.recalls[quota.tenant] > 0
-            return nanos if left is None else self._gateways.grant(gateway, quota, nanos, left, sparingly=sparingly)
+            left, sparingly = funds_left(self.state, quota), self.recalls[quota.tenant] > 0
+            return nanos if left is None else self.gateways.grant(gateway, quota, nanos, left, sparingly=sparingly)

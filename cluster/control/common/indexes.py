@@ -1,0 +1,57 @@
+"""Indexes let a view or a decision answer for thousands of bookings without searching for each one."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TypeVar
+
+from cluster.protocol.booking import Booking
+from cluster.protocol.engine_choice import is_cpu_embedder
+from cluster.protocol.engines import EngineStatus
+from cluster.protocol.reconcile import ActualState, ReconcileStatus
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+
+def grouped(pairs: Iterable[tuple[K, V]]) -> defaultdict[K, list[V]]:
+    """Returns the values that each key is paired with, in their order. Any other key has an empty list."""
+    groups = defaultdict(list)
+    for key, value in pairs:
+        groups[key].append(value)
+    return groups
+
+
+def summed(pairs: Iterable[tuple[K, int]]) -> Counter[K]:
+    """Returns the sum of the amounts that each key is paired with."""
+    sums: Counter[K] = Counter()
+    for key, amount in pairs:
+        sums[key] += amount
+    return sums
+
+
+def by_device(bookings: Iterable[Booking]) -> defaultdict[str, list[Booking]]:
+    return grouped((device, booking) for booking in bookings for device in booking.devices)
+
+
+@dataclass
+class ObservedIndex:
+    """The index answers questions about what the reconciler last saw. Each part is built when it is first needed."""
+
+    actual: ActualState
+    status: ReconcileStatus
+
+    @cached_property
+    def silent(self) -> frozenset[str]:
+        """Returns the devices whose owners do not answer."""
+        return frozenset(status.device.id for status in self.actual.devices if status.state == "unreachable")
+
+    def engines_on(self, devices: Iterable[str]) -> list[EngineStatus]:
+        """Returns the engines on these devices, without the CPU embedders that may stay beside a booking."""
+        return [engine for device in devices for engine in self._engines[device]]
+
+    @cached_property
+    def _engines(self) -> Mapping[str, list[EngineStatus]]:
+        engines = (e for e in self.actual.engines if not is_cpu_embedder(e.spec.model, e.spec.devices[0]))
+        return grouped((device, engine) for engine in engines for device in engine.spec.device_ids)
