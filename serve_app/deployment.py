@@ -68,7 +68,7 @@ class _Ingress(ray_internals.BuildsAppInReplica):
         gateway, now_s = self._gateway, time.monotonic()
         self._unwanted_since_s = (self._unwanted_since_s or now_s) if gateway and gateway.is_node_released else None
         if self._unwanted_since_s:
-            is_overdue = now_s - self._unwanted_since_s > gateway.dispatcher.limits.run_timeout.total_seconds()
+            is_overdue = now_s - self._unwanted_since_s > gateway.dispatcher.config.run_timeout.total_seconds()
             if self._is_stopping or is_overdue or not gateway.runs_in_flight:
                 self._is_stopping = True
                 raise SlotbookError("Slotbook has given this node back.")

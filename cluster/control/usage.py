@@ -30,11 +30,11 @@ _HISTORY = TypeAdapter(SpeedHistory)
 
 def record_usage(state: LedgerState, batch: UsageShipped) -> Events:
     """Records those of a batch's usage records that no earlier batch carried."""
-    booked = max(state[SHIPPED].get(batch.journal, 0), batch.first)
-    if runs := batch.runs[booked - batch.first :]:
+    recorded = max(state[SHIPPED].get(batch.journal, 0), batch.first)
+    if runs := batch.runs[recorded - batch.first :]:
         # A journal may be newer than a restored or repaired ledger, and name a tenant that the ledger lacks.
         yield from recreate_missing(state, (run.tenant for run in runs))
-        yield UsageShipped(journal=batch.journal, first=booked, runs=tuple(_within_balances(state, runs)))
+        yield UsageShipped(journal=batch.journal, first=recorded, runs=tuple(_within_balances(state, runs)))
 
 
 def _within_balances(state: LedgerState, runs: Iterable[UsageRecord]) -> Iterator[UsageRecord]:

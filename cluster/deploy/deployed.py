@@ -204,7 +204,7 @@ async def _repeat(step: Callable[[], Awaitable[None]], every_s: float) -> None:
 
 
 async def remove(config: Config) -> None:
-    """Removes Slotbook from the cluster. It drains first, so that running requests finish and all usage is booked."""
+    """Removes Slotbook from the cluster. It drains first, so that running requests finish and all usage is recorded."""
     if is_deployed():
         try:
             await _wind_down(config)

@@ -58,7 +58,7 @@ class Driver:
         await self._drain_gateways(self._config.gateway.drain_timeout.total_seconds(), stopping=False)
 
     async def stop(self) -> None:
-        """Ends the requests that still run, waits for their usage to be booked, and stops the engines."""
+        """Ends the requests that still run, waits for their usage to be recorded, and stops the engines."""
         await self._drain_gateways(_FLUSH_WITHIN_S, stopping=True)
         if self._reconciling:  # It would start the engines again.
             self._reconciling.cancel()

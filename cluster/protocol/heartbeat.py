@@ -81,7 +81,7 @@ class Heartbeat:
 class HeartbeatReply(NamedTuple):
     """The ledger's answer to a heartbeat."""
 
-    booked: bool
+    recorded: bool
     """The heartbeat's usage and verification records have been stored, so the gateway may forget them."""
     granted: Mapping[QuotaKey, int]
     """The gateway may add this many nanos to its leases."""

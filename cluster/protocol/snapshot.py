@@ -1,4 +1,4 @@
-"""Defines the snapshot, which the ledger pushes to every gateway whenever something in it changes.
+"""Defines the snapshot, which every gateway long-polls from the ledger.
 
 A snapshot holds all that a gateway needs in order to serve a request without calling an actor: the callers, and for
 each model a `Route` with its replicas, prices and bookings. `heartbeat` defines what the gateways send back.
@@ -64,10 +64,10 @@ class SnapshotVersion(NamedTuple):
 
 
 @dataclass(frozen=True)
-class BookingHold:
-    """What a gateway knows of a booking that holds capacity on a replica."""
+class PublishedBooking:
+    """What the gateways are told of a booking that is active, or about to be."""
 
-    booking: str
+    id: str
     tenant: str
     active: bool
     """The booking has begun, rather than being about to."""
@@ -104,7 +104,7 @@ class Replica:
     kv_tokens: int | None = None
     """The KV cache holds this many tokens in all. It is None if there is a full context for every slot."""
     profile: Profile | None = None
-    holds: tuple[BookingHold, ...] = ()
+    bookings: tuple[PublishedBooking, ...] = ()
     spot_slots: int | None = None
     """New spot requests may fill only this many slots. It is None if no booking limits them."""
     spot_preempt_above: int | None = None
@@ -112,17 +112,19 @@ class Replica:
     devices: frozenset[str] = frozenset()
     verification: VerificationSpec | None = None
     """Says how to check and profile the replica. It is None for one that gets neither."""
-    weights: str | None = None
+    weights_id: str | None = None
     """Replicas with the same value can continue each other's answers. With None, it cannot continue any."""
 
-    def continues(self, weights: str) -> bool:
+    def continues(self, weights_id: str) -> bool:
         """Says whether this replica can continue an answer that was begun with those weights."""
-        return self.weights is not None and (self.weights == weights or ANY_WEIGHTS in (self.weights, weights))
+        return self.weights_id is not None and (
+            self.weights_id == weights_id or ANY_WEIGHTS in (self.weights_id, weights_id)
+        )
 
     @property
     def is_changing(self) -> bool:
         """Says whether the replica is loading, or a booking is about to begin on it."""
-        return self.state in ("loading", "restarting") or not all(hold.active for hold in self.holds)
+        return self.state in ("loading", "restarting") or not all(booking.active for booking in self.bookings)
 
 
 class RouteOutage(NamedTuple):
@@ -152,10 +154,10 @@ class Route:
     stall_s: float = 300
     """A replica that gives no token for this many seconds has stalled."""
     replicas: tuple[Replica, ...] = ()
-    holds: tuple[BookingHold, ...] = ()
+    bookings: tuple[PublishedBooking, ...] = ()
     """The bookings that are active or about to be, whether or not they have a replica now."""
     covered: frozenset[str] = frozenset()
-    """Running requests of these bookings cost nothing. They are those in `holds` and those that just completed."""
+    """Running requests of these bookings cost nothing. They are those in `bookings` and those that just completed."""
     problem: str | None = None
     """Says why no engine will serve spot requests, so that they need not wait for one."""
     outages: Mapping[str, RouteOutage] = field(default_factory=dict)
@@ -172,7 +174,7 @@ class Snapshot:
     callers: Mapping[str, Caller]
     """Maps the SHA-256 of each working key to its caller."""
     routes: Mapping[str, Route]
-    limits: GatewayConfig
+    config: GatewayConfig
     secret: bytes = field(default=b"", repr=False)
     """The gateways share this secret, which protects their peer ports and salts tenants' prompt caches."""
     ledger_node: str | None = None

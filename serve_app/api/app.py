@@ -25,7 +25,7 @@ from serve_app.api.control import feeds, scrape
 from serve_app.api.control.dependencies import NodeFinder
 from serve_app.api.fastapi_app import build_api
 from serve_app.api.protocol import ClientCall
-from serve_app.api.protocols import PROTOCOLS, RUN_PATHS
+from serve_app.api.registry import PROTOCOLS, RUN_PATHS
 from serve_app.api.sign_in import routes as sign_in
 from serve_app.common.bodies import SMALL_BYTES, BodyLimiter, RunBody, read_body, require_within_limits, send_body
 from serve_app.common.errors import error_response, invalid_value, status_of
@@ -85,7 +85,7 @@ class App:
             return await self._serve_with_fastapi({**scope, "caller": caller}, receive, send)
         options, size = _run_options(request_id, headers), int(headers.get(b"content-length", 0))
         require_payer(caller, options)
-        body = RunBody(self._body_limiter, caller.tenant, self._gateway.snapshot.limits, receive, size)
+        body = RunBody(self._body_limiter, caller.tenant, self._gateway.snapshot.config, receive, size)
         try:
             return await self._protocols[RUN_PATHS[path]].serve(ClientCall(path, caller, options, body, receive, send))
         finally:

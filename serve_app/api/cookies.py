@@ -1,7 +1,7 @@
 """The sign-in cookie, and the checks that keep other sites from using it.
 
 The cookie holds a random secret, of which the ledger stores only the hash. The routes in `sign_in` set it, and
-`authentication` reads it.
+`app.py` reads it.
 """
 
 from collections.abc import Mapping
@@ -41,7 +41,7 @@ def require_same_origin(headers: RawHeaders) -> None:
 
 def public_url(request: Request) -> str:
     """Returns the address at which clients reach Slotbook, which behind a proxy is not where it listens."""
-    configured: str | None = request.app.state.gateway.snapshot.limits.public_url
+    configured: str | None = request.app.state.gateway.snapshot.config.public_url
     is_tls = request.url.scheme == "https" or request.headers.get("x-forwarded-proto", "").startswith("https")
     return configured or f"{'https' if is_tls else 'http'}://{request.url.netloc}"
 

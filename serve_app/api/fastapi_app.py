@@ -12,7 +12,7 @@ from serve_app.api import openapi
 from serve_app.api.control import audit, bookings, feeds, fleet, maintenance, reports, scrape, tenants
 from serve_app.api.control.dependencies import NodeFinder, TheGateway
 from serve_app.api.protocol import ApiProtocol
-from serve_app.api.protocols import PROTOCOLS
+from serve_app.api.registry import PROTOCOLS
 from serve_app.api.sign_in import oidc_routes
 from serve_app.api.sign_in import routes as sign_in
 from serve_app.api.sign_in.oidc import IdentityProvider

@@ -8,7 +8,7 @@ from pydantic.json_schema import models_json_schema
 
 from cluster.common.chunks import Json
 from serve_app.api.protocol import RunRoute
-from serve_app.api.protocols import PROTOCOLS, RUN_PATHS
+from serve_app.api.registry import PROTOCOLS, RUN_PATHS
 
 _PLACE = "#/components/schemas/{model}"
 

@@ -84,12 +84,12 @@ class BodyLimiter:
         """Each tenant has one body parsed at a time, so that none can keep every worker busy."""
         self._bytes_by_tenant: Counter[str | None] = Counter()
 
-    def reserve(self, tenant: str | None, size: int, limits: GatewayConfig) -> None:
+    def reserve(self, tenant: str | None, size: int, config: GatewayConfig) -> None:
         for whose, pending, limit in (
-            ("Your tenant's", self._bytes_by_tenant[tenant], limits.tenant_pending_bytes),
-            ("All tenants'", self._bytes_by_tenant.total(), limits.pending_bytes),
+            ("Your tenant's", self._bytes_by_tenant[tenant], config.tenant_pending_bytes),
+            ("All tenants'", self._bytes_by_tenant.total(), config.pending_bytes),
         ):
-            if pending + size > (limit := max(limit, limits.max_body)):
+            if pending + size > (limit := max(limit, config.max_body)):
                 raise Busy(
                     "too_many_pending_bytes",
                     f"{whose} waiting and running requests would pass the limit of {limit} bytes. "
@@ -107,14 +107,14 @@ class RunBody:
 
     _limiter: BodyLimiter
     _tenant: str | None
-    _limits: GatewayConfig
+    _config: GatewayConfig
     _receive: Receive
     _declared_size: int
     _reserved = 0
 
     async def read(self) -> bytes:
-        self._grow_to(min(self._declared_size, self._limits.max_body))
-        return await read_body(self._receive, self._limits.max_body, self._grow_to)
+        self._grow_to(min(self._declared_size, self._config.max_body))
+        return await read_body(self._receive, self._config.max_body, self._grow_to)
 
     async def parse(self, parser: Callable[[bytes], Parsed], content: bytes) -> Parsed:
         """Calls `parser`, in a worker process if the body is large. A thread would not do: parsing holds the GIL.
@@ -137,7 +137,7 @@ class RunBody:
 
     def _grow_to(self, size: int) -> None:
         if size > max(self._reserved, SMALL_BYTES):
-            self._limiter.reserve(self._tenant, size - self._reserved, self._limits)
+            self._limiter.reserve(self._tenant, size - self._reserved, self._config)
             self._reserved = size
 
 

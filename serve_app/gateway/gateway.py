@@ -276,7 +276,7 @@ class Gateway:
         self._snapshot, self.router.routes, self.peers.secret = snapshot, snapshot.routes, snapshot.secret
         self.directory.ledger_node = snapshot.ledger_node or self.directory.node
         local = {model: self.directory.local_route(route) for model, route in snapshot.routes.items()}
-        self.dispatcher.update(local, snapshot.limits, snapshot.callers.values())
+        self.dispatcher.update(local, snapshot.config, snapshot.callers.values())
         if snapshot.draining:
             self.dispatcher.drain(Unavailable(*_DRAINING), running_too=snapshot.stopping)
         self._applied = snapshot.version
@@ -348,7 +348,7 @@ class Gateway:
         self._in_contact, self._answered_s = True, sent_s
         if reply.peers is not None:
             self.directory.update(reply.peers)
-        if reply.booked:
+        if reply.recorded:
             del self._verifier.unsent_records[: len(heartbeat.verification_records)]
             if heartbeat.usage:
                 self.journal.acknowledge(heartbeat.usage)

@@ -129,7 +129,7 @@ class ReplicaVerifier:
         if history.failures:
             wait_s: float = _RETRY_REJECTED_S if history.results.rejected else _RETRY_FAILED_S
         else:
-            wait_s = self._dispatcher.limits.check_interval.total_seconds() * random.uniform(0.5, 1.5)
+            wait_s = self._dispatcher.config.check_interval.total_seconds() * random.uniform(0.5, 1.5)
         state.model_check_at_s = time.monotonic() + wait_s
         self._dispatcher.set_rejected(pool, replica, history.results.rejected)
 

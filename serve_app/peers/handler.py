@@ -69,7 +69,9 @@ class PeerHandler:
             for task in filter(None, (admitting, held.relaying)):
                 task.cancel()
             lease.release()
-        released = messages.SlotsReleased(hold=request.hold, busy_s=request.busy_s, preempted_for=request.preempted_for)
+        released = messages.SlotsReleased(
+            booking=request.booking, busy_s=request.busy_s, preempted_for=request.preempted_for
+        )
         channel.send(released)
 
     async def relay(self, http: web.Request) -> web.StreamResponse:
@@ -87,7 +89,7 @@ class PeerHandler:
                     return await _copy_answer(answer, request, http, response)
             except CONNECTION_ERRORS:
                 # An error in the middle of a write is of the connection to the peer, and not of the replica.
-                has_crashed = not request.granted.is_provider and request.progress.writing_since_s is None
+                has_crashed = not request.granted_replica.is_provider and request.progress.writing_since_s is None
                 if has_crashed or not is_answered:
                     held.lease.note_unreachable()
             finally:
@@ -115,10 +117,12 @@ async def _admit(
         is_accepted = await lease.enter(interrupt, on_booking_end, in_background=in_background)
         channel.send(messages.SlotsQueued(is_accepted=is_accepted, reason=request.reason))
         if is_accepted:
-            await lease.granted()
-            replica = replace(request.granted, profile=None, verification=None, holds=())
-            hold, waited = request.hold, request.waited_within_terms
-            granted = messages.SlotsGranted(lease_id=lease_id, replica=replica, hold=hold, waited_within_terms=waited)
+            await lease.wait_for_slots()
+            replica = replace(request.granted_replica, profile=None, verification=None, bookings=())
+            booking, waited = request.booking, request.waited_within_terms
+            granted = messages.SlotsGranted(
+                lease_id=lease_id, replica=replica, booking=booking, waited_within_terms=waited
+            )
             channel.send(granted)
     except Refusal as refusal:
         channel.send(messages.PeerRefusal.of(refusal))
@@ -129,7 +133,11 @@ async def _copy_answer(
 ) -> web.StreamResponse:
     """Passes the bytes on unchanged. It also counts their tokens, since the scheduler must know how fast they come."""
     bounds = TokenBounds(request.slots, request.slots, request.input_tokens, max_tokens=request.max_tokens)
-    events, counter, progress = EventReader(answer), TokenCounter(bounds, request.granted.dialect), request.progress
+    events, counter, progress = (
+        EventReader(answer),
+        TokenCounter(bounds, request.granted_replica.dialect),
+        request.progress,
+    )
     is_stream = answer.content_type == "text/event-stream"
     progress.writing_since_s = time.monotonic()
     await response.prepare(http)

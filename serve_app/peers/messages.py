@@ -23,7 +23,7 @@ from pydantic import BaseModel, Field, TypeAdapter
 
 from cluster.common import errors
 from cluster.protocol.callers import RateLimits
-from cluster.protocol.snapshot import BookingHold, Replica
+from cluster.protocol.snapshot import PublishedBooking, Replica
 from serve_app.scheduler.request import PreemptionCause, QueueReason
 
 PING_AFTER_S = 10
@@ -51,11 +51,11 @@ class AcquireSlots(BaseModel):
     max_tokens: int | None
     conversation: int | None
     only_replica: str | None
-    booking: str | None
+    only_booking: str | None
     avoid: frozenset[str]
     pays_per_token: bool
     can_continue: bool
-    weights: str | None
+    weights_id: str | None
     is_resumed: bool
     preemptions: int
 
@@ -72,7 +72,7 @@ class SlotsGranted(BaseModel):
     lease_id: str
     """The request's body is then posted to a path with this id."""
     replica: Replica
-    hold: BookingHold | None
+    booking: PublishedBooking | None
     waited_within_terms: bool
 
 
@@ -91,7 +91,7 @@ class SlotsReleased(BaseModel):
     """Gives the facts that the request's bill needs, and that only the replica's gateway knows."""
 
     type: Literal["slots_released"] = "slots_released"
-    hold: BookingHold | None
+    booking: PublishedBooking | None
     busy_s: float
     preempted_for: PreemptionCause | None
 

@@ -41,7 +41,7 @@ class RemoteSlotLease:
             raise self.request.refusal
         return self._is_accepted
 
-    async def granted(self) -> None:
+    async def wait_for_slots(self) -> None:
         await self._decided.wait()
         if self.request.refusal:
             raise self.request.refusal
@@ -85,13 +85,13 @@ class RemoteSlotLease:
                 self._is_accepted, request.reason = message.is_accepted, message.reason
                 self._queued.set()
             case messages.SlotsGranted() if not request.refusal:
-                request.replica, request.hold, request.granted_s = message.replica, message.hold, time.monotonic()
+                request.replica, request.booking, request.granted_s = message.replica, message.booking, time.monotonic()
                 self._lease_id, request.waited_within_terms = message.lease_id, message.waited_within_terms
                 self._decided.set()
             case messages.LeaseEvent() if not self._is_released:
                 self._on_booking_end()
             case messages.SlotsReleased() if self._lease_id:
-                request.hold, request.busy_s = message.hold, message.busy_s
+                request.booking, request.busy_s = message.booking, message.busy_s
                 request.preempted_for = request.preempted_for or message.preempted_for
             case messages.PeerRefusal():
                 self._end(message.refusal)

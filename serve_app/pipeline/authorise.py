@@ -22,7 +22,9 @@ def authorise(gateway: Gateway, caller: Caller, handler: Handler, options: RunOp
     if options.replica and options.replica not in (known := [replica.id for replica in route.replicas]):
         message = f"{route.model} has no such replica. It has: {', '.join(known[:20]) or 'none now'}."
         raise NotFound("replica_not_found", message, param="x-slotbook-replica")
-    usable = (hold.booking for hold in route.holds if hold.active and hold.is_for(caller.tenant or "", caller.key))
+    usable = (
+        booking.id for booking in route.bookings if booking.active and booking.is_for(caller.tenant or "", caller.key)
+    )
     if options.booking and options.booking not in usable:
         message = f"That is not a booking of {route.model} that is active now and that this key may use."
         raise Conflict("booking_not_active", message, param="x-slotbook-booking")

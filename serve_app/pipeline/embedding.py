@@ -83,12 +83,12 @@ class EmbeddingHandler:
         return Demand(1, min(request.input_tokens, most), most, most, max_tokens=0, unsuitable=unsuitable)
 
     def upstream_request(self, scheduled: ScheduledRequest, cap: int | None) -> tuple[str, bytes]:
-        return "embeddings", dump(self._request.fields.for_replica(scheduled.granted))
+        return "embeddings", dump(self._request.fields.for_replica(scheduled.granted_replica))
 
     async def relay(self, answer: aiohttp.ClientResponse, attempt: Attempt) -> None:
         request, scheduled = self._request, attempt.request
         if answer.status != 200:
-            raise await read_refusal(answer, scheduled.granted)
+            raise await read_refusal(answer, scheduled.granted_replica)
         vectors = _VectorReader(request)
         async for data in answer.content.iter_any():  # Slotbook's embedder sends a space for each batch of a long job.
             vectors.read(data)

@@ -59,10 +59,10 @@ class GenerationHandler:
         return self._request.demand(route, self._cache_salt)
 
     def upstream_request(self, scheduled: ScheduledRequest, cap: int | None) -> tuple[str, bytes]:
-        request, replica = self._request, scheduled.granted
+        request, replica = self._request, scheduled.granted_replica
         body = request.body_for(replica, self._cache_salt, cap)
         self._most_tokens = request.max_tokens or cap or math.inf
-        if scheduled.can_continue and replica.weights and not self._transcript:
+        if scheduled.can_continue and replica.weights_id and not self._transcript:
             self._transcript = Transcript(request.endpoint, request.stops, has_media=request.media > 0)
         endpoint = self._transcript.begin_attempt(body, replica) if self._transcript else request.endpoint
         return endpoint, dump(body)
@@ -81,7 +81,7 @@ class GenerationHandler:
         if count is None or (self._earlier and not (self._counter and self._counter.has_begun)):
             self._counter = None  # This attempt produced nothing, so the next begins where it did.
             return True
-        if transcript and transcript.is_plain and scheduled.granted.weights:
+        if transcript and transcript.is_plain and scheduled.granted_replica.weights_id:
             kept = count._replace(output_tokens=transcript.tokens)
             self._counter, self._earlier = None, kept if transcript.tokens else None
             return True
@@ -115,7 +115,7 @@ class GenerationHandler:
         """Returns if the answer is whole, which it may be although the connection broke, and raises otherwise."""
         scheduled, transcript = attempt.request, self._transcript
         bounds = self._request.token_bounds(self._context, self._earlier.output_tokens if self._earlier else 0)
-        counter = TokenCounter(bounds, scheduled.granted.dialect)
+        counter = TokenCounter(bounds, scheduled.granted_replica.dialect)
         self._counter, self._tool_calls = counter, None
         try:
             await self._read_stream(answer, attempt, counter, write)
@@ -134,7 +134,7 @@ class GenerationHandler:
     ) -> None:
         """Passes the chunks on and tells the scheduler of their progress. This loop runs for every token."""
         scheduled, transcript = attempt.request, self._transcript
-        async with aclosing(read_chunks(answer, scheduled.granted, counter)) as batches:
+        async with aclosing(read_chunks(answer, scheduled.granted_replica, counter)) as batches:
             async for chunks in batches:
                 for_client = []
                 for chunk in chunks:
@@ -210,7 +210,7 @@ class Transcript:
         adapter = DIALECT_ADAPTERS[replica.dialect]
         body |= adapter.continuation_fields(has_stops=self._stops is not None, has_media=self._has_media)
         # What a provider makes of token ids is known to itself alone.
-        tokenizer = (replica.id if replica.is_provider else replica.weights) if adapter.streams_token_ids else None
+        tokenizer = (replica.id if replica.is_provider else replica.weights_id) if adapter.streams_token_ids else None
         ids = self._ids_so_far() if self.tokens and tokenizer and tokenizer == self._tokenizer else []
         if "max_tokens" in body:
             body["max_tokens"] = max(1, body["max_tokens"] - self.tokens)

@@ -30,7 +30,7 @@ class Meter:
 
     def add_attempt(self, request: ScheduledRequest, count: TokenCount | None) -> None:
         """Adds an attempt that has given back its slots. `count` is of the whole answer so far."""
-        is_covered = request.hold is not None and request not in self.outlived_bookings
+        is_covered = request.booking is not None and request not in self.outlived_bookings
         self._advance_to(count, is_covered=is_covered)
         self.first_request = (self.first_request or request) if count else None
         self.busy_s += request.busy_s

@@ -87,7 +87,7 @@ class Relay:
         except CONNECTION_ERRORS as error:
             await self._after_lost_connection(lease, was_sent=not isinstance(error, aiohttp.ClientConnectorError))
         except Invalid as refusal:
-            if lease.request.weights:  # It is the continuation that was refused, not what the client sent.
+            if lease.request.weights_id:  # It is the continuation that was refused, not what the client sent.
                 raise broken_off() from refusal
             raise
         except (ReplicaFailed, Busy) as failure:
@@ -111,7 +111,7 @@ class Relay:
     async def _relay_within_balance(self, lease: SlotLease) -> None:
         handler = self._run.handler
         earlier = handler.count() if lease.request.is_resumed else None
-        cap = None if lease.request.hold else self._reservation.token_cap(self._meter.free_output_tokens)
+        cap = None if lease.request.booking else self._reservation.token_cap(self._meter.free_output_tokens)
         try:
             await self._relay(lease, cap)
         except Invalid as refusal:
@@ -121,7 +121,7 @@ class Relay:
 
     async def _relay(self, lease: SlotLease, cap: int | None) -> None:
         run, request = self._run, lease.request
-        run.last_replica = request.granted.id
+        run.last_replica = request.granted_replica.id
         async with lease.post(*run.handler.upstream_request(request, cap)) as answer:
             self._answered = request
             if not answer.ok:  # A refusal is a sign of life too.
@@ -142,12 +142,12 @@ class Relay:
         self.end_pause()
         # Reads are not batched where tokens are promised or timed, nor for a short answer, which would hold its slot.
         is_long = progress.last_s - progress.first_s > _LONG_ANSWER_S
-        if gateway.runs_in_flight >= _BUSY_RUNS and is_long and not (request.hold or request.latency_estimator):
-            gateway.read_batcher.pause(answer, gateway.dispatcher.limits.stream_interval.total_seconds())
+        if gateway.runs_in_flight >= _BUSY_RUNS and is_long and not (request.booking or request.latency_estimator):
+            gateway.read_batcher.pause(answer, gateway.dispatcher.config.stream_interval.total_seconds())
 
     async def _after_lost_connection(self, lease: SlotLease, *, was_sent: bool) -> None:
         """The cause is a crash or a preemption. The gateway that holds the replica says which when the lease ends."""
-        run, request, replica = self._run, lease.request, lease.request.granted
+        run, request, replica = self._run, lease.request, lease.request.granted_replica
         is_untouched = request is not self._answered and (
             not was_sent or time.monotonic() - request.granted_s < _UNTOUCHED_S
         )

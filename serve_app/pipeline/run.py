@@ -84,7 +84,7 @@ class Run:
             disconnect.cancel()
         reply = self._handler.reply
         with suppress(TimeoutError):  # The client may not be reading.
-            async with asyncio.timeout(self._gateway.dispatcher.limits.slow_reader_timeout.total_seconds()):
+            async with asyncio.timeout(self._gateway.dispatcher.config.slow_reader_timeout.total_seconds()):
                 await (reply.fail(self.refusal) if self.refusal else reply.finish(self._handler.usage()))
 
     def authorise(self) -> RunContext:
@@ -107,7 +107,7 @@ class Run:
     @asynccontextmanager
     async def _answering(self, run: RunContext, scheduler: RunScheduler, relay: Relay) -> AsyncIterator[None]:
         """Gives the block its deadline, takes any error in it for the run's failure, and frees the slots after it."""
-        limit_s, own_s = self._gateway.dispatcher.limits.run_timeout.total_seconds(), self._options.timeout_s
+        limit_s, own_s = self._gateway.dispatcher.config.run_timeout.total_seconds(), self._options.timeout_s
         try:
             async with asyncio.timeout(0 if self._interruption else min(limit_s, own_s or limit_s)) as self._deadline:
                 yield

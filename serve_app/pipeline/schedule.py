@@ -48,7 +48,7 @@ class RunScheduler:
             max_tokens=demand.max_tokens,
             conversation=demand.conversation,
             only_replica=options.replica,
-            booking=options.booking,
+            only_booking=options.booking,
             avoid=frozenset() if options.replica else demand.unsuitable,
             can_continue=demand.can_continue and options.may_continue and not options.replica,
         )
@@ -57,7 +57,9 @@ class RunScheduler:
     @property
     def is_booked(self) -> bool:
         """A booking may cover the request. Only the gateway that holds the booked replica can say for sure."""
-        return bool(self.request.booking) or self._run.gateway.router.is_booked(self._run.route.model, self.request)
+        return bool(self.request.only_booking) or self._run.gateway.router.is_booked(
+            self._run.route.model, self.request
+        )
 
     @property
     def queue_reason(self) -> QueueReason:
@@ -79,7 +81,7 @@ class RunScheduler:
             if self._was_preempted_by_booking and refusal.code == "model_unavailable":
                 raise device_booked() from None
             raise
-        if self.request.hold is None:
+        if self.request.booking is None:
             await self._reservation.hold_balance()  # Its booking may have ended while it waited.
         return lease
 
@@ -90,13 +92,13 @@ class RunScheduler:
         waited_s = last.granted_s - last.arrived_s if last.is_resumed else 0
         # A replica that failed a resumed request earlier may be all that is left.
         avoided = demand.unsuitable if is_resumed else last.avoid
-        weights = last.granted.weights if last.weights in (None, ANY_WEIGHTS) else last.weights
+        weights_id = last.granted_replica.weights_id if last.weights_id in (None, ANY_WEIGHTS) else last.weights_id
         self.request = last.fresh_copy(
             arrived_s=time.monotonic() - waited_s if is_resumed else last.arrived_s,
             input_tokens=count.input_tokens + generated if count else demand.input_tokens,
             max_tokens=demand.max_tokens and demand.max_tokens - generated,
-            avoid=last.avoid | {last.granted.id} if avoid_replica else avoided,
-            weights=weights if count else None,
+            avoid=last.avoid | {last.granted_replica.id} if avoid_replica else avoided,
+            weights_id=weights_id if count else None,
             is_resumed=is_resumed,
             preemptions=last.preemptions + (last.preempted_for == "lending"),
         )
@@ -142,7 +144,7 @@ class RunScheduler:
             try:
                 lease = await self._enter_a_queue()
                 self._on_queued()
-                await lease.granted()
+                await lease.wait_for_slots()
                 return lease
             except Moved:  # Another gateway has capacity, so the request goes to its queue.
                 await self.release_early()

@@ -64,7 +64,7 @@ def _log_failure(run: RunContext) -> None:
 def _usage_record(
     run: RunContext, meter: Meter, count: TokenCount, request: ScheduledRequest, nanos: int
 ) -> UsageRecord:
-    speed, replica = request.progress.tokens_per_s if request.seat else None, request.granted
+    speed, replica = request.progress.tokens_per_s if request.seat else None, request.granted_replica
     return UsageRecord(
         id=run.options.run_id,
         at=run.admitted_at,
@@ -73,7 +73,7 @@ def _usage_record(
         model=run.handler.model,
         replica=replica.id,
         tier=request.tier,
-        booking=request.hold.booking if request.hold else None,
+        booking=request.booking.id if request.booking else None,
         input_tokens=count.input_tokens,
         output_tokens=count.output_tokens,
         nanos=nanos,

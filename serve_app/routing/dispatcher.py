@@ -1,7 +1,7 @@
 """Runs this gateway's scheduler: it keeps a pool for each model, and does the waiting and waking that they call for.
 
 The pools are pure, so the clock, the timeouts and the callbacks into runs are all here. A request goes through `enter`,
-`granted` and `release`, by way of a `LocalSlotLease`.
+`wait_for_slots` and `release`, by way of a `LocalSlotLease`.
 """
 
 import asyncio
@@ -51,7 +51,7 @@ class Dispatcher:
 
     def __init__(self, gateway: str, heartbeat_soon: Callable[[], None]) -> None:
         self.pools: dict[str, Pool] = {}
-        self.limits = GatewayConfig()
+        self.config = GatewayConfig()
         self.is_out_of_reach: Callable[[str, ScheduledRequest], bool] = lambda model, request: False
         """The pools know only this gateway's replicas, so the router, which knows the other nodes, sets this."""
         self._gateway = gateway
@@ -93,7 +93,7 @@ class Dispatcher:
         if request.reason in _NO_REPLICA and self._outage(pool, request):
             request.reason = "unavailable"
 
-    async def granted(self, request: ScheduledRequest, *, in_background: bool = False) -> None:
+    async def wait_for_slots(self, request: ScheduledRequest, *, in_background: bool = False) -> None:
         """Waits until the request has slots, or raises its refusal."""
         if not request.is_decided:
             await self._wait(request, in_background=in_background)
@@ -124,9 +124,9 @@ class Dispatcher:
     def longest_wait_s(self, request: ScheduledRequest, reason: QueueReason, *, in_background: bool) -> float:
         """Returns how long the request may wait for this reason. A background run may wait for all of its time."""
         if request.is_resumed and not in_background:
-            return self.limits.resume_timeout.total_seconds()
-        bound = self.limits.run_timeout if in_background else self.limits.queue_timeout
-        return (max(bound, self.limits.load_timeout) if reason in _MAY_LOAD else bound).total_seconds()
+            return self.config.resume_timeout.total_seconds()
+        bound = self.config.run_timeout if in_background else self.config.queue_timeout
+        return (max(bound, self.config.load_timeout) if reason in _MAY_LOAD else bound).total_seconds()
 
     # These methods serve the probes and checks in `health`.
 
@@ -139,10 +139,10 @@ class Dispatcher:
         if self._is_draining or (best_effort and self.idle_s(replica) is None):
             raise GaveWay
         try:
-            async with asyncio.timeout(self.limits.run_timeout.total_seconds()) as deadline:
+            async with asyncio.timeout(self.config.run_timeout.total_seconds()) as deadline:
                 handle = RequestHandle(pool, request, lambda _: None if deadline.expired() else deadline.reschedule(0))
                 await self.enter(handle)
-                await self.granted(request)
+                await self.wait_for_slots(request)
                 if best_effort:
                     self._best_effort[request] = asyncio.Event()
                 else:  # A check that gets no answer shows a stall, whereas a profile may just be long.
@@ -171,23 +171,23 @@ class Dispatcher:
 
     # These methods serve the gateway's snapshots and heartbeats.
 
-    def update(self, routes: Mapping[str, Route], limits: GatewayConfig, callers: Iterable[Caller]) -> None:
+    def update(self, routes: Mapping[str, Route], config: GatewayConfig, callers: Iterable[Caller]) -> None:
         """Applies a snapshot, whose routes must have only this gateway's replicas."""
-        self.limits, now_s = limits, time.monotonic()
+        self.config, now_s = config, time.monotonic()
         by_key = {caller.key: caller for caller in callers}
         for model, pool in self.pools.items():
             with self._isolated(pool):
                 self._recheck_waiting(pool, model in routes and not routes[model].removed, by_key)
         # A new pool starts empty, so that a route which cannot be applied fails in `_apply`, for its model alone.
         self.pools = {
-            model: self.pools.get(model) or Pool(replace(route, replicas=(), holds=()), limits, now_s)
+            model: self.pools.get(model) or Pool(replace(route, replicas=(), bookings=()), config, now_s)
             for model, route in routes.items()
         }
         self._unapplied.clear()
         for model, pool in self.pools.items():
             self._apply(pool, routes[model])
         for request in self._best_effort:
-            if any(_disturbs(other, request.granted) for route in routes.values() for other in route.replicas):
+            if any(_disturbs(other, request.granted_replica) for route in routes.values() for other in route.replicas):
                 self._handles[request].interrupt(GaveWay())
 
     def drain(self, refusal: Refusal, *, running_too: bool) -> None:
@@ -234,7 +234,7 @@ class Dispatcher:
     def _apply(self, pool: Pool, route: Route) -> None:
         self._unapplied[pool] = route
         with self._isolated(pool):
-            pool.update(route, self.limits, time.monotonic())
+            pool.update(route, self.config, time.monotonic())
             del self._unapplied[pool]
             self._evict_victims(pool)
             for request in pool.past_their_booking():
@@ -243,7 +243,7 @@ class Dispatcher:
 
     async def _end_best_effort_work(self, devices: set[str]) -> None:
         """Ends the best-effort work on these devices, and waits for its slots, which takes no round trip."""
-        while request := next((r for r in self._best_effort if r.granted.devices & devices), None):
+        while request := next((r for r in self._best_effort if r.granted_replica.devices & devices), None):
             self._handles[request].interrupt(GaveWay())
             await self._best_effort[request].wait()
 
@@ -271,7 +271,7 @@ class Dispatcher:
     def _outage(self, pool: Pool, request: ScheduledRequest) -> RouteOutage | None:
         if (outage := pool.bookings.outage(request)) or not self.is_out_of_reach(pool.route.model, request):
             return outage
-        return RouteOutage("The node that serves it does not answer.", self.limits.queue_timeout.total_seconds())
+        return RouteOutage("The node that serves it does not answer.", self.config.queue_timeout.total_seconds())
 
     def _evict_victims(self, pool: Pool) -> None:
         """Preempts the requests that are in a booking's way, and ends those that could not be continued."""

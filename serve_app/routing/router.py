@@ -26,15 +26,15 @@ _REBALANCE_EVERY_S = 0.1
 
 
 class SlotLease(Protocol):
-    """One request's place in one gateway's pool. The pipeline calls `enter`, `granted` and `post`, in that order."""
+    """A request's place in one gateway's pool. A run calls `enter`, then `wait_for_slots`, then `post`."""
 
     request: ScheduledRequest
 
     async def enter(self, interrupt: Interrupt, on_booking_end: Callable[[], None], *, in_background: bool) -> bool:
         """Puts the request into slots or a queue, or returns False if it does not pay and no booking covers it."""
 
-    async def granted(self) -> None:
-        """Waits until the request has slots on a replica, which is then `request.granted`, or raises its refusal."""
+    async def wait_for_slots(self) -> None:
+        """Waits until the request has slots on a replica, or raises its refusal."""
 
     @property
     def is_current(self) -> bool:
@@ -44,7 +44,7 @@ class SlotLease(Protocol):
         """Sends the request to its replica."""
 
     def withdraw(self) -> None:
-        """Makes `granted` raise Moved, if the request still waits."""
+        """Makes `wait_for_slots` raise Moved, if the request still waits."""
 
     def preempt(self, cause: PreemptionCause) -> None:
         """Takes the slots back, and breaks off what was posted."""
@@ -81,8 +81,8 @@ class LocalSlotLease:
         await self._dispatcher.enter(handle)
         return True
 
-    async def granted(self) -> None:
-        await self._dispatcher.granted(self.request, in_background=self._in_background)
+    async def wait_for_slots(self) -> None:
+        await self._dispatcher.wait_for_slots(self.request, in_background=self._in_background)
 
     @property
     def is_current(self) -> bool:
@@ -91,7 +91,7 @@ class LocalSlotLease:
     def post(self, path: str, body: bytes) -> PendingResponse:
         if not self.request.preempted_for:
             self.request.stall_detector.expect_output(self.request, time.monotonic())
-        return self._cancel_handle.attach(self._upstreams.post(self.request.granted, path, body, self.request))
+        return self._cancel_handle.attach(self._upstreams.post(self.request.granted_replica, path, body, self.request))
 
     def withdraw(self) -> None:
         self._dispatcher.withdraw(self.request)
@@ -101,14 +101,14 @@ class LocalSlotLease:
 
     def note_unreachable(self) -> None:
         if not self.request.preempted_for:
-            self._dispatcher.set_down(self._pool, self.request.granted, True)
+            self._dispatcher.set_down(self._pool, self.request.granted_replica, True)
 
     def note_failure(self) -> None:
-        self._pool.replicas.note_failure(self.request.granted, time.monotonic())
+        self._pool.replicas.note_failure(self.request.granted_replica, time.monotonic())
 
     def note_cannot_continue(self) -> None:
         self.request.can_continue = False
-        self._pool.replicas.note_more_than_text(self.request.granted)
+        self._pool.replicas.note_more_than_text(self.request.granted_replica)
 
     def release(self) -> None:
         self._dispatcher.release(self.request)
@@ -146,7 +146,7 @@ class Router:
 
     def has_another_replica(self, model: str, failed: ScheduledRequest) -> bool:
         """Tells whether a replica that answers now could take a request that its own replica has failed."""
-        pool, retry = self._dispatcher.pool(model), failed.fresh_copy(avoid=failed.avoid | {failed.granted.id})
+        pool, retry = self._dispatcher.pool(model), failed.fresh_copy(avoid=failed.avoid | {failed.granted_replica.id})
         elsewhere = self._directory.better_than(self._directory.node, retry, self.routes[model], {}, time.monotonic())
         return elsewhere is not None or bool(pool.replicas_for(retry))
 
@@ -182,7 +182,7 @@ class Router:
     async def rebalance(self) -> None:
         """Runs one turn of the loop that ends slow readers, and moves requests to where they are better off."""
         await asyncio.sleep(_REBALANCE_EVERY_S)
-        now_s, limit_s = time.monotonic(), self._dispatcher.limits.slow_reader_timeout.total_seconds()
+        now_s, limit_s = time.monotonic(), self._dispatcher.config.slow_reader_timeout.total_seconds()
         for lease, (_, _, interrupt) in self._leases.items():
             with isolated(interrupt):
                 if lease.request.progress.held_up_s(now_s) > limit_s:
@@ -222,10 +222,10 @@ class Router:
         others = tuple(replica for replica in route.replicas if replica.id not in clearing and replica.state == "ready")
         remaining = replace(route, replicas=others)
         own, moved = self._dispatcher.pools[route.model].capacities(now_s), 0
-        for lease in [lease for lease in self._leases if lease.request.is_preemptible and not lease.request.hold]:
-            if (replica := lease.request.granted).id in clearing:
+        for lease in [lease for lease in self._leases if lease.request.is_preemptible and not lease.request.booking]:
+            if (replica := lease.request.granted_replica).id in clearing:
                 with isolated(self._leases[lease].interrupt):
-                    continuation = lease.request.fresh_copy(weights=replica.weights)
+                    continuation = lease.request.fresh_copy(weights_id=replica.weights_id)
                     if self._directory.free_slots(continuation, remaining, own, now_s) > moved:
                         moved += 1
                         lease.preempt(clearing[replica.id])
@@ -235,5 +235,5 @@ def _cleared_for(replica: Replica) -> PreemptionCause | None:
     """Returns why spot work must leave this replica, if it must."""
     if replica.state == "draining":
         return "drain"
-    is_about_to_begin = not replica.holds or replica.is_changing
+    is_about_to_begin = not replica.bookings or replica.is_changing
     return "booking" if is_about_to_begin and not is_open_to(replica, SPOT_QUEUE) else None

@@ -15,7 +15,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from cluster.common.errors import Invalid, Refusal, Unavailable
-from cluster.protocol.snapshot import BookingHold, Route
+from cluster.protocol.snapshot import PublishedBooking, Route
 from serve_app.scheduler.queues import SPOT_QUEUE, BookingIndex, seat_streams
 from serve_app.scheduler.replica_state import ReplicaSet, ReplicaState
 from serve_app.scheduler.request import OPERATOR_TENANT, QueueReason, ScheduledRequest
@@ -154,10 +154,10 @@ def spot_obstacle(request: ScheduledRequest, replica: ReplicaState, route: Route
 
 
 def borrowers_to_preempt(
-    replica: ReplicaState, hold: BookingHold, slots: int, route: Route, now_s: float
+    replica: ReplicaState, booking: PublishedBooking, slots: int, route: Route, now_s: float
 ) -> Iterator[ScheduledRequest]:
     """Yields the borrowers that must make way for a request of this booking. Preempt each before taking the next."""
-    was_lent = replica.idle_bookings.note_request(hold, now_s)
+    was_lent = replica.idle_bookings.note_request(booking, now_s)
     if not was_lent and replica.used_slots + slots <= replica.info.slots:
         return
     capacity = SpotCapacity(replica, route, now_s, replica.idle_bookings.lent(now_s))

@@ -8,7 +8,7 @@ import math
 from collections.abc import Set
 from dataclasses import dataclass
 
-from cluster.protocol.snapshot import BookingHold, Replica
+from cluster.protocol.snapshot import PublishedBooking, Replica
 
 _FIRST_GAP_S = 600
 """A booking that has never come back from an idle spell is expected to be idle for this long."""
@@ -33,8 +33,10 @@ class IdleBookings:
 
     def update(self, replica: Replica, busy: Set[str], now_s: float) -> None:
         """Follows the replica's bookings. Nothing is lent while it is being cleared for one that is about to begin."""
-        can_lend = replica.weights is not None and all(hold.active and hold.lends for hold in replica.holds)
-        names = [hold.booking for hold in replica.holds if can_lend]
+        can_lend = replica.weights_id is not None and all(
+            booking.active and booking.lends for booking in replica.bookings
+        )
+        names = [booking.id for booking in replica.bookings if can_lend]
         self._histories = {name: self._histories.get(name) or _IdleHistory(now_s) for name in names}
         self.may_lend = bool(names)
         for name in self._histories.keys() & busy:
@@ -51,9 +53,9 @@ class IdleBookings:
             if history.idle_since_s is not None and now_s - history.idle_since_s >= self.lend_after_s
         }
 
-    def note_request(self, hold: BookingHold, now_s: float) -> bool:
+    def note_request(self, booking: PublishedBooking, now_s: float) -> bool:
         """Ends the booking's idle spell, and returns whether its capacity was lent."""
-        if not (history := self._histories.get(hold.booking)) or history.idle_since_s is None:
+        if not (history := self._histories.get(booking.id)) or history.idle_since_s is None:
             return False
         gap_s, history.idle_since_s = now_s - history.idle_since_s, None
         if gap_s >= self.lend_after_s:
@@ -61,6 +63,6 @@ class IdleBookings:
             history.usual_gap_s = usual_s + (gap_s - usual_s) * _SMOOTHING
         return gap_s >= self.lend_after_s
 
-    def note_idle(self, hold: BookingHold, now_s: float) -> None:
-        if history := self._histories.get(hold.booking):
+    def note_idle(self, booking: PublishedBooking, now_s: float) -> None:
+        if history := self._histories.get(booking.id):
             history.idle_since_s = now_s

@@ -67,14 +67,18 @@ class NodeDirectory:
         replicas = tuple(replica for replica in route.replicas if not self.node or self._node_of(replica) == self.node)
         if len(replicas) == len(route.replicas):
             return route
-        here = {hold for replica in replicas for hold in replica.holds}
-        served = {(hold.tenant, hold.keys) for hold in here if hold.active and hold.booking not in route.outages}
-        holds = tuple(hold for hold in route.holds if hold in here or (hold.tenant, hold.keys) not in served)
+        here = {booking for replica in replicas for booking in replica.bookings}
+        served = {
+            (booking.tenant, booking.keys) for booking in here if booking.active and booking.id not in route.outages
+        }
+        bookings = tuple(
+            booking for booking in route.bookings if booking in here or (booking.tenant, booking.keys) not in served
+        )
         problem = route.problem
         if problem and self.node != self.ledger_node and any(replica.is_provider for replica in route.replicas):
             # The model's requests go to the providers' node, and come here only if they cannot reach it.
             problem = f"The node that serves the providers of {route.model} does not answer."
-        return replace(route, replicas=replicas, holds=holds, problem=problem)
+        return replace(route, replicas=replicas, bookings=bookings, problem=problem)
 
     def is_out_of_reach(self, request: ScheduledRequest, route: Route, now_s: float) -> bool:
         """Tells whether a replica for the request is on a node that does not answer, and no other is loading."""
@@ -145,7 +149,7 @@ class NodeDirectory:
         self, node: str, model: str, replica: Replica, queue_id: QueueId, own: Capacities
     ) -> SlotCapacity | None:
         reported = own if node == self.node else self.peers[node].capacities
-        names = [hold.booking for hold in queue_id if hold in replica.holds] or [model]
+        names = [booking.id for booking in queue_id if booking in replica.bookings] or [model]
         capacity = max((reported[name] for name in names if name in reported), default=None)
         return capacity and capacity._replace(free=capacity.free - self._requested[node, model])
 

@@ -14,7 +14,7 @@ from cluster.config.schema import GatewayConfig
 from cluster.protocol.heartbeat import SlotCapacity
 from cluster.protocol.reconcile import ReplicaLoad
 from cluster.protocol.records import Tier
-from cluster.protocol.snapshot import BookingHold, Route
+from cluster.protocol.snapshot import PublishedBooking, Route
 from serve_app.scheduler.admission import ReplicaPicker, borrowers_to_preempt, refusal_if_unschedulable, spot_obstacle
 from serve_app.scheduler.queues import (
     SPOT_QUEUE,
@@ -36,21 +36,21 @@ _Blocked = set[tuple[ReplicaState, bool]]
 class Pool:
     """Holds one model's replicas and waiting requests. A bug that one request meets refuses only that request."""
 
-    def __init__(self, route: Route, limits: GatewayConfig, now_s: float) -> None:
+    def __init__(self, route: Route, config: GatewayConfig, now_s: float) -> None:
         self.replicas = ReplicaSet()
         self._internal: list[ScheduledRequest] = []
         self._booked: dict[QueueId, deque[ScheduledRequest]] = {}
         self._spot = FairQueue()
         self._allowances = InputAllowances()
         self._picker = ReplicaPicker()
-        self.update(route, limits, now_s)
+        self.update(route, config, now_s)
 
-    def update(self, route: Route, limits: GatewayConfig, now_s: float) -> None:
+    def update(self, route: Route, config: GatewayConfig, now_s: float) -> None:
         """Takes a new snapshot's replicas, bookings and limits, and sorts the waiting requests into queues anew."""
-        self.route, self._limits, self.bookings = route, limits, BookingIndex(route)
+        self.route, self._config, self.bookings = route, config, BookingIndex(route)
         self._has_new_route = True
-        self._allowances.update(route.holds, route.context, now_s)
-        self.replicas.update(route.replicas, limits.lend_after.total_seconds(), now_s)
+        self._allowances.update(route.bookings, route.context, now_s)
+        self.replicas.update(route.replicas, config.lend_after.total_seconds(), now_s)
         waiting = sorted(self._waiting_for_tenants(), key=lambda request: request.arrived_s)
         self._booked = defaultdict(deque)
         for request in waiting:
@@ -91,8 +91,8 @@ class Pool:
             replica.release(request, now_s)
         with isolated(request.refuse):
             self._spot.note_end(request)
-            if request.hold and request.used:
-                self._allowances.take(request.hold, request.used[0] - request.counted_input, now_s)
+            if request.booking and request.used:
+                self._allowances.take(request.booking, request.used[0] - request.counted_input, now_s)
 
     def preempt(self, request: ScheduledRequest, cause: PreemptionCause, now_s: float) -> ScheduledRequest:
         """Frees a running request's slots at once, so that another can be granted them in the same decision."""
@@ -154,7 +154,7 @@ class Pool:
     @property
     def needs_timer(self) -> bool:
         """Capacity may come free with no request ending, because seats get ahead and their allowances refill."""
-        return bool(self.route.holds) and (bool(self._spot) or any(self._booked.values()))
+        return bool(self.route.bookings) and (bool(self._spot) or any(self._booked.values()))
 
     def waiting(self) -> list[ScheduledRequest]:
         return [*self._internal, *self._waiting_for_tenants()]
@@ -169,14 +169,14 @@ class Pool:
         for replica in self.replicas:
             victims += replica.victims_beyond(replica.info.spot_preempt_above, self.route.covered)
             for queue_id, queue in self._booked.items():
-                for hold in (hold for hold in queue_id if queue and hold in replica.info.holds):
-                    victims += replica.victims_for(hold, sum(request.slots for request in queue))
+                for booking in (booking for booking in queue_id if queue and booking in replica.info.bookings):
+                    victims += replica.victims_for(booking, sum(request.slots for request in queue))
         return victims
 
     def past_their_booking(self) -> list[ScheduledRequest]:
         """Returns the requests that began under a booking, and run on after its end and grace."""
         running = (request for replica in self.replicas for request in replica.running)
-        return [request for request in running if request.hold and request.hold.booking not in self.route.covered]
+        return [request for request in running if request.booking and request.booking.id not in self.route.covered]
 
     def idle_s(self, devices: Set[str], now_s: float) -> float | None:
         """Returns how long this model has left these devices alone, or None while it needs them."""
@@ -260,15 +260,15 @@ class Pool:
 
     def _free_bookings(
         self, request: ScheduledRequest, queue_id: QueueId, now_s: float
-    ) -> dict[ReplicaState, BookingHold]:
+    ) -> dict[ReplicaState, PublishedBooking]:
         """Returns the replicas on which a booked request could start now, each with its first booking that fits."""
         return {
-            replica: hold
+            replica: booking
             for replica in self.replicas.open_to(queue_id, request)
-            for hold in reversed(queue_id)
-            if hold in replica.info.holds
-            and replica.fits_booked(request.slots, hold)
-            and self._allowances.covers(hold, [request.counted_input], now_s)
+            for booking in reversed(queue_id)
+            if booking in replica.info.bookings
+            and replica.fits_booked(request.slots, booking)
+            and self._allowances.covers(booking, [request.counted_input], now_s)
         }
 
     # These methods keep the queues.
@@ -284,7 +284,7 @@ class Pool:
         """Decides whether the request is in the long-context class, and whether it may borrow."""
         request.is_long = self.route.long_input is not None and request.input_tokens > self.route.long_input
         request.may_borrow = request.can_continue and (
-            request.preemptions < self._limits.max_pauses
+            request.preemptions < self._config.max_pauses
             # With nothing but borrowed capacity to be had, it would otherwise wait until it failed, beside an idle
             # device. The time for which it is preempted is still bounded.
             or (request.preemptions > 0 and not any(r.spot_slots() for r in self.replicas.open_to(SPOT_QUEUE, request)))
@@ -316,19 +316,19 @@ class Pool:
                 yield self._dequeue(request)
 
     def _refuse_excess(self, newest: ScheduledRequest, queue_id: QueueId) -> Iterator[ScheduledRequest]:
-        most, model = self._limits.queue_size, self.route.model
+        most, model = self._config.queue_size, self.route.model
         if queue_id != SPOT_QUEUE and len(self._booked[queue_id]) > most:
             newest.refusal = queue_full(model, f"its queue of {most} is full")
             yield self._dequeue(newest)
-        elif dropped := self._spot.refuse_excess(newest, most, self._limits.tenant_queue_size, model):
+        elif dropped := self._spot.refuse_excess(newest, most, self._config.tenant_queue_size, model):
             yield self._dequeue(dropped)
 
     def _beyond_seat_terms(self, request: ScheduledRequest, queue_id: QueueId, now_s: float) -> QueueReason | None:
         """Tells which of its seats' terms the request exceeds, together with those that wait: streams or input."""
-        running = sum(replica.used_under(hold) for replica in self.replicas for hold in queue_id)
+        running = sum(replica.used_under(booking) for replica in self.replicas for booking in queue_id)
         others = (other for other in self._booked[queue_id] if other is not request and not other.pays_per_token)
         wanting, streams = [request, *others], seat_streams(queue_id)
         if running + sum(one.slots for one in wanting) > sum(streams) or request.slots > max(streams):
             return "slots"
         inputs = [one.counted_input for one in wanting]
-        return None if any(self._allowances.covers(hold, inputs, now_s) for hold in queue_id) else "seat_input"
+        return None if any(self._allowances.covers(booking, inputs, now_s) for booking in queue_id) else "seat_input"

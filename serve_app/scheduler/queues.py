@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from cluster.common.errors import Busy
-from cluster.protocol.snapshot import BookingHold, Replica, Route, RouteOutage
+from cluster.protocol.snapshot import PublishedBooking, Replica, Route, RouteOutage
 from serve_app.scheduler.request import ScheduledRequest
 
-QueueId = tuple[BookingHold, ...]
+QueueId = tuple[PublishedBooking, ...]
 """A queue is identified by the active bookings that its requests may use."""
 
 SPOT_QUEUE: QueueId = ()
@@ -23,22 +23,24 @@ _ROUNDS_SAVED = 2
 
 def seat_streams(queue_id: QueueId) -> list[int]:
     """Returns the streams of each of the queue's seats, or nothing if one of its bookings is of a whole device."""
-    counts = [hold.seat.streams for hold in queue_id if hold.seat]
+    counts = [booking.seat.streams for booking in queue_id if booking.seat]
     return counts if len(counts) == len(queue_id) else []
 
 
 def overflows_to_spot(queue_id: QueueId) -> bool:
     """Tells whether a request beyond the terms of the queue's seats pays for a spot slot instead of only waiting."""
-    return bool(seat_streams(queue_id)) and any(hold.seat and hold.seat.overflow == "spot" for hold in queue_id)
+    return bool(seat_streams(queue_id)) and any(
+        booking.seat and booking.seat.overflow == "spot" for booking in queue_id
+    )
 
 
 def is_open_to(replica: Replica, queue_id: QueueId, request: ScheduledRequest | None = None) -> bool:
     """Tells whether the replica serves the queue. A device that is booked whole takes spot work only as a borrower."""
     if queue_id != SPOT_QUEUE:
-        return any(hold in replica.holds for hold in queue_id)
-    may_borrow = request is not None and request.can_continue and replica.weights is not None
-    shares = (hold.seat or (may_borrow and hold.lends and hold.active) for hold in replica.holds)
-    return replica.spot_slots != 0 or (bool(replica.holds) and all(shares))
+        return any(booking in replica.bookings for booking in queue_id)
+    may_borrow = request is not None and request.can_continue and replica.weights_id is not None
+    shares = (booking.seat or (may_borrow and booking.lends and booking.active) for booking in replica.bookings)
+    return replica.spot_slots != 0 or (bool(replica.bookings) and all(shares))
 
 
 def queue_full(model: str, cause: str) -> Busy:
@@ -50,18 +52,18 @@ class BookingIndex:
 
     def __init__(self, route: Route) -> None:
         self._route = route
-        self._by_tenant: dict[str, list[BookingHold]] = defaultdict(list)
-        for hold in route.holds:
-            self._by_tenant[hold.tenant].append(hold)
+        self._by_tenant: dict[str, list[PublishedBooking]] = defaultdict(list)
+        for booking in route.bookings:
+            self._by_tenant[booking.tenant].append(booking)
 
     def booked_queue(self, request: ScheduledRequest) -> QueueId:
         """Returns the queue of the request's active bookings, which is the spot queue if it has none.
 
         Bookings that are down are left out, unless the request would then pay without having agreed to.
         """
-        active = tuple(hold for hold in self._holds_of(request) if hold.active)
-        working = tuple(hold for hold in active if not self.is_down(hold))
-        return working if working or (overflows_to_spot(active) and not request.booking) else active
+        active = tuple(booking for booking in self._bookings_of(request) if booking.active)
+        working = tuple(booking for booking in active if not self.is_down(booking))
+        return working if working or (overflows_to_spot(active) and not request.only_booking) else active
 
     def queues_for(self, request: ScheduledRequest) -> list[QueueId]:
         """Returns one queue, or two: a request beyond its seat's terms waits for the seat and a spot slot at once."""
@@ -70,27 +72,33 @@ class BookingIndex:
             return [queue_id]
         return [queue_id, SPOT_QUEUE] if request.slots <= max(seat_streams(queue_id)) else [SPOT_QUEUE]
 
-    def upcoming(self, request: ScheduledRequest) -> list[BookingHold]:
+    def upcoming(self, request: ScheduledRequest) -> list[PublishedBooking]:
         """Returns the request's bookings that are about to begin."""
-        return [hold for hold in self._holds_of(request) if not (hold.active or self.is_down(hold))]
+        return [booking for booking in self._bookings_of(request) if not (booking.active or self.is_down(booking))]
 
-    def is_down(self, hold: BookingHold) -> bool:
+    def is_down(self, booking: PublishedBooking) -> bool:
         """Tells whether the booking has an outage that is not worth waiting for."""
-        return (outage := self._route.outages.get(hold.booking)) is not None and not outage.wait_s
+        return (outage := self._route.outages.get(booking.id)) is not None and not outage.wait_s
 
     def why_down(self, request: ScheduledRequest) -> list[str]:
-        return [self._route.outages[hold.booking].reason for hold in self._holds_of(request) if self.is_down(hold)]
+        return [
+            self._route.outages[booking.id].reason for booking in self._bookings_of(request) if self.is_down(booking)
+        ]
 
     def outage(self, request: ScheduledRequest) -> RouteOutage | None:
         """Returns an outage if all that the request waits for has one. Of several, it picks the longest wait."""
-        holds = self.queues_for(request)[0] or self.upcoming(request)
-        names = [hold.booking for hold in holds] or [self._route.model]
+        bookings = self.queues_for(request)[0] or self.upcoming(request)
+        names = [booking.id for booking in bookings] or [self._route.model]
         outages = [self._route.outages[name] for name in names if name in self._route.outages]
         return max(outages, key=lambda outage: outage.wait_s) if len(outages) == len(names) else None
 
-    def _holds_of(self, request: ScheduledRequest) -> list[BookingHold]:
-        own = (hold for hold in self._by_tenant.get(request.tenant, ()) if hold.is_for(request.tenant, request.key))
-        return [hold for hold in own if request.booking in (None, hold.booking)]
+    def _bookings_of(self, request: ScheduledRequest) -> list[PublishedBooking]:
+        own = (
+            booking
+            for booking in self._by_tenant.get(request.tenant, ())
+            if booking.is_for(request.tenant, request.key)
+        )
+        return [booking for booking in own if request.only_booking in (None, booking.id)]
 
 
 class _SubqueueKey(NamedTuple):
@@ -105,7 +113,7 @@ class _SubqueueKey(NamedTuple):
     avoid: frozenset[str]
     is_resumed: bool
     may_borrow: bool
-    weights: str | None
+    weights_id: str | None
 
 
 class FairQueue:

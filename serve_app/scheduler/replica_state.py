@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence, Set
 from cluster.protocol.booking import Seat
 from cluster.protocol.heartbeat import SlotCapacity
 from cluster.protocol.reconcile import ReplicaLoad
-from cluster.protocol.snapshot import BookingHold, Replica
+from cluster.protocol.snapshot import PublishedBooking, Replica
 from serve_app.scheduler.idle_bookings import IdleBookings
 from serve_app.scheduler.latency_estimator import LatencyEstimator
 from serve_app.scheduler.queues import SPOT_QUEUE, QueueId, is_open_to
@@ -48,12 +48,12 @@ class ReplicaState:
     def update(self, info: Replica, now_s: float) -> None:
         if self.info.generation != info.generation:
             self.is_down, self.stall_detector, self.seat_guard = False, StallDetector(), None
-        if (self.info.state, self.info.holds) != (info.state, info.holds):
+        if (self.info.state, self.info.bookings) != (info.state, info.bookings):
             self.idle_since_s = now_s
         self.info = info
-        self._active = {hold.booking: hold for hold in info.holds if hold.active}
+        self._active = {booking.id: booking for booking in info.bookings if booking.active}
         self._move_to_next_bookings()
-        self.idle_bookings.update(info, {hold.booking for hold in info.holds if self.used_under(hold)}, now_s)
+        self.idle_bookings.update(info, {booking.id for booking in info.bookings if self.used_under(booking)}, now_s)
         self._update_seat_guard(now_s)
 
     @property
@@ -76,11 +76,11 @@ class ReplicaState:
     @property
     def spot_requests(self) -> list[ScheduledRequest]:
         """The running requests that no active booking covers, including those whose booking has ended."""
-        return [r for r in self.running if r.tenant != INTERNAL_TENANT and not self._is_active(r.hold)]
+        return [r for r in self.running if r.tenant != INTERNAL_TENANT and not self._is_active(r.booking)]
 
     @property
     def seat_requests(self) -> list[ScheduledRequest]:
-        return [request for request in self.running if request.seat and self._is_active(request.hold)]
+        return [request for request in self.running if request.seat and self._is_active(request.booking)]
 
     @property
     def borrowers(self) -> list[ScheduledRequest]:
@@ -95,11 +95,11 @@ class ReplicaState:
 
     # These methods count slots.
 
-    def used_under(self, hold: BookingHold) -> int:
-        return self._slots_by_booking[hold.booking]
+    def used_under(self, booking: PublishedBooking) -> int:
+        return self._slots_by_booking[booking.id]
 
     def kept_seats(self, lent: Collection[str]) -> list[Seat]:
-        return [hold.seat for hold in self.info.holds if hold.seat and hold.booking not in lent]
+        return [booking.seat for booking in self.info.bookings if booking.seat and booking.id not in lent]
 
     def spot_slots(self, lent: Collection[str] = ()) -> int:
         """Returns how many slots the bookings leave to spot work."""
@@ -110,14 +110,14 @@ class ReplicaState:
 
     @property
     def spot_slots_used(self) -> int:
-        return self._slots_by_booking.total() - sum(self.used_under(hold) for hold in self._active.values())
+        return self._slots_by_booking.total() - sum(self.used_under(booking) for booking in self._active.values())
 
     def spot_slots_free(self, lent: Collection[str] = ()) -> int:
         return min(self._unclaimed_slots(lent), self.spot_slots(lent) - self.spot_slots_used)
 
-    def fits_booked(self, slots: int, hold: BookingHold) -> bool:
+    def fits_booked(self, slots: int, booking: PublishedBooking) -> bool:
         """Tells whether a request of this booking could start, if need be by preempting borrowers."""
-        allowed = not hold.seat or self.used_under(hold) + slots <= hold.seat.streams
+        allowed = not booking.seat or self.used_under(booking) + slots <= booking.seat.streams
         lacking = self.used_slots + slots - self.info.slots
         return allowed and (lacking <= 0 or lacking <= sum(request.slots for request in self.borrowers))
 
@@ -128,15 +128,15 @@ class ReplicaState:
         return slots <= self.info.slots - self.used_slots
 
     def can_preempt(self, request: ScheduledRequest) -> bool:
-        return request.may_borrow and self.answers_in_text and self.info.weights is not None
+        return request.may_borrow and self.answers_in_text and self.info.weights_id is not None
 
     # These methods start and end requests.
 
-    def grant(self, request: ScheduledRequest, hold: BookingHold | None, now_s: float) -> None:
+    def grant(self, request: ScheduledRequest, booking: PublishedBooking | None, now_s: float) -> None:
         if not self.is_busy:
             self._busy_counted_until_s = now_s
         self.running[request] = None
-        request.replica, request.hold, request.granted_s = self.info, hold, now_s
+        request.replica, request.booking, request.granted_s = self.info, booking, now_s
         request.stall_detector = self.stall_detector
         # The slots are counted before anything that could fail, since `release` takes them off again.
         self._count(request, request.slots)
@@ -150,14 +150,14 @@ class ReplicaState:
         del self.running[request]
         self._count(request, -request.slots)
         request.stall_detector.note_left(request, now_s)
-        if request.hold and not self.used_under(request.hold):
-            self.idle_bookings.note_idle(request.hold, now_s)
+        if request.booking and not self.used_under(request.booking):
+            self.idle_bookings.note_idle(request.booking, now_s)
         if request.latency_estimator:
             request.latency_estimator.note_left(request.progress, now_s, refused=request.used == (0, 0))
         if request.seat:
             request.progress.stop(request.seat.tokens_per_s, now_s)
-        if request.hold and self.seat_guard:
-            self.seat_guard.arrivals.note_answered(request.hold.booking, now_s)
+        if request.booking and self.seat_guard:
+            self.seat_guard.arrivals.note_answered(request.booking.id, now_s)
         if request.tenant != INTERNAL_TENANT:
             request.busy_s = now_s - self._busy_counted_until_s
             self.idle_since_s = self._busy_counted_until_s = now_s
@@ -169,21 +169,21 @@ class ReplicaState:
         """
         if spot_slots is None:
             return []
-        owners = [hold for hold in self.info.holds if not hold.seat]
+        owners = [booking for booking in self.info.bookings if not booking.seat]
         victims, used, borrowers = [], 0, set(self.borrowers)
         # A request that cannot be continued keeps its place, whatever its age.
         for request in sorted((r for r in self.running if r not in borrowers), key=lambda r: r.can_continue):
-            is_booked = request.hold is not None and request.hold.booking in covered
-            is_owner = any(hold.is_for(request.tenant, request.key) for hold in owners)
+            is_booked = request.booking is not None and request.booking.id in covered
+            is_owner = any(booking.is_for(request.tenant, request.key) for booking in owners)
             if not (request.tenant == INTERNAL_TENANT or is_booked or is_owner):
                 used += request.slots
                 if used > spot_slots:
                     victims.append(request)
         return victims
 
-    def victims_for(self, hold: BookingHold, waiting_slots: int) -> list[ScheduledRequest]:
+    def victims_for(self, booking: PublishedBooking, waiting_slots: int) -> list[ScheduledRequest]:
         """Returns the newest requests of bookings that have ended, until this booking's waiting slots would fit."""
-        wanted = min(waiting_slots, hold.seat.streams - self.used_under(hold)) if hold.seat else waiting_slots
+        wanted = min(waiting_slots, booking.seat.streams - self.used_under(booking)) if booking.seat else waiting_slots
         lacking, victims = self.used_slots + wanted - self.info.slots, []
         for request in self._of_ended_bookings()[::-1]:
             if lacking > 0:
@@ -193,36 +193,38 @@ class ReplicaState:
 
     def load(self, gateway: str, covered: Set[str], now_s: float) -> ReplicaLoad:
         """Describes the replica to the ledger, which starts a booking only once its capacity is reported clear."""
-        holds = () if self.victims_beyond(self.info.spot_slots, covered) else self.info.holds
+        bookings = () if self.victims_beyond(self.info.spot_slots, covered) else self.info.bookings
         return ReplicaLoad(
             generation=self.info.generation,
             running=self.used_slots,
             closed=self.info.state in ("draining", "stopping"),
             down=self.is_down,
-            cleared_for=frozenset(hold.booking for hold in holds),
+            cleared_for=frozenset(booking.id for booking in bookings),
             gateway=gateway,
             idle_s=0 if self.is_busy else now_s - self.idle_since_s,
             silent_s=self.stall_detector.silent_s(now_s),
         )
 
-    def _is_active(self, hold: BookingHold | None) -> bool:
-        return hold is not None and hold.booking in self._active
+    def _is_active(self, booking: PublishedBooking | None) -> bool:
+        return booking is not None and booking.id in self._active
 
     def _unclaimed_slots(self, lent: Collection[str]) -> int:
         """Returns the slots that are neither in use nor kept for a seat's idle streams."""
-        holds = (hold for hold in self._active.values() if hold.booking not in lent)
-        kept = sum(hold.seat.streams - self.used_under(hold) for hold in holds if hold.seat)
+        bookings = (booking for booking in self._active.values() if booking.id not in lent)
+        kept = sum(booking.seat.streams - self.used_under(booking) for booking in bookings if booking.seat)
         return self.info.slots - self.used_slots - kept
 
     def _of_ended_bookings(self) -> list[ScheduledRequest]:
-        return [request for request in self.running if request.hold and not self._is_active(request.hold)]
+        return [request for request in self.running if request.booking and not self._is_active(request.booking)]
 
     def _move_to_next_bookings(self) -> None:
         """A request whose booking has ended goes on under its tenant's next booking, if that has capacity."""
         for request in self._of_ended_bookings():
             self._count(request, -request.slots)
-            theirs = (hold for hold in self._active.values() if hold.is_for(request.tenant, request.key))
-            request.hold = next((hold for hold in theirs if self.fits_booked(request.slots, hold)), request.hold)
+            theirs = (booking for booking in self._active.values() if booking.is_for(request.tenant, request.key))
+            request.booking = next(
+                (booking for booking in theirs if self.fits_booked(request.slots, booking)), request.booking
+            )
             self._count(request, request.slots)
 
     def _update_seat_guard(self, now_s: float) -> None:
@@ -237,7 +239,7 @@ class ReplicaState:
     def _count(self, request: ScheduledRequest, slots: int) -> None:
         self.used_slots += slots
         if request.tenant != INTERNAL_TENANT:
-            self._slots_by_booking[booking := request.hold.booking if request.hold else None] += slots
+            self._slots_by_booking[booking := request.booking.id if request.booking else None] += slots
             if not self._slots_by_booking[booking]:
                 del self._slots_by_booking[booking]
 
@@ -283,10 +285,10 @@ class ReplicaSet:
             slots = sum(replica.info.slots for replica in replicas if not replica.info.overflow_only)
             capacities[model] = SlotCapacity(free[False] - waiting_slots[SPOT_QUEUE], slots, overflow=free[True])
         for replica in (replica for replica in self if replica.can_answer and not replica.is_rejected):
-            for hold in replica.info.holds:
-                slots = hold.seat.streams if hold.seat else replica.info.slots
-                waiting = sum(count for queue_id, count in waiting_slots.items() if hold in queue_id)
-                capacities[hold.booking] = SlotCapacity(slots - replica.used_under(hold) - waiting, slots)
+            for booking in replica.info.bookings:
+                slots = booking.seat.streams if booking.seat else replica.info.slots
+                waiting = sum(count for queue_id, count in waiting_slots.items() if booking in queue_id)
+                capacities[booking.id] = SlotCapacity(slots - replica.used_under(booking) - waiting, slots)
         return capacities
 
     def can_answer(self, info: Replica) -> bool:

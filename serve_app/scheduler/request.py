@@ -10,7 +10,7 @@ from typing import Any, Literal, Protocol
 from cluster.common.errors import Refusal
 from cluster.protocol.booking import Seat
 from cluster.protocol.records import Tier
-from cluster.protocol.snapshot import BookingHold, Replica
+from cluster.protocol.snapshot import PublishedBooking, Replica
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ _BLOCKED_WRITE_S = 0.005
 """A write that takes longer than this has waited for the client to read."""
 _COPIED_FIELDS = (
     *("tenant", "slots", "arrived_s", "key", "weight", "input_tokens", "max_tokens", "conversation", "only_replica"),
-    *("avoid", "booking", "can_continue", "weights", "is_resumed", "preemptions", "moves"),
+    *("avoid", "only_booking", "can_continue", "weights_id", "is_resumed", "preemptions", "moves"),
 )
 
 
@@ -157,7 +157,7 @@ class ScheduledRequest:
     """Requests that begin alike have the same hash here, so that they can go where their prefix is cached."""
     only_replica: str | None = None
     """If this is set, the request may use no other replica."""
-    booking: str | None = None
+    only_booking: str | None = None
     """If this is set, the request may use no other booking."""
     avoid: frozenset[str] = frozenset()
     """The request must not use these replicas, because they have failed it or cannot honour one of its fields."""
@@ -165,7 +165,7 @@ class ScheduledRequest:
     """No booking covered the request when it came, so it takes a spot slot as gladly as a seat's."""
     can_continue: bool = False
     """The answer can be stopped, and continued faithfully by a later attempt."""
-    weights: str | None = None
+    weights_id: str | None = None
     """If the request continues an answer, these are the model weights that began it."""
     is_resumed: bool = False
     """An earlier attempt was preempted or broken off, so this one goes first.
@@ -191,7 +191,7 @@ class ScheduledRequest:
     granted_s: float = 0
     replica: Replica | None = None
     """The replica as it was when the slots were granted."""
-    hold: BookingHold | None = None
+    booking: PublishedBooking | None = None
     """The slots were granted under this booking. It is None for spot work."""
     may_borrow: bool = False
     """The request may use an idle booking's capacity, and be preempted when the booking wants that back."""
@@ -211,14 +211,14 @@ class ScheduledRequest:
 
     @property
     def seat(self) -> Seat | None:
-        return self.hold.seat if self.hold else None
+        return self.booking.seat if self.booking else None
 
     @property
     def tier(self) -> Tier:
-        return ("seat" if self.seat else "gpu") if self.hold else "spot"
+        return ("seat" if self.seat else "gpu") if self.booking else "spot"
 
     @property
-    def granted(self) -> Replica:
+    def granted_replica(self) -> Replica:
         """Returns the replica, for callers which know that the request has one."""
         assert self.replica is not None
         return self.replica
@@ -231,7 +231,7 @@ class ScheduledRequest:
     def is_preemptible(self) -> bool:
         """The request is running, and could be stopped and continued elsewhere."""
         is_running = not self.preempted_for and self.replica is not None
-        return self.can_continue and is_running and self.granted.weights is not None
+        return self.can_continue and is_running and self.granted_replica.weights_id is not None
 
     @property
     def counted_input(self) -> int:
@@ -258,7 +258,7 @@ class ScheduledRequest:
 
     def may_use(self, replica: Replica) -> bool:
         is_allowed = self.only_replica in (None, replica.id) and replica.id not in self.avoid
-        return is_allowed and (self.weights is None or replica.continues(self.weights))
+        return is_allowed and (self.weights_id is None or replica.continues(self.weights_id))
 
     def note_output(self, tokens: int, now_s: float) -> None:
         """Records that the replica has sent something, and that the longest choice has this many tokens by now."""

@@ -74,8 +74,8 @@ class SeatGuard:
         self._longest_prompts = {name: p for name, p in self._longest_prompts.items() if now_s - p.at_s < _REMEMBER_S}
         prompt = _RecentPrompt(prefills.cost_s(request.tenant, request.input_tokens), now_s)
         self.arrivals.note_sent(request, prompt.cost_s, now_s)
-        if request.hold and prompt.cost_s >= self._longest_prompts.get(request.hold.booking, prompt).cost_s:
-            self._longest_prompts[request.hold.booking] = prompt
+        if request.booking and prompt.cost_s >= self._longest_prompts.get(request.booking.id, prompt).cost_s:
+            self._longest_prompts[request.booking.id] = prompt
 
     def admits(
         self,
@@ -116,14 +116,14 @@ class SeatGuard:
 
     def _is_far_enough_ahead(self, stream: ScheduledRequest, step_s: float, stall_s: float, now_s: float) -> bool:
         """Tells whether a seat's request keeps its rate through this stall, and a prompt of another seat stream."""
-        assert stream.hold and stream.seat
+        assert stream.booking and stream.seat
         rate, due_in_s = stream.seat.tokens_per_s, stream.progress.due_in_s(stream.seat.tokens_per_s, now_s)
         if stream.progress.is_done or (step_s + stall_s <= 1 / rate and due_in_s >= 0):
             return True
         others = (
             prompt.cost_s
             for booking, prompt in self._longest_prompts.items()
-            if now_s - prompt.at_s < _REMEMBER_S and (booking != stream.hold.booking or stream.seat.streams > 1)
+            if now_s - prompt.at_s < _REMEMBER_S and (booking != stream.booking.id or stream.seat.streams > 1)
         )
         return step_s + stall_s + max(others, default=0) + _JITTER_S <= due_in_s
 
@@ -159,10 +159,10 @@ class ArrivalEstimator:
         history.answered_s, history.is_between_requests = now_s, True
 
     def note_sent(self, request: ScheduledRequest, prefill_s: float, now_s: float) -> None:
-        if not request.hold:
+        if not request.booking:
             if prefill_s > _SLOW_PREFILL_S:
                 self._delaying_since_s = math.inf
-        elif (history := self._by_booking.get(request.hold.booking)) and history.is_between_requests:
+        elif (history := self._by_booking.get(request.booking.id)) and history.is_between_requests:
             history.gaps_s.append(now_s - history.answered_s)
             history.is_between_requests = False
 
@@ -173,7 +173,7 @@ class ArrivalEstimator:
         if prefill_s <= _SLOW_PREFILL_S:
             return False
         idle_s = {name: now_s - h.answered_s for name, h in self._by_booking.items() if h.is_between_requests}
-        idle_s |= {stream.hold.booking: 0 for stream in seat_requests if stream.hold and _is_ending(stream)}
+        idle_s |= {stream.booking.id: 0 for stream in seat_requests if stream.booking and _is_ending(stream)}
         within_s = prefill_s - _SLOW_PREFILL_S
         if not any(self._by_booking.get(name, _ArrivalHistory()).is_due(s, within_s) for name, s in idle_s.items()):
             return False

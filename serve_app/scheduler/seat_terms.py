@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from cluster.protocol.snapshot import BookingHold
+from cluster.protocol.snapshot import PublishedBooking
 from serve_app.limits.rate_limiter import TokenBucket
 from serve_app.scheduler.request import ScheduledRequest
 
@@ -16,21 +16,21 @@ class InputAllowances:
     def __init__(self) -> None:
         self._buckets: dict[str, TokenBucket] = {}
 
-    def update(self, holds: Iterable[BookingHold], context: int, now_s: float) -> None:
+    def update(self, bookings: Iterable[PublishedBooking], context: int, now_s: float) -> None:
         self._buckets = {
-            hold.booking: self._buckets.get(hold.booking)
-            or TokenBucket(context * hold.seat.streams, hold.seat.input_tokens_per_s, now_s)
-            for hold in holds
-            if hold.seat and hold.seat.input_tokens_per_s is not None
+            booking.id: self._buckets.get(booking.id)
+            or TokenBucket(context * booking.seat.streams, booking.seat.input_tokens_per_s, now_s)
+            for booking in bookings
+            if booking.seat and booking.seat.input_tokens_per_s is not None
         }
 
-    def covers(self, hold: BookingHold, inputs: Iterable[int], now_s: float) -> bool:
+    def covers(self, booking: PublishedBooking, inputs: Iterable[int], now_s: float) -> bool:
         """Tells whether the booking may send prompts of these sizes now. One without an allowance always may."""
-        bucket = self._buckets.get(hold.booking)
+        bucket = self._buckets.get(booking.id)
         return bucket is None or bucket.level(now_s) >= sum(min(tokens, bucket.size) for tokens in inputs)
 
-    def take(self, hold: BookingHold, input_tokens: int, now_s: float) -> None:
-        if bucket := self._buckets.get(hold.booking):
+    def take(self, booking: PublishedBooking, input_tokens: int, now_s: float) -> None:
+        if bucket := self._buckets.get(booking.id):
             bucket.take(input_tokens, now_s)
 
 

@@ -15,7 +15,7 @@ import pytest
 import schemathesis
 
 from cluster.common.clock import utc_now
-from serve_app.api.protocols import RUN_PATHS
+from serve_app.api.registry import RUN_PATHS
 from tests.support.builders import gpu, model
 from tests.support.server import HI
 from tests.support.standalone import Standalone

@@ -2,7 +2,7 @@
 
 from cluster.config.schema import GatewayConfig
 from cluster.protocol.booking import Seat
-from cluster.protocol.snapshot import BookingHold, Replica, Route
+from cluster.protocol.snapshot import PublishedBooking, Replica, Route
 from serve_app.scheduler.request import ScheduledRequest
 
 
@@ -11,20 +11,20 @@ def replica(name="a", slots=2, **changes):
 
 
 def route(*replicas, graced=(), context=100, **changes):
-    holds = tuple(hold for replica in replicas for hold in replica.holds)
-    covered = frozenset([*graced, *(hold.booking for hold in holds)])
-    return Route("m", context, 2, replicas=replicas, holds=holds, covered=covered, **changes)
+    bookings = tuple(booking for replica in replicas for booking in replica.bookings)
+    covered = frozenset([*graced, *(booking.id for booking in bookings)])
+    return Route("m", context, 2, replicas=replicas, bookings=bookings, covered=covered, **changes)
 
 
-def booked(tenant="acme", name="a", slots=1, active=True, evict=False, **hold):
-    holds = (BookingHold(f"bk-{tenant}", tenant, active, **hold),)
-    return replica(name, slots, holds=holds, spot_slots=0, spot_preempt_above=0 if evict or active else None)
+def booked(tenant="acme", name="a", slots=1, active=True, evict=False, **booking):
+    bookings = (PublishedBooking(f"bk-{tenant}", tenant, active, **booking),)
+    return replica(name, slots, bookings=bookings, spot_slots=0, spot_preempt_above=0 if evict or active else None)
 
 
 def seated(overflow="spot", active=True, **changes):
     """The replica has four slots, of which a batch of three keeps the seat's rate."""
-    holds = (BookingHold("seat", "acme", active, seat=Seat(30, 2, overflow, batch=3)),)
-    return replica(slots=4, holds=holds, spot_slots=1, **changes)
+    bookings = (PublishedBooking("seat", "acme", active, seat=Seat(30, 2, overflow, batch=3)),)
+    return replica(slots=4, bookings=bookings, spot_slots=1, **changes)
 
 
 def enter(pool, tenant="spot", slots=1, at=0, key="", **fields):

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from cluster.booking import seats
 from cluster.engines.simulator.batch import Batch, Costs, Sequence
 from cluster.protocol.booking import Seat
-from cluster.protocol.snapshot import BookingHold
+from cluster.protocol.snapshot import PublishedBooking
 from cluster.protocol.verification import Profile
 from serve_app.scheduler.pool import Pool
 from serve_app.scheduler.request import ScheduledRequest
@@ -54,11 +54,13 @@ class Traffic:
         profile = Profile({n: 1 / (engine.step_s + n * engine.sequence_s) for n in batches}, 1 / engine.prefill_token_s)
         speeds = seats.speeds_for_sale(profile, slots, 10)
         sold = {tenant: seats.with_batch(Seat(*seat, "wait"), speeds) for tenant, seat in seated.items()}
-        served = replica(slots=slots, profile=profile, weights="w")
+        served = replica(slots=slots, profile=profile, weights_id="w")
         if sold:
             spot_slots = min(seat.batch for seat in sold.values()) - sum(seat.streams for seat in sold.values())
-            holds = tuple(BookingHold(tenant, tenant, True, seat=seat, lends=lends) for tenant, seat in sold.items())
-            served = replace(served, holds=holds, spot_slots=spot_slots)
+            bookings = tuple(
+                PublishedBooking(tenant, tenant, True, seat=seat, lends=lends) for tenant, seat in sold.items()
+            )
+            served = replace(served, bookings=bookings, spot_slots=spot_slots)
         self.pool = Pool(route(served, context=8192, long_input=4096), queue(1000), 0)
         self.batch, self.now_s, self.generated = Batch(slots, engine), 0, 0
         self._events, self._order, self._random = [], itertools.count(), random.Random(1)

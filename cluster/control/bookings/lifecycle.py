@@ -18,7 +18,7 @@ def end(booking: Booking, state: FinalState, now: datetime, reason: str | None =
     return BookingEnded(booking=booking.id, state=state, end=paid_until(booking, now), nanos=nanos, reason=reason)
 
 
-def on_time(booking: Booking, now: datetime) -> BookingEnded | None:
+def end_if_due(booking: Booking, now: datetime) -> BookingEnded | None:
     """Returns the event that ends a booking because of the time alone, or None if it goes on."""
     if booking.is_active:
         return end(booking, "completed", now) if now >= booking.end else None

@@ -45,7 +45,7 @@ def stop_serving(state: LedgerState, since: datetime, now: datetime) -> Events:
 
 
 def end_overdue(state: LedgerState, now: datetime) -> Events:
-    return filter(None, (lifecycle.on_time(booking, now) for booking in state[Calendar].due(now)))
+    return filter(None, (lifecycle.end_if_due(booking, now) for booking in state[Calendar].due(now)))
 
 
 def note_still_serving(state: LedgerState, now: datetime) -> Events:

@@ -66,7 +66,7 @@ def cancel_booking(booking: Booking, now: datetime, fee: int) -> Generator[Event
     """Cancels a booking, and returns whether it did. One whose time is up ends as it would have anyway."""
     if not booking.is_live:
         return False
-    yield (ended := lifecycle.on_time(booking, now) or lifecycle.end(booking, "cancelled", now, fee=fee))
+    yield (ended := lifecycle.end_if_due(booking, now) or lifecycle.end(booking, "cancelled", now, fee=fee))
     return ended.state == "cancelled"
 
 
@@ -110,7 +110,7 @@ class Sale:
         return made
 
     def extend(self, booking: Booking, by: timedelta) -> Events:
-        if not booking.is_live or lifecycle.on_time(booking, self.now):
+        if not booking.is_live or lifecycle.end_if_due(booking, self.now):
             raise Conflict("booking_ended", f"Booking {booking.id} has ended. Make a new one.")
         self.caller.require_model(booking.model)
         self.caller.require_own(owner_keys(self.state, booking.made_by), "extend only the bookings that it made")

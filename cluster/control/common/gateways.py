@@ -68,7 +68,7 @@ class GatewayRegistry:
         """Forgets the gateways that have been silent for longer than a lease lasts."""
         self._known = {name: known for name, known in self._known.items() if now - known.heard_at < _LEASED_FOR}
 
-    def release_booked(self, heartbeat: Heartbeat) -> None:
+    def release_recorded(self, heartbeat: Heartbeat) -> None:
         """Takes a heartbeat's usage out of its gateway's leases, once the ledger state has that usage."""
         if (known := self._known.get(heartbeat.gateway)) and known.heartbeat is heartbeat:
             paid = debits_of_runs(heartbeat.usage.runs if heartbeat.usage else ())

@@ -110,18 +110,18 @@ class Ledger(Fenced):
             yield from with_late_credits(state, plane.db, shipped, now)
             yield from record_measurements(state, heartbeat.verification_records)
 
-        booked = False
+        recorded = False
         if heartbeat.usage or heartbeat.verification_records:
             with suppress(Unavailable):  # The gateway keeps them, and the ledger's faults say why.
                 await plane.commit(heartbeat.gateway, record)
-                gateways.release_booked(heartbeat)
-                booked = True
+                gateways.release_recorded(heartbeat)
+                recorded = True
         may_grant = leases.known.is_set() or not heartbeat.wanted or await leases.until_known(_WAIT_TO_GRANT_S)
         granted = await leases.grant(heartbeat.gateway, heartbeat.wanted if may_grant else {})
         elsewhere = {quota: gateways.unspent(quota, besides=heartbeat.gateway) for quota in granted}
         now = plane.clock()
         peers = gateways.peers(now, plane.snapshot.nodes) if heartbeat.peer and leases.known.is_set() else None
-        return HeartbeatReply(booked, granted, plane.writer.fault is not None or not may_grant, peers, now, elsewhere)
+        return HeartbeatReply(recorded, granted, plane.writer.fault is not None or not may_grant, peers, now, elsewhere)
 
     async def metrics(self) -> list[MetricSample]:
         """Returns the ledger's part of /metrics.

@@ -141,7 +141,7 @@ class ControlPlane:
             feeds=self.services.feeds.tenants_by_secret(),
             oidc=None if self.snapshot.read_only else self.config.oidc,
             routes=self._routes.routes(target, actual, self.cluster.status, self.state, limits, now),
-            limits=limits,
+            config=limits,
             secret=self.boot.secret,
             ledger_node=self.boot.node,
             nodes=frozenset(actual.caches),
@@ -175,7 +175,7 @@ class ControlPlane:
             unloaded_at=self.catalog.unloaded_at,
             changed_at={name: change.at for name, change in state[MODEL_CHANGES].items()},
             # A booking whose time is up is served no more, even if its end could not be recorded yet.
-            bookings=tuple(b for b in state[Calendar].due(now) if not lifecycle.on_time(b, lately)),
+            bookings=tuple(b for b in state[Calendar].due(now) if not lifecycle.end_if_due(b, lately)),
             blocked=blocked_devices(state, now) | cluster.withheld,
             drained=drained_devices(state) | cluster.withheld,
             to_profile={model: device_type for model, (device_type, _) in cluster.to_profile.items()},

@@ -11,7 +11,7 @@ from cluster.control.devices import BLOCKS
 from cluster.ledger.state import LedgerState
 from cluster.protocol.booking import Booking
 from cluster.protocol.reconcile import TargetState
-from cluster.protocol.snapshot import BookingHold, Replica, RouteOutage
+from cluster.protocol.snapshot import PublishedBooking, Replica, RouteOutage
 
 _NO_DRIVER = "No engine or booking can start while Slotbook's driver does not answer. Tell the operator."
 
@@ -30,11 +30,11 @@ class OutageFinder:
         self._load_timeout_s = limits.load_timeout.total_seconds()
 
     def of(
-        self, model: ModelConfig, holds: Sequence[BookingHold], replicas: Sequence[Replica]
+        self, model: ModelConfig, bookings: Sequence[PublishedBooking], replicas: Sequence[Replica]
     ) -> dict[str, RouteOutage]:
         """Returns a model's outages, by booking, and under the model's own name for spot requests."""
-        served = {hold.booking for replica in self._answering(replicas) for hold in replica.holds if hold.active}
-        found = {h.booking: self._of_booking(self._bookings[h.booking]) for h in holds if h.booking not in served}
+        served = {booking.id for replica in self._answering(replicas) for booking in replica.bookings if booking.active}
+        found = {h.id: self._of_booking(self._bookings[h.id]) for h in bookings if h.id not in served}
         found[model.name] = self._of_spot(model, replicas)
         return {name: outage for name, outage in found.items() if outage}
 

@@ -21,7 +21,7 @@ from cluster.protocol.booking import Booking, DeviceSet
 from cluster.protocol.engine_choice import is_cpu_embedder
 from cluster.protocol.engines import EngineStatus
 from cluster.protocol.reconcile import ActualState, ReconcileStatus, TargetState
-from cluster.protocol.snapshot import ANY_WEIGHTS, BookingHold, Replica, Route, TokenPrices
+from cluster.protocol.snapshot import ANY_WEIGHTS, PublishedBooking, Replica, Route, TokenPrices
 from cluster.protocol.verification import (
     Profile,
     VerificationSpec,
@@ -35,7 +35,7 @@ from cluster.protocol.verification import (
 class _BookingTerms(NamedTuple):
     """A replica's bookings determine these of its fields, which `Replica` documents."""
 
-    holds: tuple[BookingHold, ...] = ()
+    bookings: tuple[PublishedBooking, ...] = ()
     spot_slots: int | None = None
     spot_preempt_above: int | None = None
 
@@ -47,16 +47,16 @@ class _DueBookings:
         self._drain_timeout = drain_timeout
         self._now = now
         self._on_device = by_device(target.bookings)
-        self._holds: dict[str, BookingHold] = {}
-        self.holds_of: dict[str, list[BookingHold]] = defaultdict(list)
+        self._published: dict[str, PublishedBooking] = {}
+        self.of_model: dict[str, list[PublishedBooking]] = defaultdict(list)
         """Each model has the holds of its bookings that are active or about to be."""
         keeping = {name for name, model in target.models.items() if not model.lend_seats}
         for booking in target.bookings:
             if booking.is_active or preemption.closes_to_spot(booking, drain_timeout, now):
                 keys, lends = frozenset(booking.keys), booking.model not in keeping if booking.seat else booking.lend
-                hold = BookingHold(booking.id, booking.tenant, booking.is_active, keys, booking.seat, lends)
-                self._holds[booking.id] = hold
-                self.holds_of[booking.model].append(hold)
+                published = PublishedBooking(booking.id, booking.tenant, booking.is_active, keys, booking.seat, lends)
+                self._published[booking.id] = published
+                self.of_model[booking.model].append(published)
 
     def on(self, devices: DeviceSet) -> list[Booking]:
         return [booking for device in devices for booking in self._on_device.get(device, ())]
@@ -69,11 +69,11 @@ class _DueBookings:
         if others := [b for b in bookings if b.model != model or set(b.devices) != set(devices)]:
             is_overdue = any(now >= max(b.taken_at, b.made_at) + drain_timeout for b in others)
             return _BookingTerms((), 0, 0 if is_overdue else None)  # This engine must make way for another.
-        closing = [booking for booking in bookings if booking.id in self._holds]
+        closing = [booking for booking in bookings if booking.id in self._published]
         evicting = [booking for booking in closing if preemption.preempts_spot(booking, drain_timeout, now)]
         slots = preemption.slots_left_for_spot(closing, now)
         kept = slots if len(evicting) == len(closing) else preemption.slots_left_for_spot(evicting, now)
-        return _BookingTerms(tuple(self._holds[booking.id] for booking in closing), slots, kept)
+        return _BookingTerms(tuple(self._published[booking.id] for booking in closing), slots, kept)
 
 
 class _BuiltReplica(NamedTuple):
@@ -117,9 +117,9 @@ class RouteBuilder:
         return {
             name: replace(
                 _route(model, replicas[name], target, status),
-                holds=tuple(booked.holds_of[name]),
-                covered=frozenset([hold.booking for hold in booked.holds_of[name]] + in_grace[name]),
-                outages=outages.of(model, booked.holds_of[name], replicas[name]),
+                bookings=tuple(booked.of_model[name]),
+                covered=frozenset([booking.id for booking in booked.of_model[name]] + in_grace[name]),
+                outages=outages.of(model, booked.of_model[name], replicas[name]),
             )
             for name, model in models.items()
         }
@@ -142,7 +142,7 @@ class RouteBuilder:
                 terms = booked.terms(model.name, spec.device_ids) if bookings else _BookingTerms()
                 built = _BuiltReplica(engine, bookings, _engine(engine, model.check_tolerance, terms, state))
             # Any other replica changes as time passes, and cannot be kept.
-            if len(built.replica.holds) == len(bookings) and not built.replica.is_changing:
+            if len(built.replica.bookings) == len(bookings) and not built.replica.is_changing:
                 self._built[spec.id] = built
             replicas[model.name].append(built.replica)
         return replicas
@@ -196,7 +196,7 @@ def _engine(engine: EngineStatus, tolerance: float, terms: _BookingTerms, state:
         **terms._asdict(),
         devices=frozenset(spec.device_ids),
         verification=verification if engine.build else None,
-        weights=None if model.reasoning_parser else f"{engine.weights_digest or spec.engine} {model.quantization}",
+        weights_id=None if model.reasoning_parser else f"{engine.weights_digest or spec.engine} {model.quantization}",
     )
 
 
@@ -221,7 +221,7 @@ def _provider(
         **terms._asdict(),
         devices=frozenset([provider_device(provider)]),
         verification=verification if provider.exclusive else None,
-        weights=ANY_WEIGHTS if DIALECT_ADAPTERS[provider.dialect].can_continue else None,
+        weights_id=ANY_WEIGHTS if DIALECT_ADAPTERS[provider.dialect].can_continue else None,
     )
 
 

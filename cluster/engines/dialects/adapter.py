@@ -86,7 +86,7 @@ class DialectAdapter:
         """Changes `fields` in place, putting what other dialects' fields ask for into this dialect's own."""
 
     def metering_fields(self, cache_salt: str) -> Json:
-        """Returns the fields that ask for a stream with running counts, so that an answer cut short can be metered."""
+        """Returns the fields that ask for a stream with token counts: running ones, if the dialect has them."""
         return {"stream": True, "stream_options": {"include_usage": True}}
 
     def continuation_fields(self, *, has_stops: bool, has_media: bool) -> Json:

@@ -63,7 +63,7 @@ class OpenAiProtocol(ApiProtocol):
             embedding = await call.body.parse(parse_embedding, await call.body.read())
             return EmbeddingHandler(embedding, EmbeddingsReply(call.send))
         endpoint: Endpoint = "chat/completions" if call.path == _CHAT.path else "completions"
-        parser = partial(parse_request, endpoint, media_hosts=self.gateway.snapshot.limits.media_hosts)
+        parser = partial(parse_request, endpoint, media_hosts=self.gateway.snapshot.config.media_hosts)
         request = await call.body.parse(parser, await call.body.read())
         reply = StreamedReply(call.send, wants_usage=request.wants_usage) if request.stream else WholeReply(call.send)
         return GenerationHandler(request, self.gateway.cache_salt(call.caller), reply)

@@ -163,7 +163,7 @@ class BackgroundRuns:
 
     def start(self, key: RunKey, run: BackgroundRun, request: bytes) -> asyncio.Task[None]:
         """Starts a run, and refuses it if its tenant already keeps as many runs or bytes as it may."""
-        sizes, most = self._sizes[key.owner], self._gateway.dispatcher.limits.background_runs
+        sizes, most = self._sizes[key.owner], self._gateway.dispatcher.config.background_runs
         if len(sizes) >= most or sizes.total() + len(request) > _BYTES_PER_TENANT:
             raise Busy(
                 "too_many_background_runs",
@@ -188,7 +188,7 @@ class BackgroundRuns:
                 with suppress(OSError):
                     return await asyncio.to_thread(self._store.publish, key, lost)
                 return lost
-        keep = format_duration(self._gateway.dispatcher.limits.keep_runs_for)
+        keep = format_duration(self._gateway.dispatcher.config.keep_runs_for)
         message = f"There is no response {key.id[:80]!r}. Only background runs are kept, and for {keep}."
         raise NotFound("response_not_found", message)
 
@@ -233,7 +233,7 @@ class BackgroundRuns:
 
     def _has_expired(self, key: RunKey) -> bool:
         age_s = self._gateway.clock().timestamp() - key.created_at
-        return age_s >= self._gateway.snapshot.limits.keep_runs_for.total_seconds()
+        return age_s >= self._gateway.snapshot.config.keep_runs_for.total_seconds()
 
     async def _sweep(self) -> None:
         """Deletes the runs that have expired, and learns the sizes of the rest, whichever gateway began them."""
@@ -252,7 +252,7 @@ class BackgroundRuns:
         for key in found:
             if self._has_expired(key) and key not in self._under_way:
                 await self._remove(key)
-        await asyncio.sleep(min(_SWEEP_EVERY_S, self._gateway.dispatcher.limits.keep_runs_for.total_seconds()))
+        await asyncio.sleep(min(_SWEEP_EVERY_S, self._gateway.dispatcher.config.keep_runs_for.total_seconds()))
 
 
 async def _in_store(method: Callable[[RunKey], T], key: RunKey) -> T:

@@ -47,7 +47,7 @@ class ResponsesProtocol(ApiProtocol):
 
     async def serve(self, call: ClientCall) -> None:
         gateway, caller, content = self.gateway, call.caller, await call.body.read()
-        request, echo = await call.body.parse(partial(_parse, media_hosts=gateway.snapshot.limits.media_hosts), content)
+        request, echo = await call.body.parse(partial(_parse, media_hosts=gateway.snapshot.config.media_hosts), content)
         response_id = new_response_id(now := int(gateway.clock().timestamp()), caller, gateway.id)
         builder = ResponseBuilder(response_id, now, echo)
         with _in_own_names():
@@ -71,7 +71,7 @@ class ResponsesProtocol(ApiProtocol):
             return await send_json(call.send, queued, run.context.limit_headers)
         try:
             with suppress(TimeoutError):  # The client is not reading.
-                async with asyncio.timeout(self.gateway.snapshot.limits.run_timeout.total_seconds()):
+                async with asyncio.timeout(self.gateway.snapshot.config.run_timeout.total_seconds()):
                     await _follow(call, run, run.listener)
         finally:
             run.listener = None

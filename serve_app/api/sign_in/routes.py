@@ -48,7 +48,7 @@ class CallerView(BaseModel):
             name=caller.name,
             restricted=caller.is_restricted,
             may_change=may_change,
-            may_make_keys=may_change and (not caller.tenant or (snapshot.limits.made_keys > 0 and not caller.parent)),
+            may_make_keys=may_change and (not caller.tenant or (snapshot.config.made_keys > 0 and not caller.parent)),
         )
 
 

@@ -15,7 +15,7 @@ A, M = gpu("a"), model("m")
 def test_time_is_charged_as_it_passes_and_never_past_the_end():
     active = booking(M, A)
     assert [pricing.charged(active, after(minutes=m)) for m in (-1, 3, 30, 999)] == [0, 10**8, 10**9, 10**9]
-    ended = lifecycle.on_time(active, after(days=3))
+    ended = lifecycle.end_if_due(active, after(days=3))
     assert (ended.state, ended.end, ended.nanos) == ("completed", after(minutes=30), 10**9)
     assert lifecycle.end(active, "cancelled", after(minutes=3)).nanos == 10**8
 

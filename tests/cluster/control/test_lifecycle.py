@@ -373,7 +373,7 @@ async def test_a_request_goes_on_under_its_tenants_next_booking(world):
     await w.run(minutes=10)
     running = start_request(w, "acme")
     await w.run(minutes=2)
-    assert (running.hold.booking, w.pools["m"].past_their_booking(), (await w.view(second)).start) == (
+    assert (running.booking.id, w.pools["m"].past_their_booking(), (await w.view(second)).start) == (
         second.id,
         [],
         second.start,

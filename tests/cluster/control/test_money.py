@@ -105,7 +105,7 @@ async def test_leases_and_bookings_never_promise_the_same_money(world, bound):
     spent = UsageShipped(journal="j", first=0, runs=(run("paid", nanos=400),))
     await w.ledger.report(Heartbeat("two"))
     answer = await w.ledger.report(Heartbeat("one", usage=spent, leased={bound: 400}, wanted={bound: 999}))
-    assert (answer.booked, answer.granted) == (True, {bound: 600})
+    assert (answer.recorded, answer.granted) == (True, {bound: 600})
     with pytest.raises(OutOfFunds):
         await w.book(tenant="paid", minutes=1 / 600_000)
 

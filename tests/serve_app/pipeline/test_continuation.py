@@ -17,7 +17,7 @@ from serve_app.scheduler.request import ScheduledRequest
 from tests.support.pools import replica, route
 
 HI = [{"role": "user", "content": "Hi"}]
-VLLM = replica(weights="w", context=100)
+VLLM = replica(weights_id="w", context=100)
 LLAMACPP = replace(VLLM, dialect="llamacpp")
 TOOLS = [{"type": "function", "function": {"name": "f"}}]
 
@@ -125,7 +125,7 @@ async def test_a_provider_is_not_held_to_the_context_that_its_route_was_given(li
 
 @pytest.mark.parametrize(
     ("tokens", "then"),
-    [([("a", [3, 4])], VLLM), (["a"], LLAMACPP), (["a"], replace(VLLM, is_provider=True, weights=ANY_WEIGHTS))],
+    [([("a", [3, 4])], VLLM), (["a"], LLAMACPP), (["a"], replace(VLLM, is_provider=True, weights_id=ANY_WEIGHTS))],
     ids=["the last id may be part of a character", "another dialect", "another tokenizer"],
 )
 async def test_else_the_final_message_is_continued(tokens, then):
@@ -199,8 +199,8 @@ async def test_reasoning_that_was_sent_cannot_be_continued():
 
 
 def test_only_the_same_weights_continue_an_answer_and_a_provider_is_taken_at_its_word():
-    scheduled = ScheduledRequest("acme", 1, 0, weights="w")
-    assert [scheduled.may_use(replica(weights=w)) for w in ("w", ANY_WEIGHTS, "other", None)] == [
+    scheduled = ScheduledRequest("acme", 1, 0, weights_id="w")
+    assert [scheduled.may_use(replica(weights_id=w)) for w in ("w", ANY_WEIGHTS, "other", None)] == [
         True,
         True,
         False,

@@ -2,7 +2,7 @@
 
 import pytest
 
-from cluster.protocol.snapshot import BookingHold, TokenPrices
+from cluster.protocol.snapshot import PublishedBooking, TokenPrices
 from serve_app.common.streams import TokenCount
 from serve_app.pipeline.meter import Meter
 from serve_app.scheduler.request import ScheduledRequest
@@ -15,14 +15,14 @@ from serve_app.scheduler.request import ScheduledRequest
 def test_each_token_is_paid_for_as_the_attempt_that_it_came_in(booked, nanos):
     meter = Meter()
     for is_booked, tokens in zip(booked, (4, 9), strict=True):
-        hold = BookingHold("b", "acme", True) if is_booked else None
-        meter.add_attempt(ScheduledRequest("acme", 1, 0, hold=hold), TokenCount(10, tokens, False, True))
-    assert (meter.owed(TokenPrices(10**6, 10**9)), bool(meter.first_request.hold)) == (nanos, booked[0])
+        booking = PublishedBooking("b", "acme", True) if is_booked else None
+        meter.add_attempt(ScheduledRequest("acme", 1, 0, booking=booking), TokenCount(10, tokens, False, True))
+    assert (meter.owed(TokenPrices(10**6, 10**9)), bool(meter.first_request.booking)) == (nanos, booked[0])
 
 
 def test_what_a_booking_covered_of_an_answer_that_began_again_is_not_taken_off_the_next():
-    meter, request = Meter(), ScheduledRequest("acme", 1, 0, hold=BookingHold("b", "acme", True))
+    meter, request = Meter(), ScheduledRequest("acme", 1, 0, booking=PublishedBooking("b", "acme", True))
     meter.note_booking_end(request, TokenCount(10, 4, False, False))
     meter.add_attempt(request, None)
     meter.add_attempt(ScheduledRequest("acme", 1, 0), TokenCount(10, 9, False, True))
-    assert (meter.owed(TokenPrices(10**6, 10**9)), meter.first_request.hold) == (9010, None)
+    assert (meter.owed(TokenPrices(10**6, 10**9)), meter.first_request.booking) == (9010, None)

@@ -46,8 +46,8 @@ class Scheduling:
             try:
                 pool = self.dispatcher.pool(model)
                 await self.dispatcher.enter(RequestHandle(pool, request, interrupt, on_booking_end, abort_upstream))
-                await self.dispatcher.granted(request)
-                return request.granted.id
+                await self.dispatcher.wait_for_slots(request)
+                return request.granted_replica.id
             except Refusal as refusal:
                 self.dispatcher.release(request)
                 return refusal.code
@@ -76,7 +76,7 @@ def test_a_request_leaves_the_fair_queue_whatever_has_changed_in_it():
     queue, request = FairQueue(), ScheduledRequest("acme", 1, 0)
     queue.add(request)
     vars(request).update(
-        tenant="x", is_long=True, only_replica="a", avoid={"b"}, is_resumed=True, may_borrow=True, weights="w"
+        tenant="x", is_long=True, only_replica="a", avoid={"b"}, is_resumed=True, may_borrow=True, weights_id="w"
     )
     queue.remove(request)
     assert (list(queue), queue.refuse_excess(ScheduledRequest("acme", 1, 0), 0, 0, "m")) == ([], None)
@@ -130,7 +130,7 @@ async def test_a_route_that_cannot_be_applied_stops_only_new_work_of_its_model_a
     (running, _), (_, waiting), (_, of_other) = await s.ask(), await s.ask(), await s.ask(model="other")
     with monkeypatch.context() as bug:
         sound = ReplicaSet.update
-        bug.setattr(ReplicaSet, "update", lambda *given: fail() if any(r.holds for r in given[1]) else sound(*given))
+        bug.setattr(ReplicaSet, "update", lambda *given: fail() if any(r.bookings for r in given[1]) else sound(*given))
         s.update(m=route(booked("rival")), new=route(booked(name="c")), other=route(replica("b")))
         assert (await waiting, await of_other, s.interrupted) == ("internal_error", "b", {})
         s.dispatcher.release(running)
@@ -157,9 +157,9 @@ async def test_a_request_that_cannot_be_told_of_its_bookings_end_is_ended_rather
 
 
 async def test_a_request_that_cannot_be_aborted_is_ended_and_the_booking_gets_its_slots():
-    s = Scheduling(m=route(replica(slots=1, weights="w")))
+    s = Scheduling(m=route(replica(slots=1, weights_id="w")))
     unlucky, _ = await s.ask(tenant="spot", fields={"can_continue": True}, abort_upstream=fail)
-    s.update(m=route(replace(booked(), weights="w")))
+    s.update(m=route(replace(booked(), weights_id="w")))
     assert (s.interrupted, await (await s.ask())[1]) == ({unlucky: "internal_error"}, "a")
 
 

@@ -34,8 +34,8 @@ def test_when_a_booking_begins_others_are_turned_away_and_later_cut_off():
     pool = Pool(route(replica(slots=1)), queue(5), 0)
     running, waiting, booker = enter(pool), enter(pool, at=1), enter(pool, "acme", at=2)
 
-    def book(**hold):
-        pool.update(route(booked(**hold), problem="It is booked."), queue(5), 3)
+    def book(**booking):
+        pool.update(route(booked(**booking), problem="It is booked."), queue(5), 3)
 
     book(active=False)
     assert (pool.schedule(0), str(waiting.refusal), pool.victims()) == ([waiting], "It is booked.", [])
@@ -46,7 +46,7 @@ def test_when_a_booking_begins_others_are_turned_away_and_later_cut_off():
     pool.leave(running, 4)
     assert pool.schedule(0) == []
     book(active=True)
-    assert (pool.schedule(0), booker.hold.booking) == ([booker], "bk-acme")
+    assert (pool.schedule(0), booker.booking.id) == ([booker], "bk-acme")
 
 
 def test_a_booking_tied_to_keys_leaves_its_tenants_other_keys_to_spot():
@@ -57,13 +57,13 @@ def test_a_booking_tied_to_keys_leaves_its_tenants_other_keys_to_spot():
 def test_a_seats_capacity_is_kept_from_spot_work_even_while_it_is_idle():
     pool = Pool(route(seated()), queue(5), 0)
     assert [bool(enter(pool).replica) for _ in range(2)] == [True, False]
-    assert [enter(pool, "acme").hold.booking for _ in range(2)] == ["seat", "seat"]
+    assert [enter(pool, "acme").booking.id for _ in range(2)] == ["seat", "seat"]
 
 
 def test_a_request_beyond_a_seats_streams_pays_for_spot_or_takes_the_seat_if_that_frees_first():
     pool = Pool(route(seated()), queue(5), 0)
     first, _, as_spot, waiting = (enter(pool, "acme") for _ in range(4))
-    assert (first.pays_per_token, as_spot.pays_per_token, as_spot.hold, bool(as_spot.replica), waiting.replica) == (
+    assert (first.pays_per_token, as_spot.pays_per_token, as_spot.booking, bool(as_spot.replica), waiting.replica) == (
         False,
         True,
         None,
@@ -71,7 +71,7 @@ def test_a_request_beyond_a_seats_streams_pays_for_spot_or_takes_the_seat_if_tha
         None,
     )
     pool.leave(first, 1)
-    assert (pool.schedule(1), waiting.hold.booking, pool.waiting()) == ([waiting], "seat", [])
+    assert (pool.schedule(1), waiting.booking.id, pool.waiting()) == ([waiting], "seat", [])
 
 
 def test_a_request_beyond_a_seats_streams_waits_if_its_seat_says_so():
@@ -173,7 +173,7 @@ def test_no_order_of_events_oversells_or_leaks_a_slot(steps):
         pool.schedule(0)
         running = [request for request in requests if request.replica and request not in left]
         assert all(sum(t.slots for t in running if t.replica.id == name) <= 2 for name in "ab")
-        assert all(hold.tenant == t.tenant for t in running for hold in t.replica.holds)
+        assert all(booking.tenant == t.tenant for t in running for booking in t.replica.bookings)
     for request in requests:
         pool.leave(request, 0)
     assert pool.waiting() == []

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from cluster.protocol.snapshot import BookingHold
+from cluster.protocol.snapshot import PublishedBooking
 from serve_app.scheduler.request import ScheduledRequest, TokenProgress
 from serve_app.scheduler.seat_guard import ArrivalEstimator
 from tests.support.traffic import Client, Traffic, costs
@@ -66,7 +66,7 @@ def test_a_slow_prompt_that_waits_for_a_seat_keeps_no_quick_one_waiting():
 @pytest.mark.parametrize(("tokens", "is_held"), [(76, False), (77, True), (80, True)])
 def test_a_seat_is_due_back_once_its_last_tokens_may_have_been_made(tokens, is_held):
     stream = ScheduledRequest(
-        "seat", 1, 0, max_tokens=80, hold=BookingHold("seat", "seat", True), progress=TokenProgress(tokens)
+        "seat", 1, 0, max_tokens=80, booking=PublishedBooking("seat", "seat", True), progress=TokenProgress(tokens)
     )
     assert ArrivalEstimator().should_delay(ScheduledRequest("spot", 1, 0), 0.6, [stream], 0) is is_held
 

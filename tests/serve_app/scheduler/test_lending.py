@@ -5,14 +5,14 @@ from dataclasses import replace
 import pytest
 
 from cluster.protocol.booking import Seat
-from cluster.protocol.snapshot import BookingHold
+from cluster.protocol.snapshot import PublishedBooking
 from serve_app.scheduler.pool import Pool
 from serve_app.scheduler.request import INTERNAL_TENANT, ScheduledRequest
 from tests.support.pools import enter, queue, replica, route
 from tests.support.traffic import Client, Traffic, costs
 
-SEAT = BookingHold("seat", "acme", True, seat=Seat(30, 1, "wait", batch=3), lends=True)
-SEATED = replica(slots=4, holds=(SEAT,), spot_slots=2, spot_preempt_above=2, weights="w")
+SEAT = PublishedBooking("seat", "acme", True, seat=Seat(30, 1, "wait", batch=3), lends=True)
+SEATED = replica(slots=4, bookings=(SEAT,), spot_slots=2, spot_preempt_above=2, weights_id="w")
 CURVES = {"default": costs(10, 0.5, 0.05), "by context": costs(6, 1, 0.03, 0.0004)}
 
 
@@ -51,8 +51,8 @@ def test_a_seat_keeps_its_capacity_for_a_while_after_each_request():
 
 
 def test_a_seat_that_stays_idle_goes_on_lending_beside_one_that_wakes():
-    other = BookingHold("other", "other", True, seat=Seat(10, 2, "wait", batch=8), lends=True)
-    pool = Pool(route(replace(SEATED, slots=8, holds=(SEAT, other), spot_slots=0, spot_preempt_above=0)), queue(), 0)
+    other = PublishedBooking("other", "other", True, seat=Seat(10, 2, "wait", batch=8), lends=True)
+    pool = Pool(route(replace(SEATED, slots=8, bookings=(SEAT, other), spot_slots=0, spot_preempt_above=0)), queue(), 0)
     running = [borrow(pool) for _ in range(8)]
     counts = [(enter(pool, tenant, at=3), sum(have_slots(*running)))[1] for tenant in ("other", "acme")]
     assert counts == [6, 0]
@@ -73,13 +73,15 @@ def test_a_request_that_was_preempted_too_often_gets_only_capacity_that_it_can_k
 
 
 def test_a_request_that_was_preempted_too_often_still_borrows_if_nothing_else_is_to_be_had():
-    whole = replace(SEATED, holds=(BookingHold("whole", "acme", True, lends=True),), spot_slots=0, spot_preempt_above=0)
+    whole = replace(
+        SEATED, bookings=(PublishedBooking("whole", "acme", True, lends=True),), spot_slots=0, spot_preempt_above=0
+    )
     pool = Pool(route(whole), queue(max_pauses=1), 0)
     assert have_slots(often_preempted := borrow(pool, preemptions=1)) == [True]
     assert have_slots(enter(pool, "acme", at=3), often_preempted) == [True, False]
 
 
-@pytest.mark.parametrize("changes", [{"weights": None}, {"holds": (replace(SEAT, lends=False),)}])
+@pytest.mark.parametrize("changes", [{"weights_id": None}, {"bookings": (replace(SEAT, lends=False),)}])
 def test_nothing_is_lent_where_it_cannot_be_continued_or_the_operator_says_so(changes):
     pool = Pool(route(replace(SEATED, **changes)), queue(), 0)
     assert have_slots(*(borrow(pool) for _ in range(3))) == [True, True, False]
@@ -94,14 +96,14 @@ def test_nothing_is_lent_once_the_engine_is_seen_to_reason():
 def test_borrowers_make_way_for_a_booking_that_is_about_to_begin_before_those_that_cannot_move():
     pool = Pool(route(SEATED), queue(), 0)
     requests = [borrow(pool), borrow(pool), enter(pool, at=2), enter(pool, at=2)]
-    pool.update(route(replace(SEATED, holds=(SEAT, replace(SEAT, booking="next", active=False)))), queue(), 3)
+    pool.update(route(replace(SEATED, bookings=(SEAT, replace(SEAT, id="next", active=False)))), queue(), 3)
     assert pool.victims() == requests[:2]
 
 
 @pytest.mark.parametrize("lends", [False, True])
 def test_a_whole_device_is_lent_only_if_its_tenant_agrees_and_comes_back_whole(lends):
     whole = replace(
-        SEATED, holds=(BookingHold("whole", "acme", True, lends=lends),), spot_slots=0, spot_preempt_above=0
+        SEATED, bookings=(PublishedBooking("whole", "acme", True, lends=lends),), spot_slots=0, spot_preempt_above=0
     )
     pool = Pool(route(whole), queue(), 0)
     requests = [enter(pool, at=2), borrow(pool), borrow(pool)]

@@ -4,7 +4,7 @@ import pytest
 
 from cluster.common.errors import Busy, Unavailable
 from cluster.protocol.booking import Seat
-from cluster.protocol.snapshot import BookingHold
+from cluster.protocol.snapshot import PublishedBooking
 from serve_app.scheduler.pool import Pool
 from serve_app.scheduler.request import INTERNAL_TENANT, OPERATOR_TENANT
 from tests.support.pools import booked, enter, queue, replica, route, seated
@@ -33,7 +33,7 @@ def test_a_tenant_has_no_more_places_in_the_queue_than_the_operator_allows():
         enter(pool)
 
 
-@pytest.mark.parametrize("served", [replica(slots=4), replica(slots=9, holds=seated().holds, spot_slots=4)])
+@pytest.mark.parametrize("served", [replica(slots=4), replica(slots=9, bookings=seated().bookings, spot_slots=4)])
 def test_long_requests_have_a_smaller_limit_and_short_ones_pass_them(served):
     pool = Pool(route(served, long_input=50), queue(), 0)
     long = [enter(pool, input_tokens=51) for _ in range(4)]
@@ -57,8 +57,8 @@ def test_kv_memory_is_counted_as_well_as_slots():
 
 
 def test_a_seats_kv_memory_is_kept_and_a_request_that_can_never_fit_beside_it_blocks_nobody():
-    holds = (BookingHold("seat", "acme", True, seat=Seat(30, 2, batch=8)),)
-    pool = Pool(route(replica(slots=8, kv_tokens=250, holds=holds, spot_slots=6)), queue(), 0)
+    bookings = (PublishedBooking("seat", "acme", True, seat=Seat(30, 2, batch=8)),)
+    pool = Pool(route(replica(slots=8, kv_tokens=250, bookings=bookings, spot_slots=6)), queue(), 0)
     unbounded, wide = enter(pool, input_tokens=10), enter(pool, "wide", slots=7, max_tokens=1)
     small = [enter(pool, "other", at=1, input_tokens=10, max_tokens=15) for _ in range(3)]
     assert where(unbounded, wide, *small, enter(pool, "acme")) == ["kv_memory", "slots", "a", "a", "kv_memory", "a"]
@@ -117,8 +117,8 @@ def test_what_was_granted_on_an_earlier_generation_is_not_sent():
 
 
 def test_a_check_takes_spot_works_slots_rather_than_a_seats():
-    holds = seated().holds
-    pool = Pool(route(replica(slots=3, holds=holds, spot_slots=1)), queue(), 0)
+    bookings = seated().bookings
+    pool = Pool(route(replica(slots=3, bookings=bookings, spot_slots=1)), queue(), 0)
     spot, check, later = enter(pool), enter(pool, INTERNAL_TENANT, only_replica="a"), enter(pool)
     pool.leave(spot, 1)
     assert (pool.schedule(1), where(later, enter(pool, "acme"), enter(pool, "acme"))) == ([check], ["slots", "a", "a"])
@@ -134,4 +134,4 @@ def test_a_waiting_request_that_its_new_seat_can_never_take_does_not_block_the_s
     pool = Pool(route(replica(slots=4)), queue(), 0)
     _, wide, narrow = enter(pool, slots=2), enter(pool, "acme", slots=3), enter(pool, "acme", at=1)
     pool.update(route(seated("wait")), queue(), 2)
-    assert (pool.schedule(2), wide.refusal.code, narrow.hold.booking) == ([wide, narrow], "too_many_sequences", "seat")
+    assert (pool.schedule(2), wide.refusal.code, narrow.booking.id) == ([wide, narrow], "too_many_sequences", "seat")

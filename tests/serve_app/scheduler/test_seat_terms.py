@@ -8,7 +8,7 @@ from cluster.ledger.projection import Projection
 from cluster.ledger.reader import Reader
 from cluster.ledger.stores import Folder
 from cluster.protocol.booking import Seat
-from cluster.protocol.snapshot import BookingHold
+from cluster.protocol.snapshot import PublishedBooking
 from cluster.protocol.verification import Profile
 from serve_app.scheduler.pool import Pool
 from serve_app.scheduler.seat_terms import missed_s
@@ -19,8 +19,10 @@ from tests.support.world import AS_OPERATOR
 
 def pool_with(overflow="spot", streams=1, **changes):
     """The seat may send ten input tokens a second, and the context is 100."""
-    holds = (BookingHold("seat", "acme", True, seat=Seat(10, streams, overflow, batch=4, input_tokens_per_s=10)),)
-    return Pool(route(replica(slots=4, holds=holds, spot_slots=4 - streams, **changes)), queue(), 0)
+    bookings = (
+        PublishedBooking("seat", "acme", True, seat=Seat(10, streams, overflow, batch=4, input_tokens_per_s=10)),
+    )
+    return Pool(route(replica(slots=4, bookings=bookings, spot_slots=4 - streams, **changes)), queue(), 0)
 
 
 def generate(request, *times):

@@ -4,7 +4,7 @@ from datetime import UTC, datetime, timedelta
 
 import httpx
 
-from serve_app.api.protocols import RUN_PATHS
+from serve_app.api.registry import RUN_PATHS
 
 ANYONE, TENANT, EVERY_KEY, OWNER, STAFF = "anyone", "tenant", "every key", "its tenant and staff", "staff"
 WHO = {
