@@ -79,7 +79,7 @@ class StatementView(BaseModel):
 
 
 class UsageGroup(TypedDict):
-    """This is the usage of one group."""
+    """A group has the usage of one combination of the values in `group_by`."""
 
     requests: int
     input_tokens: int
