@@ -179,12 +179,12 @@ async def step_ms(cluster: Cluster) -> dict[str, list[float]]:
         for _ in range(_STEPS):
             observed = cluster.observed()
             with timed("desired"):
-                desired = await ledger.desired()
+                target = await ledger.target_state()
             with timed("Desired"):
-                desired = crossed(desired)
+                target = crossed(target)
             with timed("plan and upkeep"):
-                status = plan(desired, observed, NOW).status
-                list(housekeeping_steps(desired, observed))
+                status = plan(target, observed, NOW).status
+                list(housekeeping_steps(target, observed))
             with timed("Observed"):
                 observed, status = crossed((observed, status))
             with timed("observe"):

@@ -51,7 +51,9 @@ class _Ingress(ray_internals.BuildsAppInReplica):
         logs.write_to(identity.paths, "gateway")  # This waits for the lock, since two processes cannot rotate one file.
         listener = _peer_listener(self._config.cluster.peer_port) if self._has_peers else None
         self._gateway = Gateway(ledger, identity.paths, identity.node, listener)
-        app = App(self._gateway, actors.NodeActors(), open_run_store(self._config.ledger, identity.paths.runs))
+        app = App(
+            self._gateway, actors.NodeActors(), open_run_store(self._config.ledger, identity.paths.background_runs)
+        )
         freeze_loaded_objects()
         return app
 

@@ -32,7 +32,7 @@ class Paths:
         self.bucket = self.state / "bucket.json"
         """The file that says which bucket holds the log, if the log is not in the `ledger` folder."""
         self.projection = self.state / "projection"
-        self.runs = self.state / "runs"
+        self.background_runs = self.state / "runs"
         """The folder of the requests and results of background runs, unless the log is in a bucket."""
         self.webhooks = self.state / "webhooks"
         self.operator_key = self.state / "operator.key"

@@ -11,6 +11,6 @@ A feature has up to four parts, which are sections of its module or, if it is la
 - its *views*: the models that the API returns;
 - its *service*: a class whose async methods commit decisions and return views.
 
-`feeds.py` is a short example. To add a feature, write its module, register it in `registry.py`, and give it routes in
+`tenants.py` is a good example. To add a feature, write its module, register it in `registry.py`, and give it routes in
 `serve_app/api/control/`.
 """

@@ -46,7 +46,7 @@ CAPACITIES = TableSpec("capacities", int, Stamped[CapacitySet])
 
 FEATURE = Feature(
     CapacitySet,
-    lambda state, event, at, actor: state[CAPACITIES].put(event.version, Stamped(at, actor, event)),
+    lambda state, event, at, author: state[CAPACITIES].put(event.version, Stamped(at, author, event)),
     [CAPACITIES],
     lambda event, *_: ("capacity", f"Set version {event.version} of the limits on bookings"),
     audited_values=lambda event: AuditedValues("capacity", event.limits, CapacityConfig().model_dump(mode="json")),

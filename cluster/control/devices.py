@@ -70,11 +70,11 @@ DRAINS = TableSpec("drains", str, DeviceBlock, index=Calendar)
 """A drain is a block on all of a node's devices that never ends. It is kept under the node's name."""
 
 
-def _apply(state: LedgerState, event: DeviceEvent, at: datetime, actor: str) -> None:
+def _apply(state: LedgerState, event: DeviceEvent, at: datetime, author: str) -> None:
     match event:
         case DeviceSeen():
             earlier = state[DEVICES].get(event.device)
-            state[DEVICES].put(event.device, Stamped(earlier.at if earlier else at, actor, event))
+            state[DEVICES].put(event.device, Stamped(earlier.at if earlier else at, author, event))
         case QuarantineBegun():
             state[QUARANTINES].put(event.device, event)
         case QuarantineEnded():

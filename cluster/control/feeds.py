@@ -40,7 +40,7 @@ FEEDS = TableSpec("feeds", str, FeedSet)
 """Each tenant's feed is kept under the tenant's name."""
 
 
-def _apply(state: LedgerState, event: FeedSet, at: datetime, actor: str) -> None:
+def _apply(state: LedgerState, event: FeedSet, at: datetime, author: str) -> None:
     state[FEEDS].put(event.tenant, event if event.sha256 else None)
 
 

@@ -43,7 +43,7 @@ class BlockEnded(Stored):
     block: str
 
 
-def _apply(state: LedgerState, event: BlockSet | BlockEnded, at: datetime, actor: str) -> None:
+def _apply(state: LedgerState, event: BlockSet | BlockEnded, at: datetime, author: str) -> None:
     if isinstance(event, BlockSet):
         state[BLOCKS].put(event.block, DeviceBlock(event.block, event.devices, event.start, event.end, event.reason))
     else:

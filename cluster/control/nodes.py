@@ -48,7 +48,7 @@ class DrainUndone(Stored):
     node: str
 
 
-def _apply(state: LedgerState, event: DrainBegun | DrainUndone | DeviceSeen, at: datetime, actor: str) -> None:
+def _apply(state: LedgerState, event: DrainBegun | DrainUndone | DeviceSeen, at: datetime, author: str) -> None:
     drains = state[DRAINS]
     match event:
         case DrainBegun():
@@ -78,7 +78,7 @@ def _forecast(
     devices, lost = devices_of(state, node), catalog.bookable.actual.out_of_service(state[DEVICES])
     there = state[Calendar].bookings_on(devices)
     with state.trial():
-        state.follow(evacuate(state, catalog, lost, now, thorough=True), now, actor="")
+        state.follow(evacuate(state, catalog, lost, now, thorough=True), now, author="")
         live = state[LIVE_BOOKINGS]
         moved = [live[booking.id] for booking in there if live[booking.id].devices != booking.devices]
         return moved, state[Calendar].bookings_on(devices)

@@ -57,7 +57,7 @@ class SignedOut(Stored):
 SIGN_INS = TableSpec("sign_ins", str, SignedIn)
 
 
-def _apply(state: LedgerState, event: SignedIn | SignedOut, at: datetime, actor: str) -> None:
+def _apply(state: LedgerState, event: SignedIn | SignedOut, at: datetime, author: str) -> None:
     if isinstance(event, SignedIn):
         for expired in [one.sha256 for one in state[SIGN_INS].values() if one.expires_at <= at]:
             state[SIGN_INS].put(expired, None)

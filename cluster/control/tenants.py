@@ -49,7 +49,7 @@ class WeightSet(Stored):
 TenantEvent = TenantCreated | CreditAdded | BudgetSet | WeightSet
 
 
-def _apply(state: LedgerState, event: TenantEvent, at: datetime, actor: str) -> None:
+def _apply(state: LedgerState, event: TenantEvent, at: datetime, author: str) -> None:
     tenants, name = state[TENANTS], event.tenant
     match event:
         case TenantCreated():

@@ -22,7 +22,7 @@ from cluster.ledger.state import ChangedRows, Events, LedgerState, TableSpec
 from cluster.protocol.records import UsageRecord, UsageShipped
 
 SHIPPED = TableSpec("shipped", str, int, in_snapshot=False)
-"""The ledger has booked this many usage records of each gateway's journal."""
+"""The ledger has recorded this many usage records of each gateway's journal."""
 
 _SQL = "CREATE TABLE IF NOT EXISTS traces (booking TEXT PRIMARY KEY, trace BLOB);"
 _HISTORY = TypeAdapter(SpeedHistory)
@@ -57,7 +57,7 @@ def speed_history_of(db: sqlite3.Connection, booking: str) -> SpeedHistory:
     return _HISTORY.validate_json(found[0]) if found else SpeedHistory()
 
 
-def _apply(state: LedgerState, batch: UsageShipped, at: datetime, actor: str) -> None:
+def _apply(state: LedgerState, batch: UsageShipped, at: datetime, author: str) -> None:
     state[SHIPPED].put(batch.journal, batch.first + len(batch.runs))
     for tenant, nanos in summed((run.tenant, run.nanos) for run in batch.runs).items():
         transfer(state, tenant, "available", "spot", nanos)

@@ -170,7 +170,7 @@ async def _reconcile(driver: Driver, manager: NodeManager, *, at_once: bool) -> 
 
 
 async def _start_gateways(ledger: Ledger, config: Config, count: int, *, wait: bool) -> None:
-    await ledger.confirm()
+    await ledger.check_term()
     cluster = config.cluster
     await serving.start(partial(register_node, cluster), config, cluster.host, cluster.port, count, wait=wait)
 
@@ -186,7 +186,7 @@ async def _keep_gateways(ledger: Ledger, config: Config, manager: NodeManager) -
         logger.warning("Ray Serve runs no gateway, so they are deployed again")
         await _start_gateways(ledger, config, manager.size, wait=False)
     elif gateways.wanted != (size := manager.size):
-        await ledger.confirm()
+        await ledger.check_term()
         await ray_internals.scale_deployment(serving.NAME, serving.DEPLOYMENT, size)
         await serving.kill_unplaced(gateways.unplaced if size < gateways.wanted else [])
 

@@ -120,5 +120,5 @@ class EmbeddedDriver(Driver):
 
     async def _begin_reconciling(self) -> None:
         """Starts the reconciler once the actors answer, so that it does not take a slow start for a failure."""
-        await asyncio.gather(self._ledger.desired(), *(owner.report() for owner in self._clients.owners.values()))
+        await asyncio.gather(self._ledger.target_state(), *(owner.report() for owner in self._clients.owners.values()))
         self._reconciling = asyncio.create_task(self.reconciler.run())

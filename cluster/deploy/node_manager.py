@@ -80,7 +80,7 @@ class NodeManager:
         if self._requested and time.monotonic() - self._requested_s > _SUPPLIED_WITHIN_S:
             faults += (_NOT_SUPPLIED,)
         # A superseded driver gets no further than this call.
-        demand = await self._ledger.needs(frozenset(self._surplus), faults)
+        demand = await self._ledger.withhold_and_get_demand(frozenset(self._surplus), faults)
         alive = await ray_nodes.alive_nodes()
         self._sync_nodes({node.id: node for node in alive if node.has(self._config.cluster.node_labels)})
         await self._resize(demand, alive)
@@ -102,7 +102,7 @@ class NodeManager:
         it does.
         """
         for name in names:
-            await self._ledger.confirm()
+            await self._ledger.check_term()
             await asyncio.to_thread(actors.remove, name)
 
     def _sync_nodes(self, nodes: dict[str, RayNode]) -> None:

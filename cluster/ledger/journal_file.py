@@ -21,7 +21,7 @@ from cluster.protocol.records import UsageRecord
 
 SUFFIX = ".jsonl"
 DAMAGED_SUFFIX = ".damaged"
-"""A damaged journal is kept under this suffix once its whole lines are booked."""
+"""A damaged journal is kept under this suffix once its whole lines are recorded."""
 PADDING = b" "
 _START = b'{"id":'
 _CHECKED_LINE = re.compile(rb'((.*),"position":(\d+)),"crc32":(\d+)\}')

@@ -12,6 +12,8 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+import orjson
+
 from cluster.ledger import audit_log
 from cluster.ledger.log import Position
 from cluster.ledger.records import Change
@@ -40,6 +42,14 @@ def count_unnumbered_lines(damaged: bytearray, line_bytes: int) -> int:
     """Estimates how many lines without a position these bytes were. Too high a count could bill a run twice."""
     by_fields = max(damaged.count(field) for field in (b'"id":', b'"tenant":', b'"outcome":'))
     return max(by_fields, round(len(damaged) / line_bytes))
+
+
+def is_run_of_format_1(stored: bytes) -> bool:
+    """Says whether this is a background run's file of format 1, which is a JSON object with no checksum before it."""
+    try:
+        return isinstance(orjson.loads(stored), dict)
+    except orjson.JSONDecodeError:
+        return False
 
 
 @dataclass

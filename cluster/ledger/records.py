@@ -22,7 +22,7 @@ class Change(Stored, Generic[E]):
 
     at: Instant
     actor: str
-    """The actor is the id of the key or gateway that asked for the change, or `ledger` if nobody did."""
+    """The change's author: the id of the key or gateway that asked for it, or `ledger` if nobody did."""
     events: tuple[E, ...]
 
 

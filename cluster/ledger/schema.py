@@ -52,7 +52,7 @@ class Feature:
     """The projection keeps no copy of a change that has only these events, so a repair cannot recover it."""
 
 
-def _apply_own(state: LedgerState, event: LedgerOpened | StillServing, at: datetime, actor: str) -> None:
+def _apply_own(state: LedgerState, event: LedgerOpened | StillServing, at: datetime, author: str) -> None:
     if isinstance(event, LedgerOpened):
         state.update_status(boot=event.boot)
 

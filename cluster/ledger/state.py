@@ -21,7 +21,7 @@ V = TypeVar("V")
 
 Events = Iterator[Event]
 Apply = Callable[["LedgerState", Any, datetime, str], None]
-"""A function of this type changes the state for one event, given the time and the actor of its change."""
+"""A function of this type changes the state for one event, given the time and the author of its change."""
 Decide = Callable[["LedgerState", datetime], Iterable[Event]]
 """A decision takes the state and the time, and yields events or raises a refusal. It may be run more than once."""
 ChangedRows = Sequence[tuple["Table[Any, Any]", Any]]
@@ -40,7 +40,7 @@ IndexT = TypeVar("IndexT", bound=Index)
 
 @dataclass(frozen=True)
 class Stamped(Generic[V]):
-    """A stamped value carries the time and the actor of the change that set it."""
+    """A stamped value carries the time and the author of the change that set it."""
 
     at: datetime
     actor: str
@@ -146,12 +146,12 @@ class LedgerState:
                 table.put(oldest, None)
         self.follow(change.events, change.at, change.actor)
 
-    def follow(self, events: Iterable[Event], at: datetime, actor: str) -> tuple[Event, ...]:
+    def follow(self, events: Iterable[Event], at: datetime, author: str) -> tuple[Event, ...]:
         """Applies each event as it is yielded, so that a decision sees the effect of its own earlier events."""
         followed = []
         for event in events:
             for apply in self._appliers[type(event)]:
-                apply(self, event, at, actor)
+                apply(self, event, at, author)
             followed.append(event)
         if followed:
             self.update_status(changed_at=at)

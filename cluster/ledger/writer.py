@@ -24,7 +24,7 @@ _LARGEST_GROUP = 64
 
 @dataclass
 class _Proposal:
-    actor: str
+    author: str
     decide: Decide
     outcome: asyncio.Future[Exception | None]
     refusal: Exception | None = None
@@ -50,9 +50,9 @@ class Writer:
         """The lock is held from a decision until it is applied. Whoever promises money by other means takes it too."""
         self.times = Histogram(WORK_BOUNDS_S)
 
-    async def commit(self, actor: str, decide: Decide) -> None:
+    async def commit(self, author: str, decide: Decide) -> None:
         """Runs a decision, and returns once its events are durable and applied. It raises the decision's refusal."""
-        proposal = _Proposal(actor, decide, asyncio.get_running_loop().create_future())
+        proposal = _Proposal(author, decide, asyncio.get_running_loop().create_future())
         self._waiting.append(proposal)
         if self._writing is None or self._writing.done():
             self._writing = asyncio.create_task(self._write_all())
@@ -105,8 +105,8 @@ class Writer:
                 now, proposal.refusal = self._clock(), None
                 try:
                     with state.trial(keep=True):
-                        if events := state.follow(proposal.decide(state, now), now, proposal.actor):
-                            changes.append(Change(at=now, actor=proposal.actor, events=events))
+                        if events := state.follow(proposal.decide(state, now), now, proposal.author):
+                            changes.append(Change(at=now, actor=proposal.author, events=events))
                 except Exception as refusal:
                     proposal.refusal = refusal
         return tuple(changes)

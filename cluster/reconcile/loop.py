@@ -29,7 +29,7 @@ _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.5, 60.0
 class LedgerClient(Protocol):
     """The calls that the reconciler makes to the ledger."""
 
-    async def desired(self) -> TargetState: ...
+    async def target_state(self) -> TargetState: ...
 
     async def observe(self, actual: ActualState, status: ReconcileStatus, /) -> None: ...
 
@@ -95,7 +95,7 @@ class Reconciler:
         earlier = self.actual
         self.actual = await self._clients.observe(earlier, self.target.now and self._clock())
         log_changes(earlier, self.actual)
-        asked_s, target = time.monotonic(), await self._ledger.desired()
+        asked_s, target = time.monotonic(), await self._ledger.target_state()
         self._clock.follow(target.now, time.monotonic() - asked_s)
         decided = plan(target, self.actual, target.now or self._clock())
         log_faults(self.target, target)

@@ -42,7 +42,7 @@ GATEWAY_METRICS = {
     "queue_oldest_seconds": _gauge("model tier", "How long the oldest of them has waited"),
     "slots": _gauge("model", "Slots of the replicas that answer"),
     "slots_in_use": _gauge("model", "Slots that are taken"),
-    "usage_unshipped_runs": _gauge("", "Runs in the journal that the ledger has not booked"),
+    "usage_unshipped_runs": _gauge("", "Runs in the journal that the ledger has not recorded"),
     "usage_unshipped_seconds": _gauge("", "How long the oldest of them has waited, at most"),
     "journal_writable": _gauge("", "0 while the journal's disk is full or fails"),
     "gateway_ledger_silence_seconds": _gauge("", "Since the ledger last answered this gateway's report"),

@@ -44,7 +44,7 @@ def build_app(gateway, nodes, paths):
         api.router.routes.extend(_ROUTES[key])
 
     with mock.patch.object(FastAPI, "include_router", include_router):
-        return App(gateway, nodes, Folder(paths.runs))
+        return App(gateway, nodes, Folder(paths.background_runs))
 
 
 class Standalone:

@@ -86,7 +86,7 @@ class World:
             DeviceStatus(device, self._state(device)) for device in self.devices if device.node not in self.dead
         ]
         seen = actual_state(statuses, self.engines.values(), self.config.models)
-        decided = plan(await self.ledger.desired(), seen, self.clock())
+        decided = plan(await self.ledger.target_state(), seen, self.clock())
         for step in decided.steps:
             self._obey(step)
         await self.ledger.observe(seen, decided.status)

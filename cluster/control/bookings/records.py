@@ -115,7 +115,7 @@ class BookingEnded(Stored):
 
 
 class MissesCredited(Stored):
-    """Misses that arrive after the state has dropped their booking are credited, just before their usage is booked."""
+    """Misses that arrive after the state has dropped their booking are credited, before their usage is recorded."""
 
     type: Literal["misses_credited"] = "misses_credited"
     booking: str
@@ -164,30 +164,30 @@ def missed_ms(runs: Iterable[UsageRecord]) -> Counter[str]:
     return +summed((run.booking or "", run.missed_ms) for run in runs)
 
 
-def booking_of(made: BookingMade, at: datetime, actor: str) -> Booking:
+def booking_of(made: BookingMade, at: datetime, author: str) -> Booking:
     return Booking(
         **{name: value for name, value in made if name not in ("type", "booking", "kind", "lead_s")},
         id=made.booking,
         made_at=at,
-        made_by=actor,
+        made_by=author,
         booked_start=made.start,
         duration=made.end - made.start,
         lead=timedelta(seconds=made.lead_s),
     )
 
 
-def apply_booking_event(state: LedgerState, event: BookingEvent | UsageShipped, at: datetime, actor: str) -> None:
+def apply_booking_event(state: LedgerState, event: BookingEvent | UsageShipped, at: datetime, author: str) -> None:
     ended = state[ENDED_BOOKINGS]
     match event:
         case BookingMade():
-            _put(state, None, booking_of(event, at, actor))
+            _put(state, None, booking_of(event, at, author))
         case BookingEnded():
             old = state[LIVE_BOOKINGS][event.booking]
             new = replace(
                 old, state=event.state, end=event.end, settled_nanos=event.nanos, settled_at=at, reason=event.reason
             )
             _put(state, old, new)
-            ended.put(new.id, Stamped(at, actor, new))
+            ended.put(new.id, Stamped(at, author, new))
         case UsageShipped():
             for name, ms in missed_ms(event.runs).items():
                 if booking := recent_booking(state, name):

@@ -207,7 +207,10 @@ class BookingService(Service):
         return views.cancellation_view(ending, fees, sum(charged(booking, now) for booking in ending))
 
     def _ask_for_profile(self, sale: Sale, request: BookingRequest) -> None:
-        """Asks for a profile on a type of device that has none, since a seat that was refused may fit there."""
+        """Asks for a profile on a type of device that has none, since a seat that was refused may fit there.
+
+        That may start an engine. It is the one effect that a quote has.
+        """
         with suppress(Refusal):
             for offer in sale.catalog.offers(request.model, seats=True, gpu_type=request.gpu_type):
                 if not offer.speeds and offer.starts_engines:

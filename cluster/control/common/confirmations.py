@@ -31,7 +31,7 @@ def code_for(*terms: object) -> str:
     return stable_hash(repr(terms))[:16]
 
 
-def rehearse(plan: Plan[Shown], state: LedgerState, now: datetime, actor: str) -> Shown:
+def rehearse(plan: Plan[Shown], state: LedgerState, now: datetime, author: str) -> Shown:
     """Runs a plan, takes its events back, and returns what it would have done."""
     shown = []
 
@@ -39,7 +39,7 @@ def rehearse(plan: Plan[Shown], state: LedgerState, now: datetime, actor: str) -
         shown.append((yield from plan(state, now)))
 
     with state.trial():
-        state.follow(events(), now, actor)
+        state.follow(events(), now, author)
     return shown[0]
 
 

@@ -21,8 +21,8 @@ class RequestRemembered(Stored):
 REMEMBERED = TableSpec("remembered", str, Stamped[RequestRemembered], keep_for=timedelta(hours=24), in_snapshot=False)
 
 
-def _apply(state: LedgerState, event: RequestRemembered, at: datetime, actor: str) -> None:
-    state[REMEMBERED].put(event.idempotency_sha256, Stamped(at, actor, event))
+def _apply(state: LedgerState, event: RequestRemembered, at: datetime, author: str) -> None:
+    state[REMEMBERED].put(event.idempotency_sha256, Stamped(at, author, event))
 
 
 FEATURE = Feature(RequestRemembered, _apply, [REMEMBERED])

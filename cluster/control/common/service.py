@@ -25,7 +25,7 @@ from cluster.protocol.snapshot import Snapshot
 T = TypeVar("T")
 
 LEDGER = "ledger"
-"""A change that nobody asked for is recorded under this actor."""
+"""A change that nobody asked for is recorded under this author."""
 
 
 @dataclass
@@ -92,7 +92,7 @@ class ServiceContext(Protocol):
     def gateways_serve(self, booking_id: str) -> bool:
         """Says whether every live gateway knows that this booking is active."""
 
-    async def commit(self, actor: str, decide: Decide) -> None:
+    async def commit(self, author: str, decide: Decide) -> None:
         """Runs a decision, and returns once its events are durable."""
 
     async def change(self, origin: ChangeContext, subject: str, decide: Decide) -> str:
@@ -114,7 +114,7 @@ class Service:
         self.state = context.state
 
     def _preview(self, caller: Caller, plan: Plan[Shown]) -> Shown:
-        """Returns what a plan would do, and changes nothing."""
+        """Returns what a plan would do, and records nothing."""
         return rehearse(plan, self.state, self.context.clock(), caller.key)
 
 

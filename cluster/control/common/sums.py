@@ -1,6 +1,6 @@
 """The projection keeps running sums of usage, earnings and delivered service, so that a report never reads the log.
 
-Usage records add to the sums when they are booked, and bookings when they end. A report adds what the live bookings
+Usage records add to the sums when they are recorded, and bookings when they end. A report adds what the live bookings
 have come to so far.
 """
 

@@ -105,11 +105,11 @@ def describe_key(state: LedgerState, key_id: str) -> str:
     return f"{key_id} ({holder_of(state[KEYS][key_id])})" if key_id in state[KEYS] else key_id
 
 
-def _apply(state: LedgerState, event: KeyEvent, at: datetime, actor: str) -> None:
+def _apply(state: LedgerState, event: KeyEvent, at: datetime, author: str) -> None:
     keys, fields = state[KEYS], event.model_dump(exclude={"type", "key"})
     match event:
         case KeyCreated():
-            creator = None if actor == event.key else actor  # A person's key is made by their own sign-in.
+            creator = None if author == event.key else author  # A person's key is made by their own sign-in.
             keys.put(event.key, Key(event.key, **fields, created_at=at, created_by=creator))
         case KeyLimited():
             keys.put(event.key, replace(keys[event.key], **fields))

@@ -51,10 +51,10 @@ ENGINE_LOADS = TableSpec("loads", str, Stamped[EngineLoaded])
 """Each replica's last load is kept under the replica's id."""
 
 
-def _apply(state: LedgerState, event: ModelEvent, at: datetime, actor: str) -> None:
+def _apply(state: LedgerState, event: ModelEvent, at: datetime, author: str) -> None:
     match event:
         case ModelChanged():
-            state[MODEL_CHANGES].put(event.model, Stamped(at, actor, event))
+            state[MODEL_CHANGES].put(event.model, Stamped(at, author, event))
         case FingerprintRecorded():
             state[FINGERPRINTS].put(event.key, event)
         case ProfileMeasured():
@@ -67,7 +67,7 @@ def _apply(state: LedgerState, event: ModelEvent, at: datetime, actor: str) -> N
             earlier = state[ENGINE_LOADS].get(event.replica)
             if not earlier or earlier.value.generation != event.generation:
                 add_quota_usage(state, {engine_starts_quota(at): 1})
-            state[ENGINE_LOADS].put(event.replica, Stamped(at, actor, event))
+            state[ENGINE_LOADS].put(event.replica, Stamped(at, author, event))
 
 
 def _summarize(event: ModelChanged | MeasurementsForgotten | EngineLoaded, *_: object) -> Summary:

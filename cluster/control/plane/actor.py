@@ -143,7 +143,7 @@ class Ledger(Fenced):
 
     # The driver and its reconciler call these.
 
-    async def desired(self) -> TargetState:
+    async def target_state(self) -> TargetState:
         """Returns the target state for the reconciler."""
         soon = self.plane.state[Calendar].due(self.plane.clock() + _FETCH_AHEAD)
         upcoming = frozenset((booking.model, booking.devices[0]) for booking in soon)
@@ -180,10 +180,10 @@ class Ledger(Fenced):
     # Only a deployed driver calls these. `DriverSession` documents them.
 
     async def release(self) -> str:
-        """Returns the version of Slotbook that this ledger runs, which a driver must match."""
+        """Returns the version of Slotbook that this ledger runs. Drivers of every release call it by this name."""
         return version("slotbook")
 
-    async def confirm(self) -> None:
+    async def check_term(self) -> None:
         """Does nothing, but is refused to a superseded driver like every call. Ray's own calls have no such fence."""
 
     async def models_before(self, config: Config) -> tuple[ModelConfig, ...]:
@@ -195,8 +195,8 @@ class Ledger(Fenced):
     async def begin_removal(self) -> Handover:
         return self._driver.begin_removal()
 
-    async def needs(self, surplus: frozenset[str], faults: tuple[str, ...]) -> GpuDemand:
-        return await self._driver.needs(surplus, faults)
+    async def withhold_and_get_demand(self, surplus: frozenset[str], faults: tuple[str, ...]) -> GpuDemand:
+        return await self._driver.withhold_and_get_demand(surplus, faults)
 
     # The ledger does these by itself.
 

@@ -104,12 +104,12 @@ class ControlPlane:
         await self.publisher.until_known()
         return earlier or subject
 
-    async def commit(self, actor: str, decide: Decide) -> None:
+    async def commit(self, author: str, decide: Decide) -> None:
         async with self._opening:
             if not self._is_open:
                 await self.writer.commit(LEDGER, self._open)
                 self._is_open = True
-        await self.writer.commit(actor, decide)
+        await self.writer.commit(author, decide)
 
     def _open(self, state: LedgerState, now: datetime) -> Events:
         """Decides the first change after a start.

@@ -111,7 +111,7 @@ class DriverSession:
         self._is_being_removed = True
         return Handover(self._begin_term(), self._plane.cluster.actual or ActualState())
 
-    async def needs(self, surplus: frozenset[str], faults: tuple[str, ...]) -> GpuDemand:
+    async def withhold_and_get_demand(self, surplus: frozenset[str], faults: tuple[str, ...]) -> GpuDemand:
         """Returns the demand for GPUs.
 
         The `surplus` devices that have no booking go off sale, and their engines stop.

@@ -23,7 +23,7 @@ _FOLLOW_EVERY_S = 1
 
 
 class _ReadOnlyPlane(ControlPlane):
-    async def commit(self, actor: str, decide: Decide) -> None:
+    async def commit(self, author: str, decide: Decide) -> None:
         raise Forbidden(*READ_ONLY)
 
     def gateways_serve(self, booking_id: str) -> bool:

@@ -94,7 +94,7 @@ STAFF_ONLY = [Depends(_staff)]
 
 
 async def flush_usage(gateway: TheGateway) -> None:
-    """Ships this gateway's usage first, so that a route which shows money counts the runs that have just ended."""
+    """Has every gateway ship its usage, so that a route which shows money counts the runs that have just ended."""
     await gateway.flush_usage()
 
 

@@ -2,7 +2,7 @@
 
 A run is two files, each written once: ID.OWNER.request, and then ID.OWNER.result. The id holds its time, a random
 part, a digest each of its key and of that key's parent, and the end of its gateway's id. So no file is read to learn
-whose it is. In format 2 a file begins with a line that holds the SHA-256 of the rest. In format 1 it is only JSON.
+whose it is. A file, in format 2, begins with a line that holds the SHA-256 of the rest.
 """
 
 import hashlib
@@ -17,6 +17,7 @@ import orjson
 
 from cluster.common.chunks import Json
 from cluster.common.errors import Refusal, Unavailable, explain
+from cluster.ledger import migrations
 from cluster.ledger.stores import Store
 from cluster.protocol.callers import Caller, sha256
 from serve_app.common.bodies import dump
@@ -131,9 +132,8 @@ class RunStore:
         checksum, _, content = stored.partition(b"\n")
         if checksum == hashlib.sha256(content).hexdigest().encode():
             return content
-        with suppress(orjson.JSONDecodeError):  # A file of format 1 has no checksum.
-            if isinstance(orjson.loads(stored), dict):
-                return stored
+        if migrations.is_run_of_format_1(stored):
+            return stored
         logger.error("%s/%s, of a background run, is damaged. It is kept until it expires.", self._store, file)
         message = "This run was damaged on the server's disk, and cannot be read. Send the request again."
         raise Refusal(DAMAGED, message, headers={"x-should-retry": "false"})

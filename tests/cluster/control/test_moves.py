@@ -183,7 +183,7 @@ async def test_a_drain_outlives_a_restart_covers_new_devices_and_is_undone(nodes
     await w.services.nodes.drain(once, "a")
     w.devices.append(gpu("new", "a"))
     await w.open()
-    assert ((await w.ledger.desired()).blocked, await w.services.maintenance.all()) == ({"a", "new"}, [])
+    assert ((await w.ledger.target_state()).blocked, await w.services.maintenance.all()) == ({"a", "new"}, [])
     assert "until further notice" in (await w.view(booking)).at_risk
     with pytest.raises(Unavailable, match="until further notice"):
         await w.book(at=600)

@@ -135,7 +135,7 @@ class Ledgers(RuleBasedStateMachine):
         self.w.dead ^= {node}
         self.do(self.w.look())
         gone = {device.id for device in GPUS if device.node in self.w.dead}
-        resting = self.do(self.w.ledger.desired()).blocked
+        resting = self.do(self.w.ledger.target_state()).blocked
         active = [booking for booking in self.w.state[LIVE_BOOKINGS].values() if booking.is_active]
         assert all(gone.isdisjoint(b.devices) or (b.is_down and resting & set(b.devices)) for b in active)
 

@@ -61,7 +61,7 @@ async def test_an_earlier_driver_is_refused_even_by_actors_that_have_restarted(w
     await RuntimeOwner(gpu("a"), own := replace(paths, node="worker"), None).call_fenced(second, "report")
     request.addfinalizer(lambda: shutil.rmtree(own.run))
     await w.open(w.boot)
-    for actor, method in ((w.ledger, "desired"), (RuntimeOwner(gpu("a"), own, None), "report")):
+    for actor, method in ((w.ledger, "target_state"), (RuntimeOwner(gpu("a"), own, None), "report")):
         with pytest.raises(Superseded):
             await actor.call_fenced(first, method)
         assert await actor.call_fenced(second, method)
@@ -78,7 +78,7 @@ async def test_a_configuration_that_is_refused_changes_nothing(world):
     ]:
         with pytest.raises(kind, match=said):
             await w.ledger.take_over(Config(**{"models": MODELS, "capacity": {"gpus_at_once": 1}} | changes), None)
-    assert list((await w.ledger.call_fenced(term, "desired")).models) == ["m", "other", "pair"]
+    assert list((await w.ledger.call_fenced(term, "target_state")).models) == ["m", "other", "pair"]
     assert (await w.services.capacity.get()).gpus_at_once is None
 
 
@@ -107,8 +107,8 @@ async def test_a_new_cluster_awaits_the_devices_that_are_booked(world):
 async def test_devices_that_are_being_given_back_go_off_sale_unless_they_are_booked(world):
     w = await world("abc")
     (booked,) = (await w.book("m", at=600)).devices
-    await w.ledger.needs(frozenset("abc"), ())
-    assert (await w.ledger.desired()).blocked == set("abc") - {booked}
+    await w.ledger.withhold_and_get_demand(frozenset("abc"), ())
+    assert (await w.ledger.target_state()).blocked == set("abc") - {booked}
     assert (await w.book("m", at=900)).devices == [booked]
     with pytest.raises(Conflict):
         await w.book("other", at=900)
@@ -121,7 +121,7 @@ async def test_a_model_stops_wanting_gpus_as_soon_as_it_has_been_given_one(world
     loading = tuple(replace(d, engines=tuple(replace(e, state="loading") for e in d.engines)) for d in seen.devices)
     for observed, lacking in ((seen, {"m": 1}), (seen, {}), (replace(seen, devices=loading), {})):
         await w.ledger.observe(observed, ReconcileStatus(lacking=lacking))
-        wanted.append((await w.ledger.needs(frozenset(), ())).for_queues)
+        wanted.append((await w.ledger.withhold_and_get_demand(frozenset(), ())).for_queues)
     assert wanted == [{"m": 1}, {"m": 1}, {}]
 
 
@@ -159,7 +159,7 @@ async def test_no_driver_takes_over_what_is_being_removed(world):
     with pytest.raises(SlotbookError, match="Let `slotbook undeploy` finish"):
         await w.ledger.take_over(w.config, None)
     with pytest.raises(Superseded):
-        await w.ledger.call_fenced(term, "confirm")
+        await w.ledger.call_fenced(term, "check_term")
 
 
 def test_a_gateway_that_is_overdue_stays_a_peer_while_its_lease_lasts_and_its_node_is_in_use():

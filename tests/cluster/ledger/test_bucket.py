@@ -22,7 +22,10 @@ from tests.support.world import AS_OPERATOR, World
 
 
 async def test_background_runs_are_kept_beside_the_log_and_published_once(paths, config):
-    world, kept = await World(paths, ledger=config).open(), RunStore(stores.open_run_store(config, paths.runs))
+    world, kept = (
+        await World(paths, ledger=config).open(),
+        RunStore(stores.open_run_store(config, paths.background_runs)),
+    )
     kept.accept(
         name := RunKey.of(new_response_id(1, OPERATOR, "gateway_0123abcd"), "acme"), b"{}", {"status": "queued"}
     )
@@ -30,7 +33,7 @@ async def test_background_runs_are_kept_beside_the_log_and_published_once(paths,
     assert ({found for found, _ in kept.files()}, kept.accepted(name)) == ({name}, {"status": "queued"})
     assert (await World(elsewhere(paths), ledger=config).open()).state[TENANTS] == world.state[TENANTS]
     kept.delete(name)
-    assert (list(kept.files()), kept.result(name), paths.runs.exists()) == ([], None, False)
+    assert (list(kept.files()), kept.result(name), paths.background_runs.exists()) == ([], None, False)
 
 
 def elsewhere(paths, name="elsewhere"):
@@ -50,7 +53,7 @@ async def test_a_new_machine_starts_from_the_bucket_and_fences_out_the_old(paths
 
     with pytest.raises(Unavailable, match="another writer"):
         await old.book(at=5)
-    assert "Another writer" in (await old.ledger.desired()).fatal
+    assert "Another writer" in (await old.ledger.target_state()).fatal
     await new.services.bookings.cancel(AS_OPERATOR, booking.id)
 
 

@@ -89,14 +89,14 @@ async def test_a_request_gives_up_on_nodes_that_it_cannot_reach_after_the_queue_
 
 
 async def test_background_runs_expire_and_one_that_nobody_runs_reads_failed(world, paths):
-    w, kept = await world(), RunStore(Folder(paths.runs))
+    w, kept = await world(), RunStore(Folder(paths.background_runs))
     old, recent = (
         RunKey.of(new_response_id(int(NOW.timestamp()) - hours * 3600, Caller("key"), "gateway_0123abcd"), "acme")
         for hours in (25, 23)
     )
     for name in (old, recent):
         kept.accept(name, b"{}", {"status": "queued"})
-    (paths.runs / ".torn.tmp").write_text("A prompt")
+    (paths.background_runs / ".torn.tmp").write_text("A prompt")
     assert len(list(kept.files())) == 2
     async with gateways(w, 1) as (gateway,):
         background = BackgroundRuns(gateway, kept)
@@ -105,7 +105,9 @@ async def test_background_runs_expire_and_one_that_nobody_runs_reads_failed(worl
         assert b'"status":"failed"' in await background.read(recent)
         while kept.accepted(old):
             await asyncio.sleep(0.01)
-    assert {path.name for path in paths.runs.iterdir()} == {recent.file(kind) for kind in ("request", "result")}
+    assert {path.name for path in paths.background_runs.iterdir()} == {
+        recent.file(kind) for kind in ("request", "result")
+    }
 
 
 async def test_a_damaged_journal_is_among_the_faults(world, paths):

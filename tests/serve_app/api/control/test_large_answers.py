@@ -26,7 +26,7 @@ MOST_CALLS_IN_A_TURN = 60_000
 async def operator_of(w):
     await w.open(operator_sha256=sha256("key"))
     gateway = Gateway(w.ledger, w.paths, "node")
-    transport = httpx.ASGITransport(App(gateway, None, Folder(w.paths.runs)))
+    transport = httpx.ASGITransport(App(gateway, None, Folder(w.paths.background_runs)))
     await eventually(lambda: gateway._snapshot and not gateway._is_cut_off)
     async with httpx.AsyncClient(
         transport=transport, base_url="http://test", headers={"authorization": "Bearer key"}

@@ -13,15 +13,15 @@ from tests.support.nodes import gateways
 
 @pytest.mark.parametrize("harm", [lambda it: it[:-5], lambda it: b"", lambda it: it.replace(b"yes", b"no!")])
 async def test_a_damaged_result_is_named_as_such_and_can_be_deleted(world, paths, harm):
-    store = RunStore(Folder(paths.runs))
+    store = RunStore(Folder(paths.background_runs))
     key = RunKey.of(new_response_id(int(NOW.timestamp()), Caller("key", "acme"), "gateway_0123abcd"), "acme")
     store.accept(key, b"{}", {"status": "queued"})
     store.publish(key, b'{"status":"completed","output":"yes"}')
-    (file := paths.runs / key.file("result")).write_bytes(damaged := harm(file.read_bytes()))
+    (file := paths.background_runs / key.file("result")).write_bytes(damaged := harm(file.read_bytes()))
     async with gateways(await world(), 1) as (gateway,):
         background = BackgroundRuns(gateway, store)
         with pytest.raises(Refusal, match="was damaged"):
             await background.read(key)
         assert file.read_bytes() == damaged
         await background.delete(key)
-    assert list(paths.runs.iterdir()) == []
+    assert list(paths.background_runs.iterdir()) == []
