@@ -20,7 +20,7 @@ from cluster.control.registry import SCHEMA
 from cluster.control.webhooks.signing import require_secrets
 from cluster.deploy import preflight, state_dir
 from cluster.devices.node import find_devices, read_devices
-from cluster.engines.registry import ADAPTERS
+from cluster.engines.adapter import adapter_for
 from cluster.ledger import journal_file, location
 from cluster.ledger.projection import Projection
 from cluster.ledger.reader import Reader
@@ -157,7 +157,7 @@ def _check_model(
         return "failed", fitting
     if fix:
         install_and_fetch(model, fitting, store, paths)
-    adapter = ADAPTERS[fitting.engine]
+    adapter = adapter_for(fitting.engine)
     program = adapter.find(paths, fitting.device)
     if program is None and not adapter.installs_itself:
         adapter.install(paths, fitting.device)  # This raises an error that says how to install the engine.

@@ -8,7 +8,7 @@ from cluster.cli.output import note, printable
 from cluster.common.paths import Paths
 from cluster.common.units import MIB
 from cluster.config.models import ModelConfig
-from cluster.engines.registry import ADAPTERS
+from cluster.engines.adapter import adapter_for
 from cluster.models.prepare import ModelFit, fetch_for
 from cluster.models.store import ModelStore
 from cluster.protocol.models import FetchProgress
@@ -18,7 +18,7 @@ _MIN_BYTES_FOR_BAR = 8 * MIB
 
 def install_and_fetch(model: ModelConfig, fitting: ModelFit, store: ModelStore, paths: Paths) -> None:
     """Installs the engine and fetches the files if they are missing, with a progress bar for each large file."""
-    adapter = ADAPTERS[fitting.engine]
+    adapter = adapter_for(fitting.engine)
     if adapter.find(paths, fitting.device) is None:
         if adapter.installs_itself:
             note(f"Installing the engine {fitting.engine}")

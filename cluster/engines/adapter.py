@@ -5,9 +5,12 @@ import sysconfig
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
+from pkgutil import resolve_name
 
 from cluster.common.paths import Paths
+from cluster.config.engines import ENGINES, EngineName
 from cluster.protocol.devices import Device
 from cluster.protocol.engines import EngineSpec
 from cluster.protocol.models import Weights
@@ -65,6 +68,13 @@ class EngineAdapter(ABC):
 
     def ensure_installed(self, paths: Paths, device: Device) -> EngineProgram:
         return self.find(paths, device) or self.install(paths, device)
+
+
+@cache
+def adapter_for(engine: EngineName) -> EngineAdapter:
+    """Returns the adapter that `cluster.config.engines` registers for this engine."""
+    adapter: EngineAdapter = resolve_name(ENGINES[engine].adapter)()
+    return adapter
 
 
 def on_path(name: str) -> Path | None:

@@ -9,8 +9,7 @@ from cluster.devices.placement_map import PlacementMap
 from cluster.protocol.booking import Booking, DeviceSet
 from cluster.protocol.devices import Device
 from cluster.protocol.engine_choice import is_cpu_embedder
-from cluster.protocol.engine_reuse import changed_settings
-from cluster.protocol.engines import EngineStatus
+from cluster.protocol.engines import EngineStatus, changed_settings
 from cluster.protocol.reconcile import ActualState, TargetState
 from cluster.reconcile.steps import Drain, Fetch, Restart, Step, Stop
 from cluster.runtime.restarts import FAILED_FOR

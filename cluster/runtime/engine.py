@@ -16,9 +16,8 @@ from cluster.common.errors import SlotbookError, Unavailable, explain
 from cluster.common.paths import Paths
 from cluster.common.units import format_size
 from cluster.config.models import ModelConfig
-from cluster.engines.adapter import EngineLaunch, EngineProgram
+from cluster.engines.adapter import EngineLaunch, EngineProgram, adapter_for
 from cluster.engines.process import EngineProcess
-from cluster.engines.registry import ADAPTERS
 from cluster.protocol.devices import DeviceLost
 from cluster.protocol.engines import EngineState, EngineStatus
 from cluster.protocol.models import Weights
@@ -126,7 +125,7 @@ class EngineSupervisor:
     async def _load(self) -> None:
         """Starts a new generation of the engine, and returns once it is ready and its memory has been measured."""
         spec, paths = self._spec, self._context.paths
-        adapter = ADAPTERS[spec.engine]
+        adapter = adapter_for(spec.engine)
         self._program = self._program or await asyncio.to_thread(adapter.ensure_installed, paths, spec.devices[0])
         weights = await self._fetch()
         await self._acquire_lock()

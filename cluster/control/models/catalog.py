@@ -18,7 +18,7 @@ from cluster.control.models.records import ENGINE_LOADS, FINGERPRINTS, MODEL_CHA
 from cluster.ledger.records import Event
 from cluster.ledger.state import Events, LedgerState
 from cluster.protocol.booking import Booking
-from cluster.protocol.engine_reuse import changed_settings
+from cluster.protocol.engines import changed_settings
 from cluster.protocol.heartbeat import VerificationRecord
 from cluster.protocol.models import cache_key
 from cluster.protocol.reconcile import ActualState

@@ -10,8 +10,7 @@ from cluster.config.engine_args import flag_value
 from cluster.config.file import load_config
 from cluster.config.models import ModelConfig
 from cluster.devices.placement_map import PlacementMap
-from cluster.engines.adapter import EngineLaunch, EngineProgram, gpu_environment
-from cluster.engines.registry import ADAPTERS
+from cluster.engines.adapter import EngineLaunch, EngineProgram, adapter_for, gpu_environment
 from cluster.protocol.engine_choice import devices_for, engine_for
 from cluster.protocol.engines import DeviceStatus
 from cluster.protocol.models import Weights
@@ -28,7 +27,7 @@ def command(paths, model, metadata, devices):
     launch = EngineLaunch(
         spec, EngineProgram(Path("engine"), "1"), Weights(Path("/weights"), "file", "d"), Path("/e.sock"), paths
     )
-    return ADAPTERS[spec.engine].command(launch)
+    return adapter_for(spec.engine).command(launch)
 
 
 def flags(command, *names):
@@ -42,7 +41,7 @@ def test_the_single_gpu_example_fits_24_gib(paths):
     assert flags(vllm, "--max-model-len", "--max-num-seqs", "--kv-cache-dtype") == ["16384", "32", "fp8"]
     assert vllm[-3:] == ["--max-num-batched-tokens", "4096", "--enable-prefix-caching"]
     assert 15 < int(flag_value(vllm, "--kv-cache-memory-bytes")) / 2**30 < 17
-    environment = ADAPTERS["vllm"].environment
+    environment = adapter_for("vllm").environment
     assert (environment["VLLM_NO_USAGE_STATS"], environment["VLLM_HOST_IP"]) == ("1", "127.0.0.1")
 
 
@@ -106,8 +105,8 @@ def test_the_users_llama_server_wins_but_must_list_the_gpu(paths, tmp_path, monk
     own = tmp_path / "llama-server"
     monkeypatch.setenv("PATH", str(tmp_path))
     install("  BLAS: MKL (0 MiB, 0 MiB free)")
-    assert ADAPTERS["llamacpp"].find(paths, CPU) == EngineProgram(own, "llama.cpp 42 (abc)")
+    assert adapter_for("llamacpp").find(paths, CPU) == EngineProgram(own, "llama.cpp 42 (abc)")
     with pytest.raises(SlotbookError, match="does not list the GPU GPU-0"):
-        ADAPTERS["llamacpp"].find(paths, GPU)
+        adapter_for("llamacpp").find(paths, GPU)
     install("  CUDA0: NVIDIA L4 (22478 MiB, 22000 MiB free)")
-    assert ADAPTERS["llamacpp"].find(paths, GPU).path == own
+    assert adapter_for("llamacpp").find(paths, GPU).path == own
