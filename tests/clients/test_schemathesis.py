@@ -130,7 +130,7 @@ def never_served(schema, sent):
 def test_generated_requests_get_only_the_answers_in_the_schema(server, tmp_path, is_steered):
     tenant = server.tenant(credit="1000")
     schema = server.api.get("/openapi.json").json()
-    assert schema["paths"].keys() >= RUN_PATHS
+    assert schema["paths"].keys() >= RUN_PATHS.keys()
     for name in ("source", "providers", "engine_args", "engine_env"):  # the server would fetch, reach or run them
         del schema["components"]["schemas"]["ModelConfig"]["properties"][name]
     if is_steered:
