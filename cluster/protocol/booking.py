@@ -11,6 +11,8 @@ from typing import ClassVar, Literal
 BookingKind = Literal["gpu", "seat"]
 Overflow = Literal["spot", "wait"]
 """A request beyond a seat's streams either runs as a spot request or waits for one of the streams."""
+OverflowReason = Literal["streams", "prompt_tokens", "requests_per_minute", "unavailable"]
+"""A seat did not take a request because it exceeded the term of this name, or because the seat was down."""
 PendingState = Literal["scheduled", "loading", "verifying"]
 FinalState = Literal["completed", "cancelled", "failed"]
 BookingState = Literal[PendingState, "active", FinalState]
@@ -34,6 +36,14 @@ class Seat:
     """The replica keeps that rate with at most this many streams, according to the profile at the time of sale."""
     input_tokens_per_s: float | None = None
     """All its streams together may send input at this rate. It is None for a seat sold without an allowance."""
+    prompt_tokens: int | None = None
+    """The seat covers prompts up to this length. It is None for a seat sold without a size, and so is all below."""
+    requests_per_minute: float | None = None
+    """All its streams together may send this many prompts of that length with nothing cached, or more shorter ones."""
+    first_token_s: float | None = None
+    """A request within these terms is promised its first token within this time."""
+    share: float | None = None
+    """The seat takes this part of its replica, according to the step model at the time of sale."""
 
 
 @dataclass(frozen=True)

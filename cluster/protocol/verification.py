@@ -8,7 +8,7 @@ measurement serves every replica with the same weights, settings and hardware.
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from cluster.common.ids import stable_hash
 from cluster.config.models import ModelConfig, ProviderConfig
@@ -21,13 +21,37 @@ SelfCheck = Literal["passed", "differs", "inconclusive"]
 ModelCheck = Literal["passed", "failed", "inconclusive"]
 
 
+class StepSample(NamedTuple):
+    """The time of a step with this many sequences, which held this much context in all."""
+
+    sequences: int
+    context_tokens: int
+    seconds: float
+
+
+class PromptSample(NamedTuple):
+    """The time to the first token of an uncached prompt, on a replica that had nothing else to do."""
+
+    tokens: int
+    seconds: float
+
+
 @dataclass(frozen=True)
 class Profile:
-    """The measured speed of a replica."""
+    """The measured speed of a replica, to which `cluster.perf` fits the step model."""
 
     decode_tokens_per_s: Mapping[int, float]
-    """Maps a batch size to the speed of each stream in such a batch."""
+    """Maps a batch size to the speed of each stream in such a batch, with short contexts."""
     prefill_tokens_per_s: float
+    long_steps: tuple[StepSample, ...] = ()
+    prompts: tuple[PromptSample, ...] = ()
+    """There are none in a profile that was measured with short prompts alone, and no seat is sold from such a one."""
+    prefill_per_step: int | None = None
+    """Running streams got a token for every so many tokens of another's prompt. With None they stood still."""
+    aborts_prefill: bool = False
+    """The replica stopped reading a prompt soon after its connection was closed."""
+    kv_tokens: int | None = None
+    """The replica reported that its KV cache holds this many tokens."""
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,8 @@ class ReplicaState:
         """The replica has failed its model check, and serves only the operator."""
         self.failed_s = -math.inf
         """The replica last answered a request with a failure at this time."""
+        self.kv_correction = 0
+        """At its last reading the replica held this many more tokens than counted here. Shared prefixes lower it."""
         self._slots_by_booking: Counter[str | None] = Counter()
         """The slots that tenants use, with spot work under None. Slotbook's own requests are left out."""
         self._busy_counted_until_s = now_s
@@ -315,6 +317,11 @@ class ReplicaSet:
         """Has the replica chosen last for a while. It stays in the pool, since the request may be what failed."""
         if replica := self._same_generation(info):
             replica.failed_s = now_s
+
+    def note_kv_use(self, info: Replica, used_tokens: int) -> None:
+        """Takes the replica's own reading of how much of its KV cache running requests hold."""
+        if replica := self._same_generation(info):
+            replica.kv_correction = used_tokens - sum(request.context_tokens for request in replica.running)
 
     def note_more_than_text(self, info: Replica) -> None:
         """Records an answer that held reasoning or the like. The replica's other answers will be no different."""

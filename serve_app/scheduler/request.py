@@ -5,10 +5,10 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from cluster.common.errors import Refusal
-from cluster.protocol.booking import Seat
+from cluster.protocol.booking import OverflowReason, Seat
 from cluster.protocol.records import Tier
 from cluster.protocol.snapshot import PublishedBooking, Replica
 
@@ -41,7 +41,15 @@ _BLOCKED_WRITE_S = 0.005
 _COPIED_FIELDS = (
     *("tenant", "slots", "arrived_s", "key", "weight", "input_tokens", "max_tokens", "conversation", "only_replica"),
     *("avoid", "only_booking", "can_continue", "weights_id", "is_resumed", "preemptions", "moves"),
+    *("input_error", "prefix_hashes", "overflow"),
 )
+
+
+class SeatOverflow(NamedTuple):
+    """Says which seat did not take a request, and why."""
+
+    booking: str
+    reason: OverflowReason
 
 
 @dataclass(eq=False, slots=True)
@@ -150,7 +158,10 @@ class ScheduledRequest:
     weight: float = 1
     """A tenant's share of spot tokens is in proportion to its weight."""
     input_tokens: int = 0
-    """The count is an estimate, since the gateway has no tokenizer."""
+    input_error: float = 0
+    """The true count may differ from `input_tokens` by this share of it."""
+    prefix_hashes: tuple[int, ...] = ()
+    """The prompt is cut into equal blocks, and each has a hash of the tenant and of all the text up to its end."""
     max_tokens: int | None = None
     """Each of the request's slots generates at most this many tokens."""
     conversation: int | None = None
@@ -182,6 +193,8 @@ class ScheduledRequest:
     """The request has left one gateway's queue for another's this many times."""
     is_long: bool = False
     """The prompt is in the model's long-context class."""
+    overflow: SeatOverflow | None = None
+    """`Pool.covers` sets this if the request's seat does not take it. It may yet get a stream that comes free."""
     waited_within_terms: bool = False
     """The request was within its seat's terms and still had to wait, which may be credited as a miss."""
     reason: QueueReason = "none"
