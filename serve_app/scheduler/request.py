@@ -219,6 +219,8 @@ class ScheduledRequest:
     # These are set as it leaves.
     used: tuple[int, int] | None = None
     """The caller sets the tokens that the replica prefilled and generated for this attempt, if it knows them."""
+    cached_tokens: int | None = None
+    """The caller sets how much of the prompt the replica found in its prefix cache, if the replica said."""
     busy_s: float = 0
     """The pool sets the request's part of the time for which its replica had tenants' work."""
 
