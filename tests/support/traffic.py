@@ -6,7 +6,8 @@ import random
 from dataclasses import dataclass, field, replace
 
 from cluster.booking import seats
-from cluster.engines.simulator.batch import Batch, Costs, Sequence
+from cluster.engines.simulator.batch import Batch, Sequence, Settings
+from cluster.engines.simulator.costs import LinearCosts
 from cluster.protocol.booking import Seat
 from cluster.protocol.snapshot import PublishedBooking
 from cluster.protocol.verification import Profile
@@ -19,7 +20,7 @@ _NETWORK_S = 0.001
 
 
 def costs(step_ms, sequence_ms, prefill_ms, context_ms=0):
-    return Costs(*(ms / 1000 for ms in (step_ms, sequence_ms, prefill_ms, context_ms)))
+    return LinearCosts(*(ms / 1000 for ms in (step_ms, sequence_ms, prefill_ms, context_ms)))
 
 
 @dataclass
@@ -62,7 +63,7 @@ class Traffic:
             )
             served = replace(served, bookings=bookings, spot_slots=spot_slots)
         self.pool = Pool(route(served, context=8192, long_input=4096), queue(1000), 0)
-        self.batch, self.now_s, self.generated = Batch(slots, engine), 0, 0
+        self.batch, self.now_s, self.generated = Batch(Settings(slots), engine), 0, 0
         self._events, self._order, self._random = [], itertools.count(), random.Random(1)
         self._clients, self._sequences, self._is_stepping, self.preempted = {}, {}, False, []
         self._after(0, self._reschedule)
@@ -103,7 +104,8 @@ class Traffic:
 
     def _resume(self, request):
         self.preempted.append(request)
-        self.batch.abort(self._sequences.pop(request, None))
+        if sequence := self._sequences.pop(request, None):
+            self.batch.abort(sequence)
         rest = {"input_tokens": request.context_tokens, "max_tokens": request.max_tokens - request.progress.tokens}
         resumed = request.fresh_copy(arrived_s=self.now_s, is_resumed=True, preemptions=request.preemptions + 1, **rest)
         self._enter(resumed, self._clients.pop(request))

@@ -8,7 +8,8 @@ from pathlib import Path
 from cluster.common.units import GIB
 from cluster.devices.simulated import take_memory
 from cluster.engines.serving import listen
-from cluster.engines.simulator.batch import Batch, Costs
+from cluster.engines.simulator.batch import Batch, Settings
+from cluster.engines.simulator.costs import LinearCosts
 from cluster.engines.simulator.server import Simulator
 
 
@@ -36,8 +37,9 @@ async def serve(options: argparse.Namespace) -> None:
     for folder in options.memory_folder:
         take_memory(folder, int(options.memory_gib * GIB), leak=options.leak)
     await asyncio.sleep(options.load_s)
-    costs = Costs(*(ms / 1000 for ms in (options.step_ms, options.sequence_ms, options.prefill_ms, options.context_ms)))
-    batch = Batch(options.max_num_seqs, costs)
+    milliseconds = (options.step_ms, options.sequence_ms, options.prefill_ms, options.context_ms)
+    costs = LinearCosts(*(ms / 1000 for ms in milliseconds))
+    batch = Batch(Settings(options.max_num_seqs), costs)
     simulator = Simulator(options.served_model_name, options.max_model_len, options.weights, batch)
     # After this signal it stays healthy and generates nothing, as a real engine does whose GPU hangs.
     asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, setattr, simulator, "stuck", True)

@@ -91,7 +91,7 @@ class Simulator:
     async def _chunks(self, answer: SimulatedResponse) -> AsyncGenerator[Json, None]:
         """Yields the chunks as the batch generates their tokens, and frees the slots however the request ends."""
         due: asyncio.Queue[SimulatedChoice] = asyncio.Queue()
-        sequences = [Sequence(len(c.prompt), c.length, partial(due.put_nowait, c)) for c in answer.choices]
+        sequences = [Sequence(len(c.prompt) or 1, c.length, partial(due.put_nowait, c)) for c in answer.choices]
         for sequence in sequences:
             self.batch.add(sequence)
         self._work.set()

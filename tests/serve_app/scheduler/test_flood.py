@@ -105,11 +105,11 @@ def test_seats_that_arrive_during_a_flood_hold_beside_each_other():
 def test_spot_work_is_cut_back_while_a_neighbour_slows_the_engine_and_returns_after():
     traffic, seated = Traffic(usual := CURVES["default"], seat=(30, 1)), seat()
     before = traffic.run(10, seated, flood(prompt=(10, 40)))
-    traffic.batch._costs = replace(usual, step_s=2 * usual.step_s, sequence_s=2 * usual.sequence_s)
+    traffic.batch.costs = replace(usual, step_s=2 * usual.step_s, sequence_s=2 * usual.sequence_s)
     traffic.run(20)  # What was running has to end first.
     seated.done.clear()
     assert (traffic.run(20) > 200, seated.kept(30)) == (True, 1)
-    traffic.batch._costs = usual
+    traffic.batch.costs = usual
     traffic.run(20)
     assert traffic.run(20) > 0.9 * before
 
