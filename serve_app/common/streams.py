@@ -86,6 +86,8 @@ class TokenCounter:
         """The replica's counts for the whole answer. Those of its output are dropped if more tokens follow."""
         self._count: TokenCount | None = None
         """The result of `count`, which is asked for several times after the last chunk."""
+        self.cached_tokens: int | None = None
+        """The replica found this much of the prompt in its prefix cache. It is None until the replica says."""
         self.has_begun = False
         self.longest = 0
         """The tokens of the longest choice so far."""
@@ -108,7 +110,7 @@ class TokenCounter:
                 self._usage |= {"completion_tokens": None, "total_tokens": None}
         if isinstance(usage, dict) and any(usage.values()):
             self._usage = dict(usage)
-            self._cached_by_prompt[0] = _detail(usage, "prompt_tokens_details", "cached_tokens")
+            self._note_cached(0, usage.get("prompt_tokens_details"))
 
     @property
     def is_finished(self) -> bool:
@@ -137,7 +139,7 @@ class TokenCounter:
             counted_output or min(sum(self._output_by_choice.values()), most_output),
             estimated=not counted_input or bool(self._estimated_choices and not counted_output),
             delivered=delivered,
-            cached_tokens=min(input_tokens, sum(self._cached_by_prompt.values())),
+            cached_tokens=min(input_tokens, self.cached_tokens or 0),
         )
         return self._count
 
@@ -155,14 +157,21 @@ class TokenCounter:
         """Keeps what can be true of one choice's running counts, and says whether that includes its output."""
         prompt, input_tokens = running.choice // self._bounds.n, as_count(running.input_tokens)
         if running.cached_tokens is not None:
-            self._cached_by_prompt[prompt] = cached = as_count(running.cached_tokens)
-            input_tokens = as_count(input_tokens + cached)
+            self._note_cached(prompt, {"cached_tokens": running.cached_tokens})
+            input_tokens = as_count(input_tokens + as_count(running.cached_tokens))
+        elif running.prompt_details:
+            self._note_cached(prompt, running.prompt_details)
         if input_tokens:
             self._input_by_prompt[prompt] = input_tokens
         if generated := as_count(running.output_tokens, self._most_generated):
             self._estimated_choices.discard(running.choice)
             self._advance(running.choice, generated)
         return generated > 0
+
+    def _note_cached(self, prompt: int, details: object) -> None:
+        if isinstance(details, dict) and (cached := details.get("cached_tokens")) is not None:
+            self._cached_by_prompt[prompt] = as_count(cached, self._bounds.most_input_tokens)
+            self.cached_tokens = sum(self._cached_by_prompt.values())
 
     def _advance(self, choice: int, tokens: int) -> None:
         self._output_by_choice[choice], self.longest = tokens, max(self.longest, tokens)

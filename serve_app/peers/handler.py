@@ -44,7 +44,7 @@ class PeerHandler:
         opening = await anext(incoming := aiter(channel), None)
         if not isinstance(opening, messages.AcquireSlots) or opening.model not in self._dispatcher.models():
             return
-        fields = opening.model_dump(exclude={"type", "model", "waited_s", "in_background"})
+        fields = {name: value for name, value in opening if name not in ("type", "model", "waited_s", "in_background")}
         request = ScheduledRequest(arrived_s=time.monotonic() - opening.waited_s, **fields)
         lease = LocalSlotLease(self._dispatcher, self._upstreams, self._dispatcher.pool(opening.model), request)
         held = self.leases[lease_id := secrets.token_hex(16)] = _PeerLease(lease)
@@ -59,7 +59,7 @@ class PeerHandler:
                 admitting = asyncio.create_task(_admit(channel, lease_id, lease, deadline, opening.in_background))
                 async for message in incoming:
                     if isinstance(message, messages.ReleaseSlots):
-                        request.used = message.used
+                        request.used, request.cached_tokens = message.used, message.cached_tokens
                         break
                     events[message.type]()
         except TimeoutError:
@@ -70,7 +70,10 @@ class PeerHandler:
                 task.cancel()
             lease.release()
         released = messages.SlotsReleased(
-            booking=request.booking, busy_s=request.busy_s, preempted_for=request.preempted_for
+            booking=request.booking,
+            busy_s=request.busy_s,
+            preempted_for=request.preempted_for,
+            overflow=request.overflow,
         )
         channel.send(released)
 
@@ -115,13 +118,17 @@ async def _admit(
     request = lease.request
     try:
         is_accepted = await lease.enter(interrupt, on_booking_end, in_background=in_background)
-        channel.send(messages.SlotsQueued(is_accepted=is_accepted, reason=request.reason))
+        channel.send(messages.SlotsQueued(is_accepted=is_accepted, reason=request.reason, overflow=request.overflow))
         if is_accepted:
             await lease.wait_for_slots()
             replica = replace(request.granted_replica, profile=None, verification=None, bookings=())
             booking, waited = request.booking, request.waited_within_terms
             granted = messages.SlotsGranted(
-                lease_id=lease_id, replica=replica, booking=booking, waited_within_terms=waited
+                lease_id=lease_id,
+                replica=replica,
+                booking=booking,
+                waited_within_terms=waited,
+                overflow=request.overflow,
             )
             channel.send(granted)
     except Refusal as refusal:
@@ -146,6 +153,7 @@ async def _copy_answer(
         with suppress(*FORMAT_ERRORS, Refusal):  # The other gateway refuses a malformed answer.
             for chunk in events.parse(data) if is_stream else ():
                 counter.read(chunk)
+        request.cached_tokens = counter.cached_tokens
         request.note_output(counter.longest, time.monotonic())
         progress.writing_since_s = time.monotonic()
         await response.write(data)

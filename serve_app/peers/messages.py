@@ -24,7 +24,7 @@ from pydantic import BaseModel, Field, TypeAdapter
 from cluster.common import errors
 from cluster.protocol.callers import RateLimits
 from cluster.protocol.snapshot import PublishedBooking, Replica
-from serve_app.scheduler.request import PreemptionCause, QueueReason
+from serve_app.scheduler.request import PreemptionCause, QueueReason, SeatOverflow
 
 PING_AFTER_S = 10
 """A channel is pinged after this long a silence, and given up if no answer comes within half as long."""
@@ -48,6 +48,8 @@ class AcquireSlots(BaseModel):
     slots: int
     weight: float
     input_tokens: int
+    input_error: float
+    prefix_hashes: tuple[int, ...]
     max_tokens: int | None
     conversation: int | None
     only_replica: str | None
@@ -58,6 +60,7 @@ class AcquireSlots(BaseModel):
     weights_id: str | None
     is_resumed: bool
     preemptions: int
+    overflow: SeatOverflow | None
 
 
 class SlotsQueued(BaseModel):
@@ -65,6 +68,7 @@ class SlotsQueued(BaseModel):
     is_accepted: bool
     """A request is accepted if it pays per token, or if a booking at the replica's gateway covers it."""
     reason: QueueReason
+    overflow: SeatOverflow | None
 
 
 class SlotsGranted(BaseModel):
@@ -74,6 +78,7 @@ class SlotsGranted(BaseModel):
     replica: Replica
     booking: PublishedBooking | None
     waited_within_terms: bool
+    overflow: SeatOverflow | None
 
 
 class LeaseEvent(BaseModel):
@@ -85,6 +90,7 @@ class LeaseEvent(BaseModel):
 class ReleaseSlots(BaseModel):
     type: Literal["release_slots"] = "release_slots"
     used: tuple[int, int] | None
+    cached_tokens: int | None
 
 
 class SlotsReleased(BaseModel):
@@ -94,6 +100,7 @@ class SlotsReleased(BaseModel):
     booking: PublishedBooking | None
     busy_s: float
     preempted_for: PreemptionCause | None
+    overflow: SeatOverflow | None
 
 
 class AcquirePermit(BaseModel):

@@ -27,7 +27,7 @@ class RemoteSlotLease:
         self._session: PeerSession | None = None
         self._lease_id = ""
         self._cancel_handle = CancelHandle()
-        self._is_accepted = self._is_released = False
+        self._is_turned_away = self._is_released = False
         self._queued, self._decided = asyncio.Event(), asyncio.Event()
 
     async def enter(self, interrupt: Interrupt, on_booking_end: Callable[[], None], *, in_background: bool) -> bool:
@@ -39,7 +39,7 @@ class RemoteSlotLease:
         await self._queued.wait()
         if self.request.refusal:
             raise self.request.refusal
-        return self._is_accepted
+        return not self._is_turned_away
 
     async def wait_for_slots(self) -> None:
         await self._decided.wait()
@@ -72,7 +72,9 @@ class RemoteSlotLease:
         self._is_released = True
         if seat := self.request.seat:
             self.request.progress.stop(seat.tokens_per_s, time.monotonic())
-        return self._session.close(messages.ReleaseSlots(used=self.request.used))
+        return self._session.close(
+            messages.ReleaseSlots(used=self.request.used, cached_tokens=self.request.cached_tokens)
+        )
 
     def _send(self, event: messages.LeaseEvent) -> None:
         if self._session:
@@ -82,17 +84,21 @@ class RemoteSlotLease:
         request = self.request
         match message:
             case messages.SlotsQueued():
-                self._is_accepted, request.reason = message.is_accepted, message.reason
+                self._is_turned_away = not message.is_accepted
+                request.reason, request.overflow = message.reason, message.overflow
                 self._queued.set()
             case messages.SlotsGranted() if not request.refusal:
                 request.replica, request.booking, request.granted_s = message.replica, message.booking, time.monotonic()
                 self._lease_id, request.waited_within_terms = message.lease_id, message.waited_within_terms
+                request.overflow = message.overflow
                 self._decided.set()
             case messages.LeaseEvent() if not self._is_released:
                 self._on_booking_end()
-            case messages.SlotsReleased() if self._lease_id:
-                request.booking, request.busy_s = message.booking, message.busy_s
-                request.preempted_for = request.preempted_for or message.preempted_for
+            case messages.SlotsReleased() if not self._is_turned_away:  # Else the request is in another pool by now.
+                request.overflow = message.overflow
+                if self._lease_id:
+                    request.booking, request.busy_s = message.booking, message.busy_s
+                    request.preempted_for = request.preempted_for or message.preempted_for
             case messages.PeerRefusal():
                 self._end(message.refusal)
             case None if not self._is_released and request.replica:

@@ -145,6 +145,7 @@ class GenerationHandler:
                         self._normalise(chunk)
                         if shown := transcript.read(chunk, counter.longest) if transcript else chunk:
                             for_client.append(shown)
+                scheduled.cached_tokens = counter.cached_tokens
                 scheduled.note_output(counter.longest, time.monotonic())
                 if transcript and scheduled.can_continue and not transcript.is_plain:
                     attempt.note_cannot_continue()

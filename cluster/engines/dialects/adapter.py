@@ -29,6 +29,8 @@ class RunningCounts(NamedTuple):
     output_tokens: object
     cached_tokens: object = None
     """Prompt tokens that came from a cache, if `input_tokens` leaves those out."""
+    prompt_details: object = None
+    """A usage's `prompt_tokens_details`, whose cached tokens are a part of `input_tokens`."""
 
 
 class DialectAdapter:

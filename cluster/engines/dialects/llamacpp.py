@@ -106,10 +106,12 @@ class LlamaCppDialect(DialectAdapter):
     def take_running_counts(self, chunk: Json, choice: int | None, sequences: int) -> RunningCounts | None:
         usage, timings = chunk.pop("usage", None), chunk.get("timings")
         if timings and (choice is not None or sequences == 1):
-            cached = timings.get("cache_n") or 0
-            return RunningCounts(choice or 0, timings.get("prompt_n"), timings.get("predicted_n"), cached)
+            return RunningCounts(
+                choice or 0, timings.get("prompt_n"), timings.get("predicted_n"), timings.get("cache_n")
+            )
         if usage and sequences == 1:  # Each of its usage blocks counts one choice, and does not say which.
-            return RunningCounts(0, usage.get("prompt_tokens"), usage.get("completion_tokens"))
+            details = usage.get("prompt_tokens_details")
+            return RunningCounts(0, usage.get("prompt_tokens"), usage.get("completion_tokens"), prompt_details=details)
         return None
 
     def is_client_error(self, message: str) -> bool:

@@ -65,4 +65,5 @@ class VllmDialect(DialectAdapter):
     def take_running_counts(self, chunk: Json, choice: int | None, sequences: int) -> RunningCounts | None:
         if choice is None or not (usage := chunk.pop("usage", None)):
             return None
-        return RunningCounts(choice, usage.get("prompt_tokens"), usage.get("completion_tokens"))
+        details = usage.get("prompt_tokens_details")
+        return RunningCounts(choice, usage.get("prompt_tokens"), usage.get("completion_tokens"), prompt_details=details)

@@ -127,3 +127,24 @@ def test_an_odd_usage_block_spoils_neither_the_answer_nor_the_counts_before_it(l
     counter = counted(chat(), usage(7, 50))
     counter.read({"choices": [], "usage": later})
     assert (counter.count()[:2], counter.details(counter.count())) == ((7, 50), {})
+
+
+@pytest.mark.parametrize("dialect", ["openai", "vllm", "llamacpp"])
+@pytest.mark.parametrize(("details", "cached"), [({"cached_tokens": 6}, 6), ({"cached_tokens": 0}, 0), (None, None)])
+def test_a_miss_of_the_cache_is_told_from_a_replica_that_does_not_say(dialect, details, cached):
+    assert counted(chat(), usage(7, 2, prompt_tokens_details=details), dialect=dialect).cached_tokens == cached
+
+
+@pytest.mark.parametrize(
+    ("dialect", "counts"),
+    [
+        ("vllm", {"usage": usage(7, 1, prompt_tokens_details={"cached_tokens": 6})}),
+        ("llamacpp", {"timings": {"prompt_n": 1, "cache_n": 6, "predicted_n": 1}}),
+    ],
+)
+def test_cached_tokens_are_known_from_the_first_chunk_that_has_them(dialect, counts):
+    counter = TokenCounter(chat().token_bounds(), dialect)
+    counter.read(chunk({"content": "a"}) | counts)
+    assert (counter.count().input_tokens, counter.cached_tokens) == (7, 6)
+    counter.read({"choices": [], "usage": usage(7, 1)})
+    assert counter.cached_tokens == 6
