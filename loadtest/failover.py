@@ -12,7 +12,7 @@ from itertools import cycle, islice
 import psutil
 import uvloop
 
-from cluster.engines.simulator.text import continuation
+from cluster.engines.simulator.text import continuation, tokenize
 from loadtest.harness import Simulated, Slotbook, slotbook, wait_until
 from loadtest.load_client import LoadClient
 from loadtest.scoring import StreamResult, percentile
@@ -31,8 +31,8 @@ async def _stream_while_killing(server: Slotbook, kills: int) -> list[tuple[Stre
     async def keep_sending(rng: random.Random) -> None:
         while not killing.done():
             result = await sender.stream(body := _SHAPE.draw(rng))
-            prompt = ["<user>", *body["messages"][0]["content"].split(), "<assistant>"]
-            words = [candidates[0][0] for candidates in islice(continuation(prompt, ""), body["max_tokens"])]
+            prompt = tokenize(f"<user> {body['messages'][0]['content']} <assistant>")
+            words = [token.text for token in islice(continuation(prompt, ""), body["max_tokens"])]
             streams.append(
                 (result, result.texts == words and (result.input_tokens, result.tokens) == (len(prompt), len(words)))
             )

@@ -11,7 +11,7 @@ from cluster.protocol.devices import Device
 
 class SimulatorAdapter(EngineAdapter):
     def find(self, paths: Paths, device: Device) -> EngineProgram:
-        return EngineProgram(Path(sys.executable), "simulator 2")
+        return EngineProgram(Path(sys.executable), "simulator 3")
 
     def command(self, launch: EngineLaunch) -> list[str]:
         spec, model = launch.spec, launch.spec.model
@@ -22,6 +22,7 @@ class SimulatorAdapter(EngineAdapter):
             *("--served-model-name", model.name),
             *("--max-model-len", str(spec.context)),
             *("--max-num-seqs", str(model.slots)),
+            "--enable-prompt-tokens-details",
             *("--memory-gib", str(spec.footprint.total_bytes / 2**30)),
             *(f"--memory-folder={memory_folder(launch.paths.run, gpu.id)}" for gpu in gpus),
             # Where it stands in for a real engine, the arguments are that engine's.

@@ -1,4 +1,7 @@
-"""An engine without a model, which speaks vLLM's dialect, batches continuously and generates deterministic text.
+"""An engine without a model, which speaks vLLM's dialect, schedules as vLLM does and generates deterministic text.
 
-Start with `server`. It plans each response with `answers`, takes its words from `text`, and times them with `batch`.
+Start with `batch`, which needs no clock: it keeps KV memory in `blocks`, and times a step with `costs` or `shapes`.
+`server` plans each response with `answers`, takes its words from `text`, and runs the batch with `stepper`.
+
+It shares nothing with Slotbook's own model of an engine, so that it can show that model to be wrong.
 """

@@ -11,19 +11,19 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from cluster.common.chunks import Json
-from cluster.engines.simulator.text import Candidates, continuation, token_id
+from cluster.engines.simulator.text import Candidates, Token, continuation, tokenize
 
 _DEFAULT_ANSWER_TOKENS = 16
-_ASSISTANT = token_id("<assistant>")
+_ASSISTANT = tokenize("<assistant>")[0]
 
 
 class SimulatedMessage(BaseModel):
     role: str
     content: str | list[Json] | None = None
 
-    def words(self) -> list[str]:
+    def text(self) -> str:
         parts = [{"text": self.content}] if isinstance(self.content, str) else self.content or []
-        return [f"<{self.role}>", *(word for part in parts for word in str(part.get("text", "")).split())]
+        return " ".join([f"<{self.role}>", *(str(part.get("text", "")) for part in parts)])
 
 
 class SimulatedStreamOptions(BaseModel):
@@ -47,17 +47,19 @@ class SimulatedRequest(BaseModel):
     continue_final_message: bool = False
     include_stop_str_in_output: bool = False
     return_token_ids: bool = False
+    cache_salt: str | None = None
+    priority: int = 0
     stream: bool = False
     stream_options: SimulatedStreamOptions = SimulatedStreamOptions()
 
-    def prompts(self) -> list[list[str]]:
-        """Returns each prompt as a list of words, which are the simulator's tokens."""
+    def prompts(self) -> list[list[int]]:
+        """Returns the token ids of each prompt."""
         if self.messages is not None:
-            words = [word for message in self.messages for word in message.words()]
-            return [words if self.continue_final_message else [*words, "<assistant>"]]
+            tokens = tokenize(" ".join(message.text() for message in self.messages))
+            return [tokens if self.continue_final_message else [*tokens, _ASSISTANT]]
         single = isinstance(self.prompt, str) or all(isinstance(item, int) for item in self.prompt)
         prompts: list[Any] = [self.prompt] if single else list(self.prompt)
-        return [prompt.split() if isinstance(prompt, str) else list(map(str, prompt)) for prompt in prompts]
+        return [tokenize(prompt if isinstance(prompt, str) else " ".join(map(str, prompt))) for prompt in prompts]
 
 
 @dataclass
@@ -65,10 +67,10 @@ class SimulatedChoice:
     """One sequence of a response. Its length and finish reason are known before it starts."""
 
     index: int
-    prompt: list[str]
+    prompt: list[int]
     length: int
     finish_reason: str
-    tokens: Iterator[Candidates]
+    tokens: Iterator[Token]
     characters_left: int
     """This many more characters are shown before the text is cut at a stop string."""
     generated: int = 0
@@ -112,28 +114,30 @@ class SimulatedResponse:
 
     def next_token(self, choice: SimulatedChoice) -> Json:
         """Advances the choice by one token, and returns its chunk."""
-        candidates = next(choice.tokens)
+        token = next(choice.tokens)
         choice.generated += 1
         last = choice.generated == choice.length
-        text = candidates[0][0][: choice.characters_left]
+        text = token.text[: choice.characters_left]
         choice.characters_left -= len(text)
         part: Json = {"text": text} if self.request.messages is None else {"delta": {"content": text}}
         if self.request.return_token_ids:
-            part["token_ids"] = [token_id(candidates[0][0])]
+            part["token_ids"] = [token.id]
         if self.request.messages is None and choice.generated == 1:
             part |= self._prompt_ids(choice)
         if self.request.logprobs:
-            part["logprobs"] = self._logprobs(candidates)
+            part["logprobs"] = self._logprobs(token.candidates)
         return self._chunk(choice, part | {"finish_reason": choice.finish_reason if last else None})
 
-    def closing(self) -> Json:
-        """Returns the last chunk, which has the usage."""
+    def closing(self, cached_tokens: int | None) -> Json:
+        """Returns the last chunk, which has the usage. As in vLLM, no other says what was cached."""
         prompt_tokens = sum(len(choice.prompt) for choice in self.choices[:: self.request.n])
         usage = _usage(prompt_tokens, sum(choice.generated for choice in self.choices))
+        if cached_tokens is not None:
+            usage["prompt_tokens_details"] = {"cached_tokens": cached_tokens}
         return self._envelope() | {"choices": [], "usage": usage}
 
     def _prompt_ids(self, choice: SimulatedChoice) -> Json:
-        return {"prompt_token_ids": list(map(token_id, choice.prompt))} if self.request.return_token_ids else {}
+        return {"prompt_token_ids": choice.prompt} if self.request.return_token_ids else {}
 
     def _chunk(self, choice: SimulatedChoice, part: Json) -> Json:
         chunk = self._envelope()
@@ -157,7 +161,7 @@ class SimulatedResponse:
 
 
 def _natural_length(
-    request: SimulatedRequest, prompt: list[str], max_tokens: int | None, tokens_left: int
+    request: SimulatedRequest, prompt: list[int], max_tokens: int | None, tokens_left: int
 ) -> int | None:
     """Returns the length at which an answer with no limit ends by itself, or None if it runs to its limit.
 
@@ -166,17 +170,17 @@ def _natural_length(
     """
     if max_tokens not in (None, tokens_left):
         return None
-    said = next((count for count, word in enumerate(reversed(prompt)) if token_id(word) == _ASSISTANT), None)
+    said = prompt[::-1].index(_ASSISTANT) if _ASSISTANT in prompt else None
     if max_tokens and (request.messages or not said or said >= _DEFAULT_ANSWER_TOKENS):
         return None
     return min(max(1, _DEFAULT_ANSWER_TOKENS - (said or 0)), tokens_left)
 
 
-def _first_stop(request: SimulatedRequest, tokens: Iterator[Candidates]) -> tuple[int, int] | None:
+def _first_stop(request: SimulatedRequest, tokens: Iterator[Token]) -> tuple[int, int] | None:
     """Returns how many tokens it takes to meet a stop string and how many characters are shown, if one is met."""
     stops, text = list(filter(None, [request.stop] if isinstance(request.stop, str) else request.stop or [])), ""
-    for count, candidates in enumerate(tokens if stops else (), 1):
-        searched, text = len(text), text + candidates[0][0]
+    for count, token in enumerate(tokens if stops else (), 1):
+        searched, text = len(text), text + token.text
         for stop in stops:
             if (at := text.find(stop, max(0, searched - len(stop)))) >= 0:
                 return count, at + len(stop) * request.include_stop_str_in_output

@@ -78,7 +78,6 @@ class Batch:
         self.scheduled: dict[Sequence, int] = {}
         """Each of these computes so many tokens in the step that is under way."""
         self.counts = Counts()
-        self.most_at_once = 0
         self._arrivals = itertools.count()
         self._by_priority = settings.scheduling_policy == "priority"
         # It saves searching the cache in every step for a sequence that cannot fit until memory is freed.
@@ -96,7 +95,6 @@ class Batch:
             raise ValueError("The sequence could never end: it exceeds KV memory, or a step without chunks.")
         sequence.arrival = next(self._arrivals)
         self._enqueue(sequence, len(self.waiting))
-        self.most_at_once = max(self.most_at_once, len(self.running) + len(self.waiting))
 
     def abort(self, sequence: Sequence) -> None:
         """Forgets the sequence, unless it has ended. What it has computed stays cached."""

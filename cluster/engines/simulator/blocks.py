@@ -1,17 +1,19 @@
 """Paged KV memory, whose full blocks stay findable by their hashes until the memory is needed for something else."""
 
 from collections import OrderedDict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 BLOCK_SIZE = 16
 """A block holds this many tokens, as it does by default in vLLM on a GPU."""
 
 
-def hash_tokens(token_ids: Sequence[int], cache_salt: Hashable = None, block_size: int = BLOCK_SIZE) -> list[int]:
-    """Returns a hash for each full block, which depends on the salt and on every token up to the block's end."""
+def hash_tokens(token_ids: Iterable[int], cache_salt: Hashable = None, block_size: int = BLOCK_SIZE) -> Iterator[int]:
+    """Yields a hash for each full block, which depends on the salt and on every token up to the block's end."""
     chain = hash((cache_salt,))
-    return [chain := hash((chain, block)) for block in zip(*[iter(token_ids)] * block_size, strict=False)]
+    for block in zip(*[iter(token_ids)] * block_size, strict=False):
+        chain = hash((chain, block))
+        yield chain
 
 
 def hash_parts(

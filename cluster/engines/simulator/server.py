@@ -1,10 +1,10 @@
-"""The simulator's HTTP routes, and the loop that steps its batch."""
+"""The simulator's HTTP routes."""
 
 import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import asdict, dataclass
+from itertools import chain, islice
 
 import orjson
 from aiohttp import web
@@ -12,8 +12,10 @@ from aiohttp import web
 from cluster.common.chunks import DONE, ChunkAssembler, Json, sse_event
 from cluster.engines.serving import embeddings_answer, embeddings_input, refusal
 from cluster.engines.simulator.answers import SimulatedChoice, SimulatedRequest, SimulatedResponse
-from cluster.engines.simulator.batch import Batch, Sequence
-from cluster.engines.simulator.text import embedding
+from cluster.engines.simulator.batch import Sequence
+from cluster.engines.simulator.blocks import hash_tokens
+from cluster.engines.simulator.stepper import Stepper
+from cluster.engines.simulator.text import continuation, embedding
 
 
 @dataclass
@@ -23,10 +25,8 @@ class Simulator:
     name: str
     context: int
     weights: str
-    batch: Batch
-    stuck: bool = False
-    """While this is set the simulator answers health checks, but generates nothing."""
-    _work: asyncio.Event = field(default_factory=asyncio.Event)
+    stepper: Stepper
+    enable_prompt_tokens_details: bool = False
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -36,25 +36,24 @@ class Simulator:
             web.post("/v1/completions", self._generate),
         ]
 
-    async def step_forever(self) -> None:
-        loop = asyncio.get_running_loop()
-        while True:
-            await self._work.wait()
-            due = loop.time()
-            while (self.batch.running or self.batch.waiting) and not self.stuck:
-                # A step is timed from when the last was due, so that timers do not drift.
-                due += self.batch.schedule()
-                await asyncio.sleep(due - loop.time())
-                self.batch.finish_step()
-            self._work.clear()
-
     async def _metrics(self, request: web.Request) -> web.Response:
-        most, self.batch.most_at_once = self.batch.most_at_once, 0  # Each scrape starts the peak afresh.
-        return web.Response(
-            text=f"vllm:num_requests_running {len(self.batch.running)}\n"
-            f"vllm:num_requests_waiting {len(self.batch.waiting)}\n"
-            f"simulator:most_requests_at_once {most}\n"
+        batch, stepper = self.stepper.batch, self.stepper
+        most, stepper.most_at_once = stepper.most_at_once, 0  # Each scrape starts the peak afresh.
+        labels = f'{{engine="0",model_name={orjson.dumps(self.name).decode()}}}'
+        # vLLM counts a block that it keeps as a placeholder and never hands out.
+        cache_config = (
+            f'{{block_size="{batch.settings.block_size}",enable_prefix_caching="{batch.settings.enable_prefix_caching}"'
+            f',engine="0",num_gpu_blocks="{batch.pool.total + 1}"}}'
         )
+        samples = {
+            f"vllm:num_requests_running{labels}": len(batch.running),
+            f"vllm:num_requests_waiting{labels}": stepper.waiting,
+            f"vllm:kv_cache_usage_perc{labels}": 1 - batch.pool.free / batch.pool.total,
+            f"vllm:cache_config_info{cache_config}": 1,
+            **{f"vllm:{name}_total{labels}": count for name, count in asdict(batch.counts).items()},
+            "simulator:most_requests_at_once": most,
+        }
+        return web.Response(text="".join(f"{name} {float(value)}\n" for name, value in samples.items()))
 
     async def _embed(self, request: web.Request) -> web.Response:
         body = orjson.loads(await request.read())
@@ -73,29 +72,29 @@ class Simulator:
         if parsed.model != self.name:
             return refusal(404, f"The model `{parsed.model}` does not exist.")
 
-        async with aclosing(self._chunks(answer)) as chunks:
+        sequences: list[Sequence] = []
+        async with aclosing(self._chunks(answer, sequences)) as chunks:
             if not parsed.stream:
                 whole = ChunkAssembler()
                 async for chunk in chunks:
                     whole.add(chunk)
-                body = orjson.dumps(whole.answer(answer.closing()["usage"]))
+                body = orjson.dumps(whole.answer(self._closing(answer, sequences)["usage"]))
                 return web.Response(body=body, content_type="application/json")
             response = web.StreamResponse(headers={"content-type": "text/event-stream"})
             await response.prepare(request)
             async for chunk in chunks:
                 await response.write(sse_event(chunk))
-            usage = sse_event(answer.closing()) if parsed.stream_options.include_usage else b""
+            usage = sse_event(self._closing(answer, sequences)) if parsed.stream_options.include_usage else b""
             await response.write_eof(usage + DONE)
             return response
 
-    async def _chunks(self, answer: SimulatedResponse) -> AsyncGenerator[Json, None]:
+    async def _chunks(self, answer: SimulatedResponse, sequences: list[Sequence]) -> AsyncGenerator[Json, None]:
         """Yields the chunks as the batch generates their tokens, and frees the slots however the request ends."""
         due: asyncio.Queue[SimulatedChoice] = asyncio.Queue()
-        sequences = [Sequence(len(c.prompt) or 1, c.length, partial(due.put_nowait, c)) for c in answer.choices]
-        for sequence in sequences:
-            self.batch.add(sequence)
-        self._work.set()
         try:
+            for choice in answer.choices:
+                sequences.append(self._sequence(answer.request, choice, due))
+                self.stepper.add(sequences[-1])
             for count in range(sum(choice.length for choice in answer.choices)):
                 choice = await due.get()
                 for chunk in answer.opening() if count == 0 else ():
@@ -103,4 +102,25 @@ class Simulator:
                 yield answer.next_token(choice)
         finally:
             for sequence in sequences:
-                self.batch.abort(sequence)
+                self.stepper.abort(sequence)
+
+    def _sequence(
+        self, request: SimulatedRequest, choice: SimulatedChoice, due: asyncio.Queue[SimulatedChoice]
+    ) -> Sequence:
+        """Hashes the answer too as it grows, so that a conversation's next turn finds it in the cache."""
+        block_size = self.stepper.batch.settings.block_size
+        tokens = chain(choice.prompt, (token.id for token in continuation(choice.prompt, self.weights)))
+        coming = hash_tokens(tokens, request.cache_salt, block_size)
+        hashes = list(islice(coming, len(choice.prompt) // block_size))
+
+        def on_token() -> None:
+            if (len(choice.prompt) + sequence.generated) % block_size == 0:
+                hashes.append(next(coming))
+            due.put_nowait(choice)
+
+        sequence = Sequence(len(choice.prompt) or 1, choice.length, on_token, hashes, request.priority)
+        return sequence
+
+    def _closing(self, answer: SimulatedResponse, sequences: list[Sequence]) -> Json:
+        cached_tokens = sum(sequence.cached_tokens for sequence in sequences[:: answer.request.n])
+        return answer.closing(cached_tokens if self.enable_prompt_tokens_details else None)

@@ -4,6 +4,8 @@ import math
 import zlib
 from array import array
 from collections.abc import Iterator, Sequence
+from functools import cache
+from typing import NamedTuple
 
 _WORDS = (
     *("amber", "birch", "cloud", "delta", "ember", "fjord", "grove", "heron"),
@@ -17,19 +19,35 @@ Candidates = list[tuple[str, float]]
 """The likeliest tokens are listed with their log probabilities, and the chosen one is first."""
 
 
-def token_id(word: str) -> int:
-    """Returns a word's id. A number is its own id, so that a prompt of ids reads as the words that they stand for."""
-    return int(word) if word.isdecimal() and len(word) <= 10 else zlib.crc32(word.strip().encode(errors="replace"))
+class Token(NamedTuple):
+    id: int
+    text: str
+    candidates: Candidates
 
 
-def continuation(prompt: Sequence[str], weights: str) -> Iterator[Candidates]:
+def tokenize(text: str) -> list[int]:
+    """Returns the id of each word. A number is its own id, so that a prompt of ids reads as their words."""
+    words = text.encode(errors="replace").split()
+    return [int(word) if word.isdigit() and len(word) <= 10 else zlib.crc32(word) for word in words]
+
+
+_IDS = tokenize(" ".join(_WORDS))
+
+
+def continuation(prompt: Sequence[int], weights: str) -> Iterator[Token]:
     """Yields tokens without end. A prompt that includes the first of them continues with the same later ones."""
-    state = zlib.crc32(array("q", map(token_id, prompt)), zlib.crc32(weights.encode()))
+    state = zlib.crc32(array("q", prompt), zlib.crc32(weights.encode()))
     while True:
-        best = -0.2 - state % 100 / 200
-        words = [f" {_WORDS[(state + rank) % len(_WORDS)]}" for rank in range(5)]
-        yield [(word, best - 2 * rank) for rank, word in enumerate(words)]
-        state = zlib.crc32(array("q", [token_id(words[0])]), state)
+        token = _token(state % len(_WORDS), state % 100)
+        yield token
+        state = zlib.crc32(array("q", [token.id]), state)
+
+
+@cache
+def _token(word: int, doubt: int) -> Token:
+    best = -0.2 - doubt / 200
+    candidates = [(f" {_WORDS[(word + rank) % len(_WORDS)]}", best - 2 * rank) for rank in range(5)]
+    return Token(_IDS[word], candidates[0][0], candidates)
 
 
 def embedding(words: Sequence[str], weights: str) -> "array[float]":

@@ -20,7 +20,8 @@ def engine_metric(server, name):
     entries = EngineRegistry(Paths.find(server.state).run / "engines").records()
     (path,) = {e.status.socket for e in entries if e.status.spec.id == server.engines("sim")[0]["id"]}
     with httpx.Client(transport=httpx.HTTPTransport(uds=path)) as engine:
-        return int(dict(line.split() for line in engine.get("http://engine/metrics").text.splitlines())[name])
+        lines = engine.get("http://engine/metrics").text.splitlines()
+    return next(float(line.split()[-1]) for line in lines if line.startswith(name))
 
 
 def test_models_are_listed_under_any_name(tenant):
