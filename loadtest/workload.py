@@ -9,6 +9,22 @@ _WORDS = (
     *("the", "and", "for", "you", "was", "are", "not", "but", "all", "can", "had", "her", "one", "our", "out", "day"),
     *("get", "has", "him", "his", "how", "man", "new", "now", "old", "see", "two", "way", "who", "boy", "did", "its"),
 )
+BLOCK_TOKENS = 512
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One request of a conversation."""
+
+    prompt_tokens: int
+    answer_tokens: int
+    blocks: tuple[int, ...]
+    """Each `BLOCK_TOKENS` of the prompt have a number. Two prompts with the same number are the same up to its end."""
+
+    def body(self) -> dict[str, Any]:
+        text = [word for block in self.blocks for word in random.Random(block).choices(_WORDS, k=BLOCK_TOKENS)]
+        message = {"role": "user", "content": " ".join(text[: self.prompt_tokens])}
+        return {"messages": [message], "max_tokens": self.answer_tokens}
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,118 @@
+"""Does for one pool what the dispatcher and the pipeline do: it wakes, times out, preempts and resumes requests."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from cluster.config.schema import GatewayConfig
+from cluster.protocol.booking import Seat
+from cluster.protocol.snapshot import PublishedBooking, Replica, Route
+from loadtest.fake_clock.engine import Engine, Run
+from serve_app.scheduler.pool import Pool
+from serve_app.scheduler.request import ScheduledRequest
+
+_RESCHEDULE_EVERY_S = 0.01
+_READ_KV_USE_EVERY_S = 1
+
+
+def booked_route(replica: Replica, context: int, seats: Mapping[str, Seat], *, lends: bool) -> Route:
+    """Returns what the ledger would publish for a replica on which these tenants' seats are active."""
+    bookings = tuple(PublishedBooking(name, name, True, seat=seat, lends=lends) for name, seat in seats.items())
+    if seats:
+        free = max(0, min(seat.batch for seat in seats.values()) - sum(seat.streams for seat in seats.values()))
+        replica = replace(replica, bookings=bookings, spot_slots=free, spot_preempt_above=free)
+    shape: dict[str, Any] = {"long_input": context // 2, "bookings": bookings, "covered": frozenset(seats)}
+    return Route("m", context, replica.slots, replicas=(replica,), **shape)
+
+
+class Gateway:
+    def __init__(self, engine: Engine, route: Route, config: GatewayConfig, *, has_reports: bool = True) -> None:
+        """Without `has_reports` the engine tells nothing of its cache hits or its KV memory."""
+        self._engine, self._clock, self._config, self._has_reports = engine, engine.clock, config, has_reports
+        self.pool = Pool(route, config, self._clock.now_s)
+        self.attempts: dict[Run, ScheduledRequest] = {}
+        """Each run's latest attempt."""
+        self.preempted: list[ScheduledRequest] = []
+        self._runs: dict[ScheduledRequest, Run] = {}
+        self._has_timer = False
+        if has_reports:
+            self._read_kv_use()
+
+    def send(self, run: Run, **fields: Any) -> None:
+        """Takes a client's request. `fields` replace what the pipeline would tell the scheduler of it."""
+        turn, hashes = run.turn, tuple(hash((run.tenant, block)) for block in run.turn.blocks)
+        known = {"input_tokens": turn.prompt_tokens, "max_tokens": turn.answer_tokens, "prefix_hashes": hashes}
+        self._enter(ScheduledRequest(run.tenant, 1, self._clock.now_s, **known | fields), run)
+
+    def _enter(self, request: ScheduledRequest, run: Run) -> None:
+        now_s, self._runs[request], self.attempts[run] = self._clock.now_s, run, request
+        request.entered_s, request.pays_per_token = now_s, not self.pool.covers(request, now_s)
+        self._wake(self.pool.enter(request, now_s))
+        if not request.is_decided:
+            self._wake([self.pool.preempt(one, "booking", now_s) for one in self.pool.victims() if one.is_preemptible])
+            self._schedule()
+            bound = self._config.resume_timeout if request.is_resumed else self._config.queue_timeout
+            self._clock.after(request.arrived_s + bound.total_seconds() - now_s, self._time_out, request)
+
+    def _schedule(self) -> None:
+        self._wake(self.pool.schedule(self._clock.now_s))
+
+    def _wake(self, decided: Iterable[ScheduledRequest]) -> None:
+        for request in decided:
+            self._clock.after(0, self._act_on, request)
+        if self.pool.needs_timer and not self._has_timer:
+            self._has_timer = True
+            self._clock.after(_RESCHEDULE_EVERY_S, self._on_timer)
+
+    def _on_timer(self) -> None:
+        self._has_timer = False
+        self._schedule()
+
+    def _act_on(self, request: ScheduledRequest) -> None:
+        if request not in self._runs:
+            return
+        run = self._runs[request]
+        if request.refusal:
+            if request.refusal.code == "internal_error":
+                raise RuntimeError("The scheduler failed, and has logged why.")
+            self._release(request).end(self._clock.now_s, request.refusal.code)
+        elif request.preempted_for:
+            self._resume(request)
+        else:
+            run.result.tier = run.result.tier or request.tier
+            priority = 0 if request.booking else 1 if request.overflow else 2
+            self._engine.send(run, priority, lambda: self._note_token(request, run))
+
+    def _note_token(self, request: ScheduledRequest, run: Run) -> None:
+        request.note_output(run.sequence.generated, self._clock.now_s)
+        if run.sequence.generated == run.sequence.length:
+            request.progress.finish(run.sequence.length)
+            request.used = 0 if request.is_resumed else run.sequence.prompt_tokens, run.sequence.length
+            request.cached_tokens = run.sequence.cached_tokens if self._has_reports else None
+            self._release(request)
+
+    def _release(self, request: ScheduledRequest) -> Run:
+        self.pool.leave(request, self._clock.now_s)
+        self._schedule()
+        return self._runs.pop(request)
+
+    def _time_out(self, request: ScheduledRequest) -> None:
+        if not request.is_decided:
+            self._release(request).end(self._clock.now_s, "resume_timeout" if request.is_resumed else "queue_timeout")
+
+    def _resume(self, request: ScheduledRequest) -> None:
+        self.preempted.append(request)
+        run, waited_s = self._release(request), request.granted_s - request.arrived_s if request.is_resumed else 0
+        self._engine.batch.abort(run.sequence)
+        resumed = request.fresh_copy(
+            arrived_s=self._clock.now_s - waited_s,
+            input_tokens=run.turn.prompt_tokens + run.result.tokens if run.result.tokens else request.input_tokens,
+            max_tokens=request.max_tokens and request.max_tokens - request.progress.tokens,
+            is_resumed=True,
+            preemptions=request.preemptions + (request.preempted_for == "lending"),
+        )
+        self._enter(resumed, run)
+
+    def _read_kv_use(self) -> None:
+        self.pool.replicas.note_kv_use(self.pool.route.replicas[0], self._engine.batch.used_kv_tokens)
+        self._clock.after(_READ_KV_USE_EVERY_S, self._read_kv_use)
