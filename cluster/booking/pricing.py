@@ -23,13 +23,6 @@ from cluster.protocol.verification import Profile
 StatementItem = Literal[
     "price", "opening_input", "late_start", "downtime", "misses", "unused", "to_come", "cancellation_fee"
 ]
-SPEED_SUMMARY = (
-    "{tokens_per_s:g} tokens/s on average, for {promised:g} promised; {missed_requests} of {requests} requests missed. "
-    "The mean wait was {wait_s:g} s, with any for your own streams or allowance"
-)
-INTERRUPTIONS_SUMMARY = (
-    "{interrupted_requests} of {requests} requests were broken off, and lost {interrupted_s:g} s in all"
-)
 
 
 def matches_device_type(name: str, device_type: str) -> bool:

@@ -106,6 +106,7 @@ class SpeedBucket(NamedTuple):
     tokens_per_ks: int = 0
     """The sum of those speeds, in tokens per 1,000 seconds so that it is an integer."""
     missed: int = 0
+    overflowed: int = 0
 
     def plus(self, other: "SpeedBucket") -> "SpeedBucket":
         return SpeedBucket(*map(sum, zip(self, other, strict=True)))
@@ -132,8 +133,10 @@ class SpeedHistory:
 
 
 def _bucket_of(run: UsageRecord) -> SpeedBucket:
+    if run.overflow:
+        return SpeedBucket(run.requests, overflowed=run.requests)
     is_timed, speed = run.tokens_per_s is not None, round(1000 * (run.tokens_per_s or 0))
-    return SpeedBucket(1, run.output_tokens, run.busy_ms, int(is_timed), speed, int(run.missed_ms > 0))
+    return SpeedBucket(run.requests, run.output_tokens, run.busy_ms, int(is_timed), speed, run.missed_requests)
 
 
 def _merge_buckets(numbered: Iterable[tuple[int, SpeedBucket]]) -> dict[int, SpeedBucket]:

@@ -7,7 +7,6 @@ from zoneinfo import ZoneInfo
 
 import typer
 
-from cluster.booking.pricing import INTERRUPTIONS_SUMMARY, SPEED_SUMMARY
 from cluster.cli import completion, times
 from cluster.cli.client import Client
 from cluster.cli.options import OnlyTenant, TimeZone, listed
@@ -38,13 +37,18 @@ def statement(
     )
     say(f"{report['id']}: {what} for {report['tenant']} on {report['model']}, {report['state']}")
     say(f"Promised   {times.show_window(promised, zone)}")
+    if promised["prompt_tokens"]:
+        size = "prompts of {prompt_tokens:,} tokens, {requests_per_minute:g} a minute".format(**promised)
+        say(f"           {size}, with a first token in {promised['first_token_s']:g} s")
     say(f"Active     {times.show_window(delivered, zone) if delivered['start'] else 'never'}")
-    runs = "{requests} requests, {input_tokens} input and {output_tokens} output tokens".format(**delivered)
-    say(f"Delivered  {_format_seconds(delivered['seconds'])} of service, {runs}")
-    if delivered["tokens_per_s"] is not None:
-        say(f"Speed      {SPEED_SUMMARY.format(**delivered, promised=promised['tokens_per_s'])}")
-    if delivered["interrupted_requests"]:
-        say(f"Lost       {INTERRUPTIONS_SUMMARY.format(**delivered)}")
+    tokens = "{input_tokens} input and {output_tokens} output tokens".format(**delivered)
+    say(f"Delivered  {_format_seconds(delivered['seconds'])} of service, {tokens}")
+    for number, sentence in enumerate(report["summary"] or ["None."]):
+        say(f"{'' if number else 'Requests':<11}{sentence}")
+    if advice := report["advice"]:
+        flags = "--streams {streams} --prompt-tokens {prompt_tokens} --requests-per-minute {requests_per_minute:g}"
+        say(f"Next time  {advice['text']}")
+        say(f"           Book it with {flags.format(**advice)}")
     say("")
     rows = [
         (line["text"], line["seconds"] and _format_seconds(line["seconds"]), format_nanos(line["nanos"]))

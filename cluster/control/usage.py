@@ -10,6 +10,7 @@ from datetime import datetime
 
 from pydantic import TypeAdapter
 
+from cluster.booking.seat_demand import SeatDemand
 from cluster.booking.usage import SpeedHistory, spend_of_runs
 from cluster.control.common import sums
 from cluster.control.common.accounts import TENANTS, account_nanos, transfer
@@ -25,7 +26,7 @@ SHIPPED = TableSpec("shipped", str, int, in_snapshot=False)
 """The ledger has recorded this many usage records of each gateway's journal."""
 
 _SQL = "CREATE TABLE IF NOT EXISTS traces (booking TEXT PRIMARY KEY, trace BLOB);"
-_HISTORY = TypeAdapter(SpeedHistory)
+_TRACE = TypeAdapter(tuple[SpeedHistory, SeatDemand])
 
 
 def record_usage(state: LedgerState, batch: UsageShipped) -> Events:
@@ -51,10 +52,10 @@ def _within_balances(state: LedgerState, runs: Iterable[UsageRecord]) -> Iterato
         yield run
 
 
-def speed_history_of(db: sqlite3.Connection, booking: str) -> SpeedHistory:
-    """Returns how fast a booking's requests were over time."""
+def trace_of(db: sqlite3.Connection, booking: str) -> tuple[SpeedHistory, SeatDemand]:
+    """Returns how fast a booking's requests were over time, and the most that they asked of it."""
     found = db.execute("SELECT trace FROM traces WHERE booking = ?", (booking,)).fetchone()
-    return _HISTORY.validate_json(found[0]) if found else SpeedHistory()
+    return _TRACE.validate_json(found[0]) if found else (SpeedHistory(), SeatDemand())
 
 
 def _apply(state: LedgerState, batch: UsageShipped, at: datetime, author: str) -> None:
@@ -67,9 +68,10 @@ def _apply(state: LedgerState, batch: UsageShipped, at: datetime, author: str) -
 def _project(db: sqlite3.Connection, events: Sequence[Event], changed: ChangedRows) -> None:
     for batch in (event for event in events if isinstance(event, UsageShipped)):
         sums.add(db, sums.of_runs(batch.runs))
-        for booking, runs in grouped((run.booking, run) for run in batch.runs if run.booking).items():
-            history = speed_history_of(db, booking).with_runs(runs)
-            db.execute("REPLACE INTO traces VALUES (?, ?)", (booking, _HISTORY.dump_json(history)))
+        for booking, runs in grouped((name, run) for run in batch.runs if (name := run.statement_of)).items():
+            history, demand = trace_of(db, booking)
+            trace = history.with_runs(runs), demand.with_runs(run for run in runs if run.tier != "gpu")
+            db.execute("REPLACE INTO traces VALUES (?, ?)", (booking, _TRACE.dump_json(trace)))
 
 
 FEATURE = Feature(UsageShipped, _apply, [SHIPPED], sql=sums.SQL + _SQL, project=_project, not_copied=UsageShipped)

@@ -9,13 +9,15 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict
 
 from cluster.common.units import Instant
-from cluster.protocol.booking import BookingKind
+from cluster.protocol.booking import BookingKind, OverflowReason
 from cluster.protocol.verification import Fingerprint, Profile
 
 Role = Literal["operator", "reader", "tenant"]
 Tier = Literal[BookingKind, "spot"]
 """A run is served under a booking of whole devices, under a seat, or as a spot request."""
 Outcome = Literal["completed", "abandoned", "failed"]
+MissReason = Literal["rate", "first_token", "failed"]
+"""A request within a seat's terms was too slow, or began late, or got no whole answer through Slotbook's fault."""
 
 
 class Stored(BaseModel):
@@ -23,6 +25,23 @@ class Stored(BaseModel):
 
     # An older release must refuse what it does not understand, not skip it.
     model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class TermsRecord(Stored):
+    """Says how a run fared under its tenant's booking, whether or not the booking took it, and what it asked of it."""
+
+    booking: str
+    overflow: OverflowReason | None = None
+    miss: MissReason | None = None
+    first_token_ms: int | None = None
+    """The time from the run's arrival to its first token."""
+    streams: int = 1
+    stream_ms: int = 0
+    """The run held its streams for this long, or waited this long for them in vain."""
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    requests: int = 1
+    """Runs that were refused at once for the same reason share one record, so that a flood cannot fill the log."""
 
 
 class UsageRecord(Stored):
@@ -34,6 +53,7 @@ class UsageRecord(Stored):
     key: str
     model: str
     replica: str
+    """It is empty if no replica answered. Such a run is recorded only for the statement of its tenant's booking."""
     tier: Tier
     booking: str | None = None
     input_tokens: int
@@ -56,6 +76,25 @@ class UsageRecord(Stored):
     """The time that was lost between the run's attempts, if it was preempted or its replica failed."""
     result_sha256: str | None = None
     """The hash of a background run's stored result."""
+    terms: TermsRecord | None = None
+    """It is None if the run's tenant had no booking for it, and in the records of releases before seats had sizes."""
+
+    @property
+    def statement_of(self) -> str | None:
+        """Returns the booking whose statement counts the run."""
+        return self.terms.booking if self.terms else self.booking
+
+    @property
+    def requests(self) -> int:
+        return self.terms.requests if self.terms else 1
+
+    @property
+    def missed_requests(self) -> int:
+        return self.requests if self.booking and self.missed_ms else 0
+
+    @property
+    def overflow(self) -> OverflowReason | None:
+        return self.terms.overflow if self.terms else None
 
     @property
     def day(self) -> date:

@@ -1,12 +1,14 @@
 """Completes /openapi.json with what FastAPI does not see: refusals, and the routes of runs, which go past it."""
 
 from datetime import date, datetime
+from typing import get_args
 
 from fastapi import FastAPI
 from pydantic import BaseModel, Field
 from pydantic.json_schema import models_json_schema
 
 from cluster.common.chunks import Json
+from cluster.protocol.booking import OverflowReason
 from serve_app.api.protocol import RunRoute
 from serve_app.api.registry import PROTOCOLS, RUN_PATHS
 
@@ -55,6 +57,7 @@ _ANSWER_HEADERS = {
     "x-slotbook-replica": {},
     "x-slotbook-gateway": {},
     "x-slotbook-queue-reason": {},
+    "x-slotbook-overflow": {"enum": list(get_args(OverflowReason))},
 }
 
 

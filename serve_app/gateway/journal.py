@@ -98,6 +98,7 @@ class Journal:
         self._charges = debits_of_runs(run for segment in self._segments for run in segment.unshipped.values())
         self._unsummed: list[UsageRecord] = []
         """These runs are not yet among the charges. Adding them up together takes that work off each request."""
+        self._tallies: dict[tuple[object, ...], UsageRecord] = {}
         self._current: _Segment | None = None
         self._unsynced: set[Path] = set()
         self._disk_fault: str | None = None
@@ -105,7 +106,7 @@ class Journal:
 
     @property
     def unshipped(self) -> int:
-        return sum(len(segment.unshipped) for segment in self._segments)
+        return len(self._tallies) + sum(len(segment.unshipped) for segment in self._segments)
 
     @property
     def waited_s(self) -> float:
@@ -172,8 +173,20 @@ class Journal:
             self._unsynced |= {segment.path} if segment.used_bytes else {segment.path, self._folder}
             segment.used_bytes += len(line)
 
+    def tally(self, run: UsageRecord) -> None:
+        """Counts a run that nobody answered. All that are alike become one line, when the next batch is shipped."""
+        assert run.terms is not None
+        alike = (run.key, run.outcome, run.terms.booking, run.terms.overflow, run.terms.miss)
+        if (earlier := self._tallies.get(alike)) and earlier.terms:
+            largest = max(earlier.terms, run.terms, key=lambda terms: terms.prompt_tokens)
+            terms = largest.model_copy(update={"requests": earlier.requests + 1})
+            run = earlier.model_copy(update={"terms": terms, "missed_ms": earlier.missed_ms + run.missed_ms})
+        self._tallies[alike] = run
+
     def next_batch(self) -> UsageShipped | None:
         """Returns the oldest unshipped runs that have consecutive positions. They stay until `acknowledge`."""
+        while self._tallies:
+            self.append(self._tallies.popitem()[1])
         for segment in self._segments:
             if (first := next(iter(segment.unshipped), None)) is not None:
                 numbered = enumerate(islice(segment.unshipped.items(), _RUNS_PER_BATCH), first)

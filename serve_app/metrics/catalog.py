@@ -36,6 +36,7 @@ GATEWAY_METRICS = {
     "time_to_first_token_seconds": _histogram("model tier", "From a run's arrival until its first token"),
     "tokens_per_second": _histogram("model tier", "A run's speed, from its first token to its last"),
     "seat_requests_total": _counter("model terms", "Runs under a seat that met or missed its terms"),
+    "seat_overflows_total": _counter("model reason", "Runs that their tenant's seat did not take"),
     "interruptions_total": _counter("model cause", "Times that a run was paused or broken off, to go on later"),
     "repeated_prefill_tokens_total": _counter("model", "Uncached input that continued runs were not charged for"),
     "queue_depth": _gauge("model tier", "Requests that wait for slots"),

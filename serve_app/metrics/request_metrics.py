@@ -6,6 +6,7 @@ from typing import Literal, get_args
 
 from cluster.common.metrics import Histogram, MetricSample
 from cluster.protocol import records
+from cluster.protocol.booking import OverflowReason
 from cluster.protocol.records import Tier
 from serve_app.common.errors import STATUSES
 from serve_app.common.streams import TokenCount
@@ -48,6 +49,7 @@ class RequestMetrics:
         self.errors: Counter[int] = Counter()
         """Errors are counted by HTTP status and not by code, since a code may be a provider's own."""
         self._interruptions: Counter[tuple[str, InterruptionCause]] = Counter()
+        self._overflows: Counter[tuple[str, OverflowReason]] = Counter()
         self._repeated_tokens: Counter[str] = Counter()
         self._by_tier: defaultdict[tuple[str, Tier], _TierMetrics] = defaultdict(_TierMetrics)
 
@@ -70,6 +72,9 @@ class RequestMetrics:
     def note_interruption(self, model: str, cause: InterruptionCause) -> None:
         self._interruptions[model, cause] += 1
 
+    def note_overflow(self, model: str, reason: OverflowReason) -> None:
+        self._overflows[model, reason] += 1
+
     def note_seat(self, model: str, *, missed: bool) -> None:
         """Counts a run under a seat as having met or missed the seat's terms."""
         runs = self._by_tier[model, "seat"]
@@ -89,4 +94,6 @@ class RequestMetrics:
             yield MetricSample("repeated_prefill_tokens_total", (model,), self._repeated_tokens[model])
             for cause in get_args(InterruptionCause):
                 yield MetricSample("interruptions_total", (model, cause), self._interruptions[model, cause])
+            for reason in get_args(OverflowReason):
+                yield MetricSample("seat_overflows_total", (model, reason), self._overflows[model, reason])
         yield from (MetricSample("request_errors_total", (str(status),), self.errors[status]) for status in STATUSES)

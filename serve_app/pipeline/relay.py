@@ -16,9 +16,9 @@ from serve_app.common.replica_errors import CONNECTION_ERRORS, FORMAT_ERRORS, Re
 from serve_app.pipeline.authorise import poisoned
 from serve_app.pipeline.context import RunContext
 from serve_app.pipeline.handler import Attempt
-from serve_app.pipeline.meter import Meter
 from serve_app.pipeline.reserve import Reservation
 from serve_app.pipeline.schedule import RunScheduler
+from serve_app.pipeline.settle import Meter, overflow_header
 from serve_app.routing.router import SlotLease
 from serve_app.scheduler.request import ScheduledRequest
 
@@ -131,6 +131,7 @@ class Relay:
                 "x-slotbook-replica": run.last_replica,
                 "x-slotbook-queue-reason": self._scheduler.queue_reason,
                 "x-slotbook-gateway": run.gateway.directory.node,
+                **overflow_header(run, request),
                 **run.limit_headers,
             }
             after_write = partial(self._after_write, request, answer)

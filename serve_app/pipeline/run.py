@@ -12,11 +12,10 @@ from serve_app.gateway.gateway import Gateway
 from serve_app.pipeline.authorise import authorise, poison_list_key
 from serve_app.pipeline.context import RunContext, RunOptions
 from serve_app.pipeline.handler import Handler
-from serve_app.pipeline.meter import Meter
 from serve_app.pipeline.relay import Relay
 from serve_app.pipeline.reserve import Reservation
 from serve_app.pipeline.schedule import RunScheduler
-from serve_app.pipeline.settle import settle
+from serve_app.pipeline.settle import Meter, overflow_header, settle
 
 
 @dataclass
@@ -119,6 +118,7 @@ class Run:
             self._deadline = None
             relay.end_pause()
             await scheduler.release()
+        self.refusal = self.refusal and self.refusal.with_headers(overflow_header(run, scheduler.request))
         if relay.retries.is_poison:
             await self._gateway.add_to_poison_list(poison_list_key(run.caller, run.handler))
 

@@ -13,8 +13,8 @@ from cluster.common.errors import Moved, Refusal, Unavailable
 from cluster.protocol.snapshot import ANY_WEIGHTS
 from serve_app.common.streams import TokenCount
 from serve_app.pipeline.context import RunContext
-from serve_app.pipeline.meter import Meter
 from serve_app.pipeline.reserve import Reservation
+from serve_app.pipeline.settle import Meter
 from serve_app.routing.dispatcher import device_booked, resume_timeout
 from serve_app.routing.request_handle import Interrupt
 from serve_app.routing.router import SlotLease

@@ -1,38 +1,99 @@
-"""Step 6: charges a run, writes its usage to the journal, and counts it in the metrics.
+"""Steps 5 and 6: adds up what a run used, charges it, writes its usage to the journal, and counts it in the metrics.
 
-This happens exactly once for each run that was authorised, whether it completed, failed or was cancelled.
+This happens exactly once for each run that was authorised, whether it completed, failed or was cancelled. The prompt
+counts once and so does each token of the answer, however often they were prefilled. The run is also judged against its
+tenant's booking: whether it overflowed, and whether it missed a seat's promise.
 """
 
 import logging
 import math
+import time
+from typing import Any
 
 from cluster.common.errors import Busy, Refusal
-from cluster.protocol.records import UsageRecord
+from cluster.protocol.records import MissReason, TermsRecord, UsageRecord
+from cluster.protocol.snapshot import PublishedBooking, TokenPrices
 from serve_app.common.errors import status_of
 from serve_app.common.streams import TokenCount
 from serve_app.metrics.request_metrics import Ending
 from serve_app.pipeline.context import RunContext
-from serve_app.pipeline.meter import Meter
 from serve_app.pipeline.reserve import Reservation
-from serve_app.scheduler.request import ScheduledRequest
+from serve_app.scheduler.request import ScheduledRequest, SeatOverflow
+from serve_app.scheduler.seat_terms import missed_s
 
 logger = logging.getLogger(__name__)
+
+_AT_ONCE_MS = 1000
+"""A client can be refused thousands of times a second, so runs that end unanswered this soon are only tallied."""
+
+
+class Meter:
+    """Sorts a run's tokens into those that a booking covered and those that are paid for one by one."""
+
+    def __init__(self) -> None:
+        self.count: TokenCount | None = None
+        self.first_request: ScheduledRequest | None = None
+        """The first attempt that is part of the answer. The run is recorded under its tier, booking and replica."""
+        self.free_input_tokens = self.free_output_tokens = 0
+        """Tokens are free if a booking covered them."""
+        self.busy_s = 0.0
+        """The run's share of the time for which its replicas had tenants' work."""
+        self.missed_s = 0.0
+        """The time by which a seat's promise was missed, which is credited."""
+        self.paused_s = 0.0
+        """The time between attempts, in which the client heard nothing of the answer."""
+        self.outlived_bookings: set[ScheduledRequest] = set()
+        """The attempts whose booking ended while they ran."""
+
+    def add_attempt(self, request: ScheduledRequest, count: TokenCount | None) -> None:
+        """Adds an attempt that has given back its slots. `count` is of the whole answer so far."""
+        is_covered = request.booking is not None and request not in self.outlived_bookings
+        self._advance_to(count, is_covered=is_covered)
+        self.first_request = (self.first_request or request) if count else None
+        self.busy_s += request.busy_s
+        self.missed_s += missed_s(request) if is_covered else 0
+
+    def note_booking_end(self, request: ScheduledRequest, count: TokenCount | None) -> None:
+        """The tokens in `count` are free, and the rest of this attempt is paid for."""
+        self._advance_to(count, is_covered=True)
+        self.outlived_bookings.add(request)
+
+    def owed(self, prices: TokenPrices, *, has_failed: bool = False) -> int:
+        """Returns the price in nanos. A run that failed costs nothing, unless its client got some of the answer."""
+        count = self.count
+        if not count or (has_failed and not (count.delivered and count.output_tokens)):
+            return 0
+        return prices.charge(count.input_tokens - self.free_input_tokens, count.output_tokens - self.free_output_tokens)
+
+    def _advance_to(self, count: TokenCount | None, *, is_covered: bool) -> None:
+        """A count can also fall, when tokens are taken back to be generated again."""
+        input_before, output_before = self.count[:2] if self.count else (0, 0)
+        input_tokens, output_tokens = count[:2] if count else (0, 0)
+        if is_covered:
+            self.free_input_tokens += max(0, input_tokens - input_before)
+            self.free_output_tokens += max(0, output_tokens - output_before)
+        self.free_input_tokens = min(self.free_input_tokens, input_tokens)
+        self.free_output_tokens = min(self.free_output_tokens, output_tokens)
+        self.count = count
 
 
 async def settle(run: RunContext, reservation: Reservation, meter: Meter, last_request: ScheduledRequest) -> None:
     """The journal is a file beside the gateway, so the run waits for no actor. The ledger gets the usage in batches."""
-    gateway, count, first = run.gateway, meter.count, meter.first_request
+    gateway, request, ended_s = run.gateway, meter.first_request or last_request, time.monotonic()
     owed = meter.owed(run.route.prices, has_failed=run.outcome == "failed")
     try:
         await reservation.hold_shortfall(owed)
     finally:
         charged = reservation.charge(owed)
         gateway.runs_in_flight -= 1
-        if count and first and run.caller.tenant:
-            gateway.journal.append(record := _usage_record(run, meter, count, first, charged))
-            if first.seat and not meter.outlived_bookings:
+        if run.caller.tenant and (record := _usage_record(run, meter, request, charged, ended_s)):
+            is_quick_refusal = not record.replica and record.terms and record.terms.stream_ms < _AT_ONCE_MS
+            (gateway.journal.tally if is_quick_refusal else gateway.journal.append)(record)
+            if record.terms and record.terms.overflow:
+                gateway.metrics.note_overflow(record.model, record.terms.overflow)
+            elif record.tier == "seat" and not meter.outlived_bookings and (record.replica or record.missed_ms):
                 gateway.metrics.note_seat(record.model, missed=record.missed_ms > 0)
-        note_ending(run, count, first or last_request)
+        note_ending(run, meter.count, request)
 
 
 def note_ending(run: RunContext, count: TokenCount | None, request: ScheduledRequest) -> None:
@@ -62,28 +123,112 @@ def _log_failure(run: RunContext) -> None:
 
 
 def _usage_record(
-    run: RunContext, meter: Meter, count: TokenCount, request: ScheduledRequest, nanos: int
-) -> UsageRecord:
+    run: RunContext, meter: Meter, request: ScheduledRequest, nanos: int, now_s: float
+) -> UsageRecord | None:
+    """A run that no replica answered is recorded only if a booking's statement counts it."""
+    count, (terms, credit_s) = meter.count, _terms_record(run, meter, request, now_s)
+    booking = _booking_for(run, request) if terms and not terms.overflow else None
+    record: dict[str, Any] = {
+        "id": run.options.run_id,
+        "at": run.admitted_at,
+        "tenant": request.tenant,
+        "key": request.key,
+        "model": run.handler.model,
+        "tier": ("seat" if booking.seat else "gpu") if booking else "spot",
+        "booking": booking and booking.id,
+        "nanos": nanos,
+        "outcome": run.outcome,
+        "missed_ms": max(1, math.ceil(1000 * credit_s)) if terms and terms.miss else math.ceil(1000 * credit_s),
+        "terms": terms,
+    }
+    if not count:
+        is_recorded = terms and run.gateway.journal.is_writable  # The space that is left is for runs that are served.
+        return UsageRecord(**record, replica="", input_tokens=0, output_tokens=0) if is_recorded else None
     speed, replica = request.progress.tokens_per_s if request.seat else None, request.granted_replica
     return UsageRecord(
-        id=run.options.run_id,
-        at=run.admitted_at,
-        tenant=request.tenant,
-        key=request.key,
-        model=run.handler.model,
+        **record,
         replica=replica.id,
-        tier=request.tier,
-        booking=request.booking.id if request.booking else None,
         input_tokens=count.input_tokens,
         output_tokens=count.output_tokens,
-        nanos=nanos,
-        outcome=run.outcome,
         estimated=count.estimated,
         busy_ms=round(1000 * meter.busy_s),
         devices=tuple(sorted(replica.devices)) if replica.is_provider or len(replica.devices) > 1 else (),
         wait_ms=round(1000 * (request.granted_s - request.arrived_s)),
         tokens_per_s=speed and round(speed, 2),
-        missed_ms=math.ceil(1000 * meter.missed_s),
         paused_ms=math.ceil(1000 * meter.paused_s),
         result_sha256=run.result_sha256,
     )
+
+
+def _terms_record(
+    run: RunContext, meter: Meter, request: ScheduledRequest, now_s: float
+) -> tuple[TermsRecord | None, float]:
+    """Returns what the statement of the tenant's booking says of the run, and the stream time that is credited."""
+    count, progress, overflow = meter.count, request.progress, _overflow_of(run, request)
+    if overflow:
+        name, miss, credit_s = overflow.booking, None, 0.0
+    elif (booking := _booking_for(run, request)) and (request.booking or not request.replica):
+        name, (miss, credit_s) = booking.id, _miss_of(run, meter, request, now_s)
+        if not count and run.outcome == "failed" and not _is_slotbooks_failure(run):
+            return None, 0  # The client's own bad request, or its key's limit, says nothing of the booking.
+    else:
+        return None, 0
+    return TermsRecord(
+        booking=name,
+        overflow=overflow and overflow.reason,
+        miss=miss,
+        first_token_ms=round(1000 * (progress.first_s - request.arrived_s)) if count and progress.first_s else None,
+        streams=request.slots,
+        stream_ms=int(1000 * (now_s - (request.granted_s if request.replica else request.arrived_s))),
+        # A seat judges a prompt by its estimate, and is charged for its true length.
+        prompt_tokens=max(run.demand.input_tokens, count.input_tokens if count else 0),
+        cached_tokens=count.cached_tokens if count else 0,
+    ), credit_s
+
+
+def _booking_for(run: RunContext, request: ScheduledRequest) -> PublishedBooking | None:
+    """Returns the booking that gave the request its slots, or else the one that was active for it when it came."""
+    own = (b for b in run.route.bookings if b.tenant == request.tenant and b.is_for(request.tenant, request.key))
+    return request.booking or next((b for b in own if b.active and request.only_booking in (None, b.id)), None)
+
+
+def _overflow_of(run: RunContext, request: ScheduledRequest) -> SeatOverflow | None:
+    """Returns which seat did not take the request, and why. One that got the seat after all did not overflow."""
+    if request.booking:
+        return None
+    if request.overflow or not ((booking := _booking_for(run, request)) and booking.seat):
+        return request.overflow
+    # No scheduler is asked about a seat that is down or out of reach. Its downtime is credited, so this is no miss.
+    is_down = booking.id in run.gateway.router.routes.get(run.route.model, run.route).outages
+    return SeatOverflow(booking.id, "unavailable") if request.pays_per_token or is_down else None
+
+
+def overflow_header(run: RunContext, request: ScheduledRequest) -> dict[str, str]:
+    overflow = _overflow_of(run, request)
+    return {"x-slotbook-overflow": overflow.reason} if overflow else {}
+
+
+def _is_slotbooks_failure(run: RunContext) -> bool:
+    """Tells whether the run failed, timed out in a queue or found no room, through no fault of its client's."""
+    if run.outcome != "failed" or not isinstance(error := run.error, Refusal):
+        return run.outcome == "failed"
+    # These have a server's status, but the request crashes engines, or asks for more tokens than the time allows.
+    if error.code == "request_suspected" or (error.code == "run_timeout" and run.handler.count()):
+        return False
+    return isinstance(error, Busy) or status_of(error) >= 500
+
+
+def _miss_of(run: RunContext, meter: Meter, request: ScheduledRequest, now_s: float) -> tuple[MissReason | None, float]:
+    """Returns how a request that did not overflow missed its seat's promise, if it did, and the time to credit."""
+    if not ((booking := _booking_for(run, request)) and (seat := booking.seat)):
+        return None, 0
+    # One that had to wait beyond its seat's terms is promised nothing until it has a stream.
+    spent_s = now_s - (request.granted_s if request.overflow else request.arrived_s)
+    if _is_slotbooks_failure(run) and not meter.outlived_bookings:
+        return "failed", spent_s * request.slots
+    if run.outcome == "abandoned" and not request.progress.tokens and spent_s > (seat.first_token_s or spent_s):
+        return "first_token", spent_s * request.slots
+    if not meter.missed_s:
+        return None, 0
+    is_slow = meter.paused_s or (request.progress.tokens_per_s or seat.tokens_per_s) < seat.tokens_per_s
+    return "rate" if is_slow else "first_token", meter.missed_s

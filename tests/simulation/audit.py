@@ -50,6 +50,8 @@ class Audit:
             require(run.id not in self._runs, f"charged twice: {run.id} was journalled again")
             longest = self._d.config.gateway.run_timeout + timedelta(minutes=1)
             require(timedelta(seconds=-1) < ledger_time() - run.at < longest, f"misdated: {run}")
+            require(run.replica or not (run.nanos or run.output_tokens), f"mischarged: nobody answered {run}")
+            require(not (run.overflow and (run.booking or run.missed_ms)), f"miscounted: {run} overflowed")
             self._runs[run.id], self._unbooked[run.id] = run, node
             append(run)
 
@@ -68,6 +70,11 @@ class Audit:
         least = 0 if run.booking else prompt if run.paused_ms and self._was_booked(run) else price
         is_right = run.output_tokens == tokens and least <= run.nanos <= price
         require(is_right, f"mischarged: {tokens} tokens were answered, and journalled as {run}")
+
+    def note_overflow(self, run_id, reason):
+        """The statement must say of an answer what its header said."""
+        run = self._runs[run_id]
+        require(run.overflow == reason, f"miscounted: an answer that overflowed for {reason} was journalled as {run}")
 
     def _was_booked(self, run):
         """If its tenant had a booking meanwhile, a later attempt of the run may have been free."""

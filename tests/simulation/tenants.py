@@ -129,6 +129,7 @@ class Tenants:
         require(content.count(TOKEN) == tokens, f"garbled: {content.count(TOKEN)} of {tokens} tokens came in {run_id}")
         self._audit.note_answer(run_id, tokens)
         headers = {name.decode(): value.decode() for name, value in sent[0]["headers"]}
+        self._audit.note_overflow(run_id, headers.get("x-slotbook-overflow"))
         return Reply("completed", headers["x-slotbook-tier"], headers["x-slotbook-queue-reason"])
 
     def _begin(self, process, action):

@@ -10,14 +10,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date, datetime
 from operator import attrgetter
-from typing import Any
+from typing import Any, get_args
 
 from cluster.booking import pricing
 from cluster.booking.usage import prorate
 from cluster.common.units import MICROSECOND
 from cluster.control.common.indexes import grouped
-from cluster.protocol.booking import Booking
-from cluster.protocol.records import UsageRecord
+from cluster.protocol.booking import Booking, OverflowReason
+from cluster.protocol.records import MissReason, UsageRecord
 
 _TOKENS = ("requests", "input_tokens", "output_tokens")
 
@@ -37,9 +37,17 @@ class SumTable:
 
 USAGE = SumTable("usage", ("tenant", "day", "key", "model", "tier"), (*_TOKENS, "charged_nanos"))
 EARNINGS = SumTable("earnings", ("day", "device"), (*_TOKENS, "booking_nanos", "spot_nanos", "booked_us", "busy_us"))
-_TERMS = ("wait_ms", "timed", "tokens_per_ks", "missed", "interrupted", "paused_ms")
+_TERMS = (
+    *("served", "failed", "missed", "interrupted", "paused_ms"),
+    *("wait_ms", "timed", "tokens_per_ks", "first_tokens", "first_token_ms"),
+    *(f"missed_{reason}" for reason in get_args(MissReason)),
+    *(f"overflowed_{reason}" for reason in get_args(OverflowReason)),
+)
 DELIVERED = SumTable("delivered", ("booking",), (*_TOKENS, "charged_nanos", *_TERMS))
-"""Each booking has a row of what it delivered. `tokens_per_ks` adds up the speeds of the requests that were `timed`."""
+"""Each booking has a row that counts its tenant's requests. The tokens and the times are of those that it `served`.
+
+`tokens_per_ks` adds up the speeds of the requests that were `timed`, and `first_token_ms` the waits for `first_tokens`.
+"""
 SQL = "".join(
     f"""CREATE TABLE IF NOT EXISTS {sums.name} (
         {", ".join((*sums.dimensions, *sums.measures))}, PRIMARY KEY ({", ".join(sums.dimensions)})
@@ -54,11 +62,14 @@ Part = tuple[Group, Mapping[str, int]]
 SumRows = dict[tuple[SumTable, Group], Counter[str]]
 
 
-def of_runs(runs: Iterable[UsageRecord]) -> SumRows:
+def of_runs(runs: Sequence[UsageRecord]) -> SumRows:
     """Returns what these usage records add to the sums."""
-    dimensions = attrgetter("day", "tenant", "key", "model", "tier", "booking", "replica", "devices")
+    dimensions = attrgetter("day", "tenant", "key", "model", "tier", "replica", "devices")
     rows: SumRows = defaultdict(Counter)
-    for batch in grouped((dimensions(run), run) for run in runs).values():
+    for run in runs:
+        if booking := run.statement_of:
+            rows[DELIVERED, (booking,)].update(_delivered(run))
+    for batch in grouped((dimensions(run), run) for run in runs if run.replica).values():
         run, day = batch[0], str(batch[0].day)
         tokens = {
             "requests": len(batch),
@@ -67,8 +78,6 @@ def of_runs(runs: Iterable[UsageRecord]) -> SumRows:
         }
         nanos, busy_us = sum(run.nanos for run in batch), 1000 * sum(run.busy_ms for run in batch)
         rows[USAGE, (run.tenant, day, run.key, run.model, run.tier)].update(tokens, charged_nanos=nanos)
-        if run.booking:
-            rows[DELIVERED, (run.booking,)].update(tokens | _terms_kept(batch), charged_nanos=nanos)
         devices = run.devices or (run.replica.removeprefix(f"{run.model}@"),)
         for device, parts in _divide(tokens | {"spot_nanos": nanos}, devices):
             rows[EARNINGS, (day, device)].update(parts, busy_us=busy_us)
@@ -160,15 +169,26 @@ def add_part(totals: Totals, names: Sequence[str], part: Part) -> None:
         found[name] += value
 
 
-def _terms_kept(runs: Sequence[UsageRecord]) -> dict[str, int]:
-    speeds = [round(1000 * run.tokens_per_s) for run in runs if run.tokens_per_s is not None]
-    return {
-        "wait_ms": sum(run.wait_ms for run in runs),
-        "timed": len(speeds),
-        "tokens_per_ks": sum(speeds),
-        "missed": sum(run.missed_ms > 0 for run in runs),
-        "interrupted": sum(run.paused_ms > 0 for run in runs),
-        "paused_ms": sum(run.paused_ms for run in runs),
+def _delivered(run: UsageRecord) -> dict[str, int]:
+    """Returns what a usage record adds to its booking's row."""
+    terms, requests = run.terms, run.requests
+    sums = {"requests": requests, "failed": requests * (run.outcome == "failed"), "missed": run.missed_requests}
+    if run.overflow:
+        return sums | {f"overflowed_{run.overflow}": requests}
+    if terms and terms.miss:
+        sums[f"missed_{terms.miss}"] = requests
+    if terms and terms.first_token_ms is not None:
+        sums |= {"first_tokens": 1, "first_token_ms": terms.first_token_ms}
+    if run.tokens_per_s is not None:
+        sums |= {"timed": 1, "tokens_per_ks": round(1000 * run.tokens_per_s)}
+    return sums | {
+        "served": int(bool(run.replica)),
+        "input_tokens": run.input_tokens,
+        "output_tokens": run.output_tokens,
+        "charged_nanos": run.nanos,
+        "wait_ms": run.wait_ms,
+        "interrupted": int(run.paused_ms > 0),
+        "paused_ms": run.paused_ms,
     }
 
 

@@ -19,8 +19,9 @@ from cluster.control.common import bodies, sums
 from cluster.control.common.accounts import TENANTS, balance_of, require_tenant
 from cluster.control.common.service import Service, ServiceContext
 from cluster.control.reports import views
+from cluster.control.reports.statement import StatementView, statement_view
 from cluster.control.tenants import tenant_view
-from cluster.control.usage import speed_history_of
+from cluster.control.usage import trace_of
 from cluster.protocol.callers import Caller
 
 MOST_GROUPS = 100_000
@@ -33,11 +34,12 @@ class ReportService(Service):
         super().__init__(context)
         self._bookings = bookings
 
-    async def statement(self, caller: Caller, booking_id: str) -> views.StatementView:
+    async def statement(self, caller: Caller, booking_id: str) -> StatementView:
         booking = self._bookings.visible_to(caller, booking_id)
         runs = sums.total(self.context.db, sums.DELIVERED, sums.ReportQuery({"booking": booking_id}))[()]
-        history = speed_history_of(self.context.db, booking_id)
-        return views.statement_view(booking, self._bookings.view(booking).state, runs, history, self.context.clock())
+        model, trace = self.context.models.get(booking.model), trace_of(self.context.db, booking_id)
+        state = self._bookings.view(booking).state
+        return statement_view(booking, state, runs, trace, model.context if model else None, self.context.clock())
 
     async def usage(self, query: sums.ReportQuery) -> views.UsageView:
         state, now = self.state, self.context.clock()

@@ -1,81 +1,23 @@
-"""These views show a booking's statement, and reports of usage, earnings and accounts."""
+"""These views show reports of usage, earnings and accounts."""
 
 from collections.abc import Iterator, Mapping
-from datetime import UTC, date, datetime, timedelta
+from datetime import date, datetime, timedelta
 from functools import cache
 from typing import Any, Literal, cast, get_args
 
 from pydantic import BaseModel, Field
 from typing_extensions import TypedDict
 
-from cluster.booking import pricing
-from cluster.booking.pricing import StatementLine, statement_lines, statement_notes
-from cluster.booking.usage import MAX_BUCKETS, SpeedHistory, midnight, prorate
+from cluster.booking.usage import midnight, prorate
 from cluster.common.units import MICROSECOND
 from cluster.control.common import sums
 from cluster.control.common.accounts import AccountKind, account_nanos
 from cluster.control.devices import DEVICES
 from cluster.control.keys.records import KEYS
 from cluster.ledger.state import LedgerState
-from cluster.protocol.booking import Booking, BookingKind, BookingState
 
 UsageDimension = Literal["tenant", "key", "model", "tier", "day"]
 EarningsDimension = Literal["node", "device", "day"]
-
-
-class Promised(BaseModel):
-    start: datetime
-    end: datetime
-    seconds: float
-    tokens_per_s: float | None
-    streams: int | None
-    input_tokens_per_s: float | None
-
-
-class PeriodView(BaseModel):
-    """A period counts the requests that arrived in it."""
-
-    start: datetime
-    end: datetime
-    requests: int
-    missed_requests: int
-    tokens_per_s: float | None = Field(description="The mean of a seat's requests")
-    total_tokens_per_s: float | None = Field(description="Of all a whole device's streams together, while it had work")
-
-
-class Delivered(BaseModel):
-    start: datetime | None = Field(description="Null unless it has been active")
-    end: datetime | None
-    seconds: float = Field(description="Less any downtime")
-    requests: int
-    input_tokens: int
-    output_tokens: int
-    tokens_per_s: float | None = Field(
-        description="The mean of a seat's requests, each from its first token to its last"
-    )
-    wait_s: float | None = Field(description="The mean wait for a slot")
-    missed_requests: int = Field(description="Those that were slower than the seat, or had to wait for its slot")
-    interrupted_requests: int = Field(description="Those that were broken off and tried again")
-    interrupted_s: float = Field(description="The time that they lost, added up")
-    periods: list[PeriodView] = Field(description=f"Over time, in at most {MAX_BUCKETS}. Idle ones are left out")
-
-
-class StatementView(BaseModel):
-    id: str
-    tenant: str
-    kind: BookingKind
-    model: str
-    state: BookingState
-    promised: Promised
-    delivered: Delivered
-    lines: list[StatementLine] = Field(description="They add up to charged_nanos")
-    price_nanos: int
-    credited_nanos: int = Field(description="For a late start, downtime and misses")
-    charged_nanos: int
-    overrun_nanos: int = Field(description="For tokens after its end and grace, charged as spot and not counted here")
-    model_check: Literal["passed", "inconclusive"] | None
-    capacity_version: int | None
-    notes: list[str]
 
 
 class UsageGroup(TypedDict):
@@ -126,47 +68,6 @@ class AccountView(BaseModel):
     nanos: int
 
 
-def statement_view(
-    booking: Booking, state: BookingState, runs: Mapping[str, int], history: SpeedHistory, now: datetime
-) -> StatementView:
-    """Shows what a booking promised, delivered and cost. `runs` is its row of `sums.DELIVERED`."""
-    lines, seat, until = statement_lines(booking, now), booking.seat, pricing.paid_until(booking, now)
-    began = booking.is_active or until > booking.start
-    return StatementView(
-        **vars(booking) | {"state": state},
-        kind=booking.kind,
-        promised=Promised(
-            start=booking.booked_start,
-            end=booking.booked_end,
-            seconds=booking.duration.total_seconds(),
-            tokens_per_s=seat and seat.tokens_per_s,
-            streams=seat and seat.streams,
-            input_tokens_per_s=seat and seat.input_tokens_per_s,
-        ),
-        delivered=Delivered(
-            start=booking.start if began else None,
-            end=until if began else None,
-            seconds=pricing.delivered(booking, now).total_seconds(),
-            requests=runs["requests"],
-            input_tokens=runs["input_tokens"],
-            output_tokens=runs["output_tokens"],
-            tokens_per_s=round(runs["tokens_per_ks"] / runs["timed"] / 1000, 2) if runs["timed"] else None,
-            wait_s=round(runs["wait_ms"] / runs["requests"] / 1000, 3) if runs["requests"] else None,
-            missed_requests=runs["missed"],
-            interrupted_requests=runs["interrupted"],
-            interrupted_s=runs["paused_ms"] / 1000,
-            periods=list(_periods(history, booking.kind)),
-        ),
-        lines=lines,
-        price_nanos=pricing.full_price(booking),
-        credited_nanos=-sum(line.nanos for line in lines if line.item in ("late_start", "downtime", "misses")),
-        charged_nanos=pricing.charged(booking, now),
-        overrun_nanos=runs["charged_nanos"],
-        model_check=booking.check and booking.check.result,
-        notes=statement_notes(booking),
-    )
-
-
 def usage_group(state: LedgerState, query: sums.ReportQuery, part: sums.Part) -> UsageGroup:
     """Returns one group as a plain dictionary, since a month by key and day has tens of thousands."""
     values, measures = part
@@ -196,19 +97,6 @@ def earnings_group(query: sums.ReportQuery, part: sums.Part) -> EarningsGroup:
 def account_views(state: LedgerState, tenant: str) -> list[AccountView]:
     kinds = get_args(AccountKind)
     return [AccountView(tenant=tenant, account=kind, nanos=account_nanos(state, tenant, kind)) for kind in kinds]
-
-
-def _periods(history: SpeedHistory, kind: BookingKind) -> Iterator[PeriodView]:
-    for number, period in sorted(history.periods.items()):
-        was_busy = kind == "gpu" and period.busy_ms
-        yield PeriodView(
-            start=datetime.fromtimestamp(number * history.step_s, UTC),
-            end=datetime.fromtimestamp((number + 1) * history.step_s, UTC),
-            requests=period.requests,
-            missed_requests=period.missed,
-            tokens_per_s=round(period.tokens_per_ks / period.timed / 1000, 2) if period.timed else None,
-            total_tokens_per_s=round(1000 * period.output_tokens / period.busy_ms, 2) if was_busy else None,
-        )
 
 
 def known_time(state: LedgerState, query: sums.ReportQuery, used: set[str], now: datetime) -> Iterator[sums.Part]:

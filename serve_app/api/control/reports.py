@@ -8,11 +8,11 @@ from typing import Annotated
 from fastapi import APIRouter, Depends, Query, Response
 from pydantic import BeforeValidator
 
-from cluster.booking.pricing import SPEED_SUMMARY
 from cluster.common.errors import Invalid
 from cluster.config.section import ANY_CASE
 from cluster.control.common import bodies, sums
 from cluster.control.reports import views
+from cluster.control.reports.statement import StatementView
 from cluster.protocol.records import Tier
 from serve_app.api.control.dependencies import (
     IN_TURN,
@@ -44,29 +44,21 @@ async def _days(
 Days = Annotated[tuple[date | None, date | None], Depends(_days)]
 
 
-@router.get("/bookings/{id}/statement", response_model=views.StatementView)
+@router.get("/bookings/{id}/statement", response_model=StatementView)
 async def statement(
     services: TheServices, caller: AnyCaller, id: str, format: Format = "json"
-) -> views.StatementView | Response:
+) -> StatementView | Response:
     report = await services.reports.statement(caller, id)
     if format == "json":
         return report
     heading = {"booking": report.id, "tenant": report.tenant, "model": report.model}
     notes = [
         {"item": "note", "text": note, "start": None, "seconds": None, "nanos": 0}
-        for note in (*_speed(report), *report.notes)
+        for note in (*report.summary, *([report.advice.text] if report.advice else []), *report.notes)
     ]
     rows = [heading | row for row in (*map(asdict, report.lines), *notes)]
     body = await bodies.as_csv([*heading, "item", "text", "start", "seconds", "nanos"], rows)
     return large_response(body, format, report.id)
-
-
-def _speed(report: views.StatementView) -> list[str]:
-    """Returns the note on a seat's measured speed for the CSV form, which has no column for it."""
-    delivered = report.delivered
-    if delivered.tokens_per_s is None:
-        return []
-    return [SPEED_SUMMARY.format(**dict(delivered), promised=report.promised.tokens_per_s)]
 
 
 @router.get("/usage", response_model=views.UsageView, dependencies=[IN_TURN])

@@ -91,7 +91,7 @@ def test_a_stored_projection_of_this_version_is_what_its_log_gives_today():
         return {table: set(db.execute(f"SELECT * FROM {table}")) for table in tables}
 
     with closing(sqlite3.connect(":memory:")) as stored:
-        stored.executescript((FIXTURES / "projection-8" / "of-ledger-format-1-calendar.sql").read_text())
+        stored.executescript((FIXTURES / "projection-9" / "of-ledger-format-1-calendar.sql").read_text())
         fresh = rows(Reader(Folder(FIXTURES / "ledger-format-1-calendar"), Projection(SCHEMA)).projection.db)
         assert rows(stored).items() <= fresh.items()
 

@@ -5,7 +5,7 @@ from cluster.control.tenants import TenantCreated
 from cluster.control.usage import record_usage
 from cluster.ledger import journal_file
 from cluster.protocol.callers import QuotaKey
-from cluster.protocol.records import UsageShipped
+from cluster.protocol.records import TermsRecord, UsageShipped
 from serve_app.gateway import journal as journal_module
 from serve_app.gateway.journal import Journal, encode_line
 from tests.support.builders import NOW, run
@@ -28,6 +28,17 @@ def test_a_dead_gateways_journal_is_taken_over(tmp_path):
     assert (heir.next_batch(), heir.is_replayed, heir.charges()[BALANCE]) == (expected, False, 3)
     heir.acknowledge(expected)
     assert (heir.is_replayed, heir.faults(), list(tmp_path.iterdir())) == (True, (), [])
+
+
+def test_a_flood_of_refusals_is_one_line_for_each_reason(tmp_path):
+    journal = Journal(tmp_path)
+    for number in range(1000):
+        why = {"overflow": "streams"} if number % 4 else {"miss": "failed"}
+        terms = TermsRecord(booking="b", prompt_tokens=number, **why)
+        journal.tally(run(nanos=0, replica="", terms=terms, missed_ms=2 * ("miss" in why)))
+    assert journal.unshipped == 2
+    lines = {(one.requests, one.missed_ms, one.terms.prompt_tokens) for one in journal.next_batch().runs}
+    assert lines == {(250, 500, 996), (750, 0, 999)}
 
 
 def lines_of_the_first_release():

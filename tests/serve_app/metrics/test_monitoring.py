@@ -143,7 +143,7 @@ async def test_any_gateway_gives_the_whole_clusters_metrics_and_all_that_the_rul
         await eventually(book)
         await scrape_until(n, lambda s: s("bookings", tier="seat", state="served"))
         await eventually(is_seated)
-        monkeypatch.setattr("serve_app.pipeline.meter.missed_s", lambda request: 1)
+        monkeypatch.setattr("serve_app.pipeline.settle.missed_s", lambda request: 1)
         assert await is_seated()
         seen = await scrape_until(n, lambda s: s("gateway_up") == 3 and s("ledger_up"))
         assert [seen("seat_requests_total", terms=terms) for terms in ("met", "missed")] == [1, 1]

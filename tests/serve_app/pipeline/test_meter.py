@@ -4,7 +4,7 @@ import pytest
 
 from cluster.protocol.snapshot import PublishedBooking, TokenPrices
 from serve_app.common.streams import TokenCount
-from serve_app.pipeline.meter import Meter
+from serve_app.pipeline.settle import Meter
 from serve_app.scheduler.request import ScheduledRequest
 
 

@@ -66,8 +66,8 @@ def test_a_request_that_misses_the_seats_rate_is_credited(server, tenant, provid
         assert header(tenant.chat(name), "tier") == "seat"
         tenant.cancel(booking)
         said, lines = server.cli("statement", booking["id"], key=tenant.key), statement(tenant, booking)["lines"]
-    assert ("for 10 promised" in said, "1 of 1 requests missed" in said) == (True, True)
-    assert "1 of 1 requests missed" in server.cli("statement", booking["id"], "--csv", key=tenant.key)
+    assert ("for 10 promised" in said, "1 of the 1 within its terms missed" in said) == (True, True)
+    assert "1 of the 1 within its terms missed" in server.cli("statement", booking["id"], "--csv", key=tenant.key)
     assert (lines[1]["item"], lines[1]["nanos"] < 0) == ("misses", True)
 
 

@@ -1,0 +1,71 @@
+"""What the statement of a seat is told of a request, for each way in which that can end."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from cluster.common.errors import Abandoned, Busy, Invalid, OutOfFunds, RateLimited, ReplicaFailed, Unavailable
+from cluster.protocol.booking import Seat
+from cluster.protocol.snapshot import PublishedBooking, RouteOutage
+from serve_app.common.streams import TokenCount
+from serve_app.pipeline.context import RunOptions
+from serve_app.pipeline.settle import Meter, _usage_record
+from serve_app.scheduler.request import ScheduledRequest, SeatOverflow
+from tests.support.builders import NOW
+from tests.support.pools import replica
+
+SEAT = PublishedBooking("b", "acme", True, seat=Seat(10, prompt_tokens=100, requests_per_minute=1, first_token_s=2))
+ON_SEAT = {"booking": SEAT, "replica": replica()}
+TOO_LONG = {"overflow": SeatOverflow("b", "prompt_tokens")}
+LEFT, TIMED_OUT = Abandoned("disconnected", ""), Busy("queue_timeout", "")
+
+
+def judged(error=None, tokens_at=(), ended_s=5, is_down=False, tenant="acme", **fields):
+    """Returns the reason for the overflow, the reason for the miss, and the milliseconds that are credited."""
+    request, meter = ScheduledRequest(tenant, 1, 0, **fields), Meter()
+    for number, at_s in enumerate(tokens_at):
+        request.progress.advance(number + 1, at_s)
+    meter.add_attempt(request, count := TokenCount(50, len(tokens_at), False, True) if tokens_at else None)
+    route = SimpleNamespace(model="m", bookings=[SEAT], outages={"b": RouteOutage("Down.", 0)} if is_down else {})
+    run = SimpleNamespace(
+        gateway=SimpleNamespace(router=SimpleNamespace(routes={}), journal=SimpleNamespace(is_writable=True)),
+        handler=SimpleNamespace(model="m", count=lambda: count),
+        demand=SimpleNamespace(input_tokens=50),
+        options=RunOptions("r"),
+        outcome="abandoned" if isinstance(error, Abandoned) else "failed" if error else "completed",
+        **{"route": route, "admitted_at": NOW, "error": error, "result_sha256": None},
+    )
+    record = _usage_record(run, meter, request, 0, ended_s)
+    return record and record.terms and (record.overflow, record.terms.miss, record.missed_ms)
+
+
+KEPT = (None, None, 0)
+ENDINGS = {
+    "kept": (KEPT, {"tokens_at": (1, 1.05), **ON_SEAT}),
+    "slow": ((None, "rate", 3000), {"tokens_at": (1, 3), **ON_SEAT}),
+    "timed out in the queue": ((None, "failed", 5000), {"error": TIMED_OUT}),
+    "refused at once": ((None, "failed", 1), {"error": Busy("queue_full", ""), "ended_s": 0}),
+    "broke off": ((None, "failed", 5000), {"error": ReplicaFailed("x", ""), "tokens_at": (1, 1.05), **ON_SEAT}),
+    "met a bug": ((None, "failed", 5000), {"error": ValueError()}),
+    "left in time": (KEPT, {"error": LEFT, "ended_s": 1.9, **ON_SEAT}),
+    "left when it was late": ((None, "first_token", 5000), {"error": LEFT, **ON_SEAT}),
+    "left the queue when it was late": ((None, "first_token", 5000), {"error": LEFT}),
+    "left after its own wait": (KEPT, {"error": LEFT, "granted_s": 4, **ON_SEAT, **TOO_LONG}),
+    "asked for too much": (KEPT, {"error": Unavailable("run_timeout", ""), "tokens_at": (1, 1.05), **ON_SEAT}),
+    "was a bad request": (None, {"error": Invalid("invalid_value", ""), **ON_SEAT}),
+    "crashed engines": (None, {"error": ReplicaFailed("request_suspected", ""), **ON_SEAT}),
+    "met its key's limit": (None, {"error": RateLimited("rate_limit_exceeded", "")}),
+    "ran as spot": (("prompt_tokens", None, 0), {"tokens_at": (3, 5), "replica": replica(), **TOO_LONG}),
+    "timed out as spot": (("prompt_tokens", None, 0), {"error": TIMED_OUT, **TOO_LONG}),
+    "could not pay for spot": (("prompt_tokens", None, 0), {"error": OutOfFunds("x", ""), **TOO_LONG}),
+    "got the seat after all": (KEPT, {"tokens_at": (1, 1.05), **ON_SEAT, **TOO_LONG}),
+    "went round its seat": (("unavailable", None, 0), {"tokens_at": (1,), "replica": replica(), "pays_per_token": 1}),
+    "waited for a seat that was down": (("unavailable", None, 0), {"error": TIMED_OUT, "is_down": True}),
+    "had no seat": (None, {"error": TIMED_OUT, "tenant": "other", "pays_per_token": True}),
+}
+
+
+@pytest.mark.parametrize("name", ENDINGS)
+def test_a_request_that(name):
+    expected, how = ENDINGS[name]
+    assert judged(**how) == expected
