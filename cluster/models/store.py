@@ -44,6 +44,11 @@ class _Origin:
     repo: str | None = None
     commit: str | None = None
 
+    @property
+    def tokenizer(self) -> Path | None:
+        has_one = any(file.name == "tokenizer.json" for file in self.selection.companions)
+        return self.folder / "tokenizer.json" if has_one else None
+
 
 class ModelStore:
     """Inspects, fetches and checks models. Its methods block, and are safe to call from several threads.
@@ -87,7 +92,7 @@ class ModelStore:
         if as_gguf and selection.format != "gguf":
             return self._converted(model, origin, on_progress)
         self._obtain(origin, selection.files, on_progress)
-        return Weights(origin.folder, selection.weights[0].name, selection.digest)
+        return Weights(origin.folder, selection.weights[0].name, selection.digest, origin.tokenizer)
 
     def is_intact(self, model: ModelConfig, *, as_gguf: bool, digest: str | None = None) -> bool | None:
         """Says whether the model's files have the right hashes, and `digest` if given, or None if some are missing."""
@@ -191,7 +196,7 @@ class ModelStore:
         """Names a conversion after all that goes into it, so that it is made once whichever model asks for it."""
         target = target_type(model)
         recipe = hashlib.sha256(f"{origin.selection.digest} {target} {_CONVERTER_VERSION}".encode()).hexdigest()
-        return Weights(origin.cached_in / ".converted" / recipe[:16], f"{target}.gguf", recipe)
+        return Weights(origin.cached_in / ".converted" / recipe[:16], f"{target}.gguf", recipe, origin.tokenizer)
 
     def _is_converted(self, converted: Weights, on_progress: OnProgress) -> bool:
         with suppress(FileNotFoundError):

@@ -85,6 +85,8 @@ class EngineStatus:
     error: str | None = None
     last_lines: tuple[str, ...] = ()
     """The end of the output of an engine that failed."""
+    tokenizer: str | None = None
+    """The path of the model's tokenizer.json on the engine's node."""
 
     def __reduce__(self) -> tuple[object, tuple[bytes]]:
         """Pickles the status only once, and unpickles an unchanged one as the same object as before.

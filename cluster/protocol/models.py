@@ -76,6 +76,8 @@ class Weights:
     first_file: str
     digest: str
     """Equal weights have equal digests, wherever they came from."""
+    tokenizer: Path | None = None
+    """The source's tokenizer.json, if it has one. A bare GGUF file has none."""
 
     @property
     def path(self) -> Path:

@@ -116,6 +116,8 @@ class Replica:
     """Says how to check and profile the replica. It is None for one that gets neither."""
     weights_id: str | None = None
     """Replicas with the same value can continue each other's answers. With None, it cannot continue any."""
+    tokenizer: str | None = None
+    """The path of the model's tokenizer.json on the replica's node, if gateways are to count prompts with it."""
 
     def continues(self, weights_id: str) -> bool:
         """Says whether this replica can continue an answer that was begun with those weights."""

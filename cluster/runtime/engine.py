@@ -148,6 +148,7 @@ class EngineSupervisor:
             memory_bytes=await self._measure(process),
             socket=str(socket),
             weights_digest=weights and weights.digest,
+            tokenizer=str(weights.tokenizer) if weights and weights.tokenizer else None,
             files_intact=True if weights else None,
             build=self._program.build,
             start_s=start_s,

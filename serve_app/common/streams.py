@@ -4,7 +4,6 @@ The pipeline uses this for tenants' answers, the peer handler for those that it 
 """
 
 import asyncio
-import string
 import sys
 from collections.abc import AsyncGenerator
 from contextlib import suppress
@@ -20,6 +19,7 @@ from cluster.engines.dialects.adapter import RunningCounts
 from cluster.engines.dialects.registry import DIALECT_ADAPTERS
 from cluster.protocol.snapshot import Replica
 from serve_app.common.errors import unsupported
+from serve_app.common.prompts import estimate_tokens
 from serve_app.common.replica_errors import CONNECTION_ERRORS, broken_off, read_refusal, refusal_for
 
 LONGEST_EVENT_BYTES = 16 * MIB
@@ -37,9 +37,6 @@ _MOST_OUTPUT_TOKENS = 262_144
 """The most tokens that one choice is believed to have, unless max_tokens or a longer context says otherwise."""
 _LONGEST_TOKEN_CHARACTERS = 16
 """A chunk with more text than this is taken to hold several tokens."""
-_MOST_BYTES_PER_TOKEN = 6
-_WITHIN_A_TOKEN = string.ascii_letters.encode() + bytes(range(0x80, 0xC0))
-"""Letters seldom begin a token, and nor do the bytes that continue a character in UTF-8."""
 
 
 class TokenCount(NamedTuple):
@@ -117,6 +114,14 @@ class TokenCounter:
         return len(self._finished_choices) >= self._bounds.sequences
 
     @property
+    def whole_input(self) -> int:
+        """The replica's count of all the prompts, or 0 until it has given one that can be true."""
+        bounds, running = self._bounds, self._input_by_prompt
+        in_all = sum(running.values()) if len(running) * bounds.n >= bounds.sequences else 0
+        most = bounds.most_input_tokens
+        return as_count(self._usage.get("prompt_tokens"), most) or as_count(in_all, most)
+
+    @property
     def ignored_param(self) -> str | None:
         """Names the field that asked for more choices, if those that began have finished and others never began."""
         if self._finished_choices and not self.is_finished and self._output_by_choice.keys() <= self._finished_choices:
@@ -128,9 +133,7 @@ class TokenCounter:
         if self._count and self._count.delivered == delivered:
             return self._count
         bounds, usage = self._bounds, self._usage
-        counted_input = as_count(usage.get("prompt_tokens"), bounds.most_input_tokens) or as_count(
-            sum(self._input_by_prompt.values()), bounds.most_input_tokens
-        )
+        counted_input = self.whole_input or as_count(sum(self._input_by_prompt.values()), bounds.most_input_tokens)
         most_output = self._most_generated * bounds.sequences
         counted_output = _claimed_output(usage, most_output)
         input_tokens = counted_input or bounds.input_tokens
@@ -267,15 +270,6 @@ async def read_chunks(
 def as_count(reported: object, most: int = 1 << 31) -> int:
     """Gives 0 for a count that cannot be true. A provider's nonsense must not reach the ledger, which keeps it."""
     return int(reported) if (type(reported) is int or type(reported) is float) and 0 <= reported <= most else 0
-
-
-def estimate_tokens(text: bytes, *, besides: bytes = b"") -> int:
-    """Estimates the tokens of `text` without a tokenizer, leaving out the part of it that is `besides`.
-
-    Tokenizers begin a token at about each space, digit, punctuation mark and character beyond ASCII.
-    """
-    marks = len(text.translate(None, _WITHIN_A_TOKEN)) - len(besides.translate(None, _WITHIN_A_TOKEN))
-    return max(1, marks, (len(text) - len(besides)) // _MOST_BYTES_PER_TOKEN)
 
 
 def _estimate_output(choice: Json) -> int:

@@ -27,8 +27,10 @@ from cluster.protocol.callers import Caller, QuotaKey
 from cluster.protocol.heartbeat import LEASE_S, Heartbeat, HeartbeatReply, Peer
 from cluster.protocol.snapshot import Snapshot, SnapshotVersion
 from serve_app.common.poison_list import PoisonList
+from serve_app.common.prompts import PromptCounter
 from serve_app.gateway.journal import Journal
 from serve_app.gateway.supervisor import LoopBody, LoopSupervisor
+from serve_app.gateway.tokenizer_pool import TokenizerPool
 from serve_app.health.prober import Prober
 from serve_app.health.verifier import ReplicaVerifier
 from serve_app.limits.lease_pool import BalanceHold, HoldRequest, LeasePool
@@ -82,6 +84,8 @@ class Gateway:
         self.directory = NodeDirectory(node)
         self.peers = PeerClient(self.directory)
         self.poison_list = PoisonList()
+        self.tokenizers = TokenizerPool(self.peers)
+        self.prompt_counter = PromptCounter()
         self.rate_limiter = ClusterRateLimiter(self.peers)
         self.lease_pool = LeasePool(self._heartbeat_now.set)
         self.dispatcher = Dispatcher(self.id, self._heartbeat_now.set)
@@ -96,6 +100,7 @@ class Gateway:
         self.peer_methods: dict[str, PeerMethod] = {
             "flush": lambda _: self.flush_own_usage(),
             "poison": self._note_poison,
+            "tokenizer": self.tokenizers.read_own,
         }
         """Other gateways may call these by name. The API adds its own."""
         handler = self._peer_handler = PeerHandler(self.dispatcher, self.upstreams)
@@ -242,6 +247,7 @@ class Gateway:
 
     async def close(self) -> None:
         await self.loops.close()
+        await self.tokenizers.close()
         await self.upstreams.close()
         await self.peers.close()
         self.journal.close()
@@ -277,6 +283,7 @@ class Gateway:
         self.directory.ledger_node = snapshot.ledger_node or self.directory.node
         local = {model: self.directory.local_route(route) for model, route in snapshot.routes.items()}
         self.dispatcher.update(local, snapshot.config, snapshot.callers.values())
+        self.tokenizers.update(snapshot.routes)
         if snapshot.draining:
             self.dispatcher.drain(Unavailable(*_DRAINING), running_too=snapshot.stopping)
         self._applied = snapshot.version

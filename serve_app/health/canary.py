@@ -10,8 +10,9 @@ from cluster.common.errors import Refusal
 from cluster.engines.dialects.registry import DIALECT_ADAPTERS
 from cluster.protocol.snapshot import Replica
 from cluster.protocol.verification import Fingerprint
+from serve_app.common.prompts import estimate_tokens
 from serve_app.common.replica_errors import CONNECTION_ERRORS, FORMAT_ERRORS
-from serve_app.common.streams import MOST_TEMPLATE_TOKENS, TokenBounds, TokenCounter, estimate_tokens, read_chunks
+from serve_app.common.streams import MOST_TEMPLATE_TOKENS, TokenBounds, TokenCounter, read_chunks
 from serve_app.routing.upstreams import Upstreams
 
 _FINGERPRINT_PROMPT = "Name one animal, one city and one colour, chosen at random. Give only the three words."

@@ -14,10 +14,12 @@ from cluster.common.chunks import Json
 from cluster.protocol.snapshot import Route
 from serve_app.common.bodies import dump, encode, parse_object, validate
 from serve_app.common.errors import invalid_value, unsupported
+from serve_app.common.prompts import PromptCount, estimate_tokens
 from serve_app.common.replica_errors import read_refusal
 from serve_app.common.streams import LONGEST_EVENT_BYTES, TokenCount, as_count
+from serve_app.gateway.gateway import Gateway
 from serve_app.pipeline.handler import Attempt, Demand, Reply
-from serve_app.pipeline.request import DialectFields, estimate_input, list_inputs, require_task
+from serve_app.pipeline.request import DialectFields, list_inputs, require_task
 from serve_app.pipeline.request_schema import EmbeddingRequest
 from serve_app.scheduler.request import ScheduledRequest
 
@@ -43,7 +45,7 @@ class ParsedEmbedding(NamedTuple):
     inputs: int
     input_bytes: int
     input_tokens: int
-    """The count is an estimate, since the gateway has no tokenizer."""
+    """The count is an estimate, which is enough for a model that has no seats."""
     dimensions: int | None
     in_base64: bool
 
@@ -61,7 +63,7 @@ def parse_embedding(content: bytes) -> ParsedEmbedding:
         identity=hashlib.sha256(content).digest(),
         inputs=len(inputs),
         input_bytes=len(orjson.dumps(fields.input)),
-        input_tokens=sum(map(estimate_input, inputs)),
+        input_tokens=sum(estimate_tokens(one.encode()) if isinstance(one, str) else len(one) for one in inputs),
         dimensions=fields.dimensions,
         in_base64=fields.encoding_format == "base64",
     )
@@ -81,6 +83,9 @@ class EmbeddingHandler:
         most = min(request.input_bytes + _SPECIAL_TOKENS * request.inputs, route.context * request.inputs)
         unsuitable = request.fields.unsuitable(route.replicas)
         return Demand(1, min(request.input_tokens, most), most, most, max_tokens=0, unsuitable=unsuitable)
+
+    async def count_prompt(self, gateway: Gateway, route: Route) -> tuple[Demand, PromptCount]:
+        return (demand := self.demand(route)), PromptCount(demand.input_tokens, 1)
 
     def upstream_request(self, scheduled: ScheduledRequest, cap: int | None) -> tuple[str, bytes]:
         return "embeddings", dump(self._request.fields.for_replica(scheduled.granted_replica))

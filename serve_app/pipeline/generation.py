@@ -8,7 +8,7 @@ media, if another kind of replica began the answer, or if the last chunk held se
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import aclosing
 from functools import partial
 
@@ -22,8 +22,10 @@ from cluster.engines.dialects.llamacpp import completion_logprobs
 from cluster.engines.dialects.registry import DIALECT_ADAPTERS
 from cluster.protocol.snapshot import Replica, Route
 from serve_app.common.bodies import dump
+from serve_app.common.prompts import PromptCount, fixed_estimate
 from serve_app.common.replica_errors import CONNECTION_ERRORS, broken_off
 from serve_app.common.streams import TokenCount, TokenCounter, read_chunks
+from serve_app.gateway.gateway import Gateway
 from serve_app.pipeline.handler import Attempt, Demand, Reply
 from serve_app.pipeline.pacer import WriteChunks, pacing
 from serve_app.pipeline.request import GenerationRequest
@@ -53,10 +55,25 @@ class GenerationHandler:
         self._transcript: Transcript | None = None
         """Only an answer that can be continued has a transcript."""
         self._tool_calls: ToolCallIndexes | None = None
+        self._demand: Demand | None = None
+        self._learn: Callable[[int], None] | None = None
+        """This is called once, with the replica's count of the prompt."""
 
     def demand(self, route: Route) -> Demand:
         self._context = route.context
-        return self._request.demand(route, self._cache_salt)
+        self._demand = self._request.demand(route, self._cache_salt)
+        return self._demand
+
+    async def count_prompt(self, gateway: Gateway, route: Route) -> tuple[Demand, PromptCount]:
+        request, salt, prompt = self._request, self._cache_salt, self._request.prompt
+        request.prompt = prompt._replace(text=b"")  # A waiting request is to take no more memory than its body did.
+        counted, share = await gateway.tokenizers.count(route, prompt.text, salt) if prompt.text else (0, 0)
+        features = prompt.features(counted, share)
+        if share:
+            request.input_tokens, self._demand = fixed_estimate(features), None
+        self._learn = partial(gateway.prompt_counter.learn, route.model, salt, features)
+        tokens, error = gateway.prompt_counter.count(route.model, salt, features)
+        return self._demand or self.demand(route), PromptCount(min(tokens, route.context * request.prompts), error)
 
     def upstream_request(self, scheduled: ScheduledRequest, cap: int | None) -> tuple[str, bytes]:
         request, replica = self._request, scheduled.granted_replica
@@ -151,6 +168,9 @@ class GenerationHandler:
                     attempt.note_cannot_continue()
                 if for_client:
                     await write(for_client)
+                if self._learn and not self._earlier and (input_tokens := counter.whole_input):
+                    self._learn(input_tokens)
+                    self._learn = None
                 if transcript and transcript.has_met_stop and not counter.is_finished:
                     return  # The stop string began in an earlier attempt, so the replica would go on.
                 scheduled.stall_detector.expect_output(scheduled, time.monotonic())

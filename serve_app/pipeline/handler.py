@@ -9,7 +9,9 @@ import aiohttp
 from cluster.common.chunks import Json
 from cluster.common.errors import Refusal
 from cluster.protocol.snapshot import Route
+from serve_app.common.prompts import PromptCount
 from serve_app.common.streams import TokenCount
+from serve_app.gateway.gateway import Gateway
 from serve_app.scheduler.request import ScheduledRequest
 
 
@@ -47,7 +49,7 @@ class Demand(NamedTuple):
 
     slots: int
     input_tokens: int
-    """The count is an estimate, since the gateway has no tokenizer."""
+    """The count stands in where the replica gives none. It depends on no other request, so it may be billed."""
     input_bytes: int
     """A token is at least a byte, so only a template can make more tokens than this."""
     most_input_tokens: int
@@ -55,6 +57,7 @@ class Demand(NamedTuple):
     """The limit on the output of each slot, if the request gave one."""
     conversation: int | None = None
     """A number that the turns of one conversation share, so that they can find their cached prefix."""
+    prefix_hashes: tuple[int, ...] = ()
     can_continue: bool = False
     unsuitable: frozenset[str] = frozenset()
     """The ids of the replicas whose dialect cannot honour one of the request's fields."""
@@ -84,6 +87,9 @@ class Handler(Protocol):
 
     def demand(self, route: Route) -> Demand:
         """Returns what the request needs, or refuses it if this model cannot take it."""
+
+    async def count_prompt(self, gateway: Gateway, route: Route) -> tuple[Demand, PromptCount]:
+        """Returns the demand as a tokenizer corrects it, and the tokens that the scheduler should expect."""
 
     def upstream_request(self, scheduled: ScheduledRequest, cap: int | None) -> tuple[str, bytes]:
         """Returns the path and the body to send in the next attempt. `cap` stands in for a missing max_tokens."""

@@ -8,14 +8,12 @@ from cluster.common.errors import Invalid
 from cluster.config.schema import HOST
 from serve_app.common.errors import invalid_value
 
-MEDIUM_TOKENS = 1000
-"""Admission guesses that one image, sound or video has this many tokens. What is billed is the replica's own count."""
 MOST_MEDIUM_TOKENS = 65_536
 """The most tokens that a replica is believed to make of one, unless its context is longer."""
 
 # This is stricter than any parser of URLs, since the engine's parser must not read another host into it.
 _WEB_URL = re.compile(rf"https?://({HOST})/[^\s\\]*", re.IGNORECASE | re.ASCII)
-_TEXT_PARTS = ("text", "refusal", "thinking", "input_text", "output_text")
+TEXT_PARTS = ("text", "refusal", "thinking", "input_text", "output_text")
 
 
 def checked_media(contents: Iterable[object], hosts: Collection[str]) -> list[Json]:
@@ -33,7 +31,7 @@ def checked_media(contents: Iterable[object], hosts: Collection[str]) -> list[Js
                 for source in (medium.get("url"), medium.get("data")):
                     if isinstance(source, str) and ":" in source:  # Base64 has no colon.
                         _require_allowed(source, hosts)
-    return [part for part in parts if part.get("type") not in _TEXT_PARTS]
+    return [part for part in parts if part.get("type") not in TEXT_PARTS]
 
 
 def _parts(content: object) -> list[Json]:

@@ -28,15 +28,23 @@ from cluster.engines.dialects.registry import (
 from cluster.protocol.snapshot import Replica, Route
 from serve_app.common.bodies import encode, parse_object, validate
 from serve_app.common.errors import invalid_value
-from serve_app.common.streams import MOST_TEMPLATE_TOKENS, TokenBounds, estimate_tokens
+from serve_app.common.prompts import BLOCK_BYTES, Prompt, PromptParts, estimate_tokens, fixed_estimate
+from serve_app.common.streams import MOST_TEMPLATE_TOKENS, TokenBounds
 from serve_app.pipeline.handler import Demand
-from serve_app.pipeline.media import MEDIUM_TOKENS, MOST_MEDIUM_TOKENS, checked_media
+from serve_app.pipeline.media import MOST_MEDIUM_TOKENS, TEXT_PARTS, checked_media
 from serve_app.pipeline.request_schema import ChatRequest, CompletionRequest
 
 _READ_BY_THE_MODEL: dict[Endpoint, tuple[str, ...]] = {
     "chat/completions": ("messages", "tools", "response_format", "chat_template_kwargs", "documents"),
     "completions": ("prompt", "suffix"),
 }
+_SHAPES_THE_PROMPT = (
+    *("chat_template_kwargs", "reasoning_effort", "tool_choice", "response_format", "suffix"),
+    *("add_special_tokens", "truncate_prompt_tokens", "truncation_side"),
+)
+"""An engine may change the start of the prompt for these, so requests that differ in them share no prefix."""
+_MEDIUM_BYTES, _MOST_MEDIA_HASHED = 4 * BLOCK_BYTES, 1024
+"""A medium takes as many of a prompt's blocks as would a text with its likely tokens."""
 _COMPLETION_TOKENS = 16
 """A completion gets OpenAI's default limit, since llama.cpp's own is none."""
 _TEMPLATE_TOKENS = 512
@@ -110,8 +118,9 @@ class GenerationRequest:
     """A digest of what every later turn repeats: the messages up to the user's first, or the start of a prompt."""
     input_bytes: int
     """The size of what the model reads, without its media."""
+    prompt: Prompt
     input_tokens: int
-    """The count is an estimate, since the gateway has no tokenizer."""
+    """The count is an estimate, until the model's tokenizer has seen the prompt."""
     media: int
     """The number of images, sounds and videos."""
     media_bytes: int
@@ -145,6 +154,7 @@ class GenerationRequest:
             most_input_tokens=min(most_input_tokens, billable),
             max_tokens=self.max_tokens,
             conversation=zlib.crc32(salt.encode() + self.opening),
+            prefix_hashes=self.prompt.prefix_hashes(salt),
             can_continue=self.can_continue,
             unsuitable=self.fields.unsuitable(route.replicas),
         )
@@ -194,17 +204,18 @@ def request_of(endpoint: Endpoint, body: Json, media_hosts: Collection[str] = ()
     media = checked_media(in_parts, media_hosts) if in_parts else []
     text = b"".join([orjson.dumps(body[name]) for name in _READ_BY_THE_MODEL[endpoint] if body.get(name)])
     in_media = orjson.dumps(media) if media else b""
+    settings = orjson.dumps([endpoint, *map(body.get, _SHAPES_THE_PROMPT)])
     if isinstance(fields, ChatRequest):
-        prompts, opening = 1, _opening_of(body["messages"])
-        input_tokens = estimate_tokens(text, besides=in_media) + MEDIUM_TOKENS * len(media)
+        prompts, opening, prompt = 1, _opening_of(body["messages"]), _chat_prompt(body, settings)
     else:
         inputs = list_inputs(fields.prompt, "prompt")
-        sizes = list(map(estimate_input, inputs))
-        echoed = max(sizes) * (fields.logprobs + 1) if body.get("echo") and fields.logprobs is not None else 0
-        if echoed > _MOST_ECHOED_LOGPROBS:
-            cure = f"with echo, a prompt may have about {_MOST_ECHOED_LOGPROBS} in all. Ask for fewer."
-            raise invalid_value("logprobs", cure)
-        prompts, opening, input_tokens = len(inputs), text[:_OPENING_BYTES], sum(sizes)
+        if body.get("echo") and fields.logprobs is not None:
+            longest = max(estimate_tokens(one.encode()) if isinstance(one, str) else len(one) for one in inputs)
+            if longest * (fields.logprobs + 1) > _MOST_ECHOED_LOGPROBS:
+                cure = f"with echo, a prompt may have about {_MOST_ECHOED_LOGPROBS} in all. Ask for fewer."
+                raise invalid_value("logprobs", cure)
+        prompts, opening = len(inputs), text[:_OPENING_BYTES]
+        prompt = _completion_prompt(inputs, body.get("suffix"), settings)
         max_tokens, body["prompt"] = max_tokens or _COMPLETION_TOKENS, inputs if prompts > 1 else inputs[0]
     is_continuable = (fields.n or 1) * prompts == 1 and _can_continue(endpoint, body, stops)
     return GenerationRequest(
@@ -213,7 +224,8 @@ def request_of(endpoint: Endpoint, body: Json, media_hosts: Collection[str] = ()
         identity=hashlib.sha256(orjson.dumps(body)).digest(),
         opening=hashlib.sha256(opening).digest(),
         input_bytes=len(text) - len(in_media),
-        input_tokens=input_tokens,
+        prompt=prompt,
+        input_tokens=fixed_estimate(prompt.features()),
         media=len(media),
         media_bytes=len(in_media),
         model=fields.model,
@@ -249,8 +261,38 @@ def list_inputs(given: Any, param: str) -> list[str | list[int]]:
     raise invalid_value(param, "give text, token ids, or a list of either; none empty.")
 
 
-def estimate_input(given: str | list[int]) -> int:
-    return estimate_tokens(given.encode()) if isinstance(given, str) else len(given)
+def _chat_prompt(body: Json, settings: bytes) -> Prompt:
+    """Lays a chat out in the order of most templates: tools, documents, and then each message after its role."""
+    tools = _as_text(body.get("tools"))
+    pieces = [tools, _as_text(body.get("documents"))]
+    layout, media, call_bytes, reasoning_bytes = pieces.copy(), 0, 0, 0
+    for message in body["messages"]:
+        reasoning = _as_text(message.get("reasoning") or message.get("reasoning_content"))
+        calls, content = _as_text(message.get("tool_calls")), message.get("content")
+        call_bytes, reasoning_bytes = call_bytes + len(calls), reasoning_bytes + len(reasoning)
+        pieces += (b"\n", reasoning)
+        layout += (b"\0%b %b\0" % (message["role"].encode(), _as_text(message.get("name"))), reasoning)
+        for part in content if isinstance(content, list) else [{"type": "text", "text": content}]:
+            if (kind := part.get("type")) in TEXT_PARTS:
+                pieces.append(said := _as_text(part.get("text") or part.get(kind)))
+                layout.append(said)
+            else:
+                digest, media = hashlib.sha256(orjson.dumps(part)).digest(), media + 1
+                layout.append(digest.ljust(_MEDIUM_BYTES if media <= _MOST_MEDIA_HASHED else 0))
+        pieces.append(calls)
+        layout.append(calls)
+    parts = PromptParts(0, len(body["messages"]), media, len(tools), call_bytes, reasoning_bytes, chats=1)
+    return Prompt.of(b"".join(pieces), parts, settings, b"".join(layout))
+
+
+def _completion_prompt(inputs: list[str | list[int]], suffix: object, settings: bytes) -> Prompt:
+    text = "\n".join([one for one in inputs if isinstance(one, str)]).encode() + _as_text(suffix)
+    token_ids = sum(len(one) for one in inputs if isinstance(one, list))
+    return Prompt.of(text, PromptParts(token_ids), settings, b"\0".join(map(_as_text, inputs)))
+
+
+def _as_text(value: object) -> bytes:
+    return value.encode() if isinstance(value, str) else orjson.dumps(value) if value else b""
 
 
 def _can_continue(endpoint: Endpoint, body: Json, stops: list[str]) -> bool:

@@ -49,7 +49,8 @@ class Run:
         self._gateway.runs_in_flight += 1
         try:
             async with self._answering(run, scheduler, relay):
-                # 2. Reserve: take a share of the key's rate limits, and hold the money that the run could cost.
+                # 2. Reserve: count the prompt, take a share of the key's rate limits, and hold what the run could cost.
+                await scheduler.count_prompt()
                 await reservation.reserve(is_booked=scheduler.is_booked)
 
                 while run.outcome != "completed":  # An attempt that is preempted or breaks off is followed by another.

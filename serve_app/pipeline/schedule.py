@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from cluster.common.errors import Moved, Refusal, Unavailable
 from cluster.protocol.snapshot import ANY_WEIGHTS
+from serve_app.common.prompts import PromptCount
 from serve_app.common.streams import TokenCount
 from serve_app.pipeline.context import RunContext
 from serve_app.pipeline.reserve import Reservation
@@ -32,6 +33,7 @@ class RunScheduler:
     _on_queued: Callable[[], None]
 
     _lease: SlotLease | None = None
+    _prompt = PromptCount(0, 1)
     _earlier_reason: QueueReason = "none"
     _earlier_output_tokens = 0
     _was_preempted_by_booking = False
@@ -46,6 +48,8 @@ class RunScheduler:
             weight=caller.weight,
             input_tokens=demand.input_tokens,
             max_tokens=demand.max_tokens,
+            input_error=1,
+            prefix_hashes=demand.prefix_hashes,
             conversation=demand.conversation,
             only_replica=options.replica,
             only_booking=options.booking,
@@ -73,6 +77,12 @@ class RunScheduler:
         """A replica has failed the run, which was then sent to another."""
         return bool(self.request.avoid - self._run.demand.unsuitable)
 
+    async def count_prompt(self) -> None:
+        """Counts the prompt's tokens. The request has already arrived, so any wait for that counts as its own."""
+        run = self._run
+        run.demand, self._prompt = await run.handler.count_prompt(run.gateway, run.route)
+        self.request.input_tokens, self.request.input_error = self._prompt
+
     async def schedule(self) -> SlotLease:
         """Waits until the present attempt has its slots. It raises a refusal if it cannot have them."""
         try:
@@ -93,9 +103,11 @@ class RunScheduler:
         # A replica that failed a resumed request earlier may be all that is left.
         avoided = demand.unsuitable if is_resumed else last.avoid
         weights_id = last.granted_replica.weights_id if last.weights_id in (None, ANY_WEIGHTS) else last.weights_id
+        prompt = PromptCount(count.input_tokens, 0) if count and not count.estimated else self._prompt
         self.request = last.fresh_copy(
             arrived_s=time.monotonic() - waited_s if is_resumed else last.arrived_s,
-            input_tokens=count.input_tokens + generated if count else demand.input_tokens,
+            input_tokens=prompt.tokens + generated,
+            input_error=prompt.error,
             max_tokens=demand.max_tokens and demand.max_tokens - generated,
             avoid=last.avoid | {last.granted_replica.id} if avoid_replica else avoided,
             weights_id=weights_id if count else None,
@@ -131,10 +143,13 @@ class RunScheduler:
             prefilled = 0 if request.is_resumed else count.input_tokens - count.cached_tokens
             request.used = (prefilled, count.output_tokens - self._earlier_output_tokens)
             used_tokens = count.input_tokens + count.output_tokens
+            if request.replica and request.progress.is_done and not count.estimated:
+                counter = self._run.gateway.prompt_counter
+                request.cached_tokens = counter.cached(request.replica.id, request.cached_tokens)
         else:
             request.used = (0, 0) if has_failed else request.used
             if request.replica:
-                used_tokens = 0 if has_failed else request.input_tokens
+                used_tokens = 0 if has_failed else self._run.demand.input_tokens
         releasing = (self._close_lease(), self._reservation.release_rate_limits(used_tokens))
         if any(releasing):
             await asyncio.wait(filter(None, releasing))
