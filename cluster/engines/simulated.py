@@ -4,9 +4,11 @@ import sys
 from pathlib import Path
 
 from cluster.common.paths import Paths
+from cluster.config.engine_args import flag_value
 from cluster.devices.simulated import memory_folder
 from cluster.engines.adapter import EngineAdapter, EngineLaunch, EngineProgram
 from cluster.protocol.devices import Device
+from cluster.protocol.engines import EngineSpec
 
 
 class SimulatorAdapter(EngineAdapter):
@@ -16,6 +18,8 @@ class SimulatorAdapter(EngineAdapter):
     def command(self, launch: EngineLaunch) -> list[str]:
         spec, model = launch.spec, launch.spec.model
         gpus = [device for device in spec.devices if device.kind == "simulated"]
+        # Where it stands in for a real engine, the arguments are that engine's.
+        arguments = model.engine_args if model.engine == "simulated" else ()
         return [
             *(str(launch.program.path), "-P", "-m", "cluster.engines.simulator"),
             *("--uds", str(launch.socket)),
@@ -25,6 +29,13 @@ class SimulatorAdapter(EngineAdapter):
             "--enable-prompt-tokens-details",
             *("--memory-gib", str(spec.footprint.total_bytes / 2**30)),
             *(f"--memory-folder={memory_folder(launch.paths.run, gpu.id)}" for gpu in gpus),
-            # Where it stands in for a real engine, the arguments are that engine's.
-            *(model.engine_args if model.engine == "simulated" else ()),
+            *(() if flag_value(arguments, "--shape") else _kv_memory(spec)),
+            *arguments,
         ]
+
+
+def _kv_memory(spec: EngineSpec) -> list[str]:
+    """Returns the flags that hold it to the KV memory of the real engine, if that could not fill every slot."""
+    if spec.footprint.kv_tokens >= spec.model.slots * spec.context:
+        return []
+    return ["--block-size", "16", "--num-gpu-blocks-override", str(spec.footprint.kv_tokens // 16)]

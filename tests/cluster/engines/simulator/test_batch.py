@@ -156,6 +156,7 @@ def test_any_traffic_keeps_the_invariants_and_ends(seed):
         kv_tokens=rng.choice((160, 240, 2000)),
     )
     batch, tokens, sequences, aborted = Batch(settings, LinearCosts(1, 1, 1, 1)), Counter(), [], set()
+    read = set()
     for _ in range(5000):
         if len(sequences) < 30 and rng.random() < 0.3:
             parts = [(rng.randrange(3), rng.randint(1, 50)) for _ in range(2)]
@@ -167,6 +168,11 @@ def test_any_traffic_keeps_the_invariants_and_ends(seed):
         assert sum(batch.scheduled.values()) <= settings.max_num_batched_tokens
         assert all(count > 0 and one in batch.running for one, count in batch.scheduled.items())
         assert len(batch.running) <= settings.max_num_seqs
+        for one, count in batch.scheduled.items():
+            # Whatever a sequence does not compute itself must have been computed before, from the same tokens.
+            before, after = (one.computed - count) // block_size, one.computed // block_size
+            assert read.issuperset(map(one.block_hash, range(before)))
+            read.update(map(one.block_hash, range(before, after)))
         if batch.running and rng.random() < 0.02:
             aborted.add(victim := rng.choice(batch.running + batch.waiting))
             batch.abort(victim)
@@ -183,6 +189,8 @@ def test_any_traffic_keeps_the_invariants_and_ends(seed):
             break
 
     assert (len(sequences), batch.waiting, batch.used_kv_tokens) == (30, [], 0)
+    assert batch.counts.prefix_cache_hits == sum(one.cached_tokens for one in sequences)
+    assert batch.counts.num_preemptions == sum(one.preemptions for one in sequences)
     for number, one in enumerate(sequences):
         assert tokens[number] == one.generated
         assert one.generated < one.length if one in aborted else one.generated == one.length

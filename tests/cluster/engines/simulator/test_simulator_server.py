@@ -1,6 +1,7 @@
 import asyncio
 from contextlib import asynccontextmanager
 
+import orjson
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestClient, TestServer
@@ -12,6 +13,7 @@ from cluster.engines.simulator.costs import LinearCosts
 from cluster.engines.simulator.options import new_batch, parse
 from cluster.engines.simulator.server import Simulator
 from cluster.engines.simulator.stepper import Stepper
+from tests.support.waiting import PATIENCE_S
 
 
 @asynccontextmanager
@@ -27,7 +29,7 @@ async def simulator(flags=""):
 
 async def chat(client, messages, **fields):
     response = await client.post("/v1/chat/completions", json={"model": "m", "messages": messages, **fields})
-    return await response.json()
+    return orjson.loads(await response.read())
 
 
 def user(word, count):
@@ -64,6 +66,32 @@ async def test_preemption_leaves_the_answers_unchanged():
             answer = await chat(client, [user("a", 20)], max_tokens=80, n=3)
             results.append((answer["choices"], (await samples(client))["vllm:num_preemptions_total"].value > 0))
     assert results == [(results[0][0], False), (results[0][0], True)]
+
+
+async def until_gauge(client, name, value):
+    async with asyncio.timeout(PATIENCE_S):
+        while (await samples(client))[f"vllm:{name}"].value != value:
+            await asyncio.sleep(0.005)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_closing_the_connection_aborts_a_prompt_that_is_being_read(stream):
+    async with simulator("--max-num-batched-tokens=32 --step-ms=1e9") as client:
+        request = asyncio.create_task(chat(client, [user("a", 100)], stream=stream))
+        await until_gauge(client, "kv_cache_usage_perc", 2 / 32)
+        request.cancel()
+        await until_gauge(client, "num_requests_running", 0)
+        found = await samples(client)
+    assert (found["vllm:kv_cache_usage_perc"].value, found["vllm:generation_tokens_total"].value) == (0, 0)
+
+
+async def test_a_request_s_priority_reaches_the_batch(monkeypatch):
+    priorities, add = [], Batch.add
+    monkeypatch.setattr(Batch, "add", lambda batch, one: (priorities.append(one.priority), add(batch, one)))
+    async with simulator("--scheduling-policy=priority") as client:
+        for fields in ({"priority": 2}, {}, {"priority": -1}):
+            await chat(client, [user("a", 1)], **fields)
+    assert priorities == [2, 0, -1]
 
 
 class LateLoop:
