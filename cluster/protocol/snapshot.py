@@ -103,6 +103,8 @@ class Replica:
     """An engine's context, which may be less than its route's. A provider's is not known."""
     kv_tokens: int | None = None
     """The KV cache holds this many tokens in all. It is None if there is a full context for every slot."""
+    prefill_per_step: int | None = None
+    """Slotbook started the engine with this cap on the prompt tokens of one step."""
     has_priorities: bool = False
     """The engine orders its waiting requests by the priority that each is sent with."""
     profile: Profile | None = None

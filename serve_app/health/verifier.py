@@ -32,8 +32,10 @@ _IDLE_S = 1
 """A device must have been without tenants for this long before it is profiled."""
 _RETRY_FAILED_S, _RETRY_REJECTED_S = 1, 10
 """A failed model check is repeated after this long, and less often once the replica has been rejected."""
-_RETRY_PROFILE_S = 60
-"""A profile that the replica refused or broke off is tried again after this long."""
+_RETRY_PROFILE_S = (2, 5, 15, 60)
+"""A measurement that the replica refused or broke off is tried again after these times, and then the last."""
+_PROFILE_TURN_S = 1
+"""No further measurement is begun this long into a turn, so that a model check that is due gets its own."""
 
 
 @dataclass
@@ -45,6 +47,7 @@ class _VerificationState:
     generation: int
     history: CheckHistory = field(default_factory=CheckHistory)
     profiler: Profiler | None = None
+    profile_failures: int = 0
     is_self_checked: bool = False
     model_check_at_s: float = 0
     checked_against: tuple[bool, bool | None] | None = None
@@ -154,15 +157,17 @@ class ReplicaVerifier:
             self.unsent_records.append(FingerprintRecorded(key=spec.fingerprint_key, model=model, steps=answers[-1]))
 
     async def _profile(self, pool: Pool, replica: Replica, spec: VerificationSpec, state: _VerificationState) -> None:
-        """Takes the profile's next measurement."""
-        profiler = state.profiler = state.profiler or Profiler(self._upstreams, replica.slots, spec.context)
+        """Takes the profile's next measurements."""
+        profiler = state.profiler = state.profiler or Profiler(self._upstreams, replica, spec.context)
+        profile, until_s = None, time.monotonic() + _PROFILE_TURN_S
         try:
-            async with self._dispatcher.internal_slots(pool, replica, profiler.slots_needed, best_effort=True):
-                profile = await profiler.measure_next(replica)
+            while not profile and time.monotonic() < until_s:
+                async with self._dispatcher.internal_slots(pool, replica, profiler.slots_needed, best_effort=True):
+                    profile, state.profile_failures = await profiler.measure_next(), 0
         except CanaryFailed as error:
             logger.warning("%s could not be profiled: %s", replica.id, error)
-            state.best_effort_at_s = time.monotonic() + _RETRY_PROFILE_S
-            return
+            state.best_effort_at_s = time.monotonic() + _RETRY_PROFILE_S[state.profile_failures]
+            state.profile_failures = min(state.profile_failures + 1, len(_RETRY_PROFILE_S) - 1)
         if profile:
             state.profiler, state.best_effort_at_s = None, time.monotonic() + _IDLE_S
             self.unsent_records.append(ProfileMeasured(key=spec.profile_key, model=pool.route.model, profile=profile))

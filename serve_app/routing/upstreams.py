@@ -17,6 +17,7 @@ import aiohttp
 import orjson
 
 from cluster.common.units import MIB
+from cluster.engines.dialects.kv_metrics import KvReading, read_kv_metrics
 from cluster.engines.dialects.prompt_caches import PromptCaches, SlotPlacement
 from cluster.engines.dialects.registry import DIALECT_ADAPTERS
 from cluster.protocol.snapshot import Replica
@@ -81,6 +82,12 @@ class Upstreams:
             return None
         setting = "api_key_env" if answer.status in (401, 403) else "url"
         return f"{replica.url}/models answers HTTP {answer.status}. Check the provider and its {setting}."
+
+    async def read_kv(self, replica: Replica) -> KvReading:
+        """Returns what the replica reports of its KV cache, which may be nothing."""
+        if not DIALECT_ADAPTERS[replica.dialect].has_kv_metrics:
+            return KvReading()
+        return await read_kv_metrics(self._session(replica), replica.url, _credentials(replica))
 
     async def keep_only(self, replicas: Iterable[Replica]) -> None:
         """Closes the sessions of engines that have gone."""

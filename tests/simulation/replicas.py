@@ -7,6 +7,7 @@ import aiohttp
 import orjson
 
 from cluster.common.chunks import sse_event
+from cluster.engines.dialects.kv_metrics import KvReading
 from tests.simulation.fake_peers import Answer
 from tests.simulation.loop import PROCESS, later, pause, require
 
@@ -59,6 +60,9 @@ class Replicas:
 
     async def probe(self, replica):
         return None if self._is_running(replica) else "It does not answer."
+
+    async def read_kv(self, replica):
+        return KvReading()
 
     async def keep_only(self, replicas):
         """It has no connections to close."""

@@ -12,6 +12,7 @@ from cluster.protocol.engines import DeviceStatus, EngineSpec, EngineStatus
 from cluster.protocol.models import CacheStatus, cache_key
 from cluster.protocol.reconcile import ActualState, TargetState
 from cluster.protocol.records import UsageRecord
+from cluster.protocol.verification import Profile, PromptSample, StepSample
 
 NOW = datetime(2030, 1, 1, 12, tzinfo=UTC)
 
@@ -81,3 +82,12 @@ def run(tenant="acme", nanos=100, **changes):
     """Returns the usage record of a completed spot request."""
     fields = {"id": "r", "at": NOW, "key": "k", "model": "m", "replica": "m@a", "tier": "spot", "outcome": "completed"}
     return UsageRecord(**fields | {"tenant": tenant, "input_tokens": 3, "output_tokens": 5, "nanos": nanos} | changes)
+
+
+def profile(decode=None, prefill_tokens_per_s=1000, context_token_s=0, **fields):
+    """Returns a complete profile, from which the step model gets back these costs."""
+    decode = decode or {1: 100, 2: 80, 4: 50}
+    step_s, chunk = 1 / decode[min(decode)], fields.get("prefill_per_step") or 4096
+    prompts = tuple(PromptSample(n, n / prefill_tokens_per_s + -(-n // chunk) * step_s) for n in (256, 1024, 4096))
+    long_steps = (StepSample(1, 4096, step_s + 4096 * context_token_s),)
+    return Profile(decode, prefill_tokens_per_s, **{"long_steps": long_steps, "prompts": prompts} | fields)

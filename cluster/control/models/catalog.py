@@ -108,8 +108,8 @@ def forget_measurements(state: LedgerState, name: str, routes: Mapping[str, Rout
 
 
 def record_measurements(state: LedgerState, verification_records: Iterable[VerificationRecord]) -> Events:
-    """Records the fingerprints and profiles that a gateway measured. The first for each key stands."""
-    return (f for f in verification_records if f.key not in state[FINGERPRINTS] and f.key not in state[PROFILES])
+    """Records the fingerprints and profiles that a gateway measured. The first complete one for each key stands."""
+    return (f for f in verification_records if not (f.key in state[FINGERPRINTS] or records.is_profiled(state, f.key)))
 
 
 def record_loads(state: LedgerState, models: Mapping[str, ModelConfig], actual: ActualState) -> Events:

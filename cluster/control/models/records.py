@@ -51,6 +51,11 @@ ENGINE_LOADS = TableSpec("loads", str, Stamped[EngineLoaded])
 """Each replica's last load is kept under the replica's id."""
 
 
+def is_profiled(state: LedgerState, key: str) -> bool:
+    """A profile without prompts serves the seats that were sold from it, but is measured again."""
+    return key in state[PROFILES] and bool(state[PROFILES][key].profile.prompts)
+
+
 def _apply(state: LedgerState, event: ModelEvent, at: datetime, author: str) -> None:
     match event:
         case ModelChanged():

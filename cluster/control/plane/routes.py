@@ -13,7 +13,7 @@ from cluster.config.models import ModelConfig, ProviderConfig
 from cluster.config.schema import GatewayConfig
 from cluster.control.bookings.records import ended_since
 from cluster.control.common.indexes import ObservedIndex, by_device, grouped
-from cluster.control.models.records import FINGERPRINTS, PROFILES
+from cluster.control.models.records import FINGERPRINTS, PROFILES, is_profiled
 from cluster.control.plane.outages import OutageFinder
 from cluster.engines.dialects.registry import DIALECT_ADAPTERS
 from cluster.ledger.state import LedgerState
@@ -168,8 +168,11 @@ def _route(model: ModelConfig, replicas: list[Replica], target: TargetState, sta
 
 
 def _engine(engine: EngineStatus, tolerance: float, terms: _BookingTerms, state: LedgerState) -> Replica:
-    spec, model, kv_tokens = engine.spec, engine.spec.model, engine.spec.footprint.kv_tokens
+    spec, model = engine.spec, engine.spec.model
     fingerprint_key, profile_key = engine_keys(engine)
+    profile = _profile(state, profile_key)
+    # The footprint assumes a full context for every slot if the operator has sized the engine's memory.
+    kv_tokens = min(spec.footprint.kv_tokens, (profile and profile.kv_tokens) or spec.footprint.kv_tokens)
     recorded = state[FINGERPRINTS].get(fingerprint_key)
     verification = VerificationSpec(
         fingerprint_key,
@@ -177,7 +180,7 @@ def _engine(engine: EngineStatus, tolerance: float, terms: _BookingTerms, state:
         spec.context,
         tolerance,
         fingerprint=recorded.steps if recorded else None,
-        profiled=profile_key in state[PROFILES],
+        profiled=is_profiled(state, profile_key),
         files_intact=engine.files_intact,
         hashes_suffice=model.task == "embed",
     )
@@ -192,7 +195,7 @@ def _engine(engine: EngineStatus, tolerance: float, terms: _BookingTerms, state:
         socket=engine.socket,
         context=spec.context,
         kv_tokens=kv_tokens if model.task == "generate" and kv_tokens < model.slots * spec.context else None,
-        profile=_profile(state, profile_key),
+        profile=profile,
         **terms._asdict(),
         devices=frozenset(spec.device_ids),
         verification=verification if engine.build else None,
@@ -204,10 +207,11 @@ def _engine(engine: EngineStatus, tolerance: float, terms: _BookingTerms, state:
 def _provider(
     model: ModelConfig, number: int, provider: ProviderConfig, terms: _BookingTerms, state: LedgerState
 ) -> Replica:
-    profile_key = provider_profile_key(model, provider)
+    profile = _profile(state, profile_key := provider_profile_key(model, provider))
+    kv_tokens = profile and profile.kv_tokens
     # On a server that others use a profile means nothing, and its requests may cost money.
     verification = VerificationSpec(
-        None, profile_key, model.context, model.check_tolerance, profiled=profile_key in state[PROFILES]
+        None, profile_key, model.context, model.check_tolerance, profiled=is_profiled(state, profile_key)
     )
     return Replica(
         id=provider_replica(model.name, number),
@@ -218,7 +222,8 @@ def _provider(
         is_provider=True,
         api_key_env=provider.api_key_env,
         overflow_only=provider.overflow_only,
-        profile=_profile(state, profile_key),
+        kv_tokens=kv_tokens if kv_tokens and kv_tokens < provider.slots * model.context else None,
+        profile=profile,
         **terms._asdict(),
         devices=frozenset([provider_device(provider)]),
         verification=verification if provider.exclusive else None,

@@ -64,6 +64,8 @@ class DialectAdapter:
     """Keeps tenants' caches apart on an engine that Slotbook started, if the dialect has no cache salt."""
     endless_fields: Mapping[str, object] = {}
     """The fields that make a model generate until max_tokens, which the profiler needs."""
+    has_kv_metrics = True
+    """The replica may have vLLM's metrics, as vLLM does behind any dialect. They are used if they are there."""
 
     # These say how an answer that was interrupted is continued.
 

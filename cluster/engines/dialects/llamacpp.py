@@ -85,6 +85,7 @@ class LlamaCppDialect(DialectAdapter):
     headers = {"connection": "close"}  # It closes the connection after a stream, without saying so.
     prompt_caches = PromptCaches
     endless_fields = {"ignore_eos": True}
+    has_kv_metrics = False  # Its metrics say nothing of the cache, in which each slot has its own part anyway.
     can_continue = takes_mixed_prompt = True
 
     def translate(self, endpoint: Endpoint, fields: Json, parse_json: JsonParser) -> None:

@@ -9,7 +9,7 @@ from cluster.protocol.snapshot import Replica, Route
 from cluster.protocol.verification import VerificationSpec, distance
 from serve_app.health.canary import CanaryResult
 from serve_app.health.check_history import CheckHistory
-from serve_app.health.profiler import decode_speed
+from serve_app.health.timings import shared_steps
 from serve_app.routing.dispatcher import Dispatcher, GaveWay
 from serve_app.routing.request_handle import RequestHandle
 from serve_app.scheduler.request import ScheduledRequest
@@ -78,7 +78,7 @@ def test_only_repeated_failure_rejects_and_only_a_pass_restores():
 def test_decode_speed_counts_only_while_the_whole_batch_runs():
     early = CanaryResult(0, counts=[(1, 1), (1.5, 50), (2, 60), (4, 100)])
     late = CanaryResult(0, counts=[(2, 1), (4, 41), (4.5, 100)])
-    assert decode_speed([early, late]) == (20, 2)
+    assert shared_steps([early, late]) == (0.05, 2, 101, 60)
 
 
 def dispatcher_with(**devices):

@@ -1,0 +1,50 @@
+"""Reads the size and the use of a KV cache from vLLM's metrics."""
+
+import re
+from typing import NamedTuple
+
+import aiohttp
+
+from cluster.common.units import MIB
+
+_WITHIN_S = 2
+_MOST_BYTES = 4 * MIB
+_CONFIG = re.compile(rb"\nvllm:cache_config_info\{([^\n]*)")
+_USAGE = re.compile(rb"\nvllm:(?:kv|gpu)_cache_usage_perc(?:\{[^\n]*\})? (\d+(?:\.\d*)?(?:e-?\d+)?)(?=\s)")
+"""Older versions say gpu. Despite its name the value is a fraction, and leaves out blocks that are only cached."""
+_COUNT_LABEL = re.compile(rb'(\w+)="(\d{1,12})"')
+
+
+class KvReading(NamedTuple):
+    tokens: int | None = None
+    """The cache holds this many tokens in all."""
+    used_share: float | None = None
+
+
+async def read_kv_metrics(session: aiohttp.ClientSession, url: str, headers: dict[str, str]) -> KvReading:
+    """Returns what the server at this base URL reports. One that has no such metrics gives an empty reading."""
+    text = bytearray()
+    try:
+        async with session.get(
+            f"{url.removesuffix('/v1')}/metrics",
+            headers=headers,
+            timeout=aiohttp.ClientTimeout(_WITHIN_S),
+            allow_redirects=False,
+        ) as answer:
+            while answer.status == 200 and len(text) < _MOST_BYTES and (data := await answer.content.readany()):
+                text += data
+    except (aiohttp.ClientError, OSError):
+        return KvReading()
+    return parse_kv_metrics(bytes(text))
+
+
+def parse_kv_metrics(text: bytes) -> KvReading:
+    """With data parallelism each engine has its own lines. Their sizes add up, and their shares are averaged."""
+    text = b"\n%b\n" % text
+    tokens = 0
+    for labels in _CONFIG.findall(text):
+        counts = {name: int(count) for name, count in _COUNT_LABEL.findall(labels)}
+        # Blocks times their size is too much for a model with several kinds of layer, but older versions say no more.
+        tokens += counts.get(b"kv_cache_size_tokens") or counts.get(b"num_gpu_blocks", 0) * counts.get(b"block_size", 0)
+    shares = [min(float(share), 1) for share in _USAGE.findall(text)]
+    return KvReading(tokens if 0 < tokens < 1 << 40 else None, sum(shares) / len(shares) if shares else None)
