@@ -37,13 +37,13 @@ _WITHIN_A_CHARACTER = bytes(range(0x80, 0xC0))
 _TEXT_PRIORS = {
     "words": (0.65, 0.15),
     "changes of kind within a word": (0.9, 0.15),
-    "white space": (0.11, 0.05),
+    "white space": (0.11, 0.3),
     "small letters": (0.06, 0.04),
     "capital letters": (0.1, 0.1),
     "digits": (1.0, 0.35),
-    "characters of two bytes": (0.4, 0.3),
-    "longer characters": (1.0, 0.6),
-    "punctuation": (0.1, 0.1),
+    "characters of two bytes": (0.55, 0.4),
+    "longer characters": (1.0, 0.8),
+    "punctuation": (0.1, 0.2),
 }
 """The tokens that each feature stands for until something is learned, and by how much models differ from that."""
 _OTHER_PRIORS = {
@@ -194,7 +194,7 @@ class PromptCounter:
         tokens = max(1, round(known.weights.dot(values)))
         if model not in self._by_model and _TEXT_WEIGHTS.dot(values) > tokens / 2:
             return PromptCount(tokens, 1)
-        return PromptCount(tokens, min(1, 2 * math.sqrt(known.variance(values, tokens)) / tokens))
+        return PromptCount(tokens, min(1, 3 * math.sqrt(known.variance(values, tokens)) / tokens))
 
     def learn(self, model: str, tenant: str, features: Sequence[float], tokens: int) -> None:
         """Takes in the count that a replica reported for a prompt."""
