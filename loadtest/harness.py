@@ -60,9 +60,32 @@ class Slotbook:
         models = self.operator.get("/models").raise_for_status().json()["data"]
         return [engine for one in models if model in (None, one["name"]) for engine in one["engines"]]
 
-    def wait_for_profiles(self) -> None:
-        """Waits until every engine is profiled. Before that a seat is refused, and the profiler's requests add load."""
-        wait_until(lambda: all(engine["profile"] for engine in self.engines()), every_s=0.5)
+    def wait_for_profiles(self) -> dict[str, float]:
+        """Waits until every model is profiled, and returns how many seconds each took.
+
+        Before that a seat is refused, and the profiler's requests add load.
+        """
+        began_s, took_s = time.monotonic(), dict[str, float]()
+
+        def are_all_profiled() -> bool:
+            models = self.operator.get("/models").raise_for_status().json()["data"]
+            for model in models:
+                replicas = model["engines"] + model["providers"]
+                if replicas and all(replica["profile"] for replica in replicas):
+                    took_s.setdefault(model["name"], time.monotonic() - began_s)
+            return len(took_s) == len(models)
+
+        wait_until(are_all_profiled, every_s=0.5, within_s=_READY_WITHIN_S)
+        return took_s
+
+    def book_seat(self, key: str, model: str, **terms: float) -> httpx.Response:
+        """Returns the answer to a tenant's booking for now. Unless that is a refusal, the seat is active by then."""
+        with client(f"{self.url}/api", key) as tenant:
+            answer = tenant.post("/bookings", json={"kind": "seat", "model": model, "duration": "2h", **terms})
+            if answer.is_success:
+                path = f"/bookings/{answer.json()['id']}"
+                wait_until(lambda: tenant.get(path).json()["state"] == "active", every_s=0.2)
+        return answer
 
 
 @contextmanager
@@ -113,13 +136,15 @@ class Simulated:
         shape = {"slots": self.slots, "context": self.context}
         return {"name": self.name, "engine": "simulated", "engine_args": self.costs, "prices": PRICES, **shape}
 
+    def flags(self, port: int) -> list[str]:
+        shape = [f"--served-model-name={self.name}", f"--max-num-seqs={self.slots}", f"--max-model-len={self.context}"]
+        return [f"--port={port}", *self.costs.split(), *shape]
+
     @contextmanager
     def alone(self) -> Iterator[Target]:
         """Runs the simulator with nothing in front of it."""
         port = free_port()
-        command = [sys.executable, "-m", "cluster.engines.simulator", f"--port={port}", *self.costs.split()]
-        shape = [f"--served-model-name={self.name}", f"--max-num-seqs={self.slots}", f"--max-model-len={self.context}"]
-        with serving([*command, *shape], port, "/health"):
+        with serving([sys.executable, "-m", "cluster.engines.simulator", *self.flags(port)], port, "/health"):
             yield Target(f"http://127.0.0.1:{port}", self.name)
 
 
@@ -128,11 +153,11 @@ def free_port() -> int:
         return int(listener.getsockname()[1])
 
 
-def wait_until(condition: Callable[[], _Found], every_s: float = 0.05) -> _Found:
-    deadline = time.monotonic() + 120
+def wait_until(condition: Callable[[], _Found], every_s: float = 0.05, within_s: float = 120) -> _Found:
+    deadline = time.monotonic() + within_s
     while not (found := condition()):
         if time.monotonic() > deadline:
-            raise SystemExit("Slotbook did not get there in two minutes.")
+            raise SystemExit(f"Slotbook did not get there in {within_s:g} s.")
         time.sleep(every_s)
     return found
 

@@ -4,19 +4,23 @@ import asyncio
 import random
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import aiohttp
 import orjson
+import psutil
+import uvloop
 
 from loadtest.harness import Target
-from loadtest.scoring import StreamResult
+from loadtest.scoring import StreamResult, percentile
 
 Body = dict[str, Any]
 
 _STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
+_SAMPLE_EVERY_S = 1
+_Result = TypeVar("_Result")
 
 
 class LoadClient:
@@ -46,12 +50,15 @@ class LoadClient:
         path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
         return self._session.post(path, data=orjson.dumps({"model": self._target.model, **body}))
 
-    async def stream(self, body: Body, timeout_s: float = 300) -> StreamResult:
+    async def stream(
+        self, body: Body, timeout_s: float | None = 300, result: StreamResult | None = None
+    ) -> StreamResult:
         """Sends a streamed request and reads all of it. A failure is recorded in the result and is not raised."""
-        result = StreamResult(time.perf_counter())
+        result = result or StreamResult(time.perf_counter())
         try:
             async with asyncio.timeout(timeout_s), self.post(body | _STREAMED) as answer:
                 result.tier = answer.headers.get("x-slotbook-tier")
+                result.overflow = answer.headers.get("x-slotbook-overflow")
                 result.error = await self._read_stream(answer, result) if answer.ok else await describe_refusal(answer)
         except (TimeoutError, aiohttp.ClientError) as error:
             result.error = type(error).__name__
@@ -125,3 +132,34 @@ async def in_background(work: Iterable[Coroutine[Any, Any, object]]) -> AsyncIte
         yield
         for task in tasks:
             task.cancel()
+
+
+def run_together(title: str, work: Sequence[Coroutine[Any, Any, _Result]]) -> list[_Result]:
+    """Runs the coroutines at the same time, and prints how long they took and how busy the machine was.
+
+    With the cores near 100%, or with late clients, the results describe the machine as much as the target.
+    """
+    busy: list[float] = []
+    late_s: list[float] = []
+
+    async def sample() -> None:
+        psutil.cpu_percent()
+        while True:
+            due_s = time.perf_counter() + _SAMPLE_EVERY_S
+            await asyncio.sleep(_SAMPLE_EVERY_S)
+            late_s.append(time.perf_counter() - due_s)
+            busy.append(psutil.cpu_percent())
+
+    async def run() -> list[_Result]:
+        async with in_background([sample()]):
+            return await asyncio.gather(*work)
+
+    began_s, results = time.perf_counter(), uvloop.run(run())
+    if busy:
+        print(
+            f"{title}: {time.perf_counter() - began_s:.0f} s; cores {sum(busy) / len(busy):.0f}% busy, and over 90% in "
+            f"{sum(one > 90 for one in busy) / len(busy):.0%} of the seconds; "
+            f"clients late by {1000 * percentile(late_s, 99):.0f} ms at p99",
+            flush=True,
+        )
+    return results

@@ -19,6 +19,7 @@ class StreamResult:
     tokens: int = 0
     input_tokens: int = 0
     tier: str | None = None
+    overflow: str | None = None
     error: str | None = None
     texts: list[str] = field(default_factory=list)
     was_paused: bool = False

@@ -79,7 +79,8 @@ class Gateway:
         elif request.preempted_for:
             self._resume(request)
         else:
-            run.result.tier = run.result.tier or request.tier
+            if not run.result.tier:
+                run.result.tier, run.result.overflow = request.tier, request.overflow and request.overflow.reason
             priority = 0 if request.booking else 1 if request.overflow else 2
             self._engine.send(run, priority, lambda: self._note_token(request, run))
 

@@ -10,10 +10,10 @@ from collections import Counter
 from dataclasses import replace
 
 from loadtest.flood.curves import SPOT_STREAMS, Curve
-from loadtest.flood.targets import CurveResults, book, run_together
+from loadtest.flood.targets import CurveResults, book
 from loadtest.flood.trial import WARM_UP_S
 from loadtest.harness import Target, slotbook
-from loadtest.load_client import LoadClient, in_background
+from loadtest.load_client import LoadClient, in_background, run_together
 from loadtest.scoring import FloodOutcome, StreamResult
 
 _IDLE, _BUSY = ("no-seat", "idle"), ("reserved", "lent")

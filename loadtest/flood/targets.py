@@ -3,24 +3,22 @@
 Simulators mostly wait for timers, so their floods run side by side. Whatever needs a core runs alone.
 """
 
-import asyncio
-from collections.abc import Coroutine, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 import psutil
-import uvloop
 
 from loadtest import peers
 from loadtest.flood.curves import Curve
 from loadtest.flood.reference import search
 from loadtest.flood.trial import WARM_UP_S, Trial, requests, seconds
-from loadtest.harness import Slotbook, Target, client, free_port, serving, slotbook, wait_until
+from loadtest.harness import Slotbook, Target, free_port, serving, slotbook
+from loadtest.load_client import run_together
 from loadtest.scoring import FloodOutcome
 
 _SIMULATORS_FOR_A_SEARCH = 4
-_Result = TypeVar("_Result")
 
 
 @dataclass
@@ -64,14 +62,10 @@ def on_slotbook(group: Sequence[CurveResults], count: int) -> None:
 
 def book(server: Slotbook, key: str, curve: Curve, streams: int = 1) -> str:
     """Books a seat at the curve's rate, waits until it is active, and returns its path in the API."""
-    seat = {"kind": "seat", "model": curve.name, "duration": "2h", "tokens_per_s": curve.rate, "streams": streams}
-    with client(f"{server.url}/api", key) as tenant:
-        answer = tenant.post("/bookings", json=seat)
-        if answer.is_error:
-            raise SystemExit(f"The seat on {curve.name} was refused: {answer.text}")
-        booking = f"/bookings/{answer.json()['id']}"
-        wait_until(lambda: tenant.get(booking).json()["state"] == "active", every_s=0.2)
-    return booking
+    answer = server.book_seat(key, curve.name, tokens_per_s=curve.rate, streams=streams)
+    if answer.is_error:
+        raise SystemExit(f"The seat on {curve.name} was refused: {answer.text}")
+    return f"/bookings/{answer.json()['id']}"
 
 
 def find_references(group: Sequence[CurveResults], count: int) -> None:
@@ -117,17 +111,3 @@ def _engine(results: CurveResults) -> Iterator[Target]:
     with serving([*command, "--port", str(port)], port, "/health"):
         # llama.cpp closes the connection after a stream without saying so.
         yield Target(f"http://127.0.0.1:{port}", results.curve.name, keeps_connections=False)
-
-
-def run_together(title: str, work: Sequence[Coroutine[Any, Any, _Result]]) -> list[_Result]:
-    """Runs the coroutines at the same time, and prints how long they took and how busy the cores were."""
-
-    async def run() -> list[_Result]:
-        loop = asyncio.get_running_loop()
-        began_s, _ = loop.time(), psutil.cpu_percent()
-        results = await asyncio.gather(*work)
-        # Near 100%, the results describe the machine as much as the target.
-        print(f"{title}: {loop.time() - began_s:.0f} s, cores {psutil.cpu_percent():.0f}% busy", flush=True)
-        return results
-
-    return uvloop.run(run())

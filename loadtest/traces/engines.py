@@ -1,21 +1,15 @@
 """Defines the simulated engines that the traces are replayed on, and the ways in which Slotbook gets them."""
 
-import sys
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from cluster.engines.simulator.batch import Settings
-from cluster.engines.simulator.costs import Costs, LinearCosts, NoisyCosts
-from cluster.engines.simulator.shapes import SHAPES
+from cluster.engines.simulator import options
+from cluster.engines.simulator.batch import Batch
+from loadtest.harness import Simulated
+from loadtest.traces.workloads import CONTEXT
 
 SLOTS = 64
-LINEAR = "32b-linear"
-"""This has about the costs of `32b-h100` as a straight line, and memory without end."""
-SHAPE_NAMES = (*SHAPES, LINEAR)
-_LINEAR_MS = {"step": 15, "sequence": 0.1, "prefill": 0.13, "context": 0.000085}
-_NOISE = 0.05
-_ENGINE_CAP = 512
-"""Slotbook starts an engine with this many tokens in a step."""
+_AS_SLOTBOOK_STARTS_IT = "--max-num-batched-tokens 512 --scheduling-policy priority"
 
 Mode = Literal["provider", "silent-provider", "engine"]
 """A provider runs with vLLM's defaults, and a silent one reports no cache hits or KV use. Slotbook starts an engine."""
@@ -27,17 +21,22 @@ class EngineChoice:
     shape: str
     mode: Mode
     chunk: int | None = None
-    """A provider computes at most this many tokens in a step, in place of vLLM's default. With 0 it has no limit."""
+    """A provider computes at most this many tokens in a step, in place of vLLM's default."""
 
-    def costs(self, seed: int) -> Costs:
-        linear = LinearCosts(*(ms / 1000 for ms in _LINEAR_MS.values()))
-        return NoisyCosts(linear if self.shape == LINEAR else SHAPES[self.shape].costs, _NOISE, seed)
+    def costs(self, seed: int) -> str:
+        """Returns the simulator's flags that stand for the model and the GPU."""
+        return f"--shape {self.shape} --noise 0.05 --seed {seed}"
 
-    @property
-    def settings(self) -> Settings:
-        shape = SHAPES.get(self.shape)
-        kv_tokens = shape.kv_tokens if shape else Settings.kv_tokens
+    def simulated(self, name: str, seed: int) -> Simulated:
+        """Returns the simulator with all of its flags, for when Slotbook does not start it."""
+        flags = [self.costs(seed)]
+        if self.mode != "silent-provider":
+            flags.append("--enable-prompt-tokens-details")
         if self.mode == "engine":
-            return Settings(SLOTS, _ENGINE_CAP, scheduling_policy="priority", kv_tokens=kv_tokens)
-        chunk = (shape or SHAPES["32b-h100"]).max_num_batched_tokens if self.chunk is None else self.chunk
-        return Settings(SLOTS, chunk or sys.maxsize, kv_tokens=kv_tokens)
+            flags.append(_AS_SLOTBOOK_STARTS_IT)
+        elif self.chunk:
+            flags.append(f"--max-num-batched-tokens {self.chunk}")
+        return Simulated(name, SLOTS, " ".join(flags), CONTEXT)
+
+    def batch(self, seed: int) -> Batch:
+        return options.new_batch(options.parse(self.simulated("m", seed).flags(port=0)))

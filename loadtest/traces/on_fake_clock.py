@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import partial
 
 from cluster.config.schema import CapacityConfig, GatewayConfig
-from cluster.engines.simulator.batch import Batch
 from cluster.perf.seat_capacity import SeatCapacity
 from cluster.perf.step_model import StepModel
 from cluster.protocol.booking import Seat
@@ -25,15 +24,17 @@ _INPUT_ERROR = 0.1
 
 
 def through_slotbook(workload: Workload, choice: EngineChoice, seed: int, duration_s: float) -> Outcome:
-    settings, is_engine, has_reports = choice.settings, choice.mode == "engine", choice.mode != "silent-provider"
+    is_engine, has_reports = choice.mode == "engine", choice.mode != "silent-provider"
+    profiled = choice.batch(seed + 1)  # The profile meets other noise than the replay does.
+    settings = profiled.settings
     kv_tokens = settings.kv_tokens if has_reports and settings.kv_tokens < SLOTS * CONTEXT else None
-    profile = replace(measure_profile(settings, choice.costs(-seed), CONTEXT), kv_tokens=kv_tokens)
+    profile = replace(measure_profile(settings, profiled.costs, CONTEXT), kv_tokens=kv_tokens)
     capacity = SeatCapacity(StepModel.fit(profile), SLOTS, CONTEXT, kv_tokens, CapacityConfig().seat_margin_percent)
     seats = _sell(capacity, workload)
     replica = Replica("a", SLOTS, "vllm", "m", is_provider=not is_engine, kv_tokens=kv_tokens, profile=profile)
     replica = replace(replica, has_priorities=is_engine, weights_id="w" if has_reports else None)
     route = booked_route(replica, CONTEXT, {tenant(number): seat for number, seat in enumerate(seats)}, lends=True)
-    engine = Engine(Clock(), Batch(settings, choice.costs(seed)))
+    engine = Engine(Clock(), choice.batch(seed))
     gateway = Gateway(engine, route, GatewayConfig(), has_reports=has_reports)
     replay = Replay(workload, seed, [seat.first_token_s for seat in seats], SPOT_STREAMS)
     return _run(replay, engine.clock, partial(gateway.send, can_continue=True, input_error=_INPUT_ERROR), duration_s)
@@ -42,7 +43,7 @@ def through_slotbook(workload: Workload, choice: EngineChoice, seed: int, durati
 def on_bare_engine(
     workload: Workload, choice: EngineChoice, seed: int, duration_s: float, seats: int, spot_streams: int
 ) -> Outcome:
-    engine = Engine(Clock(), Batch(choice.settings, choice.costs(seed)))
+    engine = Engine(Clock(), choice.batch(seed))
     return _run(Replay(workload, seed, [None] * seats, spot_streams), engine.clock, engine.send, duration_s)
 
 

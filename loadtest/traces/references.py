@@ -22,19 +22,19 @@ class References:
     """Runs each case once, since the searches for several rows go through the same ones."""
 
     def __init__(self, workload: Workload, duration_s: float) -> None:
-        self._workload, self._duration_s = workload, duration_s
+        self.workload, self.duration_s = workload, duration_s
         self._known: dict[object, Outcome] = {}
 
     def outcome(self, choice: EngineChoice, seeds: Sequence[int], seats: int, spot_streams: int) -> Outcome:
         if choice.mode == "silent-provider":
             choice = replace(choice, mode="provider")
-        cases = [(choice, seed, self._duration_s, seats, spot_streams) for seed in seeds]
-        self._known |= {case: on_bare_engine(self._workload, *case) for case in cases if case not in self._known}
+        cases = [(choice, seed, self.duration_s, seats, spot_streams) for seed in seeds]
+        self._known |= {case: on_bare_engine(self.workload, *case) for case in cases if case not in self._known}
         return pooled([self._known[case] for case in cases])
 
     def seats_kept_alone(self, choice: EngineChoice, seeds: Sequence[int]) -> int:
         """Returns the most seats that keep the workload's share with no spot work."""
-        least = self._workload.kept_share
+        least = self.workload.kept_share
         return next((n for n in range(SEATS, 0, -1) if self.outcome(choice, seeds, n, 0).kept_share >= least), 0)
 
     def best_limit(self, choice: EngineChoice, seeds: Sequence[int], seats: int, share: float) -> ConstantLimit | None:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from loadtest.scoring import StreamResult, percentile
 from loadtest.tables import print_table
@@ -47,15 +48,36 @@ def seat_cells(row: Row) -> dict[str, str]:
         "requests": str(len(requests)),
         "kept the rate": _percent(requests, lambda request: request.kept_rate),
         "on the seat": _percent(requests, lambda request: request.is_on_seat),
-        "failed": _errors(request.result for request in requests),
+        "overflowed": _counted(request.result.overflow for request in requests),
+        "failed": _counted(request.result.error for request in requests),
         "promised, s": f"{max(request.promised_s or 0 for request in requests):g}" if requests else "",
         "in time": _percent(within, lambda request: request.began_in_time),
         "first token p95, s": _waits([request.result for request in requests], 95),
         "output/s": f"{row.outcome.output_per_s:.0f}",
         "input/s": f"{row.outcome.input_per_s:.0f}",
         "spot's wait p50, p95, s": _waits(row.outcome.spot, 50, 95),
-        "spot failed": f"{_errors(row.outcome.spot)} of {len(row.outcome.spot)}",
+        "spot failed": f"{_counted(result.error for result in row.outcome.spot)} of {len(row.outcome.spot)}",
     }
+
+
+def bare_cells(row: Row, spot_streams: int, bare: Outcome) -> dict[str, str]:
+    """Compares a row with one run of the same clients on the bare engine."""
+    return row.label | {
+        "spot streams": str(spot_streams),
+        "requests": str(len(bare.requests)),
+        "kept the rate": _percent(bare.requests, lambda request: request.kept_rate),
+        "first token p95, s": _waits([request.result for request in bare.requests], 95),
+        "output/s": f"{bare.output_per_s:.0f}",
+        "input/s": f"{bare.input_per_s:.0f}",
+        "Slotbook's ratios": _ratios(row.outcome, bare),
+    }
+
+
+def plotted(row: Row, spot_streams: int | None, outcome: Outcome) -> dict[str, Any]:
+    """Returns what the plot shows of one run. `spot_streams` is the bare engine's, and None through Slotbook."""
+    speeds = [min(request.result.tokens_per_s, 1e6) for request in outcome.requests]  # One token alone has no speed.
+    figures = {"seats": outcome.seats, "speeds": speeds, "output_per_s": outcome.output_per_s}
+    return row.label | {"spot_streams": spot_streams, **figures, "input_per_s": outcome.input_per_s}
 
 
 def reference_cells(row: Row) -> dict[str, str]:
@@ -70,9 +92,14 @@ def reference_cells(row: Row) -> dict[str, str]:
         best = limit.outcome if limit else alone
         streams = limit.spot_streams if limit else "none"
         cells[f"streams for {name}"] = f"{streams}: {best.output_per_s:.0f}, {best.input_per_s:.0f}"
-        ratios = ours.output_per_s / best.output_per_s, ours.input_per_s / best.input_per_s
-        cells[f"ratios at {name}"] = ", ".join(f"{ratio:.2f}" for ratio in ratios)
+        cells[f"ratios at {name}"] = _ratios(ours, best)
     return cells
+
+
+def _ratios(ours: Outcome, other: Outcome) -> str:
+    if not other.output_tokens:
+        return ""
+    return f"{ours.output_per_s / other.output_per_s:.2f}, {ours.input_per_s / other.input_per_s:.2f}"
 
 
 def _percent(requests: Sequence[SeatRequest], is_good: Callable[[SeatRequest], bool]) -> str:
@@ -83,6 +110,5 @@ def _waits(results: Sequence[StreamResult], *percents: int) -> str:
     return ", ".join(f"{percentile((one.wait_s for one in results), p):.1f}" for p in percents if results)
 
 
-def _errors(results: Iterable[StreamResult]) -> str:
-    counts = Counter(result.error for result in results if result.error)
-    return ", ".join(f"{count} {error}" for error, count in counts.items()) or "0"
+def _counted(reasons: Iterable[str | None]) -> str:
+    return ", ".join(f"{count} {reason}" for reason, count in Counter(filter(None, reasons)).items()) or "0"
