@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -60,8 +60,8 @@ class Slotbook:
         models = self.operator.get("/models").raise_for_status().json()["data"]
         return [engine for one in models if model in (None, one["name"]) for engine in one["engines"]]
 
-    def wait_for_profiles(self) -> dict[str, float]:
-        """Waits until every model is profiled, and returns how many seconds each took.
+    def wait_for_profiles(self, exclusive: Collection[str] = ()) -> dict[str, float]:
+        """Waits until every engine is profiled, and the providers of these models. Returns each model's seconds.
 
         Before that a seat is refused, and the profiler's requests add load.
         """
@@ -69,10 +69,10 @@ class Slotbook:
 
         def are_all_profiled() -> bool:
             models = self.operator.get("/models").raise_for_status().json()["data"]
-            for model in models:
-                replicas = model["engines"] + model["providers"]
-                if replicas and all(replica["profile"] for replica in replicas):
-                    took_s.setdefault(model["name"], time.monotonic() - began_s)
+            replicas = {one["name"]: one["providers" if one["name"] in exclusive else "engines"] for one in models}
+            for name, found in replicas.items():
+                if all(replica["profile"] for replica in found):
+                    took_s.setdefault(name, time.monotonic() - began_s)
             return len(took_s) == len(models)
 
         wait_until(are_all_profiled, every_s=0.5, within_s=_READY_WITHIN_S)

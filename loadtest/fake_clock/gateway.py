@@ -41,7 +41,11 @@ class Gateway:
     def send(self, run: Run, **fields: Any) -> None:
         """Takes a client's request. `fields` replace what the pipeline would tell the scheduler of it."""
         turn, hashes = run.turn, tuple(hash((run.tenant, block)) for block in run.turn.blocks)
-        known = {"input_tokens": turn.prompt_tokens, "max_tokens": turn.answer_tokens, "prefix_hashes": hashes}
+        known: dict[str, Any] = {
+            "input_tokens": turn.prompt_tokens,
+            "max_tokens": turn.answer_tokens,
+            "prefix_hashes": hashes,
+        }
         self._enter(ScheduledRequest(run.tenant, 1, self._clock.now_s, **known | fields), run)
 
     def _enter(self, request: ScheduledRequest, run: Run) -> None:

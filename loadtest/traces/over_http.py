@@ -1,4 +1,4 @@
-"""Replays workloads in real time, all at once: each is a model of one `slotbook up`, and may run on bare engines too."""
+"""Replays workloads in real time, all at once: as the models of one `slotbook up`, and on bare engines."""
 
 import asyncio
 import time
@@ -39,11 +39,11 @@ def replay_all(
     `bare_streams` is told how many seats a case has sold, and gives the spot streams of each of its bare engines.
     """
     with ExitStack() as stack:
-        gpus = sum(case.choice.mode == "engine" for case in cases)  # A replica with seats has its device to itself.
-        server = stack.enter_context(
-            slotbook({"models": [_model(case, stack) for case in cases]}, f"--simulate={gpus}")
-        )
-        for name, took_s in server.wait_for_profiles().items():
+        providers = [case.name for case in cases if case.choice.mode != "engine"]
+        config = {"models": [_model(case, stack) for case in cases]}
+        # A replica with seats has its device to itself.
+        server = stack.enter_context(slotbook(config, f"--simulate={len(cases) - len(providers)}"))
+        for name, took_s in server.wait_for_profiles(providers).items():
             print(f"{name}: seats were on sale {took_s:.0f} s after the cluster was ready", flush=True)
         runs: dict[tuple[str, int | None], tuple[Replay, dict[str, Target]]] = {}
         for case in cases:

@@ -35,7 +35,7 @@ class Row:
 def print_rows(title: str, rows: Iterable[dict[str, str]]) -> None:
     """Prints a table. A column is left empty in the rows that lack it."""
     if found := list(rows):
-        heading = list(max(found, key=len))
+        heading = max((list(row) for row in found), key=len)
         print(f"\n{title}\n")
         print_table(heading, [[row.get(name, "") for name in heading] for row in found])
 
