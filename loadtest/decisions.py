@@ -35,7 +35,7 @@ from cluster.protocol.engines import DeviceStatus, EngineSpec, EngineStatus
 from cluster.protocol.models import CacheStatus, cache_key
 from cluster.protocol.reconcile import ActualState, ReconcileStatus
 from cluster.protocol.records import EngineLoaded, ProfileMeasured
-from cluster.protocol.verification import Profile
+from cluster.protocol.verification import Profile, PromptSample
 
 NOW = datetime(2030, 1, 1, tzinfo=UTC)
 TENANTS = [f"tenant-{number}" for number in range(50)]
@@ -86,7 +86,8 @@ def busy(device: Device, model: ModelConfig) -> DeviceStatus:
 
 def profiles() -> Iterator[Event]:
     for model in MODELS:
-        yield ProfileMeasured(key=model.name, model=model.name, profile=Profile({1: 100, 4: 50}, 1000))
+        profile = Profile({1: 100, 4: 50}, 10_000, prompts=(PromptSample(4000, 0.41),))
+        yield ProfileMeasured(key=model.name, model=model.name, profile=profile)
         yield EngineLoaded(
             replica=model.name,
             generation=1,

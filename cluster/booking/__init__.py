@@ -3,7 +3,7 @@
 `cluster.control.bookings` makes a sale from these parts, in this order:
 
 1. `offers` lists the types of device that can serve the model, each with its price, the time of its changeover and
-   the speeds at which it has seats. `bookable_devices` finds those devices in the cluster's actual state.
+   its capacity for seats. `bookable_devices` finds those devices in the cluster's actual state.
 2. `recurrence` turns a repeating booking into a list of start times.
 3. `draft` says whether a window may stand beside what is booked on some devices, and is the only place that says yes.
    It finds nearby bookings in the `calendar`, and asks `seats` whether seats fit on one replica together.

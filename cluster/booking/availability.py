@@ -36,15 +36,17 @@ def free_devices(draft: CalendarDraft, offers: Sequence[Offer], start: datetime,
 
 
 def fastest_seat(draft: CalendarDraft, offers: Sequence[Offer], start: datetime, end: datetime) -> float:
-    """Returns the highest rate at which a seat of one stream could be sold for the whole window."""
+    """Returns the highest rate at which a default seat of one stream could be sold for the whole window."""
     fastest = 0.0
     for offer in offers:
-        request = PlacementRequest(offer.model, start, end, offer.lead, Seat(0), offer.speeds)
+        if not (capacity := offer.capacity):
+            continue
+        request, alone = PlacementRequest(offer.model, start, end, offer.lead, Seat(0)), capacity.fastest([])
         for devices in draft.device_sets(request, offer):
-            if not request.speeds or fastest >= request.speeds[0]:
+            if fastest >= alone:
                 break
             blocking, sharing = draft.neighbours(request, devices)
-            fastest = max(fastest, 0 if blocking else seats.fastest_seat(request.speeds, sharing, start))
+            fastest = max(fastest, 0 if blocking else min(map(capacity.fastest, seats.moments(sharing, start))))
     return fastest
 
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from cluster.booking import seats
 from cluster.booking.calendar import Calendar, microseconds
 from cluster.booking.offers import Offer
-from cluster.booking.seats import Speeds
+from cluster.perf.seat_capacity import SeatCapacity
 from cluster.protocol.booking import Booking, Claim, DeviceSet, Seat
 
 
@@ -27,16 +27,20 @@ class PlacementRequest(NamedTuple):
     lead: timedelta
     """The changeover takes this long before `start`."""
     seat: Seat | None = None
-    speeds: Speeds | None = None
-    """A seat that is being sold must fit these speeds. It is None for one that is only being moved."""
+    capacity: SeatCapacity | None = None
+    """A seat and its neighbours must fit in this. It is None if the replica has no profile."""
 
     @classmethod
-    def of(cls, booking: Booking, speeds: Speeds | None = None) -> "PlacementRequest":
-        return cls(booking.model, booking.start, booking.end, booking.lead, booking.seat, speeds)
+    def of(cls, booking: Booking, capacity: SeatCapacity | None) -> "PlacementRequest":
+        return cls(booking.model, booking.start, booking.end, booking.lead, booking.seat, capacity)
 
     def at(self, start: datetime) -> "PlacementRequest":
         """Returns the same request with its window moved to that start."""
         return self._replace(start=start, end=start + (self.end - self.start))
+
+    def without_margin(self) -> "PlacementRequest":
+        """A seat that is sold may use up the margin, so that a new profile or a wider margin does not end it."""
+        return self._replace(capacity=self.capacity and replace(self.capacity, margin_percent=0))
 
     def shares_engine(self, claim: Claim, devices: DeviceSet) -> bool:
         """Says whether the claim would run on the same engine as this request on those devices."""
@@ -173,4 +177,4 @@ class CalendarDraft:
 def _overloaded_at(request: PlacementRequest, sharing: list[Booking]) -> datetime | None:
     """Returns the first time at which the requested seat would not fit beside the others, if there is one."""
     seat, moments = request.seat, seats.concurrent_seats(sharing, request.start)
-    return next((at for at, others in moments if seat and not seats.fit([*others, seat], request.speeds)), None)
+    return next((at for at, others in moments if seat and not seats.fit([*others, seat], request.capacity)), None)

@@ -10,11 +10,12 @@ from datetime import timedelta
 
 from cluster.booking import pricing
 from cluster.booking.bookable_devices import BookableDevices, EligibleDevices
-from cluster.booking.seats import Speeds, input_for_sale, speeds_for_sale
 from cluster.common.errors import Conflict, Invalid, NotFound, Refusal, Unavailable
 from cluster.config.engines import ENGINES
 from cluster.config.models import ModelConfig
 from cluster.config.schema import Config
+from cluster.perf.seat_capacity import SeatCapacity
+from cluster.perf.step_model import StepModel
 from cluster.protocol.booking import Booking, DeviceSet, Seat
 from cluster.protocol.engine_choice import devices_needed, engine_for
 from cluster.protocol.models import cache_key
@@ -48,14 +49,12 @@ class Offer:
     gpu_hour_nanos: int = 0
     """The price of an hour of all the devices of one replica."""
     profile: Profile | None = None
-    speeds: Speeds | None = None
-    """Seats are sold at these speeds. It is None until the model has been profiled on this type of device."""
+    capacity: SeatCapacity | None = None
+    """Seats are sold from this. It is None until the model has been profiled on this type of device."""
     warm: frozenset[DeviceSet] = frozenset()
     """The model is running on these sets of devices."""
     occupied: frozenset[str] = frozenset()
     """Another model is running on these devices."""
-    input_tokens_per_s: float = 0
-    """All the seats on one replica share this allowance of input."""
     with_weights: frozenset[str] = frozenset()
     """The devices whose nodes need no new download."""
     failing: frozenset[str] = frozenset()
@@ -79,7 +78,7 @@ class OfferCatalog:
     """The recorded loads of engines, with the most recent last."""
     profiles: Mapping[str, ProfileMeasured]
     margin_percent: int
-    """Seats are sold this far below the measured speed."""
+    """Seats are sold this far below the predicted speed."""
     _offers: dict[str, list[Offer]] = field(default_factory=dict)
     _unbookable: set[str] = field(default_factory=set)
 
@@ -140,29 +139,33 @@ class OfferCatalog:
         offer = self.of_type(booking.model, self.device_types.get(booking.devices[0]))
         return offer if offer and offer.device_count == len(booking.devices) else None
 
-    def hour_nanos(self, offer: Offer, seat: Seat | None) -> int:
-        """Returns the price of an hour of a booking.
+    def capacity_for(self, booking: Booking) -> SeatCapacity | None:
+        """Returns the capacity of the replica that a booking is on, which may be a provider."""
+        providers = self._provider_offers(self.models[booking.model]) if booking.model in self.models else []
+        offer = next((offer for offer in providers if booking.devices in offer.nodes), self.alternative_for(booking))
+        return offer.capacity if offer else None
 
-        If the operator set no price, it is the spot price of the tokens that the booking could yield, so that a booking
-        cannot undercut spot requests.
+    def hour_nanos(self, offer: Offer, seat: Seat | None) -> int:
+        """Returns the price of an hour of a whole device, or of a seat that has been sized for this offer.
+
+        If the operator set no price, it is the booking's share of what the replica could earn from spot requests.
         """
         if not seat:
             return offer.gpu_hour_nanos
+        assert offer.profile is not None and offer.capacity is not None
         model = self.models[offer.model]
         if _has_seat_price(model):
-            return pricing.seat_hour_price(model.prices.seat_tok_s_hour, seat)
-        assert offer.profile is not None
-        return pricing.seat_spot_value(TokenPrices.of(model.prices), seat, offer.profile, is_paced=model.pace_seats)
+            default = offer.capacity.sized(Seat(seat.tokens_per_s, seat.streams))
+            return pricing.seat_hour_price(model.prices.seat_tok_s_hour, seat, default)
+        return math.ceil(seat.replica_share * pricing.replica_spot_value(TokenPrices.of(model.prices), offer.profile))
 
     def opening_nanos(self, offer: Offer, seat: Seat | None) -> int:
-        """Returns the one-off price of the input allowance with which a seat begins.
-
-        That allowance is a full context for each stream, which a short seat would otherwise get almost free.
-        """
+        """Returns the one-off price of the input that a seat may send at once, which a short one would get for free."""
         model = self.models[offer.model]
         if not seat or _has_seat_price(model):
             return 0
-        return TokenPrices.of(model.prices).charge(model.context * seat.streams, 0)
+        tokens = (seat.prompt_tokens or 0) * max(1, seat.requests_per_minute or 1)
+        return TokenPrices.of(model.prices).charge(round(tokens), 0)
 
     def _device_offers(self, model: ModelConfig) -> list[Offer]:
         if model.name not in self._offers:
@@ -189,7 +192,9 @@ class OfferCatalog:
             failing=self.bookable.failing(model),
         )
         if loads and model.task == "generate":
-            offer = self._with_seats(offer, loads[-1].profile_key, min(load.most_streams for load in loads))
+            context = min(model.context, *(load.context or model.context for load in loads))
+            kv_tokens = min(load.kv_tokens or load.most_streams * context for load in loads)
+            offer = self._with_seats(offer, loads[-1].profile_key, model.slots, context, kv_tokens)
         return replace(offer, gpu_hour_nanos=self._device_set_price(model, offer))
 
     def _device_set_price(self, model: ModelConfig, offer: Offer) -> int:
@@ -203,19 +208,18 @@ class OfferCatalog:
             devices = (provider_device(provider),)
             lead = self.config.gateway.drain_timeout + timedelta(seconds=_STOP_AND_CHECK_S)
             offer = Offer(model.name, PROVIDER, (devices,), lead=lead, warm=frozenset([devices]))
-            offers.append(self._with_seats(offer, provider_profile_key(model, provider), provider.slots))
+            offers.append(self._with_seats(offer, provider_profile_key(model, provider), provider.slots, model.context))
         return offers
 
-    def _with_seats(self, offer: Offer, profile_key: str, most_streams: int) -> Offer:
-        """Adds the speeds and the input allowance of seats to the offer, if a profile has been measured."""
-        if not (measured := self.profiles.get(profile_key)):
-            return offer
-        return replace(
-            offer,
-            profile=measured.profile,
-            speeds=speeds_for_sale(measured.profile, most_streams, self.margin_percent),
-            input_tokens_per_s=input_for_sale(measured.profile, self.margin_percent),
-        )
+    def _with_seats(self, offer: Offer, key: str, slots: int, context: int, kv_tokens: int | None = None) -> Offer:
+        """Adds the profile with this key to the offer, and the capacity for seats if the profile measured prompts."""
+        profile = self.profiles[key].profile if key in self.profiles else None
+        if not profile or not profile.prompts:
+            return replace(offer, profile=profile)
+        kv_tokens = min(filter(None, (kv_tokens, profile.kv_tokens, slots * context)))
+        limit = kv_tokens if kv_tokens < slots * context else None
+        capacity = SeatCapacity(StepModel.fit(profile), slots, context, limit, self.margin_percent)
+        return replace(offer, profile=profile, capacity=capacity)
 
 
 def _has_seat_price(model: ModelConfig) -> bool:

@@ -59,7 +59,7 @@ class BookingPlacer:
     """
 
     def __init__(self, draft: CalendarDraft, alternatives: Alternatives) -> None:
-        self._draft = draft
+        self.draft = draft
         self._alternatives = alternatives
         self._effort = _SEARCH_EFFORT
         self.placed: dict[str, DeviceSet] = {}
@@ -67,17 +67,17 @@ class BookingPlacer:
 
     def place(self, booking: Booking, request: PlacementRequest, offer: Offer, chain: int = _LONGEST_CHAIN) -> bool:
         """Places the booking anywhere in the offer, with at most `chain` moves in a row. Returns whether it did."""
-        self._draft.remove_claim(booking)
+        self.draft.remove_claim(booking)
         offered = sum(map(len, offer.nodes))
         self._effort -= offered // _FREE_CHECKS_PER_EFFORT
-        if devices := next(self._draft.free_device_sets(request, offer), None):
+        if devices := next(self.draft.free_device_sets(request, offer), None):
             self._assign(booking, devices)
             return True
         if not chain or self._effort <= 0:
             return False
         self._effort -= offered
         # The devices with the fewest claims to move are tried first.
-        candidates = sorted(self._draft.device_sets(request, offer), key=partial(self._draft.count_claims, request))
+        candidates = sorted(self.draft.device_sets(request, offer), key=partial(self.draft.count_claims, request))
         attempts = takewhile(lambda _: self._effort > 0, product(sorted({1, chain}), candidates))
         return any(self.clear(booking, request, devices, length) for length, devices in attempts)
 
@@ -86,11 +86,11 @@ class BookingPlacer:
     ) -> bool:
         """Places the booking on exactly these devices by moving others away, or else changes nothing."""
         self._effort -= _CLEARING_EFFORT
-        undo, placed = self._draft.savepoint(), dict(self.placed)
-        self._draft.remove_claim(booking)
-        displaced = [c for c in self._draft.conflicts(request, devices) if self._can_move(c)]
-        self._draft.hide(displaced)
-        if not self._draft.conflicts(request, devices):
+        undo, placed = self.draft.savepoint(), dict(self.placed)
+        self.draft.remove_claim(booking)
+        displaced = [c for c in self.draft.conflicts(request, devices) if self._can_move(c)]
+        self.draft.hide(displaced)
+        if not self.draft.conflicts(request, devices):
             self._assign(booking, devices)
             if all(self._move(other, chain - 1) for other in displaced):
                 return True
@@ -99,12 +99,13 @@ class BookingPlacer:
         return False
 
     def _move(self, booking: Booking, chain: int) -> bool:
-        offer, request = self._alternatives(booking), PlacementRequest.of(booking)
-        return offer is not None and self._effort > 0 and self.place(booking, request, offer, chain)
+        if not (offer := self._alternatives(booking)) or self._effort <= 0:
+            return False
+        return self.place(booking, PlacementRequest.of(booking, offer.capacity), offer, chain)
 
     def _assign(self, booking: Booking, devices: DeviceSet) -> None:
-        self._draft.add_claim(replace(booking, devices=devices))
+        self.draft.add_claim(replace(booking, devices=devices))
         self.placed[booking.id] = devices
 
     def _can_move(self, claim: Claim) -> TypeGuard[Booking]:
-        return isinstance(claim, Booking) and claim.id not in self.placed and claim.can_move(self._draft.now)
+        return isinstance(claim, Booking) and claim.id not in self.placed and claim.can_move(self.draft.now)

@@ -13,7 +13,6 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import Literal
 
-from cluster.booking.seats import step_times
 from cluster.common.units import HOUR_US, MICROSECOND, format_duration, to_nanos
 from cluster.config.schema import ANY_GPU_TYPE, CapacityConfig
 from cluster.protocol.booking import Assignment, Booking, Downtime, Seat
@@ -42,18 +41,13 @@ def hour_price(table: Mapping[str, Decimal], device_type: str) -> int | None:
     return to_nanos(table[entry]) if entry in table else None
 
 
-def seat_hour_price(tok_s_hour: Decimal, seat: Seat) -> int:
-    """Returns the listed price of an hour of the seat. Its rate counts as the decimal typed, not the nearest float."""
-    return math.ceil(to_nanos(tok_s_hour) * Fraction(str(seat.tokens_per_s)) * seat.streams)
+def seat_hour_price(tok_s_hour: Decimal, seat: Seat, default: Seat) -> int:
+    """Returns the listed price of an hour of the seat, which grows with its share beyond that of a `default` one.
 
-
-def seat_spot_value(prices: TokenPrices, seat: Seat, profile: Profile, *, is_paced: bool) -> int:
-    """Returns the spot price of all the tokens that a seat can yield in an hour.
-
-    A seat that is not paced runs as fast as its replica can, however low a rate it was promised.
+    Its rate counts as the decimal typed, not the nearest float.
     """
-    speed = seat.tokens_per_s if is_paced else 1 / step_times(profile)[seat.streams - 1]
-    return prices.for_an_hour(seat.input_tokens_per_s or 0, speed * seat.streams)
+    size = max(Fraction(1), seat.replica_share / default.replica_share)
+    return math.ceil(to_nanos(tok_s_hour) * Fraction(str(seat.tokens_per_s)) * seat.streams * size)
 
 
 def replica_spot_value(prices: TokenPrices, profile: Profile) -> int:

@@ -1,72 +1,52 @@
-"""Decides how many seats fit on a replica, and at what speeds they may be sold.
-
-Seat rates do not add up, because every stream in a batch runs at about the same speed. So seats fit if, at every
-instant, their streams fit in the replica, and its speed at that batch size is at least the highest rate promised to any
-of them.
-"""
+"""Asks a replica's `SeatCapacity` about seats over a window of time, and explains a seat that does not fit."""
 
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from datetime import datetime
-from itertools import accumulate
+from typing import Any, NamedTuple
 
+from cluster.perf.seat_capacity import SeatCapacity, Shortage
 from cluster.protocol.booking import Booking, Seat
-from cluster.protocol.verification import Profile
 
-Speeds = tuple[float, ...]
-"""The rates that may be promised to each stream in a batch of 1, of 2, and so on, up to the largest."""
+_TERMS = {
+    "tokens_per_s": (100, "at most {} tokens/s"),
+    "streams": (1, "at most {} streams"),
+    "prompt_tokens": (1, "prompts of at most {} tokens"),
+    "requests_per_minute": (100, "at most {} requests a minute"),
+}
+"""Each term of a seat is searched in steps of 1 divided by this number, and is offered in these words."""
+_SHORTAGES: dict[Shortage, tuple[str, str]] = {
+    "slots": ("too few slots", "streams"),
+    "context": ("too short a context", "prompt_tokens"),
+    "kv_memory": ("too little KV memory", "prompt_tokens"),
+    "speed": ("too little speed", "tokens_per_s"),
+    "input": ("too little time to read prompts", "requests_per_minute"),
+    "first_token": ("too little time for the first tokens that it has promised", "prompt_tokens"),
+}
+"""Each shortage has these words, and this term that most directly causes it."""
 
 
-def step_times(profile: Profile) -> list[float]:
-    """Returns the seconds per token in a batch of 1, of 2, and so on, up to the largest that was measured.
+class Misfit(NamedTuple):
+    """Says why a seat does not fit on a replica."""
 
-    Between two measured batch sizes the time is interpolated.
+    lack: str
+    """The replica has this, as in "too few slots"."""
+    term: str
+    """The tenant would best lower this term."""
+    advice: str
+    """This sentence says which smaller seats fit. It is empty if none does."""
+
+
+def fit(seats: Sequence[Seat], capacity: SeatCapacity | None) -> bool:
+    """Says whether the seats can share a replica.
+
+    While the replica is being measured again it has no `capacity`, and what was recorded at each sale decides.
     """
-    measured = sorted(profile.decode_tokens_per_s)
-
-    def step_s(batch: int) -> float:
-        above = bisect_left(measured, batch)
-        low, high = measured[max(above - 1, 0)], measured[above]
-        low_s, high_s = (1 / max(profile.decode_tokens_per_s[size], 1e-9) for size in (low, high))
-        return high_s if high == low else low_s + (high_s - low_s) * (batch - low) / (high - low)
-
-    # A larger batch that measured faster than a smaller one was noise.
-    return list(accumulate(map(step_s, range(1, measured[-1] + 1)), max))
-
-
-def speeds_for_sale(profile: Profile, most_streams: int, margin_percent: int) -> Speeds:
-    """Returns the measured speeds less the margin, rounded down to hundredths, for up to `most_streams`."""
-    return tuple(round((100 - margin_percent) / step, 6) // 1 / 100 for step in step_times(profile)[:most_streams])
-
-
-def input_for_sale(profile: Profile, margin_percent: int) -> float:
-    """Returns the input tokens per second that all the seats on a replica may send together.
-
-    Their prefill must fit in the time that the margin leaves, which counts as at least 1%.
-    """
-    return profile.prefill_tokens_per_s * max(margin_percent, 1) / 100
-
-
-def with_allowance(seat: Seat, input_tokens_per_s: float) -> Seat:
-    """Gives the seat a share of the replica's input allowance that equals its streams' share of the batch."""
-    return replace(seat, input_tokens_per_s=round(input_tokens_per_s * seat.streams / max(seat.batch, 1), 2))
-
-
-def with_batch(seat: Seat, speeds: Speeds) -> Seat:
-    """Sets the seat's `batch` to the largest in which the replica keeps the seat's rate."""
-    return replace(seat, batch=_largest_batch(speeds, seat.tokens_per_s))
-
-
-def fit(seats: Sequence[Seat], speeds: Speeds | None = None) -> bool:
-    """Says whether the seats can share a replica, given the batch size that each was sold for.
-
-    A new sale passes the current `speeds` and must fit those too, since the profile may have changed.
-    """
-    batch = min(seat.batch for seat in seats)
-    if speeds is not None:
-        batch = min(batch, _largest_batch(speeds, max(seat.tokens_per_s for seat in seats)))
-    return sum(seat.streams for seat in seats) <= batch
+    if capacity:
+        return capacity.shortage(seats) is None
+    is_in_batch = sum(seat.streams for seat in seats) <= min(seat.batch for seat in seats)
+    return is_in_batch and round(sum(float(seat.replica_share) for seat in seats), 3) <= 1
 
 
 def concurrent_seats(bookings: Iterable[Booking], since: datetime) -> Iterator[tuple[datetime, list[Seat]]]:
@@ -75,21 +55,46 @@ def concurrent_seats(bookings: Iterable[Booking], since: datetime) -> Iterator[t
     Between those times seats only leave, so no other time needs checking.
     """
     present: list[Booking] = []
+    beginning = {}
     for booking in sorted(bookings, key=lambda booking: booking.start):
         at = max(since, booking.start)
-        present = [other for other in [*present, booking] if other.end > at]
+        beginning[at] = present = [other for other in [*present, booking] if other.end > at]
+    for at, present in beginning.items():
         yield at, [other.seat for other in present if other.seat]
 
 
-def fastest_seat(speeds: Speeds, neighbours: Iterable[Booking], since: datetime) -> float:
-    """Returns the highest rate that one more stream could be promised for as long as the `neighbours` last."""
-    fastest = speeds[0] if speeds else 0
-    for _, seats in concurrent_seats(neighbours, since):
-        if not fit([*seats, with_batch(Seat(0), speeds)], speeds):
-            return 0
-        fastest = min(fastest, speeds[sum(seat.streams for seat in seats)])
-    return fastest
+def moments(neighbours: Iterable[Booking], since: datetime) -> list[list[Seat]]:
+    """Returns the sets of seats beside which one more must fit. Without `neighbours`, that is the empty set."""
+    return [seats for _, seats in concurrent_seats(neighbours, since)] or [[]]
 
 
-def _largest_batch(speeds: Speeds, tokens_per_s: float) -> int:
-    return bisect_left(speeds, True, key=lambda speed: speed < tokens_per_s)
+def misfit(capacity: SeatCapacity, wanted: Seat, beside: Sequence[Sequence[Seat]] = ((),)) -> Misfit | None:
+    """Explains why the seat that a tenant asked for does not fit beside each set of seats, or returns None."""
+
+    def shortage(seat: Seat) -> Shortage | None:
+        sized = capacity.sized(seat)
+        return next(filter(None, (capacity.shortage([*others, sized]) for others in beside)), None)
+
+    if not (lacking := shortage(wanted)):
+        return None
+    lack, cause = _SHORTAGES[lacking]
+    terms = sorted(_TERMS, key=lambda term: term != cause)
+    limits = {term: _most(wanted, term, getattr(capacity.sized(wanted), term), shortage) for term in terms}
+    if ways := {term: _TERMS[term][1].format(f"{most:.10g}") for term, most in limits.items() if most}:
+        advice = f"It would fit with {', or with '.join(ways.values())}.".replace(" 1 streams", " 1 stream")
+        return Misfit(lack, next(iter(ways)), advice)
+    rate = min(map(capacity.fastest, beside))
+    return Misfit(lack, cause, f"One stream of the default size would fit, at up to {rate:g} tokens/s." if rate else "")
+
+
+def _most(seat: Seat, term: str, asked: float, shortage: Callable[[Seat], Shortage | None]) -> float:
+    """Returns a value of one term, as high as can be found below that `asked`, with which the seat fits, or else 0."""
+    scale = _TERMS[term][0]
+
+    def value(steps: int) -> Any:
+        return steps / scale if scale > 1 else steps
+
+    def is_too_much(steps: int) -> bool:
+        return shortage(replace(seat, **{term: value(steps)})) is not None
+
+    return bisect_left(range(1, round(asked * scale)), True, key=is_too_much) / scale

@@ -70,6 +70,13 @@ def book(
     start: Start = None,
     tokens_per_s: Annotated[float | None, typer.Option(help="Book a seat of this speed, not a whole device.")] = None,
     streams: Annotated[int | None, typer.Option(help="Requests that the seat runs at once.", show_default="1")] = None,
+    prompt_tokens: Annotated[
+        int | None, typer.Option(help="The longest prompt that the seat covers.", show_default="8000, or the context")
+    ] = None,
+    requests_per_minute: Annotated[
+        float | None,
+        typer.Option(help="How many prompts of that length, with nothing cached.", show_default="enough for chat"),
+    ] = None,
     overflow: Annotated[
         str | None,
         typer.Option(help="What requests beyond those do: spot, or wait.", autocompletion=completion.overflows),
@@ -104,8 +111,9 @@ def book(
     zone = times.zone_named(timezone)
     if (until or count) and not repeat:
         raise SlotbookError("--until and --count end a series. Add --repeat, as in --repeat weekdays.")
-    if (streams or overflow) and tokens_per_s is None:
-        raise SlotbookError("--streams and --overflow are for a seat. Add its speed, as in --tokens-per-s 30.")
+    size = {"streams": streams, "prompt_tokens": prompt_tokens, "requests_per_minute": requests_per_minute}
+    if tokens_per_s is None and (given := [term for term, value in (size | {"overflow": overflow}).items() if value]):
+        raise SlotbookError(f"--{given[0].replace('_', '-')} is for a seat. Add its speed, as in --tokens-per-s 30.")
     last_day = times.read_day(until, zone, utc_now())
     rule = {"days": repeat, "timezone": zone.key, "until": last_day and str(last_day), "count": count}
     body: dict[str, Any] = {
@@ -115,7 +123,7 @@ def book(
         "start": times.read_start(start, zone, utc_now()),
         "gpu_type": gpu_type,
         "tokens_per_s": tokens_per_s,
-        "streams": streams,
+        **size,
         "overflow": overflow,
         "keys": listed(key),
         "repeat": rule if repeat else None,
@@ -232,8 +240,14 @@ def _describe_quote(quote: Any, zone: ZoneInfo) -> str:
     lines += [f"Last   {times.show_window(windows[-1], zone)}"] if windows[1:] else []
     what = f" for {len(windows)} bookings" if windows[1:] else ""
     lines.append(f"Price  {format_nanos(quote['price_nanos'])}{what}, on {quote['gpu_type'] or 'a provider'}")
-    if allowance := quote["input_tokens_per_s"]:
-        lines.append(f"Input  {allowance:g} tokens/s are included, and a full context for each stream is saved up")
+    if (whole := quote["cheaper_gpu_nanos"]) is not None:
+        lines.append(
+            f"       A whole GPU is cheaper, at {format_nanos(whole)}. To book one, leave out the seat's options"
+        )
+    if tokens := quote["prompt_tokens"]:
+        often = f"{quote['requests_per_minute']:g} a minute of that length with nothing cached, or more shorter ones"
+        lines.append(f"Input  Prompts of up to {tokens} tokens: {often}")
+        lines.append(f"Wait   At most {quote['first_token_s']:g} s for the first token")
     if opening := quote["opening_nanos"]:
         lines.append(
             f"Terms  Once a seat is served, {format_nanos(opening)} for its first input is charged in any case"

@@ -60,7 +60,7 @@ class CapacityConfig(Section):
     gpus_at_once: Count | None = Field(default=None, ge=0, le=1_000_000)
     gpu_hours_per_week: Amount | None = None
     engine_starts_per_hour: Count | None = Field(default=None, ge=0, le=1_000_000)
-    seat_margin_percent: Count = Field(default=10, ge=0, le=90)
+    seat_margin_percent: Count = Field(default=5, ge=0, le=90)
 
     def require_consistent(self) -> Self:
         """Refuses limits that no booking could meet. Call it on limits that are being set.

@@ -45,6 +45,11 @@ class Seat:
     share: float | None = None
     """The seat takes this part of its replica, according to the step model at the time of sale."""
 
+    @property
+    def replica_share(self) -> Fraction:
+        """Returns the part of its replica that the seat takes. One without a size takes its part of the batch."""
+        return Fraction(str(self.share)) if self.share else Fraction(self.streams, self.batch)
+
 
 @dataclass(frozen=True)
 class StartCheck:
@@ -170,7 +175,7 @@ class Booking:
     @property
     def share(self) -> Fraction:
         """Returns the part of each of its devices that the booking takes."""
-        return Fraction(self.seat.streams, self.seat.batch) if self.seat else Fraction(1)
+        return self.seat.replica_share if self.seat else Fraction(1)
 
     def is_late(self, now: datetime) -> bool:
         """Says whether the booking should have become active by now, and has not.

@@ -143,3 +143,6 @@ class EngineLoaded(Stored):
     profile_key: str
     most_streams: int
     """The number of streams, each with a full context, that fit in the engine's slots and KV cache."""
+    context: int | None = None
+    kv_tokens: int | None = None
+    """The engine's KV cache holds this many tokens in all. Like `context`, it is None in older records."""

@@ -8,7 +8,7 @@ is admitted, but what is running finishes.
 import math
 from typing import NamedTuple
 
-from cluster.booking.seats import step_times
+from cluster.perf.step_model import StepModel
 from cluster.protocol.verification import Profile
 from serve_app.scheduler.request import ScheduledRequest, TokenProgress
 
@@ -105,7 +105,7 @@ class LatencyEstimator:
     def __init__(self, profile: Profile, now_s: float) -> None:
         self.profile = profile
         self.prefills = PrefillTracker(profile.prefill_tokens_per_s, now_s)
-        self._steps_s = step_times(profile)
+        self._steps_s = list(StepModel.fit(profile).batch_s)
         self._running: dict[TokenProgress, ScheduledRequest] = {}
         self._batch = 0
         self._longest_answer = 0.0

@@ -20,17 +20,17 @@ from cluster.protocol.callers import OPERATOR, BootInfo, Caller, ChangeContext
 from cluster.protocol.engines import DeviceStatus, EngineStatus
 from cluster.protocol.heartbeat import Heartbeat
 from cluster.protocol.records import ProfileMeasured, UsageShipped
-from cluster.protocol.verification import CheckResults, Profile
+from cluster.protocol.verification import CheckResults
 from cluster.reconcile import steps
 from cluster.reconcile.plan import plan
 from serve_app.scheduler.pool import Pool
-from tests.support.builders import NOW, FakeClock, actual_state, after, gpu, model
+from tests.support.builders import NOW, FakeClock, actual_state, after, gpu, model, profile
 
 BERLIN = ZoneInfo("Europe/Berlin")
 AS_OPERATOR = ChangeContext(OPERATOR)
 AS_ACME = ChangeContext(Caller("acme-key", "acme"))
-PROFILE = Profile({1: 100, 2: 80, 4: 50}, 1000)
-"""Less the margin, this sells 90, 72, 55.38 and 45 tokens/s to each of 1 to 4 streams."""
+PROFILE = profile({1: 100, 2: 80, 4: 50}, 20_000)
+"""Less the margin, this sells 95, 76, 58.46 and 47.5 tokens/s to each of 1 to 4 streams of the default size."""
 PRICES = {"input_mtok": "1", "output_mtok": "2", "seat_tok_s_hour": "0.01"}
 MODELS = [model(name, gib=20, min_replicas=0, prices=PRICES) for name in ("m", "other")]
 PAIR = model("pair", gpus=2, min_replicas=0, prices=PRICES)
@@ -54,7 +54,7 @@ class World:
         self.devices = [gpu(device) if isinstance(device, str) else device for device in devices]
         self.lost, self.engines, self.pools = set(), {}, {}
         self.load_s, self.check, self.generation, self.gateway = 10, "passed", 0, "gateway"
-        self.steps = []
+        self.steps, self.measured = [], PROFILE
         self.dead, self.silent = set(), set()
         """Dead nodes are absent from what is observed, and the owners on silent nodes do not answer."""
 
@@ -108,10 +108,19 @@ class World:
                 await self.look()
 
     async def book(
-        self, name="m", at=None, minutes=10, rate=None, streams=1, origin=AS_OPERATOR, tenant="acme", **fields
+        self,
+        name="m",
+        at=None,
+        minutes=10,
+        rate=None,
+        streams=1,
+        origin=AS_OPERATOR,
+        tenant="acme",
+        seat=None,
+        **fields,
     ):
         """Books a model. `at` is in minutes after NOW."""
-        start, seat = None if at is None else after(minutes=at), rate and Seat(rate, streams)
+        start, seat = None if at is None else after(minutes=at), seat or (rate and Seat(rate, streams))
         return await self.services.bookings.book(
             origin, BookingRequest(tenant, name, timedelta(minutes=minutes), start, seat, **fields)
         )
@@ -165,7 +174,7 @@ class World:
             for replica, load in pool.loads(self.gateway, now_s).items()
         }
         verification_records = tuple(
-            ProfileMeasured(key=replica.verification.profile_key, model=name, profile=PROFILE)
+            ProfileMeasured(key=replica.verification.profile_key, model=name, profile=self.measured)
             for name, route in routes.items()
             for replica in route.replicas
             if replica.verification and not replica.verification.profiled

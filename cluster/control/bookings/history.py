@@ -49,7 +49,7 @@ class DeviceTime(NamedTuple):
 
     @classmethod
     def of(cls, booking: Booking, assignment: Assignment) -> "DeviceTime":
-        share = round(booking.seat.streams / booking.seat.batch, 4) if booking.seat else None
+        share = round(float(booking.share), 4) if booking.seat else None
         times = microseconds(assignment.end), microseconds(assignment.start)
         return cls(*times, booking.id, booking.tenant, booking.model, booking.state, share)
 

@@ -81,11 +81,11 @@ def follow_replicas(
         if problem and (booking.is_active or booking.floats):
             yield lifecycle.end(state[LIVE_BOOKINGS][booking.id], "failed", now, problem.summary)
         elif not booking.is_active:
-            free_until = partial(_free_until, state, booking, now)
+            free_until = partial(_free_until, state, catalog, booking, now)
             yield from lifecycle.toward_start(booking, health[replica], free_until, now)
 
 
-def _free_until(state: LedgerState, booking: Booking, now: datetime) -> datetime:
+def _free_until(state: LedgerState, catalog: OfferCatalog, booking: Booking, now: datetime) -> datetime:
     """Returns how long a booking for now could keep its devices if it began at this instant."""
     draft = CalendarDraft(state[Calendar], now)
     for other in state[Calendar].loading_for_now(now):  # Each counts as it stands, and finds its own place later.
@@ -94,4 +94,6 @@ def _free_until(state: LedgerState, booking: Booking, now: datetime) -> datetime
     draft.remove_claim(booking)
     # Maintenance is downtime, and does not end a booking.
     draft.hide([*state[BLOCKS].values(), *state[DRAINS].values()])
-    return draft.free_until(PlacementRequest.of(booking)._replace(lead=timedelta(0)).at(now), booking.devices)
+    wanted = PlacementRequest.of(booking, catalog.capacity_for(booking))._replace(lead=timedelta(0)).at(now)
+    unsold = wanted._replace(start=max(now, booking.end))
+    return min(draft.free_until(request, booking.devices) for request in (wanted.without_margin(), unsold))

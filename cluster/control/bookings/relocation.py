@@ -107,7 +107,11 @@ def relocate(
     """Moves those of these bookings that have not begun, wherever an equal device has capacity."""
     for count, booking in enumerate(state[LIVE_BOOKINGS][booking.id] for booking in bookings):
         if not booking.is_active and (offer := catalog.alternative_for(booking)):
-            wanted = PlacementRequest.of(booking).at(now) if booking.floats else PlacementRequest.of(booking)
+            wanted = (
+                PlacementRequest.of(booking, offer.capacity)
+                .without_margin()
+                .at(now if booking.floats else booking.start)
+            )
             placer = BookingPlacer(CalendarDraft(state[Calendar], now), catalog.alternative_for)
             if placer.place(booking, wanted, offer, chain=2 if count < thorough else 0):
                 yield from moves(state, placer.placed)
@@ -123,7 +127,7 @@ def _move(state: LedgerState, catalog: OfferCatalog, booking: Booking, now: date
     """Returns the events that move an active booking, or none. Bookings that have not begun may make way for it."""
     if not (offer := catalog.alternative_for(booking)):
         return []
-    wanted = PlacementRequest.of(booking)._replace(start=now, lead=timedelta(0))
+    wanted = PlacementRequest.of(booking, offer.capacity).without_margin()._replace(start=now, lead=timedelta(0))
     (draft := CalendarDraft(state[Calendar], now)).remove_claim(booking)
     if device_set := quickest_free_devices(draft, wanted, offer):
         return [ActiveBookingMoved(booking=booking.id, devices=device_set)]

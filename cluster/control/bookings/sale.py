@@ -91,7 +91,7 @@ class Sale:
         offers = self._offers(request)
         if request.repeat:  # This early check lets a refusal give the price of the whole series.
             least = pricing.time_charge(self._hour_nanos(request, offers[0]), request.duration)
-            least += self.catalog.opening_nanos(offers[0], request.seat)
+            least += self.catalog.opening_nanos(offers[0], _sized(request.seat, offers[0]))
             capacity.require_funds(self.state, QuotaKey("balance", request.tenant), least * len(starts), self.leased)
         conflicts, made = [], []
         for number, start in enumerate(starts, 1):
@@ -121,6 +121,12 @@ class Sale:
         yield from moves(self.state, placed)
         yield BookingExtended(booking=booking.id, end=longer.end, capacity_version=capacity_version(self.state))
 
+    def whole_device_nanos(self, made: Sequence[Booking]) -> int | None:
+        """Returns what whole devices of the same types would cost in place of these bookings. A provider has none."""
+        offers = [(offer, booking) for booking in made if (offer := self.catalog.alternative_for(booking))]
+        nanos = sum(pricing.time_charge(offer.gpu_hour_nanos, booking.duration) for offer, booking in offers)
+        return nanos if len(offers) == len(made) else None
+
     def _place_extension(self, booking: Booking, longer: Booking) -> Mapping[str, DeviceSet]:
         """Returns the placement that lets a booking be extended.
 
@@ -128,7 +134,7 @@ class Sale:
         begun.
         """
         offer = self.catalog.alternative_for(booking)
-        whole = PlacementRequest.of(longer, offer.speeds if offer else None)
+        whole = PlacementRequest.of(longer, self.catalog.capacity_for(booking))
         added = whole._replace(start=booking.end, lead=timedelta(0))
         if (placer := self._placer()).clear(longer, added, booking.devices):
             return placer.placed
@@ -145,7 +151,7 @@ class Sale:
         raise Conflict(
             "no_capacity",
             f"Its device is needed after it, so booking {booking.id} can be extended by {most}.",
-            next_available=next_opening(others, added._replace(speeds=None), its_own),
+            next_available=next_opening(others, added, its_own),
         )
 
     def _draft(self, *, cautious: bool = False) -> CalendarDraft:
@@ -168,16 +174,14 @@ class Sale:
         offers = self.catalog.offers(request.model, seats=request.seat is not None, gpu_type=request.gpu_type)
         if not (seat := request.seat):
             return offers
-        if not (profiled := [offer for offer in offers if offer.speeds]):
+        if not (profiled := [(offer, offer.capacity) for offer in offers if offer.capacity]):
             raise self._not_profiled(offers[0])
-        if fast_enough := [offer for offer in profiled if seats.fit([seats.with_batch(seat, offer.speeds or ())])]:
-            return sorted(fast_enough, key=lambda offer: self._hour_nanos(request, offer))
-        speeds = [speed for offer in profiled for speed in (offer.speeds or ())[seat.streams - 1 : seat.streams]]
-        each = f" to each of {seat.streams} streams" if seat.streams > 1 else ""
-        most_streams = max(len(offer.speeds or ()) for offer in profiled)
-        most = f"{max(speeds):g} tokens/s{each}" if speeds else f"{most_streams} streams"
-        message = f"Even with nothing else booked, a replica of {request.model} can promise at most {most}."
-        raise Conflict("seat_too_large", message, param="tokens_per_s" if speeds else "streams")
+        if fitting := [offer for offer, replica in profiled if not replica.shortage([replica.sized(seat)])]:
+            return sorted(fitting, key=lambda offer: self._hour_nanos(request, offer))
+        misfit = seats.misfit(max((replica for _, replica in profiled), key=lambda replica: replica.fastest([])), seat)
+        assert misfit is not None
+        message = f"Even with nothing else booked, a replica of {request.model} has {misfit.lack} for that seat."
+        raise Conflict("seat_too_large", f"{message} {misfit.advice}".strip(), param=misfit.term)
 
     def _not_profiled(self, offer: Offer) -> Conflict:
         again = self.now + _TO_PROFILE + (timedelta(0) if offer.warm else offer.lead)
@@ -193,20 +197,20 @@ class Sale:
 
     def _propose(self, name: str, request: BookingRequest, start: datetime, offer: Offer, first: str) -> BookingMade:
         """Returns the booking as it would be on one offer, without its devices."""
-        seat = request.seat
+        seat = _sized(request.seat, offer)
         return BookingMade(
             booking=name,
             tenant=request.tenant,
             kind="seat" if seat else "gpu",
             model=request.model,
             devices=(),
-            hour_nanos=self._hour_nanos(request, offer),
+            hour_nanos=self.catalog.hour_nanos(offer, seat),
             opening_nanos=self.catalog.opening_nanos(offer, seat),
             start=start,
             end=start + request.duration,
             floats=start == self.now,
             lead_s=offer.lead.total_seconds(),
-            seat=_sized(seat, offer),
+            seat=seat,
             keys=request.keys,
             lend=request.lend,
             series=first if request.repeat else None,
@@ -220,26 +224,32 @@ class Sale:
         """
         draft, cautious = self._draft(), self._draft(cautious=True)
         for made, offer in proposals:
-            wanted = PlacementRequest.of(self._booking(made), offer.speeds)
+            wanted = PlacementRequest.of(self._booking(made), offer.capacity)
             with_load_time = wanted._replace(end=wanted.end + wanted.lead) if made.floats else wanted
             device = None if made.floats else preferred  # For a booking for now, it could evict a serving model.
             may_differ = made.floats or not cautious.is_unchanged
             devices = best_free_devices(cautious, with_load_time, offer, device) if may_differ else None
             if devices := devices or best_free_devices(draft, wanted, offer, device):
-                return self._accept(made, offer, {made.booking: devices})
+                return self._accept(made, offer, {made.booking: devices}, cautious)
         for made, offer in proposals:
             booking, placer = self._booking(made), self._placer()
-            if placer.place(booking, PlacementRequest.of(booking, offer.speeds), offer):
-                return self._accept(made, offer, placer.placed)
+            if placer.place(booking, PlacementRequest.of(booking, offer.capacity), offer):
+                return self._accept(made, offer, placer.placed, placer.draft)
         return []
 
-    def _accept(self, made: BookingMade, offer: Offer, placed: Mapping[str, DeviceSet]) -> list[Event]:
+    def _accept(
+        self, made: BookingMade, offer: Offer, placed: Mapping[str, DeviceSet], draft: CalendarDraft
+    ) -> list[Event]:
         """Checks a placed booking against the limits, and returns its event after those of the moves it needs."""
         devices, calendar = placed[made.booking], self.state[Calendar]
         before = calendar.bookings_between(made.start - offer.lead, made.start + timedelta.resolution, devices)
         follows_its_model = any((booking.model, booking.devices) == (made.model, devices) for booking in before)
         is_warm = follows_its_model or (made.floats and devices in offer.warm)
         made = made.model_copy(update={"devices": devices, "starts_engine": offer.starts_engines and not is_warm})
+        if made.seat and offer.capacity:
+            _, sharing = draft.neighbours(PlacementRequest.of(self._booking(made), offer.capacity), devices)
+            beside = seats.moments((other for other in sharing if other.id != made.booking), made.start)
+            made = made.model_copy(update={"seat": offer.capacity.promised(made.seat, beside)})
         capacity.require_allowed(self.state, None, self._booking(made), self.leased)
         return [*moves(self.state, placed), made]
 
@@ -250,7 +260,7 @@ class Sale:
         """Returns the refusal for a request that has no capacity, with the next time at which it would have."""
         draft, start = self._draft(cautious=True), starts[0]
         wants = [
-            (PlacementRequest(o.model, start, start + request.duration, o.lead, _sized(request.seat, o), o.speeds), o)
+            (PlacementRequest(o.model, start, start + request.duration, o.lead, _sized(request.seat, o), o.capacity), o)
             for o in offers
         ]
         opening = min(next_opening(draft, wanted, offer) for wanted, offer in wants)
@@ -258,13 +268,14 @@ class Sale:
             message = f"The devices that can serve {request.model} are out of service until further notice."
             return Unavailable("no_device_in_service", message)
         lacking = f"no room for that seat on {request.model}" if request.seat else f"no free device for {request.model}"
+        shortage = _shortage(draft, request.seat, wants) if request.seat else ""
         if not request.repeat:
             is_near_miss = any(_lacks_only_a_changeover(draft, wanted, offer) for wanted, offer in wants)
             why = ", with the changeover that is needed between models" if is_near_miss else ""
-            message = f"There is {lacking} then{why}. The next opening is at {format_time(opening)}."
+            message = f"There is {lacking} then{why}.{shortage} The next opening is at {format_time(opening)}."
             return Conflict("no_capacity", message, next_available=opening)
         days = [start.astimezone(request.repeat.zone).date() for start in starts]
-        message = f"Nothing was booked, since there is {lacking} on {', '.join(map(str, days))}."
+        message = f"Nothing was booked, since there is {lacking} on {', '.join(map(str, days))}.{shortage}"
         return Conflict("no_capacity", message, next_available=opening, conflicts=days)
 
 
@@ -274,6 +285,21 @@ def _lacks_only_a_changeover(draft: CalendarDraft, wanted: PlacementRequest, off
     return any(found and all(c.end <= wanted.start or wanted.end <= c.start for c in found) for found in conflicts)
 
 
+def _shortage(draft: CalendarDraft, seat: Seat, wants: Sequence[tuple[PlacementRequest, Offer]]) -> str:
+    """Says what the emptiest replica that has only seats lacks for this one, and what would fit there."""
+    shared = [
+        (wanted, sharing)
+        for wanted, offer in wants
+        for blocking, sharing in (draft.neighbours(wanted, devices) for devices in draft.device_sets(wanted, offer))
+        if sharing and not blocking
+    ]
+    if not shared:
+        return ""
+    wanted, sharing = min(shared, key=lambda place: sum(float(booking.share) for booking in place[1]))
+    misfit = wanted.capacity and seats.misfit(wanted.capacity, seat, seats.moments(sharing, wanted.start))
+    return f" Beside the seats that are booked, a replica has {misfit.lack}. {misfit.advice}".rstrip() if misfit else ""
+
+
 def _sized(seat: Seat | None, offer: Offer) -> Seat | None:
-    """Returns a seat with the batch size and the allowance of input that it would have on this offer."""
-    return seats.with_allowance(seats.with_batch(seat, offer.speeds or ()), offer.input_tokens_per_s) if seat else None
+    """Returns a seat with the size, the batch and the share that it would have on this offer."""
+    return offer.capacity.sized(seat) if seat and offer.capacity else None

@@ -183,7 +183,7 @@ class BookingService(Service):
             if request.seat:
                 self._ask_for_profile(sale, request)
             raise
-        return views.quote_view(state, made)
+        return views.quote_view(state, made, sale.whole_device_nanos(made))
 
     def _extend(
         self, caller: Caller, booking_id: str, by: timedelta, state: LedgerState, now: datetime
@@ -213,5 +213,5 @@ class BookingService(Service):
         """
         with suppress(Refusal):
             for offer in sale.catalog.offers(request.model, seats=True, gpu_type=request.gpu_type):
-                if not offer.speeds and offer.starts_engines:
+                if not offer.capacity and offer.starts_engines:
                     self.context.cluster.to_profile.setdefault(request.model, (offer.type, sale.now + _PROFILE_WITHIN))

@@ -5,7 +5,7 @@ They also preview what making, extending or cancelling a booking would do and co
 
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
@@ -19,7 +19,7 @@ from cluster.control.common.indexes import ObservedIndex
 from cluster.control.devices import BLOCKS, DEVICES, drained_devices
 from cluster.control.keys.records import owner_keys
 from cluster.ledger.state import LedgerState
-from cluster.protocol.booking import NEVER, Booking, BookingKind, BookingState, DeviceBlock, Overflow
+from cluster.protocol.booking import NEVER, Booking, BookingKind, BookingState, DeviceBlock, Overflow, Seat
 from cluster.protocol.reconcile import ActualState
 
 
@@ -71,10 +71,20 @@ def _of_engine(state: LedgerState, booking: Booking, index: ObservedIndex, model
     return {"ready": None, "loading": "Its model is loading."}.get(here[0].state, "Its engine is starting again.")
 
 
-_ALLOWANCE = "A seat's allowance of input, for all its streams together. Up to a full context for each is saved up"
+class SeatSize(BaseModel):
+    """All of these are null for a whole device, and all but the last for a seat that was sold without a size."""
+
+    prompt_tokens: int | None = Field(description="The longest prompt that a seat covers")
+    requests_per_minute: float | None = Field(description="Of that length with nothing cached, for all its streams")
+    first_token_s: float | None = Field(description="A request within those terms has its first token by then")
+    input_tokens_per_s: float | None = Field(description="The uncached input that a seat covers")
 
 
-class BookingView(BaseModel):
+def _size_of(seat: Seat | None) -> dict[str, Any]:
+    return {name: seat and getattr(seat, name) for name in SeatSize.model_fields}
+
+
+class BookingView(SeatSize):
     id: str
     tenant: str
     kind: BookingKind
@@ -85,7 +95,6 @@ class BookingView(BaseModel):
     tokens_per_s: float | None
     streams: int | None
     overflow: Overflow | None
-    input_tokens_per_s: float | None = Field(description=_ALLOWANCE)
     keys: list[str] = Field(description="The only keys that use it, if any are named")
     owner_keys: list[str] = Field(description="The key that made it, and that key's maker")
     lend: bool = Field(description="Its tenant lets spot work use its whole devices while it is idle")
@@ -118,7 +127,7 @@ class Window(BaseModel):
 
 class FreeCapacity(Window):
     gpus: int = Field(description="Devices that are free for the whole window")
-    seat_tokens_per_s: float = Field(description="The fastest seat of one stream; 0 until the model is profiled")
+    seat_tokens_per_s: float = Field(description="The fastest default seat of one stream; 0 until it is profiled")
 
 
 class AvailabilityView(FreeCapacity):
@@ -132,11 +141,11 @@ class OfferView(BaseModel):
     seat: list[str] = Field(description="The types of device on which it has seats, and `provider` for a provider's")
 
 
-class QuoteView(Preview, Window):
+class QuoteView(Preview, Window, SeatSize):
     price_nanos: int = Field(description="Of all the occurrences")
     opening_nanos: int = Field(description="Of each one's price, what is charged whole once a seat has been served")
     gpu_type: str | None
-    input_tokens_per_s: float | None = Field(description=_ALLOWANCE)
+    cheaper_gpu_nanos: int | None = Field(description="The price of whole devices instead, if it is below a seat's")
     occurrences: list[Window]
     cancel_notice_s: float = Field(description="Cancelling is free until this long before the start")
     cancel_fee_percent: int = Field(description="Of the time not used, after that")
@@ -186,7 +195,7 @@ def booking_view(
         tokens_per_s=seat and seat.tokens_per_s,
         streams=seat and seat.streams,
         overflow=seat and seat.overflow,
-        input_tokens_per_s=seat and seat.input_tokens_per_s,
+        **_size_of(seat),
         price_nanos=full_price(booking),
         charged_nanos=charged(booking, now),
         cancel_fee_nanos=cancellation_fee(booking, capacity_at(state, booking.capacity_version), now) if has_fee else 0,
@@ -197,9 +206,10 @@ def booking_view(
     )
 
 
-def quote_view(state: LedgerState, made: Sequence[Booking]) -> QuoteView:
+def quote_view(state: LedgerState, made: Sequence[Booking], whole_device_nanos: int | None) -> QuoteView:
     first, terms = made[0], current_capacity(state)
-    product = first.tenant, first.model, first.seat, _gpu_type_of(state, first)
+    seat = max((b.seat for b in made if b.seat), key=lambda seat: seat.first_token_s or 0, default=None)
+    product = first.tenant, first.model, seat, _gpu_type_of(state, first)
     windows = [(None if booking.floats else booking.start.timestamp(), booking.duration) for booking in made]
     price = sum(map(full_price, made))
     return QuoteView(
@@ -208,7 +218,8 @@ def quote_view(state: LedgerState, made: Sequence[Booking]) -> QuoteView:
         price_nanos=price,
         opening_nanos=first.opening_nanos,
         gpu_type=_gpu_type_of(state, first),
-        input_tokens_per_s=first.seat and first.seat.input_tokens_per_s,
+        cheaper_gpu_nanos=whole_device_nanos if (whole_device_nanos or 0) < price else None,
+        **_size_of(seat),
         occurrences=[Window(start=booking.start, end=booking.end) for booking in made],
         cancel_notice_s=terms.cancel_notice.total_seconds() if terms.cancel_notice else 0,
         cancel_fee_percent=terms.cancel_fee_percent,

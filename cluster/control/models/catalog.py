@@ -132,6 +132,8 @@ def record_loads(state: LedgerState, models: Mapping[str, ModelConfig], actual: 
                 slowest_s=round(max(engine.start_s, remembered_s), 3),
                 profile_key=engine_keys(engine)[1],
                 most_streams=min(spec.model.slots, spec.footprint.kv_tokens // spec.context),
+                context=spec.context,
+                kv_tokens=spec.footprint.kv_tokens,
             )
 
 

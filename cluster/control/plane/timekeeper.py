@@ -50,7 +50,7 @@ class Timekeeper:
             cluster.to_profile = {
                 model: (device_type, until)
                 for model, (device_type, until) in cluster.to_profile.items()
-                if now < until and (offer := catalog.of_type(model, device_type)) and not offer.speeds
+                if now < until and (offer := catalog.of_type(model, device_type)) and not offer.capacity
             }
 
 

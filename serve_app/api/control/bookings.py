@@ -36,6 +36,7 @@ Day = Literal["mon", "tue", "wed", "thu", "fri", "sat", "sun"]
 _DAYS: tuple[Day, ...] = get_args(Day)
 _DAY_NAMES = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
 _SETS_OF_DAYS = {"daily": _DAYS, "weekdays": _DAYS[:5], "weekends": _DAYS[5:], "weekly": ()}
+_SEAT_TERMS = ("tokens_per_s", "streams", "prompt_tokens", "requests_per_minute", "overflow")
 _DASH = re.compile(r" ?[-\N{EN DASH}] ?")
 
 
@@ -99,6 +100,10 @@ class NewBooking(Body):
     )
     tokens_per_s: float | None = Field(default=None, ge=0.01, le=1_000_000, strict=True)
     streams: Count | None = Field(default=None, ge=1, le=4096)
+    prompt_tokens: Count | None = Field(default=None, ge=1, le=1 << 24, description="The longest prompt to cover")
+    requests_per_minute: float | None = Field(
+        default=None, ge=0.01, le=1_000_000, strict=True, description="Of that length, with nothing cached"
+    )
     overflow: Annotated[Overflow, ANY_CASE] | None = None
     keys: tuple[str, ...] | None = Field(default=None, min_length=1, max_length=100, description="Their ids")
     lend: bool = Field(default=False, strict=True, description="Spot work may use its devices while it is idle")
@@ -110,8 +115,8 @@ class NewBooking(Body):
     def _consistent(self) -> Self:
         if self.kind == "seat" and self.tokens_per_s is None:
             raise ValueError("a seat needs `tokens_per_s`")
-        if self.kind == "gpu" and (self.tokens_per_s or self.streams or self.overflow):
-            raise ValueError('`tokens_per_s`, `streams` and `overflow` are for `"kind": "seat"`')
+        if self.kind == "gpu" and (given := [f"`{term}`" for term in _SEAT_TERMS if getattr(self, term)]):
+            raise ValueError(f'only `"kind": "seat"` takes {", ".join(given)}')
         if self.kind == "seat" and self.lend:
             raise ValueError("`lend` is for a whole device. An idle seat's room is lent without it")
         if self.repeat and self.start is None:
@@ -119,7 +124,8 @@ class NewBooking(Body):
         return self
 
     def request(self, caller: Caller) -> BookingRequest:
-        seat = Seat(self.tokens_per_s, self.streams or 1, self.overflow or "spot") if self.tokens_per_s else None
+        terms = {term: value for term in _SEAT_TERMS if (value := getattr(self, term))}
+        seat = Seat(**terms) if terms else None
         repeat = self.repeat.rule() if self.repeat else None
         tenant, keys = caller.acting_for(self.tenant), tuple(dict.fromkeys(self.keys or ()))
         return BookingRequest(

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from datetime import timedelta
 from decimal import Decimal
 
@@ -24,7 +25,9 @@ def test_prices_are_integers_throughout():
     assert pricing.time_charge(10**18 - 1, timedelta(hours=1)) == 10**18 - 1
     assert TokenPrices(10**8, 2 * 10**8).charge(37, 30) == 9700
     assert TokenPrices(1, 1).charge(1, 0) == 1
-    assert pricing.seat_hour_price(Decimal("0.01"), Seat(30.1, streams=3)) == 903_000_000
+    default = Seat(30.1, streams=3, share=0.1)
+    prices = [pricing.seat_hour_price(Decimal("0.01"), replace(default, share=s), default) for s in (0.05, 0.1, 0.3)]
+    assert prices == [903_000_000, 903_000_000, 3 * 903_000_000]
 
 
 @pytest.mark.parametrize(

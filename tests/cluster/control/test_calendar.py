@@ -151,17 +151,19 @@ async def test_one_that_has_started_or_is_on_another_type_stays(world):
 async def test_seats_are_sold_by_the_speed_of_the_whole_batch(world):
     w = await world("a")
     await w.profile()
-    assert await free(w, 60) == (1, 90)
+    assert await free(w, 60) == (1, 95)
     await w.book(at=60, rate=70)
-    assert await free(w, 60) == (0, 72)
-    await refusal(w.book(at=60, rate=73))
+    assert await free(w, 60) == (0, 76)
+    await refusal(w.book(at=60, rate=77))
     await w.book(at=65, rate=10)
-    assert await free(w, 60) == (0, 0)  # a third stream would slow the first seat to 55
+    assert await free(w, 60) == (0, 0)  # a third stream would slow the first seat to 58
     assert (await refusal(w.book(at=60, rate=1))).next_available == after(minutes=70)
     assert (await w.book(at=70, rate=45, streams=3)).price_nanos == 225_000_000
 
 
-@pytest.mark.parametrize(("seat", "most"), [((91, 1), "90 tokens/s"), ((46, 4), "45 tokens/s"), ((1, 5), "4 streams")])
+@pytest.mark.parametrize(
+    ("seat", "most"), [((96, 1), "95 tokens/s"), ((48, 4), "47.5 tokens/s"), ((1, 5), "4 streams")]
+)
 async def test_a_seat_that_no_replica_could_keep_is_told_the_most(world, seat, most):
     w = await world()
     await w.profile()

@@ -34,7 +34,7 @@ from cluster.protocol.callers import OPERATOR, Caller, ChangeContext
 from tests.support.builders import gpu, run
 from tests.support.world import AS_OPERATOR, BERLIN, MINUTE, World, all_bookings
 
-SPEEDS = [90, 72, 55.38, 45]
+SPEEDS = [95, 76, 58.46, 47.5]
 SOON = st.sampled_from([None, 0.5, 2, 3, 5, 6, 10, 12, 20])
 LENGTHS = st.sampled_from([0.1, 1, 2, 3, 5, 8])
 GPUS = [gpu("a", "one"), gpu("b", "one"), gpu("c", "two"), gpu("d", "two")]
