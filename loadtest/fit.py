@@ -8,7 +8,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cluster.perf.step_model import StepModel
 from cluster.protocol.verification import Profile, PromptSample, StepSample
@@ -44,7 +44,7 @@ class Timing(NamedTuple):
 def read_timings(path: Path) -> dict[str, dict[Point, Timing]]:
     """Returns each set-up's median timings. The `-pcap` rows are left out, since they are derived from others."""
     runs: dict[str, dict[Point, list[Timing]]] = defaultdict(lambda: defaultdict(list))
-    names = {"model": str, "hardware": str, "tensor_parallel": int}
+    names: dict[str, Any] = {"model": str, "hardware": str, "tensor_parallel": int}
     numbers = {"batch_size": int, "prompt_size": int, "token_size": int, "prompt_time": float, "token_time": float}
     for model, gpu, gpus, *sizes, prompt_ms, token_ms in read_csv(path, names | numbers):
         if not gpu.endswith("-pcap"):

@@ -8,11 +8,15 @@ from cluster.config.schema import GatewayConfig
 from cluster.protocol.booking import Seat
 from cluster.protocol.snapshot import PublishedBooking, Replica, Route
 from loadtest.fake_clock.engine import Engine, Run
+from loadtest.workload import BLOCK_TOKENS
+from serve_app.common.prompts import BLOCK_BYTES
 from serve_app.scheduler.pool import Pool
 from serve_app.scheduler.request import ScheduledRequest
 
 _RESCHEDULE_EVERY_S = 0.01
 _READ_KV_USE_EVERY_S = 1
+_HASHED_TOKENS = BLOCK_BYTES // 4
+"""The pipeline hashes whole blocks of text, and a token of the workloads has four bytes."""
 
 
 def booked_route(replica: Replica, context: int, seats: Mapping[str, Seat], *, lends: bool) -> Route:
@@ -40,7 +44,9 @@ class Gateway:
 
     def send(self, run: Run, **fields: Any) -> None:
         """Takes a client's request. `fields` replace what the pipeline would tell the scheduler of it."""
-        turn, hashes = run.turn, tuple(hash((run.tenant, block)) for block in run.turn.blocks)
+        turn = run.turn
+        starts = range(0, turn.prompt_tokens - _HASHED_TOKENS + 1, _HASHED_TOKENS) if turn.blocks else ()
+        hashes = tuple(hash((run.tenant, turn.blocks[start // BLOCK_TOKENS], start)) for start in starts)
         known: dict[str, Any] = {
             "input_tokens": turn.prompt_tokens,
             "max_tokens": turn.answer_tokens,

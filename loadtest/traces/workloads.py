@@ -146,8 +146,8 @@ def _quantiles(p50: int, p90: int, p99: int) -> Callable[[random.Random], int]:
     def draw(rng: random.Random) -> int:
         deviations = rng.gauss()
         if deviations < at_90:
-            return math.ceil(p50 * (p90 / p50) ** (deviations / at_90))
-        return math.ceil(p90 * (p99 / p90) ** ((deviations - at_90) / (at_99 - at_90)))
+            return math.ceil(p50 * math.pow(p90 / p50, deviations / at_90))
+        return math.ceil(p90 * math.pow(p99 / p90, (deviations - at_90) / (at_99 - at_90)))
 
     return draw
 
