@@ -13,8 +13,10 @@ from itertools import accumulate
 
 from cluster.protocol.verification import Profile, PromptSample
 
-PREFILL_MARGIN = 1.25
+PREFILL_MARGIN = 1.3
 """A prompt is allowed this multiple of its predicted time. docs/benchmarks.md has the errors that it must cover."""
+DECODE_MARGIN = 1.05
+"""A step is allowed this multiple of its predicted time. It can be small, because live streams correct the model."""
 
 
 @dataclass(frozen=True)
@@ -63,12 +65,10 @@ class StepModel:
         return self.prefill_s(tokens, tokens - unstoppable)
 
     def _with_prompt_costs(self, samples: Sequence[PromptSample]) -> "StepModel":
-        """Compares each prompt with the shortest, which cancels the time that any request spends outside the engine."""
-        times = sorted((tokens, seconds - self.prefill_steps(tokens) * self.step_s(1)) for tokens, seconds in samples)
+        """Fits each prompt's time for a token to its length. The short ones count least, being mostly noise."""
         points = [
-            ((tokens + times[0][0]) / 2, extra_s / (tokens - times[0][0]), extra_s)
-            for tokens, seconds in times
-            if tokens > times[0][0] and (extra_s := seconds - times[0][1]) > 0
+            (tokens / 2, max(1e-9, seconds - self.prefill_steps(tokens) * self.step_s(1)) / tokens, tokens**2)
+            for tokens, seconds in samples
         ]
         if not points:
             return self

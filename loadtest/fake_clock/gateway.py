@@ -98,8 +98,9 @@ class Gateway:
         request.note_output(run.sequence.generated, self._clock.now_s)
         if run.sequence.generated == run.sequence.length:
             request.progress.finish(run.sequence.length)
-            request.used = 0 if request.is_resumed else run.sequence.prompt_tokens, run.sequence.length
             request.cached_tokens = run.sequence.cached_tokens if self._has_reports else None
+            prefilled = run.sequence.prompt_tokens - (request.cached_tokens or 0)
+            request.used = 0 if request.is_resumed else prefilled, run.sequence.length
             self._release(request)
 
     def _release(self, request: ScheduledRequest) -> Run:

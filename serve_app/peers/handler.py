@@ -122,12 +122,10 @@ async def _admit(
         if is_accepted:
             await lease.wait_for_slots()
             replica = replace(request.granted_replica, profile=None, verification=None, bookings=())
-            booking, waited = request.booking, request.waited_within_terms
             granted = messages.SlotsGranted(
                 lease_id=lease_id,
                 replica=replica,
-                booking=booking,
-                waited_within_terms=waited,
+                booking=request.booking,
                 overflow=request.overflow,
             )
             channel.send(granted)

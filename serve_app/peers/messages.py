@@ -77,7 +77,6 @@ class SlotsGranted(BaseModel):
     """The request's body is then posted to a path with this id."""
     replica: Replica
     booking: PublishedBooking | None
-    waited_within_terms: bool
     overflow: SeatOverflow | None
 
 

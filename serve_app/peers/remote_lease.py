@@ -89,13 +89,12 @@ class RemoteSlotLease:
                 self._queued.set()
             case messages.SlotsGranted() if not request.refusal:
                 request.replica, request.booking, request.granted_s = message.replica, message.booking, time.monotonic()
-                self._lease_id, request.waited_within_terms = message.lease_id, message.waited_within_terms
-                request.overflow = message.overflow
+                self._lease_id, request.overflow = message.lease_id, message.overflow
                 self._decided.set()
             case messages.LeaseEvent() if not self._is_released:
                 self._on_booking_end()
             case messages.SlotsReleased() if not self._is_turned_away:  # Else the request is in another pool by now.
-                request.overflow = message.overflow
+                self._lease_id, request.overflow = message.lease_id, message.overflow
                 if self._lease_id:
                     request.booking, request.busy_s = message.booking, message.busy_s
                     request.preempted_for = request.preempted_for or message.preempted_for

@@ -1,42 +1,36 @@
 """Decides whether a request may start on a replica now, which replica it gets, and when it should not even wait.
 
-Spot work may borrow the capacity of a booking that is idle. A request that may be preempted when the booking wants its
-capacity back is a borrower. Two rules make sure that preempting borrowers always frees enough:
+Spot work gets the slots, KV memory and step time that seats leave. A borrower, which is a request that can be preempted
+and continued, may also use what seats are not using now. Two rules make sure that preempting always frees enough:
 
-- Spot work that cannot be preempted stays within the capacity that no booking has.
-- All spot work together stays within that capacity plus the idle bookings'.
+- Spot work that cannot be preempted fits beside all seats at the size that they were sold with.
+- All spot work together fits beside the seats as they are now, with those that are idle left out.
 
-The borrowers with the least context are preempted first, and they resume ahead of new spot work. The limit on waiting
-prefill holds while a seat's capacity is lent too, so that the seat's first token is not late when it comes back.
+The borrowers with the least context are preempted first, since they cost the least to resume. `seat_guard.py` then
+decides when a prompt may be read.
 """
 
+import math
 from collections import OrderedDict
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from cluster.common.errors import Invalid, Refusal, Unavailable
+from cluster.perf.seat_capacity import ANSWER_TOKENS, reserved_kv_tokens, stream_tokens
+from cluster.perf.step_model import DECODE_MARGIN
 from cluster.protocol.snapshot import PublishedBooking, Route
+from serve_app.scheduler.constants import (
+    AFFINITY_MARGIN,
+    AVOID_FAILED_S,
+    BORROWING_MARGIN,
+    PATIENCE_S,
+    REMEMBERED_PREFIXES,
+    TURN_S,
+)
 from serve_app.scheduler.queues import SPOT_QUEUE, BookingIndex, seat_streams
 from serve_app.scheduler.replica_state import ReplicaSet, ReplicaState
 from serve_app.scheduler.request import OPERATOR_TENANT, QueueReason, ScheduledRequest
-
-_KV_OUTPUT_TOKENS = 512
-"""A request with no max_tokens counts this many tokens of KV memory beyond what it has generated."""
-_BLOCK_FOR_CAPACITY_S, _BLOCK_FOR_SPEED_S = (15, 20), (2, 4)
-"""A large request could wait for ever behind small ones, so for part of each period they may not pass it.
-
-Each pair is that part and the period, in seconds. The first is for a request that needs several slots or much KV
-memory, and the second for a long prompt beside seats. Others pass for the rest of the period, since what the large one
-needs may never come.
-"""
-_BORROWER_OUTPUT_TOKENS = 256
-"""A borrower with no max_tokens is expected to generate this many."""
-_BORROWING_MARGIN = 2
-"""Borrowing must save this many times what it costs, since the saving is a guess and the cost is certain."""
-_REMEMBERED_CONVERSATIONS = 20_000
-AFFINITY_MARGIN = 0.25
-"""A cached prefix is not worth a replica that is fuller than the emptiest by more than this share of its slots."""
-_AVOID_FAILED_S = 5
+from serve_app.scheduler.seat_guard import SeatGuard
 
 
 class Obstacle(NamedTuple):
@@ -50,7 +44,10 @@ class Obstacle(NamedTuple):
 
 
 class SpotCapacity:
-    """Works out what a replica's bookings leave to spot work, not counting those that have `lent` their capacity."""
+    """Works out what a replica's bookings leave to spot work, not counting those that have `lent` their capacity.
+
+    With `at_full_size`, every seat's streams are as long as they may be, and all borrowers have been preempted.
+    """
 
     def __init__(
         self,
@@ -59,46 +56,32 @@ class SpotCapacity:
         now_s: float,
         lent: Collection[str] = (),
         *,
-        without_borrowers: bool = False,
+        at_full_size: bool = False,
     ) -> None:
-        self._replica = replica
-        self._route = route
-        self._now_s = now_s
-        self._lent = lent
-        self._seats = replica.kept_seats(lent)
-        self._ignored = set(replica.borrowers if without_borrowers else ())
-        """These requests count as if they had been preempted."""
+        self._replica, self._route, self._now_s = replica, route, now_s
+        self._lent, self._at_full_size = lent, at_full_size
+        self._seats = {one: one.seat for one in replica.info.bookings if one.seat and one.id not in lent}
+        self._ignored = set(replica.borrowers if at_full_size else ())
 
     def obstacle(self, request: ScheduledRequest) -> Obstacle | None:
         """Checks the long-context class, the slots, the KV memory and the seats' speed, in that order."""
-        replica, seats, ignored_slots = self._replica, self._seats, sum(other.slots for other in self._ignored)
+        replica, ignored_slots = self._replica, sum(other.slots for other in self._ignored)
         if request.is_long and self._is_long_class_full(request):
             return Obstacle("long_context", False)
         if request.slots > replica.spot_slots_free(self._lent) + ignored_slots:
-            return Obstacle("slots", request.slots <= self._slots and self._is_blocking_time(*_BLOCK_FOR_CAPACITY_S))
-        if (
-            replica.info.kv_tokens is not None
-            and (self._running or seats)
-            and self._kv_needed(request, *self._running) > self._kv_available
-        ):
-            could_fit = self._kv_needed(request) <= self._kv_available or not seats
-            return Obstacle("kv_memory", could_fit and self._is_blocking_time(*_BLOCK_FOR_CAPACITY_S))
-        if guard := replica.seat_guard:
-            spot_slots = replica.spot_slots_used - ignored_slots
-            if not guard.admits(request, spot_slots, seats, replica.seat_requests, self._now_s):
-                return Obstacle("seat_speed", self._is_blocking_time(*_BLOCK_FOR_SPEED_S))
-            if guard.expects_seat_request(request, replica.seat_requests, self._now_s):
-                return Obstacle("seat_speed", False)
+            return Obstacle("slots", request.slots <= self._slots and _is_turn_to_block(PATIENCE_S, self._now_s))
+        if replica.info.kv_tokens and (self._running or self._seats) and not self._fits_kv(request, *self._running):
+            could_fit = self._fits_kv(request) or not self._seats
+            return Obstacle("kv_memory", could_fit and _is_turn_to_block(PATIENCE_S, self._now_s))
+        if self._seats and not self._keeps_rates(request, *self._running):
+            return Obstacle("seat_speed", self._keeps_rates(request) and _is_turn_to_block(PATIENCE_S, self._now_s))
         return None
 
     def is_exceeded(self) -> bool:
         """Tells whether the running spot work takes more slots, KV memory or speed than is left to it."""
-        replica, used = self._replica, self._replica.spot_slots_used
-        return (
-            used > self._slots
-            or (replica.info.kv_tokens is not None and self._kv_needed(*self._running) > self._kv_available)
-            or (replica.seat_guard is not None and not replica.seat_guard.keeps_rates(used, self._seats, self._now_s))
-        )
+        running = self._running
+        is_overfull = self._replica.spot_slots_used > self._slots or not self._fits_kv(*running, has_margin=False)
+        return is_overfull or not self._keeps_rates(*running, has_margin=False)
 
     @property
     def _slots(self) -> int:
@@ -108,61 +91,96 @@ class SpotCapacity:
     def _running(self) -> list[ScheduledRequest]:
         return [request for request in self._replica.spot_requests if request not in self._ignored]
 
+    def _seat_tokens(self, booking: PublishedBooking, *, idle: int, least: int) -> int:
+        """Returns the context of a seat's streams, if an idle one holds `idle` tokens and any one at least `least`."""
+        on_seat = (request for request in self._replica.running if request.stream_of == booking)
+        idle_streams = self._seats[booking].streams - self._replica.used_under(booking)
+        return idle * idle_streams + sum(max(one.context_tokens, least * one.slots) for one in on_seat)
+
+    def _likely_tokens(self, request: ScheduledRequest) -> int:
+        """Returns the context that the request may soon hold. Clients often allow far longer answers than they get."""
+        answer = min(request.max_tokens or self._route.context, request.progress.tokens + ANSWER_TOKENS)
+        return min(request.input_tokens + request.slots * answer, max(request.slots, 1) * self._route.context)
+
     @property
-    def _kv_available(self) -> int:
-        return (self._replica.info.kv_tokens or 0) - self._route.context * sum(seat.streams for seat in self._seats)
+    def _spot_kv_tokens(self) -> float:
+        reserved = {booking: reserved_kv_tokens(seat, self._route.context) for booking, seat in self._seats.items()}
+        kept = sum(self._seat_tokens(booking, idle=tokens, least=tokens) for booking, tokens in reserved.items())
+        return (self._replica.info.kv_tokens or math.inf) - kept
 
-    def _kv_needed(self, *requests: ScheduledRequest) -> int:
-        """Returns the tokens of KV memory that these requests will hold at their ends.
+    def _fits_kv(self, *requests: ScheduledRequest, has_margin: bool = True) -> bool:
+        needed = sum(self._likely_tokens(one) if has_margin else one.context_tokens for one in requests)
+        return needed + (self._replica.kv_correction if self._replica.running else 0) <= self._spot_kv_tokens
 
-        An engine that runs out sets some request aside for a while. Beside a seat that must not be risked, so there a
-        request with no max_tokens counts a full context.
-        """
-
-        def at_its_end(request: ScheduledRequest) -> int:
-            likely = context if self._seats else request.progress.tokens + _KV_OUTPUT_TOKENS
-            return min(request.input_tokens + request.slots * (request.max_tokens or likely), request.slots * context)
-
-        context = self._route.context
-        return sum(map(at_its_end, requests))
+    def _keeps_rates(self, *requests: ScheduledRequest, has_margin: bool = True) -> bool:
+        if not ((latency := self._replica.latency) and self._seats):
+            return True
+        tokens = sum(self._likely_tokens(one) if self._at_full_size else one.context_tokens for one in requests)
+        for booking, seat in self._seats.items():
+            least = stream_tokens(seat, self._route.context) if self._at_full_size else 0
+            idle = least or self._replica.idle_bookings.recent_context_tokens(booking)
+            tokens += self._seat_tokens(booking, idle=idle, least=least)
+        sequences = sum(one.slots for one in requests) + sum(seat.streams for seat in self._seats.values())
+        margin = DECODE_MARGIN if has_margin and not self._at_full_size else 1
+        fastest = max(seat.tokens_per_s for seat in self._seats.values())
+        return latency.step_s(sequences, tokens, self._now_s) * margin <= 1 / fastest
 
     def _is_long_class_full(self, request: ScheduledRequest) -> bool:
         """Long requests get part of the slots and half of the KV memory, but one of them may always run."""
         long = [request, *(other for other in self._running if other.is_long)]
         if len(long) == 1:
             return False
-        if sum(one.slots for one in long) > (self._route.long_slots or self._slots * 3 // 4):
-            return True
-        return self._replica.info.kv_tokens is not None and self._kv_needed(*long) > self._kv_available / 2
+        is_beyond_slots = sum(one.slots for one in long) > (self._route.long_slots or self._slots * 3 // 4)
+        return is_beyond_slots or sum(map(self._likely_tokens, long)) > self._spot_kv_tokens / 2
 
-    def _is_blocking_time(self, length_s: float, every_s: float) -> bool:
-        return self._now_s % every_s < length_s
+
+def _is_turn_to_block(turn_s: float, now_s: float) -> bool:
+    """A large request could wait for ever behind small ones, so they may not pass it for `turn_s` at a time.
+
+    They pass in between, since what the large one needs may never come.
+    """
+    return now_s % (turn_s + TURN_S) < turn_s
 
 
 def spot_obstacle(request: ScheduledRequest, replica: ReplicaState, route: Route, now_s: float) -> Obstacle | None:
     """Returns what keeps a spot request from the replica, or None if it may start, if need be on borrowed capacity."""
-    found = SpotCapacity(replica, route, now_s).obstacle(request)
-    if not (found and (lent := replica.idle_bookings.lent(now_s))):
+    if not replica.info.bookings:
+        return SpotCapacity(replica, route, now_s).obstacle(request)
+    may_borrow, lent = (
+        replica.idle_bookings.may_lend and replica.can_preempt(request),
+        replica.idle_bookings.lent(now_s),
+    )
+    if not may_borrow and (found := SpotCapacity(replica, route, now_s, at_full_size=True).obstacle(request)):
+        return found._replace(lets_borrowers_pass=True)
+    if (found := SpotCapacity(replica, route, now_s).obstacle(request)) and lent:
+        despite_lending = SpotCapacity(replica, route, now_s, lent).obstacle(request)
+        found = despite_lending or (None if _borrowing_pays_off(request, replica, min(lent.values()), now_s) else found)
+    if found or not replica.latency:
         return found
-    if not replica.can_preempt(request) and (
-        unborrowed := SpotCapacity(replica, route, now_s, without_borrowers=True).obstacle(request)
-    ):
-        return unborrowed._replace(lets_borrowers_pass=True)
-    if despite_lending := SpotCapacity(replica, route, now_s, lent).obstacle(request):
-        return despite_lending
-    return None if _borrowing_pays_off(request, replica, min(lent.values()), now_s) else found
+    if not (guard := SeatGuard(replica, now_s)).admits_spot(request):
+        return Obstacle("seat_speed", _is_turn_to_block(PATIENCE_S if request.overflow else TURN_S, now_s))
+    return Obstacle("seat_speed", False) if guard.expects_seat_request(request) else None
 
 
-def borrowers_to_preempt(
-    replica: ReplicaState, booking: PublishedBooking, slots: int, route: Route, now_s: float
-) -> Iterator[ScheduledRequest]:
-    """Yields the borrowers that must make way for a request of this booking. Preempt each before taking the next."""
-    was_lent = replica.idle_bookings.note_request(booking, now_s)
-    if not was_lent and replica.used_slots + slots <= replica.info.slots:
-        return
+def fits_own_stream(
+    request: ScheduledRequest, replica: ReplicaState, booking: PublishedBooking, route: Route, now_s: float
+) -> bool:
+    """Tells whether a request beyond its seat's terms can use the seat's idle stream with no other seat suffering."""
+    assert booking.seat
+    excess = request.input_tokens - (booking.seat.prompt_tokens or request.input_tokens)
+    capacity = SpotCapacity(replica, route, now_s, at_full_size=True)
+    if excess > 0 and capacity.obstacle(request.fresh_copy(slots=0, input_tokens=excess)):
+        return False
+    return not replica.latency or SeatGuard(replica, now_s).admits_beyond_terms(request, booking)
+
+
+def requests_to_preempt(replica: ReplicaState, route: Route, now_s: float) -> Iterator[ScheduledRequest]:
+    """Yields the spot requests that bookings cannot now afford. Preempt each before taking the next."""
+    if replica.latency:
+        yield from SeatGuard(replica, now_s).prompts_to_abort()
     capacity = SpotCapacity(replica, route, now_s, replica.idle_bookings.lent(now_s))
     for borrower in replica.borrowers:
-        if replica.used_slots + slots <= replica.info.slots and not (was_lent and capacity.is_exceeded()):
+        if replica.used_slots <= replica.info.slots and not capacity.is_exceeded():
             return
         yield borrower
 
@@ -172,20 +190,17 @@ def _borrowing_pays_off(request: ScheduledRequest, replica: ReplicaState, idle_s
 
     The spell is guessed from the seat's recent ones, so a seat that is back every few seconds lends little.
     """
-    if not (replica.seat_guard and (unborrowed := replica.spot_slots())):
+    if not (replica.latency and (others := replica.spot_slots_used)):
         return True  # Whatever the request generates is more than the replica would have generated without it.
-    latency, batch = replica.seat_guard.latency, replica.spot_slots_used + request.slots
-    step_s, output_tokens = latency.step_s(batch, now_s), request.max_tokens or _BORROWER_OUTPUT_TOKENS
-    # The profile is used here, since what long contexts add to a step they add in any batch.
-    added_s = latency.profiled_step_s(batch) - latency.profiled_step_s(batch - 1)
-    saved_s, decode_s = latency.profiled_step_s(unborrowed) / unborrowed - added_s, output_tokens * step_s / batch
-    prefill_s = request.input_tokens / latency.profile.prefill_tokens_per_s
-    steps = idle_s * decode_s / (decode_s + prefill_s) / step_s
-
-    # The cheapest are preempted first, so one more borrower adds the next cheapest to them.
-    contexts = sorted(one.context_tokens for one in (request, *replica.borrowers))
-    repeated = contexts[min(max(batch - unborrowed, 1), len(contexts)) - 1] + min(steps, output_tokens / 2)
-    return steps * saved_s >= _BORROWING_MARGIN * repeated / latency.profile.prefill_tokens_per_s
+    model, batch = replica.latency.model, others + request.slots
+    step_s, prefill_s = replica.latency.current_step_s(now_s, request), model.prefill_s(request.input_tokens)
+    decode_s = (request.max_tokens or ANSWER_TOKENS) * step_s / batch
+    steps = idle_s * decode_s / (decode_s + prefill_s) / step_s  # For the rest of the time the engine reads prompts.
+    unborrowed = max(1, min(others, replica.spot_slots()))
+    saved_s = model.step_s(unborrowed) / unborrowed - (model.step_s(batch) - model.step_s(batch - 1))
+    return steps * saved_s >= BORROWING_MARGIN * model.prefill_s(
+        request.input_tokens + min(steps, decode_s / step_s * batch / 2)
+    )
 
 
 class ReplicaPicker:
@@ -204,7 +219,7 @@ class ReplicaPicker:
 
         def drawbacks(replica: ReplicaState) -> tuple[bool, bool, bool]:
             would_borrow = replica.idle_bookings.may_lend and replica.spot_slots_free() < request.slots
-            return now_s - replica.failed_s < _AVOID_FAILED_S, replica.info.overflow_only, would_borrow
+            return now_s - replica.failed_s < AVOID_FAILED_S, replica.info.overflow_only, would_borrow
 
         # Ties go to the first, so that under a light load the later replicas fall idle and can be unloaded.
         chosen = min(replicas, key=lambda replica: (drawbacks(replica), replica.fullness))
@@ -215,7 +230,7 @@ class ReplicaPicker:
             if drawbacks(replica) == drawbacks(chosen) and replica.fullness - chosen.fullness <= AFFINITY_MARGIN:
                 chosen = replica
         self._last_replica[request.conversation] = chosen.info.id
-        if len(self._last_replica) > _REMEMBERED_CONVERSATIONS:
+        if len(self._last_replica) > REMEMBERED_PREFIXES:
             self._last_replica.popitem(last=False)
         return chosen
 

@@ -12,18 +12,11 @@ from dataclasses import replace
 
 from cluster.protocol.heartbeat import Peer, SlotCapacity
 from cluster.protocol.snapshot import Replica, Route
-from serve_app.scheduler.admission import AFFINITY_MARGIN
+from serve_app.scheduler.constants import AFFINITY_MARGIN, AVOID_FAILED_S, PATIENCE_S, QUICK_S
 from serve_app.scheduler.queues import SPOT_QUEUE, BookingIndex, QueueId, is_open_to
 from serve_app.scheduler.request import ScheduledRequest
 
 Capacities = Mapping[str, SlotCapacity]
-
-_AVOID_FAILED_S = 1
-_FIRST_MOVE_AFTER_S, _LAST_MOVES_AFTER_S = 0.2, 8
-"""A request waits twice as long before each move to another node.
-
-Free slots may be of no use to it, as beside a seat, and a move costs it its place in a queue.
-"""
 
 
 class NodeDirectory:
@@ -120,7 +113,8 @@ class NodeDirectory:
         is_stuck = free.pop(node, None) is None
         best = max(free, key=free.__getitem__, default=None)
         fits = best is not None and free[best] >= request.slots
-        move_after_s = min(_FIRST_MOVE_AFTER_S * 2 ** min(request.moves, 10), _LAST_MOVES_AFTER_S)
+        # The wait doubles, since a move costs a place in a queue and free slots may be of no use, as beside a seat.
+        move_after_s = min(QUICK_S * 2 ** min(request.moves, 10), PATIENCE_S)
         return best if is_stuck or (fits and now_s - request.entered_s >= move_after_s) else None
 
     def free_slots(self, request: ScheduledRequest, route: Route, own: Capacities, now_s: float) -> int:
@@ -158,7 +152,7 @@ class NodeDirectory:
         return replica.node or self.ledger_node
 
     def _reachable_peers(self, now_s: float) -> list[str]:
-        return [node for node in self.peers if now_s - self._failed_s.get(node, -math.inf) >= _AVOID_FAILED_S]
+        return [node for node in self.peers if now_s - self._failed_s.get(node, -math.inf) >= AVOID_FAILED_S]
 
 
 def _rendezvous_hash(name: str, node: str) -> int:

@@ -6,7 +6,6 @@ requests that they have decided: each has been granted slots, refused or preempt
 """
 
 import math
-from collections import defaultdict, deque
 from collections.abc import Iterator, Set
 from itertools import chain
 
@@ -14,8 +13,14 @@ from cluster.config.schema import GatewayConfig
 from cluster.protocol.heartbeat import SlotCapacity
 from cluster.protocol.reconcile import ReplicaLoad
 from cluster.protocol.records import Tier
-from cluster.protocol.snapshot import PublishedBooking, Route
-from serve_app.scheduler.admission import ReplicaPicker, borrowers_to_preempt, refusal_if_unschedulable, spot_obstacle
+from cluster.protocol.snapshot import Route
+from serve_app.scheduler.admission import (
+    ReplicaPicker,
+    refusal_if_unschedulable,
+    requests_to_preempt,
+    spot_obstacle,
+)
+from serve_app.scheduler.booked_queues import BookedQueues
 from serve_app.scheduler.queues import (
     SPOT_QUEUE,
     BookingIndex,
@@ -26,8 +31,14 @@ from serve_app.scheduler.queues import (
     seat_streams,
 )
 from serve_app.scheduler.replica_state import ReplicaSet, ReplicaState
-from serve_app.scheduler.request import INTERNAL_TENANT, PreemptionCause, QueueReason, ScheduledRequest, isolated
-from serve_app.scheduler.seat_terms import InputAllowances
+from serve_app.scheduler.request import (
+    INTERNAL_TENANT,
+    PreemptionCause,
+    QueueReason,
+    ScheduledRequest,
+    SeatOverflow,
+    isolated,
+)
 
 _Blocked = set[tuple[ReplicaState, bool]]
 """The replicas that an earlier request blocks. True means blocked to borrowers, and False to all other requests."""
@@ -39,20 +50,18 @@ class Pool:
     def __init__(self, route: Route, config: GatewayConfig, now_s: float) -> None:
         self.replicas = ReplicaSet()
         self._internal: list[ScheduledRequest] = []
-        self._booked: dict[QueueId, deque[ScheduledRequest]] = {}
-        self._spot = FairQueue()
-        self._allowances = InputAllowances()
         self._picker = ReplicaPicker()
+        self._booked = BookedQueues(self.replicas, self._picker)
+        self._spot = FairQueue()
         self.update(route, config, now_s)
 
     def update(self, route: Route, config: GatewayConfig, now_s: float) -> None:
         """Takes a new snapshot's replicas, bookings and limits, and sorts the waiting requests into queues anew."""
         self.route, self._config, self.bookings = route, config, BookingIndex(route)
         self._has_new_route = True
-        self._allowances.update(route.bookings, route.context, now_s)
         self.replicas.update(route.replicas, config.lend_after.total_seconds(), now_s)
         waiting = sorted(self._waiting_for_tenants(), key=lambda request: request.arrived_s)
-        self._booked = defaultdict(deque)
+        self._booked.reset(route, config.queue_timeout.total_seconds(), now_s)
         for request in waiting:
             self._spot.remove(request)
         for request in waiting:
@@ -76,8 +85,6 @@ class Pool:
             return decided
         with isolated(request.refuse):
             request.reason = self.reason(request, now_s)
-            if request.reason == "slots" and seat_streams(queue_id):
-                request.waited_within_terms = self._beyond_seat_terms(request, queue_id, now_s) is None
         decided += self._refuse_unschedulable([request])
         return decided if request.is_resumed else [*decided, *self._refuse_excess(request, queue_id)]
 
@@ -91,8 +98,8 @@ class Pool:
             replica.release(request, now_s)
         with isolated(request.refuse):
             self._spot.note_end(request)
-            if request.booking and request.used:
-                self._allowances.take(request.booking, request.used[0] - request.counted_input, now_s)
+            if request.booking:
+                self._booked.budgets.settle(request, request.booking, now_s)
 
     def preempt(self, request: ScheduledRequest, cause: PreemptionCause, now_s: float) -> ScheduledRequest:
         """Frees a running request's slots at once, so that another can be granted them in the same decision."""
@@ -103,12 +110,13 @@ class Pool:
 
     def schedule(self, now_s: float) -> list[ScheduledRequest]:
         """Returns the waiting requests that now have slots or a refusal, and the running ones preempted for them."""
+        decided = list(self._preempt_for_bookings(now_s))
         if self._is_nobody_waiting:
-            return []
-        decided = list(self._schedule_internal(now_s))
-        if any(queue and queue[0].reason == "slots" for queue in self._booked.values()):
+            return decided
+        decided += self._schedule_internal(now_s)
+        if any(queue and queue[0].reason == "slots" for queue in self._booked.queues.values()):
             # Otherwise a seat with a backlog would never be idle for the instant in which a long prompt can start.
-            decided += self._schedule_spot(now_s, skip=set(chain(*self._booked.values())))
+            decided += self._schedule_spot(now_s, skip=set(chain(*self._booked.queues.values())))
         decided += [*self._schedule_booked(now_s), *self._schedule_spot(now_s)]
         if self._has_new_route or (self.route.problem and not self.replicas.open_to(SPOT_QUEUE)):
             decided += self._refuse_unschedulable(self.waiting())
@@ -119,11 +127,16 @@ class Pool:
     # These methods answer questions about one request.
 
     def covers(self, request: ScheduledRequest, now_s: float) -> bool:
-        """Tells whether the request would wait for a booking's slot, rather than pay for a spot one."""
-        queue_id = self.bookings.booked_queue(request)
-        if overflows_to_spot(queue_id):
-            return self._beyond_seat_terms(request, queue_id, now_s) is None
-        return bool(queue_id)
+        """Tells whether the request would wait for a booking's slot, rather than pay for a spot one.
+
+        It also notes on the request which of its seat's terms it exceeds.
+        """
+        if not (queue_id := self.bookings.booked_queue(request)):
+            return False
+        reason = self._booked.beyond_terms(request, queue_id, now_s)
+        if not request.is_resumed:
+            request.overflow = reason and SeatOverflow(queue_id[0].id, reason)
+        return not (reason and overflows_to_spot(queue_id))
 
     def reason(self, request: ScheduledRequest, now_s: float) -> QueueReason:
         """Returns why a request that is in a queue waits at this moment."""
@@ -135,7 +148,9 @@ class Pool:
             states = {info.state for info in infos if not (info.is_provider and awaits_engine)}
             return "restarting" if states & {"ready", "restarting"} else "loading"
         if queue_id != SPOT_QUEUE:
-            return (self._beyond_seat_terms(request, queue_id, now_s) if seat_streams(queue_id) else None) or "slots"
+            if any(request in replica.held for replica in replicas):
+                return "seat_speed"
+            return "slots" if self._booked.beyond_terms(request, queue_id, now_s) in (None, "streams") else "seat_input"
         obstacle = spot_obstacle(request, replicas[0], self.route, now_s)
         return obstacle.reason if obstacle else "slots"
 
@@ -153,8 +168,11 @@ class Pool:
 
     @property
     def needs_timer(self) -> bool:
-        """Capacity may come free with no request ending, because seats get ahead and their allowances refill."""
-        return bool(self.route.bookings) and (bool(self._spot) or any(self._booked.values()))
+        """Time alone changes things beside bookings: streams get ahead, budgets refill, and spot contexts grow."""
+        if not self.route.bookings:
+            return False
+        is_shared = any(replica.spot_slots_used and replica.seat_requests for replica in self.replicas)
+        return is_shared or bool(self._spot) or any(self._booked.queues.values())
 
     def waiting(self) -> list[ScheduledRequest]:
         return [*self._internal, *self._waiting_for_tenants()]
@@ -168,7 +186,7 @@ class Pool:
         victims = []
         for replica in self.replicas:
             victims += replica.victims_beyond(replica.info.spot_preempt_above, self.route.covered)
-            for queue_id, queue in self._booked.items():
+            for queue_id, queue in self._booked.queues.items():
                 for booking in (booking for booking in queue_id if queue and booking in replica.info.bookings):
                     victims += replica.victims_for(booking, sum(request.slots for request in queue))
         return victims
@@ -181,7 +199,7 @@ class Pool:
     def idle_s(self, devices: Set[str], now_s: float) -> float | None:
         """Returns how long this model has left these devices alone, or None while it needs them."""
         replicas = [replica for replica in self.replicas if replica.info.devices & devices]
-        awaited = [queue_id for queue_id, queue in (*self._booked.items(), (SPOT_QUEUE, self._spot)) if queue]
+        awaited = [queue_id for queue_id, queue in (*self._booked.queues.items(), (SPOT_QUEUE, self._spot)) if queue]
         if any(r.running or r.info.is_changing or any(map(r.serves, awaited)) for r in replicas):
             return None
         return min((now_s - replica.idle_since_s for replica in replicas), default=math.inf)
@@ -199,7 +217,7 @@ class Pool:
         return {replica.info.id: replica.load(gateway, self.route.covered, now_s) for replica in self.replicas}
 
     def capacities(self, now_s: float) -> dict[str, SlotCapacity]:
-        waiting_slots = {queue_id: sum(r.slots for r in queue) for queue_id, queue in self._booked.items()}
+        waiting_slots = {queue_id: sum(r.slots for r in queue) for queue_id, queue in self._booked.queues.items()}
         waiting_slots[SPOT_QUEUE] = sum(request.slots for request in self._spot)
         return self.replicas.capacities(self.route.model, waiting_slots, now_s)
 
@@ -216,25 +234,21 @@ class Pool:
                 yield self._dequeue(request)
 
     def _schedule_booked(self, now_s: float) -> Iterator[ScheduledRequest]:
-        for queue_id, queue in self._booked.items():
-            for request in list(queue):
-                with isolated(request.refuse):
-                    if not request.refusal and (free := self._free_bookings(request, queue_id, now_s)):
-                        replica = self._picker.pick(request, list(free), now_s)
-                        for borrower in borrowers_to_preempt(replica, free[replica], request.slots, self.route, now_s):
-                            yield self.preempt(borrower, "lending", now_s)
-                        replica.grant(request, free[replica], now_s)
-                        self._allowances.take(free[replica], request.counted_input, now_s)
-                if request.is_decided:
-                    yield self._dequeue(request)
-                elif not (request.pays_per_token and overflows_to_spot(queue_id)):
-                    break  # The queue keeps its order, except that a request which overflows holds nobody up.
+        for request in self._booked.schedule(now_s):
+            yield self._dequeue(request)
+            yield from self._preempt_for_bookings(now_s)
+
+    def _preempt_for_bookings(self, now_s: float) -> Iterator[ScheduledRequest]:
+        for replica in self.replicas if self.route.bookings else ():
+            if replica.info.bookings and replica.used_slots > replica.spot_slots_used > 0:
+                for request in requests_to_preempt(replica, self.route, now_s):
+                    yield self.preempt(request, "lending", now_s)
 
     def _schedule_spot(self, now_s: float, skip: Set[ScheduledRequest] = frozenset()) -> Iterator[ScheduledRequest]:
         done = set(skip)  # Each request is decided once, so the loop ends whatever goes wrong.
         while self._spot:
             blocked: _Blocked = set()
-            for request in (head for head in self._spot.heads() if head not in done):
+            for request in (head for head in self._spot.heads(self.bookings.streams) if head not in done):
                 if not request.refusal:
                     with isolated(request.refuse):
                         self._start_as_spot(request, blocked, now_s)
@@ -251,38 +265,29 @@ class Pool:
         obstacles = {replica: spot_obstacle(request, replica, self.route, now_s) for replica in replicas}
         if free := [replica for replica, obstacle in obstacles.items() if not obstacle]:
             self._picker.pick(request, free, now_s).grant(request, None, now_s)
-            self._spot.note_start(request)
-        else:
+        elif not (
+            request.overflow and self._booked.start_on_own_stream(request, self.bookings.booked_queue(request), now_s)
+        ):
             for replica, obstacle in obstacles.items():
                 if obstacle and obstacle.blocks_others:
                     blocked.update([(replica, False), (replica, not obstacle.lets_borrowers_pass)])
-        return bool(free)
-
-    def _free_bookings(
-        self, request: ScheduledRequest, queue_id: QueueId, now_s: float
-    ) -> dict[ReplicaState, PublishedBooking]:
-        """Returns the replicas on which a booked request could start now, each with its first booking that fits."""
-        return {
-            replica: booking
-            for replica in self.replicas.open_to(queue_id, request)
-            for booking in reversed(queue_id)
-            if booking in replica.info.bookings
-            and replica.fits_booked(request.slots, booking)
-            and self._allowances.covers(booking, [request.counted_input], now_s)
-        }
+            return False
+        self._spot.note_start(request)
+        return True
 
     # These methods keep the queues.
 
     @property
     def _is_nobody_waiting(self) -> bool:
-        return not (self._internal or self._spot or any(self._booked.values()))
+        return not (self._internal or self._spot or any(self._booked.queues.values()))
 
     def _waiting_for_tenants(self) -> list[ScheduledRequest]:
-        return list(dict.fromkeys(chain(*self._booked.values(), self._spot)))
+        return list(dict.fromkeys(chain(*self._booked.queues.values(), self._spot)))
 
     def _classify(self, request: ScheduledRequest) -> None:
         """Decides whether the request is in the long-context class, and whether it may borrow."""
         request.is_long = self.route.long_input is not None and request.input_tokens > self.route.long_input
+        request.may_restart = request.preemptions < self._config.max_pauses and not request.only_replica
         request.may_borrow = request.can_continue and (
             request.preemptions < self._config.max_pauses
             # With nothing but borrowed capacity to be had, it would otherwise wait until it failed, beside an idle
@@ -298,12 +303,11 @@ class Pool:
             if queue_id == SPOT_QUEUE:
                 self._spot.add(request)
             else:
-                queue = self._booked[queue_id]
-                queue.insert(sum(other.is_resumed for other in queue) if request.is_resumed else len(queue), request)
+                self._booked.queues[queue_id].append(request)
 
     def _dequeue(self, request: ScheduledRequest) -> ScheduledRequest:
         self._spot.remove(request)
-        for queue in (self._internal, *self._booked.values()):
+        for queue in (self._internal, *self._booked.queues.values(), *(replica.held for replica in self.replicas)):
             if request in queue:
                 queue.remove(request)
         return request
@@ -317,18 +321,8 @@ class Pool:
 
     def _refuse_excess(self, newest: ScheduledRequest, queue_id: QueueId) -> Iterator[ScheduledRequest]:
         most, model = self._config.queue_size, self.route.model
-        if queue_id != SPOT_QUEUE and len(self._booked[queue_id]) > most:
+        if queue_id != SPOT_QUEUE and len(self._booked.queues[queue_id]) > most:
             newest.refusal = queue_full(model, f"its queue of {most} is full")
             yield self._dequeue(newest)
         elif dropped := self._spot.refuse_excess(newest, most, self._config.tenant_queue_size, model):
             yield self._dequeue(dropped)
-
-    def _beyond_seat_terms(self, request: ScheduledRequest, queue_id: QueueId, now_s: float) -> QueueReason | None:
-        """Tells which of its seats' terms the request exceeds, together with those that wait: streams or input."""
-        running = sum(replica.used_under(booking) for replica in self.replicas for booking in queue_id)
-        others = (other for other in self._booked[queue_id] if other is not request and not other.pays_per_token)
-        wanting, streams = [request, *others], seat_streams(queue_id)
-        if running + sum(one.slots for one in wanting) > sum(streams) or request.slots > max(streams):
-            return "slots"
-        inputs = [one.counted_input for one in wanting]
-        return None if any(self._allowances.covers(booking, inputs, now_s) for booking in queue_id) else "seat_input"

@@ -5,20 +5,18 @@ fair queue, in which tenants take turns.
 """
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from cluster.common.errors import Busy
 from cluster.protocol.snapshot import PublishedBooking, Replica, Route, RouteOutage
-from serve_app.scheduler.request import ScheduledRequest
+from serve_app.scheduler.constants import ROUNDS_SAVED, SMOOTHING
+from serve_app.scheduler.request import ScheduledRequest, SeatOverflow
 
 QueueId = tuple[PublishedBooking, ...]
 """A queue is identified by the active bookings that its requests may use."""
 
 SPOT_QUEUE: QueueId = ()
-
-_ROUNDS_SAVED = 2
-"""A tenant that is using less than its share saves up no more than this many turns of every running request."""
 
 
 def seat_streams(queue_id: QueueId) -> list[int]:
@@ -52,6 +50,7 @@ class BookingIndex:
 
     def __init__(self, route: Route) -> None:
         self._route = route
+        self.streams = {booking.id: booking.seat.streams for booking in route.bookings if booking.seat}
         self._by_tenant: dict[str, list[PublishedBooking]] = defaultdict(list)
         for booking in route.bookings:
             self._by_tenant[booking.tenant].append(booking)
@@ -114,6 +113,7 @@ class _SubqueueKey(NamedTuple):
     is_resumed: bool
     may_borrow: bool
     weights_id: str | None
+    overflow: SeatOverflow | None
 
 
 class FairQueue:
@@ -138,17 +138,26 @@ class FairQueue:
     def __iter__(self) -> Iterator[ScheduledRequest]:
         return (request for subqueue in self._subqueues.values() for request in subqueue)
 
-    def heads(self) -> list[ScheduledRequest]:
-        """Returns the first request of each subqueue in the order of their turns, with resumed ones first."""
-        heads = [subqueue[0] for subqueue in self._subqueues.values()]
+    def heads(self, streams: Mapping[str, int]) -> list[ScheduledRequest]:
+        """Returns the first request of each subqueue in the order of their turns, with resumed ones first.
+
+        Requests that overflowed a seat come next, but no more at a time than the seat has `streams`, or a small seat
+        would buy all of the spot capacity.
+        """
+
+        def turn(head: ScheduledRequest) -> tuple[bool, bool, float, float]:
+            ahead = sum(one.slots for one in self._running[head.tenant] if one.overflow) if head.overflow else 0
+            goes_first = head.overflow is not None and ahead < streams.get(head.overflow.booking, 0)
+            return not head.is_resumed, not goes_first, served.get(head.tenant, 0), head.arrived_s
+
         served = {name: self._served_so_far(name) for name in self._waiting} if len(self._waiting) > 1 else {}
-        return sorted(heads, key=lambda head: (not head.is_resumed, served.get(head.tenant, 0), head.arrived_s))
+        return sorted((subqueue[0] for subqueue in self._subqueues.values()), key=turn)
 
     def note_arrival(self, request: ScheduledRequest) -> None:
         """Brings the tenant's count up to date. Time away earns nothing, or it could save up and keep others out."""
         saved = 0.0
         if self._running[request.tenant] or request.tenant in self._waiting:
-            saved = _ROUNDS_SAVED * self._average_tokens * sum(map(len, self._running.values())) / request.weight
+            saved = ROUNDS_SAVED * self._average_tokens * sum(map(len, self._running.values())) / request.weight
         self._served[request.tenant] = max(self._served[request.tenant], self._virtual_time - saved)
 
     def add(self, request: ScheduledRequest) -> None:
@@ -193,7 +202,7 @@ class FairQueue:
             self._running[request.tenant].remove(request)
             tokens = sum(request.used) if request.used else request.counted_input
             self._served[request.tenant] += (tokens - request.counted_input) / request.weight
-            self._average_tokens += (tokens - self._average_tokens) / 8
+            self._average_tokens += (tokens - self._average_tokens) * SMOOTHING
 
     def _served_so_far(self, tenant: str) -> float:
         return self._served[tenant] + sum(r.progress.tokens * r.slots / r.weight for r in self._running[tenant])

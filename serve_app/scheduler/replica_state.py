@@ -12,7 +12,6 @@ from serve_app.scheduler.idle_bookings import IdleBookings
 from serve_app.scheduler.latency_estimator import LatencyEstimator
 from serve_app.scheduler.queues import SPOT_QUEUE, QueueId, is_open_to
 from serve_app.scheduler.request import INTERNAL_TENANT, OPERATOR_TENANT, ScheduledRequest, StallDetector
-from serve_app.scheduler.seat_guard import SeatGuard
 
 _ANY_BORROWER = ScheduledRequest("anyone", 1, 0, can_continue=True)
 
@@ -28,7 +27,12 @@ class ReplicaState:
         self.used_slots = 0
         self.idle_since_s = now_s
         self.stall_detector = StallDetector()
-        self.seat_guard: SeatGuard | None = None
+        self.latency: LatencyEstimator | None = None
+        """The replica's speed is followed only while it has seats, since that costs time with every token."""
+        self.held: list[ScheduledRequest] = []
+        """These requests have a seat's stream free here, and wait until the other streams can sit through a prompt."""
+        self.delaying_since_s = math.inf
+        """Since this time slow prompts have waited for a seat that seems about to ask."""
         self.idle_bookings = IdleBookings()
         self.answers_in_text = True
         """No answer of this replica has held more than text, so its answers can probably be continued."""
@@ -49,14 +53,19 @@ class ReplicaState:
 
     def update(self, info: Replica, now_s: float) -> None:
         if self.info.generation != info.generation:
-            self.is_down, self.stall_detector, self.seat_guard = False, StallDetector(), None
+            self.is_down, self.stall_detector, self.latency = False, StallDetector(), None
         if (self.info.state, self.info.bookings) != (info.state, info.bookings):
             self.idle_since_s = now_s
         self.info = info
         self._active = {booking.id: booking for booking in info.bookings if booking.active}
         self._move_to_next_bookings()
         self.idle_bookings.update(info, {booking.id for booking in info.bookings if self.used_under(booking)}, now_s)
-        self._update_seat_guard(now_s)
+        if not (self.kept_seats(()) and info.profile):
+            self.latency = None
+        elif not self.latency or self.latency.profile != info.profile:
+            self.latency = LatencyEstimator(info.profile)
+            for request in self.running:
+                self.latency.follow(request)
 
     @property
     def can_answer(self) -> bool:
@@ -78,7 +87,7 @@ class ReplicaState:
     @property
     def spot_requests(self) -> list[ScheduledRequest]:
         """The running requests that no active booking covers, including those whose booking has ended."""
-        return [r for r in self.running if r.tenant != INTERNAL_TENANT and not self._is_active(r.booking)]
+        return [r for r in self.running if r.tenant != INTERNAL_TENANT and not self._is_active(r.stream_of)]
 
     @property
     def seat_requests(self) -> list[ScheduledRequest]:
@@ -132,6 +141,10 @@ class ReplicaState:
     def can_preempt(self, request: ScheduledRequest) -> bool:
         return request.may_borrow and self.answers_in_text and self.info.weights_id is not None
 
+    def uncached_input(self, request: ScheduledRequest) -> int:
+        """Predicts how much of the request's prompt would count against a seat here."""
+        return max(0, request.counted_input - (self.latency.cached_tokens(request) if self.latency else 0))
+
     # These methods start and end requests.
 
     def grant(self, request: ScheduledRequest, booking: PublishedBooking | None, now_s: float) -> None:
@@ -139,27 +152,29 @@ class ReplicaState:
             self._busy_counted_until_s = now_s
         self.running[request] = None
         request.replica, request.booking, request.granted_s = self.info, booking, now_s
-        request.stall_detector = self.stall_detector
+        request.stream_of, request.stall_detector = booking, self.stall_detector
         # The slots are counted before anything that could fail, since `release` takes them off again.
         self._count(request, request.slots)
         request.may_borrow = self.can_preempt(request)
-        if self.seat_guard:
-            self.seat_guard.latency.follow(request)
+        if booking:
+            self.idle_bookings.note_request(booking, now_s)
+        if self.latency:
+            self.latency.follow(request)
             if request.tenant != INTERNAL_TENANT:
-                self.seat_guard.note_prompt(request, now_s)
+                self.latency.note_sent(request, now_s)
 
     def release(self, request: ScheduledRequest, now_s: float) -> None:
         del self.running[request]
         self._count(request, -request.slots)
+        self.kv_correction = self.kv_correction if self.running else 0
         request.stall_detector.note_left(request, now_s)
-        if request.booking and not self.used_under(request.booking):
-            self.idle_bookings.note_idle(request.booking, now_s)
-        if request.latency_estimator:
-            request.latency_estimator.note_left(request.progress, now_s, refused=request.used == (0, 0))
+        if booking := request.stream_of:
+            is_idle = not self.used_under(booking)
+            self.idle_bookings.note_answered(booking, request.context_tokens, now_s, is_idle=is_idle)
+        if self.latency and request.latency_estimator is self.latency:
+            self.latency.note_left(request, now_s)
         if request.seat:
             request.progress.stop(request.seat.tokens_per_s, now_s)
-        if request.booking and self.seat_guard:
-            self.seat_guard.arrivals.note_answered(request.booking.id, now_s)
         if request.tenant != INTERNAL_TENANT:
             request.busy_s = now_s - self._busy_counted_until_s
             self.idle_since_s = self._busy_counted_until_s = now_s
@@ -175,7 +190,7 @@ class ReplicaState:
         victims, used, borrowers = [], 0, set(self.borrowers)
         # A request that cannot be continued keeps its place, whatever its age.
         for request in sorted((r for r in self.running if r not in borrowers), key=lambda r: r.can_continue):
-            is_booked = request.booking is not None and request.booking.id in covered
+            is_booked = request.stream_of is not None and request.stream_of.id in covered
             is_owner = any(booking.is_for(request.tenant, request.key) for booking in owners)
             if not (request.tenant == INTERNAL_TENANT or is_booked or is_owner):
                 used += request.slots
@@ -224,24 +239,15 @@ class ReplicaState:
         for request in self._of_ended_bookings():
             self._count(request, -request.slots)
             theirs = (booking for booking in self._active.values() if booking.is_for(request.tenant, request.key))
-            request.booking = next(
+            request.booking = request.stream_of = next(
                 (booking for booking in theirs if self.fits_booked(request.slots, booking)), request.booking
             )
             self._count(request, request.slots)
 
-    def _update_seat_guard(self, now_s: float) -> None:
-        """The replica's speed is followed only while it has seats, since that costs time with every token."""
-        if not (self.kept_seats(()) and (profile := self.info.profile)):
-            self.seat_guard = None
-        elif not self.seat_guard or self.seat_guard.latency.profile != profile:
-            self.seat_guard = SeatGuard(LatencyEstimator(profile, now_s))
-            for request in self.running:
-                self.seat_guard.latency.follow(request)
-
     def _count(self, request: ScheduledRequest, slots: int) -> None:
         self.used_slots += slots
         if request.tenant != INTERNAL_TENANT:
-            self._slots_by_booking[booking := request.booking.id if request.booking else None] += slots
+            self._slots_by_booking[booking := request.stream_of.id if request.stream_of else None] += slots
             if not self._slots_by_booking[booking]:
                 del self._slots_by_booking[booking]
 
@@ -320,7 +326,8 @@ class ReplicaSet:
 
     def note_kv_use(self, info: Replica, used_tokens: int) -> None:
         """Takes the replica's own reading of how much of its KV cache running requests hold."""
-        if replica := self._same_generation(info):
+        # The reading says nothing while a prompt waits, since the engine may have read all of it or none.
+        if (replica := self._same_generation(info)) and all(request.progress.tokens for request in replica.running):
             replica.kv_correction = used_tokens - sum(request.context_tokens for request in replica.running)
 
     def note_more_than_text(self, info: Replica) -> None:

@@ -11,6 +11,7 @@ from cluster.common.errors import Refusal
 from cluster.protocol.booking import OverflowReason, Seat
 from cluster.protocol.records import Tier
 from cluster.protocol.snapshot import PublishedBooking, Replica
+from serve_app.scheduler.constants import BLOCKED_WRITE_S
 
 logger = logging.getLogger(__name__)
 
@@ -29,15 +30,13 @@ QueueReason = Literal[
 """Says why a request had to wait. Clients see it in the header `x-slotbook-queue-reason`."""
 
 PreemptionCause = Literal["lending", "booking", "drain"]
-"""A request is preempted when an idle booking takes back what it lent, a booking begins, or its replica drains."""
+"""A request is preempted when a booking takes back what it lent, a booking begins, or its replica drains."""
 
 INTERNAL_TENANT = ""
 """Slotbook's own checks and profiles run as this tenant. Each goes to one replica, ahead of every queue."""
 OPERATOR_TENANT = "(operator)"
 """The operator's requests run as this tenant. Each goes to one replica, as spot work."""
 
-_BLOCKED_WRITE_S = 0.005
-"""A write that takes longer than this has waited for the client to read."""
 _COPIED_FIELDS = (
     *("tenant", "slots", "arrived_s", "key", "weight", "input_tokens", "max_tokens", "conversation", "only_replica"),
     *("avoid", "only_booking", "can_continue", "weights_id", "is_resumed", "preemptions", "moves"),
@@ -91,7 +90,7 @@ class TokenProgress:
     def held_up_s(self, now_s: float) -> float:
         """Returns how long writes have waited for the client, including one that is still waiting."""
         writing_s = 0 if self.writing_since_s is None else now_s - self.writing_since_s
-        return self.held_s + (writing_s if writing_s > _BLOCKED_WRITE_S else 0)
+        return self.held_s + (writing_s if writing_s > BLOCKED_WRITE_S else 0)
 
     def due_in_s(self, tokens_per_s: float, now_s: float) -> float:
         """Returns how soon the next token must come for the request to have had this speed so far."""
@@ -138,8 +137,7 @@ class StallDetector:
 class TokenObserver(Protocol):
     """A running request reports to this part of its replica's `LatencyEstimator`."""
 
-    def note_output(self, progress: TokenProgress, tokens: int, now_s: float) -> None: ...
-    def note_left(self, progress: TokenProgress, now_s: float, *, refused: bool) -> None: ...
+    def note_output(self, request: "ScheduledRequest", tokens: int, now_s: float) -> None: ...
 
 
 @dataclass(eq=False)
@@ -195,8 +193,6 @@ class ScheduledRequest:
     """The prompt is in the model's long-context class."""
     overflow: SeatOverflow | None = None
     """`Pool.covers` sets this if the request's seat does not take it. It may yet get a stream that comes free."""
-    waited_within_terms: bool = False
-    """The request was within its seat's terms and still had to wait, which may be credited as a miss."""
     reason: QueueReason = "none"
     refusal: Refusal | None = None
 
@@ -206,6 +202,14 @@ class ScheduledRequest:
     """The replica as it was when the slots were granted."""
     booking: PublishedBooking | None = None
     """The slots were granted under this booking. It is None for spot work."""
+    stream_of: PublishedBooking | None = None
+    """The slots count as this booking's. A request that overflowed may use its seat's idle stream, and still pay."""
+    expected_cached_tokens: int = 0
+    """This much of the prompt is predicted to be cached. The time of the first token may correct it."""
+    charged_input: int = 0
+    """This much has been taken from the seat's budget of uncached input."""
+    may_restart: bool = False
+    """The request may be preempted until its answer begins, even if it could not be continued after that."""
     may_borrow: bool = False
     """The request may use an idle booking's capacity, and be preempted when the booking wants that back."""
     preempted_for: PreemptionCause | None = None
@@ -278,9 +282,10 @@ class ScheduledRequest:
     def note_output(self, tokens: int, now_s: float) -> None:
         """Records that the replica has sent something, and that the longest choice has this many tokens by now."""
         self.stall_detector.note_output(self, now_s)
+        self.may_restart &= self.may_borrow
         if tokens > self.progress.tokens:
             if self.latency_estimator:
-                self.latency_estimator.note_output(self.progress, tokens, now_s)
+                self.latency_estimator.note_output(self, tokens, now_s)
             self.progress.advance(tokens, now_s)
 
 

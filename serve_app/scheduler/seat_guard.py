@@ -1,185 +1,126 @@
-"""Decides whether one more spot request leaves every seat on a replica its promised speed.
+"""Decides, by the step model, when a prompt may start on a replica that has seats.
 
-Spot work slows a seat in two ways. Each step takes longer in a larger batch, so the batch is bounded. And a prefill
-stops all decoding for a while, so each seat's stream must be that far ahead of its rate already, since an answer may
-end at any token. A spot request therefore starts only if all of these hold:
-
-1. The batch, with every seat's streams counted as running, keeps the fastest seat's rate.
-2. The replica holds at most a quarter more context than at its last speed reading.
-3. The batch will still keep that rate once the running answers are as long as recent ones. This must be foreseen,
-   because a running request is preempted only for a seat that was idle.
-4. The waiting prefill and two steps take less than 0.35 s, so that a seat's first token is quick. This is waived if the
-   prompt is the only one and a smaller batch would hardly help.
-5. Every running seat request is ahead of its rate by more than the waiting prefill, this request's included.
-6. If its prompt is slow, no seat is expected to send its next request during the prefill.
-
-A constant limit on spot streams would have to allow for the worst burst of prompts. Admitting each prompt by how far
-the seats are ahead needs no such reserve, so the engine can be busier than at the best constant limit.
+Reading a prompt holds up every running stream, and an answer may end at any token. So a prompt starts only once each
+seat's stream is far enough ahead of its rate to sit through it. That holds for a seat's own prompts too, which wait in
+order of arrival, but only for as long as their promised first tokens allow. A constant limit on spot streams would have
+to allow for the worst burst of prompts. This needs no such reserve, so the engine can be busier.
 """
 
 import math
-from collections import deque
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 
 from cluster.protocol.booking import Seat
-from serve_app.scheduler.latency_estimator import LatencyEstimator
+from cluster.protocol.snapshot import PublishedBooking
+from serve_app.scheduler.constants import JITTER_S, PATIENCE_S, QUICK_S, UNSEEN_TOKENS
+from serve_app.scheduler.latency_estimator import Prefill
+from serve_app.scheduler.replica_state import ReplicaState
 from serve_app.scheduler.request import ScheduledRequest
-
-_STEP_SHARE = 0.95
-"""A step may take this share of the time that a seat allows for a token. With the rest, the seat gets ahead."""
-_FIRST_TOKEN_S = 0.35
-"""A seat's first token waits for a step to end, for all the prefill that was sent before it, and for its own step."""
-_SLOW_STEP_S = 0.1
-"""With quicker steps than this, a smaller batch would cost much and bring the first token little sooner."""
-_PREFILL_MARGIN = 1.25
-_JITTER_S = 0.03
-_CONTEXT_GROWTH, _UNMEASURED_TOKENS = 1.25, 1024
-"""The profile is of short contexts, so more context is let in only as its cost is seen."""
-_REMEMBER_S = 60
-"""A seat's prompts and the gaps between its requests are forgotten after this long."""
-
-_SLOW_PREFILL_S = 0.25
-"""Behind more prefill than this, a seat's first token is late."""
-_UNSEEN_TOKENS = 3
-"""This many tokens may come before a new prompt is read: one on its way, one being made, and one begun meanwhile."""
-_OVERDUE_S = 1
-"""A seat's next request is still expected for this long after it was due."""
-_LONGEST_DELAY_S = 10
-"""Beside a seat that leaves no safe moment, one slow prompt in this time starts all the same."""
-
-
-@dataclass(frozen=True)
-class _RecentPrompt:
-    cost_s: float
-    at_s: float
 
 
 class SeatGuard:
-    """Applies the module's rules to one replica that has seats and a profile."""
+    """Answers for one replica at one moment."""
 
-    def __init__(self, latency: LatencyEstimator) -> None:
-        self.latency = latency
-        self.arrivals = ArrivalEstimator()
-        self._longest_prompts: dict[str, _RecentPrompt] = {}
-        """Each booking's longest recent prompt."""
+    def __init__(self, replica: ReplicaState, now_s: float) -> None:
+        assert replica.latency
+        self._replica, self._latency, self._now_s = replica, replica.latency, now_s
+        self._backlog = replica.latency.backlog(now_s)
 
-    def note_prompt(self, request: ScheduledRequest, now_s: float) -> None:
-        """Records a prompt that was admitted.
+    def admits_spot(self, request: ScheduledRequest) -> bool:
+        """A slow spot prompt starts alone, and if steps are slow too, only in an empty batch."""
+        backlog, step_s = self._backlog, self._latency.current_step_s(self._now_s, request)
+        is_crowded = backlog.seconds or (self._replica.spot_slots_used and 4 * step_s > QUICK_S)
+        if is_crowded and backlog.plus(self._expected(request)).duration_s(step_s) + step_s > QUICK_S:
+            return False
+        return self.admits_beyond_terms(request, None)
 
-        A seat's prompts are never kept waiting, so the other seats' streams must be far enough ahead for them too.
+    def admits_beyond_terms(self, request: ScheduledRequest, own: PublishedBooking | None) -> bool:
+        """Tells whether all seats keep their rates through this prompt, and the others their first-token times."""
+        replica, latency, backlog, now_s = self._replica, self._latency, self._backlog, self._now_s
+        if replica.held:
+            return False
+        # A prompt that turns out not to be cached costs all of its time, unless it can be preempted once it is overdue.
+        safe = unstoppable = latency.prefill(request, 0, now_s)
+        if self._can_abort(request) and not own:
+            unstoppable = Prefill(latency.model.abort_s(request.input_tokens), 1)
+            safe = min(safe, self._expected(request).plus(unstoppable))
+        step_s = latency.current_step_s(now_s, request)
+        in_the_way_s = backlog.plus(unstoppable).duration_s(step_s)
+        # A seat that has long been idle is left out, or a prompt that is long enough could never start beside it.
+        in_use = (one for one in replica.info.bookings if one != own and replica.idle_bookings.is_in_use(one, now_s))
+        if any(one.seat and in_the_way_s > self._first_token_slack_s(one.seat, step_s) for one in in_use):
+            return False
+        return self._streams_sit_through(backlog.plus(safe), step_s, JITTER_S)
+
+    def expects_seat_request(self, request: ScheduledRequest) -> bool:
+        """Tells whether a slow prompt should wait, so that a seat which is about to ask gets a quick first token.
+
+        Call it last, since its first yes starts the bounded delay.
         """
-        prefills = self.latency.prefills
-        prefills.note_sent(request.progress, request.tenant, request.input_tokens, now_s)
-        self._longest_prompts = {name: p for name, p in self._longest_prompts.items() if now_s - p.at_s < _REMEMBER_S}
-        prompt = _RecentPrompt(prefills.cost_s(request.tenant, request.input_tokens), now_s)
-        self.arrivals.note_sent(request, prompt.cost_s, now_s)
-        if request.booking and prompt.cost_s >= self._longest_prompts.get(request.booking.id, prompt).cost_s:
-            self._longest_prompts[request.booking.id] = prompt
-
-    def admits(
-        self,
-        request: ScheduledRequest,
-        spot_slots: int,
-        seats: Sequence[Seat],
-        seat_requests: Sequence[ScheduledRequest],
-        now_s: float,
-    ) -> bool:
-        """Applies rules 1 to 5. `spot_slots` are in use now, and `seats` are those whose capacity is not lent."""
-        latency, prefills = self.latency, self.latency.prefills
-        batch = spot_slots + request.slots + sum(seat.streams for seat in seats)
-        step_s, allowed_s = latency.step_s(batch, now_s), _allowed_step_s(seats)
-        if step_s > allowed_s:
+        replica, now_s = self._replica, self._now_s
+        late_s = self._expected(request).duration_s(step_s := self._latency.current_step_s(now_s)) + step_s - QUICK_S
+        if late_s <= 0:
             return False
-        if spot_slots and seats:
-            most_context = _CONTEXT_GROWTH * latency.measured_tokens(now_s) + _UNMEASURED_TOKENS
-            if latency.context_tokens > most_context or latency.later_step_s(batch, request) > allowed_s:
+        ending = {stream.booking.id for stream in replica.seat_requests if stream.booking and _is_ending(stream)}
+        if replica.idle_bookings.expects_request(ending, late_s, now_s):
+            replica.delaying_since_s = min(replica.delaying_since_s, now_s)
+            if now_s - max(request.arrived_s, replica.delaying_since_s) < PATIENCE_S:
+                return True
+        replica.delaying_since_s = math.inf
+        return False
+
+    def admits_on_seat(self, request: ScheduledRequest) -> bool:
+        """Tells whether a prompt may start on one of its seat's streams with no other stream suffering."""
+        step_s, backlog = self._latency.current_step_s(self._now_s, request), self._backlog
+        if backlog.steps > 1 and self._latency.model.prefill_per_step:
+            return (
+                False  # The engine might read it first, and its stream would then sit through the rest of the others.
+            )
+        return self._streams_sit_through(backlog.plus(self._expected(request)), step_s, 0)
+
+    def must_start(self, request: ScheduledRequest, within_s: float) -> bool:
+        """Tells whether waiting longer risks a first token later than `within_s`, if all held prompts go first."""
+        stoppable = [prompt.expected for other, prompt in self._latency.pending.items() if self._can_abort(other)]
+        prefill = self._backlog.plus(*map(self._expected, {request, *self._replica.held}))
+        step_s = self._latency.current_step_s(self._now_s, request)
+        needed_s = prefill.duration_s(step_s) - Prefill().plus(*stoppable).duration_s(step_s) + step_s
+        return self._now_s + needed_s + QUICK_S >= request.arrived_s + within_s
+
+    def prompts_to_abort(self) -> Iterator[ScheduledRequest]:
+        """Yields the spot requests whose prompts a seat's stream cannot sit through. Preempt each before the next."""
+        latency, now_s = self._latency, self._now_s
+        step_s = latency.current_step_s(now_s)
+        for request, prompt in reversed(list(latency.pending.items())):
+            is_seat_behind = any(stream.granted_s > prompt.sent_s for stream in self._replica.seat_requests)
+            is_too_slow = now_s > prompt.due_s and not self._streams_sit_through(latency.backlog(now_s), step_s, 0)
+            if (
+                (is_seat_behind or is_too_slow)
+                and self._can_abort(request)
+                and prompt.worst.duration_s(step_s) > QUICK_S
+            ):
+                yield request
+
+    def _can_abort(self, request: ScheduledRequest) -> bool:
+        """A request that has had no token can be begun again, even if its answer could not be continued."""
+        return self._latency.model.aborts_prefill and request.may_restart and not request.stream_of
+
+    def _expected(self, request: ScheduledRequest) -> Prefill:
+        return self._latency.prefill(request, self._latency.cached_tokens(request), self._now_s)
+
+    def _first_token_slack_s(self, seat: Seat, step_s: float) -> float:
+        """Returns how long the seat's longest prompt can wait and still be answered in time."""
+        return (seat.first_token_s or math.inf) - self._latency.model.first_token_s(seat.prompt_tokens or 0, step_s)
+
+    def _streams_sit_through(self, prefill: Prefill, step_s: float, spare_s: float) -> bool:
+        """Tells whether each seat's stream still has its rate at the end of this prefill, with some time to spare."""
+        for stream in self._replica.seat_requests:
+            assert stream.seat
+            rate, progress = stream.seat.tokens_per_s, stream.progress
+            lost_s = prefill.duration_s(step_s) - prefill.steps / rate
+            ahead_s = progress.due_in_s(rate, self._now_s) - 1 / rate
+            if not progress.is_done and (ahead_s < lost_s + spare_s if lost_s > 0 else ahead_s < -1 / rate):
                 return False
-        backlog_s, cost_s = prefills.backlog_s(now_s), prefills.cost_s(request.tenant, request.input_tokens)
-        stall_s = (backlog_s + cost_s) * _PREFILL_MARGIN
-        waiting_would_help = backlog_s or (spot_slots and step_s > _SLOW_STEP_S)
-        if waiting_would_help and stall_s + 2 * step_s > _FIRST_TOKEN_S:
-            return False
-        return all(self._is_far_enough_ahead(stream, step_s, stall_s, now_s) for stream in seat_requests)
-
-    def expects_seat_request(
-        self, request: ScheduledRequest, seat_requests: Sequence[ScheduledRequest], now_s: float
-    ) -> bool:
-        """Applies rule 6: it tells whether a seat's next request is expected during this one's prefill."""
-        cost_s = self.latency.prefills.cost_s(request.tenant, request.input_tokens)
-        return self.arrivals.should_delay(request, cost_s, seat_requests, now_s)
-
-    def keeps_rates(self, spot_slots: int, seats: Sequence[Seat], now_s: float) -> bool:
-        """Tells whether the seats keep their rates beside this much spot work, now and once its answers have grown."""
-        batch = spot_slots + sum(seat.streams for seat in seats)
-        return max(self.latency.step_s(batch, now_s), self.latency.later_step_s(batch)) <= _allowed_step_s(seats)
-
-    def _is_far_enough_ahead(self, stream: ScheduledRequest, step_s: float, stall_s: float, now_s: float) -> bool:
-        """Tells whether a seat's request keeps its rate through this stall, and a prompt of another seat stream."""
-        assert stream.booking and stream.seat
-        rate, due_in_s = stream.seat.tokens_per_s, stream.progress.due_in_s(stream.seat.tokens_per_s, now_s)
-        if stream.progress.is_done or (step_s + stall_s <= 1 / rate and due_in_s >= 0):
-            return True
-        others = (
-            prompt.cost_s
-            for booking, prompt in self._longest_prompts.items()
-            if now_s - prompt.at_s < _REMEMBER_S and (booking != stream.booking.id or stream.seat.streams > 1)
-        )
-        return step_s + stall_s + max(others, default=0) + _JITTER_S <= due_in_s
-
-
-def _allowed_step_s(seats: Sequence[Seat]) -> float:
-    return min((_STEP_SHARE / seat.tokens_per_s for seat in seats), default=math.inf)
-
-
-@dataclass
-class _ArrivalHistory:
-    answered_s: float = -math.inf
-    is_between_requests: bool = False
-    gaps_s: deque[float] = field(default_factory=lambda: deque([0], maxlen=8))
-    """The last gaps from an answer's end to the next request. A new seat is taken to ask again at once."""
-
-    def is_due(self, idle_s: float, within_s: float) -> bool:
-        return any(-_OVERDUE_S < gap_s - idle_s < within_s for gap_s in self.gaps_s)
-
-
-class ArrivalEstimator:
-    """Predicts each seat's next request from its recent gaps, and keeps slow spot prompts out of that moment.
-
-    Quicker prompts pass the ones that it delays.
-    """
-
-    def __init__(self) -> None:
-        self._by_booking: dict[str, _ArrivalHistory] = {}
-        self._delaying_since_s = math.inf
-
-    def note_answered(self, booking: str, now_s: float) -> None:
-        self._by_booking = {name: h for name, h in self._by_booking.items() if now_s - h.answered_s < _REMEMBER_S}
-        history = self._by_booking.setdefault(booking, _ArrivalHistory())
-        history.answered_s, history.is_between_requests = now_s, True
-
-    def note_sent(self, request: ScheduledRequest, prefill_s: float, now_s: float) -> None:
-        if not request.booking:
-            if prefill_s > _SLOW_PREFILL_S:
-                self._delaying_since_s = math.inf
-        elif (history := self._by_booking.get(request.booking.id)) and history.is_between_requests:
-            history.gaps_s.append(now_s - history.answered_s)
-            history.is_between_requests = False
-
-    def should_delay(
-        self, request: ScheduledRequest, prefill_s: float, seat_requests: Iterable[ScheduledRequest], now_s: float
-    ) -> bool:
-        """Tells whether to keep a slow prompt waiting. Call it last, since its first yes starts the bounded delay."""
-        if prefill_s <= _SLOW_PREFILL_S:
-            return False
-        idle_s = {name: now_s - h.answered_s for name, h in self._by_booking.items() if h.is_between_requests}
-        idle_s |= {stream.booking.id: 0 for stream in seat_requests if stream.booking and _is_ending(stream)}
-        within_s = prefill_s - _SLOW_PREFILL_S
-        if not any(self._by_booking.get(name, _ArrivalHistory()).is_due(s, within_s) for name, s in idle_s.items()):
-            return False
-        self._delaying_since_s = min(self._delaying_since_s, now_s)
-        return now_s - max(request.arrived_s, self._delaying_since_s) < _LONGEST_DELAY_S
+        return True
 
 
 def _is_ending(stream: ScheduledRequest) -> bool:
-    return stream.progress.is_done or stream.progress.tokens + _UNSEEN_TOKENS >= (stream.max_tokens or math.inf)
+    return stream.progress.is_done or stream.progress.tokens + UNSEEN_TOKENS >= (stream.max_tokens or math.inf)

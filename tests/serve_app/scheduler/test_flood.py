@@ -4,9 +4,10 @@ from dataclasses import replace
 
 import pytest
 
-from cluster.protocol.snapshot import PublishedBooking
-from serve_app.scheduler.request import ScheduledRequest, TokenProgress
-from serve_app.scheduler.seat_guard import ArrivalEstimator
+from cluster.protocol.booking import Seat
+from cluster.protocol.verification import Profile
+from serve_app.scheduler.pool import Pool
+from tests.support.pools import booked, enter, queue, route
 from tests.support.traffic import Client, Traffic, costs
 
 CURVES = {"default": costs(10, 0.5, 0.05), "flat": costs(24, 0.15, 0.05), "by context": costs(6, 1, 0.03, 0.0004)}
@@ -65,10 +66,12 @@ def test_a_slow_prompt_that_waits_for_a_seat_keeps_no_quick_one_waiting():
 
 @pytest.mark.parametrize(("tokens", "is_held"), [(76, False), (77, True), (80, True)])
 def test_a_seat_is_due_back_once_its_last_tokens_may_have_been_made(tokens, is_held):
-    stream = ScheduledRequest(
-        "seat", 1, 0, max_tokens=80, booking=PublishedBooking("seat", "seat", True), progress=TokenProgress(tokens)
-    )
-    assert ArrivalEstimator().should_delay(ScheduledRequest("spot", 1, 0), 0.6, [stream], 0) is is_held
+    seated = booked(slots=4, seat=Seat(10, batch=4))
+    pool = Pool(route(replace(seated, spot_slots=3, profile=Profile({1: 100, 4: 100}, 100))), queue(), 0)
+    enter(pool, "acme", max_tokens=80).note_output(1, 0.01)
+    (stream,) = pool.replicas.get("a").running
+    stream.note_output(tokens, tokens / 100)
+    assert (enter(pool, at=tokens / 100, input_tokens=60).replica is None) is is_held
 
 
 def test_slow_prompts_that_rarely_find_a_slot_wait_for_the_seat_too():
@@ -81,7 +84,7 @@ def test_slow_prompts_that_rarely_find_a_slot_wait_for_the_seat_too():
     assert (seated.kept(30), len(spot.done) > 8) == (1, True)
 
 
-@pytest.mark.parametrize(("pause_s", "longest_wait_s"), [(0, 10), (5, 1)])
+@pytest.mark.parametrize(("pause_s", "longest_wait_s"), [(0, 10), (5, 2)])
 def test_a_slow_prompt_waits_for_a_seat_that_never_gets_far_ahead_only_so_long(pause_s, longest_wait_s):
     traffic = Traffic(SLOW_PREFILL, seat=(30, 1))
     traffic.run(0.15, Client("seat", 1, (10, 10), (5, 5), pause_s=(pause_s, pause_s)))
@@ -129,12 +132,10 @@ def test_a_seat_with_a_backlog_of_short_answers_still_lets_long_prompts_in():
     assert (len(spot.done) > 30, min(request.progress.tokens_per_s for request in seated.done) >= 30) == (True, True)
 
 
-def test_text_with_far_more_tokens_than_its_estimate_soon_stops_surprising():
+def test_text_that_may_have_far_more_tokens_than_its_estimate_is_given_the_time_for_them():
     traffic, seated = Traffic(CURVES["default"], seat=(30, 1)), seat()
-    traffic.run(10, seated, flood(32), Client("dense", 32, (300, 700), (100, 300), density=4))
-    seated.done.clear()
-    traffic.run(60)
-    assert seated.kept(30) == 1
+    traffic.run(60, seated, flood(32), dense := Client("dense", 32, (300, 700), (100, 300), density=4, input_error=3))
+    assert (seated.kept(30), len(dense.done) > 30) == (1, True)
 
 
 def test_the_context_that_long_answers_will_add_is_allowed_for_once_its_cost_is_known():

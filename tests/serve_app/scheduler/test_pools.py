@@ -127,7 +127,7 @@ def test_a_check_takes_spot_works_slots_rather_than_a_seats():
 def test_a_wide_request_keeps_free_slots_from_others_only_by_turns():
     pool = Pool(route(replica(slots=4)), queue(), 0)
     _, _, other = enter(pool, "slow"), enter(pool, "wide", slots=4), enter(pool, "other", at=1)
-    assert (pool.schedule(14), pool.schedule(15)) == ([], [other])
+    assert (pool.schedule(9), pool.schedule(10)) == ([], [other])
 
 
 def test_a_waiting_request_that_its_new_seat_can_never_take_does_not_block_the_seat():

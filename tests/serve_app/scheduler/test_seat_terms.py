@@ -59,7 +59,7 @@ def test_waiting_behind_ones_own_request_that_lacks_allowance_is_no_miss():
     pool = pool_with("wait", streams=2)
     pool.leave(enter(pool, "acme", input_tokens=190), 0)
     _, behind = enter(pool, "acme", input_tokens=100), enter(pool, "acme", input_tokens=1)
-    assert (behind.reason, behind.waited_within_terms) == ("seat_input", False)
+    assert (behind.reason, behind.overflow.reason) == ("seat_input", "requests_per_minute")
 
 
 def test_a_stall_is_a_miss_though_its_client_gives_up():
@@ -120,7 +120,7 @@ def test_leaving_during_prefill_does_not_let_more_prompts_in():
     pool = pool_with(profile=Profile({1: 100, 4: 100}, 100))
     pool.leave(enter(pool, input_tokens=50), 0.01)
     second = enter(pool, at=0.02, input_tokens=100)
-    assert (pool.schedule(0.9), pool.schedule(1.01)) == ([], [second])
+    assert (pool.schedule(0.5), pool.schedule(0.52)) == ([], [second])
 
 
 async def test_the_allowance_is_the_seats_share_of_the_margin_and_is_quoted(world):

@@ -1,0 +1,28 @@
+"""The scheduler's constants. All else that it knows of an engine comes from the step model, which has two margins."""
+
+QUICK_S = 0.35
+"""People do not notice a first token that takes this long, so spot work queues no more prefill ahead of a seat."""
+JITTER_S = 0.03
+"""The event loop and the network move a token's arrival by up to this much, so no shorter time can be trusted."""
+UNSEEN_TOKENS = 3
+"""This many tokens may come before a new prompt is read: one on its way, one being made, and one begun meanwhile."""
+SMOOTHING = 0.2
+"""An average moves this part of the way toward a new reading, so that it follows about the last five."""
+PATIENCE_S = 10
+"""Whatever is only a guess, such as an old reading or a seat's expected return, holds nothing up for longer."""
+TURN_S = 2
+"""Small requests pass a large one for this long and then wait for this long, so that neither kind starves."""
+BORROWING_MARGIN = 2
+"""Borrowing must save this many times what it costs, since the saving is a guess and the cost is certain."""
+AFFINITY_MARGIN = 0.25
+"""A cached prefix is not worth a replica that is fuller than the emptiest by more than this share of its slots."""
+REMEMBERED_PREFIXES = 20_000
+"""A table of prefixes has at most this many. As blocks they are five million tokens, more than a KV cache holds."""
+REMEMBERED_GAPS = 8
+"""A booking's next request is predicted from this many gaps, which is enough to show a rhythm and soon forgotten."""
+ROUNDS_SAVED = 2
+"""A tenant that uses less than its share saves up at most this many turns of every running request."""
+BLOCKED_WRITE_S = 0.005
+"""A write to a socket with room takes far less than this, so one that takes longer has waited for its client."""
+AVOID_FAILED_S = 2
+"""A replica or node that has just failed is chosen last for this long, by when a probe or a heartbeat has told more."""

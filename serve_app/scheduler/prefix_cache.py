@@ -1,0 +1,56 @@
+"""Predicts how much of a prompt a replica will find in its prefix cache."""
+
+import math
+from collections import OrderedDict
+from itertools import takewhile
+from typing import NamedTuple
+
+from serve_app.scheduler.constants import REMEMBERED_PREFIXES
+from serve_app.scheduler.request import ScheduledRequest
+
+
+class PrefixMatch(NamedTuple):
+    """The replica has read this many of a prompt's first tokens before, and `age` tokens of other prompts since."""
+
+    tokens: int
+    age: int
+
+
+class PrefixCachePredictor:
+    """Remembers the blocks that one replica has read. Their hashes are a tenant's own, so no tenant matches another's.
+
+    Engines evict what was used longest ago. So a prefix is taken to be cached up to an age, which hits and misses move.
+    On an engine without a cache the first miss brings that age to nothing.
+    """
+
+    def __init__(self) -> None:
+        self._read_tokens = 0
+        self._read_at: OrderedDict[int, int] = OrderedDict()
+        """Maps each block's hash to what `_read_tokens` was when the block was last used."""
+        self._eviction_age = math.inf
+
+    def match(self, request: ScheduledRequest) -> PrefixMatch:
+        hashes = request.prefix_hashes
+        if not (known := list(takewhile(self._read_at.__contains__, hashes))):
+            return PrefixMatch(0, 0)
+        # What follows the last whole block has no hash, and counts as one more block that is new.
+        tokens = request.input_tokens * len(known) // (len(hashes) + 1)
+        return PrefixMatch(tokens, self._read_tokens - self._read_at[known[-1]])
+
+    def cached_tokens(self, match: PrefixMatch) -> int:
+        return match.tokens if match.age < self._eviction_age else 0
+
+    def note_outcome(self, match: PrefixMatch, cached_tokens: int) -> None:
+        """Learns from how much of a matched prefix was really cached."""
+        if cached_tokens < match.tokens / 2:
+            self._eviction_age = min(self._eviction_age, match.age / 2)
+        elif match.tokens:
+            self._eviction_age = max(self._eviction_age, match.age + 1)
+
+    def note_read(self, request: ScheduledRequest, cached_tokens: int) -> None:
+        self._read_tokens += max(0, request.input_tokens - cached_tokens)
+        for block in reversed(request.prefix_hashes):  # The end of a prompt is forgotten before its start.
+            self._read_at[block] = self._read_tokens
+            self._read_at.move_to_end(block)
+        while len(self._read_at) > REMEMBERED_PREFIXES:
+            self._read_at.popitem(last=False)
