@@ -44,12 +44,20 @@ class CapacitySet(Stored):
 CAPACITIES = TableSpec("capacities", int, Stamped[CapacitySet])
 """Every version is kept, from 1 up, because a booking keeps the terms under which it was made."""
 
+
+def _audited_values(event: CapacitySet) -> AuditedValues:
+    defaults = CapacityConfig().model_dump(mode="json")
+    if event.limits.get("seat_margin_percent") == 10:  # Older logs began with this default, which nobody had set.
+        defaults["seat_margin_percent"] = 10
+    return AuditedValues("capacity", event.limits, defaults)
+
+
 FEATURE = Feature(
     CapacitySet,
     lambda state, event, at, author: state[CAPACITIES].put(event.version, Stamped(at, author, event)),
     [CAPACITIES],
     lambda event, *_: ("capacity", f"Set version {event.version} of the limits on bookings"),
-    audited_values=lambda event: AuditedValues("capacity", event.limits, CapacityConfig().model_dump(mode="json")),
+    audited_values=_audited_values,
 )
 
 

@@ -48,14 +48,14 @@ async def test_a_tenant_sees_the_bookings_of_others_only_as_taken_whether_live_o
         assert await claims(w, caller) == {"a": known}
 
 
-async def test_a_seat_shows_its_share_of_the_batch_that_keeps_its_rate(world):
+async def test_a_seat_shows_its_share_of_the_slots_or_of_the_time_in_a_step(world):
     w = await world("a")
     await w.profile()
     await w.book(at=60, rate=20, streams=3)
     await w.book(at=120, rate=70)
     assert (await claims(w, RIVAL, start=30))["a"] == [
         {"kind": "seat", "start": 60, "end": 70, "share": 0.75},
-        {"kind": "seat", "start": 120, "end": 130, "share": 0.5},
+        {"kind": "seat", "start": 120, "end": 130, "share": 0.5089},
     ]
 
 

@@ -35,6 +35,8 @@ from tests.support.builders import gpu, run
 from tests.support.world import AS_OPERATOR, BERLIN, MINUTE, World, all_bookings
 
 SPEEDS = [95, 76, 58.46, 47.5]
+READER = Seat(30, prompt_tokens=4000, requests_per_minute=90)
+"""Its prompts take 30% of the engine's time."""
 SOON = st.sampled_from([None, 0.5, 2, 3, 5, 6, 10, 12, 20])
 LENGTHS = st.sampled_from([0.1, 1, 2, 3, 5, 8])
 GPUS = [gpu("a", "one"), gpu("b", "one"), gpu("c", "two"), gpu("d", "two")]
@@ -59,7 +61,7 @@ class Ledgers(RuleBasedStateMachine):
 
     @rule(
         tenant=st.sampled_from(["acme", "paid"]),
-        what=st.sampled_from(["m", "other", "pair", Seat(80), Seat(60), Seat(50, 2), Seat(10)]),
+        what=st.sampled_from(["m", "other", "pair", Seat(80), Seat(60), Seat(50, 2), Seat(10), READER]),
         ahead=SOON,
         minutes=LENGTHS,
         times=st.sampled_from([None, None, None, 2]),
@@ -198,7 +200,10 @@ class Ledgers(RuleBasedStateMachine):
                 ]
                 if len(here) > 1:
                     assert all(b.seat and b.devices == booking.devices for b in here)
-                    assert SPEEDS[sum(b.seat.streams for b in here) - 1] >= max(b.seat.tokens_per_s for b in here)
+                    speed = SPEEDS[sum(b.seat.streams for b in here) - 1]
+                    for one in here:
+                        reading = sum(b.seat.input_tokens_per_s for b in here if b is not one) / 20_000
+                        assert min(speed, (speed + 0.01) / 0.95 * (1 - reading)) >= one.seat.tokens_per_s
 
     @invariant()
     def other_models_have_their_changeover(self):
