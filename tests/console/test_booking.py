@@ -159,3 +159,21 @@ def test_names_and_answers_stay_text(console, server, tenant, provider, operator
         expect(console.go(at).row(MARKUP)).to_be_visible()
         shows_it_as_text(console)
     expect(operator("audit").row(MARKUP).first).to_be_visible()
+
+
+def test_a_seat_says_what_overflowed_and_offers_the_seat_that_would_have_taken_it(console, tenant):
+    size = {"prompt_tokens": 50, "requests_per_minute": 2}
+    console.sign_in(tenant.key).press("New booking")
+    console.fill(model="chat", kind="seat", tokens_per_s=5, **size)
+    expect(console.dialog).to_contain_text(re.compile(r"up to 50 tokens, 2 a minute, with a first token in [\d.]+ s"))
+    console.submit("Book")
+    expect(step(console)).to_have_text("Active")
+    expect(console.card("Details")).to_contain_text("Prompts of up to 50 tokens, 2 a minute")
+
+    body = {"model": "chat", "max_tokens": 2, "messages": [{"role": "user", "content": "word " * 500}]}
+    assert tenant.http.post("/v1/chat/completions", json=body).headers["x-slotbook-overflow"] == "prompt_tokens"
+    expect(console.card("Requests")).to_contain_text("1 had too long a prompt")
+    console.press("Book such a seat")
+    longest = int(console.dialog.get_by_label("Longest prompt").input_value())
+    assert 500 <= longest < 1000
+    expect(console.dialog).to_contain_text(f"up to {longest} tokens")

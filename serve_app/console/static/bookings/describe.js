@@ -13,6 +13,13 @@ export function describeKind({ kind, devices, tokens_per_s, streams }) {
   return devices.length > 1 ? `${devices.length} whole devices` : "A whole device";
 }
 
+/** Describes the size of a seat, from its quote or its booking. One that was sold without a size gives nothing. */
+export function describeSize({ prompt_tokens, requests_per_minute, first_token_s }) {
+  if (!prompt_tokens) return null;
+  const size = `Prompts of up to ${plural(prompt_tokens, "token")}, ${requests_per_minute.toLocaleString()} a minute`;
+  return `${size}, with a first token in ${number(first_token_s)} s`;
+}
+
 export function marks({ state, at_risk, series }) {
   return [state, at_risk && "at risk", series && "series"].filter(Boolean).map((mark) => [badge(mark), " "]);
 }

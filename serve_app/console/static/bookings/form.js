@@ -28,7 +28,10 @@ const OVERFLOWS = [
 
 let lastModel;
 
-/** Opens the form. `given` may preset a `start`, an `end`, a `device` and its `type`, a `kind` and a `model`. */
+/**
+ * Opens the form. `given` may preset a `start`, an `end`, a `device` and its `type`, a `kind`, a `model`, a `tenant`,
+ * and a seat's terms, named as in the API.
+ */
 export function openBookingForm(given = {}) {
   orToast(Promise.all([api.list("/offers"), tenants()]).then((lists) => openWith(given, ...lists)));
 }
@@ -79,8 +82,11 @@ function fields(given, offers, tenants, start) {
   const minutes = end ? Math.max(1, Math.floor((end - (from ?? now())) / MINUTE)) : 60;
   const duration = showDuration(minutes * MINUTE, 3);
   const whole = (name, value, max) => ({ name, value, type: "number", min: 1, max, required: true });
+  const term = (name, value, more) => ({ ...whole(name, given[name] ?? value), ...more });
+  const [fraction, optional] = [{ min: 0.01, step: "any" }, { required: false, placeholder: "Enough for chat" }];
+  const payers = tenants?.length > 1 ? [["", "Choose…"], ...tenants] : tenants;
   return [
-    tenants && choice("Tenant", { name: "tenant" }, tenants.length > 1 ? [["", "Choose…"], ...tenants] : tenants),
+    payers && choice("Tenant", { name: "tenant", value: given.tenant }, payers),
     pair(
       choice("Model", { name: "model", value: firstModel(given, offers) }, models),
       choice("Kind", { name: "kind", value: kind ?? (type === "provider" ? "seat" : "gpu") }, KINDS),
@@ -88,11 +94,25 @@ function fields(given, offers, tenants, start) {
     div(
       { "data-for": "seat" },
       pair(
-        field("Tokens per second", { ...whole("tokens_per_s", 20), min: 0.01, step: "any" }, "For each stream"),
-        field("Streams", whole("streams", 1, 4096), "Requests at a time"),
+        field("Tokens per second", term("tokens_per_s", 20, fraction), "For each stream"),
+        field("Streams", term("streams", 1, { max: 4096 }), "Requests at a time"),
       ),
     ),
-    div({ "data-for": "seat" }, choice("Requests beyond the seat", { name: "overflow" }, OVERFLOWS)),
+    div(
+      { "data-for": "seat" },
+      pair(
+        field("Longest prompt", term("prompt_tokens", null, optional), "In tokens"),
+        field(
+          "Requests per minute",
+          term("requests_per_minute", null, { ...fraction, ...optional }),
+          "Of that length, with nothing cached",
+        ),
+      ),
+    ),
+    div(
+      { "data-for": "seat" },
+      choice("Requests beyond the seat", { name: "overflow", value: given.overflow }, OVERFLOWS),
+    ),
     pair(
       labelled("Start", start, "Leave it blank to start now"),
       field("Duration", { name: "duration", value: duration, required: true }, "Such as 90m, 2h or 3 days"),
@@ -107,13 +127,14 @@ function fields(given, offers, tenants, start) {
   ];
 }
 
-function requestOf({ tokens_per_s, streams, overflow, lend, repeat, days, count, ...common }) {
+function requestOf({ lend, repeat, days, count, ...rest }) {
+  const { tokens_per_s, streams, prompt_tokens, requests_per_minute, overflow, ...common } = rest;
   if (common.tenant === null) throw new Error("Choose the tenant that pays.");
   if (repeat && !common.start) throw new Error("Give a start, which sets the first day and the time of day.");
   if (repeat === "chosen" && !days) throw new Error("Name the days.");
   return {
     ...common,
-    ...(common.kind === "seat" ? { tokens_per_s, streams, overflow } : { lend }),
+    ...(common.kind === "seat" ? { tokens_per_s, streams, prompt_tokens, requests_per_minute, overflow } : { lend }),
     repeat: repeat && { days: repeat === "chosen" ? days : repeat, count, timezone: ZONE },
   };
 }

@@ -7,9 +7,10 @@ import { live } from "../lib/live.js";
 import { column, numeric, table } from "../lib/table.js";
 import { localize, now, showDuration, showTime, showWindow } from "../lib/time.js";
 import { viewer } from "../lib/viewer.js";
-import { badge, card, columns, facts, stack, stats } from "../lib/widgets.js";
+import { action, badge, card, columns, facts, notice, stack, stats } from "../lib/widgets.js";
 import { changes } from "./actions.js";
-import { addressOf, describeKind, isLive, marks, problemNotices } from "./describe.js";
+import { addressOf, describeKind, describeSize, isLive, marks, problemNotices } from "./describe.js";
+import { openBookingForm } from "./form.js";
 import { progress } from "./progress.js";
 import { snippet } from "./snippet.js";
 import { speed } from "./speed.js";
@@ -66,9 +67,10 @@ function draw({ booking, statement }) {
       [
         "Tokens",
         compact(delivered.input_tokens + delivered.output_tokens),
-        `in ${plural(delivered.requests, "request")}`,
+        `in ${plural(delivered.served_requests, "request")}`,
       ],
     ),
+    statement.summary.length > 0 && requests(booking, statement),
     booking.task !== "embed" && speed(statement), // A speed counts output tokens, and an embedding has none.
     columns(charges(statement), details(booking)),
   );
@@ -79,6 +81,16 @@ function timeLeft({ state, start, end }, delivered) {
   if (!isLive({ state })) return ["Time served", showDuration(1000 * delivered.seconds), ENDS[state]];
   if (new Date(start) > now()) return ["Starts in", showDuration(new Date(start) - now()), showTime(start)];
   return ["Time left", "Starting", "The wait is not charged"];
+}
+
+function requests({ tenant, model, kind, tokens_per_s, overflow }, { summary, advice }) {
+  const book = () => openBookingForm({ tenant, model, kind, tokens_per_s, overflow, ...advice });
+  return card(
+    "Requests",
+    {},
+    div(summary.map((sentence) => p(sentence))),
+    advice && notice("warn", p(advice.text), viewer.mayChange && action("Book such a seat", book)),
+  );
 }
 
 function charges({ id, lines, notes, charged_nanos, overrun_nanos }) {
@@ -112,7 +124,8 @@ function details(booking) {
       Tenant: viewer.isStaff && booking.tenant,
       Device: [booking.gpu_type, booking.devices.map(shortId).join(", ")].filter(Boolean).join(" · "),
       "Model check": booking.model_check && badge(booking.model_check),
-      "Input allowance": booking.input_tokens_per_s && `${number(booking.input_tokens_per_s)} tokens/s`,
+      Covers: describeSize(booking),
+      "Uncached input": booking.input_tokens_per_s && `${number(60 * booking.input_tokens_per_s)} tokens a minute`,
       "Beyond the seat": { spot: "Requests are paid per token", wait: "Requests wait" }[booking.overflow],
       "While idle": booking.lend && "Spot work may use it",
       "Only for keys": booking.keys.join(", "),

@@ -4,6 +4,7 @@ import { div, p, strong } from "../lib/dom.js";
 import { money, plural } from "../lib/format.js";
 import { MINUTE, now, showDay, showDuration, showTime, showWindow } from "../lib/time.js";
 import { action, longList, notice } from "../lib/widgets.js";
+import { describeSize } from "./describe.js";
 
 /** Describes the times of a quote, or of a booking that was just made. */
 export function showTimes({ start, end, occurrences }) {
@@ -13,8 +14,13 @@ export function showTimes({ start, end, occurrences }) {
 
 export function showQuote(quote) {
   const opening = ` Once a seat is served, ${money(quote.opening_nanos)} for its first input is charged in any case.`;
-  const terms = [quote.gpu_type && `${quote.gpu_type}. `, cancelTerms(quote), quote.opening_nanos > 0 && opening];
-  return priced(showTimes(quote), terms, "Price", quote.price_nanos);
+  const what = [quote.gpu_type, describeSize(quote)].filter(Boolean).map((part) => `${part}. `);
+  const terms = [what, cancelTerms(quote), quote.opening_nanos > 0 && opening];
+  const device = quote.cheaper_gpu_nanos;
+  return [
+    priced(showTimes(quote), terms, "Price", quote.price_nanos),
+    device != null && notice("warn", `A whole device costs less for the same time: ${money(device)}.`),
+  ];
 }
 
 export function showExtension({ end, added_nanos, price_nanos }) {

@@ -17,7 +17,7 @@ export function speed({ promised, delivered }) {
   );
   const points = all.filter(({ y }) => y != null);
   const about = rate
-    ? ofSeat(rate, delivered)
+    ? `${number(rate)} tokens/s promised for each stream.`
     : "Tokens per second, of all its streams together. A whole device promises time, not a speed.";
   if (!points.length) return card("Speed", { about }, empty("It has served no requests."));
 
@@ -45,13 +45,8 @@ function axis(first, last) {
   return { from, to: times.at(-1), ticks: times.map((at) => [at, (step < DAY ? showClock : showDay)(at)]) };
 }
 
-function pointOf({ start, end, requests, missed_requests: missed }, y) {
-  const tip = `${showClock(start)}: ${number(y)} tokens/s in ${plural(requests, "request")}`;
-  return { x: (Date.parse(start) + Date.parse(end)) / 2, y, missed, tip: missed ? `${tip}, ${missed} missed` : tip };
-}
-
-function ofSeat(rate, { tokens_per_s, requests, missed_requests }) {
-  const promise = `${number(rate)} tokens/s promised for each stream`;
-  if (tokens_per_s == null) return `${promise}.`;
-  return `${promise}, and ${number(tokens_per_s)} delivered on average. ${number(missed_requests)} of ${plural(requests, "request")} missed.`;
+function pointOf({ start, end, requests, missed_requests: missed, overflowed }, y) {
+  const counts = [plural(requests, "request"), missed && `${missed} missed`, overflowed && `${overflowed} overflowed`];
+  const tip = `${showClock(start)}: ${number(y)} tokens/s in ${counts.filter(Boolean).join(", ")}`;
+  return { x: (Date.parse(start) + Date.parse(end)) / 2, y, missed, tip };
 }
