@@ -45,7 +45,7 @@ def test_a_booking_for_later_is_loaded_ahead_and_only_its_keys_use_it(server, te
     charged = tenant.cancel(booking)["charged_nanos"]
     lines = list(csv.DictReader(server.cli("statement", booking["id"], "--csv", key=tenant.key).splitlines()))
     assert sum(int(line["nanos"]) for line in lines) == charged
-    assert "1 requests" in server.cli("statement", booking["id"], key=tenant.key)
+    assert "1 request in all" in server.cli("statement", booking["id"], key=tenant.key)
 
 
 def test_a_seat_has_its_stream_while_spot_work_fills_the_rest(server, tenant):
