@@ -33,6 +33,7 @@ test-fast: $(VENV)/dev.installed  ## The quick tests, which start no Ray and dow
 
 test-vllm: $(VENV)/dev.installed .venv-vllm/installed  ## The conformance suite with real vLLM too, on the CPU
 	PATH="$$PATH:$(CURDIR)/.venv-vllm/bin" SLOTBOOK_TEST_VLLM=1 $(BIN)/pytest --timeout=1800 tests/system/real_engines $(ARGS)
+	PATH="$$PATH:$(CURDIR)/.venv-vllm/bin" $(BIN)/python -m loadtest.real_engines
 
 test-autoscaler: $(VENV)/dev.installed  ## Nodes added and ended by Ray's real autoscaler
 	SLOTBOOK_TEST_AUTOSCALER=1 $(BIN)/pytest --timeout=1800 tests/system/autoscaled $(ARGS)
