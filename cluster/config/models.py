@@ -19,7 +19,7 @@ from cluster.config.source import normalize_source
 Task = Literal["generate", "embed"]
 _ENGINE_SETTINGS = (
     *("source", "revision", "sha256", "engine", "task", "slots", "gpus", "quantization", "kv_cache_dtype"),
-    *("tool_parser", "reasoning_parser", "engine_args", "engine_env"),
+    *("tool_parser", "reasoning_parser", "engine_args", "engine_env", "prefill_per_step"),
 )
 """The keys that decide how an engine is started. Cache keys in the ledger are hashed from their values."""
 
@@ -74,6 +74,7 @@ class ModelConfig(Section):
     task: Annotated[Task, ANY_CASE] = "generate"
     context: Count = Field(default=4096, ge=16, le=1 << 24)
     slots: Count = Field(default=4, ge=1, le=4096)
+    prefill_per_step: Count | None = Field(default=None, ge=32, le=1 << 24)
     long_input: Count | None = Field(default=None, ge=1, le=1 << 24)
     long_slots: Count | None = Field(default=None, ge=1, le=4096)
     pace_seats: bool = False

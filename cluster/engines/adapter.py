@@ -3,17 +3,23 @@
 import shutil
 import sysconfig
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from pkgutil import resolve_name
+from typing import NamedTuple
 
 from cluster.common.paths import Paths
+from cluster.config.engine_args import flag_name
 from cluster.config.engines import ENGINES, EngineName
+from cluster.config.models import ModelConfig
 from cluster.protocol.devices import Device
 from cluster.protocol.engines import EngineSpec
 from cluster.protocol.models import Weights
+
+_GPU_PREFILL_PER_STEP, _CPU_PREFILL_PER_STEP = 512, 64
+"""Each is about the least that keeps its kind of device busy. More would only hold running streams up for longer."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +48,14 @@ class EngineLaunch:
         return self.weights
 
 
+class Scheduling(NamedTuple):
+    """The flags that shape an engine's steps, and what is then known of those."""
+
+    flags: Sequence[str] = ()
+    prefill_per_step: int | None = None
+    has_priorities: bool = False
+
+
 class EngineAdapter(ABC):
     """Finds, installs and starts one kind of engine.
 
@@ -66,6 +80,10 @@ class EngineAdapter(ABC):
     def command(self, launch: EngineLaunch) -> list[str]:
         """Returns the command that starts the engine. The operator's `engine_args` come last, so that they win."""
 
+    def scheduling(self, launch: EngineLaunch) -> Scheduling:
+        """Returns the part of the command that caps prefill and turns on priorities, if the engine can do either."""
+        return Scheduling()
+
     def ensure_installed(self, paths: Paths, device: Device) -> EngineProgram:
         return self.find(paths, device) or self.install(paths, device)
 
@@ -86,6 +104,24 @@ def on_path(name: str) -> Path | None:
 def optional(flag: str, value: str | None) -> list[str]:
     """Returns a flag with its value, or nothing if the value is not set."""
     return [flag, value] if value else []
+
+
+def has_flag(arguments: Sequence[str], flags: Sequence[str]) -> bool:
+    """Says whether any of the flags is given, also with one of its keys as in `--speculative-config.method`."""
+    return any(flag_name(argument).partition(".")[0] in flags for argument in arguments)
+
+
+def capped_prefill(model: ModelConfig, flag: str, *, on_cpu: bool, is_plain: bool) -> Scheduling:
+    """Caps the tokens of a step with this flag.
+
+    `is_plain` says that neither the model nor the operator's flags have a say in the size of a step. Otherwise there
+    is no default, with which the engine might not start, and the profiler finds out what came of a written cap.
+    """
+    default = _CPU_PREFILL_PER_STEP if on_cpu else _GPU_PREFILL_PER_STEP
+    if not (cap := model.prefill_per_step or (default if is_plain else None)) or model.task == "embed":
+        return Scheduling()
+    cap = max(cap, 2 * model.slots)  # Each running stream takes one of a step's tokens.
+    return Scheduling((flag, str(cap)), cap if is_plain else None)
 
 
 def gpu_environment(devices: tuple[Device, ...]) -> dict[str, str]:

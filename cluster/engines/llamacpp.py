@@ -10,13 +10,26 @@ import psutil
 from cluster.common.errors import SlotbookError
 from cluster.common.paths import Paths
 from cluster.engines import conda
-from cluster.engines.adapter import EngineAdapter, EngineLaunch, EngineProgram, gpu_environment, on_path, optional
+from cluster.engines.adapter import (
+    EngineAdapter,
+    EngineLaunch,
+    EngineProgram,
+    Scheduling,
+    capped_prefill,
+    gpu_environment,
+    has_flag,
+    on_path,
+    optional,
+)
 from cluster.protocol.devices import Device
 
 CPU_BUILD = conda.Package("llama.cpp", "9222", "cpu")
 CUDA_BUILD = conda.Package("llama.cpp", "7880", "cuda")
 
 _ANSWER_WITHIN_S = 60
+_STEP_FLAGS = ("--batch-size", "-b", "--ubatch-size", "-ub", "--mmproj", "-mm", "--mmproj-url", "-mmu")
+_STEP_VARIABLES = {"LLAMA_ARG_BATCH", "LLAMA_ARG_UBATCH", "LLAMA_ARG_MMPROJ", "LLAMA_ARG_MMPROJ_URL"}
+"""These and the flags above size a step, or bring in images, which some models must read in one."""
 
 
 class LlamaCppAdapter(EngineAdapter):
@@ -53,6 +66,7 @@ class LlamaCppAdapter(EngineAdapter):
             *("--ctx-size", str(model.slots * spec.context)),  # It divides this among the slots.
             *(("--device", "none", "--threads", str(_threads())) if on_cpu else ("--device", gpus)),
             *("--n-gpu-layers", "0" if on_cpu else "999", "--fit", "off"),
+            *self.scheduling(launch).flags,
             *("--cache-ram", "0"),  # By default it takes up to 8 GiB more.
             *("--log-verbosity", "1"),  # This logs errors only, since its warnings quote requests.
             *("--jinja", "--no-webui", "--no-slots", "--offline"),
@@ -60,6 +74,12 @@ class LlamaCppAdapter(EngineAdapter):
             *optional("--cache-type-v", model.kv_cache_dtype),
             *model.engine_args,
         ]
+
+    def scheduling(self, launch: EngineLaunch) -> Scheduling:
+        """It has no priorities."""
+        model, on_cpu = launch.spec.model, launch.spec.devices[0].kind == "cpu"
+        is_plain = not has_flag(model.engine_args, _STEP_FLAGS) and not model.engine_env.keys() & _STEP_VARIABLES
+        return capped_prefill(model, "--batch-size", on_cpu=on_cpu, is_plain=is_plain)
 
 
 def _package(device: Device) -> conda.Package:

@@ -6,7 +6,8 @@ from pathlib import Path
 from cluster.common.paths import Paths
 from cluster.config.engine_args import flag_value
 from cluster.devices.simulated import memory_folder
-from cluster.engines.adapter import EngineAdapter, EngineLaunch, EngineProgram
+from cluster.engines.adapter import EngineAdapter, EngineLaunch, EngineProgram, Scheduling
+from cluster.engines.vllm import vllm_scheduling
 from cluster.protocol.devices import Device
 from cluster.protocol.engines import EngineSpec
 
@@ -18,8 +19,7 @@ class SimulatorAdapter(EngineAdapter):
     def command(self, launch: EngineLaunch) -> list[str]:
         spec, model = launch.spec, launch.spec.model
         gpus = [device for device in spec.devices if device.kind == "simulated"]
-        # Where it stands in for a real engine, the arguments are that engine's.
-        arguments = model.engine_args if model.engine == "simulated" else ()
+        arguments = _arguments(spec)
         return [
             *(str(launch.program.path), "-P", "-m", "cluster.engines.simulator"),
             *("--uds", str(launch.socket)),
@@ -27,11 +27,20 @@ class SimulatorAdapter(EngineAdapter):
             *("--max-model-len", str(spec.context)),
             *("--max-num-seqs", str(model.slots)),
             "--enable-prompt-tokens-details",
+            *self.scheduling(launch).flags,
             *("--memory-gib", str(spec.footprint.total_bytes / 2**30)),
             *(f"--memory-folder={memory_folder(launch.paths.run, gpu.id)}" for gpu in gpus),
             *(() if flag_value(arguments, "--shape") else _kv_memory(spec)),
             *arguments,
         ]
+
+    def scheduling(self, launch: EngineLaunch) -> Scheduling:
+        return vllm_scheduling(launch.spec.model, _arguments(launch.spec), on_cpu=False, is_text=True)
+
+
+def _arguments(spec: EngineSpec) -> tuple[str, ...]:
+    """Where it stands in for a real engine, the arguments are that engine's."""
+    return spec.model.engine_args if spec.model.engine == "simulated" else ()
 
 
 def _kv_memory(spec: EngineSpec) -> list[str]:

@@ -1,12 +1,24 @@
 """The adapter of `vllm serve`, which is the default engine on a GPU."""
 
 import importlib.metadata
+import json
+from collections.abc import Sequence
 from pathlib import Path
 
 from cluster.common.errors import SlotbookError
 from cluster.common.paths import Paths
 from cluster.config.engine_args import flag_value
-from cluster.engines.adapter import EngineAdapter, EngineLaunch, EngineProgram, on_path, optional
+from cluster.config.models import ModelConfig
+from cluster.engines.adapter import (
+    EngineAdapter,
+    EngineLaunch,
+    EngineProgram,
+    Scheduling,
+    capped_prefill,
+    has_flag,
+    on_path,
+    optional,
+)
 from cluster.protocol.devices import Device
 from cluster.protocol.engines import EngineSpec
 
@@ -21,6 +33,13 @@ _NO_CALLS_OUT = {
 }
 """These variables keep vLLM from contacting anything outside this machine by itself."""
 _PARALLEL_FLAGS = ("--tensor-parallel-size", "-tp", "--pipeline-parallel-size", "-pp", "--data-parallel-size", "-dp")
+_SCHEDULER_FLAGS = ("--config", "--scheduler-cls")
+"""With these, Slotbook cannot tell how the engine schedules, and its own flags would override the operator's file."""
+_STEP_FLAGS = (
+    *("--max-num-batched-tokens", "--max-num-scheduled-tokens", "--long-prefill-token-threshold"),
+    *("--no-enable-chunked-prefill", "--speculative-config", "-sc", "--spec-method", "--spec-model"),
+    *_SCHEDULER_FLAGS,
+)
 
 
 class VllmAdapter(EngineAdapter):
@@ -50,6 +69,7 @@ class VllmAdapter(EngineAdapter):
             "--disable-uvicorn-access-log",
             "--enable-prompt-tokens-details",  # Cached input does not count toward a seat's allowance.
             *(("--runner", "pooling") if model.task == "embed" else ()),
+            *self.scheduling(launch).flags,
             *_memory(spec),
             *_parallelism(spec),
             *optional("--quantization", model.quantization),
@@ -59,6 +79,29 @@ class VllmAdapter(EngineAdapter):
             *(["--enable-auto-tool-choice"] if model.tool_parser else []),
             *model.engine_args,
         ]
+
+    def scheduling(self, launch: EngineLaunch) -> Scheduling:
+        model, on_cpu = launch.spec.model, launch.spec.devices[0].kind == "cpu"
+        return vllm_scheduling(model, model.engine_args, on_cpu=on_cpu, is_text=_is_text_model(launch.fetched.folder))
+
+
+def vllm_scheduling(model: ModelConfig, arguments: Sequence[str], *, on_cpu: bool, is_text: bool) -> Scheduling:
+    """Returns the scheduling flags for vLLM or the simulator, given the operator's own arguments."""
+    is_plain = is_text and not has_flag(arguments, _STEP_FLAGS)
+    capped = capped_prefill(model, "--max-num-batched-tokens", on_cpu=on_cpu, is_plain=is_plain)
+    if model.task == "embed" or has_flag(arguments, (*_SCHEDULER_FLAGS, "--scheduling-policy")):
+        return capped._replace(has_priorities=flag_value(arguments, "--scheduling-policy") == "priority")
+    return Scheduling((*capped.flags, "--scheduling-policy", "priority"), capped.prefill_per_step, has_priorities=True)
+
+
+def _is_text_model(folder: Path) -> bool:
+    """vLLM must read some models' images or audio in one step, and does not start if the cap is too low for that."""
+    try:
+        config = json.loads((folder / "config.json").read_bytes())
+        is_decoder = config["architectures"][0].endswith(("ForCausalLM", "LMHeadModel"))
+        return is_decoder and not config.keys() & {"vision_config", "audio_config"}
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        return False
 
 
 def _memory(spec: EngineSpec) -> list[str]:

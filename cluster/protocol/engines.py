@@ -87,6 +87,9 @@ class EngineStatus:
     """The end of the output of an engine that failed."""
     tokenizer: str | None = None
     """The path of the model's tokenizer.json on the engine's node."""
+    prefill_per_step: int | None = None
+    """The engine was started with this cap on the tokens of one step, and with no flag that may change it."""
+    has_priorities: bool = False
 
     def __reduce__(self) -> tuple[object, tuple[bytes]]:
         """Pickles the status only once, and unpickles an unchanged one as the same object as before.

@@ -109,4 +109,7 @@ def cache_key(model: ModelConfig) -> str:
     The name alone would not do: an engine may still run, and need the files of, what the name meant before the model
     was replaced. The ledger stores this key, so it must not change between releases.
     """
-    return f"{model.name} {stable_hash(model.engine_settings, model.context)}"
+    settings = model.engine_settings
+    if model.prefill_per_step is None:  # Ledgers hold keys that were hashed without this setting.
+        del settings["prefill_per_step"]
+    return f"{model.name} {stable_hash(settings, model.context)}"

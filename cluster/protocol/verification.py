@@ -98,7 +98,8 @@ def engine_keys(engine: EngineStatus) -> tuple[str, str]:
 def _engine_keys(model: ModelConfig, context: int, *numerics: str | int | None) -> tuple[str, str]:
     settings = (model.quantization, model.kv_cache_dtype, model.reasoning_parser, model.engine_args, model.engine_env)
     answers = (*numerics, model.task, *settings)
-    return stable_hash(*answers), stable_hash(*answers, model.slots, context)
+    cap = [model.prefill_per_step] if model.prefill_per_step else []  # Without one, stored profiles keep their keys.
+    return stable_hash(*answers), stable_hash(*answers, model.slots, context, *cap)
 
 
 def provider_profile_key(model: ModelConfig, provider: ProviderConfig) -> str:

@@ -139,7 +139,8 @@ class EngineSupervisor:
         log = paths.logs / f"{quote(spec.id, safe='@')[-200:]}.log"
         process = self._record.process = EngineProcess(socket, log)
         self._context.registry.save(self._record)  # The mark must be on disk before any process bears it.
-        process.start(adapter, EngineLaunch(spec, self._program, weights, socket, paths))
+        process.start(adapter, launch := EngineLaunch(spec, self._program, weights, socket, paths))
+        scheduling = adapter.scheduling(launch)
         self._enter(self.status.state, generation=generation, pid=process.pid)
 
         start_s = await self._until_healthy(process)
@@ -149,6 +150,8 @@ class EngineSupervisor:
             socket=str(socket),
             weights_digest=weights and weights.digest,
             tokenizer=str(weights.tokenizer) if weights and weights.tokenizer else None,
+            prefill_per_step=scheduling.prefill_per_step,
+            has_priorities=scheduling.has_priorities,
             files_intact=True if weights else None,
             build=self._program.build,
             start_s=start_s,

@@ -100,7 +100,9 @@ class ReplicaVerifier:
         if not state.is_self_checked and idle_s is not None:
             return self._self_check(pool, replica, spec, state)
         is_profiled = spec.profiled or any(record.key == spec.profile_key for record in self.unsent_records)
-        if not is_profiled and (idle_s or 0) >= _IDLE_S:
+        # Seats sold from an earlier profile would lose their cached prompts, and might wait behind a long one.
+        has_seats = replica.profile and any(booking.seat for booking in replica.bookings)
+        if not is_profiled and not has_seats and (idle_s or 0) >= _IDLE_S:
             return self._profile(pool, replica, spec, state)
         return None
 

@@ -56,8 +56,9 @@ class Upstreams:
         self._in_flight[replica.socket] += 1
         try:
             with self._place(replica, request) as placement:
-                if placement.fields:
-                    body = b"%b,%b" % (body[:-1], orjson.dumps(placement.fields)[1:])
+                priority = {"priority": engine_priority(request)} if request and replica.has_priorities else {}
+                if fields := {**placement.fields, **priority}:
+                    body = b"%b,%b" % (body[:-1], orjson.dumps(fields)[1:])
                 # aiohttp writes a file in parts, but bytes all at once, which would stall other streams.
                 data = BytesIO(body) if len(body) > _LARGE_BODY_BYTES else body
                 async with session.post(url, data=data, headers=headers, allow_redirects=False) as answer:
@@ -128,6 +129,11 @@ class Upstreams:
                 skip_auto_headers=["Accept-Encoding"],
             )
         return self._sessions[replica.socket]
+
+
+def engine_priority(request: ScheduledRequest) -> int:
+    """An engine takes a lower number first, and evicts it last: booked work, then a seat's overflow, then spot."""
+    return 0 if request.booking else 1 if request.overflow else 2
 
 
 def _credentials(replica: Replica) -> dict[str, str]:

@@ -195,6 +195,8 @@ def _engine(engine: EngineStatus, tolerance: float, terms: _BookingTerms, state:
         socket=engine.socket,
         context=spec.context,
         kv_tokens=kv_tokens if model.task == "generate" and kv_tokens < model.slots * spec.context else None,
+        prefill_per_step=engine.prefill_per_step,
+        has_priorities=engine.has_priorities,
         profile=profile,
         **terms._asdict(),
         devices=frozenset(spec.device_ids),

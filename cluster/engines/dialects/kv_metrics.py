@@ -33,7 +33,7 @@ async def read_kv_metrics(session: aiohttp.ClientSession, url: str, headers: dic
         ) as answer:
             while answer.status == 200 and len(text) < _MOST_BYTES and (data := await answer.content.readany()):
                 text += data
-    except (aiohttp.ClientError, OSError):
+    except (aiohttp.ClientError, OSError, ValueError):
         return KvReading()
     return parse_kv_metrics(bytes(text))
 

@@ -1,5 +1,6 @@
 """What each example configuration, and each kind of device, asks of the engines."""
 
+import json
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,9 +13,10 @@ from cluster.config.models import ModelConfig
 from cluster.devices.placement_map import PlacementMap
 from cluster.engines.adapter import EngineLaunch, EngineProgram, adapter_for, gpu_environment
 from cluster.protocol.engine_choice import devices_for, engine_for
-from cluster.protocol.engines import DeviceStatus
-from cluster.protocol.models import Weights
-from tests.support.builders import gpu
+from cluster.protocol.engines import DeviceStatus, EngineStatus, changed_settings
+from cluster.protocol.models import Weights, cache_key
+from cluster.protocol.verification import engine_keys
+from tests.support.builders import NOW, gpu
 from tests.support.locations import CONFIGS
 from tests.support.published import FACTS
 
@@ -22,12 +24,14 @@ GGUF = replace(FACTS["Qwen3-8B-AWQ"], format="gguf")
 GPU, CPU = gpu("GPU-0", kind="gpu"), gpu("cpu", kind="cpu")
 
 
-def command(paths, model, metadata, devices):
+def launch_of(paths, model, metadata, devices, folder=Path("/weights")):
     spec = PlacementMap(map(DeviceStatus, devices)).find_placement(model, metadata, devices).spec
-    launch = EngineLaunch(
-        spec, EngineProgram(Path("engine"), "1"), Weights(Path("/weights"), "file", "d"), Path("/e.sock"), paths
-    )
-    return adapter_for(spec.engine).command(launch)
+    return EngineLaunch(spec, EngineProgram(Path("engine"), "1"), Weights(folder, "file", "d"), Path("/e.sock"), paths)
+
+
+def command(paths, model, metadata, devices):
+    launch = launch_of(paths, model, metadata, devices)
+    return adapter_for(launch.spec.engine).command(launch)
 
 
 def flags(command, *names):
@@ -110,3 +114,62 @@ def test_the_users_llama_server_wins_but_must_list_the_gpu(paths, tmp_path, monk
         adapter_for("llamacpp").find(paths, GPU)
     install("  CUDA0: NVIDIA L4 (22478 MiB, 22000 MiB free)")
     assert adapter_for("llamacpp").find(paths, GPU).path == own
+
+
+TEXT = {"architectures": ["LlamaForCausalLM"]}
+IMAGES = {"architectures": ["Gemma3ForConditionalGeneration"], "vision_config": {}}
+
+
+@pytest.mark.parametrize(
+    ("keys", "config", "cap", "known", "policy"),
+    [
+        ({}, TEXT, "512", 512, "priority"),
+        ({"prefill_per_step": 1024}, TEXT, "1024", 1024, "priority"),
+        ({"slots": 512}, TEXT, "1024", 1024, "priority"),
+        ({}, IMAGES, None, None, "priority"),
+        ({}, TEXT | {"vision_config": {}}, None, None, "priority"),
+        ({}, ["not a configuration"], None, None, "priority"),
+        ({"prefill_per_step": 1024}, IMAGES, "1024", None, "priority"),
+        ({"task": "embed", "prefill_per_step": 1024}, TEXT, None, None, None),
+        ({"prefill_per_step": 64, "engine_args": "--max_num_batched_tokens=4k"}, TEXT, "4k", None, "priority"),
+        ({"engine_args": {"enable-chunked-prefill": False}}, TEXT, None, None, "priority"),
+        ({"engine_args": "--speculative-config.method ngram"}, TEXT, None, None, "priority"),
+        ({"engine_args": "--scheduling-policy fcfs"}, TEXT, "512", 512, "fcfs"),
+        ({"engine_args": "--scheduling-policy priority"}, TEXT, "512", 512, "priority"),
+        ({"engine_args": "--config /etc/vllm.yaml"}, TEXT, None, None, None),
+    ],
+)
+def test_vllm_gets_a_cap_and_priorities_wherever_it_can_start_with_them(
+    paths, tmp_path, keys, config, cap, known, policy
+):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    model, adapter = ModelConfig(name="m", source="a/b", engine="vllm", **keys), adapter_for("vllm")
+    launch = launch_of(paths, model, FACTS["Qwen3-8B-AWQ"], [GPU], tmp_path)
+    assert flags(adapter.command(launch), "--max-num-batched-tokens", "--scheduling-policy") == [cap, policy]
+    assert adapter.scheduling(launch)[1:] == (known, policy == "priority")
+
+
+@pytest.mark.parametrize(
+    ("keys", "device", "cap"),
+    [
+        ({}, GPU, 512),
+        ({}, CPU, 64),
+        ({"prefill_per_step": 128}, CPU, 128),
+        ({"engine_args": "-ub 1024"}, GPU, None),
+        ({"engine_args": "--mmproj /p.gguf"}, GPU, None),
+        ({"engine_env": {"LLAMA_ARG_BATCH": 1024}}, GPU, None),
+    ],
+)
+def test_llama_cpp_gets_a_cap_that_suits_its_device(paths, keys, device, cap):
+    launch, adapter = launch_of(paths, ModelConfig(name="m", source="a/b", **keys), GGUF, [device]), adapter_for("llamacpp")
+    assert flag_value(adapter.command(launch), "--batch-size") == (cap and str(cap))
+    assert adapter.scheduling(launch)[1:] == (cap, False)
+
+
+def test_a_written_cap_restarts_the_engine_and_needs_a_new_profile_and_without_one_stored_keys_hold(paths):
+    plain, capped = (ModelConfig(name="m", source="a/b", **keys) for keys in ({}, {"prefill_per_step": 256}))
+    specs = [launch_of(paths, model, GGUF, [GPU]).spec for model in (plain, capped)]
+    assert changed_settings(capped, specs[0]) == changed_settings(plain, specs[1]) == ("prefill_per_step",)
+    keys, capped_keys = (engine_keys(EngineStatus(spec, "ready", NOW, NOW, 0)) for spec in specs)
+    assert (keys[0] == capped_keys[0], keys[1] == capped_keys[1]) == (True, False)
+    assert (cache_key(plain), keys[1]) == ('m 0752c49e7be062b143dcd836fbea6f77', '7fff1504fe4fb08cc2e5cb3592165b02')
