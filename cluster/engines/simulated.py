@@ -35,7 +35,7 @@ class SimulatorAdapter(EngineAdapter):
         ]
 
     def scheduling(self, launch: EngineLaunch) -> Scheduling:
-        return vllm_scheduling(launch.spec.model, _arguments(launch.spec), on_cpu=False, is_text=True)
+        return vllm_scheduling(launch.spec.model, _arguments(launch.spec), on_cpu=False, can_cap=True)
 
 
 def _arguments(spec: EngineSpec) -> tuple[str, ...]:

@@ -40,6 +40,8 @@ _STEP_FLAGS = (
     *("--no-enable-chunked-prefill", "--speculative-config", "-sc", "--spec-method", "--spec-model"),
     *_SCHEDULER_FLAGS,
 )
+_WHOLE_STEP_KEYS = ("vision_", "audio_", "mamba", "ssm_", "conv_", "linear_", "hybrid_", "attn_type_list")
+"""A key of config.json that begins like this marks a model with media or with recurrent layers."""
 
 
 class VllmAdapter(EngineAdapter):
@@ -82,24 +84,24 @@ class VllmAdapter(EngineAdapter):
 
     def scheduling(self, launch: EngineLaunch) -> Scheduling:
         model, on_cpu = launch.spec.model, launch.spec.devices[0].kind == "cpu"
-        return vllm_scheduling(model, model.engine_args, on_cpu=on_cpu, is_text=_is_text_model(launch.fetched.folder))
+        return vllm_scheduling(model, model.engine_args, on_cpu=on_cpu, can_cap=_can_cap(launch.fetched.folder))
 
 
-def vllm_scheduling(model: ModelConfig, arguments: Sequence[str], *, on_cpu: bool, is_text: bool) -> Scheduling:
+def vllm_scheduling(model: ModelConfig, arguments: Sequence[str], *, on_cpu: bool, can_cap: bool) -> Scheduling:
     """Returns the scheduling flags for vLLM or the simulator, given the operator's own arguments."""
-    is_plain = is_text and not has_flag(arguments, _STEP_FLAGS)
+    is_plain = can_cap and not has_flag(arguments, _STEP_FLAGS)
     capped = capped_prefill(model, "--max-num-batched-tokens", on_cpu=on_cpu, is_plain=is_plain)
     if model.task == "embed" or has_flag(arguments, (*_SCHEDULER_FLAGS, "--scheduling-policy")):
         return capped._replace(has_priorities=flag_value(arguments, "--scheduling-policy") == "priority")
     return Scheduling((*capped.flags, "--scheduling-policy", "priority"), capped.prefill_per_step, has_priorities=True)
 
 
-def _is_text_model(folder: Path) -> bool:
-    """vLLM must read some models' images or audio in one step, and does not start if the cap is too low for that."""
+def _can_cap(folder: Path) -> bool:
+    """vLLM does not start if a step cannot hold a model's image or audio, or a block of its recurrent layers."""
     try:
         config = json.loads((folder / "config.json").read_bytes())
         is_decoder = config["architectures"][0].endswith(("ForCausalLM", "LMHeadModel"))
-        return is_decoder and not config.keys() & {"vision_config", "audio_config"}
+        return is_decoder and not any(key.startswith(_WHOLE_STEP_KEYS) for key in config)
     except (OSError, ValueError, LookupError, TypeError, AttributeError):
         return False
 

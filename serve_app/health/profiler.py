@@ -163,7 +163,9 @@ class Profiler:
         # The step that was running must finish, and an engine may have planned the next one already.
         after = steps_within(stream, closed_s, closed_s + watched_s)
         still_slowed_s = sum(spent_s for step_s, spent_s in after if step_s > math.sqrt(self._step_s[1] * slowed_s))
-        aborts = bool(after) and still_slowed_s < min(2.5 * slowed_s, watched_s / 2)
+        was_watched = stream.counts[-1][0] >= closed_s + watched_s  # A stream that has ended is slowed by nothing.
+        may_abort = was_watched and DIALECT_ADAPTERS[self._replica.dialect].may_abort_prefill
+        aborts = may_abort and still_slowed_s < min(2.5 * slowed_s, watched_s / 2)
         if not aborts:
             await asyncio.sleep(whole_s * 3 / 4 - watched_s)  # The rest of the prompt would slow whatever came next.
         return math.ceil(prompt.input_tokens / steps), aborts

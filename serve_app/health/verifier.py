@@ -30,6 +30,8 @@ logger = logging.getLogger(__name__)
 _POLL_EVERY_S = 0.05
 _IDLE_S = 1
 """A device must have been without tenants for this long before it is profiled."""
+_SEATS_IDLE_S = 300
+"""Seats sold from an earlier profile get this long, since a new one evicts the prompts that they have cached."""
 _RETRY_FAILED_S, _RETRY_REJECTED_S = 1, 10
 """A failed model check is repeated after this long, and less often once the replica has been rejected."""
 _RETRY_PROFILE_S = (2, 5, 15, 60)
@@ -100,9 +102,8 @@ class ReplicaVerifier:
         if not state.is_self_checked and idle_s is not None:
             return self._self_check(pool, replica, spec, state)
         is_profiled = spec.profiled or any(record.key == spec.profile_key for record in self.unsent_records)
-        # Seats sold from an earlier profile would lose their cached prompts, and might wait behind a long one.
         has_seats = replica.profile and any(booking.seat for booking in replica.bookings)
-        if not is_profiled and not has_seats and (idle_s or 0) >= _IDLE_S:
+        if not is_profiled and (idle_s or 0) >= (_SEATS_IDLE_S if has_seats else _IDLE_S):
             return self._profile(pool, replica, spec, state)
         return None
 

@@ -66,6 +66,8 @@ class DialectAdapter:
     """The fields that make a model generate until max_tokens, which the profiler needs."""
     has_kv_metrics = True
     """The replica may have vLLM's metrics, as vLLM does behind any dialect. They are used if they are there."""
+    may_abort_prefill = True
+    """The replica may stop reading a prompt once its connection is closed. The profiler finds out whether it does."""
 
     # These say how an answer that was interrupted is continued.
 

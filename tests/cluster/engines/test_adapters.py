@@ -128,6 +128,8 @@ IMAGES = {"architectures": ["Gemma3ForConditionalGeneration"], "vision_config": 
         ({"slots": 512}, TEXT, "1024", 1024, "priority"),
         ({}, IMAGES, None, None, "priority"),
         ({}, TEXT | {"vision_config": {}}, None, None, "priority"),
+        ({}, {"architectures": ["Qwen3NextForCausalLM"], "linear_num_key_heads": 16}, None, None, "priority"),
+        ({}, {"architectures": ["NemotronHForCausalLM"], "mamba_num_heads": 128}, None, None, "priority"),
         ({}, ["not a configuration"], None, None, "priority"),
         ({"prefill_per_step": 1024}, IMAGES, "1024", None, "priority"),
         ({"task": "embed", "prefill_per_step": 1024}, TEXT, None, None, None),
@@ -161,7 +163,10 @@ def test_vllm_gets_a_cap_and_priorities_wherever_it_can_start_with_them(
     ],
 )
 def test_llama_cpp_gets_a_cap_that_suits_its_device(paths, keys, device, cap):
-    launch, adapter = launch_of(paths, ModelConfig(name="m", source="a/b", **keys), GGUF, [device]), adapter_for("llamacpp")
+    launch, adapter = (
+        launch_of(paths, ModelConfig(name="m", source="a/b", **keys), GGUF, [device]),
+        adapter_for("llamacpp"),
+    )
     assert flag_value(adapter.command(launch), "--batch-size") == (cap and str(cap))
     assert adapter.scheduling(launch)[1:] == (cap, False)
 
@@ -172,4 +177,4 @@ def test_a_written_cap_restarts_the_engine_and_needs_a_new_profile_and_without_o
     assert changed_settings(capped, specs[0]) == changed_settings(plain, specs[1]) == ("prefill_per_step",)
     keys, capped_keys = (engine_keys(EngineStatus(spec, "ready", NOW, NOW, 0)) for spec in specs)
     assert (keys[0] == capped_keys[0], keys[1] == capped_keys[1]) == (True, False)
-    assert (cache_key(plain), keys[1]) == ('m 0752c49e7be062b143dcd836fbea6f77', '7fff1504fe4fb08cc2e5cb3592165b02')
+    assert (cache_key(plain), keys[1]) == ("m 0752c49e7be062b143dcd836fbea6f77", "7fff1504fe4fb08cc2e5cb3592165b02")

@@ -90,11 +90,11 @@ def on_virtual_time(work):
             loop.shut_down()
 
 
-def measure(provider, *, context=None, slots=None):
+def measure(provider, *, context=None, slots=None, dialect="openai"):
     """Returns the profile, and how long it took. The provider is said to have this context and these slots."""
 
     async def work():
-        replica = Replica("m", slots or provider.settings.max_num_seqs, "openai", "m", is_provider=True)
+        replica = Replica("m", slots or provider.settings.max_num_seqs, dialect, "m", is_provider=True)
         profiler, profile, failures = Profiler(provider, replica, context or provider.context), None, 0
         while not profile:
             try:
@@ -156,6 +156,16 @@ def test_it_assumes_nothing_of_a_provider(provider):
     assert profile.prefill_per_step == (None if chunk == UNLIMITED else pytest.approx(chunk, rel=0.1))
     assert profile.aborts_prefill == (provider.aborts and chunk != UNLIMITED)
     assert took_s < 90
+
+
+@pytest.mark.parametrize("chunk", [24, 32, 36, 40, 44, 48, 56, 64, 72, 80, 128, 2048])
+def test_a_replica_that_reads_on_is_never_taken_to_abort_even_if_the_watching_stream_ends(chunk):
+    profile, _ = measure(Provider(LinearCosts(0.001, 0.0001, 0.0001), Settings(4, chunk), aborts=False))
+    assert not profile.aborts_prefill
+
+
+def test_llama_cpp_is_not_trusted_to_abort_a_prompt_since_it_does_so_only_while_its_steps_are_slow():
+    assert not measure(Provider(), dialect="llamacpp")[0].aborts_prefill
 
 
 @pytest.mark.parametrize("too_long", [400, 500, None])
