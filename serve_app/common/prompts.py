@@ -9,7 +9,6 @@ import hashlib
 import math
 import string
 from collections.abc import Sequence
-from dataclasses import dataclass
 from operator import mul
 from typing import NamedTuple
 
@@ -68,7 +67,9 @@ _COVARIANCE = np.diag(np.square(_DEVIATIONS)) + sum(
 _LEAST_NOISE, _FIRST_NOISE, _MOST_NOISE = 0.005, 0.02, 0.5
 """Two prompts with the same features differ by about this share of the tokens that no tokenizer counted."""
 _FORGETTING = 0.4
-"""Each request takes this share of the say from those before it, in a tenant's noise and in a model's weights."""
+"""Each request takes this share of the say from those before it, in a tenant's noise."""
+_DEVIATIONS_OF_ERROR = 3
+"""With real tokenizers, about 1 count in 50 is further off than this many standard deviations."""
 _MOST_TENANTS = 4096
 """So many pairs of a model and a tenant are remembered, at 2.5 KB each."""
 _MOST_CHARACTERS_PER_TOKEN = 6
@@ -146,71 +147,64 @@ class PromptCount(NamedTuple):
     """The true count is very likely within this share of `tokens`."""
 
 
-@dataclass
 class _TenantWeights:
     """A Kalman filter. It knows which features it has seen, so the first Chinese after English gets a wide error."""
 
-    weights: _Vector
-    covariance: _Vector
-    noise: float = _FIRST_NOISE
-    """This follows the errors of the latest requests."""
+    def __init__(self) -> None:
+        self._weights, self._covariance = np.array(_WEIGHTS), _COVARIANCE
+        self._noise = _FIRST_NOISE
+        """This follows the errors of the latest requests."""
 
-    def variance(self, features: _Vector, tokens: float) -> float:
-        """It is at least one token, which keeps the filter stable."""
-        uncounted = tokens - float(features[_TEXT_FEATURES])
-        return (
-            float(self.covariance.dot(features).dot(features))
-            + (self.noise * uncounted) ** 2
-            + 1
-            + (tokens / 2000) ** 2
-        )
+    def count(self, features: _Vector) -> PromptCount:
+        expected = max(1, self._weights.dot(features))
+        most = expected + _DEVIATIONS_OF_ERROR * math.sqrt(self._variance(features, expected))
+        tokens = round(max(expected, most / 2))  # The error is at most 1, so a count in great doubt is raised.
+        return PromptCount(tokens, min(1, float(most) / tokens - 1))
 
     def learn(self, features: _Vector, tokens: int) -> None:
-        miss, variance = tokens - float(self.weights.dot(features)), self.variance(features, tokens)
+        miss, variance = tokens - float(self._weights.dot(features)), self._variance(features, tokens)
         surprise = miss**2 / variance
-        if surprise > 9:  # The tenant's prompts or the model have changed, so some of the first doubt comes back.
-            doubt = min(1, miss**2 / _COVARIANCE.dot(features).dot(features))
-            self.covariance = (1 - doubt) * self.covariance + doubt * _COVARIANCE
-            variance = self.variance(features, tokens)
-        spread = self.covariance.dot(features)
-        self.weights = self.weights + spread * (miss / variance)
-        self.covariance = self.covariance - spread[:, None] * (spread / variance)
+        if surprise > _DEVIATIONS_OF_ERROR**2:  # The prompts or the model have changed, so doubt comes back.
+            doubt = miss**2 / _COVARIANCE.dot(features).dot(features)
+            self._covariance = max(0, 1 - doubt) * self._covariance + min(1, doubt) * _COVARIANCE
+            if doubt > _DEVIATIONS_OF_ERROR**2 and (counted := features[_TEXT_FEATURES]) > abs(miss):
+                self._covariance[_TEXT_FEATURES, _TEXT_FEATURES] += (miss / counted) ** 2  # It is the wrong tokenizer.
+            variance = self._variance(features, tokens)
+        spread = self._covariance.dot(features)
+        self._weights = self._weights + spread * (miss / variance)
+        self._covariance = self._covariance - spread[:, None] * (spread / variance)
         change = math.sqrt(1 - _FORGETTING + _FORGETTING * min(surprise, 16))
-        self.noise = min(max(self.noise * change, _LEAST_NOISE), _MOST_NOISE)
+        self._noise = min(max(self._noise * change, _LEAST_NOISE), _MOST_NOISE)
+
+    def _variance(self, features: _Vector, tokens: float) -> float:
+        """It is at least one token, and what the cuts between a tokenizer's pieces add. That keeps the filter stable."""
+        noise = self._noise * (tokens - features[_TEXT_FEATURES])
+        return float(self._covariance.dot(features).dot(features) + noise**2 + 1 + (tokens / 2000) ** 2)
 
 
 class PromptCounter:
-    """Learns from one gateway's requests what the replicas of each model make of each tenant's prompts."""
+    """Learns from one gateway's requests what the replicas of each model make of each tenant's prompts.
+
+    Tenants share nothing here, so none can skew another's counts, or learn anything from them.
+    """
 
     def __init__(self) -> None:
-        self._by_model: dict[str, _Vector] = {}
-        """A new tenant starts from these weights, which follow those of the model's recent tenants."""
         self._by_tenant: dict[tuple[str, str], _TenantWeights] = {}
         """The one that was used longest ago is first."""
         self._replicas_that_report: set[str] = set()
 
     def count(self, model: str, tenant: str, features: Sequence[float]) -> PromptCount:
-        known, values = self._by_tenant.get((model, tenant)) or self._new_tenant(model), np.array(features, float)
-        tokens = max(1, round(known.weights.dot(values)))
-        if model not in self._by_model and _TEXT_WEIGHTS.dot(values) > tokens / 2:
-            return PromptCount(tokens, 1)
-        return PromptCount(tokens, min(1, 3 * math.sqrt(known.variance(values, tokens)) / tokens))
+        return (self._by_tenant.get((model, tenant)) or _TenantWeights()).count(np.array(features, float))
 
     def learn(self, model: str, tenant: str, features: Sequence[float], tokens: int) -> None:
         """Takes in the count that a replica reported for a prompt."""
-        known = self._by_tenant.pop((model, tenant), None) or self._new_tenant(model)
-        self._by_tenant[model, tenant] = known
+        known = self._by_tenant[model, tenant] = self._by_tenant.pop((model, tenant), None) or _TenantWeights()
         if len(self._by_tenant) > _MOST_TENANTS:
             del self._by_tenant[next(iter(self._by_tenant))]
         known.learn(np.array(features, float), tokens)
-        shared = self._by_model.get(model, known.weights)
-        self._by_model[model] = shared + _FORGETTING * (known.weights - shared)
 
     def cached(self, replica: str, reported: int | None) -> int | None:
         """Returns the cached tokens of a whole answer's usage. Older vLLM reports a hit, but says nothing of a miss."""
         if reported is not None:
             self._replicas_that_report.add(replica)
         return (reported or 0) if replica in self._replicas_that_report else None
-
-    def _new_tenant(self, model: str) -> _TenantWeights:
-        return _TenantWeights(self._by_model[model] if model in self._by_model else np.array(_WEIGHTS), _COVARIANCE)

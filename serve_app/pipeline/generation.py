@@ -71,7 +71,8 @@ class GenerationHandler:
         features = prompt.features(counted, share)
         if share:
             request.input_tokens, self._demand = fixed_estimate(features), None
-        self._learn = partial(gateway.prompt_counter.learn, route.model, salt, features)
+        if not request.may_be_truncated:  # Or a tenant could teach that its long prompts are short.
+            self._learn = partial(gateway.prompt_counter.learn, route.model, salt, features)
         tokens, error = gateway.prompt_counter.count(route.model, salt, features)
         return self._demand or self.demand(route), PromptCount(min(tokens, route.context * request.prompts), error)
 

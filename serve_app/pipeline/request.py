@@ -43,7 +43,7 @@ _SHAPES_THE_PROMPT = (
     *("add_special_tokens", "truncate_prompt_tokens", "truncation_side"),
 )
 """An engine may change the start of the prompt for these, so requests that differ in them share no prefix."""
-_MEDIUM_BYTES, _MOST_MEDIA_HASHED = 4 * BLOCK_BYTES, 1024
+_MEDIUM_BYTES, _MOST_MEDIA_HASHED = 4 * BLOCK_BYTES, 256
 """A medium takes as many of a prompt's blocks as would a text with its likely tokens."""
 _COMPLETION_TOKENS = 16
 """A completion gets OpenAI's default limit, since llama.cpp's own is none."""
@@ -121,6 +121,7 @@ class GenerationRequest:
     prompt: Prompt
     input_tokens: int
     """The count is an estimate, until the model's tokenizer has seen the prompt."""
+    may_be_truncated: bool
     media: int
     """The number of images, sounds and videos."""
     media_bytes: int
@@ -226,6 +227,7 @@ def request_of(endpoint: Endpoint, body: Json, media_hosts: Collection[str] = ()
         input_bytes=len(text) - len(in_media),
         prompt=prompt,
         input_tokens=fixed_estimate(prompt.features()),
+        may_be_truncated=body.get("truncate_prompt_tokens") is not None,
         media=len(media),
         media_bytes=len(in_media),
         model=fields.model,
