@@ -49,9 +49,9 @@ _OTHER_PRIORS = {
     "tokens that were counted": (1.0, 0.002),
     "messages": (4.0, 4.0),
     "media": (1000.0, 1000.0),
-    "bytes of tools": (0.0, 0.15),
-    "bytes of tool calls": (0.0, 0.15),
-    "bytes of reasoning": (0.0, 0.15),
+    "bytes of tools": (0.0, 0.04),
+    "bytes of tool calls": (0.0, 0.04),
+    "bytes of reasoning": (0.0, 0.04),
     "chats": (4.0, 30.0),
 }
 """The bytes of tools, calls and reasoning are also part of the text. A template may spread them out, or drop them."""
