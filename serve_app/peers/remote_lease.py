@@ -94,7 +94,7 @@ class RemoteSlotLease:
             case messages.LeaseEvent() if not self._is_released:
                 self._on_booking_end()
             case messages.SlotsReleased() if not self._is_turned_away:  # Else the request is in another pool by now.
-                self._lease_id, request.overflow = message.lease_id, message.overflow
+                request.overflow = message.overflow
                 if self._lease_id:
                     request.booking, request.busy_s = message.booking, message.busy_s
                     request.preempted_for = request.preempted_for or message.preempted_for
