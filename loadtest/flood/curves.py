@@ -28,7 +28,8 @@ class Curve:
     @property
     def simulated(self) -> Simulated:
         assert self.costs is not None
-        return Simulated(self.name, self.slots, self.costs)
+        # Every trial sends the same prompts, so an engine that serves several would find the later ones' cached.
+        return Simulated(self.name, self.slots, f"{self.costs} --no-enable-prefix-caching")
 
     def config(self) -> dict[str, Any]:
         if self.costs is not None:
