@@ -177,7 +177,7 @@ class _TenantWeights:
         self._noise = min(max(self._noise * change, _LEAST_NOISE), _MOST_NOISE)
 
     def _variance(self, features: _Vector, tokens: float) -> float:
-        """It is at least one token, and what the cuts between a tokenizer's pieces add. That keeps the filter stable."""
+        """One token and the cuts between a tokenizer's pieces are its floor, which keeps the filter stable."""
         noise = self._noise * (tokens - features[_TEXT_FEATURES])
         return float(self._covariance.dot(features).dot(features) + noise**2 + 1 + (tokens / 2000) ** 2)
 
