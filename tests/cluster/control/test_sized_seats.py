@@ -131,6 +131,18 @@ async def test_no_seat_is_sold_from_a_profile_of_short_prompts(served):
     assert (await refusal(quote(await served(prompts=()), CHAT))).code == "not_profiled"
 
 
+async def test_a_profile_of_short_prompts_is_replaced_and_its_seats_stay_although_they_no_longer_fit(served):
+    w = await served(prompts=())
+    old = [await book_without_a_size(w, f"old-{n}", 30) for n in range(4)]
+    await w.run(10)
+    w.measured = measured()
+    await w.run(minutes=3)
+    assert (w.pools["m"].route.replicas[0].profile, violations(w.state)) == (w.measured, [])
+    assert {(b.seat, b.state) for b in w.state[LIVE_BOOKINGS].values()} == {(old[0].seat, "active")}
+    assert (await refusal(w.book(seat=CHAT))).code == "no_capacity"
+    assert (await quote(w, CHAT)).first_token_s
+
+
 @pytest.mark.parametrize("prompts", [{}, {"prompts": ()}])
 async def test_seats_without_a_size_keep_their_terms_and_price_when_extended_and_moved(served, prompts):
     w = await served("ab", **prompts)

@@ -18,7 +18,7 @@ from cluster.control.devices import BLOCKS, DRAINS, drained_devices
 from cluster.control.feeds import FEEDS
 from cluster.control.keys.records import KEYS
 from cluster.control.models.catalog import read_catalog
-from cluster.control.models.records import FINGERPRINTS, PROFILES
+from cluster.control.models.records import FINGERPRINTS, PROFILES, is_profiled
 from cluster.control.plane.integrity import violations
 from cluster.control.registry import SCHEMA
 from cluster.control.sign_ins import SIGN_INS
@@ -321,6 +321,7 @@ def test_a_log_of_format_1_opens_whole():
     ]
     assert read_catalog([], state).models["added"].min_replicas == 0
     assert (state[FINGERPRINTS], state[PROFILES]["p"].profile.decode_tokens_per_s) == ({}, {1: 50, 2: 40})
+    assert not is_profiled(state, "p")
 
 
 def test_a_log_with_the_calendars_events_opens_whole():
