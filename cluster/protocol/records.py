@@ -32,6 +32,8 @@ class TermsRecord(Stored):
 
     booking: str
     overflow: OverflowReason | None = None
+    waited_for: OverflowReason | None = None
+    """The run exceeded this term when it came, and ran on the seat all the same, as with `overflow: wait`."""
     miss: MissReason | None = None
     first_token_ms: int | None = None
     """The time from the run's arrival to its first token."""

@@ -176,6 +176,7 @@ def _terms_record(
     return TermsRecord(
         booking=name,
         overflow=overflow and overflow.reason,
+        waited_for=request.overflow.reason if request.booking and request.overflow else None,
         miss=miss,
         first_token_ms=round(1000 * (progress.first_s - request.arrived_s)) if count and progress.first_s else None,
         streams=request.slots,

@@ -41,7 +41,7 @@ _TERMS = (
     *("served", "failed", "missed", "interrupted", "paused_ms"),
     *("wait_ms", "timed", "tokens_per_ks", "first_tokens", "first_token_ms"),
     *(f"missed_{reason}" for reason in get_args(MissReason)),
-    *(f"overflowed_{reason}" for reason in get_args(OverflowReason)),
+    *(f"{fate}_{reason}" for fate in ("overflowed", "waited") for reason in get_args(OverflowReason)),
 )
 DELIVERED = SumTable("delivered", ("booking",), (*_TOKENS, "charged_nanos", *_TERMS))
 """Each booking has a row that counts its tenant's requests. The tokens and the times are of those that it `served`.
@@ -175,6 +175,8 @@ def _delivered(run: UsageRecord) -> dict[str, int]:
     sums = {"requests": requests, "failed": requests * (run.outcome == "failed"), "missed": run.missed_requests}
     if run.overflow:
         return sums | {f"overflowed_{run.overflow}": requests}
+    if terms and terms.waited_for:
+        sums[f"waited_{terms.waited_for}"] = requests
     if terms and terms.miss:
         sums[f"missed_{terms.miss}"] = requests
     if terms and terms.first_token_ms is not None:

@@ -1,8 +1,9 @@
 """A statement shows what a booking promised, what became of each of its tenant's requests, and what it cost."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from pydantic import BaseModel, Field
 
@@ -13,7 +14,7 @@ from cluster.booking.usage import MAX_BUCKETS, SpeedHistory
 from cluster.protocol.booking import Booking, BookingKind, BookingState, OverflowReason, Seat
 from cluster.protocol.records import MissReason
 
-_OVERFLOWED_FOR: dict[OverflowReason, str] = {
+_EXCEEDED: dict[OverflowReason, str] = {
     "streams": "found all of its streams in use",
     "prompt_tokens": "had too long a prompt",
     "requests_per_minute": "came when its input for the minute was used up",
@@ -67,6 +68,7 @@ class Delivered(BaseModel):
     missed_by_reason: dict[MissReason, int] = Field(description="One that was both slow and late counts as `rate`")
     overflowed: int = Field(description="Those that the seat did not take")
     overflowed_by_reason: dict[OverflowReason, int] = Field(description="By the term that they exceeded")
+    waited_by_reason: dict[OverflowReason, int] = Field(description="Those that exceeded a term and got the seat later")
     failed_requests: int = Field(description="Those that ended with an error, whether or not they overflowed")
     interrupted_requests: int = Field(description="Those that were broken off and tried again")
     interrupted_s: float = Field(description="The time that they lost, added up")
@@ -156,6 +158,7 @@ def _delivered(booking: Booking, runs: Mapping[str, int], history: SpeedHistory,
         missed_by_reason={reason: runs[f"missed_{reason}"] for reason in get_args(MissReason)},
         overflowed=sum(overflowed.values()),
         overflowed_by_reason=overflowed,
+        waited_by_reason={reason: runs[f"waited_{reason}"] for reason in get_args(OverflowReason)},
         failed_requests=runs["failed"],
         interrupted_requests=runs["interrupted"],
         interrupted_s=runs["paused_ms"] / 1000,
@@ -178,10 +181,10 @@ def _periods(history: SpeedHistory, kind: BookingKind) -> Iterator[PeriodView]:
 
 
 def _advice(seat: Seat | None, delivered: Delivered, demand: SeatDemand, context: int | None) -> Advice | None:
-    overflowed = delivered.overflowed_by_reason
-    if not seat or delivered.overflowed == overflowed["unavailable"]:
+    exceeded = Counter(delivered.overflowed_by_reason) + Counter(delivered.waited_by_reason)
+    if not seat or exceeded.keys() <= {"unavailable"}:
         return None
-    larger = demand.covering(seat, context, lacked_streams=overflowed["streams"] > 0)
+    larger = demand.covering(seat, context, lacked_streams="streams" in exceeded)
     text = (
         f"A seat of {_counted(larger.streams, 'stream')} for prompts of {larger.prompt_tokens:,} tokens, "
         f"{larger.requests_per_minute:g} a minute, would have covered these requests."
@@ -199,11 +202,12 @@ def _summary(seat: Seat | None, delivered: Delivered) -> Iterator[str]:
     parts += [f"{unanswered} not answered"] if unanswered else []
     yield f"{_counted(delivered.requests, 'request')} in all: {', '.join(parts)}."
     if delivered.overflowed:
-        reasons = (f"{count} {_OVERFLOWED_FOR[why]}" for why, count in delivered.overflowed_by_reason.items() if count)
-        yield f"The seat did not take {delivered.overflowed}: {', '.join(reasons)}."
-    if seat and (within := delivered.requests - delivered.overflowed):
-        causes = ", ".join(f"{count} {_MISSED_FOR[why]}" for why, count in delivered.missed_by_reason.items() if count)
-        missed = f"{delivered.missed_requests} of the {within} within its terms missed the promise"
+        yield f"The seat did not take {delivered.overflowed}: {_listed(delivered.overflowed_by_reason, _EXCEEDED)}."
+    if waited := sum(delivered.waited_by_reason.values()):
+        yield f"It took {waited} with no promised first token: {_listed(delivered.waited_by_reason, _EXCEEDED)}."
+    if seat and (taken := delivered.requests - delivered.overflowed):
+        causes, which = _listed(delivered.missed_by_reason, _MISSED_FOR), "on it" if waited else "within its terms"
+        missed = f"{delivered.missed_requests} of the {taken} {which} missed the promise"
         yield f"{missed}: {causes}." if causes else f"{missed}."
     if seat and delivered.tokens_per_s is not None:
         yield f"They ran at {delivered.tokens_per_s:g} tokens/s on average, for {seat.tokens_per_s:g} promised."
@@ -214,6 +218,10 @@ def _summary(seat: Seat | None, delivered: Delivered) -> Iterator[str]:
     if delivered.interrupted_requests:
         broken_off = _counted(delivered.interrupted_requests, "answer")
         yield f"{broken_off} broke off and went on later, and lost {delivered.interrupted_s:g} s in all."
+
+
+def _listed(counts: Mapping[Any, int], words: Mapping[Any, str]) -> str:
+    return ", ".join(f"{count} {words[reason]}" for reason, count in counts.items() if count)
 
 
 def _counted(count: int, noun: str) -> str:

@@ -43,6 +43,20 @@ async def test_requests_that_fell_to_spot_are_counted_with_their_reason_and_the_
     assert (delivered.output_tokens, statement.overrun_nanos, statement.credited_nanos) == (15, 0, 0)
 
 
+async def test_requests_that_waited_for_the_seat_are_not_said_to_be_within_its_terms_and_get_advice(world):
+    w, booking = await seat_in(world)
+    waited = TermsRecord(booking=booking.id, waited_for="streams", prompt_tokens=10, stream_ms=9000)
+    await w.ship(seated(booking), run(nanos=0, tier="seat", booking=booking.id, terms=waited))
+    statement = await w.statement(booking)
+
+    assert statement.summary == [
+        "2 requests in all: 2 served on the seat, 0 overflowed.",
+        "It took 1 with no promised first token: 1 found all of its streams in use.",
+        "0 of the 2 on it missed the promise.",
+    ]
+    assert (statement.delivered.waited_by_reason["streams"], statement.advice.streams) == (1, 2)
+
+
 async def test_requests_that_nobody_answered_are_credited_and_are_no_usage(world):
     w, booking = await seat_in(world)
     nothing = {"replica": "", "input_tokens": 0, "output_tokens": 0, "outcome": "failed"}

@@ -20,8 +20,7 @@ TOO_LONG = {"overflow": SeatOverflow("b", "prompt_tokens")}
 LEFT, TIMED_OUT = Abandoned("disconnected", ""), Busy("queue_timeout", "")
 
 
-def judged(error=None, tokens_at=(), ended_s=5, is_down=False, tenant="acme", **fields):
-    """Returns the reason for the overflow, the reason for the miss, and the milliseconds that are credited."""
+def recorded(error=None, tokens_at=(), ended_s=5, is_down=False, tenant="acme", **fields):
     request, meter = ScheduledRequest(tenant, 1, 0, **fields), Meter()
     for number, at_s in enumerate(tokens_at):
         request.progress.advance(number + 1, at_s)
@@ -35,7 +34,12 @@ def judged(error=None, tokens_at=(), ended_s=5, is_down=False, tenant="acme", **
         outcome="abandoned" if isinstance(error, Abandoned) else "failed" if error else "completed",
         **{"route": route, "admitted_at": NOW, "error": error, "result_sha256": None},
     )
-    record = _usage_record(run, meter, request, 0, ended_s)
+    return _usage_record(run, meter, request, 0, ended_s)
+
+
+def judged(**how):
+    """Returns the reason for the overflow, the reason for the miss, and the milliseconds that are credited."""
+    record = recorded(**how)
     return record and record.terms and (record.overflow, record.terms.miss, record.missed_ms)
 
 
@@ -69,3 +73,9 @@ ENDINGS = {
 def test_a_request_that(name):
     expected, how = ENDINGS[name]
     assert judged(**how) == expected
+
+
+def test_only_a_request_that_got_the_seat_beyond_its_terms_has_waited_for_it():
+    waited = {name: recorded(**ENDINGS[name][1]).terms.waited_for for name in ("kept", "ran as spot")}
+    assert waited == {"kept": None, "ran as spot": None}
+    assert recorded(**ENDINGS["got the seat after all"][1]).terms.waited_for == "prompt_tokens"
