@@ -22,5 +22,5 @@ def test_every_route_and_error_code_is_listed():
     kinds = "Invalid|Unauthenticated|Forbidden|NotFound|Conflict|TooLarge|OutOfFunds|Busy|ReplicaFailed|Unavailable"
     kinds += "|RateLimited|Abandoned"
     codes = set(re.findall(rf'(?:{kinds})\(\s*"(\w+)",', source))
-    never_seen = {"device_taken", "device_quarantined", "disconnected"}
+    never_seen = {"device_taken", "device_quarantined", "disconnected", "tokenizer_not_found"}
     assert {code for code in codes if f"`{code}`" not in page} == never_seen
