@@ -22,6 +22,7 @@ GpuType = Annotated[str | None, typer.Option(help="Only devices with these words
 
 _PROFILE_TIMEOUT_S = 15 * 60
 _MAX_ROWS = 168
+_SIZE_COLUMNS = {"prompts": "{requests_per_minute:g}/min x {prompt_tokens:,}", "first token": "{first_token_s:g} s"}
 _STARTING_STATES = {"scheduled": "Scheduled", "loading": "Loading the model", "verifying": "Checking the model"}
 """The states of a booking that is not active yet, each with the words that `book --wait` shows for it."""
 
@@ -79,7 +80,7 @@ def book(
     ] = None,
     overflow: Annotated[
         str | None,
-        typer.Option(help="What requests beyond those do: spot, or wait.", autocompletion=completion.overflows),
+        typer.Option(help="What requests beyond its terms do: spot, or wait.", autocompletion=completion.overflows),
     ] = None,
     lend: Annotated[bool, typer.Option("--lend", help="Let spot work use the device while you do not.")] = False,
     gpu_type: GpuType = None,
@@ -106,6 +107,7 @@ def book(
 
     $ slotbook book smol --start 'tomorrow 14:00' --duration 90m --tenant search
     $ slotbook book smol --duration 1h --tokens-per-s 30 --streams 2 --tenant search
+    $ slotbook book smol --duration 1h --tokens-per-s 30 --prompt-tokens 2000 --requests-per-minute 1 --tenant search
     $ slotbook book smol --start 'monday 9:00' --duration 2h --repeat weekdays --count 10 --tenant search
     """
     zone = times.zone_named(timezone)
@@ -246,7 +248,7 @@ def _describe_quote(quote: Any, zone: ZoneInfo) -> str:
         )
     if tokens := quote["prompt_tokens"]:
         often = f"{quote['requests_per_minute']:g} a minute of that length with nothing cached, or more shorter ones"
-        lines.append(f"Input  Prompts of up to {tokens} tokens: {often}")
+        lines.append(f"Input  Prompts of up to {tokens:,} tokens: {often}")
         lines.append(f"Wait   At most {quote['first_token_s']:g} s for the first token")
     if opening := quote["opening_nanos"]:
         lines.append(
@@ -292,10 +294,12 @@ def _show_bookings(found: list[Any], zone: ZoneInfo | None = None) -> None:
         window = (local_time(b[edge], zone) for edge in ("start", "booked_end" if b["end"] == b["start"] else "end"))
         amounts = format_nanos(b["price_nanos"]), format_nanos(b["charged_nanos"])
         devices = ", ".join(b["devices"])
-        return b["id"], b["tenant"], b["model"], describe_kind(b), b["state"], *window, *amounts, devices
+        size = [text.format(**b) if b["prompt_tokens"] else None for text in sizes.values()]
+        return b["id"], b["tenant"], b["model"], describe_kind(b), b["state"], *window, *amounts, devices, *size
 
+    sizes = _SIZE_COLUMNS if any(booking["prompt_tokens"] for booking in found) else {}
     headings = ("booking", "tenant", "model", "kind", "state", "start", "end", "price", "charged", "devices")
-    show_table(headings, map(row, found), empty="No bookings yet.")
+    show_table((*headings, *sizes), map(row, found), empty="No bookings yet.")
     for booking in found:
         if problem := booking["at_risk"] or (len(found) > 1 and booking["reason"]):
             say(f"{booking['id']}: {problem}")

@@ -48,7 +48,7 @@ def statement(
     if advice := report["advice"]:
         flags = "--streams {streams} --prompt-tokens {prompt_tokens} --requests-per-minute {requests_per_minute:g}"
         say(f"Next time  {advice['text']}")
-        say(f"           Book it with {flags.format(**advice)}")
+        say(f"           Book it with --tokens-per-s {promised['tokens_per_s']:g} {flags.format(**advice)}")
     say("")
     rows = [
         (line["text"], line["seconds"] and _format_seconds(line["seconds"]), format_nanos(line["nanos"]))
