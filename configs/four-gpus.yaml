@@ -25,8 +25,8 @@ models:
     slots: 64
     tool_parser: llama3_json
     start_timeout: 30m      # 140 GB takes a while to load.
+    prefill_per_step: 1024  # With speculative decoding there is no default, since a step must hold the drafts too.
     engine_args:
-      max-num-batched-tokens: 8192
       # A table is passed as JSON.
       speculative-config: {method: ngram, num_speculative_tokens: 4, prompt_lookup_max: 4}
     engine_env:

@@ -16,6 +16,5 @@ models:
     reasoning_parser: qwen3
     tool_parser: hermes
     engine_args:            # These are passed to `vllm serve`.
-      max-num-batched-tokens: 4096
       enable-prefix-caching: true
     prices: {input_mtok: "0.05", output_mtok: "0.20", seat_tok_s_hour: "0.005"}

@@ -43,7 +43,8 @@ def test_the_single_gpu_example_fits_24_gib(paths):
     vllm = command(paths, model, FACTS["Qwen3-8B-AWQ"], [GPU])
     assert vllm[:5] == ["engine", "serve", "/weights", "--uds", "/e.sock"]
     assert flags(vllm, "--max-model-len", "--max-num-seqs", "--kv-cache-dtype") == ["16384", "32", "fp8"]
-    assert vllm[-3:] == ["--max-num-batched-tokens", "4096", "--enable-prefix-caching"]
+    assert (vllm[-1], model.prefill_per_step) == ("--enable-prefix-caching", None)
+    assert "--max-num-batched-tokens" not in model.engine_args  # It would replace the default cap.
     assert 15 < int(flag_value(vllm, "--kv-cache-memory-bytes")) / 2**30 < 17
     environment = adapter_for("vllm").environment
     assert (environment["VLLM_NO_USAGE_STATS"], environment["VLLM_HOST_IP"]) == ("1", "127.0.0.1")
@@ -59,6 +60,7 @@ def test_the_four_gpu_example_spans_them_and_calls_tools(paths):
         "",
     ]
     assert flag_value(vllm, "--speculative-config").startswith('{"method": "ngram"')
+    assert flag_value(vllm, "--max-num-batched-tokens") == "1024"
     assert gpu_environment(tuple(devices))["CUDA_VISIBLE_DEVICES"] == "GPU-0,GPU-1,GPU-2,GPU-3"
 
 
