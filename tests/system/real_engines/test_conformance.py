@@ -104,6 +104,9 @@ def test_it_is_checked_and_profiled(server, model):
     assert engine["checks"]["self_check"] == "passed"
     assert list(engine["profile"]["decode_tokens_per_s"]) == ["1", "2", "3"]
     assert min(engine["profile"]["prefill_tokens_per_s"], *engine["profile"]["decode_tokens_per_s"].values()) > 0
+    assert engine["profile"]["prefill_per_step"] == (512 if model == "simulated" else 64)
+    assert engine["profile"]["prompts"]
+    assert (engine["profile"]["kv_tokens"] is None) == (model == "llamacpp")
 
 
 def test_after_a_kill_no_process_is_left_and_the_next_generation_answers_the_same(server, model, chat):
