@@ -108,6 +108,18 @@ def test_full_memory_preempts_the_newest_or_the_least_urgent(policy, preemptions
     assert (first.generated, second.generated, first.cached_tokens, second.cached_tokens) == (50, 50, 0, 0)
 
 
+def test_a_step_that_preempts_gives_the_victim_s_tokens_to_running_sequences_and_admits_nothing():
+    sizes = {"max_num_batched_tokens": 12, "long_prefill_token_threshold": 5, "block_size": 1, "kv_tokens": 42}
+    batch = new_batch(scheduling_policy="priority", **sizes)
+    victim = add(batch, 30, priority=9)
+    step(batch)
+    first, second = add(batch, 15), add(batch, 15)
+    assert step(batch, 2) == {victim: 5, first: 5, second: 2}
+    newcomer = add(batch, 1)
+    assert step(batch) == {first: 5, second: 5}
+    assert batch.waiting == [newcomer, victim]
+
+
 def test_nothing_passes_a_prompt_that_does_not_fit_whole():
     batch = new_batch(kv_tokens=160, max_num_batched_tokens=32)
     running = add(batch, 20, 10)
