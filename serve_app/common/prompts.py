@@ -198,7 +198,8 @@ class PromptCounter:
 
     def learn(self, model: str, tenant: str, features: Sequence[float], tokens: int) -> None:
         """Takes in the count that a replica reported for a prompt."""
-        known = self._by_tenant[model, tenant] = self._by_tenant.pop((model, tenant), None) or _TenantWeights()
+        known = self._by_tenant.pop((model, tenant), None)
+        self._by_tenant[model, tenant] = known = known or _TenantWeights()
         if len(self._by_tenant) > _MOST_TENANTS:
             del self._by_tenant[next(iter(self._by_tenant))]
         known.learn(np.array(features, float), tokens)
