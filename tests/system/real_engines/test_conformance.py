@@ -99,7 +99,8 @@ def test_a_stream_that_is_left_frees_its_slots_and_is_metered(tenant, chat):
 
 def test_it_is_checked_and_profiled(server, model):
     (engine,) = until(
-        lambda: [e for e in server.engines(model) if e["profile"] and e["checks"]["model_check"] == "passed"]
+        lambda: [e for e in server.engines(model) if e["profile"] and e["checks"]["model_check"] == "passed"],
+        patience_s=400,  # A profile may take three minutes, and more on a busy machine.
     )
     assert engine["checks"]["self_check"] == "passed"
     assert list(engine["profile"]["decode_tokens_per_s"]) == ["1", "2", "3"]
