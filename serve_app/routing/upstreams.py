@@ -17,7 +17,7 @@ import aiohttp
 import orjson
 
 from cluster.common.units import MIB
-from cluster.engines.dialects.kv_metrics import KvReading, read_kv_metrics
+from cluster.engines.dialects.kv_metrics import KvReading, parse_kv_metrics
 from cluster.engines.dialects.prompt_caches import PromptCaches, SlotPlacement
 from cluster.engines.dialects.registry import DIALECT_ADAPTERS
 from cluster.protocol.snapshot import Replica
@@ -31,7 +31,9 @@ _KEEP_ALIVE_S = 2
 """An idle connection is closed well within the 5 s after which vLLM would close it."""
 _CONNECT_WITHIN_S = 5
 _PROBE_WITHIN_S = 5
+_METRICS_WITHIN_S = 2
 _LARGE_BODY_BYTES = MIB
+_MOST_METRICS_BYTES = 4 * MIB
 
 
 class Upstreams:
@@ -88,7 +90,19 @@ class Upstreams:
         """Returns what the replica reports of its KV cache, which may be nothing."""
         if not DIALECT_ADAPTERS[replica.dialect].has_kv_metrics:
             return KvReading()
-        return await read_kv_metrics(self._session(replica), replica.url, _credentials(replica))
+        text = bytearray()
+        try:
+            async with self._session(replica).get(
+                f"{replica.url.removesuffix('/v1')}/metrics",
+                headers=_credentials(replica),
+                timeout=aiohttp.ClientTimeout(_METRICS_WITHIN_S),
+                allow_redirects=False,
+            ) as answer:
+                while answer.ok and len(text) < _MOST_METRICS_BYTES and (data := await answer.content.readany()):
+                    text += data
+        except (*CONNECTION_ERRORS, ValueError):
+            return KvReading()
+        return parse_kv_metrics(bytes(text))
 
     async def keep_only(self, replicas: Iterable[Replica]) -> None:
         """Closes the sessions of engines that have gone."""

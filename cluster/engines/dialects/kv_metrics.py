@@ -3,12 +3,6 @@
 import re
 from typing import NamedTuple
 
-import aiohttp
-
-from cluster.common.units import MIB
-
-_WITHIN_S = 2
-_MOST_BYTES = 4 * MIB
 _CONFIG = re.compile(rb"\nvllm:cache_config_info\{([^\n]*)")
 _USAGE = re.compile(rb"\nvllm:(?:kv|gpu)_cache_usage_perc(?:\{[^\n]*\})? (\d+(?:\.\d*)?(?:e-?\d+)?)(?=\s)")
 """Older versions say gpu. Despite its name the value is a fraction, and leaves out blocks that are only cached."""
@@ -19,23 +13,6 @@ class KvReading(NamedTuple):
     tokens: int | None = None
     """The cache holds this many tokens in all."""
     used_share: float | None = None
-
-
-async def read_kv_metrics(session: aiohttp.ClientSession, url: str, headers: dict[str, str]) -> KvReading:
-    """Returns what the server at this base URL reports. One that has no such metrics gives an empty reading."""
-    text = bytearray()
-    try:
-        async with session.get(
-            f"{url.removesuffix('/v1')}/metrics",
-            headers=headers,
-            timeout=aiohttp.ClientTimeout(_WITHIN_S),
-            allow_redirects=False,
-        ) as answer:
-            while answer.status == 200 and len(text) < _MOST_BYTES and (data := await answer.content.readany()):
-                text += data
-    except (aiohttp.ClientError, OSError, ValueError):
-        return KvReading()
-    return parse_kv_metrics(bytes(text))
 
 
 def parse_kv_metrics(text: bytes) -> KvReading:

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 import aiohttp
 import pytest
 
+from cluster.protocol.snapshot import Replica
 from serve_app.routing.upstreams import Upstreams
 from tests.support.waiting import PATIENCE_S
 
@@ -30,3 +31,26 @@ async def test_a_reader_hears_of_an_engines_death_even_if_the_snapshot_told_of_i
                 await reading
         await upstreams.keep_only([])
     assert upstreams._sessions == {}
+
+
+@pytest.mark.parametrize(
+    ("answer", "share"),
+    [
+        (b"HTTP/1.1 200 OK\r\n\r\nvllm:kv_cache_usage_perc 0.5", 0.5),
+        (b"HTTP/1.1 404 Not Found\r\n\r\nvllm:kv_cache_usage_perc 0.5", None),
+        (b"HTTP/1.1 200 OK\r\ncontent-length: 99\r\n\r\nvllm:kv_cache_usage_perc 0.5", None),
+        (b"nonsense", None),
+    ],
+)
+async def test_a_providers_kv_use_is_taken_only_from_a_whole_answer(answer, share):
+    async def respond(reader, writer):
+        asked.append(await reader.readuntil(b"\r\n\r\n"))
+        writer.write(answer)
+        writer.close()
+
+    asked, upstreams = [], Upstreams()
+    async with await asyncio.start_server(respond, "127.0.0.1") as server:
+        url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/v1"
+        assert (await upstreams.read_kv(Replica("p", 1, "openai", "m", url=url))).used_share == share
+        await upstreams.close()
+    assert asked[0].startswith(b"GET /metrics ")

@@ -16,6 +16,8 @@ from tests.support.waiting import until
 from tests.system.real_engines.conftest import needs_vllm
 
 ASK = [{"role": "user", "content": QUESTION}]
+PROFILE_PATIENCE_S = 400
+"""A profile may take three minutes, and more on a busy machine."""
 
 
 @pytest.fixture(params=["simulated", "llamacpp", pytest.param("vllm", marks=needs_vllm)])
@@ -100,7 +102,7 @@ def test_a_stream_that_is_left_frees_its_slots_and_is_metered(tenant, chat):
 def test_it_is_checked_and_profiled(server, model):
     (engine,) = until(
         lambda: [e for e in server.engines(model) if e["profile"] and e["checks"]["model_check"] == "passed"],
-        patience_s=400,  # A profile may take three minutes, and more on a busy machine.
+        PROFILE_PATIENCE_S,
     )
     assert engine["checks"]["self_check"] == "passed"
     assert list(engine["profile"]["decode_tokens_per_s"]) == ["1", "2", "3"]
@@ -195,7 +197,7 @@ def test_llama_cpp_reuses_a_prompt_for_its_own_tenant_alone(server, tenant):
         asker.chat("llamacpp", 1, messages=secret).raise_for_status()
         return max(map(int, until(counts))) > 100
 
-    until(lambda: server.engines("llamacpp")[0]["profile"])  # Its long prompts would be in the log too.
+    until(lambda: server.engines("llamacpp")[0]["profile"], PROFILE_PATIENCE_S)  # Its prompts would be in the log too.
     assert [is_read_in_full(asker) for asker in (tenant, tenant, server.tenant())] == [True, False, True]
 
 
