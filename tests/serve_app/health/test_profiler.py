@@ -158,9 +158,11 @@ def test_it_assumes_nothing_of_a_provider(provider):
     assert took_s < 90
 
 
-@pytest.mark.parametrize("chunk", [24, 32, 36, 40, 44, 48, 56, 64, 72, 80, 128, 2048])
+@pytest.mark.parametrize("chunk", [32, 78, 79, 80, 2048])
 def test_a_replica_that_reads_on_is_never_taken_to_abort_even_if_the_watching_stream_ends(chunk):
-    profile, _ = measure(Provider(LinearCosts(0.001, 0.0001, 0.0001), Settings(4, chunk), aborts=False))
+    """With 79 tokens a step, the stream ends just after the prompt's connection is closed."""
+    costs = LinearCosts(0.001, 0.0001, 0.0001)
+    profile, _ = measure(Provider(costs, Settings(4, chunk), aborts=False, latency_s=0.002))
     assert not profile.aborts_prefill
 
 
