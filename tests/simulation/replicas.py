@@ -12,6 +12,7 @@ from tests.simulation.fake_peers import Answer
 from tests.simulation.loop import PROCESS, later, pause, require
 
 INPUT_TOKENS = 10
+"""A tenant's prompt, which is one word, has this many. The profiler's have one more for each further word."""
 TOKEN = "~"
 """Nothing else in an answer holds this character, so a client can count the tokens that reached it."""
 
@@ -32,6 +33,8 @@ class Replicas:
     async def post(self, replica, path, body, request=None):
         process, asked, sent = PROCESS.get(), orjson.loads(body), 0
         most = asked.get("max_tokens") or 4 * _STEP_TOKENS
+        prompt = asked["messages"][0]["content"]
+        read = INPUT_TOKENS + prompt.count(" ")
 
         async def readany():
             nonlocal sent
@@ -43,14 +46,14 @@ class Replicas:
                 raise aiohttp.ClientConnectionError
             field = "reasoning_content" if self._reasons and replica.served_name == "m" and not sent else "content"
             before, sent = sent, min(most, sent + _STEP_TOKENS)
-            return b"".join(_events(replica.dialect, field, before, sent, most, asked.get("logprobs")))
+            return b"".join(_events(replica.dialect, field, read, before, sent, most, asked.get("logprobs")))
 
         def close():
             if stream in self.streams:
                 self.streams.remove(stream)
 
         self._require_running(replica)
-        self._audit.note_prompt(replica, asked["messages"][0]["content"])
+        self._audit.note_prompt(replica, prompt)
         self.streams.append(stream := (_address(replica), process, object()))
         later(0, self._require_within_slots, replica)  # Whatever was cancelled in this instant lets go first.
         try:
@@ -86,10 +89,10 @@ def _address(replica):
     return replica.socket or replica.url
 
 
-def _events(dialect, field, before, sent, most, wants_logprobs):
+def _events(dialect, field, read, before, sent, most, wants_logprobs):
     """Yields one step's tokens. OpenAI's dialect has no running counts, so there each token has its own chunk."""
-    usage = {"prompt_tokens": INPUT_TOKENS, "completion_tokens": sent}
-    timings = {"prompt_n": INPUT_TOKENS, "cache_n": 0, "predicted_n": sent}
+    usage = {"prompt_tokens": read, "completion_tokens": sent}
+    timings = {"prompt_n": read, "cache_n": 0, "predicted_n": sent}
     counts = {"vllm": {"usage": usage}, "llamacpp": {"timings": timings}, "openai": {}}[dialect]
     size = sent - before if counts else 1
     for tokens in range(before + size, sent + 1, size):
