@@ -68,6 +68,36 @@ def test_a_seat_has_its_stream_while_spot_work_fills_the_rest(server, tenant):
 
 
 @pytest.mark.without_ray
+@pytest.mark.parametrize(
+    ("overflow", "served_as", "counted_in"), [("spot", "spot", "overflowed"), ("wait", "seat", "waited")]
+)
+def test_a_statement_advises_the_seat_that_takes_a_prompt_which_was_too_long(
+    server, tenant, overflow, served_as, counted_in
+):
+    def book(*size):
+        terms = ("--tokens-per-s", "1.5", "--overflow", overflow, *size)
+        return server.cli("book", "sim", *terms, "--duration", "1h", "--json", key=tenant.key)
+
+    def send(words):
+        return tier(
+            tenant.http.post("/v1/completions", json={"model": "sim", "prompt": "hi " * words, "max_tokens": 1})
+        )
+
+    def statement():
+        return tenant.http.get(f"/api/v1/bookings/{seat['id']}/statement").json()
+
+    seat = book("--prompt-tokens", "100")
+    assert [send(10), send(1000)] == ["seat", served_as]
+    until(lambda: statement()["delivered"]["requests"] == 2)
+    assert statement()["delivered"][f"{counted_in}_by_reason"]["prompt_tokens"] == 1
+    tenant.cancel(seat)
+
+    said = server.cli("statement", seat["id"], key=tenant.key)
+    book(*said.partition("Book it with")[2].splitlines()[0].split())
+    assert [send(10), send(1000)] == ["seat", "seat"]
+
+
+@pytest.mark.without_ray
 def test_a_series_is_typed_in_a_zone_and_refused_whole(server, tenant):
     def book(model, *more, check=True):
         window = ("--start", "tomorrow 9:00", "--duration", "1.5h", "--timezone", "America/New_York")
