@@ -39,6 +39,11 @@ class BookedQueues:
         inputs = {one: min((r.uncached_input(one) for r in replicas), default=one.counted_input) for one in wanting}
         return None if any(self.budgets.covers(one, inputs, now_s) for one in queue_id) else "requests_per_minute"
 
+    def has_turn_for_backlog(self) -> bool:
+        """Tells whether a slot has come free for a request that waited for one of its booking's."""
+        heads = ((queue[0], queue_id) for queue_id, queue in self.queues.items() if queue)
+        return any(one.reason == "slots" and any(self._with_slots(one, queue_id, one.slots)) for one, queue_id in heads)
+
     def schedule(self, now_s: float) -> Iterator[ScheduledRequest]:
         """Yields the requests that it decides, in the order in which they came. Those beyond their terms come last."""
         waiting = [(request, queue_id) for queue_id, queue in self.queues.items() for request in queue]

@@ -114,7 +114,7 @@ class Pool:
         if self._is_nobody_waiting:
             return decided
         decided += self._schedule_internal(now_s)
-        if any(queue and queue[0].reason == "slots" for queue in self._booked.queues.values()):
+        if self._booked.has_turn_for_backlog():
             # Otherwise a seat with a backlog would never be idle for the instant in which a long prompt can start.
             decided += self._schedule_spot(now_s, skip=set(chain(*self._booked.queues.values())))
         decided += [*self._schedule_booked(now_s), *self._schedule_spot(now_s)]

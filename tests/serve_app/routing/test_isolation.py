@@ -142,7 +142,8 @@ async def test_a_bug_that_is_no_one_requests_leaves_none_waiting_and_tells_those
     s = Scheduling(m=route())
     tasks = [(await s.ask())[1] for _ in range(2)]
     with monkeypatch.context() as bug:
-        bug.setattr(FairQueue, "heads", lambda queue, heads=FairQueue.heads: fail() if s.slots_in_use else heads(queue))
+        heads = FairQueue.heads
+        bug.setattr(FairQueue, "heads", lambda *arguments: fail() if s.slots_in_use else heads(*arguments))
         s.update(m=route(replica()))
     assert await asyncio.gather(*tasks) == ["a", "internal_error"]
     assert await (await s.ask())[1] == "a"

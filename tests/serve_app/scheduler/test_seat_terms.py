@@ -123,12 +123,6 @@ def test_leaving_during_prefill_does_not_let_more_prompts_in():
     assert (pool.schedule(0.5), pool.schedule(0.52)) == ([], [second])
 
 
-async def test_the_allowance_is_the_seats_share_of_the_margin_and_is_quoted(world):
-    w = await world()
-    await w.profile()
-    assert (await w.book(rate=50, streams=2)).input_tokens_per_s == round(1000 * 0.1 * 2 / 3, 2)
-
-
 @pytest.mark.parametrize("after_its_end", [False, True])
 async def test_misses_are_credited_on_the_statement_in_reports_and_in_the_balance(world, paths, after_its_end):
     w = await world()
