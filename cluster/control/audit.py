@@ -21,7 +21,6 @@ _NO_KEY = {"ledger": "Slotbook", OPERATOR.key: "operator: on the server"}
 _IN_SECONDS = ("furthest_start", "longest_booking", "shortest_booking", "cancel_notice", "idle_timeout")
 """These fields hold a duration."""
 
-
 # Views
 
 
@@ -47,7 +46,7 @@ def audit_view(schema: Schema, state: LedgerState, db: sqlite3.Connection, entry
     summarize = schema.feature_of[type(event)].summarize
     assert summarize, "Only the events of a feature that summarizes them are indexed."
     subject, summary = summarize(event, state, db)
-    changes = [FieldChangeView(**field._asdict()) for field in entry.fields]
+    changes = [FieldChangeView(field=field, old=old, new=new) for field, old, new in entry.fields]
     return AuditView(
         id=entry.id,
         at=entry.change.at,

@@ -15,11 +15,8 @@ SQL = """
 HIDDEN = "hidden"
 """A feature gives a value that may be secret as a dictionary with its hash, and the audit log shows this instead."""
 
-
-class FieldChange(NamedTuple):
-    field: str
-    old: Any
-    new: Any
+FieldChange = tuple[str, Any, Any]
+"""A field's name, its old value and its new one."""
 
 
 class AuditEntry(NamedTuple):
@@ -57,11 +54,8 @@ def page(
     order = "DESC" if after is None else "ASC"
     query = f"SELECT id, change, fields FROM trail WHERE id > ? AND id < ? ORDER BY id {order} LIMIT ?"
     rows = db.execute(query, (after or 0, float("inf") if before is None else before, limit + 1)).fetchall()
-    entries = [
-        AuditEntry(id, schema.change.model_validate_json(change), [FieldChange(*field) for field in json.loads(fields)])
-        for id, change, fields in rows[:limit]
-    ]
-    return sorted(entries, reverse=True), len(rows) > limit
+    parse, newest_first = schema.change.model_validate_json, sorted(rows[:limit], reverse=True)
+    return [AuditEntry(id, parse(change), json.loads(fields)) for id, change, fields in newest_first], len(rows) > limit
 
 
 def _follow_values(db: sqlite3.Connection, values: AuditedValues) -> list[FieldChange]:
@@ -71,7 +65,7 @@ def _follow_values(db: sqlite3.Connection, values: AuditedValues) -> list[FieldC
     db.execute("REPLACE INTO trail_values VALUES (?, ?)", (values.of, json.dumps({**earlier, **values.new})))
     old = {**values.initial, **earlier}
     changed = (name for name, new in values.new.items() if old.get(name) != new)
-    return [FieldChange(name, _shown(old.get(name)), _shown(values.new[name])) for name in changed]
+    return [(name, _shown(old.get(name)), _shown(values.new[name])) for name in changed]
 
 
 def _shown(value: Any) -> Any:

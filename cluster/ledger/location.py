@@ -1,5 +1,7 @@
 """A state directory remembers which log it goes with, so that a slip in the configuration cannot start an empty one."""
 
+from bisect import bisect_left
+
 from pydantic import ValidationError
 
 from cluster.common import files
@@ -44,13 +46,10 @@ def require_no_loss(paths: Paths, config: LedgerConfig) -> None:
 
 def length(store: Store) -> int:
     """Returns the number of the store's last record, which it finds by bisection instead of listing them all."""
-    present, absent = 0, 1
+    absent = 1
     while store.read(name_of(absent)) is not None:
-        present, absent = absent, 2 * absent
-    while absent - present > 1:
-        middle = (present + absent) // 2
-        present, absent = (present, middle) if store.read(name_of(middle)) is None else (middle, absent)
-    return present
+        absent *= 2
+    return bisect_left(range(absent), True, absent // 2 + 1, key=lambda number: store.read(name_of(number)) is None) - 1
 
 
 def last_projected(paths: Paths) -> int:

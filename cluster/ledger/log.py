@@ -54,13 +54,11 @@ class Log:
 
     def resume(self, position: Position) -> bool:
         """Returns whether this log has exactly that record. If it has, `replay` continues after it."""
-        try:
-            _, checksum = self.unwrap(position.number, self.store.read(name_of(position.number)))
-        except DamagedLog:
-            return False
-        if checksum == position.checksum:
-            self.position = position
-        return checksum == position.checksum
+        with suppress(DamagedLog):
+            if self.checksum_of(position.number) == position.checksum:
+                self.position = position
+                return True
+        return False
 
     def last_acknowledged(self) -> Position:
         """Returns the position that the store has noted. It may lag behind the records, but is never ahead."""
@@ -71,10 +69,9 @@ class Log:
     def note_acknowledged(self, position: Position) -> None:
         self.store.overwrite(_LAST, wrap(orjson.dumps(tuple(position)))[0])
 
-    def require_whole(self, number: int) -> None:
-        """Raises if a record that is known to have been written is missing or damaged."""
-        if number:
-            self.unwrap(number, self.store.read(name_of(number)))
+    def checksum_of(self, number: int) -> str:
+        """Returns a record's checksum, or raises if the record is missing or damaged."""
+        return self.unwrap(number, self.store.read(name_of(number)))[1]
 
     def replay(self, acknowledged: int = 0) -> Iterator[Record]:
         """Yields and checks every record after `position`. The records must reach the number `acknowledged`."""

@@ -198,7 +198,7 @@ class Repair(ABC):
             return saved.match(self._remains(saved.position.number))
         for number, checksum in saved.copied():
             with suppress(DamagedLog):
-                return self._log.unwrap(number, self._store.read(name_of(number)))[1] == checksum
+                return self._log.checksum_of(number) == checksum
         return True
 
     def _apply(self, change: Change, event: Event) -> bool:

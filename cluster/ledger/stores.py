@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from itertools import count, takewhile
+from itertools import count
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from obstore.exceptions import AlreadyExistsError, BaseError
 from obstore.store import S3Store
@@ -34,37 +34,11 @@ def _number_of(name: str) -> int:
     return int(stem) if stem != name and stem.isascii() and stem.isdecimal() else 0
 
 
-class Store(Protocol):
-    def create(self, name: str, content: bytes) -> None:
-        """Writes a file that is durable once this returns. It raises FileExistsError rather than overwrite one."""
-
-    def overwrite(self, name: str, content: bytes) -> None:
-        """Writes a file cheaply, with no promise that it outlasts a power cut."""
-
-    def read(self, name: str) -> bytes | None: ...
-
-    def read_from(self, number: int) -> Iterator[bytes]:
-        """Yields the contents of the records from this number on, until one is absent."""
-
-    def has_later(self, number: int, *, thorough: bool) -> bool:
-        """Says whether a record with a higher number exists. Unless `thorough`, it may look only a little ahead."""
-
-    def stamps(self) -> Iterator[tuple[int, str]]:
-        """Yields each record's number, in any order, with a text that changes whenever its file is changed."""
-
-    def rename(self, name: str, to: str) -> None: ...
-
-    def delete(self, name: str) -> None: ...
-
-    def sizes(self) -> dict[str, int]:
-        """Returns the size of every file in the store, by name."""
-
-
-def open_store(config: LedgerConfig, folder: Path) -> Store:
+def open_store(config: LedgerConfig, folder: Path) -> "Store":
     return Bucket(config) if config.url else Folder(folder)
 
 
-def open_run_store(config: LedgerConfig, folder: Path) -> Store:
+def open_run_store(config: LedgerConfig, folder: Path) -> "Store":
     """Opens the store of background runs.
 
     In a bucket its prefix sorts before every record, so that a search for later records never lists it.
@@ -72,7 +46,7 @@ def open_run_store(config: LedgerConfig, folder: Path) -> Store:
     return open_store(config.model_copy(update={"url": config.url and f"{config.url}/.runs"}), folder)
 
 
-def require_no_overwrites(store: Store) -> None:
+def require_no_overwrites(store: "Store") -> None:
     """Raises if the store ignores the condition of a conditional write, so that two writers could both succeed."""
     name = f".probe-{secrets.token_hex(8)}"
     try:
@@ -93,7 +67,7 @@ def require_no_overwrites(store: Store) -> None:
 
 
 class Folder:
-    """A folder keeps the files on a local or shared filesystem."""
+    """A folder keeps the files on a local or shared filesystem. Its docstrings say what any store must do."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -102,12 +76,14 @@ class Folder:
         return str(self._path)
 
     def create(self, name: str, content: bytes) -> None:
+        """Writes a file that is durable once this returns. It raises FileExistsError rather than overwrite one."""
         if not self._path.is_dir():
             self._path.mkdir(parents=True, exist_ok=True)
             files.sync(self._path.parent)
         files.create(self._path / name, content)
 
     def overwrite(self, name: str, content: bytes) -> None:
+        """Writes a file cheaply, with no promise that it outlasts a power cut."""
         files.overwrite(self._path / name, content)
 
     def read(self, name: str) -> bytes | None:
@@ -117,17 +93,20 @@ class Folder:
             return None
 
     def read_from(self, number: int) -> Iterator[bytes]:
+        """Yields the contents of the records from this number on, until one is absent."""
         while (content := self.read(name_of(number))) is not None:
             yield content
             number += 1
 
     def has_later(self, number: int, *, thorough: bool) -> bool:
+        """Says whether a record with a higher number exists. Unless `thorough`, it may look only a little ahead."""
         if not thorough or not self._path.is_dir():  # Listing millions of files takes seconds.
             return any((self._path / name_of(number + ahead)).exists() for ahead in range(1, _PROBED))
         with os.scandir(self._path) as entries:
             return any(_number_of(entry.name) > number for entry in entries)
 
     def stamps(self) -> Iterator[tuple[int, str]]:
+        """Yields each record's number, in any order, with a text that changes whenever its file is changed."""
         with suppress(FileNotFoundError), os.scandir(self._path) as entries:
             for entry in entries:
                 if number := _number_of(entry.name):
@@ -142,6 +121,7 @@ class Folder:
         (self._path / name).unlink()
 
     def sizes(self) -> dict[str, int]:
+        """Returns the size of every file in the store, by name."""
         found = {}
         for file in self._path.glob("*"):
             with suppress(FileNotFoundError):
@@ -187,22 +167,18 @@ class Bucket:
         """Reads ahead in parallel. It begins with one read, since most calls find few records or none."""
         with ThreadPoolExecutor(_READS_AT_ONCE) as pool:
             for size in (min(2**doublings, _READS_AT_ONCE) for doublings in count()):
-                contents = pool.map(self.read, map(name_of, range(number, number := number + size)))
-                found = [content or b"" for content in takewhile(lambda content: content is not None, contents)]
-                yield from found
-                if len(found) < size:
-                    return
+                for content in pool.map(self.read, map(name_of, range(number, number := number + size))):
+                    if content is None:
+                        return
+                    yield content
 
     def has_later(self, number: int, *, thorough: bool) -> bool:
-        with self._failures():
-            pages = self._store.list(offset=name_of(number))
-            return any(_number_of(entry["path"]) > number for page in pages for entry in page)
+        return any(_number_of(entry["path"]) > number for entry in self._entries(name_of(number)))
 
     def stamps(self) -> Iterator[tuple[int, str]]:
-        with self._failures():
-            for entry in (entry for page in self._store.list(offset=name_of(0)) for entry in page):
-                if number := _number_of(entry["path"]):
-                    yield number, f"{entry['size']} {entry['e_tag']} {entry['last_modified']}"
+        for entry in self._entries(name_of(0)):
+            if number := _number_of(entry["path"]):
+                yield number, f"{entry['size']} {entry['e_tag']} {entry['last_modified']}"
 
     def rename(self, name: str, to: str) -> None:
         with self._failures():
@@ -213,8 +189,12 @@ class Bucket:
             self._store.delete(name)
 
     def sizes(self) -> dict[str, int]:
+        return {entry["path"]: entry["size"] for entry in self._entries()}
+
+    def _entries(self, after: str | None = None) -> Iterator[Any]:
         with self._failures():
-            return {entry["path"]: entry["size"] for page in self._store.list() for entry in page}
+            for page in self._store.list(offset=after):
+                yield from page
 
     @contextmanager
     def _failures(self) -> Iterator[None]:
@@ -225,6 +205,9 @@ class Bucket:
         except BaseError as error:
             cause = " ".join(str(error).partition("Debug source")[0].split())[:400].rstrip(".")
             raise BucketFailed(errno.EIO, cause, self._url) from None
+
+
+Store = Folder | Bucket
 
 
 class BucketFailed(OSError, SlotbookError):
