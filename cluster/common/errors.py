@@ -6,6 +6,7 @@ The subclass of `Refusal` says what kind of refusal it is, from which the gatewa
 import errno
 from collections.abc import Iterable, Mapping, Sequence
 from copy import copy
+from dataclasses import KW_ONLY, dataclass, field
 from datetime import date, datetime
 from itertools import islice
 from typing import Self
@@ -15,6 +16,7 @@ class SlotbookError(Exception):
     """An expected error, whose message is shown to people as it is, with no traceback."""
 
 
+@dataclass(eq=False, repr=False)
 class Refusal(SlotbookError):
     """Says that a request will not be carried out. Programs match on `code`, and people read `message`.
 
@@ -22,23 +24,13 @@ class Refusal(SlotbookError):
     and a refused series gives the days that did not fit as `conflicts`. `headers` go into the HTTP response.
     """
 
-    def __init__(
-        self,
-        code: str,
-        message: str,
-        *,
-        param: str | None = None,
-        next_available: datetime | None = None,
-        conflicts: Sequence[date] = (),
-        headers: Mapping[str, str] | None = None,
-    ) -> None:
-        super().__init__(code, message)  # With both in `args`, it can be pickled between actors.
-        self.code = code
-        self.message = message
-        self.param = param
-        self.next_available = next_available
-        self.conflicts = conflicts
-        self.headers = headers or {}
+    code: str
+    message: str
+    _: KW_ONLY  # The two above must be passed by position. They are then in `args`, so that it can be pickled.
+    param: str | None = None
+    next_available: datetime | None = None
+    conflicts: Sequence[date] = ()
+    headers: Mapping[str, str] = field(default_factory=dict)
 
     def __str__(self) -> str:
         return self.message

@@ -11,13 +11,13 @@ from typing import Protocol
 from cluster.common.clock import LedgerClock
 from cluster.common.errors import SlotbookError, Superseded, explain
 from cluster.common.event_loop import collect_rarely
-from cluster.common.metrics import MetricSample
+from cluster.common.metrics import WORK_BOUNDS_S, Histogram, MetricSample
 from cluster.protocol.reconcile import ActualState, ReconcileStatus, TargetState
 from cluster.reconcile import steps
 from cluster.reconcile.clients import ANSWER_WITHIN_S, ActorClients
 from cluster.reconcile.housekeeping import housekeeping_steps
 from cluster.reconcile.plan import plan
-from cluster.reconcile.reporting import ReconcilerMetrics, log_changes, log_faults
+from cluster.reconcile.reporting import log_changes, log_faults
 
 logger = logging.getLogger(__name__)
 
@@ -59,7 +59,8 @@ class Reconciler:
         self._clock = LedgerClock()
         self._running: dict[str, asyncio.Task[None]] = {}
         self._backoffs: dict[str, _Backoff] = {}
-        self._metrics = ReconcilerMetrics()
+        self._times = Histogram(WORK_BOUNDS_S)
+        self._errors = {"round": 0, "step": 0}
         self._metrics_sent_s = -math.inf
         self.target = TargetState({})
         self.actual = actual or ActualState()
@@ -76,13 +77,13 @@ class Reconciler:
                     await self._send_metrics()
                     began_s = time.monotonic()
                     await self.step()
-                    self._metrics.times.observe(time.monotonic() - began_s)
+                    self._times.observe(time.monotonic() - began_s)
                     backoff = _Backoff()
                     await asyncio.sleep(_TICK_S)
                 except Superseded:
                     raise
                 except Exception as error:
-                    self._metrics.failed += 1
+                    self._errors["round"] += 1
                     pause_s = min(backoff.failed(), 5)
                     _log_failure("reconcile", error, pause_s)
                     await asyncio.sleep(pause_s)
@@ -116,7 +117,8 @@ class Reconciler:
     async def _send_metrics(self) -> None:
         if time.monotonic() - self._metrics_sent_s >= _METRICS_EVERY_S:
             self._metrics_sent_s = time.monotonic()
-            await self._ledger.report_metrics(self._metrics.samples())
+            errors = (MetricSample("reconcile_errors_total", (kind,), count) for kind, count in self._errors.items())
+            await self._ledger.report_metrics([MetricSample("reconcile_seconds", (), self._times.value()), *errors])
 
     def _begin(self, step: steps.Step) -> asyncio.Task[None] | None:
         """Starts a task for the step, unless it is still running or is pausing after a failure."""
@@ -130,7 +132,7 @@ class Reconciler:
         try:
             await self._apply(step)
         except Exception as error:
-            self._metrics.failed_steps += 1
+            self._errors["step"] += 1
             _log_failure(name, error, self._backoffs.setdefault(name, _Backoff()).failed())
         finally:
             del self._running[name]

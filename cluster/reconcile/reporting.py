@@ -1,28 +1,11 @@
-"""Tells the operator how reconciling goes, through metrics and through a log line for each change."""
+"""Tells the operator how reconciling goes, through a log line for each change."""
 
 import logging
 
-from cluster.common.metrics import WORK_BOUNDS_S, Histogram, MetricSample
 from cluster.protocol.reconcile import ActualState, TargetState
 from cluster.protocol.verification import CheckResults
 
 logger = logging.getLogger(__name__)
-
-
-class ReconcilerMetrics:
-    """Counts the reconciler's iterations and failures since its driver started."""
-
-    def __init__(self) -> None:
-        self.times = Histogram(WORK_BOUNDS_S)
-        self.failed = 0
-        self.failed_steps = 0
-
-    def samples(self) -> list[MetricSample]:
-        return [
-            MetricSample("reconcile_seconds", (), self.times.value()),
-            MetricSample("reconcile_errors_total", ("round",), self.failed),
-            MetricSample("reconcile_errors_total", ("step",), self.failed_steps),
-        ]
 
 
 def log_changes(earlier: ActualState, actual: ActualState) -> None:
