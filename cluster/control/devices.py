@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
@@ -24,7 +24,7 @@ from cluster.protocol.booking import Booking, DeviceBlock, DeviceSet
 from cluster.protocol.callers import Caller
 from cluster.protocol.devices import DeviceKind
 from cluster.protocol.engines import DeviceState, DeviceStatus, EngineState, EngineStatus
-from cluster.protocol.reconcile import ActualState, TargetState
+from cluster.protocol.reconcile import ActualState, ReplicaLoad, TargetState
 from cluster.protocol.records import Stored
 from cluster.protocol.snapshot import Replica, Route
 from cluster.protocol.verification import CheckResults, Profile
@@ -97,7 +97,6 @@ def _summarize(event: DeviceEvent, *_: object) -> Summary:
 
 FEATURE = Feature(DeviceEvent, _apply, [DEVICES, QUARANTINES, BLOCKS, DRAINS], _summarize)
 
-
 # Decisions
 
 
@@ -137,8 +136,17 @@ def record_devices(state: LedgerState, actual: ActualState) -> Events:
 _ABSENT_IF_UNKNOWN = Field(exclude_if=lambda value: value is None)
 
 
-class EngineView(BaseModel):
+class ReplicaView(BaseModel):
+    """These fields are shown of engines and providers alike."""
+
     id: str
+    slots: int
+    slots_in_use: int
+    checks: CheckResults
+    profile: Profile | None
+
+
+class EngineView(ReplicaView):
     model: str
     engine: EngineName
     build: str | None
@@ -148,15 +156,11 @@ class EngineView(BaseModel):
     start_s: float | None
     devices: list[str]
     context: int
-    slots: int
-    slots_in_use: int
     kv_tokens: int
     estimated_bytes: int
     memory_bytes: int = Field(description="On each device: estimated while it loads, then measured")
     error: str | None
     last_lines: list[str]
-    checks: CheckResults
-    profile: Profile | None
 
 
 class DeviceView(BaseModel):
@@ -195,6 +199,7 @@ class DeviceViews:
         bookings = self._bookings_on[device.id]
         return DeviceView(
             **vars(device),
+            **vars(reading),
             simulated=device.kind == "simulated",
             state=status.state,
             cause=status.cause,
@@ -204,19 +209,14 @@ class DeviceViews:
             maintenance=device.id in self.target.blocked,
             drained=device.id in self.target.drained,
             memory_used_bytes=reading.used_bytes,
-            utilization_percent=reading.utilization_percent,
-            temperature_c=reading.temperature_c,
-            power_w=reading.power_w,
             warnings=list(status.warnings),
             engines=list(map(self.engine, self._engines_on[device.id])),
         )
 
     def engine(self, engine: EngineStatus) -> EngineView:
-        spec, load = engine.spec, self.target.load_of(engine)
-        replica = self._replicas[spec.id]
-        rejection = self.target.failure_of(engine) if engine.state == "ready" else None
+        spec, rejection = engine.spec, self.target.failure_of(engine) if engine.state == "ready" else None
         return EngineView(
-            id=spec.id,
+            **self.replica(self._replicas[spec.id], self.target.load_of(engine)),
             model=spec.model.name,
             engine=spec.engine,
             build=engine.build,
@@ -226,16 +226,22 @@ class DeviceViews:
             start_s=engine.start_s,
             devices=list(spec.device_ids),
             context=spec.context,
-            slots=spec.model.slots,
-            slots_in_use=load.running if load else 0,
             kv_tokens=spec.footprint.kv_tokens,
             estimated_bytes=spec.footprint.total_bytes,
             memory_bytes=engine.memory_bytes,
             error=rejection or engine.error,
             last_lines=list(engine.last_lines),
-            checks=load.checks if load else CheckResults(),
-            profile=replica.profile if replica.verification else None,
         )
+
+    def replica(self, replica: Replica, load: ReplicaLoad | None) -> dict[str, Any]:
+        """Returns the fields of a `ReplicaView`."""
+        return {
+            "id": replica.id,
+            "slots": replica.slots,
+            "slots_in_use": load.running if load else 0,
+            "checks": load.checks if load else CheckResults(),
+            "profile": replica.profile if replica.verification else None,
+        }
 
     @cached_property
     def _bookings_on(self) -> Mapping[str, list[Booking]]:

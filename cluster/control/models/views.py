@@ -7,26 +7,20 @@ from typing import Literal
 from pydantic import BaseModel, Field
 
 from cluster.config.models import ModelConfig, Task
-from cluster.control.devices import DeviceViews, EngineView
+from cluster.control.devices import DeviceViews, EngineView, ReplicaView
 from cluster.devices.placement_map import device_groups
 from cluster.protocol.engine_choice import devices_needed, is_cpu_embedder
 from cluster.protocol.engines import EngineStatus
 from cluster.protocol.models import FetchProgress
 from cluster.protocol.reconcile import ActualState, ReconcileStatus, TargetState
 from cluster.protocol.snapshot import Replica
-from cluster.protocol.verification import CheckResults, Profile
 
 ModelState = Literal["ready", "loading", "unloaded", "unavailable"]
 
 
-class ProviderView(BaseModel):
-    id: str
+class ProviderView(ReplicaView):
     url: str
-    slots: int
-    slots_in_use: int
     fault: str | None
-    checks: CheckResults
-    profile: Profile | None
 
 
 class ModelView(BaseModel):
@@ -68,12 +62,8 @@ class ModelViews(DeviceViews):
         elif problem or not model.runs_engines:
             state = "unavailable"
         return ModelView(
-            name=model.name,
-            task=model.task,
-            source=model.source,
+            **model.model_dump(include={"name", "task", "source", "min_replicas", "max_replicas"}),
             revision=metadata.revision if metadata else None,
-            min_replicas=model.min_replicas,
-            max_replicas=model.max_replicas,
             state=state,
             problem=str(problem) if problem else None,
             waiting_for=model_waiting_for(model, self.target, self.actual, self.status),
@@ -86,16 +76,8 @@ class ModelViews(DeviceViews):
         )
 
     def _provider(self, replica: Replica) -> ProviderView:
-        load = self.target.loads.get(replica.id)
-        return ProviderView(
-            id=replica.id,
-            url=replica.url,
-            slots=replica.slots,
-            slots_in_use=load.running if load else 0,
-            fault=self.provider_faults.get(replica.id),
-            checks=load.checks if load else CheckResults(),
-            profile=replica.profile if replica.verification else None,
-        )
+        shown = self.replica(replica, self.target.loads.get(replica.id))
+        return ProviderView(**shown, url=replica.url, fault=self.provider_faults.get(replica.id))
 
 
 def model_waiting_for(
