@@ -5,30 +5,17 @@ import tempfile
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import NoReturn
 
 import uvicorn
 
-from cluster.common.errors import Forbidden
 from cluster.common.paths import Paths
 from cluster.config.schema import Config
 from cluster.control.plane.read_only import ReadOnlyLedger
 from cluster.ledger.stores import Folder
 from cluster.protocol.callers import BootInfo
-from cluster.protocol.snapshot import READ_ONLY
 from serve_app.api.app import App
 from serve_app.api.header_deadline import HeaderDeadlineProtocol
 from serve_app.gateway.gateway import Gateway
-
-
-class _NoNodes:
-    """Stands in for the nodes' actors, which do not run, and refuses whatever needs them."""
-
-    async def owner(self, name: str) -> NoReturn:
-        raise Forbidden(*READ_ONLY)
-
-    async def cache(self, owner: str) -> NoReturn:
-        raise Forbidden(*READ_ONLY)
 
 
 async def serve(
@@ -39,7 +26,7 @@ async def serve(
     # The gateway gets an empty folder, which leaves the real usage journals to a ledger that can book them.
     with tempfile.TemporaryDirectory() as empty:
         gateway = Gateway(ledger, replace(paths, state=Path(empty)))
-        app = App(gateway, _NoNodes(), Folder(Path(empty)))
+        app = App(gateway, None, Folder(Path(empty)))  # Only changes need the nodes' actors, and it refuses them all.
         settings = uvicorn.Config(app, host, port, http=HeaderDeadlineProtocol, lifespan="off", log_level="warning")
         serving = asyncio.create_task((server := uvicorn.Server(settings)).serve())
         try:

@@ -49,7 +49,7 @@ _SECONDS = re.compile(r"[0-9]{0,9}\.?[0-9]{1,20}")
 class App:
     """One gateway's HTTP interface. It turns a refusal that is raised anywhere below it into the answer."""
 
-    def __init__(self, gateway: Gateway, nodes: NodeFinder, run_store: Store) -> None:
+    def __init__(self, gateway: Gateway, nodes: NodeFinder | None, run_store: Store) -> None:
         self._gateway = gateway
         self._protocols = {protocol: protocol(gateway, run_store) for protocol in PROTOCOLS}
         self._body_limiter = BodyLimiter()

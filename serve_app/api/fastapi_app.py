@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from importlib.metadata import version
+from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -21,23 +22,21 @@ from serve_app.console import routes as console
 from serve_app.gateway.gateway import Gateway
 
 
-def build_api(gateway: Gateway, nodes: NodeFinder, protocols: Mapping[type[ApiProtocol], ApiProtocol]) -> FastAPI:
+def build_api(
+    gateway: Gateway, nodes: NodeFinder | None, protocols: Mapping[type[ApiProtocol], ApiProtocol]
+) -> FastAPI:
     # There are no documentation pages, since they load their scripts from another host.
     api = FastAPI(title="Slotbook", version=version("slotbook"), docs_url=None, redoc_url=None)
     api.state.gateway, api.state.nodes, api.state.protocols = gateway, nodes, protocols
     api.state.identity_provider, api.state.report_turns = IdentityProvider(), {}
     api.get("/healthz")(healthz)
     api.get("/readyz")(readyz)
-    for router in (scrape.router, console.router, sign_in.router, oidc_routes.router):
+    for router in (scrape.router, console.router, sign_in.router, oidc_routes.router, *(p.router for p in PROTOCOLS)):
         api.include_router(router)
-    for protocol in PROTOCOLS:
-        api.include_router(protocol.router)
     for part in (tenants, feeds, bookings, reports, audit, fleet, maintenance):
         api.include_router(part.router, prefix="/api/v1")
-    api.exception_handler(Refusal)(_refused)
-    api.exception_handler(RequestValidationError)(_invalid)
-    api.exception_handler(HTTPException)(_unrouted)
-    api.exception_handler(Exception)(_crashed)
+    for kind in (Refusal, RequestValidationError, HTTPException, Exception):
+        api.add_exception_handler(kind, _answer_error)
     openapi.complete(api)
     return api
 
@@ -54,26 +53,21 @@ async def readyz(gateway: TheGateway) -> dict[str, str]:
     return {"status": "ready"}
 
 
-async def _refused(request: Request, refusal: Refusal) -> Response:
-    return error_response(refusal)
+async def _answer_error(request: Request, error: Exception) -> Response:
+    """Answers with a refusal in Slotbook's own form, whoever raised the error."""
+    if isinstance(error, HTTPException):
+        # Starlette raises this for a path or method that has no route, and FastAPI for a body that it cannot read.
+        code = {404: "unknown_route", 405: "method_not_allowed"}.get(error.status_code, "invalid_json")
+        message = f"{request.method} {request.url.path[:200]}: {error.detail}."
+        return error_response(Invalid(code, message), error.status_code)
+    if isinstance(error, RequestValidationError):
+        error = _invalid(error.errors()[0])
+    return error_response(error if isinstance(error, Refusal) else unexpected())
 
 
-async def _invalid(request: Request, error: RequestValidationError) -> Response:
-    """Gives the first of FastAPI's complaints as a refusal in Slotbook's own form."""
-    problem = error.errors()[0]
+def _invalid(problem: Any) -> Refusal:
     if problem["type"] == "json_invalid":
-        return error_response(invalid_json(problem["ctx"]["error"]))
+        return invalid_json(problem["ctx"]["error"])
     if isinstance(problem.get("input"), bytes):
-        return error_response(Invalid("invalid_json", "Send JSON, with `Content-Type: application/json`."))
-    return error_response(invalid_field(problem, problem["loc"][1:]))
-
-
-async def _unrouted(request: Request, error: HTTPException) -> Response:
-    """Starlette raises this for a path or method that has no route, and FastAPI for a body that it cannot read."""
-    code = {404: "unknown_route", 405: "method_not_allowed"}.get(error.status_code, "invalid_json")
-    message = f"{request.method} {request.url.path[:200]}: {error.detail}."
-    return error_response(Invalid(code, message), error.status_code)
-
-
-async def _crashed(request: Request, error: Exception) -> Response:
-    return error_response(unexpected())
+        return Invalid("invalid_json", "Send JSON, with `Content-Type: application/json`.")
+    return invalid_field(problem, problem["loc"][1:])

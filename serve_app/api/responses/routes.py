@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Annotated
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Request, Response
 
@@ -152,9 +152,8 @@ async def _follow(call: ClientCall, run: BackgroundRun, listener: EventQueue) ->
     await send_body(call.send, [] if run.has_streamed_the_end else [sse_event(error_body(stopped))])
 
 
-async def _background_runs(request: Request) -> BackgroundRuns:
-    protocol: ResponsesProtocol = request.app.state.protocols[ResponsesProtocol]
-    return protocol.background
+async def _background_runs(request: Request) -> Any:
+    return request.app.state.protocols[ResponsesProtocol].background
 
 
 async def _run_key(id: str, caller: AnyCaller) -> RunKey:
