@@ -7,13 +7,11 @@ from cluster.cli.ledger_work import open_for_serving
 from cluster.cli.local_server import LocalServer, client_url
 from cluster.cli.output import log_to_terminal, note, say
 from cluster.common.errors import Superseded
-from cluster.common.ids import new_id, new_secret
 from cluster.config.file import load_config
 from cluster.config.schema import Config
-from cluster.config.secrets import require_oidc_secret, require_provider_keys
-from cluster.control.webhooks.signing import require_secrets
+from cluster.control.plane.deployment import require_secrets
 from cluster.deploy import deployed, preflight, serving, state_dir
-from cluster.protocol.callers import BootInfo, sha256
+from cluster.protocol.callers import sha256
 
 
 def deploy(config_file: Path) -> None:
@@ -44,18 +42,15 @@ async def _deploy(config: Config, dashboard: str | None) -> None:
     if deployed.is_deployed():
         operator_key, key_source = state_dir.operator_key(paths, make=False)
     else:
-        require_provider_keys(config.models)
-        require_oidc_secret(config.oidc)
-        require_secrets(config.webhooks)
+        require_secrets(config, config.models)
         if await serving.address():
             note("Warning: Ray Serve already runs, so Slotbook cannot limit how long its proxies wait for a request.")
         else:
             preflight.require_free_port(host, port, "cluster.host", "cluster.port")
         has_key = open_for_serving(config, paths).status.operator_key is not None
         operator_key, key_source = state_dir.operator_key(paths, make=not has_key)
-        (server := LocalServer(url, new_secret(), str(paths.state), cluster.identity.raylet_pid)).register(paths.run)
-        hashes = operator_key and sha256(operator_key), sha256(server.key)
-        boot = BootInfo(new_id("boot"), *hashes, cluster.identity.node, dashboard=dashboard)
+        server = LocalServer(url, str(paths.state), cluster.identity.raylet_pid)
+        boot = server.register(paths.run, operator_key, node=cluster.identity.node, dashboard=dashboard)
         deployed.start_ledger(cluster, config, boot)
     greeting = (
         f"Slotbook is ready.\n\n  Endpoint        {url}/v1, and that port on each of its nodes\n"

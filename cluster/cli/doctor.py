@@ -1,8 +1,6 @@
 """The command `doctor`, which checks without starting Ray that `up` would work on this machine."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
-from functools import partial
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,7 +15,7 @@ from cluster.config.models import ModelConfig
 from cluster.config.schema import Config
 from cluster.config.secrets import require_oidc_secret, require_provider_keys
 from cluster.control.registry import SCHEMA
-from cluster.control.webhooks.signing import require_secrets
+from cluster.control.webhooks.signing import read_secret
 from cluster.deploy import preflight, state_dir
 from cluster.devices.node import find_devices, read_devices
 from cluster.engines.adapter import adapter_for
@@ -31,18 +29,8 @@ from cluster.models.store import ModelStore
 from cluster.protocol.engines import DeviceStatus
 from cluster.runtime.local_device import LocalDevice
 
-CheckVerdict = Literal["ok", "note", "failed"]
-CheckResult = tuple[CheckVerdict, str]
+CheckResult = tuple[Literal["ok", "note", "failed"], str]
 """A check's verdict and the detail to show. A check may also fail by raising a SlotbookError or an OSError."""
-
-
-@dataclass(frozen=True)
-class Finding:
-    """The result of one named check, as `--json` prints it."""
-
-    check: str
-    verdict: CheckVerdict
-    detail: str
 
 
 def run(
@@ -51,50 +39,45 @@ def run(
     """Runs and prints every check, and fails at the end if any of them failed."""
     config, paths = load_config(config_file), Paths.find(state)
     findings = []
-    for name, check in _checks(config, paths, host, port, simulate, fix):
+
+    def check(name: str, function: Callable[..., CheckResult], *arguments: object) -> None:
         try:
-            findings.append(Finding(name, *check()))
+            verdict, detail = function(*arguments)
         except (SlotbookError, OSError) as error:
-            findings.append(Finding(name, "failed", explain(error)))
+            verdict, detail = "failed", explain(error)
+        findings.append({"check": name, "verdict": verdict, "detail": detail})
         if not as_json:
-            say(f"{findings[-1].verdict:<7}{name}: {findings[-1].detail}")
-    if as_json:
-        show_json({"data": list(map(asdict, findings))})
-    if failed := [finding.check for finding in findings if finding.verdict == "failed"]:
-        raise SlotbookError(f"These checks failed: {', '.join(failed)}.")
+            say(f"{verdict:<7}{name}: {detail}")
 
-
-def _checks(
-    config: Config, paths: Paths, host: str, port: int, simulate: int, fix: bool
-) -> Iterator[tuple[str, Callable[[], CheckResult]]]:
-    """Yields the name and the function of each check that applies to this configuration."""
     statuses = read_devices(find_devices(state_dir.node_name(paths), simulate), paths)
     is_serving = any(server.state == str(paths.state) and not server.read_only for server in local_servers())
     for status in statuses:
-        yield f"device {status.device.id}", partial(_check_device, status, paths)
-    yield "state directory", partial(_check_disk, paths.state)
-    yield "cache", partial(_check_disk, paths.cache)
-    yield "temporary files", partial(_check_disk, paths.run.parent)
-    yield "ledger", partial(_check_ledger, config, paths)
-    yield "usage journals", partial(_check_journals, paths)
-    yield f"port {port}", partial(_check_port, host, port, is_serving)
-    yield "hub token", _check_hub_token
+        check(f"device {status.device.id}", _check_device, status, paths)
+    check("state directory", _check_disk, paths.state)
+    check("cache", _check_disk, paths.cache)
+    check("temporary files", _check_disk, paths.run.parent)
+    check("ledger", _check_ledger, config, paths)
+    check("usage journals", _check_journals, paths)
+    check(f"port {port}", _check_port, host, port, is_serving)
+    check("hub token", _check_hub_token)
     if any(provider.api_key_env for model in config.models for provider in model.providers):
-        yield "provider keys", partial(_check_secrets, require_provider_keys, config.models)
+        check("provider keys", _check_secrets, require_provider_keys, [config.models])
     if config.oidc:
-        yield (
-            "sign-in secret",
-            partial(_check_secrets, require_oidc_secret, config.oidc, "set, or none is needed"),
-        )
+        check("sign-in secret", _check_secrets, require_oidc_secret, [config.oidc], "set, or none is needed")
     if config.webhooks:
-        yield "webhook secrets", partial(_check_secrets, require_secrets, config.webhooks)
+        check("webhook secrets", _check_secrets, read_secret, config.webhooks)
     if is_serving:  # The memory that is in use belongs to the running server's engines, so it counts as free.
         statuses = [DeviceStatus(status.device, status.state) for status in statuses]
     # The models share one store, so that no model's fetch evicts another's files.
     store = ModelStore(paths.models, config.cache)
     for model in config.models:
         if model.runs_engines:
-            yield f"model {model.name}", partial(_check_model, model, store, statuses, paths, fix)
+            check(f"model {model.name}", _check_model, model, store, statuses, paths, fix)
+
+    if as_json:
+        show_json({"data": findings})
+    if failed := [finding["check"] for finding in findings if finding["verdict"] == "failed"]:
+        raise SlotbookError(f"These checks failed: {', '.join(failed)}.")
 
 
 def _check_device(status: DeviceStatus, paths: Paths) -> CheckResult:
@@ -142,9 +125,12 @@ def _check_hub_token() -> CheckResult:
     return "ok", f"accepted, for {owner}" if owner else "none; only gated and private models need HF_TOKEN"
 
 
-def _check_secrets(require: Callable[[Any], None], section: object, detail: str = "all set") -> CheckResult:
-    """Checks that the secrets which a section of the configuration names are in the environment."""
-    require(section)
+def _check_secrets(
+    require: Callable[[Any], object], sections: Iterable[object], detail: str = "all set"
+) -> CheckResult:
+    """Checks that the secrets which these sections of the configuration name are in the environment."""
+    for section in sections:
+        require(section)
     return "ok", detail
 
 
@@ -165,5 +151,5 @@ def _check_model(
     fits = f"needs about {format_size(fitting.need_bytes)} on {fitting.device.id}"
     if program and fetched:
         return "ok", f"{program.build}, files ready, {fits}"
-    missing = " and ".join(filter(None, ["" if program else "its engine", "" if fetched else "its files"]))
+    missing = "its files" if program else "its engine" if fetched else "its engine and its files"
     return "note", f"{fits}; `slotbook up` or `slotbook doctor --fix` will fetch {missing}"

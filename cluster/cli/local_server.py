@@ -6,13 +6,16 @@ A server writes its address and a key to `server.json` in its private run folder
 import json
 import os
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 import psutil
 
 from cluster.common import files
+from cluster.common.ids import new_id, new_secret
 from cluster.common.paths import RUN_FOLDERS
+from cluster.protocol.callers import BootInfo, sha256
 
 _FILE = "server.json"
 
@@ -22,15 +25,17 @@ class LocalServer:
     """A server that runs on this machine, as its `server.json` describes it."""
 
     url: str
-    key: str
-    """An operator's key that lasts only until the server stops, so that the operator's own need not be on disk."""
     state: str
     """The path of the server's state directory."""
     pid: int
     read_only: bool = False
+    key: str = field(default_factory=new_secret)
+    """An operator's key that lasts only until the server stops, so that the operator's own need not be on disk."""
 
-    def register(self, folder: Path) -> None:
+    def register(self, folder: Path, operator_key: str | None, **more: Any) -> BootInfo:
+        """Lets the client commands find the server, and returns what its ledger must know of this start."""
         files.replace(folder / _FILE, json.dumps(asdict(self)).encode())
+        return BootInfo(new_id("boot"), operator_key and sha256(operator_key), sha256(self.key), **more)
 
 
 def local_servers() -> list[LocalServer]:

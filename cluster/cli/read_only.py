@@ -11,12 +11,10 @@ from pathlib import Path
 from cluster.cli.ledger_work import find, require_ledger
 from cluster.cli.local_server import LocalServer, client_url
 from cluster.cli.output import log_to_terminal, note, say
-from cluster.common.ids import new_id, new_secret
 from cluster.common.paths import RUN_FOLDERS, Paths
 from cluster.config.file import load_config
 from cluster.config.schema import Config
 from cluster.deploy import preflight, state_dir
-from cluster.protocol.callers import BootInfo, sha256
 
 _APPLICATION = "serve_app.read_only"
 """This module is imported by name, because `cluster` must not depend on `serve_app`."""
@@ -31,13 +29,11 @@ def serve_read_only(config_file: Path | None, state: Path | None, host: str, por
     store = require_ledger(config.ledger, paths)
     preflight.require_free_port(host, port)
     operator_key, _ = state_dir.operator_key(paths, make=False)
-    server = LocalServer(client_url(host, port), new_secret(), str(paths.state), os.getpid(), read_only=True)
-    boot = BootInfo(new_id("boot"), operator_key and sha256(operator_key), sha256(server.key))
+    server = LocalServer(client_url(host, port), str(paths.state), os.getpid(), read_only=True)
     greeting = f"Slotbook is ready, read-only, at {server.url}, with the ledger in {store}. Ctrl+C stops."
     with tempfile.TemporaryDirectory(prefix=RUN_FOLDERS.name, dir=RUN_FOLDERS.parent) as folder:
-        server.register(Path(folder))
+        boot = server.register(Path(folder), operator_key)
+        serve = importlib.import_module(_APPLICATION).serve
         with suppress(KeyboardInterrupt):
-            asyncio.run(
-                importlib.import_module(_APPLICATION).serve(config, paths, boot, host, port, lambda: say(greeting))
-            )
+            asyncio.run(serve(config, paths, boot, host, port, lambda: say(greeting)))
     note("Stopped.")

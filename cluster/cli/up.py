@@ -16,19 +16,17 @@ from cluster.cli.local_server import LocalServer, client_url, local_servers
 from cluster.cli.output import log_to_terminal, note, say, this_command
 from cluster.common.clock import utc_now
 from cluster.common.errors import SlotbookError
-from cluster.common.ids import new_id, new_secret
 from cluster.common.paths import Paths
 from cluster.common.units import format_size
 from cluster.config.file import load_config
 from cluster.config.models import ModelConfig
 from cluster.config.schema import Config
-from cluster.config.secrets import require_oidc_secret, require_provider_keys
 from cluster.control.bookings.records import LIVE_BOOKINGS
 from cluster.control.common.accounts import TENANTS
 from cluster.control.devices import DEVICES
 from cluster.control.keys.records import KEYS
-from cluster.control.models.catalog import read_catalog
-from cluster.control.webhooks.signing import require_secrets
+from cluster.control.models.catalog import Catalog
+from cluster.control.plane.deployment import require_secrets
 from cluster.deploy import preflight, state_dir
 from cluster.deploy.ray_head import EmbeddedHead, embedded_head
 from cluster.deploy.ray_internals import has_fast_path
@@ -37,7 +35,7 @@ from cluster.devices.node import find_devices, read_devices
 from cluster.ledger.state import LedgerState
 from cluster.models.prepare import ModelFit, check_fit
 from cluster.models.store import ModelStore
-from cluster.protocol.callers import BootInfo, sha256
+from cluster.protocol.callers import sha256
 from cluster.protocol.devices import Device
 from cluster.protocol.verification import provider_device
 
@@ -64,12 +62,10 @@ def run(config_file: Path | None, state_folder: Path | None, host: str, port: in
         models, has_no_tenants = _models_to_serve(config, state), not state[TENANTS]
         _print_warnings(config, state, devices, operator_key)
         del state  # The state may be large, and the ledger's actor reads its own copy.
-        require_provider_keys(models)
-        require_oidc_secret(config.oidc)
-        require_secrets(config.webhooks)
+        require_secrets(config, models)
         _fetch_required(models, ModelStore(paths.models, config.cache), paths, devices)
 
-        server = LocalServer(client_url(host, port), new_secret(), str(paths.state), os.getpid())
+        server = LocalServer(client_url(host, port), str(paths.state), os.getpid())
         gpus = sum(device.kind != "cpu" for device in devices)
         if not has_fast_path(host):
             note("Serving through Ray Serve's slower proxy. The fast path needs Linux and --host 127.0.0.1 or 0.0.0.0.")
@@ -79,11 +75,9 @@ def run(config_file: Path | None, state_folder: Path | None, host: str, port: in
             # This imports Ray, which must not happen before the head's settings are in the environment.
             from cluster.deploy.driver import EmbeddedDriver
 
-            server.register(paths.run)
+            boot = server.register(paths.run, operator_key, node=devices[0].node, dashboard=head.dashboard)
             greeting = _summary(server, head.dashboard, key_place, paths, devices)
             greeting += _next_commands(command, server, models, has_no_tenants)
-            hashes = operator_key and sha256(operator_key), sha256(server.key)
-            boot = BootInfo(new_id("boot"), *hashes, devices[0].node, dashboard=head.dashboard)
             driver = EmbeddedDriver(config, paths, devices, boot)
             asyncio.run(_serve(driver, head, host, port, lambda: say(greeting)))
     note("Stopped.")
@@ -137,13 +131,13 @@ async def _run_until_signal(signalled: asyncio.Event, work: Coroutine[Any, Any, 
 
 def _models_to_serve(config: Config, state: LedgerState) -> list[ModelConfig]:
     """Returns those of the file's models that no command has replaced or removed."""
-    offered = read_catalog(config.models, state).models
+    offered = Catalog(config.models, state).models
     return [offered[m.name] for m in config.models if m.name in offered and offered[m.name].source == m.source]
 
 
 def _print_warnings(config: Config, state: LedgerState, devices: Sequence[Device], operator_key: str | None) -> None:
     """Warns of bookings that this start would fail, of seats that would be free, and of a revoked operator's key."""
-    models = read_catalog(config.models, state).models
+    models = Catalog(config.models, state).models
     providers = (provider_device(provider) for model in models.values() for provider in model.providers)
     present, now = {*models, *providers, *(device.id for device in devices)}, utc_now()
     stranded = [

@@ -27,11 +27,14 @@ class Fenced:
         with suppress(FileNotFoundError):
             self._term = int(self._term_file.read_bytes())
 
-    async def call_fenced(self, term: int, method: str, *arguments: object, **keywords: object) -> Any:
-        """Calls `method`, which may be a dotted name, unless a driver with a higher term has called before."""
-        if term < self._term:
-            raise Superseded("superseded", "A newer driver has taken over.")
-        if term > self._term:
+    async def call_fenced(self, term: int | None, method: str, *arguments: object, **keywords: object) -> Any:
+        """Calls `method`, which may be a dotted name, unless a driver with a higher term has called before.
+
+        A caller that is no driver has no term, and is never refused.
+        """
+        if term is not None and term != self._term:
+            if term < self._term:
+                raise Superseded("superseded", "A newer driver has taken over.")
             self._save_term(term)
         return await attrgetter(method)(self)(*arguments, **keywords)
 

@@ -5,19 +5,14 @@ errors. An actor's name says which node it is on, so that any driver can find or
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from cluster.common.errors import Unavailable
-
-if TYPE_CHECKING:  # Every actor imports this module, and should not load the other actors' code with it.
-    from cluster.models.actor import ModelCache
-    from cluster.runtime.owner import RuntimeOwner
 
 NAMESPACE = "slotbook"
 LEDGER = "ledger"
@@ -102,11 +97,11 @@ def _reserve_gpu(name: str, node_id: str) -> Any:
 class NodeActors:
     """Lets a gateway or an owner reach a node's actors, given the name of one of that node's owners."""
 
-    async def owner(self, name: str) -> "RuntimeOwner":
-        return cast("RuntimeOwner", await _find_on_node(name))
+    async def owner(self, name: str) -> Any:
+        return await _find_on_node(name)
 
-    async def cache(self, owner: str) -> "ModelCache":
-        return cast("ModelCache", await _find_on_node(cache_name(owner)))
+    async def cache(self, owner: str) -> Any:
+        return await _find_on_node(cache_name(owner))
 
 
 async def _find_on_node(name: str) -> Any:
@@ -117,31 +112,29 @@ async def _find_on_node(name: str) -> Any:
 
 
 class _ActorProxy:
-    """Makes an actor look like the plain async object that it wraps.
+    """Makes an actor look like the plain async object that it wraps, so that `ledger.services.keys.find()` is one call.
 
     An error that the method raises arrives as itself, and the actor's death arrives as Unavailable. With a term, each
     call goes through the actor's `call_fenced`, which refuses a driver that has been superseded.
     """
 
-    def __init__(self, name: str, handle: Any, term: int | None) -> None:
-        self._name = name
-        self._handle = handle
-        self._term = term
+    def __init__(self, name: str, handle: Any, term: int | None, *path: str) -> None:
+        self._name, self._handle, self._term, self._path = name, handle, term, path
 
-    def __reduce__(self) -> tuple[type["_ActorProxy"], tuple[str, Any, int | None]]:
-        return _ActorProxy, (self._name, self._handle, self._term)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _ActorProxy, (self._name, self._handle, self._term, *self._path)
 
-    def __getattr__(self, method: str) -> Callable[..., Awaitable[Any]]:
-        remote_method = getattr(self._handle, method if self._term is None else "call_fenced")
-        fence = () if self._term is None else (self._term, method)
+    def __getattr__(self, name: str) -> "_ActorProxy":
+        return _ActorProxy(self._name, self._handle, self._term, *self._path, name)
 
-        async def call(*arguments: object, **keywords: object) -> Any:
-            try:
-                return await remote_method.remote(*fence, *arguments, **keywords)
-            except RayTaskError as error:
-                raise error.cause from error
-            except RayError as error:  # The call may or may not have run.
-                what = self._name.partition(":")[0]
-                raise Unavailable("restarting", f"Slotbook's {what} is restarting. Try again shortly.") from error
-
-        return call
+    async def __call__(self, *arguments: object, **keywords: object) -> Any:
+        method = ".".join(self._path)
+        if self._term is not None or "." in method:  # Ray itself reaches only the actor's own methods.
+            method, arguments = "call_fenced", (self._term, method, *arguments)
+        try:
+            return await getattr(self._handle, method).remote(*arguments, **keywords)
+        except RayTaskError as error:
+            raise error.cause from error
+        except RayError as error:  # The call may or may not have run.
+            what = self._name.partition(":")[0]
+            raise Unavailable("restarting", f"Slotbook's {what} is restarting. Try again shortly.") from error

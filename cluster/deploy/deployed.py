@@ -87,7 +87,7 @@ async def inspect(config: Config) -> InspectedCluster:
     prefixes = await serving.applications()
     if rival := next((name for name, prefix in prefixes.items() if prefix == "/" and name != serving.NAME), None):
         raise SlotbookError(f"The Serve application {rival!r} has the route prefix /, which Slotbook needs. Move it.")
-    known = await (await _ledger_of_this_release()).models_before(config) if is_deployed() else ()
+    known = await (await _ledger_of_this_release()).session.models_before(config) if is_deployed() else ()
     probe = _write_probe(config) if config.cluster.state_dir and not config.ledger.url else None
     usable = [node for node in nodes if node.has(labels)]
     reports = await asyncio.gather(*(ray_nodes.inspect_node(node, probe) for node in usable), return_exceptions=True)
@@ -134,7 +134,7 @@ async def drive(
 
     It ends only by raising Superseded, or the reason why Slotbook must stop.
     """
-    handover = await (await _ledger()).take_over(config, operator_sha256)
+    handover = await (await _ledger()).session.take_over(config, operator_sha256)
     ledger: Ledger = actors.find(actors.LEDGER, handover.term)
     manager = NodeManager(ledger, handover, config, cluster.probe)
     await manager.adopt()
@@ -223,7 +223,7 @@ async def remove(config: Config) -> None:
 
 async def _wind_down(config: Config) -> None:
     """Supersedes the running driver, drains the gateways and stops the engines."""
-    handover = await (await _ledger()).begin_removal()
+    handover = await (await _ledger()).session.begin_removal()
     manager = NodeManager(ledger := actors.find(actors.LEDGER, handover.term), handover, config, None)
     await manager.adopt()
     driver = Driver(config, ledger, manager.clients, handover.observed)

@@ -6,15 +6,13 @@ Each subclass has the name of its base class, because Ray's dashboard shows that
 import logging
 import os
 import time
-from collections.abc import Awaitable, Callable
-from dataclasses import replace
-from typing import TypeVar
+from dataclasses import dataclass, replace
+from typing import Any
 
 import ray
 
-from cluster.common.errors import SlotbookError, Unavailable, explain
+from cluster.common.errors import SlotbookError, explain
 from cluster.common.paths import Paths
-from cluster.config.models import ModelConfig
 from cluster.config.schema import Config
 from cluster.control.plane import actor as ledger
 from cluster.deploy import actors, reaper
@@ -23,13 +21,9 @@ from cluster.devices.nvidia import find_gpus
 from cluster.devices.simulated import simulated_gpu
 from cluster.ledger.reader import Reader
 from cluster.protocol.devices import Device
-from cluster.protocol.models import Weights
 from cluster.runtime import owner
-from cluster.runtime.engine import WeightsSource
 
 logger = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 TYPE_LABEL = "ray.io/accelerator-type"
 
@@ -56,26 +50,17 @@ class RuntimeOwner(owner.RuntimeOwner):
         super().__init__(cpu or _assigned_gpu(identity.node, simulate), identity.paths, _NodeCache(name), name=name)
 
 
+@dataclass
 class _NodeCache:
-    """Reaches the node's model cache by its name, since a driver replaces a cache that Ray has given up on."""
+    """Finds the node's model cache by its name for each call, since a driver replaces one that Ray has given up on."""
 
-    def __init__(self, owner: str) -> None:
-        self._owner = owner
-        self._cache: WeightsSource | None = None
+    owner: str
 
-    async def fetch(self, model: ModelConfig) -> Weights | None:
-        return await self._call(lambda cache: cache.fetch(model))
+    def __getattr__(self, method: str) -> Any:
+        async def call(*arguments: object) -> Any:
+            return await getattr(await actors.NodeActors().cache(self.owner), method)(*arguments)
 
-    async def verify(self, model: ModelConfig, digest: str) -> bool | None:
-        return await self._call(lambda cache: cache.verify(model, digest))
-
-    async def _call(self, call: Callable[[WeightsSource], Awaitable[T]]) -> T:
-        self._cache = cache = self._cache or await actors.NodeActors().cache(self._owner)
-        try:
-            return await call(cache)
-        except Unavailable:
-            self._cache = None
-            raise
+        return call
 
 
 def _assigned_gpu(node: str, simulate: bool) -> Device:

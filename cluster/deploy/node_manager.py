@@ -80,7 +80,7 @@ class NodeManager:
         if self._requested and time.monotonic() - self._requested_s > _SUPPLIED_WITHIN_S:
             faults += (_NOT_SUPPLIED,)
         # A superseded driver gets no further than this call.
-        demand = await self._ledger.withhold_and_get_demand(frozenset(self._surplus), faults)
+        demand = await self._ledger.session.withhold_and_get_demand(frozenset(self._surplus), faults)
         alive = await ray_nodes.alive_nodes()
         self._sync_nodes({node.id: node for node in alive if node.has(self._config.cluster.node_labels)})
         await self._resize(demand, alive)

@@ -5,6 +5,7 @@ import itertools
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
+from operator import attrgetter
 
 from cluster.common.errors import Superseded, Unavailable
 from cluster.common.ids import new_id
@@ -86,7 +87,7 @@ class Deployment:
             ask, since_s = ChangeContext(OPERATOR, new_id("idempotency")), now_s()
             while now_s() - since_s < 300:
                 with suppress(Unavailable):
-                    return await self.remote_ledger().call(method, ask, *arguments, **keywords)
+                    return await attrgetter(method)(self.remote_ledger().services)(ask, *arguments, **keywords)
                 await pause(1)
             raise Broken(f"hanging: {method} was never answered")
 
@@ -135,7 +136,7 @@ class Deployment:
 
     async def _drive(self):
         with suppress(Superseded, Unavailable):
-            handover = await self.remote_ledger().take_over(self.config, None)
+            handover = await self.remote_ledger().session.take_over(self.config, None)
             self._refresh_clients(clients := ActorClients(), handover.term)
             following = asyncio.create_task(self._follow_nodes(clients, handover.term))
             await Reconciler(self.remote_ledger(handover.term), clients, handover.observed).run()

@@ -102,12 +102,17 @@ class Network:
 class Remote:
     """Stands in for an actor's handle."""
 
-    def __init__(self, network, find, term=None):
-        self._network, self._find, self._term = network, find, term
+    def __init__(self, network, find, term=None, *path):
+        self._network, self._find, self._term, self._path = network, find, term, path
 
-    def __getattr__(self, method):
-        name, fence = (method, ()) if self._term is None else ("call_fenced", (self._term, method))
-        return lambda *arguments, **keywords: self._network.call(self._find, name, (*fence, *arguments), keywords)
+    def __getattr__(self, name):
+        return Remote(self._network, self._find, self._term, *self._path, name)
+
+    def __call__(self, *arguments, **keywords):
+        method = ".".join(self._path)
+        if self._term is not None or "." in method:
+            method, arguments = "call_fenced", (self._term, method, *arguments)
+        return self._network.call(self._find, method, arguments, keywords)
 
 
 class End:

@@ -6,6 +6,7 @@ import socket
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from datetime import timedelta
+from operator import attrgetter
 
 import httpx
 import uvicorn
@@ -34,13 +35,23 @@ class LedgerLink:
     def __init__(self, ledger):
         self.ledger, self.is_cut = ledger, False
 
-    def __getattr__(self, method):
-        async def call(*arguments, **keywords):
-            if self.is_cut:
-                raise Unavailable("restarting", "It is cut off.")
-            return await getattr(self.ledger, method)(*arguments, **keywords)
+    def __getattr__(self, name):
+        return _Linked(self, name)
 
-        return call
+
+class _Linked:
+    """A method of the ledger, or a part on the way to one, such as `services`."""
+
+    def __init__(self, link, path):
+        self._link, self._path = link, path
+
+    def __getattr__(self, name):
+        return _Linked(self._link, f"{self._path}.{name}")
+
+    async def __call__(self, *arguments, **keywords):
+        if self._link.is_cut:
+            raise Unavailable("restarting", "It is cut off.")
+        return await attrgetter(self._path)(self._link.ledger)(*arguments, **keywords)
 
 
 class Nodes:

@@ -4,7 +4,6 @@ A command holds for as long as the file says of that model what it said then, so
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
@@ -30,71 +29,69 @@ _FADING = 0.9
 """A slow load, such as one from a cold disk, counts for this much less with each quick load after it."""
 
 
-@dataclass(frozen=True)
 class Catalog:
-    models: Mapping[str, ModelConfig]
-    unloaded_at: Mapping[str, datetime]
-    """The operator unloaded each of these models at that time. Its engines from before then must stop."""
+    """The models on offer as of one state, and the decisions that change them."""
 
+    def __init__(self, configured: Sequence[ModelConfig], state: LedgerState) -> None:
+        self._state = state
+        self._written = {model.name: model.model_dump(mode="json", exclude_unset=True) for model in configured}
+        self.models = models = {model.name: model for model in configured}
+        self.unloaded_at: dict[str, datetime] = {}
+        """The operator unloaded each of these models at that time. Its engines from before then must stop."""
+        for name, stamp in state[MODEL_CHANGES].items():
+            change = stamp.value
+            if change.in_file != self._in_file(name):
+                continue
+            if change.removed:
+                models.pop(name, None)
+                continue
+            if change.config is not None:
+                models[name] = ModelConfig.model_validate(change.config)
+            if change.loaded is not None:
+                least = max(1, models[name].min_replicas) if change.loaded else 0
+                models[name] = models[name].model_copy(update={"min_replicas": least})
+            if change.loaded is False:
+                self.unloaded_at[name] = stamp.at
 
-def find_model(models: Mapping[str, ModelConfig], name: str) -> ModelConfig:
-    if name not in models:
-        raise NotFound.model(name, models)
-    return models[name]
+    def find(self, name: str) -> ModelConfig:
+        if name not in self.models:
+            raise NotFound.model(name, self.models)
+        return self.models[name]
 
+    def add(self, model: ModelConfig, *, replace: bool) -> list[Event]:
+        if model.name in self.models:
+            if not replace:
+                message = f"A model named {model.name} exists. Replace it, or choose another name."
+                raise Conflict("model_exists", message)
+            _require_unbooked(self._state[LIVE_BOOKINGS].values(), model.name, "replaced")
+        return self._in_place_of_file(model.name, config=model.model_dump(mode="json", exclude_unset=True))
 
-def read_catalog(configured: Sequence[ModelConfig], state: LedgerState) -> Catalog:
-    models, unloaded_at = {model.name: model for model in configured}, {}
-    for name, stamp in state[MODEL_CHANGES].items():
-        change = stamp.value
-        if change.in_file != _in_file(configured, name):
-            continue
-        if change.removed:
-            models.pop(name, None)
-            continue
-        if change.config is not None:
-            models[name] = ModelConfig.model_validate(change.config)
-        if change.loaded is not None:
-            least = max(1, models[name].min_replicas) if change.loaded else 0
-            models[name] = models[name].model_copy(update={"min_replicas": least})
-        if change.loaded is False:
-            unloaded_at[name] = stamp.at
-    return Catalog(models, unloaded_at)
+    def remove(self, name: str) -> list[Event]:
+        _require_unbooked(self._state[LIVE_BOOKINGS].values(), self.find(name).name, "removed")
+        return self._in_place_of_file(name, removed=True)
 
+    def require_kept_by(self, configured: Sequence[ModelConfig]) -> None:
+        """Refuses a new configuration that would take a model from under its bookings."""
+        for name in self.models.keys() - Catalog(configured, self._state).models.keys():
+            _require_unbooked(self._state[LIVE_BOOKINGS].values(), name, "removed")
 
-def add(configured: Sequence[ModelConfig], state: LedgerState, model: ModelConfig, *, replace: bool) -> list[Event]:
-    if model.name in read_catalog(configured, state).models:
-        if not replace:
-            raise Conflict("model_exists", f"A model named {model.name} exists. Replace it, or choose another name.")
-        _require_unbooked(state[LIVE_BOOKINGS].values(), model.name, "replaced")
-    config = model.model_dump(mode="json", exclude_unset=True)
-    return [_in_place_of_file(configured, model.name, config=config)]
+    def set_loaded(self, name: str, now: datetime, *, loaded: bool) -> list[Event]:
+        """Keeps at least one replica of a model loaded, or unloads it until it is next wanted."""
+        if not self.find(name).runs_engines:
+            raise Conflict("no_engines", f"Providers serve {name}, so Slotbook has nothing to load or unload.")
+        if not loaded:
+            _require_unbooked(self._state[Calendar].due(now), name, "unloaded")  # A later booking loads it again.
+        in_file, earlier = self._in_file(name), self._state[MODEL_CHANGES].get(name)
+        config = earlier.value.config if earlier and earlier.value.in_file == in_file else None
+        return [ModelChanged(model=name, in_file=in_file, config=config, loaded=loaded)]
 
+    def _in_place_of_file(self, name: str, **change: Any) -> list[Event]:
+        settings = records.audited_settings(self._written[name]) if name in self._written else None
+        return [ModelChanged(model=name, in_file=self._in_file(name), file_settings=settings, **change)]
 
-def remove(configured: Sequence[ModelConfig], state: LedgerState, name: str) -> list[Event]:
-    find_model(read_catalog(configured, state).models, name)
-    _require_unbooked(state[LIVE_BOOKINGS].values(), name, "removed")
-    return [_in_place_of_file(configured, name, removed=True)]
-
-
-def require_models_kept(old: Sequence[ModelConfig], new: Sequence[ModelConfig], state: LedgerState) -> None:
-    """Refuses a new configuration that would take a model from under its bookings."""
-    for name in read_catalog(old, state).models.keys() - read_catalog(new, state).models.keys():
-        _require_unbooked(state[LIVE_BOOKINGS].values(), name, "removed")
-
-
-def set_loaded(
-    configured: Sequence[ModelConfig], state: LedgerState, name: str, now: datetime, *, loaded: bool
-) -> list[Event]:
-    """Keeps at least one replica of a model loaded, or unloads it until it is next wanted."""
-    if not find_model(read_catalog(configured, state).models, name).runs_engines:
-        raise Conflict("no_engines", f"Providers serve {name}, so Slotbook has nothing to load or unload.")
-    if not loaded:
-        _require_unbooked(state[Calendar].due(now), name, "unloaded")  # A later booking loads it again.
-    in_file = _in_file(configured, name)
-    earlier = state[MODEL_CHANGES][name].value if name in state[MODEL_CHANGES] else None
-    config = earlier.config if earlier and earlier.in_file == in_file else None
-    return [ModelChanged(model=name, in_file=in_file, config=config, loaded=loaded)]
+    def _in_file(self, name: str) -> str | None:
+        """Returns a hash of what the configuration file says of a model, or None if it does not name it."""
+        return stable_hash(self._written[name]) if name in self._written else None
 
 
 def forget_measurements(state: LedgerState, name: str, routes: Mapping[str, Route]) -> list[Event]:
@@ -133,20 +130,6 @@ def record_loads(state: LedgerState, models: Mapping[str, ModelConfig], actual: 
                 profile_key=engine_keys(engine)[1],
                 most_streams=min(spec.model.slots, spec.footprint.kv_tokens // spec.context),
             )
-
-
-def _in_place_of_file(configured: Sequence[ModelConfig], name: str, **change: Any) -> ModelChanged:
-    settings = next(map(records.audited_settings, _written(configured, name)), None)
-    return ModelChanged(model=name, in_file=_in_file(configured, name), file_settings=settings, **change)
-
-
-def _in_file(configured: Sequence[ModelConfig], name: str) -> str | None:
-    """Returns a hash of what the configuration file says of a model, or None if it does not name it."""
-    return next(map(stable_hash, _written(configured, name)), None)
-
-
-def _written(configured: Sequence[ModelConfig], name: str) -> list[dict[str, Any]]:
-    return [model.model_dump(mode="json", exclude_unset=True) for model in configured if model.name == name]
 
 
 def _require_unbooked(bookings: Iterable[Booking], name: str, verb: str) -> None:

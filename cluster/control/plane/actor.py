@@ -1,7 +1,7 @@
 """The Ledger actor is the only writer of tenants, keys, bookings and money.
 
-It is a thin shell. The API's routes reach the features' services through `call`, and the other methods are for the
-gateways and the driver.
+It is a thin shell. The API's routes call its `services`, a deployed driver calls its `session`, and its own methods are
+for the gateways and the reconciler.
 """
 
 import asyncio
@@ -13,8 +13,6 @@ from dataclasses import replace
 from datetime import datetime, timedelta
 from importlib.metadata import version
 from itertools import islice
-from operator import attrgetter
-from typing import Any, cast
 
 from cluster.booking.calendar import Calendar
 from cluster.common.clock import Clock, utc_now
@@ -23,7 +21,6 @@ from cluster.common.event_loop import collect_rarely
 from cluster.common.fence import Fenced
 from cluster.common.metrics import MetricSample
 from cluster.common.paths import Paths
-from cluster.config.models import ModelConfig
 from cluster.config.schema import Config
 from cluster.control.bookings import progress
 from cluster.control.bookings.history import with_late_credits
@@ -31,16 +28,15 @@ from cluster.control.bookings.records import LIVE_BOOKINGS
 from cluster.control.common.service import LEDGER
 from cluster.control.models.catalog import record_measurements
 from cluster.control.plane.control_plane import DRIVER_HEARD_WITHIN, ControlPlane
-from cluster.control.plane.deployment import DriverSession, Handover, RestartCheckpoint
+from cluster.control.plane.deployment import DriverSession, RestartCheckpoint
 from cluster.control.plane.timekeeper import Timekeeper
-from cluster.control.registry import SCHEMA, Services
+from cluster.control.registry import SCHEMA
 from cluster.control.usage import record_usage
 from cluster.ledger.projection import Projection
 from cluster.ledger.reader import Reader
 from cluster.ledger.state import Events, LedgerState
 from cluster.ledger.stores import open_store
 from cluster.protocol.callers import BootInfo
-from cluster.protocol.demand import GpuDemand
 from cluster.protocol.heartbeat import Heartbeat, HeartbeatReply
 from cluster.protocol.reconcile import ActualState, ReconcileStatus, TargetState
 from cluster.protocol.snapshot import Snapshot, SnapshotVersion
@@ -67,7 +63,8 @@ class Ledger(Fenced):
             config, boot = checkpoint.config, checkpoint.boot
         self.plane = plane = self._plane_class(config, paths, self._read(config, paths), boot, clock)
         self._timekeeper = Timekeeper(plane)
-        self._driver = DriverSession(plane, paths, self._begin_term)
+        self.services = plane.services
+        self.session = DriverSession(plane, paths, self._begin_term)
         self._started_at = clock()
         if checkpoint:
             plane.is_deployed, plane.cluster.actual, plane.cluster.status = True, checkpoint.actual, checkpoint.status
@@ -83,12 +80,6 @@ class Ledger(Fenced):
         async with self.plane.writer.lock:
             await asyncio.wait(self._tasks)
         await self.plane.notifier.close()
-
-    # The API's routes call this, through `services_of`.
-
-    async def call(self, operation: str, *arguments: object, **keywords: object) -> Any:
-        """Runs an operation of a feature's service, which is named like `tenants.create`."""
-        return await attrgetter(operation)(self.plane.services)(*arguments, **keywords)
 
     # The gateways call these.
 
@@ -134,7 +125,7 @@ class Ledger(Fenced):
             MetricSample("driver_up", (), observed_at is not None and now - observed_at <= DRIVER_HEARD_WITHIN),
             MetricSample("ledger_writable", (), writer.fault is None),
             MetricSample("ledger_write_seconds", (), writer.times.value()),
-            *self.plane.services.metrics.collect(),
+            *self.services.metrics.collect(),
         ]
 
     async def has_owner(self, name: str) -> bool:
@@ -152,18 +143,18 @@ class Ledger(Fenced):
     async def observe(self, actual: ActualState, status: ReconcileStatus) -> None:
         """Takes what the reconciler saw and concluded, publishes the routes, and moves the bookings on."""
         plane, cluster = self.plane, self.plane.cluster
-        plane.services.metrics.count_restarts(cluster.actual or actual, actual)
+        self.services.metrics.count_restarts(cluster.actual or actual, actual)
         cluster.actual, cluster.status, self._timekeeper.observed_at = actual, status, plane.clock()
         self._timekeeper.uptime.forget_recorded(plane.state[LIVE_BOOKINGS])
         plane.publish()
         plane.has_observed.set()
-        self._driver.note_observed(actual, status)
+        self.session.note_observed(actual, status)
         with suppress(Unavailable):  # The ledger's faults say why.
             await plane.commit(LEDGER, self._advance)
 
     async def report_metrics(self, metrics: Sequence[MetricSample]) -> None:
         """Keeps the driver's metrics, which it sends in full each time."""
-        self.plane.services.metrics.of_driver = metrics
+        self.services.metrics.of_driver = metrics
 
     async def drain(self, *, stopping: bool) -> None:
         """Tells the gateways to admit nothing new, and with `stopping` to end what still runs."""
@@ -177,7 +168,7 @@ class Ledger(Fenced):
     async def gateway_heartbeats(self) -> list[Heartbeat]:
         return self.plane.gateways.live(self.plane.clock())
 
-    # Only a deployed driver calls these. `DriverSession` documents them.
+    # Only a deployed driver calls these.
 
     async def release(self) -> str:
         """Returns the version of Slotbook that this ledger runs. Drivers of every release call it by this name."""
@@ -185,18 +176,6 @@ class Ledger(Fenced):
 
     async def check_term(self) -> None:
         """Does nothing, but is refused to a superseded driver like every call. Ray's own calls have no such fence."""
-
-    async def models_before(self, config: Config) -> tuple[ModelConfig, ...]:
-        return self._driver.models_before(config)
-
-    async def take_over(self, config: Config, operator_sha256: str | None) -> Handover:
-        return await self._driver.take_over(config, operator_sha256)
-
-    async def begin_removal(self) -> Handover:
-        return self._driver.begin_removal()
-
-    async def withhold_and_get_demand(self, surplus: frozenset[str], faults: tuple[str, ...]) -> GpuDemand:
-        return await self._driver.withhold_and_get_demand(surplus, faults)
 
     # The ledger does these by itself.
 
@@ -229,7 +208,7 @@ class Ledger(Fenced):
         plane = self.plane
         while not plane.writer.is_fenced:
             try:
-                view = plane.services.bookings.view
+                view = self.services.bookings.view
                 plane.notifier.tick(plane.config.webhooks, plane.state, plane.cluster.actual, view, plane.clock())
             except Exception:
                 logger.exception("The ledger could not work out its webhooks' notices")
@@ -249,21 +228,3 @@ class Ledger(Fenced):
             except (SlotbookError, OSError) as error:
                 self.plane.damage = explain(error)
             await asyncio.sleep(_SCRUB_EVERY_S)
-
-
-def services_of(ledger: Ledger) -> Services:
-    """Returns the services of a ledger that may be in another process. Each call of a method is one actor call."""
-    return cast(Services, _RemoteServices(ledger))
-
-
-class _RemoteServices:
-    """The proxy turns `services.tenants.create(...)` into `ledger.call("tenants.create", ...)`."""
-
-    def __init__(self, ledger: Ledger, *path: str) -> None:
-        self._ledger, self._path = ledger, path
-
-    def __getattr__(self, name: str) -> "_RemoteServices":
-        return _RemoteServices(self._ledger, *self._path, name)
-
-    async def __call__(self, *arguments: object, **keywords: object) -> Any:
-        return await self._ledger.call(".".join(self._path), *arguments, **keywords)

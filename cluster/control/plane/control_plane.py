@@ -30,7 +30,7 @@ from cluster.control.common.service import LEDGER, Cached, ClusterState
 from cluster.control.devices import DEVICES, blocked_devices, drained_devices
 from cluster.control.keys.decisions import adopt_operator_key
 from cluster.control.keys.records import toward_parents
-from cluster.control.models.catalog import Catalog, read_catalog
+from cluster.control.models.catalog import Catalog
 from cluster.control.models.records import ENGINE_LOADS, MODEL_CHANGES, PROFILES
 from cluster.control.plane.publisher import LeaseManager, Publisher
 from cluster.control.plane.routes import RouteBuilder
@@ -208,7 +208,7 @@ class ControlPlane:
     @property
     def catalog(self) -> Catalog:
         basis = self.state[MODEL_CHANGES].version, self.config
-        return self._catalog.get(basis, lambda: read_catalog(self.config.models, self.state))
+        return self._catalog.get(basis, lambda: Catalog(self.config.models, self.state))
 
     @property
     def models(self) -> Mapping[str, ModelConfig]:

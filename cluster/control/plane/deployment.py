@@ -5,7 +5,7 @@ It also tells the driver how many GPUs the cluster needs.
 
 import logging
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
@@ -19,9 +19,8 @@ from cluster.config.schema import Config
 from cluster.config.secrets import require_oidc_secret, require_provider_keys
 from cluster.control.common.service import LEDGER
 from cluster.control.devices import DEVICES, drained_devices
-from cluster.control.models.catalog import require_models_kept
 from cluster.control.plane.control_plane import ControlPlane, adopt_configuration
-from cluster.control.webhooks.signing import require_secrets
+from cluster.control.webhooks.signing import read_secret
 from cluster.ledger.state import Events, LedgerState
 from cluster.protocol.callers import BootInfo
 from cluster.protocol.demand import GpuDemand, gpu_demand
@@ -77,7 +76,7 @@ class DriverSession:
         self._lacked_at: dict[str, datetime] = {}
         """Each of these models wanted another engine and found no capacity, most recently at that time."""
 
-    def models_before(self, config: Config) -> tuple[ModelConfig, ...]:
+    async def models_before(self, config: Config) -> tuple[ModelConfig, ...]:
         """Returns the models that are deployed now, or refuses a configuration that cannot follow the present one."""
         _require_changeable(self._plane.config, config)
         return self._plane.config.models if self._plane.is_deployed else ()
@@ -91,13 +90,11 @@ class DriverSession:
         if self._is_being_removed:
             raise SlotbookError("Slotbook is being removed. Let `slotbook undeploy` finish, or run it again, first.")
         _require_changeable(plane.config, config)
-        require_provider_keys(config.models)
-        require_oidc_secret(config.oidc)
-        require_secrets(config.webhooks)
+        require_secrets(config, config.models)
         boot = replace(plane.boot, operator_sha256=operator_sha256)
 
         def adopt(state: LedgerState, now: datetime) -> Events:
-            require_models_kept(plane.config.models, config.models, state)
+            plane.catalog.require_kept_by(config.models)
             yield from adopt_configuration(state, config, boot)
 
         await plane.commit(LEDGER, adopt)
@@ -107,7 +104,7 @@ class DriverSession:
         plane.config, plane.boot, plane.is_deployed = config, boot, True
         return Handover(self._begin_term(), plane.cluster.actual or _booked_devices(plane.state), was_autoscaling)
 
-    def begin_removal(self) -> Handover:
+    async def begin_removal(self) -> Handover:
         self._is_being_removed = True
         return Handover(self._begin_term(), self._plane.cluster.actual or ActualState())
 
@@ -147,6 +144,14 @@ class DriverSession:
     def _save_checkpoint(self, boot: BootInfo, config: Config) -> None:
         checkpoint = RestartCheckpoint(boot, config, self._plane.cluster.actual, self._plane.cluster.status)
         files.replace(self._paths.run / _CHECKPOINT_FILE, pickle.dumps(checkpoint))
+
+
+def require_secrets(config: Config, models: Iterable[ModelConfig]) -> None:
+    """Raises unless the environment holds every secret that is named, so that the operator hears of it at the start."""
+    require_provider_keys(models)
+    require_oidc_secret(config.oidc)
+    for webhook in config.webhooks:
+        read_secret(webhook)
 
 
 def _booked_devices(state: LedgerState) -> ActualState:

@@ -3,7 +3,6 @@
 import base64
 import hmac
 import os
-from collections.abc import Iterable
 from contextlib import suppress
 from datetime import datetime
 
@@ -12,12 +11,6 @@ from cluster.config.schema import WebhookConfig
 
 _PREFIX = "whsec_"
 _MIN_BYTES = 24
-
-
-def require_secrets(webhooks: Iterable[WebhookConfig]) -> None:
-    """Raises if any webhook's secret is missing or malformed, so that the operator hears of it at the start."""
-    for webhook in webhooks:
-        read_secret(webhook)
 
 
 def read_secret(webhook: WebhookConfig) -> bytes:

@@ -16,7 +16,6 @@ from pydantic import AfterValidator, BaseModel, ConfigDict
 from cluster.common.errors import Forbidden, RateLimited
 from cluster.common.event_loop import in_slices
 from cluster.control.common.bodies import BodyFormat
-from cluster.control.plane.actor import services_of
 from cluster.control.registry import Services
 from cluster.models.actor import ModelCache
 from cluster.protocol.callers import Caller, ChangeContext, RateLimits, sha256
@@ -55,14 +54,12 @@ class NodeFinder(Protocol):
     async def cache(self, owner: str) -> ModelCache: ...
 
 
-async def _nodes(request: Request) -> NodeFinder:
-    nodes: NodeFinder = request.app.state.nodes
-    return nodes
+async def _nodes(request: Request) -> Any:
+    return request.app.state.nodes
 
 
-async def _gateway(request: Request) -> Gateway:
-    gateway: Gateway = request.app.state.gateway
-    return gateway
+async def _gateway(request: Request) -> Any:
+    return request.app.state.gateway
 
 
 TheNodes = Annotated[NodeFinder, Depends(_nodes)]
@@ -70,14 +67,11 @@ TheGateway = Annotated[Gateway, Depends(_gateway)]
 
 
 async def _services(gateway: TheGateway) -> Services:
-    return services_of(gateway.ledger)
+    return gateway.ledger.services
 
 
-async def _caller(
-    request: Request, _for_the_schema: Annotated[object, Depends(HTTPBearer(auto_error=False))]
-) -> Caller:
-    caller: Caller = request.scope["caller"]
-    return caller
+async def _caller(request: Request, _for_the_schema: Annotated[object, Depends(HTTPBearer(auto_error=False))]) -> Any:
+    return request.scope["caller"]
 
 
 TheServices = Annotated[Services, Depends(_services)]
@@ -124,13 +118,11 @@ async def _origin(
 
 Origin = Annotated[ChangeContext, Depends(_origin)]
 
-
 Confirmation = Annotated[
     str | None,
     Query(max_length=64, description="From its preview. If that has changed, the code is `confirmation_outdated`"),
 ]
 """The parameter holds a change to what its preview showed."""
-
 
 OR_CSV: dict[int | str, dict[str, Any]] = {200: {"content": {"text/csv": {}}}}
 

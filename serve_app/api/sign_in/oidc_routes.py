@@ -12,12 +12,11 @@ from fastapi.responses import RedirectResponse
 
 from cluster.common.errors import NotFound, Refusal, Unauthenticated
 from cluster.config.schema import OidcConfig
-from cluster.control.plane.actor import services_of
 from cluster.protocol.callers import sha256
 from serve_app.api import cookies
 from serve_app.api.control.dependencies import TheGateway, pace
 from serve_app.api.sign_in import routes
-from serve_app.api.sign_in.oidc import IdentityProvider, SignInAttempt
+from serve_app.api.sign_in.oidc import SignInAttempt
 from serve_app.gateway.gateway import Gateway
 
 _PATH = f"{routes.PATH}/oidc"
@@ -38,9 +37,9 @@ async def begin_oidc(
     request: Request,
     page: Annotated[str, Query(description="The console's page to end at: what follows the `#`")] = "",
 ) -> Response:
-    attempt = SignInAttempt.new()
+    attempt, provider = SignInAttempt.new(), request.app.state.identity_provider
     try:
-        url = await _provider(request).authorization_url(_config(gateway), attempt, _redirect_uri(request))
+        url = await provider.authorization_url(_config(gateway), attempt, _redirect_uri(request))
     except Refusal as refusal:
         return _to_console(page, refusal)
     response, is_secure = RedirectResponse(url, 303), cookies.is_behind_tls(request)
@@ -54,15 +53,15 @@ async def begin_oidc(
 
 @router.get("/callback", status_code=303)
 async def finish_oidc(gateway: TheGateway, request: Request, state: str = "", code: str = "") -> Response:
-    page = unquote(request.cookies.get(_PAGE_COOKIE, ""))
+    page, provider = unquote(request.cookies.get(_PAGE_COOKIE, "")), request.app.state.identity_provider
     try:
         config, attempt = _config(gateway), _attempt_in_cookie(request, state)
         if not code:
             raise Unauthenticated("oidc_refused", "The identity provider did not sign you in.")
-        person = await _provider(request).fetch_person(config, attempt, _redirect_uri(request), code)
+        person = await provider.fetch_person(config, attempt, _redirect_uri(request), code)
         await pace(gateway, f"changes by {sha256(person.subject)}")
         secret = secrets.token_urlsafe()
-        await services_of(gateway.ledger).sign_ins.with_oidc(config.issuer, person, sha256(secret))
+        await gateway.ledger.services.sign_ins.with_oidc(config.issuer, person, sha256(secret))
     except Refusal as refusal:
         return _to_console(page, refusal)
     response = _to_console(page)
@@ -76,11 +75,6 @@ def _config(gateway: Gateway) -> OidcConfig:
     if not (config := gateway.snapshot.oidc):
         raise NotFound("oidc_not_configured", "This Slotbook does not offer OpenID Connect. Sign in with a key.")
     return config
-
-
-def _provider(request: Request) -> IdentityProvider:
-    provider: IdentityProvider = request.app.state.identity_provider
-    return provider
 
 
 def _redirect_uri(request: Request) -> str:

@@ -11,7 +11,6 @@ from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field
 
 from cluster.common.errors import Unauthenticated
-from cluster.control.plane.actor import services_of
 from cluster.protocol.callers import Caller, sha256
 from cluster.protocol.records import Role
 from cluster.protocol.snapshot import Snapshot
@@ -79,7 +78,7 @@ async def sign_in(gateway: TheGateway, request: Request, response: Response, bod
     """
     await pace_change(gateway, caller_with(gateway, gateway.snapshot, body.key))
     secret = secrets.token_urlsafe()
-    caller = await services_of(gateway.ledger).sign_ins.with_key(sha256(body.key), sha256(secret))
+    caller = await gateway.ledger.services.sign_ins.with_key(sha256(body.key), sha256(secret))
     await _end_current_sign_in(gateway, request)
     cookies.set_sign_in(request, response, secret)
     return SignInView.of(gateway, caller)
@@ -97,7 +96,7 @@ async def sign_out(gateway: TheGateway, request: Request, response: Response) ->
 async def _end_current_sign_in(gateway: Gateway, request: Request) -> None:
     """Ends the sign-in that the request's cookie names, if there is one."""
     if current := gateway.snapshot.sign_ins.get(hashed := sha256(request.cookies.get(cookies.NAME, ""))):
-        await services_of(gateway.ledger).sign_ins.sign_out(current.caller, hashed)
+        await gateway.ledger.services.sign_ins.sign_out(current.caller, hashed)
     elif cookies.NAME in request.cookies:
         # A gateway that is cut off from the ledger may just not have heard of this sign-in.
         gateway.require_contact()

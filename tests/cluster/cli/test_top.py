@@ -63,7 +63,7 @@ def test_it_follows_queues_speed_bookings_earnings_and_a_crash(paths):
 
 def test_it_outlives_a_restart_that_changes_the_local_key(paths):
     def register():
-        LocalServer(server.url, server.local_key, str(paths.state), os.getpid()).register(Path(folder))
+        LocalServer(server.url, str(paths.state), os.getpid(), key=server.local_key).register(Path(folder), None)
 
     with (
         Standalone(paths, [gpu("gpu-a")], models=[]) as server,

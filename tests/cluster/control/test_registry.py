@@ -8,7 +8,6 @@ import pytest
 
 import cluster.control
 from cluster.common.errors import SlotbookError
-from cluster.control.plane.actor import services_of
 from cluster.control.registry import SCHEMA
 from cluster.ledger import audit_log
 from cluster.ledger.log import Log
@@ -79,5 +78,5 @@ async def test_a_new_feature_is_stored_restored_and_audited_by_its_declaration_a
 
 async def test_a_route_reaches_a_service_in_one_call_of_the_actor(world):
     w = await world()
-    made = await services_of(w.ledger).tenants.create(AS_OPERATOR, "paid", 5, weight=2)
+    made = await w.ledger.call_fenced(None, "services.tenants.create", AS_OPERATOR, "paid", 5, weight=2)
     assert (made.balance_nanos, made.weight, await w.services.tenants.get("paid")) == (5, 2, made)

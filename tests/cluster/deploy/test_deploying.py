@@ -57,7 +57,7 @@ def test_a_setting_that_is_missing_is_only_a_warning(name):
 
 async def test_an_earlier_driver_is_refused_even_by_actors_that_have_restarted(world, paths, request):
     w = await world()
-    first, second = [(await w.ledger.take_over(w.config, None)).term for _ in range(2)]
+    first, second = [(await w.ledger.session.take_over(w.config, None)).term for _ in range(2)]
     await RuntimeOwner(gpu("a"), own := replace(paths, node="worker"), None).call_fenced(second, "report")
     request.addfinalizer(lambda: shutil.rmtree(own.run))
     await w.open(w.boot)
@@ -69,7 +69,7 @@ async def test_an_earlier_driver_is_refused_even_by_actors_that_have_restarted(w
 
 async def test_a_configuration_that_is_refused_changes_nothing(world):
     w = await world()
-    term = (await w.ledger.take_over(w.config, None)).term
+    term = (await w.ledger.session.take_over(w.config, None)).term
     await w.book("m", at=600)
     for changes, kind, said in [
         ({"models": MODELS[1:]}, Conflict, "cannot be removed under booking"),
@@ -77,14 +77,16 @@ async def test_a_configuration_that_is_refused_changes_nothing(world):
         ({"webhooks": [{"url": "http://127.0.0.1:9", "secret_env": "NOT_SET"}]}, SlotbookError, "NOT_SET"),
     ]:
         with pytest.raises(kind, match=said):
-            await w.ledger.take_over(Config(**{"models": MODELS, "capacity": {"gpus_at_once": 1}} | changes), None)
+            await w.ledger.session.take_over(
+                Config(**{"models": MODELS, "capacity": {"gpus_at_once": 1}} | changes), None
+            )
     assert list((await w.ledger.call_fenced(term, "target_state")).models) == ["m", "other", "pair"]
     assert (await w.services.capacity.get()).gpus_at_once is None
 
 
 async def test_a_ledger_that_restarts_with_no_driver_has_the_last_configuration_and_routes_and_says_so(world):
     w = await world()
-    await w.ledger.take_over(Config(models=MODELS[:1]), None)
+    await w.ledger.session.take_over(Config(models=MODELS[:1]), None)
     await w.active("m")
     ledger = type(w.ledger)(w.config, w.paths, w.boot, w.clock)
     await ledger.close()
@@ -100,14 +102,14 @@ async def test_a_new_cluster_awaits_the_devices_that_are_booked(world):
     (device,) = (await w.book("m", at=600)).devices
     ledger = type(w.ledger)(w.config, w.paths, replace(w.boot, id="another"), w.clock)
     await ledger.close()
-    (awaited,) = (await ledger.take_over(w.config, None)).observed.devices
+    (awaited,) = (await ledger.session.take_over(w.config, None)).observed.devices
     assert (awaited.device.id, awaited.state, awaited.owner) == (device, "unreachable", "")
 
 
 async def test_devices_that_are_being_given_back_go_off_sale_unless_they_are_booked(world):
     w = await world("abc")
     (booked,) = (await w.book("m", at=600)).devices
-    await w.ledger.withhold_and_get_demand(frozenset("abc"), ())
+    await w.ledger.session.withhold_and_get_demand(frozenset("abc"), ())
     assert (await w.ledger.target_state()).blocked == set("abc") - {booked}
     assert (await w.book("m", at=900)).devices == [booked]
     with pytest.raises(Conflict):
@@ -121,7 +123,7 @@ async def test_a_model_stops_wanting_gpus_as_soon_as_it_has_been_given_one(world
     loading = tuple(replace(d, engines=tuple(replace(e, state="loading") for e in d.engines)) for d in seen.devices)
     for observed, lacking in ((seen, {"m": 1}), (seen, {}), (replace(seen, devices=loading), {})):
         await w.ledger.observe(observed, ReconcileStatus(lacking=lacking))
-        wanted.append((await w.ledger.withhold_and_get_demand(frozenset(), ())).for_queues)
+        wanted.append((await w.ledger.session.withhold_and_get_demand(frozenset(), ())).for_queues)
     assert wanted == [{"m": 1}, {"m": 1}, {}]
 
 
@@ -154,10 +156,10 @@ async def test_the_gap_of_a_booking_runs_from_its_gateways_last_report(world):
 
 async def test_no_driver_takes_over_what_is_being_removed(world):
     w = await world()
-    term = (await w.ledger.take_over(w.config, None)).term
-    await w.ledger.begin_removal()
+    term = (await w.ledger.session.take_over(w.config, None)).term
+    await w.ledger.session.begin_removal()
     with pytest.raises(SlotbookError, match="Let `slotbook undeploy` finish"):
-        await w.ledger.take_over(w.config, None)
+        await w.ledger.session.take_over(w.config, None)
     with pytest.raises(Superseded):
         await w.ledger.call_fenced(term, "check_term")
 

@@ -17,7 +17,7 @@ from cluster.control.common.sums import EARNINGS, USAGE, ReportQuery, total
 from cluster.control.devices import BLOCKS, DRAINS, drained_devices
 from cluster.control.feeds import FEEDS
 from cluster.control.keys.records import KEYS
-from cluster.control.models.catalog import read_catalog
+from cluster.control.models.catalog import Catalog
 from cluster.control.models.records import FINGERPRINTS, PROFILES
 from cluster.control.plane.integrity import violations
 from cluster.control.registry import SCHEMA
@@ -319,7 +319,7 @@ def test_a_log_of_format_1_opens_whole():
         ("gpu", 1, 10**9),
         ("spot", 1, 100),
     ]
-    assert read_catalog([], state).models["added"].min_replicas == 0
+    assert Catalog([], state).models["added"].min_replicas == 0
     assert (state[FINGERPRINTS], state[PROFILES]["p"].profile.decode_tokens_per_s) == ({}, {1: 50, 2: 40})
 
 

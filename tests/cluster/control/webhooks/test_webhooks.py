@@ -16,7 +16,7 @@ from cluster.config.schema import WebhookConfig
 from cluster.control.webhooks import outbox, sender, snapshot
 from cluster.control.webhooks.notifier import Notifier
 from cluster.control.webhooks.outbox import Outbox
-from cluster.control.webhooks.signing import require_secrets
+from cluster.control.webhooks.signing import read_secret
 from cluster.control.webhooks.snapshot import RiskRotation, WebhookSnapshot
 from cluster.protocol.callers import QuotaKey
 from cluster.protocol.engines import DeviceStatus
@@ -337,5 +337,5 @@ async def test_the_configuration_may_change_between_ticks(world, receivers, monk
 def test_a_bad_secret_is_refused_without_being_shown(monkeypatch, name, value, message):
     monkeypatch.setenv("HOOK_SECRET", value)
     with pytest.raises(SlotbookError, match=message) as refusal:
-        require_secrets([hook(secret_env=name)])
+        read_secret(hook(secret_env=name))
     assert "hidden" not in str(refusal.value)

@@ -46,7 +46,7 @@ def signing_in(nodes, issuer, monkeypatch):
 async def configure(n, **changes):
     oidc = n.oidc | {"grants": GRANTS} | changes
     config = Config(models=n.ledger.plane.config.models, oidc=oidc, gateway={"public_url": n.urls["head"]})
-    await n.ledger.take_over(config, None)
+    await n.ledger.session.take_over(config, None)
     await eventually(lambda: all(gateway.snapshot.oidc == config.oidc for gateway in n.gateways.values()))
 
 
