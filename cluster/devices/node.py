@@ -6,9 +6,9 @@ from pathlib import Path
 import psutil
 
 from cluster.common.paths import Paths
-from cluster.devices.nvidia import NvidiaMonitor, find_gpus
-from cluster.devices.simulated import SimulatedMonitor, memory_folder, simulated_gpu
-from cluster.protocol.devices import Device, DeviceLost, DeviceMonitor, DeviceTelemetry
+from cluster.devices.nvidia import find_gpus, read_gpu
+from cluster.devices.simulated import memory_folder, read_simulated, simulated_gpu
+from cluster.protocol.devices import Device, DeviceLost, DeviceTelemetry
 from cluster.protocol.engines import DeviceStatus
 
 
@@ -27,27 +27,18 @@ def read_devices(devices: Sequence[Device], paths: Paths) -> list[DeviceStatus]:
     statuses = []
     for device in devices:
         try:
-            reading = monitor_for(device, paths.run).read()
+            reading = read_device(device, paths.run)
             statuses.append(DeviceStatus(device, reading=reading, foreign_bytes=reading.used_bytes or 0))
         except DeviceLost as error:
             statuses.append(DeviceStatus(device, "lost", str(error)))
     return statuses
 
 
-def monitor_for(device: Device, run_folder: Path) -> DeviceMonitor:
-    match device.kind:
-        case "gpu":
-            return NvidiaMonitor(device.id)
-        case "simulated":
-            return SimulatedMonitor(memory_folder(run_folder, device.id))
-        case "cpu":
-            return CpuMonitor()
-
-
-class CpuMonitor:
-    """Reads the node's own memory and CPU load."""
-
-    def read(self) -> DeviceTelemetry:
-        memory = psutil.virtual_memory()
-        used_bytes = memory.total - memory.available
-        return DeviceTelemetry(used_bytes, utilization_percent=round(psutil.cpu_percent()))
+def read_device(device: Device, run_folder: Path) -> DeviceTelemetry:
+    """Measures a device. For a CPU that is the node's own memory and load."""
+    if device.kind == "gpu":
+        return read_gpu(device.id)
+    if device.kind == "simulated":
+        return read_simulated(memory_folder(run_folder, device.id))
+    memory = psutil.virtual_memory()
+    return DeviceTelemetry(memory.total - memory.available, utilization_percent=round(psutil.cpu_percent()))

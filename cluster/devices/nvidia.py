@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import psutil
@@ -34,30 +35,30 @@ def find_gpus(node: str) -> list[Device]:
     return [gpu for number, gpu in enumerate(gpus) if str(number) in names or gpu.id.startswith(uuids)]
 
 
-class NvidiaMonitor:
+def read_gpu(uuid: str) -> DeviceTelemetry:
     """Reads one GPU. It raises DeviceLost if the GPU no longer answers."""
+    try:
+        _start_nvml()
+        handle = pynvml.nvmlDeviceGetHandleByUUID(uuid)
+        memory = _query(pynvml.nvmlDeviceGetMemoryInfo, handle)
+        rates = _query(pynvml.nvmlDeviceGetUtilizationRates, handle)
+        milliwatts = _query(pynvml.nvmlDeviceGetPowerUsage, handle)
+        temperature = _query(pynvml.nvmlDeviceGetTemperature, handle, pynvml.NVML_TEMPERATURE_GPU)
+        processes = _query(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or []
+    except pynvml.NVMLError as error:
+        raise DeviceLost(f"{uuid} does not answer: {error}. Check it with nvidia-smi.") from error
+    return DeviceTelemetry(
+        used_bytes=None if memory is None else memory.total - memory.free,
+        utilization_percent=None if rates is None else rates.gpu,
+        temperature_c=temperature,
+        power_w=None if milliwatts is None else milliwatts / 1000,
+        processes={process.pid: process.usedGpuMemory for process in processes},
+    )
 
-    def __init__(self, uuid: str) -> None:
-        self._uuid = uuid
-        pynvml.nvmlInit()
 
-    def read(self) -> DeviceTelemetry:
-        try:
-            handle = pynvml.nvmlDeviceGetHandleByUUID(self._uuid)
-            memory = _query(pynvml.nvmlDeviceGetMemoryInfo, handle)
-            rates = _query(pynvml.nvmlDeviceGetUtilizationRates, handle)
-            milliwatts = _query(pynvml.nvmlDeviceGetPowerUsage, handle)
-            temperature = _query(pynvml.nvmlDeviceGetTemperature, handle, pynvml.NVML_TEMPERATURE_GPU)
-            processes = _query(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or []
-        except pynvml.NVMLError as error:
-            raise DeviceLost(f"{self._uuid} does not answer: {error}. Check it with nvidia-smi.") from error
-        return DeviceTelemetry(
-            used_bytes=None if memory is None else memory.total - memory.free,
-            utilization_percent=None if rates is None else rates.gpu,
-            temperature_c=temperature,
-            power_w=None if milliwatts is None else milliwatts / 1000,
-            processes={process.pid: process.usedGpuMemory for process in processes},
-        )
+@cache
+def _start_nvml() -> None:
+    pynvml.nvmlInit()
 
 
 def _describe(handle: object, node: str) -> Device:

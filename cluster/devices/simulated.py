@@ -27,25 +27,20 @@ def take_memory(folder: Path, size_bytes: int, *, leak: bool = False) -> None:
     (folder / f"{os.getpid()}{_LEAKED if leak else ''}").write_text(str(size_bytes))
 
 
-class SimulatedMonitor:
+def read_simulated(folder: Path) -> DeviceTelemetry:
     """Reads a simulated GPU, and frees the memory of processes that have ended."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-
-    def read(self) -> DeviceTelemetry:
-        processes: dict[int, int] = {}
-        leaked = 0
-        for file in self._folder.glob("*"):
-            with suppress(FileNotFoundError):
-                size = int(file.read_text() or 0)
-                if _is_running(int(file.stem)):
-                    processes[int(file.stem)] = size
-                elif file.suffix == _LEAKED:
-                    leaked += size
-                else:
-                    file.unlink()
-        return DeviceTelemetry(used_bytes=sum(processes.values()) + leaked, processes=processes)
+    processes: dict[int, int] = {}
+    leaked = 0
+    for file in folder.glob("*"):
+        with suppress(FileNotFoundError):
+            size = int(file.read_text() or 0)
+            if _is_running(int(file.stem)):
+                processes[int(file.stem)] = size
+            elif file.suffix == _LEAKED:
+                leaked += size
+            else:
+                file.unlink()
+    return DeviceTelemetry(used_bytes=sum(processes.values()) + leaked, processes=processes)
 
 
 def _is_running(pid: int) -> bool:

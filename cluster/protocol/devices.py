@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Literal
 
 from cluster.common.errors import SlotbookError
 
@@ -38,9 +38,3 @@ class DeviceTelemetry:
 
 class DeviceLost(SlotbookError):
     """The device no longer answers."""
-
-
-class DeviceMonitor(Protocol):
-    """Measures one device. `cluster.devices` has an implementation for each kind."""
-
-    def read(self) -> DeviceTelemetry: ...

@@ -11,7 +11,7 @@ from cluster.common import files, processes
 from cluster.common.errors import Conflict
 from cluster.common.paths import Paths
 from cluster.common.units import format_size
-from cluster.devices.node import monitor_for
+from cluster.devices.node import read_device
 from cluster.protocol.devices import Device, DeviceTelemetry
 from cluster.runtime.memory import MemoryUsage
 
@@ -39,12 +39,12 @@ class LocalDevice:
 
     def __init__(self, device: Device, paths: Paths) -> None:
         self.device = device
-        self._monitor = monitor_for(device, paths.run)
+        self._run_folder = paths.run
         self._generation_file = paths.devices / f"{device.id}.generation"
         self._quarantine_file = paths.devices / f"{device.id}.quarantine.json"
 
     async def read(self) -> DeviceTelemetry:
-        return await asyncio.to_thread(self._monitor.read)  # A sick driver can block for seconds.
+        return await asyncio.to_thread(read_device, self.device, self._run_folder)  # A sick driver can block.
 
     def next_generation(self, after: int) -> int:
         """Returns a number for an engine's next start, above `after` and above every earlier start's on this device."""

@@ -16,7 +16,7 @@ from cluster.common.errors import Conflict, Unavailable
 from cluster.common.processes import is_alive
 from cluster.common.units import GIB
 from cluster.config.models import ModelConfig
-from cluster.devices.nvidia import NvidiaMonitor, find_gpus
+from cluster.devices.nvidia import find_gpus, read_gpu
 from cluster.devices.simulated import memory_folder, simulated_gpu
 from cluster.engines.adapter import gpu_environment
 from cluster.protocol.engines import EngineSpec, Footprint
@@ -106,7 +106,7 @@ def bench(request, paths, tmp_path, monkeypatch):
 @needs_gpu
 def test_nvml_reads_each_gpu_by_its_uuid():
     for device in GPUS:
-        reading = NvidiaMonitor(device.id).read()
+        reading = read_gpu(device.id)
         assert device.id.startswith("GPU-")
         assert reading.used_bytes is None or 0 <= reading.used_bytes <= device.memory_bytes
         assert reading.temperature_c is None or 0 < reading.temperature_c < 120

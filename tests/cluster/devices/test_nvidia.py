@@ -7,7 +7,7 @@ import pytest
 
 from cluster.common.errors import SlotbookError
 from cluster.devices.node import find_devices
-from cluster.devices.nvidia import NvidiaMonitor
+from cluster.devices.nvidia import read_gpu
 from cluster.protocol.devices import DeviceLost, DeviceTelemetry
 
 
@@ -66,10 +66,10 @@ def test_no_driver_means_no_gpu_but_a_broken_one_is_not_passed_over(nvml):
 
 
 def test_a_field_that_nvml_lacks_is_absent_not_zero(nvml):
-    assert NvidiaMonitor("GPU-aaaa").read() == DeviceTelemetry(30, 0, 41, power_w=None, processes={7: None})
+    assert read_gpu("GPU-aaaa") == DeviceTelemetry(30, 0, 41, power_w=None, processes={7: None})
 
 
 def test_a_gpu_that_fell_off_the_bus_is_lost(nvml):
     nvml(DeviceGetMemoryInfo=failing(pynvml.NVML_ERROR_GPU_IS_LOST))
     with pytest.raises(DeviceLost):
-        NvidiaMonitor("GPU-aaaa").read()
+        read_gpu("GPU-aaaa")

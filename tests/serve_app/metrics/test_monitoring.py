@@ -16,7 +16,7 @@ from ray import cloudpickle
 
 from cluster.common import logs
 from cluster.common.fence import Fenced
-from cluster.devices.simulated import SimulatedMonitor
+from cluster.devices.simulated import read_simulated
 from cluster.protocol.heartbeat import LEASE_S
 from cluster.reconcile import loop
 from serve_app.metrics.catalog import ALL_METRICS
@@ -99,8 +99,10 @@ def test_every_metric_and_alert_is_described():
 
 
 async def test_any_gateway_gives_the_whole_clusters_metrics_and_all_that_the_rules_name(nodes, monkeypatch):
-    read, readings = SimulatedMonitor.read, {"utilization_percent": 50, "temperature_c": 60, "power_w": 70.5}
-    monkeypatch.setattr(SimulatedMonitor, "read", lambda gauge: replace(read(gauge), **readings))
+    readings = {"utilization_percent": 50, "temperature_c": 60, "power_w": 70.5}
+    monkeypatch.setattr(
+        "cluster.devices.node.read_simulated", lambda folder: replace(read_simulated(folder), **readings)
+    )
     async with nodes(model(args=["--step-ms", "2"], context=100_000, prices=PRICES, slots=1, max_replicas=1)) as n:
         key = await n.key("acme")
         reader = (await n.call("head", "POST", "/api/v1/keys", json={"role": "reader"})).json()["key"]
