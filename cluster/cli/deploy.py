@@ -9,7 +9,7 @@ from cluster.cli.output import log_to_terminal, note, say
 from cluster.common.errors import Superseded
 from cluster.config.file import load_config
 from cluster.config.schema import Config
-from cluster.control.plane.deployment import require_secrets
+from cluster.config.secrets import require_secrets
 from cluster.deploy import deployed, preflight, serving, state_dir
 from cluster.protocol.callers import sha256
 

@@ -13,9 +13,8 @@ from cluster.common.units import GIB, format_size
 from cluster.config.file import load_config
 from cluster.config.models import ModelConfig
 from cluster.config.schema import Config
-from cluster.config.secrets import require_oidc_secret, require_provider_keys
+from cluster.config.secrets import read_secret, require_oidc_secret, require_provider_keys
 from cluster.control.registry import SCHEMA
-from cluster.control.webhooks.signing import read_secret
 from cluster.deploy import preflight, state_dir
 from cluster.devices.node import find_devices, read_devices
 from cluster.engines.adapter import adapter_for

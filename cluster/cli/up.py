@@ -21,12 +21,12 @@ from cluster.common.units import format_size
 from cluster.config.file import load_config
 from cluster.config.models import ModelConfig
 from cluster.config.schema import Config
+from cluster.config.secrets import require_secrets
 from cluster.control.bookings.records import LIVE_BOOKINGS
 from cluster.control.common.accounts import TENANTS
 from cluster.control.devices import DEVICES
 from cluster.control.keys.records import KEYS
 from cluster.control.models.catalog import Catalog
-from cluster.control.plane.deployment import require_secrets
 from cluster.deploy import preflight, state_dir
 from cluster.deploy.ray_head import EmbeddedHead, embedded_head
 from cluster.deploy.ray_internals import has_fast_path

@@ -1,11 +1,24 @@
-"""Checks that the environment holds the secrets which the configuration names, without ever printing one."""
+"""Checks and reads the secrets that the configuration names in the environment, without ever printing one."""
 
+import base64
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 
 from cluster.common.errors import SlotbookError
 from cluster.config.models import ModelConfig
-from cluster.config.schema import OidcConfig
+from cluster.config.schema import Config, OidcConfig, WebhookConfig
+
+_PREFIX = "whsec_"
+_MIN_BYTES = 24
+
+
+def require_secrets(config: Config, models: Iterable[ModelConfig]) -> None:
+    """Raises unless the environment holds every secret that is named, so that the operator hears of it at the start."""
+    require_provider_keys(models)
+    require_oidc_secret(config.oidc)
+    for webhook in config.webhooks:
+        read_secret(webhook)
 
 
 def require_provider_keys(models: Iterable[ModelConfig]) -> None:
@@ -32,3 +45,20 @@ def require_oidc_secret(oidc: OidcConfig | None) -> None:
             "oidc.client_secret_env must name an environment variable that holds the client's secret, and the one "
             "that it names is not set. Export it, or for a public client remove the key."
         )
+
+
+def read_secret(webhook: WebhookConfig) -> bytes:
+    """Reads and decodes a webhook's secret, which has the form that Standard Webhooks describes."""
+    name = webhook.secret_env
+    if not name.isidentifier() or name.startswith(_PREFIX):  # This may be the secret itself, so it is not shown.
+        raise SlotbookError("The secret_env of a webhook must name an environment variable, not hold the secret.")
+    text = os.environ.get(name, "").strip()
+    with suppress(ValueError):
+        secret = base64.b64decode(text.removeprefix(_PREFIX), validate=True)
+        if text.startswith(_PREFIX) and len(secret) >= _MIN_BYTES:
+            return secret
+    problem = f"does not hold {_PREFIX} and then at least {_MIN_BYTES} bytes in base64" if text else "is not set"
+    raise SlotbookError(
+        f"A webhook takes its secret from {name}, which {problem}. "
+        f"Make one with `export {name}={_PREFIX}$(openssl rand -base64 32)`, and give it to the receiver too."
+    )

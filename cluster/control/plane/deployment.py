@@ -5,7 +5,7 @@ It also tells the driver how many GPUs the cluster needs.
 
 import logging
 import pickle
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
@@ -16,11 +16,10 @@ from cluster.common.errors import SlotbookError, explain
 from cluster.common.paths import Paths
 from cluster.config.models import ModelConfig
 from cluster.config.schema import Config
-from cluster.config.secrets import require_oidc_secret, require_provider_keys
+from cluster.config.secrets import require_secrets
 from cluster.control.common.service import LEDGER
 from cluster.control.devices import DEVICES, drained_devices
 from cluster.control.plane.control_plane import ControlPlane, adopt_configuration
-from cluster.control.webhooks.signing import read_secret
 from cluster.ledger.state import Events, LedgerState
 from cluster.protocol.callers import BootInfo
 from cluster.protocol.demand import GpuDemand, gpu_demand
@@ -144,14 +143,6 @@ class DriverSession:
     def _save_checkpoint(self, boot: BootInfo, config: Config) -> None:
         checkpoint = RestartCheckpoint(boot, config, self._plane.cluster.actual, self._plane.cluster.status)
         files.replace(self._paths.run / _CHECKPOINT_FILE, pickle.dumps(checkpoint))
-
-
-def require_secrets(config: Config, models: Iterable[ModelConfig]) -> None:
-    """Raises unless the environment holds every secret that is named, so that the operator hears of it at the start."""
-    require_provider_keys(models)
-    require_oidc_secret(config.oidc)
-    for webhook in config.webhooks:
-        read_secret(webhook)
 
 
 def _booked_devices(state: LedgerState) -> ActualState:

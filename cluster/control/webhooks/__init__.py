@@ -3,5 +3,5 @@
 Notices are derived from the ledger's state and not from its log, so they are no part of any change. Start with
 `notifier`, which the ledger calls about once a second. It takes a `snapshot` of what is true now, from which `notices`
 works out what each webhook has not yet been told. Those notices wait in the webhook's `outbox` until its `sender` has
-delivered them, signed as in `signing`.
+signed and delivered them.
 """

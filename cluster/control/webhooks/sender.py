@@ -1,12 +1,15 @@
 """Delivers one webhook's notices over HTTP, one at a time, on a task that nothing else waits for."""
 
 import asyncio
+import base64
+import hmac
 import ipaddress
 import logging
 import socket
 import urllib.request
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
 from urllib.parse import urlsplit
 
 import aiohttp
@@ -15,9 +18,9 @@ from aiohttp.abc import AbstractResolver, ResolveResult
 from cluster.common.clock import Clock
 from cluster.common.errors import SlotbookError
 from cluster.config.schema import WebhookConfig
+from cluster.config.secrets import read_secret
 from cluster.control.webhooks.notices import Notice
 from cluster.control.webhooks.outbox import MAX_WAITING, Outbox
-from cluster.control.webhooks.signing import read_secret, signed_headers
 
 logger = logging.getLogger(__name__)
 
@@ -135,6 +138,18 @@ async def post(url: str, headers: Mapping[str, str], body: bytes, resolver: Thre
         return "no connection could be made"
     except Exception as error:
         return f"the request failed with {type(error).__name__}"
+
+
+def signed_headers(secret: bytes, notice_id: str, body: bytes, now: datetime) -> dict[str, str]:
+    """Returns an attempt's headers. As in Standard Webhooks, the signature covers the id, the time and the body."""
+    timestamp = str(int(now.timestamp()))
+    signature = hmac.digest(secret, f"{notice_id}.{timestamp}.".encode() + body, "sha256")
+    return {
+        "content-type": "application/json",
+        "webhook-id": notice_id,
+        "webhook-timestamp": timestamp,
+        "webhook-signature": f"v1,{base64.b64encode(signature).decode()}",
+    }
 
 
 def proxy_for(url: str) -> str | None:

@@ -13,10 +13,10 @@ import pytest
 from cluster.common import files
 from cluster.common.errors import SlotbookError
 from cluster.config.schema import WebhookConfig
+from cluster.config.secrets import read_secret
 from cluster.control.webhooks import outbox, sender, snapshot
 from cluster.control.webhooks.notifier import Notifier
 from cluster.control.webhooks.outbox import Outbox
-from cluster.control.webhooks.signing import read_secret
 from cluster.control.webhooks.snapshot import RiskRotation, WebhookSnapshot
 from cluster.protocol.callers import QuotaKey
 from cluster.protocol.engines import DeviceStatus
