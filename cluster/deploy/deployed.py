@@ -223,7 +223,7 @@ async def remove(config: Config) -> None:
 
 async def _wind_down(config: Config) -> None:
     """Supersedes the running driver, drains the gateways and stops the engines."""
-    handover = await (await _ledger()).session.begin_removal()
+    handover = await (await _ledger()).begin_removal()
     manager = NodeManager(ledger := actors.find(actors.LEDGER, handover.term), handover, config, None)
     await manager.adopt()
     driver = Driver(config, ledger, manager.clients, handover.observed)

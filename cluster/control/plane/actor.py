@@ -28,7 +28,7 @@ from cluster.control.bookings.records import LIVE_BOOKINGS
 from cluster.control.common.service import LEDGER
 from cluster.control.models.catalog import record_measurements
 from cluster.control.plane.control_plane import DRIVER_HEARD_WITHIN, ControlPlane
-from cluster.control.plane.deployment import DriverSession, RestartCheckpoint
+from cluster.control.plane.deployment import DriverSession, Handover, RestartCheckpoint
 from cluster.control.plane.timekeeper import Timekeeper
 from cluster.control.registry import SCHEMA
 from cluster.control.usage import record_usage
@@ -176,6 +176,10 @@ class Ledger(Fenced):
 
     async def check_term(self) -> None:
         """Does nothing, but is refused to a superseded driver like every call. Ray's own calls have no such fence."""
+
+    async def begin_removal(self) -> Handover:
+        """Supersedes the driver for good. The `undeploy` of another release may call it, so it keeps this name."""
+        return self.session.begin_removal()
 
     # The ledger does these by itself.
 

@@ -103,7 +103,7 @@ class DriverSession:
         plane.config, plane.boot, plane.is_deployed = config, boot, True
         return Handover(self._begin_term(), plane.cluster.actual or _booked_devices(plane.state), was_autoscaling)
 
-    async def begin_removal(self) -> Handover:
+    def begin_removal(self) -> Handover:
         self._is_being_removed = True
         return Handover(self._begin_term(), self._plane.cluster.actual or ActualState())
 

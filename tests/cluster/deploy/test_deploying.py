@@ -157,7 +157,7 @@ async def test_the_gap_of_a_booking_runs_from_its_gateways_last_report(world):
 async def test_no_driver_takes_over_what_is_being_removed(world):
     w = await world()
     term = (await w.ledger.session.take_over(w.config, None)).term
-    await w.ledger.session.begin_removal()
+    await w.ledger.begin_removal()
     with pytest.raises(SlotbookError, match="Let `slotbook undeploy` finish"):
         await w.ledger.session.take_over(w.config, None)
     with pytest.raises(Superseded):
