@@ -55,13 +55,11 @@ def up(
     $ slotbook up --config slotbook.yaml --port 9000
     $ slotbook up --simulate 4 --state-dir /tmp/try
     """
-    if read_only:
-        from cluster.cli.read_only import serve_read_only
+    from cluster.cli.up import run, serve_read_only
 
+    if read_only:
         serve_read_only(config, state_dir, host, port)
     else:
-        from cluster.cli.up import run
-
         run(config, state_dir, host, port, simulate)
 
 

@@ -1,22 +1,26 @@
 """The command `up`, which serves in the foreground on a Ray head of its own.
 
 It checks everything that it can and fetches the models before it starts Ray, so that a mistake is reported at once.
+With `--read-only` it only serves reports from a ledger, without Ray.
 """
 
 import asyncio
+import importlib
 import os
 import signal
+import tempfile
 from collections.abc import Callable, Coroutine, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from cluster.cli.fetching import install_and_fetch
-from cluster.cli.ledger_work import open_for_serving
+from cluster.cli.ledger_work import find, open_for_serving, require_ledger
 from cluster.cli.local_server import LocalServer, client_url, local_servers
 from cluster.cli.output import log_to_terminal, note, say, this_command
 from cluster.common.clock import utc_now
 from cluster.common.errors import SlotbookError
-from cluster.common.paths import Paths
+from cluster.common.paths import RUN_FOLDERS, Paths
 from cluster.common.units import format_size
 from cluster.config.file import load_config
 from cluster.config.models import ModelConfig
@@ -44,6 +48,8 @@ if TYPE_CHECKING:
 
 # Closing the terminal stops the server too, unless it runs under nohup.
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN))
+_APPLICATION = "serve_app.read_only"
+"""This module is imported by name, because `cluster` must not depend on `serve_app`."""
 
 
 def run(config_file: Path | None, state_folder: Path | None, host: str, port: int, simulate: int) -> None:
@@ -201,3 +207,22 @@ def _next_commands(command: str, server: LocalServer, models: Sequence[ModelConf
         lines += [f"{command} status", f"{command} bookings"]
     listed = "".join(f"  {line}\n" for line in [*lines, f"{command} usage"])
     return f"\nNext, in another terminal:\n\n{listed}\nCtrl+C drains and stops."
+
+
+def serve_read_only(config_file: Path | None, state: Path | None, host: str, port: int) -> None:
+    """Serves until Ctrl+C. It neither locks nor writes the state directory, which may be in use or be a backup."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    log_to_terminal()
+    paths, host = Paths.find(state), preflight.listening_address(host)
+    config = load_config(config_file) if config_file else Config(ledger=find(None, paths))
+    store = require_ledger(config.ledger, paths)
+    preflight.require_free_port(host, port)
+    operator_key, _ = state_dir.operator_key(paths, make=False)
+    server = LocalServer(client_url(host, port), str(paths.state), os.getpid(), read_only=True)
+    greeting = f"Slotbook is ready, read-only, at {server.url}, with the ledger in {store}. Ctrl+C stops."
+    with tempfile.TemporaryDirectory(prefix=RUN_FOLDERS.name, dir=RUN_FOLDERS.parent) as folder:
+        boot = server.register(Path(folder), operator_key)
+        serve = importlib.import_module(_APPLICATION).serve
+        with suppress(KeyboardInterrupt):
+            asyncio.run(serve(config, paths, boot, host, port, lambda: say(greeting)))
+    note("Stopped.")

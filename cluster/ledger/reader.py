@@ -1,14 +1,24 @@
-"""The reader keeps the ledger state and the projection in step with the log."""
+"""The reader keeps the ledger state and the projection in step with the log. Its scrubber checks what it skips."""
 
+import hashlib
 import logging
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
 
+from pydantic import TypeAdapter, ValidationError
+
+from cluster.common import files
 from cluster.ledger.log import DamagedLog, Log
 from cluster.ledger.projection import Projection
 from cluster.ledger.records import Record
-from cluster.ledger.scrubber import Scrubber
 from cluster.ledger.stores import Store
 
 logger = logging.getLogger(__name__)
+_BLOCK = 1000
+_SAVE_EVERY_BLOCKS = 100
+_FILE = "checked.json"
+_DIGESTS = TypeAdapter(dict[int, int])
 
 
 class Reader:
@@ -52,3 +62,48 @@ class Reader:
                 "Restore the ledger from a backup, or run `slotbook ledger repair`."
             ) from None
         self.projection.fold(record, self.log.position, self.state.take_changes())
+
+
+class Scrubber:
+    """The scrubber checks the records that a start does not replay.
+
+    Reading years of records at every start would take hours. So each block of records that has been read is noted with
+    a digest of its files' sizes and times, and a start reads only the blocks whose digest is new.
+    """
+
+    def __init__(self, log: Log, projection: Projection) -> None:
+        self._log = log
+        self._projection = projection
+        self._checked: dict[int, int] = {}
+        """Each block's digest from when it was last found whole is kept under the number of its first record."""
+        if projection.source:
+            with suppress(OSError, ValidationError):
+                self._checked = _DIGESTS.validate_json((projection.source / _FILE).read_bytes())
+
+    def check(self, last: int, *, everything: bool = False) -> Iterator[None]:
+        """Checks the records up to `last`, in short steps. With `everything`, it reads unchanged blocks too."""
+        digests: defaultdict[int, int] = defaultdict(int)
+        for count, (number, stamp) in enumerate(self._log.store.stamps() if last >= _BLOCK else ()):
+            digest = hashlib.blake2b(f"{number} {stamp}".encode(), digest_size=8).digest()
+            digests[number - (number - 1) % _BLOCK] ^= int.from_bytes(digest)
+            if count % _BLOCK == 0:
+                yield
+        for first in range(1, last + 1, _BLOCK):
+            if not everything and self._checked.get(first) == digests[first]:
+                continue
+            try:  # A record on either side ties the block to its neighbours.
+                yield from self._log.check(max(1, first - 1), min(last, first + _BLOCK))
+            except DamagedLog:  # A disk's own decay changes no digest, and must stop the next start all the same.
+                self._checked.pop(first, None)
+                self._save()
+                raise
+            if first + _BLOCK - 1 <= last:
+                self._checked[first] = digests[first]
+                if first // _BLOCK % _SAVE_EVERY_BLOCKS == 0:
+                    self._save()
+        self._save()
+
+    def _save(self) -> None:
+        if self._projection.source and self._projection.is_on_disk:
+            with suppress(OSError):  # The next start then reads more.
+                files.replace(self._projection.source / _FILE, _DIGESTS.dump_json(self._checked))

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NoReturn
 
 from cluster.common.errors import SlotbookError, Superseded, Unavailable, explain
 from cluster.config.schema import CacheConfig
@@ -19,14 +19,10 @@ from cluster.runtime.owner import RuntimeOwner
 ANSWER_WITHIN_S = 3
 
 
-K = TypeVar("K")
-V = TypeVar("V")
-
-
-class _ClientMap(dict[K, V]):
+class _ClientMap(dict[Any, Any]):
     """A dict that explains a missing key, since a node may leave between a poll and the steps that follow from it."""
 
-    def __missing__(self, key: K) -> V:
+    def __missing__(self, key: object) -> NoReturn:
         raise Unavailable("node_unreachable", "Its node has left the cluster, or was given back.")
 
 

@@ -1,4 +1,7 @@
-"""The loop that polls the actors, plans, applies the plan's steps and tells the ledger, five times a second."""
+"""The loop that polls the actors, plans, applies the plan's steps and tells the ledger, five times a second.
+
+It tells the operator how that goes, through a log line for each change.
+"""
 
 import asyncio
 import logging
@@ -13,11 +16,11 @@ from cluster.common.errors import SlotbookError, Superseded, explain
 from cluster.common.event_loop import collect_rarely
 from cluster.common.metrics import WORK_BOUNDS_S, Histogram, MetricSample
 from cluster.protocol.reconcile import ActualState, ReconcileStatus, TargetState
+from cluster.protocol.verification import CheckResults
 from cluster.reconcile import steps
 from cluster.reconcile.clients import ANSWER_WITHIN_S, ActorClients
 from cluster.reconcile.housekeeping import housekeeping_steps
 from cluster.reconcile.plan import plan
-from cluster.reconcile.reporting import log_changes, log_faults
 
 logger = logging.getLogger(__name__)
 
@@ -95,11 +98,11 @@ class Reconciler:
         """Reconciles once. The plan's steps go on in the background, so that a slow one delays no other."""
         earlier = self.actual
         self.actual = await self._clients.observe(earlier, self.target.now and self._clock())
-        log_changes(earlier, self.actual)
+        _log_changes(earlier, self.actual)
         asked_s, target = time.monotonic(), await self._ledger.target_state()
         self._clock.follow(target.now, time.monotonic() - asked_s)
         decided = plan(target, self.actual, target.now or self._clock())
-        log_faults(self.target, target)
+        _log_faults(self.target, target)
         self.target = target
         for booking in decided.status.bookings.keys() - self.status.bookings.keys():
             logger.warning("Booking %s cannot be served. %s", booking[0], decided.status.bookings[booking].summary)
@@ -164,3 +167,34 @@ def _log_failure(what: str, error: Exception, pause_s: float) -> None:
     """Logs a warning, with a traceback only if the error is of a kind that points to a bug."""
     unexpected = None if isinstance(error, SlotbookError | OSError) else error
     logger.warning("Could not %s; trying again in %g s. %s", what, pause_s, explain(error), exc_info=unexpected)
+
+
+def _log_changes(earlier: ActualState, actual: ActualState) -> None:
+    """Logs the engines that have changed state, and each new cause or warning of a device."""
+    known = {(engine.spec.id, engine.state) for engine in earlier.engines}
+    for engine in actual.engines:
+        if (engine.spec.id, engine.state) in known:
+            continue
+        if engine.state == "ready":
+            logger.info("Engine %s is ready", engine.spec.id)
+        elif engine.state in ("restarting", "failed"):
+            logger.warning("%s", engine.failure if engine.state == "failed" else f"{engine.error} Restarting it.")
+    logged = {(status.device.id, text) for status in earlier.devices for text in (status.cause, *status.warnings)}
+    for status in actual.devices:
+        for text in filter(None, (status.cause, *status.warnings)):
+            if (status.device.id, text) not in logged:
+                logger.warning("%s is %s. %s", status.device.id, status.state, text)
+
+
+def _log_faults(earlier: TargetState, target: TargetState) -> None:
+    """Logs the ledger's new faults, and the replicas that have just failed a check."""
+    for fault in set(target.faults) - set(earlier.faults):
+        logger.warning("%s", fault)
+    for replica, load in target.loads.items():
+        checks, before = load.checks, earlier.loads[replica].checks if replica in earlier.loads else CheckResults()
+        if checks.self_check == "differs" != before.self_check:
+            logger.warning("%s answered its self-check differently from the first time.", replica)
+        if checks.model_check == "failed" != before.model_check:
+            logger.warning("%s failed its model check. %s", replica, checks.detail)
+        if checks.rejected and not before.rejected:
+            logger.warning("%s is out of service until it passes its model check.", replica)

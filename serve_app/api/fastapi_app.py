@@ -10,11 +10,10 @@ from starlette.exceptions import HTTPException
 
 from cluster.common.errors import Invalid, Refusal, Unavailable
 from serve_app.api import openapi
-from serve_app.api.control import audit, bookings, feeds, fleet, maintenance, reports, scrape, tenants
+from serve_app.api.control import audit, bookings, feeds, fleet, reports, scrape, tenants
 from serve_app.api.control.dependencies import NodeFinder, TheGateway
 from serve_app.api.protocol import ApiProtocol
 from serve_app.api.registry import PROTOCOLS
-from serve_app.api.sign_in import oidc_routes
 from serve_app.api.sign_in import routes as sign_in
 from serve_app.api.sign_in.oidc import IdentityProvider
 from serve_app.common.errors import error_response, invalid_field, invalid_json, unexpected
@@ -31,9 +30,9 @@ def build_api(
     api.state.identity_provider, api.state.report_turns = IdentityProvider(), {}
     api.get("/healthz")(healthz)
     api.get("/readyz")(readyz)
-    for router in (scrape.router, console.router, sign_in.router, oidc_routes.router, *(p.router for p in PROTOCOLS)):
+    for router in (scrape.router, console.router, sign_in.router, *(p.router for p in PROTOCOLS)):
         api.include_router(router)
-    for part in (tenants, feeds, bookings, reports, audit, fleet, maintenance):
+    for part in (tenants, feeds, bookings, reports, audit, fleet):
         api.include_router(part.router, prefix="/api/v1")
     for kind in (Refusal, RequestValidationError, HTTPException, Exception):
         api.add_exception_handler(kind, _answer_error)

@@ -1,5 +1,5 @@
 """Signs a browser in, with an API key or by OpenID Connect.
 
-Start with `routes.py`. `oidc_routes.py` has the two redirects of OpenID Connect, and `oidc.py` talks to the identity
-provider. Either way ends by setting the cookie of `serve_app.api.cookies`.
+Start with `routes.py`. `oidc.py` talks to the identity provider. Either way ends by setting the cookie of
+`serve_app.api.cookies`.
 """

@@ -9,7 +9,7 @@ from cluster.config.schema import Config, LedgerConfig
 from cluster.control.common.accounts import account_nanos
 from cluster.control.registry import SCHEMA
 from cluster.control.tenants import CreditAdded
-from cluster.ledger import location, scrubber
+from cluster.ledger import location
 from cluster.ledger.log import DamagedLog, Log
 from cluster.ledger.records import Change
 from cluster.ledger.stores import Folder, name_of, open_store
@@ -103,7 +103,7 @@ async def test_a_damaged_last_record_stops_the_start_until_it_is_repaired(paths,
 
 
 async def test_an_old_record_in_a_bucket_is_checked_again_once_it_has_changed(paths, config, slotbook, monkeypatch):
-    monkeypatch.setattr(scrubber, "_BLOCK", 2)
+    monkeypatch.setattr("cluster.ledger.reader._BLOCK", 2)
     it = await Installation(paths, config, slotbook).set_up()
     await it.start()
     it.damage(1, lambda content: content.replace(b"ledger", b"LEDGER"))

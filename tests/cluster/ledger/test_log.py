@@ -24,7 +24,6 @@ from cluster.control.registry import SCHEMA
 from cluster.control.sign_ins import SIGN_INS
 from cluster.control.tenants import TenantCreated
 from cluster.control.usage import record_usage
-from cluster.ledger import scrubber
 from cluster.ledger.log import AnotherWriter, DamagedLog, Log
 from cluster.ledger.projection import Projection
 from cluster.ledger.reader import Reader
@@ -174,7 +173,7 @@ async def test_damage_that_comes_after_the_start_is_a_fault(world, paths):
 @pytest.fixture
 def long_log(paths, monkeypatch):
     """Six blocks of records, and five more, that a start has checked."""
-    monkeypatch.setattr(scrubber, "_BLOCK", 10)
+    monkeypatch.setattr("cluster.ledger.reader._BLOCK", 10)
     written = write(paths.ledger, *(f"t{n}" for n in range(65)))
     for _ in range(2):
         start(paths)

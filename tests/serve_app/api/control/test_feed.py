@@ -7,7 +7,7 @@ import vobject
 
 from cluster.common.clock import utc_now
 from cluster.protocol.booking import Seat
-from serve_app.api.control.ical import as_icalendar
+from serve_app.api.control.feeds import as_icalendar
 from tests.support.browser import code
 from tests.support.builders import NOW, after, booking, gpu, model
 
