@@ -1,34 +1,36 @@
 """The command `up`, which serves in the foreground on a Ray head of its own.
 
 It checks everything that it can and fetches the models before it starts Ray, so that a mistake is reported at once.
+With `--read-only` it only serves reports from a ledger, without Ray.
 """
 
 import asyncio
+import importlib
 import os
 import signal
+import tempfile
 from collections.abc import Callable, Coroutine, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from cluster.cli.fetching import install_and_fetch
-from cluster.cli.ledger_work import open_for_serving
+from cluster.cli.ledger_work import find, open_for_serving, require_ledger
 from cluster.cli.local_server import LocalServer, client_url, local_servers
 from cluster.cli.output import log_to_terminal, note, say, this_command
 from cluster.common.clock import utc_now
 from cluster.common.errors import SlotbookError
-from cluster.common.ids import new_id, new_secret
-from cluster.common.paths import Paths
+from cluster.common.paths import RUN_FOLDERS, Paths
 from cluster.common.units import format_size
 from cluster.config.file import load_config
 from cluster.config.models import ModelConfig
 from cluster.config.schema import Config
-from cluster.config.secrets import require_oidc_secret, require_provider_keys
+from cluster.config.secrets import require_secrets
 from cluster.control.bookings.records import LIVE_BOOKINGS
 from cluster.control.common.accounts import TENANTS
 from cluster.control.devices import DEVICES
 from cluster.control.keys.records import KEYS
-from cluster.control.models.catalog import read_catalog
-from cluster.control.webhooks.signing import require_secrets
+from cluster.control.models.catalog import Catalog
 from cluster.deploy import preflight, state_dir
 from cluster.deploy.ray_head import EmbeddedHead, embedded_head
 from cluster.deploy.ray_internals import has_fast_path
@@ -37,7 +39,7 @@ from cluster.devices.node import find_devices, read_devices
 from cluster.ledger.state import LedgerState
 from cluster.models.prepare import ModelFit, check_fit
 from cluster.models.store import ModelStore
-from cluster.protocol.callers import BootInfo, sha256
+from cluster.protocol.callers import sha256
 from cluster.protocol.devices import Device
 from cluster.protocol.verification import provider_device
 
@@ -46,6 +48,8 @@ if TYPE_CHECKING:
 
 # Closing the terminal stops the server too, unless it runs under nohup.
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN))
+_APPLICATION = "serve_app.read_only"
+"""This module is imported by name, because `cluster` must not depend on `serve_app`."""
 
 
 def run(config_file: Path | None, state_folder: Path | None, host: str, port: int, simulate: int) -> None:
@@ -64,12 +68,10 @@ def run(config_file: Path | None, state_folder: Path | None, host: str, port: in
         models, has_no_tenants = _models_to_serve(config, state), not state[TENANTS]
         _print_warnings(config, state, devices, operator_key)
         del state  # The state may be large, and the ledger's actor reads its own copy.
-        require_provider_keys(models)
-        require_oidc_secret(config.oidc)
-        require_secrets(config.webhooks)
+        require_secrets(config, models)
         _fetch_required(models, ModelStore(paths.models, config.cache), paths, devices)
 
-        server = LocalServer(client_url(host, port), new_secret(), str(paths.state), os.getpid())
+        server = LocalServer(client_url(host, port), str(paths.state), os.getpid())
         gpus = sum(device.kind != "cpu" for device in devices)
         if not has_fast_path(host):
             note("Serving through Ray Serve's slower proxy. The fast path needs Linux and --host 127.0.0.1 or 0.0.0.0.")
@@ -79,11 +81,9 @@ def run(config_file: Path | None, state_folder: Path | None, host: str, port: in
             # This imports Ray, which must not happen before the head's settings are in the environment.
             from cluster.deploy.driver import EmbeddedDriver
 
-            server.register(paths.run)
+            boot = server.register(paths.run, operator_key, node=devices[0].node, dashboard=head.dashboard)
             greeting = _summary(server, head.dashboard, key_place, paths, devices)
             greeting += _next_commands(command, server, models, has_no_tenants)
-            hashes = operator_key and sha256(operator_key), sha256(server.key)
-            boot = BootInfo(new_id("boot"), *hashes, devices[0].node, dashboard=head.dashboard)
             driver = EmbeddedDriver(config, paths, devices, boot)
             asyncio.run(_serve(driver, head, host, port, lambda: say(greeting)))
     note("Stopped.")
@@ -137,13 +137,13 @@ async def _run_until_signal(signalled: asyncio.Event, work: Coroutine[Any, Any, 
 
 def _models_to_serve(config: Config, state: LedgerState) -> list[ModelConfig]:
     """Returns those of the file's models that no command has replaced or removed."""
-    offered = read_catalog(config.models, state).models
+    offered = Catalog(config.models, state).models
     return [offered[m.name] for m in config.models if m.name in offered and offered[m.name].source == m.source]
 
 
 def _print_warnings(config: Config, state: LedgerState, devices: Sequence[Device], operator_key: str | None) -> None:
     """Warns of bookings that this start would fail, of seats that would be free, and of a revoked operator's key."""
-    models = read_catalog(config.models, state).models
+    models = Catalog(config.models, state).models
     providers = (provider_device(provider) for model in models.values() for provider in model.providers)
     present, now = {*models, *providers, *(device.id for device in devices)}, utc_now()
     stranded = [
@@ -207,3 +207,22 @@ def _next_commands(command: str, server: LocalServer, models: Sequence[ModelConf
         lines += [f"{command} status", f"{command} bookings"]
     listed = "".join(f"  {line}\n" for line in [*lines, f"{command} usage"])
     return f"\nNext, in another terminal:\n\n{listed}\nCtrl+C drains and stops."
+
+
+def serve_read_only(config_file: Path | None, state: Path | None, host: str, port: int) -> None:
+    """Serves until Ctrl+C. It neither locks nor writes the state directory, which may be in use or be a backup."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    log_to_terminal()
+    paths, host = Paths.find(state), preflight.listening_address(host)
+    config = load_config(config_file) if config_file else Config(ledger=find(None, paths))
+    store = require_ledger(config.ledger, paths)
+    preflight.require_free_port(host, port)
+    operator_key, _ = state_dir.operator_key(paths, make=False)
+    server = LocalServer(client_url(host, port), str(paths.state), os.getpid(), read_only=True)
+    greeting = f"Slotbook is ready, read-only, at {server.url}, with the ledger in {store}. Ctrl+C stops."
+    with tempfile.TemporaryDirectory(prefix=RUN_FOLDERS.name, dir=RUN_FOLDERS.parent) as folder:
+        boot = server.register(Path(folder), operator_key)
+        serve = importlib.import_module(_APPLICATION).serve
+        with suppress(KeyboardInterrupt):
+            asyncio.run(serve(config, paths, boot, host, port, lambda: say(greeting)))
+    note("Stopped.")

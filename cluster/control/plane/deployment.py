@@ -16,12 +16,10 @@ from cluster.common.errors import SlotbookError, explain
 from cluster.common.paths import Paths
 from cluster.config.models import ModelConfig
 from cluster.config.schema import Config
-from cluster.config.secrets import require_oidc_secret, require_provider_keys
+from cluster.config.secrets import require_secrets
 from cluster.control.common.service import LEDGER
 from cluster.control.devices import DEVICES, drained_devices
-from cluster.control.models.catalog import require_models_kept
 from cluster.control.plane.control_plane import ControlPlane, adopt_configuration
-from cluster.control.webhooks.signing import require_secrets
 from cluster.ledger.state import Events, LedgerState
 from cluster.protocol.callers import BootInfo
 from cluster.protocol.demand import GpuDemand, gpu_demand
@@ -77,7 +75,7 @@ class DriverSession:
         self._lacked_at: dict[str, datetime] = {}
         """Each of these models wanted another engine and found no capacity, most recently at that time."""
 
-    def models_before(self, config: Config) -> tuple[ModelConfig, ...]:
+    async def models_before(self, config: Config) -> tuple[ModelConfig, ...]:
         """Returns the models that are deployed now, or refuses a configuration that cannot follow the present one."""
         _require_changeable(self._plane.config, config)
         return self._plane.config.models if self._plane.is_deployed else ()
@@ -91,13 +89,11 @@ class DriverSession:
         if self._is_being_removed:
             raise SlotbookError("Slotbook is being removed. Let `slotbook undeploy` finish, or run it again, first.")
         _require_changeable(plane.config, config)
-        require_provider_keys(config.models)
-        require_oidc_secret(config.oidc)
-        require_secrets(config.webhooks)
+        require_secrets(config, config.models)
         boot = replace(plane.boot, operator_sha256=operator_sha256)
 
         def adopt(state: LedgerState, now: datetime) -> Events:
-            require_models_kept(plane.config.models, config.models, state)
+            plane.catalog.require_kept_by(config.models)
             yield from adopt_configuration(state, config, boot)
 
         await plane.commit(LEDGER, adopt)

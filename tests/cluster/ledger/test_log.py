@@ -17,14 +17,13 @@ from cluster.control.common.sums import EARNINGS, USAGE, ReportQuery, total
 from cluster.control.devices import BLOCKS, DRAINS, drained_devices
 from cluster.control.feeds import FEEDS
 from cluster.control.keys.records import KEYS
-from cluster.control.models.catalog import read_catalog
+from cluster.control.models.catalog import Catalog
 from cluster.control.models.records import FINGERPRINTS, PROFILES, is_profiled
 from cluster.control.plane.integrity import violations
 from cluster.control.registry import SCHEMA
 from cluster.control.sign_ins import SIGN_INS
 from cluster.control.tenants import TenantCreated
 from cluster.control.usage import record_usage
-from cluster.ledger import scrubber
 from cluster.ledger.log import AnotherWriter, DamagedLog, Log
 from cluster.ledger.projection import Projection
 from cluster.ledger.reader import Reader
@@ -174,7 +173,7 @@ async def test_damage_that_comes_after_the_start_is_a_fault(world, paths):
 @pytest.fixture
 def long_log(paths, monkeypatch):
     """Six blocks of records, and five more, that a start has checked."""
-    monkeypatch.setattr(scrubber, "_BLOCK", 10)
+    monkeypatch.setattr("cluster.ledger.reader._BLOCK", 10)
     written = write(paths.ledger, *(f"t{n}" for n in range(65)))
     for _ in range(2):
         start(paths)
@@ -319,7 +318,7 @@ def test_a_log_of_format_1_opens_whole():
         ("gpu", 1, 10**9),
         ("spot", 1, 100),
     ]
-    assert read_catalog([], state).models["added"].min_replicas == 0
+    assert Catalog([], state).models["added"].min_replicas == 0
     assert (state[FINGERPRINTS], state[PROFILES]["p"].profile.decode_tokens_per_s) == ({}, {1: 50, 2: 40})
     assert not is_profiled(state, "p")
 
