@@ -30,7 +30,7 @@ from serve_app.api.sign_in import routes as sign_in
 from serve_app.common.bodies import SMALL_BYTES, BodyLimiter, RunBody, read_body, require_within_limits, send_body
 from serve_app.common.errors import error_response, invalid_value, status_of
 from serve_app.gateway.gateway import Gateway
-from serve_app.pipeline.authorise import authenticate, require_payer
+from serve_app.pipeline.authorise import authenticate, keys_in, require_payer
 from serve_app.pipeline.context import RunOptions
 
 logger = logging.getLogger(__name__)
@@ -96,8 +96,7 @@ class App:
         secret = cookies.sign_in_secret(headers) if b"cookie" in headers else None
         if secret and method != "GET":
             cookies.require_same_origin(headers)
-        authorization = headers.get(b"authorization", b"").decode("latin-1")
-        caller = authenticate(self._gateway, authorization, secret, even_cut_off=path == scrape.PATH)
+        caller = authenticate(self._gateway, keys_in(headers), secret, even_cut_off=path == scrape.PATH)
         if method != "GET" and self._gateway.snapshot.read_only:
             raise Forbidden(*READ_ONLY)
         if method != "GET" and caller.is_reader:

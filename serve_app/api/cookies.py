@@ -11,6 +11,7 @@ from starlette.responses import Response
 
 from cluster.common.errors import Forbidden
 from cluster.control.sign_ins import SIGN_IN_LASTS
+from serve_app.pipeline.authorise import keys_in
 
 NAME = "slotbook_sign_in"
 
@@ -19,11 +20,8 @@ RawHeaders = Mapping[bytes, bytes]
 
 
 def sign_in_secret(headers: RawHeaders) -> str | None:
-    """Returns the secret in the request's cookie, or None if it has none or also carries an API key.
-
-    Only the Bearer scheme counts as an API key. Any other scheme is meant for a proxy in front of Slotbook.
-    """
-    if b"cookie" not in headers or headers.get(b"authorization", b"")[:6].lower() == b"bearer":
+    """Returns the secret in the request's cookie, or None if it has none or also carries an API key."""
+    if b"cookie" not in headers or keys_in(headers):
         return None
     return cookie_parser(headers[b"cookie"].decode("latin-1")).get(NAME)
 

@@ -1,8 +1,10 @@
 """What a protocol is: some routes, and a translation between their requests and answers and the pipeline's."""
 
+import asyncio
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
 from fastapi import APIRouter
@@ -14,7 +16,7 @@ from cluster.common.chunks import Json
 from cluster.common.errors import Refusal
 from cluster.ledger.stores import Store
 from cluster.protocol.callers import Caller
-from serve_app.common.bodies import KEEP_ALIVE, RunBody, send_body
+from serve_app.common.bodies import PAUSED, RunBody, begin_stream, send_body
 from serve_app.common.errors import error_response
 from serve_app.gateway.gateway import Gateway
 from serve_app.pipeline.context import RunOptions
@@ -51,10 +53,76 @@ class ClientReply(Reply):
 
     send: Send
 
+
+@dataclass
+class EventStream(ClientReply):
+    """A reply of server-sent events. A protocol says what its events are, each as a list of bytes to be joined.
+
+    The status waits for the first chunk, so that it can still be a refusal, unless the stream must be kept alive.
+    """
+
+    has_begun: bool = field(default=False, init=False)
+    """The status has been sent, so a refusal can only be an event."""
+    _lock: asyncio.Lock = field(default_factory=asyncio.Lock, init=False)
+    """A large event takes several writes, and a ping must not come between them."""
+
+    def opening(self) -> list[bytes]:
+        """Returns the events that follow the status. No chunk may have come yet."""
+        return []
+
+    @abstractmethod
+    def events(self, chunks: list[Json]) -> list[bytes]:
+        """Returns the events that these chunks cause, if any."""
+
+    @abstractmethod
+    def ping(self) -> list[bytes]:
+        """Returns an event that adds nothing to the answer, and that the protocol's clients count as life."""
+
+    @abstractmethod
+    def closing(self, usage: Json) -> list[bytes]:
+        """Returns the events that end a whole answer."""
+
+    @abstractmethod
+    def failure(self, refusal: Refusal) -> list[bytes]:
+        """Returns the events that make a client raise the refusal."""
+
+    async def add(self, chunks: list[Json]) -> None:
+        self.has_delivered = True
+        if not self.has_begun:
+            await self._begin()
+        if events := self.events(chunks):
+            await self._write(events)
+
     async def keep_alive(self) -> None:
-        """Only a stream can be kept alive, and only once its status has been sent."""
-        if self.has_delivered:
-            await send_body(self.send, [KEEP_ALIVE], more=True)
+        if not self.has_begun:
+            await self._begin()
+        await self._write(self.ping())
+
+    async def note_pause(self) -> None:
+        if self.has_begun:
+            await self._write([PAUSED])
+
+    async def finish(self, usage: Json) -> None:
+        if not self.has_begun:
+            await self._begin()
+        await self._write(self.closing(usage), more=False)
+
+    async def fail(self, refusal: Refusal) -> None:
+        if not self.has_begun:
+            raise refusal
+        await self._write(self.failure(refusal), more=False)
+
+    async def _begin(self) -> None:
+        self.has_begun, opening = True, self.opening()
+        async with self._lock:
+            await begin_stream(self.send, self.headers)
+            if opening:
+                await send_body(self.send, opening, more=True)
+
+    async def _write(self, events: list[bytes], *, more: bool = True) -> None:
+        async with self._lock:
+            await send_body(self.send, events, more=more)
+        self.written_s = time.monotonic()
 
 
 class ApiProtocol(ABC):

@@ -41,8 +41,8 @@ _BRACKETS = bytes.maketrans(b"{}", b"[]")
 _WRITE_BYTES = MIB // 4
 _GAP = orjson.Fragment(b"\0")
 """A gap marks where an encoded part belongs. JSON never holds this byte."""
-KEEP_ALIVE = b": paused\n\n"
-"""A comment keeps a stream open, and clients of server-sent events ignore it."""
+KEEP_ALIVE, PAUSED = b": keep-alive\n\n", b": paused\n\n"
+"""These are comments, which clients of server-sent events ignore."""
 _STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
     "cache-control": "no-cache",

@@ -6,6 +6,7 @@ A key is checked before the body is read, so that a stranger's body costs nothin
 
 import hashlib
 import time
+from collections.abc import Mapping, Sequence
 
 from cluster.common.errors import Conflict, Forbidden, NotFound, ReplicaFailed, Unauthenticated
 from cluster.protocol.callers import WRONG_KEY, Caller, require_unexpired, sha256
@@ -46,19 +47,27 @@ def poisoned() -> ReplicaFailed:
     )
 
 
-def authenticate(
-    gateway: Gateway, authorization: str, sign_in_secret: str | None, *, even_cut_off: bool = False
-) -> Caller:
-    """Returns the caller that a console sign-in acts as, or else the one whose key is in the Authorization header.
+def keys_in(headers: Mapping[bytes, bytes]) -> list[str]:
+    """Returns what a request offers as its key. Any scheme but Bearer is meant for a proxy in front of Slotbook."""
+    scheme, _, bearer = headers.get(b"authorization", b"").partition(b" ")
+    offered = (bearer if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b""))
+    return [key.decode("latin-1") for key in map(bytes.strip, offered) if key]
 
-    With `even_cut_off`, a key is looked up in the last snapshot even if the gateway has lost the ledger.
+
+def authenticate(
+    gateway: Gateway, keys: Sequence[str], sign_in_secret: str | None, *, even_cut_off: bool = False
+) -> Caller:
+    """Returns the caller that a console sign-in acts as, or else the one with the first of `keys` that is known.
+
+    A client that sends two keys often has a placeholder for one. With `even_cut_off`, a key is looked up in the last
+    snapshot even if the gateway has lost the ledger.
     """
     if sign_in_secret:
         return _signed_in_caller(gateway, sign_in_secret)
-    scheme, _, key = authorization.partition(" ")
-    if scheme.lower() != "bearer" or not key.strip():
-        raise Unauthenticated("missing_api_key", "Send your key in the header `Authorization: Bearer KEY`.")
-    return caller_with(gateway, gateway.last_snapshot if even_cut_off else gateway.snapshot, key.strip())
+    if not keys:
+        raise Unauthenticated("missing_api_key", "Send your key as `Authorization: Bearer KEY` or `x-api-key: KEY`.")
+    snapshot = gateway.last_snapshot if even_cut_off else gateway.snapshot
+    return caller_with(gateway, snapshot, next((key for key in keys[:-1] if sha256(key) in snapshot.callers), keys[-1]))
 
 
 def caller_with(gateway: Gateway, snapshot: Snapshot, key: str) -> Caller:

@@ -21,7 +21,9 @@ class Reply(ABC):
     headers: Mapping[str, str] = {}
     """The pipeline sets these before the first chunk, to say where and under which tier the request runs."""
     has_delivered = False
-    """Some of the answer has gone to the client, so it cannot begin again and its HTTP status cannot change."""
+    """Some of the answer has gone to the client, so it cannot begin again."""
+    written_s = 0.0
+    """When the client was last sent anything, on the monotonic clock."""
 
     @abstractmethod
     async def add(self, chunks: list[Json]) -> None:
@@ -35,9 +37,11 @@ class Reply(ABC):
         """Forgets all that was added, so that the answer can begin again. Returns False if it is too late for that."""
         return not self.has_delivered
 
-    @abstractmethod
-    async def keep_alive(self) -> None:
-        """Keeps the client's connection open while the answer is paused."""
+    async def keep_alive(self) -> None:  # noqa: B027
+        """Shows a client that has heard nothing for a while that its run goes on. Only a stream can."""
+
+    async def note_pause(self) -> None:  # noqa: B027
+        """Says that the answer was preempted or broke off, and will be continued."""
 
     async def fail(self, refusal: Refusal) -> None:
         """Ends an answer that is not whole. It raises the refusal if that can still be the HTTP status."""

@@ -31,7 +31,6 @@ _UNTOUCHED_S = 1
 """A connection that fails this soon may have been closed before the request came."""
 _BACK_OFF_S, _LONGEST_BACK_OFF_S = 0.5, 4
 """The wait grows with each failure in a row, since a dying engine answers with failures for a few seconds."""
-_KEEP_ALIVE_EVERY_S = 5
 _BUSY_RUNS, _LONG_ANSWER_S = 16, 0.5
 """With this many runs in flight, an answer that has streamed for this long is read a few tokens at a time."""
 
@@ -62,7 +61,7 @@ class RetryBudget:
 
 @dataclass
 class Relay:
-    """Makes the attempts of one run, and keeps its client's connection alive between them."""
+    """Makes the attempts of one run."""
 
     _run: RunContext
     _reservation: Reservation
@@ -73,8 +72,8 @@ class Relay:
     _answered: ScheduledRequest | None = None
     """The request of the last attempt that got a status from its replica."""
     _failures_in_a_row = 0
-    _keeping_alive: asyncio.Task[None] | None = None
-    """The task runs for as long as the answer is paused."""
+    _pause: asyncio.Task[None] | None = None
+    """The task tells the client of a pause, and is kept for as long as that lasts."""
     _paused_since_s = 0.0
 
     async def attempt(self, lease: SlotLease) -> bool:
@@ -101,11 +100,22 @@ class Relay:
             return True
         return False
 
+    def headers(self) -> dict[str, str]:
+        """Returns what is known so far of how the request runs. One that waits has no tier or replica yet."""
+        run, request = self._run, self._scheduler.request
+        place = {"x-slotbook-tier": request.tier, "x-slotbook-replica": request.replica.id} if request.replica else {}
+        return place | {
+            "x-slotbook-queue-reason": self._scheduler.queue_reason,
+            "x-slotbook-gateway": run.gateway.directory.node,
+            **overflow_header(run, request),
+            **run.limit_headers,
+        }
+
     def end_pause(self) -> None:
-        """Ends the time in which the client hears nothing, because tokens have come or the run is over."""
-        if self._keeping_alive:
-            self._keeping_alive.cancel()
-            self._keeping_alive = None
+        """Ends the time for which the answer is paused, because tokens have come or the run is over."""
+        if self._pause:
+            self._pause.cancel()
+            self._pause = None
             self._meter.paused_s += time.monotonic() - self._paused_since_s
 
     async def _relay_within_balance(self, lease: SlotLease) -> None:
@@ -126,16 +136,8 @@ class Relay:
             self._answered = request
             if not answer.ok:  # A refusal is a sign of life too.
                 request.stall_detector.note_output(request, time.monotonic())
-            headers = {
-                "x-slotbook-tier": request.tier,
-                "x-slotbook-replica": run.last_replica,
-                "x-slotbook-queue-reason": self._scheduler.queue_reason,
-                "x-slotbook-gateway": run.gateway.directory.node,
-                **overflow_header(run, request),
-                **run.limit_headers,
-            }
             after_write = partial(self._after_write, request, answer)
-            attempt = Attempt(request, headers, run.route.pace_seats, after_write, lease.note_cannot_continue)
+            attempt = Attempt(request, self.headers(), run.route.pace_seats, after_write, lease.note_cannot_continue)
             await run.handler.relay(answer, attempt)
 
     def _after_write(self, request: ScheduledRequest, answer: aiohttp.ClientResponse) -> None:
@@ -194,14 +196,9 @@ class Relay:
         if not run.handler.rewind(request):
             raise failure
         self._meter.add_attempt(request, count := run.handler.count())
-        if is_resumed and (request.preempted_for or not self._keeping_alive):
+        if is_resumed and (request.preempted_for or not self._pause):
             run.gateway.metrics.note_interruption(run.route.model, request.preempted_for or "failure")
-        if is_resumed and not self._keeping_alive:
+        if is_resumed and not self._pause:
             self._paused_since_s = request.progress.last_s if count and request.progress.tokens else request.granted_s
-            self._keeping_alive = asyncio.create_task(self._keep_alive())
+            self._pause = asyncio.create_task(run.handler.reply.note_pause())
         self._scheduler.prepare_next_attempt(count, is_resumed=is_resumed, avoid_replica=avoid_replica)
-
-    async def _keep_alive(self) -> None:
-        while True:
-            await self._run.handler.reply.keep_alive()
-            await asyncio.sleep(_KEEP_ALIVE_EVERY_S)

@@ -1,6 +1,7 @@
 """One run, from top to bottom. Read `Run.execute` first: it names each step, and each step has a module beside this."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
@@ -16,6 +17,9 @@ from serve_app.pipeline.relay import Relay
 from serve_app.pipeline.reserve import Reservation
 from serve_app.pipeline.schedule import RunScheduler
 from serve_app.pipeline.settle import Meter, overflow_header, settle
+
+KEEP_ALIVE_S = 15
+"""The longest silence of a stream. Proxies hang up after 30 s or more, and most refusals come well before."""
 
 
 @dataclass
@@ -108,6 +112,7 @@ class Run:
     async def _answering(self, run: RunContext, scheduler: RunScheduler, relay: Relay) -> AsyncIterator[None]:
         """Gives the block its deadline, takes any error in it for the run's failure, and frees the slots after it."""
         limit_s, own_s = self._gateway.dispatcher.config.run_timeout.total_seconds(), self._options.timeout_s
+        keeping_alive = asyncio.create_task(self._keep_alive(relay))
         try:
             async with asyncio.timeout(0 if self._interruption else min(limit_s, own_s or limit_s)) as self._deadline:
                 yield
@@ -117,11 +122,26 @@ class Run:
             self.fail(error)
         finally:
             self._deadline = None
+            keeping_alive.cancel()
             relay.end_pause()
             await scheduler.release()
         self.refusal = self.refusal and self.refusal.with_headers(overflow_header(run, scheduler.request))
         if relay.retries.is_poison:
             await self._gateway.add_to_poison_list(poison_list_key(run.caller, run.handler))
+
+    async def _keep_alive(self, relay: Relay) -> None:
+        """Breaks a silence at any step. It wakes about once in each `KEEP_ALIVE_S`, however many tokens pass."""
+        reply, due_s = self._handler.reply, float(KEEP_ALIVE_S)
+        while True:
+            written_s = reply.written_s
+            await asyncio.sleep(due_s)
+            if reply.written_s != written_s:
+                due_s = reply.written_s + KEEP_ALIVE_S - time.monotonic()
+                continue
+            if not self._handler.count():  # Otherwise the attempt that began the answer has set them.
+                reply.headers = relay.headers()
+            await reply.keep_alive()
+            due_s = KEEP_ALIVE_S
 
     def _note_disconnect(self, _: object) -> None:
         self.interrupt(Abandoned("disconnected", "The client has left."))

@@ -6,13 +6,13 @@ from functools import partial
 import orjson
 from fastapi import APIRouter, Depends
 
-from cluster.common.chunks import DONE, ChunkAssembler, Json
+from cluster.common.chunks import DONE, ChunkAssembler, Json, sse_event
 from cluster.common.errors import Refusal
 from cluster.engines.dialects.adapter import Endpoint
 from serve_app.api.control.dependencies import AnyCaller, TheGateway
 from serve_app.api.openai import shapes
-from serve_app.api.protocol import ApiProtocol, ClientCall, ClientReply, RunRoute
-from serve_app.common.bodies import EncodedList, begin_stream, send_json
+from serve_app.api.protocol import ApiProtocol, ClientCall, ClientReply, EventStream, RunRoute
+from serve_app.common.bodies import KEEP_ALIVE, EncodedList, send_json
 from serve_app.common.errors import error_body
 from serve_app.gateway.gateway import Gateway
 from serve_app.pipeline.authorise import require_tenant
@@ -70,32 +70,24 @@ class OpenAiProtocol(ApiProtocol):
 
 
 @dataclass
-class StreamedReply(ClientReply):
-    """Sends each chunk as a server-sent event. The status waits for the first, so that it can still be a refusal."""
+class StreamedReply(EventStream):
+    """Sends each chunk as a server-sent event."""
 
     wants_usage: bool
     _last_chunk: Json = field(default_factory=dict, repr=False)
 
-    async def add(self, chunks: list[Json]) -> None:
-        if not self.has_delivered:
-            self.has_delivered = True
-            await begin_stream(self.send, self.headers)
+    def events(self, chunks: list[Json]) -> list[bytes]:
         self._last_chunk = chunks[-1]
-        await self.send({"type": "http.response.body", "body": _events(chunks), "more_body": True})
+        return [b"data: %b\n\n" % orjson.dumps(chunk) for chunk in chunks]  # This saves a call for each token.
 
-    async def finish(self, usage: Json) -> None:
-        closing = [self._last_chunk | {"choices": [], "usage": usage}] if self.wants_usage else []
-        await self.send({"type": "http.response.body", "body": _events(closing) + DONE})
+    def ping(self) -> list[bytes]:
+        return [KEEP_ALIVE]
 
-    async def fail(self, refusal: Refusal) -> None:
-        if not self.has_delivered:
-            raise refusal
-        await self.send({"type": "http.response.body", "body": _events([error_body(refusal)])})
+    def closing(self, usage: Json) -> list[bytes]:
+        return [sse_event(self._last_chunk | {"choices": [], "usage": usage}), DONE] if self.wants_usage else [DONE]
 
-
-def _events(chunks: list[Json]) -> bytes:
-    """Does what `sse_event` does, without a call for each token."""
-    return b"".join([b"data: %b\n\n" % orjson.dumps(chunk) for chunk in chunks])
+    def failure(self, refusal: Refusal) -> list[bytes]:
+        return [sse_event(error_body(refusal))]
 
 
 @dataclass

@@ -14,13 +14,13 @@ from cluster.common.chunks import Json, sse_event
 from cluster.common.errors import Abandoned, Forbidden, Invalid, Refusal
 from cluster.ledger.stores import Store
 from serve_app.api.control.dependencies import AnyCaller
-from serve_app.api.protocol import ApiProtocol, ClientCall, ClientReply, RunRoute
+from serve_app.api.protocol import ApiProtocol, ClientCall, ClientReply, EventStream, RunRoute
 from serve_app.api.responses import shapes
 from serve_app.api.responses.background import BackgroundRun, BackgroundRuns, EventQueue
 from serve_app.api.responses.output import ResponseBuilder, encode_events
 from serve_app.api.responses.store import RunKey, RunStore, new_response_id
 from serve_app.api.responses.translation import ResponseRequest, translate
-from serve_app.common.bodies import begin_stream, encode, send_body, send_json
+from serve_app.common.bodies import KEEP_ALIVE, begin_stream, encode, send_body, send_json
 from serve_app.common.errors import error_body
 from serve_app.gateway.gateway import Gateway
 from serve_app.pipeline.authorise import require_tenant
@@ -79,26 +79,25 @@ class ResponsesProtocol(ApiProtocol):
 
 
 @dataclass
-class StreamedResponse(ClientReply):
-    """Sends the events that each chunk causes. The status waits for the first, so that it can still be a refusal."""
+class StreamedResponse(EventStream):
+    """Sends the events that each chunk causes."""
 
     builder: ResponseBuilder
 
-    async def add(self, chunks: list[Json]) -> None:
-        if not self.has_delivered:
-            self.has_delivered = True
-            await begin_stream(self.send, self.headers)
-            await send_body(self.send, encode_events(self.builder.opening()), more=True)
-        if events := self.builder.add(chunks):
-            await send_body(self.send, encode_events(events), more=True)
+    def opening(self) -> list[bytes]:
+        return encode_events(self.builder.opening())
 
-    async def finish(self, usage: Json) -> None:
-        await send_body(self.send, encode_events(self.builder.finish(usage, int(time.time()))))
+    def events(self, chunks: list[Json]) -> list[bytes]:
+        return encode_events(self.builder.add(chunks))
 
-    async def fail(self, refusal: Refusal) -> None:
-        if not self.has_delivered:
-            raise refusal
-        await send_body(self.send, encode_events(self.builder.fail(refusal, None)))
+    def ping(self) -> list[bytes]:
+        return [KEEP_ALIVE]
+
+    def closing(self, usage: Json) -> list[bytes]:
+        return encode_events(self.builder.finish(usage, int(time.time())))
+
+    def failure(self, refusal: Refusal) -> list[bytes]:
+        return encode_events(self.builder.fail(refusal, None))
 
 
 @dataclass

@@ -21,7 +21,7 @@ from serve_app.api import cookies
 from serve_app.api.control.dependencies import Body, TheGateway, pace, pace_change
 from serve_app.api.sign_in.oidc import SignInAttempt
 from serve_app.gateway.gateway import Gateway
-from serve_app.pipeline.authorise import authenticate, caller_with
+from serve_app.pipeline.authorise import authenticate, caller_with, keys_in
 
 PATH = "/api/v1/sign-in"
 _OIDC_PATH = f"{PATH}/oidc"
@@ -78,7 +78,7 @@ class SignInView(BaseModel):
 async def who_is_asking(gateway: TheGateway, request: Request) -> SignInView:
     secret = cookies.sign_in_secret(dict(request.headers.raw))
     with suppress(Unauthenticated):
-        return SignInView.of(gateway, authenticate(gateway, request.headers.get("authorization", ""), secret))
+        return SignInView.of(gateway, authenticate(gateway, keys_in(dict(request.headers.raw)), secret))
     return SignInView.of(gateway, None)
 
 
