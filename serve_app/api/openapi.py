@@ -10,7 +10,7 @@ from pydantic.json_schema import models_json_schema
 from cluster.common.chunks import Json
 from cluster.protocol.booking import OverflowReason
 from serve_app.api.protocol import RunRoute
-from serve_app.api.registry import PROTOCOLS, RUN_PATHS
+from serve_app.api.registry import PROTOCOLS
 
 _PLACE = "#/components/schemas/{model}"
 
@@ -78,7 +78,7 @@ def _completed(schema: Json) -> Json:
     for protocol in PROTOCOLS:
         for route in protocol.run_routes:
             paths[route.path] = {"post": _run_operation(route)}
-            models += filter(None, (route.request, route.answer, route.event))
+            models += filter(None, (route.request, route.answer, route.event, route.error))
     for path, operations in paths.items():
         for method, operation in operations.items():
             operation["responses"].pop("422", None)  # FastAPI's own refusal is sent as a 400.
@@ -95,18 +95,17 @@ def _completed(schema: Json) -> Json:
 def _refusals(method: str, path: str) -> dict[int, str]:
     if path in ("/healthz", "/readyz"):
         return {503: _REFUSALS_OF_ANY[503]}
-    if path in RUN_PATHS:
-        return _REFUSALS_OF_ANY | _REFUSALS_OF_RUNS
     return _REFUSALS_OF_ANY if method == "get" else _REFUSALS_OF_ANY | _REFUSALS_OF_CHANGES
 
 
 def _run_operation(route: RunRoute) -> Json:
-    events = _events(route.event) if route.event else {}
+    error, refusals = route.error or ErrorAnswer, {**_REFUSALS_OF_ANY, **_REFUSALS_OF_RUNS, **route.own_refusals}
+    events = _events(route.event, error) if route.event else {}
     return {
         "tags": ["models"],
         "operationId": route.operation_id,
         "summary": route.operation_id.replace("_", " ").title(),
-        "description": "As OpenAI's. These are the fields that Slotbook checks; the reference lists those passed on.",
+        "description": "These are the fields that Slotbook checks; the reference lists those passed on.",
         "security": [{"HTTPBearer": []}],
         "parameters": [
             {"name": name, "in": "header", "description": meaning, "schema": {"type": "string", **more}}
@@ -118,7 +117,8 @@ def _run_operation(route: RunRoute) -> Json:
                 "description": "The answer",
                 "headers": {name: {"schema": {"type": "string", **more}} for name, more in _ANSWER_HEADERS.items()},
                 "content": _json(route.answer) | events,
-            }
+            },
+            **{str(status): {"description": why, "content": _json(error)} for status, why in sorted(refusals.items())},
         },
     }
 
@@ -127,9 +127,9 @@ def _json(model: type[BaseModel], **more: Json) -> Json:
     return {"application/json": {"schema": _ref(model), **more}}
 
 
-def _events(model: type[BaseModel]) -> Json:
+def _events(model: type[BaseModel], error: type[BaseModel]) -> Json:
     """Describes a stream by the schema of one of its events."""
-    content = {"anyOf": [_ref(model), _ref(ErrorAnswer)]}
+    content = {"anyOf": [_ref(model), _ref(error)]}
     as_json = {"type": "string", "contentMediaType": "application/json", "contentSchema": content}
     fields = {"event": {"type": "string"}, "data": {"anyOf": [as_json, {"const": "[DONE]"}]}}
     return {"text/event-stream": {"schema": {"type": "object", "required": ["data"], "properties": fields}}}

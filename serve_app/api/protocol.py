@@ -3,7 +3,7 @@
 import asyncio
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
@@ -33,6 +33,10 @@ class RunRoute(NamedTuple):
     answer: type[BaseModel]
     event: type[BaseModel] | None = None
     """One event of the stream that can be asked for in place of the answer."""
+    error: type[BaseModel] | None = None
+    """The body of a refusal, if that is not OpenAI's."""
+    own_refusals: Mapping[int, str] = {}
+    """The statuses that OpenAI's routes lack, with their meanings."""
 
 
 class ClientCall(NamedTuple):
@@ -52,6 +56,8 @@ class ClientReply(Reply):
     """A reply to a client that waits for it on its connection. Each protocol derives its replies from this."""
 
     send: Send
+    own_headers: Mapping[str, str] = field(default_factory=dict, kw_only=True)
+    """The protocol's own headers, which go out beside the pipeline's."""
 
 
 @dataclass
@@ -115,7 +121,7 @@ class EventStream(ClientReply):
     async def _begin(self) -> None:
         self.has_begun, opening = True, self.opening()
         async with self._lock:
-            await begin_stream(self.send, self.headers)
+            await begin_stream(self.send, {**self.headers, **self.own_headers})
             if opening:
                 await send_body(self.send, opening, more=True)
 

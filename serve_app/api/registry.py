@@ -1,5 +1,6 @@
 """The protocols that the gateway speaks. A protocol that is listed here is served, and described in /openapi.json."""
 
+from serve_app.api.anthropic.routes import AnthropicProtocol
 from serve_app.api.openai.routes import OpenAiProtocol
 from serve_app.api.protocol import ApiProtocol
 from serve_app.api.responses.routes import ResponsesProtocol
@@ -7,6 +8,7 @@ from serve_app.api.responses.routes import ResponsesProtocol
 PROTOCOLS: list[type[ApiProtocol]] = [
     OpenAiProtocol,
     ResponsesProtocol,
+    AnthropicProtocol,
 ]
 
 RUN_PATHS = {route.path: protocol for protocol in PROTOCOLS for route in protocol.run_routes}

@@ -6,7 +6,7 @@ The replica checks the rest. A large body is parsed in a worker process, so what
 import hashlib
 import sys
 import zlib
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
 from typing import Any
@@ -72,7 +72,7 @@ class DialectFields:
     Text, lists and objects are kept as JSON bytes, so a waiting request takes no more memory than its body did.
     """
 
-    def __init__(self, endpoint: Endpoint, body: Json) -> None:
+    def __init__(self, endpoint: Endpoint, body: Json, substitutes: Mapping[str, Json] = {}) -> None:
         given = {name: value for name, value in body.items() if name in DEFINED_FIELDS[endpoint] and value is not None}
         encoded = {name: _encoded(value) for name, value in given.items()}
         self._fields: dict[Dialect, Json] = {}
@@ -82,7 +82,7 @@ class DialectFields:
                 self._fields[dialect] = encoded
                 continue
             try:
-                fields = translate_fields(endpoint, dialect, given, parse_object)
+                fields = translate_fields(endpoint, dialect, given, parse_object, substitutes)
             except Invalid as refusal:
                 self._refusals[dialect] = copy(refusal)  # A copy has no traceback, which would hold the whole body.
             else:
@@ -196,7 +196,9 @@ def parse_request(endpoint: Endpoint, content: bytes, media_hosts: Collection[st
     return request_of(endpoint, parse_object(content), media_hosts)
 
 
-def request_of(endpoint: Endpoint, body: Json, media_hosts: Collection[str] = ()) -> GenerationRequest:
+def request_of(
+    endpoint: Endpoint, body: Json, media_hosts: Collection[str] = (), substitutes: Mapping[str, Json] = {}
+) -> GenerationRequest:
     """Checks a body in OpenAI's form. Another protocol calls this with its translation of what its client sent."""
     fields = validate(body, ChatRequest) if endpoint == "chat/completions" else validate(body, CompletionRequest)
     stops, max_tokens = _list_stops(fields.stop), fields.max_completion_tokens or fields.max_tokens
@@ -221,7 +223,7 @@ def request_of(endpoint: Endpoint, body: Json, media_hosts: Collection[str] = ()
     is_continuable = (fields.n or 1) * prompts == 1 and _can_continue(endpoint, body, stops)
     return GenerationRequest(
         endpoint=endpoint,
-        fields=DialectFields(endpoint, body),
+        fields=DialectFields(endpoint, body, substitutes),
         identity=hashlib.sha256(orjson.dumps(body)).digest(),
         opening=hashlib.sha256(opening).digest(),
         input_bytes=len(text) - len(in_media),

@@ -3,6 +3,7 @@
 A field that no adapter names is ignored. Nobody defines it, or it cannot change an answer, like `user` and `priority`.
 """
 
+from collections.abc import Mapping
 from typing import get_args
 
 from cluster.common.chunks import Json
@@ -38,13 +39,19 @@ DEFINED_FIELDS: dict[Endpoint, frozenset[str]] = {
 """Every field that some dialect defines and that can change an answer."""
 
 
-def translate_fields(endpoint: Endpoint, dialect: Dialect, given: Json, parse_json: JsonParser) -> Json:
-    """Returns the fields that ask the same of `dialect`, and refuses a field that its replicas would ignore."""
+def translate_fields(
+    endpoint: Endpoint, dialect: Dialect, given: Json, parse_json: JsonParser, substitutes: Mapping[str, Json] = {}
+) -> Json:
+    """Returns the fields that ask the same of `dialect`, and refuses a field that its replicas would ignore.
+
+    A protocol gives `substitutes` for fields that it chose itself: what to send to a dialect that lacks them.
+    """
     adapter, fields = DIALECT_ADAPTERS[dialect], dict(given)
     adapter.translate(endpoint, fields, parse_json)
     for name in sorted(fields.keys() - adapter.honoured[endpoint]):
-        if not is_neutral(name, fields.pop(name)):
+        if not is_neutral(name, fields.pop(name)) and name not in substitutes:
             raise _unsupported(endpoint, name)
+        fields |= substitutes.get(name, {})
     return fields
 
 

@@ -138,4 +138,12 @@ async def get_model(gateway: TheGateway, caller: AnyCaller, model: str) -> shape
 
 def _describe(gateway: Gateway, model: str) -> shapes.Model:
     context = gateway.dispatcher.pool(model).route.context
-    return shapes.Model(id=model, object="model", created=0, owned_by="slotbook", max_model_len=context)
+    return shapes.Model(
+        id=model,
+        object="model",
+        created=0,
+        owned_by="slotbook",
+        max_model_len=context,
+        display_name=model,
+        max_input_tokens=context,
+    )

@@ -8,16 +8,24 @@ from cluster.common.chunks import Json
 
 
 class Model(BaseModel):
+    """Anthropic's clients read this route too, so their names follow OpenAI's."""
+
     id: str
     object: Literal["model"]
     created: int
     owned_by: str
     max_model_len: int = Field(description="Its context, in tokens")
+    display_name: str
+    max_input_tokens: int
+    type: Literal["model"] = "model"
+    created_at: str = "1970-01-01T00:00:00Z"
+    lifecycle: Literal["active"] = "active"
 
 
 class ModelList(BaseModel):
     object: Literal["list"]
     data: list[Model]
+    has_more: Literal[False] = False
 
 
 class InputUsage(BaseModel):

@@ -1,0 +1,58 @@
+"""Puts refusals in Anthropic's shape, statuses and words, by which its clients decide what to do next."""
+
+import orjson
+from starlette.responses import Response
+
+from cluster.common import errors
+from cluster.common.chunks import Json
+from cluster.common.logs import REQUEST_ID
+from serve_app.common.errors import error_response as openai_error_response
+from serve_app.common.errors import status_of, unsupported
+
+_OWN_STATUSES: dict[type[errors.Refusal], int] = {errors.OutOfFunds: 402, errors.Abandoned: 504, errors.Busy: 529}
+_TYPES = {
+    400: "invalid_request_error",
+    401: "authentication_error",
+    402: "billing_error",
+    403: "permission_error",
+    404: "not_found_error",
+    409: "conflict_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    502: "api_error",
+    503: "overloaded_error",
+    504: "timeout_error",
+    529: "overloaded_error",
+}
+
+
+def _status(refusal: errors.Refusal) -> int:
+    return next((status for kind, status in _OWN_STATUSES.items() if isinstance(refusal, kind)), status_of(refusal))
+
+
+def error_body(refusal: errors.Refusal) -> Json:
+    error = {"type": _TYPES[_status(refusal)], "message": refusal.message, "code": refusal.code}
+    return {"type": "error", "error": error, "request_id": REQUEST_ID.get()}
+
+
+def error_response(refusal: errors.Refusal) -> Response:
+    """Anthropic's clients heed the same advice on retries as OpenAI's."""
+    headers = openai_error_response(refusal).headers
+    del headers["content-length"]
+    return Response(orjson.dumps(error_body(refusal)), _status(refusal), {**headers, **request_id_header()})
+
+
+def request_id_header() -> dict[str, str]:
+    return {"request-id": REQUEST_ID.get()}
+
+
+def reworded(refusal: errors.Refusal, input_tokens: int, context: int) -> errors.Refusal:
+    """Makes a refusal of the chat speak of what the client sent."""
+    if refusal.code == "context_length_exceeded":
+        # Claude Code compacts its conversation on these words, and drops as much as the two numbers call for.
+        message = f"prompt is too long: {max(input_tokens, context + 1)} tokens > {context} maximum"
+        return errors.Invalid(refusal.code, message, headers=refusal.headers)
+    if refusal.code == "unsupported_parameter" and refusal.param in ("add_generation_prompt", "continue_final_message"):
+        return unsupported("messages", "this model's server cannot go on from a prefill. End with a user message.")
+    return refusal
