@@ -89,11 +89,12 @@ def usage(
         return
 
     def columns(part: Any) -> tuple[object, ...]:
-        return part["requests"], part["input_tokens"], part["output_tokens"], format_nanos(part["charged_nanos"])
+        tokens = (part[f"{kind}_tokens"] for kind in ("input", "cached_input", "output"))
+        return part["requests"], *tokens, format_nanos(part["charged_nanos"])
 
     for group in (group for group in report["groups"] if group["key_name"]):
         group["group"]["key"] += f" ({group['key_name']})"
-    _show_groups(report, by, ("requests", "input tokens", "output tokens", "charged"), columns)
+    _show_groups(report, by, ("requests", "input tokens", "cached", "output tokens", "charged"), columns)
     if report["balance_nanos"] is not None:
         say(f"Balance: {format_nanos(report['balance_nanos'])}")
 

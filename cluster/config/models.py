@@ -37,8 +37,17 @@ class ModelPrices(Section):
     """The prices of a million spot tokens, and of an hour of each token per second of a seat."""
 
     input_mtok: Amount = Decimal(0)
+    cached_input_mtok: Amount | None = None
+    """Input that a replica finds in the tenant's own prefix cache has this price, or else that of other input."""
     output_mtok: Amount = Decimal(0)
     seat_tok_s_hour: Amount = Decimal(0)
+
+    @model_validator(mode="after")
+    def _cached_costs_no_more(self) -> Self:
+        """Money is held for a prompt as if none of it were cached, which must be the most that it can cost."""
+        if (self.cached_input_mtok or 0) > self.input_mtok:
+            raise ValueError("cached_input_mtok is above input_mtok. Lower the one or raise the other")
+        return self
 
 
 class ProviderConfig(Section):

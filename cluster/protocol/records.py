@@ -62,6 +62,8 @@ class UsageRecord(Stored):
     output_tokens: int
     nanos: int
     outcome: Outcome
+    cached_input_tokens: int = 0
+    """This part of the input came from the tenant's own prefix cache. A cache that tenants share does not count."""
     estimated: bool = False
     """The token counts are estimates, because the replica gave none."""
     busy_ms: int = 0

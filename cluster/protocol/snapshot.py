@@ -32,14 +32,23 @@ class TokenPrices:
 
     input_mtok_nanos: int = 0
     output_mtok_nanos: int = 0
+    cached_input_mtok_nanos: int = 0
 
     @classmethod
     def of(cls, prices: ModelPrices) -> "TokenPrices":
-        return cls(to_nanos(prices.input_mtok), to_nanos(prices.output_mtok))
+        cached = prices.input_mtok if prices.cached_input_mtok is None else prices.cached_input_mtok
+        return cls(to_nanos(prices.input_mtok), to_nanos(prices.output_mtok), to_nanos(cached))
 
-    def charge(self, input_tokens: int, output_tokens: int) -> int:
-        """Returns the price of these tokens in nanos. It rounds up, so that many tiny requests are not free."""
-        millionths = input_tokens * self.input_mtok_nanos + output_tokens * self.output_mtok_nanos
+    def charge(self, input_tokens: int, output_tokens: int, cached_tokens: int = 0) -> int:
+        """Returns the price in nanos, rounded up so that many tiny requests are not free.
+
+        `cached_tokens` are a part of `input_tokens`.
+        """
+        millionths = (
+            (input_tokens - cached_tokens) * self.input_mtok_nanos
+            + cached_tokens * self.cached_input_mtok_nanos
+            + output_tokens * self.output_mtok_nanos
+        )
         return -(-millionths // 1_000_000)
 
     def for_an_hour(self, input_tokens_per_s: float, output_tokens_per_s: float) -> int:

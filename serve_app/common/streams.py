@@ -14,7 +14,6 @@ import orjson
 
 from cluster.common.chunks import Json
 from cluster.common.units import MIB
-from cluster.config.engines import Dialect
 from cluster.engines.dialects.adapter import RunningCounts
 from cluster.engines.dialects.registry import DIALECT_ADAPTERS
 from cluster.protocol.snapshot import Replica
@@ -51,6 +50,11 @@ class TokenCount(NamedTuple):
     """The input tokens that came from the replica's cache."""
     repeated_tokens: int = 0
     """The tokens that were prefilled again for later attempts, at the operator's cost."""
+    billed_cached_tokens: int | None = None
+    """The cached tokens that the tenant is shown and pays less for. It is None if unknown, or if tenants share a cache.
+
+    A continued answer keeps those of its first attempt, since later ones find what Slotbook itself had sent before.
+    """
 
 
 class TokenBounds(NamedTuple):
@@ -69,9 +73,11 @@ class TokenBounds(NamedTuple):
 class TokenCounter:
     """Counts an answer's tokens at any point: by the replica's own counts if they can be true, or else by estimate."""
 
-    def __init__(self, bounds: TokenBounds, dialect: Dialect) -> None:
-        self._bounds = bounds
-        self._adapter = DIALECT_ADAPTERS[dialect]
+    def __init__(self, bounds: TokenBounds, replica: Replica, likely_cached_tokens: int = 0) -> None:
+        """vLLM reports a cache hit only at the end, so `likely_cached_tokens` stands in if an answer is cut short."""
+        self._bounds, self._likely_cached_tokens = bounds, likely_cached_tokens
+        self._adapter = adapter = DIALECT_ADAPTERS[replica.dialect]
+        self._has_separate_caches = adapter.has_cache_salt or bool(adapter.prompt_caches and not replica.is_provider)
         self._most_generated = bounds.max_tokens or max(bounds.context, _MOST_OUTPUT_TOKENS)
         self._input_by_prompt: dict[int, int] = {}
         self._cached_by_prompt: dict[int, int] = {}
@@ -137,12 +143,15 @@ class TokenCounter:
         most_output = self._most_generated * bounds.sequences
         counted_output = _claimed_output(usage, most_output)
         input_tokens = counted_input or bounds.input_tokens
+        if (cached := self.cached_tokens) is None and not usage.get("prompt_tokens"):
+            cached = self._likely_cached_tokens
         self._count = TokenCount(
             input_tokens,
             counted_output or min(sum(self._output_by_choice.values()), most_output),
             estimated=not counted_input or bool(self._estimated_choices and not counted_output),
             delivered=delivered,
             cached_tokens=min(input_tokens, self.cached_tokens or 0),
+            billed_cached_tokens=cached and min(input_tokens, cached) if self._has_separate_caches else None,
         )
         return self._count
 
@@ -151,7 +160,7 @@ class TokenCounter:
         details: Json = {}
         for name, total in zip(("prompt_tokens_details", "completion_tokens_details"), count, strict=False):
             if isinstance(parts := self._usage.get(name), dict):
-                shown = (part for part in parts if self._adapter.has_cache_salt or "cache" not in part)
+                shown = (part for part in parts if self._has_separate_caches or "cache" not in part)
                 if counts := {part: as_count(parts[part], total) for part in shown}:
                     details[name] = counts
         return details

@@ -50,7 +50,7 @@ async def send_canary(
     """
     body = DIALECT_ADAPTERS[replica.dialect].own_chat(replica.served_name, prompt, max_tokens, **fields)
     bounds = TokenBounds(1, 1, estimate_tokens(text := prompt.encode()), len(text) + MOST_TEMPLATE_TOKENS, max_tokens)
-    counter, result = TokenCounter(bounds, replica.dialect), result or CanaryResult(time.monotonic())
+    counter, result = TokenCounter(bounds, replica), result or CanaryResult(time.monotonic())
     try:
         async with upstreams.post(replica, "chat/completions", orjson.dumps(body)) as answer:
             async for chunks in read_chunks(answer, replica, counter):

@@ -32,6 +32,7 @@ GATEWAY_METRICS = {
     "requests_total": _counter("model tier outcome", "Runs that have ended"),
     "request_errors_total": _counter("status", "Error statuses sent for requests to a model, known or not"),
     "tokens_total": _counter("model tier direction", "Tokens of runs that have ended"),
+    "cached_input_tokens_total": _counter("model tier", "Their input tokens that a tenant's own prefix cache held"),
     "queue_wait_seconds": _histogram("model tier", "From a run's arrival until it had its slots"),
     "time_to_first_token_seconds": _histogram("model tier", "From a run's arrival until its first token"),
     "tokens_per_second": _histogram("model tier", "A run's speed, from its first token to its last"),

@@ -26,7 +26,7 @@ class _TierMetrics:
 
     def __init__(self) -> None:
         self.endings = dict.fromkeys(get_args(Ending), 0)
-        self.input_tokens = self.output_tokens = self.met = self.missed = 0
+        self.input_tokens = self.cached_tokens = self.output_tokens = self.met = self.missed = 0
         self.waits, self.first_tokens = Histogram(_WAIT_BOUNDS_S), Histogram(_WAIT_BOUNDS_S)
         self.speeds = Histogram(_SPEED_BOUNDS)
 
@@ -35,6 +35,7 @@ class _TierMetrics:
             yield MetricSample("requests_total", (model, tier, ending), count)
         yield MetricSample("tokens_total", (model, tier, "input"), self.input_tokens)
         yield MetricSample("tokens_total", (model, tier, "output"), self.output_tokens)
+        yield MetricSample("cached_input_tokens_total", (model, tier), self.cached_tokens)
         if tier == "seat":
             yield MetricSample("seat_requests_total", (model, "met"), self.met)
             yield MetricSample("seat_requests_total", (model, "missed"), self.missed)
@@ -62,6 +63,7 @@ class RequestMetrics:
             runs.waits.observe(request.granted_s - request.arrived_s)
         if count:
             runs.input_tokens += count.input_tokens
+            runs.cached_tokens += count.billed_cached_tokens or 0
             runs.output_tokens += count.output_tokens
             self._repeated_tokens[model] += count.repeated_tokens
         if progress.first_s:

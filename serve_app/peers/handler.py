@@ -138,11 +138,7 @@ async def _copy_answer(
 ) -> web.StreamResponse:
     """Passes the bytes on unchanged. It also counts their tokens, since the scheduler must know how fast they come."""
     bounds = TokenBounds(request.slots, request.slots, request.input_tokens, max_tokens=request.max_tokens)
-    events, counter, progress = (
-        EventReader(answer),
-        TokenCounter(bounds, request.granted_replica.dialect),
-        request.progress,
-    )
+    events, counter, progress = EventReader(answer), TokenCounter(bounds, request.granted_replica), request.progress
     is_stream = answer.content_type == "text/event-stream"
     progress.writing_since_s = time.monotonic()
     await response.prepare(http)

@@ -127,13 +127,15 @@ class GenerationHandler:
             return {}
         usage = {"prompt_tokens": count.input_tokens, "completion_tokens": count.output_tokens}
         details = self._counter.details(count) if self._counter and not self._earlier else {}
+        if count.billed_cached_tokens is not None:
+            details.setdefault("prompt_tokens_details", {})["cached_tokens"] = count.billed_cached_tokens
         return usage | {"total_tokens": sum(usage.values())} | details
 
     async def _read_attempt(self, answer: aiohttp.ClientResponse, attempt: Attempt, write: WriteChunks) -> None:
         """Returns if the answer is whole, which it may be although the connection broke, and raises otherwise."""
         scheduled, transcript = attempt.request, self._transcript
         bounds = self._request.token_bounds(self._context, self._earlier.output_tokens if self._earlier else 0)
-        counter = TokenCounter(bounds, scheduled.granted_replica.dialect)
+        counter = TokenCounter(bounds, scheduled.granted_replica)
         self._counter, self._tool_calls = counter, None
         try:
             await self._read_stream(answer, attempt, counter, write)

@@ -63,7 +63,9 @@ class Meter:
         count = self.count
         if not count or (has_failed and not (count.delivered and count.output_tokens)):
             return 0
-        return prices.charge(count.input_tokens - self.free_input_tokens, count.output_tokens - self.free_output_tokens)
+        paid_input = count.input_tokens - self.free_input_tokens
+        cached = min(paid_input, count.billed_cached_tokens or 0)
+        return prices.charge(paid_input, count.output_tokens - self.free_output_tokens, cached)
 
     def _advance_to(self, count: TokenCount | None, *, is_covered: bool) -> None:
         """A count can also fall, when tokens are taken back to be generated again."""
@@ -149,6 +151,7 @@ def _usage_record(
         **record,
         replica=replica.id,
         input_tokens=count.input_tokens,
+        cached_input_tokens=count.billed_cached_tokens or 0,
         output_tokens=count.output_tokens,
         estimated=count.estimated,
         busy_ms=round(1000 * meter.busy_s),

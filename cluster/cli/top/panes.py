@@ -143,12 +143,12 @@ def _bookings_pane(snapshot: TopSnapshot, now: datetime) -> Pane:
 
 
 def _usage_pane(snapshot: TopSnapshot) -> Pane:
-    counts = ("requests", "input_tokens", "output_tokens")
+    counts = ("requests", "input_tokens", "cached_input_tokens", "output_tokens")
     rows = [
         PaneRow((g["group"]["model"], g["group"]["tier"], _money(g["charged_nanos"]), *(f"{g[n]:,}" for n in counts)))
         for g in snapshot.today["groups"]
     ]
-    return Pane("used today", ("tier", ">charged", ">requests", ">input", ">output"), rows, "Nothing yet.")
+    return Pane("used today", ("tier", ">charged", ">requests", ">input", ">cached", ">output"), rows, "Nothing yet.")
 
 
 def _number(value: float | None, form: str, unit: str = "") -> str | None:

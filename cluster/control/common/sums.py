@@ -20,6 +20,8 @@ from cluster.protocol.booking import Booking, OverflowReason
 from cluster.protocol.records import MissReason, UsageRecord
 
 _TOKENS = ("requests", "input_tokens", "output_tokens")
+_CACHED = "cached_input_tokens"
+"""It comes last, since the measures are a CSV's columns and programs may read those by position."""
 
 
 @dataclass(frozen=True)
@@ -35,15 +37,17 @@ class SumTable:
         return [name for name in self.measures if name.endswith("nanos")]
 
 
-USAGE = SumTable("usage", ("tenant", "day", "key", "model", "tier"), (*_TOKENS, "charged_nanos"))
-EARNINGS = SumTable("earnings", ("day", "device"), (*_TOKENS, "booking_nanos", "spot_nanos", "booked_us", "busy_us"))
+USAGE = SumTable("usage", ("tenant", "day", "key", "model", "tier"), (*_TOKENS, "charged_nanos", _CACHED))
+EARNINGS = SumTable(
+    "earnings", ("day", "device"), (*_TOKENS, "booking_nanos", "spot_nanos", "booked_us", "busy_us", _CACHED)
+)
 _TERMS = (
     *("served", "failed", "missed", "interrupted", "paused_ms"),
     *("wait_ms", "timed", "tokens_per_ks", "first_tokens", "first_token_ms"),
     *(f"missed_{reason}" for reason in get_args(MissReason)),
     *(f"{fate}_{reason}" for fate in ("overflowed", "waited") for reason in get_args(OverflowReason)),
 )
-DELIVERED = SumTable("delivered", ("booking",), (*_TOKENS, "charged_nanos", *_TERMS))
+DELIVERED = SumTable("delivered", ("booking",), (*_TOKENS, "charged_nanos", *_TERMS, _CACHED))
 """Each booking has a row that counts its tenant's requests. The tokens and the times are of those that it `served`.
 
 `tokens_per_ks` adds up the speeds of the requests that were `timed`, and `first_token_ms` the waits for `first_tokens`.
@@ -74,6 +78,7 @@ def of_runs(runs: Sequence[UsageRecord]) -> SumRows:
         tokens = {
             "requests": len(batch),
             "input_tokens": sum(run.input_tokens for run in batch),
+            "cached_input_tokens": sum(run.cached_input_tokens for run in batch),
             "output_tokens": sum(run.output_tokens for run in batch),
         }
         nanos, busy_us = sum(run.nanos for run in batch), 1000 * sum(run.busy_ms for run in batch)
@@ -186,6 +191,7 @@ def _delivered(run: UsageRecord) -> dict[str, int]:
     return sums | {
         "served": int(bool(run.replica)),
         "input_tokens": run.input_tokens,
+        "cached_input_tokens": run.cached_input_tokens,
         "output_tokens": run.output_tokens,
         "charged_nanos": run.nanos,
         "wait_ms": run.wait_ms,

@@ -11,6 +11,7 @@ from cluster.booking import pricing
 from cluster.booking.pricing import StatementLine, statement_lines, statement_notes
 from cluster.booking.seat_demand import SeatDemand
 from cluster.booking.usage import MAX_BUCKETS, SpeedHistory
+from cluster.control.reports.views import CachedInputTokens
 from cluster.protocol.booking import Booking, BookingKind, BookingState, OverflowReason, Seat
 from cluster.protocol.records import MissReason
 
@@ -58,6 +59,7 @@ class Delivered(BaseModel):
     requests: int = Field(description="All that the tenant sent for it, with those that overflowed or failed")
     served_requests: int = Field(description="Those that it answered. The tokens and the means are theirs")
     input_tokens: int
+    cached_input_tokens: CachedInputTokens
     output_tokens: int
     tokens_per_s: float | None = Field(
         description="The mean of a seat's requests, each from its first token to its last"
@@ -150,6 +152,7 @@ def _delivered(booking: Booking, runs: Mapping[str, int], history: SpeedHistory,
         requests=runs["requests"],
         served_requests=runs["served"],
         input_tokens=runs["input_tokens"],
+        cached_input_tokens=runs["cached_input_tokens"],
         output_tokens=runs["output_tokens"],
         tokens_per_s=mean("tokens_per_ks", "timed", 2),
         wait_s=mean("wait_ms", "served", 3),
@@ -213,6 +216,8 @@ def _summary(seat: Seat | None, delivered: Delivered) -> Iterator[str]:
         yield f"They ran at {delivered.tokens_per_s:g} tokens/s on average, for {seat.tokens_per_s:g} promised."
     if seat and seat.first_token_s and delivered.first_token_s is not None:
         yield f"A first token took {delivered.first_token_s:g} s on average, for {seat.first_token_s:g} s promised."
+    if cached := delivered.cached_input_tokens:
+        yield f"{cached:,} of the {delivered.input_tokens:,} input tokens were cached."
     if delivered.failed_requests:
         yield f"{delivered.failed_requests} of {_counted(delivered.requests, 'request')} ended with an error."
     if delivered.interrupted_requests:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from datetime import date, datetime, timedelta
 from functools import cache
-from typing import Any, Literal, cast, get_args
+from typing import Annotated, Any, Literal, cast, get_args
 
 from pydantic import BaseModel, Field
 from typing_extensions import TypedDict
@@ -18,6 +18,7 @@ from cluster.ledger.state import LedgerState
 
 UsageDimension = Literal["tenant", "key", "model", "tier", "day"]
 EarningsDimension = Literal["node", "device", "day"]
+CachedInputTokens = Annotated[int, Field(description="The part of input_tokens that a tenant's own cache held")]
 
 
 class UsageGroup(TypedDict):
@@ -27,6 +28,7 @@ class UsageGroup(TypedDict):
     input_tokens: int
     output_tokens: int
     charged_nanos: int
+    cached_input_tokens: int
     group: dict[UsageDimension, str]
     key_name: str | None
 
@@ -36,6 +38,7 @@ class UsageView(BaseModel):
     input_tokens: int
     output_tokens: int
     charged_nanos: int
+    cached_input_tokens: CachedInputTokens
     balance_nanos: int | None = Field(description="Null for a metered tenant, and across tenants")
     groups: list[UsageGroup]
 
@@ -52,6 +55,7 @@ class Earnings(BaseModel):
     busy_s: float = Field(description="With a tenant's request running")
     booked_percent: float | None = Field(description="Null for a provider, whose time is not Slotbook's to count")
     busy_percent: float | None
+    cached_input_tokens: CachedInputTokens
 
 
 class EarningsGroup(Earnings):

@@ -59,7 +59,7 @@ class DialectAdapter:
 
     headers: Mapping[str, str] = {}
     has_cache_salt = False
-    """The replica is sure to keep tenants' caches apart, so its counts of cached tokens may be shown to them."""
+    """The replica keeps tenants' caches apart by the salt in `metering_fields`, whoever started it."""
     prompt_caches: type[PromptCaches] | None = None
     """Keeps tenants' caches apart on an engine that Slotbook started, if the dialect has no cache salt."""
     endless_fields: Mapping[str, object] = {}

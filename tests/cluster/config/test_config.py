@@ -46,6 +46,7 @@ def test_a_file_as_people_save_it_reads_as_a_clean_one(load, saved):
         (CLEAN.replace("slots", "slot"), "models[0].slot (line 5): unknown key. Did you mean slots?"),
         (CLEAN.replace("models", "modles"), "modles (line 2): unknown key. Did you mean models?"),
         (CLEAN + "    prices: {zzz: 1}", "models[0].prices.zzz (line 6): unknown key. The keys here are input_mtok"),
+        (CLEAN + "    prices: {input_mtok: 1, cached_input_mtok: 2}", "cached_input_mtok is above input_mtok"),
         (CLEAN.replace("2", "four"), "models[0].slots (line 5): should be a whole number"),
         (CLEAN.replace("2", "true"), "not true or false"),
         (CLEAN.replace("2", "0"), "greater than or equal to 1, but is 0"),

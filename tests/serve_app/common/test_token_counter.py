@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from cluster.protocol.snapshot import Replica
 from serve_app.common.streams import TokenCounter
 from serve_app.pipeline.request import parse_request
 from tests.support.fake_provider import chunk
@@ -17,8 +18,12 @@ def chat(content="Hi", **fields):
     return parse_request("chat/completions", json.dumps(body).encode())
 
 
+def provider(dialect):
+    return Replica("a", 1, dialect, "m", is_provider=True)
+
+
 def counted(request, usage=None, said=SAID, dialect="openai"):
-    counter = TokenCounter(request.token_bounds(4096), dialect)
+    counter = TokenCounter(request.token_bounds(4096), provider(dialect))
     for delta in said:
         counter.read(chunk(delta))
     counter.read(chunk({}, "stop"))
@@ -85,14 +90,14 @@ def test_token_ids_are_not_estimated_by_their_digits():
 
 
 def test_tokens_after_the_last_believable_running_count_are_estimated():
-    counter = TokenCounter(chat().token_bounds(), "vllm")
+    counter = TokenCounter(chat().token_bounds(), provider("vllm"))
     for claim in (5, None, 2_000_000_000):
         counter.read(chunk({"content": "a"}) | {"usage": usage(7, claim)})
     assert (counter.count().estimated, counter.count()[:2], counter.longest) == (True, (7, 7), 7)
 
 
 def test_a_role_is_not_the_first_token():
-    counter = TokenCounter(chat().token_bounds(), "openai")
+    counter = TokenCounter(chat().token_bounds(), provider("openai"))
     counter.read(chunk({"role": "assistant", "content": ""}))
     assert (counter.has_begun, counter.longest) == (True, 0)
 
@@ -108,6 +113,25 @@ def test_cached_tokens_are_shown_only_where_tenants_caches_are_apart(dialect, sh
     claim = usage(7, 2, prompt_tokens_details={"cached_tokens": 6, "audio_tokens": 1})
     counter = counted(chat(), claim, dialect=dialect)
     assert counter.details(counter.count()) == {"prompt_tokens_details": {"audio_tokens": 1, **shown}}
+
+
+@pytest.mark.parametrize(
+    ("dialect", "is_provider", "billed"),
+    [("vllm", False, 6), ("vllm", True, 6), ("llamacpp", False, 6), ("llamacpp", True, None), ("openai", True, None)],
+)
+def test_cached_tokens_are_billed_only_where_tenants_caches_are_apart(dialect, is_provider, billed):
+    counter = TokenCounter(chat().token_bounds(), Replica("a", 1, dialect, "m", is_provider=is_provider), 5)
+    counter.read(chunk({"content": "a"}))
+    assert counter.count().billed_cached_tokens == (billed and min(5, counter.count().input_tokens))
+    counter.read({"choices": [], "usage": usage(7, 1, prompt_tokens_details={"cached_tokens": 6})})
+    assert (counter.count().cached_tokens, counter.count().billed_cached_tokens) == (6, billed)
+
+
+@pytest.mark.parametrize(("details", "billed"), [(None, None), ({"cached_tokens": 0}, 0), ({"cached_tokens": 99}, 7)])
+def test_a_whole_answers_usage_replaces_the_likely_hit_and_no_more_than_the_prompt_is_cached(details, billed):
+    counter = TokenCounter(chat().token_bounds(), provider("vllm"), 5)
+    counter.read({"choices": [], "usage": usage(7, 1, prompt_tokens_details=details)})
+    assert counter.count().billed_cached_tokens == billed
 
 
 @pytest.mark.parametrize(
@@ -143,7 +167,7 @@ def test_a_miss_of_the_cache_is_told_from_a_replica_that_does_not_say(dialect, d
     ],
 )
 def test_cached_tokens_are_known_from_the_first_chunk_that_has_them(dialect, counts):
-    counter = TokenCounter(chat().token_bounds(), dialect)
+    counter = TokenCounter(chat().token_bounds(), provider(dialect))
     counter.read(chunk({"content": "a"}) | counts)
     assert (counter.count().input_tokens, counter.cached_tokens) == (7, 6)
     counter.read({"choices": [], "usage": usage(7, 1)})

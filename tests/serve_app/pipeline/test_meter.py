@@ -26,3 +26,11 @@ def test_what_a_booking_covered_of_an_answer_that_began_again_is_not_taken_off_t
     meter.add_attempt(request, None)
     meter.add_attempt(ScheduledRequest("acme", 1, 0), TokenCount(10, 9, False, True))
     assert (meter.owed(TokenPrices(10**6, 10**9)), meter.first_request.booking) == (9010, None)
+
+
+@pytest.mark.parametrize(("booked", "nanos"), [(False, 2 * 1000 + 8), (True, 0)])
+def test_cached_input_is_paid_for_at_its_own_price_unless_a_booking_covered_it(booked, nanos):
+    meter, booking = Meter(), PublishedBooking("b", "acme", True) if booked else None
+    count = TokenCount(10, 0, False, True, billed_cached_tokens=8)
+    meter.add_attempt(ScheduledRequest("acme", 1, 0, booking=booking), count)
+    assert meter.owed(TokenPrices(10**9, 0, 10**6)) == nanos

@@ -75,6 +75,7 @@ function draw({ usage, tenant, days, csv }, { by }) {
         column("Share of spend", share),
         numeric("Requests", (part) => number(total(part, "requests"))),
         numeric("Input tokens", (part) => number(total(part, "input_tokens"))),
+        numeric("Of those, cached", (part) => number(total(part, "cached_input_tokens"))),
         numeric("Output tokens", (part) => number(total(part, "output_tokens"))),
         numeric("Spent", (part) => money(part.nanos)),
       ]),
