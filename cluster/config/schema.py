@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, ValidationInfo, field_validator, model_validator
 
-from cluster.common.units import MIB, Amount, Duration, format_duration
+from cluster.common.units import GIB, MIB, Amount, Duration, format_duration
 from cluster.config.models import ModelConfig
 from cluster.config.section import ANY_CASE, Count, Section, as_list, as_text, is_http_url
 
@@ -183,6 +183,8 @@ class GatewayConfig(Section):
     tenant_pending_bytes: ByteSize = ByteSize(128 * MIB)
     media_hosts: Annotated[tuple[Annotated[str, AfterValidator(_check_host)], ...], BeforeValidator(as_list)] = ()
     background_runs: Count = Field(default=1000, ge=0, le=10_000)
+    stored_responses: Count = Field(default=10_000, ge=0, le=1_000_000)
+    stored_bytes: ByteSize = ByteSize(2 * GIB)
     keep_runs_for: Duration = timedelta(hours=24)
     made_keys: Count = Field(default=25, ge=0, le=1000)
 

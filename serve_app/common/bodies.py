@@ -126,6 +126,12 @@ class RunBody:
         async with self._limiter.worker_turns[self._tenant]:
             return await to_process.run_sync(parser, content, limiter=self._limiter.workers)
 
+    def count_as(self, size: int) -> None:
+        """Applies the limits to the size that the body has with the stored text that it refers to."""
+        if size > (limit := self._config.max_body):
+            raise TooLarge("body_too_large", f"With what it refers to, the body passes the limit of {limit} bytes.")
+        self._grow_to(size)
+
     def release(self) -> None:
         if self._reserved:
             self._limiter.release(self._tenant, self._reserved)

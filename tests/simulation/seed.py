@@ -179,6 +179,7 @@ def _simulated_machine(d, loop, folder):
             **vars(aiohttp) | {"ClientSession": lambda **_: session, "TCPConnector": dict}
         ),
         "serve_app.api.app.build_api": lambda *_: None,
+        "serve_app.api.responses.routes.Retention": lambda *_: None,
         "serve_app.api.responses.routes.BackgroundRuns": lambda *_: None,
         "logging.root.handlers": [Complaints()],
     }

@@ -1,7 +1,5 @@
 """Requests to /v1/responses, and their events, without a gateway."""
 
-import json
-
 from openai.types import responses as types
 from pydantic import TypeAdapter
 
@@ -12,14 +10,24 @@ from serve_app.common.bodies import dump
 EVENT = TypeAdapter(types.ResponseStreamEvent)
 WEATHER = {"type": "function", "name": "weather", "parameters": {"type": "object"}, "strict": True}
 CLOCK = {"type": "function", "name": "clock", "description": "The time."}
+FILES = {"type": "namespace", "name": "files", "description": "On disk.", "tools": [CLOCK]}
+PATCH = {
+    "type": "custom",
+    "name": "patch",
+    "format": {"type": "grammar", "syntax": "lark", "definition": "start: /.+/"},
+}
 
 
 def translated(**fields):
-    return translate(json.dumps({"model": "m", "input": "Hi"} | fields).encode())
+    return translate({"model": "m", "input": "Hi"} | fields)
+
+
+def builder_for(asked):
+    return ResponseBuilder("resp_1", 100, asked.echo, asked.form)
 
 
 def begun(*chunks, **fields):
-    output = ResponseBuilder("resp_1", 100, translated(**fields).echo)
+    output = builder_for(translated(**fields))
     return output, output.opening() + output.add(list(chunks))
 
 

@@ -1,10 +1,15 @@
 """The items of a Response's output. Each grows with the stream, and returns the events that tell of each step."""
 
 from abc import ABC, abstractmethod
+from contextlib import suppress
 from io import StringIO
 from typing import ClassVar, Literal
 
+import orjson
+
 from cluster.common.chunks import Json
+from serve_app.api.responses.opaque import to_opaque
+from serve_app.api.responses.tools import CUSTOM_INPUT, ToolName
 from serve_app.common.bodies import EncodedList
 
 
@@ -34,27 +39,56 @@ class ResponseItem(ABC):
         return {"type": f"response.{kind}", "item_id": self.id, "output_index": self._index, **fields}
 
 
-class FunctionCallItem(ResponseItem):
-    prefix = "fc"
+class CallItem(ResponseItem):
+    """A call of a tool. Its text is the arguments of the function that the model was shown."""
 
-    def __init__(self, stem: str, index: int, name: str, call_id: str | None) -> None:
+    def __init__(self, stem: str, index: int, tool: ToolName, call_id: str | None) -> None:
         super().__init__(stem, index)
         self.call_id = call_id or f"call_{stem}{index}"
-        self._name = name
+        self._names = {"name": tool.name} | ({"namespace": tool.namespace} if tool.namespace else {})
+
+    @abstractmethod
+    def write(self, delta: str) -> list[Json]:
+        """Takes the next piece of the arguments."""
+
+    def _call(self, kind: str, **fields: str) -> Json:
+        return {"id": self.id, "type": kind, "status": self.status, "call_id": self.call_id, **self._names, **fields}
+
+
+class FunctionCallItem(CallItem):
+    prefix = "fc"
 
     def as_json(self) -> Json:
-        call = {"call_id": self.call_id, "name": self._name, "arguments": self._text.getvalue()}
-        return {"id": self.id, "type": "function_call", "status": self.status, **call}
+        return self._call("function_call", arguments=self._text.getvalue())
 
-    def write(self, delta: str) -> Json:
+    def write(self, delta: str) -> list[Json]:
         self._text.write(delta)
-        return self._event("function_call_arguments.delta", delta=delta)
+        return [self._event("function_call_arguments.delta", delta=delta)]
 
     def close(self, status: Literal["completed", "incomplete"]) -> list[Json]:
         # Clients parse the arguments, and some engines send none for a function that takes none.
-        filler = [self.write("{}")] if status == "completed" and not self._text.tell() else []
-        done = self._event("function_call_arguments.done", name=self._name, arguments=self._text.getvalue())
+        filler = self.write("{}") if status == "completed" and not self._text.tell() else []
+        done = self._event("function_call_arguments.done", name=self._names["name"], arguments=self._text.getvalue())
         return [*filler, done, *super().close(status)]
+
+
+class CustomCallItem(CallItem):
+    """The input is a string inside the arguments, so it is sent in one piece once those can be parsed."""
+
+    prefix = "ctc"
+    _input = ""
+
+    def as_json(self) -> Json:
+        return self._call("custom_tool_call", input=self._input)
+
+    def write(self, delta: str) -> list[Json]:
+        self._text.write(delta)
+        return []
+
+    def close(self, status: Literal["completed", "incomplete"]) -> list[Json]:
+        self._input = _custom_input(self._text.getvalue())
+        delta = self._event("custom_tool_call_input.delta", delta=self._input)
+        return [delta, self._event("custom_tool_call_input.done", input=self._input), *super().close(status)]
 
 
 class ProseItem(ResponseItem):
@@ -122,8 +156,40 @@ class ReasoningItem(ProseItem):
     prefix = "rs"
     part_type = "reasoning_text"
 
+    def __init__(self, stem: str, index: int, *, has_summary: bool, is_opaque_too: bool) -> None:
+        super().__init__(stem, index)
+        self._has_summary, self._is_opaque_too = has_summary, is_opaque_too
+        self._closed_fields: Json = {"summary": []}
+
     def as_json(self) -> Json:
-        return {"id": self.id, "type": "reasoning", "status": self.status, "summary": [], "content": [self._part()]}
+        fields = {"status": self.status, "content": [self._part()], **self._closed_fields}
+        return {"id": self.id, "type": "reasoning", **fields}
+
+    def close(self, status: Literal["completed", "incomplete"]) -> list[Json]:
+        """Some clients show only a summary. Open models write none, so the whole reasoning stands in for it."""
+        text, summarising = self._text.getvalue(), []
+        if self._is_opaque_too:
+            self._closed_fields["encrypted_content"] = to_opaque(text)
+        if self._has_summary:
+            self._closed_fields["summary"] = [part := {"type": "summary_text", "text": text}]
+            summarising = [
+                self._event("reasoning_summary_part.added", summary_index=0, part=part | {"text": ""}),
+                self._event("reasoning_summary_text.delta", summary_index=0, delta=text),
+                self._event("reasoning_summary_text.done", summary_index=0, text=text),
+                self._event("reasoning_summary_part.done", summary_index=0, part=part),
+            ]
+        *ending, done = super().close(status)
+        return [*ending, *summarising, done]
+
+
+def _custom_input(arguments: str) -> str:
+    """A model may misname the one parameter, or write the input bare. The tool then judges what the model wrote."""
+    with suppress(orjson.JSONDecodeError):
+        if isinstance(given := orjson.loads(arguments), dict):
+            given = next(iter(given.values())) if len(given) == 1 else given.get(CUSTOM_INPUT)
+        if isinstance(given, str):
+            return given
+    return arguments
 
 
 def _token(token: Json) -> Json:

@@ -1,10 +1,14 @@
 """Translates a request's instructions and input items into chat messages."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import groupby
 from typing import Any, Literal
 
+import orjson
+
 from cluster.common.chunks import Json
+from serve_app.api.responses.opaque import from_opaque
+from serve_app.api.responses.tools import CUSTOM_INPUT, Name, function_name
 from serve_app.common.bodies import StrictModel, validate
 from serve_app.common.errors import invalid_value, unsupported
 
@@ -18,10 +22,22 @@ class _InputMessage(StrictModel):
     content: Any
 
 
+class _AgentMessage(StrictModel):
+    content: Any
+
+
 class _InputCall(StrictModel):
     call_id: str
-    name: str
+    name: Name
+    namespace: Name | None = None
+
+
+class _InputFunctionCall(_InputCall):
     arguments: str
+
+
+class _InputCustomCall(_InputCall):
+    input: str
 
 
 class _InputToolOutput(StrictModel):
@@ -33,6 +49,16 @@ class _InputText(StrictModel):
     text: str
 
 
+class _InputReasoning(StrictModel):
+    content: list[_InputText] | None = None
+    encrypted_content: str | None = None
+    summary: list[_InputText] | None = None
+
+
+class _InputOpaque(StrictModel):
+    encrypted_content: str
+
+
 class _InputRefusal(StrictModel):
     refusal: str
 
@@ -42,25 +68,28 @@ class _InputImage(StrictModel):
     detail: str | None = None
 
 
-def chat_messages(instructions: str | None, items: object) -> list[Json]:
-    if isinstance(items, str):
-        items = [{"role": "user", "content": items}]
-    if not isinstance(items, list):
-        raise invalid_value("input", "give text or a list of items.")
+def chat_messages(instructions: str | None, items: Iterable[tuple[str, object]]) -> list[Json]:
+    """Each item comes with its place in the body, which a refusal names."""
     messages: list[Json] = [{"role": "system", "content": instructions}] if instructions else []
-    messages += filter(None, (_message(item, f"input[{index}]") for index, item in enumerate(items)))
+    messages += filter(None, (_message(item, at) for at, item in items))
     if not messages:
         raise invalid_value("input", "give at least one message.")
     return list(_merge_neighbours(messages))
 
 
-def type_of(value: object, at: str) -> str:
+def item_type(item: object, at: str) -> str:
+    if isinstance(item, dict) and item.get("type") is None:  # These two kinds may leave their type out.
+        return "item_reference" if item.keys() - {"type"} == {"id"} else "message"
+    return _type_of(item, at)
+
+
+def _type_of(value: object, at: str) -> str:
     """Returns the `type` of the object at a place in the body, cut short since refusals quote it."""
     return validate(value, _TypedObject, at).type[:64]
 
 
 def _message(item: object, at: str) -> Json | None:
-    match _item_type(item, at):
+    match item_type(item, at):
         case "message":
             message = validate(item, _InputMessage, at)
             role = "system" if message.role == "developer" else message.role  # Open models lack that role.
@@ -68,28 +97,36 @@ def _message(item: object, at: str) -> Json | None:
             if role != "user" and not isinstance(content, str):
                 raise invalid_value(f"{at}.content", "send images in a user message or a function's output.")
             return {"role": role, "content": content}
+        case "agent_message":  # Codex's agents write to each other with these.
+            return {"role": "user", "content": _content(validate(item, _AgentMessage, at).content, f"{at}.content")}
         case "function_call":
-            call = validate(item, _InputCall, at)
-            function = {"name": call.name, "arguments": call.arguments or "{}"}  # Templates parse the arguments.
-            tool_call = {"id": call.call_id, "type": "function", "function": function}
-            return {"role": "assistant", "content": None, "tool_calls": [tool_call]}
-        case "function_call_output":
+            call = validate(item, _InputFunctionCall, at)
+            return _call(call, call.arguments or "{}")  # Templates parse the arguments.
+        case "custom_tool_call":
+            custom = validate(item, _InputCustomCall, at)
+            return _call(custom, orjson.dumps({CUSTOM_INPUT: custom.input}).decode())
+        case "function_call_output" | "custom_tool_call_output":
             result = validate(item, _InputToolOutput, at)
             return {"role": "tool", "tool_call_id": result.call_id, "content": _content(result.output, f"{at}.output")}
         case "reasoning":
-            return None  # A chat has no standard place for it.
-        case "item_reference":
-            raise unsupported(at, "Slotbook keeps no items to refer to. Send the item itself.")
+            text = _reasoning(validate(item, _InputReasoning, at))
+            return {"role": "assistant", "reasoning_content": text} if text else None
+        case "additional_tools":
+            return None  # They are offered with the request's own tools.
         case other:
-            raise unsupported(
-                f"{at}.type", f"{other!r} is not supported. Send message, function_call or function_call_output items."
-            )
+            cure = "Send messages, reasoning, and the calls and outputs of functions and custom tools."
+            raise unsupported(f"{at}.type", f"{other!r} is not supported. {cure}")
 
 
-def _item_type(item: object, at: str) -> str:
-    if isinstance(item, dict) and item.get("type") is None:  # These two kinds may leave their type out.
-        return "item_reference" if item.keys() - {"type"} == {"id"} else "message"
-    return type_of(item, at)
+def _call(call: _InputCall, arguments: str) -> Json:
+    function = {"name": function_name(call.name, call.namespace), "arguments": arguments}
+    return {"role": "assistant", "tool_calls": [{"id": call.call_id, "type": "function", "function": function}]}
+
+
+def _reasoning(item: _InputReasoning) -> str:
+    """Clients keep different fields of the item, so this takes the fullest that is there."""
+    content, summary = ("\n\n".join(part.text for part in parts or ()) for parts in (item.content, item.summary))
+    return content or from_opaque(item.encrypted_content) or summary
 
 
 def _content(content: object, at: str) -> str | list[Json]:
@@ -103,9 +140,11 @@ def _content(content: object, at: str) -> str | list[Json]:
 
 
 def _part(part: Any, at: str) -> Json:
-    match type_of(part, at):
+    match _type_of(part, at):
         case "input_text" | "output_text":
             return {"type": "text", "text": validate(part, _InputText, at).text}
+        case "encrypted_content":  # It is in an agent's message, which a model here wrote in the clear.
+            return {"type": "text", "text": validate(part, _InputOpaque, at).encrypted_content}
         case "refusal":
             return {"type": "text", "text": validate(part, _InputRefusal, at).refusal}
         case "input_image" if part.get("file_id"):
@@ -121,12 +160,19 @@ def _part(part: Any, at: str) -> Json:
 
 
 def _merge_neighbours(messages: list[Json]) -> Iterator[Json]:
-    """Templates want an assistant's text and calls in one turn, and many allow only one system message."""
+    """Templates want an assistant's reasoning, text and calls in one turn, and many allow one system message."""
     for role, group in groupby(messages, key=lambda message: message["role"]):
         if role in ("user", "tool"):
             yield from group
             continue
         turn = list(group)
-        text = "\n\n".join(message["content"] for message in turn if message["content"])
-        calls = [call for message in turn for call in message.get("tool_calls", ())]
-        yield {"role": role, "content": text or None, "tool_calls": calls} if calls else {"role": role, "content": text}
+        merged: Json = {"role": role, "content": _joined(turn, "content")}
+        if reasoning := _joined(turn, "reasoning_content"):
+            merged["reasoning_content"] = reasoning
+        if calls := [call for message in turn for call in message.get("tool_calls", ())]:
+            merged |= {"content": merged["content"] or None, "tool_calls": calls}
+        yield merged
+
+
+def _joined(messages: list[Json], field: str) -> str:
+    return "\n\n".join(message[field] for message in messages if message.get(field))

@@ -1,12 +1,15 @@
 """Turns a chat completion's chunks into a Response, and into the events that stream it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from cluster.common.chunks import Json
-from cluster.common.errors import Busy, Invalid, Refusal, ReplicaFailed
+from cluster.common.errors import Busy, Invalid, OutOfFunds, RateLimited, Refusal, ReplicaFailed, TooLarge
 from serve_app.api.responses.items import (
+    CallItem,
+    CustomCallItem,
     FunctionCallItem,
     MessageItem,
     ProseItem,
@@ -14,13 +17,29 @@ from serve_app.api.responses.items import (
     RefusalItem,
     ResponseItem,
 )
+from serve_app.api.responses.tools import ToolName
 from serve_app.common.bodies import dump_in_parts
 from serve_app.common.errors import error_body
 from serve_app.common.streams import as_count
 
 _CUT_SHORT = {"length": "max_output_tokens", "content_filter": "content_filter"}
 """A Response's reason for being incomplete, for each finish reason of a chat that gives one."""
-_ERROR_CODES: dict[type[Refusal], str] = {Invalid: "invalid_prompt", Busy: "rate_limit_exceeded"}
+_ERROR_CODES: dict[type[Refusal], str] = {
+    Invalid: "invalid_prompt",
+    TooLarge: "invalid_prompt",
+    Busy: "rate_limit_exceeded",
+    RateLimited: "rate_limit_exceeded",
+    OutOfFunds: "insufficient_quota",
+}
+
+
+class OutputForm(NamedTuple):
+    """What a request decides about the items of its answer."""
+
+    tools: Mapping[str, ToolName]
+    """The tool for each name that the model may call."""
+    has_summary: bool
+    has_opaque_reasoning: bool
 
 
 def encode_events(events: list[Json]) -> list[bytes]:
@@ -33,9 +52,12 @@ def encode_events(events: list[Json]) -> list[bytes]:
 
 
 def response_error(refusal: Refusal) -> Json:
-    """A Response's error codes are a closed list, so Slotbook's own goes beside it."""
-    code = _ERROR_CODES.get(type(refusal), "server_error")
-    return {"code": code, "message": refusal.message, "param": refusal.param, "slotbook_code": refusal.code}
+    """Clients act on OpenAI's codes, so Slotbook's own goes beside the nearest of those."""
+    is_overlong = refusal.code == "context_length_exceeded"  # Codex then compacts its conversation.
+    code = refusal.code if is_overlong else _ERROR_CODES.get(type(refusal), "server_error")
+    # A stream has no more headers, and Codex looks for these words instead.
+    wait = f" Try again in {seconds}s." if (seconds := refusal.headers.get("retry-after")) else ""
+    return {"code": code, "message": refusal.message + wait, "param": refusal.param, "slotbook_code": refusal.code}
 
 
 @dataclass
@@ -44,7 +66,7 @@ class _PendingCall:
 
     id: str | None = None
     unsent: list[str] = field(default_factory=list)
-    item: FunctionCallItem | None = None
+    item: CallItem | None = None
 
 
 class ResponseBuilder:
@@ -53,7 +75,8 @@ class ResponseBuilder:
     The first call of `finish`, `fail` or `cancel` ends it, and nothing changes it afterwards.
     """
 
-    def __init__(self, response_id: str, created_at: int, echo: Json) -> None:
+    def __init__(self, response_id: str, created_at: int, echo: Json, form: OutputForm) -> None:
+        self._form = form
         self._stem = response_id.removeprefix("resp_")
         self._head: Json = {
             "id": response_id,
@@ -88,6 +111,12 @@ class ResponseBuilder:
         self._add_status_event("created")
         if self._head["status"] == "queued":
             self._add_status_event("queued")
+        return self._flush()
+
+    def keep_alive(self) -> list[Json]:
+        """Repeats the status. Codex takes no comment for life, and strict clients take no event of a new type."""
+        if not self.has_ended:
+            self._add_status_event(self._head["status"])
         return self._flush()
 
     def add(self, chunks: list[Json]) -> list[Json]:
@@ -125,10 +154,10 @@ class ResponseBuilder:
             return []
         self._head["error"] = response_error(refusal)
         self._end("failed", usage)
-        self._add_status_event("failed")
-        # OpenAI's client passes response.failed on like any event, and raises only at one with an "error" key.
+        # OpenAI's client raises only at an event with an "error" key, and others read the fields beside it.
         error = error_body(refusal)["error"]
         self._outbox.append({**error, "type": "error", "error": error})
+        self._add_status_event("failed")
         return self._flush()
 
     def cancel(self, usage: Json | None) -> None:
@@ -153,10 +182,16 @@ class ResponseBuilder:
     def _write(self, kind: type[ProseItem], text: str) -> None:
         prose = self._prose
         if not isinstance(prose, kind):
-            self._open(prose := kind(self._stem, len(self._items)))
+            self._open(prose := self._new_prose(kind))
             self._prose = prose
         self._outbox.append(prose.write(text, self._logprobs))
         self._logprobs = []
+
+    def _new_prose(self, kind: type[ProseItem]) -> ProseItem:
+        form, index = self._form, len(self._items)
+        if kind is not ReasoningItem:
+            return kind(self._stem, index)
+        return ReasoningItem(self._stem, index, has_summary=form.has_summary, is_opaque_too=form.has_opaque_reasoning)
 
     def _read_call(self, call_delta: Json) -> None:
         function = call_delta.get("function") or {}
@@ -172,10 +207,13 @@ class ResponseBuilder:
         """Opens the call's item if it has none, and streams its arguments so far. A repeated id is replaced."""
         if call.item is None:
             call_id = None if call.id in self._call_ids else call.id
-            call.item = FunctionCallItem(self._stem, len(self._items), name or "", call_id)
+            tool = self._form.tools.get(name or "") or ToolName(name or "")
+            kind = CustomCallItem if tool.is_custom else FunctionCallItem
+            call.item = kind(self._stem, len(self._items), tool, call_id)
             self._call_ids.add(call.item.call_id)
             self._open(call.item)
-        self._outbox += map(call.item.write, call.unsent)
+        for arguments in call.unsent:
+            self._outbox += call.item.write(arguments)
         call.unsent.clear()
 
     def _open(self, item: ResponseItem) -> None:

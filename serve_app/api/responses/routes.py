@@ -1,35 +1,31 @@
-"""Serves /v1/responses, and the routes that read, cancel and delete a background run."""
+"""Serves /v1/responses, and the routes that read, cancel and delete a stored response."""
 
 import asyncio
-import time
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import suppress
 from functools import partial
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Request, Response
+from starlette.types import Message, Send
 
-from cluster.common.chunks import Json, sse_event
-from cluster.common.errors import Abandoned, Forbidden, Invalid, Refusal
+from cluster.common.chunks import sse_event
+from cluster.common.errors import Abandoned, Invalid
 from cluster.ledger.stores import Store
 from serve_app.api.control.dependencies import AnyCaller
-from serve_app.api.protocol import ApiProtocol, ClientCall, ClientReply, EventStream, RunRoute
+from serve_app.api.protocol import ApiProtocol, ClientCall, RunRoute
 from serve_app.api.responses import shapes
 from serve_app.api.responses.background import BackgroundRun, BackgroundRuns, EventQueue
-from serve_app.api.responses.output import ResponseBuilder, encode_events
+from serve_app.api.responses.output import ResponseBuilder
+from serve_app.api.responses.replies import StreamedResponse, WholeResponse
+from serve_app.api.responses.request import in_own_names, read_request
+from serve_app.api.responses.retention import Retention
 from serve_app.api.responses.store import RunKey, RunStore, new_response_id
-from serve_app.api.responses.translation import ResponseRequest, translate
-from serve_app.common.bodies import KEEP_ALIVE, begin_stream, encode, send_body, send_json
+from serve_app.api.responses.translation import ResponseRequest
+from serve_app.common.bodies import begin_stream, send_body, send_json
 from serve_app.common.errors import error_body
 from serve_app.gateway.gateway import Gateway
-from serve_app.pipeline.authorise import require_tenant
 from serve_app.pipeline.generation import GenerationHandler
-from serve_app.pipeline.request import GenerationRequest, request_of
 from serve_app.pipeline.run import Run
-
-_OWN_NAMES = {"messages": "input", "max_tokens": "max_output_tokens", "verbosity": "text.verbosity"}
-"""Maps each field of a chat that this protocol calls something else to its name here."""
 
 _EXAMPLE = {"model": "smol", "input": "Hi"}
 _CREATE = RunRoute("/v1/responses", "create_response", ResponseRequest, _EXAMPLE, shapes.Response, shapes.ResponseEvent)
@@ -43,28 +39,40 @@ class ResponsesProtocol(ApiProtocol):
 
     def __init__(self, gateway: Gateway, run_store: Store) -> None:
         super().__init__(gateway, run_store)
-        self.background = BackgroundRuns(gateway, RunStore(run_store))
+        self._retention = Retention(gateway, RunStore(run_store))
+        self.background = BackgroundRuns(gateway, self._retention)
 
     async def serve(self, call: ClientCall) -> None:
-        gateway, caller, content = self.gateway, call.caller, await call.body.read()
-        request, echo = await call.body.parse(partial(_parse, media_hosts=gateway.snapshot.config.media_hosts), content)
+        gateway, caller = self.gateway, call.caller
         response_id = new_response_id(now := int(gateway.clock().timestamp()), caller, gateway.id)
-        builder = ResponseBuilder(response_id, now, echo)
-        with _in_own_names():
-            if echo["background"]:
-                key = RunKey.of(response_id, require_tenant(caller))
-                options = call.options._replace(run_id=response_id, in_background=True)
-                await self._start(call, key, BackgroundRun(gateway, caller, request, options, builder), content)
-            else:
-                del content  # Only a background run stores it, and this one may wait for minutes.
-                reply = (StreamedResponse if request.stream else WholeResponse)(call.send, builder)
-                handler = GenerationHandler(request, gateway.cache_salt(caller), reply)
-                await Run(gateway, caller, handler, call.options).serve(call.receive)
+        request, echo, form, dropped, given = await read_request(
+            call, response_id, self._retention, gateway.snapshot.config
+        )
+        if dropped:
+            call = call._replace(send=partial(_send_naming, ", ".join(dropped), call.send))
+        builder, keep = ResponseBuilder(response_id, now, echo, form), None
+        with in_own_names():
+            if given:
+                key = RunKey.for_caller(response_id, caller)
+                if echo["background"]:
+                    options = call.options._replace(run_id=response_id, in_background=True)
+                    return await self._start(
+                        call, key, BackgroundRun(gateway, caller, request, options, builder), given
+                    )
+                keep = partial(self._retention.keep, key, given)
+            reply = (StreamedResponse if request.stream else WholeResponse)(call.send, builder, keep)
+            handler = GenerationHandler(request, gateway.cache_salt(caller), reply)
+            try:
+                return await Run(gateway, caller, handler, call.options).serve(call.receive)
+            except asyncio.CancelledError:
+                if isinstance(reply, StreamedResponse):
+                    reply.note_cancelled()
+                raise
 
-    async def _start(self, call: ClientCall, key: RunKey, run: BackgroundRun, content: bytes) -> None:
+    async def _start(self, call: ClientCall, key: RunKey, run: BackgroundRun, given: bytes) -> None:
         """Answers once a background run is stored and queued: with its Response so far, or with its stream."""
         queued = run.builder.response
-        call.body.keep_until(self.background.start(key, run, content))
+        call.body.keep_until(self.background.start(key, run, given))
         if refusal := await asyncio.shield(run.accepted):
             raise refusal
         if not run.listener:
@@ -78,62 +86,10 @@ class ResponsesProtocol(ApiProtocol):
         return None
 
 
-@dataclass
-class StreamedResponse(EventStream):
-    """Sends the events that each chunk causes."""
-
-    builder: ResponseBuilder
-
-    def opening(self) -> list[bytes]:
-        return encode_events(self.builder.opening())
-
-    def events(self, chunks: list[Json]) -> list[bytes]:
-        return encode_events(self.builder.add(chunks))
-
-    def ping(self) -> list[bytes]:
-        return [KEEP_ALIVE]
-
-    def closing(self, usage: Json) -> list[bytes]:
-        return encode_events(self.builder.finish(usage, int(time.time())))
-
-    def failure(self, refusal: Refusal) -> list[bytes]:
-        return encode_events(self.builder.fail(refusal, None))
-
-
-@dataclass
-class WholeResponse(ClientReply):
-    """Sends the Response once it is whole."""
-
-    builder: ResponseBuilder
-
-    async def add(self, chunks: list[Json]) -> None:
-        self.builder.add(chunks)
-
-    async def finish(self, usage: Json) -> None:
-        self.builder.finish(usage, int(time.time()))
-        await send_json(self.send, self.builder.response, self.headers)
-
-    def reset(self) -> bool:
-        self.builder.reset()
-        return True
-
-
-def _parse(content: bytes, media_hosts: Collection[str]) -> tuple[GenerationRequest, Json]:
-    """Returns the chat request and the settings to echo, with every large part as JSON bytes."""
-    chat, settings = translate(content)
-    echo = {name: value if isinstance(value, bool) else encode(value) for name, value in settings.items()}
-    with _in_own_names():
-        return request_of("chat/completions", chat, media_hosts), echo
-
-
-@contextmanager
-def _in_own_names() -> Iterator[None]:
-    """Makes a refusal name the field that the client sent, and not the chat's field that it was translated into."""
-    try:
-        yield
-    except Refusal as refusal:
-        refusal.param = _OWN_NAMES.get(refusal.param or "", refusal.param)
-        raise
+async def _send_naming(dropped_tools: str, send: Send, message: Message) -> None:
+    if message["type"] == "http.response.start":
+        message["headers"].append((b"x-slotbook-dropped-tools", dropped_tools.encode()))
+    await send(message)
 
 
 async def _follow(call: ClientCall, run: BackgroundRun, listener: EventQueue) -> None:
@@ -156,10 +112,7 @@ async def _background_runs(request: Request) -> Any:
 
 
 async def _run_key(id: str, caller: AnyCaller) -> RunKey:
-    key = RunKey.of(id, require_tenant(caller))
-    if not key.is_open_to(caller):
-        raise Forbidden("wrong_key", "This key can use only the runs that it, or a key that it made, began.")
-    return key
+    return RunKey.for_caller(id, caller)
 
 
 TheRuns = Annotated[BackgroundRuns, Depends(_background_runs)]

@@ -9,7 +9,7 @@ from cluster.common.chunks import Json
 
 class OutputItem(BaseModel):
     id: str
-    type: Literal["message", "reasoning", "function_call"]
+    type: Literal["message", "reasoning", "function_call", "custom_tool_call"]
 
 
 class ResponseUsage(BaseModel):

@@ -1,18 +1,20 @@
 """Translates a request to /v1/responses into the chat request that means the same."""
 
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field, SkipValidation, field_validator
 
 from cluster.common.chunks import Json
 from cluster.engines.dialects.registry import DEFINED_FIELDS
-from serve_app.api.responses.messages import chat_messages, type_of
-from serve_app.common.bodies import StrictModel, parse_object, validate
+from serve_app.api.responses.messages import chat_messages, item_type
+from serve_app.api.responses.output import OutputForm
+from serve_app.api.responses.tools import Tools
+from serve_app.common.bodies import StrictModel, validate
 from serve_app.common.errors import invalid_value, unsupported
 
-_NO_HISTORY = "Slotbook keeps no conversations. Send the earlier input and output again in input."
+_NO_HISTORY = "Slotbook has no such objects. Use previous_response_id, or send the earlier items again in input."
 _UNSUPPORTED = {
-    "previous_response_id": _NO_HISTORY,
     "conversation": _NO_HISTORY,
     "prompt": "Slotbook keeps no prompt templates. Send the text in instructions and input.",
     "context_management": "Slotbook does not compact a conversation. Leave this out, and shorten input yourself.",
@@ -32,6 +34,7 @@ class ResponseRequest(StrictModel):
     model: str
     input: SkipValidation[str | list[Json] | None] = None
     instructions: str | None = None
+    previous_response_id: str | None = Field(default=None, max_length=256)
     stream: bool | None = None
     background: bool | None = None
     store: bool | None = None
@@ -43,10 +46,15 @@ class ResponseRequest(StrictModel):
     max_output_tokens: int | None = Field(default=None, ge=1)
     temperature: float | None = Field(default=None, ge=0)
     top_p: float | None = Field(default=None, ge=0, le=1)
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
     top_logprobs: int | None = Field(default=None, ge=0, le=20)
     include: Annotated[list[str], Field(fail_fast=True)] | None = None
     truncation: Literal["auto", "disabled"] | None = None
     metadata: dict[str, str] | None = None
+    prompt_cache_key: str | None = None
+    safety_identifier: str | None = None
+    max_tool_calls: int | None = Field(default=None, ge=0, le=2**31, description="It limits only hosted tools")
 
     @field_validator("metadata", mode="before")
     @classmethod
@@ -58,12 +66,19 @@ class ResponseRequest(StrictModel):
         return pairs
 
 
+_SAMPLING = {"temperature": 1, "top_p": 1, "presence_penalty": 0, "frequency_penalty": 0}
+"""A Response must give a number for each of these, so it gives OpenAI's default where the model's own applies."""
+_ECHOED = {
+    *("model", "instructions", "previous_response_id", "max_output_tokens", "max_tool_calls"),
+    *("prompt_cache_key", "safety_identifier"),
+}
 _CARRIED_OVER = DEFINED_FIELDS["chat/completions"] - {"messages", "logprobs", *ResponseRequest.model_fields}
 """A tenant may add chat's fields, which are then honoured or refused as they are there."""
 
 
 class _ReasoningOptions(StrictModel):
     effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    summary: Literal["auto", "concise", "detailed"] | None = None
 
 
 class _TextOptions(StrictModel):
@@ -82,16 +97,7 @@ class _JsonSchemaFormat(StrictModel):
     strict: bool | None = None
 
 
-class _FunctionTool(StrictModel):
-    type: Literal["function"]
-    name: str
-    description: str | None = None
-    parameters: Json | None = None
-    strict: bool | None = None
-
-
-class _AllowedTools(StrictModel):
-    mode: Literal["auto", "required"]
+class _AdditionalTools(StrictModel):
     tools: list[Any]
 
 
@@ -100,19 +106,34 @@ class Translated(NamedTuple):
     """The body for /v1/chat/completions."""
     echo: Json
     """The request's settings, as a Response repeats them."""
+    form: OutputForm
+    dropped_tools: list[str]
+    """The kinds of tool that the model is not shown."""
 
 
-def translate(content: bytes) -> Translated:
-    fields = validate(body := parse_object(content), ResponseRequest)
+def input_items(given: object) -> list[Any]:
+    if isinstance(given, str):
+        return [{"role": "user", "content": given}]
+    if not isinstance(given, list | None):
+        raise invalid_value("input", "give text or a list of items.")
+    return given or []
+
+
+def translate(body: Json, earlier: Sequence[Json] = (), *, may_store: bool = True) -> Translated:
+    """`earlier` is the conversation that `previous_response_id` stands for. References must have been resolved."""
+    fields = validate(body, ResponseRequest)
     _refuse_what_cannot_be_honoured(body, fields)
-    functions = [_function(tool, f"tools[{index}]").model_dump() for index, tool in enumerate(fields.tools or ())]
+    items = [("previous_response_id", item) for item in earlier] + _placed("input", input_items(fields.input))
+    tools = Tools([*_placed("tools", fields.tools or []), *_additional_tools(items)])
     text = validate(fields.text or {}, _TextOptions, "text")
     reasoning = validate(fields.reasoning or {}, _ReasoningOptions, "reasoning")
-    background = bool(fields.background)
+    sampling = fields.model_dump(include=set(_SAMPLING), exclude_none=True)
+    is_stored = fields.background or (may_store and fields.store is not False)
     chat = {
-        **fields.model_dump(include={"model", "stream", "temperature", "top_p"}),
-        "messages": chat_messages(fields.instructions, fields.input),
-        **_chat_tools(functions, fields.tool_choice, fields.parallel_tool_calls),
+        **fields.model_dump(include={"model", "stream", "prompt_cache_key"}),
+        **sampling,
+        "messages": chat_messages(fields.instructions, items),
+        **tools.chat_fields(fields.tool_choice, fields.parallel_tool_calls),
         "response_format": _response_format(text.format) if text.format else None,
         "verbosity": text.verbosity,
         "reasoning_effort": reasoning.effort,
@@ -120,23 +141,38 @@ def translate(content: bytes) -> Translated:
         **_logprobs(fields),
     }
     echo = {
-        **fields.model_dump(include={"model", "instructions", "max_output_tokens", "temperature", "top_p"}),
-        "tools": functions,
-        "tool_choice": fields.tool_choice or "auto",
+        **fields.model_dump(include=_ECHOED),
+        **(_SAMPLING | sampling),
+        "tools": tools.offered,
+        "tool_choice": _echoed_choice(fields.tool_choice),
         "parallel_tool_calls": fields.parallel_tool_calls is not False,
-        "text": {"format": text.format or {"type": "text"}, "verbosity": text.verbosity},
-        "reasoning": {"effort": reasoning.effort, "summary": None},
+        "text": {"format": _echoed_format(text.format), "verbosity": text.verbosity or "medium"},
+        "reasoning": reasoning.model_dump(),
         "top_logprobs": fields.top_logprobs or 0,
         "metadata": fields.metadata or {},
-        "background": background,
-        "store": background,  # Only background runs are kept.
-        "previous_response_id": None,
+        "background": bool(fields.background),
+        "store": is_stored,
+        "service_tier": "default",
         "truncation": "disabled",
     }
+    # Vercel's AI SDK can return unstored reasoning only through encrypted_content, and does not always ask for it.
+    has_opaque = not is_stored or "reasoning.encrypted_content" in (fields.include or ())
+    form = OutputForm(tools.names(), has_summary=bool(reasoning.summary), has_opaque_reasoning=has_opaque)
     # The fields keep their order, so that the request has the same digest at every gateway.
     carried = {name: value for name, value in body.items() if name in _CARRIED_OVER}
     chat = {name: value for part in (carried, chat) for name, value in part.items() if value is not None}
-    return Translated(chat, echo)
+    return Translated(chat, echo, form, sorted(tools.dropped))
+
+
+def _placed(at: str, values: list[Any]) -> list[tuple[str, Any]]:
+    """Gives each value its place in the body, for a refusal to name."""
+    return [(f"{at}[{index}]", value) for index, value in enumerate(values)]
+
+
+def _additional_tools(items: list[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    for at, item in items:
+        if item_type(item, at) == "additional_tools":
+            yield from _placed(f"{at}.tools", validate(item, _AdditionalTools, at).tools)
 
 
 def _refuse_what_cannot_be_honoured(body: Json, fields: ResponseRequest) -> None:
@@ -166,45 +202,13 @@ def _logprobs(fields: ResponseRequest) -> Json:
     return {"logprobs": True, "top_logprobs": fields.top_logprobs} if wanted else {}
 
 
-def _chat_tools(functions: list[Json], choice: object, parallel: bool | None) -> Json:
-    """Returns the chat's fields `tools`, `tool_choice` and `parallel_tool_calls`."""
-    functions, choice = _chosen(functions, choice)
-    if functions:
-        return {"tools": list(map(_chat_tool, functions)), "tool_choice": choice, "parallel_tool_calls": parallel}
-    if choice == "required":
-        raise invalid_value("tool_choice", "a call is required, but there is no tool to call. Add one, or choose auto.")
-    return {}  # A chat is refused if it has the other two fields without tools.
+def _echoed_choice(given: str | Json | None) -> str | Json:
+    if isinstance(given, dict) and given["type"] == "allowed_tools":
+        return {"mode": "auto"} | given
+    return given or "auto"
 
 
-def _function(tool: object, at: str) -> _FunctionTool:
-    if (kind := type_of(tool, at)) != "function":
-        raise unsupported(f"{at}.type", f"Slotbook has no {kind!r} tools. Offer it as a function, and run it yourself.")
-    return validate(tool, _FunctionTool, at)
-
-
-def _chosen(functions: list[Json], choice: object) -> tuple[list[Json], object]:
-    """Returns the functions to show the model, and the chat's `tool_choice`."""
-    if not isinstance(choice, dict):
-        if choice not in (None, "none", "auto", "required"):
-            raise invalid_value("tool_choice", "give none, auto, required or a function.")
-        return functions, choice
-    offered = {function["name"] for function in functions}
-    if choice.get("type") != "allowed_tools":
-        return functions, {"type": "function", "function": {"name": _name(choice, offered, "tool_choice")}}
-    # Engines lack allowed_tools, so the model is shown only those.
-    allowed = validate(choice, _AllowedTools, "tool_choice")
-    names = {_name(tool, offered, f"tool_choice.tools[{index}]") for index, tool in enumerate(allowed.tools)}
-    return [function for function in functions if function["name"] in names], allowed.mode
-
-
-def _name(choice: object, offered: set[str], at: str) -> str:
-    name = _function(choice, at).name
-    if name not in offered:
-        raise invalid_value(f"{at}.name", "name one of the functions in tools.")
-    return name
-
-
-def _chat_tool(function: Json) -> Json:
-    given = {key: value for key, value in function.items() if key != "type" and value is not None}
-    given.setdefault("parameters", {"type": "object", "properties": {}})  # Templates expect parameters.
-    return {"type": "function", "function": given}
+def _echoed_format(given: Json | None) -> Json:
+    if given and given["type"] == "json_schema":
+        return {"description": None} | given | {"strict": bool(given.get("strict"))}
+    return given or {"type": "text"}

@@ -30,7 +30,7 @@ async def test_background_runs_are_kept_beside_the_log_and_published_once(paths,
         name := RunKey.of(new_response_id(1, OPERATOR, "gateway_0123abcd"), "acme"), b"{}", {"status": "queued"}
     )
     assert [kept.publish(name, b"first"), kept.publish(name, b"second")] == [b"first"] * 2
-    assert ({found for found, _ in kept.files()}, kept.accepted(name)) == ({name}, {"status": "queued"})
+    assert ({file.key for file in kept.files()}, kept.accepted(name)) == ({name}, {"status": "queued"})
     assert (await World(elsewhere(paths), ledger=config).open()).state[TENANTS] == world.state[TENANTS]
     kept.delete(name)
     assert (list(kept.files()), kept.result(name), paths.background_runs.exists()) == ([], None, False)

@@ -31,7 +31,7 @@ from cluster.ledger.records import Change
 from cluster.ledger.stores import Folder, require_no_overwrites
 from cluster.ledger.writer import Writer
 from cluster.protocol.records import UsageShipped
-from serve_app.api.responses.store import RunKey, RunStore
+from serve_app.api.responses.store import RunKey, RunStore, split_input
 from tests.support.builders import NOW, FakeClock, run
 from tests.support.locations import FIXTURES
 from tests.support.waiting import eventually
@@ -397,9 +397,11 @@ def test_a_log_that_was_repaired_opens_whole():
     )
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_background_runs_of_format_1_open(version):
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_background_runs_of_every_format_open(version):
     kept = RunStore(Folder(FIXTURES / f"runs-format-{version}"))
-    (name,) = {name for name, _ in kept.files()}
+    (name,) = {file.key for file in kept.files()}
     assert (name, name.created_at) == (RunKey.of(name.id, "acme"), kept.accepted(name)["created_at"])
     assert json.loads(kept.result(name))["output"][0]["content"][0]["text"] == "Hello"
+    assert json.loads(kept.output(name))[0]["content"] == [{"type": "output_text", "text": "Hello", "annotations": []}]
+    assert split_input(kept.input(name)) == ([(name.id, 1)], b'[{"role":"user","content":"Hi"}]')

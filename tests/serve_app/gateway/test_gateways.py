@@ -12,6 +12,7 @@ from cluster.control.keys.records import funds_left
 from cluster.ledger.stores import Folder
 from cluster.protocol.callers import Caller, QuotaKey
 from serve_app.api.responses.background import BackgroundRuns
+from serve_app.api.responses.retention import Retention
 from serve_app.api.responses.store import RunKey, RunStore, new_response_id
 from serve_app.common.errors import error_response
 from serve_app.limits import lease_pool
@@ -97,16 +98,16 @@ async def test_background_runs_expire_and_one_that_nobody_runs_reads_failed(worl
     for name in (old, recent):
         kept.accept(name, b"{}", {"status": "queued"})
     (paths.background_runs / ".torn.tmp").write_text("A prompt")
-    assert len(list(kept.files())) == 2
+    assert len(list(kept.files())) == 4
     async with gateways(w, 1) as (gateway,):
-        background = BackgroundRuns(gateway, kept)
-        with pytest.raises(NotFound, match="for 1d"):
+        background = BackgroundRuns(gateway, Retention(gateway, kept))
+        with pytest.raises(NotFound, match="at most 1d"):
             await background.read(old)
         assert b'"status":"failed"' in await background.read(recent)
         while kept.accepted(old):
             await asyncio.sleep(0.01)
     assert {path.name for path in paths.background_runs.iterdir()} == {
-        recent.file(kind) for kind in ("request", "result")
+        recent.file(kind) for kind in ("input", "request", "result")
     }
 
 

@@ -24,15 +24,16 @@ def stored(server, response):
     return sorted(path.suffix for path in (server.state / "runs").glob(f"{response.id}.*"))
 
 
-def test_a_response_is_the_chats_answer_streamed_or_not_and_is_not_kept(server, tenant):
+def test_a_response_is_the_chats_answer_streamed_or_not_and_is_kept_unless_told_not_to(server, tenant):
     text = tenant.chat("sim", 5).json()["choices"][0]["message"]["content"]
     asked = {"model": "sim", "input": "Hi there", "max_output_tokens": 5}
-    whole = tenant.openai.responses.create(**asked)
+    whole = tenant.openai.responses.create(**asked, store=False)
     events = list(tenant.openai.responses.create(**asked, stream=True))
     assert whole.output_text == events[-1].response.output_text == text
     assert "".join(event.delta for event in events if event.type == "response.output_text.delta") == text
     assert (whole.status, whole.usage.output_tokens, tenant.usage()["output_tokens"]) == ("incomplete", 5, 15)
-    with pytest.raises(openai.NotFoundError, match="Only background runs are kept"):
+    assert tenant.openai.responses.retrieve(events[-1].response.id) == events[-1].response
+    with pytest.raises(openai.NotFoundError):
         tenant.openai.responses.retrieve(whole.id)
     with pytest.raises(openai.BadRequestError) as refusal:
         tenant.openai.responses.create(**asked | {"max_output_tokens": 100_001})
@@ -74,7 +75,7 @@ def test_a_background_run_is_polled_by_its_tenant_alone_and_the_log_has_only_its
     assert {answer.status_code for answer in (rival.get(path), rival.post(f"{path}/cancel"), rival.delete(path))} == {
         404
     }
-    assert stored(server, done) == [".request", ".result"]
+    assert stored(server, done) == [".input", ".request", ".result"]
     tenant.openai.responses.delete(done.id)
     assert (stored(server, done), tenant.http.get(path).status_code) == ([], 404)
 

@@ -7,14 +7,14 @@ import pytest
 from openai.types import responses as types
 from pydantic import BaseModel
 
-from cluster.common.errors import Busy, ReplicaFailed
-from serve_app.api.responses.output import ResponseBuilder, encode_events
+from cluster.common.errors import Busy, Invalid, OutOfFunds, RateLimited, ReplicaFailed
+from serve_app.api.responses.output import encode_events
 from serve_app.api.responses.translation import translate
 from serve_app.common.bodies import dump
 from serve_app.common.replica_errors import FORMAT_ERRORS
 from serve_app.pipeline.request import parse_request
 from tests.support.fake_provider import chunk
-from tests.support.responses import CLOCK, WEATHER, begun, check, translated
+from tests.support.responses import CLOCK, FILES, PATCH, WEATHER, begun, builder_for, check, translated
 
 USAGE = {"prompt_tokens": 7, "completion_tokens": 2, "total_tokens": 9}
 BROKEN = ReplicaFailed("replica_failed", "It broke.")
@@ -53,10 +53,10 @@ class Server:
         self.script = []
 
     def _answer(self, request):
-        asked = translate(request.content)
+        asked = translate(orjson.loads(request.content))
         self.chat = asked.chat
         parse_request("chat/completions", orjson.dumps(asked.chat))
-        output = ResponseBuilder("resp_1", 100, asked.echo)
+        output = builder_for(asked)
         events = output.opening()
         for step in self.script:
             events += output.add([step]) if isinstance(step, dict) else output.fail(step, USAGE)
@@ -80,7 +80,7 @@ def test_a_whole_answer(server):
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
     assert server.chat == {"model": "m", "messages": messages}
     assert (response.output_text, response.status, response.completed_at) == ("Hello", "completed", 101)
-    assert (response.instructions, response.metadata, response.store) == ("Be brief.", {"a": "b"}, False)
+    assert (response.instructions, response.metadata, response.store) == ("Be brief.", {"a": "b"}, True)
     assert (response.usage.input_tokens, response.usage.output_tokens, response.usage.total_tokens) == (7, 2, 9)
 
 
@@ -121,10 +121,55 @@ def test_output_goes_back_in_as_input(server, kept_as):
         {"id": "b", "type": "function", "function": {"name": "clock", "arguments": "{}"}},
     ]
     assert server.chat["messages"][1:] == [
-        {"role": "assistant", "content": "Wait.", "tool_calls": calls},
+        {"role": "assistant", "content": "Wait.", "reasoning_content": "Hm.", "tool_calls": calls},
         {"role": "tool", "tool_call_id": "a", "content": "weather"},
         {"role": "tool", "tool_call_id": "b", "content": "clock"},
     ]
+
+
+@pytest.mark.parametrize("name", ["files__clock", "clock"])
+def test_a_call_comes_back_with_its_namespace_and_goes_in_again_under_the_name_that_the_model_saw(server, name):
+    server.script = [call(0, "a", name=name), STOP]
+    (made,) = server.responses.create(model="m", input="Hi", tools=[FILES]).output
+    assert (made.type, made.namespace, made.name) == ("function_call", "files", "clock")
+    server.responses.create(model="m", input=[made], tools=[FILES])
+    assert server.chat["messages"][0]["tool_calls"][0]["function"]["name"] == "files__clock"
+
+
+def test_namespaces_keep_tools_of_one_name_apart_within_the_length_that_providers_take(server):
+    tools = [FILES | {"name": f"{letter}{'x' * 70}"} for letter in "ab"] + [CLOCK]
+    names = [tool["function"]["name"] for tool in translated(tools=tools).chat["tools"]]
+    assert all(len(name) <= 64 and name.endswith("clock") for name in names)
+    server.script = [*(call(index, name=name) for index, name in enumerate(names)), STOP]
+    output = server.responses.create(model="m", input="Hi", tools=tools).output
+    assert [made.namespace for made in output] == [tools[0]["name"], tools[1]["name"], None]
+
+
+@pytest.mark.parametrize("pieces", [['{"input": "+a\\', 'nb"}'], ['{"patch": "+a\\nb"}'], ["+a\nb"]])
+def test_a_custom_tools_call_comes_back_as_plain_text(server, pieces):
+    server.script = [call(0, "a", name="patch"), *(call(0, arguments=piece) for piece in pieces), STOP]
+    with server.responses.stream(model="m", input="Hi", tools=[PATCH]) as stream:
+        streamed = [event.delta for event in stream if event.type == "response.custom_tool_call_input.delta"]
+        (made,) = stream.get_final_response().output
+    assert (made.type, made.name, made.input, streamed) == ("custom_tool_call", "patch", "+a\nb", ["+a\nb"])
+    result = {"type": "custom_tool_call_output", "call_id": "a", "output": "Done."}
+    server.responses.create(model="m", input=[made, result], tools=[PATCH])
+    called, answered = server.chat["messages"]
+    assert called["tool_calls"][0]["function"] == {"name": "patch", "arguments": '{"input":"+a\\nb"}'}
+    assert answered == {"role": "tool", "tool_call_id": "a", "content": "Done."}
+
+
+@pytest.mark.parametrize("kept", ["content", "encrypted_content", "summary"])
+@pytest.mark.parametrize("asking", [{"store": False}, {"include": ["reasoning.encrypted_content"]}])
+def test_reasoning_returns_to_the_template_through_any_one_of_its_fields(server, asking, kept):
+    server.script = [chunk({"reasoning_content": "Hé"}), chunk({"reasoning_content": "!"}), call(0, name="f"), STOP]
+    with server.responses.stream(model="m", input="Hi", reasoning={"summary": "auto"}, **asking) as stream:
+        events = list(stream)
+    assert [event.delta for event in events if event.type == "response.reasoning_summary_text.delta"] == ["Hé!"]
+    thought, made = (event.item.to_dict() for event in events if event.type == "response.output_item.done")
+    server.responses.create(model="m", input=[{"type": "reasoning", kept: thought[kept]}, made])
+    (turn,) = server.chat["messages"]
+    assert (turn["reasoning_content"], len(turn["tool_calls"])) == ("Hé!", 1)
 
 
 ANSWERS = {
@@ -193,7 +238,8 @@ def test_a_broken_stream_raises_in_the_client(server, ending):
     with pytest.raises(openai.APIError) as raised:
         for event in server.responses.create(model="m", input="Hi", stream=True):
             seen.append(event.type)
-    assert (raised.value.code, seen[-2:]) == ("replica_failed", ["response.output_text.delta", "response.failed"])
+    assert (raised.value.code, seen[-1]) == ("replica_failed", "response.output_text.delta")
+    assert [event["type"] for event in server.events[-2:]] == ["error", "response.failed"]
     assert summary(server.response) == [("output_text", "incomplete", "Hel")]
     with pytest.raises(openai.APIError), server.responses.stream(model="m", input="Hi") as stream:
         stream.get_final_response()
@@ -209,7 +255,7 @@ def test_a_malformed_chunk_leaves_an_output_that_can_fail(bad):
 
 
 def test_a_background_run_is_queued_until_its_first_chunk():
-    output = ResponseBuilder("resp_1", 100, translated(background=True).echo)
+    output = builder_for(translated(background=True))
     events = output.opening()
     assert [event["type"] for event in events] == ["response.created", "response.queued"]
     assert (output.response["status"], output.response["store"]) == ("queued", True)
@@ -221,10 +267,25 @@ def test_a_background_run_is_queued_until_its_first_chunk():
 
 
 def test_a_failure_keeps_slotbooks_code():
-    output = ResponseBuilder("resp_1", 100, translated(background=True).echo)
+    output = builder_for(translated(background=True))
     check(output.opening() + output.fail(Busy("queue_full", "Wait."), None))
     error = {"code": "rate_limit_exceeded", "slotbook_code": "queue_full", "message": "Wait.", "param": None}
     assert (output.response["status"], output.response["error"], output.response["usage"]) == ("failed", error, None)
+
+
+@pytest.mark.parametrize(
+    ("refusal", "code", "message"),
+    [
+        (Invalid("context_length_exceeded", "No."), "context_length_exceeded", "No."),
+        (Invalid("invalid_value", "No."), "invalid_prompt", "No."),
+        (OutOfFunds("insufficient_quota", "No."), "insufficient_quota", "No."),
+        (RateLimited("slow", "No.", headers={"retry-after": "7"}), "rate_limit_exceeded", "No. Try again in 7s."),
+        (BROKEN, "server_error", "It broke."),
+    ],
+)
+def test_a_failure_in_a_stream_has_the_code_and_the_words_that_codex_acts_on(refusal, code, message):
+    error = begun()[0].fail(refusal, None)[-1]["response"]["error"]
+    assert (error["code"], error["message"]) == (code, message)
 
 
 def test_cancelling_keeps_the_partial_output():

@@ -3,10 +3,10 @@ import pytest
 from openai.types import responses as types
 
 from cluster.common.errors import Invalid
-from serve_app.api.responses.output import ResponseBuilder
 from serve_app.api.responses.translation import translate
+from serve_app.common.bodies import parse_object
 from serve_app.pipeline.request import parse_request
-from tests.support.responses import CLOCK, WEATHER, begun, check, translated
+from tests.support.responses import CLOCK, FILES, PATCH, WEATHER, begun, builder_for, check, translated
 
 IMAGE = {"type": "input_image", "image_url": "data:image/png;base64,AA==", "detail": "low"}
 SCHEMA = {"name": "city", "schema": {"type": "object", "default": None}, "strict": True}
@@ -23,7 +23,59 @@ CHAT_CLOCK = {
 }
 CHAT_IMAGE = {"type": "image_url", "image_url": {"url": IMAGE["image_url"], "detail": "low"}}
 PICK_CLOCK = {"type": "function", "name": "clock"}
+CHAT_FILES_CLOCK = {
+    "type": "function",
+    "function": CHAT_CLOCK["function"] | {"name": "files__clock", "description": "files: On disk.\n\nThe time."},
+}
+PATCH_INPUT = "The tool's whole input, as plain text. It must match this lark grammar:\nstart: /.+/"
+CHAT_PATCH = {
+    "type": "function",
+    "function": {
+        "name": "patch",
+        "parameters": {
+            "type": "object",
+            "properties": {"input": {"type": "string", "description": PATCH_INPUT}},
+            "required": ["input"],
+            "additionalProperties": False,
+        },
+    },
+}
+THOUGHT = [{"role": "assistant", "content": "", "reasoning_content": "Hm."}]
 SETTINGS = [
+    ({"tools": [{"type": "web_search"}, WEATHER]}, {"tools": [CHAT_WEATHER]}),
+    ({"tools": [{"type": "web_search"}], "tool_choice": "auto"}, {}),
+    (
+        {"tools": [FILES], "tool_choice": PICK_CLOCK},
+        {"tools": [CHAT_FILES_CLOCK], "tool_choice": {"type": "function", "function": {"name": "files__clock"}}},
+    ),
+    (
+        {"tools": [PATCH], "tool_choice": {"type": "custom", "name": "patch"}},
+        {"tools": [CHAT_PATCH], "tool_choice": {"type": "function", "function": {"name": "patch"}}},
+    ),
+    (
+        {
+            "tools": [WEATHER, FILES, {"type": "web_search"}],
+            "tool_choice": {
+                "type": "allowed_tools",
+                "tools": [{"type": "web_search"}, {"type": "namespace", "name": "files"}],
+            },
+        },
+        {"tools": [CHAT_FILES_CLOCK], "tool_choice": "auto"},
+    ),
+    (
+        {"input": [{"type": "additional_tools", "tools": [CLOCK]}, {"role": "user", "content": "Hi"}]},
+        {"tools": [CHAT_CLOCK]},
+    ),
+    ({"input": [{"type": "agent_message", "author": "/root", "content": [{"type": "input_text", "text": "Hi"}]}]}, {}),
+    (
+        {"input": [{"type": "reasoning", "content": [{"text": "Hm."}], "summary": [{"text": "H"}]}]},
+        {"messages": THOUGHT},
+    ),
+    (
+        {"input": [{"type": "reasoning", "encrypted_content": "gAA", "summary": [{"text": "Hm."}]}]},
+        {"messages": THOUGHT},
+    ),
+    ({"prompt_cache_key": "k", "presence_penalty": 1}, {"prompt_cache_key": "k", "presence_penalty": 1}),
     (
         {"max_output_tokens": 5, "temperature": 0, "top_p": 1},
         {"max_completion_tokens": 5, "temperature": 0, "top_p": 1},
@@ -84,18 +136,16 @@ def test_an_image_by_url_is_left_where_chat_refuses_it():
 
 
 UNSUPPORTED = [
-    ({"previous_response_id": "resp_1"}, "previous_response_id"),
     ({"conversation": {"id": "c"}}, "conversation"),
     ({"prompt": {"id": "p"}, "input": None}, "prompt"),
     ({"truncation": "auto"}, "truncation"),
     ({"max_tokens": 5}, "max_tokens"),
     ({"n": 4}, "n"),
     ({"reasoning": {"mode": "pro"}}, "reasoning.mode"),
-    ({"tools": [WEATHER, {"type": "web_search"}]}, "tools[1].type"),
-    ({"tools": [{"type": "custom", "name": "c"}]}, "tools[0].type"),
+    ({"tools": [WEATHER, {"type": "web\r\nsearch"}]}, "tools[1].type"),
+    ({"tools": [{"type": f"kind{number}"} for number in range(40)]}, "tools[32].type"),
+    ({"tools": [FILES | {"tools": [FILES]}]}, "tools[0].tools[0].type"),
     ({"tool_choice": {"type": "file_search"}}, "tool_choice.type"),
-    ({"input": [{"type": "item_reference", "id": "i"}]}, "input[0]"),
-    ({"input": [{"id": "i"}]}, "input[0]"),
     ({"input": [{"type": "web_search_call"}]}, "input[0].type"),
     ({"input": said({"type": "input_file", "file_id": "f"})}, "input[0].content[0].type"),
     ({"input": said({"type": "input_image", "file_id": "f"})}, "input[0].content[0].file_id"),
@@ -111,6 +161,8 @@ INVALID = [
     ({"input": said(IMAGE, role="system")}, "input[0].content"),
     ({"input": [{"type": "function_call", "name": "f", "arguments": ""}]}, "input[0].call_id"),
     ({"tools": [CHAT_WEATHER]}, "tools[0].name"),
+    ({"tools": [FILES, CLOCK | {"name": "files__clock"}]}, "tools[1].name"),
+    ({"tools": [{"type": "web_search"}], "tool_choice": "required"}, "tool_choice"),
     ({"tool_choice": "always"}, "tool_choice"),
     ({"tool_choice": "required"}, "tool_choice"),
     ({"tools": [WEATHER], "tool_choice": PICK_CLOCK}, "tool_choice.name"),
@@ -141,7 +193,7 @@ def test_a_schema_too_deep_to_echo_is_refused(depth):
     text = b'"text": {"format": {"type": "json_schema", "name": "n", "schema": %b}}' % schema
     for field in (tool, text):
         with pytest.raises(Invalid, match="nested too deeply"):
-            translate(b'{"model": "m", "input": "Hi", %b}' % field)
+            translate(parse_object(b'{"model": "m", "input": "Hi", %b}' % field))
 
 
 def spoiled(value):
@@ -156,15 +208,15 @@ def spoiled(value):
 def test_any_spoiled_body_is_refused_or_gives_a_valid_response():
     for body in (wrong for fields, _ in SETTINGS for wrong in spoiled({"model": "m", "input": "Hi"} | fields)):
         try:
-            echo = translate(orjson.dumps(body)).echo
+            asked = translate(parse_object(orjson.dumps(body)))
         except Invalid as refusal:
             assert refusal.param or refusal.code == "invalid_json"
         else:
-            types.Response.model_validate(ResponseBuilder("resp_1", 100, echo).response, strict=True)
+            types.Response.model_validate(builder_for(asked).response, strict=True)
 
 
 def test_chats_fields_keep_their_order_so_that_every_gateway_knows_a_poisoned_request_by_the_same_digest():
-    fields = {"seed": 1, "top_k": 5, "min_p": 0.1, "stop": "a", "presence_penalty": 1, "min_tokens": 2}
+    fields = {"seed": 1, "top_k": 5, "min_p": 0.1, "stop": "a", "repetition_penalty": 1, "min_tokens": 2}
     for names in (list(fields), list(fields)[::-1]):
         chat = translated(**{name: fields[name] for name in names}).chat
         assert [name for name in chat if name in fields] == names

@@ -1,0 +1,96 @@
+"""Reads a request to /v1/responses, with whatever it refers to in the store, into all that its run needs."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import NamedTuple
+
+from cluster.common.chunks import Json
+from cluster.common.errors import Refusal
+from cluster.config.schema import GatewayConfig
+from serve_app.api.protocol import ClientCall
+from serve_app.api.responses.history import HistoryReader, References, merge, references_in, resolved
+from serve_app.api.responses.output import OutputForm
+from serve_app.api.responses.retention import Retention
+from serve_app.api.responses.store import RunKey, Segment, join_input
+from serve_app.api.responses.translation import input_items, translate
+from serve_app.common.bodies import dump, encode, parse_object
+from serve_app.pipeline.request import GenerationRequest, request_of
+
+_OWN_NAMES = {"messages": "input", "max_tokens": "max_output_tokens", "verbosity": "text.verbosity"}
+"""Maps each field of a chat that this protocol calls something else to its name here."""
+
+
+class ParsedRequest(NamedTuple):
+    """Every large part is JSON bytes, since this may come from a worker process."""
+
+    request: GenerationRequest
+    echo: Json
+    form: OutputForm
+    dropped_tools: list[str]
+    stored_input: bytes | None
+    """What is to be stored of the conversation, if the response is to be stored."""
+
+
+class _Options(NamedTuple):
+    media_hosts: Collection[str]
+    may_store: bool
+    segments: list[Segment]
+    """The conversation's segments, of which the last is the new response's own."""
+
+
+async def read_request(
+    call: ClientCall, response_id: str, retention: Retention, config: GatewayConfig
+) -> ParsedRequest:
+    may_store = bool(config.stored_responses and call.caller.tenant)
+    options, content = _Options(config.media_hosts, may_store, [Segment(response_id, 1)]), await call.body.read()
+    parsed = await call.body.parse(partial(_parse_alone, options), content)
+    if isinstance(parsed, ParsedRequest):
+        return parsed
+
+    reader = HistoryReader(retention, call.caller, call.body, len(content))
+    outputs, conversation = await reader.outputs(parsed.items), list[bytes]()
+    if parsed.previous:
+        segments, conversation = await reader.conversation(parsed.previous)
+        oldest = RunKey.of(segments[0].response_id, call.caller.tenant or "")
+        shared, turns = merge(segments, is_oldest_fresh=retention.is_fresh(oldest))
+        options = options._replace(segments=[*shared, Segment(response_id, turns)])
+    whole = dump({"body": content, "conversation": conversation, "outputs": outputs})
+    return await call.body.parse(partial(_parse_with_history, options), whole)
+
+
+@contextmanager
+def in_own_names() -> Iterator[None]:
+    """Makes a refusal name the field that the client sent, and not the chat's field that it was translated into."""
+    try:
+        yield
+    except Refusal as refusal:
+        refusal.param = _OWN_NAMES.get(refusal.param or "", refusal.param)
+        raise
+
+
+def _parse_alone(options: _Options, content: bytes) -> ParsedRequest | References:
+    body = parse_object(content)
+    return references_in(body) or _parsed(options, body, [])
+
+
+def _parse_with_history(options: _Options, content: bytes) -> ParsedRequest:
+    body, conversation, outputs = parse_object(content).values()
+    return _parsed(options, body | {"input": resolved(input_items(body.get("input")), outputs)}, conversation)
+
+
+def _parsed(options: _Options, body: Json, conversation: list[list[Json]]) -> ParsedRequest:
+    chat, settings, form, dropped = translate(body, _flat(conversation), may_store=options.may_store)
+    echo = {name: value if isinstance(value, bool) else encode(value) for name, value in settings.items()}
+    stored_input = None
+    if echo["store"]:
+        own_items = _flat(conversation[len(options.segments) - 1 :]) + input_items(body.get("input"))
+        stored_input = join_input(options.segments, own_items)
+    with in_own_names():
+        return ParsedRequest(
+            request_of("chat/completions", chat, options.media_hosts), echo, form, dropped, stored_input
+        )
+
+
+def _flat(lists: list[list[Json]]) -> list[Json]:
+    return [item for items in lists for item in items]
