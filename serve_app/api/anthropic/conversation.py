@@ -9,12 +9,14 @@ import orjson
 from pydantic import BeforeValidator, Field
 
 from cluster.common.chunks import Json
+from cluster.common.errors import Invalid
 from serve_app.api.anthropic.output import reasoning_in, replicas_call_id
 from serve_app.common.bodies import StrictModel
-from serve_app.common.errors import unsupported
 
 _ATTRIBUTION = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 """Claude Code begins its system prompt with this line for Anthropic. It varies, and would defeat the prefix cache."""
+_NO_PDF = "Could not process PDF: Slotbook reads none. Send its text, or its pages as images."
+"""On the first words Claude Code takes the file out of its conversation, which would otherwise be stuck."""
 
 
 def _as_blocks(content: object) -> object:
@@ -97,6 +99,16 @@ class _ToolUse(StrictModel):
     input: Json
 
 
+class _NamedTool(StrictModel):
+    type: Literal["tool_reference"]
+    name: str
+
+
+class _ToolChange(StrictModel):
+    type: Literal["tool_addition", "tool_removal"]
+    tool: _NamedTool
+
+
 class _Thinking(StrictModel):
     type: Literal["thinking", "redacted_thinking"]
     thinking: str = ""
@@ -119,7 +131,7 @@ class TurnOutputConfig(StrictModel):
 
 class SystemTurn(StrictModel):
     role: Literal["system"]
-    content: Blocks[TextBlock] = Field(default=[])
+    content: Blocks[TextBlock | _ToolChange] = Field(default=[])
     clear_at: Literal["next_user_message", "never"] | None = None
     output_config: TurnOutputConfig | None = None
 
@@ -140,6 +152,18 @@ def chat_messages(system: Sequence[TextBlock], turns: Sequence[Turn]) -> list[Js
     return messages
 
 
+def tool_changes(turns: Sequence[Turn]) -> dict[str, bool]:
+    """Says of each tool that the conversation has loaded or withdrawn whether the model has it now."""
+    changes = {}
+    for block in (block for turn in turns for block in turn.content):
+        for part in block.content if isinstance(block, _ToolResult) else [block]:
+            if isinstance(part, _ToolReference):
+                changes[part.tool_name] = True
+            elif isinstance(part, _ToolChange):
+                changes[part.tool.name] = part.type == "tool_addition"
+    return changes
+
+
 def _assistant_message(blocks: Sequence[StrictModel]) -> Json:
     text = "".join(block.text for block in blocks if isinstance(block, TextBlock))
     thoughts = (block for block in blocks if isinstance(block, _Thinking))
@@ -155,9 +179,7 @@ def _chat_call(use: _ToolUse) -> Json:
 
 
 def _messages_of(role: str, blocks: Sequence[StrictModel]) -> Iterator[Json]:
-    """Gives each tool result a message, and then the rest one. Many servers take only text from a tool, so its images
-    go with the rest.
-    """
+    """Many servers take only text from a tool, so its images go into the user's message that follows the results."""
     rest: list[Json] = []
     for block in blocks:
         if not isinstance(block, _ToolResult):
@@ -191,7 +213,7 @@ def _parts(blocks: Sequence[StrictModel]) -> Iterator[Json]:
             case _Document(source=_ContentSource(content=content)):
                 yield from _enclosed("document", list(_parts(content)), title=block.title, context=block.context)
             case _Document():
-                raise unsupported("messages", "Slotbook reads no PDF. Send its text, or its pages as images.")
+                raise Invalid("unsupported_parameter", _NO_PDF, param="messages")
             case _SearchResult(content=content):
                 yield from _enclosed("search_result", list(_parts(content)), title=block.title, source=block.source)
             case _ToolReference(tool_name=name):

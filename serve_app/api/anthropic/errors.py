@@ -1,5 +1,7 @@
 """Puts refusals in Anthropic's shape, statuses and words, by which its clients decide what to do next."""
 
+import re
+
 import orjson
 from starlette.responses import Response
 
@@ -7,7 +9,8 @@ from cluster.common import errors
 from cluster.common.chunks import Json
 from cluster.common.logs import REQUEST_ID
 from serve_app.common.errors import error_response as openai_error_response
-from serve_app.common.errors import status_of, unsupported
+from serve_app.common.errors import status_of
+from serve_app.pipeline.request import GenerationRequest
 
 _OWN_STATUSES: dict[type[errors.Refusal], int] = {errors.OutOfFunds: 402, errors.Abandoned: 504, errors.Busy: 529}
 _TYPES = {
@@ -25,6 +28,8 @@ _TYPES = {
     504: "timeout_error",
     529: "overloaded_error",
 }
+_ABOUT_IMAGES = re.compile(r"image|multi-?modal|\bvision\b", re.IGNORECASE)
+_ABOUT_EFFORT = re.compile(r"reasoning[_ .]?effort", re.IGNORECASE)
 
 
 def _status(refusal: errors.Refusal) -> int:
@@ -47,12 +52,18 @@ def request_id_header() -> dict[str, str]:
     return {"request-id": REQUEST_ID.get()}
 
 
-def reworded(refusal: errors.Refusal, input_tokens: int, context: int) -> errors.Refusal:
-    """Makes a refusal of the chat speak of what the client sent."""
-    if refusal.code == "context_length_exceeded":
-        # Claude Code compacts its conversation on these words, and drops as much as the two numbers call for.
-        message = f"prompt is too long: {max(input_tokens, context + 1)} tokens > {context} maximum"
-        return errors.Invalid(refusal.code, message, headers=refusal.headers)
-    if refusal.code == "unsupported_parameter" and refusal.param in ("add_generation_prompt", "continue_final_message"):
-        return unsupported("messages", "this model's server cannot go on from a prefill. End with a user message.")
-    return refusal
+def reworded(refusal: errors.Refusal, request: GenerationRequest, context: int) -> errors.Refusal:
+    """Uses Anthropic's words where Claude Code acts on them. On any others, its conversation could not go on."""
+    if not isinstance(refusal, errors.Invalid):
+        return refusal
+    if refusal.code == "context_length_exceeded":  # It compacts the conversation.
+        message = f"prompt is too long: {max(request.input_tokens, context + 1)} tokens > {context} maximum"
+    elif request.media and _ABOUT_IMAGES.search(refusal.message):  # It takes the image out.
+        message = f"Could not process image: {refusal.message}"
+    elif _ABOUT_EFFORT.search(f"{refusal.param} {refusal.message}"):  # It asks again without.
+        message = f"This model does not support the effort parameter. Its server said: {refusal.message}"
+    elif refusal.param in ("add_generation_prompt", "continue_final_message"):
+        message = "messages: this model's server cannot go on from a prefill. End with a user message."
+    else:
+        return refusal
+    return errors.Invalid(refusal.code, message, headers=refusal.headers)

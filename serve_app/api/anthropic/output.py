@@ -79,7 +79,7 @@ class MessageBuilder:
             if (reasoning := delta.get("reasoning_content")) and self._thinking != "none":
                 events += self._say("thinking", reasoning)
             if text := delta.get("content") or delta.get("refusal"):
-                events += self._say("text", text) if self._open == "text" or text.strip() else self._hold(text)
+                events += self._write(text)
             for piece in delta.get("tool_calls") or ():
                 events += self._add_to_call(piece)
             if reason := choice.get("finish_reason"):
@@ -112,8 +112,10 @@ class MessageBuilder:
         sequence = self._stop_sequence if reason == "stop_sequence" else None
         return {"stop_reason": reason, "stop_sequence": sequence, **_NO_DETAILS}
 
-    def _hold(self, blank: str) -> list[Json]:
-        self._blank += blank
+    def _write(self, text: str) -> list[Json]:
+        if self._open == "text" or text.strip():
+            return self._say("text", text)
+        self._blank += text
         return []
 
     def _say(self, kind: Literal["text", "thinking"], text: str) -> list[Json]:

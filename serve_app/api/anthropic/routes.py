@@ -60,7 +60,7 @@ class AnthropicProtocol(ApiProtocol):
         try:
             return await Run(self.gateway, call.caller, handler, call.options).serve(call.receive)
         except Refusal as refusal:
-            raise errors.reworded(refusal, request.input_tokens, route.context) from None
+            raise errors.reworded(refusal, request, route.context) from None
 
     def error_response(self, refusal: Refusal) -> Response:
         return errors.error_response(refusal)
@@ -100,7 +100,7 @@ class StreamedMessage(EventStream):
         return encode_events(self.builder.finish(usage))
 
     def failure(self, refusal: Refusal) -> list[bytes]:
-        return encode_events([errors.error_body(errors.reworded(refusal, self.request.input_tokens, self.context))])
+        return encode_events([errors.error_body(errors.reworded(refusal, self.request, self.context))])
 
 
 @dataclass
@@ -122,5 +122,5 @@ class WholeMessage(ClientReply):
 
 def _parse(content: bytes, form: type[TokenCountRequest], media_hosts: Collection[str]) -> _Parsed:
     chat, substitutes, thinking, dropped_tools = translate(content, form)
-    headers = {"x-slotbook-dropped-tools": ", ".join(dropped_tools[:32])} if dropped_tools else {}
+    headers = {"x-slotbook-dropped-tools": ", ".join(dropped_tools)} if dropped_tools else {}
     return _Parsed(request_of("chat/completions", chat, media_hosts, substitutes), thinking, headers)

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, NamedTuple
 from pydantic import Field
 
 from cluster.common.chunks import Json
-from serve_app.api.anthropic.conversation import Blocks, SystemTurn, TextBlock, Turn, TurnOutputConfig, chat_messages
+from serve_app.api.anthropic.conversation import Blocks, SystemTurn, TextBlock, Turn, TurnOutputConfig, chat_messages, tool_changes
 from serve_app.api.anthropic.output import ThinkingDisplay
 from serve_app.common.bodies import StrictModel, parse_object, validate
 from serve_app.common.errors import invalid_value, unsupported
@@ -19,14 +19,17 @@ _UNSUPPORTED = {
 """The cause and the cure that the refusal of each of these fields gives."""
 _CHAT_EFFORTS = {"xhigh": "high", "max": "high"}
 """Open models know three levels, and some refuse any other."""
+_MOST_DROPPED = 32
+"""A header names so many kinds of tool at most."""
 
 
 class OfferedTool(StrictModel):
-    type: str | None = Field(default=None, pattern=r"^[\w.-]{1,64}$")
+    type: str | None = Field(default=None, pattern=r"^[A-Za-z0-9_.-]{1,64}$")
     name: str | None = None
     description: str | None = None
     input_schema: Json | None = None
     strict: bool | None = None
+    defer_loading: bool | None = None
 
     @property
     def is_anthropics(self) -> bool:
@@ -94,12 +97,17 @@ def translate(content: bytes, form: type[TokenCountRequest] = MessageRequest) ->
     for name, cause_and_cure in _UNSUPPORTED.items():
         if body.get(name):
             raise unsupported(name, cause_and_cure)
-    thinking, tools = fields.thinking or ThinkingConfig(type="disabled"), fields.tools or []
+    thinking, tools = fields.thinking or ThinkingConfig(type="disabled"), _shown_tools(fields)
+    dropped = sorted({tool.type or "" for tool in fields.tools or () if tool.is_anthropics})[:_MOST_DROPPED]
+    if dropped and not tools:
+        # Claude Code searches the web with such a request, and would take an invented answer for the results.
+        note = f"These tools are not available here: {', '.join(dropped)}. If the task needs one, say so."
+        fields.system.append(TextBlock(type="text", text=note))
     is_thinking, effort = thinking.type != "disabled", _effort(fields)
     chat = {
         "model": fields.model,
         **_conversation(fields),
-        **_chat_tools([tool for tool in tools if not tool.is_anthropics], fields.tool_choice),
+        **_chat_tools(tools, fields.tool_choice),
         "response_format": _response_format(fields),
         "reasoning_effort": effort,
         # Templates differ in which of these they read.
@@ -118,7 +126,7 @@ def translate(content: bytes, form: type[TokenCountRequest] = MessageRequest) ->
         {name: value for name, value in chat.items() if value is not None},
         substitutes,
         thinking="none" if not is_thinking else "omitted" if thinking.display == "omitted" else "shown",
-        dropped_tools=sorted({tool.type or "" for tool in tools if tool.is_anthropics}),
+        dropped_tools=dropped,
     )
 
 
@@ -134,6 +142,14 @@ def _conversation(fields: TokenCountRequest) -> Json:
     if "tool_calls" in messages[-1]:
         raise invalid_value("messages", "the last message calls a tool. Add a user message with its tool_result.")
     return {"messages": messages, "continue_final_message": True, "add_generation_prompt": False}
+
+
+def _shown_tools(fields: TokenCountRequest) -> list[OfferedTool]:
+    """A deferred tool is hidden until it is loaded, unless only Anthropic's own search could load it."""
+    tools, changes = fields.tools or [], tool_changes(fields.messages)
+    can_load = not any((tool.type or "").startswith("tool_search") for tool in tools)
+    own = (tool for tool in tools if not tool.is_anthropics)
+    return [tool for tool in own if changes.get(tool.name or "", not (tool.defer_loading and can_load))]
 
 
 def _chat_tools(tools: list[OfferedTool], choice: ToolChoice | None) -> Json:

@@ -244,3 +244,28 @@ def test_models_are_listed(client):
     assert listed.keys() == {"openai", "vllm", "llamacpp"}
     model = client.models.retrieve("vllm")
     assert (model, model.max_input_tokens, model.created_at.tzinfo) == (listed["vllm"], CONTEXT, UTC)
+
+
+@pytest.mark.parametrize(
+    ("complaint", "words"),
+    [
+        ("image input is not supported - hint: you may need to provide the mmproj", "Could not process image: "),
+        ("m is not a multimodal model", "Could not process image: "),
+        ("Unrecognized request argument supplied: reasoning_effort", "This model does not support the effort"),
+        ("The schema is wrong", "The schema"),
+    ],
+)
+def test_a_refusal_that_claude_code_can_mend_is_in_the_words_that_it_knows(client, provider, complaint, words):
+    image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}
+    provider.status, provider.events = 400, {"error": {"message": complaint}}
+    error = refusal(client, messages=[{"role": "user", "content": [image]}], output_config={"effort": "low"})
+    message = error.body["error"]["message"]
+    assert (error.status_code, message.startswith(words), message.endswith(complaint)) == (400, True, True)
+
+
+def test_a_long_conversation_is_parsed_off_the_event_loop_and_arrives_whole(client, provider):
+    messages = [{"role": ("user", "assistant")[number % 2], "content": str(number)} for number in range(2001)]
+    assert client.messages.count_tokens(model="vllm", messages=messages).input_tokens > 2001
+    assert "messages[2001]" in refusal(client, messages=[*messages, {"role": "robot"}]).message
+    assert ask(client, messages=messages, system="Be brief.").stop_reason == "end_turn"
+    assert sent(provider)["messages"][1:] == messages
