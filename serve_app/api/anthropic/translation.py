@@ -5,7 +5,15 @@ from typing import Annotated, Literal, NamedTuple
 from pydantic import Field
 
 from cluster.common.chunks import Json
-from serve_app.api.anthropic.conversation import Blocks, SystemTurn, TextBlock, Turn, TurnOutputConfig, chat_messages, tool_changes
+from serve_app.api.anthropic.conversation import (
+    Blocks,
+    SystemTurn,
+    TextBlock,
+    Turn,
+    TurnOutputConfig,
+    chat_messages,
+    tool_changes,
+)
 from serve_app.api.anthropic.output import ThinkingDisplay
 from serve_app.common.bodies import StrictModel, parse_object, validate
 from serve_app.common.errors import invalid_value, unsupported

@@ -30,7 +30,9 @@ def ended(reason, **fields):
 
 
 def summary(message):
-    blocks = [block.get("text") or block.get("thinking") or (block["name"], block["input"]) for block in message["content"]]
+    blocks = [
+        block.get("text") or block.get("thinking") or (block["name"], block["input"]) for block in message["content"]
+    ]
     return blocks, message["stop_reason"], message["stop_sequence"]
 
 
@@ -47,7 +49,8 @@ def built(*chunks, max_tokens=100, context=100):
     message, buffers = None, {}
     for event in events:
         message = accumulate_event(event=EVENT.validate_python(event), current_snapshot=message, json_bufs=buffers)
-    assert summary(message.to_dict()) == (expected := summary(whole.whole(USAGE)))
+    expected = summary(whole.whole(USAGE))
+    assert summary(message.to_dict()) == expected
     return expected
 
 
