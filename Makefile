@@ -9,7 +9,7 @@ CHROMIUM := $(SLOTBOOK_TEST_CHROMIUM)$(shell for name in chromium-headless-shell
 LACKING := $(strip $(if $(CHROMIUM),,chromium-headless-shell fonts-dejavu-core) $(if $(shell command -v npm),,npm) $(if $(shell command -v curl),,curl))
 BENCHMARKS := latency stalls traces flood failover seams fairness soak runtime embeddings fingerprints decisions restart crashes scale metrics
 
-.PHONY: up test programs test-fast test-vllm test-autoscaler simulate chaos bench lint pins
+.PHONY: up test programs test-fast test-clients test-vllm test-autoscaler simulate chaos bench lint pins
 
 up: $(VENV)/$(RUNTIME).installed  ## Serve. Pass flags as ARGS="--simulate 2"
 	@exec $(BIN)/slotbook up $(ARGS)
@@ -30,6 +30,9 @@ programs:  ## Those that some tests run. The others pass without them
 SLOW_FOLDERS := system console clients simulation gpu
 test-fast: $(VENV)/dev.installed  ## The quick tests, which start no Ray and download nothing
 	$(BIN)/pytest --numprocesses 3 -m "not slow" $(addprefix --ignore tests/,$(SLOW_FOLDERS)) $(ARGS)
+
+test-clients: $(VENV)/dev.installed .venv-clients/installed  ## Real agents and SDKs, which are slow to install
+	SLOTBOOK_TEST_CLIENTS=$(CURDIR)/.venv-clients $(BIN)/pytest tests/clients/installed $(ARGS)
 
 test-vllm: $(VENV)/dev.installed .venv-vllm/installed  ## The conformance suite with real vLLM too, on the CPU
 	PATH="$$PATH:$(CURDIR)/.venv-vllm/bin" SLOTBOOK_TEST_VLLM=1 $(BIN)/pytest --timeout=1800 tests/system/real_engines $(ARGS)
@@ -70,6 +73,15 @@ $(VENV)/base.installed: pyproject.toml requirements.txt | $(BIN)/python
 $(VENV)/%.installed: pyproject.toml requirements.txt | $(BIN)/python
 	@$(INSTALL) --editable '.[$*]'
 	@touch $@ $(VENV)/base.installed
+
+# Of the packages' install scripts only Claude Code's is run, which puts its program in place.
+.venv-clients/installed: $(addprefix tests/clients/installed/,requirements.txt package.json package-lock.json) | programs
+	$(PYTHON) -m venv .venv-clients
+	.venv-clients/bin/pip install --quiet --disable-pip-version-check --requirement $<
+	cp tests/clients/installed/package*.json .venv-clients
+	cd .venv-clients && npm ci --ignore-scripts --no-audit --no-fund --no-update-notifier --loglevel error
+	node .venv-clients/node_modules/@anthropic-ai/claude-code/install.cjs
+	touch $@
 
 # vLLM's own wheel needs a GPU. This is a third party's rebuild for the CPU, kept apart and used for tests alone.
 # It asks for a torch that PyPI does not have, and vLLM looks for itself under its own name.

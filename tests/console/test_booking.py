@@ -119,7 +119,18 @@ def test_the_snippets_run_as_they_are(console, server, tenant):
         return subprocess.check_output([*command, script], env=server.env() | {"OPENAI_API_KEY": tenant.key}, text=True)
 
     answer = run(sys.executable, "-c")
-    console.press("curl")
+    choose = console.page.get_by_label("Client").select_option
+    for client, piece in [  # tests/clients/installed runs these with the clients themselves.
+        ("Codex", "model_context_window = 4096"),
+        ("Claude Code", f"ANTHROPIC_BASE_URL='{console.origin}'"),
+        ("Vercel AI SDK", 'slotbook("chat")'),
+        ("OpenAI Agents SDK", f'AsyncOpenAI(base_url="{console.origin}/v1")'),
+    ]:
+        choose(client)
+        expect(code).to_contain_text(piece)
+    choose("Codex")
+    expect(console.card("Use it")).to_contain_text("This model's context of 4,096 is too small for it.")
+    choose("curl")
     assert json.loads(run("bash", "-c"))["choices"][0]["message"]["content"].split() == answer.split() != []
     console.press("Copy")
     expect(console.page.get_by_role("button", name="Copied")).to_be_visible()
@@ -132,6 +143,7 @@ def test_an_embedding_model_is_tried_and_is_not_shown_as_delivering_nothing(cons
     ask(console.sign_in(tenant.key, f"bookings/{booking['id']}"), "Hello")
     expect(console.card("Try it")).to_contain_text("Served on your device: 64 dimensions.")
     expect(console.card("Use it")).to_contain_text("client.embeddings.create")
+    expect(console.page.get_by_label("Client").locator("option")).to_have_text(["Python", "curl"])
     expect(console.card("Speed")).to_have_count(0)
 
 

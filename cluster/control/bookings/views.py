@@ -90,6 +90,7 @@ class BookingView(SeatSize):
     kind: BookingKind
     model: str
     task: Task | None = Field(description="Its model's, while that is served")
+    context: int | None = Field(description="Its model's, in tokens, while that is served")
     devices: list[str] = Field(description="They may change to equal ones")
     gpu_type: str | None
     tokens_per_s: float | None
@@ -189,6 +190,7 @@ def booking_view(
         kind=booking.kind,
         owner_keys=list(owner_keys(state, booking.made_by)),
         task=model.task if model else None,
+        context=model.context if model else None,
         booked_end=booking.booked_end,
         changeover_start=max(booking.booked_start - booking.lead, booking.made_at),
         gpu_type=_gpu_type_of(state, booking),

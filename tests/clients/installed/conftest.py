@@ -1,11 +1,15 @@
 """The clients in this folder are slow to install, so only `make test-clients` installs them and runs these tests."""
 
 import os
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import pytest
 
+from tests.clients.installed.scripted import CONTEXT, PRICES, Scripted
 from tests.support.isolated import IsolatedShell
+from tests.support.strict_provider import StrictProvider
+from tests.support.without_ray import WithoutRay
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -24,3 +28,25 @@ def shell(clients, tmp_path_factory):
         return IsolatedShell(folder, server, key, path=[clients / "bin", clients / "node_modules/.bin"])
 
     return open_shell
+
+
+@pytest.fixture(scope="session")
+def gateway(clients, tmp_path_factory):
+    with WithoutRay(tmp_path_factory.mktemp("gateway"), {}) as server:
+        yield server
+
+
+@pytest.fixture
+def serve(gateway, shell):
+    """Returns a function that serves a scripted model, and gives a new tenant a terminal."""
+    with ExitStack() as stack:
+
+        def serve_model(model, name="coder", context=CONTEXT, **keys):
+            provider = stack.enter_context(closing(StrictProvider(model, context)))
+            keys |= {"name": name, "context": context, "providers": [{"url": provider.url}], "prices": PRICES}
+            gateway.api.post("/api/v1/models", json=keys).raise_for_status()
+            stack.callback(gateway.api.delete, f"/api/v1/models/{name}")
+            tenant = gateway.tenant(credit="100")
+            return Scripted(provider, tenant, shell(gateway, tenant.key))
+
+        yield serve_model

@@ -1,46 +1,26 @@
 // Shows code that uses a booking's model, ready to paste.
 
 import { div } from "../lib/dom.js";
-import { card, copyable, switcher } from "../lib/widgets.js";
+import { number } from "../lib/format.js";
+import { menu } from "../lib/forms.js";
+import { card, copyable, notice } from "../lib/widgets.js";
+import { recipes } from "./recipes.js";
 
-const quoted = JSON.stringify;
-const shellQuoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
-
-function python({ model, task }, base) {
-  const call =
-    task === "embed"
-      ? `answer = client.embeddings.create(model=${quoted(model)}, input="Hello")
-print(answer.data[0].embedding)`
-      : `answer = client.chat.completions.create(
-    model=${quoted(model)},
-    messages=[{"role": "user", "content": "Hello"}],
-    max_tokens=200,
-)
-print(answer.choices[0].message.content)`;
-  return `from openai import OpenAI
-
-client = OpenAI(base_url=${quoted(base)})
-${call}`;
-}
-
-function curl({ model, task }, base) {
-  const chat = { model, messages: [{ role: "user", content: "Hello" }], max_tokens: 200 };
-  const [route, body] = task === "embed" ? ["embeddings", { model, input: "Hello" }] : ["chat/completions", chat];
-  return `curl ${shellQuoted(`${base}/${route}`)} \\
-  -H "Authorization: Bearer $OPENAI_API_KEY" \\
-  -H "Content-Type: application/json" \\
-  -d ${shellQuoted(quoted(body))}`;
-}
+const CODING_AGENTS = ["Codex", "Claude Code"];
+const CODING_TOKENS = 32_768; // Their instructions and tools alone take a third of this.
 
 export function snippet(booking) {
-  const shown = div();
-  const show = (language) =>
-    shown.replaceChildren(copyable({ python, curl }[language](booking, `${location.origin}/v1`)));
-  show("python");
-  const about = "Set OPENAI_API_KEY to a key of yours.";
-  return card(
-    "Use it",
-    { about, tools: switcher("Language", { python: "Python", curl: "curl" }, "python", show) },
-    shown,
-  );
+  const [code, shown] = [recipes(booking, location.origin), div({ class: "stack" })];
+  const show = (client) => shown.replaceChildren(...warnings(booking, client), copyable(code[client]));
+  show("Python");
+  const tools = menu({ "aria-label": "Client", onchange: ({ target }) => show(target.value) }, Object.keys(code));
+  return card("Use it", { about: "Set OPENAI_API_KEY to a key of yours.", tools }, shown);
+}
+
+function warnings({ context, prompt_tokens: covered }, client) {
+  if (!CODING_AGENTS.includes(client)) return [];
+  const warning = (text) => [notice("warn", `${client} sends prompts of 10,000 tokens and more. ${text}`)];
+  if (context < CODING_TOKENS) return warning(`This model's context of ${number(context)} is too small for it.`);
+  if (covered && covered < CODING_TOKENS) return warning(`This seat covers none above ${number(covered)}.`);
+  return [];
 }
