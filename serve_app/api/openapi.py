@@ -57,6 +57,7 @@ _ANSWER_HEADERS = {
     "x-slotbook-replica": {},
     "x-slotbook-gateway": {},
     "x-slotbook-queue-reason": {},
+    "x-slotbook-dropped-tools": {},
     "x-slotbook-overflow": {"enum": list(get_args(OverflowReason))},
 }
 

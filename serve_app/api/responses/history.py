@@ -38,7 +38,8 @@ class _ItemReference(StrictModel):
 
 
 def references_in(body: Json) -> References | None:
-    fields, items = validate(body, ResponseRequest), {}
+    fields = validate(body, ResponseRequest)
+    items: dict[str, str] = {}
     for index, item in enumerate(input_items(fields.input)):
         if item_type(item, at := f"input[{index}]") == "item_reference":
             item_id = validate(item, _ItemReference, at).id[:80]

@@ -111,6 +111,10 @@ def _message(item: object, at: str) -> Json | None:
         case "reasoning":
             text = _reasoning(validate(item, _InputReasoning, at))
             return {"role": "assistant", "reasoning_content": text} if text else None
+        case "compaction":
+            if not (summary := from_opaque(validate(item, _InputOpaque, at).encrypted_content)):
+                raise invalid_value(at, "another server made this compaction, and only that one can read it.")
+            return {"role": "user", "content": summary}
         case "additional_tools":
             return None  # They are offered with the request's own tools.
         case other:

@@ -76,7 +76,7 @@ class WholeResponse(ClientReply):
         response = self.builder.response
         if self.keep:
             await self.keep(response)
-        await send_json(self.send, response, self.headers)
+        await send_json(self.send, response, {**self.headers, **self.own_headers})
 
     def reset(self) -> bool:
         self.builder.reset()

@@ -9,12 +9,13 @@ from cluster.common.chunks import Json
 from cluster.common.errors import Refusal
 from cluster.config.schema import GatewayConfig
 from serve_app.api.protocol import ClientCall
+from serve_app.api.responses.compaction import COMPACT_PATH, asking_for_a_summary, standing_messages
 from serve_app.api.responses.history import HistoryReader, References, merge, references_in, resolved
 from serve_app.api.responses.output import OutputForm
 from serve_app.api.responses.retention import Retention
 from serve_app.api.responses.store import RunKey, Segment, join_input
 from serve_app.api.responses.translation import input_items, translate
-from serve_app.common.bodies import dump, encode, parse_object
+from serve_app.common.bodies import EncodedList, dump, encode, parse_object
 from serve_app.pipeline.request import GenerationRequest, request_of
 
 _OWN_NAMES = {"messages": "input", "max_tokens": "max_output_tokens", "verbosity": "text.verbosity"}
@@ -27,14 +28,17 @@ class ParsedRequest(NamedTuple):
     request: GenerationRequest
     echo: Json
     form: OutputForm
-    dropped_tools: list[str]
+    headers: dict[str, str]
     stored_input: bytes | None
     """What is to be stored of the conversation, if the response is to be stored."""
+    standing: EncodedList | None
+    """The messages that a compaction keeps, if the request is for one."""
 
 
 class _Options(NamedTuple):
     media_hosts: Collection[str]
     may_store: bool
+    is_compaction: bool
     segments: list[Segment]
     """The conversation's segments, of which the last is the new response's own."""
 
@@ -43,7 +47,8 @@ async def read_request(
     call: ClientCall, response_id: str, retention: Retention, config: GatewayConfig
 ) -> ParsedRequest:
     may_store = bool(config.stored_responses and call.caller.tenant)
-    options, content = _Options(config.media_hosts, may_store, [Segment(response_id, 1)]), await call.body.read()
+    options = _Options(config.media_hosts, may_store, call.path == COMPACT_PATH, [Segment(response_id, 1)])
+    content = await call.body.read()
     parsed = await call.body.parse(partial(_parse_alone, options), content)
     if isinstance(parsed, ParsedRequest):
         return parsed
@@ -80,16 +85,22 @@ def _parse_with_history(options: _Options, content: bytes) -> ParsedRequest:
 
 
 def _parsed(options: _Options, body: Json, conversation: list[list[Json]]) -> ParsedRequest:
-    chat, settings, form, dropped = translate(body, _flat(conversation), may_store=options.may_store)
-    echo = {name: value if isinstance(value, bool) else encode(value) for name, value in settings.items()}
-    stored_input = None
-    if echo["store"]:
-        own_items = _flat(conversation[len(options.segments) - 1 :]) + input_items(body.get("input"))
-        stored_input = join_input(options.segments, own_items)
+    earlier, items = _flat(conversation), input_items(body.get("input"))
+    asked = asking_for_a_summary(body, earlier) if options.is_compaction else body
+    chat, settings, form, dropped = translate(asked, earlier, may_store=options.may_store)
     with in_own_names():
-        return ParsedRequest(
-            request_of("chat/completions", chat, options.media_hosts), echo, form, dropped, stored_input
-        )
+        request = request_of("chat/completions", chat, options.media_hosts)
+    *shared, own = options.segments
+    return ParsedRequest(
+        request,
+        echo={name: value if isinstance(value, bool) else encode(value) for name, value in settings.items()},
+        form=form,
+        headers={"x-slotbook-dropped-tools": ", ".join(dropped)} if dropped else {},
+        stored_input=join_input(options.segments, _flat(conversation[len(shared) :]) + items)
+        if settings["store"]
+        else None,
+        standing=standing_messages(earlier + items, own.response_id) if options.is_compaction else None,
+    )
 
 
 def _flat(lists: list[list[Json]]) -> list[Json]:

@@ -1,4 +1,4 @@
-"""Serves /v1/responses, and the routes that read, cancel and delete a stored response."""
+"""Serves /v1/responses and /v1/responses/compact, and the routes that read, cancel and delete a stored response."""
 
 import asyncio
 from contextlib import suppress
@@ -6,7 +6,6 @@ from functools import partial
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Request, Response
-from starlette.types import Message, Send
 
 from cluster.common.chunks import sse_event
 from cluster.common.errors import Abandoned, Invalid
@@ -15,9 +14,10 @@ from serve_app.api.control.dependencies import AnyCaller
 from serve_app.api.protocol import ApiProtocol, ClientCall, RunRoute
 from serve_app.api.responses import shapes
 from serve_app.api.responses.background import BackgroundRun, BackgroundRuns, EventQueue
+from serve_app.api.responses.compaction import COMPACT_PATH, CompactedReply, CompactRequest
 from serve_app.api.responses.output import ResponseBuilder
 from serve_app.api.responses.replies import StreamedResponse, WholeResponse
-from serve_app.api.responses.request import in_own_names, read_request
+from serve_app.api.responses.request import ParsedRequest, in_own_names, read_request
 from serve_app.api.responses.retention import Retention
 from serve_app.api.responses.store import RunKey, RunStore, new_response_id
 from serve_app.api.responses.translation import ResponseRequest
@@ -29,12 +29,13 @@ from serve_app.pipeline.run import Run
 
 _EXAMPLE = {"model": "smol", "input": "Hi"}
 _CREATE = RunRoute("/v1/responses", "create_response", ResponseRequest, _EXAMPLE, shapes.Response, shapes.ResponseEvent)
+_COMPACT = RunRoute(COMPACT_PATH, "compact_conversation", CompactRequest, _EXAMPLE, shapes.CompactedResponse)
 
 router = APIRouter(prefix="/v1", tags=["responses"])
 
 
 class ResponsesProtocol(ApiProtocol):
-    run_routes = (_CREATE,)
+    run_routes = (_CREATE, _COMPACT)
     router = router
 
     def __init__(self, gateway: Gateway, run_store: Store) -> None:
@@ -43,58 +44,60 @@ class ResponsesProtocol(ApiProtocol):
         self.background = BackgroundRuns(gateway, self._retention)
 
     async def serve(self, call: ClientCall) -> None:
-        gateway, caller = self.gateway, call.caller
-        response_id = new_response_id(now := int(gateway.clock().timestamp()), caller, gateway.id)
-        request, echo, form, dropped, given = await read_request(
-            call, response_id, self._retention, gateway.snapshot.config
-        )
-        if dropped:
-            call = call._replace(send=partial(_send_naming, ", ".join(dropped), call.send))
-        builder, keep = ResponseBuilder(response_id, now, echo, form), None
+        gateway = self.gateway
+        response_id = new_response_id(now := int(gateway.clock().timestamp()), call.caller, gateway.id)
+        parsed = await read_request(call, response_id, self._retention, gateway.snapshot.config)
+        builder = ResponseBuilder(response_id, now, parsed.echo, parsed.form)
+        serve = self._start_in_background if parsed.echo["background"] else self._answer
         with in_own_names():
-            if given:
-                key = RunKey.for_caller(response_id, caller)
-                if echo["background"]:
-                    options = call.options._replace(run_id=response_id, in_background=True)
-                    return await self._start(
-                        call, key, BackgroundRun(gateway, caller, request, options, builder), given
-                    )
-                keep = partial(self._retention.keep, key, given)
-            reply = (StreamedResponse if request.stream else WholeResponse)(call.send, builder, keep)
-            handler = GenerationHandler(request, gateway.cache_salt(caller), reply)
-            try:
-                return await Run(gateway, caller, handler, call.options).serve(call.receive)
-            except asyncio.CancelledError:
-                if isinstance(reply, StreamedResponse):
-                    reply.note_cancelled()
-                raise
+            await serve(call, response_id, parsed, builder)
 
-    async def _start(self, call: ClientCall, key: RunKey, run: BackgroundRun, given: bytes) -> None:
-        """Answers once a background run is stored and queued: with its Response so far, or with its stream."""
-        queued = run.builder.response
-        call.body.keep_until(self.background.start(key, run, given))
+    async def _answer(
+        self, call: ClientCall, response_id: str, parsed: ParsedRequest, builder: ResponseBuilder
+    ) -> None:
+        keep = None
+        if parsed.stored_input:
+            keep = partial(self._retention.keep, RunKey.for_caller(response_id, call.caller), parsed.stored_input)
+        reply: StreamedResponse | WholeResponse
+        if parsed.standing is not None:
+            reply = CompactedReply(call.send, builder, keep, parsed.standing)
+        else:
+            kind = StreamedResponse if parsed.request.stream else WholeResponse
+            reply = kind(call.send, builder, keep, own_headers=parsed.headers)
+        handler = GenerationHandler(parsed.request, self.gateway.cache_salt(call.caller), reply)
+        try:
+            await Run(self.gateway, call.caller, handler, call.options).serve(call.receive)
+        except asyncio.CancelledError:
+            if isinstance(reply, StreamedResponse):
+                reply.note_cancelled()
+            raise
+
+    async def _start_in_background(
+        self, call: ClientCall, response_id: str, parsed: ParsedRequest, builder: ResponseBuilder
+    ) -> None:
+        """Answers once the run is stored and queued: with its Response so far, or with its stream."""
+        assert parsed.stored_input
+        key, queued = RunKey.for_caller(response_id, call.caller), builder.response
+        options = call.options._replace(run_id=response_id, in_background=True)
+        run = BackgroundRun(self.gateway, call.caller, parsed.request, options, builder)
+        call.body.keep_until(self.background.start(key, run, parsed.stored_input))
         if refusal := await asyncio.shield(run.accepted):
             raise refusal
+        headers = run.context.limit_headers | parsed.headers
         if not run.listener:
-            return await send_json(call.send, queued, run.context.limit_headers)
+            return await send_json(call.send, queued, headers)
         try:
             with suppress(TimeoutError):  # The client is not reading.
                 async with asyncio.timeout(self.gateway.snapshot.config.run_timeout.total_seconds()):
+                    await begin_stream(call.send, headers)
                     await _follow(call, run, run.listener)
         finally:
             run.listener = None
         return None
 
 
-async def _send_naming(dropped_tools: str, send: Send, message: Message) -> None:
-    if message["type"] == "http.response.start":
-        message["headers"].append((b"x-slotbook-dropped-tools", dropped_tools.encode()))
-    await send(message)
-
-
 async def _follow(call: ClientCall, run: BackgroundRun, listener: EventQueue) -> None:
     """Streams a background run's events to the client that started it. The run goes on if the client leaves."""
-    await begin_stream(call.send, run.context.limit_headers)
     disconnect = asyncio.ensure_future(call.receive())
     disconnect.add_done_callback(lambda _: listener.put_nowait(None))
     try:

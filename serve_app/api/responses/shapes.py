@@ -9,7 +9,7 @@ from cluster.common.chunks import Json
 
 class OutputItem(BaseModel):
     id: str
-    type: Literal["message", "reasoning", "function_call", "custom_tool_call"]
+    type: Literal["message", "reasoning", "function_call", "custom_tool_call", "compaction"]
 
 
 class ResponseUsage(BaseModel):
@@ -40,6 +40,14 @@ class ResponseEvent(BaseModel):
     type: str
     sequence_number: int
     response: Response | None = None
+
+
+class CompactedResponse(BaseModel):
+    id: str
+    object: Literal["response.compaction"]
+    created_at: int
+    output: list[OutputItem]
+    usage: ResponseUsage
 
 
 class DeletedResponse(BaseModel):

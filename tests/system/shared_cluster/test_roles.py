@@ -26,6 +26,7 @@ WHO = {
     "POST /v1/completions": TENANT,
     "POST /v1/embeddings": TENANT,
     "POST /v1/responses": TENANT,
+    "POST /v1/responses/compact": TENANT,
     "GET /v1/responses/{id}": TENANT,
     "POST /v1/responses/{id}/cancel": TENANT,
     "DELETE /v1/responses/{id}": TENANT,

@@ -205,6 +205,30 @@ async def test_the_part_of_an_answer_that_was_shown_before_its_client_left_can_b
         assert talk.heard() == ["Hel", "Go on."]
 
 
+async def test_a_compaction_stands_in_for_its_conversation_and_keeps_the_developers_words(talking):
+    async def compact(**fields):
+        return await talk.call("POST", "/compact", json={"model": "m", **fields})
+
+    async with talking() as talk:
+        response = await talk.say([{"role": "developer", "content": "Be brief."}, {"role": "user", "content": "Hi"}])
+        talk.provider.answer = [chunk({"reasoning_content": "Hm."}), chunk({"content": "We met."}, "stop"), USAGE]
+        compacted = (await compact(previous_response_id=response["id"])).json()
+        assert (talk.heard()[:3], talk.stored_ids()) == (["Be brief.", "Hi", "Hello"], {response["id"]})
+        assert (compacted["object"], compacted["usage"]["total_tokens"]) == ("response.compaction", 9)
+        await talk.say(compacted["output"])
+        assert talk.heard() == ["Be brief.", "This is a summary of the conversation so far:\n\nWe met."]
+
+        for said, finish, code in (("We", "length", "context_length_exceeded"), ("", "stop", "replica_failed")):
+            talk.provider.answer = [chunk({"content": said}, finish), USAGE]
+            assert (await compact(input="Hi")).json()["error"]["code"] == code
+        assert (await compact()).json()["error"]["param"] == "input"
+        assert await talk.refusal([{"type": "compaction", "encrypted_content": "gAA"}]) == (
+            400,
+            "invalid_value",
+            "input[0]",
+        )
+
+
 async def test_hosted_tools_are_named_in_a_header(talking):
     tools = [{"type": "web_search"}, CLOCK, {"type": "mcp", "server_label": "a"}, {"type": "mcp", "server_label": "b"}]
     async with talking() as talk:
