@@ -33,7 +33,7 @@ class Paths:
         """The file that says which bucket holds the log, if the log is not in the `ledger` folder."""
         self.projection = self.state / "projection"
         self.background_runs = self.state / "runs"
-        """The folder of the requests and results of background runs, unless the log is in a bucket."""
+        """The folder of stored responses, background runs among them, unless the log is in a bucket."""
         self.webhooks = self.state / "webhooks"
         self.operator_key = self.state / "operator.key"
         self.ray_token = self.state / "ray.token"

@@ -39,7 +39,7 @@ def open_store(config: LedgerConfig, folder: Path) -> "Store":
 
 
 def open_run_store(config: LedgerConfig, folder: Path) -> "Store":
-    """Opens the store of background runs.
+    """Opens the store of responses, background runs among them.
 
     In a bucket its prefix sorts before every record, so that a search for later records never lists it.
     """

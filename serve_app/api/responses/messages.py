@@ -1,15 +1,17 @@
 """Translates a request's instructions and input items into chat messages."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import groupby
 from typing import Any, Literal
 
 import orjson
 
 from cluster.common.chunks import Json
+from cluster.common.errors import Refusal
 from serve_app.api.responses.opaque import from_opaque
 from serve_app.api.responses.tools import CUSTOM_INPUT, Name, function_name
-from serve_app.common.bodies import StrictModel, validate
+from serve_app.common.bodies import StrictModel, parse_object, validate
 from serve_app.common.errors import invalid_value, unsupported
 
 
@@ -41,7 +43,9 @@ class _InputCustomCall(_InputCall):
 
 
 class _InputToolOutput(StrictModel):
-    call_id: str
+    call_id: str | None = None
+    name: Name | None = None
+    namespace: Name | None = None
     output: Any
 
 
@@ -74,7 +78,7 @@ def chat_messages(instructions: str | None, items: Iterable[tuple[str, object]])
     messages += filter(None, (_message(item, at) for at, item in items))
     if not messages:
         raise invalid_value("input", "give at least one message.")
-    return list(_merge_neighbours(messages))
+    return _results_first(_merge_neighbours(messages))
 
 
 def item_type(item: object, at: str) -> str:
@@ -101,13 +105,12 @@ def _message(item: object, at: str) -> Json | None:
             return {"role": "user", "content": _content(validate(item, _AgentMessage, at).content, f"{at}.content")}
         case "function_call":
             call = validate(item, _InputFunctionCall, at)
-            return _call(call, call.arguments or "{}")  # Templates parse the arguments.
+            return _call(call, _as_object(call.arguments))
         case "custom_tool_call":
             custom = validate(item, _InputCustomCall, at)
             return _call(custom, orjson.dumps({CUSTOM_INPUT: custom.input}).decode())
         case "function_call_output" | "custom_tool_call_output":
-            result = validate(item, _InputToolOutput, at)
-            return {"role": "tool", "tool_call_id": result.call_id, "content": _content(result.output, f"{at}.output")}
+            return _result(validate(item, _InputToolOutput, at), at)
         case "reasoning":
             text = _reasoning(validate(item, _InputReasoning, at))
             return {"role": "assistant", "reasoning_content": text} if text else None
@@ -125,6 +128,26 @@ def _message(item: object, at: str) -> Json | None:
 def _call(call: _InputCall, arguments: str) -> Json:
     function = {"name": function_name(call.name, call.namespace), "arguments": arguments}
     return {"role": "assistant", "tool_calls": [{"id": call.call_id, "type": "function", "function": function}]}
+
+
+def _as_object(arguments: str) -> str:
+    """Engines refuse a chat with arguments that are no JSON object, so a model's one slip would end a conversation."""
+    with suppress(Refusal):
+        parse_object(arguments.encode())
+        return arguments
+    return orjson.dumps({"invalid_json": arguments} if arguments else {}).decode()
+
+
+def _result(result: _InputToolOutput, at: str) -> Json:
+    content = _content(result.output, f"{at}.output")
+    if result.call_id is not None:
+        return {"role": "tool", "tool_call_id": result.call_id, "content": content}
+    # Codex reports some things as an output that answers no call, which a chat can have only as the user's words.
+    if not result.name:
+        raise invalid_value(f"{at}.call_id", "give the id of the call that this answers.")
+    source = f"Output of the tool {function_name(result.name, result.namespace)}:\n"
+    named = source + content if isinstance(content, str) else [{"type": "text", "text": source}, *content]
+    return {"role": "user", "content": named}
 
 
 def _reasoning(item: _InputReasoning) -> str:
@@ -176,6 +199,17 @@ def _merge_neighbours(messages: list[Json]) -> Iterator[Json]:
         if calls := [call for message in turn for call in message.get("tool_calls", ())]:
             merged |= {"content": merged["content"] or None, "tool_calls": calls}
         yield merged
+
+
+def _results_first(messages: Iterable[Json]) -> list[Json]:
+    """Templates want the results of calls right after them, so a message that came between those is moved behind."""
+    ordered: list[Json] = []
+    for is_assistants, group in groupby(messages, key=lambda message: message["role"] == "assistant"):
+        stretch = list(group)
+        if not is_assistants and ordered and "tool_calls" in ordered[-1]:
+            stretch.sort(key=lambda message: message["role"] != "tool")
+        ordered += stretch
+    return ordered
 
 
 def _joined(messages: list[Json], field: str) -> str:

@@ -80,6 +80,12 @@ class _ReasoningOptions(StrictModel):
     effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
     summary: Literal["auto", "concise", "detailed"] | None = None
 
+    @field_validator("summary", mode="before")
+    @classmethod
+    def _none_is_null(cls, summary: object) -> object:
+        """Codex's configuration has this word, which the API lacks."""
+        return None if summary == "none" else summary
+
 
 class _TextOptions(StrictModel):
     format: Json | None = None

@@ -41,7 +41,21 @@ CHAT_PATCH = {
     },
 }
 THOUGHT = [{"role": "assistant", "content": "", "reasoning_content": "Hm."}]
+CALL = {"type": "function_call", "call_id": "a", "name": "f", "arguments": '{"cut'}
+CHAT_CALL = {"id": "a", "type": "function", "function": {"name": "f", "arguments": '{"invalid_json":"{\\"cut"}'}}
+OUTPUT = {"type": "function_call_output", "output": "b"}
 SETTINGS = [
+    (
+        {"input": [CALL, OUTPUT | {"name": "goal", "namespace": "agent"}, OUTPUT | {"call_id": "a"}]},
+        {
+            "messages": [
+                {"role": "assistant", "content": None, "tool_calls": [CHAT_CALL]},
+                {"role": "tool", "tool_call_id": "a", "content": "b"},
+                {"role": "user", "content": "Output of the tool agent__goal:\nb"},
+            ]
+        },
+    ),
+    ({"reasoning": {"summary": "none"}}, {}),
     ({"tools": [{"type": "web_search"}, WEATHER]}, {"tools": [CHAT_WEATHER]}),
     ({"tools": [{"type": "web_search"}], "tool_choice": "auto"}, {}),
     (
@@ -163,6 +177,7 @@ INVALID = [
     ({"tools": [CHAT_WEATHER]}, "tools[0].name"),
     ({"tools": [FILES, CLOCK | {"name": "files__clock"}]}, "tools[1].name"),
     ({"tools": [{"type": "web_search"}], "tool_choice": "required"}, "tool_choice"),
+    ({"input": [OUTPUT]}, "input[0].call_id"),
     ({"tool_choice": "always"}, "tool_choice"),
     ({"tool_choice": "required"}, "tool_choice"),
     ({"tools": [WEATHER], "tool_choice": PICK_CLOCK}, "tool_choice.name"),

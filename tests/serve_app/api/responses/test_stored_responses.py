@@ -134,7 +134,11 @@ async def test_only_its_tenant_can_use_a_response_and_only_until_it_is_deleted(t
 
 
 async def test_the_operator_can_turn_storage_off(talking):
+    async with talking() as talk:
+        await talk.say()
+        assert talk.on_disk()
     async with talking(stored_responses=0) as talk:
+        await eventually(lambda: not talk.stored_ids())
         response = await talk.say(store=True)
         assert (response["store"], talk.on_disk()) == (False, b"")
         assert "Only background runs are kept" in (await talk.post(after=response)).text
@@ -190,13 +194,17 @@ async def test_an_answer_that_cannot_be_stored_is_still_given_and_says_so(talkin
         assert (response["status"], response["store"]) == ("completed", False)
 
 
-async def test_the_part_of_an_answer_that_was_shown_before_its_client_left_can_be_referred_to(talking):
+@pytest.mark.parametrize("is_cancelled", [False, True], ids=["it disconnects", "Serve cancels its task"])
+async def test_the_part_of_an_answer_that_was_shown_before_its_client_left_can_be_referred_to(talking, is_cancelled):
     async with talking() as talk:
+        talk.through = "head"
         talk.provider.answer, talk.provider.ending = HELLO[:1], "hold"
         request = talk.request("POST", json={"model": "m", "input": "Hi", "stream": True})
         stream = await talk.nodes.http.send(request, stream=True)
         async for line in stream.aiter_lines():
             if '"response.output_text.delta"' in line:
+                for task in talk.nodes.servers["head"][0].server_state.tasks if is_cancelled else ():
+                    task.cancel()
                 break
         await stream.aclose()
         await eventually(lambda: list(talk.folder.glob("*.result")))
