@@ -1,5 +1,6 @@
-"""Encodes OpenAI's streamed chunks as server-sent events, and joins them into the response that they add up to."""
+"""Mends and encodes OpenAI's streamed chunks, and joins them into the response that they add up to."""
 
+import re
 from typing import Any
 
 import orjson
@@ -8,8 +9,33 @@ Json = dict[str, Any]
 
 DONE = b"data: [DONE]\n\n"
 
+FINISH_REASONS = (None, "stop", "length", "tool_calls", "content_filter")
+_OTHER_FINISH_REASONS = {
+    "content_filter": "filter|safety|sensitive|refusal|recitation|block|prohibited|guardrail",
+    "tool_calls": "^(tool|function)_?(calls?|use)$",
+    "length": "length|max_|limit|context|repetition",
+}
+"""The words in other servers' finish reasons. Any that has none of them, such as `eos` or `end_turn`, is a stop."""
+
 _APPENDED_FIELDS = {"text", "content", "refusal", "reasoning", "reasoning_content", "arguments"}
 """Each chunk adds to the text of these fields. For any other text, the last value that is not empty wins."""
+
+
+def mend_choice(choice: Json) -> None:
+    """Gives a choice one of OpenAI's finish reasons, and content that is text. Mistral's is a list of parts."""
+    if (reason := choice.get("finish_reason")) not in FINISH_REASONS:
+        known = (name for name, words in _OTHER_FINISH_REASONS.items() if re.search(words, str(reason).lower()))
+        choice["finish_reason"] = next(known, "stop") if reason else None
+        if reason:
+            choice["native_finish_reason"] = reason
+    if isinstance(parts := (delta := choice.get("delta") or {}).get("content"), list):
+        delta["content"] = _text_of(parts)
+        if reasoning := "".join([_text_of(part.get("thinking") or "") for part in parts]):
+            delta["reasoning_content"] = reasoning
+
+
+def _text_of(parts: str | list[Json]) -> str:
+    return parts if isinstance(parts, str) else "".join([part.get("text") or "" for part in parts])
 
 
 def sse_event(chunk: Json) -> bytes:
@@ -45,7 +71,8 @@ def _message(delta: Json) -> Json:
     for call in calls:
         del call["index"]
     content = delta.get("content") or (None if calls else "")
-    return delta | {"role": "assistant", "content": content} | ({"tool_calls": calls} if calls else {})
+    message = {"refusal": None, "annotations": []} | delta | {"role": "assistant", "content": content}
+    return message | ({"tool_calls": calls} if calls else {})
 
 
 def _merge(whole: Json, part: Json) -> None:

@@ -9,7 +9,7 @@ from copy import copy
 from dataclasses import KW_ONLY, dataclass, field
 from datetime import date, datetime
 from itertools import islice
-from typing import Self
+from typing import Any, Self
 
 
 class SlotbookError(Exception):
@@ -21,7 +21,8 @@ class Refusal(SlotbookError):
     """Says that a request will not be carried out. Programs match on `code`, and people read `message`.
 
     `param` names the field at fault. A refused booking may give `next_available`, the earliest start that would fit,
-    and a refused series gives the days that did not fit as `conflicts`. `headers` go into the HTTP response.
+    and a refused series gives the days that did not fit as `conflicts`. `details` go into the error's body as they
+    are, and `headers` into the HTTP response.
     """
 
     code: str
@@ -30,6 +31,7 @@ class Refusal(SlotbookError):
     param: str | None = None
     next_available: datetime | None = None
     conflicts: Sequence[date] = ()
+    details: Mapping[str, Any] = field(default_factory=dict)
     headers: Mapping[str, str] = field(default_factory=dict)
 
     def __str__(self) -> str:

@@ -22,6 +22,10 @@ class Error(BaseModel):
     code: str = Field(description="Stable, unlike the message. The reference lists them")
     next_available: datetime | None = Field(default=None, description="When a booking that was refused would fit")
     conflicts: list[date] = Field(default=[], description="The days of a series that do not fit")
+    max_model_len: int | None = Field(default=None, description="The context that a prompt did not fit")
+    prompt_tokens: int | None = Field(default=None, description="The least length of a prompt that did not fit")
+    provider_code: str | None = Field(default=None, description="The code that the model's provider gave")
+    status: int | None = Field(default=None, description="In a stream, the HTTP status that it would have had")
 
 
 class ErrorAnswer(BaseModel):

@@ -117,11 +117,8 @@ class RunBody:
         return await read_body(self._receive, self._config.max_body, self._grow_to)
 
     async def parse(self, parser: Callable[[bytes], Parsed], content: bytes) -> Parsed:
-        """Calls `parser`, in a worker process if the body is large. A thread would not do: parsing holds the GIL.
-
-        The parser must return bytes in place of large values, or receiving them would cost as much as parsing.
-        """
-        if len(content) <= _INLINE_BYTES and sum(map(content.count, b",[{")) <= _INLINE_VALUES:
+        """Does as `parse_aside`, with the tenants taking turns."""
+        if _is_small(content):
             return parser(content)
         async with self._limiter.worker_turns[self._tenant]:
             return await to_process.run_sync(parser, content, limiter=self._limiter.workers)
@@ -148,6 +145,18 @@ class RunBody:
 
 
 # Parsing
+
+
+async def parse_aside(parser: Callable[[bytes], Parsed], content: bytes) -> Parsed:
+    """Calls `parser`, in a worker process if the body is large. A thread would not do: parsing holds the GIL.
+
+    The parser must return bytes in place of large values, or receiving them would cost as much as parsing.
+    """
+    return parser(content) if _is_small(content) else await to_process.run_sync(parser, content)
+
+
+def _is_small(content: bytes) -> bool:
+    return len(content) <= _INLINE_BYTES and sum(map(content.count, b",[{")) <= _INLINE_VALUES
 
 
 def parse_object(content: bytes) -> Json:

@@ -52,7 +52,7 @@ def _status_and_type(refusal: errors.Refusal) -> tuple[int, str]:
 def error_body(refusal: errors.Refusal) -> Json:
     _, kind = _status_and_type(refusal)
     error: Json = {"message": refusal.message, "type": kind, "param": refusal.param, "code": refusal.code}
-    details = {"next_available": refusal.next_available, "conflicts": refusal.conflicts}
+    details = {"next_available": refusal.next_available, "conflicts": refusal.conflicts, **refusal.details}
     return {"error": error | {name: detail for name, detail in details.items() if detail}}
 
 

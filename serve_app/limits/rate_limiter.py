@@ -1,6 +1,6 @@
 """Enforces one key's limits on requests, tokens and concurrency, and gives OpenAI's headers for them.
 
-A request counts as its estimated input plus `max_tokens` until it ends, and then as what it used. In a cluster,
+A request counts as its estimated input plus its likely output until it ends, and then as what it used. In a cluster,
 `peers.rate_limiter` has one gateway do this for each key.
 """
 

@@ -11,6 +11,7 @@ import aiohttp
 import orjson
 
 from cluster.common.chunks import Json
+from cluster.common.errors import Invalid
 from cluster.protocol.snapshot import Route
 from serve_app.common.bodies import dump, encode, parse_object, validate
 from serve_app.common.errors import invalid_value, unsupported
@@ -105,6 +106,9 @@ class EmbeddingHandler:
         self._count = TokenCount(counted or request.input_tokens, 0, estimated=not counted, delivered=False)
         self.reply.headers = attempt.headers
         await self.reply.add([{"object": "list", "data": items, "model": self.model}])
+
+    async def revise(self, body: bytes, refusal: Invalid) -> bytes | None:
+        return None
 
     def rewind(self, scheduled: ScheduledRequest) -> bool:
         return True

@@ -15,13 +15,13 @@ from functools import partial
 import aiohttp
 import orjson
 
-from cluster.common.chunks import Json
-from cluster.common.errors import ReplicaFailed
+from cluster.common.chunks import FINISH_REASONS, Json, mend_choice
+from cluster.common.errors import Invalid, ReplicaFailed
 from cluster.engines.dialects.adapter import DialectAdapter, Endpoint
 from cluster.engines.dialects.llamacpp import completion_logprobs
 from cluster.engines.dialects.registry import DIALECT_ADAPTERS
 from cluster.protocol.snapshot import Replica, Route
-from serve_app.common.bodies import dump
+from serve_app.common.bodies import dump, parse_aside
 from serve_app.common.prompts import PromptCount, fixed_estimate
 from serve_app.common.replica_errors import CONNECTION_ERRORS, broken_off
 from serve_app.common.streams import TokenCount, TokenCounter, read_chunks
@@ -29,6 +29,7 @@ from serve_app.gateway.gateway import Gateway
 from serve_app.pipeline.handler import Attempt, Demand, Reply
 from serve_app.pipeline.pacer import WriteChunks, pacing
 from serve_app.pipeline.request import GenerationRequest
+from serve_app.pipeline.revision import revise, revisions_for
 from serve_app.pipeline.tool_calls import ToolCallIndexes
 from serve_app.scheduler.request import ScheduledRequest
 
@@ -79,7 +80,7 @@ class GenerationHandler:
     def upstream_request(self, scheduled: ScheduledRequest, cap: int | None) -> tuple[str, bytes]:
         request, replica = self._request, scheduled.granted_replica
         body = request.body_for(replica, self._cache_salt, cap)
-        self._most_tokens = request.max_tokens or cap or math.inf
+        self._most_tokens = cap or request.max_tokens or math.inf
         if scheduled.can_continue and replica.weights_id and not self._transcript:
             self._transcript = Transcript(request.endpoint, request.stops, has_media=request.media > 0)
         endpoint = self._transcript.begin_attempt(body, replica) if self._transcript else request.endpoint
@@ -93,6 +94,10 @@ class GenerationHandler:
             return await self._read_attempt(answer, attempt, write)
         async with pacing(write, attempt.request.progress, seat.tokens_per_s) as write_when_due:
             return await self._read_attempt(answer, attempt, write_when_due)
+
+    async def revise(self, body: bytes, refusal: Invalid) -> bytes | None:
+        revisions = revisions_for(refusal)
+        return await parse_aside(partial(revise, revisions), body) if revisions else None
 
     def rewind(self, scheduled: ScheduledRequest) -> bool:
         count, transcript = self.count(), self._transcript
@@ -180,12 +185,16 @@ class GenerationHandler:
 
     def _normalise(self, chunk: Json) -> None:
         """Puts a chunk into OpenAI's form. A provider of any dialect may need any of these corrections."""
-        chunk["model"] = self.model
         chunk.pop("x_groq", None)  # It repeats the usage, with the count of a cache that all tenants share.
         for choice in chunk["choices"]:
+            delta = choice.get("delta") or {}
+            if "reasoning" in delta:
+                delta["reasoning_content"] = delta.pop("reasoning") or delta.get("reasoning_content")
+            if choice.get("finish_reason") not in FINISH_REASONS or type(delta.get("content")) is list:
+                mend_choice(choice)
             if self._request.endpoint == "completions":
                 choice["logprobs"] = choice.get("logprobs") and completion_logprobs(choice["logprobs"])
-            elif deltas := (choice.get("delta") or {}).get("tool_calls"):
+            elif deltas := delta.get("tool_calls"):
                 self._tool_calls = self._tool_calls or ToolCallIndexes()
                 self._tool_calls.assign(choice.get("index", 0), deltas)
 

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 import aiohttp
 
 from cluster.common.chunks import Json
-from cluster.common.errors import Refusal
+from cluster.common.errors import Invalid, Refusal
 from cluster.protocol.snapshot import Route
 from serve_app.common.prompts import PromptCount
 from serve_app.common.streams import TokenCount
@@ -100,6 +100,9 @@ class Handler(Protocol):
 
     async def relay(self, answer: aiohttp.ClientResponse, attempt: Attempt) -> None:
         """Reads the replica's answer into the reply, without finishing that."""
+
+    async def revise(self, body: bytes, refusal: Invalid) -> bytes | None:
+        """Returns a body to send in place of one that the replica refused, if a change may cure that."""
 
     def rewind(self, scheduled: ScheduledRequest) -> bool:
         """After an attempt that ended early, goes back to where another can begin. Returns False if none can."""

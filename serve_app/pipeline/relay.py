@@ -27,6 +27,7 @@ _MOST_UNANSWERED = 3
 _MOST_CRASHES = 4
 """A stream gets one more, so that it outlasts another prompt that crashes its engine. An engine restarts five times."""
 _MOST_FAILURES = 10
+_MOST_REVISIONS = 6
 _UNTOUCHED_S = 1
 """A connection that fails this soon may have been closed before the request came."""
 _BACK_OFF_S, _LONGEST_BACK_OFF_S = 0.5, 4
@@ -82,7 +83,7 @@ class Relay:
             await self._after_lost_connection(lease, was_sent=False)
             return False
         try:
-            await self._relay_within_balance(lease)
+            await self._relay_with_revisions(lease)
         except CONNECTION_ERRORS as error:
             await self._after_lost_connection(lease, was_sent=not isinstance(error, aiohttp.ClientConnectorError))
         except Invalid as refusal:
@@ -118,21 +119,25 @@ class Relay:
             self._pause = None
             self._meter.paused_s += time.monotonic() - self._paused_since_s
 
-    async def _relay_within_balance(self, lease: SlotLease) -> None:
+    async def _relay_with_revisions(self, lease: SlotLease) -> None:
+        """Sends the request again, in the same slots, for as long as the handler can cure what the replica refuses."""
         handler = self._run.handler
-        earlier = handler.count() if lease.request.is_resumed else None
         cap = None if lease.request.booking else self._reservation.token_cap(self._meter.free_output_tokens)
-        try:
-            await self._relay(lease, cap)
-        except Invalid as refusal:
-            if not cap or refusal.code != "context_length_exceeded" or handler.count() != earlier:
-                raise
-            await self._relay(lease, None)  # The cap does not fit beside the prompt, so the context is a tighter one.
+        path, body = handler.upstream_request(lease.request, cap)
+        earlier = handler.count()
+        for _ in range(_MOST_REVISIONS):
+            try:
+                return await self._relay(lease, path, body)
+            except Invalid as refusal:
+                if handler.count() != earlier or not (revised := await handler.revise(body, refusal)):
+                    raise
+                body = revised
+        return await self._relay(lease, path, body)
 
-    async def _relay(self, lease: SlotLease, cap: int | None) -> None:
+    async def _relay(self, lease: SlotLease, path: str, body: bytes) -> None:
         run, request = self._run, lease.request
         run.last_replica = request.granted_replica.id
-        async with lease.post(*run.handler.upstream_request(request, cap)) as answer:
+        async with lease.post(path, body) as answer:
             self._answered = request
             if not answer.ok:  # A refusal is a sign of life too.
                 request.stall_detector.note_output(request, time.monotonic())

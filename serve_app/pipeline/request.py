@@ -31,6 +31,7 @@ from serve_app.common.errors import invalid_value
 from serve_app.common.prompts import BLOCK_BYTES, Prompt, PromptParts, estimate_tokens, fixed_estimate
 from serve_app.common.streams import MOST_TEMPLATE_TOKENS, TokenBounds
 from serve_app.pipeline.handler import Demand
+from serve_app.pipeline.layout import standard_layout
 from serve_app.pipeline.media import MOST_MEDIUM_TOKENS, TEXT_PARTS, checked_media
 from serve_app.pipeline.request_schema import ChatRequest, CompletionRequest
 
@@ -51,6 +52,8 @@ _TEMPLATE_TOKENS = 512
 """Money is held for this many tokens more, which a chat template may add to the prompt."""
 _MOST_ECHOED_LOGPROBS = 50_000
 """A prompt's log probabilities all come in one event, which is parsed at once."""
+_PROMPT_MARGIN = 128
+"""A prompt seldom has more than this many tokens, and a quarter, above its estimate."""
 _OPENING_BYTES = 256
 _STATELESS = {
     *("temperature", "top_p", "top_k", "min_p", "typical_p", "repetition_penalty", "repeat_penalty", "logit_bias"),
@@ -135,6 +138,8 @@ class GenerationRequest:
     can_continue: bool
     stops: list[str]
     """The stop strings, if the request can be continued."""
+    fills_context = False
+    """The client's max_tokens was more than the context, and was cut to it. It is then as good as no limit."""
 
     @property
     def sequences(self) -> int:
@@ -143,6 +148,8 @@ class GenerationRequest:
     def demand(self, route: Route, salt: str) -> Demand:
         """Refuses the request if this model cannot take it. `salt` keeps apart different tenants' conversations."""
         self._check_against(route)
+        if (self.max_tokens or 0) > route.context:
+            self.max_tokens, self.fills_context = route.context, True
         capacity = route.context * self.prompts
         # A provider may take a longer prompt than the configuration says, and it is billed all the same.
         billable = sys.maxsize if any(replica.is_provider for replica in route.replicas) else capacity
@@ -153,7 +160,7 @@ class GenerationRequest:
             input_tokens=min(self.input_tokens, capacity),
             input_bytes=min(max(self.input_bytes, self.input_tokens), billable),
             most_input_tokens=min(most_input_tokens, billable),
-            max_tokens=self.max_tokens,
+            max_tokens=None if self.fills_context else self.max_tokens,
             conversation=zlib.crc32(salt.encode() + self.opening),
             prefix_hashes=self.prompt.prefix_hashes(salt),
             can_continue=self.can_continue,
@@ -170,10 +177,23 @@ class GenerationRequest:
         """Returns the body that asks `replica` for the whole answer. `cap` stands in for a missing max_tokens."""
         adapter = DIALECT_ADAPTERS[replica.dialect]
         body = self.fields.for_replica(replica) | adapter.metering_fields(cache_salt)
-        if max_tokens := self.max_tokens or cap:
+        if adapter.reasoning_name != "reasoning_content" and self.prompt.parts.reasoning_bytes:
+            # No text can hold these bytes, since its quotes are escaped.
+            own_key = b',"%b":' % adapter.reasoning_name.encode()
+            body["messages"] = body["messages"].replace(b',"reasoning_content":', own_key)
+        if max_tokens := cap or self._limit_for(replica):
             has_newer_name = self.uses_max_completion_tokens and adapter.knows_max_completion_tokens
             body["max_completion_tokens" if has_newer_name else "max_tokens"] = max_tokens
         return body
+
+    def _limit_for(self, replica: Replica) -> int | None:
+        """Returns the max_tokens to ask for first. If that does not fit beside the prompt, the replica will say so."""
+        if not (self.fills_context and self.max_tokens):
+            return self.max_tokens
+        if replica.context:  # An engine ends a chat that has no limit just where its context does.
+            return replica.context if self.endpoint == "completions" else None
+        # A provider may have a longer context than the configuration says, so a long prompt still leaves it half.
+        return max(self.max_tokens - _PROMPT_MARGIN - self.input_tokens * 5 // 4, self.max_tokens // 2)
 
     def _check_against(self, route: Route) -> None:
         require_task(route, "generate")
@@ -183,12 +203,6 @@ class GenerationRequest:
                 f"This request needs {self.sequences} slots, one for each choice of each prompt, and a replica "
                 f"of {route.model} has {route.slots}. Split it up.",
                 param="n" if self.n > 1 else "prompt",
-            )
-        if (self.max_tokens or 0) > route.context:
-            raise Invalid(
-                "context_length_exceeded",
-                f"max_tokens is {self.max_tokens}, but the context of {route.model} is {route.context} tokens.",
-                param="max_tokens",
             )
 
 
@@ -205,6 +219,8 @@ def request_of(
     contents = [message.content for message in fields.messages] if isinstance(fields, ChatRequest) else []
     in_parts = [content for content in contents if not isinstance(content, str | None)]
     media = checked_media(in_parts, media_hosts) if in_parts else []
+    if isinstance(fields, ChatRequest):
+        _simplify_chat(body)
     text = b"".join([orjson.dumps(body[name]) for name in _READ_BY_THE_MODEL[endpoint] if body.get(name)])
     in_media = orjson.dumps(media) if media else b""
     settings = orjson.dumps([endpoint, *map(body.get, _SHAPES_THE_PROMPT)])
@@ -265,13 +281,25 @@ def list_inputs(given: Any, param: str) -> list[str | list[int]]:
     raise invalid_value(param, "give text, token ids, or a list of either; none empty.")
 
 
+def _simplify_chat(body: Json) -> None:
+    """Leaves in a chat only what every server and template takes, without changing what it asks for."""
+    if not body.get("tools") and body.get("tool_choice") in (None, "auto", "none"):
+        for name in ("tools", "tool_choice", "parallel_tool_calls"):
+            body.pop(name, None)
+    for place, message in enumerate(body["messages"]):
+        is_usual = message["role"] in ("user", "assistant") or (message["role"], place) == ("system", 0)
+        if not (is_usual and len(message) == 2 and message.get("content")):
+            body["messages"] = standard_layout(body["messages"])
+            return
+
+
 def _chat_prompt(body: Json, settings: bytes) -> Prompt:
     """Lays a chat out in the order of most templates: tools, documents, and then each message after its role."""
     tools = _as_text(body.get("tools"))
     pieces = [tools, _as_text(body.get("documents"))]
     layout, media, call_bytes, reasoning_bytes = pieces.copy(), 0, 0, 0
     for message in body["messages"]:
-        reasoning = _as_text(message.get("reasoning") or message.get("reasoning_content"))
+        reasoning = _as_text(message.get("reasoning_content"))
         calls, content = _as_text(message.get("tool_calls")), message.get("content")
         call_bytes, reasoning_bytes = call_bytes + len(calls), reasoning_bytes + len(reasoning)
         pieces += (b"\n", reasoning)

@@ -10,6 +10,8 @@ from serve_app.peers.rate_limiter import RateLimitPermit
 from serve_app.pipeline.context import RunContext
 from serve_app.routing.request_handle import Interrupt
 
+_MOST_EXPECTED_TOKENS = 4096
+"""A rate limit counts at most this much output in advance. Agents allow many times what they ever get."""
 _NOTICEABLE_S = 0.1
 """A longer wait for money is given to the client as the reason why its request was queued."""
 
@@ -33,7 +35,7 @@ class Reservation:
         """A booked request needs no money yet. Any other does, so that a tenant who cannot pay takes no place."""
         run, demand = self._run, self._run.demand
         if limits := run.caller.rate_limits:
-            expected_tokens = demand.input_tokens + demand.slots * (demand.max_tokens or 0)
+            expected_tokens = demand.input_tokens + demand.slots * min(demand.max_tokens or 0, _MOST_EXPECTED_TOKENS)
             self._permit = await run.gateway.rate_limiter.acquire(run.caller.key, limits, expected_tokens)
             run.limit_headers = self._permit.headers
         if not is_booked:

@@ -54,6 +54,8 @@ class DialectAdapter:
     inert: frozenset[str] = frozenset()
     """Fields that ask for nothing whatever their value, since they only tune what another field turns on."""
     knows_max_completion_tokens = False
+    reasoning_name = "reasoning_content"
+    """The field of an earlier answer from which the replica gives its reasoning to the template."""
 
     # These say how a replica is called, and how tenants are kept apart on it.
 

@@ -44,6 +44,7 @@ class VllmDialect(DialectAdapter):
         "endianness": ("native", "little"),
         "padding": ("do_not_pad",),
     }
+    reasoning_name = "reasoning"  # Some of its releases drop the older name.
     has_cache_salt = True
     endless_fields = {"ignore_eos": True}
     can_continue = streams_token_ids = trims_continued_message = True

@@ -57,7 +57,10 @@ def reworded(refusal: errors.Refusal, request: GenerationRequest, context: int) 
     if not isinstance(refusal, errors.Invalid):
         return refusal
     if refusal.code == "context_length_exceeded":  # It compacts the conversation.
-        message = f"prompt is too long: {max(request.input_tokens, context + 1)} tokens > {context} maximum"
+        context = refusal.details.get("max_model_len", context)
+        counted = refusal.details.get("prompt_tokens", 0)  # vLLM stops counting one token past its context.
+        tokens = counted if counted > context + 1 else max(request.input_tokens, context + 1)
+        message = f"prompt is too long: {tokens} tokens > {context} maximum"
     elif request.media and _ABOUT_IMAGES.search(refusal.message):  # It takes the image out.
         message = f"Could not process image: {refusal.message}"
     elif _ABOUT_EFFORT.search(f"{refusal.param} {refusal.message}"):  # It asks again without.

@@ -1,7 +1,9 @@
 """Serves /v1/chat/completions, /v1/completions, /v1/embeddings and /v1/models."""
 
+import time
 from dataclasses import dataclass, field
 from functools import partial
+from secrets import token_hex
 
 import orjson
 from fastapi import APIRouter, Depends
@@ -12,14 +14,14 @@ from cluster.engines.dialects.adapter import Endpoint
 from serve_app.api.control.dependencies import AnyCaller, TheGateway
 from serve_app.api.openai import shapes
 from serve_app.api.protocol import ApiProtocol, ClientCall, ClientReply, EventStream, RunRoute
-from serve_app.common.bodies import KEEP_ALIVE, EncodedList, send_json
-from serve_app.common.errors import error_body
+from serve_app.common.bodies import EncodedList, send_json
+from serve_app.common.errors import error_body, status_of
 from serve_app.gateway.gateway import Gateway
 from serve_app.pipeline.authorise import require_tenant
 from serve_app.pipeline.embedding import EmbeddingHandler, parse_embedding
 from serve_app.pipeline.generation import GenerationHandler
 from serve_app.pipeline.handler import Handler
-from serve_app.pipeline.request import parse_request
+from serve_app.pipeline.request import GenerationRequest, parse_request
 from serve_app.pipeline.request_schema import ChatRequest, CompletionRequest, EmbeddingRequest
 from serve_app.pipeline.run import Run
 
@@ -65,41 +67,90 @@ class OpenAiProtocol(ApiProtocol):
         endpoint: Endpoint = "chat/completions" if call.path == _CHAT.path else "completions"
         parser = partial(parse_request, endpoint, media_hosts=self.gateway.snapshot.config.media_hosts)
         request = await call.body.parse(parser, await call.body.read())
-        reply = StreamedReply(call.send, wants_usage=request.wants_usage) if request.stream else WholeReply(call.send)
+        form = OpenAiForm(request)
+        reply = StreamedReply(call.send, form, request.wants_usage) if request.stream else WholeReply(call.send, form)
         return GenerationHandler(request, self.gateway.cache_salt(call.caller), reply)
+
+
+class OpenAiForm:
+    """Gives chunks what strict clients require of OpenAI's, so that no client can tell which server made them."""
+
+    def __init__(self, request: GenerationRequest) -> None:
+        self._is_chat = request.endpoint == "chat/completions"
+        prefix, kind = ("chatcmpl", "chat.completion.chunk") if self._is_chat else ("cmpl", "text_completion")
+        answer_id = f"{prefix}-{token_hex(16)}"
+        self._head = {"id": answer_id, "object": kind, "created": int(time.time()), "model": request.model}
+        self._begun: set[int] = set()
+
+    def apply(self, chunk: Json) -> Json:
+        """Changes the chunk in place, and returns it."""
+        chunk |= self._head
+        chunk.pop("service_tier", None)  # That is the provider's tier, in its own words.
+        if not chunk.get("system_fingerprint", True):
+            del chunk["system_fingerprint"]
+        for choice in chunk["choices"]:
+            index, logprobs = choice.setdefault("index", 0), choice.setdefault("logprobs", None)
+            choice.setdefault("finish_reason", None)
+            if not self._is_chat:
+                choice["text"] = choice.get("text") or ""
+                continue
+            delta = choice.get("delta") or {}
+            if len(delta) != 1 or not delta.get("content") or index not in self._begun:
+                choice["delta"] = self._delta(delta, index)
+            if logprobs is not None:
+                choice["logprobs"] = _chat_logprobs(logprobs)
+        return chunk
+
+    def _delta(self, delta: Json, index: int) -> Json:
+        delta = {name: value for name, value in delta.items() if value is not None and name != "role"}
+        if "reasoning_content" in delta:  # Clients are divided over its name.
+            delta["reasoning"] = delta["reasoning_content"]
+        if index in self._begun:
+            return delta
+        self._begun.add(index)  # Some clients need the role in the first delta, and others join every one that comes.
+        return {"role": "assistant"} | delta
+
+
+def _chat_logprobs(logprobs: Json) -> Json:
+    for step in logprobs.get("content") or ():
+        step["top_logprobs"] = step.get("top_logprobs") or []
+        for token in (step, *step["top_logprobs"]):
+            token.setdefault("bytes", None)
+    return {"content": None, "refusal": None} | logprobs
 
 
 @dataclass
 class StreamedReply(EventStream):
     """Sends each chunk as a server-sent event."""
 
+    form: OpenAiForm
     wants_usage: bool
-    _last_chunk: Json = field(default_factory=dict, repr=False)
 
     def events(self, chunks: list[Json]) -> list[bytes]:
-        self._last_chunk = chunks[-1]
-        return [b"data: %b\n\n" % orjson.dumps(chunk) for chunk in chunks]  # This saves a call for each token.
+        return [b"data: %b\n\n" % orjson.dumps(self.form.apply(chunk)) for chunk in chunks]
 
     def ping(self) -> list[bytes]:
-        return [KEEP_ALIVE]
+        """It is an empty chunk, since a comment never reaches the timer of a program that reads through an SDK."""
+        return self.events([{"choices": [{}]}])
 
     def closing(self, usage: Json) -> list[bytes]:
-        return [sse_event(self._last_chunk | {"choices": [], "usage": usage}), DONE] if self.wants_usage else [DONE]
+        return [*self.events([{"choices": [], "usage": usage}] if self.wants_usage else []), DONE]
 
     def failure(self, refusal: Refusal) -> list[bytes]:
-        return [sse_event(error_body(refusal))]
+        return [sse_event({"error": error_body(refusal)["error"] | {"status": status_of(refusal)}})]
 
 
 @dataclass
 class WholeReply(ClientReply):
     """Joins the chunks into one answer, and sends that at the end."""
 
+    form: OpenAiForm
     _assembler: ChunkAssembler = field(default_factory=ChunkAssembler)
 
     async def add(self, chunks: list[Json]) -> None:
-        for chunk in chunks:
+        for chunk in map(self.form.apply, chunks):
             # Log probabilities are a hundred times the text, so they are encoded as they come and not at the end.
-            for logprobs in filter(None, (choice.get("logprobs") for choice in chunk["choices"])):
+            for logprobs in filter(None, (choice["logprobs"] for choice in chunk["choices"])):
                 for name in [name for name, steps in logprobs.items() if isinstance(steps, list)]:
                     logprobs[name] = EncodedList.of(logprobs[name])
             self._assembler.add(chunk)

@@ -37,15 +37,22 @@ class Usage(InputUsage):
     completion_tokens: int
 
 
+FinishReason = Literal["stop", "length", "tool_calls", "content_filter"]
+
+
 class _WholeChoice(BaseModel):
     index: int
-    finish_reason: str | None
+    finish_reason: FinishReason
     logprobs: Json | None
 
 
 class AssistantMessage(BaseModel):
     role: Literal["assistant"]
     content: str | None
+    refusal: str | None
+    annotations: list[Json]
+    reasoning_content: str | None = None
+    reasoning: str | None = Field(default=None, description="The same as `reasoning_content`")
     tool_calls: list[Json] = []
 
 
@@ -79,8 +86,8 @@ class Completion(_Whole):
 
 class _StreamedChoice(BaseModel):
     index: int
-    finish_reason: str | None = None
-    logprobs: Json | None = None
+    finish_reason: FinishReason | None
+    logprobs: Json | None
 
 
 class ChatChunkChoice(_StreamedChoice):
