@@ -29,7 +29,7 @@ def mend_choice(choice: Json) -> None:
         if reason:
             choice["native_finish_reason"] = reason
     if isinstance(parts := (delta := choice.get("delta") or {}).get("content"), list):
-        delta["content"] = _text_of(parts)
+        delta["content"] = _text_of(parts) or None
         if reasoning := "".join([_text_of(part.get("thinking") or "") for part in parts]):
             delta["reasoning_content"] = reasoning
 

@@ -75,6 +75,10 @@ class TooLarge(Refusal):
     """The request's body is larger than its limit."""
 
 
+class UnsupportedEncoding(Refusal):
+    """The request's body is compressed in a way that Slotbook does not know."""
+
+
 class OutOfFunds(Refusal):
     """A prepaid balance or a monthly budget does not cover the request."""
 

@@ -10,6 +10,7 @@ import re
 from collections.abc import Mapping
 from functools import partial
 
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Scope, Send
 
@@ -35,6 +36,7 @@ from serve_app.pipeline.context import RunOptions
 
 logger = logging.getLogger(__name__)
 
+_MODEL_PATHS = ("/v1/", "/v2/")
 _KEYLESS_PATHS = (sign_in.PATH, feeds.PATH)
 """The routes under these check a secret of their own."""
 _PRIVATE = [(b"cache-control", b"no-store"), (b"x-content-type-options", b"nosniff")]
@@ -54,11 +56,19 @@ class App:
         self._protocols = {protocol: protocol(gateway, run_store) for protocol in PROTOCOLS}
         self._body_limiter = BodyLimiter()
         self._api = build_api(gateway, nodes, self._protocols)
+        self._answer_with_cors = CORSMiddleware(
+            self._answer, ["*"], ["GET", "POST", "DELETE"], ["*"], expose_headers=["*"], max_age=7200
+        )
         gateway.peer_methods["metrics"] = partial(scrape.answer_peer, gateway)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or not scope["path"].startswith(("/v1/", "/api/", scrape.PATH)):
+        if scope["type"] != "http" or not scope["path"].startswith((*_MODEL_PATHS, "/api/", scrape.PATH)):
             return await self._api(scope, receive, send)
+        if scope["path"].startswith(_MODEL_PATHS) and _may_cross_origins(dict(scope["headers"])):
+            return await self._answer_with_cors(scope, receive, send)
+        return await self._answer(scope, receive, send)
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             return await self._serve(scope, receive, send)
         except ClientDisconnect:
@@ -85,7 +95,9 @@ class App:
             return await self._serve_with_fastapi({**scope, "caller": caller}, receive, send)
         options, size = _run_options(request_id, headers), int(headers.get(b"content-length", 0))
         require_payer(caller, options)
-        body = RunBody(self._body_limiter, caller.tenant, self._gateway.snapshot.config, receive, size)
+        body = RunBody(
+            self._body_limiter, caller.tenant, self._gateway.snapshot.config, receive, size, _encoding(headers)
+        )
         try:
             return await self._protocols[RUN_PATHS[path]].serve(ClientCall(path, caller, options, body, receive, send))
         finally:
@@ -105,7 +117,8 @@ class App:
 
     async def _serve_with_fastapi(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Bounds the body and the time, which FastAPI does not."""
-        require_within_limits(body := await read_body(receive, SMALL_BYTES), _CONTROL_VALUES)
+        body = await read_body(receive, _encoding(dict(scope["headers"])), SMALL_BYTES)
+        require_within_limits(body, _CONTROL_VALUES)
         unread: list[Message] = [{"type": "http.request", "body": body}]
 
         async def replay() -> Message:
@@ -120,6 +133,17 @@ class App:
 
         async with asyncio.timeout(_CONTROL_WITHIN_S) as deadline:
             return await self._api(scope, replay, send_privately)
+
+
+def _may_cross_origins(headers: Mapping[bytes, bytes]) -> bool:
+    """Any page may use a key that it has, but none may use the console's cookie or ask to send its header."""
+    if b"origin" not in headers or cookies.sign_in_secret(headers):
+        return False
+    return cookies.CONSOLE_HEADER not in headers.get(b"access-control-request-headers", b"").lower()
+
+
+def _encoding(headers: Mapping[bytes, bytes]) -> str:
+    return headers.get(b"content-encoding", b"").decode("latin-1").strip().lower()
 
 
 def _request_id(headers: Mapping[bytes, bytes]) -> str:

@@ -14,6 +14,7 @@ from cluster.control.sign_ins import SIGN_IN_LASTS
 from serve_app.pipeline.authorise import keys_in
 
 NAME = "slotbook_sign_in"
+CONSOLE_HEADER = b"x-slotbook-console"
 
 RawHeaders = Mapping[bytes, bytes]
 """A request's headers as ASGI gives them, with names in lower case."""
@@ -29,10 +30,10 @@ def sign_in_secret(headers: RawHeaders) -> str | None:
 def require_same_origin(headers: RawHeaders) -> None:
     """Refuses a request that does not come from one of Slotbook's own pages.
 
-    A page of another origin cannot add a custom header unless CORS allows it, and Slotbook never does. SameSite alone
+    A page of another origin cannot add this header unless CORS allows it, and Slotbook never does. SameSite alone
     is not enough, since it trusts every port of this host and every host of this domain.
     """
-    if headers.get(b"x-slotbook-console") != b"1" or headers.get(b"sec-fetch-site", b"same-origin") != b"same-origin":
+    if headers.get(CONSOLE_HEADER) != b"1" or headers.get(b"sec-fetch-site", b"same-origin") != b"same-origin":
         message = "With a sign-in, a change must come from Slotbook's own pages, with `x-slotbook-console: 1`."
         raise Forbidden("cross_site_request", message)
 

@@ -38,6 +38,7 @@ _REFUSALS_OF_ANY = {
     403: "The key may not do this",
     404: "There is no such thing, or it is not the caller's",
     413: "The body is past its limit",
+    415: "The body's Content-Encoding is not known",
     500: "Slotbook failed unexpectedly",
     503: "It cannot be done now. See Retry-After",
 }

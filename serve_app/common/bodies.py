@@ -7,7 +7,7 @@ encoded as bytes from then on, and a large answer is written in parts with other
 import asyncio
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, Self, TypeVar
@@ -22,6 +22,7 @@ from cluster.common.chunks import Json
 from cluster.common.errors import Busy, Invalid, TooLarge
 from cluster.common.units import MIB
 from cluster.config.schema import GatewayConfig
+from serve_app.common.compression import expand
 from serve_app.common.errors import invalid_field, invalid_json, invalid_value
 
 SMALL_BYTES = 64 * 1024
@@ -60,19 +61,33 @@ Parsed = TypeVar("Parsed")
 # Reading
 
 
-async def read_body(receive: Receive, limit_bytes: int, on_growth: Callable[[int], None] = lambda size: None) -> bytes:
-    body = bytearray()
-    async with asyncio.timeout(_READ_WITHIN_S):
-        while True:
-            message = await receive()
-            if message["type"] == "http.disconnect":
-                raise ClientDisconnect
-            body += message.get("body", b"")
+async def read_body(
+    receive: Receive, encoding: str, limit_bytes: int, on_growth: Callable[[int], None] = lambda size: None
+) -> bytes:
+    """Returns the body, expanded if it has a Content-Encoding. The limit applies both before that and after it."""
+
+    async def collect(pieces: AsyncIterator[bytes]) -> bytes:
+        body = bytearray()
+        async for piece in pieces:
+            body += piece
             if len(body) > limit_bytes:
                 raise TooLarge("body_too_large", f"The body is larger than the limit of {limit_bytes} bytes.")
             on_growth(len(body))
-            if not message.get("more_body"):
-                return bytes(body)
+        return bytes(body)
+
+    async with asyncio.timeout(_READ_WITHIN_S):
+        content = await collect(_received(receive))
+        return await collect(expand(content, encoding)) if content and encoding not in ("", "identity") else content
+
+
+async def _received(receive: Receive) -> AsyncIterator[bytes]:
+    while True:
+        message = await receive()
+        if message["type"] == "http.disconnect":
+            raise ClientDisconnect
+        yield message.get("body", b"")
+        if not message.get("more_body"):
+            return
 
 
 class BodyLimiter:
@@ -110,11 +125,12 @@ class RunBody:
     _config: GatewayConfig
     _receive: Receive
     _declared_size: int
+    _encoding: str
     _reserved = 0
 
     async def read(self) -> bytes:
         self._grow_to(min(self._declared_size, self._config.max_body))
-        return await read_body(self._receive, self._config.max_body, self._grow_to)
+        return await read_body(self._receive, self._encoding, self._config.max_body, self._grow_to)
 
     async def parse(self, parser: Callable[[bytes], Parsed], content: bytes) -> Parsed:
         """Does as `parse_aside`, with the tenants taking turns."""

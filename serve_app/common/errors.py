@@ -18,6 +18,7 @@ _STATUS_AND_TYPE: dict[type[errors.Refusal], tuple[int, str]] = {
     errors.Abandoned: (408, "timeout_error"),
     errors.Conflict: (409, "invalid_request_error"),
     errors.TooLarge: (413, "invalid_request_error"),
+    errors.UnsupportedEncoding: (415, "invalid_request_error"),
     errors.OutOfFunds: (429, "insufficient_quota"),
     errors.Busy: (429, "rate_limit_error"),
     errors.RateLimited: (429, "rate_limit_error"),

@@ -32,7 +32,8 @@ def _any_of(*patterns: str) -> re.Pattern[str]:
 
 # These are the words of each release of vLLM, of llama.cpp, SGLang and TGI, and of the large providers.
 _TOO_LONG = _any_of(
-    "context[ _](length|window|limit)|(available|max|exceed)[ _]context[ _]size|maximum (model|prompt) length",
+    "context[ _](length|limit)|context window|window_exceeded|maximum (model|prompt) length",
+    "(available|max|exceed)[ _]context[ _]size",
     "(prompt|input) is too long|input token count|range of input length|model token limit",
     "reduce the length of the messages|`inputs` (tokens|must have less)|too large to process",
 )

@@ -6,12 +6,13 @@ begins as it did before, and the replica's prefix cache still holds it.
 
 import hashlib
 from collections.abc import Iterator
-from contextlib import suppress
 from itertools import takewhile
 
 import orjson
 
 from cluster.common.chunks import Json
+from cluster.common.errors import Refusal
+from serve_app.common.bodies import parse_object
 
 _SYSTEM_ROLES = ("system", "developer")
 _FILLER = "..."
@@ -26,10 +27,11 @@ def standard_layout(messages: list[Json]) -> list[Json]:
     A later one stays in its place, as part of what the user or a tool says there. After a tool's result it must not be
     a turn of its own, since templates forget the model's reasoning when the user speaks.
     """
+    messages = list(map(_tidied, messages))
     opening = list(takewhile(lambda message: message["role"] in _SYSTEM_ROLES, messages))
     laid_out = [_joined(opening) | {"role": "system"}] if opening else []
     waiting: list[Json] = []
-    for message in map(_tidied, messages[len(opening) :]):
+    for message in messages[len(opening) :]:
         if message["role"] in _SYSTEM_ROLES:
             waiting.append({"role": "user", "content": _marked(message.get("content"))})
         elif waiting and not _takes_text(laid_out[-1]) and _takes_text(message):
@@ -97,10 +99,10 @@ def with_short_call_ids(messages: list[Json]) -> list[Json]:
 def with_arguments_as_objects(messages: list[Json]) -> list[Json]:
     """One call that was cut short would otherwise make llama.cpp refuse every later turn of its conversation."""
     for function in (call["function"] for message in messages for call in _calls(message)):
-        with suppress(orjson.JSONDecodeError):
-            if isinstance(orjson.loads(function["arguments"]), dict):
-                continue
-        function["arguments"] = orjson.dumps({"invalid_json": function["arguments"]}).decode()
+        try:
+            parse_object(function["arguments"].encode())
+        except Refusal:
+            function["arguments"] = orjson.dumps({"invalid_json": function["arguments"]}).decode()
     return messages
 
 

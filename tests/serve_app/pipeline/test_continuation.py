@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from cluster.common.errors import ReplicaFailed
 from cluster.protocol.snapshot import ANY_WEIGHTS
-from serve_app.api.openai.routes import StreamedReply
+from serve_app.api.openai.routes import OpenAiForm, StreamedReply
 from serve_app.pipeline.generation import GenerationHandler, StopMatcher
 from serve_app.pipeline.handler import Attempt
 from serve_app.pipeline.request import parse_request
@@ -34,7 +34,8 @@ class Script:
 
     def __init__(self, **fields):
         self.sent, self.content, self.asked = b"", self, []
-        self.handler = GenerationHandler(request(**fields), "salt", StreamedReply(self._send, wants_usage=False))
+        reply = StreamedReply(self._send, OpenAiForm(parsed := request(**fields)), wants_usage=False)
+        self.handler = GenerationHandler(parsed, "salt", reply)
         self.handler.demand(route())
 
     async def attempt(self, *tokens, on=VLLM, finish=None, delta=None):

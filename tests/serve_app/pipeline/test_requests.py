@@ -94,6 +94,7 @@ def test_tool_calls_and_logprobs_add_up_across_chunks():
         {"id": "call-1", "type": "function", "function": {"name": "g", "arguments": "{}"}},
     ]
     message = {"role": "assistant", "content": None, "reasoning": "Hmm.", "tool_calls": calls}
+    message |= {"refusal": None, "annotations": []}
     choice = {"index": 0, "finish_reason": "tool_calls", "logprobs": {"content": [0, 1]}, "message": message}
     assert whole.answer({}) == chunk({}) | {"object": "chat.completion", "choices": [choice], "usage": {}}
 
