@@ -33,7 +33,7 @@ def _any_of(*patterns: str) -> re.Pattern[str]:
 # These are the words of each release of vLLM, of llama.cpp, SGLang and TGI, and of the large providers.
 _TOO_LONG = _any_of(
     "context[ _](length|limit)|context window|window_exceeded|maximum (model|prompt) length",
-    "(available|max|exceed)[ _]context[ _]size",
+    "context[ _]size(?! has been exceeded)",  # With those words, llama.cpp says that its slots' shared cache is full.
     "(prompt|input) is too long|input token count|range of input length|model token limit",
     "reduce the length of the messages|`inputs` (tokens|must have less)|too large to process",
 )
