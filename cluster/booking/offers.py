@@ -155,8 +155,7 @@ class OfferCatalog:
         assert offer.profile is not None and offer.capacity is not None
         model = self.models[offer.model]
         if _has_seat_price(model):
-            default = offer.capacity.sized(Seat(seat.tokens_per_s, seat.streams))
-            return pricing.seat_hour_price(model.prices.seat_tok_s_hour, seat, default)
+            return pricing.seat_hour_price(model.prices.seat_tok_s_hour, seat, offer.capacity)
         return math.ceil(seat.replica_share * pricing.replica_spot_value(TokenPrices.of(model.prices), offer.profile))
 
     def opening_nanos(self, offer: Offer, seat: Seat | None) -> int:

@@ -15,6 +15,7 @@ from typing import Literal
 
 from cluster.common.units import HOUR_US, MICROSECOND, format_duration, to_nanos
 from cluster.config.schema import ANY_GPU_TYPE, CapacityConfig
+from cluster.perf.seat_capacity import SeatCapacity
 from cluster.protocol.booking import Assignment, Booking, Downtime, Seat
 from cluster.protocol.snapshot import TokenPrices
 from cluster.protocol.verification import Profile
@@ -22,6 +23,9 @@ from cluster.protocol.verification import Profile
 StatementItem = Literal[
     "price", "opening_input", "late_start", "downtime", "misses", "unused", "to_come", "cancellation_fee"
 ]
+
+_SLOW_SEAT = 0.25
+"""A seat is very slow if it has less than this part of the speed of a stream that has the replica to itself."""
 
 
 def matches_device_type(name: str, device_type: str) -> bool:
@@ -41,13 +45,20 @@ def hour_price(table: Mapping[str, Decimal], device_type: str) -> int | None:
     return to_nanos(table[entry]) if entry in table else None
 
 
-def seat_hour_price(tok_s_hour: Decimal, seat: Seat, default: Seat) -> int:
-    """Returns the listed price of an hour of the seat, which grows with its share beyond that of a `default` one.
+def seat_hour_price(tok_s_hour: Decimal, seat: Seat, capacity: SeatCapacity) -> int:
+    """Returns the listed price of an hour of a sized seat, which grows with its share beyond that of a default one.
 
-    Its rate counts as the decimal typed, not the nearest float.
+    A very slow seat pays for that further share as a faster one would, or it could have most of a replica's time for
+    prompts for next to nothing. A rate counts as the decimal typed, not the nearest float.
     """
-    size = max(Fraction(1), seat.replica_share / default.replica_share)
-    return math.ceil(to_nanos(tok_s_hour) * Fraction(str(seat.tokens_per_s)) * seat.streams * size)
+
+    def default(tokens_per_s: float) -> tuple[Fraction, Fraction]:
+        price = to_nanos(tok_s_hour) * Fraction(str(tokens_per_s)) * seat.streams
+        return price, capacity.sized(Seat(tokens_per_s, seat.streams)).replica_share
+
+    price, share = default(seat.tokens_per_s)
+    faster_price, faster_share = default(max(seat.tokens_per_s, _SLOW_SEAT / capacity.model.step_s(1)))
+    return math.ceil(price + max(0, seat.replica_share - share) * faster_price / faster_share)
 
 
 def replica_spot_value(prices: TokenPrices, profile: Profile) -> int:

@@ -72,6 +72,7 @@ class PeerHandler:
         released = messages.SlotsReleased(
             booking=request.booking,
             busy_s=request.busy_s,
+            expected_cached_tokens=request.expected_cached_tokens,
             preempted_for=request.preempted_for,
             overflow=request.overflow,
         )

@@ -98,6 +98,7 @@ class SlotsReleased(BaseModel):
     type: Literal["slots_released"] = "slots_released"
     booking: PublishedBooking | None
     busy_s: float
+    expected_cached_tokens: int
     preempted_for: PreemptionCause | None
     overflow: SeatOverflow | None
 

@@ -97,6 +97,7 @@ class RemoteSlotLease:
                 request.overflow = message.overflow
                 if self._lease_id:
                     request.booking, request.busy_s = message.booking, message.busy_s
+                    request.expected_cached_tokens = message.expected_cached_tokens
                     request.preempted_for = request.preempted_for or message.preempted_for
             case messages.PeerRefusal():
                 self._end(message.refusal)

@@ -126,7 +126,10 @@ class GenerationHandler:
         if not (count := self.count()):
             return {}
         usage = {"prompt_tokens": count.input_tokens, "completion_tokens": count.output_tokens}
-        details = self._counter.details(count) if self._counter and not self._earlier else {}
+        details = self._counter.details(count) if self._counter else {}
+        if self._earlier:  # A later attempt finds in the cache what Slotbook itself had sent before.
+            is_shown = "cached_tokens" in details.get("prompt_tokens_details", {})
+            details = {"prompt_tokens_details": {"cached_tokens": self._earlier.cached_tokens}} if is_shown else {}
         return usage | {"total_tokens": sum(usage.values())} | details
 
     async def _read_attempt(self, answer: aiohttp.ClientResponse, attempt: Attempt, write: WriteChunks) -> None:

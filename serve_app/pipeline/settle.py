@@ -183,7 +183,7 @@ def _terms_record(
         stream_ms=int(1000 * (now_s - (request.granted_s if request.replica else request.arrived_s))),
         # A seat judges a prompt by its estimate, and is charged for its true length.
         prompt_tokens=max(run.demand.input_tokens, count.input_tokens if count else 0),
-        cached_tokens=count.cached_tokens if count else 0,
+        cached_tokens=request.expected_cached_tokens if request.cached_tokens is None else request.cached_tokens,
     ), credit_s
 
 

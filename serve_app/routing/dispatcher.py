@@ -27,7 +27,11 @@ _RESCHEDULE_EVERY_S = 0.01
 _CHECK_OUTAGE_EVERY_S = 1
 _NO_REPLICA = ("loading", "restarting")
 _MAY_LOAD = ("loading", "unavailable")
-_TIMEOUT_CAUSES = {"loading": "was not yet loaded", "restarting": "was still restarting or not answering"}
+_TIMEOUT_CAUSES = {
+    "loading": "was not yet loaded",
+    "restarting": "was still restarting or not answering",
+    "seat_input": "had not taken this prompt, which is beyond your seat's size or its budget of input,",
+}
 
 
 class GaveWay(Refusal):

@@ -43,12 +43,13 @@ class SeatGuard:
         if self._can_abort(request) and not own:
             unstoppable = Prefill(latency.model.abort_s(request.input_tokens), 1)
             safe = min(safe, self._expected(request).plus(unstoppable))
-        step_s = latency.current_step_s(now_s, request)
-        in_the_way_s = backlog.plus(unstoppable).duration_s(step_s)
-        # A seat that has long been idle is left out, or a prompt that is long enough could never start beside it.
-        in_use = (one for one in replica.info.bookings if one != own and replica.idle_bookings.is_in_use(one, now_s))
-        if any(one.seat and in_the_way_s > self._first_token_slack_s(one.seat, step_s) for one in in_use):
-            return False
+        step_s, tokens = latency.current_step_s(now_s, request), request.input_tokens
+        likely = Prefill(latency.model.prefill_s(tokens, latency.cached_tokens(request)), 1)
+        for other in (booking for booking in replica.info.bookings if booking != own):
+            # Beside an idle seat the likely cost is enough, or a long conversation could never have its next turn.
+            cost = unstoppable if replica.idle_bookings.is_in_use(other, now_s) else min(unstoppable, likely)
+            if other.seat and backlog.plus(cost).duration_s(step_s) > self._first_token_slack_s(other.seat, step_s):
+                return False
         return self._streams_sit_through(backlog.plus(safe), step_s, JITTER_S)
 
     def expects_seat_request(self, request: ScheduledRequest) -> bool:
@@ -72,25 +73,31 @@ class SeatGuard:
         """Tells whether a prompt may start on one of its seat's streams with no other stream suffering."""
         step_s, backlog = self._latency.current_step_s(self._now_s, request), self._backlog
         if backlog.steps > 1 and self._latency.model.prefill_per_step:
-            return (
-                False  # The engine might read it first, and its stream would then sit through the rest of the others.
-            )
+            # The engine might read it first, and its stream would then sit through the rest of the others.
+            return False
         return self._streams_sit_through(backlog.plus(self._expected(request)), step_s, 0)
 
     def must_start(self, request: ScheduledRequest, within_s: float) -> bool:
-        """Tells whether waiting longer risks a first token later than `within_s`, if all held prompts go first."""
-        stoppable = [prompt.expected for other, prompt in self._latency.pending.items() if self._can_abort(other)]
+        """Tells whether waiting longer risks a first token later than `within_s`, if all held prompts go first.
+
+        So a request does not wait at all for a spot prompt that it would have to preempt in the end.
+        """
+        now_s, step_s = self._now_s, self._latency.current_step_s(self._now_s, request)
+        read_s = sum(
+            max(0, prompt.expected.duration_s(step_s) - (prompt.due_s - now_s))
+            for other, prompt in self._latency.pending.items()
+            if self._can_abort(other) and now_s <= prompt.due_s
+        )
         prefill = self._backlog.plus(*map(self._expected, {request, *self._replica.held}))
-        step_s = self._latency.current_step_s(self._now_s, request)
-        needed_s = prefill.duration_s(step_s) - Prefill().plus(*stoppable).duration_s(step_s) + step_s
-        return self._now_s + needed_s + QUICK_S >= request.arrived_s + within_s
+        return now_s + prefill.duration_s(step_s) - read_s + step_s + QUICK_S >= request.arrived_s + within_s
 
     def prompts_to_abort(self) -> Iterator[ScheduledRequest]:
         """Yields the spot requests whose prompts a seat's stream cannot sit through. Preempt each before the next."""
         latency, now_s = self._latency, self._now_s
         step_s = latency.current_step_s(now_s)
+        is_seat_behind = False
         for request, prompt in reversed(list(latency.pending.items())):
-            is_seat_behind = any(stream.granted_s > prompt.sent_s for stream in self._replica.seat_requests)
+            is_seat_behind |= request.seat is not None
             is_too_slow = now_s > prompt.due_s and not self._streams_sit_through(latency.backlog(now_s), step_s, 0)
             if (
                 (is_seat_behind or is_too_slow)

@@ -6,11 +6,14 @@ import pytest
 
 from cluster.booking import pricing
 from cluster.control.bookings import lifecycle
+from cluster.perf.seat_capacity import SeatCapacity
+from cluster.perf.step_model import StepModel
 from cluster.protocol.booking import Seat
 from cluster.protocol.snapshot import TokenPrices
-from tests.support.builders import after, booking, gpu, model
+from tests.support.builders import after, booking, gpu, model, profile
 
 A, M = gpu("a"), model("m")
+CAPACITY = SeatCapacity(StepModel.fit(profile({1: 57, 64: 42}, 7700, 85e-9)), 64, 32_768, 140_000, 5)
 
 
 def test_time_is_charged_as_it_passes_and_never_past_the_end():
@@ -25,9 +28,20 @@ def test_prices_are_integers_throughout():
     assert pricing.time_charge(10**18 - 1, timedelta(hours=1)) == 10**18 - 1
     assert TokenPrices(10**8, 2 * 10**8).charge(37, 30) == 9700
     assert TokenPrices(1, 1).charge(1, 0) == 1
-    default = Seat(30.1, streams=3, share=0.1)
-    prices = [pricing.seat_hour_price(Decimal("0.01"), replace(default, share=s), default) for s in (0.05, 0.1, 0.3)]
-    assert prices == [903_000_000, 903_000_000, 3 * 903_000_000]
+    default = CAPACITY.sized(Seat(30.1, streams=3))
+    seats = [replace(default, share=default.share * size) for size in (0.5, 1, 2)]
+    prices = [pricing.seat_hour_price(Decimal("0.01"), seat, CAPACITY) for seat in seats]
+    assert prices == [903_000_000, 903_000_000, 2 * 903_000_000]
+
+
+@pytest.mark.parametrize("slow", [0.01, 1, 5])
+def test_a_slow_seat_does_not_get_the_replicas_time_for_prompts_for_next_to_nothing(slow):
+    def price(rate, **size):
+        return pricing.seat_hour_price(Decimal("0.005"), CAPACITY.sized(Seat(rate, **size)), CAPACITY)
+
+    large = {"prompt_tokens": 20_000, "requests_per_minute": 6}
+    assert price(slow) == round(5_000_000 * slow)
+    assert price(40, **large) / 4 < price(slow, **large) < price(40, **large)
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,9 @@ async def test_slots_and_money_are_exact_whichever_gateway_a_request_comes_throu
         assert [answer.headers["x-slotbook-gateway"] for answer in running] == [*NODES, "head"]
 
         waiting = [asyncio.create_task(n.chat(node, key)) for node in NODES * 3]
-        await eventually(lambda: sum(len(g.dispatcher.pools["m"].waiting()) for g in n.gateways.values()) == 9)
+        pools = [gateway.dispatcher.pools["m"] for gateway in n.gateways.values()]
+        # The profiler's requests may be waiting too.
+        await eventually(lambda: sum(one.tenant == "acme" for pool in pools for one in pool.waiting()) == 9)
         assert n.slots_in_use() == {"head": 0, "one": 2, "two": 2}
         await running[0].aclose()
         answers = await asyncio.gather(*waiting)  # Some of them waited at the node which is still full.

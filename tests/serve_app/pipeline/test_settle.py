@@ -79,3 +79,9 @@ def test_only_a_request_that_got_the_seat_beyond_its_terms_has_waited_for_it():
     waited = {name: recorded(**ENDINGS[name][1]).terms.waited_for for name in ("kept", "ran as spot")}
     assert waited == {"kept": None, "ran as spot": None}
     assert recorded(**ENDINGS["got the seat after all"][1]).terms.waited_for == "prompt_tokens"
+
+
+@pytest.mark.parametrize(("reported", "cached"), [(None, 40), (0, 0), (48, 48)])
+def test_a_statement_takes_the_predicted_cache_hit_where_the_replica_reports_none(reported, cached):
+    record = recorded(tokens_at=[1], **ON_SEAT, expected_cached_tokens=40, cached_tokens=reported)
+    assert record.terms.cached_tokens == cached

@@ -158,6 +158,34 @@ def test_a_spot_prompt_that_would_make_a_first_token_late_starts_only_if_it_can_
     assert (bool(seated.replica), spot.preempted_for) == (True, "lending" if starts else None)
 
 
+@pytest.mark.parametrize(("tokens", "is_cached", "starts"), [(10_000, 0, True), (30_000, 0, False), (30_000, 1, True)])
+def test_a_seat_that_has_long_been_idle_still_keeps_out_a_prompt_that_would_make_it_late(tokens, is_cached, starts):
+    pool = pool_with("acme")
+    for turn in (1, 2, 3) if is_cached else ():
+        answer(pool, ask(pool, "spot", 9900 * turn, 100 * turn), 100 * turn + 10)
+    assert bool(ask(pool, "spot", tokens, 1000).replica) is starts
+
+
+@pytest.mark.parametrize(("tokens", "started_s", "preempted_for"), [(30_000, 4, "lending"), (8000, 11, None)])
+def test_a_seat_waits_for_a_spot_prompt_only_if_that_ends_in_time(tokens, started_s, preempted_for):
+    pool = pool_with("acme", profile=CHUNKED)
+    spot, seated = ask(pool, "spot", tokens, 3), ask(pool, "acme", 4000, 4)
+    for at in range(4, 12):
+        if at == 11 and not spot.preempted_for:
+            spot.note_output(1, at)
+        pool.schedule(at)
+    assert (seated.granted_s, spot.preempted_for) == (started_s, preempted_for)
+
+
+@pytest.mark.parametrize("step_tokens", [512, 8192])
+def test_first_tokens_are_in_time_beside_spot_prompts_of_a_hundred_thousand_tokens(step_tokens):
+    settings = {"max_num_batched_tokens": step_tokens}
+    traffic = Traffic(ENGINE_32B, context=128_000, settings=settings, lends=True, acme=Seat(40))
+    seated = Client("acme", 1, (200, 2500), (50, 400), pause_s=(11, 25))
+    traffic.run(300, Client("huge", 1, (100_000, 100_000), (50, 50)), seated)
+    assert len(seated.done) > 8 and not any(map(missed_s, seated.done))
+
+
 def test_a_spot_prompt_that_was_wrongly_thought_cached_is_stopped_before_a_seat_suffers():
     pool = pool_with("acme", profile=CHUNKED)
     answer(pool, ask(pool, "spot", 20_000, 0), 20)
