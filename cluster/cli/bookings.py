@@ -133,7 +133,7 @@ def book(
         "lend": lend,
     }
     client = Client()
-    quote = partial(_quote, client, body, wait_for_profile=wait is not False and not dry_run)
+    quote = partial(_quote, client, body, wait_for_profile=wait is not False)
     describe, pinned = partial(_describe_quote, zone=zone), times.pin_start(start, body["start"])
     create = partial(client.post, "bookings", **body)
     try:

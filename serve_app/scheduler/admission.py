@@ -194,7 +194,7 @@ def _borrowing_pays_off(request: ScheduledRequest, replica: ReplicaState, idle_s
         return True  # Whatever the request generates is more than the replica would have generated without it.
     model, batch = replica.latency.model, others + request.slots
     step_s, prefill_s = replica.latency.current_step_s(now_s, request), model.prefill_s(request.input_tokens)
-    decode_s = (request.max_tokens or ANSWER_TOKENS) * step_s / batch
+    decode_s = min(request.max_tokens or ANSWER_TOKENS, ANSWER_TOKENS) * step_s / batch
     steps = idle_s * decode_s / (decode_s + prefill_s) / step_s  # For the rest of the time the engine reads prompts.
     unborrowed = max(1, min(others, replica.spot_slots()))
     saved_s = model.step_s(unborrowed) / unborrowed - (model.step_s(batch) - model.step_s(batch - 1))
