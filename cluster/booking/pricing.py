@@ -58,7 +58,7 @@ def seat_hour_price(tok_s_hour: Decimal, seat: Seat, capacity: SeatCapacity) -> 
 
     price, share = default(seat.tokens_per_s)
     faster_price, faster_share = default(max(seat.tokens_per_s, _SLOW_SEAT / capacity.model.step_s(1)))
-    return math.ceil(price + max(0, seat.replica_share - share) * faster_price / faster_share)
+    return math.ceil(price + max(Fraction(0), seat.replica_share - share) * faster_price / faster_share)
 
 
 def replica_spot_value(prices: TokenPrices, profile: Profile) -> int:
