@@ -13,6 +13,7 @@ from cluster.common.paths import Paths
 from cluster.config.models import ModelConfig
 from cluster.config.schema import CacheConfig
 from cluster.engines.embedder.encoder import Encoder
+from cluster.engines.embedder.tokenizer import Tokenizer
 from cluster.models.store import ModelStore
 from cluster.protocol.models import ignore_progress
 from loadtest.harness import client, slotbook
@@ -35,7 +36,7 @@ def main() -> None:
     weights = ModelStore(Paths.find().models, CacheConfig()).fetch(
         ModelConfig.model_validate(MODEL), ignore_progress, as_gguf=False
     )
-    encoder = Encoder(weights.folder, weights.path, 512)
+    tokenizer, encoder = Tokenizer(weights.folder, 512), Encoder(weights.folder, weights.path)
     # This session has ONNX Runtime's own defaults, not Slotbook's.
     encoder.session = type(encoder.session)(weights.path)
 
@@ -52,7 +53,7 @@ def main() -> None:
 
         rounds = []
         for _ in range(ROUNDS + 1):  # The two take turns, and the first round only warms up.
-            direct = texts_per_s(lambda: [encoder.embed(encoder.token_ids(texts)) for texts in batches])
+            direct = texts_per_s(lambda: [encoder.embed(tokenizer.texts(texts).inputs) for texts in batches])
             rounds.append((direct, texts_per_s(lambda: list(pool.map(send, batches)))))
     direct, through = (statistics.median(column) for column in zip(*rounds[1:], strict=True))
     print(f"in process: {direct:.0f} texts/s; through Slotbook: {through:.0f} texts/s; ratio {through / direct:.2f}")

@@ -90,7 +90,7 @@ class OfferCatalog:
         if not (model := self.models.get(name)):
             raise NotFound.model(name, self.models)
         if seats and model.task != "generate":
-            raise Invalid("not_bookable", f"Model {model.name} embeds, so it has no seats.", param="kind")
+            raise Invalid("not_bookable", f"Model {model.name} {model.task}s, so it has no seats.", param="kind")
         providers = self._provider_offers(model) if seats else []
         try:
             offers = [*self._device_offers(model), *providers]

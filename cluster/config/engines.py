@@ -31,7 +31,7 @@ class EngineTraits:
     """A booking allows for a load of this length until one has been measured."""
     wrong_format_error: str | None = None
     """If this is set, it refuses weights of any other format. It may mention `{model}`, the model's configuration."""
-    tasks: tuple[str, ...] = ("generate", "embed")
+    tasks: tuple[str, ...] = ("generate", "embed", "rerank")
     max_gpus: float = math.inf
     unsupported_error: str = "this engine does not support the model's task or gpus"
     """This refuses a model whose `task` is not among `tasks`, or whose `gpus` is above `max_gpus`."""
@@ -70,7 +70,7 @@ ENGINES: dict[EngineName, EngineTraits] = {
         kv_cache="per_slot",
         typical_load_s=60,
         tasks=("generate",),
-        unsupported_error="embeddings are served by engine: onnx or vllm, not llamacpp",
+        unsupported_error="embeddings and reranking are served by engine: onnx or vllm, not llamacpp",
         reserved_flags={
             **dict.fromkeys(["--host", "--port", "--api-key", "--api-key-file", "--api-prefix"], _PRIVATE),
             **dict.fromkeys(["--ssl-key-file", "--ssl-cert-file"], _PRIVATE),
@@ -87,12 +87,12 @@ ENGINES: dict[EngineName, EngineTraits] = {
         kv_cache="none",
         typical_load_s=20,
         wrong_format_error=(
-            "{model.source} has no model.onnx, which embedding on a CPU needs. Use an ONNX export of it, such as "
-            "Xenova/all-MiniLM-L6-v2, or serve it with vLLM on a GPU."
+            "{model.source} has no model.onnx, which it needs to {model.task} on a CPU. Use an ONNX export of it, "
+            "or serve it with vLLM on a GPU."
         ),
-        tasks=("embed",),
+        tasks=("embed", "rerank"),
         max_gpus=1,  # One is the default, so it does not mean that the operator asked for a GPU.
-        unsupported_error="engine: onnx only embeds, on the CPU. Add task: embed, and leave out gpus",
+        unsupported_error="engine: onnx only embeds and reranks, on the CPU. Add task: embed, and leave out gpus",
     ),
     "simulated": EngineTraits(
         adapter="cluster.engines.simulated:SimulatorAdapter",

@@ -16,7 +16,8 @@ from cluster.config.engines import ENGINES, RESERVED_FLAGS, Dialect, EngineName
 from cluster.config.section import ANY_CASE, Count, Section, as_text, is_http_url, lowered
 from cluster.config.source import normalize_source
 
-Task = Literal["generate", "embed"]
+Task = Literal["generate", "embed", "rerank"]
+_POOLING_TASKS = ("embed", "rerank")
 _ENGINE_SETTINGS = (
     *("source", "revision", "sha256", "engine", "task", "slots", "gpus", "quantization", "kv_cache_dtype"),
     *("tool_parser", "reasoning_parser", "engine_args", "engine_env", "prefill_per_step"),
@@ -121,6 +122,11 @@ class ModelConfig(Section):
         return self.source is not None or self.engine == "simulated"
 
     @property
+    def is_pooling(self) -> bool:
+        """Says whether the model reduces each input to a vector or a score, and so generates no tokens."""
+        return self.task in _POOLING_TASKS
+
+    @property
     def engine_settings(self) -> dict[str, object]:
         """Returns the keys that an engine is started with, other than its context."""
         return {key: getattr(self, key) for key in _ENGINE_SETTINGS}
@@ -131,7 +137,7 @@ class ModelConfig(Section):
         """Fills in the defaults that depend on other keys."""
         if not isinstance(keys, dict):
             return keys
-        if lowered(keys.get("task")) == "embed":  # Its slots are only requests to batch, and no batch takes minutes.
+        if lowered(keys.get("task")) in _POOLING_TASKS:  # Its slots are requests to batch, and no batch takes minutes.
             keys = {"slots": 32, "stall_timeout": "1m", **keys}
         minimum = str(keys.get("min_replicas"))
         if keys.get("max_replicas") is None and minimum.isdecimal() and 1 < int(minimum) <= 1000:

@@ -125,7 +125,7 @@ def _paged_footprint(model: ModelConfig, metadata: ModelMetadata, tokens: int) -
         loaded = _QUANTIZED_WEIGHT_BYTES.get((model.quantization or "").lower(), precision)
         weights = int(weights / metadata.bytes_per_weight * loaded)
     per_token = metadata.kv_values_per_token * (1 if (model.kv_cache_dtype or "").startswith("fp8") else precision)
-    if model.task == "embed" and not metadata.architecture.endswith("CausalLM"):
+    if model.is_pooling and not metadata.architecture.endswith("CausalLM"):
         per_token = 0  # An encoder keeps no KV cache.
     # With more GPUs than KV heads, each GPU still holds a whole head.
     return Footprint(weights, 2 * GIB + weights * 4 // 100, per_token // min(count, metadata.kv_heads), tokens)

@@ -118,7 +118,7 @@ def capped_prefill(model: ModelConfig, flag: str, *, on_cpu: bool, is_plain: boo
     is no default, with which the engine might not start, and the profiler finds out what came of a written cap.
     """
     default = _CPU_PREFILL_PER_STEP if on_cpu else _GPU_PREFILL_PER_STEP
-    if not (cap := model.prefill_per_step or (default if is_plain else None)) or model.task == "embed":
+    if not (cap := model.prefill_per_step or (default if is_plain else None)) or model.is_pooling:
         return Scheduling()
     cap = max(cap, 2 * model.slots)  # Each running stream takes one of a step's tokens.
     return Scheduling((flag, str(cap)), cap if is_plain else None)

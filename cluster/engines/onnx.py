@@ -1,4 +1,4 @@
-"""The adapter of Slotbook's own embedder, which runs ONNX models on a CPU."""
+"""The adapter of Slotbook's own embedder, which embeds and reranks with ONNX models on a CPU."""
 
 import sys
 from importlib.metadata import version
@@ -20,6 +20,7 @@ class OnnxAdapter(EngineAdapter):
             *("--uds", str(launch.socket)),
             *("--folder", str(weights.folder), "--graph", str(weights.path)),
             *("--served-model-name", spec.model.name),
+            *("--task", spec.model.task),
             *("--max-model-len", str(spec.context)),
             *spec.model.engine_args,
         ]

@@ -52,13 +52,24 @@ def embeddings_input(body: Json) -> list[Any]:
     return [given] if isinstance(given, str) or isinstance(given[0], int) else given
 
 
-def embeddings_answer(body: Json, vectors: Sequence[Any], tokens: int) -> bytes:
+def embeddings_answer(body: Json, vectors: Sequence[Any], tokens: int, *, truncated: bool = False) -> bytes:
     """Encodes the answer to an embeddings request. Each vector is a float32 array, of numpy or of `array`."""
     as_text = body.get("encoding_format") == "base64"
     data = [
         {"object": "embedding", "index": index, "embedding": base64.b64encode(vector).decode() if as_text else vector}
         for index, vector in enumerate(vectors)
     ]
+    return _pooling_answer({"object": "list", "data": data}, body, tokens, truncated)
+
+
+def rerank_answer(body: Json, scores: Sequence[Any], tokens: int, *, truncated: bool = False) -> bytes:
+    """Encodes the answer to a rerank request, given a score for each of its documents."""
+    best = sorted(range(len(scores)), key=lambda index: -scores[index])[: body.get("top_n") or None]
+    results = [{"index": index, "relevance_score": scores[index]} for index in best]
+    return _pooling_answer({"results": results}, body, tokens, truncated)
+
+
+def _pooling_answer(results: Json, body: Json, tokens: int, truncated: bool) -> bytes:
     usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-    answer = {"object": "list", "data": data, "model": body["model"], "usage": usage}
+    answer = results | {"model": body["model"], "usage": usage, "truncated": truncated}
     return orjson.dumps(answer, list, orjson.OPT_SERIALIZE_NUMPY)

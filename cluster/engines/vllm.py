@@ -32,6 +32,9 @@ _NO_CALLS_OUT = {
     "VLLM_MEDIA_URL_ALLOW_REDIRECTS": "0",  # An allowed host must not send it on to any other.
 }
 """These variables keep vLLM from contacting anything outside this machine by itself."""
+_SIGMOID = {"sentence_transformers": {"activation_fn": "torch.nn.modules.activation.Sigmoid"}}
+_SCORES_FROM_0_TO_1 = ("--hf-overrides", json.dumps(_SIGMOID))
+"""Cohere's clients expect such scores, and some rerankers' files ask for logits."""
 _PARALLEL_FLAGS = ("--tensor-parallel-size", "-tp", "--pipeline-parallel-size", "-pp", "--data-parallel-size", "-dp")
 _SCHEDULER_FLAGS = ("--config", "--scheduler-cls")
 """With these, Slotbook cannot tell how the engine schedules, and its own flags would override the operator's file."""
@@ -70,7 +73,8 @@ class VllmAdapter(EngineAdapter):
             *("--max-num-seqs", str(model.slots)),
             "--disable-uvicorn-access-log",
             "--enable-prompt-tokens-details",  # Cached input does not count toward a seat's allowance.
-            *(("--runner", "pooling") if model.task == "embed" else ()),
+            *(("--runner", "pooling") if model.is_pooling else ()),
+            *(_SCORES_FROM_0_TO_1 if model.task == "rerank" else ()),
             *self.scheduling(launch).flags,
             *_memory(spec),
             *_parallelism(spec),
@@ -91,7 +95,7 @@ def vllm_scheduling(model: ModelConfig, arguments: Sequence[str], *, on_cpu: boo
     """Returns the scheduling flags for vLLM or the simulator, given the operator's own arguments."""
     is_plain = can_cap and not has_flag(arguments, _STEP_FLAGS)
     capped = capped_prefill(model, "--max-num-batched-tokens", on_cpu=on_cpu, is_plain=is_plain)
-    if model.task == "embed" or has_flag(arguments, (*_SCHEDULER_FLAGS, "--scheduling-policy")):
+    if model.is_pooling or has_flag(arguments, (*_SCHEDULER_FLAGS, "--scheduling-policy")):
         return capped._replace(has_priorities=flag_value(arguments, "--scheduling-policy") == "priority")
     return Scheduling((*capped.flags, "--scheduling-policy", "priority"), capped.prefill_per_step, has_priorities=True)
 

@@ -104,7 +104,7 @@ def check_sha256(model: ModelConfig, selection: FileSelection) -> None:
 def _onnx_graph(model: ModelConfig, listing: FileListing) -> list[ModelFile]:
     """Returns the ONNX graph and then the file in which a large one keeps its weights, or nothing."""
     may_be_onnx = model.engine == "auto" or ENGINES[model.engine].weights_format == "onnx"
-    if model.task != "embed" or not may_be_onnx or model.gpus > 1:
+    if not model.is_pooling or not may_be_onnx or model.gpus > 1:
         return []
     graph = f"model_{model.quantization}.onnx" if model.quantization else "model.onnx"
     for path in (f"onnx/{graph}", graph):
@@ -120,8 +120,9 @@ def _select_gguf(model: ModelConfig, listing: FileListing, named: str | None) ->
         if file.name.endswith(".gguf") and "mmproj" not in file.name:
             choices.setdefault(_PART.sub("", file.name), []).append(file)
     if not choices:
-        wanted = "model.onnx or safetensors" if model.task == "embed" else "safetensors or GGUF"
-        hint = ", or add task: embed" if model.task != "embed" and any(".onnx" in f.name for f in listing.files) else ""
+        wanted = "model.onnx or safetensors" if model.is_pooling else "safetensors or GGUF"
+        lacks_task = not model.is_pooling and any(".onnx" in file.name for file in listing.files)
+        hint = ", or add task: embed or rerank" if lacks_task else ""
         raise SlotbookError(f"{model.source} has no {wanted} weights. Choose a source that has{hint}.")
     if named:
         chosen = [name for name in choices if name == _PART.sub("", named)]

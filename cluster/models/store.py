@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from io import FileIO
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote
 
 from filelock import FileLock
@@ -24,7 +25,7 @@ from cluster.models import hub
 from cluster.models.cache_disk import CacheDisk
 from cluster.models.download import DigestCache, download, partial_of
 from cluster.models.listing import FileListing, FileSelection, ModelFile, check_sha256, list_folder, select
-from cluster.models.metadata import from_gguf_settings, from_transformers_config, read_gguf_settings
+from cluster.models.metadata import from_gguf_settings, from_transformers_config, max_seq_length, read_gguf_settings
 from cluster.protocol.models import ModelMetadata, OnProgress, Weights, cache_key, ignore_progress
 
 _CONVERTER_VERSION = 1
@@ -71,10 +72,11 @@ class ModelStore:
         try:
             if selection.format == "gguf":
                 return from_gguf_settings(read_gguf_settings(self._first_bytes(origin)), size, origin.commit)
-            with self.disk.hold(origin.cached_in):  # This hold does not count as a use for eviction.
-                self._obtain(origin, [file for file in selection.files if file.name == "config.json"], ignore_progress)
-                config = json.loads((origin.folder / "config.json").read_bytes())
-            return replace(from_transformers_config(config, size, origin.commit), format=selection.format)
+            metadata = from_transformers_config(self._read_json(origin, "config.json"), size, origin.commit)
+            if model.is_pooling:
+                configs = (self._read_json(origin, f"{name}_config.json") for name in ("sentence_bert", "tokenizer"))
+                metadata = replace(metadata, max_seq_length=max_seq_length(metadata.longest_context, *configs))
+            return replace(metadata, format=selection.format)
         except (ValueError, TypeError, AttributeError) as error:
             raise SlotbookError(
                 f"The metadata of {model.source} cannot be read: {error}. Check that the source is a whole model."
@@ -149,6 +151,13 @@ class ModelStore:
                 return earlier
             files.replace(pin, _LISTING.dump_json(listing))
         return listing
+
+    def _read_json(self, origin: _Origin, name: str) -> Any:
+        """Downloads and parses one file of settings. A model that lacks the file has none of them."""
+        wanted = [file for file in origin.selection.companions if file.name == name]
+        with self.disk.hold(origin.cached_in):  # This hold does not count as a use for eviction.
+            self._obtain(origin, wanted, ignore_progress)
+            return json.loads((origin.folder / name).read_bytes()) if wanted else {}
 
     def _first_bytes(self, origin: _Origin) -> Iterator[bytes]:
         """Yields the start of the first weights file, from the hub if it is not here yet."""

@@ -30,7 +30,7 @@ def engine_for(model: ModelConfig, device: Device, metadata: ModelMetadata | Non
         return "simulated"
     if model.engine != "auto":
         return model.engine
-    if model.task == "embed":
+    if model.is_pooling:
         return "onnx" if device.kind == "cpu" else "vllm"
     return "llamacpp" if device.kind == "cpu" or (metadata and metadata.format == "gguf") else "vllm"
 
@@ -41,12 +41,12 @@ def devices_needed(model: ModelConfig) -> int:
 
 
 def is_cpu_embedder(model: ModelConfig, device: Device) -> bool:
-    """Says whether the model is an embedder on a CPU, which a booking of that CPU does not displace."""
-    return model.task == "embed" and device.kind == "cpu"
+    """Says whether the model embeds or reranks on a CPU, which a booking of that CPU does not displace."""
+    return model.is_pooling and device.kind == "cpu"
 
 
 def _is_onnx(model: ModelConfig, metadata: ModelMetadata | None) -> bool:
-    if model.engine == "auto" and model.task == "embed":
+    if model.engine == "auto" and model.is_pooling:
         return metadata is None or metadata.format == "onnx"
     return model.engine == "onnx"
 

@@ -28,10 +28,14 @@ class ModelMetadata:
     kv_values_per_token: int
     """Each token adds this many numbers to the KV cache, counting keys and values in all layers."""
     kv_heads: int
+    max_seq_length: int | None = None
+    """sentence-transformers cuts a pooling model's input to this length, which is often below `longest_context`."""
 
 
 def context_of(model: ModelConfig, metadata: ModelMetadata | None) -> int:
     """Returns the tokens per slot: what the operator wrote, or else the default cut down to the model's limit."""
+    if metadata and metadata.max_seq_length and "context" not in model.model_fields_set:
+        return min(model.context, metadata.max_seq_length)
     longest = metadata.longest_context if metadata else None
     if longest is None or model.context <= longest or _stretches_context(model):
         return model.context

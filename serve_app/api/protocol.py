@@ -16,7 +16,7 @@ from cluster.common.chunks import Json
 from cluster.common.errors import Refusal
 from cluster.ledger.stores import Store
 from cluster.protocol.callers import Caller
-from serve_app.common.bodies import PAUSED, RunBody, begin_stream, send_body
+from serve_app.common.bodies import PAUSED, RunBody, begin_stream, send_body, send_json
 from serve_app.common.errors import error_response
 from serve_app.gateway.gateway import Gateway
 from serve_app.pipeline.context import RunOptions
@@ -58,6 +58,18 @@ class ClientReply(Reply):
     send: Send
     own_headers: Mapping[str, str] = field(default_factory=dict, kw_only=True)
     """The protocol's own headers, which go out beside the pipeline's."""
+
+
+class PoolingReply(ClientReply):
+    """Keeps the one chunk that holds all vectors or scores, and sends it at the end."""
+
+    answer: Json
+
+    async def add(self, chunks: list[Json]) -> None:
+        (self.answer,) = chunks
+
+    async def finish(self, usage: Json) -> None:
+        await send_json(self.send, self.answer | {"usage": usage}, self.headers)
 
 
 @dataclass

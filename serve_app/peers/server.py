@@ -42,7 +42,7 @@ class PeerServer:
     async def serve_forever(self) -> None:
         # Bodies have no limit here, since the gateway that a request came through has applied the operator's.
         app = web.Application(middlewares=[self._authenticate], client_max_size=0)
-        app.router.add_post("/slots/{lease}/{path:chat/completions|completions|embeddings}", self._relay)
+        app.router.add_post("/slots/{lease}/{path:chat/completions|completions|embeddings|rerank}", self._relay)
         app.router.add_post("/methods/{method}", self._call_method)
         app.router.add_get("/{topic}", self._serve_channel)
         # The keep-alive timeout, an hour by default, is also aiohttp's deadline for a request's headers.

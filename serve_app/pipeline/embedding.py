@@ -1,34 +1,23 @@
-"""Parses a request for embeddings, sends it to a replica, and checks the vectors that come back."""
+"""Parses a request for embeddings, and checks the vectors that come back."""
 
 import base64
 import hashlib
 import re
-import time
 from array import array
-from typing import NamedTuple
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
 
-import aiohttp
 import orjson
 
 from cluster.common.chunks import Json
-from cluster.common.errors import Invalid
-from cluster.protocol.snapshot import Route
-from serve_app.common.bodies import dump, encode, parse_object, validate
+from serve_app.common.bodies import encode, parse_object, validate
 from serve_app.common.errors import invalid_value, unsupported
-from serve_app.common.prompts import PromptCount, estimate_tokens
-from serve_app.common.replica_errors import read_refusal
-from serve_app.common.streams import LONGEST_EVENT_BYTES, TokenCount, as_count
-from serve_app.gateway.gateway import Gateway
-from serve_app.pipeline.handler import Attempt, Demand, Reply
-from serve_app.pipeline.request import DialectFields, list_inputs, require_task
+from serve_app.common.prompts import estimate_tokens
+from serve_app.common.streams import LONGEST_EVENT_BYTES
+from serve_app.pipeline.pooling import MOST_INPUTS, PoolingHandler, PoolingRequest
+from serve_app.pipeline.request import DialectFields, list_inputs
 from serve_app.pipeline.request_schema import EmbeddingRequest
-from serve_app.scheduler.request import ScheduledRequest
 
-_MOST_INPUTS = 2048
-_SPECIAL_TOKENS = 4
-"""Money is held for this many tokens more in each input, which a tokenizer may add."""
-_MOST_ADDED_TOKENS = 256
-"""The most tokens that a replica is believed to add to each input, as an instruction before it."""
 _FOREIGN_IDS = (
     "token ids mean something only to the tokenizer that made them, and LangChain's are OpenAI's. Send text, "
     "which OpenAIEmbeddings does with check_embedding_ctx_length=False. If the ids are this model's own, add "
@@ -37,16 +26,8 @@ _FOREIGN_IDS = (
 _VECTOR = re.compile(rb'"embedding"\s*:\s*(\[[^\]]*+\]|"[^"]*+")')
 
 
-class ParsedEmbedding(NamedTuple):
-    """A request for embeddings. It holds no parsed part of the input, so a worker process can return it cheaply."""
-
-    model: str
-    fields: DialectFields
-    identity: bytes
-    inputs: int
-    input_bytes: int
-    input_tokens: int
-    """The count is an estimate, which is enough for a model that has no seats."""
+@dataclass
+class ParsedEmbedding(PoolingRequest):
     dimensions: int | None
     in_base64: bool
 
@@ -54,9 +35,10 @@ class ParsedEmbedding(NamedTuple):
 def parse_embedding(content: bytes) -> ParsedEmbedding:
     fields = validate(body := parse_object(content), EmbeddingRequest)
     inputs = list_inputs(fields.input, "input")
-    if len(inputs) > _MOST_INPUTS:
-        raise invalid_value("input", f"at most {_MOST_INPUTS} in one request.")
-    if not fields.own_token_ids and any(isinstance(one, list) for one in inputs):
+    if len(inputs) > MOST_INPUTS:
+        raise invalid_value("input", f"at most {MOST_INPUTS} in one request.")
+    is_text = all(isinstance(one, str) for one in inputs)
+    if not (is_text or fields.own_token_ids):
         raise invalid_value("input", _FOREIGN_IDS)
     return ParsedEmbedding(
         fields.model,
@@ -65,59 +47,22 @@ def parse_embedding(content: bytes) -> ParsedEmbedding:
         inputs=len(inputs),
         input_bytes=len(orjson.dumps(fields.input)),
         input_tokens=sum(estimate_tokens(one.encode()) if isinstance(one, str) else len(one) for one in inputs),
+        is_text=is_text,
         dimensions=fields.dimensions,
         in_base64=fields.encoding_format == "base64",
     )
 
 
-class EmbeddingHandler:
-    """Implements `Handler`. The reply gets the whole answer as one chunk, so a run can always begin again."""
+class EmbeddingHandler(PoolingHandler):
+    task, endpoint = "embed", "embeddings"
+    _request: ParsedEmbedding
 
-    def __init__(self, request: ParsedEmbedding, reply: Reply) -> None:
-        self.model, self.identity, self.reply = request.model, request.identity, reply
-        self._request = request
-        self._count: TokenCount | None = None
-
-    def demand(self, route: Route) -> Demand:
-        require_task(route, "embed")
-        request = self._request
-        most = min(request.input_bytes + _SPECIAL_TOKENS * request.inputs, route.context * request.inputs)
-        unsuitable = request.fields.unsuitable(route.replicas)
-        return Demand(1, min(request.input_tokens, most), most, most, max_tokens=0, unsuitable=unsuitable)
-
-    async def count_prompt(self, gateway: Gateway, route: Route) -> tuple[Demand, PromptCount]:
-        return (demand := self.demand(route)), PromptCount(demand.input_tokens, 1)
-
-    def upstream_request(self, scheduled: ScheduledRequest, cap: int | None) -> tuple[str, bytes]:
-        return "embeddings", dump(self._request.fields.for_replica(scheduled.granted_replica))
-
-    async def relay(self, answer: aiohttp.ClientResponse, attempt: Attempt) -> None:
-        request, scheduled = self._request, attempt.request
-        if answer.status != 200:
-            raise await read_refusal(answer, scheduled.granted_replica)
-        vectors = _VectorReader(request)
-        async for data in answer.content.iter_any():  # Slotbook's embedder sends a space for each batch of a long job.
-            vectors.read(data)
-            scheduled.stall_detector.note_output(scheduled, now_s := time.monotonic())
-            scheduled.stall_detector.expect_output(scheduled, now_s)
-        items, claimed = vectors.finish()
-        most = request.input_bytes + _MOST_ADDED_TOKENS * request.inputs
-        counted = as_count(claimed.get("prompt_tokens") or claimed.get("total_tokens"), most)
-        self._count = TokenCount(counted or request.input_tokens, 0, estimated=not counted, delivered=False)
-        self.reply.headers = attempt.headers
-        await self.reply.add([{"object": "list", "data": items, "model": self.model}])
-
-    async def revise(self, body: bytes, refusal: Invalid) -> bytes | None:
-        return None
-
-    def rewind(self, scheduled: ScheduledRequest) -> bool:
-        return True
-
-    def count(self) -> TokenCount | None:
-        return self._count
-
-    def usage(self) -> Json:
-        return dict.fromkeys(("prompt_tokens", "total_tokens"), self._count.input_tokens) if self._count else {}
+    async def _read(self, parts: AsyncIterator[bytes]) -> tuple[Json, Json]:
+        vectors = _VectorReader(self._request)
+        async for part in parts:
+            vectors.read(part)
+        items, outline = vectors.finish()
+        return {"object": "list", "data": items}, outline
 
 
 class _VectorReader:
@@ -145,7 +90,7 @@ class _VectorReader:
             raise ValueError("The answer is too long.")
 
     def finish(self) -> tuple[list[Json], Json]:
-        """Returns the items of the answer's `data`, in the order of the inputs, and its usage."""
+        """Returns the items of the answer's `data`, in the order of the inputs, and the rest of it."""
         outline, inputs = orjson.loads(self._outline + self._unread), range(self._request.inputs)
         indexes = [item.get("index") or 0 for item in outline["data"]]
         places = indexes if any(indexes) else range(len(indexes))  # Some servers do not number their vectors.
@@ -153,7 +98,7 @@ class _VectorReader:
         if numbers.keys() != set(inputs):
             raise ValueError("The answer has not one vector for each input.")
         items = [{"object": "embedding", "index": at, "embedding": self._vectors[numbers[at]]} for at in inputs]
-        return items, usage if isinstance(usage := outline.get("usage"), dict) else {}
+        return items, outline
 
     def _checked(self, vector: str | list[float]) -> bytes:
         """Encodes the vector as it was asked for, since many servers know only one form."""

@@ -262,7 +262,8 @@ def request_of(
 
 def require_task(route: Route, task: Task) -> None:
     if route.task != task:
-        use = "/v1/embeddings" if route.task == "embed" else "/v1/chat/completions or /v1/completions"
+        paths = {"embed": "/v1/embeddings", "rerank": "/v1/rerank"}
+        use = paths.get(route.task, "/v1/chat/completions or /v1/completions")
         raise Invalid("wrong_endpoint", f"The model {route.model} is served at {use}.", param="model")
 
 

@@ -76,3 +76,15 @@ class EmbeddingRequest(StrictModel):
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: int | None = Field(default=None, ge=1)
     own_token_ids: bool | None = Field(default=None, description="The token ids in `input` are this model's own")
+
+
+class RerankRequest(StrictModel):
+    model: str = Field(max_length=1024)
+    query: str = Field(min_length=1)
+    documents: list[str | Json] = Field(min_length=1, fail_fast=True)
+    top_n: int | None = Field(default=None, ge=0, description="How many results to give. By default, or with 0, all")
+    return_documents: bool | None = None
+    rank_fields: list[str] | None = Field(default=None, max_length=32, description="Of documents that are objects")
+    max_tokens_per_doc: int | None = Field(default=None, ge=0)
+    max_chunks_per_doc: int | None = None
+    instruction: str | None = Field(default=None, max_length=4096)

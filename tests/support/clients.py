@@ -8,6 +8,7 @@ from tests.support.waiting import PATIENCE_S
 
 SHAPE = {"context": 1024, "slots": 3, "prices": {"input_mtok": "1", "output_mtok": "2"}}
 EMBED = {"task": "embed", "min_replicas": 0, "prices": {"input_mtok": "1"}}
+RERANK = EMBED | {"task": "rerank"}
 CHAT_MODEL = {"name": "llamacpp", "source": SMOL, **SHAPE}
 EMBEDDING_MODEL = {"name": "embed-onnx", "source": "Xenova/all-MiniLM-L6-v2", **EMBED}
 

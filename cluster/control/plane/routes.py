@@ -182,7 +182,7 @@ def _engine(engine: EngineStatus, tolerance: float, terms: _BookingTerms, state:
         fingerprint=recorded.steps if recorded else None,
         profiled=is_profiled(state, profile_key),
         files_intact=engine.files_intact,
-        hashes_suffice=model.task == "embed",
+        hashes_suffice=model.is_pooling,
     )
     return Replica(
         id=spec.id,

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from cluster.common.chunks import Json
 from cluster.engines.dialects.prompt_caches import PromptCaches
 
-Endpoint = Literal["chat/completions", "completions", "embeddings"]
+Endpoint = Literal["chat/completions", "completions", "embeddings", "rerank"]
 """The path of a request below a replica's URL."""
 JsonParser = Callable[[bytes], Json]
 """Parses a JSON object that a client gave as text, and refuses one that is past the gateway's limits."""
@@ -38,7 +38,7 @@ class DialectAdapter:
 
     # These say what becomes of a request's fields.
 
-    generation_fields = chat_fields = completion_fields = embedding_fields = frozenset[str]()
+    generation_fields = chat_fields = completion_fields = embedding_fields = rerank_fields = frozenset[str]()
     """The fields that it honours beyond those of every dialect. The first set is for both chats and completions."""
     rewritten: frozenset[str] = frozenset()
     """Honoured fields that `translate` may change. It is skipped for a request that has only other honoured ones."""
@@ -46,7 +46,9 @@ class DialectAdapter:
     """Fields of a generation that no replica is sent, but that `translate` turns into honoured ones."""
     refused: frozenset[str] = frozenset()
     """Fields of a generation that Slotbook cannot meter or stream, or that would change the engine for all tenants."""
-    refused_in_embeddings: frozenset[str] = frozenset()
+    refused_in_pooling: frozenset[str] = frozenset()
+    truncation_fields: Mapping[str, object] = {}
+    """The fields that make it cut a pooling model's input to the context, where it would otherwise refuse that."""
     alternatives: Mapping[str, str] = {}
     """What a client should send in place of a refused field."""
     neutral_values: Mapping[str, tuple[object, ...]] = {}
@@ -87,6 +89,7 @@ class DialectAdapter:
             "chat/completions": generation | _CHAT_FIELDS | self.chat_fields,
             "completions": generation | {"prompt"} | self.completion_fields,
             "embeddings": field_names("input encoding_format dimensions") | self.embedding_fields,
+            "rerank": field_names("query documents top_n") | self.rerank_fields,
         }
         """The only fields that reach a replica. Engines have many others, which escape slots, budgets or caches."""
 
@@ -111,6 +114,10 @@ class DialectAdapter:
     def is_client_error(self, message: str) -> bool:
         """Says whether an error is the request's fault, although its status blames the server."""
         return False
+
+    def limit_beyond_context(self, message: str) -> str | None:
+        """Returns the field that a refusal blames for being above the context, and that therefore limits nothing."""
+        return None
 
     def own_chat(self, served_name: str, prompt: str, max_tokens: int, **fields: object) -> Json:
         """Returns the body of one of Slotbook's own prompts, with which it checks and profiles a replica."""

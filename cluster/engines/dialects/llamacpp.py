@@ -65,7 +65,7 @@ class LlamaCppDialect(DialectAdapter):
         "parse_tool_calls reasoning_control reasoning_budget_tokens reasoning_budget_message "
         "reasoning_budget_start_tag reasoning_budget_end_tag reasoning_budget_end_tags"
     )
-    refused_in_embeddings = field_names("embd_normalize")
+    refused_in_pooling = field_names("embd_normalize")
     alternatives = {
         "n_predict": "Use max_tokens.",
         "n_cmpl": "Use n.",

@@ -10,6 +10,7 @@ class OpenAiDialect(DialectAdapter):
 
     chat_fields = field_names("reasoning_effort verbosity")
     completion_fields = field_names("suffix echo response_format")
+    rerank_fields = field_names("max_tokens_per_doc")
     refused = field_names("functions function_call audio modalities moderation web_search_options best_of")
     alternatives = {"functions": "Send them as tools.", "function_call": "Use tool_choice."}
     neutral_values = {

@@ -28,7 +28,8 @@ _NEUTRAL_VALUES = {name: values for adapter in _ADAPTERS for name, values in ada
 
 
 def _defined_by(adapter: DialectAdapter, endpoint: Endpoint) -> frozenset[str]:
-    others = adapter.refused_in_embeddings if endpoint == "embeddings" else adapter.refused | adapter.translated
+    is_pooling = endpoint in ("embeddings", "rerank")
+    others = adapter.refused_in_pooling if is_pooling else adapter.refused | adapter.translated
     return adapter.honoured[endpoint] | others
 
 

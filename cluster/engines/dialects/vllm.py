@@ -25,13 +25,19 @@ class VllmDialect(DialectAdapter):
     )
     completion_fields = field_names("suffix response_format")
     embedding_fields = _TOKENIZER_FIELDS | {"use_activation"}
+    rerank_fields = field_names(
+        "truncate_prompt_tokens truncation_side use_activation max_tokens_per_query max_tokens_per_doc instruction"
+    )
     translated = frozenset({*_GUIDED, "structural_tag"})
     refused = field_names(
         "prompt_logprobs use_beam_search length_penalty watermarking chat_template prompt_embeds vllm_xargs "
         "mm_processor_kwargs media_io_kwargs kv_transfer_params ec_transfer_params return_prompt_text "
         "return_weight_versions return_token_offsets routed_experts_prompt_start"
     )
-    refused_in_embeddings = field_names("padding embed_dtype endianness normalize mm_processor_kwargs chat_template")
+    refused_in_pooling = field_names(
+        "padding embed_dtype endianness normalize mm_processor_kwargs chat_template chat_template_kwargs"
+    )
+    truncation_fields = {"truncate_prompt_tokens": -1}
     alternatives = {"prompt_logprobs": "Use /v1/completions with echo and logprobs."}
     neutral_values = {
         **dict.fromkeys(field_names("repetition_penalty length_penalty"), (1,)),
@@ -62,6 +68,9 @@ class VllmDialect(DialectAdapter):
     def continuation_fields(self, *, has_stops: bool, has_media: bool) -> Json:
         # Unless vLLM keeps a stop string in its output, its text lags behind its tokens.
         return {"return_token_ids": not has_media} | ({"include_stop_str_in_output": True} if has_stops else {})
+
+    def limit_beyond_context(self, message: str) -> str | None:
+        return message.split()[0] if "must be less than max_model_len" in message else None
 
     def take_running_counts(self, chunk: Json, choice: int | None, sequences: int) -> RunningCounts | None:
         if choice is None or not (usage := chunk.pop("usage", None)):

@@ -1,4 +1,5 @@
-"""Slotbook's own engine for embeddings, which runs an ONNX model on a CPU.
+"""Slotbook's own engine for embeddings and reranking, which runs an ONNX model on a CPU.
 
-`__main__` serves /v1/embeddings, `batcher` groups the inputs of concurrent requests, and `encoder` runs the model.
+`__main__` serves /v1/embeddings or /v1/rerank, `tokenizer` reads and cuts the texts, `batcher` groups the inputs of
+concurrent requests, and `encoder` runs the model.
 """

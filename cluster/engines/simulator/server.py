@@ -10,7 +10,7 @@ import orjson
 from aiohttp import web
 
 from cluster.common.chunks import DONE, ChunkAssembler, Json, sse_event
-from cluster.engines.serving import embeddings_answer, embeddings_input, refusal
+from cluster.engines.serving import embeddings_answer, embeddings_input, refusal, rerank_answer
 from cluster.engines.simulator.answers import SimulatedChoice, SimulatedRequest, SimulatedResponse
 from cluster.engines.simulator.batch import Sequence
 from cluster.engines.simulator.blocks import hash_tokens
@@ -32,6 +32,7 @@ class Simulator:
         return [
             web.get("/metrics", self._metrics),
             web.post("/v1/embeddings", self._embed),
+            web.post("/v1/rerank", self._rerank),
             web.post("/v1/chat/completions", self._generate),
             web.post("/v1/completions", self._generate),
         ]
@@ -58,10 +59,25 @@ class Simulator:
     async def _embed(self, request: web.Request) -> web.Response:
         body = orjson.loads(await request.read())
         inputs = [one.split() if isinstance(one, str) else list(map(str, one)) for one in embeddings_input(body)]
+        inputs = [words[: self._kept_tokens(body)] for words in inputs]
         if max(map(len, inputs)) > self.context:
             return refusal(400, f"This model's maximum context length is {self.context} tokens.")
         answer = embeddings_answer(body, [embedding(words, self.weights) for words in inputs], sum(map(len, inputs)))
         return web.Response(body=answer, content_type="application/json")
+
+    async def _rerank(self, request: web.Request) -> web.Response:
+        """A document's score is the share of the query's words that it has."""
+        body = orjson.loads(await request.read())
+        query, most = body["query"].split(), body.get("max_tokens_per_doc") or None
+        pairs = [(query + document.split()[:most])[: self._kept_tokens(body)] for document in body["documents"]]
+        if max(map(len, pairs)) > self.context:
+            return refusal(400, f"This model's maximum context length is {self.context} tokens.")
+        scores = [len({*pair[len(query) :]}.intersection(query)) / (len({*query}) or 1) for pair in pairs]
+        return web.Response(body=rerank_answer(body, scores, sum(map(len, pairs))), content_type="application/json")
+
+    def _kept_tokens(self, body: Json) -> int | None:
+        kept = body.get("truncate_prompt_tokens")
+        return self.context if kept == -1 else kept if isinstance(kept, int) else None
 
     async def _generate(self, request: web.Request) -> web.StreamResponse:
         try:

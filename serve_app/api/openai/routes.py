@@ -13,7 +13,7 @@ from cluster.common.errors import Refusal
 from cluster.engines.dialects.adapter import Endpoint
 from serve_app.api.control.dependencies import AnyCaller, TheGateway
 from serve_app.api.openai import shapes
-from serve_app.api.protocol import ApiProtocol, ClientCall, ClientReply, EventStream, RunRoute
+from serve_app.api.protocol import ApiProtocol, ClientCall, ClientReply, EventStream, PoolingReply, RunRoute
 from serve_app.common.bodies import EncodedList, send_json
 from serve_app.common.errors import error_body, status_of
 from serve_app.gateway.gateway import Gateway
@@ -63,7 +63,7 @@ class OpenAiProtocol(ApiProtocol):
     async def _handler_for(self, call: ClientCall) -> Handler:
         if call.path == _EMBEDDINGS.path:
             embedding = await call.body.parse(parse_embedding, await call.body.read())
-            return EmbeddingHandler(embedding, EmbeddingsReply(call.send))
+            return EmbeddingHandler(embedding, self.gateway.cache_salt(call.caller), PoolingReply(call.send))
         endpoint: Endpoint = "chat/completions" if call.path == _CHAT.path else "completions"
         parser = partial(parse_request, endpoint, media_hosts=self.gateway.snapshot.config.media_hosts)
         request = await call.body.parse(parser, await call.body.read())
@@ -161,18 +161,6 @@ class WholeReply(ClientReply):
     def reset(self) -> bool:
         self._assembler = ChunkAssembler()
         return True
-
-
-class EmbeddingsReply(ClientReply):
-    """Keeps the one chunk that holds all vectors, and sends it at the end."""
-
-    _answer: Json
-
-    async def add(self, chunks: list[Json]) -> None:
-        (self._answer,) = chunks
-
-    async def finish(self, usage: Json) -> None:
-        await send_json(self.send, self._answer | {"usage": usage}, self.headers)
 
 
 @router.get("/models")

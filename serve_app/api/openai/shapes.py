@@ -122,4 +122,5 @@ class Embeddings(BaseModel):
     object: Literal["list"]
     model: str
     data: list[Vector]
+    truncated: Literal[True] | None = Field(default=None, description="An input was cut to the model's context")
     usage: InputUsage

@@ -1,11 +1,14 @@
 import asyncio
 import json
+from itertools import product
 
 import numpy as np
 import pytest
+import tokenizers
 
 from cluster.engines.embedder.batcher import BATCH_TOKENS, Batcher
-from cluster.engines.embedder.encoder import pool, read_pooling, read_tokenizer
+from cluster.engines.embedder.encoder import pool, read_pooling
+from cluster.engines.embedder.tokenizer import Tokenizer, read_tokenizer
 from tests.support.locations import FIXTURES
 
 
@@ -45,7 +48,7 @@ async def test_requests_share_batches_and_a_huge_one_does_not_hold_up_the_rest()
         return [ids[0] for ids in batch]
 
     async def request(name, inputs):
-        assert await batcher.embed(inputs) == [ids[0] for ids in inputs]
+        assert await batcher.run(inputs) == [ids[0] for ids in inputs]
         finished.append(name)
 
     batcher = Batcher(embed)
@@ -70,3 +73,41 @@ def test_a_tokenizer_neither_truncates_nor_pads_whatever_its_file_says(tmp_path)
     }
     (tmp_path / "tokenizer.json").write_text(json.dumps(settings))
     assert [len(one.ids) for one in read_tokenizer(tmp_path).encode_batch(["!", "!" * 9])] == [2, 10]
+
+
+def special(token, type_id=0):
+    return {"SpecialToken": {"id": token, "type_id": type_id}}
+
+
+def text(name, type_id=0):
+    return {"Sequence": {"id": name, "type_id": type_id}}
+
+
+BERT = {
+    "type": "TemplateProcessing",
+    "single": [special("<s>"), text("A"), special("</s>")],
+    "pair": [special("<s>"), text("A"), special("</s>"), text("B", 1), special("</s>", 1)],
+    "special_tokens": {name: {"id": name, "ids": [id], "tokens": [name]} for name, id in (("<s>", 1), ("</s>", 2))},
+}
+ROBERTA = {"type": "RobertaProcessing", "cls": ["<s>", 1], "sep": ["</s>", 2], "trim_offsets": True}
+
+
+@pytest.mark.parametrize("template", [BERT, ROBERTA | {"add_prefix_space": False}], ids=["bert", "roberta"])
+@pytest.mark.parametrize(("context", "side"), [(12, "Right"), (13, "Right"), (12, "Left")])
+def test_texts_and_pairs_are_cut_as_the_tokenizers_library_cuts_them(tmp_path, template, context, side):
+    settings = json.loads((FIXTURES / "conversion/llama-3.tokenizer.json").read_text()) | {"post_processor": template}
+    (tmp_path / "tokenizer.json").write_text(json.dumps(settings))
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"truncation_side": side.lower()}))
+    settings["truncation"] = {"max_length": context, "stride": 0, "strategy": "LongestFirst", "direction": side}
+    library, ours = tokenizers.Tokenizer.from_str(json.dumps(settings)), Tokenizer(tmp_path, context)
+    library, whole = library.compile() if hasattr(library, "compile") else library, read_tokenizer(tmp_path)
+
+    def check(tokenized, given):
+        (expected,), (uncut,) = library.encode_batch([given]), whole.encode_batch([given])
+        assert tokenized.inputs[0].T.tolist() == [expected.ids, expected.type_ids], given
+        assert tokenized.truncated == (len(uncut.ids) > context)
+
+    for first, second in product(range(1, 13), repeat=2):
+        query, document = "!#$%&()*+-/;"[:first], "<=>?@[]^{|}~"[:second]
+        check(ours.texts([query]), query)
+        check(ours.pairs(query, [document]), (query, document))

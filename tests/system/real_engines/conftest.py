@@ -3,6 +3,7 @@
 It runs without Ray, which stands between no engine and its gateway. The quick start's test has real engines on Ray.
 """
 
+import json
 import os
 import shutil
 
@@ -13,13 +14,17 @@ from cluster.config.models import ModelConfig
 from cluster.config.schema import CacheConfig
 from cluster.models.store import ModelStore
 from cluster.protocol.models import ignore_progress
-from tests.support.clients import CHAT_MODEL, EMBED, EMBEDDING_MODEL, SHAPE
+from tests.support import minilm
+from tests.support.clients import CHAT_MODEL, EMBED, EMBEDDING_MODEL, RERANK, SHAPE
+from tests.support.locations import FIXTURES
 from tests.support.smol import SMOL
 from tests.support.waiting import DOWNLOAD_PATIENCE_S, until
 from tests.support.without_ray import WithoutRay
 
 WITH_VLLM = bool(os.environ.get("SLOTBOOK_TEST_VLLM"))
 needs_vllm = pytest.mark.skipif(not WITH_VLLM, reason="`make test-vllm` runs it")
+EXPECTED = json.loads((FIXTURES / "embeddings/expected.json").read_text())
+"""The vectors and scores that sentence-transformers gives."""
 
 _ON_CPU = {"engine": "vllm", "engine_args": "--dtype float32 --enforce-eager"}
 _EMBEDDER_SETTINGS = {"idle_timeout": "3s", "stall_timeout": "10s", "engine_args": "--threads 1"}
@@ -32,13 +37,18 @@ _MODELS = [
 ]
 _VLLM_MODELS = [
     {"name": "vllm", "source": SMOL, **_ON_CPU, **SHAPE},
-    {"name": "embed-vllm", "source": "sentence-transformers/all-MiniLM-L6-v2", "context": 256, **_ON_CPU, **EMBED},
+    {"name": "embed-vllm", "source": minilm.EMBEDDER, **_ON_CPU, **EMBED},
+    {"name": "rerank-vllm", "source": minilm.RERANKER, **_ON_CPU, **RERANK},
 ]
 
 
 @pytest.fixture(scope="package")
 def server(tmp_path_factory, llama_server):
     models = _MODELS + (_VLLM_MODELS if WITH_VLLM else [])
+    models += [
+        {"name": "embed-256", "source": minilm.write_embedder(tmp_path_factory.mktemp("embedder")), **EMBED},
+        {"name": "rerank-onnx", "source": minilm.write_reranker(tmp_path_factory.mktemp("reranker")), **RERANK},
+    ]
     config = {"gateway": {"load_timeout": "10m"}, "models": models}
     with WithoutRay(tmp_path_factory.mktemp("cluster"), config) as server:
         for name in (model["name"] for model in models if "min_replicas" not in model):

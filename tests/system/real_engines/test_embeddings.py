@@ -1,8 +1,6 @@
 """Embedding engines give the reference's vectors, refuse bad input, and load and stop as needed."""
 
-import json
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import openai
@@ -11,9 +9,9 @@ import pytest
 
 from cluster.common.processes import is_alive
 from tests.support.waiting import until
-from tests.system.real_engines.conftest import needs_vllm
+from tests.system.real_engines.conftest import EXPECTED, needs_vllm
 
-CASES = json.loads((Path(__file__).parents[2] / "fixtures/embeddings/expected.json").read_text())["cases"]
+CASES = EXPECTED["cases"]
 REAL = ["embed-onnx", pytest.param("embed-vllm", marks=needs_vllm)]
 OWN_IDS = {"own_token_ids": True}
 ALL = ["embed-simulated", *REAL]
@@ -44,10 +42,23 @@ def test_every_form_of_input_and_output(tenant, model):
     assert embed(tenant, model, [101, 2028, 102], extra_body=OWN_IDS)[1].prompt_tokens == 3
 
 
+@pytest.mark.parametrize("model", ["embed-256", pytest.param("embed-vllm", marks=needs_vllm)])
+def test_long_text_is_cut_as_sentence_transformers_cuts_it_and_the_answer_says_so(tenant, model):
+    def answer_to(cases):
+        body = {"model": model, "input": [case["text"] for case in cases]}
+        return tenant.http.post("/v1/embeddings", json=body, timeout=600).raise_for_status().json()
+
+    answer = answer_to(cases := [CASES[0], *EXPECTED["long_cases"]])
+    vectors = [item["embedding"] for item in answer["data"]]
+    assert np.allclose(vectors, [case["vector"] for case in cases], rtol=0, atol=1e-4)
+    assert (answer["truncated"], tenant.usage()["input_tokens"]) == (True, len(CASES[0]["ids"]) + 2 * 256)
+    assert "truncated" not in answer_to([{"text": "word " * 254}])
+
+
 @pytest.mark.parametrize("model", ALL)
-def test_an_input_that_is_too_long_is_refused_and_costs_nothing(tenant, model):
+def test_too_many_token_ids_are_refused_and_cost_nothing(tenant, model):
     with pytest.raises(openai.BadRequestError, match="maximum context length") as refusal:
-        embed(tenant, model, ["short", "word " * 600])
+        embed(tenant, model, [[2028], [2028] * 600], extra_body=OWN_IDS)
     assert (refusal.value.code, tenant.usage()["requests"]) == ("context_length_exceeded", 0)
 
 

@@ -71,7 +71,7 @@ function draw({ booking, statement }) {
       ],
     ),
     statement.summary.length > 0 && requests(booking, statement),
-    booking.task !== "embed" && speed(statement), // A speed counts output tokens, and an embedding has none.
+    !["embed", "rerank"].includes(booking.task) && speed(statement), // A speed counts output tokens, and these have none.
     columns(charges(statement), details(booking)),
   );
 }

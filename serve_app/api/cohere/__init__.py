@@ -1,0 +1,1 @@
+"""Cohere's rerank. `routes.py` serves and describes it."""
