@@ -17,8 +17,13 @@ models:
       output_mtok: "0.20"
       seat_tok_s_hour: "0.01"
 
-  # To serve /v1/embeddings too:
+  # To serve /v1/embeddings and /v1/rerank too:
   # - name: minilm
   #   source: Xenova/all-MiniLM-L6-v2
   #   task: embed
+  #   context: 256          # Longer input is cut. This export lacks the file that gives the model's own length.
   #   min_replicas: 0       # The first request loads it, and it stops when idle.
+  # - name: reranker
+  #   source: cross-encoder/ms-marco-MiniLM-L6-v2
+  #   task: rerank
+  #   min_replicas: 0

@@ -46,7 +46,7 @@ def from_transformers_config(config: Mapping[str, Any], weights_bytes: int, revi
 
 
 def max_seq_length(longest: int | None, sentence_bert: Mapping[str, Any], tokenizer: Mapping[str, Any]) -> int | None:
-    """Returns the length to which sentence-transformers cuts input, given the model's positions and two of its files."""
+    """Returns the length to which sentence-transformers cuts input, given the model's positions and two files."""
     limits = (longest, sentence_bert.get("max_seq_length") or tokenizer.get("model_max_length"))
     return min((int(limit) for limit in limits if limit), default=None)
 

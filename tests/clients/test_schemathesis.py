@@ -58,6 +58,7 @@ def loopback_only(monkeypatch):
 def server(paths, loopback_only):
     """Its models have no source to pull, no media_hosts are allowed, and there is no identity provider."""
     models = [model("m", args=FAST, context=64), model("e", task="embed", min_replicas=0)]
+    models.append(model("r", task="rerank", min_replicas=0))
     with Standalone(paths, [gpu(f"gpu-{letter}") for letter in "abc"], models=models) as server:
         yield server
 
@@ -74,14 +75,14 @@ def known_values(server, tenant):
     feed = Path(post(f"tenants/{server.tenant().name}/feed")["url"]).stem
     run = tenant.openai.responses.create(model="m", input="Hi", background=True).id
     return {
-        **{"model": ["m", "e"], "tenant": [tenant.name], "name": ["search", "vision"], "engine": ["simulated"]},
+        **{"model": ["m", "e", "r"], "tenant": [tenant.name], "name": ["search", "vision"], "engine": ["simulated"]},
         **{"duration": ["30m", "2h"], "start": days[:-1], "end": days[-1:], "key": [server.tenant().key]},
         **{"amount": ["2.50"], "devices": [["gpu-b"]], "max_tokens": [2], "n": [1, 2], "messages": [HI]},
         **{"prompt": ["Hi"], "input": ["Hi"], "x-slotbook-timeout": ["2m"], "x-slotbook-replica": [""]},
         **{"stream": [False, True], "background": [False, True], "role": ["reader"], "min_replicas": [0]},
         **{"/bookings": [booking], "/keys": [key["id"]], "/maintenance": [block], "/responses": [run]},
         **{"/tenants": [tenant.name], "/models": ["m", "e"], "/devices": ["gpu-a"], "/nodes": ["node"]},
-        "/feeds": [feed],
+        **{"/feeds": [feed], "query": ["Hi"], "documents": [["Hi", {"text": "Ho"}]]},
     }
 
 
@@ -139,9 +140,9 @@ def test_generated_requests_get_only_the_answers_in_the_schema(server, tmp_path,
     (tmp_path / "schemathesis.toml").write_text(SETTINGS)
 
     # It uses the ids that it sees in answers, so it would revoke its own key. The local key has none.
-    its_routes = [] if EXAMPLES else ["--include-path-regex", "^/v1/|bookings|quotes|keys"]
+    its_routes = [] if EXAMPLES else ["--include-path-regex", "^/v[12]/|bookings|quotes|keys"]
     sent = generate(server, tenant.key, tmp_path, *its_routes, "--exclude-name", "DELETE /api/v1/keys/{id}")
-    sent += generate(server, server.local_key, tmp_path, "--exclude-path-regex", "^/v1/")
+    sent += generate(server, server.local_key, tmp_path, "--exclude-path-regex", "^/v[12]/")
     print(len(sent), "requests:", sorted(Counter(status for *_, status in sent).items()))
     print("Only refused:", sorted(never_served(schema, sent)))
     assert {status for *_, status in sent} >= {200, 201, 400}
@@ -159,7 +160,7 @@ def test_requests_that_are_seldom_generated_validly_get_the_answers_in_the_schem
     schema = schemathesis.openapi.from_dict(raw)
     for path in RUN_PATHS:
         example = raw["paths"][path]["post"]["requestBody"]["content"]["application/json"]["example"]
-        example = example | {"model": {"smol": "m", "minilm": "e"}[example["model"]]}
+        example = example | {"model": {"smol": "m", "minilm": "e", "reranker": "r"}[example["model"]]}
         for more in ({}, {"stream": True, "stream_options": {"include_usage": True}}):
             post(path, example | more, tenant.key)
     wish = {"model": "m", "duration": "1h", "start": (utc_now() + timedelta(days=1)).isoformat()}

@@ -1,7 +1,7 @@
 """Turns a text, or a pair of texts, into a model's tokens, and cuts them to its context as sentence-transformers does.
 
-The tokenizers library could cut them itself. But before 1.0 it pairs up all the pieces that it cuts off two texts, which
-takes gigabytes, and from 1.0 on it does not say whether it has cut anything.
+The tokenizers library could cut them itself. But before 1.0 it pairs up all the pieces that it cuts off two texts,
+which takes gigabytes, and from 1.0 on it does not say whether it has cut anything.
 """
 
 import json

@@ -10,7 +10,7 @@ from cluster.config.schema import CacheConfig
 from cluster.models.hub import list_repo
 from cluster.models.prepare import inspect_for
 from cluster.models.store import ModelStore
-from cluster.protocol.models import ignore_progress
+from cluster.protocol.models import context_of, ignore_progress
 from tests.support.builders import gpu
 from tests.support.tiny_models import write_tiny_model
 
@@ -66,6 +66,26 @@ def test_metadata_is_read_without_the_weights(hub, store, tiny):
     hub.publish("acme/tiny", tiny)
     metadata = store.inspect(model())
     assert (metadata.longest_context, metadata.kv_values_per_token, weights_downloads(hub)) == (512, 2 * 2 * 2 * 32, [])
+
+
+@pytest.mark.parametrize(
+    ("keys", "max_seq_length", "model_max_length", "context"),
+    [
+        ({"task": "embed"}, 256, 512, 256),
+        ({"task": "rerank"}, None, 510, 510),
+        ({"task": "embed"}, None, 1e30, 512),
+        ({"task": "embed", "context": 512}, 256, 512, 512),
+        ({"task": "generate"}, 256, 256, 512),
+    ],
+)
+def test_a_pooling_models_context_is_by_default_that_of_sentence_transformers(
+    hub, store, tiny, keys, max_seq_length, model_max_length, context
+):
+    (tiny / "tokenizer_config.json").write_text(json.dumps({"model_max_length": model_max_length}))
+    if max_seq_length:
+        (tiny / "sentence_bert_config.json").write_text(json.dumps({"max_seq_length": max_seq_length}))
+    hub.publish("acme/tiny", tiny)
+    assert context_of(model(**keys), store.inspect(model(**keys))) == context
 
 
 def test_a_single_gguf_file_with_its_parts(hub, store, tiny):

@@ -79,7 +79,7 @@ def test_keys_money_and_tasks_are_checked_as_for_any_run(server, tenant):
     assert code(rerank(server.tenant(credit="0"))) == (429, "insufficient_quota")
     assert code(rerank(tenant, model="embeds")) == (400, "wrong_endpoint")
     assert "/v1/rerank" in tenant.http.post("/v1/embeddings", json={"model": "reranks", "input": "a"}).text
-    key = tenant.http.post(f"/api/v1/tenants/{tenant.name}/keys", json={"rpm": 1}).json()["key"]
+    key = tenant.http.post(f"/api/v1/tenants/{tenant.name}/keys", json={"requests_per_minute": 1}).json()["key"]
     once = [server.http(key).post("/v1/rerank", json=ASKED).status_code for _ in range(2)]
     assert once == [200, 429]
 

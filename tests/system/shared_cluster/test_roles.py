@@ -25,6 +25,8 @@ WHO = {
     "POST /v1/chat/completions": TENANT,
     "POST /v1/completions": TENANT,
     "POST /v1/embeddings": TENANT,
+    "POST /v1/rerank": TENANT,
+    "POST /v2/rerank": TENANT,
     "POST /v1/responses": TENANT,
     "POST /v1/responses/compact": TENANT,
     "GET /v1/responses/{id}": TENANT,

@@ -71,7 +71,7 @@ function draw({ booking, statement }) {
       ],
     ),
     statement.summary.length > 0 && requests(booking, statement),
-    !["embed", "rerank"].includes(booking.task) && speed(statement), // A speed counts output tokens, and these have none.
+    !["embed", "rerank"].includes(booking.task) && speed(statement), // These generate no tokens to time.
     columns(charges(statement), details(booking)),
   );
 }

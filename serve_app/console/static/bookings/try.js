@@ -36,7 +36,7 @@ export function tryBox({ id, model, task, keys }, answered) {
     stop.hidden = false;
     try {
       const how = { headers: { "x-slotbook-booking": id }, signal: running.signal };
-      summary.textContent = await (task === "embed" ? embed : chat)(model, prompt ?? "", answer, how);
+      summary.textContent = await ({ embed, rerank }[task] ?? chat)(model, prompt ?? "", answer, how);
     } catch (error) {
       if (!running.signal.aborted) throw error;
       summary.textContent = "Stopped.";
@@ -47,7 +47,8 @@ export function tryBox({ id, model, task, keys }, answered) {
     }
   }
 
-  const fields = labelled("Prompt", textarea({ name: "prompt", rows: 2, required: true }));
+  const [label, rows] = task === "rerank" ? ["A query, and then one document on each line", 4] : ["Prompt", 2];
+  const fields = labelled(label, textarea({ name: "prompt", rows, required: true }));
   const form = actionForm({ fields, action: "Send", submit, beside: stop });
   const follow = ({ state }) => (form.querySelector("[type=submit]").disabled = state !== "active");
   return Object.assign(card("Try it", { about: ABOUT }, form, answer, summary), { follow });
@@ -78,14 +79,24 @@ async function chat(model, content, answer, how) {
 
 async function embed(model, input, answer, how) {
   const response = await send("POST", "/v1/embeddings", { body: { model, input }, ...how });
-  const { embedding } = (await response.json()).data[0];
+  const { data, truncated } = await response.json();
+  const { embedding } = data[0];
   answer.textContent = `${embedding
     .slice(0, 8)
     .map((value) => value.toFixed(4))
     .join(", ")}, …`;
-  return `${tierOf(response)}: ${embedding.length} dimensions.`;
+  return `${tierOf(response)}: ${embedding.length} dimensions.${cutNote(truncated)}`;
 }
 
+async function rerank(model, lines, answer, how) {
+  const [query, ...documents] = lines.split("\n").filter((line) => line.trim());
+  const response = await send("POST", "/v1/rerank", { body: { model, query, documents }, ...how });
+  const { results, usage, truncated } = await response.json();
+  answer.textContent = results.map((one) => `${one.relevance_score.toFixed(4)} ${documents[one.index]}`).join("\n");
+  return `${tierOf(response)}: ${usage.prompt_tokens} tokens.${cutNote(truncated)}`;
+}
+
+const cutNote = (truncated) => (truncated ? " The input was cut to fit the model." : "");
 const tierOf = (response) => TIERS[response.headers.get("x-slotbook-tier")];
 
 async function* events(response) {
