@@ -85,7 +85,7 @@ def test_it_loads_once_for_concurrent_requests_and_exits_when_idle(server, tenan
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda n: embed(tenant, "embed-onnx", f"text {n}"), range(8)))
     assert int(counter.read_text()) == before + 1
-    until(lambda: not server.processes("cluster.engines.embedder"))
+    until(lambda: not server.processes("--served-model-name embed-onnx"))
 
 
 def test_a_wedged_embedder_is_killed_and_its_call_is_answered_by_the_next(server, tenant):
