@@ -147,6 +147,16 @@ def test_an_embedding_model_is_tried_and_is_not_shown_as_delivering_nothing(cons
     expect(console.card("Speed")).to_have_count(0)
 
 
+def test_a_reranker_is_tried_on_a_query_and_its_documents(console, tenant, add_model):
+    add_model(engine="simulated", task="rerank")
+    console.sign_in(tenant.key, f"bookings/{tenant.book('new')['id']}")
+    console.page.get_by_label("A query").fill("cats purr\ndogs bark\n\n<b>old</b> cats")
+    console.press("Send")
+    expect(console.page.get_by_role("log")).to_have_text("0.5000 <b>old</b> cats 0.0000 dogs bark")
+    expect(console.card("Use it")).to_contain_text("client.rerank")
+    expect(console.card("Speed")).to_have_count(0)
+
+
 @pytest.mark.parametrize("field", ["reasoning", "reasoning_content"])
 def test_a_model_that_is_cut_off_while_it_reasons_shows_how_far_it_got(console, tenant, provider, field):
     booking = tenant.ask_to_book("chat").raise_for_status().json()

@@ -76,8 +76,8 @@ def from_manual(client):
     return Recipe(*re.search(rf"^## {client}\n.*?```(\w+)\n(.*?)```", page, re.DOTALL | re.MULTILINE).groups())
 
 
-def from_console(client, url, model):
+def from_console(client, url, model, task="generate"):
     module = (ROOT / "serve_app/console/static/bookings/recipes.js").read_text()
-    booking = json.dumps({"model": model, "task": "generate", "context": CONTEXT})
+    booking = json.dumps({"model": model, "task": task, "context": CONTEXT})
     asking = f"console.log(recipes({booking}, {url!r})[{client!r}]);"
     return from_manual(client)._replace(code=run("node", "--input-type=module", "-e", module + asking))

@@ -5,6 +5,19 @@ const shellQuoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
 
 const TYPO = "Fix the typo in README.md";
 const WEATHER = "What is the weather in Paris and in Rome?";
+const RANKING = { query: "Which animals purr?", documents: ["Dogs bark.", "Cats purr."] };
+
+const cohere = ({ model }, origin) => `import os
+import cohere
+
+client = cohere.ClientV2(os.environ["OPENAI_API_KEY"], base_url=${quoted(origin)})
+answer = client.rerank(
+    model=${quoted(model)},
+    query=${quoted(RANKING.query)},
+    documents=[${RANKING.documents.map((text) => quoted(text)).join(", ")}],
+)
+for result in answer.results:
+    print(result.index, result.relevance_score)`;
 
 function python({ model, task }, origin) {
   const call =
@@ -25,7 +38,8 @@ ${call}`;
 
 function curl({ model, task }, origin) {
   const chat = { model, messages: [{ role: "user", content: "Hello" }], max_tokens: 200 };
-  const [route, body] = task === "embed" ? ["embeddings", { model, input: "Hello" }] : ["chat/completions", chat];
+  const pooling = { embed: ["embeddings", { model, input: "Hello" }], rerank: ["rerank", { model, ...RANKING }] };
+  const [route, body] = pooling[task] ?? ["chat/completions", chat];
   return `curl ${shellQuoted(`${origin}/v1/${route}`)} \\
   -H "Authorization: Bearer $OPENAI_API_KEY" \\
   -H "Content-Type: application/json" \\
@@ -86,6 +100,7 @@ print(result.final_output)`;
 /** Returns the code for each client that can use the booking's model, by the client's name. */
 export function recipes(booking, origin) {
   const agents = { Codex: codex, "Claude Code": claudeCode, "Vercel AI SDK": aiSdk, "OpenAI Agents SDK": agentsSdk };
-  const clients = { Python: python, curl, ...(booking.task === "generate" && agents) };
+  const { task } = booking;
+  const clients = { Python: task === "rerank" ? cohere : python, curl, ...(task === "generate" && agents) };
   return Object.fromEntries(Object.entries(clients).map(([name, write]) => [name, write(booking, origin)]));
 }
