@@ -73,6 +73,7 @@ class Nodes:
         ahead = timedelta(days=40 * (node == "two"))
         gateway = Gateway(LedgerLink(self.ledger), self.paths[node], node, peer, lambda: utc_now() + ahead)
         settings = uvicorn.Config(build_app(gateway, None, self.paths[node]), lifespan="off", log_level="error")
+        settings.timeout_keep_alive = PATIENCE_S  # By default it closes a connection just when httpx last reuses one.
         server = uvicorn.Server(settings)
         self.gateways[node], self.urls[node] = gateway, f"http://127.0.0.1:{public.getsockname()[1]}"
         self.servers[node] = server, asyncio.create_task(server._serve([public]))
