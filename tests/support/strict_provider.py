@@ -50,11 +50,11 @@ class StrictProvider(LocalHttp):
         body = json.loads(request.rfile.read(int(request.headers["content-length"])))
         try:
             input_tokens, limit = self._admit(body)
+            turn = self.model(body)
         except Refused as refusal:
             self.refused.append(str(refusal))
             error = {"message": str(refusal), "type": "BadRequestError", "param": None, "code": 400}
             return request.answer(400, json.dumps({"error": error}).encode(), content_type="application/json")
-        turn = self.model(body)
         self._closed.wait(turn.after_s)
         deltas = list(self._deltas(turn))
         ending = "length" if len(deltas) > limit else "tool_calls" if turn.calls else "stop"

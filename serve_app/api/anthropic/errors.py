@@ -14,17 +14,13 @@ from serve_app.pipeline.request import GenerationRequest
 
 _OWN_STATUSES: dict[type[errors.Refusal], int] = {errors.OutOfFunds: 402, errors.Abandoned: 504, errors.Busy: 529}
 _TYPES = {
-    400: "invalid_request_error",
     401: "authentication_error",
     402: "billing_error",
     403: "permission_error",
     404: "not_found_error",
     409: "conflict_error",
     413: "request_too_large",
-    415: "invalid_request_error",
     429: "rate_limit_error",
-    500: "api_error",
-    502: "api_error",
     503: "overloaded_error",
     504: "timeout_error",
     529: "overloaded_error",
@@ -38,7 +34,9 @@ def _status(refusal: errors.Refusal) -> int:
 
 
 def error_body(refusal: errors.Refusal) -> Json:
-    error = {"type": _TYPES[_status(refusal)], "message": refusal.message, "code": refusal.code}
+    status = _status(refusal)
+    kind = _TYPES.get(status) or ("invalid_request_error" if status < 500 else "api_error")
+    error = {**refusal.details, "type": kind, "message": refusal.message, "code": refusal.code}
     return {"type": "error", "error": error, "request_id": REQUEST_ID.get()}
 
 
@@ -70,4 +68,4 @@ def reworded(refusal: errors.Refusal, request: GenerationRequest, context: int) 
         message = "messages: this model's server cannot go on from a prefill. End with a user message."
     else:
         return refusal
-    return errors.Invalid(refusal.code, message, headers=refusal.headers)
+    return errors.Invalid(refusal.code, message, details=refusal.details, headers=refusal.headers)
