@@ -124,7 +124,7 @@ class Tenant(HttpUser):
             finally:
                 # Locust would time a stream only until its headers.
                 answer.request_meta["response_time"] = 1000 * (time.perf_counter() - sent_s)
-            tier = answer.headers["x-slotbook-tier"]
+            tier = answer.headers.get("x-slotbook-tier", "waited")  # After 15 s in a queue, no tier is named.
             self.report("first token, ms", tier, 1000 * (times_s[0] - sent_s))
             speed = (tokens - 1) / (times_s[-1] - times_s[0]) if len(times_s) > 1 else None
             if speed is not None:
@@ -179,7 +179,7 @@ class EmbeddingUser(Tenant):
                 answer.failure(_refusal(answer))
                 return
             speed = answer.json()["usage"]["prompt_tokens"] / answer.elapsed.total_seconds()
-            self.report("tokens/s", answer.headers["x-slotbook-tier"], speed)
+            self.report("tokens/s", answer.headers.get("x-slotbook-tier", "waited"), speed)
 
 
 def _read_stream(answer: ResponseContextManager) -> tuple[list[float], int]:

@@ -30,7 +30,7 @@ from serve_app.pipeline.handler import Attempt, Demand, Reply
 from serve_app.pipeline.pacer import WriteChunks, pacing
 from serve_app.pipeline.request import GenerationRequest
 from serve_app.pipeline.revision import revise, revisions_for
-from serve_app.pipeline.tool_calls import ToolCallIndexes
+from serve_app.pipeline.tool_calls import ToolCallMender
 from serve_app.scheduler.request import ScheduledRequest
 
 _FOR_THE_TEMPLATE = (
@@ -55,7 +55,7 @@ class GenerationHandler:
         """The tokens of the attempts before this one, if they are part of the answer."""
         self._transcript: Transcript | None = None
         """Only an answer that can be continued has a transcript."""
-        self._tool_calls: ToolCallIndexes | None = None
+        self._tool_calls: ToolCallMender | None = None
         self._demand: Demand | None = None
         self._learn: Callable[[int], None] | None = None
         """This is called once, with the replica's count of the prompt."""
@@ -194,9 +194,9 @@ class GenerationHandler:
                 mend_choice(choice)
             if self._request.endpoint == "completions":
                 choice["logprobs"] = choice.get("logprobs") and completion_logprobs(choice["logprobs"])
-            elif deltas := delta.get("tool_calls"):
-                self._tool_calls = self._tool_calls or ToolCallIndexes()
-                self._tool_calls.assign(choice.get("index", 0), deltas)
+            elif delta.get("tool_calls") or self._tool_calls or choice.get("finish_reason") == "tool_calls":
+                self._tool_calls = self._tool_calls or ToolCallMender()
+                self._tool_calls.mend(choice)
 
     async def _write(self, attempt: Attempt, chunks: list[Json]) -> None:
         """Times the write, so that a client that reads slowly is not taken for a replica that generates slowly."""

@@ -104,13 +104,15 @@ class Relay:
     def headers(self) -> dict[str, str]:
         """Returns what is known so far of how the request runs. One that waits has no tier or replica yet."""
         run, request = self._run, self._scheduler.request
-        place = {"x-slotbook-tier": request.tier, "x-slotbook-replica": request.replica.id} if request.replica else {}
-        return place | {
+        known = {
             "x-slotbook-queue-reason": self._scheduler.queue_reason,
             "x-slotbook-gateway": run.gateway.directory.node,
-            **overflow_header(run, request),
             **run.limit_headers,
         }
+        if not request.replica:
+            return known
+        place = {"x-slotbook-tier": request.tier, "x-slotbook-replica": request.replica.id}
+        return known | place | overflow_header(run, request)
 
     def end_pause(self) -> None:
         """Ends the time for which the answer is paused, because tokens have come or the run is over."""

@@ -129,8 +129,11 @@ class Tenants:
         require(content.count(TOKEN) == tokens, f"garbled: {content.count(TOKEN)} of {tokens} tokens came in {run_id}")
         self._audit.note_answer(run_id, tokens)
         headers = {name.decode(): value.decode() for name, value in sent[0]["headers"]}
-        self._audit.note_overflow(run_id, headers.get("x-slotbook-overflow"))
-        return Reply("completed", headers["x-slotbook-tier"], headers["x-slotbook-queue-reason"])
+        if tier := headers.get("x-slotbook-tier"):
+            self._audit.note_overflow(run_id, headers.get("x-slotbook-overflow"))
+        else:  # The status went out while the request waited, and was followed by a chunk with no text.
+            require(b'"delta":{"role":"assistant"}' in sent[1]["body"], f"garbled: {run_id} has no tier")
+        return Reply("completed", tier, headers["x-slotbook-queue-reason"])
 
     def _begin(self, process, action):
         def end(task):

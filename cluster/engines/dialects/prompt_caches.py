@@ -49,8 +49,10 @@ class PromptCaches:
         prompt = (tenant, conversation)
         # A slot of which nothing can be reused goes before any other conversation's.
         slot = max(self._free, key=lambda slot: (self._free[slot] == prompt, self._free[slot] == _UNKNOWN))
-        placement = SlotPlacement({"id_slot": slot, "cache_prompt": self._free.pop(slot)[0] == tenant})
+        held = self._free.pop(slot)
+        placement = SlotPlacement({"id_slot": slot, "cache_prompt": held[0] == tenant})
         try:
             yield placement
         finally:
-            self._free[slot] = prompt if placement.is_answered else _UNKNOWN
+            # After a refusal the slot holds either prompt. If both are one tenant's, its next request may reuse that.
+            self._free[slot] = prompt if placement.is_answered else held if held[0] == tenant else _UNKNOWN

@@ -9,6 +9,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from tests.support.builders import model
 from tests.support.choosy_provider import serving
 from tests.support.fake_provider import USAGE, chunk
+from tests.support.server import HI
 
 LIMIT = "This model's maximum context length is 4096 tokens."
 PROMPT_TOKENS = 3000
@@ -202,3 +203,23 @@ def test_a_completion_too_has_a_finish_reason_of_openais(tenant, provider, their
     answer = tenant.http.post("/v1/completions", json={"model": "m", "prompt": "Hi"}).json()
     (choice,) = Completion.model_validate(answer, strict=True).choices
     assert (choice.text, choice.finish_reason, choice.native_finish_reason) == ("Hi", ours, theirs)
+
+
+@pytest.mark.parametrize("continuation", ["on", "off"])
+def test_tool_calls_are_well_formed_however_they_come(tenant, provider, continuation):
+    def delta(index, name, arguments, **fields):
+        return chunk({"tool_calls": [{"index": index, "function": {"name": name, "arguments": arguments}, **fields}]})
+
+    provider.answer = [delta(0, "f", '{"a"', id="1"), delta(0, "f", ":1}", id="1", type="function")]
+    provider.answer += [delta(1, "g", {"b": 2}, id="1"), delta(2, "h", None), chunk({}, "stop"), "[DONE]"]
+    headers = {"x-slotbook-continuation": continuation}
+    with tenant.openai.chat.completions.stream(model="m", messages=HI, extra_headers=headers) as stream:
+        streamed = stream.get_final_completion()
+    whole = tenant.http.post("/v1/chat/completions", json={"model": "m", "messages": HI}, headers=headers)
+    for (choice,) in (streamed.choices, ChatCompletion.model_validate_json(whole.text, strict=True).choices):
+        made = choice.message.tool_calls
+        assert [call.function.name + call.function.arguments for call in made] == ['f{"a":1}', 'g{"b":2}', "h{}"]
+        assert (choice.finish_reason, made[0].id, len({call.id for call in made} - {None})) == ("tool_calls", "1", 3)
+        assert {call.type for call in made} == {"function"}
+    provider.answer = [chunk({"content": "No call"}, "tool_calls"), "[DONE]"]
+    assert tenant.chat("m").json()["choices"][0]["finish_reason"] == "stop"

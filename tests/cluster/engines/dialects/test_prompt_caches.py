@@ -51,3 +51,10 @@ def test_whatever_is_refused_or_has_several_choices(seed):
             cached |= dict.fromkeys(slots, tenant)
         running.append((stack, slots))
     assert hits
+
+
+def test_a_refusal_costs_a_conversation_none_of_its_cache():
+    first = ask(caches := PromptCaches(2), "acme", 1)
+    with caches.place("acme", 1, 1):
+        pass
+    assert ask(caches, "acme", 1) == first | {"cache_prompt": True}
