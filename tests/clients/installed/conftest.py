@@ -1,6 +1,7 @@
 """The clients in this folder are slow to install, so only `make test-clients` installs them and runs these tests."""
 
 import os
+import subprocess
 from contextlib import ExitStack, closing
 from pathlib import Path
 
@@ -38,7 +39,7 @@ def gateway(clients, tmp_path_factory):
 
 @pytest.fixture
 def serve(gateway, shell):
-    """Returns a function that serves a scripted model, and gives a new tenant a terminal."""
+    """Returns a function that serves a scripted model, and gives a new tenant a terminal in a repository."""
     with ExitStack() as stack:
 
         def serve_model(model, name="coder", context=CONTEXT, **keys):
@@ -47,6 +48,8 @@ def serve(gateway, shell):
             gateway.api.post("/api/v1/models", json=keys).raise_for_status()
             stack.callback(gateway.api.delete, f"/api/v1/models/{name}")
             tenant = gateway.tenant(credit="100")
-            return Scripted(provider, tenant, shell(gateway, tenant.key))
+            terminal = shell(gateway, tenant.key)
+            subprocess.run(["git", "init", "--quiet", terminal.work], check=True)
+            return Scripted(provider, tenant, terminal)
 
         yield serve_model

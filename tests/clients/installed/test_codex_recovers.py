@@ -8,7 +8,6 @@ from tests.support.strict_provider import StrictProvider, Turn
 
 def run_codex(served, name="coder"):
     """Returns all that it printed, whether or not it succeeded."""
-    served.shell.run("git init --quiet")
     return served.shell.run(from_manual("Codex").replace("coder", name).code.rstrip() + " 2>&1 || true")
 
 

@@ -59,11 +59,10 @@ env_key = "OPENAI_API_KEY"
 END
 codex exec --profile slotbook --sandbox workspace-write "${TYPO}"`;
 
-const claudeCode = ({ model, context }, origin) => `export ANTHROPIC_BASE_URL=${shellQuoted(origin)}
+const claudeCode = ({ model }, origin) => `export ANTHROPIC_BASE_URL=${shellQuoted(origin)}
 export ANTHROPIC_AUTH_TOKEN=$OPENAI_API_KEY
 export ANTHROPIC_MODEL=${shellQuoted(model)}
 export ANTHROPIC_DEFAULT_{HAIKU,SONNET,OPUS}_MODEL=$ANTHROPIC_MODEL
-export CLAUDE_CODE_MAX_CONTEXT_TOKENS=${context}
 claude --disallowed-tools WebSearch --print --permission-mode acceptEdits "${TYPO}"`;
 
 const aiSdk = ({ model }, origin) => `import { createOpenAI } from "@ai-sdk/openai";
