@@ -35,6 +35,8 @@ def parse_rerank(content: bytes) -> ParsedRerank:
         raise invalid_value("documents", f"at most {MOST_INPUTS} in one request.")
     if (fields.max_chunks_per_doc or 1) > 1:
         raise unsupported("max_chunks_per_doc", "Slotbook cuts a long document. Split it yourself, and leave this out.")
+    if body.get("chat_template_kwargs"):
+        raise unsupported("chat_template_kwargs", "Slotbook does not support it for reranking. Use instruction.")
     texts = [_text_of(document, fields.rank_fields or ["text"]) for document in fields.documents]
     query, encoded = fields.query.encode(), [text.encode() for text in texts]
     if len(query) > _LONGEST_QUERY_BYTES:

@@ -34,9 +34,7 @@ class VllmDialect(DialectAdapter):
         "mm_processor_kwargs media_io_kwargs kv_transfer_params ec_transfer_params return_prompt_text "
         "return_weight_versions return_token_offsets routed_experts_prompt_start"
     )
-    refused_in_pooling = field_names(
-        "padding embed_dtype endianness normalize mm_processor_kwargs chat_template chat_template_kwargs"
-    )
+    refused_in_pooling = field_names("padding embed_dtype endianness normalize mm_processor_kwargs chat_template")
     truncation_fields = {"truncate_prompt_tokens": -1}
     alternatives = {"prompt_logprobs": "Use /v1/completions with echo and logprobs."}
     neutral_values = {
