@@ -1,10 +1,7 @@
 """What a protocol is: some routes, and a translation between their requests and answers and the pipeline's."""
 
-import asyncio
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
 from fastapi import APIRouter
@@ -16,11 +13,11 @@ from cluster.common.chunks import Json
 from cluster.common.errors import Refusal
 from cluster.ledger.stores import Store
 from cluster.protocol.callers import Caller
-from serve_app.common.bodies import PAUSED, RunBody, begin_stream, send_body, send_json
+from serve_app.common.bodies import RunBody, send_json
 from serve_app.common.errors import error_response
+from serve_app.common.reply import ClientReply
 from serve_app.gateway.gateway import Gateway
 from serve_app.pipeline.context import RunOptions
-from serve_app.pipeline.handler import Reply
 
 
 class RunRoute(NamedTuple):
@@ -51,15 +48,6 @@ class ClientCall(NamedTuple):
     send: Send
 
 
-@dataclass
-class ClientReply(Reply):
-    """A reply to a client that waits for it on its connection. Each protocol derives its replies from this."""
-
-    send: Send
-    own_headers: Mapping[str, str] = field(default_factory=dict, kw_only=True)
-    """The protocol's own headers, which go out beside the pipeline's."""
-
-
 class PoolingReply(ClientReply):
     """Keeps the one chunk that holds all vectors or scores, and sends it at the end."""
 
@@ -70,77 +58,6 @@ class PoolingReply(ClientReply):
 
     async def finish(self, usage: Json) -> None:
         await send_json(self.send, self.answer | {"usage": usage}, self.headers)
-
-
-@dataclass
-class EventStream(ClientReply):
-    """A reply of server-sent events. A protocol says what its events are, each as a list of bytes to be joined.
-
-    The status waits for the first chunk, so that it can still be a refusal, unless the stream must be kept alive.
-    """
-
-    has_begun: bool = field(default=False, init=False)
-    """The status has been sent, so a refusal can only be an event."""
-    _lock: asyncio.Lock = field(default_factory=asyncio.Lock, init=False)
-    """A large event takes several writes, and a ping must not come between them."""
-
-    def opening(self) -> list[bytes]:
-        """Returns the events that follow the status. No chunk may have come yet."""
-        return []
-
-    @abstractmethod
-    def events(self, chunks: list[Json]) -> list[bytes]:
-        """Returns the events that these chunks cause, if any."""
-
-    @abstractmethod
-    def ping(self) -> list[bytes]:
-        """Returns an event that adds nothing to the answer, and that the protocol's clients count as life."""
-
-    @abstractmethod
-    def closing(self, usage: Json) -> list[bytes]:
-        """Returns the events that end a whole answer."""
-
-    @abstractmethod
-    def failure(self, refusal: Refusal) -> list[bytes]:
-        """Returns the events that make a client raise the refusal."""
-
-    async def add(self, chunks: list[Json]) -> None:
-        self.has_delivered = True
-        if not self.has_begun:
-            await self._begin()
-        if events := self.events(chunks):
-            await self._write(events)
-
-    async def keep_alive(self) -> None:
-        if not self.has_begun:
-            await self._begin()
-        await self._write(self.ping())
-
-    async def note_pause(self) -> None:
-        if self.has_begun:
-            await self._write([PAUSED])
-
-    async def finish(self, usage: Json) -> None:
-        if not self.has_begun:
-            await self._begin()
-        await self._write(self.closing(usage), more=False)
-
-    async def fail(self, refusal: Refusal) -> None:
-        if not self.has_begun:
-            raise refusal
-        await self._write(self.failure(refusal), more=False)
-
-    async def _begin(self) -> None:
-        self.has_begun, opening = True, self.opening()
-        async with self._lock:
-            await begin_stream(self.send, {**self.headers, **self.own_headers})
-            if opening:
-                await send_body(self.send, opening, more=True)
-
-    async def _write(self, events: list[bytes], *, more: bool = True) -> None:
-        async with self._lock:
-            await send_body(self.send, events, more=more)
-        self.written_s = time.monotonic()
 
 
 class ApiProtocol(ABC):

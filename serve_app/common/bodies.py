@@ -1,4 +1,4 @@
-"""Reads, parses and writes JSON bodies, so that one tenant's large ones cost the others neither time nor memory.
+"""Reads, parses and writes bodies and streams, so that one tenant's large ones cost the others no time or memory.
 
 All requests of a gateway share one event loop. So a large body is parsed in a worker process, its large parts stay
 encoded as bytes from then on, and a large answer is written in parts with other requests' turns between them.
@@ -6,9 +6,11 @@ encoded as bytes from then on, and a large answer is written in parts with other
 
 import asyncio
 import re
+import time
+from abc import abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any, Self, TypeVar
 
@@ -19,11 +21,12 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Send
 
 from cluster.common.chunks import Json
-from cluster.common.errors import Busy, Invalid, TooLarge
+from cluster.common.errors import Busy, Invalid, Refusal, TooLarge
 from cluster.common.units import MIB
 from cluster.config.schema import GatewayConfig
 from serve_app.common.compression import expand
 from serve_app.common.errors import invalid_field, invalid_json, invalid_value
+from serve_app.common.reply import ClientReply
 
 SMALL_BYTES = 64 * 1024
 """A body up to this size is never refused for memory, since the limit on connections bounds those."""
@@ -42,8 +45,8 @@ _BRACKETS = bytes.maketrans(b"{}", b"[]")
 _WRITE_BYTES = MIB // 4
 _GAP = orjson.Fragment(b"\0")
 """A gap marks where an encoded part belongs. JSON never holds this byte."""
-KEEP_ALIVE, PAUSED = b": keep-alive\n\n", b": paused\n\n"
-"""These are comments, which clients of server-sent events ignore."""
+PAUSED = b": paused\n\n"
+"""It is a comment, which clients of server-sent events ignore."""
 _STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
     "cache-control": "no-cache",
@@ -264,6 +267,77 @@ async def send_json(send: Send, value: Json, headers: Mapping[str, str]) -> None
     size = sum(map(len, parts))
     await _send_status(send, {"content-type": "application/json", "content-length": str(size), **headers})
     await send_body(send, parts)
+
+
+@dataclass
+class EventStream(ClientReply):
+    """A reply of server-sent events. A protocol says what its events are, each as a list of bytes to be joined.
+
+    The status waits for the first chunk, so that it can still be a refusal, unless the stream must be kept alive.
+    """
+
+    has_begun: bool = field(default=False, init=False)
+    """The status has been sent, so a refusal can only be an event."""
+    _lock: asyncio.Lock = field(default_factory=asyncio.Lock, init=False)
+    """A large event takes several writes, and a ping must not come between them."""
+
+    def opening(self) -> list[bytes]:
+        """Returns the events that follow the status. No chunk may have come yet."""
+        return []
+
+    @abstractmethod
+    def events(self, chunks: list[Json]) -> list[bytes]:
+        """Returns the events that these chunks cause, if any."""
+
+    @abstractmethod
+    def ping(self) -> list[bytes]:
+        """Returns an event that adds nothing to the answer, and that the protocol's clients count as life."""
+
+    @abstractmethod
+    def closing(self, usage: Json) -> list[bytes]:
+        """Returns the events that end a whole answer."""
+
+    @abstractmethod
+    def failure(self, refusal: Refusal) -> list[bytes]:
+        """Returns the events that make a client raise the refusal."""
+
+    async def add(self, chunks: list[Json]) -> None:
+        self.has_delivered = True
+        if not self.has_begun:
+            await self._begin()
+        if events := self.events(chunks):
+            await self._write(events)
+
+    async def keep_alive(self) -> None:
+        if not self.has_begun:
+            await self._begin()
+        await self._write(self.ping())
+
+    async def note_pause(self) -> None:
+        if self.has_begun:
+            await self._write([PAUSED])
+
+    async def finish(self, usage: Json) -> None:
+        if not self.has_begun:
+            await self._begin()
+        await self._write(self.closing(usage), more=False)
+
+    async def fail(self, refusal: Refusal) -> None:
+        if not self.has_begun:
+            raise refusal
+        await self._write(self.failure(refusal), more=False)
+
+    async def _begin(self) -> None:
+        self.has_begun, opening = True, self.opening()
+        async with self._lock:
+            await begin_stream(self.send, {**self.headers, **self.own_headers})
+            if opening:
+                await send_body(self.send, opening, more=True)
+
+    async def _write(self, events: list[bytes], *, more: bool = True) -> None:
+        async with self._lock:
+            await send_body(self.send, events, more=more)
+        self.written_s = time.monotonic()
 
 
 async def begin_stream(send: Send, headers: Mapping[str, str]) -> None:

@@ -24,9 +24,10 @@ from cluster.protocol.snapshot import Replica, Route
 from serve_app.common.bodies import dump, parse_aside
 from serve_app.common.prompts import PromptCount, fixed_estimate
 from serve_app.common.replica_errors import CONNECTION_ERRORS, broken_off
+from serve_app.common.reply import Reply
 from serve_app.common.streams import TokenCount, TokenCounter, read_chunks
 from serve_app.gateway.gateway import Gateway
-from serve_app.pipeline.handler import Attempt, Demand, Reply
+from serve_app.pipeline.handler import Attempt, Demand
 from serve_app.pipeline.pacer import WriteChunks, pacing
 from serve_app.pipeline.request import GenerationRequest
 from serve_app.pipeline.revision import revise, revisions_for

@@ -1,51 +1,18 @@
-"""The two things that a protocol gives the pipeline: a handler for its kind of request, and a reply to write to."""
+"""What a protocol gives the pipeline: a handler for its kind of request, which has a reply to write to."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, Protocol
 
 import aiohttp
 
 from cluster.common.chunks import Json
-from cluster.common.errors import Invalid, Refusal
+from cluster.common.errors import Invalid
 from cluster.protocol.snapshot import Route
 from serve_app.common.prompts import PromptCount
+from serve_app.common.reply import Reply
 from serve_app.common.streams import TokenCount
 from serve_app.gateway.gateway import Gateway
 from serve_app.scheduler.request import ScheduledRequest
-
-
-class Reply(ABC):
-    """Takes an answer in the pipeline's form, and gives it to the client in a protocol's own."""
-
-    headers: Mapping[str, str] = {}
-    """The pipeline sets these before the first chunk, to say where and under which tier the request runs."""
-    has_delivered = False
-    """Some of the answer has gone to the client, so it cannot begin again."""
-    written_s = 0.0
-    """When the client was last sent anything, on the monotonic clock."""
-
-    @abstractmethod
-    async def add(self, chunks: list[Json]) -> None:
-        """Takes the next chunks of the answer."""
-
-    @abstractmethod
-    async def finish(self, usage: Json) -> None:
-        """Ends an answer that is whole."""
-
-    def reset(self) -> bool:
-        """Forgets all that was added, so that the answer can begin again. Returns False if it is too late for that."""
-        return not self.has_delivered
-
-    async def keep_alive(self) -> None:  # noqa: B027
-        """Shows a client that has heard nothing for a while that its run goes on. Only a stream can."""
-
-    async def note_pause(self) -> None:  # noqa: B027
-        """Says that the answer was preempted or broke off, and will be continued."""
-
-    async def fail(self, refusal: Refusal) -> None:
-        """Ends an answer that is not whole. It raises the refusal if that can still be the HTTP status."""
-        raise refusal
 
 
 class Demand(NamedTuple):

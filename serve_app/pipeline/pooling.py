@@ -17,9 +17,10 @@ from cluster.protocol.snapshot import Replica, Route
 from serve_app.common.bodies import dump
 from serve_app.common.prompts import PromptCount
 from serve_app.common.replica_errors import read_refusal
+from serve_app.common.reply import Reply
 from serve_app.common.streams import TokenCount, as_count
 from serve_app.gateway.gateway import Gateway
-from serve_app.pipeline.handler import Attempt, Demand, Reply
+from serve_app.pipeline.handler import Attempt, Demand
 from serve_app.pipeline.request import DialectFields, require_task
 from serve_app.scheduler.request import ScheduledRequest
 

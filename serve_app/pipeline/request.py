@@ -214,6 +214,8 @@ def request_of(
     endpoint: Endpoint, body: Json, media_hosts: Collection[str] = (), substitutes: Mapping[str, Json] = {}
 ) -> GenerationRequest:
     """Checks a body in OpenAI's form. Another protocol calls this with its translation of what its client sent."""
+    if body.get("max_tokens") == -1:  # Programs that were written for llama.cpp or LM Studio send this for no limit.
+        del body["max_tokens"]
     fields = validate(body, ChatRequest) if endpoint == "chat/completions" else validate(body, CompletionRequest)
     stops, max_tokens = _list_stops(fields.stop), fields.max_completion_tokens or fields.max_tokens
     contents = [message.content for message in fields.messages] if isinstance(fields, ChatRequest) else []

@@ -38,12 +38,6 @@ class _GenerationFields(StrictModel, LlamaCppSampling):
     response_format: Json | None = None
     structured_outputs: Json | None = None
 
-    @field_validator("max_tokens", "max_completion_tokens", mode="before")
-    @classmethod
-    def _none_for_no_limit(cls, limit: object) -> object:
-        """Programs that were written for llama.cpp or LM Studio send -1 for no limit."""
-        return None if limit == -1 else limit
-
 
 class Message(StrictModel):
     role: str

@@ -15,8 +15,9 @@ from cluster.protocol.snapshot import Route
 from serve_app.api.anthropic import errors, shapes
 from serve_app.api.anthropic.output import MessageBuilder, ThinkingDisplay, encode_events
 from serve_app.api.anthropic.translation import MessageRequest, TokenCountRequest, translate
-from serve_app.api.protocol import ApiProtocol, ClientCall, ClientReply, EventStream, RunRoute
-from serve_app.common.bodies import send_json
+from serve_app.api.protocol import ApiProtocol, ClientCall, RunRoute
+from serve_app.common.bodies import EventStream, send_json
+from serve_app.common.reply import ClientReply
 from serve_app.pipeline.generation import GenerationHandler
 from serve_app.pipeline.request import GenerationRequest, request_of, require_task
 from serve_app.pipeline.run import Run

@@ -13,9 +13,10 @@ from cluster.common.errors import Refusal
 from cluster.engines.dialects.adapter import Endpoint
 from serve_app.api.control.dependencies import AnyCaller, TheGateway
 from serve_app.api.openai import shapes
-from serve_app.api.protocol import ApiProtocol, ClientCall, ClientReply, EventStream, PoolingReply, RunRoute
-from serve_app.common.bodies import EncodedList, send_json
+from serve_app.api.protocol import ApiProtocol, ClientCall, PoolingReply, RunRoute
+from serve_app.common.bodies import EncodedList, EventStream, send_json
 from serve_app.common.errors import error_body, status_of
+from serve_app.common.reply import ClientReply
 from serve_app.gateway.gateway import Gateway
 from serve_app.pipeline.authorise import require_tenant
 from serve_app.pipeline.embedding import EmbeddingHandler, parse_embedding

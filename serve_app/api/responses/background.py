@@ -19,10 +19,10 @@ from serve_app.api.responses.output import ResponseBuilder, encode_events, respo
 from serve_app.api.responses.retention import Retention
 from serve_app.api.responses.store import DAMAGED, RunKey, run_lost
 from serve_app.common.bodies import dump_in_parts
+from serve_app.common.reply import Reply
 from serve_app.gateway.gateway import Gateway
 from serve_app.pipeline.context import RunOptions
 from serve_app.pipeline.generation import GenerationHandler
-from serve_app.pipeline.handler import Reply
 from serve_app.pipeline.request import GenerationRequest
 from serve_app.pipeline.run import Run
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 from cluster.common.chunks import Json
 from cluster.common.errors import Refusal
-from serve_app.api.protocol import ClientReply, EventStream
 from serve_app.api.responses.output import ResponseBuilder, encode_events
-from serve_app.common.bodies import send_json
+from serve_app.common.bodies import EventStream, send_json
+from serve_app.common.reply import ClientReply
 
 Keep = Callable[[Json], Awaitable[None]]
 """Begins to store a Response. If that fails, it sets the Response's `store` to false."""

@@ -1,0 +1,52 @@
+"""What the pipeline writes an answer to. Each protocol has its own replies."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from starlette.types import Send
+
+from cluster.common.chunks import Json
+from cluster.common.errors import Refusal
+
+
+class Reply(ABC):
+    """Takes an answer in the pipeline's form, and gives it to the client in a protocol's own."""
+
+    headers: Mapping[str, str] = {}
+    """The pipeline sets these before the first chunk, to say where and under which tier the request runs."""
+    has_delivered = False
+    """Some of the answer has gone to the client, so it cannot begin again."""
+    written_s = 0.0
+    """When the client was last sent anything, on the monotonic clock."""
+
+    @abstractmethod
+    async def add(self, chunks: list[Json]) -> None:
+        """Takes the next chunks of the answer."""
+
+    @abstractmethod
+    async def finish(self, usage: Json) -> None:
+        """Ends an answer that is whole."""
+
+    def reset(self) -> bool:
+        """Forgets all that was added, so that the answer can begin again. Returns False if it is too late for that."""
+        return not self.has_delivered
+
+    async def keep_alive(self) -> None:  # noqa: B027
+        """Shows a client that has heard nothing for a while that its run goes on. Only a stream can."""
+
+    async def note_pause(self) -> None:  # noqa: B027
+        """Says that the answer was preempted or broke off, and will be continued."""
+
+    async def fail(self, refusal: Refusal) -> None:
+        """Ends an answer that is not whole. It raises the refusal if that can still be the HTTP status."""
+        raise refusal
+
+
+@dataclass
+class ClientReply(Reply):
+    """A reply to a client that waits for it on its connection. Each protocol derives its replies from this."""
+
+    send: Send
+    own_headers: Mapping[str, str] = field(default_factory=dict, kw_only=True)
+    """The protocol's own headers, which go out beside the pipeline's."""
