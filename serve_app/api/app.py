@@ -99,7 +99,8 @@ class App:
             self._body_limiter, caller.tenant, self._gateway.snapshot.config, receive, size, _encoding(headers)
         )
         try:
-            return await self._protocols[RUN_PATHS[path]].serve(ClientCall(path, caller, options, body, receive, send))
+            call = ClientCall(path, headers, caller, options, body, receive, send)
+            return await self._protocols[RUN_PATHS[path]].serve(call)
         finally:
             body.release()
 

@@ -40,6 +40,7 @@ class ClientCall(NamedTuple):
     """A POST to a `RunRoute`, whose key and headers have been checked and whose body has not yet been read."""
 
     path: str
+    headers: Mapping[bytes, bytes]
     caller: Caller
     options: RunOptions
     body: RunBody

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from contextlib import suppress
 from io import StringIO
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, NamedTuple
 
 import orjson
 
@@ -106,9 +106,9 @@ class ProseItem(ResponseItem):
         part = added["item"]["content"].pop()  # An item is added empty, and its part in an event of its own.
         return [added, self._event("content_part.added", content_index=0, part=part)]
 
-    def write(self, delta: str, logprobs: list[Json]) -> Json:
+    def write(self, delta: str, logprobs: list[Json]) -> list[Json]:
         self._text.write(delta)
-        return self._event(f"{self.part_type}.delta", content_index=0, delta=delta)
+        return [self._event(f"{self.part_type}.delta", content_index=0, delta=delta)]
 
     def close(self, status: Literal["completed", "incomplete"]) -> list[Json]:
         return [
@@ -131,13 +131,13 @@ class MessageItem(ProseItem):
         super().__init__(stem, index)
         self._logprobs = EncodedList()
 
-    def write(self, delta: str, logprobs: list[Json]) -> Json:
+    def write(self, delta: str, logprobs: list[Json]) -> list[Json]:
         tokens = [
             _token(token) | {"top_logprobs": [*map(_token, token.get("top_logprobs") or ())]} for token in logprobs
         ]
-        event = super().write(delta, logprobs)
+        (event,) = super().write(delta, logprobs)
         self._logprobs += EncodedList.of(tokens)
-        return event | {"logprobs": tokens}
+        return [event | {"logprobs": tokens}]
 
     def _whole(self) -> Json:
         return super()._whole() | {"logprobs": EncodedList(self._logprobs)}
@@ -152,34 +152,59 @@ class RefusalItem(ProseItem):
     part_type = text_field = "refusal"
 
 
+class ReasoningForm(NamedTuple):
+    """The ways in which a client gets the reasoning, besides the item's content."""
+
+    has_text_events: bool
+    """OpenAI and Open Responses name these events differently, and strict clients of each refuse the other's."""
+    has_summary: bool
+    """Some clients show only a summary. Open models write none, so the whole reasoning stands in for it."""
+    has_opaque_copy: bool
+
+
 class ReasoningItem(ProseItem):
     prefix = "rs"
     part_type = "reasoning_text"
 
-    def __init__(self, stem: str, index: int, *, has_summary: bool, is_opaque_too: bool) -> None:
+    def __init__(self, stem: str, index: int, form: ReasoningForm) -> None:
         super().__init__(stem, index)
-        self._has_summary, self._is_opaque_too = has_summary, is_opaque_too
-        self._closed_fields: Json = {"summary": []}
+        self._form = form
 
     def as_json(self) -> Json:
-        fields = {"status": self.status, "content": [self._part()], **self._closed_fields}
-        return {"id": self.id, "type": "reasoning", **fields}
+        summary = [self._summary()] if self._form.has_summary and self._text.tell() else []
+        item = {
+            "id": self.id,
+            "type": "reasoning",
+            "status": self.status,
+            "summary": summary,
+            "content": [self._part()],
+        }
+        if self._form.has_opaque_copy and self.status != "in_progress":
+            item["encrypted_content"] = to_opaque(self._text.getvalue())
+        return item
+
+    def open(self) -> list[Json]:
+        return super().open() + self._summary_events("part.added", part=self._summary())
+
+    def write(self, delta: str, logprobs: list[Json]) -> list[Json]:
+        events = super().write(delta, logprobs)
+        return (events if self._form.has_text_events else []) + self._summary_events("text.delta", delta=delta)
 
     def close(self, status: Literal["completed", "incomplete"]) -> list[Json]:
-        """Some clients show only a summary. Open models write none, so the whole reasoning stands in for it."""
-        text, summarising = self._text.getvalue(), []
-        if self._is_opaque_too:
-            self._closed_fields["encrypted_content"] = to_opaque(text)
-        if self._has_summary:
-            self._closed_fields["summary"] = [part := {"type": "summary_text", "text": text}]
-            summarising = [
-                self._event("reasoning_summary_part.added", summary_index=0, part=part | {"text": ""}),
-                self._event("reasoning_summary_text.delta", summary_index=0, delta=text),
-                self._event("reasoning_summary_text.done", summary_index=0, text=text),
-                self._event("reasoning_summary_part.done", summary_index=0, part=part),
-            ]
-        *ending, done = super().close(status)
-        return [*ending, *summarising, done]
+        text_done, part_done, item_done = super().close(status)
+        return [
+            *([text_done] if self._form.has_text_events else []),
+            part_done,
+            *self._summary_events("text.done", text=self._text.getvalue()),
+            *self._summary_events("part.done", part=self._summary()),
+            item_done,
+        ]
+
+    def _summary(self) -> Json:
+        return {"type": "summary_text", "text": self._text.getvalue()}
+
+    def _summary_events(self, kind: str, **fields: object) -> list[Json]:
+        return [self._event(f"reasoning_summary_{kind}", summary_index=0, **fields)] if self._form.has_summary else []
 
 
 def _custom_input(arguments: str) -> str:

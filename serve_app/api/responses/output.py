@@ -13,6 +13,7 @@ from serve_app.api.responses.items import (
     FunctionCallItem,
     MessageItem,
     ProseItem,
+    ReasoningForm,
     ReasoningItem,
     RefusalItem,
     ResponseItem,
@@ -38,8 +39,7 @@ class OutputForm(NamedTuple):
 
     tools: Mapping[str, ToolName]
     """The tool for each name that the model may call."""
-    has_summary: bool
-    has_opaque_reasoning: bool
+    reasoning: ReasoningForm
 
 
 def encode_events(events: list[Json]) -> list[bytes]:
@@ -184,14 +184,12 @@ class ResponseBuilder:
         if not isinstance(prose, kind):
             self._open(prose := self._new_prose(kind))
             self._prose = prose
-        self._outbox.append(prose.write(text, self._logprobs))
+        self._outbox += prose.write(text, self._logprobs)
         self._logprobs = []
 
     def _new_prose(self, kind: type[ProseItem]) -> ProseItem:
-        form, index = self._form, len(self._items)
-        if kind is not ReasoningItem:
-            return kind(self._stem, index)
-        return ReasoningItem(self._stem, index, has_summary=form.has_summary, is_opaque_too=form.has_opaque_reasoning)
+        place = self._stem, len(self._items)
+        return ReasoningItem(*place, self._form.reasoning) if kind is ReasoningItem else kind(*place)
 
     def _read_call(self, call_delta: Json) -> None:
         function = call_delta.get("function") or {}

@@ -39,6 +39,7 @@ class _Options(NamedTuple):
     media_hosts: Collection[str]
     may_store: bool
     is_compaction: bool
+    is_openai_sdk: bool
     segments: list[Segment]
     """The conversation's segments, of which the last is the new response's own."""
 
@@ -46,8 +47,13 @@ class _Options(NamedTuple):
 async def read_request(
     call: ClientCall, response_id: str, retention: Retention, config: GatewayConfig
 ) -> ParsedRequest:
-    may_store = bool(config.stored_responses and call.caller.tenant)
-    options = _Options(config.media_hosts, may_store, call.path == COMPACT_PATH, [Segment(response_id, 1)])
+    options = _Options(
+        config.media_hosts,
+        may_store=bool(config.stored_responses and call.caller.tenant),
+        is_compaction=call.path == COMPACT_PATH,
+        is_openai_sdk=b"x-stainless-lang" in call.headers,  # They all send this, whatever user agent they are given.
+        segments=[Segment(response_id, 1)],
+    )
     content = await call.body.read()
     parsed = await call.body.parse(partial(_parse_alone, options), content)
     if isinstance(parsed, ParsedRequest):
@@ -87,18 +93,19 @@ def _parse_with_history(options: _Options, content: bytes) -> ParsedRequest:
 def _parsed(options: _Options, body: Json, conversation: list[list[Json]]) -> ParsedRequest:
     earlier, items = _flat(conversation), input_items(body.get("input"))
     asked = asking_for_a_summary(body, earlier) if options.is_compaction else body
-    chat, settings, form, dropped = translate(asked, earlier, may_store=options.may_store)
+    chat, settings, form, dropped = translate(
+        asked, earlier, may_store=options.may_store, is_openai_sdk=options.is_openai_sdk
+    )
     with in_own_names():
         request = request_of("chat/completions", chat, options.media_hosts)
     *shared, own = options.segments
+    own_items = _flat(conversation[len(shared) :]) + items
     return ParsedRequest(
         request,
         echo={name: value if isinstance(value, bool) else encode(value) for name, value in settings.items()},
         form=form,
         headers={"x-slotbook-dropped-tools": ", ".join(dropped)} if dropped else {},
-        stored_input=join_input(options.segments, _flat(conversation[len(shared) :]) + items)
-        if settings["store"]
-        else None,
+        stored_input=join_input(options.segments, own_items) if settings["store"] else None,
         standing=standing_messages(earlier + items, own.response_id) if options.is_compaction else None,
     )
 

@@ -7,6 +7,7 @@ from pydantic import Field, SkipValidation, field_validator
 
 from cluster.common.chunks import Json
 from cluster.engines.dialects.registry import DEFINED_FIELDS
+from serve_app.api.responses.items import ReasoningForm
 from serve_app.api.responses.messages import chat_messages, item_type
 from serve_app.api.responses.output import OutputForm
 from serve_app.api.responses.tools import Tools
@@ -125,7 +126,9 @@ def input_items(given: object) -> list[Any]:
     return given or []
 
 
-def translate(body: Json, earlier: Sequence[Json] = (), *, may_store: bool = True) -> Translated:
+def translate(
+    body: Json, earlier: Sequence[Json] = (), *, may_store: bool = True, is_openai_sdk: bool = False
+) -> Translated:
     """`earlier` is the conversation that `previous_response_id` stands for. References must have been resolved."""
     fields = validate(body, ResponseRequest)
     _refuse_what_cannot_be_honoured(body, fields)
@@ -161,13 +164,16 @@ def translate(body: Json, earlier: Sequence[Json] = (), *, may_store: bool = Tru
         "service_tier": "default",
         "truncation": "disabled",
     }
-    # Vercel's AI SDK can return unstored reasoning only through encrypted_content, and does not always ask for it.
-    has_opaque = not is_stored or "reasoning.encrypted_content" in (fields.include or ())
-    form = OutputForm(tools.names(), has_summary=bool(reasoning.summary), has_opaque_reasoning=has_opaque)
+    reasoning_form = ReasoningForm(
+        has_text_events=is_openai_sdk or (fields.reasoning is not None and not reasoning.summary),
+        has_summary=bool(reasoning.summary),
+        # Vercel's AI SDK can return unstored reasoning only through this, and does not always ask for it.
+        has_opaque_copy=not is_stored or "reasoning.encrypted_content" in (fields.include or ()),
+    )
     # The fields keep their order, so that the request has the same digest at every gateway.
     carried = {name: value for name, value in body.items() if name in _CARRIED_OVER}
     chat = {name: value for part in (carried, chat) for name, value in part.items() if value is not None}
-    return Translated(chat, echo, form, sorted(tools.dropped))
+    return Translated(chat, echo, OutputForm(tools.names(), reasoning_form), sorted(tools.dropped))
 
 
 def _placed(at: str, values: list[Any]) -> list[tuple[str, Any]]:

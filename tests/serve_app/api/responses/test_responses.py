@@ -53,7 +53,7 @@ class Server:
         self.script = []
 
     def _answer(self, request):
-        asked = translate(orjson.loads(request.content))
+        asked = translate(orjson.loads(request.content), is_openai_sdk="x-stainless-lang" in request.headers)
         self.chat = asked.chat
         parse_request("chat/completions", orjson.dumps(asked.chat))
         output = builder_for(asked)
@@ -165,7 +165,7 @@ def test_reasoning_returns_to_the_template_through_any_one_of_its_fields(server,
     server.script = [chunk({"reasoning_content": "Hé"}), chunk({"reasoning_content": "!"}), call(0, name="f"), STOP]
     with server.responses.stream(model="m", input="Hi", reasoning={"summary": "auto"}, **asking) as stream:
         events = list(stream)
-    assert [event.delta for event in events if event.type == "response.reasoning_summary_text.delta"] == ["Hé!"]
+    assert [event.delta for event in events if event.type == "response.reasoning_summary_text.delta"] == ["Hé", "!"]
     thought, made = (event.item.to_dict() for event in events if event.type == "response.output_item.done")
     server.responses.create(model="m", input=[{"type": "reasoning", kept: thought[kept]}, made])
     (turn,) = server.chat["messages"]

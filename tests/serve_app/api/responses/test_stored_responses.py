@@ -237,6 +237,22 @@ async def test_a_compaction_stands_in_for_its_conversation_and_keeps_the_develop
         )
 
 
+async def test_reasoning_has_events_that_only_openai_defines_only_for_its_sdks_or_when_asked_for(talking):
+    async def deltas(**fields):
+        answer = await talk.post(stream=True, **fields)
+        check(events := events_in(answer.text))
+        assert events[-1]["response"]["output"][0]["content"][0]["text"] == "Hm."
+        return [event["type"].split(".")[1] for event in events if event.get("delta") == "Hm."]
+
+    async with talking() as talk:
+        talk.provider.answer = [chunk({"reasoning_content": "Hm."}), *HELLO]
+        assert await deltas() == []
+        assert await deltas(reasoning={"effort": "low"}) == ["reasoning_text"]
+        assert await deltas(reasoning={"summary": "auto"}) == ["reasoning_summary_text"]
+        talk.nodes.http.headers["x-stainless-lang"] = "python"
+        assert await deltas() == ["reasoning_text"]
+
+
 async def test_hosted_tools_are_named_in_a_header(talking):
     tools = [{"type": "web_search"}, CLOCK, {"type": "mcp", "server_label": "a"}, {"type": "mcp", "server_label": "b"}]
     async with talking() as talk:
