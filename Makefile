@@ -7,7 +7,7 @@ INSTALL := echo "Installing into $(VENV), which takes a few minutes" && \
 RUNTIME := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),vllm,base)
 CHROMIUM := $(SLOTBOOK_TEST_CHROMIUM)$(shell for name in chromium-headless-shell chromium chromium-browser google-chrome; do command -v $$name; done)
 LACKING := $(strip $(if $(CHROMIUM),,chromium-headless-shell fonts-dejavu-core) $(if $(shell command -v npm),,npm) $(if $(shell command -v curl),,curl))
-BENCHMARKS := latency stalls traces flood failover seams fairness soak runtime embeddings fingerprints decisions restart crashes scale metrics
+BENCHMARKS := latency stalls traces affinity flood failover seams fairness soak runtime embeddings fingerprints decisions restart crashes scale metrics
 
 .PHONY: up test programs test-fast test-clients test-vllm test-autoscaler simulate chaos bench lint pins
 

@@ -43,6 +43,8 @@ class Peer:
     node: str
     url: str
     capacities: Mapping[str, SlotCapacity] = field(default_factory=dict)
+    new_conversations: tuple[tuple[str, int], ...] = ()
+    """These models' conversations run here in place of the node that gateways would choose, so their prefix is here."""
     overdue: bool = False
     """The ledger has not heard from the gateway lately. It may be dead, or still be serving within its leases."""
 

@@ -169,6 +169,8 @@ class Route:
     stall_s: float = 300
     """A replica that gives no token for this many seconds has stalled."""
     replicas: tuple[Replica, ...] = ()
+    surplus: frozenset[str] = frozenset()
+    """The ids of the engines beyond `min_replicas`. As many are unloaded if they are left idle."""
     bookings: tuple[PublishedBooking, ...] = ()
     """The bookings that are active or about to be, whether or not they have a replica now."""
     covered: frozenset[str] = frozenset()

@@ -47,7 +47,8 @@ class Engine:
         sizes = (min(BLOCK_TOKENS, turn.prompt_tokens - start) for start in range(0, turn.prompt_tokens, BLOCK_TOKENS))
         parts = [*zip(turn.blocks, sizes, strict=True), ("answer", turn.answer_tokens)] if turn.blocks else []
         lengths = turn.prompt_tokens + result.tokens, turn.answer_tokens - result.tokens
-        run.sequence = Sequence(*lengths, note_token, hash_parts(parts, run.tenant), priority)
+        hashes = hash_parts(parts, run.tenant, self.batch.settings.block_size)
+        run.sequence = Sequence(*lengths, note_token, hashes, priority)
         self.batch.add(run.sequence)
         if not self._is_stepping:
             self._is_stepping = True

@@ -1,9 +1,10 @@
 """Does for one pool what the dispatcher and the pipeline do: it wakes, times out, preempts and resumes requests."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from cluster.common.errors import Moved
 from cluster.config.schema import GatewayConfig
 from cluster.protocol.booking import Seat
 from cluster.protocol.snapshot import PublishedBooking, Replica, Route
@@ -29,10 +30,21 @@ def booked_route(replica: Replica, context: int, seats: Mapping[str, Seat], *, l
     return Route("m", context, replica.slots, replicas=(replica,), **shape)
 
 
+def scheduled(run: Run, now_s: float, **fields: Any) -> ScheduledRequest:
+    turn = run.turn
+    starts = range(0, turn.prompt_tokens - _HASHED_TOKENS + 1, _HASHED_TOKENS) if turn.blocks else ()
+    hashes = tuple(hash((run.tenant, turn.blocks[start // BLOCK_TOKENS], start)) for start in starts)
+    known = {"input_tokens": turn.prompt_tokens, "max_tokens": turn.answer_tokens, "prefix_hashes": hashes}
+    return ScheduledRequest(run.tenant, 1, now_s, **known | fields)
+
+
 class Gateway:
-    def __init__(self, engine: Engine, route: Route, config: GatewayConfig, *, has_reports: bool = True) -> None:
-        """Without `has_reports` the engine tells nothing of its cache hits or its KV memory."""
-        self._engine, self._clock, self._config, self._has_reports = engine, engine.clock, config, has_reports
+    def __init__(
+        self, engines: Sequence[Engine], route: Route, config: GatewayConfig, *, has_reports: bool = True
+    ) -> None:
+        """There is an engine for each replica. Without `has_reports` it tells nothing of cache hits or KV memory."""
+        self._engines = {replica.id: engine for replica, engine in zip(route.replicas, engines, strict=True)}
+        self._clock, self._config, self._has_reports = engines[0].clock, config, has_reports
         self.pool = Pool(route, config, self._clock.now_s)
         self.attempts: dict[Run, ScheduledRequest] = {}
         """Each run's latest attempt."""
@@ -44,17 +56,14 @@ class Gateway:
 
     def send(self, run: Run, **fields: Any) -> None:
         """Takes a client's request. `fields` replace what the pipeline would tell the scheduler of it."""
-        turn = run.turn
-        starts = range(0, turn.prompt_tokens - _HASHED_TOKENS + 1, _HASHED_TOKENS) if turn.blocks else ()
-        hashes = tuple(hash((run.tenant, turn.blocks[start // BLOCK_TOKENS], start)) for start in starts)
-        known: dict[str, Any] = {
-            "input_tokens": turn.prompt_tokens,
-            "max_tokens": turn.answer_tokens,
-            "prefix_hashes": hashes,
-        }
-        self._enter(ScheduledRequest(run.tenant, 1, self._clock.now_s, **known | fields), run)
+        self.enter(scheduled(run, self._clock.now_s, **fields), run)
 
-    def _enter(self, request: ScheduledRequest, run: Run) -> None:
+    def withdraw(self, request: ScheduledRequest) -> Run:
+        """Takes a waiting request away, for another node's gateway."""
+        request.refuse(Moved.away())
+        return self._release(request)
+
+    def enter(self, request: ScheduledRequest, run: Run) -> None:
         now_s, self._runs[request], self.attempts[run] = self._clock.now_s, run, request
         request.entered_s, request.pays_per_token = now_s, not self.pool.covers(request, now_s)
         self._wake(self.pool.enter(request, now_s))
@@ -92,7 +101,7 @@ class Gateway:
             if not run.result.tier:
                 run.result.tier, run.result.overflow = request.tier, request.overflow and request.overflow.reason
             priority = 0 if request.booking else 1 if request.overflow else 2
-            self._engine.send(run, priority, lambda: self._note_token(request, run))
+            self._engines[request.granted_replica.id].send(run, priority, lambda: self._note_token(request, run))
 
     def _note_token(self, request: ScheduledRequest, run: Run) -> None:
         request.note_output(run.sequence.generated, self._clock.now_s)
@@ -115,7 +124,7 @@ class Gateway:
     def _resume(self, request: ScheduledRequest) -> None:
         self.preempted.append(request)
         run, waited_s = self._release(request), request.granted_s - request.arrived_s if request.is_resumed else 0
-        self._engine.batch.abort(run.sequence)
+        self._engines[request.granted_replica.id].batch.abort(run.sequence)
         resumed = request.fresh_copy(
             arrived_s=self._clock.now_s - waited_s,
             input_tokens=run.turn.prompt_tokens + run.result.tokens if run.result.tokens else request.input_tokens,
@@ -123,8 +132,9 @@ class Gateway:
             is_resumed=True,
             preemptions=request.preemptions + (request.preempted_for == "lending"),
         )
-        self._enter(resumed, run)
+        self.enter(resumed, run)
 
     def _read_kv_use(self) -> None:
-        self.pool.replicas.note_kv_use(self.pool.route.replicas[0], self._engine.batch.used_kv_tokens)
+        for replica in self.pool.route.replicas:
+            self.pool.replicas.note_kv_use(replica, self._engines[replica.id].batch.used_kv_tokens)
         self._clock.after(_READ_KV_USE_EVERY_S, self._read_kv_use)

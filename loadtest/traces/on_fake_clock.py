@@ -35,7 +35,7 @@ def through_slotbook(workload: Workload, choice: EngineChoice, seed: int, durati
     replica = replace(replica, has_priorities=is_engine, weights_id="w" if has_reports else None)
     route = booked_route(replica, CONTEXT, {tenant(number): seat for number, seat in enumerate(seats)}, lends=True)
     engine = Engine(Clock(), choice.batch(seed))
-    gateway = Gateway(engine, route, GatewayConfig(), has_reports=has_reports)
+    gateway = Gateway([engine], route, GatewayConfig(), has_reports=has_reports)
     replay = Replay(workload, seed, [seat.first_token_s for seat in seats], SPOT_STREAMS)
     return _run(replay, engine.clock, partial(gateway.send, can_continue=True, input_error=_INPUT_ERROR), duration_s)
 

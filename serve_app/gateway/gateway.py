@@ -329,12 +329,13 @@ class Gateway:
         usage, unspent = None, self.lease_pool.unspent()
         if flush or now_s - self._shipped_s >= _SHIP_USAGE_EVERY_S or self.journal.is_behind or not self.is_ready:
             usage, self._shipped_s = self.journal.next_batch(), now_s
+        capacities, conversations = self.dispatcher.capacities(), self.dispatcher.new_conversations(node)
         return Heartbeat(
             gateway=self.id,
             version=self._applied,
             number=next(self._heartbeat_numbers),
             node=node or None,
-            peer=Peer(self.id, node, self._server.url, self.dispatcher.capacities()) if self._server else None,
+            peer=Peer(self.id, node, self._server.url, capacities, conversations) if self._server else None,
             usage=usage,
             leased=unspent + self.journal.charges(),
             unspent=unspent,

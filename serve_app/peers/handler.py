@@ -119,7 +119,7 @@ async def _admit(
     request = lease.request
     try:
         is_accepted = await lease.enter(interrupt, on_booking_end, in_background=in_background)
-        channel.send(messages.SlotsQueued(is_accepted=is_accepted, reason=request.reason, overflow=request.overflow))
+        channel.send(messages.SlotsQueued(is_accepted=is_accepted, **vars(request)))
         if is_accepted:
             await lease.wait_for_slots()
             replica = replace(request.granted_replica, profile=None, verification=None, bookings=())
@@ -128,6 +128,7 @@ async def _admit(
                 replica=replica,
                 booking=request.booking,
                 overflow=request.overflow,
+                likely_cached_tokens=request.likely_cached_tokens,
             )
             channel.send(granted)
     except Refusal as refusal:

@@ -24,7 +24,7 @@ from pydantic import BaseModel, Field, TypeAdapter
 from cluster.common import errors
 from cluster.protocol.callers import RateLimits
 from cluster.protocol.snapshot import PublishedBooking, Replica
-from serve_app.scheduler.request import PreemptionCause, QueueReason, SeatOverflow
+from serve_app.scheduler.request import AwaitedReplica, PreemptionCause, QueueReason, SeatOverflow
 
 PING_AFTER_S = 10
 """A channel is pinged after this long a silence, and given up if no answer comes within half as long."""
@@ -52,6 +52,8 @@ class AcquireSlots(BaseModel):
     prefix_hashes: tuple[int, ...]
     max_tokens: int | None
     conversation: int | None
+    cache_key: int | None
+    home_node: str | None
     only_replica: str | None
     only_booking: str | None
     avoid: frozenset[str]
@@ -69,6 +71,7 @@ class SlotsQueued(BaseModel):
     """A request is accepted if it pays per token, or if a booking at the replica's gateway covers it."""
     reason: QueueReason
     overflow: SeatOverflow | None
+    awaited: AwaitedReplica | None
 
 
 class SlotsGranted(BaseModel):
@@ -78,6 +81,7 @@ class SlotsGranted(BaseModel):
     replica: Replica
     booking: PublishedBooking | None
     overflow: SeatOverflow | None
+    likely_cached_tokens: int
 
 
 class LeaseEvent(BaseModel):

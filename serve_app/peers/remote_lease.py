@@ -85,11 +85,12 @@ class RemoteSlotLease:
         match message:
             case messages.SlotsQueued():
                 self._is_turned_away = not message.is_accepted
-                request.reason, request.overflow = message.reason, message.overflow
+                request.reason, request.overflow, request.awaited = message.reason, message.overflow, message.awaited
                 self._queued.set()
             case messages.SlotsGranted() if not request.refusal:
                 request.replica, request.booking, request.granted_s = message.replica, message.booking, time.monotonic()
                 self._lease_id, request.overflow = message.lease_id, message.overflow
+                request.likely_cached_tokens = message.likely_cached_tokens
                 self._decided.set()
             case messages.LeaseEvent() if not self._is_released:
                 self._on_booking_end()

@@ -141,7 +141,7 @@ class GenerationHandler:
         """Returns if the answer is whole, which it may be although the connection broke, and raises otherwise."""
         scheduled, transcript = attempt.request, self._transcript
         bounds = self._request.token_bounds(self._context, self._earlier.output_tokens if self._earlier else 0)
-        counter = TokenCounter(bounds, scheduled.granted_replica)
+        counter = TokenCounter(bounds, scheduled.granted_replica, scheduled.likely_cached_tokens)
         self._counter, self._tool_calls = counter, None
         try:
             await self._read_stream(answer, attempt, counter, write)

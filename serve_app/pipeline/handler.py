@@ -28,6 +28,8 @@ class Demand(NamedTuple):
     """The limit on the output of each slot, if the request gave one."""
     conversation: int | None = None
     """A number that the turns of one conversation share, so that they can find their cached prefix."""
+    cache_key: int | None = None
+    """A number that stands for the request's `prompt_cache_key`."""
     prefix_hashes: tuple[int, ...] = ()
     can_continue: bool = False
     unsuitable: frozenset[str] = frozenset()

@@ -118,7 +118,9 @@ class GenerationRequest:
     identity: bytes
     """A digest of the body."""
     opening: bytes
-    """A digest of what every later turn repeats: the messages up to the user's first, or the start of a prompt."""
+    """A digest of what every later turn repeats: the messages before the first answer, or the start of a prompt."""
+    cache_key: bytes | None
+    """A digest of the `prompt_cache_key`."""
     input_bytes: int
     """The size of what the model reads, without its media."""
     prompt: Prompt
@@ -162,6 +164,7 @@ class GenerationRequest:
             most_input_tokens=min(most_input_tokens, billable),
             max_tokens=None if self.fills_context else self.max_tokens,
             conversation=zlib.crc32(salt.encode() + self.opening),
+            cache_key=zlib.crc32(salt.encode() + self.cache_key) if self.cache_key else None,
             prefix_hashes=self.prompt.prefix_hashes(salt),
             can_continue=self.can_continue,
             unsuitable=self.fields.unsuitable(route.replicas),
@@ -244,6 +247,7 @@ def request_of(
         fields=DialectFields(endpoint, body, substitutes),
         identity=hashlib.sha256(orjson.dumps(body)).digest(),
         opening=hashlib.sha256(opening).digest(),
+        cache_key=hashlib.sha256(fields.prompt_cache_key.encode()).digest() if fields.prompt_cache_key else None,
         input_bytes=len(text) - len(in_media),
         prompt=prompt,
         input_tokens=fixed_estimate(prompt.features()),
@@ -367,4 +371,6 @@ def _list_stops(stop: Any) -> list[str]:
 
 def _opening_of(messages: list[Json]) -> bytes:
     roles = [message["role"] for message in messages]
-    return orjson.dumps(messages[: roles.index("user") + 1 if "user" in roles else 1])
+    # Agents send their instructions as a first message of the user, which all of their conversations share.
+    first = roles.index("user") if "user" in roles else 0
+    return orjson.dumps(messages[: [*roles, "assistant"].index("assistant", first + 1)])

@@ -23,6 +23,7 @@ class _GenerationFields(StrictModel, LlamaCppSampling):
     n: int | None = Field(default=None, ge=1)
     max_tokens: int | None = Field(default=None, ge=1)
     max_completion_tokens: int | None = Field(default=None, ge=1)
+    prompt_cache_key: str | None = Field(default=None, description="Requests with the same key prefer the same replica")
     # The rest are checked only because llama.cpp would ignore a value of the wrong type.
     temperature: float | None = Field(default=None, ge=0)
     top_p: float | None = Field(default=None, ge=0, le=1)

@@ -51,6 +51,7 @@ class RunScheduler:
             input_error=1,
             prefix_hashes=demand.prefix_hashes,
             conversation=demand.conversation,
+            cache_key=demand.cache_key,
             only_replica=options.replica,
             only_booking=options.booking,
             avoid=frozenset() if options.replica else demand.unsuitable,

@@ -215,6 +215,9 @@ class Dispatcher:
     def capacities(self) -> dict[str, SlotCapacity]:
         return {name: free for pool in self.pools.values() for name, free in pool.capacities(time.monotonic()).items()}
 
+    def new_conversations(self, node: str) -> tuple[tuple[str, int], ...]:
+        return tuple((model, one) for model, pool in self.pools.items() for one in pool.new_conversations(node))
+
     def waiting_s(self) -> dict[str, float]:
         """Returns how long each model's oldest spot request has lacked an engine."""
         waits = {model: pool.spot_wait_s(time.monotonic()) for model, pool in self.pools.items()}

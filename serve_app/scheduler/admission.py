@@ -1,4 +1,4 @@
-"""Decides whether a request may start on a replica now, which replica it gets, and when it should not even wait.
+"""Decides whether a request may start on a replica now, and when it should not even wait.
 
 Spot work gets the slots, KV memory and step time that seats leave. A borrower, which is a request that can be preempted
 and continued, may also use what seats are not using now. Two rules make sure that preempting always frees enough:
@@ -11,22 +11,14 @@ decides when a prompt may be read.
 """
 
 import math
-from collections import OrderedDict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from cluster.common.errors import Invalid, Refusal, Unavailable
 from cluster.perf.seat_capacity import ANSWER_TOKENS, reserved_kv_tokens, stream_tokens
 from cluster.perf.step_model import DECODE_MARGIN
 from cluster.protocol.snapshot import PublishedBooking, Route
-from serve_app.scheduler.constants import (
-    AFFINITY_MARGIN,
-    AVOID_FAILED_S,
-    BORROWING_MARGIN,
-    PATIENCE_S,
-    REMEMBERED_PREFIXES,
-    TURN_S,
-)
+from serve_app.scheduler.constants import BORROWING_MARGIN, PATIENCE_S, TURN_S
 from serve_app.scheduler.queues import SPOT_QUEUE, BookingIndex, seat_streams
 from serve_app.scheduler.replica_state import ReplicaSet, ReplicaState
 from serve_app.scheduler.request import OPERATOR_TENANT, QueueReason, ScheduledRequest
@@ -201,38 +193,6 @@ def _borrowing_pays_off(request: ScheduledRequest, replica: ReplicaState, idle_s
     return steps * saved_s >= BORROWING_MARGIN * model.prefill_s(
         request.input_tokens + min(steps, decode_s / step_s * batch / 2)
     )
-
-
-class ReplicaPicker:
-    """Picks one of the replicas on which a request may start.
-
-    It prefers the replica that last saw the conversation, unless that is much fuller, and otherwise the emptiest. Last
-    come replicas on which the request would borrow, `overflow_only` providers, and any that has just failed a request.
-    """
-
-    def __init__(self) -> None:
-        self._last_replica: OrderedDict[int, str] = OrderedDict()
-
-    def pick(self, request: ScheduledRequest, replicas: Sequence[ReplicaState], now_s: float) -> ReplicaState:
-        if len(replicas) == 1 and request.conversation is None:
-            return replicas[0]
-
-        def drawbacks(replica: ReplicaState) -> tuple[bool, bool, bool]:
-            would_borrow = replica.idle_bookings.may_lend and replica.spot_slots_free() < request.slots
-            return now_s - replica.failed_s < AVOID_FAILED_S, replica.info.overflow_only, would_borrow
-
-        # Ties go to the first, so that under a light load the later replicas fall idle and can be unloaded.
-        chosen = min(replicas, key=lambda replica: (drawbacks(replica), replica.fullness))
-        if request.conversation is None:
-            return chosen
-        last = self._last_replica.pop(request.conversation, None)
-        for replica in (replica for replica in replicas if replica.info.id == last):
-            if drawbacks(replica) == drawbacks(chosen) and replica.fullness - chosen.fullness <= AFFINITY_MARGIN:
-                chosen = replica
-        self._last_replica[request.conversation] = chosen.info.id
-        if len(self._last_replica) > REMEMBERED_PREFIXES:
-            self._last_replica.popitem(last=False)
-        return chosen
 
 
 def refusal_if_unschedulable(

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 from cluster.protocol.booking import OverflowReason
 from cluster.protocol.snapshot import PublishedBooking, Route
-from serve_app.scheduler.admission import ReplicaPicker, fits_own_stream
+from serve_app.scheduler.admission import fits_own_stream
+from serve_app.scheduler.affinity import ReplicaPicker
 from serve_app.scheduler.queues import QueueId, overflows_to_spot, seat_streams
 from serve_app.scheduler.replica_state import ReplicaSet, ReplicaState
 from serve_app.scheduler.request import ScheduledRequest, isolated

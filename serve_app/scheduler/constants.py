@@ -15,9 +15,23 @@ TURN_S = 2
 BORROWING_MARGIN = 2
 """Borrowing must save this many times what it costs, since the saving is a guess and the cost is certain."""
 AFFINITY_MARGIN = 0.25
-"""A cached prefix is not worth a replica that is fuller than the emptiest by more than this share of its slots."""
+"""A key or an opening alone draws nothing to a replica that is fuller than the emptiest by this share of its slots."""
+AFFINITY_SLOTS = 8
+"""A long prompt goes to its conversation's node although that has this many fewer free slots than another."""
+CONVERSATION_TOKENS = 32_000
+"""Having seen its key or opening outweighs this much other work, which is more than replicas usually differ by."""
+OWN_PREFIX_WEIGHT = 16
+"""A cached token outweighs this many of other work, since reading it again holds up every stream of a batch."""
+SHARED_PREFIX_WEIGHT = 3
+"""A prefix that conversations share weighs less, since it is read once on each replica and then serves them all."""
+FILL_HORIZON_TOKENS = 200_000
+"""Caches are filled alike over about this many tokens, which is as much as one of them holds."""
+UNPROFILED_PREFILL_TOKENS_PER_S = 10_000
+"""A replica that has no profile is taken to read prompts as fast as a large GPU does, so little is waited for it."""
 REMEMBERED_PREFIXES = 20_000
 """A table of prefixes has at most this many. As blocks they are five million tokens, more than a KV cache holds."""
+REPORTED_CONVERSATIONS = 32
+"""A heartbeat names at most this many conversations of a model, since every gateway is sent every other's."""
 REMEMBERED_GAPS = 8
 """A booking's next request is predicted from this many gaps, which is enough to show a rhythm and soon forgotten."""
 ROUNDS_SAVED = 2

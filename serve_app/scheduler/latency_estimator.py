@@ -10,7 +10,7 @@ from typing import NamedTuple
 from cluster.perf.step_model import PREFILL_MARGIN, StepModel
 from cluster.protocol.verification import Profile
 from serve_app.scheduler.constants import JITTER_S, PATIENCE_S, SMOOTHING
-from serve_app.scheduler.prefix_cache import PrefixCachePredictor, PrefixMatch
+from serve_app.scheduler.prefix_cache import PrefixCachePredictor
 from serve_app.scheduler.request import ScheduledRequest
 
 _TIMEABLE_S = 10 * JITTER_S
@@ -60,11 +60,9 @@ class Slowdown:
 class LatencyEstimator:
     """Estimates one replica's steps and prefills as they are now. It sees every token of the requests it `follow`s."""
 
-    def __init__(self, profile: Profile) -> None:
-        self.profile, self.model = profile, StepModel.fit(profile)
-        self.prefixes = PrefixCachePredictor()
+    def __init__(self, profile: Profile, prefixes: PrefixCachePredictor) -> None:
+        self.profile, self.model, self.prefixes = profile, StepModel.fit(profile), prefixes
         self.pending: dict[ScheduledRequest, PendingPrompt] = {}
-        self._matches: dict[ScheduledRequest, PrefixMatch] = {}
         self._decode, self._prefill = Slowdown(), Slowdown()
         self._sequences = self._context_tokens = 0
         self._clear_s = -math.inf
@@ -80,7 +78,7 @@ class LatencyEstimator:
         return self.step_s(self._sequences + sum(request.slots for request in added), tokens, now_s)
 
     def cached_tokens(self, request: ScheduledRequest) -> int:
-        return self.prefixes.cached_tokens(self.prefixes.match(request))
+        return self.prefixes.cached_tokens(request)
 
     def prefill(self, request: ScheduledRequest, cached_tokens: int, now_s: float) -> Prefill:
         """Returns the work of a prompt that is as long as its count allows."""
@@ -104,9 +102,7 @@ class LatencyEstimator:
         self._context_tokens += request.context_tokens
 
     def note_sent(self, request: ScheduledRequest, now_s: float) -> None:
-        match, step_s = self.prefixes.match(request), self.current_step_s(now_s)
-        self._matches[request] = match
-        request.expected_cached_tokens = self.prefixes.cached_tokens(match)
+        step_s = self.current_step_s(now_s)
         expected, worst = (self.prefill(request, cached, now_s) for cached in (request.expected_cached_tokens, 0))
         ahead_s = self.backlog(now_s).duration_s(step_s)
         due_s = now_s + ahead_s + step_s + expected.duration_s(step_s) + JITTER_S
@@ -130,19 +126,16 @@ class LatencyEstimator:
         """Forgets a request. Unless the engine refused its prompt, the engine may go on reading it."""
         self._sequences -= request.slots
         self._context_tokens -= request.context_tokens
-        match = self._matches.pop(request, PrefixMatch(0, 0))
-        if request.cached_tokens is not None:
-            self.prefixes.note_outcome(match, request.cached_tokens)
         if (prompt := self.pending.pop(request, None)) and (request.preempted_for or request.used != (0, 0)):
             if now_s > prompt.due_s:
-                self.prefixes.note_outcome(match, 0)
+                self.prefixes.note_outcome(self.prefixes.sent[request], 0)
             aborted_s = now_s + self.model.abort_s(request.input_tokens)
             self._clear_s = max(self._clear_s, min(prompt.due_s, aborted_s) if now_s < prompt.due_s else aborted_s)
 
     def _note_first_token(self, request: ScheduledRequest, prompt: PendingPrompt, now_s: float) -> None:
         """Learns the prefill's speed, and whether the prefix was cached, which a replica says only later if at all."""
         model, tokens, step_s = self.model, request.input_tokens, self.current_step_s(now_s)
-        waited_s, match = now_s - prompt.sent_s - step_s, self._matches[request]
+        waited_s, match = now_s - prompt.sent_s - step_s, self.prefixes.sent[request]
         hit_s, miss_s = (
             model.prefill_s(tokens, count) + model.prefill_steps(tokens - count) * step_s for count in (match.tokens, 0)
         )

@@ -6,13 +6,20 @@ heartbeat old, so it guides their choice and promises nothing.
 
 import hashlib
 import math
-from collections import Counter
-from collections.abc import Mapping
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from cluster.protocol.heartbeat import Peer, SlotCapacity
 from cluster.protocol.snapshot import Replica, Route
-from serve_app.scheduler.constants import AFFINITY_MARGIN, AVOID_FAILED_S, PATIENCE_S, QUICK_S
+from serve_app.scheduler.constants import (
+    AFFINITY_MARGIN,
+    AFFINITY_SLOTS,
+    AVOID_FAILED_S,
+    PATIENCE_S,
+    QUICK_S,
+    REMEMBERED_PREFIXES,
+)
 from serve_app.scheduler.queues import SPOT_QUEUE, BookingIndex, QueueId, is_open_to
 from serve_app.scheduler.request import ScheduledRequest
 
@@ -33,11 +40,19 @@ class NodeDirectory:
         self._requested: Counter[tuple[str, str]] = Counter()
         """This gateway has asked each node for this many slots of each model since the last update."""
         self._failed_s: dict[str, float] = {}
+        self._homes: OrderedDict[tuple[str, int | None], str] = OrderedDict()
+        """The node on which a model's conversation last ran, for those that have left the node of their lot."""
 
     def update(self, peers: Mapping[str, Peer]) -> None:
         self.peers = {node: peer for node, peer in peers.items() if node != self.node}
         self._failed_s = {node: at_s for node, at_s in self._failed_s.items() if node in peers}
         self._requested.clear()
+        for node, peer in peers.items():
+            for conversation in peer.new_conversations:
+                self._homes[conversation] = node
+                self._homes.move_to_end(conversation)
+        while len(self._homes) > REMEMBERED_PREFIXES:
+            self._homes.popitem(last=False)
         self.knows_peers = True
 
     @property
@@ -86,21 +101,26 @@ class NodeDirectory:
         return max([self.node, *nodes], key=lambda node: _rendezvous_hash(key, node))
 
     def ranked(self, request: ScheduledRequest, route: Route, own: Capacities, now_s: float) -> list[str]:
-        """Returns the nodes that have a replica for the request, the best first, or this node if none has."""
+        """Returns the nodes that have a replica for the request, the best first, or this node if none has.
+
+        It also notes the request's home node, which a long prompt asks first even if it is full. Only that node's
+        gateway knows what is cached there, and so for how long the request should wait before it moves.
+        """
         capacities = self._by_node(request, route, own, now_s)
         least = min((c.fullness for c in capacities.values() if c and c.free > 0), default=0)
+        lots, answering = self._lots(request, route), {node: c for node, c in capacities.items() if c and c.slots}
+        request.home_node = max(answering, key=lots.__getitem__, default=None) if request.prefix_hashes else None
 
         def score(node: str) -> tuple[float, ...]:
             if not (capacity := capacities[node]):
                 return (-1,)
+            if node == request.home_node and not (request.moves or _is_overfull(capacity, answering.values())):
+                return (3,)
             if capacity.free < request.slots:
                 return (0, capacity.overflow >= request.slots, capacity.free, node == self.node)
             if capacity.fullness - least > AFFINITY_MARGIN:
                 return (1, -capacity.fullness)
-            if request.conversation is None:
-                return (2, node == self.node)
-            # Every gateway picks the same node for a conversation, whose prefix is then cached there.
-            return (2, _rendezvous_hash(str(request.conversation), node))
+            return (2, lots[node], node == self.node)
 
         return sorted(capacities, key=score, reverse=True) or [self.node]
 
@@ -115,11 +135,23 @@ class NodeDirectory:
         fits = best is not None and free[best] >= request.slots
         # The wait doubles, since a move costs a place in a queue and free slots may be of no use, as beside a seat.
         move_after_s = min(QUICK_S * 2 ** min(request.moves, 10), PATIENCE_S)
+        if request.awaited and best and (there := by_node[best]):
+            move_after_s = max(move_after_s, request.awaited.worth_s(there.slots - there.free))
         return best if is_stuck or (fits and now_s - request.entered_s >= move_after_s) else None
 
     def free_slots(self, request: ScheduledRequest, route: Route, own: Capacities, now_s: float) -> int:
         """Returns how many slots are free for the request, on all nodes together."""
         return sum(max(0, capacity.free) for capacity in self._by_node(request, route, own, now_s).values() if capacity)
+
+    def _lots(self, request: ScheduledRequest, route: Route) -> Mapping[str, float]:
+        """Scores the nodes for a conversation as every gateway does. Each wins in proportion to its replicas."""
+        lots = defaultdict[str, float](float)
+        if request.affinity is not None:
+            for node, replicas in Counter(map(self._node_of, route.replicas)).items():
+                lots[node] = (_rendezvous_hash(str(request.affinity), node) / 2**32) ** (1 / replicas)
+        if home := self._homes.get((route.model, request.conversation)):
+            lots[home] = math.inf
+        return lots
 
     def _by_node(
         self, request: ScheduledRequest, route: Route, own: Capacities, now_s: float
@@ -153,6 +185,12 @@ class NodeDirectory:
 
     def _reachable_peers(self, now_s: float) -> list[str]:
         return [node for node in self.peers if now_s - self._failed_s.get(node, -math.inf) >= AVOID_FAILED_S]
+
+
+def _is_overfull(home: SlotCapacity, nodes: Iterable[SlotCapacity]) -> bool:
+    """Tells whether another node is so much emptier that a cached prefix is not worth the difference."""
+    most_free = min(home.slots, max(capacity.free for capacity in nodes))
+    return most_free - home.free > max(AFFINITY_SLOTS, AFFINITY_MARGIN * home.slots)
 
 
 def _rendezvous_hash(name: str, node: str) -> int:

@@ -14,13 +14,10 @@ from cluster.protocol.heartbeat import SlotCapacity
 from cluster.protocol.reconcile import ReplicaLoad
 from cluster.protocol.records import Tier
 from cluster.protocol.snapshot import Route
-from serve_app.scheduler.admission import (
-    ReplicaPicker,
-    refusal_if_unschedulable,
-    requests_to_preempt,
-    spot_obstacle,
-)
+from serve_app.scheduler.admission import refusal_if_unschedulable, requests_to_preempt, spot_obstacle
+from serve_app.scheduler.affinity import ReplicaPicker
 from serve_app.scheduler.booked_queues import BookedQueues
+from serve_app.scheduler.constants import REPORTED_CONVERSATIONS
 from serve_app.scheduler.queues import (
     SPOT_QUEUE,
     BookingIndex,
@@ -53,12 +50,14 @@ class Pool:
         self._picker = ReplicaPicker()
         self._booked = BookedQueues(self.replicas, self._picker)
         self._spot = FairQueue()
+        self._has_passed_up = False
+        """A waiting request has passed up a free slot for the replica with its prefix, and may yet change its mind."""
         self.update(route, config, now_s)
 
     def update(self, route: Route, config: GatewayConfig, now_s: float) -> None:
         """Takes a new snapshot's replicas, bookings and limits, and sorts the waiting requests into queues anew."""
         self.route, self._config, self.bookings = route, config, BookingIndex(route)
-        self._has_new_route = True
+        self._has_new_route, self._picker.surplus = True, route.surplus
         self.replicas.update(route.replicas, config.lend_after.total_seconds(), now_s)
         waiting = sorted(self._waiting_for_tenants(), key=lambda request: request.arrived_s)
         self._booked.reset(route, config.queue_timeout.total_seconds(), now_s)
@@ -76,6 +75,9 @@ class Pool:
             self._spot.note_arrival(request)
             self._classify(request)
             is_spot = queue_id == SPOT_QUEUE and request.tenant != INTERNAL_TENANT
+            if is_spot and request.prefix_hashes:
+                replicas = self.replicas.open_to(SPOT_QUEUE, request)
+                request.awaited = self._picker.worth_waiting_for(request, replicas, self._spot, now_s)
             if is_spot and self._is_nobody_waiting and self._start_as_spot(request, set(), now_s):
                 return [request]
             self._enqueue(request)
@@ -110,7 +112,7 @@ class Pool:
 
     def schedule(self, now_s: float) -> list[ScheduledRequest]:
         """Returns the waiting requests that now have slots or a refusal, and the running ones preempted for them."""
-        decided = list(self._preempt_for_bookings(now_s))
+        decided, self._has_passed_up = list(self._preempt_for_bookings(now_s)), False
         if self._is_nobody_waiting:
             return decided
         decided += self._schedule_internal(now_s)
@@ -170,7 +172,7 @@ class Pool:
     def needs_timer(self) -> bool:
         """Time alone changes things beside bookings: streams get ahead, budgets refill, and spot contexts grow."""
         if not self.route.bookings:
-            return False
+            return self._has_passed_up
         is_shared = any(replica.spot_slots_used and replica.seat_requests for replica in self.replicas)
         return is_shared or bool(self._spot) or any(self._booked.queues.values())
 
@@ -215,6 +217,12 @@ class Pool:
 
     def loads(self, gateway: str, now_s: float) -> dict[str, ReplicaLoad]:
         return {replica.info.id: replica.load(gateway, self.route.covered, now_s) for replica in self.replicas}
+
+    def new_conversations(self, node: str) -> list[int]:
+        """Returns the latest conversations to run on this node although gateways took another for their home."""
+        moved = (one for replica in self.replicas for one in replica.running if one.home_node not in (None, node))
+        latest = sorted(moved, key=lambda request: request.granted_s)[-REPORTED_CONVERSATIONS:]
+        return [request.conversation for request in latest if request.conversation is not None]
 
     def capacities(self, now_s: float) -> dict[str, SlotCapacity]:
         waiting_slots = {queue_id: sum(r.slots for r in queue) for queue_id, queue in self._booked.queues.items()}
@@ -263,8 +271,13 @@ class Pool:
         """Grants the request spot slots if it can. Otherwise it adds to `blocked` where others may not pass it."""
         replicas = (r for r in self.replicas.open_to(SPOT_QUEUE, request) if (r, r.can_preempt(request)) not in blocked)
         obstacles = {replica: spot_obstacle(request, replica, self.route, now_s) for replica in replicas}
-        if free := [replica for replica, obstacle in obstacles.items() if not obstacle]:
-            self._picker.pick(request, free, now_s).grant(request, None, now_s)
+        free = [replica for replica, obstacle in obstacles.items() if not obstacle]
+        if free and (awaited := self._still_awaited(request, free, now_s)):
+            self._has_passed_up |= awaited not in free
+            free = [awaited] if awaited in free else []
+        if free:
+            chosen = self._picker.pick(request, free, now_s) if len(self.route.replicas) > 1 else free[0]
+            chosen.grant(request, None, now_s)
         elif not (
             request.overflow and self._booked.start_on_own_stream(request, self.bookings.booked_queue(request), now_s)
         ):
@@ -274,6 +287,17 @@ class Pool:
             return False
         self._spot.note_start(request)
         return True
+
+    def _still_awaited(self, request: ScheduledRequest, free: list[ReplicaState], now_s: float) -> ReplicaState | None:
+        """A request waits for the replica with its prefix while that takes others, but for half its time at most."""
+        if not (awaited := request.awaited) or not (replica := self.replicas.get(awaited.replica)):
+            return None
+        is_worth_it = now_s - max(request.arrived_s, replica.granted_s) < awaited.worth_s(
+            min(r.used_slots for r in free)
+        )
+        has_time = now_s - request.arrived_s < self._config.queue_timeout.total_seconds() / 2
+        is_open = replica in self.replicas.open_to(SPOT_QUEUE, request)
+        return replica if replica in free or (is_open and is_worth_it and has_time) else None
 
     # These methods keep the queues.
 

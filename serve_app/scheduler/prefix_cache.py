@@ -2,6 +2,7 @@
 
 import math
 from collections import OrderedDict
+from collections.abc import Iterable
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -28,6 +29,16 @@ class PrefixCachePredictor:
         self._read_at: OrderedDict[int, int] = OrderedDict()
         """Maps each block's hash to what `_read_tokens` was when the block was last used."""
         self._eviction_age = math.inf
+        self._reports_hits = False
+        self.sent: dict[ScheduledRequest, PrefixMatch] = {}
+        """Each running request had this match when it was sent."""
+
+    @property
+    def has_cache(self) -> bool:
+        return self._eviction_age > 0
+
+    def has_seen(self, name: int | None) -> bool:
+        return name in self._read_at
 
     def match(self, request: ScheduledRequest) -> PrefixMatch:
         hashes = request.prefix_hashes
@@ -37,8 +48,19 @@ class PrefixCachePredictor:
         tokens = request.input_tokens * len(known) // (len(hashes) + 1)
         return PrefixMatch(tokens, self._read_tokens - self._read_at[known[-1]])
 
-    def cached_tokens(self, match: PrefixMatch) -> int:
+    def cached_tokens(self, request: ScheduledRequest) -> int:
+        match = self.match(request)
         return match.tokens if match.age < self._eviction_age else 0
+
+    def note_sent(self, request: ScheduledRequest) -> None:
+        self.sent[request], request.expected_cached_tokens = self.match(request), self.cached_tokens(request)
+        request.likely_cached_tokens = request.expected_cached_tokens if self._reports_hits else 0
+
+    def note_left(self, request: ScheduledRequest) -> None:
+        match = self.sent.pop(request)
+        if request.cached_tokens is not None:
+            self._reports_hits |= request.cached_tokens > 0
+            self.note_outcome(match, request.cached_tokens)
 
     def note_outcome(self, match: PrefixMatch, cached_tokens: int) -> None:
         """Learns from how much of a matched prefix was really cached."""
@@ -49,7 +71,11 @@ class PrefixCachePredictor:
 
     def note_read(self, request: ScheduledRequest, cached_tokens: int) -> None:
         self._read_tokens += max(0, request.input_tokens - cached_tokens)
-        for block in reversed(request.prefix_hashes):  # The end of a prompt is forgotten before its start.
+        self.remember(reversed(request.prefix_hashes))  # The end of a prompt is forgotten before its start.
+
+    def remember(self, hashes: Iterable[int]) -> None:
+        """Takes the hashes of blocks, or those of conversations and their keys, which are kept in the same way."""
+        for block in hashes:
             self._read_at[block] = self._read_tokens
             self._read_at.move_to_end(block)
         while len(self._read_at) > REMEMBERED_PREFIXES:

@@ -114,6 +114,7 @@ class _SubqueueKey(NamedTuple):
     may_borrow: bool
     weights_id: str | None
     overflow: SeatOverflow | None
+    awaited_replica: str | None
 
 
 class FairQueue:

@@ -10,6 +10,7 @@ from cluster.protocol.reconcile import ReplicaLoad
 from cluster.protocol.snapshot import PublishedBooking, Replica
 from serve_app.scheduler.idle_bookings import IdleBookings
 from serve_app.scheduler.latency_estimator import LatencyEstimator
+from serve_app.scheduler.prefix_cache import PrefixCachePredictor
 from serve_app.scheduler.queues import SPOT_QUEUE, QueueId, is_open_to
 from serve_app.scheduler.request import INTERNAL_TENANT, OPERATOR_TENANT, ScheduledRequest, StallDetector
 
@@ -26,7 +27,10 @@ class ReplicaState:
         """The requests in its slots, as a set that keeps the order in which they were granted."""
         self.used_slots = 0
         self.idle_since_s = now_s
+        self.granted_s = -math.inf
+        """The replica last took a request at this time."""
         self.stall_detector = StallDetector()
+        self.prefixes = PrefixCachePredictor()
         self.latency: LatencyEstimator | None = None
         """The replica's speed is followed only while it has seats, since that costs time with every token."""
         self.held: list[ScheduledRequest] = []
@@ -54,6 +58,7 @@ class ReplicaState:
     def update(self, info: Replica, now_s: float) -> None:
         if self.info.generation != info.generation:
             self.is_down, self.stall_detector, self.latency = False, StallDetector(), None
+            self.prefixes = PrefixCachePredictor()
         if (self.info.state, self.info.bookings) != (info.state, info.bookings):
             self.idle_since_s = now_s
         self.info = info
@@ -63,7 +68,7 @@ class ReplicaState:
         if not (self.kept_seats(()) and info.profile):
             self.latency = None
         elif not self.latency or self.latency.profile != info.profile:
-            self.latency = LatencyEstimator(info.profile)
+            self.latency = LatencyEstimator(info.profile, self.prefixes)
             for request in self.running:
                 self.latency.follow(request)
 
@@ -143,7 +148,7 @@ class ReplicaState:
 
     def uncached_input(self, request: ScheduledRequest) -> int:
         """Predicts how much of the request's prompt would count against a seat here."""
-        return max(0, request.counted_input - (self.latency.cached_tokens(request) if self.latency else 0))
+        return max(0, request.counted_input - self.prefixes.cached_tokens(request))
 
     # These methods start and end requests.
 
@@ -153,15 +158,20 @@ class ReplicaState:
         self.running[request] = None
         request.replica, request.booking, request.granted_s = self.info, booking, now_s
         request.stream_of, request.stall_detector = booking, self.stall_detector
+        self.granted_s = now_s
         # The slots are counted before anything that could fail, since `release` takes them off again.
         self._count(request, request.slots)
         request.may_borrow = self.can_preempt(request)
         if booking:
             self.idle_bookings.note_request(booking, now_s)
+        if self.latency or request.prefix_hashes:
+            self.prefixes.note_sent(request)
         if self.latency:
             self.latency.follow(request)
             if request.tenant != INTERNAL_TENANT:
                 self.latency.note_sent(request, now_s)
+        elif request.prefix_hashes:  # Beside seats a prompt is relied on only once its first token has come.
+            self.prefixes.note_read(request, request.expected_cached_tokens)
 
     def release(self, request: ScheduledRequest, now_s: float) -> None:
         del self.running[request]
@@ -173,6 +183,8 @@ class ReplicaState:
             self.idle_bookings.note_answered(booking, request.context_tokens, now_s, is_idle=is_idle)
         if self.latency and request.latency_estimator is self.latency:
             self.latency.note_left(request, now_s)
+        if request in self.prefixes.sent:
+            self.prefixes.note_left(request)
         if request.seat:
             request.progress.stop(request.seat.tokens_per_s, now_s)
         if request.tenant != INTERNAL_TENANT:

@@ -11,7 +11,7 @@ from cluster.common.errors import Refusal
 from cluster.protocol.booking import OverflowReason, Seat
 from cluster.protocol.records import Tier
 from cluster.protocol.snapshot import PublishedBooking, Replica
-from serve_app.scheduler.constants import BLOCKED_WRITE_S
+from serve_app.scheduler.constants import BLOCKED_WRITE_S, PATIENCE_S
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ OPERATOR_TENANT = "(operator)"
 _COPIED_FIELDS = (
     *("tenant", "slots", "arrived_s", "key", "weight", "input_tokens", "max_tokens", "conversation", "only_replica"),
     *("avoid", "only_booking", "can_continue", "weights_id", "is_resumed", "preemptions", "moves"),
-    *("input_error", "prefix_hashes", "overflow"),
+    *("input_error", "prefix_hashes", "cache_key", "overflow"),
 )
 
 
@@ -49,6 +49,17 @@ class SeatOverflow(NamedTuple):
 
     booking: str
     reason: OverflowReason
+
+
+class AwaitedReplica(NamedTuple):
+    """Names the replica that has a request's prefix cached, and the time that another would take to read it."""
+
+    replica: str
+    reading_s: float
+
+    def worth_s(self, streams: int) -> float:
+        """Returns how long to pass up a slot beside this many streams, all of which the reading would hold up."""
+        return min(self.reading_s * (1 + streams), PATIENCE_S)
 
 
 @dataclass(eq=False, slots=True)
@@ -163,7 +174,9 @@ class ScheduledRequest:
     max_tokens: int | None = None
     """Each of the request's slots generates at most this many tokens."""
     conversation: int | None = None
-    """Requests that begin alike have the same hash here, so that they can go where their prefix is cached."""
+    """A tenant's requests that begin alike have the same hash here, as do the turns of one conversation."""
+    cache_key: int | None = None
+    """A hash of the tenant and of the request's `prompt_cache_key`, if it gave one."""
     only_replica: str | None = None
     """If this is set, the request may use no other replica."""
     only_booking: str | None = None
@@ -189,8 +202,11 @@ class ScheduledRequest:
     """The request entered its present pool at this time."""
     moves: int = 0
     """The request has left one gateway's queue for another's this many times."""
+    home_node: str | None = None
+    """Gateways look for the prefix of this long prompt on this node, until they hear that it has run on another."""
     is_long: bool = False
     """The prompt is in the model's long-context class."""
+    awaited: AwaitedReplica | None = None
     overflow: SeatOverflow | None = None
     """`Pool.covers` sets this if the request's seat does not take it. It may yet get a stream that comes free."""
     reason: QueueReason = "none"
@@ -206,6 +222,8 @@ class ScheduledRequest:
     """The slots count as this booking's. A request that overflowed may use its seat's idle stream, and still pay."""
     expected_cached_tokens: int = 0
     """This much of the prompt is predicted to be cached. The time of the first token may correct it."""
+    likely_cached_tokens: int = 0
+    """This is the same prediction, but only from a replica that has reported hits, so that it may be billed."""
     charged_input: int = 0
     """This much has been taken from the seat's budget of uncached input."""
     may_restart: bool = False
@@ -241,6 +259,15 @@ class ScheduledRequest:
         """Returns the replica, for callers which know that the request has one."""
         assert self.replica is not None
         return self.replica
+
+    @property
+    def affinity(self) -> int | None:
+        """Requests with the same number go to the same replica while that has capacity."""
+        return self.cache_key or self.conversation
+
+    @property
+    def awaited_replica(self) -> str | None:
+        return self.awaited.replica if self.awaited else None
 
     @property
     def is_decided(self) -> bool:

@@ -38,3 +38,7 @@ def enter(pool, tenant="spot", slots=1, at=0, key="", **fields):
 
 def queue(size=256, **limits):
     return GatewayConfig(queue_size=size, **limits)
+
+
+def where(*requests):
+    return [request.replica.id if request.replica else request.reason for request in requests]

@@ -67,7 +67,7 @@ class Traffic:
         served = replace(served, kv_tokens=kv_tokens if kv_tokens < slots * context else None)
         self.batch, self.clock, self._random = Batch(settings, engine), Clock(), random.Random(1)
         route = booked_route(served, context, self.seats, lends=lends)
-        self._gateway = Gateway(Engine(self.clock, self.batch), route, queue(1000))
+        self._gateway = Gateway([Engine(self.clock, self.batch)], route, queue(1000))
         self.pool, self.preempted = self._gateway.pool, self._gateway.preempted
 
     def run(self, seconds, *clients):

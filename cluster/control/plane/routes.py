@@ -151,6 +151,7 @@ class RouteBuilder:
 def _route(model: ModelConfig, replicas: list[Replica], target: TargetState, status: ReconcileStatus) -> Route:
     problem = status.models.get(model.name)
     no_engine = None if model.runs_engines else f"No provider of {model.name} is answering."
+    shared = [one.id for one in replicas if not one.is_provider and all(booking.seat for booking in one.bookings)]
     return Route(
         model=model.name,
         context=model.context,
@@ -162,6 +163,7 @@ def _route(model: ModelConfig, replicas: list[Replica], target: TargetState, sta
         pace_seats=model.pace_seats,
         stall_s=model.stall_timeout.total_seconds(),
         replicas=tuple(replicas),
+        surplus=frozenset(shared[max(1, model.min_replicas) :]),
         problem=problem.summary if problem else no_engine,
         removed=model.name not in target.models,
     )

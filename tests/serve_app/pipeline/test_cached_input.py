@@ -1,7 +1,9 @@
 """Cached input is cheaper, and is counted wherever tokens are, but only if the cache is the tenant's own."""
 
+import asyncio
 import csv
 from contextlib import closing
+from itertools import cycle
 
 import pytest
 
@@ -9,7 +11,9 @@ from cluster.config.models import ModelConfig, ModelPrices
 from cluster.protocol.snapshot import TokenPrices
 from tests.support.builders import model
 from tests.support.chats import book, chat, client
+from tests.support.crashes import kill_engine, running
 from tests.support.fake_provider import HELLO, USAGE
+from tests.support.nodes import NODES
 from tests.support.scripted_provider import ScriptedProvider
 from tests.support.waiting import eventually
 
@@ -52,11 +56,12 @@ async def test_a_tenants_own_hit_is_shown_billed_and_reported(nodes):
             assert (heading[-1], sum(int(row[-1]) for row in rows)) == ("cached_input_tokens", cached)
 
         path = await book(n, key)
-        await chat(acme, messages=DOCUMENT, max_tokens=3)
-        await billed(n, "acme", 3)
+        booked = [(await chat(acme, messages=DOCUMENT, max_tokens=3)).usage for _ in range(2)]
+        cached = sum(usage.prompt_tokens_details.cached_tokens for usage in booked)
+        await billed(n, "acme", 4)
         statement = (await n.call("head", "GET", f"{path}/statement")).json()
-        assert statement["delivered"]["cached_input_tokens"] == cached
-        assert f"{cached} of the {again.prompt_tokens:,} input tokens were cached." in statement["summary"]
+        assert statement["delivered"]["cached_input_tokens"] == cached > 980
+        assert f"{cached:,} of the {2 * first.prompt_tokens:,} input tokens were cached." in statement["summary"]
 
 
 async def test_a_hit_in_a_cache_that_tenants_share_is_neither_shown_nor_cheaper(nodes):
@@ -68,3 +73,49 @@ async def test_a_hit_in_a_cache_that_tenants_share_is_neither_shown_nor_cheaper(
             report = await billed(n, "acme", 1)
             assert not (usage.prompt_tokens_details and usage.prompt_tokens_details.cached_tokens)
             assert (report["cached_input_tokens"], report["charged_nanos"]) == (0, 7 * 1000 + 2 * 2000)
+
+
+@pytest.mark.parametrize("node", ["head", "one"])
+async def test_a_continued_answer_keeps_the_hit_of_its_first_attempt(nodes, node):
+    async with nodes(SIMULATED) as n:
+        acme = client(n, await n.key("acme"), node)
+        usages = [(await chat(acme, messages=DOCUMENT, max_tokens=3)).usage for _ in range(2)]
+        continued = asyncio.create_task(chat(acme, messages=DOCUMENT, max_tokens=100))
+        await kill_engine(n)
+        usages.append((await continued).usage)
+        assert (
+            0.8 < usages[-1].prompt_tokens_details.cached_tokens / usages[1].prompt_tokens_details.cached_tokens < 1.1
+        )
+        assert (await billed(n, "acme", 3))["charged_nanos"] == sum(map(price, usages))
+
+
+async def test_a_hit_on_what_an_earlier_attempt_read_is_not_the_tenants(nodes):
+    async with nodes(SIMULATED) as n:
+        acme = client(n, await n.key("acme"))
+        continued = asyncio.create_task(chat(acme, messages=DOCUMENT, max_tokens=100))
+        (request,) = await eventually(lambda: [one for one in running(n) if one.progress.tokens >= 5])
+        n.gateways[request.replica.node].dispatcher.preempt(request, "lending")
+        usage = (await continued).usage
+        assert 0 < n.metric("repeated_prefill_tokens_total") < 100  # The second attempt found the prompt cached.
+        assert (usage.prompt_tokens_details.cached_tokens, (await billed(n, "acme", 1))["cached_input_tokens"]) == (
+            0,
+            0,
+        )
+
+
+async def test_through_any_gateway_a_conversation_finds_its_prefix_and_a_key_its_replica(nodes):
+    async with nodes(SIMULATED.model_copy(update={"min_replicas": 2, "max_replicas": 2})) as n:
+        key = await n.key("acme")
+
+        async def replicas_of(*requests):
+            answers = [await n.chat(node, key, **fields) for node, fields in zip(cycle(NODES), requests)]
+            return {answer.raise_for_status().headers["x-slotbook-replica"] for answer in answers}
+
+        async def are_both_used():
+            return len(await replicas_of(*questions)) == 2
+
+        questions = [{"messages": [{"role": "user", "content": f"Question {number}"}]} for number in range(24)]
+        await eventually(are_both_used)
+        assert len(await replicas_of(*(one | {"prompt_cache_key": "mine"} for one in questions))) == 1
+        turn = [{"role": "assistant", "content": "Yes"}, {"role": "user", "content": "And?"}]
+        assert len(await replicas_of(*({"messages": DOCUMENT + turn * number} for number in range(6)))) == 1

@@ -65,11 +65,21 @@ def test_input_is_estimated_by_what_begins_a_token(text):
 
 
 def test_later_turns_belong_to_the_same_conversation_but_not_another_question_or_tenant():
-    def conversation(*turns, salt="acme"):
-        messages = [{"role": "system", "content": "Be brief"}, *({"role": "user", "content": turn} for turn in turns)]
+    def conversation(question, *later, salt="acme"):
+        said = [("system", "Be brief"), ("user", "My project is in Python"), ("user", question)]
+        said += [pair for turn in later for pair in (("assistant", "Done"), ("user", turn))]
+        messages = [{"role": role, "content": content} for role, content in said]
         return chat(messages=messages).demand(route(replica("a"), replica("b")), salt).conversation
 
     assert conversation("a") == conversation("a", "b") not in (conversation("b"), conversation("a", salt="rival"))
+
+
+def test_a_prompt_cache_key_is_a_tenants_own():
+    def key(name, salt="acme"):
+        return chat(prompt_cache_key=name).demand(route(replica("a")), salt).cache_key
+
+    assert (key(None), key("")) == (None, None)
+    assert key("one") == key("one") not in (None, key("two"), key("one", salt="rival"))
 
 
 @pytest.mark.parametrize(("prompt", "sequences"), [("a", 2), ([1, 2, 3], 2), (["a", "b"], 4), ([[1], [2], [3]], 6)])

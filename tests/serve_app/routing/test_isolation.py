@@ -12,7 +12,7 @@ from cluster.protocol.callers import Caller
 from serve_app.routing.dispatcher import Dispatcher
 from serve_app.routing.request_handle import RequestHandle
 from serve_app.scheduler import pool as pool_module
-from serve_app.scheduler.admission import ReplicaPicker
+from serve_app.scheduler.affinity import ReplicaPicker
 from serve_app.scheduler.pool import Pool
 from serve_app.scheduler.queues import FairQueue
 from serve_app.scheduler.replica_state import ReplicaSet, ReplicaState
@@ -95,7 +95,7 @@ def test_a_request_leaves_the_fair_queue_whatever_has_changed_in_it():
 )
 async def test_a_bug_that_one_request_meets_ends_only_it(monkeypatch, served, has_to_wait, owner, name, afterwards):
     plant(monkeypatch, owner, name, afterwards=afterwards)
-    s = Scheduling(m=route(served))
+    s = Scheduling(m=route(served, replica("b", state="loading")))  # A lone replica needs no picking.
     first = (await s.ask())[0] if has_to_wait else None
     (_, unlucky), (last, sound) = await s.ask("unlucky"), await s.ask()
     s.dispatcher.release(first)

@@ -7,11 +7,7 @@ from cluster.protocol.booking import Seat
 from cluster.protocol.snapshot import PublishedBooking
 from serve_app.scheduler.pool import Pool
 from serve_app.scheduler.request import INTERNAL_TENANT, OPERATOR_TENANT
-from tests.support.pools import booked, enter, queue, replica, route, seated
-
-
-def where(*requests):
-    return [request.replica.id if request.replica else request.reason for request in requests]
+from tests.support.pools import booked, enter, queue, replica, route, seated, where
 
 
 def test_one_tenant_cannot_fill_the_queue():
