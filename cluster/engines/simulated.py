@@ -6,7 +6,7 @@ from pathlib import Path
 from cluster.common.paths import Paths
 from cluster.config.engine_args import flag_value
 from cluster.devices.simulated import memory_folder
-from cluster.engines.adapter import EngineAdapter, EngineLaunch, EngineProgram, Scheduling
+from cluster.engines.adapter import EngineAdapter, EngineLaunch, EngineProgram, Scheduling, optional
 from cluster.engines.vllm import vllm_scheduling
 from cluster.protocol.devices import Device
 from cluster.protocol.engines import EngineSpec
@@ -31,6 +31,8 @@ class SimulatorAdapter(EngineAdapter):
             *("--memory-gib", str(spec.footprint.total_bytes / 2**30)),
             *(f"--memory-folder={memory_folder(launch.paths.run, gpu.id)}" for gpu in gpus),
             *(() if flag_value(arguments, "--shape") else _kv_memory(spec)),
+            *optional("--reasoning-parser", model.reasoning_parser),
+            *optional("--tool-call-parser", model.tool_parser),
             *arguments,
         ]
 

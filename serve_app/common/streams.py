@@ -50,6 +50,8 @@ class TokenCount(NamedTuple):
     """The input tokens that came from the replica's cache."""
     repeated_tokens: int = 0
     """The tokens that were prefilled again for later attempts, at the operator's cost."""
+    held_tokens: int = 0
+    """The output tokens that are still held back from the client. A run that fails is not charged for them."""
     billed_cached_tokens: int | None = None
     """The cached tokens that the tenant is shown and pays less for. It is None if unknown, or if tenants share a cache.
 

@@ -1,23 +1,21 @@
 """The handler for chats and text completions. It streams from the replica, whether or not the client asked for that.
 
-An answer that was preempted or broke off is continued, so that its client sees one unbroken stream. The answer so far
-becomes a part of the next attempt's prompt. A replica that streamed its token ids is given those back. It gets the text
-instead, as a last message to continue or at the end of a completion's prompt, if it streams no ids, if the request has
-media, if another kind of replica began the answer, or if the last chunk held several tokens.
+An answer that is preempted or breaks off goes on in another attempt, and its client sees one unbroken stream. Reasoning
+and text are passed on as they come, and `continuation` asks for their rest. Tool calls and constrained output are
+`held_back` until the answer is whole.
 """
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import aclosing
 from functools import partial
 
 import aiohttp
-import orjson
 
 from cluster.common.chunks import FINISH_REASONS, Json, mend_choice
 from cluster.common.errors import Invalid, ReplicaFailed
-from cluster.engines.dialects.adapter import DialectAdapter, Endpoint
+from cluster.engines.dialects.adapter import Endpoint
 from cluster.engines.dialects.llamacpp import completion_logprobs
 from cluster.engines.dialects.registry import DIALECT_ADAPTERS
 from cluster.protocol.snapshot import Replica, Route
@@ -27,18 +25,18 @@ from serve_app.common.replica_errors import CONNECTION_ERRORS, broken_off
 from serve_app.common.reply import Reply
 from serve_app.common.streams import TokenCount, TokenCounter, read_chunks
 from serve_app.gateway.gateway import Gateway
+from serve_app.pipeline.continuation import CONTENT, REASONING, AnswerSoFar, Checkpoint, Continuation
 from serve_app.pipeline.handler import Attempt, Demand
+from serve_app.pipeline.held_back import HeldBack
 from serve_app.pipeline.pacer import WriteChunks, pacing
 from serve_app.pipeline.request import GenerationRequest
 from serve_app.pipeline.revision import revise, revisions_for
+from serve_app.pipeline.stop_strings import StopMatcher
 from serve_app.pipeline.tool_calls import ToolCallMender
 from serve_app.scheduler.request import ScheduledRequest
 
-_FOR_THE_TEMPLATE = (
-    *("messages", "tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs", "add_generation_prompt"),
-    *("reasoning_effort", "include_reasoning", "verbosity", "logprobs", "top_logprobs"),
-)
-"""A chat that is continued from its token ids is sent as a completion, without these fields."""
+_FIELDS_OF_TEXT = (REASONING, CONTENT)
+_CONTINUED_FIELDS = frozenset({"role", *_FIELDS_OF_TEXT})
 
 
 class GenerationHandler:
@@ -55,7 +53,7 @@ class GenerationHandler:
         self._earlier: TokenCount | None = None
         """The tokens of the attempts before this one, if they are part of the answer."""
         self._transcript: Transcript | None = None
-        """Only an answer that can be continued has a transcript."""
+        """Only a request that may be continued has a transcript."""
         self._tool_calls: ToolCallMender | None = None
         self._demand: Demand | None = None
         self._learn: Callable[[int], None] | None = None
@@ -82,9 +80,14 @@ class GenerationHandler:
         request, replica = self._request, scheduled.granted_replica
         body = request.body_for(replica, self._cache_salt, cap)
         self._most_tokens = cap or request.max_tokens or math.inf
-        if scheduled.can_continue and replica.weights_id and not self._transcript:
-            self._transcript = Transcript(request.endpoint, request.stops, has_media=request.media > 0)
-        endpoint = self._transcript.begin_attempt(body, replica) if self._transcript else request.endpoint
+        if self._earlier and not self._prepare_for(replica):
+            raise broken_off()
+        if scheduled.can_continue and not self._transcript:
+            self._transcript = Transcript(request, replica)
+        if not (transcript := self._transcript):
+            return request.endpoint, dump(body)
+        endpoint = transcript.begin_attempt(body, replica, self._earlier.input_tokens if self._earlier else 0)
+        self._earlier = self._earlier and self._earlier._replace(output_tokens=transcript.so_far.tokens)
         return endpoint, dump(body)
 
     async def relay(self, answer: aiohttp.ClientResponse, attempt: Attempt) -> None:
@@ -101,32 +104,28 @@ class GenerationHandler:
         return await parse_aside(partial(revise, revisions), body) if revisions else None
 
     def rewind(self, scheduled: ScheduledRequest) -> bool:
-        count, transcript = self.count(), self._transcript
-        if count is None or (self._earlier and not (self._counter and self._counter.has_begun)):
-            self._counter = None  # This attempt produced nothing, so the next begins where it did.
-            return True
-        if transcript and transcript.is_plain and scheduled.granted_replica.weights_id:
-            kept = count._replace(output_tokens=transcript.tokens)
-            self._counter, self._earlier = None, kept if transcript.tokens else None
-            return True
-        if can_begin_again := self.reply.reset():
-            self._counter = self._earlier = self._transcript = None
-        return can_begin_again
+        if (count := self.count()) and not self._prepare_for(scheduled.granted_replica):
+            return False
+        self._counter = None
+        if count and self._transcript:
+            self._earlier = count._replace(output_tokens=self._transcript.so_far.tokens, held_tokens=0)
+        return True
 
     def count(self) -> TokenCount | None:
         counter, earlier, delivered = self._counter, self._earlier, self.reply.has_delivered
         if counter is None or not counter.has_begun:
             return earlier and earlier._replace(delivered=delivered)
-        count = counter.count(delivered=delivered)
-        if not earlier:
-            return count
-        repeated = self._transcript.repeated if self._transcript else 0
-        return earlier._replace(
-            output_tokens=earlier.output_tokens + count.output_tokens - repeated,
-            estimated=earlier.estimated or count.estimated,
-            delivered=delivered,
-            repeated_tokens=earlier.repeated_tokens + count.input_tokens - count.cached_tokens,
-        )
+        count, transcript = counter.count(delivered=delivered), self._transcript
+        if earlier and transcript and (earlier.output_tokens or not earlier.estimated):
+            count = earlier._replace(
+                output_tokens=earlier.output_tokens + count.output_tokens - transcript.repeated,
+                estimated=earlier.estimated or count.estimated,
+                delivered=delivered,
+                repeated_tokens=earlier.repeated_tokens + count.input_tokens - count.cached_tokens,
+            )
+        if transcript and not transcript.is_finished:
+            count = count._replace(held_tokens=max(0, count.output_tokens - transcript.so_far.tokens))
+        return count
 
     def usage(self) -> Json:
         if not (count := self.count()):
@@ -136,6 +135,16 @@ class GenerationHandler:
         if count.billed_cached_tokens is not None:
             details.setdefault("prompt_tokens_details", {})["cached_tokens"] = count.billed_cached_tokens
         return usage | {"total_tokens": sum(usage.values())} | details
+
+    def _prepare_for(self, replica: Replica) -> bool:
+        """Goes back to the start if the replica cannot continue the answer. Returns False if that is too late."""
+        continuation = self._transcript and self._transcript.continuation()
+        if continuation and continuation.is_possible_on(replica):
+            return True
+        if self.reply.reset():
+            self._transcript = self._earlier = None
+            return True
+        return continuation is not None and continuation.begin_again()
 
     async def _read_attempt(self, answer: aiohttp.ClientResponse, attempt: Attempt, write: WriteChunks) -> None:
         """Returns if the answer is whole, which it may be although the connection broke, and raises otherwise."""
@@ -147,11 +156,17 @@ class GenerationHandler:
             await self._read_stream(answer, attempt, counter, write)
             if not (transcript.is_finished if transcript else counter.is_finished):
                 raise broken_off()
+        except Invalid as refusal:
+            if revisions_for(refusal) or not (transcript and transcript.give_up_way()):
+                raise
+            raise broken_off() from refusal
         except (*CONNECTION_ERRORS, ReplicaFailed):
-            if not transcript or not (transcript.is_finished or transcript.tokens >= self._most_tokens):
+            if not (transcript and scheduled.granted_replica.weights_id and transcript.is_whole(self._most_tokens)):
                 raise
             if not transcript.is_finished:
                 await write([transcript.last_chunk()])
+        finally:
+            self._warn_scheduler(attempt)
         scheduled.stall_detector.note_output(scheduled, time.monotonic())
         scheduled.progress.finish(counter.count(delivered=self.reply.has_delivered).output_tokens // scheduled.slots)
 
@@ -169,20 +184,25 @@ class GenerationHandler:
                     counter.read(chunk)
                     if chunk.get("choices"):
                         self._normalise(chunk)
-                        if shown := transcript.read(chunk, counter.longest) if transcript else chunk:
-                            for_client.append(shown)
+                        for_client += transcript.read(chunk, counter) if transcript else (chunk,)
                 scheduled.cached_tokens = counter.cached_tokens
                 scheduled.note_output(counter.longest, time.monotonic())
-                if transcript and scheduled.can_continue and not transcript.is_plain:
-                    attempt.note_cannot_continue()
+                self._warn_scheduler(attempt)
                 if for_client:
                     await write(for_client)
+                elif counter.longest:
+                    attempt.after_write()  # Tokens that are held back end a pause too.
                 if self._learn and not self._earlier and (input_tokens := counter.whole_input):
                     self._learn(input_tokens)
                     self._learn = None
                 if transcript and transcript.has_met_stop and not counter.is_finished:
                     return  # The stop string began in an earlier attempt, so the replica would go on.
                 scheduled.stall_detector.expect_output(scheduled, time.monotonic())
+
+    def _warn_scheduler(self, attempt: Attempt) -> None:
+        """Keeps answers from borrowing on a replica that has shown that it may be unable to continue them."""
+        if self._transcript and not self._transcript.so_far.is_safe_to_preempt and attempt.request.is_preemptible:
+            attempt.note_cannot_continue()
 
     def _normalise(self, chunk: Json) -> None:
         """Puts a chunk into OpenAI's form. A provider of any dialect may need any of these corrections."""
@@ -211,147 +231,118 @@ class GenerationHandler:
 
 
 class Transcript:
-    """Keeps what an answer has said so far, asks for the rest, and joins the chunks of its attempts into one stream.
+    """Keeps what an answer has said so far, holds back what could not be continued, and joins its attempts' chunks.
 
-    It takes tokens in only together with their text. Any after that are part of a character, and are generated again.
+    It takes tokens in only together with their text. Any after that are markup or part of a character, and are
+    generated again.
     """
 
-    def __init__(self, endpoint: Endpoint, stops: list[str], *, has_media: bool) -> None:
-        self.tokens = 0
+    def __init__(self, request: GenerationRequest, replica: Replica) -> None:
+        self.so_far = AnswerSoFar()
         self.is_finished = False
-        self.is_plain = True
-        """The answer holds nothing but text. Reasoning, for one, cannot be put back into a template."""
         self.has_met_stop = False
-        self.repeated = 0
-        """The tokens at the start of this attempt that only said the trimmed white space again."""
-        self._endpoint = endpoint
-        self._has_media = has_media
-        self._stops = StopMatcher(stops) if stops else None
-        self._texts: list[str] = []
-        self._first_chunk: Json = {}
-        self._is_later_attempt = False
+        self.can_go_on = True
+        """The client has had nothing but reasoning and content."""
+        self._request, self._replica = request, replica
+        self._stops = StopMatcher(request.stops) if request.stops and replica.weights_id else None
+        self._continuation: Continuation | None = None
+        self._held: HeldBack | None = None
         self._earlier_tokens = 0
         self._ids: list[int] = []
         """The token ids of this attempt: those of its prompt, and then those that it generated."""
         self._prompt_length = 0
-        self._ends_on_a_character = True
-        self._tokenizer: str | None = None
-        self._trimmed = 0
-        """Characters of white space that the client has, and that this attempt may begin by saying again."""
 
-    def begin_attempt(self, body: Json, replica: Replica) -> Endpoint:
+    @property
+    def repeated(self) -> int:
+        return self._continuation.repeated if self._continuation else 0
+
+    def is_whole(self, most_tokens: float) -> bool:
+        return self.is_finished or self.so_far.tokens >= most_tokens
+
+    def continuation(self) -> Continuation | None:
+        """Returns what prepares another attempt, unless the client has had something that none can follow."""
+        self._continuation = self._continuation or Continuation(self._request, self.so_far)
+        return self._continuation if self.can_go_on and not self.is_finished else None
+
+    def give_up_way(self) -> bool:
+        return self._continuation is not None and self._continuation.give_up_way()
+
+    def begin_attempt(self, body: Json, replica: Replica, input_tokens: int) -> Endpoint:
         """Changes the `body` of the whole request into one for the rest of the answer, and returns where it goes."""
-        adapter = DIALECT_ADAPTERS[replica.dialect]
-        body |= adapter.continuation_fields(has_stops=self._stops is not None, has_media=self._has_media)
-        # What a provider makes of token ids is known to itself alone.
-        tokenizer = (replica.id if replica.is_provider else replica.weights_id) if adapter.streams_token_ids else None
-        ids = self._ids_so_far() if self.tokens and tokenizer and tokenizer == self._tokenizer else []
-        if "max_tokens" in body:
-            body["max_tokens"] = max(1, body["max_tokens"] - self.tokens)
-        elif not replica.context:
-            ids = []  # Token ids go as a completion, which ends after 16 tokens unless it has a limit.
-        self._is_later_attempt, self._earlier_tokens = bool(self._first_chunk), self.tokens
-        self._ids, self._prompt_length, self._tokenizer = ids, len(ids), tokenizer
-        self._ends_on_a_character, self._trimmed, self.repeated = True, 0, 0
-        if not ids:
-            body |= self._prompt_with_text(body, adapter) if self.tokens else {}
-            return self._endpoint
-        for name in _FOR_THE_TEMPLATE:
-            body.pop(name, None)
-        body["prompt"] = ids
-        if context := replica.context:
-            body["max_tokens"] = max(1, min(body.get("max_tokens", context), context - len(ids)))
-        return "completions"
+        adapter, endpoint, self._replica = DIALECT_ADAPTERS[replica.dialect], self._request.endpoint, replica
+        body |= adapter.continuation_fields(has_stops=self._stops is not None, has_media=self._request.media > 0)
+        if self._continuation:
+            endpoint = self._continuation.ask_for_rest(body, replica, input_tokens)
+        self._earlier_tokens, self._held, self._ids, self._prompt_length = self.so_far.tokens, None, [], 0
+        return endpoint
 
-    def read(self, chunk: Json, attempt_tokens: int) -> Json | None:
-        """Takes in a chunk, by which this attempt has `attempt_tokens`. Returns the chunk for the client, if any."""
-        choice = chunk["choices"][0]
+    def read(self, chunk: Json, counter: TokenCounter) -> list[Json]:
+        """Takes in a chunk that `counter` has counted, and returns the chunks for the client."""
+        choice, continuation, calls = chunk["choices"][0], self._continuation, list[Json]()
         if prompt_ids := chunk.pop("prompt_token_ids", None) or choice.pop("prompt_token_ids", None):
             self._ids, self._prompt_length = prompt_ids, len(prompt_ids)
+            if "delta" in choice and not DIALECT_ADAPTERS[self._replica.dialect].can_parse_rest(prompt_ids):
+                self.so_far.can_parse_rest = self.so_far.is_safe_to_preempt = False
         self._ids += (ids := choice.pop("token_ids", None) or ())
-        part, name = (choice["delta"], "content") if "delta" in choice else (choice, "text")
-        if (text := part.get(name) or "") and self._trimmed:
-            text = part[name] = self._without_repeat(text, attempt_tokens)
-        if text:
-            self._texts.append(text)
-            self.tokens = self._earlier_tokens + attempt_tokens - self.repeated
-            self._ends_on_a_character = len(ids) == 1  # The last of several tokens may be part of the next character.
-        if part is not choice and (len(part) > 1 or not text):
-            self.is_plain &= not any(value for key, value in part.items() if key not in ("role", "content"))
+        if (delta := choice.get("delta")) is None:
+            delta = {CONTENT: choice.get("text")}
         reason = choice.get("finish_reason")
-        if self._stops:
-            text = part[name] = self._stops.read(text, is_last=bool(reason))
-            if self._stops.is_met:
+        if continuation:
+            continuation.read(delta, counter)
+        must_hold = delta.get("tool_calls") or (self._request.is_constrained and delta.get(CONTENT))
+        if held := self._held or (HeldBack() if must_hold and not self.is_finished else None):
+            held.add(delta)
+            self._held = None if reason else held
+            if not reason:
+                return []
+            delta, calls = held.release()
+        self._take_in(delta, len(ids), counter.longest)
+        if self._stops and (delta.get(CONTENT) or reason):
+            delta[CONTENT] = self._stops.read(delta.get(CONTENT) or "", is_last=bool(reason))
+            if self._stops.met:
                 self.has_met_stop = True
-                reason = choice["finish_reason"] = "stop"
-        self.is_finished |= bool(reason)
-        if not self._is_later_attempt:
-            self._first_chunk = self._first_chunk or chunk
-            return chunk
-        if self.is_plain:
-            return self._chunk(text, reason) if text or reason else None
-        return chunk | {key: self._first_chunk[key] for key in ("id", "created") if key in self._first_chunk}
+                choice |= {"finish_reason": reason if calls else "stop", "stop_reason": self._stops.met}
+            if "text" in choice:
+                choice["text"] = delta[CONTENT]
+        self.is_finished |= bool(choice.get("finish_reason"))
+        return self._chunks([delta, *calls], choice) if held or continuation else [chunk]
 
     def last_chunk(self) -> Json:
         """Ends an answer that has all the tokens that it may have, but was broken off before it said so."""
         self.is_finished = True
-        return self._chunk(self._stops.read("", is_last=True) if self._stops else "", "length")
+        rest = self._stops.read("", is_last=True) if self._stops else ""
+        return self._chunk({CONTENT: rest}, {"finish_reason": "length"})
 
-    def _ids_so_far(self) -> list[int]:
-        """Returns the ids of the prompt and the answer, or none unless they are known and match the text exactly."""
-        length = self._prompt_length + self.repeated + self.tokens - self._earlier_tokens
-        is_whole = self._prompt_length and len(self._ids) >= length and self._ends_on_a_character
-        return self._ids[:length] if is_whole and not self._has_media else []
+    def _take_in(self, delta: Json, chunk_tokens: int, attempt_tokens: int) -> None:
+        """Adds the delta's text to the answer so far, and leaves in the delta what the client has not yet seen."""
+        so_far, continuation, pieces = self.so_far, self._continuation, len(self.so_far.pieces)
+        if not _CONTINUED_FIELDS.issuperset(delta) and any(delta[name] for name in delta.keys() - _CONTINUED_FIELDS):
+            self.can_go_on = so_far.is_safe_to_preempt = False
+        for name in _FIELDS_OF_TEXT:
+            if text := delta.get(name):
+                so_far.pieces.append((name, text))
+                if continuation:
+                    delta[name] = continuation.unseen(name, text)
+        before, has_text = so_far.tokens, len(so_far.pieces) > pieces
+        if has_text or not self.can_go_on:
+            so_far.tokens = self._earlier_tokens + attempt_tokens - self.repeated
+        if not (has_text and self._prompt_length):
+            return
+        # The last of several tokens may be part of the next character. The token that begins a call may come with
+        # white space of its own, or with text that the parser had kept back.
+        may_be_markup = self._request.has_tools and (so_far.tokens > before + 1 or so_far.pieces[-1][1].isspace())
+        if chunk_tokens == 1 and not may_be_markup and len(self._ids) == self._prompt_length + attempt_tokens:
+            so_far.checkpoint = Checkpoint(self._ids, len(self._ids), self._replica, so_far.tokens, len(so_far.pieces))
 
-    def _prompt_with_text(self, body: Json, adapter: DialectAdapter) -> Json:
-        """The prompt is JSON bytes, so the answer so far goes in before their closing bracket or quote."""
-        text = "".join(self._texts)
-        if messages := body.get("messages"):
-            sent = text.rstrip() if adapter.trims_continued_message else text
-            self._trimmed = len(text) - len(sent)
-            messages = b"%b,%b]" % (messages[:-1], orjson.dumps({"role": "assistant", "content": sent}))
-            return {"messages": messages, "continue_final_message": True, "add_generation_prompt": False}
-        prompt, said = body["prompt"], orjson.dumps(text)
-        if prompt.startswith(b'"'):
-            return {"prompt": prompt[:-1] + said[1:]}
-        if adapter.takes_mixed_prompt:
-            return {"prompt": b"%b,%b]" % (prompt[:-1], said)}
-        raise broken_off()
+    def _chunks(self, deltas: list[Json], choice: Json) -> list[Json]:
+        """Returns the chunks for these deltas, of which the last ends as `choice` does."""
+        ending = {name: value for name, value in choice.items() if name not in ("delta", "text")}
+        deltas = [{name: value for name, value in delta.items() if value} for delta in deltas if any(delta.values())]
+        if ending.get("finish_reason") and (not deltas or "tool_calls" in deltas[-1]):
+            deltas.append({})
+        return [self._chunk(delta, ending if delta is deltas[-1] else {}) for delta in deltas]
 
-    def _without_repeat(self, text: str, attempt_tokens: int) -> str:
-        """Leaves out the white space that was trimmed from the prompt, if the model says it again."""
-        rest = text[: self._trimmed].lstrip() + text[self._trimmed :]
-        if rest:
-            self._trimmed = 0
-        else:
-            self._trimmed, self.repeated = self._trimmed - len(text), attempt_tokens
-        return rest
-
-    def _chunk(self, text: str, finish_reason: str | None) -> Json:
-        """Makes a chunk in the form of the first attempt's, whichever endpoint the text came from."""
-        said = {"text": text} if self._endpoint == "completions" else {"delta": {"content": text}}
-        return self._first_chunk | {"choices": [{"index": 0, **said, "logprobs": None, "finish_reason": finish_reason}]}
-
-
-class StopMatcher:
-    """Matches stop strings in the gateway, since a replica cannot see one that began in an earlier attempt."""
-
-    def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = stops
-        self._held = ""
-        self.is_met = False
-
-    def read(self, text: str, *, is_last: bool) -> str:
-        """Returns the text that may go out: nothing from a stop string on, nor an ending that may yet become one."""
-        text = self._held + text
-        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
-            self.is_met = True
-            return text[: min(found)]
-        end = len(text) if is_last else min(_start_of_unfinished(stop, text) for stop in self._stops)
-        self._held = text[end:]
-        return text[:end]
-
-
-def _start_of_unfinished(stop: str, text: str) -> int:
-    starts = range(max(0, len(text) - len(stop) + 1), len(text))
-    return next((at for at in starts if stop.startswith(text[at:])), len(text))
+    def _chunk(self, delta: Json, ending: Json) -> Json:
+        """Makes a chunk in the form of the client's endpoint, whichever the text came from."""
+        said = {"text": delta.get(CONTENT, "")} if self._request.endpoint == "completions" else {"delta": delta}
+        return {"choices": [{"index": 0, **said, "logprobs": None, "finish_reason": None} | ending]}

@@ -45,9 +45,9 @@ class Attempt(NamedTuple):
     is_paced: bool
     """A seat gets its tokens no faster than its rate."""
     after_write: Callable[[], None]
-    """The handler calls this after each write to the client."""
+    """The handler calls this after each write to the client, and after tokens that it holds back."""
     note_cannot_continue: Callable[[], None]
-    """The handler calls this if the answer turns out to hold more than text."""
+    """The handler calls this if the answer turns out to be of a kind that may not be continued."""
 
 
 class Handler(Protocol):

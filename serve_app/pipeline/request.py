@@ -55,16 +55,20 @@ _MOST_ECHOED_LOGPROBS = 50_000
 _PROMPT_MARGIN = 128
 """A prompt seldom has more than this many tokens, and a quarter, above its estimate."""
 _OPENING_BYTES = 256
+_GRAMMARS = ("grammar", "structured_outputs", "guided_grammar", "guided_choice")
+_CONSTRAINTS = (*_GRAMMARS, "response_format", "json_schema", "guided_json", "guided_regex", "structural_tag")
 _STATELESS = {
     *("temperature", "top_p", "top_k", "min_p", "typical_p", "repetition_penalty", "repeat_penalty", "logit_bias"),
     *("allowed_token_ids", "ignore_eos", "stop_token_ids", "skip_special_tokens", "chat_template_kwargs"),
     *("reasoning_effort", "include_reasoning", "verbosity", "tool_choice", "parallel_tool_calls", "top_logprobs"),
-    *("messages", "prompt", "n", "seed", "tools", "stop", "logprobs"),  # `_can_continue` looks at these more closely.
+    *("tools", "thinking_token_budget", "thinking_budget_tokens"),  # Engines count the reasoning that is in a prompt.
+    *_CONSTRAINTS,  # What they shape is held back, and generated again from its start.
+    *("messages", "prompt", "n", "seed", "stop", "logprobs"),  # `_can_continue` looks at these more closely.
 }
 """Any other field may treat generated tokens differently from the prompt, of which they would become a part.
 
-A constraint would start over, a penalty or a sampler with state looks only at generated tokens, and a field that
-shapes the prompt, such as `echo` or `suffix`, would take the answer for prompt.
+A penalty or a sampler with state looks only at generated tokens, and a field that shapes the prompt, such as `echo` or
+`suffix`, would take the answer for prompt.
 """
 _MOST_STOPS, _LONGEST_STOP = 16, 256
 
@@ -138,6 +142,13 @@ class GenerationRequest:
     n: int
     prompts: int
     can_continue: bool
+    has_tools: bool
+    has_token_ids: bool
+    """The prompt of a completion is token ids, and not text."""
+    has_grammar: bool
+    """The request may reach llama.cpp with a grammar, which that applies from the first token, even in reasoning."""
+    is_constrained: bool
+    """A constraint shapes the content, or forces a tool call."""
     stops: list[str]
     """The stop strings, if the request can be continued."""
     fills_context = False
@@ -262,6 +273,10 @@ def request_of(
         n=fields.n or 1,
         prompts=prompts,
         can_continue=is_continuable,
+        has_tools=bool(body.get("tools")) and body.get("tool_choice") != "none",
+        has_token_ids=isinstance(body.get("prompt"), list),
+        has_grammar=any(map(body.get, _GRAMMARS)),
+        is_constrained=_is_constrained(body),
         stops=stops if is_continuable else [],
     )
 
@@ -341,14 +356,17 @@ def _can_continue(endpoint: Endpoint, body: Json, stops: list[str]) -> bool:
         any(body[name] is not None and not is_neutral(name, body[name]) for name in others)
         # The random state that follows from a seed would be lost.
         or (body.get("seed") is not None and body.get("temperature") != 0)
-        # The answer may stop inside a tool call.
-        or (body.get("tools") and body.get("tool_choice") != "none")
         # Log probabilities would differ at the seam.
         or (body.get("logprobs") is not None and body["logprobs"] is not False)
         # Engines disagree on where an answer begins after a last message of the assistant.
         or (endpoint == "chat/completions" and body["messages"][-1]["role"] == "assistant")
         or (stops and not _can_match(stops, body))
     )
+
+
+def _is_constrained(body: Json) -> bool:
+    forces_call = body.get("tools") and body.get("tool_choice") not in (None, "none", "auto")
+    return bool(forces_call) or any(body.get(name) not in (None, "", {"type": "text"}) for name in _CONSTRAINTS)
 
 
 def _can_match(stops: list[str], body: Json) -> bool:

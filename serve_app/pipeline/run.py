@@ -68,7 +68,9 @@ class Run:
                 await before_settling()
         finally:
             # 5. Meter: add up the tokens, and set aside those that a booking covered.
-            meter.add_attempt(scheduler.request, self._handler.count())
+            if (count := self._handler.count()) and run.outcome == "failed":
+                count = count._replace(output_tokens=count.output_tokens - count.held_tokens)
+            meter.add_attempt(scheduler.request, count)
 
             # 6. Settle: charge for the rest, and record the run.
             await settle(run, reservation, meter, scheduler.request)

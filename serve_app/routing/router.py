@@ -108,7 +108,7 @@ class LocalSlotLease:
 
     def note_cannot_continue(self) -> None:
         self.request.can_continue = False
-        self._pool.replicas.note_more_than_text(self.request.granted_replica)
+        self._pool.replicas.note_cannot_continue(self.request.granted_replica)
 
     def release(self) -> None:
         self._dispatcher.release(self.request)

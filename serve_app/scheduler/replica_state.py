@@ -38,8 +38,8 @@ class ReplicaState:
         self.delaying_since_s = math.inf
         """Since this time slow prompts have waited for a seat that seems about to ask."""
         self.idle_bookings = IdleBookings()
-        self.answers_in_text = True
-        """No answer of this replica has held more than text, so its answers can probably be continued."""
+        self.continues_answers = True
+        """No answer of this replica has turned out to be of a kind that may not be continued."""
         self.is_listed = True
         """The latest snapshot has this replica."""
         self.is_down = False
@@ -144,7 +144,7 @@ class ReplicaState:
         return slots <= self.info.slots - self.used_slots
 
     def can_preempt(self, request: ScheduledRequest) -> bool:
-        return request.may_borrow and self.answers_in_text and self.info.weights_id is not None
+        return request.may_borrow and self.continues_answers and self.info.weights_id is not None
 
     def uncached_input(self, request: ScheduledRequest) -> int:
         """Predicts how much of the request's prompt would count against a seat here."""
@@ -342,10 +342,10 @@ class ReplicaSet:
         if (replica := self._same_generation(info)) and all(request.progress.tokens for request in replica.running):
             replica.kv_correction = used_tokens - sum(request.context_tokens for request in replica.running)
 
-    def note_more_than_text(self, info: Replica) -> None:
-        """Records an answer that held reasoning or the like. The replica's other answers will be no different."""
+    def note_cannot_continue(self, info: Replica) -> None:
+        """Records an answer that may not be continued. The replica's other answers will be no different."""
         if replica := self._same_generation(info):
-            replica.answers_in_text = False
+            replica.continues_answers = False
 
     def _same_generation(self, info: Replica) -> ReplicaState | None:
         replica = self.get(info.id)

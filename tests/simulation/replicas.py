@@ -2,6 +2,7 @@
 
 from collections import Counter
 from contextlib import asynccontextmanager
+from itertools import groupby
 
 import aiohttp
 import orjson
@@ -34,7 +35,11 @@ class Replicas:
         process, asked, sent = PROCESS.get(), orjson.loads(body), 0
         most = asked.get("max_tokens") or 4 * _STEP_TOKENS
         prompt = asked["messages"][0]["content"]
-        read = INPUT_TOKENS + prompt.count(" ")
+        last = asked["messages"][-1]
+        said = str(last).count(TOKEN)
+        read = INPUT_TOKENS + prompt.count(" ") + said
+        reasons = "tools" in asked or (self._reasons and replica.served_name == "m")
+        deltas = _answer(said + most, reasons=reasons, calls="tools" in asked)[said:]
 
         async def readany():
             nonlocal sent
@@ -44,9 +49,8 @@ class Replicas:
             self._require_running(replica)
             if stream not in self.streams:
                 raise aiohttp.ClientConnectionError
-            field = "reasoning_content" if self._reasons and replica.served_name == "m" and not sent else "content"
             before, sent = sent, min(most, sent + _STEP_TOKENS)
-            return b"".join(_events(replica.dialect, field, read, before, sent, most, asked.get("logprobs")))
+            return b"".join(_events(replica.dialect, deltas, read, before, sent, asked.get("logprobs")))
 
         def close():
             if stream in self.streams:
@@ -89,14 +93,27 @@ def _address(replica):
     return replica.socket or replica.url
 
 
-def _events(dialect, field, read, before, sent, most, wants_logprobs):
+def _answer(length, *, reasons, calls):
+    """Returns the field and the text of each token. The first step is reasoning, and a call takes the second half."""
+    tokens = [("reasoning_content" if reasons and at < _STEP_TOKENS else "content", TOKEN) for at in range(length)]
+    if calls:
+        arguments = [f'{{"text":"{TOKEN}', *[TOKEN] * (length // 2 - 2), f'{TOKEN}"}}']
+        tokens[-len(arguments) :] = [("tool_calls", text) for text in arguments]
+    return tokens
+
+
+def _events(dialect, tokens, read, before, sent, wants_logprobs):
     """Yields one step's tokens. OpenAI's dialect has no running counts, so there each token has its own chunk."""
-    usage = {"prompt_tokens": read, "completion_tokens": sent}
-    timings = {"prompt_n": read, "cache_n": 0, "predicted_n": sent}
-    counts = {"vllm": {"usage": usage}, "llamacpp": {"timings": timings}, "openai": {}}[dialect]
-    size = sent - before if counts else 1
-    for tokens in range(before + size, sent + 1, size):
-        choice = {"index": 0, "delta": {field: TOKEN * size}, "finish_reason": "length" if tokens == most else None}
+    for _, places in groupby(range(before, sent), lambda at: at if dialect == "openai" else tokens[at][0]):
+        fields, texts = zip(*(tokens[at] for at in places), strict=True)
+        before, said = before + len(texts), "".join(texts)
+        if fields[0] == "tool_calls":
+            opening = {"id": "call", "function": {"name": "write", "arguments": said}} if said[0] == "{" else {}
+            said = [{"index": 0, "function": {"arguments": said}} | opening]
+        usage = {"prompt_tokens": read, "completion_tokens": before}
+        timings = {"prompt_n": read, "cache_n": 0, "predicted_n": before}
+        counts = {"vllm": {"usage": usage}, "llamacpp": {"timings": timings}, "openai": {}}[dialect]
+        choice = {"index": 0, "delta": {fields[0]: said}, "finish_reason": "length" if before == len(tokens) else None}
         yield sse_event({"choices": [choice | {"logprobs": _LOGPROBS if wants_logprobs else None}], **counts})
-    if sent == most:
+    if sent == len(tokens):
         yield sse_event({"choices": [], "usage": usage}) + b"data: [DONE]\n\n"

@@ -26,7 +26,10 @@ class Setup(NamedTuple):
 
     dialect: Dialect
     is_continuable: bool
-    """Otherwise the model reasons, and half of the requests have a penalty, which rules out continuing them."""
+    """Otherwise the model always reasons, and half of the requests have a penalty, which rules out continuing them.
+
+    Either way, half of the rest are an agent's, whose answer is reasoning, text and a tool call.
+    """
     has_seats: bool
     is_above_capacity: bool
     has_default_settings: bool

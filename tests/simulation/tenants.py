@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import re
 import uuid
 from collections import Counter
 from contextlib import suppress
@@ -21,6 +22,7 @@ from tests.simulation.replicas import TOKEN
 _CREDIT = 1_500_000
 """This pays for about twenty requests, so that the balance is often at its end."""
 SEAT = Seat(5, 1)
+_ARGUMENTS = re.compile(r'"arguments":("(?:[^"\\]|\\.)*")')
 
 
 class Reply(NamedTuple):
@@ -96,6 +98,8 @@ class Tenants:
         body |= {"max_tokens": max_tokens or rng.choice([8, 16, 24, 64]), "stream_options": {"include_usage": True}}
         if not self._d.setup.is_continuable and rng.random() < 0.5:
             body["presence_penalty"] = 0.5
+        elif rng.random() < 0.5:
+            body["tools"] = [{"type": "function", "function": {"name": "write"}}]
         unread, sent = [{"type": "http.request", "body": orjson.dumps(body)}], []
         leaves_after_s = rng.uniform(0, 3) if may_leave and rng.random() < 0.1 else 1e6
 
@@ -116,13 +120,19 @@ class Tenants:
             require(waited_s < self.answered_within_s, f"hanging: the request {run_id} at {node.name}")
         if answering.done():
             answering.result()
-        reply = self._read(run_id, body["max_tokens"], sent) if answering.done() else Reply("gateway died")
+        reply = self._read(run_id, body, sent) if answering.done() else Reply("gateway died")
         self.outcomes[reply.ending] += 1
         return reply
 
-    def _read(self, run_id, tokens, sent):
-        content = b"".join(message.get("body", b"") for message in sent).decode()
-        if '"error"' in content:
+    def _read(self, run_id, body, sent):
+        content, tokens = b"".join(message.get("body", b"") for message in sent).decode(), body["max_tokens"]
+        content = re.sub(r'"reasoning":"[^"]*"', "", content)  # It repeats `reasoning_content`.
+        has_failed = '"error"' in content
+        # A call comes once and whole, however often it was generated, and not at all in an answer that fails.
+        calls = [orjson.dumps({"text": TOKEN * (tokens // 2)}).decode()] if "tools" in body and not has_failed else []
+        seen = [orjson.loads(text) for text in _ARGUMENTS.findall(content)]
+        require(seen == calls, f"garbled: the calls of {run_id} were {seen}")
+        if has_failed:
             error = orjson.loads(content.rpartition("data:")[2])["error"]
             require(error["code"] != "internal_error", f"failed unexpectedly: {run_id}")
             return Reply(error["code"], message=error["message"])

@@ -12,6 +12,7 @@ import pytest
 
 from cluster.control.common.gateways import GatewayRegistry
 from cluster.control.plane import actor
+from serve_app.pipeline.generation import Transcript
 from serve_app.routing.router import Router
 from serve_app.scheduler.queues import FairQueue
 from serve_app.scheduler.replica_state import ReplicaState
@@ -65,6 +66,12 @@ def book_every_batch(state, batch):
     yield batch
 
 
+def keep_held(transcript, *arguments, begin_attempt=Transcript.begin_attempt):
+    held, endpoint = transcript._held, begin_attempt(transcript, *arguments)
+    transcript._held = held
+    return endpoint
+
+
 @pytest.mark.parametrize(
     ("owner", "name", "bug", "complaint"),
     [
@@ -73,6 +80,7 @@ def book_every_batch(state, batch):
         pytest.param(
             ReplicaState, "spot_slots_free", lambda *_: 1, "oversold", id="a replica always seems to have a slot"
         ),
+        pytest.param(Transcript, "begin_attempt", keep_held, "garbled", id="a call that broke off is kept"),
     ],
 )
 def test_a_planted_bug_is_caught(monkeypatch, owner, name, bug, complaint):
@@ -82,16 +90,15 @@ def test_a_planted_bug_is_caught(monkeypatch, owner, name, bug, complaint):
             run(seed)
 
 
-@pytest.mark.parametrize(("dialect", "is_continuable"), [("openai", True), ("vllm", False)])
-def test_a_queue_that_looks_for_a_request_under_a_changed_key_is_caught(monkeypatch, dialect, is_continuable):
-    """A provider at its defaults, and an engine with a reasoning parser, both change `may_borrow` with a grant."""
+def test_a_queue_that_looks_for_a_request_under_a_changed_key_is_caught(monkeypatch):
+    """A provider at its defaults changes `may_borrow` with a grant."""
 
     def remove_unless_changed(queue, request, remove=FairQueue.remove):
         if (key := queue._key_of.get(request)) and key.may_borrow == request.may_borrow:
             remove(queue, request)
 
     monkeypatch.setattr(FairQueue, "remove", remove_unless_changed)
-    plainest = Setup(dialect, is_continuable, False, True, True, has_providers=dialect == "openai")
+    plainest = Setup("openai", True, False, True, True, has_providers=True)
     with pytest.raises((Broken, KeyError)):
         run([Setup.of(seed) for seed in _BY_DEFAULT].index(plainest))
 

@@ -11,8 +11,8 @@ LONG, ENDLESS = 600, 90_000
 QUICK = {"lend_after": "200ms", "drain_timeout": "1s"}
 
 
-def simulated(**keys):
-    return model("m", args=["--step-ms", "4", "--sequence-ms", "0"], context=100_000, prices=PRICES, **keys)
+def simulated(args=("--step-ms", "4", "--sequence-ms", "0"), **keys):
+    return model("m", args=list(args), context=100_000, prices=PRICES, **keys)
 
 
 def client(n, key, node="head", **keywords):

@@ -203,7 +203,7 @@ def _engine(engine: EngineStatus, tolerance: float, terms: _BookingTerms, state:
         **terms._asdict(),
         devices=frozenset(spec.device_ids),
         verification=verification if engine.build else None,
-        weights_id=None if model.reasoning_parser else f"{engine.weights_digest or spec.engine} {model.quantization}",
+        weights_id=f"{engine.weights_digest or spec.engine} {model.quantization}",
         tokenizer=engine.tokenizer if model.task == "generate" else None,
     )
 

@@ -80,6 +80,8 @@ class DialectAdapter:
     """The replica gives the ids of its tokens and takes them back as a prompt, which continues an answer exactly."""
     trims_continued_message = False
     """Many templates trim a message, and the model then says its closing white space again."""
+    continues_reasoning = False
+    """A continued message may end inside its reasoning, and the replica's parser then goes on from there."""
     takes_mixed_prompt = False
     """A prompt may be a list of token ids followed by text."""
 
@@ -103,6 +105,14 @@ class DialectAdapter:
     def continuation_fields(self, *, has_stops: bool, has_media: bool) -> Json:
         """Returns the fields to add to a request whose answer may later have to be continued."""
         return {}
+
+    def chat_from_ids(self, ids: list[int]) -> Json:
+        """Returns the fields that put token ids in the place of a chat's prompt, if the replica streams ids."""
+        return {}
+
+    def can_parse_rest(self, prompt_ids: list[int]) -> bool:
+        """Says whether the replica's parser could begin in the middle of the answer to this chat's prompt."""
+        return True
 
     def take_running_counts(self, chunk: Json, choice: int | None, sequences: int) -> RunningCounts | None:
         """Returns the chunk's counts for one choice, and removes its `usage` unless that is of the whole answer.

@@ -87,7 +87,7 @@ class LlamaCppDialect(DialectAdapter):
     endless_fields = {"ignore_eos": True}
     has_kv_metrics = False  # Its metrics say nothing of the cache, in which each slot has its own part anyway.
     may_abort_prefill = False  # It looks at the connection only after a second in which no stream got a token.
-    can_continue = takes_mixed_prompt = True
+    can_continue = continues_reasoning = takes_mixed_prompt = True
 
     def translate(self, endpoint: Endpoint, fields: Json, parse_json: JsonParser) -> None:
         self._rename(fields, _OWN_NAMES)

@@ -10,6 +10,8 @@ _OWN_NAMES = {"repeat_penalty": "repetition_penalty", "thinking_budget_tokens": 
 _GUIDED = {f"guided_{kind}": kind for kind in ("json", "regex", "choice", "grammar", "whitespace_pattern")}
 _STRUCTURED_OUTPUTS = _GUIDED | {"json_schema": "json", "grammar": "grammar", "structural_tag": "structural_tag"}
 """The key in `structured_outputs` for each of vLLM's older constraints, and for each of llama.cpp's."""
+_HARMONY_TURN = [200006, 173781]
+"""A prompt of gpt-oss ends with these ids, `<|start|>assistant`. vLLM's parser for it always expects a new message."""
 
 
 class VllmDialect(DialectAdapter):
@@ -69,6 +71,13 @@ class VllmDialect(DialectAdapter):
 
     def limit_beyond_context(self, message: str) -> str | None:
         return message.split()[0] if "must be less than max_model_len" in message else None
+
+    def chat_from_ids(self, ids: list[int]) -> Json:
+        # This is meant for disaggregated prefill, but needs no connector. The parsers take their state from the ids.
+        return {"kv_transfer_params": {"prompt_token_ids": ids}}
+
+    def can_parse_rest(self, prompt_ids: list[int]) -> bool:
+        return prompt_ids[-2:] != _HARMONY_TURN
 
     def take_running_counts(self, chunk: Json, choice: int | None, sequences: int) -> RunningCounts | None:
         if choice is None or not (usage := chunk.pop("usage", None)):

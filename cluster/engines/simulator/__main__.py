@@ -7,6 +7,7 @@ import signal
 from cluster.common.units import GIB
 from cluster.devices.simulated import take_memory
 from cluster.engines.serving import listen
+from cluster.engines.simulator.markup import Habits
 from cluster.engines.simulator.options import new_batch, parse
 from cluster.engines.simulator.server import Simulator
 from cluster.engines.simulator.stepper import Stepper
@@ -17,7 +18,9 @@ async def serve(options: argparse.Namespace) -> None:
     for folder in options.memory_folder:
         take_memory(folder, int(options.memory_gib * GIB), leak=options.leak)
     await asyncio.sleep(options.load_s)
-    simulator = Simulator(name, options.max_model_len, options.weights, stepper, options.enable_prompt_tokens_details)
+    habits = Habits(bool(options.reasoning_parser), bool(options.tool_call_parser), options.part_tokens)
+    details = options.enable_prompt_tokens_details
+    simulator = Simulator(name, options.max_model_len, options.weights, stepper, details, habits)
     # After this signal it stays healthy and generates nothing, as a real engine does whose GPU hangs.
     asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, setattr, stepper, "stuck", True)
 

@@ -11,19 +11,21 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from cluster.common.chunks import Json
-from cluster.engines.simulator.text import Candidates, Token, continuation, tokenize
+from cluster.engines.simulator.markup import ASSISTANT_ID, END_THINK, THINK, TOOLS, Habits, Parser, script_for
+from cluster.engines.simulator.text import Candidates, Script, Token, continuation, tokenize
 
 _DEFAULT_ANSWER_TOKENS = 16
-_ASSISTANT = tokenize("<assistant>")[0]
 
 
 class SimulatedMessage(BaseModel):
     role: str
     content: str | list[Json] | None = None
+    reasoning: str | None = None
 
     def text(self) -> str:
         parts = [{"text": self.content}] if isinstance(self.content, str) else self.content or []
-        return " ".join([f"<{self.role}>", *(str(part.get("text", "")) for part in parts)])
+        reasoning = (THINK, self.reasoning, END_THINK) if self.reasoning else ()
+        return " ".join([f"<{self.role}>", *reasoning, *(str(part.get("text", "")) for part in parts)])
 
 
 class SimulatedStreamOptions(BaseModel):
@@ -44,7 +46,12 @@ class SimulatedRequest(BaseModel):
     stop: str | list[str] | None = None
     logprobs: bool | int | None = None
     top_logprobs: int | None = None
+    tools: list[Json] | None = None
+    tool_choice: str | Json | None = None
+    response_format: Json | None = None
+    ignore_eos: bool = False
     continue_final_message: bool = False
+    kv_transfer_params: dict[str, list[int]] | None = None
     include_stop_str_in_output: bool = False
     return_token_ids: bool = False
     cache_salt: str | None = None
@@ -52,14 +59,25 @@ class SimulatedRequest(BaseModel):
     stream: bool = False
     stream_options: SimulatedStreamOptions = SimulatedStreamOptions()
 
-    def prompts(self) -> list[list[int]]:
+    def prompts(self, habits: Habits) -> list[list[int]]:
         """Returns the token ids of each prompt."""
         if self.messages is not None:
-            tokens = tokenize(" ".join(message.text() for message in self.messages))
-            return [tokens if self.continue_final_message else [*tokens, _ASSISTANT]]
+            if ids := (self.kv_transfer_params or {}).get("prompt_token_ids"):
+                return [ids]
+            tools = [TOOLS, str(self.tools)] if habits.calls_tools and self.tools and self.tool_choice != "none" else []
+            tokens = tokenize(" ".join([*tools, *(message.text() for message in self.messages)]))
+            return [tokens if self.continue_final_message else [*tokens, ASSISTANT_ID]]
         single = isinstance(self.prompt, str) or all(isinstance(item, int) for item in self.prompt)
         prompts: list[Any] = [self.prompt] if single else list(self.prompt)
         return [tokenize(prompt if isinstance(prompt, str) else " ".join(map(str, prompt))) for prompt in prompts]
+
+    def script(self, prompt: list[int], habits: Habits) -> Script | None:
+        tools, choice = self.tools or [], self.tool_choice
+        is_forced = habits.calls_tools and bool(tools) and choice not in (None, "none", "auto")
+        is_json = (self.response_format or {}).get("type") in ("json_object", "json_schema")
+        if isinstance(choice, dict):
+            tools = [tool for tool in tools if tool.get("function", {}).items() >= choice.get("function", {}).items()]
+        return script_for(prompt, habits, tools, is_forced=is_forced, is_json=is_json)
 
 
 @dataclass
@@ -73,6 +91,8 @@ class SimulatedChoice:
     tokens: Iterator[Token]
     characters_left: int
     """This many more characters are shown before the text is cut at a stop string."""
+    script: Script | None
+    parser: Parser | None
     generated: int = 0
 
 
@@ -86,23 +106,30 @@ class SimulatedResponse:
     created: int = field(default_factory=lambda: int(time.time()))
 
     @classmethod
-    def plan(cls, request: SimulatedRequest, context: int, weights: str) -> "SimulatedResponse":
+    def plan(cls, request: SimulatedRequest, context: int, weights: str, habits: Habits) -> "SimulatedResponse":
         """Works out how each choice will end, or raises ValueError for a request that does not fit the context."""
         choices: list[SimulatedChoice] = []
-        for prompt in request.prompts():
+        for prompt in request.prompts(habits):
             max_tokens = request.max_completion_tokens or request.max_tokens
             if len(prompt) + (max_tokens or 1) > context:
                 raise ValueError(
                     f"This model's maximum context length is {context} tokens, but the request has "
                     f"{len(prompt)} input tokens and asks for {max_tokens or 1} more."
                 )
-            natural_length = _natural_length(request, prompt, max_tokens, context - len(prompt))
-            length = natural_length or max_tokens or 1
-            stop = _first_stop(request, islice(continuation(prompt, weights), length))
+            limit = max_tokens or context - len(prompt)
+            if script := request.script(prompt, habits):
+                script[-1:] = [None] * (limit + 1) if request.ignore_eos else script[-1:]
+                natural_length = len(script) if len(script) <= limit else None
+            else:
+                natural_length = _natural_length(request, prompt, max_tokens, context - len(prompt))
+            length = natural_length or limit
+            stop = _first_stop(request, islice(continuation(prompt, weights, script), length))
             reason, (length, characters) = "stop" if natural_length or stop else "length", stop or (length, sys.maxsize)
             for _ in range(request.n):
-                tokens = continuation(prompt, weights)
-                choices.append(SimulatedChoice(len(choices), prompt, length, reason, tokens, characters))
+                tokens, parser = continuation(prompt, weights, script), Parser.after(prompt) if script else None
+                choices.append(
+                    SimulatedChoice(len(choices), prompt, length, reason, tokens, characters, script, parser)
+                )
         return cls(request, choices)
 
     def opening(self) -> list[Json]:
@@ -119,14 +146,18 @@ class SimulatedResponse:
         last = choice.generated == choice.length
         text = token.text[: choice.characters_left]
         choice.characters_left -= len(text)
-        part: Json = {"text": text} if self.request.messages is None else {"delta": {"content": text}}
+        part: Json = {"text": text}
+        if self.request.messages is not None:
+            part = {"delta": choice.parser.delta(text) if choice.parser else {"content": text}}
         if self.request.return_token_ids:
             part["token_ids"] = [token.id]
         if self.request.messages is None and choice.generated == 1:
             part |= self._prompt_ids(choice)
         if self.request.logprobs:
             part["logprobs"] = self._logprobs(token.candidates)
-        return self._chunk(choice, part | {"finish_reason": choice.finish_reason if last else None})
+        has_called = choice.finish_reason == "stop" and choice.parser and choice.parser.calls
+        reason = "tool_calls" if has_called and not isinstance(self.request.tool_choice, dict) else choice.finish_reason
+        return self._chunk(choice, part | {"finish_reason": reason if last else None})
 
     def closing(self, cached_tokens: int | None) -> Json:
         """Returns the last chunk, which has the usage. As in vLLM, no other says what was cached."""
@@ -170,7 +201,7 @@ def _natural_length(
     """
     if max_tokens not in (None, tokens_left):
         return None
-    said = prompt[::-1].index(_ASSISTANT) if _ASSISTANT in prompt else None
+    said = prompt[::-1].index(ASSISTANT_ID) if ASSISTANT_ID in prompt else None
     if max_tokens and (request.messages or not said or said >= _DEFAULT_ANSWER_TOKENS):
         return None
     return min(max(1, _DEFAULT_ANSWER_TOKENS - (said or 0)), tokens_left)

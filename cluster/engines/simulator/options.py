@@ -36,6 +36,8 @@ def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
     vllm.add_argument("--scheduling-policy", choices=("fcfs", "priority"), default="fcfs")
     vllm.add_argument("--block-size", type=_positive, default=BLOCK_SIZE)
     vllm.add_argument("--num-gpu-blocks-override", type=_positive, help="by default the shape's, or else enough")
+    vllm.add_argument("--reasoning-parser", help="with any name, the model reasons")
+    vllm.add_argument("--tool-call-parser", help="with any name, the model calls the tools that it is given")
 
     costs = parser.add_argument_group("costs")
     costs.add_argument("--shape", choices=SHAPES, help="imitate this model and GPU, in place of the next four")
@@ -46,6 +48,7 @@ def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
     costs.add_argument("--load-s", type=float, default=0, help="how long it takes to start")
 
     parser.add_argument("--weights", default="", help="another value gives other text")
+    parser.add_argument("--part-tokens", type=_positive, default=20, help="the mean length of reasoning or of a call")
     parser.add_argument("--memory-gib", type=float, default=0, help="taken on each simulated GPU")
     parser.add_argument("--memory-folder", type=Path, action="append", default=[], help="a simulated GPU")
     parser.add_argument("--leak", action="store_true", help="leave the memory taken when it ends")

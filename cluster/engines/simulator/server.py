@@ -14,6 +14,7 @@ from cluster.engines.serving import embeddings_answer, embeddings_input, refusal
 from cluster.engines.simulator.answers import SimulatedChoice, SimulatedRequest, SimulatedResponse
 from cluster.engines.simulator.batch import Sequence
 from cluster.engines.simulator.blocks import hash_tokens
+from cluster.engines.simulator.markup import Habits
 from cluster.engines.simulator.stepper import Stepper
 from cluster.engines.simulator.text import continuation, embedding
 
@@ -27,6 +28,7 @@ class Simulator:
     weights: str
     stepper: Stepper
     enable_prompt_tokens_details: bool = False
+    habits: Habits = Habits()  # noqa: RUF009 (It is a tuple.)
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -82,7 +84,7 @@ class Simulator:
     async def _generate(self, request: web.Request) -> web.StreamResponse:
         try:
             parsed = SimulatedRequest.model_validate_json(await request.read())
-            answer = SimulatedResponse.plan(parsed, self.context, self.weights)
+            answer = SimulatedResponse.plan(parsed, self.context, self.weights, self.habits)
         except ValueError as error:
             return refusal(400, str(error))
         if parsed.model != self.name:
@@ -125,7 +127,7 @@ class Simulator:
     ) -> Sequence:
         """Hashes the answer too as it grows, so that a conversation's next turn finds it in the cache."""
         block_size = self.stepper.batch.settings.block_size
-        tokens = chain(choice.prompt, (token.id for token in continuation(choice.prompt, self.weights)))
+        tokens = chain(choice.prompt, (token.id for token in continuation(choice.prompt, self.weights, choice.script)))
         coming = hash_tokens(tokens, request.cache_salt, block_size)
         hashes = list(islice(coming, len(choice.prompt) // block_size))
 

@@ -5,6 +5,7 @@ import zlib
 from array import array
 from collections.abc import Iterator, Sequence
 from functools import cache
+from itertools import repeat
 from typing import NamedTuple
 
 _WORDS = (
@@ -17,6 +18,8 @@ _DIMENSIONS = 64
 
 Candidates = list[tuple[str, float]]
 """The likeliest tokens are listed with their log probabilities, and the chosen one is first."""
+Script = list[str | None]
+"""Each token of an answer is either given as its text, or is None and so the next word."""
 
 
 class Token(NamedTuple):
@@ -34,11 +37,14 @@ def tokenize(text: str) -> list[int]:
 _IDS = tokenize(" ".join(_WORDS))
 
 
-def continuation(prompt: Sequence[int], weights: str) -> Iterator[Token]:
-    """Yields tokens without end. A prompt that includes the first of them continues with the same later ones."""
+def continuation(prompt: Sequence[int], weights: str, script: Script | None = None) -> Iterator[Token]:
+    """Yields the script's tokens, or words without end. A prompt that includes the first gets the same later ones."""
     state = zlib.crc32(array("q", prompt), zlib.crc32(weights.encode()))
-    while True:
-        token = _token(state % len(_WORDS), state % 100)
+    for text in script or repeat(None):
+        if text is None:
+            token = _token(state % len(_WORDS), state % 100)
+        else:
+            token = Token(zlib.crc32(text.encode()), text, [(text, 0)])
         yield token
         state = zlib.crc32(array("q", [token.id]), state)
 

@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 from cluster.common.errors import ReplicaFailed
 from cluster.protocol.snapshot import ANY_WEIGHTS
 from serve_app.api.openai.routes import OpenAiForm, StreamedReply
-from serve_app.pipeline.generation import GenerationHandler, StopMatcher
+from serve_app.pipeline.generation import GenerationHandler
 from serve_app.pipeline.handler import Attempt
 from serve_app.pipeline.request import parse_request
+from serve_app.pipeline.stop_strings import StopMatcher
 from serve_app.scheduler.request import ScheduledRequest
 from tests.support.pools import replica, route
 
@@ -71,15 +72,16 @@ class Script:
     @property
     def received(self):
         choices = [json.loads(line[6:])["choices"][0] for line in self.sent.split(b"\n\n") if line]
-        text = "".join(choice["delta"]["content"] if "delta" in choice else choice["text"] for choice in choices)
+        text = "".join(
+            choice["delta"].get("content", "") if "delta" in choice else choice["text"] for choice in choices
+        )
         return text, [c["finish_reason"] for c in choices if c["finish_reason"]], self.handler.count().output_tokens
 
 
 @pytest.mark.parametrize(
     "fields",
     [
-        *({"n": 2}, {"prompt": ["a", "b"]}, {"seed": 0}, {"seed": 1, "temperature": 0.1}, {"tools": TOOLS}),
-        *({"response_format": {"type": "json_object"}}, {"grammar": "x"}, {"structured_outputs": {"regex": "a"}}),
+        *({"n": 2}, {"prompt": ["a", "b"]}, {"seed": 0}, {"seed": 1, "temperature": 0.1}),
         *({"presence_penalty": 1}, {"logprobs": True}, {"prompt": "a", "logprobs": 0}, {"prompt": "a", "echo": True}),
         *({"min_tokens": 2}, {"messages": [*HI, {"role": "assistant", "content": "A"}]}),
         *({"stop": [""]}, {"bad_words": ["a"]}, {"stop": ["a"] * 17}, {"stop": "a", "stop_token_ids": [5]}),
@@ -98,6 +100,20 @@ def test_what_a_longer_prompt_would_change_is_not_continued(fields):
 )
 def test_the_defaults_that_clients_write_out_do_not_prevent_it(fields):
     assert request(**fields).can_continue
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        *({"response_format": {"type": "json_object"}}, {"grammar": "x"}, {"structured_outputs": {"regex": "a"}}),
+        *({"json_schema": {}}, {"prompt": "a", "guided_choice": ["a"]}, {"tools": TOOLS, "tool_choice": "required"}),
+    ],
+)
+async def test_constrained_output_is_held_back_and_generated_again_under_its_constraint(fields):
+    await (script := Script(**fields)).attempt("a", "b")
+    assert (script.sent, script.can_retry) == (b"", True)
+    await script.attempt("c", "d", "e", finish="stop")
+    assert (script.asked[1], script.received) == (script.asked[0], ("cde", ["stop"], 3))
 
 
 async def test_ids_are_used_and_the_tokens_of_an_unfinished_character_are_generated_again_and_paid_once():
@@ -172,13 +188,14 @@ async def test_a_stop_string_that_spans_the_seam_ends_the_answer():
     await (script := Script(stop="END")).attempt("a", "E")
     assert await script.attempt("N", "Db", "c", "d")
     assert (script.received, script.asked[0][1]["include_stop_str_in_output"]) == (("a", ["stop"], 4), True)
+    assert b'"stop_reason":"END"' in script.sent
 
 
 @given(st.lists(st.text("ab", max_size=3)), st.lists(st.text("ab", min_size=1, max_size=4), min_size=1, max_size=3))
 def test_stops_show_the_text_up_to_the_first_however_it_is_cut(texts, stops):
     matcher, shown, read = StopMatcher(stops), "", ""
     for number, text in enumerate(texts, 1):
-        if not matcher.is_met:
+        if not matcher.met:
             read += text
             shown += matcher.read(text, is_last=number == len(texts))
     assert shown == min((read.partition(stop)[0] for stop in stops), key=len)
@@ -194,8 +211,8 @@ async def test_an_engine_that_drops_a_request_has_not_finished_it():
     assert (script.can_retry, script.received) == (True, ("a", [], 1))
 
 
-async def test_reasoning_that_was_sent_cannot_be_continued():
-    await (script := Script()).attempt("", delta={"reasoning_content": "Hm"})
+async def test_what_is_neither_text_nor_reasoning_cannot_be_continued_once_it_was_sent():
+    await (script := Script()).attempt("", delta={"refusal": "No"})
     assert not script.can_retry
 
 

@@ -191,3 +191,49 @@ async def test_a_stream_that_outlasts_a_drain_waits_for_the_next_replica_and_has
         await eventually(lambda: [t for t in running(n) if t.is_resumed and t.progress.tokens])
         assert [n.metric("interruptions_total", cause) for cause in ("drain", "failure")] == [1, 0]
         reader.cancel()
+
+
+AGENT = {"tools": [{"type": "function", "function": {"name": "write"}}], "max_tokens": ENDLESS}
+
+
+def agent_model(**keys):
+    """Its reasoning, its text and each call take 100 to 300 tokens."""
+    args = ["--step-ms", "2", "--sequence-ms", "0", "--part-tokens", "200"]
+    return simulated(args=args, reasoning_parser="qwen3", tool_parser="hermes", **keys)
+
+
+async def agent_turn(stream):
+    deltas = [choice.delta.to_dict() for chunk in [chunk async for chunk in stream] for choice in chunk.choices]
+    said = ["".join(delta.get(name) or "" for delta in deltas) for name in ("reasoning_content", "content")]
+    return *said, [call["function"] for delta in deltas for call in delta.get("tool_calls") or ()]
+
+
+async def test_an_agents_turn_outlives_a_crash_and_a_preemption_and_is_billed_once(nodes):
+    async with nodes(agent_model(slots=1), gateway=QUICK) as n:
+        await n.call("head", "POST", "/api/v1/nodes/two/drain", json={})
+        plain = await agent_turn(await chat(client(n, await n.key("plain")), stream=True, **AGENT))
+        before_call = len(f"{plain[0]} {plain[1]}".split())
+        acme = client(n, await n.key("acme"))
+        crashed = asyncio.create_task(agent_turn(await chat(acme, stream=True, **AGENT)))
+        await kill_engine(n)
+        assert await crashed == plain
+
+        await book(n, owner := await n.key("owner"), lend=True)
+        borrowed = asyncio.create_task(agent_turn(await chat(acme, stream=True, **AGENT)))
+        await eventually(lambda: [request for request in running(n) if request.progress.tokens > before_call + 5])
+        await n.chat("head", owner)
+        assert (await borrowed, n.metric("interruptions_total", "lending")) == (plain, 1)
+        once, twice = await n.usage("plain"), await n.usage("acme")
+        assert (bool(plain[2]), twice["output_tokens"]) == (True, 2 * once["output_tokens"])
+
+
+async def test_a_run_that_fails_is_not_charged_for_the_call_that_its_client_never_got(nodes):
+    args = ["--step-ms", "4", "--part-tokens", "50000"]
+    async with nodes(simulated(args=args, tool_parser="hermes"), gateway={"run_timeout": "4s"}) as n:
+        acme = client(n, await n.key("acme", "1"))
+        await chat(acme, max_tokens=1)  # The model is then loaded.
+        before = await n.usage("acme")
+        with pytest.raises(openai.APIError, match="time limit"):
+            await agent_turn(await chat(acme, stream=True, tool_choice="required", **AGENT))
+        after = await n.usage("acme")
+        assert [after[name] - before[name] for name in ("requests", "output_tokens", "charged_nanos")] == [1, 0, 0]

@@ -34,7 +34,8 @@ def metric(server, name):
 
 
 def text_of(stream):
-    return "".join(chunk.choices[0].delta.content or "" for chunk in stream if chunk.choices)
+    deltas = (chunk.choices[0].delta.to_dict() for chunk in stream if chunk.choices)
+    return "".join(delta.get("content") or delta.get("reasoning_content") or "" for delta in deltas)
 
 
 def test_a_provider_answers_five_streamed_chats_at_once_and_a_sixth_later(paths):
@@ -50,7 +51,7 @@ def test_a_provider_answers_five_streamed_chats_at_once_and_a_sixth_later(paths)
 
 
 def test_an_engine_with_a_reasoning_parser_answers_a_chat_that_had_to_wait(paths):
-    models = [{"name": "m", "engine": "simulated", "reasoning_parser": "qwen3"}]
+    models = [{"name": "m", "engine": "simulated", "reasoning_parser": "qwen3", "engine_args": "--part-tokens 9000"}]
     with Standalone(paths, [gpu("gpu-0")], models=models) as server, ThreadPoolExecutor(1) as clients:
         tenant = server.tenant()
         running = [tenant.stream("m") for _ in range(4)]

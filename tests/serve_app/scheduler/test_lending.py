@@ -89,7 +89,7 @@ def test_nothing_is_lent_where_it_cannot_be_continued_or_the_operator_says_so(ch
 
 def test_nothing_is_lent_once_the_engine_is_seen_to_reason():
     pool = Pool(route(SEATED), queue(), 0)
-    pool.replicas.note_more_than_text(SEATED)
+    pool.replicas.note_cannot_continue(SEATED)
     assert have_slots(*(borrow(pool) for _ in range(3))) == [True, True, False]
 
 
