@@ -17,6 +17,7 @@ from serve_app.common.bodies import parse_object
 _SYSTEM_ROLES = ("system", "developer")
 _FILLER = "..."
 """The text of a turn that only a template needs. Some refuse an empty one."""
+_IMAGE_FOLLOWS = {"type": "text", "text": "[An image, which follows.]"}
 
 # Every chat gets this layout.
 
@@ -41,7 +42,27 @@ def standard_layout(messages: list[Json]) -> list[Json]:
             _place(waiting, laid_out)
             laid_out.append(message)
     _place(waiting, laid_out)
-    return laid_out
+    return _with_images_after_results(laid_out)
+
+
+def _with_images_after_results(messages: list[Json]) -> list[Json]:
+    """Many servers take only text from a tool, so its images begin the user's turn that follows the results."""
+    laid_out: list[Json] = []
+    shown: list[Json] = []
+    for message in messages:
+        parts = _parts(message.get("content"))
+        if message["role"] != "tool" and shown:
+            if message["role"] == "user":
+                message = _joined([*shown, message])
+            else:
+                laid_out.append(_joined(shown))
+            shown = []
+        elif message["role"] == "tool" and (images := [part for part in parts if part.get("type") == "image_url"]):
+            shown.append({"role": "user", "content": images})
+            parts = [_IMAGE_FOLLOWS if part.get("type") == "image_url" else part for part in parts]
+            message = message | {"content": _text(parts) or parts}
+        laid_out.append(message)
+    return [*laid_out, _joined(shown)] if shown else laid_out
 
 
 def _place(waiting: list[Json], laid_out: list[Json]) -> None:

@@ -179,18 +179,16 @@ def _chat_call(use: _ToolUse) -> Json:
 
 
 def _messages_of(role: str, blocks: Sequence[StrictModel]) -> Iterator[Json]:
-    """Many servers take only text from a tool, so its images go into the user's message that follows the results."""
+    """The results of tools come first, since templates want them right after their calls."""
     rest: list[Json] = []
     for block in blocks:
         if not isinstance(block, _ToolResult):
             rest += _parts([block])
             continue
-        parts = list(_parts(block.content))
-        images = [part for part in parts if "text" not in part]
-        text = _content([part if "text" in part else _text("[An image, which follows.]") for part in parts])
-        said = f"Error: {text}" if block.is_error else text
+        said = _content(list(_parts(block.content)))
+        if block.is_error:
+            said = f"Error: {said}" if isinstance(said, str) else [_text("Error:"), *said]
         yield {"role": "tool", "tool_call_id": replicas_call_id(block.tool_use_id), "content": said}
-        rest += images
     if rest:
         yield {"role": role, "content": _content(rest)}
 

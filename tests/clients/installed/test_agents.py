@@ -115,7 +115,9 @@ def test_a_picture_that_a_tool_has_read_reaches_the_model(serve, client):
     looking = {"Codex": call("view_image", path="a.png"), "Claude Code": call("Read", file_path="a.png")}[client]
     served = serve(script(Turn(calls=(looking,)), Turn(DONE)))
     shutil.copy(next(ROOT.glob("docs/**/*.png")), served.shell.work / "a.png")
-    assert served.run(from_manual(client)).strip() == DONE
+    recipe = from_manual(client)
+    recipe = recipe.replace("features.view_image = false\n", "") if client == "Codex" else recipe
+    assert served.run(recipe).strip() == DONE
     assert '"url": "data:image/' in json.dumps(served.provider.answered[-1].request["messages"])
 
 

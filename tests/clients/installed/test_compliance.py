@@ -10,8 +10,6 @@ from tests.support.strict_provider import Turn
 MODEL = "deepseek-r1-or-claude-4"
 """It skips its check of reasoning unless the model's name has one of some that it knows."""
 CHECKS = {"open-responses": 13, "anthropic": 9, "openai-chat": 9}
-ADVISORY = "compact-response"
-"""This passes with a warning, since there is no /v1/responses/compact."""
 
 
 def obliging(request):
@@ -25,7 +23,6 @@ def test_every_check_passes(serve, protocol):
     served = serve(obliging, MODEL)
     command = f"llm-comply --json --format {protocol} -u $OPENAI_BASE_URL -k $OPENAI_API_KEY -m {MODEL}"
     results = json.loads(served.shell.run(f"{command} || true"))["results"]
-    assert [result for result in results if result["status"] != "passed"] == []
-    assert [result for result in results if "warnings" in result and result["id"] != ADVISORY] == []
+    assert [result for result in results if result["status"] != "passed" or "warnings" in result] == []
     assert (len(results), served.provider.refused) == (CHECKS[protocol], [])
     served.check_bill()

@@ -92,6 +92,22 @@ def test_later_instructions_are_marked_in_the_users_turn():
     assert sent(given)["messages"] == [say("system", "A"), *given[1:3], say("user", "<system>\nD\n</system>\n\nE")]
 
 
+@pytest.mark.parametrize(
+    ("after", "expected"),
+    [
+        ([], [say("user", [IMAGE, IMAGE])]),
+        ([say("assistant", "B")], [say("user", [IMAGE, IMAGE]), say("assistant", "B")]),
+        ([say("user", "B")], [say("user", [IMAGE, IMAGE, {"type": "text", "text": "B"}])]),
+    ],
+)
+def test_the_images_of_tools_come_in_the_users_turn_after_all_results(after, expected):
+    calling = say("assistant", None, tool_calls=[call("1"), call("2"), call("3")])
+    given = [[{"type": "text", "text": "A"}, IMAGE], "None", [IMAGE]]
+    told = ["A\n\n[An image, which follows.]", "None", "[An image, which follows.]"]
+    given, told = ([say("tool", one, tool_call_id=str(n)) for n, one in enumerate(all, 1)] for all in (given, told))
+    assert sent([calling, *given, *after])["messages"] == [calling, *told, *expected]
+
+
 def test_a_usual_conversation_is_sent_as_it_came():
     given = [say("system", [{"type": "text", "text": "A"}]), say("user", "B", name="ann"), say("user", "C")]
     given += [say("assistant", None, tool_calls=[call("1")]), say("tool", "", tool_call_id="1")]

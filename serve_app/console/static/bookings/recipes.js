@@ -50,6 +50,7 @@ const codex = ({ model, context }, origin) => `mkdir -p ~/.codex
 cat > ~/.codex/slotbook.config.toml <<'END'
 model = ${quoted(model)}
 model_context_window = ${context}
+features.view_image = false
 model_provider = "slotbook"
 
 [model_providers.slotbook]

@@ -69,12 +69,12 @@ def test_neighbouring_turns_are_joined_and_a_system_turn_keeps_its_place():
     assert asked["reasoning_effort"] == "low"
 
 
-def test_results_follow_their_calls_as_text_and_their_images_come_after():
+def test_results_follow_their_calls_and_the_users_own_words_come_after():
     results = turn("user", text("Go on"), result("a", text("Seen"), PNG), result("b", text("No file"), is_error=True))
     assert chat(messages=[*HI, turn("assistant", use("a"), use("b")), results])["messages"][2:] == [
-        {"role": "tool", "tool_call_id": "a", "content": "Seen\n\n[An image, which follows.]"},
+        {"role": "tool", "tool_call_id": "a", "content": [text("Seen"), PNG_PART]},
         {"role": "tool", "tool_call_id": "b", "content": "Error: No file"},
-        {"role": "user", "content": [text("Go on"), PNG_PART]},
+        {"role": "user", "content": "Go on"},
     ]
 
 
