@@ -9,6 +9,7 @@ import statistics
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 
 from cluster.config.schema import GatewayConfig
 from cluster.engines.simulator.batch import Batch, Settings
@@ -19,7 +20,7 @@ from loadtest.fake_clock.clock import Clock
 from loadtest.fake_clock.engine import Engine, Run
 from loadtest.fake_clock.gateway import Gateway, scheduled
 from loadtest.scoring import StreamResult
-from loadtest.traces.workloads import CONTEXT, Conversation, load
+from loadtest.traces.workloads import CONTEXT, in_order, load
 from loadtest.workload import Turn
 from serve_app.scheduler.node_directory import NodeDirectory
 from serve_app.scheduler.request import ScheduledRequest
@@ -28,17 +29,21 @@ REPLICAS, SLOTS = 4, 16
 _BLOCK_SIZE = 256
 """A trace tells prefixes apart only by blocks of 512 tokens, so vLLM's blocks of 16 would only take longer."""
 _HEARTBEAT_EVERY_S = 0.25
+_MOST_CONVERSATIONS = 800
+
+Script = Sequence[tuple[int, Turn]]
+"""One client sends these requests in turn. Each has the number of its conversation."""
 
 
 @dataclass(frozen=True)
 class Load:
-    """So many clients each go through conversations turn by turn, and pause for this long on average before a turn."""
+    """So many clients send one request at a time, and pause for this long on average before each."""
 
     clients: int
     pause_s: float
 
 
-LOADS = {"light": Load(100, 60), "heavy": Load(100, 8), "overloaded": Load(100, 1)}
+LOADS = {"light": Load(150, 60), "heavy": Load(100, 8), "overloaded": Load(140, 8)}
 LAYOUTS = {"one cache": (1, 1), "one node": (1, REPLICAS), "four nodes": (REPLICAS, 1)}
 """Each has so many nodes, with so many replicas on each."""
 
@@ -118,15 +123,15 @@ class Result:
     failed: int
 
 
-def replay(conversations: Sequence[Conversation], cluster: Cluster, load: Load, seed: int) -> Result:
-    """All the clients are of one tenant. Requests count until a client finds that no conversation is left."""
-    clock, runs, unbegun = cluster.clock, list[Run](), enumerate(conversations, 1)
+def replay(scripts: Sequence[Script], cluster: Cluster, load: Load, seed: int) -> Result:
+    """Each client takes the next script when it has finished one, until one finds none. All are of one tenant."""
+    clock, runs, unbegun = cluster.clock, list[Run](), enumerate(scripts)
     ends_s: list[float] = []
 
     def turns() -> Iterator[tuple[int, float, Turn]]:
-        for number, conversation in unbegun:
+        for number, script in unbegun:
             rng = random.Random(f"{seed} {number}")
-            yield from ((number, rng.expovariate(1 / load.pause_s), turn) for turn in conversation)
+            yield from ((conversation, rng.expovariate(1 / load.pause_s), turn) for conversation, turn in script)
 
     def take_next(own: Iterator[tuple[int, float, Turn]]) -> None:
         if following := next(own, None):
@@ -159,19 +164,23 @@ def main() -> None:
     parser.add_argument("trace", nargs="?", default="long", help="the path of a trace, or long for drawn requests")
     parser.add_argument("--shape", choices=SHAPES, default="70b-4xh100")
     parser.add_argument("--loads", nargs="+", choices=LOADS, default=list(LOADS))
-    parser.add_argument("--conversations", type=int, default=600)
+    parser.add_argument("--in-order", type=int, metavar="N", help="send a trace's first N requests as they came")
     parser.add_argument("--seed", type=int, default=1)
     options = parser.parse_args()
-    every = load(options.trace).conversations
-    chosen = random.Random(options.seed).sample(every, min(options.conversations, len(every)))
-    if len(chosen) < 2 * max(LOADS[name].clients for name in options.loads):
-        raise SystemExit(f"{len(chosen)} conversations are too few. Give two for each client.")
-    print(f"{len(chosen)} conversations with {sum(map(len, chosen))} turns")
+    if options.in_order:
+        scripts = [[request] for request in in_order(Path(options.trace))[: options.in_order]]
+    else:
+        conversations = load(options.trace).conversations
+        scripts = [[(number, turn) for turn in turns] for number, turns in enumerate(conversations, 1)]
+        scripts = random.Random(options.seed).sample(scripts, min(len(scripts), _MOST_CONVERSATIONS))
+    if len(scripts) < (least := 2 * max(LOADS[name].clients for name in options.loads)):
+        raise SystemExit(f"There must be at least {least} conversations, or as many requests with --in-order.")
+    print(f"{sum(map(len, scripts))} requests")
     print("load        layout      hits    ratio  in flight  first token: mean, p99  requests/s  failed")
     for name in options.loads:
         ideal = 0.0
         for layout, (nodes, per_node) in LAYOUTS.items():
-            one = replay(chosen, Cluster(options.shape, nodes, per_node, options.seed), LOADS[name], options.seed)
+            one = replay(scripts, Cluster(options.shape, nodes, per_node, options.seed), LOADS[name], options.seed)
             ideal = ideal or one.hit_rate
             print(
                 f"{name:<12}{layout:<12}{one.hit_rate:<8.1%}{one.hit_rate / ideal:<7.2f}{one.in_flight:<11.0f}"

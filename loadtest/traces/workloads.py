@@ -64,6 +64,14 @@ def long_conversations(path: Path | None = None) -> Workload:
     return Workload("long", _LONGEST_PROMPT, 1, 0.95, _usable(found, _LEAST_TURNS, path))
 
 
+def in_order(path: Path) -> list[tuple[int, Turn]]:
+    """Returns all of Mooncake's requests that fit the context as they came, each with its conversation's number."""
+    turns = list(_read_turns(path))
+    numbers = {id(turn): number for number, found in enumerate(_conversations(iter(turns)), 1) for turn in found}
+    fitting = (turn for turn in turns if turn.answer_tokens and turn.prompt_tokens + turn.answer_tokens <= CONTEXT)
+    return [(numbers[id(turn)], turn) for turn in fitting]
+
+
 WORKLOADS = {"chat": chat, "long": long_conversations}
 
 

@@ -175,9 +175,9 @@ def test_responses_and_embeddings_follow_the_same_rule():
 
 def test_every_field_of_openais_client_is_accounted_for():
     """A new release of the client that adds a field fails this, until someone has decided what becomes of it."""
-    read_here = {"model", "stream", "stream_options", "max_tokens", "max_completion_tokens"}
+    read_here = {"model", "stream", "stream_options", "max_tokens", "max_completion_tokens", "prompt_cache_key"}
     no_effect = {"user", "safety_identifier", "metadata", "store", "service_tier", "prediction", "max_tool_calls"}
-    no_effect |= {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
+    no_effect |= {"prompt_cache_options", "prompt_cache_retention"}
     no_effect |= {"access_programs", "background_options", "storage_routing"}
     responses = translation.ResponseRequest.model_fields.keys() | translation._UNSUPPORTED.keys()
     for params, known in (
