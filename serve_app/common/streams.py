@@ -53,10 +53,7 @@ class TokenCount(NamedTuple):
     held_tokens: int = 0
     """The output tokens that are still held back from the client. A run that fails is not charged for them."""
     billed_cached_tokens: int | None = None
-    """The cached tokens that the tenant is shown and pays less for. It is None if unknown, or if tenants share a cache.
-
-    A continued answer keeps those of its first attempt, since later ones find what Slotbook itself had sent before.
-    """
+    """The cached tokens that the tenant is shown and pays less for. It is None if unknown, or if a cache is shared."""
 
 
 class TokenBounds(NamedTuple):

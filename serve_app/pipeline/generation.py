@@ -52,6 +52,8 @@ class GenerationHandler:
         """The counter counts only the attempt that is under way."""
         self._earlier: TokenCount | None = None
         """The tokens of the attempts before this one, if they are part of the answer."""
+        self._first_hit: int | None = None
+        """The first attempt's cached tokens are billed even if the answer begins again, and finds its own prompt."""
         self._transcript: Transcript | None = None
         """Only a request that may be continued has a transcript."""
         self._tool_calls: ToolCallMender | None = None
@@ -104,7 +106,10 @@ class GenerationHandler:
         return await parse_aside(partial(revise, revisions), body) if revisions else None
 
     def rewind(self, scheduled: ScheduledRequest) -> bool:
-        if (count := self.count()) and not self._prepare_for(scheduled.granted_replica):
+        count = self.count()
+        if self._first_hit is None and (count or scheduled.preempted_for):
+            self._first_hit = count.billed_cached_tokens if count else scheduled.likely_cached_tokens
+        if count and not self._prepare_for(scheduled.granted_replica):
             return False
         self._counter = None
         if count and self._transcript:
@@ -116,6 +121,8 @@ class GenerationHandler:
         if counter is None or not counter.has_begun:
             return earlier and earlier._replace(delivered=delivered)
         count, transcript = counter.count(delivered=delivered), self._transcript
+        if self._first_hit is not None and count.billed_cached_tokens is not None:
+            count = count._replace(billed_cached_tokens=min(self._first_hit, count.input_tokens))
         if earlier and transcript and (earlier.output_tokens or not earlier.estimated):
             count = earlier._replace(
                 output_tokens=earlier.output_tokens + count.output_tokens - transcript.repeated,

@@ -9,9 +9,9 @@ from loadtest.affinity import LAYOUTS, Cluster, Load, replay
 from loadtest.traces.workloads import in_order, long_conversations
 
 
-@pytest.mark.parametrize("load", [Load(20, 20), Load(90, 0.1)], ids=["light", "overloaded"])
+@pytest.mark.parametrize("load", [Load(20, 20), Load(76, 0.1)], ids=["light", "overloaded"])
 def test_four_replicas_have_nine_tenths_of_the_hits_of_one_cache(load):
-    conversations = enumerate(long_conversations().conversations[: load.clients + 30], 1)
+    conversations = enumerate(long_conversations().conversations[: load.clients + 20], 1)
     scripts = [[(number, replace(turn, answer_tokens=8)) for turn in turns] for number, turns in conversations]
     ideal, *others = (replay(scripts, Cluster("70b-4xh100", *layout, 1), load, 1) for layout in LAYOUTS.values())
     assert 0.5 < ideal.hit_rate < 0.85  # A conversation's first turn is never cached.

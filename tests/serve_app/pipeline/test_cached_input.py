@@ -14,6 +14,7 @@ from tests.support.chats import book, chat, client
 from tests.support.crashes import kill_engine, running
 from tests.support.fake_provider import HELLO, USAGE
 from tests.support.nodes import NODES
+from tests.support.scheduled import record_scheduled
 from tests.support.scripted_provider import ScriptedProvider
 from tests.support.waiting import eventually
 
@@ -80,7 +81,7 @@ async def test_a_continued_answer_keeps_the_hit_of_its_first_attempt(nodes, node
     async with nodes(SIMULATED) as n:
         acme = client(n, await n.key("acme"), node)
         usages = [(await chat(acme, messages=DOCUMENT, max_tokens=3)).usage for _ in range(2)]
-        continued = asyncio.create_task(chat(acme, messages=DOCUMENT, max_tokens=100))
+        continued = asyncio.create_task(chat(acme, messages=DOCUMENT, max_tokens=300))
         await kill_engine(n)
         usages.append((await continued).usage)
         assert (
@@ -89,14 +90,15 @@ async def test_a_continued_answer_keeps_the_hit_of_its_first_attempt(nodes, node
         assert (await billed(n, "acme", 3))["charged_nanos"] == sum(map(price, usages))
 
 
-async def test_a_hit_on_what_an_earlier_attempt_read_is_not_the_tenants(nodes):
+@pytest.mark.parametrize("choices", [1, 2], ids=["continued", "begun again"])
+async def test_a_hit_on_what_an_earlier_attempt_read_is_not_the_tenants(nodes, monkeypatch, choices):
     async with nodes(SIMULATED) as n:
-        acme = client(n, await n.key("acme"))
-        continued = asyncio.create_task(chat(acme, messages=DOCUMENT, max_tokens=100))
+        acme, scheduled = client(n, await n.key("acme")), record_scheduled(monkeypatch)
+        continued = asyncio.create_task(chat(acme, messages=DOCUMENT, max_tokens=300, n=choices))
         (request,) = await eventually(lambda: [one for one in running(n) if one.progress.tokens >= 5])
         n.gateways[request.replica.node].dispatcher.preempt(request, "lending")
         usage = (await continued).usage
-        assert 0 < n.metric("repeated_prefill_tokens_total") < 100  # The second attempt found the prompt cached.
+        assert scheduled[-1].cached_tokens > 980
         assert (usage.prompt_tokens_details.cached_tokens, (await billed(n, "acme", 1))["cached_input_tokens"]) == (
             0,
             0,
