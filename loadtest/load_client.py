@@ -103,6 +103,8 @@ class LoadClient:
 
     def _record_chunk(self, chunk: Body, result: StreamResult, now: float) -> None:
         before = result.tokens
+        if result.on_chunk:
+            result.on_chunk(chunk)
         for choice in chunk.get("choices", ()):
             if text := choice.get("text") or choice.get("delta", {}).get("content"):
                 result.texts.append(text)

@@ -2,8 +2,9 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 FIRST_TOKEN_WITHIN_S = 0.5
 
@@ -24,6 +25,7 @@ class StreamResult:
     texts: list[str] = field(default_factory=list)
     was_paused: bool = False
     longest_gap_s: float = 0
+    on_chunk: Callable[[dict[str, Any]], None] | None = None
 
     @property
     def wait_s(self) -> float:

@@ -145,7 +145,7 @@ class GenerationHandler:
 
     def _prepare_for(self, replica: Replica) -> bool:
         """Goes back to the start if the replica cannot continue the answer. Returns False if that is too late."""
-        continuation = self._transcript and self._transcript.continuation()
+        continuation = self._transcript.continuation() if self._transcript else None
         if continuation and continuation.is_possible_on(replica):
             return True
         if self.reply.reset():
@@ -184,7 +184,7 @@ class GenerationHandler:
         scheduled, transcript = attempt.request, self._transcript
         async with aclosing(read_chunks(answer, scheduled.granted_replica, counter)) as batches:
             async for chunks in batches:
-                for_client = []
+                for_client: list[Json] = []
                 for chunk in chunks:
                     if transcript and transcript.has_met_stop and not counter.is_finished:
                         break

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from cluster.common.errors import Abandoned, Refusal, Unavailable
 from cluster.protocol.callers import Caller
 from serve_app.common.errors import unexpected
+from serve_app.common.streams import TokenCount
 from serve_app.gateway.gateway import Gateway
 from serve_app.pipeline.authorise import authorise, poison_list_key
 from serve_app.pipeline.context import RunContext, RunOptions
@@ -68,9 +69,7 @@ class Run:
                 await before_settling()
         finally:
             # 5. Meter: add up the tokens, and set aside those that a booking covered.
-            if (count := self._handler.count()) and run.outcome == "failed":
-                count = count._replace(output_tokens=count.output_tokens - count.held_tokens)
-            meter.add_attempt(scheduler.request, count)
+            meter.add_attempt(scheduler.request, self._billable(run))
 
             # 6. Settle: charge for the rest, and record the run.
             await settle(run, reservation, meter, scheduler.request)
@@ -144,6 +143,12 @@ class Run:
                 reply.headers = relay.headers()
             await reply.keep_alive()
             due_s = KEEP_ALIVE_S
+
+    def _billable(self, run: RunContext) -> TokenCount | None:
+        """Returns the run's tokens, less any that were held back from a client whom it then failed."""
+        if (count := self._handler.count()) and run.outcome == "failed":
+            return count._replace(output_tokens=count.output_tokens - count.held_tokens)
+        return count
 
     def _note_disconnect(self, _: object) -> None:
         self.interrupt(Abandoned("disconnected", "The client has left."))

@@ -92,6 +92,13 @@ async def test_reasoning_and_text_stream_and_calls_come_whole_at_the_end_though_
     assert (outcome.finish_reason, chat.attempts[0].progress.tokens) == ("tool_calls", outcome.output_tokens)
 
 
+async def test_a_seat_is_judged_by_when_the_replica_gave_each_token_and_not_by_when_they_were_released():
+    chat = CutChat(simulator(reasons=False), OPENAI, **AGENT, tool_choice="required")
+    await chat.run(6)
+    progress = chat.attempts[0].progress
+    assert (progress.first_tokens, progress.tokens, progress.held_s) == (1, 4, 0)
+
+
 async def test_reasoning_and_the_text_after_it_go_on_from_their_ids_in_a_chat():
     for cut in (IN_REASONING + 1, IN_CALL + 2):
         await (chat := CutChat(simulator(), VLLM, **AGENT)).run(cut)
