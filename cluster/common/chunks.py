@@ -71,7 +71,7 @@ def _message(delta: Json) -> Json:
     for call in calls:
         del call["index"]
     content = delta.get("content") or (None if calls else "")
-    message = {"refusal": None, "annotations": []} | delta | {"role": "assistant", "content": content}
+    message: Json = {"refusal": None, "annotations": []} | delta | {"role": "assistant", "content": content}
     return message | ({"tool_calls": calls} if calls else {})
 
 

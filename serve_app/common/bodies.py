@@ -5,6 +5,7 @@ encoded as bytes from then on, and a large answer is written in parts with other
 """
 
 import asyncio
+import codecs
 import re
 import time
 from abc import abstractmethod
@@ -181,7 +182,7 @@ def _is_small(content: bytes) -> bool:
 def parse_object(content: bytes) -> Json:
     require_within_limits(content)
     try:
-        body = orjson.loads(content)
+        body = orjson.loads(content.removeprefix(codecs.BOM_UTF8))  # PowerShell and .NET may write one.
     except orjson.JSONDecodeError as error:
         raise invalid_json(error) from None
     if not isinstance(body, dict):

@@ -82,10 +82,18 @@ def _tidied(message: Json) -> Json:
         tidy["reasoning_content"] = tidy.get("reasoning_content") or reasoning
     for call in _calls(tidy):
         call.setdefault("type", "function")
-        if not isinstance(arguments := call["function"].get("arguments") or "{}", str):
-            arguments = orjson.dumps(arguments).decode()
-        call["function"]["arguments"] = arguments
+        call["function"]["arguments"] = _as_object(call["function"].get("arguments"))
     return tidy if "content" in tidy else tidy | {"content": None if "tool_calls" in tidy else tidy.get("refusal", "")}
+
+
+def _as_object(given: object) -> str:
+    """Engines refuse or drop arguments that are no JSON object, so one call that was cut short would end a chat."""
+    arguments = (given or "{}") if isinstance(given, str | None) else orjson.dumps(given).decode()
+    try:
+        parse_object(arguments.encode())
+    except Refusal:
+        return orjson.dumps({"invalid_json": arguments}).decode()
+    return arguments
 
 
 def _marked(content: str | list[Json] | None) -> list[Json]:
@@ -114,16 +122,6 @@ def with_short_call_ids(messages: list[Json]) -> list[Json]:
         shorten(message, "tool_call_id")
         for call in _calls(message):
             shorten(call, "id")
-    return messages
-
-
-def with_arguments_as_objects(messages: list[Json]) -> list[Json]:
-    """One call that was cut short would otherwise make llama.cpp refuse every later turn of its conversation."""
-    for function in (call["function"] for message in messages for call in _calls(message)):
-        try:
-            parse_object(function["arguments"].encode())
-        except Refusal:
-            function["arguments"] = orjson.dumps({"invalid_json": function["arguments"]}).decode()
     return messages
 
 

@@ -28,7 +28,6 @@ _LAYOUTS = {
         layout.with_reasoning_renamed
     ),
     "tool call id": layout.with_short_call_ids,
-    "tool call arguments": layout.with_arguments_as_objects,
     "single tool.call": layout.with_one_call_per_turn,
     "alternate|successive|role '?user'? after|more assistant messages": layout.with_alternating_roles,
     "alternate|system (role|messages?|prompts?).{0,10} not supported|only user and assistant": (

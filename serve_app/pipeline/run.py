@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from cluster.common.errors import Abandoned, Refusal, Unavailable
 from cluster.protocol.callers import Caller
-from serve_app.common.errors import unexpected
+from serve_app.common.errors import status_of, unexpected
 from serve_app.common.streams import TokenCount
 from serve_app.gateway.gateway import Gateway
 from serve_app.pipeline.authorise import authorise, poison_list_key
@@ -91,6 +91,8 @@ class Run:
         with suppress(TimeoutError):  # The client may not be reading.
             async with asyncio.timeout(self._gateway.dispatcher.config.slow_reader_timeout.total_seconds()):
                 await (reply.fail(self.refusal) if self.refusal else reply.finish(self._handler.usage()))
+        if self.refusal and not reply.has_delivered:  # Only a keep-alive kept it from being the status.
+            self._gateway.metrics.errors[status_of(self.refusal)] += 1
 
     def authorise(self) -> RunContext:
         """Takes the first step, once. A background run takes it ahead of the others, before it stores anything."""

@@ -90,11 +90,12 @@ class Tenants:
             for node in self._rng.choices(list(self._d.nodes.values()), k=self._rng.choice(at_once)):
                 self._begin(self._d.operator, self.ask(node, tenant, model, may_leave=True))
 
-    async def ask(self, node, tenant, model, *, may_leave=False, max_tokens=None):
+    async def ask(self, node, tenant, model, *, may_leave=False, max_tokens=None, may_stream=True):
         process, rng, run_id = node.serving, self._rng, str(uuid.UUID(int=self._rng.getrandbits(128)))
         if process.is_dead:
             return Reply("gateway died")
-        body = {"model": model, "messages": [{"role": "user", "content": tenant}], "stream": rng.random() < 0.5}
+        body = {"model": model, "messages": [{"role": "user", "content": tenant}]}
+        body["stream"] = rng.random() < 0.5 and may_stream
         body |= {"max_tokens": max_tokens or rng.choice([8, 16, 24, 64]), "stream_options": {"include_usage": True}}
         if not self._d.setup.is_continuable and rng.random() < 0.5:
             body["presence_penalty"] = 0.5

@@ -159,10 +159,11 @@ async def test_a_request_outlasts_the_loss_of_its_bookings_node(d, tenants):
     await maintain(d, HEAD, duration=timedelta(seconds=20))
     await tenants.start_booking(BookingRequest("acme", "other", HOUR, None, None))
     d.kill_node(lost := node_of(d, "other"))
-    asking = asyncio.create_task(ask(d, tenants, "other"))
+    # A stream's headers would go out before it has a tier.
+    asking = asyncio.create_task(tenants.ask(d.nodes[HEAD], "acme", "other", max_tokens=8, may_stream=False))
     await pause(30)
     lost.is_listed = False
-    assert (await asking)[0][:3] == ("completed", "gpu", "unavailable")
+    assert (await asking)[:3] == ("completed", "gpu", "unavailable")
 
 
 @played_on(ENGINES)

@@ -1,17 +1,15 @@
 """Translates a request's instructions and input items into chat messages."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from itertools import groupby
 from typing import Any, Literal
 
 import orjson
 
 from cluster.common.chunks import Json
-from cluster.common.errors import Refusal
 from serve_app.api.responses.opaque import from_opaque
 from serve_app.api.responses.tools import CUSTOM_INPUT, Name, function_name
-from serve_app.common.bodies import StrictModel, parse_object, validate
+from serve_app.common.bodies import StrictModel, validate
 from serve_app.common.errors import invalid_value, unsupported
 
 
@@ -105,7 +103,7 @@ def _message(item: object, at: str) -> Json | None:
             return {"role": "user", "content": _content(validate(item, _AgentMessage, at).content, f"{at}.content")}
         case "function_call":
             call = validate(item, _InputFunctionCall, at)
-            return _call(call, _as_object(call.arguments))
+            return _call(call, call.arguments)
         case "custom_tool_call":
             custom = validate(item, _InputCustomCall, at)
             return _call(custom, orjson.dumps({CUSTOM_INPUT: custom.input}).decode())
@@ -128,14 +126,6 @@ def _message(item: object, at: str) -> Json | None:
 def _call(call: _InputCall, arguments: str) -> Json:
     function = {"name": function_name(call.name, call.namespace), "arguments": arguments}
     return {"role": "assistant", "tool_calls": [{"id": call.call_id, "type": "function", "function": function}]}
-
-
-def _as_object(arguments: str) -> str:
-    """Engines refuse a chat with arguments that are no JSON object, so a model's one slip would end a conversation."""
-    with suppress(Refusal):
-        parse_object(arguments.encode())
-        return arguments
-    return orjson.dumps({"invalid_json": arguments} if arguments else {}).decode()
 
 
 def _result(result: _InputToolOutput, at: str) -> Json:

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 import threading
 import tracemalloc
 import zlib
@@ -14,6 +15,7 @@ import zstandard
 from tests.support.choosy_provider import serving
 from tests.support.fake_provider import HELLO, chunk
 from tests.support.server import HI
+from tests.support.waiting import until
 
 MIB = 1 << 20
 CHAT, BODY = "/v1/chat/completions", {"model": "m", "messages": HI, "max_tokens": 5}
@@ -100,6 +102,10 @@ def test_an_expanded_body_counts_among_the_pending_bytes(server, tenant):
         running.read()
 
 
+def test_a_byte_order_mark_is_passed_over(tenant):
+    tenant.http.post(CHAT, content=json.dumps(BODY).encode("utf-8-sig")).raise_for_status()
+
+
 def test_an_unknown_encoding_is_refused_with_those_that_are_known(tenant):
     for path in (CHAT, "/v1/messages"):
         answer = tenant.http.post(path, json=BODY, headers={"content-encoding": "compress"})
@@ -173,12 +179,16 @@ def test_a_late_refusal_is_an_error_event_in_a_stream_and_keeps_its_status_other
     def refuse_late(body):
         return told.wait(60 if len(server.provider.asked) == 1 else 0.1) and "prompt is too long: 9 tokens > 8 maximum"
 
-    told, server.provider.judge = threading.Event(), refuse_late
+    def counted():
+        return float(re.findall(r'request_errors_total{.*status="400".*} (.+)', server.api.get("/metrics").text)[0])
+
+    told, server.provider.judge, before = threading.Event(), refuse_late, counted()
     stream = tenant.stream("m")
     told.set()
     with pytest.raises(openai.APIError) as raised:
         list(stream)
     assert (raised.value.code, raised.value.body["status"]) == ("context_length_exceeded", 400)
+    until(lambda: counted() == before + 1)
     server.provider.judge, server.provider.answer = lambda body: threading.Event().wait(0.1), [chunk({}, "abort")]
     assert code(tenant.chat("m")) == (502, "replica_failed")
     assert tenant.usage()["charged_nanos"] == 0

@@ -122,8 +122,10 @@ def test_an_answer_that_is_sent_back_has_its_reasoning_by_the_engines_name_and_n
     assert sent([say("user", "Hi"), answer], dialect)["messages"][1] == say("assistant", text, **{name: "Hm"})
 
 
-@pytest.mark.parametrize(("given", "arguments"), [("", "{}"), (None, "{}"), ({"a": 1}, '{"a":1}')])
-def test_a_call_has_a_type_and_arguments_as_text(given, arguments):
+@pytest.mark.parametrize(
+    ("given", "arguments"), [("", "{}"), (None, "{}"), ({"a": 1}, '{"a":1}'), ("[1", '{"invalid_json":"[1"}')]
+)
+def test_a_call_has_a_type_and_an_object_as_text_for_arguments(given, arguments):
     untyped = {"id": "1", "function": {"name": "f", "arguments": given}}
     assert sent([say("assistant", "", tool_calls=[untyped])])["messages"][0]["tool_calls"] == [call("1", arguments)]
 

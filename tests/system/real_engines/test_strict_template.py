@@ -2,13 +2,12 @@
 
 import pytest
 
-from tests.support.clients import SHAPE
 from tests.support.locations import FIXTURES
 from tests.support.smol import SMOL
 from tests.support.waiting import DOWNLOAD_PATIENCE_S, until
 from tests.system.real_engines.conftest import needs_vllm
 
-CONTEXT, TEMPLATE = SHAPE["context"], str(FIXTURES / "alternating.jinja")
+CONTEXT, TEMPLATE = 320, str(FIXTURES / "alternating.jinja")
 ARGUMENTS = {
     "llamacpp": ["--chat-template-file", TEMPLATE],
     "vllm": ["--chat-template", TEMPLATE, "--dtype=float32", "--enforce-eager"],
@@ -17,7 +16,8 @@ ARGUMENTS = {
 
 @pytest.fixture(scope="module", params=["llamacpp", pytest.param("vllm", marks=needs_vllm)])
 def model(server, request):
-    keys = {"name": "strict", "source": SMOL, "engine": request.param, "engine_args": ARGUMENTS[request.param], **SHAPE}
+    engine = {"engine": request.param, "engine_args": ARGUMENTS[request.param]}
+    keys = {"name": "strict", "source": SMOL, "context": CONTEXT, "slots": 3, **engine}
     server.api.post("/api/v1/models", json=keys).raise_for_status()
     until(lambda: server.engines("strict"), DOWNLOAD_PATIENCE_S)
     yield "strict"

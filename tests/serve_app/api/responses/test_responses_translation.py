@@ -42,7 +42,7 @@ CHAT_PATCH = {
 }
 THOUGHT = [{"role": "assistant", "content": "", "reasoning_content": "Hm."}]
 CALL = {"type": "function_call", "call_id": "a", "name": "f", "arguments": '{"cut'}
-CHAT_CALL = {"id": "a", "type": "function", "function": {"name": "f", "arguments": '{"invalid_json":"{\\"cut"}'}}
+CHAT_CALL = {"id": "a", "type": "function", "function": {"name": "f", "arguments": '{"cut'}}
 OUTPUT = {"type": "function_call_output", "output": "b"}
 SETTINGS = [
     (
