@@ -55,7 +55,7 @@ class GenerationHandler:
         self._first_hit: int | None = None
         """The first attempt's cached tokens are billed even if the answer begins again, and finds its own prompt."""
         self._transcript: Transcript | None = None
-        """Only a request that may be continued has a transcript."""
+        """Only a request that may be continued, or whose stop strings the gateway matches, has a transcript."""
         self._tool_calls: ToolCallMender | None = None
         self._demand: Demand | None = None
         self._learn: Callable[[int], None] | None = None
@@ -84,8 +84,9 @@ class GenerationHandler:
         self._most_tokens = cap or request.max_tokens or math.inf
         if self._earlier and not self._prepare_for(replica):
             raise broken_off()
-        if scheduled.can_continue and not self._transcript:
+        if not self._transcript and (scheduled.can_continue or request.keeps_stops_from(replica)):
             self._transcript = Transcript(request, replica)
+            self._transcript.can_go_on = scheduled.can_continue
         if not (transcript := self._transcript):
             return request.endpoint, dump(body)
         endpoint = transcript.begin_attempt(body, replica, self._earlier.input_tokens if self._earlier else 0)
@@ -203,7 +204,7 @@ class GenerationHandler:
                     self._learn(input_tokens)
                     self._learn = None
                 if transcript and transcript.has_met_stop and not counter.is_finished:
-                    return  # The stop string began in an earlier attempt, so the replica would go on.
+                    return  # The replica lacks the stop string, or its start, so it would go on.
                 scheduled.stall_detector.expect_output(scheduled, time.monotonic())
 
     def _warn_scheduler(self, attempt: Attempt) -> None:
@@ -278,6 +279,8 @@ class Transcript:
         """Changes the `body` of the whole request into one for the rest of the answer, and returns where it goes."""
         adapter, endpoint, self._replica = DIALECT_ADAPTERS[replica.dialect], self._request.endpoint, replica
         body |= adapter.continuation_fields(has_stops=self._stops is not None, has_media=self._request.media > 0)
+        if self._stops and self._request.keeps_stops_from(replica):
+            del body["stop"]
         if self._continuation:
             endpoint = self._continuation.ask_for_rest(body, replica, input_tokens)
         self._earlier_tokens, self._held, self._ids, self._prompt_length = self.so_far.tokens, None, [], 0

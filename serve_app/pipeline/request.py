@@ -150,7 +150,9 @@ class GenerationRequest:
     is_constrained: bool
     """A constraint shapes the content, or forces a tool call."""
     stops: list[str]
-    """The stop strings, if the request can be continued."""
+    """The stop strings, if the gateway can match them."""
+    wants_met_stop = False
+    """The client is to learn which stop string ended its answer."""
     fills_context = False
     """The client's max_tokens was more than the context, and was cut to it. It is then as good as no limit."""
 
@@ -186,6 +188,10 @@ class GenerationRequest:
         added = self.prompts * MOST_TEMPLATE_TOKENS + self.media * max(context, MOST_MEDIUM_TOKENS)
         most_input = self.input_bytes + self.media_bytes + added + earlier_output_tokens
         return TokenBounds(self.sequences, self.n, self.input_tokens, most_input, self.max_tokens, context)
+
+    def keeps_stops_from(self, replica: Replica) -> bool:
+        """Says whether the gateway must match the stop strings alone, to know which one was met."""
+        return self.wants_met_stop and bool(self.stops) and DIALECT_ADAPTERS[replica.dialect].hides_met_stop
 
     def body_for(self, replica: Replica, cache_salt: str, cap: int | None = None) -> Json:
         """Returns the body that asks `replica` for the whole answer. `cap` stands in for a missing max_tokens."""
@@ -277,7 +283,7 @@ def request_of(
         has_token_ids=isinstance(body.get("prompt"), list),
         has_grammar=any(map(body.get, _GRAMMARS)),
         is_constrained=_is_constrained(body),
-        stops=stops if is_continuable else [],
+        stops=stops if stops and _can_match(stops, body) else [],
     )
 
 

@@ -56,6 +56,8 @@ class DialectAdapter:
     inert: frozenset[str] = frozenset()
     """Fields that ask for nothing whatever their value, since they only tune what another field turns on."""
     knows_max_completion_tokens = False
+    hides_met_stop = False
+    """It never says which stop string it met. Its counts are exact if the gateway ends the answer in its place."""
     reasoning_name = "reasoning_content"
     """The field of an earlier answer from which the replica gives its reasoning to the template."""
 

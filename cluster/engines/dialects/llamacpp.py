@@ -82,6 +82,7 @@ class LlamaCppDialect(DialectAdapter):
         "mirostat_tau mirostat_eta xtc_threshold dynatemp_exponent adaptive_decay "
         "dry_base dry_allowed_length dry_penalty_last_n dry_sequence_breakers"
     )
+    hides_met_stop = True
     headers = {"connection": "close"}  # It closes the connection after a stream, without saying so.
     prompt_caches = PromptCaches
     endless_fields = {"ignore_eos": True}

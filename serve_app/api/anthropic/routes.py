@@ -124,4 +124,6 @@ class WholeMessage(ClientReply):
 def _parse(content: bytes, form: type[TokenCountRequest], media_hosts: Collection[str]) -> _Parsed:
     chat, substitutes, thinking, dropped_tools = translate(content, form)
     headers = {"x-slotbook-dropped-tools": ", ".join(dropped_tools)} if dropped_tools else {}
-    return _Parsed(request_of("chat/completions", chat, media_hosts, substitutes), thinking, headers)
+    request = request_of("chat/completions", chat, media_hosts, substitutes)
+    request.wants_met_stop = True
+    return _Parsed(request, thinking, headers)

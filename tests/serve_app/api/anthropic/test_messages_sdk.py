@@ -269,3 +269,20 @@ def test_a_long_conversation_is_parsed_off_the_event_loop_and_arrives_whole(clie
     assert "messages[2001]" in refusal(client, messages=[*messages, {"role": "robot"}]).message
     assert ask(client, messages=messages, system="Be brief.").stop_reason == "end_turn"
     assert sent(provider)["messages"][1:] == messages
+
+
+@BOTH_WAYS
+@pytest.mark.parametrize("model", ["vllm", "llamacpp"])
+def test_the_stop_sequence_that_was_met_is_named(client, provider, model, stream):
+    answer(provider, *(chunk({"content": text}) for text in ("a</", "b", ">c")), chunk({}, "stop"))
+    message = ask(client, stream, model=model, stop_sequences=["</a>", "</b>"])
+    assert (message.content[0].text, message.stop_reason, message.stop_sequence) == ("a", "stop_sequence", "</b>")
+    assert ("stop" in sent(provider)) == (model == "vllm")
+
+
+def test_an_answer_that_cannot_be_continued_is_not_because_its_stops_are_matched(client, provider):
+    provider.events = HELLO[:1]
+    messages = [*HI, {"role": "assistant", "content": "Well,"}]
+    with pytest.raises(anthropic.APIStatusError, match="api_error"):
+        ask(client, stream=True, model="llamacpp", messages=messages, stop_sequences=["x"])
+    assert len(provider.received) == 1
