@@ -5,7 +5,8 @@ INSTALL := echo "Installing into $(VENV), which takes a few minutes" && \
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint requirements.txt
 # vLLM is several gigabytes, so it is installed only where it can run.
 RUNTIME := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),vllm,base)
-CHROMIUM := $(SLOTBOOK_TEST_CHROMIUM)$(shell for name in chromium-headless-shell chromium chromium-browser google-chrome; do command -v $$name; done)
+# Make throws away the output of a command that exits with 127, as `command -v` may.
+CHROMIUM := $(SLOTBOOK_TEST_CHROMIUM)$(shell for name in chromium-headless-shell chromium chromium-browser google-chrome; do command -v $$name; done; true)
 LACKING := $(strip $(if $(CHROMIUM),,chromium-headless-shell fonts-dejavu-core) $(if $(shell command -v npm),,npm) $(if $(shell command -v curl),,curl))
 BENCHMARKS := latency stalls traces affinity flood failover seams fairness soak runtime embeddings fingerprints decisions restart crashes scale metrics
 

@@ -13,7 +13,7 @@ CONTEXT = 32768
 SUMMARY = "Many lines were read."
 COMMAND_TOOLS = {"Codex": ("exec_command", "cmd"), "Claude Code": ("Bash", "command")}
 SILENCE_S = 330
-"""At its defaults, Codex hangs up on a stream that has had no event for five minutes."""
+"""After five minutes Claude Code gives up on a silent server, and Codex on a stream that has had no event."""
 
 
 def read_more_than_fits(serve, client, recipe):
