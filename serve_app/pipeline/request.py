@@ -211,7 +211,8 @@ class GenerationRequest:
         if not (self.fills_context and self.max_tokens):
             return self.max_tokens
         if replica.context:  # An engine ends a chat that has no limit just where its context does.
-            return replica.context if self.endpoint == "completions" else None
+            needs_limit = self.endpoint == "completions" or DIALECT_ADAPTERS[replica.dialect].rounds_context_up
+            return replica.context if needs_limit else None
         # A provider may have a longer context than the configuration says, so a long prompt still leaves it half.
         return max(self.max_tokens - _PROMPT_MARGIN - self.input_tokens * 5 // 4, self.max_tokens // 2)
 

@@ -58,6 +58,8 @@ class DialectAdapter:
     knows_max_completion_tokens = False
     hides_met_stop = False
     """It never says which stop string it met. Its counts are exact if the gateway ends the answer in its place."""
+    rounds_context_up = False
+    """The engine may have more context than it was started with. It takes any limit, and stops where that ends."""
     reasoning_name = "reasoning_content"
     """The field of an earlier answer from which the replica gives its reasoning to the template."""
 

@@ -83,6 +83,7 @@ class LlamaCppDialect(DialectAdapter):
         "dry_base dry_allowed_length dry_penalty_last_n dry_sequence_breakers"
     )
     hides_met_stop = True
+    rounds_context_up = True  # Each slot gets a multiple of 256 tokens.
     headers = {"connection": "close"}  # It closes the connection after a stream, without saying so.
     prompt_caches = PromptCaches
     endless_fields = {"ignore_eos": True}

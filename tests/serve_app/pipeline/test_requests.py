@@ -88,6 +88,12 @@ def test_every_choice_of_every_prompt_is_a_slot(prompt, sequences):
     assert parse_request("completions", body).sequences == sequences
 
 
+@pytest.mark.parametrize(("dialect", "limit"), [("vllm", None), ("llamacpp", 320)])
+def test_an_engine_cannot_generate_more_than_a_limit_that_was_cut(dialect, limit):
+    assert (request := chat(max_tokens=400)).demand(route(context=320), "").max_tokens is None
+    assert request.body_for(Replica("r", 4, dialect, "m", context=320), "salt").get("max_tokens") == limit
+
+
 def test_tool_calls_and_logprobs_add_up_across_chunks():
     def call(index, **function):
         first = {"id": f"call-{index}", "type": "function"} if "name" in function else {}

@@ -7,7 +7,7 @@ from tests.support.smol import SMOL
 from tests.support.waiting import DOWNLOAD_PATIENCE_S, until
 from tests.system.real_engines.conftest import needs_vllm
 
-CONTEXT, TEMPLATE = 320, str(FIXTURES / "alternating.jinja")
+CONTEXT, TEMPLATE = 256, str(FIXTURES / "alternating.jinja")
 ARGUMENTS = {
     "llamacpp": ["--chat-template-file", TEMPLATE],
     "vllm": ["--chat-template", TEMPLATE, "--dtype=float32", "--enforce-eager"],
