@@ -119,10 +119,10 @@ class Continuation:
     def read(self, delta: Json, counter: TokenCounter) -> None:
         """Takes out of a delta what only the first attempt may say, and raises if the replica has lost the thread."""
         delta.pop("role", None)
-        if self._unproven and (any(delta.values()) or counter.is_finished):
-            if self._has_misread(delta, counter):
-                self.give_up_way()
-                raise broken_off()
+        if self._unproven and self._has_misread(delta, counter):
+            self.give_up_way()
+            raise broken_off()
+        if any(delta.values()):
             self._unproven = None
         if self._trimmed and (text := delta.get(CONTENT)):
             delta[CONTENT] = rest = text[: self._trimmed].lstrip() + text[self._trimmed :]
@@ -190,8 +190,8 @@ class Continuation:
         return {"messages": messages, "continue_final_message": True, "add_generation_prompt": False}
 
     def _has_misread(self, delta: Json, counter: TokenCounter) -> bool:
-        """Judges the first thing that an attempt says."""
-        if counter.whole_input < self._least_input_tokens:
+        """Judges an attempt's deltas, up to the first that says anything."""
+        if 0 < counter.whole_input < self._least_input_tokens:
             return True
         if self._so_far.pieces[-1][0] == CONTENT:
             return bool(delta.get(REASONING))

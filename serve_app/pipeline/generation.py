@@ -288,7 +288,8 @@ class Transcript:
 
     def read(self, chunk: Json, counter: TokenCounter) -> list[Json]:
         """Takes in a chunk that `counter` has counted, and returns the chunks for the client."""
-        choice, continuation, calls = chunk["choices"][0], self._continuation, list[Json]()
+        choice, continuation = chunk["choices"][0], self._continuation
+        calls: list[Json] = []
         if prompt_ids := chunk.pop("prompt_token_ids", None) or choice.pop("prompt_token_ids", None):
             self._ids, self._prompt_length = prompt_ids, len(prompt_ids)
             if "delta" in choice and not DIALECT_ADAPTERS[self._replica.dialect].can_parse_rest(prompt_ids):

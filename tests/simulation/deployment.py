@@ -65,7 +65,7 @@ class Deployment:
         self.nodes = {name: Node(name, folder) for name in GPUS}
         self.store = Store(rng, lambda: self.audit.read_on())
         self.audit = Audit(self)
-        self.replicas = Replicas(self.nodes, self.audit, reasons=not setup.is_continuable)
+        self.replicas = Replicas(self.nodes, self.audit, rng, reasons=not setup.is_continuable)
         self.boot = BootInfo("boot", node=HEAD, secret=b"secret")
         self.ports, self.drivers = {}, []
         self.ledger = self.ledger_process = None

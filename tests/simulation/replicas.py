@@ -24,8 +24,10 @@ _LOGPROBS = {"content": [{"top_logprobs": [{"token": TOKEN, "logprob": 0}]}]}
 class Replicas:
     """Stands in for every gateway's Upstreams, so that it sees all that is asked of a replica."""
 
-    def __init__(self, nodes, audit, *, reasons):
-        self._nodes, self._audit, self._reasons = nodes, audit, reasons
+    def __init__(self, nodes, audit, rng, *, reasons):
+        self._nodes, self._audit, self._rng, self._reasons = nodes, audit, rng, reasons
+        self.abort_share = 0
+        """This share of the steps of agents' answers is aborted, since few faults would fall inside a call."""
         self.streams = []
         self.outages = Counter()
         """This counts the outages that are in progress at each provider's URL."""
@@ -35,8 +37,7 @@ class Replicas:
         process, asked, sent = PROCESS.get(), orjson.loads(body), 0
         most = asked.get("max_tokens") or 4 * _STEP_TOKENS
         prompt = asked["messages"][0]["content"]
-        last = asked["messages"][-1]
-        said = str(last).count(TOKEN)
+        said = str(asked["messages"][-1]).count(TOKEN)
         read = INPUT_TOKENS + prompt.count(" ") + said
         reasons = "tools" in asked or (self._reasons and replica.served_name == "m")
         deltas = _answer(said + most, reasons=reasons, calls="tools" in asked)[said:]
@@ -49,6 +50,8 @@ class Replicas:
             self._require_running(replica)
             if stream not in self.streams:
                 raise aiohttp.ClientConnectionError
+            if "tools" in asked and self._rng.random() < self.abort_share:
+                return sse_event({"choices": [{"index": 0, "delta": {}, "finish_reason": "abort"}]})
             before, sent = sent, min(most, sent + _STEP_TOKENS)
             return b"".join(_events(replica.dialect, deltas, read, before, sent, asked.get("logprobs")))
 

@@ -96,10 +96,11 @@ async def _story(d, tenants, drawn):
 
     await tenants.chat_at_once()
     d.network.mishap_rate = d.rng.choice([0, 0.01, 0.03, 0.1])
-    load = asyncio.create_task(tenants.keep_busy())
+    load, d.replicas.abort_share = asyncio.create_task(tenants.keep_busy()), 0.1
     await asyncio.gather(*(inflict(*fault) for fault in drawn), pause(_FAULTS_BEGIN_WITHIN_S))
     d.network.mishap_rate = 0
     load.cancel()
+    d.replicas.abort_share = 0
 
     def unresolved():
         return [f"hanging: {tenants.in_flight} calls"] if tenants.in_flight else list(d.audit.unresolved())
