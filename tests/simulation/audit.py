@@ -71,6 +71,9 @@ class Audit:
         is_right = run.output_tokens == tokens and least <= run.nanos <= price
         require(is_right, f"mischarged: {tokens} tokens were answered, and journalled as {run}")
 
+    def tier_of(self, run_id):
+        return self._runs[run_id].tier
+
     def note_overflow(self, run_id, reason):
         """The statement must say of an answer what its header said."""
         run = self._runs[run_id]
@@ -151,8 +154,9 @@ class Audit:
 
     def unresolved(self):
         yield from self._of_the_ledger()
+        running = {node.gateway.id for node in self._d.nodes.values()}
         for node in self._d.nodes.values():
-            yield from (f"{what} at {node.name}" for what in _of_gateway(node.gateway))
+            yield from (f"{what} at {node.name}" for what in _of_gateway(node.gateway, running))
         yield from self._of_engines()
         if len(self._d.live_drivers) != 1:
             yield f"{len(self._d.live_drivers)} drivers run"
@@ -195,7 +199,7 @@ class Audit:
             yield "two engines are on a device with room for one"
 
 
-def _of_gateway(gateway):
+def _of_gateway(gateway, running):
     held = {
         "slots": sum(load.running for load in gateway.dispatcher.loads().values()),
         "requests": len(gateway.dispatcher._handles) + len(gateway.router._leases),
@@ -206,5 +210,5 @@ def _of_gateway(gateway):
     yield from (f"leaked: {count} {what}" for what, count in held.items() if count)
     for pool in gateway.dispatcher.pools.values():
         yield from (f"{replica.id} is taken to be down" for replica in pool.replicas.down())
-    if not gateway.is_ready or len(gateway.directory.live_peers) != 2:
+    if not gateway.is_ready or {peer.gateway for peer in gateway.directory.live_peers} != running - {gateway.id}:
         yield "the gateway is not ready, or lacks peers"

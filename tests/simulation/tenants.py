@@ -144,7 +144,7 @@ class Tenants:
             self._audit.note_overflow(run_id, headers.get("x-slotbook-overflow"))
         else:  # The status went out while the request waited, and was followed by a chunk with no text.
             require(b'"delta":{"role":"assistant"}' in sent[1]["body"], f"garbled: {run_id} has no tier")
-        return Reply("completed", tier, headers["x-slotbook-queue-reason"])
+        return Reply("completed", tier or self._audit.tier_of(run_id), headers["x-slotbook-queue-reason"])
 
     def _begin(self, process, action):
         def end(task):
