@@ -34,7 +34,11 @@ def scheduled(run: Run, now_s: float, **fields: Any) -> ScheduledRequest:
     turn = run.turn
     starts = range(0, turn.prompt_tokens - _HASHED_TOKENS + 1, _HASHED_TOKENS) if turn.blocks else ()
     hashes = tuple(hash((run.tenant, turn.blocks[start // BLOCK_TOKENS], start)) for start in starts)
-    known = {"input_tokens": turn.prompt_tokens, "max_tokens": turn.answer_tokens, "prefix_hashes": hashes}
+    known: dict[str, Any] = {
+        "input_tokens": turn.prompt_tokens,
+        "max_tokens": turn.answer_tokens,
+        "prefix_hashes": hashes,
+    }
     return ScheduledRequest(run.tenant, 1, now_s, **known | fields)
 
 

@@ -106,7 +106,7 @@ def test_a_tenant_sees_its_own_bookings_and_money(paths):
         own, others = tenant.book("m"), other.book("m")
         with Terminal(TOP, server.env(tenant.key)) as top:
             tenant.chat("m", max_tokens=7).raise_for_status()
-            shown = top.until(lambda shown: re.search(r"^m +gpu +0.00 +1 +\d+ +7$", shown, re.M))
+            shown = top.until(lambda shown: re.search(r"^m +gpu +0.00 +1 +\d+ +0 +7$", shown, re.M))
     assert ("balance 12.50" in shown, own["id"] in shown, others["id"] in shown) == (True, True, False)
 
 
