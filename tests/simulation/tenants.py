@@ -62,6 +62,8 @@ class Tenants:
         require(any(one.tier == "seat" for one in replies) == setup.has_seats, f"not as set up: {replies}")
         # A seat's replica can be full for spot work while it still has slots.
         when_full = ("slots", "seat_speed") if setup.is_above_capacity else ("slots",)
+        if setup.is_above_capacity and setup.has_seats:  # The seat's replica runs, so only a full one leads to a load.
+            when_full += ("loading",)
         has_waited = any(one.queue_reason in when_full for one in replies)
         require(has_waited == setup.is_above_capacity, f"not as set up: {replies}")
 
