@@ -157,7 +157,7 @@ class TokenCounter:
     def details(self, count: TokenCount) -> Json:
         """Returns the parts of the usage that a tenant may see, which leaves out a cache that tenants may share."""
         details: Json = {}
-        for name, total in zip(("prompt_tokens_details", "completion_tokens_details"), count, strict=False):
+        for name, total in zip(("prompt_tokens_details", "completion_tokens_details"), count[:2], strict=True):
             if isinstance(parts := self._usage.get(name), dict):
                 shown = (part for part in parts if self._has_separate_caches or "cache" not in part)
                 if counts := {part: as_count(parts[part], total) for part in shown}:

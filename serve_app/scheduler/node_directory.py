@@ -190,7 +190,8 @@ class NodeDirectory:
 def _is_overfull(home: SlotCapacity, nodes: Iterable[SlotCapacity]) -> bool:
     """Tells whether another node is so much emptier that a cached prefix is not worth the difference."""
     most_free = min(home.slots, max(capacity.free for capacity in nodes))
-    return most_free - home.free > max(AFFINITY_SLOTS, AFFINITY_MARGIN * home.slots)
+    share = AFFINITY_MARGIN if most_free > 0 else 1  # While all nodes are full, a longer queue leaves no slot idle.
+    return most_free - home.free > max(AFFINITY_SLOTS, share * home.slots)
 
 
 def _rendezvous_hash(name: str, node: str) -> int:
