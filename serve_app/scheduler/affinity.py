@@ -60,7 +60,7 @@ class ReplicaPicker:
         if (saved := best.prefixes.match(request).tokens - elsewhere) <= 0 or not best.prefixes.has_cache:
             return None
         speed = best.info.profile.prefill_tokens_per_s if best.info.profile else UNPROFILED_PREFILL_TOKENS_PER_S
-        return AwaitedReplica(best.info.id, saved / speed)
+        return AwaitedReplica(best.info.id if len(replicas) > 1 else None, saved / speed)
 
     def _cheapest(
         self,

@@ -290,7 +290,7 @@ class Pool:
 
     def _still_awaited(self, request: ScheduledRequest, free: list[ReplicaState], now_s: float) -> ReplicaState | None:
         """A request waits for the replica with its prefix while that takes others, but for half its time at most."""
-        if not (awaited := request.awaited) or not (replica := self.replicas.get(awaited.replica)):
+        if not (awaited := request.awaited) or not (replica := self.replicas.get(awaited.replica or "")):
             return None
         is_worth_it = now_s - max(request.arrived_s, replica.granted_s) < awaited.worth_s(
             min(r.used_slots for r in free)

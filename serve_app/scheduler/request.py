@@ -54,7 +54,8 @@ class SeatOverflow(NamedTuple):
 class AwaitedReplica(NamedTuple):
     """Names the replica that has a request's prefix cached, and the time that another would take to read it."""
 
-    replica: str
+    replica: str | None
+    """It is None if the pool has no other, so that the request only passes up the free slots of other nodes."""
     reading_s: float
 
     def worth_s(self, streams: int) -> float:

@@ -94,6 +94,13 @@ def test_it_does_not_wait_for_a_replica_that_is_down():
     assert (pool.schedule(0), where(turn)) == ([turn], ["b"])
 
 
+def test_on_a_lone_replica_a_cached_prompt_passes_none_of_its_tenants_others():
+    pool = pool_of(2, "a")
+    answered(pool, **prompt("mine"))
+    enter(pool)
+    assert where(enter(pool, slots=2, at=11), enter(pool, at=11, **prompt("mine"))) == ["slots", "slots"]
+
+
 def test_a_restarted_replica_has_nothing_cached_and_only_one_that_reports_hits_has_any_billed():
     pool, likely = pool_of(names="a"), []
     for generation, reported in ((0, None), (0, 7000), (0, None), (1, None)):
