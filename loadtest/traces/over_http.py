@@ -1,6 +1,7 @@
 """Replays workloads in real time, all at once: as the models of one `slotbook up`, and on bare engines."""
 
 import asyncio
+import itertools
 import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
@@ -46,9 +47,15 @@ def replay_all(
         for name, took_s in server.wait_for_profiles(providers).items():
             print(f"{name}: seats were on sale {took_s:.0f} s after the cluster was ready", flush=True)
         runs: dict[tuple[str, int | None], tuple[Replay, dict[str, Target]]] = {}
+        tenants = [tenant(number) for number in range(SEATS + 1)]
+        keys_of = {case.name: {who: server.tenant(f"{case.name}-{who}") for who in tenants} for case in cases}
+        promises: dict[str, list[float]] = {case.name: [] for case in cases}
+        # The cases take turns, or a seat that did not fit would take the device of a case that had no seat yet.
+        for number, case in itertools.product(range(SEATS), cases):
+            if len(sold := promises[case.name]) == number:
+                sold += _book(server, case, keys_of[case.name][tenant(number)])
         for case in cases:
-            keys = {who: server.tenant(f"{case.name}-{who}") for who in map(tenant, range(SEATS + 1))}
-            promised_s = _book(server, case, [*keys.values()][:SEATS])
+            keys, promised_s = keys_of[case.name], promises[case.name]
             targets = {who: server.target(case.name, key) for who, key in keys.items()}
             runs[case.name, None] = Replay(case.workload, case.seed, promised_s, SPOT_STREAMS), targets
             for streams in set(bare_streams(case, len(promised_s))):
@@ -78,20 +85,17 @@ def _model(case: Case, stack: ExitStack) -> dict[str, Any]:
     return {key: config[key] for key in ("name", "context", "prices")} | {"providers": [provider]}
 
 
-def _book(server: Slotbook, case: Case, keys: Iterable[str]) -> list[float]:
-    """Books a seat with each key until there is no room, and returns the promised times to the first token."""
+def _book(server: Slotbook, case: Case, key: str) -> list[float]:
+    """Books a seat, and returns its promised time to the first token, or nothing if there is no room."""
     size = {"prompt_tokens": case.workload.prompt_tokens, "requests_per_minute": case.workload.requests_per_minute}
-    promised_s: list[float] = []
-    for key in keys:
-        answer = server.book_seat(key, case.name, tokens_per_s=RATE, **size).json()
-        if error := answer.get("error"):
-            refusal = f"{case.name}: seat {len(promised_s) + 1} was refused: {error['message']}"
-            if error["code"] not in ("no_capacity", "seat_too_large"):
-                raise SystemExit(refusal)
-            print(refusal, flush=True)
-            break
-        promised_s.append(answer["first_token_s"])
-    return promised_s
+    answer = server.book_seat(key, case.name, tokens_per_s=RATE, **size).json()
+    if not (error := answer.get("error")):
+        return [answer["first_token_s"]]
+    refusal = f"{case.name}: a seat was refused: {error['message']}"
+    if error["code"] not in ("no_capacity", "seat_too_large"):
+        raise SystemExit(refusal)
+    print(refusal, flush=True)
+    return []
 
 
 async def _run(replay: Replay, targets: dict[str, Target], duration_s: float) -> Outcome:
