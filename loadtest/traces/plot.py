@@ -32,7 +32,7 @@ def draw(runs: Sequence[dict[str, Any]], file: Path) -> None:
         style = {"weight": "bold" if is_ours else "normal", "color": _INK}
         if row - 1 not in rows:
             heading = f"{_TRACES[run['trace']]}, {run['seats']} seat{'s' * (run['seats'] != 1)}"
-            speed.text(0, row - 0.8, heading, va="center", style="italic", color=_INK)
+            speed.text(0, row - 0.8, heading, va="center", style="italic", color=_INK, backgroundcolor="white")
         speed.scatter(
             [min(one, _FASTEST) for one in speeds],
             [row + scatter.uniform(-0.25, 0.25) for _ in speeds],

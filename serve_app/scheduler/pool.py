@@ -240,7 +240,8 @@ class Pool:
 
     def _preempt_for_bookings(self, now_s: float) -> Iterator[ScheduledRequest]:
         for replica in self.replicas if self.route.bookings else ():
-            if replica.info.bookings and replica.used_slots > replica.spot_slots_used > 0:
+            is_wanted = replica.held or replica.used_slots > replica.spot_slots_used
+            if replica.info.bookings and replica.spot_slots_used and is_wanted:
                 for request in requests_to_preempt(replica, self.route, now_s):
                     yield self.preempt(request, "lending", now_s)
 

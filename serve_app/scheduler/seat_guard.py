@@ -26,9 +26,14 @@ class SeatGuard:
         self._backlog = replica.latency.backlog(now_s)
 
     def admits_spot(self, request: ScheduledRequest) -> bool:
-        """A slow spot prompt starts alone, and if steps are slow too, only in an empty batch."""
-        backlog, step_s = self._backlog, self._latency.current_step_s(self._now_s, request)
-        is_crowded = backlog.seconds or (self._replica.spot_slots_used and 4 * step_s > QUICK_S)
+        """A slow spot prompt starts alone, and if steps are slow too, only in an empty batch.
+
+        Beside idle seats a second may wait at the engine, so that no step goes half full. It is cheap to preempt.
+        """
+        replica, backlog, step_s = self._replica, self._backlog, self._latency.current_step_s(self._now_s, request)
+        is_idle = not any(replica.idle_bookings.is_in_use(one, self._now_s) for one in replica.info.bookings)
+        may_queue = is_idle and len(self._latency.pending) == 1 and self._can_abort(request)
+        is_crowded = (backlog.seconds and not may_queue) or (replica.spot_slots_used and 4 * step_s > QUICK_S)
         if is_crowded and backlog.plus(self._expected(request)).duration_s(step_s) + step_s > QUICK_S:
             return False
         return self.admits_beyond_terms(request, None)
@@ -92,18 +97,17 @@ class SeatGuard:
         return now_s + prefill.duration_s(step_s) - read_s + step_s + QUICK_S >= request.arrived_s + within_s
 
     def prompts_to_abort(self) -> Iterator[ScheduledRequest]:
-        """Yields the spot requests whose prompts a seat's stream cannot sit through. Preempt each before the next."""
+        """Yields the spot requests whose prompts are in a seat's way. Preempt each before the next."""
         latency, now_s = self._latency, self._now_s
-        step_s = latency.current_step_s(now_s)
-        is_seat_behind = False
-        for request, prompt in reversed(list(latency.pending.items())):
+        step_s, is_seat_behind = latency.current_step_s(now_s), False
+        for place, (request, prompt) in reversed(list(enumerate(latency.pending.items()))):
             is_seat_behind |= request.seat is not None
-            is_too_slow = now_s > prompt.due_s and not self._streams_sit_through(latency.backlog(now_s), step_s, 0)
-            if (
-                (is_seat_behind or is_too_slow)
-                and self._can_abort(request)
-                and prompt.worst.duration_s(step_s) > QUICK_S
-            ):
+            if not self._can_abort(request):
+                continue
+            backlog = latency.backlog(now_s)
+            is_queued = place and self._replica.held and backlog.duration_s(step_s) > QUICK_S
+            is_too_slow = now_s > prompt.due_s and not self._streams_sit_through(backlog, step_s, 0)
+            if is_queued or ((is_seat_behind or is_too_slow) and prompt.worst.duration_s(step_s) > QUICK_S):
                 yield request
 
     def _can_abort(self, request: ScheduledRequest) -> bool:

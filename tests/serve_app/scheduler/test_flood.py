@@ -160,3 +160,16 @@ def test_backlogged_tenants_share_tokens_whatever_their_connections(few, many, s
     many.done.clear()
     traffic.run(60, few)
     assert few.tokens / (few.tokens + many.tokens) == pytest.approx(share, abs=0.015)
+
+
+def test_an_idle_seat_costs_a_capped_engine_no_throughput_and_is_quick_when_it_returns():
+    def flooded(**seats):
+        settings = {"max_num_batched_tokens": 512, "scheduling_policy": "priority"}
+        traffic = Traffic(CURVES["default"], settings=settings, lends=True, **seats)
+        traffic.run(12, replace(flood(), can_continue=True, input_error=0.05))
+        return traffic
+
+    traffic = flooded(seat=Seat(30, 4))
+    assert traffic.run(40) >= 0.98 * flooded().run(40)
+    traffic.run(60, seated := Client("seat", 1, (10, 40), (30, 90), pause_s=(11, 13)))
+    assert (seated.kept(30), len(seated.done) > 3) == (1, True)
