@@ -91,7 +91,7 @@ class MessageRequest(TokenCountRequest):
     metadata: MessageMetadata | None = None
 
 
-class Translated(NamedTuple):
+class TranslatedMessages(NamedTuple):
     chat: Json
     """The body for /v1/chat/completions."""
     substitutes: dict[str, Json]
@@ -100,7 +100,7 @@ class Translated(NamedTuple):
     dropped_tools: list[str]
 
 
-def translate(content: bytes, form: type[TokenCountRequest] = MessageRequest) -> Translated:
+def translate(content: bytes, form: type[TokenCountRequest] = MessageRequest) -> TranslatedMessages:
     fields = validate(body := parse_object(content), form)
     for name, cause_and_cure in _UNSUPPORTED.items():
         if body.get(name):
@@ -130,7 +130,7 @@ def translate(content: bytes, form: type[TokenCountRequest] = MessageRequest) ->
         if is_thinking and (budget := thinking.budget_tokens) and budget < fields.max_tokens - 1:
             chat["thinking_token_budget"] = budget
             substitutes["thinking_token_budget"] = {"reasoning_effort": effort or _effort_within(budget)}
-    return Translated(
+    return TranslatedMessages(
         {name: value for name, value in chat.items() if value is not None},
         substitutes,
         thinking="none" if not is_thinking else "omitted" if thinking.display == "omitted" else "shown",

@@ -16,7 +16,7 @@ from cluster.common.errors import Invalid, NotFound, Refusal
 from cluster.protocol.callers import Caller
 from serve_app.api.responses.messages import item_type
 from serve_app.api.responses.retention import Retention
-from serve_app.api.responses.store import RunKey, Segment, response_of_item, split_input
+from serve_app.api.responses.store import RunKey, TurnSegment, response_of_item, split_input
 from serve_app.api.responses.translation import ResponseRequest, input_items
 from serve_app.common.bodies import RunBody, StrictModel, validate
 from serve_app.common.errors import invalid_value
@@ -80,7 +80,7 @@ class HistoryReader:
         }
         return await _all(self._read(self._retention.store.output, key, refusal) for key, refusal in missing.items())
 
-    async def conversation(self, previous: str) -> tuple[list[Segment], list[bytes]]:
+    async def conversation(self, previous: str) -> tuple[list[TurnSegment], list[bytes]]:
         """Returns the segments up to this response, and their items followed by its output. It takes two rounds."""
         store, key = self._retention.store, RunKey.for_caller(previous, self._caller)
         message = f"The response {previous[:80]!r}, or one before it, is not stored or has not ended."
@@ -102,7 +102,7 @@ class HistoryReader:
         return content
 
 
-def merge(segments: list[Segment], *, is_oldest_fresh: bool) -> tuple[list[Segment], int]:
+def merge(segments: list[TurnSegment], *, is_oldest_fresh: bool) -> tuple[list[TurnSegment], int]:
     """Returns the segments that a follow-up only names, and the turns in its own, which takes in the rest.
 
     It takes in all if the oldest would expire or be evicted long before it, so a conversation outlives its start.

@@ -10,7 +10,7 @@ _LEAST_BYTES = 32 * 1024
 """A response counts as at least this, so that the limit on bytes also bounds the files that a sweep must list."""
 
 
-class Inventory:
+class StoredResponses:
     """A background run stays until it expires. Any other response may be evicted before that.
 
     The victim is the oldest response of the API key that has the most, so one busy program ends nobody else's

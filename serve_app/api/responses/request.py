@@ -13,7 +13,7 @@ from serve_app.api.responses.compaction import COMPACT_PATH, asking_for_a_summar
 from serve_app.api.responses.history import HistoryReader, References, merge, references_in, resolved
 from serve_app.api.responses.output import OutputForm
 from serve_app.api.responses.retention import Retention
-from serve_app.api.responses.store import RunKey, Segment, join_input
+from serve_app.api.responses.store import RunKey, TurnSegment, join_input
 from serve_app.api.responses.translation import input_items, translate
 from serve_app.common.bodies import EncodedList, dump, encode, parse_object
 from serve_app.pipeline.request import GenerationRequest, request_of
@@ -40,7 +40,7 @@ class _Options(NamedTuple):
     may_store: bool
     is_compaction: bool
     is_openai_sdk: bool
-    segments: list[Segment]
+    segments: list[TurnSegment]
     """The conversation's segments, of which the last is the new response's own."""
 
 
@@ -52,7 +52,7 @@ async def read_request(
         may_store=bool(config.stored_responses and call.caller.tenant),
         is_compaction=call.path == COMPACT_PATH,
         is_openai_sdk=b"x-stainless-lang" in call.headers,  # They all send this, whatever user agent they are given.
-        segments=[Segment(response_id, 1)],
+        segments=[TurnSegment(response_id, 1)],
     )
     content = await call.body.read()
     parsed = await call.body.parse(partial(_parse_alone, options), content)
@@ -65,7 +65,7 @@ async def read_request(
         segments, conversation = await reader.conversation(parsed.previous)
         oldest = RunKey.of(segments[0].response_id, call.caller.tenant or "")
         shared, turns = merge(segments, is_oldest_fresh=retention.is_fresh(oldest))
-        options = options._replace(segments=[*shared, Segment(response_id, turns)])
+        options = options._replace(segments=[*shared, TurnSegment(response_id, turns)])
     whole = dump({"body": content, "conversation": conversation, "outputs": outputs})
     return await call.body.parse(partial(_parse_with_history, options), whole)
 

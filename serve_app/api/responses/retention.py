@@ -13,7 +13,7 @@ from cluster.common.chunks import Json
 from cluster.common.errors import Busy, Refusal
 from cluster.common.units import GIB, format_duration
 from cluster.config.schema import GatewayConfig
-from serve_app.api.responses.inventory import Inventory
+from serve_app.api.responses.inventory import StoredResponses
 from serve_app.api.responses.store import RunKey, RunStore, store_failed
 from serve_app.common.bodies import dump_in_parts
 from serve_app.gateway.gateway import Gateway
@@ -36,10 +36,10 @@ class Retention:
         self.read_turns = defaultdict[str, asyncio.Semaphore](lambda: asyncio.Semaphore(_READS_PER_TENANT))
         """One request may need thousands of files, so a tenant's reads of history get only some of the threads."""
         self._gateway = gateway
-        self._inventory = Inventory()
+        self._inventory = StoredResponses()
         self._running: dict[RunKey, int] = {}
         """The bytes of each background run that is under way here, which must stay and may not be listed yet."""
-        self._changes: list[Callable[[Inventory], None]] | None = None
+        self._changes: list[Callable[[StoredResponses], None]] | None = None
         """What has changed since the listing that is under way began."""
         self._threads = ThreadPoolExecutor(_THREADS, "store")
         """The store has its own, since a bucket that hangs would otherwise starve the usage journal."""
@@ -128,7 +128,7 @@ class Retention:
         self._forget(key)
         self._threads.submit(self.store.delete, key)
 
-    def _change(self, change: Callable[[Inventory], None]) -> None:
+    def _change(self, change: Callable[[StoredResponses], None]) -> None:
         change(self._inventory)
         if self._changes is not None:
             self._changes.append(change)
@@ -153,14 +153,14 @@ class Retention:
         every_s = min(_SWEEP_EVERY_S, self._config.keep_runs_for.total_seconds())
         await asyncio.sleep(max(every_s, files / _FILES_LISTED_PER_S))
 
-    def _list(self, running: dict[RunKey, int]) -> tuple[Inventory, list[RunKey], int]:
+    def _list(self, running: dict[RunKey, int]) -> tuple[StoredResponses, list[RunKey], int]:
         """Returns what is to stay, what is to go, and the number of files. It runs in a thread."""
         files, sizes = list(self.store.files()), Counter[RunKey]()
         for file in files:
             sizes[file.key] += file.size
         background = {file.key for file in files if file.kind == "request"} | running.keys()
         ended = {file.key for file in files if file.kind == "result"}
-        inventory, unwanted = Inventory(), []
+        inventory, unwanted = StoredResponses(), []
         for key, size in sorted((sizes | Counter(running)).items()):  # An id begins with its time.
             if self.has_expired(key) and key not in running:
                 unwanted.append(key)

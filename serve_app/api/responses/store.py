@@ -92,21 +92,21 @@ class StoredFile(NamedTuple):
     kind: str
 
 
-class Segment(NamedTuple):
+class TurnSegment(NamedTuple):
     """Some consecutive turns of a conversation, which are stored as the input of the last one's response."""
 
     response_id: str
     turns: int
 
 
-def join_input(segments: Sequence[Segment], items: list[Json]) -> bytes:
+def join_input(segments: Sequence[TurnSegment], items: list[Json]) -> bytes:
     """Returns the content of an .input file: a line with the conversation's segments, and the last one's items."""
     return b"\n".join([orjson.dumps([list(segment) for segment in segments]), orjson.dumps(items)])
 
 
-def split_input(content: bytes) -> tuple[list[Segment], bytes]:
+def split_input(content: bytes) -> tuple[list[TurnSegment], bytes]:
     segments, _, items = content.partition(b"\n")
-    return [Segment(*segment) for segment in orjson.loads(segments)], items
+    return [TurnSegment(*segment) for segment in orjson.loads(segments)], items
 
 
 def response_of_item(item_id: str) -> str:
@@ -149,7 +149,7 @@ class RunStore:
         if given := self._read(key.file("input")):
             return given
         request = orjson.loads(self._read(key.file("request")) or b"{}").get("request")
-        return join_input([Segment(key.id, 1)], input_items(request.get("input"))) if request else None
+        return join_input([TurnSegment(key.id, 1)], input_items(request.get("input"))) if request else None
 
     def publish(self, key: RunKey, result: bytes) -> bytes:
         """Stores the result unless the run has one, and returns the result that stands."""

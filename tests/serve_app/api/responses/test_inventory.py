@@ -8,8 +8,8 @@ import pytest
 from cluster.common.units import MIB
 from cluster.protocol.callers import Caller
 from serve_app.api.responses.history import merge
-from serve_app.api.responses.inventory import Inventory
-from serve_app.api.responses.store import RunKey, Segment, new_response_id
+from serve_app.api.responses.inventory import StoredResponses
+from serve_app.api.responses.store import RunKey, TurnSegment, new_response_id
 
 
 def key_of(tenant, api_key, at=0):
@@ -18,7 +18,7 @@ def key_of(tenant, api_key, at=0):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_the_limits_hold_and_the_busy_evict_only_their_own_oldest(seed):
-    dice, inventory, kept = random.Random(seed), Inventory(), {}
+    dice, inventory, kept = random.Random(seed), StoredResponses(), {}
     spared = [key_of("acme", "quiet"), key_of("small", "key")]
     for key in spared:
         inventory.add(key, kept.setdefault(key, MIB), is_background=False)
@@ -38,7 +38,7 @@ def test_a_chain_of_a_thousand_turns_has_at_most_ten_segments_and_stores_a_turn_
     segments, stored = [], 0
     for turn in range(1, 1001):
         shared, turns = merge(segments, is_oldest_fresh=True)
-        segments, stored = [*shared, Segment(str(turn), turns)], stored + turns
+        segments, stored = [*shared, TurnSegment(str(turn), turns)], stored + turns
         assert sum(segment.turns for segment in segments) == turn and len(segments) <= 10
     assert stored < 5500
     assert merge(segments, is_oldest_fresh=False) == ([], 1001)
