@@ -1,4 +1,4 @@
-"""Lays a chat's messages out so that a chat template takes them, and keeps all of their text.
+"""Lays a chat's messages out so that a chat template takes them, and keeps all text but reasoning that is refused.
 
 Every function here works from the front and moves no text backward past an answer. So a conversation that has grown
 begins as it did before, and the replica's prefix cache still holds it.
@@ -109,6 +109,11 @@ def _marked(content: str | list[Json] | None) -> list[Json]:
 def with_reasoning_renamed(messages: list[Json]) -> list[Json]:
     """Groq and Cerebras know an earlier answer's reasoning only as `reasoning`."""
     return [{name.replace("reasoning_content", "reasoning"): one[name] for name in one} for one in messages]
+
+
+def without_reasoning(messages: list[Json]) -> list[Json]:
+    """Some servers take an earlier answer's reasoning under neither name, and agents send it back in every turn."""
+    return [{name: one[name] for name in one if name != "reasoning"} for one in messages]
 
 
 def with_short_call_ids(messages: list[Json]) -> list[Json]:

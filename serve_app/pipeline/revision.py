@@ -27,6 +27,7 @@ _LAYOUTS = {
     "reasoning_content.*(unsupported|not permitted)|(unsupported|not permitted).*reasoning_content": (
         layout.with_reasoning_renamed
     ),
+    r"\breasoning\b.*(unsupported|not permitted)|(unsupported|not permitted).*\breasoning\b": layout.without_reasoning,
     "tool call id": layout.with_short_call_ids,
     "single tool.call": layout.with_one_call_per_turn,
     "alternate|successive|role '?user'? after|more assistant messages": layout.with_alternating_roles,

@@ -150,6 +150,17 @@ def test_an_agents_conversation_is_served_whatever_the_template_takes(tenant, pr
     assert sorted(re.findall(r"w(\d)w", str(provider.asked[-1]))) == list("0123456789")
 
 
+@pytest.mark.parametrize("name", ["m", "v"])
+def test_a_conversation_goes_on_where_no_earlier_reasoning_is_taken(tenant, provider, name):
+    def judge(body):
+        extra = body["messages"][1].keys() - {"role", "content"}
+        return extra and f"{{'loc': ['body', 'messages', 1, {extra.pop()!r}], 'msg': 'Extra inputs are not permitted'}}"
+
+    provider.judge, said = judge, {"role": "assistant", "content": "Hello"}
+    tenant.chat(name, messages=[*HI, said | {"reasoning_content": "Hm"}, *HI]).raise_for_status()
+    assert provider.asked[-1]["messages"] == [*HI, said, *HI]
+
+
 def test_what_no_layout_cures_is_refused_in_the_templates_words(tenant, provider):
     provider.judge = lambda body: "Roles must alternate."
     assert (tenant.chat("m").json()["error"]["message"], len(provider.asked)) == ("Roles must alternate.", 1)
