@@ -312,7 +312,7 @@ class EventStream(ClientReply):
     async def keep_alive(self) -> None:
         if not self.has_begun:
             await self._begin()
-        await self._write(self.ping())
+        await asyncio.shield(self._write(self.ping()))  # The run's end must not cut a ping in half.
 
     async def note_pause(self) -> None:
         if self.has_begun:

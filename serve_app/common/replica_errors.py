@@ -37,6 +37,8 @@ _TOO_LONG = _any_of(
     "(prompt|input) is too long|input token count|range of input length|model token limit",
     "reduce the length of the messages|`inputs` (tokens|must have less)|too large to process",
 )
+_QUOTED_INPUT = re.compile(r"""['"]input['"]:|input_value=""")
+"""Pydantic's errors go on to quote the request, and a prompt may hold any words."""
 _NUMBERS = {
     "max_model_len": _any_of(
         r"maximum (?:context|model|prompt) length (?:is|of) #|(?:context size|context length|allowed) \(#",
@@ -82,7 +84,8 @@ def refusal_for(status: object, error: object, replica: Replica) -> Refusal:
     if not isinstance(status, int):
         status = _STATUS_BY_NAME.get(code) or _STATUS_BY_NAME.get(kind)
     details: Json = {"provider_code": code or kind} if replica.is_provider and (code or kind) else {}
-    if status in (None, 400, 413, 422, 500) and _TOO_LONG.search(f"{code} {kind} {message}"):
+    own_words = _QUOTED_INPUT.split(message)[0]
+    if status in (None, 400, 413, 422, 500) and _TOO_LONG.search(f"{code} {kind} {own_words}"):
         return _too_long(message, error, details)
     if status in (400, 413, 422) or DIALECT_ADAPTERS[replica.dialect].is_client_error(message):
         return Invalid(code or "invalid_request", message, param=_param(error), details=details)

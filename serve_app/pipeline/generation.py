@@ -5,10 +5,11 @@ and text are passed on as they come, and `continuation` asks for their rest. Too
 `held_back` until the answer is whole.
 """
 
+import asyncio
 import math
 import time
 from collections.abc import Callable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from functools import partial
 
 import aiohttp
@@ -37,6 +38,7 @@ from serve_app.scheduler.request import ScheduledRequest
 
 _FIELDS_OF_TEXT = (REASONING, CONTENT)
 _CONTINUED_FIELDS = frozenset({"role", *_FIELDS_OF_TEXT})
+_LAST_WRITE_S = 1
 
 
 class GenerationHandler:
@@ -164,6 +166,13 @@ class GenerationHandler:
             await self._read_stream(answer, attempt, counter, write)
             if not (transcript.is_finished if transcript else counter.is_finished):
                 raise broken_off()
+        except asyncio.CancelledError:
+            # The run was ended from outside, and its client may pay for the text that was held back.
+            if transcript and (chunks := transcript.release_text(counter)):
+                with suppress(Exception):  # The client may have left, or may not be reading.
+                    async with asyncio.timeout(_LAST_WRITE_S):
+                        await self.reply.add(chunks)
+            raise
         except Invalid as refusal:
             if revisions_for(refusal) or not (transcript and transcript.give_up_way()):
                 raise
@@ -224,7 +233,7 @@ class GenerationHandler:
             if self._request.endpoint == "completions":
                 choice["logprobs"] = choice.get("logprobs") and completion_logprobs(choice["logprobs"])
             elif delta.get("tool_calls") or self._tool_calls or choice.get("finish_reason") == "tool_calls":
-                self._tool_calls = self._tool_calls or ToolCallMender()
+                self._tool_calls = self._tool_calls or ToolCallMender(self._request.call_ids)
                 self._tool_calls.mend(choice)
 
     async def _write(self, attempt: Attempt, chunks: list[Json]) -> None:
@@ -317,6 +326,14 @@ class Transcript:
                 choice["text"] = delta[CONTENT]
         self.is_finished |= bool(choice.get("finish_reason"))
         return self._chunks([delta, *calls], choice) if held or continuation else [chunk]
+
+    def release_text(self, counter: TokenCounter) -> list[Json]:
+        """Returns the text that was held back, for an answer that ends here. Calls are left out, being unfinished."""
+        held, self._held = self._held, None
+        delta, calls = held.release() if held else ({}, [])
+        if not calls:
+            self._take_in(delta, 0, counter.longest)
+        return self._chunks([delta], {})
 
     def last_chunk(self) -> Json:
         """Ends an answer that has all the tokens that it may have, but was broken off before it said so."""

@@ -143,6 +143,8 @@ class GenerationRequest:
     prompts: int
     can_continue: bool
     has_tools: bool
+    call_ids: list[str]
+    """The tool calls earlier in the conversation have these ids."""
     has_token_ids: bool
     """The prompt of a completion is token ids, and not text."""
     has_grammar: bool
@@ -213,8 +215,9 @@ class GenerationRequest:
         if replica.context:  # An engine ends a chat that has no limit just where its context does.
             needs_limit = self.endpoint == "completions" or DIALECT_ADAPTERS[replica.dialect].rounds_context_up
             return replica.context if needs_limit else None
-        # A provider may have a longer context than the configuration says, so a long prompt still leaves it half.
-        return max(self.max_tokens - _PROMPT_MARGIN - self.input_tokens * 5 // 4, self.max_tokens // 2)
+        # A provider may have a longer context than the configuration says, so a long prompt is left to its judgement.
+        room = self.max_tokens - _PROMPT_MARGIN - self.input_tokens * 5 // 4
+        return room if room >= self.max_tokens // 2 else self.max_tokens
 
     def _check_against(self, route: Route) -> None:
         require_task(route, "generate")
@@ -281,6 +284,7 @@ def request_of(
         prompts=prompts,
         can_continue=is_continuable,
         has_tools=bool(body.get("tools")) and body.get("tool_choice") != "none",
+        call_ids=_call_ids(body["messages"]) if isinstance(fields, ChatRequest) else [],
         has_token_ids=isinstance(body.get("prompt"), list),
         has_grammar=any(map(body.get, _GRAMMARS)),
         is_constrained=_is_constrained(body),
@@ -308,6 +312,10 @@ def list_inputs(given: Any, param: str) -> list[str | list[int]]:
     if isinstance(given, list) and given and all(map(is_one, given)):
         return given
     raise invalid_value(param, "give text, token ids, or a list of either; none empty.")
+
+
+def _call_ids(messages: list[Json]) -> list[str]:
+    return [given for message in messages if isinstance(given := message.get("tool_call_id"), str)]
 
 
 def _simplify_chat(body: Json) -> None:

@@ -1,6 +1,7 @@
 """Gives the tool calls in a stream OpenAI's form. Some servers give them no index or id, or all the same one."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import orjson
@@ -21,11 +22,12 @@ class _Call:
 class ToolCallMender:
     """Clients join the deltas of a call by their index, so with a wrong one two calls would become one, or one two."""
 
-    def __init__(self) -> None:
+    def __init__(self, earlier_ids: Iterable[str] = ()) -> None:
+        """Some servers number each answer's calls anew, and agents refuse an id that their conversation has had."""
         self._latest: dict[tuple[int, int | None], _Call] = {}
         """The latest call of each choice, under each index that the replica gave."""
         self._calls: defaultdict[int, list[_Call]] = defaultdict(list)
-        self._ids: set[str | None] = {None, ""}
+        self._ids: set[str | None] = {None, "", *earlier_ids}
         """The ids that a new call cannot have."""
 
     def mend(self, choice: Json) -> None:
@@ -49,7 +51,7 @@ class ToolCallMender:
             arguments if isinstance(arguments, str) else orjson.dumps(arguments).decode()
         )
         call = self._latest.get(key := (choice, delta.get("index")))
-        if call is None or (name and _begins_another(call, given_id, delta)):
+        if call is None or (name and _begins_another(call, given_id, name, delta)):
             call = self._latest[key] = _Call(len(self._calls[choice]), given_id)
             self._calls[choice].append(call)
             delta |= {"id": new_id("call") if given_id in self._ids else given_id, "type": kind or "function"}
@@ -60,8 +62,10 @@ class ToolCallMender:
         delta["index"] = call.index
 
 
-def _begins_another(call: _Call, given_id: str | None, delta: Json) -> bool:
+def _begins_another(call: _Call, given_id: str | None, name: str, delta: Json) -> bool:
     """Some servers repeat the name, with a new id, in every delta of one call, so the arguments must agree."""
     if call.given_id and given_id == call.given_id:
         return False
-    return delta.get("index") is None or (call.last_character == "}" and delta["function"]["arguments"][:1] == "{")
+    if delta.get("index") is None or (given_id and call.name not in (None, name)):
+        return True
+    return call.last_character == "}" and delta["function"]["arguments"][:1] == "{"

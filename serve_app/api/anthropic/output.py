@@ -35,7 +35,7 @@ def replicas_call_id(tool_use_id: str) -> str:
 
 
 @dataclass
-class _ToolUse:
+class _UnsentToolUse:
     id: str = ""
     name: str = ""
     arguments: list[str] = field(default_factory=list)
@@ -62,7 +62,7 @@ class MessageBuilder:
         """What the open block has said so far."""
         self._blank = ""
         """White space opens no text block, since models put some around their calls."""
-        self._calls: dict[int, _ToolUse | None] = {}
+        self._calls: dict[int, _UnsentToolUse | None] = {}
         """A call is None once it has been given."""
         self._finish_reason: str | None = None
         self._stop_sequence: str | None = None
@@ -147,7 +147,7 @@ class MessageBuilder:
         events = []
         if piece["index"] not in self._calls:
             events, self._blank = self._close() + self._give_calls(), ""
-        if call := self._calls.setdefault(piece["index"], _ToolUse()):
+        if call := self._calls.setdefault(piece["index"], _UnsentToolUse()):
             function = piece.get("function") or {}
             call.id, call.name = call.id or piece.get("id") or "", call.name or function.get("name") or ""
             call.arguments.append(function.get("arguments") or "")

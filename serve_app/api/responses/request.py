@@ -1,5 +1,6 @@
 """Reads a request to /v1/responses, with whatever it refers to in the store, into all that its run needs."""
 
+import codecs
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -66,7 +67,7 @@ async def read_request(
         oldest = RunKey.of(segments[0].response_id, call.caller.tenant or "")
         shared, turns = merge(segments, is_oldest_fresh=retention.is_fresh(oldest))
         options = options._replace(segments=[*shared, TurnSegment(response_id, turns)])
-    whole = dump({"body": content, "conversation": conversation, "outputs": outputs})
+    whole = dump({"body": content.removeprefix(codecs.BOM_UTF8), "conversation": conversation, "outputs": outputs})
     return await call.body.parse(partial(_parse_with_history, options), whole)
 
 

@@ -1,6 +1,7 @@
 """Requests that a replica would refuse as they come are served, and its answers reach the client in one form."""
 
 import re
+import threading
 
 import pytest
 from openai.types import Completion
@@ -64,7 +65,7 @@ def test_a_prompt_that_is_too_long_by_itself_is_sent_once(tenant, provider):
 def test_a_provider_with_more_context_than_was_configured_gets_long_prompts_with_room_to_answer(tenant, provider):
     for asked in (32_000, 3000):
         tenant.chat("m", asked, messages=[{"role": "user", "content": "word " * 20_000}]).raise_for_status()
-    assert limits(provider) == [2048, 3000]
+    assert limits(provider) == [4096, 3000]
 
 
 @pytest.mark.parametrize(
@@ -234,3 +235,38 @@ def test_tool_calls_are_well_formed_however_they_come(tenant, provider, continua
         assert {call.type for call in made} == {"function"}
     provider.answer = [chunk({"content": "No call"}, "tool_calls"), "[DONE]"]
     assert tenant.chat("m").json()["choices"][0]["finish_reason"] == "stop"
+
+
+def call_chunk(given_id=None, name=None, arguments=""):
+    return chunk({"tool_calls": [{"index": 0, "id": given_id, "function": {"name": name, "arguments": arguments}}]})
+
+
+def test_calls_stay_apart_although_a_server_gives_them_one_index_and_ids_of_an_earlier_turn(tenant, provider):
+    calls = [call_chunk("call_0", "read"), call_chunk("call_1", "write"), call_chunk(arguments='{"p": 2}')]
+    provider.answer = [*calls, chunk({}, "tool_calls"), USAGE, "[DONE]"]
+    earlier = {"id": "call_0", "type": "function", "function": {"name": "read", "arguments": "{}"}}
+    turn = [{"role": "assistant", "tool_calls": [earlier]}, {"role": "tool", "tool_call_id": "call_0", "content": "a"}]
+    first, second = tenant.chat("m", messages=[*HI, *turn]).json()["choices"][0]["message"]["tool_calls"]
+    assert [first["function"], second["function"]] == [earlier["function"], {"name": "write", "arguments": '{"p": 2}'}]
+    assert (first["id"] != "call_0", second["id"]) == (True, "call_1")
+
+
+def test_a_client_whose_deadline_passes_gets_the_text_that_was_held_back(tenant, provider):
+    provider.answer = [chunk({"content": '{"a": '}), chunk({"content": "1, "}), ended := threading.Event()]
+    body = {"model": "v", "messages": HI, "stream": True, "response_format": {"type": "json_object"}}
+    answer = tenant.http.post("/v1/chat/completions", json=body, headers={"x-slotbook-timeout": "2"})
+    ended.set()
+    assert re.search(r'"content":"{\\"a\\": 1, ".*deadline_exceeded', answer.text, re.DOTALL)
+
+
+def test_a_refusal_that_quotes_the_prompt_keeps_its_cause(tenant, provider):
+    provider.judge = lambda body: "[{'msg': 'Field required', 'input': 'Mind your context window.'}]"
+    error = tenant.chat("m").json()["error"]
+    assert (error["code"], "Field required" in error["message"]) == ("invalid_request", True)
+
+
+def test_a_response_goes_on_from_another_although_its_body_begins_with_a_byte_order_mark(tenant, provider):
+    previous = tenant.http.post("/v1/responses", json={"model": "m", "input": "Hi"}).json()["id"]
+    body = f'{{"model": "m", "input": "And?", "previous_response_id": "{previous}"}}'.encode("utf-8-sig")
+    tenant.http.post("/v1/responses", content=body).raise_for_status()
+    assert len(provider.asked[-1]["messages"]) == 3
