@@ -5,12 +5,10 @@ Run it with `python -m loadtest.flood`. With `--targets slotbook direct` it need
 
 import argparse
 from collections.abc import Sequence
-from pathlib import Path
 
 from loadtest import peers
 from loadtest.flood import lending, targets
 from loadtest.flood.curves import CURVES
-from loadtest.flood.plot import draw
 from loadtest.flood.report import LABELS, off_tier, print_results
 from loadtest.flood.targets import CurveResults
 
@@ -29,13 +27,10 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--duration", type=float, default=30, help="seconds on the others; twice for litellm-tuned")
     parser.add_argument("--bursts", type=int, default=8, help="of the seat that lends, one a minute")
     parser.add_argument("--litellm-limit", type=int, help="spot streams (the curve's own, or else the reference's)")
-    parser.add_argument("--plot", type=Path, help="draws the first curve (docs/flood.svg if every target is run)")
     options = parser.parse_args()
     options.litellm_limit = options.litellm_limit or CURVES[options.curves[0]].litellm_limit
     if "litellm-tuned" in options.targets and "reference" not in options.targets and not options.litellm_limit:
         parser.error("litellm-tuned needs --litellm-limit, or the reference among --targets")
-    if not options.plot and set(options.targets) == set(_TARGETS):
-        options.plot = Path(__file__).parents[2] / "docs/flood.svg"
     return options
 
 
@@ -77,8 +72,6 @@ def main() -> None:
         measure(group, every[0], options)
         for results in group:
             print_results(results)
-            if results is every[0] and options.plot:
-                draw(results, options.plot)
     if any(off_tier(results.outcomes["slotbook"]) for results in every if "slotbook" in results.outcomes):
         raise SystemExit("Some of the seat's requests were not served as a seat.")
 
