@@ -284,7 +284,8 @@ async def test_the_projection_is_disposable(paths, harm):
     before.projection.db.close()
     harm(paths.projection)
     after, _ = start(paths)
-    assert totals(after)[()] == {"requests": 2, "input_tokens": 6, "output_tokens": 10, "charged_nanos": 200}
+    counts = {"requests": 2, "input_tokens": 6, "cached_input_tokens": 0, "output_tokens": 10}
+    assert totals(after)[()] == counts | {"charged_nanos": 200}
     assert after.state.differences(before.state) == []
 
 
