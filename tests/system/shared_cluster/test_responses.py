@@ -35,9 +35,6 @@ def test_a_response_is_the_chats_answer_streamed_or_not_and_is_kept_unless_told_
     assert tenant.openai.responses.retrieve(events[-1].response.id) == events[-1].response
     with pytest.raises(openai.NotFoundError):
         tenant.openai.responses.retrieve(whole.id)
-    with pytest.raises(openai.BadRequestError) as refusal:
-        tenant.openai.responses.create(**asked | {"max_output_tokens": 100_001})
-    assert refusal.value.param == "max_output_tokens"
 
 
 def test_function_tools_and_structured_output(tenant, provider):

@@ -27,6 +27,8 @@ WHO = {
     "POST /v1/embeddings": TENANT,
     "POST /v1/rerank": TENANT,
     "POST /v2/rerank": TENANT,
+    "POST /v1/messages": TENANT,
+    "POST /v1/messages/count_tokens": TENANT,
     "POST /v1/responses": TENANT,
     "POST /v1/responses/compact": TENANT,
     "GET /v1/responses/{id}": TENANT,

@@ -253,6 +253,12 @@ async def test_reasoning_has_events_that_only_openai_defines_only_for_its_sdks_o
         assert await deltas() == ["reasoning_text"]
 
 
+async def test_a_refusal_of_the_chat_names_the_field_that_the_client_sent(talking):
+    image = {"type": "input_image", "image_url": "http://127.0.0.1/x.png"}
+    async with talking() as talk:
+        assert await talk.refusal([{"role": "user", "content": [image]}]) == (400, "media_url_refused", "input")
+
+
 async def test_hosted_tools_are_named_in_a_header(talking):
     tools = [{"type": "web_search"}, CLOCK, {"type": "mcp", "server_label": "a"}, {"type": "mcp", "server_label": "b"}]
     async with talking() as talk:
