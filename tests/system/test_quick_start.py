@@ -109,7 +109,10 @@ def test_a_real_chat_under_a_booking_and_an_embedding_and_again_without_the_netw
         *_, tier, key = output.splitlines()
         client = client.with_options(api_key=key)
         (booking,) = server.cli("bookings", "--json")["data"]
-        assert (booking["state"], tier, ask(client)) == ("active", "gpu", ("gpu", spot))
+        assert (booking["state"], tier) == ("active", "gpu")
+        tier, again = ask(client)
+        assert (tier, again.prompt_tokens, again.total_tokens) == ("gpu", spot.prompt_tokens, spot.total_tokens)
+        assert [usage.prompt_tokens_details.cached_tokens for usage in (spot, again)] == [0, spot.prompt_tokens - 1]
         stream = client.chat.completions.create(**CHAT, stream=True)
         assert "".join(chunk.choices[0].delta.content or "" for chunk in stream) == ANSWER
         before = server.cli("usage", "--json")

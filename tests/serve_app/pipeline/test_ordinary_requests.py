@@ -270,3 +270,18 @@ def test_a_response_goes_on_from_another_although_its_body_begins_with_a_byte_or
     body = f'{{"model": "m", "input": "And?", "previous_response_id": "{previous}"}}'.encode("utf-8-sig")
     tenant.http.post("/v1/responses", content=body).raise_for_status()
     assert len(provider.asked[-1]["messages"]) == 3
+
+
+def test_the_limit_that_a_balance_sets_is_cut_to_what_fits_too(server, provider):
+    refusal = f"{LIMIT} However, you requested 9 tokens ({PROMPT_TOKENS} in the messages, 9 in the completion)."
+    provider.judge = lambda body: PROMPT_TOKENS + body["max_tokens"] > 4096 and refusal
+    server.tenant(credit="2.0005").chat("m", None).raise_for_status()
+    assert limits(provider) == [2000, 1096]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_prompt_that_is_too_long_for_an_engine_is_refused_and_costs_nothing(server, stream):
+    tenant = server.tenant()
+    answer = tenant.chat("engine", stream=stream, messages=[{"role": "user", "content": "a " * 100}])
+    code = answer.json()["error"]["code"]
+    assert (answer.status_code, code, tenant.usage()["requests"]) == (400, "context_length_exceeded", 0)

@@ -77,7 +77,7 @@ test("errors that a retry cannot cure", async () => {
   for (const [key, change, kind, code] of [
     ["wrong", {}, OpenAI.AuthenticationError, "invalid_api_key"],
     [client.apiKey, { model: "other" }, OpenAI.NotFoundError, "model_not_found"],
-    [client.apiKey, { max_tokens: 5000 }, OpenAI.BadRequestError, "context_length_exceeded"],
+    [client.apiKey, { messages: [{ role: "user", content: "a ".repeat(6000) }] }, OpenAI.BadRequestError, "context_length_exceeded"],
     [process.env.KEY_WITHOUT_CREDIT, {}, OpenAI.RateLimitError, "insufficient_quota"],
   ]) {
     const [refused, statuses] = watched(key);

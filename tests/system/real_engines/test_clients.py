@@ -74,11 +74,12 @@ def test_python_responses(client):
 
 def test_python_does_not_retry_what_a_retry_cannot_cure(server, tenant):
     long = {"max_completion_tokens": 900, "extra_body": {"ignore_eos": True}}
+    overlong = [{"role": "user", "content": "a " * 6000}]
     for key, change, kind, code in [
         ("wrong", {}, openai.AuthenticationError, "invalid_api_key"),
         (server.api.headers["authorization"].split()[1], {}, openai.PermissionDeniedError, "tenant_key_required"),
         (tenant.key, {"model": "other"}, openai.NotFoundError, "model_not_found"),
-        (tenant.key, {"max_completion_tokens": 5000}, openai.BadRequestError, "context_length_exceeded"),
+        (tenant.key, {"messages": overlong}, openai.BadRequestError, "context_length_exceeded"),
         (server.tenant(credit="0").key, {}, openai.RateLimitError, "insufficient_quota"),
         (
             tenant.key,

@@ -111,12 +111,6 @@ def test_without_max_tokens_an_answer_is_capped_to_the_balance(server):
     assert (choice.finish_reason, usage["output_tokens"], usage["balance_nanos"]) == ("length", 31, 34_000)
 
 
-def test_a_cap_that_does_not_fit_beside_the_prompt_is_left_out(server):
-    tenant = server.tenant(credit="0.22")  # 90,000 tokens, after the bytes of the prompt
-    answer = tenant.chat("sim", None, messages=[{"role": "user", "content": "a " * 20_100}])
-    assert answer.raise_for_status().json()["usage"]["completion_tokens"] == 16
-
-
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_request_may_shorten_its_deadline_and_pays_for_what_was_generated(tenant, stream):
     tenant.http.headers["x-slotbook-timeout"] = "0.5"

@@ -101,8 +101,6 @@ def test_a_client_that_leaves_frees_its_slot_and_pays_for_what_was_generated(ser
         ({"messages": []}, openai.BadRequestError, "invalid_value"),
         ({"temperature": "hot"}, openai.BadRequestError, "invalid_value"),
         ({"n": 3}, openai.BadRequestError, "too_many_sequences"),
-        ({"max_tokens": 100_001}, openai.BadRequestError, "context_length_exceeded"),
-        ({"max_tokens": 99_999, "stream": True}, openai.BadRequestError, "context_length_exceeded"),
         ({"messages": [{"role": "user", "content": "x" * 2_000_000}]}, openai.APIStatusError, "body_too_large"),
         ({"model": "huge"}, openai.InternalServerError, "model_unavailable"),
         ({"model": "broken"}, openai.InternalServerError, "model_unavailable"),
