@@ -170,9 +170,11 @@ class CancelHandle:
     @asynccontextmanager
     async def attach(self, posting: PendingResponse) -> AsyncIterator[aiohttp.ClientResponse]:
         """Enters `posting` in such a way that `abort` can end it."""
+        if self._is_aborted:  # Its slots may be a booking's by now, and sending begins before any timeout could fire.
+            raise aiohttp.ClientConnectionError
         async with AsyncExitStack() as stack:
             try:
-                async with asyncio.timeout(0 if self._is_aborted else None) as self._opening:
+                async with asyncio.timeout(None) as self._opening:
                     self._answer = await stack.enter_async_context(posting)
             finally:
                 self._opening = None
