@@ -279,6 +279,7 @@ class EventStream(ClientReply):
 
     has_begun: bool = field(default=False, init=False)
     """The status has been sent, so a refusal can only be an event."""
+    _has_ended: bool = field(default=False, init=False)
     _lock: asyncio.Lock = field(default_factory=asyncio.Lock, init=False)
     """A large event takes several writes, and a ping must not come between them."""
 
@@ -337,7 +338,9 @@ class EventStream(ClientReply):
 
     async def _write(self, events: list[bytes], *, more: bool = True) -> None:
         async with self._lock:
-            await send_body(self.send, events, more=more)
+            if not self._has_ended:  # A ping may have waited behind the last event.
+                self._has_ended = not more
+                await send_body(self.send, events, more=more)
         self.written_s = time.monotonic()
 
 
