@@ -9,6 +9,7 @@ from cluster.protocol.callers import Caller
 from cluster.protocol.snapshot import Route
 from serve_app.gateway.gateway import Gateway
 from serve_app.pipeline.handler import Demand, Handler
+from serve_app.scheduler.request import SeatOverflow
 
 
 class RunOptions(NamedTuple):
@@ -42,6 +43,8 @@ class RunContext:
     limit_headers: dict[str, str] = field(default_factory=dict)
     """The headers tell the client what is left of its key's rate limits."""
     last_replica: str | None = None
+    overflow: SeatOverflow | None = None
+    """Why a seat did not take the run, as the client was last told."""
     outcome: records.Outcome = "abandoned"
     """The outcome stays "abandoned" if the run's task is cancelled."""
     error: Exception | None = None

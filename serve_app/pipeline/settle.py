@@ -204,11 +204,12 @@ def _overflow_of(run: RunContext, request: ScheduledRequest) -> SeatOverflow | N
         return request.overflow
     # No scheduler is asked about a seat that is down or out of reach. Its downtime is credited, so this is no miss.
     is_down = booking.id in run.gateway.router.routes.get(run.route.model, run.route).outages
-    return SeatOverflow(booking.id, "unavailable") if request.pays_per_token or is_down else None
+    return SeatOverflow(booking.id, "unavailable") if request.pays_per_token or is_down else run.overflow
 
 
 def overflow_header(run: RunContext, request: ScheduledRequest) -> dict[str, str]:
-    overflow = _overflow_of(run, request)
+    """Also remembers the reason, so that the statement gives it too if the booking ends before a later attempt."""
+    run.overflow = overflow = _overflow_of(run, request)
     return {"x-slotbook-overflow": overflow.reason} if overflow else {}
 
 

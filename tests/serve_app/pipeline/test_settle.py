@@ -20,7 +20,7 @@ TOO_LONG = {"overflow": SeatOverflow("b", "prompt_tokens")}
 LEFT, TIMED_OUT = Abandoned("disconnected", ""), Busy("queue_timeout", "")
 
 
-def recorded(error=None, tokens_at=(), ended_s=5, is_down=False, tenant="acme", **fields):
+def recorded(error=None, tokens_at=(), ended_s=5, is_down=False, tenant="acme", told=None, **fields):
     request, meter = ScheduledRequest(tenant, 1, 0, **fields), Meter()
     for number, at_s in enumerate(tokens_at):
         request.progress.advance(number + 1, at_s)
@@ -32,7 +32,7 @@ def recorded(error=None, tokens_at=(), ended_s=5, is_down=False, tenant="acme", 
         demand=SimpleNamespace(input_tokens=50),
         options=RunOptions("r"),
         outcome="abandoned" if isinstance(error, Abandoned) else "failed" if error else "completed",
-        **{"route": route, "admitted_at": NOW, "error": error, "result_sha256": None},
+        **{"route": route, "admitted_at": NOW, "error": error, "result_sha256": None, "overflow": told},
     )
     return _usage_record(run, meter, request, 0, ended_s)
 
@@ -85,3 +85,8 @@ def test_only_a_request_that_got_the_seat_beyond_its_terms_has_waited_for_it():
 def test_a_statement_takes_the_predicted_cache_hit_where_the_replica_reports_none(reported, cached):
     record = recorded(tokens_at=[1], **ON_SEAT, expected_cached_tokens=40, cached_tokens=reported)
     assert record.terms.cached_tokens == cached
+
+
+def test_an_overflow_that_the_client_was_told_of_counts_although_a_later_attempt_knows_nothing_of_it():
+    record = recorded(tokens_at=[1], replica=replica(), told=SeatOverflow("b", "unavailable"))
+    assert record.overflow == "unavailable"

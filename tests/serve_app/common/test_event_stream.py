@@ -1,0 +1,33 @@
+"""A stream's events keep their order."""
+
+import asyncio
+
+from serve_app.common.bodies import EventStream
+
+
+class Plain(EventStream):
+    def events(self, chunks):
+        return [b"text"]
+
+    def ping(self):
+        return [b"ping"]
+
+    def closing(self, usage):
+        return [b"end"]
+
+    def failure(self, refusal):
+        return [b"error"]
+
+
+async def test_no_ping_follows_the_last_event():
+    sent = []
+
+    async def send(message):
+        sent.append(message.get("body"))
+
+    await (stream := Plain(send)).add([{}])
+    pinging = asyncio.create_task(stream.keep_alive())
+    await asyncio.sleep(0)
+    await stream.finish({})
+    await pinging
+    assert sent == [None, b"text", b"end"]
