@@ -1,6 +1,6 @@
 """Defines the engines that are flooded, and the requests that suit each."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from loadtest.harness import PRICES, Simulated
@@ -22,6 +22,8 @@ class Curve:
     """The tokens per second that the seat is promised."""
     seat: RequestShape = SHORT
     spot: RequestShape = LONG
+    seat_size: dict[str, int] = field(default_factory=dict)
+    """The seat's terms beside its rate, if the engine is too slow for a seat of the default size."""
     litellm_limit: int | None = None
     """LiteLLM's limit on spot streams, tuned on two cores. At the reference's limit its own work delays the seat."""
 
@@ -55,5 +57,6 @@ LLAMACPP = Curve(
     rate=6,
     seat=RequestShape(prompt=(2, 4), answer=(8, 20), chat=False),
     spot=RequestShape(prompt=(10, 24), answer=(25, 75), chat=False),
+    seat_size={"prompt_tokens": 16, "requests_per_minute": 30},
 )
 CURVES = {curve.name: curve for curve in (*SIMULATED, LLAMACPP)}

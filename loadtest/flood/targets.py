@@ -62,7 +62,7 @@ def on_slotbook(group: Sequence[CurveResults], count: int) -> None:
 
 def book(server: Slotbook, key: str, curve: Curve, streams: int = 1) -> str:
     """Books a seat at the curve's rate, waits until it is active, and returns its path in the API."""
-    answer = server.book_seat(key, curve.name, tokens_per_s=curve.rate, streams=streams)
+    answer = server.book_seat(key, curve.name, tokens_per_s=curve.rate, streams=streams, **curve.seat_size)
     if answer.is_error:
         raise SystemExit(f"The seat on {curve.name} was refused: {answer.text}")
     return f"/bookings/{answer.json()['id']}"
