@@ -72,12 +72,7 @@ class Upstreams:
     async def probe(self, replica: Replica) -> str | None:
         """Asks the replica for its models, and returns a message for the operator if it cannot serve."""
         try:
-            async with self._session(replica).get(
-                f"{replica.url}/models",
-                headers=_credentials(replica),
-                timeout=aiohttp.ClientTimeout(_PROBE_WITHIN_S),
-                allow_redirects=False,
-            ) as answer:
+            async with self._get(replica, f"{replica.url}/models", _PROBE_WITHIN_S) as answer:
                 await answer.read()
         except CONNECTION_ERRORS as error:
             return f"{replica.url} does not answer ({type(error).__name__}). Check that it runs, and its url."
@@ -92,12 +87,7 @@ class Upstreams:
             return KvReading()
         text = bytearray()
         try:
-            async with self._session(replica).get(
-                f"{replica.url.removesuffix('/v1')}/metrics",
-                headers=_credentials(replica),
-                timeout=aiohttp.ClientTimeout(_METRICS_WITHIN_S),
-                allow_redirects=False,
-            ) as answer:
+            async with self._get(replica, f"{replica.url.removesuffix('/v1')}/metrics", _METRICS_WITHIN_S) as answer:
                 while answer.ok and len(text) < _MOST_METRICS_BYTES and (data := await answer.content.readany()):
                     text += data
         except (*CONNECTION_ERRORS, ValueError):
@@ -128,6 +118,10 @@ class Upstreams:
         if request:
             return caches.place(request.tenant, request.conversation, request.slots)
         return caches.place(INTERNAL_TENANT, None, 1)
+
+    def _get(self, replica: Replica, url: str, within_s: float) -> PendingResponse:
+        headers, timeout = _credentials(replica), aiohttp.ClientTimeout(within_s)
+        return self._session(replica).get(url, headers=headers, timeout=timeout, allow_redirects=False)
 
     def _session(self, replica: Replica) -> aiohttp.ClientSession:
         if replica.socket not in self._sessions:
