@@ -24,14 +24,14 @@ from cluster.control.bookings.sale import BookingRequest
 from cluster.control.plane.actor import Ledger
 from cluster.control.registry import SCHEMA
 from cluster.control.tenants import CreditAdded, TenantCreated
-from cluster.devices.fit import footprint
+from cluster.devices.fit import engine_spec
 from cluster.ledger.log import Log
 from cluster.ledger.records import Change, Event
 from cluster.ledger.stores import Folder
 from cluster.protocol.booking import Seat
 from cluster.protocol.callers import OPERATOR, BootInfo, ChangeContext
 from cluster.protocol.devices import Device
-from cluster.protocol.engines import DeviceStatus, EngineSpec, EngineStatus
+from cluster.protocol.engines import DeviceStatus, EngineStatus
 from cluster.protocol.models import CacheStatus, cache_key
 from cluster.protocol.reconcile import ActualState, ReconcileStatus
 from cluster.protocol.records import EngineLoaded, ProfileMeasured
@@ -80,7 +80,7 @@ def bookings(device: Device, count: int, fill: float, chance: random.Random) -> 
 
 
 def busy(device: Device, model: ModelConfig) -> DeviceStatus:
-    spec = EngineSpec(model, "simulated", model.context, (device,), footprint(model, None, device, 0))
+    spec = engine_spec(model, None, (device,), 0)
     return DeviceStatus(device, engines=(EngineStatus(spec, "ready", NOW, NOW, spec.footprint.total_bytes),))
 
 

@@ -28,14 +28,14 @@ from cluster.control.bookings.records import BookingMade, BookingStarted
 from cluster.control.bookings.sale import BookingRequest
 from cluster.control.plane.actor import Ledger
 from cluster.control.registry import SCHEMA
-from cluster.devices.fit import footprint
+from cluster.devices.fit import engine_spec
 from cluster.ledger.log import Log
 from cluster.ledger.records import Event
 from cluster.ledger.stores import Folder
 from cluster.protocol.booking import Seat
 from cluster.protocol.callers import OPERATOR, BootInfo, ChangeContext
 from cluster.protocol.devices import Device, DeviceTelemetry
-from cluster.protocol.engines import DeviceStatus, EngineSpec, EngineStatus
+from cluster.protocol.engines import DeviceStatus, EngineStatus
 from cluster.protocol.heartbeat import Heartbeat
 from cluster.protocol.models import CacheStatus, cache_key
 from cluster.protocol.reconcile import ActualState, ReconcileStatus, ReplicaLoad
@@ -153,7 +153,7 @@ class Cluster:
 
     def _status(self, device: Device) -> DeviceStatus:
         model, since = self.model_on[device], NOW - timedelta(hours=2)
-        spec = EngineSpec(model, "simulated", model.context, (device,), footprint(model, None, device, 0))
+        spec = engine_spec(model, None, (device,), 0)
         engine = EngineStatus(spec, "ready", since, since, 20 * GIB, 1, 4242, f"/run/{spec.id}", build="1", start_s=10)
         reading = DeviceTelemetry(20 * GIB, 80, 60, 300.0, {4242: 20 * GIB})
         return DeviceStatus(device, reading=reading, engines=(engine,) if self.case.engines else ())

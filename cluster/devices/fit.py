@@ -18,7 +18,7 @@ from cluster.config.engines import ENGINES, EngineName
 from cluster.config.models import ModelConfig
 from cluster.protocol.devices import Device
 from cluster.protocol.engine_choice import devices_needed, engine_for
-from cluster.protocol.engines import Footprint
+from cluster.protocol.engines import EngineSpec, Footprint
 from cluster.protocol.models import ModelMetadata, context_of
 
 _GGUF_KV_BYTES = {"f32": 4, "q8_0": 34 / 32, "q5_1": 24 / 32, "q5_0": 22 / 32, "q4_1": 20 / 32, "q4_0": 18 / 32}
@@ -27,6 +27,30 @@ _PAGED_SPARE_TOKENS = 256
 """A paged pool needs this many extra tokens, because vLLM rounds it down to whole blocks and keeps one back."""
 _GGUF_WEIGHT_BYTES = {"q8_0": 34 / 32, "f16": 2, "bf16": 2, "f32": 4}
 _CONVERTIBLE = ("LlamaForCausalLM", "MistralForCausalLM")
+
+
+def engine_spec(
+    model: ModelConfig, metadata: ModelMetadata | None, devices: tuple[Device, ...], free_bytes: int
+) -> EngineSpec:
+    """Settles all that the configuration leaves open, for an engine that has `free_bytes` on each of its devices."""
+    return EngineSpec(
+        model,
+        engine_for(model, devices[0], metadata),
+        context_of(model, metadata),
+        model.slots,
+        devices,
+        footprint(model, metadata, devices[0], free_bytes),
+        metadata,
+        tool_parser=model.tool_parser,
+        reasoning_parser=model.reasoning_parser,
+    )
+
+
+def with_smaller_pool(spec: EngineSpec) -> EngineSpec | None:
+    """Returns the same engine with a quarter less KV memory, or None if it could then not keep its context."""
+    need = spec.footprint
+    smaller = footprint(spec.model, spec.metadata, spec.devices[0], need.total_bytes - need.kv_bytes // 4)
+    return replace(spec, footprint=smaller) if smaller.total_bytes < need.total_bytes else None
 
 
 def footprint(model: ModelConfig, metadata: ModelMetadata | None, device: Device, free_bytes: int) -> Footprint:

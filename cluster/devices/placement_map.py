@@ -12,11 +12,11 @@ from functools import cached_property
 from typing import NamedTuple
 
 from cluster.config.models import ModelConfig
-from cluster.devices.fit import explain_misfit, footprint
+from cluster.devices.fit import engine_spec, explain_misfit, footprint
 from cluster.protocol.devices import Device
-from cluster.protocol.engine_choice import devices_needed, engine_for
+from cluster.protocol.engine_choice import devices_needed
 from cluster.protocol.engines import DeviceStatus, EngineSpec, EngineStatus
-from cluster.protocol.models import ModelMetadata, context_of
+from cluster.protocol.models import ModelMetadata
 
 
 @dataclass(frozen=True)
@@ -125,8 +125,7 @@ class PlacementMap:
     ) -> EnginePlacement:
         """Specifies an engine on the chosen devices, sized for the one with the least free memory."""
         devices = tuple(sorted((candidate.device for candidate in chosen), key=lambda device: device.id))
-        need = footprint(model, metadata, devices[0], min(candidate.free_bytes for candidate in chosen))
-        spec = EngineSpec(model, engine_for(model, devices[0], metadata), context_of(model, metadata), devices, need)
+        spec = engine_spec(model, metadata, devices, min(candidate.free_bytes for candidate in chosen))
         evicted = {engine.spec.id: engine for candidate in chosen for engine in candidate.evicted}
         return EnginePlacement(spec, tuple(evicted.values()), any(candidate.blocked for candidate in chosen))
 

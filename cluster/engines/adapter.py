@@ -13,7 +13,6 @@ from typing import NamedTuple
 from cluster.common.paths import Paths
 from cluster.config.engine_args import flag_name
 from cluster.config.engines import ENGINES, EngineName
-from cluster.config.models import ModelConfig
 from cluster.protocol.devices import Device
 from cluster.protocol.engines import EngineSpec
 from cluster.protocol.models import Weights
@@ -111,16 +110,17 @@ def has_flag(arguments: Sequence[str], flags: Sequence[str]) -> bool:
     return any(flag_name(argument).partition(".")[0] in flags for argument in arguments)
 
 
-def capped_prefill(model: ModelConfig, flag: str, *, on_cpu: bool, is_plain: bool) -> Scheduling:
+def capped_prefill(spec: EngineSpec, flag: str, *, on_cpu: bool, is_plain: bool) -> Scheduling:
     """Caps the tokens of a step with this flag.
 
     `is_plain` says that neither the model nor the operator's flags have a say in the size of a step. Otherwise there
     is no default, with which the engine might not start, and the profiler finds out what came of a written cap.
     """
+    model = spec.model
     default = _CPU_PREFILL_PER_STEP if on_cpu else _GPU_PREFILL_PER_STEP
     if not (cap := model.prefill_per_step or (default if is_plain else None)) or model.is_pooling:
         return Scheduling()
-    cap = max(cap, 2 * model.slots)  # Each running stream takes one of a step's tokens.
+    cap = max(cap, 2 * spec.slots)  # Each running stream takes one of a step's tokens.
     return Scheduling((flag, str(cap)), cap if is_plain else None)
 
 

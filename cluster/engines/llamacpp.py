@@ -62,8 +62,8 @@ class LlamaCppAdapter(EngineAdapter):
             *(str(launch.program.path), "--model", str(launch.fetched.path)),
             *("--host", str(launch.socket)),
             *("--alias", model.name),
-            *("--parallel", str(model.slots)),
-            *("--ctx-size", str(model.slots * spec.context)),  # It divides this among the slots.
+            *("--parallel", str(spec.slots)),
+            *("--ctx-size", str(spec.slots * spec.context)),  # It divides this among the slots.
             *(("--device", "none", "--threads", str(_threads())) if on_cpu else ("--device", gpus)),
             *("--n-gpu-layers", "0" if on_cpu else "999", "--fit", "off"),
             *self.scheduling(launch).flags,
@@ -79,7 +79,7 @@ class LlamaCppAdapter(EngineAdapter):
         """It has no priorities."""
         model, on_cpu = launch.spec.model, launch.spec.devices[0].kind == "cpu"
         is_plain = not has_flag(model.engine_args, _STEP_FLAGS) and not model.engine_env.keys() & _STEP_VARIABLES
-        return capped_prefill(model, "--batch-size", on_cpu=on_cpu, is_plain=is_plain)
+        return capped_prefill(launch.spec, "--batch-size", on_cpu=on_cpu, is_plain=is_plain)
 
 
 def _package(device: Device) -> conda.Package:

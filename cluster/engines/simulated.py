@@ -25,19 +25,19 @@ class SimulatorAdapter(EngineAdapter):
             *("--uds", str(launch.socket)),
             *("--served-model-name", model.name),
             *("--max-model-len", str(spec.context)),
-            *("--max-num-seqs", str(model.slots)),
+            *("--max-num-seqs", str(spec.slots)),
             "--enable-prompt-tokens-details",
             *self.scheduling(launch).flags,
             *("--memory-gib", str(spec.footprint.total_bytes / 2**30)),
             *(f"--memory-folder={memory_folder(launch.paths.run, gpu.id)}" for gpu in gpus),
             *(() if flag_value(arguments, "--shape") else _kv_memory(spec)),
-            *optional("--reasoning-parser", model.reasoning_parser),
-            *optional("--tool-call-parser", model.tool_parser),
+            *optional("--reasoning-parser", spec.reasoning_parser),
+            *optional("--tool-call-parser", spec.tool_parser),
             *arguments,
         ]
 
     def scheduling(self, launch: EngineLaunch) -> Scheduling:
-        return vllm_scheduling(launch.spec.model, _arguments(launch.spec), on_cpu=False, can_cap=True)
+        return vllm_scheduling(launch.spec, _arguments(launch.spec), on_cpu=False, can_cap=True)
 
 
 def _arguments(spec: EngineSpec) -> tuple[str, ...]:
@@ -47,6 +47,6 @@ def _arguments(spec: EngineSpec) -> tuple[str, ...]:
 
 def _kv_memory(spec: EngineSpec) -> list[str]:
     """Returns the flags that hold it to the KV memory of the real engine, if that could not fill every slot."""
-    if spec.footprint.kv_tokens >= spec.model.slots * spec.context:
+    if spec.footprint.kv_tokens >= spec.slots * spec.context:
         return []
     return ["--block-size", "16", "--num-gpu-blocks-override", str(spec.footprint.kv_tokens // 16)]

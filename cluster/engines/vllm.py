@@ -8,7 +8,6 @@ from pathlib import Path
 from cluster.common.errors import SlotbookError
 from cluster.common.paths import Paths
 from cluster.config.engine_args import flag_value
-from cluster.config.models import ModelConfig
 from cluster.engines.adapter import (
     EngineAdapter,
     EngineLaunch,
@@ -70,7 +69,7 @@ class VllmAdapter(EngineAdapter):
             *("--uds", str(launch.socket)),
             *("--served-model-name", model.name),
             *("--max-model-len", str(spec.context)),
-            *("--max-num-seqs", str(model.slots)),
+            *("--max-num-seqs", str(spec.slots)),
             "--disable-uvicorn-access-log",
             "--enable-prompt-tokens-details",  # Cached input does not count toward a seat's allowance.
             *(("--runner", "pooling") if model.is_pooling else ()),
@@ -80,22 +79,22 @@ class VllmAdapter(EngineAdapter):
             *_parallelism(spec),
             *optional("--quantization", model.quantization),
             *optional("--kv-cache-dtype", model.kv_cache_dtype),
-            *optional("--reasoning-parser", model.reasoning_parser),
-            *optional("--tool-call-parser", model.tool_parser),
-            *(["--enable-auto-tool-choice"] if model.tool_parser else []),
+            *optional("--reasoning-parser", spec.reasoning_parser),
+            *optional("--tool-call-parser", spec.tool_parser),
+            *(["--enable-auto-tool-choice"] if spec.tool_parser else []),
             *model.engine_args,
         ]
 
     def scheduling(self, launch: EngineLaunch) -> Scheduling:
         model, on_cpu = launch.spec.model, launch.spec.devices[0].kind == "cpu"
-        return vllm_scheduling(model, model.engine_args, on_cpu=on_cpu, can_cap=_can_cap(launch.fetched.folder))
+        return vllm_scheduling(launch.spec, model.engine_args, on_cpu=on_cpu, can_cap=_can_cap(launch.fetched.folder))
 
 
-def vllm_scheduling(model: ModelConfig, arguments: Sequence[str], *, on_cpu: bool, can_cap: bool) -> Scheduling:
+def vllm_scheduling(spec: EngineSpec, arguments: Sequence[str], *, on_cpu: bool, can_cap: bool) -> Scheduling:
     """Returns the scheduling flags for vLLM or the simulator, given the operator's own arguments."""
     is_plain = can_cap and not has_flag(arguments, _STEP_FLAGS)
-    capped = capped_prefill(model, "--max-num-batched-tokens", on_cpu=on_cpu, is_plain=is_plain)
-    if model.is_pooling or has_flag(arguments, (*_SCHEDULER_FLAGS, "--scheduling-policy")):
+    capped = capped_prefill(spec, "--max-num-batched-tokens", on_cpu=on_cpu, is_plain=is_plain)
+    if spec.model.is_pooling or has_flag(arguments, (*_SCHEDULER_FLAGS, "--scheduling-policy")):
         return capped._replace(has_priorities=flag_value(arguments, "--scheduling-policy") == "priority")
     return Scheduling((*capped.flags, "--scheduling-policy", "priority"), capped.prefill_per_step, has_priorities=True)
 

@@ -9,6 +9,7 @@ from typing import Literal
 from cluster.config.engines import EngineName
 from cluster.config.models import ModelConfig
 from cluster.protocol.devices import Device, DeviceTelemetry
+from cluster.protocol.models import ModelMetadata
 
 EngineState = Literal["loading", "ready", "restarting", "draining", "stopping", "failed"]
 DeviceState = Literal["ready", "restart_required", "lost", "unreachable"]
@@ -38,15 +39,22 @@ class Footprint:
 
 @dataclass(frozen=True)
 class EngineSpec:
-    """Everything that is needed to start one engine."""
+    """Everything that is needed to start one engine.
+
+    What the model's configuration may leave open, such as the context, is settled here and must be read from here.
+    """
 
     model: ModelConfig
     engine: EngineName
     context: int
-    """Each slot holds this many tokens. It may be less than the model's configured default."""
+    """One request may hold this many tokens."""
+    slots: int
     devices: tuple[Device, ...]
     """The owner of the first device runs the process."""
     footprint: Footprint
+    metadata: ModelMetadata | None = None
+    tool_parser: str | None = None
+    reasoning_parser: str | None = None
 
     @cached_property
     def id(self) -> str:

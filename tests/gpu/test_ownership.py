@@ -74,7 +74,7 @@ class Bench:
 
     def spec(self, name="m", **environment):
         model = ModelConfig(name=name, source="a/b", engine_env=self.environment | environment)
-        return EngineSpec(model, "vllm", 100, (self.device,), Footprint(5 * GIB, 0, 0, 0))
+        return EngineSpec(model, "vllm", 100, 4, (self.device,), Footprint(5 * GIB, 0, 0, 0))
 
     async def start(self, **environment):
         await self.owner.start(self.spec(**environment))

@@ -5,10 +5,10 @@ from datetime import UTC, datetime, timedelta
 
 from cluster.common.units import GIB
 from cluster.config.models import ModelConfig
-from cluster.devices.fit import footprint
+from cluster.devices.fit import engine_spec
 from cluster.protocol.booking import Booking
 from cluster.protocol.devices import Device
-from cluster.protocol.engines import DeviceStatus, EngineSpec, EngineStatus
+from cluster.protocol.engines import DeviceStatus, EngineStatus
 from cluster.protocol.models import CacheStatus, cache_key
 from cluster.protocol.reconcile import ActualState, TargetState
 from cluster.protocol.records import UsageRecord
@@ -44,7 +44,7 @@ def model(name="m", gib=2, args=(), **keys):
 
 
 def spec(config, *devices):
-    return EngineSpec(config, "simulated", config.context, devices, footprint(config, None, devices[0], 0))
+    return replace(engine_spec(config, None, devices, 0), engine="simulated")
 
 
 def engine(config, *devices, state="ready", **changes):

@@ -128,7 +128,7 @@ def record_loads(state: LedgerState, models: Mapping[str, ModelConfig], actual: 
                 device_type=spec.devices[0].type,
                 slowest_s=round(max(engine.start_s, remembered_s), 3),
                 profile_key=engine_keys(engine)[1],
-                most_streams=min(spec.model.slots, spec.footprint.kv_tokens // spec.context),
+                most_streams=min(spec.slots, spec.footprint.kv_tokens // spec.context),
                 context=spec.context,
                 kv_tokens=spec.footprint.kv_tokens,
             )

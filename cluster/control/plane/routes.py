@@ -188,7 +188,7 @@ def _engine(engine: EngineStatus, tolerance: float, terms: _BookingTerms, state:
     )
     return Replica(
         id=spec.id,
-        slots=model.slots,
+        slots=spec.slots,
         dialect=DIALECTS[spec.engine],
         served_name=model.name,
         node=spec.devices[0].node,
@@ -196,7 +196,7 @@ def _engine(engine: EngineStatus, tolerance: float, terms: _BookingTerms, state:
         generation=engine.generation,
         socket=engine.socket,
         context=spec.context,
-        kv_tokens=kv_tokens if model.task == "generate" and kv_tokens < model.slots * spec.context else None,
+        kv_tokens=kv_tokens if model.task == "generate" and kv_tokens < spec.slots * spec.context else None,
         prefill_per_step=engine.prefill_per_step,
         has_priorities=engine.has_priorities,
         profile=profile,
