@@ -13,7 +13,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, fie
 from cluster.common.units import Amount, Duration
 from cluster.config.engine_args import flag_name, to_arguments
 from cluster.config.engines import ENGINES, RESERVED_FLAGS, Dialect, EngineName
-from cluster.config.section import ANY_CASE, Count, Section, as_text, is_http_url, lowered
+from cluster.config.section import ANY_CASE, Count, Section, as_list, as_text, is_http_url, lowered
 from cluster.config.source import normalize_source
 
 Task = Literal["generate", "embed", "rerank"]
@@ -32,6 +32,9 @@ def _check_model_name(name: str) -> str:
             "starting with a letter or digit"
         )
     return name
+
+
+ModelName = Annotated[str, AfterValidator(_check_model_name)]
 
 
 class ModelPrices(Section):
@@ -76,7 +79,8 @@ class ProviderConfig(Section):
 class ModelConfig(Section):
     """One model that Slotbook serves, on its own engines, on providers or on both."""
 
-    name: Annotated[str, AfterValidator(_check_model_name)]
+    name: ModelName
+    aliases: Annotated[tuple[ModelName, ...], BeforeValidator(as_list)] = Field(default=(), max_length=64)
     source: str | None = None
     revision: str | None = Field(default=None, min_length=1)
     sha256: Annotated[str, Field(pattern="^[0-9a-fA-F]{64}$"), AfterValidator(str.lower)] | None = None
@@ -115,6 +119,11 @@ class ModelConfig(Section):
         Every engine's status carries its model, and pickle sends an object that occurs many times only once.
         """
         return _unpickle_model, (pickle.dumps(self.__getstate__()),)
+
+    @property
+    def other_names(self) -> tuple[str, ...]:
+        """Returns the names besides its own under which clients reach the model."""
+        return self.aliases
 
     @property
     def runs_engines(self) -> bool:

@@ -14,6 +14,7 @@ from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, Validatio
 
 from cluster.common.units import GIB, MIB, Amount, Duration, format_duration
 from cluster.config.models import ModelConfig
+from cluster.config.names import name_problems
 from cluster.config.section import ANY_CASE, Count, Section, as_list, as_text, is_http_url
 
 ANY_GPU_TYPE = "default"
@@ -267,9 +268,7 @@ class Config(Section):
 
     @field_validator("models")
     @classmethod
-    def _unique_names(cls, models: tuple[ModelConfig, ...]) -> tuple[ModelConfig, ...]:
-        names = [model.name for model in models]
-        for name in names:
-            if names.count(name) > 1:
-                raise ValueError(f"two models are named {name!r}. Rename one")
+    def _names_agree(cls, models: tuple[ModelConfig, ...]) -> tuple[ModelConfig, ...]:
+        if problem := next(name_problems(models), None):
+            raise ValueError(problem)
         return models

@@ -213,6 +213,8 @@ class Snapshot:
     feeds: Mapping[str, str] = field(default_factory=dict)
     """Maps the SHA-256 of each calendar feed's secret to its tenant."""
     oidc: OidcConfig | None = None
+    model_names: Mapping[str, str] = field(default_factory=dict)
+    """Maps every name that clients may send to the model whose route serves it."""
 
     def __reduce__(self) -> tuple[object, tuple[bytes]]:
         """Pickles the snapshot only once, however many gateways it is sent to."""

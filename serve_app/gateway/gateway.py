@@ -282,6 +282,7 @@ class Gateway:
 
     async def _apply_snapshot(self, snapshot: Snapshot) -> None:
         self._snapshot, self.router.routes, self.peers.secret = snapshot, snapshot.routes, snapshot.secret
+        self.router.model_names = snapshot.model_names
         self.directory.ledger_node = snapshot.ledger_node or self.directory.node
         local = {model: self.directory.local_route(route) for model, route in snapshot.routes.items()}
         self.dispatcher.update(local, snapshot.config, snapshot.callers.values())

@@ -19,7 +19,7 @@ from serve_app.pipeline.handler import Handler
 def authorise(gateway: Gateway, caller: Caller, handler: Handler, options: RunOptions) -> RunContext:
     """Refuses a request that may not or cannot run. It holds nothing, so a refusal here needs no settling."""
     route = gateway.router.route(handler.model)
-    caller.require_model(handler.model)
+    caller.require_model(route.model)
     if options.replica and options.replica not in (known := [replica.id for replica in route.replicas]):
         message = f"{route.model} has no such replica. It has: {', '.join(known[:20]) or 'none now'}."
         raise NotFound("replica_not_found", message, param="x-slotbook-replica")

@@ -135,7 +135,7 @@ def _usage_record(
         "at": run.admitted_at,
         "tenant": request.tenant,
         "key": request.key,
-        "model": run.handler.model,
+        "model": run.route.model,
         "tier": ("seat" if booking.seat else "gpu") if booking else "spot",
         "booking": booking and booking.id,
         "nanos": nanos,

@@ -131,14 +131,15 @@ class Router:
     """Makes a lease on a model's pool at another gateway, as `peers.remote_lease` does."""
     routes: Mapping[str, Route] = field(default_factory=dict)
     """These routes have every node's replicas, whereas the dispatcher's have only this node's."""
+    model_names: Mapping[str, str] = field(default_factory=dict)
     _leases: dict[SlotLease, _OpenLease] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._dispatcher.is_out_of_reach = self._is_out_of_reach
 
-    def route(self, model: str) -> Route:
-        """Returns the model's route, or raises NotFound."""
-        return self.routes[self._dispatcher.pool(model).route.model]
+    def route(self, name: str) -> Route:
+        """Returns the route that serves a name which a client sent, or raises NotFound."""
+        return self.routes[self._dispatcher.pool(self.model_names.get(name, name)).route.model]
 
     def is_booked(self, model: str, request: ScheduledRequest) -> bool:
         """Tells whether the request has an active booking, on any node."""

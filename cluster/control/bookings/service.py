@@ -1,6 +1,7 @@
 """The booking service quotes, makes, extends, cancels and lists bookings."""
 
 from contextlib import suppress
+from dataclasses import replace
 from datetime import datetime, timedelta
 from functools import partial
 from heapq import nsmallest
@@ -23,7 +24,7 @@ from cluster.control.common.service import Cached, Service, ServiceContext
 from cluster.control.keys.records import owner_keys
 from cluster.ledger.state import Decide, LedgerState
 from cluster.protocol.booking import Booking
-from cluster.protocol.callers import Caller, ChangeContext
+from cluster.protocol.callers import OPERATOR, Caller, ChangeContext
 from cluster.protocol.reconcile import ActualState
 
 _PROFILE_WITHIN = timedelta(minutes=30)
@@ -114,11 +115,19 @@ class BookingService(Service):
         return [self.view(booking) for booking in due if not booking.is_active or booking.is_down]
 
     async def availability(
-        self, model: str | None, gpu_type: str | None, start: datetime | None, duration: timedelta, steps: int
+        self,
+        model: str | None,
+        gpu_type: str | None,
+        start: datetime | None,
+        duration: timedelta,
+        steps: int,
+        caller: Caller = OPERATOR,
     ) -> views.AvailabilityView:
         """Returns what is free for a whole window, and in each of `steps` equal parts of it."""
         now, catalog = self.context.clock(), self.context.offers()
         draft, first = CalendarDraft(self.state[Calendar], now), start_of(start, now)
+        if model:
+            caller.require_model(model := self.context.model_names.get(model, model))
         offers = catalog.all_offers(model, gpu_type)
 
         def free(start: datetime, end: datetime) -> views.FreeCapacity:
@@ -177,6 +186,7 @@ class BookingService(Service):
         self, caller: Caller, name: str, request: BookingRequest, state: LedgerState, now: datetime
     ) -> Planned[views.QuoteView]:
         sale = self._sale(caller, now)
+        request = replace(request, model=self.context.model_names.get(request.model, request.model))
         try:
             made = yield from sale.book(name, request)
         except Conflict:

@@ -83,6 +83,10 @@ class ServiceContext(Protocol):
     def models(self) -> Mapping[str, ModelConfig]:
         """Returns the models on offer, by name."""
 
+    @property
+    def model_names(self) -> Mapping[str, str]:
+        """Maps every name that clients may send to its model's own name."""
+
     def offers(self) -> OfferCatalog:
         """Returns what can be booked now, and at what price."""
 

@@ -4,7 +4,7 @@ A key that a tenant makes is a part of its parent. So making one gains nothing t
 whatever the operator does to a key holds for all the keys that it made.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -42,15 +42,15 @@ def create_key(state: LedgerState, caller: Caller, key: KeyCreated, most_made: i
 
 
 def limit_key(
-    state: LedgerState, key: Key, changes: Mapping[str, Any], models: Collection[str], now: datetime
+    state: LedgerState, key: Key, changes: Mapping[str, Any], names: Mapping[str, str], now: datetime
 ) -> Events:
     """Changes a key's limits. Those that `changes` does not name stay as they are."""
     if (expires_at := changes.get("expires_at")) and expires_at <= now:
         raise Invalid("in_the_past", "The key would have expired already. Give a later time.", param="expires_at")
     for name in changes.get("models") or ():
-        if name not in models:
-            raise NotFound.model(name, models)
-        if key.maker and (allowed := state[KEYS][key.maker].models) is not None and name not in allowed:
+        if name not in names:
+            raise NotFound.model(name, names)
+        if key.maker and not _within(names, [name], allowed := state[KEYS][key.maker].models or ()):
             message = f"The key that made it may use only {', '.join(allowed)}, so it could not use {name}."
             raise Invalid("invalid_value", message, param="models")
     if key.tenant is None and any(changes.get(name) is not None for name in _LIMITS_ON_USE):
@@ -78,33 +78,46 @@ def require_working(state: LedgerState, key_id: str) -> Key:
     return key
 
 
-def effective_scope(state: LedgerState, key: Key) -> tuple[datetime | None, tuple[str, ...] | None]:
+def effective_scope(
+    state: LedgerState, key: Key, names: Mapping[str, str] = {}
+) -> tuple[datetime | None, tuple[str, ...] | None]:
     """Returns until when a key works and on which models, neither of which goes beyond its parent's."""
     parent = state[KEYS][key.maker] if key.maker else key
     expires_at = min(filter(None, (key.expires_at, parent.expires_at)), default=None)
     if key.models is None or parent.models is None:
         return expires_at, key.models or parent.models
-    return expires_at, tuple(model for model in key.models if model in parent.models)
+    return expires_at, _within(names, key.models, parent.models)
 
 
-def callers_by_secret(state: LedgerState) -> dict[str, Caller]:
+def resolved(names: Mapping[str, str], listed: Iterable[str]) -> frozenset[str]:
+    """Returns the models that a list names now. It is stored as it was written, so that it follows an alias."""
+    return frozenset(names.get(name, name) for name in listed)
+
+
+def _within(names: Mapping[str, str], listed: Iterable[str], bound: Sequence[str]) -> tuple[str, ...]:
+    """Returns those of the listed names whose model `bound` has under any name. An empty bound allows all."""
+    allowed = resolved(names, bound)
+    return tuple(name for name in listed if not bound or names.get(name, name) in allowed)
+
+
+def callers_by_secret(state: LedgerState, names: Mapping[str, str]) -> dict[str, Caller]:
     """Returns every key that is not revoked as the gateways know it, by the SHA-256 of its secret."""
     working = [key for key in state[KEYS].values() if not key.revoked_at]
     by_id: dict[str, Caller] = {}
     for key in sorted(working, key=lambda key: key.maker is not None):
-        by_id[key.id] = _caller(state, key, by_id[key.maker] if key.maker else None)
+        by_id[key.id] = _caller(state, key, by_id[key.maker] if key.maker else None, names)
     return {key.sha256: by_id[key.id] for key in working}
 
 
-def _caller(state: LedgerState, key: Key, parent: Caller | None) -> Caller:
-    tenant, (expires_at, models) = state[TENANTS].get(key.tenant or ""), effective_scope(state, key)
+def _caller(state: LedgerState, key: Key, parent: Caller | None, names: Mapping[str, str]) -> Caller:
+    tenant, (expires_at, models) = state[TENANTS].get(key.tenant or ""), effective_scope(state, key, names)
     own_limits = RateLimits(key.requests_per_minute, key.tokens_per_minute, key.concurrency)
     return Caller(
         key.id,
         key.tenant,
         is_reader=key.role == "reader",
         expires_at=expires_at,
-        models=None if models is None else frozenset(models),
+        models=None if models is None else resolved(names, models),
         prepaid=bool(tenant and tenant.prepaid),
         tenant_has_budget=bool(tenant and tenant.monthly_nanos is not None),
         has_budget=key.monthly_nanos is not None,

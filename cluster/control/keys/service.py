@@ -35,18 +35,18 @@ class KeyService(Service):
         secret, parent = new_secret(), origin.caller.key if origin.caller.tenant else None
         key = KeyCreated(key=new_id("key"), tenant=tenant, sha256=sha256(secret), name=name, role=role, maker=parent)
         for model in limits.get("models") or ():
-            origin.caller.require_model(model)
+            origin.caller.require_model(self.context.model_names.get(model, model))
 
         def decide(state: LedgerState, now: datetime) -> Events:
             yield from create_key(state, origin.caller, key, self.context.config.gateway.made_keys, now)
-            yield from limit_key(state, state[KEYS][key.key], limits, self.context.models, now)
+            yield from limit_key(state, state[KEYS][key.key], limits, self.context.model_names, now)
 
         key_id = await self.context.change(origin, key.key, decide)
         return self._views(origin.caller).of(self.state[KEYS][key_id], secret if key_id == key.key else None)
 
     async def set_limits(self, origin: ChangeContext, key_id: str, limits: Mapping[str, Any]) -> KeyView:
         def decide(state: LedgerState, now: datetime) -> Events:
-            return limit_key(state, find_key(state, origin.caller, key_id), limits, self.context.models, now)
+            return limit_key(state, find_key(state, origin.caller, key_id), limits, self.context.model_names, now)
 
         await self.context.change(origin, key_id, decide)
         async with self.context.leases.recalled(self.state[KEYS][key_id].tenant or ""):
@@ -87,14 +87,14 @@ class KeyService(Service):
 
     def callers(self) -> Mapping[str, Caller]:
         """Returns the keys that work, by the SHA-256 of their secrets."""
-        keys, boot = self.state[KEYS], self.context.boot
+        keys, boot, names = self.state[KEYS], self.context.boot, self.context.model_names
 
         def compute() -> dict[str, Caller]:
             # The operator's key from the start works even before it is recorded, as on a full disk.
             given = {boot.local_sha256, boot.operator_sha256} - {key.sha256 for key in keys.values()}
-            return callers_by_secret(self.state) | {secret: OPERATOR for secret in given if secret}
+            return callers_by_secret(self.state, names) | {secret: OPERATOR for secret in given if secret}
 
-        return self._callers.get((keys.version, self.state[TENANTS].version, boot), compute)
+        return self._callers.get((keys.version, self.state[TENANTS].version, boot, names), compute)
 
     def _revoke(
         self, caller: Caller, key_id: str, keep_made: bool, state: LedgerState, now: datetime
@@ -105,4 +105,4 @@ class KeyService(Service):
         return shown
 
     def _views(self, caller: Caller) -> KeyViews:
-        return KeyViews(self.state, caller, self.context.models, self.context.config.oidc, self.context.clock())
+        return KeyViews(self.state, caller, self.context.model_names, self.context.config.oidc, self.context.clock())

@@ -1,6 +1,6 @@
 """These views show keys, and what revoking one does."""
 
-from collections.abc import Collection
+from collections.abc import Mapping
 from datetime import datetime
 from typing import Literal
 
@@ -71,7 +71,7 @@ class KeyViews:
     """The views show keys as one caller may see them, at one moment."""
 
     def __init__(
-        self, state: LedgerState, caller: Caller, models: Collection[str], oidc: OidcConfig | None, now: datetime
+        self, state: LedgerState, caller: Caller, models: Mapping[str, str], oidc: OidcConfig | None, now: datetime
     ) -> None:
         self._state, self._caller, self._models, self._oidc, self._now = state, caller, models, oidc, now
         self._month = month_of(now)
@@ -81,7 +81,7 @@ class KeyViews:
     def of(self, key: Key, secret: str | None = None) -> KeyView:
         quota = self._spending(key.tenant, key.id)
         month_nanos = self._state[QUOTA_USAGE].get(quota, 0)
-        expires_at, models = effective_scope(self._state, key)
+        expires_at, models = effective_scope(self._state, key, self._models)
         state, reason = self._usability(key)
         creator = OPERATOR.key if self._caller.tenant and key.created_by and not key.maker else key.created_by
         return KeyView(
@@ -112,7 +112,7 @@ class KeyViews:
 
     def _usability(self, key: Key) -> tuple[KeyState, str | None]:
         """Returns whether a key can be used, and the reason where the state alone does not give it."""
-        expires_at, models = effective_scope(self._state, key)
+        expires_at, models = effective_scope(self._state, key, self._models)
         if key.revoked_at:
             return "revoked", None
         if expires_at and expires_at <= self._now:

@@ -11,6 +11,7 @@ from cluster.booking.calendar import Calendar
 from cluster.common.errors import Conflict, NotFound
 from cluster.common.ids import stable_hash
 from cluster.config.models import ModelConfig
+from cluster.config.names import index_names, name_problems
 from cluster.control.bookings.records import LIVE_BOOKINGS
 from cluster.control.models import records
 from cluster.control.models.records import ENGINE_LOADS, FINGERPRINTS, MODEL_CHANGES, PROFILES, ModelChanged
@@ -52,6 +53,7 @@ class Catalog:
                 models[name] = models[name].model_copy(update={"min_replicas": least})
             if change.loaded is False:
                 self.unloaded_at[name] = stamp.at
+        self.names = index_names(models.values())
 
     def find(self, name: str) -> ModelConfig:
         if name not in self.models:
@@ -64,15 +66,23 @@ class Catalog:
                 message = f"A model named {model.name} exists. Replace it, or choose another name."
                 raise Conflict("model_exists", message)
             _require_unbooked(self._state[LIVE_BOOKINGS].values(), model.name, "replaced")
+        self.require_names_agree(self.models | {model.name: model})
         return self._in_place_of_file(model.name, config=model.model_dump(mode="json", exclude_unset=True))
 
     def remove(self, name: str) -> list[Event]:
         _require_unbooked(self._state[LIVE_BOOKINGS].values(), self.find(name).name, "removed")
+        self.require_names_agree({other: model for other, model in self.models.items() if other != name})
         return self._in_place_of_file(name, removed=True)
 
+    def require_names_agree(self, changed: Mapping[str, ModelConfig]) -> None:
+        """Refuses a change that would make names clash. A clash that is already there must not block its own cure."""
+        if new := set(name_problems(changed.values())) - set(name_problems(self.models.values())):
+            raise Conflict("name_conflict", f"Nothing was changed: {min(new)}.")
+
     def require_kept_by(self, configured: Sequence[ModelConfig]) -> None:
-        """Refuses a new configuration that would take a model from under its bookings."""
-        for name in self.models.keys() - Catalog(configured, self._state).models.keys():
+        """Refuses a new configuration that would take a model from under its bookings, or make names clash."""
+        self.require_names_agree(kept := Catalog(configured, self._state).models)
+        for name in self.models.keys() - kept.keys():
             _require_unbooked(self._state[LIVE_BOOKINGS].values(), name, "removed")
 
     def set_loaded(self, name: str, now: datetime, *, loaded: bool) -> list[Event]:

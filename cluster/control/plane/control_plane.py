@@ -141,6 +141,7 @@ class ControlPlane:
             feeds=self.services.feeds.tenants_by_secret(),
             oidc=None if self.snapshot.read_only else self.config.oidc,
             routes=self._routes.routes(target, actual, self.cluster.status, self.state, limits, now),
+            model_names=self.model_names,
             config=limits,
             secret=self.boot.secret,
             ledger_node=self.boot.node,
@@ -213,6 +214,10 @@ class ControlPlane:
     @property
     def models(self) -> Mapping[str, ModelConfig]:
         return self.catalog.models
+
+    @property
+    def model_names(self) -> Mapping[str, str]:
+        return self.catalog.names
 
     def offers(self) -> OfferCatalog:
         actual, withheld = self.cluster.require_actual(), self.cluster.withheld

@@ -69,7 +69,7 @@ class AnthropicProtocol(ApiProtocol):
     async def _count(self, call: ClientCall, request: GenerationRequest, route: Route) -> int:
         """Counts as the scheduler does, but past the context too. No replica is asked, so nothing is charged."""
         gateway, caller, prompt = self.gateway, call.caller, request.prompt
-        caller.require_model(request.model)
+        caller.require_model(route.model)
         require_task(route, "generate")
         # An agent counts many texts at once, and that must not use up the requests that it needs for its work.
         limits = {f"{key}/count_tokens": RateLimits(its.requests_per_minute) for key, its in caller.rate_limits.items()}

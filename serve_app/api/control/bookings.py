@@ -169,9 +169,7 @@ async def availability(
     duration: Duration = timedelta(hours=1),
     steps: Annotated[int, Query(ge=0, le=168)] = 0,
 ) -> AvailabilityView:
-    if model:
-        caller.require_model(model)
-    return await services.bookings.availability(model or None, gpu_type, start, duration, steps)
+    return await services.bookings.availability(model or None, gpu_type, start, duration, steps, caller)
 
 
 @router.get("/offers")

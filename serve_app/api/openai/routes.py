@@ -166,18 +166,18 @@ class WholeReply(ClientReply):
 
 @router.get("/models")
 async def list_models(gateway: TheGateway, caller: AnyCaller) -> shapes.ModelList:
-    models = filter(caller.may_use, gateway.dispatcher.models())
+    models = [name for name, model in gateway.router.model_names.items() if caller.may_use(model)]
     return shapes.ModelList(object="list", data=[_describe(gateway, model) for model in models])
 
 
 @router.get("/models/{model:path}")
 async def get_model(gateway: TheGateway, caller: AnyCaller, model: str) -> shapes.Model:
-    caller.require_model(model)
+    caller.require_model(gateway.router.route(model).model)
     return _describe(gateway, model)
 
 
 def _describe(gateway: Gateway, model: str) -> shapes.Model:
-    context = gateway.dispatcher.pool(model).route.context
+    context = gateway.router.route(model).context
     return shapes.Model(
         id=model,
         object="model",
