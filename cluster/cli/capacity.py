@@ -11,10 +11,9 @@ from cluster.cli import completion, times
 from cluster.cli.client import Client
 from cluster.cli.confirm import Confirm, DryRun, preview_and_apply
 from cluster.cli.drain import describe_outcomes
-from cluster.cli.options import HowLong, Start, TimeZone, listed, unless_none
+from cluster.cli.options import HowLong, Start, TimeZone, assigned, listed
 from cluster.cli.output import AsJson, local_time, say, show_json, show_table
 from cluster.common.clock import utc_now
-from cluster.common.errors import SlotbookError
 from cluster.common.units import format_duration
 
 capacity = typer.Typer(help="The limits on bookings. Each change makes a new version.")
@@ -40,10 +39,7 @@ def set_capacity(limits: Annotated[list[str], typer.Argument(metavar="KEY=VALUE.
 
     $ slotbook capacity set gpus_at_once=4 longest_booking=none
     """
-    if malformed := [limit for limit in limits if not limit.partition("=")[2]]:
-        raise SlotbookError(f"{malformed[0]} has no value. Write KEY=VALUE, as in gpus_at_once=4.")
-    changes = {key.strip(): unless_none(value) for key, _, value in (limit.partition("=") for limit in limits)}
-    profile = Client().patch("capacity", **changes)
+    profile = Client().patch("capacity", **assigned(limits, "gpus_at_once=4"))
     show_json(profile) if as_json else _show_capacity(profile)
 
 

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from cluster.cli import completion
+from cluster.common.errors import SlotbookError
 
 NONE = "none"
 """A user types this word in place of a limit to lift the limit."""
@@ -34,6 +35,13 @@ LiveBooking = Annotated[str, typer.Argument(autocompletion=completion.live_booki
 def unless_none(text: str) -> str | None:
     """Returns the text, or None if it is the word `none`."""
     return None if text.strip().lower() == NONE else text
+
+
+def assigned(assignments: list[str], example: str) -> dict[str, str | None]:
+    """Reads arguments of the form KEY=VALUE. The value `none` gives None."""
+    if malformed := [one for one in assignments if not one.partition("=")[2]]:
+        raise SlotbookError(f"{malformed[0]} has no value. Write KEY=VALUE, as in {example}.")
+    return {key.strip(): unless_none(value) for key, _, value in (one.partition("=") for one in assignments)}
 
 
 def listed(values: list[str] | None) -> list[str] | None:

@@ -6,11 +6,12 @@ from functools import partial
 from typing import Annotated, Any
 
 import typer
+from pydantic import TypeAdapter, ValidationError
 
 from cluster.cli import completion, times
 from cluster.cli.client import Client
 from cluster.cli.confirm import Confirm, DryRun, preview_and_apply
-from cluster.cli.options import NONE, TimeZone, listed, unless_none
+from cluster.cli.options import NONE, TimeZone, assigned, listed, unless_none
 from cluster.cli.output import AsJson, local_time, note, one_line, say, show_json, show_table
 from cluster.common.clock import utc_now
 from cluster.common.errors import SlotbookError
@@ -65,6 +66,25 @@ def add_credit(name: TenantName, amount: str, as_json: AsJson = False) -> None:
     $ slotbook tenant credit search 25.50
     """
     _show_tenant(Client().post("tenants", name, "credits", amount=amount), as_json)
+
+
+@tenant.command("set")
+def set_tenant(
+    name: TenantName, settings: Annotated[list[str], typer.Argument(metavar="KEY=VALUE...")], as_json: AsJson = False
+) -> None:
+    """Change some of its settings; `none` lifts one.
+
+    The keys are monthly_budget, weight, models, keep_in_cluster and cost_centre.
+
+    $ slotbook tenant set search models=smol keep_in_cluster=true cost_centre=4711
+    """
+    changes: dict[str, Any] = assigned(settings, "cost_centre=4711")
+    if models := changes.get("models"):
+        changes["models"] = listed([models])
+    for setting, kind in (("weight", float), ("keep_in_cluster", bool)):
+        with suppress(KeyError, ValidationError):  # The server says what is wrong with any other text.
+            changes[setting] = TypeAdapter(kind).validate_python(changes[setting])
+    _show_tenant(Client().patch("tenants", name, **changes), as_json)
 
 
 @tenant.command("budget")
@@ -260,7 +280,18 @@ def _format_amounts(owner: Any, *names: str) -> list[str | None]:
 
 
 def _show_tenant(found: Any, as_json: bool) -> None:
-    show_json(found) if as_json else _show_tenants([found])
+    if as_json:
+        show_json(found)
+        return
+    _show_tenants([found])
+    settings = {
+        "models": ", ".join(found["models"] or ()),
+        "keep_in_cluster": found["keep_in_cluster"] and "true",
+        "cost_centre": found["cost_centre"],
+    }
+    for setting, value in settings.items():
+        if value:
+            say(one_line(f"{setting}: {value}"))
 
 
 def _show_tenants(tenants: list[Any]) -> None:

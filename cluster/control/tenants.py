@@ -1,13 +1,13 @@
-"""A tenant is a team that books and pays. It is prepaid or metered, and may have a monthly budget and a weight."""
+"""A tenant is a team that books and pays. It is prepaid or metered, and the operator gives it its settings."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import asdict, replace
 from datetime import datetime
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from cluster.common.errors import Conflict, Invalid
+from cluster.common.errors import Conflict, Invalid, NotFound
 from cluster.common.units import LARGEST_NANOS, format_nanos
 from cluster.control import feeds
 from cluster.control.common import accounts
@@ -34,7 +34,21 @@ class CreditAdded(Stored):
     nanos: int
 
 
+class TenantChanged(Stored):
+    """All of a tenant's settings are given each time. `Tenant` has each of them under the same name."""
+
+    type: Literal["tenant_changed"] = "tenant_changed"
+    tenant: str
+    monthly_nanos: int | None = None
+    weight: float = 1
+    models: tuple[str, ...] | None = None
+    keep_in_cluster: bool = False
+    cost_centre: str | None = None
+
+
 class BudgetSet(Stored):
+    """Releases before 0.4 wrote this and `WeightSet` in place of `TenantChanged`."""
+
     type: Literal["budget_set"] = "budget_set"
     tenant: str
     monthly_nanos: int | None
@@ -46,7 +60,11 @@ class WeightSet(Stored):
     weight: float
 
 
-TenantEvent = TenantCreated | CreditAdded | BudgetSet | WeightSet
+TenantEvent = TenantCreated | CreditAdded | TenantChanged | BudgetSet | WeightSet
+
+
+def _settings_in(event: Stored) -> dict[str, Any]:
+    return {name: value for name, value in event if name not in ("type", "tenant")}
 
 
 def _apply(state: LedgerState, event: TenantEvent, at: datetime, author: str) -> None:
@@ -56,10 +74,8 @@ def _apply(state: LedgerState, event: TenantEvent, at: datetime, author: str) ->
             tenants.put(name, Tenant(name, event.prepaid, at))
         case CreditAdded():
             accounts.transfer(state, name, "credit", "available", event.nanos)
-        case BudgetSet():
-            tenants.put(name, replace(tenants[name], monthly_nanos=event.monthly_nanos))
-        case WeightSet():
-            tenants.put(name, replace(tenants[name], weight=event.weight))
+        case TenantChanged() | BudgetSet() | WeightSet():
+            tenants.put(name, replace(tenants[name], **_settings_in(event)))
 
 
 def _summarize(event: TenantEvent, *_: object) -> Summary:
@@ -68,16 +84,19 @@ def _summarize(event: TenantEvent, *_: object) -> Summary:
             return event.tenant, f"Created the {'prepaid' if event.prepaid else 'metered'} tenant {event.tenant}"
         case CreditAdded():
             return event.tenant, f"Added {format_nanos(event.nanos)} to the credit of {event.tenant}"
-        case BudgetSet() | WeightSet():
+        case TenantChanged() | BudgetSet() | WeightSet():
             return event.tenant, f"Changed the tenant {event.tenant}"
 
 
 def _audited_values(event: TenantEvent) -> AuditedValues | None:
-    if isinstance(event, BudgetSet):
-        return AuditedValues(f"tenant {event.tenant}", {"monthly_budget_nanos": event.monthly_nanos})
-    if isinstance(event, WeightSet):
-        return AuditedValues(f"tenant {event.tenant}", {"weight": event.weight}, {"weight": 1})
-    return None
+    if not isinstance(event, TenantChanged | BudgetSet | WeightSet):
+        return None
+    initial, new = (
+        one.model_dump(mode="json", exclude={"type", "tenant"}) for one in (TenantChanged(tenant=event.tenant), event)
+    )
+    if "monthly_nanos" in new:
+        new["monthly_budget_nanos"] = new.pop("monthly_nanos")
+    return AuditedValues(f"tenant {event.tenant}", new, initial)
 
 
 FEATURE = Feature(TenantEvent, _apply, [TENANTS, ACCOUNTS, QUOTA_USAGE], _summarize, audited_values=_audited_values)
@@ -85,14 +104,13 @@ FEATURE = Feature(TenantEvent, _apply, [TENANTS, ACCOUNTS, QUOTA_USAGE], _summar
 # Decisions
 
 
-def create_tenant(state: LedgerState, name: str, credit_nanos: int | None, terms: Mapping[str, Any]) -> Events:
+def create_tenant(state: LedgerState, name: str, credit_nanos: int | None) -> Events:
     """Creates a tenant, which is prepaid if it is given any credit, even 0, and metered otherwise."""
     if name in state[TENANTS]:
         raise Conflict("tenant_exists", f"A tenant named {name!r} exists already.", param="name")
     yield TenantCreated(tenant=name, prepaid=credit_nanos is not None)
     if credit_nanos:
         yield CreditAdded(tenant=name, nanos=credit_nanos)
-    yield from change_tenant(state, name, terms)
 
 
 def add_credit(state: LedgerState, name: str, nanos: int) -> Events:
@@ -104,13 +122,15 @@ def add_credit(state: LedgerState, name: str, nanos: int) -> Events:
     yield CreditAdded(tenant=name, nanos=nanos)
 
 
-def change_tenant(state: LedgerState, name: str, changes: Mapping[str, Any]) -> Events:
-    """Sets the monthly budget and the weight. Whichever `changes` does not name stays as it is."""
+def change_tenant(state: LedgerState, name: str, changes: Mapping[str, Any], models: Collection[str]) -> Events:
+    """Changes a tenant's settings. Those that `changes` does not name stay as they are."""
     tenant = find_tenant(state, name)
-    if (monthly_nanos := changes.get("monthly_nanos", tenant.monthly_nanos)) != tenant.monthly_nanos:
-        yield BudgetSet(tenant=name, monthly_nanos=monthly_nanos)
-    if (weight := changes.get("weight", tenant.weight)) != tenant.weight:
-        yield WeightSet(tenant=name, weight=weight)
+    for model in changes.get("models") or ():
+        if model not in models:
+            raise NotFound.model(model, models)
+    settings = {setting: getattr(tenant, setting) for setting in _settings_in(TenantChanged(tenant=name))}
+    if (changed := settings | dict(changes)) != settings:
+        yield TenantChanged(tenant=name, **changed)
 
 
 def recreate_missing(state: LedgerState, names: Iterable[str]) -> Events:
@@ -130,6 +150,9 @@ class TenantView(BaseModel):
     monthly_budget_nanos: int | None
     month_nanos: int = Field(description=THIS_MONTH)
     weight: float = Field(description="Its share of the tokens when spot requests queue, beside other tenants' weights")
+    models: list[str] | None = Field(description="The only models that it may use; null for all")
+    keep_in_cluster: bool = Field(description="Whether its prompts are kept from outside providers")
+    cost_centre: str | None
     has_feed: bool = Field(description="Whether an address gives its bookings to calendar applications")
     feed_owner_keys: list[str] = Field(description="The tenant's key that made that address, and that key's maker")
     created_at: datetime
@@ -151,8 +174,12 @@ def tenant_view(state: LedgerState, tenant: Tenant, now: datetime) -> TenantView
 
 
 class TenantService(Service):
-    async def create(self, origin: ChangeContext, name: str, credit_nanos: int | None, **terms: Any) -> TenantView:
-        await self.context.change(origin, name, lambda state, now: create_tenant(state, name, credit_nanos, terms))
+    async def create(self, origin: ChangeContext, name: str, credit_nanos: int | None, **settings: Any) -> TenantView:
+        def decide(state: LedgerState, now: datetime) -> Events:
+            yield from create_tenant(state, name, credit_nanos)
+            yield from change_tenant(state, name, settings, self.context.models)
+
+        await self.context.change(origin, name, decide)
         return await self.get(name)
 
     async def add_credit(self, origin: ChangeContext, name: str, nanos: int) -> TenantView:
@@ -160,7 +187,8 @@ class TenantService(Service):
         return await self.get(name)
 
     async def change(self, origin: ChangeContext, name: str, **changes: Any) -> TenantView:
-        await self.context.change(origin, name, lambda state, now: change_tenant(state, name, changes))
+        models = self.context.models
+        await self.context.change(origin, name, lambda state, now: change_tenant(state, name, changes, models))
         async with self.context.leases.recalled(name):  # The gateways' leases were cut from the old budget.
             return await self.get(name)
 

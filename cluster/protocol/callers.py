@@ -89,6 +89,10 @@ class Caller:
     is_person: bool = False
     """The caller signed in through the identity provider."""
     name: str | None = field(default=None, compare=False)
+    tenant_models: frozenset[str] | None = None
+    """The tenant may use only these models, whatever its keys say. None allows all of them."""
+    keep_in_cluster: bool = False
+    """The tenant's prompts go to no outside provider."""
 
     @property
     def role(self) -> Role:
@@ -105,14 +109,17 @@ class Caller:
         return self.tenant in (None, tenant)
 
     def may_use(self, model: str) -> bool:
-        return self.models is None or model in self.models
+        return (self.models is None or model in self.models) and (
+            self.tenant_models is None or model in self.tenant_models
+        )
 
     def require_model(self, model: str) -> None:
         if not self.may_use(model):
             raise self.wrong_model()
 
     def wrong_model(self) -> Forbidden:
-        allowed = ", ".join(sorted(self.models or ())) or "models that its maker may not"
+        usable = filter(self.may_use, self.models or self.tenant_models or ())
+        allowed = ", ".join(sorted(usable)) or "models that its maker or its tenant may not"
         return Forbidden("model_not_allowed", f"This key may use only {allowed}.", param="model")
 
     def require_own(self, owner_keys: Collection[str], restriction: str) -> None:

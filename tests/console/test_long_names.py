@@ -53,7 +53,7 @@ def test_nothing_is_wider_than_its_place(visit, named, viewport):
         ("bookings", "New booking"),
         ("bookings?", "Cancel"),
         ("devices", "Drain"),
-        ("tenants", "Limits"),
+        ("tenants", "Settings"),
     ):
         operator.go(at).press(button)
         expect(operator.dialog).to_be_visible()

@@ -135,7 +135,7 @@ def test_tenants_credit_and_limits_are_changed_and_audited(operator, server):
     console.press("Add credit", console.dialog)
     expect(console.dialog.get_by_role("alert")).to_contain_text("amount")
     console.submit("Add credit", amount="5.50")
-    console.press("Limits", row)
+    console.press("Settings", row)
     console.submit("Save", monthly_budget="300", weight=2)
     expect(row.get_by_role("cell")).to_contain_text(["vision", "0.00 of 300.00", "25.50", "25.50", "2"])
 
@@ -143,7 +143,7 @@ def test_tenants_credit_and_limits_are_changed_and_audited(operator, server):
     console.press("New key")
     console.submit("Make the key", name="first")
     console.submit("Done")
-    console.press("Limits", console.row("first"))
+    console.press("Settings", console.row("first"))
     console.submit("Save", concurrency=3)
     expect(console.card("Keys of vision").locator("tbody tr")).to_contain_text(["3 at once"])
 

@@ -31,6 +31,9 @@ class Tenant:
     created_at: datetime
     monthly_nanos: int | None = None
     weight: float = 1
+    models: tuple[str, ...] | None = None
+    keep_in_cluster: bool = False
+    cost_centre: str | None = None
 
 
 class Account(NamedTuple):

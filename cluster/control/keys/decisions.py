@@ -126,6 +126,8 @@ def _caller(state: LedgerState, key: Key, parent: Caller | None, names: Mapping[
         parent=parent,
         is_person=key.subject is not None,
         name=key.name,
+        tenant_models=frozenset(tenant.models) if tenant and tenant.models else None,
+        keep_in_cluster=bool(tenant and tenant.keep_in_cluster),
     )
 
 

@@ -46,6 +46,7 @@ KeepMade = Annotated[bool, Query(description="Keep the operators' and readers' k
 
 class _Terms(Body):
     monthly_budget: Amount | None = Field(default=None, description="For each calendar month, in UTC; null for none")
+    models: tuple[str, ...] | None = Field(default=None, min_length=1, max_length=100, description="Null for all")
 
     def given(self) -> dict[str, Any]:
         """Returns the terms that the request names, under the names that the ledger has for them."""
@@ -55,11 +56,13 @@ class _Terms(Body):
         return terms
 
 
-class TenantTerms(_Terms):
+class TenantSettings(_Terms):
     weight: float = Field(default=1, ge=0.01, le=100, strict=True)
+    keep_in_cluster: bool = Field(default=False, strict=True, description="Its prompts go to no outside provider")
+    cost_centre: Annotated[Label, Field(min_length=1, max_length=64)] | None = None
 
 
-class NewTenant(TenantTerms):
+class NewTenant(TenantSettings):
     name: Annotated[str, AfterValidator(_tenant_name)]
     credit: Amount | None = Field(default=None, description="With it the tenant is prepaid; without, metered")
 
@@ -72,7 +75,6 @@ class KeyLimits(_Terms):
     """A null lifts a limit."""
 
     expires_at: Time | None = None
-    models: tuple[str, ...] | None = Field(default=None, min_length=1, max_length=100)
     requests_per_minute: Rate | None = None
     tokens_per_minute: Rate | None = None
     concurrency: Rate | None = Field(default=None, description="Requests that may be running or waiting at once")
@@ -104,7 +106,7 @@ async def get_tenant(services: TheServices, caller: AnyCaller, name: str) -> Ten
 
 
 @router.patch("/tenants/{name}", dependencies=[*STAFF_ONLY, Depends(flush_usage)])
-async def change_tenant(services: TheServices, origin: Origin, name: str, body: TenantTerms) -> TenantView:
+async def change_tenant(services: TheServices, origin: Origin, name: str, body: TenantSettings) -> TenantView:
     return await services.tenants.change(origin, name, **body.given())
 
 

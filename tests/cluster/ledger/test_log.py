@@ -60,7 +60,7 @@ def start(paths, store=None):
 
 
 def create(writer, name):
-    return writer.commit("operator", lambda state, now: tenants.create_tenant(state, name, None, {}))
+    return writer.commit("operator", lambda state, now: tenants.create_tenant(state, name, None))
 
 
 def totals(reader, *by):

@@ -9,11 +9,14 @@ export function expiryField({ expires_at }) {
   return labelled("Expires", input);
 }
 
+export const modelsField = (models) =>
+  field("Models", { name: "models", value: models?.join(", "), placeholder: "All" }, "Separate them with commas");
+
 export function limitFields(key) {
   const rate = (text, name) => field(text, { name, value: key[name], type: "number", min: 1, placeholder: "No limit" });
   const budget = { name: "monthly_budget", value: amount(key.monthly_budget_nanos), inputmode: "decimal" };
   return [
-    field("Models", { name: "models", value: key.models?.join(", "), placeholder: "All" }, "Separate them with commas"),
+    modelsField(key.models),
     pair(field("Monthly budget", { ...budget, placeholder: "No limit" }), rate("Requests at once", "concurrency")),
     pair(rate("Requests per minute", "requests_per_minute"), rate("Tokens per minute", "tokens_per_minute")),
   ];

@@ -13,7 +13,8 @@ export function labelled(text, control, hint) {
 }
 
 export const field = (text, attributes, hint) => labelled(text, input({ autocomplete: "off", ...attributes }), hint);
-export const checkbox = (text, name) => label({ class: "check" }, input({ type: "checkbox", name }), text);
+export const checkbox = (text, name, checked) =>
+  label({ class: "check" }, input({ type: "checkbox", name, checked }), text);
 export const pair = (...fields) => div({ class: "pair" }, fields);
 
 /** Makes a select element. `options` holds values, or pairs of a value and its label. */
@@ -81,8 +82,8 @@ export function withLabels(error, form) {
 
 /** Returns only the values that were edited, so that a change made elsewhere in the meantime is not undone. */
 export function changesOf(form) {
-  const isEdited = ([name]) => form.elements[name].value !== form.elements[name].defaultValue;
-  return Object.fromEntries(Object.entries(valuesOf(form)).filter(isEdited));
+  const isEdited = (control) => control.value !== control.defaultValue || control.checked !== control.defaultChecked;
+  return Object.fromEntries(Object.entries(valuesOf(form)).filter(([name]) => isEdited(form.elements[name])));
 }
 
 /** Makes a form that calls `submit` with its values and shows any refusal, which `explain` may draw in its own way. */

@@ -1,10 +1,11 @@
-// The Tenants page shows and changes the tenants' credit, budgets and weights.
+// The Tenants page shows and changes the tenants' credit and settings.
 
+import { limitsOf, modelsField } from "../account/key-limits.js";
 import { api, path } from "../lib/api.js";
 import { formDialog, toast } from "../lib/dialog.js";
 import { a, div } from "../lib/dom.js";
 import { amount, money } from "../lib/format.js";
-import { changesOf, field, pair } from "../lib/forms.js";
+import { changesOf, checkbox, field, pair } from "../lib/forms.js";
 import { live } from "../lib/live.js";
 import { actions, column, numeric, table } from "../lib/table.js";
 import { viewer } from "../lib/viewer.js";
@@ -42,17 +43,21 @@ function thisMonth({ month_nanos: spent, monthly_budget_nanos: budget }) {
 function changes(tenant) {
   return [
     viewer.isOperator && tenant.prepaid && action("Add credit", () => credit(tenant), "small"),
-    viewer.isOperator && action("Limits", () => limit(tenant), "small"),
+    viewer.isOperator && action("Settings", () => change(tenant), "small"),
     a({ class: "button small", href: path`#/keys?tenant=${tenant.name}` }, "Keys"),
   ];
 }
 
-function limitFields({ monthly_budget_nanos: budget, weight = 1 }) {
+function settingFields({ monthly_budget_nanos: budget, weight = 1, models, keep_in_cluster, cost_centre }) {
   const bounds = { type: "number", min: 0.01, max: 100, step: "any", required: true };
-  return pair(
-    moneyField("Monthly budget", { name: "monthly_budget", value: amount(budget), placeholder: "No limit" }),
-    field("Weight", { name: "weight", value: weight, ...bounds }, "Its share when spot requests queue"),
-  );
+  return [
+    pair(
+      moneyField("Monthly budget", { name: "monthly_budget", value: amount(budget), placeholder: "No limit" }),
+      field("Weight", { name: "weight", value: weight, ...bounds }, "Its share when spot requests queue"),
+    ),
+    pair(modelsField(models), field("Cost centre", { name: "cost_centre", value: cost_centre, maxlength: 64 })),
+    checkbox("Keep its prompts from outside providers", "keep_in_cluster", keep_in_cluster),
+  ];
 }
 
 function create() {
@@ -60,10 +65,10 @@ function create() {
     fields: [
       field("Name", { name: "name", required: true, maxlength: 64 }),
       moneyField("Credit", { name: "credit" }, "With credit it is prepaid. Leave it blank to only meter it"),
-      limitFields({}),
+      settingFields({}),
     ],
     action: "Add the tenant",
-    submit: (values) => api.post("/tenants", values),
+    submit: (values) => api.post("/tenants", limitsOf(values)),
     done: ({ name }) => toast(`Added ${name}. `, a({ href: path`#/keys?tenant=${name}` }, "Give it a key")),
   });
 }
@@ -77,10 +82,10 @@ function credit({ name, balance_nanos }) {
   });
 }
 
-function limit(tenant) {
-  formDialog(`Limits of ${tenant.name}`, {
-    fields: limitFields(tenant),
+function change(tenant) {
+  formDialog(`Settings of ${tenant.name}`, {
+    fields: settingFields(tenant),
     action: "Save",
-    submit: (_, form) => api.patch(path`/tenants/${tenant.name}`, changesOf(form)),
+    submit: (_, form) => api.patch(path`/tenants/${tenant.name}`, limitsOf(changesOf(form))),
   });
 }
