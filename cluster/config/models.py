@@ -6,7 +6,7 @@ from datetime import timedelta
 from decimal import Decimal
 from functools import lru_cache
 from typing import Annotated, Literal, Self
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
@@ -17,6 +17,8 @@ from cluster.config.section import ANY_CASE, Count, Section, as_list, as_text, i
 from cluster.config.source import normalize_source
 
 Task = Literal["generate", "embed", "rerank"]
+AZURE_DEPLOYMENTS = "/openai/deployments/"
+"""In Azure's dated API this comes between the resource and the name of a deployment."""
 _POOLING_TASKS = ("embed", "rerank")
 _ENGINE_SETTINGS = (
     *("source", "revision", "sha256", "engine", "task", "slots", "gpus", "quantization", "kv_cache_dtype"),
@@ -62,8 +64,29 @@ class ProviderConfig(Section):
     slots: Count = Field(default=4, ge=1, le=4096)
     dialect: Annotated[Dialect, ANY_CASE] = "openai"
     api_key_env: str | None = None
+    api_version: str | None = None
     exclusive: bool = False
     overflow_only: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_pasted_url(cls, keys: object) -> object:
+        """Takes an endpoint's whole URL as a provider's portal shows it, and gives a URL with no path its usual one."""
+        if not isinstance(keys, dict) or not isinstance(keys.get("url"), str):
+            return keys
+        url, _, pasted_version = keys["url"].strip().partition("?api-version=")
+        url = re.sub(r"(/chat/completions|/completions|/embeddings)?/*$", "", url)
+        version = keys.get("api_version") or pasted_version
+        parts = urlsplit(url)
+        if not parts.path and str(version)[:1].isdigit():
+            if not keys.get("served_name"):
+                raise ValueError("needs the name of its Azure deployment. Give it as served_name")
+            url += f"{AZURE_DEPLOYMENTS}{quote(str(keys['served_name']).strip(), safe='')}"
+        elif not parts.path:
+            url += "/openai/v1" if version or re.search(r"\.azure\.(com|us|cn)$", parts.hostname or "") else "/v1"
+        elif AZURE_DEPLOYMENTS in url and not version:
+            raise ValueError("is an Azure deployment, which needs an api_version, such as 2024-10-21. Add it")
+        return keys | {"url": url} | ({"api_version": str(version)} if version else {})
 
     @field_validator("url")
     @classmethod
@@ -73,7 +96,14 @@ class ProviderConfig(Section):
             raise ValueError("must hold no key or query. Name the key's variable in api_key_env")
         if not is_http_url(url):
             raise ValueError(f"{url!r} is not a base URL. Write one such as http://127.0.0.1:9000/v1")
-        return url.rstrip("/") if parts.path.strip("/") else f"{url.rstrip('/')}/v1"
+        return url
+
+    @field_validator("api_version")
+    @classmethod
+    def _plain_version(cls, version: str) -> str:
+        if not re.fullmatch(r"[\w.-]{1,32}", version, re.ASCII):  # The rest of a pasted query may hold a key.
+            raise ValueError("should be one of Azure's versions, such as 2024-10-21, with nothing after it")
+        return version
 
 
 class ModelConfig(Section):
