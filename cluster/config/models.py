@@ -39,14 +39,13 @@ def _check_model_name(name: str) -> str:
 ModelName = Annotated[str, AfterValidator(_check_model_name)]
 
 
-class ModelPrices(Section):
-    """The prices of a million spot tokens, and of an hour of each token per second of a seat."""
+class MtokPrices(Section):
+    """The prices of a million tokens."""
 
     input_mtok: Amount = Decimal(0)
     cached_input_mtok: Amount | None = None
     """Input that a replica finds in the tenant's own prefix cache has this price, or else that of other input."""
     output_mtok: Amount = Decimal(0)
-    seat_tok_s_hour: Amount = Decimal(0)
 
     @model_validator(mode="after")
     def _cached_costs_no_more(self) -> Self:
@@ -54,6 +53,12 @@ class ModelPrices(Section):
         if (self.cached_input_mtok or 0) > self.input_mtok:
             raise ValueError("cached_input_mtok is above input_mtok. Lower the one or raise the other")
         return self
+
+
+class ModelPrices(MtokPrices):
+    """The prices of a model's spot tokens, and of an hour of each token per second of a seat."""
+
+    seat_tok_s_hour: Amount = Decimal(0)
 
 
 class ProviderConfig(Section):
@@ -67,6 +72,8 @@ class ProviderConfig(Section):
     api_version: str | None = None
     exclusive: bool = False
     overflow_only: bool = False
+    cost: MtokPrices | None = None
+    """What the provider charges the operator, which tenants are never shown."""
 
     @model_validator(mode="before")
     @classmethod

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from cluster.common.units import to_nanos
 from cluster.config.engines import Dialect
-from cluster.config.models import ModelPrices, Task
+from cluster.config.models import MtokPrices, Task
 from cluster.config.schema import GatewayConfig, OidcConfig
 from cluster.protocol.booking import Seat
 from cluster.protocol.callers import Caller, SignIn
@@ -35,7 +35,7 @@ class TokenPrices:
     cached_input_mtok_nanos: int = 0
 
     @classmethod
-    def of(cls, prices: ModelPrices) -> "TokenPrices":
+    def of(cls, prices: MtokPrices) -> "TokenPrices":
         cached = prices.input_mtok if prices.cached_input_mtok is None else prices.cached_input_mtok
         return cls(to_nanos(prices.input_mtok), to_nanos(prices.output_mtok), to_nanos(cached))
 
@@ -129,6 +129,8 @@ class Replica:
     """Replicas with the same value can continue each other's answers. With None, it cannot continue any."""
     tokenizer: str | None = None
     """The path of the model's tokenizer.json on the replica's node, if gateways are to count prompts with it."""
+    cost: TokenPrices | None = None
+    """A provider charges the operator these prices."""
 
     def continues(self, weights_id: str) -> bool:
         """Says whether this replica can continue an answer that was begun with those weights."""

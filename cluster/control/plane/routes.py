@@ -226,6 +226,7 @@ def _provider(
         is_provider=True,
         api_key_env=provider.api_key_env,
         overflow_only=provider.overflow_only,
+        cost=TokenPrices.of(provider.cost) if provider.cost else None,
         kv_tokens=kv_tokens if kv_tokens and kv_tokens < provider.slots * model.context else None,
         profile=profile,
         **terms._asdict(),
