@@ -17,7 +17,7 @@ from cluster.config.engine_args import flag_value
 from cluster.config.engines import ENGINES, EngineName
 from cluster.config.models import ModelConfig
 from cluster.protocol.devices import Device
-from cluster.protocol.engine_choice import devices_needed, engine_for
+from cluster.protocol.engine_choice import devices_needed, engine_for, parsers_for
 from cluster.protocol.engines import EngineSpec, Footprint
 from cluster.protocol.models import ModelMetadata, context_of
 
@@ -33,16 +33,16 @@ def engine_spec(
     model: ModelConfig, metadata: ModelMetadata | None, devices: tuple[Device, ...], free_bytes: int
 ) -> EngineSpec:
     """Settles all that the configuration leaves open, for an engine that has `free_bytes` on each of its devices."""
+    engine = engine_for(model, devices[0], metadata)
     return EngineSpec(
         model,
-        engine_for(model, devices[0], metadata),
+        engine,
         context_of(model, metadata),
         model.slots,
         devices,
         footprint(model, metadata, devices[0], free_bytes),
         metadata,
-        tool_parser=model.tool_parser,
-        reasoning_parser=model.reasoning_parser,
+        *parsers_for(model, engine, metadata),
     )
 
 

@@ -12,8 +12,9 @@ from cluster.config.models import ModelConfig
 
 _PART = re.compile(r"-\d{5}-of-\d{5}(?=\.gguf$)")
 """This matches the part number in the name of a GGUF file that was split."""
-_MODULE_FILE = re.compile(r"\d+_\w+/[\w.]+\.(json|safetensors)")
-"""This matches the files of the layers that sentence-transformers adds after the model, such as 1_Pooling."""
+_NESTED_COMPANION = re.compile(r"\d+_\w+/[\w.]+\.(json|safetensors)|additional_chat_templates/\w+\.jinja")
+"""This matches the layers that sentence-transformers adds after the model, such as 1_Pooling, and named templates."""
+_LISTED = ("*", "onnx/*", "[0-9]*_*/*", "additional_chat_templates/*")
 _COMPANIONS = {".json", ".txt", ".model", ".jinja", ".tiktoken"}
 
 
@@ -55,7 +56,7 @@ class FileSelection:
 
 
 def list_folder(folder: Path) -> FileListing:
-    paths = sorted([*folder.glob("*"), *folder.glob("onnx/*"), *folder.glob("[0-9]*_*/*")])
+    paths = sorted(path for pattern in _LISTED for path in folder.glob(pattern))
     files = (ModelFile(str(path.relative_to(folder)), path.stat().st_size) for path in paths if path.is_file())
     return FileListing(None, tuple(files))
 
@@ -81,7 +82,8 @@ def select(model: ModelConfig, listing: FileListing, named: str | None) -> FileS
     companions = [
         file
         for file in listing.files
-        if _MODULE_FILE.fullmatch(file.name) or ("/" not in file.name and PurePosixPath(file.name).suffix in suffixes)
+        if _NESTED_COMPANION.fullmatch(file.name)
+        or ("/" not in file.name and PurePosixPath(file.name).suffix in suffixes)
     ]
     return FileSelection(format, tuple(weights), tuple(companions))
 

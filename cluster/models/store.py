@@ -23,6 +23,7 @@ from cluster.config.source import parse_source
 from cluster.devices.fit import converted_bytes, target_type
 from cluster.models import hub
 from cluster.models.cache_disk import CacheDisk
+from cluster.models.chat_template import choose_parsers, read_template
 from cluster.models.download import DigestCache, download, partial_of
 from cluster.models.listing import FileListing, FileSelection, ModelFile, check_sha256, list_folder, select
 from cluster.models.metadata import from_gguf_settings, from_transformers_config, max_seq_length, read_gguf_settings
@@ -76,6 +77,10 @@ class ModelStore:
             if model.is_pooling:
                 configs = (self._read_json(origin, f"{name}_config.json") for name in ("sentence_bert", "tokenizer"))
                 metadata = replace(metadata, max_seq_length=max_seq_length(metadata.longest_context, *configs))
+            else:
+                template = read_template(lambda name: self._read(origin, name))
+                tool_parser, reasoning_parser = choose_parsers(metadata.architecture, template)
+                metadata = replace(metadata, tool_parser=tool_parser, reasoning_parser=reasoning_parser)
             return replace(metadata, format=selection.format)
         except (ValueError, TypeError, AttributeError) as error:
             raise SlotbookError(
@@ -153,11 +158,15 @@ class ModelStore:
         return listing
 
     def _read_json(self, origin: _Origin, name: str) -> Any:
-        """Downloads and parses one file of settings. A model that lacks the file has none of them."""
+        """Parses one file of settings. A model that lacks the file has none of them."""
+        return {} if (content := self._read(origin, name)) is None else json.loads(content)
+
+    def _read(self, origin: _Origin, name: str) -> bytes | None:
+        """Downloads and returns a small file, if the model has it."""
         wanted = [file for file in origin.selection.companions if file.name == name]
         with self.disk.hold(origin.cached_in):  # This hold does not count as a use for eviction.
             self._obtain(origin, wanted, ignore_progress)
-            return json.loads((origin.folder / name).read_bytes()) if wanted else {}
+            return (origin.folder / name).read_bytes() if wanted else None
 
     def _first_bytes(self, origin: _Origin) -> Iterator[bytes]:
         """Yields the start of the first weights file, from the hub if it is not here yet."""

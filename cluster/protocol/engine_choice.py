@@ -5,6 +5,7 @@ The ledger sells bookings and the reconciler starts engines by these same rules,
 
 from collections.abc import Iterable
 
+from cluster.config.engine_args import flag_value
 from cluster.config.engines import EngineName
 from cluster.config.models import ModelConfig
 from cluster.protocol.devices import Device
@@ -33,6 +34,17 @@ def engine_for(model: ModelConfig, device: Device, metadata: ModelMetadata | Non
     if model.is_pooling:
         return "onnx" if device.kind == "cpu" else "vllm"
     return "llamacpp" if device.kind == "cpu" or (metadata and metadata.format == "gguf") else "vllm"
+
+
+def parsers_for(model: ModelConfig, engine: EngineName, metadata: ModelMetadata | None) -> tuple[str | None, ...]:
+    """Returns the engine's tool parser and reasoning parser: those that are written, or else the model's own."""
+    has_own_template = flag_value(model.engine_args, "--chat-template", "--tokenizer", "--config") is None
+    own = metadata if engine == "vllm" and has_own_template else None
+    names = (
+        flag_value(model.engine_args, "--tool-call-parser") or model.tool_parser or (own and own.tool_parser),
+        flag_value(model.engine_args, "--reasoning-parser") or model.reasoning_parser or (own and own.reasoning_parser),
+    )
+    return tuple(name if name and name.lower() != "none" else None for name in names)
 
 
 def devices_needed(model: ModelConfig) -> int:

@@ -30,6 +30,9 @@ class ModelMetadata:
     kv_heads: int
     max_seq_length: int | None = None
     """sentence-transformers cuts a pooling model's input to this length, which is often below `longest_context`."""
+    tool_parser: str | None = None
+    reasoning_parser: str | None = None
+    """These two name the parsers of vLLM that suit the model's own chat template."""
 
 
 def context_of(model: ModelConfig, metadata: ModelMetadata | None) -> int:
