@@ -16,6 +16,8 @@ StateDir = Annotated[
     Path | None, typer.Option(help="Where the ledger is kept.", show_default="~/.local/share/slotbook")
 ]
 OnlyTenant = Annotated[str | None, typer.Option(help="Only this tenant's.", autocompletion=completion.tenants)]
+OnlyUser = Annotated[str | None, typer.Option(help="Only the requests that named this `user`.")]
+OnlyTag = Annotated[str | None, typer.Option(help="Only the requests with this tag.")]
 Start = Annotated[
     str | None, typer.Option(help="Such as 'tomorrow 14:00', 'in 2 hours' or 2030-01-31T14:00.", show_default="now")
 ]

@@ -9,7 +9,7 @@ import typer
 
 from cluster.cli import completion, times
 from cluster.cli.client import Client
-from cluster.cli.options import OnlyTenant, TimeZone, listed
+from cluster.cli.options import OnlyTag, OnlyTenant, OnlyUser, TimeZone, listed
 from cluster.cli.output import AsJson, local_time, note, say, show_json, show_table
 from cluster.common.clock import utc_now
 from cluster.common.units import format_duration, format_nanos
@@ -68,12 +68,17 @@ def usage(
     key: Annotated[
         str | None, typer.Option(help="Only those of the key with this id.", autocompletion=completion.keys)
     ] = None,
+    user: OnlyUser = None,
+    tag: OnlyTag = None,
     first: FirstDay = None,
     last: LastDay = None,
     by: Annotated[
         list[str] | None,
         typer.Option(
-            "--by", "--group-by", help="Any of tenant, key, model, tier and day.", show_default="tenant,model,tier"
+            "--by",
+            "--group-by",
+            help="Any of tenant, key, model, tier, day, user, tag, and tags for each combination of them.",
+            show_default="tenant,model,tier",
         ),
     ] = None,
     as_csv: AsCsv = False,
@@ -84,7 +89,8 @@ def usage(
     $ slotbook usage --by key,day --from yesterday --csv
     """
     by = _lowered(by) or ["tenant", "model", "tier"]
-    query = {"tenant": tenant, "model": model, "key": key, "group_by": by, **_read_days(first, last)}
+    query: dict[str, object] = {"tenant": tenant, "model": model, "key": key, "user": user, "tag": tag}
+    query |= {"group_by": by, **_read_days(first, last)}
     if not (report := _fetch_or_export(("usage",), query, as_csv, as_json)):
         return
 
@@ -95,6 +101,8 @@ def usage(
     for group in (group for group in report["groups"] if group["key_name"]):
         group["group"]["key"] += f" ({group['key_name']})"
     _show_groups(report, by, ("requests", "input tokens", "cached", "output tokens", "charged"), columns)
+    if "tag" in by and sum(group["requests"] for group in report["groups"]) > report["requests"]:
+        note("A request is in the row of each of its tags, and in the total once. With --by tags the rows add up.")
     if report["balance_nanos"] is not None:
         say(f"Balance: {format_nanos(report['balance_nanos'])}")
 

@@ -37,6 +37,7 @@ Models = Annotated[
 Rpm = Annotated[str | None, typer.Option("--requests-per-minute", "--rpm", metavar="N", help="Limit its requests.")]
 Tpm = Annotated[str | None, typer.Option("--tokens-per-minute", "--tpm", metavar="N", help="Counts input and output.")]
 Concurrency = Annotated[str | None, typer.Option(metavar="N", help="The most requests running or waiting at once.")]
+Tags = Annotated[list[str] | None, typer.Option("--tag", help="A tag for its requests, to group usage by.")]
 Role = Annotated[
     str,
     typer.Option(
@@ -165,6 +166,7 @@ def create_key(
     rpm: Rpm = None,
     tpm: Tpm = None,
     concurrency: Concurrency = None,
+    tags: Tags = None,
     timezone: TimeZone = None,
     as_json: AsJson = False,
 ) -> None:
@@ -179,7 +181,7 @@ def create_key(
         tenant = client.own_tenant()
     if (role == "tenant") != (tenant is not None):
         raise typer.BadParameter("Name a tenant, or give --role operator or --role reader; not both.")
-    limits = _read_limits(expires, models, budget, (rpm, tpm, concurrency), timezone)
+    limits = _read_limits(expires, models, budget, (rpm, tpm, concurrency), timezone, tags)
     if tenant is None:
         created = client.post("keys", role=role, name=name, **limits)
     else:
@@ -201,6 +203,7 @@ def limit_key(
     rpm: Rpm = None,
     tpm: Tpm = None,
     concurrency: Concurrency = None,
+    tags: Tags = None,
     timezone: TimeZone = None,
     as_json: AsJson = False,
 ) -> None:
@@ -208,7 +211,8 @@ def limit_key(
 
     $ slotbook key limit key_0123456789abcdef --budget 20 --rpm none
     """
-    changed = Client().patch("keys", key_id, **_read_limits(expires, models, budget, (rpm, tpm, concurrency), timezone))
+    limits = _read_limits(expires, models, budget, (rpm, tpm, concurrency), timezone, tags)
+    changed = Client().patch("keys", key_id, **limits)
     show_json(changed) if as_json else _show_keys([changed])
 
 
@@ -256,7 +260,12 @@ def _describe_revocation(preview: Any) -> str:
 
 
 def _read_limits(
-    expires: str | None, models: list[str] | None, budget: str | None, rates: Sequence[str | None], timezone: str | None
+    expires: str | None,
+    models: list[str] | None,
+    budget: str | None,
+    rates: Sequence[str | None],
+    timezone: str | None,
+    tags: list[str] | None = None,
 ) -> dict[str, Any]:
     """Turns a key's options into the API's fields. An option that was not given is left out, and `none` is null."""
     typed = zip(("monthly_budget", *_RATE_UNITS), (budget, *rates), strict=True)
@@ -269,8 +278,9 @@ def _read_limits(
         if not at and unless_none(expires) is not None:
             raise SlotbookError("The key would have expired already. Give a later time, or revoke it.")
         limits["expires_at"] = at and at.isoformat()
-    if models:
-        limits["models"] = None if models == [NONE] else listed(models)
+    for name, values in (("models", models), ("tags", tags)):
+        if values:
+            limits[name] = None if values == [NONE] else listed(values)
     return limits
 
 
@@ -315,11 +325,12 @@ def _show_keys(keys: list[Any]) -> None:
             *(k[event] and local_time(k[event]) for event in ("created_at", "revoked_at", "expires_at")),
             *(", ".join(k["models"] or ()), *_format_amounts(k, "own_month", "month", "monthly_budget")),
             ", ".join(f"{k[name]} {unit}" for name, unit in _RATE_UNITS.items() if k[name]),
+            ", ".join(k["tags"] or ()),
         )
         for k in keys
     )
     headings = (
         *("key", "tenant", "name", "state", "made by", "created", "revoked", "expires"),
-        *("models", "this month", "with its keys", "budget", "rates"),
+        *("models", "this month", "with its keys", "budget", "rates", "tags"),
     )
     show_table(headings, rows, empty="No keys yet.")

@@ -12,7 +12,7 @@ from pydantic import TypeAdapter
 
 from cluster.booking.seat_demand import SeatDemand
 from cluster.booking.usage import SpeedHistory, spend_of_runs
-from cluster.control.common import sums
+from cluster.control.common import label_bounds, sums
 from cluster.control.common.accounts import TENANTS, account_nanos, transfer
 from cluster.control.common.indexes import grouped, summed
 from cluster.control.keys.records import count_spending
@@ -25,7 +25,7 @@ from cluster.protocol.records import UsageRecord, UsageShipped
 SHIPPED = TableSpec("shipped", str, int, in_snapshot=False)
 """The ledger has recorded this many usage records of each gateway's journal."""
 
-_SQL = "CREATE TABLE IF NOT EXISTS traces (booking TEXT PRIMARY KEY, trace BLOB);"
+_SQL = sums.SQL + label_bounds.SQL + "CREATE TABLE IF NOT EXISTS traces (booking TEXT PRIMARY KEY, trace BLOB);"
 _TRACE = TypeAdapter(tuple[SpeedHistory, SeatDemand])
 
 
@@ -67,11 +67,11 @@ def _apply(state: LedgerState, batch: UsageShipped, at: datetime, author: str) -
 
 def _project(db: sqlite3.Connection, events: Sequence[Event], changed: ChangedRows) -> None:
     for batch in (event for event in events if isinstance(event, UsageShipped)):
-        sums.add(db, sums.of_runs(batch.runs))
+        sums.add(db, sums.of_runs(list(label_bounds.within_bounds(db, batch.runs))))
         for booking, runs in grouped((name, run) for run in batch.runs if (name := run.statement_of)).items():
             history, demand = trace_of(db, booking)
             trace = history.with_runs(runs), demand.with_runs(run for run in runs if run.tier != "gpu")
             db.execute("REPLACE INTO traces VALUES (?, ?)", (booking, _TRACE.dump_json(trace)))
 
 
-FEATURE = Feature(UsageShipped, _apply, [SHIPPED], sql=sums.SQL + _SQL, project=_project, not_copied=UsageShipped)
+FEATURE = Feature(UsageShipped, _apply, [SHIPPED], sql=_SQL, project=_project, not_copied=UsageShipped)

@@ -89,6 +89,8 @@ class Caller:
     is_person: bool = False
     """The caller signed in through the identity provider."""
     name: str | None = field(default=None, compare=False)
+    tags: tuple[str, ...] = ()
+    """Each of the key's requests gets these tags, which include its parent's."""
     tenant_models: frozenset[str] | None = None
     """The tenant may use only these models, whatever its keys say. None allows all of them."""
     keep_in_cluster: bool = False

@@ -7,6 +7,7 @@ everything else.
 import asyncio
 import logging
 import re
+import time
 from collections.abc import Mapping
 from functools import partial
 
@@ -30,6 +31,8 @@ from serve_app.api.registry import PROTOCOLS, RUN_PATHS
 from serve_app.api.sign_in import routes as sign_in
 from serve_app.common.bodies import SMALL_BYTES, BodyLimiter, RunBody, read_body, require_within_limits, send_body
 from serve_app.common.errors import error_response, invalid_value, status_of
+from serve_app.common.labels import LABEL_HEADERS, labels_in_headers
+from serve_app.common.request_record import RequestRecord
 from serve_app.gateway.gateway import Gateway
 from serve_app.pipeline.authorise import authenticate, keys_in, require_payer
 from serve_app.pipeline.context import RunOptions
@@ -93,7 +96,11 @@ class App:
         caller = self._caller(scope["method"], path, headers)  # The key comes first, so no stranger's body is read.
         if scope["method"] != "POST" or path not in RUN_PATHS:
             return await self._serve_with_fastapi({**scope, "caller": caller}, receive, send)
-        options, size = _run_options(request_id, headers), int(headers.get(b"content-length", 0))
+        record = RequestRecord(request_id, self._gateway.clock(), path, time.monotonic(), tags=caller.tags)
+        if not LABEL_HEADERS.isdisjoint(headers):
+            record.user, tags = labels_in_headers(headers)
+            record.tags = tuple(sorted({*caller.tags, *tags}))
+        options, size = _run_options(record, headers), int(headers.get(b"content-length", 0))
         require_payer(caller, options)
         body = RunBody(
             self._body_limiter, caller.tenant, self._gateway.snapshot.config, receive, size, _encoding(headers)
@@ -153,13 +160,14 @@ def _request_id(headers: Mapping[bytes, bytes]) -> str:
     return given.decode() if _UUID.fullmatch(given) else new_id("req")
 
 
-def _run_options(request_id: str, headers: Mapping[bytes, bytes]) -> RunOptions:
+def _run_options(record: RequestRecord, headers: Mapping[bytes, bytes]) -> RunOptions:
     timeout = headers.get(b"x-slotbook-timeout")
     timeout_s = _seconds(timeout.decode("latin-1")) if timeout else None
     if (continuation := headers.get(b"x-slotbook-continuation", b"on").strip().lower()) not in (b"on", b"off"):
         raise invalid_value("x-slotbook-continuation", "give on or off.")
     return RunOptions(
-        request_id,
+        record.id,
+        record,
         timeout_s,
         replica=headers.get(b"x-slotbook-replica", b"").decode("latin-1") or None,
         may_continue=continuation == b"on",

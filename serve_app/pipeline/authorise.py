@@ -18,6 +18,9 @@ from serve_app.pipeline.handler import Handler
 
 def authorise(gateway: Gateway, caller: Caller, handler: Handler, options: RunOptions) -> RunContext:
     """Refuses a request that may not or cannot run. It holds nothing, so a refusal here needs no settling."""
+    record, (user, tags) = options.record, handler.labels
+    record.requested_model, record.user = handler.model, record.user or user
+    record.tags = tuple(sorted({*record.tags, *tags})) if tags else record.tags
     route = gateway.router.route(handler.model)
     caller.require_model(route.model)
     if options.replica and options.replica not in (known := [replica.id for replica in route.replicas]):

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from cluster.protocol import records
 from cluster.protocol.callers import Caller
 from cluster.protocol.snapshot import Route
+from serve_app.common.request_record import RequestRecord
 from serve_app.gateway.gateway import Gateway
 from serve_app.pipeline.handler import Demand, Handler
 from serve_app.scheduler.request import SeatOverflow
@@ -16,6 +17,8 @@ class RunOptions(NamedTuple):
     """How the client wants its request to be run. Most of this comes from the x-slotbook headers."""
 
     run_id: str
+    record: RequestRecord
+    """The request's record, which already has the labels of its key and its headers."""
     timeout_s: float | None = None
     replica: str | None = None
     """The one replica to use, which only the operator may choose."""

@@ -46,6 +46,7 @@ class GenerationHandler:
 
     def __init__(self, request: GenerationRequest, cache_salt: str, reply: Reply) -> None:
         self.model, self.identity, self.reply = request.model, request.identity, reply
+        self.labels = request.fields.labels
         self._request = request
         self._cache_salt = cache_salt
         self._context = 0

@@ -8,6 +8,7 @@ import aiohttp
 from cluster.common.chunks import Json
 from cluster.common.errors import Invalid
 from cluster.protocol.snapshot import Route
+from serve_app.common.labels import Labels
 from serve_app.common.prompts import PromptCount
 from serve_app.common.reply import Reply
 from serve_app.common.streams import TokenCount
@@ -56,6 +57,7 @@ class Handler(Protocol):
     model: str
     identity: bytes
     """A digest of the request, which is the same whenever it is sent again."""
+    labels: Labels
     reply: Reply
 
     def demand(self, route: Route) -> Demand:

@@ -58,6 +58,7 @@ class PoolingHandler(ABC):
 
     def __init__(self, request: PoolingRequest, cache_salt: str, reply: Reply) -> None:
         self.model, self.identity, self.reply = request.model, request.identity, reply
+        self.labels = request.fields.labels
         self._request, self._cache_salt = request, cache_salt
         self._count: TokenCount | None = None
         self._is_truncated = False

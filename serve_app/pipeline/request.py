@@ -28,6 +28,7 @@ from cluster.engines.dialects.registry import (
 from cluster.protocol.snapshot import Replica, Route
 from serve_app.common.bodies import encode, parse_object, validate
 from serve_app.common.errors import invalid_value
+from serve_app.common.labels import LABEL_FIELDS, NO_LABELS, Labels, labels_in_body
 from serve_app.common.prompts import BLOCK_BYTES, Prompt, PromptParts, estimate_tokens, fixed_estimate
 from serve_app.common.streams import MOST_TEMPLATE_TOKENS, TokenBounds
 from serve_app.pipeline.handler import Demand
@@ -80,6 +81,8 @@ class DialectFields:
     """
 
     def __init__(self, endpoint: Endpoint, body: Json, substitutes: Mapping[str, Json] = {}) -> None:
+        self.labels: Labels = NO_LABELS if LABEL_FIELDS.isdisjoint(body) else labels_in_body(body)
+        """No dialect is sent these fields."""
         given = {name: value for name, value in body.items() if name in DEFINED_FIELDS[endpoint] and value is not None}
         encoded = {name: _encoded(value) for name, value in given.items()}
         self._fields: dict[Dialect, Json] = {}

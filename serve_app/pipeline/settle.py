@@ -160,6 +160,8 @@ def _usage_record(
         tokens_per_s=speed and round(speed, 2),
         paused_ms=math.ceil(1000 * meter.paused_s),
         result_sha256=run.result_sha256,
+        user=run.options.record.user,
+        tags=run.options.record.tags,
     )
 
 

@@ -37,7 +37,10 @@ class SumTable:
         return [name for name in self.measures if name.endswith("nanos")]
 
 
-USAGE = SumTable("usage", ("tenant", "day", "key", "model", "tier"), (*_TOKENS, "charged_nanos", _CACHED))
+USAGE = SumTable(
+    "usage", ("tenant", "day", "key", "model", "tier", "user", "tags"), (*_TOKENS, "charged_nanos", _CACHED)
+)
+"""`tags` holds all of a run's tags with commas between them, so that the run counts once."""
 EARNINGS = SumTable(
     "earnings", ("day", "device"), (*_TOKENS, "booking_nanos", "spot_nanos", "booked_us", "busy_us", _CACHED)
 )
@@ -68,7 +71,7 @@ SumRows = dict[tuple[SumTable, Group], Counter[str]]
 
 def of_runs(runs: Sequence[UsageRecord]) -> SumRows:
     """Returns what these usage records add to the sums."""
-    dimensions = attrgetter("day", "tenant", "key", "model", "tier", "replica", "devices")
+    dimensions = attrgetter("day", "tenant", "key", "model", "tier", "replica", "devices", "user", "tags")
     rows: SumRows = defaultdict(Counter)
     for run in runs:
         if booking := run.statement_of:
@@ -82,7 +85,8 @@ def of_runs(runs: Sequence[UsageRecord]) -> SumRows:
             "output_tokens": sum(run.output_tokens for run in batch),
         }
         nanos, busy_us = sum(run.nanos for run in batch), 1000 * sum(run.busy_ms for run in batch)
-        rows[USAGE, (run.tenant, day, run.key, run.model, run.tier)].update(tokens, charged_nanos=nanos)
+        group = (run.tenant, day, run.key, run.model, run.tier, run.user, ",".join(run.tags))
+        rows[USAGE, group].update(tokens, charged_nanos=nanos)
         devices = run.devices or (run.replica.removeprefix(f"{run.model}@"),)
         for device, parts in _divide(tokens | {"spot_nanos": nanos}, devices):
             rows[EARNINGS, (day, device)].update(parts, busy_us=busy_us)
@@ -97,7 +101,7 @@ def of_booking(booking: Booking, now: datetime) -> SumRows:
         days = zip(prorate(charged, *window, "day"), prorate(booked_us, *window, "day"), strict=True)
         for (day, nanos), (_, time_us) in days:
             if nanos or time_us:
-                group = (booking.tenant, str(day), booking.made_by, booking.model, booking.kind)
+                group = (booking.tenant, str(day), booking.made_by, booking.model, booking.kind, "", "")
                 rows[USAGE, group].update(charged_nanos=nanos)
                 for device, parts in _divide({"booking_nanos": nanos}, assignment.devices):
                     rows[EARNINGS, (str(day), device)].update(parts, booked_us=time_us)
@@ -120,6 +124,8 @@ class ReportQuery:
     by: Sequence[str] = ()
     first_day: date | None = None
     last_day: date | None = None
+    tag: str | None = None
+    """If this is given, a row must have it among its `tags`."""
 
     @property
     def days(self) -> tuple[str, str]:
@@ -139,13 +145,15 @@ def select(sums: SumTable, query: ReportQuery) -> tuple[str, tuple[str, ...]]:
     assert {*query.only, *query.by} <= set(sums.dimensions), "these names go into the SQL"
     days = query.days if "day" in sums.dimensions else ()
     conditions = ["day BETWEEN ? AND ?" if days else "true", *(f"{name} = ?" for name in query.only)]
+    tag = () if query.tag is None else (f",{query.tag},",)
+    conditions += ["instr(',' || tags || ',', ?)"] * len(tag)
     # Nanos are summed in two halves, since their sum can pass 64 bits.
     lows = [f"sum({name} & 4294967295)" if name in sums.nanos else f"sum({name})" for name in sums.measures]
     highs = [f"sum({name} >> 32)" for name in sums.nanos]
     columns = [*query.by, *(f"coalesce({term}, 0)" for term in (*lows, *highs))]
     grouping = f"GROUP BY {', '.join(query.by)}" if query.by else ""
     sql = f"SELECT {', '.join(columns)} FROM {sums.name} WHERE {' AND '.join(conditions)} {grouping}"
-    return sql, (*days, *query.only.values())
+    return sql, (*days, *query.only.values(), *tag)
 
 
 def stored(sums: SumTable, query: ReportQuery, rows: Iterable[tuple[Any, ...]]) -> Iterator[Part]:
@@ -163,7 +171,8 @@ def matching(sums: SumTable, query: ReportQuery, rows: SumRows) -> Iterator[Part
     first, last = query.days
     for (table, dimensions), measures in rows.items():
         named = dict(zip(table.dimensions, dimensions, strict=True))
-        if table == sums and query.only.items() <= named.items() and first <= named["day"] <= last:
+        has_tag = query.tag is None or query.tag in named.get("tags", "").split(",")
+        if table == sums and has_tag and query.only.items() <= named.items() and first <= named["day"] <= last:
             yield tuple(named[name] for name in query.by), measures
 
 

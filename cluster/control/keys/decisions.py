@@ -18,7 +18,7 @@ from cluster.ledger.records import Event
 from cluster.ledger.state import Events, LedgerState
 from cluster.protocol.callers import OPERATOR, WRONG_KEY, Caller, RateLimits
 
-_LIMITS_ON_USE = ("models", "monthly_nanos", *RateLimits._fields)
+_LIMITS_ON_USE = ("models", "monthly_nanos", *RateLimits._fields, "tags")
 _TURNOVER = 4
 """Revoked keys are kept for ever, so in one day a key may make only this many times as many as it may have."""
 
@@ -126,6 +126,7 @@ def _caller(state: LedgerState, key: Key, parent: Caller | None, names: Mapping[
         parent=parent,
         is_person=key.subject is not None,
         name=key.name,
+        tags=tuple(sorted({*(key.tags or ()), *(parent.tags if parent else ())})),
         tenant_models=frozenset(tenant.models) if tenant and tenant.models else None,
         keep_in_cluster=bool(tenant and tenant.keep_in_cluster),
     )

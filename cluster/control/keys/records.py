@@ -43,6 +43,7 @@ class KeyLimited(Stored):
     requests_per_minute: int | None = None
     tokens_per_minute: int | None = None
     concurrency: int | None = None
+    tags: tuple[str, ...] | None = None
 
 
 class OperatorKeySet(Stored):
@@ -76,6 +77,7 @@ class Key:
     requests_per_minute: int | None = None
     tokens_per_minute: int | None = None
     concurrency: int | None = None
+    tags: tuple[str, ...] | None = None
     maker: str | None = None
     """The parent is the tenant's key that made this one.
 

@@ -41,6 +41,7 @@ class KeyView(BaseModel):
     requests_per_minute: int | None
     tokens_per_minute: int | None
     concurrency: int | None
+    tags: list[str] | None = Field(description="Its requests get these, and those of its maker")
     key: str | None = Field(default=None, description="Shown once, when it is made", exclude_if=lambda key: not key)
 
 

@@ -5,9 +5,10 @@ Each method whose name ends in `_body` returns its report as compressed JSON or 
 
 import asyncio
 import sqlite3
-from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Sequence
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +46,8 @@ class ReportService(Service):
         state, now = self.state, self.context.clock()
         require_tenant(self.state, name := query.only.get("tenant"))
         balance = balance_of(state, name, now) if name and state[TENANTS][name].prepaid else None
-        whole, parts = await _add_up(self._parts(sums.USAGE, query), sums.USAGE.measures)
+        stored = replace(query, by=["tags" if name == "tag" else name for name in query.by])
+        whole, parts = await _add_up(self._parts(sums.USAGE, stored), sums.USAGE.measures, partial(_by_tag, query))
         groups = [views.usage_group(state, query, part) async for part in in_slices(parts)]
         return views.UsageView.model_construct(None, **whole, balance_nanos=balance, groups=groups)
 
@@ -113,14 +115,25 @@ class ReportService(Service):
                 yield regrouped
 
 
-async def _add_up(parts: _Parts, names: Sequence[str]) -> tuple[dict[str, int], list[sums.Part]]:
-    """Returns the sum of all the parts, and the sum of each group in order."""
+def _by_tag(query: sums.ReportQuery, group: sums.Group) -> list[sums.Group]:
+    """Returns a group for each of a group's tags, if the query is by `tag`."""
+    if "tag" not in query.by:
+        return [group]
+    at = query.by.index("tag")
+    return [(*group[:at], tag, *group[at + 1 :]) for tag in group[at].split(",")]
+
+
+async def _add_up(
+    parts: _Parts, names: Sequence[str], groups_of: Callable[[sums.Group], list[sums.Group]] = lambda group: [group]
+) -> tuple[dict[str, int], list[sums.Part]]:
+    """Returns the sum of all the parts, and the sum of each group in order. A part counts once in the whole."""
     whole: sums.Totals = {(): dict.fromkeys(names, 0)}
     groups: sums.Totals = {}
     async with aclosing(parts):
         async for group, measures in parts:
             sums.add_part(whole, names, ((), measures))
-            sums.add_part(groups, names, (group, measures))
+            for one in groups_of(group):
+                sums.add_part(groups, names, (one, measures))
             if len(groups) > MOST_GROUPS:
                 message = f"A report may have {MOST_GROUPS} rows. Ask for fewer days, or group by less."
                 raise Invalid("report_too_large", message, param="group_by")

@@ -16,7 +16,7 @@ from cluster.control.devices import DEVICES
 from cluster.control.keys.records import KEYS
 from cluster.ledger.state import LedgerState
 
-UsageDimension = Literal["tenant", "key", "model", "tier", "day"]
+UsageDimension = Literal["tenant", "key", "model", "tier", "day", "user", "tag", "tags"]
 EarningsDimension = Literal["node", "device", "day"]
 CachedInputTokens = Annotated[int, Field(description="The part of input_tokens that a tenant's own cache held")]
 

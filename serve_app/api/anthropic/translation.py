@@ -17,6 +17,7 @@ from serve_app.api.anthropic.conversation import (
 from serve_app.api.anthropic.output import ThinkingDisplay
 from serve_app.common.bodies import StrictModel, parse_object, validate
 from serve_app.common.errors import invalid_value, unsupported
+from serve_app.common.labels import LABEL_FIELDS
 
 _UNSUPPORTED = {
     "container": "Slotbook runs no code. Leave this out.",
@@ -113,6 +114,7 @@ def translate(content: bytes, form: type[TokenCountRequest] = MessageRequest) ->
         fields.system.append(TextBlock(type="text", text=note))
     is_thinking, effort = thinking.type != "disabled", _effort(fields)
     chat = {
+        **{name: body[name] for name in LABEL_FIELDS.intersection(body)},
         "model": fields.model,
         **_conversation(fields),
         **_chat_tools(tools, fields.tool_choice),

@@ -20,6 +20,7 @@ from cluster.control.registry import Services
 from cluster.models.actor import ModelCache
 from cluster.protocol.callers import Caller, ChangeContext, RateLimits, sha256
 from cluster.runtime.owner import RuntimeOwner
+from serve_app.common.labels import as_label
 from serve_app.gateway.gateway import Gateway
 
 Item = TypeVar("Item")
@@ -44,6 +45,8 @@ def _printable(text: str) -> str:
 
 Label = Annotated[str, AfterValidator(_printable)]
 """A label is a name or a reason that people will read."""
+AnyLabel = Annotated[Annotated[str, AfterValidator(as_label)] | None, Query()]
+"""The parameter names a user or a tag, which is shortened as it was in a request."""
 
 
 class NodeFinder(Protocol):

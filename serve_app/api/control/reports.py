@@ -1,7 +1,7 @@
 """These routes give statements, usage, earnings and accounts, as JSON or CSV."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from datetime import date
 from typing import Annotated
 
@@ -19,6 +19,7 @@ from serve_app.api.control.dependencies import (
     OR_CSV,
     STAFF_ONLY,
     AnyCaller,
+    AnyLabel,
     Page,
     TheServices,
     flush_usage,
@@ -70,10 +71,13 @@ async def usage(
     key: str | None = None,
     model: str | None = None,
     tier: Annotated[Tier | None, ANY_CASE] = None,
-    group_by: Annotated[tuple[views.UsageDimension, ...], _COMMAS, Query(max_length=5)] = (),
+    user: AnyLabel = None,
+    tag: AnyLabel = None,
+    group_by: Annotated[tuple[views.UsageDimension, ...], _COMMAS, Query(max_length=9)] = (),
     format: Format = "json",
 ) -> Response:
-    query = _query(group_by, days, tenant=caller.scope(tenant), key=key, model=model, tier=tier)
+    query = _query(group_by, days, tenant=caller.scope(tenant), key=key, model=model, tier=tier, user=user)
+    query = replace(query, tag=tag)
     return large_response(await services.reports.usage_body(query, format), format, "usage")
 
 

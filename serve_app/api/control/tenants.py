@@ -26,6 +26,7 @@ from serve_app.api.control.dependencies import (
     flush_usage,
     large_response,
 )
+from serve_app.common.labels import MOST_TAGS, read_tags
 
 router = APIRouter(tags=["tenants"])
 
@@ -78,6 +79,9 @@ class KeyLimits(_Terms):
     requests_per_minute: Rate | None = None
     tokens_per_minute: Rate | None = None
     concurrency: Rate | None = Field(default=None, description="Requests that may be running or waiting at once")
+    tags: Annotated[tuple[Label, ...], AfterValidator(lambda tags: read_tags(tags) or None)] | None = Field(
+        default=None, max_length=MOST_TAGS, description="Each of its requests gets these"
+    )
 
 
 class NewKey(KeyLimits):

@@ -17,6 +17,7 @@ from serve_app.api.responses.retention import Retention
 from serve_app.api.responses.store import RunKey, TurnSegment, join_input
 from serve_app.api.responses.translation import input_items, translate
 from serve_app.common.bodies import EncodedList, dump, encode, parse_object
+from serve_app.common.labels import LABEL_FIELDS
 from serve_app.pipeline.request import GenerationRequest, request_of
 
 _OWN_NAMES = {"messages": "input", "max_tokens": "max_output_tokens", "verbosity": "text.verbosity"}
@@ -97,6 +98,7 @@ def _parsed(options: _Options, body: Json, conversation: list[list[Json]]) -> Pa
     chat, settings, form, dropped = translate(
         asked, earlier, may_store=options.may_store, is_openai_sdk=options.is_openai_sdk
     )
+    chat |= {name: body[name] for name in LABEL_FIELDS.intersection(body)}
     with in_own_names():
         request = request_of("chat/completions", chat, options.media_hosts)
     *shared, own = options.segments

@@ -7,6 +7,7 @@ import pytest
 from cluster.common.errors import Abandoned, Busy, Invalid, OutOfFunds, RateLimited, ReplicaFailed, Unavailable
 from cluster.protocol.booking import Seat
 from cluster.protocol.snapshot import PublishedBooking, RouteOutage
+from serve_app.common.request_record import RequestRecord
 from serve_app.common.streams import TokenCount
 from serve_app.pipeline.context import RunOptions
 from serve_app.pipeline.settle import Meter, _usage_record
@@ -30,7 +31,7 @@ def recorded(error=None, tokens_at=(), ended_s=5, is_down=False, tenant="acme", 
         gateway=SimpleNamespace(router=SimpleNamespace(routes={}), journal=SimpleNamespace(is_writable=True)),
         handler=SimpleNamespace(model="m", count=lambda: count),
         demand=SimpleNamespace(input_tokens=50),
-        options=RunOptions("r"),
+        options=RunOptions("r", RequestRecord("r", None, "/v1/completions", 0)),
         outcome="abandoned" if isinstance(error, Abandoned) else "failed" if error else "completed",
         **{"route": route, "admitted_at": NOW, "error": error, "result_sha256": None, "overflow": told},
     )

@@ -19,9 +19,15 @@ export function limitFields(key) {
     modelsField(key.models),
     pair(field("Monthly budget", { ...budget, placeholder: "No limit" }), rate("Requests at once", "concurrency")),
     pair(rate("Requests per minute", "requests_per_minute"), rate("Tokens per minute", "tokens_per_minute")),
+    field("Tags", { name: "tags", value: key.tags?.join(", ") }, "To group usage by, with commas between"),
   ];
 }
 
 export function limitsOf(values) {
-  return values.models ? { ...values, models: values.models.split(/[\s,]+/).filter(Boolean) } : values;
+  const { models, tags } = values;
+  return {
+    ...values,
+    ...(models && { models: models.split(/[\s,]+/).filter(Boolean) }),
+    ...(tags && { tags: tags.split(",") }),
+  };
 }

@@ -42,8 +42,9 @@ function draw(keys, { role, tenant }) {
   return card(title, {}, table(sorted, columns, { none: "There are no keys yet." }));
 }
 
-function named({ id, name }) {
-  return twoLines([name ?? "Unnamed", id === viewer.key && " (signed in)"], span({ class: "unbroken" }, id));
+function named({ id, name, tags }) {
+  const about = [span({ class: "unbroken" }, id), tags && ` · ${tags.join(", ")}`];
+  return twoLines([name ?? "Unnamed", id === viewer.key && " (signed in)"], about);
 }
 
 function madeBy({ created_at, created_by_name, subject }) {

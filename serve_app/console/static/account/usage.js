@@ -22,6 +22,8 @@ export function usagePage(query) {
     model: "By model",
     key: "By key",
     tier: "By tier",
+    user: "By user",
+    tag: "By tag",
     ...(viewer.isStaff && { tenant: "By tenant" }),
   };
   const tools = [
@@ -34,7 +36,8 @@ export function usagePage(query) {
 
 async function load({ days: period, by }) {
   const days = lastDays(period);
-  const query = { from: days[0], group_by: by === "key" && viewer.isStaff ? "day,tenant,key" : `day,${by}` };
+  const isOfOneTenant = ["key", "user"].includes(by); // Two tenants' users of one name are different people.
+  const query = { from: days[0], group_by: isOfOneTenant && viewer.isStaff ? `day,tenant,${by}` : `day,${by}` };
   const [usage, tenant] = await Promise.all([
     api.get("/usage", query),
     viewer.tenant && api.get(path`/tenants/${viewer.tenant}`),
@@ -60,7 +63,12 @@ function draw({ usage, tenant, days, csv }, { by }) {
   const total = (part, name) => sum(part.groups, (group) => group[name]);
   const share = ({ nanos, color }) =>
     meter(nanos / usage.charged_nanos, percent(nanos / usage.charged_nanos || 0), color);
-  const about = parts.length > MOST_ROWS && `The ${MOST_ROWS} that spent most. The CSV has them all.`;
+  const about = [
+    parts.length > MOST_ROWS && `The ${MOST_ROWS} that spent most. The CSV has them all.`,
+    by === "tag" && "A request counts under each of its tags.",
+  ]
+    .filter(Boolean)
+    .join(" ");
   return stack(
     totals,
     columns(
@@ -96,7 +104,7 @@ function thisMonth({ month_nanos, monthly_budget_nanos: budget }) {
   ];
 }
 
-/** Returns a part for each model, key, tier or tenant. Those that spent most come first. */
+/** Returns a part for each model, key, or whatever else is grouped by. Those that spent most come first. */
 function partsOf(all, by) {
   const colorOf = palette();
   const parts = [...Map.groupBy(all, (group) => nameOf(group, by))].flatMap(([name, namesakes]) => {
@@ -110,7 +118,7 @@ function partsOf(all, by) {
 }
 
 function nameOf({ group, key_name }, by) {
-  return by === "key" ? [group.tenant, key_name ?? group.key].filter(Boolean).join(": ") : group[by];
+  return [by !== "tenant" && group.tenant, key_name ?? (group[by] || `No ${by}`)].filter(Boolean).join(": ");
 }
 
 function plotted(parts) {
