@@ -91,26 +91,33 @@ def test_a_stored_projection_of_this_version_is_what_its_log_gives_today():
         return {table: set(db.execute(f"SELECT * FROM {table}")) for table in tables}
 
     with closing(sqlite3.connect(":memory:")) as stored:
-        stored.executescript((FIXTURES / "projection-10" / "of-ledger-format-1-calendar.sql").read_text())
+        stored.executescript((FIXTURES / "projection-11" / "of-ledger-format-1-calendar.sql").read_text())
         fresh = rows(Reader(Folder(FIXTURES / "ledger-format-1-calendar"), Projection(SCHEMA)).projection.db)
         assert rows(stored).items() <= fresh.items()
 
 
-def test_a_projection_without_cached_input_is_made_again(paths):
+@pytest.mark.parametrize("name", ["projection-9", "projection-10"])
+def test_a_projection_of_an_earlier_release_is_made_again(paths, name):
+    usage = "SELECT tenant, day, key, model, tier, requests, input_tokens, output_tokens, charged_nanos FROM usage"
     shutil.copytree(FIXTURES / "ledger-format-1-calendar", paths.ledger, dirs_exist_ok=True)
     paths.projection.mkdir(exist_ok=True)
-    with closing(sqlite3.connect(paths.projection / "projection-9.sqlite")) as db:
-        db.executescript((FIXTURES / "projection-9" / "of-ledger-format-1-calendar.sql").read_text())
-        before = db.execute("SELECT *, 0 FROM usage").fetchall()
+    with closing(sqlite3.connect(paths.projection / f"{name}.sqlite")) as db:
+        db.executescript((FIXTURES / name / "of-ledger-format-1-calendar.sql").read_text())
+        before = db.execute(usage).fetchall()
     open_for_serving(Config(), paths)
     (file,) = paths.projection.glob("*.sqlite")
     with closing(sqlite3.connect(file)) as db:
-        assert db.execute("SELECT * FROM usage").fetchall() == before != []
+        assert db.execute(usage).fetchall() == before != []
 
 
 def test_a_log_keeps_its_cached_input():
     db = Reader(Folder(FIXTURES / "ledger-format-1-cached-input"), Projection(SCHEMA)).projection.db
     assert db.execute("SELECT input_tokens, cached_input_tokens FROM usage").fetchall() == [(1000, 800)]
+
+
+def test_a_log_keeps_its_users_and_tags():
+    db = Reader(Folder(FIXTURES / "ledger-format-1-labels"), Projection(SCHEMA)).projection.db
+    assert db.execute("SELECT user, tags, requests FROM usage").fetchall() == [("ann", "eval,prod", 1)]
 
 
 def test_the_lines_of_a_journal_without_positions_keep_their_places_around_damage():
