@@ -6,6 +6,7 @@ The `Calendar` has a `Timeline` for each device and for each tenant. It only fin
 from array import array
 from bisect import bisect_left, bisect_right, insort
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from datetime import UTC, datetime
 from itertools import accumulate
 
@@ -13,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cluster.common.units import MICROSECOND
+from cluster.perf.seat_capacity import reserved_kv_tokens
 from cluster.protocol.booking import Booking, Claim, DeviceSet
 
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -105,9 +107,14 @@ class Calendar:
         self.of_tenant: dict[str, Timeline] = defaultdict(Timeline)
         self._agenda: list[Booking] = []
         self._device_sets: dict[str, Counter[DeviceSet]] = defaultdict(Counter)
+        self._sold_kv_tokens: dict[tuple[str, DeviceSet], int] = {}
+        """A change of seats leaves 0 here, and the figure is worked out when it is next needed."""
 
     def replace_claim(self, old: Claim | None, new: Claim | None) -> None:
         """Updates the indexes. `old` is None for a new claim, and `new` is None for one that has ended."""
+        for claim in (old, new):
+            if isinstance(claim, Booking) and claim.seat:
+                self._sold_kv_tokens[claim.model, claim.devices] = 0
         if old:
             for device in old.devices:
                 self.timelines[device].remove(old)
@@ -138,6 +145,15 @@ class Calendar:
         """Returns the sets of devices on which the model has live bookings."""
         return set(+self._device_sets[model])
 
+    def sold_kv_tokens(self) -> dict[tuple[str, DeviceSet], int]:
+        """Returns, for a model and its devices, the most KV memory that the seats sold there need at once."""
+        sold = {
+            (model, devices): tokens or _most_kv_tokens(b for b in self.bookings_on(devices) if b.model == model)
+            for (model, devices), tokens in self._sold_kv_tokens.items()
+        }
+        self._sold_kv_tokens = {place: tokens for place, tokens in sold.items() if tokens}
+        return self._sold_kv_tokens.copy()
+
     def bookings_on(self, devices: DeviceSet) -> list[Booking]:
         """Returns the bookings that use any of the devices, in order of their starts."""
         claims = {claim.id: claim for device in devices for claim in self.timelines[device].claims.values()}
@@ -151,3 +167,12 @@ class Calendar:
 
 def _agenda_order(booking: Booking) -> tuple[datetime, str]:
     return booking.taken_at, booking.id
+
+
+def _most_kv_tokens(bookings: Iterable[Booking]) -> int:
+    """The engine's context is not known here, so a seat without a size counts as needing more than any engine has."""
+    changes = []
+    for booking in bookings:
+        tokens = booking.seat.streams * reserved_kv_tokens(booking.seat, 1 << 32) if booking.seat else 0
+        changes += [(booking.start, tokens), (booking.end, -tokens)]
+    return max(accumulate(tokens for _, tokens in sorted(changes)), default=0)

@@ -15,6 +15,7 @@ import psutil
 from cluster.common import processes
 from cluster.common.units import MIB
 from cluster.engines.adapter import EngineAdapter, EngineLaunch, gpu_environment
+from cluster.engines.start_failure import StartFailure, find_start_failure
 
 _TERMINATE_GRACE_S = 5
 _LONGEST_LOG_BYTES = 16 * MIB
@@ -34,6 +35,7 @@ class EngineProcess:
 
     def __post_init__(self) -> None:
         self._child: subprocess.Popen[bytes] | None = None
+        self._is_explained = False
 
     def start(self, adapter: EngineAdapter, launch: EngineLaunch) -> None:
         """Starts the process with its output in the log, and keeps the last generation's log beside that."""
@@ -112,12 +114,22 @@ class EngineProcess:
         return sorted(process.pid for process in left)
 
     def last_lines(self) -> tuple[str, ...]:
-        """Returns the end of the log, which usually says why the engine failed."""
+        """Returns the end of the log, which usually says why the engine failed, unless a root cause was found."""
+        if self._is_explained:
+            return ()
+        lines = (line.rstrip()[:300] for line in self._log_end(32_768).splitlines())
+        return tuple(filter(None, lines))[-_LAST_LINES:]
+
+    def read_start_failure(self) -> StartFailure:
+        failure = find_start_failure(self._log_end(MIB))
+        self._is_explained = bool(failure.cause)
+        return failure
+
+    def _log_end(self, size: int) -> str:
         with suppress(OSError), self.log.open("rb") as log:
-            log.seek(max(0, self.log.stat().st_size - 32_768))
-            lines = [line.rstrip()[:300] for line in log.read().decode(errors="replace").splitlines()]
-            return tuple(filter(None, lines))[-_LAST_LINES:]
-        return ()
+            log.seek(max(0, self.log.stat().st_size - size))
+            return log.read(size).decode(errors="replace")
+        return ""
 
     def trim_log(self) -> None:
         """Empties the log once it is too large."""

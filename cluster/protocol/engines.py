@@ -55,6 +55,8 @@ class EngineSpec:
     metadata: ModelMetadata | None = None
     tool_parser: str | None = None
     reasoning_parser: str | None = None
+    sold_kv_tokens: int = 0
+    """The seats that are sold on its devices need this much of the KV cache at once, so a retry must leave it."""
 
     @cached_property
     def id(self) -> str:

@@ -51,6 +51,8 @@ class TargetState:
     """The bookings that have taken their devices. The earliest comes first."""
     upcoming: frozenset[tuple[str, str]] = frozenset()
     """Bookings will soon take their devices for these pairs of a model and a device."""
+    sold_kv_tokens: Mapping[tuple[str, DeviceSet], int] = field(default_factory=dict)
+    """Maps a model and its devices to the most KV memory that the seats sold there need at once, now or later."""
     blocked: frozenset[str] = frozenset()
     """Nothing may run on these devices: they are under maintenance, or drained and without an active booking."""
     drained: frozenset[str] = frozenset()

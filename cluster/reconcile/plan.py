@@ -6,7 +6,7 @@ step after that.
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from functools import cached_property
 from itertools import islice
@@ -225,7 +225,8 @@ class _Planner:
         for engine in placement.evicted:
             self._inventory.retire(engine, f"{model.name} needs its memory")
         if not placement.blocked:
-            self._inventory.add(Start(placement.spec, reason))
+            sold = self._target.sold_kv_tokens.get((model.name, placement.spec.device_ids), 0)
+            self._inventory.add(Start(replace(placement.spec, sold_kv_tokens=sold), reason))
             self._started.add(model.name)
         self._settled &= not required
         return None

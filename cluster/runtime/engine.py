@@ -16,6 +16,7 @@ from cluster.common.errors import SlotbookError, Unavailable, explain
 from cluster.common.paths import Paths
 from cluster.common.units import format_size
 from cluster.config.models import ModelConfig
+from cluster.devices.fit import with_smaller_pool
 from cluster.engines.adapter import EngineLaunch, EngineProgram, adapter_for
 from cluster.engines.process import EngineProcess
 from cluster.protocol.devices import DeviceLost
@@ -77,6 +78,7 @@ class EngineSupervisor:
         self._program: EngineProgram | None = None
         self._lock = context.lock
         self._restarts = RestartBudget()
+        self._failed_starts_s = 0.0
         self._tasks = [asyncio.create_task(self._run()), asyncio.create_task(self._watch_files())]
 
     @property
@@ -171,21 +173,34 @@ class EngineSupervisor:
     async def _until_healthy(self, process: EngineProcess) -> float:
         """Waits until the new process answers, and returns how many seconds that took."""
         limit_s, began_s = self._spec.model.start_timeout.total_seconds(), time.monotonic()
-        advice = "Correct its source, engine_args or size in the configuration."
         while not await process.is_healthy(_HEALTH_EVERY_S):
             if not process.is_alive():
-                # An engine that refuses its very first start will refuse the next, but one that was killed may not.
-                refused = self.status.state == "loading" and (process.exit_code or 0) >= 0
-                raise (SlotbookError if refused else EngineCrashed)(
-                    f"Engine {self._spec.id} ({self._spec.engine}) {process.how_it_ended()} while starting. {advice}"
-                )
+                self._failed_starts_s += time.monotonic() - began_s
+                raise self._start_error(process)
             if time.monotonic() - began_s > limit_s:
                 raise SlotbookError(
                     f"Engine {self._spec.id} was not ready after {limit_s:g} s. If it is only slow, raise "
                     "the model's start_timeout."
                 )
             await asyncio.sleep(_POLL_S)
-        return round(time.monotonic() - began_s, 3)
+        # A changeover is sold at this time, and the next one may well run out of memory as often.
+        failed_s, self._failed_starts_s = self._failed_starts_s, 0
+        return round(time.monotonic() - began_s + failed_s, 3)
+
+    def _start_error(self, process: EngineProcess) -> SlotbookError:
+        """Explains a start that ended. If a smaller pool may cure it, the next start gets one."""
+        spec, failure = self._spec, process.read_start_failure()
+        what = f"Engine {spec.id} ({spec.engine}) {process.how_it_ended()} while starting. {failure.cause}".strip()
+        is_first = self.status.start_s is None  # Later, seats may have been sold that the spec does not know of.
+        smaller = with_smaller_pool(spec) if is_first and failure.is_out_of_memory else None
+        if smaller and smaller.footprint.kv_tokens >= spec.sold_kv_tokens:
+            self._spec = smaller
+            self._enter(self.status.state, spec=smaller)
+            return EngineCrashed(f"{what} Its KV cache is cut to {smaller.footprint.kv_tokens} tokens.")
+        # An engine that refuses its very first start will refuse the next, but one that was killed may not.
+        refused = is_first and (failure.is_out_of_memory or (process.exit_code or 0) >= 0)
+        cure = "Its KV cache cannot shrink, since seats were sold on it. Free some memory." if smaller else failure.cure
+        return (SlotbookError if refused else EngineCrashed)(f"{what} {cure} Its log is {process.log}.")
 
     async def _measure(self, process: EngineProcess) -> int:
         """Returns the most memory that the engine takes on one device, or the estimate if that cannot be measured."""

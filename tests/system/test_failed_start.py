@@ -8,7 +8,7 @@ def config(**keys):
     return {"models": [{"name": "sim", "engine": "simulated", **keys}]}
 
 
-def test_an_engine_that_will_not_start_shows_its_last_lines(tmp_path):
+def test_an_engine_that_will_not_start_shows_why(tmp_path):
     with Server(tmp_path, config(engine_args=["--no-such-flag"])) as server:
         assert server.launch().process.wait() == 1
         assert "exited with code 2 while starting" in (message := server.output.partition("Error: ")[2])

@@ -136,9 +136,10 @@ class Ledger(Fenced):
 
     async def target_state(self) -> TargetState:
         """Returns the target state for the reconciler."""
-        soon = self.plane.state[Calendar].due(self.plane.clock() + _FETCH_AHEAD)
+        calendar = self.plane.state[Calendar]
+        soon = calendar.due(self.plane.clock() + _FETCH_AHEAD)
         upcoming = frozenset((booking.model, booking.devices[0]) for booking in soon)
-        return replace(self.plane.target_state(), upcoming=upcoming)
+        return replace(self.plane.target_state(), upcoming=upcoming, sold_kv_tokens=calendar.sold_kv_tokens())
 
     async def observe(self, actual: ActualState, status: ReconcileStatus) -> None:
         """Takes what the reconciler saw and concluded, publishes the routes, and moves the bookings on."""

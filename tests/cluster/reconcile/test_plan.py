@@ -26,6 +26,11 @@ def on_demand(name, gib=20, **keys):
     return model(name, gib, min_replicas=0, **keys)
 
 
+def test_an_engine_is_told_what_was_sold_on_it():
+    (start,) = decide(target_state(M, sold_kv_tokens={("m", ("a",)): 9000, ("m", ("b",)): 1}), [A]).steps
+    assert start.spec.sold_kv_tokens == 9000
+
+
 def test_a_model_is_inspected_then_fetched_then_started():
     def step_with(**status):
         decided = plan(
