@@ -40,7 +40,7 @@ from cluster.protocol.verification import Profile, PromptSample
 NOW = datetime(2030, 1, 1, tzinfo=UTC)
 TENANTS = [f"tenant-{number}" for number in range(50)]
 MODELS = [ModelConfig(name=f"model-{n}", engine="simulated", min_replicas=0, gpus=1 + (n == 4)) for n in range(5)]
-CONFIG = Config.model_validate({"prices": {"gpu_hour": "2"}, "models": MODELS})
+CONFIG = Config.model_validate({"prices": {"gpu_hour": "2"}, "capacity": {"gpus_at_once": 1000}, "models": MODELS})
 
 _DAYS = 88
 _LEAD = timedelta(seconds=50)

@@ -111,7 +111,7 @@ def slotbook(config: dict[str, Any], *flags: str, port: int = 17_800, state: Pat
     url, operator_key = f"http://127.0.0.1:{port}", secrets.token_hex(16)
     with tempfile.TemporaryDirectory() as folder:
         file, state = Path(folder) / "slotbook.yaml", state or Path(folder) / "state"
-        file.write_text(json.dumps(config))
+        file.write_text(json.dumps({"capacity": {"gpus_at_once": 1000}} | config))
         command = [str(Path(sys.executable).with_name("slotbook")), "up", f"--config={file}", f"--state-dir={state}"]
         with (
             serving([*command, f"--port={port}", *flags], port, "/readyz", SLOTBOOK_ADMIN_KEY=operator_key) as process,

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from datetime import timedelta
 from functools import partial
 from typing import Annotated, Any
 
@@ -75,7 +76,8 @@ def set_tenant(
 ) -> None:
     """Change some of its settings; `none` lifts one.
 
-    The keys are monthly_budget, weight, models, keep_in_cluster and cost_centre.
+    The keys are monthly_budget, weight, models, keep_in_cluster, cost_centre, and the limits on its bookings:
+    furthest_start, longest_booking, gpus_at_once and gpu_hours_per_week.
 
     $ slotbook tenant set search models=smol keep_in_cluster=true cost_centre=4711
     """
@@ -295,12 +297,16 @@ def _show_tenant(found: Any, as_json: bool) -> None:
         return
     _show_tenants([found])
     settings = {
-        "models": ", ".join(found["models"] or ()),
-        "keep_in_cluster": found["keep_in_cluster"] and "true",
-        "cost_centre": found["cost_centre"],
+        "models": found["models"] and ", ".join(found["models"]),
+        "keep_in_cluster": "true" if found["keep_in_cluster"] else None,
+        **{name: found[name] for name in ("cost_centre", "gpus_at_once", "gpu_hours_per_week")},
+        **{
+            name: found[name] and format_duration(timedelta(seconds=found[name]))
+            for name in ("furthest_start", "longest_booking")
+        },
     }
     for setting, value in settings.items():
-        if value:
+        if value is not None:
             say(one_line(f"{setting}: {value}"))
 
 

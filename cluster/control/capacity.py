@@ -3,7 +3,6 @@
 Every sale is checked here against those limits, and against its tenant's money.
 """
 
-from collections import Counter
 from collections.abc import Callable, Mapping
 from datetime import datetime, timedelta
 from decimal import Decimal
@@ -11,14 +10,13 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from cluster.booking.calendar import Calendar
 from cluster.booking.pricing import full_price
 from cluster.booking.usage import engine_starts_quota, usage_change
 from cluster.common.errors import Conflict, Invalid, NotFound, OutOfFunds
 from cluster.common.ids import stable_hash
 from cluster.common.units import HOUR_US, LARGEST_NANOS, LONGEST_DURATION, format_duration, format_nanos, format_time
 from cluster.config.schema import CapacityConfig
-from cluster.control.common.accounts import QUOTA_USAGE
+from cluster.control.common.accounts import QUOTA_USAGE, TENANT_BOOKING_LIMITS, TENANTS
 from cluster.control.common.service import Service
 from cluster.control.keys.records import funds_left, toward_parents
 from cluster.ledger.schema import AuditedValues, Feature
@@ -73,6 +71,14 @@ def current_capacity(state: LedgerState) -> CapacityConfig:
     return capacity_at(state, capacity_version(state))
 
 
+def limits_of(state: LedgerState, tenant: str) -> CapacityConfig:
+    """Returns the limits on one tenant's bookings. Its own settings take the place of the profile's."""
+    own = {
+        name: value for name in TENANT_BOOKING_LIMITS if (value := getattr(state[TENANTS][tenant], name)) is not None
+    }
+    return current_capacity(state).model_copy(update=own)
+
+
 # Decisions
 
 
@@ -95,16 +101,16 @@ def change_limits(state: LedgerState, written: CapacityConfig, changes: Mapping[
         yield _next_version(state, written, capacity)
 
 
-def require_window(state: LedgerState, start: datetime, duration: timedelta, now: datetime) -> None:
+def require_window(state: LedgerState, tenant: str, start: datetime, duration: timedelta, now: datetime) -> None:
     """Refuses a booking that starts too far ahead or lasts too long."""
-    capacity = current_capacity(state)
+    capacity = limits_of(state, tenant)
     if start - now > capacity.furthest_start:
         furthest = format_duration(capacity.furthest_start)
         problem = f"A booking may start at most {furthest} from now, and {format_time(start)} is later"
-        raise Invalid("limit_exceeded", _refusal(state, "furthest_start", problem), param="start")
+        raise Invalid("limit_exceeded", limit_refusal(state, "furthest_start", problem, tenant), param="start")
     if duration > (longest := capacity.longest_booking or LONGEST_DURATION):
         problem = f"A booking may last at most {format_duration(longest)}, not {format_duration(duration)}"
-        raise Invalid("limit_exceeded", _refusal(state, "longest_booking", problem), param="duration")
+        raise Invalid("limit_exceeded", limit_refusal(state, "longest_booking", problem, tenant), param="duration")
 
 
 def require_size(state: LedgerState, duration: timedelta, seat: Seat | None) -> None:
@@ -112,10 +118,10 @@ def require_size(state: LedgerState, duration: timedelta, seat: Seat | None) -> 
     capacity = current_capacity(state)
     if capacity.shortest_booking and duration < capacity.shortest_booking:
         problem = f"A booking must last at least {format_duration(capacity.shortest_booking)}"
-        raise Invalid("limit_exceeded", _refusal(state, "shortest_booking", problem), param="duration")
+        raise Invalid("limit_exceeded", limit_refusal(state, "shortest_booking", problem), param="duration")
     if seat and capacity.slowest_seat and Decimal(str(seat.tokens_per_s)) < capacity.slowest_seat:
         problem = f"A seat must be of at least {capacity.slowest_seat} tokens/s"
-        raise Invalid("limit_exceeded", _refusal(state, "slowest_seat", problem), param="tokens_per_s")
+        raise Invalid("limit_exceeded", limit_refusal(state, "slowest_seat", problem), param="tokens_per_s")
 
 
 def require_allowed(state: LedgerState, old: Booking | None, new: Booking, leased: Leased) -> None:
@@ -123,20 +129,17 @@ def require_allowed(state: LedgerState, old: Booking | None, new: Booking, lease
 
     Only what it adds is judged, so a limit that was lowered stands in the way of nothing else.
     """
-    capacity = current_capacity(state)
-    if capacity.gpus_at_once is not None:
-        _require_gpus(state, new, old.end if old else new.start, capacity.gpus_at_once)
+    weekly = limits_of(state, new.tenant).gpu_hours_per_week
     growth = +usage_change(old, new)
     growth += toward_parents(state, growth)
     for quota, added in growth.items():
         total = state[QUOTA_USAGE].get(quota, 0) + added
-        weekly = capacity.gpu_hours_per_week
         if quota.kind == "gpu_time" and weekly is not None and total > weekly * HOUR_US:
             problem = (
                 f"{new.tenant} would have {total / HOUR_US:.6g} GPU-hours in the week from Monday {quota.period}, "
                 f"and may have {weekly}"
             )
-            raise Conflict("limit_exceeded", _refusal(state, "gpu_hours_per_week", problem))
+            raise Conflict("limit_exceeded", limit_refusal(state, "gpu_hours_per_week", problem, new.tenant))
         if quota.kind == "engine_starts" and (refusal := starts_refusal(state, new.start)):
             raise Conflict("limit_exceeded", refusal)
     price = full_price(new) - (full_price(old) if old else 0)
@@ -163,29 +166,13 @@ def starts_refusal(state: LedgerState, at: datetime, loading: int = 0) -> str | 
     if most is None or state[QUOTA_USAGE].get(quota, 0) + loading < most:
         return None
     problem = f"That needs an engine to start, and the hour from {quota.period} UTC has its {most} starts already"
-    return _refusal(state, "engine_starts_per_hour", problem)
+    return limit_refusal(state, "engine_starts_per_hour", problem)
 
 
-def _require_gpus(state: LedgerState, new: Booking, since: datetime, most: int) -> None:
-    """Refuses a booking with which its tenant would have too many GPUs at some moment.
-
-    A device counts once however many seats the tenant has on it, since even one seat keeps other models off.
-    """
-    near = state[Calendar].of_tenant[new.tenant].between(since, new.end)
-    others = [booking for booking in near if booking.id != new.id and booking.start < new.end]
-    edges = [(max(since, b.start), 1, b.devices) for b in others] + [(b.end, -1, b.devices) for b in others]
-    in_use = Counter(new.devices)
-    for at, change, devices in [(since, 0, ()), *sorted(edges)]:
-        for device in devices:
-            in_use[device] += change
-            if not in_use[device]:
-                del in_use[device]
-        if len(in_use) > most:
-            problem = f"{new.tenant} may have {most} GPUs at once, and would have more at {format_time(at)}"
-            raise Conflict("limit_exceeded", _refusal(state, "gpus_at_once", problem))
-
-
-def _refusal(state: LedgerState, limit: str, problem: str) -> str:
+def limit_refusal(state: LedgerState, limit: str, problem: str, tenant: str | None = None) -> str:
+    """Completes a refusal by saying where its limit was set."""
+    if tenant and getattr(state[TENANTS][tenant], limit) is not None:
+        return f"{problem} (the limit {limit}, in the settings of {tenant})."
     return f"{problem} (the limit {limit}, in version {capacity_version(state)} of the capacity profile)."
 
 

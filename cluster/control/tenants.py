@@ -8,7 +8,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 
 from cluster.common.errors import Conflict, Invalid, NotFound
-from cluster.common.units import LARGEST_NANOS, format_nanos
+from cluster.common.units import LARGEST_NANOS, Amount, Duration, format_nanos
 from cluster.control import feeds
 from cluster.control.common import accounts
 from cluster.control.common.accounts import ACCOUNTS, QUOTA_USAGE, TENANTS, Tenant, find_tenant
@@ -44,6 +44,10 @@ class TenantChanged(Stored):
     models: tuple[str, ...] | None = None
     keep_in_cluster: bool = False
     cost_centre: str | None = None
+    furthest_start: Duration | None = None
+    longest_booking: Duration | None = None
+    gpus_at_once: int | None = None
+    gpu_hours_per_week: Amount | None = None
 
 
 class BudgetSet(Stored):
@@ -153,6 +157,10 @@ class TenantView(BaseModel):
     models: list[str] | None = Field(description="The only models that it may use; null for all")
     keep_in_cluster: bool = Field(description="Whether its prompts are kept from outside providers")
     cost_centre: str | None
+    furthest_start: Duration | None = Field(description="This and the next three replace the capacity profile's")
+    longest_booking: Duration | None
+    gpus_at_once: int | None
+    gpu_hours_per_week: Amount | None
     has_feed: bool = Field(description="Whether an address gives its bookings to calendar applications")
     feed_owner_keys: list[str] = Field(description="The tenant's key that made that address, and that key's maker")
     created_at: datetime

@@ -24,6 +24,7 @@ _KEEP_DRIVER = Path(__file__).parents[2] / "configs/keep-driver.sh"
 _MODEL = {"engine": "simulated", "slots": 8, "prices": PRICES}
 _CONFIG = {
     "prices": {"gpu_hour": "0.50"},
+    "capacity": {"gpus_at_once": 1000},
     "gateway": {"run_timeout": f"{RUN_TIMEOUT_S}s"},
     "models": [
         {"name": SHARED, "min_replicas": 2, **_MODEL},

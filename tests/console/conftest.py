@@ -49,6 +49,7 @@ def shared(tmp_path_factory, provider):
                 model("chat", args=["--step-ms", "2"], prices=PRICES),
                 {"name": "theirs", "providers": [{"url": provider.url}], "prices": PRICES},
             ],
+            capacity={"gpus_at_once": 1000},
             gateway={"public_url": origin},
             oidc={"issuer": issuer, "client_id": client["client_id"], "grants": GRANTS},
         )

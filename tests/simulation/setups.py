@@ -53,6 +53,7 @@ class Setup(NamedTuple):
                 model("other", gib=20, min_replicas=0, prices=_PRICES, **tuned),
             ],
             prices={"gpu_hour": "0.036"},
+            capacity={"gpus_at_once": 1000},
             gateway={} if self.has_default_settings else _SHORT_TIMEOUTS,
         )
 

@@ -14,6 +14,7 @@ from cluster.common.errors import Conflict, Invalid, NotFound, Refusal, Unavaila
 from cluster.common.units import format_duration, format_nanos, format_time
 from cluster.control import capacity
 from cluster.control.bookings import lifecycle
+from cluster.control.bookings.device_limits import require_devices
 from cluster.control.bookings.records import LIVE_BOOKINGS, BookingExtended, BookingMade, BookingMoved, booking_of
 from cluster.control.capacity import capacity_version
 from cluster.control.common.accounts import find_tenant
@@ -86,7 +87,7 @@ class Sale:
         first = start_of(request.start, self.now)
         starts = recurrence.occurrence_starts(request.start or first, request.repeat) if request.repeat else [first]
         starts[0] = max(starts[0], first)
-        capacity.require_window(self.state, starts[-1], request.duration, self.now)
+        capacity.require_window(self.state, request.tenant, starts[-1], request.duration, self.now)
         capacity.require_size(self.state, request.duration, request.seat)
         offers = self._offers(request)
         if request.repeat:  # This early check lets a refusal give the price of the whole series.
@@ -104,6 +105,7 @@ class Sale:
                 conflicts.append(start)
         if conflicts:
             raise self._no_capacity(request, offers, conflicts)
+        require_devices(self.state, made, self.catalog.bookable.actual)
         if (most := request.max_price_nanos) is not None and (price := sum(map(pricing.full_price, made))) > most:
             message = f"The price has risen from {format_nanos(most)} to {format_nanos(price)}. Nothing was booked."
             raise Conflict("price_too_high", message, param="max_price_nanos")
@@ -115,11 +117,12 @@ class Sale:
         self.caller.require_model(booking.model)
         self.caller.require_own(owner_keys(self.state, booking.made_by), "extend only the bookings that it made")
         longer = booking.extended(by)
-        capacity.require_window(self.state, self.now, longer.duration, self.now)
+        capacity.require_window(self.state, booking.tenant, self.now, longer.duration, self.now)
         placed = self._place_extension(booking, longer)
         capacity.require_allowed(self.state, booking, replace(longer, devices=placed[booking.id]), self.leased)
         yield from moves(self.state, placed)
         yield BookingExtended(booking=booking.id, end=longer.end, capacity_version=capacity_version(self.state))
+        require_devices(self.state, [replace(longer, start=booking.end)], self.catalog.bookable.actual)
 
     def whole_device_nanos(self, made: Sequence[Booking]) -> int | None:
         """Returns what whole devices of the same types would cost in place of these bookings. A provider has none."""

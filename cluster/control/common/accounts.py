@@ -12,7 +12,8 @@ A metered tenant has no `credit`, so its `available` falls below zero by what it
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
+from decimal import Decimal
 from typing import Literal, NamedTuple
 
 from cluster.booking.calendar import Calendar
@@ -34,6 +35,14 @@ class Tenant:
     models: tuple[str, ...] | None = None
     keep_in_cluster: bool = False
     cost_centre: str | None = None
+    furthest_start: timedelta | None = None
+    longest_booking: timedelta | None = None
+    gpus_at_once: int | None = None
+    gpu_hours_per_week: Decimal | None = None
+
+
+TENANT_BOOKING_LIMITS = ("furthest_start", "longest_booking", "gpus_at_once", "gpu_hours_per_week")
+"""These settings of a tenant take the place of the capacity profile's limits of the same names."""
 
 
 class Account(NamedTuple):

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Depends, Query, Response
 from pydantic import AfterValidator, Field
 
 from cluster.common.errors import Forbidden
-from cluster.common.units import Amount, Time, to_nanos
+from cluster.common.units import Amount, Duration, Time, to_nanos
 from cluster.config.section import ANY_CASE, Count
 from cluster.control.keys.views import KeyView, RevocationPreview, RevokedKeyView
 from cluster.control.tenants import TenantView
@@ -61,6 +61,10 @@ class TenantSettings(_Terms):
     weight: float = Field(default=1, ge=0.01, le=100, strict=True)
     keep_in_cluster: bool = Field(default=False, strict=True, description="Its prompts go to no outside provider")
     cost_centre: Annotated[Label, Field(min_length=1, max_length=64)] | None = None
+    furthest_start: Duration | None = Field(default=None, description="These four replace the capacity profile's")
+    longest_booking: Duration | None = None
+    gpus_at_once: Count | None = Field(default=None, ge=0, le=1_000_000)
+    gpu_hours_per_week: Amount | None = None
 
 
 class NewTenant(TenantSettings):

@@ -1,15 +1,18 @@
 """Bookings are held to the limits of the capacity profile."""
 
 from datetime import timedelta
+from decimal import Decimal
 
 import pytest
 
+from cluster.booking.recurrence import Recurrence
 from cluster.common.errors import Refusal, SlotbookError
 from cluster.config.file import load_config
 from cluster.config.schema import CapacityConfig
+from cluster.control.bookings.records import LIVE_BOOKINGS
 from cluster.reconcile.plan import plan
 from tests.support.builders import NOW, actual_state, gpu, model, target_state
-from tests.support.world import AS_OPERATOR
+from tests.support.world import AS_OPERATOR, BERLIN
 
 WEEK = 7 * 1440
 
@@ -133,3 +136,69 @@ def test_limits_as_people_write_them(tmp_path):
     file.write_text("capacity: {furthest_start: 90}")
     with pytest.raises(SlotbookError, match="90 has no unit"):
         load_config(file)
+
+
+DAY = 1440
+
+
+async def beyond_share(words, attempt):
+    with pytest.raises(Refusal, match=f"{words}.*tenant set acme gpus_at_once") as refusal:
+        await attempt
+    assert refusal.value.code == "limit_exceeded"
+
+
+async def test_a_sole_tenant_may_book_everything_and_keeps_it_when_another_comes(world):
+    w = await world()
+    booked = [await w.book(at=60, minutes=365 * DAY) for _ in "ab"]
+    await w.services.tenants.create(AS_OPERATOR, "rival", None)
+    await w.run(minutes=61)
+    assert [(await w.view(booking)).state for booking in booked] == ["active"] * 2
+    await beyond_share("744 GPU-hours", w.services.bookings.extend(AS_OPERATOR, booked[0].id, timedelta(hours=1)))
+
+
+@pytest.mark.parametrize(("devices", "share"), [("ab", 1), ("abc", 1), ("abcde", 2)])
+async def test_each_of_several_tenants_may_have_half_of_the_gpus_or_one_replica(world, devices, share):
+    w = await world(devices)
+    await w.services.tenants.create(AS_OPERATOR, "rival", None)
+    for _ in range(share):
+        await w.book(at=60)
+    await beyond_share(f"may have {share} at once", w.book(at=65))
+    await w.book(at=65, tenant="rival")
+    await w.book("pair", at=120)
+
+
+async def test_the_only_gpu_cannot_be_kept_for_long_by_a_booking_a_series_extensions_or_a_seat(world):
+    w = await world("a")
+    await w.profile()
+    await w.services.tenants.create(AS_OPERATOR, "rival", None)
+    hours = "may have 744 GPU-hours"
+    await beyond_share(hours, w.book(at=60, minutes=365 * DAY))
+    await beyond_share(hours, w.book(at=60, minutes=365 * DAY, rate=1))
+    await beyond_share(hours, w.book(at=60, minutes=DAY - 10, repeat=Recurrence(BERLIN, range(7), count=32)))
+    assert not w.state[LIVE_BOOKINGS]
+    booking = await w.book(at=60, minutes=30 * DAY)
+    await w.services.bookings.extend(AS_OPERATOR, booking.id, timedelta(days=1))
+    await beyond_share(hours, w.services.bookings.extend(AS_OPERATOR, booking.id, timedelta(minutes=1)))
+    await beyond_share(hours, w.book(at=40 * DAY))
+    await w.book(at=40 * DAY, tenant="rival")
+
+
+@pytest.mark.parametrize(
+    ("limit", "low", "high", "asked"),
+    [
+        ("gpus_at_once", 1, 2, {"name": "pair", "at": 60, "minutes": 300 * DAY}),
+        ("gpu_hours_per_week", Decimal(1), Decimal(2), {"at": 60, "minutes": 120}),
+        ("longest_booking", timedelta(hours=1), timedelta(hours=2), {"at": 60, "minutes": 120}),
+        ("furthest_start", timedelta(days=1), timedelta(days=120), {"at": 100 * DAY}),
+    ],
+)
+async def test_a_tenants_own_limit_replaces_that_of_all_whether_lower_or_higher(world, limit, low, high, asked):
+    w = await world(capacity={limit: high})
+    await w.services.tenants.create(AS_OPERATOR, "rival", None, **{limit: low})
+    with pytest.raises(Refusal, match=f"the limit {limit}, in the settings of rival"):
+        await w.book(tenant="rival", **asked)
+    await w.services.capacity.change(AS_OPERATOR, {limit: low})
+    await w.services.tenants.change(AS_OPERATOR, "rival", **{limit: high})
+    await w.open()
+    await refused_by(limit, w.book(**asked))
+    await w.book(tenant="rival", **asked)

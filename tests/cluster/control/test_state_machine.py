@@ -53,7 +53,8 @@ class Ledgers(RuleBasedStateMachine):
 
     @initialize()
     def open(self):
-        paths, capacity = Paths(self.folder, self.folder), {"cancel_notice": "2m", "cancel_fee_percent": 33}
+        paths = Paths(self.folder, self.folder)
+        capacity = {"cancel_notice": "2m", "cancel_fee_percent": 33, "gpus_at_once": len(GPUS)}
         self.w = self.do(World(paths, GPUS, capacity=capacity, gateway={"drain_timeout": "5s"}).open())
         self.w.load_s = 2
         self.do(self.w.services.tenants.create(AS_OPERATOR, "paid", 40 * MINUTE))

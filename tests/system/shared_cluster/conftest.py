@@ -36,6 +36,7 @@ def config(running_provider):
     attached = {"url": running_provider.url, "served_name": "theirs", "slots": 2, "api_key_env": "THEIR_KEY"}
     return {
         "prices": {"gpu_hour": "3.60"},
+        "capacity": {"gpus_at_once": 1000},
         "gateway": {
             "queue_size": 8,
             "max_body": "64KiB",

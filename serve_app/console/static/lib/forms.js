@@ -76,7 +76,7 @@ export function withLabels(error, form) {
     .replace(/^The body: (.*)/s, (_, problem) => capital(problem))
     .replace(/^([a-z_]+(?:\.\w+|\[\d+\])*): (?:Input )?/, (_, path) => `${capital(label(lastOf(path)))}: `)
     .replace(/`([a-z_]+)`/g, (_, name) => `“${label(name)}”`)
-    .replace(/ \(the limit \w+, in version \d+ of the capacity profile\)/, "");
+    .replace(/ \(the limit \w+, in [^)]+\)/, "");
   return error;
 }
 

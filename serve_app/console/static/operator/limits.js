@@ -15,7 +15,7 @@ const LIMITS = [
   ["furthest_start", DURATION, "Furthest start", "How far ahead a booking may begin"],
   ["longest_booking", DURATION, "Longest booking", "With its extensions"],
   ["shortest_booking", DURATION, "Shortest booking", "A changeover is not charged, so very short ones cost you time"],
-  ["gpus_at_once", "number", "Devices at once", "For each tenant"],
+  ["gpus_at_once", "number", "Devices at once", "For each tenant. Without it, each of several tenants may have half"],
   ["gpu_hours_per_week", "text", "Device hours a week", "For each tenant. A seat counts as its share"],
   ["cancel_notice", DURATION, "Notice for cancelling", "Cancelling is free until this long before the start"],
   ["cancel_fee_percent", "number", "Cancellation fee, in percent", "Of the time not used, for cancelling later"],

@@ -8,6 +8,7 @@ import { amount, money } from "../lib/format.js";
 import { changesOf, checkbox, field, pair } from "../lib/forms.js";
 import { live } from "../lib/live.js";
 import { actions, column, numeric, table } from "../lib/table.js";
+import { showDuration } from "../lib/time.js";
 import { viewer } from "../lib/viewer.js";
 import { action, meter, page, twoLines } from "../lib/widgets.js";
 
@@ -48,7 +49,11 @@ function changes(tenant) {
   ];
 }
 
-function settingFields({ monthly_budget_nanos: budget, weight = 1, models, keep_in_cluster, cost_centre }) {
+function settingFields(tenant) {
+  const { monthly_budget_nanos: budget, weight = 1, models, keep_in_cluster, cost_centre } = tenant;
+  const limit = (text, name, attributes) =>
+    field(text, { name, value: tenant[name], placeholder: "As for all tenants", ...attributes });
+  const duration = (text, name) => limit(text, name, { value: tenant[name] && showDuration(1000 * tenant[name], 4) });
   const bounds = { type: "number", min: 0.01, max: 100, step: "any", required: true };
   return [
     pair(
@@ -56,6 +61,11 @@ function settingFields({ monthly_budget_nanos: budget, weight = 1, models, keep_
       field("Weight", { name: "weight", value: weight, ...bounds }, "Its share when spot requests queue"),
     ),
     pair(modelsField(models), field("Cost centre", { name: "cost_centre", value: cost_centre, maxlength: 64 })),
+    pair(
+      limit("Devices at once", "gpus_at_once", { type: "number", min: 0 }),
+      limit("Device hours a week", "gpu_hours_per_week", { inputmode: "decimal" }),
+    ),
+    pair(duration("Longest booking", "longest_booking"), duration("Furthest start", "furthest_start")),
     checkbox("Keep its prompts from outside providers", "keep_in_cluster", keep_in_cluster),
   ];
 }
