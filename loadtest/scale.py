@@ -143,7 +143,9 @@ class Cluster:
         with tempfile.TemporaryDirectory() as folder:
             paths = Paths(Path(folder), Path(folder))
             write(Log(Folder(paths.ledger), SCHEMA), [*tenants(), *self.bookings()])
-            config = Config.model_validate({"prices": {"gpu_hour": "2"}, "capacity": {"gpus_at_once": 1000}, "models": self.models})
+            config = Config.model_validate(
+                {"prices": {"gpu_hour": "2"}, "capacity": {"gpus_at_once": 1000}, "models": self.models}
+            )
             ledger = Ledger(config, paths, BootInfo("benchmark"), lambda: NOW)
             await ledger.close()  # Its own timer runs on real time.
             for report in self.reports():

@@ -52,7 +52,7 @@ def config(*, warm):
     prices = {"input_mtok": "0.90", "output_mtok": "2.70", "seat_tok_s_hour": "0.005"}
     terms = {"slots": SLOTS, "prices": prices}
     models = [model(name, gib, min_replicas=int(warm and name == SHARED), **terms) for name, gib in GIB_OF.items()]
-    return {"prices": {"gpu_hour": HOUR_PRICES}, "models": models}
+    return {"prices": {"gpu_hour": HOUR_PRICES}, "capacity": {"gpus_at_once": 1000}, "models": models}
 
 
 class Month:

@@ -18,7 +18,8 @@ from tests.support.standalone import OPERATOR_KEY, Standalone
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("confirm")
     devices, models = [gpu("a", "one"), gpu("b", "two")], [model("m", min_replicas=0)]
-    with Standalone(Paths(folder, folder / "cache"), devices, models=models, prices={"gpu_hour": "4"}) as server:
+    terms = {"prices": {"gpu_hour": "4"}, "capacity": {"gpus_at_once": 2}}
+    with Standalone(Paths(folder, folder / "cache"), devices, models=models, **terms) as server:
         yield server
 
 

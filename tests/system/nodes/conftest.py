@@ -13,7 +13,12 @@ from tests.support.waiting import until
 
 PRICES = {"input_mtok": "1", "output_mtok": "2", "seat_tok_s_hour": "0.01"}
 SIM = {"name": "sim", "engine": "simulated", "context": 100_000, "prices": PRICES, "min_replicas": 0}
-CONFIG = {"prices": {"gpu_hour": "3.60"}, "capacity": {"gpus_at_once": 1000}, "cluster": {"gpus_per_node": 1}, "models": [SIM]}
+CONFIG = {
+    "prices": {"gpu_hour": "3.60"},
+    "capacity": {"gpus_at_once": 1000},
+    "cluster": {"gpus_per_node": 1},
+    "models": [SIM],
+}
 
 
 class _ReadsAgain(httpx.HTTPTransport):
