@@ -59,6 +59,8 @@ class Offer:
     """The devices whose nodes need no new download."""
     failing: frozenset[str] = frozenset()
     """The devices whose nodes could not prepare the model's files."""
+    is_outside: bool = False
+    """The offer is of a provider outside the cluster."""
 
     @property
     def starts_engines(self) -> bool:
@@ -206,7 +208,14 @@ class OfferCatalog:
         for provider in (provider for provider in model.providers if provider.exclusive):
             devices = (provider_device(provider),)
             lead = self.config.gateway.drain_timeout + timedelta(seconds=_STOP_AND_CHECK_S)
-            offer = Offer(model.name, PROVIDER, (devices,), lead=lead, warm=frozenset([devices]))
+            offer = Offer(
+                model.name,
+                PROVIDER,
+                (devices,),
+                lead=lead,
+                warm=frozenset([devices]),
+                is_outside=not provider.in_cluster,
+            )
             offers.append(self._with_seats(offer, provider_profile_key(model, provider), provider.slots, model.context))
         return offers
 

@@ -19,6 +19,7 @@ from cluster.config.source import normalize_source
 Task = Literal["generate", "embed", "rerank"]
 AZURE_DEPLOYMENTS = "/openai/deployments/"
 """In Azure's dated API this comes between the resource and the name of a deployment."""
+MOST_FALLBACKS = 8
 _POOLING_TASKS = ("embed", "rerank")
 _ENGINE_SETTINGS = (
     *("source", "revision", "sha256", "engine", "task", "slots", "gpus", "quantization", "kv_cache_dtype"),
@@ -72,6 +73,8 @@ class ProviderConfig(Section):
     api_version: str | None = None
     exclusive: bool = False
     overflow_only: bool = False
+    in_cluster: bool = False
+    """The server is the operator's own, so it may be sent the prompts of tenants that `keep_in_cluster`."""
     cost: MtokPrices | None = None
     """What the provider charges the operator, which tenants are never shown."""
 
@@ -118,6 +121,7 @@ class ModelConfig(Section):
 
     name: ModelName
     aliases: Annotated[tuple[ModelName, ...], BeforeValidator(as_list)] = Field(default=(), max_length=64)
+    fallbacks: Annotated[tuple[ModelName, ...], BeforeValidator(as_list)] = Field(default=(), max_length=MOST_FALLBACKS)
     source: str | None = None
     revision: str | None = Field(default=None, min_length=1)
     sha256: Annotated[str, Field(pattern="^[0-9a-fA-F]{64}$"), AfterValidator(str.lower)] | None = None
@@ -166,6 +170,11 @@ class ModelConfig(Section):
     def runs_engines(self) -> bool:
         """Says whether Slotbook starts engines for the model. It does not for one that only providers serve."""
         return self.source is not None or self.engine == "simulated"
+
+    @property
+    def is_outside(self) -> bool:
+        """Says whether only providers outside the cluster serve the model."""
+        return not (self.runs_engines or any(provider.in_cluster for provider in self.providers))
 
     @property
     def is_pooling(self) -> bool:

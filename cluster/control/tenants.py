@@ -185,7 +185,7 @@ class TenantService(Service):
     async def create(self, origin: ChangeContext, name: str, credit_nanos: int | None, **settings: Any) -> TenantView:
         def decide(state: LedgerState, now: datetime) -> Events:
             yield from create_tenant(state, name, credit_nanos)
-            yield from change_tenant(state, name, settings, self.context.models)
+            yield from change_tenant(state, name, settings, self.context.model_names)
 
         await self.context.change(origin, name, decide)
         return await self.get(name)
@@ -195,7 +195,7 @@ class TenantService(Service):
         return await self.get(name)
 
     async def change(self, origin: ChangeContext, name: str, **changes: Any) -> TenantView:
-        models = self.context.models
+        models = self.context.model_names
         await self.context.change(origin, name, lambda state, now: change_tenant(state, name, changes, models))
         async with self.context.leases.recalled(name):  # The gateways' leases were cut from the old budget.
             return await self.get(name)

@@ -95,6 +95,8 @@ class Caller:
     """The tenant may use only these models, whatever its keys say. None allows all of them."""
     keep_in_cluster: bool = False
     """The tenant's prompts go to no outside provider."""
+    outside_models: frozenset[str] = frozenset()
+    """`keep_in_cluster` keeps the tenant from these models, which only outside providers serve."""
 
     @property
     def role(self) -> Role:
@@ -111,18 +113,23 @@ class Caller:
         return self.tenant in (None, tenant)
 
     def may_use(self, model: str) -> bool:
-        return (self.models is None or model in self.models) and (
-            self.tenant_models is None or model in self.tenant_models
+        return (
+            (self.models is None or model in self.models)
+            and (self.tenant_models is None or model in self.tenant_models)
+            and model not in self.outside_models
         )
 
     def require_model(self, model: str) -> None:
         if not self.may_use(model):
-            raise self.wrong_model()
+            raise self.wrong_model(model)
 
-    def wrong_model(self) -> Forbidden:
+    def wrong_model(self, model: str) -> Forbidden:
+        if model in self.outside_models:
+            return outside_cluster(f"Only outside providers serve {model}")
         usable = filter(self.may_use, self.models or self.tenant_models or ())
         allowed = ", ".join(sorted(usable)) or "models that its maker or its tenant may not"
-        return Forbidden("model_not_allowed", f"This key may use only {allowed}.", param="model")
+        whose = self.tenant if self.models is None else "This key"
+        return Forbidden("model_not_allowed", f"{whose} may use only {allowed}.", param="model")
 
     def require_own(self, owner_keys: Collection[str], restriction: str) -> None:
         """Keeps a restricted key from spending or spoiling what belongs to other keys of its tenant.
@@ -207,6 +214,10 @@ class ChangeContext:
     caller: Caller
     idempotency_sha256: str | None = None
     request_sha256: str = ""
+
+
+def outside_cluster(cause: str) -> Forbidden:
+    return Forbidden("outside_cluster", f"{cause}, and this tenant's prompts must stay in the cluster.", param="model")
 
 
 def require_unexpired(expires_at: datetime | None, now: datetime) -> None:

@@ -131,6 +131,8 @@ class Replica:
     """The path of the model's tokenizer.json on the replica's node, if gateways are to count prompts with it."""
     cost: TokenPrices | None = None
     """A provider charges the operator these prices."""
+    is_outside: bool = False
+    """The replica is a provider outside the cluster."""
 
     def continues(self, weights_id: str) -> bool:
         """Says whether this replica can continue an answer that was begun with those weights."""
@@ -183,6 +185,8 @@ class Route:
     """Maps a booking's id, or the model's name for spot requests, to the outage that affects it."""
     removed: bool = False
     """The operator has removed the model, so it takes no new requests."""
+    fallbacks: tuple[str, ...] = ()
+    """These models may answer in this one's place, in this order."""
 
 
 @dataclass(frozen=True)

@@ -28,9 +28,16 @@ class Reply(ABC):
     async def finish(self, usage: Json) -> None:
         """Ends an answer that is whole."""
 
+    @property
+    def can_begin_again(self) -> bool:
+        return not self.has_delivered
+
     def reset(self) -> bool:
         """Forgets all that was added, so that the answer can begin again. Returns False if it is too late for that."""
-        return not self.has_delivered
+        return self.can_begin_again
+
+    def rename(self, model: str, context: int) -> None:  # noqa: B027
+        """Has the answer name another model, which is to give all of it."""
 
     async def keep_alive(self) -> None:  # noqa: B027
         """Shows a client that has heard nothing for a while that its run goes on. Only a stream can."""

@@ -39,6 +39,7 @@ GATEWAY_METRICS = {
     "seat_requests_total": _counter("model terms", "Runs under a seat that met or missed its terms"),
     "seat_overflows_total": _counter("model reason", "Runs that their tenant's seat did not take"),
     "interruptions_total": _counter("model cause", "Times that a run was paused or broken off, to go on later"),
+    "fallbacks_total": _counter("model reason", "Times that a run left this model for another"),
     "repeated_prefill_tokens_total": _counter("model", "Uncached input that continued runs were not charged for"),
     "queue_depth": _gauge("model tier", "Requests that wait for slots"),
     "queue_oldest_seconds": _gauge("model tier", "How long the oldest of them has waited"),

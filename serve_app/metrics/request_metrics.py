@@ -15,6 +15,7 @@ from serve_app.scheduler.request import PreemptionCause, ScheduledRequest
 Ending = Literal[records.Outcome, "busy", "refused"]
 """The values of the label `outcome`."""
 InterruptionCause = Literal[PreemptionCause, "failure"]
+FallbackReason = Literal["down", "full", "context"]
 TIERS: tuple[Tier, ...] = get_args(Tier)
 
 _WAIT_BOUNDS_S = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
@@ -51,6 +52,7 @@ class RequestMetrics:
         """Errors are counted by HTTP status and not by code, since a code may be a provider's own."""
         self._interruptions: Counter[tuple[str, InterruptionCause]] = Counter()
         self._overflows: Counter[tuple[str, OverflowReason]] = Counter()
+        self.fallbacks: Counter[tuple[str, FallbackReason]] = Counter()
         self._repeated_tokens: Counter[str] = Counter()
         self._by_tier: defaultdict[tuple[str, Tier], _TierMetrics] = defaultdict(_TierMetrics)
 
@@ -96,6 +98,8 @@ class RequestMetrics:
             yield MetricSample("repeated_prefill_tokens_total", (model,), self._repeated_tokens[model])
             for cause in get_args(InterruptionCause):
                 yield MetricSample("interruptions_total", (model, cause), self._interruptions[model, cause])
+            for cause in get_args(FallbackReason):
+                yield MetricSample("fallbacks_total", (model, cause), self.fallbacks[model, cause])
             for reason in get_args(OverflowReason):
                 yield MetricSample("seat_overflows_total", (model, reason), self._overflows[model, reason])
         yield from (MetricSample("request_errors_total", (str(status),), self.errors[status]) for status in STATUSES)

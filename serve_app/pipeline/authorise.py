@@ -9,8 +9,8 @@ import time
 from collections.abc import Mapping, Sequence
 
 from cluster.common.errors import Conflict, Forbidden, NotFound, ReplicaFailed, Unauthenticated
-from cluster.protocol.callers import WRONG_KEY, Caller, require_unexpired, sha256
-from cluster.protocol.snapshot import Snapshot
+from cluster.protocol.callers import WRONG_KEY, Caller, outside_cluster, require_unexpired, sha256
+from cluster.protocol.snapshot import Route, Snapshot
 from serve_app.gateway.gateway import Gateway
 from serve_app.pipeline.context import RunContext, RunOptions
 from serve_app.pipeline.handler import Handler
@@ -21,8 +21,7 @@ def authorise(gateway: Gateway, caller: Caller, handler: Handler, options: RunOp
     record, (user, tags) = options.record, handler.labels
     record.requested_model, record.user = handler.model, record.user or user
     record.tags = tuple(sorted({*record.tags, *tags})) if tags else record.tags
-    route = gateway.router.route(handler.model)
-    caller.require_model(route.model)
+    route = gateway.router.route(handler.model, caller)
     if options.replica and options.replica not in (known := [replica.id for replica in route.replicas]):
         message = f"{route.model} has no such replica. It has: {', '.join(known[:20]) or 'none now'}."
         raise NotFound("replica_not_found", message, param="x-slotbook-replica")
@@ -32,9 +31,18 @@ def authorise(gateway: Gateway, caller: Caller, handler: Handler, options: RunOp
     if options.booking and options.booking not in usable:
         message = f"That is not a booking of {route.model} that is active now and that this key may use."
         raise Conflict("booking_not_active", message, param="x-slotbook-booking")
+    if caller.keep_in_cluster:
+        _require_bookings_inside(caller, route)
     if gateway.poison_list and gateway.poison_list.includes(poison_list_key(caller, handler), time.monotonic()):
         raise poisoned()
     return RunContext(gateway, caller, handler, options, route, handler.demand(route), gateway.clock())
+
+
+def _require_bookings_inside(caller: Caller, route: Route) -> None:
+    """A request would wait in vain for a seat that was booked outside before its tenant was kept in the cluster."""
+    for booking in (booking for replica in route.replicas if replica.is_outside for booking in replica.bookings):
+        if booking.active and booking.is_for(caller.tenant or "", caller.key):
+            raise outside_cluster(f"Cancel the booking {booking.id}. It is on an outside provider")
 
 
 def poison_list_key(caller: Caller, handler: Handler) -> bytes:

@@ -9,6 +9,7 @@ from cluster.protocol.callers import Caller
 from cluster.protocol.snapshot import Route
 from serve_app.common.request_record import RequestRecord
 from serve_app.gateway.gateway import Gateway
+from serve_app.metrics.request_metrics import FallbackReason
 from serve_app.pipeline.handler import Demand, Handler
 from serve_app.scheduler.request import SeatOverflow
 
@@ -39,7 +40,7 @@ class RunContext:
     handler: Handler
     options: RunOptions
     route: Route
-    """The model's replicas, bookings and prices, as they were when the run was authorised."""
+    """The model's replicas, bookings and prices, as they were when the run was authorised or fell back to it."""
     demand: Demand
     admitted_at: datetime
 
@@ -48,6 +49,10 @@ class RunContext:
     last_replica: str | None = None
     overflow: SeatOverflow | None = None
     """Why a seat did not take the run, as the client was last told."""
+    fell_back_from: list[tuple[str, str]] = field(default_factory=list)
+    """The run has left each of these models, for the code of its refusal, or else for being "full" or "down"."""
+    fallback_reason: FallbackReason | None = None
+    """Why the run is not with the model that its client asked for."""
     outcome: records.Outcome = "abandoned"
     """The outcome stays "abandoned" if the run's task is cancelled."""
     error: Exception | None = None

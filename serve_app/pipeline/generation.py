@@ -120,6 +120,11 @@ class GenerationHandler:
             self._earlier = count._replace(output_tokens=self._transcript.so_far.tokens, held_tokens=0)
         return True
 
+    def begin_again(self, model: str, route: Route) -> None:
+        self._counter = self._earlier = self._first_hit = self._transcript = self._demand = self._learn = None
+        self.reply.reset()
+        self.reply.rename(model, route.context)
+
     def count(self) -> TokenCount | None:
         counter, earlier, delivered = self._counter, self._earlier, self.reply.has_delivered
         if counter is None or not counter.has_begun:

@@ -35,6 +35,8 @@ class Demand(NamedTuple):
     can_continue: bool = False
     unsuitable: frozenset[str] = frozenset()
     """The ids of the replicas whose dialect cannot honour one of the request's fields."""
+    has_token_ids: bool = False
+    """The request names tokens by their ids, which would mean others to another model."""
 
 
 class Attempt(NamedTuple):
@@ -77,6 +79,9 @@ class Handler(Protocol):
 
     def rewind(self, scheduled: ScheduledRequest) -> bool:
         """After an attempt that ended early, goes back to where another can begin. Returns False if none can."""
+
+    def begin_again(self, model: str, route: Route) -> None:
+        """Forgets all attempts, so that another model can give the whole answer, under the name `model`."""
 
     def count(self) -> TokenCount | None:
         """Returns the tokens of all attempts so far, or None if no replica has produced anything."""

@@ -62,6 +62,7 @@ class PoolingHandler(ABC):
         self._request, self._cache_salt = request, cache_salt
         self._count: TokenCount | None = None
         self._is_truncated = False
+        self._answering = request.model
 
     @abstractmethod
     async def _read(self, parts: AsyncIterator[bytes]) -> tuple[Json, Json]:
@@ -110,10 +111,13 @@ class PoolingHandler(ABC):
         # A provider may cut input and not say so. The answer therefore never claims that nothing was cut.
         truncated = {"truncated": True} if self._is_truncated or rest.get("truncated") is True else {}
         self.reply.headers = attempt.headers
-        await self.reply.add([results | {"model": self.model} | truncated])
+        await self.reply.add([results | {"model": self._answering} | truncated])
 
     def rewind(self, scheduled: ScheduledRequest) -> bool:
         return True
+
+    def begin_again(self, model: str, route: Route) -> None:
+        self._answering = model
 
     def count(self) -> TokenCount | None:
         return self._count

@@ -50,6 +50,10 @@ class RetryBudget:
         if crashed:
             self._crashed.add((crashed.id, crashed.generation))
 
+    def renew(self) -> None:
+        """Gives a fallback its own attempts. The engines that crashed still count against the request."""
+        self._failures, self._has_answered = 0, False
+
     @property
     def is_poison(self) -> bool:
         """So many engines crashed under the request that it is taken to be the cause."""
@@ -101,6 +105,26 @@ class Relay:
             return True
         return False
 
+    async def fall_back(self, refusal: Refusal) -> None:
+        """Begins the run again with the next model that takes the request, or raises why there is none."""
+        run, scheduler = self._run, self._scheduler
+        if not (fallbacks := scheduler.fallbacks):
+            raise refusal
+        route = fallbacks.after(refusal, scheduler.request)
+        overflow_header(run, scheduler.request)  # A seat's statement counts what overflowed, whichever model answers.
+        await scheduler.release_early()
+        self.end_pause()
+        self.retries.renew()
+        self._failures_in_a_row = 0
+        self._meter.discard(scheduler.request)
+        self._reservation.release_balance()
+        run.route, run.last_replica = route, None
+        run.handler.begin_again(fallbacks.name_for(route), route)
+        try:
+            await scheduler.begin_again()
+        except Refusal as unsuitable:
+            await self.fall_back(unsuitable)
+
     def headers(self) -> dict[str, str]:
         """Returns what is known so far of how the request runs. One that waits has no tier or replica yet."""
         run, request = self._run, self._scheduler.request
@@ -112,6 +136,8 @@ class Relay:
         if not request.replica:
             return known
         place = {"x-slotbook-tier": request.tier, "x-slotbook-replica": request.replica.id}
+        if run.fallback_reason:
+            place["x-slotbook-fallback"] = run.fallback_reason
         return known | place | overflow_header(run, request)
 
     def end_pause(self) -> None:
@@ -193,6 +219,13 @@ class Relay:
             is_resumed = request.is_resumed or request.progress.tokens > 0
             self._retry(request, failure, is_resumed=is_resumed, avoid_replica=True)
 
+    def _is_fallback_better(self, failed: ScheduledRequest) -> bool:
+        """A model with room is a better hope than the replica that has just failed, if there is no other."""
+        fallbacks, run = self._scheduler.fallbacks, self._run
+        if failed.preempted_for or not (fallbacks and fallbacks.has_room_for(failed)):
+            return False
+        return not run.gateway.router.has_another_replica(run.route.model, failed)
+
     def _retry(
         self, request: ScheduledRequest, failure: Refusal, *, is_resumed: bool, avoid_replica: bool = False
     ) -> None:
@@ -200,7 +233,7 @@ class Relay:
         run = self._run
         if self.retries.is_used_up:
             raise poisoned() if self.retries.is_poison else failure
-        if not run.handler.rewind(request):
+        if self._is_fallback_better(request) or not run.handler.rewind(request):
             raise failure
         self._meter.add_attempt(request, count := run.handler.count())
         if is_resumed and (request.preempted_for or not self._pause):

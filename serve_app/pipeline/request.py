@@ -57,6 +57,7 @@ _PROMPT_MARGIN = 128
 """A prompt seldom has more than this many tokens, and a quarter, above its estimate."""
 _OPENING_BYTES = 256
 _GRAMMARS = ("grammar", "structured_outputs", "guided_grammar", "guided_choice")
+_WITH_TOKEN_IDS = ("logit_bias", "allowed_token_ids", "stop_token_ids")
 _CONSTRAINTS = (*_GRAMMARS, "response_format", "json_schema", "guided_json", "guided_regex", "structural_tag")
 _STATELESS = {
     *("temperature", "top_p", "top_k", "min_p", "typical_p", "repetition_penalty", "repeat_penalty", "logit_bias"),
@@ -141,6 +142,8 @@ class GenerationRequest:
     stream: bool
     wants_usage: bool
     max_tokens: int | None
+    asked_max_tokens: int | None
+    """The client's own limit, which `max_tokens` is unless the model's context is less."""
     uses_max_completion_tokens: bool
     n: int
     prompts: int
@@ -150,6 +153,8 @@ class GenerationRequest:
     """The tool calls earlier in the conversation have these ids."""
     has_token_ids: bool
     """The prompt of a completion is token ids, and not text."""
+    names_tokens: bool
+    """The prompt or a sampling field has token ids."""
     has_grammar: bool
     """The request may reach llama.cpp with a grammar, which that applies from the first token, even in reasoning."""
     is_constrained: bool
@@ -168,8 +173,8 @@ class GenerationRequest:
     def demand(self, route: Route, salt: str) -> Demand:
         """Refuses the request if this model cannot take it. `salt` keeps apart different tenants' conversations."""
         self._check_against(route)
-        if (self.max_tokens or 0) > route.context:
-            self.max_tokens, self.fills_context = route.context, True
+        self.fills_context = (self.asked_max_tokens or 0) > route.context
+        self.max_tokens = route.context if self.fills_context else self.asked_max_tokens
         capacity = route.context * self.prompts
         # A provider may take a longer prompt than the configuration says, and it is billed all the same.
         billable = sys.maxsize if any(replica.is_provider for replica in route.replicas) else capacity
@@ -186,6 +191,7 @@ class GenerationRequest:
             prefix_hashes=self.prompt.prefix_hashes(salt),
             can_continue=self.can_continue,
             unsuitable=self.fields.unsuitable(route.replicas),
+            has_token_ids=self.names_tokens,
         )
 
     def token_bounds(self, context: int = 0, earlier_output_tokens: int = 0) -> TokenBounds:
@@ -282,6 +288,7 @@ def request_of(
         stream=bool(fields.stream),
         wants_usage=bool(fields.stream_options and fields.stream_options.include_usage),
         max_tokens=max_tokens,
+        asked_max_tokens=max_tokens,
         uses_max_completion_tokens=isinstance(fields, ChatRequest) and bool(fields.max_completion_tokens),
         n=fields.n or 1,
         prompts=prompts,
@@ -289,6 +296,7 @@ def request_of(
         has_tools=bool(body.get("tools")) and body.get("tool_choice") != "none",
         call_ids=_call_ids(body["messages"]) if isinstance(fields, ChatRequest) else [],
         has_token_ids=isinstance(body.get("prompt"), list),
+        names_tokens=bool(prompt.parts.token_ids) or any(map(body.get, _WITH_TOKEN_IDS)),
         has_grammar=any(map(body.get, _GRAMMARS)),
         is_constrained=_is_constrained(body),
         stops=stops if stops and _can_match(stops, body) else [],

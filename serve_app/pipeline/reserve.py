@@ -66,6 +66,13 @@ class Reservation:
         if self._quotas:
             self._holding_after_booking = asyncio.create_task(hold_in_full())
 
+    def release_balance(self) -> None:
+        """Gives back the money that is held, for a run that goes on at another model's prices."""
+        if self._holding_after_booking:
+            self._holding_after_booking.cancel()
+        self.charge(0)
+        self._balance = None
+
     def token_cap(self, free_tokens: int) -> int | None:
         """Returns the max_tokens that the held money covers, if the request gave none and could generate more.
 

@@ -59,12 +59,15 @@ class Run:
                 await reservation.reserve(is_booked=scheduler.is_booked)
 
                 while run.outcome != "completed":  # An attempt that is preempted or breaks off is followed by another.
-                    # 3. Schedule: wait for slots on a replica.
-                    lease = await scheduler.schedule()
+                    try:
+                        # 3. Schedule: wait for slots on a replica.
+                        lease = await scheduler.schedule()
 
-                    # 4. Relay: send the request there, and pass its answer on.
-                    if await relay.attempt(lease):
-                        run.outcome = "completed"
+                        # 4. Relay: send the request there, and pass its answer on.
+                        if await relay.attempt(lease):
+                            run.outcome = "completed"
+                    except Refusal as refusal:  # Another model may yet answer in this one's place.
+                        await relay.fall_back(refusal)
             if before_settling:
                 await before_settling()
         finally:

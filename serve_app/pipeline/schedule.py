@@ -14,6 +14,7 @@ from cluster.protocol.snapshot import ANY_WEIGHTS
 from serve_app.common.prompts import PromptCount
 from serve_app.common.streams import TokenCount
 from serve_app.pipeline.context import RunContext
+from serve_app.pipeline.fallback import Fallbacks
 from serve_app.pipeline.reserve import Reservation
 from serve_app.pipeline.settle import Meter
 from serve_app.routing.dispatcher import device_booked, resume_timeout
@@ -39,11 +40,20 @@ class RunScheduler:
     _was_preempted_by_booking = False
 
     def __post_init__(self) -> None:
+        run = self._run
+        self.request = self._first_request(time.monotonic())
+        """The scheduler's view of the present attempt. Each attempt has its own."""
+        may_fall_back = run.route.fallbacks and not (
+            run.options.replica or run.options.booking or run.demand.has_token_ids
+        )
+        self.fallbacks = Fallbacks(run, run.route) if may_fall_back else None
+
+    def _first_request(self, arrived_s: float) -> ScheduledRequest:
         caller, demand, options = self._run.caller, self._run.demand, self._run.options
-        self.request = ScheduledRequest(
+        return ScheduledRequest(
             caller.tenant or OPERATOR_TENANT,
             demand.slots,
-            time.monotonic(),
+            arrived_s,
             caller.key,
             weight=caller.weight,
             input_tokens=demand.input_tokens,
@@ -56,8 +66,8 @@ class RunScheduler:
             only_booking=options.booking,
             avoid=frozenset() if options.replica else demand.unsuitable,
             can_continue=demand.can_continue and options.may_continue and not options.replica,
+            keep_in_cluster=caller.keep_in_cluster,
         )
-        """The scheduler's view of the present attempt. Each attempt has its own."""
 
     @property
     def is_booked(self) -> bool:
@@ -116,6 +126,19 @@ class RunScheduler:
             preemptions=last.preemptions + (last.preempted_for == "lending"),
         )
 
+    async def begin_again(self) -> None:
+        """Makes the first request for the model that the run has fallen back to. Its wait so far still counts.
+
+        A booking of that model is judged only by the time from now.
+        """
+        run, last, now_s = self._run, self.request, time.monotonic()
+        self._earlier_output_tokens, self._was_preempted_by_booking = 0, False
+        # The last request is replaced first, since the model may refuse the next two steps.
+        self.request = self._first_request(now_s - ((last.granted_s or now_s) - last.arrived_s))
+        run.demand = run.handler.demand(run.route)
+        self.request = self._first_request(now_s if self.is_booked else self.request.arrived_s)
+        await self.count_prompt()
+
     def require_time_left(self) -> None:
         """Bounds the wait where no queue does: when a peer is out of reach, or a replica says to try later."""
         run, dispatcher, request = self._run, self._run.gateway.dispatcher, self.request
@@ -157,15 +180,23 @@ class RunScheduler:
 
     async def _wait_for_slots(self) -> SlotLease:
         while True:
+            withdrawing = None
             try:
                 lease = await self._enter_a_queue()
                 self._on_queued()
+                if self.fallbacks and not self.request.is_decided:
+                    withdrawing = asyncio.create_task(self.fallbacks.withdraw_for_room(lease))
                 await lease.wait_for_slots()
                 return lease
-            except Moved:  # Another gateway has capacity, so the request goes to its queue.
+            except Moved:  # Another model or another gateway has capacity, so the request goes to its queue.
+                if withdrawing and withdrawing.done():
+                    raise
                 await self.release_early()
                 self.request = self.request.fresh_copy(moves=self.request.moves + 1)
                 self.require_time_left()
+            finally:
+                if withdrawing:
+                    withdrawing.cancel()
 
     async def _enter_a_queue(self) -> SlotLease:
         """Enters under a booking if some gateway agrees that one covers it, and otherwise as spot work."""

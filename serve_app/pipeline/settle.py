@@ -53,6 +53,12 @@ class Meter:
         self.busy_s += request.busy_s
         self.missed_s += missed_s(request) if is_covered else 0
 
+    def discard(self, request: ScheduledRequest) -> None:
+        """Adds a model's last attempt, and takes back all that the model did, since another is to answer."""
+        self.add_attempt(request, None)
+        self.busy_s = self.missed_s = self.paused_s = 0.0
+        self.outlived_bookings.clear()
+
     def note_booking_end(self, request: ScheduledRequest, count: TokenCount | None) -> None:
         """The tokens in `count` are free, and the rest of this attempt is paid for."""
         self._advance_to(count, is_covered=True)
@@ -203,7 +209,7 @@ def _overflow_of(run: RunContext, request: ScheduledRequest) -> SeatOverflow | N
     if request.booking:
         return None
     if request.overflow or not ((booking := _booking_for(run, request)) and booking.seat):
-        return request.overflow
+        return request.overflow or (run.overflow if run.fell_back_from else None)
     # No scheduler is asked about a seat that is down or out of reach. Its downtime is credited, so this is no miss.
     is_down = booking.id in run.gateway.router.routes.get(run.route.model, run.route).outages
     return SeatOverflow(booking.id, "unavailable") if request.pays_per_token or is_down else run.overflow

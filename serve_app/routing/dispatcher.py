@@ -224,16 +224,16 @@ class Dispatcher:
         return {model: waited_s for model, waited_s in waits.items() if waited_s is not None}
 
     def _recheck_waiting(self, pool: Pool, is_served: bool, callers: Mapping[str, Caller]) -> None:
-        """Ends the waiting requests whose model or key has gone, and gives the others their tenants' new weights."""
+        """Ends the waiting requests whose model or key has gone, and gives the others their tenants' new settings."""
         for request in pool.waiting():
             handle, caller, model = self._handles[request], callers.get(request.key), pool.route.model
             with isolated(handle.refuse):
                 if not is_served:
                     handle.interrupt(NotFound.model(model, ()))
                 elif caller and caller.may_use(model):
-                    request.weight = caller.weight
+                    request.weight, request.keep_in_cluster = caller.weight, caller.keep_in_cluster
                 elif caller:
-                    handle.interrupt(caller.wrong_model())
+                    handle.interrupt(caller.wrong_model(model))
                 elif request.tenant != INTERNAL_TENANT:
                     message = "This key was revoked while the request waited."
                     handle.interrupt(Unauthenticated("invalid_api_key", message))

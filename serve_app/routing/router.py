@@ -11,7 +11,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol
 
-from cluster.common.errors import Abandoned
+from cluster.common.errors import Abandoned, NotFound
+from cluster.protocol.callers import Caller
 from cluster.protocol.heartbeat import Peer
 from cluster.protocol.snapshot import Replica, Route
 from serve_app.routing.dispatcher import Dispatcher
@@ -137,9 +138,19 @@ class Router:
     def __post_init__(self) -> None:
         self._dispatcher.is_out_of_reach = self._is_out_of_reach
 
-    def route(self, name: str) -> Route:
-        """Returns the route that serves a name which a client sent, or raises NotFound."""
-        return self.routes[self._dispatcher.pool(self.model_names.get(name, name)).route.model]
+    def route(self, name: str, caller: Caller) -> Route:
+        """Returns the route that serves a name which a client sent, if there is one and the caller may use it."""
+        if not (model := self.model_names.get(name)):
+            raise NotFound.model(name, self.names_for(caller))
+        caller.require_model(model)
+        return self.routes[model]
+
+    def names_for(self, caller: Caller) -> list[str]:
+        return [name for name, model in self.model_names.items() if caller.may_use(model)]
+
+    def has_room(self, model: str, request: ScheduledRequest) -> bool:
+        own = self._dispatcher.pool(model).capacities(now_s := time.monotonic())
+        return self._directory.has_room(request, self.routes[model], own, now_s)
 
     def is_booked(self, model: str, request: ScheduledRequest) -> bool:
         """Tells whether the request has an active booking, on any node."""

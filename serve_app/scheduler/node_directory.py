@@ -143,6 +143,11 @@ class NodeDirectory:
         """Returns how many slots are free for the request, on all nodes together."""
         return sum(max(0, capacity.free) for capacity in self._by_node(request, route, own, now_s).values() if capacity)
 
+    def has_room(self, request: ScheduledRequest, route: Route, own: Capacities, now_s: float) -> bool:
+        """Tells whether some node could start the request now."""
+        capacities = filter(None, self._by_node(request, route, own, now_s).values())
+        return any(max(capacity.free, capacity.overflow) >= request.slots for capacity in capacities)
+
     def _lots(self, request: ScheduledRequest, route: Route) -> Mapping[str, float]:
         """Scores the nodes for a conversation as every gateway does. Each wins in proportion to its replicas."""
         lots = defaultdict[str, float](float)

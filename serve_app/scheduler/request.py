@@ -40,7 +40,7 @@ OPERATOR_TENANT = "(operator)"
 _COPIED_FIELDS = (
     *("tenant", "slots", "arrived_s", "key", "weight", "input_tokens", "max_tokens", "conversation", "only_replica"),
     *("avoid", "only_booking", "can_continue", "weights_id", "is_resumed", "preemptions", "moves"),
-    *("input_error", "prefix_hashes", "cache_key", "overflow"),
+    *("input_error", "prefix_hashes", "cache_key", "overflow", "keep_in_cluster"),
 )
 
 
@@ -197,6 +197,7 @@ class ScheduledRequest:
     """
     preemptions: int = 0
     """The run has given back borrowed capacity this many times."""
+    keep_in_cluster: bool = False
 
     # The router and the scheduler set these while it waits.
     entered_s: float = 0
@@ -303,9 +304,12 @@ class ScheduledRequest:
         """Records the refusal, unless there is an earlier one."""
         self.refusal = self.refusal or refusal
 
+    def may_reach(self, replica: Replica) -> bool:
+        return not (self.keep_in_cluster and replica.is_outside)
+
     def may_use(self, replica: Replica) -> bool:
         is_allowed = self.only_replica in (None, replica.id) and replica.id not in self.avoid
-        return is_allowed and (self.weights_id is None or replica.continues(self.weights_id))
+        return is_allowed and self.may_reach(replica) and (self.weights_id is None or replica.continues(self.weights_id))
 
     def note_output(self, tokens: int, now_s: float) -> None:
         """Records that the replica has sent something, and that the longest choice has this many tokens by now."""

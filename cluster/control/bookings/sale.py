@@ -17,13 +17,14 @@ from cluster.control.bookings import lifecycle
 from cluster.control.bookings.device_limits import require_devices
 from cluster.control.bookings.records import LIVE_BOOKINGS, BookingExtended, BookingMade, BookingMoved, booking_of
 from cluster.control.capacity import capacity_version
-from cluster.control.common.accounts import find_tenant
+from cluster.control.common.accounts import TENANTS, find_tenant
 from cluster.control.devices import drained_devices
+from cluster.control.keys.decisions import require_tenant_may_use
 from cluster.control.keys.records import KEYS, owner_keys
 from cluster.ledger.records import Event
 from cluster.ledger.state import Events, LedgerState
 from cluster.protocol.booking import NEVER, Booking, DeviceSet, Seat
-from cluster.protocol.callers import Caller, QuotaKey
+from cluster.protocol.callers import Caller, QuotaKey, outside_cluster
 
 _JUST_NOW = timedelta(minutes=1)
 """A start that is at most this far in the past means now, since people are slow and clocks differ."""
@@ -114,7 +115,7 @@ class Sale:
     def extend(self, booking: Booking, by: timedelta) -> Events:
         if not booking.is_live or lifecycle.end_if_due(booking, self.now):
             raise Conflict("booking_ended", f"Booking {booking.id} has ended. Make a new one.")
-        self.caller.require_model(booking.model)
+        self._require_model(booking.tenant, booking.model)
         self.caller.require_own(owner_keys(self.state, booking.made_by), "extend only the bookings that it made")
         longer = booking.extended(by)
         capacity.require_window(self.state, booking.tenant, self.now, longer.duration, self.now)
@@ -163,9 +164,12 @@ class Sale:
     def _placer(self) -> BookingPlacer:
         return BookingPlacer(self._draft(), self.catalog.alternative_for)
 
+    def _require_model(self, tenant: str, model: str) -> None:
+        self.caller.require_model(model)
+        require_tenant_may_use(find_tenant(self.state, tenant), model, self.catalog.models.values())
+
     def _require_keys(self, request: BookingRequest) -> None:
-        find_tenant(self.state, request.tenant)
-        self.caller.require_model(request.model)
+        self._require_model(request.tenant, request.model)
         for key_id in request.keys:
             key = self.state[KEYS].get(key_id)
             if key is None or key.tenant != request.tenant or key.revoked_at:
@@ -177,6 +181,10 @@ class Sale:
         offers = self.catalog.offers(request.model, seats=request.seat is not None, gpu_type=request.gpu_type)
         if not (seat := request.seat):
             return offers
+        if self.state[TENANTS][request.tenant].keep_in_cluster and not (
+            offers := [o for o in offers if not o.is_outside]
+        ):
+            raise outside_cluster(f"Only outside providers have such seats of {request.model}")
         if not (profiled := [(offer, offer.capacity) for offer in offers if offer.capacity]):
             raise self._not_profiled(offers[0])
         if fitting := [offer for offer, replica in profiled if not replica.shortage([replica.sized(seat)])]:

@@ -4,14 +4,16 @@ A key that a tenant makes is a part of its parent. So making one gains nothing t
 whatever the operator does to a key holds for all the keys that it made.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 from cluster.common.errors import Conflict, Forbidden, Invalid, NotFound, Unauthenticated
 from cluster.common.ids import new_id
-from cluster.control.common.accounts import TENANTS, find_tenant
+from cluster.config.models import ModelConfig
+from cluster.config.names import index_names
+from cluster.control.common.accounts import TENANTS, Tenant, find_tenant
 from cluster.control.common.indexes import grouped
 from cluster.control.keys.records import KEYS, Key, KeyCreated, KeyLimited, KeyRevoked, OperatorKeySet, owner_keys
 from cluster.ledger.records import Event
@@ -52,6 +54,9 @@ def limit_key(
             raise NotFound.model(name, names)
         if key.maker and not _within(names, [name], allowed := state[KEYS][key.maker].models or ()):
             message = f"The key that made it may use only {', '.join(allowed)}, so it could not use {name}."
+            raise Invalid("invalid_value", message, param="models")
+        if key.tenant and not _within(names, [name], allowed := state[TENANTS][key.tenant].models or ()):
+            message = f"{key.tenant} may use only {', '.join(allowed)}, so its key could not use {name}."
             raise Invalid("invalid_value", message, param="models")
     if key.tenant is None and any(changes.get(name) is not None for name in _LIMITS_ON_USE):
         raise Invalid("invalid_value", "Only a tenant's key uses models, so the only limit of others is an expiry.")
@@ -100,16 +105,18 @@ def _within(names: Mapping[str, str], listed: Iterable[str], bound: Sequence[str
     return tuple(name for name in listed if not bound or names.get(name, name) in allowed)
 
 
-def callers_by_secret(state: LedgerState, names: Mapping[str, str]) -> dict[str, Caller]:
+def callers_by_secret(state: LedgerState, names: Mapping[str, str], outside: frozenset[str]) -> dict[str, Caller]:
     """Returns every key that is not revoked as the gateways know it, by the SHA-256 of its secret."""
     working = [key for key in state[KEYS].values() if not key.revoked_at]
     by_id: dict[str, Caller] = {}
     for key in sorted(working, key=lambda key: key.maker is not None):
-        by_id[key.id] = _caller(state, key, by_id[key.maker] if key.maker else None, names)
+        by_id[key.id] = _caller(state, key, by_id[key.maker] if key.maker else None, names, outside)
     return {key.sha256: by_id[key.id] for key in working}
 
 
-def _caller(state: LedgerState, key: Key, parent: Caller | None, names: Mapping[str, str]) -> Caller:
+def _caller(
+    state: LedgerState, key: Key, parent: Caller | None, names: Mapping[str, str], outside: frozenset[str]
+) -> Caller:
     tenant, (expires_at, models) = state[TENANTS].get(key.tenant or ""), effective_scope(state, key, names)
     own_limits = RateLimits(key.requests_per_minute, key.tokens_per_minute, key.concurrency)
     return Caller(
@@ -127,9 +134,23 @@ def _caller(state: LedgerState, key: Key, parent: Caller | None, names: Mapping[
         is_person=key.subject is not None,
         name=key.name,
         tags=tuple(sorted({*(key.tags or ()), *(parent.tags if parent else ())})),
-        tenant_models=frozenset(tenant.models) if tenant and tenant.models else None,
-        keep_in_cluster=bool(tenant and tenant.keep_in_cluster),
+        **tenant_bounds(tenant, names, outside),
     )
+
+
+def tenant_bounds(tenant: Tenant | None, names: Mapping[str, str], outside: frozenset[str]) -> dict[str, Any]:
+    """Returns the fields of a `Caller` that say which models and replicas its tenant may use."""
+    bounds: dict[str, Any] = {"tenant_models": resolved(names, tenant.models)} if tenant and tenant.models else {}
+    return bounds | ({"keep_in_cluster": True, "outside_models": outside} if tenant and tenant.keep_in_cluster else {})
+
+
+def require_tenant_may_use(tenant: Tenant, model: str, models: Collection[ModelConfig]) -> None:
+    """Refuses a model that the tenant may not use, even if it is the operator who asks on its behalf."""
+    Caller("", tenant.name, **tenant_bounds(tenant, index_names(models), outside_models(models))).require_model(model)
+
+
+def outside_models(models: Iterable[ModelConfig]) -> frozenset[str]:
+    return frozenset(model.name for model in models if model.is_outside)
 
 
 def _limits_of(key: Key) -> dict[str, Any]:

@@ -12,7 +12,15 @@ from cluster.control.common import bodies
 from cluster.control.common.accounts import TENANTS, require_tenant
 from cluster.control.common.confirmations import Planned, confirmed
 from cluster.control.common.service import Cached, Service, ServiceContext
-from cluster.control.keys.decisions import callers_by_secret, create_key, find_key, limit_key, plan_revocation, revoke
+from cluster.control.keys.decisions import (
+    callers_by_secret,
+    create_key,
+    find_key,
+    limit_key,
+    outside_models,
+    plan_revocation,
+    revoke,
+)
 from cluster.control.keys.records import KEYS, KeyCreated
 from cluster.control.keys.views import KeyView, KeyViews, MadeKeys, RevocationPreview, RevokedKeyView
 from cluster.ledger.state import Events, LedgerState
@@ -88,13 +96,14 @@ class KeyService(Service):
     def callers(self) -> Mapping[str, Caller]:
         """Returns the keys that work, by the SHA-256 of their secrets."""
         keys, boot, names = self.state[KEYS], self.context.boot, self.context.model_names
+        outside = outside_models(self.context.models.values())
 
         def compute() -> dict[str, Caller]:
             # The operator's key from the start works even before it is recorded, as on a full disk.
             given = {boot.local_sha256, boot.operator_sha256} - {key.sha256 for key in keys.values()}
-            return callers_by_secret(self.state, names) | {secret: OPERATOR for secret in given if secret}
+            return callers_by_secret(self.state, names, outside) | {secret: OPERATOR for secret in given if secret}
 
-        return self._callers.get((keys.version, self.state[TENANTS].version, boot, names), compute)
+        return self._callers.get((keys.version, self.state[TENANTS].version, boot, names, outside), compute)
 
     def _revoke(
         self, caller: Caller, key_id: str, keep_made: bool, state: LedgerState, now: datetime

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from cluster.booking import preemption
 from cluster.config.engines import DIALECTS
 from cluster.config.models import ModelConfig, ProviderConfig
+from cluster.config.names import fallback_order, index_names
 from cluster.config.schema import GatewayConfig
 from cluster.control.bookings.records import ended_since
 from cluster.control.common.indexes import ObservedIndex, by_device, grouped
@@ -113,6 +114,7 @@ class RouteBuilder:
         grace = limits.booking_grace
         ended = ended_since(state, now - grace)
         in_grace = grouped((b.model, b.id) for b in ended if preemption.is_in_grace(b, grace, now))
+        names = index_names(target.models.values())
         outages = OutageFinder(target, ObservedIndex(actual, status), state, limits, now)
         return {
             name: replace(
@@ -120,6 +122,7 @@ class RouteBuilder:
                 bookings=tuple(booked.of_model[name]),
                 covered=frozenset([booking.id for booking in booked.of_model[name]] + in_grace[name]),
                 outages=outages.of(model, booked.of_model[name], replicas[name]),
+                fallbacks=fallback_order(model, models, names),
             )
             for name, model in models.items()
         }
@@ -226,6 +229,7 @@ def _provider(
         is_provider=True,
         api_key_env=provider.api_key_env,
         overflow_only=provider.overflow_only,
+        is_outside=not provider.in_cluster,
         cost=TokenPrices.of(provider.cost) if provider.cost else None,
         kv_tokens=kv_tokens if kv_tokens and kv_tokens < provider.slots * model.context else None,
         profile=profile,

@@ -55,6 +55,9 @@ class MessageBuilder:
         self._max_tokens, self._context = max_tokens, context
         self.reset()
 
+    def rename(self, model: str, context: int) -> None:
+        self._model, self._context = model, context
+
     def reset(self) -> None:
         self._content: list[Json] = []
         self._open: Literal["text", "thinking"] | None = None

@@ -49,13 +49,13 @@ class AnthropicProtocol(ApiProtocol):
         form = TokenCountRequest if call.path == _COUNT.path else MessageRequest
         parser = partial(_parse, form=form, media_hosts=self.gateway.snapshot.config.media_hosts)
         request, thinking, headers = await call.body.parse(parser, await call.body.read())
-        route, headers = self.gateway.router.route(request.model), headers | errors.request_id_header()
+        route, headers = self.gateway.router.route(request.model, call.caller), headers | errors.request_id_header()
         if call.path == _COUNT.path:
             return await send_json(call.send, {"input_tokens": await self._count(call, request, route)}, headers)
         builder = MessageBuilder(request.model, thinking, request.max_tokens or 0, route.context)
         reply: ClientReply = WholeMessage(call.send, builder)
         if request.stream:
-            reply = StreamedMessage(call.send, builder, request, route.context)
+            reply = StreamedMessage(call.send, builder, request, route.context, bool(route.fallbacks))
         reply.own_headers = headers
         handler = GenerationHandler(request, self.gateway.cache_salt(call.caller), reply)
         try:
@@ -69,7 +69,6 @@ class AnthropicProtocol(ApiProtocol):
     async def _count(self, call: ClientCall, request: GenerationRequest, route: Route) -> int:
         """Counts as the scheduler does, but past the context too. No replica is asked, so nothing is charged."""
         gateway, caller, prompt = self.gateway, call.caller, request.prompt
-        caller.require_model(route.model)
         require_task(route, "generate")
         # An agent counts many texts at once, and that must not use up the requests that it needs for its work.
         limits = {f"{key}/count_tokens": RateLimits(its.requests_per_minute) for key, its in caller.rate_limits.items()}
@@ -87,21 +86,31 @@ class StreamedMessage(EventStream):
     builder: MessageBuilder
     request: GenerationRequest
     context: int
+    may_fall_back: bool = False
+    """Only the first event names the model, so it then waits for the answer, and pings may come before it."""
+    _has_started = False
 
     def opening(self) -> list[bytes]:
-        return encode_events([self.builder.opening(self.request.input_tokens)])
+        return [] if self.may_fall_back else encode_events(self._start())
 
     def events(self, chunks: list[Json]) -> list[bytes]:
-        return encode_events(self.builder.add(chunks))
+        return encode_events(self._start() + self.builder.add(chunks))
+
+    def rename(self, model: str, context: int) -> None:
+        self.builder.rename(model, context)
 
     def ping(self) -> list[bytes]:
         return encode_events([{"type": "ping"}])
 
     def closing(self, usage: Json) -> list[bytes]:
-        return encode_events(self.builder.finish(usage))
+        return encode_events(self._start() + self.builder.finish(usage))
 
     def failure(self, refusal: Refusal) -> list[bytes]:
         return encode_events([errors.error_body(errors.reworded(refusal, self.request, self.context))])
+
+    def _start(self) -> list[Json]:
+        has_started, self._has_started = self._has_started, True
+        return [] if has_started else [self.builder.opening(self.request.input_tokens)]
 
 
 @dataclass
@@ -119,6 +128,9 @@ class WholeMessage(ClientReply):
     def reset(self) -> bool:
         self.builder.reset()
         return True
+
+    def rename(self, model: str, context: int) -> None:
+        self.builder.rename(model, context)
 
 
 def _parse(content: bytes, form: type[TokenCountRequest], media_hosts: Collection[str]) -> _Parsed:

@@ -11,6 +11,7 @@ from fastapi import APIRouter, Depends
 from cluster.common.chunks import DONE, ChunkAssembler, Json, sse_event
 from cluster.common.errors import Refusal
 from cluster.engines.dialects.adapter import Endpoint
+from cluster.protocol.callers import Caller
 from serve_app.api.control.dependencies import AnyCaller, TheGateway
 from serve_app.api.openai import shapes
 from serve_app.api.protocol import ApiProtocol, ClientCall, PoolingReply, RunRoute
@@ -83,6 +84,9 @@ class OpenAiForm:
         self._head = {"id": answer_id, "object": kind, "created": int(time.time()), "model": request.model}
         self._begun: set[int] = set()
 
+    def rename(self, model: str) -> None:
+        self._head["model"] = model
+
     def apply(self, chunk: Json) -> Json:
         """Changes the chunk in place, and returns it."""
         chunk |= self._head
@@ -134,6 +138,9 @@ class StreamedReply(EventStream):
         """It is an empty chunk, since a comment never reaches the timer of a program that reads through an SDK."""
         return self.events([{"choices": [{}]}])
 
+    def rename(self, model: str, context: int) -> None:
+        self.form.rename(model)
+
     def closing(self, usage: Json) -> list[bytes]:
         return [*self.events([{"choices": [], "usage": usage}] if self.wants_usage else []), DONE]
 
@@ -163,21 +170,23 @@ class WholeReply(ClientReply):
         self._assembler = ChunkAssembler()
         return True
 
+    def rename(self, model: str, context: int) -> None:
+        self.form.rename(model)
+
 
 @router.get("/models")
 async def list_models(gateway: TheGateway, caller: AnyCaller) -> shapes.ModelList:
-    models = [name for name, model in gateway.router.model_names.items() if caller.may_use(model)]
-    return shapes.ModelList(object="list", data=[_describe(gateway, model) for model in models])
+    models = gateway.router.names_for(caller)
+    return shapes.ModelList(object="list", data=[_describe(gateway, model, caller) for model in models])
 
 
 @router.get("/models/{model:path}")
 async def get_model(gateway: TheGateway, caller: AnyCaller, model: str) -> shapes.Model:
-    caller.require_model(gateway.router.route(model).model)
-    return _describe(gateway, model)
+    return _describe(gateway, model, caller)
 
 
-def _describe(gateway: Gateway, model: str) -> shapes.Model:
-    context = gateway.router.route(model).context
+def _describe(gateway: Gateway, model: str, caller: Caller) -> shapes.Model:
+    context = gateway.router.route(model, caller).context
     return shapes.Model(
         id=model,
         object="model",

@@ -56,7 +56,7 @@ class BackgroundRun(Reply):
         self.context = self._run.authorise()
         self.listener = EventQueue() if request.stream else None
         """The stream of the client that started the run, for as long as it stays."""
-        self.has_streamed_the_end = False
+        self._has_output = self.has_streamed_the_end = False
         self.accepted: asyncio.Future[Refusal | None] = asyncio.get_running_loop().create_future()
         """The future is done once the run is stored and queued, or else with the reason why it is not."""
 
@@ -82,15 +82,23 @@ class BackgroundRun(Reply):
         return None
 
     async def add(self, chunks: list[Json]) -> None:
+        self._has_output = True
         self._stream(self.builder.add(chunks))
 
     async def finish(self, usage: Json) -> None:
         self._closing_events = self.builder.finish(usage, int(time.time()))
 
+    @property
+    def can_begin_again(self) -> bool:
+        return self.listener is None or not self._has_output
+
     def reset(self) -> bool:
-        if self.listener is None:
+        if self.can_begin_again:
             self.builder.reset()
-        return self.listener is None
+        return self.can_begin_again
+
+    def rename(self, model: str, context: int) -> None:
+        self.builder.rename(model)
 
     async def keep_alive(self) -> None:
         if self.accepted.done():

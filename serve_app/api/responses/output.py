@@ -106,6 +106,9 @@ class ResponseBuilder:
         self._logprobs: list[Json] = []
         self._finish_reason = ""
 
+    def rename(self, model: str) -> None:
+        self._head["model"] = model
+
     def opening(self) -> list[Json]:
         """Returns the events with which a stream begins."""
         self._add_status_event("created")

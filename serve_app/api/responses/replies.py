@@ -49,6 +49,9 @@ class StreamedResponse(EventStream):
             await self._end(self.builder.fail(refusal, None))
         await super().fail(refusal)
 
+    def rename(self, model: str, context: int) -> None:
+        self.builder.rename(model)
+
     def note_cancelled(self) -> None:
         """Serve cancels the task of a client that has left, and neither `finish` nor `fail` is then called."""
         if self.keep and self.has_begun and not self.builder.has_ended:
@@ -77,6 +80,9 @@ class WholeResponse(ClientReply):
         if self.keep:
             await self.keep(response)
         await send_json(self.send, response, {**self.headers, **self.own_headers})
+
+    def rename(self, model: str, context: int) -> None:
+        self.builder.rename(model)
 
     def reset(self) -> bool:
         self.builder.reset()
