@@ -55,7 +55,7 @@ class Fallbacks:
             raise refusal
         if run.route.model == self._asked.model and not (reason and self._may_leave(request, reason)):
             raise refusal
-        if isinstance(refusal, Moved):
+        if is_moved := isinstance(refusal, Moved):
             self._moves += 1
             route = next(self._with_room(request), run.route)
         else:
@@ -67,7 +67,7 @@ class Fallbacks:
             route = others[0]
         run.fallback_reason = None if route.model == self._asked.model else run.fallback_reason or reason
         if route is not run.route:
-            run.fell_back_from.append((run.route.model, reason if isinstance(refusal, Moved) else refusal.code))
+            run.fell_back_from.append((run.route.model, reason if reason and is_moved else refusal.code))
             if reason:
                 run.gateway.metrics.fallbacks[run.route.model, reason] += 1
         return route

@@ -309,7 +309,9 @@ class ScheduledRequest:
 
     def may_use(self, replica: Replica) -> bool:
         is_allowed = self.only_replica in (None, replica.id) and replica.id not in self.avoid
-        return is_allowed and self.may_reach(replica) and (self.weights_id is None or replica.continues(self.weights_id))
+        return (
+            is_allowed and self.may_reach(replica) and (self.weights_id is None or replica.continues(self.weights_id))
+        )
 
     def note_output(self, tokens: int, now_s: float) -> None:
         """Records that the replica has sent something, and that the longest choice has this many tokens by now."""

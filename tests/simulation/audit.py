@@ -64,11 +64,11 @@ class Audit:
             is_intrusion = is_theirs and b.tenant != prompt and replica.devices & set(b.devices)
             require(not is_intrusion, f"oversold: {prompt} was let onto {replica.id} during {b.id}")
 
-    def note_answer(self, run_id, tokens):
+    def note_answer(self, run_id, tokens, model):
         require(run := self._runs.get(run_id), f"unbilled: {run_id} was answered, and is in no journal")
         prompt, price = 1000 * INPUT_TOKENS, 1000 * INPUT_TOKENS + 2000 * tokens
         least = 0 if run.booking else prompt if run.paused_ms and self._was_booked(run) else price
-        is_right = run.output_tokens == tokens and least <= run.nanos <= price
+        is_right = (run.model, run.output_tokens) == (model, tokens) and least <= run.nanos <= price
         require(is_right, f"mischarged: {tokens} tokens were answered, and journalled as {run}")
 
     def tier_of(self, run_id):

@@ -36,22 +36,26 @@ class Setup(NamedTuple):
     """Only prices are set, which the audit needs, and `exclusive`, without which a provider has no seats."""
     has_providers: bool
     """Otherwise Slotbook's own engines serve it."""
+    has_fallbacks: bool = False
+    """The two models fall back to each other."""
 
     @classmethod
     def of(cls, seed):
         """Engines and providers alternate, and change places each round. No engine generates in OpenAI's dialect."""
         rounds, place = divmod(seed, ROUND)
         dialect, *choices = _COMBINATIONS[place]
-        return cls(dialect, *choices, has_providers=dialect == "openai" or (rounds + sum(choices)) % 2 == 1)
+        has_providers = dialect == "openai" or (rounds + sum(choices)) % 2 == 1
+        return cls(dialect, *choices, has_providers, has_fallbacks=(rounds + place) % 3 == 0)
 
     @property
     def config(self):
         tuned = {} if self.has_default_settings else {"slots": 2, "idle_timeout": "10s"}
+        m = self._on_providers() if self.has_providers else self._on_engines()
+        other = model("other", gib=20, min_replicas=0, prices=_PRICES, **tuned)
+        if self.has_fallbacks:
+            m, other = m.model_copy(update={"fallbacks": ("other",)}), other.model_copy(update={"fallbacks": ("m",)})
         return Config(
-            models=[
-                self._on_providers() if self.has_providers else self._on_engines(),
-                model("other", gib=20, min_replicas=0, prices=_PRICES, **tuned),
-            ],
+            models=[m, other],
             prices={"gpu_hour": "0.036"},
             capacity={"gpus_at_once": 1000},
             gateway={} if self.has_default_settings else _SHORT_TIMEOUTS,

@@ -140,7 +140,7 @@ class Tenants:
             require(error["code"] != "internal_error", f"failed unexpectedly: {run_id}")
             return Reply(error["code"], message=error["message"])
         require(content.count(TOKEN) == tokens, f"garbled: {content.count(TOKEN)} of {tokens} tokens came in {run_id}")
-        self._audit.note_answer(run_id, tokens)
+        self._audit.note_answer(run_id, tokens, re.findall(r'"model":"(\w+)"', content)[-1])
         headers = {name.decode(): value.decode() for name, value in sent[0]["headers"]}
         if tier := headers.get("x-slotbook-tier"):
             self._audit.note_overflow(run_id, headers.get("x-slotbook-overflow"))

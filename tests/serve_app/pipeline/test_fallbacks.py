@@ -58,7 +58,7 @@ def named(answer):
 
 def billed(tenant):
     groups = tenant.http.get("/api/v1/usage", params={"group_by": "model"}).json()["groups"]
-    return {group["group"]["model"]: (group["requests"], group["nanos"]) for group in groups}
+    return {group["group"]["model"]: (group["requests"], group["charged_nanos"]) for group in groups}
 
 
 def test_every_protocol_names_and_bills_the_model_that_answered(server, providers):
@@ -78,7 +78,7 @@ def test_only_a_failure_of_the_model_falls_back_and_no_model_is_asked_twice(serv
     (a, b, c), tenant = providers, server.tenant()
     a.status, a.events = 400, {"error": {"message": "No such role."}}
     assert tenant.chat("a").status_code == 400
-    a.events = TOO_LONG
+    b.status, a.events, b.events = 400, TOO_LONG, TOO_LONG
     answer = tenant.chat("a", 5000)
     assert (named(answer), answer.headers["x-slotbook-fallback"]) == ({"c"}, "context")
     assert c.received[0][1]["max_tokens"] == 5000  # The first model's context does not cut it.
