@@ -82,7 +82,7 @@ async def test_a_request_gives_up_on_nodes_that_it_cannot_reach_after_the_queue_
 
     monkeypatch.setattr(LocalSlotLease, "enter", enter)
     async with gateways(await world(), 1) as (gateway,):
-        route, demand = gateway.router.route("m"), Demand(1, 1, 1, 1, 1)
+        route, demand = gateway.router.routes["m"], Demand(1, 1, 1, 1, 1)
         context = RunContext(gateway, Caller("key", "acme"), None, RunOptions("run", None), route, demand, NOW)
         with pytest.raises(Unavailable, match="took this request in 60 s"):
             await RunScheduler(context, Reservation(context), None, None, None).schedule()

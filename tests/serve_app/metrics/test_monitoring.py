@@ -234,7 +234,7 @@ async def test_a_failed_run_logs_one_line_with_its_request_id_and_nothing_privat
         provider.status = 500
         status, (line,) = await ask()
         assert (status, line["tenant"], line["model"], line["code"]) == (502, "acme", "m", "replica_failed")
-        assert line["replica"] == n.gateways["one"].router.route("m").replicas[0].id
+        assert line["replica"] == n.gateways["one"].router.routes["m"].replicas[0].id
         seen = await scrape_until(n, lambda s: s("gateway_up") == 3)
         assert [seen("requests_total", outcome=outcome) for outcome in ("completed", "refused", "failed")] == [1] * 3
 

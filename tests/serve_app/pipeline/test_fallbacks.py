@@ -71,7 +71,7 @@ def test_every_protocol_names_and_bills_the_model_that_answered(server, provider
     until(lambda: tenant.http.get(f"/v1/responses/{queued['id']}").json()["status"] == "completed")
     assert tenant.http.get(f"/v1/responses/{queued['id']}").json()["model"] == "b"
     assert billed(tenant) == {"b": (7, 7 * 9 * 10_000)}
-    assert 'slotbook_fallbacks_total{model="a",reason="down"} 7' in server.api.get("/metrics").text
+    assert re.search(r'fallbacks_total{model="a",.*reason="down"} 7', server.api.get("/metrics").text)
 
 
 def test_only_a_failure_of_the_model_falls_back_and_no_model_is_asked_twice(server, providers):

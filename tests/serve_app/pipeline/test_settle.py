@@ -34,6 +34,7 @@ def recorded(error=None, tokens_at=(), ended_s=5, is_down=False, tenant="acme", 
         options=RunOptions("r", RequestRecord("r", None, "/v1/completions", 0)),
         outcome="abandoned" if isinstance(error, Abandoned) else "failed" if error else "completed",
         **{"route": route, "admitted_at": NOW, "error": error, "result_sha256": None, "overflow": told},
+        fell_back_from=[],
     )
     return _usage_record(run, meter, request, 0, ended_s)
 
