@@ -63,7 +63,7 @@ def footprint(model: ModelConfig, metadata: ModelMetadata | None, device: Device
     assert metadata is not None
     layout = ENGINES[engine].kv_cache
     if layout == "none":  # ONNX Runtime keeps a repacked copy of the weights.
-        return Footprint(2 * metadata.weights_bytes, 384 * MIB, 0, 0)
+        return Footprint(2 * (metadata.onnx_bytes or metadata.weights_bytes), 384 * MIB, 0, 0)
     if layout == "per_slot" or metadata.format == "gguf":
         return _per_slot_footprint(model, metadata, device, tokens)
     # All slots share a paged pool, so it may shrink until it holds just one whole context.
@@ -75,7 +75,7 @@ def footprint(model: ModelConfig, metadata: ModelMetadata | None, device: Device
 def check_servable(model: ModelConfig, metadata: ModelMetadata | None, device: Device) -> None:
     """Raises whatever would stop this model on this kind of device, however much memory were free."""
     engine = ENGINES[engine_for(model, device, metadata)]
-    if metadata and metadata.format != engine.weights_format and engine.wrong_format_error:
+    if metadata and engine.weights_format not in metadata.formats and engine.wrong_format_error:
         raise SlotbookError(engine.wrong_format_error.format(model=model))
     footprint(model, metadata, device, device.memory_bytes)
 

@@ -66,6 +66,7 @@ class LlamaCppAdapter(EngineAdapter):
             *("--ctx-size", str(spec.slots * spec.context)),  # It divides this among the slots.
             *(("--device", "none", "--threads", str(_threads())) if on_cpu else ("--device", gpus)),
             *("--n-gpu-layers", "0" if on_cpu else "999", "--fit", "off"),
+            *_projector(launch, on_cpu=on_cpu),
             *self.scheduling(launch).flags,
             *("--cache-ram", "0"),  # By default it takes up to 8 GiB more.
             *("--log-verbosity", "1"),  # This logs errors only, since its warnings quote requests.
@@ -79,7 +80,15 @@ class LlamaCppAdapter(EngineAdapter):
         """It has no priorities."""
         model, on_cpu = launch.spec.model, launch.spec.devices[0].kind == "cpu"
         is_plain = not has_flag(model.engine_args, _STEP_FLAGS) and not model.engine_env.keys() & _STEP_VARIABLES
+        is_plain &= not (launch.spec.metadata and launch.spec.metadata.projector)
         return capped_prefill(launch.spec, "--batch-size", on_cpu=on_cpu, is_plain=is_plain)
+
+
+def _projector(launch: EngineLaunch, *, on_cpu: bool) -> list[str]:
+    if not (name := launch.spec.metadata and launch.spec.metadata.projector):
+        return []
+    # The projector ignores --device, and would take any GPU that Vulkan finds.
+    return ["--mmproj", str(launch.fetched.folder / name), *(["--no-mmproj-offload"] if on_cpu else [])]
 
 
 def _package(device: Device) -> conda.Package:

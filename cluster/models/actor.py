@@ -119,7 +119,7 @@ class ModelCache(Fenced):
         cached = self._cached(model)
         if cached.fetching is None:
             cached.cancelled = False
-            cached.update(fetching=True)
+            cached.update(fetching=True, model=model)  # Which of its keys are written may have changed.
             cached.fetching = asyncio.create_task(self._fetch(cached))
             # The report carries any error, so it is retrieved here only to keep asyncio from logging it.
             cached.fetching.add_done_callback(lambda task: task.cancelled() or task.exception())

@@ -1,4 +1,4 @@
-"""Chooses vLLM's tool and reasoning parsers for a model, from its architecture and the markup in its chat template.
+"""Reads a model's chat template, and chooses vLLM's tool and reasoning parsers by its markup and the architecture.
 
 The template is searched as text and never run, since it is a stranger's program. A model that no rule knows gets no
 parser: a wrong tool parser can stop vLLM from starting, and a wrong reasoning parser takes the answer for reasoning.
@@ -6,8 +6,16 @@ parser: a wrong tool parser can stop vLLM from starting, and a wrong reasoning p
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
+
+from cluster.protocol.models import ModelMetadata
+
+_TOOLS = re.compile(r"\btools\b")
+"""Some templates can show an earlier call, but never tell the model which tools it has."""
+_DATE = re.compile(r"strftime_now|date_string|datetime")
+"""These are the names by which vLLM and llama.cpp give a template today's date."""
 
 
 class _Rule(NamedTuple):
@@ -78,6 +86,18 @@ _REASONING_RULES = (
 )
 
 
+def with_template(metadata: ModelMetadata, template: str) -> ModelMetadata:
+    """Adds all that follows from the model's chat template."""
+    tool_parser, reasoning_parser = choose_parsers(metadata.architecture, template)
+    return replace(
+        metadata,
+        tool_parser=tool_parser,
+        reasoning_parser=reasoning_parser,
+        template_has_tools=_TOOLS.search(template) is not None,
+        template_has_date=_DATE.search(template) is not None,
+    )
+
+
 def choose_parsers(architecture: str, template: str) -> tuple[str | None, str | None]:
     """Returns the names of the tool parser and of the reasoning parser. The first rule that fits wins."""
     for family, parsers in _BUILT_IN.items():
@@ -95,9 +115,12 @@ def choose_parsers(architecture: str, template: str) -> tuple[str | None, str | 
         )
         return next(fitting, None)
 
-    # Some templates can show an earlier call, but never tell the model which tools it has.
-    shows_tools = re.search(r"\btools\b", template)
-    return first(_TOOL_RULES) if shows_tools else None, first(_REASONING_RULES)
+    return first(_TOOL_RULES) if _TOOLS.search(template) else None, first(_REASONING_RULES)
+
+
+def gguf_template(settings: Mapping[str, object]) -> str:
+    """Returns the template that llama.cpp gives a request with tools, or "" if the GGUF file has none."""
+    return str(settings.get("tokenizer.chat_template.tool_use") or settings.get("tokenizer.chat_template", ""))
 
 
 def read_template(read: Callable[[str], bytes | None]) -> str:

@@ -104,12 +104,14 @@ def _complete(repo: str, commit: str, file: ModelFile, partial: Path, on_progres
     with partial.open("ab") as output:
         while (start := output.tell()) < file.size:
             try:
-                for chunk in hub.read(repo, commit, file.name, start=start):
+                for chunk in hub.read(repo, commit, file, start=start):
                     output.write(chunk)
                     on_progress(FetchProgress("downloading", file.name, output.tell(), file.size))
                     if output.tell() > file.size:
                         break
                 return
+            except hub.RateLimited:
+                raise  # It has been waited for long enough.
             except hub.HubUnreachable:
                 failures = 0 if output.tell() > start else failures + 1
                 if failures == len(_PAUSES_S):

@@ -1,28 +1,63 @@
 """The only code that talks to the Hugging Face hub."""
 
-from collections.abc import Iterator
+import logging
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
-from huggingface_hub import HfApi, constants, errors, get_session, get_token, hf_hub_url
+from huggingface_hub import HfApi, constants, errors, get_hf_file_metadata, get_session, get_token, hf_hub_url
 from huggingface_hub.hf_api import RepoFile
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, httpx  # type: ignore[attr-defined]
+from huggingface_hub.utils import (  # type: ignore[attr-defined]
+    XetFileData,
+    build_hf_headers,
+    hf_raise_for_status,
+    httpx,
+    parse_ratelimit_headers,
+)
 
 from cluster.common.errors import SlotbookError
-from cluster.models.listing import FileListing, ModelFile
+from cluster.models.listing import INDEX, FileListing, ModelFile, read_shards
+
+logger = logging.getLogger(__name__)
 
 _TIMEOUT_S = 30
 _CHUNK_BYTES = 1 << 16
+_USUAL_WAIT_S, _MOST_WAITED_S = 30, 660
+"""The hub counts requests in windows of five minutes, so a limit that outlasts two of them is not about to end."""
+_TICK_S = 1
+T = TypeVar("T")
 
 
 class HubUnreachable(SlotbookError):
     """The hub did not answer, or failed, so trying again may work."""
 
 
+class RateLimited(HubUnreachable):
+    """The hub asks for a pause of `wait_s`."""
+
+    @property
+    def wait_s(self) -> int:
+        return int(self.args[0])
+
+    def __str__(self) -> str:
+        return (
+            "The hub limits how often this address may ask (HTTP 429), for longer than Slotbook waits. Set HF_TOKEN, "
+            "which raises the limit, or try again later."
+        )
+
+
 def list_repo(repo: str, revision: str) -> FileListing:
     """Resolves `revision` to a commit, and returns that commit's files with their hashes."""
+    *_, listing = _patiently(lambda: _list_repo(repo, revision))
+    assert listing is not None
+    return listing
+
+
+def _list_repo(repo: str, revision: str) -> Iterator[FileListing]:
     api = HfApi()
     with _explained(repo, revision):
-        commit = api.model_info(repo, revision=revision, timeout=_TIMEOUT_S).sha
+        commit = api.model_info(repo, revision=revision, timeout=_TIMEOUT_S).sha or revision
         files = [
             ModelFile(entry.path, entry.size, sha256=entry.lfs.sha256)
             if entry.lfs
@@ -30,7 +65,8 @@ def list_repo(repo: str, revision: str) -> FileListing:
             for entry in api.list_repo_tree(repo, revision=commit, recursive=True)
             if isinstance(entry, RepoFile) and ".." not in entry.path and not entry.path.startswith("/")
         ]
-    return FileListing(commit, tuple(files))
+    index = next((file for file in files if file.name == INDEX), None)
+    yield FileListing(commit, tuple(files), read_shards(_read(repo, commit, index, 0), repo) if index else ())
 
 
 def token_owner() -> str | None:
@@ -45,10 +81,39 @@ def token_owner() -> str | None:
         raise HubUnreachable("A token is set, but the hub cannot be reached to check it.") from None
 
 
-def read(repo: str, commit: str, name: str, *, start: int = 0) -> Iterator[bytes]:
-    """Yields a file's bytes from `start` on. The hub library's own download can neither resume nor be cancelled."""
+def read(repo: str, commit: str, file: ModelFile, *, start: int = 0) -> Iterator[bytes]:
+    """Yields a file's bytes from `start` on. The hub library's own download can neither resume nor be cancelled.
+
+    While it waits out a rate limit it yields empty chunks, so that the caller can still give up.
+    """
+    return (chunk or b"" for chunk in _patiently(lambda: _read(repo, commit, file, start)))
+
+
+def _patiently(ask: Callable[[], Iterator[T]]) -> Iterator[T | None]:
+    """Yields what the hub answers, and None now and then while the hub says to wait. It says so before any answer."""
+    waited_s = 0
+    while True:
+        try:
+            yield from ask()
+            return
+        except RateLimited as limit:
+            if (waited_s := waited_s + limit.wait_s) > _MOST_WAITED_S:
+                raise
+            logger.warning("The hub limits how often this address may ask. Waiting %d s.", limit.wait_s)
+            for _ in range(limit.wait_s):
+                yield None
+                time.sleep(_TICK_S)
+
+
+def _read(repo: str, commit: str, file: ModelFile, start: int) -> Iterator[bytes]:
+    url = hf_hub_url(repo, file.name, revision=commit)
+    if file.size > constants.MAX_HTTP_DOWNLOAD_SIZE:
+        with _explained(repo, commit):
+            xet = get_hf_file_metadata(url, timeout=_TIMEOUT_S).xet_file_data
+        if xet:  # A mirror has no Xet, and no such limit either.
+            yield from _read_through_xet(xet, file, start)
+            return
     headers = build_hf_headers() | ({"Range": f"bytes={start}-"} if start else {})
-    url = hf_hub_url(repo, name, revision=commit)
     with (
         _explained(repo, commit),
         get_session().stream("GET", url, headers=headers, timeout=_TIMEOUT_S, follow_redirects=True) as answer,
@@ -59,6 +124,28 @@ def read(repo: str, commit: str, name: str, *, start: int = 0) -> Iterator[bytes
         for chunk in answer.iter_bytes(_CHUNK_BYTES):
             yield chunk[unwanted:]
             unwanted = max(0, unwanted - len(chunk))
+
+
+def _read_through_xet(xet: XetFileData, file: ModelFile, start: int) -> Iterator[bytes]:
+    if constants.HF_HUB_DISABLE_XET:
+        raise SlotbookError(
+            f"{file.name} is so large that the hub sends it only through Xet. Unset HF_HUB_DISABLE_XET."
+        )
+    import hf_xet  # type: ignore[import-untyped]  # It starts threads, and is seldom needed.
+
+    try:
+        group = hf_xet.XetSession().new_download_stream_group(
+            token_refresh_url=xet.refresh_route, token_refresh_headers=build_hf_headers()
+        )
+        try:
+            yield from group.download_stream(hf_xet.XetFileInfo(xet.file_hash, file.size), start=start)
+        finally:
+            group.abort()
+    except Exception as error:  # Its errors share no base class, and their text can quote a signed URL.
+        raise HubUnreachable(
+            f"The download of {file.name} through Xet failed ({type(error).__name__}). Check that this machine can "
+            "reach the hub's Xet servers, and try again."
+        ) from None
 
 
 @contextmanager
@@ -75,6 +162,13 @@ def _explained(repo: str, revision: str) -> Iterator[None]:
         raise SlotbookError(f"{repo} has no revision {revision}. Correct or remove the revision key.") from None
     except errors.HfHubHTTPError as error:
         status = error.response.status_code
+        if status == httpx.codes.TOO_MANY_REQUESTS:
+            limit, after = (
+                parse_ratelimit_headers(error.response.headers),
+                error.response.headers.get("retry-after", ""),
+            )
+            stated_s = int(after) if after.isdecimal() else limit.reset_in_seconds if limit else _USUAL_WAIT_S
+            raise RateLimited(stated_s + 1) from None
         if status in (401, 403, 404):
             raise SlotbookError(
                 f"{repo} was not found on the hub, or access to it was refused (HTTP {status}). Check the "

@@ -87,9 +87,9 @@ def read_gguf_settings(chunks: Iterable[bytes]) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     for _ in range(cursor.unpack("Q")):
         key = cursor.value(_STRING)
-        if key == "tokenizer.ggml.tokens" and any(name.endswith(".block_count") for name in settings):
-            break  # Megabytes of vocabulary follow the dimensions.
-        settings[key] = cursor.value(cursor.unpack("I"))
+        value = cursor.value(cursor.unpack("I"))
+        if not key.startswith("tokenizer.ggml."):  # The chat template follows these megabytes of vocabulary.
+            settings[key] = value
     return settings
 
 

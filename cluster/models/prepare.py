@@ -55,7 +55,7 @@ def fetch_for(
 ) -> Weights | None:
     """Fetches the weights in the format that the device's engine loads. It returns None if the engine needs none."""
     needed = _format_needed(model, device, metadata)
-    return store.fetch(model, on_progress, as_gguf=needed == "gguf") if needed else None
+    return store.fetch(model, on_progress, as_gguf=needed == "gguf", as_onnx=needed == "onnx") if needed else None
 
 
 def is_intact_for(
@@ -63,7 +63,7 @@ def is_intact_for(
 ) -> bool | None:
     """Says whether the files that the device's engine loads have the right hashes, or None if some are missing."""
     needed = _format_needed(model, device, metadata)
-    return not needed or store.is_intact(model, as_gguf=needed == "gguf", digest=digest)
+    return not needed or store.is_intact(model, as_gguf=needed == "gguf", as_onnx=needed == "onnx", digest=digest)
 
 
 def _format_needed(model: ModelConfig, device: Device, metadata: ModelMetadata | None) -> WeightsFormat | None:

@@ -23,7 +23,7 @@ from cluster.config.source import parse_source
 from cluster.devices.fit import converted_bytes, target_type
 from cluster.models import hub
 from cluster.models.cache_disk import CacheDisk
-from cluster.models.chat_template import choose_parsers, read_template
+from cluster.models.chat_template import gguf_template, read_template, with_template
 from cluster.models.download import DigestCache, download, partial_of
 from cluster.models.listing import FileListing, FileSelection, ModelFile, check_sha256, list_folder, select
 from cluster.models.metadata import from_gguf_settings, from_transformers_config, max_seq_length, read_gguf_settings
@@ -69,31 +69,37 @@ class ModelStore:
         """Reads the model's metadata, and none of its weights."""
         origin = self._locate(model)
         selection = origin.selection
-        size = sum(file.size for file in selection.weights)
+        size = sum(file.size for file in (selection.files if selection.format == "gguf" else selection.weights))
         try:
             if selection.format == "gguf":
-                return from_gguf_settings(read_gguf_settings(self._first_bytes(origin)), size, origin.commit)
+                settings = read_gguf_settings(self._first_bytes(origin))
+                metadata = from_gguf_settings(settings, size, origin.commit)
+                return with_template(replace(metadata, projector=selection.projector), gguf_template(settings))
             metadata = from_transformers_config(self._read_json(origin, "config.json"), size, origin.commit)
-            if model.is_pooling:
-                configs = (self._read_json(origin, f"{name}_config.json") for name in ("sentence_bert", "tokenizer"))
-                metadata = replace(metadata, max_seq_length=max_seq_length(metadata.longest_context, *configs))
-            else:
-                template = read_template(lambda name: self._read(origin, name))
-                tool_parser, reasoning_parser = choose_parsers(metadata.architecture, template)
-                metadata = replace(metadata, tool_parser=tool_parser, reasoning_parser=reasoning_parser)
-            return replace(metadata, format=selection.format)
+            metadata = replace(metadata, format=selection.format)
+            if selection.is_mistral_format:
+                return replace(metadata, tool_parser="mistral", reasoning_parser="mistral")
+            if not model.is_pooling:
+                return with_template(metadata, read_template(lambda name: self._read(origin, name)))
+            configs = (self._read_json(origin, f"{name}_config.json") for name in ("sentence_bert", "tokenizer"))
+            for_cpu = self._locate(model, as_onnx=True).selection
+            return replace(
+                metadata,
+                max_seq_length=max_seq_length(metadata.longest_context, *configs),
+                onnx_bytes=sum(file.size for file in for_cpu.weights) if for_cpu.format == "onnx" else 0,
+            )
         except (ValueError, TypeError, AttributeError) as error:
             raise SlotbookError(
                 f"The metadata of {model.source} cannot be read: {error}. Check that the source is a whole model."
             ) from error
 
-    def fetch(self, model: ModelConfig, on_progress: OnProgress, *, as_gguf: bool) -> Weights:
+    def fetch(self, model: ModelConfig, on_progress: OnProgress, *, as_gguf: bool, as_onnx: bool = False) -> Weights:
         """Returns the model's files, checked against their hashes. It needs no network once they are here.
 
-        With `as_gguf`, safetensors are converted.
+        With `as_gguf`, safetensors are converted. With `as_onnx`, a source that has both gives its ONNX graph.
         """
         self.hold(model)
-        origin = self._hashed(self._locate(model), on_progress)
+        origin = self._hashed(self._locate(model, as_onnx=as_onnx), on_progress)
         selection = origin.selection
         check_sha256(model, selection)
         if as_gguf and selection.format != "gguf":
@@ -101,9 +107,11 @@ class ModelStore:
         self._obtain(origin, selection.files, on_progress)
         return Weights(origin.folder, selection.weights[0].name, selection.digest, origin.tokenizer)
 
-    def is_intact(self, model: ModelConfig, *, as_gguf: bool, digest: str | None = None) -> bool | None:
+    def is_intact(
+        self, model: ModelConfig, *, as_gguf: bool, as_onnx: bool = False, digest: str | None = None
+    ) -> bool | None:
         """Says whether the model's files have the right hashes, and `digest` if given, or None if some are missing."""
-        origin = self._locate(model)
+        origin = self._locate(model, as_onnx=as_onnx)
         if as_gguf and origin.selection.format != "gguf":
             converted = self._conversion(model, self._hashed(origin, ignore_progress))
             if not converted.path.exists():
@@ -129,21 +137,23 @@ class ModelStore:
                 hold.close()
                 self.disk.note_use(folder)
 
-    def _locate(self, model: ModelConfig) -> _Origin:
+    def _locate(self, model: ModelConfig, *, as_onnx: bool = False) -> _Origin:
         """Resolves the model's source to its files and folders. It downloads nothing but a listing."""
         assert model.source is not None
         source = parse_source(model.source)
         if not isinstance(source, Path):
             listing = self._pinned(source.repo, model.revision or "main")
             folder = self._root / f"{source.repo.replace('/', '--')}@{listing.revision}"
-            return _Origin(select(model, listing, source.file), folder, folder, source.repo, listing.revision)
+            return _Origin(
+                select(model, listing, source.file, as_onnx=as_onnx), folder, folder, source.repo, listing.revision
+            )
         if not source.exists():
             raise SlotbookError(f"{source} does not exist. Correct the source of model {model.name}.")
         folder, named = (source, None) if source.is_dir() else (source.parent, source.name)
         if named and not named.endswith(".gguf"):
             raise SlotbookError(f"{source} is not a .gguf file. Point the source at one, or at a model's folder.")
         cached_in = self._root / f"local@{hashlib.sha256(bytes(source)).hexdigest()[:40]}"
-        return _Origin(select(model, list_folder(folder), named), folder, cached_in)
+        return _Origin(select(model, list_folder(folder), named, as_onnx=as_onnx), folder, cached_in)
 
     def _pinned(self, repo: str, revision: str) -> FileListing:
         """Lists a repository. A branch stays at the commit that it had at first, so a restart changes no weights."""
@@ -172,7 +182,7 @@ class ModelStore:
         """Yields the start of the first weights file, from the hub if it is not here yet."""
         file = origin.selection.weights[0]
         if origin.repo and origin.commit and self._missing(origin, [file], ignore_progress):
-            yield from hub.read(origin.repo, origin.commit, file.name)
+            yield from hub.read(origin.repo, origin.commit, file)
             return
         with (origin.folder / file.name).open("rb") as local:
             yield from iter(lambda: local.read(MIB), b"")

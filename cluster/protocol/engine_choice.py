@@ -5,11 +5,15 @@ The ledger sells bookings and the reconciler starts engines by these same rules,
 
 from collections.abc import Iterable
 
+from cluster.common.units import MIB
 from cluster.config.engine_args import flag_value
 from cluster.config.engines import EngineName
 from cluster.config.models import ModelConfig
 from cluster.protocol.devices import Device
 from cluster.protocol.models import ModelMetadata
+
+_SMALL_GRAPH_BYTES = 200 * MIB
+"""An embedder this small is fast enough on a CPU, where vLLM would take ten times its size from a GPU."""
 
 
 def devices_for(model: ModelConfig, devices: Iterable[Device], metadata: ModelMetadata | None) -> list[Device]:
@@ -58,8 +62,11 @@ def is_cpu_embedder(model: ModelConfig, device: Device) -> bool:
 
 
 def _is_onnx(model: ModelConfig, metadata: ModelMetadata | None) -> bool:
+    """Says whether the model runs as an ONNX graph on the CPU even where there are GPUs."""
     if model.engine == "auto" and model.is_pooling:
-        return metadata is None or metadata.format == "onnx"
+        if metadata is None or metadata.format == "onnx":
+            return True
+        return 0 < metadata.onnx_bytes <= _SMALL_GRAPH_BYTES and "gpus" not in model.model_fields_set
     return model.engine == "onnx"
 
 

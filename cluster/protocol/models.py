@@ -33,6 +33,16 @@ class ModelMetadata:
     tool_parser: str | None = None
     reasoning_parser: str | None = None
     """These two name the parsers of vLLM that suit the model's own chat template."""
+    template_has_tools: bool = True
+    template_has_date: bool = False
+    projector: str | None = None
+    """The name of a GGUF model's `mmproj` file, whose size is a part of `weights_bytes`."""
+    onnx_bytes: int = 0
+    """The size of a pooling model's ONNX graph, with which it runs on a CPU, or 0 if it has none."""
+
+    @property
+    def formats(self) -> tuple[WeightsFormat, ...]:
+        return (self.format, "onnx") if self.onnx_bytes else (self.format,)
 
 
 def context_of(model: ModelConfig, metadata: ModelMetadata | None) -> int:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import re
 from urllib.parse import unquote, urlsplit
 
@@ -21,6 +22,9 @@ class FakeHub(LocalHttp):
         self.pause_after = self.go_on = None  # bytes, once; and the event that ends the pause
         self.honours_range = True
         self.authorizations = []
+        self.limited = []  # (a part of the path, the headers of a 429), each once
+        self.xet_above = math.inf  # bytes
+        self.paths = []
         super().__init__()
 
     def publish(self, repo, files):
@@ -32,6 +36,13 @@ class FakeHub(LocalHttp):
 
     def handle(self, request):
         self.authorizations.append(request.headers.get("authorization"))
+        self.paths.append(request.path)
+        if self.limited and self.limited[0][0] in request.path:
+            request.answer(429, **self.limited.pop(0)[1])
+            return
+        if request.path.startswith("/xet/"):
+            self._answer_as_xet(request)
+            return
         if request.path == "/api/whoami-v2":
             request.answer(401)
             return
@@ -51,8 +62,38 @@ class FakeHub(LocalHttp):
             request.answer(200, json.dumps([_entry(*file) for file in self.commits[commit].items()]).encode())
         elif repo in self.gated:
             request.answer(403, x_error_code="GatedRepo")
+        elif len(content := self.commits[commit][name]) > self.xet_above:
+            self._xet_file = name, content
+            xet = {"x_xet_hash": "1" * 64, "x_xet_refresh_route": f"{self.url}/xet/token", "x_repo_commit": commit}
+            request.answer(200 if request.command == "HEAD" else 400, **xet)
         else:
             self._send_file(request, name, self.tamper(name, self.commits[commit][name]))
+
+    def _answer_as_xet(self, request):
+        """Follows Xet's download protocol for the last large file, as one xorb of chunks that are not compressed."""
+        (name, content), size = self._xet_file, 1 << 16
+        chunks = [content[at : at + size] for at in range(0, len(content), size)]
+        xorb = b"".join(2 * (b"\0" + len(chunk).to_bytes(3, "little")) + chunk for chunk in chunks)
+        start = int(re.match(r"bytes=(\d+)", request.headers.get("range", "bytes=0"))[1])
+        if request.path == "/xet/token":
+            token = {"casUrl": f"{self.url}/xet", "accessToken": "xet", "exp": 1 << 32}
+            request.answer(200, json.dumps(token).encode(), content_type="application/json")
+        elif request.path == "/xet/xorb":
+            request.answer(206, xorb[start:])
+        elif not request.path.startswith("/xet/v1/reconstructions/"):
+            request.answer(404)
+        elif start >= len(content):
+            request.answer(416)
+        else:
+            self.downloads.append((name, start))
+            first, offset = divmod(start, size)
+            span, url_range = {"start": first, "end": len(chunks)}, {"start": first * (size + 8), "end": len(xorb) - 1}
+            plan = {
+                "offset_into_first_range": offset,
+                "terms": [{"hash": "2" * 64, "unpacked_length": len(content) - first * size, "range": span}],
+                "fetch_info": {"2" * 64: [{"range": span, "url": f"{self.url}/xet/xorb", "url_range": url_range}]},
+            }
+            request.answer(200, json.dumps(plan).encode(), content_type="application/json")
 
     def _send_file(self, request, name, content):
         start = int(request.headers.get("range", "bytes=0-")[6:-1]) if self.honours_range else 0

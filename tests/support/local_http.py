@@ -38,7 +38,7 @@ class LocalHttp:
                 with suppress(ConnectionError):
                     outer.handle(self)
 
-            do_POST = do_PUT = do_DELETE = do_CONNECT = do_GET
+            do_HEAD = do_POST = do_PUT = do_DELETE = do_CONNECT = do_GET
 
             def answer(self, status, body=b"", length=None, **headers):
                 self.send_response(status)
