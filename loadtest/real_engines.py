@@ -21,6 +21,7 @@ from cluster.config.models import ModelConfig
 from cluster.config.schema import CacheConfig
 from cluster.devices.node import cpu_of
 from cluster.engines.adapter import adapter_for
+from cluster.engines.vllm import NO_CALLS_OUT
 from cluster.models.store import ModelStore
 from cluster.protocol.models import ignore_progress
 from loadtest.fingerprints import SMOL
@@ -227,7 +228,7 @@ def main() -> None:
     seen = {}
     for name, command in commands():
         port = free_port()
-        with serving([*command, "--port", str(port)], port, "/health", **adapter_for("vllm").environment):
+        with serving([*command, "--port", str(port)], port, "/health", **NO_CALLS_OUT):
             seen[name] = asyncio.run(observe(port))
         print(f"{name} is done.", file=sys.stderr)
     print_table(["", *seen], list(zip((str(trial.__doc__) for trial in TRIALS), *seen.values(), strict=True)))

@@ -14,6 +14,7 @@ from cluster.devices.placement_map import PlacementMap, device_groups
 from cluster.protocol.booking import DeviceSet
 from cluster.protocol.devices import Device
 from cluster.protocol.engine_choice import devices_for, devices_needed, is_cpu_embedder
+from cluster.protocol.engines import changed_settings
 from cluster.protocol.reconcile import ActualState
 
 
@@ -39,6 +40,11 @@ class BookableDevices:
     def warm(self, model: str) -> frozenset[DeviceSet]:
         """Returns the sets of devices on which the model is running."""
         return frozenset(self._running.get(model, ()))
+
+    def asleep(self, model: ModelConfig) -> frozenset[str]:
+        """Returns the devices on which an engine of the model sleeps that could be woken."""
+        specs = (engine.spec for engine in self.actual.asleep if engine.spec.model.name == model.name)
+        return frozenset(spec.devices[0].id for spec in specs if not changed_settings(model, spec))
 
     def occupied(self, besides: str) -> frozenset[str]:
         """Returns the devices on which any other model is running."""

@@ -4,12 +4,14 @@ An offer takes no account of what is booked. `draft` and `placement` find time o
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from datetime import timedelta
+from datetime import datetime, timedelta
+from itertools import chain
 
 from cluster.booking import pricing
 from cluster.booking.bookable_devices import BookableDevices, EligibleDevices
+from cluster.booking.calendar import Calendar
 from cluster.common.errors import Conflict, Invalid, NotFound, Refusal, Unavailable
 from cluster.config.engines import ENGINES
 from cluster.config.models import ModelConfig
@@ -25,6 +27,9 @@ from cluster.protocol.verification import Profile, provider_device, provider_pro
 
 PROVIDER = "provider"
 """An offer of seats on a provider has this in place of a type of device."""
+
+WAKES_AHEAD = timedelta(hours=12)
+"""A sleeping engine is promised to a booking at most this long before its start."""
 
 _LOAD_MARGIN = 1.5
 """A changeover allows this multiple of the slowest load that was measured."""
@@ -61,10 +66,27 @@ class Offer:
     """The devices whose nodes could not prepare the model's files."""
     is_outside: bool = False
     """The offer is of a provider outside the cluster."""
+    asleep: frozenset[str] = frozenset()
+    """An engine of the model sleeps on these devices."""
+    wake_lead: timedelta | None = None
+    """The changeover takes only this long where the model sleeps. It is None until a wake has been measured."""
+    wakes_until: datetime | None = None
+    """If this is set, `lead` is the time to wake an engine, and the offer holds for no start later than this."""
 
     @property
     def starts_engines(self) -> bool:
         return self.type != PROVIDER
+
+    def by_waking(self, calendar: Calendar, now: datetime) -> Iterator["Offer"]:
+        """Yields an offer with the short changeover for each device on which the model sleeps.
+
+        It holds until that device's next booking that has not begun, whose engine may need the sleeper's memory.
+        """
+        for device in sorted(self.asleep.intersection(chain.from_iterable(self.nodes))) if self.wake_lead else ():
+            claims = calendar.timelines[device].between(now, now + WAKES_AHEAD)
+            others = (c for c in claims if not (isinstance(c, Booking) and (c.is_active or c.model == self.model)))
+            until = min((claim.taken_at for claim in others), default=now + WAKES_AHEAD)
+            yield replace(self, nodes=((device,),), lead=self.wake_lead or self.lead, wakes_until=until)
 
 
 @dataclass(frozen=True)
@@ -180,13 +202,15 @@ class OfferCatalog:
         device_type, settings = eligible.sample.type, cache_key(model)
         loads = [load for load in self.loads if load.settings == settings and load.device_type == device_type]
         guess_s = ENGINES[engine_for(model, eligible.sample, self.bookable.actual.metadata(model))].typical_load_s
-        load_s = math.ceil(_LOAD_MARGIN * max((load.slowest_s for load in loads), default=guess_s))
+        wakes_s = [load.slowest_wake_s for load in loads if load.slowest_wake_s is not None]
         offer = Offer(
             model.name,
             device_type,
             eligible.nodes,
             device_count=devices_needed(model),
-            lead=self.config.gateway.drain_timeout + timedelta(seconds=load_s + _STOP_AND_CHECK_S),
+            lead=self._changeover(max((load.slowest_s for load in loads), default=guess_s)),
+            wake_lead=self._changeover(max(wakes_s)) if wakes_s else None,
+            asleep=self.bookable.asleep(model),
             warm=self.bookable.warm(model.name),
             occupied=self.bookable.occupied(besides=model.name),
             with_weights=self.bookable.with_weights(model),
@@ -198,6 +222,11 @@ class OfferCatalog:
             offer = self._with_seats(offer, loads[-1].profile_key, model.slots, context, kv_tokens)
         return replace(offer, gpu_hour_nanos=self._device_set_price(model, offer))
 
+    def _changeover(self, load_s: float) -> timedelta:
+        return self.config.gateway.drain_timeout + timedelta(
+            seconds=math.ceil(_LOAD_MARGIN * load_s) + _STOP_AND_CHECK_S
+        )
+
     def _device_set_price(self, model: ModelConfig, offer: Offer) -> int:
         if (listed := pricing.hour_price(self.config.prices.gpu_hour, offer.type)) is not None:
             return offer.device_count * listed
@@ -207,12 +236,11 @@ class OfferCatalog:
         offers = []
         for provider in (provider for provider in model.providers if provider.exclusive):
             devices = (provider_device(provider),)
-            lead = self.config.gateway.drain_timeout + timedelta(seconds=_STOP_AND_CHECK_S)
             offer = Offer(
                 model.name,
                 PROVIDER,
                 (devices,),
-                lead=lead,
+                lead=self._changeover(0),
                 warm=frozenset([devices]),
                 is_outside=not provider.in_cluster,
             )

@@ -34,10 +34,12 @@ def best_free_devices(
     def disturbance(devices: DeviceSet) -> tuple[bool, ...]:
         occupied, warm = not offer.occupied.isdisjoint(devices), devices in offer.warm
         failing, to_fetch = devices[0] in offer.failing, devices[0] not in offer.with_weights
+        cold = devices[0] not in offer.asleep
         if request.seat:  # Seats are packed together, so that whole devices stay free.
-            return failing, not draft.neighbours(request, devices)[1], not warm, occupied, to_fetch
+            return failing, not draft.neighbours(request, devices)[1], not warm, occupied, cold, to_fetch
         # An empty device takes nothing from spot requests, but a set of devices that is warm is better kept whole.
-        return failing, preferred not in devices, occupied, warm if offer.device_count == 1 else not warm, to_fetch
+        disturbs = warm if offer.device_count == 1 else not warm
+        return failing, preferred not in devices, occupied, disturbs, cold, to_fetch
 
     return min(draft.free_device_sets(request, offer), key=disturbance, default=None)
 

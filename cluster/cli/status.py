@@ -75,10 +75,15 @@ def _model_rows(model: Any) -> list[tuple[object, ...]]:
         slots, checks = f"{replica['slots_in_use']}/{replica['slots']}", replica["checks"]
         return model["name"], state, replica["id"], runs_on, slots, checks["self_check"], checks["model_check"], *more
 
-    engines = [row(e["state"], e, e["engine"], format_size(e["memory_bytes"]), e["pid"]) for e in model["engines"]]
+    engines = [row(e["state"], e, e["engine"], _memory(e), e["pid"]) for e in model["engines"]]
     providers = [row("down" if p["fault"] else "ready", p, p["url"]) for p in model["providers"]]
     unfetched = model["state"] == "unloaded" and not model["fetched"]
     return [*engines, *providers] or [(model["name"], "not fetched" if unfetched else model["state"])]
+
+
+def _memory(engine: Any) -> str:
+    on_host = f" + {format_size(engine['host_bytes'])} host" if engine["host_bytes"] else ""
+    return format_size(engine["memory_bytes"]) + on_host
 
 
 def _problems(model: Any) -> list[str]:

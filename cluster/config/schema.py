@@ -120,10 +120,11 @@ class LedgerConfig(Section):
 
 
 class CacheConfig(Section):
-    """Limits the disk space that downloaded models may take."""
+    """Limits the disk space that downloaded models may take, and the host memory of sleeping ones."""
 
     quota: ByteSize | None = None
     min_free: ByteSize = ByteSize(256 * MIB)
+    sleep_memory: ByteSize | None = None
 
 
 class AutoscaleConfig(Section):

@@ -15,7 +15,7 @@ from pydantic import BaseModel, Field
 
 from cluster.booking.calendar import Calendar
 from cluster.common.errors import Unavailable
-from cluster.config.engines import EngineName
+from cluster.config.engines import DIALECTS, EngineName
 from cluster.control.common.indexes import by_device, grouped
 from cluster.control.common.service import Service
 from cluster.ledger.schema import Feature, Summary
@@ -154,11 +154,13 @@ class EngineView(ReplicaView):
     generation: int
     pid: int | None
     start_s: float | None
+    wake_s: float | None = Field(description="How long it took to wake, if that is how it last became ready")
     devices: list[str]
     context: int
     kv_tokens: int
     estimated_bytes: int
     memory_bytes: int = Field(description="On each device: estimated while it loads, then measured")
+    host_bytes: int = Field(description="What it counts against `cache.sleep_memory`, which it does once it has slept")
     error: str | None
     last_lines: list[str]
 
@@ -215,8 +217,9 @@ class DeviceViews:
 
     def engine(self, engine: EngineStatus) -> EngineView:
         spec, rejection = engine.spec, self.target.failure_of(engine) if engine.state == "ready" else None
+        replica = self._replicas.get(spec.id) or Replica(spec.id, spec.slots, DIALECTS[spec.engine], spec.model.name)
         return EngineView(
-            **self.replica(self._replicas[spec.id], self.target.load_of(engine)),
+            **self.replica(replica, self.target.load_of(engine)),
             model=spec.model.name,
             engine=spec.engine,
             build=engine.build,
@@ -224,11 +227,13 @@ class DeviceViews:
             generation=engine.generation,
             pid=engine.pid,
             start_s=engine.start_s,
+            wake_s=engine.wake_s,
             devices=list(spec.device_ids),
             context=spec.context,
             kv_tokens=spec.footprint.kv_tokens,
             estimated_bytes=spec.footprint.total_bytes,
             memory_bytes=engine.memory_bytes,
+            host_bytes=engine.host_bytes,
             error=rejection or engine.error,
             last_lines=list(engine.last_lines),
         )
@@ -249,7 +254,8 @@ class DeviceViews:
 
     @cached_property
     def _engines_on(self) -> Mapping[str, list[EngineStatus]]:
-        return grouped((device, engine) for engine in self.actual.engines for device in engine.spec.device_ids)
+        engines = (*self.actual.engines, *self.actual.asleep)
+        return grouped((device, engine) for engine in engines for device in engine.spec.device_ids)
 
     @cached_property
     def _replicas(self) -> Mapping[str, Replica]:

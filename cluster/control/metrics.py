@@ -80,7 +80,7 @@ class MetricsService(Service):
             yield from _of_device(status)
 
     def _replicas(self, target: TargetState, actual: ActualState) -> Iterator[tuple[str, str]]:
-        for engine in actual.engines:
+        for engine in (*actual.engines, *actual.asleep):
             yield engine.spec.model.name, "failed" if target.failure_of(engine) else engine.state
         faults = self.context.gateways.provider_faults(self.context.clock())
         for model, route in self.context.snapshot.routes.items():

@@ -146,7 +146,7 @@ def _node(state: LedgerState, name: str, statuses: Sequence[DeviceStatus], gone:
     devices = [NodeDevice(id=s.device.id, type=s.device.type, state=s.state) for s in statuses]
     devices += [NodeDevice(id=device, type=gone[device], state="lost") for device in sorted(gone)]
     is_lost, is_silent = all(d.state == "lost" for d in devices), any(d.state == "unreachable" for d in devices)
-    running = [] if is_lost else [engine for status in statuses for engine in status.engines]
+    running = [] if is_lost else [engine for status in statuses for engine in (*status.engines, *status.asleep)]
     engines = [NodeEngine(id=e.spec.id, model=e.spec.model.name, state=e.state) for e in running]
     drain = state[DRAINS].get(name)
     bookings = state[Calendar].bookings_on(tuple(device.id for device in devices)) if drain or is_lost else []

@@ -16,6 +16,7 @@ from cluster.common.units import GIB, MIB, format_size
 from cluster.config.engine_args import flag_value
 from cluster.config.engines import ENGINES, EngineName
 from cluster.config.models import ModelConfig
+from cluster.devices.sleep import can_sleep, reserved_bytes
 from cluster.protocol.devices import Device
 from cluster.protocol.engine_choice import devices_needed, engine_for, parsers_for
 from cluster.protocol.engines import EngineSpec, Footprint
@@ -34,15 +35,17 @@ def engine_spec(
 ) -> EngineSpec:
     """Settles all that the configuration leaves open, for an engine that has `free_bytes` on each of its devices."""
     engine = engine_for(model, devices[0], metadata)
+    sleeps = can_sleep(model, engine, devices[0])
     return EngineSpec(
         model,
         engine,
         context_of(model, metadata),
         model.slots,
         devices,
-        footprint(model, metadata, devices[0], free_bytes),
+        footprint(model, metadata, devices[0], free_bytes - sleeps * reserved_bytes(devices[0])),
         metadata,
         *parsers_for(model, engine, metadata),
+        sleeps=sleeps,
     )
 
 

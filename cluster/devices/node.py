@@ -1,15 +1,18 @@
 """Finds and reads the devices of the node that this process runs on, whatever their kind."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
 from cluster.common.paths import Paths
 from cluster.devices.nvidia import find_gpus, read_gpu
-from cluster.devices.simulated import memory_folder, read_simulated, simulated_gpu
+from cluster.devices.simulated import SIMULATED_HOST_BYTES, memory_folder, read_simulated, simulated_gpu
 from cluster.protocol.devices import Device, DeviceLost, DeviceTelemetry
-from cluster.protocol.engines import DeviceStatus
+from cluster.protocol.engines import DeviceStatus, HostMemory
+
+_CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 
 def find_devices(node: str, simulate: int = 0) -> list[Device]:
@@ -32,6 +35,17 @@ def read_devices(devices: Sequence[Device], paths: Paths) -> list[DeviceStatus]:
         except DeviceLost as error:
             statuses.append(DeviceStatus(device, "lost", str(error)))
     return statuses
+
+
+def read_host_memory(device: Device) -> HostMemory:
+    """Measures the memory of a device's node, up to a container's limit. A simulated GPU has a simulated node."""
+    if device.kind == "simulated":
+        return HostMemory(SIMULATED_HOST_BYTES, SIMULATED_HOST_BYTES)
+    memory, limits = psutil.virtual_memory(), []
+    for file in _CGROUP_LIMITS:
+        with suppress(OSError, ValueError):  # Without a limit, the file is missing or says "max".
+            limits.append(int(file.read_text()))
+    return HostMemory(min([memory.total, *limits]), memory.available)
 
 
 def read_device(device: Device, run_folder: Path) -> DeviceTelemetry:

@@ -15,7 +15,7 @@ from cluster.config.models import ModelConfig
 from cluster.devices.fit import engine_spec, explain_misfit, footprint
 from cluster.protocol.devices import Device
 from cluster.protocol.engine_choice import devices_needed
-from cluster.protocol.engines import DeviceStatus, EngineSpec, EngineStatus
+from cluster.protocol.engines import DeviceStatus, EngineSpec, EngineStatus, changed_settings
 from cluster.protocol.models import ModelMetadata
 
 
@@ -39,10 +39,12 @@ class DeviceCandidate(NamedTuple):
     evicted: tuple[EngineStatus, ...] = ()
     idle_s: float = math.inf
     """The most recently used of the evicted engines has been idle for this long."""
+    sleeper: EngineStatus | None = None
+    """This sleeping engine of the model can wake there."""
 
-    def cost(self) -> tuple[float, bool, int]:
-        """Sorts first the devices that evict nothing or the longest idle, then those that are free now and emptiest."""
-        return -self.idle_s, self.blocked, -self.free_bytes
+    def cost(self) -> tuple[bool, bool, float, bool, int]:
+        """Sorts first the devices that evict nothing, then those that wake an engine, then the idlest and emptiest."""
+        return bool(self.evicted), not self.sleeper, -self.idle_s, self.blocked, -self.free_bytes
 
 
 class _Allocation(NamedTuple):
@@ -73,8 +75,14 @@ class PlacementMap:
         """Counts the placement's memory as taken for the rest of the plan."""
         spec = placement.spec
         self._replica_counts[spec.model.name, spec.devices[0].node] += 1
+        sleeper = self._asleep.get(spec.place)
+        size = sleeper.awake_bytes if sleeper and sleeper.spec == spec else spec.footprint.total_bytes
         for device in spec.devices:
-            self._allocations[device.id].append(_Allocation(spec.footprint.total_bytes, spec))
+            self._allocations[device.id].append(_Allocation(size, spec))
+
+    def spare_bytes(self, device: Device) -> int:
+        """Returns the memory that the device has left for sleeping engines."""
+        return self._capacity[device.id] - sum(held.memory_bytes for held in self._allocations[device.id])
 
     def replicas_on(self, model: ModelConfig, node: str) -> int:
         """Counts the model's engines on a node. Failed ones count too, so that the next attempt goes elsewhere."""
@@ -115,9 +123,7 @@ class PlacementMap:
         for device in devices:
             if (kind := (device.kind, device.memory_bytes)) not in least:
                 least[kind] = footprint(model, metadata, device, 0).total_bytes
-            if (free := self._free_bytes(model, device)) >= least[kind]:
-                yield DeviceCandidate(device, free)
-            elif (evictable or self._leaving) and (found := self._by_evicting(model, device, least[kind], evictable)):
+            if found := self._by_waking(model, device, evictable) or self._with(least[kind], model, device, evictable):
                 yield found
 
     def placement_on(
@@ -126,6 +132,7 @@ class PlacementMap:
         """Specifies an engine on the chosen devices, sized for the one with the least free memory."""
         devices = tuple(sorted((candidate.device for candidate in chosen), key=lambda device: device.id))
         spec = engine_spec(model, metadata, devices, min(candidate.free_bytes for candidate in chosen))
+        spec = chosen[0].sleeper.spec if chosen[0].sleeper else spec
         evicted = {engine.spec.id: engine for candidate in chosen for engine in candidate.evicted}
         return EnginePlacement(spec, tuple(evicted.values()), any(candidate.blocked for candidate in chosen))
 
@@ -170,6 +177,24 @@ class PlacementMap:
             status.device.id: status.device.memory_bytes - max(0, status.foreign_bytes - spanned[status.device.id])
             for status in self._statuses
         }
+
+    @cached_property
+    def _asleep(self) -> dict[tuple[str, str], EngineStatus]:
+        return {engine.spec.place: engine for status in self._statuses for engine in status.asleep}
+
+    def _by_waking(self, model: ModelConfig, device: Device, evictable: Mapping[str, float]) -> DeviceCandidate | None:
+        if not (sleeper := self._asleep.get((model.name, device.id))) or changed_settings(model, sleeper.spec):
+            return None
+        found = self._with(sleeper.awake_bytes, model, device, evictable)
+        return found and found._replace(sleeper=sleeper)
+
+    def _with(
+        self, need: int, model: ModelConfig, device: Device, evictable: Mapping[str, float]
+    ) -> DeviceCandidate | None:
+        """Returns the device as a candidate if it has `need` bytes, or can have them."""
+        if (free := self._free_bytes(model, device)) >= need:
+            return DeviceCandidate(device, free)
+        return self._by_evicting(model, device, need, evictable) if evictable or self._leaving else None
 
     def _by_evicting(
         self, model: ModelConfig, device: Device, need: int, evictable: Mapping[str, float]

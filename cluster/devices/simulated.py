@@ -10,6 +10,7 @@ from cluster.common.processes import is_alive
 from cluster.common.units import GIB
 from cluster.protocol.devices import Device, DeviceTelemetry
 
+SIMULATED_HOST_BYTES = 128 * GIB
 _LEAKED = ".leaked"
 
 

@@ -64,8 +64,6 @@ class EngineAdapter(ABC):
 
     installs_itself = True
     """If this is False, `install` only raises an error that tells the operator how to install the engine."""
-    environment: Mapping[str, str] = {}
-    """These variables are added to the engine's environment."""
 
     @abstractmethod
     def find(self, paths: Paths, device: Device) -> EngineProgram | None:
@@ -78,6 +76,10 @@ class EngineAdapter(ABC):
     @abstractmethod
     def command(self, launch: EngineLaunch) -> list[str]:
         """Returns the command that starts the engine. The operator's `engine_args` come last, so that they win."""
+
+    def environment(self, spec: EngineSpec) -> Mapping[str, str]:
+        """Returns the variables that are added to the engine's environment."""
+        return {}
 
     def scheduling(self, launch: EngineLaunch) -> Scheduling:
         """Returns the part of the command that caps prefill and turns on priorities, if the engine can do either."""

@@ -46,7 +46,7 @@ class EngineProcess:
             for name, value in os.environ.items()
             if not name.startswith(("RAY_", "AWS_", "SLOTBOOK_ADMIN_KEY")) and name != "OMP_NUM_THREADS"
         }
-        environment = inherited | dict(adapter.environment) | launch.spec.model.engine_env
+        environment = inherited | dict(adapter.environment(launch.spec)) | launch.spec.model.engine_env
         environment |= gpu_environment(launch.spec.devices) | processes.mark(processes.ENGINE_MARK, self.mark)
         self.socket.parent.mkdir(parents=True, exist_ok=True)
         self.socket.unlink(missing_ok=True)
@@ -90,15 +90,21 @@ class EngineProcess:
         return f"exited with code {code}" if code >= 0 else f"was ended by a signal ({signal.strsignal(-code)})"
 
     async def is_healthy(self, timeout_s: float) -> bool:
+        return await self.call("GET", "/health", timeout_s) is None
+
+    async def call(self, method: str, path: str, timeout_s: float, body: object = None) -> str | None:
+        """Makes a request of the engine. It returns None, or words that say how that failed and can follow "it"."""
         connector = aiohttp.UnixConnector(str(self.socket))
         try:
             async with (
                 aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(timeout_s)) as session,
-                session.get("http://engine/health") as answer,
+                session.request(method, f"http://engine{path}", json=body) as answer,
             ):
-                return answer.ok
-        except (aiohttp.ClientError, OSError):
-            return False
+                return None if answer.ok else f"answered {answer.status}: {(await answer.text(errors='replace'))[:400]}"
+        except TimeoutError:
+            return f"gave no answer in {timeout_s:g} s"
+        except (aiohttp.ClientError, OSError) as error:
+            return f"could not be reached ({type(error).__name__})"
 
     def tree(self) -> set[psutil.Process]:
         """Returns the living processes of this generation."""

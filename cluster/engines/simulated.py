@@ -28,6 +28,7 @@ class SimulatorAdapter(EngineAdapter):
             *("--max-num-seqs", str(spec.slots)),
             "--enable-prompt-tokens-details",
             *self.scheduling(launch).flags,
+            *(["--enable-sleep-mode"] if spec.sleeps else []),
             *("--memory-gib", str(spec.footprint.total_bytes / 2**30)),
             *(f"--memory-folder={memory_folder(launch.paths.run, gpu.id)}" for gpu in gpus),
             *(() if flag_value(arguments, "--shape") else _kv_memory(spec)),

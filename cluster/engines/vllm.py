@@ -2,7 +2,7 @@
 
 import importlib.metadata
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from cluster.common.errors import SlotbookError
@@ -21,7 +21,7 @@ from cluster.engines.adapter import (
 from cluster.protocol.devices import Device
 from cluster.protocol.engines import EngineSpec
 
-_NO_CALLS_OUT = {
+NO_CALLS_OUT = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
     "VLLM_HOST_IP": "127.0.0.1",  # It would otherwise open a socket toward a public address to learn its own.
@@ -35,6 +35,8 @@ _SIGMOID = {"sentence_transformers": {"activation_fn": "torch.nn.modules.activat
 _SCORES_FROM_0_TO_1 = ("--hf-overrides", json.dumps(_SIGMOID))
 """Cohere's clients expect such scores, and some rerankers' files ask for logits."""
 _PARALLEL_FLAGS = ("--tensor-parallel-size", "-tp", "--pipeline-parallel-size", "-pp", "--data-parallel-size", "-dp")
+_SLEEP_MODE = ("--enable-sleep-mode", "--sleep-mode-offload-cudagraph", "--no-log-error-stack")
+"""With its development routes on, vLLM would log the traceback of each refused request, which may quote a prompt."""
 _SCHEDULER_FLAGS = ("--config", "--scheduler-cls")
 """With these, Slotbook cannot tell how the engine schedules, and its own flags would override the operator's file."""
 _STEP_FLAGS = (
@@ -50,7 +52,6 @@ class VllmAdapter(EngineAdapter):
     """Starts the `vllm` command that the operator has installed."""
 
     installs_itself = False
-    environment = _NO_CALLS_OUT
 
     def find(self, paths: Paths, device: Device) -> EngineProgram | None:
         path = on_path("vllm")
@@ -77,6 +78,7 @@ class VllmAdapter(EngineAdapter):
             *self.scheduling(launch).flags,
             *_memory(spec),
             *_parallelism(spec),
+            *(_SLEEP_MODE if spec.sleeps else ()),
             *optional("--quantization", model.quantization),
             *optional("--kv-cache-dtype", model.kv_cache_dtype),
             *optional("--reasoning-parser", spec.reasoning_parser),
@@ -84,6 +86,10 @@ class VllmAdapter(EngineAdapter):
             *(["--enable-auto-tool-choice"] if spec.tool_parser else []),
             *model.engine_args,
         ]
+
+    def environment(self, spec: EngineSpec) -> Mapping[str, str]:
+        """Sleep needs vLLM's development routes. Only the owner calls them: a gateway sends to a few fixed paths."""
+        return NO_CALLS_OUT | ({"VLLM_SERVER_DEV_MODE": "1"} if spec.sleeps else {})
 
     def scheduling(self, launch: EngineLaunch) -> Scheduling:
         model, on_cpu = launch.spec.model, launch.spec.devices[0].kind == "cpu"

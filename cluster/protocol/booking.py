@@ -118,6 +118,8 @@ class Booking:
     """The changeover begins this long before the start: the devices are cleared and the model is loaded."""
     starts_engine: bool = False
     """The booking needs a new engine, which counts against the limit on engine starts."""
+    wakes_engine: bool = False
+    """The changeover allows only the time to wake the engine that sleeps on the device, which is therefore kept."""
 
     state: BookingState = "scheduled"
     is_prepared: bool = False
@@ -194,8 +196,8 @@ class Booking:
         return replace(self, devices=devices, left=(*self.left, replace(current, end=max(at, current.start))))
 
     def can_move(self, now: datetime) -> bool:
-        """Says whether the booking can change devices unnoticed, because its changeover has not begun."""
-        return self.state == "scheduled" and now < self.taken_at
+        """Says whether the booking can change devices unnoticed, because its changeover has not begun and suits any."""
+        return self.state == "scheduled" and now < self.taken_at and not self.wakes_engine
 
 
 @dataclass(frozen=True)

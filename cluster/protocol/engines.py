@@ -4,14 +4,14 @@ import pickle
 from dataclasses import dataclass, field, fields
 from datetime import datetime
 from functools import cached_property, lru_cache
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from cluster.config.engines import EngineName
 from cluster.config.models import ModelConfig
 from cluster.protocol.devices import Device, DeviceTelemetry
 from cluster.protocol.models import ModelMetadata
 
-EngineState = Literal["loading", "ready", "restarting", "draining", "stopping", "failed"]
+EngineState = Literal["loading", "ready", "restarting", "draining", "sleeping", "stopping", "failed"]
 DeviceState = Literal["ready", "restart_required", "lost", "unreachable"]
 
 
@@ -31,6 +31,11 @@ class Footprint:
     @property
     def total_bytes(self) -> int:
         return self.weights_bytes + self.kv_bytes + self.overhead_bytes
+
+    @property
+    def offloaded_bytes(self) -> int:
+        """Returns the host memory that the engine is expected to take when it sleeps."""
+        return self.total_bytes - self.kv_bytes
 
     def tokens_within(self, free_bytes: int) -> int:
         """Returns how many tokens of KV cache would fit in `free_bytes` beside the weights and the overhead."""
@@ -57,6 +62,8 @@ class EngineSpec:
     reasoning_parser: str | None = None
     sold_kv_tokens: int = 0
     """The seats that are sold on its devices need this much of the KV cache at once, so a retry must leave it."""
+    sleeps: bool = False
+    """The engine is started in a way that lets it sleep."""
 
     @cached_property
     def id(self) -> str:
@@ -66,6 +73,11 @@ class EngineSpec:
     @cached_property
     def device_ids(self) -> tuple[str, ...]:
         return tuple(device.id for device in self.devices)
+
+    @property
+    def place(self) -> tuple[str, str]:
+        """Returns the model's name and the first device's id."""
+        return self.model.name, self.devices[0].id
 
 
 @dataclass(frozen=True)
@@ -80,7 +92,7 @@ class EngineStatus:
     memory_bytes: int
     """The engine takes this much on each of its devices. It is an estimate until the engine has loaded."""
     generation: int = 0
-    """Counts the starts of the process, so that a report about an earlier one can be ignored."""
+    """Counts the starts and wakes of the process, so that a report about an earlier one can be ignored."""
     pid: int | None = None
     socket: str | None = None
     weights_digest: str | None = None
@@ -100,6 +112,12 @@ class EngineStatus:
     prefill_per_step: int | None = None
     """The engine was started with this cap on the tokens of one step, and with no flag that may change it."""
     has_priorities: bool = False
+    awake_bytes: int = 0
+    """A sleeping engine will take this much of its device when it wakes."""
+    host_bytes: int = 0
+    """The host memory of an engine that has slept. vLLM keeps its copy of the weights there even after it wakes."""
+    wake_s: float | None = None
+    """The seconds that this generation took to wake. It is None for one that was started anew."""
 
     def __reduce__(self) -> tuple[object, tuple[bytes]]:
         """Pickles the status only once, and unpickles an unchanged one as the same object as before.
@@ -128,6 +146,13 @@ def _unpickle_status(pickled: bytes) -> EngineStatus:
     return EngineStatus(*pickle.loads(pickled))
 
 
+class HostMemory(NamedTuple):
+    """The memory of a node, or of the container that stands for it."""
+
+    total_bytes: int
+    available_bytes: int
+
+
 @dataclass(frozen=True)
 class DeviceStatus:
     """The state of one device and its engines, as its runtime owner reports it."""
@@ -146,6 +171,10 @@ class DeviceStatus:
     """The owner knows of a booking, and so keeps the node awake."""
     owner: str = ""
     """The name of the owner's actor."""
+    asleep: tuple[EngineStatus, ...] = ()
+    """The sleeping engines are not among `engines`, since they are no replicas and give way to any that is."""
+    host_memory: HostMemory | None = None
+    """It is reported only while the device has an engine that can sleep."""
 
 
 def changed_settings(model: ModelConfig, running: EngineSpec) -> tuple[str, ...]:

@@ -80,6 +80,10 @@ class TargetState:
     drain_timeout: timedelta = timedelta(seconds=30)
     now: datetime | None = None
     """The time by the ledger's clock."""
+    sleep_memory: int | None = None
+    """Sleeping engines may take this many bytes of each node's memory. With None they may take half."""
+    counted_on: frozenset[tuple[str, str]] = frozenset()
+    """Bookings were sold with only the time to wake the engines of these pairs of a model and a device."""
 
     def load_of(self, engine: EngineStatus) -> ReplicaLoad | None:
         """Returns the engine's load, unless the last report was of an earlier generation."""
@@ -90,6 +94,18 @@ class TargetState:
         """Returns each reason for which any of the devices is blocked, in words that can follow "is"."""
         blocked = self.blocked.intersection(device_ids)
         return ["drained"] * bool(blocked & self.drained) + ["under maintenance"] * bool(blocked - self.drained)
+
+    def why_unwanted(self, engine: EngineStatus, actual: "ActualState") -> str | None:
+        """Returns why the engine must stop whoever uses it, which is that its model or its device is taken away."""
+        name, device_set = engine.spec.model.name, engine.spec.device_ids
+        if name not in self.models:
+            return "its model was removed"
+        if engine.created_at < self.unloaded_at.get(name, engine.created_at):
+            return "its model was unloaded"
+        if actual.out_of_service(device_set):
+            return "its device is out of service"
+        blocked = self.why_blocked(device_set)
+        return f"its device is {blocked[0]}" if blocked else None
 
     def provider_of(self, booking: Booking) -> str | None:
         """Returns the id of the replica that serves the booking, if it is a seat on a provider."""
@@ -126,6 +142,10 @@ class ActualState:
     @cached_property
     def engines(self) -> list[EngineStatus]:
         return [engine for status in self.devices for engine in status.engines]
+
+    @cached_property
+    def asleep(self) -> list[EngineStatus]:
+        return [engine for status in self.devices for engine in status.asleep]
 
     def out_of_service(self, device_ids: Iterable[str]) -> frozenset[str]:
         """Returns those of the devices that are gone or quarantined.

@@ -11,6 +11,7 @@ from cluster.protocol.devices import Device
 from cluster.protocol.engine_choice import is_cpu_embedder
 from cluster.protocol.engines import EngineStatus, changed_settings
 from cluster.protocol.reconcile import ActualState, TargetState
+from cluster.reconcile.sleepers import Sleepers
 from cluster.reconcile.steps import Drain, Fetch, Restart, Step, Stop
 from cluster.runtime.restarts import FAILED_FOR
 
@@ -40,6 +41,9 @@ class Inventory:
         self.spot_engines: dict[str, list[EngineStatus]] = defaultdict(list)
         """Each model has these engines for spot requests, failed ones included."""
         self._failed = {engine.spec.id for engine in actual.engines if target.failure_of(engine)}
+        self.sleepers = Sleepers(target, actual)
+        for stop in self.sleepers.unwanted():
+            self.add(stop)
         for engine in actual.engines:
             self._classify(engine)
 
@@ -48,18 +52,22 @@ class Inventory:
         self.steps.setdefault(str(step), step)
 
     def retire(self, engine: EngineStatus, reason: str, *, urgently: bool = False) -> None:
-        """Takes the next step toward stopping an engine, which is to drain it and then to stop it.
+        """Takes the next step toward freeing an engine's memory, which is to drain it and then to sleep or stop.
 
-        Its running requests may finish. If it is retired `urgently`, they have only the drain timeout.
+        Its running requests may finish. If it is retired `urgently`, they have only the drain timeout. That bounds its
+        going to sleep too, which therefore never lengthens a changeover.
         """
         self.placement_map.mark_leaving(engine)
         load = self._target.load_of(engine)
         drained = load is not None and load.closed and not load.running
         overdue = engine.drain_by is not None and self._now >= engine.drain_by
-        if engine.state not in ("ready", "draining") or (engine.state == "draining" and (drained or overdue)):
+        if engine.state not in ("ready", "draining") or (engine.state == "draining" and overdue):
             self.add(Stop(engine.spec, reason))
         elif engine.state == "ready" or (urgently and engine.drain_by is None):
             self.add(Drain(engine.spec, reason, self._now + self._target.drain_timeout if urgently else None))
+        if engine.state == "draining" and drained and not overdue:
+            for step in self.sleepers.put_away(engine, reason):
+                self.add(step)
 
     def booking_of(self, device: Device, model: ModelConfig) -> Booking | None:
         """Returns the booking that decides whether this model may use the device. A CPU's embedder is exempt."""
@@ -96,6 +104,7 @@ class Inventory:
             for engine in working
             if (model.name, engine.spec.device_ids) not in self.booked_engines
             and engine.spec.devices[0].type != to_profile
+            and engine.spec.place not in self._target.counted_on
         ]
         if self._target.autoscales:  # Otherwise the engine that stays may keep a node that was added only for a queue.
             free.sort(key=lambda engine: (engine.state != "ready", engine.created_at), reverse=True)
@@ -119,19 +128,13 @@ class Inventory:
         The engines of an owner that falls silent still count for 30 s. After that they count only while a gateway finds
         them serving.
         """
+        if reason := self._target.why_unwanted(engine, self._actual):
+            self.retire(engine, reason, urgently=True)
+            return
         spec, device_set, load = engine.spec, engine.spec.device_ids, self._target.load_of(engine)
-        model = self._target.models.get(spec.model.name)
+        model = self._target.models[spec.model.name]
         booking = next(filter(None, (self.booking_of(device, spec.model) for device in spec.devices)), None)
-        unloaded_at = self._target.unloaded_at.get(spec.model.name)
-        if model is None:
-            self.retire(engine, "its model was removed", urgently=True)
-        elif unloaded_at and engine.created_at < unloaded_at:
-            self.retire(engine, "its model was unloaded", urgently=True)
-        elif self._actual.out_of_service(device_set):
-            self.retire(engine, "its device is out of service", urgently=True)
-        elif blocked := self._target.why_blocked(device_set):
-            self.retire(engine, f"its device is {blocked[0]}", urgently=True)
-        elif booking and (booking.model != model.name or sorted(booking.devices) != sorted(device_set)):
+        if booking and (booking.model != model.name or sorted(booking.devices) != sorted(device_set)):
             self.retire(engine, f"booking {booking.id} has its device", urgently=True)
         elif engine.leaving:
             self.retire(engine, "it has drained")

@@ -17,11 +17,11 @@ from cluster.devices.placement_map import EnginePlacement, device_groups
 from cluster.protocol.booking import Booking, DeviceSet
 from cluster.protocol.devices import Device
 from cluster.protocol.engine_choice import devices_for, devices_needed
-from cluster.protocol.engines import EngineStatus
+from cluster.protocol.engines import EngineSpec, EngineStatus
 from cluster.protocol.reconcile import ActualState, ReconcileStatus, ServingProblem, TargetState
 from cluster.reconcile.inventory import Inventory
 from cluster.reconcile.search import WeightLocations, placements
-from cluster.reconcile.steps import Fetch, Inspect, Start, Step
+from cluster.reconcile.steps import Fetch, Inspect, Start, Step, Stop
 
 GROW_AFTER_S = 1
 """A queue must last this long to get another replica, since a briefer one is no reason to load a model again."""
@@ -224,12 +224,24 @@ class _Planner:
             return self._wait_for_cache(model, node, required=required)
         for engine in placement.evicted:
             self._inventory.retire(engine, f"{model.name} needs its memory")
-        if not placement.blocked:
+        if not placement.blocked and self._clear_sleepers(placement.spec):
             sold = self._target.sold_kv_tokens.get((model.name, placement.spec.device_ids), 0)
             self._inventory.add(Start(replace(placement.spec, sold_kv_tokens=sold), reason))
             self._started.add(model.name)
         self._settled &= not required
         return None
+
+    def _clear_sleepers(self, spec: EngineSpec) -> bool:
+        """Stops the sleeping engines that leave this one too little memory, and returns whether none is left to stop.
+
+        Only a booking may stop one that another booking counts on.
+        """
+        sleepers = self._inventory.sleepers
+        in_the_way = sleepers.in_the_way(spec, self._placement_map.spare_bytes(spec.devices[0]))
+        if self._inventory.booking_of(spec.devices[0], spec.model) or not any(map(sleepers.is_promised, in_the_way)):
+            for engine in in_the_way:
+                self._inventory.add(Stop(engine.spec, f"{spec.model.name} needs its memory"))
+        return not in_the_way
 
     def _inspect(self, model: ModelConfig, nodes: Iterable[str], *, required: bool) -> ServingProblem | None:
         """Has the nodes inspect the model. That is a problem only once it has failed on them all."""

@@ -84,6 +84,8 @@ class _Cost(NamedTuple):
     """The node's cache has not inspected the model, and may never answer."""
     evicts: bool
     """This ranks before locality, or two models would take turns on one node while others stood empty."""
+    is_cold: bool
+    """No engine of the model sleeps there."""
     locality: WeightLocality
     disturbance: tuple[float, bool]
     """It is best to evict the engine that has been idle longest, and to wait for none that is draining."""
@@ -130,6 +132,7 @@ def _cost(worst: DeviceCandidate, placement_map: PlacementMap, model: ModelConfi
         on_cpu=worst.device.kind == "cpu",
         is_unknown=locality is WeightLocality.UNKNOWN,
         evicts=bool(worst.evicted),
+        is_cold=not worst.sleeper,
         locality=locality,
         disturbance=(-worst.idle_s, worst.blocked),
         siblings=placement_map.replicas_on(model, worst.device.node),

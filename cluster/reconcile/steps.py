@@ -68,7 +68,7 @@ class EngineStep:
 
 
 class Start(EngineStep):
-    """Starts an engine whose weights are fetched and whose memory is free."""
+    """Starts an engine whose weights are fetched and whose memory is free, or wakes it if it sleeps."""
 
 
 @dataclass(frozen=True)
@@ -84,6 +84,10 @@ class Restart(EngineStep):
     """Restarts a stalled engine, unless its `generation` shows that it has been restarted since."""
 
     generation: int
+
+
+class Sleep(EngineStep):
+    """Has an engine that has drained move its weights to host memory."""
 
 
 class Stop(EngineStep):

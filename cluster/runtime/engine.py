@@ -6,6 +6,7 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
+from pathlib import Path
 from typing import Any, Protocol
 from urllib.parse import quote
 
@@ -35,6 +36,10 @@ _HEALTH_EVERY_S = 1
 _FILES_EVERY_S = 10
 _LONGEST_SILENCE_S = 30
 """An engine that fails its health checks for this long, or for its `stall_timeout` if shorter, has crashed."""
+_LONGEST_SLEEP_S = 60
+"""An engine that takes longer than this to go to sleep, or than its `stall_timeout`, is stopped instead."""
+_WAKE_WITHIN_S = 10
+"""A wake may take this long, or half as long as the engine's start, which is a changeover's margin for a cold one."""
 
 
 class WeightsSource(Protocol):
@@ -67,6 +72,7 @@ class EngineSupervisor:
 
     An engine goes from `loading` to `ready`, and leaves through `draining` and `stopping`. A crash puts it in
     `restarting` until it is ready again. It is `failed` once its restarts are used up, or if a restart would not help.
+    One that has drained may go to `sleeping`, from which it wakes through `loading` as a new generation.
     """
 
     def __init__(self, record: EngineRecord, context: EngineContext) -> None:
@@ -79,6 +85,7 @@ class EngineSupervisor:
         self._lock = context.lock
         self._restarts = RestartBudget()
         self._failed_starts_s = 0.0
+        self._should_sleep = False
         self._tasks = [asyncio.create_task(self._run()), asyncio.create_task(self._watch_files())]
 
     @property
@@ -98,8 +105,22 @@ class EngineSupervisor:
         if self._record.process and self.status.state == "ready":
             self._enter("restarting", error=f"Engine {self._spec.id} stopped making progress.")
 
+    async def sleep(self) -> None:
+        """Asks a draining engine to sleep, and waits until it drains no more."""
+        self._should_sleep = self.status.state == "draining"
+        while self.status.state == "draining":
+            await asyncio.sleep(_POLL_S)
+
+    def wake(self) -> None:
+        """Has a sleeping engine wake as a new generation, since its caches are empty and it must be checked again."""
+        process, now, (generation, socket) = self._record.process, self._context.clock(), self._next_generation()
+        assert process is not None
+        process.socket = process.socket.rename(socket)
+        self._enter("loading", created_at=now, generation=generation, memory_bytes=self.status.awake_bytes)
+
     async def stop(self) -> None:
-        self._enter("stopping")
+        if self.status.state != "sleeping":  # As `stopping`, it would be counted when the next engine is sized.
+            self._enter("stopping")
         for task in self._tasks:
             task.cancel()
         await asyncio.wait(self._tasks)
@@ -135,9 +156,7 @@ class EngineSupervisor:
         gpus = [local for local in self._devices if local.device.kind != "cpu"]
         before = {local.device.id: await local.read() for local in gpus}
         self._record.shares = {device: MemoryUsage(reading, reading) for device, reading in before.items()}
-        generation = self._devices[0].next_generation(self.status.generation)
-        # With the generation in the socket's name, nothing meant for an earlier one can arrive.
-        socket = paths.run / "engines" / f"{short_name(spec.id)}.{generation}.sock"
+        generation, socket = self._next_generation()
         log = paths.logs / f"{quote(spec.id, safe='@')[-200:]}.log"
         process = self._record.process = EngineProcess(socket, log)
         self._context.registry.save(self._record)  # The mark must be on disk before any process bears it.
@@ -157,11 +176,52 @@ class EngineSupervisor:
             files_intact=True if weights else None,
             build=self._program.build,
             start_s=start_s,
+            wake_s=None,
             error=None,
             last_lines=(),
         )
         self._restarts.became_ready()
         self._lock.release(self)
+
+    def _next_generation(self) -> tuple[int, Path]:
+        """Returns a generation and its socket. With the number in its name, nothing meant for another can arrive."""
+        generation = self._devices[0].next_generation(self.status.generation)
+        return generation, self._context.paths.run / "engines" / f"{short_name(self._spec.id)}.{generation}.sock"
+
+    async def _sleep(self, process: EngineProcess) -> None:
+        """Has the engine offload its memory, and reports it asleep only once the device shows that memory as free."""
+        spec, awake = self._spec, self.status.memory_bytes
+        self._enter("draining", host_bytes=self.status.host_bytes or spec.footprint.offloaded_bytes)
+        limit_s = min(_LONGEST_SLEEP_S, spec.model.stall_timeout.total_seconds())
+        if (kept := await self._resize(process, "/sleep?level=1", limit_s)) > awake // 2:
+            raise EngineCrashed(f"Engine {spec.id} went to sleep, but kept {format_size(kept)} of its memory.")
+        host_bytes = max(spec.footprint.offloaded_bytes, _resident_bytes(await asyncio.to_thread(process.tree)))
+        self._should_sleep = False
+        self._enter("sleeping", memory_bytes=kept, awake_bytes=awake, host_bytes=host_bytes, drain_by=None)
+
+    async def _wake(self, process: EngineProcess) -> None:
+        weights = await self._fetch()
+        if (weights and weights.digest) != self.status.weights_digest:
+            raise EngineCrashed(f"The weights of engine {self._spec.id} changed while it slept.")
+        began_s, limit_s = time.monotonic(), max(_WAKE_WITHIN_S, (self.status.start_s or 0) / 2)
+        taken = await self._resize(process, "/wake_up", limit_s)
+        self._enter(
+            "ready",
+            socket=str(process.socket),
+            memory_bytes=max(taken, self.status.awake_bytes),  # It takes back its activations only once it has work.
+            wake_s=round(time.monotonic() - began_s, 3),
+        )
+
+    async def _resize(self, process: EngineProcess, path: str, limit_s: float) -> int:
+        """Makes a request that changes how much of its one GPU the engine takes, and returns what it then takes."""
+        (local,), shares = self._devices, self._record.shares
+        await self._acquire_lock()
+        earlier = await local.read()
+        if failure := await process.call("POST", path, limit_s):
+            raise EngineCrashed(f"Engine {self._spec.id} was sent POST {path}, and it {failure}.")
+        usage = shares[local.device.id] = shares[local.device.id].resized(earlier, await local.read())
+        self._lock.release(self)
+        return usage.size_bytes
 
     async def _acquire_lock(self) -> None:
         """Takes the device's lock. If a neighbour has it, this waits only if their memory could not be told apart."""
@@ -210,10 +270,7 @@ class EngineSupervisor:
             if usage := usages.get(local.device.id):
                 usages[local.device.id] = usage.loaded(await local.read(), {child.pid for child in tree})
         measured = max((usage.size_bytes for usage in usages.values()), default=0)
-        if not usages:
-            with suppress(psutil.Error):
-                measured = sum(child.memory_info().rss for child in tree)
-        return measured or self._spec.footprint.total_bytes
+        return (measured if usages else _resident_bytes(tree)) or self._spec.footprint.total_bytes
 
     async def _watch(self) -> None:
         """Watches the running engine, and ends only by raising EngineCrashed."""
@@ -224,6 +281,10 @@ class EngineSupervisor:
         while process.is_alive():
             if self.status.state == "restarting":
                 raise EngineCrashed(self.status.error)
+            if self._should_sleep:
+                await self._sleep(process)
+            elif self.status.state == "loading":
+                await self._wake(process)
             if time.monotonic() - checked_s >= _HEALTH_EVERY_S:
                 checked_s = time.monotonic()
                 if await self._check_health(process):
@@ -262,7 +323,7 @@ class EngineSupervisor:
         cause = explain(error)
         logger.warning("%s", cause, exc_info=None if isinstance(error, SlotbookError | OSError) else error)
         process = self._record.process
-        wanted = self.status.state != "draining"
+        wanted, self._should_sleep = self.status.state not in ("draining", "sleeping"), False
         again = wanted and isinstance(error, EngineCrashed) and self._restarts.allow(self._context.clock())
         self._enter("restarting" if wanted else "draining", error=cause, socket=None)
         await self._unload(gently=False)
@@ -270,6 +331,7 @@ class EngineSupervisor:
         self._enter(
             "restarting" if again else "failed" if wanted else "stopping",
             memory_bytes=self.status.memory_bytes if again else 0,
+            host_bytes=0,
             pid=None,
             last_lines=process.last_lines() if process else (),
         )
@@ -324,3 +386,10 @@ class EngineSupervisor:
             self._context.registry.save(self._record)
         except OSError as error:  # A full disk must not keep an engine from stopping.
             logger.error("Engine %s was not recorded. %s", self._spec.id, explain(error))
+
+
+def _resident_bytes(tree: set[psutil.Process]) -> int:
+    """Returns the host memory of these processes, or 0 if one has just ended."""
+    with suppress(psutil.Error):
+        return sum(child.memory_info().rss for child in tree)
+    return 0

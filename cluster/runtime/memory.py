@@ -34,6 +34,12 @@ class MemoryUsage:
         by_process = bool(attributed and pids <= engine_pids)
         return replace(self, latest=reading, size_bytes=attributed or max(rise, 0), pids=pids, by_process=by_process)
 
+    def resized(self, earlier: DeviceTelemetry, reading: DeviceTelemetry) -> "MemoryUsage":
+        """Returns the usage once the engine has gone to sleep or woken, given a reading from just before that."""
+        attributed = sum(reading.processes.get(pid) or 0 for pid in self.pids)
+        change = self._unexplained(reading) - self._unexplained(earlier)
+        return replace(self, latest=reading, size_bytes=attributed or max(self.size_bytes + change, 0))
+
     def missing_bytes(self, reading: DeviceTelemetry) -> int:
         """Returns the memory that is not freed, allowing for what other processes have taken or freed meanwhile."""
         # Either reading may be the right baseline, since a crash can free the memory before the last one that looked

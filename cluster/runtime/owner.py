@@ -10,6 +10,7 @@ from cluster.common.errors import Conflict
 from cluster.common.fence import Fenced
 from cluster.common.paths import Paths
 from cluster.common.units import format_size
+from cluster.devices.node import read_host_memory
 from cluster.protocol.devices import Device, DeviceLost, DeviceTelemetry
 from cluster.protocol.engines import DeviceStatus, EngineSpec, EngineStatus
 from cluster.runtime.device_lock import DeviceLock
@@ -65,17 +66,22 @@ class RuntimeOwner(Fenced):
                 status = replace(status, state="lost", cause=str(error))
         if status.state == "ready" and (quarantine := self._local.quarantine):
             status = replace(status, state="restart_required", cause=quarantine.cause)
+        engines = [engine.status for engine in self._engines.values()]
         return replace(
             status,
             foreign_bytes=self._foreign_bytes,
-            engines=tuple(engine.status for engine in self._engines.values()),
+            engines=tuple(engine for engine in engines if engine.state != "sleeping"),
+            asleep=tuple(engine for engine in engines if engine.state == "sleeping"),
+            host_memory=read_host_memory(self._device) if any(engine.spec.sleeps for engine in engines) else None,
             warnings=self._warnings(status.reading),
             booked=self._booked,
         )
 
     async def start(self, spec: EngineSpec) -> None:
-        """Begins to load an engine, unless it exists. It returns at once, and `report` shows how the load goes."""
-        if spec.id in self._engines:
+        """Begins to load an engine, or to wake it if it sleeps. It returns at once, and `report` shows the rest."""
+        if engine := self._engines.get(spec.id):
+            if engine.status.state == "sleeping" and spec.id not in self._stops:
+                engine.wake()
             return
         for device in spec.devices:
             if quarantine := LocalDevice(device, self._context.paths).quarantine:
@@ -89,6 +95,11 @@ class RuntimeOwner(Fenced):
         """Closes the engine to new requests. Those that still run at the time `by`, if it is given, are cancelled."""
         if (engine := self._engines.get(engine_id)) and engine.status.state in ("ready", "draining"):
             engine.drain(by)
+
+    async def sleep(self, engine_id: str) -> None:
+        """Puts an engine that has drained to sleep, and waits until it sleeps or is being stopped."""
+        if engine := self._engines.get(engine_id):
+            await engine.sleep()
 
     async def restart(self, engine_id: str, generation: int) -> None:
         """Restarts this generation of an engine that looks healthy but generates nothing. That counts as a crash."""
@@ -133,7 +144,7 @@ class RuntimeOwner(Fenced):
     def _own_bytes(self) -> int | None:
         """Returns the memory that this owner's engines take, or None while one is loading or stopping."""
         engines = [engine.status for engine in self._engines.values()]
-        is_changing = any(engine.pid and engine.state not in ("ready", "draining") for engine in engines)
+        is_changing = any(engine.pid and engine.state not in ("ready", "draining", "sleeping") for engine in engines)
         if self._context.lock.holder or is_changing:
             return None
         return sum(engine.memory_bytes for engine in engines if engine.socket)

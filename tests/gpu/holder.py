@@ -1,4 +1,4 @@
-"""Stands in for `vllm serve`: it answers /health, and like vLLM keeps the GPU's memory in a child process."""
+"""Stands in for `vllm serve`: it answers /health, sleeps and wakes, and keeps the GPU's memory in a child process."""
 
 import ctypes
 import os
@@ -7,28 +7,53 @@ import socketserver
 import subprocess
 import sys
 from http.server import BaseHTTPRequestHandler
+from itertools import cycle
 from pathlib import Path
 
-SIZE = 1 << 30
+SIZE, CONTEXT = 1 << 30, 1 << 28
+
+
+def simulated_memory(folder):
+    """Yields once the memory is taken, and then in turn once it is freed and taken again."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for size in cycle([SIZE + CONTEXT, CONTEXT]):
+        yield (folder / str(os.getpid())).write_text(str(size))
+
+
+def cuda_memory():
+    cuda, device, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.c_void_p()
+    assert cuda.cuInit(0) == cuda.cuDeviceGet(ctypes.byref(device), 0) == 0
+    assert cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), device) == cuda.cuCtxSetCurrent(context) == 0
+    while True:
+        assert cuda.cuMemAlloc_v2(ctypes.byref(pointer := ctypes.c_uint64()), ctypes.c_size_t(SIZE)) == 0
+        yield
+        assert cuda.cuMemFree_v2(pointer) == 0
+        yield
 
 
 def hold():
-    if folder := os.environ.get("SIMULATED_MEMORY"):
-        Path(folder).mkdir(parents=True, exist_ok=True)
-        Path(folder, str(os.getpid())).write_text(str(SIZE))
-    else:
-        cuda, device, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.c_void_p()
-        assert cuda.cuInit(0) == cuda.cuDeviceGet(ctypes.byref(device), 0) == 0
-        assert cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), device) == cuda.cuCtxSetCurrent(context) == 0
-        assert cuda.cuMemAlloc_v2(ctypes.byref(ctypes.c_uint64()), ctypes.c_size_t(SIZE)) == 0
-    print(os.getpid(), flush=True)
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
     signal.alarm(600)  # whatever becomes of the test
-    signal.pause()
+    for _ in simulated_memory(Path(folder)) if (folder := os.environ.get("SIMULATED_MEMORY")) else cuda_memory():
+        print(os.getpid(), flush=True)
+        signal.sigwait([signal.SIGUSR1])
 
 
-class Health(BaseHTTPRequestHandler):
-    def do_GET(self):
-        self.wfile.write(b"HTTP/1.0 200 OK\r\ncontent-length: 0\r\n\r\n")
+class Routes(BaseHTTPRequestHandler):
+    def do_GET(self, status=200):
+        self.wfile.write(b"HTTP/1.0 %d -\r\ncontent-length: 0\r\n\r\n" % status)
+
+    def do_POST(self):
+        """Sleeps or wakes. The variable SLEEP or WAKE_UP can say that it `fails`, `hangs` or `pretends`."""
+        match os.environ.get(self.path.partition("?")[0].strip("/").upper()):
+            case "fails":
+                return self.do_GET(500)
+            case "hangs":
+                signal.pause()
+            case None:
+                self.server.holder.send_signal(signal.SIGUSR1)
+                self.server.holder.stdout.readline()
+        return self.do_GET()
 
 
 def serve():
@@ -41,7 +66,9 @@ def serve():
     Path(os.environ["HOLDER_PID"]).write_bytes(child.stdout.readline())
     if os.environ.get("NEVER_READY"):
         signal.pause()
-    socketserver.UnixStreamServer(sys.argv[sys.argv.index("--uds") + 1], Health).serve_forever()
+    server = socketserver.UnixStreamServer(sys.argv[sys.argv.index("--uds") + 1], Routes)
+    server.holder = child
+    server.serve_forever()
 
 
 if __name__ == "__main__":

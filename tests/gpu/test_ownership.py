@@ -1,4 +1,4 @@
-"""NVML, ownership and quarantine, without Ray or vLLM: on a real GPU if there is one, and on a simulated one."""
+"""NVML, ownership, sleep and quarantine, without Ray or vLLM: on a simulated GPU, and a real one if there is one."""
 
 import asyncio
 import os
@@ -74,7 +74,7 @@ class Bench:
 
     def spec(self, name="m", **environment):
         model = ModelConfig(name=name, source="a/b", engine_env=self.environment | environment)
-        return EngineSpec(model, "vllm", 100, 4, (self.device,), Footprint(5 * GIB, 0, 0, 0))
+        return EngineSpec(model, "vllm", 100, 4, (self.device,), Footprint(5 * GIB, 0, 0, 0), sleeps=True)
 
     async def start(self, **environment):
         await self.owner.start(self.spec(**environment))
@@ -87,6 +87,11 @@ class Bench:
             return condition(engine) and engine
 
         return await eventually(found)
+
+    async def sleep(self, engine):
+        await self.owner.drain(engine.spec.id, None)
+        await self.owner.sleep(engine.spec.id)
+        return await self.owner.report()
 
     def holder(self):
         return psutil.Process(int(Path(self.environment["HOLDER_PID"]).read_text()))
@@ -231,3 +236,61 @@ async def test_a_neighbours_load_neither_holds_up_a_restart_nor_is_taken_for_a_l
             await eventually(restarted)
         await bench.owner.stop(first.spec.id)
         assert ((await bench.owner.report()).state, list(await engines())) == ("ready", ["neighbour"])
+
+
+@pytest.mark.parametrize("by_process", [True, False])
+async def test_a_sleeper_is_counted_at_what_it_keeps_and_wakes_as_a_new_generation(bench, monkeypatch, by_process):
+    async def without_processes(local, read=LocalDevice.read):
+        return replace(await read(local), processes={})
+
+    if not by_process:
+        monkeypatch.setattr(LocalDevice, "read", without_processes)
+    async with bench.owned():
+        first, awake = await bench.start(), await bench.owner.report()
+        report = await bench.sleep(first)
+        (sleeper,) = report.asleep
+        assert (report.engines, sleeper.awake_bytes, sleeper.host_bytes) == ((), first.memory_bytes, 5 * GIB)
+        assert 0 < sleeper.memory_bytes <= first.memory_bytes - GIB + TOLERANCE_BYTES
+        assert report.reading.used_bytes <= awake.reading.used_bytes - GIB + TOLERANCE_BYTES
+        assert report.foreign_bytes <= awake.foreign_bytes + TOLERANCE_BYTES
+
+        bench.restart_owner()
+        woken = await bench.start()
+        assert (woken.pid, woken.generation, woken.wake_s is None) == (first.pid, first.generation + 1, False)
+        assert (Path(first.socket).exists(), woken.memory_bytes >= first.memory_bytes) == (False, True)
+
+        await bench.sleep(woken)
+        await bench.owner.stop(first.spec.id)
+        report = await bench.owner.report()
+        assert (report.state, report.asleep, Path(woken.socket).exists()) == ("ready", (), False)
+
+
+@pytest.mark.parametrize(("fault", "said"), [("fails", "answered 500"), ("hangs", "no answer"), ("pretends", "kept")])
+async def test_an_engine_that_does_not_sleep_is_stopped(bench, monkeypatch, fault, said):
+    if fault == "hangs":
+        monkeypatch.setattr("cluster.runtime.engine._LONGEST_SLEEP_S", 0.1)
+    async with bench.owned():
+        engine, holder = await bench.start(SLEEP=fault), bench.holder()
+        report = await bench.sleep(engine)
+        (engine,) = report.engines
+        assert (report.state, report.asleep, engine.state, is_alive(holder)) == ("ready", (), "stopping", False)
+        assert (said in engine.error, engine.host_bytes) == (True, 0)
+
+
+@pytest.mark.parametrize("fault", ["fails", "hangs"])
+async def test_an_engine_that_does_not_wake_is_started_anew(bench, monkeypatch, fault):
+    monkeypatch.setattr("cluster.runtime.engine._WAKE_WITHIN_S", 0.1)
+    async with bench.owned():
+        first, holder = await bench.start(WAKE_UP=fault), bench.holder()
+        await bench.sleep(first)
+        second = await bench.start(WAKE_UP=fault)
+        assert (second.pid != first.pid, second.wake_s, second.host_bytes, is_alive(holder)) == (True, None, 0, False)
+
+
+async def test_a_sleeper_that_dies_is_not_restarted(bench):
+    async with bench.owned():
+        engine, holder = await bench.start(), bench.holder()
+        await bench.sleep(engine)
+        psutil.Process(engine.pid).kill()
+        await eventually(lambda: not is_alive(holder))
+        await bench.engine_when(lambda found: found.state == "stopping")

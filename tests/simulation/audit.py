@@ -188,6 +188,7 @@ class Audit:
 
     def _of_engines(self):
         engines = [e for n in self._d.nodes.values() for owner in n.owners.values() for e in owner.engines.values()]
+        engines = [engine for engine in engines if engine.state != "sleeping"]
         booked = {device for b in self.state[Calendar].due(ledger_time()) for device in b.devices}
         free = sum(len(node.devices) for node in self._d.nodes.values()) - len(booked)
         for model in (model for model in self._d.config.models if model.runs_engines):

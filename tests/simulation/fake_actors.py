@@ -7,8 +7,9 @@ from cluster.common.fence import Fenced
 from cluster.protocol.engines import DeviceStatus, EngineStatus
 from cluster.protocol.models import CacheStatus, cache_key
 from tests.simulation.loop import PROCESS, later
+from tests.support.builders import asleep, device_status
 
-_LOAD_S = 2
+_LOAD_S, _WAKE_S = 2, 0.3
 
 
 class Cache(Fenced):
@@ -39,14 +40,22 @@ class Owner(Fenced):
 
     async def report(self, now=None):
         self._clock.follow(now)
-        state, engines = "restart_required" if self.is_quarantined else "ready", tuple(self.engines.values())
-        return DeviceStatus(self.device, state, engines=engines, booked=self._booked, owner="owner")
+        state = "restart_required" if self.is_quarantined else "ready"
+        return device_status(
+            DeviceStatus(self.device, state, booked=self._booked, owner="owner"), self.engines.values()
+        )
 
     async def start(self, spec):
         if spec.id not in self.engines:
             now = self._clock()
             self.engines[spec.id] = EngineStatus(spec, "loading", now, now, spec.footprint.total_bytes)
             self._load(spec.id, "loading")
+        elif (engine := self.engines[spec.id]).state == "sleeping":
+            self._load(spec.id, "loading", wake_s=_WAKE_S, created_at=self._clock(), memory_bytes=engine.awake_bytes)
+
+    async def sleep(self, engine_id):
+        if (engine := self.engines.get(engine_id)) and engine.state == "draining":
+            self.engines[engine_id] = asleep(engine, since=self._clock(), socket=None)
 
     async def drain(self, engine_id, by):
         if engine_id in self.engines and self.engines[engine_id].state in ("ready", "draining"):
@@ -62,13 +71,15 @@ class Owner(Fenced):
     async def note_booking(self, booked):
         self._booked = booked
 
-    def _load(self, engine_id, state):
+    def _load(self, engine_id, state, wake_s=None, **changes):
         def become_ready():
             if engine_id in self.engines and self.engines[engine_id].generation == generation:
                 self._enter(engine_id, "ready", socket=f"{engine_id}.{generation}", build="1", start_s=_LOAD_S)
 
-        self._enter(engine_id, state, generation=(generation := next(self._generations)), socket=None)
-        later(_LOAD_S, PROCESS.get().call, become_ready)
+        self._enter(
+            engine_id, state, generation=(generation := next(self._generations)), socket=None, wake_s=wake_s, **changes
+        )
+        later(wake_s or _LOAD_S, PROCESS.get().call, become_ready)
 
     def _enter(self, engine_id, state, **changes):
         engine = self.engines[engine_id]

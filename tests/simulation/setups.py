@@ -9,6 +9,7 @@ from cluster.config.schema import Config
 from tests.support.builders import model
 
 _PRICES = {"input_mtok": "1", "output_mtok": "2", "seat_tok_s_hour": "0.0001"}
+_SLEEPS = ["--enable-sleep-mode"]
 _SHORT_TIMEOUTS = {
     "drain_timeout": "3s",
     "queue_timeout": "10s",
@@ -49,7 +50,7 @@ class Setup(NamedTuple):
 
     @property
     def config(self):
-        tuned = {} if self.has_default_settings else {"slots": 2, "idle_timeout": "10s"}
+        tuned = {} if self.has_default_settings else {"slots": 2, "idle_timeout": "10s", "args": _SLEEPS}
         m = self._on_providers() if self.has_providers else self._on_engines()
         other = model("other", gib=20, min_replicas=0, prices=_PRICES, **tuned)
         if self.has_fallbacks:
@@ -62,7 +63,7 @@ class Setup(NamedTuple):
         )
 
     def _on_engines(self):
-        tuned = {"slots": 2, "min_replicas": 2, "max_replicas": 3, "idle_timeout": "20s"}
+        tuned = {"slots": 2, "min_replicas": 2, "max_replicas": 3, "idle_timeout": "20s", "args": _SLEEPS}
         parser = None if self.is_continuable else "qwen3"
         return model("m", gib=20, prices=_PRICES, reasoning_parser=parser, **{} if self.has_default_settings else tuned)
 

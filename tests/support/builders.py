@@ -8,7 +8,7 @@ from cluster.config.models import ModelConfig
 from cluster.devices.fit import engine_spec
 from cluster.protocol.booking import Booking
 from cluster.protocol.devices import Device
-from cluster.protocol.engines import DeviceStatus, EngineStatus
+from cluster.protocol.engines import DeviceStatus, EngineStatus, HostMemory
 from cluster.protocol.models import CacheStatus, cache_key
 from cluster.protocol.reconcile import ActualState, TargetState
 from cluster.protocol.records import UsageRecord
@@ -52,6 +52,24 @@ def engine(config, *devices, state="ready", **changes):
     return replace(EngineStatus(made, state, NOW, NOW, made.footprint.total_bytes, generation=1), **changes)
 
 
+def asleep(awake, kept_gib=0.5, **changes):
+    """Returns the status of this engine once it sleeps."""
+    sizes = {"awake_bytes": awake.memory_bytes, "host_bytes": awake.spec.footprint.offloaded_bytes}
+    return replace(awake, state="sleeping", memory_bytes=int(kept_gib * GIB), drain_by=None, **sizes, **changes)
+
+
+def device_status(status, engines):
+    """Adds those of the engines that are on its device to a status, as an owner would."""
+    own = [one for one in engines if one.spec.devices[0] == status.device]
+    host = HostMemory(128 * GIB, 128 * GIB) if any(one.spec.sleeps for one in own) else None
+    return replace(
+        status,
+        engines=tuple(one for one in own if one.state != "sleeping"),
+        asleep=tuple(one for one in own if one.state == "sleeping"),
+        host_memory=status.host_memory or host,
+    )
+
+
 def booking(config, *devices, tenant="acme", state="active", at=0, minutes=30, **changes):
     """Returns a booking that starts `at` minutes after NOW."""
     ids, start = tuple(device.id for device in devices), after(minutes=at)
@@ -73,7 +91,7 @@ def actual_state(devices, engines=(), fetched=()):
     statuses = [device if isinstance(device, DeviceStatus) else DeviceStatus(device) for device in devices]
     cache = {cache_key(config): CacheStatus(config, inspected=True, fetched=True) for config in fetched}
     return ActualState(
-        tuple(replace(s, engines=tuple(e for e in engines if e.spec.devices[0] == s.device)) for s in statuses),
+        tuple(device_status(status, engines) for status in statuses),
         {status.device.node: cache for status in statuses},
     )
 

@@ -24,7 +24,7 @@ from cluster.protocol.verification import CheckResults
 from cluster.reconcile import steps
 from cluster.reconcile.plan import plan
 from serve_app.scheduler.pool import Pool
-from tests.support.builders import NOW, FakeClock, actual_state, after, gpu, model, profile
+from tests.support.builders import NOW, FakeClock, actual_state, after, asleep, gpu, model, profile
 
 BERLIN = ZoneInfo("Europe/Berlin")
 AS_OPERATOR = ChangeContext(OPERATOR)
@@ -53,6 +53,7 @@ class World:
         self.config = Config(**{"prices": {"gpu_hour": "3.60"}, "models": models} | config)
         self.devices = [gpu(device) if isinstance(device, str) else device for device in devices]
         self.lost, self.engines, self.pools = set(), {}, {}
+        self.wake_s = 2
         self.load_s, self.check, self.generation, self.gateway = 10, "passed", 0, "gateway"
         self.steps, self.measured = [], PROFILE
         self.dead, self.silent = set(), set()
@@ -80,7 +81,9 @@ class World:
         self.engines = {name: e for name, e in self.engines.items() if e.spec.devices[0].node not in self.dead}
         await self._report()
         for name, engine in self.engines.items():
-            if engine.state == "loading" and (self.clock() - engine.since).total_seconds() >= self.load_s:
+            if engine.state == "loading" and (self.clock() - engine.since).total_seconds() >= (
+                engine.wake_s or self.load_s
+            ):
                 self.engines[name] = replace(engine, state="ready", start_s=self.load_s, build="1", since=self.clock())
         statuses = [
             DeviceStatus(device, self._state(device)) for device in self.devices if device.node not in self.dead
@@ -100,7 +103,7 @@ class World:
             moments = [at for claim in claims for at in (claim.taken_at, claim.start, claim.end) if at > now]
             due = self.state[Calendar].due(now)
             is_changing = any(not b.is_active or b.is_down for b in due) or any(
-                engine.state != "ready" for engine in self.engines.values()
+                engine.state not in ("ready", "sleeping") for engine in self.engines.values()
             )
             longest = timedelta(seconds=step_s if is_changing else 50) if due or is_changing else until - now
             self.clock.now = min(until, now + longest, *moments)
@@ -186,10 +189,13 @@ class World:
         match step:
             case steps.Start(spec):
                 self.generation += 1
-                now = self.clock()
+                now, sleeper = self.clock(), self.engines.get(spec.id)
+                woken = {"wake_s": self.wake_s, "host_bytes": sleeper.host_bytes} if sleeper else {}
                 self.engines[spec.id] = EngineStatus(
-                    spec, "loading", now, now, spec.footprint.total_bytes, self.generation
+                    spec, "loading", now, now, spec.footprint.total_bytes, self.generation, **woken
                 )
+            case steps.Sleep(spec):
+                self.engines[spec.id] = asleep(self.engines[spec.id], since=self.clock())
             case steps.Drain(spec):
                 self.engines[spec.id] = replace(self.engines[spec.id], state="draining", drain_by=step.by)
             case steps.Stop(spec):

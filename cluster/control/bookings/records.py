@@ -35,6 +35,7 @@ class BookingMade(Stored):
     floats: bool = True
     lead_s: float = 0
     starts_engine: bool = False
+    wakes_engine: bool = False
     seat: Seat | None = None
     keys: tuple[str, ...] = ()
     lend: bool = False

@@ -91,6 +91,8 @@ class Sale:
         capacity.require_window(self.state, request.tenant, starts[-1], request.duration, self.now)
         capacity.require_size(self.state, request.duration, request.seat)
         offers = self._offers(request)
+        if not request.repeat:  # The short changeover binds an engine, so it is sold only where a whole one cannot be.
+            offers = [one for offer in offers for one in (offer, *offer.by_waking(self.state[Calendar], self.now))]
         if request.repeat:  # This early check lets a refusal give the price of the whole series.
             least = pricing.time_charge(self._hour_nanos(request, offers[0]), request.duration)
             least += self.catalog.opening_nanos(offers[0], _sized(request.seat, offers[0]))
@@ -98,7 +100,8 @@ class Sale:
         conflicts, made = [], []
         for number, start in enumerate(starts, 1):
             name = booking_id if number == 1 else f"{booking_id}-{number}"
-            proposals = [(self._propose(name, request, start, offer, booking_id), offer) for offer in offers]
+            holding = (offer for offer in offers if start <= (offer.wakes_until or start))
+            proposals = [(self._propose(name, request, start, offer, booking_id), offer) for offer in holding]
             if events := self._place(proposals, request.prefer_device):
                 yield from events
                 made.append(self.state[LIVE_BOOKINGS][name])
@@ -221,6 +224,7 @@ class Sale:
             end=start + request.duration,
             floats=start == self.now,
             lead_s=offer.lead.total_seconds(),
+            wakes_engine=offer.wakes_until is not None,
             seat=seat,
             keys=request.keys,
             lend=request.lend,
@@ -274,7 +278,8 @@ class Sale:
             (PlacementRequest(o.model, start, start + request.duration, o.lead, _sized(request.seat, o), o.capacity), o)
             for o in offers
         ]
-        opening = min(next_opening(draft, wanted, offer) for wanted, offer in wants)
+        openings = ((next_opening(draft, wanted, offer), offer) for wanted, offer in wants)
+        opening = min(at for at, offer in openings if at <= (offer.wakes_until or at))
         if opening >= NEVER:
             message = f"The devices that can serve {request.model} are out of service until further notice."
             return Unavailable("no_device_in_service", message)

@@ -120,7 +120,7 @@ def record_measurements(state: LedgerState, verification_records: Iterable[Verif
 
 
 def record_loads(state: LedgerState, models: Mapping[str, ModelConfig], actual: ActualState) -> Events:
-    """Records how long each new engine took to load, from which a booking's changeover is worked out."""
+    """Records how long each new engine took to load or to wake, from which a booking's changeover is worked out."""
     keys = {name: cache_key(model) for name, model in models.items()}
     for engine in actual.engines:
         spec, name = engine.spec, engine.spec.model.name
@@ -130,18 +130,24 @@ def record_loads(state: LedgerState, models: Mapping[str, ModelConfig], actual: 
         if earlier and (earlier.generation, earlier.settings) == (engine.generation, keys[name]):
             continue
         if not changed_settings(models[name], spec):
-            remembered_s = earlier.slowest_s * _FADING if earlier and earlier.settings == keys[name] else 0
+            same = earlier if earlier and earlier.settings == keys[name] else None
+            start_s, wake_s = (same.slowest_s, same.slowest_wake_s) if same else (engine.start_s, None)
             yield EngineLoaded(
                 replica=spec.id,
                 generation=engine.generation,
                 settings=keys[name],
                 device_type=spec.devices[0].type,
-                slowest_s=round(max(engine.start_s, remembered_s), 3),
+                slowest_s=_slowest(engine.start_s, start_s) if engine.wake_s is None else start_s,
+                slowest_wake_s=wake_s if engine.wake_s is None else _slowest(engine.wake_s, wake_s or 0),
                 profile_key=engine_keys(engine)[1],
                 most_streams=min(spec.slots, spec.footprint.kv_tokens // spec.context),
                 context=spec.context,
                 kv_tokens=spec.footprint.kv_tokens,
             )
+
+
+def _slowest(latest_s: float, earlier_s: float) -> float:
+    return round(max(latest_s, earlier_s * _FADING), 3)
 
 
 def _require_unbooked(bookings: Iterable[Booking], name: str, verb: str) -> None:

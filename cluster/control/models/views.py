@@ -15,7 +15,7 @@ from cluster.protocol.models import FetchProgress
 from cluster.protocol.reconcile import ActualState, ReconcileStatus, TargetState
 from cluster.protocol.snapshot import Replica
 
-ModelState = Literal["ready", "loading", "unloaded", "unavailable"]
+ModelState = Literal["ready", "loading", "sleeping", "unloaded", "unavailable"]
 
 
 class ProviderView(ReplicaView):
@@ -47,7 +47,9 @@ class ModelViews(DeviceViews):
     provider_faults: Mapping[str, str]
 
     def model(self, model: ModelConfig) -> ModelView:
-        engines = [self.engine(engine) for engine in self.actual.engines if engine.spec.model.name == model.name]
+        engines = [
+            self.engine(e) for e in (*self.actual.engines, *self.actual.asleep) if e.spec.model.name == model.name
+        ]
         providers = [self._provider(replica) for replica in self.routes[model.name].replicas if replica.is_provider]
         caches = [self.actual.cached(node, model) for node in self.actual.caches]
         metadata, fetching = self.actual.metadata(model), any(cached.fetching for cached in caches)
@@ -61,6 +63,8 @@ class ModelViews(DeviceViews):
             state = "loading"
         elif problem or not model.runs_engines:
             state = "unavailable"
+        elif "sleeping" in states:
+            state = "sleeping"
         return ModelView(
             **model.model_dump(include={"name", "task", "source", "min_replicas", "max_replicas"}),
             revision=metadata.revision if metadata else None,

@@ -139,7 +139,9 @@ class Ledger(Fenced):
         calendar = self.plane.state[Calendar]
         soon = calendar.due(self.plane.clock() + _FETCH_AHEAD)
         upcoming = frozenset((booking.model, booking.devices[0]) for booking in soon)
-        return replace(self.plane.target_state(), upcoming=upcoming, sold_kv_tokens=calendar.sold_kv_tokens())
+        counted_on = frozenset((booking.model, booking.devices[0]) for booking in soon if booking.wakes_engine)
+        sold = calendar.sold_kv_tokens()
+        return replace(self.plane.target_state(), upcoming=upcoming, counted_on=counted_on, sold_kv_tokens=sold)
 
     async def observe(self, actual: ActualState, status: ReconcileStatus) -> None:
         """Takes what the reconciler saw and concluded, publishes the routes, and moves the bookings on."""

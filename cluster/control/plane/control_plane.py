@@ -190,6 +190,7 @@ class ControlPlane:
             fatal=self.writer.fault if self.writer.is_fenced else None,
             drain_timeout=self.config.gateway.drain_timeout,
             now=now,
+            sleep_memory=self.config.cache.sleep_memory,
         )
 
     @property

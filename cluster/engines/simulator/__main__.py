@@ -4,10 +4,9 @@ import argparse
 import asyncio
 import signal
 
-from cluster.common.units import GIB
-from cluster.devices.simulated import take_memory
 from cluster.engines.serving import listen
 from cluster.engines.simulator.markup import Habits
+from cluster.engines.simulator.memory import GpuMemory
 from cluster.engines.simulator.options import new_batch, parse
 from cluster.engines.simulator.server import Simulator
 from cluster.engines.simulator.stepper import Stepper
@@ -15,8 +14,8 @@ from cluster.engines.simulator.stepper import Stepper
 
 async def serve(options: argparse.Namespace) -> None:
     name, stepper = options.served_model_name, Stepper(new_batch(options))
-    for folder in options.memory_folder:
-        take_memory(folder, int(options.memory_gib * GIB), leak=options.leak)
+    memory = GpuMemory(options, stepper)
+    memory.take(options.memory_gib)
     await asyncio.sleep(options.load_s)
     habits = Habits(bool(options.reasoning_parser), bool(options.tool_call_parser), options.part_tokens)
     details = options.enable_prompt_tokens_details
@@ -24,7 +23,7 @@ async def serve(options: argparse.Namespace) -> None:
     # After this signal it stays healthy and generates nothing, as a real engine does whose GPU hangs.
     asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, setattr, stepper, "stuck", True)
 
-    await listen(simulator.routes(), name, uds=options.uds, port=options.port)
+    await listen(simulator.routes() + memory.routes(), name, uds=options.uds, port=options.port)
     await stepper.step_forever()
 
 

@@ -66,13 +66,17 @@ class BlockPool:
     def take(self, count: int) -> list[Block]:
         """Returns new blocks. The caller has checked that so many are free."""
         self.free -= count
-        while len(self._unused) > self.free:
+        self.forget_unused(keep=self.free)
+        return [Block() for _ in range(count)]
+
+    def forget_unused(self, keep: int = 0) -> None:
+        """Drops cached blocks that no sequence uses, the longest unused first."""
+        while len(self._unused) > keep:
             evicted, _ = self._unused.popitem(last=False)
             assert evicted.hash is not None
             self._cached[evicted.hash].remove(evicted)
             if not self._cached[evicted.hash]:
                 del self._cached[evicted.hash]
-        return [Block() for _ in range(count)]
 
     def cache(self, block: Block, block_hash: int) -> None:
         block.hash = block_hash

@@ -36,6 +36,7 @@ def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
     vllm.add_argument("--scheduling-policy", choices=("fcfs", "priority"), default="fcfs")
     vllm.add_argument("--block-size", type=_positive, default=BLOCK_SIZE)
     vllm.add_argument("--num-gpu-blocks-override", type=_positive, help="by default the shape's, or else enough")
+    vllm.add_argument("--enable-sleep-mode", action=argparse.BooleanOptionalAction, default=False)
     vllm.add_argument("--reasoning-parser", help="with any name, the model reasons")
     vllm.add_argument("--tool-call-parser", help="with any name, the model calls the tools that it is given")
 
@@ -46,6 +47,11 @@ def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
     costs.add_argument("--noise", type=float, default=0, help="the share by which a step's time varies, such as 0.05")
     costs.add_argument("--seed", type=int, default=0, help="of the noise")
     costs.add_argument("--load-s", type=float, default=0, help="how long it takes to start")
+
+    sleep = parser.add_argument_group("sleep mode")
+    sleep.add_argument("--sleep-s", type=float, default=0, help="how long it takes to go to sleep")
+    sleep.add_argument("--wake-s", type=float, default=0, help="how long it takes to wake")
+    sleep.add_argument("--asleep-gib", type=float, default=0.5, help="what stays on each simulated GPU meanwhile")
 
     parser.add_argument("--weights", default="", help="another value gives other text")
     parser.add_argument("--part-tokens", type=_positive, default=20, help="the mean length of reasoning or of a call")

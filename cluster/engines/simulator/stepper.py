@@ -15,6 +15,7 @@ class Stepper:
         self.batch = batch
         self.stuck = False
         """While this is set the simulator answers health checks, but generates nothing."""
+        self.is_sleeping = False
         self.most_at_once = 0
         self._arrived_s: dict[Sequence, float] = {}
         self._work = asyncio.Event()
@@ -32,10 +33,18 @@ class Stepper:
         if self._arrived_s.pop(sequence, None) is None:
             self.batch.abort(sequence)
 
+    def sleep(self) -> None:
+        self.is_sleeping = True
+        self.batch.pool.forget_unused()
+
+    def wake(self) -> None:
+        self.is_sleeping = False
+        self._work.set()
+
     async def step_forever(self) -> None:
         loop, batch, due_s = asyncio.get_running_loop(), self.batch, 0.0
         while True:
-            while self.stuck or not (batch.running or self.waiting):
+            while self.stuck or self.is_sleeping or not (batch.running or self.waiting):
                 self._work.clear()
                 await self._work.wait()
             if not (batch.running or batch.waiting):

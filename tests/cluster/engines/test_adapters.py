@@ -45,8 +45,8 @@ def test_the_single_gpu_example_fits_24_gib(paths):
     assert flags(vllm, "--max-model-len", "--max-num-seqs", "--kv-cache-dtype") == ["16384", "32", "fp8"]
     assert (vllm[-1], model.prefill_per_step) == ("--enable-prefix-caching", None)
     assert "--max-num-batched-tokens" not in model.engine_args  # It would replace the default cap.
-    assert 15 < int(flag_value(vllm, "--kv-cache-memory-bytes")) / 2**30 < 17
-    environment = adapter_for("vllm").environment
+    assert 14 < int(flag_value(vllm, "--kv-cache-memory-bytes")) / 2**30 < 16
+    environment = adapter_for("vllm").environment(launch_of(paths, model, FACTS["Qwen3-8B-AWQ"], [GPU]).spec)
     assert (environment["VLLM_NO_USAGE_STATS"], environment["VLLM_HOST_IP"]) == ("1", "127.0.0.1")
 
 
@@ -62,6 +62,24 @@ def test_the_four_gpu_example_spans_them_and_calls_tools(paths):
     assert flag_value(vllm, "--speculative-config").startswith('{"method": "ngram"')
     assert flag_value(vllm, "--max-num-batched-tokens") == "1024"
     assert gpu_environment(tuple(devices))["CUDA_VISIBLE_DEVICES"] == "GPU-0,GPU-1,GPU-2,GPU-3"
+
+
+@pytest.mark.parametrize(
+    ("keys", "sleeps"),
+    [
+        ({}, True),
+        ({"engine_args": "--no-enable-sleep-mode"}, False),
+        ({"engine_args": "--kv-offloading-size 8"}, False),
+        ({"gpus": 2}, False),
+    ],
+)
+def test_vllm_gets_sleep_mode_and_its_development_routes_only_where_it_can_sleep(paths, keys, sleeps):
+    model = ModelConfig(name="m", source="a/b", context=8192, slots=64, **keys)
+    launch = launch_of(paths, model, FACTS["Llama-3.1-8B"], [GPU, gpu("GPU-1", kind="gpu")])
+    vllm, environment = adapter_for("vllm").command(launch), adapter_for("vllm").environment(launch.spec)
+    found = ["--enable-sleep-mode" in vllm, "--no-log-error-stack" in vllm, "VLLM_SERVER_DEV_MODE" in environment]
+    assert found == [sleeps] * 3
+    assert (launch.spec.footprint.total_bytes <= 0.951 * GPU.memory_bytes) == sleeps
 
 
 def test_the_provider_example():

@@ -60,7 +60,8 @@ function memory({ memory_used_bytes: used, memory_bytes: total }) {
   return used == null ? `${gib(total)} GiB` : meter(used / total, `${gib(used)} of ${gib(total)} GiB`);
 }
 
-function engine({ model, state, slots, slots_in_use }) {
+function engine({ model, state, slots, slots_in_use, host_bytes }) {
+  if (state === "sleeping") return div(model, " ", badge(state), ` in ${gib(host_bytes)} GiB of host memory`);
   if (state !== "ready") return div(model, " ", badge(state));
   return meter(slots_in_use / slots, `${model} · ${slots_in_use} of ${slots}`, "var(--series-1)");
 }
