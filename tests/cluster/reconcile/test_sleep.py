@@ -118,7 +118,7 @@ async def test_a_changeover_is_sold_at_the_time_of_a_wake_only_while_the_engine_
         await world.book("z", at)
     with pytest.raises(Conflict) as woken:
         await world.book("x", at)
-    waits_s = [(refusal.value.details["next_available"] - end).total_seconds() for refusal in (cold, woken)]
+    waits_s = [(refusal.value.next_available - end).total_seconds() for refusal in (cold, woken)]
     assert waits_s == [30 + 5 + 5, 30 + 3 + 5]  # The load of z is only guessed.
 
     later = world.state[LIVE_BOOKINGS][(await world.book("x", at + 60)).id]
