@@ -42,6 +42,11 @@ class StartFailure(NamedTuple):
         return _OUT_OF_MEMORY.search(self.cause) is not None
 
     @property
+    def blames_sleep_mode(self) -> bool:
+        """Its allocator needs CUDA's virtual memory, which some virtual GPUs lack."""
+        return not self.is_out_of_memory and re.search(r"(?i)sleep.mode|cumem", self.cause) is not None
+
+    @property
     def cure(self) -> str:
         return next(cure for sign, cure in _CURES.items() if sign.search(self.cause))
 

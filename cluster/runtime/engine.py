@@ -248,10 +248,14 @@ class EngineSupervisor:
         return round(time.monotonic() - began_s + failed_s, 3)
 
     def _start_error(self, process: EngineProcess) -> SlotbookError:
-        """Explains a start that ended. If a smaller pool may cure it, the next start gets one."""
+        """Explains a start that ended. If a smaller pool or no sleep mode may cure it, the next start has that."""
         spec, failure = self._spec, process.read_start_failure()
         what = f"Engine {spec.id} ({spec.engine}) {process.how_it_ended()} while starting. {failure.cause}".strip()
         is_first = self.status.start_s is None  # Later, seats may have been sold that the spec does not know of.
+        if spec.sleeps and failure.blames_sleep_mode:
+            self._spec = replace(spec, sleeps=False)
+            self._enter(self.status.state, spec=self._spec)
+            return EngineCrashed(f"{what} It is started without sleep mode.")
         smaller = with_smaller_pool(spec) if is_first and failure.is_out_of_memory else None
         if smaller and smaller.footprint.kv_tokens >= spec.sold_kv_tokens:
             self._spec = smaller

@@ -294,3 +294,9 @@ async def test_a_sleeper_that_dies_is_not_restarted(bench):
         psutil.Process(engine.pid).kill()
         await eventually(lambda: not is_alive(holder))
         await bench.engine_when(lambda found: found.state == "stopping")
+
+
+async def test_an_engine_that_refuses_sleep_mode_starts_without_it(bench):
+    async with bench.owned():
+        engine = await bench.start(NO_SLEEP_MODE="1")
+        assert (engine.spec.sleeps, engine.error) == (False, None)
