@@ -86,7 +86,7 @@ class EngineSupervisor:
         self._restarts = RestartBudget()
         self._failed_starts_s = 0.0
         self._should_sleep = False
-        self._tasks = [asyncio.create_task(self._run()), asyncio.create_task(self._watch_files())]
+        self._tasks = [asyncio.create_task(self._run(self.status.state)), asyncio.create_task(self._watch_files())]
 
     @property
     def status(self) -> EngineStatus:
@@ -127,8 +127,8 @@ class EngineSupervisor:
         await self._unload(gently=True)
         self._context.registry.remove(self._record)
 
-    async def _run(self) -> None:
-        if self.status.state in ("loading", "restarting"):
+    async def _run(self, inherited: EngineState) -> None:
+        if inherited in ("loading", "restarting"):
             await self._unload(gently=False)  # This ends whatever an earlier owner had half started.
         while self.status.state not in ("failed", "stopping"):
             try:

@@ -15,6 +15,7 @@ from cluster.config.schema import Config
 from cluster.control.bookings.records import LIVE_BOOKINGS
 from cluster.control.common.accounts import ACCOUNTS, TENANTS, account_nanos
 from cluster.control.keys.records import KEYS
+from cluster.control.models.records import ENGINE_LOADS
 from cluster.control.registry import SCHEMA
 from cluster.ledger import journal_file
 from cluster.ledger.log import DamagedLog
@@ -108,6 +109,12 @@ def test_a_projection_of_an_earlier_release_is_made_again(paths, name):
     (file,) = paths.projection.glob("*.sqlite")
     with closing(sqlite3.connect(file)) as db:
         assert db.execute(usage).fetchall() == before != []
+
+
+def test_a_log_keeps_its_wakes():
+    state = Reader(Folder(FIXTURES / "ledger-format-1-wakes"), Projection(SCHEMA)).state
+    (booking,) = state[LIVE_BOOKINGS].values()
+    assert (booking.wakes_engine, state[ENGINE_LOADS]["x@a"].value.slowest_wake_s) == (True, 2)
 
 
 def test_a_log_keeps_its_cached_input():

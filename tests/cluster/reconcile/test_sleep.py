@@ -148,6 +148,6 @@ def test_two_models_take_turns_on_one_gpu_in_the_same_processes(paths, monkeypat
 
         for name, value in server.env().items():
             monkeypatch.setenv(name, value)
-        assert "512.0 MiB + 20.0 GiB host" in next(line for line in slotbook("status").split("\n") if "x@a" in line)
+        assert "512 MiB + 20.0 GiB host" in next(line for line in slotbook("status").split("\n") if "x@a" in line)
         slotbook("model", "unload", "x")
         assert server.model("x")["engines"] == []
